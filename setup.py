@@ -1,0 +1,57 @@
+"""Compiles the broker's core with mypyc, where a C compiler is at hand.
+
+LEVERET_COMPILE=0 asks for the interpreted build. Editable installs never compile, so that no stale
+extension hides a source file.
+"""
+
+import os
+import shlex
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+from setuptools import setup
+
+COMPILED_PACKAGES = ["amqp", "broker", "message", "runtime", "storage"]
+# Protocols, msgspec structs and what only waits for the system gain nothing, or cannot be compiled.
+INTERPRETED_MODULES = [
+    "amqp/link.py",
+    "broker/records.py",
+    "runtime/host.py",
+    "storage/catalog.py",
+    "storage/disk.py",
+    "storage/rows.py",
+]
+
+
+def can_compile() -> bool:
+    compiler = shlex.split(os.environ.get("CC") or sysconfig.get_config_var("CC") or "cc")
+    command = [*compiler, "-I", sysconfig.get_path("include"), "-fsyntax-only", "-x", "c", "-"]
+    try:
+        return not subprocess.run(command, input=b"#include <Python.h>\n", check=False).returncode
+    except OSError:
+        return False
+
+
+def extensions() -> list:
+    building = {"bdist_wheel", "build", "build_ext", "install"} & set(sys.argv)
+    if not building or os.environ.get("LEVERET_COMPILE") == "0":
+        return []
+    if not can_compile():
+        print("No C compiler or no Python headers: Leveret will be interpreted.", file=sys.stderr)
+        return []
+    from mypyc.build import mypycify
+
+    root = Path("src/leveret")
+    modules = [
+        str(path)
+        for package in COMPILED_PACKAGES
+        for path in sorted((root / package).rglob("*.py"))
+        if path.name != "__init__.py"
+        and path.relative_to(root).as_posix() not in INTERPRETED_MODULES
+    ]
+    return mypycify(modules, opt_level="2", group_name="leveret.core")
+
+
+setup(ext_modules=extensions())
