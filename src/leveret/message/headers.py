@@ -1,0 +1,110 @@
+"""The headers that the broker reads or writes: CC, BCC and the history of a dead letter."""
+
+from typing import Final
+
+from leveret.message.message import Message, make_address
+from leveret.message.properties import EXPIRATION, Properties
+from leveret.message.table import (
+    Fields,
+    Timestamp,
+    decode_value,
+    encode_table,
+    encode_value,
+    is_integer,
+    join_array,
+    join_table,
+    long_string,
+    split_array,
+    split_table,
+    to_text,
+)
+
+REJECTED: Final = "rejected"
+EXPIRED: Final = "expired"
+MAXLEN: Final = "maxlen"
+DELIVERY_LIMIT: Final = "delivery_limit"
+
+_COUNT_MAX: Final = 1 << 62
+
+
+def with_headers(message: Message, added: Fields) -> Message:
+    properties = Properties(message.properties)
+    properties.set_headers(properties.headers() | added)
+    return message.amended(message.address, properties.encode())
+
+
+def copy_keys(message: Message) -> list[str]:
+    """The routing keys in CC and BCC."""
+    visible = Properties(message.properties).headers().get("CC", b"")
+    return _strings_in(visible) + _strings_in(message.blind_copies)
+
+
+def dead_letter(
+    message: Message, queue: str, reason: str, exchange: str, key: str | None, now_ms: int
+) -> Message:
+    """The message as it leaves `queue` for `exchange`: `x-death` added, `expiration` removed."""
+    properties = Properties(message.properties)
+    headers = properties.headers()
+    death: dict[str, object] = {
+        "count": 1,
+        "reason": reason,
+        "queue": queue,
+        "time": Timestamp(now_ms // 1000),
+        "exchange": message.exchange(),
+        "routing-keys": [message.routing_key(), *_strings_in(headers.get("CC", b""))],
+    }
+    expiration = properties.text(EXPIRATION)
+    if expiration is not None:
+        death["original-expiration"] = expiration
+        properties.set_text(EXPIRATION, None)
+    newest = split_table(encode_table(death))
+    is_first = "x-death" not in headers
+    headers["x-death"] = _record_death(_deaths(headers), newest)
+    for field in ("reason", "queue", "exchange"):
+        if is_first:
+            headers[f"x-first-death-{field}"] = newest[field]
+        headers[f"x-last-death-{field}"] = newest[field]
+    if key is not None:
+        headers.pop("CC", None)
+    properties.set_headers(headers)
+    address = make_address(exchange, message.routing_key() if key is None else key)
+    letter = message.amended(address, properties.encode())
+    if key is not None:
+        letter.blind_copies = b""
+    letter.scan()
+    return letter
+
+
+def queues_in_cycle(letter: Message) -> list[str]:
+    """The queues that it died in since it was last rejected. To re-enter one would be a loop."""
+    queues: list[str] = []
+    for death in _deaths(Properties(letter.properties).headers()):
+        if death.get("reason") == encode_value(REJECTED):
+            break
+        queues.append(to_text(death.get("queue", b"")[5:]))
+    return queues
+
+
+def _deaths(headers: Fields) -> list[Fields]:
+    """A client may have written this header, so anything else than tables is passed over."""
+    value = headers.get("x-death", b"")
+    items = split_array(value) if value.startswith(b"A") else []
+    return [split_table(item[5:]) for item in items if item.startswith(b"F")]
+
+
+def _record_death(deaths: list[Fields], newest: Fields) -> bytes:
+    for index, death in enumerate(deaths):
+        if death.get("queue") == newest["queue"] and death.get("reason") == newest["reason"]:
+            value = death.get("count", b"V")
+            count = decode_value(value) if is_integer(value) else None
+            death["count"] = encode_value(
+                min(count, _COUNT_MAX) + 1 if isinstance(count, int) else 2
+            )
+            newest = deaths.pop(index)
+            break
+    return join_array([b"F" + long_string(join_table(death)) for death in [newest, *deaths]])
+
+
+def _strings_in(value: bytes) -> list[str]:
+    items = split_array(value) if value.startswith(b"A") else []
+    return [to_text(item[5:]) for item in items if item.startswith(b"S")]

@@ -1,0 +1,171 @@
+"""The message. One object serves every queue that it is routed to."""
+
+from typing import Final, final
+
+from librt.strings import read_u16_be
+from mypy_extensions import i64, mypyc_attr
+
+from leveret.message.properties import (
+    DELIVERY_MODE,
+    EXPIRATION,
+    HEADERS,
+    PRIORITY,
+    REPLY_TO,
+    USER_ID,
+    skip_property,
+)
+from leveret.message.table import MalformedError, short_string, skip_value, to_text
+
+DIRECT_REPLY_TO: Final = "amq.rabbitmq.reply-to"
+TTL_MS_MAX: Final = 315_360_000_000
+NO_TTL: Final = -1
+
+# What `Message.scan` found that the broker must look at more closely.
+HAS_COPIES: Final = 1
+HAS_USER_ID: Final = 2
+HAS_DIRECT_REPLY_TO: Final = 4
+HAS_BAD_EXPIRATION: Final = 8
+
+_DIRECT_REPLY_TO: Final = b"\x15amq.rabbitmq.reply-to"
+_OBJECT_BYTES: Final = 320  # A message, its byte strings and its place in a queue.
+
+
+@final
+class BodyFile:
+    """A body too large for memory. The storage layer counts who still needs it."""
+
+    def __init__(self, file_id: i64, size: i64) -> None:
+        self.id = file_id
+        self.size = size
+        self.references: i64 = 0
+        self.journaled = False
+
+
+@final
+@mypyc_attr(acyclic=True)
+class Message:
+    """Never changed once it is in a queue."""
+
+    __slots__ = (
+        "address",
+        "blind_copies",
+        "body",
+        "file",
+        "notable",
+        "persistent",
+        "priority",
+        "properties",
+        "ttl_ms",
+    )
+
+    def __init__(self, address: bytes, properties: bytes, body: bytes) -> None:
+        self.address = address  # The exchange and the routing key, as two short strings.
+        self.properties = properties  # The flags and the property list, as they arrived.
+        self.body = body  # Empty if the body is in `file`.
+        self.file: BodyFile | None = None
+        self.blind_copies = b""  # The value of a removed BCC header, for dead-lettering.
+        self.persistent = False
+        self.priority: i64 = 0
+        self.ttl_ms: i64 = NO_TTL
+        self.notable: i64 = 0
+
+    def size(self) -> i64:
+        file = self.file
+        return len(self.body) if file is None else file.size
+
+    def weight(self) -> i64:
+        """Roughly the memory that it takes."""
+        return i64(len(self.body)) + len(self.properties) + len(self.address) + _OBJECT_BYTES
+
+    def exchange(self) -> str:
+        return exchange_in(self.address)
+
+    def routing_key(self) -> str:
+        return routing_key_in(self.address)
+
+    def amended(self, address: bytes, properties: bytes) -> "Message":
+        """Another message with the same body."""
+        copy = Message(address, properties, self.body)
+        copy.file, copy.blind_copies = self.file, self.blind_copies
+        copy.persistent = self.persistent
+        return copy
+
+    def scan(self) -> None:
+        """Check the properties, and note the few that the broker acts on."""
+        encoded = self.properties
+        end: i64 = len(encoded)
+        if end < 2:
+            raise MalformedError("a content header has no property flags")
+        flags = i64(read_u16_be(encoded, 0))
+        if flags & 3:
+            raise MalformedError("a content header has unknown property flags")
+        at: i64 = 2
+        which: i64 = 0
+        while flags:
+            if flags & 0x8000:
+                stop = skip_property(encoded, which, at)
+                self._note(which, at, stop)
+                at = stop
+            flags = (flags << 1) & 0xFFFF
+            which += 1
+        if at != end:
+            raise MalformedError("a content header has bytes after its last property")
+        if self.blind_copies:
+            self.notable |= HAS_COPIES
+
+    def _note(self, which: i64, at: i64, stop: i64) -> None:
+        encoded = self.properties
+        if which == DELIVERY_MODE:
+            self.persistent = encoded[at] == 2
+        elif which == HEADERS:
+            self.notable |= _scan_headers(encoded, at + 4, stop)
+        elif which == PRIORITY:
+            self.priority = encoded[at]
+        elif which == EXPIRATION:
+            self.ttl_ms = _parse_ttl(encoded, at + 1, stop)
+            if self.ttl_ms == NO_TTL:
+                self.notable |= HAS_BAD_EXPIRATION
+        elif which == USER_ID:
+            self.notable |= HAS_USER_ID
+        elif which == REPLY_TO and encoded[at:stop] == _DIRECT_REPLY_TO:
+            self.notable |= HAS_DIRECT_REPLY_TO
+
+
+def make_address(exchange: str, routing_key: str) -> bytes:
+    return short_string(exchange) + short_string(routing_key)
+
+
+def exchange_in(address: bytes) -> str:
+    return to_text(address[1 : 1 + address[0]])
+
+
+def routing_key_in(address: bytes) -> str:
+    return to_text(address[2 + address[0] :])
+
+
+def _scan_headers(encoded: bytes, at: i64, end: i64) -> i64:
+    notable: i64 = 0
+    while at < end:
+        length: i64 = encoded[at]
+        value_at = at + 1 + length
+        if length == 2 or length == 3:
+            name = encoded[at + 1 : value_at]
+            if name == b"CC" or name == b"BCC":
+                notable |= HAS_COPIES
+        at = skip_value(encoded, value_at, end, 1)
+    return notable
+
+
+def _parse_ttl(encoded: bytes, at: i64, end: i64) -> i64:
+    if at < end and encoded[at] == ord("+"):
+        at += 1
+    if at == end:
+        return NO_TTL
+    ttl_ms: i64 = 0
+    while at < end:
+        digit: i64 = encoded[at] - ord("0")
+        ttl_ms = ttl_ms * 10 + digit
+        if digit < 0 or digit > 9 or ttl_ms > TTL_MS_MAX:
+            return NO_TTL
+        at += 1
+    return ttl_ms

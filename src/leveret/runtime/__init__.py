@@ -1,0 +1,1 @@
+"""Time, turns and background jobs, without an event loop."""

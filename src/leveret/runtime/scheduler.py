@@ -1,0 +1,210 @@
+"""Work is settled once per turn, in phases, so that one write or sync serves many messages."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Iterator
+from typing import Any, Final, final
+
+from mypy_extensions import i64
+
+from leveret.runtime.host import Host
+from leveret.runtime.pending import Pending
+
+NEVER: Final = 1 << 61
+
+WORK: Final = 0  # Resume whatever waited, or ran out of its share of the last turn.
+DISPATCH: Final = 1  # Offer messages to consumers.
+STORE: Final = 2  # Write the journal, and spill to segments.
+OUTPUT: Final = 3  # One write per socket.
+SYNC: Final = 4  # After OUTPUT, so that no delivery waits for a sync.
+
+# A sync made on the loop releases confirms, which should leave in the same turn.
+_TURN: Final = (WORK, DISPATCH, STORE, OUTPUT, SYNC, STORE, OUTPUT)
+_TIMERS_PER_TURN: Final = 512
+
+# A procedure yields what it waits for, or None to let others have a turn.
+Procedure = Iterator[Pending | None]
+
+
+@final
+class Scheduler:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        # The time stands still between calls to `read_clock`, so a batch sees one instant.
+        self.now_ms: i64 = host.now_ms()
+        self.jobs_running = 0
+        self._phases: list[list[Task]] = [[] for _ in range(SYNC + 1)]
+        self._turn_requested = False
+        self._timers: list[tuple[int, int, Timer]] = []
+        self._timers_set = 0
+        self._stale_timers = 0
+        self._wake_ms: i64 = NEVER
+
+    def read_clock(self) -> None:
+        self.now_ms = self._host.now_ms()
+
+    def run_turn(self) -> None:
+        self._turn_requested = True
+        self.read_clock()
+        if self._wake_ms <= self.now_ms:
+            self._fire_timers()
+        for phase in _TURN:
+            tasks = self._phases[phase]
+            if tasks:
+                self._phases[phase] = []
+                for task in tasks:
+                    task.run()
+        self._turn_requested = False
+        if any(self._phases):
+            self._request_turn()
+
+    def offload(self, work: Callable[[], Any]) -> Job:
+        """Run blocking work on another thread. It must touch nothing that the loop changes."""
+        job = Job(self, work)
+        self.jobs_running += 1
+        self._host.offload(job.run, job.finish)
+        return job
+
+    def spawn(self, procedure: Procedure) -> Pending:
+        """Run the first step of `procedure` now, and the others in later turns."""
+        return _Runner(self, procedure).start()
+
+    def sleep(self, duration_ms: i64) -> Pending:
+        elapsed = Pending()
+        Timer(self, elapsed.resolve).set(self.now_ms + duration_ms)
+        return elapsed
+
+    def add_task(self, task: Task) -> None:
+        self._phases[task.phase].append(task)
+        self._request_turn()
+
+    def add_timer(self, timer: Timer) -> int:
+        self._timers_set += 1
+        heapq.heappush(self._timers, (timer.when_ms, self._timers_set, timer))
+        self._wake_by(timer.when_ms)
+        return self._timers_set
+
+    def drop_timer(self) -> None:
+        self._stale_timers += 1
+        if self._stale_timers > 64 + len(self._timers) // 2:
+            self._timers = [row for row in self._timers if row[1] == row[2].ticket]
+            heapq.heapify(self._timers)
+            self._stale_timers = 0
+
+    def _request_turn(self) -> None:
+        if not self._turn_requested:
+            self._turn_requested = True
+            self._host.request_turn()
+
+    def _wake_by(self, when_ms: i64) -> None:
+        if when_ms < self._wake_ms:
+            self._wake_ms = when_ms
+            self._host.wake_at(when_ms)
+
+    def _fire_timers(self) -> None:
+        fired = 0
+        while self._timers and self._timers[0][0] <= self.now_ms and fired < _TIMERS_PER_TURN:
+            _, ticket, timer = heapq.heappop(self._timers)
+            if ticket == timer.ticket:
+                fired += 1
+                timer.fire()
+            else:
+                self._stale_timers -= 1
+        self._wake_ms = NEVER
+        if self._timers:
+            self._wake_by(self._timers[0][0])
+
+
+@final
+class Task:
+    """An action that runs once in its phase, however often it was scheduled."""
+
+    def __init__(self, scheduler: Scheduler, phase: i64, action: Callable[[], None]) -> None:
+        self._scheduler = scheduler
+        self.phase = phase
+        self._action = action
+        self._scheduled = False
+
+    def schedule(self) -> None:
+        if not self._scheduled:
+            self._scheduled = True
+            self._scheduler.add_task(self)
+
+    def run(self) -> None:
+        self._scheduled = False
+        self._action()
+
+
+@final
+class Timer:
+    def __init__(self, scheduler: Scheduler, action: Callable[[], None]) -> None:
+        self._scheduler = scheduler
+        self._action = action
+        self.when_ms: i64 = NEVER
+        self.ticket = 0  # Tells the scheduler's current row for this timer from stale ones.
+
+    def set(self, when_ms: i64) -> None:
+        self.cancel()
+        if when_ms < NEVER:
+            self.when_ms = when_ms
+            self.ticket = self._scheduler.add_timer(self)
+
+    def set_by(self, when_ms: i64) -> None:
+        """Fire at `when_ms`, unless already set to fire sooner."""
+        if when_ms < self.when_ms:
+            self.set(when_ms)
+
+    def cancel(self) -> None:
+        if self.ticket:
+            self.ticket, self.when_ms = 0, NEVER
+            self._scheduler.drop_timer()
+
+    def fire(self) -> None:
+        self.ticket, self.when_ms = 0, NEVER
+        self._action()
+
+
+@final
+class Job:
+    def __init__(self, scheduler: Scheduler, work: Callable[[], Any]) -> None:
+        self._scheduler = scheduler
+        self._work = work
+        self.finished = Pending()
+        self.result: Any = None
+        self.error: Exception | None = None
+
+    def run(self) -> None:
+        try:
+            self.result = self._work()
+        except Exception as error:
+            self.error = error
+
+    def finish(self) -> None:
+        self._scheduler.jobs_running -= 1
+        self._scheduler.read_clock()
+        self.finished.resolve()
+
+
+@final
+class _Runner:
+    def __init__(self, scheduler: Scheduler, procedure: Procedure) -> None:
+        self._scheduler = scheduler
+        self._procedure = procedure
+        self._ended = Pending()
+
+    def start(self) -> Pending:
+        self._step()
+        return self._ended
+
+    def _step(self) -> None:
+        for awaited in self._procedure:
+            if awaited is not None and awaited.done:
+                continue
+            resume = Task(self._scheduler, WORK, self._step)
+            if awaited is None:
+                resume.schedule()
+            else:
+                awaited.then(resume.schedule)
+            return
+        self._ended.resolve()
