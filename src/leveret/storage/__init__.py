@@ -1,0 +1,1 @@
+"""The journal, segments and catalog: all that is kept on disk."""

@@ -1,0 +1,92 @@
+"""All the stored messages of one queue."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, final
+
+from mypy_extensions import i64
+
+from leveret.runtime.pending import Pending
+from leveret.storage.entry import TAKEN, Entry
+from leveret.storage.errors import DamageError
+from leveret.storage.lane import Lane
+from leveret.storage.log import Log
+
+if TYPE_CHECKING:
+    from leveret.storage.store import Store
+
+
+def _ignore() -> None:
+    pass
+
+
+@final
+class Backlog:
+    def __init__(self, store: Store, queue_id: i64, durable: bool) -> None:
+        self.store = store
+        self.id = queue_id
+        self.durable = durable
+        self.log: Log | None = None  # None also while the journal is replayed.
+        self.index: i64 = 0  # Of the last entry in this queue's log.
+        self.lanes: dict[int, Lane] = {}
+        self.ready: i64 = 0
+        self.ready_bytes: i64 = 0
+        self.damage: DamageError | None = None
+        # Called when a read ends, well or badly.
+        self.on_progress: Callable[[], None] = _ignore
+        self._next_progress: Pending | None = None
+        self._position_floor: i64 = 0
+
+    def lane(self, key: i64) -> Lane:
+        lane = self.lanes.get(key)
+        if lane is None:
+            lane = self.lanes[key] = Lane(self, key, self._position_floor)
+        return lane
+
+    def committed(self) -> Pending:
+        """Done when this queue's log is committed up to `index`. On one node, that is synced."""
+        return self.store.journal.committed()
+
+    def drop_lane(self, lane: Lane) -> None:
+        """Only for a lane that holds nothing. A later lane with its key reuses no position."""
+        self._position_floor = max(self._position_floor, lane.next_position)
+        del self.lanes[lane.key]
+        lane.drop()
+
+    def drop(self) -> None:
+        if self.log is not None:
+            self.log.drop(self.id)
+        for lane in self.lanes.values():
+            lane.drop()
+        self.lanes = {}
+        del self.store.backlogs[self.id]
+        self.on_progress = _ignore
+        self.progress()
+
+    def fetch(self, entries: list[Entry]) -> Pending:
+        """Read back some of these taken entries' messages, the first among them. Then ask again."""
+        lane = entries[0].lane
+        same_lane = [entry for entry in entries if entry.lane is lane and entry.state == TAKEN]
+        ended = Pending()
+        lane.open_shelf().fetch(same_lane, ended.resolve)
+        return ended
+
+    def next_progress(self) -> Pending:
+        if self._next_progress is None:
+            self._next_progress = Pending()
+        return self._next_progress
+
+    def progress(self) -> None:
+        self.on_progress()
+        self.wake_readers()
+
+    def wake_readers(self) -> None:
+        awaited, self._next_progress = self._next_progress, None
+        if awaited is not None:
+            awaited.resolve()
+
+    def report(self, damage: DamageError) -> None:
+        if self.damage is None:
+            self.damage = damage
+            self.progress()

@@ -1,0 +1,171 @@
+"""Checkpoints, which free the journal.
+
+Recovery starts from the catalog and replays the journal from `journal_start`. A checkpoint moves
+that point forward, in this order:
+
+1. Start a new journal file. The definitions are taken as of this moment.
+2. For each lane that changed, a few per turn: store its live messages, and take its rows with
+   the index of the queue's log. Replay skips the lane's entries up to that index.
+3. Wait until the journal is durable past the last of those moments. So replay completes any
+   batch of which the rows hold a part.
+4. Sync the segments, then commit the rows, then remove the old journal files.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Final, final
+
+from mypy_extensions import i64
+
+from leveret.runtime.pending import Pending
+from leveret.runtime.scheduler import Procedure
+from leveret.storage.catalog import Changes
+from leveret.storage.disk import Disk
+from leveret.storage.garbage import remove_files
+from leveret.storage.lane import Lane
+from leveret.storage.layout import JOURNAL, SEGMENTS, file_name
+from leveret.storage.rows import (
+    DEFINITION_PREFIX,
+    STATE_KEY,
+    LaneRow,
+    SegmentRow,
+    StateRow,
+    encode,
+    lane_key,
+    segment_key,
+)
+from leveret.storage.segment import finish_row
+from leveret.storage.space import RETRY_MS, sync_file, sync_folder
+
+if TYPE_CHECKING:
+    from leveret.storage.store import Store
+
+_WEIGHT_PER_STEP: Final = 4 << 20
+_ROWS_PER_STEP: Final = 32
+_SYNC_THREADS: Final = 4
+
+
+@final
+class Checkpoints:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.salt = 0
+        self.journal_start: i64 = 0
+        self.journal_files: list[int] = []
+        self.running = Pending(True)
+        self._definitions: Changes = {}
+        self._lanes: list[Lane] = []
+        self._retired: list[str] = []
+
+    def include(self, lane: Lane) -> None:
+        self._lanes.append(lane)
+
+    def define(self, key: str, value: bytes | None) -> None:
+        self._definitions[DEFINITION_PREFIX + key] = value
+
+    def retire(self, name: str) -> None:
+        """Remove this file once the catalog has stopped naming it."""
+        self._retired.append(name)
+
+    def frees_files(self) -> bool:
+        return bool(self._retired)
+
+    def state(self, journal_start: i64, stopped_cleanly: bool) -> Changes:
+        return {STATE_KEY: encode(StateRow(self.salt, journal_start, stopped_cleanly))}
+
+    def start(self, last: bool = False) -> Pending:
+        if self.running.done:
+            self.running = self._store.scheduler.spawn(self._run(last))
+        return self.running
+
+    def _run(self, last: bool) -> Procedure:
+        store = self._store
+        yield None  # A batch must not be sealed in the middle of whatever asked for this.
+        start = store.journal.start_file()
+        store.log.freeze()
+        changes, self._definitions = self._definitions, {}
+        lanes, self._lanes = self._lanes, []
+        obsolete, self._retired = self._retired, []
+        unsynced: list[str] = []
+        yield from self._take_rows(lanes, changes, unsynced)
+        yield store.journal.committed()
+        yield from self._sync_segments(unsynced)
+        changes.update(self.state(start, last))
+        yield from store.space.persist(partial(store.catalog.commit, changes))
+        obsolete.extend([file_name(JOURNAL, old) for old in self.journal_files if old != start])
+        self.journal_start, self.journal_files = start, [start]
+        yield from store.space.persist(partial(remove_files, store.disk, obsolete))
+
+    def _take_rows(self, lanes: list[Lane], changes: Changes, unsynced: list[str]) -> Procedure:
+        work: i64 = 0
+        for lane in lanes:
+            weight_max: i64 = 0
+            while lane.has_unstored_durable():
+                weight_max += _WEIGHT_PER_STEP  # Growing, to overtake the lane's publishers.
+                work += min(lane.weight, weight_max)
+                if not lane.store(weight_max):
+                    yield self._store.scheduler.sleep(RETRY_MS)
+                elif lane.has_unstored_durable():
+                    yield None
+            rows = self._cut(lane, changes)
+            work += _WEIGHT_PER_STEP // _ROWS_PER_STEP
+            for row, needs_sync in rows:
+                key = segment_key(row.queue_id, row.lane, row.first)
+                changes[key] = encode(row) if finish_row(row) else None
+                if needs_sync and changes[key] is not None:
+                    unsynced.append(file_name(SEGMENTS, row.file_id))
+                work += _WEIGHT_PER_STEP // _ROWS_PER_STEP
+                if work >= _WEIGHT_PER_STEP:
+                    work = 0
+                    yield None
+            if work >= _WEIGHT_PER_STEP:
+                work = 0
+                yield None
+
+    def _cut(self, lane: Lane, changes: Changes) -> list[tuple[SegmentRow, bool]]:
+        """Take the lane as it is at this instant."""
+        self._store.log.freeze()
+        lane.dirty = False
+        backlog = lane.backlog
+        row = LaneRow(
+            queue_id=backlog.id,
+            lane=lane.key,
+            index=backlog.index,
+            next_position=lane.next_position,
+            delivered_until=lane.delivered_until,
+            durable_bytes=lane.durable_bytes,
+        )
+        changes[lane_key(backlog.id, lane.key)] = None if lane.dropped else encode(row)
+        shelf = lane.shelf
+        if shelf is None:
+            return []
+        for first in shelf.removed:
+            changes[segment_key(backlog.id, lane.key, first)] = None
+        shelf.removed = []
+        rows: list[tuple[SegmentRow, bool]] = []
+        for segment in shelf.segments:
+            if segment.changed:
+                rows.append((segment.row(backlog.id, lane.key), segment.unsynced))
+                segment.changed = segment.unsynced = False
+                segment.catalogued = True
+        return rows
+
+    def _sync_segments(self, names: list[str]) -> Procedure:
+        if not names:
+            return
+        store = self._store
+        shares = [names[first::_SYNC_THREADS] for first in range(min(len(names), _SYNC_THREADS))]
+        yield from [
+            store.scheduler.spawn(store.space.persist(partial(_sync_files, store.disk, share)))
+            for share in shares
+        ]
+        yield from store.space.persist(partial(sync_folder, store.disk, SEGMENTS))
+
+
+def _sync_files(disk: Disk, names: list[str]) -> None:
+    for name in names:
+        try:
+            sync_file(disk, name)
+        except FileNotFoundError:
+            continue  # Its last message was settled meanwhile, and durably so.

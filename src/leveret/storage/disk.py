@@ -1,0 +1,144 @@
+"""The data directory. All of storage goes through `Disk`, so that a simulation can replace it."""
+
+import fcntl
+import os
+import shutil
+import sqlite3
+import sys
+import time
+from contextlib import AbstractContextManager, closing
+from pathlib import Path
+from typing import Protocol
+
+from leveret.storage.errors import StorageError
+from leveret.storage.layout import CATALOG, FOLDERS, LOCK
+
+
+class File(Protocol):
+    def read(self, offset: int, length: int) -> bytes:
+        """Shorter than `length` only where the file ends."""
+
+    def write(self, offset: int, data: bytes) -> None: ...
+
+    def truncate(self, length: int) -> None: ...
+
+    def sync(self) -> float:
+        """Make the contents durable, and return how many seconds that took."""
+
+    def close(self) -> None: ...
+
+
+class Disk(Protocol):
+    """Names are relative to the data directory. Failures are `OSError`s."""
+
+    def open(self, name: str, create: bool = False) -> File: ...
+
+    def sync_folder(self, folder: str) -> None: ...
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        """The name and size of every file in `folder`."""
+
+    def remove(self, name: str) -> None:
+        """A file that is already gone is no error."""
+
+    def free_bytes(self) -> int: ...
+
+    def connect_catalog(self) -> sqlite3.Connection: ...
+
+
+def opened(disk: Disk, name: str, create: bool = False) -> AbstractContextManager[File]:
+    return closing(disk.open(name, create))
+
+
+def _flush_to_media(descriptor: int) -> None:
+    if sys.platform == "darwin":  # Its fsync stops at the drive's cache.
+        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    else:
+        os.fdatasync(descriptor)
+
+
+def _sync_directory(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class LocalFile:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def read(self, offset: int, length: int) -> bytes:
+        return os.pread(self._descriptor, length, offset)
+
+    def write(self, offset: int, data: bytes) -> None:
+        written = os.pwrite(self._descriptor, data, offset)
+        while written < len(data):
+            written += os.pwrite(self._descriptor, data[written:], offset + written)
+
+    def truncate(self, length: int) -> None:
+        os.ftruncate(self._descriptor, length)
+
+    def sync(self) -> float:
+        began = time.perf_counter()
+        _flush_to_media(self._descriptor)
+        return time.perf_counter() - began
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+class LocalDisk:
+    """A real directory: created if need be, private, and locked until `close`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path = path.absolute()
+        created = [folder for folder in (path, *path.parents) if not folder.exists()]
+        path.mkdir(0o700, parents=True, exist_ok=True)
+        self._lock = os.open(path / LOCK, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            self._take_lock()
+            if not (path / CATALOG).exists():
+                self._prepare(created)
+        except BaseException:
+            self.close()
+            raise
+
+    def _take_lock(self) -> None:
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise StorageError("it is locked by another Leveret process") from None
+
+    def _prepare(self, created: list[Path]) -> None:
+        if self.path.stat().st_uid == os.geteuid():
+            self.path.chmod(0o700)
+        for folder in FOLDERS:
+            (self.path / folder).mkdir(0o700, exist_ok=True)
+        for changed in (self.path, *(folder.parent for folder in created)):
+            _sync_directory(changed)
+        (self.path / CATALOG).touch(0o600)
+
+    def open(self, name: str, create: bool = False) -> File:
+        flags = os.O_RDWR | (os.O_CREAT if create else 0)
+        return LocalFile(os.open(f"{self.path}/{name}", flags, 0o600))
+
+    def sync_folder(self, folder: str) -> None:
+        _sync_directory(self.path / folder)
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        with os.scandir(self.path / folder) as found:
+            return {f"{folder}/{file.name}": file.stat().st_size for file in found}
+
+    def remove(self, name: str) -> None:
+        (self.path / name).unlink(missing_ok=True)
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self.path).free
+
+    def connect_catalog(self) -> sqlite3.Connection:
+        return sqlite3.connect(self.path / CATALOG, isolation_level=None, check_same_thread=False)
+
+    def close(self) -> None:
+        os.close(self._lock)

@@ -1,0 +1,391 @@
+"""One first-in, first-out run of a queue's messages, with its middle on disk.
+
+Every message gets the next position, and keeps it. Ready messages leave in order of position:
+
+- `_fresh` holds every entry that is not yet in a segment. Those from `_fresh_at` were never taken.
+- `_front` holds, from `_front_at`, ready entries that were read back or returned.
+- The shelf has a mark for each ready message that is in neither.
+
+An entry that stops being ready in the middle of a list stays there, and is skipped.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Final, final
+
+from mypy_extensions import i32, i64
+
+from leveret.message.message import Message
+from leveret.runtime.scheduler import NEVER
+from leveret.storage.entry import READY, SETTLED, TAKEN, Entry, index_of, position_of
+from leveret.storage.shelf import Shelf
+
+if TYPE_CHECKING:
+    from leveret.storage.backlog import Backlog
+
+_PRUNE_AT_MIN: Final = 64
+
+
+@final
+class Lane:
+    def __init__(self, backlog: Backlog, key: i64, next_position: i64) -> None:
+        self.backlog = backlog
+        self._memory = backlog.store.memory
+        self.key = key
+        self.next_position = next_position
+        self.delivered_until: i64 = 0  # Whatever is ready before this position is a redelivery.
+        self.ready: i64 = 0
+        self.ready_bytes: i64 = 0
+        self.durable_bytes: i64 = 0  # Ready or taken.
+        self._taken_durable_bytes: i64 = 0
+        self.weight: i64 = 0  # Of the messages in memory.
+        self.weighed = False  # The memory budget knows this lane.
+        self.dirty = False  # The next checkpoint knows this lane.
+        self.dropped = False
+        self.shelf: Shelf | None = None
+        self._stored_until: i64 = next_position
+        self._fresh: list[Entry] = []
+        self._fresh_at: i64 = 0
+        self._prune_at: i64 = _PRUNE_AT_MIN
+        self._front: list[Entry] = []
+        self._front_at: i64 = 0
+        self._refill_at: i64 = 0
+        self._deadline_ms: i64 = NEVER  # No ready entry in memory is due before this.
+
+    def push(self, message: Message, deadline_ms: i64, durable: bool, deliveries: i32) -> Entry:
+        size = message.size()
+        entry = Entry(self, self.next_position, size, deadline_ms)
+        entry.message = message
+        entry.deliveries = deliveries
+        self.next_position += 1
+        if len(self._fresh) >= self._prune_at:
+            self._prune()
+        self._fresh.append(entry)
+        self._weigh(entry, message)
+        self._count(1, size)
+        if message.file is not None:
+            self.backlog.store.bodies.hold(message.file)
+        if durable:
+            entry.durable = True
+            self.durable_bytes += size
+            log = self.backlog.log
+            if log is not None:
+                log.enqueue(entry, message)
+        return entry
+
+    def peek(self) -> Entry | None:
+        """The next ready entry. None if there is none, or if it is still being read."""
+        shelf = self.shelf
+        while self._front_at < len(self._front):
+            entry = self._front[self._front_at]
+            if entry.state != READY:
+                self._front_at += 1
+                continue
+            if shelf is not None and shelf.resting:
+                if shelf.rests_before(entry.position):
+                    shelf.load()
+                    return None
+                if len(self._front) - self._front_at == self._refill_at:
+                    shelf.load()
+            return entry
+        if shelf is not None and shelf.resting:
+            shelf.load()
+            return None
+        while self._fresh_at < len(self._fresh):
+            entry = self._fresh[self._fresh_at]
+            if entry.state == READY:
+                return entry
+            self._fresh_at += 1
+        return None
+
+    def take(self, entry: Entry) -> None:
+        """Take the entry that `peek` just gave."""
+        if self._front_at < len(self._front):
+            self._front_at += 1
+        else:
+            self._fresh_at += 1
+        self.withdraw(entry)
+
+    def withdraw(self, entry: Entry) -> None:
+        """Take a ready entry from wherever it stands."""
+        entry.state = TAKEN
+        self._count(-1, -i64(entry.size))
+        if entry.durable:
+            self._taken_durable_bytes += i64(entry.size)
+
+    def lighten(self, entry: Entry) -> None:
+        """Let a taken entry go of its message, if that can be read again."""
+        if entry.position < self._stored_until:
+            self._release(entry)
+            self._clear_if_weightless()
+
+    def count_delivery(self, entry: Entry) -> None:
+        entry.deliveries += 1
+        self._record_deliveries(entry.position, entry.deliveries)
+        log = self.backlog.log
+        if entry.durable and log is not None:
+            log.deliver(entry)
+
+    def settle(self, entry: Entry) -> None:
+        """A taken entry is gone for good."""
+        if self.dropped:
+            return
+        self._forget(entry)
+        self._clear_if_weightless()
+        if entry.durable:
+            self.durable_bytes -= i64(entry.size)
+            self._taken_durable_bytes -= i64(entry.size)
+            self._log_settled(entry.position, entry.position + 1)
+
+    def put_back(self, entry: Entry) -> None:
+        """A taken entry is ready again, at its old position. The caller must let go of it."""
+        if self.dropped:
+            return
+        entry.state = READY
+        self._count(1, i64(entry.size))
+        if entry.durable:
+            self._taken_durable_bytes -= i64(entry.size)
+            self.touch()  # So that a clean stop remembers that it was delivered.
+        if not entry.weight:
+            self._rest(entry)
+            return
+        self._deadline_ms = min(self._deadline_ms, entry.deadline_ms)
+        index = index_of(self._front, entry.position, self._front_at)
+        if index == self._front_at and index:
+            self._front_at -= 1
+            self._front[self._front_at] = entry
+        else:
+            self._trim_front()
+            self._front.insert(index_of(self._front, entry.position, self._front_at), entry)
+
+    def add_loaded(self, entries: list[Entry]) -> None:
+        if not entries:
+            return
+        for entry in entries:
+            assert entry.message is not None
+            self._weigh(entry, entry.message)
+        front = self._front[self._front_at :]
+        in_order = not front or front[-1].position < entries[0].position
+        front.extend(entries)
+        if not in_order:
+            front.sort(key=position_of)
+        self._front, self._front_at = front, 0
+        self._refill_at = len(entries) * 3 // 4
+
+    def take_expired(self, now_ms: i64, due: list[Entry], count_max: i64) -> i64:
+        """Take ready entries that are overdue, wherever they stand. Returns the next deadline."""
+        taken_from: i64 = len(due)
+        if self._deadline_ms < now_ms:
+            self._prune()
+            self._front = [old for old in self._front[self._front_at :] if old.state == READY]
+            self._front_at = 0
+            self._deadline_ms = min(
+                _gather_due(self._front, 0, now_ms, due, count_max),
+                _gather_due(self._fresh, self._fresh_at, now_ms, due, count_max),
+            )
+        soonest = self._deadline_ms
+        if self.shelf is not None:
+            soonest = min(soonest, self.shelf.take_due(now_ms, due, count_max))
+        for entry in due[taken_from:]:
+            self.withdraw(entry)
+        return soonest
+
+    def is_empty(self) -> bool:
+        """Whether no message is ready or taken."""
+        return not self.weight and (self.shelf is None or not self.shelf.segments)
+
+    def in_memory(self) -> i64:
+        return i64(len(self._fresh)) + len(self._front) - self._front_at
+
+    def purge(self) -> None:
+        """Settle all that is ready. Nothing is read from disk."""
+        for entry in self._front[self._front_at :] + self._fresh[self._fresh_at :]:
+            if entry.state == READY:
+                self._forget(entry)
+        self._front, self._front_at = [], 0
+        self._prune()
+        kept: list[tuple[i64, i64]] = []
+        if self.shelf is not None:
+            self.shelf.erase_resting(0, self.next_position)
+            kept = self.shelf.live_runs()
+        self._count(-self.ready, -self.ready_bytes)
+        self.durable_bytes = self._taken_durable_bytes
+        kept.extend([(entry.position, entry.position + 1) for entry in self._fresh])
+        kept.append((self.next_position, self.next_position))
+        position: i64 = 0
+        for first, end in kept:
+            if position < first:
+                self._log_settled(position, first)
+            position = end
+
+    def drop(self) -> None:
+        """Let go of everything, taken entries included."""
+        for entry in self._front[self._front_at :] + self._fresh:
+            if entry.state != SETTLED:
+                self._forget(entry)
+        self._clear_if_weightless()
+        if self.shelf is not None:
+            self.shelf.drop()
+        self._count(-self.ready, -self.ready_bytes)
+        self._memory.forget(self)
+        self.dropped = True
+        self.touch()
+
+    def touch(self) -> None:
+        if not self.dirty and self.backlog.durable:
+            self.dirty = True
+            self.backlog.store.checkpoints.include(self)
+
+    def has_unstored_durable(self) -> bool:
+        return any(entry.durable and entry.state != SETTLED for entry in self._fresh)
+
+    def store(self, weight_max: i64) -> bool:
+        """Move the oldest entries that are in no segment to one. False if the disk is full."""
+        self._prune()
+        fresh = self._fresh
+        count: i64 = 0
+        while count < len(fresh) and weight_max > 0:
+            weight_max -= i64(fresh[count].weight)
+            count += 1
+        chosen = fresh[:count]
+        stored: i64 = 0
+        while stored < count:
+            stop = self.open_shelf().append(chosen, stored)
+            if stop == stored:
+                break
+            self._stored_until = chosen[stop - 1].position + 1
+            for index in range(stored, stop):
+                entry = chosen[index]
+                if entry.state == TAKEN:
+                    self._release(entry)
+                elif index >= self._fresh_at:
+                    self._rest(entry)
+            stored = stop
+        self._fresh = fresh[stored:]
+        self._fresh_at = max(self._fresh_at - stored, i64(0))
+        self._clear_if_weightless()
+        return stored == count
+
+    def shed(self, weight_max: i64) -> bool:
+        """Give back memory, from the far end first. False if the disk is full."""
+        written = self.store(weight_max)
+        if written and self._fresh:
+            return True
+        front = self._front[self._front_at :]
+        self._front, self._front_at = [], 0
+        for entry in front:
+            if entry.state == READY and entry.position < self._stored_until:
+                self._rest(entry)
+            elif entry.state == READY:
+                self._front.append(entry)
+        if front and self.shelf is not None:
+            self.shelf.read_less_ahead()
+        return written
+
+    def open_shelf(self) -> Shelf:
+        if self.shelf is None:
+            self.shelf = Shelf(self)
+        return self.shelf
+
+    def replay_settled(self, first: i64, end: i64, durable_bytes: i64) -> None:
+        index = index_of(self._fresh, first, 0)
+        while index < len(self._fresh) and self._fresh[index].position < end:
+            entry = self._fresh[index]
+            if entry.state == READY:
+                self._forget(entry)
+            index += 1
+        self._clear_if_weightless()
+        if self.shelf is not None and first < self._stored_until:
+            self.shelf.erase_resting(first, end)
+        self.durable_bytes = durable_bytes
+
+    def replay_deliveries(self, position: i64, deliveries: i32) -> None:
+        index = index_of(self._fresh, position, 0)
+        if index < len(self._fresh) and self._fresh[index].position == position:
+            self._fresh[index].deliveries = deliveries
+        self._record_deliveries(position, deliveries)
+
+    def finish_replay(self) -> None:
+        self._prune()
+        ready: i64 = len(self._fresh)
+        if self.shelf is not None:
+            ready += self.shelf.resting
+        self._count(ready - self.ready, self.durable_bytes - self.ready_bytes)
+
+    def _count(self, messages: i64, size: i64) -> None:
+        self.ready += messages
+        self.ready_bytes += size
+        self.backlog.ready += messages
+        self.backlog.ready_bytes += size
+
+    def _weigh(self, entry: Entry, message: Message) -> None:
+        weight = message.weight()
+        entry.weight = i32(weight)
+        self.weight += weight
+        self._memory.add(self, weight)
+        if entry.deadline_ms < self._deadline_ms:
+            self._deadline_ms = entry.deadline_ms
+
+    def _release(self, entry: Entry) -> None:
+        self.weight -= i64(entry.weight)
+        self._memory.used -= i64(entry.weight)
+        entry.weight = 0
+        entry.message = None
+
+    def _rest(self, entry: Entry) -> None:
+        self.open_shelf().rest(entry)
+        self._release(entry)
+        entry.state = SETTLED  # Only this object is; a mark stands for the message.
+
+    def _forget(self, entry: Entry) -> None:
+        message = entry.message
+        if entry.position < self._stored_until:
+            self.open_shelf().settle(entry)
+        elif message is not None and message.file is not None:
+            self.backlog.store.bodies.release(message.file)
+        self._release(entry)
+        entry.state = SETTLED
+
+    def _log_settled(self, first: i64, end: i64) -> None:
+        log = self.backlog.log
+        if log is not None:
+            log.settle(self, first, end)
+
+    def _record_deliveries(self, position: i64, deliveries: i32) -> None:
+        shelf = self.shelf
+        if shelf is not None and shelf.segments and position < self._stored_until:
+            segment = shelf.segment_of(position)
+            if 0 <= position - segment.first < segment.span:
+                segment.set_deliveries(position - segment.first, deliveries)
+
+    def _clear_if_weightless(self) -> None:
+        if not self.weight:
+            self._fresh.clear()
+            self._front.clear()
+            self._fresh_at = self._front_at = 0
+
+    def _trim_front(self) -> None:
+        if self._front_at > _PRUNE_AT_MIN + len(self._front) // 2:
+            self._front, self._front_at = self._front[self._front_at :], 0
+
+    def _prune(self) -> None:
+        kept = [entry for entry in self._fresh[: self._fresh_at] if entry.state != SETTLED]
+        untaken = [entry for entry in self._fresh[self._fresh_at :] if entry.state != SETTLED]
+        self._fresh_at = len(kept)
+        kept.extend(untaken)
+        self._fresh = kept
+        self._prune_at = 2 * len(kept) + _PRUNE_AT_MIN
+
+
+def _gather_due(
+    entries: list[Entry], start: i64, now_ms: i64, due: list[Entry], count_max: i64
+) -> i64:
+    soonest: i64 = NEVER
+    for index in range(start, i64(len(entries))):
+        entry = entries[index]
+        if entry.state == READY:
+            if entry.deadline_ms < now_ms and len(due) < count_max:
+                due.append(entry)
+            elif entry.deadline_ms < soonest:
+                soonest = entry.deadline_ms
+    return soonest

@@ -1,0 +1,30 @@
+"""The names of things in the data directory. No name comes from a client's text."""
+
+import re
+from typing import Final
+
+FORMAT_VERSION: Final = 1
+
+LOCK: Final = "lock"
+CATALOG: Final = "catalog.sqlite"
+RESERVE: Final = "reserve"
+JOURNAL: Final = "journal"
+SEGMENTS: Final = "segments"
+BODIES: Final = "bodies"
+FOLDERS: Final = (JOURNAL, SEGMENTS, BODIES)
+
+_NUMBERED: Final = re.compile(r"[a-z]+/([0-9a-f]{16})")
+
+
+def file_name(folder: str, number: int) -> str:
+    return f"{folder}/{number:016x}"
+
+
+def numbered(sizes: dict[str, int]) -> dict[int, int]:
+    """Sizes by file number. Files that Leveret did not name are left out, and left alone."""
+    found: dict[int, int] = {}
+    for name, size in sizes.items():
+        match = _NUMBERED.fullmatch(name)
+        if match is not None:
+            found[int(match[1], 16)] = size
+    return found

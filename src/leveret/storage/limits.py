@@ -1,0 +1,25 @@
+from dataclasses import dataclass
+from typing import Final
+
+KIB: Final = 1 << 10
+MIB: Final = 1 << 20
+
+
+@dataclass(frozen=True)
+class StorageLimits:
+    """The sizes that shape storage. A simulation shrinks them to reach every path quickly."""
+
+    message_memory_bytes: int = 40 * MIB
+    disk_free_bytes_min: int = 50_000_000
+    reserve_bytes: int = 8 * MIB
+    # The journal is checkpointed at this size, and publishers wait at three times this size.
+    checkpoint_bytes: int = 64 * MIB
+    idle_checkpoint_bytes: int = 256 * KIB
+    unsynced_bytes_max: int = 32 * MIB
+    segment_bytes: int = 8 * MIB
+    segment_span: int = 1 << 15
+    block_bytes: int = 16 * KIB
+    read_ahead_bytes: int = 512 * KIB
+    dead_bytes_allowed: int = 16 * MIB
+    inline_body_bytes_max: int = MIB
+    timetable_rows: int = 1 << 19

@@ -1,0 +1,108 @@
+"""The entries of the journal: every durable change, to a queue or to a definition.
+
+A queue's entries are numbered by one index, which is its log. They name a message by its lane
+and position, never by where it is stored, so they mean the same on any copy of the queue.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Final, final
+
+from librt.strings import BytesWriter, write_i32_be, write_i64_be
+from mypy_extensions import i64, u8
+
+from leveret.message.message import Message
+from leveret.storage.entry import Entry
+from leveret.storage.journal import Journal
+from leveret.storage.layout import BODIES, file_name
+from leveret.storage.record import write_message, write_sized
+
+if TYPE_CHECKING:
+    from leveret.storage.lane import Lane
+
+DEFINE: Final = 1  # key, value
+UNDEFINE: Final = 2  # key
+MESSAGE: Final = 3  # The message that the following ENQUEUE entries of its batch refer to.
+DROP: Final = 4  # queue id
+# These begin with queue id, index, lane and position.
+ENQUEUE: Final = 5  # deadline, deliveries
+SETTLE: Final = 6  # count of positions, body bytes left in the lane
+DELIVER: Final = 7  # deliveries
+
+LANE_ENTRY_BYTES: Final = 33
+
+
+@final
+class Log:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._message: Message | None = None
+        self._message_batch: i64 = -1
+        # The last entry, if it is a SETTLE that the next position can extend.
+        self._run_lane: Lane | None = None
+        self._run_first: i64 = 0
+        self._run_end: i64 = 0
+        self._run_offset: i64 = -1
+
+    def define(self, key: str, value: bytes | None) -> None:
+        out = self._journal.begin_entry()
+        out.append(u8(UNDEFINE) if value is None else u8(DEFINE))
+        write_sized(out, key.encode())
+        if value is not None:
+            write_sized(out, value)
+
+    def drop(self, queue_id: i64) -> None:
+        out = self._journal.begin_entry()
+        out.append(u8(DROP))
+        write_i64_be(out, queue_id)
+
+    def enqueue(self, entry: Entry, message: Message) -> None:
+        journal = self._journal
+        if message is not self._message or journal.sealed_offset != self._message_batch:
+            self._message, self._message_batch = message, journal.sealed_offset
+            out = journal.begin_entry()
+            out.append(u8(MESSAGE))
+            write_message(out, message)
+            file = message.file
+            if file is not None and not file.journaled:
+                file.journaled = True
+                journal.sync_first(file_name(BODIES, file.id))
+        out = self._begin(ENQUEUE, entry.lane, entry.position)
+        write_i64_be(out, entry.deadline_ms)
+        write_i32_be(out, entry.deliveries)
+
+    def deliver(self, entry: Entry) -> None:
+        write_i32_be(self._begin(DELIVER, entry.lane, entry.position), entry.deliveries)
+
+    def settle(self, lane: Lane, first: i64, end: i64) -> None:
+        """Whatever is left of the positions from `first` up to `end` is gone."""
+        journal = self._journal
+        if (
+            lane is self._run_lane
+            and first == self._run_end
+            and journal.end_offset() == self._run_offset
+        ):
+            out = journal.buffer
+            out.truncate(len(out) - 16)
+        else:
+            out = self._begin(SETTLE, lane, first)
+            self._run_lane, self._run_first = lane, first
+        write_i64_be(out, end - self._run_first)
+        write_i64_be(out, lane.durable_bytes)
+        self._run_end, self._run_offset = end, journal.end_offset()
+
+    def freeze(self) -> None:
+        """Entries written so far must no longer change: a checkpoint has taken them in."""
+        self._run_lane = self._message = None
+
+    def _begin(self, operation: i64, lane: Lane, position: i64) -> BytesWriter:
+        backlog = lane.backlog
+        backlog.index += 1
+        lane.touch()
+        out = self._journal.begin_entry()
+        out.append(u8(operation))
+        write_i64_be(out, backlog.id)
+        write_i64_be(out, backlog.index)
+        write_i64_be(out, lane.key)
+        write_i64_be(out, position)
+        return out

@@ -1,0 +1,88 @@
+"""One budget for the messages that all lanes hold in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Final, final
+
+from mypy_extensions import i64
+
+from leveret.runtime.scheduler import STORE, Scheduler, Task, Timer
+from leveret.storage.space import RETRY_MS
+
+if TYPE_CHECKING:
+    from leveret.storage.lane import Lane
+
+_WEIGHT_PER_STEP: Final = 4 << 20
+_LANES_PER_STEP: Final = 64
+
+
+def _weight_of(lane: Lane) -> int:
+    return lane.weight
+
+
+@final
+class Memory:
+    """Past the budget, the heaviest lanes spill until a quarter of it is free again."""
+
+    def __init__(self, scheduler: Scheduler, budget: i64, relieved: Callable[[], None]) -> None:
+        self._scheduler = scheduler
+        self._budget = budget
+        self.ceiling = budget + budget // 4  # Publishers wait here for the spilling to catch up.
+        self._relieved = relieved
+        self.used: i64 = 0
+        self._lanes: dict[Lane, None] = {}
+        self._heaviest_last: list[Lane] = []
+        self._task = Task(scheduler, STORE, self._relieve)
+        self._retry = Timer(scheduler, self._task.schedule)
+
+    def add(self, lane: Lane, weight: i64) -> None:
+        if not lane.weighed:
+            lane.weighed = True
+            self._lanes[lane] = None
+        self.used += weight
+        if self.used > self._budget:
+            self._task.schedule()
+
+    def forget(self, lane: Lane) -> None:
+        self._lanes.pop(lane, None)
+
+    def relieve_now(self) -> None:
+        while self.used > self._budget and self._step():
+            pass
+
+    def _relieve(self) -> None:
+        before = self.used
+        if not self._step():
+            self._retry.set_by(self._scheduler.now_ms + RETRY_MS)
+        elif self.used < before and self.used > self._target():
+            self._task.schedule()
+        self._relieved()
+
+    def _target(self) -> i64:
+        return self._budget - self._budget // 4
+
+    def _step(self) -> bool:
+        """False if the disk is full."""
+        if not self._heaviest_last:
+            self._rank()
+        written = True
+        goal = max(self._target(), self.used - _WEIGHT_PER_STEP)
+        for _ in range(_LANES_PER_STEP):
+            if self.used <= goal or not self._heaviest_last:
+                break
+            lane = self._heaviest_last[-1]
+            if lane.weight and not lane.shed(self.used - goal + (self._budget >> 6)):
+                written = False
+            if not lane.weight or not written or self.used > goal:
+                self._heaviest_last.pop()
+        if self.used <= self._target():
+            self._heaviest_last = []
+        return written
+
+    def _rank(self) -> None:
+        for lane in self._lanes:
+            lane.weighed = lane.weight > 0
+        self._heaviest_last = [lane for lane in self._lanes if lane.weighed]
+        self._lanes = dict.fromkeys(self._heaviest_last)
+        self._heaviest_last.sort(key=_weight_of)

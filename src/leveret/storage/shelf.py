@@ -1,0 +1,374 @@
+"""The part of a lane that is on disk: its segments, in order of position."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Final, final
+
+from mypy_extensions import i64
+
+from leveret.runtime.scheduler import NEVER
+from leveret.storage.blocks import MESSAGE_AT, BlockWriter, Records
+from leveret.storage.disk import opened
+from leveret.storage.entry import TAKEN, Entry
+from leveret.storage.errors import DamageError
+from leveret.storage.layout import SEGMENTS, file_name
+from leveret.storage.reader import Read
+from leveret.storage.record import read_body_size, read_message
+from leveret.storage.segment import LIVE, RESTING, Segment
+from leveret.storage.timetable import Timetable
+
+if TYPE_CHECKING:
+    from leveret.storage.lane import Lane
+
+TIMETABLE_LEAD_MS: Final = 2000  # A timetable is built this long before it is needed.
+_TIMETABLE_ROWS_MIN: Final = 16
+
+
+@final
+class Shelf:
+    def __init__(self, lane: Lane) -> None:
+        self._lane = lane
+        self._store = lane.backlog.store
+        self.segments: list[Segment] = []
+        self.removed: list[int] = []  # The first position of each whose catalog row must go.
+        self.resting: i64 = 0
+        self._resting_from: i64 = NEVER  # No position before this one is resting.
+        self._recent: Segment | None = None
+        self._loading = False
+        self._read_ahead_bytes: i64 = 0
+
+    def adopt(self, segment: Segment) -> None:
+        self.segments.append(segment)
+        self._store.segment_count += 1
+        self._store.shelves[self] = None
+        self.resting += segment.resting
+        self._resting_from = min(self._resting_from, segment.first)
+
+    def append(self, entries: list[Entry], start: i64) -> i64:
+        """Write entries from `start` into one segment. Returns where it stopped."""
+        limits = self._store.limits
+        segment = self._open_segment(entries[start].position)
+        writer = BlockWriter(segment.file_id, segment.length, limits.block_bytes)
+        position_max: i64 = segment.first + limits.segment_span - 1
+        length_max: i64 = limits.segment_bytes
+        stop = start
+        while stop < len(entries) and writer.end() < length_max:
+            entry = entries[stop]
+            if entry.position > position_max:
+                break
+            assert entry.message is not None
+            writer.add(entry, entry.message)
+            stop += 1
+        if not self._write(writer):
+            return start
+        if not segment.span:
+            self.adopt(segment)
+        segment.extend_file(writer, limits.block_bytes)
+        for entry in entries[start:stop]:
+            slot = entry.position - segment.first
+            segment.add(slot, entry.durable, entry.deadline_ms)
+            assert entry.message is not None
+            if entry.message.file is not None:
+                segment.bodies[slot] = entry.message.file
+        return stop
+
+    def rest(self, entry: Entry) -> None:
+        """From now on a mark stands for this ready entry."""
+        segment = self.segment_of(entry.position)
+        segment.rest(entry.position - segment.first, entry.deadline_ms, i64(entry.size))
+        self.resting += 1
+        if entry.position < self._resting_from:
+            self._resting_from = entry.position
+
+    def settle(self, entry: Entry) -> None:
+        segment = self.segment_of(entry.position)
+        segment.settle(entry.position - segment.first, i64(entry.size), self._store.bodies)
+        if not segment.live:
+            self.segments.remove(segment)
+            self._discard(segment)
+            self._unlist_if_empty()
+
+    def erase_resting(self, first: i64, end: i64) -> i64:
+        """Settle the resting positions from `first` up to `end`. Returns how many."""
+        erased: i64 = 0
+        low = high = self._index_of(first)
+        while high < len(self.segments) and self.segments[high].first < end:
+            segment = self.segments[high]
+            from_slot = max(first - segment.first, i64(0))
+            to_slot = min(end - segment.first, segment.span)
+            if from_slot < to_slot:
+                erased += segment.erase_resting(from_slot, to_slot, self._store.bodies)
+            if not segment.live:
+                self._discard(segment)
+            high += 1
+        self.segments[low:high] = [kept for kept in self.segments[low:high] if kept.live]
+        self._unlist_if_empty()
+        self.resting -= erased
+        return erased
+
+    def drop(self) -> None:
+        for segment in self.segments:
+            for file in segment.bodies.values():
+                self._store.bodies.release(file)
+            segment.live = 0
+            self._discard(segment)
+        self.segments, self.resting = [], 0
+        self._unlist_if_empty()
+
+    def live_runs(self) -> list[tuple[i64, i64]]:
+        """Each run of positions that are not settled: its first, and the one after its last."""
+        runs: list[tuple[i64, i64]] = []
+        for segment in self.segments:
+            slot = segment.find(LIVE, 0, segment.span)
+            while slot < segment.span:
+                start = slot
+                while slot < segment.span and segment.mark(slot):
+                    slot += 1
+                runs.append((segment.first + start, segment.first + slot))
+                slot = segment.find(LIVE, slot, segment.span)
+        return runs
+
+    def segment_of(self, position: i64) -> Segment:
+        segment = self._recent
+        if segment is None or not segment.first <= position < segment.first + segment.span:
+            segment = self._recent = self.segments[self._index_of(position)]
+        return segment
+
+    def is_damaged(self) -> bool:
+        return self._lane.backlog.damage is not None
+
+    def rests_before(self, position: i64) -> bool:
+        return self._resting_from < position and self._first_resting() < position
+
+    def load(self) -> None:
+        """Start to read the next resting messages. The lane is given their entries."""
+        if self._loading or self.is_damaged():
+            return
+        self._loading = True
+        position = self._first_resting()
+        segment = self.segment_of(position)
+        first = segment.extent_of(position - segment.first)
+        end = first + 1
+        offset_max = segment.extent_offset(first) + self._read_ahead_bytes
+        while end < segment.extent_count() and segment.extent_offset(end + 1) <= offset_max:
+            high = segment.extent_slot(end + 1)
+            if segment.find(RESTING, segment.extent_slot(end), high) == high:
+                break
+            end += 1
+        read = self._read(segment, [(first, end)], partial(self._loaded, segment), self._load_ended)
+        self._store.reader.submit(read)
+
+    def read_less_ahead(self) -> None:
+        self._read_ahead_bytes >>= 2
+
+    def fetch(self, entries: list[Entry], ended: Callable[[], None]) -> None:
+        """Start to give back their messages to those of these taken entries that share a file."""
+        segment = self.segment_of(entries[0].position)
+        wanted: dict[int, Entry] = {}
+        extents: set[int] = set()
+        for entry in entries:
+            slot = entry.position - segment.first
+            if 0 <= slot < segment.span:
+                wanted[entry.position] = entry
+                extents.add(segment.extent_of(slot))
+        ranges = [(i64(extent), i64(extent + 1)) for extent in sorted(extents)]
+        self._store.reader.submit(
+            self._read(segment, ranges, partial(self._fetched, wanted), ended)
+        )
+
+    def take_due(self, now_ms: i64, due: list[Entry], count_max: i64) -> i64:
+        """Add taken entries for resting messages that are overdue. Returns the next deadline."""
+        soonest: i64 = NEVER
+        for segment in self.segments:
+            if segment.resting:
+                soonest = min(soonest, self._take_due_from(segment, now_ms, due, count_max))
+        return soonest
+
+    def rewrite(self, segment: Segment, ended: Callable[[], None]) -> None:
+        """Start to copy the segment's live records to a new file."""
+        segment.seal()
+        whole = [(i64(0), segment.extent_count())]
+        read = self._read(segment, whole, partial(self._copy_live, segment), ended)
+        self._store.reader.submit_background(read)
+
+    def _index_of(self, position: i64) -> i64:
+        """Of the last segment that starts at or before `position`, or 0."""
+        low: i64 = 0
+        high: i64 = len(self.segments)
+        while high - low > 1:
+            middle = (low + high) >> 1
+            if self.segments[middle].first <= position:
+                low = middle
+            else:
+                high = middle
+        return low
+
+    def _first_resting(self) -> i64:
+        index = self._index_of(self._resting_from)
+        while True:
+            segment = self.segments[index]
+            if segment.resting:
+                low = max(self._resting_from - segment.first, i64(0))
+                self._resting_from = segment.first + segment.find(RESTING, low, segment.span)
+                return self._resting_from
+            index += 1
+
+    def _open_segment(self, position: i64) -> Segment:
+        limits = self._store.limits
+        if self.segments:
+            last = self.segments[-1]
+            fits = position - last.first < limits.segment_span
+            if fits and not last.sealed and last.length < limits.segment_bytes:
+                return last
+            last.seal()
+        return Segment(position, self._store.new_id())
+
+    def _write(self, writer: BlockWriter) -> bool:
+        name = file_name(SEGMENTS, writer.file_id)
+        try:
+            with opened(self._store.disk, name, True) as file:
+                file.write(writer.offset, writer.finish())
+        except OSError as error:
+            self._store.space.endure(error)
+            if not writer.offset:
+                self._store.garbage.discard(name, False)
+            return False
+        return True
+
+    def _discard(self, segment: Segment) -> None:
+        self._recent = segment.timetable = None
+        self._store.segment_count -= 1
+        self._store.garbage.discard(segment.name(), segment.catalogued)
+        if segment.catalogued:
+            self.removed.append(segment.first)
+            self._lane.touch()
+
+    def _unlist_if_empty(self) -> None:
+        if not self.segments:
+            self._store.shelves.pop(self, None)
+
+    def _read(
+        self,
+        segment: Segment,
+        extents: list[tuple[i64, i64]],
+        use: Callable[[Records], None],
+        ended: Callable[[], None],
+    ) -> Read:
+        """`ended` is called whatever happens, and should look again at what is needed."""
+        file_id = segment.file_id
+        backlog = self._lane.backlog
+        ranges: list[tuple[int, int]] = []
+        for first, end in extents:
+            offset = segment.extent_offset(first)
+            ranges.append((offset, segment.extent_offset(end) - offset))
+
+        def succeed(pieces: list[bytes]) -> None:
+            for (offset, length), data in zip(ranges, pieces, strict=True):
+                if segment.live:
+                    use(Records(file_id, offset, length, data))
+            ended()
+
+        def fail(damage: DamageError) -> None:
+            if segment.live and segment.file_id == file_id:  # Else it was rightly removed.
+                backlog.report(damage)
+            ended()
+
+        return Read(segment.name(), ranges, succeed, fail)
+
+    def _wake(self, segment: Segment, slot: i64, size: i64, deadline_ms: i64) -> Entry:
+        entry = Entry(self._lane, segment.first + slot, size, deadline_ms)
+        entry.durable = segment.wake(slot)
+        self.resting -= 1
+        return entry
+
+    def _loaded(self, segment: Segment, records: Records) -> None:
+        entries: list[Entry] = []
+        try:
+            while records.advance():
+                slot = records.position - segment.first
+                if segment.mark(slot) & RESTING:
+                    at = records.at + MESSAGE_AT
+                    message = read_message(records.block, at, self._store.bodies)
+                    entry = self._wake(segment, slot, message.size(), records.deadline_ms())
+                    entry.message = message
+                    entry.deliveries = segment.deliveries(slot, records.deliveries())
+                    entries.append(entry)
+        finally:
+            self._lane.add_loaded(entries)
+
+    def _load_ended(self) -> None:
+        limits = self._store.limits
+        self._loading = False
+        self._read_ahead_bytes = min(
+            2 * self._read_ahead_bytes + limits.block_bytes, limits.read_ahead_bytes
+        )
+        self._lane.backlog.progress()
+
+    def _fetched(self, wanted: dict[int, Entry], records: Records) -> None:
+        while records.advance():
+            entry = wanted.get(records.position)
+            if entry is not None and entry.state == TAKEN and entry.message is None:
+                at = records.at + MESSAGE_AT
+                entry.message = read_message(records.block, at, self._store.bodies)
+
+    def _take_due_from(
+        self, segment: Segment, now_ms: i64, due: list[Entry], count_max: i64
+    ) -> i64:
+        timetable = segment.timetable
+        if timetable is not None:
+            if timetable.building:
+                return NEVER
+            while not timetable.is_empty():
+                deadline_ms = timetable.next_deadline_ms()
+                if deadline_ms >= now_ms or len(due) >= count_max:
+                    return deadline_ms
+                slot, size = timetable.pop()
+                if segment.mark(slot) & RESTING:
+                    file = segment.bodies.get(slot)
+                    size = size if file is None else file.size
+                    due.append(self._wake(segment, slot, size, deadline_ms))
+            segment.timetable, segment.deadline_ms = None, timetable.next_deadline_ms()
+        if segment.deadline_ms > now_ms + TIMETABLE_LEAD_MS or not segment.resting:
+            return segment.deadline_ms
+        self._build_timetable(segment, now_ms)
+        return NEVER
+
+    def _build_timetable(self, segment: Segment, now_ms: i64) -> None:
+        store = self._store
+        rows = max(store.limits.timetable_rows // store.segment_count, _TIMETABLE_ROWS_MIN)
+        segment.timetable = timetable = Timetable(now_ms, rows)
+        whole = [(i64(0), segment.extent_count())]
+        gather = partial(_gather_deadlines, segment, timetable)
+        ended = partial(self._timetable_ended, segment, timetable)
+        store.reader.submit_background(self._read(segment, whole, gather, ended))
+
+    def _timetable_ended(self, segment: Segment, timetable: Timetable) -> None:
+        if timetable.building:
+            segment.timetable = None
+            segment.deadline_ms = 0
+        self._lane.backlog.progress()
+
+    def _copy_live(self, segment: Segment, records: Records) -> None:
+        store = self._store
+        writer = BlockWriter(store.new_id(), 0, store.limits.block_bytes)
+        while records.advance():
+            if segment.mark(records.position - segment.first):
+                writer.copy(records)
+        if self._write(writer):
+            if segment.catalogued:
+                store.checkpoints.retire(segment.name())
+            else:
+                store.garbage.discard(segment.name(), False)
+            segment.replace_file(writer, store.limits.block_bytes)
+            self._lane.touch()
+
+
+def _gather_deadlines(segment: Segment, timetable: Timetable, records: Records) -> None:
+    while records.advance():
+        slot = records.position - segment.first
+        if segment.mark(slot) & RESTING:
+            size = read_body_size(records.block, records.at + MESSAGE_AT)
+            timetable.add(records.deadline_ms(), slot, size)
+    timetable.finish()
