@@ -1,0 +1,137 @@
+"""Reading the arguments of a declare or consume, and comparing those of a redeclare."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Final, final
+
+from leveret.broker.errors import RefusalError, precondition_failed
+from leveret.message.message import TTL_MS_MAX
+from leveret.message.table import (
+    Fields,
+    comparable,
+    decode_value,
+    is_integer,
+    split_table,
+    type_name,
+)
+from leveret.runtime.logs import LimitedLog
+
+_SPELLINGS_CHECKED: Final = 16
+_LIKENESS_MIN: Final = 0.88
+
+
+@final
+class Arguments:
+    """Each getter refuses a value of the wrong type or range, in RabbitMQ's words."""
+
+    def __init__(self, table: bytes, subject: str) -> None:
+        self.fields = split_table(table)
+        self._subject = subject
+
+    def invalid(self, name: str, problem: str) -> RefusalError:
+        return precondition_failed(f"invalid arg '{name}' for {self._subject}: {problem}")
+
+    def integer(self, name: str) -> int | None:
+        value = self.fields.get(name)
+        if value is None:
+            return None
+        number = decode_value(value)
+        if not is_integer(value) or not isinstance(number, int):
+            raise self.invalid(name, f'"expected integer, got {type_name(value)}"')
+        return number
+
+    def count(self, name: str, zero_allowed: bool = True) -> int | None:
+        number = self.integer(name)
+        if number is not None and number < 0:
+            raise self.invalid(name, f"{{value_negative,{number}}}")
+        if number == 0 and not zero_allowed:
+            raise self.invalid(name, "{value_zero,0}")
+        return number
+
+    def duration_ms(self, name: str, zero_allowed: bool = True) -> int | None:
+        number = self.count(name, zero_allowed)
+        if number is not None and number > TTL_MS_MAX:
+            raise self.invalid(name, f"{{value_too_large,{number}}}")
+        return number
+
+    def flag(self, name: str, default: bool) -> bool:
+        value = self._typed(name, "bool")
+        return default if value is None else value is True
+
+    def text(self, name: str) -> str | None:
+        value = self._typed(name, "longstr")
+        return value if isinstance(value, str) else None
+
+    def choice(self, name: str, choices: tuple[str, ...], problem: str) -> str:
+        """The first choice is the default. `{}` in `problem` stands for the value."""
+        value = self.text(name)
+        if value is not None and value not in choices:
+            raise self.invalid(name, problem.format(value))
+        return choices[0] if value is None else value
+
+    def short_text(self, name: str) -> str | None:
+        value = self.text(name)
+        if value is not None and len(self.fields[name]) > 5 + 255:
+            raise self.invalid(name, "it is longer than 255 bytes")
+        return value
+
+    def exchange_name(self, name: str) -> str | None:
+        value = self.fields.get(name)
+        if value is not None and type_name(value) != "longstr":
+            raise precondition_failed(
+                f"invalid type '{type_name(value)}' for arg '{name}' in {self._subject}"
+            )
+        return self.short_text(name)
+
+    def hint_at_misspellings(self, known: tuple[str, ...], log: LimitedLog) -> None:
+        unknown = [name for name in self.fields if name not in known]
+        for name in unknown[:_SPELLINGS_CHECKED]:
+            for likely in get_close_matches(name, known, 1, _LIKENESS_MIN) if log.is_open() else []:
+                log.warning(
+                    "The argument %r of %r does nothing. Did you mean %r?",
+                    name,
+                    self._subject,
+                    likely,
+                )
+
+    def _typed(self, name: str, expected: str) -> object:
+        value = self.fields.get(name)
+        if value is None:
+            return None
+        if type_name(value) != expected:
+            raise self.invalid(name, f"{{unacceptable_type,{type_name(value)}}}")
+        return decode_value(value)
+
+
+def require_same(subject: str, name: str, received: object, current: object) -> None:
+    if received != current:
+        raise _inequivalent(subject, name, f"'{_shown(received)}'", f"'{_shown(current)}'")
+
+
+def require_same_arguments(
+    subject: str, names: Iterable[str], received: Fields, current: Fields
+) -> None:
+    for name in names:
+        new, old = received.get(name), current.get(name)
+        if new is not None and old is not None:
+            if comparable(new) != comparable(old):
+                shown = [f"'{_shown(decode_value(value))}'" for value in (new, old)]
+                raise _inequivalent(subject, name, shown[0], shown[1])
+        elif new is not None or old is not None:
+            raise _inequivalent(subject, name, _shown_with_type(new), _shown_with_type(old))
+
+
+def _inequivalent(subject: str, name: str, received: str, current: str) -> RefusalError:
+    return precondition_failed(
+        f"inequivalent arg '{name}' for {subject}: received {received} but current is {current}"
+    )
+
+
+def _shown(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _shown_with_type(value: bytes | None) -> str:
+    if value is None:
+        return "none"
+    return f"the value '{_shown(decode_value(value))}' of type '{type_name(value)}'"

@@ -1,0 +1,67 @@
+"""Bindings, what they lead to, and the interface by which an exchange type matches them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, final
+
+from mypy_extensions import i64
+
+from leveret.message.message import Message
+from leveret.message.table import comparable, split_table
+from leveret.runtime.pending import Pending
+
+if TYPE_CHECKING:
+    from leveret.broker.exchange import Exchange
+
+
+class Destination:
+    """A queue or an exchange."""
+
+    def __init__(self, record_id: i64, name: str, stored: bool) -> None:
+        self.id = record_id
+        self.name = name
+        self.stored = stored  # It outlives a restart.
+        self.committed: Pending | None = None  # Of its definition.
+        self.inbound: dict[Binding, None] = {}
+        self.visit: i64 = 0  # The last routing that reached it.
+
+
+@final
+class Binding:
+    def __init__(
+        self, record_id: i64, source: Exchange, destination: Destination, key: str, arguments: bytes
+    ) -> None:
+        self.id = record_id
+        self.source = source
+        self.destination = destination
+        self.key = key
+        self.arguments = arguments
+        self.committed: Pending | None = None
+
+    def is_stored(self) -> bool:
+        return self.source.stored and self.destination.stored
+
+    def identity(self) -> object:
+        fields = split_table(self.arguments)
+        arguments = tuple([(name, comparable(fields[name])) for name in sorted(fields)])
+        return (self.destination, self.key, arguments)
+
+
+class Matcher(ABC):
+    """An exchange type."""
+
+    def reads_headers(self) -> bool:
+        """If not, the same key always finds the same bindings."""
+        return False
+
+    @abstractmethod
+    def add(self, binding: Binding) -> None:
+        """May refuse it, and then changes nothing."""
+
+    @abstractmethod
+    def remove(self, binding: Binding) -> None: ...
+
+    @abstractmethod
+    def match(self, key: str, message: Message, found: list[Destination]) -> None:
+        """Add the destination of every matching binding. Repeats do no harm."""

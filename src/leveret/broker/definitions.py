@@ -1,0 +1,24 @@
+"""Keeps durable definitions. A client is answered when the change has been committed."""
+
+from typing import final
+
+from leveret.broker.records import Record, encode_record
+from leveret.runtime.pending import Pending
+from leveret.storage.store import Store
+
+
+@final
+class Definitions:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        # Removing what is already gone must wait too, in case it has only just gone.
+        self.last_removal = Pending(True)
+
+    def add(self, record: Record) -> Pending:
+        self._store.define(f"{record.id:x}", encode_record(record))
+        return self._store.journal.committed()
+
+    def remove(self, record_id: int) -> Pending:
+        self._store.define(f"{record_id:x}", None)
+        self.last_removal = self._store.journal.committed()
+        return self.last_removal

@@ -1,0 +1,47 @@
+"""A client's mistakes, with RabbitMQ's codes and texts. Each protocol words its own reply."""
+
+from enum import IntEnum
+
+
+class Code(IntEnum):
+    CONNECTION_FORCED = 320
+    ACCESS_REFUSED = 403
+    NOT_FOUND = 404
+    RESOURCE_LOCKED = 405
+    PRECONDITION_FAILED = 406
+    FRAME_ERROR = 501
+    SYNTAX_ERROR = 502
+    COMMAND_INVALID = 503
+    CHANNEL_ERROR = 504
+    UNEXPECTED_FRAME = 505
+    RESOURCE_ERROR = 506
+    NOT_ALLOWED = 530
+    NOT_IMPLEMENTED = 540
+    INTERNAL_ERROR = 541
+
+
+class RefusalError(Exception):
+    def __init__(self, code: Code, detail: str) -> None:
+        super().__init__(f"{code.name} - {detail}")
+        self.code = code
+        self.detail = detail
+
+    def ends_connection(self) -> bool:
+        """Otherwise it ends only the channel."""
+        return not 400 <= self.code < 500
+
+
+def precondition_failed(detail: str) -> RefusalError:
+    return RefusalError(Code.PRECONDITION_FAILED, detail)
+
+
+def access_refused(detail: str) -> RefusalError:
+    return RefusalError(Code.ACCESS_REFUSED, detail)
+
+
+def not_found(detail: str) -> RefusalError:
+    return RefusalError(Code.NOT_FOUND, detail)
+
+
+def describe(kind: str, name: str, vhost: str) -> str:
+    return f"{kind} '{name}' in vhost '{vhost}'"

@@ -1,0 +1,1 @@
+"""What a queue holds only when its arguments ask for it."""

@@ -1,0 +1,215 @@
+"""Messages that leave their place for another: dead letters, and returns to the back.
+
+A move settles the old entry and enqueues the new one within one turn, hence in one journal batch:
+no crash loses or doubles the message. Moves wait here while their message is read back from disk,
+and so that a chain of queues is a loop in the dispatcher, never a recursion.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Final, final
+
+from mypy_extensions import i64
+
+from leveret.broker.discards import NOT_PARKED
+from leveret.broker.features.order import OUTBOX_LANE
+from leveret.broker.receipt import Receipt
+from leveret.message.headers import DELIVERY_LIMIT, dead_letter, queues_in_cycle
+from leveret.message.message import Message
+from leveret.runtime.pending import Pending
+from leveret.runtime.scheduler import NEVER, Timer
+from leveret.storage.entry import Entry
+
+if TYPE_CHECKING:
+    from leveret.broker.queue import Queue
+
+TO_THE_BACK: Final = "requeued"
+
+# Why a dead letter has nowhere to go. The fifth reason is DELIVERY_LIMIT with no exchange.
+EXCHANGE_MISSING: Final = "exchange_missing"
+NO_ROUTE: Final = "no_route"
+TARGET_FULL: Final = "target_full"
+CYCLE: Final = "cycle"
+
+_WAITING_MAX: Final = 8192  # The queue stops while this many moves wait.
+_FETCH_COUNT: Final = 2048
+_FETCH_BYTES: Final = 1 << 20
+_WORK_PER_MOVE: Final = 32
+_RETRY_MS: Final = 200
+_UNROUTABLE_RETRY_MS: Final = 1000
+_ROTATIONS_PER_RETRY: Final = 64
+
+
+@final
+class Exits:
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+        self._broker = queue.vhost.broker
+        self._entries: list[Entry] = []
+        self._reasons: list[str] = []
+        self._at: i64 = 0
+        self._awaited = Pending(True)
+        self._receipt = Receipt()
+        self._retry = Timer(self._broker.scheduler, queue.mark_changed)
+        self._target_is_full = False
+
+    def has_room(self) -> bool:
+        return len(self._entries) - self._at < _WAITING_MAX
+
+    def add(self, entry: Entry, reason: str) -> None:
+        entry.lane.lighten(entry)
+        self._entries.append(entry)
+        self._reasons.append(reason)
+        self._queue.mark_changed()
+
+    def move(self, entry: Entry, message: Message, reason: str) -> None:
+        queue = self._queue
+        if reason == TO_THE_BACK:
+            entry.lane.push(message, entry.deadline_ms, entry.durable, entry.deliveries)
+            queue.note_ready(entry.deadline_ms)
+        elif queue.options.dead_letter_exchange is None:
+            self._give_up(self._letter(message, reason), DELIVERY_LIMIT)
+        else:
+            self._send(self._letter(message, reason))
+        entry.lane.settle(entry)
+
+    def turn_away(self, message: Message, reason: str) -> None:
+        """Dead-letter a message that never entered the queue."""
+        self._hold(self._letter(message, reason))
+        self._queue.mark_changed()
+
+    def run(self, work_max: i64) -> i64:
+        """Make the moves that can be made now. Returns the work done."""
+        work: i64 = 0
+        while self._at < len(self._entries) and work < work_max and self._may_proceed():
+            entry = self._entries[self._at]
+            message = entry.message
+            if message is None:
+                self._await(self._queue.backlog.fetch(self._to_fetch()))
+                break
+            self._at += 1
+            self.move(entry, message, self._reasons[self._at - 1])
+            work += _WORK_PER_MOVE + (len(message.body) >> 10)
+        if 2 * self._at >= len(self._entries):
+            del self._entries[: self._at], self._reasons[: self._at]
+            self._at = 0
+        return work + self._forward_held(work_max - work)
+
+    def stop(self) -> None:
+        self._retry.cancel()
+        self._awaited.forget(self._queue.mark_changed)
+
+    def _may_proceed(self) -> bool:
+        gate = self._broker.gate
+        if self._awaited.done and gate.is_disk_behind():
+            self._await(gate.changed())
+        return self._awaited.done
+
+    def _await(self, pending: Pending) -> None:
+        self._awaited = pending
+        pending.then(self._queue.mark_changed)
+
+    def _to_fetch(self) -> list[Entry]:
+        wanted: list[Entry] = []
+        size: i64 = 0
+        for entry in self._entries[self._at : self._at + _FETCH_COUNT]:
+            if entry.message is None and size < _FETCH_BYTES:
+                wanted.append(entry)
+                size += i64(entry.size)
+        return wanted
+
+    def _letter(self, message: Message, reason: str) -> Message:
+        queue = self._queue
+        exchange = queue.options.dead_letter_exchange
+        return dead_letter(
+            message,
+            queue.name,
+            reason,
+            message.exchange() if exchange is None else exchange,
+            queue.options.dead_letter_key,
+            self._broker.scheduler.now_ms,
+        )
+
+    def _send(self, letter: Message) -> None:
+        if self._target_is_full and self._queue.outbox_ready():
+            self._hold(letter)  # Behind those that wait for the same room.
+            return
+        obstacle = self._forward(letter)
+        if obstacle is None:
+            return
+        if self._queue.options.retries_dead_letters:
+            self._hold(letter)
+            self._retry_later(obstacle)
+        else:
+            self._give_up(letter, obstacle)
+
+    def _forward(self, letter: Message) -> str | None:
+        """Enqueue the letter where its address leads, or say what stands in the way."""
+        vhost = self._queue.vhost
+        exchange = vhost.exchanges.get(letter.exchange())
+        if exchange is None:
+            return EXCHANGE_MISSING
+        routed = vhost.router.route(exchange, letter)
+        visited = queues_in_cycle(letter)
+        targets = [target for target in routed if target.name not in visited]
+        if not targets:
+            return CYCLE if routed else NO_ROUTE
+        full = [target for target in targets if target.refuses(1, letter.size())]
+        if full and self._queue.options.retries_dead_letters:
+            return TARGET_FULL
+        if len(full) == len(targets) and not any(target.passes_on_refused() for target in full):
+            return TARGET_FULL
+        for target in targets:
+            target.offer(letter, self._receipt)
+        return None
+
+    def _give_up(self, letter: Message, obstacle: str) -> None:
+        queue = self._queue
+        if queue.parks():
+            queue.vhost.parking.park(letter, queue, obstacle)
+        else:
+            queue.discards().count(DELIVERY_LIMIT if obstacle == DELIVERY_LIMIT else NOT_PARKED)
+
+    def _hold(self, letter: Message) -> None:
+        queue = self._queue
+        queue.outbox = queue.backlog.lane(OUTBOX_LANE)
+        queue.outbox.push(letter, NEVER, queue.keeps(letter), 0)
+
+    def _retry_later(self, obstacle: str) -> None:
+        self._target_is_full = obstacle == TARGET_FULL
+        wait_ms = _RETRY_MS if self._target_is_full else _UNROUTABLE_RETRY_MS
+        self._retry.set_by(self._broker.scheduler.now_ms + wait_ms)
+        self._broker.dead_letter_log.warning(
+            "%r holds a dead letter that has nowhere to go (%s), and will try again.",
+            self._queue.description(),
+            obstacle,
+        )
+
+    def _forward_held(self, work_max: i64) -> i64:
+        outbox = self._queue.outbox
+        if outbox is None or self._retry.when_ms != NEVER:
+            return 0
+        work: i64 = 0
+        rotations = min(outbox.ready - 1, i64(_ROTATIONS_PER_RETRY))
+        while outbox.ready and work < work_max and self._may_proceed():
+            entry = outbox.peek()
+            if entry is None or entry.message is None:
+                break
+            letter = entry.message.amended(entry.message.address, entry.message.properties)
+            letter.scan()
+            work += _WORK_PER_MOVE + (len(letter.body) >> 10)
+            obstacle = self._forward(letter)
+            if obstacle is not None and not self._queue.options.retries_dead_letters:
+                self._give_up(letter, obstacle)
+            elif obstacle == NO_ROUTE and rotations and self._has_varied_keys():
+                rotations -= 1
+                self._hold(letter)  # At the back, so that it holds up none that has a route.
+            elif obstacle is not None:
+                self._retry_later(obstacle)
+                break
+            outbox.take(entry)
+            outbox.settle(entry)
+        return work
+
+    def _has_varied_keys(self) -> bool:
+        return self._queue.options.dead_letter_key is None

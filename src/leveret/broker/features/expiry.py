@@ -1,0 +1,76 @@
+"""Expires messages on time, wherever they stand in their queue."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Final, final
+
+from mypy_extensions import i64
+
+from leveret.broker.features.order import OUTBOX_LANE
+from leveret.message.headers import EXPIRED
+from leveret.runtime.scheduler import NEVER, Scheduler, Timer
+from leveret.storage.entry import Entry
+from leveret.storage.shelf import TIMETABLE_LEAD_MS
+
+if TYPE_CHECKING:
+    from leveret.broker.queue import Queue
+
+# A sweep looks at every entry in memory, so sweeps are spaced by how many there are.
+_ENTRIES_PER_MS: Final = 8192
+
+
+def _deadline_of(entry: Entry) -> int:
+    return entry.deadline_ms
+
+
+@final
+class Expiry:
+    """A message is overdue once the clock has passed its deadline, so none expires early."""
+
+    def __init__(self, queue: Queue, scheduler: Scheduler) -> None:
+        self._queue = queue
+        self._scheduler = scheduler
+        self._timer = Timer(scheduler, self.look_again)
+        self._soonest_ms: i64 = NEVER
+        self.due = False
+
+    def watch(self, deadline_ms: i64) -> None:
+        if deadline_ms < self._soonest_ms:
+            self._soonest_ms = deadline_ms
+            self._wake(self._scheduler.now_ms)
+
+    def look_again(self) -> None:
+        self.due = True
+        self._queue.mark_changed()
+
+    def is_overdue(self) -> bool:
+        return self._soonest_ms < self._scheduler.now_ms
+
+    def sweep(self, count_max: i64) -> i64:
+        """Returns the work done. While `due` is still set, there is more."""
+        now_ms = self._scheduler.now_ms
+        expired: list[Entry] = []
+        soonest: i64 = NEVER
+        in_memory: i64 = 0
+        for lane in self._queue.backlog.lanes.values():
+            if lane.ready and lane.key != OUTBOX_LANE:
+                soonest = min(soonest, lane.take_expired(now_ms, expired, count_max))
+                in_memory += lane.in_memory()
+        expired.sort(key=_deadline_of)
+        for entry in expired:
+            self._queue.expel(entry, EXPIRED)
+        self._soonest_ms = soonest
+        self.due = soonest < now_ms
+        self._timer.cancel()
+        if not self.due:
+            self._wake(now_ms + in_memory // _ENTRIES_PER_MS)
+        return 2 * i64(len(expired)) + (in_memory >> 5)
+
+    def stop(self) -> None:
+        self._timer.cancel()
+
+    def _wake(self, not_before_ms: i64) -> None:
+        if self._soonest_ms != NEVER:
+            early_ms = self._soonest_ms - TIMETABLE_LEAD_MS
+            is_near = early_ms <= self._scheduler.now_ms
+            self._timer.set_by(max(self._soonest_ms + 1 if is_near else early_ms, not_before_ms))

@@ -1,0 +1,78 @@
+"""Length limits, which count ready messages and their bodies."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Final, final
+
+from mypy_extensions import i64
+
+from leveret.broker.features.origins import Origins
+from leveret.broker.queue_options import DROP_HEAD
+from leveret.message.headers import MAXLEN
+from leveret.runtime.pending import Pending
+
+if TYPE_CHECKING:
+    from leveret.broker.queue import Queue
+
+_NO_LIMIT: Final = 1 << 61
+
+
+def _or_no_limit(limit: int | None) -> i64:
+    return _NO_LIMIT if limit is None else min(limit, _NO_LIMIT)
+
+
+@final
+class LengthLimit:
+    def __init__(
+        self, queue: Queue, length_max: int | None, bytes_max: int | None, overflow: str
+    ) -> None:
+        self._queue = queue
+        self._length_max = _or_no_limit(length_max)
+        self._bytes_max = _or_no_limit(bytes_max)
+        self.overflow = overflow
+        self.drops_head = overflow == DROP_HEAD
+        self._trimmed: Pending | None = None
+
+    def refuses(self, messages: i64, size: i64) -> bool:
+        """Dead letters that the queue still holds count too, or they could grow without end."""
+        backlog = self._queue.backlog
+        return not self.drops_head and (
+            backlog.ready + messages > self._length_max
+            or backlog.ready_bytes + size > self._bytes_max
+        )
+
+    def needs_trim(self) -> bool:
+        if not self.drops_head:
+            return False
+        queue = self._queue
+        ready, size = queue.ready(), queue.ready_bytes()
+        if isinstance(queue.order, Origins):
+            size += ready * queue.order.overhead_bytes
+        return ready > self._length_max or size > self._bytes_max
+
+    def trim(self, count_max: i64) -> i64:
+        """Drop from the head, as far as that is in memory. Returns how many."""
+        queue = self._queue
+        dropped: i64 = 0
+        while dropped < count_max and self.needs_trim() and queue.can_expel():
+            order = queue.order
+            lane = queue.lane if order is None else order.lane_to_trim()
+            entry = lane.peek()
+            if entry is None:
+                break
+            lane.take(entry)
+            queue.expel(entry, MAXLEN)
+            dropped += 1
+        if not self.needs_trim():
+            self.stop_waiting()
+        return dropped
+
+    def trimmed(self) -> Pending:
+        if self._trimmed is None:
+            self._trimmed = Pending()
+        return self._trimmed
+
+    def stop_waiting(self) -> None:
+        trimmed, self._trimmed = self._trimmed, None
+        if trimmed is not None:
+            trimmed.resolve()

@@ -1,0 +1,51 @@
+"""Makes publishers wait: briefly while the disk catches up, or for as long as an alarm lasts."""
+
+from collections.abc import Callable
+from typing import Final, final
+
+from leveret.runtime.pending import Pending
+from leveret.storage.store import Store
+
+LOW_ON_DISK: Final = "low on disk"
+LOW_ON_MEMORY: Final = "low on memory"
+
+
+@final
+class Gate:
+    def __init__(self, store: Store, alarm_changed: Callable[[], None]) -> None:
+        self._store = store
+        self._alarm_changed = alarm_changed
+        self.alarm: str | None = None
+        self._low_on_memory = False
+        self._changed: Pending | None = None
+        store.on_pressure = self._reassess
+
+    def is_closed(self) -> bool:
+        return self.alarm is not None or self._store.is_congested()
+
+    def is_disk_behind(self) -> bool:
+        """Moves between queues wait for this alone: they are how memory is freed."""
+        return self._store.space.low or self._store.is_congested()
+
+    def changed(self) -> Pending:
+        """Done when it is worth asking again."""
+        if self._changed is None:
+            self._changed = Pending()
+        return self._changed
+
+    def set_low_on_memory(self, low: bool) -> None:
+        self._low_on_memory = low
+        self._reassess()
+
+    def _reassess(self) -> None:
+        alarm = LOW_ON_DISK if self._store.space.low else None
+        if alarm is None and self._low_on_memory:
+            alarm = LOW_ON_MEMORY
+        if alarm != self.alarm:
+            self.alarm = alarm
+            self._alarm_changed()
+        elif self.is_disk_behind():
+            return
+        changed, self._changed = self._changed, None
+        if changed is not None:
+            changed.resolve()

@@ -1,0 +1,108 @@
+"""A session's unacknowledged deliveries, in order of tag, with no object for each."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Final, final
+
+from librt.vecs import append, vec
+from mypy_extensions import i64
+
+from leveret.storage.entry import Entry
+
+if TYPE_CHECKING:
+    from leveret.broker.subscription import Subscription
+
+_HOLES_ALLOWED: Final = 1024
+
+
+@final
+class Claim:
+    """A delivery that an open transaction will settle."""
+
+    def __init__(self, tag: i64, entry: Entry, owner: Subscription, outcome: i64) -> None:
+        self.tag = tag
+        self.entry = entry
+        self.owner = owner
+        self.outcome = outcome
+
+
+def _tag_of(claim: Claim) -> int:
+    return claim.tag
+
+
+@final
+class Ledger:
+    """Three parallel arrays. A removal leaves a hole, and indexes hold until `tidy`."""
+
+    def __init__(self) -> None:
+        self.tags = vec[i64]()
+        self.entries: list[Entry | None] = []
+        self.owners: list[Subscription] = []
+        self.start: i64 = 0  # All before this index are holes.
+        self.count: i64 = 0
+
+    def add(self, tag: i64, entry: Entry, owner: Subscription) -> None:
+        self.tags = append(self.tags, tag)
+        self.entries.append(entry)
+        self.owners.append(owner)
+        self.count += 1
+
+    def find(self, tag: i64) -> i64:
+        """The index of an outstanding tag, or -1."""
+        index = self.index_after(tag) - 1
+        found = index >= self.start and self.tags[index] == tag and self.entries[index] is not None
+        return index if found else -1
+
+    def index_after(self, tag: i64) -> i64:
+        low = self.start
+        high: i64 = len(self.tags)
+        if low < high and self.tags[low] == tag:
+            return low + 1
+        while low < high:
+            middle = (low + high) >> 1
+            if self.tags[middle] <= tag:
+                low = middle + 1
+            else:
+                high = middle
+        return low
+
+    def remove(self, index: i64) -> Entry | None:
+        entry = self.entries[index]
+        if entry is not None:
+            self.entries[index] = None
+            self.count -= 1
+        return entry
+
+    def tidy(self) -> None:
+        length: i64 = len(self.entries)
+        while self.start < length and self.entries[self.start] is None:
+            self.start += 1
+        if length - self.count > self.count + _HOLES_ALLOWED or (not self.count and length):
+            self._rebuild([])
+
+    def restore(self, claims: list[Claim]) -> None:
+        if claims:
+            self._rebuild(sorted(claims, key=_tag_of, reverse=True))
+
+    def has_older(self, owner: Subscription, tag: i64) -> bool:
+        """Whether `owner` has a delivery outstanding with this tag or a lower one."""
+        for index in range(self.start, self.index_after(tag)):
+            if self.owners[index] is owner and self.entries[index] is not None:
+                return True
+        return False
+
+    def _rebuild(self, highest_first: list[Claim]) -> None:
+        tags, entries, owners, start = self.tags, self.entries, self.owners, self.start
+        self.tags, self.entries, self.owners = vec[i64](), [], []
+        self.start = self.count = 0
+        for index in range(start, i64(len(entries))):
+            entry = entries[index]
+            if entry is not None:
+                while highest_first and highest_first[-1].tag < tags[index]:
+                    self._add_claim(highest_first.pop())
+                self.add(tags[index], entry, owners[index])
+        while highest_first:
+            self._add_claim(highest_first.pop())
+
+    def _add_claim(self, claim: Claim) -> None:
+        self.add(claim.tag, claim.entry, claim.owner)

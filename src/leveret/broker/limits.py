@@ -1,0 +1,35 @@
+from dataclasses import dataclass
+from typing import final
+
+from mypy_extensions import i64
+
+from leveret.storage.limits import KIB, MIB
+
+
+@dataclass(frozen=True)
+class BrokerLimits:
+    """A `share` is what one client may still take when the broker-wide limit is reached."""
+
+    body_bytes_max: int = 128 * MIB
+    parked_bytes_max: int = 1024 * MIB
+    unacked_max: int = 1 << 20
+    unacked_share: int = 100
+    transaction_operations_max: int = 100_000
+    transaction_bytes_max: int = 64 * MIB
+    transaction_bytes_share: int = 256 * KIB
+    # Bodies still arriving stay in memory up to this sum. Others stream to disk.
+    half_sent_memory_bytes: int = 16 * MIB
+    # Past this sum of bytes that sockets have not taken, each client is sent less at a time.
+    unsent_bytes: int = 16 * MIB
+
+
+@final
+class Budget:
+    """An amount that all clients draw on."""
+
+    def __init__(self, limit: i64) -> None:
+        self.limit = limit
+        self.used: i64 = 0
+
+    def has_room(self, amount: i64) -> bool:
+        return self.used + amount <= self.limit

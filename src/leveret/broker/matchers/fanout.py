@@ -1,0 +1,20 @@
+from typing import final
+
+from leveret.broker.binding import Binding, Destination, Matcher
+from leveret.message.message import Message
+
+
+@final
+class FanoutMatcher(Matcher):
+    def __init__(self) -> None:
+        self._bindings: dict[Binding, None] = {}
+
+    def add(self, binding: Binding) -> None:
+        self._bindings[binding] = None
+
+    def remove(self, binding: Binding) -> None:
+        del self._bindings[binding]
+
+    def match(self, key: str, message: Message, found: list[Destination]) -> None:
+        for binding in self._bindings:
+            found.append(binding.destination)

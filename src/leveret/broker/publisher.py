@@ -1,0 +1,132 @@
+"""A session's way in: checks a message, routes it and offers it to its queues."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING, Final, final
+
+from mypy_extensions import i64
+
+from leveret.broker.client import Client
+from leveret.broker.discards import UNROUTABLE
+from leveret.broker.errors import access_refused, precondition_failed
+from leveret.broker.queue import Queue
+from leveret.broker.receipt import Receipt
+from leveret.message.message import (
+    DIRECT_REPLY_TO,
+    HAS_BAD_EXPIRATION,
+    HAS_COPIES,
+    HAS_DIRECT_REPLY_TO,
+    HAS_USER_ID,
+    Message,
+)
+from leveret.message.properties import EXPIRATION, REPLY_TO, USER_ID, Properties
+from leveret.message.table import type_name
+
+if TYPE_CHECKING:
+    from leveret.broker.session import Outlet
+
+_LEADING_INTEGER: Final = re.compile(r"([+-]?[0-9]+)(.*)", re.DOTALL)
+
+
+@final
+class Publisher:
+    def __init__(self, client: Client, outlet: Outlet) -> None:
+        self._client = client
+        self._vhost = client.vhost
+        self._outlet = outlet
+        self.receipt = Receipt()
+        self._reply_queue: Queue | None = None
+        # The last route, for a publisher that repeats its exchange and key.
+        self._address = b""
+        self._route: list[Queue] = []
+        self._route_version: i64 = -1
+
+    def route(self, message: Message) -> list[Queue]:
+        """Takes a scanned message, and may still amend it. The list must not be changed."""
+        router = self._vhost.router
+        if message.notable:
+            self._admit(message)
+        if (
+            message.address is self._address
+            and router.version == self._route_version
+            and not message.notable & HAS_COPIES
+        ):
+            return self._route
+        exchange = self._vhost.exchange(message.exchange())
+        if exchange.internal:
+            raise access_refused(f"cannot publish to internal {exchange.description}")
+        queues = router.route(exchange, message)
+        if router.repeatable:
+            self._address, self._route = message.address, queues
+            self._route_version = router.version
+        return queues
+
+    def publish(self, message: Message, mandatory: bool) -> None:
+        """`receipt` says what became of it."""
+        queues = self.route(message)
+        receipt = self.receipt
+        receipt.reset(len(queues))
+        for queue in queues:
+            queue.offer(message, receipt)
+        if not queues:
+            self.turn_back(message, mandatory)
+
+    def turn_back(self, message: Message, mandatory: bool) -> None:
+        if mandatory:
+            self._outlet.return_unroutable(message)
+        else:
+            self._vhost.discards.count(UNROUTABLE)
+
+    def open_reply_queue(self, auto_ack: bool) -> Queue:
+        """A hidden queue that lasts as long as its one consumer."""
+        if self._reply_queue is not None and not self._reply_queue.deleted:
+            raise precondition_failed("reply consumer already set")
+        if not auto_ack:
+            raise precondition_failed("reply consumer cannot acknowledge")
+        name = self._vhost.broker.generate_name(DIRECT_REPLY_TO + ".")
+        self._reply_queue = self._vhost.add_reply_queue(name)
+        return self._reply_queue
+
+    def _admit(self, message: Message) -> None:
+        properties = Properties(message.properties)
+        if message.notable & HAS_USER_ID:
+            claimed, actual = properties.text(USER_ID), self._client.user.name
+            if claimed != actual:
+                raise precondition_failed(
+                    f"user_id property set to '{claimed}' but authenticated user was '{actual}'"
+                )
+        if message.notable & HAS_BAD_EXPIRATION:
+            expiration = properties.text(EXPIRATION) or ""
+            raise precondition_failed(f"invalid expiration '{expiration}': {_flaw_in(expiration)}")
+        if message.notable & HAS_DIRECT_REPLY_TO:
+            if self._reply_queue is None or self._reply_queue.deleted:
+                raise precondition_failed("fast reply consumer does not exist")
+            properties.set_text(REPLY_TO, self._reply_queue.name)
+        if message.notable & HAS_COPIES:
+            message.blind_copies = _take_blind_copies(properties)
+        message.properties = properties.encode()
+
+
+def _take_blind_copies(properties: Properties) -> bytes:
+    headers = properties.headers()
+    for name in ("CC", "BCC"):
+        if name in headers and type_name(headers[name]) != "array":
+            raise precondition_failed(
+                f'invalid message: {{unacceptable_type_in_header,"{name}",'
+                f"{type_name(headers[name])}}}"
+            )
+    blind_copies = headers.pop("BCC", b"")
+    if blind_copies:
+        properties.set_headers(headers)
+    return blind_copies
+
+
+def _flaw_in(expiration: str) -> str:
+    match = _LEADING_INTEGER.fullmatch(expiration)
+    if match is None:
+        return "no_integer"
+    if match[2]:
+        return f'{{leftover_string,"{match[2]}"}}'
+    number = int(match[1])
+    return f"{{value_too_large,{number}}}" if number > 0 else f"{{value_negative,{number}}}"

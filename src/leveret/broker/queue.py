@@ -1,0 +1,398 @@
+"""A queue: its lanes, its consumers, and whichever features its arguments turn on."""
+
+from __future__ import annotations
+
+import logging
+from typing import TYPE_CHECKING, Final, final
+
+from mypy_extensions import i64
+
+from leveret.broker.binding import Destination
+from leveret.broker.consumers import Consumer, Consumers
+from leveret.broker.discards import PURGED, QUEUE_DELETED, REFUSED, Discards
+from leveret.broker.errors import access_refused, describe, precondition_failed
+from leveret.broker.features.exits import TO_THE_BACK, Exits
+from leveret.broker.features.expiry import Expiry
+from leveret.broker.features.length import LengthLimit
+from leveret.broker.features.order import MAIN_LANE, OUTBOX_LANE, LaneOrder, Priorities
+from leveret.broker.features.origins import PARKED_QUEUE, Origins
+from leveret.broker.queue_options import DROP_HEAD, REJECT_PUBLISH_DLX, QueueOptions
+from leveret.broker.receipt import Receipt
+from leveret.message.headers import DELIVERY_LIMIT, EXPIRED, MAXLEN, with_headers
+from leveret.message.message import NO_TTL, Message
+from leveret.message.table import encode_value
+from leveret.runtime.pending import NotYetError, Pending
+from leveret.runtime.scheduler import NEVER, Timer
+from leveret.storage.entry import READY, Entry
+from leveret.storage.lane import Lane
+
+if TYPE_CHECKING:
+    from leveret.broker.client import Client
+    from leveret.broker.vhost import VirtualHost
+
+_INLINE_WORK: Final = 4096
+
+_log: Final = logging.getLogger("leveret.queue")
+
+
+@final
+class Queue(Destination):
+    def __init__(
+        self,
+        record_id: i64,
+        vhost: VirtualHost,
+        name: str,
+        durable: bool,
+        owner: Client | None,
+        auto_delete: bool,
+        arguments: bytes,
+        options: QueueOptions,
+    ) -> None:
+        super().__init__(record_id, name, durable and owner is None)
+        self.vhost = vhost
+        self.durable = durable
+        self.owner = owner  # Of an exclusive queue.
+        self.auto_delete = auto_delete
+        self.arguments = arguments
+        self.options = options
+        self.deleted = False
+        self.consumers = Consumers(options.single_active_consumer)
+        self.backlog = vhost.broker.store.backlog(record_id, self.stored)
+        self.lane = self.backlog.lane(MAIN_LANE)
+        self.outbox: Lane | None = self.backlog.lanes.get(OUTBOX_LANE)
+        self.order: LaneOrder | None = None
+        self._scheduler = vhost.broker.scheduler
+        self._changed = False
+        self._stopped = False
+        self._ttl_ms: i64 = NO_TTL if options.message_ttl_ms is None else options.message_ttl_ms
+        self._counts_deliveries = options.quorum or options.delivery_limit is not None
+        self._limit: LengthLimit | None = None
+        self._expiry: Expiry | None = None
+        self._exits: Exits | None = None
+        self._lease: Timer | None = None
+        self._discards: Discards | None = None
+
+    def start(self) -> None:
+        options = self.options
+        self.backlog.on_progress = self._read_ended
+        if self.name == PARKED_QUEUE:
+            self.order = Origins(self.backlog)
+            bound = self.vhost.broker.limits.parked_bytes_max
+            bytes_max = bound if options.bytes_max is None else options.bytes_max
+            self._limit = LengthLimit(self, options.length_max, bytes_max, DROP_HEAD)
+        else:
+            if options.priority_max:
+                self.order = Priorities(self.backlog, options.priority_max)
+            if options.length_max is not None or options.bytes_max is not None:
+                self._limit = LengthLimit(
+                    self, options.length_max, options.bytes_max, options.overflow
+                )
+        if options.expires_ms is not None:
+            self._lease = Timer(self._scheduler, self._lease_ended)
+            self.renew_lease()
+        if self.outbox is not None:
+            self._open_exits()
+        if self.backlog.ready:  # Recovered messages may have deadlines.
+            self.note_ready(0)
+
+    def description(self) -> str:
+        return describe("queue", self.name, self.vhost.name)
+
+    def ready(self) -> i64:
+        return self.backlog.ready - self.outbox_ready()
+
+    def ready_bytes(self) -> i64:
+        outbox = self.outbox
+        return self.backlog.ready_bytes - (0 if outbox is None else outbox.ready_bytes)
+
+    def outbox_ready(self) -> i64:
+        outbox = self.outbox
+        return 0 if outbox is None else outbox.ready
+
+    def discards(self) -> Discards:
+        if self._discards is None:
+            self._discards = Discards(self.vhost.discards)
+        return self._discards
+
+    def keeps(self, message: Message) -> bool:
+        """Whether this queue's copy of the message outlives a restart."""
+        return self.stored and (message.persistent or self.options.quorum)
+
+    def parks(self) -> bool:
+        return self.options.parks and self.name != PARKED_QUEUE
+
+    # Messages coming in
+
+    def refuses(self, messages: i64, size: i64) -> bool:
+        limit = self._limit
+        if limit is None or not limit.refuses(messages, size):
+            return False
+        self._expire_if_overdue()
+        self._dispatch(_INLINE_WORK)
+        return limit.refuses(messages, size)
+
+    def may_refuse(self) -> bool:
+        return self._limit is not None and not self._limit.drops_head
+
+    def passes_on_refused(self) -> bool:
+        options = self.options
+        return options.overflow == REJECT_PUBLISH_DLX and options.dead_letter_exchange is not None
+
+    def offer(self, message: Message, receipt: Receipt) -> None:
+        if self._limit is None or not self.refuses(1, message.size()):
+            self.enqueue(message, receipt)
+            return
+        receipt.refused = True
+        if self.passes_on_refused():
+            self._open_exits().turn_away(message, MAXLEN)
+        else:
+            self.discards().count(REFUSED)
+
+    def enqueue(self, message: Message, receipt: Receipt) -> None:
+        ttl_ms = message.ttl_ms
+        if ttl_ms == NO_TTL or 0 <= self._ttl_ms < ttl_ms:
+            ttl_ms = self._ttl_ms
+        deadline_ms = NEVER if ttl_ms == NO_TTL else self._scheduler.now_ms + ttl_ms
+        lane = self.lane if self.order is None else self.order.lane_for(message)
+        durable = self.keeps(message)
+        entry = lane.push(message, deadline_ms, durable, 0)
+        if durable and receipt.wants_commit:
+            receipt.commit = self.backlog.committed()
+        self.note_ready(deadline_ms)
+        if ttl_ms == 0:
+            self._dispatch(_INLINE_WORK)
+            if entry.state == READY:
+                lane.withdraw(entry)
+                self.expel(entry, EXPIRED)
+        limit = self._limit
+        if limit is not None and limit.needs_trim() and not self._stopped:
+            self._expire_if_overdue()
+            self._dispatch(_INLINE_WORK)
+            limit.trim(_INLINE_WORK)
+            if limit.needs_trim():
+                receipt.pause = limit.trimmed()
+
+    def note_ready(self, deadline_ms: i64) -> None:
+        self.mark_changed()
+        if deadline_ms != NEVER:
+            if self._expiry is None:
+                self._expiry = Expiry(self, self._scheduler)
+            self._expiry.watch(deadline_ms)
+
+    # Messages going out
+
+    def add_consumer(self, consumer: Consumer) -> None:
+        self.require_undamaged()
+        if not self.consumers.admits(consumer.exclusive):
+            raise access_refused(f"{self.description()} in exclusive use")
+        self.consumers.add(consumer)
+        self.renew_lease()
+
+    def remove_consumer(self, consumer: Consumer) -> Pending | None:
+        self.consumers.remove(consumer)
+        if self.auto_delete and not self.consumers.all and not self.vhost.broker.stopping:
+            return self.vhost.delete_queue(self)
+        self.renew_lease()
+        return None
+
+    def get(self, taker: Consumer) -> bool:
+        """Give the next message to `taker`. False if there is none."""
+        self.require_undamaged()
+        self.renew_lease()
+        if self._limit is not None and self._limit.needs_trim():
+            raise NotYetError(self._limit.trimmed())
+        entry = self._take_next()
+        if entry is not None:
+            self._hand_over(entry, taker, True)
+        elif self.ready():
+            self.mark_changed()
+            raise NotYetError(self.backlog.next_progress())
+        return entry is not None
+
+    def requeue(self, entry: Entry, asked: bool) -> None:
+        """`asked` tells a nack from the end of a channel."""
+        if self.deleted:
+            return
+        reason = self.requeue_exit(entry, asked)
+        if reason is not None:
+            self._open_exits().add(entry, reason)
+            return
+        entry.lane.put_back(entry)
+        if self.order is not None:
+            self.order.note_return(entry.lane)
+        self.note_ready(entry.deadline_ms)
+
+    def requeue_exit(self, entry: Entry, asked: bool) -> str | None:
+        """Why a requeue would move the message, if it would."""
+        limit = self.options.delivery_limit
+        if limit is not None:
+            return DELIVERY_LIMIT if entry.deliveries > limit else None
+        return TO_THE_BACK if asked and self.options.quorum else None
+
+    def expel(self, entry: Entry, reason: str) -> None:
+        """Dead-letter a taken entry, or discard it if the queue has no exchange for that."""
+        if self.deleted:
+            return
+        if self.moves_on(reason):
+            self._open_exits().add(entry, reason)
+        else:
+            entry.lane.settle(entry)
+            self.discards().count(reason)
+
+    def moves_on(self, reason: str) -> bool:
+        return self.options.dead_letter_exchange is not None or reason == DELIVERY_LIMIT
+
+    def move_now(self, entry: Entry, message: Message, reason: str) -> None:
+        self._open_exits().move(entry, message, reason)
+
+    def can_expel(self) -> bool:
+        return self._exits is None or self._exits.has_room()
+
+    def purge(self) -> Pending | None:
+        self.discards().count(PURGED, self.ready())
+        for lane in self.backlog.lanes.values():
+            if lane.ready and lane is not self.outbox:
+                lane.purge()
+        self.backlog.damage = None
+        self._stopped = False
+        self.mark_changed()
+        return self.backlog.committed() if self.stored else None
+
+    # Upkeep
+
+    def mark_changed(self) -> None:
+        if not self._changed:
+            self._changed = True
+            self.vhost.broker.dispatcher.add(self)
+
+    def update(self, work_max: i64) -> i64:
+        """Do what changes have made due: moves, expiry, trimming, deliveries. Returns the work."""
+        self._changed = False
+        if self.deleted or self.backlog.damage is not None:
+            self._stop_if_damaged()
+            return 0
+        work: i64 = 0
+        exits, expiry, limit = self._exits, self._expiry, self._limit
+        if exits is not None:
+            work += exits.run(work_max)
+        if expiry is not None and expiry.due and self.can_expel():
+            work += expiry.sweep(work_max // 2)
+        if limit is not None:
+            work += limit.trim(work_max)
+        if limit is None or not limit.needs_trim():
+            work += self._dispatch(work_max)
+        if work >= work_max:
+            self.mark_changed()
+        if exits is not None:
+            self.backlog.wake_readers()
+        return work
+
+    def renew_lease(self) -> None:
+        expires_ms = self.options.expires_ms
+        if self._lease is not None and expires_ms is not None:
+            self._lease.set(
+                NEVER if self.consumers.all else self._scheduler.now_ms + expires_ms + 1
+            )
+
+    def end(self) -> None:
+        """Called by the virtual host, which has just unlisted this queue."""
+        self.deleted = True
+        self.discards().count(QUEUE_DELETED, self.backlog.ready)
+        self._let_go()
+        if self._lease is not None:
+            self._lease.cancel()
+        if self._expiry is not None:
+            self._expiry.stop()
+        if self._exits is not None:
+            self._exits.stop()
+        self._lease = self._expiry = self._exits = self._limit = None
+        self.backlog.drop()
+
+    def _dispatch(self, work_max: i64) -> i64:
+        work: i64 = 0
+        consumers = self.consumers
+        while self.backlog.ready and work < work_max:
+            consumer = consumers.next_with_room()
+            if consumer is None:
+                break
+            entry = self._take_next()
+            if entry is None:
+                break
+            consumers.end_turn(consumer)
+            work += 1 + (i64(entry.size) >> 10)
+            self._hand_over(entry, consumer, False)
+        return work
+
+    def _take_next(self) -> Entry | None:
+        """None if nothing is ready, or if it must first be read or make way."""
+        while self.ready() and self.can_expel():
+            lane = self.lane if self.order is None else self.order.next_lane()
+            entry = lane.peek()
+            if entry is None:
+                break
+            lane.take(entry)
+            if entry.deadline_ms < self._scheduler.now_ms:
+                self.expel(entry, EXPIRED)
+            elif self._counts_deliveries and self.requeue_exit(entry, False) is not None:
+                self.expel(entry, DELIVERY_LIMIT)  # Its last delivery was cut short by a crash.
+            else:
+                return entry
+        return None
+
+    def _hand_over(self, entry: Entry, consumer: Consumer, pulled: bool) -> None:
+        lane, message = entry.lane, entry.message
+        assert message is not None
+        redelivered = entry.position < lane.delivered_until
+        if not redelivered:
+            lane.delivered_until = entry.position + 1
+        if self._counts_deliveries:
+            earlier = int(entry.deliveries)
+            redelivered = redelivered or earlier > 0
+            if earlier or pulled:
+                message = with_headers(message, {"x-delivery-count": encode_value(earlier)})
+            lane.count_delivery(entry)
+        consumer.deliver(entry, message, redelivered)
+
+    def _expire_if_overdue(self) -> None:
+        expiry = self._expiry
+        if expiry is not None and expiry.is_overdue() and self.can_expel() and not self._stopped:
+            expiry.sweep(_INLINE_WORK)
+            self.mark_changed()
+
+    def _open_exits(self) -> Exits:
+        if self._exits is None:
+            self._exits = Exits(self)
+        return self._exits
+
+    def _read_ended(self) -> None:
+        self.mark_changed()
+        if self._expiry is not None:
+            self._expiry.look_again()
+
+    def _lease_ended(self) -> None:
+        if not self.vhost.broker.stopping:
+            self.vhost.delete_queue(self)
+
+    def require_undamaged(self) -> None:
+        damage = self.backlog.damage
+        if damage is not None:
+            raise precondition_failed(
+                f"{self.description()} is stopped: {damage}; see 'leveret check --repair'"
+            )
+
+    def _stop_if_damaged(self) -> None:
+        if not self.deleted and not self._stopped:
+            self._stopped = True
+            _log.error(
+                "%r has stopped delivering: %s. Stop the broker and run 'leveret check --repair'.",
+                self.description(),
+                self.backlog.damage,
+            )
+            self._let_go()
+
+    def _let_go(self) -> None:
+        for consumer in reversed(list(self.consumers.all)):
+            self.consumers.remove(consumer)
+            consumer.revoke()
+        if self._limit is not None:
+            self._limit.stop_waiting()

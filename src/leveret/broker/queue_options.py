@@ -1,0 +1,91 @@
+"""What a queue's arguments ask for."""
+
+from typing import Final, final
+
+from leveret.broker.arguments import Arguments, require_same_arguments
+from leveret.message.table import Fields, encode_value, split_table
+
+DROP_HEAD: Final = "drop-head"
+REJECT_PUBLISH: Final = "reject-publish"
+REJECT_PUBLISH_DLX: Final = "reject-publish-dlx"
+
+_PRIORITY_MAX: Final = 255
+
+# A redeclare must agree on these.
+_COMPARED: Final = (
+    "x-expires",
+    "x-message-ttl",
+    "x-dead-letter-exchange",
+    "x-dead-letter-routing-key",
+    "x-dead-letter-strategy",
+    "x-max-length",
+    "x-max-length-bytes",
+    "x-max-priority",
+    "x-overflow",
+    "x-single-active-consumer",
+    "x-delivery-limit",
+    "x-consumer-timeout",
+    "x-park",
+)
+# These tune RabbitMQ's own storage or placement, and change nothing here.
+_IGNORED: Final = (
+    "x-queue-mode",
+    "x-queue-version",
+    "x-queue-master-locator",
+    "x-queue-leader-locator",
+    "x-max-in-memory-length",
+    "x-max-in-memory-bytes",
+    "x-quorum-initial-group-size",
+    "x-ha-policy",
+)
+KNOWN_ARGUMENTS: Final = ("x-queue-type", *_COMPARED, *_IGNORED)
+
+
+@final
+class QueueOptions:
+    def __init__(self, arguments: Arguments) -> None:
+        queue_type = arguments.choice(
+            "x-queue-type", ("classic", "quorum", "stream"), "\"unsupported queue type '{}'\""
+        )
+        if queue_type == "stream":
+            raise arguments.invalid(
+                "x-queue-type", "Leveret has no stream queues; use 'classic' or 'quorum'"
+            )
+        self.quorum = queue_type == "quorum"
+        self.expires_ms = arguments.duration_ms("x-expires", False)
+        self.message_ttl_ms = arguments.duration_ms("x-message-ttl")
+        self.dead_letter_exchange = arguments.exchange_name("x-dead-letter-exchange")
+        self.dead_letter_key = arguments.short_text("x-dead-letter-routing-key")
+        if self.dead_letter_key is not None and self.dead_letter_exchange is None:
+            raise arguments.invalid("x-dead-letter-routing-key", "routing_key_but_no_dlx_defined")
+        strategy = arguments.choice(
+            "x-dead-letter-strategy", ("at-most-once", "at-least-once"), "invalid_dlx_strategy"
+        )
+        self.retries_dead_letters = strategy == "at-least-once"
+        self.parks = arguments.flag("x-park", True)
+        self.length_max = arguments.count("x-max-length")
+        self.bytes_max = arguments.count("x-max-length-bytes")
+        self.overflow = arguments.choice(
+            "x-overflow", (DROP_HEAD, REJECT_PUBLISH, REJECT_PUBLISH_DLX), "invalid_overflow"
+        )
+        self.priority_max = arguments.count("x-max-priority") or 0
+        if self.priority_max > _PRIORITY_MAX:
+            raise arguments.invalid("x-max-priority", f"{{max_value_exceeded,{self.priority_max}}}")
+        self.single_active_consumer = arguments.flag("x-single-active-consumer", False)
+        self.consumer_timeout_ms = arguments.duration_ms("x-consumer-timeout", False)
+        limit = arguments.integer("x-delivery-limit")
+        # RabbitMQ 4 takes a negative limit to mean none.
+        self.delivery_limit = None if limit is None or limit < 0 else limit
+
+
+def require_same_options(subject: str, received: bytes, current: bytes) -> None:
+    if received == current:
+        return
+    new, old = split_table(received), split_table(current)
+    if _queue_type(new) != _queue_type(old):
+        require_same_arguments(subject, ["x-queue-type"], new, old)
+    require_same_arguments(subject, _COMPARED, new, old)
+
+
+def _queue_type(fields: Fields) -> bytes:
+    return fields.get("x-queue-type", encode_value("classic"))

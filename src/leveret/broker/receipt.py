@@ -1,0 +1,22 @@
+from typing import final
+
+from mypy_extensions import i64
+
+from leveret.runtime.pending import Pending
+
+
+@final
+class Receipt:
+    """What became of one publish. A publisher reuses one, so a publish allocates nothing."""
+
+    def __init__(self) -> None:
+        self.wants_commit = False  # Asking for a commit hastens the sync.
+        self.copies: i64 = 0  # How many queues it was routed to.
+        self.refused = False  # By at least one of them.
+        self.commit: Pending | None = None  # A confirm must wait for this.
+        self.pause: Pending | None = None  # The publisher's next message must wait for this.
+
+    def reset(self, copies: i64) -> None:
+        self.copies = copies
+        self.refused = False
+        self.commit = self.pause = None

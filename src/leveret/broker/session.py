@@ -1,0 +1,216 @@
+"""What AMQP calls a channel, for any protocol: consumers, and the deliveries they must settle."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Final, final
+
+from mypy_extensions import i64
+
+from leveret.broker.arguments import Arguments
+from leveret.broker.client import Client
+from leveret.broker.consumers import UNLIMITED, Waitlist
+from leveret.broker.errors import Code, RefusalError, precondition_failed
+from leveret.broker.ledger import Claim, Ledger
+from leveret.broker.publisher import Publisher
+from leveret.broker.queue import Queue
+from leveret.broker.subscription import ABANDON, Subscription
+from leveret.broker.transaction import Transaction
+from leveret.message.message import DIRECT_REPLY_TO, Message
+from leveret.runtime.pending import Pending
+from leveret.runtime.scheduler import Procedure
+
+_SETTLEMENTS_PER_TURN: Final = 8192
+
+
+class Outlet(ABC):
+    """How a session reaches its client. Each protocol has one."""
+
+    @abstractmethod
+    def deliver(self, to: Subscription, tag: i64, message: Message, redelivered: bool) -> None:
+        """To send `message.file` later, it must hold the file."""
+
+    @abstractmethod
+    def return_unroutable(self, message: Message) -> None: ...
+
+    @abstractmethod
+    def cancelled(self, subscription: Subscription) -> None:
+        """By the broker, not at the client's request."""
+
+    @abstractmethod
+    def timed_out(self, timeout_ms: int) -> None:
+        """A delivery went unacknowledged for too long. The session should be closed."""
+
+
+@final
+class Session:
+    def __init__(self, client: Client, outlet: Outlet) -> None:
+        self.client = client
+        self.outlet = outlet
+        self._broker = client.vhost.broker
+        self.publisher = Publisher(client, outlet)
+        self.transaction: Transaction | None = None
+        self.subscriptions: dict[str, Subscription] = {}
+        self.ledger = Ledger()
+        self.last_tag: i64 = 0
+        self.prefetch: i64 = 0  # For each consumer made from now on.
+        self.pushed_unacked: i64 = 0
+        self.unacked_everywhere = self._broker.unacked
+        self._shared_prefetch: i64 = 0
+        self._awaiting_acks = Waitlist()
+        self._puller: Subscription | None = None
+        self._settling: Pending | None = None
+        self._closed: Pending | None = None
+        client.sessions[self] = None
+
+    def set_prefetch(self, count: i64, for_live_consumers: bool) -> None:
+        self.prefetch = count
+        if for_live_consumers:
+            for subscription in self.subscriptions.values():
+                subscription.prefetch = count
+                subscription.resume()
+
+    def set_shared_prefetch(self, count: i64) -> None:
+        self._shared_prefetch = count
+        self._awaiting_acks.release()
+
+    def shared_room(self, subscription: Subscription) -> i64:
+        room = self._shared_prefetch - self.pushed_unacked if self._shared_prefetch else UNLIMITED
+        if self._holds_too_many():
+            self._broker.awaiting_unacked_room.add(subscription)
+        elif room > 0:
+            return room
+        self._awaiting_acks.add(subscription)
+        return 0
+
+    def consume(
+        self, queue_name: str, tag: str, auto_ack: bool, exclusive: bool, table: bytes
+    ) -> Subscription:
+        """An empty tag asks for a generated one. Deliveries start at the next dispatch."""
+        if tag in self.subscriptions:
+            raise RefusalError(Code.NOT_ALLOWED, f"attempt to reuse consumer tag '{tag}'")
+        tag = tag or self._broker.generate_name("amq.ctag-")
+        if queue_name == DIRECT_REPLY_TO:
+            queue, table = self.publisher.open_reply_queue(auto_ack), b""
+        else:
+            queue = self.client.vhost.queue(queue_name, self.client)
+        arguments = Arguments(table, queue.description())
+        priority = arguments.integer("x-priority") or 0
+        timeout_ms = arguments.duration_ms("x-consumer-timeout", False)
+        timeout_ms = timeout_ms or queue.options.consumer_timeout_ms
+        subscription = Subscription(self, queue, tag, auto_ack, priority, exclusive, timeout_ms)
+        queue.add_consumer(subscription)
+        self.subscriptions[tag] = subscription
+        return subscription
+
+    def cancel(self, tag: str) -> Pending | None:
+        """Its deliveries stay outstanding."""
+        subscription = self.subscriptions.get(tag)
+        if subscription is None:
+            return None
+        self.forget(subscription)
+        return subscription.queue.remove_consumer(subscription)
+
+    def forget(self, subscription: Subscription) -> None:
+        assert subscription.tag is not None
+        del self.subscriptions[subscription.tag]
+        self._awaiting_acks.remove(subscription)
+        self.client.awaiting_socket.remove(subscription)
+        self._broker.awaiting_unacked_room.remove(subscription)
+
+    def get(self, queue: Queue, auto_ack: bool) -> bool:
+        """Deliver one message through the outlet. False if the queue has none."""
+        if not auto_ack and self._holds_too_many():
+            raise precondition_failed(
+                f"the broker's limit of {self.unacked_everywhere.limit} unacknowledged messages"
+                " is reached; acknowledge some before getting more"
+            )
+        puller = self._puller
+        if puller is None or puller.queue is not queue or puller.auto_ack != auto_ack:
+            timeout_ms = queue.options.consumer_timeout_ms
+            puller = self._puller = Subscription(self, queue, None, auto_ack, 0, False, timeout_ms)
+        return queue.get(puller)
+
+    def settle(self, tag: i64, multiple: bool, outcome: i64) -> Pending | None:
+        """Tag 0 with `multiple` means all. Settling very many takes several turns."""
+        ledger = self.ledger
+        if multiple and tag == 0:
+            tag, index = self.last_tag, i64(len(ledger.entries)) - 1
+        else:
+            index = ledger.find(tag)
+            if index < 0:
+                raise precondition_failed(f"unknown delivery tag {int(tag) % (1 << 64)}")
+        first = ledger.start if multiple else index
+        if self.transaction is not None:
+            self._claim(self.transaction, first, index + 1, outcome)
+        elif index - first < _SETTLEMENTS_PER_TURN:
+            self._conclude(first, index + 1, outcome)
+        else:
+            return self.settle_through(tag, outcome)
+        return None
+
+    def settle_through(self, tag: i64, outcome: i64) -> Pending:
+        """Whether or not a transaction is open."""
+        self._settling = self._broker.scheduler.spawn(self._conclude_through(tag, outcome))
+        return self._settling
+
+    def begin_transactions(self) -> None:
+        if self.transaction is None:
+            self.transaction = Transaction(self)
+
+    def release_waiting(self) -> None:
+        """After deliveries were settled."""
+        self._awaiting_acks.release()
+        budget = self.unacked_everywhere
+        if budget.has_room(budget.limit >> 4):
+            self._broker.awaiting_unacked_room.release()
+
+    def close(self) -> Pending:
+        """Done when all that it had not settled is back in its queue."""
+        if self._closed is None:
+            self._closed = self._broker.scheduler.spawn(self._close())
+        return self._closed
+
+    def _close(self) -> Procedure:
+        for tag in reversed(list(self.subscriptions)):
+            self.cancel(tag)
+        if self.transaction is not None:
+            self.transaction.rollback()
+        if self._settling is not None:
+            yield self._settling
+        yield from self._conclude_through(self.last_tag, ABANDON)
+        self._puller = None
+        del self.client.sessions[self]
+
+    def _holds_too_many(self) -> bool:
+        return (
+            not self.unacked_everywhere.has_room(1)
+            and self.ledger.count >= self._broker.limits.unacked_share
+        )
+
+    def _conclude_through(self, tag: i64, outcome: i64) -> Procedure:
+        ledger = self.ledger
+        while ledger.index_after(tag) - ledger.start > _SETTLEMENTS_PER_TURN:
+            self._conclude(ledger.start, ledger.start + _SETTLEMENTS_PER_TURN, outcome)
+            yield None
+        self._conclude(ledger.start, ledger.index_after(tag), outcome)
+
+    def _conclude(self, first: i64, end: i64, outcome: i64) -> None:
+        ledger = self.ledger
+        for index in range(first, end):
+            entry = ledger.remove(index)
+            if entry is not None:
+                ledger.owners[index].conclude(entry, outcome)
+        ledger.tidy()
+        self.release_waiting()
+
+    def _claim(self, transaction: Transaction, first: i64, end: i64, outcome: i64) -> None:
+        ledger = self.ledger
+        for index in range(first, end):
+            entry = ledger.entries[index]
+            if entry is not None:
+                transaction.add_claim(
+                    Claim(ledger.tags[index], entry, ledger.owners[index], outcome)
+                )
+                ledger.remove(index)
+        ledger.tidy()

@@ -1,0 +1,129 @@
+"""A session's consumer, with its prefetch and its timeout."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import TYPE_CHECKING, Final, final
+
+from mypy_extensions import i64
+
+from leveret.broker.consumers import UNLIMITED, Consumer
+from leveret.broker.queue import Queue
+from leveret.message.headers import REJECTED
+from leveret.message.message import Message
+from leveret.runtime.scheduler import NEVER, Timer
+from leveret.storage.entry import Entry
+
+if TYPE_CHECKING:
+    from leveret.broker.session import Session
+
+# What a client can do with a delivery.
+ACK: Final = 0
+REJECT: Final = 1
+REQUEUE: Final = 2
+ABANDON: Final = 3  # Its session ended.
+
+_CHECKS_PER_TIMEOUT: Final = 16
+
+
+@final
+class Subscription(Consumer):
+    """One with no tag stands for the session's `get`s from a queue, and is not listed there."""
+
+    def __init__(
+        self,
+        session: Session,
+        queue: Queue,
+        tag: str | None,
+        auto_ack: bool,
+        priority: i64,
+        exclusive: bool,
+        timeout_ms: int | None,
+    ) -> None:
+        super().__init__(queue, priority, exclusive)
+        self.session = session
+        self.tag = tag
+        self.label = b""  # The protocol's own encoding of what starts each delivery.
+        self.auto_ack = auto_ack
+        self.prefetch: i64 = session.prefetch
+        self.unacked: i64 = 0
+        self._timeout = None if timeout_ms is None else _Timeout(self, timeout_ms)
+
+    def room(self) -> i64:
+        session = self.session
+        if not session.client.writable:
+            session.client.awaiting_socket.add(self)
+            return 0
+        if self.auto_ack:
+            return UNLIMITED
+        room = max(self.prefetch - self.unacked, i64(0)) if self.prefetch else i64(UNLIMITED)
+        return min(room, session.shared_room(self)) if room else 0
+
+    def deliver(self, entry: Entry, message: Message, redelivered: bool) -> None:
+        session = self.session
+        session.last_tag += 1
+        session.outlet.deliver(self, session.last_tag, message, redelivered)
+        if self.auto_ack:
+            entry.lane.settle(entry)
+            return
+        entry.lane.lighten(entry)
+        session.ledger.add(session.last_tag, entry, self)
+        self._count_unacked(1)
+        if self._timeout is not None:
+            self._timeout.start()
+
+    def conclude(self, entry: Entry, outcome: i64) -> None:
+        if outcome == ACK:
+            entry.lane.settle(entry)
+        elif outcome == REJECT:
+            self.queue.expel(entry, REJECTED)
+        else:
+            self.queue.requeue(entry, outcome == REQUEUE)
+        self.return_credit()
+
+    def return_credit(self) -> None:
+        self._count_unacked(-1)
+        self.resume()
+        if self._timeout is not None and not self.unacked:
+            self._timeout.stop()
+
+    def revoke(self) -> None:
+        self.session.forget(self)
+        self.session.outlet.cancelled(self)
+
+    def _count_unacked(self, change: i64) -> None:
+        self.unacked += change
+        self.session.unacked_everywhere.used += change
+        if self.tag is not None:
+            self.session.pushed_unacked += change
+
+
+@final
+class _Timeout:
+    """Notes the session's last tag now and then, so that no delivery needs a time of its own."""
+
+    def __init__(self, subscription: Subscription, timeout_ms: int) -> None:
+        self._subscription = subscription
+        self._timeout_ms = timeout_ms
+        self._scheduler = subscription.queue.vhost.broker.scheduler
+        self._timer = Timer(self._scheduler, self._check)
+        self._marks: deque[tuple[int, int]] = deque()  # A time, and the last tag delivered by then.
+
+    def start(self) -> None:
+        if self._timer.when_ms == NEVER:
+            self._check()
+
+    def stop(self) -> None:
+        self._timer.cancel()
+        self._marks.clear()
+
+    def _check(self) -> None:
+        session, now_ms = self._subscription.session, self._scheduler.now_ms
+        overdue_tag = 0
+        while self._marks and self._marks[0][0] + self._timeout_ms < now_ms:
+            overdue_tag = self._marks.popleft()[1]
+        if overdue_tag and session.ledger.has_older(self._subscription, overdue_tag):
+            session.outlet.timed_out(self._timeout_ms)
+            return
+        self._marks.append((now_ms, session.last_tag))
+        self._timer.set(now_ms + 1 + self._timeout_ms // _CHECKS_PER_TIMEOUT)

@@ -1,0 +1,303 @@
+"""A virtual host: its queues, exchanges and bindings.
+
+A call that changes a stored definition returns what its answer must wait for.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Final, final
+
+from leveret.broker.arguments import Arguments, require_same
+from leveret.broker.binding import Binding, Destination
+from leveret.broker.discards import Discards
+from leveret.broker.errors import (
+    Code,
+    RefusalError,
+    access_refused,
+    describe,
+    not_found,
+    precondition_failed,
+)
+from leveret.broker.exchange import ALTERNATE, Exchange
+from leveret.broker.features.origins import PARKED_QUEUE
+from leveret.broker.parking import Parking
+from leveret.broker.queue import Queue
+from leveret.broker.queue_options import KNOWN_ARGUMENTS, QueueOptions, require_same_options
+from leveret.broker.records import BindingRecord, ExchangeRecord, QueueRecord, Record
+from leveret.broker.routing import Router
+from leveret.runtime.pending import Pending
+
+if TYPE_CHECKING:
+    from leveret.broker.broker import Broker
+    from leveret.broker.client import Client
+
+RESERVED_PREFIX: Final = "amq."
+
+_BUILT_IN_EXCHANGES: Final = {
+    "": "direct",
+    "amq.direct": "direct",
+    "amq.fanout": "fanout",
+    "amq.topic": "topic",
+    "amq.headers": "headers",
+    "amq.match": "headers",
+}
+
+
+@final
+class VirtualHost:
+    def __init__(self, broker: Broker, name: str) -> None:
+        self.broker = broker
+        self.name = name
+        self.queues: dict[str, Queue] = {}
+        self.reply_queues: dict[str, Queue] = {}  # Behind direct reply-to, and listed nowhere.
+        self.exchanges = {
+            built_in: Exchange(0, name, built_in, exchange_type, True, False, False, b"")
+            for built_in, exchange_type in _BUILT_IN_EXCHANGES.items()
+        }
+        self.discards = Discards(broker.discards)
+        self.router = Router(self)
+        self.parking = Parking(self)
+        self._no_options = QueueOptions(Arguments(b"", ""))
+
+    def restore(self, record: Record) -> None:
+        """Bindings must come after their ends."""
+        if isinstance(record, QueueRecord):
+            options = self._options(record.name, record.arguments)
+            name, auto_delete, arguments = record.name, record.auto_delete, record.arguments
+            self._add_queue(
+                Queue(record.id, self, name, True, None, auto_delete, arguments, options)
+            )
+        elif isinstance(record, ExchangeRecord):
+            self.exchanges[record.name] = Exchange(
+                record.id,
+                self.name,
+                record.name,
+                record.exchange_type,
+                True,
+                record.auto_delete,
+                record.internal,
+                record.arguments,
+            )
+        else:
+            end = (self.queues if record.to_queue else self.exchanges)[record.destination]
+            source = self.exchanges[record.source]
+            self._add_binding(Binding(record.id, source, end, record.key, record.arguments))
+
+    # Queues
+
+    def queue(self, name: str, client: Client) -> Queue:
+        queue = self.queues.get(name)
+        if queue is None:
+            raise not_found(f"no {describe('queue', name, self.name)}")
+        if queue.owner is not None and queue.owner is not client:
+            raise _locked(queue)
+        return queue
+
+    def declare_queue(
+        self, name: str, durable: bool, owner: Client | None, auto_delete: bool, arguments: bytes
+    ) -> Queue:
+        """An empty name asks for a generated one. Its `committed` says when it is durable."""
+        _require_unreserved("queue", name)
+        queue = self.queues.get(name)
+        if queue is not None:
+            _require_same_queue(queue, durable, owner, auto_delete, arguments)
+            queue.renew_lease()
+            return queue
+        named = name or self.broker.generate_name("amq.gen-")
+        options = self._options(named, arguments)
+        if options.quorum or name == PARKED_QUEUE:
+            _require_lasting(describe("queue", named, self.name), durable, owner, auto_delete)
+        record_id = self.broker.store.new_id()
+        queue = Queue(record_id, self, named, durable, owner, auto_delete, arguments, options)
+        if queue.stored:
+            record = QueueRecord(record_id, self.name, named, auto_delete, arguments)
+            queue.committed = self.broker.definitions.add(record)
+        self._add_queue(queue)
+        return queue
+
+    def add_reply_queue(self, name: str) -> Queue:
+        record_id = self.broker.store.new_id()
+        queue = Queue(record_id, self, name, False, None, True, b"", self._no_options)
+        self.reply_queues[name] = queue
+        self.router.version += 1
+        queue.start()
+        return queue
+
+    def delete_queue(
+        self, queue: Queue, if_unused: bool = False, if_empty: bool = False
+    ) -> Pending | None:
+        if if_empty and queue.ready():
+            raise precondition_failed(f"{queue.description()} not empty")
+        if if_unused and queue.consumers.all:
+            raise precondition_failed(f"{queue.description()} in use")
+        if self.reply_queues.pop(queue.name, None) is None:
+            del self.queues[queue.name]
+        if queue.owner is not None:
+            del queue.owner.exclusive_queues[queue]
+        queue.end()
+        return self._remove(queue, [])
+
+    # Exchanges
+
+    def exchange(self, name: str) -> Exchange:
+        exchange = self.exchanges.get(name)
+        if exchange is None:
+            raise not_found(f"no {describe('exchange', name, self.name)}")
+        return exchange
+
+    def declare_exchange(
+        self,
+        name: str,
+        exchange_type: str,
+        durable: bool,
+        auto_delete: bool,
+        internal: bool,
+        arguments: bytes,
+    ) -> Pending | None:
+        record_id = self.broker.store.new_id()
+        exchange = Exchange(
+            record_id, self.name, name, exchange_type, durable, auto_delete, internal, arguments
+        )
+        require_not_default(name)
+        current = self.exchanges.get(name)
+        if current is not None:
+            current.require_same(exchange)
+            return current.committed
+        _require_unreserved("exchange", name)
+        Arguments(arguments, exchange.description).hint_at_misspellings(
+            (ALTERNATE,), self.broker.hint_log
+        )
+        self.exchanges[name] = exchange
+        self.router.version += 1
+        if durable:
+            exchange.committed = self.broker.definitions.add(
+                ExchangeRecord(
+                    record_id, self.name, name, exchange_type, auto_delete, internal, arguments
+                )
+            )
+        return exchange.committed
+
+    def delete_exchange(self, name: str, if_unused: bool) -> Pending | None:
+        require_not_default(name)
+        if name.startswith(RESERVED_PREFIX):
+            subject = describe("exchange", name, self.name)
+            raise access_refused(f"deletion of system {subject} not allowed")
+        exchange = self.exchanges.get(name)
+        if exchange is None:
+            return self.broker.definitions.last_removal
+        if if_unused and exchange.bindings:
+            raise precondition_failed(f"{exchange.description} in use")
+        del self.exchanges[name]
+        return self._remove(exchange, list(exchange.bindings.values()))
+
+    # Bindings
+
+    def bind(
+        self, source: Exchange, destination: Destination, key: str, arguments: bytes
+    ) -> Pending | None:
+        binding = Binding(self.broker.store.new_id(), source, destination, key, arguments)
+        current = source.bindings.get(binding.identity())
+        if current is not None:
+            return current.committed
+        self._add_binding(binding)
+        if binding.is_stored():
+            to_queue = isinstance(destination, Queue)
+            binding.committed = self.broker.definitions.add(
+                BindingRecord(
+                    binding.id, self.name, source.name, destination.name, to_queue, key, arguments
+                )
+            )
+        return binding.committed
+
+    def unbind(
+        self, source: Exchange, destination: Destination, key: str, arguments: bytes
+    ) -> Pending | None:
+        binding = source.bindings.get(Binding(0, source, destination, key, arguments).identity())
+        if binding is None:
+            return self.broker.definitions.last_removal
+        return self._remove(None, [binding])
+
+    def _options(self, name: str, table: bytes) -> QueueOptions:
+        if not table:
+            return self._no_options
+        arguments = Arguments(table, describe("queue", name, self.name))
+        arguments.hint_at_misspellings(KNOWN_ARGUMENTS, self.broker.hint_log)
+        return QueueOptions(arguments)
+
+    def _add_queue(self, queue: Queue) -> None:
+        self.queues[queue.name] = queue
+        if queue.owner is not None:
+            queue.owner.exclusive_queues[queue] = None
+        self.router.version += 1
+        queue.start()
+
+    def _add_binding(self, binding: Binding) -> None:
+        binding.source.matcher.add(binding)
+        binding.source.bindings[binding.identity()] = binding
+        binding.destination.inbound[binding] = None
+        self.router.version += 1
+
+    def _remove(self, unlisted: Destination | None, bindings: list[Binding]) -> Pending | None:
+        """Remove these, with every binding and auto-delete exchange that goes with them."""
+        self.router.version += 1
+        definitions = self.broker.definitions
+        committed: Pending | None = None
+        while unlisted is not None or bindings:
+            if unlisted is not None:
+                if unlisted.stored:
+                    committed = definitions.remove(unlisted.id)
+                bindings.extend(unlisted.inbound)
+                unlisted = None
+                continue
+            binding = bindings.pop()
+            if binding not in binding.destination.inbound:
+                continue  # An exchange that is bound to itself lists the binding twice.
+            source = binding.source
+            del binding.destination.inbound[binding], source.bindings[binding.identity()]
+            source.matcher.remove(binding)
+            if binding.is_stored():
+                committed = definitions.remove(binding.id)
+            if source.auto_delete and not source.bindings:
+                unlisted = self.exchanges.pop(source.name, None)
+        return committed
+
+
+def require_not_default(exchange_name: str) -> None:
+    if not exchange_name:
+        raise access_refused("operation not permitted on the default exchange")
+
+
+def _require_unreserved(kind: str, name: str) -> None:
+    if name.startswith(RESERVED_PREFIX):
+        raise access_refused(f"{kind} name '{name}' contains reserved prefix 'amq.*'")
+
+
+def _require_lasting(subject: str, durable: bool, owner: Client | None, auto_delete: bool) -> None:
+    for flaw, present in (
+        ("auto-delete", auto_delete),
+        ("exclusive-owner", owner is not None),
+        ("non-durable", not durable),
+    ):
+        if present:
+            raise precondition_failed(f"invalid property '{flaw}' for {subject}")
+
+
+def _require_same_queue(
+    queue: Queue, durable: bool, owner: Client | None, auto_delete: bool, arguments: bytes
+) -> None:
+    if queue.owner is not owner:
+        raise _locked(queue)
+    subject = queue.description()
+    if owner is None:  # An exclusive queue is never durable, whatever was asked.
+        require_same(subject, "durable", durable, queue.durable)
+    require_same(subject, "auto_delete", auto_delete, queue.auto_delete)
+    require_same_options(subject, arguments, queue.arguments)
+
+
+def _locked(queue: Queue) -> RefusalError:
+    return RefusalError(
+        Code.RESOURCE_LOCKED,
+        f"cannot obtain exclusive access to locked {queue.description()}. It could be originally"
+        " declared on another connection or the exclusive property value does not match that of"
+        " the original declaration.",
+    )
