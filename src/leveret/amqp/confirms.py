@@ -1,0 +1,68 @@
+"""Publisher confirms. All take this one path, so they leave in order, a turn's worth at a time."""
+
+from collections import deque
+from typing import final
+
+from librt.strings import write_i64_be, write_u32_be
+from mypy_extensions import i64, u8, u32
+
+from leveret.amqp.frames import METHOD, begin_frame, end_frame
+from leveret.amqp.methods import ACK_ID, NACK_ID
+from leveret.amqp.output import Output
+from leveret.broker.receipt import Receipt
+from leveret.runtime.pending import Pending
+from leveret.runtime.scheduler import STORE, Scheduler, Task
+
+
+@final
+class Confirms:
+    def __init__(self, scheduler: Scheduler, output: Output, channel: i64) -> None:
+        self._output = output
+        self._channel = channel
+        self._published: i64 = 0
+        self._answered: i64 = 0
+        # Each commit, with the first publish that waits for it.
+        self._commits: deque[tuple[int, Pending]] = deque()
+        self._newest_commit: Pending | None = None
+        self._refused: deque[int] = deque()
+        self._stopped = False
+        self._task = Task(scheduler, STORE, self.flush)
+
+    def add(self, receipt: Receipt) -> None:
+        self._published += 1
+        if receipt.refused:
+            self._refused.append(self._published)
+        commit = receipt.commit
+        if commit is None:
+            self._task.schedule()
+        elif commit is not self._newest_commit:
+            self._newest_commit = commit
+            self._commits.append((self._published, commit))
+            commit.then(self._task.schedule)
+
+    def flush(self) -> None:
+        if self._stopped:
+            return
+        while self._commits and self._commits[0][1].done:
+            self._commits.popleft()
+        through: i64 = self._commits[0][0] - 1 if self._commits else self._published
+        while self._refused and self._refused[0] <= through:
+            refused: i64 = self._refused.popleft()
+            self._answer(ACK_ID, refused - 1)
+            self._answer(NACK_ID, refused)
+        self._answer(ACK_ID, through)
+
+    def stop(self) -> None:
+        """Answer what can be answered now, and nothing later."""
+        self.flush()
+        self._stopped = True
+
+    def _answer(self, method_id: i64, through: i64) -> None:
+        if through > self._answered:
+            out = self._output.begin()
+            begin_frame(out, METHOD, self._channel, 13)
+            write_u32_be(out, u32(method_id))
+            write_i64_be(out, through)
+            out.append(u8(1) if through > self._answered + 1 else u8(0))
+            end_frame(out)
+            self._answered = through

@@ -1,0 +1,160 @@
+"""From `connection.start` to `connection.open-ok`."""
+
+import platform
+from typing import Final, final
+
+from mypy_extensions import i64
+
+from leveret import __version__
+from leveret.amqp import methods
+from leveret.amqp.link import Link
+from leveret.amqp.methods import Method
+from leveret.amqp.output import Output
+from leveret.broker.access import User
+from leveret.broker.broker import Broker
+from leveret.broker.errors import Code, RefusalError, access_refused
+from leveret.broker.vhost import VirtualHost
+from leveret.message.table import MalformedError, decode_table, encode_table, to_bytes, to_text
+
+FRAME_BYTES_MIN: Final = 4096
+FRAME_BYTES_MAX: Final = 131_072
+HANDSHAKE_FRAME_BYTES_MAX: Final = 16_384
+CHANNELS_MAX: Final = 2047
+HEARTBEAT_SECONDS: Final = 60
+
+_CAPABILITIES: Final = (
+    "publisher_confirms",
+    "exchange_exchange_bindings",
+    "basic.nack",
+    "consumer_cancel_notify",
+    "connection.blocked",
+    "consumer_priorities",
+    "authentication_failure_close",
+    "per_consumer_qos",
+    "direct_reply_to",
+)
+_SERVER_PROPERTIES: Final = encode_table(
+    {
+        "capabilities": dict.fromkeys(_CAPABILITIES, True),
+        "cluster_name": f"leveret@{platform.node()}",
+        "copyright": "Copyright the Leveret authors",
+        "information": "Licensed under the Apache License, Version 2.0",
+        "platform": f"Python {platform.python_version()}",
+        "product": "Leveret",
+        "product_version": __version__,
+        "version": "3.13.0",  # The RabbitMQ level served. Some clients refuse a lower one.
+    }
+)
+
+
+class HangUpError(Exception):
+    """RabbitMQ drops the socket here, without a close frame."""
+
+
+@final
+class Peer:
+    """What the client said of itself, and the limits agreed with it."""
+
+    def __init__(self) -> None:
+        self.product = ""
+        self._capabilities: list[str] = []
+        self.channels_max: i64 = 0
+        self.frame_bytes_max: i64 = HANDSHAKE_FRAME_BYTES_MAX
+        self.heartbeat_ms: i64 = 0
+
+    def introduce(self, table: bytes) -> None:
+        properties = decode_table(table)
+        product, capabilities = properties.get("product"), properties.get("capabilities")
+        self.product = product if isinstance(product, str) else ""
+        if isinstance(capabilities, dict):
+            self._capabilities = [name for name in _CAPABILITIES if capabilities.get(name) is True]
+
+    def can(self, capability: str) -> bool:
+        return capability in self._capabilities
+
+
+@final
+class Handshake:
+    def __init__(self, broker: Broker, link: Link, output: Output, peer: Peer) -> None:
+        self._broker = broker
+        self._link = link
+        self._output = output
+        self._peer = peer
+        self.expected: Method | None = None  # None until the protocol header has come.
+        self.user: User | None = None
+
+    def start(self) -> None:
+        self.expected = methods.CONNECTION_START_OK
+        self._output.send(
+            methods.CONNECTION_START.frame(0, 0, 9, _SERVER_PROPERTIES, b"AMQPLAIN PLAIN", b"en_US")
+        )
+
+    def receive(self, method_id: i64, payload: bytes) -> VirtualHost | None:
+        """Returns the virtual host once the connection is open."""
+        expected = self.expected
+        if expected is None or method_id != expected.id:
+            raise HangUpError(f"method {method_id >> 16}.{method_id & 0xFFFF} is out of turn")
+        fields = expected.decode(payload)
+        if expected is methods.CONNECTION_START_OK:
+            self._log_in(fields[0], fields[1], fields[2])
+        elif expected is methods.CONNECTION_TUNE_OK:
+            self._tune(fields[0], fields[1], fields[2])
+        else:
+            return self._open(fields[0])
+        return None
+
+    def _log_in(self, properties: bytes, mechanism: str, response: bytes) -> None:
+        self._peer.introduce(properties)
+        name, password = _credentials(mechanism, response)
+        user = self._broker.access.authenticate(name, password, self._link.is_loopback)
+        if isinstance(user, str):
+            self._broker.connection_log.warning(
+                "Refused the login of %r from %s: %s.", name, self._link.peer, user
+            )
+            if not self._peer.can("authentication_failure_close"):
+                raise HangUpError("its login was refused")
+            raise access_refused(
+                f"Login was refused using authentication mechanism {mechanism}."
+                " For details see the broker logfile."
+            )
+        self.user = user
+        self.expected = methods.CONNECTION_TUNE_OK
+        self._output.send(
+            methods.CONNECTION_TUNE.frame(0, CHANNELS_MAX, FRAME_BYTES_MAX, HEARTBEAT_SECONDS)
+        )
+
+    def _tune(self, channels_max: i64, frame_bytes_max: i64, heartbeat_seconds: i64) -> None:
+        if not 1 <= channels_max <= CHANNELS_MAX:
+            raise HangUpError(f"channel_max is {channels_max}, not from 1 to {CHANNELS_MAX}")
+        if not FRAME_BYTES_MIN <= frame_bytes_max <= FRAME_BYTES_MAX:
+            raise HangUpError(
+                f"frame_max is {frame_bytes_max}, not from {FRAME_BYTES_MIN} to {FRAME_BYTES_MAX}"
+            )
+        self._peer.channels_max, self._peer.frame_bytes_max = channels_max, frame_bytes_max
+        self._peer.heartbeat_ms = heartbeat_seconds * 1000
+        self.expected = methods.CONNECTION_OPEN
+
+    def _open(self, name: str) -> VirtualHost:
+        vhost = self._broker.vhosts.get(name)
+        if vhost is None:
+            raise RefusalError(Code.NOT_ALLOWED, f"vhost {name} not found")
+        self._output.send(methods.CONNECTION_OPEN_OK.frame(0, ""))
+        return vhost
+
+
+def _credentials(mechanism: str, response: bytes) -> tuple[str, bytes]:
+    if mechanism == "PLAIN":
+        parts = response.split(b"\0")
+        if len(parts) == 3 and parts[0] in (b"", parts[1]):  # RFC 4616: acting only as oneself.
+            return to_text(parts[1]), parts[2]
+    elif mechanism == "AMQPLAIN":
+        try:
+            fields = decode_table(response)
+        except MalformedError:
+            fields = {}
+        name, password = fields.get("LOGIN"), fields.get("PASSWORD")
+        if isinstance(name, str) and isinstance(password, str | bytes):
+            return name, to_bytes(password) if isinstance(password, str) else password
+    else:
+        raise HangUpError(f"it asked for the unknown mechanism {mechanism!r}")
+    raise HangUpError(f"its {mechanism} response is malformed")

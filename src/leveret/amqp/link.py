@@ -1,0 +1,18 @@
+"""What a connection needs of its socket."""
+
+from typing import Protocol
+
+
+class Link(Protocol):
+    peer: str
+    is_loopback: bool
+
+    def write(self, parts: list[bytes | memoryview]) -> int:
+        """Returns how many bytes still wait. When none is left, `Connection.drained` is called."""
+
+    def set_reading(self, reading: bool) -> None: ...
+
+    def close(self) -> None:
+        """After what has been written. `Connection.lost` follows."""
+
+    def abort(self) -> None: ...

@@ -1,0 +1,71 @@
+"""The frames that a channel sends unasked: deliveries, returns and cancellations."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Final, final
+
+from librt.strings import write_i64_be, write_u32_be
+from mypy_extensions import i64, u8, u32
+
+from leveret.amqp.frames import METHOD, begin_frame, end_frame
+from leveret.amqp.methods import BASIC_CANCEL, DELIVER_ID, GET_OK_ID, RETURN_ID
+from leveret.broker.errors import precondition_failed
+from leveret.broker.session import Outlet
+from leveret.broker.subscription import Subscription
+from leveret.message.message import Message
+
+if TYPE_CHECKING:
+    from leveret.amqp.connection import Connection
+
+_NO_ROUTE: Final = b"\x01\x38\x08NO_ROUTE"  # Reply code 312, and its text.
+
+
+@final
+class ChannelOutlet(Outlet):
+    def __init__(self, connection: Connection, number: i64) -> None:
+        self._connection = connection
+        self._output = connection.output
+        self._number = number
+
+    def deliver(self, to: Subscription, tag: i64, message: Message, redelivered: bool) -> None:
+        output = self._output
+        out = output.begin()
+        size = 13 + i64(len(message.address))
+        if to.tag is None:
+            begin_frame(out, METHOD, self._number, size + 4)
+            write_u32_be(out, u32(GET_OK_ID))
+        else:
+            begin_frame(out, METHOD, self._number, size + len(to.label))
+            write_u32_be(out, u32(DELIVER_ID))
+            out.write(to.label)
+        write_i64_be(out, tag)
+        out.append(u8(1) if redelivered else u8(0))
+        out.write(message.address)
+        if to.tag is None:
+            write_u32_be(out, u32(to.queue.ready()))
+        end_frame(out)
+        output.send_content(self._number, message, to.queue.backlog)
+        if not output.wants_deliveries():
+            to.session.client.writable = False
+
+    def return_unroutable(self, message: Message) -> None:
+        out = self._output.begin()
+        begin_frame(out, METHOD, self._number, 4 + len(_NO_ROUTE) + len(message.address))
+        write_u32_be(out, u32(RETURN_ID))
+        out.write(_NO_ROUTE)
+        out.write(message.address)
+        end_frame(out)
+        self._output.send_content(self._number, message, None)
+
+    def cancelled(self, subscription: Subscription) -> None:
+        if self._connection.peer.can("consumer_cancel_notify"):
+            self._output.send(BASIC_CANCEL.frame(self._number, subscription.tag, True))
+
+    def timed_out(self, timeout_ms: int) -> None:
+        channel = self._connection.channels.get(self._number)
+        if channel is not None and channel.session.outlet is self:
+            detail = (
+                f"delivery acknowledgement on channel {self._number} timed out."
+                f" Timeout value used: {timeout_ms} ms."
+            )
+            channel.fail(precondition_failed(detail), 0)

@@ -1,0 +1,205 @@
+"""A connection's frames on their way out: one write per turn."""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Final, final
+
+from librt.strings import BytesWriter, write_i64_be, write_u32_be
+from mypy_extensions import i64, u32
+
+from leveret.amqp.frames import (
+    BASIC_CLASS,
+    BODY,
+    HEADER,
+    HEARTBEAT_FRAME,
+    begin_frame,
+    end_frame,
+)
+from leveret.amqp.link import Link
+from leveret.broker.broker import Broker
+from leveret.message.message import BodyFile, Message
+from leveret.runtime.scheduler import OUTPUT, Task
+from leveret.storage.backlog import Backlog
+from leveret.storage.bodies import BodyReader
+from leveret.storage.errors import DamageError
+from leveret.storage.reader import Read
+
+# How much of deliveries a client is sent per turn; less while many sockets are backed up.
+_BURST_BYTES: Final = 1 << 20
+_SMALL_BURST_BYTES: Final = 16 << 10
+# A client that reads none of its replies is not read either, past this.
+_BACKLOG_BYTES_MAX: Final = 4 << 20
+_COPIED_BODY_BYTES_MAX: Final = 16 << 10
+_STREAM_WEIGHT: Final = 64 << 10
+
+
+@final
+class _Stream:
+    """A body file, in its place among the frames."""
+
+    def __init__(self, channel: i64, file: BodyFile, source: Backlog | None) -> None:
+        self.channel = channel
+        self.reader = BodyReader(file)
+        self.source = source
+        self.reading = False
+        self.piece = b""
+
+
+@final
+class Output:
+    def __init__(self, broker: Broker, link: Link, eased: Callable[[], None]) -> None:
+        self._broker = broker
+        self._link = link
+        self._eased = eased
+        self.body_frame_bytes: i64 = 0
+        self._sent = False  # Anything but a heartbeat, since `keep_alive` was last called.
+        self._buffer = BytesWriter()
+        self._queued: deque[bytes | memoryview | _Stream] = deque()  # Comes before `_buffer`.
+        self._queued_bytes: i64 = 0
+        self._streams = 0
+        self._in_link: i64 = 0
+        self._burst_bytes: i64 = _BURST_BYTES
+        self._closing = False
+        self._discarding = False
+        self._task = Task(broker.scheduler, OUTPUT, self._flush)
+
+    def begin(self) -> BytesWriter:
+        """Where to write the next frames."""
+        if not len(self._buffer):
+            self._task.schedule()
+            self._sent = True
+            self._burst_bytes = (
+                _BURST_BYTES if self._broker.unsent.has_room(0) else _SMALL_BURST_BYTES
+            )
+        return self._buffer
+
+    def send(self, frames: bytes) -> None:
+        self.begin().write(frames)
+
+    def send_content(self, channel: i64, message: Message, source: Backlog | None) -> None:
+        """Follows the method frame that announces it."""
+        out, body = self._buffer, message.body
+        begin_frame(out, HEADER, channel, 12 + len(message.properties))
+        write_u32_be(out, u32(BASIC_CLASS << 16))
+        write_i64_be(out, message.size())
+        out.write(message.properties)
+        end_frame(out)
+        if message.file is not None:
+            self._broker.store.bodies.hold(message.file)
+            self._queue(_Stream(channel, message.file, source), _STREAM_WEIGHT)
+            self._streams += 1
+        elif len(body) > _COPIED_BODY_BYTES_MAX or len(body) > self.body_frame_bytes:
+            for part in self._body_frames(channel, body):
+                self._queue(part, len(part))
+        elif body:
+            begin_frame(out, BODY, channel, len(body))
+            out.write(body)
+            end_frame(out)
+
+    def keep_alive(self) -> None:
+        if not self._sent and self.wants_deliveries():
+            self.send(HEARTBEAT_FRAME)
+        self._sent = False
+
+    def wants_deliveries(self) -> bool:
+        return (
+            len(self._buffer) + self._queued_bytes < self._burst_bytes
+            and not self._in_link
+            and not self._streams
+        )
+
+    def is_backed_up(self) -> bool:
+        return len(self._buffer) + self._queued_bytes + self._in_link > _BACKLOG_BYTES_MAX
+
+    def drained(self) -> None:
+        self._set_in_link(0)
+        self._task.schedule()
+
+    def close(self) -> None:
+        """Close the socket after all that was sent so far."""
+        self._closing = True
+        self._task.schedule()
+
+    def discard(self) -> None:
+        """The socket is gone."""
+        self._discarding = True
+        self._set_in_link(0)
+        self._task.schedule()
+
+    def _queue(self, part: bytes | memoryview | _Stream, size: i64) -> None:
+        self._cut()
+        self._queued.append(part)
+        self._queued_bytes += size
+
+    def _cut(self) -> None:
+        if len(self._buffer):
+            self._queued.append(self._buffer.getvalue())
+            self._queued_bytes += len(self._buffer)
+            self._buffer = BytesWriter()  # A new one, so that an idle connection holds little.
+
+    def _body_frames(self, channel: i64, body: bytes) -> list[bytes | memoryview]:
+        parts: list[bytes | memoryview] = []
+        view = memoryview(body)
+        between = BytesWriter()
+        for start in range(0, len(body), int(self.body_frame_bytes)):
+            piece = view[start : start + int(self.body_frame_bytes)]
+            begin_frame(between, BODY, channel, len(piece))
+            parts.extend([between.getvalue(), piece])
+            between.truncate(0)
+            end_frame(between)
+        parts.append(between.getvalue())
+        return parts
+
+    def _flush(self) -> None:
+        self._cut()
+        parts: list[bytes | memoryview] = []
+        while self._queued:
+            part = self._queued[0]
+            if not isinstance(part, _Stream):
+                parts.append(part)
+                self._queued_bytes -= len(part)
+            elif not self._advance(part, parts):
+                break
+            self._queued.popleft()
+        if parts and not self._discarding:
+            self._set_in_link(self._link.write(parts))
+        if self._closing and not self._queued:
+            self._link.close()
+        self._eased()
+
+    def _advance(self, stream: _Stream, parts: list[bytes | memoryview]) -> bool:
+        """True once the whole body is in `parts`."""
+        reader = stream.reader
+        if stream.piece:
+            if self._in_link:
+                return False
+            parts.extend(self._body_frames(stream.channel, stream.piece))
+            stream.piece = b""
+        if reader.remaining and not self._discarding:
+            if not stream.reading:
+                stream.reading = True
+                use, fail = partial(self._use_piece, stream), partial(self._fail_stream, stream)
+                self._broker.store.reader.submit(
+                    Read(reader.name, [reader.next_range()], use, fail)
+                )
+            return False
+        self._broker.store.bodies.release(reader.file)
+        self._queued_bytes -= _STREAM_WEIGHT
+        self._streams -= 1
+        return True
+
+    def _use_piece(self, stream: _Stream, pieces: list[bytes]) -> None:
+        stream.piece, stream.reading = stream.reader.take(pieces[0]), False
+        self._task.schedule()
+
+    def _fail_stream(self, stream: _Stream, damage: DamageError) -> None:
+        """Half a message cannot be taken back, except by ending the connection."""
+        if not self._discarding:
+            if stream.source is not None:
+                stream.source.report(damage)
+            self._link.abort()
+
+    def _set_in_link(self, size: i64) -> None:
+        self._broker.unsent.used += size - self._in_link
+        self._in_link = size

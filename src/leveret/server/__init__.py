@@ -1,0 +1,1 @@
+"""Settings, sockets and the event loop around the broker."""

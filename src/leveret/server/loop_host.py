@@ -1,0 +1,81 @@
+"""Runs the broker's scheduler on an asyncio event loop."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from leveret.runtime.pending import Pending
+from leveret.runtime.scheduler import Scheduler
+
+_THREADS = 12  # More than storage ever keeps busy, so that a sync never waits for a thread.
+_SLEEP_SECONDS_MAX = 3600
+
+
+class LoopHost:
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        # Wall time, kept by the monotonic clock: setting the clock expires no message early.
+        self._epoch_ns = time.time_ns() - time.monotonic_ns()
+        self._threads = ThreadPoolExecutor(_THREADS, "leveret")
+        self._alarm_clock: asyncio.TimerHandle | None = None
+        self._halted = False
+        # Set if the core raises. Its state is then not to be trusted, so nothing more runs.
+        self.failure: asyncio.Future[BaseException] = self._loop.create_future()
+        self.scheduler = Scheduler(self)
+
+    def now_ms(self) -> int:
+        return (self._epoch_ns + time.monotonic_ns()) // 1_000_000
+
+    def request_turn(self) -> None:
+        self._loop.call_soon(self.guard, self.scheduler.run_turn)
+
+    def wake_at(self, when_ms: int) -> None:
+        if self._alarm_clock is not None:
+            self._alarm_clock.cancel()
+        seconds = min((when_ms - self.now_ms()) / 1000, _SLEEP_SECONDS_MAX)
+        self._alarm_clock = self._loop.call_later(seconds, self._wake, when_ms)
+
+    def offload(self, work: Callable[[], None], finish: Callable[[], None]) -> None:
+        self._threads.submit(self._work, work, finish)
+
+    def guard(self, call: Callable[[], object]) -> None:
+        if not self._halted:
+            try:
+                call()
+            except Exception as error:
+                self.fail(error)
+
+    def fail(self, error: BaseException) -> None:
+        self._halted = True
+        if not self.failure.done():
+            self.failure.set_result(error)
+
+    def is_halted(self) -> bool:
+        return self._halted
+
+    async def wait(self, pending: Pending, seconds: float | None = None) -> None:
+        """Raises if the broker fails first."""
+        done: asyncio.Future[None] = self._loop.create_future()
+        pending.then(lambda: done.set_result(None))
+        either: list[asyncio.Future[Any]] = [done, self.failure]
+        await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        if self.failure.done():
+            raise self.failure.result()
+
+    def close(self) -> None:
+        self._halted = True
+        if self._alarm_clock is not None:
+            self._alarm_clock.cancel()
+        self._threads.shutdown(cancel_futures=True)
+
+    def _wake(self, when_ms: int) -> None:
+        if self.now_ms() < when_ms:  # The loop's timers may be a little early.
+            self._alarm_clock = self._loop.call_later(0.001, self.wake_at, when_ms)
+        else:
+            self.guard(self.scheduler.run_turn)
+
+    def _work(self, work: Callable[[], None], finish: Callable[[], None]) -> None:
+        work()
+        self._loop.call_soon_threadsafe(self.guard, finish)

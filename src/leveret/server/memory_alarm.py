@@ -1,0 +1,51 @@
+"""The last line behind the broker's budgets: blocks publishers while the process is too large."""
+
+import logging
+from pathlib import Path
+
+import psutil
+
+from leveret.broker.gate import Gate
+from leveret.runtime.scheduler import Scheduler, Timer
+
+_CHECK_MS = 500
+_DEFAULT_SHARE = 0.6
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+_log = logging.getLogger("leveret.memory")
+
+
+def _default_limit() -> int:
+    available = psutil.virtual_memory().total
+    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
+        available = min(available, int(limit))
+    return int(available * _DEFAULT_SHARE)
+
+
+class MemoryAlarm:
+    def __init__(self, scheduler: Scheduler, gate: Gate, limit_bytes: int) -> None:
+        self._scheduler = scheduler
+        self._gate = gate
+        self._limit_bytes = limit_bytes or _default_limit()
+        self._process = psutil.Process()
+        self._raised = False
+        self._timer = Timer(scheduler, self.check)
+
+    def check(self) -> None:
+        self._timer.set(self._scheduler.now_ms + _CHECK_MS)
+        try:
+            used = self._process.memory_info().rss
+        except OSError:  # No file descriptor to spare just now.
+            return
+        if (used > self._limit_bytes) != self._raised:
+            self._raised = not self._raised
+            if self._raised:
+                _log.warning(
+                    "The broker uses %d bytes of memory, over its limit of %d:"
+                    " publishers are blocked, consumers go on.",
+                    used,
+                    self._limit_bytes,
+                )
+            else:
+                _log.info("Memory is back under its limit.")
+            self._gate.set_low_on_memory(self._raised)

@@ -1,0 +1,60 @@
+"""The broker as a process of its own: signals, logging and tuning of the interpreter."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import resource
+import signal
+import sys
+from typing import Any
+
+import uvloop
+
+from leveret.server.build import version_line
+from leveret.server.node import run_node
+from leveret.server.settings import Settings
+
+_DESCRIPTORS_WANTED = 1 << 20
+# A busy loop gives storage's threads the GIL only when they have waited this long for it.
+_SWITCH_SECONDS = 0.0005
+
+_log = logging.getLogger("leveret")
+
+
+def serve(settings: Settings) -> None:
+    """Returns after a clean stop."""
+    logging.basicConfig(
+        level=settings.log_level.upper(), format="%(asctime)s %(levelname)s %(message)s"
+    )
+    _raise_descriptor_limit()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.disable()
+    uvloop.run(_serve(settings))
+
+
+async def _serve(settings: Settings) -> None:
+    loop = asyncio.get_running_loop()
+    asked_to_stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, asked_to_stop.set)
+    async with run_node(settings) as node:
+        gc.freeze()
+        gc.set_threshold(20_000, 10, 10)
+        gc.enable()
+        _log.info("%s keeps its data in %s", version_line(), settings.data_path().absolute())
+        print(f"Leveret is ready at {node.url}", flush=True)
+        stopping = asyncio.ensure_future(asked_to_stop.wait())
+        either: list[asyncio.Future[Any]] = [stopping, node.host.failure]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        stopping.cancel()
+        if node.host.failure.done():
+            raise node.host.failure.result()
+    _log.info("Stopped cleanly.")
+
+
+def _raise_descriptor_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _DESCRIPTORS_WANTED if hard == resource.RLIM_INFINITY else hard
+    with contextlib.suppress(ValueError):  # macOS refuses more than it can give.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
