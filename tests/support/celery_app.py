@@ -3,6 +3,7 @@
 import os
 
 from celery import Celery
+from celery.signals import worker_ready
 
 
 def add(left, right):
@@ -21,8 +22,14 @@ def create_app(broker_url, queue):
     return app
 
 
+@worker_ready.connect
+def keep_the_loop_turning(sender, **_):
+    # When a delivery overtakes qos-ok, Celery waits for its next timer before raising prefetch.
+    sender.timer.call_repeatedly(0.01, lambda: None)
+
+
 if __name__ == "__main__":
     queue = os.environ["QUEUE"]
     create_app(os.environ["AMQP_URL"], queue).worker_main(
-        ["worker", "--concurrency=1", "--pool=threads", f"--hostname={queue}@test"]
+        ["worker", "--concurrency=1", f"--hostname={queue}@test"]
     )
