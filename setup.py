@@ -6,6 +6,7 @@ extension hides a source file.
 
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -51,7 +52,11 @@ def extensions() -> list:
         if path.name != "__init__.py"
         and path.relative_to(root).as_posix() not in INTERPRETED_MODULES
     ]
-    return mypycify(modules, opt_level="2", group_name="leveret.core")
+    return mypycify(modules, group_name="leveret.core")
 
+
+# What an earlier build left there would be packaged too, compiled or not.
+for stale in Path("build").glob("lib*"):
+    shutil.rmtree(stale)
 
 setup(ext_modules=extensions())

@@ -1,0 +1,42 @@
+# `make run` and `make test` need only Python 3.11 or later, make and a C compiler.
+PYTHON ?= python3
+# COMPILE=0 gives the interpreted build, in an environment of its own.
+COMPILE ?= 1
+VENV := .venv$(if $(filter 0,$(COMPILE)),-interpreted)
+INSTALL := $(VENV)/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+SOURCES := $(shell find src -name '*.py') pyproject.toml setup.py constraints.txt
+
+.PHONY: run test lint bounds simulate clean
+
+run: $(VENV)/.leveret
+	@exec $(VENV)/bin/leveret serve $(ARGS)
+
+test: $(VENV)/.leveret $(VENV)/.test
+	$(VENV)/bin/pytest --numprocesses 3 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.leveret $(VENV)/.lint
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy --strict src
+	$(VENV)/bin/lint-imports
+
+bounds: $(VENV)/.leveret $(VENV)/.test
+	$(VENV)/bin/python -m benchmarks.bounds $(ARGS)
+
+simulate: $(VENV)/.leveret $(VENV)/.test
+	$(VENV)/bin/python -m tests.simulation $(or $(ARGS),--seeds 20000)
+
+clean:
+	rm -rf .venv .venv-interpreted build
+
+$(VENV)/bin/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.leveret: $(SOURCES) | $(VENV)/bin/pip
+	@echo "Installing Leveret into $(VENV). Compiling it takes about two minutes."
+	LEVERET_COMPILE=$(COMPILE) $(INSTALL) .
+	@touch $@
+
+$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: requirements/%.txt constraints.txt | $(VENV)/bin/pip
+	$(INSTALL) --requirement $<
+	@touch $@
