@@ -174,7 +174,7 @@ class Channel:
         if self._broker.gate.is_closed():
             raise NotYetError(self._broker.gate.changed())
         address = data[at + 6 : end - 1]
-        if address != self._address or not address:
+        if address != self._address or not len(address):
             key_at: i64 = 1 + address[0] if address else 0
             if key_at >= len(address) or key_at + 1 + address[key_at] != len(address):
                 raise undecodable(data[at:end])
@@ -218,7 +218,7 @@ class Channel:
             assembly = self._assembly = Assembly(self._broker, self._body_size)
         if end > at:
             self.connection.work += _WORK_PER_METHOD
-            assembly.add(data[at:end])
+            assembly.add(data, at, end)
         if not assembly.remaining:
             assembly.complete(message)
             self._publish(self._take_message(message))

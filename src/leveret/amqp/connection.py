@@ -70,6 +70,8 @@ class Connection:
         self._recent: Channel | None = None
         self._input = b""
         self._at: i64 = 0
+        self._rest = b""  # Follows `_input`, from `_rest_at`.
+        self._rest_at: i64 = 0
         self._held_bytes: i64 = 0
         self._told_blocked = False
         self._link_lost = False
@@ -84,7 +86,15 @@ class Connection:
     def feed(self, data: bytes) -> None:
         self._liveness.silent_ticks = 0
         self.work += len(data) >> 8
-        self._input, self._at = self._input[self._at :] + data if self._input else data, 0
+        if not self._input:
+            self._input = data
+        elif self._state == _OPEN and self._liveness.listening and len(self._input) > PREFIX_BYTES:
+            # Only the frame that the last read cut is copied together, not this whole read.
+            size = i64(read_u32_be(self._input, 3)) + OVERHEAD_BYTES
+            self._rest, self._rest_at = data, min(size - len(self._input), i64(len(data)))
+            self._input += data[: self._rest_at]
+        else:
+            self._input, self._at, self._rest = self._unparsed() + data, 0, b""
         self._pump()
 
     def drained(self) -> None:
@@ -189,8 +199,15 @@ class Connection:
             if self._held_bytes > _HELD_BYTES_MAX:
                 self._at = at
                 return False
+        rest, self._rest = self._rest, b""
+        if self._rest_at < len(rest):
+            self._input, self._at = rest, self._rest_at
+            return self._parse()
         self._input, self._at = data[at:], 0
         return True
+
+    def _unparsed(self) -> bytes:
+        return self._input[self._at :] + self._rest[self._rest_at :]
 
     def _must_pause(self, data: bytes, at: i64, size: i64) -> bool:
         if self.work >= _WORK_PER_TURN or self.output.is_backed_up():
@@ -361,7 +378,8 @@ class Connection:
 
     def _await_close_ok(self) -> None:
         """The frames may have lost their bounds, so this looks for the answer among the bytes."""
-        data, self._input, self._at = self._input[self._at :], b"", 0
+        data = self._unparsed()
+        self._input, self._at, self._rest = b"", 0, b""
         if self._state == _CLOSING:
             if _CLOSE_OK_FRAME in data:
                 self._state = _CLOSED
@@ -383,5 +401,5 @@ class Connection:
                 channel.end()
             self._client.close()
         self.channels, self.waiting, self._recent = {}, {}, None
-        self._input, self._at, self._held_bytes = b"", 0, 0
+        self._input, self._at, self._rest, self._held_bytes = b"", 0, b"", 0
         self._resume.schedule()

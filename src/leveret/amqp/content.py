@@ -47,23 +47,25 @@ class Assembly:
         self._broker = broker
         self._size = size
         self.remaining = size
-        self._pieces: list[bytes] = []
+        self._pieces: list[bytes | memoryview] = []
         self._writer: BodyWriter | None = None
         if size <= broker.store.limits.inline_body_bytes_max and broker.half_sent.has_room(size):
             broker.half_sent.used += size
         else:
             self._writer = broker.store.bodies.create(size)
 
-    def add(self, piece: bytes) -> None:
+    def add(self, data: bytes, at: i64, end: i64) -> None:
         if self._writer is None:
             if len(self._pieces) == _PIECES_MAX:
                 self._pieces = [b"".join(self._pieces)]
-            self._pieces.append(piece)
+            # A view saves a copy, but keeps all of `data` in memory.
+            is_most = 4 * (end - at) > len(data)
+            self._pieces.append(memoryview(data)[at:end] if is_most else data[at:end])
         elif self._broker.store.space.low:
             raise NotYetError(self._broker.gate.changed())
-        elif not self._writer.write(piece):
+        elif not self._writer.write(data[at:end]):
             raise NotYetError(self._broker.scheduler.sleep(RETRY_MS))
-        self.remaining -= len(piece)
+        self.remaining -= end - at
 
     def complete(self, message: Message) -> None:
         if self._writer is None:

@@ -92,7 +92,7 @@ class Output:
         elif len(body) > _COPIED_BODY_BYTES_MAX or len(body) > self.body_frame_bytes:
             for part in self._body_frames(channel, body):
                 self._queue(part, len(part))
-        elif body:
+        elif len(body):
             begin_frame(out, BODY, channel, len(body))
             out.write(body)
             end_frame(out)

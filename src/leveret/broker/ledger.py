@@ -51,7 +51,7 @@ class Ledger:
         """The index of an outstanding tag, or -1."""
         index = self.index_after(tag) - 1
         found = index >= self.start and self.tags[index] == tag and self.entries[index] is not None
-        return index if found else -1
+        return index if found else i64(-1)
 
     def index_after(self, tag: i64) -> i64:
         low = self.start

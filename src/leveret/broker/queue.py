@@ -152,7 +152,7 @@ class Queue(Destination):
         ttl_ms = message.ttl_ms
         if ttl_ms == NO_TTL or 0 <= self._ttl_ms < ttl_ms:
             ttl_ms = self._ttl_ms
-        deadline_ms = NEVER if ttl_ms == NO_TTL else self._scheduler.now_ms + ttl_ms
+        deadline_ms = i64(NEVER) if ttl_ms == NO_TTL else self._scheduler.now_ms + ttl_ms
         lane = self.lane if self.order is None else self.order.lane_for(message)
         durable = self.keeps(message)
         entry = lane.push(message, deadline_ms, durable, 0)

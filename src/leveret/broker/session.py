@@ -75,7 +75,9 @@ class Session:
         self._awaiting_acks.release()
 
     def shared_room(self, subscription: Subscription) -> i64:
-        room = self._shared_prefetch - self.pushed_unacked if self._shared_prefetch else UNLIMITED
+        room: i64 = UNLIMITED
+        if self._shared_prefetch:
+            room = self._shared_prefetch - self.pushed_unacked
         if self._holds_too_many():
             self._broker.awaiting_unacked_room.add(subscription)
         elif room > 0:

@@ -56,8 +56,11 @@ class Subscription(Consumer):
             return 0
         if self.auto_ack:
             return UNLIMITED
-        room = max(self.prefetch - self.unacked, i64(0)) if self.prefetch else i64(UNLIMITED)
-        return min(room, session.shared_room(self)) if room else 0
+        if not self.prefetch:
+            return session.shared_room(self)
+        if self.unacked >= self.prefetch:
+            return 0
+        return min(self.prefetch - self.unacked, session.shared_room(self))
 
     def deliver(self, entry: Entry, message: Message, redelivered: bool) -> None:
         session = self.session

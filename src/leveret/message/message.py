@@ -71,7 +71,7 @@ class Message:
 
     def size(self) -> i64:
         file = self.file
-        return len(self.body) if file is None else file.size
+        return i64(len(self.body)) if file is None else file.size
 
     def weight(self) -> i64:
         """Roughly the memory that it takes."""
@@ -110,7 +110,7 @@ class Message:
             which += 1
         if at != end:
             raise MalformedError("a content header has bytes after its last property")
-        if self.blind_copies:
+        if len(self.blind_copies):
             self.notable |= HAS_COPIES
 
     def _note(self, which: i64, at: i64, stop: i64) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import logging
 import resource
@@ -19,6 +20,8 @@ _DESCRIPTORS_WANTED = 1 << 20
 # A busy loop gives storage's threads the GIL only when they have waited this long for it.
 _SWITCH_SECONDS = 0.0005
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
 _log = logging.getLogger("leveret")
 
 
@@ -28,6 +31,7 @@ def serve(settings: Settings) -> None:
         level=settings.log_level.upper(), format="%(asctime)s %(levelname)s %(message)s"
     )
     _raise_descriptor_limit()
+    _keep_freed_memory()
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.disable()
     uvloop.run(_serve(settings))
@@ -58,3 +62,12 @@ def _raise_descriptor_limit() -> None:
     wanted = _DESCRIPTORS_WANTED if hard == resource.RLIM_INFINITY else hard
     with contextlib.suppress(ValueError):  # macOS refuses more than it can give.
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc returns each turn's buffers to the kernel, and faults them in again."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "gnu_get_libc_version"):
+        libc.mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 16 << 20)
+        libc.mallopt(_M_ARENA_MAX, 2)

@@ -145,7 +145,9 @@ class Journal:
         self._cut_part()
         parts = self._parts
         header = batch_header(self._salt, self.sealed_offset, self.synced_offset, parts)
-        parts[0] = header + parts[0]
+        if len(parts[0]) <= _SMALL_SYNC_BYTES:  # A copy then costs less than a second write.
+            header += parts.pop(0)
+        parts.insert(0, header)
         batch = _Batch(parts, self._commit)
         batch.bodies, self._bodies = self._bodies, []
         self._unwritten.append(batch)

@@ -24,7 +24,7 @@ def write_message(out: BytesWriter, message: Message) -> None:
     flags: i64 = _PERSISTENT if message.persistent else 0
     if file is not None:
         flags |= _BODY_FILE
-    if message.blind_copies:
+    if len(message.blind_copies):
         flags |= _BLIND_COPIES
     out.append(u8(flags))
     write_u32_be(out, u32(message.size()))
@@ -41,7 +41,7 @@ def write_message(out: BytesWriter, message: Message) -> None:
 def message_length(message: Message) -> i64:
     """How many bytes `write_message` writes."""
     length = i64(len(message.address)) + len(message.properties) + len(message.body) + 9
-    if message.blind_copies:
+    if len(message.blind_copies):
         length += 4 + len(message.blind_copies)
     return length if message.file is None else length + 8
 
