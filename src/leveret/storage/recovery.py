@@ -132,7 +132,11 @@ class Recovery:
             with opened(self._disk, name) as file:
                 reader = BatchReader(file, name, state.salt, start, sizes[start])
                 for batch in reader.payloads():
-                    self.replay(batch)
+                    try:
+                        self.replay(batch)
+                    except (IndexError, OverflowError, ValueError) as error:
+                        problem = f"a batch passes its checksum, but makes no sense ({error})"
+                        raise DamageError(name, reader.at, problem) from error
                 end = start + reader.at
                 if number + 1 < len(starts):
                     if end != starts[number + 1]:
@@ -177,7 +181,8 @@ class Recovery:
             lane.backlog.index = max(lane.backlog.index, index)
             lane.touch()
         if operation == log.ENQUEUE:
-            assert message is not None
+            if message is None:
+                raise ValueError("an entry enqueues no message")
             if applies:
                 lane.next_position = position
                 lane.push(message, read_i64_be(batch, at), True, read_i32_be(batch, at + 8))
@@ -188,7 +193,8 @@ class Recovery:
                 lane.replay_settled(position, end, read_i64_be(batch, at + 8))
                 lane.next_position = max(lane.next_position, end)
             return at + 16
-        assert operation == log.DELIVER
+        if operation != log.DELIVER:
+            raise ValueError(f"unknown operation {operation}")
         if applies:
             lane.replay_deliveries(position, read_i32_be(batch, at))
         return at + 4
