@@ -65,6 +65,8 @@ class Channel:
         self.awaited: Pending | None = None
         self.held: deque[bytes] | None = None
         self._reply = b""  # To send once `awaited` is done.
+        self._notices = b""
+        self._in_method = False
         self._broker = client.vhost.broker
         self._expects: i64 = _METHOD
         self._ended = False
@@ -109,6 +111,12 @@ class Channel:
             self._reply = frame
             self.wait_for(after)
 
+    def notify(self, frame: bytes) -> None:
+        """Send it after the reply that is being made: `delete-ok` precedes the cancel it causes."""
+        self._notices += frame
+        if not self._in_method and not self._reply:
+            self._send_notices()
+
     def wait_for(self, pending: Pending | None) -> None:
         if pending is not None:
             self.awaited, self.holds_frames = pending, True
@@ -126,12 +134,13 @@ class Channel:
 
     def end(self) -> Pending:
         """Stop publishing and consuming. Done when its messages are back in their queues."""
-        self._ended, self._reply = True, b""
+        self._ended, self._reply, self._notices = True, b"", b""
         if self.awaited is not None:
             self.awaited.forget(self._wake)
             self._wake()
         if self.confirms is not None:
             self.confirms.stop()
+            self.confirms = None
         self._drop_message()
         return self.session.close()
 
@@ -140,7 +149,13 @@ class Channel:
         if self._reply:
             self.connection.output.send(self._reply)
             self._reply = b""
+            self._send_notices()
         self.connection.wake()
+
+    def _send_notices(self) -> None:
+        notices, self._notices = self._notices, b""
+        if notices:
+            self.connection.output.send(notices)
 
     def _on_unexpected(self, kind: i64, data: bytes, at: i64) -> None:
         if self._expects != _CLOSE_OK:
@@ -156,7 +171,13 @@ class Channel:
         self.connection.work += self._broker.dispatcher.run()
         known = _HANDLERS.get(method_id)
         if known is not None:
-            known[1](self, *known[0].decode(payload))
+            self._in_method = True
+            try:
+                known[1](self, *known[0].decode(payload))
+            finally:
+                self._in_method = False
+            if not self._reply:
+                self._send_notices()
         elif method_id == methods.CHANNEL_CLOSE.id:
             ended = self.end()
             self.connection.forget(self)

@@ -25,7 +25,6 @@ class Confirms:
         self._commits: deque[tuple[int, Pending]] = deque()
         self._newest_commit: Pending | None = None
         self._refused: deque[int] = deque()
-        self._stopped = False
         self._task = Task(scheduler, STORE, self.flush)
 
     def add(self, receipt: Receipt) -> None:
@@ -41,8 +40,6 @@ class Confirms:
             commit.then(self._task.schedule)
 
     def flush(self) -> None:
-        if self._stopped:
-            return
         while self._commits and self._commits[0][1].done:
             self._commits.popleft()
         through: i64 = self._commits[0][0] - 1 if self._commits else self._published
@@ -55,7 +52,7 @@ class Confirms:
     def stop(self) -> None:
         """Answer what can be answered now, and nothing later."""
         self.flush()
-        self._stopped = True
+        self._task.retire()
 
     def _answer(self, method_id: i64, through: i64) -> None:
         if through > self._answered:

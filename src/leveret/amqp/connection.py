@@ -42,7 +42,7 @@ _CLOSING: Final = 2  # We have sent `connection.close`, and wait for the answer.
 _CLOSED: Final = 3
 
 _HANDSHAKE_MS: Final = 10_000
-_CLOSE_MS: Final = 5000
+_CLOSE_MS: Final = 3000
 _WORK_PER_TURN: Final = 12_288  # One unit is about the cost of routing or queueing a message.
 _WORK_PER_CONTROL_FRAME: Final = 32
 _HELD_BYTES_MAX: Final = 256 << 10
@@ -103,10 +103,10 @@ class Connection:
     def lost(self) -> None:
         """Frames that arrived whole are still acted on, unless an alarm blocks them."""
         self._link_lost = True
+        self._deadline.retire()
         self.output.discard()
         self._output_eased()
         self._pump()
-        self._deadline.cancel()
 
     def shut_down(self, reason: str) -> None:
         self.fail(RefusalError(Code.CONNECTION_FORCED, reason), 0)
@@ -170,6 +170,8 @@ class Connection:
         if self._link_lost:
             if (starved and not self.waiting) or self._broker.gate.alarm is not None:
                 self._end(_CLOSED)
+                self._resume.retire()
+                self.output.retire()
         elif starved != self._liveness.listening:
             self._liveness.listening = starved
             self._link.set_reading(starved)
@@ -367,14 +369,17 @@ class Connection:
     def _close_as_asked(self) -> None:
         self._broker.dispatcher.run()
         self._end(_CLOSED)
+        self._deadline.cancel()
         if self._client is None:
             self._send_close_ok()
         else:
             self._client.close().then(self._send_close_ok)
 
     def _send_close_ok(self) -> None:
+        """The client closes the socket. Some take an end that comes first for a failure."""
         self.output.send(_CLOSE_OK_FRAME)
-        self.output.close()
+        if not self._link_lost:
+            self._deadline.set(self._broker.scheduler.now_ms + _CLOSE_MS)
 
     def _await_close_ok(self) -> None:
         """The frames may have lost their bounds, so this looks for the answer among the bytes."""

@@ -6,6 +6,7 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from leveret.amqp.output import Output
+from leveret.runtime.pending import do_nothing
 from leveret.runtime.scheduler import NEVER, Scheduler, Timer
 
 # Counted in ticks of half an interval rather than in time, so that a broker that was itself
@@ -36,8 +37,9 @@ class Liveness:
         self._prober.set(self._scheduler.now_ms + _PROBE_MS if blocked else NEVER)
 
     def stop(self) -> None:
-        self._ticker.cancel()
-        self._prober.cancel()
+        self._ticker.retire()
+        self._prober.retire()
+        self._silent = do_nothing
 
     def _tick(self) -> None:
         self.silent_ticks = self.silent_ticks + 1 if self.listening else 0

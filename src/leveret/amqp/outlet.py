@@ -59,7 +59,8 @@ class ChannelOutlet(Outlet):
 
     def cancelled(self, subscription: Subscription) -> None:
         if self._connection.peer.can("consumer_cancel_notify"):
-            self._output.send(BASIC_CANCEL.frame(self._number, subscription.tag, True))
+            frame = BASIC_CANCEL.frame(self._number, subscription.tag, True)
+            self._connection.channels[self._number].notify(frame)
 
     def timed_out(self, timeout_ms: int) -> None:
         channel = self._connection.channels.get(self._number)

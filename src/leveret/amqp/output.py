@@ -19,6 +19,7 @@ from leveret.amqp.frames import (
 from leveret.amqp.link import Link
 from leveret.broker.broker import Broker
 from leveret.message.message import BodyFile, Message
+from leveret.runtime.pending import do_nothing
 from leveret.runtime.scheduler import OUTPUT, Task
 from leveret.storage.backlog import Backlog
 from leveret.storage.bodies import BodyReader
@@ -127,6 +128,12 @@ class Output:
         self._set_in_link(0)
         self._task.schedule()
 
+    def retire(self) -> None:
+        """After `discard`, when nothing more will be sent."""
+        self._eased = do_nothing
+        self._task.retire()
+        self._flush()
+
     def _queue(self, part: bytes | memoryview | _Stream, size: i64) -> None:
         self._cut()
         self._queued.append(part)
@@ -164,7 +171,7 @@ class Output:
             self._queued.popleft()
         if parts and not self._discarding:
             self._set_in_link(self._link.write(parts))
-        if self._closing and not self._queued:
+        if self._closing and not self._queued and not self._discarding:
             self._link.close()
         self._eased()
 

@@ -9,7 +9,7 @@ from mypy_extensions import i64
 
 from leveret.broker.access import User
 from leveret.broker.consumers import Waitlist
-from leveret.runtime.pending import Pending
+from leveret.runtime.pending import Pending, do_nothing
 from leveret.runtime.scheduler import Procedure
 
 if TYPE_CHECKING:
@@ -54,3 +54,4 @@ class Client:
             if count % _DELETIONS_PER_TURN == 0:
                 yield None
         del self.vhost.broker.clients[self]
+        self.alarm_changed = do_nothing

@@ -300,7 +300,7 @@ class Queue(Destination):
         self.discards().count(QUEUE_DELETED, self.backlog.ready)
         self._let_go()
         if self._lease is not None:
-            self._lease.cancel()
+            self._lease.retire()
         if self._expiry is not None:
             self._expiry.stop()
         if self._exits is not None:

@@ -181,7 +181,7 @@ class Session:
         if self._settling is not None:
             yield self._settling
         yield from self._conclude_through(self.last_tag, ABANDON)
-        self._puller = None
+        self._puller = self.transaction = None
         del self.client.sessions[self]
 
     def _holds_too_many(self) -> bool:

@@ -11,7 +11,7 @@ from leveret.broker.consumers import UNLIMITED, Consumer
 from leveret.broker.queue import Queue
 from leveret.message.headers import REJECTED
 from leveret.message.message import Message
-from leveret.runtime.scheduler import NEVER, Timer
+from leveret.runtime.scheduler import Timer
 from leveret.storage.entry import Entry
 
 if TYPE_CHECKING:
@@ -47,7 +47,8 @@ class Subscription(Consumer):
         self.auto_ack = auto_ack
         self.prefetch: i64 = session.prefetch
         self.unacked: i64 = 0
-        self._timeout = None if timeout_ms is None else _Timeout(self, timeout_ms)
+        self._timeout_ms = timeout_ms
+        self._timeout: _Timeout | None = None  # Only while something is unacknowledged.
 
     def room(self) -> i64:
         session = self.session
@@ -72,8 +73,8 @@ class Subscription(Consumer):
         entry.lane.lighten(entry)
         session.ledger.add(session.last_tag, entry, self)
         self._count_unacked(1)
-        if self._timeout is not None:
-            self._timeout.start()
+        if self._timeout_ms is not None and self._timeout is None:
+            self._timeout = _Timeout(self, self._timeout_ms)
 
     def conclude(self, entry: Entry, outcome: i64) -> None:
         if outcome == ACK:
@@ -89,6 +90,7 @@ class Subscription(Consumer):
         self.resume()
         if self._timeout is not None and not self.unacked:
             self._timeout.stop()
+            self._timeout = None
 
     def revoke(self) -> None:
         self.session.forget(self)
@@ -111,14 +113,10 @@ class _Timeout:
         self._scheduler = subscription.queue.vhost.broker.scheduler
         self._timer = Timer(self._scheduler, self._check)
         self._marks: deque[tuple[int, int]] = deque()  # A time, and the last tag delivered by then.
-
-    def start(self) -> None:
-        if self._timer.when_ms == NEVER:
-            self._check()
+        self._check()
 
     def stop(self) -> None:
-        self._timer.cancel()
-        self._marks.clear()
+        self._timer.retire()
 
     def _check(self) -> None:
         session, now_ms = self._subscription.session, self._scheduler.now_ms

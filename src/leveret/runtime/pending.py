@@ -4,6 +4,10 @@ from collections.abc import Callable
 from typing import final
 
 
+def do_nothing() -> None:
+    """Stands in for a callback."""
+
+
 @final
 class Pending:
     """Something that will have happened later, such as a sync or a read from disk."""

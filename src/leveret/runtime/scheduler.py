@@ -9,7 +9,7 @@ from typing import Any, Final, final
 from mypy_extensions import i64
 
 from leveret.runtime.host import Host
-from leveret.runtime.pending import Pending
+from leveret.runtime.pending import Pending, do_nothing
 
 NEVER: Final = 1 << 61
 
@@ -135,6 +135,10 @@ class Task:
         self._scheduled = False
         self._action()
 
+    def retire(self) -> None:
+        """Never run again. This frees the action's owner without the cycle collector."""
+        self._action = do_nothing
+
 
 @final
 class Timer:
@@ -159,6 +163,11 @@ class Timer:
         if self.ticket:
             self.ticket, self.when_ms = 0, NEVER
             self._scheduler.drop_timer()
+
+    def retire(self) -> None:
+        """Never fire again. This frees the action's owner without the cycle collector."""
+        self.cancel()
+        self._action = do_nothing
 
     def fire(self) -> None:
         self.ticket, self.when_ms = 0, NEVER

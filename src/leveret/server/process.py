@@ -12,6 +12,7 @@ from typing import Any
 
 import uvloop
 
+from leveret.server import collector
 from leveret.server.build import version_line
 from leveret.server.node import run_node
 from leveret.server.settings import Settings
@@ -43,9 +44,7 @@ async def _serve(settings: Settings) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, asked_to_stop.set)
     async with run_node(settings) as node:
-        gc.freeze()
-        gc.set_threshold(20_000, 10, 10)
-        gc.enable()
+        collector.keep_pauses_short()
         _log.info("%s keeps its data in %s", version_line(), settings.data_path().absolute())
         print(f"Leveret is ready at {node.url}", flush=True)
         stopping = asyncio.ensure_future(asked_to_stop.wait())

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, final
 
 from mypy_extensions import i64
 
-from leveret.runtime.pending import Pending
+from leveret.runtime.pending import Pending, do_nothing
 from leveret.storage.entry import TAKEN, Entry
 from leveret.storage.errors import DamageError
 from leveret.storage.lane import Lane
@@ -15,10 +15,6 @@ from leveret.storage.log import Log
 
 if TYPE_CHECKING:
     from leveret.storage.store import Store
-
-
-def _ignore() -> None:
-    pass
 
 
 @final
@@ -34,7 +30,7 @@ class Backlog:
         self.ready_bytes: i64 = 0
         self.damage: DamageError | None = None
         # Called when a read ends, well or badly.
-        self.on_progress: Callable[[], None] = _ignore
+        self.on_progress: Callable[[], None] = do_nothing
         self._next_progress: Pending | None = None
         self._position_floor: i64 = 0
 
@@ -61,7 +57,7 @@ class Backlog:
             lane.drop()
         self.lanes = {}
         del self.store.backlogs[self.id]
-        self.on_progress = _ignore
+        self.on_progress = do_nothing
         self.progress()
 
     def fetch(self, entries: list[Entry]) -> Pending:

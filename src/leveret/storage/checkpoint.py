@@ -137,14 +137,11 @@ class Checkpoints:
             durable_bytes=lane.durable_bytes,
         )
         changes[lane_key(backlog.id, lane.key)] = None if lane.dropped else encode(row)
-        shelf = lane.shelf
-        if shelf is None:
-            return []
-        for first in shelf.removed:
+        for first in lane.removed_segments:
             changes[segment_key(backlog.id, lane.key, first)] = None
-        shelf.removed = []
+        lane.removed_segments = []
         rows: list[tuple[SegmentRow, bool]] = []
-        for segment in shelf.segments:
+        for segment in [] if lane.shelf is None else lane.shelf.segments:
             if segment.changed:
                 rows.append((segment.row(backlog.id, lane.key), segment.unsynced))
                 segment.changed = segment.unsynced = False

@@ -43,6 +43,7 @@ class Lane:
         self.dirty = False  # The next checkpoint knows this lane.
         self.dropped = False
         self.shelf: Shelf | None = None
+        self.removed_segments: list[int] = []  # Their first positions, until a checkpoint.
         self._stored_until: i64 = next_position
         self._fresh: list[Entry] = []
         self._fresh_at: i64 = 0
@@ -226,6 +227,7 @@ class Lane:
         self._clear_if_weightless()
         if self.shelf is not None:
             self.shelf.drop()
+            self.shelf = None
         self._count(-self.ready, -self.ready_bytes)
         self._memory.forget(self)
         self.dropped = True

@@ -32,7 +32,6 @@ class Shelf:
         self._lane = lane
         self._store = lane.backlog.store
         self.segments: list[Segment] = []
-        self.removed: list[int] = []  # The first position of each whose catalog row must go.
         self.resting: i64 = 0
         self._resting_from: i64 = NEVER  # No position before this one is resting.
         self._recent: Segment | None = None
@@ -242,7 +241,7 @@ class Shelf:
         self._store.segment_count -= 1
         self._store.garbage.discard(segment.name(), segment.catalogued)
         if segment.catalogued:
-            self.removed.append(segment.first)
+            self._lane.removed_segments.append(segment.first)
             self._lane.touch()
 
     def _unlist_if_empty(self) -> None:

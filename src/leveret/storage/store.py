@@ -8,7 +8,7 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from leveret.runtime.pending import Pending
+from leveret.runtime.pending import Pending, do_nothing
 from leveret.runtime.scheduler import Procedure, Scheduler, Timer
 from leveret.storage.backlog import Backlog
 from leveret.storage.bodies import Bodies
@@ -29,10 +29,6 @@ from leveret.storage.space import Space
 _TICK_MS: Final = 1000
 
 
-def _ignore() -> None:
-    pass
-
-
 @final
 class Store:
     def __init__(
@@ -43,7 +39,7 @@ class Store:
         self.limits = limits
         self._random = random
         # Called whenever `is_congested` or `space.low` may have changed.
-        self.on_pressure: Callable[[], None] = _ignore
+        self.on_pressure: Callable[[], None] = do_nothing
         self.backlogs: dict[int, Backlog] = {}
         self.shelves: dict[Shelf, None] = {}  # Those that have segments.
         self.segment_count: i64 = 0

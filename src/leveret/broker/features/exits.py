@@ -96,7 +96,7 @@ class Exits:
         return work + self._forward_held(work_max - work)
 
     def stop(self) -> None:
-        self._retry.cancel()
+        self._retry.retire()
         self._awaited.forget(self._queue.mark_changed)
 
     def _may_proceed(self) -> bool:

@@ -67,7 +67,7 @@ class Expiry:
         return 2 * i64(len(expired)) + (in_memory >> 5)
 
     def stop(self) -> None:
-        self._timer.cancel()
+        self._timer.retire()
 
     def _wake(self, not_before_ms: i64) -> None:
         if self._soonest_ms != NEVER:
