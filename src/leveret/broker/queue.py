@@ -283,7 +283,7 @@ class Queue(Destination):
             work += self._dispatch(work_max)
         if work >= work_max:
             self.mark_changed()
-        if exits is not None:
+        if exits is not None and work:
             self.backlog.wake_readers()
         return work
 
