@@ -57,8 +57,6 @@ class Recovery:
         self._sweep(state.journal_start)
         if state.stopped_cleanly:
             self._mark_running(state.journal_start)
-        if not rows:
-            sync_folder(self._disk, ".")
 
     def restore(self, rows: dict[str, bytes]) -> None:
         """Rows come in order of key: lanes before segments, and segments in order."""
@@ -109,6 +107,7 @@ class Recovery:
         for folder in FOLDERS:
             if any(numbered(self._disk.sizes(folder)).values()):
                 raise DamageError(CATALOG, 0, f"it is empty, but {folder}/ holds data")
+        sync_folder(self._disk, ".")  # Before the first commit: after it, no start comes here.
         self._disk.open(file_name(JOURNAL, 0), True).close()
         return StateRow(self._store.new_id(), 0, True)
 
