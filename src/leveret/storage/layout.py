@@ -7,6 +7,7 @@ FORMAT_VERSION: Final = 1
 
 LOCK: Final = "lock"
 CATALOG: Final = "catalog.sqlite"
+CATALOG_JOURNAL: Final = "catalog.sqlite-journal"  # SQLite's own. Truncating it is the commit.
 RESERVE: Final = "reserve"
 JOURNAL: Final = "journal"
 SEGMENTS: Final = "segments"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, final
 
 from librt.strings import read_i32_be, read_i64_be
@@ -15,7 +16,16 @@ from leveret.storage.disk import opened
 from leveret.storage.errors import DamageError
 from leveret.storage.garbage import remove_files
 from leveret.storage.lane import Lane
-from leveret.storage.layout import BODIES, CATALOG, FOLDERS, JOURNAL, SEGMENTS, file_name, numbered
+from leveret.storage.layout import (
+    BODIES,
+    CATALOG,
+    CATALOG_JOURNAL,
+    FOLDERS,
+    JOURNAL,
+    SEGMENTS,
+    file_name,
+    numbered,
+)
 from leveret.storage.record import message_length, read_message, read_sized
 from leveret.storage.rows import (
     DEFINITION_PREFIX,
@@ -48,6 +58,9 @@ class Recovery:
         """If it finds damage in the catalog or the journal, it raises and has removed nothing."""
         store = self._store
         rows = store.catalog.load()
+        # A kill may have left the last commit visible, yet open to rollback by a power cut.
+        with suppress(FileNotFoundError):
+            sync_file(self._disk, CATALOG_JOURNAL)
         state = decode_state(rows[STATE_KEY]) if rows else self._initialise()
         store.checkpoints.salt = state.salt
         store.checkpoints.journal_start = state.journal_start
