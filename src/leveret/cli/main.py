@@ -11,6 +11,8 @@ from leveret.server.node import StartError
 from leveret.server.settings import SettingError, Settings, load_settings
 from leveret.storage.errors import StorageError
 
+DAMAGED_STATUS = 3  # 1 is for an error and 2 for wrong usage.
+
 config_option = click.option(
     "--config",
     type=click.Path(path_type=Path, readable=False),
@@ -50,3 +52,36 @@ def serve(config: Path | None, **options: str | None) -> None:
         process.serve(settings_from(config, options))
     except (StartError, StorageError) as error:
         raise click.ClickException(str(error)) from None
+
+
+@main.command()
+@data_dir_option
+@config_option
+@click.option("--repair", is_flag=True, help="Keep all that is readable, and set the rest aside.")
+def check(config: Path | None, data_dir: str | None, repair: bool) -> None:
+    """Verify the data directory of a stopped broker.
+
+    Without --repair it changes nothing. The status is 0 if the directory is sound or has been
+    repaired, 3 if it is damaged, and 1 if it could not be checked.
+    """
+    from leveret.repair import operations  # Here, so that `serve` starts without it.
+
+    path = settings_from(config, {"data_dir": data_dir}).data_path()
+    try:
+        outcome = operations.repair(path) if repair else operations.check(path)
+    except (OSError, StorageError) as error:
+        verb = "repair" if repair else "check"
+        raise click.ClickException(
+            f"cannot {verb} the data directory {path}: {_problem(error, path)}"
+        ) from None
+    click.echo(outcome.text)
+    if not outcome.is_sound:
+        raise SystemExit(DAMAGED_STATUS)
+
+
+def _problem(error: Exception, path: Path) -> str:
+    if not isinstance(error, OSError) or error.strerror is None:
+        return str(error)
+    if error.filename in (None, str(path)):
+        return error.strerror
+    return f"{error.filename}: {error.strerror}"

@@ -1,0 +1,130 @@
+"""Reads a whole data directory, and works out the catalog that would keep all that is readable.
+
+A check and a repair make the same survey. They differ in the workspace's disk, which takes the
+new segments, and in whether the result is then put in place.
+"""
+
+from leveret.broker.features.order import OUTBOX_LANE
+from leveret.repair.catalog import read_catalog
+from leveret.repair.definitions import Definitions
+from leveret.repair.directory import Directory
+from leveret.repair.journal import Replay
+from leveret.repair.report import Report, counted
+from leveret.repair.segments import Segments
+from leveret.repair.strays import adopt_strays
+from leveret.storage.backlog import Backlog
+from leveret.storage.catalog import Changes
+from leveret.storage.lane import Lane
+from leveret.storage.layout import BODIES, FOLDERS, JOURNAL, SEGMENTS, file_name
+from leveret.storage.limits import MIB
+from leveret.storage.recovery import Recovery
+from leveret.storage.rows import (
+    SEGMENT_PREFIX,
+    STATE_KEY,
+    LaneRow,
+    StateRow,
+    decode_segment,
+    decode_state,
+    encode,
+    lane_key,
+    segment_key,
+)
+from leveret.storage.segment import finish_row
+from leveret.storage.store import Store
+
+
+class Survey:
+    def __init__(self, directory: Directory, store: Store) -> None:
+        self._directory = directory
+        self._store = store
+        self.report = Report()
+        self.rows: Changes = {}
+        self.files: set[str] = set()  # Every file that the rows name, old or new.
+        self._segments = Segments(directory, store, self.report)
+
+    def run(self) -> None:
+        directory, store, report = self._directory, self._store, self.report
+        for folder in FOLDERS:
+            if not (directory.path / folder).exists():
+                report.add(f"the folder {folder}/ is missing")
+        rows = read_catalog(directory, report)
+        state = decode_state(rows.values[STATE_KEY]) if STATE_KEY in rows.values else None
+        recovery = Recovery(store)
+        recovery.restore(rows.values)
+        replay = Replay(directory, recovery, report)
+        replay.run(state)
+        recovery.finish(state is not None and state.stopped_cleanly and not replay.gaps)
+
+        definitions = Definitions(recovery.definitions.values(), report)
+        for gap in replay.gaps:
+            gap.explain(definitions)
+        for backlog in list(store.backlogs.values()):
+            self._keep_queue(backlog, definitions, "a queue has lost its definition")
+        if not rows.names_every_segment:
+            self._keep_strays(rows.values, definitions)
+        self.rows.update(definitions.rows())
+        report.queues = len(definitions.queues)
+        self._start_new_journal()
+
+    def _keep_queue(self, backlog: Backlog, definitions: Definitions, if_undefined: str) -> None:
+        name, undefined = definitions.queue_name(backlog.id), backlog.id not in definitions.queues
+        messages = sum(self._keep_lane(lane, name, undefined) for lane in backlog.lanes.values())
+        self.report.messages += messages
+        if undefined and messages:
+            definitions.add_recovered_queue(backlog.id)
+            self.report.add(if_undefined, f"queue {name!r} takes {counted(messages, 'message')}")
+
+    def _keep_lane(self, lane: Lane, queue: str, undefined: bool) -> int:
+        """Returns how many messages it has."""
+        while lane.has_unstored_durable():
+            if not lane.store(4 * MIB):
+                raise OSError("could not write a segment")
+        backlog, key = lane.backlog, lane.key
+        if undefined and key == OUTBOX_LANE:  # With no exchange to go to, they need a consumer.
+            key = max(backlog.lanes) + 1
+        messages = durable_bytes = 0
+        for old in [] if lane.shelf is None else lane.shelf.segments:
+            # Expiry would now discard a message that its lost queue may have dead-lettered.
+            segment, body_bytes = self._segments.mend(lane, old, queue, timeless=undefined)
+            if segment.live:
+                row = segment.row(backlog.id, key)
+                finish_row(row)
+                self.rows[segment_key(backlog.id, key, row.first)] = encode(row)
+                self.files.add(segment.name())
+                self.files.update(file_name(BODIES, body.id) for body in segment.bodies.values())
+                messages += segment.live
+                durable_bytes += body_bytes
+        if messages or not undefined:
+            self.rows[lane_key(backlog.id, key)] = encode(
+                LaneRow(
+                    queue_id=backlog.id,
+                    lane=key,
+                    index=backlog.index,
+                    next_position=lane.next_position,
+                    delivered_until=lane.delivered_until,
+                    durable_bytes=durable_bytes,
+                )
+            )
+        return messages
+
+    def _keep_strays(self, rows: dict[str, bytes], definitions: Definitions) -> None:
+        sizes = self._directory.numbered(SEGMENTS)
+        for key, value in rows.items():
+            if key.startswith(SEGMENT_PREFIX):
+                sizes.pop(decode_segment(value).file_id, None)
+        backlog = self._store.backlog(self._store.new_id(), True)
+        adopt_strays(backlog, sizes, self._segments, self.report)
+        problem = (
+            f"the catalog no longer names {counted(len(sizes), 'segment file')}; whose messages"
+            " they hold is not known, and some may have been settled already"
+        )
+        self._keep_queue(backlog, definitions, problem)
+
+    def _start_new_journal(self) -> None:
+        """Beyond every old file, so that the two are never confused."""
+        old = self._directory.numbered(JOURNAL)
+        start = 1 + max((start + size for start, size in old.items()), default=0)
+        self._store.disk.open(file_name(JOURNAL, start), True).close()
+        self.files.add(file_name(JOURNAL, start))
+        # The lanes' rows already say which messages are redeliveries.
+        self.rows[STATE_KEY] = encode(StateRow(self._store.new_id(), start, stopped_cleanly=True))

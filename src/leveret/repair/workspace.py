@@ -1,0 +1,71 @@
+"""A store that is never run, so that recovery's own code can replay the journal into it."""
+
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from random import SystemRandom
+
+from leveret.runtime.scheduler import Scheduler
+from leveret.storage.disk import Disk, File
+from leveret.storage.limits import StorageLimits
+from leveret.storage.store import Store
+
+
+class _StillHost:
+    def now_ms(self) -> int:
+        return 0
+
+    def request_turn(self) -> None:
+        pass
+
+    def wake_at(self, when_ms: int) -> None:
+        pass
+
+    def offload(self, work: Callable[[], None], finish: Callable[[], None]) -> None:
+        raise AssertionError("a workspace runs no jobs")
+
+
+class _NullFile:
+    def read(self, offset: int, length: int) -> bytes:
+        return b""
+
+    def write(self, offset: int, data: bytes) -> None:
+        pass
+
+    def truncate(self, length: int) -> None:
+        pass
+
+    def sync(self) -> float:
+        return 0.0
+
+    def close(self) -> None:
+        pass
+
+
+class NullDisk:
+    """Forgets what is written, so a dry run needs neither disk nor memory for what it spills."""
+
+    def open(self, name: str, create: bool = False) -> File:
+        return _NullFile()
+
+    def sync_folder(self, folder: str) -> None:
+        pass
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        return {}
+
+    def remove(self, name: str) -> None:
+        pass
+
+    def free_bytes(self) -> int:
+        return 0
+
+    def connect_catalog(self) -> sqlite3.Connection:
+        return sqlite3.connect(":memory:", isolation_level=None)
+
+
+@contextmanager
+def workspace(disk: Disk) -> Iterator[Store]:
+    with closing(Store(Scheduler(_StillHost()), disk, StorageLimits(), SystemRandom())) as store:
+        store.space.stopping = True  # A full disk is then an error, not something to wait out.
+        yield store
