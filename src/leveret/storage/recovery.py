@@ -118,7 +118,8 @@ class Recovery:
 
     def _initialise(self) -> StateRow:
         for folder in FOLDERS:
-            if any(numbered(self._disk.sizes(folder)).values()):
+            # Only a first start that was cut short leaves a file: the empty journal file 0.
+            if any(number or size for number, size in numbered(self._disk.sizes(folder)).items()):
                 raise DamageError(CATALOG, 0, f"it is empty, but {folder}/ holds data")
         sync_folder(self._disk, ".")  # Before the first commit: after it, no start comes here.
         self._disk.open(file_name(JOURNAL, 0), True).close()
