@@ -196,7 +196,8 @@ class Recovery:
         if operation == log.ENQUEUE:
             if message is None:
                 raise ValueError("an entry enqueues no message")
-            if applies:
+            # A repair that has lost a lane's row knows its positions, but not its index.
+            if applies and position >= lane.next_position:
                 lane.next_position = position
                 lane.push(message, read_i64_be(batch, at), True, read_i32_be(batch, at + 8))
             return at + 12
