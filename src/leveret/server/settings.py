@@ -42,7 +42,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     )
 
     def data_path(self) -> Path:
-        return Path(self.data_dir).expanduser()
+        try:
+            return Path(self.data_dir).expanduser()
+        except RuntimeError:
+            raise SettingError(f"cannot find the home directory in {self.data_dir!r}") from None
 
     def storage_limits(self) -> StorageLimits:
         return StorageLimits(
@@ -80,7 +83,9 @@ def load_settings(
             problem = str(error).partition(" - at ")[0]
             raise SettingError(f"{origin} cannot be {value!r}: {problem}") from None
     values = {name: value for name, (value, _) in given.items()}
-    return msgspec.convert(values, Settings, strict=False)
+    settings = msgspec.convert(values, Settings, strict=False)
+    settings.data_path()  # Fails now rather than at its first use.
+    return settings
 
 
 def _read_file(path: Path) -> dict[str, object]:
