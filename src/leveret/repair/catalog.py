@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from leveret.repair.directory import Directory
 from leveret.repair.pages import readable_rows
 from leveret.repair.report import Report, counted
-from leveret.storage.catalog import _DIGEST_KEY, Catalog, _checksum
+from leveret.storage.catalog import DIGEST_KEY, Catalog, row_checksum
 from leveret.storage.disk import LocalDisk
 from leveret.storage.errors import DamageError
 from leveret.storage.layout import BODIES, CATALOG, JOURNAL, SEGMENTS
@@ -75,11 +75,11 @@ def _salvage(copy: Path, blank: Path, damage: DamageError, report: Report) -> Ro
     spoiled: set[str] = set()
     for raw_key, value, checksum in readable_rows(copy, blank):
         key = raw_key.decode(errors="replace") if isinstance(raw_key, bytes) else ""
-        if isinstance(value, bytes) and _checksum(key, value) == checksum:
+        if isinstance(value, bytes) and row_checksum(key, value) == checksum:
             values[key] = value
         else:
             spoiled.add(key)
-    digest = values.pop(_DIGEST_KEY, None)
+    digest = values.pop(DIGEST_KEY, None)
     finding = report.add(damage)
     if digest is None:
         finding.effects.append(f"{counted(len(values), 'row')} can be read, of an unknown number")

@@ -15,12 +15,12 @@ from leveret.storage.layout import CATALOG, FORMAT_VERSION
 
 Changes = dict[str, bytes | None]  # None deletes the key.
 
-_DIGEST_KEY: Final = "digest"
+DIGEST_KEY: Final = "digest"
 # Each statement gives up the GIL, and a busy loop is slow to hand it back.
 _ROWS_PER_STATEMENT: Final = 300
 
 
-def _checksum(key: str, value: bytes) -> int:
+def row_checksum(key: str, value: bytes) -> int:
     return zlib.crc32(value, zlib.crc32(key.encode()))
 
 
@@ -58,7 +58,7 @@ class Catalog:
             database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
             self._delete([key for key, value in changes.items() if value is None])
             self._put([(key, value) for key, value in changes.items() if value is not None])
-            self._put([(_DIGEST_KEY, self._digest())])
+            self._put([(DIGEST_KEY, self._digest())])
             database.execute("COMMIT")
         except sqlite3.Error as error:
             database.rollback()
@@ -83,16 +83,16 @@ class Catalog:
         rows: dict[str, bytes] = {}
         for key, value, checksum in self._database.execute("SELECT * FROM catalog"):
             typed = isinstance(key, str) and isinstance(value, bytes)
-            if not typed or _checksum(key, value) != checksum:
+            if not typed or row_checksum(key, value) != checksum:
                 raise DamageError(CATALOG, 0, f"the row {key!r} fails its checksum")
             rows[key] = value
-        if rows.pop(_DIGEST_KEY, None) != self._digest():
+        if rows.pop(DIGEST_KEY, None) != self._digest():
             raise DamageError(CATALOG, 0, "rows are missing")
         return rows
 
     def _digest(self) -> bytes:
         query = "SELECT count(*), sum(checksum) FROM catalog WHERE key != ?"
-        count, total = self._database.execute(query, [_DIGEST_KEY]).fetchone()
+        count, total = self._database.execute(query, [DIGEST_KEY]).fetchone()
         return f"{count} {total}".encode()
 
     def _delete(self, keys: list[str]) -> None:
@@ -105,5 +105,7 @@ class Catalog:
         for start in range(0, len(pairs), _ROWS_PER_STATEMENT):
             some = pairs[start : start + _ROWS_PER_STATEMENT]
             places = ",".join(["(?,?,?)"] * len(some))
-            values = chain.from_iterable((key, value, _checksum(key, value)) for key, value in some)
+            values = chain.from_iterable(
+                (key, value, row_checksum(key, value)) for key, value in some
+            )
             self._database.execute(f"REPLACE INTO catalog VALUES {places}", list(values))
