@@ -1,5 +1,6 @@
 """The last line behind the broker's budgets: blocks publishers while the process is too large."""
 
+import ctypes
 import logging
 from pathlib import Path
 
@@ -22,6 +23,13 @@ def _default_limit() -> int:
     return int(available * _DEFAULT_SHARE)
 
 
+def _return_freed_memory() -> None:
+    """glibc keeps all that lies below its highest block in use, so the alarm might never end."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
+
+
 class MemoryAlarm:
     def __init__(self, scheduler: Scheduler, gate: Gate, limit_bytes: int) -> None:
         self._scheduler = scheduler
@@ -35,6 +43,9 @@ class MemoryAlarm:
         self._timer.set(self._scheduler.now_ms + _CHECK_MS)
         try:
             used = self._process.memory_info().rss
+            if used > self._limit_bytes:
+                _return_freed_memory()
+                used = self._process.memory_info().rss
         except OSError:  # No file descriptor to spare just now.
             return
         if (used > self._limit_bytes) != self._raised:
