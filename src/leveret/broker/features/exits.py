@@ -58,6 +58,7 @@ class Exits:
 
     def add(self, entry: Entry, reason: str) -> None:
         entry.lane.lighten(entry)
+        entry.lane.touch()  # A clean stop may come first, and must remember that it was delivered.
         self._entries.append(entry)
         self._reasons.append(reason)
         self._queue.mark_changed()
@@ -89,7 +90,7 @@ class Exits:
                 break
             self._at += 1
             self.move(entry, message, self._reasons[self._at - 1])
-            work += _WORK_PER_MOVE + (len(message.body) >> 10)
+            work += self._work_of(message)
         if 2 * self._at >= len(self._entries):
             del self._entries[: self._at], self._reasons[: self._at]
             self._at = 0
@@ -98,6 +99,10 @@ class Exits:
     def stop(self) -> None:
         self._retry.retire()
         self._awaited.forget(self._queue.mark_changed)
+
+    def _work_of(self, moved: Message) -> i64:
+        size = len(moved.body) + 64 * len(moved.properties)
+        return _WORK_PER_MOVE + (size >> 10) + self._queue.vhost.router.take_work()
 
     def _may_proceed(self) -> bool:
         gate = self._broker.gate
@@ -197,8 +202,8 @@ class Exits:
                 break
             letter = entry.message.amended(entry.message.address, entry.message.properties)
             letter.scan()
-            work += _WORK_PER_MOVE + (len(letter.body) >> 10)
             obstacle = self._forward(letter)
+            work += self._work_of(letter)
             if obstacle is not None and not self._queue.options.retries_dead_letters:
                 self._give_up(letter, obstacle)
             elif obstacle == NO_ROUTE and rotations and self._has_varied_keys():
