@@ -93,9 +93,12 @@ def test_a_memory_alarm_ends_as_consumers_catch_up(start):
     broker.stop()
     broker = start(memory_alarm_bytes=idle_bytes + 40 * MIB, message_memory_bytes=1024 * MIB)
     publisher = Publisher(broker)
-    publisher.channel.queue_declare("q")
+    for queue in ("q", "kept"):
+        publisher.channel.queue_declare(queue)
     bodies = padded(600, 100 * KIB)
-    publisher.send("q", bodies)
+    for start_at in range(0, len(bodies), 50):
+        publisher.send("q", bodies[start_at : start_at + 50])
+        publisher.send("kept", padded(1, 100 * KIB))  # The heap cannot shrink past these.
     publisher.wait_for_alarm(LOW_ON_MEMORY)
 
     inbox = Inbox(broker.channel(), "q", auto_ack=True)

@@ -63,7 +63,11 @@ class Replay:
         """`length` is known if a later file vouches for it."""
         while True:
             for batch in reader.payloads():
-                self._recovery.replay(batch)
+                try:
+                    self._recovery.replay(batch)
+                except (IndexError, OverflowError, ValueError) as error:
+                    problem = f"a batch passes its checksum, but makes no sense ({error})"
+                    self._lose(DamageError(name, reader.at, problem))
             if reader.at == length or (length is None and _is_unsynced_tail(reader)):
                 return
             resume = reader.next_batch(reader.at)
