@@ -1,0 +1,63 @@
+"""Declares, binds, purges and deletes.
+
+Each change waits until the broker has caught up with all clients, so that the oracle knows which
+messages it comes before. It does not wait for the disk, nor for the answer to an earlier change.
+"""
+
+from pika import spec
+
+from tests.simulation.queues import KINDS, PARKED
+from tests.simulation.topology import is_stored
+
+
+def _request_to_add(what, name, queue=None):
+    if what == "queue":
+        return KINDS[name].declaration()
+    if what == "exchange":
+        return spec.Exchange.Declare(exchange=name, type="fanout", durable=True)
+    return spec.Queue.Bind(queue=queue, exchange=name)
+
+
+def _request_to_remove(what, name, queue=None):
+    if what == "queue":
+        return spec.Queue.Delete(queue=name)
+    if what == "exchange":
+        return spec.Exchange.Delete(exchange=name)
+    return spec.Queue.Unbind(queue=queue, exchange=name)
+
+
+class Admin:
+    def __init__(self, node, oracle):
+        self._node = node
+        self._oracle = oracle
+        self._client = node.connect()
+
+    def add(self, *definition):
+        channel = self._ready_channel()
+        moment = self._oracle.topology.add(definition)
+        self._ask(channel, _request_to_add(*definition), moment, is_stored(definition))
+
+    def remove(self, *definition):
+        channel = self._ready_channel()
+        moment = self._oracle.topology.remove(definition)
+        if definition[0] == "queue":
+            self._oracle.empty(definition[1], moment, deleted=True)
+        self._ask(channel, _request_to_remove(*definition), moment, is_stored(definition))
+
+    def purge(self, queue):
+        channel = self._ready_channel()
+        if queue != PARKED or PARKED in self._node.vhost.queues:
+            moment = self._oracle.history.now()
+            self._oracle.empty(queue, moment, deleted=False)
+            self._ask(channel, spec.Queue.Purge(queue=queue), moment, KINDS[queue].durable)
+
+    def _ready_channel(self):
+        idle = [channel for channel in self._client.channels.values() if channel.is_answered()]
+        channel = idle[0] if idle else self._client.open_channel()
+        self._node.catch_up()
+        self._oracle.history.note_all_heard()
+        return channel
+
+    def _ask(self, channel, request, moment, stored):
+        channel.call(request, lambda _: stored and self._oracle.history.promise(moment))
+        self._client.transmit()

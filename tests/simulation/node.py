@@ -1,0 +1,77 @@
+"""One life of a broker: from recovery to a stop or a crash."""
+
+from random import Random
+
+from leveret.broker.broker import Broker
+from leveret.broker.limits import BrokerLimits
+from leveret.storage.errors import DamageError
+from leveret.storage.store import Store
+from tests.simulation.client import Client
+from tests.simulation.errors import BrokenPromiseError
+from tests.simulation.host import SimulatedHost
+
+_GOODBYE_MS = 1000
+
+
+class Node:
+    def __init__(self, clock, disk, limits, random, thread_delay_ms=lambda: 0.05):
+        self.disk = disk
+        self.host = SimulatedHost(clock, thread_delay_ms)
+        self.clients = []
+        ids = Random(random.getrandbits(64))
+        disk.recovering = True
+        try:
+            self.store = Store(self.host.scheduler, disk, limits, ids)
+            self.broker = Broker(self.host.scheduler, self.store, BrokerLimits(), ids)
+            self.broker.start()
+        except DamageError as damage:
+            raise BrokenPromiseError(f"a crash was taken for damage: {damage}") from damage
+        finally:
+            disk.recovering = False
+        self.vhost = self.broker.vhosts["/"]
+
+    def connect(self):
+        self.clients.append(Client(self.host, self.broker))
+        return self.clients[-1]
+
+    def disconnect(self, client):
+        self.clients.remove(client)
+        client.drop()
+
+    def transmit(self):
+        for client in self.clients:
+            client.transmit()
+
+    def has_heard_all(self):
+        return all(client.is_heard() for client in self.clients)
+
+    def run_until(self, done, awaited):
+        def transmit_and_look():
+            self.transmit()
+            return done()
+
+        self.host.run_until(transmit_and_look, awaited)
+
+    def catch_up(self):
+        """Until broker and clients agree on what has happened. The disk may still be busy."""
+        self.run_until(self.is_caught_up, "the broker to read and write its sockets")
+
+    def is_caught_up(self):
+        return (
+            not self.host.turns_requested
+            and self.has_heard_all()
+            and all(client.connection.output.wants_deliveries() for client in self.clients)
+        )
+
+    def stop(self):
+        """In the same steps as the server."""
+        self.broker.begin_stopping()
+        self.transmit()
+        committed = self.store.journal.committed()
+        self.host.run_for(_GOODBYE_MS, lambda: committed.done)
+        for client in self.clients:
+            client.shut_down()
+        self.host.run_for(_GOODBYE_MS, lambda: all(client.is_lost for client in self.clients))
+        stopped = self.broker.stop()
+        self.host.run_until(lambda: stopped.done, "the broker to stop")
+        self.store.close()

@@ -1,0 +1,71 @@
+"""Counts the paths of storage that a run reaches, so that a test can tell it reaches them all."""
+
+from leveret.storage.layout import BODIES, CATALOG, JOURNAL, SEGMENTS
+
+PATHS = (
+    "spill",
+    "read-ahead",
+    "checkpoint",
+    "journal rotation",
+    "compaction",
+    "timetable",
+    "body file written",
+    "body file read",
+    "journal tail cut",
+    "held dead letter",
+    "parked letter",
+    "publishers blocked",
+    "crash in recovery",
+    "crash in a checkpoint",
+    "crash in a clean stop",
+    "clean stop",
+    "power cut",
+    "kill",
+)
+
+
+class PathWatcher:
+    def __init__(self, reached, limits):
+        self._reached = reached
+        self._extent_bytes_max = 2 * limits.block_bytes + limits.inline_body_bytes_max
+        self._file_ids = {}
+        self.node = None
+
+    def see_operation(self, operation, name, extent):
+        folder = name.partition("/")[0]
+        if self.node is None:
+            self._count("journal tail cut", (operation, folder) == ("truncate", JOURNAL))
+        elif operation == "write":
+            is_checkpointing = not self.node.store.checkpoints.running.done
+            is_spill = folder == SEGMENTS and not is_checkpointing and self._is_over_budget()
+            self._count("spill", is_spill)
+            self._count("checkpoint", name == CATALOG)
+            self._count("body file written", folder == BODIES)
+        elif operation == "create":
+            self._count("journal rotation", folder == JOURNAL)
+        elif operation == "read":
+            offset, length = extent  # Timetables and compaction read from the start.
+            is_long = offset and length > self._extent_bytes_max
+            self._count("read-ahead", folder == SEGMENTS and is_long)
+            self._count("body file read", folder == BODIES)
+
+    def look(self):
+        node = self.node
+        for shelf in node.store.shelves:
+            for segment in shelf.segments:
+                self._count("timetable", segment.timetable and not segment.timetable.building)
+                file_id = self._file_ids.get(segment, segment.file_id)
+                self._count("compaction", file_id != segment.file_id)
+                self._file_ids[segment] = segment.file_id
+        queues = node.vhost.queues.values()
+        self._count("held dead letter", any(queue.outbox_ready() for queue in queues))
+        self._count("parked letter", node.vhost.parking.parked)
+        self._count("publishers blocked", node.store.space.low)
+
+    def _is_over_budget(self):
+        store = self.node.store
+        return store.memory.used > store.limits.message_memory_bytes
+
+    def _count(self, path, reached):
+        if reached:
+            self._reached[path] += 1

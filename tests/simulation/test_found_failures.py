@@ -1,0 +1,61 @@
+"""Failures that were once real, each staged so that it does not depend on a lucky seed."""
+
+from contextlib import suppress
+
+import pytest
+from pika import spec
+
+from tests.simulation.errors import Crash
+from tests.simulation.scene import Scene
+
+POWER_CUTS = range(8)  # Each seed loses a different part of what is unsynced.
+
+
+@pytest.mark.parametrize("operations", range(14))
+def test_a_kill_in_the_first_start_leaves_nothing_unsynced_for_good(operations):
+    for seed in POWER_CUTS:
+        scene = Scene(seed)
+        scene.disk.crash_after(operations)
+        with suppress(Crash):
+            scene.start()
+        scene.disk.end_process()
+        scene.start("plain").publish("plain", b"kept")
+        assert [each.body for each in scene.survivors_of_power_cut()] == [b"kept"]
+
+
+@pytest.mark.parametrize("seed", POWER_CUTS)
+def test_a_checkpoint_that_a_kill_left_unsynced_is_not_rolled_back_later(seed):
+    scene = Scene(seed).start("plain")
+    scene.publish("plain", b"kept")
+    scene.disk.crash_after(0, ("sync", "catalog"))
+    with pytest.raises(Crash):
+        scene.checkpoint()
+    scene.disk.end_process()
+    scene.start()
+    assert [each.body for each in scene.survivors_of_power_cut()] == [b"kept"]
+
+
+def test_a_get_that_waits_for_the_disk_leaves_the_loop_idle():
+    scene = Scene().start("rejecting", "dead")
+    scene.publish("rejecting")
+    scene.call(spec.Basic.Get(queue="rejecting"))
+    scene.channel.cast(spec.Basic.Reject(1, requeue=False))
+    scene.publish("rejecting")
+    scene.checkpoint()
+    scene.disk.lacks_descriptors = True
+    turns_before = scene.node.host.turns
+    scene.channel.call(spec.Basic.Get(queue="rejecting"))
+    scene.wait(100)
+    assert not scene.channel.is_answered()
+    assert scene.node.host.turns - turns_before < 20
+
+
+def test_a_rejection_that_a_clean_stop_cuts_short_comes_back_flagged():
+    scene = Scene().start("rejecting", "dead")
+    scene.publish("rejecting")
+    scene.checkpoint()
+    scene.call(spec.Basic.Get(queue="rejecting"))
+    scene.channel.cast(spec.Basic.Reject(1, requeue=False))
+    scene.node.stop()
+    (survivor,) = scene.survivors_of_power_cut()
+    assert survivor.queue == "dead" or survivor.redelivered
