@@ -262,11 +262,11 @@ class Channel:
         session, mandatory = self.session, self._flags & _MANDATORY != 0
         if session.transaction is not None:
             session.transaction.add_publish(message, mandatory)
-            self.connection.work += 1
+            self.connection.work += 1 + self.vhost.router.take_work()
             return
         session.publisher.publish(message, mandatory)
         receipt = session.publisher.receipt
-        self.connection.work += 1 + receipt.copies
+        self.connection.work += 1 + receipt.copies + self.vhost.router.take_work()
         if self.confirms is not None:
             self.confirms.add(receipt)
         if receipt.pause is not None:

@@ -43,7 +43,7 @@ _CLOSED: Final = 3
 
 _HANDSHAKE_MS: Final = 10_000
 _CLOSE_MS: Final = 3000
-_WORK_PER_TURN: Final = 12_288  # One unit is about the cost of routing or queueing a message.
+_WORK_PER_TURN: Final = 8192  # One unit is about the cost of routing or queueing a message.
 _WORK_PER_CONTROL_FRAME: Final = 32
 _HELD_BYTES_MAX: Final = 256 << 10
 _HELD_FRAME_OVERHEAD: Final = 48

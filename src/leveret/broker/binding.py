@@ -63,5 +63,9 @@ class Matcher(ABC):
     def remove(self, binding: Binding) -> None: ...
 
     @abstractmethod
-    def match(self, key: str, message: Message, found: list[Destination]) -> None:
-        """Add the destination of every matching binding. Repeats do no harm."""
+    def match(self, key: str, message: Message, found: list[Destination]) -> i64:
+        """Add the destination of every matching binding; repeats do no harm.
+
+        Returns how many steps that took beyond what it found, so that one client's costly routing
+        can be made to give way to others.
+        """

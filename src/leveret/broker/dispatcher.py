@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from leveret.broker.queue import Queue
 
 # One unit of work is about the cost of delivering a small message.
-_WORK_PER_RUN: Final = 16_384
-_WORK_PER_QUEUE: Final = 8192
+_WORK_PER_RUN: Final = 8192
+_WORK_PER_QUEUE: Final = 4096
 
 
 @final

@@ -77,7 +77,11 @@ class Ledger:
         length: i64 = len(self.entries)
         while self.start < length and self.entries[self.start] is None:
             self.start += 1
-        if length - self.count > self.count + _HOLES_ALLOWED or (not self.count and length):
+        if self.start and 2 * self.start >= length:
+            self.tags = self.tags[self.start :]
+            del self.entries[: self.start], self.owners[: self.start]
+            self.start = 0
+        elif length - self.start > 4 * self.count + _HOLES_ALLOWED:
             self._rebuild([])
 
     def restore(self, claims: list[Claim]) -> None:

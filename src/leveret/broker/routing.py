@@ -24,6 +24,13 @@ class Router:
         self.version: i64 = 0  # Rises whenever a remembered route may have become wrong.
         # Whether the last route holds for every message with that exchange and key.
         self.repeatable = False
+        self._steps: i64 = 0
+
+    def take_work(self) -> i64:
+        """What routing has cost since the last call, in units of about one enqueue."""
+        work = self._steps >> 2
+        self._steps &= 3
+        return work
 
     def route(self, start: Exchange, message: Message) -> list[Queue]:
         """Each queue once, however many paths lead to it."""
@@ -54,10 +61,11 @@ class Router:
                     found.append(queue)
         elif exchange.matcher.reads_headers():
             self.repeatable = False
-            exchange.matcher.match(keys[0], message, found)
+            self._steps += exchange.matcher.match(keys[0], message, found)
         else:
             for key in keys:
-                exchange.matcher.match(key, message, found)
+                self._steps += exchange.matcher.match(key, message, found)
+        self._steps += len(found) + len(keys)
         if not found and exchange.alternate is not None:
             alternate = self._vhost.exchanges.get(exchange.alternate)
             if alternate is not None:

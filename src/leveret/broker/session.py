@@ -177,6 +177,7 @@ class Session:
         for tag in reversed(list(self.subscriptions)):
             self.cancel(tag)
         if self.transaction is not None:
+            yield self.transaction.applying
             self.transaction.rollback()
         if self._settling is not None:
             yield self._settling

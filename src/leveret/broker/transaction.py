@@ -1,7 +1,8 @@
 """Publishes and settlements that happen together, or not at all.
 
-A commit first makes sure that nothing can fail or wait. Then it does everything within one call,
-and so within one journal batch, whatever the number of queues.
+A commit first makes sure that nothing can fail or wait. Then it does everything within one
+journal batch, whatever the number of queues. A large one takes several turns, and holds the batch
+open for that long.
 """
 
 from __future__ import annotations
@@ -19,12 +20,15 @@ from leveret.broker.subscription import REJECT, REQUEUE
 from leveret.message.headers import REJECTED
 from leveret.message.message import Message
 from leveret.runtime.pending import NotYetError, Pending
+from leveret.runtime.scheduler import Procedure
 from leveret.storage.entry import Entry
 
 if TYPE_CHECKING:
     from leveret.broker.session import Session
 
 _OPERATIONS_PER_MOVE: Final = 16  # Dead-lettering costs about this many publishes.
+_OPERATIONS_PER_TURN: Final = 4096
+_BYTES_PER_TURN: Final = 2 << 20
 
 
 @final
@@ -44,6 +48,7 @@ class Transaction:
         self._claims: list[Claim] = []
         self.operations: i64 = 0
         self._bytes: i64 = 0
+        self.applying = Pending(True)
 
     def add_publish(self, message: Message, mandatory: bool) -> None:
         """It is routed now, as in RabbitMQ."""
@@ -61,37 +66,72 @@ class Transaction:
             self._reserve(_OPERATIONS_PER_MOVE, min(i64(claim.entry.size), inline_max))
         self._claims.append(claim)
 
-    def commit(self) -> Pending | None:
-        """Returns what the answer must wait for."""
+    def commit(self) -> Pending:
+        """Done when all of it is durable."""
+        journal = self._broker.store.journal
+        is_large = self.operations > _OPERATIONS_PER_TURN or self._bytes > _BYTES_PER_TURN
+        if is_large and journal.held_open is not None:
+            raise NotYetError(journal.held_open)
         self._require_moving_messages()
         self._require_room()
+        committed = Pending()
+        self.applying = self._broker.scheduler.spawn(self._apply(is_large, committed))
+        return committed
+
+    def _apply(self, is_large: bool, committed: Pending) -> Procedure:
         journal = self._broker.store.journal
         offset_before = journal.end_offset()
+        if is_large:
+            journal.hold_open()
+        moved = [claim.entry.message for claim in self._claims]  # They may be shed meanwhile.
         receipt = Receipt()
-        for publish in self._publishes:
-            for queue in publish.queues:
-                if queue.deleted:
-                    queue.discards().count(QUEUE_DELETED)
-                else:
-                    queue.enqueue(publish.message, receipt)
-            if not publish.queues:
-                self._session.publisher.turn_back(publish.message, publish.mandatory)
-        for claim in self._claims:
-            reason, entry = _exit_of(claim), claim.entry
-            if reason is None:
-                claim.owner.conclude(entry, claim.outcome)
+        work: i64 = 0
+        for number in range(len(self._publishes) + len(self._claims)):
+            if number < len(self._publishes):
+                work += self._publish(self._publishes[number], receipt)
             else:
-                assert entry.message is not None
-                claim.owner.queue.move_now(entry, entry.message, reason)
-                claim.owner.return_credit()
+                index = number - len(self._publishes)
+                work += self._settle(self._claims[index], moved[index])
+            if is_large and work >= _OPERATIONS_PER_TURN:
+                work = 0
+                yield None
         self._session.release_waiting()
         self._clear()
-        return journal.committed() if journal.end_offset() != offset_before else None
+        changed = journal.end_offset() != offset_before
+        if is_large:
+            journal.let_close()
+        (journal.committed() if changed else Pending(True)).then(committed.resolve)
+
+    def _publish(self, publish: _Publish, receipt: Receipt) -> i64:
+        message = publish.message
+        for queue in publish.queues:
+            if queue.deleted:
+                queue.discards().count(QUEUE_DELETED)
+            else:
+                queue.enqueue(message, receipt)
+        if not publish.queues:
+            self._session.publisher.turn_back(message, publish.mandatory)
+        if message.file is not None:
+            self._broker.store.bodies.release(message.file)
+        return i64(len(publish.queues)) + (message.weight() >> 9)
+
+    def _settle(self, claim: Claim, message: Message | None) -> i64:
+        reason = _exit_of(claim)
+        if reason is None:
+            claim.owner.conclude(claim.entry, claim.outcome)
+            return 1
+        assert message is not None
+        claim.owner.queue.move_now(claim.entry, message, reason)
+        claim.owner.return_credit()
+        return _OPERATIONS_PER_MOVE + (message.weight() >> 9)
 
     def rollback(self) -> None:
         """The settled tags are outstanding again. Nothing is requeued."""
         for claim in self._claims:
             claim.entry.lane.lighten(claim.entry)
+        for publish in self._publishes:
+            if publish.message.file is not None:
+                self._broker.store.bodies.release(publish.message.file)
         self._session.ledger.restore(self._claims)
         self._clear()
 
@@ -119,9 +159,6 @@ class Transaction:
         budget.used += size
 
     def _clear(self) -> None:
-        for publish in self._publishes:
-            if publish.message.file is not None:
-                self._broker.store.bodies.release(publish.message.file)
         self._session.client.transaction_bytes -= self._bytes
         self._broker.transactions.used -= self._bytes
         self._publishes, self._claims = [], []

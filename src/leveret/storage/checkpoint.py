@@ -41,7 +41,7 @@ from leveret.storage.space import RETRY_MS, sync_file, sync_folder
 if TYPE_CHECKING:
     from leveret.storage.store import Store
 
-_WEIGHT_PER_STEP: Final = 4 << 20
+_WEIGHT_PER_STEP: Final = 2 << 20
 _ROWS_PER_STEP: Final = 32
 _SYNC_THREADS: Final = 4
 
@@ -82,6 +82,8 @@ class Checkpoints:
     def _run(self, last: bool) -> Procedure:
         store = self._store
         yield None  # A batch must not be sealed in the middle of whatever asked for this.
+        while store.journal.held_open is not None:
+            yield store.journal.held_open
         start = store.journal.start_file()
         store.log.freeze()
         changes, self._definitions = self._definitions, {}
@@ -100,9 +102,9 @@ class Checkpoints:
     def _take_rows(self, lanes: list[Lane], changes: Changes, unsynced: list[str]) -> Procedure:
         work: i64 = 0
         for lane in lanes:
-            weight_max: i64 = 0
+            weight_max: i64 = _WEIGHT_PER_STEP
             while lane.has_unstored_durable():
-                weight_max += _WEIGHT_PER_STEP  # Growing, to overtake the lane's publishers.
+                weight_max += _WEIGHT_PER_STEP >> 4  # Growing, to overtake the lane's publishers.
                 work += min(lane.weight, weight_max)
                 if not lane.store(weight_max):
                     yield self._store.scheduler.sleep(RETRY_MS)

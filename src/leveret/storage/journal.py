@@ -24,7 +24,7 @@ from leveret.storage.layout import BODIES, JOURNAL, file_name
 from leveret.storage.space import RETRY_MS, Space, must_sync, sync_file, sync_folder
 
 _PART_BYTES: Final = 1 << 20
-_WRITE_BYTES_PER_TURN: Final = 4 << 20
+_WRITE_BYTES_PER_TURN: Final = 2 << 20
 _UNAWAITED_SYNC_MS: Final = 100
 
 # Handing a sync to a thread costs more than a small sync on a fast disk. So syncs are made on the
@@ -62,6 +62,7 @@ class Journal:
         self._parts_bytes: i64 = 0
         self._bodies: list[str] = []
         self._commit: Pending | None = None
+        self.held_open: Pending | None = None
 
         self.sealed_offset: i64 = 0
         self._written_offset: i64 = 0
@@ -120,6 +121,18 @@ class Journal:
         """Like `committed`, for a caller that can wait for the next routine sync."""
         return self._latest
 
+    def hold_open(self) -> None:
+        """Keep one batch open over several turns, for a change too large to make in one."""
+        assert self.held_open is None
+        self.held_open = Pending()
+
+    def let_close(self) -> None:
+        held_open, self.held_open = self.held_open, None
+        assert held_open is not None
+        self._seal()
+        self._write_task.schedule()
+        held_open.resolve()
+
     def start_file(self) -> i64:
         """Put later entries in a new file, and return its offset."""
         self._seal()
@@ -160,7 +173,8 @@ class Journal:
             # Many small batches would pile up behind the wait. Let the open one grow instead.
             self._progressed()
             return
-        self._seal()
+        if self.held_open is None:
+            self._seal()
         stop_at = self._written_offset + _WRITE_BYTES_PER_TURN
         while self._unwritten and not self._write_waits:
             if self._written_offset >= stop_at:

@@ -177,7 +177,6 @@ class Lane:
         """Take ready entries that are overdue, wherever they stand. Returns the next deadline."""
         taken_from: i64 = len(due)
         if self._deadline_ms < now_ms:
-            self._prune()
             self._front = [old for old in self._front[self._front_at :] if old.state == READY]
             self._front_at = 0
             self._deadline_ms = min(
@@ -243,36 +242,42 @@ class Lane:
 
     def store(self, weight_max: i64) -> bool:
         """Move the oldest entries that are in no segment to one. False if the disk is full."""
-        self._prune()
         fresh = self._fresh
+        untaken_from = self.next_position
+        if self._fresh_at < len(fresh):
+            untaken_from = fresh[self._fresh_at].position
+        chosen: list[Entry] = []
         count: i64 = 0
         while count < len(fresh) and weight_max > 0:
-            weight_max -= i64(fresh[count].weight)
+            if fresh[count].state != SETTLED:
+                chosen.append(fresh[count])
+                weight_max -= i64(fresh[count].weight)
             count += 1
-        chosen = fresh[:count]
         stored: i64 = 0
-        while stored < count:
+        while stored < len(chosen):
             stop = self.open_shelf().append(chosen, stored)
             if stop == stored:
+                count = index_of(fresh, chosen[stored].position, 0)
                 break
             self._stored_until = chosen[stop - 1].position + 1
             for index in range(stored, stop):
                 entry = chosen[index]
                 if entry.state == TAKEN:
                     self._release(entry)
-                elif index >= self._fresh_at:
+                elif entry.position >= untaken_from:
                     self._rest(entry)
             stored = stop
-        self._fresh = fresh[stored:]
-        self._fresh_at = max(self._fresh_at - stored, i64(0))
+        del fresh[:count]
+        self._fresh_at = max(self._fresh_at - count, i64(0))
         self._clear_if_weightless()
-        return stored == count
+        return stored == len(chosen)
 
     def shed(self, weight_max: i64) -> bool:
         """Give back memory, from the far end first. False if the disk is full."""
+        goal = self.weight - weight_max
         written = self.store(weight_max)
-        if written and self._fresh:
-            return True
+        if self.weight <= goal:
+            return written
         front = self._front[self._front_at :]
         self._front, self._front_at = [], 0
         for entry in front:
@@ -371,12 +376,19 @@ class Lane:
             self._front, self._front_at = self._front[self._front_at :], 0
 
     def _prune(self) -> None:
-        kept = [entry for entry in self._fresh[: self._fresh_at] if entry.state != SETTLED]
-        untaken = [entry for entry in self._fresh[self._fresh_at :] if entry.state != SETTLED]
-        self._fresh_at = len(kept)
-        kept.extend(untaken)
-        self._fresh = kept
-        self._prune_at = 2 * len(kept) + _PRUNE_AT_MIN
+        fresh = self._fresh
+        kept: i64 = 0
+        kept_taken: i64 = 0
+        for index in range(i64(len(fresh))):
+            if fresh[index].state != SETTLED:
+                if kept != index:
+                    fresh[kept] = fresh[index]
+                kept += 1
+                if index < self._fresh_at:
+                    kept_taken = kept
+        del fresh[kept:]
+        self._fresh_at = kept_taken
+        self._prune_at = 2 * kept + _PRUNE_AT_MIN
 
 
 def _gather_due(

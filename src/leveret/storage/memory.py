@@ -13,8 +13,8 @@ from leveret.storage.space import RETRY_MS
 if TYPE_CHECKING:
     from leveret.storage.lane import Lane
 
-_WEIGHT_PER_STEP: Final = 4 << 20
-_LANES_PER_STEP: Final = 64
+_WEIGHT_PER_STEP: Final = 2 << 20
+_LANES_PER_STEP: Final = 24
 
 
 def _weight_of(lane: Lane) -> int:
@@ -28,6 +28,7 @@ class Memory:
     def __init__(self, scheduler: Scheduler, budget: i64, relieved: Callable[[], None]) -> None:
         self._scheduler = scheduler
         self._budget = budget
+        self._target = budget - budget // 4
         self.ceiling = budget + budget // 4  # Publishers wait here for the spilling to catch up.
         self._relieved = relieved
         self.used: i64 = 0
@@ -52,33 +53,32 @@ class Memory:
             pass
 
     def _relieve(self) -> None:
-        before = self.used
         if not self._step():
             self._retry.set_by(self._scheduler.now_ms + RETRY_MS)
-        elif self.used < before and self.used > self._target():
+        elif self.used > self._target:
             self._task.schedule()
         self._relieved()
 
-    def _target(self) -> i64:
-        return self._budget - self._budget // 4
-
     def _step(self) -> bool:
-        """False if the disk is full."""
+        """False if it could free nothing, or the disk is full."""
+        while self._heaviest_last and not self._heaviest_last[-1].weight:
+            self._heaviest_last.pop()
         if not self._heaviest_last:
             self._rank()
-        written = True
-        goal = max(self._target(), self.used - _WEIGHT_PER_STEP)
+        before, written = self.used, True
+        goal = max(self._target, self.used - _WEIGHT_PER_STEP)
         for _ in range(_LANES_PER_STEP):
             if self.used <= goal or not self._heaviest_last:
                 break
             lane = self._heaviest_last[-1]
-            if lane.weight and not lane.shed(self.used - goal + (self._budget >> 6)):
+            if lane.weight and not lane.shed(self.used - goal):
                 written = False
-            if not lane.weight or not written or self.used > goal:
+            if self.used > goal:
                 self._heaviest_last.pop()
-        if self.used <= self._target():
+        if self.used <= self._target:
             self._heaviest_last = []
-        return written
+            return True
+        return written and self.used < before
 
     def _rank(self) -> None:
         for lane in self._lanes:

@@ -1,5 +1,7 @@
 from typing import final
 
+from mypy_extensions import i64
+
 from leveret.broker.binding import Binding, Destination, Matcher
 from leveret.message.message import Message
 
@@ -18,8 +20,9 @@ class DirectMatcher(Matcher):
         if not bindings:
             del self._by_key[binding.key]
 
-    def match(self, key: str, message: Message, found: list[Destination]) -> None:
+    def match(self, key: str, message: Message, found: list[Destination]) -> i64:
         bindings = self._by_key.get(key)
         if bindings is not None:
             for binding in bindings:
                 found.append(binding.destination)
+        return 1

@@ -2,6 +2,8 @@
 
 from typing import Final, final
 
+from mypy_extensions import i64
+
 from leveret.broker.binding import Binding, Destination, Matcher
 from leveret.broker.errors import precondition_failed
 from leveret.message.message import Message
@@ -73,18 +75,21 @@ class HeadersMatcher(Matcher):
             if not self._index[condition]:
                 del self._index[condition]
 
-    def match(self, key: str, message: Message, found: list[Destination]) -> None:
+    def match(self, key: str, message: Message, found: list[Destination]) -> i64:
         for rule in self._unconditional:
             found.append(rule.destination)
         met: dict[_Condition, None] = {}
         for name, value in Properties(message.properties).headers().items():
             met[(name, comparable(value))] = met[(name, _PRESENT)] = None
+        steps: i64 = 8 * len(met)
         for condition in met:
             rules = self._index.get(condition)
             if rules is not None:
+                steps += 4 * len(rules)
                 for rule in rules:
                     if not rule.needs_all or all(wanted in met for wanted in rule.conditions):
                         found.append(rule.destination)
+        return steps
 
     def _rules_filed_under(self, condition: _Condition) -> int:
         return len(self._index.get(condition, ()))

@@ -59,11 +59,13 @@ class TopicMatcher(Matcher):
             del node.children[words.pop()]
             node.relink()
 
-    def match(self, key: str, message: Message, found: list[Destination]) -> None:
+    def match(self, key: str, message: Message, found: list[Destination]) -> i64:
         reached: list[_Node] = []
         self._step += 1
         self._enter(self._root, reached)
+        steps: i64 = 0
         for word in _words(key):
+            steps += 1 + len(reached)
             before, reached = reached, []
             self._step += 1
             for node in before:
@@ -76,6 +78,7 @@ class TopicMatcher(Matcher):
             if node.bindings:
                 for binding in node.bindings:
                     found.append(binding.destination)
+        return steps
 
     def _enter(self, node: _Node | None, reached: list[_Node]) -> None:
         while node is not None and node.step != self._step:
