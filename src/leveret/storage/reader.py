@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Final, final
 
-from leveret.runtime.scheduler import WORK, Job, Scheduler, Task
+from leveret.runtime.scheduler import Job, Scheduler
 from leveret.storage.disk import Disk, opened
 from leveret.storage.errors import DamageError
 from leveret.storage.space import RETRY_MS, lacks_descriptors
@@ -63,8 +63,8 @@ class Reader:
 
     def _start(self, read: Read, background: bool) -> None:
         job = self._scheduler.offload(partial(read.perform, self._disk))
-        finish = Task(self._scheduler, WORK, partial(self._finish, read, background, job))
-        job.finished.then(finish.schedule)
+        # Between turns, so that whoever waits for it runs before the next spill can undo it.
+        job.finished.then(partial(self._finish, read, background, job))
 
     def _finish(self, read: Read, background: bool, job: Job) -> None:
         error = job.error

@@ -196,7 +196,9 @@ class Exits:
             return 0
         work: i64 = 0
         rotations = min(outbox.ready - 1, i64(_ROTATIONS_PER_RETRY))
-        while outbox.ready and work < work_max and self._may_proceed():
+        # Reading a letter back may itself be what congests memory, so the first does not wait.
+        is_read = outbox.weight > 0 and not self._broker.store.space.low
+        while outbox.ready and work < work_max and ((is_read and not work) or self._may_proceed()):
             entry = outbox.peek()
             if entry is None or entry.message is None:
                 break
