@@ -4,7 +4,7 @@ import tomllib
 from collections.abc import Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args, get_origin
 
 import msgspec
 from msgspec import Meta
@@ -81,11 +81,18 @@ def load_settings(
             msgspec.convert({name: value}, Settings, strict=False)
         except msgspec.ValidationError as error:
             problem = str(error).partition(" - at ")[0]
+            if choices := _choices(name):
+                problem = f"choose one of {', '.join(choices)}"
             raise SettingError(f"{origin} cannot be {value!r}: {problem}") from None
     values = {name: value for name, (value, _) in given.items()}
     settings = msgspec.convert(values, Settings, strict=False)
     settings.data_path()  # Fails now rather than at its first use.
     return settings
+
+
+def _choices(name: str) -> tuple[str, ...]:
+    annotation = Settings.__annotations__[name]
+    return get_args(annotation) if get_origin(annotation) is Literal else ()
 
 
 def _read_file(path: Path) -> dict[str, object]:
