@@ -109,6 +109,9 @@ class Queue(Destination):
         outbox = self.outbox
         return 0 if outbox is None else outbox.ready
 
+    def holds_stuck_letters(self) -> bool:
+        return self._exits is not None and self._exits.stuck
+
     def discards(self) -> Discards:
         if self._discards is None:
             self._discards = Discards(self.vhost.discards)

@@ -52,6 +52,7 @@ class Exits:
         self._receipt = Receipt()
         self._retry = Timer(self._broker.scheduler, queue.mark_changed)
         self._target_is_full = False
+        self.stuck = False  # A letter had nowhere to go, and the outbox has not emptied since.
 
     def has_room(self) -> bool:
         return len(self._entries) - self._at < _WAITING_MAX
@@ -181,7 +182,7 @@ class Exits:
         queue.outbox.push(letter, NEVER, queue.keeps(letter), 0)
 
     def _retry_later(self, obstacle: str) -> None:
-        self._target_is_full = obstacle == TARGET_FULL
+        self.stuck, self._target_is_full = True, obstacle == TARGET_FULL
         wait_ms = _RETRY_MS if self._target_is_full else _UNROUTABLE_RETRY_MS
         self._retry.set_by(self._broker.scheduler.now_ms + wait_ms)
         self._broker.dead_letter_log.warning(
@@ -216,6 +217,7 @@ class Exits:
                 break
             outbox.take(entry)
             outbox.settle(entry)
+        self.stuck = self.stuck and outbox.ready > 0
         return work
 
     def _has_varied_keys(self) -> bool:

@@ -34,12 +34,15 @@ class LengthLimit:
         self._trimmed: Pending | None = None
 
     def refuses(self, messages: i64, size: i64) -> bool:
-        """Dead letters that the queue still holds count too, or they could grow without end."""
-        backlog = self._queue.backlog
-        return not self.drops_head and (
-            backlog.ready + messages > self._length_max
-            or backlog.ready_bytes + size > self._bytes_max
-        )
+        """Dead letters that have nowhere to go count too, or they could grow without end."""
+        if self.drops_head:
+            return False
+        queue = self._queue
+        if queue.holds_stuck_letters():
+            messages, size = messages + queue.backlog.ready, size + queue.backlog.ready_bytes
+        else:
+            messages, size = messages + queue.ready(), size + queue.ready_bytes()
+        return messages > self._length_max or size > self._bytes_max
 
     def needs_trim(self) -> bool:
         if not self.drops_head:
