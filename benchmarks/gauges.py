@@ -1,0 +1,77 @@
+"""What is read off a running broker, and how a reading is held against its bound."""
+
+import contextlib
+import multiprocessing
+import tempfile
+import time
+from collections import namedtuple
+from pathlib import Path
+
+from pika import spec
+
+from benchmarks.load import Load
+from tests.support.process import BrokerProcess
+
+MB = 1_000_000
+
+Reading = namedtuple("Reading", "what value unit bound")  # With no bound, it is for information.
+
+
+@contextlib.contextmanager
+def fresh_broker():
+    with tempfile.TemporaryDirectory() as folder:
+        broker = BrokerProcess(Path(folder, "data")).start()
+        try:
+            yield broker
+            assert "Traceback" not in broker.log(), broker.log()
+        finally:
+            broker.kill()
+
+
+def _status_bytes(broker, field):
+    status = Path(f"/proc/{broker.pid}/status").read_text()
+    return int(status.partition(f"{field}:")[2].split()[0]) * 1024
+
+
+def memory(broker):
+    return _status_bytes(broker, "VmRSS")
+
+
+def peak_memory(broker):
+    return _status_bytes(broker, "VmHWM")
+
+
+def descriptors(broker):
+    return len(list(Path(f"/proc/{broker.pid}/fd").iterdir()))
+
+
+def disk_use(broker):
+    total = 0
+    for file in broker.data_dir.rglob("*"):
+        with contextlib.suppress(FileNotFoundError):
+            total += file.stat().st_blocks * 512
+    return total
+
+
+def _probe(url, longest_ms, started, stop):
+    client = Load(url)
+    started.set()
+    while not stop.wait(0.001):
+        began = time.monotonic()
+        client.call(1, spec.Basic.Qos())
+        longest_ms.value = max(longest_ms.value, (time.monotonic() - began) * 1000)
+
+
+@contextlib.contextmanager
+def bystander(broker):
+    """Another client, in its own process. Its longest round trip bounds any stall of the loop."""
+    longest_ms = multiprocessing.Value("d", 0.0)
+    started, stop = multiprocessing.Event(), multiprocessing.Event()
+    process = multiprocessing.Process(target=_probe, args=(broker.url, longest_ms, started, stop))
+    process.start()
+    started.wait()
+    try:
+        yield longest_ms
+    finally:
+        stop.set()
+        process.join()
