@@ -92,7 +92,8 @@ def load_settings(
 
 def _choices(name: str) -> tuple[str, ...]:
     annotation = Settings.__annotations__[name]
-    return get_args(annotation) if get_origin(annotation) is Literal else ()
+    origin: object = get_origin(annotation)
+    return get_args(annotation) if origin is Literal else ()
 
 
 def _read_file(path: Path) -> dict[str, object]:
