@@ -207,7 +207,7 @@ class Queue(Destination):
         entry = self._take_next()
         if entry is not None:
             self._hand_over(entry, taker, True)
-        elif self.ready():
+        elif self.ready() or (self._exits is not None and self._exits.is_returning()):
             self.mark_changed()
             raise NotYetError(self.backlog.next_progress())
         return entry is not None

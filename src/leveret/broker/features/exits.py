@@ -57,6 +57,10 @@ class Exits:
     def has_room(self) -> bool:
         return len(self._entries) - self._at < _WAITING_MAX
 
+    def is_returning(self) -> bool:
+        """Whether a requeued message will be ready again as soon as it has been read."""
+        return TO_THE_BACK in self._reasons[self._at :] and not self._broker.store.space.low
+
     def add(self, entry: Entry, reason: str) -> None:
         entry.lane.lighten(entry)
         entry.lane.touch()  # A clean stop may come first, and must remember that it was delivered.
