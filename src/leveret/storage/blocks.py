@@ -118,7 +118,8 @@ class Records:
         data, at = self._data, self._next_block
         start = at + BLOCK_HEADER_BYTES
         if start <= len(data):
-            block = data[start : start + i64(read_u32_be(data, at))]
+            stop = start + i64(read_u32_be(data, at))
+            block = data[start:stop] if stop <= len(data) else b""
             expected = i64(read_u32_be(data, at + 4))
             if block and _checksum(self._file_id, self._offset + at, block) == expected:
                 self.block, self.stop, self._next_block = block, 0, start + len(block)

@@ -105,6 +105,8 @@ class Recovery:
                 at += 9
             else:
                 at = self._replay_on_lane(batch, at, message)
+        if at > len(batch):
+            raise ValueError("its last entry is cut short")
         self._store.memory.relieve_now()
 
     def finish(self, stopped_cleanly: bool) -> None:
