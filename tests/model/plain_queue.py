@@ -1,0 +1,228 @@
+"""What a queue should do, in lists: no disk, no batching and nothing shared with the broker."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from itertools import count
+from math import inf
+
+# Where dead letters are sent.
+NOWHERE = "nowhere"  # The queue has no dead-letter exchange.
+TO_A_QUEUE = "to a queue"
+TO_ITSELF = "to itself"
+TO_A_FULL_QUEUE = "to a full queue"
+TO_NO_QUEUE = "to no queue"
+TO_NO_EXCHANGE = "to no exchange"
+TO_A_LATE_EXCHANGE = "to a late exchange"  # At least once: they are held until it is declared.
+
+_OBSTACLES = {
+    NOWHERE: "delivery_limit",
+    TO_ITSELF: "cycle",
+    TO_A_FULL_QUEUE: "target_full",
+    TO_NO_QUEUE: "no_route",
+    TO_NO_EXCHANGE: "exchange_missing",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    quorum: bool = False
+    priority_max: int | None = None
+    ttl_ms: int | None = None
+    length_max: int | None = None
+    bytes_max: int | None = None
+    overflow: str = "drop-head"
+    delivery_limit: int | None = None
+    dead_letters: str = NOWHERE
+    parks: bool = True
+
+
+@dataclass
+class Item:
+    id: int
+    size: int
+    persistent: bool
+    priority: int
+    ttl_ms: int | None
+    place: tuple = ()  # Ready items leave in this order.
+    deadline_ms: float = inf
+    deliveries: int = 0
+    deaths: tuple = ()  # Their reasons, oldest first.
+    parked_reason: str | None = None
+
+
+class PlainQueue:
+    def __init__(self, options):
+        self.options = options
+        self.dead_letters = options.dead_letters
+        self.now_ms = 0
+        self.prefetch = None  # Of the one consumer, if there is one.
+        self.auto_ack = False
+        self.delivered = []  # To the consumer, and not yet compared.
+        self._consumer_tags = set()
+        self._tags = count(1)
+        self._arrivals = count()
+        # Every published item is in one of these.
+        self.ready = []
+        self.unacked = {}
+        self.held = []
+        self.dead = []
+        self.parked = []
+        self.acked = 0
+        self.discards = Counter()
+        self.lost_as_transient = 0
+
+    def publish(self, item):
+        """False if it is refused."""
+        if self._refuses(item):
+            if self.options.overflow == "reject-publish-dlx" and self.dead_letters != NOWHERE:
+                self._die(item, "maxlen")
+            else:
+                self.discards["refused"] += 1
+            return False
+        ttl_ms = min(_or_infinite(item.ttl_ms), _or_infinite(self.options.ttl_ms))
+        item.deadline_ms = self.now_ms + ttl_ms
+        self._append(item)
+        self._dispatch()
+        if ttl_ms == 0 and item in self.ready:
+            self.ready.remove(item)
+            self._die(item, "expired")
+        self._trim()
+        return True
+
+    def get(self, auto_ack):
+        """The tag, and the item as it was before this delivery. None if there is none."""
+        while self.ready:
+            item = self.ready.pop(0)
+            if not self._is_exhausted(item):
+                return self._hand_over(item, auto_ack)
+            self._die(item, "delivery_limit")  # A stopping broker took it back, and moved nothing.
+        return None
+
+    def consume(self, prefetch, auto_ack):
+        self.prefetch, self.auto_ack = inf if auto_ack else prefetch or inf, auto_ack
+        self._consumer_tags = set()
+        self._dispatch()
+
+    def cancel(self):
+        self.prefetch = None
+
+    def settle(self, tags, outcome):
+        for item in [self.unacked.pop(tag) for tag in tags]:
+            if outcome == "ack":
+                self.acked += 1
+            elif outcome == "reject":
+                self._die(item, "rejected")
+            elif self._is_exhausted(item):
+                self._die(item, "delivery_limit")
+            elif self.moves_to_the_back(outcome):
+                self._append(item)
+            else:
+                self._insert(item)
+        self.advance(0)
+
+    def close_channel(self):
+        self.cancel()
+        self.settle(list(self.unacked), "abandon")
+        self._tags = count(1)
+
+    def purge(self):
+        self.discards["purged"] += len(self.ready)
+        self.ready = []
+
+    def advance(self, duration_ms):
+        self.now_ms += duration_ms
+        for item in [item for item in self.ready if self.is_overdue(item)]:
+            self.ready.remove(item)
+            self._die(item, "expired")
+        self._trim()
+        self._dispatch()
+
+    def declare_late_exchange(self):
+        self.dead_letters = TO_A_QUEUE
+        self.dead += self.held
+        self.held = []
+
+    def restart(self, downtime_ms):
+        for item in self.unacked.values():
+            self._insert(item)
+        self.unacked, self.prefetch, self._tags = {}, None, count(1)
+        for items in [self.dead] + [self.ready, self.held, self.parked] * (not self.options.quorum):
+            self.lost_as_transient += sum(not item.persistent for item in items)
+            items[:] = [item for item in items if item.persistent]
+        self.advance(downtime_ms)
+
+    def is_overdue(self, item):
+        return item.deadline_ms < self.now_ms
+
+    def moves_to_the_back(self, outcome):
+        if outcome == "reject":
+            return self.dead_letters == TO_ITSELF
+        return outcome == "requeue" and self.options.quorum and self.options.delivery_limit is None
+
+    def would_trim(self, added):
+        return self.options.overflow == "drop-head" and self._exceed_limits(self.ready + added)
+
+    def _refuses(self, item):
+        waiting = [*self.ready, *self.held, item]
+        return self.options.overflow != "drop-head" and self._exceed_limits(waiting)
+
+    def _exceed_limits(self, items):
+        too_many = len(items) > _or_infinite(self.options.length_max)
+        return too_many or sum(item.size for item in items) > _or_infinite(self.options.bytes_max)
+
+    def _is_exhausted(self, item):
+        return item.deliveries > _or_infinite(self.options.delivery_limit)
+
+    def _append(self, item):
+        item.place = (-min(item.priority, self.options.priority_max or 0), next(self._arrivals))
+        self._insert(item)
+
+    def _insert(self, item):
+        self.ready.append(item)
+        self.ready.sort(key=lambda each: each.place)
+
+    def _trim(self):
+        while self.would_trim([]):
+            self._die(self.ready.pop(0), "maxlen")
+
+    def _dispatch(self):
+        while len(self._consumer_tags & self.unacked.keys()) < (self.prefetch or 0):
+            delivery = self.get(self.auto_ack)
+            if delivery is None:
+                return
+            self._consumer_tags.add(delivery[0])
+            self.delivered.append(delivery)
+
+    def _hand_over(self, item, auto_ack):
+        tag = next(self._tags)
+        if auto_ack:
+            self.acked += 1
+        else:
+            self.unacked[tag] = replace(item, deliveries=item.deliveries + 1)
+        return tag, item
+
+    def _die(self, item, reason):
+        letter = replace(item, deaths=(*item.deaths, reason), ttl_ms=None, deliveries=0)
+        if self.dead_letters == NOWHERE and (reason != "delivery_limit" or not self.options.parks):
+            self.discards[reason] += 1
+        elif self.dead_letters == TO_A_QUEUE:
+            self.dead.append(letter)
+        elif self.dead_letters == TO_A_LATE_EXCHANGE:
+            self.held.append(letter)
+        elif self.dead_letters == TO_ITSELF and reason == "rejected":
+            if self.options.overflow == "reject-publish" and self._refuses(letter):
+                self._park(letter, "target_full")
+            else:
+                self.publish(letter)
+        else:
+            self._park(letter, _OBSTACLES[self.dead_letters])
+
+    def _park(self, letter, obstacle):
+        if self.options.parks:
+            self.parked.append(replace(letter, parked_reason=obstacle))
+        else:
+            self.discards["not_parked"] += 1
+
+
+def _or_infinite(limit):
+    return inf if limit is None else limit
