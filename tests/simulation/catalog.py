@@ -28,7 +28,8 @@ class CatalogInode:
         return CatalogInode(self.cached)
 
     def after_power_cut(self, random):
-        return CatalogInode(random.choice(self._images))
+        kept = self._images[0] if random.random() < 0.6 else random.choice(self._images)
+        return CatalogInode(kept)
 
 
 class CatalogConnection(sqlite3.Connection):

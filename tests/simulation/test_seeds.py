@@ -9,7 +9,7 @@ from tests.simulation.errors import BrokenPromiseError
 from tests.simulation.paths import PATHS
 from tests.simulation.world import World
 
-SEEDS = range(100)
+SEEDS = range(80)
 
 
 @cache

@@ -151,7 +151,7 @@ class World:
                 workload.relay()
                 self.disk.crash_after(random.randrange(5), ("write", JOURNAL))
                 self._work(node, 5)
-            elif ending == "in the catalog":
+            elif ending == "in the catalog":  # The commit shows, but is not yet durable.
                 self.disk.crash_after(0, ("sync", "catalog"))
                 self._work(node, 30)
             elif ending == "anywhere":
@@ -163,7 +163,7 @@ class World:
             in_checkpoint = not node.store.checkpoints.running.done
             self._note("crash in a checkpoint" if in_checkpoint else "crash", crash)
         workload.lose_connections()
-        self._end_process()
+        self._end_process(by_kill=ending == "in the catalog")
         return False
 
     def _work(self, node, steps):
@@ -217,9 +217,9 @@ class World:
             self._note("clean stop")
             self._oracle.history.note_all_heard_is_durable()
 
-    def _end_process(self):
+    def _end_process(self, by_kill=False):
         self._watcher.node = None
-        self._was_killed = self._random.random() < (0.2 if self._was_killed else 0.5)
+        self._was_killed = by_kill or self._random.random() < (0.2 if self._was_killed else 0.4)
         if self._was_killed:
             self._note("kill")
             self.disk.end_process()
