@@ -66,6 +66,10 @@ class Catalog:
                 raise OSError(errno.ENOSPC, str(error)) from error
             raise StorageError(f"could not write {CATALOG}: {error}") from error
 
+    def image(self) -> bytes:
+        """The whole database file, as of the last commit."""
+        return self._database.serialize()
+
     def close(self) -> None:
         self._database.close()
 

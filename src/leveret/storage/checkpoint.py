@@ -22,7 +22,6 @@ from leveret.runtime.pending import Pending
 from leveret.runtime.scheduler import Procedure
 from leveret.storage.catalog import Changes
 from leveret.storage.disk import Disk
-from leveret.storage.garbage import remove_files
 from leveret.storage.lane import Lane
 from leveret.storage.layout import JOURNAL, SEGMENTS, file_name
 from leveret.storage.rows import (
@@ -97,7 +96,8 @@ class Checkpoints:
         yield from store.space.persist(partial(store.catalog.commit, changes))
         obsolete.extend([file_name(JOURNAL, old) for old in self.journal_files if old != start])
         self.journal_start, self.journal_files = start, [start]
-        yield from store.space.persist(partial(remove_files, store.disk, obsolete))
+        for name in obsolete:
+            store.garbage.discard(name, False)
 
     def _take_rows(self, lanes: list[Lane], changes: Changes, unsynced: list[str]) -> Procedure:
         work: i64 = 0

@@ -20,6 +20,7 @@ class Garbage:
         self.collecting = False  # Recovery makes one sweep of its own instead.
         self._awaiting_sync: list[str] = []
         self._removable: list[str] = []
+        self._holds = 0
         self.removing = Pending(True)
         self._task = Task(scheduler, STORE, self._collect)
 
@@ -29,6 +30,14 @@ class Garbage:
             (self._awaiting_sync if recoverable else self._removable).append(name)
             self._task.schedule()
 
+    def hold(self) -> None:
+        """Start no removal until `release`."""
+        self._holds += 1
+
+    def release(self) -> None:
+        self._holds -= 1
+        self._task.schedule()
+
     def _collect(self) -> None:
         if self._awaiting_sync:
             names, self._awaiting_sync = self._awaiting_sync, []
@@ -37,11 +46,11 @@ class Garbage:
 
     def _allow(self, names: list[str]) -> None:
         self._removable.extend(names)
-        if self._removable and self.removing.done:
+        if self._removable and self.removing.done and not self._holds:
             self.removing = self._scheduler.spawn(self._remove())
 
     def _remove(self) -> Procedure:
-        while self._removable:
+        while self._removable and not self._holds:
             names, self._removable = self._removable, []
             yield from self._space.persist(partial(remove_files, self._disk, names))
 

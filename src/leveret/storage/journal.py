@@ -32,6 +32,9 @@ _UNAWAITED_SYNC_MS: Final = 100
 _FAST_SYNC_SECONDS: Final = 0.0004
 _FAST_SYNCS_NEEDED: Final = 8
 _SMALL_SYNC_BYTES: Final = 64 << 10
+# A file system can make a write wait for a sync that is under way. So after a sync as slow as
+# this, writes leave the loop too.
+_SLOW_SYNC_SECONDS: Final = 0.01
 
 
 @final
@@ -76,6 +79,7 @@ class Journal:
         self._syncing: Pending | None = None
         self._needs_witness = False
         self._fast_syncs = 0
+        self._disk_is_slow = False
         self._write_task = Task(scheduler, STORE, self._flush)
         self._sync_task = Task(scheduler, SYNC, self._sync_if_awaited)
         self._sync_timer = Timer(scheduler, self._stop_waiting)
@@ -191,6 +195,8 @@ class Journal:
             self._wait_for(self._space.persist(partial(_sync_bodies, self._disk, bodies)))
         elif batch.starts_file:
             self._wait_for(self._switch_files())
+        elif batch.parts and self._disk_is_slow:
+            self._wait_for(self._write_off_loop(batch))
         elif batch.parts:
             self._write_part(batch)
         else:
@@ -207,6 +213,13 @@ class Journal:
             self._wait_for(iter([self._scheduler.sleep(RETRY_MS)]))
         else:
             self._written_offset += len(batch.parts.pop(0))
+
+    def _write_off_loop(self, batch: _Batch) -> Procedure:
+        assert self._file is not None
+        offset = self._written_offset - self._file_start
+        yield from self._space.persist(partial(_write_parts, self._file, offset, batch.parts))
+        self._written_offset += sum([len(part) for part in batch.parts])
+        batch.parts = []
 
     def _wait_for(self, procedure: Procedure) -> None:
         self._write_waits = True
@@ -276,6 +289,7 @@ class Journal:
             self._fast_syncs += 1
         elif offset - self.synced_offset <= _SMALL_SYNC_BYTES:
             self._fast_syncs = 0
+        self._disk_is_slow = seconds >= _SLOW_SYNC_SECONDS
         self.synced_offset = offset
         # A finished file needs no witness: that the next one exists vouches for it.
         self._needs_witness = offset > self._newest_file_start
@@ -288,3 +302,9 @@ def _sync_bodies(disk: Disk, names: list[str]) -> None:
     for name in names:
         sync_file(disk, name)
     sync_folder(disk, BODIES)
+
+
+def _write_parts(file: File, offset: int, parts: list[bytes]) -> None:
+    for part in parts:
+        file.write(offset, part)
+        offset += len(part)

@@ -190,6 +190,26 @@ class Lane:
             self.withdraw(entry)
         return soonest
 
+    def glance(self, count: i64) -> list[Entry]:
+        """Stand-ins for the first ready entries. `Backlog.fetch` gives them their messages."""
+        seen: list[Entry] = []
+        for entries, start in ((self._front, self._front_at), (self._fresh, self._fresh_at)):
+            stop = len(seen) + count
+            for entry in entries[start:]:
+                if entry.state == READY and len(seen) < stop:
+                    stand_in = Entry(self, entry.position, i64(entry.size), entry.deadline_ms)
+                    stand_in.message, stand_in.deliveries = entry.message, entry.deliveries
+                    seen.append(stand_in)
+        if self.shelf is not None:
+            seen.extend(self.shelf.glance(count))
+        for stand_in in seen:
+            stand_in.state = TAKEN
+        return sorted(seen, key=position_of)[:count]
+
+    def is_stored(self, entry: Entry) -> bool:
+        """Whether its message can be read from a segment."""
+        return self.shelf is not None and self.shelf.holds(entry.position)
+
     def is_empty(self) -> bool:
         """Whether no message is ready or taken."""
         return not self.weight and (self.shelf is None or not self.shelf.segments)

@@ -6,6 +6,7 @@ from typing import Final
 FORMAT_VERSION: Final = 1
 
 LOCK: Final = "lock"
+CONTROL_SOCKET: Final = "control.sock"
 CATALOG: Final = "catalog.sqlite"
 CATALOG_JOURNAL: Final = "catalog.sqlite-journal"  # SQLite's own. Truncating it is the commit.
 RESERVE: Final = "reserve"

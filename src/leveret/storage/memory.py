@@ -27,7 +27,7 @@ class Memory:
 
     def __init__(self, scheduler: Scheduler, budget: i64, relieved: Callable[[], None]) -> None:
         self._scheduler = scheduler
-        self._budget = budget
+        self._whole_budget = self._budget = budget
         self._target = budget - budget // 4
         self.ceiling = budget + budget // 4  # Publishers wait here for the spilling to catch up.
         self._relieved = relieved
@@ -42,6 +42,13 @@ class Memory:
             lane.weighed = True
             self._lanes[lane] = None
         self.used += weight
+        if self.used > self._budget:
+            self._task.schedule()
+
+    def cede(self, size: i64) -> None:
+        """Leave that much of the budget, up to three quarters, to something that cannot spill."""
+        self._budget = max(self._whole_budget - size, self._whole_budget // 4)
+        self._target = self._budget - self._budget // 4
         if self.used > self._budget:
             self._task.schedule()
 

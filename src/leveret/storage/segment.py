@@ -184,6 +184,9 @@ class Segment:
     def extent_offset(self, extent: i64) -> i64:
         return self._extents[extent] & _OFFSET_MASK if extent < len(self._extents) else self.length
 
+    def mean_size(self) -> i64:
+        return self.length // self._records
+
     def dead_bytes(self) -> i64:
         """About how much rewriting the file would free."""
         overhead = (self.length - self._inline_bytes) * self.live // self._records

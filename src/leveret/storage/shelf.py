@@ -135,6 +135,25 @@ class Shelf:
             segment = self._recent = self.segments[self._index_of(position)]
         return segment
 
+    def holds(self, position: i64) -> bool:
+        if not self.segments:
+            return False
+        segment = self.segment_of(position)
+        slot = position - segment.first
+        return 0 <= slot < segment.span and segment.mark(slot) != 0
+
+    def glance(self, count: i64) -> list[Entry]:
+        """Entries for the first resting messages, which go on resting. Their sizes are a guess."""
+        seen: list[Entry] = []
+        for segment in self.segments:
+            slot = segment.find(RESTING, 0, segment.span) if segment.resting else segment.span
+            while slot < segment.span:
+                if len(seen) >= count:
+                    return seen
+                seen.append(Entry(self._lane, segment.first + slot, segment.mean_size(), NEVER))
+                slot = segment.find(RESTING, slot + 1, segment.span)
+        return seen
+
     def is_damaged(self) -> bool:
         return self._lane.backlog.damage is not None
 
@@ -174,7 +193,7 @@ class Shelf:
                 extents.add(segment.extent_of(slot))
         ranges = [(i64(extent), i64(extent + 1)) for extent in sorted(extents)]
         self._store.reader.submit(
-            self._read(segment, ranges, partial(self._fetched, wanted), ended)
+            self._read(segment, ranges, partial(self._fetched, segment, wanted), ended)
         )
 
     def take_due(self, now_ms: i64, due: list[Entry], count_max: i64) -> i64:
@@ -305,12 +324,15 @@ class Shelf:
         )
         self._lane.backlog.progress()
 
-    def _fetched(self, wanted: dict[int, Entry], records: Records) -> None:
+    def _fetched(self, segment: Segment, wanted: dict[int, Entry], records: Records) -> None:
         while records.advance():
             entry = wanted.get(records.position)
             if entry is not None and entry.state == TAKEN and entry.message is None:
                 at = records.at + MESSAGE_AT
                 entry.message = read_message(records.block, at, self._store.bodies)
+                entry.deadline_ms = records.deadline_ms()
+                slot = records.position - segment.first
+                entry.deliveries = segment.deliveries(slot, records.deliveries())
 
     def _take_due_from(
         self, segment: Segment, now_ms: i64, due: list[Entry], count_max: i64

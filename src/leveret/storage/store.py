@@ -134,4 +134,5 @@ class Store:
         yield self._checking_space
         yield self.checkpoints.running
         yield self.checkpoints.start(True)
+        yield None  # For the garbage to be collected.
         yield self.garbage.removing

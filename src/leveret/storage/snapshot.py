@@ -1,0 +1,59 @@
+"""A consistent view of a running store, for a backup.
+
+It is what a power cut would have left at one instant: the catalog, the journal up to its synced
+offset, and the files that those name. Such files are only ever appended to or removed, so it is
+enough to remove none until the view is released.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, final
+
+from leveret.runtime.pending import Pending
+from leveret.runtime.scheduler import Procedure
+from leveret.storage.layout import BODIES, JOURNAL, SEGMENTS, file_name, numbered
+
+if TYPE_CHECKING:
+    from leveret.storage.store import Store
+
+
+@final
+class Snapshot:
+    """Once `taken` is done: `error`, or the catalog's bytes and the length to copy of each file.
+
+    Read the files through `Store.disk`, off the loop. Call `release` in any case.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.catalog = b""
+        self.lengths: dict[str, int] = {}
+        self.error: Exception | None = None
+        store.garbage.hold()
+        self.taken = store.scheduler.spawn(self._take())
+
+    def release(self) -> None:
+        self.taken.then(self._store.garbage.release)
+
+    def _take(self) -> Procedure:
+        store = self._store
+        yield store.garbage.removing
+        yield store.journal.committed()
+        while not store.checkpoints.running.done:
+            yield store.checkpoints.running
+        store.checkpoints.running = resume = Pending()  # None may start until the catalog is read.
+        start, end = store.checkpoints.journal_start, store.journal.synced_offset
+        job = store.scheduler.offload(lambda: self._list(start, end))
+        yield job.finished
+        self.error = job.error
+        resume.resolve()
+
+    def _list(self, journal_start: int, journal_end: int) -> None:
+        disk = self._store.disk
+        self.catalog = self._store.catalog.image()
+        for start, size in numbered(disk.sizes(JOURNAL)).items():
+            if journal_start <= start <= journal_end:
+                self.lengths[file_name(JOURNAL, start)] = min(size, journal_end - start)
+        for folder in (SEGMENTS, BODIES):
+            for file_id, size in numbered(disk.sizes(folder)).items():
+                self.lengths[file_name(folder, file_id)] = size
