@@ -15,15 +15,22 @@ from pathlib import Path
 from setuptools import setup
 
 COMPILED_PACKAGES = ["amqp", "broker", "message", "runtime", "storage"]
-# Protocols, msgspec structs and what only waits for the system gain nothing, or cannot be compiled.
-INTERPRETED_MODULES = [
+# Protocols and msgspec structs cannot be compiled. What is off the hot path gains nothing.
+INTERPRETED = (
     "amqp/link.py",
+    "broker/access/",
+    "broker/endpoint.py",
+    "broker/inspection/",
+    "broker/options.py",
+    "broker/parameters.py",
+    "broker/patterns.py",
+    "broker/policies.py",
     "broker/records.py",
     "runtime/host.py",
     "storage/catalog.py",
     "storage/disk.py",
     "storage/rows.py",
-]
+)
 
 
 def can_compile() -> bool:
@@ -50,7 +57,7 @@ def extensions() -> list:
         for package in COMPILED_PACKAGES
         for path in sorted((root / package).rglob("*.py"))
         if path.name != "__init__.py"
-        and path.relative_to(root).as_posix() not in INTERPRETED_MODULES
+        and not path.relative_to(root).as_posix().startswith(INTERPRETED)
     ]
     return mypycify(modules, group_name="leveret.core")
 

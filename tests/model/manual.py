@@ -5,6 +5,7 @@ from random import Random
 
 from leveret.amqp.connection import Connection
 from leveret.broker.broker import Broker
+from leveret.broker.endpoint import Endpoint
 from leveret.broker.limits import BrokerLimits
 from leveret.runtime.scheduler import NEVER, Scheduler
 from leveret.storage.limits import StorageLimits
@@ -112,10 +113,8 @@ class ManualNode:
 class ManualSocket:
     """The link of one connection. A slow one takes no output until `drain`."""
 
-    peer = "a test"
-    is_loopback = True
-
     def __init__(self, broker, slow=False):
+        self.endpoint = Endpoint("127.0.0.1", 40000, "127.0.0.1", 5672, is_loopback=True)
         self.output = bytearray()
         self.reading = True
         self.closed = False

@@ -60,7 +60,7 @@ class Bound:
     def reached(self, key, headers):
         properties, found = headers_property(sized(pika_fields(headers))), []
         self._matcher.match(key, Message(make_address("x", key), properties, b""), found)
-        return {destination.id for destination in found}
+        return {binding.destination.id for binding in found}
 
 
 @settings(seeded, max_examples=150)

@@ -14,7 +14,6 @@ import pytest
 from pika import spec
 
 from leveret import __version__
-from leveret.broker.access import Access, User
 from tests.server.files import CATALOG, fingerprint
 from tests.server.running import LEVERET, environment, leveret, refusal
 from tests.support.process import READY_LINE
@@ -206,9 +205,3 @@ def test_a_signal_stops_it_cleanly_and_clients_are_told(data_dir, number):
         wire.cast(0, spec.Connection.CloseOk())
         assert process.wait(DEADLINE_S) == 0
         assert process.stderr.read().endswith("Stopped cleanly.\n")
-
-
-def test_guest_may_connect_from_loopback_only():
-    access = Access()
-    assert isinstance(access.authenticate("guest", b"guest", True), User)
-    assert access.authenticate("guest", b"guest", False) == "guest may connect from loopback only"

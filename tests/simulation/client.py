@@ -6,6 +6,7 @@ from collections import deque, namedtuple
 from pika import spec
 
 from leveret.amqp.connection import Connection
+from leveret.broker.endpoint import Endpoint
 from tests.simulation.errors import require
 from tests.support import wire
 
@@ -21,10 +22,8 @@ def _ignore(*_):
 class Client:
     """Also the `Link` of the broker's side. What it sends waits until `transmit`."""
 
-    peer = "simulation"
-    is_loopback = True
-
     def __init__(self, host, broker):
+        self.endpoint = Endpoint("127.0.0.1", 40000, "127.0.0.1", 5672, is_loopback=True)
         self._host = host
         self._unsent = bytearray(wire.PROTOCOL_HEADER)
         self._reading = True

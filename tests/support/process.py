@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.support.waiting import DEADLINE_S
 
-READY_LINE = re.compile(r"amqp://(?:\S*@)?(?P<host>[^\s/:]+):(?P<port>\d+)/")
+READY_LINE = re.compile(r"amqps?://(?:\S*@)?(?P<host>[^\s/:]+):(?P<port>\d+)/")
 
 
 class BrokerProcess:
@@ -21,9 +21,10 @@ class BrokerProcess:
 
     def __init__(self, data_dir, **settings):
         self.data_dir = Path(data_dir)
-        self.settings = {"data_dir": data_dir, "amqp_port": 0, **settings}
+        self.settings = {"data_dir": data_dir, "amqp_port": 0, "http_port": 0, **settings}
         self.url = None
         self.port = None
+        self.http_url = None
         self._log_path = self.data_dir.with_name(f"{self.data_dir.name}.log")
         self._process = None
 
@@ -59,7 +60,13 @@ class BrokerProcess:
             raise AssertionError(f"the broker did not start:\n{self.log()}")
         self.port = int(ready["port"])
         self.url = f"amqp://guest:guest@{ready['host']}:{self.port}/"
+        self.http_url = self.listener("http")
         return self
+
+    def listener(self, scheme):
+        """The URL of the running broker's listener of that kind, if it has one."""
+        urls = re.findall(rf"Listening at ({scheme}://\S+/)", self.log())
+        return urls[-1] if urls else None
 
     def stop(self):
         self._process.terminate()
@@ -79,7 +86,9 @@ class BrokerProcess:
         return self._log_path.read_text(errors="replace")
 
     def _environment(self):
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("LEVERET_")}
+        inherited = {
+            k: v for k, v in os.environ.items() if not k.startswith(("LEVERET_", "RABBITMQ_"))
+        }
         return inherited | {f"LEVERET_{k.upper()}": str(v) for k, v in self.settings.items()}
 
     def _read_ready_line(self):

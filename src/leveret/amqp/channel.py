@@ -58,7 +58,7 @@ class Channel:
         self.number = number
         self.client = client
         self.vhost = client.vhost
-        self.session = Session(client, ChannelOutlet(connection, number))
+        self.session = Session(client, ChannelOutlet(connection, number), number)
         self.confirms: Confirms | None = None
         self.last_queue_name = ""
         self.holds_frames = False
@@ -190,7 +190,7 @@ class Channel:
             raise RefusalError(Code.COMMAND_INVALID, "unimplemented method")
 
     def _on_publish(self, data: bytes, at: i64, end: i64) -> None:
-        if not self.connection.has_published:
+        if not self.client.has_published:
             self.connection.note_publisher()
         if self._broker.gate.is_closed():
             raise NotYetError(self._broker.gate.changed())

@@ -10,15 +10,16 @@ from leveret.amqp.frames import METHOD, begin_frame, end_frame
 from leveret.amqp.methods import ACK_ID, NACK_ID
 from leveret.amqp.output import Output
 from leveret.broker.receipt import Receipt
+from leveret.broker.session import Session
 from leveret.runtime.pending import Pending
 from leveret.runtime.scheduler import STORE, Scheduler, Task
 
 
 @final
 class Confirms:
-    def __init__(self, scheduler: Scheduler, output: Output, channel: i64) -> None:
+    def __init__(self, scheduler: Scheduler, output: Output, session: Session) -> None:
         self._output = output
-        self._channel = channel
+        self._session = session
         self._published: i64 = 0
         self._answered: i64 = 0
         # Each commit, with the first publish that waits for it.
@@ -29,6 +30,7 @@ class Confirms:
 
     def add(self, receipt: Receipt) -> None:
         self._published += 1
+        self._session.unconfirmed += 1
         if receipt.refused:
             self._refused.append(self._published)
         commit = receipt.commit
@@ -57,9 +59,12 @@ class Confirms:
     def _answer(self, method_id: i64, through: i64) -> None:
         if through > self._answered:
             out = self._output.begin()
-            begin_frame(out, METHOD, self._channel, 13)
+            begin_frame(out, METHOD, self._session.number, 13)
             write_u32_be(out, u32(method_id))
             write_i64_be(out, through)
             out.append(u8(1) if through > self._answered + 1 else u8(0))
             end_frame(out)
+            self._session.unconfirmed -= through - self._answered
+            if method_id == ACK_ID:
+                self._session.counts.confirm += through - self._answered
             self._answered = through

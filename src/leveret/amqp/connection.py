@@ -24,6 +24,7 @@ from leveret.amqp.frames import (
     PROTOCOL_HEADER,
     frame_error,
     unexpected_frame,
+    without_octets,
 )
 from leveret.amqp.handshake import Handshake, HangUpError, Peer
 from leveret.amqp.link import Link
@@ -63,7 +64,6 @@ class Connection:
         self.half_sent = HalfSent()
         self.channels: dict[int, Channel] = {}
         self.waiting: dict[Channel, None] = {}  # Channels that wait, or hold frames.
-        self.has_published = False
         self.work: i64 = 0
         self.body_bytes_max: i64 = broker.limits.body_bytes_max
         self.inline_bytes_max: i64 = broker.store.limits.inline_body_bytes_max
@@ -75,7 +75,7 @@ class Connection:
         self._held_bytes: i64 = 0
         self._told_blocked = False
         self._link_lost = False
-        self._handshake: Handshake | None = Handshake(broker, link, self.output, self.peer)
+        self._handshake: Handshake | None = Handshake(broker, link.endpoint, self.output, self.peer)
         self._liveness = Liveness(broker.scheduler, self.output, self._fell_silent)
         self._resume = Task(broker.scheduler, WORK, self._next_turn)
         self._deadline = Timer(broker.scheduler, self._deadline_passed)
@@ -122,8 +122,9 @@ class Connection:
         self.output.send(close_frame(0, refusal, method_id))
 
     def log_refusal(self, what: str, refusal: RefusalError) -> None:
+        text = without_octets(str(refusal))  # A quoted frame may hold a password.
         self._broker.connection_log.warning(
-            "Closed %s of %s: %r", what, self._link.peer, str(refusal)
+            "Closed %s of %s: %r", what, self._link.endpoint.peer(), text
         )
 
     def hold(self, channel: Channel, frame: bytes, first: bool) -> None:
@@ -140,7 +141,8 @@ class Connection:
         self._recent = None
 
     def note_publisher(self) -> None:
-        self.has_published = True
+        assert self._client is not None
+        self._client.has_published = True
         self._alarm_changed()
 
     # Input
@@ -152,6 +154,11 @@ class Connection:
     def _pump(self) -> None:
         starved = True
         try:
+            handshake = self._handshake
+            if handshake is not None and self._state == _OPENING:
+                login = handshake.login
+                if login is not None and login.decided.done:
+                    handshake.finish_login(login)
             if self.waiting:
                 self._run_held_frames()
             if self._state <= _OPEN:
@@ -213,6 +220,8 @@ class Connection:
 
     def _must_pause(self, data: bytes, at: i64, size: i64) -> bool:
         if self.work >= _WORK_PER_TURN or self.output.is_backed_up():
+            return True
+        if self._handshake is not None and self._handshake.login is not None:
             return True
         # What a client sent before `connection.close` is not to be dropped by it.
         return (
@@ -299,24 +308,27 @@ class Connection:
                     Code.CHANNEL_ERROR, "unexpected method in connection state running"
                 )
         except RefusalError as refusal:
-            self.fail(refusal, 0 if refusal.code == Code.ACCESS_REFUSED else method_id)
+            self.fail(refusal, method_id)
 
     def _shake_hands(self, method_id: i64, payload: bytes) -> None:
         handshake = self._handshake
         assert handshake is not None
-        vhost = handshake.receive(method_id, payload)
-        if vhost is not None and handshake.user is not None:
-            self._client = Client(vhost, handshake.user, self._alarm_changed)
-            self._state, self._handshake = _OPEN, None
+        client = handshake.receive(method_id, payload)
+        if handshake.login is not None:
+            handshake.login.decided.then(self.wake)
+        if client is not None:
+            client.connect(self._link.endpoint, self._alarm_changed, self.shut_down)
+            self._client, self._state, self._handshake = client, _OPEN, None
+            self.output.send(methods.CONNECTION_OPEN_OK.frame(0, ""))
             self.output.body_frame_bytes = self.peer.frame_bytes_max - OVERHEAD_BYTES
             self._deadline.cancel()
-            self._liveness.start(self.peer.heartbeat_ms)
+            self._liveness.start(1000 * self._link.endpoint.heartbeat_seconds)
 
     def _open_channel(self, client: Client, number: i64, method_id: i64) -> None:
         if method_id != methods.CHANNEL_OPEN.id:
             raise RefusalError(Code.CHANNEL_ERROR, "expected 'channel.open'")
         count = len(self.channels)
-        if count >= self.peer.channels_max:
+        if count >= self._link.endpoint.channels_max:
             detail = (
                 f"number of channels opened ({count}) has reached the negotiated channel_max"
                 f" ({count})"
@@ -336,11 +348,8 @@ class Connection:
 
     def _alarm_changed(self) -> None:
         alarm = self._broker.gate.alarm
-        if (
-            self.has_published
-            and self._state == _OPEN
-            and self._told_blocked != (alarm is not None)
-        ):
+        is_publisher = self._client is not None and self._client.has_published
+        if is_publisher and self._state == _OPEN and self._told_blocked != (alarm is not None):
             self._told_blocked = alarm is not None
             self._liveness.set_blocked(self._told_blocked)
             if self.peer.can("connection.blocked"):
@@ -362,7 +371,7 @@ class Connection:
     # Closing
 
     def _hang_up(self, reason: str) -> None:
-        self._broker.connection_log.warning("Dropped %s: %s.", self._link.peer, reason)
+        self._broker.connection_log.warning("Dropped %s: %s.", self._link.endpoint.peer(), reason)
         self._end(_CLOSED)
         self.output.close()
 

@@ -41,6 +41,11 @@ def show_octets(data: bytes) -> str:
     return f"<<{','.join([str(octet) for octet in data])}>>"
 
 
+def without_octets(text: str) -> str:
+    start, stop = text.find("<<"), text.rfind(">>")
+    return text if start < 0 else f"{text[:start]}<<...>>{text[max(start, stop + 2) :]}"
+
+
 def frame_error(kind: i64, payload: bytes, problem: str) -> RefusalError:
     return RefusalError(Code.FRAME_ERROR, f"{_show_frame(kind, payload)}: {problem}")
 

@@ -5,15 +5,16 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from leveret import __version__
+from leveret import RABBITMQ_LEVEL, __version__
 from leveret.amqp import methods
-from leveret.amqp.link import Link
 from leveret.amqp.methods import Method
 from leveret.amqp.output import Output
-from leveret.broker.access import User
+from leveret.broker.access.logins import Login
+from leveret.broker.access.users import User
 from leveret.broker.broker import Broker
+from leveret.broker.client import Client
+from leveret.broker.endpoint import Endpoint
 from leveret.broker.errors import Code, RefusalError, access_refused
-from leveret.broker.vhost import VirtualHost
 from leveret.message.table import MalformedError, decode_table, encode_table, to_bytes, to_text
 
 FRAME_BYTES_MIN: Final = 4096
@@ -36,13 +37,12 @@ _CAPABILITIES: Final = (
 _SERVER_PROPERTIES: Final = encode_table(
     {
         "capabilities": dict.fromkeys(_CAPABILITIES, True),
-        "cluster_name": f"leveret@{platform.node()}",
         "copyright": "Copyright the Leveret authors",
         "information": "Licensed under the Apache License, Version 2.0",
         "platform": f"Python {platform.python_version()}",
         "product": "Leveret",
         "product_version": __version__,
-        "version": "3.13.0",  # The RabbitMQ level served. Some clients refuse a lower one.
+        "version": RABBITMQ_LEVEL,
     }
 )
 
@@ -58,9 +58,7 @@ class Peer:
     def __init__(self) -> None:
         self.product = ""
         self._capabilities: list[str] = []
-        self.channels_max: i64 = 0
         self.frame_bytes_max: i64 = HANDSHAKE_FRAME_BYTES_MAX
-        self.heartbeat_ms: i64 = 0
 
     def introduce(self, table: bytes) -> None:
         properties = decode_table(table)
@@ -75,53 +73,63 @@ class Peer:
 
 @final
 class Handshake:
-    def __init__(self, broker: Broker, link: Link, output: Output, peer: Peer) -> None:
+    def __init__(self, broker: Broker, endpoint: Endpoint, output: Output, peer: Peer) -> None:
         self._broker = broker
-        self._link = link
+        self._endpoint = endpoint
         self._output = output
         self._peer = peer
         self.expected: Method | None = None  # None until the protocol header has come.
-        self.user: User | None = None
+        self.login: Login | None = None  # While it is being checked, no input is taken.
+        self._user: User | None = None
 
     def start(self) -> None:
         self.expected = methods.CONNECTION_START_OK
-        self._output.send(
-            methods.CONNECTION_START.frame(0, 0, 9, _SERVER_PROPERTIES, b"AMQPLAIN PLAIN", b"en_US")
-        )
+        name = encode_table({"cluster_name": self._broker.parameters.cluster_name()})
+        mechanisms = b"AMQPLAIN PLAIN"
+        if self._endpoint.certificate_name is not None:
+            mechanisms += b" EXTERNAL"
+        properties = _SERVER_PROPERTIES + name
+        self._output.send(methods.CONNECTION_START.frame(0, 0, 9, properties, mechanisms, b"en_US"))
 
-    def receive(self, method_id: i64, payload: bytes) -> VirtualHost | None:
-        """Returns the virtual host once the connection is open."""
+    def receive(self, method_id: i64, payload: bytes) -> Client | None:
+        """Returns the client once it has asked to open a virtual host that it may enter."""
         expected = self.expected
         if expected is None or method_id != expected.id:
             raise HangUpError(f"method {method_id >> 16}.{method_id & 0xFFFF} is out of turn")
-        fields = expected.decode(payload)
         if expected is methods.CONNECTION_START_OK:
-            self._log_in(fields[0], fields[1], fields[2])
-        elif expected is methods.CONNECTION_TUNE_OK:
+            self._begin_login(payload)
+            return None
+        fields = expected.decode(payload)
+        if expected is methods.CONNECTION_TUNE_OK:
             self._tune(fields[0], fields[1], fields[2])
-        else:
-            return self._open(fields[0])
-        return None
+            return None
+        return self._open(fields[0])
 
-    def _log_in(self, properties: bytes, mechanism: str, response: bytes) -> None:
-        self._peer.introduce(properties)
-        name, password = _credentials(mechanism, response)
-        user = self._broker.access.authenticate(name, password, self._link.is_loopback)
-        if isinstance(user, str):
-            self._broker.connection_log.warning(
-                "Refused the login of %r from %s: %s.", name, self._link.peer, user
-            )
+    def finish_login(self, login: Login) -> None:
+        self.login, self._user = None, login.user
+        if login.user is None:
             if not self._peer.can("authentication_failure_close"):
                 raise HangUpError("its login was refused")
             raise access_refused(
-                f"Login was refused using authentication mechanism {mechanism}."
+                f"Login was refused using authentication mechanism {self._endpoint.mechanism}."
                 " For details see the broker logfile."
             )
-        self.user = user
         self.expected = methods.CONNECTION_TUNE_OK
         self._output.send(
             methods.CONNECTION_TUNE.frame(0, CHANNELS_MAX, FRAME_BYTES_MAX, HEARTBEAT_SECONDS)
         )
+
+    def _begin_login(self, payload: bytes) -> None:
+        properties, mechanism, response, _ = methods.CONNECTION_START_OK.decode(payload)
+        endpoint, logins = self._endpoint, self._broker.logins
+        self._peer.introduce(properties)
+        endpoint.protocol = "AMQP 0-9-1"
+        endpoint.client_properties, endpoint.mechanism = properties, mechanism
+        if mechanism == "EXTERNAL" and endpoint.certificate_name is not None:
+            self.login = logins.with_certificate(endpoint)
+        else:
+            name, password = _credentials(mechanism, response)
+            self.login = logins.with_password(name, password, endpoint)
 
     def _tune(self, channels_max: i64, frame_bytes_max: i64, heartbeat_seconds: i64) -> None:
         if not 1 <= channels_max <= CHANNELS_MAX:
@@ -130,16 +138,17 @@ class Handshake:
             raise HangUpError(
                 f"frame_max is {frame_bytes_max}, not from {FRAME_BYTES_MIN} to {FRAME_BYTES_MAX}"
             )
-        self._peer.channels_max, self._peer.frame_bytes_max = channels_max, frame_bytes_max
-        self._peer.heartbeat_ms = heartbeat_seconds * 1000
+        self._peer.frame_bytes_max = self._endpoint.frame_bytes_max = frame_bytes_max
+        self._endpoint.channels_max = channels_max
+        self._endpoint.heartbeat_seconds = heartbeat_seconds
         self.expected = methods.CONNECTION_OPEN
 
-    def _open(self, name: str) -> VirtualHost:
+    def _open(self, name: str) -> Client:
         vhost = self._broker.vhosts.get(name)
         if vhost is None:
             raise RefusalError(Code.NOT_ALLOWED, f"vhost {name} not found")
-        self._output.send(methods.CONNECTION_OPEN_OK.frame(0, ""))
-        return vhost
+        assert self._user is not None
+        return Client(vhost, self._user)
 
 
 def _credentials(mechanism: str, response: bytes) -> tuple[str, bytes]:

@@ -2,10 +2,11 @@
 
 from typing import Protocol
 
+from leveret.broker.endpoint import Endpoint
+
 
 class Link(Protocol):
-    peer: str
-    is_loopback: bool
+    endpoint: Endpoint
 
     def write(self, parts: list[bytes | memoryview]) -> int:
         """Returns how many bytes still wait. When none is left, `Connection.drained` is called."""

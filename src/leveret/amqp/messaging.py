@@ -69,8 +69,7 @@ def _ignore_cancel_ok(channel: Channel, tag: str) -> None:
 
 
 def _get(channel: Channel, name: str, no_ack: bool) -> None:
-    queue = channel.vhost.queue(queue_name(channel, name), channel.client)
-    if not channel.session.get(queue, no_ack):
+    if not channel.session.get(queue_name(channel, name), no_ack):
         channel.reply(methods.BASIC_GET_EMPTY.frame(channel.number, ""))
 
 
@@ -98,7 +97,7 @@ def _select_confirms(channel: Channel, no_wait: bool) -> None:
         raise precondition_failed("cannot switch from tx to confirm mode")
     if channel.confirms is None:
         scheduler = channel.vhost.broker.scheduler
-        channel.confirms = Confirms(scheduler, channel.connection.output, channel.number)
+        channel.confirms = Confirms(scheduler, channel.connection.output, channel.session)
         channel.session.publisher.receipt.wants_commit = True
     if not no_wait:
         channel.reply(methods.CONFIRM_SELECT_OK.frame(channel.number))

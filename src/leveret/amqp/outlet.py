@@ -9,7 +9,7 @@ from mypy_extensions import i64, u8, u32
 
 from leveret.amqp.frames import METHOD, begin_frame, end_frame
 from leveret.amqp.methods import BASIC_CANCEL, DELIVER_ID, GET_OK_ID, RETURN_ID
-from leveret.broker.errors import precondition_failed
+from leveret.broker.errors import RefusalError
 from leveret.broker.session import Outlet
 from leveret.broker.subscription import Subscription
 from leveret.message.message import Message
@@ -62,11 +62,7 @@ class ChannelOutlet(Outlet):
             frame = BASIC_CANCEL.frame(self._number, subscription.tag, True)
             self._connection.channels[self._number].notify(frame)
 
-    def timed_out(self, timeout_ms: int) -> None:
+    def fail(self, refusal: RefusalError) -> None:
         channel = self._connection.channels.get(self._number)
         if channel is not None and channel.session.outlet is self:
-            detail = (
-                f"delivery acknowledgement on channel {self._number} timed out."
-                f" Timeout value used: {timeout_ms} ms."
-            )
-            channel.fail(precondition_failed(detail), 0)
+            channel.fail(refusal, 0)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Final
 
 from leveret.amqp import methods
 from leveret.amqp.methods import Method
-from leveret.broker.binding import Destination
+from leveret.broker import topology
 from leveret.broker.errors import describe, not_found
 from leveret.broker.vhost import require_not_default
 from leveret.message.message import DIRECT_REPLY_TO
@@ -51,31 +51,30 @@ def _declare_exchange(
         require_not_default(name)
         committed = channel.vhost.exchange(name).committed
     else:
-        committed = channel.vhost.declare_exchange(
-            name, exchange_type, durable, auto_delete, internal, arguments
+        committed = topology.declare_exchange(
+            channel.client, name, exchange_type, durable, auto_delete, internal, arguments
         )
     _answer(channel, no_wait, committed, methods.EXCHANGE_DECLARE_OK)
 
 
 def _delete_exchange(channel: Channel, name: str, if_unused: bool, no_wait: bool) -> None:
-    committed = channel.vhost.delete_exchange(_one_line(name), if_unused)
+    committed = topology.delete_exchange(channel.client, _one_line(name), if_unused)
     _answer(channel, no_wait, committed, methods.EXCHANGE_DELETE_OK)
 
 
 def _bind_exchange(
     channel: Channel, destination: str, source: str, key: str, no_wait: bool, arguments: bytes
 ) -> None:
-    vhost = channel.vhost
-    start, end = _exchange_name(source), _exchange_name(destination)
-    committed = vhost.bind(vhost.exchange(start), vhost.exchange(end), key, arguments)
+    start, end = _one_line(source), _one_line(destination)
+    committed = topology.bind(channel.client, start, end, False, key, arguments)
     _answer(channel, no_wait, committed, methods.EXCHANGE_BIND_OK)
 
 
 def _unbind_exchange(
     channel: Channel, destination: str, source: str, key: str, no_wait: bool, arguments: bytes
 ) -> None:
-    end = channel.vhost.exchanges.get(_exchange_name(destination))
-    committed = _unbind(channel, source, end, key, arguments)
+    start, end = _one_line(source), _one_line(destination)
+    committed = topology.unbind(channel.client, start, end, False, key, arguments)
     _answer(channel, no_wait, committed, methods.EXCHANGE_UNBIND_OK)
 
 
@@ -99,10 +98,11 @@ def _declare_queue(
         queue = vhost.queue(name, channel.client)
         queue.renew_lease()
     else:
-        owner = channel.client if exclusive else None
-        queue = vhost.declare_queue(name, durable, owner, auto_delete, arguments)
+        queue = topology.declare_queue(
+            channel.client, name, durable, exclusive, auto_delete, arguments
+        )
     channel.last_queue_name = queue.name
-    counts = (int(queue.ready()), len(queue.consumers.all))
+    counts = (int(queue.settled_count()), len(queue.consumers.all))
     _answer(channel, no_wait, queue.committed, methods.QUEUE_DECLARE_OK, queue.name, *counts)
 
 
@@ -110,56 +110,33 @@ def _bind_queue(
     channel: Channel, name: str, source: str, key: str, no_wait: bool, arguments: bytes
 ) -> None:
     name, key = _binding_of(channel, name, key)
-    vhost = channel.vhost
-    exchange = vhost.exchange(_exchange_name(source))
-    committed = vhost.bind(exchange, vhost.queue(name, channel.client), key, arguments)
+    committed = topology.bind(channel.client, _one_line(source), name, True, key, arguments)
     _answer(channel, no_wait, committed, methods.QUEUE_BIND_OK)
 
 
 def _unbind_queue(channel: Channel, name: str, source: str, key: str, arguments: bytes) -> None:
     name, key = _binding_of(channel, name, key)
-    committed = _unbind(channel, source, channel.vhost.queues.get(name), key, arguments)
+    committed = topology.unbind(channel.client, _one_line(source), name, True, key, arguments)
     _answer(channel, False, committed, methods.QUEUE_UNBIND_OK)
 
 
 def _purge_queue(channel: Channel, name: str, no_wait: bool) -> None:
-    queue = channel.vhost.queue(queue_name(channel, name), channel.client)
-    count = int(queue.ready())
-    _answer(channel, no_wait, queue.purge(), methods.QUEUE_PURGE_OK, count)
+    count, committed = topology.purge_queue(channel.client, queue_name(channel, name))
+    _answer(channel, no_wait, committed, methods.QUEUE_PURGE_OK, count)
 
 
 def _delete_queue(
     channel: Channel, name: str, if_unused: bool, if_empty: bool, no_wait: bool
 ) -> None:
-    vhost, name = channel.vhost, queue_name(channel, _one_line(name))
-    count = 0
-    committed: Pending | None = vhost.broker.definitions.last_removal
-    if name in vhost.queues:
-        queue = vhost.queue(name, channel.client)
-        count = queue.ready()
-        committed = vhost.delete_queue(queue, if_unused, if_empty)
+    name = queue_name(channel, _one_line(name))
+    count, committed = topology.delete_queue(channel.client, name, if_unused, if_empty)
     _answer(channel, no_wait, committed, methods.QUEUE_DELETE_OK, count)
-
-
-def _exchange_name(name: str) -> str:
-    name = _one_line(name)
-    require_not_default(name)
-    return name
 
 
 def _binding_of(channel: Channel, name: str, key: str) -> tuple[str, str]:
     """With neither a queue nor a key, both are the name of the last queue."""
     queue = queue_name(channel, _one_line(name))
     return queue, key if name or key else queue
-
-
-def _unbind(
-    channel: Channel, source: str, end: Destination | None, key: str, arguments: bytes
-) -> Pending | None:
-    exchange = channel.vhost.exchanges.get(_exchange_name(source))
-    if exchange is None or end is None:
-        return channel.vhost.broker.definitions.last_removal
-    return channel.vhost.unbind(exchange, end, key, arguments)
 
 
 TOPOLOGY_HANDLERS: Final[list[tuple[Method, Callable[..., None]]]] = [

@@ -13,6 +13,7 @@ from leveret.runtime.pending import Pending
 
 if TYPE_CHECKING:
     from leveret.broker.exchange import Exchange
+    from leveret.broker.policies import Effect
 
 
 class Destination:
@@ -23,6 +24,7 @@ class Destination:
         self.name = name
         self.stored = stored  # It outlives a restart.
         self.committed: Pending | None = None  # Of its definition.
+        self.policy: Effect | None = None
         self.inbound: dict[Binding, None] = {}
         self.visit: i64 = 0  # The last routing that reached it.
 
@@ -63,8 +65,8 @@ class Matcher(ABC):
     def remove(self, binding: Binding) -> None: ...
 
     @abstractmethod
-    def match(self, key: str, message: Message, found: list[Destination]) -> i64:
-        """Add the destination of every matching binding; repeats do no harm.
+    def match(self, key: str, message: Message, found: list[Binding]) -> i64:
+        """Add every matching binding; repeats do no harm.
 
         Returns how many steps that took beyond what it found, so that one client's costly routing
         can be made to give way to others.

@@ -2,44 +2,75 @@
 
 from base64 import urlsafe_b64encode
 from random import Random
-from typing import Final, final
+from typing import final
 
-from leveret.broker.access import Access
+from msgspec.structs import replace
+
+from leveret.broker.access.logins import Logins
+from leveret.broker.access.passwords import SHA256, hash_password
+from leveret.broker.access.users import ADMINISTRATOR, GUEST, Users
 from leveret.broker.client import Client
 from leveret.broker.consumers import Waitlist
+from leveret.broker.counts import Churn, Counts
 from leveret.broker.definitions import Definitions
 from leveret.broker.discards import Discards
 from leveret.broker.dispatcher import Dispatcher
+from leveret.broker.errors import precondition_failed, require_name
 from leveret.broker.gate import Gate
 from leveret.broker.limits import BrokerLimits, Budget
-from leveret.broker.records import BindingRecord, decode_record
+from leveret.broker.options import BrokerOptions
+from leveret.broker.parameters import Parameters
+from leveret.broker.records import (
+    NodeRecord,
+    ParameterRecord,
+    PermissionRecord,
+    Record,
+    TopicPermissionRecord,
+    UserRecord,
+    VhostRecord,
+    decode_record,
+    restore_order,
+)
 from leveret.broker.vhost import VirtualHost
+from leveret.message.table import to_bytes
 from leveret.runtime.logs import LimitedLog
 from leveret.runtime.pending import Pending
 from leveret.runtime.scheduler import Procedure, Scheduler
 from leveret.storage.store import Store
 
-DEFAULT_VHOST: Final = "/"
+
+def require_valid_vhost(record: VhostRecord) -> None:
+    require_name("vhost", record.name)
+    if record.default_queue_type not in ("classic", "quorum"):
+        raise precondition_failed("default_queue_type must be 'classic' or 'quorum'")
 
 
 @final
 class Broker:
     def __init__(
-        self, scheduler: Scheduler, store: Store, limits: BrokerLimits, random: Random
+        self,
+        scheduler: Scheduler,
+        store: Store,
+        limits: BrokerLimits,
+        random: Random,
+        options: BrokerOptions | None = None,
     ) -> None:
         self.scheduler = scheduler
         self.store = store
         self.limits = limits
+        self.options = options or BrokerOptions()
         self._random = random
+        self.id = 0  # Of the data directory.
         self.stopping = False
         self.vhosts: dict[str, VirtualHost] = {}
-        self.clients: dict[Client, None] = {}
-        self.access = Access()
+        self.clients: dict[Client, None] = {}  # Those that are connections.
         self.definitions = Definitions(store)
-        self.dispatcher = Dispatcher(scheduler)
+        self.unacked = Budget(limits.unacked_max)
+        self.dispatcher = Dispatcher(scheduler, store.memory, self.unacked)
         self.gate = Gate(store, self._tell_clients_of_alarm)
         self.discards = Discards(None)
-        self.unacked = Budget(limits.unacked_max)
+        self.churn = Churn()
+        self.past_counts = Counts()  # Of the sessions that have ended.
         self.awaiting_unacked_room = Waitlist()
         self.transactions = Budget(limits.transaction_bytes_max)
         self.half_sent = Budget(limits.half_sent_memory_bytes)
@@ -47,13 +78,17 @@ class Broker:
         self.connection_log = LimitedLog(scheduler, "leveret.connection")
         self.dead_letter_log = LimitedLog(scheduler, "leveret.dead_letters")
         self.hint_log = LimitedLog(scheduler, "leveret.hints")
+        self.users = Users(self)
+        self.logins = Logins(self, self.options.guest_loopback_only)
+        self.parameters = Parameters(self)
 
     def start(self) -> None:
-        """Recover what is stored. Blocks."""
+        """Recover what is stored, or seed a new data directory. Blocks."""
         records = [decode_record(value) for value in self.store.recover().values()]
-        self.vhosts[DEFAULT_VHOST] = VirtualHost(self, DEFAULT_VHOST)
-        for record in sorted(records, key=lambda record: isinstance(record, BindingRecord)):
-            self.vhosts[record.vhost].restore(record)
+        for record in sorted(records, key=restore_order):
+            self._restore(record)
+        if not self.id:
+            self._seed()
 
     def begin_stopping(self) -> None:
         """Before connections are closed, so that their going deletes no auto-delete queue."""
@@ -64,8 +99,76 @@ class Broker:
         self.begin_stopping()
         return self.scheduler.spawn(self._stop())
 
+    def put_vhost(self, record: VhostRecord) -> Pending:
+        """Create or change a virtual host. The record's id is ignored."""
+        require_valid_vhost(record)
+        vhost = self.vhosts.get(record.name)
+        if vhost is None:
+            vhost = self.vhosts[record.name] = VirtualHost(
+                self, replace(record, id=self.store.new_id())
+            )
+        vhost.require_open()
+        vhost.record = replace(record, id=vhost.record.id)
+        return self.definitions.add(vhost.record)
+
+    def delete_vhost(self, vhost: VirtualHost) -> Pending:
+        """With all that is in it. It stays listed, and refuses every use, until that is done."""
+        if vhost.deletion is None:
+            vhost.deletion = Pending()
+            self.scheduler.spawn(self._delete_vhost(vhost)).then(vhost.deletion.resolve)
+        return vhost.deletion
+
+    def counts(self) -> Counts:
+        """Of all sessions there have been, those of deleted virtual hosts included."""
+        return _sum_counts(self.past_counts, self.clients)
+
+    def counts_of(self, vhost: VirtualHost) -> Counts:
+        return _sum_counts(vhost.past_counts, vhost.clients)
+
     def generate_name(self, prefix: str) -> str:
         return prefix + urlsafe_b64encode(self._random.randbytes(16)).decode().rstrip("=")
+
+    def _restore(self, record: Record) -> None:
+        if isinstance(record, NodeRecord):
+            self.id = record.id
+        elif isinstance(record, VhostRecord):
+            self.vhosts[record.name] = VirtualHost(self, record)
+        elif isinstance(record, UserRecord | PermissionRecord | TopicPermissionRecord):
+            self.users.restore(record)
+        elif isinstance(record, ParameterRecord):
+            self.parameters.restore(record)
+        else:
+            self.vhosts[record.vhost].restore(record)
+
+    def _seed(self) -> None:
+        options = self.options
+        name, vhost = options.default_user, options.default_vhost
+        if vhost not in self.vhosts:
+            self.put_vhost(VhostRecord(0, vhost, "Default virtual host"))
+        if name is not None and not self.users.by_name:
+            # A slow hash would only slow the start: guest's password is no secret.
+            is_public = name == GUEST and options.default_password == GUEST
+            algorithm = SHA256 if is_public else options.hashing_algorithm
+            password = to_bytes(options.default_password)
+            self.users.put(
+                UserRecord(0, name, hash_password(algorithm, password), algorithm, (ADMINISTRATOR,))
+            )
+            self.logins.remember(self.users.by_name[name], password)
+            self.users.set_permission(PermissionRecord(0, name, vhost, ".*", ".*", ".*"))
+        self.id = self.store.new_id() | 1
+        self.definitions.add(NodeRecord(self.id))
+
+    def _delete_vhost(self, vhost: VirtualHost) -> Procedure:
+        for client in list(vhost.clients):
+            client.shut_down(f"vhost '{vhost.name}' is deleted")
+        yield from [client.close() for client in list(vhost.clients)]
+        yield from vhost.empty()
+        for user in self.users.by_name.values():
+            self.users.forget_vhost_of(user, vhost.name)
+        for key in [key for key in self.parameters.by_key if key[0] == vhost.name]:
+            self.parameters.delete(key)
+        del self.vhosts[vhost.name]
+        yield self.definitions.remove(vhost.record.id)
 
     def _stop(self) -> Procedure:
         yield from [client.close() for client in list(self.clients)]
@@ -73,4 +176,13 @@ class Broker:
 
     def _tell_clients_of_alarm(self) -> None:
         for client in self.clients:
-            client.alarm_changed()
+            client.on_alarm()
+
+
+def _sum_counts(past: Counts, clients: dict[Client, None]) -> Counts:
+    total = Counts()
+    total.add(past)
+    for client in clients:
+        for session in client.sessions:
+            total.add(session.counts)
+    return total

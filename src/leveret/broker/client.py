@@ -1,4 +1,4 @@
-"""One connection, whatever its protocol."""
+"""A user at work in a virtual host: a connection of any protocol, or a request to the HTTP API."""
 
 from __future__ import annotations
 
@@ -7,8 +7,13 @@ from typing import TYPE_CHECKING, Final, final
 
 from mypy_extensions import i64
 
-from leveret.broker.access import User
+from leveret.broker.access.permissions import READ, TopicPermission
+from leveret.broker.access.users import User
 from leveret.broker.consumers import Waitlist
+from leveret.broker.endpoint import Endpoint
+from leveret.broker.errors import Code, RefusalError, access_refused, describe
+from leveret.broker.exchange import Exchange
+from leveret.message.message import DIRECT_REPLY_TO
 from leveret.runtime.pending import Pending, do_nothing
 from leveret.runtime.scheduler import Procedure
 
@@ -20,24 +25,95 @@ if TYPE_CHECKING:
 _DELETIONS_PER_TURN: Final = 256
 
 
+def _ignore_reason(reason: str) -> None:
+    pass
+
+
 @final
 class Client:
-    def __init__(self, vhost: VirtualHost, user: User, alarm_changed: Callable[[], None]) -> None:
+    def __init__(self, vhost: VirtualHost, user: User) -> None:
+        if not user.may_enter(vhost.name):
+            raise RefusalError(
+                Code.NOT_ALLOWED, f"access to vhost '{vhost.name}' refused for user '{user.name}'"
+            )
+        vhost.require_open()
         self.vhost = vhost
         self.user = user
-        self.alarm_changed = alarm_changed
+        self.endpoint: Endpoint | None = None  # Only a connection has one.
+        self.on_alarm: Callable[[], None] = do_nothing
+        self._on_shut_down: Callable[[str], None] = _ignore_reason
+        self.has_published = False
         self.sessions: dict[Session, None] = {}
         self.exclusive_queues: dict[Queue, None] = {}
         self.transaction_bytes: i64 = 0
         self.writable = True  # Whether its socket should be given more deliveries.
         self.awaiting_socket = Waitlist()
         self._closed: Pending | None = None
-        vhost.broker.clients[self] = None
+
+    def connect(
+        self, endpoint: Endpoint, on_alarm: Callable[[], None], on_shut_down: Callable[[str], None]
+    ) -> None:
+        """List it as a connection, if the limits allow one more."""
+        vhost, user, broker = self.vhost, self.user, self.vhost.broker
+        if 0 <= vhost.record.connections_max <= len(vhost.clients):
+            raise RefusalError(
+                Code.NOT_ALLOWED,
+                f"access to vhost '{vhost.name}' refused for user '{user.name}':"
+                f" connection limit ({vhost.record.connections_max}) is reached",
+            )
+        if 0 <= user.record.connections_max <= len(user.clients):
+            raise RefusalError(
+                Code.NOT_ALLOWED,
+                f"Connection refused for user '{user.name}':"
+                f" user connection limit ({user.record.connections_max}) is reached",
+            )
+        endpoint.connected_at_ms = broker.scheduler.now_ms
+        self.endpoint, self.on_alarm, self._on_shut_down = endpoint, on_alarm, on_shut_down
+        broker.clients[self] = vhost.clients[self] = user.clients[self] = None
+        broker.churn.connection_created += 1
+
+    def require(self, right: str, kind: str, name: str) -> None:
+        """Refuse unless the user has that right to the queue or exchange of that name."""
+        self.vhost.require_open()
+        if not name and kind == "exchange":
+            name = "amq.default"
+        if not self.user.may(right, self.vhost.name, name):
+            subject = describe(kind, name, self.vhost.name)
+            raise access_refused(f"access to {subject} refused for user '{self.user.name}'")
+
+    def topic_permission(self, exchange: Exchange) -> TopicPermission | None:
+        """With none, every routing key is allowed."""
+        if exchange.type != "topic":
+            return None
+        return self.user.topic_permissions.get((self.vhost.name, exchange.name))
+
+    def require_topic(self, right: str, exchange: Exchange, key: str) -> None:
+        permission = self.topic_permission(exchange)
+        if permission is not None and not permission.allows(right, key):
+            raise access_refused(
+                f"access to topic '{key}' in {exchange.description} refused for user"
+                f" '{self.user.name}'"
+            )
+
+    def recheck_consumers(self) -> None:
+        """End the sessions that consume what the user may no longer read."""
+        for session in list(self.sessions):
+            try:
+                for subscription in session.subscriptions.values():
+                    name = subscription.queue.name
+                    is_reply = name in self.vhost.reply_queues
+                    self.require(READ, "queue", DIRECT_REPLY_TO if is_reply else name)
+            except RefusalError as refusal:
+                session.outlet.fail(refusal)
 
     def set_writable(self, writable: bool) -> None:
         self.writable = writable and self._closed is None
         if self.writable:
             self.awaiting_socket.release()
+
+    def shut_down(self, reason: str) -> None:
+        """Have its protocol close the connection, and tell the peer why."""
+        self._on_shut_down(reason)
 
     def close(self) -> Pending:
         """Done when its messages are back in their queues, and its exclusive queues are gone."""
@@ -53,5 +129,8 @@ class Client:
                 self.vhost.delete_queue(queue)
             if count % _DELETIONS_PER_TURN == 0:
                 yield None
-        del self.vhost.broker.clients[self]
-        self.alarm_changed = do_nothing
+        self.on_alarm, self._on_shut_down = do_nothing, _ignore_reason
+        if self.endpoint is not None:
+            broker = self.vhost.broker
+            del broker.clients[self], self.vhost.clients[self], self.user.clients[self]
+            broker.churn.connection_closed += 1

@@ -45,3 +45,8 @@ def not_found(detail: str) -> RefusalError:
 
 def describe(kind: str, name: str, vhost: str) -> str:
     return f"{kind} '{name}' in vhost '{vhost}'"
+
+
+def require_name(kind: str, name: str) -> None:
+    if not 1 <= len(name.encode(errors="replace")) <= 255:
+        raise precondition_failed(f"a {kind} name must have from 1 to 255 bytes")

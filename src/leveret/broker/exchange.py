@@ -14,7 +14,7 @@ from leveret.message.table import split_table
 
 ALTERNATE: Final = "alternate-exchange"
 
-_MATCHERS: Final[dict[str, Callable[[], Matcher]]] = {
+EXCHANGE_TYPES: Final[dict[str, Callable[[], Matcher]]] = {
     "direct": DirectMatcher,
     "fanout": FanoutMatcher,
     "topic": TopicMatcher,
@@ -36,15 +36,18 @@ class Exchange(Destination):
         arguments: bytes,
     ) -> None:
         super().__init__(record_id, name, durable)
-        if exchange_type not in _MATCHERS:
+        if exchange_type not in EXCHANGE_TYPES:
             raise RefusalError(Code.COMMAND_INVALID, f"unknown exchange type '{exchange_type}'")
         self.description = describe("exchange", name, vhost)
         self.type = exchange_type
         self.auto_delete = auto_delete
         self.internal = internal
         self.arguments = arguments
-        self.alternate = Arguments(arguments, self.description).exchange_name(ALTERNATE)
-        self.matcher = _MATCHERS[exchange_type]()
+        self.declared_alternate = Arguments(arguments, self.description).exchange_name(ALTERNATE)
+        self.alternate = self.declared_alternate  # Or a policy's.
+        self.publish_in: i64 = 0
+        self.publish_out: i64 = 0  # Copies that those gave.
+        self.matcher = EXCHANGE_TYPES[exchange_type]()
         self.bindings: dict[object, Binding] = {}  # Those from this exchange, by identity.
 
     def require_same(self, redeclared: "Exchange") -> None:

@@ -7,11 +7,16 @@ from typing import TYPE_CHECKING, Final, final
 
 from mypy_extensions import i64
 
+from leveret.broker.access.permissions import WRITE
+from leveret.broker.access.users import IMPERSONATOR
 from leveret.broker.client import Client
+from leveret.broker.counts import Counts
 from leveret.broker.discards import UNROUTABLE
 from leveret.broker.errors import access_refused, precondition_failed
+from leveret.broker.exchange import Exchange
 from leveret.broker.queue import Queue
 from leveret.broker.receipt import Receipt
+from leveret.message.headers import copy_keys
 from leveret.message.message import (
     DIRECT_REPLY_TO,
     HAS_BAD_EXPIRATION,
@@ -31,7 +36,8 @@ _LEADING_INTEGER: Final = re.compile(r"([+-]?[0-9]+)(.*)", re.DOTALL)
 
 @final
 class Publisher:
-    def __init__(self, client: Client, outlet: Outlet) -> None:
+    def __init__(self, client: Client, outlet: Outlet, counts: Counts) -> None:
+        self._counts = counts
         self._client = client
         self._vhost = client.vhost
         self._outlet = outlet
@@ -40,26 +46,33 @@ class Publisher:
         # The last route, for a publisher that repeats its exchange and key.
         self._address = b""
         self._route: list[Queue] = []
-        self._route_version: i64 = -1
+        # The last exchange, to which the user may write while the router's version stands.
+        self._exchange: Exchange | None = None
+        self._checks_topics = False
+        self._version: i64 = -1
 
     def route(self, message: Message) -> list[Queue]:
         """Takes a scanned message, and may still amend it. The list must not be changed."""
-        router = self._vhost.router
+        router, exchange = self._vhost.router, self._exchange
         if message.notable:
             self._admit(message)
-        if (
-            message.address is self._address
-            and router.version == self._route_version
-            and not message.notable & HAS_COPIES
-        ):
+        if exchange is None or router.version != self._version:
+            exchange = self._enter(message.exchange())
+        elif message.address is self._address and not message.notable & HAS_COPIES:
+            exchange.publish_in += 1
+            exchange.publish_out += len(self._route)
             return self._route
-        exchange = self._vhost.exchange(message.exchange())
-        if exchange.internal:
-            raise access_refused(f"cannot publish to internal {exchange.description}")
+        elif message.exchange() != exchange.name:
+            exchange = self._enter(message.exchange())
+        if self._checks_topics:
+            copies = copy_keys(message) if message.notable & HAS_COPIES else []
+            for key in [message.routing_key(), *copies]:
+                self._client.require_topic(WRITE, exchange, key)
         queues = router.route(exchange, message)
+        exchange.publish_in += 1
+        exchange.publish_out += len(queues)
         if router.repeatable:
             self._address, self._route = message.address, queues
-            self._route_version = router.version
         return queues
 
     def publish(self, message: Message, mandatory: bool) -> None:
@@ -67,15 +80,22 @@ class Publisher:
         queues = self.route(message)
         receipt = self.receipt
         receipt.reset(len(queues))
+        self.count(len(queues))
         for queue in queues:
             queue.offer(message, receipt)
         if not queues:
             self.turn_back(message, mandatory)
 
+    def count(self, copies: i64) -> None:
+        self._counts.publish += 1
+        self._counts.routed += copies
+
     def turn_back(self, message: Message, mandatory: bool) -> None:
         if mandatory:
+            self._counts.return_unroutable += 1
             self._outlet.return_unroutable(message)
         else:
+            self._counts.drop_unroutable += 1
             self._vhost.discards.count(UNROUTABLE)
 
     def open_reply_queue(self, auto_ack: bool) -> Queue:
@@ -88,11 +108,21 @@ class Publisher:
         self._reply_queue = self._vhost.add_reply_queue(name)
         return self._reply_queue
 
+    def _enter(self, name: str) -> Exchange:
+        self._client.require(WRITE, "exchange", name)
+        exchange = self._vhost.exchange(name)
+        if exchange.internal:
+            raise access_refused(f"cannot publish to internal {exchange.description}")
+        self._checks_topics = self._client.topic_permission(exchange) is not None
+        self._exchange, self._version = exchange, self._vhost.router.version
+        self._address, self._route = b"", []
+        return exchange
+
     def _admit(self, message: Message) -> None:
         properties = Properties(message.properties)
         if message.notable & HAS_USER_ID:
             claimed, actual = properties.text(USER_ID), self._client.user.name
-            if claimed != actual:
+            if claimed != actual and not self._client.user.has_tag(IMPERSONATOR):
                 raise precondition_failed(
                     f"user_id property set to '{claimed}' but authenticated user was '{actual}'"
                 )

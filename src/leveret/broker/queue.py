@@ -9,6 +9,7 @@ from mypy_extensions import i64
 
 from leveret.broker.binding import Destination
 from leveret.broker.consumers import Consumer, Consumers
+from leveret.broker.counts import Counts
 from leveret.broker.discards import PURGED, QUEUE_DELETED, REFUSED, Discards
 from leveret.broker.errors import access_refused, describe, precondition_failed
 from leveret.broker.features.exits import TO_THE_BACK, Exits
@@ -54,7 +55,11 @@ class Queue(Destination):
         self.owner = owner  # Of an exclusive queue.
         self.auto_delete = auto_delete
         self.arguments = arguments
-        self.options = options
+        self.declared_options = self.options = options  # The latter with its policies.
+        self.counts = Counts()
+        self.unacked: i64 = 0
+        self.unacked_bytes: i64 = 0
+        self.consumer_timeout_ms: i64 = 0
         self.deleted = False
         self.consumers = Consumers(options.single_active_consumer)
         self.backlog = vhost.broker.store.backlog(record_id, self.stored)
@@ -64,8 +69,8 @@ class Queue(Destination):
         self._scheduler = vhost.broker.scheduler
         self._changed = False
         self._stopped = False
-        self._ttl_ms: i64 = NO_TTL if options.message_ttl_ms is None else options.message_ttl_ms
-        self._counts_deliveries = options.quorum or options.delivery_limit is not None
+        self._ttl_ms: i64 = NO_TTL
+        self._counts_deliveries = False
         self._limit: LengthLimit | None = None
         self._expiry: Expiry | None = None
         self._exits: Exits | None = None
@@ -73,27 +78,38 @@ class Queue(Destination):
         self._discards: Discards | None = None
 
     def start(self) -> None:
-        options = self.options
         self.backlog.on_progress = self._read_ended
         if self.name == PARKED_QUEUE:
             self.order = Origins(self.backlog)
-            bound = self.vhost.broker.limits.parked_bytes_max
-            bytes_max = bound if options.bytes_max is None else options.bytes_max
-            self._limit = LengthLimit(self, options.length_max, bytes_max, DROP_HEAD)
-        else:
-            if options.priority_max:
-                self.order = Priorities(self.backlog, options.priority_max)
-            if options.length_max is not None or options.bytes_max is not None:
-                self._limit = LengthLimit(
-                    self, options.length_max, options.bytes_max, options.overflow
-                )
-        if options.expires_ms is not None:
-            self._lease = Timer(self._scheduler, self._lease_ended)
-            self.renew_lease()
+        elif self.options.priority_max:
+            self.order = Priorities(self.backlog, self.options.priority_max)
+        self.configure(self.options)
         if self.outbox is not None:
             self._open_exits()
         if self.backlog.ready:  # Recovered messages may have deadlines.
             self.note_ready(0)
+
+    def configure(self, options: QueueOptions) -> None:
+        """A new TTL is for the messages that arrive from now on, as in RabbitMQ."""
+        self.options = options
+        self._ttl_ms = NO_TTL if options.message_ttl_ms is None else options.message_ttl_ms
+        self._counts_deliveries = options.quorum or options.delivery_limit is not None
+        self.consumer_timeout_ms = options.consumer_timeout_ms or 0
+        bytes_max, overflow = options.bytes_max, options.overflow
+        if self.name == PARKED_QUEUE:
+            overflow = DROP_HEAD
+            if bytes_max is None:
+                bytes_max = self.vhost.broker.limits.parked_bytes_max
+        if self._limit is not None:
+            self._limit.stop_waiting()
+            self._limit = None
+        if options.length_max is not None or bytes_max is not None:
+            self._limit = LengthLimit(self, options.length_max, bytes_max, overflow)
+        if options.expires_ms is not None and self._lease is None:
+            self._lease = Timer(self._scheduler, self._lease_ended)
+        self.renew_lease()
+        if self.backlog.ready:
+            self.mark_changed()
 
     def description(self) -> str:
         return describe("queue", self.name, self.vhost.name)
@@ -158,6 +174,7 @@ class Queue(Destination):
         deadline_ms = i64(NEVER) if ttl_ms == NO_TTL else self._scheduler.now_ms + ttl_ms
         lane = self.lane if self.order is None else self.order.lane_for(message)
         durable = self.keeps(message)
+        self.counts.publish += 1
         entry = lane.push(message, deadline_ms, durable, 0)
         if durable and receipt.wants_commit:
             receipt.commit = self.backlog.committed()
@@ -200,30 +217,46 @@ class Queue(Destination):
 
     def get(self, taker: Consumer) -> bool:
         """Give the next message to `taker`. False if there is none."""
-        self.require_undamaged()
         self.renew_lease()
+        entry = self.take()
+        if entry is not None:
+            self._hand_over(entry, taker, True)
+        return entry is not None
+
+    def take(self) -> Entry | None:
+        """The next message, without delivering it. It must be settled or put back."""
+        self.require_undamaged()
         if self._limit is not None and self._limit.needs_trim():
             raise NotYetError(self._limit.trimmed())
         entry = self._take_next()
-        if entry is not None:
-            self._hand_over(entry, taker, True)
-        elif self.ready() or (self._exits is not None and self._exits.is_returning()):
+        if entry is None and self.settled_count():
             self.mark_changed()
             raise NotYetError(self.backlog.next_progress())
-        return entry is not None
+        return entry
+
+    def settled_count(self) -> i64:
+        """How many are ready, once those that were requeued are back."""
+        returning = self._exits is not None and self._exits.returning > 0
+        if returning and not self._stopped and not self.vhost.broker.store.space.low:
+            raise NotYetError(self.backlog.next_progress())
+        return self.ready()
+
+    def put_back(self, entry: Entry) -> None:
+        if not self.deleted:
+            entry.lane.put_back(entry)
+            if self.order is not None:
+                self.order.note_return(entry.lane)
+            self.note_ready(entry.deadline_ms)
 
     def requeue(self, entry: Entry, asked: bool) -> None:
         """`asked` tells a nack from the end of a channel."""
         if self.deleted:
             return
         reason = self.requeue_exit(entry, asked)
-        if reason is not None:
+        if reason is None:
+            self.put_back(entry)
+        else:
             self._open_exits().add(entry, reason)
-            return
-        entry.lane.put_back(entry)
-        if self.order is not None:
-            self.order.note_return(entry.lane)
-        self.note_ready(entry.deadline_ms)
 
     def requeue_exit(self, entry: Entry, asked: bool) -> str | None:
         """Why a requeue would move the message, if it would."""
@@ -292,10 +325,12 @@ class Queue(Destination):
 
     def renew_lease(self) -> None:
         expires_ms = self.options.expires_ms
-        if self._lease is not None and expires_ms is not None:
-            self._lease.set(
-                NEVER if self.consumers.all else self._scheduler.now_ms + expires_ms + 1
-            )
+        if self._lease is None:
+            return
+        if expires_ms is None or self.consumers.all:
+            self._lease.cancel()
+        else:
+            self._lease.set(self._scheduler.now_ms + expires_ms + 1)
 
     def end(self) -> None:
         """Called by the virtual host, which has just unlisted this queue."""

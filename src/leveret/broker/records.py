@@ -1,8 +1,75 @@
 """Definitions as they are stored. Arguments stay the field table that arrived."""
 
-from typing import Final
+from typing import Any, Final
 
 import msgspec
+
+UNLIMITED: Final = -1
+
+
+class NodeRecord(msgspec.Struct, frozen=True, tag="node"):
+    """Written once, when a new data directory is seeded."""
+
+    id: int
+
+
+class VhostRecord(msgspec.Struct, frozen=True, tag="vhost"):
+    id: int
+    name: str
+    description: str = ""
+    tags: tuple[str, ...] = ()
+    default_queue_type: str = "classic"
+    connections_max: int = UNLIMITED
+    queues_max: int = UNLIMITED
+
+
+class UserRecord(msgspec.Struct, frozen=True, tag="user"):
+    id: int
+    name: str
+    password_hash: str  # Empty for a user who has no password.
+    hashing_algorithm: str
+    tags: tuple[str, ...] = ()
+    connections_max: int = UNLIMITED
+    channels_max: int = UNLIMITED
+
+
+class PermissionRecord(msgspec.Struct, frozen=True, tag="permission"):
+    id: int
+    user: str
+    vhost: str
+    configure: str
+    write: str
+    read: str
+
+
+class TopicPermissionRecord(msgspec.Struct, frozen=True, tag="topic permission"):
+    id: int
+    user: str
+    vhost: str
+    exchange: str
+    write: str
+    read: str
+
+
+class PolicyRecord(msgspec.Struct, frozen=True, tag="policy"):
+    id: int
+    vhost: str
+    name: str
+    operator: bool
+    pattern: str
+    apply_to: str
+    priority: int
+    definition: dict[str, Any]
+
+
+class ParameterRecord(msgspec.Struct, frozen=True, tag="parameter"):
+    """A global parameter has an empty `vhost` and `component`."""
+
+    id: int
+    vhost: str
+    component: str
+    name: str
+    value_json: bytes
 
 
 class QueueRecord(msgspec.Struct, frozen=True, tag="queue"):
@@ -33,14 +100,46 @@ class BindingRecord(msgspec.Struct, frozen=True, tag="binding"):
     arguments: bytes
 
 
-Record = QueueRecord | ExchangeRecord | BindingRecord
+Record = (
+    NodeRecord
+    | VhostRecord
+    | UserRecord
+    | PermissionRecord
+    | TopicPermissionRecord
+    | PolicyRecord
+    | ParameterRecord
+    | QueueRecord
+    | ExchangeRecord
+    | BindingRecord
+)
+
+# The fields that tell one definition from another. Each kind needs only kinds that come before it.
+_IDENTITY: Final[dict[type, tuple[str, ...]]] = {
+    NodeRecord: (),
+    VhostRecord: ("name",),
+    UserRecord: ("name",),
+    PermissionRecord: ("user", "vhost"),
+    TopicPermissionRecord: ("user", "vhost", "exchange"),
+    PolicyRecord: ("vhost", "name", "operator"),
+    ParameterRecord: ("vhost", "component", "name"),
+    QueueRecord: ("vhost", "name"),
+    ExchangeRecord: ("vhost", "name"),
+    BindingRecord: ("vhost", "source", "destination", "to_queue", "key", "arguments"),
+}
+_RANKS: Final = {kind: rank for rank, kind in enumerate(_IDENTITY)}
+_DECODER: Final = msgspec.msgpack.Decoder(Record)
+
+
+def identity(record: Record) -> tuple[object, ...]:
+    return type(record), *[getattr(record, field) for field in _IDENTITY[type(record)]]
+
+
+def restore_order(record: Record) -> int:
+    return _RANKS[type(record)]
 
 
 def encode_record(record: Record) -> bytes:
     return msgspec.msgpack.encode(record)
-
-
-_DECODER: Final = msgspec.msgpack.Decoder(Record)
 
 
 def decode_record(data: bytes) -> Record:

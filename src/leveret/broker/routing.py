@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, final
+from typing import TYPE_CHECKING, Any, final
 
 from mypy_extensions import i64
 
-from leveret.broker.binding import Destination
+from leveret.broker.binding import Binding, Destination
 from leveret.broker.exchange import Exchange
 from leveret.broker.queue import Queue
 from leveret.message.headers import copy_keys
@@ -25,6 +25,10 @@ class Router:
         # Whether the last route holds for every message with that exchange and key.
         self.repeatable = False
         self._steps: i64 = 0
+        # Of the routing in progress.
+        self._exchanges: list[Exchange] = []
+        self._queues: list[Queue] = []
+        self._trace: list[Any] | None = None
 
     def take_work(self) -> i64:
         """What routing has cost since the last call, in units of about one enqueue."""
@@ -32,42 +36,55 @@ class Router:
         self._steps &= 3
         return work
 
-    def route(self, start: Exchange, message: Message) -> list[Queue]:
-        """Each queue once, however many paths lead to it."""
+    def route(
+        self, start: Exchange, message: Message, trace: list[Any] | None = None
+    ) -> list[Queue]:
+        """Each queue once, however many paths lead to it.
+
+        `trace` is given each step: its source, its destination, and its binding if it has one.
+        """
         keys = [message.routing_key()]
         self.repeatable = not message.notable & HAS_COPIES
         if not self.repeatable:
             keys.extend(copy_keys(message))
         self._visit += 1
         start.visit = self._visit
-        exchanges = [start]
-        queues: list[Queue] = []
-        while exchanges:
-            for destination in self._match(exchanges.pop(), keys, message):
-                if destination.visit != self._visit:
-                    destination.visit = self._visit
-                    if isinstance(destination, Queue):
-                        queues.append(destination)
-                    elif isinstance(destination, Exchange):
-                        exchanges.append(destination)
+        self._trace = trace
+        self._leave(start, keys, message)
+        while self._exchanges:
+            self._leave(self._exchanges.pop(), keys, message)
+        queues, self._queues, self._trace = self._queues, [], None
         return queues
 
-    def _match(self, exchange: Exchange, keys: list[str], message: Message) -> list[Destination]:
-        found: list[Destination] = []
+    def _leave(self, exchange: Exchange, keys: list[str], message: Message) -> None:
+        self._steps += len(keys)
         if not exchange.name:
             for key in keys:
                 queue = self._vhost.queues.get(key) or self._vhost.reply_queues.get(key)
                 if queue is not None:
-                    found.append(queue)
-        elif exchange.matcher.reads_headers():
+                    self._reach(exchange, queue, None)
+            return
+        found: list[Binding] = []
+        if exchange.matcher.reads_headers():
             self.repeatable = False
             self._steps += exchange.matcher.match(keys[0], message, found)
         else:
             for key in keys:
                 self._steps += exchange.matcher.match(key, message, found)
-        self._steps += len(found) + len(keys)
+        for binding in found:
+            self._reach(exchange, binding.destination, binding)
         if not found and exchange.alternate is not None:
             alternate = self._vhost.exchanges.get(exchange.alternate)
             if alternate is not None:
-                found.append(alternate)
-        return found
+                self._reach(exchange, alternate, None)
+
+    def _reach(self, source: Exchange, destination: Destination, binding: Binding | None) -> None:
+        self._steps += 1
+        if self._trace is not None:
+            self._trace.append((source, destination, binding))
+        if destination.visit != self._visit:
+            destination.visit = self._visit
+            if isinstance(destination, Queue):
+                self._queues.append(destination)
+            elif isinstance(destination, Exchange):
+                self._exchanges.append(destination)

@@ -5,16 +5,18 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import Final, final
 
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr
 
+from leveret.broker.access.permissions import READ
 from leveret.broker.arguments import Arguments
 from leveret.broker.client import Client
 from leveret.broker.consumers import UNLIMITED, Waitlist
+from leveret.broker.counts import Counts
 from leveret.broker.errors import Code, RefusalError, precondition_failed
 from leveret.broker.ledger import Claim, Ledger
 from leveret.broker.publisher import Publisher
-from leveret.broker.queue import Queue
 from leveret.broker.subscription import ABANDON, Subscription
+from leveret.broker.topology import readable_queue
 from leveret.broker.transaction import Transaction
 from leveret.message.message import DIRECT_REPLY_TO, Message
 from leveret.runtime.pending import Pending
@@ -23,6 +25,7 @@ from leveret.runtime.scheduler import Procedure
 _SETTLEMENTS_PER_TURN: Final = 8192
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Outlet(ABC):
     """How a session reaches its client. Each protocol has one."""
 
@@ -38,17 +41,27 @@ class Outlet(ABC):
         """By the broker, not at the client's request."""
 
     @abstractmethod
-    def timed_out(self, timeout_ms: int) -> None:
-        """A delivery went unacknowledged for too long. The session should be closed."""
+    def fail(self, refusal: RefusalError) -> None:
+        """Close the session, for a cause other than its latest request."""
 
 
 @final
 class Session:
-    def __init__(self, client: Client, outlet: Outlet) -> None:
+    def __init__(self, client: Client, outlet: Outlet, number: i64) -> None:
+        user = client.user
+        if client.endpoint is not None and 0 <= user.record.channels_max <= user.channel_count:
+            raise RefusalError(
+                Code.NOT_ALLOWED,
+                f"number of channels opened for user '{user.name}' has reached the maximum allowed"
+                f" user limit of ({user.record.channels_max})",
+            )
         self.client = client
+        self.number = number
+        self.counts = Counts()
+        self.unconfirmed: i64 = 0
         self.outlet = outlet
         self._broker = client.vhost.broker
-        self.publisher = Publisher(client, outlet)
+        self.publisher = Publisher(client, outlet, self.counts)
         self.transaction: Transaction | None = None
         self.subscriptions: dict[str, Subscription] = {}
         self.ledger = Ledger()
@@ -56,12 +69,15 @@ class Session:
         self.prefetch: i64 = 0  # For each consumer made from now on.
         self.pushed_unacked: i64 = 0
         self.unacked_everywhere = self._broker.unacked
-        self._shared_prefetch: i64 = 0
+        self.shared_prefetch: i64 = 0
         self._awaiting_acks = Waitlist()
         self._puller: Subscription | None = None
         self._settling: Pending | None = None
         self._closed: Pending | None = None
         client.sessions[self] = None
+        if client.endpoint is not None:
+            user.channel_count += 1
+            self._broker.churn.channel_created += 1
 
     def set_prefetch(self, count: i64, for_live_consumers: bool) -> None:
         self.prefetch = count
@@ -71,13 +87,13 @@ class Session:
                 subscription.resume()
 
     def set_shared_prefetch(self, count: i64) -> None:
-        self._shared_prefetch = count
+        self.shared_prefetch = count
         self._awaiting_acks.release()
 
     def shared_room(self, subscription: Subscription) -> i64:
         room: i64 = UNLIMITED
-        if self._shared_prefetch:
-            room = self._shared_prefetch - self.pushed_unacked
+        if self.shared_prefetch:
+            room = self.shared_prefetch - self.pushed_unacked
         if self._holds_too_many():
             self._broker.awaiting_unacked_room.add(subscription)
         elif room > 0:
@@ -93,14 +109,15 @@ class Session:
             raise RefusalError(Code.NOT_ALLOWED, f"attempt to reuse consumer tag '{tag}'")
         tag = tag or self._broker.generate_name("amq.ctag-")
         if queue_name == DIRECT_REPLY_TO:
+            self.client.require(READ, "queue", queue_name)
             queue, table = self.publisher.open_reply_queue(auto_ack), b""
         else:
-            queue = self.client.vhost.queue(queue_name, self.client)
+            queue = readable_queue(self.client, queue_name)
         arguments = Arguments(table, queue.description())
         priority = arguments.integer("x-priority") or 0
-        timeout_ms = arguments.duration_ms("x-consumer-timeout", False)
-        timeout_ms = timeout_ms or queue.options.consumer_timeout_ms
+        timeout_ms = arguments.duration_ms("x-consumer-timeout", False) or 0
         subscription = Subscription(self, queue, tag, auto_ack, priority, exclusive, timeout_ms)
+        subscription.arguments = table
         queue.add_consumer(subscription)
         self.subscriptions[tag] = subscription
         return subscription
@@ -120,8 +137,9 @@ class Session:
         self.client.awaiting_socket.remove(subscription)
         self._broker.awaiting_unacked_room.remove(subscription)
 
-    def get(self, queue: Queue, auto_ack: bool) -> bool:
+    def get(self, queue_name: str, auto_ack: bool) -> bool:
         """Deliver one message through the outlet. False if the queue has none."""
+        queue = readable_queue(self.client, queue_name)
         if not auto_ack and self._holds_too_many():
             raise precondition_failed(
                 f"the broker's limit of {self.unacked_everywhere.limit} unacknowledged messages"
@@ -129,9 +147,12 @@ class Session:
             )
         puller = self._puller
         if puller is None or puller.queue is not queue or puller.auto_ack != auto_ack:
-            timeout_ms = queue.options.consumer_timeout_ms
-            puller = self._puller = Subscription(self, queue, None, auto_ack, 0, False, timeout_ms)
-        return queue.get(puller)
+            puller = self._puller = Subscription(self, queue, None, auto_ack, 0, False, 0)
+        if queue.get(puller):
+            return True
+        self.counts.get_empty += 1
+        queue.counts.get_empty += 1
+        return False
 
     def settle(self, tag: i64, multiple: bool, outcome: i64) -> Pending | None:
         """Tag 0 with `multiple` means all. Settling very many takes several turns."""
@@ -184,6 +205,11 @@ class Session:
         yield from self._conclude_through(self.last_tag, ABANDON)
         self._puller = self.transaction = None
         del self.client.sessions[self]
+        self.client.vhost.past_counts.add(self.counts)
+        self._broker.past_counts.add(self.counts)
+        if self.client.endpoint is not None:
+            self.client.user.channel_count -= 1
+            self._broker.churn.channel_closed += 1
 
     def _holds_too_many(self) -> bool:
         return (

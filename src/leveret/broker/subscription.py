@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Final, final
 from mypy_extensions import i64
 
 from leveret.broker.consumers import UNLIMITED, Consumer
+from leveret.broker.errors import precondition_failed
 from leveret.broker.queue import Queue
 from leveret.message.headers import REJECTED
 from leveret.message.message import Message
@@ -38,7 +39,7 @@ class Subscription(Consumer):
         auto_ack: bool,
         priority: i64,
         exclusive: bool,
-        timeout_ms: int | None,
+        timeout_ms: i64,
     ) -> None:
         super().__init__(queue, priority, exclusive)
         self.session = session
@@ -47,7 +48,8 @@ class Subscription(Consumer):
         self.auto_ack = auto_ack
         self.prefetch: i64 = session.prefetch
         self.unacked: i64 = 0
-        self._timeout_ms = timeout_ms
+        self.arguments = b""
+        self._timeout_ms = timeout_ms  # With 0, the queue's counts.
         self._timeout: _Timeout | None = None  # Only while something is unacknowledged.
 
     def room(self) -> i64:
@@ -67,26 +69,33 @@ class Subscription(Consumer):
         session = self.session
         session.last_tag += 1
         session.outlet.deliver(self, session.last_tag, message, redelivered)
+        session.counts.note_delivery(self.tag is None, self.auto_ack, redelivered)
+        self.queue.counts.note_delivery(self.tag is None, self.auto_ack, redelivered)
         if self.auto_ack:
             entry.lane.settle(entry)
             return
         entry.lane.lighten(entry)
         session.ledger.add(session.last_tag, entry, self)
-        self._count_unacked(1)
-        if self._timeout_ms is not None and self._timeout is None:
-            self._timeout = _Timeout(self, self._timeout_ms)
+        self._count_unacked(1, entry)
+        if self._timeout is None and self.timeout_ms():
+            self._timeout = _Timeout(self, self.timeout_ms())
+
+    def timeout_ms(self) -> i64:
+        return self._timeout_ms or self.queue.consumer_timeout_ms
 
     def conclude(self, entry: Entry, outcome: i64) -> None:
         if outcome == ACK:
+            self.session.counts.ack += 1
+            self.queue.counts.ack += 1
             entry.lane.settle(entry)
         elif outcome == REJECT:
             self.queue.expel(entry, REJECTED)
         else:
             self.queue.requeue(entry, outcome == REQUEUE)
-        self.return_credit()
+        self.return_credit(entry)
 
-    def return_credit(self) -> None:
-        self._count_unacked(-1)
+    def return_credit(self, entry: Entry) -> None:
+        self._count_unacked(-1, entry)
         self.resume()
         if self._timeout is not None and not self.unacked:
             self._timeout.stop()
@@ -96,7 +105,9 @@ class Subscription(Consumer):
         self.session.forget(self)
         self.session.outlet.cancelled(self)
 
-    def _count_unacked(self, change: i64) -> None:
+    def _count_unacked(self, change: i64, entry: Entry) -> None:
+        self.queue.unacked += change
+        self.queue.unacked_bytes += change * i64(entry.size)
         self.unacked += change
         self.session.unacked_everywhere.used += change
         if self.tag is not None:
@@ -124,7 +135,12 @@ class _Timeout:
         while self._marks and self._marks[0][0] + self._timeout_ms < now_ms:
             overdue_tag = self._marks.popleft()[1]
         if overdue_tag and session.ledger.has_older(self._subscription, overdue_tag):
-            session.outlet.timed_out(self._timeout_ms)
+            session.outlet.fail(
+                precondition_failed(
+                    f"delivery acknowledgement on channel {session.number} timed out."
+                    f" Timeout value used: {self._timeout_ms} ms."
+                )
+            )
             return
         self._marks.append((now_ms, session.last_tag))
         self._timer.set(now_ms + 1 + self._timeout_ms // _CHECKS_PER_TIMEOUT)

@@ -104,6 +104,7 @@ class Transaction:
 
     def _publish(self, publish: _Publish, receipt: Receipt) -> i64:
         message = publish.message
+        self._session.publisher.count(len(publish.queues))
         for queue in publish.queues:
             if queue.deleted:
                 queue.discards().count(QUEUE_DELETED)
@@ -117,12 +118,11 @@ class Transaction:
 
     def _settle(self, claim: Claim, message: Message | None) -> i64:
         reason = _exit_of(claim)
-        if reason is None:
+        if reason is None or message is None:  # The latter if a policy has just asked for a move.
             claim.owner.conclude(claim.entry, claim.outcome)
             return 1
-        assert message is not None
         claim.owner.queue.move_now(claim.entry, message, reason)
-        claim.owner.return_credit()
+        claim.owner.return_credit(claim.entry)
         return _OPERATIONS_PER_MOVE + (message.weight() >> 9)
 
     def rollback(self) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Final, final
 
 from leveret.broker.arguments import Arguments, require_same
 from leveret.broker.binding import Binding, Destination
+from leveret.broker.counts import Counts
 from leveret.broker.discards import Discards
 from leveret.broker.errors import (
     Code,
@@ -21,11 +22,20 @@ from leveret.broker.errors import (
 from leveret.broker.exchange import ALTERNATE, Exchange
 from leveret.broker.features.origins import PARKED_QUEUE
 from leveret.broker.parking import Parking
+from leveret.broker.policies import Policies
 from leveret.broker.queue import Queue
 from leveret.broker.queue_options import KNOWN_ARGUMENTS, QueueOptions, require_same_options
-from leveret.broker.records import BindingRecord, ExchangeRecord, QueueRecord, Record
+from leveret.broker.records import (
+    BindingRecord,
+    ExchangeRecord,
+    PolicyRecord,
+    QueueRecord,
+    VhostRecord,
+)
 from leveret.broker.routing import Router
+from leveret.message.table import encode_value, join_table, split_table
 from leveret.runtime.pending import Pending
+from leveret.runtime.scheduler import Procedure
 
 if TYPE_CHECKING:
     from leveret.broker.broker import Broker
@@ -33,7 +43,9 @@ if TYPE_CHECKING:
 
 RESERVED_PREFIX: Final = "amq."
 
-_BUILT_IN_EXCHANGES: Final = {
+_REMOVALS_PER_TURN: Final = 256
+
+BUILT_IN_EXCHANGES: Final = {
     "": "direct",
     "amq.direct": "direct",
     "amq.fanout": "fanout",
@@ -45,23 +57,29 @@ _BUILT_IN_EXCHANGES: Final = {
 
 @final
 class VirtualHost:
-    def __init__(self, broker: Broker, name: str) -> None:
+    def __init__(self, broker: Broker, record: VhostRecord) -> None:
         self.broker = broker
-        self.name = name
+        self.record = record
+        self.name = name = record.name
+        self.deletion: Pending | None = None
+        self.clients: dict[Client, None] = {}  # Those that are connections.
+        self.past_counts = Counts()  # Of the sessions that have ended.
         self.queues: dict[str, Queue] = {}
         self.reply_queues: dict[str, Queue] = {}  # Behind direct reply-to, and listed nowhere.
         self.exchanges = {
             built_in: Exchange(0, name, built_in, exchange_type, True, False, False, b"")
-            for built_in, exchange_type in _BUILT_IN_EXCHANGES.items()
+            for built_in, exchange_type in BUILT_IN_EXCHANGES.items()
         }
         self.discards = Discards(broker.discards)
         self.router = Router(self)
         self.parking = Parking(self)
+        self.policies = Policies(self)
         self._no_options = QueueOptions(Arguments(b"", ""))
 
-    def restore(self, record: Record) -> None:
-        """Bindings must come after their ends."""
-        if isinstance(record, QueueRecord):
+    def restore(self, record: PolicyRecord | QueueRecord | ExchangeRecord | BindingRecord) -> None:
+        if isinstance(record, PolicyRecord):
+            self.policies.restore(record)
+        elif isinstance(record, QueueRecord):
             options = self._options(record.name, record.arguments)
             name, auto_delete, arguments = record.name, record.auto_delete, record.arguments
             self._add_queue(
@@ -78,10 +96,36 @@ class VirtualHost:
                 record.internal,
                 record.arguments,
             )
+            self.policies.apply_to_exchange(self.exchanges[record.name])
         else:
             end = (self.queues if record.to_queue else self.exchanges)[record.destination]
             source = self.exchanges[record.source]
             self._add_binding(Binding(record.id, source, end, record.key, record.arguments))
+
+    def require_open(self) -> None:
+        if self.deletion is not None:
+            raise RefusalError(Code.NOT_ALLOWED, f"vhost '{self.name}' is being deleted")
+
+    def empty(self) -> Procedure:
+        """Remove everything, for the deletion of the virtual host."""
+        removed = 0
+        for queue in list(self.queues.values()):
+            if not queue.deleted:
+                self.delete_queue(queue)
+            removed += 1
+            if removed % _REMOVALS_PER_TURN == 0:
+                yield None
+        for name in list(self.exchanges):
+            exchange = self.exchanges.pop(name, None)
+            if exchange is not None:
+                self._remove(exchange, list(exchange.bindings.values()))
+            removed += 1
+            if removed % _REMOVALS_PER_TURN == 0:
+                yield None
+        for operator, name in list(self.policies.by_name):
+            self.policies.delete(operator, name)
+        if self.queues:  # A dead letter was parked meanwhile.
+            yield from self.empty()
 
     # Queues
 
@@ -89,28 +133,44 @@ class VirtualHost:
         queue = self.queues.get(name)
         if queue is None:
             raise not_found(f"no {describe('queue', name, self.name)}")
-        if queue.owner is not None and queue.owner is not client:
+        if queue.owner not in (None, client) and not client.user.is_local_operator:
             raise _locked(queue)
         return queue
 
     def declare_queue(
         self, name: str, durable: bool, owner: Client | None, auto_delete: bool, arguments: bytes
     ) -> Queue:
-        """An empty name asks for a generated one. Its `committed` says when it is durable."""
-        _require_unreserved("queue", name)
+        """Its `committed` says when it is durable."""
+        self.broker.churn.queue_declared += 1
         queue = self.queues.get(name)
+        if (
+            self.record.default_queue_type == "quorum"
+            and durable
+            and owner is None
+            and not auto_delete
+        ):
+            fields = split_table(arguments)
+            # A queue that predates the default can still be redeclared as it was.
+            if "x-queue-type" not in fields and (queue is None or queue.options.quorum):
+                arguments = join_table(fields | {"x-queue-type": encode_value("quorum")})
         if queue is not None:
             _require_same_queue(queue, durable, owner, auto_delete, arguments)
             queue.renew_lease()
             return queue
-        named = name or self.broker.generate_name("amq.gen-")
-        options = self._options(named, arguments)
-        if options.quorum or name == PARKED_QUEUE:
-            _require_lasting(describe("queue", named, self.name), durable, owner, auto_delete)
+        options = self._options(name, arguments)
+        require_valid_flags(
+            describe("queue", name, self.name),
+            name,
+            options,
+            durable,
+            owner is not None,
+            auto_delete,
+        )
         record_id = self.broker.store.new_id()
-        queue = Queue(record_id, self, named, durable, owner, auto_delete, arguments, options)
+        queue = Queue(record_id, self, name, durable, owner, auto_delete, arguments, options)
+        self.broker.churn.queue_created += 1
         if queue.stored:
-            record = QueueRecord(record_id, self.name, named, auto_delete, arguments)
+            record = QueueRecord(record_id, self.name, name, auto_delete, arguments)
             queue.committed = self.broker.definitions.add(record)
         self._add_queue(queue)
         return queue
@@ -132,6 +192,7 @@ class VirtualHost:
             raise precondition_failed(f"{queue.description()} in use")
         if self.reply_queues.pop(queue.name, None) is None:
             del self.queues[queue.name]
+            self.broker.churn.queue_deleted += 1
         if queue.owner is not None:
             del queue.owner.exclusive_queues[queue]
         queue.end()
@@ -158,17 +219,16 @@ class VirtualHost:
         exchange = Exchange(
             record_id, self.name, name, exchange_type, durable, auto_delete, internal, arguments
         )
-        require_not_default(name)
         current = self.exchanges.get(name)
         if current is not None:
             current.require_same(exchange)
             return current.committed
-        _require_unreserved("exchange", name)
+        require_unreserved("exchange", name)
         Arguments(arguments, exchange.description).hint_at_misspellings(
             (ALTERNATE,), self.broker.hint_log
         )
         self.exchanges[name] = exchange
-        self.router.version += 1
+        self.policies.apply_to_exchange(exchange)
         if durable:
             exchange.committed = self.broker.definitions.add(
                 ExchangeRecord(
@@ -178,7 +238,6 @@ class VirtualHost:
         return exchange.committed
 
     def delete_exchange(self, name: str, if_unused: bool) -> Pending | None:
-        require_not_default(name)
         if name.startswith(RESERVED_PREFIX):
             subject = describe("exchange", name, self.name)
             raise access_refused(f"deletion of system {subject} not allowed")
@@ -230,6 +289,7 @@ class VirtualHost:
             queue.owner.exclusive_queues[queue] = None
         self.router.version += 1
         queue.start()
+        self.policies.apply_to_queue(queue)
 
     def _add_binding(self, binding: Binding) -> None:
         binding.source.matcher.add(binding)
@@ -244,7 +304,7 @@ class VirtualHost:
         committed: Pending | None = None
         while unlisted is not None or bindings:
             if unlisted is not None:
-                if unlisted.stored:
+                if unlisted.stored and unlisted.id:  # Built-in exchanges have no record.
                     committed = definitions.remove(unlisted.id)
                 bindings.extend(unlisted.inbound)
                 unlisted = None
@@ -267,18 +327,27 @@ def require_not_default(exchange_name: str) -> None:
         raise access_refused("operation not permitted on the default exchange")
 
 
-def _require_unreserved(kind: str, name: str) -> None:
+def require_unreserved(kind: str, name: str) -> None:
     if name.startswith(RESERVED_PREFIX):
         raise access_refused(f"{kind} name '{name}' contains reserved prefix 'amq.*'")
 
 
-def _require_lasting(subject: str, durable: bool, owner: Client | None, auto_delete: bool) -> None:
-    for flaw, present in (
+def require_valid_flags(
+    subject: str,
+    name: str,
+    options: QueueOptions,
+    durable: bool,
+    exclusive: bool,
+    auto_delete: bool,
+) -> None:
+    """A quorum queue and the parking queue must last."""
+    flaws = (
         ("auto-delete", auto_delete),
-        ("exclusive-owner", owner is not None),
+        ("exclusive-owner", exclusive),
         ("non-durable", not durable),
-    ):
-        if present:
+    )
+    for flaw, present in flaws:
+        if present and (options.quorum or name == PARKED_QUEUE):
             raise precondition_failed(f"invalid property '{flaw}' for {subject}")
 
 

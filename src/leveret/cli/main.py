@@ -7,7 +7,7 @@ import click
 
 from leveret.server import process
 from leveret.server.build import version_line
-from leveret.server.node import StartError
+from leveret.server.errors import StartError
 from leveret.server.settings import SettingError, Settings, load_settings
 from leveret.storage.errors import StorageError
 
@@ -41,6 +41,8 @@ def main() -> None:
 @data_dir_option
 @click.option("--bind", metavar="ADDRESS", help="The address to listen on.  [default: 127.0.0.1]")
 @click.option("--amqp-port", metavar="PORT", help="0 takes a free port.  [default: 5672]")
+@click.option("--http-port", metavar="PORT", help="Of the HTTP API.  [default: 15672]")
+@click.option("--definitions", metavar="FILE", help="A definitions file to import at start.")
 @config_option
 def serve(config: Path | None, **options: str | None) -> None:
     """Run the broker until SIGTERM or SIGINT.
@@ -50,7 +52,7 @@ def serve(config: Path | None, **options: str | None) -> None:
     """
     try:
         process.serve(settings_from(config, options))
-    except (StartError, StorageError) as error:
+    except (SettingError, StartError, StorageError) as error:
         raise click.ClickException(str(error)) from None
 
 

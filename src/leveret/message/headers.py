@@ -16,6 +16,7 @@ from leveret.message.table import (
     long_string,
     split_array,
     split_table,
+    to_bytes,
     to_text,
 )
 
@@ -31,6 +32,33 @@ def with_headers(message: Message, added: Fields) -> Message:
     properties = Properties(message.properties)
     properties.set_headers(properties.headers() | added)
     return message.amended(message.address, properties.encode())
+
+
+def without_headers(message: Message, names: list[str]) -> Message:
+    """A scanned copy, for another queue."""
+    properties = Properties(message.properties)
+    headers = properties.headers()
+    if any(name in headers for name in names):
+        properties.set_headers({name: headers[name] for name in headers if name not in names})
+    copy = message.amended(message.address, properties.encode())
+    copy.scan()
+    return copy
+
+
+def last_death(message: Message) -> tuple[str | None, bytes]:
+    """The queue that it last died in, if any, and the address that it had there."""
+    for death in _deaths(Properties(message.properties).headers())[:1]:
+        queue, exchange = death.get("queue", b""), death.get("exchange", b"")
+        keys = _strings_in(death.get("routing-keys", b""))
+        if queue.startswith(b"S"):
+            fits = (
+                exchange.startswith(b"S")
+                and keys
+                and max(len(exchange) - 5, len(to_bytes(keys[0]))) < 256
+            )
+            address = make_address(to_text(exchange[5:]), keys[0]) if fits else message.address
+            return to_text(queue[5:]), address
+    return None, message.address
 
 
 def copy_keys(message: Message) -> list[str]:

@@ -203,7 +203,7 @@ def encode_value(value: object) -> bytes:
     if isinstance(value, bool):
         return b"t\x01" if value else b"t\x00"
     if isinstance(value, int):
-        return b"l" + struct.pack(">q", value)
+        return b"l" + value.to_bytes(8, "big", signed=True)
     if isinstance(value, float):
         return b"d" + struct.pack(">d", value)
     if isinstance(value, Timestamp):

@@ -1,15 +1,22 @@
 """Makes the definitions agree with each other and with the messages, after some were lost."""
 
+import secrets
 from collections.abc import Collection
 
-from leveret.broker.broker import DEFAULT_VHOST
+from leveret.broker.options import DEFAULT_VHOST
 from leveret.broker.records import (
     BindingRecord,
     ExchangeRecord,
+    NodeRecord,
+    PermissionRecord,
     QueueRecord,
     Record,
+    TopicPermissionRecord,
+    UserRecord,
+    VhostRecord,
     decode_record,
     encode_record,
+    identity,
 )
 from leveret.broker.vhost import RESERVED_PREFIX
 from leveret.message.table import encode_table
@@ -30,14 +37,9 @@ def describe(record: Record) -> str:
             f"the binding of {kind} {record.destination!r} to exchange {record.source!r}"
             f" with key {record.key!r}"
         )
-    return f"{'queue' if isinstance(record, QueueRecord) else 'exchange'} {record.name!r}"
-
-
-def _identity(record: Record) -> tuple[object, ...]:
-    if isinstance(record, BindingRecord):
-        ends = record.source, record.destination, record.to_queue
-        return BindingRecord, record.vhost, *ends, record.key, record.arguments
-    return type(record), record.vhost, record.name
+    if isinstance(record, PermissionRecord | TopicPermissionRecord):
+        return f"the {record.__struct_config__.tag} of {record.user!r} in {record.vhost!r}"
+    return f"{record.__struct_config__.tag} {getattr(record, 'name', '')!r}"
 
 
 class Definitions:
@@ -46,13 +48,13 @@ class Definitions:
         self._report = report
         self._records: dict[tuple[object, ...], Record] = {}
         for record in map(decode_record, stored):
-            if _identity(record) in self._records:
+            if identity(record) in self._records:
                 report.add(
                     f"{describe(record)} was declared anew, and its deletion is lost",
                     "the later definition stands",
                 )
-            self._records[_identity(record)] = record
-        self._drop_loose_bindings()
+            self._records[identity(record)] = record
+        self._drop_loose_ends()
         self.queues = {
             record.id: record
             for record in self._records.values()
@@ -65,22 +67,37 @@ class Definitions:
 
     def add_recovered_queue(self, queue_id: int) -> None:
         record = QueueRecord(queue_id, DEFAULT_VHOST, self.queue_name(queue_id), False, _EVERY_LANE)
-        self._records[_identity(record)] = self.queues[queue_id] = record
+        self._records[identity(record)] = self.queues[queue_id] = record
 
     def rows(self) -> Changes:
+        self._restore_vhosts()
         return {
             f"{DEFINITION_PREFIX}{record.id:x}": encode_record(record)
             for record in self._records.values()
         }
 
-    def _drop_loose_bindings(self) -> None:
-        for identity, record in list(self._records.items()):
+    def _restore_vhosts(self) -> None:
+        names = {getattr(record, "vhost", "") for record in self._records.values()}
+        for name in sorted(names - {""}):
+            if (VhostRecord, name) not in self._records:
+                self._records[VhostRecord, name] = VhostRecord(secrets.randbits(62), name)
+        if not any(isinstance(record, UserRecord) for record in self._records.values()):
+            self._records.pop((NodeRecord,), None)  # So that the next start seeds a user again.
+
+    def _drop_loose_ends(self) -> None:
+        for key, record in list(self._records.items()):
             if isinstance(record, BindingRecord) and not (
                 self._exists(record.vhost, record.source, False)
                 and self._exists(record.vhost, record.destination, record.to_queue)
             ):
                 self._report.add(f"{describe(record)} has lost an end", "the binding is dropped")
-                del self._records[identity]
+                del self._records[key]
+            elif (
+                isinstance(record, PermissionRecord | TopicPermissionRecord)
+                and (UserRecord, record.user) not in self._records
+            ):
+                self._report.add(f"{describe(record)} has lost its user", "it is dropped")
+                del self._records[key]
 
     def _exists(self, vhost: str, name: str, is_queue: bool) -> bool:
         if is_queue:

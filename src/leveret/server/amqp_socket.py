@@ -1,13 +1,13 @@
 """The socket under an AMQP connection."""
 
 import asyncio
-import ipaddress
 import logging
 from collections.abc import Callable
 from typing import cast
 
 from leveret.amqp.connection import Connection
 from leveret.broker.broker import Broker
+from leveret.broker.endpoint import Endpoint
 from leveret.broker.errors import Code, RefusalError
 from leveret.server.loop_host import LoopHost
 from leveret.storage.errors import StorageError
@@ -15,30 +15,26 @@ from leveret.storage.errors import StorageError
 _log = logging.getLogger("leveret.connection")
 
 
-def _is_loopback(host: str) -> bool:
-    address = ipaddress.ip_address(host)
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
-
-
 class AmqpSocket(asyncio.Protocol):
-    __slots__ = ("_broker", "_connection", "_host", "_sockets", "_transport", "is_loopback", "peer")
+    __slots__ = ("_broker", "_connection", "_host", "_paused", "_sockets", "_transport", "endpoint")
 
     def __init__(self, host: LoopHost, broker: Broker, sockets: "Sockets") -> None:
         self._host = host
         self._broker = broker
         self._sockets = sockets
         self._connection: Connection | None = None
+        self._paused = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        address = transport.get_extra_info("peername")
-        if address is None or not self._sockets.admit(self):
+        endpoint = self._sockets.describe(transport)
+        if endpoint is None or self._broker.stopping:
             self._transport.abort()
             return
-        self.peer = f"{address[0]}:{address[1]}"
-        self.is_loopback = _is_loopback(address[0])
+        self.endpoint = endpoint
+        self._sockets.add(self)
         # The kernel's buffer keeps the wire busy. Whatever it refuses is reason to wait.
-        self._transport.set_write_buffer_limits(0)
+        self._transport.set_write_buffer_limits(1, 0)
         self._host.scheduler.read_clock()
         self._connection = Connection(self._broker, self)
 
@@ -47,15 +43,20 @@ class AmqpSocket(asyncio.Protocol):
             return
         try:
             self._host.scheduler.read_clock()
+            self.endpoint.received_bytes += len(data)
             self._connection.feed(data)
         except StorageError as error:
             self._host.fail(error)
         except Exception:
-            _log.exception("A fault in Leveret ended the connection of %s.", self.peer)
+            _log.exception("A fault in Leveret ended the connection of %s.", self.endpoint.peer())
             fault = RefusalError(Code.INTERNAL_ERROR, "see the broker's log")
             self._call(lambda connection: connection.fail(fault, 0))
 
+    def pause_writing(self) -> None:
+        self._paused = True
+
     def resume_writing(self) -> None:
+        self._paused = False
         self._call(Connection.drained)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -69,11 +70,12 @@ class AmqpSocket(asyncio.Protocol):
     def write(self, parts: list[bytes | memoryview]) -> int:
         if self._transport.is_closing():
             return 1
+        self.endpoint.sent_bytes += sum(map(len, parts))
         if len(parts) == 1:
             self._transport.write(parts[0])
         else:
             self._transport.writelines(parts)
-        return self._transport.get_write_buffer_size()
+        return self._transport.get_write_buffer_size() if self._paused else 0
 
     def set_reading(self, reading: bool) -> None:
         if self._transport.is_closing():
@@ -97,26 +99,16 @@ class AmqpSocket(asyncio.Protocol):
 
 
 class Sockets:
-    """The open client sockets. Their number is capped, so that storage can always open a file."""
+    """The open AMQP sockets."""
 
-    def __init__(self, broker: Broker, count_max: int) -> None:
-        self._broker = broker
-        self._count_max = count_max
+    def __init__(self, describe: Callable[[asyncio.BaseTransport], Endpoint | None]) -> None:
+        self.describe = describe
         self.open: set[AmqpSocket] = set()
         self.emptied = asyncio.Event()
 
-    def admit(self, socket: AmqpSocket) -> bool:
-        if len(self.open) >= self._count_max:
-            self._broker.connection_log.warning(
-                "Refused a connection: the limit on open files allows %d. Raise it with ulimit -n.",
-                self._count_max,
-            )
-            return False
-        if self._broker.stopping:
-            return False
+    def add(self, socket: AmqpSocket) -> None:
         self.open.add(socket)
         self.emptied.clear()
-        return True
 
     def remove(self, socket: AmqpSocket) -> None:
         self.open.discard(socket)

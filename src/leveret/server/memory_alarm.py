@@ -34,7 +34,7 @@ class MemoryAlarm:
     def __init__(self, scheduler: Scheduler, gate: Gate, limit_bytes: int) -> None:
         self._scheduler = scheduler
         self._gate = gate
-        self._limit_bytes = limit_bytes or _default_limit()
+        self.limit_bytes = limit_bytes or _default_limit()
         self._process = psutil.Process()
         self._raised = False
         self._timer = Timer(scheduler, self.check)
@@ -43,19 +43,19 @@ class MemoryAlarm:
         self._timer.set(self._scheduler.now_ms + _CHECK_MS)
         try:
             used = self._process.memory_info().rss
-            if used > self._limit_bytes:
+            if used > self.limit_bytes:
                 _return_freed_memory()
                 used = self._process.memory_info().rss
         except OSError:  # No file descriptor to spare just now.
             return
-        if (used > self._limit_bytes) != self._raised:
+        if (used > self.limit_bytes) != self._raised:
             self._raised = not self._raised
             if self._raised:
                 _log.warning(
                     "The broker uses %d bytes of memory, over its limit of %d:"
                     " publishers are blocked, consumers go on.",
                     used,
-                    self._limit_bytes,
+                    self.limit_bytes,
                 )
             else:
                 _log.info("Memory is back under its limit.")

@@ -1,56 +1,109 @@
-"""A running broker with its data directory and its listener, on the current event loop."""
+"""A running broker with its data directory and its listeners, on the current event loop."""
 
 import asyncio
 import contextlib
-import errno
-import os
 import resource
-import socket
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from pathlib import Path
 from random import SystemRandom
 
 from leveret.broker.broker import Broker
+from leveret.broker.errors import RefusalError
+from leveret.management.context import Context, Listener
 from leveret.server.amqp_socket import AmqpSocket, Sockets
+from leveret.server.errors import StartError
+from leveret.server.listeners import Listeners
 from leveret.server.loop_host import LoopHost
 from leveret.server.memory_alarm import MemoryAlarm
 from leveret.server.settings import Settings
+from leveret.server.tls import Certificates
 from leveret.storage.disk import LocalDisk
 from leveret.storage.errors import DamageError, StorageError
+from leveret.storage.layout import CONTROL_SOCKET
 from leveret.storage.store import Store
 
-_DESCRIPTORS_KEPT = 64  # For storage, listeners and the loop.
-_LISTEN_BACKLOG = 4096
 _GOODBYE_SECONDS = 1.0
 _SHUTDOWN_REASON = "broker forced connection closure with reason 'shutdown'"
-
-
-class StartError(Exception):
-    """One line that tells the operator what to put right."""
 
 
 @dataclass(frozen=True)
 class Node:
     host: LoopHost
     broker: Broker
+    listeners: list[Listener]
     url: str
 
 
 @contextlib.asynccontextmanager
 async def run_node(settings: Settings) -> AsyncIterator[Node]:
-    """Listens only once all else is ready. Leaving the block stops it cleanly."""
+    """Opens the AMQP port last, when all else is ready. Leaving the block stops it cleanly."""
+    from leveret.management.service import Service  # Only `serve` pays for importing aiohttp.
+
+    amqp_tls = https_tls = None
+    if settings.tls_certificate:
+        amqp_tls, https_tls = (Certificates(settings, asks).context for asks in (True, False))
+    definitions = _read_definitions(settings)
     with contextlib.ExitStack() as resources:
         host = LoopHost()
         broker = _open_broker(settings, host, resources)
-        MemoryAlarm(host.scheduler, broker.gate, settings.memory_alarm_bytes).check()
-        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        sockets = Sockets(broker, max(descriptors - _DESCRIPTORS_KEPT, descriptors // 4))
+        alarm = MemoryAlarm(host.scheduler, broker.gate, settings.memory_alarm_bytes)
+        alarm.check()
+        descriptors_max = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        listeners = Listeners(descriptors_max, broker.connection_log, settings.tls_login_from)
+        sockets = Sockets(listeners.describe)
+        service = Service(
+            Context(
+                broker=broker,
+                wait=host.wait,
+                describe=listeners.describe,
+                listeners=listeners.listening,
+                host_names=frozenset(settings.http_host_names.lower().replace(",", " ").split()),
+                data_dir=settings.data_path().absolute(),
+                started_at_ms=host.now_ms(),
+                memory_bytes_max=alarm.limit_bytes,
+                connections_max=listeners.connections_max,
+                descriptors_max=descriptors_max,
+            )
+        )
+
+        def amqp_socket() -> AmqpSocket:
+            return AmqpSocket(host, broker, sockets)
+
         try:
-            listener = await _listen(settings, host, broker, sockets)
-            with contextlib.closing(listener):
-                yield Node(host, broker, _url(listener))
+            await service.start()
+            if definitions is not None:
+                try:
+                    await service.import_definitions(definitions)
+                except RefusalError as refusal:
+                    raise StartError(
+                        f"cannot import {settings.definitions}: {refusal.detail}"
+                    ) from None
+            resources.callback((settings.data_path() / CONTROL_SOCKET).unlink, missing_ok=True)
+            await listeners.listen_privately(settings.data_path(), service.private_protocol)
+            plain = not settings.tls_only
+            for wanted, protocol, address, setting, factory, tls in (
+                (https_tls, "https", settings.http_bind, "https_port", service.protocol, https_tls),
+                (plain, "http", settings.http_bind, "http_port", service.protocol, None),
+                (amqp_tls, "amqp/ssl", settings.bind, "amqps_port", amqp_socket, amqp_tls),
+                (plain, "amqp", settings.bind, "amqp_port", amqp_socket, None),
+            ):
+                if wanted:
+                    port = getattr(settings, setting)
+                    named = setting if tls else "--" + setting.replace("_", "-")
+                    await listeners.listen(protocol, address, port, named, factory, tls)
+            yield Node(host, broker, listeners.listening, listeners.listening[-1].url())
         finally:
+            listeners.close()
+            await service.stop()
             await _stop(host, broker, sockets)
+
+
+def _read_definitions(settings: Settings) -> bytes | None:
+    try:
+        return Path(settings.definitions).read_bytes() if settings.definitions else None
+    except OSError as error:
+        raise StartError(f"cannot read {settings.definitions}: {error.strerror}") from None
 
 
 def _open_broker(settings: Settings, host: LoopHost, resources: contextlib.ExitStack) -> Broker:
@@ -60,7 +113,8 @@ def _open_broker(settings: Settings, host: LoopHost, resources: contextlib.ExitS
         store = Store(host.scheduler, disk, settings.storage_limits(), random)
         resources.callback(store.close)
         resources.callback(host.close)
-        broker = Broker(host.scheduler, store, settings.broker_limits(), random)
+        options = settings.broker_options()
+        broker = Broker(host.scheduler, store, settings.broker_limits(), random, options)
         broker.start()
     except (OSError, StorageError) as error:
         problem = error.strerror if isinstance(error, OSError) else str(error)
@@ -69,35 +123,6 @@ def _open_broker(settings: Settings, host: LoopHost, resources: contextlib.ExitS
         advice = "; see 'leveret check --repair'" if isinstance(error, DamageError) else ""
         raise StartError(f"cannot use the data directory {path}: {problem}{advice}") from error
     return broker
-
-
-async def _listen(
-    settings: Settings, host: LoopHost, broker: Broker, sockets: Sockets
-) -> asyncio.Server:
-    try:
-        return await asyncio.get_running_loop().create_server(
-            lambda: AmqpSocket(host, broker, sockets),
-            settings.bind,
-            settings.amqp_port,
-            backlog=_LISTEN_BACKLOG,
-        )
-    except (OSError, UnicodeError) as error:
-        code = error.errno if isinstance(error, OSError) else None
-        if code is None or isinstance(error, socket.gaierror):
-            problem = "no such address"
-        elif code == errno.EADDRINUSE:
-            problem = "the port is already in use; choose another with --amqp-port"
-        else:
-            problem = os.strerror(code)
-        raise StartError(
-            f"cannot listen on {settings.bind}:{settings.amqp_port}: {problem}"
-        ) from error
-
-
-def _url(listener: asyncio.Server) -> str:
-    address, port = listener.sockets[0].getsockname()[:2]
-    address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
-    return f"amqp://[{address}]:{port}/" if ":" in address else f"amqp://{address}:{port}/"
 
 
 async def _stop(host: LoopHost, broker: Broker, sockets: Sockets) -> None:

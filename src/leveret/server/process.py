@@ -12,7 +12,7 @@ from typing import Any
 
 import uvloop
 
-from leveret.server import collector
+from leveret.server import collector, logs
 from leveret.server.build import version_line
 from leveret.server.node import run_node
 from leveret.server.settings import Settings
@@ -28,9 +28,7 @@ _log = logging.getLogger("leveret")
 
 def serve(settings: Settings) -> None:
     """Returns after a clean stop."""
-    logging.basicConfig(
-        level=settings.log_level.upper(), format="%(asctime)s %(levelname)s %(message)s"
-    )
+    logs.set_up(settings)
     _raise_descriptor_limit()
     _keep_freed_memory()
     sys.setswitchinterval(_SWITCH_SECONDS)
@@ -46,6 +44,8 @@ async def _serve(settings: Settings) -> None:
     async with run_node(settings) as node:
         collector.keep_pauses_short()
         _log.info("%s keeps its data in %s", version_line(), settings.data_path().absolute())
+        for listener in node.listeners:
+            _log.info("Listening at %s", listener.url())
         print(f"Leveret is ready at {node.url}", flush=True)
         stopping = asyncio.ensure_future(asked_to_stop.wait())
         either: list[asyncio.Future[Any]] = [stopping, node.host.failure]

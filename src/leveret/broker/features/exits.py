@@ -48,6 +48,7 @@ class Exits:
         self._entries: list[Entry] = []
         self._reasons: list[str] = []
         self._at: i64 = 0
+        self.returning: i64 = 0  # Requeued, and ready again as soon as they have been read.
         self._awaited = Pending(True)
         self._receipt = Receipt()
         self._retry = Timer(self._broker.scheduler, queue.mark_changed)
@@ -57,15 +58,13 @@ class Exits:
     def has_room(self) -> bool:
         return len(self._entries) - self._at < _WAITING_MAX
 
-    def is_returning(self) -> bool:
-        """Whether a requeued message will be ready again as soon as it has been read."""
-        return TO_THE_BACK in self._reasons[self._at :] and not self._broker.store.space.low
-
     def add(self, entry: Entry, reason: str) -> None:
         entry.lane.lighten(entry)
         entry.lane.touch()  # A clean stop may come first, and must remember that it was delivered.
         self._entries.append(entry)
         self._reasons.append(reason)
+        if reason == TO_THE_BACK:
+            self.returning += 1
         self._queue.mark_changed()
 
     def move(self, entry: Entry, message: Message, reason: str) -> None:
@@ -73,6 +72,8 @@ class Exits:
         if reason == TO_THE_BACK:
             entry.lane.push(message, entry.deadline_ms, entry.durable, entry.deliveries)
             queue.note_ready(entry.deadline_ms)
+        elif not queue.moves_on(reason):  # A policy has taken its exchange away meanwhile.
+            queue.discards().count(reason)
         elif queue.options.dead_letter_exchange is None:
             self._give_up(self._letter(message, reason), DELIVERY_LIMIT)
         else:
@@ -93,8 +94,11 @@ class Exits:
             if message is None:
                 self._await(self._queue.backlog.fetch(self._to_fetch()))
                 break
+            reason = self._reasons[self._at]
             self._at += 1
-            self.move(entry, message, self._reasons[self._at - 1])
+            if reason == TO_THE_BACK:
+                self.returning -= 1
+            self.move(entry, message, reason)
             work += self._work_of(message)
         if 2 * self._at >= len(self._entries):
             del self._entries[: self._at], self._reasons[: self._at]

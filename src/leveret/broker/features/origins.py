@@ -18,6 +18,11 @@ PARKED_AT: Final = "x-parked-at"  # Microseconds since the epoch; no two are equ
 _FIRST_ORIGIN_LANE: Final = 1 << 56
 
 
+def parked_at(message: Message) -> int:
+    value = decode_value(Properties(message.properties).headers().get(PARKED_AT, b"V"))
+    return value if isinstance(value, int) else 0
+
+
 @final
 class Origins(LaneOrder):
     """Serves the oldest message of all lanes, and trims the lane that holds most."""
@@ -60,9 +65,7 @@ class Origins(LaneOrder):
         entry = lane.peek()
         if entry is None or entry.message is None:
             return False
-        value = Properties(entry.message.properties).headers().get(PARKED_AT, b"V")
-        parked_at = decode_value(value)
-        self._head_after[lane] = parked_at if isinstance(parked_at, int) else 0
+        self._head_after[lane] = parked_at(entry.message)
         return True
 
     def _ready_lanes(self) -> list[Lane]:

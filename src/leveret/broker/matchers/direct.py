@@ -2,7 +2,7 @@ from typing import final
 
 from mypy_extensions import i64
 
-from leveret.broker.binding import Binding, Destination, Matcher
+from leveret.broker.binding import Binding, Matcher
 from leveret.message.message import Message
 
 
@@ -20,9 +20,9 @@ class DirectMatcher(Matcher):
         if not bindings:
             del self._by_key[binding.key]
 
-    def match(self, key: str, message: Message, found: list[Destination]) -> i64:
+    def match(self, key: str, message: Message, found: list[Binding]) -> i64:
         bindings = self._by_key.get(key)
         if bindings is not None:
             for binding in bindings:
-                found.append(binding.destination)
+                found.append(binding)
         return 1

@@ -2,7 +2,7 @@ from typing import final
 
 from mypy_extensions import i64
 
-from leveret.broker.binding import Binding, Destination, Matcher
+from leveret.broker.binding import Binding, Matcher
 from leveret.message.message import Message
 
 
@@ -17,7 +17,7 @@ class FanoutMatcher(Matcher):
     def remove(self, binding: Binding) -> None:
         del self._bindings[binding]
 
-    def match(self, key: str, message: Message, found: list[Destination]) -> i64:
+    def match(self, key: str, message: Message, found: list[Binding]) -> i64:
         for binding in self._bindings:
-            found.append(binding.destination)
+            found.append(binding)
         return 1

@@ -4,7 +4,7 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from leveret.broker.binding import Binding, Destination, Matcher
+from leveret.broker.binding import Binding, Matcher
 from leveret.broker.errors import precondition_failed
 from leveret.message.message import Message
 from leveret.message.properties import Properties
@@ -21,7 +21,7 @@ class _Rule:
     def __init__(self, binding: Binding) -> None:
         fields = split_table(binding.arguments)
         mode = _mode(fields.pop("x-match", None))
-        self.destination = binding.destination
+        self.binding = binding
         self.needs_all = mode.startswith("all")
         self.conditions: list[_Condition] = [
             (name, comparable(value))
@@ -75,9 +75,9 @@ class HeadersMatcher(Matcher):
             if not self._index[condition]:
                 del self._index[condition]
 
-    def match(self, key: str, message: Message, found: list[Destination]) -> i64:
+    def match(self, key: str, message: Message, found: list[Binding]) -> i64:
         for rule in self._unconditional:
-            found.append(rule.destination)
+            found.append(rule.binding)
         met: dict[_Condition, None] = {}
         for name, value in Properties(message.properties).headers().items():
             met[(name, comparable(value))] = met[(name, _PRESENT)] = None
@@ -88,7 +88,7 @@ class HeadersMatcher(Matcher):
                 steps += 4 * len(rules)
                 for rule in rules:
                     if not rule.needs_all or all(wanted in met for wanted in rule.conditions):
-                        found.append(rule.destination)
+                        found.append(rule.binding)
         return steps
 
     def _rules_filed_under(self, condition: _Condition) -> int:

@@ -10,7 +10,7 @@ from typing import final
 
 from mypy_extensions import i64
 
-from leveret.broker.binding import Binding, Destination, Matcher
+from leveret.broker.binding import Binding, Matcher
 from leveret.message.message import Message
 
 
@@ -59,7 +59,7 @@ class TopicMatcher(Matcher):
             del node.children[words.pop()]
             node.relink()
 
-    def match(self, key: str, message: Message, found: list[Destination]) -> i64:
+    def match(self, key: str, message: Message, found: list[Binding]) -> i64:
         reached: list[_Node] = []
         self._step += 1
         self._enter(self._root, reached)
@@ -77,7 +77,7 @@ class TopicMatcher(Matcher):
         for node in reached:
             if node.bindings:
                 for binding in node.bindings:
-                    found.append(binding.destination)
+                    found.append(binding)
         return steps
 
     def _enter(self, node: _Node | None, reached: list[_Node]) -> None:

@@ -1,0 +1,168 @@
+"""Checks passwords so that guessing is slow, and costs other clients nothing.
+
+Slow hashes are verified off the loop, one at a time, with users taking turns. Once a user's
+password has been verified, every later attempt, right or wrong, is decided by a quick digest.
+"""
+
+from __future__ import annotations
+
+import hmac
+import os
+from collections import deque
+from functools import partial
+from typing import TYPE_CHECKING
+
+from leveret.broker.access.passwords import hash_password, is_slow, verify_password
+from leveret.broker.access.users import GUEST, User
+from leveret.broker.endpoint import Endpoint
+from leveret.runtime.logs import LimitedLog
+from leveret.runtime.pending import Pending
+from leveret.runtime.scheduler import Procedure
+
+if TYPE_CHECKING:
+    from leveret.broker.broker import Broker
+
+REFUSAL_DELAY_MS = 500
+_WAIT_MS_MAX = 10_000  # By then the client's handshake has timed out.
+
+
+class Login:
+    """Once `decided` is done, `user` is None if it was refused."""
+
+    def __init__(self, name: str, password: bytes, endpoint: Endpoint, began_ms: int) -> None:
+        self.name = name
+        self.password = password
+        self.endpoint = endpoint
+        self.began_ms = began_ms
+        self.user: User | None = None
+        self.decided = Pending()
+
+
+class NewHash:
+    """Once `made` is done, `value` is the hash."""
+
+    def __init__(self, algorithm: str, password: bytes) -> None:
+        self.algorithm = algorithm
+        self.password = password
+        self.value = ""
+        self.made = Pending()
+
+
+class Logins:
+    def __init__(self, broker: Broker, guest_loopback_only: bool) -> None:
+        self._broker = broker
+        self._scheduler = broker.scheduler
+        self._guest_loopback_only = guest_loopback_only
+        self._key = os.urandom(32)
+        self._log = LimitedLog(broker.scheduler, "leveret.login")
+        self._waiting: dict[str, deque[Login]] = {}  # By user, in the order of their turns.
+        self._to_hash: deque[NewHash] = deque()
+        self._hashing = Pending(True)
+        self.accepted = self.refused = 0
+
+    def with_password(self, name: str, password: bytes, endpoint: Endpoint) -> Login:
+        login = Login(name, password, endpoint, self._scheduler.now_ms)
+        if not self._decide_quickly(login):
+            self._waiting.setdefault(name, deque()).append(login)
+            self._start_hashing()
+        return login
+
+    def with_certificate(self, endpoint: Endpoint) -> Login:
+        login = Login(endpoint.certificate_name or "", b"", endpoint, self._scheduler.now_ms)
+        self._decide(login, self._broker.users.by_name.get(login.name), True)
+        return login
+
+    def new_hash(self, algorithm: str, password: bytes) -> NewHash:
+        wanted = NewHash(algorithm, password)
+        self._to_hash.append(wanted)
+        self._start_hashing()
+        return wanted
+
+    def remember(self, user: User, password: bytes) -> None:
+        """This is the user's password."""
+        user.known_password = self._digest(password)
+
+    def _digest(self, password: bytes) -> bytes:
+        return hmac.digest(self._key, password, "sha256")
+
+    def _decide_quickly(self, login: Login) -> bool:
+        user = self._broker.users.by_name.get(login.name)
+        if user is None or not user.record.password_hash:
+            is_right = False
+        elif user.known_password is not None:
+            is_right = hmac.compare_digest(user.known_password, self._digest(login.password))
+        elif is_slow(user.record.hashing_algorithm):
+            return False
+        else:
+            record = user.record
+            is_right = verify_password(
+                record.hashing_algorithm, record.password_hash, login.password
+            )
+        self._decide(login, user, is_right)
+        return True
+
+    def _decide(self, login: Login, user: User | None, is_right: bool) -> None:
+        login.password = b""
+        if user is None:
+            # The name is left out: people type their password there by mistake.
+            self._refuse(login, "an unknown user")
+        elif not is_right:
+            self._refuse(login, f"{user.name!r}, with a wrong password,")
+        elif user.name == GUEST and self._guest_loopback_only and not login.endpoint.is_loopback:
+            self._refuse(login, "'guest', who may connect from loopback only,")
+        else:
+            self.accepted += 1
+            login.user = user
+            login.decided.resolve()
+
+    def _refuse(self, login: Login, who: str) -> None:
+        self.refused += 1
+        self._log.warning("Refused the login of %s from %s.", who, login.endpoint.peer())
+        # Counted from the start, so that the delay does not tell which users exist.
+        remaining_ms = login.began_ms + REFUSAL_DELAY_MS - self._scheduler.now_ms
+        self._scheduler.sleep(max(remaining_ms, 0)).then(login.decided.resolve)
+
+    def _start_hashing(self) -> None:
+        if self._hashing.done:
+            self._hashing = self._scheduler.spawn(self._hash_in_turn())
+
+    def _hash_in_turn(self) -> Procedure:
+        while self._waiting or self._to_hash:
+            if self._to_hash:
+                yield from self._make(self._to_hash.popleft())
+            if self._waiting:
+                yield from self._verify_next(next(iter(self._waiting)))
+
+    def _make(self, wanted: NewHash) -> Procedure:
+        job = self._scheduler.offload(partial(hash_password, wanted.algorithm, wanted.password))
+        yield job.finished
+        if job.error is not None:
+            raise job.error
+        wanted.value, wanted.password = job.result, b""
+        wanted.made.resolve()
+
+    def _verify_next(self, name: str) -> Procedure:
+        logins = self._waiting.pop(name)
+        login = logins.popleft()
+        if logins:
+            self._waiting[name] = logins
+        if self._decide_quickly(login):
+            return
+        user = self._broker.users.by_name[name]
+        if self._scheduler.now_ms - login.began_ms > _WAIT_MS_MAX:
+            self._refuse(login, f"{name!r}, who waited too long behind other attempts,")
+            return
+        record = user.record
+        job = self._scheduler.offload(
+            partial(verify_password, record.hashing_algorithm, record.password_hash, login.password)
+        )
+        yield job.finished
+        if job.error is not None:
+            raise job.error
+        current = self._broker.users.by_name.get(name)
+        is_right = (
+            job.result and current is user and user.record.password_hash == record.password_hash
+        )
+        if is_right:
+            self.remember(user, login.password)
+        self._decide(login, current, is_right)

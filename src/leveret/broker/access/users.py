@@ -1,0 +1,139 @@
+"""The users and their permissions. Every change reaches the connections that are open.
+
+A call that changes something returns what its answer must wait for.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from leveret.broker.access.passwords import require_valid_hash
+from leveret.broker.access.permissions import Permission, TopicPermission
+from leveret.broker.errors import require_name
+from leveret.broker.records import PermissionRecord, TopicPermissionRecord, UserRecord
+from leveret.runtime.pending import Pending
+
+if TYPE_CHECKING:
+    from leveret.broker.broker import Broker
+    from leveret.broker.client import Client
+
+GUEST = "guest"
+
+ADMINISTRATOR = "administrator"
+MONITORING = "monitoring"
+POLICYMAKER = "policymaker"
+MANAGEMENT = "management"
+IMPERSONATOR = "impersonator"
+
+
+class User:
+    """The same object for as long as the user exists."""
+
+    def __init__(self, record: UserRecord, is_local_operator: bool = False) -> None:
+        self.record = record
+        self.name = record.name
+        # Whoever can open the socket in the data directory owns the data already.
+        self.is_local_operator = is_local_operator
+        self.permissions: dict[str, Permission] = {}  # By virtual host.
+        self.topic_permissions: dict[tuple[str, str], TopicPermission] = {}  # And by exchange.
+        self.clients: dict[Client, None] = {}
+        self.channel_count = 0
+        self.known_password: bytes | None = None  # A keyed digest, once one has been verified.
+
+    def has_tag(self, *tags: str) -> bool:
+        return any(tag in self.record.tags for tag in tags)
+
+    def may_enter(self, vhost: str) -> bool:
+        return self.is_local_operator or vhost in self.permissions
+
+    def may(self, right: str, vhost: str, name: str) -> bool:
+        permission = self.permissions.get(vhost)
+        return self.is_local_operator if permission is None else permission.allows(right, name)
+
+
+def require_valid_user(record: UserRecord) -> None:
+    require_name("user", record.name)
+    require_valid_hash(record.hashing_algorithm, record.password_hash)
+
+
+class Users:
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self.by_name: dict[str, User] = {}
+        self.local_operator = User(UserRecord(0, "", "", "", (ADMINISTRATOR, IMPERSONATOR)), True)
+
+    def restore(self, record: UserRecord | PermissionRecord | TopicPermissionRecord) -> None:
+        if isinstance(record, UserRecord):
+            self.by_name[record.name] = User(record)
+        elif isinstance(record, PermissionRecord):
+            self.by_name[record.user].permissions[record.vhost] = Permission(record)
+        else:
+            topic_permissions = self.by_name[record.user].topic_permissions
+            topic_permissions[record.vhost, record.exchange] = TopicPermission(record)
+
+    def put(self, record: UserRecord) -> Pending:
+        """Create or change a user. The record's id is ignored."""
+        require_valid_user(record)
+        user = self.by_name.get(record.name)
+        if user is None:
+            user = self.by_name[record.name] = User(replace(record, id=self._new_id()))
+        elif user.record.password_hash != record.password_hash or (
+            user.record.hashing_algorithm != record.hashing_algorithm
+        ):
+            user.known_password = None
+        user.record = replace(record, id=user.record.id)
+        return self._broker.definitions.add(user.record)
+
+    def delete(self, user: User) -> Pending:
+        for client in list(user.clients):
+            client.shut_down(f"user '{user.name}' is deleted")
+        for vhost in {*user.permissions, *(vhost for vhost, _ in user.topic_permissions)}:
+            self.forget_vhost_of(user, vhost)
+        del self.by_name[user.name]
+        user.record = replace(user.record, tags=())  # A request of theirs may still be under way.
+        return self._broker.definitions.remove(user.record.id)
+
+    def set_permission(self, record: PermissionRecord) -> Pending:
+        """Its user and virtual host must exist. The record's id is ignored."""
+        user = self.by_name[record.user]
+        current = user.permissions.get(record.vhost)
+        record = replace(record, id=self._new_id() if current is None else current.record.id)
+        user.permissions[record.vhost] = Permission(record)
+        self._recheck(user, record.vhost)
+        return self._broker.definitions.add(record)
+
+    def clear_permission(self, user: User, vhost: str) -> Pending:
+        record = user.permissions.pop(vhost).record
+        self._recheck(user, vhost)
+        return self._broker.definitions.remove(record.id)
+
+    def set_topic_permission(self, record: TopicPermissionRecord) -> Pending:
+        """Its user and virtual host must exist. The record's id is ignored."""
+        user, key = self.by_name[record.user], (record.vhost, record.exchange)
+        current = user.topic_permissions.get(key)
+        record = replace(record, id=self._new_id() if current is None else current.record.id)
+        user.topic_permissions[key] = TopicPermission(record)
+        self._recheck(user, record.vhost)
+        return self._broker.definitions.add(record)
+
+    def clear_topic_permission(self, user: User, vhost: str, exchange: str) -> Pending:
+        record = user.topic_permissions.pop((vhost, exchange)).record
+        self._recheck(user, vhost)
+        return self._broker.definitions.remove(record.id)
+
+    def forget_vhost_of(self, user: User, vhost: str) -> None:
+        if vhost in user.permissions:
+            self.clear_permission(user, vhost)
+        for key in [key for key in user.topic_permissions if key[0] == vhost]:
+            self.clear_topic_permission(user, *key)
+
+    def _new_id(self) -> int:
+        return self._broker.store.new_id()
+
+    def _recheck(self, user: User, vhost: str) -> None:
+        self._broker.vhosts[vhost].router.version += 1  # A remembered route implies the right.
+        for client in list(user.clients):
+            if client.vhost.name == vhost:
+                client.recheck_consumers()

@@ -1,0 +1,94 @@
+"""Running totals of what happened to messages, under the names that RabbitMQ's API gives them."""
+
+from typing import Final, final
+
+from mypy_extensions import i64
+
+COUNT_NAMES: Final = (
+    "publish",
+    "routed",
+    "confirm",
+    "return_unroutable",
+    "drop_unroutable",
+    "deliver",
+    "deliver_no_ack",
+    "get",
+    "get_no_ack",
+    "get_empty",
+    "redeliver",
+    "ack",
+)
+
+
+@final
+class Counts:
+    """Of a queue or a session. A virtual host's are those of its sessions, past and present."""
+
+    def __init__(self) -> None:
+        self.publish: i64 = 0
+        self.routed: i64 = 0  # Copies put in queues.
+        self.confirm: i64 = 0
+        self.return_unroutable: i64 = 0
+        self.drop_unroutable: i64 = 0
+        self.deliver: i64 = 0
+        self.deliver_no_ack: i64 = 0
+        self.get: i64 = 0
+        self.get_no_ack: i64 = 0
+        self.get_empty: i64 = 0
+        self.redeliver: i64 = 0
+        self.ack: i64 = 0
+
+    def note_delivery(self, pulled: bool, auto_ack: bool, redelivered: bool) -> None:
+        if pulled and auto_ack:
+            self.get_no_ack += 1
+        elif pulled:
+            self.get += 1
+        elif auto_ack:
+            self.deliver_no_ack += 1
+        else:
+            self.deliver += 1
+        if redelivered:
+            self.redeliver += 1
+
+    def add(self, other: "Counts") -> None:
+        self.publish += other.publish
+        self.routed += other.routed
+        self.confirm += other.confirm
+        self.return_unroutable += other.return_unroutable
+        self.drop_unroutable += other.drop_unroutable
+        self.deliver += other.deliver
+        self.deliver_no_ack += other.deliver_no_ack
+        self.get += other.get
+        self.get_no_ack += other.get_no_ack
+        self.get_empty += other.get_empty
+        self.redeliver += other.redeliver
+        self.ack += other.ack
+
+    def values(self) -> tuple[int, ...]:
+        """In the order of `COUNT_NAMES`."""
+        return (
+            self.publish,
+            self.routed,
+            self.confirm,
+            self.return_unroutable,
+            self.drop_unroutable,
+            self.deliver,
+            self.deliver_no_ack,
+            self.get,
+            self.get_no_ack,
+            self.get_empty,
+            self.redeliver,
+            self.ack,
+        )
+
+
+@final
+class Churn:
+    def __init__(self) -> None:
+        self.connection_created = 0
+        self.connection_closed = 0
+        self.channel_created = 0
+        self.channel_closed = 0
+        self.queue_declared = 0
+        self.queue_created = 0
+        self.queue_deleted = 0

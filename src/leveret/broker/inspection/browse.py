@@ -1,0 +1,143 @@
+"""Looking at a queue's ready messages, in the order of delivery, without taking any."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from leveret.broker.errors import precondition_failed
+from leveret.broker.features.order import OUTBOX_LANE
+from leveret.broker.features.origins import Origins, parked_at
+from leveret.broker.queue import Queue
+from leveret.message.message import BodyFile, Message
+from leveret.runtime.pending import Pending
+from leveret.runtime.scheduler import NEVER, Procedure
+from leveret.storage.bodies import BodyReader
+from leveret.storage.entry import Entry
+from leveret.storage.errors import DamageError
+from leveret.storage.lane import Lane
+from leveret.storage.reader import Read
+
+DEPTH_MAX = 10_000
+BYTES_MAX = 32 << 20
+
+_FETCH_BYTES = 1 << 20
+
+
+@dataclass(slots=True)
+class Sighting:
+    message: Message  # Its body is in memory, and may be cut short.
+    size: int  # Of the whole body.
+    redelivered: bool
+    deliveries: int
+    expires_at_ms: int | None
+
+
+class Browse:
+    """Once `done` is, `found` has the messages, or `damage` says why not.
+
+    It ends early once it holds `BYTES_MAX`. A message that is consumed meanwhile is left out.
+    """
+
+    def __init__(self, queue: Queue, offset: int, count: int, body_bytes_max: int) -> None:
+        if offset + count > DEPTH_MAX:
+            raise precondition_failed(f"only the first {DEPTH_MAX} messages can be looked at")
+        queue.require_undamaged()
+        self._queue = queue
+        self._body_bytes_max = min(body_bytes_max, BYTES_MAX)
+        self._bytes = 0
+        self.found: list[Sighting] = []
+        self.damage: DamageError | None = None
+        self.done = queue.vhost.broker.scheduler.spawn(self._run(offset, count))
+
+    def _run(self, offset: int, count: int) -> Procedure:
+        lanes = [
+            lane
+            for lane in self._queue.backlog.lanes.values()
+            if lane.ready and lane.key != OUTBOX_LANE
+        ]
+        entries: list[Entry] = []
+        if isinstance(self._queue.order, Origins):
+            yield from self._merge_by_age(lanes, offset + count, entries)
+        else:
+            for lane in sorted(lanes, key=lambda lane: -lane.key):
+                entries += lane.glance(offset + count - len(entries))
+        entries = entries[offset : offset + count]
+        for index, entry in enumerate(entries):
+            yield from self._fetch(entries, index)
+            if self.damage is not None or self._bytes >= BYTES_MAX:
+                return
+            if entry.message is not None:
+                yield from self._note(entry, entry.message)
+                entry.message = None
+
+    def _merge_by_age(self, lanes: list[Lane], depth: int, oldest: list[Entry]) -> Procedure:
+        aged: list[tuple[int, Entry]] = []
+        for lane in lanes:
+            entries = lane.glance(depth)
+            for index, entry in enumerate(entries):
+                yield from self._fetch(entries, index)
+                if entry.message is not None:
+                    age = parked_at(entry.message)
+                    if len(aged) >= depth and age > aged[depth - 1][0]:
+                        break
+                    aged.append((age, entry))
+                    if lane.is_stored(entry):
+                        entry.message = None
+                if index % 512 == 511:
+                    yield None
+            aged = sorted(aged, key=lambda pair: pair[0])[:depth]
+            yield None
+        oldest.extend(entry for _, entry in aged)
+
+    def _fetch(self, entries: list[Entry], index: int) -> Procedure:
+        entry = entries[index]
+        while entry.message is None and entry.lane.is_stored(entry) and self.damage is None:
+            wanted, size = [], 0
+            for other in entries[index : index + 512]:
+                if other.message is None and other.lane.is_stored(other) and size < _FETCH_BYTES:
+                    wanted.append(other)
+                    size += other.size
+            yield self._queue.backlog.fetch(wanted)
+            self.damage = self._queue.backlog.damage
+
+    def _note(self, entry: Entry, message: Message) -> Procedure:
+        shown = message.amended(message.address, message.properties)
+        shown.file, shown.body = None, message.body[: self._body_bytes_max]
+        if message.file is not None:
+            if not message.file.references:
+                return
+            pieces: list[bytes] = []
+            yield from self._read_file(message.file, pieces)
+            shown.body = b"".join(pieces)[: self._body_bytes_max]
+        self._bytes += shown.weight()
+        self.found.append(
+            Sighting(
+                shown,
+                message.size(),
+                entry.position < entry.lane.delivered_until or entry.deliveries > 0,
+                entry.deliveries,
+                None if entry.deadline_ms == NEVER else entry.deadline_ms,
+            )
+        )
+
+    def _read_file(self, file: BodyFile, pieces: list[bytes]) -> Procedure:
+        store = self._queue.vhost.broker.store
+        reader = BodyReader(file)
+        store.bodies.hold(file)
+        while self.damage is None and file.size - reader.remaining < min(
+            file.size, self._body_bytes_max
+        ):
+            ended = Pending()
+            use, fail = partial(_use, reader, pieces, ended), partial(self._fail, ended)
+            store.reader.submit(Read(reader.name, [reader.next_range()], use, fail))
+            yield ended
+        store.bodies.release(file)
+
+    def _fail(self, ended: Pending, damage: DamageError) -> None:
+        self.damage = damage
+        self._queue.backlog.report(damage)
+        ended.resolve()
+
+
+def _use(reader: BodyReader, pieces: list[bytes], ended: Pending, read: list[bytes]) -> None:
+    pieces.append(reader.take(read[0]))
+    ended.resolve()

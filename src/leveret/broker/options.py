@@ -1,0 +1,17 @@
+import platform
+from dataclasses import dataclass, field
+
+from leveret.broker.access.passwords import ARGON2
+
+DEFAULT_VHOST = "/"
+
+
+@dataclass(frozen=True)
+class BrokerOptions:
+    node_name: str = field(default_factory=lambda: f"leveret@{platform.node().partition('.')[0]}")
+    # These three seed a new data directory, and are not looked at again.
+    default_user: str | None = "guest"
+    default_password: str = field(default="guest", repr=False)
+    default_vhost: str = DEFAULT_VHOST
+    guest_loopback_only: bool = True
+    hashing_algorithm: str = ARGON2  # For new passwords.

@@ -1,0 +1,220 @@
+"""Policies: arguments that an operator sets for many queues and exchanges, and can change live."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from leveret.broker.arguments import Arguments
+from leveret.broker.errors import RefusalError, precondition_failed, require_name
+from leveret.broker.exchange import ALTERNATE, Exchange
+from leveret.broker.patterns import Pattern, PatternTooSlowError
+from leveret.broker.queue_options import QueueOptions
+from leveret.broker.records import PolicyRecord
+from leveret.message.table import Fields, decode_value, encode_value, join_table, split_table
+from leveret.runtime.pending import Pending
+from leveret.runtime.scheduler import Procedure
+
+if TYPE_CHECKING:
+    from leveret.broker.queue import Queue
+    from leveret.broker.vhost import VirtualHost
+
+_KINDS = {
+    "all": ("classic_queues", "quorum_queues", "exchanges"),
+    "queues": ("classic_queues", "quorum_queues"),
+    "classic_queues": ("classic_queues",),
+    "quorum_queues": ("quorum_queues",),
+    "streams": (),
+    "exchanges": ("exchanges",),
+}
+# Of two values for one of these, the lower counts. For the others, an argument beats a policy.
+_LIMITS = ("expires", "message-ttl", "max-length", "max-length-bytes", "delivery-limit")
+_QUEUE_KEYS = (
+    *_LIMITS,
+    "dead-letter-exchange",
+    "dead-letter-routing-key",
+    "dead-letter-strategy",
+    "overflow",
+    "consumer-timeout",
+    "park",
+)
+# RabbitMQ's keys for what Leveret lacks or does not need. They are kept, and do nothing.
+_INERT_KEYS = (
+    "ha-mode", "ha-params", "ha-sync-mode", "ha-sync-batch-size", "ha-promote-on-shutdown",
+    "ha-promote-on-failure", "queue-mode", "queue-version", "queue-master-locator",
+    "queue-leader-locator", "max-in-memory-length", "max-in-memory-bytes", "target-group-size",
+    "initial-cluster-size", "max-age", "stream-max-segment-size-bytes", "stream-filter-size-bytes",
+    "federation-upstream", "federation-upstream-set", "federation-upstream-pattern",
+)  # fmt: skip
+_OPERATOR_KEYS = (*_LIMITS, "overflow", *_INERT_KEYS)
+_KEYS = (*_QUEUE_KEYS, ALTERNATE, *_INERT_KEYS)
+_SLICE_MS = 4
+_SLICE_COUNT = 1024
+
+
+class Policy:
+    """Making one refuses an invalid record, with the cause."""
+
+    def __init__(self, record: PolicyRecord) -> None:
+        require_name("policy", record.name)
+        kinds = _KINDS.get(record.apply_to)
+        if kinds is None or (record.operator and "exchanges" in kinds and record.apply_to != "all"):
+            raise precondition_failed(f"a policy cannot apply to '{record.apply_to}'")
+        if not -(1 << 63) <= record.priority < 1 << 63:
+            raise precondition_failed("a policy's priority must fit in 64 bits")
+        self.record = record
+        self.kinds = kinds
+        self.pattern = Pattern(record.pattern)
+        _require_valid_definition(record)
+
+
+def _require_valid_definition(record: PolicyRecord) -> None:
+    known = _OPERATOR_KEYS if record.operator else _KEYS
+    if not record.definition:
+        raise precondition_failed("a policy's definition may not be empty")
+    fields: Fields = {"x-dead-letter-exchange": encode_value("")}  # An argument may supply it.
+    for key, value in record.definition.items():
+        if key not in known:
+            kind = "operator policy" if record.operator else "policy"
+            raise precondition_failed(f"'{key}' is not a recognised {kind} setting")
+        try:
+            fields[key if key == ALTERNATE else f"x-{key}"] = encode_value(value)
+        except (OverflowError, RecursionError, TypeError, ValueError):
+            raise precondition_failed(f"the value of '{key}' is out of range") from None
+    try:
+        arguments = Arguments(join_table(fields), f"policy '{record.name}'")
+        arguments.exchange_name(ALTERNATE)
+        QueueOptions(arguments)
+    except RefusalError as refusal:
+        raise precondition_failed(refusal.detail.replace("arg 'x-", "key '", 1)) from None
+
+
+class Effect:
+    """The policy and the operator policy that apply to something, and what they come to."""
+
+    def __init__(self, policy: Policy | None, operator_policy: Policy | None) -> None:
+        self.policy = None if policy is None else policy.record
+        self.operator_policy = None if operator_policy is None else operator_policy.record
+        self.definition: dict[str, Any] = dict(self.policy.definition) if self.policy else {}
+        if self.operator_policy is not None:
+            for key, value in self.operator_policy.definition.items():
+                both = key in _LIMITS and key in self.definition
+                self.definition[key] = _lower(self.definition[key], value) if both else value
+
+    def options_for(self, queue: Queue) -> QueueOptions:
+        fields = split_table(queue.arguments)
+        for key in _QUEUE_KEYS:
+            # An imported policy must not start to discard what RabbitMQ's classic queues kept.
+            if key not in self.definition or (key == "delivery-limit" and not queue.options.quorum):
+                continue
+            name, value = f"x-{key}", self.definition[key]
+            if name not in fields:
+                fields[name] = encode_value(value)
+            elif key in _LIMITS:
+                fields[name] = encode_value(_lower(decode_value(fields[name]), value))
+        if "x-dead-letter-exchange" not in fields:
+            fields.pop("x-dead-letter-routing-key", None)
+        return QueueOptions(Arguments(join_table(fields), queue.description()))
+
+
+def _lower(first: Any, second: Any) -> Any:
+    """A negative delivery limit is no limit."""
+    return max(first, second) if min(first, second) < 0 else min(first, second)
+
+
+class Policies:
+    """Those of one virtual host. Of each kind, only the match of highest priority applies."""
+
+    def __init__(self, vhost: VirtualHost) -> None:
+        self._vhost = vhost
+        self.by_name: dict[tuple[bool, str], Policy] = {}  # By whether it is an operator's, too.
+        self._ranked: list[Policy] = []
+        self._effects: dict[tuple[Policy | None, Policy | None], Effect] = {}
+
+    def restore(self, record: PolicyRecord) -> None:
+        self.by_name[record.operator, record.name] = Policy(record)
+        self._rank()
+        for exchange in self._vhost.exchanges.values():
+            self.apply_to_exchange(exchange)
+
+    def put(self, record: PolicyRecord) -> Pending:
+        """Done when it is durable and has taken effect. The record's id is ignored."""
+        broker = self._vhost.broker
+        current = self.by_name.get((record.operator, record.name))
+        record = replace(record, id=broker.store.new_id() if current is None else current.record.id)
+        self.by_name[record.operator, record.name] = Policy(record)
+        return broker.scheduler.spawn(self._apply_to_all(broker.definitions.add(record)))
+
+    def delete(self, operator: bool, name: str) -> Pending:
+        broker = self._vhost.broker
+        record = self.by_name.pop((operator, name)).record
+        return broker.scheduler.spawn(self._apply_to_all(broker.definitions.remove(record.id)))
+
+    def apply_to_queue(self, queue: Queue) -> None:
+        effect = self._effect(
+            "quorum_queues" if queue.options.quorum else "classic_queues", queue.name
+        )
+        if effect is not queue.policy:
+            queue.policy = effect
+            queue.configure(queue.declared_options if effect is None else effect.options_for(queue))
+
+    def apply_to_exchange(self, exchange: Exchange) -> None:
+        exchange.policy = effect = (
+            self._effect("exchanges", exchange.name) if exchange.name else None
+        )
+        exchange.alternate = exchange.declared_alternate
+        if exchange.alternate is None and effect is not None:
+            exchange.alternate = effect.definition.get(ALTERNATE)
+        self._vhost.router.version += 1
+
+    def _rank(self) -> None:
+        self._effects = {}
+        self._ranked = sorted(
+            self.by_name.values(), key=lambda policy: (-policy.record.priority, policy.record.name)
+        )
+
+    def _effect(self, kind: str, name: str) -> Effect | None:
+        if not self._ranked:
+            return None
+        operators = None if kind == "exchanges" else self._best(kind, name, True)
+        pair = self._best(kind, name, False), operators
+        if pair not in self._effects and pair != (None, None):
+            self._effects[pair] = Effect(*pair)
+        return self._effects.get(pair)
+
+    def _best(self, kind: str, name: str, operator: bool) -> Policy | None:
+        for policy in self._ranked:
+            try:
+                if (
+                    policy.record.operator == operator
+                    and kind in policy.kinds
+                    and policy.pattern.search(name)
+                ):
+                    return policy
+            except PatternTooSlowError:
+                self._vhost.broker.hint_log.warning(
+                    "The pattern of policy %r is too slow on %r, and does not apply there.",
+                    policy.record.name,
+                    name,
+                )
+        return None
+
+    def _apply_to_all(self, committed: Pending) -> Procedure:
+        self._rank()
+        scheduler = self._vhost.broker.scheduler
+        pause_ms = scheduler.now_ms + _SLICE_MS
+        everything: list[Exchange | Queue] = [
+            *self._vhost.exchanges.values(),
+            *self._vhost.queues.values(),
+        ]
+        for count, target in enumerate(everything, 1):
+            if isinstance(target, Exchange):
+                self.apply_to_exchange(target)
+            elif not target.deleted:
+                self.apply_to_queue(target)
+            scheduler.read_clock()
+            if count % _SLICE_COUNT == 0 or scheduler.now_ms >= pause_ms:
+                yield None
+                pause_ms = scheduler.now_ms + _SLICE_MS
+        yield committed

@@ -1,0 +1,128 @@
+"""Declaring, binding, purging and deleting on a client's behalf, with its rights checked.
+
+A call that changes a stored definition returns what its answer must wait for.
+"""
+
+from leveret.broker.access.permissions import CONFIGURE, READ, WRITE
+from leveret.broker.binding import Destination
+from leveret.broker.client import Client
+from leveret.broker.errors import precondition_failed
+from leveret.broker.exchange import ALTERNATE
+from leveret.broker.queue import Queue
+from leveret.broker.vhost import require_not_default, require_unreserved
+from leveret.message.table import decode_value, split_table
+from leveret.runtime.pending import Pending
+
+
+def declare_exchange(
+    client: Client,
+    name: str,
+    exchange_type: str,
+    durable: bool,
+    auto_delete: bool,
+    internal: bool,
+    arguments: bytes,
+) -> Pending | None:
+    require_not_default(name)
+    client.require(CONFIGURE, "exchange", name)
+    if name not in client.vhost.exchanges:
+        _require_may_forward(client, "exchange", name, arguments, ALTERNATE)
+    return client.vhost.declare_exchange(
+        name, exchange_type, durable, auto_delete, internal, arguments
+    )
+
+
+def delete_exchange(client: Client, name: str, if_unused: bool) -> Pending | None:
+    require_not_default(name)
+    client.require(CONFIGURE, "exchange", name)
+    return client.vhost.delete_exchange(name, if_unused)
+
+
+def declare_queue(
+    client: Client, name: str, durable: bool, exclusive: bool, auto_delete: bool, arguments: bytes
+) -> Queue:
+    """An empty name asks for a generated one. Its `committed` says when it is durable."""
+    vhost = client.vhost
+    require_unreserved("queue", name)
+    name = name or vhost.broker.generate_name("amq.gen-")
+    client.require(CONFIGURE, "queue", name)
+    if name not in vhost.queues:
+        _require_may_forward(client, "queue", name, arguments, "x-dead-letter-exchange")
+        if 0 <= vhost.record.queues_max <= len(vhost.queues):
+            raise precondition_failed(
+                f"cannot declare queue '{name}': queue limit in vhost '{vhost.name}'"
+                f" ({vhost.record.queues_max}) is reached"
+            )
+    return vhost.declare_queue(name, durable, client if exclusive else None, auto_delete, arguments)
+
+
+def readable_queue(client: Client, name: str) -> Queue:
+    """For a get, a consume, a purge or a look at its messages."""
+    client.require(READ, "queue", name)
+    return client.vhost.queue(name, client)
+
+
+def purge_queue(client: Client, name: str) -> tuple[int, Pending | None]:
+    """Also returns how many messages that took."""
+    queue = readable_queue(client, name)
+    count = queue.settled_count()
+    return count, queue.purge()
+
+
+def delete_queue(
+    client: Client, name: str, if_unused: bool, if_empty: bool
+) -> tuple[int, Pending | None]:
+    """Also returns how many messages it had. One that is absent is no error."""
+    vhost = client.vhost
+    client.require(CONFIGURE, "queue", name)
+    if name not in vhost.queues:
+        return 0, vhost.broker.definitions.last_removal
+    queue = vhost.queue(name, client)
+    count = queue.settled_count()
+    return count, vhost.delete_queue(queue, if_unused, if_empty)
+
+
+def bind(
+    client: Client, source: str, destination: str, to_queue: bool, key: str, arguments: bytes
+) -> Pending | None:
+    vhost = client.vhost
+    _require_may_bind(client, source, destination, to_queue, key)
+    exchange = vhost.exchange(source)
+    end: Destination = vhost.queue(destination, client) if to_queue else vhost.exchange(destination)
+    return vhost.bind(exchange, end, key, arguments)
+
+
+def unbind(
+    client: Client, source: str, destination: str, to_queue: bool, key: str, arguments: bytes
+) -> Pending | None:
+    """A binding that is absent is no error."""
+    vhost = client.vhost
+    _require_may_bind(client, source, destination, to_queue, key)
+    exchange = vhost.exchanges.get(source)
+    end: Destination | None = (vhost.queues if to_queue else vhost.exchanges).get(destination)
+    if exchange is None or end is None:
+        return vhost.broker.definitions.last_removal
+    return vhost.unbind(exchange, end, key, arguments)
+
+
+def _require_may_bind(
+    client: Client, source: str, destination: str, to_queue: bool, key: str
+) -> None:
+    require_not_default(source)
+    if not to_queue:
+        require_not_default(destination)
+    client.require(WRITE, "queue" if to_queue else "exchange", destination)
+    client.require(READ, "exchange", source)
+    exchange = client.vhost.exchanges.get(source)
+    if exchange is not None:
+        client.require_topic(READ, exchange, key)
+
+
+def _require_may_forward(
+    client: Client, kind: str, name: str, arguments: bytes, argument: str
+) -> None:
+    """An argument that sends messages on to an exchange needs the rights of a binding."""
+    exchange = decode_value(split_table(arguments).get(argument, b"V"))
+    if isinstance(exchange, str):
+        client.require(READ, kind, name)
+        client.require(WRITE, "exchange", exchange)

@@ -1,0 +1,121 @@
+"""Listening sockets, and the cap on the connections that they accept."""
+
+import asyncio
+import contextlib
+import errno
+import ipaddress
+import os
+import socket
+import ssl
+from collections.abc import Callable
+from pathlib import Path
+
+from leveret.broker.endpoint import Endpoint
+from leveret.management.context import Listener
+from leveret.runtime.logs import LimitedLog
+from leveret.server.control import short_path
+from leveret.server.errors import StartError
+from leveret.server.tls import describe_tls
+from leveret.storage.layout import CONTROL_SOCKET
+
+_BACKLOG = 4096
+_DESCRIPTORS_KEPT = 64  # For storage, listeners, the control socket and the loop.
+_TLS_HANDSHAKE_SECONDS = 10
+_TLS_SHUTDOWN_SECONDS = 3
+
+ProtocolFactory = Callable[[], asyncio.Protocol]
+
+
+class _Refused(asyncio.Protocol):
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        transport.close()
+
+
+class Listeners:
+    def __init__(self, descriptors_max: int, log: LimitedLog, login_from: str) -> None:
+        self._log = log
+        self._login_from = login_from
+        self._servers: list[asyncio.Server] = []
+        self.connections_max = max(descriptors_max - _DESCRIPTORS_KEPT, descriptors_max // 4)
+        self.listening: list[Listener] = []
+
+    async def listen(
+        self,
+        protocol: str,
+        address: str,
+        port: int,
+        setting: str,
+        factory: ProtocolFactory,
+        tls: ssl.SSLContext | None,
+    ) -> Listener:
+        loop = asyncio.get_running_loop()
+        try:
+            server = await loop.create_server(
+                lambda: factory() if self._has_descriptors() else _Refused(),
+                address,
+                port,
+                backlog=_BACKLOG,
+                ssl=tls,
+                ssl_handshake_timeout=_TLS_HANDSHAKE_SECONDS if tls else None,
+                ssl_shutdown_timeout=_TLS_SHUTDOWN_SECONDS if tls else None,
+            )
+        except (OSError, UnicodeError) as error:
+            problem = _why_not(error, setting)
+            raise StartError(f"cannot listen on {address}:{port}: {problem}") from error
+        self._servers.append(server)
+        self.listening.append(Listener(protocol, *server.sockets[0].getsockname()[:2]))
+        return self.listening[-1]
+
+    async def listen_privately(self, data_dir: Path, factory: ProtocolFactory) -> None:
+        """On the socket in the data directory, which only the broker's own user can open."""
+        path = data_dir / CONTROL_SOCKET
+        listening = socket.socket(socket.AF_UNIX)
+        try:
+            path.unlink(missing_ok=True)
+            with short_path(path) as address:
+                listening.bind(address)
+            path.chmod(0o600)  # Nobody can connect before it listens.
+        except OSError as error:
+            listening.close()
+            raise StartError(f"cannot listen on {path}: {error.strerror or error}") from error
+        loop = asyncio.get_running_loop()
+        self._servers.append(await loop.create_unix_server(factory, sock=listening))
+
+    def close(self) -> None:
+        for server in self._servers:
+            server.close()
+
+    def describe(self, transport: asyncio.BaseTransport) -> Endpoint | None:
+        """None if the peer has gone already."""
+        peer, own = transport.get_extra_info("peername"), transport.get_extra_info("sockname")
+        if not isinstance(peer, tuple) or not isinstance(own, tuple):
+            return None
+        address = ipaddress.ip_address(peer[0])
+        is_loopback = (getattr(address, "ipv4_mapped", None) or address).is_loopback
+        endpoint = Endpoint(peer[0], peer[1], own[0], own[1], is_loopback)
+        connection = transport.get_extra_info("ssl_object")
+        if connection is not None:
+            describe_tls(endpoint, connection, self._login_from)
+        return endpoint
+
+    def _has_descriptors(self) -> bool:
+        """A new descriptor takes the lowest free number, so that number shows how many are open."""
+        with contextlib.suppress(OSError):
+            lowest_free = os.dup(self._servers[0].sockets[0].fileno())
+            os.close(lowest_free)
+            if lowest_free < self.connections_max + _DESCRIPTORS_KEPT // 2:
+                return True
+        self._log.warning(
+            "Refused a connection: the limit on open files allows %d. Raise it with ulimit -n.",
+            self.connections_max,
+        )
+        return False
+
+
+def _why_not(error: OSError | UnicodeError, setting: str) -> str:
+    code = error.errno if isinstance(error, OSError) else None
+    if code is None or isinstance(error, socket.gaierror):
+        return "no such address"
+    if code == errno.EADDRINUSE:
+        return f"the port is already in use; choose another with {setting}"
+    return os.strerror(code)
