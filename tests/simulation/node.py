@@ -18,6 +18,7 @@ class Node:
         self.disk = disk
         self.host = SimulatedHost(clock, thread_delay_ms)
         self.clients = []
+        self._dropped = []  # One that waits for a sync keeps its messages until that ends.
         ids = Random(random.getrandbits(64))
         disk.recovering = True
         try:
@@ -36,6 +37,7 @@ class Node:
 
     def disconnect(self, client):
         self.clients.remove(client)
+        self._dropped.append(client)
         client.drop()
 
     def transmit(self):
@@ -60,6 +62,7 @@ class Node:
         return (
             not self.host.turns_requested
             and self.has_heard_all()
+            and not any(client.connection.channels for client in self._dropped)
             and all(client.connection.output.wants_deliveries() for client in self.clients)
         )
 
