@@ -21,12 +21,12 @@ def message_frames(channel, queue, body, **properties):
 
 
 class Client:
-    def __init__(self, node, channels=(1,)):
+    def __init__(self, node, channels=(1,), properties=None):
         self._host = node.host
         self._socket = ManualSocket(node.broker)
         self._deliveries = []
         self.send(PROTOCOL_HEADER)
-        self.call(0, spec.Connection.StartOk({}, "PLAIN", "\0guest\0guest"))
+        self.call(0, spec.Connection.StartOk(properties or {}, "PLAIN", "\0guest\0guest"))
         self.cast(0, spec.Connection.TuneOk(8, 131072, 0))
         self.call(0, spec.Connection.Open("/"))
         for channel in channels:
@@ -50,6 +50,14 @@ class Client:
     def get(self, channel, queue, auto_ack=True):
         answer = self.call(channel, spec.Basic.Get(0, queue, auto_ack))
         return answer if isinstance(answer, Content) else None
+
+    def hang_up(self):
+        connection, self._socket.connection = self._socket.connection, None
+        connection.lost()
+        self._host.settle()
+
+    def was_dropped(self):
+        return self._socket.closed
 
     def take_deliveries(self):
         assert self._read_answers() == []

@@ -321,7 +321,8 @@ def test_a_repair_can_be_killed_at_any_step_and_run_again(broker, data_dir, tmp_
     channel = broker.restart("stop").channel()
     store(channel, "q", b"lost with its batch", b"in the journal")
     broker.kill()
-    (data_dir / "reserve").unlink(missing_ok=True)
+    for left_behind in ("reserve", "control.sock"):
+        (data_dir / left_behind).unlink(missing_ok=True)
     flip(data_dir / "segments", bodies[0])
     flip(data_dir / "journal", b"lost with its batch")
     before, moments = stored_digests(data_dir), []

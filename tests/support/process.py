@@ -22,6 +22,7 @@ class BrokerProcess:
     def __init__(self, data_dir, **settings):
         self.data_dir = Path(data_dir)
         self.settings = {"data_dir": data_dir, "amqp_port": 0, "http_port": 0, **settings}
+        self.variables = {}  # Further ones, under their full names.
         self.url = None
         self.port = None
         self.http_url = None
@@ -89,7 +90,8 @@ class BrokerProcess:
         inherited = {
             k: v for k, v in os.environ.items() if not k.startswith(("LEVERET_", "RABBITMQ_"))
         }
-        return inherited | {f"LEVERET_{k.upper()}": str(v) for k, v in self.settings.items()}
+        settings = {f"LEVERET_{k.upper()}": str(v) for k, v in self.settings.items()}
+        return inherited | settings | self.variables
 
     def _read_ready_line(self):
         stdout = self._process.stdout

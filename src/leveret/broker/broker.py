@@ -154,7 +154,11 @@ class Broker:
                 UserRecord(0, name, hash_password(algorithm, password), algorithm, (ADMINISTRATOR,))
             )
             self.logins.remember(self.users.by_name[name], password)
-            self.users.set_permission(PermissionRecord(0, name, vhost, ".*", ".*", ".*"))
+        # After a repair, the default user may have outlived every permission.
+        user = self.users.by_name.get(name or "")
+        is_granted = any(other.permissions for other in self.users.by_name.values())
+        if user is not None and user.has_tag(ADMINISTRATOR) and not is_granted:
+            self.users.set_permission(PermissionRecord(0, user.name, vhost, ".*", ".*", ".*"))
         self.id = self.store.new_id() | 1
         self.definitions.add(NodeRecord(self.id))
 

@@ -81,8 +81,8 @@ class Definitions:
         for name in sorted(names - {""}):
             if (VhostRecord, name) not in self._records:
                 self._records[VhostRecord, name] = VhostRecord(secrets.randbits(62), name)
-        if not any(isinstance(record, UserRecord) for record in self._records.values()):
-            self._records.pop((NodeRecord,), None)  # So that the next start seeds a user again.
+        if not any(isinstance(record, PermissionRecord) for record in self._records.values()):
+            self._records.pop((NodeRecord,), None)  # So that the next start seeds one again.
 
     def _drop_loose_ends(self) -> None:
         for key, record in list(self._records.items()):
