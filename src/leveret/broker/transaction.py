@@ -80,6 +80,7 @@ class Transaction:
 
     def _apply(self, is_large: bool, committed: Pending) -> Procedure:
         journal = self._broker.store.journal
+        self._broker.store.log.freeze()  # A settle that extends an entry leaves the offset alone.
         offset_before = journal.end_offset()
         if is_large:
             journal.hold_open()

@@ -92,7 +92,7 @@ class Log:
         self._run_end, self._run_offset = end, journal.end_offset()
 
     def freeze(self) -> None:
-        """Entries written so far must no longer change: a checkpoint has taken them in."""
+        """Entries written so far must no longer change, as when a checkpoint has taken them in."""
         self._run_lane = self._message = None
 
     def _begin(self, operation: i64, lane: Lane, position: i64) -> BytesWriter:
