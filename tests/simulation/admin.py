@@ -6,6 +6,7 @@ messages it comes before. It does not wait for the disk, nor for the answer to a
 
 from pika import spec
 
+from leveret.runtime.pending import NotYetError
 from tests.simulation.queues import KINDS, PARKED
 from tests.simulation.topology import is_stored
 
@@ -38,26 +39,37 @@ class Admin:
         self._ask(channel, _request_to_add(*definition), moment, is_stored(definition))
 
     def remove(self, *definition):
-        channel = self._ready_channel()
+        channel = self._ready_channel(definition[1])
         moment = self._oracle.topology.remove(definition)
         if definition[0] == "queue":
             self._oracle.empty(definition[1], moment, deleted=True)
         self._ask(channel, _request_to_remove(*definition), moment, is_stored(definition))
 
     def purge(self, queue):
-        channel = self._ready_channel()
+        channel = self._ready_channel(queue)
         if queue != PARKED or PARKED in self._node.vhost.queues:
             moment = self._oracle.history.now()
             self._oracle.empty(queue, moment, deleted=False)
             self._ask(channel, spec.Queue.Purge(queue=queue), moment, KINDS[queue].durable)
 
-    def _ready_channel(self):
+    def _ready_channel(self, queue=None):
         idle = [channel for channel in self._client.channels.values() if channel.is_answered()]
         channel = idle[0] if idle else self._client.open_channel()
-        self._node.catch_up()
+        self._node.run_until(
+            lambda: self._node.is_caught_up() and self._can_be_emptied_now(queue),
+            "the broker to catch up",
+        )
         self._oracle.history.note_all_heard()
         return channel
 
+    def _can_be_emptied_now(self, name):
+        """A purge or a delete would wait for requeued messages that are being read back."""
+        queue = self._node.vhost.queues.get(name)
+        try:
+            return queue is None or queue.settled_count() >= 0
+        except NotYetError:
+            return False
+
     def _ask(self, channel, request, moment, stored):
         channel.call(request, lambda _: stored and self._oracle.history.promise(moment))
-        self._client.transmit()
+        self._node.run_until(self._client.is_heard, "the broker to read a socket")

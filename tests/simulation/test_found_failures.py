@@ -59,3 +59,19 @@ def test_a_rejection_that_a_clean_stop_cuts_short_comes_back_flagged():
     scene.node.stop()
     (survivor,) = scene.survivors_of_power_cut()
     assert survivor.queue == "dead" or survivor.redelivered
+
+
+def test_a_commit_waits_for_an_ack_that_only_extends_the_last_journal_entry():
+    scene = Scene().start("plain")
+    transactional = scene.open_channel()
+    transactional.call(spec.Tx.Select())
+    for channel in (scene.channel, transactional):
+        scene.publish("plain")
+        channel.call(spec.Basic.Get(queue="plain"))
+        scene.wait(10)
+    scene.disk.sync_ms = lambda: 50
+    scene.channel.cast(spec.Basic.Ack(1))
+    transactional.cast(spec.Basic.Ack(1))
+    transactional.call(spec.Tx.Commit())
+    assert scene.ms_until(transactional.is_answered) >= 50
+    assert not scene.survivors_of_power_cut()
