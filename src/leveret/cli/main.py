@@ -1,40 +1,58 @@
-"""The `leveret` command and its subcommands."""
+"""The `leveret` command. Each subcommand imports what it needs, so that all start quickly."""
+
+from __future__ import annotations
 
 import os
+import signal
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from leveret.server import process
+from leveret.cli.errors import CommandError
+from leveret.cli.options import ca_file_option, config_option, data_dir_option
+from leveret.cli.pipes.commands import consume, publish
+from leveret.cli.text import printable, tell
 from leveret.server.build import version_line
-from leveret.server.errors import StartError
-from leveret.server.settings import SettingError, Settings, load_settings
-from leveret.storage.errors import StorageError
+
+if TYPE_CHECKING:
+    from leveret.server.settings import Settings
 
 DAMAGED_STATUS = 3  # 1 is for an error and 2 for wrong usage.
 
-config_option = click.option(
-    "--config",
-    type=click.Path(path_type=Path, readable=False),
-    envvar="LEVERET_CONFIG",
-    help="A TOML file of settings.",
-)
-data_dir_option = click.option(
-    "--data-dir", metavar="PATH", help="Where messages are kept.  [default: a state directory]"
-)
+_BACKUP_SILENCE_S = 300
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except CommandError as error:
+            raise click.ClickException(printable(str(error))) from None
 
 
 def settings_from(config: Path | None, options: dict[str, str | None]) -> Settings:
+    from leveret.server.settings import SettingError, load_settings
+
+    if config is None and (named := os.environ.get("LEVERET_CONFIG")):
+        config = Path(named)
     try:
         return load_settings(config, os.environ, options)
     except SettingError as error:
         raise click.ClickException(str(error)) from None
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    commands=[consume, publish],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(version_line(), message="%(version)s")
 def main() -> None:
-    """Leveret, a message broker that replaces RabbitMQ."""
+    """Leveret, a message broker that replaces RabbitMQ.
+
+    Users, virtual hosts, policies and queues are managed with leveretctl.
+    """
 
 
 @main.command()
@@ -50,6 +68,11 @@ def serve(config: Path | None, **options: str | None) -> None:
     Every setting is also a variable, such as LEVERET_AMQP_PORT. An option beats a variable, and a
     variable beats the file.
     """
+    from leveret.server import process
+    from leveret.server.errors import StartError
+    from leveret.server.settings import SettingError
+    from leveret.storage.errors import StorageError
+
     try:
         process.serve(settings_from(config, options))
     except (SettingError, StartError, StorageError) as error:
@@ -66,7 +89,8 @@ def check(config: Path | None, data_dir: str | None, repair: bool) -> None:
     Without --repair it changes nothing. The status is 0 if the directory is sound or has been
     repaired, 3 if it is damaged, and 1 if it could not be checked.
     """
-    from leveret.repair import operations  # Here, so that `serve` starts without it.
+    from leveret.repair import operations
+    from leveret.storage.errors import StorageError
 
     path = settings_from(config, {"data_dir": data_dir}).data_path()
     try:
@@ -87,3 +111,48 @@ def _problem(error: Exception, path: Path) -> str:
     if error.filename in (None, str(path)):
         return error.strerror
     return f"{error.filename}: {error.strerror}"
+
+
+@main.command()
+@click.argument("destination", type=click.Path(path_type=Path, readable=False))
+@data_dir_option
+@config_option
+@click.option("--url", metavar="URL", help="Or an HTTP API: http[s]://user:password@host:port")
+@ca_file_option
+def backup(
+    destination: Path,
+    data_dir: str | None,
+    config: Path | None,
+    url: str | None,
+    ca_file: str | None,
+) -> None:
+    """Copy the data of a running broker.
+
+    DESTINATION must be new or empty. It becomes a data directory that holds all that was confirmed
+    before the backup began.
+    """
+    from leveret.cli.api import open_api
+    from leveret.cli.backup import back_up
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that half a copy is removed.
+    api = open_api(url, ca_file, data_dir, str(config) if config else None, _BACKUP_SILENCE_S)
+    size = back_up(api, destination)
+    click.echo(printable(f"Copied {size:,} bytes to {destination}"))
+
+
+@main.command("import-config")
+@click.argument("files", nargs=-1, required=True, type=click.Path(path_type=Path, readable=False))
+def import_config(files: tuple[Path, ...]) -> None:
+    """Print the settings that match a rabbitmq.conf.
+
+    The TOML goes to standard output. Each key that was left out is named on standard error, with
+    the reason. Of several files, the later one wins.
+    """
+    from leveret.cli.conf.translation import Translation
+
+    translation = Translation(list(files))
+    click.echo(translation.toml().encode(errors="replace"), nl=False)
+    for key, reason in translation.left_out().items():
+        tell(f"Left out {key}: {reason}.")
+    for note in translation.notes:
+        tell(f"Note: {note}")

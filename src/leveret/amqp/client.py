@@ -1,0 +1,288 @@
+"""A small AMQP client with one channel. Bytes go in and events come out; the caller has the socket.
+
+It conducts the handshake by itself. After `Opened`, each `request` is answered by one `Reply`.
+"""
+
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+from leveret import __version__
+from leveret.amqp import methods
+from leveret.amqp.frames import (
+    BASIC_CLASS,
+    BODY,
+    FRAME_END,
+    HEADER,
+    HEARTBEAT,
+    HEARTBEAT_FRAME,
+    METHOD,
+    OVERHEAD_BYTES,
+    PREFIX_BYTES,
+    PROTOCOL_HEADER,
+)
+from leveret.amqp.methods import Method
+from leveret.broker.errors import RefusalError
+from leveret.message.properties import DELIVERY_MODE, HEADERS, PRIORITY, TIMESTAMP, skip_property
+from leveret.message.table import (
+    MalformedError,
+    decode_table,
+    encode_table,
+    long_string,
+    short_string,
+    to_bytes,
+    to_text,
+)
+
+PROPERTY_NAMES = (
+    "content_type", "content_encoding", "headers", "delivery_mode", "priority", "correlation_id",
+    "reply_to", "expiration", "message_id", "timestamp", "type", "user_id", "app_id", "cluster_id",
+)  # fmt: skip
+
+_CHANNEL = 1
+_FRAME_BYTES_MAX = 131072
+_NUMBER_BYTES = {DELIVERY_MODE: 1, PRIORITY: 1, TIMESTAMP: 8}
+_PREFIX = struct.Struct(">BHI")
+_CONTENT_HEADER = struct.Struct(">HHQ")
+_END = bytes([FRAME_END])
+_PUBLISH = Method(60, 40, "_ssbb")
+_ACK = Method(60, 80, "qb")
+_CAPABILITIES = ("authentication_failure_close", "connection.blocked", "consumer_cancel_notify")
+
+
+class ClientError(Exception):
+    """The connection or its channel has ended. The text is the broker's, if it gave one."""
+
+
+@dataclass(slots=True)
+class Opened:
+    pass
+
+
+@dataclass(slots=True)
+class Reply:
+    method_id: int
+
+
+@dataclass(slots=True)
+class Delivery:
+    tag: int
+    is_redelivered: bool
+    address: bytes  # The exchange and the routing key, as two short strings.
+    properties: bytes = b""
+    body: bytes = b""
+
+    def exchange_and_key(self) -> tuple[str, str]:
+        key_at = 1 + self.address[0]
+        return to_text(self.address[1:key_at]), to_text(self.address[key_at + 1 :])
+
+
+@dataclass(slots=True)
+class Returned:
+    """A mandatory message reached no queue. Its confirm follows."""
+
+
+@dataclass(slots=True)
+class Confirm:
+    tag: int
+    is_multiple: bool
+    is_ack: bool
+
+
+@dataclass(slots=True)
+class Blocked:
+    reason: str
+
+
+@dataclass(slots=True)
+class Cancelled:
+    """By the broker."""
+
+
+Event = Opened | Reply | Delivery | Returned | Confirm | Blocked | Cancelled
+
+
+def encode_properties(values: dict[str, Any]) -> bytes:
+    flags, encoded = 0, b""
+    for which, name in enumerate(PROPERTY_NAMES):
+        if (value := values.get(name)) is None:
+            continue
+        flags |= 0x8000 >> which
+        if which == HEADERS:
+            encoded += long_string(encode_table(value))
+        elif which in _NUMBER_BYTES:
+            encoded += value.to_bytes(_NUMBER_BYTES[which], "big")
+        else:
+            encoded += short_string(value)
+    return flags.to_bytes(2, "big") + encoded
+
+
+def decode_properties(encoded: bytes) -> dict[str, object]:
+    """Raises `MalformedError`."""
+    values: dict[str, object] = {}
+    flags, at = int.from_bytes(encoded[:2], "big"), 2
+    for which, name in enumerate(PROPERTY_NAMES):
+        if not flags & (0x8000 >> which):
+            continue
+        stop = skip_property(encoded, which, at)
+        if which == HEADERS:
+            values[name] = decode_table(encoded[at + 4 : stop])
+        elif which in _NUMBER_BYTES:
+            values[name] = int.from_bytes(encoded[at:stop], "big")
+        else:
+            values[name] = to_text(encoded[at + 1 : stop])
+        at = stop
+    return values
+
+
+def _frame(kind: int, payload: bytes) -> bytes:
+    return _PREFIX.pack(kind, _CHANNEL, len(payload)) + payload + _END
+
+
+class Client:
+    """The caller sends `output`, and deletes from it what has left."""
+
+    def __init__(self, user: str, password: str, vhost: str, heartbeat_s: int | None) -> None:
+        self.output = bytearray(PROTOCOL_HEADER)
+        self.heartbeat_s = heartbeat_s  # None takes the broker's, once it is known.
+        self.is_open = False
+        self._has_channel = True
+        self._login = to_bytes(f"\0{user}\0{password}")
+        self._vhost = vhost
+        self._frame_bytes_max = _FRAME_BYTES_MAX
+        self._input = b""
+        self._arriving: Delivery | Returned | None = None
+        self._body_parts: list[bytes] = []
+        self._body_bytes_left = 0
+
+    def request(self, method: Method, *values: object) -> None:
+        """Does nothing once the broker has closed the channel."""
+        if self._has_channel:
+            self.output += method.frame(_CHANNEL, *values)
+
+    def publish(
+        self, exchange: str, key: str, is_mandatory: bool, properties: bytes, bodies: list[bytes]
+    ) -> None:
+        room = self._frame_bytes_max - OVERHEAD_BYTES
+        if _CONTENT_HEADER.size + len(properties) > room:
+            raise ClientError(f"the properties do not fit in a frame of {room} bytes")
+        method, output = _PUBLISH.frame(_CHANNEL, exchange, key, is_mandatory, False), self.output
+        for body in bodies:
+            output += method
+            output += _frame(HEADER, _CONTENT_HEADER.pack(BASIC_CLASS, 0, len(body)) + properties)
+            for at in range(0, len(body), room):
+                output += _frame(BODY, body[at : at + room])
+
+    def ack_through(self, tag: int) -> None:
+        self.request(_ACK, tag, True)
+
+    def beat(self) -> None:
+        self.output += HEARTBEAT_FRAME
+
+    def close(self) -> None:
+        self.is_open = False
+        self.output += methods.CONNECTION_CLOSE.frame(0, 200, "Goodbye", 0, 0)
+
+    def feed(self, data: bytes, events: list[Event]) -> None:
+        """Appends to `events`, so that what came before a `ClientError` is not lost."""
+        data, at = self._input + data, 0
+        try:
+            while len(data) - at >= OVERHEAD_BYTES:
+                kind, _, size = _PREFIX.unpack_from(data, at)
+                if kind not in (METHOD, HEADER, BODY, HEARTBEAT) or size > 2 * _FRAME_BYTES_MAX:
+                    raise MalformedError
+                end = at + PREFIX_BYTES + size
+                if end >= len(data):
+                    break
+                if data[end] != FRAME_END:
+                    raise MalformedError
+                payload, at = data[at + PREFIX_BYTES : end], end + 1
+                if kind == HEARTBEAT:
+                    continue
+                event = self._method(payload) if kind == METHOD else self._content(kind, payload)
+                if event is not None:
+                    events.append(event)
+        except (MalformedError, RefusalError, IndexError, struct.error):
+            self.is_open = False
+            raise ClientError("the server does not speak AMQP 0-9-1") from None
+        finally:
+            self._input = data[at:]
+
+    def _content(self, kind: int, payload: bytes) -> Event | None:
+        message = self._arriving
+        if message is None:
+            raise MalformedError
+        if kind == HEADER:
+            self._body_bytes_left = _CONTENT_HEADER.unpack_from(payload)[2]
+            if isinstance(message, Delivery):
+                message.properties = payload[_CONTENT_HEADER.size :]
+        else:
+            self._body_parts.append(payload)
+            self._body_bytes_left -= len(payload)
+        if self._body_bytes_left > 0:
+            return None
+        if isinstance(message, Delivery):
+            message.body = b"".join(self._body_parts)
+        self._arriving = None
+        self._body_parts.clear()
+        return message
+
+    def _method(self, payload: bytes) -> Event | None:
+        method_id = int.from_bytes(payload[:4], "big")
+        match method_id:
+            case methods.DELIVER_ID:  # By hand: a routing key need not be UTF-8.
+                at = 5 + payload[4]
+                tag = int.from_bytes(payload[at : at + 8], "big")
+                self._arriving = Delivery(tag, payload[at + 8] != 0, payload[at + 9 :])
+            case methods.ACK_ID | methods.NACK_ID:
+                tag, is_multiple = _ACK.decode(payload)
+                return Confirm(tag, is_multiple, method_id == methods.ACK_ID)
+            case methods.RETURN_ID:
+                self._arriving = Returned()
+            case methods.BASIC_CANCEL.id:
+                return Cancelled()
+            case methods.CONNECTION_BLOCKED.id:
+                return Blocked(methods.CONNECTION_BLOCKED.decode(payload)[0])
+            case methods.CONNECTION_UNBLOCKED.id:
+                pass
+            case methods.CONNECTION_START.id:
+                self._log_in(methods.CONNECTION_START.decode(payload)[3])
+            case methods.CONNECTION_TUNE.id:
+                self._tune(*methods.CONNECTION_TUNE.decode(payload)[1:])
+            case methods.CONNECTION_OPEN_OK.id:
+                self.is_open = True
+                self.request(methods.CHANNEL_OPEN, "")
+            case methods.CHANNEL_OPEN_OK.id:
+                return Opened()
+            case methods.CHANNEL_CLOSE.id | methods.CONNECTION_CLOSE.id:
+                if method_id == methods.CHANNEL_CLOSE.id:
+                    self.request(methods.CHANNEL_CLOSE_OK)
+                else:
+                    self.is_open = False
+                    self.output += methods.CONNECTION_CLOSE_OK.frame(0)
+                self._has_channel = False
+                raise ClientError(payload[7 : 7 + payload[6]].decode(errors="replace"))
+            case _:
+                return Reply(method_id)
+        return None
+
+    def _log_in(self, mechanisms: bytes) -> None:
+        if b"PLAIN" not in mechanisms.split():
+            raise ClientError("the broker does not take passwords (the mechanism PLAIN)")
+        properties: dict[str, object] = {
+            "product": "Leveret client",
+            "version": __version__,
+            "capabilities": dict.fromkeys(_CAPABILITIES, True),
+        }
+        answer = encode_table(properties), "PLAIN", self._login, "en_US"
+        self.output += methods.CONNECTION_START_OK.frame(0, *answer)
+
+    def _tune(self, frame_bytes_max: int, heartbeat_s: int) -> None:
+        if OVERHEAD_BYTES < frame_bytes_max < _FRAME_BYTES_MAX:
+            self._frame_bytes_max = frame_bytes_max
+        if self.heartbeat_s is None:
+            self.heartbeat_s = heartbeat_s
+        self.output += methods.CONNECTION_TUNE_OK.frame(
+            0, _CHANNEL, self._frame_bytes_max, self.heartbeat_s
+        )
+        self.output += methods.CONNECTION_OPEN.frame(0, self._vhost, "", False)

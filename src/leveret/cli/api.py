@@ -1,0 +1,178 @@
+"""The HTTP API, through the private socket in the data directory or at a URL."""
+
+import base64
+import json
+import os
+import socket
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from functools import partial
+from http.client import HTTPConnection, HTTPException, HTTPResponse
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from leveret.cli.address import API_PORTS, parse_address
+from leveret.cli.errors import CommandError, Status, cause
+
+_ERROR_BYTES_MAX = 1 << 16
+
+
+class ApiError(CommandError):
+    """The broker answered, and refused."""
+
+    def __init__(self, reason: str, http_status: int) -> None:
+        super().__init__(reason)
+        self.http_status = http_status
+
+
+class Api:
+    def __init__(
+        self, where: str, connect: Callable[[], socket.socket], root: str, headers: dict[str, str]
+    ) -> None:
+        self.where = where
+        self._connect = connect
+        self._root = root
+        self._headers = headers
+
+    def get(self, path: str) -> Any:
+        with self.stream("GET", path) as response:
+            text = response.read()
+        try:
+            return json.loads(text)
+        except ValueError:
+            raise CommandError(f"{self.where} is not a broker's HTTP API") from None
+
+    def find(self, path: str) -> Any:
+        """None if it does not exist."""
+        try:
+            return self.get(path)
+        except ApiError as error:
+            if error.http_status != 404:
+                raise
+            return None
+
+    def send(
+        self, method: str, path: str, body: object = None, headers: Mapping[str, str] = {}
+    ) -> None:
+        with self.stream(method, path, body, headers) as response:
+            response.read()
+
+    @contextmanager
+    def stream(
+        self, method: str, path: str, body: object = None, headers: Mapping[str, str] = {}
+    ) -> Iterator[HTTPResponse]:
+        """Redirects are not followed, so the credentials go to no other host."""
+        encoded = None if body is None else json.dumps(body).encode()
+        sent = {**self._headers, "Content-Type": "application/json", **headers}
+        with closing(HTTPConnection("localhost")) as connection:
+            connection.sock = self._connect()
+            try:
+                with _unless_answered_early():
+                    connection.request(method, self._root + path, encoded, sent)
+                with connection.getresponse() as response:
+                    if response.status >= 300:
+                        raise ApiError(self._reason(response), response.status)
+                    yield response
+            except TimeoutError:
+                raise CommandError(
+                    f"{self.where} did not answer in time", Status.TIMED_OUT
+                ) from None
+            except OSError as error:
+                raise CommandError(f"lost {self.where}: {cause(error)}") from None
+            except HTTPException:
+                raise CommandError(f"{self.where} gave no complete HTTP answer") from None
+
+    def _reason(self, response: HTTPResponse) -> str:
+        try:
+            reason = str(json.loads(response.read(_ERROR_BYTES_MAX))["reason"]).strip()
+            reason = reason.replace("\n\n", ": ")
+        except (ValueError, KeyError, TypeError):
+            reason = f"{self.where} answered {response.status} {response.reason}"
+        if response.status == 401:
+            return f"access refused: {reason}"
+        return reason
+
+
+@contextmanager
+def _unless_answered_early() -> Iterator[None]:
+    """A server that refuses a large request may hang up first. Its answer says why."""
+    try:
+        yield
+    except (BrokenPipeError, ConnectionResetError):
+        return
+
+
+def api_path(template: str, names: Mapping[str, Any]) -> str:
+    """Fills each {field} of the template with one path segment."""
+    segments = []
+    for segment in template.split("/"):
+        if segment.startswith("{"):
+            name = segment.format_map(names)
+            if not name:
+                raise CommandError(f"the {segment.strip('{}')} cannot be empty", Status.USAGE)
+            segment = quote(name, safe="", errors="surrogateescape")
+        segments.append(segment)
+    return "/".join(segments)
+
+
+def open_api(
+    url: str | None,
+    ca_file: str | None,
+    data_dir: str | None,
+    config: str | None,
+    timeout_s: float | None,
+) -> Api:
+    """An option beats a variable, and among variables the URL wins."""
+    if url is not None and (data_dir or config):
+        raise CommandError("give --url, or --data-dir or --config, but not both", Status.USAGE)
+    if url is None and not (data_dir or config):
+        url = os.environ.get("LEVERET_API_URL") or None
+    if url is None:
+        path = _control_socket(data_dir, config or os.environ.get("LEVERET_CONFIG"))
+        where = f"the broker in {path.parent}"
+        return Api(where, partial(_connect_privately, path, timeout_s), "/api/", {})
+    address = parse_address(url, API_PORTS, ca_file)
+    if not address.host.isascii():
+        raise CommandError("write the URL's host in its ASCII form", Status.USAGE)
+    login = os.fsencode(f"{address.user}:{address.password}")
+    headers = {
+        "Host": str(address).partition("://")[2],
+        "Authorization": "Basic " + base64.b64encode(login).decode(),
+    }
+    prefix = quote(os.fsencode(address.path), safe="/%").rstrip("/").removesuffix("/api")
+    return Api(str(address), partial(address.connect, timeout_s), prefix + "/api/", headers)
+
+
+def _control_socket(data_dir: str | None, config: str | None) -> Path:
+    from leveret.server.settings import SettingError, load_settings  # A URL needs none of this.
+    from leveret.storage.layout import CONTROL_SOCKET
+
+    try:
+        file = Path(config) if config else None
+        return load_settings(file, os.environ, {"data_dir": data_dir}).data_path() / CONTROL_SOCKET
+    except SettingError as error:
+        raise CommandError(str(error), Status.BAD_CONFIG) from None
+
+
+def _connect_privately(path: Path, timeout_s: float | None) -> socket.socket:
+    from leveret.server.control import short_path
+
+    private = socket.socket(socket.AF_UNIX)
+    try:
+        private.settimeout(timeout_s)
+        with short_path(path) as address:
+            private.connect(address)
+    except OSError as error:
+        private.close()
+        if isinstance(error, FileNotFoundError | ConnectionRefusedError):
+            raise CommandError(
+                f"no broker is running in {path.parent}; "
+                "name another with --data-dir, --config or --url"
+            ) from None
+        if isinstance(error, PermissionError):
+            raise CommandError(
+                f"no permission to open {path}; run this as the broker's user, or use --url"
+            ) from None
+        raise CommandError(f"cannot open {path}: {cause(error)}") from None
+    return private

@@ -1,0 +1,91 @@
+"""Unpacks the broker's stream of its data directory. The copy appears whole or not at all."""
+
+import os
+import re
+import shutil
+import tarfile
+import tempfile
+from pathlib import Path
+from typing import IO
+
+from leveret.cli.api import Api
+from leveret.cli.errors import CommandError, cause
+from leveret.storage.layout import CATALOG, FOLDERS
+
+_END_MARK = "complete"
+_DATA_FILE = re.compile(rf"{re.escape(CATALOG)}|({'|'.join(FOLDERS)})/[0-9a-f]{{16}}")
+_CHUNK_BYTES = 1 << 20
+_CUT_SHORT = "the broker's answer ended early, so no copy was kept"
+
+
+def back_up(api: Api, destination: Path) -> int:
+    """Returns the number of bytes copied."""
+    try:
+        target = Path(os.path.realpath(destination))
+        _require_vacant(target)
+        draft = Path(tempfile.mkdtemp(prefix=f".{target.name}.", dir=target.parent))  # Mode 0700.
+        try:
+            size = _download(api, draft)
+            draft.rename(target)  # Replaces an empty directory, and nothing else.
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        _sync_folder(target.parent)
+    except OSError as error:
+        raise CommandError(f"cannot back up to {destination}: {cause(error)}") from None
+    return size
+
+
+def _require_vacant(target: Path) -> None:
+    if target.exists() and any(target.iterdir()):
+        raise CommandError(f"{target} is not empty")
+    if target.is_mount():
+        raise CommandError(f"{target} is a mount point; name a new directory inside it")
+
+
+def _download(api: Api, draft: Path) -> int:
+    for folder in FOLDERS:
+        (draft / folder).mkdir(0o700)
+    with api.stream("GET", "backup") as response:
+        try:
+            with tarfile.open(fileobj=response, mode="r|", bufsize=1 << 16) as archive:
+                size = _unpack(archive, draft)
+        except tarfile.TarError:
+            raise CommandError(_CUT_SHORT) from None
+        response.read(_CHUNK_BYTES)  # The padding, so that the broker sees a finished download.
+    for folder in (*FOLDERS, "."):
+        _sync_folder(draft / folder)
+    return size
+
+
+def _unpack(archive: tarfile.TarFile, draft: Path) -> int:
+    size = 0
+    for member in archive:
+        if member.name == _END_MARK and (draft / CATALOG).exists():
+            return size
+        if not member.isreg() or not _DATA_FILE.fullmatch(member.name):
+            raise CommandError(f"the broker sent the unexpected '{member.name}'; no copy was kept")
+        source = archive.extractfile(member)
+        assert source is not None
+        _save(source, draft / member.name)
+        size += member.size
+    raise CommandError(_CUT_SHORT)
+
+
+def _save(source: IO[bytes], path: Path) -> None:
+    try:
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            shutil.copyfileobj(source, file, _CHUNK_BYTES)
+            file.flush()
+            os.fsync(file.fileno())
+    except (ConnectionError, TimeoutError):
+        raise  # The stream's, not the disk's.
+    except OSError as error:
+        raise CommandError(f"cannot copy {path}: {cause(error)}") from None
+
+
+def _sync_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""`leveret import-config`: from rabbitmq.conf to Leveret's settings."""

@@ -1,0 +1,256 @@
+"""Which key of rabbitmq.conf becomes which setting, and why the others have none."""
+
+import json
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import msgspec
+
+from leveret.cli.conf.source import Source, boolean, endpoint, one_of, port, size, word
+from leveret.cli.errors import CommandError
+from leveret.server.settings import Settings
+
+_EVERY_INTERFACE = "0.0.0.0"
+_LOG_LEVELS = {
+    "debug": "debug", "info": "info", "notice": "info", "warning": "warning", "error": "error",
+    "critical": "error", "alert": "error", "emergency": "error", "none": "error",
+}  # fmt: skip
+_SIZES = {
+    "max_message_size": "body_bytes_max",
+    "vm_memory_high_watermark.absolute": "memory_alarm_bytes",
+    "disk_free_limit.absolute": "disk_free_bytes_min",
+}
+
+# The first that has a matching pattern applies.
+_REASONS = {
+    "include*": "name the included files on the command line too",
+    "listeners.*": "there is one plain and one TLS listener",
+    "ssl_options.password management.*.password": "the key must have no passphrase",
+    "ssl_options.versions.* ssl_options.ciphers.* ssl_options.honor_* management.ssl.versions.* "
+    "management.ssl.ciphers.*": "TLS 1.2 and 1.3 are served, with OpenSSL's secure ciphers",
+    "ssl_options.cacertfile ssl_options.fail_if_no_peer_cert ssl_cert_login_from": (
+        "client certificates are not verified without ssl_options.verify = verify_peer"
+    ),
+    "management.ssl.*file management.listener.ssl_opts.*file": (
+        "AMQP and HTTP share one certificate, and HTTP asks clients for none"
+    ),
+    "auth_mechanisms.*": "PLAIN and AMQPLAIN are offered, and EXTERNAL for a verified certificate",
+    "auth_*": "users come only from the broker's own database",
+    "loopback_users.*": "only guest can be confined to loopback",
+    "default_user_tags.* default_permissions.*": (
+        "the default user is an administrator with every permission; change that with leveretctl"
+    ),
+    "cluster_name": "run 'leveretctl set_cluster_name'",
+    "password_hashing_module": "new passwords are hashed with argon2, sha256 or sha512",
+    "vm_memory_high_watermark.relative": "the alarm is at 60% unless memory_alarm_bytes is set",
+    "disk_free_limit.relative": "set disk_free_bytes_min, in bytes",
+    "heartbeat frame_max initial_frame_max channel_max": "it is fixed at RabbitMQ's default",
+    "consumer_timeout": "there is none unless a policy sets consumer-timeout",
+    "connection_max": "set max-connections with 'leveretctl set_vhost_limits'",
+    "definitions.* load_definitions management.load_definitions": (
+        "one local file of definitions is imported at every start"
+    ),
+    "log.*": "there is one log, on standard error, with one level and one format",
+    "cluster_* net_ticktime distribution.* mirroring_* raft.* queue_*_locator": (
+        "it concerns RabbitMQ's clustering"
+    ),
+    "mqtt.* stomp.* web_* stream.* amqp1_0.* shovel.* federation.*": "it is for a RabbitMQ plugin",
+    "prometheus.*": "metrics are at /metrics on the HTTP port",
+    "vm_memory_* tcp_listen_options* num_acceptors.* collect_statistics* mnesia_* background_gc_* "
+    "sysmon_handler.* queue_index_* classic_queue.* erlang.* hipe_compile delegate_count": (
+        "it tunes RabbitMQ's internals"
+    ),
+}
+
+
+class Translation:
+    def __init__(self, paths: list[Path]) -> None:
+        self.settings: dict[str, str | int | bool] = {}
+        self.notes: list[str] = []
+        self._source = Source(paths)
+        self._reasons: dict[str, str] = {}
+        self._amqp_listeners()
+        self._http_listeners()
+        self._tls()
+        self._access()
+        self._definitions()
+        self._logs()
+        for key, name in _SIZES.items():
+            self._set(name, self._source.take(key, size), key)
+
+    def toml(self) -> str:
+        lines = [
+            f"{name} = {json.dumps(self.settings[name], ensure_ascii=False)}\n"
+            for name in Settings.__struct_fields__
+            if name in self.settings
+        ]
+        return "".join(lines).replace("\x7f", "\\u007f")  # The one control that JSON leaves raw.
+
+    def left_out(self) -> dict[str, str]:
+        return {
+            key: self._reasons.get(key) or _usual_reason(key)
+            for key in self._source.entries
+            if key not in self._source.used
+        }
+
+    def _set(self, name: str, value: str | int | bool | None, key: str) -> None:
+        if value is None:
+            return
+        try:
+            msgspec.convert({name: value}, Settings)
+        except msgspec.ValidationError as error:
+            problem = str(error).partition(" - at ")[0]
+            place = self._source.entries[key].place
+            raise CommandError(f"{place}: {key} does not fit {name}: {problem}") from None
+        self.settings[name] = value
+
+    def _first(self, *patterns: str) -> str:
+        """The empty key, which has no value, if none matches."""
+        return next((key for pattern in patterns for key in self._source.matching(pattern)), "")
+
+    def _leave_out(self, pattern: str, reason: str) -> None:
+        self._reasons |= dict.fromkeys(self._source.matching(pattern), reason)
+
+    def _bind(self, name: str, host: str | None, key: str) -> None:
+        if host in (None, "::"):
+            self.notes.append(
+                f'{name} is every IPv4 interface, as in RabbitMQ. For IPv6 instead, write "::".'
+            )
+            host = _EVERY_INTERFACE
+        self._set(name, host, key)
+
+    def _amqp_listeners(self) -> None:
+        source = self._source
+        plain_key, tls_key = (
+            "" if source.take(f"listeners.{kind}", one_of("none")) else self._listener(kind)
+            for kind in ("tcp", "ssl")
+        )
+        plain, secure = source.take(plain_key, endpoint), source.take(tls_key, endpoint)
+        if "listeners.tcp" not in source.entries:
+            host, number = plain or (None, None)
+            self._set("amqp_port", number, plain_key)
+            self._bind("bind", host, plain_key)
+        elif secure:
+            self.settings["tls_only"] = True
+            self._bind("bind", secure[0], tls_key)
+            self.notes.append("tls_only closes the plain HTTP port too; the API is on https_port.")
+        else:
+            source.used.discard("listeners.tcp")
+            self._leave_out("listeners.tcp", "AMQP cannot be turned off; it stays on loopback")
+        if secure:
+            self._set("amqps_port", secure[1], tls_key)
+            if (secure[0] or _EVERY_INTERFACE) not in (self.settings["bind"], "::"):
+                self.notes.append(f"The address of {tls_key} is not kept: TLS uses bind too.")
+
+    def _listener(self, kind: str) -> str:
+        """Of several, the one that most clients can reach: not loopback, and not IPv6."""
+
+        def rank(key: str) -> tuple[bool, bool]:
+            host = (self._source.peek(key, endpoint) or ("", 0))[0] or ""
+            return host.startswith(("127.", "::1", "localhost")), ":" in host
+
+        return min(self._source.matching(f"listeners.{kind}.*"), key=rank, default="")
+
+    def _http_listeners(self) -> None:
+        source = self._source
+        if not source.matching("management.*"):
+            self.notes.append("The HTTP API stays on loopback. To open it, set http_bind.")
+            return
+        keys = {"http_port": "management.tcp.port", "https_port": "management.ssl.port"}
+        old_is_tls = source.take("management.listener.ssl", boolean)
+        old_name = "https_port" if old_is_tls else "http_port"
+        keys[old_name] = self._first(keys[old_name], "management.listener.port")
+        for name, key in keys.items():
+            self._set(name, source.take(key, port), key)
+        key = self._first("management.tcp.ip", "management.listener.ip", "management.ssl.ip")
+        self._bind("http_bind", source.take(key, word), key)
+        self._leave_out("management.*.ip", "HTTP and HTTPS share http_bind")
+        if "https_port" in self.settings and not {"http_port", "tls_only"} & self.settings.keys():
+            self.notes.append("Plain HTTP is served beside HTTPS, unless you set tls_only.")
+
+    def _tls(self) -> None:
+        source = self._source
+        if not {"amqps_port", "https_port"} & self.settings.keys():
+            for pattern in ("ssl_*", "management.ssl.*"):
+                self._leave_out(pattern, "no TLS listener uses it")
+            return
+        key = self._first(
+            "ssl_options.certfile",
+            "management.ssl.certfile",
+            "management.listener.ssl_opts.certfile",
+        )
+        if not key:
+            raise CommandError("a TLS listener needs ssl_options.certfile, which is missing")
+        self._set("tls_certificate", source.take(key, word), key)
+        key = key.removesuffix("certfile") + "keyfile"
+        self._set("tls_key", source.take(key, word), key)
+        for key, name in (("certfile", "tls_certificate"), ("keyfile", "tls_key")):
+            if source.peek(f"management.ssl.{key}", word) == self.settings.get(name):
+                source.used.add(f"management.ssl.{key}")
+        if source.take("ssl_options.verify", one_of("verify_peer", "verify_none")) == "verify_peer":
+            self._client_certificates()
+
+    def _client_certificates(self) -> None:
+        source, key = self._source, "ssl_options.cacertfile"
+        if key not in source.entries:
+            raise CommandError(f"ssl_options.verify = verify_peer needs {key}, which is missing")
+        self._set("tls_client_ca", source.take(key, word), key)
+        if source.take("ssl_options.fail_if_no_peer_cert", boolean):
+            self.settings["tls_client_certificate"] = "required"
+        key = "ssl_cert_login_from"
+        if source.peek(key, word) in ("distinguished_name", "common_name"):
+            self._set("tls_login_from", source.take(key, word), key)
+        self._leave_out(key, "a login comes from the distinguished name or the common name")
+
+    def _access(self) -> None:
+        source = self._source
+        for name in ("default_user", "default_pass", "default_vhost"):
+            text = source.take(name, str)
+            self._set(name, text, name)
+            if text is not None and word(text) != text:
+                self.notes.append(f"The double quotes are part of {name}, as in RabbitMQ.")
+        if "default_user" in self.settings and "default_pass" not in self.settings:
+            self.settings["default_pass"] = "guest"
+            self.notes.append('default_pass is "guest", as in RabbitMQ. Choose another.')
+        key = "loopback_users.guest"
+        self._set("guest_loopback_only", source.take(key, boolean), key)
+        if source.take("loopback_users", one_of("none")):
+            self.settings["guest_loopback_only"] = False
+        key = "password_hashing_module"
+        module = (source.peek(key, word) or "").removeprefix("rabbit_password_hashing_")
+        if module in ("sha256", "sha512"):
+            self.settings["password_hashing"] = module
+            source.used.add(key)
+
+    def _definitions(self) -> None:
+        source = self._source
+        key = self._first(
+            "load_definitions", "definitions.local.path", "management.load_definitions"
+        )
+        path = source.peek(key, word)
+        if path is None:
+            return
+        if path.endswith("/") or Path(path).suffix == ".d" or Path(path).is_dir():
+            self._leave_out(key, "it is a directory; run 'leveretctl import_definitions' per file")
+            return
+        self._set("definitions", source.take(key, word), key)
+        if source.peek("definitions.import_backend", word) == "local_filesystem":
+            source.used.add("definitions.import_backend")
+
+    def _logs(self) -> None:
+        source = self._source
+        outputs = ["log.file", "log.console"]
+        if source.take("log.console", boolean):
+            outputs.reverse()
+        key = self._first(*[f"{output}.level" for output in (*outputs, "log.default")])
+        self._set("log_level", _LOG_LEVELS.get(source.take(key, one_of(*_LOG_LEVELS)) or ""), key)
+        key = self._first(*[f"{output}.formatter" for output in outputs])
+        if source.take(key, one_of("plaintext", "json")) == "json":
+            self.settings["log_format"] = "json"
+
+
+def _usual_reason(key: str) -> str:
+    for patterns, reason in _REASONS.items():
+        if any(fnmatchcase(key, pattern) for pattern in patterns.split()):
+            return reason
+    return "Leveret has no such setting"

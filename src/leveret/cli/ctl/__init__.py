@@ -1,0 +1,1 @@
+"""`leveretctl`: the verbs of rabbitmqctl, over the HTTP API."""

@@ -1,0 +1,3 @@
+from leveret.cli.ctl.main import main
+
+main()

@@ -1,0 +1,105 @@
+"""Exporting and importing definitions."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from leveret.cli.ctl.output import Value
+from leveret.cli.ctl.verb import Call, Item, Verb
+from leveret.cli.errors import CommandError, Status, cause
+from leveret.cli.text import tell
+
+_RABBITMQ_HASHING = "rabbit_password_hashing_"
+
+
+def _require_json(call: Call) -> None:
+    if call["format"].lower() != "json":
+        raise CommandError("the only --format is json", Status.USAGE)
+
+
+def _export(call: Call) -> Value | None:
+    _require_json(call)
+    definitions = call.get("definitions")
+    text = json.dumps(definitions, indent=2)
+    if call["file"] != "-":
+        try:
+            _write_privately(Path(call["file"]), text + "\n")
+        except OSError as error:
+            raise CommandError(
+                f"cannot write {call['file']}: {cause(error)}", Status.BAD_DATA
+            ) from None
+    _warn_of_foreign_hashes(definitions.get("users", []))
+    return Value(text, definitions) if call["file"] == "-" else None
+
+
+def _write_privately(path: Path, text: str) -> None:
+    """It holds password hashes. An earlier export is replaced whole or not at all."""
+    import tempfile
+
+    if path.exists() and not path.is_file():  # A pipe or a device.
+        path.write_text(text)
+        return
+    path = path.resolve()
+    descriptor, draft = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)  # Mode 0600.
+    try:
+        with open(descriptor, "w") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(draft, path)
+    except BaseException:
+        os.unlink(draft)
+        raise
+
+
+def _warn_of_foreign_hashes(users: list[Item]) -> None:
+    names = [
+        user["name"]
+        for user in users
+        if user.get("password_hash")
+        and not (user.get("hashing_algorithm") or _RABBITMQ_HASHING).startswith(_RABBITMQ_HASHING)
+    ]
+    for name in names:
+        tell(f'Warning: RabbitMQ cannot check the password hash of user "{name}".')
+    if names:
+        tell(
+            'Leveret imports them as they are. For RabbitMQ, set password_hashing = "sha256", '
+            "restart, run change_password for each of these users, and export again."
+        )
+
+
+def _import(call: Call) -> None:
+    _require_json(call)
+    name = call["file"]
+    try:
+        text = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
+        definitions = json.loads(text)
+    except OSError as error:
+        raise CommandError(f"cannot read {name}: {cause(error)}", Status.BAD_DATA) from None
+    except (ValueError, RecursionError) as error:
+        raise CommandError(f"{name} is not valid JSON: {error}", Status.BAD_DATA) from None
+    if not isinstance(definitions, dict):
+        raise CommandError(f"{name} does not hold a JSON object", Status.BAD_DATA)
+    # The export of a single virtual host does not name it.
+    is_of_one_vhost = call["vhost_is_given"] and "vhosts" not in definitions
+    path = call.path("definitions/{vhost}" if is_of_one_vhost else "definitions")
+    call.api.send("POST", path, definitions)
+
+
+VERBS = [
+    Verb(
+        "export_definitions file",
+        "Write users, virtual hosts, policies and topology as JSON; - is standard output",
+        'Exporting definitions in JSON to a file at "{file}" ...',
+        _export,
+        {"format": "json"},
+    ),
+    Verb(
+        "import_definitions file",
+        "Add what a definitions file holds; - is standard input",
+        'Importing definitions in JSON from a file at "{file}" ...',
+        _import,
+        {"format": "json", "skip_if_unchanged": False},  # A repeated import changes nothing.
+    ),
+]

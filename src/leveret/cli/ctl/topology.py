@@ -1,0 +1,91 @@
+"""Queues, exchanges and bindings."""
+
+from leveret.cli.api import ApiError
+from leveret.cli.ctl.connections import pid_in
+from leveret.cli.ctl.output import Value, field_table, message
+from leveret.cli.ctl.verb import Call, Derived, Listing, Verb, deleting
+from leveret.cli.errors import CommandError, Status
+
+_QUEUE = "queues/{vhost}/{queue}"
+_ARGUMENTS = {"arguments": Derived("arguments", field_table)}
+
+_QUEUES = Listing(
+    "queues/{vhost}",
+    "name messages",
+    "arguments auto_delete consumer_capacity consumer_utilisation consumers disk_reads disk_writes "
+    "durable effective_policy_definition exclusive exclusive_consumer_pid exclusive_consumer_tag "
+    "head_message_timestamp leader members memory message_bytes message_bytes_persistent "
+    "message_bytes_ram message_bytes_ready message_bytes_unacknowledged messages_persistent "
+    "messages_ram messages_ready messages_ready_ram messages_unacknowledged "
+    "messages_unacknowledged_ram mirror_pids online operator_policy owner_pid pid policy "
+    "slave_pids state synchronised_mirror_pids synchronised_slave_pids type",
+    {
+        **_ARGUMENTS,
+        "owner_pid": Derived("owner_pid_details", pid_in),
+        "pid": Derived("node", lambda node: f"<{node}>"),
+    },
+)
+_EXCHANGES = Listing(
+    "exchanges/{vhost}", "name type", "arguments auto_delete durable internal policy", _ARGUMENTS
+)
+_BINDINGS = Listing(
+    "bindings/{vhost}",
+    "source_name source_kind destination_name destination_kind routing_key arguments",
+    derived={
+        **_ARGUMENTS,
+        "source_name": Derived("source"),
+        "source_kind": Derived("source", lambda _: "exchange"),
+        "destination_name": Derived("destination"),
+        "destination_kind": Derived("destination_type"),
+    },
+)
+
+
+def _delete_queue(call: Call) -> Value:
+    ready = call.get(_QUEUE).get("messages_ready", 0)
+    conditions = [f"if-{state}=true" for state in ("empty", "unused") if call[f"if_{state}"]]
+    try:
+        call.api.send("DELETE", f"{call.path(_QUEUE)}?{'&'.join(conditions)}")
+    except ApiError as error:
+        if error.http_status == 400 and conditions:
+            raise CommandError(str(error), Status.USAGE) from None
+        raise
+    return message(f"Queue was successfully deleted with {ready} ready messages")
+
+
+VERBS = [
+    Verb(
+        "list_queues [column...]",
+        "List queues",
+        "Timeout: {timeout} seconds ...\nListing queues for vhost {vhost} ...",
+        _QUEUES,
+        {"online": False, "local": False},  # On one node, every queue is both.
+    ),
+    Verb(
+        "list_exchanges [column...]",
+        "List exchanges",
+        "Listing exchanges for vhost {vhost} ...",
+        _EXCHANGES,
+    ),
+    Verb(
+        "list_bindings [column...]",
+        "List bindings",
+        "Listing bindings for vhost {vhost}...",
+        _BINDINGS,
+    ),
+    Verb(
+        "purge_queue queue",
+        "Discard a queue's ready messages",
+        "Purging queue '{queue}' in vhost '{vhost}' ...",
+        deleting(_QUEUE + "/contents"),
+        if_absent=("Queue not found", Status.UNAVAILABLE),
+    ),
+    Verb(
+        "delete_queue queue",
+        "Delete a queue and its messages",
+        "Deleting queue '{queue}' on vhost '{vhost}' ...",
+        _delete_queue,
+        {"if_empty": False, "if_unused": False},
+        if_absent=("Queue not found", Status.USAGE),
+    ),
+]

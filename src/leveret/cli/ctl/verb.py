@@ -1,0 +1,124 @@
+"""A verb as a row of a table, and the pieces that most verbs are made of."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from leveret.cli.api import Api, api_path
+from leveret.cli.ctl.output import Answer, Table
+from leveret.cli.errors import CommandError, Status
+
+Item = dict[str, Any]  # One object from the HTTP API.
+
+
+@dataclass(frozen=True)
+class Call:
+    api: Api
+    values: dict[str, Any]  # Arguments and options by name. None for one that was not given.
+
+    def __getitem__(self, name: str) -> Any:
+        return self.values[name]
+
+    def path(self, template: str, **more: str) -> str:
+        return api_path(template, self.values | more)
+
+    def get(self, template: str) -> Any:
+        return self.api.get(self.path(template))
+
+    def put(self, template: str, body: object, **more: str) -> None:
+        self.api.send("PUT", self.path(template, **more), body)
+
+    def delete(self, template: str, **more: str) -> None:
+        self.api.send("DELETE", self.path(template, **more))
+
+    def json(self, name: str) -> Any:
+        try:
+            return json.loads(self[name])
+        except ValueError as error:
+            raise CommandError(f"the {name} is not valid JSON: {error}") from None
+
+    def number(self, name: str) -> int:
+        try:
+            return int(self[name])
+        except ValueError:
+            option = name.replace("_", "-")
+            raise CommandError(f"--{option} must be a whole number", Status.USAGE) from None
+
+
+@dataclass(frozen=True)
+class Verb:
+    """`usage` is the name, then `required`, `[optional]` and `[repeated...]` arguments.
+
+    `options` has the default of each option: False for a flag. A verb that works within a virtual
+    host has {vhost} in its banner. `if_absent` is the outcome of a 404 that neither an unknown user
+    nor an unknown virtual host explains.
+    """
+
+    usage: str
+    summary: str
+    banner: str
+    run: Callable[[Call], Answer]
+    options: Mapping[str, str | bool | None] = field(default_factory=dict)
+    if_absent: tuple[str, Status] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.usage.split()[0]
+
+    @property
+    def arguments(self) -> list[str]:
+        return self.usage.split()[1:]
+
+
+def deleting(template: str) -> Callable[[Call], None]:
+    return lambda call: call.delete(template)
+
+
+def putting(template: str, *fields: str) -> Callable[[Call], None]:
+    return lambda call: call.put(template, {name: call[name] for name in fields})
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A column that is not simply the API's field of the same name."""
+
+    source: str
+    convert: Callable[[Any], object] = lambda value: value
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Columns are separated by spaces."""
+
+    template: str
+    default: str
+    others: str = ""
+    derived: Mapping[str, Derived] = field(default_factory=dict)
+    has_headers: bool = True
+
+    def choices(self) -> list[str]:
+        return sorted(f"{self.default} {self.others}".split())
+
+    def columns(self, info_items: list[str]) -> list[str]:
+        asked = list(dict.fromkeys(" ".join(info_items).replace(",", " ").split()))
+        if unknown := [name for name in asked if name not in self.choices()]:
+            raise CommandError(
+                f"info key(s) {', '.join(unknown)} are not supported; "
+                f"choose from {', '.join(self.choices())}",
+                Status.USAGE,
+            )
+        return asked or self.default.split()
+
+    def __call__(self, call: Call) -> Table:
+        columns = self.columns(call.values.get("column", []))
+        readers = [self.derived.get(name) or Derived(name) for name in columns]
+        path = call.path(self.template)
+        if self.others:  # These objects are large, and there may be very many.
+            path += "?columns=" + ",".join(dict.fromkeys(reader.source for reader in readers))
+        rows = [
+            # RabbitMQ writes an object that has none of the columns as [].
+            [reader.convert((item or {}).get(reader.source)) for reader in readers]
+            for item in call.api.get(path)
+        ]
+        return Table(columns, rows, self.has_headers)

@@ -1,0 +1,69 @@
+"""Virtual hosts."""
+
+from leveret.cli.ctl.output import Value, word_list
+from leveret.cli.ctl.users import tags_in
+from leveret.cli.ctl.verb import Call, Derived, Item, Listing, Verb, deleting
+
+_VHOST = "vhosts/{vhost}"
+_METADATA = ("description", "tags", "default_queue_type")
+
+
+def _amend(call: Call, vhost: Item, changes: Item) -> None:
+    """A PUT replaces all of the metadata."""
+    kept = {name: vhost[name] for name in _METADATA if vhost.get(name) not in (None, "undefined")}
+    body = kept | changes
+    body["tags"] = ",".join(tags_in(body.get("tags")))
+    call.put(_VHOST, body)
+
+
+def _add(call: Call) -> None:
+    changes = {name: call[name] for name in _METADATA if call[name] is not None}
+    vhost = call.api.find(call.path(_VHOST))
+    if vhost is None or changes:
+        _amend(call, vhost or {}, changes)
+
+
+def _tags(tags: list[str] | None) -> Value:
+    return Value(",".join(tags_in(tags)) or "[]", tags_in(tags))
+
+
+def _cluster_state(states: dict[str, str] | None) -> Value:
+    pairs = [f"{{{node}, {state}}}" for node, state in (states or {}).items()]
+    return Value(word_list(pairs).text, states)
+
+
+VERBS = [
+    Verb(
+        "add_vhost vhost",
+        "Add a virtual host",
+        'Adding vhost "{vhost}" ...',
+        _add,
+        dict.fromkeys(_METADATA),
+    ),
+    Verb(
+        "delete_vhost vhost",
+        "Delete a virtual host and all that is in it",
+        'Deleting vhost "{vhost}" ...',
+        deleting(_VHOST),
+    ),
+    Verb(
+        "set_vhost_tags vhost [tag...]",
+        "Replace a virtual host's tags",
+        'Setting tags for virtual host "{vhost}" to [{tag}] ...',
+        lambda call: _amend(call, call.get(_VHOST), {"tags": call["tag"]}),
+    ),
+    Verb(
+        "list_vhosts [column...]",
+        "List virtual hosts",
+        "Listing vhosts ...",
+        Listing(
+            "vhosts",
+            "name",
+            "cluster_state default_queue_type description tags tracing",
+            {
+                "cluster_state": Derived("cluster_state", _cluster_state),
+                "tags": Derived("tags", _tags),
+            },
+        ),
+    ),
+]

@@ -1,0 +1,34 @@
+"""How a command gives up."""
+
+from enum import IntEnum
+
+
+class Status(IntEnum):
+    """The exit statuses of `leveretctl`. They are rabbitmqctl's, which took them from sysexits."""
+
+    OK = 0
+    USAGE = 64
+    BAD_DATA = 65
+    NO_USER = 67
+    UNAVAILABLE = 69
+    EXISTS = 70
+    TIMED_OUT = 75
+    BAD_CONFIG = 78
+
+
+class CommandError(Exception):
+    """One line for the operator. `leveret` exits with 1 for any, `leveretctl` with `status`."""
+
+    def __init__(self, message: str, status: Status = Status.UNAVAILABLE) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def cause(error: Exception) -> str:
+    """A system or TLS error, without its number."""
+    if problem := getattr(error, "verify_message", None):
+        return f"its certificate is not trusted: {problem}"
+    if hasattr(error, "library"):  # An ssl.SSLError, whose text is meant for a C programmer.
+        reason = getattr(error, "reason", None) or "the connection ended"
+        return "TLS: " + reason.replace("_", " ").lower()
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__

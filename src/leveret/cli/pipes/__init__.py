@@ -1,0 +1,1 @@
+"""`leveret publish` and `leveret consume`: AMQP for shell pipelines."""

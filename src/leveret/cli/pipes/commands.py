@@ -1,0 +1,165 @@
+"""The options of `publish` and `consume`. What they run is imported only when they do."""
+
+import json
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from leveret.cli.options import ca_file_option
+
+_Command = TypeVar("_Command", bound=Callable[..., None])
+_TEXT_PROPERTIES = (
+    "content-type", "content-encoding", "correlation-id", "reply-to", "message-id", "type",
+    "user-id", "app-id",
+)  # fmt: skip
+
+
+def _short_text(text: str) -> str:
+    if len(os.fsencode(text)) > 255:
+        raise ValueError("it has more than 255 bytes")
+    return text
+
+
+def _header(text: str) -> tuple[str, object]:
+    from leveret.message.table import encode_value
+
+    name, equals, value = text.partition("=")
+    if not equals or not name.removesuffix(":"):
+        raise ValueError("write NAME=TEXT or NAME:=JSON")
+    if not name.endswith(":"):
+        return _short_text(name), value
+    try:
+        typed = json.loads(value)
+        encode_value(typed)
+    except (ValueError, OverflowError, RecursionError):
+        raise ValueError(f"{value} is not JSON that a header can hold") from None
+    return _short_text(name[:-1]), typed
+
+
+def _broker_options(command: _Command) -> _Command:
+    url_option = click.option(
+        "--url",
+        metavar="URL",
+        envvar="LEVERET_AMQP_URL",
+        default="amqp://127.0.0.1/",
+        help="amqp[s]://user:password@host:port/vhost  [default: amqp://127.0.0.1/]",
+    )
+    declare_option = click.option(
+        "--declare", is_flag=True, help="First declare it as a durable queue."
+    )
+    return url_option(ca_file_option(declare_option(command)))
+
+
+def _text_property_options(command: _Command) -> _Command:
+    for name in reversed(_TEXT_PROPERTIES):
+        command = click.option(f"--{name}", type=_short_text, metavar="TEXT")(command)
+    return command
+
+
+@click.command()
+@click.argument("routing_key", type=_short_text)
+@_broker_options
+@click.option(
+    "-e",
+    "--exchange",
+    type=_short_text,
+    default="",
+    metavar="NAME",
+    help="Without one, ROUTING_KEY names a queue.",
+)
+@click.option("--whole", is_flag=True, help="Send all of the input as one message.")
+@click.option("--transient", is_flag=True, help="Do not mark the messages persistent.")
+@click.option("--allow-unroutable", is_flag=True, help="Succeed even if no queue takes them.")
+@click.option(
+    "-H",
+    "--header",
+    "headers",
+    type=_header,
+    multiple=True,
+    metavar="NAME=TEXT",
+    help="Or NAME:=JSON for another type. May be repeated.",
+)
+@click.option("--priority", type=click.IntRange(0, 255), metavar="N")
+@click.option("--expiration", type=click.IntRange(0, 1 << 62), metavar="MILLISECONDS")
+@click.option("--timestamp", type=click.IntRange(0, 1 << 62), metavar="UNIX_SECONDS")
+@_text_property_options
+def publish(
+    routing_key: str,
+    url: str,
+    ca_file: str | None,
+    declare: bool,
+    exchange: str,
+    whole: bool,
+    transient: bool,
+    allow_unroutable: bool,
+    headers: tuple[tuple[str, object], ...],
+    expiration: int | None,
+    **properties: Any,
+) -> None:
+    """Publish each line of standard input as a message.
+
+    The status is 0 only if the broker has confirmed every message, and each reached a queue.
+    """
+    from leveret.amqp.client import encode_properties
+    from leveret.cli.pipes import publish as publishing
+    from leveret.cli.pipes.connection import connect
+
+    if declare and (exchange or not routing_key):
+        raise click.UsageError("--declare needs the name of a queue, and no --exchange")
+    properties["headers"] = dict(headers) or None
+    properties["delivery_mode"] = 1 if transient else 2
+    properties["expiration"] = None if expiration is None else str(expiration)
+    encoded = encode_properties(properties)
+    envelope = publishing.Envelope(exchange, routing_key, not allow_unroutable, encoded)
+    with connect(url, ca_file) as connection:
+        if declare:
+            connection.declare_queue(routing_key)
+        publishing.publish(connection, envelope, whole)
+
+
+@click.command()
+@click.argument("queue", type=_short_text)
+@_broker_options
+@click.option("-c", "--count", type=click.IntRange(1), metavar="N", help="Stop after this many.")
+@click.option(
+    "--idle-timeout",
+    type=click.FloatRange(0, 1e9, min_open=True),
+    metavar="SECONDS",
+    help="Stop when none has come for this long.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON lines, with the properties.")
+@click.option("--raw", is_flag=True, help="Print the bodies with nothing between them.")
+@click.option(
+    "--prefetch",
+    type=click.IntRange(1, 65535),
+    default=1000,
+    metavar="N",
+    help="How many may be on their way.  [default: 1000]",
+)
+def consume(
+    queue: str,
+    url: str,
+    ca_file: str | None,
+    declare: bool,
+    count: int | None,
+    idle_timeout: float | None,
+    as_json: bool,
+    raw: bool,
+    prefetch: int,
+) -> None:
+    """Print a queue's messages, one on each line.
+
+    A message leaves the queue only after it has been written.
+    """
+    from leveret.cli.pipes.connection import connect
+    from leveret.cli.pipes.consume import Consumer, Format
+
+    if as_json and raw:
+        raise click.UsageError("give --json or --raw, but not both")
+    style: Format = "json" if as_json else "raw" if raw else "lines"
+    with connect(url, ca_file) as connection:
+        if declare:
+            connection.declare_queue(queue)
+        Consumer(connection, queue, style, count, prefetch).run(idle_timeout)

@@ -1,0 +1,133 @@
+"""From standard input to an exchange, without waiting for one confirm before the next message."""
+
+import os
+from dataclasses import dataclass
+
+from leveret.amqp import methods
+from leveret.amqp.client import Blocked, Confirm, Returned
+from leveret.cli.errors import CommandError, cause
+from leveret.cli.pipes.connection import Connection, Signalled
+from leveret.cli.text import tell
+
+_STDIN = 0
+_READ_BYTES = 1 << 16
+_UNCONFIRMED_MAX = 20_000
+_UNSENT_BYTES_MAX = 1 << 20
+_BODY_BYTES_MAX = 512 << 20  # No broker takes more.
+
+
+@dataclass(frozen=True)
+class Envelope:
+    exchange: str
+    routing_key: str
+    is_mandatory: bool
+    properties: bytes
+
+
+class Outcomes:
+    """Confirms may come in any order."""
+
+    def __init__(self) -> None:
+        self.sent = self.returned = self.refused = 0
+        self._settled_through = 0
+        self._settled_ahead: set[int] = set()
+
+    def unconfirmed(self) -> int:
+        return self.sent - self._settled_through - len(self._settled_ahead)
+
+    def note(self, confirm: Confirm) -> None:
+        before = self.unconfirmed()
+        if confirm.is_multiple:
+            self._settled_through = max(self._settled_through, confirm.tag or self.sent)
+            self._settled_ahead = {t for t in self._settled_ahead if t > self._settled_through}
+        elif confirm.tag > self._settled_through:
+            self._settled_ahead.add(confirm.tag)
+        while self._settled_through + 1 in self._settled_ahead:
+            self._settled_through += 1
+            self._settled_ahead.remove(self._settled_through)
+        if not confirm.is_ack:
+            self.refused += before - self.unconfirmed()
+
+    def failures(self) -> str:
+        counts = {
+            "reached no queue": self.returned,
+            "refused by the broker": self.refused,
+            "not confirmed": self.unconfirmed(),
+        }
+        failed = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
+        return failed and f"{self.sent} sent, {failed}"
+
+
+class Bodies:
+    """Cuts standard input into messages."""
+
+    def __init__(self, is_whole: bool) -> None:
+        self.has_ended = False
+        self._is_whole = is_whole
+        self._begun = bytearray()
+
+    def read(self) -> list[bytes]:
+        try:
+            data = os.read(_STDIN, _READ_BYTES)
+        except OSError as error:
+            raise CommandError(f"cannot read standard input: {cause(error)}") from None
+        self._begun += data
+        if len(self._begun) > _BODY_BYTES_MAX:
+            raise CommandError(f"a message has more than {_BODY_BYTES_MAX} bytes")
+        if not data:
+            self.has_ended = True
+            return [bytes(self._begun)] if self._begun or self._is_whole else []
+        if self._is_whole or b"\n" not in data:
+            return []
+        *lines, rest = bytes(self._begun).split(b"\n")
+        self._begun[:] = rest
+        return lines
+
+
+def publish(connection: Connection, envelope: Envelope, is_whole: bool) -> None:
+    """Reads no further after a failure, since the input may never end."""
+    connection.call(methods.CONFIRM_SELECT, False)
+    outcomes = Outcomes()
+    try:
+        _pump(connection, envelope, Bodies(is_whole), outcomes)
+    except (CommandError, Signalled) as error:
+        _note_events(connection, outcomes)
+        if failures := outcomes.failures():
+            reason = "interrupted" if isinstance(error, Signalled) else error
+            raise CommandError(f"{reason} ({failures})") from None
+        raise
+    if failures := outcomes.failures():
+        raise CommandError(failures)
+
+
+def _pump(connection: Connection, envelope: Envelope, bodies: Bodies, outcomes: Outcomes) -> None:
+    client = connection.client
+    while True:
+        is_over = bodies.has_ended or outcomes.returned or outcomes.refused
+        if is_over and not outcomes.unconfirmed():
+            return
+        is_full = (
+            outcomes.unconfirmed() > _UNCONFIRMED_MAX or len(client.output) > _UNSENT_BYTES_MAX
+        )
+        if connection.wait(descriptor=None if is_over or is_full else _STDIN):
+            batch = bodies.read()
+            client.publish(
+                envelope.exchange,
+                envelope.routing_key,
+                envelope.is_mandatory,
+                envelope.properties,
+                batch,
+            )
+            outcomes.sent += len(batch)
+        _note_events(connection, outcomes)
+
+
+def _note_events(connection: Connection, outcomes: Outcomes) -> None:
+    for event in connection.take_events():
+        match event:
+            case Confirm():
+                outcomes.note(event)
+            case Returned():
+                outcomes.returned += 1
+            case Blocked(reason):
+                tell(f"Waiting, because the broker blocks publishers: {reason}")

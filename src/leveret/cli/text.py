@@ -1,0 +1,22 @@
+"""Showing text that clients chose, so that it cannot steer a terminal or break a line."""
+
+import json
+import re
+import sys
+
+# Controls, line separators, changes of writing direction, and bytes that were not UTF-8.
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def compact_json(value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def tell(line: str) -> None:
+    """On standard error, which keeps it out of a pipeline."""
+    print(printable(line), file=sys.stderr, flush=True)
