@@ -4,10 +4,13 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar, cast
 
 from leveret.broker.broker import Broker
 from leveret.broker.endpoint import Endpoint
 from leveret.runtime.pending import Pending
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -40,3 +43,11 @@ class Context:
     memory_bytes_max: int
     connections_max: int
     descriptors_max: int
+    certificate_path: Path | None = None  # The server's own, if it serves TLS.
+
+    async def off_loop(self, work: Callable[[], _T]) -> _T:
+        job = self.broker.scheduler.offload(work)
+        await self.wait(job.finished)
+        if job.error is not None:
+            raise job.error
+        return cast(_T, job.result)

@@ -1,32 +1,108 @@
-"""The HTTP API as the server sees it."""
+"""The HTTP API as the server sees it, and the way of a request through it."""
 
 import asyncio
+import traceback
+from typing import cast
 
 from aiohttp import web
 
+from leveret.broker.errors import RefusalError
+from leveret.management import guard, transfer
+from leveret.management.call import Call, Shared
 from leveret.management.context import Context
+from leveret.management.definitions.importing import import_definitions
+from leveret.management.errors import ApiError, Problem, from_refusal
+from leveret.management.listing import Listing, list_chunks, narrowed
+from leveret.management.routes import ROUTES
+from leveret.management.sockets import HttpSocket, Sockets
+from leveret.management.table import Router, Stored, Stream
+from leveret.runtime.logs import LimitedLog
+
+_CONNECTIONS_MAX = 1024
+_GOODBYE_SECONDS = 0.5
 
 
 class Service:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._runner = web.AppRunner(web.Application(), access_log=None)
+        self._broker = context.broker
+        self._shared = Shared(context)
+        self._router = Router(ROUTES)
+        # Most descriptors are kept for messaging.
+        self._sockets = Sockets(min(_CONNECTIONS_MAX, context.connections_max // 2))
+        # A change that has begun is finished, even if its client has gone.
+        self._server = web.Server(self._handle, handler_cancellation=False)
+        self._log = LimitedLog(context.broker.scheduler, "leveret.http")
+        self._sampling: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
-        await self._runner.setup()
+        self._sampling = asyncio.create_task(self._shared.sampler.run())
 
     async def stop(self) -> None:
-        await self._runner.cleanup()
+        if self._sampling is not None:
+            self._sampling.cancel()
+            await asyncio.gather(self._sampling, return_exceptions=True)
+        self._server.pre_shutdown()
+        await self._server.shutdown(_GOODBYE_SECONDS)
+        for socket in list(self._sockets.open):
+            socket.abort()
 
     def protocol(self) -> asyncio.Protocol:
         """For a connection to the HTTP or HTTPS port."""
-        assert self._runner.server is not None
-        return self._runner.server()
+        return HttpSocket(self._server, self._sockets, is_private=False)
 
     def private_protocol(self) -> asyncio.Protocol:
         """For a connection to the socket in the data directory: the local operator's."""
-        return self.protocol()
+        return HttpSocket(self._server, self._sockets, is_private=True)
 
     async def import_definitions(self, text: bytes) -> None:
         """Raises `RefusalError`, naming the entry, and then has changed nothing."""
-        raise NotImplementedError
+        await import_definitions(self._shared, text, self._broker.users.local_operator, None)
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        socket = cast(HttpSocket, request.protocol)
+        socket.begin_answer()
+        try:
+            return await self._answer(request, socket.is_private)
+        except Exception as error:
+            failure = self._as_api_error(error)
+            if request.writer.output_size or isinstance(error, ConnectionError):
+                socket.abort()  # Half an answer must not pass for a whole one.
+            return transfer.json_response(failure.body, failure.status, failure.headers)
+        finally:
+            socket.end_answer()
+
+    async def _answer(self, request: web.BaseRequest, is_private: bool) -> web.StreamResponse:
+        broker, shared = self._broker, self._shared
+        broker.scheduler.read_clock()
+        if not is_private:
+            guard.require_own_origin(request, self._context.host_names)
+        route, path = self._router.find(request.method, request.rel_url.raw_path)
+        user = broker.users.local_operator
+        if not is_private:
+            user = await guard.identify(shared, request, route)
+        call = Call(shared, request, route, path, user)
+        guard.require_right(call)
+        async with transfer.request_body(request, route, shared.large_bodies) as body:
+            guard.require_right(call)  # Reading the body may have taken long.
+            broker.scheduler.read_clock()
+            broker.dispatcher.run()
+            answer = await route.handler(call, *body)
+        if isinstance(answer, Listing):
+            answer = Stream[object](list_chunks(call, answer))
+        if isinstance(answer, Stream):
+            return await transfer.stream_response(request, answer, route.media_type)
+        if answer is None or isinstance(answer, Stored):
+            return transfer.empty_response(answer)
+        return transfer.json_response(narrowed(call, answer))
+
+    def _as_api_error(self, error: Exception) -> ApiError:
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, RefusalError):
+            return from_refusal(error)
+        if not isinstance(error, ConnectionError):
+            # Without the error's text, which may quote the request.
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            self._log.warning("A request failed. Traceback:\n%s%s", frames, type(error).__name__)
+        return ApiError(500, Problem("internal_server_error", "See the broker's log"))

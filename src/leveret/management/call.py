@@ -1,0 +1,130 @@
+"""One request, as a handler sees it."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from typing import TypeVar
+
+from aiohttp import web
+
+from leveret.broker.access.users import ADMINISTRATOR, MONITORING, User
+from leveret.broker.client import Client
+from leveret.broker.vhost import VirtualHost
+from leveret.management.context import Context
+from leveret.management.errors import bad_request, found
+from leveret.management.history import TOTAL_HISTORY_SECONDS, Span
+from leveret.management.pacing import Pacer
+from leveret.management.sampler import Sampler
+from leveret.management.table import Route
+from leveret.runtime.pending import NotYetError, Pending
+
+_SAMPLES_MAX = 720
+_LARGE_BODIES_AT_ONCE = 2
+
+_T = TypeVar("_T")
+
+
+class Shared:
+    """What outlasts a request."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.pacer = Pacer(context.broker.scheduler)
+        self.sampler = Sampler(context, self.pacer)
+        self.importing = asyncio.Lock()
+        self.large_bodies = asyncio.Semaphore(_LARGE_BODIES_AT_ONCE)
+        self.browsing = asyncio.Semaphore(_LARGE_BODIES_AT_ONCE)
+        self.http_logins: Counter[bool] = Counter()  # By whether they succeeded.
+        self.logins_at_reset: Counter[tuple[str, bool]] = Counter()
+
+    def logins(self) -> Counter[tuple[str, bool]]:
+        """By protocol, and by whether they succeeded."""
+        logins, counts = self.context.broker.logins, Counter[tuple[str, bool]]()
+        for succeeded, total in ((True, logins.accepted), (False, logins.refused)):
+            counts["http", succeeded] = self.http_logins[succeeded]
+            counts["amqp091", succeeded] = total - self.http_logins[succeeded]
+        return counts
+
+
+class Call:
+    def __init__(
+        self,
+        shared: Shared,
+        request: web.BaseRequest,
+        route: Route,
+        path: dict[str, str],
+        user: User,
+    ) -> None:
+        self.shared = shared
+        self.context = shared.context
+        self.broker = shared.context.broker
+        self.node = self.broker.options.node_name
+        self.pacer = shared.pacer
+        self.sampler = shared.sampler
+        self.request = request
+        self.route = route
+        self.query = request.query
+        self.path = path  # The values of the route's `{variables}`.
+        self.user = user
+        self.message_span = self._span("msg_rates")
+        self.length_span = self._span("lengths")
+        self.data_span = self._span("data_rates")
+        self.node_span = self._span("node_stats")
+
+    def now_ms(self) -> int:
+        return self.broker.scheduler.now_ms
+
+    def flag(self, name: str) -> bool:
+        return self.query.get(name) == "true"
+
+    def integer(self, name: str, default: int) -> int:
+        return whole_number(name, self.query[name]) if name in self.query else default
+
+    def vhost(self) -> VirtualHost:
+        return found(self.broker.vhosts.get(self.path["vhost"]))
+
+    def vhosts(self) -> list[VirtualHost]:
+        """The one in the path, or else all whose contents the user may see."""
+        return [self.vhost()] if "vhost" in self.path else self.own_vhosts(ADMINISTRATOR)
+
+    def own_vhosts(self, *tags_that_see_all: str) -> list[VirtualHost]:
+        sees_all, vhosts = self.user.has_tag(*tags_that_see_all), self.broker.vhosts
+        return [vhosts[name] for name in sorted(vhosts) if sees_all or self.user.may_enter(name)]
+
+    def monitors(self) -> bool:
+        return self.user.has_tag(MONITORING, ADMINISTRATOR)
+
+    def client(self) -> Client:
+        """The user at work in the path's virtual host, with the rights of a connection."""
+        return Client(self.vhost(), self.user)
+
+    async def wait(self, pending: Pending | None) -> None:
+        if pending is not None and not pending.done:
+            await self.context.wait(pending)
+            self.broker.scheduler.read_clock()
+
+    async def attempt(self, action: Callable[[], _T]) -> _T:
+        """Make a broker call, again and again while it says not yet."""
+        while True:
+            self.broker.dispatcher.run()
+            try:
+                return action()
+            except NotYetError as delay:
+                await self.context.wait(delay.pending)
+                self.broker.scheduler.read_clock()
+
+    def _span(self, prefix: str) -> Span | None:
+        if f"{prefix}_age" not in self.query or f"{prefix}_incr" not in self.query:
+            return None
+        age = min(self.integer(f"{prefix}_age", 0), TOTAL_HISTORY_SECONDS)
+        step = self.integer(f"{prefix}_incr", 0)
+        if not step or age // step > _SAMPLES_MAX:
+            reason = f"{prefix}_age and {prefix}_incr may ask for {_SAMPLES_MAX} samples"
+            raise bad_request(reason, "invalid_range_parameters")
+        return Span(age * 1000, step * 1000)
+
+
+def whole_number(name: str, text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) <= 15):
+        raise bad_request(f"{name} must be a whole number")
+    return int(text)

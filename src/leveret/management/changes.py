@@ -1,0 +1,111 @@
+"""Changes of several steps, which a route and an import both make."""
+
+import logging
+from dataclasses import dataclass
+
+import msgspec
+from msgspec.structs import replace
+
+from leveret.broker.access.users import User
+from leveret.broker.broker import Broker
+from leveret.broker.errors import precondition_failed, require_name
+from leveret.broker.parameters import require_valid_parameter
+from leveret.broker.policies import Policy
+from leveret.broker.records import (
+    UNLIMITED,
+    ParameterRecord,
+    PermissionRecord,
+    PolicyRecord,
+    UserRecord,
+    VhostRecord,
+)
+from leveret.management.context import Context
+from leveret.management.encoding import from_json, require_shallow, to_json
+from leveret.management.entries import VHOST_LIMITS, LimitValue, PolicyBody, limit_fields
+from leveret.runtime.pending import Pending
+
+# RabbitMQ keeps these two as parameters, and so they appear in its lists and exports.
+LIMITS_COMPONENT = "vhost-limits"
+OPERATOR_POLICY_COMPONENT = "operator_policy"
+
+_log = logging.getLogger("leveret.parameters")
+
+
+@dataclass(frozen=True)
+class VhostLimits:
+    vhost: str
+    limits: dict[str, int]
+
+    def applied_to(self, record: VhostRecord) -> VhostRecord:
+        lifted = replace(record, connections_max=UNLIMITED, queues_max=UNLIMITED)
+        return replace(lifted, **limit_fields(VHOST_LIMITS, self.limits))
+
+
+Parameter = ParameterRecord | PolicyRecord | VhostLimits
+
+
+def put_vhost(broker: Broker, record: VhostRecord, creator: User) -> Pending:
+    """Whoever creates one gets every right in it."""
+    is_new = record.name not in broker.vhosts
+    committed = broker.put_vhost(record)
+    if is_new and broker.users.by_name.get(creator.name) is creator:
+        full = PermissionRecord(0, creator.name, record.name, ".*", ".*", ".*")
+        committed = broker.users.set_permission(full)
+    return committed
+
+
+async def hash_password(context: Context, password: str | None) -> dict[str, str]:
+    """The fields of a user's record that a new password sets."""
+    if not password:
+        return {}
+    broker = context.broker
+    new_hash = broker.logins.new_hash(broker.options.hashing_algorithm, password.encode())
+    await context.wait(new_hash.made)
+    return {"password_hash": new_hash.value, "hashing_algorithm": new_hash.algorithm}
+
+
+def put_user(broker: Broker, record: UserRecord, password: str | None) -> Pending:
+    committed = broker.users.put(record)
+    if password:
+        broker.logins.remember(broker.users.by_name[record.name], password.encode())
+    return committed
+
+
+def read_parameter(vhost: str, component: str, name: str, value: object) -> Parameter:
+    """Refuses an invalid one, and changes nothing. A global one has no vhost and no component."""
+    require_shallow(value)
+    text = to_json(value)
+    if component == LIMITS_COMPONENT:
+        limits = from_json(text, dict[str, LimitValue]) if value else {}
+        limit_fields(VHOST_LIMITS, limits)
+        return VhostLimits(vhost, limits)
+    if component == OPERATOR_POLICY_COMPONENT:
+        return Policy(from_json(text, PolicyBody).record(vhost, name, True)).record
+    if vhost:
+        require_name("component", component)
+    if component == "policy":
+        raise precondition_failed("a policy cannot be set as a parameter")
+    record = ParameterRecord(0, vhost, component, name, text)
+    require_valid_parameter(record)
+    return record
+
+
+def put_parameter(broker: Broker, parameter: Parameter) -> Pending:
+    if isinstance(parameter, VhostLimits):
+        return broker.put_vhost(parameter.applied_to(broker.vhosts[parameter.vhost].record))
+    if parameter.vhost:
+        broker.vhosts[parameter.vhost].require_open()
+    if isinstance(parameter, PolicyRecord):
+        return broker.vhosts[parameter.vhost].policies.put(parameter)
+    if parameter.component:  # Its value is left out: a shovel's holds passwords.
+        _log.warning(
+            "The %r parameter %r in vhost %r is stored, but nothing in Leveret runs it.",
+            parameter.component,
+            parameter.name,
+            parameter.vhost,
+        )
+    return broker.parameters.put(parameter)
+
+
+def value_of(record: ParameterRecord) -> object:
+    return msgspec.json.decode(record.value_json)

@@ -1,0 +1,1 @@
+"""Definitions files, in the format of RabbitMQ's export."""

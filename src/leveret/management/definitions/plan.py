@@ -1,0 +1,321 @@
+"""Reading a definitions file. All of it is checked here, and nothing is changed."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from leveret.broker.access.permissions import Permission, TopicPermission
+from leveret.broker.access.users import require_valid_user
+from leveret.broker.arguments import Arguments
+from leveret.broker.binding import Binding
+from leveret.broker.broker import Broker, require_valid_vhost
+from leveret.broker.errors import RefusalError, describe, precondition_failed
+from leveret.broker.exchange import Exchange
+from leveret.broker.policies import Policy
+from leveret.broker.queue_options import QueueOptions
+from leveret.broker.records import (
+    PermissionRecord,
+    TopicPermissionRecord,
+    UserRecord,
+    VhostRecord,
+)
+from leveret.broker.vhost import BUILT_IN_EXCHANGES, RESERVED_PREFIX, require_valid_flags
+from leveret.management import entries
+from leveret.management.changes import Parameter, VhostLimits, read_parameter
+from leveret.management.encoding import from_json, require_short, to_table
+from leveret.management.entries import is_set, new_name
+from leveret.management.pacing import Pacer
+from leveret.management.table import BODY_BYTES_MAX
+
+
+class _File(Struct):
+    """In the order in which entries are checked. Each stays undecoded until its turn."""
+
+    vhosts: list[Raw] | None = None
+    users: list[Raw] | None = None
+    permissions: list[Raw] | None = None
+    topic_permissions: list[Raw] | None = None
+    global_parameters: list[Raw] | None = None
+    parameters: list[Raw] | None = None
+    policies: list[Raw] | None = None
+    queues: list[Raw] | None = None
+    exchanges: list[Raw] | None = None
+    bindings: list[Raw] | None = None
+
+
+class _Vhost(entries.VhostMetadata, kw_only=True):
+    name: str
+    metadata: entries.VhostMetadata | None = None
+    limits: entries.Limits = None
+
+
+class _User(entries.UserBody, kw_only=True):
+    name: str
+    tags: entries.Tags = ""
+
+
+class _Permission(entries.PermissionBody, kw_only=True):
+    user: str
+    vhost: str
+
+
+class _TopicPermission(entries.TopicPermissionBody, kw_only=True):
+    user: str
+    vhost: str
+
+
+class _GlobalParameter(entries.ParameterBody, kw_only=True):
+    name: str
+
+
+class _Parameter(_GlobalParameter, kw_only=True):
+    component: str
+    vhost: str | None = None
+
+
+class _Policy(entries.PolicyBody, kw_only=True):
+    name: str
+    vhost: str | None = None
+
+
+class _Queue(entries.QueueBody, kw_only=True):
+    name: str
+    vhost: str | None = None
+    type: str | None = None
+    durable: entries.Flag = True
+
+
+class _Exchange(entries.ExchangeBody, kw_only=True):
+    name: str
+    vhost: str | None = None
+    durable: entries.Flag = True
+
+
+class _Binding(entries.BindingBody, kw_only=True):
+    source: str
+    destination: str
+    destination_type: Literal["queue", "exchange"]
+    vhost: str | None = None
+
+
+class _Label(Struct):
+    name: Any = None
+    user: Any = None
+    source: Any = None
+
+
+class NewQueue(NamedTuple):
+    durable: bool
+    auto_delete: bool
+    arguments: bytes
+
+
+class NewExchange(NamedTuple):
+    type: str
+    durable: bool
+    auto_delete: bool
+    internal: bool
+    arguments: bytes
+
+
+class NewBinding(NamedTuple):
+    vhost: str
+    source: str
+    destination: str
+    to_queue: bool
+    key: str
+    arguments: bytes
+
+
+class Plan:
+    """With `only_vhost`, the entries go there whatever they say, and the rest is ignored."""
+
+    def __init__(self, broker: Broker, only_vhost: str | None) -> None:
+        self._broker = broker
+        self._only_vhost = only_vhost
+        self._new_queues: Counter[str] = Counter()
+        self._limited_by_file: set[str] = set()
+        self.vhosts: dict[str, VhostRecord] = {}
+        self.users: dict[str, tuple[UserRecord, str | None]] = {}  # Each with any password.
+        self.permissions: list[PermissionRecord | TopicPermissionRecord] = []
+        self.parameters: list[Parameter] = []
+        self.queues: dict[tuple[str, str], NewQueue] = {}
+        self.exchanges: dict[tuple[str, str], NewExchange] = {}
+        self.bindings: list[NewBinding] = []
+        self.left_out = 0
+
+    async def read(self, text: bytes | bytearray, pacer: Pacer) -> None:
+        file = from_json(text, _File)
+        sections: list[tuple[str, type[Struct], Callable[[Any], None]]] = [
+            ("vhosts", _Vhost, self._add_vhost),
+            ("users", _User, self._add_user),
+            ("permissions", _Permission, self._add_permission),
+            ("topic_permissions", _TopicPermission, self._add_topic_permission),
+            ("global_parameters", _GlobalParameter, self._add_global_parameter),
+        ]
+        if self._only_vhost is not None:
+            sections = []
+        sections += [
+            ("parameters", _Parameter, self._add_parameter),
+            ("policies", _Policy, self._add_policy),
+            ("queues", _Queue, self._add_queue),
+            ("exchanges", _Exchange, self._add_exchange),
+            ("bindings", _Binding, self._add_binding),
+        ]
+        for section, shape, add in sections:
+            async for index, raw in pacer.each(enumerate(getattr(file, section) or [])):
+                if len(raw) > BODY_BYTES_MAX:
+                    raise precondition_failed(f"{section}[{index}] has over {BODY_BYTES_MAX} bytes")
+                try:
+                    add(from_json(raw, shape))
+                except RefusalError as refusal:
+                    entry = f"{section}[{index}]{_label(raw)}"
+                    raise precondition_failed(f"{entry}: {refusal.detail}") from None
+
+    def _vhost(self, named: str | None) -> VhostRecord:
+        name = self._only_vhost or named
+        if name is None:
+            raise precondition_failed(
+                "it names no vhost; import one vhost's file at /api/definitions/{vhost}"
+            )
+        record = self._vhost_if_any(name)
+        if record is None:
+            raise precondition_failed(f"no vhost '{name}'")
+        return record
+
+    def _vhost_if_any(self, name: str) -> VhostRecord | None:
+        current = self._broker.vhosts.get(name)
+        if current is not None:
+            current.require_open()
+        return self.vhosts.get(name) or (current.record if current else None)
+
+    def _user(self, name: str) -> str:
+        if name not in self.users and name not in self._broker.users.by_name:
+            raise precondition_failed(f"no user '{name}'")
+        return name
+
+    def _add_vhost(self, entry: _Vhost) -> None:
+        record = self._vhost_if_any(entry.name) or VhostRecord(0, entry.name)
+        if entry.metadata is not None:
+            record = entry.metadata.applied_to(record)
+        limits = entries.limit_fields(entries.VHOST_LIMITS, entry.limits)
+        record = replace(entry.applied_to(record), **limits)
+        require_valid_vhost(record)
+        self.vhosts[entry.name] = record
+        if limits:
+            self._limited_by_file.add(entry.name)
+
+    def _add_user(self, entry: _User) -> None:
+        current = self._broker.users.by_name.get(entry.name)
+        record = entry.record(entry.name, current.record if current else None)
+        require_valid_user(record)
+        self.users[entry.name] = record, entry.password
+
+    def _add_permission(self, entry: _Permission) -> None:
+        user, vhost = self._user(entry.user), self._vhost(entry.vhost).name
+        record = PermissionRecord(0, user, vhost, entry.configure, entry.write, entry.read)
+        self.permissions.append(Permission(record).record)
+
+    def _add_topic_permission(self, entry: _TopicPermission) -> None:
+        user, vhost = self._user(entry.user), self._vhost(entry.vhost).name
+        exchange = require_short("an exchange name", entry.exchange)
+        record = TopicPermissionRecord(0, user, vhost, exchange, entry.write, entry.read)
+        self.permissions.append(TopicPermission(record).record)
+
+    def _add_global_parameter(self, entry: _GlobalParameter) -> None:
+        self.parameters.append(read_parameter("", "", entry.name, entry.value))
+
+    def _add_parameter(self, entry: _Parameter) -> None:
+        vhost = self._vhost(entry.vhost).name
+        self.parameters.append(read_parameter(vhost, entry.component, entry.name, entry.value))
+        if isinstance(self.parameters[-1], VhostLimits):
+            self._limited_by_file.add(vhost)
+
+    def _add_policy(self, entry: _Policy) -> None:
+        record = entry.record(self._vhost(entry.vhost).name, entry.name, False)
+        self.parameters.append(Policy(record).record)
+
+    def _add_queue(self, entry: _Queue) -> None:
+        vhost, name = self._vhost(entry.vhost), new_name("queue", entry.name)
+        if name.startswith(RESERVED_PREFIX):
+            self.left_out += 1
+            return
+        fields = dict(entry.arguments or {})
+        if entry.type not in (None, "classic") or (
+            entry.type == "classic" and vhost.default_queue_type != "classic"
+        ):
+            fields.setdefault("x-queue-type", entry.type)
+        queue = NewQueue(is_set(entry.durable), is_set(entry.auto_delete), to_table(fields))
+        subject = describe("queue", name, vhost.name)
+        options = QueueOptions(Arguments(queue.arguments, subject))
+        require_valid_flags(subject, name, options, queue.durable, False, queue.auto_delete)
+        if not self._has_queue(vhost.name, name):
+            self.queues[vhost.name, name] = queue
+            self._count_against_limit(vhost)
+
+    def _count_against_limit(self, vhost: VhostRecord) -> None:
+        """A limit that comes with the file is for later queues: its own may already exceed it."""
+        self._new_queues[vhost.name] += 1
+        current = self._broker.vhosts.get(vhost.name)
+        total = self._new_queues[vhost.name] + (len(current.queues) if current else 0)
+        if 0 <= vhost.queues_max < total and vhost.name not in self._limited_by_file:
+            raise precondition_failed(
+                f"queue limit in vhost '{vhost.name}' ({vhost.queues_max}) is reached"
+            )
+
+    def _add_exchange(self, entry: _Exchange) -> None:
+        vhost = self._vhost(entry.vhost).name
+        if entry.name in BUILT_IN_EXCHANGES:
+            return
+        name = new_name("exchange", entry.name)
+        if name.startswith(RESERVED_PREFIX):
+            self.left_out += 1
+            return
+        flags = is_set(entry.durable), is_set(entry.auto_delete), is_set(entry.internal)
+        exchange = NewExchange(entry.type, *flags, to_table(entry.arguments))
+        Exchange(0, vhost, name, *exchange)
+        if self._exchange_type(vhost, name) is None:
+            self.exchanges[vhost, name] = exchange
+
+    def _add_binding(self, entry: _Binding) -> None:
+        vhost, to_queue = self._vhost(entry.vhost).name, entry.destination_type == "queue"
+        if not entry.source or not entry.destination:
+            raise precondition_failed("operation not permitted on the default exchange")
+        for kind, name in (("exchange", entry.source), (entry.destination_type, entry.destination)):
+            is_queue = kind == "queue"
+            if not (self._has_queue(vhost, name) if is_queue else self._exchange_type(vhost, name)):
+                if not name.startswith(RESERVED_PREFIX):
+                    raise precondition_failed(f"no {describe(kind, name, vhost)}")
+                self.left_out += 1
+                return
+        key, table = require_short("a routing key", entry.routing_key), to_table(entry.arguments)
+        # A stand-in of the same type refuses what the real exchange would.
+        source_type = self._exchange_type(vhost, entry.source) or ""
+        stand_in = Exchange(0, vhost, entry.source, source_type, False, False, False, b"")
+        binding = Binding(0, stand_in, stand_in, key, table)
+        stand_in.matcher.add(binding)
+        stand_in.matcher.remove(binding)
+        self.bindings.append(
+            NewBinding(vhost, entry.source, entry.destination, to_queue, key, table)
+        )
+
+    def _has_queue(self, vhost: str, name: str) -> bool:
+        current = self._broker.vhosts.get(vhost)
+        return (vhost, name) in self.queues or (current is not None and name in current.queues)
+
+    def _exchange_type(self, vhost: str, name: str) -> str | None:
+        current = self._broker.vhosts.get(vhost)
+        exchange = self.exchanges.get((vhost, name)) or (current and current.exchanges.get(name))
+        return exchange.type if exchange else BUILT_IN_EXCHANGES.get(name)
+
+
+def _label(raw: Raw) -> str:
+    try:
+        label = from_json(raw, _Label)
+    except RefusalError:
+        return ""
+    names = [name for name in (label.name, label.user, label.source) if isinstance(name, str)]
+    return f" ({names[0][:255]!r})" if names else ""

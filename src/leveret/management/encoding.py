@@ -1,0 +1,94 @@
+"""Between JSON and what the broker keeps: field tables, and text that need not be UTF-8."""
+
+import json
+from codecs import BOM_UTF8
+from decimal import Decimal
+from typing import Any, TypeVar
+
+import msgspec
+
+from leveret.broker.errors import precondition_failed
+from leveret.message.table import (
+    Timestamp,
+    decode_table,
+    encode_table,
+    to_bytes,
+    to_text,
+)
+
+DEPTH_MAX = 32
+TABLE_BYTES_MAX = 127 << 10  # It must fit in a frame, as if it had come by AMQP.
+
+Table = dict[str, Any]
+
+_T = TypeVar("_T")
+
+
+def to_json(value: object) -> bytes:
+    """Bytes of a name or a header that are not UTF-8 become U+FFFD."""
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:
+        text = json.dumps(msgspec.to_builtins(value), ensure_ascii=False)
+        # Read back for the sake of NaN, which `json` writes although JSON has none.
+        return msgspec.json.encode(json.loads(to_bytes(text).decode(errors="replace")))
+
+
+def from_json(text: bytes | bytearray | msgspec.Raw, shape: type[_T]) -> _T:
+    view = memoryview(text)
+    try:
+        return msgspec.json.decode(view[3:] if bytes(view[:3]) == BOM_UTF8 else view, type=shape)
+    except msgspec.ValidationError as error:
+        raise precondition_failed(str(error)) from None
+    except msgspec.DecodeError as error:
+        raise precondition_failed(f"not_json: {error}") from None
+    except UnicodeDecodeError:
+        raise precondition_failed("not_json: the text is not UTF-8") from None
+    except RecursionError:
+        raise precondition_failed(f"values may be nested {DEPTH_MAX} deep") from None
+
+
+def require_shallow(value: object, depth: int = 0) -> None:
+    if isinstance(value, dict | list):
+        if depth >= DEPTH_MAX:
+            raise precondition_failed(f"values may be nested {DEPTH_MAX} deep")
+        for inner in value.values() if isinstance(value, dict) else value:
+            require_shallow(inner, depth + 1)
+
+
+def require_short(what: str, text: str) -> str:
+    if len(to_bytes(text)) > 255:
+        raise precondition_failed(f"{what} may have 255 bytes")
+    return text
+
+
+def to_table(fields: Table | tuple[()] | None) -> bytes:
+    """Erlang writes an empty table as `[]`, and some tools as `null`."""
+    if not fields:
+        return b""
+    require_shallow(fields)
+    try:
+        table = encode_table(fields)
+    except OverflowError:
+        raise precondition_failed("an integer in a table must fit in 64 bits") from None
+    except ValueError:
+        raise precondition_failed("a name in a table may have 255 bytes") from None
+    if len(table) > TABLE_BYTES_MAX:
+        raise precondition_failed(f"a table may have {TABLE_BYTES_MAX} bytes")
+    return table
+
+
+def from_table(table: bytes) -> Table:
+    return {name: _shown(value) for name, value in decode_table(table).items()} if table else {}
+
+
+def _shown(value: object) -> object:
+    if isinstance(value, dict):
+        return {name: _shown(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_shown(inner) for inner in value]
+    if isinstance(value, Timestamp):
+        return value.seconds
+    if isinstance(value, Decimal):
+        return float(value)
+    return to_text(value) if isinstance(value, bytes) else value

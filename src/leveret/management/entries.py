@@ -1,0 +1,141 @@
+"""Definitions in JSON. The body of a PUT and an entry of a definitions file are read alike."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+from msgspec.structs import replace
+
+from leveret.broker.access import passwords
+from leveret.broker.errors import precondition_failed, require_name
+from leveret.broker.records import UNLIMITED, PolicyRecord, UserRecord, VhostRecord
+from leveret.management.encoding import Table, require_shallow
+
+VHOST_LIMITS = {"max-connections": "connections_max", "max-queues": "queues_max"}
+USER_LIMITS = {"max-connections": "connections_max", "max-channels": "channels_max"}
+
+LimitValue = Annotated[int, Meta(ge=-(1 << 31), le=1 << 62)]
+# Erlang writes an empty object as `[]`.
+Arguments = Table | tuple[()] | None
+Limits = dict[str, LimitValue] | tuple[()] | None
+Tags = str | list[str]
+Flag = bool | Literal["true", "false"]  # rabbitmqadmin sends every value as text.
+
+
+def split_tags(tags: Tags) -> tuple[str, ...]:
+    words = tags.split(",") if isinstance(tags, str) else tags
+    return tuple(dict.fromkeys(filter(None, map(str.strip, words))))
+
+
+def limits_of(record: UserRecord | VhostRecord) -> dict[str, int]:
+    names = USER_LIMITS if isinstance(record, UserRecord) else VHOST_LIMITS
+    values = {name: getattr(record, attribute) for name, attribute in names.items()}
+    return {name: value for name, value in values.items() if value != UNLIMITED}
+
+
+def limit_fields(names: dict[str, str], limits: Limits) -> dict[str, Any]:
+    """The fields of a record that these limits set. A negative value lifts one."""
+    given = dict(limits or {})
+    for name in given:
+        if name not in names:
+            raise precondition_failed(f"'{name}' is not a limit; there are {' and '.join(names)}")
+    return {names[name]: max(value, UNLIMITED) for name, value in given.items()}
+
+
+class VhostMetadata(Struct, kw_only=True):
+    description: str | None = None
+    tags: Tags | None = None
+    default_queue_type: str | None = None
+
+    def applied_to(self, record: VhostRecord) -> VhostRecord:
+        if self.description is not None:
+            record = replace(record, description=self.description)
+        if self.tags is not None:
+            record = replace(record, tags=split_tags(self.tags))
+        if self.default_queue_type not in (None, "", "undefined"):
+            record = replace(record, default_queue_type=self.default_queue_type)
+        return record
+
+
+class VhostBody(VhostMetadata, kw_only=True):
+    """What is left out stays as it is."""
+
+    tracing: bool = False
+
+
+class UserBody(Struct, kw_only=True):
+    """With neither a password nor a hash, the user cannot log in by password."""
+
+    tags: Tags
+    password: str | None = None
+    password_hash: str | None = None
+    hashing_algorithm: str | None = None
+    limits: Limits = None
+
+    def record(self, name: str, current: UserRecord | None) -> UserRecord:
+        """If there is a `password`, its hash is still to be filled in."""
+        if self.password and self.password_hash:
+            raise precondition_failed("give either password or password_hash, not both")
+        algorithm = self.password_hash and self.hashing_algorithm
+        record = replace(
+            current or UserRecord(0, name, "", ""),
+            password_hash=self.password_hash or "",
+            hashing_algorithm=algorithm or passwords.SHA256,
+            tags=split_tags(self.tags),
+        )
+        return replace(record, **limit_fields(USER_LIMITS, self.limits))
+
+
+class PermissionBody(Struct, kw_only=True):
+    configure: str
+    write: str
+    read: str
+
+
+class TopicPermissionBody(Struct, kw_only=True):
+    exchange: str
+    write: str
+    read: str
+
+
+class PolicyBody(Struct, kw_only=True):
+    pattern: str
+    definition: Table
+    priority: int = 0
+    apply_to: str = field(default="all", name="apply-to")
+
+    def record(self, vhost: str, name: str, operator: bool) -> PolicyRecord:
+        require_shallow(self.definition)
+        return PolicyRecord(
+            0, vhost, name, operator, self.pattern, self.apply_to, self.priority, self.definition
+        )
+
+
+class ParameterBody(Struct, kw_only=True):
+    value: Any
+
+
+class QueueBody(Struct, kw_only=True):
+    durable: Flag = False
+    auto_delete: Flag = False
+    arguments: Arguments = None
+
+
+class ExchangeBody(QueueBody, kw_only=True):
+    type: str
+    internal: Flag = False
+
+
+class BindingBody(Struct, kw_only=True):
+    routing_key: str = ""
+    arguments: Arguments = None
+
+
+def is_set(flag: Flag) -> bool:
+    return flag in (True, "true")
+
+
+def new_name(kind: str, name: str) -> str:
+    """Of a queue or an exchange. Line breaks are removed, as AMQP's declare does."""
+    name = name.replace("\r", "").replace("\n", "")
+    require_name(kind, name)
+    return name

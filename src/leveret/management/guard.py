@@ -1,0 +1,112 @@
+"""Who may make a request: where it comes from, who sends it, and what the route asks of them.
+
+A web page can aim a browser at this server in two ways. From its own origin, and then the browser
+says so in `Origin` or `Sec-Fetch-Site`. Or by pointing its own DNS name here, and then `Host` is a
+name that the operator never gave. Honest tools use such names too, so under one we refuse whatever
+looks like a browser, and whatever a page could do without knowing a secret.
+"""
+
+import base64
+import ipaddress
+
+from aiohttp import web
+
+from leveret.broker.access.users import ADMINISTRATOR, GUEST, User
+from leveret.broker.records import UserRecord
+from leveret.management.call import Call, Shared
+from leveret.management.errors import ApiError, Problem, missing, not_authorised
+from leveret.management.table import Right, Route
+from leveret.message.table import to_text
+
+_CHALLENGE = {"WWW-Authenticate": 'Basic realm="Leveret Management", charset="UTF-8"'}
+_LACKS = {
+    Right.MANAGEMENT: "Not management user",
+    Right.POLICYMAKER: "User not authorised to access object",
+    Right.MONITORING: "Not monitor user",
+    Right.ADMINISTRATOR: "Not administrator user",
+}
+_ADVICE = "use an IP address or localhost, or add the name to the setting http_host_names"
+
+
+def require_own_origin(request: web.BaseRequest, host_names: frozenset[str]) -> None:
+    headers = request.headers
+    site, page = headers.get("Sec-Fetch-Site"), headers.get("Origin", headers.get("Referer"))
+    if site is not None:  # It holds even behind a proxy that rewrites `Host`.
+        is_foreign = site not in ("same-origin", "none")
+    else:
+        authority = (page or "").partition("://")[2].partition("/")[0]
+        is_foreign = page is not None and authority.lower() != headers.get("Host", "?").lower()
+    if is_foreign:
+        raise _forbidden("A page on another origin may not use this API")
+    agent = headers.get("User-Agent", "")
+    is_browser = agent.startswith("Mozilla/") and "PowerShell" not in agent
+    if (is_browser or site or page) and not _is_known_host(request, host_names):
+        raise _forbidden(f"A browser may not use this API under that host name; {_ADVICE}")
+
+
+async def identify(shared: Shared, request: web.BaseRequest, route: Route) -> User:
+    context = shared.context
+    is_known_host = _is_known_host(request, context.host_names)
+    if route.right is Right.ANYONE and is_known_host:
+        return User(UserRecord(0, "", "", ""))
+    name, password = _credentials(request)
+    if (name, password) == (GUEST, GUEST.encode()) and not is_known_host:
+        raise _forbidden(
+            f"guest's password is no secret, and fails under that host name; {_ADVICE}"
+        )
+    endpoint = None if request.transport is None else context.describe(request.transport)
+    if endpoint is None:
+        raise ConnectionResetError
+    login = context.broker.logins.with_password(name, password, endpoint)
+    if not login.decided.done:
+        await context.wait(login.decided)
+    shared.http_logins[login.user is not None] += 1
+    if login.user is None:
+        raise ApiError(401, Problem("not_authorized", "Login failed"), _CHALLENGE)
+    require_tag(login.user, Right.MANAGEMENT)
+    return login.user
+
+
+def require_tag(user: User, right: Right) -> None:
+    if right is not Right.ANYONE and not user.has_tag(*right.value):
+        raise not_authorised(_LACKS[right])
+
+
+def require_right(call: Call) -> None:
+    """Rights to a queue or an exchange are the broker's to check, as for any client."""
+    user, route = call.user, call.route
+    require_tag(user, route.right)
+    if "vhost" in call.path and route.checks_vhost:
+        if call.path["vhost"] not in call.broker.vhosts:
+            unknown = ApiError(404, Problem("not_found", "vhost_not_found"))
+            raise unknown if route.method in ("PUT", "POST") else missing()
+        if not user.has_tag(ADMINISTRATOR) and not user.may_enter(call.path["vhost"]):
+            raise not_authorised("User not authorised to access virtual host")
+
+
+def _credentials(request: web.BaseRequest) -> tuple[str, bytes]:
+    scheme, _, encoded = request.headers.get("Authorization", "").partition(" ")
+    try:
+        name, colon, password = base64.b64decode(encoded.strip(), validate=True).partition(b":")
+    except ValueError:
+        colon = b""
+    if scheme.lower() != "basic" or not colon:
+        raise ApiError(401, Problem("not_authorized", "Basic authentication is needed"), _CHALLENGE)
+    return to_text(name), password
+
+
+def _is_known_host(request: web.BaseRequest, host_names: frozenset[str]) -> bool:
+    """Whether `Host` is beyond a stranger's DNS."""
+    host = request.headers.get("Host", "localhost").lower()  # A browser always sends it.
+    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    if name == "localhost" or name in host_names or host in host_names:
+        return True
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True
+
+
+def _forbidden(reason: str) -> ApiError:
+    return ApiError(403, Problem("forbidden", reason))

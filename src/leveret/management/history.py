@@ -1,0 +1,154 @@
+"""What counters stood at in the recent past, from which rates and their samples are worked out.
+
+A track is one object's rows, packed in bytes: a time, then the counters. A row is added only when
+a counter has changed, and an object whose counters are all zero has no track. Tracks get shorter
+as they get more numerous, down to the two rows that a rate needs.
+"""
+
+import struct
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from msgspec import UNSET, Struct, UnsetType
+
+SAMPLE_MS = 5000
+OBJECT_HISTORY_SECONDS = 600
+TOTAL_HISTORY_SECONDS = 3600
+
+_SHARED_BYTES = 4 << 20  # For the rows beyond each track's two.
+_TIME = struct.Struct("q")
+
+Reading = Sequence[int]
+
+
+class Sample(Struct, frozen=True, gc=False):
+    sample: int
+    timestamp: int
+
+
+class Details(Struct, frozen=True, gc=False):
+    """How a figure changes. The last three appear when a request names an age and an increment."""
+
+    rate: float
+    avg: float | UnsetType = UNSET
+    avg_rate: float | UnsetType = UNSET
+    samples: list[Sample] | UnsetType = UNSET
+
+
+STEADY = Details(0.0)
+
+
+@dataclass(frozen=True)
+class Span:
+    age_ms: int
+    step_ms: int
+
+
+class History:
+    """Of one group of counters. `derive` turns a reading into the figures that are shown."""
+
+    def __init__(
+        self,
+        width: int,
+        started_at_ms: int,
+        derive: Callable[[Reading], Reading] = tuple,
+        only_rises: bool = True,
+    ) -> None:
+        self._row = struct.Struct(f"{1 + width}q")
+        self._values = struct.Struct(f"{width}q")
+        self._zeros = (0,) * width
+        self._derive = derive
+        self._only_rises = only_rises
+        self._tracks: dict[object, bytes] = {}
+        self._seen: dict[object, bytes] = {}
+        self._rows_max = 2
+        self._started_at_ms = self._previous_ms = self._latest_ms = started_at_ms
+        self._is_first_round = True
+
+    def advance(self, now_ms: int) -> None:
+        """A new interval begins. Unless nothing has changed, `record` everything and `finish`."""
+        self._previous_ms, self._latest_ms = self._latest_ms, now_ms
+        share = _SHARED_BYTES // self._row.size // max(len(self._tracks), 1)
+        self._rows_max = 2 + min(share, OBJECT_HISTORY_SECONDS * 1000 // SAMPLE_MS)
+
+    def record(self, key: object, now_ms: int, reading: Reading, is_total: bool = False) -> None:
+        track = self._tracks.get(key)
+        if track is None:
+            if not any(reading):
+                return
+            # What was recovered at the start was not a rise.
+            track = self._row.pack(0, *(reading if self._is_first_round else self._zeros))
+        values = self._values.pack(*reading)
+        if not track.endswith(values):
+            track += _TIME.pack(now_ms) + values
+        rows_max = 2 + TOTAL_HISTORY_SECONDS * 1000 // SAMPLE_MS if is_total else self._rows_max
+        self._tracks[key] = self._seen[key] = track[-rows_max * self._row.size :]
+
+    def finish(self) -> None:
+        """Forget whatever was not recorded in this round: it is gone."""
+        self._tracks, self._seen = self._seen, {}
+        self._is_first_round = False
+
+    def figures(
+        self, keys: Sequence[object], reading: Reading, now_ms: int, span: Span | None
+    ) -> list[int | Details]:
+        """Each figure followed by its details. `reading` is the present sum over `keys`.
+
+        A rate is measured from the round before the latest up to now: over five to ten seconds.
+        """
+        figures = self._derive(reading)
+        since_ms, earlier = self._sum_at(keys, self._latest_ms - 1) or (0, reading)
+        details = [STEADY] * len(figures)
+        if tuple(earlier) != tuple(reading):
+            seconds = max(now_ms - max(since_ms, self._previous_ms), 1000) / 1000
+            changes = [now - then for now, then in zip(figures, self._derive(earlier), strict=True)]
+            details = [Details(self._rate(change, seconds)) for change in changes]
+        if span is not None:
+            details = self._with_samples(details, keys, figures, now_ms, span)
+        paired: list[int | Details] = [0] * (2 * len(figures))
+        paired[::2], paired[1::2] = figures, details
+        return paired
+
+    def _rate(self, change: int, seconds: float) -> float:
+        # A sum over connections falls when one closes.
+        return round((max(change, 0) if self._only_rises else change) / seconds, 2)
+
+    def _with_samples(
+        self,
+        details: list[Details],
+        keys: Sequence[object],
+        figures: Reading,
+        now_ms: int,
+        span: Span,
+    ) -> list[Details]:
+        points = [(now_ms, figures)]
+        oldest_ms = max(now_ms - span.age_ms, self._started_at_ms)
+        for when_ms in range(now_ms - span.step_ms, oldest_ms - 1, -span.step_ms):
+            known = self._sum_at(keys, when_ms)
+            if known is None:
+                break
+            points.append((when_ms, self._derive(known[1])))
+        seconds = max(now_ms - points[-1][0], 1) / 1000
+        return [
+            Details(
+                plain.rate,
+                sum(values[column] for _, values in points) / len(points),
+                self._rate(figures[column] - points[-1][1][column], seconds),
+                [Sample(values[column], when_ms) for when_ms, values in points],
+            )
+            for column, plain in enumerate(details)
+        ]
+
+    def _sum_at(self, keys: Sequence[object], when_ms: int) -> tuple[int, Reading] | None:
+        """Also says when it was read. None if a track does not reach back that far."""
+        rows = []
+        for track in filter(None, map(self._tracks.get, keys)):
+            times = memoryview(track).cast("q")[:: self._row.size // _TIME.size]
+            later = bisect_right(times, when_ms)
+            if not later:
+                return None
+            rows.append(self._row.unpack_from(track, (later - 1) * self._row.size))
+        if len(rows) <= 1:
+            return (rows[0][0], rows[0][1:]) if rows else (0, self._zeros)
+        return 0, [sum(column) for column in zip(*rows, strict=True)][1:]

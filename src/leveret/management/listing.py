@@ -1,0 +1,194 @@
+"""Lists: filtered, sorted, paged, cut down to some columns, and sent in slices."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from msgspec import UNSET, Struct
+
+from leveret.broker.patterns import Pattern, PatternTooSlowError
+from leveret.management.call import Call
+from leveret.management.encoding import to_json
+from leveret.management.errors import bad_request
+from leveret.management.history import Details
+
+PAGE_SIZE_MAX = 500
+_PAGE_SIZE = 100
+_COLUMNS_MAX = 200
+
+_V = TypeVar("_V")
+
+
+class Page(Struct, Generic[_V]):
+    total_count: int
+    filtered_count: int
+    item_count: int
+    page: int
+    page_size: int
+    page_count: int
+    items: list[_V]
+
+
+@dataclass(frozen=True)
+class Listing(Generic[_V]):
+    """An item's view is made only if it is needed, and at the moment when it is sent."""
+
+    items: Iterable[Any]
+    view: Callable[[Call, Any], _V]
+    order: Callable[[Any], Any] | None = None  # By default, that of `items`.
+    # Fields that can be had without making the whole view.
+    quick: Mapping[str, Callable[[Any], object]] = field(default_factory=dict)
+    columns: list[str] | None = None  # Unless the request names some.
+
+
+def listed(views: Iterable[_V]) -> Listing[_V]:
+    return Listing(views, lambda _, view: view)
+
+
+async def list_chunks(call: Call, listing: Listing[object]) -> AsyncGenerator[bytes, None]:
+    items: list[Any] = []
+    async for batch in call.pacer.batches(listing.items, 128):
+        items += batch
+    total = len(items)
+    items = await _sorted(call, listing, await _filtered(call, listing, items))
+    closing = b""
+    if "page" in call.query:
+        page = _page(call, total, items)
+        yield to_json(page).removesuffix(b"[]}")
+        first = (page.page - 1) * page.page_size
+        items, closing = items[first : first + page.page_size], b"}"
+    async for chunk in array_chunks(call, map(_presenter(call, listing), items)):
+        yield chunk
+    yield closing
+
+
+async def array_chunks(call: Call, values: Iterable[object]) -> AsyncIterator[bytes]:
+    """A None is passed over."""
+    yield b"["
+    separator = b""
+    async for value in call.pacer.each(values):
+        if value is not None:
+            yield separator + to_json(value)
+            separator = b","
+    yield b"]"
+
+
+def narrowed(call: Call, view: object) -> object:
+    """One object, as `columns` and `disable_stats` ask."""
+    return _presenter(call, listed([]))(view) if isinstance(view, Struct) else view
+
+
+async def _filtered(call: Call, listing: Listing[object], items: list[Any]) -> list[Any]:
+    wanted = call.query.get("name")
+    if not wanted:
+        return items
+    name_of, lower = _getter(call, listing, "name"), wanted.lower()
+    # Both ways ignore case, as in RabbitMQ.
+    pattern = Pattern(f"(?i){wanted}") if call.flag("use_regex") else None
+    kept = []
+    try:
+        async for item in call.pacer.each(items):
+            name = name_of(item)
+            if isinstance(name, str) and (
+                pattern.search(name) if pattern else lower in name.lower()
+            ):
+                kept.append(item)
+    except PatternTooSlowError:
+        raise bad_request("the pattern in 'name' takes too long to match") from None
+    return kept
+
+
+async def _sorted(call: Call, listing: Listing[object], items: list[Any]) -> list[Any]:
+    if listing.order is not None:
+        items = await call.pacer.sort(items, listing.order)
+    if column := call.query.get("sort"):
+        value_of = _getter(call, listing, column)
+        items = await call.pacer.sort(items, lambda item: _rank(value_of(item)))
+    if call.flag("sort_reverse"):
+        items.reverse()
+    return items
+
+
+def _rank(value: object) -> tuple[int, object]:
+    """Under `arguments`, one column can hold values of any type."""
+    if isinstance(value, int | float):
+        return 1, value
+    if isinstance(value, str):
+        return 2, value
+    return (0, 0) if value is UNSET else (3, to_json(value))
+
+
+def _page(call: Call, total: int, items: list[Any]) -> Page[object]:
+    number, size = call.integer("page", 1), call.integer("page_size", _PAGE_SIZE)
+    if not number or not 1 <= size <= PAGE_SIZE_MAX:
+        reason = f"Invalid pagination parameters: page number {number}, page size {size}"
+        raise bad_request(reason, "invalid_pagination_parameters")
+    pages = -(-len(items) // size)
+    if number > max(pages, 1):
+        reason = f"Page out of range, page: {number} page size: {size}, len: {len(items)}"
+        raise bad_request(reason, "page_out_of_range")
+    shown = min(size, len(items) - (number - 1) * size)
+    return Page(total, len(items), shown, number, size, pages, [])
+
+
+def _getter(call: Call, listing: Listing[object], column: str) -> Callable[[Any], object]:
+    path = column.split(".")
+    return listing.quick.get(column) or (lambda item: _follow(listing.view(call, item), path))
+
+
+def _presenter(call: Call, listing: Listing[object]) -> Callable[[Any], object]:
+    view, quick = listing.view, listing.quick
+    columns = [name for name in call.query.get("columns", "").split(",") if name] or listing.columns
+    if not columns:
+        if call.flag("disable_stats"):
+            return lambda item: _without_stats(view(call, item))
+        return lambda item: view(call, item)
+    if len(columns) > _COLUMNS_MAX or max(name.count(".") for name in columns) > 16:
+        raise bad_request("'columns' names too many fields")
+    if all(name in quick for name in columns):
+        getters = {name: quick[name] for name in columns}
+        return lambda item: {name: getter(item) for name, getter in getters.items()}
+    tree = _tree([name.split(".") for name in columns])
+    return lambda item: _pick(view(call, item), tree)
+
+
+def _tree(paths: list[list[str]]) -> dict[str, Any]:
+    """An empty branch stands for the whole of a field."""
+    if not all(paths):
+        return {}
+    heads = dict.fromkeys(path[0] for path in paths)
+    return {head: _tree([path[1:] for path in paths if path[0] == head]) for head in heads}
+
+
+def _pick(value: object, tree: dict[str, Any]) -> object:
+    if tree and isinstance(value, list):
+        return [_pick(inner, tree) for inner in value]
+    if not tree or not isinstance(value, Struct | dict):
+        return value
+    fields = ((name, _field(value, name)) for name in tree)
+    return {name: _pick(inner, tree[name]) for name, inner in fields if inner is not UNSET}
+
+
+def _follow(value: object, path: list[str]) -> object:
+    for name in path:
+        value = _field(value, name)
+        if value is UNSET:
+            break
+    return value
+
+
+def _field(value: object, name: str) -> object:
+    if isinstance(value, Struct) and name in _json_names(value):
+        return getattr(value, value.__struct_fields__[_json_names(value).index(name)])
+    return value.get(name, UNSET) if isinstance(value, dict) else UNSET
+
+
+def _json_names(value: Struct) -> tuple[str, ...]:
+    return value.__struct_encode_fields__
+
+
+def _without_stats(view: object) -> object:
+    if not isinstance(view, Struct):
+        return view
+    fields = ((name, _field(view, name)) for name in _json_names(view) if name != "message_stats")
+    return {name: value for name, value in fields if not isinstance(value, Details)}

@@ -1,0 +1,68 @@
+"""Long work is done in slices, so that messaging goes on beside it."""
+
+import asyncio
+import heapq
+from collections.abc import AsyncIterator, Callable, Iterable
+from itertools import islice
+from operator import itemgetter
+from time import perf_counter
+from typing import Any, TypeVar
+
+from leveret.runtime.scheduler import Scheduler
+
+_SLICE_SECONDS = 0.002
+_BATCH = 512
+_SORT_RUN = 2048
+_LARGE_SORTS_AT_ONCE = 2
+
+_T = TypeVar("_T")
+
+
+class Pacer:
+    """All requests share one, so a turn of the loop has one slice however many are at work."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._turn = asyncio.Lock()
+        self._large_sorts = asyncio.Semaphore(_LARGE_SORTS_AT_ONCE)
+
+    async def each(self, items: Iterable[_T]) -> AsyncIterator[_T]:
+        """`items` must not be a live view: the broker changes between slices."""
+        slice_ends = perf_counter() + _SLICE_SECONDS
+        for item in items:
+            yield item
+            if perf_counter() > slice_ends:
+                async with self._turn:
+                    await asyncio.sleep(0)
+                self._scheduler.read_clock()
+                slice_ends = perf_counter() + _SLICE_SECONDS
+
+    def batches(self, items: Iterable[_T], size: int = _BATCH) -> AsyncIterator[list[_T]]:
+        """For work that takes about a microsecond an item."""
+        remaining = iter(items)
+        return self.each(iter(lambda: list(islice(remaining, size)), []))
+
+    async def total(self, items: Iterable[_T], measure: Callable[[_T], int]) -> int:
+        return sum([sum(map(measure, batch)) async for batch in self.batches(items)])
+
+    async def sort(self, items: list[_T], key: Callable[[_T], Any]) -> list[_T]:
+        """Stable. Each key is taken once, since it may change meanwhile."""
+        if len(items) <= _SORT_RUN:
+            return await self._sort(items, key)
+        async with self._large_sorts:  # The keys take far more memory than the result.
+            return await self._sort(items, key)
+
+    async def _sort(self, items: list[_T], key: Callable[[_T], Any]) -> list[_T]:
+        runs: list[list[tuple[Any, _T]]] = [[]]
+        async for item in self.each(items):
+            runs[-1].append((key(item), item))
+            if len(runs[-1]) == _SORT_RUN:
+                runs[-1].sort(key=itemgetter(0))
+                runs.append([])
+        runs[-1].sort(key=itemgetter(0))
+        ordered: list[_T] = []
+        async for batch in self.batches(heapq.merge(*runs, key=itemgetter(0))):
+            ordered += map(itemgetter(1), batch)
+        async for run in self.each(runs):
+            run.clear()  # Freeing them all at once would be a pause too.
+        return ordered

@@ -1,0 +1,90 @@
+"""The present values of the counters that have a history."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import psutil
+
+from leveret.broker.broker import Broker
+from leveret.broker.client import Client
+from leveret.broker.counts import COUNT_NAMES
+from leveret.broker.queue import Queue
+from leveret.broker.session import Session
+from leveret.broker.vhost import VirtualHost
+from leveret.management.context import Context
+from leveret.management.history import Reading
+from leveret.management.pacing import Pacer
+
+_DELIVERIES = slice(COUNT_NAMES.index("deliver"), COUNT_NAMES.index("get_no_ack") + 1)
+
+
+class Resources(NamedTuple):
+    memory_bytes: int
+    descriptors: int
+    sockets: int
+    disk_free_bytes: int
+
+
+def queues_in(vhosts: Iterable[VirtualHost]) -> Iterator[Queue]:
+    """Like the next, it can be walked while the broker changes."""
+    for vhost in list(vhosts):
+        yield from list(vhost.queues.values())
+
+
+def sessions_of(clients: Iterable[Client]) -> Iterator[Session]:
+    for client in list(clients):
+        yield from list(client.sessions)
+
+
+def with_deliver_get(counts: Reading) -> Reading:
+    return (*counts, sum(counts[_DELIVERIES]))
+
+
+def with_sum(lengths: Reading) -> Reading:
+    return (*lengths, sum(lengths))
+
+
+def lengths_of(queue: Queue) -> Reading:
+    return queue.ready(), queue.unacked
+
+
+async def lengths_in(pacer: Pacer, vhosts: Iterable[VirtualHost]) -> Reading:
+    ready = unacked = 0
+    async for queues in pacer.batches(queues_in(vhosts)):
+        ready += sum([queue.ready() for queue in queues])
+        unacked += sum([queue.unacked for queue in queues])
+    return ready, unacked
+
+
+def octets_of(clients: Iterable[Client]) -> Reading:
+    received = sent = 0
+    for client in clients:
+        if client.endpoint is not None:
+            received += client.endpoint.received_bytes
+            sent += client.endpoint.sent_bytes
+    return received, sent
+
+
+def churn_of(broker: Broker) -> Reading:
+    churn = broker.churn
+    return (
+        churn.connection_created,
+        churn.connection_closed,
+        churn.channel_created,
+        churn.channel_closed,
+        churn.queue_declared,
+        churn.queue_created,
+        churn.queue_deleted,
+    )
+
+
+async def read_resources(context: Context) -> Resources:
+    """Raises `OSError` if there is no descriptor to spare."""
+    broker = context.broker
+
+    def read() -> tuple[int, int, int]:
+        process = psutil.Process()
+        return process.memory_info().rss, process.num_fds(), broker.store.disk.free_bytes()
+
+    memory_bytes, descriptors, disk_free_bytes = await context.off_loop(read)
+    return Resources(memory_bytes, descriptors, len(broker.clients), disk_free_bytes)

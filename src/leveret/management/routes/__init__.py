@@ -1,0 +1,34 @@
+"""The table of routes."""
+
+from leveret.management.call import Call
+from leveret.management.encoding import Table
+from leveret.management.routes import (
+    backup,
+    bindings,
+    clients,
+    definitions,
+    exchanges,
+    health,
+    messages,
+    metrics,
+    node,
+    parameters,
+    queues,
+    users,
+    vhosts,
+)
+from leveret.management.routes.openapi import describe
+from leveret.management.table import Right, Routes
+
+_MODULES = (
+    node, health, vhosts, users, parameters, exchanges, queues, bindings, messages, clients,
+    definitions, backup, metrics,
+)  # fmt: skip
+
+ROUTES = Routes(route for module in _MODULES for route in module.routes)
+
+
+@ROUTES.add("GET /api/openapi.json", Right.ANYONE)
+async def get_description(call: Call) -> Table:
+    """This description."""
+    return await call.context.off_loop(lambda: describe(ROUTES))

@@ -1,0 +1,138 @@
+"""Bindings."""
+
+from collections.abc import Iterator
+from urllib.parse import quote, unquote
+
+from leveret.broker import binding, topology
+from leveret.broker.binding import Destination
+from leveret.broker.queue import Queue
+from leveret.broker.vhost import VirtualHost, require_not_default
+from leveret.management.call import Call
+from leveret.management.encoding import require_short, to_table
+from leveret.management.entries import BindingBody
+from leveret.management.errors import found
+from leveret.management.listing import Listing
+from leveret.management.routes.exchanges import exchange_name
+from leveret.management.routes.queues import queue_in_path
+from leveret.management.table import Right, Routes, Stored
+from leveret.management.views.topology import Binding, Link, binding_view, properties_key
+
+_TO_QUEUE = "/api/bindings/{vhost}/e/{source}/q/{queue}"
+_TO_EXCHANGE = "/api/bindings/{vhost}/e/{source}/e/{exchange}"
+
+routes = Routes()
+
+
+def _links_from(vhost: VirtualHost, name: str) -> Iterator[Link]:
+    if not name:
+        yield from ((vhost, queue) for queue in list(vhost.queues.values()))
+    elif source := vhost.exchanges.get(name):
+        yield from ((vhost, each) for each in list(source.bindings.values()))
+
+
+def _links_to(vhost: VirtualHost, end: Destination | None) -> Iterator[Link]:
+    if isinstance(end, Queue):
+        yield vhost, end
+    yield from ((vhost, each) for each in list(end.inbound if end else ()))
+
+
+def _ends(call: Call) -> tuple[str, str, bool]:
+    """The source, the destination, and whether that is a queue."""
+    path, to_queue = call.path, "queue" in call.path
+    destination = path["queue"] if to_queue else exchange_name(path["exchange"])
+    return exchange_name(path["source"]), destination, to_queue
+
+
+def _links_between(call: Call) -> Iterator[Link]:
+    vhost, (source, destination, to_queue) = call.vhost(), _ends(call)
+    end: Destination | None = (vhost.queues if to_queue else vhost.exchanges).get(destination)
+    return (link for link in _links_to(vhost, end) if _order(link)[1] == source)
+
+
+def _order(link: Link) -> tuple[str, str, str, str]:
+    vhost, of = link
+    if isinstance(of, Queue):
+        return vhost.name, "", of.name, of.name
+    return vhost.name, of.source.name, of.destination.name, of.key
+
+
+async def _link_in_path(call: Call) -> Link:
+    """Clients differ in whether they escape the already escaped `properties_key` again."""
+    wanted, once_escaped = call.path["props"], None
+    async for link in call.pacer.each(_links_between(call)):
+        of = link[1]
+        key = properties_key(_order(link)[3], b"" if isinstance(of, Queue) else of.arguments)
+        if key == wanted:
+            return link
+        if unquote(key) == wanted:
+            once_escaped = link
+    return found(once_escaped)
+
+
+@routes.add("GET /api/bindings/{vhost}", Right.MANAGEMENT)
+@routes.add("GET /api/bindings", Right.MANAGEMENT)
+async def list_bindings(call: Call) -> Listing[Binding]:
+    """Bindings, those of the default exchange included."""
+    sources = ((vhost, name) for vhost in call.vhosts() for name in list(vhost.exchanges))
+    return Listing((link for each in sources for link in _links_from(*each)), binding_view, _order)
+
+
+@routes.add("GET /api/exchanges/{vhost}/{name}/bindings/source", Right.MANAGEMENT)
+async def list_bindings_from(call: Call) -> Listing[Binding]:
+    """The bindings from an exchange."""
+    links = _links_from(call.vhost(), exchange_name(call.path["name"]))
+    return Listing(links, binding_view, _order)
+
+
+@routes.add("GET /api/exchanges/{vhost}/{name}/bindings/destination", Right.MANAGEMENT)
+async def list_bindings_to_exchange(call: Call) -> Listing[Binding]:
+    """The bindings to an exchange."""
+    vhost = call.vhost()
+    return Listing(_links_to(vhost, vhost.exchanges.get(call.path["name"])), binding_view, _order)
+
+
+@routes.add("GET /api/queues/{vhost}/{name}/bindings", Right.MANAGEMENT)
+async def list_bindings_to_queue(call: Call) -> Listing[Binding]:
+    """The bindings to a queue."""
+    return Listing(_links_to(call.vhost(), queue_in_path(call)), binding_view, _order)
+
+
+@routes.add(f"GET {_TO_EXCHANGE}", Right.MANAGEMENT)
+@routes.add(f"GET {_TO_QUEUE}", Right.MANAGEMENT)
+async def list_bindings_between(call: Call) -> Listing[Binding]:
+    """The bindings between these two."""
+    return Listing(_links_between(call), binding_view, _order)
+
+
+@routes.add(f"POST {_TO_EXCHANGE}", Right.MANAGEMENT)
+@routes.add(f"POST {_TO_QUEUE}", Right.MANAGEMENT)
+async def bind(call: Call, body: BindingBody) -> Stored:
+    """Bind. `Location` ends in the binding's `properties_key`, escaped for a URL."""
+    source, destination, to_queue = _ends(call)
+    key, arguments = require_short("a routing key", body.routing_key), to_table(body.arguments)
+    committed = topology.bind(call.client(), source, destination, to_queue, key, arguments)
+    # One that was there already may have the same arguments in other integer types.
+    vhost = call.vhost()
+    start = vhost.exchanges[source]
+    end: Destination = vhost.queues[destination] if to_queue else vhost.exchanges[destination]
+    stored = start.bindings[binding.Binding(0, start, end, key, arguments).identity()]
+    await call.wait(committed)
+    props = properties_key(key, stored.arguments)
+    return Stored(True, f"{quote(destination, safe='')}/{quote(props, safe='')}")
+
+
+@routes.add(f"GET {_TO_EXCHANGE}/{{props}}", Right.MANAGEMENT)
+@routes.add(f"GET {_TO_QUEUE}/{{props}}", Right.MANAGEMENT)
+async def get_binding(call: Call) -> Binding:
+    """One binding, by its `properties_key`."""
+    return binding_view(call, await _link_in_path(call))
+
+
+@routes.add(f"DELETE {_TO_EXCHANGE}/{{props}}", Right.MANAGEMENT)
+@routes.add(f"DELETE {_TO_QUEUE}/{{props}}", Right.MANAGEMENT)
+async def unbind(call: Call) -> None:
+    """Remove a binding, by its `properties_key`."""
+    _, doomed = await _link_in_path(call)
+    require_not_default(_ends(call)[0])
+    assert not isinstance(doomed, Queue)
+    await call.wait(topology.unbind(call.client(), *_ends(call), doomed.key, doomed.arguments))

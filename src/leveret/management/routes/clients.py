@@ -1,0 +1,124 @@
+"""Connections, channels and consumers. Without the monitoring tag, a user sees only their own."""
+
+from msgspec.structs import asdict
+
+from leveret.broker.access.users import ADMINISTRATOR
+from leveret.broker.client import Client
+from leveret.management.call import Call
+from leveret.management.errors import found, missing, not_authorised
+from leveret.management.listing import Listing
+from leveret.management.readings import sessions_of
+from leveret.management.table import Right, Routes
+from leveret.management.views.clients import (
+    Channel,
+    ChannelInFull,
+    Connection,
+    Consumer,
+    channel_name,
+    channel_view,
+    connection_name,
+    connection_view,
+    consumer_view,
+    consumers_on,
+)
+
+_REFUSAL = "User not authorised to access object"
+
+routes = Routes()
+
+
+def _require_own_unless(call: Call, may_act_for_all: bool, user: str) -> None:
+    if not may_act_for_all and user != call.user.name:
+        raise not_authorised(_REFUSAL)
+
+
+async def _named(call: Call, name: str) -> Client:
+    async for client in call.pacer.each(list(call.broker.clients)):
+        if connection_name(client) == name:
+            _require_own_unless(call, call.monitors(), client.user.name)
+            return client
+    raise missing()
+
+
+async def _clients(call: Call) -> list[Client]:
+    if "name" in call.path:
+        return [await _named(call, call.path["name"])]
+    if "user" in call.path:
+        _require_own_unless(call, call.monitors(), call.path["user"])
+        user = call.broker.users.by_name.get(call.path["user"])
+        return list(user.clients if user else ())
+    clients = call.broker.clients
+    if "vhost" in call.path:
+        clients = call.vhost().clients
+        if not call.monitors() and not call.user.may_enter(call.path["vhost"]):
+            raise not_authorised("User not authorised to access virtual host")
+    return [client for client in clients if call.monitors() or client.user is call.user]
+
+
+@routes.add("GET /api/connections/username/{user}", Right.MANAGEMENT)
+@routes.add("GET /api/vhosts/{vhost}/connections", Right.MANAGEMENT, checks_vhost=False)
+@routes.add("GET /api/connections", Right.MANAGEMENT)
+async def list_connections(call: Call) -> Listing[Connection]:
+    """Open connections."""
+    return Listing(
+        await _clients(call),
+        connection_view,
+        order=lambda client: (client.vhost.name, connection_name(client)),
+        quick={"name": connection_name},
+    )
+
+
+@routes.add("GET /api/connections/{name}", Right.MANAGEMENT)
+async def get_connection(call: Call) -> Connection:
+    """One connection."""
+    return connection_view(call, await _named(call, call.path["name"]))
+
+
+@routes.add("DELETE /api/connections/username/{user}", Right.MANAGEMENT)
+@routes.add("DELETE /api/connections/{name}", Right.MANAGEMENT)
+async def close_connections(call: Call) -> None:
+    """Close them, with the reason in `X-Reason`. Only an administrator may close another's."""
+    reason = call.request.headers.get("X-Reason", "Closed via management plugin")
+    closings = []
+    async for client in call.pacer.each(await _clients(call)):
+        _require_own_unless(call, call.user.has_tag(ADMINISTRATOR), client.user.name)
+        client.shut_down(reason)
+        closings.append(client.close())
+    for closed in closings:
+        await call.wait(closed)
+
+
+@routes.add("GET /api/connections/{name}/channels", Right.MANAGEMENT)
+@routes.add("GET /api/vhosts/{vhost}/channels", Right.MANAGEMENT, checks_vhost=False)
+@routes.add("GET /api/channels", Right.MANAGEMENT)
+async def list_channels(call: Call) -> Listing[Channel]:
+    """Open channels."""
+    return Listing(
+        sessions_of(await _clients(call)),
+        channel_view,
+        order=lambda each: (each.client.vhost.name, connection_name(each.client), each.number),
+        quick={"name": channel_name},
+    )
+
+
+@routes.add("GET /api/channels/{name}", Right.MANAGEMENT)
+async def get_channel(call: Call) -> ChannelInFull:
+    """One channel, with its consumers."""
+    name = call.path["name"]
+    sessions = (await _named(call, name.rpartition(" (")[0])).sessions
+    session = found(next((each for each in sessions if channel_name(each) == name), None))
+    consumers = [consumer_view(call, each) async for each in call.pacer.each(consumers_on(session))]
+    view = channel_view(call, session)
+    return ChannelInFull(**asdict(view), consumer_details=consumers, publishes=[], deliveries=[])
+
+
+@routes.add("GET /api/consumers/{vhost}", Right.MANAGEMENT)
+@routes.add("GET /api/consumers", Right.MANAGEMENT)
+async def list_consumers(call: Call) -> Listing[Consumer]:
+    """Every user's consumers in the virtual hosts that this one may enter."""
+    sessions = sessions_of(client for vhost in call.vhosts() for client in vhost.clients)
+    return Listing(
+        (consumer for session in sessions for consumer in consumers_on(session)),
+        consumer_view,
+        order=lambda consumer: (consumer.queue.vhost.name, consumer.queue.name),
+    )

@@ -1,0 +1,60 @@
+"""Exchanges."""
+
+from msgspec.structs import asdict
+
+from leveret.broker import exchange, topology
+from leveret.management.call import Call
+from leveret.management.encoding import to_table
+from leveret.management.entries import ExchangeBody, is_set, new_name
+from leveret.management.errors import found
+from leveret.management.listing import Listing
+from leveret.management.table import Right, Routes, Stored
+from leveret.management.views.topology import Exchange, ExchangeInFull, exchange_view
+
+routes = Routes()
+
+
+def exchange_name(in_path: str) -> str:
+    """A path cannot end in the default exchange's empty name."""
+    return "" if in_path == "amq.default" else in_path
+
+
+def exchange_in_path(call: Call) -> exchange.Exchange:
+    return found(call.vhost().exchanges.get(exchange_name(call.path["name"])))
+
+
+@routes.add("GET /api/exchanges/{vhost}", Right.MANAGEMENT)
+@routes.add("GET /api/exchanges", Right.MANAGEMENT)
+async def list_exchanges(call: Call) -> Listing[Exchange]:
+    """Exchanges."""
+    return Listing(
+        ((vhost, each) for vhost in call.vhosts() for each in list(vhost.exchanges.values())),
+        exchange_view,
+        order=lambda placed: (placed[0].name, placed[1].name),
+        quick={"name": lambda placed: placed[1].name},
+    )
+
+
+@routes.add("GET /api/exchanges/{vhost}/{name}", Right.MANAGEMENT)
+async def get_exchange(call: Call) -> ExchangeInFull:
+    """One exchange."""
+    view = exchange_view(call, (call.vhost(), exchange_in_path(call)))
+    return ExchangeInFull(**asdict(view), incoming=[], outgoing=[])
+
+
+@routes.add("PUT /api/exchanges/{vhost}/{name}", Right.MANAGEMENT)
+async def put_exchange(call: Call, body: ExchangeBody) -> Stored:
+    """Declare an exchange."""
+    name = exchange_name(new_name("exchange", call.path["name"]))
+    is_new = name not in call.vhost().exchanges
+    flags = is_set(body.durable), is_set(body.auto_delete), is_set(body.internal)
+    arguments = to_table(body.arguments)
+    await call.wait(topology.declare_exchange(call.client(), name, body.type, *flags, arguments))
+    return Stored(is_new)
+
+
+@routes.add("DELETE /api/exchanges/{vhost}/{name}", Right.MANAGEMENT, query=("if-unused",))
+async def delete_exchange(call: Call) -> None:
+    """Delete an exchange."""
+    name = exchange_in_path(call).name
+    await call.wait(topology.delete_exchange(call.client(), name, call.flag("if-unused")))

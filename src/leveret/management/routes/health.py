@@ -1,0 +1,121 @@
+"""Health checks. Each answers 200, or 503 with the reason."""
+
+from msgspec import UNSET, Struct, UnsetType
+
+from leveret.broker import topology
+from leveret.broker.gate import LOW_ON_DISK
+from leveret.management.call import Call, whole_number
+from leveret.management.certificates import expiry_times
+from leveret.management.encoding import Table
+from leveret.management.errors import ApiError, bad_request
+from leveret.management.table import Right, Routes
+from leveret.management.visit import visiting
+from leveret.message.message import Message, make_address
+
+_TEST_QUEUE = "aliveness-test"
+_DAYS = {"days": 1, "weeks": 7, "months": 30, "years": 365}
+_PROTOCOLS = {"amqp091": "amqp", "amqps": "amqp/ssl", "amqp091/ssl": "amqp/ssl"}
+
+routes = Routes()
+
+
+class Healthy(Struct):
+    status: str = "ok"
+    port: int | UnsetType = UNSET
+    protocol: str | UnsetType = UNSET
+
+
+class Unhealthy(Struct):
+    reason: str
+    status: str = "failed"
+    alarms: list[Table] | UnsetType = UNSET
+    missing: int | str | UnsetType = UNSET
+    ports: list[int] | UnsetType = UNSET
+    protocols: list[str] | UnsetType = UNSET
+
+
+def _require_no_alarm(call: Call) -> None:
+    alarm = call.broker.gate.alarm
+    if alarm is not None:
+        alarms = [{"node": call.node, "resource": "disk" if alarm == LOW_ON_DISK else "memory"}]
+        raise ApiError(503, Unhealthy(f"The broker is {alarm}", alarms=alarms))
+
+
+@routes.add("GET /api/aliveness-test/{vhost}", Right.MANAGEMENT)
+async def check_aliveness(call: Call) -> Healthy:
+    """Declare the queue `aliveness-test`, publish a message to it and get one back."""
+    _require_no_alarm(call)
+    async with visiting(call) as visit:
+        if _TEST_QUEUE not in call.vhost().queues:
+            topology.declare_queue(visit.client, _TEST_QUEUE, False, False, False, b"")
+        topology.readable_queue(visit.client, _TEST_QUEUE)
+        await visit.publish(Message(make_address("", _TEST_QUEUE), bytes(2), b""), b"test_message")
+        if await visit.get(_TEST_QUEUE, auto_ack=True) is None:
+            raise ApiError(503, Unhealthy("The test message did not come back"))
+    return Healthy()
+
+
+@routes.add("GET /api/healthchecks/node", Right.MANAGEMENT)
+@routes.add("GET /api/health/checks/local-alarms", Right.MANAGEMENT)
+@routes.add("GET /api/health/checks/alarms", Right.MANAGEMENT)
+async def check_alarms(call: Call) -> Healthy:
+    """Fails while the broker is low on disk or memory."""
+    _require_no_alarm(call)
+    return Healthy()
+
+
+@routes.add("GET /api/health/checks/node-is-mirror-sync-critical", Right.MANAGEMENT)
+@routes.add("GET /api/health/checks/node-is-quorum-critical", Right.MANAGEMENT)
+@routes.add("GET /api/health/checks/virtual-hosts", Right.MANAGEMENT)
+@routes.add("GET /api/health/checks/is-in-service", Right.MANAGEMENT)
+async def check_running(call: Call) -> Healthy:
+    """Passes on a broker that answers: it has no replicas, and no virtual host stops alone."""
+    return Healthy()
+
+
+@routes.add("GET /api/health/checks/ready-to-serve-clients", Right.MANAGEMENT)
+async def check_ready(call: Call) -> Healthy:
+    """Fails until AMQP is listened for, and while no connection more can be taken."""
+    if not any(listener.protocol.startswith("amqp") for listener in call.context.listeners):
+        raise ApiError(503, Unhealthy("The broker is still starting"))
+    if len(call.broker.clients) >= call.context.connections_max:
+        raise ApiError(503, Unhealthy("The limit on connections is reached"))
+    return Healthy()
+
+
+@routes.add("GET /api/health/checks/port-listener/{port}", Right.MANAGEMENT)
+async def check_port(call: Call) -> Healthy:
+    """Fails unless the broker listens on that port."""
+    port = whole_number("port", call.path["port"])
+    ports = [listener.port for listener in call.context.listeners]
+    if port not in ports:
+        raise ApiError(503, Unhealthy("No active listener", missing=port, ports=ports))
+    return Healthy(port=port)
+
+
+@routes.add("GET /api/health/checks/protocol-listener/{protocol}", Right.MANAGEMENT)
+async def check_protocol(call: Call) -> Healthy:
+    """Fails unless the broker listens for that protocol."""
+    asked = call.path["protocol"].lower()
+    protocol = _PROTOCOLS.get(asked, asked)
+    active = [listener.protocol for listener in call.context.listeners]
+    if protocol not in active:
+        raise ApiError(503, Unhealthy("No active listener", missing=protocol, protocols=active))
+    return Healthy(protocol=protocol)
+
+
+@routes.add("GET /api/health/checks/certificate-expiration/{within}/{unit}", Right.MANAGEMENT)
+async def check_certificates(call: Call) -> Healthy:
+    """Fails if a certificate of the server's chain expires within that time."""
+    if call.path["unit"] not in _DAYS:
+        raise bad_request(f"Time unit not recognised. Supported units: {', '.join(_DAYS)}.")
+    days = whole_number("within", call.path["within"]) * _DAYS[call.path["unit"]]
+    path = call.context.certificate_path
+    try:
+        times = expiry_times(await call.context.off_loop(path.read_bytes)) if path else []
+    except (OSError, ValueError):
+        raise ApiError(503, Unhealthy("The certificate's file cannot be read")) from None
+    for expiry in times:
+        if expiry.timestamp() < call.now_ms() / 1000 + days * 86_400:
+            raise ApiError(503, Unhealthy(f"A certificate expires on {expiry:%Y-%m-%d}"))
+    return Healthy()

@@ -1,0 +1,170 @@
+"""The OpenAPI description, derived from the table of routes and its handlers' signatures."""
+
+import re
+from typing import Any, get_args, get_origin
+
+import msgspec
+
+from leveret import __version__
+from leveret.management.encoding import Table
+from leveret.management.errors import Problem
+from leveret.management.history import Details
+from leveret.management.listing import PAGE_SIZE_MAX, Listing, Page
+from leveret.management.routes.health import Healthy, Unhealthy
+from leveret.management.table import JSON, Right, Route, Stored, Stream, Upload
+
+_SPANS = {
+    "msg_rates": "message rates",
+    "lengths": "queue lengths",
+    "data_rates": "bytes sent and received",
+    "node_stats": "the node's figures",
+}
+_PARAMETERS = {
+    "page": ("integer", "Answer with this page, from 1, instead of an array."),
+    "page_size": ("integer", f"100 by default, and at most {PAGE_SIZE_MAX}."),
+    "name": ("string", "Only items whose name contains this, in any case."),
+    "use_regex": ("boolean", "Take `name` as a regular expression."),
+    "sort": ("string", "A field, with dots between nested names."),
+    "sort_reverse": ("boolean", "Reverse the order."),
+    "columns": ("string", "Only these fields, separated by commas, though others are required."),
+    "disable_stats": ("boolean", "Leave out rates, though they are required."),
+    "enable_queue_totals": ("boolean", "With `disable_stats`, keep the three message counts."),
+    "if-unused": ("boolean", "Refuse if it has consumers, or bindings from it."),
+    "if-empty": ("boolean", "Refuse if it has ready messages."),
+    "memory": ("boolean", "Add the field `memory`."),
+    "offset": ("integer", "How many messages to pass over."),
+    "count": ("integer", "How many messages to show; 10 by default."),
+    "truncate": ("integer", "Cut each payload to this many bytes; 50,000 by default."),
+    "encoding": ("string", "`auto` or `base64`."),
+    "download": ("string", "Have a browser save the answer under this name."),
+    "family": ("string", "A family of metrics. May be repeated."),
+    "vhost": ("string", "Only this virtual host. May be repeated."),
+    **{f"{n}_age": ("integer", f"Seconds of samples of {what}.") for n, what in _SPANS.items()},
+    **{f"{n}_incr": ("integer", "Seconds between those samples.") for n in _SPANS},
+}
+_LIST_SHAPES: tuple[Any, ...] = (list, Page)
+_LIST_PARAMETERS = ("page", "page_size", "name", "use_regex", "sort", "sort_reverse")
+_RATE_PARAMETERS = ("disable_stats", *[f"{n}_{end}" for n in _SPANS for end in ("age", "incr")])
+
+
+class _Schemas:
+    """msgspec names its components in one pass, so each use gets a dict that is filled in last."""
+
+    def __init__(self) -> None:
+        self._uses: dict[Any, Table] = {}
+        self._answers: list[Any] = []
+
+    def of(self, shape: Any) -> Table:
+        return self._uses.setdefault(shape, {})
+
+    def of_answer(self, shape: Any) -> Table:
+        self._answers.append(shape)
+        return self.of(shape)
+
+    def components(self) -> Table:
+        template = "#/components/schemas/{name}"
+        schemas, components = msgspec.json.schema_components(self._uses, ref_template=template)
+        for use, schema in zip(self._uses.values(), schemas, strict=True):
+            use.update(schema)
+        # In an answer a field with a default is sent too, unless the default is to leave it out.
+        for struct in _structs_in(self._answers):
+            if struct.__name__ in components:
+                fields = msgspec.structs.fields(struct)
+                sent = [field.encode_name for field in fields if field.default is not msgspec.UNSET]
+                components[struct.__name__]["required"] = sent
+        return components
+
+
+def describe(routes: list[Route]) -> Table:
+    schemas = _Schemas()
+    paths: dict[str, Table] = {}
+    for route in sorted(routes, key=lambda route: route.path):
+        paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, schemas)
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Leveret management API", "version": __version__},
+        "paths": paths,
+        "components": {
+            "schemas": schemas.components(),
+            "parameters": {
+                name: {"name": name, "in": "query", "description": text, "schema": {"type": kind}}
+                for name, (kind, text) in _PARAMETERS.items()
+            },
+            "securitySchemes": {"basic": {"type": "http", "scheme": "basic"}},
+        },
+    }
+
+
+def _operation(route: Route, schemas: _Schemas) -> Table:
+    operation: Table = {
+        "operationId": re.sub(r"\W+", "_", f"{route.method.lower()} {route.path}").strip("_"),
+        "summary": route.summary(),
+        "tags": [route.handler.__module__.rpartition(".")[2]],
+        "security": [{"basic": []}, *([{}] if route.right is Right.ANYONE else [])],
+        "x-user-tags": list(route.right.value),
+        "parameters": [
+            *[
+                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+                for name in route.variables()
+            ],
+            *[{"$ref": f"#/components/parameters/{name}"} for name in _query(route)],
+        ],
+        "responses": _responses(route, schemas),
+    }
+    if route.body_type() is Upload:
+        form = {"type": "object", "properties": {"file": {"contentMediaType": JSON}}}
+        content = {JSON: {"schema": {"type": "object"}}, "multipart/form-data": {"schema": form}}
+        operation["requestBody"] = {"content": content}
+    elif route.body_type() is not None:
+        operation["requestBody"] = {"content": {JSON: {"schema": schemas.of(route.body_type())}}}
+    return operation
+
+
+def _query(route: Route) -> list[str]:
+    answer, names = route.answer_type(), list(route.query)
+    if get_origin(answer) is Listing:
+        names += _LIST_PARAMETERS
+        answer = get_args(answer)[0]
+    if route.method == "GET" and _is_struct(answer):
+        names += ["columns", *(_RATE_PARAMETERS if Details in _structs_in([answer]) else ())]
+    return names
+
+
+def _responses(route: Route, schemas: _Schemas) -> Table:
+    def with_json(description: str, schema: Table) -> Table:
+        return {"description": description, "content": {JSON: {"schema": schema}}}
+
+    answer = route.answer_type()
+    responses = {"default": with_json("Refused", schemas.of_answer(Problem))}
+    if answer is Stored:
+        responses["201"] = {"description": "Created"}
+    if answer in (Stored, None):
+        responses["204"] = {"description": "Done"}
+    elif route.media_type != JSON:
+        responses["200"] = {"description": "OK", "content": {route.media_type: {}}}
+    elif get_origin(answer) is Listing:
+        item = get_args(answer)[0]
+        either = [schemas.of_answer(shape[item]) for shape in _LIST_SHAPES]
+        responses["200"] = with_json("An array, or with `page` a page", {"oneOf": either})
+    else:
+        shape = get_args(answer)[0] if get_origin(answer) is Stream else answer
+        responses["200"] = with_json("OK", schemas.of_answer(shape))
+    if answer is Healthy:
+        responses["503"] = with_json("The check failed", schemas.of_answer(Unhealthy))
+    return responses
+
+
+def _is_struct(shape: Any) -> bool:
+    return isinstance(shape, type) and issubclass(shape, msgspec.Struct)
+
+
+def _structs_in(shapes: list[Any]) -> set[type[msgspec.Struct]]:
+    found: set[type[msgspec.Struct]] = set()
+    unvisited = list(shapes)
+    while unvisited:
+        shape = unvisited.pop()
+        unvisited += get_args(shape)
+        if _is_struct(shape) and shape not in found:
+            found.add(shape)
+            unvisited += [field.type for field in msgspec.structs.fields(shape)]
+    return found

@@ -1,0 +1,143 @@
+"""Policies, operator policies and runtime parameters."""
+
+from leveret.management import changes
+from leveret.management.call import Call
+from leveret.management.entries import ParameterBody, PolicyBody
+from leveret.management.errors import found
+from leveret.management.guard import require_tag
+from leveret.management.listing import Listing, listed
+from leveret.management.table import Right, Routes, Stored
+from leveret.management.views.settings import (
+    GlobalParameter,
+    Parameter,
+    Policy,
+    global_parameters,
+    parameters_in,
+    policies_in,
+    policy_view,
+)
+
+_PARAMETER = "/api/parameters/{component}/{vhost}/{name}"
+
+routes = Routes()
+
+
+def _is_operators(call: Call) -> bool:
+    return call.route.path.startswith("/api/operator-policies")
+
+
+@routes.add("GET /api/operator-policies/{vhost}", Right.MANAGEMENT)
+@routes.add("GET /api/operator-policies", Right.MANAGEMENT)
+@routes.add("GET /api/policies/{vhost}", Right.MANAGEMENT)
+@routes.add("GET /api/policies", Right.MANAGEMENT)
+async def list_policies(call: Call) -> Listing[Policy]:
+    """Policies of that kind."""
+    return listed(policies_in(call.vhosts(), _is_operators(call)))
+
+
+@routes.add("GET /api/operator-policies/{vhost}/{name}", Right.POLICYMAKER)
+@routes.add("GET /api/policies/{vhost}/{name}", Right.POLICYMAKER)
+async def get_policy(call: Call) -> Policy:
+    """One policy."""
+    key = _is_operators(call), call.path["name"]
+    return policy_view(found(call.vhost().policies.by_name.get(key)).record)
+
+
+@routes.add("PUT /api/operator-policies/{vhost}/{name}", Right.ADMINISTRATOR)
+@routes.add("PUT /api/policies/{vhost}/{name}", Right.POLICYMAKER)
+async def put_policy(call: Call, body: PolicyBody) -> Stored:
+    """Create or replace a policy. It has taken effect when this answers."""
+    vhost, name, operator = call.vhost(), call.path["name"], _is_operators(call)
+    is_new = (operator, name) not in vhost.policies.by_name
+    await call.wait(changes.put_parameter(call.broker, body.record(vhost.name, name, operator)))
+    return Stored(is_new)
+
+
+@routes.add("DELETE /api/operator-policies/{vhost}/{name}", Right.ADMINISTRATOR)
+@routes.add("DELETE /api/policies/{vhost}/{name}", Right.POLICYMAKER)
+async def delete_policy(call: Call) -> None:
+    """Delete a policy."""
+    policy = await get_policy(call)
+    await call.wait(call.vhost().policies.delete(_is_operators(call), policy.name))
+
+
+def _parameters(call: Call) -> list[Parameter]:
+    return [
+        parameter
+        for parameter in parameters_in(call.broker, call.vhosts())
+        if call.path.get("component") in (None, parameter.component)
+        and call.path.get("name") in (None, parameter.name)
+    ]
+
+
+def _require_may_change(call: Call) -> None:
+    """These two exist to restrain policymakers."""
+    restrains = (changes.LIMITS_COMPONENT, changes.OPERATOR_POLICY_COMPONENT)
+    if call.path["component"] in restrains:
+        require_tag(call.user, Right.ADMINISTRATOR)
+
+
+@routes.add("GET /api/parameters/{component}/{vhost}", Right.POLICYMAKER)
+@routes.add("GET /api/parameters/{component}", Right.POLICYMAKER)
+@routes.add("GET /api/parameters", Right.POLICYMAKER)
+async def list_parameters(call: Call) -> Listing[Parameter]:
+    """Parameters of virtual hosts, their limits and operator policies included."""
+    return listed(_parameters(call))
+
+
+@routes.add(f"GET {_PARAMETER}", Right.POLICYMAKER)
+async def get_parameter(call: Call) -> Parameter:
+    """One parameter."""
+    return found(next(iter(_parameters(call)), None))
+
+
+@routes.add(f"PUT {_PARAMETER}", Right.POLICYMAKER)
+async def put_parameter(call: Call, body: ParameterBody) -> Stored:
+    """Store a parameter. Nothing runs a shovel's or a federation's."""
+    _require_may_change(call)
+    path, is_new = call.path, not _parameters(call)
+    parameter = changes.read_parameter(path["vhost"], path["component"], path["name"], body.value)
+    await call.wait(changes.put_parameter(call.broker, parameter))
+    return Stored(is_new)
+
+
+@routes.add(f"DELETE {_PARAMETER}", Right.POLICYMAKER)
+async def delete_parameter(call: Call) -> None:
+    """Delete a parameter."""
+    _require_may_change(call)
+    doomed, broker = await get_parameter(call), call.broker
+    if doomed.component == changes.LIMITS_COMPONENT:
+        await call.wait(changes.put_parameter(broker, changes.VhostLimits(doomed.vhost, {})))
+    elif doomed.component == changes.OPERATOR_POLICY_COMPONENT:
+        await call.wait(call.vhost().policies.delete(True, doomed.name))
+    else:
+        await call.wait(broker.parameters.delete((doomed.vhost, doomed.component, doomed.name)))
+
+
+@routes.add("GET /api/global-parameters", Right.POLICYMAKER)
+async def list_global_parameters(call: Call) -> Listing[GlobalParameter]:
+    """Global parameters."""
+    return listed(global_parameters(call.broker))
+
+
+@routes.add("GET /api/global-parameters/{name}", Right.POLICYMAKER)
+async def get_global_parameter(call: Call) -> GlobalParameter:
+    """One global parameter."""
+    record = found(call.broker.parameters.by_key.get(("", "", call.path["name"])))
+    return GlobalParameter(record.name, changes.value_of(record))
+
+
+@routes.add("PUT /api/global-parameters/{name}", Right.POLICYMAKER)
+async def put_global_parameter(call: Call, body: ParameterBody) -> Stored:
+    """Store a global parameter."""
+    is_new = ("", "", call.path["name"]) not in call.broker.parameters.by_key
+    parameter = changes.read_parameter("", "", call.path["name"], body.value)
+    await call.wait(changes.put_parameter(call.broker, parameter))
+    return Stored(is_new)
+
+
+@routes.add("DELETE /api/global-parameters/{name}", Right.POLICYMAKER)
+async def delete_global_parameter(call: Call) -> None:
+    """Delete a global parameter."""
+    doomed = await get_global_parameter(call)
+    await call.wait(call.broker.parameters.delete(("", "", doomed.name)))

@@ -1,0 +1,118 @@
+"""Queues."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from leveret.broker import queue, topology
+from leveret.broker.subscription import Subscription
+from leveret.management.call import Call
+from leveret.management.encoding import from_table, to_table
+from leveret.management.entries import QueueBody, is_set, new_name
+from leveret.management.errors import found
+from leveret.management.listing import Listing
+from leveret.management.readings import queues_in
+from leveret.management.table import Right, Routes, Stored
+from leveret.management.views.clients import consumer_view
+from leveret.management.views.topology import (
+    Queue,
+    QueueInFull,
+    queue_state,
+    queue_type,
+    queue_view,
+)
+
+_Fields = dict[str, Callable[[queue.Queue], object]]
+
+_DEFINITION: _Fields = {
+    "name": lambda of: of.name,
+    "vhost": lambda of: of.vhost.name,
+    "node": lambda of: of.vhost.broker.options.node_name,
+    "type": queue_type,
+    "state": queue_state,
+    "durable": lambda of: of.durable,
+    "auto_delete": lambda of: of.auto_delete,
+    "exclusive": lambda of: of.owner is not None,
+    "arguments": lambda of: from_table(of.arguments),
+}
+_TOTALS: _Fields = {
+    "messages": lambda of: of.ready() + of.unacked,
+    "messages_ready": lambda of: of.ready(),
+    "messages_unacknowledged": lambda of: of.unacked,
+}
+_QUICK: _Fields = _DEFINITION | _TOTALS | {"consumers": lambda of: len(of.consumers.all)}
+
+routes = Routes()
+
+
+class QueueAction(Struct):
+    action: Literal["sync", "cancel_sync"]
+
+
+def queue_in_path(call: Call) -> queue.Queue:
+    return found(call.vhost().queues.get(call.path["name"]))
+
+
+@routes.add("GET /api/queues/{vhost}", Right.MANAGEMENT, query=("enable_queue_totals",))
+@routes.add("GET /api/queues", Right.MANAGEMENT, query=("enable_queue_totals",))
+async def list_queues(call: Call) -> Listing[Queue]:
+    """Queues."""
+    brief = [*_DEFINITION, *(_TOTALS if call.flag("enable_queue_totals") else ())]
+    return Listing(
+        queues_in(call.vhosts()),
+        queue_view,
+        order=lambda of: (of.vhost.name, of.name),
+        quick=_QUICK,
+        columns=brief if call.flag("disable_stats") else None,
+    )
+
+
+@routes.add("GET /api/queues/{vhost}/{name}", Right.MANAGEMENT)
+async def get_queue(call: Call) -> QueueInFull:
+    """One queue, with its consumers."""
+    shown = queue_in_path(call)
+    consumers = [
+        consumer_view(call, consumer)
+        async for consumer in call.pacer.each(list(shown.consumers.all))
+        if isinstance(consumer, Subscription)
+    ]
+    view = queue_view(call, shown)
+    return QueueInFull(**asdict(view), consumer_details=consumers, incoming=[], deliveries=[])
+
+
+@routes.add("PUT /api/queues/{vhost}/{name}", Right.MANAGEMENT)
+async def put_queue(call: Call, body: QueueBody) -> Stored:
+    """Declare a queue."""
+    name = new_name("queue", call.path["name"])
+    is_new = name not in call.vhost().queues
+    durable, auto_delete = is_set(body.durable), is_set(body.auto_delete)
+    arguments = to_table(body.arguments)
+    declared = topology.declare_queue(call.client(), name, durable, False, auto_delete, arguments)
+    await call.wait(declared.committed)
+    return Stored(is_new)
+
+
+@routes.add("DELETE /api/queues/{vhost}/{name}", Right.MANAGEMENT, query=("if-unused", "if-empty"))
+async def delete_queue(call: Call) -> None:
+    """Delete a queue."""
+    name, conditions = queue_in_path(call).name, (call.flag("if-unused"), call.flag("if-empty"))
+    _, committed = await call.attempt(
+        lambda: topology.delete_queue(call.client(), name, *conditions)
+    )
+    await call.wait(committed)
+
+
+@routes.add("DELETE /api/queues/{vhost}/{name}/contents", Right.MANAGEMENT)
+async def purge_queue(call: Call) -> None:
+    """Discard a queue's ready messages."""
+    name = queue_in_path(call).name
+    _, committed = await call.attempt(lambda: topology.purge_queue(call.client(), name))
+    await call.wait(committed)
+
+
+@routes.add("POST /api/queues/{vhost}/{name}/actions", Right.ADMINISTRATOR)
+async def act_on_queue(call: Call, body: QueueAction) -> None:
+    """Changes nothing: there are no mirrors to synchronise."""
+    queue_in_path(call)

@@ -1,0 +1,210 @@
+"""Users, their limits and their permissions."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from leveret.broker.access import users
+from leveret.broker.records import UNLIMITED, PermissionRecord, TopicPermissionRecord
+from leveret.management import changes
+from leveret.management.call import Call
+from leveret.management.encoding import require_short
+from leveret.management.entries import (
+    USER_LIMITS,
+    PermissionBody,
+    TopicPermissionBody,
+    UserBody,
+    limit_fields,
+    limits_of,
+)
+from leveret.management.errors import bad_request, found, missing, not_authorised
+from leveret.management.listing import Listing, listed
+from leveret.management.routes.vhosts import LimitBody
+from leveret.management.table import Right, Routes, Stored
+from leveret.management.views.settings import (
+    Permission,
+    TopicPermission,
+    User,
+    all_users,
+    permissions_of,
+    topic_permissions_of,
+    user_view,
+)
+
+routes = Routes()
+
+
+class Identity(Struct):
+    name: str
+    tags: tuple[str, ...]
+
+
+class UserNames(Struct):
+    users: list[str]
+
+
+class UserLimits(Struct):
+    user: str
+    value: dict[str, int]
+
+
+def _user(call: Call) -> users.User:
+    return found(call.broker.users.by_name.get(call.path["user"]))
+
+
+def _users(call: Call) -> list[users.User]:
+    return [_user(call)] if "user" in call.path else all_users(call.broker)
+
+
+def _grantee(call: Call) -> tuple[users.User, str]:
+    user = call.broker.users.by_name.get(call.path["user"])
+    vhost = call.broker.vhosts.get(call.path["vhost"])
+    if user is None or vhost is None or vhost.deletion is not None:
+        raise bad_request("vhost_or_user_not_found")
+    return user, vhost.name
+
+
+@routes.add("GET /api/whoami", Right.MANAGEMENT)
+async def who_am_i(call: Call) -> Identity:
+    """The user who asks."""
+    return Identity(call.user.name, call.user.record.tags)
+
+
+@routes.add("GET /api/users", Right.ADMINISTRATOR)
+async def list_users(call: Call) -> Listing[User]:
+    """All users."""
+    return listed(map(user_view, _users(call)))
+
+
+@routes.add("GET /api/users/without-permissions", Right.ADMINISTRATOR)
+async def list_users_without_permissions(call: Call) -> Listing[User]:
+    """The users who may enter no virtual host."""
+    return listed(user_view(user) for user in _users(call) if not user.permissions)
+
+
+@routes.add("GET /api/users/{user}", Right.ADMINISTRATOR)
+async def get_user(call: Call) -> User:
+    """One user."""
+    return user_view(_user(call))
+
+
+@routes.add("PUT /api/users/{user}", Right.ADMINISTRATOR)
+async def put_user(call: Call, body: UserBody) -> Stored:
+    """Create a user, or replace their password and tags."""
+    hashed = await changes.hash_password(call.context, body.password)
+    current = call.broker.users.by_name.get(call.path["user"])
+    record = replace(body.record(call.path["user"], current.record if current else None), **hashed)
+    await call.wait(changes.put_user(call.broker, record, body.password))
+    return Stored(current is None)
+
+
+@routes.add("DELETE /api/users/{user}", Right.ADMINISTRATOR)
+async def delete_user(call: Call) -> None:
+    """Delete a user, and close their connections."""
+    await call.wait(call.broker.users.delete(_user(call)))
+
+
+@routes.add("POST /api/users/bulk-delete", Right.ADMINISTRATOR)
+async def delete_users(call: Call, body: UserNames) -> None:
+    """Delete several users; none, if one of them does not exist."""
+    everyone = call.broker.users
+    for name in body.users:
+        if name not in everyone.by_name:
+            raise bad_request(f"no user '{name}'")
+    async for name in call.pacer.each(body.users):
+        if name in everyone.by_name:
+            everyone.delete(everyone.by_name[name])
+    await call.wait(call.broker.definitions.last_removal)
+
+
+@routes.add("GET /api/user-limits/{user}", Right.MANAGEMENT)
+@routes.add("GET /api/user-limits", Right.MANAGEMENT)
+async def list_user_limits(call: Call) -> Listing[UserLimits]:
+    """The users who have limits. Without the monitoring tag, only the user who asks."""
+    if not call.monitors() and call.path.get("user", call.user.name) != call.user.name:
+        raise not_authorised("User not authorised to access object")
+    shown = _users(call) if call.monitors() else [call.user]
+    every = (UserLimits(user.name, limits_of(user.record)) for user in shown)
+    return listed(limits for limits in every if limits.value)
+
+
+@routes.add("PUT /api/user-limits/{user}/{name}", Right.ADMINISTRATOR)
+async def put_user_limit(call: Call, body: LimitBody) -> None:
+    """Set `max-connections` or `max-channels`."""
+    fields = limit_fields(USER_LIMITS, {call.path["name"]: body.value})
+    await call.wait(call.broker.users.put(replace(_user(call).record, **fields)))
+
+
+@routes.add("DELETE /api/user-limits/{user}/{name}", Right.ADMINISTRATOR)
+async def delete_user_limit(call: Call) -> None:
+    """Lift `max-connections` or `max-channels`."""
+    await put_user_limit(call, LimitBody(UNLIMITED))
+
+
+@routes.add("GET /api/vhosts/{vhost}/permissions", Right.ADMINISTRATOR)
+@routes.add("GET /api/users/{user}/permissions", Right.ADMINISTRATOR)
+@routes.add("GET /api/permissions", Right.ADMINISTRATOR)
+async def list_permissions(call: Call) -> Listing[Permission]:
+    """Permissions."""
+    return listed(permissions_of(_users(call), call.path.get("vhost")))
+
+
+@routes.add("GET /api/permissions/{vhost}/{user}", Right.ADMINISTRATOR)
+async def get_permission(call: Call) -> Permission:
+    """What a user may do in a virtual host."""
+    return found(next(permissions_of([_user(call)], call.path["vhost"]), None))
+
+
+@routes.add("PUT /api/permissions/{vhost}/{user}", Right.ADMINISTRATOR, checks_vhost=False)
+async def put_permission(call: Call, body: PermissionBody) -> Stored:
+    """Set what a user may do in a virtual host. It reaches their open connections."""
+    user, vhost = _grantee(call)
+    is_new = vhost not in user.permissions
+    record = PermissionRecord(0, user.name, vhost, body.configure, body.write, body.read)
+    await call.wait(call.broker.users.set_permission(record))
+    return Stored(is_new)
+
+
+@routes.add("DELETE /api/permissions/{vhost}/{user}", Right.ADMINISTRATOR)
+async def delete_permission(call: Call) -> None:
+    """Shut a user out of a virtual host."""
+    permission = await get_permission(call)
+    await call.wait(call.broker.users.clear_permission(_user(call), permission.vhost))
+
+
+@routes.add("GET /api/vhosts/{vhost}/topic-permissions", Right.ADMINISTRATOR)
+@routes.add("GET /api/users/{user}/topic-permissions", Right.ADMINISTRATOR)
+@routes.add("GET /api/topic-permissions", Right.ADMINISTRATOR)
+async def list_topic_permissions(call: Call) -> Listing[TopicPermission]:
+    """Topic permissions."""
+    return listed(topic_permissions_of(_users(call), call.path.get("vhost")))
+
+
+@routes.add("GET /api/topic-permissions/{vhost}/{user}", Right.ADMINISTRATOR)
+async def get_topic_permissions(call: Call) -> list[TopicPermission]:
+    """A user's topic permissions in a virtual host, one for each exchange."""
+    return found(list(topic_permissions_of([_user(call)], call.path["vhost"])) or None)
+
+
+@routes.add("PUT /api/topic-permissions/{vhost}/{user}", Right.ADMINISTRATOR, checks_vhost=False)
+async def put_topic_permission(call: Call, body: TopicPermissionBody) -> Stored:
+    """Set which routing keys a user may use with a topic exchange."""
+    user, vhost = _grantee(call)
+    exchange = require_short("an exchange name", body.exchange)
+    is_new = (vhost, exchange) not in user.topic_permissions
+    record = TopicPermissionRecord(0, user.name, vhost, exchange, body.write, body.read)
+    await call.wait(call.broker.users.set_topic_permission(record))
+    return Stored(is_new)
+
+
+@routes.add("DELETE /api/topic-permissions/{vhost}/{user}/{exchange}", Right.ADMINISTRATOR)
+@routes.add("DELETE /api/topic-permissions/{vhost}/{user}", Right.ADMINISTRATOR)
+async def delete_topic_permissions(call: Call) -> None:
+    """Remove a user's topic permissions in a virtual host: all, or that for one exchange."""
+    committed = None
+    for each in await get_topic_permissions(call):
+        if call.path.get("exchange") in (None, each.exchange):
+            everyone = call.broker.users
+            committed = everyone.clear_topic_permission(_user(call), each.vhost, each.exchange)
+    if committed is None:
+        raise missing()
+    await call.wait(committed)

@@ -1,0 +1,85 @@
+"""Virtual hosts and their limits."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from leveret.broker.access.users import ADMINISTRATOR, MONITORING
+from leveret.broker.records import UNLIMITED, VhostRecord
+from leveret.management import changes
+from leveret.management.call import Call
+from leveret.management.entries import VHOST_LIMITS, LimitValue, VhostBody, limit_fields, limits_of
+from leveret.management.errors import bad_request
+from leveret.management.listing import Listing, listed
+from leveret.management.routes.node import require_this_node
+from leveret.management.table import Right, Routes, Stored
+from leveret.management.views.settings import Vhost, vhost_view
+
+routes = Routes()
+
+
+class LimitBody(Struct):
+    """A negative value lifts the limit."""
+
+    value: LimitValue
+
+
+class VhostLimits(Struct):
+    vhost: str
+    value: dict[str, int]
+
+
+@routes.add("GET /api/vhosts", Right.MANAGEMENT)
+async def list_vhosts(call: Call) -> Listing[Vhost]:
+    """The user's virtual hosts; all of them for monitoring."""
+    vhosts = call.own_vhosts(MONITORING, ADMINISTRATOR)
+    return listed([await vhost_view(call, vhost) async for vhost in call.pacer.each(vhosts)])
+
+
+@routes.add("GET /api/vhosts/{vhost}", Right.ADMINISTRATOR)
+async def get_vhost(call: Call) -> Vhost:
+    """One virtual host."""
+    return await vhost_view(call, call.vhost())
+
+
+@routes.add("PUT /api/vhosts/{vhost}", Right.ADMINISTRATOR, checks_vhost=False)
+async def put_vhost(call: Call, body: VhostBody) -> Stored:
+    """Create or change a virtual host. Its creator gets every right in it."""
+    if body.tracing:
+        raise bad_request("Leveret has no tracing")
+    current = call.broker.vhosts.get(call.path["vhost"])
+    record = body.applied_to(current.record if current else VhostRecord(0, call.path["vhost"]))
+    await call.wait(changes.put_vhost(call.broker, record, call.user))
+    return Stored(current is None)
+
+
+@routes.add("DELETE /api/vhosts/{vhost}", Right.ADMINISTRATOR)
+async def delete_vhost(call: Call) -> None:
+    """Delete a virtual host with all that is in it, and close its connections."""
+    await call.wait(call.broker.delete_vhost(call.vhost()))
+
+
+@routes.add("POST /api/vhosts/{vhost}/start/{node}", Right.ADMINISTRATOR)
+async def start_vhost(call: Call) -> None:
+    """Changes nothing: a virtual host is always running."""
+    require_this_node(call)
+
+
+@routes.add("GET /api/vhost-limits/{vhost}", Right.MANAGEMENT)
+@routes.add("GET /api/vhost-limits", Right.MANAGEMENT)
+async def list_vhost_limits(call: Call) -> Listing[VhostLimits]:
+    """The virtual hosts that have limits."""
+    every = (VhostLimits(vhost.name, limits_of(vhost.record)) for vhost in call.vhosts())
+    return listed(limits for limits in every if limits.value)
+
+
+@routes.add("PUT /api/vhost-limits/{vhost}/{name}", Right.ADMINISTRATOR)
+async def put_vhost_limit(call: Call, body: LimitBody) -> None:
+    """Set `max-connections` or `max-queues`."""
+    fields = limit_fields(VHOST_LIMITS, {call.path["name"]: body.value})
+    await call.wait(call.broker.put_vhost(replace(call.vhost().record, **fields)))
+
+
+@routes.add("DELETE /api/vhost-limits/{vhost}/{name}", Right.ADMINISTRATOR)
+async def delete_vhost_limit(call: Call) -> None:
+    """Lift `max-connections` or `max-queues`."""
+    await put_vhost_limit(call, LimitBody(UNLIMITED))

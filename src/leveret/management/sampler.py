@@ -1,0 +1,96 @@
+"""Reads the counters every few seconds, for rates and their history."""
+
+import asyncio
+import contextlib
+
+from leveret.broker.counts import COUNT_NAMES
+from leveret.management import readings
+from leveret.management.context import Context
+from leveret.management.history import SAMPLE_MS, History
+from leveret.management.pacing import Pacer
+
+
+class Sampler:
+    """Tracks are keyed by the object itself; the totals, by the broker."""
+
+    def __init__(self, context: Context, pacer: Pacer) -> None:
+        self._context = context
+        self._broker = context.broker
+        self._scheduler = context.broker.scheduler
+        self._pacer = pacer
+        self._activity: object = None
+        started = context.started_at_ms
+        self.messages = History(len(COUNT_NAMES), started, readings.with_deliver_get)
+        self.lengths = History(2, started, readings.with_sum, only_rises=False)
+        self.exchanges = History(2, started)
+        self.octets = History(2, started)
+        self.churn = History(len(readings.churn_of(self._broker)), started)
+        self.resources = History(len(readings.Resources._fields), started, only_rises=False)
+
+    async def run(self) -> None:
+        while True:
+            await self.sample()
+            await asyncio.sleep(SAMPLE_MS / 1000)
+
+    async def sample(self) -> None:
+        self._scheduler.read_clock()
+        for history in (
+            self.messages, self.lengths, self.exchanges, self.octets, self.churn, self.resources
+        ):  # fmt: skip
+            history.advance(self._scheduler.now_ms)
+        activity = self._signs_of_activity()
+        if activity != self._activity:  # An idle broker's queues are not walked.
+            self._activity = activity
+            await self._sample_messaging()
+        await self._sample_connections()
+        self.churn.record(
+            self._broker, self._scheduler.now_ms, readings.churn_of(self._broker), is_total=True
+        )
+        self.churn.finish()
+        with contextlib.suppress(OSError):
+            resources = await readings.read_resources(self._context)
+            self.resources.record(self._broker, self._scheduler.now_ms, resources, is_total=True)
+            self.resources.finish()
+
+    def _signs_of_activity(self) -> object:
+        broker = self._broker
+        return (
+            broker.counts().values(),
+            readings.churn_of(broker),
+            sum(broker.discards.by_cause.values()),
+            broker.unacked.used,
+            broker.store.memory.used,
+            broker.store.journal.sealed_offset,
+            sum(vhost.router.version for vhost in broker.vhosts.values()),
+        )
+
+    async def _sample_messaging(self) -> None:
+        broker, scheduler, pacer = self._broker, self._scheduler, self._pacer
+        messages, lengths = self.messages, self.lengths
+        messages.record(broker, scheduler.now_ms, broker.counts().values(), is_total=True)
+        all_ready = all_unacked = 0
+        async for vhost in pacer.each(list(broker.vhosts.values())):
+            messages.record(vhost, scheduler.now_ms, broker.counts_of(vhost).values())
+            ready = unacked = 0
+            async for queue in pacer.each(list(vhost.queues.values())):
+                length = readings.lengths_of(queue)
+                ready, unacked = ready + length[0], unacked + length[1]
+                lengths.record(queue, scheduler.now_ms, length)
+                messages.record(queue, scheduler.now_ms, queue.counts.values())
+            lengths.record(vhost, scheduler.now_ms, (ready, unacked))
+            all_ready, all_unacked = all_ready + ready, all_unacked + unacked
+            async for exchange in pacer.each(list(vhost.exchanges.values())):
+                published = exchange.publish_in, exchange.publish_out
+                self.exchanges.record(exchange, scheduler.now_ms, published)
+        lengths.record(broker, scheduler.now_ms, (all_ready, all_unacked), is_total=True)
+        async for session in pacer.each(readings.sessions_of(broker.clients)):
+            messages.record(session, scheduler.now_ms, session.counts.values())
+        for history in (messages, lengths, self.exchanges):
+            history.finish()
+
+    async def _sample_connections(self) -> None:
+        async for vhost in self._pacer.each(list(self._broker.vhosts.values())):
+            self.octets.record(vhost, self._scheduler.now_ms, readings.octets_of(vhost.clients))
+        async for client in self._pacer.each(list(self._broker.clients)):
+            self.octets.record(client, self._scheduler.now_ms, readings.octets_of([client]))
+        self.octets.finish()

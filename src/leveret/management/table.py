@@ -1,0 +1,132 @@
+"""What a route is. Routing, the check of rights and the OpenAPI description all read this."""
+
+import inspect
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, Generic, TypeVar
+from urllib.parse import unquote
+
+from leveret.broker.access import users
+from leveret.management.errors import ApiError, Problem, bad_request, missing
+
+JSON = "application/json"
+BODY_BYTES_MAX = 256 << 10
+
+Handler = Callable[..., Awaitable[object]]
+
+_H = TypeVar("_H", bound=Handler)
+_V = TypeVar("_V")
+
+
+class Right(Enum):
+    """The tags of which a user needs one."""
+
+    ANYONE = ()
+    MANAGEMENT = (users.MANAGEMENT, users.POLICYMAKER, users.MONITORING, users.ADMINISTRATOR)
+    POLICYMAKER = (users.POLICYMAKER, users.ADMINISTRATOR)
+    MONITORING = (users.MONITORING, users.ADMINISTRATOR)
+    ADMINISTRATOR = (users.ADMINISTRATOR,)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """201 if it is new, otherwise 204."""
+
+    is_new: bool
+    location: str | None = None
+
+
+@dataclass(frozen=True)
+class Stream(Generic[_V]):
+    """An answer that is sent as it is made. `_V` is what its chunks add up to."""
+
+    chunks: AsyncGenerator[bytes, None]
+    headers: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Upload:
+    """A JSON document that its handler decodes in slices. It may come as the form field `file`."""
+
+    text: bytearray
+
+
+@dataclass(frozen=True)
+class Route:
+    """The handler's signature gives the shapes: `(call[, body]) -> answer`. None means 204."""
+
+    method: str
+    path: str
+    right: Right
+    handler: Handler
+    query: tuple[str, ...] = ()
+    # Whether the path's `{vhost}` must exist, and admit the user unless an administrator.
+    checks_vhost: bool = True
+    body_bytes_max: int = BODY_BYTES_MAX
+    media_type: str = JSON
+
+    def body_type(self) -> Any:
+        return self.handler.__annotations__.get("body")
+
+    def answer_type(self) -> Any:
+        return self.handler.__annotations__["return"]
+
+    def summary(self) -> str:
+        return " ".join((inspect.getdoc(self.handler) or "").split())
+
+    def segments(self) -> list[str]:
+        return self.path.split("/")[1:]
+
+    def variables(self) -> list[str]:
+        return [segment[1:-1] for segment in self.segments() if segment.startswith("{")]
+
+
+class Routes(list[Route]):
+    def add(self, target: str, right: Right, **options: Any) -> Callable[[_H], _H]:
+        """A decorator. `target` is the method and the path."""
+
+        def register(handler: _H) -> _H:
+            method, path = target.split()
+            self.append(Route(method, path, right, handler, **options))
+            return handler
+
+        return register
+
+
+class Router:
+    def __init__(self, routes: Iterable[Route]) -> None:
+        self._by_length: dict[int, list[tuple[list[str], Route]]] = {}
+        # "{" sorts after letters, so a fixed word is tried before a variable.
+        for route in sorted(routes, key=Route.segments):
+            segments = route.segments()
+            self._by_length.setdefault(len(segments), []).append((segments, route))
+
+    def find(self, method: str, raw_path: str) -> tuple[Route, dict[str, str]]:
+        """The path is split before it is decoded, since names may hold slashes."""
+        try:
+            given = [unquote(part, errors="strict") for part in raw_path.rstrip("/").split("/")[1:]]
+            "".join(given).encode()
+        except UnicodeError:
+            raise bad_request("the path is not UTF-8") from None
+        allowed = set()
+        for segments, route in self._by_length.get(len(given), []):
+            values = _match(segments, given)
+            if values is not None:
+                if route.method == ("GET" if method == "HEAD" else method):
+                    return route, values
+                allowed.add(route.method)
+        if not allowed:
+            raise missing()
+        methods = ", ".join(sorted(allowed))
+        raise ApiError(405, Problem("method_not_allowed", f"Use {methods}"), {"Allow": methods})
+
+
+def _match(segments: list[str], given: list[str]) -> dict[str, str] | None:
+    values = {}
+    for segment, text in zip(segments, given, strict=True):
+        if segment[0] == "{":
+            values[segment[1:-1]] = text
+        elif segment != text:
+            return None
+    return values

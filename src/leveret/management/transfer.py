@@ -1,0 +1,108 @@
+"""Reading a request's body and writing its answer, both within bounds."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from aiohttp import BodyPartReader, web
+from aiohttp.http import HttpProcessingError
+
+from leveret.management.encoding import from_json, to_json
+from leveret.management.errors import ApiError, Problem, bad_request
+from leveret.management.sockets import PATIENCE_SECONDS
+from leveret.management.table import BODY_BYTES_MAX, JSON, Route, Stored, Stream, Upload
+
+_CHUNK_BYTES = 64 << 10
+_HEADERS = {
+    "Server": "Leveret",
+    "Cache-Control": "no-store",
+    "X-Content-Type-Options": "nosniff",
+    "Content-Security-Policy": "default-src 'none'; frame-ancestors 'none'",
+    "Cross-Origin-Resource-Policy": "same-origin",
+}
+
+
+@contextlib.asynccontextmanager
+async def request_body(
+    request: web.BaseRequest, route: Route, large_bodies: asyncio.Semaphore
+) -> AsyncIterator[list[object]]:
+    """The handler's further arguments. A large body keeps its turn until the block is left."""
+    shape, size = route.body_type(), request.content_length
+    if shape is None:
+        yield []
+        return
+    if size is not None and size > route.body_bytes_max:
+        raise _too_large(route)
+    may_be_large = route.body_bytes_max > BODY_BYTES_MAX and (size is None or size > BODY_BYTES_MAX)
+    async with large_bodies if may_be_large else contextlib.nullcontext():
+        text = await _read(request, route)
+        yield [Upload(text) if shape is Upload else from_json(text or b"{}", shape)]
+
+
+async def _read(request: web.BaseRequest, route: Route) -> bytearray:
+    if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    text = bytearray()
+    try:
+        async with asyncio.timeout(PATIENCE_SECONDS):
+            is_form = route.body_type() is Upload and request.content_type == "multipart/form-data"
+            read = await _file_field(request) if is_form else request.content.read
+            while chunk := await read(_CHUNK_BYTES):
+                text += chunk
+                if len(text) > route.body_bytes_max:
+                    raise _too_large(route)
+    except TimeoutError:
+        raise ApiError(408, Problem("request_timeout", "The body came too slowly")) from None
+    # aiohttp reports a broken form in all these ways.
+    except (HttpProcessingError, web.RequestPayloadError, ValueError, AssertionError, KeyError):
+        raise bad_request("the body is malformed") from None
+    return text
+
+
+async def _file_field(request: web.BaseRequest) -> Callable[[int], Awaitable[bytes]]:
+    form = await request.multipart()
+    while (part := await form.next()) is not None:
+        if isinstance(part, BodyPartReader) and part.name == "file":
+            return part.read_chunk
+    raise bad_request("the form has no field named 'file'")
+
+
+def _too_large(route: Route) -> ApiError:
+    reason = f"the body may have {route.body_bytes_max} bytes"
+    return ApiError(413, Problem("payload_too_large", reason))
+
+
+def json_response(
+    value: object, status: int = 200, headers: dict[str, str] | None = None
+) -> web.Response:
+    headers = _HEADERS | (headers or {})
+    return web.Response(status=status, body=to_json(value), content_type=JSON, headers=headers)
+
+
+def empty_response(stored: Stored | None) -> web.Response:
+    location = {"Location": stored.location} if stored and stored.location else {}
+    return web.Response(
+        status=201 if stored and stored.is_new else 204, headers=_HEADERS | location
+    )
+
+
+async def stream_response(
+    request: web.BaseRequest, stream: Stream[object], media_type: str
+) -> web.StreamResponse:
+    """Nothing is sent before a chunk's worth is made, so an early refusal still has its status."""
+    headers = _HEADERS | {"Content-Type": media_type} | stream.headers
+    response = web.StreamResponse(headers=headers)
+    unsent = bytearray()
+    async with contextlib.aclosing(stream.chunks):
+        async for chunk in stream.chunks:
+            unsent += chunk
+            if len(unsent) >= _CHUNK_BYTES:
+                await response.prepare(request)
+                if request.method == "HEAD":
+                    return response
+                await response.write(bytes(unsent))
+                unsent.clear()
+    if not response.prepared:
+        return web.Response(body=bytes(unsent), headers=headers)
+    await response.write(bytes(unsent))
+    return response

@@ -1,0 +1,1 @@
+"""What the API shows of each object. Every field is always present, with one type."""

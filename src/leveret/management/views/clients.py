@@ -1,0 +1,220 @@
+"""Connections, channels and consumers."""
+
+from msgspec import Struct
+
+from leveret.broker.client import Client
+from leveret.broker.endpoint import Endpoint, Tls
+from leveret.broker.session import Session
+from leveret.broker.subscription import Subscription
+from leveret.management.call import Call
+from leveret.management.encoding import Table, from_table
+from leveret.management.history import Details
+from leveret.management.readings import octets_of
+from leveret.management.views.stats import MessageStats, message_figures, octet_figures
+
+_NO_TLS = Tls("", "")
+_NO_ENDPOINT = Endpoint("", 0, "", 0, False)
+
+
+class ConnectionSummary(Struct):
+    name: str
+    peer_host: str
+    peer_port: int
+
+
+class Connection(Struct, kw_only=True):
+    name: str
+    vhost: str
+    user: str
+    user_who_performed_action: str
+    user_provided_name: str
+    node: str
+    type: str = "network"
+    state: str
+    protocol: str
+    auth_mechanism: str
+    host: str
+    port: int
+    peer_host: str
+    peer_port: int
+    ssl: bool
+    ssl_protocol: str
+    ssl_cipher: str
+    ssl_hash: str = ""
+    ssl_key_exchange: str = ""
+    peer_cert_subject: str
+    peer_cert_issuer: str
+    peer_cert_validity: str
+    client_properties: Table
+    connected_at: int
+    timeout: int
+    frame_max: int
+    channel_max: int
+    channels: int
+    recv_oct: int
+    recv_oct_details: Details
+    send_oct: int
+    send_oct_details: Details
+    recv_cnt: int = 0
+    send_cnt: int = 0
+    send_pend: int = 0
+
+
+class ChannelSummary(Struct):
+    name: str
+    number: int
+    connection_name: str
+    node: str
+    peer_host: str
+    peer_port: int
+    user: str
+
+
+class QueueName(Struct):
+    name: str
+    vhost: str
+
+
+class Consumer(Struct):
+    consumer_tag: str
+    queue: QueueName
+    channel_details: ChannelSummary
+    active: bool
+    activity_status: str
+    ack_required: bool
+    exclusive: bool
+    prefetch_count: int
+    consumer_timeout: int
+    arguments: Table
+
+
+class Channel(Struct, kw_only=True):
+    name: str
+    number: int
+    vhost: str
+    user: str
+    user_who_performed_action: str
+    node: str
+    state: str = "running"
+    connection_details: ConnectionSummary
+    confirm: bool
+    transactional: bool
+    consumer_count: int
+    prefetch_count: int
+    global_prefetch_count: int
+    messages_unacknowledged: int
+    messages_unconfirmed: int
+    messages_uncommitted: int
+    acks_uncommitted: int
+    message_stats: MessageStats
+
+
+class ChannelInFull(Channel, kw_only=True):
+    consumer_details: list[Consumer]
+    publishes: list[Table]
+    deliveries: list[Table]
+
+
+def connection_name(client: Client) -> str:
+    return "" if client.endpoint is None else client.endpoint.name()
+
+
+def channel_name(session: Session) -> str:
+    return f"{connection_name(session.client)} ({session.number})"
+
+
+def connection_summary(client: Client | None) -> ConnectionSummary:
+    if client is None or client.endpoint is None:
+        return ConnectionSummary("", "", 0)
+    endpoint = client.endpoint
+    return ConnectionSummary(endpoint.name(), endpoint.peer_host, endpoint.peer_port)
+
+
+def connection_view(call: Call, client: Client) -> Connection:
+    endpoint = client.endpoint or _NO_ENDPOINT
+    tls, properties = endpoint.tls or _NO_TLS, from_table(endpoint.client_properties)
+    alarmed = "blocked" if client.has_published else "blocking"
+    return Connection(
+        name=endpoint.name(),
+        vhost=client.vhost.name,
+        user=client.user.name,
+        user_who_performed_action=client.user.name,
+        user_provided_name=str(properties.get("connection_name") or ""),
+        node=call.node,
+        state="running" if call.broker.gate.alarm is None else alarmed,
+        protocol=endpoint.protocol,
+        auth_mechanism=endpoint.mechanism,
+        host=endpoint.host,
+        port=endpoint.port,
+        peer_host=endpoint.peer_host,
+        peer_port=endpoint.peer_port,
+        ssl=endpoint.tls is not None,
+        ssl_protocol=tls.version.lower(),
+        ssl_cipher=tls.cipher,
+        peer_cert_subject=tls.subject,
+        peer_cert_issuer=tls.issuer,
+        peer_cert_validity=tls.validity,
+        client_properties=properties,
+        connected_at=endpoint.connected_at_ms,
+        timeout=endpoint.heartbeat_seconds,
+        frame_max=endpoint.frame_bytes_max,
+        channel_max=endpoint.channels_max,
+        channels=len(client.sessions),
+        **octet_figures(call, client, octets_of([client])),
+    )
+
+
+def channel_view(call: Call, session: Session) -> Channel:
+    client, transaction = session.client, session.transaction
+    publishes, acks = (0, 0) if transaction is None else transaction.uncommitted()
+    return Channel(
+        name=channel_name(session),
+        number=session.number,
+        vhost=client.vhost.name,
+        user=client.user.name,
+        user_who_performed_action=client.user.name,
+        node=call.node,
+        connection_details=connection_summary(client),
+        confirm=transaction is None and session.publisher.receipt.wants_commit,
+        transactional=transaction is not None,
+        consumer_count=len(session.subscriptions),
+        prefetch_count=session.prefetch,
+        global_prefetch_count=session.shared_prefetch,
+        messages_unacknowledged=session.ledger.count,
+        messages_unconfirmed=session.unconfirmed,
+        messages_uncommitted=publishes,
+        acks_uncommitted=acks,
+        message_stats=MessageStats(*message_figures(call, [session], session.counts.values())),
+    )
+
+
+def consumers_on(session: Session) -> list[Subscription]:
+    """Without that of direct reply-to, whose queue's name is as good as a password."""
+    hidden = session.client.vhost.reply_queues
+    return [each for each in session.subscriptions.values() if each.queue.name not in hidden]
+
+
+def consumer_view(call: Call, subscription: Subscription) -> Consumer:
+    session, queue = subscription.session, subscription.queue
+    peer, is_active = connection_summary(session.client), subscription.ring is not None
+    sole = "single_active" if is_active else "waiting"
+    return Consumer(
+        consumer_tag=subscription.tag or "",
+        queue=QueueName(queue.name, queue.vhost.name),
+        channel_details=ChannelSummary(
+            name=channel_name(session),
+            number=session.number,
+            connection_name=peer.name,
+            node=call.node,
+            peer_host=peer.peer_host,
+            peer_port=peer.peer_port,
+            user=session.client.user.name,
+        ),
+        active=is_active,
+        activity_status=sole if queue.options.single_active_consumer else "up",
+        ack_required=not subscription.auto_ack,
+        exclusive=subscription.exclusive,
+        prefetch_count=subscription.prefetch,
+        consumer_timeout=subscription.timeout_ms(),
+        arguments=from_table(subscription.arguments),
+    )

@@ -1,0 +1,258 @@
+"""The overview and the node."""
+
+import os
+import platform
+from typing import Any
+
+from msgspec import UNSET, Struct, UnsetType, defstruct
+
+from leveret import RABBITMQ_LEVEL, __version__
+from leveret.broker.access.users import ADMINISTRATOR, MONITORING
+from leveret.broker.counts import Counts
+from leveret.broker.exchange import EXCHANGE_TYPES
+from leveret.broker.gate import LOW_ON_MEMORY
+from leveret.management import readings
+from leveret.management.call import Call
+from leveret.management.encoding import Table
+from leveret.management.history import (
+    OBJECT_HISTORY_SECONDS,
+    STEADY,
+    TOTAL_HISTORY_SECONDS,
+    Details,
+)
+from leveret.management.views import stats
+from leveret.management.views.clients import consumers_on
+
+PRODUCT = "Leveret"
+RATES_MODE = "basic"
+
+# Figures of Erlang and of RabbitMQ's own stores. Dashboards expect them; here they are 0.
+_FOREIGN_COUNTS = (
+    "proc_used", "gc_num", "gc_bytes_reclaimed", "context_switches", "io_read_count",
+    "io_read_bytes", "io_write_count", "io_write_bytes", "io_sync_count", "io_seek_count",
+    "io_reopen_count", "mnesia_ram_tx_count", "mnesia_disk_tx_count", "msg_store_read_count",
+    "msg_store_write_count", "queue_index_write_count", "queue_index_read_count",
+    "queue_index_journal_write_count",
+)  # fmt: skip
+_FOREIGN_TIMES = ("io_read_avg_time", "io_write_avg_time", "io_sync_avg_time", "io_seek_avg_time")
+_FOREIGN_MEMORY = (
+    "connection_readers", "connection_writers", "connection_channels", "connection_other",
+    "queue_procs", "queue_slave_procs", "quorum_queue_procs", "quorum_queue_dlx_procs",
+    "stream_queue_procs", "stream_queue_replica_reader_procs", "stream_queue_coordinator_procs",
+    "plugins", "other_proc", "metrics", "mgmt_db", "mnesia", "quorum_ets", "other_ets",
+    "msg_index", "code", "atom", "allocated_unused", "reserved_unallocated",
+)  # fmt: skip
+_FOREIGN_QUEUES = (
+    "connection_closed", "channel_closed", "consumer_deleted", "exchange_deleted", "queue_deleted",
+    "vhost_deleted", "node_node_deleted", "channel_consumer_deleted",
+)  # fmt: skip
+
+_ForeignFigures: Any = defstruct(
+    "ForeignFigures",
+    [
+        *[(name, int, 0) for name in _FOREIGN_COUNTS],
+        *[(name, float, 0.0) for name in _FOREIGN_TIMES],
+        *[(f"{name}_details", Details, STEADY) for name in _FOREIGN_COUNTS + _FOREIGN_TIMES],
+    ],
+    bases=(stats.Churn,),
+    kw_only=True,
+)
+
+
+class Capability(Struct):
+    name: str
+    description: str
+    enabled: bool = True
+
+
+class Application(Struct):
+    name: str
+    description: str
+    version: str
+
+
+class Listener(Struct):
+    node: str
+    protocol: str
+    ip_address: str
+    port: int
+    socket_opts: Table
+
+
+class WebContext(Struct):
+    node: str
+    description: str
+    path: str
+    ip: str
+    port: str
+    ssl_opts: list[Table]
+    cowboy_opts: str = "[]"
+
+
+class ObjectTotals(Struct):
+    connections: int
+    channels: int
+    consumers: int
+    exchanges: int
+    queues: int
+
+
+class Overview(Struct, kw_only=True):
+    product_name: str = PRODUCT
+    product_version: str = __version__
+    rabbitmq_version: str = RABBITMQ_LEVEL
+    management_version: str = RABBITMQ_LEVEL
+    erlang_version: str = "0"
+    erlang_full_version: str
+    release_series_support_status: str = "supported"
+    cluster_name: str
+    node: str
+    statistics_db_node: str
+    statistics_db_event_queue: int = 0
+    rates_mode: str = RATES_MODE
+    sample_retention_policies: dict[str, list[int]]
+    disable_stats: bool = False
+    enable_queue_totals: bool = False
+    exchange_types: list[Capability]
+    message_stats: stats.TotalMessageStats
+    churn_rates: stats.Churn
+    queue_totals: stats.Lengths
+    object_totals: ObjectTotals
+    listeners: list[Listener]
+    contexts: list[WebContext]
+
+
+class Node(_ForeignFigures):  # type: ignore[misc]
+    mem_used: int
+    mem_used_details: Details
+    fd_used: int
+    fd_used_details: Details
+    sockets_used: int
+    sockets_used_details: Details
+    disk_free: int
+    disk_free_details: Details
+    name: str
+    os_pid: str
+    uptime: int
+    processors: int
+    mem_limit: int
+    mem_alarm: bool
+    disk_free_limit: int
+    disk_free_alarm: bool
+    fd_total: int
+    sockets_total: int
+    db_dir: str
+    applications: list[Application]
+    exchange_types: list[Capability]
+    auth_mechanisms: list[Capability]
+    contexts: list[WebContext]
+    ra_open_file_metrics: dict[str, int]
+    metrics_gc_queue_length: dict[str, int]
+    type: str = "disc"
+    running: bool = True
+    being_drained: bool = False
+    rates_mode: str = RATES_MODE
+    mem_calculation_strategy: str = "rss"
+    partitions: tuple[str, ...] = ()
+    cluster_links: tuple[Table, ...] = ()
+    enabled_plugins: tuple[str, ...] = ()
+    config_files: tuple[str, ...] = ()
+    log_files: tuple[str, ...] = ("<stderr>",)
+    sasl_log_file: str = ""
+    proc_total: int = 0
+    run_queue: int = 0
+    net_ticktime: int = 0
+    memory: Table | UnsetType = UNSET
+
+
+async def overview(call: Call) -> Overview:
+    """Without the monitoring tag, of the user's own virtual hosts and connections."""
+    broker, vhosts = call.broker, call.own_vhosts(MONITORING, ADMINISTRATOR)
+    clients = list(broker.clients if call.monitors() else call.user.clients)
+    lengths = await readings.lengths_in(call.pacer, vhosts)
+    consumers = await call.pacer.total(
+        readings.sessions_of(client for vhost in vhosts for client in vhost.clients),
+        lambda session: len(consumers_on(session)),
+    )
+    keys: list[object] = [broker] if call.monitors() else [*vhosts]
+    counts = broker.counts() if call.monitors() else Counts()
+    for vhost in [] if call.monitors() else vhosts:
+        counts.add(broker.counts_of(vhost))
+    return Overview(
+        erlang_full_version=f"No Erlang; Python {platform.python_version()}",
+        cluster_name=broker.parameters.cluster_name(),
+        node=call.node,
+        statistics_db_node=call.node,
+        sample_retention_policies={
+            "global": [OBJECT_HISTORY_SECONDS, TOTAL_HISTORY_SECONDS],
+            "basic": [OBJECT_HISTORY_SECONDS],
+            "detailed": [],
+        },
+        exchange_types=_exchange_types(),
+        message_stats=stats.TotalMessageStats(*stats.message_figures(call, keys, counts.values())),
+        churn_rates=stats.Churn(*stats.churn_figures(call)),
+        queue_totals=stats.Lengths(*stats.length_figures(call, keys, lengths)),
+        object_totals=ObjectTotals(
+            connections=len(clients),
+            channels=sum([len(client.sessions) for client in clients]),
+            consumers=consumers,
+            exchanges=sum([len(vhost.exchanges) for vhost in vhosts]),
+            queues=sum([len(vhost.queues) for vhost in vhosts]),
+        ),
+        listeners=[
+            Listener(call.node, listener.protocol, listener.address, listener.port, {})
+            for listener in (call.context.listeners if call.monitors() else [])
+        ],
+        contexts=_web_contexts(call) if call.monitors() else [],
+    )
+
+
+async def node_view(call: Call) -> Node:
+    broker, context = call.broker, call.context
+    used = await readings.read_resources(context)
+    mechanisms = ["PLAIN", "AMQPLAIN", *(["EXTERNAL"] if context.certificate_path else [])]
+    return Node(
+        *stats.churn_figures(call),
+        *call.sampler.resources.figures([broker], used, call.now_ms(), call.node_span),
+        name=call.node,
+        os_pid=str(os.getpid()),
+        uptime=call.now_ms() - context.started_at_ms,
+        processors=os.cpu_count() or 0,
+        mem_limit=context.memory_bytes_max,
+        mem_alarm=broker.gate.alarm == LOW_ON_MEMORY,
+        disk_free_limit=broker.store.limits.disk_free_bytes_min,
+        disk_free_alarm=broker.store.space.low,
+        fd_total=context.descriptors_max,
+        sockets_total=context.connections_max,
+        db_dir=str(context.data_dir),
+        applications=[Application("leveret", PRODUCT, __version__)],
+        exchange_types=_exchange_types(),
+        auth_mechanisms=[Capability(name, f"SASL {name}") for name in mechanisms],
+        contexts=_web_contexts(call),
+        ra_open_file_metrics={"ra_log_wal": 0, "ra_log_segment_writer": 0},
+        metrics_gc_queue_length=dict.fromkeys(_FOREIGN_QUEUES, 0),
+        memory=memory_breakdown(call, used.memory_bytes) if call.flag("memory") else UNSET,
+    )
+
+
+def memory_breakdown(call: Call, resident_bytes: int) -> Table:
+    """Messages are `binary`, as in RabbitMQ. The rest of the process is `other_system`."""
+    messages = min(call.broker.store.memory.used, resident_bytes)
+    return dict.fromkeys(_FOREIGN_MEMORY, 0) | {
+        "binary": messages,
+        "other_system": resident_bytes - messages,
+        "strategy": "rss",
+        "total": {"erlang": 0, "rss": resident_bytes, "allocated": 0},
+    }
+
+
+def _exchange_types() -> list[Capability]:
+    return [Capability(name, f"AMQP {name} exchange") for name in sorted(EXCHANGE_TYPES)]
+
+
+def _web_contexts(call: Call) -> list[WebContext]:
+    return [
+        WebContext(call.node, f"{PRODUCT} Management", "/", each.address, str(each.port), [])
+        for each in call.context.listeners
+        if each.protocol.startswith("http")
+    ]

@@ -1,0 +1,112 @@
+"""Figures with their rates. The fields are in the order in which `History.figures` gives them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from leveret.broker import discards
+from leveret.management.call import Call
+from leveret.management.history import STEADY, Details, Reading
+from leveret.management.readings import churn_of
+from leveret.message import headers
+
+_NO_DISCARDS = dict.fromkeys(
+    (
+        discards.UNROUTABLE,
+        discards.REFUSED,
+        discards.PURGED,
+        discards.QUEUE_DELETED,
+        discards.NOT_PARKED,
+        headers.REJECTED,
+        headers.EXPIRED,
+        headers.MAXLEN,
+        headers.DELIVERY_LIMIT,
+    ),
+    0,
+)
+
+
+class MessageStats(Struct):
+    publish: int
+    publish_details: Details
+    routed: int
+    routed_details: Details
+    confirm: int
+    confirm_details: Details
+    return_unroutable: int
+    return_unroutable_details: Details
+    drop_unroutable: int
+    drop_unroutable_details: Details
+    deliver: int
+    deliver_details: Details
+    deliver_no_ack: int
+    deliver_no_ack_details: Details
+    get: int
+    get_details: Details
+    get_no_ack: int
+    get_no_ack_details: Details
+    get_empty: int
+    get_empty_details: Details
+    redeliver: int
+    redeliver_details: Details
+    ack: int
+    ack_details: Details
+    deliver_get: int
+    deliver_get_details: Details
+
+
+class TotalMessageStats(MessageStats):
+    disk_reads: int = 0
+    disk_reads_details: Details = STEADY
+    disk_writes: int = 0
+    disk_writes_details: Details = STEADY
+
+
+class Lengths(Struct):
+    messages_ready: int
+    messages_ready_details: Details
+    messages_unacknowledged: int
+    messages_unacknowledged_details: Details
+    messages: int
+    messages_details: Details
+
+
+class Churn(Struct):
+    connection_created: int
+    connection_created_details: Details
+    connection_closed: int
+    connection_closed_details: Details
+    channel_created: int
+    channel_created_details: Details
+    channel_closed: int
+    channel_closed_details: Details
+    queue_declared: int
+    queue_declared_details: Details
+    queue_created: int
+    queue_created_details: Details
+    queue_deleted: int
+    queue_deleted_details: Details
+
+
+def message_figures(call: Call, keys: Sequence[object], counts: Reading) -> list[Any]:
+    return call.sampler.messages.figures(keys, counts, call.now_ms(), call.message_span)
+
+
+def length_figures(call: Call, keys: Sequence[object], lengths: Reading) -> list[Any]:
+    return call.sampler.lengths.figures(keys, lengths, call.now_ms(), call.length_span)
+
+
+def octet_figures(call: Call, key: object, octets: Reading) -> dict[str, Any]:
+    figures = call.sampler.octets.figures([key], octets, call.now_ms(), call.data_span)
+    names = ("recv_oct", "recv_oct_details", "send_oct", "send_oct_details")
+    return dict(zip(names, figures, strict=True))
+
+
+def churn_figures(call: Call) -> list[Any]:
+    churn, span = churn_of(call.broker), call.node_span or call.message_span
+    return call.sampler.churn.figures([call.broker], churn, call.now_ms(), span)
+
+
+def by_cause(counted: dict[str, int]) -> dict[str, int]:
+    return _NO_DISCARDS | counted

@@ -1,0 +1,194 @@
+"""Queues, exchanges and bindings."""
+
+import hashlib
+from base64 import urlsafe_b64encode
+from typing import Any
+from urllib.parse import quote
+
+from msgspec import Struct
+
+from leveret.broker import binding, exchange, queue
+from leveret.broker.subscription import Subscription
+from leveret.broker.vhost import VirtualHost
+from leveret.management.call import Call
+from leveret.management.encoding import Table, from_table
+from leveret.management.history import Details
+from leveret.management.readings import lengths_of
+from leveret.management.views import stats
+from leveret.management.views.clients import ConnectionSummary, Consumer, connection_summary
+from leveret.message.table import join_table, split_table
+
+# A queue stands for its binding from the default exchange.
+Link = tuple[VirtualHost, binding.Binding | queue.Queue]
+
+
+class Queue(stats.Lengths, kw_only=True):
+    name: str
+    vhost: str
+    node: str
+    type: str
+    state: str
+    durable: bool
+    auto_delete: bool
+    exclusive: bool
+    owner_pid_details: ConnectionSummary
+    arguments: Table
+    policy: str
+    operator_policy: str
+    effective_policy_definition: Table
+    consumers: int
+    exclusive_consumer_tag: str
+    single_active_consumer_tag: str
+    memory: int
+    message_bytes: int
+    message_bytes_ready: int
+    message_bytes_unacknowledged: int
+    message_bytes_persistent: int
+    messages_dlx: int
+    message_stats: stats.MessageStats
+    discards: dict[str, int]
+    consumer_utilisation: float = 0.0
+    consumer_capacity: float = 0.0
+    messages_persistent: int = 0
+    messages_ram: int = 0
+    messages_ready_ram: int = 0
+    messages_unacknowledged_ram: int = 0
+    messages_paged_out: int = 0
+    message_bytes_ram: int = 0
+    message_bytes_paged_out: int = 0
+
+
+class QueueInFull(Queue, kw_only=True):
+    consumer_details: list[Consumer]
+    incoming: list[Table]
+    deliveries: list[Table]
+
+
+class ExchangeStats(Struct):
+    publish_in: int
+    publish_in_details: Details
+    publish_out: int
+    publish_out_details: Details
+
+
+class Exchange(Struct, kw_only=True):
+    name: str
+    vhost: str
+    type: str
+    durable: bool
+    auto_delete: bool
+    internal: bool
+    arguments: Table
+    policy: str
+    user_who_performed_action: str = ""
+    message_stats: ExchangeStats
+
+
+class ExchangeInFull(Exchange, kw_only=True):
+    incoming: list[Table]
+    outgoing: list[Table]
+
+
+class Binding(Struct):
+    source: str
+    vhost: str
+    destination: str
+    destination_type: str
+    routing_key: str
+    arguments: Table
+    properties_key: str
+
+
+def queue_type(of: queue.Queue) -> str:
+    return "quorum" if of.options.quorum else "classic"
+
+
+def queue_state(of: queue.Queue) -> str:
+    return "running" if of.backlog.damage is None else "stopped"
+
+
+def queue_memory(of: queue.Queue) -> int:
+    return sum([lane.weight for lane in of.backlog.lanes.values()])
+
+
+def queue_view(call: Call, of: queue.Queue) -> Queue:
+    effect, first = of.policy, next(iter(of.consumers.all), None)
+    # An exclusive consumer is the only one, and a single active one is the oldest.
+    first_tag = first.tag or "" if isinstance(first, Subscription) else ""
+    return Queue(
+        *stats.length_figures(call, [of], lengths_of(of)),
+        name=of.name,
+        vhost=of.vhost.name,
+        node=call.node,
+        type=queue_type(of),
+        state=queue_state(of),
+        durable=of.durable,
+        auto_delete=of.auto_delete,
+        exclusive=of.owner is not None,
+        owner_pid_details=connection_summary(of.owner),
+        arguments=from_table(of.arguments),
+        policy=_policy_name(of),
+        operator_policy=effect.operator_policy.name if effect and effect.operator_policy else "",
+        effective_policy_definition=effect.definition if effect else {},
+        consumers=len(of.consumers.all),
+        exclusive_consumer_tag=first_tag if first and first.exclusive else "",
+        single_active_consumer_tag=first_tag if of.options.single_active_consumer else "",
+        memory=queue_memory(of),
+        message_bytes=of.ready_bytes() + of.unacked_bytes,
+        message_bytes_ready=of.ready_bytes(),
+        message_bytes_unacknowledged=of.unacked_bytes,
+        message_bytes_persistent=sum([lane.durable_bytes for lane in of.backlog.lanes.values()]),
+        messages_dlx=of.outbox_ready(),
+        message_stats=stats.MessageStats(*stats.message_figures(call, [of], of.counts.values())),
+        discards=stats.by_cause(of.discards().by_cause),
+    )
+
+
+def exchange_view(call: Call, placed: tuple[VirtualHost, exchange.Exchange]) -> Exchange:
+    vhost, of = placed
+    figures: list[Any] = call.sampler.exchanges.figures(
+        [of], (of.publish_in, of.publish_out), call.now_ms(), call.message_span
+    )
+    return Exchange(
+        name=of.name,
+        vhost=vhost.name,
+        type=of.type,
+        durable=of.stored,
+        auto_delete=of.auto_delete,
+        internal=of.internal,
+        arguments=from_table(of.arguments),
+        policy=_policy_name(of),
+        message_stats=ExchangeStats(*figures),
+    )
+
+
+def binding_view(call: Call, link: Link) -> Binding:
+    vhost, of = link
+    if isinstance(of, queue.Queue):
+        return Binding("", vhost.name, of.name, "queue", of.name, {}, properties_key(of.name, b""))
+    return Binding(
+        source=of.source.name,
+        vhost=vhost.name,
+        destination=of.destination.name,
+        destination_type=destination_type(of.destination),
+        routing_key=of.key,
+        arguments=from_table(of.arguments),
+        properties_key=properties_key(of.key, of.arguments),
+    )
+
+
+def destination_type(destination: binding.Destination) -> str:
+    return "queue" if isinstance(destination, queue.Queue) else "exchange"
+
+
+def properties_key(key: str, arguments: bytes) -> str:
+    """RabbitMQ's name for a binding: its key, escaped, and a hash of any arguments after `~`."""
+    escaped = quote(key, safe="", errors="surrogateescape").replace("~", "%7E")
+    if not arguments:
+        return escaped or "~"
+    ordered = join_table(dict(sorted(split_table(arguments).items())))
+    return f"{escaped}~{urlsafe_b64encode(hashlib.sha256(ordered).digest()[:9]).decode()}"
+
+
+def _policy_name(of: binding.Destination) -> str:
+    return of.policy.policy.name if of.policy and of.policy.policy else ""

@@ -1,0 +1,160 @@
+"""A request that publishes or gets: a session that lasts as long as the request."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from functools import partial
+
+from leveret.broker.errors import RefusalError, precondition_failed
+from leveret.broker.queue import Queue
+from leveret.broker.session import Outlet, Session
+from leveret.broker.subscription import Subscription
+from leveret.management.call import Call
+from leveret.management.errors import unavailable
+from leveret.message.message import BodyFile, Message
+from leveret.runtime.pending import NotYetError, Pending
+from leveret.storage.bodies import Bodies, BodyReader, BodyWriter
+from leveret.storage.errors import DamageError
+from leveret.storage.reader import Read
+from leveret.storage.space import RETRY_MS
+
+_CHUNK_BYTES = 128 << 10
+
+
+@dataclass(frozen=True)
+class Delivery:
+    message: Message
+    redelivered: bool
+    queue: Queue
+    remaining: int
+
+
+class _Tray(Outlet):
+    """Keeps the latest delivery, and holds its file until the next."""
+
+    def __init__(self, bodies: Bodies) -> None:
+        self._bodies = bodies
+        self.delivery: Delivery | None = None
+
+    def deliver(self, to: Subscription, tag: int, message: Message, redelivered: bool) -> None:
+        if message.file is not None:
+            self._bodies.hold(message.file)
+        self.delivery = Delivery(message, redelivered, to.queue, to.queue.ready())
+
+    def clear(self) -> None:
+        if self.delivery is not None and self.delivery.message.file is not None:
+            self._bodies.release(self.delivery.message.file)
+        self.delivery = None
+
+    def return_unroutable(self, message: Message) -> None:
+        """The receipt says so too."""
+
+    def cancelled(self, subscription: Subscription) -> None:
+        """A visit has no consumer."""
+
+    def fail(self, refusal: RefusalError) -> None:
+        """Only a consumer timeout does this, and the request has a time limit of its own."""
+
+
+class Visit:
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._broker = call.broker
+        self._tray = _Tray(call.broker.store.bodies)
+        self.client = call.client()
+        self._session = Session(self.client, self._tray, 1)
+        self._session.publisher.receipt.wants_commit = True
+
+    async def publish(self, message: Message, body: bytes) -> bool:
+        """Whether it was routed. Returns when a confirm would be sent."""
+        call, store = self._call, self._broker.store
+        if len(body) > self._broker.limits.body_bytes_max:
+            raise precondition_failed(
+                f"message size {len(body)} is larger than configured max size"
+                f" {self._broker.limits.body_bytes_max}"
+            )
+        message.scan()
+        writer = None
+        if len(body) > store.limits.inline_body_bytes_max:
+            writer = store.bodies.create(len(body))
+            message.file = writer.file
+        else:
+            message.body = body
+        try:
+            if writer is not None:
+                async for at in call.pacer.each(range(0, len(body), _CHUNK_BYTES)):
+                    await call.attempt(partial(self._write, writer, body[at : at + _CHUNK_BYTES]))
+            await call.attempt(partial(self._publish, message))
+        finally:
+            if writer is not None:
+                store.bodies.release(writer.file)
+        receipt = self._session.publisher.receipt
+        await call.wait(receipt.pause)
+        await call.wait(receipt.commit)
+        if receipt.refused:
+            raise precondition_failed("Unable to publish message. Check queue limits.")
+        self._session.counts.confirm += 1
+        return receipt.copies > 0
+
+    async def get(self, queue: str, auto_ack: bool) -> Delivery | None:
+        self._tray.clear()
+        await self._call.attempt(partial(self._session.get, queue, auto_ack))
+        return self._tray.delivery
+
+    async def settle_all(self, outcome: int) -> None:
+        await self._call.wait(self._session.settle(0, True, outcome))
+        self._broker.dispatcher.run()
+        await self._call.wait(self._broker.store.journal.committed())
+
+    async def read(self, file: BodyFile, source: Queue) -> AsyncIterator[bytes]:
+        """The body of the latest delivery."""
+        reader = BodyReader(file)
+        while reader.remaining:
+            yield await self._read_piece(reader, source)
+
+    async def close(self) -> None:
+        self._tray.clear()
+        await self._call.wait(self.client.close())
+
+    async def _read_piece(self, reader: BodyReader, source: Queue) -> bytes:
+        ended, pieces = Pending(), list[bytes]()
+
+        def use(read: list[bytes]) -> None:
+            pieces.append(reader.take(read[0]))
+            ended.resolve()
+
+        def fail(damage: DamageError) -> None:
+            source.backlog.report(damage)
+            ended.resolve()
+
+        self._broker.store.reader.submit(Read(reader.name, [reader.next_range()], use, fail))
+        await self._call.wait(ended)
+        if not pieces:
+            raise unavailable(f"a message in {source.description()} is damaged")
+        return pieces[0]
+
+    def _require_open_gate(self) -> None:
+        gate = self._broker.gate
+        if gate.alarm is not None:
+            raise unavailable(f"the broker is {gate.alarm}")
+        if gate.is_closed():
+            raise NotYetError(gate.changed())
+
+    def _write(self, writer: BodyWriter, chunk: bytes) -> None:
+        self._require_open_gate()
+        if not writer.write(chunk):
+            raise NotYetError(self._broker.scheduler.sleep(RETRY_MS))
+
+    def _publish(self, message: Message) -> None:
+        self._require_open_gate()
+        self._session.publisher.publish(message, True)
+
+
+@contextlib.asynccontextmanager
+async def visiting(call: Call) -> AsyncIterator[Visit]:
+    """Whatever it has not settled by the end goes back to its queue."""
+    visit = Visit(call)
+    try:
+        yield visit
+    finally:
+        await visit.close()
