@@ -24,6 +24,7 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgtp])(i?)(b?)|b)?", re.IGNORECASE |
 class Entry:
     value: str
     place: str
+    was_quoted: bool = False
 
 
 class Source:
@@ -48,7 +49,8 @@ class Source:
         if setting := _SETTING.fullmatch(line):
             value = _VALUE.fullmatch(setting[2])
             assert value is not None
-            self.entries[setting[1]] = Entry(value["quoted"] or value["bare"] or "", place)
+            text = value["quoted"] or value["bare"] or ""
+            self.entries[setting[1]] = Entry(text, place, was_quoted=bool(value["quoted"]))
         elif line.startswith(("include ", "include\t")):
             self.entries[line] = Entry("", place)
         elif line.startswith(("[", "{", "%")):

@@ -69,6 +69,8 @@ class Translation:
         self.notes: list[str] = []
         self._source = Source(paths)
         self._reasons: dict[str, str] = {}
+        if not self._source.entries:
+            self.notes.append("No key is set, so this matches only RabbitMQ's defaults.")
         self._amqp_listeners()
         self._http_listeners()
         self._tls()
@@ -209,6 +211,8 @@ class Translation:
             self._set(name, text, name)
             if text is not None and word(text) != text:
                 self.notes.append(f"The double quotes are part of {name}, as in RabbitMQ.")
+            elif text is not None and source.entries[name].was_quoted:
+                self.notes.append(f"The quotes around {name} are dropped; RabbitMQ 3.10 kept them.")
         if "default_user" in self.settings and "default_pass" not in self.settings:
             self.settings["default_pass"] = "guest"
             self.notes.append('default_pass is "guest", as in RabbitMQ. Choose another.')
