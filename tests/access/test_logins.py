@@ -76,3 +76,26 @@ def test_the_worked_example_in_rabbitmqs_manual_verifies():
     password_hash = "kI3GCqW5JLMJa4iX1lo7X4D6XbYqlLgxIs30+P6tENUV2POR"
     assert passwords.verify_password(passwords.SHA256, password_hash, b"test12")
     assert not passwords.verify_password(passwords.SHA256, password_hash, b"test13")
+
+
+def test_after_many_failures_a_right_password_is_answered_as_late(node):
+    for _ in range(5):
+        attempt(node, "guest", b"wrong")
+    login = attempt(node, "guest", b"guest")
+    assert not login.decided.done
+    node.host.advance(REFUSAL_DELAY_MS)
+    assert (login.decided.done, login.user.name) == (True, "guest")
+    node.host.advance(10_000)
+    assert attempt(node, "guest", b"guest").decided.done
+
+
+def test_guesses_from_one_host_do_not_hold_up_the_user_on_another(node):
+    add_user(node, "app")
+    for number in range(10):
+        attempt(node, "app", b"%d" % number, ELSEWHERE)
+    login, refused_before = attempt(node, "app", b"right"), []
+    login.decided.then(lambda: refused_before.append(node.broker.logins.refused))
+    while not login.decided.done:
+        assert node.host.step()
+    assert login.user.name == "app"
+    assert refused_before == [2]

@@ -77,6 +77,14 @@ def test_a_passive_declare_needs_no_right(operator, owner):
     assert channel.queue_declare("q", passive=True).method.queue == "q"
 
 
+def test_direct_reply_to_needs_no_right_to_read(operator, owner):
+    channel = operator.channel(operator.add_user("", ".*", ""))
+    replies = Inbox(channel, "amq.rabbitmq.reply-to", auto_ack=True)
+    publish(channel, "q", b"question", reply_to="amq.rabbitmq.reply-to")
+    publish(owner, get(owner, "q").properties.reply_to, b"answer")
+    assert replies.wait_for_bodies(1) == [b"answer"]
+
+
 def test_a_pattern_may_look_ahead(operator, owner):
     user = operator.add_user(write=r"^(?!amq\.).*")
     channel = operator.channel(user)

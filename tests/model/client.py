@@ -21,13 +21,13 @@ def message_frames(channel, queue, body, **properties):
 
 
 class Client:
-    def __init__(self, node, channels=(1,), properties=None):
+    def __init__(self, node, channels=(1,), properties=None, heartbeat=0):
         self._host = node.host
         self._socket = ManualSocket(node.broker)
         self._deliveries = []
         self.send(PROTOCOL_HEADER)
         self.call(0, spec.Connection.StartOk(properties or {}, "PLAIN", "\0guest\0guest"))
-        self.cast(0, spec.Connection.TuneOk(8, 131072, 0))
+        self.cast(0, spec.Connection.TuneOk(8, 131072, heartbeat))
         self.call(0, spec.Connection.Open("/"))
         for channel in channels:
             self.call(channel, spec.Channel.Open())
@@ -37,7 +37,7 @@ class Client:
         assert self._socket.reading
         self._socket.connection.feed(b"".join(frames))
         self._host.settle()
-        return self._read_answers()
+        return self.answers()
 
     def cast(self, channel, method):
         assert self.send(method_frame(channel, method)) == []
@@ -51,6 +51,20 @@ class Client:
         answer = self.call(channel, spec.Basic.Get(0, queue, auto_ack))
         return answer if isinstance(answer, Content) else None
 
+    @property
+    def connection(self):
+        return self._socket.connection
+
+    def feed(self, data):
+        """One read, after which the broker is given no turn."""
+        self._socket.connection.feed(data)
+
+    def is_read(self):
+        return self._socket.reading
+
+    def stop_reading(self):
+        self._socket.slow = True
+
     def hang_up(self):
         connection, self._socket.connection = self._socket.connection, None
         connection.lost()
@@ -60,11 +74,11 @@ class Client:
         return self._socket.closed
 
     def take_deliveries(self):
-        assert self._read_answers() == []
+        assert self.answers() == []
         deliveries, self._deliveries = self._deliveries, []
         return deliveries
 
-    def _read_answers(self):
+    def answers(self):
         frames, answers = self._read_frames(), []
         for received in frames:
             answer = received.method

@@ -74,6 +74,10 @@ class ManualHost:
                 return
         raise AssertionError("the broker never comes to rest")
 
+    def jump(self, duration_ms):
+        """Move the clock, and do nothing yet."""
+        self._now_ms += duration_ms
+
     def advance(self, duration_ms):
         """Stops at each timer on the way, so none fires late."""
         end_ms = self._now_ms + duration_ms
@@ -118,14 +122,14 @@ class ManualSocket:
         self.output = bytearray()
         self.reading = True
         self.closed = False
-        self._slow = slow
+        self.slow = slow
         self._waiting_bytes = 0
         self.connection = Connection(broker, self)
 
     def write(self, parts):
         data = b"".join(parts)
         self.output += data
-        self._waiting_bytes += len(data) if self._slow else 0
+        self._waiting_bytes += len(data) if self.slow else 0
         return self._waiting_bytes
 
     def set_reading(self, reading):

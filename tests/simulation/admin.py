@@ -73,3 +73,5 @@ class Admin:
     def _ask(self, channel, request, moment, stored):
         channel.call(request, lambda _: stored and self._oracle.history.promise(moment))
         self._node.run_until(self._client.is_heard, "the broker to read a socket")
+        # A deletion counts as heard only once the queue has sent its last dead letters.
+        self._node.run_until(lambda: not self._node.vhost.removals.ending, "a queue to end")

@@ -93,7 +93,7 @@ class Channel:
                     self._on_publish(data, at, end)
                 elif method_id == ACK_ID and end - at == 13:
                     tag, multiple = read_i64_be(data, at + 4), data[at + 12] & 1 != 0
-                    self.wait_for(self.session.settle(tag, multiple, ACK))
+                    self.settle(tag, multiple, ACK)
                 else:
                     self._on_method(method_id, data[at:end])
         except NotYetError as delay:
@@ -103,6 +103,12 @@ class Channel:
             self.connection.fail(malformed(error), method_id)
         except RefusalError as refusal:
             self.fail(refusal, method_id)
+
+    def settle(self, tag: i64, multiple: bool, outcome: i64) -> None:
+        ledger = self.session.ledger
+        outstanding = ledger.count
+        self.wait_for(self.session.settle(tag, multiple, outcome))
+        self.connection.work += outstanding - ledger.count
 
     def reply(self, frame: bytes, after: Pending | None = None) -> None:
         if after is None or after.done:
@@ -168,7 +174,7 @@ class Channel:
 
     def _on_method(self, method_id: i64, payload: bytes) -> None:
         self.connection.work += _WORK_PER_METHOD + (len(payload) >> 4)
-        self.connection.work += self._broker.dispatcher.run()
+        self.connection.dispatch()
         known = _HANDLERS.get(method_id)
         if known is not None:
             self._in_method = True

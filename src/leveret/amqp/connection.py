@@ -65,6 +65,7 @@ class Connection:
         self.channels: dict[int, Channel] = {}
         self.waiting: dict[Channel, None] = {}  # Channels that wait, or hold frames.
         self.work: i64 = 0
+        self._work_dispatched: i64 = 0
         self.body_bytes_max: i64 = broker.limits.body_bytes_max
         self.inline_bytes_max: i64 = broker.store.limits.inline_body_bytes_max
         self._recent: Channel | None = None
@@ -133,6 +134,12 @@ class Connection:
         channel.held.insert(0 if first else len(channel.held), frame)
         self._held_bytes += len(frame) + _HELD_FRAME_OVERHEAD
 
+    def dispatch(self) -> None:
+        """Let what its frames have done so far take effect."""
+        if self.work > self._work_dispatched:
+            self._broker.dispatcher.run(self.work - self._work_dispatched)
+            self._work_dispatched = self.work
+
     def wake(self) -> None:
         self._resume.schedule()
 
@@ -148,7 +155,7 @@ class Connection:
     # Input
 
     def _next_turn(self) -> None:
-        self.work = 0
+        self.work = self._work_dispatched = 0
         self._pump()
 
     def _pump(self) -> None:
@@ -170,7 +177,7 @@ class Connection:
         if self._state >= _CLOSING:
             self._await_close_ok()
             starved = True
-        self.work += self._broker.dispatcher.run()
+        self.dispatch()
         if self.work >= _WORK_PER_TURN:
             starved = False
             self._resume.schedule()
@@ -192,22 +199,22 @@ class Connection:
         while at + PREFIX_BYTES <= end and self._state <= _OPEN:
             kind: i64 = data[at]
             size = i64(read_u32_be(data, at + 3))
-            if (
-                size > self.peer.frame_bytes_max
-            ):  # Like RabbitMQ, it forgives the framing's 8 bytes.
+            # Like RabbitMQ, this forgives a client that does not count the framing's 8 bytes.
+            if size > self.peer.frame_bytes_max:
                 allowed = self.peer.frame_bytes_max - OVERHEAD_BYTES
                 raise frame_error(kind, b"", f"{{frame_too_large,{size},{allowed}}}")
             stop = at + PREFIX_BYTES + size
             if stop >= end:
                 break
-            if kind == METHOD and self._must_pause(data, at, size):
+            if (
+                self.work >= _WORK_PER_TURN
+                or self._held_bytes > _HELD_BYTES_MAX
+                or (kind == METHOD and self._must_pause(data, at, size))
+            ):
                 self._at = at
                 return False
             self._take_frame(kind, data, at, stop)
             at = stop + 1
-            if self._held_bytes > _HELD_BYTES_MAX:
-                self._at = at
-                return False
         rest, self._rest = self._rest, b""
         if self._rest_at < len(rest):
             self._input, self._at = rest, self._rest_at
@@ -219,7 +226,7 @@ class Connection:
         return self._input[self._at :] + self._rest[self._rest_at :]
 
     def _must_pause(self, data: bytes, at: i64, size: i64) -> bool:
-        if self.work >= _WORK_PER_TURN or self.output.is_backed_up():
+        if self.output.is_backed_up():
             return True
         if self._handshake is not None and self._handshake.login is not None:
             return True
@@ -376,7 +383,7 @@ class Connection:
         self.output.close()
 
     def _close_as_asked(self) -> None:
-        self._broker.dispatcher.run()
+        self.dispatch()
         self._end(_CLOSED)
         self._deadline.cancel()
         if self._client is None:
@@ -407,6 +414,8 @@ class Connection:
         if not was_live:
             return
         self._liveness.stop()
+        if self._handshake is not None and self._handshake.login is not None:
+            self._handshake.login.abandoned = True
         if not self._link_lost:
             self._deadline.set(self._broker.scheduler.now_ms + _CLOSE_MS)
         if self._client is not None:

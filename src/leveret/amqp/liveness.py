@@ -42,7 +42,8 @@ class Liveness:
         self._silent = do_nothing
 
     def _tick(self) -> None:
-        self.silent_ticks = self.silent_ticks + 1 if self.listening else 0
+        is_frozen = self._output.is_backed_up() and not self._output.has_progressed()
+        self.silent_ticks = self.silent_ticks + 1 if self.listening or is_frozen else 0
         if self.silent_ticks > _SILENT_TICKS_MAX:
             self._silent()
             return

@@ -78,7 +78,7 @@ def _reject(channel: Channel, tag: int, requeue: bool) -> None:
 
 
 def _nack(channel: Channel, tag: int, multiple: bool, requeue: bool) -> None:
-    channel.wait_for(channel.session.settle(tag, multiple, REQUEUE if requeue else REJECT))
+    channel.settle(tag, multiple, REQUEUE if requeue else REJECT)
 
 
 def _recover_async(channel: Channel, requeue: bool) -> None:
@@ -118,7 +118,10 @@ def _commit(channel: Channel) -> None:
 
 
 def _rollback(channel: Channel) -> None:
-    _transaction(channel).rollback()
+    transaction = _transaction(channel)
+    if transaction.operations:  # Putting a tag back costs as much as there are outstanding.
+        channel.connection.work += transaction.operations + channel.session.ledger.count
+    transaction.rollback()
     channel.reply(methods.TX_ROLLBACK_OK.frame(channel.number))
 
 

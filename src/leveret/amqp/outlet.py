@@ -48,6 +48,9 @@ class ChannelOutlet(Outlet):
         if not output.wants_deliveries():
             to.session.client.writable = False
 
+    def slack(self) -> i64:
+        return self._output.slack()
+
     def return_unroutable(self, message: Message) -> None:
         out = self._output.begin()
         begin_frame(out, METHOD, self._number, 4 + len(_NO_ROUTE) + len(message.address))

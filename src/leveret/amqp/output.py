@@ -31,6 +31,7 @@ _BURST_BYTES: Final = 1 << 20
 _SMALL_BURST_BYTES: Final = 16 << 10
 # A client that reads none of its replies is not read either, past this.
 _BACKLOG_BYTES_MAX: Final = 4 << 20
+_SLACK_BYTES: Final = 16 << 20
 _COPIED_BODY_BYTES_MAX: Final = 16 << 10
 _STREAM_WEIGHT: Final = 64 << 10
 
@@ -60,6 +61,7 @@ class Output:
         self._queued_bytes: i64 = 0
         self._streams = 0
         self._in_link: i64 = 0
+        self._seen_in_link = 0
         self._burst_bytes: i64 = _BURST_BYTES
         self._closing = False
         self._discarding = False
@@ -109,6 +111,16 @@ class Output:
             and not self._in_link
             and not self._streams
         )
+
+    def slack(self) -> i64:
+        if self._closing or self._discarding or not self._broker.unsent.has_room(-_SLACK_BYTES):
+            return 0
+        return _SLACK_BYTES - len(self._buffer) - self._queued_bytes - self._in_link
+
+    def has_progressed(self) -> bool:
+        """Whether the socket has taken any of what waits in it, since the last call."""
+        before, self._seen_in_link = self._seen_in_link, self._link.write([])
+        return not self._seen_in_link or self._seen_in_link != before
 
     def is_backed_up(self) -> bool:
         return len(self._buffer) + self._queued_bytes + self._in_link > _BACKLOG_BYTES_MAX

@@ -23,6 +23,7 @@ class Destination:
         self.id = record_id
         self.name = name
         self.stored = stored  # It outlives a restart.
+        self.deleted = False
         self.committed: Pending | None = None  # Of its definition.
         self.policy: Effect | None = None
         self.inbound: dict[Binding, None] = {}
@@ -52,6 +53,9 @@ class Binding:
 
 class Matcher(ABC):
     """An exchange type."""
+
+    def reads_keys(self) -> bool:
+        return True
 
     def reads_headers(self) -> bool:
         """If not, the same key always finds the same bindings."""

@@ -13,7 +13,6 @@ from leveret.broker.consumers import Waitlist
 from leveret.broker.endpoint import Endpoint
 from leveret.broker.errors import Code, RefusalError, access_refused, describe
 from leveret.broker.exchange import Exchange
-from leveret.message.message import DIRECT_REPLY_TO
 from leveret.runtime.pending import Pending, do_nothing
 from leveret.runtime.scheduler import Procedure
 
@@ -46,6 +45,7 @@ class Client:
         self.sessions: dict[Session, None] = {}
         self.exclusive_queues: dict[Queue, None] = {}
         self.transaction_bytes: i64 = 0
+        self.consumer_count = 0
         self.writable = True  # Whether its socket should be given more deliveries.
         self.awaiting_socket = Waitlist()
         self._closed: Pending | None = None
@@ -100,11 +100,13 @@ class Client:
         for session in list(self.sessions):
             try:
                 for subscription in session.subscriptions.values():
-                    name = subscription.queue.name
-                    is_reply = name in self.vhost.reply_queues
-                    self.require(READ, "queue", DIRECT_REPLY_TO if is_reply else name)
+                    if subscription.queue.name not in self.vhost.reply_queues:
+                        self.require(READ, "queue", subscription.queue.name)
             except RefusalError as refusal:
                 session.outlet.fail(refusal)
+
+    def is_open(self) -> bool:
+        return self._closed is None
 
     def set_writable(self, writable: bool) -> None:
         self.writable = writable and self._closed is None

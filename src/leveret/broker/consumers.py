@@ -32,6 +32,10 @@ class Consumer(ABC):
         """How many messages it can take now. After answering 0, it must `resume` itself."""
 
     @abstractmethod
+    def slack(self) -> i64:
+        """How many bytes it can take without room, to save a message from being dropped."""
+
+    @abstractmethod
     def deliver(self, entry: Entry, message: Message, redelivered: bool) -> None:
         """The entry is now the consumer's, to settle or to give back."""
 
@@ -117,6 +121,14 @@ class Consumers:
                 ring.remove(consumer)
                 consumer = ring.head
         return None
+
+    def next_with_slack(self) -> Consumer | None:
+        best: Consumer | None = None
+        for consumer in self.all:
+            is_better = best is None or consumer.priority > best.priority
+            if is_better and consumer.ring is not None and consumer.slack() > 0:
+                best = consumer
+        return best
 
     def end_turn(self, consumer: Consumer) -> None:
         ring = consumer.ring

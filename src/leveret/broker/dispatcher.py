@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 # One unit of work is about the cost of delivering a small message.
 _WORK_PER_RUN: Final = 8192
 _WORK_PER_QUEUE: Final = 4096
+_WORK_FOR_NOTHING: Final = 256
 _BYTES_CEDED_PER_UNACKED: Final = 64
 
 
@@ -27,7 +28,7 @@ class Dispatcher:
         self._unacked = unacked
         self._changed: deque[Queue] = deque()
         self._has_changes = False
-        self._task = Task(scheduler, DISPATCH, self._run_in_turn)
+        self._task = Task(scheduler, DISPATCH, self.run)
         self.halted = False
 
     def add(self, queue: Queue) -> None:
@@ -35,18 +36,18 @@ class Dispatcher:
         self._has_changes = True
         self._task.schedule()
 
-    def run(self) -> i64:
-        """Also called before a client looks at a queue, so that batching does not show."""
+    def run(self, caused: i64 = _WORK_PER_RUN) -> None:
+        """Also called before a client looks at a queue, so that batching does not show.
+
+        A client passes the work that it has `caused` since it last called. It pays for about that
+        much, so neither its own flood nor a backlog that is none of its doing holds it up.
+        """
         if not self._has_changes or self.halted:
-            return 0
-        work: i64 = 0
-        while self._changed and work < _WORK_PER_RUN:
-            work += 1 + self._changed.popleft().update(_WORK_PER_QUEUE)
+            return
+        left = min(_WORK_FOR_NOTHING + 2 * caused, i64(_WORK_PER_RUN))
+        while self._changed and left > 0:
+            left -= 1 + self._changed.popleft().update(min(left, i64(_WORK_PER_QUEUE)))
         self._memory.cede(self._unacked.used * _BYTES_CEDED_PER_UNACKED)
         self._has_changes = len(self._changed) > 0
         if self._has_changes:
             self._task.schedule()
-        return work
-
-    def _run_in_turn(self) -> None:
-        self.run()

@@ -24,8 +24,8 @@ class Gate:
         return self.alarm is not None or self._store.is_congested()
 
     def is_disk_behind(self) -> bool:
-        """Moves between queues wait for this alone: they are how memory is freed."""
-        return self._store.space.low or self._store.is_congested()
+        """Moves between queues wait for this alone, not for an alarm: consumers depend on them."""
+        return self._store.space.scarce or self._store.is_congested()
 
     def changed(self) -> Pending:
         """Done when it is worth asking again."""

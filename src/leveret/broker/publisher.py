@@ -31,6 +31,7 @@ from leveret.message.table import type_name
 if TYPE_CHECKING:
     from leveret.broker.session import Outlet
 
+_COPY_KEYS_MAX: Final = 4096
 _LEADING_INTEGER: Final = re.compile(r"([+-]?[0-9]+)(.*)", re.DOTALL)
 
 
@@ -136,6 +137,8 @@ class Publisher:
         if message.notable & HAS_COPIES:
             message.blind_copies = _take_blind_copies(properties)
         message.properties = properties.encode()
+        if message.notable & HAS_COPIES and len(copy_keys(message)) > _COPY_KEYS_MAX:
+            raise precondition_failed(f"CC and BCC may have {_COPY_KEYS_MAX} keys together")
 
 
 def _take_blind_copies(properties: Properties) -> bytes:

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from leveret.broker.vhost import VirtualHost
 
 _INLINE_WORK: Final = 4096
+_PACED_BYTES_PER_MS: Final = 128 << 10  # Lets a socket catch up with large messages.
 
 _log: Final = logging.getLogger("leveret.queue")
 
@@ -60,7 +61,6 @@ class Queue(Destination):
         self.unacked: i64 = 0
         self.unacked_bytes: i64 = 0
         self.consumer_timeout_ms: i64 = 0
-        self.deleted = False
         self.consumers = Consumers(options.single_active_consumer)
         self.backlog = vhost.broker.store.backlog(record_id, self.stored)
         self.lane = self.backlog.lane(MAIN_LANE)
@@ -142,12 +142,12 @@ class Queue(Destination):
 
     # Messages coming in
 
-    def refuses(self, messages: i64, size: i64) -> bool:
+    def refuses(self, messages: i64, size: i64, receipt: Receipt | None = None) -> bool:
         limit = self._limit
         if limit is None or not limit.refuses(messages, size):
             return False
         self._expire_if_overdue()
-        self._dispatch(_INLINE_WORK)
+        self._dispatch_before_dropping(receipt)
         return limit.refuses(messages, size)
 
     def may_refuse(self) -> bool:
@@ -158,7 +158,7 @@ class Queue(Destination):
         return options.overflow == REJECT_PUBLISH_DLX and options.dead_letter_exchange is not None
 
     def offer(self, message: Message, receipt: Receipt) -> None:
-        if self._limit is None or not self.refuses(1, message.size()):
+        if self._limit is None or not self.refuses(1, message.size(), receipt):
             self.enqueue(message, receipt)
             return
         receipt.refused = True
@@ -180,21 +180,21 @@ class Queue(Destination):
             receipt.commit = self.backlog.committed()
         self.note_ready(deadline_ms)
         if ttl_ms == 0:
-            self._dispatch(_INLINE_WORK)
+            self._dispatch_before_dropping(receipt)
             if entry.state == READY:
                 lane.withdraw(entry)
                 self.expel(entry, EXPIRED)
         limit = self._limit
         if limit is not None and limit.needs_trim() and not self._stopped:
             self._expire_if_overdue()
-            self._dispatch(_INLINE_WORK)
+            self._dispatch_before_dropping(receipt)
             limit.trim(_INLINE_WORK)
             if limit.needs_trim():
                 receipt.pause = limit.trimmed()
 
     def note_ready(self, deadline_ms: i64) -> None:
         self.mark_changed()
-        if deadline_ms != NEVER:
+        if deadline_ms != NEVER and not self.deleted:
             if self._expiry is None:
                 self._expiry = Expiry(self, self._scheduler)
             self._expiry.watch(deadline_ms)
@@ -237,22 +237,25 @@ class Queue(Destination):
     def settled_count(self) -> i64:
         """How many are ready, once those that were requeued are back."""
         returning = self._exits is not None and self._exits.returning > 0
-        if returning and not self._stopped and not self.vhost.broker.store.space.low:
+        if returning and not self._stopped and not self.vhost.broker.store.space.scarce:
             raise NotYetError(self.backlog.next_progress())
         return self.ready()
 
     def put_back(self, entry: Entry) -> None:
-        if not self.deleted:
-            entry.lane.put_back(entry)
-            if self.order is not None:
-                self.order.note_return(entry.lane)
-            self.note_ready(entry.deadline_ms)
+        if self.deleted:
+            self.expel(entry, QUEUE_DELETED)
+            return
+        entry.lane.put_back(entry)
+        self.note_return(entry)
+
+    def note_return(self, entry: Entry) -> None:
+        if self.order is not None:
+            self.order.note_return(entry.lane)
+        self.note_ready(entry.deadline_ms)
 
     def requeue(self, entry: Entry, asked: bool) -> None:
         """`asked` tells a nack from the end of a channel."""
-        if self.deleted:
-            return
-        reason = self.requeue_exit(entry, asked)
+        reason = None if self.deleted else self.requeue_exit(entry, asked)
         if reason is None:
             self.put_back(entry)
         else:
@@ -262,14 +265,15 @@ class Queue(Destination):
         """Why a requeue would move the message, if it would."""
         limit = self.options.delivery_limit
         if limit is not None:
-            return DELIVERY_LIMIT if entry.deliveries > limit else None
+            return DELIVERY_LIMIT if int(entry.deliveries) > limit else None
         return TO_THE_BACK if asked and self.options.quorum else None
 
     def expel(self, entry: Entry, reason: str) -> None:
         """Dead-letter a taken entry, or discard it if the queue has no exchange for that."""
         if self.deleted:
-            return
-        if self.moves_on(reason):
+            entry.lane.settle(entry)
+            self.discards().count(QUEUE_DELETED)
+        elif self.moves_on(reason):
             self._open_exits().add(entry, reason)
         else:
             entry.lane.settle(entry)
@@ -281,8 +285,8 @@ class Queue(Destination):
     def move_now(self, entry: Entry, message: Message, reason: str) -> None:
         self._open_exits().move(entry, message, reason)
 
-    def can_expel(self) -> bool:
-        return self._exits is None or self._exits.has_room()
+    def can_expel(self, for_consumer: bool = False) -> bool:
+        return self._exits is None or self._exits.has_room(for_consumer)
 
     def purge(self) -> Pending | None:
         self.discards().count(PURGED, self.ready())
@@ -304,7 +308,7 @@ class Queue(Destination):
     def update(self, work_max: i64) -> i64:
         """Do what changes have made due: moves, expiry, trimming, deliveries. Returns the work."""
         self._changed = False
-        if self.deleted or self.backlog.damage is not None:
+        if self.backlog.damage is not None:
             self._stop_if_damaged()
             return 0
         work: i64 = 0
@@ -312,10 +316,10 @@ class Queue(Destination):
         if exits is not None:
             work += exits.run(work_max)
         if expiry is not None and expiry.due and self.can_expel():
-            work += expiry.sweep(work_max // 2)
+            work += expiry.sweep(1 + work_max // 2)
         if limit is not None:
             work += limit.trim(work_max)
-        if limit is None or not limit.needs_trim():
+        if not self.deleted and (limit is None or not limit.needs_trim()):
             work += self._dispatch(work_max)
         if work >= work_max:
             self.mark_changed()
@@ -333,17 +337,28 @@ class Queue(Destination):
             self._lease.set(self._scheduler.now_ms + expires_ms + 1)
 
     def end(self) -> None:
-        """Called by the virtual host, which has just unlisted this queue."""
-        self.deleted = True
-        self.discards().count(QUEUE_DELETED, self.backlog.ready)
+        """It has been deleted. Only the dead letters that it has already made still move."""
         self._let_go()
         if self._lease is not None:
             self._lease.retire()
         if self._expiry is not None:
             self._expiry.stop()
+        self._lease = self._expiry = self._limit = None
         if self._exits is not None:
+            self._exits.retry_now()
+
+    def has_letters_to_send(self) -> bool:
+        exits = self._exits
+        has_any = exits is not None and exits.waiting() + self.outbox_ready() > 0
+        return has_any and self.backlog.damage is None
+
+    def drop(self) -> None:
+        lost = self.backlog.ready
+        if self._exits is not None:
+            lost += self._exits.waiting()
             self._exits.stop()
-        self._lease = self._expiry = self._exits = self._limit = None
+            self._exits = None
+        self.discards().count(QUEUE_DELETED, lost)
         self.backlog.drop()
 
     def _dispatch(self, work_max: i64) -> i64:
@@ -361,9 +376,22 @@ class Queue(Destination):
             self._hand_over(entry, consumer, False)
         return work
 
+    def _dispatch_before_dropping(self, receipt: Receipt | None) -> None:
+        """A consumer that only waits for its socket is given more than its usual share."""
+        work = self._dispatch(_INLINE_WORK)
+        while self.ready() and work < _INLINE_WORK:
+            consumer = self.consumers.next_with_slack()
+            entry = None if consumer is None else self._take_next()
+            if consumer is None or entry is None:
+                return
+            work += 1 + (i64(entry.size) >> 10)
+            if receipt is not None and entry.size >= _PACED_BYTES_PER_MS:
+                receipt.pause = self._scheduler.sleep(i64(entry.size) // _PACED_BYTES_PER_MS)
+            self._hand_over(entry, consumer, False)
+
     def _take_next(self) -> Entry | None:
         """None if nothing is ready, or if it must first be read or make way."""
-        while self.ready() and self.can_expel():
+        while self.ready() and self.can_expel(True):
             lane = self.lane if self.order is None else self.order.next_lane()
             entry = lane.peek()
             if entry is None:

@@ -64,16 +64,18 @@ class Router:
                 if queue is not None:
                     self._reach(exchange, queue, None)
             return
-        found: list[Binding] = []
-        if exchange.matcher.reads_headers():
+        matcher, is_matched = exchange.matcher, False
+        if matcher.reads_headers():
             self.repeatable = False
-            self._steps += exchange.matcher.match(keys[0], message, found)
-        else:
-            for key in keys:
-                self._steps += exchange.matcher.match(key, message, found)
-        for binding in found:
-            self._reach(exchange, binding.destination, binding)
-        if not found and exchange.alternate is not None:
+        for key in keys:
+            found: list[Binding] = []
+            self._steps += matcher.match(key, message, found)
+            for binding in found:
+                is_matched = True
+                self._reach(exchange, binding.destination, binding)
+            if not matcher.reads_keys():
+                break
+        if not is_matched and exchange.alternate is not None:
             alternate = self._vhost.exchanges.get(exchange.alternate)
             if alternate is not None:
                 self._reach(exchange, alternate, None)
@@ -82,7 +84,7 @@ class Router:
         self._steps += 1
         if self._trace is not None:
             self._trace.append((source, destination, binding))
-        if destination.visit != self._visit:
+        if destination.visit != self._visit and not destination.deleted:
             destination.visit = self._visit
             if isinstance(destination, Queue):
                 self._queues.append(destination)

@@ -7,7 +7,6 @@ from typing import Final, final
 
 from mypy_extensions import i64, mypyc_attr
 
-from leveret.broker.access.permissions import READ
 from leveret.broker.arguments import Arguments
 from leveret.broker.client import Client
 from leveret.broker.consumers import UNLIMITED, Waitlist
@@ -23,6 +22,8 @@ from leveret.runtime.pending import Pending
 from leveret.runtime.scheduler import Procedure
 
 _SETTLEMENTS_PER_TURN: Final = 8192
+_CONSUMERS_PER_CLIENT_MAX: Final = 1 << 17
+_CONSUMER_ARGUMENT_BYTES_MAX: Final = 2048
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
@@ -32,6 +33,10 @@ class Outlet(ABC):
     @abstractmethod
     def deliver(self, to: Subscription, tag: i64, message: Message, redelivered: bool) -> None:
         """To send `message.file` later, it must hold the file."""
+
+    def slack(self) -> i64:
+        """How many bytes it can still buffer while its client is not writable."""
+        return 0
 
     @abstractmethod
     def return_unroutable(self, message: Message) -> None: ...
@@ -107,9 +112,16 @@ class Session:
         """An empty tag asks for a generated one. Deliveries start at the next dispatch."""
         if tag in self.subscriptions:
             raise RefusalError(Code.NOT_ALLOWED, f"attempt to reuse consumer tag '{tag}'")
+        if self.client.consumer_count >= _CONSUMERS_PER_CLIENT_MAX:
+            raise precondition_failed(
+                f"a connection may have {_CONSUMERS_PER_CLIENT_MAX} consumers"
+            )
+        if len(table) > _CONSUMER_ARGUMENT_BYTES_MAX:
+            raise precondition_failed(
+                f"a consumer's arguments may have {_CONSUMER_ARGUMENT_BYTES_MAX} bytes"
+            )
         tag = tag or self._broker.generate_name("amq.ctag-")
         if queue_name == DIRECT_REPLY_TO:
-            self.client.require(READ, "queue", queue_name)
             queue, table = self.publisher.open_reply_queue(auto_ack), b""
         else:
             queue = readable_queue(self.client, queue_name)
@@ -120,6 +132,7 @@ class Session:
         subscription.arguments = table
         queue.add_consumer(subscription)
         self.subscriptions[tag] = subscription
+        self.client.consumer_count += 1
         return subscription
 
     def cancel(self, tag: str) -> Pending | None:
@@ -133,6 +146,7 @@ class Session:
     def forget(self, subscription: Subscription) -> None:
         assert subscription.tag is not None
         del self.subscriptions[subscription.tag]
+        self.client.consumer_count -= 1
         self._awaiting_acks.remove(subscription)
         self.client.awaiting_socket.remove(subscription)
         self._broker.awaiting_unacked_room.remove(subscription)

@@ -57,13 +57,11 @@ class Subscription(Consumer):
         if not session.client.writable:
             session.client.awaiting_socket.add(self)
             return 0
-        if self.auto_ack:
-            return UNLIMITED
-        if not self.prefetch:
-            return session.shared_room(self)
-        if self.unacked >= self.prefetch:
-            return 0
-        return min(self.prefetch - self.unacked, session.shared_room(self))
+        return self._credit()
+
+    def slack(self) -> i64:
+        slack = self.session.outlet.slack() if self.session.client.is_open() else i64(0)
+        return slack if slack > 0 and self._credit() else i64(0)
 
     def deliver(self, entry: Entry, message: Message, redelivered: bool) -> None:
         session = self.session
@@ -104,6 +102,15 @@ class Subscription(Consumer):
     def revoke(self) -> None:
         self.session.forget(self)
         self.session.outlet.cancelled(self)
+
+    def _credit(self) -> i64:
+        if self.auto_ack:
+            return UNLIMITED
+        if not self.prefetch:
+            return self.session.shared_room(self)
+        if self.unacked >= self.prefetch:
+            return 0
+        return min(self.prefetch - self.unacked, self.session.shared_room(self))
 
     def _count_unacked(self, change: i64, entry: Entry) -> None:
         self.queue.unacked += change

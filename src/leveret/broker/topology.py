@@ -75,6 +75,7 @@ def delete_queue(
     """Also returns how many messages it had. One that is absent is no error."""
     vhost = client.vhost
     client.require(CONFIGURE, "queue", name)
+    vhost.removals.require_gone(True, name)
     if name not in vhost.queues:
         return 0, vhost.broker.definitions.last_removal
     queue = vhost.queue(name, client)
@@ -100,9 +101,14 @@ def unbind(
     _require_may_bind(client, source, destination, to_queue, key)
     exchange = vhost.exchanges.get(source)
     end: Destination | None = (vhost.queues if to_queue else vhost.exchanges).get(destination)
-    if exchange is None or end is None:
+    binding = (
+        None if exchange is None or end is None else vhost.binding(exchange, end, key, arguments)
+    )
+    if binding is None:
         return vhost.broker.definitions.last_removal
-    return vhost.unbind(exchange, end, key, arguments)
+    if to_queue:
+        vhost.queue(destination, client)  # Refuses another connection's exclusive queue.
+    return vhost.removals.unbind(binding)
 
 
 def _require_may_bind(

@@ -32,6 +32,7 @@ from leveret.broker.records import (
     QueueRecord,
     VhostRecord,
 )
+from leveret.broker.removals import Removals
 from leveret.broker.routing import Router
 from leveret.message.table import encode_value, join_table, split_table
 from leveret.runtime.pending import Pending
@@ -73,6 +74,7 @@ class VirtualHost:
         self.discards = Discards(broker.discards)
         self.router = Router(self)
         self.parking = Parking(self)
+        self.removals = Removals(self)
         self.policies = Policies(self)
         self._no_options = QueueOptions(Arguments(b"", ""))
 
@@ -108,24 +110,16 @@ class VirtualHost:
 
     def empty(self) -> Procedure:
         """Remove everything, for the deletion of the virtual host."""
-        removed = 0
-        for queue in list(self.queues.values()):
-            if not queue.deleted:
-                self.delete_queue(queue)
-            removed += 1
-            if removed % _REMOVALS_PER_TURN == 0:
-                yield None
-        for name in list(self.exchanges):
-            exchange = self.exchanges.pop(name, None)
-            if exchange is not None:
-                self._remove(exchange, list(exchange.bindings.values()))
-            removed += 1
-            if removed % _REMOVALS_PER_TURN == 0:
-                yield None
+        while self.queues or self.exchanges or self.removals.ending:  # Letters may be parked anew.
+            everything: list[Destination] = [*self.queues.values(), *self.exchanges.values()]
+            for count, destination in enumerate(everything, 1):
+                if not destination.deleted:
+                    self.removals.remove(destination)
+                if count % _REMOVALS_PER_TURN == 0:
+                    yield None
+            yield from list(self.removals.ending.values())
         for operator, name in list(self.policies.by_name):
             self.policies.delete(operator, name)
-        if self.queues:  # A dead letter was parked meanwhile.
-            yield from self.empty()
 
     # Queues
 
@@ -141,6 +135,7 @@ class VirtualHost:
         self, name: str, durable: bool, owner: Client | None, auto_delete: bool, arguments: bytes
     ) -> Queue:
         """Its `committed` says when it is durable."""
+        self.removals.require_gone(True, name)
         self.broker.churn.queue_declared += 1
         queue = self.queues.get(name)
         if (
@@ -190,13 +185,7 @@ class VirtualHost:
             raise precondition_failed(f"{queue.description()} not empty")
         if if_unused and queue.consumers.all:
             raise precondition_failed(f"{queue.description()} in use")
-        if self.reply_queues.pop(queue.name, None) is None:
-            del self.queues[queue.name]
-            self.broker.churn.queue_deleted += 1
-        if queue.owner is not None:
-            del queue.owner.exclusive_queues[queue]
-        queue.end()
-        return self._remove(queue, [])
+        return self.removals.remove(queue)
 
     # Exchanges
 
@@ -219,6 +208,7 @@ class VirtualHost:
         exchange = Exchange(
             record_id, self.name, name, exchange_type, durable, auto_delete, internal, arguments
         )
+        self.removals.require_gone(False, name)
         current = self.exchanges.get(name)
         if current is not None:
             current.require_same(exchange)
@@ -242,12 +232,12 @@ class VirtualHost:
             subject = describe("exchange", name, self.name)
             raise access_refused(f"deletion of system {subject} not allowed")
         exchange = self.exchanges.get(name)
+        self.removals.require_gone(False, name)
         if exchange is None:
             return self.broker.definitions.last_removal
         if if_unused and exchange.bindings:
             raise precondition_failed(f"{exchange.description} in use")
-        del self.exchanges[name]
-        return self._remove(exchange, list(exchange.bindings.values()))
+        return self.removals.remove(exchange)
 
     # Bindings
 
@@ -268,13 +258,10 @@ class VirtualHost:
             )
         return binding.committed
 
-    def unbind(
+    def binding(
         self, source: Exchange, destination: Destination, key: str, arguments: bytes
-    ) -> Pending | None:
-        binding = source.bindings.get(Binding(0, source, destination, key, arguments).identity())
-        if binding is None:
-            return self.broker.definitions.last_removal
-        return self._remove(None, [binding])
+    ) -> Binding | None:
+        return source.bindings.get(Binding(0, source, destination, key, arguments).identity())
 
     def _options(self, name: str, table: bytes) -> QueueOptions:
         if not table:
@@ -296,30 +283,6 @@ class VirtualHost:
         binding.source.bindings[binding.identity()] = binding
         binding.destination.inbound[binding] = None
         self.router.version += 1
-
-    def _remove(self, unlisted: Destination | None, bindings: list[Binding]) -> Pending | None:
-        """Remove these, with every binding and auto-delete exchange that goes with them."""
-        self.router.version += 1
-        definitions = self.broker.definitions
-        committed: Pending | None = None
-        while unlisted is not None or bindings:
-            if unlisted is not None:
-                if unlisted.stored and unlisted.id:  # Built-in exchanges have no record.
-                    committed = definitions.remove(unlisted.id)
-                bindings.extend(unlisted.inbound)
-                unlisted = None
-                continue
-            binding = bindings.pop()
-            if binding not in binding.destination.inbound:
-                continue  # An exchange that is bound to itself lists the binding twice.
-            source = binding.source
-            del binding.destination.inbound[binding], source.bindings[binding.identity()]
-            source.matcher.remove(binding)
-            if binding.is_stored():
-                committed = definitions.remove(binding.id)
-            if source.auto_delete and not source.bindings:
-                unlisted = self.exchanges.pop(source.name, None)
-        return committed
 
 
 def require_not_default(exchange_name: str) -> None:

@@ -26,6 +26,7 @@ MAXLEN: Final = "maxlen"
 DELIVERY_LIMIT: Final = "delivery_limit"
 
 _COUNT_MAX: Final = 1 << 62
+_KEY_HISTORY_BYTES_MAX: Final = 16 << 10
 
 
 def with_headers(message: Message, added: Fields) -> Message:
@@ -64,7 +65,7 @@ def last_death(message: Message) -> tuple[str | None, bytes]:
 def copy_keys(message: Message) -> list[str]:
     """The routing keys in CC and BCC."""
     visible = Properties(message.properties).headers().get("CC", b"")
-    return _strings_in(visible) + _strings_in(message.blind_copies)
+    return list(dict.fromkeys(_strings_in(visible) + _strings_in(message.blind_copies)))
 
 
 def dead_letter(
@@ -130,6 +131,13 @@ def _record_death(deaths: list[Fields], newest: Fields) -> bytes:
             )
             newest = deaths.pop(index)
             break
+    # Each entry repeats CC, and all properties must fit in one frame.
+    key_bytes = 0
+    for death in [newest, *deaths]:
+        keys = death.get("routing-keys", b"")
+        key_bytes += len(keys)
+        if key_bytes > _KEY_HISTORY_BYTES_MAX and keys.startswith(b"A"):
+            death["routing-keys"] = join_array(split_array(keys)[:1])
     return join_array([b"F" + long_string(join_table(death)) for death in [newest, *deaths]])
 
 

@@ -73,7 +73,7 @@ class AmqpSocket(asyncio.Protocol):
         self.endpoint.sent_bytes += sum(map(len, parts))
         if len(parts) == 1:
             self._transport.write(parts[0])
-        else:
+        elif parts:
             self._transport.writelines(parts)
         return self._transport.get_write_buffer_size() if self._paused else 0
 

@@ -54,6 +54,7 @@ class Space:
         self._limits = limits
         self._changed = changed
         self.low = False
+        self.scarce = False  # So low that what is left is for settling.
         self.stopping = False
         self._has_reserve = False
         self._refused = False  # A write was refused since the last check.
@@ -69,7 +70,7 @@ class Space:
         if not self._has_reserve:
             needed += self._limits.reserve_bytes
         if refused or job.result < needed:
-            self._set_low(True)
+            self._set(True, refused or job.result < 2 * self._limits.reserve_bytes)
             return
         if not self._has_reserve:
             job = self._scheduler.offload(self._make_reserve)
@@ -77,7 +78,7 @@ class Space:
             self._has_reserve = True
             if job.error is not None:
                 self.endure(job.error)
-        self._set_low(self._refused)
+        self._set(self._refused, self._refused)
 
     def endure(self, error: Exception) -> None:
         """Return if the write that failed can be made again later. Otherwise stop the broker."""
@@ -90,7 +91,7 @@ class Space:
         self._has_reserve = False
         self._disk.remove(RESERVE)
         self._refused = True
-        self._set_low(True)
+        self._set(True, True)
 
     def persist(self, work: Callable[[], Any]) -> Procedure:
         """Run `work` off the loop, again and again until there is room for it."""
@@ -110,11 +111,11 @@ class Space:
                 for offset in range(0, size, len(piece)):
                     file.write(offset, piece)
 
-    def _set_low(self, low: bool) -> None:
-        if low != self.low:
-            self.low = low
-            if low:
-                _log.warning("The disk is nearly full: publishers are blocked, consumers go on.")
-            else:
-                _log.info("The disk has room again.")
+    def _set(self, low: bool, scarce: bool) -> None:
+        if low and not self.low:
+            _log.warning("The disk is nearly full: publishers are blocked, consumers go on.")
+        elif self.low and not low:
+            _log.info("The disk has room again.")
+        if (low, scarce) != (self.low, self.scarce):
+            self.low, self.scarce = low, scarce
             self._changed()

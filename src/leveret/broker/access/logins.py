@@ -1,7 +1,7 @@
 """Checks passwords so that guessing is slow, and costs other clients nothing.
 
-Slow hashes are verified off the loop, one at a time, with users taking turns. Once a user's
-password has been verified, every later attempt, right or wrong, is decided by a quick digest.
+Slow hashes are verified off the loop, one at a time, with users and hosts taking turns. Once a
+user's password has been verified, every later attempt, right or wrong, needs only a quick digest.
 """
 
 from __future__ import annotations
@@ -23,7 +23,12 @@ if TYPE_CHECKING:
     from leveret.broker.broker import Broker
 
 REFUSAL_DELAY_MS = 500
+_FAILURES_TOLERATED = 5
+_FAILURES_KEPT_MS = 10_000
+_SOURCES_KEPT = 4096
 _WAIT_MS_MAX = 10_000  # By then the client's handshake has timed out.
+
+_Source = tuple[str, str]  # A user's name, and the host that claims it.
 
 
 class Login:
@@ -33,9 +38,11 @@ class Login:
         self.name = name
         self.password = password
         self.endpoint = endpoint
+        self.source: _Source = name, endpoint.peer_host
         self.began_ms = began_ms
         self.user: User | None = None
         self.decided = Pending()
+        self.abandoned = False  # Set when its client has gone.
 
 
 class NewHash:
@@ -55,7 +62,8 @@ class Logins:
         self._guest_loopback_only = guest_loopback_only
         self._key = os.urandom(32)
         self._log = LimitedLog(broker.scheduler, "leveret.login")
-        self._waiting: dict[str, deque[Login]] = {}  # By user, in the order of their turns.
+        self._waiting: dict[_Source, deque[Login]] = {}  # In the order of their turns.
+        self._failures: dict[_Source, tuple[int, int]] = {}  # How many in a row, and the last time.
         self._to_hash: deque[NewHash] = deque()
         self._hashing = Pending(True)
         self.accepted = self.refused = 0
@@ -63,7 +71,7 @@ class Logins:
     def with_password(self, name: str, password: bytes, endpoint: Endpoint) -> Login:
         login = Login(name, password, endpoint, self._scheduler.now_ms)
         if not self._decide_quickly(login):
-            self._waiting.setdefault(name, deque()).append(login)
+            self._waiting.setdefault(login.source, deque()).append(login)
             self._start_hashing()
         return login
 
@@ -113,11 +121,28 @@ class Logins:
         else:
             self.accepted += 1
             login.user = user
-            login.decided.resolve()
+            # Or a guesser would not need to wait for a refusal, only to miss the welcome.
+            if self._recent_failures(login) < _FAILURES_TOLERATED:
+                login.decided.resolve()
+            else:
+                self._answer_late(login)
 
     def _refuse(self, login: Login, who: str) -> None:
         self.refused += 1
         self._log.warning("Refused the login of %s from %s.", who, login.endpoint.peer())
+        if login.name in self._broker.users.by_name:
+            count = self._recent_failures(login) + 1
+            self._failures.pop(login.source, None)
+            self._failures[login.source] = count, self._scheduler.now_ms
+            if len(self._failures) > _SOURCES_KEPT:
+                del self._failures[next(iter(self._failures))]
+        self._answer_late(login)
+
+    def _recent_failures(self, login: Login) -> int:
+        count, last_ms = self._failures.get(login.source, (0, 0))
+        return count if self._scheduler.now_ms - last_ms < _FAILURES_KEPT_MS else 0
+
+    def _answer_late(self, login: Login) -> None:
         # Counted from the start, so that the delay does not tell which users exist.
         remaining_ms = login.began_ms + REFUSAL_DELAY_MS - self._scheduler.now_ms
         self._scheduler.sleep(max(remaining_ms, 0)).then(login.decided.resolve)
@@ -141,16 +166,16 @@ class Logins:
         wanted.value, wanted.password = job.result, b""
         wanted.made.resolve()
 
-    def _verify_next(self, name: str) -> Procedure:
-        logins = self._waiting.pop(name)
+    def _verify_next(self, source: _Source) -> Procedure:
+        name, logins = source[0], self._waiting.pop(source)
         login = logins.popleft()
         if logins:
-            self._waiting[name] = logins
+            self._waiting[source] = logins
         if self._decide_quickly(login):
             return
         user = self._broker.users.by_name[name]
-        if self._scheduler.now_ms - login.began_ms > _WAIT_MS_MAX:
-            self._refuse(login, f"{name!r}, who waited too long behind other attempts,")
+        if login.abandoned or self._scheduler.now_ms - login.began_ms > _WAIT_MS_MAX:
+            self._refuse(login, f"{name!r}, who left or waited too long behind other attempts,")
             return
         record = user.record
         job = self._scheduler.offload(

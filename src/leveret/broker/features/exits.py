@@ -32,6 +32,7 @@ TARGET_FULL: Final = "target_full"
 CYCLE: Final = "cycle"
 
 _WAITING_MAX: Final = 8192  # The queue stops while this many moves wait.
+_WAITING_ON_A_FULL_DISK_MAX: Final = 1 << 19
 _FETCH_COUNT: Final = 2048
 _FETCH_BYTES: Final = 1 << 20
 _WORK_PER_MOVE: Final = 32
@@ -55,8 +56,17 @@ class Exits:
         self._target_is_full = False
         self.stuck = False  # A letter had nowhere to go, and the outbox has not emptied since.
 
-    def has_room(self) -> bool:
-        return len(self._entries) - self._at < _WAITING_MAX
+    def waiting(self) -> i64:
+        return len(self._entries) - self._at
+
+    def has_room(self, for_consumer: bool) -> bool:
+        """While the disk is full, consumers must still get past the messages that have to move."""
+        is_stuck = for_consumer and self._broker.store.space.scarce
+        return self.waiting() < (_WAITING_ON_A_FULL_DISK_MAX if is_stuck else _WAITING_MAX)
+
+    def retry_now(self) -> None:
+        self._retry.cancel()
+        self._queue.mark_changed()
 
     def add(self, entry: Entry, reason: str) -> None:
         entry.lane.lighten(entry)
@@ -71,7 +81,7 @@ class Exits:
         queue = self._queue
         if reason == TO_THE_BACK:
             entry.lane.push(message, entry.deadline_ms, entry.durable, entry.deliveries)
-            queue.note_ready(entry.deadline_ms)
+            queue.note_return(entry)
         elif not queue.moves_on(reason):  # A policy has taken its exchange away meanwhile.
             queue.discards().count(reason)
         elif queue.options.dead_letter_exchange is None:
@@ -151,7 +161,7 @@ class Exits:
         obstacle = self._forward(letter)
         if obstacle is None:
             return
-        if self._queue.options.retries_dead_letters:
+        if self._retries():
             self._hold(letter)
             self._retry_later(obstacle)
         else:
@@ -169,7 +179,7 @@ class Exits:
         if not targets:
             return CYCLE if routed else NO_ROUTE
         full = [target for target in targets if target.refuses(1, letter.size())]
-        if full and self._queue.options.retries_dead_letters:
+        if full and self._retries():
             return TARGET_FULL
         if len(full) == len(targets) and not any(target.passes_on_refused() for target in full):
             return TARGET_FULL
@@ -206,7 +216,7 @@ class Exits:
         work: i64 = 0
         rotations = min(outbox.ready - 1, i64(_ROTATIONS_PER_RETRY))
         # Reading a letter back may itself be what congests memory, so the first does not wait.
-        is_read = outbox.weight > 0 and not self._broker.store.space.low
+        is_read = outbox.weight > 0 and not self._broker.store.space.scarce
         while outbox.ready and work < work_max and ((is_read and not work) or self._may_proceed()):
             entry = outbox.peek()
             if entry is None or entry.message is None:
@@ -215,7 +225,7 @@ class Exits:
             letter.scan()
             obstacle = self._forward(letter)
             work += self._work_of(letter)
-            if obstacle is not None and not self._queue.options.retries_dead_letters:
+            if obstacle is not None and not self._retries():
                 self._give_up(letter, obstacle)
             elif obstacle == NO_ROUTE and rotations and self._has_varied_keys():
                 rotations -= 1
@@ -227,6 +237,9 @@ class Exits:
             outbox.settle(entry)
         self.stuck = self.stuck and outbox.ready > 0
         return work
+
+    def _retries(self) -> bool:
+        return self._queue.options.retries_dead_letters and not self._queue.deleted
 
     def _has_varied_keys(self) -> bool:
         return self._queue.options.dead_letter_key is None

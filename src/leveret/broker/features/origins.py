@@ -1,5 +1,6 @@
 """The order of the parking queue: a lane for each origin, so that each can be trimmed alone."""
 
+import heapq
 from hashlib import blake2b
 from typing import Final, final
 
@@ -16,6 +17,9 @@ PARKED_QUEUE: Final = "leveret.parked"
 PARKED_AT: Final = "x-parked-at"  # Microseconds since the epoch; no two are equal.
 
 _FIRST_ORIGIN_LANE: Final = 1 << 56
+_LETTER_BYTES: Final = 512  # About what a letter takes beside its body.
+_UNKNOWN: Final = -(1 << 64)
+_SLACK: Final = 64
 
 
 def parked_at(message: Message) -> int:
@@ -24,56 +28,95 @@ def parked_at(message: Message) -> int:
 
 
 @final
+class _Ranking:
+    """Lanes by a rank that rises unannounced. A lane whose rank may have fallen is `reset`."""
+
+    def __init__(self) -> None:
+        self._believed: dict[int, int] = {}  # By the lane's key.
+        self._heap: list[tuple[int, int]] = []
+
+    def reset(self, key: int) -> None:
+        self.rank(key, _UNKNOWN)
+
+    def include(self, key: int) -> None:
+        if key not in self._believed:
+            self.reset(key)
+
+    def rank(self, key: int, rank: int) -> bool:
+        """True if that is the rank that it was believed to have."""
+        if self._believed.get(key) == rank:
+            return True
+        self._believed[key] = rank
+        heapq.heappush(self._heap, (rank, key))
+        if len(self._heap) > 2 * len(self._believed) + _SLACK:
+            self._heap = sorted([(rank, key) for key, rank in self._believed.items()])
+        return False
+
+    def remove(self, key: int) -> None:
+        self._believed.pop(key, None)
+
+    def first(self, lanes: dict[int, Lane]) -> Lane:
+        """The ready lane that is believed to rank lowest."""
+        while True:
+            rank, key = self._heap[0]
+            if self._believed.get(key) == rank:
+                if lanes[key].ready:
+                    return lanes[key]
+                self.remove(key)
+            heapq.heappop(self._heap)
+
+
+@final
 class Origins(LaneOrder):
     """Serves the oldest message of all lanes, and trims the lane that holds most."""
 
     def __init__(self, backlog: Backlog) -> None:
         self._backlog = backlog
-        # A lane's head was parked no earlier than this, so most lanes need not be read.
-        self._head_after: dict[Lane, int] = {}
-        self.overhead_bytes: i64 = 512  # What a letter takes beside its body, on average.
+        self._oldest = _Ranking()
+        self._largest = _Ranking()
+        self._sweep_at = _SLACK
+        self.overhead_bytes: i64 = _LETTER_BYTES  # The average of recent letters.
+        for lane in backlog.lanes.values():
+            if lane.key != OUTBOX_LANE:
+                self.note_return(lane)
 
     def lane_for(self, message: Message) -> Lane:
         self.overhead_bytes += (len(message.properties) - self.overhead_bytes) // 16
+        if len(self._backlog.lanes) > self._sweep_at:
+            self._drop_empty_lanes()
+        key = MAIN_LANE
         origin = Properties(message.properties).headers().get("x-last-death-queue")
-        if origin is None:
-            return self._backlog.lane(MAIN_LANE)
-        digest = int.from_bytes(blake2b(origin, digest_size=7).digest(), "big")
-        return self._backlog.lane(_FIRST_ORIGIN_LANE + digest)
+        if origin is not None:
+            key = _FIRST_ORIGIN_LANE + int.from_bytes(
+                blake2b(origin, digest_size=7).digest(), "big"
+            )
+        self._oldest.include(key)
+        self._largest.reset(key)
+        return self._backlog.lane(key)
 
     def next_lane(self) -> Lane:
-        lanes = self._ready_lanes()
-        for lane in lanes:
-            if lane not in self._head_after and not self._read_head(lane):
-                return lane
         while True:
-            lane = min(lanes, key=self._head_after.__getitem__)
-            believed = self._head_after[lane]
-            if not self._read_head(lane) or self._head_after[lane] == believed:
+            lane = self._oldest.first(self._backlog.lanes)
+            head = lane.peek()
+            if head is None or head.message is None:
+                return lane  # It is being read.
+            if self._oldest.rank(lane.key, parked_at(head.message)):
                 return lane
 
     def lane_to_trim(self) -> Lane:
-        return max(self._ready_lanes(), key=self._footprint)
+        while True:
+            lane = self._largest.first(self._backlog.lanes)
+            if self._largest.rank(lane.key, -(lane.ready_bytes + lane.ready * _LETTER_BYTES)):
+                return lane
 
     def note_return(self, lane: Lane) -> None:
-        self._head_after.pop(lane, None)
+        self._oldest.reset(lane.key)
+        self._largest.reset(lane.key)
 
-    def _footprint(self, lane: Lane) -> int:
-        return lane.ready_bytes + lane.ready * self.overhead_bytes
-
-    def _read_head(self, lane: Lane) -> bool:
-        entry = lane.peek()
-        if entry is None or entry.message is None:
-            return False
-        self._head_after[lane] = parked_at(entry.message)
-        return True
-
-    def _ready_lanes(self) -> list[Lane]:
-        ready: list[Lane] = []
+    def _drop_empty_lanes(self) -> None:
         for lane in list(self._backlog.lanes.values()):
-            if lane.ready and lane.key != OUTBOX_LANE:
-                ready.append(lane)
-            elif lane.key >= _FIRST_ORIGIN_LANE and lane.is_empty():
-                self._head_after.pop(lane, None)
+            if lane.key >= _FIRST_ORIGIN_LANE and lane.is_empty():
+                self._oldest.remove(lane.key)
+                self._largest.remove(lane.key)
                 self._backlog.drop_lane(lane)
-        return ready
+        self._sweep_at = 2 * len(self._backlog.lanes) + _SLACK

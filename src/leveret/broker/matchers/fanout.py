@@ -11,6 +11,9 @@ class FanoutMatcher(Matcher):
     def __init__(self) -> None:
         self._bindings: dict[Binding, None] = {}
 
+    def reads_keys(self) -> bool:
+        return False
+
     def add(self, binding: Binding) -> None:
         self._bindings[binding] = None
 

@@ -57,6 +57,9 @@ class HeadersMatcher(Matcher):
     def reads_headers(self) -> bool:
         return True
 
+    def reads_keys(self) -> bool:
+        return False
+
     def add(self, binding: Binding) -> None:
         rule = self._rules[binding] = _Rule(binding)
         if rule.needs_all and rule.conditions:

@@ -1,0 +1,108 @@
+"""Removing queues, exchanges and bindings, with whatever goes with them.
+
+A queue or exchange is unlisted at once, but its end may take several turns: it can have dead
+letters on their way out, or very many bindings. The letters go first. Then its bindings and its
+record go in one journal batch, so after a crash it is whole or gone. Until then its name cannot be
+declared.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Final, final
+
+from leveret.broker.binding import Binding, Destination
+from leveret.broker.exchange import Exchange
+from leveret.broker.features.origins import PARKED_QUEUE
+from leveret.broker.queue import Queue
+from leveret.runtime.pending import NotYetError, Pending
+from leveret.runtime.scheduler import Procedure
+
+if TYPE_CHECKING:
+    from leveret.broker.vhost import VirtualHost
+
+_BINDINGS_PER_TURN: Final = 1024
+
+
+@final
+class Removals:
+    def __init__(self, vhost: VirtualHost) -> None:
+        self._vhost = vhost
+        self.ending: dict[tuple[bool, str], Pending] = {}  # By whether it is a queue, and name.
+
+    def require_gone(self, is_queue: bool, name: str) -> None:
+        ending = self.ending.get((is_queue, name)) if self.ending else None
+        if ending is not None:
+            raise NotYetError(ending)
+
+    def remove(self, destination: Destination) -> Pending:
+        """Done when it is gone, and durably so."""
+        self._unlist(destination)
+        return self._start([destination], [])
+
+    def unbind(self, binding: Binding) -> Pending:
+        doomed: list[Destination] = []
+        commits: list[Pending] = []
+        self._drop(binding, doomed, commits)
+        return self._start(doomed, commits)
+
+    def _start(self, doomed: list[Destination], commits: list[Pending]) -> Pending:
+        return self._vhost.broker.scheduler.spawn(self._run(doomed, commits))
+
+    def _run(self, doomed: list[Destination], commits: list[Pending]) -> Procedure:
+        journal = self._vhost.broker.store.journal
+        dropped, holds_batch = 0, False
+        while doomed:
+            destination = doomed.pop()
+            # The broker itself declares the parking queue, and cannot wait to.
+            may_wait = destination.name != PARKED_QUEUE
+            while may_wait and isinstance(destination, Queue) and destination.has_letters_to_send():
+                yield destination.backlog.next_progress()
+            bindings = list(destination.inbound)
+            if isinstance(destination, Exchange):
+                bindings.extend(destination.bindings.values())
+            while may_wait and len(bindings) > _BINDINGS_PER_TURN and not holds_batch:
+                yield journal.held_open or Pending(True)
+                if journal.held_open is None:
+                    journal.hold_open()
+                    holds_batch = True
+            while bindings:
+                self._drop(bindings.pop(), doomed, commits)
+                dropped += 1
+                if holds_batch and dropped % _BINDINGS_PER_TURN == 0:
+                    yield None
+            if isinstance(destination, Queue):
+                destination.drop()
+            if destination.stored and destination.id:  # Built-in exchanges have no record.
+                commits[:] = [self._vhost.broker.definitions.remove(destination.id)]
+            self.ending.pop((isinstance(destination, Queue), destination.name)).resolve()
+        if holds_batch:
+            journal.let_close()
+        yield from commits
+
+    def _unlist(self, destination: Destination) -> None:
+        vhost = self._vhost
+        destination.deleted = True
+        self.ending[isinstance(destination, Queue), destination.name] = Pending()
+        vhost.router.version += 1
+        if not isinstance(destination, Queue):
+            del vhost.exchanges[destination.name]
+            return
+        if vhost.reply_queues.pop(destination.name, None) is None:
+            del vhost.queues[destination.name]
+            vhost.broker.churn.queue_deleted += 1
+        if destination.owner is not None:
+            del destination.owner.exclusive_queues[destination]
+        destination.end()
+
+    def _drop(self, binding: Binding, doomed: list[Destination], commits: list[Pending]) -> None:
+        source = binding.source
+        if binding not in binding.destination.inbound:
+            return  # It has gone with its other end.
+        del binding.destination.inbound[binding], source.bindings[binding.identity()]
+        source.matcher.remove(binding)
+        self._vhost.router.version += 1
+        if binding.is_stored():
+            commits[:] = [self._vhost.broker.definitions.remove(binding.id)]
+        if source.auto_delete and not source.bindings and not source.deleted:
+            self._unlist(source)
+            doomed.append(source)
