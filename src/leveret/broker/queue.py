@@ -133,6 +133,10 @@ class Queue(Destination):
             self._discards = Discards(self.vhost.discards)
         return self._discards
 
+    def discarded_by_cause(self) -> dict[str, int]:
+        """Unlike `discards`, it leaves nothing behind in a queue that has had none."""
+        return {} if self._discards is None else self._discards.by_cause
+
     def keeps(self, message: Message) -> bool:
         """Whether this queue's copy of the message outlives a restart."""
         return self.stored and (message.persistent or self.options.quorum)

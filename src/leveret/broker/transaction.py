@@ -66,6 +66,10 @@ class Transaction:
             self._reserve(_OPERATIONS_PER_MOVE, min(i64(claim.entry.size), inline_max))
         self._claims.append(claim)
 
+    def uncommitted(self) -> tuple[int, int]:
+        """How many publishes, and how many acks or rejects."""
+        return len(self._publishes), len(self._claims)
+
     def commit(self) -> Pending:
         """Done when all of it is durable."""
         journal = self._broker.store.journal

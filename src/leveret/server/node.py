@@ -64,6 +64,7 @@ async def run_node(settings: Settings) -> AsyncIterator[Node]:
                 memory_bytes_max=alarm.limit_bytes,
                 connections_max=listeners.connections_max,
                 descriptors_max=descriptors_max,
+                certificate_path=Path(settings.tls_certificate) if amqp_tls else None,
             )
         )
 
