@@ -17,6 +17,7 @@ from setuptools import setup
 COMPILED_PACKAGES = ["amqp", "broker", "message", "runtime", "storage"]
 # Protocols and msgspec structs cannot be compiled. What is off the hot path gains nothing.
 INTERPRETED = (
+    "amqp/client.py",
     "amqp/link.py",
     "broker/access/",
     "broker/endpoint.py",
