@@ -105,7 +105,9 @@ class Router:
     def find(self, method: str, raw_path: str) -> tuple[Route, dict[str, str]]:
         """The path is split before it is decoded, since names may hold slashes."""
         try:
-            given = [unquote(part, errors="strict") for part in raw_path.rstrip("/").split("/")[1:]]
+            given = [
+                unquote(part, errors="strict") for part in raw_path.removesuffix("/").split("/")[1:]
+            ]
             "".join(given).encode()
         except UnicodeError:
             raise bad_request("the path is not UTF-8") from None

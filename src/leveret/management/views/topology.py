@@ -140,7 +140,7 @@ def queue_view(call: Call, of: queue.Queue) -> Queue:
         message_bytes_persistent=sum([lane.durable_bytes for lane in of.backlog.lanes.values()]),
         messages_dlx=of.outbox_ready(),
         message_stats=stats.MessageStats(*stats.message_figures(call, [of], of.counts.values())),
-        discards=stats.by_cause(of.discards().by_cause),
+        discards=stats.by_cause(of.discarded_by_cause()),
     )
 
 

@@ -1,0 +1,154 @@
+"""Walks the whole table of routes, so that a new route cannot go unguarded or undescribed."""
+
+import re
+
+import pytest
+
+from leveret.management.routes import ROUTES
+from leveret.management.table import Right
+from tests.management.client import escaped
+
+OPEN = {"/api/auth", "/api/openapi.json", "/metrics"}
+# What a user with only the management tag may change, given the right to the object.
+SELF_SERVICE = re.compile(r"/api/(queues|exchanges|bindings|connections)/")
+BODY = {
+    "type": "direct", "routing_key": "", "payload": "", "count": 1, "ackmode": "ack_requeue_true",
+}  # fmt: skip
+
+
+@pytest.fixture
+def path_of(api, managed, vhost, new_user, open_channel):
+    """Fills in a route's variables with the names of things that exist."""
+    owner = new_user("management", vhost)
+    user = owner.credentials[0]
+    channel = open_channel(owner)
+    channel.queue_declare("it")
+    channel.exchange_declare("it")
+    channel.queue_bind("it", "it", "key")
+    channel.exchange_bind("it", "it", "key")
+    channel.basic_qos(prefetch_count=1)
+    channel.basic_consume("it", print)
+    for _ in range(2):
+        api.publish(vhost, "it", "body", headers={"a": 1})
+    for kind in ("policies", "operator-policies"):
+        api.put(f"{kind}/{vhost}/it", pattern="it", definition={"max-length": 9})
+    api.put(f"parameters/shovel/{vhost}/it", value={})
+    api.put("global-parameters/it", value=1)
+    api.put(f"topic-permissions/{vhost}/{user}", exchange="it", write="", read="")
+    api.put(f"user-limits/{user}/max-channels", value=9)
+    api.put(f"vhost-limits/{vhost}/max-queues", value=9)
+    (connection,) = api.names(f"vhosts/{vhost}/connections")
+    values = {
+        "vhost": vhost, "user": user, "node": api.get("overview")["node"], "component": "shovel",
+        "props": "key", "port": str(managed.port), "protocol": "amqp091", "within": "1",
+        "unit": "days",
+    }  # fmt: skip
+
+    def fill(route):
+        named = {"connections": connection, "channels": f"{connection} (1)"}
+        given = values | {
+            "name": named.get(route.segments()[-1 if route.path in OPEN else 1], "it")
+        }
+        return route.path.format(**{n: escaped(given.get(n, "it")) for n in route.variables()})
+
+    return fill
+
+
+def statuses(client, path_of, routes):
+    assert routes
+    return {
+        f"{route.method} {route.path}": client.status(
+            route.method, path_of(route), BODY if route.body_type() else None
+        )
+        for route in routes
+    }
+
+
+def assert_all_are(status, by_route):
+    assert {route: other for route, other in by_route.items() if other != status} == {}
+
+
+def test_every_get_answers_as_described(api, path_of):
+    assert_all_are(200, statuses(api, path_of, [r for r in ROUTES if r.method == "GET"]))
+
+
+def test_the_description_has_every_route_once(api):
+    paths = api.description.document["paths"]
+    described = [(method.upper(), path) for path in paths for method in paths[path]]
+    assert sorted(described) == sorted((route.method, route.path) for route in ROUTES)
+    operations = [operation for methods in paths.values() for operation in methods.values()]
+    assert all(operation["summary"] for operation in operations)
+    assert len({operation["operationId"] for operation in operations}) == len(ROUTES)
+
+
+def test_three_routes_need_no_credentials(api, path_of):
+    assert_all_are(200, statuses(api.anonymous(), path_of, [r for r in ROUTES if r.path in OPEN]))
+    guarded = [route for route in ROUTES if route.path not in OPEN]
+    assert_all_are(401, statuses(api.anonymous(), path_of, guarded))
+
+
+@pytest.mark.parametrize("tag", ["", "impersonator", "management", "policymaker", "monitoring"])
+def test_a_user_without_the_tag_is_refused(new_user, vhost, path_of, tag):
+    beyond = [r for r in ROUTES if r.right is not Right.ANYONE and tag not in r.right.value]
+    assert_all_are(401, statuses(new_user(tag, vhost), path_of, beyond))
+
+
+def test_management_alone_changes_nothing_that_amqp_could_not():
+    changing = [r for r in ROUTES if r.method != "GET" and "management" in r.right.value]
+    assert [route.path for route in changing if not SELF_SERVICE.match(route.path)] == []
+
+
+def test_only_administrators_see_password_hashes(new_user, vhost, path_of):
+    user = new_user("policymaker,monitoring", vhost)
+    for route in ROUTES:
+        if route.method == "GET" and route.path not in OPEN:
+            assert b"rabbit_password_hashing" not in user.send("GET", path_of(route)).body
+
+
+def test_a_user_outside_the_vhost_is_refused_and_sees_nothing_of_it(new_user, vhost, path_of):
+    outsider = new_user("policymaker")
+    inside = [
+        r for r in ROUTES if "{vhost}" in r.path or re.search("(connections|channels)/", r.path)
+    ]
+    assert_all_are(401, statuses(outsider, path_of, inside))
+    for route in ROUTES:
+        if route.method == "GET":
+            assert vhost.encode() not in outsider.send("GET", path_of(route)).body, route.path
+
+
+def test_a_user_without_rights_to_the_objects_cannot_touch_them(api, new_user, vhost, path_of):
+    touching = [
+        route
+        for route in ROUTES
+        if re.match("/api/(queues|exchanges|bindings|aliveness)", route.path)
+        and (route.method != "GET" or re.search("/messages|aliveness", route.path))
+        and not route.path.endswith(("/explain", "/move"))
+    ]
+    user = new_user("policymaker,monitoring", vhost, "", "", "")
+    assert_all_are(401, statuses(user, path_of, touching))
+    assert user.status("POST", f"queues/{vhost}/it/move", {}) == 401
+    assert api.get(f"queues/{vhost}/it")["messages"] == 2
+
+
+def test_no_route_serves_a_page_of_another_origin(api, path_of):
+    for route in ROUTES:
+        answer = api.send(route.method, path_of(route), headers={"Origin": "http://evil.example"})
+        assert answer.status == 403, route.path
+
+
+@pytest.mark.parametrize(
+    "body", [b"{", b"[]", b"\xff", b'{"a": "\\ud800' + b'"', b'{"a":' + b"[" * 100_000]
+)
+def test_a_bad_body_gets_400(api, path_of, body):
+    for route in ROUTES:
+        if route.body_type() is not None:
+            status, reason = api.send(route.method, path_of(route), body).refusal
+            assert (status, bool(reason)) == (400, True), route.path
+
+
+@pytest.mark.parametrize("name", ["absent", "x" * 300, "%FF", "%00%0A"], ids=lambda name: name[:6])
+def test_odd_names_are_refused_or_served_but_never_a_fault(api, vhost, name):
+    for route in ROUTES:
+        if set(route.variables()) - {"vhost"}:
+            path = route.path.format(**dict.fromkeys(route.variables(), name) | {"vhost": vhost})
+            assert api.status(route.method, path, BODY if route.body_type() else None) != 500
