@@ -16,7 +16,7 @@ def pid(name: str) -> str:
 
 
 def pid_in(details: Item | None) -> str | None:
-    return pid(details["name"]) if details else None
+    return pid(details["name"]) if details and details.get("name") else None
 
 
 def _protocol(name: str | None) -> object:

@@ -5,8 +5,9 @@ import os
 import sys
 from pathlib import Path
 
+from leveret.cli.api import ApiError
 from leveret.cli.ctl.output import Value
-from leveret.cli.ctl.verb import Call, Item, Verb
+from leveret.cli.ctl.verb import Call, Item, Verb, parse_json
 from leveret.cli.errors import CommandError, Status, cause
 from leveret.cli.text import tell
 
@@ -74,7 +75,7 @@ def _import(call: Call) -> None:
     name = call["file"]
     try:
         text = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
-        definitions = json.loads(text)
+        definitions = parse_json(text)
     except OSError as error:
         raise CommandError(f"cannot read {name}: {cause(error)}", Status.BAD_DATA) from None
     except (ValueError, RecursionError) as error:
@@ -84,7 +85,12 @@ def _import(call: Call) -> None:
     # The export of a single virtual host does not name it.
     is_of_one_vhost = call["vhost_is_given"] and "vhosts" not in definitions
     path = call.path("definitions/{vhost}" if is_of_one_vhost else "definitions")
-    call.api.send("POST", path, definitions)
+    try:
+        call.api.send("POST", path, definitions)
+    except ApiError as error:
+        if error.http_status != 400 or is_of_one_vhost or "vhosts" in definitions:
+            raise
+        raise CommandError(f"{error} (for the export of one virtual host, give -p)") from None
 
 
 VERBS = [

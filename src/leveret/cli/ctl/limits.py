@@ -1,9 +1,8 @@
 """The limits of users and of virtual hosts."""
 
-from leveret.cli.ctl.output import Answer, Table, Value
+from leveret.cli.ctl.output import Answer, Table, Value, json_text
 from leveret.cli.ctl.verb import Call, Verb
 from leveret.cli.errors import CommandError
-from leveret.cli.text import compact_json
 
 _USER_LIMIT = "user-limits/{username}/{limit}"
 _VHOST_LIMIT = "vhost-limits/{vhost}/{limit}"
@@ -46,19 +45,17 @@ def _replace_for_vhost(call: Call, limits: dict[str, int]) -> None:
         call.delete(_VHOST_LIMIT, limit=name)
 
 
-def _encoded(limits: dict[str, int]) -> str:
-    return compact_json(dict(sorted(limits.items())))
-
-
 def _list_all(call: Call, owner: str) -> Table:
     items = call.get(f"{owner}-limits")
-    return Table([owner, "limits"], [[i[owner], _encoded(i["value"])] for i in items if i["value"]])
+    return Table(
+        [owner, "limits"], [[i[owner], json_text(i["value"])] for i in items if i["value"]]
+    )
 
 
 def _list_for_user(call: Call) -> Answer:
     if call["global"]:
         return _list_all(call, "user")
-    text = _encoded(call.get("users/{user}").get("limits") or {})
+    text = json_text(call.get("users/{user}").get("limits") or {})
     return Value(text, {"message": text})
 
 
@@ -66,7 +63,7 @@ def _list_for_vhost(call: Call) -> Answer:
     if call["global"]:
         return _list_all(call, "vhost")
     limits = _current(call, "vhost-limits/{vhost}")
-    text = _encoded(limits)
+    text = json_text(limits)
     return Value(text, {"result": "ok", "value": text}) if limits else Table([], [])
 
 

@@ -19,10 +19,11 @@ _LENIENT_LISTINGS = ("list_queues", "list_exchanges", "list_bindings", "list_con
 def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())
     status: int = Status.OK
     try:
         _run(sys.argv[1:])
-        sys.stdout.flush()
+        print(end="", flush=True)  # Harmless even without a standard output.
     except CommandError as error:
         tell(f"Error: {error}")
         status = error.status

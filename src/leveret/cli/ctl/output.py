@@ -33,6 +33,11 @@ def word_list(words: list[str]) -> Value:
     return Value(f"[{', '.join(words)}]", words)
 
 
+def json_text(value: object) -> str:
+    """rabbitmqctl gives definitions and limits as text even in JSON, with sorted keys."""
+    return compact_json(value, sort_keys=True)
+
+
 def field_table(fields: dict[str, Any] | None) -> Value:
     """As Erlang terms: pairs in text, and triples with the AMQP type in JSON."""
     return Value(_term(fields or {}), _typed(fields or {})[1])

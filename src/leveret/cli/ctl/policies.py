@@ -2,10 +2,9 @@
 
 from functools import partial
 
-from leveret.cli.ctl.output import Table
+from leveret.cli.ctl.output import Table, json_text
 from leveret.cli.ctl.verb import Call, Derived, Listing, Verb, deleting
 from leveret.cli.errors import Status
-from leveret.cli.text import compact_json
 
 _PARAMETER = "parameters/{component}/{vhost}/{name}"
 _GLOBAL_PARAMETER = "global-parameters/{name}"
@@ -48,7 +47,7 @@ def _policy_verbs(kind: str, title: str, titles: str) -> list[Verb]:
             Listing(
                 collection,
                 "vhost name pattern apply-to definition priority",
-                derived={"definition": Derived("definition", compact_json)},
+                derived={"definition": Derived("definition", json_text)},
             ),
         ),
     ]
@@ -57,7 +56,7 @@ def _policy_verbs(kind: str, title: str, titles: str) -> list[Verb]:
 def _list_parameters(call: Call) -> Table:
     call.get("policies/{vhost}")  # Fails for an unknown virtual host, and needs the same tag.
     rows: list[list[object]] = [
-        [item["component"], item["name"], compact_json(item["value"])]
+        [item["component"], item["name"], json_text(item["value"])]
         for item in call.get("parameters")
         if item["vhost"] == call["vhost"]
     ]
@@ -104,8 +103,6 @@ VERBS = [
         "list_global_parameters",
         "List global parameters",
         "Listing global runtime parameters ...",
-        Listing(
-            "global-parameters", "name value", derived={"value": Derived("value", compact_json)}
-        ),
+        Listing("global-parameters", "name value", derived={"value": Derived("value", json_text)}),
     ),
 ]

@@ -12,6 +12,13 @@ from leveret.cli.errors import CommandError, Status
 Item = dict[str, Any]  # One object from the HTTP API.
 
 
+def parse_json(text: str | bytes) -> Any:
+    def refuse(constant: str) -> None:
+        raise ValueError(f"{constant} is not a number")
+
+    return json.loads(text, parse_constant=refuse)
+
+
 @dataclass(frozen=True)
 class Call:
     api: Api
@@ -34,7 +41,7 @@ class Call:
 
     def json(self, name: str) -> Any:
         try:
-            return json.loads(self[name])
+            return parse_json(self[name])
         except ValueError as error:
             raise CommandError(f"the {name} is not valid JSON: {error}") from None
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -106,6 +107,8 @@ def publish(
     from leveret.cli.pipes import publish as publishing
     from leveret.cli.pipes.connection import connect
 
+    if sys.stdin is None:  # The socket would take its descriptor.
+        raise click.ClickException("standard input is closed")
     if declare and (exchange or not routing_key):
         raise click.UsageError("--declare needs the name of a queue, and no --exchange")
     properties["headers"] = dict(headers) or None
@@ -156,6 +159,8 @@ def consume(
     from leveret.cli.pipes.connection import connect
     from leveret.cli.pipes.consume import Consumer, Format
 
+    if sys.stdout is None:  # The socket would take its descriptor.
+        raise click.ClickException("standard output is closed")
     if as_json and raw:
         raise click.UsageError("give --json or --raw, but not both")
     style: Format = "json" if as_json else "raw" if raw else "lines"
