@@ -74,3 +74,24 @@ def test_get_behind_a_nack_finds_a_quorum_message_that_is_on_disk():
         )
         assert isinstance(answer, Content)
         assert answer.body == b"only"
+
+
+def test_held_letters_on_disk_come_to_rest_and_hold_up_none_that_has_a_route():
+    with closing(ManualNode()) as node:
+        client = Client(node)
+        holding = {
+            "x-message-ttl": 0,
+            "x-dead-letter-exchange": "amq.direct",
+            "x-dead-letter-strategy": "at-least-once",
+        }
+        for queue, arguments in [("source", holding), ("target", None)]:
+            client.call(1, spec.Queue.Declare(0, queue, durable=True, arguments=arguments))
+        for key in ["astray"] * 5 + ["routed later"]:
+            frames = message_frames(1, "source", bytes(200), delivery_mode=2, headers={"CC": [key]})
+            client.send(frames)
+        node.restart()
+        client = Client(node)
+        client.call(1, spec.Queue.Bind(0, "target", "amq.direct", "routed later"))
+        node.host.advance(3000)
+        assert client.get(1, "target").properties.headers["CC"] == ["routed later"]
+        assert client.get(1, "target") is None

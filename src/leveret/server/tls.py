@@ -77,7 +77,7 @@ class Certificates:
                 is_required = settings.tls_client_certificate == "required"
                 context.verify_mode = ssl.CERT_REQUIRED if is_required else ssl.CERT_OPTIONAL
         except ssl.SSLError as error:
-            problem = (error.reason or "not in PEM format").replace("_", " ").lower()
+            problem = (error.reason or "").replace("_", " ").lower() or "not in PEM format"
             raise SettingError(f"cannot load {what}: {problem}") from None
         except OSError as error:
             raise SettingError(f"cannot load {what}: {error.strerror}") from None

@@ -54,6 +54,7 @@ class Exits:
         self._receipt = Receipt()
         self._retry = Timer(self._broker.scheduler, queue.mark_changed)
         self._target_is_full = False
+        self._rotations: i64 = 0  # How many held letters may still go to the back before a pause.
         self.stuck = False  # A letter had nowhere to go, and the outbox has not emptied since.
 
     def waiting(self) -> i64:
@@ -201,6 +202,7 @@ class Exits:
 
     def _retry_later(self, obstacle: str) -> None:
         self.stuck, self._target_is_full = True, obstacle == TARGET_FULL
+        self._rotations = min(self._queue.outbox_ready() - 1, i64(_ROTATIONS_PER_RETRY))
         wait_ms = _RETRY_MS if self._target_is_full else _UNROUTABLE_RETRY_MS
         self._retry.set_by(self._broker.scheduler.now_ms + wait_ms)
         self._broker.dead_letter_log.warning(
@@ -214,7 +216,6 @@ class Exits:
         if outbox is None or self._retry.when_ms != NEVER:
             return 0
         work: i64 = 0
-        rotations = min(outbox.ready - 1, i64(_ROTATIONS_PER_RETRY))
         # Reading a letter back may itself be what congests memory, so the first does not wait.
         is_read = outbox.weight > 0 and not self._broker.store.space.scarce
         while outbox.ready and work < work_max and ((is_read and not work) or self._may_proceed()):
@@ -227,8 +228,8 @@ class Exits:
             work += self._work_of(letter)
             if obstacle is not None and not self._retries():
                 self._give_up(letter, obstacle)
-            elif obstacle == NO_ROUTE and rotations and self._has_varied_keys():
-                rotations -= 1
+            elif obstacle == NO_ROUTE and self._rotations > 0 and self._has_varied_keys():
+                self._rotations -= 1 + (len(letter.body) >> 14)
                 self._hold(letter)  # At the back, so that it holds up none that has a route.
             elif obstacle is not None:
                 self._retry_later(obstacle)
