@@ -16,7 +16,8 @@ USER_LIMITS = {"max-connections": "connections_max", "max-channels": "channels_m
 LimitValue = Annotated[int, Meta(ge=-(1 << 31), le=1 << 62)]
 # Erlang writes an empty object as `[]`.
 Arguments = Table | tuple[()] | None
-Limits = dict[str, LimitValue] | tuple[()] | None
+# rabbitmqctl exports the limits of a virtual host as pairs.
+Limits = dict[str, LimitValue] | list[tuple[str, LimitValue]] | None
 Tags = str | list[str]
 Flag = bool | Literal["true", "false"]  # rabbitmqadmin sends every value as text.
 
