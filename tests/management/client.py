@@ -122,11 +122,12 @@ class Api:
 
     def send(self, method, path, body=None, headers=None):
         target = path if path.startswith("/") else f"/api/{path}"
-        login = {"Authorization": basic(*self.credentials)} if self.credentials else {}
+        usual = {"Authorization": basic(*self.credentials)} if self.credentials else {}
         if isinstance(body, dict | list):
             body = json.dumps(body).encode()
+            usual["Content-Type"] = "application/json"
         with closing(self.connect()) as connection:
-            connection.request(method, target, body, login | (headers or {}))
+            connection.request(method, target, body, usual | (headers or {}))
             response = connection.getresponse()
             answer = Answer(response.status, response.headers, response.read())
         if self.description is not None:

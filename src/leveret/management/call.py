@@ -11,7 +11,7 @@ from leveret.broker.access.users import ADMINISTRATOR, MONITORING, User
 from leveret.broker.client import Client
 from leveret.broker.vhost import VirtualHost
 from leveret.management.context import Context
-from leveret.management.errors import bad_request, found
+from leveret.management.errors import bad_request, found, outside_vhost
 from leveret.management.history import TOTAL_HISTORY_SECONDS, Span
 from leveret.management.pacing import Pacer
 from leveret.management.sampler import Sampler
@@ -85,11 +85,11 @@ class Call:
 
     def vhosts(self) -> list[VirtualHost]:
         """The one in the path, or else all whose contents the user may see."""
-        return [self.vhost()] if "vhost" in self.path else self.own_vhosts(ADMINISTRATOR)
+        return self._visible_vhosts(self.user.has_tag(ADMINISTRATOR))
 
-    def own_vhosts(self, *tags_that_see_all: str) -> list[VirtualHost]:
-        sees_all, vhosts = self.user.has_tag(*tags_that_see_all), self.broker.vhosts
-        return [vhosts[name] for name in sorted(vhosts) if sees_all or self.user.may_enter(name)]
+    def watched_vhosts(self) -> list[VirtualHost]:
+        """Likewise, for totals, limits and connections, which monitoring sees everywhere."""
+        return self._visible_vhosts(self.monitors())
 
     def monitors(self) -> bool:
         return self.user.has_tag(MONITORING, ADMINISTRATOR)
@@ -112,6 +112,15 @@ class Call:
             except NotYetError as delay:
                 await self.context.wait(delay.pending)
                 self.broker.scheduler.read_clock()
+
+    def _visible_vhosts(self, sees_all: bool) -> list[VirtualHost]:
+        if "vhost" not in self.path:
+            vhosts = sorted(self.broker.vhosts.items())
+            return [vhost for name, vhost in vhosts if sees_all or self.user.may_enter(name)]
+        vhost = self.vhost()
+        if not sees_all and not self.user.may_enter(vhost.name):
+            raise outside_vhost()
+        return [vhost]
 
     def _span(self, prefix: str) -> Span | None:
         if f"{prefix}_age" not in self.query or f"{prefix}_incr" not in self.query:

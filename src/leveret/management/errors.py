@@ -30,6 +30,10 @@ def not_authorised(reason: str) -> ApiError:
     return ApiError(401, Problem("not_authorised", reason))
 
 
+def outside_vhost() -> ApiError:
+    return not_authorised("User not authorised to access virtual host")
+
+
 def missing() -> ApiError:
     return ApiError(404, Problem("Object Not Found", "Not Found"))
 

@@ -14,7 +14,7 @@ from aiohttp import web
 from leveret.broker.access.users import ADMINISTRATOR, GUEST, User
 from leveret.broker.records import UserRecord
 from leveret.management.call import Call, Shared
-from leveret.management.errors import ApiError, Problem, missing, not_authorised
+from leveret.management.errors import ApiError, Problem, missing, not_authorised, outside_vhost
 from leveret.management.table import Right, Route
 from leveret.message.table import to_text
 
@@ -81,7 +81,7 @@ def require_right(call: Call) -> None:
             unknown = ApiError(404, Problem("not_found", "vhost_not_found"))
             raise unknown if route.method in ("PUT", "POST") else missing()
         if not user.has_tag(ADMINISTRATOR) and not user.may_enter(call.path["vhost"]):
-            raise not_authorised("User not authorised to access virtual host")
+            raise outside_vhost()
 
 
 def _credentials(request: web.BaseRequest) -> tuple[str, bytes]:

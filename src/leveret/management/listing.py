@@ -41,6 +41,11 @@ class Listing(Generic[_V]):
     columns: list[str] | None = None  # Unless the request names some.
 
 
+def by_names(*names: str) -> str:
+    """A key to order by. Unlike a tuple, it gives the cycle collector no work."""
+    return "\0".join(names)
+
+
 def listed(views: Iterable[_V]) -> Listing[_V]:
     return Listing(views, lambda _, view: view)
 

@@ -4,7 +4,6 @@ import asyncio
 import heapq
 from collections.abc import AsyncIterator, Callable, Iterable
 from itertools import islice
-from operator import itemgetter
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -53,16 +52,15 @@ class Pacer:
             return await self._sort(items, key)
 
     async def _sort(self, items: list[_T], key: Callable[[_T], Any]) -> list[_T]:
-        runs: list[list[tuple[Any, _T]]] = [[]]
-        async for item in self.each(items):
-            runs[-1].append((key(item), item))
-            if len(runs[-1]) == _SORT_RUN:
-                runs[-1].sort(key=itemgetter(0))
-                runs.append([])
-        runs[-1].sort(key=itemgetter(0))
+        """It orders indexes, not pairs, which the cycle collector would have to walk."""
+        keys = [key(item) async for item in self.each(items)]
+        runs = [
+            sorted(batch, key=keys.__getitem__)
+            async for batch in self.batches(range(len(items)), _SORT_RUN)
+        ]
         ordered: list[_T] = []
-        async for batch in self.batches(heapq.merge(*runs, key=itemgetter(0))):
-            ordered += map(itemgetter(1), batch)
-        async for run in self.each(runs):
-            run.clear()  # Freeing them all at once would be a pause too.
+        async for batch in self.batches(heapq.merge(*runs, key=keys.__getitem__)):
+            ordered += map(items.__getitem__, batch)
+        async for run in self.each(runs):  # Freeing them all at once would be a pause too.
+            del keys[-len(run) :], run[:]
         return ordered

@@ -5,7 +5,7 @@ As in RabbitMQ, a queue or an exchange that exists stays as it is; anything else
 
 import logging
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from leveret.broker.access.users import User
 from leveret.broker.binding import Destination
@@ -78,7 +78,7 @@ async def _apply_topology(shared: Shared, plan: Plan) -> None:
     async for (vhost_name, name), exchange in each(plan.exchanges.items()):
         vhost = _open_vhost(broker, vhost_name)
         if name not in vhost.exchanges:
-            vhost.declare_exchange(name, *exchange)
+            vhost.declare_exchange(name, *astuple(exchange))
     async for binding in each(plan.bindings):
         vhost = _open_vhost(broker, binding.vhost)
         source = vhost.exchanges.get(binding.source)

@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from msgspec import Raw, Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from leveret.broker.access.permissions import Permission, TopicPermission
 from leveret.broker.access.users import require_valid_user
@@ -107,13 +107,13 @@ class _Label(Struct):
     source: Any = None
 
 
-class NewQueue(NamedTuple):
+class NewQueue(Struct, gc=False):
     durable: bool
     auto_delete: bool
     arguments: bytes
 
 
-class NewExchange(NamedTuple):
+class NewExchange(Struct, gc=False):
     type: str
     durable: bool
     auto_delete: bool
@@ -121,7 +121,7 @@ class NewExchange(NamedTuple):
     arguments: bytes
 
 
-class NewBinding(NamedTuple):
+class NewBinding(Struct, gc=False):
     vhost: str
     source: str
     destination: str
@@ -276,7 +276,7 @@ class Plan:
             return
         flags = is_set(entry.durable), is_set(entry.auto_delete), is_set(entry.internal)
         exchange = NewExchange(entry.type, *flags, to_table(entry.arguments))
-        Exchange(0, vhost, name, *exchange)
+        Exchange(0, vhost, name, *astuple(exchange))
         if self._exchange_type(vhost, name) is None:
             self.exchanges[vhost, name] = exchange
 

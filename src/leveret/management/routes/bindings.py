@@ -6,12 +6,12 @@ from urllib.parse import quote, unquote
 from leveret.broker import binding, topology
 from leveret.broker.binding import Destination
 from leveret.broker.queue import Queue
-from leveret.broker.vhost import VirtualHost, require_not_default
+from leveret.broker.vhost import VirtualHost
 from leveret.management.call import Call
 from leveret.management.encoding import require_short, to_table
 from leveret.management.entries import BindingBody
 from leveret.management.errors import found
-from leveret.management.listing import Listing
+from leveret.management.listing import Listing, by_names
 from leveret.management.routes.exchanges import exchange_name
 from leveret.management.routes.queues import queue_in_path
 from leveret.management.table import Right, Routes, Stored
@@ -25,15 +25,15 @@ routes = Routes()
 
 def _links_from(vhost: VirtualHost, name: str) -> Iterator[Link]:
     if not name:
-        yield from ((vhost, queue) for queue in list(vhost.queues.values()))
+        yield from (Link(vhost, queue) for queue in list(vhost.queues.values()))
     elif source := vhost.exchanges.get(name):
-        yield from ((vhost, each) for each in list(source.bindings.values()))
+        yield from (Link(vhost, each) for each in list(source.bindings.values()))
 
 
 def _links_to(vhost: VirtualHost, end: Destination | None) -> Iterator[Link]:
     if isinstance(end, Queue):
-        yield vhost, end
-    yield from ((vhost, each) for each in list(end.inbound if end else ()))
+        yield Link(vhost, end)
+    yield from (Link(vhost, each) for each in list(end.inbound if end else ()))
 
 
 def _ends(call: Call) -> tuple[str, str, bool]:
@@ -46,22 +46,18 @@ def _ends(call: Call) -> tuple[str, str, bool]:
 def _links_between(call: Call) -> Iterator[Link]:
     vhost, (source, destination, to_queue) = call.vhost(), _ends(call)
     end: Destination | None = (vhost.queues if to_queue else vhost.exchanges).get(destination)
-    return (link for link in _links_to(vhost, end) if _order(link)[1] == source)
+    return (link for link in _links_to(vhost, end) if link.source() == source)
 
 
-def _order(link: Link) -> tuple[str, str, str, str]:
-    vhost, of = link
-    if isinstance(of, Queue):
-        return vhost.name, "", of.name, of.name
-    return vhost.name, of.source.name, of.destination.name, of.key
+def _order(link: Link) -> str:
+    return by_names(link.vhost.name, link.source(), link.destination().name, link.key())
 
 
 async def _link_in_path(call: Call) -> Link:
     """Clients differ in whether they escape the already escaped `properties_key` again."""
     wanted, once_escaped = call.path["props"], None
     async for link in call.pacer.each(_links_between(call)):
-        of = link[1]
-        key = properties_key(_order(link)[3], b"" if isinstance(of, Queue) else of.arguments)
+        key = properties_key(link.key(), link.arguments())
         if key == wanted:
             return link
         if unquote(key) == wanted:
@@ -132,7 +128,5 @@ async def get_binding(call: Call) -> Binding:
 @routes.add(f"DELETE {_TO_QUEUE}/{{props}}", Right.MANAGEMENT)
 async def unbind(call: Call) -> None:
     """Remove a binding, by its `properties_key`."""
-    _, doomed = await _link_in_path(call)
-    require_not_default(_ends(call)[0])
-    assert not isinstance(doomed, Queue)
-    await call.wait(topology.unbind(call.client(), *_ends(call), doomed.key, doomed.arguments))
+    link = await _link_in_path(call)
+    await call.wait(topology.unbind(call.client(), *_ends(call), link.key(), link.arguments()))

@@ -22,14 +22,12 @@ from leveret.management.views.clients import (
     consumers_on,
 )
 
-_REFUSAL = "User not authorised to access object"
-
 routes = Routes()
 
 
 def _require_own_unless(call: Call, may_act_for_all: bool, user: str) -> None:
     if not may_act_for_all and user != call.user.name:
-        raise not_authorised(_REFUSAL)
+        raise not_authorised("User not authorised to access object")
 
 
 async def _named(call: Call, name: str) -> Client:
@@ -49,9 +47,7 @@ async def _clients(call: Call) -> list[Client]:
         return list(user.clients if user else ())
     clients = call.broker.clients
     if "vhost" in call.path:
-        clients = call.vhost().clients
-        if not call.monitors() and not call.user.may_enter(call.path["vhost"]):
-            raise not_authorised("User not authorised to access virtual host")
+        clients = call.watched_vhosts()[0].clients
     return [client for client in clients if call.monitors() or client.user is call.user]
 
 

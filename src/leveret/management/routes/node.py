@@ -2,7 +2,6 @@
 
 from msgspec import Struct
 
-from leveret.broker.access.users import ADMINISTRATOR, MONITORING
 from leveret.broker.parameters import CLUSTER_NAME
 from leveret.management import changes
 from leveret.management.call import Call
@@ -78,7 +77,7 @@ async def get_overview(call: Call) -> Overview:
 @routes.add("GET /api/discards", Right.MANAGEMENT)
 async def get_discards(call: Call) -> DiscardTotals:
     """How many messages were discarded since the start, by cause."""
-    visible = call.own_vhosts(MONITORING, ADMINISTRATOR)
+    visible = call.watched_vhosts()
     vhosts = {vhost.name: by_cause(vhost.discards.by_cause) for vhost in visible}
     total = by_cause(call.broker.discards.by_cause)
     if not call.monitors():

@@ -35,7 +35,7 @@ async def list_policies(call: Call) -> Listing[Policy]:
     return listed(policies_in(call.vhosts(), _is_operators(call)))
 
 
-@routes.add("GET /api/operator-policies/{vhost}/{name}", Right.POLICYMAKER)
+@routes.add("GET /api/operator-policies/{vhost}/{name}", Right.ADMINISTRATOR)
 @routes.add("GET /api/policies/{vhost}/{name}", Right.POLICYMAKER)
 async def get_policy(call: Call) -> Policy:
     """One policy."""

@@ -12,7 +12,7 @@ from leveret.management.call import Call
 from leveret.management.encoding import from_table, to_table
 from leveret.management.entries import QueueBody, is_set, new_name
 from leveret.management.errors import found
-from leveret.management.listing import Listing
+from leveret.management.listing import Listing, by_names
 from leveret.management.readings import queues_in
 from leveret.management.table import Right, Routes, Stored
 from leveret.management.views.clients import consumer_view
@@ -63,7 +63,7 @@ async def list_queues(call: Call) -> Listing[Queue]:
     return Listing(
         queues_in(call.vhosts()),
         queue_view,
-        order=lambda of: (of.vhost.name, of.name),
+        order=lambda of: by_names(of.vhost.name, of.name),
         quick=_QUICK,
         columns=brief if call.flag("disable_stats") else None,
     )

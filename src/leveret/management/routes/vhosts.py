@@ -3,7 +3,6 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from leveret.broker.access.users import ADMINISTRATOR, MONITORING
 from leveret.broker.records import UNLIMITED, VhostRecord
 from leveret.management import changes
 from leveret.management.call import Call
@@ -31,7 +30,7 @@ class VhostLimits(Struct):
 @routes.add("GET /api/vhosts", Right.MANAGEMENT)
 async def list_vhosts(call: Call) -> Listing[Vhost]:
     """The user's virtual hosts; all of them for monitoring."""
-    vhosts = call.own_vhosts(MONITORING, ADMINISTRATOR)
+    vhosts = call.watched_vhosts()
     return listed([await vhost_view(call, vhost) async for vhost in call.pacer.each(vhosts)])
 
 
@@ -64,11 +63,11 @@ async def start_vhost(call: Call) -> None:
     require_this_node(call)
 
 
-@routes.add("GET /api/vhost-limits/{vhost}", Right.MANAGEMENT)
+@routes.add("GET /api/vhost-limits/{vhost}", Right.MANAGEMENT, checks_vhost=False)
 @routes.add("GET /api/vhost-limits", Right.MANAGEMENT)
 async def list_vhost_limits(call: Call) -> Listing[VhostLimits]:
     """The virtual hosts that have limits."""
-    every = (VhostLimits(vhost.name, limits_of(vhost.record)) for vhost in call.vhosts())
+    every = (VhostLimits(vhost.name, limits_of(vhost.record)) for vhost in call.watched_vhosts())
     return listed(limits for limits in every if limits.value)
 
 

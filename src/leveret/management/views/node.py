@@ -7,7 +7,6 @@ from typing import Any
 from msgspec import UNSET, Struct, UnsetType, defstruct
 
 from leveret import RABBITMQ_LEVEL, __version__
-from leveret.broker.access.users import ADMINISTRATOR, MONITORING
 from leveret.broker.counts import Counts
 from leveret.broker.exchange import EXCHANGE_TYPES
 from leveret.broker.gate import LOW_ON_MEMORY
@@ -167,7 +166,7 @@ class Node(_ForeignFigures):  # type: ignore[misc]
 
 async def overview(call: Call) -> Overview:
     """Without the monitoring tag, of the user's own virtual hosts and connections."""
-    broker, vhosts = call.broker, call.own_vhosts(MONITORING, ADMINISTRATOR)
+    broker, vhosts = call.broker, call.watched_vhosts()
     clients = list(broker.clients if call.monitors() else call.user.clients)
     lengths = await readings.lengths_in(call.pacer, vhosts)
     consumers = await call.pacer.total(

@@ -18,8 +18,22 @@ from leveret.management.views import stats
 from leveret.management.views.clients import ConnectionSummary, Consumer, connection_summary
 from leveret.message.table import join_table, split_table
 
-# A queue stands for its binding from the default exchange.
-Link = tuple[VirtualHost, binding.Binding | queue.Queue]
+
+class Link(Struct, gc=False):
+    vhost: VirtualHost
+    of: binding.Binding | queue.Queue  # A queue stands for its binding from the default exchange.
+
+    def source(self) -> str:
+        return "" if isinstance(self.of, queue.Queue) else self.of.source.name
+
+    def destination(self) -> binding.Destination:
+        return self.of if isinstance(self.of, queue.Queue) else self.of.destination
+
+    def key(self) -> str:
+        return self.of.name if isinstance(self.of, queue.Queue) else self.of.key
+
+    def arguments(self) -> bytes:
+        return b"" if isinstance(self.of, queue.Queue) else self.of.arguments
 
 
 class Queue(stats.Lengths, kw_only=True):
@@ -163,17 +177,14 @@ def exchange_view(call: Call, placed: tuple[VirtualHost, exchange.Exchange]) -> 
 
 
 def binding_view(call: Call, link: Link) -> Binding:
-    vhost, of = link
-    if isinstance(of, queue.Queue):
-        return Binding("", vhost.name, of.name, "queue", of.name, {}, properties_key(of.name, b""))
     return Binding(
-        source=of.source.name,
-        vhost=vhost.name,
-        destination=of.destination.name,
-        destination_type=destination_type(of.destination),
-        routing_key=of.key,
-        arguments=from_table(of.arguments),
-        properties_key=properties_key(of.key, of.arguments),
+        source=link.source(),
+        vhost=link.vhost.name,
+        destination=link.destination().name,
+        destination_type=destination_type(link.destination()),
+        routing_key=link.key(),
+        arguments=from_table(link.arguments()),
+        properties_key=properties_key(link.key(), link.arguments()),
     )
 
 
