@@ -42,9 +42,9 @@ def test_samples_go_back_to_the_start_and_add_up_over_objects():
         sample(history, seconds, {"q": seconds, "r": seconds})
     shown = details(history, 11, 22, Span(60_000, 5000), ("q", "r"))
     assert [(each.timestamp - START, each.sample) for each in shown.samples] == [
-        (11_000, 22), (6000, 10), (1000, 0),
+        (11_000, 22), (5000, 10), (0, 0),
     ]  # fmt: skip
-    assert shown.avg_rate == 2.2
+    assert shown.avg_rate == 2
 
 
 def test_an_object_that_is_gone_is_forgotten():

@@ -123,9 +123,10 @@ class History:
         span: Span,
     ) -> list[Details]:
         points = [(now_ms, figures)]
-        oldest_ms = max(now_ms - span.age_ms, self._started_at_ms)
-        for when_ms in range(now_ms - span.step_ms, oldest_ms - 1, -span.step_ms):
-            known = self._sum_at(keys, when_ms)
+        # Counted back from the latest round, so that each sample falls close to a reading.
+        oldest_ms = max(self._latest_ms - span.age_ms, self._started_at_ms)
+        for when_ms in range(self._latest_ms - span.step_ms, oldest_ms - 1, -span.step_ms):
+            known = self._sum_at(keys, when_ms + SAMPLE_MS // 2)
             if known is None:
                 break
             points.append((when_ms, self._derive(known[1])))
