@@ -34,6 +34,7 @@ class SimulatedHost:
         self._alarm = None
         self.turns_requested = 0
         self.turns = 0
+        self.after_turn = lambda: None
         self.scheduler = Scheduler(self)
 
     def now_ms(self):
@@ -90,3 +91,4 @@ class SimulatedHost:
         self.turns_requested -= 1
         self.turns += 1
         self.scheduler.run_turn()
+        self.after_turn()

@@ -10,11 +10,14 @@ from tests.simulation.client import Client
 from tests.simulation.errors import BrokenPromiseError
 from tests.simulation.host import SimulatedHost
 
+USUAL_LIMITS = BrokerLimits()
 _GOODBYE_MS = 1000
 
 
 class Node:
-    def __init__(self, clock, disk, limits, random, thread_delay_ms=lambda: 0.05):
+    def __init__(
+        self, clock, disk, limits, random, thread_delay_ms=lambda: 0.05, broker_limits=USUAL_LIMITS
+    ):
         self.disk = disk
         self.host = SimulatedHost(clock, thread_delay_ms)
         self.clients = []
@@ -23,7 +26,7 @@ class Node:
         disk.recovering = True
         try:
             self.store = Store(self.host.scheduler, disk, limits, ids)
-            self.broker = Broker(self.host.scheduler, self.store, BrokerLimits(), ids)
+            self.broker = Broker(self.host.scheduler, self.store, broker_limits, ids)
             self.broker.start()
         except DamageError as damage:
             raise BrokenPromiseError(f"a crash was taken for damage: {damage}") from damage

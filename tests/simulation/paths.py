@@ -1,4 +1,4 @@
-"""Counts the paths of storage that a run reaches, so that a test can tell it reaches them all."""
+"""Counts the paths that a run reaches, so that a test can tell it reaches them all."""
 
 from leveret.storage.layout import BODIES, CATALOG, JOURNAL, SEGMENTS
 
@@ -15,6 +15,10 @@ PATHS = (
     "held dead letter",
     "parked letter",
     "publishers blocked",
+    "commit over several turns",
+    "removal over several turns",
+    "checkpoint beside an open batch",
+    "crash with a batch held open",
     "crash in recovery",
     "crash in a checkpoint",
     "crash in a clean stop",
@@ -48,6 +52,14 @@ class PathWatcher:
             is_long = offset and length > self._extent_bytes_max
             self._count("read-ahead", folder == SEGMENTS and is_long)
             self._count("body file read", folder == BODIES)
+
+    def see_open_batch(self):
+        node = self.node
+        sessions = [session for client in node.broker.clients for session in client.sessions]
+        commits = any(each.transaction and not each.transaction.applying.done for each in sessions)
+        self._count("commit over several turns", commits)
+        self._count("removal over several turns", not commits and node.vhost.removals.ending)
+        self._count("checkpoint beside an open batch", not node.store.checkpoints.running.done)
 
     def look(self):
         node = self.node

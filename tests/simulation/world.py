@@ -5,8 +5,10 @@ leaves the first broker its backlog.
 """
 
 from collections import Counter
+from functools import partial
 from random import Random
 
+from leveret.broker.limits import BrokerLimits
 from leveret.storage.errors import StorageError
 from leveret.storage.layout import BODIES, JOURNAL, SEGMENTS
 from leveret.storage.limits import StorageLimits
@@ -68,12 +70,22 @@ def small_limits(random):
     )
 
 
+def short_turns(random):
+    """So that ordinary commits and removals take several turns."""
+    return BrokerLimits(
+        commit_operations_per_turn=random.choice([1, 3, 20]),
+        commit_bytes_per_turn=random.choice([500, 50_000]),
+        unbindings_per_turn=random.choice([1, 1, 2]),
+    )
+
+
 class World:
     def __init__(self, seed, omitted_sync=None, log=None):
         self._random = random = Random(seed)
         self._log = log or (lambda line: None)
         self._clock = Clock()
         self._limits = small_limits(random)
+        self._broker_limits = short_turns(random) if seed % 2 else BrokerLimits()
         self._oracle = Oracle()
         self._workload = Workload(
             random, self._oracle, self._clock, self._limits.inline_body_bytes_max
@@ -110,6 +122,7 @@ class World:
         self._oracle.topology.check_recovered(definitions_in(node.vhost))
         self._oracle.check_recovered(drain(Node(clock, copied, self._limits, random)), clock.ms)
         self._watcher.node = node
+        node.host.after_turn = partial(self._end_turn, node)
         return node
 
     def _try_to_start(self):
@@ -119,7 +132,14 @@ class World:
         if random.random() < 0.25:
             self.disk.crash_after(random.randrange(random.choice([12, 40])))
         try:
-            return Node(self._clock, self.disk, self._limits, random, self._thread_delay_ms)
+            return Node(
+                self._clock,
+                self.disk,
+                self._limits,
+                random,
+                self._thread_delay_ms,
+                self._broker_limits,
+            )
         except Crash as crash:
             self._note("crash in recovery", crash)
         except (OSError, StorageError) as error:
@@ -162,6 +182,8 @@ class World:
         except Crash as crash:
             in_checkpoint = not node.store.checkpoints.running.done
             self._note("crash in a checkpoint" if in_checkpoint else "crash", crash)
+        if node.store.journal.held_open is not None:
+            self._note("crash with a batch held open")
         workload.lose_connections()
         self._end_process(by_kill=ending == "in the catalog")
         return False
@@ -187,6 +209,12 @@ class World:
             self._oracle.history.note_all_heard()
         (longest_ms,) = random.choices([0, 0.3, 3, 60, 1500], [20, 35, 30, 10, 5])
         node.host.run_for(random.random() * longest_ms)
+
+    def _end_turn(self, node):
+        """A turn of a large change is long, so clients, timers and crashes come in between."""
+        if node.store.journal.held_open is not None:
+            self._watcher.see_open_batch()
+            self._clock.block(self._random.choice([0, 0.3, 3, 30]))
 
     def _begin_shortage(self, node):
         disk, random = self.disk, self._random

@@ -21,6 +21,10 @@ class BrokerLimits:
     half_sent_memory_bytes: int = 16 * MIB
     # Past this sum of bytes that sockets have not taken, each client is sent less at a time.
     unsent_bytes: int = 16 * MIB
+    # A commit or a removal beyond these takes several turns, and holds its journal batch open.
+    commit_operations_per_turn: int = 4096
+    commit_bytes_per_turn: int = 2 * MIB
+    unbindings_per_turn: int = 1024
 
 
 @final

@@ -8,7 +8,7 @@ declared.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Final, final
+from typing import TYPE_CHECKING, final
 
 from leveret.broker.binding import Binding, Destination
 from leveret.broker.exchange import Exchange
@@ -19,8 +19,6 @@ from leveret.runtime.scheduler import Procedure
 
 if TYPE_CHECKING:
     from leveret.broker.vhost import VirtualHost
-
-_BINDINGS_PER_TURN: Final = 1024
 
 
 @final
@@ -50,6 +48,7 @@ class Removals:
 
     def _run(self, doomed: list[Destination], commits: list[Pending]) -> Procedure:
         journal = self._vhost.broker.store.journal
+        per_turn = self._vhost.broker.limits.unbindings_per_turn
         dropped, holds_batch = 0, False
         while doomed:
             destination = doomed.pop()
@@ -60,7 +59,7 @@ class Removals:
             bindings = list(destination.inbound)
             if isinstance(destination, Exchange):
                 bindings.extend(destination.bindings.values())
-            while may_wait and len(bindings) > _BINDINGS_PER_TURN and not holds_batch:
+            while may_wait and len(bindings) > per_turn and not holds_batch:
                 yield journal.held_open or Pending(True)
                 if journal.held_open is None:
                     journal.hold_open()
@@ -68,7 +67,7 @@ class Removals:
             while bindings:
                 self._drop(bindings.pop(), doomed, commits)
                 dropped += 1
-                if holds_batch and dropped % _BINDINGS_PER_TURN == 0:
+                if holds_batch and dropped % per_turn == 0:
                     yield None
             if isinstance(destination, Queue):
                 destination.drop()

@@ -27,8 +27,6 @@ if TYPE_CHECKING:
     from leveret.broker.session import Session
 
 _OPERATIONS_PER_MOVE: Final = 16  # Dead-lettering costs about this many publishes.
-_OPERATIONS_PER_TURN: Final = 4096
-_BYTES_PER_TURN: Final = 2 << 20
 
 
 @final
@@ -72,8 +70,11 @@ class Transaction:
 
     def commit(self) -> Pending:
         """Done when all of it is durable."""
-        journal = self._broker.store.journal
-        is_large = self.operations > _OPERATIONS_PER_TURN or self._bytes > _BYTES_PER_TURN
+        journal, limits = self._broker.store.journal, self._broker.limits
+        is_large = (
+            self.operations > limits.commit_operations_per_turn
+            or self._bytes > limits.commit_bytes_per_turn
+        )
         if is_large and journal.held_open is not None:
             raise NotYetError(journal.held_open)
         self._require_moving_messages()
@@ -91,13 +92,14 @@ class Transaction:
         moved = [claim.entry.message for claim in self._claims]  # They may be shed meanwhile.
         receipt = Receipt()
         work: i64 = 0
+        work_max: i64 = self._broker.limits.commit_operations_per_turn
         for number in range(len(self._publishes) + len(self._claims)):
             if number < len(self._publishes):
                 work += self._publish(self._publishes[number], receipt)
             else:
                 index = number - len(self._publishes)
                 work += self._settle(self._claims[index], moved[index])
-            if is_large and work >= _OPERATIONS_PER_TURN:
+            if is_large and work >= work_max:
                 work = 0
                 yield None
         self._session.release_waiting()
