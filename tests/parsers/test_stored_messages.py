@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leveret.message.message import BodyFile, Message, make_address
-from leveret.storage.blocks import MESSAGE_AT, BlockWriter, Records
+from leveret.storage.blocks import LABEL_BYTES, MESSAGE_AT, BlockWriter, Records, read_label
 from leveret.storage.bodies import BodyReader
 from leveret.storage.entry import Entry
 from leveret.storage.errors import DamageError
@@ -44,7 +44,7 @@ def node():
 
 def write_blocks(node, records, block_bytes):
     lane = node.broker.store.backlog(1, False).lane(0)
-    writer = BlockWriter(FILE_ID, OFFSET, block_bytes)
+    writer = BlockWriter(FILE_ID, OFFSET, block_bytes, 1, 0)
     for record in records:
         body = record["body"]
         is_inline = isinstance(body, bytes)
@@ -99,11 +99,21 @@ def harmed(data):
 def test_blocks_round_trip_and_copy(node, records, block_bytes):
     data = write_blocks(node, records, block_bytes)
     assert list(read_blocks(node, Records(FILE_ID, OFFSET, len(data), data))) == records
-    cursor, copier = Records(FILE_ID, OFFSET, len(data), data), BlockWriter(7, 0, 60)
+    cursor, copier = Records(FILE_ID, OFFSET, len(data), data), BlockWriter(7, 0, 60, 1, 0)
     while cursor.advance():
         copier.copy(cursor)
-    copy = copier.finish()
-    assert list(read_blocks(node, Records(7, 0, len(copy), copy))) == records
+    copy = copier.finish()[LABEL_BYTES:]
+    assert list(read_blocks(node, Records(7, LABEL_BYTES, len(copy), copy))) == records
+
+
+@seeded
+@given(st.integers(0, 2**62), st.integers(0, 2**57))
+def test_a_label_round_trips_unless_harmed_or_misplaced(queue_id, lane):
+    label = BlockWriter(FILE_ID, 0, 60, queue_id, lane).finish()
+    assert len(label) == LABEL_BYTES
+    assert read_label(FILE_ID, label + b"blocks") == (queue_id, lane)
+    assert read_label(FILE_ID + 1, label) is None
+    assert not any(read_label(FILE_ID, wrong) for wrong in harmed(label))
 
 
 @settings(seeded, max_examples=20)

@@ -68,7 +68,7 @@ def test_each_damaged_file_is_named_with_its_offset_and_queue(broker, data_dir):
 
     for path, problem, effect in [
         (flipped, r"\d{5}: a block fails its checksum", "'flipped': 16 messages"),
-        (shortened, "0: it is cut short", "'cut': 1 message"),
+        (shortened, "20: it is cut short", "'cut': 1 message"),
         (removed, "0: the file is missing", "'removed': 2 messages"),
         (body, r"\d{7}: a chunk is cut or fails its checksum", "'large': 1 message"),
     ]:

@@ -3,12 +3,19 @@
 import os
 import re
 import shutil
+import sqlite3
 import time
+from contextlib import closing
 
 import pytest
 
+from leveret.broker.records import QueueRecord, encode_record
 from leveret.repair import operations
+from leveret.repair.definitions import Definitions
+from leveret.repair.report import Report
+from leveret.storage.blocks import LABEL_BYTES
 from leveret.storage.layout import FOLDERS
+from leveret.storage.rows import decode_segment
 from tests.server.files import (
     CATALOG,
     cut,
@@ -63,6 +70,14 @@ def repair(data_dir):
     return result.stdout
 
 
+def lose_segment_rows(data_dir, only=None):
+    with closing(sqlite3.connect(data_dir / CATALOG)) as database, database:
+        rows = database.execute("SELECT key, value FROM catalog WHERE key LIKE 'segment/%'")
+        for key, value in rows.fetchall():
+            if only is None or decode_segment(value).file_id == int(only.name, 16):
+                database.execute("DELETE FROM catalog WHERE key = ?", [key])
+
+
 def recovered_queue(told):
     (name,) = re.findall(r"queue '(leveret\.recovered\.\w+)' takes", told)
     return name
@@ -73,7 +88,7 @@ def test_one_flipped_bit_in_a_segment_loses_one_block(broker, data_dir, offset):
     bodies = padded(100, KIB)
     fill(broker, "q", bodies)
     broker.stop()
-    flip_bit(file_with(data_dir / "segments", bodies[0]), offset)
+    flip_bit(file_with(data_dir / "segments", bodies[0]), LABEL_BYTES + offset)
 
     assert "Lost: 16 messages of queue 'q'.\n" in repair(data_dir)
 
@@ -264,16 +279,160 @@ def test_a_lost_lane_row_does_not_double_what_its_checkpoint_took_in(broker, dat
     assert bodies_in(broker.start(), "q") == numbered(5)
 
 
-def test_the_messages_of_a_lost_segment_row_are_kept(broker, data_dir):
+@pytest.mark.parametrize("offset", [0, 15, LABEL_BYTES - 1], ids=["queue", "lane", "checksum"])
+def test_a_damaged_label_loses_nothing(broker, data_dir, offset):
     fill(broker, "q", numbered(5))
-    fill(broker.restart("stop"), "q", [b"later"])
     broker.stop()
-    spoil_row(data_dir, "segment/")
+    flip_bit(*(data_dir / "segments").iterdir(), offset)
+    assert get(broker.start().channel(), "q").body == b"0"
+    broker.stop()
 
     told = repair(data_dir)
 
-    assert bodies_in(broker.start(), "q") == [b"later"]
-    assert bodies_in(broker, recovered_queue(told)) == numbered(5)
+    assert "its label fails its checksum" in told
+    assert "Lost: no message.\n" in told
+    assert bodies_in(broker.start(), "q") == numbered(5)
+
+
+def test_segments_that_lose_both_row_and_label_share_a_queue(broker, data_dir):
+    fill(broker, "a", [b"of a"])
+    fill(broker, "b", [b"of b"])
+    broker.stop()
+    for segment in (data_dir / "segments").iterdir():
+        flip_bit(segment, 0)
+    lose_segment_rows(data_dir)
+
+    told = repair(data_dir)
+
+    assert sorted(bodies_in(broker.start(), recovered_queue(told))) == [b"of a", b"of b"]
+
+
+def test_a_segment_that_lost_its_row_goes_back_to_its_place(broker, data_dir):
+    for bodies in ([b"first"], [b"second", bytes(2 * MIB)], [b"third"]):
+        fill(broker, "q", bodies)
+        broker.restart("stop")
+    fill(broker, "q", [b"in the journal"])
+    broker.kill()
+    lose_segment_rows(data_dir, file_with(data_dir / "segments", b"second"))
+
+    assert "queue 'q' gets back 2 messages, in order" in repair(data_dir)
+
+    expected = [b"first", b"second", bytes(2 * MIB), b"third", b"in the journal"]
+    assert bodies_in(broker.start(), "q") == expected
+    assert not list(data_dir.glob("damaged/*/segments/*"))
+
+
+def test_each_lane_gets_its_own_segments_back(broker, data_dir):
+    channel = broker.channel()
+    channel.queue_declare("q", durable=True, arguments={"x-max-priority": 5})
+    store(channel, "q", b"low")
+    store(channel, "q", b"high", priority=4)
+    broker.stop()
+    lose_segment_rows(data_dir)
+
+    repair(data_dir)
+
+    assert bodies_in(broker.start(), "q") == [b"high", b"low"]
+
+
+def test_the_journal_applies_to_a_segment_that_lost_its_row(broker, data_dir):
+    fill(broker, "q", numbered(5), QUORUM)
+    fill(broker, "deleted", [b"gone"])
+    broker.restart("stop")
+    gone = file_with(data_dir / "segments", b"gone")
+    content = gone.read_bytes()
+    channel = broker.channel()
+    channel.basic_ack(take(channel, "q", 3)[1].tag, multiple=True)
+    channel.queue_delete("deleted")
+    store(channel, "q", b"5")
+    broker.kill()
+    gone.write_bytes(content)  # As if the crash had come before its removal.
+    lose_segment_rows(data_dir)
+
+    assert "Readable: 4 messages in 1 queue." in repair(data_dir)
+
+    assert get(broker.start().channel(), "q").headers["x-delivery-count"] == 1
+    assert bodies_in(broker, "q") == numbered(6)[3:]
+
+
+@pytest.mark.parametrize("arguments", [None, QUORUM], ids=["classic", "quorum"])
+def test_transient_messages_come_back_only_to_a_quorum_queue(broker, data_dir, arguments):
+    channel = broker.channel()
+    channel.queue_declare("q", durable=True, arguments=arguments)
+    channel.basic_publish("", "q", b"transient")
+    store(channel, "q", b"persistent")
+    broker.stop()
+    lose_segment_rows(data_dir, file_with(data_dir / "segments", b"transient"))
+
+    repair(data_dir)
+
+    assert bodies_in(broker.start(), "q") == [b"transient"] * bool(arguments) + [b"persistent"]
+
+
+def test_what_was_spilled_after_the_checkpoint_is_not_doubled(start, data_dir):
+    broker, bodies = start(message_memory_bytes=MIB), padded(300, 10 * KIB)
+    fill(broker, "q", bodies[:5])
+    fill(broker.restart("stop"), "q", bodies[5:])
+    broker.kill()
+    lose_segment_rows(data_dir)
+
+    assert "Readable: 300 messages in 1 queue." in repair(data_dir)
+
+    assert bodies_in(broker.start(), "q") == bodies
+
+
+@pytest.mark.parametrize("rows_lost", ["its own", "another's"])
+def test_the_file_that_compaction_replaced_brings_nothing_back(
+    broker, data_dir, tmp_path, rows_lost
+):
+    bodies = padded(100, KIB)
+    fill(broker, "q", bodies)
+    fill(broker, "other", [b"other"])
+    channel = broker.restart("stop").channel()
+    channel.basic_ack(take(channel, "q", 90)[-1].tag, multiple=True)
+    depth(channel, "q")
+    broker.stop()
+    original = file_with(data_dir / "segments", bodies[0])
+    shutil.copy(original, tmp_path / "original")
+    flip_bit(original, 0)
+    operations.repair(data_dir)  # It copies the live messages, as compaction does.
+    shutil.rmtree(data_dir / "damaged")
+    lost = file_with(data_dir / "segments", bodies[-1] if rows_lost == "its own" else b"other")
+    shutil.copy(tmp_path / "original", original)
+    lose_segment_rows(data_dir, lost)
+
+    assert "Readable: 11 messages in 2 queues." in repair(data_dir)
+
+    assert bodies_in(broker.start(), "q") == bodies[90:]
+
+
+@pytest.mark.parametrize("settled", [b"settled", b""])
+def test_what_may_be_settled_goes_to_a_queue_beside_its_own(broker, data_dir, settled):
+    for queue in ("a", "b"):
+        fill(broker, queue, [settled, queue.encode()])
+    channel = broker.restart("stop").channel()
+    for queue in ("a", "b"):
+        channel.basic_ack(get(channel, queue).tag)
+        depth(channel, queue)
+    broker.stop()
+    lose_segment_rows(data_dir)
+
+    told = repair(data_dir)
+
+    broker.start()
+    for queue in ("a", "b"):
+        (name,) = re.findall(rf"of queue '{queue}'.*\n  queue '(\S+)' takes", told)
+        assert bodies_in(broker, name) == [settled, queue.encode()]
+        assert bodies_in(broker, queue) == []
+
+
+def test_a_recovered_queue_is_in_the_vhost_of_its_original():
+    stored = [encode_record(QueueRecord(id_, "shop", "q", False, b"")) for id_ in (1, 2)]
+    definitions = Definitions(stored, Report())
+    definitions.share_vhost(3, 2)
+    for queue_id, vhost in [(1, "shop"), (3, "shop"), (4, "/")]:
+        definitions.add_recovered_queue(queue_id)
+        assert definitions.queues[queue_id].vhost == vhost
 
 
 @pytest.mark.parametrize("page", [1, 2, 3], ids=["header", "root", "leaf"])
@@ -309,9 +468,8 @@ def test_every_message_outlives_the_whole_catalog(broker, data_dir):
     told = repair(data_dir)
 
     assert bodies_in(broker.start(), "declared later") == numbered(3)
-    messages = consume_all(broker, recovered_queue(told))
-    for key, bodies in [("first", first), ("second", second)]:
-        assert [found.body for found in messages if found.method.routing_key == key] == bodies
+    recovered = [bodies_in(broker, name) for name in re.findall(r"queue '(\S+)' takes", told)]
+    assert sorted(recovered, key=len) == [second, first]
     assert not list(data_dir.glob("damaged/*/segments/*"))  # None had to be copied.
 
 

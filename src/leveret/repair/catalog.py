@@ -32,6 +32,7 @@ ROLLBACK_JOURNAL = CATALOG + "-journal"
 class Rows:
     values: dict[str, bytes] = field(default_factory=dict)  # In order of key.
     names_every_segment: bool = True
+    made_up: set[str] = field(default_factory=set)  # Keys of lane rows that are only a guess.
 
 
 def read_catalog(directory: Directory, report: Report) -> Rows:
@@ -95,14 +96,17 @@ def _salvage(copy: Path, blank: Path, damage: DamageError, report: Report) -> Ro
         )
     if not names_every_segment:
         finding.effects.append("any other row may have held a queue, an exchange or a binding")
-    _restore_lanes(values)
-    return Rows(dict(sorted(values.items())), names_every_segment)
+    made_up = _restore_lanes(values)
+    return Rows(dict(sorted(values.items())), names_every_segment, made_up)
 
 
-def _restore_lanes(values: dict[str, bytes]) -> None:
-    """Make up the row of each lane that has lost it, from the lane's segments."""
+def _restore_lanes(values: dict[str, bytes]) -> set[str]:
+    """Make up the row of each lane that has lost it, from the lane's segments. Returns the keys."""
+    made_up: set[str] = set()
     for key in [key for key in values if key.startswith(SEGMENT_PREFIX)]:
         segment = decode_segment(values[key])
         owner, end = lane_key(segment.queue_id, segment.lane), segment.first + segment.span
         if owner not in values or decode_lane(values[owner]).next_position < end:
             values[owner] = encode(LaneRow(segment.queue_id, segment.lane, 0, end, end, 0))
+            made_up.add(owner)
+    return made_up

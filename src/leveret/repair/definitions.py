@@ -19,7 +19,7 @@ from leveret.broker.records import (
     identity,
 )
 from leveret.broker.vhost import RESERVED_PREFIX
-from leveret.message.table import encode_table
+from leveret.message.table import decode_value, encode_table, split_table
 from leveret.repair.report import Report
 from leveret.storage.catalog import Changes
 from leveret.storage.rows import DEFINITION_PREFIX
@@ -47,7 +47,10 @@ class Definitions:
         """`stored` has the oldest first."""
         self._report = report
         self._records: dict[tuple[object, ...], Record] = {}
+        self._vhosts: dict[int, str] = {}  # By queue id, displaced queues included.
         for record in map(decode_record, stored):
+            if isinstance(record, QueueRecord):
+                self._vhosts[record.id] = record.vhost
             if identity(record) in self._records:
                 report.add(
                     f"{describe(record)} was declared anew, and its deletion is lost",
@@ -65,8 +68,23 @@ class Definitions:
         queue = self.queues.get(queue_id)
         return f"{RECOVERED_PREFIX}{queue_id:016x}" if queue is None else queue.name
 
+    def vhost_of(self, queue_id: int) -> str:
+        return self._vhosts.get(queue_id, DEFAULT_VHOST)
+
+    def share_vhost(self, queue_id: int, original_id: int) -> None:
+        self._vhosts[queue_id] = self.vhost_of(original_id)
+
+    def may_keep_transient(self, queue_id: int) -> bool:
+        """A quorum queue does, and one without a definition may have been that."""
+        queue = self.queues.get(queue_id)
+        if queue is None:
+            return True
+        return decode_value(split_table(queue.arguments).get("x-queue-type", b"V")) == "quorum"
+
     def add_recovered_queue(self, queue_id: int) -> None:
-        record = QueueRecord(queue_id, DEFAULT_VHOST, self.queue_name(queue_id), False, _EVERY_LANE)
+        record = QueueRecord(
+            queue_id, self.vhost_of(queue_id), self.queue_name(queue_id), False, _EVERY_LANE
+        )
         self._records[identity(record)] = self.queues[queue_id] = record
 
     def rows(self) -> Changes:

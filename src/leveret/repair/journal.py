@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from leveret.broker.records import decode_record
 from leveret.repair.definitions import Definitions, describe
 from leveret.repair.directory import Directory
+from leveret.repair.history import History
 from leveret.repair.report import Finding, Report, counted
 from leveret.repair.workspace import NullDisk, workspace
 from leveret.storage.batch import HEADER_BYTES, BatchReader
@@ -38,7 +39,10 @@ class Gap:
 
 
 class Replay:
-    def __init__(self, directory: Directory, recovery: Recovery, report: Report) -> None:
+    def __init__(
+        self, directory: Directory, recovery: Recovery, report: Report, history: History | None
+    ) -> None:
+        self._history = history
         self._directory = directory
         self._recovery = recovery
         self._report = report
@@ -65,6 +69,8 @@ class Replay:
             for batch in reader.payloads():
                 try:
                     self._recovery.replay(batch)
+                    if self._history is not None:
+                        self._history.read(batch)
                 except (IndexError, OverflowError, ValueError) as error:
                     problem = f"a batch passes its checksum, but makes no sense ({error})"
                     self._lose(DamageError(name, reader.at, problem))

@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Iterator
 
-from leveret.storage.blocks import BLOCK_HEADER_BYTES, MESSAGE_AT, Records
+from leveret.storage.blocks import BLOCK_HEADER_BYTES, LABEL_BYTES, MESSAGE_AT, Records, read_label
 from leveret.storage.errors import DamageError
 from leveret.storage.layout import SEGMENTS, file_name
 
@@ -18,12 +18,16 @@ class SegmentFile:
         self.id = file_id
         self.name = file_name(SEGMENTS, file_id)
         self._data = data or b""
+        self.label = read_label(file_id, self._data)
         self.blocks: list[tuple[int, int]] = []  # Where each starts and stops.
-        self.damage: list[DamageError] = []
+        self.damage: list[DamageError] = []  # To blocks. The label's costs no message.
         if data is None:
             self.damage.append(DamageError(self.name, 0, "the file is missing"))
         else:
             self._find_blocks(length)
+
+    def label_damage(self) -> DamageError:
+        return DamageError(self.name, 0, "its label fails its checksum")
 
     def records_in(self, start: int, stop: int) -> Iterator[Records]:
         """Gives the same cursor each time, moved on by one."""
@@ -36,7 +40,7 @@ class SegmentFile:
             yield from self.records_in(start, stop)
 
     def _find_blocks(self, length: int) -> None:
-        at, size = 0, len(self._data)
+        at, size = LABEL_BYTES, len(self._data)
         while at < length:
             stop = self._block_end(at)
             if stop is not None:

@@ -2,6 +2,7 @@
 
 from leveret.message.message import BodyFile
 from leveret.repair.directory import Directory
+from leveret.repair.history import Label
 from leveret.repair.report import Finding, Report
 from leveret.repair.segment_file import SegmentFile
 from leveret.runtime.scheduler import NEVER
@@ -33,10 +34,12 @@ class Segments:
         except FileNotFoundError:
             return SegmentFile(file_id, None, length)
 
-    def mend(self, lane: Lane, segment: Segment, queue: str, timeless: bool) -> tuple[Segment, int]:
+    def mend(
+        self, lane: Lane, label: Label, segment: Segment, queue: str, timeless: bool
+    ) -> tuple[Segment, int]:
         """The segment with only what is readable, and the size of its bodies.
 
-        `timeless` takes the deadlines off its messages.
+        `label` is where it is going. `timeless` takes the deadlines off its messages.
         """
         self._drop_damaged_bodies(segment, queue)
         if not segment.live:
@@ -59,17 +62,21 @@ class Segments:
         if file.damage:
             findings = [self._report.add(damage) for damage in file.damage]
             self._report.lose(findings[-1], queue, segment.live - readable)
-        if file.damage or (timeless and has_deadlines):
-            segment = self.rewrite(lane, file, segment, timeless)
+        if file.label is None and file.blocks:
+            self._report.add(file.label_damage(), f"queue {queue!r}: the label is written anew")
+        if file.damage or file.label != label or (timeless and has_deadlines):
+            segment = self.rewrite(lane, label, file, segment, timeless)
         return segment, body_bytes
 
-    def rewrite(self, lane: Lane, file: SegmentFile, old: Segment, timeless: bool) -> Segment:
+    def rewrite(
+        self, lane: Lane, label: Label, file: SegmentFile, old: Segment, timeless: bool
+    ) -> Segment:
         store = self._store
         new = Segment(old.first, store.new_id())
-        writer = BlockWriter(new.file_id, 0, store.limits.block_bytes)
+        writer = BlockWriter(new.file_id, 0, store.limits.block_bytes, *label)
         for records in file.records():
             slot = records.position - old.first
-            if old.mark(slot):
+            if 0 <= slot < old.span and old.mark(slot):
                 message = read_message(records.block, records.at + MESSAGE_AT, store.bodies)
                 deadline_ms = NEVER if timeless else records.deadline_ms()
                 entry = Entry(lane, records.position, message.size(), deadline_ms)

@@ -1,87 +1,290 @@
-"""Segment files whose catalog rows are lost.
+"""Segment files that no catalog row names, when rows have been lost.
 
-A file does not say whose it is, nor which of its messages were settled. So all that is readable
-goes to one queue. The files stay as they are, and are lined up in lanes by their positions.
+A file's label says whose it is, but only its row said which of its messages were settled. What the
+journal and the other rows rule out is left out. The rest go back to their own lane only if their
+bodies add up to exactly the bytes that the lane lacks: so a queue in use is never given a message
+that it had settled. Otherwise they go to a recovered queue.
 """
 
-from dataclasses import dataclass
+from bisect import bisect_left, bisect_right, insort
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from itertools import chain, count
+from operator import attrgetter
 
 from leveret.broker.features.order import OUTBOX_LANE
-from leveret.repair.report import Report
+from leveret.repair.catalog import Rows
+from leveret.repair.definitions import Definitions
+from leveret.repair.history import History, Label, LaneHistory
+from leveret.repair.report import Report, counted
 from leveret.repair.segment_file import SegmentFile
 from leveret.repair.segments import Segments
 from leveret.runtime.scheduler import NEVER
 from leveret.storage.backlog import Backlog
 from leveret.storage.blocks import MESSAGE_AT, BlockWriter
-from leveret.storage.record import read_message
+from leveret.storage.lane import Lane
+from leveret.storage.record import read_body_size, read_message
+from leveret.storage.rows import SEGMENT_PREFIX, decode_lane, decode_segment, lane_key
 from leveret.storage.segment import Segment
 from leveret.storage.store import Store
 
 _ONE_BLOCK = 1 << 40
+_FIRST = attrgetter("first")
 
 
 @dataclass
 class _Stray:
-    segment: Segment
-    address: bytes  # Of its first message: a hint at which files were one queue's.
+    id: int
+    size: int
+    first: int
+    end: int
+    is_damaged: bool
+    # Of the messages that may be live: a byte for each position from `first`, and their sizes.
+    kept: bytearray = field(default_factory=bytearray)
+    body_bytes: int = 0
+    has_empty_body: bool = False
+
+    def keep(self, sizes: dict[int, int]) -> "_Stray":
+        """The same file, narrowed to these positions."""
+        first, end = min(sizes, default=0), max(sizes, default=-1) + 1
+        kept = bytearray(position in sizes for position in range(first, end))
+        total, has_empty = sum(sizes.values()), 0 in sizes.values()
+        return _Stray(self.id, self.size, first, end, self.is_damaged, kept, total, has_empty)
 
 
-def adopt_strays(
-    backlog: Backlog, sizes: dict[int, int], segments: Segments, report: Report
-) -> None:
-    strays: list[_Stray] = []
-    for file_id, size in sizes.items():
-        file = segments.read(file_id, size)
-        for damage in file.damage:
-            report.add(damage, "its queue is not known")
-            report.lost_uncounted = True
-        if file.blocks:
-            stray = _describe(file, backlog.store)
-            if file.damage:
-                stray.segment = segments.rewrite(backlog.lane(0), file, stray.segment, True)
-            strays.append(stray)
-    runs = _line_up(strays)
-    for number, run in enumerate(runs):
-        lane = backlog.lane(OUTBOX_LANE + len(runs) - number)  # The highest is served first.
-        for stray in run:
-            lane.open_shelf().adopt(stray.segment)
-        lane.next_position = lane.delivered_until = _end(run)
+@dataclass
+class _Known:
+    """What the surviving rows and the journal tell of one lane."""
+
+    history: LaneHistory = field(default_factory=LaneHistory)
+    named: list[tuple[int, int]] = field(default_factory=list)  # The stretches that have rows.
+    replayed_from: int = 0  # Replay has every enqueue from here on that the journal holds.
+    horizon: int = NEVER  # From here on, what the journal lacks was never confirmed.
+    keeps_transient: bool = True
+    has_exact_bytes: bool = False
+
+    def rules_out(self, position: int, persistent: bool) -> bool:
+        row = bisect_right(self.named, (position, NEVER)) - 1
+        return (
+            not (persistent or self.keeps_transient)
+            or position >= self.horizon
+            or (row >= 0 and position < self.named[row][1])
+            or (position >= self.replayed_from and position in self.history.sizes)
+            or self.history.is_settled(position)
+        )
 
 
-def _describe(file: SegmentFile, store: Store) -> _Stray:
-    first = next(file.records())
-    segment = Segment(first.position, file.id)
-    address = read_message(first.block, first.at + MESSAGE_AT, store.bodies).address
-    for start, stop in file.blocks:
-        # Encoding a block again gives the same bytes, and tells the segment what is where.
-        writer = BlockWriter(file.id, start, _ONE_BLOCK)
-        for records in file.records_in(start, stop):
-            writer.copy(records)
-            slot = records.position - segment.first
-            message = read_message(records.block, records.at + MESSAGE_AT, store.bodies)
-            segment.add(slot, True, NEVER)
-            segment.rest(slot, NEVER, message.size())
+class Strays:
+    """Works on a store that has been replayed, and whose messages are all in segments."""
+
+    def __init__(
+        self, store: Store, segments: Segments, definitions: Definitions, report: Report
+    ) -> None:
+        self._store = store
+        self._segments = segments
+        self._definitions = definitions
+        self._report = report
+        self._refuges: dict[int | None, Backlog] = {}  # By the queue that the messages were in.
+        self.reasons: dict[int, str] = {}  # Why each new queue is needed, by its id.
+
+    def adopt(self, sizes: dict[int, int], rows: Rows, history: History, has_gaps: bool) -> None:
+        """`sizes` has every segment file."""
+        named: defaultdict[Label, list[tuple[int, int]]] = defaultdict(list)
+        for key, value in rows.values.items():
+            if key.startswith(SEGMENT_PREFIX):
+                row = decode_segment(value)
+                sizes.pop(row.file_id, None)
+                named[row.queue_id, row.lane].append((row.first, row.first + row.span))
+        for label, strays in self._find(sizes, history.dropped).items():
+            if label is None:
+                for stray in strays:
+                    for sifted in self._sift([stray], _Known())[0]:
+                        self._shelter(sifted, self._refuge(None), 0, LaneHistory())
+                continue
+            known = _Known(history.lanes[label], named[label])
+            known.keeps_transient = self._definitions.may_keep_transient(label[0])
+            row_key = lane_key(*label)
+            if row_key in rows.values:
+                known.replayed_from = decode_lane(rows.values[row_key]).next_position
+            if not has_gaps:
+                known.has_exact_bytes = row_key in rows.values and row_key not in rows.made_up
+                journaled_from = 0 if known.has_exact_bytes else min(known.history.sizes or [NEVER])
+                known.horizon = max(known.replayed_from, journaled_from)
+            self._adopt_lane(label, strays, known)
+
+    def _find(self, sizes: dict[int, int], dropped: set[int]) -> dict[Label | None, list[_Stray]]:
+        found: defaultdict[Label | None, list[_Stray]] = defaultdict(list)
+        for file_id, size in sorted(sizes.items()):
+            file = self._segments.read(file_id, size)
+            label = file.label
+            if label is not None and label[0] in dropped:
+                continue
+            whose = "its queue is not known"
+            if label is not None:
+                whose = f"it belongs to queue {self._definitions.queue_name(label[0])!r}"
+            for damage in file.damage:
+                self._report.add(damage, whose)
+                self._report.lost_uncounted = True
+            if positions := [records.position for records in file.records()]:
+                if label is None:
+                    self._report.add(file.label_damage(), whose)
+                stray = _Stray(file_id, size, positions[0], positions[-1] + 1, bool(file.damage))
+                found[label].append(stray)
+        return {label: sorted(strays, key=_FIRST) for label, strays in found.items()}
+
+    def _adopt_lane(self, label: Label, strays: list[_Stray], known: _Known) -> None:
+        queue_id, key = label
+        sifted = [self._sift(group, known) for group in _overlapping(strays)]
+        fullest = [stray for group, _ in sifted for stray in group]
+        newest = [stray for _, group in sifted for stray in group]
+        if not fullest:
+            return
+        if queue_id not in self._definitions.queues:  # It becomes a recovered queue as it is.
+            backlog = self._store.backlog(queue_id, True)
+        else:
+            if known.has_exact_bytes and not any(stray.is_damaged for stray in strays):
+                lane = self._store.backlog(queue_id, True).lane(key)
+                if self._put_back(lane, [fullest, newest, []], known):
+                    return
+            backlog = self._refuge(queue_id)
+        for stray in fullest:
+            self._shelter(stray, backlog, key, known.history)
+
+    def _sift(self, group: list[_Stray], known: _Known) -> tuple[list[_Stray], list[_Stray]]:
+        """Of files that overlap: each message once, and those that the last compaction kept."""
+        seen: set[tuple[int, bytes]] = set()
+        fullest: list[_Stray] = []
+        copy: _Stray | None = None
+        for stray in sorted(group, key=lambda stray: -stray.size):
+            sizes: dict[int, int] = {}
+            unseen: dict[int, int] = {}
+            for records in self._segments.read(stray.id, stray.size).records():
+                position, at = records.position, records.at + MESSAGE_AT
+                message = read_message(records.block, at, self._store.bodies)
+                if not known.rules_out(position, message.persistent):
+                    sizes[position] = message.size()
+                    # A crash frees positions for reuse, so a position alone proves no copy.
+                    identity = position, blake2b(records.block[at : records.stop]).digest()
+                    if identity not in seen:
+                        seen.add(identity)
+                        unseen[position] = message.size()
+            if unseen:
+                fullest.append(stray.keep(unseen))
+            elif sizes:
+                copy = stray.keep(sizes)
+        return fullest, [copy] if copy is not None and len(fullest) == 1 else fullest
+
+    def _put_back(self, lane: Lane, choices: list[list[_Stray]], known: _Known) -> bool:
+        """Takes the first choice that is just what the lane lacks. False if none is."""
+        held = self._bytes_held(lane, known.history)
+        # Bytes say nothing about an empty body.
+        if held is None or any(stray.has_empty_body for stray in choices[0]):
+            return False
+        for strays in choices:
+            if (
+                held + sum(stray.body_bytes for stray in strays) == lane.durable_bytes
+                and all(len(group) == 1 for group in _overlapping(strays))
+                and all(_has_room(lane, stray) for stray in strays)
+            ):
+                for stray in strays:
+                    self._insert(stray, lane, known.history, timeless=False)
+                if strays:
+                    name = self._definitions.queue_name(lane.backlog.id)
+                    messages = counted(sum(stray.kept.count(1) for stray in strays), "message")
+                    self._report.add(
+                        f"the catalog no longer names {counted(len(strays), 'segment file')}",
+                        f"queue {name!r} gets back {messages}, in order",
+                    )
+                return True
+        return False
+
+    def _bytes_held(self, lane: Lane, history: LaneHistory) -> int | None:
+        """None if damage hides some of them."""
+        total = 0
+        for segment in lane.open_shelf().segments:
+            if segment.catalogued:
+                file = self._segments.read(segment.file_id, segment.length)
+                if file.damage:
+                    return None
+                for records in file.records():
+                    if segment.mark(records.position - segment.first):
+                        total += read_body_size(records.block, records.at + MESSAGE_AT)
+            else:  # Replay wrote it, and in a dry run it cannot be read.
+                live = [slot for slot in range(segment.span) if segment.mark(slot)]
+                total += sum(history.sizes[segment.first + slot] for slot in live)
+        return total
+
+    def _refuge(self, queue_id: int | None) -> Backlog:
+        if queue_id not in self._refuges:
+            backlog = self._refuges[queue_id] = self._store.backlog(self._store.new_id(), True)
+            whose = "whose labels are lost too"
+            if queue_id is not None:
+                whose = f"of queue {self._definitions.queue_name(queue_id)!r}"
+                self._definitions.share_vhost(backlog.id, queue_id)
+            self.reasons[backlog.id] = (
+                f"the catalog no longer names segment files {whose};"
+                " some of their messages may have been settled already"
+            )
+        return self._refuges[queue_id]
+
+    def _shelter(self, stray: _Stray, backlog: Backlog, key: int, history: LaneHistory) -> None:
+        """In the lane of that key, or in a spare one if its positions are taken there."""
+        lanes = map(backlog.lane, chain([key], count(OUTBOX_LANE + 1)))
+        lane = next(lane for lane in lanes if _has_room(lane, stray))
+        self._insert(stray, lane, history, timeless=True)
+        lane.next_position = max(lane.next_position, stray.end)
+        lane.delivered_until = max(lane.delivered_until, stray.end)
+
+    def _insert(self, stray: _Stray, lane: Lane, history: LaneHistory, timeless: bool) -> None:
+        file, label = self._segments.read(stray.id, stray.size), (lane.backlog.id, lane.key)
+        segment, is_whole = Segment(stray.first, stray.id), not file.damage
+        for records in file.records():
+            slot = records.position - stray.first
+            if not (0 <= slot < len(stray.kept) and stray.kept[slot]):
+                is_whole = False
+                continue
+            message = read_message(records.block, records.at + MESSAGE_AT, self._store.bodies)
+            segment.add(slot, True, records.deadline_ms())
+            segment.rest(slot, records.deadline_ms(), message.size())
             if message.file is not None:
                 segment.bodies[slot] = message.file
-        writer.finish()
-        segment.extend_file(writer, store.limits.block_bytes)
-    segment.seal()
-    segment.catalogued = True
-    return _Stray(segment, address)
-
-
-def _line_up(strays: list[_Stray]) -> list[list[_Stray]]:
-    """Into runs in which positions only rise."""
-    runs: list[list[_Stray]] = []
-    for stray in sorted(strays, key=lambda stray: stray.segment.first):
-        fitting = [run for run in runs if _end(run) <= stray.segment.first]
-        if fitting:
-            best = max(fitting, key=lambda run: (run[-1].address == stray.address, _end(run)))
-            best.append(stray)
+            if records.position in history.deliveries:
+                segment.set_deliveries(slot, history.deliveries[records.position])
+        if is_whole and file.label == label:
+            self._use_in_place(file, segment, label)
         else:
-            runs.append([stray])
-    return runs
+            segment = self._segments.rewrite(lane, label, file, segment, timeless)
+        insort(lane.open_shelf().segments, segment, key=_FIRST)
+
+    def _use_in_place(self, file: SegmentFile, segment: Segment, label: Label) -> None:
+        for start, stop in file.blocks:
+            # Encoding a block again gives the same bytes, and tells the segment what is where.
+            writer = BlockWriter(file.id, start, _ONE_BLOCK, *label)
+            for records in file.records_in(start, stop):
+                writer.copy(records)
+            writer.finish()
+            segment.extend_file(writer, self._store.limits.block_bytes)
+        segment.seal()
+        segment.catalogued = True
 
 
-def _end(run: list[_Stray]) -> int:
-    return run[-1].segment.first + run[-1].segment.span
+def _overlapping(strays: list[_Stray]) -> Iterator[list[_Stray]]:
+    """In groups that share no position with each other."""
+    group: list[_Stray] = []
+    end = 0
+    for stray in sorted(strays, key=_FIRST):
+        if group and stray.first >= end:
+            yield group
+            group = []
+        group.append(stray)
+        end = max(end, stray.end)
+    if group:
+        yield group
+
+
+def _has_room(lane: Lane, stray: _Stray) -> bool:
+    segments = lane.open_shelf().segments
+    before = bisect_left(segments, stray.end, key=_FIRST)
+    return not before or segments[before - 1].first + segments[before - 1].span <= stray.first

@@ -8,10 +8,11 @@ from leveret.broker.features.order import OUTBOX_LANE
 from leveret.repair.catalog import read_catalog
 from leveret.repair.definitions import Definitions
 from leveret.repair.directory import Directory
+from leveret.repair.history import History
 from leveret.repair.journal import Replay
 from leveret.repair.report import Report, counted
 from leveret.repair.segments import Segments
-from leveret.repair.strays import adopt_strays
+from leveret.repair.strays import Strays
 from leveret.storage.backlog import Backlog
 from leveret.storage.catalog import Changes
 from leveret.storage.lane import Lane
@@ -19,11 +20,9 @@ from leveret.storage.layout import BODIES, FOLDERS, JOURNAL, SEGMENTS, file_name
 from leveret.storage.limits import MIB
 from leveret.storage.recovery import Recovery
 from leveret.storage.rows import (
-    SEGMENT_PREFIX,
     STATE_KEY,
     LaneRow,
     StateRow,
-    decode_segment,
     decode_state,
     encode,
     lane_key,
@@ -51,20 +50,31 @@ class Survey:
         state = decode_state(rows.values[STATE_KEY]) if STATE_KEY in rows.values else None
         recovery = Recovery(store)
         recovery.restore(rows.values)
-        replay = Replay(directory, recovery, report)
+        history = None if rows.names_every_segment else History(store.bodies)
+        replay = Replay(directory, recovery, report, history)
         replay.run(state)
         recovery.finish(state is not None and state.stopped_cleanly and not replay.gaps)
 
         definitions = Definitions(recovery.definitions.values(), report)
         for gap in replay.gaps:
             gap.explain(definitions)
+        self._store_replayed()
+        strays = Strays(store, self._segments, definitions, report)
+        if history is not None:
+            strays.adopt(directory.numbered(SEGMENTS), rows, history, bool(replay.gaps))
         for backlog in list(store.backlogs.values()):
-            self._keep_queue(backlog, definitions, "a queue has lost its definition")
-        if not rows.names_every_segment:
-            self._keep_strays(rows.values, definitions)
+            reason = strays.reasons.get(backlog.id, "a queue has lost its definition")
+            self._keep_queue(backlog, definitions, reason)
         self.rows.update(definitions.rows())
         report.queues = len(definitions.queues)
         self._start_new_journal()
+
+    def _store_replayed(self) -> None:
+        for backlog in self._store.backlogs.values():
+            for lane in backlog.lanes.values():
+                while lane.has_unstored_durable():
+                    if not lane.store(4 * MIB):
+                        raise OSError("could not write a segment")
 
     def _keep_queue(self, backlog: Backlog, definitions: Definitions, if_undefined: str) -> None:
         name, undefined = definitions.queue_name(backlog.id), backlog.id not in definitions.queues
@@ -72,20 +82,20 @@ class Survey:
         self.report.messages += messages
         if undefined and messages:
             definitions.add_recovered_queue(backlog.id)
-            self.report.add(if_undefined, f"queue {name!r} takes {counted(messages, 'message')}")
+            taken = f"{counted(messages, 'message')}, in vhost {definitions.vhost_of(backlog.id)!r}"
+            self.report.add(if_undefined, f"queue {name!r} takes {taken}")
 
     def _keep_lane(self, lane: Lane, queue: str, undefined: bool) -> int:
         """Returns how many messages it has."""
-        while lane.has_unstored_durable():
-            if not lane.store(4 * MIB):
-                raise OSError("could not write a segment")
         backlog, key = lane.backlog, lane.key
         if undefined and key == OUTBOX_LANE:  # With no exchange to go to, they need a consumer.
             key = max(backlog.lanes) + 1
         messages = durable_bytes = 0
         for old in [] if lane.shelf is None else lane.shelf.segments:
             # Expiry would now discard a message that its lost queue may have dead-lettered.
-            segment, body_bytes = self._segments.mend(lane, old, queue, timeless=undefined)
+            segment, body_bytes = self._segments.mend(
+                lane, (backlog.id, key), old, queue, timeless=undefined
+            )
             if segment.live:
                 row = segment.row(backlog.id, key)
                 finish_row(row)
@@ -106,19 +116,6 @@ class Survey:
                 )
             )
         return messages
-
-    def _keep_strays(self, rows: dict[str, bytes], definitions: Definitions) -> None:
-        sizes = self._directory.numbered(SEGMENTS)
-        for key, value in rows.items():
-            if key.startswith(SEGMENT_PREFIX):
-                sizes.pop(decode_segment(value).file_id, None)
-        backlog = self._store.backlog(self._store.new_id(), True)
-        adopt_strays(backlog, sizes, self._segments, self.report)
-        problem = (
-            f"the catalog no longer names {counted(len(sizes), 'segment file')}; whose messages"
-            " they hold is not known, and some may have been settled already"
-        )
-        self._keep_queue(backlog, definitions, problem)
 
     def _start_new_journal(self) -> None:
         """Beyond every old file, so that the two are never confused."""

@@ -1,4 +1,4 @@
-"""What is inside a segment file: checksummed blocks of records, in order of position."""
+"""What is inside a segment file: a label, then checksummed blocks of records by position."""
 
 import zlib
 from typing import Final, final
@@ -21,6 +21,7 @@ from leveret.storage.errors import DamageError
 from leveret.storage.layout import SEGMENTS, file_name
 from leveret.storage.record import message_length, read_inline_size, write_message
 
+LABEL_BYTES: Final = 20  # Queue id, lane and a CRC-32. Only a check or a repair reads it.
 BLOCK_HEADER_BYTES: Final = 8  # Length, and a CRC-32 seeded with the file's id and the offset.
 MESSAGE_AT: Final = 24  # After the record's length, position, deadline and deliveries.
 
@@ -29,15 +30,37 @@ def _checksum(file_id: i64, offset: i64, records: bytes) -> i64:
     return zlib.crc32(records, (file_id + offset) & 0xFFFFFFFF)
 
 
+def _label(file_id: i64, queue_id: i64, lane: i64) -> bytes:
+    out = BytesWriter()
+    write_i64_be(out, queue_id)
+    write_i64_be(out, lane)
+    write_u32_be(out, u32(_checksum(file_id, 0, out.getvalue())))
+    return out.getvalue()
+
+
+def read_label(file_id: i64, data: bytes) -> tuple[int, int] | None:
+    """The queue id and lane at the start of a file. None if the label is damaged."""
+    if len(data) < LABEL_BYTES:
+        return None
+    queue_id, lane = read_i64_be(data, 0), read_i64_be(data, 8)
+    if data[:LABEL_BYTES] != _label(file_id, queue_id, lane):
+        return None
+    return int(queue_id), int(lane)
+
+
 @final
 class BlockWriter:
-    """Encodes records that will be written to a file at `offset`."""
+    """Encodes records that will be written to a file at `offset`. At 0, the label comes first."""
 
-    def __init__(self, file_id: i64, offset: i64, block_bytes: i64) -> None:
+    def __init__(
+        self, file_id: i64, offset: i64, block_bytes: i64, queue_id: i64, lane: i64
+    ) -> None:
         self.file_id = file_id
         self.offset = offset
         self._block_bytes = block_bytes
         self._out = BytesWriter()
+        if not offset:
+            self._out.write(_label(file_id, queue_id, lane))
         self._block = BytesWriter()
         self.block_positions = vec[i64]()
         self.block_offsets = vec[i64]()

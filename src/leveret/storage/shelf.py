@@ -49,7 +49,7 @@ class Shelf:
         """Write entries from `start` into one segment. Returns where it stopped."""
         limits = self._store.limits
         segment = self._open_segment(entries[start].position)
-        writer = BlockWriter(segment.file_id, segment.length, limits.block_bytes)
+        writer = self._writer(segment.file_id, segment.length)
         position_max: i64 = segment.first + limits.segment_span - 1
         length_max: i64 = limits.segment_bytes
         stop = start
@@ -243,6 +243,12 @@ class Shelf:
             last.seal()
         return Segment(position, self._store.new_id())
 
+    def _writer(self, file_id: i64, offset: i64) -> BlockWriter:
+        lane = self._lane
+        return BlockWriter(
+            file_id, offset, self._store.limits.block_bytes, lane.backlog.id, lane.key
+        )
+
     def _write(self, writer: BlockWriter) -> bool:
         name = file_name(SEGMENTS, writer.file_id)
         try:
@@ -373,7 +379,7 @@ class Shelf:
 
     def _copy_live(self, segment: Segment, records: Records) -> None:
         store = self._store
-        writer = BlockWriter(store.new_id(), 0, store.limits.block_bytes)
+        writer = self._writer(store.new_id(), 0)
         while records.advance():
             if segment.mark(records.position - segment.first):
                 writer.copy(records)
