@@ -102,7 +102,8 @@ def test_a_pattern_that_takes_too_long_refuses(operator):
 
 
 @pytest.mark.parametrize(
-    "pattern", ["(", "((a{200}){200}){200}", "(?x)(a{2 00}){2 00}", "a" * 9000]
+    "pattern",
+    ["(", "((a{200}){200}){200}", "(?:" * 24 + "a" + ")+" * 24, "(?x)(a{2 00}){2 00}", "a" * 9000],
 )
 def test_a_pattern_that_is_invalid_or_too_costly_is_refused(operator, pattern):
     rights = {"configure": pattern, "write": "", "read": ""}

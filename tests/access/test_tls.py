@@ -1,6 +1,6 @@
 import socket
 import ssl
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 from urllib.parse import urlsplit
 
 import pika
@@ -14,6 +14,7 @@ from tests.server.running import leveret, refusal
 from tests.support.messaging import Inbox, get, publish
 from tests.support.process import BrokerProcess
 from tests.support.waiting import DEADLINE_S
+from tests.support.wire import PROTOCOL_HEADER
 
 pytestmark = pytest.mark.leveret_only
 
@@ -124,6 +125,30 @@ def test_new_certificates_are_used_without_a_restart(tmp_path, authority):
             connect(broker, successor.context("client", issuer=authority))
         assert old.channel().is_open
     assert "Keeping the old TLS certificate" in broker.log()
+
+
+def test_a_resumed_session_does_not_outlast_its_authority(tmp_path, authority):
+    context = authority.context("till")
+    context.maximum_version = ssl.TLSVersion.TLSv1_2
+
+    def greet(session=None):
+        plain = socket.create_connection(address, DEADLINE_S)
+        secure = sockets.enter_context(
+            context.wrap_socket(plain, server_hostname="127.0.0.1", session=session)
+        )
+        secure.sendall(PROTOCOL_HEADER)
+        return secure, secure.recv(4096)
+
+    with serving(tmp_path, authority) as broker, ExitStack() as sockets:
+        address = ("127.0.0.1", urlsplit(broker.listener("amqps")).port)
+        session = greet()[0].session
+        resumed, greeting = greet(session)
+        assert (resumed.session_reused, b"EXTERNAL" in greeting) == (True, True)
+        trustme.CA().cert_pem.write_to_path(authority.ca_file)
+        greeting = b""
+        with suppress(OSError):
+            _, greeting = greet(session)
+        assert greeting == b""
 
 
 @pytest.mark.parametrize(("content", "cause"), [(None, "No such file"), ("text", "PEM")])

@@ -275,5 +275,8 @@ class Channel:
         self.connection.work += 1 + receipt.copies + self.vhost.router.take_work()
         if self.confirms is not None:
             self.confirms.add(receipt)
+            if receipt.commit is not None:
+                # Ending the turn sooner lets one batch be synced while the next is read.
+                self.connection.work += len(message.body) >> 7
         if receipt.pause is not None:
             self.wait_for(receipt.pause)

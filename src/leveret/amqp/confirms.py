@@ -31,6 +31,7 @@ class Confirms:
     def add(self, receipt: Receipt) -> None:
         self._published += 1
         self._session.unconfirmed += 1
+        self._session.counts.publish_confirm += 1
         if receipt.refused:
             self._refused.append(self._published)
         commit = receipt.commit

@@ -89,11 +89,12 @@ class Connection:
         self.work += len(data) >> 8
         if not self._input:
             self._input = data
-        elif self._state == _OPEN and self._liveness.listening and len(self._input) > PREFIX_BYTES:
+        elif self._state == _OPEN and self._liveness.listening and self._cut_bytes() > PREFIX_BYTES:
             # Only the frame that the last read cut is copied together, not this whole read.
-            size = i64(read_u32_be(self._input, 3)) + OVERHEAD_BYTES
-            self._rest, self._rest_at = data, min(size - len(self._input), i64(len(data)))
-            self._input += data[: self._rest_at]
+            size = i64(read_u32_be(self._input, self._at + 3)) + OVERHEAD_BYTES
+            self._rest, self._rest_at = data, min(size - self._cut_bytes(), i64(len(data)))
+            halves = [memoryview(self._input)[self._at :], memoryview(data)[: self._rest_at]]
+            self._input, self._at = b"".join(halves), 0
         else:
             self._input, self._at, self._rest = self._unparsed() + data, 0, b""
         self._pump()
@@ -219,8 +220,14 @@ class Connection:
         if self._rest_at < len(rest):
             self._input, self._at = rest, self._rest_at
             return self._parse()
-        self._input, self._at = data[at:], 0
+        if 4 * (end - at) > end:  # Most of it is still needed, so a copy would free little.
+            self._at = at
+        else:
+            self._input, self._at = data[at:], 0
         return True
+
+    def _cut_bytes(self) -> i64:
+        return len(self._input) - self._at
 
     def _unparsed(self) -> bytes:
         return self._input[self._at :] + self._rest[self._rest_at :]

@@ -17,6 +17,7 @@ COUNT_NAMES: Final = (
     "get_empty",
     "redeliver",
     "ack",
+    "publish_confirm",
 )
 
 
@@ -37,6 +38,7 @@ class Counts:
         self.get_empty: i64 = 0
         self.redeliver: i64 = 0
         self.ack: i64 = 0
+        self.publish_confirm: i64 = 0  # Those publishes that asked for a confirm.
 
     def note_delivery(self, pulled: bool, auto_ack: bool, redelivered: bool) -> None:
         if pulled and auto_ack:
@@ -63,6 +65,7 @@ class Counts:
         self.get_empty += other.get_empty
         self.redeliver += other.redeliver
         self.ack += other.ack
+        self.publish_confirm += other.publish_confirm
 
     def values(self) -> tuple[int, ...]:
         """In the order of `COUNT_NAMES`."""
@@ -79,6 +82,7 @@ class Counts:
             self.get_empty,
             self.redeliver,
             self.ack,
+            self.publish_confirm,
         )
 
 

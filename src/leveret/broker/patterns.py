@@ -7,7 +7,7 @@ import regex
 from leveret.broker.errors import precondition_failed
 
 PATTERN_LENGTH_MAX = 8192
-_UNROLLED_LENGTH_MAX = 16_384
+_UNROLLED_LENGTH_MAX = 32_768
 _MATCH_SECONDS_MAX = 0.02
 
 _TOKEN = re.compile(r"\\[pPNxgk]\{[^}]*\}|\\.|\{(\d+)(?:,\d*)?\}|.", re.DOTALL)
@@ -29,7 +29,7 @@ class Pattern:
         if _HIDES_COUNTS.search(text):
             raise precondition_failed(f"the pattern '{text}' has a comment or the flag x")
         if _unrolled_length(text) > _UNROLLED_LENGTH_MAX:
-            raise precondition_failed(f"the pattern '{text}' has repeat counts that are too large")
+            raise precondition_failed(f"the pattern '{text}' has repeats that multiply too far")
         try:
             self._compiled = regex.compile(text, cache_pattern=False)
         except (regex.error, RecursionError, ValueError, KeyError) as error:
@@ -43,19 +43,20 @@ class Pattern:
 
 
 def _unrolled_length(text: str) -> int:
-    """The engine copies whatever is repeated, so nested counts multiply its time and memory.
+    """The engine copies whatever is repeated, so nested repeats multiply its time and memory.
 
-    A count after a bracket is taken to repeat everything before it. That errs on the safe side
-    without a parser, and real patterns have few such counts.
+    A count or `+` after a bracket is taken to repeat everything before it. That errs on the safe side
+    without a parser, and real patterns have few of them.
     """
     length, previous = 0, ""
     for token in _TOKEN.finditer(text):
-        if token[1] is None:
-            length += 1
+        is_repeat = token[1] is not None or token[0] == "+"
+        if is_repeat:
+            copies = int((token[1] or "1")[:9]) + (not token[0][1:-1].isdigit())
+            length = length * max(copies, 1) if previous == ")" else length + copies
         else:
-            count = max(int(token[1][:9]), 1)
-            length = length * count if previous in (")", "}") else length + count
+            length += 1
         if length > _UNROLLED_LENGTH_MAX:
             break
-        previous = "}" if token[1] else token[0]
+        previous = ")" if is_repeat else token[0]  # A repeat can itself be repeated.
     return length

@@ -185,19 +185,20 @@ class Policies:
 
     def _best(self, kind: str, name: str, operator: bool) -> Policy | None:
         for policy in self._ranked:
+            if policy.record.operator != operator or kind not in policy.kinds:
+                continue
             try:
-                if (
-                    policy.record.operator == operator
-                    and kind in policy.kinds
-                    and policy.pattern.search(name)
-                ):
+                if policy.pattern.search(name):
                     return policy
             except PatternTooSlowError:
+                # Ending the search keeps many slow patterns from adding up.
                 self._vhost.broker.hint_log.warning(
-                    "The pattern of policy %r is too slow on %r, and does not apply there.",
+                    "The pattern of policy %r is too slow on %r. Neither it nor a policy of lower"
+                    " priority applies there.",
                     policy.record.name,
                     name,
                 )
+                break
         return None
 
     def _apply_to_all(self, committed: Pending) -> Procedure:

@@ -58,6 +58,7 @@ class Queue(Destination):
         self.arguments = arguments
         self.declared_options = self.options = options  # The latter with its policies.
         self.counts = Counts()
+        self.borrowers: list[Pending] = []  # Moves, which hold ready messages until they end.
         self.unacked: i64 = 0
         self.unacked_bytes: i64 = 0
         self.consumer_timeout_ms: i64 = 0
@@ -153,6 +154,13 @@ class Queue(Destination):
         self._expire_if_overdue()
         self._dispatch_before_dropping(receipt)
         return limit.refuses(messages, size)
+
+    def is_full_for(self, size: i64) -> bool:
+        """Whether one more message would be refused, or would push another out."""
+        limit = self._limit
+        if limit is not None and limit.is_passed_by(1, size):
+            self._dispatch_before_dropping(None)
+        return limit is not None and limit.is_passed_by(1, size)
 
     def may_refuse(self) -> bool:
         return self._limit is not None and not self._limit.drops_head

@@ -11,7 +11,7 @@ from leveret.broker.exchange import ALTERNATE
 from leveret.broker.queue import Queue
 from leveret.broker.vhost import require_not_default, require_unreserved
 from leveret.message.table import decode_value, split_table
-from leveret.runtime.pending import Pending
+from leveret.runtime.pending import NotYetError, Pending
 
 
 def declare_exchange(
@@ -65,6 +65,8 @@ def readable_queue(client: Client, name: str) -> Queue:
 def purge_queue(client: Client, name: str) -> tuple[int, Pending | None]:
     """Also returns how many messages that took."""
     queue = readable_queue(client, name)
+    if queue.borrowers:
+        raise NotYetError(queue.borrowers[0])
     count = queue.settled_count()
     return count, queue.purge()
 

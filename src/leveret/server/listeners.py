@@ -15,7 +15,7 @@ from leveret.management.context import Listener
 from leveret.runtime.logs import LimitedLog
 from leveret.server.control import short_path
 from leveret.server.errors import StartError
-from leveret.server.tls import describe_tls
+from leveret.server.tls import Certificates, describe_tls
 from leveret.storage.layout import CONTROL_SOCKET
 
 _BACKLOG = 4096
@@ -32,7 +32,14 @@ class _Refused(asyncio.Protocol):
 
 
 class Listeners:
-    def __init__(self, descriptors_max: int, log: LimitedLog, login_from: str) -> None:
+    def __init__(
+        self,
+        descriptors_max: int,
+        log: LimitedLog,
+        login_from: str,
+        certificates: Certificates | None,
+    ) -> None:
+        self._certificates = certificates
         self._log = log
         self._login_from = login_from
         self._servers: list[asyncio.Server] = []
@@ -86,7 +93,7 @@ class Listeners:
             server.close()
 
     def describe(self, transport: asyncio.BaseTransport) -> Endpoint | None:
-        """None if the peer has gone already."""
+        """None if the peer has gone already, or its certificate is no longer trusted."""
         peer, own = transport.get_extra_info("peername"), transport.get_extra_info("sockname")
         if not isinstance(peer, tuple) or not isinstance(own, tuple):
             return None
@@ -95,6 +102,8 @@ class Listeners:
         endpoint = Endpoint(peer[0], peer[1], own[0], own[1], is_loopback)
         connection = transport.get_extra_info("ssl_object")
         if connection is not None:
+            if self._certificates is not None and not self._certificates.still_trusts(connection):
+                return None
             describe_tls(endpoint, connection, self._login_from)
         return endpoint
 

@@ -40,9 +40,10 @@ async def run_node(settings: Settings) -> AsyncIterator[Node]:
     """Opens the AMQP port last, when all else is ready. Leaving the block stops it cleanly."""
     from leveret.management.service import Service  # Only `serve` pays for importing aiohttp.
 
-    amqp_tls = https_tls = None
+    certificates = amqp_tls = https_tls = None
     if settings.tls_certificate:
-        amqp_tls, https_tls = (Certificates(settings, asks).context for asks in (True, False))
+        certificates = Certificates(settings, asks_for_client_certificate=True)
+        amqp_tls, https_tls = certificates.context, Certificates(settings, False).context
     definitions = _read_definitions(settings)
     with contextlib.ExitStack() as resources:
         host = LoopHost()
@@ -50,7 +51,9 @@ async def run_node(settings: Settings) -> AsyncIterator[Node]:
         alarm = MemoryAlarm(host.scheduler, broker.gate, settings.memory_alarm_bytes)
         alarm.check()
         descriptors_max = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        listeners = Listeners(descriptors_max, broker.connection_log, settings.tls_login_from)
+        listeners = Listeners(
+            descriptors_max, broker.connection_log, settings.tls_login_from, certificates
+        )
         sockets = Sockets(listeners.describe)
         service = Service(
             Context(

@@ -19,7 +19,7 @@ from leveret.server.settings import Settings
 
 _DESCRIPTORS_WANTED = 1 << 20
 # A busy loop gives storage's threads the GIL only when they have waited this long for it.
-_SWITCH_SECONDS = 0.0005
+_SWITCH_SECONDS = 0.0002
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
@@ -68,5 +68,5 @@ def _keep_freed_memory() -> None:
     libc = ctypes.CDLL(None)
     if hasattr(libc, "gnu_get_libc_version"):
         libc.mallopt(_M_MMAP_THRESHOLD, 4 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 16 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 32 << 20)
         libc.mallopt(_M_ARENA_MAX, 2)

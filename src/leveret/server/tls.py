@@ -1,6 +1,7 @@
 """TLS: the server's certificate, which is reloaded when its files change, and the client's."""
 
 import contextlib
+import hashlib
 import logging
 import os
 import re
@@ -37,13 +38,27 @@ class Certificates:
         self._stamp = self._read_stamp()
         self.context = self._current = self._load()
         self.context.sni_callback = self._switch
+        self._verified: set[bytes] = set()  # Client certificates, since the files were loaded.
+
+    def still_trusts(self, connection: ssl.SSLObject) -> bool:
+        """A resumed session skips verification, and may date from before the files changed.
+
+        Aborting its connection makes OpenSSL forget it, so the client's next try is verified.
+        """
+        certificate = connection.getpeercert(binary_form=True)
+        if certificate is None:
+            return True
+        digest = hashlib.sha256(certificate).digest()
+        if not connection.session_reused:
+            self._verified.add(digest)
+        return digest in self._verified
 
     def _switch(self, connection: ssl.SSLObject, name: str | None, _: ssl.SSLContext) -> None:
         stamp = self._read_stamp()
         if stamp != self._stamp:
             self._stamp = stamp
             try:
-                self._current = self._load()
+                self._current, self._verified = self._load(), set()
                 _log.info("Reloaded the TLS certificate.")
             except SettingError as error:  # Perhaps only one of the files is new so far.
                 _log.warning("Keeping the old TLS certificate: %s", error)
@@ -63,7 +78,7 @@ class Certificates:
         settings = self._settings
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.minimum_version = ssl.TLSVersion.TLSv1_2
-        # A resumed session would outlast a change of the authorities that are trusted.
+        # Unlike a cached session, a ticket could not be made void.
         context.options |= ssl.OP_NO_TICKET
         context.num_tickets = 0
         what = f"{settings.tls_certificate} with its key"

@@ -34,9 +34,10 @@ class LengthLimit:
         self._trimmed: Pending | None = None
 
     def refuses(self, messages: i64, size: i64) -> bool:
+        return not self.drops_head and self.is_passed_by(messages, size)
+
+    def is_passed_by(self, messages: i64, size: i64) -> bool:
         """Dead letters that have nowhere to go count too, or they could grow without end."""
-        if self.drops_head:
-            return False
         queue = self._queue
         if queue.holds_stuck_letters():
             messages, size = messages + queue.backlog.ready, size + queue.backlog.ready_bytes

@@ -51,6 +51,8 @@ class Move:
         self.skipped = 0
         self.problem: RefusalError | None = None
         wanted = self._source.ready() if count is None else count
+        self._ended = Pending()
+        self._source.borrowers.append(self._ended)
         self.done = client.vhost.broker.scheduler.spawn(self._run(wanted))
 
     def _run(self, wanted: int) -> Procedure:
@@ -74,6 +76,8 @@ class Move:
             source.put_back(entry)
             if number % (16 * _PER_TURN) == 0:
                 yield None
+        source.borrowers.remove(self._ended)
+        self._ended.resolve()
         yield broker.store.journal.committed()
 
     def _step(self, receipt: Receipt) -> bool:
@@ -96,7 +100,7 @@ class Move:
             entry.lane.lighten(entry)
             self._skipped.append(entry)
             self.skipped += 1
-        elif target.refuses(1, message.size()):
+        elif target is not self._source and target.is_full_for(message.size()):
             self._skipped.append(entry)
             raise precondition_failed(f"{target.description()} is full")
         else:
