@@ -45,8 +45,8 @@ class Pattern:
 def _unrolled_length(text: str) -> int:
     """The engine copies whatever is repeated, so nested repeats multiply its time and memory.
 
-    A count or `+` after a bracket is taken to repeat everything before it. That errs on the safe side
-    without a parser, and real patterns have few of them.
+    A count or `+` after a bracket is taken to repeat everything before it. That errs on the safe
+    side without a parser, and real patterns have few of them.
     """
     length, previous = 0, ""
     for token in _TOKEN.finditer(text):

@@ -12,7 +12,7 @@ from leveret.broker.receipt import Receipt
 from leveret.broker.topology import readable_queue
 from leveret.message.headers import last_death, without_headers
 from leveret.message.message import Message
-from leveret.runtime.pending import NotYetError
+from leveret.runtime.pending import NotYetError, Pending
 from leveret.runtime.scheduler import Procedure
 from leveret.storage.entry import Entry
 
