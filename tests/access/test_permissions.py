@@ -93,6 +93,11 @@ def test_a_pattern_may_look_ahead(operator, owner):
         publish(channel, "", b"", exchange="amq.topic")
 
 
+def test_a_pattern_may_repeat_many_groups_side_by_side(operator):
+    user = operator.add_user(configure="|".join(rf"^(app{n}|[(x]{{2}})+\.\w+$" for n in range(100)))
+    assert operator.channel(user).queue_declare("app99.orders").method.queue == "app99.orders"
+
+
 def test_a_pattern_that_takes_too_long_refuses(operator):
     user, name = operator.add_user(configure="^(a|aa)+$|b$"), "a" * 200 + "b"
     channel = operator.channel(user)

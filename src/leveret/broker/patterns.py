@@ -10,9 +10,13 @@ PATTERN_LENGTH_MAX = 8192
 _UNROLLED_LENGTH_MAX = 32_768
 _MATCH_SECONDS_MAX = 0.02
 
-_TOKEN = re.compile(r"\\[pPNxgk]\{[^}]*\}|\\.|\{(\d+)(?:,\d*)?\}|.", re.DOTALL)
-# In verbose mode or a comment, a repeat count could be hidden from the check below.
-_HIDES_COUNTS = re.compile(r"\(\?(?:#|[a-zA-Z0-9]*x)")
+_POSIX_CLASS = r"\[:\^?[a-z]+:\]"
+# An escape, a character class, a repeat count, or any other character.
+_TOKEN = re.compile(
+    rf"\\.|\[\^?+\]?+(?:\\.|{_POSIX_CLASS}|[^\]\\])*+\]?|\{{(\d+)(,\d*)?\}}|.", re.DOTALL
+)
+# Comments, verbose mode and the engine's richer classes could hide a bracket from those tokens.
+_UNREADABLE = re.compile(rf"\(\?(?:#|[a-zA-Z0-9]*(?:x|V1))|(?!{_POSIX_CLASS})\[:[^\]\[]*:\]")
 
 
 class PatternTooSlowError(Exception):
@@ -26,8 +30,10 @@ class Pattern:
         self.text = text
         if len(text) > PATTERN_LENGTH_MAX:
             raise precondition_failed(f"a pattern may have {PATTERN_LENGTH_MAX} characters")
-        if _HIDES_COUNTS.search(text):
-            raise precondition_failed(f"the pattern '{text}' has a comment or the flag x")
+        if _UNREADABLE.search(text):
+            raise precondition_failed(
+                f"the pattern '{text}' has a comment, the flag x or V1, or an unknown class"
+            )
         if _unrolled_length(text) > _UNROLLED_LENGTH_MAX:
             raise precondition_failed(f"the pattern '{text}' has repeats that multiply too far")
         try:
@@ -43,20 +49,21 @@ class Pattern:
 
 
 def _unrolled_length(text: str) -> int:
-    """The engine copies whatever is repeated, so nested repeats multiply its time and memory.
-
-    A count or `+` after a bracket is taken to repeat everything before it. That errs on the safe
-    side without a parser, and real patterns have few of them.
-    """
-    length, previous = 0, ""
+    """The engine copies whatever is repeated, so nested repeats multiply its time and memory."""
+    length = 0
+    repeatable = 0  # The length of the last character or group.
+    group_starts: list[int] = []
     for token in _TOKEN.finditer(text):
-        is_repeat = token[1] is not None or token[0] == "+"
-        if is_repeat:
-            copies = int((token[1] or "1")[:9]) + (not token[0][1:-1].isdigit())
-            length = length * max(copies, 1) if previous == ")" else length + copies
+        if token[0] == "+" or token[1]:
+            is_exact = token[1] and not token[2]
+            copies = max(int((token[1] or "1")[:9]) + (not is_exact), 1)
+            length += repeatable * (copies - 1)
+            repeatable *= copies
         else:
+            if token[0] == "(":
+                group_starts.append(length)
             length += 1
+            repeatable = length - group_starts.pop() if token[0] == ")" and group_starts else 1
         if length > _UNROLLED_LENGTH_MAX:
             break
-        previous = ")" if is_repeat else token[0]  # A repeat can itself be repeated.
     return length
