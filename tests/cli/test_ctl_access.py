@@ -127,3 +127,35 @@ def test_the_export_of_one_vhost_needs_its_name(ctl, channel, name):
     assert (name in problem, "give -p" in problem) == (True, True)
     ctl("import_definitions", "-p", "/", "-", stdin=export)
     channel.queue_declare(name, passive=True)
+
+
+def test_an_export_names_what_rabbitmq_may_refuse(ctl):
+    quorum = {"x-queue-type": "quorum", "x-delivery-limit": 3}
+    queues = {
+        "a": {"x-delivery-limit": 3},
+        "b": quorum | {"x-max-priority": 2, "x-overflow": "reject-publish-dlx"},
+        "c": {"x-queue-mode": "sleepy"},
+        "fine": {"x-queue-mode": "lazy", "x-max-priority": 2},
+        "fine too": quorum,
+    }
+    policies = {"p": {"park": False}, "fine": {"delivery-limit": 3, "queue-version": 2}}
+    file = {
+        "queues": [{"name": name, "arguments": given} for name, given in queues.items()],
+        "policies": [{"name": n, "pattern": "^z", "definition": d} for n, d in policies.items()],
+    }
+    ctl("add_vhost", "back")
+    ctl("import_definitions", "-p", "back", "-", stdin=json.dumps(file))
+    ctl("set_operator_policy", "-p", "back", "o", "^z", '{"queue-version": 3}')
+    result = ctl.attempt("export_definitions", "-")
+    ctl("delete_vhost", "back")
+    assert result.returncode == 0
+    assert [line for line in result.stderr.splitlines() if '"back"' in line] == [
+        f'Warning: RabbitMQ may refuse {entry} in vhost "back", for {settings}.'
+        for entry, settings in [
+            ('classic queue "a"', "x-delivery-limit"),
+            ('quorum queue "b"', "x-max-priority, x-overflow"),
+            ('classic queue "c"', "x-queue-mode"),
+            ('policy "p"', "park"),
+            ('operator policy "o"', "queue-version"),
+        ]
+    ]

@@ -2,6 +2,7 @@ import asyncio
 import http.client
 import socket
 from contextlib import closing, suppress
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
@@ -177,3 +178,19 @@ def test_at_the_cap_the_longest_idle_connection_makes_room():
         assert len(sockets.open) == 2
 
     with_sockets(sockets, crowd)
+
+
+def test_a_waiting_login_is_abandoned_when_its_client_goes():
+    async def leave(login):
+        link = HttpSocket(web.Server(None), Sockets(1), is_private=True)
+        ours, theirs = socket.socketpair()
+        await asyncio.get_running_loop().connect_accepted_socket(lambda: link, ours)
+        link.login = login
+        theirs.close()
+        async with asyncio.timeout(DEADLINE_S):
+            while link.transport is not None:
+                await asyncio.sleep(0)
+
+    login = SimpleNamespace(abandoned=False)
+    asyncio.run(leave(login))
+    assert login.abandoned

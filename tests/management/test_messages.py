@@ -1,7 +1,9 @@
 import base64
 import json
 import os
-from contextlib import closing
+import signal
+import socket
+from contextlib import closing, suppress
 from datetime import datetime
 from decimal import Decimal
 
@@ -126,6 +128,25 @@ def test_a_get_whose_client_leaves_loses_nothing(api, vhost, queue, open_channel
         )
         connection.getresponse().close()
     wait_until(lambda: api.get(queue)["messages_ready"] == 1)
+
+
+@pytest.mark.parametrize("ackmode", ["ack_requeue_false", "reject_requeue_false"])
+def test_a_small_get_whose_client_has_left_loses_nothing(api, managed, vhost, queue, ackmode):
+    for number in range(20):
+        api.publish(vhost, "q", str(number))
+    body, login = json.dumps({"count": 99, "ackmode": ackmode}), basic("guest", "guest")
+    with closing(api.connect()) as connection:
+        os.kill(managed.pid, signal.SIGSTOP)  # So that the close is there with the request.
+        try:
+            connection.request("POST", f"/api/{queue}/get", body, {"Authorization": login})
+            connection.sock.shutdown(socket.SHUT_WR)
+        finally:
+            os.kill(managed.pid, signal.SIGCONT)
+        with suppress(ConnectionError):
+            while connection.sock.recv(65536):
+                pass
+    wait_until(lambda: api.get(queue)["messages_unacknowledged"] == 0)
+    assert payloads(api.take(vhost, "q")) == [str(number) for number in range(20)]
 
 
 def test_looking_takes_nothing_and_flags_nothing(api, vhost, queue):

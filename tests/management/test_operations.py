@@ -120,3 +120,18 @@ def test_an_abandoned_backup_lets_go_of_its_files(api, managed, vhost, open_chan
         with connection.getresponse():
             channel.queue_purge("q")
     wait_until(lambda: not list((managed.data_dir / "bodies").iterdir()))
+
+
+def test_publishes_in_confirm_mode_are_counted_apart(api, vhost, open_channel):
+    confirming = open_channel()
+    plain, before = confirming.connection.channel(), scrape(api)
+    plain.basic_publish("", "q", b"")
+    plain.queue_declare("q")
+    for _ in range(2):
+        confirming.basic_publish("", "q", b"")
+    api.publish(vhost, "q")
+    after = scrape(api)
+    keys = [(f"rabbitmq_global_messages_{n}_total", None) for n in ("received", "received_confirm")]
+    assert [after[key] - before[key] for key in keys] == [4, 3]
+    stats = api.get(f"vhosts/{vhost}")["message_stats"]
+    assert (stats["publish"], stats["deliver_get"], "publish_confirm" in stats) == (4, 0, False)

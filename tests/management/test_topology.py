@@ -1,8 +1,10 @@
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import unquote
 
 import pytest
 
 from tests.management.client import escaped
+from tests.support.waiting import wait_until
 
 
 @pytest.mark.parametrize(("kind", "body"), [("queues", {}), ("exchanges", {"type": "topic"})])
@@ -29,7 +31,8 @@ def test_the_life_of_a_queue_or_exchange(api, vhost, kind, body):
         ("queues/{}/q", {"arguments": {"k" * 256: 1}}, 400, "255 bytes"),
         ("queues/{}/q", b'{"arguments":{"a":' + b"[" * 99 + b"]" * 99 + b"}}", 400, "nested"),
         ("queues/absent/q", {}, 404, "vhost_not_found"),
-        ("exchanges/{}/e", {}, 400, "type"),
+        ("vhosts/{}", {"tracing": "true"}, 400, "no tracing"),
+        ("policies/{}/p", {"pattern": "", "definition": {}, "priority": 1.5}, 400, "whole"),
         ("exchanges/{}/e", {"type": "x"}, 400, "unknown exchange type"),
         ("exchanges/{}/amq.default", {"type": "direct"}, 401, "default exchange"),
         ("policies/{}/p", {"pattern": "(", "definition": {"expires": 1}}, 400, "pattern"),
@@ -117,3 +120,22 @@ def test_policies_show_on_what_they_govern(api, vhost):
     api.delete(f"policies/{vhost}/p")
     api.delete(f"parameters/operator_policy/{vhost}/o")
     assert api.get(f"queues/{vhost}/q")["effective_policy_definition"] == {}
+
+
+@pytest.mark.parametrize(("kind", "name"), [("queue", "aliveness-test"), ("exchange", "e")])
+def test_declaring_waits_for_a_removal_of_that_name(api, vhost, kind, name):
+    path = f"{kind}s/{vhost}/{name}"
+    file = {f"{kind}s": [{"name": name, "type": "classic" if kind == "queue" else "direct"}]}
+    link = {"source": "amq.direct", "destination": name, "destination_type": kind}
+    bindings = [link | {"routing_key": str(number)} for number in range(20_000)]
+    api.post(f"definitions/{vhost}", **file, bindings=bindings)
+    with ThreadPoolExecutor(4) as pool:
+        deletion = pool.submit(api.status, "DELETE", path)
+        wait_until(lambda: api.status("GET", path) == 404)
+        put = pool.submit(api.status, "PUT", path, {"durable": True})
+        imported = pool.submit(api.status, "POST", f"definitions/{vhost}", file)
+        alive = pool.submit(api.status, "GET", f"aliveness-test/{vhost}")
+    assert (deletion.result(), imported.result(), alive.result()) == (204, 204, 200)
+    # The aliveness test's queue is not durable, and may have come first.
+    assert put.result() in ((201, 204) if api.get(path)["durable"] else (400,))
+    assert [each for each in api.get(f"bindings/{vhost}") if each["source"]] == []

@@ -45,6 +45,17 @@ class Shared:
             counts["amqp091", succeeded] = total - self.http_logins[succeeded]
         return counts
 
+    async def attempt(self, action: Callable[[], _T]) -> _T:
+        """Make a broker call, again and again while it says not yet."""
+        broker = self.context.broker
+        while True:
+            broker.dispatcher.run()
+            try:
+                return action()
+            except NotYetError as delay:
+                await self.context.wait(delay.pending)
+                broker.scheduler.read_clock()
+
 
 class Call:
     def __init__(
@@ -104,14 +115,7 @@ class Call:
             self.broker.scheduler.read_clock()
 
     async def attempt(self, action: Callable[[], _T]) -> _T:
-        """Make a broker call, again and again while it says not yet."""
-        while True:
-            self.broker.dispatcher.run()
-            try:
-                return action()
-            except NotYetError as delay:
-                await self.context.wait(delay.pending)
-                self.broker.scheduler.read_clock()
+        return await self.shared.attempt(action)
 
     def _visible_vhosts(self, sees_all: bool) -> list[VirtualHost]:
         if "vhost" not in self.path:

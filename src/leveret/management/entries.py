@@ -8,10 +8,11 @@ from msgspec.structs import replace
 from leveret.broker.access import passwords
 from leveret.broker.errors import precondition_failed, require_name
 from leveret.broker.records import UNLIMITED, PolicyRecord, UserRecord, VhostRecord
-from leveret.management.encoding import Table, require_shallow
+from leveret.management.encoding import Table, require_shallow, require_short
 
 VHOST_LIMITS = {"max-connections": "connections_max", "max-queues": "queues_max"}
 USER_LIMITS = {"max-connections": "connections_max", "max-channels": "channels_max"}
+_SHORT_ALGORITHMS = {"SHA256": passwords.SHA256, "SHA512": passwords.SHA512, "MD5": passwords.MD5}
 
 LimitValue = Annotated[int, Meta(ge=-(1 << 31), le=1 << 62)]
 # Erlang writes an empty object as `[]`.
@@ -60,7 +61,7 @@ class VhostMetadata(Struct, kw_only=True):
 class VhostBody(VhostMetadata, kw_only=True):
     """What is left out stays as it is."""
 
-    tracing: bool = False
+    tracing: Flag = False
 
 
 class UserBody(Struct, kw_only=True):
@@ -76,11 +77,11 @@ class UserBody(Struct, kw_only=True):
         """If there is a `password`, its hash is still to be filled in."""
         if self.password and self.password_hash:
             raise precondition_failed("give either password or password_hash, not both")
-        algorithm = self.password_hash and self.hashing_algorithm
+        algorithm = (self.password_hash and self.hashing_algorithm) or passwords.SHA256
         record = replace(
             current or UserRecord(0, name, "", ""),
             password_hash=self.password_hash or "",
-            hashing_algorithm=algorithm or passwords.SHA256,
+            hashing_algorithm=_SHORT_ALGORITHMS.get(algorithm.upper(), algorithm),
             tags=split_tags(self.tags),
         )
         return replace(record, **limit_fields(USER_LIMITS, self.limits))
@@ -101,13 +102,16 @@ class TopicPermissionBody(Struct, kw_only=True):
 class PolicyBody(Struct, kw_only=True):
     pattern: str
     definition: Table
-    priority: int = 0
+    priority: int | float = 0
     apply_to: str = field(default="all", name="apply-to")
 
     def record(self, vhost: str, name: str, operator: bool) -> PolicyRecord:
         require_shallow(self.definition)
+        priority = int(self.priority)
+        if priority != self.priority:
+            raise precondition_failed("a policy's priority must be a whole number")
         return PolicyRecord(
-            0, vhost, name, operator, self.pattern, self.apply_to, self.priority, self.definition
+            0, vhost, name, operator, self.pattern, self.apply_to, priority, self.definition
         )
 
 
@@ -122,13 +126,16 @@ class QueueBody(Struct, kw_only=True):
 
 
 class ExchangeBody(QueueBody, kw_only=True):
-    type: str
+    type: str = "direct"
     internal: Flag = False
 
 
 class BindingBody(Struct, kw_only=True):
-    routing_key: str = ""
+    routing_key: str | None = ""
     arguments: Arguments = None
+
+    def key(self) -> str:
+        return require_short("a routing key", self.routing_key or "")
 
 
 def is_set(flag: Flag) -> bool:

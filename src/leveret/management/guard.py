@@ -8,6 +8,7 @@ looks like a browser, and whatever a page could do without knowing a secret.
 
 import base64
 import ipaddress
+from typing import cast
 
 from aiohttp import web
 
@@ -15,6 +16,7 @@ from leveret.broker.access.users import ADMINISTRATOR, GUEST, User
 from leveret.broker.records import UserRecord
 from leveret.management.call import Call, Shared
 from leveret.management.errors import ApiError, Problem, missing, not_authorised, outside_vhost
+from leveret.management.sockets import HttpSocket
 from leveret.management.table import Right, Route
 from leveret.message.table import to_text
 
@@ -59,7 +61,10 @@ async def identify(shared: Shared, request: web.BaseRequest, route: Route) -> Us
         raise ConnectionResetError
     login = context.broker.logins.with_password(name, password, endpoint)
     if not login.decided.done:
+        socket = cast(HttpSocket, request.protocol)
+        socket.login = login
         await context.wait(login.decided)
+        socket.login = None
     shared.http_logins[login.user is not None] += 1
     if login.user is None:
         raise ApiError(401, Problem("not_authorized", "Login failed"), _CHALLENGE)

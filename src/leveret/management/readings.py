@@ -16,6 +16,7 @@ from leveret.management.history import Reading
 from leveret.management.pacing import Pacer
 
 _DELIVERIES = slice(COUNT_NAMES.index("deliver"), COUNT_NAMES.index("get_no_ack") + 1)
+_MESSAGE_STATS = slice(COUNT_NAMES.index("ack") + 1)  # The counts after it are only metrics.
 
 
 class Resources(NamedTuple):
@@ -37,7 +38,7 @@ def sessions_of(clients: Iterable[Client]) -> Iterator[Session]:
 
 
 def with_deliver_get(counts: Reading) -> Reading:
-    return (*counts, sum(counts[_DELIVERIES]))
+    return (*counts[_MESSAGE_STATS], sum(counts[_DELIVERIES]))
 
 
 def with_sum(lengths: Reading) -> Reading:

@@ -195,6 +195,7 @@ async def _message_rows(call: Call) -> list[tuple[str, str, float]]:
     delivered = counts.deliver + counts.deliver_no_ack + counts.get + counts.get_no_ack
     counters: list[tuple[str, str, int]] = [
         ("received", "Messages published", counts.publish),
+        ("received_confirm", "Messages published in confirm mode", counts.publish_confirm),
         ("routed", "Copies routed to queues", counts.routed),
         ("confirmed", "Publishes confirmed", counts.confirm),
         ("unroutable_dropped", "Unroutable messages dropped", counts.drop_unroutable),

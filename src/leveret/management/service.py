@@ -20,6 +20,8 @@ from leveret.runtime.logs import LimitedLog
 
 _CONNECTIONS_MAX = 1024
 _GOODBYE_SECONDS = 0.5
+# Relative, so that they hold behind a proxy that adds a prefix.
+_REDIRECTS = {"/api/": "openapi.json", "/api": "api/openapi.json"}
 
 
 class Service:
@@ -77,6 +79,8 @@ class Service:
         broker.scheduler.read_clock()
         if not is_private:
             guard.require_own_origin(request, self._context.host_names)
+        if request.method in ("GET", "HEAD") and request.rel_url.raw_path in _REDIRECTS:
+            return transfer.redirection(_REDIRECTS[request.rel_url.raw_path])
         route, path = self._router.find(request.method, request.rel_url.raw_path)
         user = broker.users.local_operator
         if not is_private:

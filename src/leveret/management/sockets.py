@@ -2,11 +2,23 @@
 
 import asyncio
 import logging
+import select
 from typing import Any, cast
 
 from aiohttp import web
 
+from leveret.broker.access.logins import Login
+
 PATIENCE_SECONDS = 60.0
+
+
+def has_peer(transport: asyncio.BaseTransport) -> bool:
+    """Asks the kernel too, which knows of a close before the loop does."""
+    if transport.is_closing():
+        return False
+    poll = select.poll()  # It reports a reset without being asked.
+    poll.register(transport.get_extra_info("socket").fileno(), getattr(select, "POLLRDHUP", 0))
+    return not poll.poll(0)
 
 
 class Sockets:
@@ -32,6 +44,7 @@ class HttpSocket(web.RequestHandler):
             tcp_keepalive=not is_private,
         )
         self.is_private = is_private
+        self.login: Login | None = None  # While it waits to be decided.
         self._sockets = sockets
         self._link: asyncio.Transport | None = None  # aiohttp forgets its own on closing.
         self._is_answering = False
@@ -82,6 +95,8 @@ class HttpSocket(web.RequestHandler):
             timer.cancel()
 
     def _forget(self) -> None:
+        if self.login is not None:
+            self.login.abandoned = True
         self._link = None
         self._sockets.open.discard(self)
         self._stop_waiting()

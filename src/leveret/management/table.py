@@ -37,6 +37,10 @@ class Stored:
     location: str | None = None
 
 
+class Flush(bytes):
+    """A chunk after which a stream goes on only if all is sent and the client is still there."""
+
+
 @dataclass(frozen=True)
 class Stream(Generic[_V]):
     """An answer that is sent as it is made. `_V` is what its chunks add up to."""

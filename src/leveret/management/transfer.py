@@ -9,8 +9,8 @@ from aiohttp.http import HttpProcessingError
 
 from leveret.management.encoding import from_json, to_json
 from leveret.management.errors import ApiError, Problem, bad_request
-from leveret.management.sockets import PATIENCE_SECONDS
-from leveret.management.table import BODY_BYTES_MAX, JSON, Route, Stored, Stream, Upload
+from leveret.management.sockets import PATIENCE_SECONDS, has_peer
+from leveret.management.table import BODY_BYTES_MAX, JSON, Flush, Route, Stored, Stream, Upload
 
 _CHUNK_BYTES = 64 << 10
 _HEADERS = {
@@ -86,6 +86,10 @@ def empty_response(stored: Stored | None) -> web.Response:
     )
 
 
+def redirection(location: str) -> web.Response:
+    return web.Response(status=302, headers=_HEADERS | {"Location": location})
+
+
 async def stream_response(
     request: web.BaseRequest, stream: Stream[object], media_type: str
 ) -> web.StreamResponse:
@@ -96,13 +100,27 @@ async def stream_response(
     async with contextlib.aclosing(stream.chunks):
         async for chunk in stream.chunks:
             unsent += chunk
-            if len(unsent) >= _CHUNK_BYTES:
+            if len(unsent) >= _CHUNK_BYTES or isinstance(chunk, Flush):
                 await response.prepare(request)
                 if request.method == "HEAD":
                     return response
                 await response.write(bytes(unsent))
                 unsent.clear()
+            if isinstance(chunk, Flush):
+                await _flush(request)
     if not response.prepared:
         return web.Response(body=bytes(unsent), headers=headers)
     await response.write(bytes(unsent))
     return response
+
+
+async def _flush(request: web.BaseRequest) -> None:
+    transport = request.transport
+    if transport is not None and transport.get_write_buffer_size():
+        low, high = transport.get_write_buffer_limits()
+        transport.set_write_buffer_limits(high=1, low=0)  # At 0, TLS pauses with nothing to send.
+        await request.writer.drain()
+        if not transport.is_closing():
+            transport.set_write_buffer_limits(high=high, low=low)
+    if transport is None or not has_peer(transport):
+        raise ConnectionResetError

@@ -88,6 +88,7 @@ class Visit:
         finally:
             if writer is not None:
                 store.bodies.release(writer.file)
+        self._session.counts.publish_confirm += 1
         receipt = self._session.publisher.receipt
         await call.wait(receipt.pause)
         await call.wait(receipt.commit)

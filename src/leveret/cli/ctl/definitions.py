@@ -7,6 +7,7 @@ from pathlib import Path
 
 from leveret.cli.api import ApiError
 from leveret.cli.ctl.output import Value
+from leveret.cli.ctl.portability import obstacles
 from leveret.cli.ctl.verb import Call, Item, Verb, parse_json
 from leveret.cli.errors import CommandError, Status, cause
 from leveret.cli.text import tell
@@ -31,6 +32,7 @@ def _export(call: Call) -> Value | None:
                 f"cannot write {call['file']}: {cause(error)}", Status.BAD_DATA
             ) from None
     _warn_of_foreign_hashes(definitions.get("users", []))
+    _warn_of_obstacles(definitions)
     return Value(text, definitions) if call["file"] == "-" else None
 
 
@@ -68,6 +70,14 @@ def _warn_of_foreign_hashes(users: list[Item]) -> None:
             'Leveret imports them as they are. For RabbitMQ, set password_hashing = "sha256", '
             "restart, run change_password for each of these users, and export again."
         )
+
+
+def _warn_of_obstacles(definitions: Item) -> None:
+    phrases = list(obstacles(definitions))
+    for phrase in phrases:
+        tell(f"Warning: RabbitMQ may refuse {phrase}.")
+    if phrases:
+        tell("Leveret imports them as they are. For RabbitMQ, take these settings out of the file.")
 
 
 def _import(call: Call) -> None:

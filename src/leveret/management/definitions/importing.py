@@ -4,6 +4,7 @@ As in RabbitMQ, a queue or an exchange that exists stays as it is; anything else
 """
 
 import logging
+from functools import partial
 
 from msgspec.structs import astuple, replace
 
@@ -15,7 +16,7 @@ from leveret.broker.records import PermissionRecord, PolicyRecord
 from leveret.broker.vhost import VirtualHost
 from leveret.management import changes
 from leveret.management.call import Shared
-from leveret.management.definitions.plan import Plan
+from leveret.management.definitions.plan import NewBinding, NewExchange, NewQueue, Plan
 
 _log = logging.getLogger("leveret.definitions")
 
@@ -71,21 +72,33 @@ def _is_in_force(broker: Broker, parameter: changes.Parameter) -> bool:
 
 async def _apply_topology(shared: Shared, plan: Plan) -> None:
     broker, each = shared.context.broker, shared.pacer.each
-    async for (vhost_name, name), queue in each(plan.queues.items()):
-        vhost = _open_vhost(broker, vhost_name)
-        if name not in vhost.queues:
-            vhost.declare_queue(name, queue.durable, None, queue.auto_delete, queue.arguments)
-    async for (vhost_name, name), exchange in each(plan.exchanges.items()):
-        vhost = _open_vhost(broker, vhost_name)
-        if name not in vhost.exchanges:
-            vhost.declare_exchange(name, *astuple(exchange))
+    async for (vhost, name), queue in each(plan.queues.items()):
+        await shared.attempt(partial(_declare_queue, broker, vhost, name, queue))
+    async for (vhost, name), exchange in each(plan.exchanges.items()):
+        await shared.attempt(partial(_declare_exchange, broker, vhost, name, exchange))
     async for binding in each(plan.bindings):
-        vhost = _open_vhost(broker, binding.vhost)
-        source = vhost.exchanges.get(binding.source)
-        ends = vhost.queues if binding.to_queue else vhost.exchanges
-        end: Destination | None = ends.get(binding.destination)
-        if source is not None and end is not None:  # Either may have gone since it was checked.
-            vhost.bind(source, end, binding.key, binding.arguments)
+        await shared.attempt(partial(_bind, broker, binding))
+
+
+def _declare_queue(broker: Broker, vhost_name: str, name: str, queue: NewQueue) -> None:
+    vhost = _open_vhost(broker, vhost_name)
+    if name not in vhost.queues:
+        vhost.declare_queue(name, queue.durable, None, queue.auto_delete, queue.arguments)
+
+
+def _declare_exchange(broker: Broker, vhost_name: str, name: str, exchange: NewExchange) -> None:
+    vhost = _open_vhost(broker, vhost_name)
+    if name not in vhost.exchanges:
+        vhost.declare_exchange(name, *astuple(exchange))
+
+
+def _bind(broker: Broker, binding: NewBinding) -> None:
+    vhost = _open_vhost(broker, binding.vhost)
+    source = vhost.exchanges.get(binding.source)
+    ends = vhost.queues if binding.to_queue else vhost.exchanges
+    end: Destination | None = ends.get(binding.destination)
+    if source is not None and end is not None:  # Either may have gone since it was checked.
+        vhost.bind(source, end, binding.key, binding.arguments)
 
 
 def _open_vhost(broker: Broker, name: str) -> VirtualHost:

@@ -1,5 +1,6 @@
 """Reading a definitions file. All of it is checked here, and nothing is changed."""
 
+import re
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, Literal
@@ -7,6 +8,7 @@ from typing import Any, Literal
 from msgspec import Raw, Struct
 from msgspec.structs import astuple, replace
 
+from leveret.broker.access import passwords
 from leveret.broker.access.permissions import Permission, TopicPermission
 from leveret.broker.access.users import require_valid_user
 from leveret.broker.arguments import Arguments
@@ -44,6 +46,14 @@ class _File(Struct):
     queues: list[Raw] | None = None
     exchanges: list[Raw] | None = None
     bindings: list[Raw] | None = None
+    rabbit_version: str | float | None = None
+
+    def implied_hashing(self) -> str:
+        """Before 3.6, RabbitMQ had only MD5, and did not name it."""
+        version = re.match(r"(\d{1,9})\.(\d{1,9})", str(self.rabbit_version))
+        # A build from source without a version calls itself 0.0.0.
+        is_old = version is not None and (0, 0) < (int(version[1]), int(version[2])) < (3, 6)
+        return passwords.MD5 if is_old else passwords.SHA256
 
 
 class _Vhost(entries.VhostMetadata, kw_only=True):
@@ -90,6 +100,7 @@ class _Queue(entries.QueueBody, kw_only=True):
 
 class _Exchange(entries.ExchangeBody, kw_only=True):
     name: str
+    type: str
     vhost: str | None = None
     durable: entries.Flag = True
 
@@ -136,6 +147,7 @@ class Plan:
     def __init__(self, broker: Broker, only_vhost: str | None) -> None:
         self._broker = broker
         self._only_vhost = only_vhost
+        self._implied_hashing = passwords.SHA256
         self._new_queues: Counter[str] = Counter()
         self._limited_by_file: set[str] = set()
         self.vhosts: dict[str, VhostRecord] = {}
@@ -149,6 +161,7 @@ class Plan:
 
     async def read(self, text: bytes | bytearray, pacer: Pacer) -> None:
         file = from_json(text, _File)
+        self._implied_hashing = file.implied_hashing()
         sections: list[tuple[str, type[Struct], Callable[[Any], None]]] = [
             ("vhosts", _Vhost, self._add_vhost),
             ("users", _User, self._add_user),
@@ -210,6 +223,7 @@ class Plan:
 
     def _add_user(self, entry: _User) -> None:
         current = self._broker.users.by_name.get(entry.name)
+        entry.hashing_algorithm = entry.hashing_algorithm or self._implied_hashing
         record = entry.record(entry.name, current.record if current else None)
         require_valid_user(record)
         self.users[entry.name] = record, entry.password
@@ -291,7 +305,7 @@ class Plan:
                     raise precondition_failed(f"no {describe(kind, name, vhost)}")
                 self.left_out += 1
                 return
-        key, table = require_short("a routing key", entry.routing_key), to_table(entry.arguments)
+        key, table = entry.key(), to_table(entry.arguments)
         # A stand-in of the same type refuses what the real exchange would.
         source_type = self._exchange_type(vhost, entry.source) or ""
         stand_in = Exchange(0, vhost, entry.source, source_type, False, False, False, b"")

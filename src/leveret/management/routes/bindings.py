@@ -8,7 +8,7 @@ from leveret.broker.binding import Destination
 from leveret.broker.queue import Queue
 from leveret.broker.vhost import VirtualHost
 from leveret.management.call import Call
-from leveret.management.encoding import require_short, to_table
+from leveret.management.encoding import to_table
 from leveret.management.entries import BindingBody
 from leveret.management.errors import found
 from leveret.management.listing import Listing, by_names
@@ -105,8 +105,10 @@ async def list_bindings_between(call: Call) -> Listing[Binding]:
 async def bind(call: Call, body: BindingBody) -> Stored:
     """Bind. `Location` ends in the binding's `properties_key`, escaped for a URL."""
     source, destination, to_queue = _ends(call)
-    key, arguments = require_short("a routing key", body.routing_key), to_table(body.arguments)
-    committed = topology.bind(call.client(), source, destination, to_queue, key, arguments)
+    key, arguments = body.key(), to_table(body.arguments)
+    committed = await call.attempt(
+        lambda: topology.bind(call.client(), source, destination, to_queue, key, arguments)
+    )
     # One that was there already may have the same arguments in other integer types.
     vhost = call.vhost()
     start = vhost.exchanges[source]
@@ -129,4 +131,7 @@ async def get_binding(call: Call) -> Binding:
 async def unbind(call: Call) -> None:
     """Remove a binding, by its `properties_key`."""
     link = await _link_in_path(call)
-    await call.wait(topology.unbind(call.client(), *_ends(call), link.key(), link.arguments()))
+    committed = await call.attempt(
+        lambda: topology.unbind(call.client(), *_ends(call), link.key(), link.arguments())
+    )
+    await call.wait(committed)

@@ -10,6 +10,7 @@ from leveret.management.errors import found
 from leveret.management.listing import Listing
 from leveret.management.table import Right, Routes, Stored
 from leveret.management.views.topology import Exchange, ExchangeInFull, exchange_view
+from leveret.runtime.pending import Pending
 
 routes = Routes()
 
@@ -46,15 +47,21 @@ async def get_exchange(call: Call) -> ExchangeInFull:
 async def put_exchange(call: Call, body: ExchangeBody) -> Stored:
     """Declare an exchange."""
     name = exchange_name(new_name("exchange", call.path["name"]))
-    is_new = name not in call.vhost().exchanges
     flags = is_set(body.durable), is_set(body.auto_delete), is_set(body.internal)
     arguments = to_table(body.arguments)
-    await call.wait(topology.declare_exchange(call.client(), name, body.type, *flags, arguments))
+
+    def declare() -> tuple[bool, Pending | None]:
+        is_new = name not in call.vhost().exchanges
+        return is_new, topology.declare_exchange(call.client(), name, body.type, *flags, arguments)
+
+    is_new, committed = await call.attempt(declare)
+    await call.wait(committed)
     return Stored(is_new)
 
 
 @routes.add("DELETE /api/exchanges/{vhost}/{name}", Right.MANAGEMENT, query=("if-unused",))
 async def delete_exchange(call: Call) -> None:
     """Delete an exchange."""
-    name = exchange_in_path(call).name
-    await call.wait(topology.delete_exchange(call.client(), name, call.flag("if-unused")))
+    name, if_unused = exchange_in_path(call).name, call.flag("if-unused")
+    committed = await call.attempt(lambda: topology.delete_exchange(call.client(), name, if_unused))
+    await call.wait(committed)

@@ -8,6 +8,7 @@ from leveret.management.call import Call, whole_number
 from leveret.management.certificates import expiry_times
 from leveret.management.encoding import Table
 from leveret.management.errors import ApiError, bad_request
+from leveret.management.routes.node import require_this_node
 from leveret.management.table import Right, Routes
 from leveret.management.visit import visiting
 from leveret.message.message import Message, make_address
@@ -45,10 +46,15 @@ def _require_no_alarm(call: Call) -> None:
 async def check_aliveness(call: Call) -> Healthy:
     """Declare the queue `aliveness-test`, publish a message to it and get one back."""
     _require_no_alarm(call)
+
+    def declare() -> None:
+        client = call.client()
+        if _TEST_QUEUE not in client.vhost.queues:
+            topology.declare_queue(client, _TEST_QUEUE, False, False, False, b"")
+        topology.readable_queue(client, _TEST_QUEUE)
+
+    await call.attempt(declare)
     async with visiting(call) as visit:
-        if _TEST_QUEUE not in call.vhost().queues:
-            topology.declare_queue(visit.client, _TEST_QUEUE, False, False, False, b"")
-        topology.readable_queue(visit.client, _TEST_QUEUE)
         await visit.publish(Message(make_address("", _TEST_QUEUE), bytes(2), b""), b"test_message")
         if await visit.get(_TEST_QUEUE, auto_ack=True) is None:
             raise ApiError(503, Unhealthy("The test message did not come back"))
@@ -62,6 +68,13 @@ async def check_alarms(call: Call) -> Healthy:
     """Fails while the broker is low on disk or memory."""
     _require_no_alarm(call)
     return Healthy()
+
+
+@routes.add("GET /api/healthchecks/node/{node}", Right.MANAGEMENT)
+async def check_node(call: Call) -> Healthy:
+    """Fails while that node is low on disk or memory."""
+    require_this_node(call)
+    return await check_alarms(call)
 
 
 @routes.add("GET /api/health/checks/node-is-mirror-sync-critical", Right.MANAGEMENT)

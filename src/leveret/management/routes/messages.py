@@ -25,7 +25,7 @@ from leveret.management.payloads import (
 )
 from leveret.management.routes.exchanges import exchange_in_path, exchange_name
 from leveret.management.routes.queues import queue_in_path
-from leveret.management.table import BODY_BYTES_MAX, Right, Routes, Stream
+from leveret.management.table import BODY_BYTES_MAX, Flush, Right, Routes, Stream
 from leveret.management.views.topology import destination_type
 from leveret.management.visit import visiting
 from leveret.message.message import Message, make_address
@@ -219,7 +219,10 @@ async def _gotten_chunks(call: Call, body: GetRequest) -> AsyncGenerator[bytes, 
             yield b"," if index else b""
             async for chunk in message_chunks(head, pieces, size, bytes_max, body.encoding):
                 yield chunk
-        await visit.settle_all(_OUTCOMES[body.ackmode])
+        outcome = _OUTCOMES[body.ackmode]
+        if outcome != subscription.REQUEUE:
+            yield Flush()
+        await visit.settle_all(outcome)
     yield b"]"
 
 

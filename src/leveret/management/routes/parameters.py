@@ -1,5 +1,7 @@
 """Policies, operator policies and runtime parameters."""
 
+from msgspec import Struct
+
 from leveret.management import changes
 from leveret.management.call import Call
 from leveret.management.entries import ParameterBody, PolicyBody
@@ -20,6 +22,15 @@ from leveret.management.views.settings import (
 _PARAMETER = "/api/parameters/{component}/{vhost}/{name}"
 
 routes = Routes()
+
+
+class Shovel(Struct):
+    node: str
+    vhost: str
+    name: str
+    type: str = "dynamic"
+    state: str = "terminated"
+    reason: str = "Not running: Leveret stores shovels, but does not run them"
 
 
 def _is_operators(call: Call) -> bool:
@@ -112,6 +123,14 @@ async def delete_parameter(call: Call) -> None:
         await call.wait(call.vhost().policies.delete(True, doomed.name))
     else:
         await call.wait(broker.parameters.delete((doomed.vhost, doomed.component, doomed.name)))
+
+
+@routes.add("GET /api/shovels/{vhost}", Right.MONITORING)
+@routes.add("GET /api/shovels", Right.MONITORING)
+async def list_shovels(call: Call) -> Listing[Shovel]:
+    """The shovels that are stored as parameters. None of them runs."""
+    stored = parameters_in(call.broker, call.vhosts())
+    return listed([Shovel(call.node, p.vhost, p.name) for p in stored if p.component == "shovel"])
 
 
 @routes.add("GET /api/global-parameters", Right.POLICYMAKER)

@@ -86,10 +86,15 @@ async def get_queue(call: Call) -> QueueInFull:
 async def put_queue(call: Call, body: QueueBody) -> Stored:
     """Declare a queue."""
     name = new_name("queue", call.path["name"])
-    is_new = name not in call.vhost().queues
     durable, auto_delete = is_set(body.durable), is_set(body.auto_delete)
     arguments = to_table(body.arguments)
-    declared = topology.declare_queue(call.client(), name, durable, False, auto_delete, arguments)
+
+    def declare() -> tuple[bool, queue.Queue]:
+        client = call.client()
+        is_new = name not in client.vhost.queues
+        return is_new, topology.declare_queue(client, name, durable, False, auto_delete, arguments)
+
+    is_new, declared = await call.attempt(declare)
     await call.wait(declared.committed)
     return Stored(is_new)
 

@@ -6,7 +6,14 @@ from msgspec.structs import replace
 from leveret.broker.records import UNLIMITED, VhostRecord
 from leveret.management import changes
 from leveret.management.call import Call
-from leveret.management.entries import VHOST_LIMITS, LimitValue, VhostBody, limit_fields, limits_of
+from leveret.management.entries import (
+    VHOST_LIMITS,
+    LimitValue,
+    VhostBody,
+    is_set,
+    limit_fields,
+    limits_of,
+)
 from leveret.management.errors import bad_request
 from leveret.management.listing import Listing, listed
 from leveret.management.routes.node import require_this_node
@@ -41,9 +48,10 @@ async def get_vhost(call: Call) -> Vhost:
 
 
 @routes.add("PUT /api/vhosts/{vhost}", Right.ADMINISTRATOR, checks_vhost=False)
-async def put_vhost(call: Call, body: VhostBody) -> Stored:
+async def put_vhost(call: Call, body: VhostBody | None) -> Stored:
     """Create or change a virtual host. Its creator gets every right in it."""
-    if body.tracing:
+    body = body or VhostBody()
+    if is_set(body.tracing):
         raise bad_request("Leveret has no tracing")
     current = call.broker.vhosts.get(call.path["vhost"])
     record = body.applied_to(current.record if current else VhostRecord(0, call.path["vhost"]))

@@ -39,7 +39,8 @@ _FOREIGN_MEMORY = (
     "queue_procs", "queue_slave_procs", "quorum_queue_procs", "quorum_queue_dlx_procs",
     "stream_queue_procs", "stream_queue_replica_reader_procs", "stream_queue_coordinator_procs",
     "plugins", "other_proc", "metrics", "mgmt_db", "mnesia", "quorum_ets", "other_ets",
-    "msg_index", "code", "atom", "allocated_unused", "reserved_unallocated",
+    "msg_index", "code", "atom", "allocated_unused", "reserved_unallocated", "metadata_store",
+    "metadata_store_ets",
 )  # fmt: skip
 _FOREIGN_QUEUES = (
     "connection_closed", "channel_closed", "consumer_deleted", "exchange_deleted", "queue_deleted",
