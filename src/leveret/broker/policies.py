@@ -49,7 +49,6 @@ _INERT_KEYS = (
 )  # fmt: skip
 _OPERATOR_KEYS = (*_LIMITS, "overflow", *_INERT_KEYS)
 _KEYS = (*_QUEUE_KEYS, ALTERNATE, *_INERT_KEYS)
-_SLICE_MS = 4
 _SLICE_COUNT = 1024
 
 
@@ -204,7 +203,7 @@ class Policies:
     def _apply_to_all(self, committed: Pending) -> Procedure:
         self._rank()
         scheduler = self._vhost.broker.scheduler
-        pause_ms = scheduler.now_ms + _SLICE_MS
+        began_ms = scheduler.now_ms
         everything: list[Exchange | Queue] = [
             *self._vhost.exchanges.values(),
             *self._vhost.queues.values(),
@@ -214,8 +213,7 @@ class Policies:
                 self.apply_to_exchange(target)
             elif not target.deleted:
                 self.apply_to_queue(target)
-            scheduler.read_clock()
-            if count % _SLICE_COUNT == 0 or scheduler.now_ms >= pause_ms:
+            if count % _SLICE_COUNT == 0 or scheduler.has_overrun(began_ms):
                 yield None
-                pause_ms = scheduler.now_ms + _SLICE_MS
+                began_ms = scheduler.now_ms
         yield committed

@@ -22,6 +22,7 @@ SYNC: Final = 4  # After OUTPUT, so that no delivery waits for a sync.
 # A sync made on the loop releases confirms, which should leave in the same turn.
 _TURN: Final = (WORK, DISPATCH, STORE, OUTPUT, SYNC, STORE, OUTPUT)
 _TIMERS_PER_TURN: Final = 512
+_SLICE_MS: Final = 4
 
 # A procedure yields what it waits for, or None to let others have a turn.
 Procedure = Iterator[Pending | None]
@@ -43,6 +44,11 @@ class Scheduler:
 
     def read_clock(self) -> None:
         self.now_ms = self._host.now_ms()
+
+    def has_overrun(self, began_ms: i64) -> bool:
+        """For work on the loop whose cost cannot be counted, such as a write that may block."""
+        self.read_clock()
+        return self.now_ms - began_ms >= _SLICE_MS
 
     def run_turn(self) -> None:
         self._turn_requested = True

@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from leveret.storage.store import Store
 
 _WEIGHT_PER_STEP: Final = 2 << 20
-_ROWS_PER_STEP: Final = 32
+_STEPS_PER_TURN: Final = 32
 _SYNC_THREADS: Final = 4
 
 
@@ -100,30 +100,37 @@ class Checkpoints:
             store.garbage.discard(name, False)
 
     def _take_rows(self, lanes: list[Lane], changes: Changes, unsynced: list[str]) -> Procedure:
-        work: i64 = 0
+        scheduler = self._store.scheduler
+        began_ms, steps = scheduler.now_ms, 0
         for lane in lanes:
-            weight_max: i64 = _WEIGHT_PER_STEP
-            while lane.has_unstored_durable():
-                weight_max += _WEIGHT_PER_STEP >> 4  # Growing, to overtake the lane's publishers.
-                work += min(lane.weight, weight_max)
-                if not lane.store(weight_max):
-                    yield self._store.scheduler.sleep(RETRY_MS)
-                elif lane.has_unstored_durable():
-                    yield None
-            rows = self._cut(lane, changes)
-            work += _WEIGHT_PER_STEP // _ROWS_PER_STEP
-            for row, needs_sync in rows:
-                key = segment_key(row.queue_id, row.lane, row.first)
-                changes[key] = encode(row) if finish_row(row) else None
-                if needs_sync and changes[key] is not None:
-                    unsynced.append(file_name(SEGMENTS, row.file_id))
-                work += _WEIGHT_PER_STEP // _ROWS_PER_STEP
-                if work >= _WEIGHT_PER_STEP:
-                    work = 0
-                    yield None
-            if work >= _WEIGHT_PER_STEP:
-                work = 0
+            for awaited in self._take_lane(lane, changes, unsynced):
+                steps += 1
+                if (
+                    awaited is not None
+                    or steps >= _STEPS_PER_TURN
+                    or scheduler.has_overrun(began_ms)
+                ):
+                    yield awaited
+                    scheduler.read_clock()
+                    began_ms, steps = scheduler.now_ms, 0
+
+    def _take_lane(self, lane: Lane, changes: Changes, unsynced: list[str]) -> Procedure:
+        """Yields after each step, wherever the turn may end."""
+        weight_max: i64 = _WEIGHT_PER_STEP
+        while lane.has_unstored_durable():
+            weight_max += _WEIGHT_PER_STEP >> 4  # Growing, to overtake the lane's publishers.
+            if not lane.store(weight_max):
+                yield self._store.scheduler.sleep(RETRY_MS)
+            elif lane.has_unstored_durable():
                 yield None
+        rows = self._cut(lane, changes)
+        yield None
+        for row, needs_sync in rows:
+            key = segment_key(row.queue_id, row.lane, row.first)
+            changes[key] = encode(row) if finish_row(row) else None
+            if needs_sync and changes[key] is not None:
+                unsynced.append(file_name(SEGMENTS, row.file_id))
+            yield None
 
     def _cut(self, lane: Lane, changes: Changes) -> list[tuple[SegmentRow, bool]]:
         """Take the lane as it is at this instant."""

@@ -72,7 +72,8 @@ class Memory:
             self._heaviest_last.pop()
         if not self._heaviest_last:
             self._rank()
-        before, written = self.used, True
+        self._scheduler.read_clock()
+        before, began_ms, written = self.used, self._scheduler.now_ms, True
         goal = max(self._target, self.used - _WEIGHT_PER_STEP)
         for _ in range(_LANES_PER_STEP):
             if self.used <= goal or not self._heaviest_last:
@@ -82,6 +83,8 @@ class Memory:
                 written = False
             if self.used > goal:
                 self._heaviest_last.pop()
+            if self.used < before and self._scheduler.has_overrun(began_ms):
+                break
         if self.used <= self._target:
             self._heaviest_last = []
             return True
