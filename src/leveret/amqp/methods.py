@@ -13,8 +13,6 @@ from leveret.amqp.frames import METHOD, begin_frame, end_frame, malformed, show_
 from leveret.broker.errors import Code, RefusalError
 from leveret.message.table import MalformedError, check_table, long_string, short_string
 
-CONNECTION_CLASS: Final = 10
-
 _WIDTHS: Final = {"o": 1, "h": 2, "_": 2, "l": 4, "q": 8, "s": 1, "S": 4, "T": 4}
 _TEXT_BYTES_MAX: Final = 255
 
