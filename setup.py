@@ -14,7 +14,7 @@ from pathlib import Path
 
 from setuptools import setup
 
-COMPILED_PACKAGES = ["amqp", "broker", "message", "runtime", "storage"]
+COMPILED_PACKAGES = ["amqp", "broker", "message", "mqtt", "runtime", "stomp", "storage", "wire"]
 # Protocols and msgspec structs cannot be compiled. What is off the hot path gains nothing.
 INTERPRETED = (
     "amqp/client.py",
@@ -27,10 +27,15 @@ INTERPRETED = (
     "broker/patterns.py",
     "broker/policies.py",
     "broker/records.py",
+    "broker/state.py",
+    "mqtt/plugin.py",
+    "mqtt/records.py",
     "runtime/host.py",
+    "stomp/plugin.py",
     "storage/catalog.py",
     "storage/disk.py",
     "storage/rows.py",
+    "wire/link.py",
 )
 
 
