@@ -16,6 +16,7 @@ from leveret.management.history import TOTAL_HISTORY_SECONDS, Span
 from leveret.management.pacing import Pacer
 from leveret.management.sampler import Sampler
 from leveret.management.table import Route
+from leveret.management.tokens import Tokens
 from leveret.runtime.pending import NotYetError, Pending
 
 _SAMPLES_MAX = 720
@@ -31,6 +32,7 @@ class Shared:
         self.context = context
         self.pacer = Pacer(context.broker.scheduler)
         self.sampler = Sampler(context, self.pacer)
+        self.tokens = Tokens()
         self.importing = asyncio.Lock()
         self.large_bodies = asyncio.Semaphore(_LARGE_BODIES_AT_ONCE)
         self.browsing = asyncio.Semaphore(_LARGE_BODIES_AT_ONCE)

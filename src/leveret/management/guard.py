@@ -13,14 +13,17 @@ from typing import cast
 from aiohttp import web
 
 from leveret.broker.access.users import ADMINISTRATOR, GUEST, User
+from leveret.broker.endpoint import Endpoint
 from leveret.broker.records import UserRecord
 from leveret.management.call import Call, Shared
+from leveret.management.context import Context
 from leveret.management.errors import ApiError, Problem, missing, not_authorised, outside_vhost
 from leveret.management.sockets import HttpSocket
 from leveret.management.table import Right, Route
 from leveret.message.table import to_text
 
-_CHALLENGE = {"WWW-Authenticate": 'Basic realm="Leveret Management", charset="UTF-8"'}
+_BASIC = 'Basic realm="Leveret Management", charset="UTF-8"'
+_BEARER = 'Bearer realm="Leveret Management"'
 _LACKS = {
     Right.MANAGEMENT: "Not management user",
     Right.POLICYMAKER: "User not authorised to access object",
@@ -51,24 +54,44 @@ async def identify(shared: Shared, request: web.BaseRequest, route: Route) -> Us
     is_known_host = _is_known_host(request, context.host_names)
     if route.right is Right.ANYONE and is_known_host:
         return User(UserRecord(0, "", "", ""))
+    token = bearer_token(request)
+    if token is None:
+        user = await _log_in(shared, request, is_known_host)
+    else:
+        is_loopback = endpoint_of(context, request).is_loopback
+        user = shared.tokens.holder(token, is_loopback, context.broker.scheduler.now_ms)
+    if user is None:
+        raise _challenge(request, "Login failed" if token is None else "The token is not valid")
+    require_tag(user, Right.MANAGEMENT)
+    return user
+
+
+def bearer_token(request: web.BaseRequest) -> str | None:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else None
+
+
+def endpoint_of(context: Context, request: web.BaseRequest) -> Endpoint:
+    endpoint = None if request.transport is None else context.describe(request.transport)
+    if endpoint is None:
+        raise ConnectionResetError
+    return endpoint
+
+
+async def _log_in(shared: Shared, request: web.BaseRequest, is_known_host: bool) -> User | None:
+    context = shared.context
     name, password = _credentials(request)
     if (name, password) == (GUEST, GUEST.encode()) and not is_known_host:
         raise _forbidden(
             f"guest's password is no secret, and fails under that host name; {_ADVICE}"
         )
-    endpoint = None if request.transport is None else context.describe(request.transport)
-    if endpoint is None:
-        raise ConnectionResetError
-    login = context.broker.logins.with_password(name, password, endpoint)
+    login = context.broker.logins.with_password(name, password, endpoint_of(context, request))
     if not login.decided.done:
         socket = cast(HttpSocket, request.protocol)
         socket.login = login
         await context.wait(login.decided)
         socket.login = None
     shared.http_logins[login.user is not None] += 1
-    if login.user is None:
-        raise ApiError(401, Problem("not_authorized", "Login failed"), _CHALLENGE)
-    require_tag(login.user, Right.MANAGEMENT)
     return login.user
 
 
@@ -96,7 +119,7 @@ def _credentials(request: web.BaseRequest) -> tuple[str, bytes]:
     except ValueError:
         colon = b""
     if scheme.lower() != "basic" or not colon:
-        raise ApiError(401, Problem("not_authorized", "Basic authentication is needed"), _CHALLENGE)
+        raise _challenge(request, "Basic authentication is needed")
     return to_text(name), password
 
 
@@ -111,6 +134,12 @@ def _is_known_host(request: web.BaseRequest, host_names: frozenset[str]) -> bool
     except ValueError:
         return False
     return True
+
+
+def _challenge(request: web.BaseRequest, reason: str) -> ApiError:
+    """A browser answers a basic challenge with a pop-up, which a page's script does not want."""
+    challenge = _BEARER if "X-Requested-With" in request.headers else _BASIC
+    return ApiError(401, Problem("not_authorized", reason), {"WWW-Authenticate": challenge})
 
 
 def _forbidden(reason: str) -> ApiError:

@@ -110,6 +110,10 @@ class History:
         paired[::2], paired[1::2] = figures, details
         return paired
 
+    def earlier(self, key: object) -> Reading:
+        """The reading from which its rates are measured."""
+        return (self._sum_at([key], self._latest_ms - 1) or (0, self._zeros))[1]
+
     def _rate(self, change: int, seconds: float) -> float:
         # A sum over connections falls when one closes.
         return round((max(change, 0) if self._only_rises else change) / seconds, 2)

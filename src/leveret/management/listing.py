@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from msgspec import UNSET, Struct
+from msgspec.structs import astuple
 
 from leveret.broker.patterns import Pattern, PatternTooSlowError
 from leveret.management.call import Call
@@ -15,6 +16,11 @@ from leveret.management.history import Details
 PAGE_SIZE_MAX = 500
 _PAGE_SIZE = 100
 _COLUMNS_MAX = 200
+_SELECTED_MAX = 1000  # The early pages of a long list are picked out without sorting the rest.
+_QUICK_BATCH = 128
+_SLOW_BATCH = 8
+
+_NUMBERS = (int, float)
 
 _V = TypeVar("_V")
 
@@ -39,6 +45,8 @@ class Listing(Generic[_V]):
     # Fields that can be had without making the whole view.
     quick: Mapping[str, Callable[[Any], object]] = field(default_factory=dict)
     columns: list[str] | None = None  # Unless the request names some.
+    keeps: Callable[[Any], bool] | None = None  # A filter that the route itself offers.
+    text: Callable[[Any], str] | None = None  # What `search` reads; by default the view's texts.
 
 
 def by_names(*names: str) -> str:
@@ -55,10 +63,11 @@ async def list_chunks(call: Call, listing: Listing[object]) -> AsyncGenerator[by
     async for batch in call.pacer.batches(listing.items, 128):
         items += batch
     total = len(items)
-    items = await _sorted(call, listing, await _filtered(call, listing, items))
+    items = await _filtered(call, listing, items)
+    page = _page(call, total, items) if "page" in call.query else None
+    items = await _sorted(call, listing, items, page.page * page.page_size if page else len(items))
     closing = b""
-    if "page" in call.query:
-        page = _page(call, total, items)
+    if page is not None:
         yield to_json(page).removesuffix(b"[]}")
         first = (page.page - 1) * page.page_size
         items, closing = items[first : first + page.page_size], b"}"
@@ -84,39 +93,66 @@ def narrowed(call: Call, view: object) -> object:
 
 
 async def _filtered(call: Call, listing: Listing[object], items: list[Any]) -> list[Any]:
+    if listing.keeps is not None:
+        items = await _kept(call, items, listing.keeps, _SLOW_BATCH)
+    if search := call.query.get("search", "").lower():
+        text_of = listing.text or (lambda item: _text_of(listing.view(call, item)))
+        size = _QUICK_BATCH if listing.text else _SLOW_BATCH
+        items = await _kept(call, items, lambda item: search in text_of(item).lower(), size)
     wanted = call.query.get("name")
     if not wanted:
         return items
     name_of, lower = _getter(call, listing, "name"), wanted.lower()
     # Both ways ignore case, as in RabbitMQ.
     pattern = Pattern(f"(?i){wanted}") if call.flag("use_regex") else None
-    kept = []
+
+    def matches(item: Any) -> bool:
+        name = name_of(item)
+        return isinstance(name, str) and (
+            pattern.search(name) if pattern else lower in name.lower()
+        )
+
     try:
-        async for item in call.pacer.each(items):
-            name = name_of(item)
-            if isinstance(name, str) and (
-                pattern.search(name) if pattern else lower in name.lower()
-            ):
-                kept.append(item)
+        return await _kept(call, items, matches, 1 if pattern else _batch_size(listing, "name"))
     except PatternTooSlowError:
         raise bad_request("the pattern in 'name' takes too long to match") from None
+
+
+async def _kept(call: Call, items: list[Any], keeps: Callable[[Any], bool], size: int) -> list[Any]:
+    kept: list[Any] = []
+    async for batch in call.pacer.batches(items, size):
+        kept += filter(keeps, batch)
     return kept
 
 
-async def _sorted(call: Call, listing: Listing[object], items: list[Any]) -> list[Any]:
-    if listing.order is not None:
-        items = await call.pacer.sort(items, listing.order)
-    if column := call.query.get("sort"):
-        value_of = _getter(call, listing, column)
+def _text_of(view: object) -> str:
+    values = astuple(view) if isinstance(view, Struct) else ()
+    return by_names(*[value for value in values if isinstance(value, str)])
+
+
+def _batch_size(listing: Listing[object], column: str | None) -> int:
+    return _QUICK_BATCH if not column or column in listing.quick else _SLOW_BATCH
+
+
+async def _sorted(call: Call, listing: Listing[object], items: list[Any], needed: int) -> list[Any]:
+    """Only the first `needed` are sure to be there."""
+    order, column, reverse = listing.order, call.query.get("sort"), call.flag("sort_reverse")
+    value_of = _getter(call, listing, column or "")
+    if order is not None and needed <= _SELECTED_MAX < len(items):
+        key = (lambda item: (*_rank(value_of(item)), order(item))) if column else order
+        return await call.pacer.least(items, key, needed, reverse, _batch_size(listing, column))
+    if order is not None:
+        items = await call.pacer.sort(items, order)
+    if column:
         items = await call.pacer.sort(items, lambda item: _rank(value_of(item)))
-    if call.flag("sort_reverse"):
+    if reverse:
         items.reverse()
     return items
 
 
 def _rank(value: object) -> tuple[int, object]:
     """Under `arguments`, one column can hold values of any type."""
-    if isinstance(value, int | float):
+    if isinstance(value, _NUMBERS):
         return 1, value
     if isinstance(value, str):
         return 2, value
@@ -150,7 +186,7 @@ def _presenter(call: Call, listing: Listing[object]) -> Callable[[Any], object]:
         return lambda item: view(call, item)
     if len(columns) > _COLUMNS_MAX or max(name.count(".") for name in columns) > 16:
         raise bad_request("'columns' names too many fields")
-    if all(name in quick for name in columns):
+    if all(name in quick and "." not in name for name in columns):
         getters = {name: quick[name] for name in columns}
         return lambda item: {name: getter(item) for name, getter in getters.items()}
     tree = _tree([name.split(".") for name in columns])

@@ -51,6 +51,21 @@ class Pacer:
         async with self._large_sorts:  # The keys take far more memory than the result.
             return await self._sort(items, key)
 
+    async def least(
+        self, items: list[_T], key: Callable[[_T], Any], count: int, reverse: bool, batch_size: int
+    ) -> list[_T]:
+        """The first `count` of what a stable sort, reversed or not, would give. Far cheaper."""
+        kept: list[tuple[Any, int]] = []
+        bound = None  # What is beyond it cannot be among the first.
+        order = range(len(items))[:: -1 if reverse else 1]  # Items tend to be in order already.
+        async for batch in self.batches(order, batch_size):
+            pairs = [(key(items[index]), index) for index in batch]
+            kept += pairs if bound is None else [p for p in pairs if (p < bound) != reverse]
+            if len(kept) >= 2 * count:
+                kept = sorted(kept, reverse=reverse)[:count]
+                bound = kept[-1]
+        return [items[index] for _, index in sorted(kept, reverse=reverse)[:count]]
+
     async def _sort(self, items: list[_T], key: Callable[[_T], Any]) -> list[_T]:
         """It orders indexes, not pairs, which the cycle collector would have to walk."""
         keys = [key(item) async for item in self.each(items)]

@@ -13,7 +13,7 @@ from leveret.management.sockets import PATIENCE_SECONDS, has_peer
 from leveret.management.table import BODY_BYTES_MAX, JSON, Flush, Route, Stored, Stream, Upload
 
 _CHUNK_BYTES = 64 << 10
-_HEADERS = {
+HEADERS = {
     "Server": "Leveret",
     "Cache-Control": "no-store",
     "X-Content-Type-Options": "nosniff",
@@ -75,26 +75,24 @@ def _too_large(route: Route) -> ApiError:
 def json_response(
     value: object, status: int = 200, headers: dict[str, str] | None = None
 ) -> web.Response:
-    headers = _HEADERS | (headers or {})
+    headers = HEADERS | (headers or {})
     return web.Response(status=status, body=to_json(value), content_type=JSON, headers=headers)
 
 
 def empty_response(stored: Stored | None) -> web.Response:
     location = {"Location": stored.location} if stored and stored.location else {}
-    return web.Response(
-        status=201 if stored and stored.is_new else 204, headers=_HEADERS | location
-    )
+    return web.Response(status=201 if stored and stored.is_new else 204, headers=HEADERS | location)
 
 
 def redirection(location: str) -> web.Response:
-    return web.Response(status=302, headers=_HEADERS | {"Location": location})
+    return web.Response(status=302, headers=HEADERS | {"Location": location})
 
 
 async def stream_response(
     request: web.BaseRequest, stream: Stream[object], media_type: str
 ) -> web.StreamResponse:
     """Nothing is sent before a chunk's worth is made, so an early refusal still has its status."""
-    headers = _HEADERS | {"Content-Type": media_type} | stream.headers
+    headers = HEADERS | {"Content-Type": media_type} | stream.headers
     response = web.StreamResponse(headers=headers)
     unsent = bytearray()
     async with contextlib.aclosing(stream.chunks):

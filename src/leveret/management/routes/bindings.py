@@ -53,6 +53,20 @@ def _order(link: Link) -> str:
     return by_names(link.vhost.name, link.source(), link.destination().name, link.key())
 
 
+def _listing(links: Iterator[Link]) -> Listing[Binding]:
+    return Listing(
+        links,
+        binding_view,
+        _order,
+        quick={
+            "source": Link.source,
+            "destination": lambda link: link.destination().name,
+            "routing_key": Link.key,
+        },
+        text=lambda link: by_names(link.source(), link.destination().name, link.key()),
+    )
+
+
 async def _link_in_path(call: Call) -> Link:
     """Clients differ in whether they escape the already escaped `properties_key` again."""
     wanted, once_escaped = call.path["props"], None
@@ -65,39 +79,40 @@ async def _link_in_path(call: Call) -> Link:
     return found(once_escaped)
 
 
-@routes.add("GET /api/bindings/{vhost}", Right.MANAGEMENT)
-@routes.add("GET /api/bindings", Right.MANAGEMENT)
+@routes.add("GET /api/bindings/{vhost}", Right.MANAGEMENT, query=("explicit",))
+@routes.add("GET /api/bindings", Right.MANAGEMENT, query=("explicit",))
 async def list_bindings(call: Call) -> Listing[Binding]:
     """Bindings, those of the default exchange included."""
     sources = ((vhost, name) for vhost in call.vhosts() for name in list(vhost.exchanges))
-    return Listing((link for each in sources for link in _links_from(*each)), binding_view, _order)
+    wanted = (source for source in sources if source[1] or not call.flag("explicit"))
+    return _listing(link for source in wanted for link in _links_from(*source))
 
 
 @routes.add("GET /api/exchanges/{vhost}/{name}/bindings/source", Right.MANAGEMENT)
 async def list_bindings_from(call: Call) -> Listing[Binding]:
     """The bindings from an exchange."""
     links = _links_from(call.vhost(), exchange_name(call.path["name"]))
-    return Listing(links, binding_view, _order)
+    return _listing(links)
 
 
 @routes.add("GET /api/exchanges/{vhost}/{name}/bindings/destination", Right.MANAGEMENT)
 async def list_bindings_to_exchange(call: Call) -> Listing[Binding]:
     """The bindings to an exchange."""
     vhost = call.vhost()
-    return Listing(_links_to(vhost, vhost.exchanges.get(call.path["name"])), binding_view, _order)
+    return _listing(_links_to(vhost, vhost.exchanges.get(call.path["name"])))
 
 
 @routes.add("GET /api/queues/{vhost}/{name}/bindings", Right.MANAGEMENT)
 async def list_bindings_to_queue(call: Call) -> Listing[Binding]:
     """The bindings to a queue."""
-    return Listing(_links_to(call.vhost(), queue_in_path(call)), binding_view, _order)
+    return _listing(_links_to(call.vhost(), queue_in_path(call)))
 
 
 @routes.add(f"GET {_TO_EXCHANGE}", Right.MANAGEMENT)
 @routes.add(f"GET {_TO_QUEUE}", Right.MANAGEMENT)
 async def list_bindings_between(call: Call) -> Listing[Binding]:
     """The bindings between these two."""
-    return Listing(_links_between(call), binding_view, _order)
+    return _listing(_links_between(call))
 
 
 @routes.add(f"POST {_TO_EXCHANGE}", Right.MANAGEMENT)

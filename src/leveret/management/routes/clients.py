@@ -6,7 +6,7 @@ from leveret.broker.access.users import ADMINISTRATOR
 from leveret.broker.client import Client
 from leveret.management.call import Call
 from leveret.management.errors import found, missing, not_authorised
-from leveret.management.listing import Listing
+from leveret.management.listing import Listing, by_names
 from leveret.management.readings import sessions_of
 from leveret.management.table import Right, Routes
 from leveret.management.views.clients import (
@@ -117,4 +117,5 @@ async def list_consumers(call: Call) -> Listing[Consumer]:
         (consumer for session in sessions for consumer in consumers_on(session)),
         consumer_view,
         order=lambda consumer: (consumer.queue.vhost.name, consumer.queue.name),
+        text=lambda each: by_names(each.tag or "", each.queue.name, channel_name(each.session)),
     )

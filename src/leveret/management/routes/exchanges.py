@@ -33,6 +33,7 @@ async def list_exchanges(call: Call) -> Listing[Exchange]:
         exchange_view,
         order=lambda placed: (placed[0].name, placed[1].name),
         quick={"name": lambda placed: placed[1].name},
+        text=lambda placed: placed[1].name,
     )
 
 

@@ -26,6 +26,11 @@ _PARAMETERS = {
     "use_regex": ("boolean", "Take `name` as a regular expression."),
     "sort": ("string", "A field, with dots between nested names."),
     "sort_reverse": ("boolean", "Reverse the order."),
+    "search": ("string", "Only items with this text, in any case, in a field that names them."),
+    "needs_attention": ("boolean", "Only queues with a warning or an error in their diagnosis."),
+    "explicit": ("boolean", "Leave out the bindings of the default exchange."),
+    "exchange": ("string", "Only what leads to and from this exchange."),
+    "queue": ("string", "Only what leads to and from this queue."),
     "columns": ("string", "Only these fields, separated by commas, though others are required."),
     "disable_stats": ("boolean", "Leave out rates, though they are required."),
     "enable_queue_totals": ("boolean", "With `disable_stats`, keep the three message counts."),
@@ -43,7 +48,7 @@ _PARAMETERS = {
     **{f"{n}_incr": ("integer", "Seconds between those samples.") for n in _SPANS},
 }
 _LIST_SHAPES: tuple[Any, ...] = (list, Page)
-_LIST_PARAMETERS = ("page", "page_size", "name", "use_regex", "sort", "sort_reverse")
+_LIST_PARAMETERS = ("page", "page_size", "name", "use_regex", "search", "sort", "sort_reverse")
 _RATE_PARAMETERS = ("disable_stats", *[f"{n}_{end}" for n in _SPANS for end in ("age", "incr")])
 
 
@@ -90,7 +95,9 @@ def describe(routes: list[Route]) -> Table:
                 name: {"name": name, "in": "query", "description": text, "schema": {"type": kind}}
                 for name, (kind, text) in _PARAMETERS.items()
             },
-            "securitySchemes": {"basic": {"type": "http", "scheme": "basic"}},
+            "securitySchemes": {
+                name: {"type": "http", "scheme": name} for name in ("basic", "bearer")
+            },
         },
     }
 
@@ -100,7 +107,7 @@ def _operation(route: Route, schemas: _Schemas) -> Table:
         "operationId": re.sub(r"\W+", "_", f"{route.method.lower()} {route.path}").strip("_"),
         "summary": route.summary(),
         "tags": [route.handler.__module__.rpartition(".")[2]],
-        "security": [{"basic": []}, *([{}] if route.right is Right.ANYONE else [])],
+        "security": [{"basic": []}, {"bearer": []}, *([{}] if route.right is Right.ANYONE else [])],
         "x-user-tags": list(route.right.value),
         "parameters": [
             *[

@@ -1,6 +1,7 @@
 """Queues."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 from msgspec import Struct
@@ -16,6 +17,8 @@ from leveret.management.listing import Listing, by_names
 from leveret.management.readings import queues_in
 from leveret.management.table import Right, Routes, Stored
 from leveret.management.views.clients import consumer_view
+from leveret.management.views.diagnosis import diagnosis_of
+from leveret.management.views.stats import MessageStats, message_figures
 from leveret.management.views.topology import (
     Queue,
     QueueInFull,
@@ -43,6 +46,7 @@ _TOTALS: _Fields = {
     "messages_unacknowledged": lambda of: of.unacked,
 }
 _QUICK: _Fields = _DEFINITION | _TOTALS | {"consumers": lambda of: len(of.consumers.all)}
+_LIST_QUERY = ("enable_queue_totals", "needs_attention")
 
 routes = Routes()
 
@@ -55,8 +59,8 @@ def queue_in_path(call: Call) -> queue.Queue:
     return found(call.vhost().queues.get(call.path["name"]))
 
 
-@routes.add("GET /api/queues/{vhost}", Right.MANAGEMENT, query=("enable_queue_totals",))
-@routes.add("GET /api/queues", Right.MANAGEMENT, query=("enable_queue_totals",))
+@routes.add("GET /api/queues/{vhost}", Right.MANAGEMENT, query=_LIST_QUERY)
+@routes.add("GET /api/queues", Right.MANAGEMENT, query=_LIST_QUERY)
 async def list_queues(call: Call) -> Listing[Queue]:
     """Queues."""
     brief = [*_DEFINITION, *(_TOTALS if call.flag("enable_queue_totals") else ())]
@@ -64,9 +68,28 @@ async def list_queues(call: Call) -> Listing[Queue]:
         queues_in(call.vhosts()),
         queue_view,
         order=lambda of: by_names(of.vhost.name, of.name),
-        quick=_QUICK,
+        quick=_QUICK | _rates(call),
         columns=brief if call.flag("disable_stats") else None,
+        keeps=partial(_needs_attention, call) if call.flag("needs_attention") else None,
+        text=lambda of: of.name,
     )
+
+
+def _needs_attention(call: Call, of: queue.Queue) -> bool:
+    return any(finding.severity != "info" for finding in diagnosis_of(call, of))
+
+
+def _rates(call: Call) -> _Fields:
+    """To sort by. Most of a great many queues have never been used, and need no look-up."""
+
+    def rate(name: str, of: queue.Queue) -> object:
+        counts = of.counts.values()
+        if not any(counts):
+            return 0.0
+        return getattr(MessageStats(*message_figures(call, [of], counts)), name).rate
+
+    names = ("publish_details", "deliver_get_details", "ack_details")
+    return {f"message_stats.{name}.rate": partial(rate, name) for name in names}
 
 
 @routes.add("GET /api/queues/{vhost}/{name}", Right.MANAGEMENT)

@@ -72,7 +72,7 @@ async def who_am_i(call: Call) -> Identity:
 @routes.add("GET /api/users", Right.ADMINISTRATOR)
 async def list_users(call: Call) -> Listing[User]:
     """All users."""
-    return listed(map(user_view, _users(call)))
+    return Listing(_users(call), lambda _, user: user_view(user), text=lambda user: user.name)
 
 
 @routes.add("GET /api/users/without-permissions", Right.ADMINISTRATOR)

@@ -1,0 +1,155 @@
+"""Why a queue is not draining, or will lose messages, in plain sentences."""
+
+from collections.abc import Callable, Iterator
+from difflib import get_close_matches
+from functools import lru_cache
+from itertools import islice
+from typing import Literal
+
+from msgspec import Struct
+
+from leveret.broker.features.origins import PARKED_QUEUE
+from leveret.broker.queue import Queue
+from leveret.broker.queue_options import DROP_HEAD, KNOWN_ARGUMENTS
+from leveret.broker.subscription import Subscription
+from leveret.message.table import split_table
+
+Severity = Literal["error", "warning", "info"]
+
+_SPELLINGS_CHECKED = 16
+_LIKENESS_MIN = 0.88
+_CONSUMERS_CHECKED = 1000
+
+SENTENCES: dict[str, tuple[Severity, str]] = {
+    "stopped": (
+        "error",
+        "The queue has stopped delivering: {reason}. Stop the broker and run"
+        " 'leveret check --repair'.",
+    ),
+    "misspelt_argument": (
+        "warning",
+        "The argument '{argument}' does nothing. Did you mean '{likely}'?",
+    ),
+    "dead_letter_exchange_missing": (
+        "warning",
+        "Its dead-letter exchange '{exchange}' does not exist.",
+    ),
+    "dead_letters_held": (
+        "warning",
+        "It holds {messages} that died here, because their targets are full or missing.",
+    ),
+    "parked": ("warning", "It holds {messages} that died and had nowhere to go."),
+    "full_dropping": ("warning", "It is at its length limit: a new message pushes the oldest out."),
+    "full_refusing": ("warning", "It is at its length limit: new messages are refused."),
+    "no_consumer": ("warning", "It has {messages} ready and no consumer."),
+    "prefetch_full": (
+        "warning",
+        "Its consumers have reached their prefetch limit with {messages} unacknowledged, and have"
+        " acknowledged nothing in the last few seconds.",
+    ),
+    "consumer_not_reading": (
+        "warning",
+        "A consumer has stopped reading from its connection, and no other has room.",
+    ),
+    "groups_blocked": (
+        "warning",
+        "It has {messages} waiting behind an earlier message of the same group, which is"
+        " unacknowledged or waiting for a retry.",
+    ),
+    "consumers_busy": (
+        "info",
+        "Its consumers are taking all they can. More consumers or a higher prefetch would drain"
+        " it faster.",
+    ),
+    "not_acknowledging": (
+        "info",
+        "Its consumers hold {messages}, and have acknowledged nothing in the last few seconds.",
+    ),
+    "waiting_to_expire": (
+        "info",
+        "It has no consumer: its messages wait to expire, and are then dead-lettered.",
+    ),
+    "only_delayed": ("info", "Nothing is due yet: it has {messages} waiting for a delay or retry."),
+}
+
+
+class Finding(Struct):
+    """`sentence` is in English. To word it otherwise, use `code` and `parameters`."""
+
+    code: str
+    severity: Severity
+    parameters: dict[str, str | int]
+    sentence: str
+
+
+def diagnose(queue: Queue, is_moving: Callable[[Queue], bool]) -> list[Finding]:
+    """The gravest first. `is_moving` says whether consumers have lately finished any message."""
+    if queue.backlog.damage is not None:
+        return [_finding("stopped", reason=str(queue.backlog.damage))]
+    if not (queue.arguments or queue.policy or queue.backlog.ready or queue.unacked):
+        return []
+    found = [*_of_settings(queue), *_of_flow(queue, is_moving)]
+    return sorted(found, key=lambda finding: finding.severity == "info")
+
+
+def _finding(code: str, **parameters: str | int) -> Finding:
+    severity, sentence = SENTENCES[code]
+    count = parameters.get("messages", 0)
+    counted = "1 message" if count == 1 else f"{count:,} messages"
+    return Finding(
+        code, severity, parameters, sentence.format(**parameters | {"messages": counted})
+    )
+
+
+def _of_settings(queue: Queue) -> Iterator[Finding]:
+    options, ready = queue.options, queue.ready()
+    for name in islice(split_table(queue.arguments), _SPELLINGS_CHECKED + len(KNOWN_ARGUMENTS)):
+        if name not in KNOWN_ARGUMENTS and (likely := _likely_argument(name)):
+            yield _finding("misspelt_argument", argument=name, likely=likely)
+    exchange = options.dead_letter_exchange
+    if exchange is not None and exchange not in queue.vhost.exchanges:
+        yield _finding("dead_letter_exchange_missing", exchange=exchange)
+    if queue.holds_stuck_letters():
+        yield _finding("dead_letters_held", messages=queue.outbox_ready())
+    if ready and _is_full(queue):
+        yield _finding("full_dropping" if options.overflow == DROP_HEAD else "full_refusing")
+
+
+@lru_cache(maxsize=256)  # Many queues share one misspelling, and the search is slow.
+def _likely_argument(name: str) -> str | None:
+    return next(iter(get_close_matches(name, KNOWN_ARGUMENTS, 1, _LIKENESS_MIN)), None)
+
+
+def _is_full(queue: Queue) -> bool:
+    """Whether one more message of the usual size would pass a limit."""
+    length_max, bytes_max = queue.options.length_max, queue.options.bytes_max
+    ready, size = queue.ready(), queue.ready_bytes()
+    is_too_long = length_max is not None and ready >= length_max
+    return is_too_long or (bytes_max is not None and size + size // ready > bytes_max)
+
+
+def _of_flow(queue: Queue, is_moving: Callable[[Queue], bool]) -> Iterator[Finding]:
+    ready, options = queue.ready(), queue.options
+    if queue.name == PARKED_QUEUE and ready:
+        yield _finding("parked", messages=ready)
+    elif ready and queue.consumers.all:
+        yield from _of_consumers(queue, is_moving(queue))
+    elif ready and options.message_ttl_ms is not None and options.dead_letter_exchange is not None:
+        yield _finding("waiting_to_expire")
+    elif ready and not is_moving(queue):  # Or a client drains it with `basic.get`.
+        yield _finding("no_consumer", messages=ready)
+    elif queue.unacked and not is_moving(queue):
+        yield _finding("not_acknowledging", messages=queue.unacked)
+
+
+def _of_consumers(queue: Queue, is_moving: bool) -> Iterator[Finding]:
+    some = islice(queue.consumers.all, _CONSUMERS_CHECKED)
+    entitled = [consumer for consumer in some if consumer.ring is not None]
+    if any(consumer.next is not None for consumer in entitled):
+        return  # One has room, and only waits for its turn or for the disk.
+    if is_moving:
+        yield _finding("consumers_busy")
+    elif all(each.session.client.writable for each in entitled if isinstance(each, Subscription)):
+        yield _finding("prefetch_full", messages=queue.unacked)
+    else:
+        yield _finding("consumer_not_reading")

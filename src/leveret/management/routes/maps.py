@@ -1,0 +1,179 @@
+"""A bounded picture of how a virtual host's exchanges and queues are joined."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+from leveret.broker.binding import Destination
+from leveret.broker.exchange import Exchange
+from leveret.broker.queue import Queue
+from leveret.broker.vhost import VirtualHost
+from leveret.management.call import Call
+from leveret.management.encoding import Table, from_table
+from leveret.management.errors import bad_request, found
+from leveret.management.routes.exchanges import exchange_name
+from leveret.management.table import Right, Routes
+from leveret.management.views.topology import destination_type, queue_type
+
+NODES_MAX = 150
+EDGES_MAX = 500
+
+Via = Literal["binding", "default", "alternate", "dead_letter"]
+
+routes = Routes()
+
+
+class MapNode(Struct):
+    """`type` is the exchange's or the queue's. An exchange has no messages or consumers."""
+
+    kind: str
+    name: str
+    type: str
+    messages: int = 0
+    consumers: int = 0
+
+
+class MapEdge(Struct):
+    """`source` and `destination` are indexes of nodes."""
+
+    source: int
+    destination: int
+    via: Via
+    routing_key: str
+    arguments: Table
+
+
+class Map(Struct):
+    """`truncated` says that more is joined to it than fits."""
+
+    nodes: list[MapNode]
+    edges: list[MapEdge]
+    truncated: bool
+
+
+class _Step(Struct, frozen=True):
+    source: Destination
+    destination: Destination
+    via: Via
+    key: str = ""
+    arguments: bytes = b""
+
+
+class _FullError(Exception):
+    pass
+
+
+class _Drawing:
+    """Every look at the broker adds a node or an edge, or repeats one, so the work is bounded."""
+
+    def __init__(self, vhost: VirtualHost) -> None:
+        self._vhost = vhost
+        self.indexes: dict[Destination, int] = {}
+        self.steps: dict[_Step, None] = {}
+
+    def place(self, *nodes: Destination) -> None:
+        new = [node for node in dict.fromkeys(nodes) if node not in self.indexes]
+        if len(self.indexes) + len(new) > NODES_MAX:
+            raise _FullError
+        for node in new:
+            self.indexes[node] = len(self.indexes)
+
+    def join(self, step: _Step) -> None:
+        if step not in self.steps and len(self.steps) >= EDGES_MAX:
+            raise _FullError
+        self.place(step.source, step.destination)
+        self.steps[step] = None
+
+    def spread(self, starts: Iterable[Destination], is_upstream: bool = False) -> None:
+        unvisited = deque(starts)
+        seen = set(unvisited)
+        while unvisited:
+            node = unvisited.popleft()
+            for step in self._into(node) if is_upstream else self._out_of(node):
+                self.join(step)
+                reached = step.source if is_upstream else step.destination
+                if reached not in seen:
+                    seen.add(reached)
+                    unvisited.append(reached)
+
+    def add_by_name(self, queues: Iterable[Queue]) -> None:
+        """Queues that only the default exchange leads to."""
+        for queue in queues:
+            if queue not in self.indexes:
+                self.join(_Step(self._vhost.exchanges[""], queue, "default"))
+                self.spread([queue])
+
+    def _into(self, node: Destination) -> Iterator[_Step]:
+        return (_Step(b.source, node, "binding", b.key, b.arguments) for b in node.inbound)
+
+    def _out_of(self, node: Destination) -> Iterator[_Step]:
+        exchanges, queues = self._vhost.exchanges, self._vhost.queues
+        if isinstance(node, Exchange):
+            if node.alternate and node.alternate in exchanges:
+                yield _Step(node, exchanges[node.alternate], "alternate")
+            for each in node.bindings.values():
+                yield _Step(node, each.destination, "binding", each.key, each.arguments)
+        elif isinstance(node, Queue):
+            name, key = node.options.dead_letter_exchange, node.options.dead_letter_key
+            if name == "" and key is not None and key in queues:
+                yield _Step(node, queues[key], "dead_letter")
+            elif name and name in exchanges:
+                yield _Step(node, exchanges[name], "dead_letter", key or "")
+
+
+def _node(of: Destination) -> MapNode:
+    kind = destination_type(of)
+    if isinstance(of, Queue):
+        return MapNode(kind, of.name, queue_type(of), of.ready(), len(of.consumers.all))
+    assert isinstance(of, Exchange)
+    return MapNode(kind, of.name, of.type)
+
+
+def _focus(call: Call) -> Destination | None:
+    vhost, query = call.vhost(), call.query
+    if "queue" in query and "exchange" in query:
+        raise bad_request("give either 'exchange' or 'queue', not both")
+    if "queue" in query:
+        return found(vhost.queues.get(query["queue"]))
+    if "exchange" in query:
+        return found(vhost.exchanges.get(exchange_name(query["exchange"])))
+    return None
+
+
+async def _leading_exchanges(call: Call) -> list[Exchange]:
+    """Enough of those that lead somewhere to overfill a map."""
+    leading: list[Exchange] = []
+    async for batch in call.pacer.batches(list(call.vhost().exchanges.values())):
+        leading += [each for each in batch if each.bindings or each.alternate]
+        if len(leading) > NODES_MAX:
+            break
+    return leading
+
+
+@routes.add("GET /api/map/{vhost}", Right.MANAGEMENT, query=("exchange", "queue"))
+async def get_map(call: Call) -> Map:
+    """Exchanges, queues and the ways between them: all, or what leads to and from one of them."""
+    leading = await _leading_exchanges(call)
+    vhost, focus = call.vhost(), _focus(call)
+    drawing, is_truncated = _Drawing(vhost), False
+    try:
+        if focus is None:
+            drawing.spread(leading)
+            drawing.add_by_name(vhost.queues.values())
+        else:
+            drawing.place(focus)
+            drawing.spread([focus], is_upstream=True)
+            drawing.spread([focus])
+            drawing.add_by_name(() if focus.name else vhost.queues.values())
+    except _FullError:
+        is_truncated = True
+    at = drawing.indexes
+    edges = [
+        MapEdge(
+            at[step.source], at[step.destination], step.via, step.key, from_table(step.arguments)
+        )
+        async for step in call.pacer.each(drawing.steps)
+    ]
+    return Map(list(map(_node, at)), edges, is_truncated)

@@ -1,0 +1,55 @@
+"""Tokens, which stand in for a password for some hours, so that a browser need not keep it."""
+
+import hashlib
+import secrets
+from dataclasses import dataclass
+
+from leveret.broker.access.users import User
+
+LIFE_MS = 12 * 3600 * 1000
+PER_USER_MAX = 32
+_TOKENS_MAX = 10_000
+
+
+@dataclass(frozen=True)
+class _Grant:
+    user: User
+    password_hash: str
+    is_loopback: bool
+    expires_at_ms: int
+
+
+class Tokens:
+    """They are kept in memory only, so a restart ends them all."""
+
+    def __init__(self) -> None:
+        self._grants: dict[bytes, _Grant] = {}  # By the token's digest, the oldest first.
+
+    def issue(self, user: User, is_loopback: bool, expires_at_ms: int) -> str:
+        own = [key for key, grant in self._grants.items() if grant.user.name == user.name]
+        if len(own) >= PER_USER_MAX:
+            del self._grants[own[0]]
+        elif len(self._grants) >= _TOKENS_MAX:
+            del self._grants[next(iter(self._grants))]
+        token = secrets.token_urlsafe(32)
+        grant = _Grant(user, user.record.password_hash, is_loopback, expires_at_ms)
+        self._grants[_digest(token)] = grant
+        return token
+
+    def holder(self, token: str, is_loopback: bool, now_ms: int) -> User | None:
+        """A deleted user keeps no tag, and so can do nothing with theirs."""
+        grant = self._grants.get(_digest(token))
+        if grant is None or grant.expires_at_ms <= now_ms:
+            return None
+        # A login that only loopback may make, such as guest's, must not be carried elsewhere.
+        if grant.is_loopback and not is_loopback:
+            return None
+        return grant.user if grant.user.record.password_hash == grant.password_hash else None
+
+    def revoke(self, token: str) -> None:
+        self._grants.pop(_digest(token), None)
+
+
+def _digest(token: str) -> bytes:
+    """So that the time of a look-up tells nothing about a token."""
+    return hashlib.sha256(token.encode(errors="replace")).digest()

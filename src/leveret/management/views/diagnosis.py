@@ -1,0 +1,24 @@
+"""A queue's diagnosis, with what only the history of its counters can tell."""
+
+from functools import partial
+
+from leveret.broker.counts import COUNT_NAMES
+from leveret.broker.inspection.diagnosis import Finding, diagnose
+from leveret.broker.queue import Queue
+from leveret.management.call import Call
+
+_FINISHED = [COUNT_NAMES.index(name) for name in ("ack", "deliver_no_ack", "get_no_ack")]
+
+__all__ = ["Finding", "diagnosis_of"]
+
+
+def diagnosis_of(call: Call, queue: Queue) -> list[Finding]:
+    return diagnose(queue, partial(_is_moving, call))
+
+
+def _is_moving(call: Call, queue: Queue) -> bool:
+    counts = queue.counts.values()
+    if not any(counts[index] for index in _FINISHED):
+        return False
+    earlier = call.sampler.messages.earlier(queue)
+    return any(counts[index] != earlier[index] for index in _FINISHED)
