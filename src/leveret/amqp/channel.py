@@ -15,7 +15,6 @@ from mypy_extensions import i64
 
 from leveret.amqp import methods
 from leveret.amqp.confirms import Confirms
-from leveret.amqp.content import Assembly
 from leveret.amqp.frames import BASIC_CLASS, BODY, HEADER, METHOD, PREFIX_BYTES, malformed
 from leveret.amqp.messaging import MESSAGING_HANDLERS
 from leveret.amqp.methods import ACK_ID, PUBLISH_ID, Method, close_frame, undecodable
@@ -28,6 +27,8 @@ from leveret.broker.subscription import ACK
 from leveret.message.message import Message
 from leveret.message.table import MalformedError
 from leveret.runtime.pending import NotYetError, Pending
+from leveret.wire.assembly import Assembly
+from leveret.wire.connection import WORK_PER_REQUEST
 
 if TYPE_CHECKING:
     from leveret.amqp.connection import Connection
@@ -48,7 +49,6 @@ _HANDLERS: Final[dict[int, tuple[Method, Callable[..., None]]]] = {
 }
 _MANDATORY: Final = 1
 _IMMEDIATE: Final = 2
-_WORK_PER_METHOD: Final = 32
 
 
 @final
@@ -100,7 +100,7 @@ class Channel:
             self.wait_for(delay.pending)
             self.connection.hold(self, data[at - PREFIX_BYTES : end + 1], True)
         except MalformedError as error:
-            self.connection.fail(malformed(error), method_id)
+            self.connection.fail_method(malformed(error), method_id)
         except RefusalError as refusal:
             self.fail(refusal, method_id)
 
@@ -131,7 +131,7 @@ class Channel:
 
     def fail(self, refusal: RefusalError, method_id: i64) -> None:
         if refusal.ends_connection():
-            self.connection.fail(refusal, method_id)
+            self.connection.fail_method(refusal, method_id)
         elif not self._ended:
             self.connection.log_refusal(f"channel {self.number}", refusal)
             self.end()
@@ -173,7 +173,7 @@ class Channel:
             self.reply(methods.CHANNEL_CLOSE_OK.frame(self.number))
 
     def _on_method(self, method_id: i64, payload: bytes) -> None:
-        self.connection.work += _WORK_PER_METHOD + (len(payload) >> 4)
+        self.connection.work += WORK_PER_REQUEST + (len(payload) >> 4)
         self.connection.dispatch()
         known = _HANDLERS.get(method_id)
         if known is not None:
@@ -196,10 +196,7 @@ class Channel:
             raise RefusalError(Code.COMMAND_INVALID, "unimplemented method")
 
     def _on_publish(self, data: bytes, at: i64, end: i64) -> None:
-        if not self.client.has_published:
-            self.connection.note_publisher()
-        if self._broker.gate.is_closed():
-            raise NotYetError(self._broker.gate.changed())
+        self.connection.admit_publish()
         address = data[at + 6 : end - 1]
         if address != self._address or not len(address):
             key_at: i64 = 1 + address[0] if address else 0
@@ -244,7 +241,7 @@ class Channel:
         if assembly is None:
             assembly = self._assembly = Assembly(self._broker, self._body_size)
         if end > at:
-            self.connection.work += _WORK_PER_METHOD
+            self.connection.work += WORK_PER_REQUEST
             assembly.add(data, at, end)
         if not assembly.remaining:
             assembly.complete(message)

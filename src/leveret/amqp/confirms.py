@@ -8,11 +8,11 @@ from mypy_extensions import i64, u8, u32
 
 from leveret.amqp.frames import METHOD, begin_frame, end_frame
 from leveret.amqp.methods import ACK_ID, NACK_ID
-from leveret.amqp.output import Output
 from leveret.broker.receipt import Receipt
 from leveret.broker.session import Session
 from leveret.runtime.pending import Pending
 from leveret.runtime.scheduler import STORE, Scheduler, Task
+from leveret.wire.output import Output
 
 
 @final

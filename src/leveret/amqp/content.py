@@ -1,19 +1,15 @@
-"""Bodies that arrive in several frames."""
+"""A message's content frames: what is half received, and how a body is cut for sending."""
 
 from typing import Final, final
 
+from librt.strings import BytesWriter
 from mypy_extensions import i64
 
-from leveret.broker.broker import Broker
+from leveret.amqp.frames import BODY, begin_frame, end_frame
 from leveret.broker.errors import Code, RefusalError
-from leveret.message.message import Message
-from leveret.runtime.pending import NotYetError
-from leveret.storage.bodies import BodyWriter
-from leveret.storage.space import RETRY_MS
 
 _BODY_BYTES_MAX: Final = 1 << 30
 _PROPERTY_BYTES_MAX: Final = 4 << 20
-_PIECES_MAX: Final = 512
 
 
 @final
@@ -39,43 +35,15 @@ class HalfSent:
         self._property_bytes -= property_bytes
 
 
-@final
-class Assembly:
-    """Gathers one body: in memory if it is small and the budget allows, otherwise in a file."""
-
-    def __init__(self, broker: Broker, size: i64) -> None:
-        self._broker = broker
-        self._size = size
-        self.remaining = size
-        self._pieces: list[bytes | memoryview] = []
-        self._writer: BodyWriter | None = None
-        if size <= broker.store.limits.inline_body_bytes_max and broker.half_sent.has_room(size):
-            broker.half_sent.used += size
-        else:
-            self._writer = broker.store.bodies.create(size)
-
-    def add(self, data: bytes, at: i64, end: i64) -> None:
-        if self._writer is None:
-            if len(self._pieces) == _PIECES_MAX:
-                self._pieces = [b"".join(self._pieces)]
-            # A view saves a copy, but keeps all of `data` in memory.
-            is_most = 4 * (end - at) > len(data)
-            self._pieces.append(memoryview(data)[at:end] if is_most else data[at:end])
-        elif self._broker.store.space.low:
-            raise NotYetError(self._broker.gate.changed())
-        elif not self._writer.write(data[at:end]):
-            raise NotYetError(self._broker.scheduler.sleep(RETRY_MS))
-        self.remaining -= end - at
-
-    def complete(self, message: Message) -> None:
-        if self._writer is None:
-            message.body = b"".join(self._pieces)
-        else:
-            message.file = self._writer.file
-
-    def release(self) -> None:
-        """Once whoever needs the body holds it."""
-        if self._writer is None:
-            self._broker.half_sent.used -= self._size
-        else:
-            self._broker.store.bodies.release(self._writer.file)
+def body_frames(channel: i64, frame_bytes: int, body: bytes) -> list[bytes | memoryview]:
+    parts: list[bytes | memoryview] = []
+    view = memoryview(body)
+    between = BytesWriter()
+    for start in range(0, len(body), frame_bytes):
+        piece = view[start : start + frame_bytes]
+        begin_frame(between, BODY, channel, len(piece))
+        parts.extend([between.getvalue(), piece])
+        between.truncate(0)
+        end_frame(between)
+    parts.append(between.getvalue())
+    return parts

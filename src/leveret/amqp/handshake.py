@@ -8,7 +8,6 @@ from mypy_extensions import i64
 from leveret import RABBITMQ_LEVEL, __version__
 from leveret.amqp import methods
 from leveret.amqp.methods import Method
-from leveret.amqp.output import Output
 from leveret.broker.access.logins import Login
 from leveret.broker.access.users import User
 from leveret.broker.broker import Broker
@@ -16,6 +15,8 @@ from leveret.broker.client import Client
 from leveret.broker.endpoint import Endpoint
 from leveret.broker.errors import Code, RefusalError, access_refused
 from leveret.message.table import MalformedError, decode_table, encode_table, to_bytes, to_text
+from leveret.wire.connection import HangUpError
+from leveret.wire.output import Output
 
 FRAME_BYTES_MIN: Final = 4096
 FRAME_BYTES_MAX: Final = 131_072
@@ -47,10 +48,6 @@ _SERVER_PROPERTIES: Final = encode_table(
 )
 
 
-class HangUpError(Exception):
-    """RabbitMQ drops the socket here, without a close frame."""
-
-
 @final
 class Peer:
     """What the client said of itself, and the limits agreed with it."""
@@ -79,7 +76,7 @@ class Handshake:
         self._output = output
         self._peer = peer
         self.expected: Method | None = None  # None until the protocol header has come.
-        self.login: Login | None = None  # While it is being checked, no input is taken.
+        self.login: Login | None = None  # While it is being checked.
         self._user: User | None = None
 
     def start(self) -> None:

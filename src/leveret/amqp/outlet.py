@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Final, final
 
-from librt.strings import write_i64_be, write_u32_be
+from librt.strings import BytesWriter, write_i64_be, write_u32_be
 from mypy_extensions import i64, u8, u32
 
-from leveret.amqp.frames import METHOD, begin_frame, end_frame
+from leveret.amqp.content import body_frames
+from leveret.amqp.frames import (
+    BASIC_CLASS,
+    BODY,
+    HEADER,
+    METHOD,
+    OVERHEAD_BYTES,
+    begin_frame,
+    end_frame,
+)
 from leveret.amqp.methods import BASIC_CANCEL, DELIVER_ID, GET_OK_ID, RETURN_ID
 from leveret.broker.errors import RefusalError
 from leveret.broker.session import Outlet
 from leveret.broker.subscription import Subscription
 from leveret.message.message import Message
+from leveret.storage.backlog import Backlog
+from leveret.wire.output import COPIED_BODY_BYTES_MAX
 
 if TYPE_CHECKING:
     from leveret.amqp.connection import Connection
@@ -26,6 +38,8 @@ class ChannelOutlet(Outlet):
         self._connection = connection
         self._output = connection.output
         self._number = number
+        self._frame_bytes = connection.peer.frame_bytes_max - OVERHEAD_BYTES
+        self._copied_bytes_max = min(self._frame_bytes, i64(COPIED_BODY_BYTES_MAX))
 
     def deliver(self, to: Subscription, tag: i64, message: Message, redelivered: bool) -> None:
         output = self._output
@@ -44,7 +58,7 @@ class ChannelOutlet(Outlet):
         if to.tag is None:
             write_u32_be(out, u32(to.queue.ready()))
         end_frame(out)
-        output.send_content(self._number, message, to.queue.backlog)
+        self._send_content(out, message, to.queue.backlog)
         if not output.wants_deliveries():
             to.session.client.writable = False
 
@@ -58,7 +72,7 @@ class ChannelOutlet(Outlet):
         out.write(_NO_ROUTE)
         out.write(message.address)
         end_frame(out)
-        self._output.send_content(self._number, message, None)
+        self._send_content(out, message, None)
 
     def cancelled(self, subscription: Subscription) -> None:
         if self._connection.peer.can("consumer_cancel_notify"):
@@ -69,3 +83,18 @@ class ChannelOutlet(Outlet):
         channel = self._connection.channels.get(self._number)
         if channel is not None and channel.session.outlet is self:
             channel.fail(refusal, 0)
+
+    def _send_content(self, out: BytesWriter, message: Message, source: Backlog | None) -> None:
+        body = message.body
+        begin_frame(out, HEADER, self._number, 12 + len(message.properties))
+        write_u32_be(out, u32(BASIC_CLASS << 16))
+        write_i64_be(out, message.size())
+        out.write(message.properties)
+        end_frame(out)
+        if message.file is not None or len(body) > self._copied_bytes_max:
+            framing = partial(body_frames, self._number, self._frame_bytes)
+            self._output.send_framed_body(message, source, framing)
+        elif len(body):
+            begin_frame(out, BODY, self._number, len(body))
+            out.write(body)
+            end_frame(out)

@@ -50,7 +50,7 @@ class AmqpSocket(asyncio.Protocol):
         except Exception:
             _log.exception("A fault in Leveret ended the connection of %s.", self.endpoint.peer())
             fault = RefusalError(Code.INTERNAL_ERROR, "see the broker's log")
-            self._call(lambda connection: connection.fail(fault, 0))
+            self._call(lambda connection: connection.fail(fault))
 
     def pause_writing(self) -> None:
         self._paused = True

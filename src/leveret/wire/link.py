@@ -9,11 +9,11 @@ class Link(Protocol):
     endpoint: Endpoint
 
     def write(self, parts: list[bytes | memoryview]) -> int:
-        """Returns how many bytes still wait. When none is left, `Connection.drained` is called."""
+        """Returns how many bytes still wait. When none is left, the connection is `drained`."""
 
     def set_reading(self, reading: bool) -> None: ...
 
     def close(self) -> None:
-        """After what has been written. `Connection.lost` follows."""
+        """After what has been written. The connection's `lost` follows."""
 
     def abort(self) -> None: ...

@@ -5,18 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Final, final
 
-from librt.strings import BytesWriter, write_i64_be, write_u32_be
-from mypy_extensions import i64, u32
+from librt.strings import BytesWriter
+from mypy_extensions import i64
 
-from leveret.amqp.frames import (
-    BASIC_CLASS,
-    BODY,
-    HEADER,
-    HEARTBEAT_FRAME,
-    begin_frame,
-    end_frame,
-)
-from leveret.amqp.link import Link
 from leveret.broker.broker import Broker
 from leveret.message.message import BodyFile, Message
 from leveret.runtime.pending import do_nothing
@@ -25,6 +16,7 @@ from leveret.storage.backlog import Backlog
 from leveret.storage.bodies import BodyReader
 from leveret.storage.errors import DamageError
 from leveret.storage.reader import Read
+from leveret.wire.link import Link
 
 # How much of deliveries a client is sent per turn; less while many sockets are backed up.
 _BURST_BYTES: Final = 1 << 20
@@ -32,16 +24,23 @@ _SMALL_BURST_BYTES: Final = 16 << 10
 # A client that reads none of its replies is not read either, past this.
 _BACKLOG_BYTES_MAX: Final = 4 << 20
 _SLACK_BYTES: Final = 16 << 20
-_COPIED_BODY_BYTES_MAX: Final = 16 << 10
 _STREAM_WEIGHT: Final = 64 << 10
+COPIED_BODY_BYTES_MAX: Final = 16 << 10
+
+# Turns a body, or a piece of one, into what is sent for it.
+Framing = Callable[[bytes], list[bytes | memoryview]]
+
+
+def _unframed(piece: bytes) -> list[bytes | memoryview]:
+    return [piece]
 
 
 @final
 class _Stream:
     """A body file, in its place among the frames."""
 
-    def __init__(self, channel: i64, file: BodyFile, source: Backlog | None) -> None:
-        self.channel = channel
+    def __init__(self, file: BodyFile, source: Backlog | None, framing: Framing) -> None:
+        self.framing = framing
         self.reader = BodyReader(file)
         self.source = source
         self.reading = False
@@ -54,7 +53,7 @@ class Output:
         self._broker = broker
         self._link = link
         self._eased = eased
-        self.body_frame_bytes: i64 = 0
+        self.heartbeat = b""  # What the protocol sends to show that it is alive.
         self._sent = False  # Anything but a heartbeat, since `keep_alive` was last called.
         self._buffer = BytesWriter()
         self._queued: deque[bytes | memoryview | _Stream] = deque()  # Comes before `_buffer`.
@@ -80,29 +79,26 @@ class Output:
     def send(self, frames: bytes) -> None:
         self.begin().write(frames)
 
-    def send_content(self, channel: i64, message: Message, source: Backlog | None) -> None:
-        """Follows the method frame that announces it."""
-        out, body = self._buffer, message.body
-        begin_frame(out, HEADER, channel, 12 + len(message.properties))
-        write_u32_be(out, u32(BASIC_CLASS << 16))
-        write_i64_be(out, message.size())
-        out.write(message.properties)
-        end_frame(out)
-        if message.file is not None:
-            self._broker.store.bodies.hold(message.file)
-            self._queue(_Stream(channel, message.file, source), _STREAM_WEIGHT)
-            self._streams += 1
-        elif len(body) > _COPIED_BODY_BYTES_MAX or len(body) > self.body_frame_bytes:
-            for part in self._body_frames(channel, body):
+    def send_body(self, message: Message, source: Backlog | None) -> None:
+        """As it is. Call `begin` anew for what follows. `source` is told of a damaged file."""
+        if message.file is None and len(message.body) <= COPIED_BODY_BYTES_MAX:
+            self._buffer.write(message.body)
+        else:
+            self.send_framed_body(message, source, _unframed)
+
+    def send_framed_body(self, message: Message, source: Backlog | None, framing: Framing) -> None:
+        """Without a copy. Like `send_body`, it follows something written after `begin`."""
+        if message.file is None:
+            for part in framing(message.body):
                 self._queue(part, len(part))
-        elif len(body):
-            begin_frame(out, BODY, channel, len(body))
-            out.write(body)
-            end_frame(out)
+        else:
+            self._broker.store.bodies.hold(message.file)
+            self._queue(_Stream(message.file, source, framing), _STREAM_WEIGHT)
+            self._streams += 1
 
     def keep_alive(self) -> None:
-        if not self._sent and self.wants_deliveries():
-            self.send(HEARTBEAT_FRAME)
+        if not self._sent and len(self.heartbeat) and self.wants_deliveries():
+            self.send(self.heartbeat)
         self._sent = False
 
     def wants_deliveries(self) -> bool:
@@ -157,19 +153,6 @@ class Output:
             self._queued_bytes += len(self._buffer)
             self._buffer = BytesWriter()  # A new one, so that an idle connection holds little.
 
-    def _body_frames(self, channel: i64, body: bytes) -> list[bytes | memoryview]:
-        parts: list[bytes | memoryview] = []
-        view = memoryview(body)
-        between = BytesWriter()
-        for start in range(0, len(body), int(self.body_frame_bytes)):
-            piece = view[start : start + int(self.body_frame_bytes)]
-            begin_frame(between, BODY, channel, len(piece))
-            parts.extend([between.getvalue(), piece])
-            between.truncate(0)
-            end_frame(between)
-        parts.append(between.getvalue())
-        return parts
-
     def _flush(self) -> None:
         self._cut()
         parts: list[bytes | memoryview] = []
@@ -193,7 +176,7 @@ class Output:
         if stream.piece:
             if self._in_link:
                 return False
-            parts.extend(self._body_frames(stream.channel, stream.piece))
+            parts.extend(stream.framing(stream.piece))
             stream.piece = b""
         if reader.remaining and not self._discarding:
             if not stream.reading:

@@ -5,13 +5,10 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from leveret.amqp.output import Output
 from leveret.runtime.pending import do_nothing
 from leveret.runtime.scheduler import NEVER, Scheduler, Timer
+from leveret.wire.output import Output
 
-# Counted in ticks of half an interval rather than in time, so that a broker that was itself
-# stalled does not blame its clients.
-_SILENT_TICKS_MAX: Final = 5
 _PROBE_MS: Final = 1000
 
 
@@ -21,16 +18,29 @@ class Liveness:
         self._scheduler = scheduler
         self._output = output
         self._silent = silent
+        self._beat_ms: i64 = 0
         self._tick_ms: i64 = 0
+        self._silent_ticks_max: i64 = 0
         self.silent_ticks: i64 = 0
         self.listening = True  # While the socket is not read, silence means nothing.
         self._ticker = Timer(scheduler, self._tick)
+        self._beater = Timer(scheduler, self._beat)
         self._prober = Timer(scheduler, self._probe)
 
-    def start(self, heartbeat_ms: i64) -> None:
-        self._tick_ms = heartbeat_ms // 2
-        if heartbeat_ms:
-            self._ticker.set(self._scheduler.now_ms + self._tick_ms)
+    def send_heartbeats(self, interval_ms: i64) -> None:
+        """So that the peer hears something in every interval. With 0, none."""
+        self._beat_ms = (interval_ms + 1) // 2
+        if interval_ms:
+            self._beater.set(self._scheduler.now_ms + self._beat_ms)
+
+    def expect_input(self, tick_ms: i64, silent_ticks_max: i64) -> None:
+        """Give the peer up after that many whole ticks of silence. With a tick of 0, never.
+
+        Ticks are counted, not time, so that a broker that was itself stalled blames no client.
+        """
+        self._tick_ms, self._silent_ticks_max = tick_ms, silent_ticks_max
+        if tick_ms:
+            self._ticker.set(self._scheduler.now_ms + tick_ms)
 
     def set_blocked(self, blocked: bool) -> None:
         """A socket that is not read shows no end. Writing to one that has ended fails."""
@@ -38,17 +48,21 @@ class Liveness:
 
     def stop(self) -> None:
         self._ticker.retire()
+        self._beater.retire()
         self._prober.retire()
         self._silent = do_nothing
 
     def _tick(self) -> None:
         is_frozen = self._output.is_backed_up() and not self._output.has_progressed()
         self.silent_ticks = self.silent_ticks + 1 if self.listening or is_frozen else 0
-        if self.silent_ticks > _SILENT_TICKS_MAX:
+        if self.silent_ticks > self._silent_ticks_max:
             self._silent()
-            return
+        else:
+            self._ticker.set(self._scheduler.now_ms + self._tick_ms)
+
+    def _beat(self) -> None:
         self._output.keep_alive()
-        self._ticker.set(self._scheduler.now_ms + self._tick_ms)
+        self._beater.set(self._scheduler.now_ms + self._beat_ms)
 
     def _probe(self) -> None:
         if not self.listening:

@@ -1,0 +1,1 @@
+"""What every protocol needs between its socket and the broker."""

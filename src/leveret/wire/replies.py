@@ -1,0 +1,72 @@
+"""Replies that leave in the order of their requests, each only after what it reports is on disk."""
+
+from collections import deque
+from typing import Final, final
+
+from librt.strings import BytesWriter
+from mypy_extensions import i64
+
+from leveret.runtime.pending import Pending
+from leveret.wire.output import Output
+
+_WAITING_BYTES_MAX: Final = 1 << 20
+_BATCH_OVERHEAD: Final = 512
+
+
+@final
+class _Batch:
+    def __init__(self, after: Pending) -> None:
+        self.after = after
+        self.frames = BytesWriter()
+
+
+@final
+class Replies:
+    def __init__(self, output: Output) -> None:
+        self._output = output
+        self._batches: deque[_Batch] = deque()
+        self._newest: _Batch | None = None
+        self._older_bytes: i64 = 0
+        self._emptied: Pending | None = None
+
+    def begin(self, after: Pending | None) -> BytesWriter:
+        """Where to write a reply that must follow `after`, and all earlier replies."""
+        newest = self._newest
+        if after is None or after.done:
+            return self._output.begin() if newest is None else newest.frames
+        if newest is not None:
+            if newest.after is after:
+                return newest.frames
+            self._older_bytes += len(newest.frames) + _BATCH_OVERHEAD
+        newest = self._newest = _Batch(after)
+        self._batches.append(newest)
+        after.then(self._release)
+        return newest.frames
+
+    def send(self, frames: bytes, after: Pending | None) -> None:
+        self.begin(after).write(frames)
+
+    def is_full(self) -> bool:
+        newest = self._newest
+        return newest is not None and self._older_bytes + len(newest.frames) > _WAITING_BYTES_MAX
+
+    def emptied(self) -> Pending:
+        """Done when no reply waits."""
+        if self._newest is None:
+            return Pending(True)
+        if self._emptied is None:
+            self._emptied = Pending()
+        return self._emptied
+
+    def _release(self) -> None:
+        while self._batches and self._batches[0].after.done:
+            batch = self._batches.popleft()
+            self._output.send(batch.frames.getvalue())
+            if batch is self._newest:
+                self._newest = None
+            else:
+                self._older_bytes -= len(batch.frames) + _BATCH_OVERHEAD
+        emptied = self._emptied
+        if self._newest is None and emptied is not None:
+            self._emptied = None
+            emptied.resolve()
