@@ -52,7 +52,7 @@ class BaseConnection(ABC):
         self._work_dispatched: i64 = 0
         self._is_blocked = False
         self.output = Output(broker, link, self._output_eased)
-        self.liveness = Liveness(broker.scheduler, self.output, self._fell_silent)
+        self.liveness = Liveness(broker.scheduler, self.output, self.fell_silent)
         self._resume = Task(broker.scheduler, WORK, self._next_turn)
         self._deadline = Timer(broker.scheduler, self._deadline_passed)
         self._deadline.set(broker.scheduler.now_ms + _HANDSHAKE_MS)
@@ -236,7 +236,7 @@ class BaseConnection(ABC):
             self.liveness.set_blocked(self._is_blocked)
             self.tell_blocked(alarm)
 
-    def _fell_silent(self) -> None:
+    def fell_silent(self) -> None:
         self.hang_up("it missed its heartbeats")
         self.link.abort()
 

@@ -10,7 +10,7 @@ from mypy_extensions import i64
 
 from leveret.broker.broker import Broker
 from leveret.message.message import BodyFile, Message
-from leveret.runtime.pending import do_nothing
+from leveret.runtime.pending import Pending, do_nothing
 from leveret.runtime.scheduler import OUTPUT, Task
 from leveret.storage.backlog import Backlog
 from leveret.storage.bodies import BodyReader
@@ -25,6 +25,7 @@ _SMALL_BURST_BYTES: Final = 16 << 10
 _BACKLOG_BYTES_MAX: Final = 4 << 20
 _SLACK_BYTES: Final = 16 << 20
 _STREAM_WEIGHT: Final = 64 << 10
+_HOLD_WEIGHT: Final = 512
 COPIED_BODY_BYTES_MAX: Final = 16 << 10
 
 # Turns a body, or a piece of one, into what is sent for it.
@@ -47,6 +48,9 @@ class _Stream:
         self.piece = b""
 
 
+_Part = bytes | memoryview | _Stream | Pending
+
+
 @final
 class Output:
     def __init__(self, broker: Broker, link: Link, eased: Callable[[], None]) -> None:
@@ -56,7 +60,8 @@ class Output:
         self.heartbeat = b""  # What the protocol sends to show that it is alive.
         self._sent = False  # Anything but a heartbeat, since `keep_alive` was last called.
         self._buffer = BytesWriter()
-        self._queued: deque[bytes | memoryview | _Stream] = deque()  # Comes before `_buffer`.
+        self._queued: deque[_Part] = deque()  # Comes before `_buffer`.
+        self._last_hold: Pending | None = None
         self._queued_bytes: i64 = 0
         self._streams = 0
         self._in_link: i64 = 0
@@ -95,6 +100,13 @@ class Output:
             self._broker.store.bodies.hold(message.file)
             self._queue(_Stream(message.file, source, framing), _STREAM_WEIGHT)
             self._streams += 1
+
+    def hold_until(self, pending: Pending | None) -> None:
+        """What is written from now on leaves only once it is done. Call `begin` anew."""
+        if pending is not None and not pending.done and pending is not self._last_hold:
+            self._last_hold = pending
+            self._queue(pending, _HOLD_WEIGHT)
+            pending.then(self._task.schedule)
 
     def keep_alive(self) -> None:
         if not self._sent and len(self.heartbeat) and self.wants_deliveries():
@@ -142,7 +154,7 @@ class Output:
         self._task.retire()
         self._flush()
 
-    def _queue(self, part: bytes | memoryview | _Stream, size: i64) -> None:
+    def _queue(self, part: _Part, size: i64) -> None:
         self._cut()
         self._queued.append(part)
         self._queued_bytes += size
@@ -158,7 +170,11 @@ class Output:
         parts: list[bytes | memoryview] = []
         while self._queued:
             part = self._queued[0]
-            if not isinstance(part, _Stream):
+            if isinstance(part, Pending):
+                if not part.done and not self._discarding:
+                    break
+                self._queued_bytes -= _HOLD_WEIGHT
+            elif not isinstance(part, _Stream):
                 parts.append(part)
                 self._queued_bytes -= len(part)
             elif not self._advance(part, parts):
