@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leveret.broker.binding import Binding, Destination
-from leveret.broker.exchange import Exchange
+from leveret.broker.exchange import BUILT_IN_TYPES, Exchange
 from leveret.message.message import Message, make_address
 from tests.parsers.examples import pika_fields, seeded
 from tests.support.wire import headers_property, sized
@@ -44,7 +44,8 @@ class Bound:
     """An exchange whose bindings lead to destinations numbered in order."""
 
     def __init__(self, exchange_type, keys_and_arguments):
-        exchange = Exchange(0, "/", "x", exchange_type, False, False, False, b"")
+        matcher = BUILT_IN_TYPES[exchange_type](None)
+        exchange = Exchange(0, "/", "x", exchange_type, False, False, False, b"", matcher)
         self._matcher = exchange.matcher
         self.bindings = {
             number: Binding(0, exchange, Destination(number, "q", False), key, pika_fields(table))

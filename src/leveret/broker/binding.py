@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, final
 
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr
 
 from leveret.message.message import Message
 from leveret.message.table import comparable, split_table
@@ -51,8 +51,9 @@ class Binding:
         return (self.destination, self.key, arguments)
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Matcher(ABC):
-    """An exchange type."""
+    """An exchange type. It raises nothing but `RefusalError`, and `remove` not even that."""
 
     def reads_keys(self) -> bool:
         return True

@@ -16,6 +16,7 @@ from leveret.broker.definitions import Definitions
 from leveret.broker.discards import Discards
 from leveret.broker.dispatcher import Dispatcher
 from leveret.broker.errors import precondition_failed, require_name
+from leveret.broker.exchange import BUILT_IN_TYPES
 from leveret.broker.gate import Gate
 from leveret.broker.limits import BrokerLimits, Budget
 from leveret.broker.options import BrokerOptions
@@ -25,12 +26,14 @@ from leveret.broker.records import (
     ParameterRecord,
     PermissionRecord,
     Record,
+    StateRecord,
     TopicPermissionRecord,
     UserRecord,
     VhostRecord,
     decode_record,
     restore_order,
 )
+from leveret.broker.state import State
 from leveret.broker.vhost import VirtualHost
 from leveret.message.table import to_bytes
 from leveret.runtime.logs import LimitedLog
@@ -62,6 +65,7 @@ class Broker:
         self._random = random
         self.id = 0  # Of the data directory.
         self.stopping = False
+        self.exchange_types = dict(BUILT_IN_TYPES)  # Plugins add theirs before `start`.
         self.vhosts: dict[str, VirtualHost] = {}
         self.clients: dict[Client, None] = {}  # Those that are connections.
         self.definitions = Definitions(store)
@@ -81,6 +85,7 @@ class Broker:
         self.users = Users(self)
         self.logins = Logins(self, self.options.guest_loopback_only)
         self.parameters = Parameters(self)
+        self.state = State(self)
 
     def start(self) -> None:
         """Recover what is stored, or seed a new data directory. Blocks."""
@@ -137,6 +142,8 @@ class Broker:
             self.users.restore(record)
         elif isinstance(record, ParameterRecord):
             self.parameters.restore(record)
+        elif isinstance(record, StateRecord):
+            self.state.restore(record)
         else:
             self.vhosts[record.vhost].restore(record)
 
@@ -167,6 +174,7 @@ class Broker:
             client.shut_down(f"vhost '{vhost.name}' is deleted")
         yield from [client.close() for client in list(vhost.clients)]
         yield from vhost.empty()
+        yield from self.state.forget_vhost(vhost.name)
         for user in self.users.by_name.values():
             self.users.forget_vhost_of(user, vhost.name)
         for key in [key for key in self.parameters.by_key if key[0] == vhost.name]:

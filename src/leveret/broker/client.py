@@ -83,7 +83,7 @@ class Client:
 
     def topic_permission(self, exchange: Exchange) -> TopicPermission | None:
         """With none, every routing key is allowed."""
-        if exchange.type != "topic":
+        if exchange.routes_as != "topic":
             return None
         return self.user.topic_permissions.get((self.vhost.name, exchange.name))
 

@@ -15,10 +15,14 @@ class Definitions:
         self.last_removal = Pending(True)
 
     def add(self, record: Record) -> Pending:
-        self._store.define(f"{record.id:x}", encode_record(record))
+        self.write(record.id, record)
         return self._store.journal.committed()
 
     def remove(self, record_id: int) -> Pending:
-        self._store.define(f"{record_id:x}", None)
+        self.write(record_id, None)
         self.last_removal = self._store.journal.committed()
         return self.last_removal
+
+    def write(self, record_id: int, record: Record | None) -> None:
+        """Without asking for a sync. None removes it."""
+        self._store.define(f"{record_id:x}", None if record is None else encode_record(record))

@@ -13,13 +13,28 @@ from leveret.broker.matchers.topic import TopicMatcher
 from leveret.message.table import split_table
 
 ALTERNATE: Final = "alternate-exchange"
+DELAYED: Final = "x-delayed-message"
+DELAYED_TYPE: Final = "x-delayed-type"
 
-EXCHANGE_TYPES: Final[dict[str, Callable[[], Matcher]]] = {
-    "direct": DirectMatcher,
-    "fanout": FanoutMatcher,
-    "topic": TopicMatcher,
-    "headers": HeadersMatcher,
+ExchangeTypes = dict[str, Callable[[Arguments], Matcher]]
+
+BUILT_IN_TYPES: Final[ExchangeTypes] = {
+    "direct": lambda arguments: DirectMatcher(),
+    "fanout": lambda arguments: FanoutMatcher(),
+    "topic": lambda arguments: TopicMatcher(),
+    "headers": lambda arguments: HeadersMatcher(),
 }
+
+
+def make_matcher(types: ExchangeTypes, exchange_type: str, arguments: Arguments) -> Matcher:
+    """Refuses an unknown type, and arguments that the type does not accept."""
+    if exchange_type == DELAYED:
+        exchange_type = arguments.text(DELAYED_TYPE) or ""
+        if exchange_type not in types:
+            raise arguments.invalid(DELAYED_TYPE, "it must be an existing exchange type")
+    if exchange_type not in types:
+        raise RefusalError(Code.COMMAND_INVALID, f"unknown exchange type '{exchange_type}'")
+    return types[exchange_type](arguments)
 
 
 @final
@@ -34,20 +49,22 @@ class Exchange(Destination):
         auto_delete: bool,
         internal: bool,
         arguments: bytes,
+        matcher: Matcher,
     ) -> None:
         super().__init__(record_id, name, durable)
-        if exchange_type not in EXCHANGE_TYPES:
-            raise RefusalError(Code.COMMAND_INVALID, f"unknown exchange type '{exchange_type}'")
         self.description = describe("exchange", name, vhost)
         self.type = exchange_type
         self.auto_delete = auto_delete
         self.internal = internal
         self.arguments = arguments
-        self.declared_alternate = Arguments(arguments, self.description).exchange_name(ALTERNATE)
+        fields = Arguments(arguments, self.description)
+        # The type by which it routes.
+        self.routes_as = fields.text(DELAYED_TYPE) if exchange_type == DELAYED else exchange_type
+        self.declared_alternate = fields.exchange_name(ALTERNATE)
         self.alternate = self.declared_alternate  # Or a policy's.
         self.publish_in: i64 = 0
         self.publish_out: i64 = 0  # Copies that those gave.
-        self.matcher = EXCHANGE_TYPES[exchange_type]()
+        self.matcher = matcher
         self.bindings: dict[object, Binding] = {}  # Those from this exchange, by identity.
 
     def require_same(self, redeclared: "Exchange") -> None:
@@ -57,4 +74,5 @@ class Exchange(Destination):
         require_same(subject, "auto_delete", redeclared.auto_delete, self.auto_delete)
         require_same(subject, "internal", redeclared.internal, self.internal)
         received, current = split_table(redeclared.arguments), split_table(self.arguments)
-        require_same_arguments(subject, [ALTERNATE], received, current)
+        compared = [ALTERNATE, DELAYED_TYPE] if self.type == DELAYED else [ALTERNATE]
+        require_same_arguments(subject, compared, received, current)

@@ -72,6 +72,16 @@ class ParameterRecord(msgspec.Struct, frozen=True, tag="parameter"):
     value_json: bytes
 
 
+class StateRecord(msgspec.Struct, frozen=True, gc=False, tag="state"):
+    """Something that a plugin keeps."""
+
+    id: int
+    vhost: str
+    owner: str
+    key: bytes
+    value: bytes
+
+
 class QueueRecord(msgspec.Struct, frozen=True, tag="queue"):
     id: int
     vhost: str
@@ -108,6 +118,7 @@ Record = (
     | TopicPermissionRecord
     | PolicyRecord
     | ParameterRecord
+    | StateRecord
     | QueueRecord
     | ExchangeRecord
     | BindingRecord
@@ -122,6 +133,7 @@ _IDENTITY: Final[dict[type, tuple[str, ...]]] = {
     TopicPermissionRecord: ("user", "vhost", "exchange"),
     PolicyRecord: ("vhost", "name", "operator"),
     ParameterRecord: ("vhost", "component", "name"),
+    StateRecord: ("vhost", "owner", "key"),
     QueueRecord: ("vhost", "name"),
     ExchangeRecord: ("vhost", "name"),
     BindingRecord: ("vhost", "source", "destination", "to_queue", "key", "arguments"),

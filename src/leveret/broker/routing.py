@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, final
 from mypy_extensions import i64
 
 from leveret.broker.binding import Binding, Destination
+from leveret.broker.errors import RefusalError
 from leveret.broker.exchange import Exchange
 from leveret.broker.queue import Queue
 from leveret.message.headers import copy_keys
@@ -39,7 +40,7 @@ class Router:
     def route(
         self, start: Exchange, message: Message, trace: list[Any] | None = None
     ) -> list[Queue]:
-        """Each queue once, however many paths lead to it.
+        """Each queue once, however many paths lead to it. An exchange may refuse the message.
 
         `trace` is given each step: its source, its destination, and its binding if it has one.
         """
@@ -50,9 +51,13 @@ class Router:
         self._visit += 1
         start.visit = self._visit
         self._trace = trace
-        self._leave(start, keys, message)
-        while self._exchanges:
-            self._leave(self._exchanges.pop(), keys, message)
+        try:
+            self._leave(start, keys, message)
+            while self._exchanges:
+                self._leave(self._exchanges.pop(), keys, message)
+        except RefusalError:
+            self._exchanges, self._queues, self._trace = [], [], None
+            raise
         queues, self._queues, self._trace = self._queues, [], None
         return queues
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Final, final
 
 from leveret.broker.arguments import Arguments, require_same
-from leveret.broker.binding import Binding, Destination
+from leveret.broker.binding import Binding, Destination, Matcher
 from leveret.broker.counts import Counts
 from leveret.broker.discards import Discards
 from leveret.broker.errors import (
@@ -19,8 +19,9 @@ from leveret.broker.errors import (
     not_found,
     precondition_failed,
 )
-from leveret.broker.exchange import ALTERNATE, Exchange
+from leveret.broker.exchange import ALTERNATE, Exchange, make_matcher
 from leveret.broker.features.origins import PARKED_QUEUE
+from leveret.broker.matchers.absent import AbsentMatcher
 from leveret.broker.parking import Parking
 from leveret.broker.policies import Policies
 from leveret.broker.queue import Queue
@@ -68,8 +69,10 @@ class VirtualHost:
         self.queues: dict[str, Queue] = {}
         self.reply_queues: dict[str, Queue] = {}  # Behind direct reply-to, and listed nowhere.
         self.exchanges = {
-            built_in: Exchange(0, name, built_in, exchange_type, True, False, False, b"")
-            for built_in, exchange_type in BUILT_IN_EXCHANGES.items()
+            built_in: Exchange(
+                0, name, built_in, kind, True, False, False, b"", self._matcher(built_in, kind, b"")
+            )
+            for built_in, kind in BUILT_IN_EXCHANGES.items()
         }
         self.discards = Discards(broker.discards)
         self.router = Router(self)
@@ -88,6 +91,10 @@ class VirtualHost:
                 Queue(record.id, self, name, True, None, auto_delete, arguments, options)
             )
         elif isinstance(record, ExchangeRecord):
+            try:
+                matcher = self._matcher(record.name, record.exchange_type, record.arguments)
+            except RefusalError as refusal:
+                matcher = self._absent_matcher(record.name, refusal)
             self.exchanges[record.name] = Exchange(
                 record.id,
                 self.name,
@@ -97,12 +104,18 @@ class VirtualHost:
                 record.auto_delete,
                 record.internal,
                 record.arguments,
+                matcher,
             )
             self.policies.apply_to_exchange(self.exchanges[record.name])
         else:
             end = (self.queues if record.to_queue else self.exchanges)[record.destination]
             source = self.exchanges[record.source]
-            self._add_binding(Binding(record.id, source, end, record.key, record.arguments))
+            binding = Binding(record.id, source, end, record.key, record.arguments)
+            try:
+                self._add_binding(binding)
+            except RefusalError as refusal:
+                source.matcher = self._absent_matcher(source.name, refusal)
+                self._add_binding(binding)
 
     def require_open(self) -> None:
         if self.deletion is not None:
@@ -205,8 +218,17 @@ class VirtualHost:
         arguments: bytes,
     ) -> Pending | None:
         record_id = self.broker.store.new_id()
+        matcher = self._matcher(name, exchange_type, arguments)
         exchange = Exchange(
-            record_id, self.name, name, exchange_type, durable, auto_delete, internal, arguments
+            record_id,
+            self.name,
+            name,
+            exchange_type,
+            durable,
+            auto_delete,
+            internal,
+            arguments,
+            matcher,
         )
         self.removals.require_gone(False, name)
         current = self.exchanges.get(name)
@@ -269,6 +291,15 @@ class VirtualHost:
         arguments = Arguments(table, describe("queue", name, self.name))
         arguments.hint_at_misspellings(KNOWN_ARGUMENTS, self.broker.hint_log)
         return QueueOptions(arguments)
+
+    def _matcher(self, name: str, exchange_type: str, table: bytes) -> Matcher:
+        arguments = Arguments(table, describe("exchange", name, self.name))
+        return make_matcher(self.broker.exchange_types, exchange_type, arguments)
+
+    def _absent_matcher(self, name: str, cause: RefusalError) -> Matcher:
+        problem = f"{describe('exchange', name, self.name)} cannot route: {cause.detail}"
+        self.broker.hint_log.warning("%r. Enable its plugin, or delete the exchange.", problem)
+        return AbsentMatcher(problem)
 
     def _add_queue(self, queue: Queue) -> None:
         self.queues[queue.name] = queue

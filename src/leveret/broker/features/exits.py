@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Final, final
 from mypy_extensions import i64
 
 from leveret.broker.discards import NOT_PARKED
+from leveret.broker.errors import RefusalError
 from leveret.broker.features.order import OUTBOX_LANE
 from leveret.broker.receipt import Receipt
 from leveret.message.headers import DELIVERY_LIMIT, dead_letter, queues_in_cycle
@@ -25,8 +26,9 @@ if TYPE_CHECKING:
 
 TO_THE_BACK: Final = "requeued"
 
-# Why a dead letter has nowhere to go. The fifth reason is DELIVERY_LIMIT with no exchange.
+# Why a dead letter has nowhere to go. Another reason is DELIVERY_LIMIT with no exchange.
 EXCHANGE_MISSING: Final = "exchange_missing"
+EXCHANGE_REFUSED: Final = "exchange_refused"
 NO_ROUTE: Final = "no_route"
 TARGET_FULL: Final = "target_full"
 CYCLE: Final = "cycle"
@@ -174,7 +176,10 @@ class Exits:
         exchange = vhost.exchanges.get(letter.exchange())
         if exchange is None:
             return EXCHANGE_MISSING
-        routed = vhost.router.route(exchange, letter)
+        try:
+            routed = vhost.router.route(exchange, letter)
+        except RefusalError:
+            return EXCHANGE_REFUSED
         visited = queues_in_cycle(letter)
         targets = [target for target in routed if target.name not in visited]
         if not targets:

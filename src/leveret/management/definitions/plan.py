@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from msgspec import Raw, Struct
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from leveret.broker.access import passwords
 from leveret.broker.access.permissions import Permission, TopicPermission
@@ -15,7 +15,7 @@ from leveret.broker.arguments import Arguments
 from leveret.broker.binding import Binding
 from leveret.broker.broker import Broker, require_valid_vhost
 from leveret.broker.errors import RefusalError, describe, precondition_failed
-from leveret.broker.exchange import Exchange
+from leveret.broker.exchange import Exchange, make_matcher
 from leveret.broker.policies import Policy
 from leveret.broker.queue_options import QueueOptions
 from leveret.broker.records import (
@@ -290,8 +290,8 @@ class Plan:
             return
         flags = is_set(entry.durable), is_set(entry.auto_delete), is_set(entry.internal)
         exchange = NewExchange(entry.type, *flags, to_table(entry.arguments))
-        Exchange(0, vhost, name, *astuple(exchange))
-        if self._exchange_type(vhost, name) is None:
+        self._stand_in(vhost, name, exchange)
+        if self._exchange(vhost, name) is None:
             self.exchanges[vhost, name] = exchange
 
     def _add_binding(self, entry: _Binding) -> None:
@@ -300,15 +300,15 @@ class Plan:
             raise precondition_failed("operation not permitted on the default exchange")
         for kind, name in (("exchange", entry.source), (entry.destination_type, entry.destination)):
             is_queue = kind == "queue"
-            if not (self._has_queue(vhost, name) if is_queue else self._exchange_type(vhost, name)):
+            if not (self._has_queue(vhost, name) if is_queue else self._exchange(vhost, name)):
                 if not name.startswith(RESERVED_PREFIX):
                     raise precondition_failed(f"no {describe(kind, name, vhost)}")
                 self.left_out += 1
                 return
         key, table = entry.key(), to_table(entry.arguments)
-        # A stand-in of the same type refuses what the real exchange would.
-        source_type = self._exchange_type(vhost, entry.source) or ""
-        stand_in = Exchange(0, vhost, entry.source, source_type, False, False, False, b"")
+        source = self._exchange(vhost, entry.source)
+        assert source is not None
+        stand_in = self._stand_in(vhost, entry.source, source)
         binding = Binding(0, stand_in, stand_in, key, table)
         stand_in.matcher.add(binding)
         stand_in.matcher.remove(binding)
@@ -320,10 +320,22 @@ class Plan:
         current = self._broker.vhosts.get(vhost)
         return (vhost, name) in self.queues or (current is not None and name in current.queues)
 
-    def _exchange_type(self, vhost: str, name: str) -> str | None:
+    def _exchange(self, vhost: str, name: str) -> NewExchange | None:
+        """As it will be after the import."""
+        if name in BUILT_IN_EXCHANGES:
+            return NewExchange(BUILT_IN_EXCHANGES[name], True, False, False, b"")
         current = self._broker.vhosts.get(vhost)
-        exchange = self.exchanges.get((vhost, name)) or (current and current.exchanges.get(name))
-        return exchange.type if exchange else BUILT_IN_EXCHANGES.get(name)
+        old = None if current is None else current.exchanges.get(name)
+        if old is None:
+            return self.exchanges.get((vhost, name))
+        return NewExchange(old.type, old.stored, old.auto_delete, old.internal, old.arguments)
+
+    def _stand_in(self, vhost: str, name: str, like: NewExchange) -> Exchange:
+        """It refuses what the real exchange would."""
+        arguments = Arguments(like.arguments, describe("exchange", name, vhost))
+        matcher = make_matcher(self._broker.exchange_types, like.type, arguments)
+        flags = like.durable, like.auto_delete, like.internal
+        return Exchange(0, vhost, name, like.type, *flags, like.arguments, matcher)
 
 
 def _label(raw: Raw) -> str:

@@ -8,7 +8,7 @@ from msgspec import UNSET, Struct, UnsetType, defstruct
 
 from leveret import RABBITMQ_LEVEL, __version__
 from leveret.broker.counts import Counts
-from leveret.broker.exchange import EXCHANGE_TYPES
+from leveret.broker.exchange import BUILT_IN_TYPES
 from leveret.broker.gate import LOW_ON_MEMORY
 from leveret.management import readings
 from leveret.management.call import Call
@@ -247,7 +247,7 @@ def memory_breakdown(call: Call, resident_bytes: int) -> Table:
 
 
 def _exchange_types() -> list[Capability]:
-    return [Capability(name, f"AMQP {name} exchange") for name in sorted(EXCHANGE_TYPES)]
+    return [Capability(name, f"AMQP {name} exchange") for name in sorted(BUILT_IN_TYPES)]
 
 
 def _web_contexts(call: Call) -> list[WebContext]:
