@@ -45,18 +45,18 @@ def require_own_origin(request: web.BaseRequest, host_names: frozenset[str]) -> 
         raise _forbidden("A page on another origin may not use this API")
     agent = headers.get("User-Agent", "")
     is_browser = agent.startswith("Mozilla/") and "PowerShell" not in agent
-    if (is_browser or site or page) and not _is_known_host(request, host_names):
+    if (is_browser or site or page) and not is_known_host(request, host_names):
         raise _forbidden(f"A browser may not use this API under that host name; {_ADVICE}")
 
 
 async def identify(shared: Shared, request: web.BaseRequest, route: Route) -> User:
     context = shared.context
-    is_known_host = _is_known_host(request, context.host_names)
-    if route.right is Right.ANYONE and is_known_host:
+    is_known = is_known_host(request, context.host_names)
+    if route.right is Right.ANYONE and is_known:
         return User(UserRecord(0, "", "", ""))
     token = bearer_token(request)
     if token is None:
-        user = await _log_in(shared, request, is_known_host)
+        user = await _log_in(shared, request, is_known)
     else:
         is_loopback = endpoint_of(context, request).is_loopback
         user = shared.tokens.holder(token, is_loopback, context.broker.scheduler.now_ms)
@@ -78,10 +78,10 @@ def endpoint_of(context: Context, request: web.BaseRequest) -> Endpoint:
     return endpoint
 
 
-async def _log_in(shared: Shared, request: web.BaseRequest, is_known_host: bool) -> User | None:
+async def _log_in(shared: Shared, request: web.BaseRequest, is_known: bool) -> User | None:
     context = shared.context
     name, password = _credentials(request)
-    if (name, password) == (GUEST, GUEST.encode()) and not is_known_host:
+    if (name, password) == (GUEST, GUEST.encode()) and not is_known:
         raise _forbidden(
             f"guest's password is no secret, and fails under that host name; {_ADVICE}"
         )
@@ -123,7 +123,7 @@ def _credentials(request: web.BaseRequest) -> tuple[str, bytes]:
     return to_text(name), password
 
 
-def _is_known_host(request: web.BaseRequest, host_names: frozenset[str]) -> bool:
+def is_known_host(request: web.BaseRequest, host_names: frozenset[str]) -> bool:
     """Whether `Host` is beyond a stranger's DNS."""
     host = request.headers.get("Host", "localhost").lower()  # A browser always sends it.
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
