@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from leveret.management.guard import _is_known_host
+from leveret.management.guard import is_known_host
 
 
 class Trust(Enum):
@@ -33,7 +33,7 @@ class Origins:
         page, own = _host_in(origin), _host_in("//" + headers.get("Host", ""))
         if not page or not (page == own or (_is_loopback(page) and _is_loopback(own))):
             return Trust.NONE
-        if _is_known_host(request, self._host_names):
+        if is_known_host(request, self._host_names):
             return Trust.FULL
         is_browser = headers.get("User-Agent", "").startswith("Mozilla/")
         return Trust.NONE if is_browser else Trust.AS_REMOTE
