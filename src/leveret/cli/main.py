@@ -60,6 +60,16 @@ def main() -> None:
 @click.option("--bind", metavar="ADDRESS", help="The address to listen on.  [default: 127.0.0.1]")
 @click.option("--amqp-port", metavar="PORT", help="0 takes a free port.  [default: 5672]")
 @click.option("--http-port", metavar="PORT", help="Of the HTTP API.  [default: 15672]")
+@click.option("--stomp-port", metavar="PORT", help="Serves STOMP, usually on 61613.")
+@click.option("--stomps-port", metavar="PORT", help="STOMP over TLS.")
+@click.option("--web-stomp-port", metavar="PORT", help="STOMP over WebSocket, at /ws.")
+@click.option("--web-stomps-port", metavar="PORT", help="STOMP over WebSocket and TLS.")
+@click.option("--mqtt-port", metavar="PORT", help="Serves MQTT, usually on 1883.")
+@click.option("--mqtts-port", metavar="PORT", help="MQTT over TLS.")
+@click.option("--web-mqtt-port", metavar="PORT", help="MQTT over WebSocket, at /ws.")
+@click.option("--web-mqtts-port", metavar="PORT", help="MQTT over WebSocket and TLS.")
+@click.option("--websocket-origins", metavar="ORIGIN,...", help="Pages that may use WebSocket.")
+@click.option("--plugins", metavar="NAME,...", help="Such as defaults,audit.  [default: defaults]")
 @click.option("--definitions", metavar="FILE", help="A definitions file to import at start.")
 @config_option
 def serve(config: Path | None, **options: str | None) -> None:

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar, cast
 
+from msgspec import Struct
+
 from leveret.broker.broker import Broker
 from leveret.broker.endpoint import Endpoint
+from leveret.management.table import Route
 from leveret.runtime.pending import Pending
 
 _T = TypeVar("_T")
@@ -15,18 +18,29 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class Listener:
-    protocol: str  # As RabbitMQ names it: amqp, amqp/ssl, http or https.
+    protocol: str  # As RabbitMQ names it, such as amqp, amqp/ssl, https or http/web-mqtt.
     address: str
     port: int
 
     def url(self) -> str:
-        scheme = self.protocol.replace("/ssl", "s")
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.address, self.address)
-        return (
-            f"{scheme}://[{host}]:{self.port}/"
-            if ":" in host
-            else f"{scheme}://{host}:{self.port}/"
-        )
+        place = f"[{host}]:{self.port}" if ":" in host else f"{host}:{self.port}"
+        if "/web-" in self.protocol:
+            return f"{'wss' if self.protocol.startswith('https') else 'ws'}://{place}/ws"
+        return f"{self.protocol.replace('/ssl', 's')}://{place}/"
+
+
+class PluginStatus(Struct):
+    name: str
+    package: str
+    version: str
+    exchange_types: dict[str, str]  # Each with its description.
+    protocols: list[str]
+    routes: list[str]
+    authenticators: int
+    services: int
+    services_failed: int
+    faults: int
 
 
 @dataclass(frozen=True)
@@ -44,6 +58,8 @@ class Context:
     connections_max: int
     descriptors_max: int
     certificate_path: Path | None = None  # The server's own, if it serves TLS.
+    plugins: Callable[[], list[PluginStatus]] = list
+    plugin_routes: tuple[Route, ...] = ()
 
     async def off_loop(self, work: Callable[[], _T]) -> _T:
         job = self.broker.scheduler.offload(work)

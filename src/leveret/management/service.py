@@ -28,8 +28,8 @@ class Service:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._broker = context.broker
-        self._shared = Shared(context)
-        self._router = Router(ROUTES)
+        self.shared = Shared(context)
+        self._router = Router([*ROUTES, *context.plugin_routes])
         # Most descriptors are kept for messaging.
         self._sockets = Sockets(min(_CONNECTIONS_MAX, context.connections_max // 2))
         # A change that has begun is finished, even if its client has gone.
@@ -38,7 +38,7 @@ class Service:
         self._sampling: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
-        self._sampling = asyncio.create_task(self._shared.sampler.run())
+        self._sampling = asyncio.create_task(self.shared.sampler.run())
 
     async def stop(self) -> None:
         if self._sampling is not None:
@@ -59,7 +59,7 @@ class Service:
 
     async def import_definitions(self, text: bytes) -> None:
         """Raises `RefusalError`, naming the entry, and then has changed nothing."""
-        await import_definitions(self._shared, text, self._broker.users.local_operator, None)
+        await import_definitions(self.shared, text, self._broker.users.local_operator, None)
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         socket = cast(HttpSocket, request.protocol)
@@ -75,7 +75,7 @@ class Service:
             socket.end_answer()
 
     async def _answer(self, request: web.BaseRequest, is_private: bool) -> web.StreamResponse:
-        broker, shared = self._broker, self._shared
+        broker, shared = self._broker, self.shared
         broker.scheduler.read_clock()
         if not is_private:
             guard.require_own_origin(request, self._context.host_names)

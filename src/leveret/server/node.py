@@ -11,11 +11,17 @@ from random import SystemRandom
 from leveret.broker.broker import Broker
 from leveret.broker.errors import RefusalError
 from leveret.management.context import Context, Listener
-from leveret.server.amqp_socket import AmqpSocket, Sockets
+from leveret.management.service import Service
+from leveret.server.client_socket import Sockets
 from leveret.server.errors import StartError
 from leveret.server.listeners import Listeners
 from leveret.server.loop_host import LoopHost
 from leveret.server.memory_alarm import MemoryAlarm
+from leveret.server.plugins.loading import load_plugins
+from leveret.server.plugins.registry import Plugin
+from leveret.server.plugins.running import RunningPlugins
+from leveret.server.ports import PortOpener
+from leveret.server.websocket import WebSockets
 from leveret.server.settings import Settings
 from leveret.server.tls import Certificates
 from leveret.storage.disk import LocalDisk
@@ -38,8 +44,6 @@ class Node:
 @contextlib.asynccontextmanager
 async def run_node(settings: Settings) -> AsyncIterator[Node]:
     """Opens the AMQP port last, when all else is ready. Leaving the block stops it cleanly."""
-    from leveret.management.service import Service  # Only `serve` pays for importing aiohttp.
-
     certificates = amqp_tls = https_tls = None
     if settings.tls_certificate:
         certificates = Certificates(settings, asks_for_client_certificate=True)
@@ -47,35 +51,42 @@ async def run_node(settings: Settings) -> AsyncIterator[Node]:
     definitions = _read_definitions(settings)
     with contextlib.ExitStack() as resources:
         host = LoopHost()
-        broker = _open_broker(settings, host, resources)
+        plugins = load_plugins(settings, host.scheduler)
+        running = RunningPlugins(plugins)
+        broker = _open_broker(settings, host, plugins, resources)
         alarm = MemoryAlarm(host.scheduler, broker.gate, settings.memory_alarm_bytes)
         alarm.check()
         descriptors_max = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         listeners = Listeners(
             descriptors_max, broker.connection_log, settings.tls_login_from, certificates
         )
-        sockets = Sockets(listeners.describe)
+        sockets = Sockets(host, broker, listeners.describe)
+        host_names = frozenset(settings.http_host_names.lower().replace(",", " ").split())
+        origins = frozenset(map(str.lower, settings.websocket_origins))
+        websockets = WebSockets(
+            broker.connection_log, origins, host_names, settings.websocket_message_bytes_max
+        )
+        resources.callback(websockets.abort)
         service = Service(
             Context(
                 broker=broker,
                 wait=host.wait,
                 describe=listeners.describe,
                 listeners=listeners.listening,
-                host_names=frozenset(settings.http_host_names.lower().replace(",", " ").split()),
+                host_names=host_names,
                 data_dir=settings.data_path().absolute(),
                 started_at_ms=host.now_ms(),
                 memory_bytes_max=alarm.limit_bytes,
                 connections_max=listeners.connections_max,
                 descriptors_max=descriptors_max,
                 certificate_path=Path(settings.tls_certificate) if amqp_tls else None,
+                plugins=running.statuses,
+                plugin_routes=tuple(route for plugin in plugins for route in plugin.routes),
             )
         )
-
-        def amqp_socket() -> AmqpSocket:
-            return AmqpSocket(host, broker, sockets)
-
         try:
             await service.start()
+            running.prepare(host, service.shared)
             if definitions is not None:
                 try:
                     await service.import_definitions(definitions)
@@ -83,23 +94,16 @@ async def run_node(settings: Settings) -> AsyncIterator[Node]:
                     raise StartError(
                         f"cannot import {settings.definitions}: {refusal.detail}"
                     ) from None
+            await running.start()
             resources.callback((settings.data_path() / CONTROL_SOCKET).unlink, missing_ok=True)
             await listeners.listen_privately(settings.data_path(), service.private_protocol)
-            plain = not settings.tls_only
-            for wanted, protocol, address, setting, factory, tls in (
-                (https_tls, "https", settings.http_bind, "https_port", service.protocol, https_tls),
-                (plain, "http", settings.http_bind, "http_port", service.protocol, None),
-                (amqp_tls, "amqp/ssl", settings.bind, "amqps_port", amqp_socket, amqp_tls),
-                (plain, "amqp", settings.bind, "amqp_port", amqp_socket, None),
-            ):
-                if wanted:
-                    port = getattr(settings, setting)
-                    named = setting if tls else "--" + setting.replace("_", "-")
-                    await listeners.listen(protocol, address, port, named, factory, tls)
+            opener = PortOpener(settings, listeners, sockets, websockets, amqp_tls, https_tls)
+            await opener.open(service, plugins)
             yield Node(host, broker, listeners.listening, listeners.listening[-1].url())
         finally:
             listeners.close()
             await service.stop()
+            await running.stop()
             await _stop(host, broker, sockets)
 
 
@@ -110,7 +114,9 @@ def _read_definitions(settings: Settings) -> bytes | None:
         raise StartError(f"cannot read {settings.definitions}: {error.strerror}") from None
 
 
-def _open_broker(settings: Settings, host: LoopHost, resources: contextlib.ExitStack) -> Broker:
+def _open_broker(
+    settings: Settings, host: LoopHost, plugins: list[Plugin], resources: contextlib.ExitStack
+) -> Broker:
     path, random = settings.data_path(), SystemRandom()
     try:
         disk = resources.enter_context(contextlib.closing(LocalDisk(path)))
@@ -119,6 +125,8 @@ def _open_broker(settings: Settings, host: LoopHost, resources: contextlib.ExitS
         resources.callback(host.close)
         options = settings.broker_options()
         broker = Broker(host.scheduler, store, settings.broker_limits(), random, options)
+        for plugin in plugins:
+            broker.exchange_types.update(plugin.exchange_types)
         broker.start()
     except (OSError, StorageError) as error:
         problem = error.strerror if isinstance(error, OSError) else str(error)

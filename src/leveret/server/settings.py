@@ -1,10 +1,11 @@
 """The settings, and where they come from: options, then variables, then a file, then defaults."""
 
+import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import msgspec
 from msgspec import Meta
@@ -16,8 +17,14 @@ from leveret.broker.options import DEFAULT_VHOST, BrokerOptions
 from leveret.storage.limits import MIB, StorageLimits
 
 VARIABLE_PREFIX = "LEVERET_"
+BUILT_IN_PLUGINS = ("consistent_hash", "mqtt", "shovel", "stomp")
 
+_DEFAULT_PLUGINS = "defaults"  # In the list of plugins, it stands for the built-in ones.
+_PROTOCOL_PLUGINS = ("mqtt", "stomp")  # Their ports are settings of their own.
+_PORT_KEYS = ("port", "tls_port", "websocket_port", "websocket_tls_port")
+_LISTS = ("plugins", "websocket_origins")  # As one text, they are separated by commas.
 _ALSO_RABBITMQ_VARIABLES = ("default_user", "default_pass", "default_vhost")
+_ORIGIN = re.compile(r"\*|[A-Za-z][\w+.-]*://[^\s/*]*")
 _HASHING = {"argon2": passwords.ARGON2, "sha256": passwords.SHA256, "sha512": passwords.SHA512}
 
 _Text = Annotated[str, Meta(min_length=1, pattern=r"\A[^\x00-\x1f]*\Z")]
@@ -45,6 +52,16 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     tls_only: bool = False
     amqps_port: _Port = 5671
     https_port: _Port = 15671
+    stomp_port: _Port | None = None
+    stomps_port: _Port | None = None
+    web_stomp_port: _Port | None = None
+    web_stomps_port: _Port | None = None
+    mqtt_port: _Port | None = None
+    mqtts_port: _Port | None = None
+    web_mqtt_port: _Port | None = None
+    web_mqtts_port: _Port | None = None
+    websocket_origins: list[_Text] = []
+    websocket_message_bytes_max: Annotated[int, Meta(ge=1024, le=512 * MIB)] = 16 * MIB
     default_user: _Name = "guest"
     default_pass: str = "guest"
     default_vhost: _Name = DEFAULT_VHOST
@@ -64,6 +81,30 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     transaction_bytes_max: Annotated[int, Meta(ge=0, le=1 << 30)] = (
         BrokerLimits().transaction_bytes_max
     )
+    plugins: list[_Name] = msgspec.field(default_factory=lambda: [_DEFAULT_PLUGINS])
+    plugin: dict[str, dict[str, Any]] = {}  # Each one's own settings.
+
+    def plugin_names(self) -> list[str]:
+        groups = [BUILT_IN_PLUGINS if name == _DEFAULT_PLUGINS else [name] for name in self.plugins]
+        return list(dict.fromkeys(name for group in groups for name in group))
+
+    def ports_of(self, plugin: str) -> list[tuple[str, int | None]]:
+        """Its plain, TLS, WebSocket and secure WebSocket port, each with its setting's name."""
+        table = self.plugin.get(plugin, {})
+        if plugin in _PROTOCOL_PLUGINS:
+            names = [f"{web}{plugin}{tls}_port" for web in ("", "web_") for tls in ("", "s")]
+            for key, name in zip(_PORT_KEYS, names, strict=True):
+                if key in table:
+                    raise SettingError(f"set {name}, not plugin.{plugin}.{key}")
+            return [(name, getattr(self, name)) for name in names]
+        ports = []
+        for key in _PORT_KEYS:
+            name = f"plugin.{plugin}.{key}"
+            try:
+                ports.append((name, msgspec.convert(table.get(key), _Port | None, strict=False)))
+            except msgspec.ValidationError as error:
+                raise SettingError(f"{name} cannot be {table[key]!r}: {error}") from None
+        return ports
 
     def data_path(self) -> Path:
         try:
@@ -115,20 +156,54 @@ def load_settings(
                 given[name] = environment[variable], variable
         if options.get(name) is not None:
             given[name] = options[name], "--" + name.replace("_", "-")
+    settings = _convert(given)
+    settings = msgspec.structs.replace(settings, plugin=_plugin_tables(settings, environment))
+    _require_consistent(settings, set(given))
+    return settings
+
+
+def settings_from_keywords(keywords: Mapping[str, object], caller: str) -> Settings:
+    for name in keywords:
+        if name not in Settings.__struct_fields__:
+            raise unknown_setting(caller, name, Settings.__struct_fields__)
+    settings = _convert({name: (value, name) for name, value in keywords.items()})
+    _require_consistent(settings, set(keywords))
+    return settings
+
+
+def unknown_setting(place: str, name: str, known: Iterable[str]) -> SettingError:
+    likely = get_close_matches(name, list(known), 1)
+    hint = f"; did you mean {likely[0]!r}?" if likely else ""
+    return SettingError(f"{place} has the unknown setting {name!r}{hint}")
+
+
+def _convert(given: dict[str, tuple[object, str]]) -> Settings:
+    values = {}
     for name, (value, origin) in given.items():
+        is_joined = name in _LISTS and isinstance(value, str)
+        values[name] = str(value).replace(",", " ").split() if is_joined else value
         try:
-            msgspec.convert({name: value}, Settings, strict=False)
+            msgspec.convert({name: values[name]}, Settings, strict=False)
         except msgspec.ValidationError as error:
             problem = str(error).partition(" - at ")[0]
             if choices := _choices(name):
                 problem = f"choose one of {', '.join(choices)}"
-            shown = "that" if name == "default_pass" else repr(value)
+            shown = "that" if name in ("default_pass", "plugin") else repr(value)
             raise SettingError(f"{origin} cannot be {shown}: {problem}") from None
-    values = {name: value for name, (value, _) in given.items()}
     settings = msgspec.convert(values, Settings, strict=False)
     settings.data_path()  # Fails now rather than at its first use.
-    _require_consistent(settings, set(given))
     return settings
+
+
+def _plugin_tables(settings: Settings, environment: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+    """With the variables that are named like LEVERET_PLUGIN_AUDIT_PORT."""
+    tables, unclaimed = dict(settings.plugin), dict(environment)
+    for name in sorted(settings.plugin_names(), key=len, reverse=True):
+        prefix = f"{VARIABLE_PREFIX}PLUGIN_{name.upper().replace('-', '_')}_"
+        for variable in [variable for variable in unclaimed if variable.startswith(prefix)]:
+            if value := unclaimed.pop(variable):
+                tables[name] = tables.get(name, {}) | {variable[len(prefix) :].lower(): value}
+    return tables
 
 
 def _require_consistent(settings: Settings, given: set[str]) -> None:
@@ -139,6 +214,22 @@ def _require_consistent(settings: Settings, given: set[str]) -> None:
             raise SettingError(f"{name} needs tls_certificate too")
     if settings.tls_client_certificate == "required" and not settings.tls_client_ca:
         raise SettingError("tls_client_certificate = 'required' needs tls_client_ca too")
+    loaded = settings.plugin_names()
+    for plugin in (*_PROTOCOL_PLUGINS, *loaded):
+        for (name, port), key in zip(settings.ports_of(plugin), _PORT_KEYS, strict=True):
+            if port is None:
+                continue
+            if plugin not in loaded:
+                raise SettingError(f"{name} needs {plugin!r} among the plugins")
+            if "tls" in key and not settings.tls_certificate:
+                raise SettingError(f"{name} needs tls_certificate too")
+            if "tls" not in key and settings.tls_only:
+                raise SettingError(f"{name} is a port without TLS, which tls_only forbids")
+    for origin in settings.websocket_origins:
+        if not _ORIGIN.fullmatch(origin):
+            raise SettingError(
+                f"websocket_origins cannot hold {origin!r}: write it like https://example.com"
+            )
 
 
 def _choices(name: str) -> tuple[str, ...]:
@@ -158,7 +249,5 @@ def _read_file(path: Path) -> dict[str, object]:
         raise SettingError(f"{path} is not valid TOML: {error}") from None
     for name in values:
         if name not in Settings.__struct_fields__:
-            likely = get_close_matches(name, Settings.__struct_fields__, 1)
-            hint = f"; did you mean {likely[0]!r}?" if likely else ""
-            raise SettingError(f"{path} has the unknown setting {name!r}{hint}")
+            raise unknown_setting(str(path), name, Settings.__struct_fields__)
     return values

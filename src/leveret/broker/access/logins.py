@@ -9,6 +9,8 @@ from __future__ import annotations
 import hmac
 import os
 from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -26,9 +28,18 @@ REFUSAL_DELAY_MS = 500
 _FAILURES_TOLERATED = 5
 _FAILURES_KEPT_MS = 10_000
 _SOURCES_KEPT = 4096
+_NAME_LENGTH_MAX = 255
 _WAIT_MS_MAX = 10_000  # By then the client's handshake has timed out.
 
 _Source = tuple[str, str]  # A user's name, and the host that claims it.
+Conclude = Callable[[User | None], None]
+
+
+@dataclass(slots=True)
+class InsideEndpoint(Endpoint):
+    """Of a connection that the broker makes to itself, for a user whom it has checked already."""
+
+    user: User | None = None
 
 
 class Login:
@@ -66,11 +77,18 @@ class Logins:
         self._failures: dict[_Source, tuple[int, int]] = {}  # How many in a row, and the last time.
         self._to_hash: deque[NewHash] = deque()
         self._hashing = Pending(True)
+        # Is given the logins of unknown users, and later calls its second argument with the user.
+        self.ask_elsewhere: Callable[[Login, Conclude], None] | None = None
         self.accepted = self.refused = 0
 
     def with_password(self, name: str, password: bytes, endpoint: Endpoint) -> Login:
         login = Login(name, password, endpoint, self._scheduler.now_ms)
-        if not self._decide_quickly(login):
+        if isinstance(endpoint, InsideEndpoint):
+            login.user = endpoint.user
+            login.decided.resolve()
+        elif self.ask_elsewhere is not None and name not in self._broker.users.by_name:
+            self.ask_elsewhere(login, partial(self._conclude, login))
+        elif not self._decide_quickly(login):
             self._waiting.setdefault(login.source, deque()).append(login)
             self._start_hashing()
         return login
@@ -109,6 +127,11 @@ class Logins:
         self._decide(login, user, is_right)
         return True
 
+    def _conclude(self, login: Login, user: User | None) -> None:
+        self._scheduler.read_clock()
+        # Meanwhile the name may have been given to one of the broker's own users.
+        self._decide(login, None if login.name in self._broker.users.by_name else user, True)
+
     def _decide(self, login: Login, user: User | None, is_right: bool) -> None:
         login.password = b""
         if user is None:
@@ -130,7 +153,8 @@ class Logins:
     def _refuse(self, login: Login, who: str) -> None:
         self.refused += 1
         self._log.warning("Refused the login of %s from %s.", who, login.endpoint.peer())
-        if login.name in self._broker.users.by_name:
+        may_exist = self.ask_elsewhere is not None and len(login.name) <= _NAME_LENGTH_MAX
+        if may_exist or login.name in self._broker.users.by_name:
             count = self._recent_failures(login) + 1
             self._failures.pop(login.source, None)
             self._failures[login.source] = count, self._scheduler.now_ms

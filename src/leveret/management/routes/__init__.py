@@ -13,6 +13,7 @@ from leveret.management.routes import (
     metrics,
     node,
     parameters,
+    plugins,
     queues,
     users,
     vhosts,
@@ -22,7 +23,7 @@ from leveret.management.table import Right, Routes
 
 _MODULES = (
     node, health, vhosts, users, parameters, exchanges, queues, bindings, messages, clients,
-    definitions, backup, metrics,
+    definitions, backup, metrics, plugins,
 )  # fmt: skip
 
 ROUTES = Routes(route for module in _MODULES for route in module.routes)
@@ -31,4 +32,4 @@ ROUTES = Routes(route for module in _MODULES for route in module.routes)
 @ROUTES.add("GET /api/openapi.json", Right.ANYONE)
 async def get_description(call: Call) -> Table:
     """This description."""
-    return await call.context.off_loop(lambda: describe(ROUTES))
+    return await call.context.off_loop(lambda: describe([*ROUTES, *call.context.plugin_routes]))

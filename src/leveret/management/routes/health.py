@@ -15,7 +15,11 @@ from leveret.message.message import Message, make_address
 
 _TEST_QUEUE = "aliveness-test"
 _DAYS = {"days": 1, "weeks": 7, "months": 30, "years": 365}
-_PROTOCOLS = {"amqp091": "amqp", "amqps": "amqp/ssl", "amqp091/ssl": "amqp/ssl"}
+_PROTOCOLS = {
+    "amqp091": "amqp", "amqps": "amqp/ssl", "amqp091/ssl": "amqp/ssl",
+    "mqtts": "mqtt/ssl", "web-mqtt": "http/web-mqtt", "web-mqtt/ssl": "https/web-mqtt",
+    "stomps": "stomp/ssl", "web-stomp": "http/web-stomp", "web-stomp/ssl": "https/web-stomp",
+}  # fmt: skip
 
 routes = Routes()
 

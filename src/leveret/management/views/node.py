@@ -8,7 +8,7 @@ from msgspec import UNSET, Struct, UnsetType, defstruct
 
 from leveret import RABBITMQ_LEVEL, __version__
 from leveret.broker.counts import Counts
-from leveret.broker.exchange import BUILT_IN_TYPES
+from leveret.broker.exchange import DELAYED
 from leveret.broker.gate import LOW_ON_MEMORY
 from leveret.management import readings
 from leveret.management.call import Call
@@ -188,7 +188,7 @@ async def overview(call: Call) -> Overview:
             "basic": [OBJECT_HISTORY_SECONDS],
             "detailed": [],
         },
-        exchange_types=_exchange_types(),
+        exchange_types=_exchange_types(call),
         message_stats=stats.TotalMessageStats(*stats.message_figures(call, keys, counts.values())),
         churn_rates=stats.Churn(*stats.churn_figures(call)),
         queue_totals=stats.Lengths(*stats.length_figures(call, keys, lengths)),
@@ -226,7 +226,8 @@ async def node_view(call: Call) -> Node:
         sockets_total=context.connections_max,
         db_dir=str(context.data_dir),
         applications=[Application("leveret", PRODUCT, __version__)],
-        exchange_types=_exchange_types(),
+        exchange_types=_exchange_types(call),
+        enabled_plugins=tuple(plugin.name for plugin in context.plugins()),
         auth_mechanisms=[Capability(name, f"SASL {name}") for name in mechanisms],
         contexts=_web_contexts(call),
         ra_open_file_metrics={"ra_log_wal": 0, "ra_log_segment_writer": 0},
@@ -246,13 +247,17 @@ def memory_breakdown(call: Call, resident_bytes: int) -> Table:
     }
 
 
-def _exchange_types() -> list[Capability]:
-    return [Capability(name, f"AMQP {name} exchange") for name in sorted(BUILT_IN_TYPES)]
+def _exchange_types(call: Call) -> list[Capability]:
+    described = {name: f"AMQP {name} exchange" for name in call.broker.exchange_types}
+    described[DELAYED] = "Delays a message by its header x-delay"
+    for plugin in call.context.plugins():
+        described |= plugin.exchange_types
+    return [Capability(*pair) for pair in sorted(described.items())]
 
 
 def _web_contexts(call: Call) -> list[WebContext]:
     return [
         WebContext(call.node, f"{PRODUCT} Management", "/", each.address, str(each.port), [])
         for each in call.context.listeners
-        if each.protocol.startswith("http")
+        if each.protocol in ("http", "https")
     ]

@@ -1,0 +1,1 @@
+"""The exchange type `x-consistent-hash`."""

@@ -1,0 +1,32 @@
+"""What a plugin is written against.
+
+An entry point in the group `leveret.plugins` names a function that takes a `Registry`.
+"""
+
+from leveret.broker.errors import RefusalError, access_refused, not_found, precondition_failed
+from leveret.plugin.authentication import Account, Authenticator, Credentials, Permissions
+from leveret.plugin.exchanges import Binding, ExchangeType
+from leveret.plugin.messages import Message
+from leveret.plugin.protocols import Connection, Link, Ports
+from leveret.plugin.registry import Registry
+from leveret.plugin.runtime import Request, Runtime
+
+__all__ = [
+    "Account",
+    "Authenticator",
+    "Binding",
+    "Connection",
+    "Credentials",
+    "ExchangeType",
+    "Link",
+    "Message",
+    "Permissions",
+    "Ports",
+    "RefusalError",
+    "Registry",
+    "Request",
+    "Runtime",
+    "access_refused",
+    "not_found",
+    "precondition_failed",
+]

@@ -1,0 +1,51 @@
+"""The running broker, as a service or an HTTP handler sees it. Both run on its event loop."""
+
+from collections.abc import Callable, Mapping
+from typing import Protocol, TypeVar
+
+from leveret.broker.access.users import User
+from leveret.broker.broker import Broker
+from leveret.broker.client import Client
+from leveret.broker.vhost import VirtualHost
+from leveret.runtime.pending import Pending
+
+_T = TypeVar("_T")
+
+
+class _BrokerAccess(Protocol):
+    @property
+    def broker(self) -> Broker: ...
+
+    async def wait(self, pending: Pending | None) -> None:
+        """For what a broker call returned, such as the sync of a declaration."""
+
+    async def attempt(self, action: Callable[[], _T]) -> _T:
+        """Make a broker call, again and again while it raises `NotYetError`."""
+
+
+class Runtime(_BrokerAccess, Protocol):
+    def guard(self, call: Callable[[], object]) -> None:
+        """Make the call, and log what it raises as the plugin's fault.
+
+        Whatever a plugin leaves with the broker to be called later should come through here.
+        """
+
+
+class Request(_BrokerAccess, Protocol):
+    """Its user has logged in, and has the route's right."""
+
+    @property
+    def user(self) -> User: ...
+
+    @property
+    def path(self) -> Mapping[str, str]:
+        """The values of the route's `{variables}`."""
+
+    @property
+    def query(self) -> Mapping[str, str]: ...
+
+    def vhost(self) -> VirtualHost:
+        """The path's `{vhost}`."""
+
+    def client(self) -> Client:
+        """The user at work there, with the rights of a connection."""

@@ -1,0 +1,1 @@
+"""Loading plugins, and keeping their faults from the broker."""

@@ -1,0 +1,88 @@
+"""A plugin's exchange type, as the router sees it: it raises nothing but refusals."""
+
+from collections.abc import Callable
+from typing import Any
+
+from leveret import plugin
+from leveret.broker.arguments import Arguments
+from leveret.broker.binding import Binding, Matcher
+from leveret.message.message import Message
+from leveret.message.table import decode_table, decode_value
+from leveret.server.plugins.faults import FAULTS, Faults
+
+_STEPS_PER_CALL = 32  # What a call into plain Python costs, in the router's steps.
+
+
+class DecodingMatcher(Matcher):
+    def __init__(
+        self, make: Callable[[dict[str, Any]], plugin.ExchangeType], arguments: Arguments
+    ) -> None:
+        self._type = make({name: decode_value(raw) for name, raw in arguments.fields.items()})
+        self._decoded: dict[Binding, plugin.Binding] = {}
+        self._originals: dict[plugin.Binding, Binding] = {}
+
+    def reads_headers(self) -> bool:
+        return True  # It may look at anything, so no route is remembered.
+
+    def add(self, binding: Binding) -> None:
+        arguments = decode_table(binding.arguments)
+        decoded = plugin.Binding(binding.destination.name, binding.key, arguments)
+        self._type.bind(decoded)
+        self._decoded[binding], self._originals[decoded] = decoded, binding
+
+    def remove(self, binding: Binding) -> None:
+        decoded = self._decoded.pop(binding)
+        del self._originals[decoded]
+        self._type.unbind(decoded)
+
+    def match(self, key: str, message: Message, found: list[Binding]) -> int:
+        for decoded in self._type.route(plugin.Message(message, key)):
+            if not isinstance(decoded, plugin.Binding):
+                raise TypeError(f"route must give bindings, not {type(decoded).__name__}")
+            if decoded in self._originals:  # One that it failed to bind or unbind is not.
+                found.append(self._originals[decoded])
+        return _STEPS_PER_CALL + len(self._originals)
+
+
+class GuardedMatcher(Matcher):
+    def __init__(
+        self, make: Callable[[Arguments], Matcher], faults: Faults, arguments: Arguments
+    ) -> None:
+        self._faults = faults
+        self._bindings: set[Binding] = set()
+        try:
+            self._matcher = make(arguments)
+            self._reads_keys = bool(self._matcher.reads_keys())
+            self._reads_headers = bool(self._matcher.reads_headers())
+        except FAULTS as error:
+            raise faults.refusal("to make an exchange", error) from None
+
+    def reads_keys(self) -> bool:
+        return self._reads_keys
+
+    def reads_headers(self) -> bool:
+        return self._reads_headers
+
+    def add(self, binding: Binding) -> None:
+        try:
+            self._matcher.add(binding)
+        except FAULTS as error:
+            raise self._faults.refusal("to add a binding", error) from None
+        self._bindings.add(binding)
+
+    def remove(self, binding: Binding) -> None:
+        """It cannot be refused, since its queue may be gone already."""
+        self._bindings.discard(binding)
+        try:
+            self._matcher.remove(binding)
+        except FAULTS as error:
+            self._faults.note("to remove a binding", error)
+
+    def match(self, key: str, message: Message, found: list[Binding]) -> int:
+        proposed: list[Binding] = []
+        try:
+            steps = self._matcher.match(key, message, proposed) or 1
+            found += filter(self._bindings.__contains__, proposed)
+            return int(steps) & 0xFFFFFF
+        except FAULTS as error:
+            raise self._faults.refusal("to route a message", error) from None

@@ -1,0 +1,82 @@
+"""Finds the plugins that the settings name, and has each say what it adds."""
+
+import contextlib
+import importlib
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from difflib import get_close_matches
+from typing import Any
+
+from leveret import __version__
+from leveret.broker.exchange import BUILT_IN_TYPES, DELAYED
+from leveret.management.routes import ROUTES
+from leveret.management.routes.openapi import describe
+from leveret.plugin import Registry
+from leveret.runtime.scheduler import Scheduler
+from leveret.server.errors import StartError
+from leveret.server.plugins.faults import FAULTS, summary
+from leveret.server.plugins.registry import Plugin
+from leveret.server.plugins.routes import pattern_of
+from leveret.server.settings import BUILT_IN_PLUGINS, SettingError, Settings
+
+GROUP = "leveret.plugins"
+
+_log = logging.getLogger("leveret.plugins")
+
+
+def load_plugins(settings: Settings, scheduler: Scheduler) -> list[Plugin]:
+    plugins = [Plugin(name, settings, scheduler) for name in settings.plugin_names()]
+    for name in sorted(settings.plugin.keys() - settings.plugin_names()):
+        _log.warning("The table plugin.%s does nothing: 'plugins' does not name it.", name)
+    exchange_types, routes = {*BUILT_IN_TYPES, DELAYED}, set(map(pattern_of, ROUTES))
+    for plugin in plugins:
+        with starting(plugin):
+            _find(plugin)(plugin)
+            plugin.require_settings_used()
+            _claim("exchange type", exchange_types, plugin.exchange_types)
+            _claim("route", routes, map(pattern_of, plugin.routes))
+            if plugin.routes and plugin.name not in BUILT_IN_PLUGINS:
+                describe(plugin.routes)  # Or one bad shape would break the whole description.
+    return plugins
+
+
+@contextlib.contextmanager
+def starting(plugin: Plugin) -> Iterator[None]:
+    """A fault in the block stops the start, with the plugin's name."""
+    try:
+        yield
+    except FAULTS as error:
+        is_ours = isinstance(error, SettingError | StartError)
+        _log.debug("The plugin %r did not load.", plugin.name, exc_info=True)
+        problem = error if is_ours else summary(error)
+        raise StartError(f"cannot load the plugin {plugin.name!r}: {problem}") from error
+
+
+def _find(plugin: Plugin) -> Any:
+    """Its `setup`."""
+
+    # Looking through every installed package would slow every start. Nor can one take these names.
+    if plugin.name in BUILT_IN_PLUGINS:
+        plugin.package, plugin.version = "leveret", __version__
+        return importlib.import_module(f"leveret.{plugin.name}.plugin").setup
+    from importlib.metadata import entry_points
+
+    installed = entry_points(group=GROUP)
+    named = list(installed.select(name=plugin.name))
+    if not named:
+        likely = get_close_matches(plugin.name, sorted({*installed.names, *BUILT_IN_PLUGINS}), 1)
+        hint = f"; did you mean {likely[0]!r}?" if likely else ""
+        raise StartError(f"no installed package has it in the entry points {GROUP}{hint}")
+    packages = [entry.dist for entry in named if entry.dist is not None]
+    if len(named) > 1:
+        raise StartError(f"it is in {' and '.join(sorted(package.name for package in packages))}")
+    for package in packages:
+        plugin.package, plugin.version = package.name, package.version
+    return named[0].load()
+
+
+def _claim(kind: str, taken: set[str], names: Iterable[str]) -> None:
+    for name in names:
+        if name in taken:
+            raise StartError(f"the {kind} {name!r} exists already")
+        taken.add(name)

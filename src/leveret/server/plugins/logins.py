@@ -1,0 +1,65 @@
+"""Puts the logins of users whom the broker does not have to the plugins' back ends."""
+
+import asyncio
+
+from leveret.broker.access.logins import Conclude, Login
+from leveret.broker.access.permissions import Permission
+from leveret.broker.access.users import User
+from leveret.broker.errors import RefusalError, require_name
+from leveret.broker.records import PermissionRecord, UserRecord
+from leveret.message.table import to_text
+from leveret.plugin import Account, Authenticator, Credentials
+from leveret.server.plugins.faults import FAULTS, Faults
+
+_ASKED_AT_ONCE = 64
+_WAITING_MAX = 4096
+_ANSWER_SECONDS = 8.0  # A client's handshake ends after 10.
+
+
+class BackEnds:
+    def __init__(self, chain: list[tuple[Authenticator, Faults]]) -> None:
+        self._chain = chain
+        self._turns = asyncio.Semaphore(_ASKED_AT_ONCE)
+        self.tasks: set[asyncio.Task[None]] = set()
+
+    def ask(self, login: Login, conclude: Conclude) -> None:
+        if len(self.tasks) >= _WAITING_MAX:
+            conclude(None)
+            return
+        task = asyncio.create_task(self._decide(login, conclude))
+        self.tasks.add(task)
+        task.add_done_callback(self.tasks.discard)
+
+    async def _decide(self, login: Login, conclude: Conclude) -> None:
+        user, asked = None, None
+        credentials = Credentials(login.name, to_text(login.password), login.endpoint.peer_host)
+        try:
+            require_name("user", login.name)
+            async with asyncio.timeout(_ANSWER_SECONDS), self._turns:
+                for authenticate, faults in [] if login.abandoned else self._chain:
+                    asked = faults
+                    account = await authenticate(credentials)
+                    if account is not None:
+                        user = _user(login.name, account)
+                        break
+        except RefusalError:
+            pass  # No later back end is asked.
+        except FAULTS as error:
+            if asked is not None:
+                asked.note("to check a login", error, may_quote=False)
+        finally:
+            conclude(user)
+
+
+def _user(name: str, account: Account) -> User:
+    """Each login has its own, since two under one name may be given different rights."""
+    if not isinstance(account, Account) or isinstance(account.tags, str):
+        raise TypeError("expected an Account with a list of tags")
+    user = User(UserRecord(0, name, "", "", tuple(map(str, account.tags))))
+    for vhost, granted in account.permissions.items():
+        record = PermissionRecord(0, name, vhost, granted.configure, granted.write, granted.read)
+        try:
+            user.permissions[vhost] = Permission(record)
+        except RefusalError as refusal:
+            raise ValueError(refusal.detail) from None
+    return user

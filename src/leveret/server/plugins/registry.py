@@ -1,0 +1,116 @@
+"""What one plugin has added."""
+
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+from leveret.broker.arguments import Arguments
+from leveret.broker.binding import Matcher
+from leveret.broker.errors import require_name
+from leveret.management.table import Handler, Route
+from leveret.plugin import Authenticator, ExchangeType, Ports, Runtime
+from leveret.runtime.scheduler import Scheduler
+from leveret.server.client_socket import Connect, Protocol
+from leveret.server.plugins.exchanges import DecodingMatcher, GuardedMatcher
+from leveret.server.plugins.faults import Faults
+from leveret.server.plugins.routes import make_route
+from leveret.server.settings import SettingError, Settings, unknown_setting
+
+_T = TypeVar("_T")
+
+
+class Plugin:
+    """The `Registry` that its `setup` is given."""
+
+    def __init__(self, name: str, settings: Settings, scheduler: Scheduler) -> None:
+        self.name = name
+        self.package = ""
+        self.version = ""
+        self.faults = Faults(name, scheduler)
+        self.ports = Ports(*[port for _, port in settings.ports_of(name)])
+        self.exchange_types: dict[str, Callable[[Arguments], Matcher]] = {}
+        self.descriptions: dict[str, str] = {}  # Of those.
+        self.authenticators: list[Authenticator] = []
+        self.protocol: Protocol | None = None
+        self.routes: list[Route] = []
+        self.services: list[Callable[[Runtime], Awaitable[None]]] = []
+        self.services_failed = 0
+        self.preparations: list[Callable[[Runtime], None]] = []
+        self._table = {
+            key: value
+            for key, value in settings.plugin.get(name, {}).items()
+            if key not in asdict(self.ports)
+        }
+        self._unread = set(self._table)
+
+    def settings(self, shape: type[_T]) -> _T:
+        fields = getattr(inspect.type_info(shape), "fields", None)
+        known = list(self._table) if fields is None else [field.encode_name for field in fields]
+        for key in self._table:
+            if key not in known:
+                raise unknown_setting(f"plugin.{self.name}", key, known)
+        self._unread.clear()
+        try:
+            return msgspec.convert(self._table, shape, strict=False)
+        except msgspec.ValidationError as error:
+            raise SettingError(f"plugin.{self.name} is not valid: {error}") from None
+
+    def add_exchange_type(
+        self, name: str, make: Callable[[dict[str, Any]], ExchangeType], description: str = ""
+    ) -> None:
+        self.add_matcher(name, partial(DecodingMatcher, make), description)
+
+    def add_matcher(
+        self, name: str, make: Callable[[Arguments], Matcher], description: str = ""
+    ) -> None:
+        require_name("type", name)
+        self.exchange_types[name] = partial(GuardedMatcher, make, self.faults)
+        self.descriptions[name] = description or f"From the plugin {self.name}"
+
+    def add_authenticator(self, authenticate: Authenticator) -> None:
+        self.authenticators.append(authenticate)
+
+    def add_protocol(
+        self,
+        name: str,
+        connect: Connect,
+        *,
+        websocket_subprotocols: Sequence[str] = (),
+        websocket_message_end: Callable[[bytes, int], int] | None = None,
+    ) -> None:
+        if self.protocol is not None:
+            raise ValueError("a plugin has one set of ports, so it may add one protocol")
+        if not re.fullmatch(r"[a-z][a-z0-9-]*", name) or name.startswith(("amqp", "http")):
+            raise ValueError(f"{name!r} cannot name a protocol")
+        self.protocol = Protocol(
+            name, connect, tuple(websocket_subprotocols), websocket_message_end, self.faults
+        )
+
+    def add_route(
+        self,
+        target: str,
+        handler: Handler,
+        right: str = "administrator",
+        *,
+        query: Sequence[str] = (),
+        checks_vhost: bool = True,
+    ) -> None:
+        self.routes.append(make_route(target, handler, right, query, checks_vhost, self.faults))
+
+    def add_service(self, run: Callable[[Runtime], Awaitable[None]]) -> None:
+        self.services.append(run)
+
+    def on_start(self, prepare: Callable[[Runtime], None]) -> None:
+        self.preparations.append(prepare)
+
+    def require_settings_used(self) -> None:
+        """A setting that does nothing is a mistake that would otherwise go unseen."""
+        for key in sorted(self._unread):
+            raise unknown_setting(f"plugin.{self.name}", key, [])
+        if self.ports and self.protocol is None:
+            raise SettingError("a port is set for it, but it adds no protocol")

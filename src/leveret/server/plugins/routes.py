@@ -1,0 +1,58 @@
+"""A plugin's HTTP handler as a route of the API."""
+
+import functools
+import inspect
+import re
+from collections.abc import Sequence
+from typing import Any, get_type_hints
+
+from leveret.broker.errors import RefusalError
+from leveret.management.errors import ApiError, Problem
+from leveret.management.table import Handler, Right, Route
+from leveret.server.plugins.faults import FAULTS, Faults
+
+_TARGET = re.compile(r"(GET|PUT|POST|PATCH|DELETE) ((?:/(?:[\w.~-]+|\{\w+\}))+)")
+
+
+def make_route(
+    target: str,
+    handler: Handler,
+    right: str,
+    query: Sequence[str],
+    checks_vhost: bool,
+    faults: Faults,
+) -> Route:
+    parts = _TARGET.fullmatch(target)
+    if parts is None:
+        raise ValueError(f"{target!r} is not a method and a path, such as 'GET /api/audit'")
+    if right.upper() not in Right.__members__:
+        raise ValueError(f"{right!r} is not one of {', '.join(Right.__members__).lower()}")
+
+    @functools.wraps(handler)
+    async def guarded(*arguments: object) -> object:
+        try:
+            return await handler(*arguments)
+        except (ApiError, RefusalError):
+            raise
+        except FAULTS as error:
+            faults.note(f"to answer {target}", error, may_quote=False)
+            raise ApiError(500, Problem("internal_server_error", "See the broker's log")) from None
+
+    guarded.__annotations__ = _shapes(handler)
+    return Route(parts[1], parts[2], Right[right.upper()], guarded, tuple(query), checks_vhost)
+
+
+def pattern_of(route: Route) -> str:
+    """The same for two routes that would take the same requests."""
+    return route.method + " " + re.sub(r"\{\w+\}", "{}", route.path)
+
+
+def _shapes(handler: Handler) -> dict[str, Any]:
+    if not inspect.iscoroutinefunction(handler):
+        raise TypeError(f"the handler {handler!r} must be an async function")
+    hints = get_type_hints(handler, include_extras=True)
+    answer = hints.get("return", Any)
+    shapes = {"return": None if answer is type(None) else answer}
+    if "body" in inspect.signature(handler).parameters:
+        shapes["body"] = hints.get("body", Any)
+    return shapes

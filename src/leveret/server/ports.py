@@ -1,0 +1,66 @@
+"""Which protocol is served on which port."""
+
+import ssl
+from dataclasses import dataclass
+from functools import partial
+
+from leveret.amqp.connection import Connection
+from leveret.management.service import Service
+from leveret.server.client_socket import ClientSocket, Protocol, Sockets
+from leveret.server.websocket import WebSockets
+from leveret.server.listeners import Listeners, ProtocolFactory
+from leveret.server.plugins.registry import Plugin
+from leveret.server.settings import Settings
+
+_AMQP = Protocol("amqp", Connection)
+_WITHOUT_OPTION = ("amqps_port", "https_port", "plugin.")
+
+
+@dataclass(frozen=True)
+class PortOpener:
+    settings: Settings
+    listeners: Listeners
+    sockets: Sockets
+    websockets: WebSockets
+    messaging_tls: ssl.SSLContext | None  # Asks for the client's certificate, if one is trusted.
+    https_tls: ssl.SSLContext | None
+
+    async def open(self, service: Service, plugins: list[Plugin]) -> None:
+        """AMQP's comes last, so that whoever waits for it finds all the others open."""
+        settings, amqp = self.settings, partial(ClientSocket, self.sockets, _AMQP)
+        if self.https_tls:
+            await self._listen("https", "https_port", service.protocol, self.https_tls)
+        if not settings.tls_only:
+            await self._listen("http", "http_port", service.protocol, None)
+        for plugin in plugins:
+            if plugin.protocol is not None:
+                await self._open_for(plugin.name, plugin.protocol)
+        if self.messaging_tls:
+            await self._listen("amqp/ssl", "amqps_port", amqp, self.messaging_tls)
+        if not settings.tls_only:
+            await self._listen("amqp", "amqp_port", amqp, None)
+
+    async def _open_for(self, plugin: str, protocol: Protocol) -> None:
+        name, plain = protocol.name, partial(ClientSocket, self.sockets, protocol)
+        web = self.websockets.around(
+            plain, protocol.websocket_subprotocols, protocol.websocket_message_end
+        )
+        kinds = (name, f"{name}/ssl", f"http/web-{name}", f"https/web-{name}")
+        for at, (setting, port) in enumerate(self.settings.ports_of(plugin)):
+            if port is not None:
+                tls = self.messaging_tls if at % 2 else None
+                await self._listen(kinds[at], setting, plain if at < 2 else web, tls, port)
+
+    async def _listen(
+        self,
+        kind: str,
+        setting: str,
+        factory: ProtocolFactory,
+        tls: ssl.SSLContext | None,
+        port: int | None = None,
+    ) -> None:
+        settings = self.settings
+        address = settings.http_bind if kind in ("http", "https") else settings.bind
+        port = getattr(settings, setting) if port is None else port
+        named = setting if setting.startswith(_WITHOUT_OPTION) else "--" + setting.replace("_", "-")
+        await self.listeners.listen(kind, address, port, named, factory, tls)

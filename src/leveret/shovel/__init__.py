@@ -1,0 +1,1 @@
+"""Shovels, which move messages between brokers."""

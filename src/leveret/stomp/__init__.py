@@ -1,0 +1,1 @@
+"""STOMP: bytes to broker calls and back."""
