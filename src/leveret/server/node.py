@@ -21,9 +21,9 @@ from leveret.server.plugins.loading import load_plugins
 from leveret.server.plugins.registry import Plugin
 from leveret.server.plugins.running import RunningPlugins
 from leveret.server.ports import PortOpener
-from leveret.server.websocket import WebSockets
 from leveret.server.settings import Settings
 from leveret.server.tls import Certificates
+from leveret.server.websocket import WebSockets
 from leveret.storage.disk import LocalDisk
 from leveret.storage.errors import DamageError, StorageError
 from leveret.storage.layout import CONTROL_SOCKET

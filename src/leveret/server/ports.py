@@ -7,10 +7,10 @@ from functools import partial
 from leveret.amqp.connection import Connection
 from leveret.management.service import Service
 from leveret.server.client_socket import ClientSocket, Protocol, Sockets
-from leveret.server.websocket import WebSockets
 from leveret.server.listeners import Listeners, ProtocolFactory
 from leveret.server.plugins.registry import Plugin
 from leveret.server.settings import Settings
+from leveret.server.websocket import WebSockets
 
 _AMQP = Protocol("amqp", Connection)
 _WITHOUT_OPTION = ("amqps_port", "https_port", "plugin.")

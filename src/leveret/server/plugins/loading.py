@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 from typing import Any
 
@@ -11,7 +11,6 @@ from leveret import __version__
 from leveret.broker.exchange import BUILT_IN_TYPES, DELAYED
 from leveret.management.routes import ROUTES
 from leveret.management.routes.openapi import describe
-from leveret.plugin import Registry
 from leveret.runtime.scheduler import Scheduler
 from leveret.server.errors import StartError
 from leveret.server.plugins.faults import FAULTS, summary
