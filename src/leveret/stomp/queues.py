@@ -1,0 +1,126 @@
+"""The queues that SEND and SUBSCRIBE declare, with RabbitMQ's names and defaults."""
+
+import re
+from base64 import urlsafe_b64encode
+from hashlib import md5
+from typing import Final, final
+
+from leveret.broker import topology
+from leveret.broker.access.permissions import CONFIGURE
+from leveret.broker.client import Client
+from leveret.broker.queue import Queue
+from leveret.broker.queue_options import KNOWN_ARGUMENTS
+from leveret.message.table import encode_table, to_bytes, to_text
+from leveret.stomp.destinations import Destination
+from leveret.stomp.errors import StompError, quoted
+from leveret.stomp.head import Head
+from leveret.wire.properties import SHORT_BYTES_MAX
+
+_CONSUMER_ARGUMENTS: Final = frozenset([b"x-priority", b"x-consumer-timeout"])
+_QUEUE_ARGUMENTS: Final = frozenset([to_bytes(name) for name in KNOWN_ARGUMENTS]).difference(
+    _CONSUMER_ARGUMENTS
+)
+# These are text even when they look like a number or a flag.
+_NAMING_ARGUMENTS: Final = (b"x-dead-letter-exchange", b"x-dead-letter-routing-key")
+_FLAGS: Final = (b"durable", b"auto-delete", b"exclusive")
+_NUMBER: Final = re.compile(rb"-?[0-9]{1,18}(\.[0-9]{1,18})?")
+_SUBSCRIPTION_PREFIX: Final = "stomp-subscription-"
+_REMEMBERED_MAX: Final = 4096
+
+
+@final
+class Queues:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._declared: dict[str, int] = {}  # Their ids. As in RabbitMQ, the first use counts.
+
+    def declare_shared(self, name: str, head: Head) -> bool:
+        """For /queue/NAME. False if this connection has done so before."""
+        client = self._client
+        queue = client.vhost.queues.get(name)
+        if queue is not None and self._declared.get(name) == queue.id:
+            return False
+        arguments = _arguments(head, _QUEUE_ARGUMENTS)
+        is_plain = not arguments and not any(flag in head.headers for flag in _FLAGS)
+        if queue is not None and queue.stored and is_plain:
+            # Whoever asks for nothing special need not repeat the arguments that it was made with.
+            client.require(CONFIGURE, "queue", name)
+            queue.renew_lease()
+        else:
+            # On a SEND, `persistent` is about the message.
+            durable = head.flag(b"durable", True) if head.is_send else is_durable(head, True)
+            exclusive = head.flag(b"exclusive", not durable)
+            auto_delete = head.flag(b"auto-delete", not durable)
+            queue = self._declare(name, durable, exclusive, auto_delete, arguments)
+        if len(self._declared) >= _REMEMBERED_MAX:
+            self._declared.clear()
+        self._declared[name] = queue.id
+        return True
+
+    def declare_bound(self, destination: Destination, head: Head) -> Queue:
+        """A subscriber's own queue, for /topic or /exchange."""
+        client, vhost = self._client, self._client.vhost
+        durable, auto_delete = is_durable(head, False), head.flag(b"auto-delete", True)
+        exclusive = head.flag(b"exclusive", False)
+        name = to_text(head.headers.get(b"x-queue-name", b""))
+        if not name and durable:
+            name = _durable_name(to_bytes(destination.key), head.required(b"id"))
+        elif not name:
+            name = vhost.broker.generate_name(_SUBSCRIPTION_PREFIX)
+            exclusive = exclusive or not auto_delete  # Or it would fill for ever, unread.
+        is_new = name not in vhost.queues
+        arguments = _arguments(head, _QUEUE_ARGUMENTS)
+        queue = self._declare(name, durable, exclusive, auto_delete, arguments)
+        try:
+            topology.bind(client, destination.exchange, name, True, destination.key, b"")
+            topology.readable_queue(client, name)
+        except Exception:
+            if is_new:
+                vhost.delete_queue(queue)
+            raise
+        return queue
+
+    def _declare(
+        self, name: str, durable: bool, exclusive: bool, auto_delete: bool, arguments: bytes
+    ) -> Queue:
+        if len(to_bytes(name)) > SHORT_BYTES_MAX or "\n" in name or "\r" in name:
+            raise StompError(
+                "Invalid destination",
+                f"{quoted(to_bytes(name))} is not one line of at most {SHORT_BYTES_MAX} bytes",
+            )
+        return topology.declare_queue(
+            self._client, name, durable, exclusive, auto_delete, arguments
+        )
+
+
+def is_durable(head: Head, default: bool) -> bool:
+    """Of a SUBSCRIBE or an UNSUBSCRIBE, where `persistent` is an older word for it."""
+    return head.flag(b"durable", head.flag(b"persistent", default))
+
+
+def consumer_arguments(head: Head) -> bytes:
+    return _arguments(head, _CONSUMER_ARGUMENTS)
+
+
+def _arguments(head: Head, names: frozenset[bytes]) -> bytes:
+    """The broker refuses a value of the wrong type, and says which."""
+    given = [name for name in head.headers if name in names]
+    return encode_table({to_text(name): _typed(name, head.headers[name]) for name in given})
+
+
+def _typed(name: bytes, value: bytes) -> object:
+    if name not in _NAMING_ARGUMENTS:
+        if value.lower() in (b"true", b"false"):
+            return value.lower() == b"true"
+        if _NUMBER.fullmatch(value):
+            return float(value) if b"." in value else int(value)
+    return to_text(value)
+
+
+def _durable_name(key: bytes, subscription_id: bytes) -> str:
+    """RabbitMQ hashes this pair as an Erlang term. So an imported subscription finds its queue."""
+    term = b"\x83h\x02"
+    for text in (key, subscription_id):
+        term += b"k" + len(text).to_bytes(2, "big") + text if text else b"j"
+    digest = md5(term, usedforsecurity=False).digest()
+    return _SUBSCRIPTION_PREFIX + urlsafe_b64encode(digest).decode().rstrip("=")
