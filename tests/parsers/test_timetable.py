@@ -6,20 +6,20 @@ from leveret.storage.timetable import Timetable
 from tests.parsers.examples import seeded
 
 NOW_MS = 1_700_000_000_000
-REACH_MS = 2**26
+REACH_MS = 2**25
 
 # A deadline, a slot and a size.
 rows = st.tuples(
-    (st.integers(-5, 5) | st.sampled_from([-REACH_MS, REACH_MS - 1, REACH_MS, 10**11])).map(
-        lambda after_ms: NOW_MS + after_ms
-    ),
+    (
+        st.integers(-5, 5) | st.sampled_from([-(10**11), -REACH_MS, REACH_MS - 1, REACH_MS, 10**11])
+    ).map(lambda after_ms: NOW_MS + after_ms),
     st.integers(0, 2**15 - 1),
     st.integers(0, 2**20),
 )
 
 
 def built(gathered, rows_max):
-    timetable = Timetable(NOW_MS, rows_max)
+    timetable = Timetable(rows_max)
     for row in gathered:
         timetable.add(*row)
     timetable.finish()
@@ -46,10 +46,11 @@ def test_keeps_as_many_rows_as_it_may(gathered, rows_max):
     timetable, kept = built(gathered, rows_max), []
     while not timetable.is_empty():
         kept.append((timetable.next_deadline_ms(), *timetable.pop()))
-    assert kept == sorted(row for row in gathered if row[0] < NOW_MS + REACH_MS)[:rows_max]
+    rows = sorted(gathered)
+    assert kept == [row for row in rows if row[0] < rows[0][0] + REACH_MS][:rows_max]
 
 
-def test_deadline_long_past_is_still_past():
+def test_deadline_long_past_is_exact():
     timetable = built([(1, 7, 9)], 4)
-    assert timetable.next_deadline_ms() < NOW_MS
+    assert timetable.next_deadline_ms() == 1
     assert timetable.pop() == (7, 9)

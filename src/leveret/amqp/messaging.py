@@ -10,7 +10,7 @@ from leveret.amqp.confirms import Confirms
 from leveret.amqp.methods import Method
 from leveret.amqp.topology import queue_name
 from leveret.broker.errors import Code, RefusalError, precondition_failed
-from leveret.broker.subscription import REJECT, REQUEUE
+from leveret.broker.subscription import REJECT, REQUEUE, REQUEUE_FAILED
 from leveret.broker.transaction import Transaction
 from leveret.message.table import short_string
 
@@ -74,7 +74,7 @@ def _get(channel: Channel, name: str, no_ack: bool) -> None:
 
 
 def _reject(channel: Channel, tag: int, requeue: bool) -> None:
-    _nack(channel, tag, False, requeue)
+    channel.settle(tag, False, REQUEUE_FAILED if requeue else REJECT)
 
 
 def _nack(channel: Channel, tag: int, multiple: bool, requeue: bool) -> None:

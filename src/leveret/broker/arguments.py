@@ -1,6 +1,8 @@
 """Reading the arguments of a declare or consume, and comparing those of a redeclare."""
 
+import math
 from collections.abc import Iterable
+from decimal import Decimal
 from difflib import get_close_matches
 from typing import Final, final
 
@@ -39,6 +41,17 @@ class Arguments:
         if not is_integer(value) or not isinstance(number, int):
             raise self.invalid(name, f'"expected integer, got {type_name(value)}"')
         return number
+
+    def number(self, name: str) -> float | None:
+        value = self.fields.get(name)
+        if value is None:
+            return None
+        number = decode_value(value)
+        if isinstance(number, bool) or not isinstance(number, int | float | Decimal):
+            raise self.invalid(name, f'"expected number, got {type_name(value)}"')
+        if not math.isfinite(number):
+            raise self.invalid(name, "it must be finite")
+        return float(number)
 
     def count(self, name: str, zero_allowed: bool = True) -> int | None:
         number = self.integer(name)

@@ -1,6 +1,7 @@
 """One broker: everything that its clients share."""
 
 from base64 import urlsafe_b64encode
+from collections.abc import Callable
 from random import Random
 from typing import final
 
@@ -68,6 +69,7 @@ class Broker:
         self.exchange_types = dict(BUILT_IN_TYPES)  # Plugins add theirs before `start`.
         self.vhosts: dict[str, VirtualHost] = {}
         self.clients: dict[Client, None] = {}  # Those that are connections.
+        self.on_vhost_deleted: list[Callable[[VirtualHost], None]] = []
         self.definitions = Definitions(store)
         self.unacked = Budget(limits.unacked_max)
         self.dispatcher = Dispatcher(scheduler, store.memory, self.unacked)
@@ -77,6 +79,8 @@ class Broker:
         self.past_counts = Counts()  # Of the sessions that have ended.
         self.awaiting_unacked_room = Waitlist()
         self.transactions = Budget(limits.transaction_bytes_max)
+        self.deduplication_keys = Budget(limits.deduplication_keys_max)
+        self.group_index = Budget(limits.group_index_bytes)
         self.half_sent = Budget(limits.half_sent_memory_bytes)
         self.unsent = Budget(limits.unsent_bytes)
         self.connection_log = LimitedLog(scheduler, "leveret.connection")
@@ -180,6 +184,8 @@ class Broker:
         for key in [key for key in self.parameters.by_key if key[0] == vhost.name]:
             self.parameters.delete(key)
         del self.vhosts[vhost.name]
+        for tell in self.on_vhost_deleted:
+            tell(vhost)
         yield self.definitions.remove(vhost.record.id)
 
     def _stop(self) -> Procedure:
@@ -188,7 +194,7 @@ class Broker:
 
     def _tell_clients_of_alarm(self) -> None:
         for client in self.clients:
-            client.on_alarm()
+            client.tell(client.on_alarm)
 
 
 def _sum_counts(past: Counts, clients: dict[Client, None]) -> Counts:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Final, final
 
 from mypy_extensions import i64
@@ -15,6 +17,7 @@ from leveret.broker.errors import Code, RefusalError, access_refused, describe
 from leveret.broker.exchange import Exchange
 from leveret.runtime.pending import Pending, do_nothing
 from leveret.runtime.scheduler import Procedure
+from leveret.storage.errors import StorageError
 
 if TYPE_CHECKING:
     from leveret.broker.queue import Queue
@@ -48,6 +51,7 @@ class Client:
         self.consumer_count = 0
         self.writable = True  # Whether its socket should be given more deliveries.
         self.awaiting_socket = Waitlist()
+        self._is_broken = False
         self._closed: Pending | None = None
 
     def connect(
@@ -103,19 +107,43 @@ class Client:
                     if subscription.queue.name not in self.vhost.reply_queues:
                         self.require(READ, "queue", subscription.queue.name)
             except RefusalError as refusal:
-                session.outlet.fail(refusal)
+                self.tell(partial(session.outlet.fail, refusal))
 
     def is_open(self) -> bool:
         return self._closed is None
 
     def set_writable(self, writable: bool) -> None:
-        self.writable = writable and self._closed is None
+        self.writable = writable and self._closed is None and not self._is_broken
         if self.writable:
             self.awaiting_socket.release()
 
+    def tell(self, call: Callable[[], object]) -> None:
+        """Call into its protocol, which may be a plugin's, from within a turn."""
+        try:
+            call()
+        except (Exception, SystemExit) as error:
+            self.break_off(error)
+
+    def break_off(self, error: BaseException) -> None:
+        """Its protocol has raised. That ends this client, and not the broker."""
+        if isinstance(error, StorageError):
+            raise error
+        self.writable = False
+        if not self._is_broken:
+            self._is_broken = True
+            broker = self.vhost.broker
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            broker.connection_log.warning(
+                "A fault in its protocol ended a client of %r. Traceback:\n%s%s",
+                self.user.name,
+                frames,
+                type(error).__name__,
+            )
+            broker.scheduler.spawn(self._end_broken())
+
     def shut_down(self, reason: str) -> None:
         """Have its protocol close the connection, and tell the peer why."""
-        self._on_shut_down(reason)
+        self.tell(partial(self._on_shut_down, reason))
 
     def close(self) -> Pending:
         """Done when its messages are back in their queues, and its exclusive queues are gone."""
@@ -123,6 +151,11 @@ class Client:
             self.writable = False
             self._closed = self.vhost.broker.scheduler.spawn(self._close())
         return self._closed
+
+    def _end_broken(self) -> Procedure:
+        yield None  # A queue may be in the middle of delivering to it.
+        self.shut_down("a fault in its protocol; see the broker's log")
+        yield self.close()
 
     def _close(self) -> Procedure:
         yield from [session.close() for session in list(self.sessions)]

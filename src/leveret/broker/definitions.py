@@ -23,6 +23,8 @@ class Definitions:
         self.last_removal = self._store.journal.committed()
         return self.last_removal
 
-    def write(self, record_id: int, record: Record | None) -> None:
+    def write(self, record_id: int, record: Record | None, is_new: bool = False) -> None:
         """Without asking for a sync. None removes it."""
-        self._store.define(f"{record_id:x}", None if record is None else encode_record(record))
+        self._store.define(
+            f"{record_id:x}", None if record is None else encode_record(record), is_new
+        )

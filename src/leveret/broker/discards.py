@@ -6,7 +6,9 @@ from typing import Final, final
 UNROUTABLE: Final = "unroutable"  # Not mandatory, or it would have been returned.
 REFUSED: Final = "refused"  # By a full queue.
 PURGED: Final = "purged"
-QUEUE_DELETED: Final = "queue_deleted"
+QUEUE_DELETED: Final = "queue_deleted"  # Or the delayed exchange in which it waited.
+DUPLICATE: Final = "duplicate"
+CANCELLED: Final = "cancelled"  # While it waited to be due.
 NOT_PARKED: Final = "not_parked"  # Had nowhere to go, and its queue has `x-park: false`.
 
 

@@ -1,5 +1,7 @@
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Final, final
+from typing import TYPE_CHECKING, Final, final
 
 from mypy_extensions import i64
 
@@ -11,6 +13,9 @@ from leveret.broker.matchers.fanout import FanoutMatcher
 from leveret.broker.matchers.headers import HeadersMatcher
 from leveret.broker.matchers.topic import TopicMatcher
 from leveret.message.table import split_table
+
+if TYPE_CHECKING:
+    from leveret.broker.queue import Queue
 
 ALTERNATE: Final = "alternate-exchange"
 DELAYED: Final = "x-delayed-message"
@@ -65,9 +70,10 @@ class Exchange(Destination):
         self.publish_in: i64 = 0
         self.publish_out: i64 = 0  # Copies that those gave.
         self.matcher = matcher
+        self.waiting_room: Queue | None = None  # Of a delayed exchange.
         self.bindings: dict[object, Binding] = {}  # Those from this exchange, by identity.
 
-    def require_same(self, redeclared: "Exchange") -> None:
+    def require_same(self, redeclared: Exchange) -> None:
         subject = self.description
         require_same(subject, "type", redeclared.type, self.type)
         require_same(subject, "durable", redeclared.stored, self.stored)

@@ -17,6 +17,10 @@ class BrokerLimits:
     transaction_operations_max: int = 100_000
     transaction_bytes_max: int = 64 * MIB
     transaction_bytes_share: int = 256 * KIB
+    deduplication_keys_max: int = 1 << 24
+    # What ordered groups may know of the messages ahead. A message takes 12 bytes of it.
+    group_index_bytes: int = 128 * MIB
+    group_index_bytes_share: int = 64 * KIB
     # Bodies still arriving stay in memory up to this sum. Others stream to disk.
     half_sent_memory_bytes: int = 16 * MIB
     # Past this sum of bytes that sockets have not taken, each client is sent less at a time.

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from leveret.broker.arguments import Arguments
 from leveret.broker.errors import RefusalError, precondition_failed, require_name
 from leveret.broker.exchange import ALTERNATE, Exchange
+from leveret.broker.features.backoff import require_ordered_bounds
 from leveret.broker.patterns import Pattern, PatternTooSlowError
 from leveret.broker.queue_options import QueueOptions
 from leveret.broker.records import PolicyRecord
@@ -38,6 +39,14 @@ _QUEUE_KEYS = (
     "overflow",
     "consumer-timeout",
     "park",
+    "delayed-retry-type",
+    "delayed-retry-min",
+    "delayed-retry-max",
+    "delayed-retry-multiplier",
+    "message-deduplication",
+    "deduplication-property",
+    "cache-ttl",
+    "message-groups",
 )
 # RabbitMQ's keys for what Leveret lacks or does not need. They are kept, and do nothing.
 _INERT_KEYS = (
@@ -85,6 +94,7 @@ def _require_valid_definition(record: PolicyRecord) -> None:
         arguments = Arguments(join_table(fields), f"policy '{record.name}'")
         arguments.exchange_name(ALTERNATE)
         QueueOptions(arguments)
+        require_ordered_bounds(arguments)
     except RefusalError as refusal:
         raise precondition_failed(refusal.detail.replace("arg 'x-", "key '", 1)) from None
 
@@ -103,9 +113,11 @@ class Effect:
 
     def options_for(self, queue: Queue) -> QueueOptions:
         fields = split_table(queue.arguments)
+        retries = "delayed-retry-min" in self.definition or "x-delayed-retry-min" in fields
+        # An imported policy must not start to discard what RabbitMQ's classic queues kept.
+        limits_deliveries = queue.options.quorum or retries
         for key in _QUEUE_KEYS:
-            # An imported policy must not start to discard what RabbitMQ's classic queues kept.
-            if key not in self.definition or (key == "delivery-limit" and not queue.options.quorum):
+            if key not in self.definition or (key == "delivery-limit" and not limits_deliveries):
                 continue
             name, value = f"x-{key}", self.definition[key]
             if name not in fields:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import partial
 from typing import TYPE_CHECKING, Final, final
 
 from mypy_extensions import i64
@@ -12,16 +13,24 @@ from leveret.broker.access.users import IMPERSONATOR
 from leveret.broker.client import Client
 from leveret.broker.counts import Counts
 from leveret.broker.discards import UNROUTABLE
+from leveret.broker.due_times import take_due_time
 from leveret.broker.errors import access_refused, precondition_failed
 from leveret.broker.exchange import Exchange
+from leveret.broker.features.keys import require_valid_key
+from leveret.broker.intake import offer
 from leveret.broker.queue import Queue
 from leveret.broker.receipt import Receipt
+from leveret.broker.routing import STEERS_ROUTE
 from leveret.message.headers import copy_keys
 from leveret.message.message import (
+    DEDUPLICATION_KEY,
     DIRECT_REPLY_TO,
+    GROUP_ID,
     HAS_BAD_EXPIRATION,
     HAS_COPIES,
     HAS_DIRECT_REPLY_TO,
+    HAS_DUE_TIME,
+    HAS_ODD_KEY,
     HAS_USER_ID,
     Message,
 )
@@ -31,6 +40,7 @@ from leveret.message.table import type_name
 if TYPE_CHECKING:
     from leveret.broker.session import Outlet
 
+_TO_ADMIT: Final = HAS_COPIES | HAS_USER_ID | HAS_DIRECT_REPLY_TO | HAS_BAD_EXPIRATION
 _COPY_KEYS_MAX: Final = 4096
 _LEADING_INTEGER: Final = re.compile(r"([+-]?[0-9]+)(.*)", re.DOTALL)
 
@@ -54,12 +64,54 @@ class Publisher:
 
     def route(self, message: Message) -> list[Queue]:
         """Takes a scanned message, and may still amend it. The list must not be changed."""
+        queues = self._find_queues(message)
+        if message.notable & HAS_ODD_KEY:
+            _require_valid_keys(message, queues)
+        return queues
+
+    def publish(self, message: Message, mandatory: bool) -> None:
+        """`receipt` says what became of it."""
+        queues = self.route(message)
+        receipt = self.receipt
+        receipt.reset(len(queues))
+        sent = message
+        if message.notable & HAS_DUE_TIME:
+            sent = take_due_time(message, receipt, self._vhost.broker.scheduler.now_ms)
+        self.count(len(queues))
+        for queue in queues:
+            offer(queue, sent, receipt)
+        if not queues:
+            self.turn_back(message, mandatory)
+
+    def count(self, copies: i64) -> None:
+        self._counts.publish += 1
+        self._counts.routed += copies
+
+    def turn_back(self, message: Message, mandatory: bool) -> None:
+        if mandatory:
+            self._counts.return_unroutable += 1
+            self._client.tell(partial(self._outlet.return_unroutable, message))
+        else:
+            self._counts.drop_unroutable += 1
+            self._vhost.discards.count(UNROUTABLE)
+
+    def open_reply_queue(self, auto_ack: bool) -> Queue:
+        """A hidden queue that lasts as long as its one consumer."""
+        if self._reply_queue is not None and not self._reply_queue.deleted:
+            raise precondition_failed("reply consumer already set")
+        if not auto_ack:
+            raise precondition_failed("reply consumer cannot acknowledge")
+        name = self._vhost.broker.generate_name(DIRECT_REPLY_TO + ".")
+        self._reply_queue = self._vhost.add_reply_queue(name)
+        return self._reply_queue
+
+    def _find_queues(self, message: Message) -> list[Queue]:
         router, exchange = self._vhost.router, self._exchange
-        if message.notable:
+        if message.notable & _TO_ADMIT:
             self._admit(message)
         if exchange is None or router.version != self._version:
             exchange = self._enter(message.exchange())
-        elif message.address is self._address and not message.notable & HAS_COPIES:
+        elif message.address is self._address and not message.notable & STEERS_ROUTE:
             exchange.publish_in += 1
             exchange.publish_out += len(self._route)
             return self._route
@@ -75,39 +127,6 @@ class Publisher:
         if router.repeatable:
             self._address, self._route = message.address, queues
         return queues
-
-    def publish(self, message: Message, mandatory: bool) -> None:
-        """`receipt` says what became of it."""
-        queues = self.route(message)
-        receipt = self.receipt
-        receipt.reset(len(queues))
-        self.count(len(queues))
-        for queue in queues:
-            queue.offer(message, receipt)
-        if not queues:
-            self.turn_back(message, mandatory)
-
-    def count(self, copies: i64) -> None:
-        self._counts.publish += 1
-        self._counts.routed += copies
-
-    def turn_back(self, message: Message, mandatory: bool) -> None:
-        if mandatory:
-            self._counts.return_unroutable += 1
-            self._outlet.return_unroutable(message)
-        else:
-            self._counts.drop_unroutable += 1
-            self._vhost.discards.count(UNROUTABLE)
-
-    def open_reply_queue(self, auto_ack: bool) -> Queue:
-        """A hidden queue that lasts as long as its one consumer."""
-        if self._reply_queue is not None and not self._reply_queue.deleted:
-            raise precondition_failed("reply consumer already set")
-        if not auto_ack:
-            raise precondition_failed("reply consumer cannot acknowledge")
-        name = self._vhost.broker.generate_name(DIRECT_REPLY_TO + ".")
-        self._reply_queue = self._vhost.add_reply_queue(name)
-        return self._reply_queue
 
     def _enter(self, name: str) -> Exchange:
         self._client.require(WRITE, "exchange", name)
@@ -139,6 +158,15 @@ class Publisher:
         message.properties = properties.encode()
         if message.notable & HAS_COPIES and len(copy_keys(message)) > _COPY_KEYS_MAX:
             raise precondition_failed(f"CC and BCC may have {_COPY_KEYS_MAX} keys together")
+
+
+def _require_valid_keys(message: Message, queues: list[Queue]) -> None:
+    """To any other queue these are headers like all others."""
+    for queue in queues:
+        if queue.groups is not None:
+            require_valid_key(message, GROUP_ID)
+        if queue.deduplication is not None and not queue.options.deduplicates_by_id:
+            require_valid_key(message, DEDUPLICATION_KEY)
 
 
 def _take_blind_copies(properties: Properties) -> bytes:

@@ -3,7 +3,9 @@
 from typing import Final, final
 
 from leveret.broker.arguments import Arguments, require_same_arguments
-from leveret.message.table import Fields, encode_value, split_table
+from leveret.broker.errors import RefusalError
+from leveret.broker.features.backoff import BACKOFF_ARGUMENTS, read_backoff
+from leveret.message.table import Fields, encode_value, join_table, split_table
 
 DROP_HEAD: Final = "drop-head"
 REJECT_PUBLISH: Final = "reject-publish"
@@ -11,6 +13,14 @@ REJECT_PUBLISH_DLX: Final = "reject-publish-dlx"
 
 _PRIORITY_MAX: Final = 255
 
+# A queue that was stored in format 1 may have these with any value, since they did nothing then.
+_FORMERLY_UNKNOWN: Final = (
+    *BACKOFF_ARGUMENTS,
+    "x-message-deduplication",
+    "x-deduplication-property",
+    "x-cache-ttl",
+    "x-message-groups",
+)
 # A redeclare must agree on these.
 _COMPARED: Final = (
     "x-expires",
@@ -26,6 +36,7 @@ _COMPARED: Final = (
     "x-delivery-limit",
     "x-consumer-timeout",
     "x-park",
+    *_FORMERLY_UNKNOWN,
 )
 # These tune RabbitMQ's own storage or placement, and change nothing here.
 _IGNORED: Final = (
@@ -76,6 +87,26 @@ class QueueOptions:
         limit = arguments.integer("x-delivery-limit")
         # RabbitMQ 4 takes a negative limit to mean none.
         self.delivery_limit = None if limit is None or limit < 0 else limit
+        self.backoff = read_backoff(arguments)
+        self.deduplicates = arguments.flag("x-message-deduplication", False)
+        source = arguments.choice(
+            "x-deduplication-property", ("header", "message_id"), "'{}' is not 'message_id'"
+        )
+        self.deduplicates_by_id = source == "message_id"
+        self.cache_ttl_ms = arguments.duration_ms("x-cache-ttl", False)
+        self.has_groups = arguments.flag("x-message-groups", False)
+
+
+def usable_arguments(stored: bytes) -> bytes:
+    """A stored queue's arguments, less any that this version would have refused."""
+    fields = split_table(stored)
+    for name in [name for name in _FORMERLY_UNKNOWN if name in fields]:
+        try:
+            QueueOptions(Arguments(join_table({name: fields[name]}), ""))
+        except RefusalError:
+            del fields[name]
+            stored = join_table(fields)
+    return stored
 
 
 def require_same_options(subject: str, received: bytes, current: bytes) -> None:

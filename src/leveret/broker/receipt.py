@@ -9,7 +9,9 @@ from leveret.runtime.pending import Pending
 class Receipt:
     """What became of one publish. A publisher reuses one, so a publish allocates nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_move: bool = False) -> None:
+        self.is_move = is_move  # The broker's own, which is never taken for a duplicate.
+        self.due_ms: i64 = 0  # When the publisher wants it delivered, if it said.
         self.wants_commit = False  # Asking for a commit hastens the sync.
         self.copies: i64 = 0  # How many queues it was routed to.
         self.refused = False  # By at least one of them.
@@ -18,5 +20,6 @@ class Receipt:
 
     def reset(self, copies: i64) -> None:
         self.copies = copies
+        self.due_ms = 0
         self.refused = False
         self.commit = self.pause = None

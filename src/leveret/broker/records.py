@@ -70,6 +70,7 @@ class ParameterRecord(msgspec.Struct, frozen=True, tag="parameter"):
     component: str
     name: str
     value_json: bytes
+    set_by: str | None = None  # Empty for an administrator. None in format 1.
 
 
 class StateRecord(msgspec.Struct, frozen=True, gc=False, tag="state"):

@@ -71,6 +71,8 @@ class Removals:
                     yield None
             if isinstance(destination, Queue):
                 destination.drop()
+            elif isinstance(destination, Exchange) and destination.waiting_room is not None:
+                destination.waiting_room.drop()
             if destination.stored and destination.id:  # Built-in exchanges have no record.
                 commits[:] = [self._vhost.broker.definitions.remove(destination.id)]
             self.ending.pop((isinstance(destination, Queue), destination.name)).resolve()
@@ -84,7 +86,9 @@ class Removals:
         self.ending[isinstance(destination, Queue), destination.name] = Pending()
         vhost.router.version += 1
         if not isinstance(destination, Queue):
-            del vhost.exchanges[destination.name]
+            room = vhost.exchanges.pop(destination.name).waiting_room
+            if room is not None:
+                room.deleted = True
             return
         if vhost.reply_queues.pop(destination.name, None) is None:
             del vhost.queues[destination.name]

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, final
+from typing import TYPE_CHECKING, Any, Final, final
 
 from mypy_extensions import i64
 
 from leveret.broker.binding import Binding, Destination
+from leveret.broker.due_times import delay_of
 from leveret.broker.errors import RefusalError
 from leveret.broker.exchange import Exchange
 from leveret.broker.queue import Queue
 from leveret.message.headers import copy_keys
-from leveret.message.message import HAS_COPIES, Message
+from leveret.message.message import HAS_COPIES, HAS_DELAY, Message
 
 if TYPE_CHECKING:
     from leveret.broker.vhost import VirtualHost
+
+STEERS_ROUTE: Final = HAS_COPIES | HAS_DELAY  # More than the exchange and the key decide.
 
 
 @final
@@ -45,8 +48,8 @@ class Router:
         `trace` is given each step: its source, its destination, and its binding if it has one.
         """
         keys = [message.routing_key()]
-        self.repeatable = not message.notable & HAS_COPIES
-        if not self.repeatable:
+        self.repeatable = not message.notable & STEERS_ROUTE
+        if message.notable & HAS_COPIES:
             keys.extend(copy_keys(message))
         self._visit += 1
         start.visit = self._visit
@@ -68,6 +71,13 @@ class Router:
                 queue = self._vhost.queues.get(key) or self._vhost.reply_queues.get(key)
                 if queue is not None:
                     self._reach(exchange, queue, None)
+            return
+        if (
+            message.notable & HAS_DELAY
+            and exchange.waiting_room is not None
+            and delay_of(message) > 0
+        ):
+            self._reach(exchange, exchange.waiting_room, None)
             return
         matcher, is_matched = exchange.matcher, False
         if matcher.reads_headers():

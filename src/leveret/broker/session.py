@@ -7,6 +7,7 @@ from typing import Final, final
 
 from mypy_extensions import i64, mypyc_attr
 
+from leveret.broker import delivery
 from leveret.broker.arguments import Arguments
 from leveret.broker.client import Client
 from leveret.broker.consumers import UNLIMITED, Waitlist
@@ -162,7 +163,7 @@ class Session:
         puller = self._puller
         if puller is None or puller.queue is not queue or puller.auto_ack != auto_ack:
             puller = self._puller = Subscription(self, queue, None, auto_ack, 0, False, 0)
-        if queue.get(puller):
+        if delivery.get(queue, puller):
             return True
         self.counts.get_empty += 1
         queue.counts.get_empty += 1

@@ -38,7 +38,7 @@ class State:
         record_id = self._broker.store.new_id() if current is None else current.id
         record = StateRecord(record_id, vhost, owner, key, value)
         self.restore(record)
-        self._broker.definitions.write(record.id, record)
+        self._broker.definitions.write(record.id, record, current is None)
 
     def delete(self, vhost: str, owner: str, key: bytes) -> None:
         """A key that is absent is no error."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from functools import partial
 from typing import TYPE_CHECKING, Final, final
 
 from mypy_extensions import i64
@@ -23,6 +24,7 @@ ACK: Final = 0
 REJECT: Final = 1
 REQUEUE: Final = 2
 ABANDON: Final = 3  # Its session ended.
+REQUEUE_FAILED: Final = 4  # By `basic.reject`, which RabbitMQ counts as a failure.
 
 _CHECKS_PER_TIMEOUT: Final = 16
 
@@ -49,6 +51,10 @@ class Subscription(Consumer):
         self.prefetch: i64 = session.prefetch
         self.unacked: i64 = 0
         self.arguments = b""
+        # Of the delivery that its outlet is being given. The outlet may waive the ack.
+        self.position: i64 = 0
+        self.deadline_ms: i64 = 0
+        self.needs_ack = False
         self._timeout_ms = timeout_ms  # With 0, the queue's counts.
         self._timeout: _Timeout | None = None  # Only while something is unacknowledged.
 
@@ -60,17 +66,28 @@ class Subscription(Consumer):
         return self._credit()
 
     def slack(self) -> i64:
-        slack = self.session.outlet.slack() if self.session.client.is_open() else i64(0)
+        slack: i64 = 0
+        try:
+            if self.session.client.is_open():
+                slack = self.session.outlet.slack()
+        except (Exception, SystemExit) as error:
+            self.session.client.break_off(error)
         return slack if slack > 0 and self._credit() else i64(0)
 
     def deliver(self, entry: Entry, message: Message, redelivered: bool) -> None:
         session = self.session
         session.last_tag += 1
-        session.outlet.deliver(self, session.last_tag, message, redelivered)
-        session.counts.note_delivery(self.tag is None, self.auto_ack, redelivered)
-        self.queue.counts.note_delivery(self.tag is None, self.auto_ack, redelivered)
-        if self.auto_ack:
-            entry.lane.settle(entry)
+        self.position, self.deadline_ms = entry.position, entry.deadline_ms
+        self.needs_ack = not self.auto_ack
+        try:
+            session.outlet.deliver(self, session.last_tag, message, redelivered)
+        except (Exception, SystemExit) as error:
+            self.needs_ack = True  # So that the message goes back to its queue.
+            session.client.break_off(error)
+        session.counts.note_delivery(self.tag is None, not self.needs_ack, redelivered)
+        self.queue.counts.note_delivery(self.tag is None, not self.needs_ack, redelivered)
+        if not self.needs_ack:
+            self.queue.settle(entry)
             return
         entry.lane.lighten(entry)
         session.ledger.add(session.last_tag, entry, self)
@@ -85,11 +102,11 @@ class Subscription(Consumer):
         if outcome == ACK:
             self.session.counts.ack += 1
             self.queue.counts.ack += 1
-            entry.lane.settle(entry)
+            self.queue.settle(entry)
         elif outcome == REJECT:
             self.queue.expel(entry, REJECTED)
         else:
-            self.queue.requeue(entry, outcome == REQUEUE)
+            self.queue.requeue(entry, outcome != ABANDON, outcome != REQUEUE)
         self.return_credit(entry)
 
     def return_credit(self, entry: Entry) -> None:
@@ -101,7 +118,7 @@ class Subscription(Consumer):
 
     def revoke(self) -> None:
         self.session.forget(self)
-        self.session.outlet.cancelled(self)
+        self.session.client.tell(partial(self.session.outlet.cancelled, self))
 
     def _credit(self) -> i64:
         if self.auto_ack:
@@ -142,12 +159,11 @@ class _Timeout:
         while self._marks and self._marks[0][0] + self._timeout_ms < now_ms:
             overdue_tag = self._marks.popleft()[1]
         if overdue_tag and session.ledger.has_older(self._subscription, overdue_tag):
-            session.outlet.fail(
-                precondition_failed(
-                    f"delivery acknowledgement on channel {session.number} timed out."
-                    f" Timeout value used: {self._timeout_ms} ms."
-                )
+            refusal = precondition_failed(
+                f"delivery acknowledgement on channel {session.number} timed out."
+                f" Timeout value used: {self._timeout_ms} ms."
             )
+            session.client.tell(partial(session.outlet.fail, refusal))
             return
         self._marks.append((now_ms, session.last_tag))
         self._timer.set(now_ms + 1 + self._timeout_ms // _CHECKS_PER_TIMEOUT)

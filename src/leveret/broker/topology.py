@@ -67,7 +67,7 @@ def purge_queue(client: Client, name: str) -> tuple[int, Pending | None]:
     queue = readable_queue(client, name)
     if queue.borrowers:
         raise NotYetError(queue.borrowers[0])
-    count = queue.settled_count()
+    count = queue.settled_count() + queue.delayed()
     return count, queue.purge()
 
 
@@ -81,7 +81,7 @@ def delete_queue(
     if name not in vhost.queues:
         return 0, vhost.broker.definitions.last_removal
     queue = vhost.queue(name, client)
-    count = queue.settled_count()
+    count = queue.settled_count() + queue.delayed()
     return count, vhost.delete_queue(queue, if_unused, if_empty)
 
 

@@ -11,14 +11,16 @@ from typing import TYPE_CHECKING, Final, final
 
 from mypy_extensions import i64
 
+from leveret.broker import intake
 from leveret.broker.discards import QUEUE_DELETED
+from leveret.broker.due_times import take_due_time
 from leveret.broker.errors import precondition_failed
 from leveret.broker.ledger import Claim
 from leveret.broker.queue import Queue
 from leveret.broker.receipt import Receipt
-from leveret.broker.subscription import REJECT, REQUEUE
+from leveret.broker.subscription import ACK, REJECT, REQUEUE
 from leveret.message.headers import REJECTED
-from leveret.message.message import Message
+from leveret.message.message import HAS_DUE_TIME, Message
 from leveret.runtime.pending import NotYetError, Pending
 from leveret.runtime.scheduler import Procedure
 from leveret.storage.entry import Entry
@@ -51,6 +53,8 @@ class Transaction:
     def add_publish(self, message: Message, mandatory: bool) -> None:
         """It is routed now, as in RabbitMQ."""
         queues = self._session.publisher.route(message)
+        if message.notable & HAS_DUE_TIME:  # Only to check it: a delay counts from the commit.
+            take_due_time(message, Receipt(), self._broker.scheduler.now_ms)
         self._reserve(max(len(queues), 1), message.weight())
         if message.file is not None:
             self._broker.store.bodies.hold(message.file)
@@ -91,6 +95,7 @@ class Transaction:
             journal.hold_open()
         moved = [claim.entry.message for claim in self._claims]  # They may be shed meanwhile.
         receipt = Receipt()
+        receipt.wants_commit = True  # A duplicate adds nothing, yet waits for its original.
         work: i64 = 0
         work_max: i64 = self._broker.limits.commit_operations_per_turn
         for number in range(len(self._publishes) + len(self._claims)):
@@ -104,7 +109,7 @@ class Transaction:
                 yield None
         self._session.release_waiting()
         self._clear()
-        changed = journal.end_offset() != offset_before
+        changed = journal.end_offset() != offset_before or receipt.commit is not None
         if is_large:
             journal.let_close()
         (journal.committed() if changed else Pending(True)).then(committed.resolve)
@@ -112,11 +117,14 @@ class Transaction:
     def _publish(self, publish: _Publish, receipt: Receipt) -> i64:
         message = publish.message
         self._session.publisher.count(len(publish.queues))
+        sent, receipt.due_ms = message, 0
+        if message.notable & HAS_DUE_TIME:
+            sent = take_due_time(message, receipt, self._broker.scheduler.now_ms)
         for queue in publish.queues:
             if queue.deleted:
                 queue.discards().count(QUEUE_DELETED)
             else:
-                queue.enqueue(message, receipt)
+                intake.try_offer(queue, sent, receipt, insists=True)
         if not publish.queues:
             self._session.publisher.turn_back(message, publish.mandatory)
         if message.file is not None:
@@ -128,7 +136,7 @@ class Transaction:
         if reason is None or message is None:  # The latter if a policy has just asked for a move.
             claim.owner.conclude(claim.entry, claim.outcome)
             return 1
-        claim.owner.queue.move_now(claim.entry, message, reason)
+        claim.owner.queue.open_exits().move(claim.entry, message, reason)
         claim.owner.return_credit(claim.entry)
         return _OPERATIONS_PER_MOVE + (message.weight() >> 9)
 
@@ -184,16 +192,35 @@ class Transaction:
             raise NotYetError(queue.backlog.fetch(entries))
 
     def _require_room(self) -> None:
-        sizes: dict[Queue, list[int]] = {}
+        incoming: dict[Queue, list[Message]] = {}
         for publish in self._publishes:
             for queue in publish.queues:
-                if queue.may_refuse():
-                    sizes.setdefault(queue, []).append(publish.message.size())
-        for queue, incoming in sizes.items():
-            # Those that go straight to a waiting consumer take no room.
-            staying = incoming if queue.ready() else incoming[queue.consumers.room() :]
-            if queue.refuses(max(len(staying), 1), sum(staying)):
+                if queue.may_refuse() or queue.deduplication is not None:
+                    incoming.setdefault(queue, []).append(publish.message)
+        for queue, messages in incoming.items():
+            if not _has_room(queue, messages):
                 raise precondition_failed("partial tx completion")
+
+
+def _has_room(queue: Queue, messages: list[Message]) -> bool:
+    keys, count = queue.deduplication, len(messages)
+    if keys is not None:
+        if not queue.may_refuse() and queue.vhost.broker.deduplication_keys.has_room(count):
+            return True
+        digests = [keys.digest_of(message) for message in messages]
+        firsts = dict(zip(reversed(digests), reversed(messages), strict=True))
+        new = [firsts[digest] for digest in firsts if digest and not keys.knows(digest)]
+        if new and not intake.has_room_for_keys(queue, len(new)):
+            return False
+        messages = new + [messages[index] for index in range(count) if not digests[index]]
+    if not messages:
+        return True
+    # Those that go straight to a waiting consumer take no room.
+    must_wait = any(message.notable & HAS_DUE_TIME for message in messages)
+    if not queue.ready() and queue.groups is None and not must_wait:
+        messages = messages[queue.consumers.room() :]
+    size = sum([int(message.size()) for message in messages])
+    return not intake.refuses(queue, max(len(messages), 1), size)
 
 
 def _exit_of(claim: Claim) -> str | None:
@@ -203,4 +230,6 @@ def _exit_of(claim: Claim) -> str | None:
         return None
     if claim.outcome == REJECT:
         return REJECTED if queue.moves_on(REJECTED) else None
-    return queue.requeue_exit(claim.entry, True) if claim.outcome == REQUEUE else None
+    if claim.outcome == ACK:
+        return None
+    return queue.requeue_exit(claim.entry, True, claim.outcome != REQUEUE)

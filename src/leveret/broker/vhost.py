@@ -19,13 +19,19 @@ from leveret.broker.errors import (
     not_found,
     precondition_failed,
 )
-from leveret.broker.exchange import ALTERNATE, Exchange, make_matcher
+from leveret.broker.exchange import ALTERNATE, DELAYED, Exchange, make_matcher
+from leveret.broker.features.backoff import require_ordered_bounds
 from leveret.broker.features.origins import PARKED_QUEUE
 from leveret.broker.matchers.absent import AbsentMatcher
 from leveret.broker.parking import Parking
 from leveret.broker.policies import Policies
 from leveret.broker.queue import Queue
-from leveret.broker.queue_options import KNOWN_ARGUMENTS, QueueOptions, require_same_options
+from leveret.broker.queue_options import (
+    KNOWN_ARGUMENTS,
+    QueueOptions,
+    require_same_options,
+    usable_arguments,
+)
 from leveret.broker.records import (
     BindingRecord,
     ExchangeRecord,
@@ -44,6 +50,7 @@ if TYPE_CHECKING:
     from leveret.broker.client import Client
 
 RESERVED_PREFIX: Final = "amq."
+WAITING_ROOM_PREFIX: Final = "amq.delayed."  # So that no queue can have the same name.
 
 _REMOVALS_PER_TURN: Final = 256
 
@@ -85,8 +92,9 @@ class VirtualHost:
         if isinstance(record, PolicyRecord):
             self.policies.restore(record)
         elif isinstance(record, QueueRecord):
-            options = self._options(record.name, record.arguments)
-            name, auto_delete, arguments = record.name, record.auto_delete, record.arguments
+            name, auto_delete = record.name, record.auto_delete
+            arguments = usable_arguments(record.arguments)
+            options = self._options(name, arguments)
             self._add_queue(
                 Queue(record.id, self, name, True, None, auto_delete, arguments, options)
             )
@@ -95,7 +103,7 @@ class VirtualHost:
                 matcher = self._matcher(record.name, record.exchange_type, record.arguments)
             except RefusalError as refusal:
                 matcher = self._absent_matcher(record.name, refusal)
-            self.exchanges[record.name] = Exchange(
+            exchange = Exchange(
                 record.id,
                 self.name,
                 record.name,
@@ -106,7 +114,7 @@ class VirtualHost:
                 record.arguments,
                 matcher,
             )
-            self.policies.apply_to_exchange(self.exchanges[record.name])
+            self._add_exchange(exchange)
         else:
             end = (self.queues if record.to_queue else self.exchanges)[record.destination]
             source = self.exchanges[record.source]
@@ -166,6 +174,8 @@ class VirtualHost:
             queue.renew_lease()
             return queue
         options = self._options(name, arguments)
+        if options.backoff is not None:
+            require_ordered_bounds(Arguments(arguments, describe("queue", name, self.name)))
         require_valid_flags(
             describe("queue", name, self.name),
             name,
@@ -194,7 +204,7 @@ class VirtualHost:
     def delete_queue(
         self, queue: Queue, if_unused: bool = False, if_empty: bool = False
     ) -> Pending | None:
-        if if_empty and queue.ready():
+        if if_empty and queue.ready() + queue.delayed():
             raise precondition_failed(f"{queue.description()} not empty")
         if if_unused and queue.consumers.all:
             raise precondition_failed(f"{queue.description()} in use")
@@ -239,8 +249,7 @@ class VirtualHost:
         Arguments(arguments, exchange.description).hint_at_misspellings(
             (ALTERNATE,), self.broker.hint_log
         )
-        self.exchanges[name] = exchange
-        self.policies.apply_to_exchange(exchange)
+        self._add_exchange(exchange)
         if durable:
             exchange.committed = self.broker.definitions.add(
                 ExchangeRecord(
@@ -257,7 +266,8 @@ class VirtualHost:
         self.removals.require_gone(False, name)
         if exchange is None:
             return self.broker.definitions.last_removal
-        if if_unused and exchange.bindings:
+        room = exchange.waiting_room
+        if if_unused and (exchange.bindings or (room is not None and room.delayed())):
             raise precondition_failed(f"{exchange.description} in use")
         return self.removals.remove(exchange)
 
@@ -306,8 +316,19 @@ class VirtualHost:
         if queue.owner is not None:
             queue.owner.exclusive_queues[queue] = None
         self.router.version += 1
-        queue.start()
         self.policies.apply_to_queue(queue)
+        queue.start()
+
+    def _add_exchange(self, exchange: Exchange) -> None:
+        self.exchanges[exchange.name] = exchange
+        self.policies.apply_to_exchange(exchange)
+        if exchange.type == DELAYED:
+            name = WAITING_ROOM_PREFIX + exchange.name
+            room = Queue(
+                exchange.id, self, name, exchange.stored, None, False, b"", self._no_options
+            )
+            exchange.waiting_room, room.delayed_exchange = room, exchange
+            room.start()
 
     def _add_binding(self, binding: Binding) -> None:
         binding.source.matcher.add(binding)

@@ -8,6 +8,7 @@ import psutil
 from leveret.broker.broker import Broker
 from leveret.broker.client import Client
 from leveret.broker.counts import COUNT_NAMES
+from leveret.broker.exchange import Exchange
 from leveret.broker.queue import Queue
 from leveret.broker.session import Session
 from leveret.broker.vhost import VirtualHost
@@ -47,6 +48,29 @@ def with_sum(lengths: Reading) -> Reading:
 
 def lengths_of(queue: Queue) -> Reading:
     return queue.ready(), queue.unacked
+
+
+def behind_groups(queue: Queue) -> int:
+    """Of the ready messages that the queue has looked at. Some of those may have gone since."""
+    return 0 if queue.groups is None else min(queue.groups.behind, queue.ready())
+
+
+def groups_held(queue: Queue) -> int:
+    return 0 if queue.groups is None else queue.groups.held()
+
+
+def remembered_keys(queue: Queue) -> int:
+    return 0 if queue.deduplication is None else queue.deduplication.count()
+
+
+def delayed_in(exchange: Exchange) -> int:
+    return 0 if exchange.waiting_room is None else exchange.waiting_room.delayed()
+
+
+def waiting_rooms_in(vhosts: Iterable[VirtualHost]) -> Iterator[Queue]:
+    for vhost in list(vhosts):
+        rooms = [exchange.waiting_room for exchange in vhost.exchanges.values()]
+        yield from [room for room in rooms if room is not None]
 
 
 async def lengths_in(pacer: Pacer, vhosts: Iterable[VirtualHost]) -> Reading:

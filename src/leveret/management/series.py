@@ -11,9 +11,17 @@ from typing import Any
 from leveret import RABBITMQ_LEVEL, __version__
 from leveret.broker.client import Client
 from leveret.broker.gate import LOW_ON_MEMORY
-from leveret.broker.vhost import VirtualHost
+from leveret.broker.vhost import WAITING_ROOM_PREFIX, VirtualHost
 from leveret.management.call import Call
-from leveret.management.readings import queues_in, read_resources, sessions_of
+from leveret.management.readings import (
+    behind_groups,
+    groups_held,
+    queues_in,
+    read_resources,
+    remembered_keys,
+    sessions_of,
+    waiting_rooms_in,
+)
 from leveret.management.views.clients import channel_name, connection_name
 from leveret.management.views.node import PRODUCT
 from leveret.management.views.stats import by_cause
@@ -67,6 +75,7 @@ _QUEUE_METRICS = [
         ("queue_messages_ready", "Messages ready for delivery", lambda q: q.ready()),
         ("queue_messages_unacked", "Messages delivered and not settled", lambda q: q.unacked),
         ("queue_messages", "Messages ready or unacknowledged", lambda q: q.ready() + q.unacked),
+        ("queue_messages_delayed", "Messages awaiting a due time or retry", lambda q: q.delayed()),
     ),
     *_metrics(
         "queue_consumer_count queue_metrics",
@@ -78,6 +87,9 @@ _QUEUE_METRICS = [
         ("queue_messages_unacked_bytes", "Bodies of unsettled ones", lambda q: q.unacked_bytes),
         ("queue_messages_bytes", "Bodies of both", lambda q: q.ready_bytes() + q.unacked_bytes),
         ("queue_process_memory_bytes", "Memory that messages take", queue_memory),
+        ("queue_groups_held", "Groups with a message out or awaiting a retry", groups_held),
+        ("queue_messages_behind_groups", "Messages behind others of their group", behind_groups),
+        ("queue_deduplication_keys", "De-duplication keys remembered", remembered_keys),
     ),
     *_metrics(
         "queue_exchange_metrics channel_queue_exchange_metrics",
@@ -93,6 +105,10 @@ _QUEUE_METRICS = [
         ("queue_messages_acked_total", "Acknowledgements", lambda q: q.counts.ack),
     ),
 ]
+_WAITING_ROOM_METRICS = _metrics(
+    "exchange_metrics",
+    ("exchange_messages_delayed", "Messages that delayed exchanges hold", lambda q: q.delayed()),
+)
 _CHANNEL_METRICS = _metrics(
     "channel_metrics",
     ("channel_consumers", "Consumers on channels", lambda s: len(s.subscriptions)),
@@ -115,6 +131,13 @@ _CONNECTION_METRICS = [
 
 GROUPS = (
     Group(queues_in, lambda q: labels(vhost=q.vhost.name, queue=q.name), _QUEUE_METRICS),
+    Group(
+        waiting_rooms_in,
+        lambda room: labels(
+            vhost=room.vhost.name, exchange=room.name.removeprefix(WAITING_ROOM_PREFIX)
+        ),
+        _WAITING_ROOM_METRICS,
+    ),
     Group(
         lambda vhosts: sessions_of(_clients_in(vhosts)),
         lambda session: labels(channel=channel_name(session)),

@@ -25,6 +25,16 @@ HAS_COPIES: Final = 1
 HAS_USER_ID: Final = 2
 HAS_DIRECT_REPLY_TO: Final = 4
 HAS_BAD_EXPIRATION: Final = 8
+HAS_DUE_TIME: Final = 16
+HAS_DELAY: Final = 32
+HAS_ODD_KEY: Final = 64  # A group id or a de-duplication key that is not a string.
+
+# The names of headers, as short strings.
+DELAY: Final = b"\x07x-delay"
+DELIVER_AT: Final = b"\x0cx-deliver-at"
+DELIVER_AFTER: Final = b"\x0fx-deliver-after"
+GROUP_ID: Final = b"\x0ax-group-id"
+DEDUPLICATION_KEY: Final = b"\x16x-deduplication-header"
 
 _DIRECT_REPLY_TO: Final = b"\x15amq.rabbitmq.reply-to"
 _OBJECT_BYTES: Final = 320  # A message, its byte strings and its place in a queue.
@@ -148,12 +158,30 @@ def _scan_headers(encoded: bytes, at: i64, end: i64) -> i64:
     while at < end:
         length: i64 = encoded[at]
         value_at = at + 1 + length
+        stop = skip_value(encoded, value_at, end, 1)
         if length == 2 or length == 3:
             name = encoded[at + 1 : value_at]
             if name == b"CC" or name == b"BCC":
                 notable |= HAS_COPIES
-        at = skip_value(encoded, value_at, end, 1)
+        elif length >= 7 and encoded[at + 1] == ord("x"):
+            notable |= _scan_extension(encoded, at, length)
+        at = stop
     return notable
+
+
+def _scan_extension(encoded: bytes, at: i64, length: i64) -> i64:
+    value_at = at + 1 + length
+    if length == 7 and encoded[at:value_at] == DELAY:
+        return HAS_DELAY
+    if length == 12 or length == 15:
+        name = encoded[at:value_at]
+        if name in (DELIVER_AT, DELIVER_AFTER):
+            return HAS_DUE_TIME
+    if (length == 10 or length == 22) and encoded[value_at] != ord("S"):
+        name = encoded[at:value_at]
+        if name in (GROUP_ID, DEDUPLICATION_KEY):
+            return HAS_ODD_KEY
+    return 0
 
 
 def _parse_ttl(encoded: bytes, at: i64, end: i64) -> i64:

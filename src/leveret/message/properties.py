@@ -21,6 +21,7 @@ DELIVERY_MODE: Final = 3
 PRIORITY: Final = 4
 REPLY_TO: Final = 6
 EXPIRATION: Final = 7
+MESSAGE_ID: Final = 8
 TIMESTAMP: Final = 9
 USER_ID: Final = 11
 PROPERTY_COUNT: Final = 14

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Collection
 
+from leveret.broker.exchange import DELAYED
 from leveret.broker.options import DEFAULT_VHOST
 from leveret.broker.records import (
     BindingRecord,
@@ -18,7 +19,7 @@ from leveret.broker.records import (
     encode_record,
     identity,
 )
-from leveret.broker.vhost import RESERVED_PREFIX
+from leveret.broker.vhost import RESERVED_PREFIX, WAITING_ROOM_PREFIX
 from leveret.message.table import decode_value, encode_table, split_table
 from leveret.repair.report import Report
 from leveret.storage.catalog import Changes
@@ -49,7 +50,7 @@ class Definitions:
         self._records: dict[tuple[object, ...], Record] = {}
         self._vhosts: dict[int, str] = {}  # By queue id, displaced queues included.
         for record in map(decode_record, stored):
-            if isinstance(record, QueueRecord):
+            if isinstance(record, QueueRecord | ExchangeRecord):
                 self._vhosts[record.id] = record.vhost
             if identity(record) in self._records:
                 report.add(
@@ -63,8 +64,18 @@ class Definitions:
             for record in self._records.values()
             if isinstance(record, QueueRecord)
         }
+        self._delayed_exchanges = {
+            record.id: record.name
+            for record in self._records.values()
+            if isinstance(record, ExchangeRecord) and record.exchange_type == DELAYED
+        }
+
+    def has_owner(self, queue_id: int) -> bool:
+        return queue_id in self.queues or queue_id in self._delayed_exchanges
 
     def queue_name(self, queue_id: int) -> str:
+        if queue_id in self._delayed_exchanges:
+            return WAITING_ROOM_PREFIX + self._delayed_exchanges[queue_id]
         queue = self.queues.get(queue_id)
         return f"{RECOVERED_PREFIX}{queue_id:016x}" if queue is None else queue.name
 

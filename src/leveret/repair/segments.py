@@ -12,6 +12,7 @@ from leveret.storage.disk import opened
 from leveret.storage.entry import Entry
 from leveret.storage.errors import DamageError
 from leveret.storage.lane import Lane
+from leveret.storage.lane_keys import WAITING_LANES
 from leveret.storage.layout import SEGMENTS, file_name
 from leveret.storage.record import read_body_size, read_message
 from leveret.storage.segment import Segment
@@ -39,7 +40,7 @@ class Segments:
     ) -> tuple[Segment, int]:
         """The segment with only what is readable, and the size of its bodies.
 
-        `label` is where it is going. `timeless` takes the deadlines off its messages.
+        `label` is where it is going. `timeless` keeps its messages from expiring.
         """
         self._drop_damaged_bodies(segment, queue)
         if not segment.live:
@@ -78,7 +79,9 @@ class Segments:
             slot = records.position - old.first
             if 0 <= slot < old.span and old.mark(slot):
                 message = read_message(records.block, records.at + MESSAGE_AT, store.bodies)
-                deadline_ms = NEVER if timeless else records.deadline_ms()
+                deadline_ms = (
+                    NEVER if timeless and label[1] not in WAITING_LANES else records.deadline_ms()
+                )
                 entry = Entry(lane, records.position, message.size(), deadline_ms)
                 entry.deliveries = old.deliveries(slot, records.deliveries())
                 writer.add(entry, message)

@@ -4,7 +4,6 @@ A check and a repair make the same survey. They differ in the workspace's disk, 
 new segments, and in whether the result is then put in place.
 """
 
-from leveret.broker.features.order import OUTBOX_LANE
 from leveret.repair.catalog import read_catalog
 from leveret.repair.definitions import Definitions
 from leveret.repair.directory import Directory
@@ -16,6 +15,7 @@ from leveret.repair.strays import Strays
 from leveret.storage.backlog import Backlog
 from leveret.storage.catalog import Changes
 from leveret.storage.lane import Lane
+from leveret.storage.lane_keys import DELAY_LANE, KEY_LANES, OUTBOX_LANE
 from leveret.storage.layout import BODIES, FOLDERS, JOURNAL, SEGMENTS, file_name
 from leveret.storage.limits import MIB
 from leveret.storage.recovery import Recovery
@@ -77,7 +77,7 @@ class Survey:
                         raise OSError("could not write a segment")
 
     def _keep_queue(self, backlog: Backlog, definitions: Definitions, if_undefined: str) -> None:
-        name, undefined = definitions.queue_name(backlog.id), backlog.id not in definitions.queues
+        name, undefined = definitions.queue_name(backlog.id), not definitions.has_owner(backlog.id)
         messages = sum(self._keep_lane(lane, name, undefined) for lane in backlog.lanes.values())
         self.report.messages += messages
         if undefined and messages:
@@ -88,8 +88,11 @@ class Survey:
     def _keep_lane(self, lane: Lane, queue: str, undefined: bool) -> int:
         """Returns how many messages it has."""
         backlog, key = lane.backlog, lane.key
+        is_keys = key in KEY_LANES
+        if undefined and is_keys:
+            return 0
         if undefined and key == OUTBOX_LANE:  # With no exchange to go to, they need a consumer.
-            key = max(backlog.lanes) + 1
+            key = max(other for other in backlog.lanes if other < DELAY_LANE) + 1
         messages = durable_bytes = 0
         for old in [] if lane.shelf is None else lane.shelf.segments:
             # Expiry would now discard a message that its lost queue may have dead-lettered.
@@ -115,7 +118,7 @@ class Survey:
                     durable_bytes=durable_bytes,
                 )
             )
-        return messages
+        return 0 if is_keys else messages
 
     def _start_new_journal(self) -> None:
         """Beyond every old file, so that the two are never confused."""

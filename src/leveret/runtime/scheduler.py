@@ -81,6 +81,22 @@ class Scheduler:
         Timer(self, elapsed.resolve).set(self.now_ms + duration_ms)
         return elapsed
 
+    def next_due_ms(self) -> i64:
+        """Of the timers that are not steady."""
+        return min([NEVER] + [timer.when_ms for timer in self._live_timers() if not timer.steady])
+
+    def skip(self, duration_ms: i64) -> None:
+        """The host's clock has been put forward by that much. Steady timers do not feel it."""
+        self.read_clock()
+        for timer in self._live_timers():
+            if timer.steady:
+                timer.set(timer.when_ms + duration_ms)
+        self._wake_ms = self.now_ms
+        self._request_turn()
+
+    def is_idle(self) -> bool:
+        return not self._turn_requested and not self.jobs_running
+
     def add_task(self, task: Task) -> None:
         self._phases[task.phase].append(task)
         self._request_turn()
@@ -97,6 +113,9 @@ class Scheduler:
             self._timers = [row for row in self._timers if row[1] == row[2].ticket]
             heapq.heapify(self._timers)
             self._stale_timers = 0
+
+    def _live_timers(self) -> list[Timer]:
+        return [row[2] for row in self._timers if row[1] == row[2].ticket]
 
     def _request_turn(self) -> None:
         if not self._turn_requested:
@@ -148,7 +167,12 @@ class Task:
 
 @final
 class Timer:
-    def __init__(self, scheduler: Scheduler, action: Callable[[], None]) -> None:
+    """A steady one measures real time, as heartbeats must, even when a test advances the clock."""
+
+    def __init__(
+        self, scheduler: Scheduler, action: Callable[[], None], steady: bool = False
+    ) -> None:
+        self.steady = steady
         self._scheduler = scheduler
         self._action = action
         self.when_ms: i64 = NEVER

@@ -78,6 +78,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     disk_free_bytes_min: _Amount = StorageLimits().disk_free_bytes_min
     parked_bytes_max: _Amount = BrokerLimits().parked_bytes_max
     unacked_max: _Amount = BrokerLimits().unacked_max
+    deduplication_keys_max: _Amount = BrokerLimits().deduplication_keys_max
+    group_index_bytes: _Amount = BrokerLimits().group_index_bytes
     transaction_bytes_max: Annotated[int, Meta(ge=0, le=1 << 30)] = (
         BrokerLimits().transaction_bytes_max
     )
@@ -137,6 +139,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             body_bytes_max=self.body_bytes_max,
             parked_bytes_max=self.parked_bytes_max,
             unacked_max=self.unacked_max,
+            deduplication_keys_max=self.deduplication_keys_max,
+            group_index_bytes=self.group_index_bytes,
             transaction_bytes_max=self.transaction_bytes_max,
         )
 

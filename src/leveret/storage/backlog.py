@@ -12,6 +12,7 @@ from leveret.storage.entry import TAKEN, Entry
 from leveret.storage.errors import DamageError
 from leveret.storage.lane import Lane
 from leveret.storage.log import Log
+from leveret.storage.segment import Segment
 
 if TYPE_CHECKING:
     from leveret.storage.store import Store
@@ -26,7 +27,7 @@ class Backlog:
         self.log: Log | None = None  # None also while the journal is replayed.
         self.index: i64 = 0  # Of the last entry in this queue's log.
         self.lanes: dict[int, Lane] = {}
-        self.ready: i64 = 0
+        self.ready: i64 = 0  # In the lanes that are served.
         self.ready_bytes: i64 = 0
         self.damage: DamageError | None = None
         # Called when a read ends, well or badly.
@@ -67,6 +68,14 @@ class Backlog:
         ended = Pending()
         lane.open_shelf().fetch(same_lane, ended.resolve)
         return ended
+
+    def fetch_all(self, entries: list[Entry]) -> list[Pending]:
+        """Like `fetch`, for taken entries of one lane, from all of their segments at once."""
+        by_segment: dict[Segment, list[Entry]] = {}
+        for entry in entries:
+            segment = entry.lane.open_shelf().segment_of(entry.position)
+            by_segment.setdefault(segment, []).append(entry)
+        return [self.fetch(some) for some in by_segment.values()]
 
     def next_progress(self) -> Pending:
         if self._next_progress is None:

@@ -26,6 +26,7 @@ def row_checksum(key: str, value: bytes) -> int:
 
 class Catalog:
     def __init__(self, disk: Disk) -> None:
+        self.is_outdated = False  # As loaded. Any commit raises the version.
         try:
             self._database = disk.connect_catalog()
         except sqlite3.Error as error:
@@ -38,10 +39,11 @@ class Catalog:
             (version,) = self._database.execute("PRAGMA user_version").fetchone()
             if not version and not self._database.execute("SELECT * FROM sqlite_master").fetchall():
                 return {}
-            if version != FORMAT_VERSION:
+            if not 1 <= version <= FORMAT_VERSION:
                 raise StorageError(
-                    f"it has format version {version}, and this Leveret reads {FORMAT_VERSION}"
+                    f"it has format version {version}, and this Leveret reads 1 to {FORMAT_VERSION}"
                 )
+            self.is_outdated = version < FORMAT_VERSION
             return self._read_rows()
         except (sqlite3.Error, UnicodeDecodeError) as error:
             raise DamageError(CATALOG, 0, str(error)) from error

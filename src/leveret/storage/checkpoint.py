@@ -54,13 +54,20 @@ class Checkpoints:
         self.journal_files: list[int] = []
         self.running = Pending(True)
         self._definitions: Changes = {}
+        self._new_definitions: set[str] = set()
         self._lanes: list[Lane] = []
         self._retired: list[str] = []
 
     def include(self, lane: Lane) -> None:
         self._lanes.append(lane)
 
-    def define(self, key: str, value: bytes | None) -> None:
+    def define(self, key: str, value: bytes | None, is_new: bool = False) -> None:
+        if value is None and key in self._new_definitions:  # The catalog need never hear of it.
+            self._new_definitions.remove(key)
+            del self._definitions[DEFINITION_PREFIX + key]
+            return
+        if is_new:
+            self._new_definitions.add(key)
         self._definitions[DEFINITION_PREFIX + key] = value
 
     def retire(self, name: str) -> None:
@@ -86,6 +93,7 @@ class Checkpoints:
         start = store.journal.start_file()
         store.log.freeze()
         changes, self._definitions = self._definitions, {}
+        self._new_definitions = set()
         lanes, self._lanes = self._lanes, []
         obsolete, self._retired = self._retired, []
         unsynced: list[str] = []

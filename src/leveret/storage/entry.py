@@ -42,6 +42,12 @@ class Entry:
         self.state: u8 = READY
         self.durable = False
 
+    def __lt__(self, other: Entry) -> bool:
+        """Whether it is due first."""
+        if self.deadline_ms == other.deadline_ms:
+            return self.position < other.position
+        return self.deadline_ms < other.deadline_ms
+
 
 def index_of(entries: list[Entry], position: i64, low: i64) -> i64:
     """The first index from `low` at which `entries`, in order of position, reach `position`."""

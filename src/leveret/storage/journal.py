@@ -66,6 +66,7 @@ class Journal:
         self._bodies: list[str] = []
         self._commit: Pending | None = None
         self.held_open: Pending | None = None
+        self._last_words: list[Callable[[], None]] = []
 
         self.sealed_offset: i64 = 0
         self._written_offset: i64 = 0
@@ -109,6 +110,11 @@ class Journal:
     def end_offset(self) -> i64:
         """Changes with every entry, and when a batch is sealed."""
         return self.sealed_offset + self._parts_bytes + len(self.buffer)
+
+    def before_sealing(self, write: Callable[[], None]) -> None:
+        """Call `write` once, when it is the last chance to add to the open batch."""
+        self.begin_entry()
+        self._last_words.append(write)
 
     def sync_first(self, body_name: str) -> None:
         self._bodies.append(body_name)
@@ -155,6 +161,8 @@ class Journal:
         self.buffer.truncate(0)
 
     def _seal(self) -> None:
+        while self._last_words:
+            self._last_words.pop()()
         # An empty batch records a sync, so that damage to the last real one is not taken for a
         # crash. It needs no sync itself.
         if self._commit is None and not self._needs_witness:

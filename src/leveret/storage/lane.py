@@ -2,8 +2,8 @@
 
 Every message gets the next position, and keeps it. Ready messages leave in order of position:
 
-- `_fresh` holds every entry that is not yet in a segment. Those from `_fresh_at` were never taken.
-- `_front` holds, from `_front_at`, ready entries that were read back or returned.
+- `fresh` holds every entry that is not yet in a segment. Those from `fresh_at` were never taken.
+- `front` holds, from `front_at`, ready entries that were read back or returned.
 - The shelf has a mark for each ready message that is in neither.
 
 An entry that stops being ready in the middle of a list stays there, and is skipped.
@@ -17,10 +17,13 @@ from mypy_extensions import i32, i64
 
 from leveret.message.message import Message
 from leveret.runtime.scheduler import NEVER
+from leveret.storage.deadlines import wake_overdue
 from leveret.storage.entry import READY, SETTLED, TAKEN, Entry, index_of, position_of
+from leveret.storage.lane_keys import is_served
 from leveret.storage.shelf import Shelf
 
 if TYPE_CHECKING:
+    from leveret.storage.agenda import Agenda
     from leveret.storage.backlog import Backlog
 
 _PRUNE_AT_MIN: Final = 64
@@ -32,6 +35,7 @@ class Lane:
         self.backlog = backlog
         self._memory = backlog.store.memory
         self.key = key
+        self.served = is_served(key)
         self.next_position = next_position
         self.delivered_until: i64 = 0  # Whatever is ready before this position is a redelivery.
         self.ready: i64 = 0
@@ -43,13 +47,15 @@ class Lane:
         self.dirty = False  # The next checkpoint knows this lane.
         self.dropped = False
         self.shelf: Shelf | None = None
+        self.agenda: Agenda | None = None
         self.removed_segments: list[int] = []  # Their first positions, until a checkpoint.
-        self._stored_until: i64 = next_position
-        self._fresh: list[Entry] = []
-        self._fresh_at: i64 = 0
+        self.stored_until: i64 = next_position
+        self.fresh: list[Entry] = []
+        self.fresh_at: i64 = 0
         self._prune_at: i64 = _PRUNE_AT_MIN
-        self._front: list[Entry] = []
-        self._front_at: i64 = 0
+        self.front: list[Entry] = []
+        self.front_at: i64 = 0
+        self._front_prune_at: i64 = _PRUNE_AT_MIN
         self._refill_at: i64 = 0
         self._deadline_ms: i64 = NEVER  # No ready entry in memory is due before this.
 
@@ -59,9 +65,9 @@ class Lane:
         entry.message = message
         entry.deliveries = deliveries
         self.next_position += 1
-        if len(self._fresh) >= self._prune_at:
+        if len(self.fresh) >= self._prune_at:
             self._prune()
-        self._fresh.append(entry)
+        self.fresh.append(entry)
         self._weigh(entry, message)
         self._count(1, size)
         if message.file is not None:
@@ -77,34 +83,34 @@ class Lane:
     def peek(self) -> Entry | None:
         """The next ready entry. None if there is none, or if it is still being read."""
         shelf = self.shelf
-        while self._front_at < len(self._front):
-            entry = self._front[self._front_at]
+        while self.front_at < len(self.front):
+            entry = self.front[self.front_at]
             if entry.state != READY:
-                self._front_at += 1
+                self.front_at += 1
                 continue
             if shelf is not None and shelf.resting:
                 if shelf.rests_before(entry.position):
                     shelf.load()
                     return None
-                if len(self._front) - self._front_at == self._refill_at:
+                if len(self.front) - self.front_at == self._refill_at:
                     shelf.load()
             return entry
         if shelf is not None and shelf.resting:
             shelf.load()
             return None
-        while self._fresh_at < len(self._fresh):
-            entry = self._fresh[self._fresh_at]
+        while self.fresh_at < len(self.fresh):
+            entry = self.fresh[self.fresh_at]
             if entry.state == READY:
                 return entry
-            self._fresh_at += 1
+            self.fresh_at += 1
         return None
 
     def take(self, entry: Entry) -> None:
         """Take the entry that `peek` just gave."""
-        if self._front_at < len(self._front):
-            self._front_at += 1
+        if self.front_at < len(self.front):
+            self.front_at += 1
         else:
-            self._fresh_at += 1
+            self.fresh_at += 1
         self.withdraw(entry)
 
     def withdraw(self, entry: Entry) -> None:
@@ -116,9 +122,14 @@ class Lane:
 
     def lighten(self, entry: Entry) -> None:
         """Let a taken entry go of its message, if that can be read again."""
-        if entry.position < self._stored_until:
+        if entry.position < self.stored_until:
             self._release(entry)
             self._clear_if_weightless()
+
+    def let_rest(self, entry: Entry) -> None:
+        """Let a ready entry that is not needed soon leave memory, if it is in a segment."""
+        if entry.position < self.stored_until:
+            self._rest(entry)
 
     def count_delivery(self, entry: Entry) -> None:
         entry.deliveries += 1
@@ -151,13 +162,17 @@ class Lane:
             self._rest(entry)
             return
         self._deadline_ms = min(self._deadline_ms, entry.deadline_ms)
-        index = index_of(self._front, entry.position, self._front_at)
-        if index == self._front_at and index:
-            self._front_at -= 1
-            self._front[self._front_at] = entry
+        if self.fresh_at < len(self.fresh) and self.fresh[self.fresh_at].position <= entry.position:
+            return  # It was withdrawn, and still stands where it stood.
+        index = index_of(self.front, entry.position, self.front_at)
+        if index < len(self.front) and self.front[index] is entry:
+            return
+        if index == self.front_at and index:
+            self.front_at -= 1
+            self.front[self.front_at] = entry
         else:
             self._trim_front()
-            self._front.insert(index_of(self._front, entry.position, self._front_at), entry)
+            self.front.insert(index_of(self.front, entry.position, self.front_at), entry)
 
     def add_loaded(self, entries: list[Entry]) -> None:
         if not entries:
@@ -165,64 +180,43 @@ class Lane:
         for entry in entries:
             assert entry.message is not None
             self._weigh(entry, entry.message)
-        front = self._front[self._front_at :]
-        in_order = not front or front[-1].position < entries[0].position
-        front.extend(entries)
-        if not in_order:
-            front.sort(key=position_of)
-        self._front, self._front_at = front, 0
+        if len(self.front) >= self._front_prune_at:
+            self._prune_front()
+        low = index_of(self.front, entries[0].position, self.front_at)
+        high = index_of(self.front, entries[-1].position + 1, low)
+        among = [old for old in self.front[low:high] if old.state == READY]
+        self.front[low:high] = sorted(among + entries, key=position_of) if among else entries
         self._refill_at = len(entries) * 3 // 4
 
     def take_expired(self, now_ms: i64, due: list[Entry], count_max: i64) -> i64:
         """Take ready entries that are overdue, wherever they stand. Returns the next deadline."""
         taken_from: i64 = len(due)
         if self._deadline_ms < now_ms:
-            self._front = [old for old in self._front[self._front_at :] if old.state == READY]
-            self._front_at = 0
+            self._prune_front()
             self._deadline_ms = min(
-                _gather_due(self._front, 0, now_ms, due, count_max),
-                _gather_due(self._fresh, self._fresh_at, now_ms, due, count_max),
+                _gather_due(self.front, 0, now_ms, due, count_max),
+                _gather_due(self.fresh, self.fresh_at, now_ms, due, count_max),
             )
         soonest = self._deadline_ms
         if self.shelf is not None:
-            soonest = min(soonest, self.shelf.take_due(now_ms, due, count_max))
+            soonest = min(soonest, wake_overdue(self.shelf, now_ms, due, count_max))
         for entry in due[taken_from:]:
             self.withdraw(entry)
         return soonest
-
-    def glance(self, count: i64) -> list[Entry]:
-        """Stand-ins for the first ready entries. `Backlog.fetch` gives them their messages."""
-        seen: list[Entry] = []
-        for entries, start in ((self._front, self._front_at), (self._fresh, self._fresh_at)):
-            stop = len(seen) + count
-            for entry in entries[start:]:
-                if entry.state == READY and len(seen) < stop:
-                    stand_in = Entry(self, entry.position, i64(entry.size), entry.deadline_ms)
-                    stand_in.message, stand_in.deliveries = entry.message, entry.deliveries
-                    seen.append(stand_in)
-        if self.shelf is not None:
-            seen.extend(self.shelf.glance(count))
-        for stand_in in seen:
-            stand_in.state = TAKEN
-        return sorted(seen, key=position_of)[:count]
-
-    def is_stored(self, entry: Entry) -> bool:
-        """Whether its message can be read from a segment."""
-        return self.shelf is not None and self.shelf.holds(entry.position)
 
     def is_empty(self) -> bool:
         """Whether no message is ready or taken."""
         return not self.weight and (self.shelf is None or not self.shelf.segments)
 
     def in_memory(self) -> i64:
-        return i64(len(self._fresh)) + len(self._front) - self._front_at
+        return i64(len(self.fresh)) + len(self.front) - self.front_at
 
     def purge(self) -> None:
         """Settle all that is ready. Nothing is read from disk."""
-        for entry in self._front[self._front_at :] + self._fresh[self._fresh_at :]:
+        for entry in self.front[self.front_at :] + self.fresh[self.fresh_at :]:
             if entry.state == READY:
                 self._forget(entry)
-        self._front, self._front_at = [], 0
+        self.front, self.front_at = [], 0
         self._prune()
         kept: list[tuple[i64, i64]] = []
         if self.shelf is not None:
@@ -230,7 +224,7 @@ class Lane:
             kept = self.shelf.live_runs()
         self._count(-self.ready, -self.ready_bytes)
         self.durable_bytes = self._taken_durable_bytes
-        kept.extend([(entry.position, entry.position + 1) for entry in self._fresh])
+        kept.extend([(entry.position, entry.position + 1) for entry in self.fresh])
         kept.append((self.next_position, self.next_position))
         position: i64 = 0
         for first, end in kept:
@@ -240,7 +234,7 @@ class Lane:
 
     def drop(self) -> None:
         """Let go of everything, taken entries included."""
-        for entry in self._front[self._front_at :] + self._fresh:
+        for entry in self.front[self.front_at :] + self.fresh:
             if entry.state != SETTLED:
                 self._forget(entry)
         self._clear_if_weightless()
@@ -250,6 +244,7 @@ class Lane:
         self._count(-self.ready, -self.ready_bytes)
         self._memory.forget(self)
         self.dropped = True
+        self.agenda = None
         self.touch()
 
     def touch(self) -> None:
@@ -258,14 +253,14 @@ class Lane:
             self.backlog.store.checkpoints.include(self)
 
     def has_unstored_durable(self) -> bool:
-        return any(entry.durable and entry.state != SETTLED for entry in self._fresh)
+        return any(entry.durable and entry.state != SETTLED for entry in self.fresh)
 
     def store(self, weight_max: i64) -> bool:
         """Move the oldest entries that are in no segment to one. False if the disk is full."""
-        fresh = self._fresh
+        fresh = self.fresh
         untaken_from = self.next_position
-        if self._fresh_at < len(fresh):
-            untaken_from = fresh[self._fresh_at].position
+        if self.fresh_at < len(fresh):
+            untaken_from = fresh[self.fresh_at].position
         chosen: list[Entry] = []
         count: i64 = 0
         while count < len(fresh) and weight_max > 0:
@@ -279,7 +274,7 @@ class Lane:
             if stop == stored:
                 count = index_of(fresh, chosen[stored].position, 0)
                 break
-            self._stored_until = chosen[stop - 1].position + 1
+            self.stored_until = chosen[stop - 1].position + 1
             for index in range(stored, stop):
                 entry = chosen[index]
                 if entry.state == TAKEN:
@@ -288,7 +283,7 @@ class Lane:
                     self._rest(entry)
             stored = stop
         del fresh[:count]
-        self._fresh_at = max(self._fresh_at - count, i64(0))
+        self.fresh_at = max(self.fresh_at - count, i64(0))
         self._clear_if_weightless()
         return stored == len(chosen)
 
@@ -298,13 +293,13 @@ class Lane:
         written = self.store(weight_max)
         if self.weight <= goal:
             return written
-        front = self._front[self._front_at :]
-        self._front, self._front_at = [], 0
+        front = self.front[self.front_at :]
+        self.front, self.front_at = [], 0
         for entry in front:
-            if entry.state == READY and entry.position < self._stored_until:
+            if entry.state == READY and entry.position < self.stored_until:
                 self._rest(entry)
             elif entry.state == READY:
-                self._front.append(entry)
+                self.front.append(entry)
         if front and self.shelf is not None:
             self.shelf.read_less_ahead()
         return written
@@ -315,26 +310,26 @@ class Lane:
         return self.shelf
 
     def replay_settled(self, first: i64, end: i64, durable_bytes: i64) -> None:
-        index = index_of(self._fresh, first, 0)
-        while index < len(self._fresh) and self._fresh[index].position < end:
-            entry = self._fresh[index]
+        index = index_of(self.fresh, first, 0)
+        while index < len(self.fresh) and self.fresh[index].position < end:
+            entry = self.fresh[index]
             if entry.state == READY:
                 self._forget(entry)
             index += 1
         self._clear_if_weightless()
-        if self.shelf is not None and first < self._stored_until:
+        if self.shelf is not None and first < self.stored_until:
             self.shelf.erase_resting(first, end)
         self.durable_bytes = durable_bytes
 
     def replay_deliveries(self, position: i64, deliveries: i32) -> None:
-        index = index_of(self._fresh, position, 0)
-        if index < len(self._fresh) and self._fresh[index].position == position:
-            self._fresh[index].deliveries = deliveries
+        index = index_of(self.fresh, position, 0)
+        if index < len(self.fresh) and self.fresh[index].position == position:
+            self.fresh[index].deliveries = deliveries
         self._record_deliveries(position, deliveries)
 
     def finish_replay(self) -> None:
         self._prune()
-        ready: i64 = len(self._fresh)
+        ready: i64 = len(self.fresh)
         if self.shelf is not None:
             ready += self.shelf.resting
         self._count(ready - self.ready, self.durable_bytes - self.ready_bytes)
@@ -342,16 +337,20 @@ class Lane:
     def _count(self, messages: i64, size: i64) -> None:
         self.ready += messages
         self.ready_bytes += size
-        self.backlog.ready += messages
-        self.backlog.ready_bytes += size
+        if self.served:
+            self.backlog.ready += messages
+            self.backlog.ready_bytes += size
 
     def _weigh(self, entry: Entry, message: Message) -> None:
         weight = message.weight()
         entry.weight = i32(weight)
         self.weight += weight
         self._memory.add(self, weight)
-        if entry.deadline_ms < self._deadline_ms:
-            self._deadline_ms = entry.deadline_ms
+        if entry.deadline_ms != NEVER:
+            if self.agenda is not None:
+                self.agenda.add(entry)
+            elif entry.deadline_ms < self._deadline_ms:
+                self._deadline_ms = entry.deadline_ms
 
     def _release(self, entry: Entry) -> None:
         self.weight -= i64(entry.weight)
@@ -366,7 +365,7 @@ class Lane:
 
     def _forget(self, entry: Entry) -> None:
         message = entry.message
-        if entry.position < self._stored_until:
+        if entry.position < self.stored_until:
             self.open_shelf().settle(entry)
         elif message is not None and message.file is not None:
             self.backlog.store.bodies.release(message.file)
@@ -380,23 +379,28 @@ class Lane:
 
     def _record_deliveries(self, position: i64, deliveries: i32) -> None:
         shelf = self.shelf
-        if shelf is not None and shelf.segments and position < self._stored_until:
+        if shelf is not None and shelf.segments and position < self.stored_until:
             segment = shelf.segment_of(position)
             if 0 <= position - segment.first < segment.span:
                 segment.set_deliveries(position - segment.first, deliveries)
 
     def _clear_if_weightless(self) -> None:
         if not self.weight:
-            self._fresh.clear()
-            self._front.clear()
-            self._fresh_at = self._front_at = 0
+            self.fresh.clear()
+            self.front.clear()
+            self.fresh_at = self.front_at = 0
 
     def _trim_front(self) -> None:
-        if self._front_at > _PRUNE_AT_MIN + len(self._front) // 2:
-            self._front, self._front_at = self._front[self._front_at :], 0
+        if self.front_at > _PRUNE_AT_MIN + len(self.front) // 2:
+            self.front, self.front_at = self.front[self.front_at :], 0
+
+    def _prune_front(self) -> None:
+        self.front = [old for old in self.front[self.front_at :] if old.state == READY]
+        self.front_at = 0
+        self._front_prune_at = 2 * len(self.front) + _PRUNE_AT_MIN
 
     def _prune(self) -> None:
-        fresh = self._fresh
+        fresh = self.fresh
         kept: i64 = 0
         kept_taken: i64 = 0
         for index in range(i64(len(fresh))):
@@ -404,10 +408,10 @@ class Lane:
                 if kept != index:
                     fresh[kept] = fresh[index]
                 kept += 1
-                if index < self._fresh_at:
+                if index < self.fresh_at:
                     kept_taken = kept
         del fresh[kept:]
-        self._fresh_at = kept_taken
+        self.fresh_at = kept_taken
         self._prune_at = 2 * kept + _PRUNE_AT_MIN
 
 

@@ -68,7 +68,7 @@ class Recovery:
         self._replay_journal(state)
         self.finish(state.stopped_cleanly)
         self._sweep(state.journal_start)
-        if state.stopped_cleanly:
+        if state.stopped_cleanly or store.catalog.is_outdated:
             self._mark_running(state.journal_start)
 
     def restore(self, rows: dict[str, bytes]) -> None:

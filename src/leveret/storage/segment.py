@@ -104,10 +104,9 @@ class Segment:
         self._set_mark(slot, self.mark(slot) | RESTING)
         self.resting += 1
         if deadline_ms != NEVER:
-            timetable = self.timetable
-            if timetable is not None:
-                timetable.add(deadline_ms, slot, size)
-            elif deadline_ms < self.deadline_ms:
+            if self.timetable is not None:
+                self.timetable.add(deadline_ms, slot, size)
+            if deadline_ms < self.deadline_ms:
                 self.deadline_ms = deadline_ms
 
     def wake(self, slot: i64) -> bool:

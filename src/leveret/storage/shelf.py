@@ -15,26 +15,25 @@ from leveret.storage.entry import TAKEN, Entry
 from leveret.storage.errors import DamageError
 from leveret.storage.layout import SEGMENTS, file_name
 from leveret.storage.reader import Read
-from leveret.storage.record import read_body_size, read_message
+from leveret.storage.record import read_message
 from leveret.storage.segment import LIVE, RESTING, Segment
-from leveret.storage.timetable import Timetable
 
 if TYPE_CHECKING:
     from leveret.storage.lane import Lane
 
-TIMETABLE_LEAD_MS: Final = 2000  # A timetable is built this long before it is needed.
-_TIMETABLE_ROWS_MIN: Final = 16
+_NEAR_POSITIONS: Final = 16
 
 
 @final
 class Shelf:
     def __init__(self, lane: Lane) -> None:
-        self._lane = lane
+        self.lane = lane
         self._store = lane.backlog.store
         self.segments: list[Segment] = []
         self.resting: i64 = 0
         self._resting_from: i64 = NEVER  # No position before this one is resting.
         self._recent: Segment | None = None
+        self._loaded_until: i64 = 0
         self._loading = False
         self._read_ahead_bytes: i64 = 0
 
@@ -135,48 +134,53 @@ class Shelf:
             segment = self._recent = self.segments[self._index_of(position)]
         return segment
 
-    def holds(self, position: i64) -> bool:
-        if not self.segments:
-            return False
-        segment = self.segment_of(position)
-        slot = position - segment.first
-        return 0 <= slot < segment.span and segment.mark(slot) != 0
-
-    def glance(self, count: i64) -> list[Entry]:
-        """Entries for the first resting messages, which go on resting. Their sizes are a guess."""
-        seen: list[Entry] = []
-        for segment in self.segments:
-            slot = segment.find(RESTING, 0, segment.span) if segment.resting else segment.span
-            while slot < segment.span:
-                if len(seen) >= count:
-                    return seen
-                seen.append(Entry(self._lane, segment.first + slot, segment.mean_size(), NEVER))
-                slot = segment.find(RESTING, slot + 1, segment.span)
-        return seen
-
     def is_damaged(self) -> bool:
-        return self._lane.backlog.damage is not None
+        return self.lane.backlog.damage is not None
 
     def rests_before(self, position: i64) -> bool:
-        return self._resting_from < position and self._first_resting() < position
+        return self._resting_from < position and self._lowest_resting() < position
+
+    def first_resting(self, low: i64, high: i64) -> i64:
+        """The first resting position from `low`, or `high`."""
+        for index in range(self._index_of(low), i64(len(self.segments))):
+            segment = self.segments[index]
+            if segment.first >= high:
+                break
+            if segment.resting:
+                stop = min(high - segment.first, segment.span)
+                slot = segment.find(RESTING, max(low - segment.first, i64(0)), stop)
+                if slot < stop:
+                    return segment.first + slot
+        return high
 
     def load(self) -> None:
         """Start to read the next resting messages. The lane is given their entries."""
+        if not self._loading:
+            self.load_from(self._lowest_resting(), True)
+
+    def load_from(self, position: i64, ahead: bool) -> None:
+        """Like `load`, from a resting position. It does nothing while another load is running."""
         if self._loading or self.is_damaged():
             return
         self._loading = True
-        position = self._first_resting()
         segment = self.segment_of(position)
         first = segment.extent_of(position - segment.first)
         end = first + 1
         offset_max = segment.extent_offset(first) + self._read_ahead_bytes
-        while end < segment.extent_count() and segment.extent_offset(end + 1) <= offset_max:
+        while (
+            ahead and end < segment.extent_count() and segment.extent_offset(end + 1) <= offset_max
+        ):
             high = segment.extent_slot(end + 1)
             if segment.find(RESTING, segment.extent_slot(end), high) == high:
                 break
             end += 1
+        self._loaded_until = segment.first + segment.extent_slot(end)
         read = self._read(segment, [(first, end)], partial(self._loaded, segment), self._load_ended)
         self._store.reader.submit(read)
+
+    def continues_at(self, position: i64) -> bool:
+        """Whether a load from there would about follow the last, so that reading ahead pays."""
+        return 0 <= position - self._loaded_until < _NEAR_POSITIONS
 
     def read_less_ahead(self) -> None:
         self._read_ahead_bytes >>= 2
@@ -196,20 +200,27 @@ class Shelf:
             self._read(segment, ranges, partial(self._fetched, segment, wanted), ended)
         )
 
-    def take_due(self, now_ms: i64, due: list[Entry], count_max: i64) -> i64:
-        """Add taken entries for resting messages that are overdue. Returns the next deadline."""
-        soonest: i64 = NEVER
-        for segment in self.segments:
-            if segment.resting:
-                soonest = min(soonest, self._take_due_from(segment, now_ms, due, count_max))
-        return soonest
+    def survey(
+        self, segment: Segment, use: Callable[[Records], None], ended: Callable[[], None]
+    ) -> None:
+        """Start to read the whole segment, at leisure."""
+        whole = [(i64(0), segment.extent_count())]
+        self._store.reader.submit_background(self._read(segment, whole, use, ended))
 
     def rewrite(self, segment: Segment, ended: Callable[[], None]) -> None:
         """Start to copy the segment's live records to a new file."""
         segment.seal()
-        whole = [(i64(0), segment.extent_count())]
-        read = self._read(segment, whole, partial(self._copy_live, segment), ended)
-        self._store.reader.submit_background(read)
+        self.survey(segment, partial(self._copy_live, segment), ended)
+
+    def wake(self, segment: Segment, slot: i64, size: i64, deadline_ms: i64) -> Entry:
+        """A ready entry for a resting slot, as yet without its message."""
+        file = segment.bodies.get(slot) if segment.bodies else None
+        entry = Entry(
+            self.lane, segment.first + slot, size if file is None else file.size, deadline_ms
+        )
+        entry.durable = segment.wake(slot)
+        self.resting -= 1
+        return entry
 
     def _index_of(self, position: i64) -> i64:
         """Of the last segment that starts at or before `position`, or 0."""
@@ -223,15 +234,9 @@ class Shelf:
                 high = middle
         return low
 
-    def _first_resting(self) -> i64:
-        index = self._index_of(self._resting_from)
-        while True:
-            segment = self.segments[index]
-            if segment.resting:
-                low = max(self._resting_from - segment.first, i64(0))
-                self._resting_from = segment.first + segment.find(RESTING, low, segment.span)
-                return self._resting_from
-            index += 1
+    def _lowest_resting(self) -> i64:
+        self._resting_from = self.first_resting(self._resting_from, NEVER)
+        return self._resting_from
 
     def _open_segment(self, position: i64) -> Segment:
         limits = self._store.limits
@@ -244,7 +249,7 @@ class Shelf:
         return Segment(position, self._store.new_id())
 
     def _writer(self, file_id: i64, offset: i64) -> BlockWriter:
-        lane = self._lane
+        lane = self.lane
         return BlockWriter(
             file_id, offset, self._store.limits.block_bytes, lane.backlog.id, lane.key
         )
@@ -266,8 +271,8 @@ class Shelf:
         self._store.segment_count -= 1
         self._store.garbage.discard(segment.name(), segment.catalogued)
         if segment.catalogued:
-            self._lane.removed_segments.append(segment.first)
-            self._lane.touch()
+            self.lane.removed_segments.append(segment.first)
+            self.lane.touch()
 
     def _unlist_if_empty(self) -> None:
         if not self.segments:
@@ -282,7 +287,7 @@ class Shelf:
     ) -> Read:
         """`ended` is called whatever happens, and should look again at what is needed."""
         file_id = segment.file_id
-        backlog = self._lane.backlog
+        backlog = self.lane.backlog
         ranges: list[tuple[int, int]] = []
         for first, end in extents:
             offset = segment.extent_offset(first)
@@ -301,12 +306,6 @@ class Shelf:
 
         return Read(segment.name(), ranges, succeed, fail)
 
-    def _wake(self, segment: Segment, slot: i64, size: i64, deadline_ms: i64) -> Entry:
-        entry = Entry(self._lane, segment.first + slot, size, deadline_ms)
-        entry.durable = segment.wake(slot)
-        self.resting -= 1
-        return entry
-
     def _loaded(self, segment: Segment, records: Records) -> None:
         entries: list[Entry] = []
         try:
@@ -315,12 +314,12 @@ class Shelf:
                 if segment.mark(slot) & RESTING:
                     at = records.at + MESSAGE_AT
                     message = read_message(records.block, at, self._store.bodies)
-                    entry = self._wake(segment, slot, message.size(), records.deadline_ms())
+                    entry = self.wake(segment, slot, message.size(), records.deadline_ms())
                     entry.message = message
                     entry.deliveries = segment.deliveries(slot, records.deliveries())
                     entries.append(entry)
         finally:
-            self._lane.add_loaded(entries)
+            self.lane.add_loaded(entries)
 
     def _load_ended(self) -> None:
         limits = self._store.limits
@@ -328,7 +327,7 @@ class Shelf:
         self._read_ahead_bytes = min(
             2 * self._read_ahead_bytes + limits.block_bytes, limits.read_ahead_bytes
         )
-        self._lane.backlog.progress()
+        self.lane.backlog.progress()
 
     def _fetched(self, segment: Segment, wanted: dict[int, Entry], records: Records) -> None:
         while records.advance():
@@ -339,43 +338,6 @@ class Shelf:
                 entry.deadline_ms = records.deadline_ms()
                 slot = records.position - segment.first
                 entry.deliveries = segment.deliveries(slot, records.deliveries())
-
-    def _take_due_from(
-        self, segment: Segment, now_ms: i64, due: list[Entry], count_max: i64
-    ) -> i64:
-        timetable = segment.timetable
-        if timetable is not None:
-            if timetable.building:
-                return NEVER
-            while not timetable.is_empty():
-                deadline_ms = timetable.next_deadline_ms()
-                if deadline_ms >= now_ms or len(due) >= count_max:
-                    return deadline_ms
-                slot, size = timetable.pop()
-                if segment.mark(slot) & RESTING:
-                    file = segment.bodies.get(slot)
-                    size = size if file is None else file.size
-                    due.append(self._wake(segment, slot, size, deadline_ms))
-            segment.timetable, segment.deadline_ms = None, timetable.next_deadline_ms()
-        if segment.deadline_ms > now_ms + TIMETABLE_LEAD_MS or not segment.resting:
-            return segment.deadline_ms
-        self._build_timetable(segment, now_ms)
-        return NEVER
-
-    def _build_timetable(self, segment: Segment, now_ms: i64) -> None:
-        store = self._store
-        rows = max(store.limits.timetable_rows // store.segment_count, _TIMETABLE_ROWS_MIN)
-        segment.timetable = timetable = Timetable(now_ms, rows)
-        whole = [(i64(0), segment.extent_count())]
-        gather = partial(_gather_deadlines, segment, timetable)
-        ended = partial(self._timetable_ended, segment, timetable)
-        store.reader.submit_background(self._read(segment, whole, gather, ended))
-
-    def _timetable_ended(self, segment: Segment, timetable: Timetable) -> None:
-        if timetable.building:
-            segment.timetable = None
-            segment.deadline_ms = 0
-        self._lane.backlog.progress()
 
     def _copy_live(self, segment: Segment, records: Records) -> None:
         store = self._store
@@ -389,13 +351,4 @@ class Shelf:
             else:
                 store.garbage.discard(segment.name(), False)
             segment.replace_file(writer, store.limits.block_bytes)
-            self._lane.touch()
-
-
-def _gather_deadlines(segment: Segment, timetable: Timetable, records: Records) -> None:
-    while records.advance():
-        slot = records.position - segment.first
-        if segment.mark(slot) & RESTING:
-            size = read_body_size(records.block, records.at + MESSAGE_AT)
-            timetable.add(records.deadline_ms(), slot, size)
-    timetable.finish()
+            self.lane.touch()

@@ -55,7 +55,7 @@ class Store:
         self._journal_offset_max: i64 = 0
         self._offset_at_tick: i64 = 0
         self._checking_space = self._compacting = Pending(True)
-        self._ticker = Timer(scheduler, self._tick)
+        self._ticker = Timer(scheduler, self._tick, steady=True)
 
     def recover(self) -> dict[str, bytes]:
         """Open what is stored, and return the definitions. Blocks."""
@@ -87,10 +87,10 @@ class Store:
             backlog.log = self.log if durable else None
         return backlog
 
-    def define(self, key: str, value: bytes | None) -> None:
+    def define(self, key: str, value: bytes | None, is_new: bool = False) -> None:
         """Set or remove a definition, in order with the queues' own entries."""
         self.log.define(key, value)
-        self.checkpoints.define(key, value)
+        self.checkpoints.define(key, value, is_new)
 
     def is_congested(self) -> bool:
         """Whether the disk has fallen so far behind that new messages should wait."""

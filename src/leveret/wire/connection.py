@@ -54,7 +54,7 @@ class BaseConnection(ABC):
         self.output = Output(broker, link, self._output_eased)
         self.liveness = Liveness(broker.scheduler, self.output, self.fell_silent)
         self._resume = Task(broker.scheduler, WORK, self._next_turn)
-        self._deadline = Timer(broker.scheduler, self._deadline_passed)
+        self._deadline = Timer(broker.scheduler, self._deadline_passed, steady=True)
         self._deadline.set(broker.scheduler.now_ms + _HANDSHAKE_MS)
 
     # What a protocol supplies

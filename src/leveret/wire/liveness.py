@@ -23,9 +23,9 @@ class Liveness:
         self._silent_ticks_max: i64 = 0
         self.silent_ticks: i64 = 0
         self.listening = True  # While the socket is not read, silence means nothing.
-        self._ticker = Timer(scheduler, self._tick)
-        self._beater = Timer(scheduler, self._beat)
-        self._prober = Timer(scheduler, self._probe)
+        self._ticker = Timer(scheduler, self._tick, steady=True)
+        self._beater = Timer(scheduler, self._beat, steady=True)
+        self._prober = Timer(scheduler, self._probe, steady=True)
 
     def send_heartbeats(self, interval_ms: i64) -> None:
         """So that the peer hears something in every interval. With 0, none."""

@@ -1,4 +1,4 @@
-"""Messages that leave their place for another: dead letters, and returns to the back.
+"""Messages that leave their place for another: dead letters, retries, returns to the back.
 
 A move settles the old entry and enqueues the new one within one turn, hence in one journal batch:
 no crash loses or doubles the message. Moves wait here while their message is read back from disk,
@@ -13,24 +13,23 @@ from mypy_extensions import i64
 
 from leveret.broker.discards import NOT_PARKED
 from leveret.broker.errors import RefusalError
-from leveret.broker.features.order import OUTBOX_LANE
+from leveret.broker.features.pause import Pause
+from leveret.broker.intake import EXCHANGE_REFUSED, NO_ROUTE, TARGET_FULL, offer, refuses
 from leveret.broker.receipt import Receipt
 from leveret.message.headers import DELIVERY_LIMIT, dead_letter, queues_in_cycle
 from leveret.message.message import Message
-from leveret.runtime.pending import Pending
 from leveret.runtime.scheduler import NEVER, Timer
 from leveret.storage.entry import Entry
+from leveret.storage.lane_keys import OUTBOX_LANE
 
 if TYPE_CHECKING:
     from leveret.broker.queue import Queue
 
 TO_THE_BACK: Final = "requeued"
+RETRY: Final = "retry"
 
-# Why a dead letter has nowhere to go. Another reason is DELIVERY_LIMIT with no exchange.
+# Why a dead letter has nowhere to go, beside those of `intake` and DELIVERY_LIMIT with no exchange.
 EXCHANGE_MISSING: Final = "exchange_missing"
-EXCHANGE_REFUSED: Final = "exchange_refused"
-NO_ROUTE: Final = "no_route"
-TARGET_FULL: Final = "target_full"
 CYCLE: Final = "cycle"
 
 _WAITING_MAX: Final = 8192  # The queue stops while this many moves wait.
@@ -38,9 +37,14 @@ _WAITING_ON_A_FULL_DISK_MAX: Final = 1 << 19
 _FETCH_COUNT: Final = 2048
 _FETCH_BYTES: Final = 1 << 20
 _WORK_PER_MOVE: Final = 32
+_WORK_PER_RETURN: Final = 2
 _RETRY_MS: Final = 200
 _UNROUTABLE_RETRY_MS: Final = 1000
 _ROTATIONS_PER_RETRY: Final = 64
+
+
+def _stays(reason: str) -> bool:
+    return reason in (TO_THE_BACK, RETRY)
 
 
 @final
@@ -51,9 +55,9 @@ class Exits:
         self._entries: list[Entry] = []
         self._reasons: list[str] = []
         self._at: i64 = 0
-        self.returning: i64 = 0  # Requeued, and ready again as soon as they have been read.
-        self._awaited = Pending(True)
-        self._receipt = Receipt()
+        self.returning: i64 = 0  # Requeued, and back in the queue as soon as they have been read.
+        self._pause = Pause(queue)
+        self._receipt = Receipt(True)
         self._retry = Timer(self._broker.scheduler, queue.mark_changed)
         self._target_is_full = False
         self._rotations: i64 = 0  # How many held letters may still go to the back before a pause.
@@ -76,22 +80,22 @@ class Exits:
         entry.lane.touch()  # A clean stop may come first, and must remember that it was delivered.
         self._entries.append(entry)
         self._reasons.append(reason)
-        if reason == TO_THE_BACK:
+        if _stays(reason):
             self.returning += 1
         self._queue.mark_changed()
 
     def move(self, entry: Entry, message: Message, reason: str) -> None:
         queue = self._queue
-        if reason == TO_THE_BACK:
-            entry.lane.push(message, entry.deadline_ms, entry.durable, entry.deliveries)
-            queue.note_return(entry)
-        elif not queue.moves_on(reason):  # A policy has taken its exchange away meanwhile.
+        if _stays(reason):
+            queue.replace(entry, self._reenter(entry, message, reason), message)
+            return
+        if not queue.moves_on(reason):  # A policy has taken its exchange away meanwhile.
             queue.discards().count(reason)
         elif queue.options.dead_letter_exchange is None:
             self._give_up(self._letter(message, reason), DELIVERY_LIMIT)
         else:
             self._send(self._letter(message, reason))
-        entry.lane.settle(entry)
+        queue.settle(entry)
 
     def turn_away(self, message: Message, reason: str) -> None:
         """Dead-letter a message that never entered the queue."""
@@ -101,18 +105,22 @@ class Exits:
     def run(self, work_max: i64) -> i64:
         """Make the moves that can be made now. Returns the work done."""
         work: i64 = 0
-        while self._at < len(self._entries) and work < work_max and self._may_proceed():
+        while self._at < len(self._entries) and work < work_max and self._pause.is_over():
             entry = self._entries[self._at]
             message = entry.message
             if message is None:
-                self._await(self._queue.backlog.fetch(self._to_fetch()))
+                self._pause.until(self._queue.backlog.fetch(self._to_fetch()))
                 break
             reason = self._reasons[self._at]
             self._at += 1
-            if reason == TO_THE_BACK:
+            if _stays(reason):
                 self.returning -= 1
             self.move(entry, message, reason)
-            work += self._work_of(message)
+            work += (
+                _WORK_PER_RETURN + (message.weight() >> 10)
+                if _stays(reason)
+                else self._work_of(message)
+            )
         if 2 * self._at >= len(self._entries):
             del self._entries[: self._at], self._reasons[: self._at]
             self._at = 0
@@ -120,21 +128,23 @@ class Exits:
 
     def stop(self) -> None:
         self._retry.retire()
-        self._awaited.forget(self._queue.mark_changed)
+        self._pause.stop()
 
     def _work_of(self, moved: Message) -> i64:
         size = len(moved.body) + 64 * len(moved.properties)
         return _WORK_PER_MOVE + (size >> 10) + self._queue.vhost.router.take_work()
 
-    def _may_proceed(self) -> bool:
-        gate = self._broker.gate
-        if self._awaited.done and gate.is_disk_behind():
-            self._await(gate.changed())
-        return self._awaited.done
-
-    def _await(self, pending: Pending) -> None:
-        self._awaited = pending
-        pending.then(self._queue.mark_changed)
+    def _reenter(self, entry: Entry, message: Message, reason: str) -> Entry:
+        queue, backoff = self._queue, self._queue.options.backoff
+        if reason == RETRY:
+            wait_ms = i64(0) if backoff is None else backoff.wait_ms(int(entry.deliveries))
+            waiting, due_ms = queue.open_waiting(), queue.scheduler.now_ms + wait_ms
+            return waiting.hold(waiting.retries, message, due_ms, entry.deliveries)
+        message.scan()  # One that was read back has not been.
+        lane = queue.lane_for(message)
+        back = lane.push(message, entry.deadline_ms, entry.durable, entry.deliveries)
+        queue.note_return(back)
+        return back
 
     def _to_fetch(self) -> list[Entry]:
         wanted: list[Entry] = []
@@ -184,13 +194,13 @@ class Exits:
         targets = [target for target in routed if target.name not in visited]
         if not targets:
             return CYCLE if routed else NO_ROUTE
-        full = [target for target in targets if target.refuses(1, letter.size())]
+        full = [target for target in targets if refuses(target, 1, letter.size())]
         if full and self._retries():
             return TARGET_FULL
         if len(full) == len(targets) and not any(target.passes_on_refused() for target in full):
             return TARGET_FULL
         for target in targets:
-            target.offer(letter, self._receipt)
+            offer(target, letter, self._receipt)
         return None
 
     def _give_up(self, letter: Message, obstacle: str) -> None:
@@ -223,7 +233,9 @@ class Exits:
         work: i64 = 0
         # Reading a letter back may itself be what congests memory, so the first does not wait.
         is_read = outbox.weight > 0 and not self._broker.store.space.scarce
-        while outbox.ready and work < work_max and ((is_read and not work) or self._may_proceed()):
+        while (
+            outbox.ready and work < work_max and ((is_read and not work) or self._pause.is_over())
+        ):
             entry = outbox.peek()
             if entry is None or entry.message is None:
                 break

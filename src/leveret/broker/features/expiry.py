@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Final, final
 
 from mypy_extensions import i64
 
-from leveret.broker.features.order import OUTBOX_LANE
 from leveret.message.headers import EXPIRED
 from leveret.runtime.scheduler import NEVER, Scheduler, Timer
+from leveret.storage.deadlines import time_to_look
 from leveret.storage.entry import Entry
-from leveret.storage.shelf import TIMETABLE_LEAD_MS
 
 if TYPE_CHECKING:
     from leveret.broker.queue import Queue
@@ -53,7 +52,7 @@ class Expiry:
         soonest: i64 = NEVER
         in_memory: i64 = 0
         for lane in self._queue.backlog.lanes.values():
-            if lane.ready and lane.key != OUTBOX_LANE:
+            if lane.ready and lane.served:
                 soonest = min(soonest, lane.take_expired(now_ms, expired, count_max))
                 in_memory += lane.in_memory()
         expired.sort(key=_deadline_of)
@@ -70,7 +69,5 @@ class Expiry:
         self._timer.retire()
 
     def _wake(self, not_before_ms: i64) -> None:
-        if self._soonest_ms != NEVER:
-            early_ms = self._soonest_ms - TIMETABLE_LEAD_MS
-            is_near = early_ms <= self._scheduler.now_ms
-            self._timer.set_by(max(self._soonest_ms + 1 if is_near else early_ms, not_before_ms))
+        when_ms = time_to_look(self._soonest_ms, self._scheduler.now_ms)
+        self._timer.set_by(max(when_ms, not_before_ms))

@@ -1,4 +1,4 @@
-"""Length limits, which count ready messages and their bodies."""
+"""Length limits, which count ready and waiting messages and their bodies."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from leveret.broker.features.origins import Origins
 from leveret.broker.queue_options import DROP_HEAD
 from leveret.message.headers import MAXLEN
 from leveret.runtime.pending import Pending
+from leveret.storage.lane import Lane
 
 if TYPE_CHECKING:
     from leveret.broker.queue import Queue
@@ -39,28 +40,27 @@ class LengthLimit:
     def is_passed_by(self, messages: i64, size: i64) -> bool:
         """Dead letters that have nowhere to go count too, or they could grow without end."""
         queue = self._queue
-        if queue.holds_stuck_letters():
-            messages, size = messages + queue.backlog.ready, size + queue.backlog.ready_bytes
-        else:
-            messages, size = messages + queue.ready(), size + queue.ready_bytes()
+        messages += queue.ready() + queue.delayed()
+        size += queue.ready_bytes() + queue.delayed_bytes()
+        if queue.outbox is not None and queue.holds_stuck_letters():
+            messages, size = messages + queue.outbox.ready, size + queue.outbox.ready_bytes
         return messages > self._length_max or size > self._bytes_max
 
     def needs_trim(self) -> bool:
         if not self.drops_head:
             return False
         queue = self._queue
-        ready, size = queue.ready(), queue.ready_bytes()
+        count, size = queue.ready() + queue.delayed(), queue.ready_bytes() + queue.delayed_bytes()
         if isinstance(queue.order, Origins):
-            size += ready * queue.order.overhead_bytes
-        return ready > self._length_max or size > self._bytes_max
+            size += count * queue.order.overhead_bytes
+        return count > self._length_max or size > self._bytes_max
 
     def trim(self, count_max: i64) -> i64:
         """Drop from the head, as far as that is in memory. Returns how many."""
         queue = self._queue
         dropped: i64 = 0
         while dropped < count_max and self.needs_trim() and queue.can_expel():
-            order = queue.order
-            lane = queue.lane if order is None else order.lane_to_trim()
+            lane = self._lane_to_trim()
             entry = lane.peek()
             if entry is None:
                 break
@@ -80,3 +80,10 @@ class LengthLimit:
         trimmed, self._trimmed = self._trimmed, None
         if trimmed is not None:
             trimmed.resolve()
+
+    def _lane_to_trim(self) -> Lane:
+        """Waiting messages stand behind the ready ones, the longest waiting first."""
+        queue = self._queue
+        if queue.ready() or queue.waiting is None:
+            return queue.lane if queue.order is None else queue.order.lane_to_trim()
+        return queue.waiting.retries if queue.waiting.retries.ready else queue.waiting.delays

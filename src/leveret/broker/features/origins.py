@@ -6,17 +6,17 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from leveret.broker.features.order import MAIN_LANE, OUTBOX_LANE, LaneOrder
+from leveret.broker.features.order import LaneOrder
 from leveret.message.message import Message
 from leveret.message.properties import Properties
 from leveret.message.table import decode_value
 from leveret.storage.backlog import Backlog
 from leveret.storage.lane import Lane
+from leveret.storage.lane_keys import MAIN_LANE, ORIGIN_LANES
 
 PARKED_QUEUE: Final = "leveret.parked"
 PARKED_AT: Final = "x-parked-at"  # Microseconds since the epoch; no two are equal.
 
-_FIRST_ORIGIN_LANE: Final = 1 << 56
 _LETTER_BYTES: Final = 512  # About what a letter takes beside its body.
 _UNKNOWN: Final = -(1 << 64)
 _SLACK: Final = 64
@@ -77,7 +77,7 @@ class Origins(LaneOrder):
         self._sweep_at = _SLACK
         self.overhead_bytes: i64 = _LETTER_BYTES  # The average of recent letters.
         for lane in backlog.lanes.values():
-            if lane.key != OUTBOX_LANE:
+            if lane.served:
                 self.note_return(lane)
 
     def lane_for(self, message: Message) -> Lane:
@@ -87,9 +87,7 @@ class Origins(LaneOrder):
         key = MAIN_LANE
         origin = Properties(message.properties).headers().get("x-last-death-queue")
         if origin is not None:
-            key = _FIRST_ORIGIN_LANE + int.from_bytes(
-                blake2b(origin, digest_size=7).digest(), "big"
-            )
+            key = ORIGIN_LANES + int.from_bytes(blake2b(origin, digest_size=7).digest(), "big")
         self._oldest.include(key)
         self._largest.reset(key)
         return self._backlog.lane(key)
@@ -115,7 +113,7 @@ class Origins(LaneOrder):
 
     def _drop_empty_lanes(self) -> None:
         for lane in list(self._backlog.lanes.values()):
-            if lane.key >= _FIRST_ORIGIN_LANE and lane.is_empty():
+            if lane.key >= ORIGIN_LANES and lane.is_empty():
                 self._oldest.remove(lane.key)
                 self._largest.remove(lane.key)
                 self._backlog.drop_lane(lane)

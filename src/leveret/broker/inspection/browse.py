@@ -1,10 +1,10 @@
-"""Looking at a queue's ready messages, in the order of delivery, without taking any."""
+"""Looking at a queue's ready or delayed messages, in the order of delivery, without taking any."""
 
 from dataclasses import dataclass
 from functools import partial
 
 from leveret.broker.errors import precondition_failed
-from leveret.broker.features.order import OUTBOX_LANE
+from leveret.broker.features.order import serving_order
 from leveret.broker.features.origins import Origins, parked_at
 from leveret.broker.queue import Queue
 from leveret.message.message import BodyFile, Message
@@ -15,6 +15,8 @@ from leveret.storage.entry import Entry
 from leveret.storage.errors import DamageError
 from leveret.storage.lane import Lane
 from leveret.storage.reader import Read
+from leveret.storage.search import find_soonest
+from leveret.storage.seek import glance, is_stored
 
 DEPTH_MAX = 10_000
 BYTES_MAX = 32 << 20
@@ -28,7 +30,7 @@ class Sighting:
     size: int  # Of the whole body.
     redelivered: bool
     deliveries: int
-    expires_at_ms: int | None
+    deadline_ms: int | None  # When it expires, or when a delayed one is due.
 
 
 class Browse:
@@ -37,7 +39,9 @@ class Browse:
     It ends early once it holds `BYTES_MAX`. A message that is consumed meanwhile is left out.
     """
 
-    def __init__(self, queue: Queue, offset: int, count: int, body_bytes_max: int) -> None:
+    def __init__(
+        self, queue: Queue, offset: int, count: int, body_bytes_max: int, delayed: bool = False
+    ) -> None:
         if offset + count > DEPTH_MAX:
             raise precondition_failed(f"only the first {DEPTH_MAX} messages can be looked at")
         queue.require_undamaged()
@@ -46,20 +50,21 @@ class Browse:
         self._bytes = 0
         self.found: list[Sighting] = []
         self.damage: DamageError | None = None
-        self.done = queue.vhost.broker.scheduler.spawn(self._run(offset, count))
+        self.done = queue.vhost.broker.scheduler.spawn(self._run(offset, count, delayed))
 
-    def _run(self, offset: int, count: int) -> Procedure:
-        lanes = [
-            lane
-            for lane in self._queue.backlog.lanes.values()
-            if lane.ready and lane.key != OUTBOX_LANE
-        ]
+    def _run(self, offset: int, count: int, delayed: bool) -> Procedure:
+        queue = self._queue
+        lanes = [lane for lane in queue.backlog.lanes.values() if lane.ready and lane.served]
         entries: list[Entry] = []
-        if isinstance(self._queue.order, Origins):
+        if delayed:
+            waiting = queue.waiting
+            for lane in [] if waiting is None else [waiting.retries, waiting.delays]:
+                yield from find_soonest(lane, offset + count, entries)
+        elif isinstance(queue.order, Origins):
             yield from self._merge_by_age(lanes, offset + count, entries)
         else:
-            for lane in sorted(lanes, key=lambda lane: -lane.key):
-                entries += lane.glance(offset + count - len(entries))
+            for lane in sorted(lanes, key=serving_order):
+                entries += glance(lane, offset + count - len(entries))
         entries = entries[offset : offset + count]
         for index, entry in enumerate(entries):
             yield from self._fetch(entries, index)
@@ -72,7 +77,7 @@ class Browse:
     def _merge_by_age(self, lanes: list[Lane], depth: int, oldest: list[Entry]) -> Procedure:
         aged: list[tuple[int, Entry]] = []
         for lane in lanes:
-            entries = lane.glance(depth)
+            entries = glance(lane, depth)
             for index, entry in enumerate(entries):
                 yield from self._fetch(entries, index)
                 if entry.message is not None:
@@ -80,7 +85,7 @@ class Browse:
                     if len(aged) >= depth and age > aged[depth - 1][0]:
                         break
                     aged.append((age, entry))
-                    if lane.is_stored(entry):
+                    if is_stored(entry):
                         entry.message = None
                 if index % 512 == 511:
                     yield None
@@ -90,10 +95,10 @@ class Browse:
 
     def _fetch(self, entries: list[Entry], index: int) -> Procedure:
         entry = entries[index]
-        while entry.message is None and entry.lane.is_stored(entry) and self.damage is None:
+        while entry.message is None and is_stored(entry) and self.damage is None:
             wanted, size = [], 0
             for other in entries[index : index + 512]:
-                if other.message is None and other.lane.is_stored(other) and size < _FETCH_BYTES:
+                if other.message is None and is_stored(other) and size < _FETCH_BYTES:
                     wanted.append(other)
                     size += other.size
             yield self._queue.backlog.fetch(wanted)

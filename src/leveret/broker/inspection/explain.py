@@ -6,7 +6,7 @@ from leveret.broker.binding import Binding
 from leveret.broker.exchange import Exchange
 from leveret.broker.queue import Queue
 from leveret.broker.vhost import VirtualHost
-from leveret.message.message import Message
+from leveret.message.message import HAS_DELAY, Message
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ def explain(
     vhost: VirtualHost, exchange: Exchange, message: Message
 ) -> tuple[list[Queue], list[Hop]]:
     """Takes a scanned message. It is routed exactly as a publish would be, and goes nowhere."""
+    message.notable &= ~HAS_DELAY  # Where it would go when due.
     steps: list[tuple[Exchange, Queue | Exchange, Binding | None]] = []
     queues = vhost.router.route(exchange, message, steps)
     return queues, [

@@ -3,6 +3,7 @@
 Each message is enqueued and settled within one journal batch, so no crash loses or doubles it.
 """
 
+from leveret.broker import delivery, intake
 from leveret.broker.access.permissions import WRITE
 from leveret.broker.client import Client
 from leveret.broker.errors import RefusalError, precondition_failed
@@ -58,7 +59,7 @@ class Move:
     def _run(self, wanted: int) -> Procedure:
         broker, source = self._client.vhost.broker, self._source
         looks = source.ready()
-        receipt = Receipt()
+        receipt = Receipt(True)
         while looks and self.moved < wanted and not source.deleted and not broker.stopping:
             try:
                 if not self._step(receipt):
@@ -90,7 +91,7 @@ class Move:
         if self.skipped >= SKIPPED_MAX:
             raise precondition_failed(f"{SKIPPED_MAX} messages could not be moved")
         readable_queue(self._client, self._source.name)  # The right may have been withdrawn.
-        entry = self._source.take()
+        entry = delivery.take(self._source)
         if entry is None:
             return False
         assert entry.message is not None
@@ -100,12 +101,12 @@ class Move:
             entry.lane.lighten(entry)
             self._skipped.append(entry)
             self.skipped += 1
-        elif target is not self._source and target.is_full_for(message.size()):
+        elif target is not self._source and intake.is_full_for(target, message.size()):
             self._skipped.append(entry)
             raise precondition_failed(f"{target.description()} is full")
         else:
-            target.enqueue(message, receipt)
-            entry.lane.settle(entry)
+            intake.enqueue(target, message, receipt)
+            self._source.settle(entry)
             self.moved += 1
         return True
 

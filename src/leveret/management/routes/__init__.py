@@ -7,6 +7,7 @@ from leveret.management.routes import (
     bindings,
     clients,
     definitions,
+    delayed,
     exchanges,
     health,
     messages,
@@ -23,7 +24,7 @@ from leveret.management.table import Right, Routes
 
 _MODULES = (
     node, health, vhosts, users, parameters, exchanges, queues, bindings, messages, clients,
-    definitions, backup, metrics, plugins,
+    delayed, definitions, backup, metrics, plugins,
 )  # fmt: skip
 
 ROUTES = Routes(route for module in _MODULES for route in module.routes)

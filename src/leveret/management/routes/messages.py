@@ -1,7 +1,7 @@
 """Publishing, getting, looking at, moving and tracing messages."""
 
 import binascii
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from functools import partial
 from typing import Annotated, Literal
 
@@ -12,6 +12,7 @@ from leveret.broker.errors import Code, RefusalError
 from leveret.broker.inspection.browse import Browse
 from leveret.broker.inspection.explain import explain
 from leveret.broker.inspection.move import Move
+from leveret.broker.queue import Queue
 from leveret.management.call import Call, whole_number
 from leveret.management.encoding import Table, from_json, from_table, require_short
 from leveret.management.entries import Arguments
@@ -30,6 +31,8 @@ from leveret.management.views.topology import destination_type
 from leveret.management.visit import visiting
 from leveret.message.message import Message, make_address
 from leveret.message.table import encode_value
+
+BROWSE_QUERY = ("offset", "count", "truncate", "encoding")
 
 _PUBLISH_BYTES_MAX = 16 << 20
 _GET_COUNT_MAX = 50_000
@@ -87,6 +90,7 @@ class _GottenHead(_Head):
 class _SeenHead(_Head):
     delivery_count: int
     expires_at: int
+    due_at: int
 
 
 class GottenMessage(_GottenHead):
@@ -95,7 +99,7 @@ class GottenMessage(_GottenHead):
 
 
 class SeenMessage(_SeenHead):
-    """`expires_at` is in milliseconds since 1970, or 0 for never."""
+    """`expires_at` and `due_at` are in milliseconds since 1970, or 0 for none."""
 
     payload: str
     payload_encoding: Literal["string", "base64"]
@@ -226,31 +230,32 @@ async def _gotten_chunks(call: Call, body: GetRequest) -> AsyncGenerator[bytes, 
     yield b"]"
 
 
-@routes.add(
-    "GET /api/queues/{vhost}/{name}/messages",
-    Right.MANAGEMENT,
-    query=("offset", "count", "truncate", "encoding"),
-)
+@routes.add("GET /api/queues/{vhost}/{name}/messages", Right.MANAGEMENT, query=BROWSE_QUERY)
 async def browse_messages(call: Call) -> Stream[list[SeenMessage]]:
     """Look at ready messages in the order of delivery, without taking or reordering any."""
-    return Stream(_seen_chunks(call))
+    return Stream(seen_chunks(call, readable_queue_in_path, False))
 
 
-async def _seen_chunks(call: Call) -> AsyncGenerator[bytes, None]:
+def readable_queue_in_path(call: Call) -> Queue:
+    return topology.readable_queue(call.client(), queue_in_path(call).name)
+
+
+async def seen_chunks(
+    call: Call, queue_of: Callable[[Call], Queue], delayed: bool
+) -> AsyncGenerator[bytes, None]:
     bytes_max = call.integer("truncate", 50_000)
     encoding: Encoding = "base64" if call.query.get("encoding") == "base64" else "auto"
     async with call.shared.browsing:
-        queue = topology.readable_queue(call.client(), queue_in_path(call).name)
-        browse = Browse(queue, call.integer("offset", 0), call.integer("count", 10), bytes_max)
+        queue, window = queue_of(call), (call.integer("offset", 0), call.integer("count", 10))
+        browse = Browse(queue, *window, bytes_max, delayed)
         await call.wait(browse.done)
         if browse.damage is not None:
             raise unavailable(f"{queue.description()} is damaged: {browse.damage}")
         yield b"["
         async for index, seen in call.pacer.each(enumerate(browse.found)):
-            message, expires_at = seen.message, seen.expires_at_ms or 0
-            head = _SeenHead(
-                *_head(message, seen.size), seen.redelivered, seen.deliveries, expires_at
-            )
+            message, deadline_ms = seen.message, seen.deadline_ms or 0
+            times = (0, deadline_ms) if delayed else (deadline_ms, 0)
+            head = _SeenHead(*_head(message, seen.size), seen.redelivered, seen.deliveries, *times)
             pieces = partial(_pieces, call, message.body)
             yield b"," if index else b""
             async for chunk in message_chunks(head, pieces, seen.size, len(message.body), encoding):

@@ -18,6 +18,8 @@ _NO_DISCARDS = dict.fromkeys(
         discards.PURGED,
         discards.QUEUE_DELETED,
         discards.NOT_PARKED,
+        discards.DUPLICATE,
+        discards.CANCELLED,
         headers.REJECTED,
         headers.EXPIRED,
         headers.MAXLEN,

@@ -13,9 +13,16 @@ from leveret.broker.vhost import VirtualHost
 from leveret.management.call import Call
 from leveret.management.encoding import Table, from_table
 from leveret.management.history import Details
-from leveret.management.readings import lengths_of
+from leveret.management.readings import (
+    behind_groups,
+    delayed_in,
+    groups_held,
+    lengths_of,
+    remembered_keys,
+)
 from leveret.management.views import stats
 from leveret.management.views.clients import ConnectionSummary, Consumer, connection_summary
+from leveret.management.views.diagnosis import Finding, diagnosis_of
 from leveret.message.table import join_table, split_table
 
 
@@ -59,8 +66,14 @@ class Queue(stats.Lengths, kw_only=True):
     message_bytes_unacknowledged: int
     message_bytes_persistent: int
     messages_dlx: int
+    messages_delayed: int
+    message_bytes_delayed: int
+    messages_behind_groups: int
+    groups_held: int
+    deduplication_keys: int
     message_stats: stats.MessageStats
     discards: dict[str, int]
+    diagnosis: list[Finding]
     consumer_utilisation: float = 0.0
     consumer_capacity: float = 0.0
     messages_persistent: int = 0
@@ -95,6 +108,7 @@ class Exchange(Struct, kw_only=True):
     arguments: Table
     policy: str
     user_who_performed_action: str = ""
+    messages_delayed: int
     message_stats: ExchangeStats
 
 
@@ -153,8 +167,14 @@ def queue_view(call: Call, of: queue.Queue) -> Queue:
         message_bytes_unacknowledged=of.unacked_bytes,
         message_bytes_persistent=sum([lane.durable_bytes for lane in of.backlog.lanes.values()]),
         messages_dlx=of.outbox_ready(),
+        messages_delayed=of.delayed(),
+        message_bytes_delayed=of.delayed_bytes(),
+        messages_behind_groups=behind_groups(of),
+        groups_held=groups_held(of),
+        deduplication_keys=remembered_keys(of),
         message_stats=stats.MessageStats(*stats.message_figures(call, [of], of.counts.values())),
         discards=stats.by_cause(of.discarded_by_cause()),
+        diagnosis=diagnosis_of(call, of),
     )
 
 
@@ -172,6 +192,7 @@ def exchange_view(call: Call, placed: tuple[VirtualHost, exchange.Exchange]) -> 
         internal=of.internal,
         arguments=from_table(of.arguments),
         policy=_policy_name(of),
+        messages_delayed=delayed_in(of),
         message_stats=ExchangeStats(*figures),
     )
 

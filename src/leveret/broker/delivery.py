@@ -1,0 +1,129 @@
+"""How a queue's ready messages get to its consumers."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Final
+
+from librt.strings import BytesWriter, write_i64_be
+from mypy_extensions import i64, u8
+
+from leveret.broker.consumers import Consumer
+from leveret.broker.receipt import Receipt
+from leveret.message.headers import DELIVERY_LIMIT, EXPIRED
+from leveret.message.lookup import with_header
+from leveret.message.message import Message
+from leveret.runtime.pending import NotYetError
+from leveret.storage.entry import Entry
+
+if TYPE_CHECKING:
+    from leveret.broker.queue import Queue
+
+INLINE_WORK: Final = 4096  # The most that one publish does on the spot.
+
+_PACED_BYTES_PER_MS: Final = 128 << 10  # Lets a socket catch up with large messages.
+_DELIVERY_COUNT: Final = b"\x10x-delivery-count"
+
+
+def get(queue: Queue, taker: Consumer) -> bool:
+    """Give the next message to `taker`. False if there is none."""
+    queue.renew_lease()
+    entry = take(queue)
+    if entry is not None:
+        _hand_over(queue, entry, taker, True)
+    return entry is not None
+
+
+def take(queue: Queue) -> Entry | None:
+    """The next message, without delivering it. It must be settled or put back."""
+    queue.require_undamaged()
+    if queue.limit is not None and queue.limit.needs_trim():
+        raise NotYetError(queue.limit.trimmed())
+    entry = _take_next(queue)
+    if entry is None and queue.settled_count():
+        groups = queue.groups
+        if groups is None or groups.is_looking or not queue.can_expel(True):
+            queue.mark_changed()
+            raise NotYetError(queue.backlog.next_progress())
+    return entry
+
+
+def dispatch(queue: Queue, work_max: i64) -> i64:
+    work: i64 = 0
+    consumers = queue.consumers
+    while queue.backlog.ready and work < work_max:
+        consumer = consumers.next_with_room()
+        if consumer is None:
+            break
+        entry = _take_next(queue)
+        if entry is None:
+            break
+        consumers.end_turn(consumer)
+        work += 1 + (i64(entry.size) >> 10)
+        _hand_over(queue, entry, consumer, False)
+    return work
+
+
+def dispatch_before_dropping(queue: Queue, receipt: Receipt | None) -> None:
+    """A consumer that only waits for its socket is given more than its usual share."""
+    work = dispatch(queue, INLINE_WORK)
+    while queue.ready() and work < INLINE_WORK:
+        consumer = queue.consumers.next_with_slack()
+        entry = None if consumer is None else _take_next(queue)
+        if consumer is None or entry is None:
+            return
+        work += 1 + (i64(entry.size) >> 10)
+        if receipt is not None and entry.size >= _PACED_BYTES_PER_MS:
+            receipt.pause = queue.scheduler.sleep(i64(entry.size) // _PACED_BYTES_PER_MS)
+        _hand_over(queue, entry, consumer, False)
+
+
+def _take_next(queue: Queue) -> Entry | None:
+    """None if nothing may go, or if it must first be read or make way."""
+    while queue.ready() and queue.can_expel(True):
+        entry = _take_head(queue) if queue.groups is None else queue.groups.take()
+        if entry is None:
+            break
+        if entry.deadline_ms < queue.scheduler.now_ms:
+            queue.expel(entry, EXPIRED)
+        elif entry.deliveries and queue.is_past_delivery_limit(entry):
+            queue.expel(entry, DELIVERY_LIMIT)  # Its last delivery was cut short by a crash.
+        else:
+            return entry
+    return None
+
+
+def _take_head(queue: Queue) -> Entry | None:
+    lane = queue.lane if queue.order is None else queue.order.next_lane()
+    entry = lane.peek()
+    if entry is not None:
+        lane.take(entry)
+    return entry
+
+
+def _hand_over(queue: Queue, entry: Entry, consumer: Consumer, pulled: bool) -> None:
+    lane, message = entry.lane, entry.message
+    assert message is not None
+    redelivered = entry.position < lane.delivered_until or entry.deliveries > 0
+    if entry.position >= lane.delivered_until and queue.groups is None:  # Groups skip messages.
+        lane.delivered_until = entry.position + 1
+    if queue.counts_deliveries:
+        if _shows_count(queue, entry, pulled):
+            message = _with_count(message, i64(entry.deliveries))
+        lane.count_delivery(entry)
+    consumer.deliver(entry, message, redelivered)
+
+
+def _shows_count(queue: Queue, entry: Entry, pulled: bool) -> bool:
+    options = queue.options
+    if options.backoff is not None:
+        return True
+    return (entry.deliveries > 0 or pulled) and (
+        options.quorum or options.delivery_limit is not None
+    )
+
+
+def _with_count(message: Message, count: i64) -> Message:
+    value = BytesWriter()
+    value.append(u8(ord("l")))
+    write_i64_be(value, count)
+    return with_header(message, _DELIVERY_COUNT, value.getvalue())

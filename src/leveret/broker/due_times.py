@@ -1,0 +1,81 @@
+"""The headers by which a publisher says when a message is due."""
+
+import math
+import re
+from decimal import Decimal
+from typing import Final
+
+from librt.strings import read_i32_be, read_i64_be
+from mypy_extensions import i64
+
+from leveret.broker.errors import RefusalError, precondition_failed
+from leveret.broker.receipt import Receipt
+from leveret.message.lookup import header, with_header
+from leveret.message.message import DELAY, DELIVER_AFTER, DELIVER_AT, Message
+from leveret.message.table import Timestamp, decode_value, encode_value, type_name
+
+WAIT_MS_MAX: Final = 3653 * 24 * 3600 * 1000  # Any ten years.
+
+_FAR_MS: Final = 1 << 60
+_DIGITS: Final = re.compile(r"[+-]?[0-9]{1,30}")
+
+
+def take_due_time(message: Message, receipt: Receipt, now_ms: i64) -> Message:
+    """The message without `x-deliver-after` and `x-deliver-at`. The receipt gets the later time."""
+    due_ms: i64 = 0
+    value = header(message.properties, DELIVER_AFTER)
+    if len(value):
+        wait_ms = _require_near(DELIVER_AFTER, _milliseconds(DELIVER_AFTER, value))
+        if wait_ms < 0:
+            raise _invalid(DELIVER_AFTER, f"{wait_ms} is negative")
+        due_ms = now_ms + wait_ms
+        message = with_header(message, DELIVER_AFTER, b"")
+    value = header(message.properties, DELIVER_AT)
+    if len(value):
+        wait_ms = _require_near(DELIVER_AT, _milliseconds(DELIVER_AT, value) - now_ms)
+        due_ms = max(due_ms, now_ms + max(wait_ms, i64(0)))
+        message = with_header(message, DELIVER_AT, b"")
+    receipt.due_ms = due_ms
+    return message
+
+
+def delay_of(message: Message) -> i64:
+    """How long a delayed exchange should hold it. Not at all, unless this is positive."""
+    return _require_near(DELAY, _milliseconds(DELAY, header(message.properties, DELAY)))
+
+
+def as_delayed(message: Message, delay_ms: i64) -> Message:
+    """As in RabbitMQ's plugin, the header is negated, so that nothing delays the message again."""
+    return with_header(message, DELAY, encode_value(-delay_ms))
+
+
+def _milliseconds(name: bytes, value: bytes) -> i64:
+    """Text is accepted, since STOMP and MQTT have nothing else."""
+    letter: i64 = value[0] if len(value) else ord("V")
+    if letter == ord("I"):
+        return i64(read_i32_be(value, 1))
+    if letter == ord("l"):
+        return max(min(read_i64_be(value, 1), i64(_FAR_MS)), i64(-_FAR_MS))
+    if letter == ord("V"):
+        return 0
+    number = decode_value(value)
+    if isinstance(number, Timestamp) and name == DELIVER_AT:
+        number = number.seconds * 1000
+    elif isinstance(number, str) and _DIGITS.fullmatch(number):
+        number = int(number)
+    elif isinstance(number, float | Decimal) and math.isfinite(number):
+        number = math.ceil(number)
+    if isinstance(number, bool) or not isinstance(number, int):
+        shown = f"'{number[:40]}'" if isinstance(number, str) else type_name(value)
+        raise _invalid(name, f"expected milliseconds, got {shown}")
+    return max(min(number, _FAR_MS), -_FAR_MS)
+
+
+def _require_near(name: bytes, wait_ms: i64) -> i64:
+    if wait_ms > WAIT_MS_MAX:
+        raise _invalid(name, "it is more than ten years ahead")
+    return wait_ms
+
+
+def _invalid(name: bytes, problem: str) -> RefusalError:
+    return precondition_failed(f"invalid header '{name[1:].decode()}': {problem}")

@@ -1,0 +1,201 @@
+"""Remembers the keys of a queue's messages, so that a publish that repeats one is dropped.
+
+The keys of durable messages are stored in the same journal batch as the messages, as records in a
+lane of their own. When most of those have lapsed, the rest are copied to a second lane, and the
+first is purged. Any record whose claim still holds is true, so their order does not matter.
+"""
+
+from __future__ import annotations
+
+from hashlib import blake2s
+from typing import TYPE_CHECKING, Final, final
+
+from librt.strings import BytesWriter, read_i64_be, write_i64_be
+from mypy_extensions import i64
+
+from leveret.broker.features.key_table import DURABLE, KeyTable
+from leveret.broker.features.keys import key_in_header
+from leveret.message.lookup import text_property
+from leveret.message.message import DEDUPLICATION_KEY, Message, make_address
+from leveret.message.properties import MESSAGE_ID
+from leveret.runtime.pending import Pending
+from leveret.runtime.scheduler import NEVER, Procedure, Timer
+from leveret.storage.backlog import Backlog
+from leveret.storage.entry import Entry
+from leveret.storage.lane_keys import KEY_LANES, make_place
+from leveret.storage.search import read_now
+
+if TYPE_CHECKING:
+    from leveret.broker.queue import Queue
+
+_KEY_BYTES: Final = 24
+_RECORD_BYTES_MAX: Final = 2048 * _KEY_BYTES
+_NO_ADDRESS: Final = make_address("", "")
+_NO_PROPERTIES: Final = b"\x00\x00"
+_SWEEP_MS: Final = 1000
+_URGENT_SWEEP_MS: Final = 10
+_SLOTS_PER_SWEEP: Final = 1 << 15
+_LAPSED_KEYS_ALLOWED: Final = 256
+
+
+def forget_stored_keys(backlog: Backlog) -> None:
+    for key in KEY_LANES:
+        lane = backlog.lanes.get(key)
+        if lane is not None and lane.ready:
+            lane.purge()
+
+
+@final
+class Deduplication:
+    def __init__(self, queue: Queue) -> None:
+        """Blocks to read the stored keys, of which there are none but at start-up."""
+        self._broker = queue.vhost.broker
+        self._backlog = queue.backlog
+        self._scheduler = queue.scheduler
+        self._by_id = False
+        self._ttl_ms: i64 = 0  # With 0, a key lasts until its message is settled.
+        self._table = KeyTable(queue.backlog, self._broker.deduplication_keys)
+        self._record = BytesWriter()  # The keys that the open batch must still get.
+        self._lane_key, self._spare_lane_key = KEY_LANES
+        self._timer = Timer(self._scheduler, self._sweep)
+        self._next_shard: i64 = 0
+        self._sweeps_again = False  # After this round of the shards.
+        self._copying = Pending(True)
+        self._stopped = False
+        for key in KEY_LANES:
+            if key in queue.backlog.lanes:
+                read_now(queue.backlog.lanes[key], self._restore)
+        self.note_settled()
+
+    def configure(self, by_id: bool, ttl_ms: i64) -> None:
+        self._by_id, self._ttl_ms = by_id, ttl_ms
+
+    def count(self) -> i64:
+        return self._table.count
+
+    def digest_of(self, message: Message) -> bytes:
+        """Empty for a message without a key."""
+        if self._by_id:
+            key = text_property(message.properties, MESSAGE_ID)
+        else:
+            key = key_in_header(message, DEDUPLICATION_KEY)
+        return blake2s(key).digest() if len(key) else key
+
+    def knows(self, digest: bytes) -> bool:
+        claim = self._table.claim_of(read_i64_be(digest, 0), read_i64_be(digest, 8))
+        return claim != 0 and self._table.holds(claim)
+
+    def remember(self, digest: bytes, entry: Entry) -> None:
+        if self._ttl_ms:
+            self._put(digest, self._scheduler.now_ms + self._ttl_ms, entry.durable)
+            self._timer.set_by(self._scheduler.now_ms + max(self._ttl_ms + 1, i64(_SWEEP_MS)))
+        else:
+            self._put(digest, _claim_on(entry), entry.durable)
+            self.note_settled()  # It may have been, already.
+
+    def note_move(self, message: Message, old: Entry, new: Entry) -> None:
+        digest = b"" if self._ttl_ms else self.digest_of(message)
+        if len(digest):
+            claim = self._table.claim_of(read_i64_be(digest, 0), read_i64_be(digest, 8))
+            if claim == _claim_on(old):
+                self._put(digest, _claim_on(new), new.durable)
+
+    def note_settled(self) -> None:
+        if not self._ttl_ms:
+            self._sweeps_again = True
+            self._timer.set_by(self._scheduler.now_ms + _SWEEP_MS)
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._timer.retire()
+        self._record.truncate(0)
+        self._table.clear()
+
+    def _restore(self, record: Message) -> None:
+        body = record.body
+        for at in range(0, i64(len(body)), _KEY_BYTES):
+            claim = read_i64_be(body, at + 16)
+            if self._table.holds(claim):
+                self._table.put(read_i64_be(body, at), read_i64_be(body, at + 8), claim)
+
+    def _put(self, digest: bytes, claim: i64, durable: bool) -> None:
+        """The key of a transient message must not outlive it in a crash."""
+        high, low = read_i64_be(digest, 0), read_i64_be(digest, 8) & ~DURABLE
+        if durable:
+            low |= DURABLE
+            self._store(high, low, claim)
+        self._table.put(high, low, claim)
+
+    def _store(self, high: i64, low: i64, claim: i64) -> None:
+        record = self._record
+        if not len(record):
+            self._backlog.store.journal.before_sealing(self._flush)
+        write_i64_be(record, high)
+        write_i64_be(record, low)
+        write_i64_be(record, claim)
+        if len(record) >= _RECORD_BYTES_MAX:
+            self._flush()
+
+    def _flush(self) -> None:
+        if len(self._record):
+            record = Message(_NO_ADDRESS, _NO_PROPERTIES, self._record.getvalue())
+            record.persistent = True
+            self._record.truncate(0)
+            self._backlog.lane(self._lane_key).push(record, NEVER, True, 0)
+
+    def _sweep(self) -> None:
+        """Rebuild the next few shards. A round of them all frees every key that had lapsed."""
+        table, budget = self._table, self._broker.deduplication_keys
+        if self._broker.stopping:
+            return
+        if not self._next_shard:
+            table.soonest_ms, self._sweeps_again = NEVER, False
+        slots: i64 = 0
+        while slots < _SLOTS_PER_SWEEP and self._next_shard < len(table.shards):
+            slots += table.shards[self._next_shard].slots
+            table.rebuild(self._next_shard)
+            self._next_shard += 1
+        if self._next_shard == len(table.shards):
+            self._next_shard = 0
+            self._copy_if_sparse()
+        pause_ms = _SWEEP_MS if budget.has_room(budget.limit >> 2) else _URGENT_SWEEP_MS
+        when_ms = self._scheduler.now_ms + pause_ms
+        if not self._next_shard and not self._sweeps_again:
+            when_ms = max(when_ms, table.soonest_ms + 1)
+        self._timer.set(when_ms)
+
+    def _copy_if_sparse(self) -> None:
+        lanes, live = self._backlog.lanes, self._table.count
+        stored = sum([lanes[key].ready_bytes for key in KEY_LANES if key in lanes]) // _KEY_BYTES
+        if not live:
+            self._table.clear()
+            forget_stored_keys(self._backlog)
+        elif stored > 2 * live + _LAPSED_KEYS_ALLOWED and self._copying.done:
+            self._copying = self._scheduler.spawn(self._copy())
+
+    def _copy(self) -> Procedure:
+        gate = self._broker.gate
+        self._lane_key, self._spare_lane_key = self._spare_lane_key, self._lane_key
+        index = 0
+        while not self._stopped and not self._broker.stopping:
+            if index >= len(self._table.shards):
+                self._flush()
+                self._backlog.lane(self._spare_lane_key).purge()
+                return
+            if gate.is_disk_behind():
+                yield gate.changed()
+                continue
+            self._copy_shard(index)
+            index += 1
+            if index < len(self._table.shards):
+                yield None
+
+    def _copy_shard(self, index: i64) -> None:
+        words = self._table.shards[index].words
+        for at in range(0, i64(len(words)), 3):
+            if words[at + 1] & DURABLE:
+                self._store(words[at], words[at + 1], words[at + 2])
+
+
+def _claim_on(entry: Entry) -> i64:
+    return ~make_place(entry.lane.key, entry.position)

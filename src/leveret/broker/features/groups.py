@@ -1,0 +1,364 @@
+"""Ordered groups: one message of a group is out at a time, and the others wait their turn.
+
+Messages stay in their lane, where expiry, limits and purges find them as usual. A scan runs ahead
+through the lane and files a ticket for each with its group. The ticket of a message that has gone
+is passed over. Nothing here is stored, since after a restart the scan finds the same order.
+
+A group is held while one of its messages is taken, waits for its retry, or stands in a lane of
+retried messages. So the scan must first see those lanes.
+"""
+
+from __future__ import annotations
+
+import heapq
+from hashlib import blake2s
+from typing import TYPE_CHECKING, Final, final
+
+from librt.vecs import append, vec
+from mypy_extensions import i64
+
+from leveret.broker.features.keys import key_in_header
+from leveret.message.message import GROUP_ID, Message
+from leveret.runtime.scheduler import NEVER, Timer
+from leveret.storage.entry import Entry
+from leveret.storage.lane import Lane
+from leveret.storage.lane_keys import (
+    MAIN_LANE,
+    OUTBOX_LANE,
+    POSITION_BITS,
+    POSITION_MASK,
+    RETRIED_LANES,
+    RETRY_LANE,
+    is_retried,
+    key_in,
+    make_place,
+)
+from leveret.storage.seek import find, first_ready, is_live, is_resting
+
+if TYPE_CHECKING:
+    from leveret.broker.queue import Queue
+
+# A ticket packs how far the message's priority is below the highest, this flag, and its position.
+# The lowest goes first. Only a backlog from before groups were turned on is in other lanes.
+_IN_MAIN_LANE: Final = 1 << POSITION_BITS
+_PRIORITY_SHIFT: Final = POSITION_BITS + 1
+_NONE: Final = -1
+
+# What the index takes of its budget.
+_TICKET_BYTES: Final = 12
+_GROUP_BYTES: Final = 288
+_LOOSE_BYTES: Final = 48
+
+_RETRY_MS: Final = 1000
+_KEY_BYTES_MAX: Final = 32
+_STEPS_PER_CALL: Final = 2048
+_KEPT_IN_MEMORY: Final = 256  # Of each group's messages.
+_STALE_TICKETS_ALLOWED: Final = 1 << 14
+
+
+@final
+class _Group:
+    def __init__(self, key: bytes) -> None:
+        self.key = key
+        self.holds: i64 = 0
+        self.first: i64 = _NONE  # The ticket that is on offer, or whose message is taken.
+        self.later = vec[i64]()
+        self.later_at: i64 = 0
+
+    def later_count(self) -> i64:
+        return i64(len(self.later)) - self.later_at
+
+
+@final
+class Groups:
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+        self._lanes = queue.backlog.lanes
+        self._budget = queue.vhost.broker.group_index
+        self._share: i64 = queue.vhost.broker.limits.group_index_bytes_share
+        self._priority_max: i64 = queue.options.priority_max
+        self._groups: dict[bytes, _Group] = {}
+        self._offers: list[int] = []  # A heap of the tickets that may go now.
+        self._offered: dict[int, _Group] = {}  # By ticket. Messages of no group are not here.
+        self._holders: dict[int, _Group] = {}  # By the place of the message that holds the group.
+        self._loose: dict[int, int] = {}  # The tickets of taken messages of no group, by place.
+        self._bytes: i64 = 0
+        self._retry = Timer(queue.scheduler, queue.mark_changed, steady=True)
+        self._steps: i64 = 0
+        self.behind: i64 = 0  # How many tickets wait behind another of their group.
+        self.is_looking = False  # The last `take` found nothing, but has not seen everything.
+        self._holding_lanes = [
+            lane for lane in self._lanes.values() if lane.key == RETRY_LANE or is_retried(lane.key)
+        ]
+        self._unscanned: list[Lane] = []  # The last is being scanned.
+        self._cursor: i64 = 0
+        self._start_again()
+
+    def held(self) -> int:
+        return len(self._holders)
+
+    def take_work(self) -> i64:
+        steps, self._steps = self._steps, 0
+        return steps
+
+    def knows_holds(self) -> bool:
+        return not self._holding_lanes
+
+    def find_holds(self) -> None:
+        for _ in range(_STEPS_PER_CALL):
+            if not self._holding_lanes:
+                return
+            entry = self._scan(self._holding_lanes)
+            if entry is not None:
+                self._find_hold(entry)
+            elif self.is_looking:
+                return
+        self._queue.mark_changed()
+
+    def take(self) -> Entry | None:
+        """The next message that may go. Its group is held until it is settled or put back."""
+        self.is_looking = not self.knows_holds()
+        steps_max = self._steps + _STEPS_PER_CALL
+        while not self.is_looking:
+            retried = self._retried_lane()
+            if self._looks_further(retried is not None):
+                entry = self._scan(self._unscanned)
+                if entry is not None:
+                    self._file(entry)
+            elif retried is not None:
+                entry = retried.peek()
+                if entry is not None:
+                    retried.take(entry)
+                    return entry
+                self.is_looking = True
+            elif self._offers:
+                entry = self._take_offer()
+                if entry is not None:
+                    return entry
+            else:
+                break
+            if self._steps > steps_max:
+                self.is_looking = True
+                self._queue.mark_changed()
+        return None
+
+    def note_push(self, entry: Entry) -> None:
+        """Priorities need every ticket, and filing it now saves reading the message again."""
+        if self._priority_max and self._is_next_to_scan(entry) and self._has_room(False):
+            self._cursor += 1
+            self._file(entry)
+
+    def note_move(self, old: Entry, new: Entry) -> None:
+        """To wait for its retry, or from there. It goes on holding its group."""
+        group = self._holders.pop(_place_of(old), None)
+        if group is None:
+            self._loose.pop(_place_of(old), None)
+        else:
+            group.first = _NONE
+            self._holders[_place_of(new)] = group
+
+    def note_settled(self, entry: Entry) -> None:
+        group = self._holders.pop(_place_of(entry), None)
+        if group is None:
+            self._loose.pop(_place_of(entry), None)
+        else:
+            group.first = _NONE
+            self._release(group)
+
+    def note_return(self, entry: Entry) -> None:
+        if is_retried(entry.lane.key):
+            return
+        place = _place_of(entry)
+        if place in self._holders:
+            self._release(self._holders.pop(place))
+        elif place in self._loose:
+            self._offer_loose(self._loose.pop(place))
+        else:  # It was taken before groups were turned on.
+            self._start_again()
+
+    def note_purge(self) -> None:
+        for place, group in list(self._holders.items()):
+            if not is_live(self._lanes[key_in(place)], place & POSITION_MASK):
+                del self._holders[place]
+                self._release(group)
+        self._start_again()
+
+    def stop(self) -> None:
+        self._retry.retire()
+        self._spend(-self._bytes)
+
+    def _start_again(self) -> None:
+        """Drop every ticket but those of taken messages."""
+        if self.knows_holds():
+            self._cursor = 0
+        keys = sorted([key for key in self._lanes if key < OUTBOX_LANE])
+        self._unscanned = [self._lanes[key] for key in keys]
+        self._offers, self._offered, self.behind = [], {}, 0
+        self._groups = {group.key: group for group in self._holders.values()}
+        for group in self._groups.values():
+            group.later, group.later_at = vec[i64](), 0
+        self._spend(_GROUP_BYTES * len(self._groups) - self._bytes)
+
+    def _scan(self, lanes: list[Lane]) -> Entry | None:
+        """The next ready entry of the last lane, if one is at hand. A lane that ends is removed."""
+        lane = lanes[-1]
+        self._steps += 1
+        self.is_looking = False
+        entry = find(lane, self._cursor)
+        if entry is None:
+            position = first_ready(lane, self._cursor)
+            if position == NEVER:
+                self._cursor = lane.next_position
+                if lane.key != MAIN_LANE:
+                    lanes.pop()
+                    self._cursor = 0
+                return None
+            self._cursor = position
+            entry = find(lane, position)
+        if entry is None:
+            self.is_looking = True
+            lane.open_shelf().load_from(self._cursor, True)
+        else:
+            self._cursor += 1
+        return entry
+
+    def _is_next_to_scan(self, entry: Entry) -> bool:
+        is_scanning_its_lane = self.knows_holds() and entry.lane is self._unscanned[-1]
+        return is_scanning_its_lane and entry.position == self._cursor
+
+    def _looks_further(self, has_retried: bool) -> bool:
+        lane = self._unscanned[-1]
+        if lane.key == MAIN_LANE and self._cursor >= lane.next_position:
+            return False
+        if has_retried or self._offers:
+            return self._priority_max > 0 and self._has_room(False)
+        return self._has_room(True)
+
+    def _has_room(self, is_starved: bool) -> bool:
+        """Half of the budget is kept for the queues that would otherwise deliver nothing."""
+        budget = self._budget
+        if self.behind + len(self._offers) > 2 * self._queue.ready() + _STALE_TICKETS_ALLOWED:
+            self._start_again()
+        if self._bytes < self._share or budget.has_room(0 if is_starved else budget.limit >> 1):
+            return True
+        if is_starved:
+            self._retry.set_by(self._queue.scheduler.now_ms + _RETRY_MS)  # Others may give way.
+            self._queue.vhost.broker.hint_log.warning(
+                "%r cannot look past its held groups. Raise group_index_bytes.",
+                self._queue.description(),
+            )
+        return False
+
+    def _retried_lane(self) -> Lane | None:
+        """The lane of retried messages that goes before every offer, if there is one."""
+        order = self._queue.order
+        lane = None if order is None else order.first_retried()
+        if lane is not None and self._offers:
+            priority = self._priority_max - (i64(self._offers[0]) >> _PRIORITY_SHIFT)
+            if priority > lane.key - RETRIED_LANES:
+                return None
+        return lane
+
+    def _group_of(self, message: Message) -> _Group | None:
+        key = key_in_header(message, GROUP_ID)
+        if not len(key):
+            return None
+        if len(key) >= _KEY_BYTES_MAX:
+            key = blake2s(key).digest()
+        group = self._groups.get(key)
+        if group is None:
+            group = self._groups[key] = _Group(key)
+            self._spend(_GROUP_BYTES)
+        return group
+
+    def _find_hold(self, entry: Entry) -> None:
+        assert entry.message is not None
+        group = None if _place_of(entry) in self._holders else self._group_of(entry.message)
+        if group is not None:
+            group.holds += 1
+            self._holders[_place_of(entry)] = group
+        entry.lane.let_rest(entry)
+
+    def _file(self, entry: Entry) -> None:
+        message, priority = entry.message, entry.lane.key
+        assert message is not None
+        ticket = entry.position
+        if priority == MAIN_LANE:
+            ticket |= _IN_MAIN_LANE
+            if self._priority_max:
+                message.scan()  # One that was read back has not been.
+                priority = min(message.priority, self._priority_max)
+        ticket |= (self._priority_max - priority) << _PRIORITY_SHIFT
+        group = self._group_of(message)
+        if group is None:
+            self._offer_loose(ticket)
+        elif group.first == _NONE and not group.holds:
+            group.first = ticket
+            self._offer(group)
+        else:
+            group.later = append(group.later, ticket)
+            self.behind += 1
+            self._spend(_TICKET_BYTES)
+            if group.later_count() > _KEPT_IN_MEMORY:
+                entry.lane.let_rest(entry)
+
+    def _take_offer(self) -> Entry | None:
+        ticket: i64 = self._offers[0]
+        lane, position = self._queue.lane, ticket & POSITION_MASK
+        if not ticket & _IN_MAIN_LANE:
+            lane = self._lanes[self._priority_max - (ticket >> _PRIORITY_SHIFT)]
+        entry = find(lane, position)
+        if entry is None and is_resting(lane, position):
+            shelf = lane.open_shelf()
+            shelf.load_from(position, shelf.continues_at(position))
+            self.is_looking = True
+            return None
+        self._steps += 1
+        heapq.heappop(self._offers)
+        group = self._offered.pop(ticket, None)
+        if group is None:
+            self._spend(-_LOOSE_BYTES)
+            if entry is not None:
+                self._loose[_place_of(entry)] = ticket
+        elif entry is None:
+            group.first = _NONE
+            self._offer(group)
+        else:
+            group.holds += 1
+            self._holders[_place_of(entry)] = group
+        if entry is not None:
+            lane.withdraw(entry)
+        return entry
+
+    def _release(self, group: _Group) -> None:
+        group.holds -= 1
+        if not group.holds:
+            self._offer(group)
+            self._queue.mark_changed()
+
+    def _offer(self, group: _Group) -> None:
+        if group.first == _NONE:
+            if not group.later_count():
+                del self._groups[group.key]
+                self._spend(-_GROUP_BYTES)
+                return
+            group.first = group.later[group.later_at]
+            group.later_at += 1
+            self.behind -= 1
+            self._spend(-_TICKET_BYTES)
+            if group.later_at > group.later_count():
+                group.later, group.later_at = group.later[group.later_at :], 0
+        self._offered[group.first] = group
+        heapq.heappush(self._offers, group.first)
+
+    def _offer_loose(self, ticket: i64) -> None:
+        heapq.heappush(self._offers, ticket)
+        self._spend(_LOOSE_BYTES)
+
+    def _spend(self, size: i64) -> None:
+        self._bytes += size
+        self._budget.used += size
+
+
+def _place_of(entry: Entry) -> int:
+    return make_place(entry.lane.key, entry.position)

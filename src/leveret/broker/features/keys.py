@@ -1,0 +1,25 @@
+"""The keys that a publisher gives a message: its group, and what tells it from a duplicate."""
+
+from leveret.broker.errors import precondition_failed
+from leveret.message.lookup import header
+from leveret.message.message import Message
+from leveret.message.table import decode_value, is_integer, type_name
+
+
+def key_in_header(message: Message, name: bytes) -> bytes:
+    """Empty for none. The number 7 and the text "7" are one key, as STOMP and MQTT need."""
+    value = header(message.properties, name)
+    if not len(value) or value[0] == ord("V"):
+        return b""
+    if value[0] == ord("S") or value[0] == ord("x"):
+        return value[5:]
+    return str(decode_value(value)).encode() if is_integer(value) else value
+
+
+def require_valid_key(message: Message, name: bytes) -> None:
+    value = header(message.properties, name)
+    if len(value) and value[0] not in b"VSx" and not is_integer(value):
+        raise precondition_failed(
+            f"invalid header '{name[1:].decode()}': expected a string or an integer,"
+            f" got {type_name(value)}"
+        )

@@ -1,0 +1,30 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, final
+
+from leveret.runtime.pending import Pending
+
+if TYPE_CHECKING:
+    from leveret.broker.queue import Queue
+
+
+@final
+class Pause:
+    """Holds up a queue's moves for a read, or for the disk to catch up, and then wakes it."""
+
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+        self._gate = queue.vhost.broker.gate
+        self._awaited = Pending(True)
+
+    def is_over(self) -> bool:
+        if self._awaited.done and self._gate.is_disk_behind():
+            self.until(self._gate.changed())
+        return self._awaited.done
+
+    def until(self, pending: Pending) -> None:
+        self._awaited = pending
+        pending.then(self._queue.mark_changed)
+
+    def stop(self) -> None:
+        self._awaited.forget(self._queue.mark_changed)

@@ -1,0 +1,133 @@
+"""Messages that are not due yet: those that a publisher delayed, and those that await a retry.
+
+When one is due it is enqueued anew and settled here within one turn, hence in one journal batch.
+A delayed exchange keeps its messages in a queue that is listed nowhere, and routes them when due.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Final, final
+
+from mypy_extensions import i32, i64
+
+from leveret.broker import intake
+from leveret.broker.features.pause import Pause
+from leveret.broker.receipt import Receipt
+from leveret.message.message import Message
+from leveret.runtime.scheduler import NEVER, Timer
+from leveret.storage.agenda import Agenda
+from leveret.storage.deadlines import time_to_look
+from leveret.storage.entry import Entry
+from leveret.storage.lane import Lane
+from leveret.storage.lane_keys import DELAY_LANE, RETRY_LANE
+
+if TYPE_CHECKING:
+    from leveret.broker.queue import Queue
+
+_BATCH_COUNT: Final = 8192
+_BATCH_BYTES: Final = 2 << 20
+
+
+@final
+class Waiting:
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+        self._scheduler = queue.scheduler
+        self.retries = queue.backlog.lane(RETRY_LANE)
+        self.delays = queue.backlog.lane(DELAY_LANE)
+        self._agendas = [Agenda(self.retries), Agenda(self.delays)]
+        self._due: list[Entry] = []  # Taken, and on their way.
+        self._at: i64 = 0
+        self._due_bytes: i64 = 0
+        self._soonest_ms: i64 = NEVER
+        self._looks = True
+        self._timer = Timer(self._scheduler, self.look_again)
+        self._pause = Pause(queue)
+        self._publish, self._move = Receipt(False), Receipt(True)
+
+    def count(self) -> i64:
+        return self.retries.ready + self.delays.ready + len(self._due) - self._at
+
+    def size(self) -> i64:
+        return self.retries.ready_bytes + self.delays.ready_bytes + self._due_bytes
+
+    def is_behind(self) -> bool:
+        """Whether a message is due that is not yet ready."""
+        return self._at < len(self._due) or self._soonest_ms < self._scheduler.now_ms
+
+    def hold(self, lane: Lane, message: Message, due_ms: i64, deliveries: i32) -> Entry:
+        if due_ms < self._soonest_ms:
+            self._soonest_ms = due_ms
+            self._timer.set_by(time_to_look(due_ms, self._scheduler.now_ms))
+        return lane.push(message, due_ms, self._queue.keeps(message), deliveries)
+
+    def look_again(self) -> None:
+        self._looks = True
+        self._queue.mark_changed()
+
+    def run(self, work_max: i64) -> i64:
+        """Release what is due, in order. Returns the work done."""
+        work: i64 = 0
+        while work < work_max and (self._looks or self._at < len(self._due)):
+            if not self._pause.is_over():
+                break
+            if self._at == len(self._due):
+                work += self._take_due()
+                continue
+            entry = self._due[self._at]
+            message = entry.message
+            if message is None:
+                self._fetch(entry.lane)
+                break
+            self._at += 1
+            self._due_bytes -= i64(entry.size)
+            work += 1 + (message.weight() >> 10) + self._release(entry, message)
+        if self._at and self._at == len(self._due):
+            self._due, self._at = [], 0
+        return work
+
+    def purge(self) -> None:
+        for entry in self._due[self._at :]:
+            entry.lane.settle(entry)
+        self._due, self._at, self._due_bytes = [], 0, 0
+        for lane in (self.retries, self.delays):
+            if lane.ready:
+                lane.purge()
+        self.look_again()
+
+    def stop(self) -> None:
+        self._timer.retire()
+        self._pause.stop()
+
+    def _take_due(self) -> i64:
+        now_ms = self._scheduler.now_ms
+        self._due, self._at = [], 0
+        soonest: i64 = NEVER
+        segments: i64 = 0
+        for agenda in self._agendas:
+            count_max = i64(len(self._due)) + _BATCH_COUNT
+            soonest = min(soonest, agenda.take_due(now_ms, self._due, count_max, _BATCH_BYTES))
+            segments += 0 if agenda.lane.shelf is None else len(agenda.lane.shelf.segments)
+        for entry in self._due:
+            self._due_bytes += i64(entry.size)
+        self._soonest_ms = soonest
+        self._looks = soonest < now_ms
+        self._timer.set(NEVER if self._looks else time_to_look(soonest, now_ms))
+        return 1 + ((segments + len(self._due)) >> 2)
+
+    def _fetch(self, lane: Lane) -> None:
+        unread = [due for due in self._due[self._at :] if due.message is None and due.lane is lane]
+        self._pause.until(self._scheduler.spawn(iter(self._queue.backlog.fetch_all(unread))))
+
+    def _release(self, entry: Entry, message: Message) -> i64:
+        queue, exchange = self._queue, self._queue.delayed_exchange
+        message.scan()  # One that was read back has not been.
+        if exchange is None:
+            intake.enqueue_due(queue, entry, message)
+            return 0
+        receipt = self._move if entry.lane is self.retries else self._publish
+        obstacle = intake.route_due(queue.vhost, exchange, message, receipt)
+        if obstacle is not None:
+            queue.vhost.parking.park(message, queue, obstacle)
+        queue.settle(entry)
+        return 1 + queue.vhost.router.take_work()

@@ -1,0 +1,54 @@
+"""Reaching the messages that wait in a queue or a delayed exchange, and cancelling them."""
+
+from leveret.broker.access.permissions import READ
+from leveret.broker.client import Client
+from leveret.broker.discards import CANCELLED
+from leveret.broker.errors import access_refused, precondition_failed
+from leveret.broker.exchange import DELAYED
+from leveret.broker.queue import Queue
+from leveret.message.lookup import text_property
+from leveret.message.message import Message
+from leveret.message.properties import MESSAGE_ID
+from leveret.message.table import short_string
+from leveret.runtime.scheduler import Procedure
+from leveret.storage.entry import Entry
+from leveret.storage.search import take_matching
+
+
+def readable_waiting_room(client: Client, exchange_name: str) -> Queue:
+    client.require(READ, "exchange", exchange_name)
+    exchange = client.vhost.exchange(exchange_name)
+    if exchange.waiting_room is None:
+        raise precondition_failed(f"{exchange.description} is not of type '{DELAYED}'")
+    if client.topic_permission(exchange) is not None:
+        raise access_refused(
+            f"user '{client.user.name}' may read only some topics of {exchange.description}"
+        )
+    return exchange.waiting_room
+
+
+class Cancellation:
+    """Discards every waiting message with that id. Once `done` is, that is durable."""
+
+    def __init__(self, queue: Queue, message_id: str) -> None:
+        queue.require_undamaged()
+        self._queue = queue
+        self._encoded_id = short_string(message_id)
+        self.cancelled = 0
+        self.done = queue.scheduler.spawn(self._run())
+
+    def _run(self) -> Procedure:
+        waiting = self._queue.waiting
+        for lane in [] if waiting is None else [waiting.retries, waiting.delays]:
+            yield from take_matching(lane, self._encoded_id, self._matches, self._discard)
+        yield self._queue.backlog.committed()
+
+    def _matches(self, message: Message) -> bool:
+        if self._queue.deleted or self._queue.vhost.broker.stopping:
+            return False
+        return text_property(message.properties, MESSAGE_ID) == self._encoded_id[1:]
+
+    def _discard(self, entry: Entry) -> None:
+        self._queue.settle(entry)
+        self._queue.discards().count(CANCELLED)
+        self.cancelled += 1

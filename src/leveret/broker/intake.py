@@ -1,0 +1,186 @@
+"""How a message gets into a queue: past de-duplication and limits, then to wait or to be ready."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Final
+
+from mypy_extensions import i32, i64
+
+from leveret.broker.delivery import INLINE_WORK, dispatch_before_dropping
+from leveret.broker.discards import DUPLICATE, REFUSED
+from leveret.broker.due_times import as_delayed, delay_of
+from leveret.broker.errors import RefusalError
+from leveret.broker.exchange import Exchange
+from leveret.broker.receipt import Receipt
+from leveret.message.headers import EXPIRED, MAXLEN
+from leveret.message.message import NO_TTL, Message
+from leveret.runtime.scheduler import NEVER
+from leveret.storage.entry import READY, Entry
+from leveret.storage.lane import Lane
+from leveret.storage.lane_keys import RETRY_LANE
+
+if TYPE_CHECKING:
+    from leveret.broker.queue import Queue
+    from leveret.broker.vhost import VirtualHost
+
+# Why a message that the broker moves has nowhere to go.
+EXCHANGE_REFUSED: Final = "exchange_refused"
+NO_ROUTE: Final = "no_route"
+TARGET_FULL: Final = "target_full"
+
+
+def offer(queue: Queue, message: Message, receipt: Receipt) -> None:
+    if queue.limit is None and queue.deduplication is None:
+        enqueue(queue, message, receipt)
+    elif not try_offer(queue, message, receipt):
+        receipt.refused = True
+        queue.discards().count(REFUSED)
+
+
+def try_offer(queue: Queue, message: Message, receipt: Receipt, insists: bool = False) -> bool:
+    """False if the queue has no room, and then the message is still the caller's to account for."""
+    keys = None if receipt.is_move else queue.deduplication
+    digest = b"" if keys is None else keys.digest_of(message)
+    if keys is not None and len(digest):
+        if keys.knows(digest):
+            queue.discards().count(DUPLICATE)
+            if queue.stored and receipt.wants_commit:  # Its original may not be durable yet.
+                receipt.commit = queue.backlog.committed()
+            return True
+        if not insists and not has_room_for_keys(queue, 1):
+            return False
+    if not insists and refuses(queue, 1, message.size(), receipt):
+        if not queue.passes_on_refused():
+            return False
+        receipt.refused = True
+        queue.open_exits().turn_away(message, MAXLEN)
+        return True
+    entry = enqueue(queue, message, receipt)
+    if keys is not None and len(digest):
+        keys.remember(digest, entry)
+    return True
+
+
+def enqueue(queue: Queue, message: Message, receipt: Receipt) -> Entry:
+    """Whether or not the queue is full."""
+    queue.counts.publish += 1
+    if (receipt.due_ms or queue.delayed_exchange is not None) and _must_wait(queue, receipt.due_ms):
+        entry = _hold(queue, message, receipt)
+    else:
+        entry = _push(queue, queue.lane_for(message), message, 0)
+        if entry.deadline_ms != NEVER:
+            _expire_unless_taken(queue, entry, receipt)
+    if entry.durable and receipt.wants_commit:
+        receipt.commit = queue.backlog.committed()
+    limit = queue.limit
+    if limit is not None and limit.needs_trim() and not queue.stopped:
+        _make_room(queue, receipt)
+        limit.trim(INLINE_WORK)
+        if limit.needs_trim():
+            receipt.pause = limit.trimmed()
+    return entry
+
+
+def enqueue_due(queue: Queue, waited: Entry, message: Message) -> None:
+    """Its TTL starts now. A retry goes before the messages that have not been tried."""
+    if waited.lane.key == RETRY_LANE:
+        lane = queue.open_order().lane_for_retried(message)
+    else:
+        lane = queue.lane_for(message)
+    entry = _push(queue, lane, message, waited.deliveries)
+    queue.replace(waited, entry, message)
+    _expire_unless_taken(queue, entry, None)
+
+
+def route_due(
+    vhost: VirtualHost, exchange: Exchange, message: Message, receipt: Receipt
+) -> str | None:
+    """Route what a delayed exchange has held. Says why, if some or all of that failed."""
+    try:
+        targets = vhost.router.route(exchange, message)
+    except RefusalError:
+        return EXCHANGE_REFUSED
+    obstacle = None if targets else NO_ROUTE
+    for target in targets:
+        if not try_offer(target, message, receipt):
+            obstacle = TARGET_FULL
+    return obstacle
+
+
+def refuses(queue: Queue, messages: i64, size: i64, receipt: Receipt | None = None) -> bool:
+    limit = queue.limit
+    if limit is None or not limit.refuses(messages, size):
+        return False
+    _make_room(queue, receipt)
+    return limit.refuses(messages, size)
+
+
+def is_full_for(queue: Queue, size: i64) -> bool:
+    """Whether one more message would be refused, or would push another out."""
+    limit = queue.limit
+    if limit is not None and limit.is_passed_by(1, size):
+        dispatch_before_dropping(queue, None)
+    return limit is not None and limit.is_passed_by(1, size)
+
+
+def has_room_for_keys(queue: Queue, count: i64) -> bool:
+    """Past the limit a publish is refused: to forget a key early would let a duplicate in."""
+    broker = queue.vhost.broker
+    if broker.deduplication_keys.has_room(count):
+        return True
+    broker.hint_log.warning(
+        "%r refuses new keys: the broker remembers %d already. Raise deduplication_keys_max.",
+        queue.description(),
+        broker.deduplication_keys.used,
+    )
+    return False
+
+
+def _must_wait(queue: Queue, due_ms: i64) -> bool:
+    if due_ms > queue.scheduler.now_ms or queue.delayed_exchange is not None:
+        return True
+    return queue.waiting is not None and queue.waiting.is_behind()  # It must not overtake those.
+
+
+def _hold(queue: Queue, message: Message, receipt: Receipt) -> Entry:
+    waiting = queue.open_waiting()
+    if queue.delayed_exchange is None:
+        return waiting.hold(waiting.delays, message, receipt.due_ms, 0)
+    delay_ms = delay_of(message)
+    due_ms = max(receipt.due_ms, queue.scheduler.now_ms + delay_ms)
+    # The lane remembers that a dead letter must not be taken for a duplicate when it is routed.
+    lane = waiting.retries if receipt.is_move else waiting.delays
+    return waiting.hold(lane, as_delayed(message, delay_ms), due_ms, 0)
+
+
+def _push(queue: Queue, lane: Lane, message: Message, deliveries: i32) -> Entry:
+    ttl_ms = _ttl_of(queue, message)
+    deadline_ms = i64(NEVER) if ttl_ms == NO_TTL else queue.scheduler.now_ms + ttl_ms
+    entry = lane.push(message, deadline_ms, queue.keeps(message), deliveries)
+    if queue.groups is not None:
+        queue.groups.note_push(entry)
+    queue.note_ready(deadline_ms)
+    return entry
+
+
+def _ttl_of(queue: Queue, message: Message) -> i64:
+    if message.ttl_ms == NO_TTL or 0 <= queue.ttl_ms < message.ttl_ms:
+        return queue.ttl_ms
+    return message.ttl_ms
+
+
+def _expire_unless_taken(queue: Queue, entry: Entry, receipt: Receipt | None) -> None:
+    """A TTL of 0 delivers only to a consumer that is ready now."""
+    if entry.deadline_ms == queue.scheduler.now_ms:
+        dispatch_before_dropping(queue, receipt)
+        if entry.state == READY:
+            entry.lane.withdraw(entry)
+            queue.expel(entry, EXPIRED)
+
+
+def _make_room(queue: Queue, receipt: Receipt | None) -> None:
+    expiry = queue.expiry
+    if expiry is not None and expiry.is_overdue() and queue.can_expel() and not queue.stopped:
+        expiry.sweep(INLINE_WORK)
+        queue.mark_changed()
+    dispatch_before_dropping(queue, receipt)

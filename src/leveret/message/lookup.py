@@ -1,0 +1,76 @@
+"""Reading or editing one property or header in place, for features on the hot path.
+
+They take scanned properties, and a header's name as a short string.
+"""
+
+from librt.strings import BytesWriter, read_u16_be, read_u32_be, write_u16_be, write_u32_be
+from mypy_extensions import i64, u16, u32
+
+from leveret.message.message import Message
+from leveret.message.properties import HEADERS, skip_property
+from leveret.message.table import skip_value
+
+
+def text_property(properties: bytes, which: i64) -> bytes:
+    """Empty if it is absent."""
+    if not _has(properties, which):
+        return b""
+    at = _offset_of(properties, which)
+    return properties[at + 1 : at + 1 + properties[at]]
+
+
+def header(properties: bytes, name: bytes) -> bytes:
+    """The encoded value. Empty if it is absent."""
+    if _has(properties, HEADERS):
+        at = _offset_of(properties, HEADERS) + 4
+        end = at + i64(read_u32_be(properties, at - 4))
+        while at < end:
+            value_at = at + 1 + properties[at]
+            stop = skip_value(properties, value_at, end, 1)
+            if value_at - at == len(name) and properties[at:value_at] == name:
+                return properties[value_at:stop]
+            at = stop
+    return b""
+
+
+def with_header(message: Message, name: bytes, value: bytes) -> Message:
+    """A copy in which the header has that encoded value, or with an empty one is absent."""
+    properties = message.properties
+    start = at = end = _offset_of(properties, HEADERS)
+    if _has(properties, HEADERS):
+        at += 4
+        end = at + i64(read_u32_be(properties, start))
+    fields = BytesWriter()
+    kept_from = at
+    while at < end:
+        value_at = at + 1 + properties[at]
+        stop = skip_value(properties, value_at, end, 1)
+        if value_at - at == len(name) and properties[at:value_at] == name:
+            fields.write(properties[kept_from:at])
+            kept_from = stop
+        at = stop
+    fields.write(properties[kept_from:end])
+    if len(value):
+        fields.write(name)
+        fields.write(value)
+    out = BytesWriter()
+    write_u16_be(out, u16(i64(read_u16_be(properties, 0)) | (0x8000 >> HEADERS)))
+    out.write(properties[2:start])
+    write_u32_be(out, u32(i64(len(fields))))
+    out.write(fields.getvalue())
+    out.write(properties[end:])
+    copy = message.amended(message.address, out.getvalue())
+    copy.priority, copy.ttl_ms, copy.notable = message.priority, message.ttl_ms, message.notable
+    return copy
+
+
+def _has(properties: bytes, which: i64) -> bool:
+    return i64(read_u16_be(properties, 0)) & (0x8000 >> which) != 0
+
+
+def _offset_of(properties: bytes, which: i64) -> i64:
+    at: i64 = 2
+    for earlier in range(which):
+        if _has(properties, earlier):
+            at = skip_property(properties, earlier, at)
+    return at

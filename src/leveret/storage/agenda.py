@@ -1,0 +1,100 @@
+"""A lane whose messages leave by deadline, and those with equal deadlines by position.
+
+Entries in memory form a heap, and each segment has its timetable. While a timetable is being built,
+nothing leaves that might be due after one of its messages.
+"""
+
+import heapq
+from typing import Final, final
+
+from mypy_extensions import i64
+
+from leveret.runtime.scheduler import NEVER
+from leveret.storage.deadlines import is_being_read, next_deadline, pop_soonest
+from leveret.storage.entry import READY, Entry
+from leveret.storage.lane import Lane
+from leveret.storage.segment import Segment
+
+_SLACK: Final = 256
+
+_Head = tuple[int, int, Segment]  # A segment, after the deadline and position of its soonest.
+
+
+@final
+class Agenda:
+    def __init__(self, lane: Lane) -> None:
+        self.lane = lane
+        self._heap = lane.front[lane.front_at :] + lane.fresh[lane.fresh_at :]
+        self._prune_at: i64 = 0
+        self._prune()
+        lane.agenda = self
+
+    def add(self, entry: Entry) -> None:
+        if len(self._heap) >= self._prune_at:
+            self._prune()
+        heapq.heappush(self._heap, entry)
+
+    def take_due(self, now_ms: i64, due: list[Entry], count_max: i64, bytes_max: i64) -> i64:
+        """Take overdue entries, in order. Returns the next deadline, or NEVER to await a read."""
+        heads: list[_Head] = []
+        shelf = self.lane.shelf
+        for segment in [] if shelf is None else shelf.segments:
+            if segment.resting:
+                heads.append(self._head_of(segment, now_ms))
+        heapq.heapify(heads)
+        while True:
+            entry = self._soonest_in_memory()
+            deadline_ms: i64 = NEVER
+            if entry is not None:
+                deadline_ms = entry.deadline_ms
+            if heads and (entry is None or _precedes(heads[0], entry)):
+                entry, deadline_ms = None, heads[0][0]
+            if deadline_ms >= now_ms or len(due) >= count_max or bytes_max <= 0:
+                return deadline_ms
+            count_before = len(due)
+            if entry is not None:
+                due.append(heapq.heappop(self._heap))
+            else:
+                segment = heads[0][2]
+                if is_being_read(segment):
+                    return NEVER
+                assert shelf is not None
+                pop_soonest(shelf, segment, due)
+                heapq.heapreplace(heads, self._head_of(segment, now_ms))
+            if len(due) > count_before:
+                self.lane.withdraw(due[-1])
+                bytes_max -= i64(due[-1].size)
+
+    def _head_of(self, segment: Segment, now_ms: i64) -> _Head:
+        shelf = self.lane.shelf
+        assert shelf is not None
+        deadline_ms = next_deadline(shelf, segment, now_ms)
+        timetable, position = segment.timetable, segment.first
+        if timetable is not None and not timetable.is_empty():
+            position += timetable.next_slot()
+        return deadline_ms, position, segment
+
+    def _soonest_in_memory(self) -> Entry | None:
+        skipped: i64 = 0
+        while self._heap:
+            entry = self._heap[0]
+            if entry.state == READY:
+                return entry
+            skipped += 1
+            if skipped > _SLACK + (len(self._heap) >> 6):
+                self._prune()
+            else:
+                heapq.heappop(self._heap)
+        return None
+
+    def _prune(self) -> None:
+        """An entry that has stopped being ready stays in the heap until now."""
+        self._heap = [entry for entry in self._heap if entry.state == READY]
+        heapq.heapify(self._heap)
+        self._prune_at = 2 * len(self._heap) + _SLACK
+
+
+def _precedes(head: _Head, entry: Entry) -> bool:
+    if head[0] == entry.deadline_ms:
+        return head[1] < entry.position
+    return head[0] < entry.deadline_ms
