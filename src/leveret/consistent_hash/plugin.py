@@ -1,5 +1,6 @@
+from leveret.consistent_hash.matcher import ConsistentHashMatcher
 from leveret.plugin import Registry
 
 
 def setup(registry: Registry) -> None:
-    """Adds nothing yet."""
+    registry.add_matcher("x-consistent-hash", ConsistentHashMatcher, "Consistent Hashing Exchange")

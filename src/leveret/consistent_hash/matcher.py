@@ -1,0 +1,91 @@
+"""The exchange type: what of a message is hashed, and what a binding weighs."""
+
+import re
+
+from leveret.broker.arguments import Arguments
+from leveret.broker.binding import Binding, Matcher
+from leveret.broker.exchange import Exchange
+from leveret.consistent_hash.rings import Rings
+from leveret.message.message import Message
+from leveret.message.properties import TIMESTAMP, Properties
+from leveret.message.table import decode_value, is_integer, to_bytes
+from leveret.plugin import precondition_failed
+from leveret.wire.properties import CORRELATION_ID, MESSAGE_ID, split_properties
+
+_PROPERTIES = {"correlation_id": CORRELATION_ID, "message_id": MESSAGE_ID, "timestamp": TIMESTAMP}
+_INTEGER = re.compile(r"[+-]?[0-9]+")
+_STEPS_PER_HASH = 16
+
+
+class ConsistentHashMatcher(Matcher):
+    def __init__(self, arguments: Arguments) -> None:
+        self._header = arguments.text("hash-header")
+        name = arguments.text("hash-property")
+        if name is not None and self._header is not None:
+            raise precondition_failed("hash-header and hash-property are mutually exclusive")
+        if name is not None and name not in _PROPERTIES:
+            raise precondition_failed(f"Unsupported property: {name}")
+        self._property = None if name is None else _PROPERTIES[name]
+        self._rings = Rings()
+        self._weights: dict[bytes, dict[Binding, int]] = {}  # By destination.
+        self._heaviest: dict[bytes, Binding] = {}  # Of each destination, only that one counts.
+
+    def reads_keys(self) -> bool:
+        """Keys in CC and BCC bring no further copies."""
+        return False
+
+    def reads_headers(self) -> bool:
+        return self._header is not None or self._property is not None
+
+    def add(self, binding: Binding) -> None:
+        name, weight = _name_of(binding), _weight_in(binding.key)
+        self._weights.setdefault(name, {})[binding] = weight
+        if weight > self._rings.weights.get(name, 0):
+            self._choose(name, binding)
+
+    def remove(self, binding: Binding) -> None:
+        name = _name_of(binding)
+        weights = self._weights[name]
+        del weights[binding]
+        if not weights:
+            del self._weights[name], self._heaviest[name]
+            self._rings.remove(name)
+        elif binding is self._heaviest[name]:
+            self._choose(name, max(weights, key=weights.__getitem__))
+
+    def match(self, key: str, message: Message, found: list[Binding]) -> int:
+        if not self._heaviest:
+            return 1
+        found.append(self._heaviest[self._rings.owner(self._hashed(key, message))])
+        return _STEPS_PER_HASH + 4 * self._rings.steps
+
+    def _choose(self, name: bytes, binding: Binding) -> None:
+        if name in self._heaviest:
+            self._rings.remove(name)
+        self._rings.add(name, self._weights[name][binding])
+        self._heaviest[name] = binding
+
+    def _hashed(self, key: str, message: Message) -> bytes:
+        """Messages that lack the value all go one way, as in RabbitMQ."""
+        if self._property is not None:
+            return split_properties(message.properties).get(self._property, b"")
+        if self._header is None:
+            return to_bytes(key)
+        value = Properties(message.properties).headers().get(self._header, b"S")
+        if is_integer(value):  # Clients choose different widths, and STOMP has only text.
+            return str(decode_value(value)).encode()
+        return value[5:] if value[0] in b"Sx" else value
+
+
+def _name_of(binding: Binding) -> bytes:
+    kind = b"exchange " if isinstance(binding.destination, Exchange) else b"queue "
+    return kind + to_bytes(binding.destination.name)
+
+
+def _weight_in(key: str) -> int:
+    if not _INTEGER.fullmatch(key):
+        shown = f'<<"{key}">>' if key else "<<>>"
+        raise precondition_failed(f"The binding key must be an integer: {shown}")
+    if int(key) <= 0:
+        raise precondition_failed("The binding key must be greater than 0")
+    return int(key)
