@@ -33,7 +33,7 @@ def rabbitmq_export(name):
         "parameters": [
             {"component": "vhost-limits", "name": "limits", "value": {"max-queues": 1}} | placed,
             {"component": "operator_policy", "name": "o", "value": rule} | placed,
-            {"component": "shovel", "name": "s", "value": {"src-queue": "q"}} | placed,
+            {"component": "federation-upstream", "name": "s", "value": {"queue": "q"}} | placed,
         ],
         "global_parameters": [{"name": "internal_cluster_id", "value": "rabbitmq-cluster-id-x"}],
         "policies": [{"name": "p"} | rule | placed],

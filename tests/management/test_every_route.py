@@ -1,13 +1,22 @@
 """Walks the whole table of routes, so that a new route cannot go unguarded or undescribed."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 
-from leveret.management.routes import ROUTES
+from leveret.management import routes as built_in
 from leveret.management.table import Right
+from leveret.server.plugins.routes import make_route
+from leveret.shovel.routes import add_routes
 from tests.management.client import escaped
+from tests.support.waiting import wait_until
 
+ROUTES = list(built_in.ROUTES)
+add_routes(
+    SimpleNamespace(add_route=lambda *route: ROUTES.append(make_route(*route, (), True, None))),
+    None,
+)
 OPEN = {"/api/auth", "/api/openapi.json", "/metrics"}
 # What a user with only the management tag may change, given the right to the object.
 SELF_SERVICE = re.compile(r"/api/(queues|exchanges|bindings|connections)/")
@@ -32,7 +41,11 @@ def path_of(api, managed, vhost, new_user, open_channel):
         api.publish(vhost, "it", "body", headers={"a": 1})
     for kind in ("policies", "operator-policies"):
         api.put(f"{kind}/{vhost}/it", pattern="it", definition={"max-length": 9})
-    api.put(f"parameters/shovel/{vhost}/it", value={})
+    inside = f"amqp:///{vhost}"
+    # It gives up at once, and leaves no connection.
+    shovel = {"src-queue": "absent", "src-predeclared": True, "reconnect-delay": 0}
+    api.put(f"parameters/shovel/{vhost}/it", value=shovel | {"src-uri": inside, "dest-uri": inside})
+    wait_until(lambda: api.get(f"shovels/vhost/{vhost}/it")["state"] == "terminated")
     api.put("global-parameters/it", value=1)
     api.put(f"topic-permissions/{vhost}/{user}", exchange="it", write="", read="")
     api.put(f"user-limits/{user}/max-channels", value=9)

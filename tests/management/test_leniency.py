@@ -57,14 +57,10 @@ def test_the_algorithm_of_an_imported_hash(api, new_user, version, named, digest
     assert api.as_user(name, "old").get("whoami")["name"] == name
 
 
-def test_shovels_are_listed_as_not_running(api, vhost):
+def test_a_parameter_that_nothing_runs_is_kept_and_is_no_shovel(api, vhost):
     api.put(f"parameters/federation-upstream/{vhost}/f", value={})
+    assert api.names(f"parameters/federation-upstream/{vhost}") == ["f"]
     assert api.get(f"shovels/{vhost}") == []
-    api.put(f"parameters/shovel/{vhost}/s", value={"src-uri": "amqp://a:hidden@b"})
-    (shovel,) = api.get(f"shovels/{vhost}")
-    assert (shovel["name"], shovel["vhost"], shovel["state"]) == ("s", vhost, "terminated")
-    assert "hidden" not in str(shovel)
-    assert shovel in api.get("shovels")
 
 
 def test_a_node_by_name(api):

@@ -4,7 +4,7 @@ It conducts the handshake by itself. After `Opened`, each `request` is answered 
 """
 
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from leveret import __version__
@@ -22,7 +22,8 @@ from leveret.amqp.frames import (
     PROTOCOL_HEADER,
 )
 from leveret.amqp.methods import Method
-from leveret.broker.errors import RefusalError
+from leveret.broker.errors import Code, RefusalError
+from leveret.message.message import make_address
 from leveret.message.properties import DELIVERY_MODE, HEADERS, PRIORITY, TIMESTAMP, skip_property
 from leveret.message.table import (
     MalformedError,
@@ -45,13 +46,18 @@ _NUMBER_BYTES = {DELIVERY_MODE: 1, PRIORITY: 1, TIMESTAMP: 8}
 _PREFIX = struct.Struct(">BHI")
 _CONTENT_HEADER = struct.Struct(">HHQ")
 _END = bytes([FRAME_END])
-_PUBLISH = Method(60, 40, "_ssbb")
+_PUBLISH = methods.PUBLISH_ID.to_bytes(4, "big") + b"\0\0"
+_HEADER_START = struct.Struct(">BHIHHQ")
 _ACK = Method(60, 80, "qb")
 _CAPABILITIES = ("authentication_failure_close", "connection.blocked", "consumer_cancel_notify")
 
 
 class ClientError(Exception):
     """The connection or its channel has ended. The text is the broker's, if it gave one."""
+
+    def __init__(self, text: str, code: int = 0) -> None:
+        super().__init__(text)
+        self.code = code
 
 
 @dataclass(slots=True)
@@ -62,6 +68,7 @@ class Opened:
 @dataclass(slots=True)
 class Reply:
     method_id: int
+    payload: bytes = field(default=b"", compare=False)
 
 
 @dataclass(slots=True)
@@ -71,6 +78,7 @@ class Delivery:
     address: bytes  # The exchange and the routing key, as two short strings.
     properties: bytes = b""
     body: bytes = b""
+    size: int = 0  # If it is more than `body` has, the body follows as `BodyPart`s.
 
     def exchange_and_key(self) -> tuple[str, str]:
         key_at = 1 + self.address[0]
@@ -78,8 +86,16 @@ class Delivery:
 
 
 @dataclass(slots=True)
+class BodyPart:
+    data: bytes
+
+
+@dataclass(slots=True)
 class Returned:
     """A mandatory message reached no queue. Its confirm follows."""
+
+    address: bytes
+    body: bytes = b""  # Empty if it is too large to be delivered whole.
 
 
 @dataclass(slots=True)
@@ -95,11 +111,34 @@ class Blocked:
 
 
 @dataclass(slots=True)
+class Unblocked:
+    pass
+
+
+@dataclass(slots=True)
+class Flow:
+    """The broker awaits `channel.flow-ok`, which must not come in the middle of a body."""
+
+    is_active: bool
+
+
+@dataclass(slots=True)
 class Cancelled:
     """By the broker."""
 
 
-Event = Opened | Reply | Delivery | Returned | Confirm | Blocked | Cancelled
+Event = (
+    Opened
+    | Reply
+    | Delivery
+    | BodyPart
+    | Returned
+    | Confirm
+    | Blocked
+    | Unblocked
+    | Flow
+    | Cancelled
+)
 
 
 def encode_properties(values: dict[str, Any]) -> bytes:
@@ -146,6 +185,9 @@ class Client:
         self.output = bytearray(PROTOCOL_HEADER)
         self.heartbeat_s = heartbeat_s  # None takes the broker's, once it is known.
         self.is_open = False
+        self.name = ""  # Of the connection, as the broker lists it.
+        self.mechanism = "PLAIN"  # Or EXTERNAL.
+        self.whole_body_bytes_max = 1 << 64
         self._has_channel = True
         self._login = to_bytes(f"\0{user}\0{password}")
         self._vhost = vhost
@@ -154,6 +196,8 @@ class Client:
         self._arriving: Delivery | Returned | None = None
         self._body_parts: list[bytes] = []
         self._body_bytes_left = 0
+        self._is_streaming = False
+        self._published = b"", False, b""  # The last address and flag, with their frame.
 
     def request(self, method: Method, *values: object) -> None:
         """Does nothing once the broker has closed the channel."""
@@ -163,18 +207,39 @@ class Client:
     def publish(
         self, exchange: str, key: str, is_mandatory: bool, properties: bytes, bodies: list[bytes]
     ) -> None:
-        room = self._frame_bytes_max - OVERHEAD_BYTES
-        if _CONTENT_HEADER.size + len(properties) > room:
-            raise ClientError(f"the properties do not fit in a frame of {room} bytes")
-        method, output = _PUBLISH.frame(_CHANNEL, exchange, key, is_mandatory, False), self.output
+        address = make_address(exchange, key)
         for body in bodies:
-            output += method
-            output += _frame(HEADER, _CONTENT_HEADER.pack(BASIC_CLASS, 0, len(body)) + properties)
-            for at in range(0, len(body), room):
-                output += _frame(BODY, body[at : at + room])
+            self.begin_publish(address, is_mandatory, properties, len(body))
+            self.send_body(body)
+
+    def begin_publish(self, address: bytes, mandatory: bool, properties: bytes, size: int) -> None:
+        """Only `send_body` and `beat` may follow, until the body is whole."""
+        room, taken = self._frame_bytes_max - OVERHEAD_BYTES, _CONTENT_HEADER.size + len(properties)
+        if taken > room:
+            problem = f"the properties do not fit in a frame of {room} bytes"
+            raise ClientError(problem, Code.PRECONDITION_FAILED)
+        last_address, last_mandatory, method = self._published
+        if address != last_address or mandatory != last_mandatory:
+            method = _frame(METHOD, _PUBLISH + address + bytes([mandatory]))
+            self._published = address, mandatory, method
+        header = _HEADER_START.pack(HEADER, _CHANNEL, taken, BASIC_CLASS, 0, size)
+        self.output += method + header + properties + _END
+
+    def send_body(self, data: bytes) -> None:
+        room = self._frame_bytes_max - OVERHEAD_BYTES
+        for at in range(0, len(data), room):
+            self.output += _frame(BODY, data[at : at + room])
+
+    def ack(self, tag: int) -> None:
+        self.request(_ACK, tag, False)
 
     def ack_through(self, tag: int) -> None:
         self.request(_ACK, tag, True)
+
+    def open_channel(self) -> None:
+        """Again, after the broker has closed it. `Opened` follows."""
+        self._has_channel = True
+        self.request(methods.CHANNEL_OPEN, "")
 
     def beat(self) -> None:
         self.output += HEARTBEAT_FRAME
@@ -212,23 +277,34 @@ class Client:
         message = self._arriving
         if message is None:
             raise MalformedError
-        if kind == HEADER:
-            self._body_bytes_left = _CONTENT_HEADER.unpack_from(payload)[2]
+        if kind == HEADER and not self._body_bytes_left:
+            left = _CONTENT_HEADER.unpack_from(payload)[2]
+            self._is_streaming = left > self.whole_body_bytes_max
             if isinstance(message, Delivery):
-                message.properties = payload[_CONTENT_HEADER.size :]
+                message.properties, message.size = payload[_CONTENT_HEADER.size :], left
+        elif kind == BODY and self._body_bytes_left >= max(len(payload), 1):
+            left = self._body_bytes_left - len(payload)
         else:
+            raise MalformedError
+        self._body_bytes_left = left
+        if not left:
+            self._arriving = None
+        if self._is_streaming:
+            if kind == HEADER:
+                return message
+            return BodyPart(payload) if payload and isinstance(message, Delivery) else None
+        if kind == BODY and payload:
             self._body_parts.append(payload)
-            self._body_bytes_left -= len(payload)
-        if self._body_bytes_left > 0:
+        if left:
             return None
-        if isinstance(message, Delivery):
-            message.body = b"".join(self._body_parts)
-        self._arriving = None
+        message.body = b"".join(self._body_parts)
         self._body_parts.clear()
         return message
 
     def _method(self, payload: bytes) -> Event | None:
         method_id = int.from_bytes(payload[:4], "big")
+        if self._arriving is not None and method_id >> 16 == BASIC_CLASS:
+            raise MalformedError
         match method_id:
             case methods.DELIVER_ID:  # By hand: a routing key need not be UTF-8.
                 at = 5 + payload[4]
@@ -238,20 +314,23 @@ class Client:
                 tag, is_multiple = _ACK.decode(payload)
                 return Confirm(tag, is_multiple, method_id == methods.ACK_ID)
             case methods.RETURN_ID:
-                self._arriving = Returned()
+                self._arriving = Returned(payload[7 + payload[6] :])
             case methods.BASIC_CANCEL.id:
                 return Cancelled()
             case methods.CONNECTION_BLOCKED.id:
                 return Blocked(methods.CONNECTION_BLOCKED.decode(payload)[0])
             case methods.CONNECTION_UNBLOCKED.id:
-                pass
+                return Unblocked()
+            case methods.CHANNEL_FLOW.id:
+                (is_active,) = methods.CHANNEL_FLOW.decode(payload)
+                return Flow(is_active)
             case methods.CONNECTION_START.id:
                 self._log_in(methods.CONNECTION_START.decode(payload)[3])
             case methods.CONNECTION_TUNE.id:
                 self._tune(*methods.CONNECTION_TUNE.decode(payload)[1:])
             case methods.CONNECTION_OPEN_OK.id:
                 self.is_open = True
-                self.request(methods.CHANNEL_OPEN, "")
+                self.open_channel()
             case methods.CHANNEL_OPEN_OK.id:
                 return Opened()
             case methods.CHANNEL_CLOSE.id | methods.CONNECTION_CLOSE.id:
@@ -261,20 +340,25 @@ class Client:
                     self.is_open = False
                     self.output += methods.CONNECTION_CLOSE_OK.frame(0)
                 self._has_channel = False
-                raise ClientError(payload[7 : 7 + payload[6]].decode(errors="replace"))
+                text = payload[7 : 7 + payload[6]].decode(errors="replace")
+                raise ClientError(text, int.from_bytes(payload[4:6], "big"))
             case _:
-                return Reply(method_id)
+                return Reply(method_id, payload)
         return None
 
     def _log_in(self, mechanisms: bytes) -> None:
-        if b"PLAIN" not in mechanisms.split():
-            raise ClientError("the broker does not take passwords (the mechanism PLAIN)")
+        is_plain = self.mechanism == "PLAIN"
+        if self.mechanism.encode() not in mechanisms.split():
+            what = "passwords" if is_plain else "this certificate"
+            raise ClientError(f"the broker does not take {what} (the mechanism {self.mechanism})")
         properties: dict[str, object] = {
             "product": "Leveret client",
             "version": __version__,
             "capabilities": dict.fromkeys(_CAPABILITIES, True),
         }
-        answer = encode_table(properties), "PLAIN", self._login, "en_US"
+        if self.name:
+            properties["connection_name"] = self.name
+        answer = encode_table(properties), self.mechanism, self._login if is_plain else b"", "en_US"
         self.output += methods.CONNECTION_START_OK.frame(0, *answer)
 
     def _tune(self, frame_bytes_max: int, heartbeat_s: int) -> None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Container
+from typing import TYPE_CHECKING, Protocol
 
 import msgspec
 
+from leveret.broker.access.users import ADMINISTRATOR, User
 from leveret.broker.errors import precondition_failed, require_name
 from leveret.broker.records import ParameterRecord
 from leveret.runtime.pending import Pending
@@ -26,10 +28,31 @@ def require_valid_parameter(record: ParameterRecord) -> None:
         require_name("cluster", name if isinstance(name, str) else "")
 
 
+class Component(Protocol):
+    """What gives meaning to the parameters of one name, such as "shovel"."""
+
+    def check(self, record: ParameterRecord, setter: User, vhosts: Container[str]) -> None:
+        """May refuse it. `vhosts` are those that will exist when it is stored."""
+
+    def changed(self, vhost: str, name: str) -> None:
+        """It has been set or deleted. This may be called inside a turn, and must not raise."""
+
+
 class Parameters:
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
         self.by_key: dict[tuple[str, str, str], ParameterRecord] = {}  # vhost, component, name
+        self.components: dict[str, Component] = {}
+
+    def admit(
+        self, record: ParameterRecord, setter: User, vhosts: Container[str]
+    ) -> ParameterRecord:
+        """Has its component check it, and notes in it whose it is. Changes nothing."""
+        set_by = "" if setter.has_tag(ADMINISTRATOR) else setter.name
+        record = msgspec.structs.replace(record, set_by=set_by)
+        if record.component in self.components:
+            self.components[record.component].check(record, setter, vhosts)
+        return record
 
     def restore(self, record: ParameterRecord) -> None:
         self.by_key[record.vhost, record.component, record.name] = record
@@ -41,13 +64,22 @@ class Parameters:
         record_id = self._broker.store.new_id() if current is None else current.id
         record = msgspec.structs.replace(record, id=record_id)
         self.restore(record)
-        return self._broker.definitions.add(record)
+        committed = self._broker.definitions.add(record)
+        self._tell_component(record)
+        return committed
 
     def delete(self, key: tuple[str, str, str]) -> Pending:
-        return self._broker.definitions.remove(self.by_key.pop(key).id)
+        record = self.by_key.pop(key)
+        committed = self._broker.definitions.remove(record.id)
+        self._tell_component(record)
+        return committed
 
     def cluster_name(self) -> str:
         record = self.by_key.get(("", "", CLUSTER_NAME))
         if record is None:
             return self._broker.options.node_name
         return msgspec.json.decode(record.value_json, type=str)
+
+    def _tell_component(self, record: ParameterRecord) -> None:
+        if record.component in self.components:
+            self.components[record.component].changed(record.vhost, record.name)

@@ -97,7 +97,8 @@ def put_parameter(broker: Broker, parameter: Parameter) -> Pending:
         broker.vhosts[parameter.vhost].require_open()
     if isinstance(parameter, PolicyRecord):
         return broker.vhosts[parameter.vhost].policies.put(parameter)
-    if parameter.component:  # Its value is left out: a shovel's holds passwords.
+    if parameter.component and parameter.component not in broker.parameters.components:
+        # Its value is left out, since it may hold passwords.
         _log.warning(
             "The %r parameter %r in vhost %r is stored, but nothing in Leveret runs it.",
             parameter.component,

@@ -27,10 +27,13 @@ async def import_definitions(
     """Raises `RefusalError`, naming the entry, and then has changed nothing."""
     broker = shared.context.broker
     async with shared.importing:
-        plan = Plan(broker, only_vhost)
+        plan = Plan(broker, importer, only_vhost)
         await plan.read(text, shared.pacer)
         await _apply_settings(shared, plan, importer)
+        await _apply_parameters(shared, plan.parameters)
         await _apply_topology(shared, plan)
+        # Last, or a shovel would declare its queues before the file does, without their arguments.
+        await _apply_parameters(shared, plan.component_parameters)
         await shared.context.wait(broker.store.journal.committed())
     if plan.left_out:
         _log.warning(
@@ -54,7 +57,11 @@ async def _apply_settings(shared: Shared, plan: Plan, importer: User) -> None:
             broker.users.set_permission(permission)
         else:
             broker.users.set_topic_permission(permission)
-    async for parameter in each(plan.parameters):
+
+
+async def _apply_parameters(shared: Shared, parameters: list[changes.Parameter]) -> None:
+    context, broker = shared.context, shared.context.broker
+    async for parameter in shared.pacer.each(parameters):
         if parameter.vhost:
             _open_vhost(broker, parameter.vhost)
         if not _is_in_force(broker, parameter):

@@ -1,7 +1,7 @@
 """Reading a definitions file. All of it is checked here, and nothing is changed."""
 
 import re
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from leveret.broker.access import passwords
 from leveret.broker.access.permissions import Permission, TopicPermission
-from leveret.broker.access.users import require_valid_user
+from leveret.broker.access.users import User, require_valid_user
 from leveret.broker.arguments import Arguments
 from leveret.broker.binding import Binding
 from leveret.broker.broker import Broker, require_valid_vhost
@@ -19,6 +19,7 @@ from leveret.broker.exchange import Exchange, make_matcher
 from leveret.broker.policies import Policy
 from leveret.broker.queue_options import QueueOptions
 from leveret.broker.records import (
+    ParameterRecord,
     PermissionRecord,
     TopicPermissionRecord,
     UserRecord,
@@ -144,7 +145,8 @@ class NewBinding(Struct, gc=False):
 class Plan:
     """With `only_vhost`, the entries go there whatever they say, and the rest is ignored."""
 
-    def __init__(self, broker: Broker, only_vhost: str | None) -> None:
+    def __init__(self, broker: Broker, importer: User, only_vhost: str | None) -> None:
+        self._importer = importer
         self._broker = broker
         self._only_vhost = only_vhost
         self._implied_hashing = passwords.SHA256
@@ -154,6 +156,7 @@ class Plan:
         self.users: dict[str, tuple[UserRecord, str | None]] = {}  # Each with any password.
         self.permissions: list[PermissionRecord | TopicPermissionRecord] = []
         self.parameters: list[Parameter] = []
+        self.component_parameters: list[Parameter] = []
         self.queues: dict[tuple[str, str], NewQueue] = {}
         self.exchanges: dict[tuple[str, str], NewExchange] = {}
         self.bindings: list[NewBinding] = []
@@ -244,8 +247,14 @@ class Plan:
 
     def _add_parameter(self, entry: _Parameter) -> None:
         vhost = self._vhost(entry.vhost).name
-        self.parameters.append(read_parameter(vhost, entry.component, entry.name, entry.value))
-        if isinstance(self.parameters[-1], VhostLimits):
+        parameter = read_parameter(vhost, entry.component, entry.name, entry.value)
+        if isinstance(parameter, ParameterRecord):
+            vhosts = ChainMap[str, Any](self.vhosts, self._broker.vhosts)
+            admitted = self._broker.parameters.admit(parameter, self._importer, vhosts)
+            self.component_parameters.append(admitted)
+            return
+        self.parameters.append(parameter)
+        if isinstance(parameter, VhostLimits):
             self._limited_by_file.add(vhost)
 
     def _add_policy(self, entry: _Policy) -> None:

@@ -1,7 +1,6 @@
 """Policies, operator policies and runtime parameters."""
 
-from msgspec import Struct
-
+from leveret.broker.records import ParameterRecord
 from leveret.management import changes
 from leveret.management.call import Call
 from leveret.management.entries import ParameterBody, PolicyBody
@@ -22,15 +21,6 @@ from leveret.management.views.settings import (
 _PARAMETER = "/api/parameters/{component}/{vhost}/{name}"
 
 routes = Routes()
-
-
-class Shovel(Struct):
-    node: str
-    vhost: str
-    name: str
-    type: str = "dynamic"
-    state: str = "terminated"
-    reason: str = "Not running: Leveret stores shovels, but does not run them"
 
 
 def _is_operators(call: Call) -> bool:
@@ -104,10 +94,12 @@ async def get_parameter(call: Call) -> Parameter:
 
 @routes.add(f"PUT {_PARAMETER}", Right.POLICYMAKER)
 async def put_parameter(call: Call, body: ParameterBody) -> Stored:
-    """Store a parameter. Nothing runs a shovel's or a federation's."""
+    """Store a parameter. A shovel's is checked, and starts it. Nothing runs a federation's."""
     _require_may_change(call)
     path, is_new = call.path, not _parameters(call)
     parameter = changes.read_parameter(path["vhost"], path["component"], path["name"], body.value)
+    if isinstance(parameter, ParameterRecord):
+        parameter = call.broker.parameters.admit(parameter, call.user, call.broker.vhosts)
     await call.wait(changes.put_parameter(call.broker, parameter))
     return Stored(is_new)
 
@@ -123,14 +115,6 @@ async def delete_parameter(call: Call) -> None:
         await call.wait(call.vhost().policies.delete(True, doomed.name))
     else:
         await call.wait(broker.parameters.delete((doomed.vhost, doomed.component, doomed.name)))
-
-
-@routes.add("GET /api/shovels/{vhost}", Right.MONITORING)
-@routes.add("GET /api/shovels", Right.MONITORING)
-async def list_shovels(call: Call) -> Listing[Shovel]:
-    """The shovels that are stored as parameters. None of them runs."""
-    stored = parameters_in(call.broker, call.vhosts())
-    return listed([Shovel(call.node, p.vhost, p.name) for p in stored if p.component == "shovel"])
 
 
 @routes.add("GET /api/global-parameters", Right.POLICYMAKER)

@@ -1,0 +1,124 @@
+"""Keeps one worker for each parameter of the component "shovel"."""
+
+import asyncio
+import itertools
+import logging
+import traceback
+from collections.abc import Container
+
+from leveret.broker.access.users import User
+from leveret.broker.errors import RefusalError, precondition_failed
+from leveret.broker.records import ParameterRecord
+from leveret.plugin import Runtime
+from leveret.runtime.logs import LimitedLog
+from leveret.shovel import rights
+from leveret.shovel.definition import parse_definition
+from leveret.shovel.worker import Surroundings, Worker
+
+COMPONENT = "shovel"
+SHOVELS_MAX = 4096
+
+# What shovels hold of messages is shared out evenly, within these bounds for each.
+_HELD_BYTES = 64 << 20
+_HELD_BYTES_EACH_MIN = 64 << 10
+_HELD_BYTES_EACH_MAX = 8 << 20
+_STOP_SECONDS = (2.5, 0.1, 0.1, 0.1)  # After each, a cancellation cuts one more goodbye short.
+
+_Key = tuple[str, str]  # The vhost and the name.
+
+_log = logging.getLogger("leveret.shovel")
+
+
+class Shovels:
+    def __init__(self) -> None:
+        self.workers: dict[_Key, Worker] = {}
+        self._tasks: dict[_Key, asyncio.Task[None]] = {}
+        self._stopping: dict[asyncio.Task[None], _Key] = {}
+        self._is_running = False
+
+    def prepare(self, runtime: Runtime) -> None:
+        self._runtime, self._broker = runtime, runtime.broker
+        log = LimitedLog(self._broker.scheduler, _log.name)
+        self._surroundings = Surroundings(runtime, log, self._held_bytes_max, itertools.count(1))
+        self._broker.parameters.components[COMPONENT] = self
+
+    async def run(self, runtime: Runtime) -> None:
+        self._is_running = True
+        for vhost, component, name in self._broker.parameters.by_key:
+            if component == COMPONENT:
+                self.changed(vhost, name)
+        try:
+            await asyncio.Future()
+        finally:
+            self._is_running = False
+            for key in list(self.workers):
+                self._stop(key)
+            for seconds in _STOP_SECONDS:
+                if self._stopping:
+                    await asyncio.wait(list(self._stopping), timeout=seconds)
+                for task in self._stopping:
+                    task.cancel()
+
+    def check(self, record: ParameterRecord, setter: User, vhosts: Container[str]) -> None:
+        """No shovel in the file that is imported at the start keeps the broker from starting."""
+        if not self._is_running:
+            return
+        if len(self.workers) >= SHOVELS_MAX and (record.vhost, record.name) not in self.workers:
+            raise precondition_failed(f"a broker may have {SHOVELS_MAX} shovels")
+        try:
+            definition = parse_definition(record.value_json)
+            rights.require_allowed(definition, record.set_by)
+            rights.require_rights(self._broker, definition, setter, record.set_by or "", vhosts)
+        except RefusalError as refusal:
+            raise precondition_failed(f"Validation failed: {refusal.detail}") from None
+
+    def changed(self, vhost: str, name: str) -> None:
+        record = self._broker.parameters.by_key.get((vhost, COMPONENT, name))
+        worker = self.workers.get((vhost, name))
+        if record is None:
+            self._stop((vhost, name))
+        elif worker is None or worker.record != record or (vhost, name) not in self._tasks:
+            self.restart(record)
+
+    def restart(self, record: ParameterRecord) -> None:
+        if not self._is_running:
+            return
+        key = record.vhost, record.name
+        self._stop(key)
+        worker = self.workers[key] = Worker(record, self._surroundings)
+        if len(self.workers) > SHOVELS_MAX:
+            worker.terminate(f"a broker may have {SHOVELS_MAX} shovels")
+            return
+        earlier = {task for task, its_key in self._stopping.items() if its_key == key}
+        self._tasks[key] = asyncio.create_task(self._work(worker, earlier))
+
+    def _stop(self, key: _Key) -> None:
+        self.workers.pop(key, None)
+        if task := self._tasks.pop(key, None):
+            self._stopping[task] = key
+            task.add_done_callback(self._stopping.pop)
+            task.cancel()
+
+    async def _work(self, worker: Worker, earlier: set[asyncio.Task[None]]) -> None:
+        vhost, name = key = worker.record.vhost, worker.record.name
+        if earlier:  # They must have given their messages back, or the order would suffer.
+            await asyncio.wait(earlier)
+        try:
+            has_finished = await worker.run()
+        except Exception as error:
+            # Without the error's text, which may quote a URI.
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            _log.error("A shovel failed. Traceback:\n%s%s", frames, type(error).__name__)
+            worker.terminate("a fault in Leveret; see the broker's log")
+            has_finished = False
+        if self.workers.get(key) is not worker:
+            return
+        del self._tasks[key]
+        if has_finished:
+            count = worker.progress.forwarded
+            _log.info("The shovel %r in vhost %r moved %d messages, and ends.", name, vhost, count)
+            self._runtime.guard(lambda: self._broker.parameters.delete((vhost, COMPONENT, name)))
+
+    def _held_bytes_max(self) -> int:
+        share = _HELD_BYTES // (len(self.workers) or 1)
+        return min(max(share, _HELD_BYTES_EACH_MIN), _HELD_BYTES_EACH_MAX)

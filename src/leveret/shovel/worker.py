@@ -1,0 +1,183 @@
+"""One shovel's life: connecting, trying again, and saying how it stands."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass
+
+from leveret.amqp import methods
+from leveret.amqp.client import ClientError
+from leveret.broker.access.logins import InsideEndpoint
+from leveret.broker.endpoint import Endpoint
+from leveret.broker.errors import RefusalError
+from leveret.broker.records import ParameterRecord
+from leveret.plugin import Runtime
+from leveret.runtime.logs import LimitedLog
+from leveret.shovel import declaring, rights
+from leveret.shovel.connection import Connection
+from leveret.shovel.definition import Definition, End, parse_definition
+from leveret.shovel.inside import InsideTransport
+from leveret.shovel.rewriting import Rewriter
+from leveret.shovel.transfer import Progress, Transfer
+
+STARTING = "starting"  # Also while it waits to try again.
+RUNNING = "running"
+TERMINATED = "terminated"
+
+_RECONNECT_SECONDS_MIN = 0.05
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    runtime: Runtime
+    log: LimitedLog
+    held_bytes_max: Callable[[], int]
+    numbers: Iterator[int]  # They stand for the ports of connections to this broker.
+
+
+class Worker:
+    def __init__(self, record: ParameterRecord, surroundings: Surroundings) -> None:
+        self.record = record
+        self.state = STARTING
+        self.since = time.time()
+        self.reason: str | None = None
+        self.progress = Progress(surroundings.held_bytes_max, self._report)
+        self.shown: dict[str, str] = {}  # Its two ends, under their keys in the parameter.
+        self._surroundings = surroundings
+        self._broker = surroundings.runtime.broker
+        self._logged: str | None = None
+
+    async def run(self) -> bool:
+        """True if it has moved all that it was to move. False if it has given up."""
+        try:
+            definition = parse_definition(self.record.value_json)
+            rights.require_allowed(definition, self.record.set_by)
+        except RefusalError as refusal:
+            self.terminate(refusal.detail)
+            return False
+        for end in (definition.source, definition.destination):
+            self.shown |= end.names() | {f"{end.side}-uri": end.uris[0].shown}
+        if isinstance(definition.delete_after, int):
+            self.progress.remaining = definition.delete_after
+        while True:
+            try:
+                async with self._connected(definition.source) as source:
+                    await self._serve(definition, source)
+                return True
+            except ClientError as error:
+                problem = str(error)
+            if not definition.reconnect_seconds:
+                self.terminate(problem)
+                return False
+            await self._pause(definition, problem)
+
+    def terminate(self, reason: str) -> None:
+        self._enter(TERMINATED, reason)
+
+    async def _serve(self, definition: Definition, source: Connection) -> None:
+        """The source outlasts a connection to the destination, with the messages in hand."""
+        queue = await declaring.declare_source(source, definition.source)
+        transfer = Transfer(source, definition, self.progress)
+        while True:
+            is_ready = False
+            try:
+                async with self._connected(definition.destination) as destination:
+                    await declaring.declare_destination(destination, definition.destination)
+                    is_ready = True
+                    await self._move(definition, transfer, source, queue, destination)
+                return
+            except ClientError as error:
+                # For an outage they go back, where others can see and take them. An exchange's
+                # messages have nowhere to go back to.
+                gives_back = transfer.is_consuming and not is_ready and definition.source.queue
+                if gives_back or source.failure.done() or not definition.reconnect_seconds:
+                    raise
+                problem = str(error)
+            await self._pause(definition, problem)
+
+    async def _move(
+        self,
+        definition: Definition,
+        transfer: Transfer,
+        source: Connection,
+        queue: str,
+        destination: Connection,
+    ) -> None:
+        origin = {
+            "shovelled-by": self._broker.parameters.cluster_name(),
+            "shovel-type": "dynamic",
+            "shovel-name": self.record.name,
+            "shovel-vhost": self.record.vhost,
+        }
+        transfer.rewriter = Rewriter(definition, origin | self.shown)
+        if definition.awaits_confirms:
+            await destination.call(methods.CONFIRM_SELECT, False)
+        if not transfer.is_consuming:
+            try:
+                if definition.delete_after == "queue-length":
+                    self.progress.remaining = await declaring.queue_length(source, queue)
+                await transfer.consume(queue)
+            except ClientError as error:
+                source.fail(ClientError(str(error)))
+                raise
+        self._enter(RUNNING, None)
+        await transfer.run(destination)
+
+    @contextlib.asynccontextmanager
+    async def _connected(self, end: End) -> AsyncIterator[Connection]:
+        """By the first URI that works."""
+        role, problems = "source" if end.side == "src" else "destination", []
+        for uri in end.uris:
+            connection = Connection(uri, role, f"Shovel {self.record.name}")
+            try:
+                try:
+                    await self._open(connection)
+                except ClientError as error:
+                    problems.append(str(error))
+                    continue
+                self.shown[f"{end.side}-uri"] = uri.shown
+                yield connection
+                return
+            finally:
+                await connection.close()
+        raise ClientError("; ".join(problems))
+
+    async def _open(self, connection: Connection) -> None:
+        uri, surroundings = connection.uri, self._surroundings
+        if uri.host:
+            await connection.dial()
+        else:
+            place = "shovel", next(surroundings.numbers), self._broker.options.node_name, 0, True
+            endpoint = Endpoint(*place)
+            if rights.is_trusted(uri):
+                user = rights.acting_user(self._broker, uri, self.record.set_by or "")
+                if user is None:
+                    raise connection.error("the user whose rights it has does not exist")
+                endpoint = InsideEndpoint(*place, user=user)
+            InsideTransport(surroundings.runtime, endpoint, connection)
+        await connection.opened()
+
+    async def _pause(self, definition: Definition, problem: str) -> None:
+        self._enter(STARTING, problem)
+        await asyncio.sleep(max(definition.reconnect_seconds, _RECONNECT_SECONDS_MIN))
+
+    def _enter(self, state: str, reason: str | None) -> None:
+        if state != self.state:
+            self.state, self.since = state, time.time()
+        self.reason = reason
+        if reason is not None:
+            self._report(reason)
+
+    def _report(self, reason: str | None) -> None:
+        """A cause is logged once, until a message has been moved again."""
+        if reason is not None and reason != self._logged:
+            self._broker.scheduler.read_clock()
+            self._surroundings.log.warning(
+                "The shovel %r in vhost %r is %s: %r",
+                self.record.name,
+                self.record.vhost,
+                "not running" if self.state == TERMINATED else "held up",
+                reason,
+            )
+        self.reason = self._logged = reason
