@@ -15,7 +15,7 @@ from tests.support.wire import PROTOCOL_HEADER, frame, sized, table
 
 _FROM_THE_START, _TWO_CLIENTS, _SLOW_READER, _RESTART = 1, 2, 4, 8
 _HANDSHAKE = traffic.handshake()
-_LIMITS = BrokerLimits(
+LIMITS = BrokerLimits(
     parked_bytes_max=4096,
     unacked_max=8,
     unacked_share=2,
@@ -38,15 +38,15 @@ def check(data):
     if len(data) < 2:
         return
     switches, random = data[0], Random(data[1])
-    with closing(ManualNode(broker_limits=_LIMITS)) as node:
+    with closing(ManualNode(broker_limits=LIMITS)) as node:
         count = 2 if switches & _TWO_CLIENTS else 1
         sockets = [ManualSocket(node.broker, bool(switches & _SLOW_READER)) for _ in range(count)]
         if not switches & _FROM_THE_START:
             for socket in sockets:
                 socket.connection.feed(_HANDSHAKE)
-        _converse(node.host, dict.fromkeys(sockets, data[2:]), random)
+        converse(node.host, dict.fromkeys(sockets, data[2:]), random)
         node.host.advance(random.choice([0, 50, 4000]))
-        _require_nothing_left(node.broker)
+        require_nothing_left(node.broker)
         for socket in sockets:
             _require_whole_frames(bytes(socket.output).removeprefix(PROTOCOL_HEADER))
         if switches & _RESTART:
@@ -72,7 +72,7 @@ def mutate(data, random, mutate_bytes):
     return head + b"".join(frames)
 
 
-def _converse(host, unsent, random):
+def converse(host, unsent, random):
     piece_bytes_max = random.choice([1, 16, 200, 200, 1 << 16])
     for _ in range(20_000):
         if not unsent:
@@ -105,7 +105,7 @@ def _pause(host, socket, random):
         host.advance(random.choice([1, 12, 1100]))
 
 
-def _require_nothing_left(broker):
+def require_nothing_left(broker):
     assert not broker.clients, "a client outlives its socket"
     for budget in ("unacked", "transactions", "half_sent", "unsent"):
         assert getattr(broker, budget).used == 0, f"the {budget} budget leaks"
