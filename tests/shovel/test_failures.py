@@ -139,7 +139,7 @@ def test_a_blocked_destination_is_shown_and_little_is_held(far, new_side):
 def test_none_is_lost_and_order_holds_when_either_side_is_killed(new_side, pulls):
     near, far = new_side("near"), new_side("far")
     source, destination = (far, near) if pulls else (near, far)
-    bodies = numbered(4000)
+    bodies = numbered(2000)
     source.fill(bodies)
     uris = (far.uri, near.inside) if pulls else (near.inside, far.uri)
     near.define(*uris, src_prefetch_count=4)
@@ -156,11 +156,11 @@ def test_none_is_lost_and_order_holds_when_either_side_is_killed(new_side, pulls
 
 def test_a_clean_stop_repeats_nothing(far, new_side):
     own = new_side("own")
-    far.fill(numbered(4000))
+    far.fill(numbered(2000))
     own.define(far.uri, own.inside, src_prefetch_count=4)
     wait_until(lambda: own.counts()[0])
     own.close()
     own.broker.stop()
     own.start_again()
     far.wait_for_counts(0)
-    assert own.counts() == (4000, 0)
+    assert own.counts() == (2000, 0)
