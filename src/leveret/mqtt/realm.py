@@ -1,0 +1,153 @@
+"""What MQTT keeps for each virtual host, and how that comes back after a restart."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Final, final
+
+from leveret.broker.access.users import User
+from leveret.broker.broker import Broker
+from leveret.broker.limits import Budget
+from leveret.broker.vhost import VirtualHost
+from leveret.mqtt.quota import Quota
+from leveret.mqtt.records import FlightRecord, SessionRecord, Tables, WillRecord
+from leveret.mqtt.retained import Retained
+from leveret.mqtt.sessions import SESSION_BYTES, MqttSession, shared_queue_name
+from leveret.mqtt.topics import Filter
+from leveret.mqtt.wills import Will
+from leveret.runtime.scheduler import Scheduler, Timer
+
+# Clients that make up an id for each connection, and ask for a lasting session, leave these.
+_IDLE_SESSIONS_MAX: Final = 10_000
+_SWEEP_MS: Final = 1000
+
+
+@final
+class Realms:
+    """One for each broker."""
+
+    def __init__(self, retained_bytes: int, session_bytes: int, expiry_seconds_max: int) -> None:
+        self.retained_budget = Budget(retained_bytes)
+        self.session_budget = Budget(session_bytes)
+        self.expiry_seconds_max = expiry_seconds_max
+        self._realms: dict[VirtualHost, Realm] = {}
+
+    def start(self, broker: Broker) -> None:
+        for vhost in broker.vhosts.values():
+            self.of(vhost).restore()
+        self._forget_deleted(broker.scheduler)
+
+    def of(self, vhost: VirtualHost) -> Realm:
+        if vhost not in self._realms:
+            self._realms[vhost] = Realm(self, vhost)
+        return self._realms[vhost]
+
+    def _forget_deleted(self, scheduler: Scheduler) -> None:
+        for vhost in [vhost for vhost in self._realms if vhost.deletion is not None]:
+            self._realms.pop(vhost).dissolve()
+        again = Timer(scheduler, partial(self._forget_deleted, scheduler), steady=True)
+        again.set(scheduler.now_ms + _SWEEP_MS)
+
+
+@final
+class Realm:
+    def __init__(self, realms: Realms, vhost: VirtualHost) -> None:
+        self.vhost = vhost
+        self.broker = vhost.broker
+        self.expiry_seconds_max = realms.expiry_seconds_max
+        self.tables = Tables(vhost)
+        self.quota = Quota(realms.session_budget, "MQTT sessions and wills", "session_bytes_max")
+        self.sessions: dict[str, MqttSession] = {}
+        self.idle: dict[MqttSession, None] = {}  # Absent and empty, oldest first.
+        self.delayed_wills: dict[str, Will] = {}  # By client id.
+        self._share_members: dict[str, int] = {}  # How many sessions, by the name of the queue.
+        self.retained = Retained(
+            self, Quota(realms.retained_budget, "retained messages", "retained_bytes_max")
+        )
+
+    def is_running(self) -> bool:
+        """Otherwise a timer must change nothing."""
+        return not self.broker.stopping and self.vhost.deletion is None
+
+    def add_session(self, client_id: str, user: User, expiry_seconds: int) -> MqttSession:
+        self.quota.require(SESSION_BYTES)
+        is_local = self.broker.users.by_name.get(user.name) is user
+        record = SessionRecord(user.name, is_local, expiry_seconds, 0, [], {})
+        session = self.sessions[client_id] = MqttSession(self, client_id, record)
+        return session
+
+    def note_idle(self, session: MqttSession) -> None:
+        self.idle[session] = None
+        if len(self.idle) > _IDLE_SESSIONS_MAX:
+            next(iter(self.idle)).end()
+
+    def add_will(self, record: WillRecord, user: User) -> Will:
+        key = self.broker.generate_name("").encode()
+        self.tables.wills.put(key, record)
+        return Will(self, key, record, user)
+
+    def join_share(self, name: str) -> None:
+        if name not in self._share_members:
+            self.tables.shares.put(name.encode(), True)
+        self._share_members[name] = self._share_members.get(name, 0) + 1
+
+    def leave_share(self, name: str) -> None:
+        self._share_members[name] -= 1
+        if not self._share_members[name]:
+            del self._share_members[name]
+            self._end_share(name)
+
+    def dissolve(self) -> None:
+        """Its virtual host is deleted, with all that was stored for it."""
+        self.quota.release_all()
+        for session in self.sessions.values():
+            session.stop_expiry()
+        for will in list(self.delayed_wills.values()):
+            will.stop_delay()
+        self.sessions = {}
+        self.retained.dissolve()
+
+    def restore(self) -> None:
+        self.retained.restore()
+        for key, record in self.tables.sessions.rows():
+            self.sessions[key.decode()] = MqttSession(self, key.decode(), record)
+            for text in record.shares:
+                self.join_share(shared_queue_name(Filter(text)))
+        self._restore_packet_ids()
+        for key, _ in self.tables.shares.rows():
+            if key.decode() not in self._share_members:
+                self._end_share(key.decode())
+        expiries = {name: kept.record.expiry_seconds for name, kept in self.sessions.items()}
+        for session in list(self.sessions.values()):
+            if session.is_void():
+                session.end()
+            else:
+                session.detach()
+        for key, will in self.tables.wills.rows():
+            user = self.broker.users.by_name.get(will.user)
+            Will(self, key, will, user).start_delay(expiries.get(will.message.client_id, 0))
+
+    def _restore_packet_ids(self) -> None:
+        """A repair may have left a row without its session."""
+        for key, _ in self.tables.received.rows():
+            session = self.sessions.get(key[2:].decode())
+            if session is None:
+                self.tables.received.delete(key)
+            else:
+                session.restore_received(int.from_bytes(key[:2], "big"))
+        for key, flight in sorted(self.tables.sent.rows(), key=_order_of):
+            session = self.sessions.get(key[2:].decode())
+            if session is None:
+                self.tables.sent.delete(key)
+            else:
+                session.restore_sent(int.from_bytes(key[:2], "big"), flight.order, flight.position)
+
+    def _end_share(self, name: str) -> None:
+        self.tables.shares.delete(name.encode())
+        queue = self.vhost.queues.get(name)
+        if queue is not None:
+            self.vhost.delete_queue(queue)
+
+
+def _order_of(row: tuple[bytes, FlightRecord]) -> int:
+    return row[1].order

@@ -1,0 +1,195 @@
+import pytest
+
+from tests.mqtt import packets
+from tests.mqtt.packets import PUBCOMP, PUBLISH, PUBREC, PUBREL, V311, Will
+from tests.support.messaging import numbered, publish
+
+
+def test_a_lasting_session_keeps_subscriptions_and_messages(mqtt, version):
+    client = mqtt("s", version, lasting=True)
+    assert not client.connack.session_present
+    client.subscribe("t", 2)
+    client.disconnect()
+    publisher = mqtt()
+    for qos in (0, 1, 2):
+        publisher.publish("t", b"%d" % qos, qos)
+    client = mqtt("s", version, lasting=True)
+    assert client.connack.session_present
+    assert [client.receive().qos for _ in range(3)] == [0, 1, 2]
+
+    assert not mqtt("s", version).connack.session_present
+    assert publisher.publish("t") == 0x10
+
+
+@pytest.mark.parametrize("policy", [{"max-length": 10}, {"delayed-retry-min": 600_000}])
+def test_what_was_in_flight_is_sent_again_with_its_id(mqtt, operator, version, policy):
+    operator.set_policy(policy)
+    client, publisher = mqtt("s", version, lasting=True), mqtt()
+    client.subscribe("t", 2)
+    for payload, qos in zip(numbered(4), (2, 2, 1, 2), strict=True):
+        publisher.publish("t", payload, qos)
+    sent = [client.expect(PUBLISH) for _ in range(4)]
+    for message in sent[:2]:
+        client.send(packets.ack(PUBREC, message.packet_id))
+        client.expect(PUBREL)
+
+    successor = mqtt("s", version, lasting=True)
+
+    assert client.is_ended_with(0x8E)
+    again = [successor.read() for _ in sent]
+    assert [each.packet_id for each in again] == [each.packet_id for each in sent]
+    assert [(each.kind, each.payload, each.dup) for each in again] == [
+        (PUBREL, b"", False),
+        (PUBREL, b"", False),
+        (PUBLISH, b"2", True),
+        (PUBLISH, b"3", True),
+    ]
+
+
+@pytest.mark.parametrize("others", [0, 1])
+def test_the_id_of_a_qos_2_message_that_expired_in_flight_is_released(node, others):
+    client = node.connect("s", lasting=True)
+    client.subscribe("t", 2)
+    client.publish("t", qos=2, MessageExpiryInterval=1)
+    sent = client.expect(PUBLISH)
+    client.close()
+    node.wait(2)
+    for _ in range(others):
+        node.connect().publish("t", b"next", 2)
+    client = node.connect("s", lasting=True)
+    assert client.expect(PUBREL).packet_id == sent.packet_id
+    client.send(packets.ack(PUBCOMP, sent.packet_id))
+    assert (client.payloads(others), client.unasked()) == ([b"next"] * others, [])
+
+
+def test_a_session_expires_also_while_the_broker_is_down(node):
+    for name, seconds in (("short", 10), ("long", 100), ("ended", 100)):
+        client = node.connect(name, lasting=True, SessionExpiryInterval=seconds)
+        client.subscribe("t")
+        client.disconnect(**{"SessionExpiryInterval": 0} if name == "ended" else {})
+    node.connect("old", V311, lasting=True).subscribe("t")
+    node.restart(50_000)
+    assert set(node.queues) == {"mqtt-subscription-longqos1", "mqtt-subscription-oldqos1"}
+    node.wait(51)
+    assert set(node.queues) == {"mqtt-subscription-oldqos1"}
+    assert not node.connect("long", lasting=True).connack.session_present
+
+
+def test_a_session_does_not_expire_while_it_is_connected(node):
+    node.connect("s", lasting=True, SessionExpiryInterval=5).close()
+    node.wait(4)
+    client = node.connect("s", lasting=True, SessionExpiryInterval=5)
+    node.wait(10)
+    client.close()
+    assert node.connect("s", lasting=True).connack.session_present
+
+
+def test_a_passing_session_cannot_be_made_to_last(node):
+    [goodbye] = node.connect("s").disconnect(SessionExpiryInterval=5)
+    assert goodbye.reason == 0x82
+
+
+def test_the_operator_can_bound_expiry_and_memory(new_node):
+    node = new_node(expiry_seconds_max=60, session_bytes=5000)
+    new, old = node.connect("a", lasting=True), node.connect("b", V311, lasting=True)
+    assert new.connack.properties["SessionExpiryInterval"] == 60
+    assert (node.connect("c").connack.reason, node.connect("c", V311).connack.reason) == (0x97, 3)
+    new.close()
+    old.close()
+    node.wait(61)
+    assert node.realms.session_budget.used == 0
+
+
+def test_deleting_its_queue_ends_a_session(mqtt, amqp):
+    client = mqtt("s", lasting=True)
+    client.subscribe("t")
+    amqp.queue_delete("mqtt-subscription-sqos1")
+    assert client.is_ended_with(0x98)
+    assert not mqtt("s", lasting=True).connack.session_present
+
+
+def test_a_queue_imported_from_rabbitmq_becomes_the_session(mqtt, amqp):
+    name = "mqtt-subscription-sqos1"
+    amqp.queue_declare(name, durable=True, arguments={"x-expires": 86_400_000})
+    amqp.queue_bind(name, "amq.topic", "a.*")
+    publish(amqp, "a.b", b"moved", exchange="amq.topic")
+    client = mqtt("s", V311, lasting=True)
+    assert (client.connack.session_present, client.payloads(1)) == (True, [b"moved"])
+    client.unsubscribe("a/+")
+    assert mqtt().publish("a/b") == 0x10
+
+
+@pytest.mark.parametrize(
+    ("ending", "is_published"),
+    [
+        (lambda node, client: client.disconnect(), False),
+        (lambda node, client: client.disconnect(4), True),
+        (lambda node, client: client.close(), True),
+        (lambda node, client: client.send(b"\0\0"), True),
+        (lambda node, client: node.wait(20), True),
+        (lambda node, client: node.connect("w"), True),
+    ],
+    ids=["DISCONNECT", "with will", "dropped", "malformed", "silent", "taken over"],
+)
+def test_a_will_is_published_unless_its_client_says_goodbye(node, ending, is_published):
+    watcher = node.connect()
+    watcher.subscribe("w", 2)
+    properties = {"UserProperty": [("why", "battery")], "MessageExpiryInterval": 100_000}
+    will = Will("w", b"gone", 2, True, properties)
+    ending(node, node.connect("w", will=will, keep_alive=10))
+    seen = [(each.payload, each.qos, each.properties) for each in watcher.unasked()]
+    assert seen == [(b"gone", 2, properties)] * is_published
+    watcher.subscribe("w")
+    assert len(watcher.unasked()) == is_published
+
+
+@pytest.mark.parametrize(("delay", "expiry"), [(10, 100), (100, 10)])
+def test_a_will_waits_for_its_delay_or_the_end_of_its_session(node, delay, expiry):
+    node.connect("watcher", lasting=True).subscribe("w")
+    will = Will("w", properties={"WillDelayInterval": delay})
+    node.connect("w", will=will, SessionExpiryInterval=expiry).close()
+    node.restart(9000)
+    watcher = node.connect("watcher", lasting=True)
+    assert watcher.unasked() == []
+    node.wait(1)
+    assert len(watcher.unasked()) == 1
+
+
+@pytest.mark.parametrize("resumes", [True, False])
+def test_resuming_the_session_cancels_a_delayed_will(node, resumes):
+    watcher = node.connect()
+    watcher.subscribe("w")
+    node.connect("w", lasting=True, will=Will("w", properties={"WillDelayInterval": 10})).close()
+    node.connect("w", lasting=resumes)
+    assert len(watcher.unasked()) == (not resumes)
+    node.wait(20)
+    assert watcher.unasked() == []
+
+
+def test_a_shared_subscription_gives_each_message_to_one_member(mqtt):
+    members, other_group, publisher = [mqtt(), mqtt("", V311)], mqtt(), mqtt()
+    publisher.publish("jobs/old", retain=True)
+    assert [member.subscribe("$share/g/jobs/+", 2) for member in members] == [1, 1]
+    other_group.subscribe("$share/h/#", 0, SubscriptionIdentifier=4)
+    publisher.publish("$hidden")
+    for payload in numbered(10):
+        publisher.publish("jobs/new", payload)
+    halves = [member.payloads(5) for member in members]
+    assert sorted(halves[0] + halves[1]) == numbered(10)
+    seen = [(each.payload, each.qos, each.properties) for each in other_group.unasked()]
+    assert seen == [(payload, 0, {"SubscriptionIdentifier": [4]}) for payload in numbered(10)]
+
+
+def test_a_shared_subscription_lasts_as_long_as_any_members_session(node):
+    lasting, passing = node.connect("l", lasting=True), node.connect()
+    for member in (lasting, passing):
+        member.subscribe("$share/g/t")
+    lasting.close()
+    passing.publish("t", b"never acknowledged")
+    passing.expect(PUBLISH)
+    passing.close()
+    node.restart()
+    lasting = node.connect("l", lasting=True)
+    assert lasting.payloads(1) == [b"never acknowledged"]
+    assert lasting.unsubscribe("$share/g/t") == [0]
+    assert not node.queues
