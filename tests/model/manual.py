@@ -117,14 +117,14 @@ class ManualNode:
 class ManualSocket:
     """The link of one connection. A slow one takes no output until `drain`."""
 
-    def __init__(self, broker, slow=False):
+    def __init__(self, broker, slow=False, connect=Connection):
         self.endpoint = Endpoint("127.0.0.1", 40000, "127.0.0.1", 5672, is_loopback=True)
         self.output = bytearray()
         self.reading = True
         self.closed = False
         self.slow = slow
         self._waiting_bytes = 0
-        self.connection = Connection(broker, self)
+        self.connection = connect(broker, self)
 
     def write(self, parts):
         data = b"".join(parts)
