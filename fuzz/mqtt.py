@@ -10,15 +10,13 @@ from contextlib import closing
 from random import Random
 from types import SimpleNamespace
 
-from fuzz.frames import _converse
-from leveret.broker.limits import BrokerLimits
+from fuzz.frames import LIMITS, converse, require_nothing_left
 from tests.model.manual import TINY_STORAGE
 from tests.mqtt import packets
 from tests.mqtt.manual import Link, MqttNode
 from tests.mqtt.packets import DISCONNECT, PINGREQ, PUBACK, PUBCOMP, V5, V31, V311, Will
 
 _FROM_THE_START, _OLD_VERSION, _SLOW_READER, _RESTART, _LASTING, _OLDEST = 1, 2, 4, 8, 16, 32
-_LIMITS = BrokerLimits(unacked_max=8, unacked_share=2, half_sent_memory_bytes=64)
 _TOPICS = ["a", "a/b", "/", "a.b/*", "$a"]
 _FILTERS = [*_TOPICS, "#", "#", "+/#", "a/+", "$share/g/#"]
 _PROPERTIES = [
@@ -43,14 +41,14 @@ def check(data):
     if len(data) < 2:
         return
     switches, random = data[0], Random(data[1])
-    with closing(MqttNode(TINY_STORAGE, _LIMITS, retained_bytes=4000)) as node:
+    with closing(MqttNode(TINY_STORAGE, LIMITS, retained_bytes=4000)) as node:
         for names in ("ab", "a"):
             links = {}
             for name in names:
                 link = Link(node.realms, node.broker, bool(switches & _SLOW_READER))
                 opening = b"" if switches & _FROM_THE_START else _connect(switches, name)
                 links[link] = opening + data[2:]
-            _converse(node.host, dict(links), random)
+            converse(node.host, dict(links), random)
             node.host.advance(random.choice([0, 50, 4000]))
             for link in links:
                 client = link.connection.client
@@ -125,17 +123,14 @@ def _require_valid_packets(link):
 def _require_nothing_left(node):
     broker = node.broker
     node.host.advance(1000)
-    assert not broker.clients, "a client outlives its socket"
     realm = node.realms.of(broker.vhosts["/"])
     for session in list(realm.sessions.values()):
         session.end()
     for will in list(realm.delayed_wills.values()):
         will.fall_due()
     node.host.advance(1000)
+    require_nothing_left(broker)
     assert not node.queues, "a queue outlives its session"
     assert node.realms.session_budget.used == 0, "the budget of sessions leaks"
-    for budget in ("unacked", "half_sent", "unsent"):
-        assert getattr(broker, budget).used == 0, f"the {budget} budget leaks"
-    assert not broker.store.bodies.files, "a body file leaks"
     for kind in ("session", "received", "sent", "share", "will"):
         assert not broker.state.of("/", f"mqtt.{kind}"), f"a {kind} row outlives its session"
