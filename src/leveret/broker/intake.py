@@ -12,7 +12,7 @@ from leveret.broker.due_times import as_delayed, delay_of
 from leveret.broker.errors import RefusalError
 from leveret.broker.exchange import Exchange
 from leveret.broker.receipt import Receipt
-from leveret.message.headers import EXPIRED, MAXLEN
+from leveret.message.headers import EXPIRED, MAXLEN, dead_letter
 from leveret.message.message import NO_TTL, Message
 from leveret.runtime.scheduler import NEVER
 from leveret.storage.entry import READY, Entry
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 EXCHANGE_REFUSED: Final = "exchange_refused"
 NO_ROUTE: Final = "no_route"
 TARGET_FULL: Final = "target_full"
+
+PARKED_BY: Final = "x-parked-exchange"  # The delayed exchange that could not route a message.
 
 
 def offer(queue: Queue, message: Message, receipt: Receipt) -> None:
@@ -95,16 +97,21 @@ def enqueue_due(queue: Queue, waited: Entry, message: Message) -> None:
 def route_due(
     vhost: VirtualHost, exchange: Exchange, message: Message, receipt: Receipt
 ) -> str | None:
-    """Route what a delayed exchange has held. Says why, if some or all of that failed."""
+    """Route what a delayed exchange has held. Says why, if it reached no queue.
+
+    A full queue's copy is parked as having died there, so that sending it back doubles no other.
+    """
     try:
         targets = vhost.router.route(exchange, message)
     except RefusalError:
         return EXCHANGE_REFUSED
-    obstacle = None if targets else NO_ROUTE
     for target in targets:
         if not try_offer(target, message, receipt):
-            obstacle = TARGET_FULL
-    return obstacle
+            assert exchange.waiting_room is not None
+            now_ms = target.scheduler.now_ms
+            letter = dead_letter(message, target.name, MAXLEN, message.exchange(), None, now_ms)
+            vhost.parking.park(letter, exchange.waiting_room, TARGET_FULL)
+    return None if targets else NO_ROUTE
 
 
 def refuses(queue: Queue, messages: i64, size: i64, receipt: Receipt | None = None) -> bool:

@@ -1,4 +1,4 @@
-"""Moving messages from one queue to another, or back to where they died.
+"""Moving messages from one queue to another, or back to where they came from.
 
 Each message is enqueued and settled within one journal batch, so no crash loses or doubles it.
 """
@@ -7,12 +7,14 @@ from leveret.broker import delivery, intake
 from leveret.broker.access.permissions import WRITE
 from leveret.broker.client import Client
 from leveret.broker.errors import RefusalError, precondition_failed
-from leveret.broker.features.origins import PARKED_AT
+from leveret.broker.features.origins import PARKED_AT, PARKED_QUEUE
 from leveret.broker.queue import Queue
 from leveret.broker.receipt import Receipt
 from leveret.broker.topology import readable_queue
 from leveret.message.headers import last_death, without_headers
 from leveret.message.message import Message
+from leveret.message.properties import Properties
+from leveret.message.table import decode_value
 from leveret.runtime.pending import NotYetError, Pending
 from leveret.runtime.scheduler import Procedure
 from leveret.storage.entry import Entry
@@ -20,14 +22,15 @@ from leveret.storage.entry import Entry
 SKIPPED_MAX = 100_000
 
 _PER_TURN = 256
-_PARKING_HEADERS = ["x-parked-reason", PARKED_AT]
+_PARKING_HEADERS = ["x-parked-reason", PARKED_AT, intake.PARKED_BY]
 
 
 class Move:
     """Moves up to `count` of the messages that are ready now, from the head.
 
-    With no `destination`, each goes to the queue in its newest `x-death`. With `origin`, only
-    those that died in that queue move. Those that cannot move keep their place.
+    With no `destination`, each goes to the queue in its newest `x-death`, or is routed again by
+    the delayed exchange that parked it. With `origin`, only those of that queue or exchange move.
+    Those that cannot move keep their place.
 
     Once `done` is, all is durable. `problem` says why it ended early, if it did.
     """
@@ -96,27 +99,49 @@ class Move:
             return False
         assert entry.message is not None
         receipt.reset(1)
-        target, message = self._target_of(entry.message)
-        if target is None:
+        targets, message = self._targets_of(entry.message)
+        if not targets:
             entry.lane.lighten(entry)
             self._skipped.append(entry)
             self.skipped += 1
-        elif target is not self._source and intake.is_full_for(target, message.size()):
-            self._skipped.append(entry)
-            raise precondition_failed(f"{target.description()} is full")
-        else:
+            return True
+        for target in targets:
+            if target is not self._source and intake.is_full_for(target, message.size()):
+                self._skipped.append(entry)
+                raise precondition_failed(f"{target.description()} is full")
+        for target in targets:
             intake.enqueue(target, message, receipt)
-            self._source.settle(entry)
-            self.moved += 1
+        self._source.settle(entry)
+        self.moved += 1
         return True
 
-    def _target_of(self, message: Message) -> tuple[Queue | None, Message]:
-        died_in, address = last_death(message)
-        target = self._destination
-        if target is None and died_in is not None:
-            target = self._client.vhost.queues.get(died_in)
-            message = message.amended(address, message.properties)
-        is_wanted = self._origin is None or died_in == self._origin
-        if target is None or target.deleted or not is_wanted:
-            return None, message
-        return target, without_headers(message, _PARKING_HEADERS)
+    def _targets_of(self, parked: Message) -> tuple[list[Queue], Message]:
+        died_in, address = last_death(parked)
+        held_by = self._exchange_that_parked(parked)
+        if self._origin not in (None, died_in if held_by is None else held_by):
+            return [], parked
+        message = without_headers(parked, _PARKING_HEADERS)
+        if self._destination is not None:
+            return [] if self._destination.deleted else [self._destination], message
+        if held_by is not None:
+            return self._route_again(held_by, message), message
+        target = None if died_in is None else self._client.vhost.queues.get(died_in)
+        message.address = address
+        return [] if target is None or target.deleted else [target], message
+
+    def _exchange_that_parked(self, message: Message) -> str | None:
+        if self._source.name != PARKED_QUEUE:
+            return None
+        name = decode_value(Properties(message.properties).headers().get(intake.PARKED_BY, b"V"))
+        return name if isinstance(name, str) else None
+
+    def _route_again(self, name: str, message: Message) -> list[Queue]:
+        """Its `x-delay` has been negated, so it does not wait again."""
+        vhost = self._client.vhost
+        exchange = vhost.exchanges.get(name)
+        if exchange is None or exchange.waiting_room is None:
+            return []
+        try:
+            return vhost.router.route(exchange, message)
+        except RefusalError:
+            return []

@@ -106,7 +106,10 @@ class SeenMessage(_SeenHead):
 
 
 class MoveRequest(Struct, forbid_unknown_fields=True):
-    """Without a `destination`, each message goes back to the queue that it last died in."""
+    """Without a `destination`, each message goes back to the queue that it last died in.
+
+    A delayed message that was parked for want of a route is routed again by its exchange.
+    """
 
     destination: str | None = None
     count: _Count | None = None
