@@ -26,6 +26,7 @@ RUNNING = "running"
 TERMINATED = "terminated"
 
 _RECONNECT_SECONDS_MIN = 0.05
+_QUIET_SECONDS = 300  # Before the same reason is logged again.
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,19 @@ class Worker:
         self.shown: dict[str, str] = {}  # Its two ends, under their keys in the parameter.
         self._surroundings = surroundings
         self._broker = surroundings.runtime.broker
-        self._logged: str | None = None
+        self._logged = "", 0.0  # A reason, and when.
 
     async def run(self) -> bool:
         """True if it has moved all that it was to move. False if it has given up."""
+        try:
+            return await self._run()
+        finally:
+            self.progress.report = lambda reason: None  # Breaks a cycle.
+
+    def terminate(self, reason: str) -> None:
+        self._enter(TERMINATED, reason)
+
+    async def _run(self) -> bool:
         try:
             definition = parse_definition(self.record.value_json)
             rights.require_allowed(definition, self.record.set_by)
@@ -65,15 +75,12 @@ class Worker:
                 async with self._connected(definition.source) as source:
                     await self._serve(definition, source)
                 return True
-            except ClientError as error:
+            except (ClientError, RefusalError) as error:  # The latter for an undecodable answer.
                 problem = str(error)
             if not definition.reconnect_seconds:
                 self.terminate(problem)
                 return False
             await self._pause(definition, problem)
-
-    def terminate(self, reason: str) -> None:
-        self._enter(TERMINATED, reason)
 
     async def _serve(self, definition: Definition, source: Connection) -> None:
         """The source outlasts a connection to the destination, with the messages in hand."""
@@ -165,13 +172,14 @@ class Worker:
     def _enter(self, state: str, reason: str | None) -> None:
         if state != self.state:
             self.state, self.since = state, time.time()
-        self.reason = reason
-        if reason is not None:
-            self._report(reason)
+        self._report(reason)
 
     def _report(self, reason: str | None) -> None:
-        """A cause is logged once, until a message has been moved again."""
-        if reason is not None and reason != self._logged:
+        self.reason, now = reason, time.monotonic()
+        if reason is not None and (
+            reason != self._logged[0] or now > self._logged[1] + _QUIET_SECONDS
+        ):
+            self._logged = reason, now
             self._broker.scheduler.read_clock()
             self._surroundings.log.warning(
                 "The shovel %r in vhost %r is %s: %r",
@@ -180,4 +188,3 @@ class Worker:
                 "not running" if self.state == TERMINATED else "held up",
                 reason,
             )
-        self.reason = self._logged = reason
