@@ -62,6 +62,7 @@ def test_topics_and_filters_may_be_as_long_as_a_routing_key(mqtt, version):
     client.subscribe(longest)
     client.publish(longest)
     assert client.receive().topic == longest
+    assert mqtt().publish(longest + "x") == 0x90
 
 
 def test_overlapping_subscriptions_give_the_highest_qos_and_every_identifier(mqtt):

@@ -67,6 +67,17 @@ def test_past_the_limit_new_ones_are_refused_and_old_ones_can_change(new_node):
     assert sorted(retained_under(node, "t/+")) == ["t/0", "t/2", "t/3"]
 
 
+def test_past_the_limit_one_of_qos_0_is_delivered_and_leaves_no_stale_value(new_node):
+    node = new_node(retained_bytes=2000)
+    client = node.connect()
+    client.subscribe("t")
+    for payload in (b"stale", bytes(2000)):
+        client.publish("t", payload, 0, retain=True)
+    assert client.payloads(2) == [b"stale", bytes(2000)]
+    assert retained_under(node, "t") == {}
+    assert node.broker.discards.by_cause == {"not_retained": 1}
+
+
 def test_one_of_more_than_a_mebibyte_is_refused(mqtt):
     client = mqtt()
     assert client.publish("t", bytes(1 << 20), retain=True) == 0

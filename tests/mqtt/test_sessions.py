@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from tests.mqtt import packets
@@ -93,11 +95,35 @@ def test_the_operator_can_bound_expiry_and_memory(new_node):
     node = new_node(expiry_seconds_max=60, session_bytes=5000)
     new, old = node.connect("a", lasting=True), node.connect("b", V311, lasting=True)
     assert new.connack.properties["SessionExpiryInterval"] == 60
-    assert (node.connect("c").connack.reason, node.connect("c", V311).connack.reason) == (0x97, 3)
+    assert node.connect("c", lasting=True).connack.reason == 0x97
+    assert node.connect("c", V311, lasting=True).connack.reason == 3
+    passing = node.connect("c", will=Will("w"))
+    assert passing.publish("t", qos=2) == 0x10
+    passing.close()
     new.close()
     old.close()
     node.wait(61)
     assert node.realms.session_budget.used == 0
+
+
+def test_a_session_that_ends_is_freed_without_the_cycle_collector(node):
+    client = node.connect("s", lasting=True, will=Will("t"), keep_alive=5)
+    client.subscribe("t", 2)
+    client.subscribe("$share/g/t")
+    client.publish("t", qos=2)
+    gc.collect()
+    gc.disable()
+    try:
+        client.disconnect(4, SessionExpiryInterval=0)
+        client.close()
+        del client.socket.link.connection
+        node.wait(5)
+        kinds = {"MqttConnection", "MqttOutlet", "MqttSession", "Feed", "Will"}
+        before = [each for each in map(type, gc.get_objects()) if each.__name__ in kinds]
+        gc.collect()
+        assert before == [each for each in map(type, gc.get_objects()) if each.__name__ in kinds]
+    finally:
+        gc.enable()
 
 
 def test_deleting_its_queue_ends_a_session(mqtt, amqp):

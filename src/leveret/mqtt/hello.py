@@ -26,7 +26,7 @@ from leveret.mqtt.properties import (
 )
 from leveret.mqtt.records import MessageRecord, WillRecord
 from leveret.mqtt.sessions import FOR_EVER
-from leveret.mqtt.topics import address_of, key_of
+from leveret.mqtt.topics import TOPIC_BYTES_MAX, key_of, topic_too_long
 
 _CLIENT_ID_BYTES_MAX: Final = 1024
 _REASON_CHARACTERS_MAX: Final = 1000
@@ -140,7 +140,8 @@ class Hello:
     def _read_will(self, reader: Reader, flags: i64) -> None:
         properties = read_properties(reader, self.is_v5, IN_WILL)
         key = key_of(reader.binary())
-        address_of(key)  # Refuses one that is too long.
+        if len(key) > TOPIC_BYTES_MAX:
+            raise topic_too_long()
         retain = flags & _WILL_RETAIN != 0
         encoded = to_amqp((flags & _WILL_QOS) >> 2 | (flags & _WILL_RETAIN) >> 5, properties)
         message = MessageRecord(key, encoded, reader.binary(), "")

@@ -24,7 +24,7 @@ from leveret.mqtt.mapping import to_amqp
 from leveret.mqtt.properties import IN_PUBLISH, TOPIC_ALIAS, Properties
 from leveret.mqtt.sessions import MqttSession
 from leveret.mqtt.subscriptions import Subscriptions
-from leveret.mqtt.topics import address_of, key_of
+from leveret.mqtt.topics import address_of, key_of, topic_too_long
 from leveret.wire.assembly import PIECE_BYTES_MAX, Assembly
 from leveret.wire.connection import WORK_PER_REQUEST
 from leveret.wire.serial import SerialConnection
@@ -171,12 +171,14 @@ class Intake:
     def _publish(self, message: Message, qos: i64) -> bool:
         """False if no queue wanted it."""
         connection, kept, publisher = self._connection, self._kept, self._session.publisher
+        if not len(message.address):
+            raise topic_too_long()
         queues = publisher.route(message)
         if self._subscriptions.skips_own:
             queues = self._without_own(queues, message)
         connection.work += len(queues) + kept.realm.vhost.router.take_work()
         retain = self._flags & RETAIN != 0
-        if retain:
+        if retain and qos:
             kept.realm.retained.require_room(message)
         if qos == 2:
             kept.require_room_for_id()

@@ -14,11 +14,12 @@ from leveret.mqtt.records import FlightRecord, SessionRecord, Tables, WillRecord
 from leveret.mqtt.retained import Retained
 from leveret.mqtt.sessions import SESSION_BYTES, MqttSession, shared_queue_name
 from leveret.mqtt.topics import Filter
-from leveret.mqtt.wills import Will
+from leveret.mqtt.wills import Will, weight_of_will
 from leveret.runtime.scheduler import Scheduler, Timer
 
 # Clients that make up an id for each connection, and ask for a lasting session, leave these.
 _IDLE_SESSIONS_MAX: Final = 10_000
+_SMALL_WILL_BYTES: Final = 4096
 _SWEEP_MS: Final = 1000
 
 
@@ -70,7 +71,8 @@ class Realm:
         return not self.broker.stopping and self.vhost.deletion is None
 
     def add_session(self, client_id: str, user: User, expiry_seconds: int) -> MqttSession:
-        self.quota.require(SESSION_BYTES)
+        if expiry_seconds:  # Others are bounded by their connections, and are never shut out.
+            self.quota.require(SESSION_BYTES)
         is_local = self.broker.users.by_name.get(user.name) is user
         record = SessionRecord(user.name, is_local, expiry_seconds, 0, [], {})
         session = self.sessions[client_id] = MqttSession(self, client_id, record)
@@ -80,6 +82,12 @@ class Realm:
         self.idle[session] = None
         if len(self.idle) > _IDLE_SESSIONS_MAX:
             next(iter(self.idle)).end()
+
+    def require_room_for(self, will: WillRecord) -> None:
+        weight = weight_of_will(will)
+        may_linger = will.delay_seconds > 0 or self.broker.gate.alarm is not None
+        if may_linger or weight > _SMALL_WILL_BYTES:
+            self.quota.require(weight)
 
     def add_will(self, record: WillRecord, user: User) -> Will:
         key = self.broker.generate_name("").encode()

@@ -17,6 +17,8 @@ from leveret.runtime.scheduler import Timer
 if TYPE_CHECKING:
     from leveret.mqtt.realm import Realm
 
+NOT_RETAINED: Final = "not_retained"  # A cause of discards.
+
 _MESSAGE_BYTES: Final = 400  # What each takes beside its own bytes.
 _TIMER_BYTES: Final = 600
 _LEVEL_BYTES: Final = 200
@@ -64,9 +66,9 @@ class Retained:
             self.quota.require(_weight_of(record) + missing * _LEVEL_BYTES - freed)
 
     def put(self, message: Message, client_id: str) -> None:
-        """After `require_room`. An empty message removes the topic's."""
+        """An empty message removes the topic's. So does one that there is no room for."""
         record = self._record_of(message, client_id)
-        if len(message.body):
+        if message.size() and self._admits(message):
             self._table.put(record.key, record)
             self._index(record)
         else:
@@ -77,6 +79,15 @@ class Retained:
 
     def get(self, key: bytes) -> MessageRecord:
         return self._table.get(key)
+
+    def _admits(self, message: Message) -> bool:
+        try:
+            self.require_room(message)
+        except MqttError as refusal:
+            self._realm.vhost.discards.count(NOT_RETAINED)
+            self._realm.broker.hint_log.warning("A message was not retained: %s.", refusal.detail)
+            return False
+        return True
 
     def _record_of(self, message: Message, client_id: str) -> MessageRecord:
         deadline_ms = (

@@ -27,6 +27,7 @@ RELEASED: Final = -1  # In place of a position: only PUBREL and PUBCOMP are left
 SESSION_BYTES: Final = 2000
 
 _PACKET_ID_BYTES: Final = 400
+_PACKET_IDS_SHARE: Final = 32  # What a session may have when others have used up the quota.
 _NAME_BYTES_MAX: Final = 255
 
 
@@ -131,7 +132,8 @@ class MqttSession:
     # QoS 2
 
     def require_room_for_id(self) -> None:
-        self.realm.quota.require(self._id_bytes)
+        if len(self.received) >= _PACKET_IDS_SHARE:
+            self.realm.quota.require(self._id_bytes)
 
     def note_received(self, packet_id: int) -> None:
         self.restore_received(packet_id)

@@ -56,13 +56,18 @@ def key_of(topic: bytes) -> bytes:
 
 
 def address_of(key: bytes) -> bytes:
+    """Nothing if the key is too long."""
     if len(key) > TOPIC_BYTES_MAX:
-        raise MqttError(TOPIC_NAME_INVALID, f"a topic name may have {TOPIC_BYTES_MAX} bytes")
+        return b""
     out = BytesWriter()
     out.write(_ADDRESS_START)
     out.append(u8(len(key)))
     out.write(key)
     return out.getvalue()
+
+
+def topic_too_long() -> MqttError:
+    return MqttError(TOPIC_NAME_INVALID, f"a topic name may have {TOPIC_BYTES_MAX} bytes")
 
 
 def topic_of(key: bytes) -> bytes:

@@ -28,7 +28,7 @@ from leveret.mqtt.realm import Realm
 from leveret.mqtt.sessions import MqttSession
 from leveret.mqtt.subscribing import Subscribing
 from leveret.mqtt.subscriptions import Subscriptions
-from leveret.mqtt.wills import Will, weight_of_will
+from leveret.mqtt.wills import Will
 from leveret.runtime.pending import Pending
 from leveret.wire.serial import SerialConnection
 
@@ -64,7 +64,7 @@ class Visit:
         known_queues = kept.queues()
         self._subscriptions.open(kept.is_lasting and not hello.clean_start)
         if hello.will is not None:
-            realm.quota.require(weight_of_will(hello.will))
+            realm.require_room_for(hello.will)
         kept.attach(self._expiry_seconds, evict)
         earlier_will = realm.delayed_wills.get(kept.client_id)
         if earlier_will is not None and self._is_resumed:

@@ -100,7 +100,6 @@ class Will:
         message.scan()
         session.publisher.publish(message, False)
         if record.retain:
-            self._realm.retained.require_room(message)
             self._realm.retained.put(message, self._client_id)
 
 
