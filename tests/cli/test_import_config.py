@@ -152,3 +152,41 @@ def test_a_mistake_is_named(translate, text, problem):
     with pytest.raises(CommandError, match=problem) as raised:
         translate(text)
     assert "hush" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "settings", "left_out"),
+    [
+        (
+            "stomp.listeners.tcp.1 = 61613\nmqtt.listeners.tcp.default = 0.0.0.0:1883\n"
+            "web_stomp.tcp.port = 15674\nweb_mqtt.tcp.port = 15675\nmqtt.prefetch = 10",
+            {
+                "stomp_port": 61613,
+                "mqtt_port": 1883,
+                "web_stomp_port": 15674,
+                "web_mqtt_port": 15675,
+            },
+            ["mqtt.prefetch"],
+        ),
+        (
+            CERTIFICATE + "mqtt.listeners.tcp = none\nmqtt.listeners.ssl.default = 8883",
+            {"mqtts_port": 8883, "tls_certificate": "/c.pem"},
+            [],
+        ),
+        (
+            "web_stomp.ssl.port = 15673\nweb_stomp.ssl.certfile = /w.pem",
+            {"web_stomps_port": 15673, "tls_certificate": "/w.pem"},
+            [],
+        ),
+        ("stomp.listeners.tcp.1 = 127.0.0.1:61613", {}, ["stomp.listeners.tcp.1"]),
+        (
+            CERTIFICATE + "listeners.tcp = none\nlisteners.ssl.1 = 5671\nmqtt.listeners.tcp.1 = 1",
+            {"tls_only": True, "amqps_port": 5671, "tls_certificate": "/c.pem"},
+            ["mqtt.listeners.tcp.1"],
+        ),
+    ],
+)
+def test_stomp_and_mqtt_listeners_are_kept_unless_that_would_expose_them(
+    translate, text, settings, left_out
+):
+    assert translate(text) == (settings, left_out)

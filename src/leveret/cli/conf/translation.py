@@ -11,6 +11,9 @@ from leveret.cli.errors import CommandError
 from leveret.server.settings import Settings
 
 _EVERY_INTERFACE = "0.0.0.0"
+_TLS_PORTS = {
+    "amqps_port", "https_port", "mqtts_port", "stomps_port", "web_mqtts_port", "web_stomps_port",
+}  # fmt: skip
 _LOG_LEVELS = {
     "debug": "debug", "info": "info", "notice": "info", "warning": "warning", "error": "error",
     "critical": "error", "alert": "error", "emergency": "error", "none": "error",
@@ -54,7 +57,11 @@ _REASONS = {
     "cluster_* net_ticktime distribution.* mirroring_* raft.* queue_*_locator": (
         "it concerns RabbitMQ's clustering"
     ),
-    "mqtt.* stomp.* web_* stream.* amqp1_0.* shovel.* federation.*": "it is for a RabbitMQ plugin",
+    "mqtt.listeners.* stomp.listeners.*": "each protocol has one plain and one TLS listener",
+    "web_*.ssl.*": "all protocols share the TLS settings",
+    "web_*.ip": "WebSocket ports use bind",
+    "mqtt.* stomp.* web_*": "Leveret's MQTT and STOMP have no such setting",
+    "stream.* amqp1_0.* shovel.* federation.*": "it is for a RabbitMQ plugin",
     "prometheus.*": "metrics are at /metrics on the HTTP port",
     "vm_memory_* tcp_listen_options* num_acceptors.* collect_statistics* mnesia_* background_gc_* "
     "sysmon_handler.* queue_index_* classic_queue.* erlang.* hipe_compile delegate_count": (
@@ -73,6 +80,7 @@ class Translation:
             self.notes.append("No key is set, so this matches only RabbitMQ's defaults.")
         self._amqp_listeners()
         self._http_listeners()
+        self._protocol_listeners()
         self._tls()
         self._access()
         self._definitions()
@@ -124,7 +132,9 @@ class Translation:
     def _amqp_listeners(self) -> None:
         source = self._source
         plain_key, tls_key = (
-            "" if source.take(f"listeners.{kind}", one_of("none")) else self._listener(kind)
+            ""
+            if source.take(f"listeners.{kind}", one_of("none"))
+            else self._listener(f"listeners.{kind}")
             for kind in ("tcp", "ssl")
         )
         plain, secure = source.take(plain_key, endpoint), source.take(tls_key, endpoint)
@@ -144,14 +154,14 @@ class Translation:
             if (secure[0] or _EVERY_INTERFACE) not in (self.settings["bind"], "::"):
                 self.notes.append(f"The address of {tls_key} is not kept: TLS uses bind too.")
 
-    def _listener(self, kind: str) -> str:
+    def _listener(self, prefix: str) -> str:
         """Of several, the one that most clients can reach: not loopback, and not IPv6."""
 
         def rank(key: str) -> tuple[bool, bool]:
             host = (self._source.peek(key, endpoint) or ("", 0))[0] or ""
-            return host.startswith(("127.", "::1", "localhost")), ":" in host
+            return _is_loopback(host), ":" in host
 
-        return min(self._source.matching(f"listeners.{kind}.*"), key=rank, default="")
+        return min(self._source.matching(f"{prefix}.*"), key=rank, default="")
 
     def _http_listeners(self) -> None:
         source = self._source
@@ -170,9 +180,42 @@ class Translation:
         if "https_port" in self.settings and not {"http_port", "tls_only"} & self.settings.keys():
             self.notes.append("Plain HTTP is served beside HTTPS, unless you set tls_only.")
 
+    def _protocol_listeners(self) -> None:
+        source = self._source
+        for name in ("stomp", "mqtt"):
+            for kind, secure in (("tcp", ""), ("ssl", "s")):
+                prefix = f"{name}.listeners.{kind}"
+                if not source.take(prefix, one_of("none")):
+                    self._protocol_port(f"{name}{secure}_port", self._listener(prefix), None)
+                older = [] if secure else [f"web_{name}.port"]
+                key = self._first(f"web_{name}.{kind}.port", *older)
+                host = source.peek(f"web_{name}.{kind}.ip", word)
+                self._protocol_port(f"web_{name}{secure}_port", key, host)
+            for plugin in (name, f"web_{name}"):
+                is_given = self._first(
+                    f"{plugin}.listeners.tcp*", f"{plugin}.tcp.port", f"{plugin}.port"
+                )
+                if source.matching(f"{plugin}.*") and not is_given:
+                    self.notes.append(f"No default port is opened for {plugin}; set {plugin}_port.")
+
+    def _protocol_port(self, name: str, key: str, host: str | None) -> None:
+        given = self._source.peek(key, endpoint)
+        if given is None:
+            return
+        host, bind = given[0] or host, str(self.settings.get("bind", "127.0.0.1"))
+        if "tls_only" in self.settings and name not in _TLS_PORTS:
+            self._reasons[key] = "tls_only closes every plain port"
+        elif host and _is_loopback(host) and not _is_loopback(bind):
+            self._reasons[key] = f"it is on loopback, and {name} would open it on {bind}"
+        else:
+            self._source.used.add(key)
+            self._set(name, given[1], key)
+            if (host or _EVERY_INTERFACE) not in (bind, "::"):
+                self.notes.append(f"The address of {key} is not kept: {name} uses bind too.")
+
     def _tls(self) -> None:
         source = self._source
-        if not {"amqps_port", "https_port"} & self.settings.keys():
+        if not _TLS_PORTS & self.settings.keys():
             for pattern in ("ssl_*", "management.ssl.*"):
                 self._leave_out(pattern, "no TLS listener uses it")
             return
@@ -180,6 +223,7 @@ class Translation:
             "ssl_options.certfile",
             "management.ssl.certfile",
             "management.listener.ssl_opts.certfile",
+            "web_*.ssl.certfile",
         )
         if not key:
             raise CommandError("a TLS listener needs ssl_options.certfile, which is missing")
@@ -187,8 +231,11 @@ class Translation:
         key = key.removesuffix("certfile") + "keyfile"
         self._set("tls_key", source.take(key, word), key)
         for key, name in (("certfile", "tls_certificate"), ("keyfile", "tls_key")):
-            if source.peek(f"management.ssl.{key}", word) == self.settings.get(name):
-                source.used.add(f"management.ssl.{key}")
+            for other in source.matching(f"*.ssl.{key}"):
+                if source.peek(other, word) == self.settings.get(name):
+                    source.used.add(other)
+        if not {"amqps_port", "https_port"} & self.settings.keys():
+            self.notes.append("tls_certificate opens amqps_port and https_port too.")
         if source.take("ssl_options.verify", one_of("verify_peer", "verify_none")) == "verify_peer":
             self._client_certificates()
 
@@ -251,6 +298,10 @@ class Translation:
         key = self._first(*[f"{output}.formatter" for output in outputs])
         if source.take(key, one_of("plaintext", "json")) == "json":
             self.settings["log_format"] = "json"
+
+
+def _is_loopback(host: str) -> bool:
+    return host.startswith(("127.", "::1", "localhost"))
 
 
 def _usual_reason(key: str) -> str:
