@@ -5,9 +5,10 @@ An entry point in the group `leveret.plugins` names a function that takes a `Reg
 
 from leveret.broker.errors import RefusalError, access_refused, not_found, precondition_failed
 from leveret.plugin.authentication import Account, Authenticator, Credentials, Permissions
+from leveret.plugin.channels import Channel, Delivery
 from leveret.plugin.exchanges import Binding, ExchangeType
 from leveret.plugin.messages import Message
-from leveret.plugin.protocols import Connection, Link, Ports
+from leveret.plugin.protocols import Connection, Link, Peer, Ports
 from leveret.plugin.registry import Registry
 from leveret.plugin.runtime import Request, Runtime
 
@@ -15,11 +16,14 @@ __all__ = [
     "Account",
     "Authenticator",
     "Binding",
+    "Channel",
     "Connection",
     "Credentials",
+    "Delivery",
     "ExchangeType",
     "Link",
     "Message",
+    "Peer",
     "Permissions",
     "Ports",
     "RefusalError",

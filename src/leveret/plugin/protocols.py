@@ -3,9 +3,11 @@
 from dataclasses import astuple, dataclass
 from typing import Protocol
 
+from leveret.plugin.channels import Channel
+from leveret.plugin.runtime import Runtime
 from leveret.wire.link import Link
 
-__all__ = ["Connection", "Link", "Ports"]
+__all__ = ["Connection", "Link", "Peer", "Ports"]
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,30 @@ class Ports:
 
     def __bool__(self) -> bool:
         return any(port is not None for port in astuple(self))
+
+
+class Peer(Protocol):
+    """The other end of a connection. Once it has gone, reading raises `EOFError`, and sending
+    raises `ConnectionError`. Neither need be caught.
+    """
+
+    @property
+    def host(self) -> str: ...
+
+    @property
+    def runtime(self) -> Runtime: ...
+
+    async def read_line(self) -> bytes:
+        """With its line feed. One of more than 64 KiB is refused."""
+
+    async def read(self, size: int) -> bytes:
+        """Exactly that many bytes."""
+
+    async def send(self, data: bytes) -> None:
+        """Waits while the peer is not reading."""
+
+    async def log_in(self, name: str, password: str, vhost: str = "/") -> Channel:
+        """Lists it as a connection of that user, or raises `RefusalError`."""
 
 
 class Connection(Protocol):

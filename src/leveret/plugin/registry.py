@@ -8,7 +8,7 @@ from leveret.broker.binding import Matcher
 from leveret.broker.broker import Broker
 from leveret.plugin.authentication import Authenticator
 from leveret.plugin.exchanges import ExchangeType
-from leveret.plugin.protocols import Connection, Link, Ports
+from leveret.plugin.protocols import Connection, Link, Peer, Ports
 from leveret.plugin.runtime import Runtime
 
 _T = TypeVar("_T")
@@ -45,6 +45,18 @@ class Registry(Protocol):
     def add_authenticator(self, authenticate: Authenticator) -> None:
         """Is asked about a password whose user the broker does not have."""
 
+    def add_stream_protocol(
+        self,
+        name: str,
+        serve: Callable[[Peer], Awaitable[None]],
+        *,
+        login_seconds: float | None = 10,
+    ) -> None:
+        """Is listened for on `ports`. Each connection lasts as long as its call of `serve`.
+
+        A peer that has not logged in within `login_seconds` is dropped.
+        """
+
     def add_protocol(
         self,
         name: str,
@@ -53,7 +65,7 @@ class Registry(Protocol):
         websocket_subprotocols: Sequence[str] = (),
         websocket_message_end: Callable[[bytes, int], int] | None = None,
     ) -> None:
-        """Is listened for on `ports`.
+        """Likewise, but it works on the broker's own objects, and needs no task.
 
         Over WebSocket its output is a stream of binary messages, unless
         `websocket_message_end(data, start)` tells where each frame ends. Each is then one message,

@@ -1,12 +1,14 @@
 """The running broker, as a service or an HTTP handler sees it. Both run on its event loop."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager
 from typing import Protocol, TypeVar
 
 from leveret.broker.access.users import User
 from leveret.broker.broker import Broker
 from leveret.broker.client import Client
 from leveret.broker.vhost import VirtualHost
+from leveret.plugin.channels import Channel
 from leveret.runtime.pending import Pending
 
 _T = TypeVar("_T")
@@ -24,6 +26,9 @@ class _BrokerAccess(Protocol):
 
 
 class Runtime(_BrokerAccess, Protocol):
+    def channel(self, vhost: str = "/") -> AbstractAsyncContextManager[Channel]:
+        """With every right."""
+
     def guard(self, call: Callable[[], object]) -> None:
         """Make the call, and log what it raises as the plugin's fault.
 
@@ -46,6 +51,9 @@ class Request(_BrokerAccess, Protocol):
 
     def vhost(self) -> VirtualHost:
         """The path's `{vhost}`."""
+
+    def channel(self, vhost: str | None = None) -> AbstractAsyncContextManager[Channel]:
+        """With the user's rights, by default in the path's `{vhost}`."""
 
     def client(self) -> Client:
         """The user at work there, with the rights of a connection."""

@@ -9,6 +9,7 @@ import socket
 import ssl
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from leveret.broker.endpoint import Endpoint
 from leveret.management.context import Listener
@@ -59,8 +60,7 @@ class Listeners:
         try:
             server = await loop.create_server(
                 lambda: factory() if self._has_descriptors() else _Refused(),
-                address,
-                port,
+                **_place(address, port),
                 backlog=_BACKLOG,
                 ssl=tls,
                 ssl_handshake_timeout=_TLS_HANDSHAKE_SECONDS if tls else None,
@@ -119,6 +119,18 @@ class Listeners:
             self.connections_max,
         )
         return False
+
+
+def _place(address: str, port: int) -> dict[str, Any]:
+    """A number needs no look-up, for which uvloop would start threads that never end."""
+    try:
+        family = socket.AF_INET if ipaddress.ip_address(address).version == 4 else socket.AF_INET6
+    except ValueError:
+        return {"host": address, "port": port}
+    place = socket.getaddrinfo(address, port, family, socket.SOCK_STREAM)[0][4]
+    bound = socket.create_server(place, family=family, backlog=_BACKLOG)
+    # asyncio turns off Nagle's algorithm only where the protocol is named.
+    return {"sock": socket.socket(family, bound.type, socket.IPPROTO_TCP, bound.detach())}
 
 
 def _why_not(error: OSError | UnicodeError, setting: str) -> str:

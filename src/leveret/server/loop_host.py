@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from leveret.runtime.pending import Pending
@@ -14,10 +15,11 @@ _SLEEP_SECONDS_MAX = 3600
 
 
 class LoopHost:
-    def __init__(self) -> None:
+    def __init__(self, ahead_ms: int = 0) -> None:
         self._loop = asyncio.get_running_loop()
         # Wall time, kept by the monotonic clock: setting the clock expires no message early.
         self._epoch_ns = time.time_ns() - time.monotonic_ns()
+        self.ahead_ms = ahead_ms  # Of the wall time, because a test has advanced the clock.
         self._threads = ThreadPoolExecutor(_THREADS, "leveret")
         self._alarm_clock: asyncio.TimerHandle | None = None
         self._halted = False
@@ -26,12 +28,18 @@ class LoopHost:
         self.scheduler = Scheduler(self)
 
     def now_ms(self) -> int:
-        return (self._epoch_ns + time.monotonic_ns()) // 1_000_000
+        return (self._epoch_ns + time.monotonic_ns()) // 1_000_000 + self.ahead_ms
+
+    def skip(self, duration_ms: int) -> None:
+        self.ahead_ms += duration_ms
+        self.scheduler.skip(duration_ms)
 
     def request_turn(self) -> None:
         self._loop.call_soon(self.guard, self.scheduler.run_turn)
 
     def wake_at(self, when_ms: int) -> None:
+        if self._halted:
+            return
         if self._alarm_clock is not None:
             self._alarm_clock.cancel()
         seconds = min((when_ms - self.now_ms()) / 1000, _SLEEP_SECONDS_MAX)
@@ -58,9 +66,13 @@ class LoopHost:
     async def wait(self, pending: Pending, seconds: float | None = None) -> None:
         """Raises if the broker fails first."""
         done: asyncio.Future[None] = self._loop.create_future()
-        pending.then(lambda: done.set_result(None))
+        resolve = partial(done.set_result, None)
+        pending.then(resolve)
         either: list[asyncio.Future[Any]] = [done, self.failure]
-        await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        try:
+            await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            pending.forget(resolve)
         if self.failure.done():
             raise self.failure.result()
 

@@ -37,7 +37,7 @@ class MemoryAlarm:
         self.limit_bytes = limit_bytes or _default_limit()
         self._process = psutil.Process()
         self._raised = False
-        self._timer = Timer(scheduler, self.check)
+        self._timer = Timer(scheduler, self.check, steady=True)
 
     def check(self) -> None:
         self._timer.set(self._scheduler.now_ms + _CHECK_MS)

@@ -37,12 +37,22 @@ _SHUTDOWN_REASON = "broker forced connection closure with reason 'shutdown'"
 class Node:
     host: LoopHost
     broker: Broker
+    sockets: Sockets
     listeners: list[Listener]
     url: str
 
 
+@dataclass(frozen=True)
+class Conditions:
+    """How a broker within another program differs from a process of its own."""
+
+    goodbye_seconds: float = _GOODBYE_SECONDS  # For clients to answer, when it stops.
+    clock_ahead_ms: int = 0
+    former_listeners: tuple[Listener, ...] = ()  # Their ports are taken again.
+
+
 @contextlib.asynccontextmanager
-async def run_node(settings: Settings) -> AsyncIterator[Node]:
+async def run_node(settings: Settings, conditions: Conditions) -> AsyncIterator[Node]:
     """Opens the AMQP port last, when all else is ready. Leaving the block stops it cleanly."""
     certificates = amqp_tls = https_tls = None
     if settings.tls_certificate:
@@ -50,7 +60,7 @@ async def run_node(settings: Settings) -> AsyncIterator[Node]:
         amqp_tls, https_tls = certificates.context, Certificates(settings, False).context
     definitions = _read_definitions(settings)
     with contextlib.ExitStack() as resources:
-        host = LoopHost()
+        host = LoopHost(conditions.clock_ahead_ms)
         plugins = load_plugins(settings, host.scheduler)
         running = RunningPlugins(plugins)
         broker = _open_broker(settings, host, plugins, resources)
@@ -97,14 +107,17 @@ async def run_node(settings: Settings) -> AsyncIterator[Node]:
             await running.start()
             resources.callback((settings.data_path() / CONTROL_SOCKET).unlink, missing_ok=True)
             await listeners.listen_privately(settings.data_path(), service.private_protocol)
-            opener = PortOpener(settings, listeners, sockets, websockets, amqp_tls, https_tls)
+            former = {each.protocol: each.port for each in conditions.former_listeners}
+            opener = PortOpener(
+                settings, listeners, sockets, websockets, amqp_tls, https_tls, former
+            )
             await opener.open(service, plugins)
-            yield Node(host, broker, listeners.listening, listeners.listening[-1].url())
+            yield Node(host, broker, sockets, listeners.listening, listeners.listening[-1].url())
         finally:
             listeners.close()
             await service.stop()
             await running.stop()
-            await _stop(host, broker, sockets)
+            await _stop(host, broker, sockets, conditions.goodbye_seconds)
 
 
 def _read_definitions(settings: Settings) -> bytes | None:
@@ -137,7 +150,7 @@ def _open_broker(
     return broker
 
 
-async def _stop(host: LoopHost, broker: Broker, sockets: Sockets) -> None:
+async def _stop(host: LoopHost, broker: Broker, sockets: Sockets, goodbye_seconds: float) -> None:
     try:
         if not host.is_halted():
             broker.begin_stopping()
@@ -147,7 +160,7 @@ async def _stop(host: LoopHost, broker: Broker, sockets: Sockets) -> None:
                 client.shut_down(_SHUTDOWN_REASON)
             if sockets.open:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(sockets.emptied.wait(), _GOODBYE_SECONDS)
+                    await asyncio.wait_for(sockets.emptied.wait(), goodbye_seconds)
             await host.wait(broker.stop())
     finally:
         for client in list(sockets.open):

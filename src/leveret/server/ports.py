@@ -24,6 +24,7 @@ class PortOpener:
     websockets: WebSockets
     messaging_tls: ssl.SSLContext | None  # Asks for the client's certificate, if one is trusted.
     https_tls: ssl.SSLContext | None
+    former: dict[str, int]  # By kind. They take the place of a free port.
 
     async def open(self, service: Service, plugins: list[Plugin]) -> None:
         """AMQP's comes last, so that whoever waits for it finds all the others open."""
@@ -62,5 +63,6 @@ class PortOpener:
         settings = self.settings
         address = settings.http_bind if kind in ("http", "https") else settings.bind
         port = getattr(settings, setting) if port is None else port
+        port = port or self.former.get(kind, 0)
         named = setting if setting.startswith(_WITHOUT_OPTION) else "--" + setting.replace("_", "-")
         await self.listeners.listen(kind, address, port, named, factory, tls)

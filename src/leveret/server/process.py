@@ -14,7 +14,7 @@ import uvloop
 
 from leveret.server import collector, logs
 from leveret.server.build import version_line
-from leveret.server.node import run_node
+from leveret.server.node import Conditions, run_node
 from leveret.server.settings import Settings
 
 _DESCRIPTORS_WANTED = 1 << 20
@@ -41,7 +41,7 @@ async def _serve(settings: Settings) -> None:
     asked_to_stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, asked_to_stop.set)
-    async with run_node(settings) as node:
+    async with run_node(settings, Conditions()) as node:
         collector.keep_pauses_short()
         _log.info("%s keeps its data in %s", version_line(), settings.data_path().absolute())
         for listener in node.listeners:

@@ -33,8 +33,8 @@ _Port = Annotated[int, Meta(ge=0, le=65535)]
 _Amount = Annotated[int, Meta(ge=0, le=1 << 60)]
 
 
-class SettingError(Exception):
-    pass
+class SettingError(ValueError):
+    """One line that names the setting, and says what is wrong with it."""
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):

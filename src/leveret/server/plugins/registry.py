@@ -19,6 +19,8 @@ from leveret.server.client_socket import Connect, Protocol
 from leveret.server.plugins.exchanges import DecodingMatcher, GuardedMatcher
 from leveret.server.plugins.faults import Faults
 from leveret.server.plugins.routes import make_route
+from leveret.server.plugins.runtime import PluginRuntime
+from leveret.server.plugins.streams import Serve, StreamConnection
 from leveret.server.settings import SettingError, Settings, unknown_setting
 
 _T = TypeVar("_T")
@@ -26,6 +28,8 @@ _T = TypeVar("_T")
 
 class Plugin:
     """The `Registry` that its `setup` is given."""
+
+    runtime: PluginRuntime  # Once the data has been read.
 
     def __init__(self, name: str, settings: Settings, scheduler: Scheduler) -> None:
         self.name = name
@@ -75,6 +79,13 @@ class Plugin:
     def add_authenticator(self, authenticate: Authenticator) -> None:
         self.authenticators.append(authenticate)
 
+    def add_stream_protocol(
+        self, name: str, serve: Serve, *, login_seconds: float | None = 10
+    ) -> None:
+        self.add_protocol(
+            name, lambda _, link: StreamConnection(name, serve, login_seconds, self.runtime, link)
+        )
+
     def add_protocol(
         self,
         name: str,
@@ -100,7 +111,9 @@ class Plugin:
         query: Sequence[str] = (),
         checks_vhost: bool = True,
     ) -> None:
-        self.routes.append(make_route(target, handler, right, query, checks_vhost, self.faults))
+        self.routes.append(
+            make_route(target, handler, right, query, checks_vhost, lambda: self.runtime)
+        )
 
     def add_service(self, run: Callable[[Runtime], Awaitable[None]]) -> None:
         self.services.append(run)

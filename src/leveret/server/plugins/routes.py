@@ -3,15 +3,34 @@
 import functools
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Any, get_type_hints
 
 from leveret.broker.errors import RefusalError
+from leveret.management.call import Call
 from leveret.management.errors import ApiError, Problem
 from leveret.management.table import Handler, Right, Route
-from leveret.server.plugins.faults import FAULTS, Faults
+from leveret.plugin import Channel
+from leveret.server.plugins.faults import FAULTS
+from leveret.server.plugins.runtime import PluginRuntime
 
 _TARGET = re.compile(r"(GET|PUT|POST|PATCH|DELETE) ((?:/(?:[\w.~-]+|\{\w+\}))+)")
+
+
+class _Request:
+    """The API's own `Call`, and a channel besides."""
+
+    def __init__(self, call: Call, runtime: PluginRuntime) -> None:
+        self._call = call
+        self._runtime = runtime
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._call, name)
+
+    def channel(self, vhost: str | None = None) -> AbstractAsyncContextManager[Channel]:
+        call = self._call
+        return self._runtime.channel(call.vhost().name if vhost is None else vhost, call.user)
 
 
 def make_route(
@@ -20,7 +39,7 @@ def make_route(
     right: str,
     query: Sequence[str],
     checks_vhost: bool,
-    faults: Faults,
+    runtime: Callable[[], PluginRuntime],
 ) -> Route:
     parts = _TARGET.fullmatch(target)
     if parts is None:
@@ -29,13 +48,13 @@ def make_route(
         raise ValueError(f"{right!r} is not one of {', '.join(Right.__members__).lower()}")
 
     @functools.wraps(handler)
-    async def guarded(*arguments: object) -> object:
+    async def guarded(call: Call, *body: object) -> object:
         try:
-            return await handler(*arguments)
+            return await handler(_Request(call, runtime()), *body)
         except (ApiError, RefusalError):
             raise
         except FAULTS as error:
-            faults.note(f"to answer {target}", error, may_quote=False)
+            runtime().note(f"to answer {target}", error, may_quote=False)
             raise ApiError(500, Problem("internal_server_error", "See the broker's log")) from None
 
     guarded.__annotations__ = _shapes(handler)

@@ -3,51 +3,21 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
 
 from leveret.management.call import Shared
 from leveret.management.context import PluginStatus
 from leveret.plugin import Runtime
-from leveret.runtime.pending import Pending
 from leveret.server.loop_host import LoopHost
-from leveret.server.plugins.faults import FAULTS, Faults
+from leveret.server.plugins.faults import FAULTS
 from leveret.server.plugins.loading import starting
 from leveret.server.plugins.logins import BackEnds
 from leveret.server.plugins.registry import Plugin
-from leveret.storage.errors import StorageError
+from leveret.server.plugins.runtime import PluginRuntime
 
 _STOP_SECONDS = 3.0
 
-_T = TypeVar("_T")
 
 _log = logging.getLogger("leveret.plugins")
-
-
-class _Runtime:
-    def __init__(self, host: LoopHost, shared: Shared, faults: Faults) -> None:
-        self._host = host
-        self._faults = faults
-        self._shared = shared
-        self.broker = shared.context.broker
-
-    async def wait(self, pending: Pending | None) -> None:
-        if pending is not None and not pending.done:
-            await self._shared.context.wait(pending)
-        self.broker.scheduler.read_clock()
-
-    async def attempt(self, action: Callable[[], _T]) -> _T:
-        self.broker.scheduler.read_clock()
-        return await self._shared.attempt(action)
-
-    def guard(self, call: Callable[[], object]) -> None:
-        if self._host.is_halted():
-            return
-        try:
-            call()
-        except StorageError as error:
-            self._host.fail(error)
-        except FAULTS as error:
-            self._faults.note("in a callback", error)
 
 
 class RunningPlugins:
@@ -57,33 +27,33 @@ class RunningPlugins:
             (each, plugin.faults) for plugin in plugins for each in plugin.authenticators
         ]
         self._back_ends = BackEnds(self._chain)
-        self._runtimes: dict[Plugin, Runtime] = {}
-        self._services: dict[asyncio.Task[None], Plugin] = {}
+        self._prepared: list[Plugin] = []
 
     def prepare(self, host: LoopHost, shared: Shared) -> None:
         if self._chain:
             shared.context.broker.logins.ask_elsewhere = self._back_ends.ask
         for plugin in self._plugins:
-            runtime = self._runtimes[plugin] = _Runtime(host, shared, plugin.faults)
+            plugin.runtime = PluginRuntime(host, shared, plugin.faults)
+            self._prepared.append(plugin)
             with starting(plugin):
                 for prepare in plugin.preparations:
-                    prepare(runtime)
+                    prepare(plugin.runtime)
 
     async def start(self) -> None:
-        for plugin, runtime in self._runtimes.items():
+        for plugin in self._plugins:
             for run in plugin.services:
-                self._services[asyncio.create_task(_serve(plugin, run, runtime))] = plugin
+                plugin.runtime.spawn(_serve(plugin, run))
         await asyncio.sleep(0)  # Each takes its first step before a client can come.
 
     async def stop(self) -> None:
-        tasks = [*self._services, *self._back_ends.tasks]
+        tasks = self._back_ends.tasks.union(*[plugin.runtime.tasks for plugin in self._prepared])
         for task in tasks:
             task.cancel()
         if tasks:
             await asyncio.wait(tasks, timeout=_STOP_SECONDS)
-        for task, plugin in self._services.items():
-            if task.cancel():
-                _log.warning("A service of the plugin %r did not stop in time.", plugin.name)
+        for plugin in self._prepared:
+            if any([task.cancel() for task in plugin.runtime.tasks]):
+                _log.warning("The plugin %r did not stop in time.", plugin.name)
 
     def statuses(self) -> list[PluginStatus]:
         return [
@@ -103,11 +73,9 @@ class RunningPlugins:
         ]
 
 
-async def _serve(
-    plugin: Plugin, run: Callable[[Runtime], Awaitable[None]], runtime: Runtime
-) -> None:
+async def _serve(plugin: Plugin, run: Callable[[Runtime], Awaitable[None]]) -> None:
     try:
-        await run(runtime)
+        await run(plugin.runtime)
     except FAULTS as error:
         plugin.services_failed += 1
-        plugin.faults.note("in a service, which has ended", error)
+        plugin.runtime.note("in a service, which has ended", error)

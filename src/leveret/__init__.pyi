@@ -1,0 +1,4 @@
+from leveret.embedding import Broker as Broker
+
+__version__: str
+RABBITMQ_LEVEL: str

@@ -1,0 +1,126 @@
+"""`Broker`, as `leveret` exports it."""
+
+import importlib
+import os
+from pathlib import Path
+from typing import Self
+from urllib.parse import quote
+
+from leveret.embedding.instance import Instance
+from leveret.embedding.loop_thread import LoopThread
+from leveret.management.context import Listener
+from leveret.server.settings import BUILT_IN_PLUGINS, SettingError, settings_from_keywords
+
+_DEFAULTS: dict[str, object] = {
+    "amqp_port": 0,
+    "amqps_port": 0,
+    "http_port": 0,
+    "https_port": 0,
+    "memory_alarm_bytes": 1 << 60,  # The process's memory is mostly its host program's.
+}
+
+# Now, so that the first start is as quick as the others.
+for _name in BUILT_IN_PLUGINS:
+    importlib.import_module(f"leveret.{_name}.plugin")
+
+
+class Broker:
+    """A broker in this process: `with` runs it on a thread, and `async with` on the current loop.
+
+    Each keyword is a setting. By default it takes free ports on loopback and a temporary data
+    directory. No variable or file of settings is read.
+    """
+
+    def __init__(self, **settings: object) -> None:
+        for name in sorted(settings.keys() & {"log_level", "log_format"}):
+            raise SettingError(f"{name} has no effect here: configure the logger 'leveret' instead")
+        given = {
+            name: os.fspath(value) if isinstance(value, os.PathLike) else value
+            for name, value in settings.items()
+            if value is not None
+        }
+        self._settings = settings_from_keywords(_DEFAULTS | given, "Broker()")
+        self._is_temporary = "data_dir" not in given
+        self._instance: Instance | None = None
+        self._thread: LoopThread | None = None
+
+    @property
+    def url(self) -> str:
+        """For AMQP clients, with the default user and virtual host."""
+        return self.url_for(self._settings.default_vhost)
+
+    @property
+    def http_url(self) -> str:
+        """Of the console and the HTTP API."""
+        return self._listener("http", "https").url()
+
+    @property
+    def ports(self) -> dict[str, int]:
+        """By protocol, such as "amqp", "amqp/ssl", "mqtt" or "http/web-stomp"."""
+        return {each.protocol: each.port for each in self._entered().conditions.former_listeners}
+
+    @property
+    def data_dir(self) -> Path:
+        return self._entered().settings.data_path()
+
+    def url_for(self, vhost: str) -> str:
+        """Like `url`, for another virtual host."""
+        user, password, path = (
+            quote(text, safe="")
+            for text in (self._settings.default_user, self._settings.default_pass, vhost)
+        )
+        url = self._listener("amqp", "amqp/ssl").url()
+        return url.replace("://", f"://{user}:{password}@", 1) + path
+
+    def __enter__(self) -> Self:
+        instance = self._enter()
+        try:
+            self._thread = LoopThread()
+            self._thread.call(instance.start())
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        instance, thread = self._entered(), self._thread
+        try:
+            if thread is not None:
+                thread.call(instance.stop())
+        finally:
+            self._instance = self._thread = None
+            if thread is not None:
+                thread.close()
+            instance.remove_files()
+
+    async def __aenter__(self) -> Self:
+        instance = self._enter()
+        try:
+            await instance.start()
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        instance = self._entered()
+        try:
+            await instance.stop()
+        finally:
+            self._instance = None
+            instance.remove_files()
+
+    def _enter(self) -> Instance:
+        if self._instance is not None:
+            raise RuntimeError("this Broker is running already")
+        self._instance = Instance(self._settings, self._is_temporary)
+        return self._instance
+
+    def _entered(self) -> Instance:
+        if self._instance is None:
+            raise RuntimeError("a Broker runs only inside its 'with' or 'async with' block")
+        return self._instance
+
+    def _listener(self, *protocols: str) -> Listener:
+        listening = {each.protocol: each for each in self._entered().conditions.former_listeners}
+        return next(listening[protocol] for protocol in protocols if protocol in listening)

@@ -1,0 +1,196 @@
+"""What a test can do to a broker, beyond being its client."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from leveret.broker.inspection.browse import BYTES_MAX, Browse, Sighting
+from leveret.broker.queue import Queue
+from leveret.broker.records import PermissionRecord, VhostRecord
+from leveret.broker.vhost import VirtualHost
+from leveret.embedding.broker import Broker
+from leveret.embedding.clock import advance, settle
+from leveret.plugin import Message
+from leveret.server.node import Node
+
+_ADVANCE_SECONDS_MAX = 100 * 365 * 86_400
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class QueueState:
+    ready: int
+    unacked: int
+    consumers: int
+    delayed: int = 0  # Waiting for their time, or for a retry.
+
+
+@dataclass(frozen=True)
+class QueuedMessage:
+    body: bytes
+    exchange: str
+    routing_key: str
+    headers: dict[str, Any]
+    properties: dict[str, Any]
+    redelivered: bool
+
+
+class BrokerControl:
+    """For a broker that runs on its own thread. Each call blocks until it has had its effect.
+
+    Each also comes after whatever clients have sent before it, confirmed or not.
+    """
+
+    def __init__(self, broker: Broker, vhost: str | None = None) -> None:
+        """A virtual host that does not exist is made, with all rights for the default user."""
+        self._instance = broker._entered()
+        if broker._thread is None:
+            raise RuntimeError("BrokerControl needs a Broker that was started by a plain 'with'")
+        self._broker = broker
+        self._thread = broker._thread
+        self.vhost = self._instance.settings.default_vhost if vhost is None else vhost
+        self.reaches_beyond_vhost = False  # Whether others may find the broker changed.
+        self._do(self._open_vhost)
+
+    @property
+    def url(self) -> str:
+        return self._broker.url_for(self.vhost)
+
+    @property
+    def http_url(self) -> str:
+        self.reaches_beyond_vhost = True
+        return self._broker.http_url
+
+    @property
+    def ports(self) -> dict[str, int]:
+        self.reaches_beyond_vhost = True
+        return self._broker.ports
+
+    def queues(self) -> dict[str, QueueState]:
+        return self._do(
+            lambda node: {name: _state(queue) for name, queue in self._vhost(node).queues.items()}
+        )
+
+    def queue(self, name: str) -> QueueState:
+        return self._do(lambda node: _state(self._queue(node, name)))
+
+    def messages(self, queue: str, count: int = 1000) -> list[QueuedMessage]:
+        """The first ready ones, in the order of delivery, up to 32 MiB. None is consumed."""
+        return self._browse(lambda node: self._queue(node, queue), count, False)
+
+    def delayed(
+        self, queue: str = "", *, exchange: str = "", count: int = 1000
+    ) -> list[QueuedMessage]:
+        """Likewise, those that wait in a queue or in a delayed exchange, the soonest first."""
+
+        def holder(node: Node) -> Queue:
+            if not exchange:
+                return self._queue(node, queue)
+            found = self._vhost(node).exchanges.get(exchange)
+            if found is None or found.waiting_room is None:
+                raise LookupError(f"there is no delayed exchange {exchange!r}")
+            return found.waiting_room
+
+        return self._browse(holder, count, True)
+
+    def advance_clock(self, seconds: float | timedelta) -> None:
+        """What was due in that time has happened on return. Heartbeats keep to real time."""
+        seconds = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
+        if not 0 <= seconds <= _ADVANCE_SECONDS_MAX:
+            raise ValueError(f"the clock goes forward by at most 100 years, not by {seconds} s")
+        self.reaches_beyond_vhost = True
+        self._thread.call(advance(self._instance.node(), math.ceil(seconds * 1000)))
+
+    def drop_connections(self) -> int:
+        """Those of the virtual host, with no goodbye, as a failed network would. Says how many."""
+        return self._do(self._drop_connections)
+
+    def block_publishers(self) -> None:
+        """As a memory alarm does, in the whole broker."""
+        self._do(lambda node: node.broker.gate.set_low_on_memory(True))
+
+    def unblock_publishers(self) -> None:
+        self._do(lambda node: node.broker.gate.set_low_on_memory(False))
+
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        """The broker is down within the block. It comes back on its ports, with durable data."""
+        self._thread.call(settle(self._instance.node()))
+        self._thread.call(self._instance.stop())
+        try:
+            yield
+        finally:
+            self._thread.call(self._instance.start())
+
+    def restart(self) -> None:
+        with self.stopped():
+            pass
+
+    def delete_vhost(self) -> None:
+        """With all that is in it, and its connections."""
+
+        def delete(node: Node) -> None:
+            if self.vhost in node.broker.vhosts:
+                self._drop_connections(node)
+                node.broker.delete_vhost(self._vhost(node))
+
+        self._do(delete)
+
+    def _do(self, action: Callable[[Node], _T]) -> _T:
+        node = self._instance.node()
+
+        async def run() -> _T:
+            await settle(node)
+            node.host.scheduler.read_clock()
+            result = action(node)
+            await settle(node)
+            return result
+
+        return self._thread.call(run())
+
+    def _browse(
+        self, holder: Callable[[Node], Queue], count: int, delayed: bool
+    ) -> list[QueuedMessage]:
+        browse = self._do(lambda node: Browse(holder(node), 0, count, BYTES_MAX, delayed))
+        self._thread.call(self._instance.node().host.wait(browse.done))
+        if browse.damage is not None:
+            raise browse.damage
+        return [_queued(sighting) for sighting in browse.found]
+
+    def _open_vhost(self, node: Node) -> None:
+        broker, user = node.broker, self._instance.settings.default_user
+        if self.vhost not in broker.vhosts:
+            broker.put_vhost(VhostRecord(0, self.vhost))
+            if user in broker.users.by_name:
+                broker.users.set_permission(PermissionRecord(0, user, self.vhost, ".*", ".*", ".*"))
+
+    def _vhost(self, node: Node) -> VirtualHost:
+        return node.broker.vhosts[self.vhost]
+
+    def _queue(self, node: Node, name: str) -> Queue:
+        queues = self._vhost(node).queues
+        if name not in queues:
+            raise LookupError(f"there is no queue {name!r}, only {sorted(queues)[:20]}")
+        return queues[name]
+
+    def _drop_connections(self, node: Node) -> int:
+        endpoints = {id(client.endpoint) for client in self._vhost(node).clients}
+        sockets = [socket for socket in node.sockets.open if id(socket.endpoint) in endpoints]
+        for socket in sockets:
+            socket.abort()
+        return len(sockets)
+
+
+def _queued(sighting: Sighting) -> QueuedMessage:
+    view, body = Message(sighting.message), sighting.message.body
+    return QueuedMessage(
+        body, view.exchange, view.routing_key, view.headers, view.properties, sighting.redelivered
+    )
+
+
+def _state(queue: Queue) -> QueueState:
+    return QueueState(queue.ready(), queue.unacked, len(queue.consumers.all), queue.delayed())

@@ -1,0 +1,88 @@
+"""A node that is started and stopped by calls, on the current event loop."""
+
+import asyncio
+import contextlib
+import logging
+import shutil
+import tempfile
+from dataclasses import replace
+from typing import Any
+
+from msgspec import structs
+
+from leveret.server.node import Conditions, Node, run_node
+from leveret.server.settings import Settings
+
+# A client may belong to the very thread that waits for the stop, and then cannot answer.
+_GOODBYE_SECONDS = 0.05
+
+_log = logging.getLogger("leveret")
+
+
+class Instance:
+    """It keeps its data, its ports and its clock from one `start` to the next."""
+
+    def __init__(self, settings: Settings, is_temporary: bool) -> None:
+        self.settings = settings
+        self.conditions = Conditions(_GOODBYE_SECONDS)
+        self._is_temporary = is_temporary
+        self._temporary_dir: str | None = None
+        self._node: Node | None = None
+        self._life: asyncio.Task[None] | None = None
+        self._stopping: asyncio.Future[None] | None = None
+
+    def node(self) -> Node:
+        if self._node is None:
+            raise RuntimeError("the broker is not running")
+        return self._node
+
+    async def start(self) -> None:
+        if self._is_temporary and self._temporary_dir is None:
+            self._temporary_dir = tempfile.mkdtemp(prefix="leveret-")
+            self.settings = structs.replace(self.settings, data_dir=self._temporary_dir)
+        loop = asyncio.get_running_loop()
+        ready, self._stopping = loop.create_future(), loop.create_future()
+        # In a task of its own, so that a caller's cancellation cannot cut a stop in half.
+        self._life = asyncio.create_task(self._live(ready, self._stopping), name="leveret")
+        await asyncio.wait([ready, self._life], return_when=asyncio.FIRST_COMPLETED)
+        if not ready.done():
+            await self.stop()
+
+    async def stop(self) -> None:
+        """Raises what kept it from starting, or made it fail."""
+        life, stopping, self._life = self._life, self._stopping, None
+        if life is None or stopping is None:
+            return
+        stopping.set_result(None)
+        cancelled = None
+        while not life.done():
+            try:
+                await asyncio.wait([life])
+            except asyncio.CancelledError as error:
+                cancelled = error
+        if not life.cancelled():
+            life.result()
+        if cancelled is not None:
+            raise cancelled
+
+    def remove_files(self) -> None:
+        if self._temporary_dir is not None:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.rmtree(self._temporary_dir)
+
+    async def _live(self, ready: asyncio.Future[None], stopping: asyncio.Future[None]) -> None:
+        try:
+            async with run_node(self.settings, self.conditions) as node:
+                self._node, failure = node, node.host.failure
+                self.conditions = replace(self.conditions, former_listeners=tuple(node.listeners))
+                ready.set_result(None)
+                either: list[asyncio.Future[Any]] = [stopping, failure]
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+                self.conditions = replace(self.conditions, clock_ahead_ms=node.host.ahead_ms)
+                if failure.done():
+                    _log.error("The broker has stopped.", exc_info=failure.result())
+                    raise failure.result()
+        finally:
+            self._node = None
+            for _ in range(3):  # Transports close their sockets in later turns of the loop.
+                await asyncio.sleep(0)

@@ -1,0 +1,229 @@
+"""A plugin's channel. Its code runs in asyncio tasks, and never within the broker's turn."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from leveret import plugin
+from leveret.broker import topology
+from leveret.broker.client import Client
+from leveret.broker.errors import RefusalError, precondition_failed
+from leveret.broker.session import Outlet, Session
+from leveret.broker.subscription import ABANDON, ACK, REJECT, REQUEUE, Subscription
+from leveret.management.encoding import require_short
+from leveret.message.message import BodyFile, Message, make_address
+from leveret.message.table import encode_table
+from leveret.plugin.messages import encode_properties
+from leveret.runtime.pending import NotYetError, Pending
+from leveret.storage.bodies import BodyReader
+from leveret.storage.errors import DamageError
+from leveret.storage.reader import Read
+from leveret.wire.assembly import PIECE_BYTES_MAX, Assembly
+
+_PREFETCH_MAX = 65_535
+
+
+@dataclass(frozen=True)
+class _Delivery:
+    message: plugin.Message
+    body: bytes
+    redelivered: bool
+    _session: Session
+    _tag: int
+
+    def ack(self) -> None:
+        self._settle(ACK)
+
+    def reject(self, requeue: bool = False) -> None:
+        self._settle(REQUEUE if requeue else REJECT)
+
+    def _settle(self, outcome: int) -> None:
+        if not self._session.client.is_open():
+            raise precondition_failed("the channel is closed")
+        self._session.client.vhost.broker.scheduler.read_clock()
+        self._session.settle(self._tag, False, outcome)
+
+
+class _Inbox:
+    """Of one consumer. It holds the files of the messages in it."""
+
+    def __init__(self) -> None:
+        self.waiting: deque[tuple[int, Message, bool]] = deque()
+        self.changed = asyncio.Event()
+        self.ended = False
+
+    def end(self) -> None:
+        self.ended = True
+        self.changed.set()
+
+
+class _Inboxes(Outlet):
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self.open: dict[Subscription, _Inbox] = {}
+        self.failure: RefusalError | None = None
+
+    def deliver(self, to: Subscription, tag: int, message: Message, redelivered: bool) -> None:
+        if message.file is not None:
+            self._client.vhost.broker.store.bodies.hold(message.file)
+        self.open[to].waiting.append((tag, message, redelivered))
+        self.open[to].changed.set()
+
+    def return_unroutable(self, message: Message) -> None:
+        """`publish` says so."""
+
+    def cancelled(self, subscription: Subscription) -> None:
+        self.open[subscription].end()
+
+    def fail(self, refusal: RefusalError) -> None:
+        self.failure = refusal
+        self.end_all()
+        self._client.close()
+
+    def end_all(self) -> None:
+        for inbox in self.open.values():
+            inbox.end()
+
+
+class Channel:
+    def __init__(self, runtime: plugin.Runtime, client: Client) -> None:
+        self._runtime = runtime
+        self._broker = runtime.broker
+        self._client = client
+        self._inboxes = _Inboxes(client)
+        self._session = Session(client, self._inboxes, 1)
+        self._session.publisher.receipt.wants_commit = True
+
+    async def declare_queue(self, name: str, arguments: dict[str, Any] | None = None) -> None:
+        table = encode_table(arguments or {})
+        name = require_short("a queue's name", name)
+        declare = partial(topology.declare_queue, self._client, name, True, False, False, table)
+        await self._runtime.wait((await self._runtime.attempt(declare)).committed)
+
+    async def declare_exchange(
+        self, name: str, exchange_type: str, arguments: dict[str, Any] | None = None
+    ) -> None:
+        name, table = require_short("an exchange's name", name), encode_table(arguments or {})
+        declare = partial(
+            topology.declare_exchange, self._client, name, exchange_type, True, False, False, table
+        )
+        await self._runtime.wait(await self._runtime.attempt(declare))
+
+    async def bind_queue(
+        self, queue: str, exchange: str, key: str = "", arguments: dict[str, Any] | None = None
+    ) -> None:
+        key, table = require_short("a key", key), encode_table(arguments or {})
+        bind = partial(topology.bind, self._client, exchange, queue, True, key, table)
+        await self._runtime.wait(await self._runtime.attempt(bind))
+
+    async def publish(
+        self, exchange: str, routing_key: str, body: bytes, **properties: Any
+    ) -> bool:
+        runtime, bytes_max = self._runtime, self._broker.limits.body_bytes_max
+        if len(body) > bytes_max:
+            raise precondition_failed(f"a body may have {bytes_max} bytes, not {len(body)}")
+        address = make_address(
+            require_short("a name", exchange), require_short("a key", routing_key)
+        )
+        message = Message(address, encode_properties({"delivery_mode": 2} | properties), b"")
+        message.scan()
+        body, assembly = bytes(body), Assembly(self._broker, len(body))
+        try:
+            for at in range(0, len(body) or 1, PIECE_BYTES_MAX):
+                await asyncio.sleep(0)  # Or a loop of publishes would never let others run.
+                end = min(at + PIECE_BYTES_MAX, len(body))
+                await runtime.attempt(partial(assembly.add, body, at, end))
+            assembly.complete(message)
+            await runtime.attempt(partial(self._publish, message))
+        finally:
+            assembly.release()
+        receipt = self._session.publisher.receipt  # The next publish uses it again.
+        copies, refused, commit = receipt.copies, receipt.refused, receipt.commit
+        await runtime.wait(receipt.pause)
+        await runtime.wait(commit)
+        if refused:
+            raise precondition_failed("a queue is full, and has refused the message")
+        return copies > 0
+
+    async def consume(self, queue: str, prefetch: int = 32) -> AsyncIterator[plugin.Delivery]:
+        if not 1 <= prefetch <= _PREFETCH_MAX:
+            raise ValueError(f"prefetch must be from 1 to {_PREFETCH_MAX}")
+        session, inbox = self._session, _Inbox()
+        subscription = await self._runtime.attempt(partial(self._subscribe, queue, prefetch))
+        self._inboxes.open[subscription] = inbox
+        try:
+            while not inbox.ended:
+                if not inbox.waiting:
+                    inbox.changed.clear()
+                    await inbox.changed.wait()
+                    continue
+                tag, message, redelivered = inbox.waiting[0]
+                file = message.file
+                body = message.body if file is None else await self._read(file, subscription)
+                self._take(inbox)
+                yield _Delivery(plugin.Message(message), body, redelivered, session, tag)
+        finally:
+            session.cancel(subscription.tag or "")
+            del self._inboxes.open[subscription]
+            while inbox.waiting:
+                tag = self._take(inbox)
+                if self._client.is_open():
+                    session.settle(tag, False, ABANDON)
+        if self._inboxes.failure is not None:
+            raise self._inboxes.failure
+
+    def stop_consuming(self) -> None:
+        self._inboxes.end_all()
+
+    def close(self) -> None:
+        self.stop_consuming()
+        self._broker.scheduler.read_clock()
+        self._client.close()
+
+    def _require_open(self) -> None:
+        if not self._client.is_open():
+            raise self._inboxes.failure or precondition_failed("the channel is closed")
+
+    def _publish(self, message: Message) -> None:
+        self._require_open()
+        self._client.has_published = True
+        if self._broker.gate.is_closed():
+            raise NotYetError(self._broker.gate.changed())
+        self._session.publisher.publish(message, True)
+
+    def _subscribe(self, queue: str, prefetch: int) -> Subscription:
+        self._require_open()
+        self._session.set_prefetch(prefetch, False)
+        return self._session.consume(queue, "", False, False, b"")
+
+    def _take(self, inbox: _Inbox) -> int:
+        tag, message, _ = inbox.waiting.popleft()
+        if message.file is not None:
+            self._broker.store.bodies.release(message.file)
+        return tag
+
+    async def _read(self, file: BodyFile, subscription: Subscription) -> bytes:
+        reader, pieces, damages = BodyReader(file), list[bytes](), list[DamageError]()
+
+        def use(ended: Pending, read: list[bytes]) -> None:
+            pieces.append(reader.take(read[0]))
+            ended.resolve()
+
+        def fail(ended: Pending, damage: DamageError) -> None:
+            damages.append(damage)
+            subscription.queue.backlog.report(damage)
+            ended.resolve()
+
+        while reader.remaining and not damages:
+            ended = Pending()
+            ranges = [reader.next_range()]
+            self._broker.store.reader.submit(
+                Read(reader.name, ranges, partial(use, ended), partial(fail, ended))
+            )
+            await self._runtime.wait(ended)
+        if damages:
+            raise precondition_failed(f"a message in {subscription.queue.description()} is damaged")
+        return b"".join(pieces)

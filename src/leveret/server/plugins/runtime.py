@@ -1,0 +1,67 @@
+"""The running broker, as one plugin is given it."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any, TypeVar
+
+from leveret import plugin
+from leveret.broker.access.users import User
+from leveret.broker.client import Client
+from leveret.broker.errors import not_found
+from leveret.management.call import Shared
+from leveret.runtime.pending import Pending
+from leveret.server.loop_host import LoopHost
+from leveret.server.plugins.channels import Channel
+from leveret.server.plugins.faults import FAULTS, Faults
+from leveret.storage.errors import StorageError
+
+_T = TypeVar("_T")
+
+
+class PluginRuntime:
+    def __init__(self, host: LoopHost, shared: Shared, faults: Faults) -> None:
+        self._host = host
+        self._shared = shared
+        self._faults = faults
+        self.broker = shared.context.broker
+        self.tasks: set[asyncio.Task[None]] = set()
+
+    async def wait(self, pending: Pending | None) -> None:
+        if pending is not None and not pending.done:
+            await self._host.wait(pending)
+        self.broker.scheduler.read_clock()
+
+    async def attempt(self, action: Callable[[], _T]) -> _T:
+        self.broker.scheduler.read_clock()
+        return await self._shared.attempt(action)
+
+    @contextlib.asynccontextmanager
+    async def channel(
+        self, vhost: str = "/", user: User | None = None
+    ) -> AsyncIterator[plugin.Channel]:
+        if vhost not in self.broker.vhosts:
+            raise not_found(f"no vhost '{vhost}'")
+        client = Client(self.broker.vhosts[vhost], user or self.broker.users.local_operator)
+        with contextlib.closing(Channel(self, client)) as channel:
+            yield channel
+
+    def guard(self, call: Callable[[], object]) -> None:
+        if not self._host.is_halted():
+            try:
+                call()
+            except FAULTS as error:
+                self.note("in a callback", error)
+
+    def note(self, doing: str, error: BaseException, may_quote: bool = True) -> None:
+        if isinstance(error, StorageError):
+            self._host.fail(error)
+        else:
+            self._faults.note(doing, error, may_quote)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """It is cancelled when the broker stops."""
+        task = asyncio.create_task(work)
+        self.tasks.add(task)
+        task.add_done_callback(self.tasks.discard)
+        return task

@@ -1,0 +1,75 @@
+import asyncio
+import threading
+
+import pytest
+from pika.exceptions import ChannelClosedByBroker, ProbableAuthenticationError
+
+from leveret.plugin import Account, Permissions, access_refused
+from tests.management.client import Api
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.leveret_only
+
+
+async def first(credentials):
+    if credentials.name == "faulty":
+        raise RuntimeError(f"cannot check {credentials.password}")
+    if credentials.name == "banned":
+        raise access_refused("banned")
+    if credentials.name == "garbled":
+        return True
+    return None
+
+
+async def second(credentials):
+    """The password says what its user may declare."""
+    return Account({"/": Permissions(configure=credentials.password)}, ["management"])
+
+
+@pytest.fixture
+def broker(start):
+    return start(lambda registry: [registry.add_authenticator(each) for each in (first, second)])
+
+
+def test_each_login_has_the_rights_that_it_was_given(broker, open_channel):
+    one, other = open_channel(broker, "ada", "^a"), open_channel(broker, "ada", "^b")
+    one.queue_declare("a1")
+    other.queue_declare("b1")
+    with pytest.raises(ChannelClosedByBroker, match="refused for user 'ada'"):
+        one.queue_declare("b2")
+    ada = Api(broker.http_url).as_user("ada")
+    assert ada.get("whoami")["tags"] == ["management"]
+    assert ada.names("queues") == ["a1", "b1"]
+    assert ada.status("GET", "users") == 401
+    assert Api(broker.http_url).names("users") == ["guest"]
+
+
+@pytest.mark.parametrize(
+    ("name", "faults"), [("guest", 0), ("banned", 0), ("faulty", 1), ("garbled", 1)]
+)
+def test_no_later_back_end_overrules_a_refusal_or_a_fault(
+    broker, open_channel, caplog, name, faults
+):
+    with pytest.raises(ProbableAuthenticationError):
+        open_channel(broker, name, "hunter2")
+    assert Api(broker.http_url).get("plugins")[0]["faults"] == faults
+    assert "hunter2" not in caplog.text
+    assert open_channel(broker, "ada").is_open
+
+
+def test_a_back_end_that_hangs_holds_up_no_one_else(start, open_channel):
+    asked, answer = threading.Event(), threading.Event()
+
+    async def hang(credentials):
+        while credentials.name == "slow" and not answer.is_set():
+            asked.set()
+            await asyncio.sleep(0.005)
+        return await second(credentials)
+
+    broker = start(lambda registry: registry.add_authenticator(hang))
+    slow = threading.Thread(target=open_channel, args=(broker, "slow"))
+    slow.start()
+    wait_until(asked.is_set)
+    assert open_channel(broker, "ada").is_open
+    answer.set()
+    slow.join()
