@@ -14,6 +14,7 @@ from leveret.broker.arguments import Arguments
 from leveret.broker.binding import Binding, Destination
 from leveret.broker.errors import RefusalError
 from leveret.broker.exchange import Exchange
+from leveret.broker.matchers.headers import HeadersMatcher
 from leveret.broker.queue_options import QueueOptions, require_same_options
 from leveret.message import headers
 from leveret.message.message import Message, make_address
@@ -80,7 +81,7 @@ def _use_table(table):
     with suppress(RefusalError):
         require_same_options("a queue", table, b"")
     try:
-        exchange = Exchange(1, "/", "x", "headers", False, False, False, table)
+        exchange = Exchange(1, "/", "x", "headers", False, False, False, table, HeadersMatcher())
         binding = Binding(2, exchange, Destination(3, "a", False), "", table)
         exchange.matcher.add(binding)
     except RefusalError:
