@@ -138,8 +138,14 @@ def test_an_export_names_what_rabbitmq_may_refuse(ctl):
         "fine": {"x-queue-mode": "lazy", "x-max-priority": 2},
         "fine too": quorum,
     }
-    policies = {"p": {"park": False}, "fine": {"delivery-limit": 3, "queue-version": 2}}
+    policies = {
+        "p": {"park": False},
+        "q": {"delayed-retry-min": 5, "message-groups": True},
+        "fine": {"delivery-limit": 3, "queue-version": 2},
+    }
+    delayed = {"type": "x-delayed-message", "arguments": {"x-delayed-type": "topic"}}
     file = {
+        "exchanges": [{"name": "later", **delayed}],
         "queues": [{"name": name, "arguments": given} for name, given in queues.items()],
         "policies": [{"name": n, "pattern": "^z", "definition": d} for n, d in policies.items()],
     }
@@ -155,7 +161,9 @@ def test_an_export_names_what_rabbitmq_may_refuse(ctl):
             ('classic queue "a"', "x-delivery-limit"),
             ('quorum queue "b"', "x-max-priority, x-overflow"),
             ('classic queue "c"', "x-queue-mode"),
+            ('exchange "later"', "its type, x-delayed-message"),
             ('policy "p"', "park"),
+            ('policy "q"', "delayed-retry-min, message-groups"),
             ('operator policy "o"', "queue-version"),
         ]
     ]

@@ -1,4 +1,4 @@
-"""What in an export's queues and policies Leveret accepts and RabbitMQ may refuse."""
+"""What in an export's queues, exchanges and policies Leveret accepts and RabbitMQ may refuse."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,6 +12,12 @@ _NOT_FOR_TYPE = {
     ),
     "quorum": ("x-max-priority", "x-queue-mode", "x-queue-version", "x-queue-master-locator"),
 }  # fmt: skip
+# RabbitMQ 3.10 knows none of these policy keys. Some come with 4.3, and some with a plugin.
+_OUR_KEYS = (
+    "park", "delayed-retry-type", "delayed-retry-min", "delayed-retry-max",
+    "delayed-retry-multiplier", "message-deduplication", "deduplication-property", "cache-ttl",
+    "message-groups",
+)  # fmt: skip
 
 
 def _is_count(value: object) -> bool:
@@ -34,12 +40,15 @@ _IS_VALID: dict[str, Callable[[Any], bool]] = {
 
 
 def obstacles(definitions: Item) -> Iterator[str]:
-    """One phrase for each queue or policy that has any."""
+    """One phrase for each queue, exchange or policy that has any."""
     for queue in definitions.get("queues", []):
         arguments = queue.get("arguments") or {}
         kind = queue.get("type") or arguments.get("x-queue-type", "classic")
         refused = [name for name, value in arguments.items() if _is_refused(kind, name, value)]
         yield from _phrase(f"{kind} queue", queue, refused)
+    for exchange in definitions.get("exchanges", []):
+        if exchange["type"] == "x-delayed-message":
+            yield from _phrase("exchange", exchange, ["its type, x-delayed-message"])
     for policy in definitions.get("policies", []):
         yield from _phrase("policy", policy, _refused_keys(policy["definition"]))
     for parameter in definitions.get("parameters", []):
@@ -57,7 +66,9 @@ def _is_refused(queue_type: str, name: str, value: object) -> bool:
 
 
 def _refused_keys(definition: Item) -> list[str]:
-    return [key for key, value in definition.items() if key == "park" or _has_bad_value(key, value)]
+    return [
+        key for key, value in definition.items() if key in _OUR_KEYS or _has_bad_value(key, value)
+    ]
 
 
 def _has_bad_value(key: str, value: object) -> bool:
