@@ -61,7 +61,8 @@ _REASONS = {
     "web_*.ssl.*": "all protocols share the TLS settings",
     "web_*.ip": "WebSocket ports use bind",
     "mqtt.* stomp.* web_*": "Leveret's MQTT and STOMP have no such setting",
-    "stream.* amqp1_0.* shovel.* federation.*": "it is for a RabbitMQ plugin",
+    "shovel.*": "shovels are set as parameters",
+    "stream.* amqp1_0.* federation.*": "it is for a RabbitMQ plugin",
     "prometheus.*": "metrics are at /metrics on the HTTP port",
     "vm_memory_* tcp_listen_options* num_acceptors.* collect_statistics* mnesia_* background_gc_* "
     "sysmon_handler.* queue_index_* classic_queue.* erlang.* hipe_compile delegate_count": (

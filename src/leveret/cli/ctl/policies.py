@@ -8,6 +8,8 @@ from leveret.cli.errors import Status
 
 _PARAMETER = "parameters/{component}/{vhost}/{name}"
 _GLOBAL_PARAMETER = "global-parameters/{name}"
+_SHOVEL = "shovels/vhost/{vhost}/{name}"
+_NO_SHOVEL = ("Shovel does not exist", Status.UNAVAILABLE)
 _NO_PARAMETER = ("Parameter does not exist", Status.UNAVAILABLE)
 
 
@@ -85,6 +87,26 @@ VERBS = [
         "List runtime parameters",
         'Listing runtime parameters for vhost "{vhost}" ...',
         _list_parameters,
+    ),
+    Verb(
+        "shovel_status",
+        "Show the shovels of every virtual host",
+        "Listing shovels ...",
+        Listing("shovels", "vhost name type state src_uri dest_uri forwarded reason"),
+    ),
+    Verb(
+        "restart_shovel name",
+        "Restart a shovel",
+        'Restarting shovel "{name}" in vhost "{vhost}" ...',
+        deleting(_SHOVEL + "/restart"),
+        if_absent=_NO_SHOVEL,
+    ),
+    Verb(
+        "delete_shovel name",
+        "Delete a shovel",
+        'Deleting shovel "{name}" in vhost "{vhost}" ...',
+        deleting(_SHOVEL),
+        if_absent=_NO_SHOVEL,
     ),
     Verb(
         "set_global_parameter name value",
