@@ -5,8 +5,8 @@ import re
 from decimal import Decimal
 from typing import Final
 
-from librt.strings import read_i32_be, read_i64_be
-from mypy_extensions import i64
+from librt.strings import BytesWriter, read_i32_be, read_i64_be, write_i32_be
+from mypy_extensions import i32, i64, u8
 
 from leveret.broker.errors import RefusalError, precondition_failed
 from leveret.broker.receipt import Receipt
@@ -45,7 +45,15 @@ def delay_of(message: Message) -> i64:
 
 
 def as_delayed(message: Message, delay_ms: i64) -> Message:
-    """As in RabbitMQ's plugin, the header is negated, so that nothing delays the message again."""
+    """As in RabbitMQ's plugin, the header is negated, so that nothing delays the message again.
+
+    An int stays one, since typed clients cast the header to what they sent.
+    """
+    if header(message.properties, DELAY).startswith(b"I"):
+        value = BytesWriter()
+        value.append(u8(ord("I")))
+        write_i32_be(value, i32(-delay_ms))
+        return with_header(message, DELAY, value.getvalue())
     return with_header(message, DELAY, encode_value(-delay_ms))
 
 

@@ -47,7 +47,9 @@ def try_offer(queue: Queue, message: Message, receipt: Receipt, insists: bool = 
         if keys.knows(digest):
             queue.discards().count(DUPLICATE)
             if queue.stored and receipt.wants_commit:  # Its original may not be durable yet.
-                receipt.commit = queue.backlog.committed()
+                commit = queue.backlog.committed()
+                if not commit.done:
+                    receipt.commit = commit
             return True
         if not insists and not has_room_for_keys(queue, 1):
             return False
