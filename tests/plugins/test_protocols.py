@@ -90,7 +90,7 @@ def test_what_a_connection_fails_to_give_back_is_taken_back(raw):
     assert control.queue("q") == GIVEN_BACK
 
 
-@pytest.mark.parametrize("failing", ["alarm", "cancelled"])
+@pytest.mark.parametrize("failing", ["alarm", "cancelled", "cancelled shut_down"])
 def test_a_fault_in_what_the_broker_tells_it_ends_that_connection(raw, failing):
     broker, api, control = raw
     with Lines(broker.ports["trial"]) as client:

@@ -156,6 +156,9 @@ class Client:
         yield None  # A queue may be in the middle of delivering to it.
         self.shut_down("a fault in its protocol; see the broker's log")
         yield self.close()
+        yield None  # For its last words to leave.
+        if self.endpoint is not None and self.endpoint.abort is not None:
+            self.endpoint.abort()
 
     def _close(self) -> Procedure:
         yield from [session.close() for session in list(self.sessions)]

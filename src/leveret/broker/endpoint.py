@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from dataclasses import dataclass
 
 
@@ -23,6 +24,7 @@ class Endpoint:
     certificate_name: str | None = None  # The user that a verified certificate stands for.
     received_bytes: int = 0
     sent_bytes: int = 0
+    abort: Callable[[], None] | None = None  # Cuts the socket, whatever its protocol does.
 
     protocol: str = ""
     mechanism: str = ""

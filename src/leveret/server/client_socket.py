@@ -47,7 +47,7 @@ class ClientSocket(asyncio.Protocol):
         if endpoint is None or self._sockets.broker.stopping:
             self._transport.abort()
             return
-        self.endpoint = endpoint
+        self.endpoint, endpoint.abort = endpoint, self._transport.abort
         self._sockets.add(self)
         # The kernel's buffer keeps the wire busy. Whatever it refuses is reason to wait.
         self._transport.set_write_buffer_limits(1, 0)
