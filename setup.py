@@ -14,7 +14,17 @@ from pathlib import Path
 
 from setuptools import setup
 
-COMPILED_PACKAGES = ["amqp", "broker", "message", "mqtt", "runtime", "stomp", "storage", "wire"]
+COMPILED_PACKAGES = [
+    "amqp",
+    "broker",
+    "cluster/traffic",
+    "message",
+    "mqtt",
+    "runtime",
+    "stomp",
+    "storage",
+    "wire",
+]
 # Protocols and msgspec structs cannot be compiled. What is off the hot path gains nothing.
 INTERPRETED = (
     "amqp/client.py",

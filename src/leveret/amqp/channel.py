@@ -21,7 +21,7 @@ from leveret.amqp.methods import ACK_ID, PUBLISH_ID, Method, close_frame, undeco
 from leveret.amqp.outlet import ChannelOutlet
 from leveret.amqp.topology import TOPOLOGY_HANDLERS
 from leveret.broker.client import Client
-from leveret.broker.errors import Code, RefusalError, precondition_failed
+from leveret.broker.errors import Code, RefusalError, precondition_failed, refusal_in
 from leveret.broker.session import Session
 from leveret.broker.subscription import ACK
 from leveret.message.message import Message
@@ -67,6 +67,7 @@ class Channel:
         self._reply = b""  # To send once `awaited` is done.
         self._notices = b""
         self._in_method = False
+        self._method_id: i64 = 0  # Of the last request.
         self._broker = client.vhost.broker
         self._expects: i64 = _METHOD
         self._ended = False
@@ -111,7 +112,7 @@ class Channel:
         self.connection.work += outstanding - ledger.count
 
     def reply(self, frame: bytes, after: Pending | None = None) -> None:
-        if after is None or after.done:
+        if after is None or (after.done and after.failure is None):
             self.connection.output.send(frame)
         else:
             self._reply = frame
@@ -151,8 +152,11 @@ class Channel:
         return self.session.close()
 
     def _wake(self) -> None:
+        failure = None if self.awaited is None else self.awaited.failure
         self.awaited = None
-        if self._reply:
+        if self._reply and failure is not None:
+            self.fail(refusal_in(failure), self._method_id)
+        elif self._reply:
             self.connection.output.send(self._reply)
             self._reply = b""
             self._send_notices()
@@ -177,7 +181,7 @@ class Channel:
         self.connection.dispatch()
         known = _HANDLERS.get(method_id)
         if known is not None:
-            self._in_method = True
+            self._in_method, self._method_id = True, method_id
             try:
                 known[1](self, *known[0].decode(payload))
             finally:

@@ -16,15 +16,24 @@ from leveret.wire.output import Output
 
 
 @final
+class _Run:
+    """Publishes in a row that wait for one commit."""
+
+    def __init__(self, first: i64, commit: Pending) -> None:
+        self.first = first
+        self.last = first
+        self.commit = commit
+
+
+@final
 class Confirms:
     def __init__(self, scheduler: Scheduler, output: Output, session: Session) -> None:
         self._output = output
         self._session = session
         self._published: i64 = 0
         self._answered: i64 = 0
-        # Each commit, with the first publish that waits for it.
-        self._commits: deque[tuple[int, Pending]] = deque()
-        self._newest_commit: Pending | None = None
+        self._runs: deque[_Run] = deque()
+        self._newest: _Run | None = None
         self._refused: deque[int] = deque()
         self._task = Task(scheduler, STORE, self.flush)
 
@@ -34,28 +43,38 @@ class Confirms:
         self._session.counts.publish_confirm += 1
         if receipt.refused:
             self._refused.append(self._published)
-        commit = receipt.commit
-        if commit is None:
+        commit, newest = receipt.commit, self._newest
+        if commit is None or commit.done:
             self._task.schedule()
-        elif commit is not self._newest_commit:
-            self._newest_commit = commit
-            self._commits.append((self._published, commit))
+            if commit is None:
+                return
+        elif newest is None or newest.commit is not commit:
             commit.then(self._task.schedule)
+        elif newest.last + 1 == self._published:
+            newest.last += 1
+            return
+        self._newest = _Run(self._published, commit)
+        self._runs.append(self._newest)
 
     def flush(self) -> None:
-        while self._commits and self._commits[0][1].done:
-            self._commits.popleft()
-        through: i64 = self._commits[0][0] - 1 if self._commits else self._published
-        while self._refused and self._refused[0] <= through:
-            refused: i64 = self._refused.popleft()
-            self._answer(ACK_ID, refused - 1)
-            self._answer(NACK_ID, refused)
-        self._answer(ACK_ID, through)
+        while self._runs and self._runs[0].commit.done:
+            run = self._runs.popleft()
+            if run.commit.failure is not None:
+                self._answer_through(run.first - 1)
+                self._answer(NACK_ID, run.last)
+        self._answer_through(self._runs[0].first - 1 if self._runs else self._published)
 
     def stop(self) -> None:
         """Answer what can be answered now, and nothing later."""
         self.flush()
         self._task.retire()
+
+    def _answer_through(self, through: i64) -> None:
+        while self._refused and self._refused[0] <= through:
+            refused: i64 = self._refused.popleft()
+            self._answer(ACK_ID, refused - 1)
+            self._answer(NACK_ID, refused)
+        self._answer(ACK_ID, through)
 
     def _answer(self, method_id: i64, through: i64) -> None:
         if through > self._answered:

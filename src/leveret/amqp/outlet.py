@@ -56,7 +56,7 @@ class ChannelOutlet(Outlet):
         out.append(u8(1) if redelivered else u8(0))
         out.write(message.address)
         if to.tag is None:
-            write_u32_be(out, u32(to.queue.ready()))
+            write_u32_be(out, u32(to.remaining()))
         end_frame(out)
         self._send_content(out, message, to.queue.backlog)
         if not output.wants_deliveries():

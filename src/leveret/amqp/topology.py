@@ -33,6 +33,8 @@ def _answer(
 ) -> None:
     if not no_wait:
         channel.reply(method.frame(channel.number, *values), after)
+    elif after is not None and channel.vhost.broker.peers is not None:
+        channel.wait_for(after)  # In a cluster, it takes effect only then.
 
 
 def _declare_exchange(
@@ -96,13 +98,12 @@ def _declare_queue(
         return
     if passive:
         queue = vhost.queue(name, channel.client)
-        queue.renew_lease()
     else:
         queue = topology.declare_queue(
             channel.client, name, durable, exclusive, auto_delete, arguments
         )
     channel.last_queue_name = queue.name
-    counts = (int(queue.settled_count()), len(queue.consumers.all))
+    counts = topology.count_queue(channel.client, queue)
     _answer(channel, no_wait, queue.committed, methods.QUEUE_DECLARE_OK, queue.name, *counts)
 
 

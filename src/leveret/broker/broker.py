@@ -34,6 +34,7 @@ from leveret.broker.records import (
     decode_record,
     restore_order,
 )
+from leveret.broker.remote import Peers
 from leveret.broker.state import State
 from leveret.broker.vhost import VirtualHost
 from leveret.message.table import to_bytes
@@ -66,6 +67,8 @@ class Broker:
         self._random = random
         self.id = 0  # Of the data directory.
         self.stopping = False
+        self.paused: str | None = None  # Why a node of a cluster serves no client for now.
+        self.peers: Peers | None = None  # In a cluster. Set before `start`.
         self.exchange_types = dict(BUILT_IN_TYPES)  # Plugins add theirs before `start`.
         self.vhosts: dict[str, VirtualHost] = {}
         self.clients: dict[Client, None] = {}  # Those that are connections.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import traceback
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Final, final
+from typing import TYPE_CHECKING, Any, Final, final
 
 from mypy_extensions import i64
 
@@ -38,6 +38,8 @@ class Client:
             raise RefusalError(
                 Code.NOT_ALLOWED, f"access to vhost '{vhost.name}' refused for user '{user.name}'"
             )
+        if vhost.broker.paused is not None and not user.is_local_operator:
+            raise RefusalError(Code.CONNECTION_FORCED, vhost.broker.paused)
         vhost.require_open()
         self.vhost = vhost
         self.user = user
@@ -51,6 +53,8 @@ class Client:
         self.consumer_count = 0
         self.writable = True  # Whether its socket should be given more deliveries.
         self.awaiting_socket = Waitlist()
+        # What it has asked of other nodes, until it comes back for the answer.
+        self.asked: dict[object, list[Any]] = {}
         self._is_broken = False
         self._closed: Pending | None = None
 
@@ -162,11 +166,14 @@ class Client:
 
     def _close(self) -> Procedure:
         yield from [session.close() for session in list(self.sessions)]
+        deletions: list[Pending | None] = []
         for count, queue in enumerate(list(self.exclusive_queues), 1):
             if not queue.deleted:
-                self.vhost.delete_queue(queue)
+                deletions.append(self.vhost.delete_queue(queue))
             if count % _DELETIONS_PER_TURN == 0:
                 yield None
+        if not self.vhost.broker.stopping:  # In a cluster, every node must have heard.
+            yield from [deletion for deletion in deletions if deletion is not None]
         self.on_alarm, self._on_shut_down = do_nothing, _ignore_reason
         if self.endpoint is not None:
             broker = self.vhost.broker

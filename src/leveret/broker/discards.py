@@ -7,6 +7,7 @@ UNROUTABLE: Final = "unroutable"  # Not mandatory, or it would have been returne
 REFUSED: Final = "refused"  # By a full queue.
 PURGED: Final = "purged"
 QUEUE_DELETED: Final = "queue_deleted"  # Or the delayed exchange in which it waited.
+NODE_DOWN: Final = "node_down"  # The home of its queue was out of reach.
 DUPLICATE: Final = "duplicate"
 CANCELLED: Final = "cancelled"  # While it waited to be due.
 NOT_PARKED: Final = "not_parked"  # Had nowhere to go, and its queue has `x-park: false`.

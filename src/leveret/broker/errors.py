@@ -43,6 +43,13 @@ def not_found(detail: str) -> RefusalError:
     return RefusalError(Code.NOT_FOUND, detail)
 
 
+def refusal_in(failure: Exception) -> RefusalError:
+    """What a client is told of a `Pending` that has failed."""
+    if isinstance(failure, RefusalError):
+        return failure
+    return RefusalError(Code.INTERNAL_ERROR, type(failure).__name__)
+
+
 def describe(kind: str, name: str, vhost: str) -> str:
     return f"{kind} '{name}' in vhost '{vhost}'"
 

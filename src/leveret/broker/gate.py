@@ -17,6 +17,8 @@ class Gate:
         self._alarm_changed = alarm_changed
         self.alarm: str | None = None
         self._low_on_memory = False
+        self.local_alarm: str | None = None
+        self._remote_alarm: str | None = None
         self._changed: Pending | None = None
         store.on_pressure = self._reassess
 
@@ -37,10 +39,16 @@ class Gate:
         self._low_on_memory = low
         self._reassess()
 
+    def set_remote_alarm(self, alarm: str | None) -> None:
+        """That of another node, which blocks publishers here too."""
+        self._remote_alarm = alarm
+        self._reassess()
+
     def _reassess(self) -> None:
         alarm = LOW_ON_DISK if self._store.space.low else None
         if alarm is None and self._low_on_memory:
             alarm = LOW_ON_MEMORY
+        self.local_alarm, alarm = alarm, alarm or self._remote_alarm
         if alarm != self.alarm:
             self.alarm = alarm
             self._alarm_changed()

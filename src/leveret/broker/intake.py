@@ -10,9 +10,8 @@ from leveret.broker.delivery import INLINE_WORK, dispatch_before_dropping
 from leveret.broker.discards import DUPLICATE, REFUSED
 from leveret.broker.due_times import as_delayed, delay_of
 from leveret.broker.errors import RefusalError
-from leveret.broker.exchange import Exchange
 from leveret.broker.receipt import Receipt
-from leveret.message.headers import EXPIRED, MAXLEN, dead_letter
+from leveret.message.headers import EXPIRED, MAXLEN
 from leveret.message.message import NO_TTL, Message
 from leveret.runtime.scheduler import NEVER
 from leveret.storage.entry import READY, Entry
@@ -21,7 +20,6 @@ from leveret.storage.lane_keys import RETRY_LANE
 
 if TYPE_CHECKING:
     from leveret.broker.queue import Queue
-    from leveret.broker.vhost import VirtualHost
 
 # Why a message that the broker moves has nowhere to go.
 EXCHANGE_REFUSED: Final = "exchange_refused"
@@ -32,8 +30,10 @@ PARKED_BY: Final = "x-parked-exchange"  # The delayed exchange that could not ro
 
 
 def offer(queue: Queue, message: Message, receipt: Receipt) -> None:
-    if queue.limit is None and queue.deduplication is None:
+    if queue.takes_all:
         enqueue(queue, message, receipt)
+    elif queue.remote is not None:
+        queue.remote.forward(message, receipt)
     elif not try_offer(queue, message, receipt):
         receipt.refused = True
         queue.discards().count(REFUSED)
@@ -41,15 +41,15 @@ def offer(queue: Queue, message: Message, receipt: Receipt) -> None:
 
 def try_offer(queue: Queue, message: Message, receipt: Receipt, insists: bool = False) -> bool:
     """False if the queue has no room, and then the message is still the caller's to account for."""
+    if queue.is_sealed and not insists:
+        return False
     keys = None if receipt.is_move else queue.deduplication
     digest = b"" if keys is None else keys.digest_of(message)
     if keys is not None and len(digest):
         if keys.knows(digest):
             queue.discards().count(DUPLICATE)
             if queue.stored and receipt.wants_commit:  # Its original may not be durable yet.
-                commit = queue.backlog.committed()
-                if not commit.done:
-                    receipt.commit = commit
+                receipt.add_commit(queue.backlog.committed())
             return True
         if not insists and not has_room_for_keys(queue, 1):
             return False
@@ -75,7 +75,7 @@ def enqueue(queue: Queue, message: Message, receipt: Receipt) -> Entry:
         if entry.deadline_ms != NEVER:
             _expire_unless_taken(queue, entry, receipt)
     if entry.durable and receipt.wants_commit:
-        receipt.commit = queue.backlog.committed()
+        receipt.add_commit(queue.backlog.committed())
     limit = queue.limit
     if limit is not None and limit.needs_trim() and not queue.stopped:
         _make_room(queue, receipt)
@@ -96,24 +96,29 @@ def enqueue_due(queue: Queue, waited: Entry, message: Message) -> None:
     _expire_unless_taken(queue, entry, None)
 
 
-def route_due(
-    vhost: VirtualHost, exchange: Exchange, message: Message, receipt: Receipt
-) -> str | None:
-    """Route what a delayed exchange has held. Says why, if it reached no queue.
-
-    A full queue's copy is parked as having died there, so that sending it back doubles no other.
-    """
+def route_due(room: Queue, waited: Entry, message: Message, is_move: bool) -> None:
+    """Route what a delayed exchange has held. If any of that fails, the message is parked."""
+    exchange, obstacle = room.delayed_exchange, NO_ROUTE
+    assert exchange is not None
     try:
-        targets = vhost.router.route(exchange, message)
+        targets = room.vhost.router.route(exchange, message)
     except RefusalError:
-        return EXCHANGE_REFUSED
-    for target in targets:
-        if not try_offer(target, message, receipt):
-            assert exchange.waiting_room is not None
-            now_ms = target.scheduler.now_ms
-            letter = dead_letter(message, target.name, MAXLEN, message.exchange(), None, now_ms)
-            vhost.parking.park(letter, exchange.waiting_room, TARGET_FULL)
-    return None if targets else NO_ROUTE
+        targets, obstacle = [], EXCHANGE_REFUSED
+    if any_is_remote(targets):
+        room.open_courier().send(waited, message, targets, is_move)
+        return
+    receipt = Receipt(is_move)
+    refusers = [target for target in targets if not try_offer(target, message, receipt)]
+    if refusers:
+        room.open_courier().park_refused(waited, message, refusers)
+    elif not targets:
+        room.open_courier().park(waited, message, obstacle)
+    else:
+        room.settle(waited)
+
+
+def any_is_remote(queues: list[Queue]) -> bool:
+    return any(queue.remote is not None for queue in queues)
 
 
 def refuses(queue: Queue, messages: i64, size: i64, receipt: Receipt | None = None) -> bool:

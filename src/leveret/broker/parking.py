@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, final
 
 from leveret.broker.features.origins import PARKED_AT, PARKED_QUEUE
-from leveret.broker.intake import enqueue
+from leveret.broker.intake import PARKED_BY, TARGET_FULL, enqueue
 from leveret.broker.queue import Queue
 from leveret.broker.receipt import Receipt
 from leveret.message.headers import with_headers
@@ -24,21 +24,37 @@ class Parking:
         self._parked_at = 0
         self.parked = 0
 
-    def park(self, letter: Message, origin: Queue, reason: str) -> None:
-        vhost = self._vhost
-        queue = vhost.queues.get(PARKED_QUEUE)
-        if queue is None:
-            queue = vhost.declare_queue(PARKED_QUEUE, True, None, False, b"")
-        self._parked_at = max(self._parked_at + 1, int(vhost.broker.scheduler.now_ms) * 1000)
+    def queue(self) -> Queue | None:
+        """Declares it if need be. None while a cluster is agreeing on that."""
+        queue = self._vhost.queues.get(PARKED_QUEUE)
+        return queue or self._vhost.declare_queue(PARKED_QUEUE, True, None, False, b"")
+
+    def is_here(self) -> bool:
+        queue = self.queue()
+        return queue is not None and queue.remote is None
+
+    def park_here(self, labelled: Message) -> bool:
+        """False if the parking queue is not on this node, and then nothing was done."""
+        is_here = self.is_here()
+        if is_here:
+            enqueue(self._vhost.queues[PARKED_QUEUE], labelled, self._receipt)
+        return is_here
+
+    def label(self, letter: Message, origin: Queue, reason: str) -> Message:
+        """The message as it is to be parked."""
+        broker = self._vhost.broker
+        self._parked_at = max(self._parked_at + 1, int(broker.scheduler.now_ms) * 1000)
         added = {"x-parked-reason": encode_value(reason), PARKED_AT: encode_value(self._parked_at)}
+        if origin.delayed_exchange is not None and reason != TARGET_FULL:
+            added[PARKED_BY] = encode_value(origin.delayed_exchange.name)
         parked = with_headers(letter, added)
         parked.persistent = letter.persistent or origin.keeps(letter)
-        enqueue(queue, parked, self._receipt)
         self.parked += 1
-        vhost.broker.dead_letter_log.warning(
+        broker.dead_letter_log.warning(
             "%s from %r had nowhere to go (%s), and was parked in %r.",
             "A dead letter" if origin.delayed_exchange is None else "A delayed message",
             origin.description(),
             reason,
             PARKED_QUEUE,
         )
+        return parked

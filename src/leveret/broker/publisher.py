@@ -36,6 +36,7 @@ from leveret.message.message import (
 )
 from leveret.message.properties import EXPIRATION, REPLY_TO, USER_ID, Properties
 from leveret.message.table import type_name
+from leveret.runtime.pending import NotYetError
 
 if TYPE_CHECKING:
     from leveret.broker.session import Outlet
@@ -97,13 +98,21 @@ class Publisher:
 
     def open_reply_queue(self, auto_ack: bool) -> Queue:
         """A hidden queue that lasts as long as its one consumer."""
-        if self._reply_queue is not None and not self._reply_queue.deleted:
+        queue = self._reply_queue
+        if queue is not None and queue.consumers.all:
             raise precondition_failed("reply consumer already set")
         if not auto_ack:
             raise precondition_failed("reply consumer cannot acknowledge")
-        name = self._vhost.broker.generate_name(DIRECT_REPLY_TO + ".")
-        self._reply_queue = self._vhost.add_reply_queue(name)
-        return self._reply_queue
+        if queue is None or queue.deleted:
+            name = self._vhost.broker.generate_name(DIRECT_REPLY_TO + ".")
+            queue = self._reply_queue = self._vhost.add_reply_queue(name)
+        if queue.committed is not None and not queue.committed.done:
+            raise NotYetError(queue.committed)  # A reply may come through any node.
+        return queue
+
+    def close(self) -> None:
+        if self._reply_queue is not None and not self._reply_queue.deleted:
+            self._vhost.delete_queue(self._reply_queue)
 
     def _find_queues(self, message: Message) -> list[Queue]:
         router, exchange = self._vhost.router, self._exchange
@@ -163,9 +172,9 @@ class Publisher:
 def _require_valid_keys(message: Message, queues: list[Queue]) -> None:
     """To any other queue these are headers like all others."""
     for queue in queues:
-        if queue.groups is not None:
+        if queue.options.has_groups:
             require_valid_key(message, GROUP_ID)
-        if queue.deduplication is not None and not queue.options.deduplicates_by_id:
+        if queue.options.deduplicates and not queue.options.deduplicates_by_id:
             require_valid_key(message, DEDUPLICATION_KEY)
 
 

@@ -17,6 +17,7 @@ from leveret.broker.delivery import dispatch
 from leveret.broker.discards import PURGED, QUEUE_DELETED, Discards
 from leveret.broker.errors import access_refused, describe, precondition_failed
 from leveret.broker.exchange import Exchange
+from leveret.broker.features.courier import Courier
 from leveret.broker.features.deduplication import Deduplication, forget_stored_keys
 from leveret.broker.features.exits import RETRY, TO_THE_BACK, Exits
 from leveret.broker.features.expiry import Expiry
@@ -26,6 +27,7 @@ from leveret.broker.features.order import LaneOrder, Priorities
 from leveret.broker.features.origins import PARKED_QUEUE, Origins
 from leveret.broker.features.waiting import Waiting
 from leveret.broker.queue_options import DROP_HEAD, REJECT_PUBLISH_DLX, QueueOptions
+from leveret.broker.remote import Remote
 from leveret.message.headers import DELIVERY_LIMIT
 from leveret.message.message import NO_TTL, Message
 from leveret.runtime.pending import NotYetError, Pending
@@ -79,6 +81,11 @@ class Queue(Destination):
         self.order: LaneOrder | None = None
         self.scheduler = vhost.broker.scheduler
         self.delayed_exchange: Exchange | None = None  # Whose waiting messages these are.
+        self.home = vhost.broker.options.node_name
+        self.remote: Remote | None = None  # If its home is another node.
+        self.doom: Pending | None = None  # While the cluster agrees on its deletion.
+        self.is_sealed = False  # It was found empty for that, and must stay so.
+        self.takes_all = True  # Nothing may refuse or divert a message.
         self.stopped = False  # By damage.
         self.ttl_ms: i64 = NO_TTL
         self.counts_deliveries = False
@@ -87,6 +94,7 @@ class Queue(Destination):
         self.waiting: Waiting | None = None
         self.groups: Groups | None = None
         self.deduplication: Deduplication | None = None
+        self.courier: Courier | None = None
         self._exits: Exits | None = None
         self._lease: Timer | None = None
         self._discards: Discards | None = None
@@ -97,6 +105,12 @@ class Queue(Destination):
         """Once it has its policies, so that none of what they keep is let go."""
         lanes = self.backlog.lanes
         self._started = True
+        if self.vhost.broker.peers is not None:
+            self.vhost.broker.peers.adopt(self)
+        if self.remote is not None:
+            self.consumers, self.takes_all = Consumers(False), False
+            self.configure(self.options)
+            return
         self.backlog.on_progress = self._read_ended
         if self.name == PARKED_QUEUE:
             self.order = Origins(self.backlog)
@@ -113,12 +127,13 @@ class Queue(Destination):
     def configure(self, options: QueueOptions) -> None:
         """A new TTL is for the messages that arrive from now on, as in RabbitMQ."""
         self.options = options
-        if not self._started:
+        self.consumer_timeout_ms = options.consumer_timeout_ms or 0
+        if not self._started or self.remote is not None:
             return
         self.ttl_ms = NO_TTL if options.message_ttl_ms is None else options.message_ttl_ms
-        self.consumer_timeout_ms = options.consumer_timeout_ms or 0
         self._configure_limit()
         self._configure_by_keys()
+        self.takes_all = self.limit is None and self.deduplication is None and not self.is_sealed
         self.counts_deliveries = (
             options.quorum
             or options.delivery_limit is not None
@@ -155,6 +170,11 @@ class Queue(Destination):
         outbox = self.outbox
         return i64(0) if outbox is None else outbox.ready
 
+    def in_transit(self) -> i64:
+        """How many are on their way to another node."""
+        courier = self.courier
+        return i64(0) if courier is None else courier.count()
+
     def settled_count(self) -> i64:
         """How many are ready, once those that were requeued are back."""
         returning = self._exits is not None and self._exits.returning > 0
@@ -163,6 +183,8 @@ class Queue(Destination):
         return self.ready()
 
     def holds_stuck_letters(self) -> bool:
+        if self.courier is not None and self.courier.is_stuck():
+            return True
         return self._exits is not None and self._exits.stuck
 
     def discards(self) -> Discards:
@@ -207,6 +229,7 @@ class Queue(Destination):
 
     def add_consumer(self, consumer: Consumer) -> None:
         self.require_undamaged()
+        self.require_fate_known()
         if not self.consumers.admits(consumer.exclusive):
             raise access_refused(f"{self.description()} in exclusive use")
         self.consumers.add(consumer)
@@ -313,6 +336,8 @@ class Queue(Destination):
     def update(self, work_max: i64) -> i64:
         """Do what changes have made due: moves, expiry, trimming, deliveries. Returns the work."""
         self._changed = False
+        if self.remote is not None:
+            return self.remote.update(work_max)
         if self.backlog.damage is not None:
             self._stop_if_damaged()
             return 0
@@ -320,6 +345,8 @@ class Queue(Destination):
         exits, expiry, limit, groups = self._exits, self.expiry, self.limit, self.groups
         if exits is not None:
             work += exits.run(work_max)
+        if self.courier is not None:
+            work += self.courier.run()
         if groups is not None:
             groups.find_holds()
         if (
@@ -365,19 +392,35 @@ class Queue(Destination):
 
     def has_letters_to_send(self) -> bool:
         exits = self._exits
-        has_any = exits is not None and exits.waiting() + self.outbox_ready() > 0
+        has_any = (
+            exits is not None and exits.waiting() + self.outbox_ready() + self.in_transit() > 0
+        )
         return has_any and self.backlog.damage is None
 
     def drop(self) -> None:
-        lost = self.ready() + self.delayed() + self.outbox_ready()
+        lost = self.ready() + self.delayed() + self.outbox_ready() + self.in_transit()
         if self._exits is not None:
             lost += self._exits.waiting()
             self._exits.stop()
         if self.waiting is not None:
             self.waiting.stop()
-        self._exits = self.waiting = self.delayed_exchange = None
+        if self.courier is not None:
+            self.courier.stop()
+        if self.vhost.broker.peers is not None:
+            self.vhost.broker.peers.forget(self)
+        self._exits = self.waiting = self.courier = self.delayed_exchange = None
         self.discards().count(QUEUE_DELETED, lost)
         self.backlog.drop()
+
+    def await_deletion(self, doom: Pending, if_empty: bool) -> None:
+        """Until `doom` is done it takes no consumer, and with `if_empty` no message."""
+        self.doom, self.is_sealed = doom, if_empty
+        self.takes_all = self.takes_all and not if_empty
+        doom.then(self._fate_known)
+
+    def require_fate_known(self) -> None:
+        if self.doom is not None:
+            raise NotYetError(self.doom)
 
     def require_undamaged(self) -> None:
         damage = self.backlog.damage
@@ -397,6 +440,11 @@ class Queue(Destination):
         if self.waiting is None:
             self.waiting = Waiting(self)
         return self.waiting
+
+    def open_courier(self) -> Courier:
+        if self.courier is None:
+            self.courier = Courier(self)
+        return self.courier
 
     def open_order(self) -> LaneOrder:
         if self.order is None:
@@ -442,6 +490,11 @@ class Queue(Destination):
             self.expiry.look_again()
         if self.waiting is not None:
             self.waiting.look_again()
+
+    def _fate_known(self) -> None:
+        self.doom, self.is_sealed = None, False
+        if not self.deleted:
+            self.configure(self.options)
 
     def _lease_ended(self) -> None:
         if not self.vhost.broker.stopping:

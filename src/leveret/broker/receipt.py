@@ -11,11 +11,12 @@ class Receipt:
 
     def __init__(self, is_move: bool = False) -> None:
         self.is_move = is_move  # The broker's own, which is never taken for a duplicate.
+        self.is_owed = False  # The sender keeps it until it has landed, and accounts for a refusal.
         self.due_ms: i64 = 0  # When the publisher wants it delivered, if it said.
         self.wants_commit = False  # Asking for a commit hastens the sync.
         self.copies: i64 = 0  # How many queues it was routed to.
         self.refused = False  # By at least one of them.
-        self.commit: Pending | None = None  # A confirm must wait for this.
+        self.commit: Pending | None = None  # A confirm must wait for this. It may fail.
         self.pause: Pending | None = None  # The publisher's next message must wait for this.
 
     def reset(self, copies: i64) -> None:
@@ -23,3 +24,9 @@ class Receipt:
         self.due_ms = 0
         self.refused = False
         self.commit = self.pause = None
+
+    def add_commit(self, commit: Pending) -> None:
+        earlier = self.commit
+        if commit.done and commit.failure is None:
+            return
+        self.commit = commit if earlier is None or earlier is commit else earlier.joined(commit)

@@ -15,6 +15,7 @@ from leveret.broker.counts import Counts
 from leveret.broker.errors import Code, RefusalError, precondition_failed
 from leveret.broker.ledger import Claim, Ledger
 from leveret.broker.publisher import Publisher
+from leveret.broker.remote import Feed
 from leveret.broker.subscription import ABANDON, Subscription
 from leveret.broker.topology import readable_queue
 from leveret.broker.transaction import Transaction
@@ -77,6 +78,8 @@ class Session:
         self.unacked_everywhere = self._broker.unacked
         self.shared_prefetch: i64 = 0
         self._awaiting_acks = Waitlist()
+        self.feeds: dict[Feed, None] = {}
+        self._feeds_closed: Pending | None = None
         self._puller: Subscription | None = None
         self._settling: Pending | None = None
         self._closed: Pending | None = None
@@ -94,6 +97,8 @@ class Session:
 
     def set_shared_prefetch(self, count: i64) -> None:
         self.shared_prefetch = count
+        for subscription in self.subscriptions.values() if self.feeds else ():
+            subscription.resume()  # Its home must hear of it.
         self._awaiting_acks.release()
 
     def shared_room(self, subscription: Subscription) -> i64:
@@ -131,7 +136,10 @@ class Session:
         timeout_ms = arguments.duration_ms("x-consumer-timeout", False) or 0
         subscription = Subscription(self, queue, tag, auto_ack, priority, exclusive, timeout_ms)
         subscription.arguments = table
-        queue.add_consumer(subscription)
+        if queue.remote is None:
+            queue.add_consumer(subscription)
+        else:
+            queue.remote.add_consumer(subscription)
         self.subscriptions[tag] = subscription
         self.client.consumer_count += 1
         return subscription
@@ -142,7 +150,12 @@ class Session:
         if subscription is None:
             return None
         self.forget(subscription)
-        return subscription.queue.remove_consumer(subscription)
+        queue = subscription.queue
+        if queue.remote is not None:
+            return queue.remote.remove_consumer(subscription)
+        deletion = queue.remove_consumer(subscription)
+        # The cancel stands, even if the queue's deletion must be tried again later.
+        return None if deletion is None else self._broker.scheduler.spawn(iter([deletion]))
 
     def forget(self, subscription: Subscription) -> None:
         assert subscription.tag is not None
@@ -161,9 +174,11 @@ class Session:
                 " is reached; acknowledge some before getting more"
             )
         puller = self._puller
+        if puller is not None and puller.feed is not None and puller.feed.ended:
+            puller = None
         if puller is None or puller.queue is not queue or puller.auto_ack != auto_ack:
             puller = self._puller = Subscription(self, queue, None, auto_ack, 0, False, 0)
-        if delivery.get(queue, puller):
+        if delivery.get(queue, puller) if queue.remote is None else queue.remote.get(puller):
             return True
         self.counts.get_empty += 1
         queue.counts.get_empty += 1
@@ -192,6 +207,12 @@ class Session:
         self._settling = self._broker.scheduler.spawn(self._conclude_through(tag, outcome))
         return self._settling
 
+    def note_closing(self, closed: Pending) -> None:
+        """A feed is being closed. The session's own end waits for that."""
+        self._feeds_closed = (
+            closed if self._feeds_closed is None else self._feeds_closed.joined(closed)
+        )
+
     def begin_transactions(self) -> None:
         if self.transaction is None:
             self.transaction = Transaction(self)
@@ -210,14 +231,20 @@ class Session:
         return self._closed
 
     def _close(self) -> Procedure:
-        for tag in reversed(list(self.subscriptions)):
-            self.cancel(tag)
+        cancels = [self.cancel(tag) for tag in reversed(list(self.subscriptions))]
         if self.transaction is not None:
             yield self.transaction.applying
             self.transaction.rollback()
         if self._settling is not None:
             yield self._settling
         yield from self._conclude_through(self.last_tag, ABANDON)
+        closes = [feed.close() for feed in list(self.feeds)]
+        if self._broker.peers is not None and not self._broker.stopping:
+            # What its client does next, through any node, must find all this done.
+            yield from [
+                each for each in (*closes, *cancels, self._feeds_closed) if each is not None
+            ]
+        self.publisher.close()
         self._puller = self.transaction = None
         del self.client.sessions[self]
         self.client.vhost.past_counts.add(self.counts)

@@ -11,6 +11,7 @@ from mypy_extensions import i64
 from leveret.broker.consumers import UNLIMITED, Consumer
 from leveret.broker.errors import precondition_failed
 from leveret.broker.queue import Queue
+from leveret.broker.remote import Feed
 from leveret.message.headers import REJECTED
 from leveret.message.message import Message
 from leveret.runtime.scheduler import Timer
@@ -51,6 +52,7 @@ class Subscription(Consumer):
         self.prefetch: i64 = session.prefetch
         self.unacked: i64 = 0
         self.arguments = b""
+        self.feed: Feed | None = None  # If its queue lives on another node.
         # Of the delivery that its outlet is being given. The outlet may waive the ack.
         self.position: i64 = 0
         self.deadline_ms: i64 = 0
@@ -87,13 +89,21 @@ class Subscription(Consumer):
         session.counts.note_delivery(self.tag is None, not self.needs_ack, redelivered)
         self.queue.counts.note_delivery(self.tag is None, not self.needs_ack, redelivered)
         if not self.needs_ack:
-            self.queue.settle(entry)
+            if self.feed is None:
+                self.queue.settle(entry)
+            else:
+                self.feed.conclude(entry, ACK)
             return
         entry.lane.lighten(entry)
         session.ledger.add(session.last_tag, entry, self)
         self._count_unacked(1, entry)
         if self._timeout is None and self.timeout_ms():
             self._timeout = _Timeout(self, self.timeout_ms())
+
+    def remaining(self) -> i64:
+        """How many messages its queue has ready, as a `get` is told."""
+        feed = self.feed
+        return self.queue.ready() if feed is None else feed.remaining
 
     def timeout_ms(self) -> i64:
         return self._timeout_ms or self.queue.consumer_timeout_ms
@@ -102,6 +112,9 @@ class Subscription(Consumer):
         if outcome == ACK:
             self.session.counts.ack += 1
             self.queue.counts.ack += 1
+        if self.feed is not None:
+            self.feed.conclude(entry, outcome)
+        elif outcome == ACK:
             self.queue.settle(entry)
         elif outcome == REJECT:
             self.queue.expel(entry, REJECTED)

@@ -62,9 +62,20 @@ def readable_queue(client: Client, name: str) -> Queue:
     return client.vhost.queue(name, client)
 
 
+def count_queue(client: Client, queue: Queue) -> tuple[int, int]:
+    """Its ready messages and its consumers, for a declare. This renews its lease."""
+    if queue.remote is not None:
+        return queue.remote.count(client)
+    queue.require_fate_known()
+    queue.renew_lease()
+    return queue.settled_count(), len(queue.consumers.all)
+
+
 def purge_queue(client: Client, name: str) -> tuple[int, Pending | None]:
     """Also returns how many messages that took."""
     queue = readable_queue(client, name)
+    if queue.remote is not None:
+        return queue.remote.purge(client), None
     if queue.borrowers:
         raise NotYetError(queue.borrowers[0])
     count = queue.settled_count() + queue.delayed()
@@ -77,10 +88,16 @@ def delete_queue(
     """Also returns how many messages it had. One that is absent is no error."""
     vhost = client.vhost
     client.require(CONFIGURE, "queue", name)
+    count = None if vhost.broker.peers is None else vhost.broker.peers.recall(client, name)
+    if count is not None:
+        return count, None
     vhost.removals.require_gone(True, name)
     if name not in vhost.queues:
         return 0, vhost.broker.definitions.last_removal
     queue = vhost.queue(name, client)
+    if queue.remote is not None:
+        return queue.remote.delete(client, if_unused, if_empty), None
+    queue.require_fate_known()
     count = queue.settled_count() + queue.delayed()
     return count, vhost.delete_queue(queue, if_unused, if_empty)
 

@@ -32,7 +32,7 @@ _OPERATIONS_PER_MOVE: Final = 16  # Dead-lettering costs about this many publish
 
 
 @final
-class _Publish:
+class Publish:
     def __init__(self, message: Message, queues: list[Queue], mandatory: bool) -> None:
         self.message = message
         self.queues = queues
@@ -42,23 +42,26 @@ class _Publish:
 @final
 class Transaction:
     def __init__(self, session: Session) -> None:
-        self._session = session
+        self.session = session
         self._broker = session.client.vhost.broker
-        self._publishes: list[_Publish] = []
-        self._claims: list[Claim] = []
+        self.publishes: list[Publish] = []
+        self.claims: list[Claim] = []
         self.operations: i64 = 0
         self._bytes: i64 = 0
         self.applying = Pending(True)
 
     def add_publish(self, message: Message, mandatory: bool) -> None:
         """It is routed now, as in RabbitMQ."""
-        queues = self._session.publisher.route(message)
+        queues = self.session.publisher.route(message)
         if message.notable & HAS_DUE_TIME:  # Only to check it: a delay counts from the commit.
             take_due_time(message, Receipt(), self._broker.scheduler.now_ms)
+        self.add_routed(message, queues, mandatory)
+
+    def add_routed(self, message: Message, queues: list[Queue], mandatory: bool) -> None:
         self._reserve(max(len(queues), 1), message.weight())
         if message.file is not None:
             self._broker.store.bodies.hold(message.file)
-        self._publishes.append(_Publish(message, queues, mandatory))
+        self.publishes.append(Publish(message, queues, mandatory))
 
     def add_claim(self, claim: Claim) -> None:
         if _exit_of(claim) is None:
@@ -66,14 +69,23 @@ class Transaction:
         else:  # Its message must be in memory at the commit.
             inline_max: i64 = self._broker.store.limits.inline_body_bytes_max
             self._reserve(_OPERATIONS_PER_MOVE, min(i64(claim.entry.size), inline_max))
-        self._claims.append(claim)
+        self.claims.append(claim)
 
     def uncommitted(self) -> tuple[int, int]:
         """How many publishes, and how many acks or rejects."""
-        return len(self._publishes), len(self._claims)
+        return len(self.publishes), len(self.claims)
 
     def commit(self) -> Pending:
         """Done when all of it is durable."""
+        peers = self._broker.peers
+        if peers is None or not self._reaches_other_nodes():
+            return self.commit_here()
+        self.applying = Pending()
+        peers.commit(self, self.applying)
+        return self.applying
+
+    def commit_here(self) -> Pending:
+        """The part that concerns the queues of this node."""
         journal, limits = self._broker.store.journal, self._broker.limits
         is_large = (
             self.operations > limits.commit_operations_per_turn
@@ -82,10 +94,17 @@ class Transaction:
         if is_large and journal.held_open is not None:
             raise NotYetError(journal.held_open)
         self._require_moving_messages()
-        self._require_room()
+        self.require_room()
         committed = Pending()
-        self.applying = self._broker.scheduler.spawn(self._apply(is_large, committed))
+        applied = self._broker.scheduler.spawn(self._apply(is_large, committed))
+        if self.applying.done:
+            self.applying = applied
         return committed
+
+    def _reaches_other_nodes(self) -> bool:
+        return any(claim.owner.feed is not None for claim in self.claims) or any(
+            intake.any_is_remote(publish.queues) for publish in self.publishes
+        )
 
     def _apply(self, is_large: bool, committed: Pending) -> Procedure:
         journal = self._broker.store.journal
@@ -93,45 +112,47 @@ class Transaction:
         offset_before = journal.end_offset()
         if is_large:
             journal.hold_open()
-        moved = [claim.entry.message for claim in self._claims]  # They may be shed meanwhile.
+        moved = [claim.entry.message for claim in self.claims]  # They may be shed meanwhile.
         receipt = Receipt()
         receipt.wants_commit = True  # A duplicate adds nothing, yet waits for its original.
         work: i64 = 0
         work_max: i64 = self._broker.limits.commit_operations_per_turn
-        for number in range(len(self._publishes) + len(self._claims)):
-            if number < len(self._publishes):
-                work += self._publish(self._publishes[number], receipt)
+        for number in range(len(self.publishes) + len(self.claims)):
+            if number < len(self.publishes):
+                work += self._publish(self.publishes[number], receipt)
             else:
-                index = number - len(self._publishes)
-                work += self._settle(self._claims[index], moved[index])
+                index = number - len(self.publishes)
+                work += self._settle(self.claims[index], moved[index])
             if is_large and work >= work_max:
                 work = 0
                 yield None
-        self._session.release_waiting()
+        self.session.release_waiting()
         self._clear()
         changed = journal.end_offset() != offset_before or receipt.commit is not None
         if is_large:
             journal.let_close()
         (journal.committed() if changed else Pending(True)).then(committed.resolve)
 
-    def _publish(self, publish: _Publish, receipt: Receipt) -> i64:
+    def _publish(self, publish: Publish, receipt: Receipt) -> i64:
         message = publish.message
-        self._session.publisher.count(len(publish.queues))
+        self.session.publisher.count(len(publish.queues))
         sent, receipt.due_ms = message, 0
         if message.notable & HAS_DUE_TIME:
             sent = take_due_time(message, receipt, self._broker.scheduler.now_ms)
         for queue in publish.queues:
             if queue.deleted:
                 queue.discards().count(QUEUE_DELETED)
-            else:
+            elif queue.remote is None:
                 intake.try_offer(queue, sent, receipt, insists=True)
         if not publish.queues:
-            self._session.publisher.turn_back(message, publish.mandatory)
+            self.session.publisher.turn_back(message, publish.mandatory)
         if message.file is not None:
             self._broker.store.bodies.release(message.file)
         return i64(len(publish.queues)) + (message.weight() >> 9)
 
     def _settle(self, claim: Claim, message: Message | None) -> i64:
+        if claim.owner.feed is not None:
+            return 0
         reason = _exit_of(claim)
         if reason is None or message is None:  # The latter if a policy has just asked for a move.
             claim.owner.conclude(claim.entry, claim.outcome)
@@ -142,19 +163,20 @@ class Transaction:
 
     def rollback(self) -> None:
         """The settled tags are outstanding again. Nothing is requeued."""
-        for claim in self._claims:
+        for claim in self.claims:
             claim.entry.lane.lighten(claim.entry)
-        for publish in self._publishes:
+        for publish in self.publishes:
             if publish.message.file is not None:
                 self._broker.store.bodies.release(publish.message.file)
-        self._session.ledger.restore(self._claims)
+        for session in {claim.owner.session for claim in self.claims}:
+            session.ledger.restore([own for own in self.claims if own.owner.session is session])
         self._clear()
 
     def _reserve(self, operations: i64, size: i64) -> None:
         limits, budget, client = (
             self._broker.limits,
             self._broker.transactions,
-            self._session.client,
+            self.session.client,
         )
         if self.operations + operations > limits.transaction_operations_max:
             raise precondition_failed(
@@ -174,15 +196,15 @@ class Transaction:
         budget.used += size
 
     def _clear(self) -> None:
-        self._session.client.transaction_bytes -= self._bytes
+        self.session.client.transaction_bytes -= self._bytes
         self._broker.transactions.used -= self._bytes
-        self._publishes, self._claims = [], []
+        self.publishes, self.claims = [], []
         self.operations = self._bytes = 0
 
     def _require_moving_messages(self) -> None:
         missing = [
             claim
-            for claim in self._claims
+            for claim in self.claims
             if claim.entry.message is None and _exit_of(claim) is not None
         ]
         if missing:
@@ -191,14 +213,14 @@ class Transaction:
             entries: list[Entry] = [claim.entry for claim in missing]
             raise NotYetError(queue.backlog.fetch(entries))
 
-    def _require_room(self) -> None:
+    def require_room(self) -> None:
         incoming: dict[Queue, list[Message]] = {}
-        for publish in self._publishes:
+        for publish in self.publishes:
             for queue in publish.queues:
-                if queue.may_refuse() or queue.deduplication is not None:
+                if queue.may_refuse() or queue.is_sealed or queue.deduplication is not None:
                     incoming.setdefault(queue, []).append(publish.message)
         for queue, messages in incoming.items():
-            if not _has_room(queue, messages):
+            if queue.is_sealed or not _has_room(queue, messages):
                 raise precondition_failed("partial tx completion")
 
 
@@ -226,7 +248,7 @@ def _has_room(queue: Queue, messages: list[Message]) -> bool:
 def _exit_of(claim: Claim) -> str | None:
     """Why settling this claim moves its message, if it does."""
     queue = claim.owner.queue
-    if queue.deleted:
+    if queue.deleted or claim.owner.feed is not None:
         return None
     if claim.outcome == REJECT:
         return REJECTED if queue.moves_on(REJECTED) else None

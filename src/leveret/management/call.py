@@ -1,14 +1,16 @@
 """One request, as a handler sees it."""
 
 import asyncio
+import contextlib
 from collections import Counter
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from aiohttp import web
 
 from leveret.broker.access.users import ADMINISTRATOR, MONITORING, User
 from leveret.broker.client import Client
+from leveret.broker.errors import RefusalError
 from leveret.broker.vhost import VirtualHost
 from leveret.management.context import Context
 from leveret.management.errors import bad_request, found, outside_vhost
@@ -55,7 +57,8 @@ class Shared:
             try:
                 return action()
             except NotYetError as delay:
-                await self.context.wait(delay.pending)
+                with contextlib.suppress(RefusalError):  # The next attempt says what it means.
+                    await self.context.wait(delay.pending)
                 broker.scheduler.read_clock()
 
 
@@ -79,6 +82,7 @@ class Call:
         self.query = request.query
         self.path = path  # The values of the route's `{variables}`.
         self.user = user
+        self._asked: dict[object, list[Any]] = {}
         self.message_span = self._span("msg_rates")
         self.length_span = self._span("lengths")
         self.data_span = self._span("data_rates")
@@ -109,10 +113,12 @@ class Call:
 
     def client(self) -> Client:
         """The user at work in the path's virtual host, with the rights of a connection."""
-        return Client(self.vhost(), self.user)
+        client = Client(self.vhost(), self.user)
+        client.asked = self._asked  # An attempt must find the answer that the last one asked for.
+        return client
 
     async def wait(self, pending: Pending | None) -> None:
-        if pending is not None and not pending.done:
+        if pending is not None and (not pending.done or pending.failure is not None):
             await self.context.wait(pending)
             self.broker.scheduler.read_clock()
 

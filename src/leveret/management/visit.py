@@ -39,7 +39,7 @@ class _Tray(Outlet):
     def deliver(self, to: Subscription, tag: int, message: Message, redelivered: bool) -> None:
         if message.file is not None:
             self._bodies.hold(message.file)
-        self.delivery = Delivery(message, redelivered, to.queue, to.queue.ready())
+        self.delivery = Delivery(message, redelivered, to.queue, to.remaining())
 
     def clear(self) -> None:
         if self.delivery is not None and self.delivery.message.file is not None:

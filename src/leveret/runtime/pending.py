@@ -10,11 +10,17 @@ def do_nothing() -> None:
 
 @final
 class Pending:
-    """Something that will have happened later, such as a sync or a read from disk."""
+    """Something that will have happened later, such as a sync or a read from disk.
+
+    What involves another node may instead end in a `failure`. Whoever answers a client must look.
+    """
 
     def __init__(self, done: bool = False) -> None:
         self.done = done
+        self.failure: Exception | None = None
         self._callbacks: list[Callable[[], None]] = []
+        self._partner: Pending | None = None
+        self._joint: Pending | None = None
 
     def then(self, callback: Callable[[], None]) -> None:
         if self.done:
@@ -28,9 +34,28 @@ class Pending:
 
     def resolve(self) -> None:
         self.done = True
+        self._partner = self._joint = None
         callbacks, self._callbacks = self._callbacks, []
         for callback in callbacks:
             callback()
+
+    def fail(self, failure: Exception | None) -> None:
+        """With None it succeeds."""
+        self.failure = failure
+        self.resolve()
+
+    def joined(self, other: "Pending") -> "Pending":
+        """Done when both are, and failed if either has. Asking again gives the same one."""
+        if other is self or (other.done and other.failure is None):
+            return self
+        if self.done and self.failure is None:
+            return other
+        if self._joint is None or self._partner is not other:
+            joint = self._joint = Pending()
+            self._partner = other
+            self.then(lambda: other.then(lambda: joint.fail(self.failure or other.failure)))
+            return joint
+        return self._joint
 
 
 class NotYetError(Exception):

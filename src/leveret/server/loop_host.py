@@ -64,7 +64,7 @@ class LoopHost:
         return self._halted
 
     async def wait(self, pending: Pending, seconds: float | None = None) -> None:
-        """Raises if the broker fails first."""
+        """Raises if it fails, or the broker does first."""
         done: asyncio.Future[None] = self._loop.create_future()
         resolve = partial(done.set_result, None)
         pending.then(resolve)
@@ -75,6 +75,8 @@ class LoopHost:
             pending.forget(resolve)
         if self.failure.done():
             raise self.failure.result()
+        if pending.failure is not None:
+            raise pending.failure
 
     def close(self) -> None:
         self._halted = True

@@ -102,8 +102,13 @@ class Output:
             self._streams += 1
 
     def hold_until(self, pending: Pending | None) -> None:
-        """What is written from now on leaves only once it is done. Call `begin` anew."""
-        if pending is not None and not pending.done and pending is not self._last_hold:
+        """What is written from now on leaves only once it is done. Call `begin` anew.
+
+        If it fails, nothing more leaves, and the socket is cut.
+        """
+        if pending is None or pending is self._last_hold:
+            return
+        if not pending.done or pending.failure is not None:
             self._last_hold = pending
             self._queue(pending, _HOLD_WEIGHT)
             pending.then(self._task.schedule)
@@ -173,6 +178,10 @@ class Output:
             if isinstance(part, Pending):
                 if not part.done and not self._discarding:
                     break
+                if part.failure is not None and not self._discarding:
+                    self._link.write(parts)
+                    parts, self._discarding = [], True
+                    self._link.abort()
                 self._queued_bytes -= _HOLD_WEIGHT
             elif not isinstance(part, _Stream):
                 parts.append(part)

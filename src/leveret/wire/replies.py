@@ -1,16 +1,22 @@
 """Replies that leave in the order of their requests, each only after what it reports is on disk."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import Final, final
 
 from librt.strings import BytesWriter
 from mypy_extensions import i64
 
+from leveret.broker.errors import refusal_in
 from leveret.runtime.pending import Pending
 from leveret.wire.output import Output
 
 _WAITING_BYTES_MAX: Final = 1 << 20
 _BATCH_OVERHEAD: Final = 512
+
+
+def _ignore(failure: Exception) -> None:
+    pass
 
 
 @final
@@ -22,8 +28,9 @@ class _Batch:
 
 @final
 class Replies:
-    def __init__(self, output: Output) -> None:
+    def __init__(self, output: Output, failed: Callable[[Exception], None]) -> None:
         self._output = output
+        self._failed = failed
         self._batches: deque[_Batch] = deque()
         self._newest: _Batch | None = None
         self._older_bytes: i64 = 0
@@ -32,6 +39,8 @@ class Replies:
     def begin(self, after: Pending | None) -> BytesWriter:
         """Where to write a reply that must follow `after`, and all earlier replies."""
         newest = self._newest
+        if after is not None and after.done and after.failure is not None:
+            raise refusal_in(after.failure)
         if after is None or after.done:
             return self._output.begin() if newest is None else newest.frames
         if newest is not None:
@@ -45,6 +54,9 @@ class Replies:
 
     def send(self, frames: bytes, after: Pending | None) -> None:
         self.begin(after).write(frames)
+
+    def retire(self) -> None:
+        self._failed = _ignore
 
     def is_full(self) -> bool:
         newest = self._newest
@@ -61,6 +73,12 @@ class Replies:
     def _release(self) -> None:
         while self._batches and self._batches[0].after.done:
             batch = self._batches.popleft()
+            failure = batch.after.failure
+            if failure is not None:  # A later reply would vouch for this request too.
+                self._batches.clear()
+                self._newest, self._older_bytes = None, 0
+                self._failed(failure)
+                break
             self._output.send(batch.frames.getvalue())
             if batch is self._newest:
                 self._newest = None

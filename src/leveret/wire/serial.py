@@ -3,6 +3,7 @@
 from abc import abstractmethod
 
 from leveret.broker.broker import Broker
+from leveret.broker.errors import refusal_in
 from leveret.broker.receipt import Receipt
 from leveret.broker.session import Session
 from leveret.message.message import Message
@@ -15,7 +16,7 @@ from leveret.wire.replies import Replies
 class SerialConnection(BaseConnection):
     def __init__(self, broker: Broker, link: Link) -> None:
         super().__init__(broker, link)
-        self.replies = Replies(self.output)
+        self.replies = Replies(self.output, self._reply_failed)
         self._awaited: Pending | None = None
 
     @abstractmethod
@@ -73,16 +74,21 @@ class SerialConnection(BaseConnection):
         """Send them after `after`, the replies that are due and the end of its client."""
         self.end(CLOSED)
         self.replies.send(b"", None if self.client is None else self.client.close())
-        self.replies.send(last_words, after)
+        if after is None or after.failure is None:
+            self.replies.send(last_words, after)
         self.replies.emptied().then(self.close_link)
 
     def release(self) -> None:
+        self.replies.retire()
         self._stop_waiting()
 
     def _stop_waiting(self) -> None:
         if self._awaited is not None:
             self._awaited.forget(self._go_on)
             self._awaited = None
+
+    def _reply_failed(self, failure: Exception) -> None:
+        self.fail(refusal_in(failure))
 
     def _go_on(self) -> None:
         self._awaited = None

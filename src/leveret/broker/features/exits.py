@@ -14,7 +14,14 @@ from mypy_extensions import i64
 from leveret.broker.discards import NOT_PARKED
 from leveret.broker.errors import RefusalError
 from leveret.broker.features.pause import Pause
-from leveret.broker.intake import EXCHANGE_REFUSED, NO_ROUTE, TARGET_FULL, offer, refuses
+from leveret.broker.intake import (
+    EXCHANGE_REFUSED,
+    NO_ROUTE,
+    TARGET_FULL,
+    any_is_remote,
+    offer,
+    refuses,
+)
 from leveret.broker.receipt import Receipt
 from leveret.message.headers import DELIVERY_LIMIT, dead_letter, queues_in_cycle
 from leveret.message.message import Message
@@ -31,6 +38,8 @@ RETRY: Final = "retry"
 # Why a dead letter has nowhere to go, beside those of `intake` and DELIVERY_LIMIT with no exchange.
 EXCHANGE_MISSING: Final = "exchange_missing"
 CYCLE: Final = "cycle"
+
+_ELSEWHERE: Final = "elsewhere"  # No obstacle, but a target on another node.
 
 _WAITING_MAX: Final = 8192  # The queue stops while this many moves wait.
 _WAITING_ON_A_FULL_DISK_MAX: Final = 1 << 19
@@ -59,6 +68,7 @@ class Exits:
         self._pause = Pause(queue)
         self._receipt = Receipt(True)
         self._retry = Timer(self._broker.scheduler, queue.mark_changed)
+        self._targets: list[Queue] = []  # Of the last letter that must go elsewhere.
         self._target_is_full = False
         self._rotations: i64 = 0  # How many held letters may still go to the back before a pause.
         self.stuck = False  # A letter had nowhere to go, and the outbox has not emptied since.
@@ -100,7 +110,6 @@ class Exits:
     def turn_away(self, message: Message, reason: str) -> None:
         """Dead-letter a message that never entered the queue."""
         self._hold(self._letter(message, reason))
-        self._queue.mark_changed()
 
     def run(self, work_max: i64) -> i64:
         """Make the moves that can be made now. Returns the work done."""
@@ -174,7 +183,9 @@ class Exits:
         obstacle = self._forward(letter)
         if obstacle is None:
             return
-        if self._retries():
+        if obstacle == _ELSEWHERE:
+            self._hold(letter)
+        elif self._retries():
             self._hold(letter)
             self._retry_later(obstacle)
         else:
@@ -183,6 +194,8 @@ class Exits:
     def _forward(self, letter: Message) -> str | None:
         """Enqueue the letter where its address leads, or say what stands in the way."""
         vhost = self._queue.vhost
+        if vhost.broker.peers is not None and self._queue.options.dead_letter_exchange is None:
+            return DELIVERY_LIMIT  # It was held only to be parked on another node.
         exchange = vhost.exchanges.get(letter.exchange())
         if exchange is None:
             return EXCHANGE_MISSING
@@ -194,6 +207,9 @@ class Exits:
         targets = [target for target in routed if target.name not in visited]
         if not targets:
             return CYCLE if routed else NO_ROUTE
+        if any_is_remote(targets):
+            self._targets = targets
+            return _ELSEWHERE
         full = [target for target in targets if refuses(target, 1, letter.size())]
         if full and self._retries():
             return TARGET_FULL
@@ -205,15 +221,18 @@ class Exits:
 
     def _give_up(self, letter: Message, obstacle: str) -> None:
         queue = self._queue
-        if queue.parks():
-            queue.vhost.parking.park(letter, queue, obstacle)
-        else:
+        if not queue.parks():
             queue.discards().count(DELIVERY_LIMIT if obstacle == DELIVERY_LIMIT else NOT_PARKED)
+        elif queue.vhost.parking.is_here():
+            queue.vhost.parking.park_here(queue.vhost.parking.label(letter, queue, obstacle))
+        else:
+            self._hold(letter)
 
     def _hold(self, letter: Message) -> None:
         queue = self._queue
         queue.outbox = queue.backlog.lane(OUTBOX_LANE)
         queue.outbox.push(letter, NEVER, queue.keeps(letter), 0)
+        queue.mark_changed()
 
     def _retry_later(self, obstacle: str) -> None:
         self.stuck, self._target_is_full = True, obstacle == TARGET_FULL
@@ -236,16 +255,24 @@ class Exits:
         while (
             outbox.ready and work < work_max and ((is_read and not work) or self._pause.is_over())
         ):
-            entry = outbox.peek()
+            courier = self._queue.courier
+            entry = outbox.peek() if courier is None or courier.has_room() else None
             if entry is None or entry.message is None:
                 break
             letter = entry.message.amended(entry.message.address, entry.message.properties)
             letter.scan()
             obstacle = self._forward(letter)
             work += self._work_of(letter)
-            if obstacle is not None and not self._retries():
-                self._give_up(letter, obstacle)
-            elif obstacle == NO_ROUTE and self._rotations > 0 and self._has_varied_keys():
+            if obstacle == _ELSEWHERE:
+                outbox.take(entry)
+                self._queue.open_courier().send(entry, letter, self._targets, True)
+                self._targets = []
+                continue
+            if obstacle is not None and (obstacle == DELIVERY_LIMIT or not self._retries()):
+                outbox.take(entry)
+                self._queue.open_courier().park(entry, letter, obstacle)
+                continue
+            if obstacle == NO_ROUTE and self._rotations > 0 and self._has_varied_keys():
                 self._rotations -= 1 + (len(letter.body) >> 14)
                 self._hold(letter)  # At the back, so that it holds up none that has a route.
             elif obstacle is not None:

@@ -12,7 +12,6 @@ from mypy_extensions import i32, i64
 
 from leveret.broker import intake
 from leveret.broker.features.pause import Pause
-from leveret.broker.receipt import Receipt
 from leveret.message.message import Message
 from leveret.runtime.scheduler import NEVER, Timer
 from leveret.storage.agenda import Agenda
@@ -43,7 +42,6 @@ class Waiting:
         self._looks = True
         self._timer = Timer(self._scheduler, self.look_again)
         self._pause = Pause(queue)
-        self._publish, self._move = Receipt(False), Receipt(True)
 
     def count(self) -> i64:
         return self.retries.ready + self.delays.ready + len(self._due) - self._at
@@ -69,7 +67,8 @@ class Waiting:
         """Release what is due, in order. Returns the work done."""
         work: i64 = 0
         while work < work_max and (self._looks or self._at < len(self._due)):
-            if not self._pause.is_over():
+            courier = self._queue.courier
+            if not self._pause.is_over() or (courier is not None and not courier.has_room()):
                 break
             if self._at == len(self._due):
                 work += self._take_due()
@@ -125,9 +124,5 @@ class Waiting:
         if exchange is None:
             intake.enqueue_due(queue, entry, message)
             return 0
-        receipt = self._move if entry.lane is self.retries else self._publish
-        obstacle = intake.route_due(queue.vhost, exchange, message, receipt)
-        if obstacle is not None:
-            queue.vhost.parking.park(message, queue, obstacle)
-        queue.settle(entry)
+        intake.route_due(queue, entry, message, entry.lane is self.retries)
         return 1 + queue.vhost.router.take_work()

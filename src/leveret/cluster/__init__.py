@@ -1,0 +1,1 @@
+"""Several brokers that act as one."""

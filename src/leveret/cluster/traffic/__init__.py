@@ -1,0 +1,1 @@
+"""Carries what clients do to the nodes on which their queues live."""

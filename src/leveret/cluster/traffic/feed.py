@@ -1,0 +1,209 @@
+"""Deliveries from another node, on their way to one consumer or to one session's `get`s.
+
+To their home they are all unacknowledged, even for a consumer that does not acknowledge, until this
+node has passed them on. So what is in flight when a consumer goes is not lost. Credit in bytes
+bounds the inbox. It grows while the client keeps up, out of a budget for the whole node.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import TYPE_CHECKING, Final, final
+
+from mypy_extensions import i64
+
+from leveret.broker.errors import Code, RefusalError, not_found
+from leveret.broker.remote import Feed
+from leveret.broker.session import Session
+from leveret.broker.subscription import ABANDON, Subscription
+from leveret.cluster.traffic import frames
+from leveret.cluster.traffic.ingress import Ingress, Question
+from leveret.cluster.traffic.sender import cost_of
+from leveret.message.message import Message
+from leveret.runtime.pending import NotYetError, Pending
+from leveret.storage.entry import Entry
+
+if TYPE_CHECKING:
+    from leveret.cluster.traffic.proxy import Proxy
+
+_WINDOW_BYTES_MIN: Final = 64 << 10
+_WINDOW_BYTES_MAX: Final = 4 << 20
+
+
+@final
+class RemoteFeed(Feed):
+    def __init__(self, proxy: Proxy, ingress: Ingress, session: Session, number: i64) -> None:
+        super().__init__()
+        self._proxy = proxy
+        self.ingress = ingress
+        self._broker = ingress.traffic.broker
+        self.session = session
+        self.number = number
+        self.question: Question | None = None  # A consume or a get, until its answer is taken.
+        self._consumer: Subscription | None = None
+        self._is_cancelled = False
+        self._inbox: deque[tuple[Message, int, bool]] = deque()
+        self._passed: i64 = 0  # The home's tag of the last delivery that the client was given.
+        self._unsettled: i64 = 0
+        self._window: i64 = _WINDOW_BYTES_MIN
+        self._spent: i64 = 0
+        self._prefetch: i64 = 0
+        ingress.feeds[number] = self
+        session.feeds[self] = None
+
+    def take_answer(self) -> Question:
+        question = self.question
+        assert question is not None
+        if not question.answered.done:
+            raise NotYetError(question.answered)
+        self.question = None
+        if question.answered.failure is not None:
+            raise question.answered.failure
+        if self._is_cancelled:
+            raise not_found("the queue was deleted")
+        return question
+
+    def begin(self, consumer: Subscription) -> None:
+        self._consumer, consumer.feed = consumer, self
+        self._grant(self._window)
+
+    def pull(self, puller: Subscription, queue_id: i64) -> bool:
+        puller.feed = self
+        if self.question is None:
+            self.question = self.ingress.ask(frames.GET, queue_id, self.number)
+        try:
+            self.take_answer()
+        except RefusalError:
+            self._close_if_idle()
+            raise
+        if not self._inbox:
+            self._close_if_idle()
+            return False
+        self._pass_first(puller)
+        return True
+
+    def arrive(self, message: Message | None, deadline_ms: i64, redelivered: bool) -> None:
+        consumer = self._consumer
+        if self._is_cancelled:
+            return
+        if message is None:
+            self._stop_arrivals()
+            refusal = RefusalError(Code.RESOURCE_ERROR, "this node's disk is full")
+            self.session.client.tell(lambda: self.session.outlet.fail(refusal))
+        elif consumer is not None and not self._inbox and consumer.room():
+            self._pass(consumer, message, deadline_ms, redelivered)
+        else:
+            if message.file is not None:
+                self._broker.store.bodies.hold(message.file)
+            self._inbox.append((message, deadline_ms, redelivered))
+
+    def pass_on(self) -> i64:
+        """As much as the consumer has room for. Returns how many."""
+        consumer, before = self._consumer, self._passed
+        assert consumer is not None
+        while consumer.room() and self._inbox:
+            self._pass_first(consumer)
+        if self._prefetch != self._prefetch_of(consumer):
+            self._grant(0)
+        return self._passed - before
+
+    def conclude(self, entry: Entry, outcome: i64) -> None:
+        """ABANDON tells the home nothing: it knows already, or will at the close."""
+        self._unsettled -= 1
+        if not self.ended and outcome != ABANDON:
+            self.ingress.sender.settle(self.number, entry.position, outcome)
+            if not self._unsettled and self._consumer is None:
+                self._close_if_idle()
+
+    def cancel(self) -> Pending:
+        """What was passed on stays outstanding. The home takes back the rest."""
+        self._stop_arrivals()
+        self._consumer = None
+        if not self._unsettled:
+            return self.close()
+        return self._answered(self.ingress.ask(frames.CANCEL, self.number, self._passed))
+
+    def revoke(self) -> None:
+        """The home has let go of the consumer."""
+        consumer = self._consumer
+        self._stop_arrivals()
+        self._consumer = None
+        if consumer is not None and consumer in consumer.queue.consumers.all:
+            consumer.queue.consumers.remove(consumer)
+            consumer.revoke()
+        if self.question is None and not self.ended:
+            self.cancel()
+
+    def lose(self) -> None:
+        """With the link. The home has requeued what was outstanding, so its acks mean nothing."""
+        self._end()
+        self.revoke()
+
+    def close(self) -> Pending:
+        if self.ended:
+            return Pending(True)
+        self._end()
+        return self._answered(self.ingress.ask(frames.CLOSE, self.number, self._passed))
+
+    def _answered(self, question: Question) -> Pending:
+        """A lost link serves as well."""
+        return self._broker.scheduler.spawn(iter([question.answered]))
+
+    def _close_if_idle(self) -> None:
+        if not self._unsettled and self.question is None and not self.ended:
+            self.session.note_closing(self.close())
+
+    def _end(self) -> None:
+        self.ended = True
+        self._stop_arrivals()
+        self.ingress.forget_feed(self)
+        self._proxy.forget_feed(self)
+        del self.session.feeds[self]
+
+    def _stop_arrivals(self) -> None:
+        self._is_cancelled = True
+        self.ingress.traffic.windows.used -= self._window - _WINDOW_BYTES_MIN
+        self._window = _WINDOW_BYTES_MIN
+        for message, _, _ in self._inbox:
+            if message.file is not None:
+                self._broker.store.bodies.release(message.file)
+        self._inbox.clear()
+
+    def _pass_first(self, to: Subscription) -> None:
+        message, deadline_ms, redelivered = self._inbox.popleft()
+        self._pass(to, message, deadline_ms, redelivered)
+        if message.file is not None:
+            self._broker.store.bodies.release(message.file)
+
+    def _pass(
+        self, to: Subscription, message: Message, deadline_ms: i64, redelivered: bool
+    ) -> None:
+        self._passed += 1
+        self._unsettled += 1
+        to.deliver(
+            Entry(to.queue.lane, self._passed, message.size(), deadline_ms), message, redelivered
+        )
+        if self._consumer is not None:
+            self._spent += cost_of(message)
+            if self._spent > self._window >> 2:
+                self._renew()
+
+    def _renew(self) -> None:
+        windows, more = self.ingress.traffic.windows, self._spent
+        if not self._inbox and self._window < _WINDOW_BYTES_MAX and windows.has_room(self._window):
+            windows.used += self._window
+            more += self._window
+            self._window *= 2
+        self._spent = 0
+        self._grant(more)
+
+    def _grant(self, size: i64) -> None:
+        assert self._consumer is not None
+        self._prefetch = self._prefetch_of(self._consumer)
+        self.ingress.sender.send(frames.CREDIT, self.number, size, self._prefetch)
+
+    def _prefetch_of(self, consumer: Subscription) -> i64:
+        own, shared = consumer.prefetch, self.session.shared_prefetch
+        if consumer.auto_ack:
+            return 0
+        return min(own, shared) if own and shared else own + shared

@@ -1,0 +1,50 @@
+"""The frames between two nodes: a kind, the length of a tail, three numbers, and the tail.
+
+Each node is both the ingress for its own clients and the home of its own queues.
+"""
+
+from typing import Final
+
+HEADER_BYTES: Final = 29
+TAIL_BYTES_MAX: Final = 16 << 20
+
+# In either direction. A message is sent as the journal holds it. An empty tail repeats the last.
+FILE: Final = 1  # size. The next message has this body.
+PIECE: Final = 2  # The tail is part of that body.
+FORGET: Final = 3  # The last message will not be repeated.
+
+# From the home.
+REPLY: Final = 10  # question, two numbers
+REFUSAL: Final = 11  # question, code; the detail
+ANSWER: Final = 12  # batch, how many of its offers, code or 0; the detail
+DELIVER: Final = 13  # feed, deadline, twice the messages remaining plus 1 if redelivered; a message
+REVOKE: Final = 14  # feed
+
+# From the ingress.
+OFFER: Final = 20  # queue, batch, flags and wait; a message
+CREDIT: Final = 21  # feed, bytes, prefetch
+SETTLE: Final = 22  # feed, first tag, count and outcome
+STAGE_OFFER: Final = 23  # transaction, queue; a message
+STAGE_SETTLE: Final = 24  # transaction, feed, tag and outcome
+# Questions. The first number names the question.
+COUNT: Final = 30  # queue
+PURGE: Final = 31  # queue
+DELETE: Final = 32  # queue, conditions
+CONSUME: Final = 33  # queue, 1 if exclusive; arguments. The question names the new feed too.
+GET: Final = 34  # queue, feed
+CANCEL: Final = 35  # feed, the last tag that its client was given
+CLOSE: Final = 36  # feed, likewise
+COMMIT: Final = 37  # transaction
+
+LOW_BITS: Final = 8  # Where a number holds two things, the flags or the outcome have these.
+LOW_MASK: Final = (1 << LOW_BITS) - 1
+
+WANTS_COMMIT: Final = 1
+IS_MOVE: Final = 2
+IS_OWED: Final = 4
+HAS_WAIT: Final = 8  # Sent as a duration, since clocks differ.
+
+IF_UNUSED: Final = 1
+IF_EMPTY: Final = 2
+
+MESSAGE_OVERHEAD: Final = 320  # What a message takes of a credit, beside its bytes.

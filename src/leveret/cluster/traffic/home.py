@@ -1,0 +1,223 @@
+"""What this node does for one other, with the queues that live here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, final
+
+from mypy_extensions import i64
+
+from leveret.broker import intake, topology
+from leveret.broker.client import Client
+from leveret.broker.errors import Code, RefusalError, not_found, precondition_failed, refusal_in
+from leveret.broker.queue import Queue
+from leveret.broker.receipt import Receipt
+from leveret.cluster.traffic import frames
+from leveret.cluster.traffic.sender import Sender
+from leveret.cluster.traffic.staging import Staging
+from leveret.cluster.traffic.supply import Supply
+from leveret.message.message import Message
+from leveret.message.table import MalformedError, to_bytes
+from leveret.runtime.pending import NotYetError, Pending
+from leveret.runtime.scheduler import Procedure
+
+if TYPE_CHECKING:
+    from leveret.cluster.traffic.traffic import Traffic
+
+# Two numbers, and what the reply must wait for.
+Reply = tuple[int, int, Pending | None]
+
+
+@final
+class _Answer:
+    """For the offers of one batch that have arrived together."""
+
+    def __init__(self, batch: i64) -> None:
+        self.batch = batch
+        self.count: i64 = 0
+        self.receipt = Receipt()
+        self.refusal: RefusalError | None = None
+
+
+@final
+class Home:
+    def __init__(self, traffic: Traffic, sender: Sender) -> None:
+        self._traffic = traffic
+        self._broker = traffic.broker
+        self._sender = sender
+        self._is_up = True
+        self._answers: dict[int, _Answer] = {}
+        self._recent_answer: _Answer | None = None
+        self._recent_queue: Queue | None = None
+        self._supplies: dict[int, Supply] = {}
+        self._stagings: dict[int, Staging] = {}
+
+    def offer(self, queue_id: i64, batch: i64, flags: i64, message: Message | None) -> None:
+        answer, queue = self._recent_answer, self._recent_queue
+        if answer is None or answer.batch != batch:
+            answer = self._recent_answer = self._answers.get(batch) or _Answer(batch)
+            self._answers[batch] = answer
+            queue = self._recent_queue = self._traffic.queues.get(queue_id)
+        answer.count += 1
+        if message is None:
+            answer.refusal = RefusalError(Code.RESOURCE_ERROR, "the disk of its home is full")
+        elif queue is not None and not queue.deleted:
+            self._enqueue(queue, message, flags, answer)
+        elif flags & frames.IS_OWED:  # To a publisher, it is as if it had come just after.
+            answer.refusal = not_found("the queue is not there")
+
+    def answer_offers(self) -> None:
+        if self._answers:
+            answers, self._answers = self._answers, {}
+            self._recent_answer = self._recent_queue = None
+            for answer in answers.values():
+                self._answer_when_due(answer)
+
+    def settle(self, feed: i64, first: i64, count: i64, outcome: i64) -> None:
+        supply = self._supplies.get(feed)
+        if supply is not None:
+            supply.settle(first, count, outcome)
+
+    def staging(self, number: i64) -> Staging:
+        staging = self._stagings.get(number)
+        if staging is None:
+            staging = self._stagings[number] = Staging(self._traffic.queues)
+        return staging
+
+    def receive(self, kind: i64, a: i64, b: i64, c: i64, tail: bytes) -> None:
+        if kind == frames.CREDIT:
+            if a in self._supplies:
+                self._supplies[a].grant(b, c)
+        elif kind == frames.STAGE_SETTLE:
+            self.staging(a).settle(self._supplies.get(b), c >> frames.LOW_BITS, c & frames.LOW_MASK)
+        elif kind in (frames.CONSUME, frames.GET):
+            self._begin_taking(kind == frames.GET, a, b, c, tail)
+        elif frames.COUNT <= kind <= frames.COMMIT:
+            self._broker.scheduler.spawn(self._reply(a, partial(self._act, kind, b, c)))
+        else:
+            raise MalformedError(f"it sent an unexpected frame of kind {kind}")
+
+    def end(self) -> None:
+        """Whatever its clients had not settled goes to other consumers."""
+        self._is_up = False
+        self._broker.scheduler.spawn(self._end())
+
+    def _end(self) -> Procedure:
+        for staging in list(self._stagings.values()):
+            yield from staging.abandon()
+        for supply in self._supplies.values():
+            supply.stop_deliveries()  # First, or one would get what another gives back.
+        for supply in self._supplies.values():
+            supply.close(supply.session.last_tag)
+        self._supplies, self._stagings = {}, {}
+
+    def _enqueue(self, queue: Queue, message: Message, flags: i64, answer: _Answer) -> None:
+        receipt = answer.receipt
+        receipt.wants_commit = flags & frames.WANTS_COMMIT != 0
+        receipt.is_move = flags & frames.IS_MOVE != 0
+        receipt.due_ms = 0
+        if flags & frames.HAS_WAIT:
+            receipt.due_ms = self._broker.scheduler.now_ms + (flags >> frames.LOW_BITS)
+        if flags & frames.IS_OWED:
+            is_refused = not intake.try_offer(queue, message, receipt)
+        else:
+            intake.offer(queue, message, receipt)
+            is_refused = receipt.refused
+        receipt.refused = False
+        if is_refused:
+            answer.refusal = precondition_failed(f"{queue.description()} is full")
+
+    def _answer_when_due(self, answer: _Answer) -> None:
+        """The answer returns credit, so it also waits for whatever would hold up a publisher."""
+        gate, receipt = self._broker.gate, answer.receipt
+        awaited = gate.changed() if gate.is_disk_behind() else None
+        for pending in (receipt.commit, receipt.pause):
+            if pending is not None and not pending.done:
+                awaited = pending
+        if awaited is None:
+            refusal = answer.refusal
+            code, detail = (0, "") if refusal is None else (int(refusal.code), refusal.detail)
+            self._sender.send(frames.ANSWER, answer.batch, answer.count, code, to_bytes(detail))
+        elif self._is_up:
+            awaited.then(partial(self._answer_when_due, answer))
+
+    def _reply(self, question: i64, act: Callable[[], Reply]) -> Procedure:
+        while self._is_up:
+            try:
+                first, second, awaited = act()
+            except NotYetError as delay:
+                yield delay.pending
+                continue
+            except RefusalError as refusal:
+                self._sender.send_refusal(question, refusal)
+                return
+            if awaited is not None:
+                yield awaited
+            if awaited is not None and awaited.failure is not None:
+                self._sender.send_refusal(question, refusal_in(awaited.failure))
+            else:
+                self._sender.send(frames.REPLY, question, first, second)
+            return
+
+    def _act(self, kind: i64, b: i64, c: i64) -> Reply:
+        if kind == frames.COMMIT:
+            return 0, 0, self._commit(b)
+        if kind == frames.CANCEL:
+            supply = self._supplies.get(b)
+            return 0, 0, None if supply is None else supply.cancel(c)
+        if kind == frames.CLOSE:
+            supply = self._supplies.pop(b, None)
+            return 0, 0, None if supply is None else supply.close(c)
+        queue = self._traffic.queues.get(b)
+        if queue is None or queue.deleted:
+            if kind == frames.DELETE:
+                return 0, 0, None
+            raise not_found("the queue was deleted")
+        return self._manage(kind, queue, c)
+
+    def _manage(self, kind: i64, queue: Queue, conditions: i64) -> Reply:
+        client = Client(queue.vhost, self._broker.users.local_operator)  # The ingress has checked.
+        if kind == frames.COUNT:
+            ready, consumers = topology.count_queue(client, queue)
+            return ready, consumers, None
+        if kind == frames.PURGE:
+            count, committed = topology.purge_queue(client, queue.name)
+        else:
+            if_unused, if_empty = conditions & frames.IF_UNUSED, conditions & frames.IF_EMPTY
+            count, committed = topology.delete_queue(
+                client, queue.name, if_unused != 0, if_empty != 0
+            )
+        return count, 0, committed
+
+    def _begin_taking(
+        self, is_get: bool, question: i64, queue_id: i64, c: i64, tail: bytes
+    ) -> None:
+        """The supply is made at once, so that a close that overtakes a wait finds it."""
+        feed, queue = c if is_get else question, self._traffic.queues.get(queue_id)
+        if queue is None or queue.deleted or queue.vhost.deletion is not None:
+            self._sender.send_refusal(question, not_found("the queue was deleted"))
+            return
+        supply = self._supplies.get(feed) or Supply(self._sender, feed, queue)
+        self._supplies[feed] = supply
+
+        def take() -> Reply:
+            if is_get:
+                supply.get()
+            else:
+                supply.consume(c != 0, tail)
+            return 0, 0, None
+
+        self._broker.scheduler.spawn(self._reply(question, take))
+
+    def _commit(self, number: i64) -> Pending:
+        try:
+            committed = self.staging(number).commit()
+        except RefusalError:
+            del self._stagings[number]
+            raise
+        committed.then(lambda: self._forget_staging(number))
+        return committed
+
+    def _forget_staging(self, number: i64) -> None:
+        self._stagings.pop(number, None)

@@ -1,0 +1,146 @@
+"""What this node has under way at one other: offers, questions and feeds."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Final, final
+
+from mypy_extensions import i64
+
+from leveret.broker.errors import Code, RefusalError
+from leveret.cluster.traffic import frames
+from leveret.cluster.traffic.sender import Sender
+from leveret.message.message import Message
+from leveret.message.table import MalformedError, to_text
+from leveret.runtime.pending import Pending
+
+if TYPE_CHECKING:
+    from leveret.cluster.traffic.feed import RemoteFeed
+    from leveret.cluster.traffic.proxy import Proxy
+    from leveret.cluster.traffic.traffic import Traffic
+
+LINE_CREDIT_BYTES: Final = 32 << 20
+
+
+@final
+class Question:
+    def __init__(self, number: i64) -> None:
+        self.number = number
+        self.answered = Pending()
+        self.answered_at_ms: i64 = 0
+        self.first: i64 = 0
+        self.second: i64 = 0
+
+
+@final
+class Batch:
+    """Offers to one queue, which are confirmed or refused together."""
+
+    def __init__(self, number: i64, proxy: Proxy, turn: i64) -> None:
+        self.number = number
+        self.proxy = proxy
+        self.turn = turn
+        self.unanswered: i64 = 0
+        self.cost: i64 = 0
+        self.failure: RefusalError | None = None
+        self.committed = Pending()
+
+
+@final
+class Ingress:
+    def __init__(self, traffic: Traffic, node: str, sender: Sender) -> None:
+        self.traffic = traffic
+        self.node = node
+        self.sender = sender
+        self.is_up = True
+        self.cost: i64 = 0  # Of the offers that are not answered.
+        self.feeds: dict[int, RemoteFeed] = {}
+        self._recent_feed: RemoteFeed | None = None
+        self._numbers: i64 = 0
+        self._questions: dict[int, Question] = {}
+        self._batches: dict[int, Batch] = {}
+        self._eased: Pending | None = None
+
+    def new_number(self) -> i64:
+        self._numbers += 1
+        return self._numbers
+
+    def ask(self, kind: i64, b: i64, c: i64, tail: bytes = b"") -> Question:
+        question = Question(self.new_number())
+        if self.is_up:
+            self._questions[question.number] = question
+            self.sender.send(kind, question.number, b, c, tail)
+        else:
+            self._conclude(question, self.loss())
+        return question
+
+    def open_batch(self, proxy: Proxy) -> Batch:
+        batch = Batch(self.new_number(), proxy, self.sender.turn)
+        self._batches[batch.number] = batch
+        return batch
+
+    def eased(self) -> Pending:
+        """Done when the line has credit again."""
+        if self._eased is None:
+            self._eased = Pending()
+        return self._eased
+
+    def loss(self) -> RefusalError:
+        return RefusalError(Code.NOT_FOUND, f"the link to node '{self.node}' was lost")
+
+    def deliver(self, number: i64, deadline_ms: i64, packed: i64, message: Message | None) -> None:
+        feed = self._recent_feed
+        if feed is None or feed.number != number:
+            feed = self._recent_feed = self.feeds.get(number)
+        if feed is not None:
+            feed.remaining = packed >> 1
+            feed.arrive(message, deadline_ms, packed & 1 != 0)
+
+    def forget_feed(self, feed: RemoteFeed) -> None:
+        self.feeds.pop(feed.number, None)
+        self._recent_feed = None
+
+    def receive(self, kind: i64, a: i64, b: i64, c: i64, tail: bytes) -> None:
+        if kind == frames.REVOKE:
+            if a in self.feeds:
+                self.feeds[a].revoke()
+        elif kind == frames.ANSWER and a in self._batches:
+            batch = self._batches[a]
+            batch.unanswered -= b
+            if c:
+                batch.failure = RefusalError(Code(c), to_text(tail))
+            if not batch.unanswered:
+                self._close(batch)
+        elif kind == frames.REPLY and a in self._questions:
+            question = self._questions.pop(a)
+            question.first, question.second = b, c
+            self._conclude(question, None)
+        elif kind == frames.REFUSAL and a in self._questions:
+            self._conclude(self._questions.pop(a), RefusalError(Code(b), to_text(tail)))
+        else:
+            raise MalformedError(f"it sent an unexpected frame of kind {kind}")
+
+    def end(self) -> None:
+        """What was not answered may or may not have happened, and counts as failed."""
+        self.is_up = False
+        for feed in list(self.feeds.values()):
+            feed.lose()
+        for batch in list(self._batches.values()):
+            batch.failure = self.loss()
+            self._close(batch)
+        questions, self._questions = self._questions, {}
+        for question in questions.values():
+            self._conclude(question, self.loss())
+
+    def _conclude(self, question: Question, failure: RefusalError | None) -> None:
+        question.answered_at_ms = self.traffic.broker.scheduler.now_ms
+        question.answered.fail(failure)
+
+    def _close(self, batch: Batch) -> None:
+        del self._batches[batch.number]
+        self.cost -= batch.cost
+        batch.proxy.note_closed(batch, self.is_up)
+        batch.committed.fail(batch.failure)
+        eased = self._eased
+        if eased is not None and self.cost <= LINE_CREDIT_BYTES // 2:
+            self._eased = None
+            eased.resolve()
