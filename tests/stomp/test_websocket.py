@@ -1,20 +1,23 @@
 """STOMP over WebSocket: its messages, and stomp.js in Chromium."""
 
 from contextlib import closing
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from threading import Thread
 
 import pytest
 import websocket
 from websocket import ABNF
 
-from tests.stomp.client import frame, frames_in
+from tests.stomp.client import frame, frames_in, port_of
 from tests.support.browser import browser, new_page, page  # noqa: F401
 from tests.support.messaging import drain, get, publish
 from tests.support.waiting import DEADLINE_S
 
 pytestmark = pytest.mark.leveret_only
 
-STOMP_JS = Path(__file__).parent / "browser/node_modules/@stomp/stompjs/bundles/stomp.umd.js"
+SITE = Path(__file__).parent / "browser"
 
 CONNECT = """([brokerURL, host, version]) => new Promise((resolve, reject) => {
     window.received = [];
@@ -23,6 +26,7 @@ CONNECT = """([brokerURL, host, version]) => new Promise((resolve, reject) => {
         connectHeaders: {login: "guest", passcode: "guest", host},
         stompVersions: new StompJs.Versions([version]),
         reconnectDelay: 0,
+        onWebSocketClose: () => reject("the socket closed"),
         onStompError: (error) => { console.error(error.body); reject(error.body); },
         onConnect: () => {
             client.watchForReceipt("subscribed", () => resolve(client.webSocket.protocol));
@@ -45,10 +49,26 @@ ECHO_AND_LEAVE = """() => {
 }"""
 
 
+def url_of(broker):
+    return f"ws://127.0.0.1:{port_of(broker, 'ws')}/ws"
+
+
+@pytest.fixture(scope="module")
+def site():
+    """The URL of a page that loads stomp.js."""
+    if not (SITE / "node_modules").exists():
+        pytest.skip("run: npm install --prefix tests/stomp/browser")
+    handler = partial(SimpleHTTPRequestHandler, directory=SITE)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        Thread(target=server.serve_forever).start()
+        yield f"http://127.0.0.1:{server.server_port}/"
+        server.shutdown()
+
+
 def test_each_frame_is_one_message_and_text_if_it_can_be(broker, operator):
     bodies = ["é".encode(), b"\xff\0", b"", b"x" * 100_000, b"y" * 2_000_000, b"last"]
     socket = websocket.create_connection(
-        broker.listener("ws"), DEADLINE_S, subprotocols=["v12.stomp"], skip_utf8_validation=True
+        url_of(broker), DEADLINE_S, subprotocols=["v12.stomp"], skip_utf8_validation=True
     )
     with closing(socket):
         socket.send(frame("CONNECT", accept_version="1.2", host=operator.vhost))
@@ -64,13 +84,10 @@ def test_each_frame_is_one_message_and_text_if_it_can_be(broker, operator):
 
 
 @pytest.mark.parametrize("version", ["1.0", "1.1", "1.2"])
-def test_stomp_js_exchanges_messages_with_pika(page, broker, operator, channel, version):  # noqa: F811
-    if not STOMP_JS.exists():
-        pytest.skip("run: npm install --prefix tests/stomp/browser")
+def test_stomp_js_exchanges_messages_with_pika(site, page, broker, operator, channel, version):  # noqa: F811
     bodies = ["naïve ✓".encode(), bytes(range(256)), bytes(range(256)) * 5000]
-    page.goto(f"{broker.http_url}api/openapi.json")
-    page.evaluate(STOMP_JS.read_text())
-    protocol = page.evaluate(CONNECT, [broker.listener("ws"), operator.vhost, version])
+    page.goto(site)
+    protocol = page.evaluate(CONNECT, [url_of(broker), operator.vhost, version])
     assert protocol == f"v{version.replace('.', '')}.stomp"
 
     note = "é at 12:30" if version == "1.2" else "é"  # stomp.js escapes only in 1.2.
