@@ -115,6 +115,8 @@ def test_a_body_of_any_size_passes_with_or_without_its_length(client, channel, s
         (SEND.ljust(65536, b"h"), "Malformed frame", "65536 bytes"),
         (SEND + b"h" * 256 + b":v\n\n\0", "Invalid header", "255 bytes"),
         (SEND + b"type:" + b"t" * 256 + b"\n\n\0", "Invalid header", "'type' may have 255"),
+        (b"SEND\ndestination:/queue/\xff\n\n\0", "Invalid header", "'destination' is not UTF-8"),
+        (b"SUBSCRIBE\ndestination:q\nid:\xff\n\n\0", "Invalid header", "'id' is not UTF-8"),
         (SEND + b"priority:256\n\n\0", "Invalid header", "from 0 to 255"),
         (SEND + b"persistent:yes\n\n\0", "Invalid header", "true or false"),
         (SEND + b"message-id:1\n\n\0", "Invalid header", "use 'amqp-message-id'"),

@@ -28,6 +28,12 @@ TOKENS = [
     b"SEND\n", b"SEND\r\n", b"ACK\n", b"receipt:", b"content-length:", b"id:", b"a:b\n", b"1", b"2",
     b"\n", b"\r\n", b"\n\n", b"\0", b"\n\n\0", b"\\", b"\\c", b" ", b":", b"\r",
 ]  # fmt: skip
+SHAPES = [
+    b"SEND\nreceipt:%s\n\n\0",
+    b"SEND\r\ncontent-length:%s\r\n\r\n1\0",
+    b"ACK\nid:%s\n\n\0",
+    b"%s",
+]
 noise = st.lists(st.sampled_from(TOKENS), max_size=4).map(b"".join)
 
 
@@ -75,11 +81,11 @@ def test_frames_are_read_as_they_were_written(header_sets, sends, padding, offse
 
 @seeded
 @given(
-    st.sampled_from([b"SEND\nreceipt:%s\n\n\0", b"SEND\r\ncontent-length:%s\r\n\r\n1\0", b"ACK\nid:%s\n\n\0", b"%s"]),
+    st.sampled_from(SHAPES),
     st.lists(noise | st.just(b"1"), max_size=6),
     versions,
     cuts,
-)  # fmt: skip
+)
 def test_neither_splits_nor_repeats_change_what_is_read(shape, values, version, offsets):
     """A byte at a time, no head is ever taken for a repeat."""
     data = b"".join(shape % value for value in [b"1", *values])

@@ -4,8 +4,8 @@ import re
 from typing import Final, final
 
 from leveret.message.message import make_address
-from leveret.message.table import to_text
 from leveret.stomp.errors import StompError, quoted
+from leveret.stomp.head import text_of
 from leveret.wire.properties import SHORT_BYTES_MAX
 
 QUEUE: Final = b"/queue/"
@@ -25,13 +25,12 @@ class Destination:
     """For a queue, `exchange` is empty and `key` is its name."""
 
     def __init__(self, text: bytes) -> None:
-        self.text = text
         self.kind = _kind_of(text)
         exchange, key = _split(text, self.kind)
         if max(len(exchange), len(key)) > SHORT_BYTES_MAX:
             raise _invalid(text, f"a name or a key may have {SHORT_BYTES_MAX} bytes")
-        self.exchange = to_text(exchange)
-        self.key = to_text(key)
+        self.exchange = text_of(b"destination", exchange)
+        self.key = text_of(b"destination", key)
         self.address = make_address(self.exchange, self.key)
 
 

@@ -154,6 +154,14 @@ def short_value(name: bytes, value: bytes) -> bytes:
     return value
 
 
+def text_of(name: bytes, value: bytes) -> str:
+    """For a value that names something in the broker. Others pass as they are."""
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        raise invalid_header(name, "is not UTF-8") from None
+
+
 def _which_varying(name: bytes, ack_name: bytes) -> int:
     if name == b"receipt":
         return _RECEIPT

@@ -13,7 +13,7 @@ from leveret.broker.queue_options import KNOWN_ARGUMENTS
 from leveret.message.table import encode_table, to_bytes, to_text
 from leveret.stomp.destinations import Destination
 from leveret.stomp.errors import StompError, quoted
-from leveret.stomp.head import Head
+from leveret.stomp.head import Head, text_of
 from leveret.wire.properties import SHORT_BYTES_MAX
 
 _CONSUMER_ARGUMENTS: Final = frozenset([b"x-priority", b"x-consumer-timeout"])
@@ -62,7 +62,7 @@ class Queues:
         client, vhost = self._client, self._client.vhost
         durable, auto_delete = is_durable(head, False), head.flag(b"auto-delete", True)
         exclusive = head.flag(b"exclusive", False)
-        name = to_text(head.headers.get(b"x-queue-name", b""))
+        name = text_of(b"x-queue-name", head.headers.get(b"x-queue-name", b""))
         if not name and durable:
             name = _durable_name(to_bytes(destination.key), head.required(b"id"))
         elif not name:

@@ -8,11 +8,11 @@ from leveret.broker import topology
 from leveret.broker.access.permissions import CONFIGURE
 from leveret.broker.session import Session
 from leveret.broker.subscription import Subscription
-from leveret.message.table import to_bytes, to_text
+from leveret.message.table import to_bytes
 from leveret.stomp.destinations import QUEUE, TEMP_QUEUE, TOPIC, Destination
 from leveret.stomp.errors import StompError, invalid_header, quoted
 from leveret.stomp.escaping import header_line
-from leveret.stomp.head import Head, ack_header, read_decimal, short_value, whole_number
+from leveret.stomp.head import Head, ack_header, read_decimal, short_value, text_of, whole_number
 from leveret.stomp.queues import Queues, consumer_arguments, is_durable
 
 # RabbitMQ's consumer tags: the id, or without one the destination.
@@ -84,7 +84,7 @@ class Subscriptions:
 
     def temporary_queue(self, reply_to: bytes) -> bytes:
         """The name of the queue behind it, which is made and subscribed to on its first use."""
-        tag = _BY_ID + to_text(short_value(b"reply-to", reply_to))
+        tag = _BY_ID + text_of(b"reply-to", short_value(b"reply-to", reply_to))
         subscription = self._session.subscriptions.get(tag)
         if subscription is None:
             queue = topology.declare_queue(self._session.client, "", False, True, True, b"")
@@ -172,7 +172,7 @@ def _tag_in(head: Head) -> str:
     """Only 1.0 allows a subscription without an id, but RabbitMQ does in any version."""
     subscription_id = head.headers.get(b"id")
     if subscription_id is not None:
-        return _BY_ID + to_text(short_value(b"id", subscription_id))
+        return _BY_ID + text_of(b"id", short_value(b"id", subscription_id))
     if b"destination" not in head.headers or is_durable(head, False):
         raise head.missing(b"id")
-    return _BY_DESTINATION + to_text(head.headers[b"destination"])
+    return _BY_DESTINATION + text_of(b"destination", head.headers[b"destination"])
