@@ -61,6 +61,12 @@ def test_a_bad_destination_is_refused_and_leaves_nothing(log_in, listed, destina
     assert listed("queues") == []
 
 
+def test_a_subscription_that_fails_at_its_last_step_leaves_no_queue(client, listed):
+    client.cast("SUBSCRIBE", destination="/topic/t", id="s", x_priority="high")
+    assert "invalid arg 'x-priority'" in client.last_error()[1]
+    assert listed("queues") == []
+
+
 def test_amq_queue_declares_nothing(client, channel):
     channel.queue_declare("q")
     client.send("/amq/queue/q", b"m")

@@ -57,9 +57,9 @@ class Queues:
         self._declared[name] = queue.id
         return True
 
-    def declare_bound(self, destination: Destination, head: Head) -> Queue:
-        """A subscriber's own queue, for /topic or /exchange."""
-        client, vhost = self._client, self._client.vhost
+    def declare_own(self, destination: Destination, head: Head) -> tuple[Queue, bool]:
+        """A subscriber's queue for /topic or /exchange, and whether it is new."""
+        vhost = self._client.vhost
         durable, auto_delete = is_durable(head, False), head.flag(b"auto-delete", True)
         exclusive = head.flag(b"exclusive", False)
         name = text_of(b"x-queue-name", head.headers.get(b"x-queue-name", b""))
@@ -70,15 +70,7 @@ class Queues:
             exclusive = exclusive or not auto_delete  # Or it would fill for ever, unread.
         is_new = name not in vhost.queues
         arguments = _arguments(head, _QUEUE_ARGUMENTS)
-        queue = self._declare(name, durable, exclusive, auto_delete, arguments)
-        try:
-            topology.bind(client, destination.exchange, name, True, destination.key, b"")
-            topology.readable_queue(client, name)
-        except Exception:
-            if is_new:
-                vhost.delete_queue(queue)
-            raise
-        return queue
+        return self._declare(name, durable, exclusive, auto_delete, arguments), is_new
 
     def _declare(
         self, name: str, durable: bool, exclusive: bool, auto_delete: bool, arguments: bytes

@@ -51,12 +51,13 @@ class Subscriptions:
             )
         count = headers.get(b"prefetch-count", b"0")
         prefetch = whole_number(b"prefetch-count", count, _PREFETCH_MAX)
-        name = destination.key
+        auto_ack, arguments = mode == b"auto", consumer_arguments(head)
         if destination.exchange:
-            name = self._queues.declare_bound(destination, head).name
-        elif destination.kind == QUEUE:
-            self._queues.declare_shared(name, head)
-        subscription = self._consume(name, tag, mode == b"auto", consumer_arguments(head))
+            subscription = self._consume_bound(destination, head, tag, auto_ack, arguments)
+        else:
+            if destination.kind == QUEUE:
+                self._queues.declare_shared(destination.key, head)
+            subscription = self._consume(destination.key, tag, auto_ack, arguments)
         subscription.prefetch = prefetch
         if destination.kind == TOPIC:
             self._topics.add(tag)
@@ -137,6 +138,19 @@ class Subscriptions:
         if ack_id is None:
             raise head.missing(name)
         raise invalid_header(name, f"is {quoted(ack_id)}, which this connection was never sent")
+
+    def _consume_bound(
+        self, destination: Destination, head: Head, tag: str, auto_ack: bool, arguments: bytes
+    ) -> Subscription:
+        queue, is_new = self._queues.declare_own(destination, head)
+        try:
+            client = self._session.client
+            topology.bind(client, destination.exchange, queue.name, True, destination.key, b"")
+            return self._consume(queue.name, tag, auto_ack, arguments)
+        except Exception:
+            if is_new:  # Only the going of a consumer would delete it.
+                queue.vhost.delete_queue(queue)
+            raise
 
     def _consume(self, name: str, tag: str, auto_ack: bool, arguments: bytes) -> Subscription:
         subscription = self._session.consume(name, tag, auto_ack, False, arguments)
