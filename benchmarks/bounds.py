@@ -6,10 +6,13 @@ idle. It exits 1 if a reading is not under its bound.
 
 import sys
 
-from benchmarks import footprints, stalls
+from benchmarks import features, footprints, stalls
 from leveret.server.build import version_line
 
-SCENARIOS = {scenario.__name__: scenario for scenario in footprints.SCENARIOS + stalls.SCENARIOS}
+SCENARIOS = {
+    scenario.__name__: scenario
+    for scenario in footprints.SCENARIOS + stalls.SCENARIOS + features.SCENARIOS
+}
 
 
 def main(names):
