@@ -6,6 +6,8 @@ from tests.mqtt import packets
 from tests.mqtt.clients import Paho, port_of
 from tests.mqtt.packets import PUBACK, V5, V311, Will
 
+pytestmark = pytest.mark.leveret_only
+
 
 def limit_topics(operator, user, write=".*", read=".*"):
     rights = {"exchange": "amq.topic", "write": write, "read": read}

@@ -11,13 +11,16 @@ from tests.mqtt import packets
 from tests.mqtt.clients import Paho, Raw, dial, port_of
 from tests.mqtt.packets import PUBCOMP, PUBLISH, PUBREC, PUBREL, V5, Will
 from tests.server.running import Broker
+from tests.stomp.test_stomp_py import LASTING, connected
 from tests.support.messaging import Inbox, depth, numbered, publish
 from tests.support.waiting import DEADLINE_S
+
+pytestmark = pytest.mark.leveret_only
 
 
 @pytest.fixture
 def mortal(tmp_path):
-    with Broker(tmp_path / "data", mqtt_port=0) as running:
+    with Broker(tmp_path / "data", mqtt_port=0, stomp_port=0) as running:
         yield running
     assert "Traceback" not in running.log(), running.log()
 
@@ -56,17 +59,27 @@ def test_every_client_reaches_every_other_across_a_kill(mortal):
     channel.queue_declare("pika", durable=True)
     channel.queue_bind("pika", "amq.topic", "all.#")
 
+    durable = {"id": "stomp", "headers": LASTING}
+    with connected(mortal) as (connection, heard):
+        connection.subscribe("/topic/all.#", receipt="made", **durable)
+        heard.receipt()
+    with connected(mortal) as (connection, heard):
+        connection.send("/topic/all.stomp", "stomp", persistent="true", receipt="sent")
+        heard.receipt()
     publish(channel, "all.pika", b"pika", exchange="amq.topic", delivery_mode=2)
     mosquitto("pub", mortal, "-V", "5", "-t", "all/mosquitto", "-m", "mosquitto", "-q", "2")
     with Paho(port_of(mortal)) as client:
         client.publish("all/paho", b"paho")
         mortal.restart("kill")
 
-    sent = [b"pika", b"mosquitto", b"paho"]
+    sent = [b"stomp", b"pika", b"mosquitto", b"paho"]
     assert Inbox(mortal.channel(), "pika").wait_for_bodies(len(sent)) == sent
     assert mosquitto("sub", mortal, *lasting, "-C", str(len(sent))).split() == sent
     with Paho(port_of(mortal), "paho", clean_session=False) as client:
         assert [message.payload for message in client.receive(len(sent))] == sent
+    with connected(mortal) as (connection, heard):
+        connection.subscribe("/topic/all.#", **durable)
+        assert [message.body for message in heard.messages(len(sent))] == sent
 
 
 def test_exchanges_in_flight_go_on_after_a_kill(mortal):

@@ -1,5 +1,6 @@
 from contextlib import suppress
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,6 +15,8 @@ from tests.mqtt import packets
 from tests.mqtt.packets import PUBLISH, V5, Will
 from tests.parsers.examples import flipped, pika_fields, plain_tables, seeded
 from tests.support.wire import sized
+
+pytestmark = pytest.mark.leveret_only
 
 texts = st.text("aé.*%/$ ", max_size=6) | st.sampled_from(["CC", "x-mqtt-dup", "n" * 256])
 topics = st.text("aé.*%/$ ", min_size=1, max_size=8)

@@ -21,6 +21,8 @@ from tests.mqtt.packets import (
 )
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.leveret_only
+
 MALFORMED, PROTOCOL_ERROR = 0x81, 0x82
 
 

@@ -5,6 +5,8 @@ import pytest
 from tests.mqtt.packets import V311
 from tests.support.messaging import get, publish
 
+pytestmark = pytest.mark.leveret_only
+
 
 @pytest.mark.parametrize(
     ("topic", "key"),

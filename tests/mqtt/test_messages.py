@@ -4,6 +4,8 @@ from tests.mqtt import packets
 from tests.mqtt.packets import PUBACK, PUBCOMP, PUBLISH, PUBREC, PUBREL, V5, V311
 from tests.support.messaging import depth, get, numbered, publish
 
+pytestmark = pytest.mark.leveret_only
+
 REJECTS = {"x-max-length": 1, "x-overflow": "reject-publish"}
 
 

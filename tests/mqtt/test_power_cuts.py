@@ -13,6 +13,8 @@ from tests.simulation.disk import SimulatedDisk
 from tests.simulation.host import Clock
 from tests.simulation.node import Node
 
+pytestmark = pytest.mark.leveret_only
+
 LIMITS = StorageLimits(reserve_bytes=1024, checkpoint_bytes=8000, message_memory_bytes=4000)
 COUNT = 60
 

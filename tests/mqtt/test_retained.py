@@ -1,5 +1,9 @@
+import pytest
+
 from tests.mqtt import packets
 from tests.mqtt.packets import NO_RETAINED, RETAIN_AS_PUBLISHED, RETAINED_IF_NEW, SUBACK, V5, V311
+
+pytestmark = pytest.mark.leveret_only
 
 
 def retained_under(node, topic_filter):

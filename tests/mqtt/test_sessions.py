@@ -6,6 +6,8 @@ from tests.mqtt import packets
 from tests.mqtt.packets import PUBCOMP, PUBLISH, PUBREC, PUBREL, V311, Will
 from tests.support.messaging import numbered, publish
 
+pytestmark = pytest.mark.leveret_only
+
 
 def test_a_lasting_session_keeps_subscriptions_and_messages(mqtt, version):
     client = mqtt("s", version, lasting=True)

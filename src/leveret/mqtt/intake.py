@@ -4,6 +4,7 @@ An answer is held in the output until what it reports is on disk. At QoS 2 the p
 journal batch of the message, so after a crash both are there or neither is.
 """
 
+from functools import partial
 from typing import Final, final
 
 from mypy_extensions import i64
@@ -198,9 +199,11 @@ class Intake:
             connection.work += _WORK_PER_STORED_ROW + (len(message.body) >> 7)
         if qos == 2:
             kept.note_received(self._packet_id)
+            if receipt.commit is not None:
+                receipt.commit.then(partial(kept.forget_if_failed, self._packet_id, receipt.commit))
             connection.work += _WORK_PER_STORED_ROW
         if (retain and qos) or (qos == 2 and kept.is_lasting):
-            receipt.commit = connection.broker.store.journal.committed()
+            receipt.add_commit(connection.broker.store.journal.committed())
         if receipt.commit is not None:
             self._output.hold_until(receipt.commit)
             # Ending the turn sooner lets one batch be synced while the next is read.

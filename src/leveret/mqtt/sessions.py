@@ -150,6 +150,11 @@ class MqttSession:
         if self.is_lasting:
             self.realm.tables.received.delete(self._key_of(packet_id))
 
+    def forget_if_failed(self, packet_id: int, commit: Pending) -> None:
+        """The client's next attempt must not be taken for a repeat."""
+        if commit.failure is not None and packet_id in self.received:
+            self.forget_received(packet_id)
+
     def note_sent(self, packet_id: int, position: int, is_kept: bool) -> None:
         """After a restart, the position of a message that is not kept may be another's."""
         self.restore_sent(packet_id, self._changes, position)
