@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.management.client import Api
-from tests.support.process import BrokerProcess
+pytest.register_assert_rewrite("tests.management.client")
 
-pytest.register_assert_rewrite("tests.features.words")
+from tests.management.client import Api  # noqa: E402
+from tests.support.process import BrokerProcess  # noqa: E402
 
 
 @pytest.fixture(scope="package")
