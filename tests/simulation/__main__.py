@@ -16,11 +16,14 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the seed to start at")
     parser.add_argument("--omit-sync", choices=SYNC_SITES, help="make this sync do nothing")
     parser.add_argument("--trace", action="store_true", help="print disk operations and faults")
+    parser.add_argument(
+        "--features", action="store_true", help="with delays, retries, de-duplication and groups"
+    )
     options = parser.parse_args()
     logging.disable(logging.WARNING)
     reached, failures = Counter(), 0
     for seed in range(options.first, options.first + options.seeds):
-        world = World(seed, options.omit_sync, print if options.trace else None)
+        world = World(seed, options.omit_sync, print if options.trace else None, options.features)
         try:
             world.run()
         except Exception as error:
@@ -28,7 +31,7 @@ def main():
             print(f"seed {seed} failed: {error!r}", flush=True)
             if options.seeds == 1:
                 traceback.print_exc()
-        reached.update(world.reached.keys())
+        reached.update((+world.reached).keys())
     print("Seeds that reached:", ", ".join(f"{path} {n}" for path, n in sorted(reached.items())))
     print(f"{failures} of {options.seeds} seeds failed.")
     return 1 if failures else 0

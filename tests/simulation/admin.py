@@ -6,14 +6,19 @@ messages it comes before. It does not wait for the disk, nor for the answer to a
 
 from pika import spec
 
-from leveret.runtime.pending import NotYetError
-from tests.simulation.queues import KINDS, PARKED
+from tests.simulation.node import has_requeued_all
+from tests.simulation.queues import DELAYED_EXCHANGE, KINDS, PARKED
 from tests.simulation.topology import is_stored
 
 
 def _request_to_add(what, name, queue=None):
     if what == "queue":
         return KINDS[name].declaration()
+    if (what, name) == ("exchange", DELAYED_EXCHANGE):
+        arguments = {"x-delayed-type": "fanout"}
+        return spec.Exchange.Declare(
+            0, name, "x-delayed-message", durable=True, arguments=arguments
+        )
     if what == "exchange":
         return spec.Exchange.Declare(exchange=name, type="fanout", durable=True)
     return spec.Queue.Bind(queue=queue, exchange=name)
@@ -52,23 +57,26 @@ class Admin:
             self._oracle.empty(queue, moment, deleted=False)
             self._ask(channel, spec.Queue.Purge(queue=queue), moment, KINDS[queue].durable)
 
-    def _ready_channel(self, queue=None):
-        idle = [channel for channel in self._client.channels.values() if channel.is_answered()]
-        channel = idle[0] if idle else self._client.open_channel()
+    def catch_up(self, queue=None):
         self._node.run_until(
             lambda: self._node.is_caught_up() and self._can_be_emptied_now(queue),
             "the broker to catch up",
         )
         self._oracle.history.note_all_heard()
+
+    def _ready_channel(self, queue=None):
+        idle = [channel for channel in self._client.channels.values() if channel.is_answered()]
+        channel = idle[0] if idle else self._client.open_channel()
+        self.catch_up(queue)
         return channel
 
     def _can_be_emptied_now(self, name):
         """A purge or a delete would wait for requeued messages that are being read back."""
         queue = self._node.vhost.queues.get(name)
-        try:
-            return queue is None or queue.settled_count() >= 0
-        except NotYetError:
-            return False
+        if queue is None:
+            return True
+        may_retry = KINDS[name].retry_ms or KINDS[name].is_governed
+        return has_requeued_all(queue) and not (may_retry and self._node.store.space.scarce)
 
     def _ask(self, channel, request, moment, stored):
         channel.call(request, lambda _: stored and self._oracle.history.promise(moment))

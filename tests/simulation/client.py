@@ -10,7 +10,7 @@ from leveret.broker.endpoint import Endpoint
 from tests.simulation.errors import require
 from tests.support import wire
 
-Delivery = namedtuple("Delivery", "queue tag redelivered auto_ack properties body")
+Delivery = namedtuple("Delivery", "queue tag redelivered auto_ack properties body received_ms")
 
 _BODY_FRAME_BYTES = 700
 
@@ -41,6 +41,9 @@ class Client:
         channel = self.channels[len(self.channels) + 1] = Channel(self, len(self.channels) + 1)
         channel.call(spec.Channel.Open())
         return channel
+
+    def now_ms(self):
+        return self._host.now_ms()
 
     def send(self, *frames):
         self._unsent += b"".join(frames)
@@ -185,4 +188,5 @@ class Channel:
             request.no_ack,
             spec.BasicProperties(),
             bytearray(),
+            self.client.now_ms(),
         )

@@ -18,13 +18,22 @@ class Message:
     priority: int
     ttl_ms: int | None
     sent_ms: int
+    group: str | None = None
+    key: str | None = None
+    delay_header: str | None = None
+    due_ms: int = 0  # At the earliest: a wait counts from when the broker hears of it.
 
     @cached_property
     def body(self):
         return Random(self.number).randbytes(self.size)
 
     def properties(self):
+        headers = {"x-group-id": self.group, "x-deduplication-header": self.key}
+        if self.delay_header:
+            is_a_time = self.delay_header == "x-deliver-at"
+            headers[self.delay_header] = self.due_ms - (0 if is_a_time else self.sent_ms)
         return spec.BasicProperties(
+            headers={name: value for name, value in headers.items() if value is not None} or None,
             message_id=str(self.number),
             delivery_mode=2 if self.persistent else 1,
             priority=self.priority,
@@ -50,7 +59,12 @@ class Copy:
         self.may_be_dropped = expelled and not origin.target
         self._moves_unasked = (expelled and bool(origin.target)) or bool(origin.delivery_limit)
         self.may_be_refused = origin.overflow == "reject-publish"
-        self.may_be_out_of_order = False
+        self.was_refused = self.is_duplicate = False
+        self.may_be_out_of_order = origin.is_governed
+        self.group = (origin.name, message.group) if origin.has_groups and message.group else None
+        self.sent = published  # Unlike `published`, a recovery leaves it.
+        self.retry_at_ms = 0
+        self.began_waiting = None  # A moment by which the journal had that wait.
         self.first_seen = {}  # By queue.
         self.deliveries = []  # From its origin.
         self._begin(published)
@@ -67,6 +81,9 @@ class Copy:
 
     def is_owed(self):
         return not (self.settled or self.excused or self.may_be_dropped or self.may_be_refused)
+
+    def is_surely_at_home(self):
+        return self.is_owed() and self.place == self.origin.name and not self.may_have_moved()
 
     def _begin(self, published):
         self.published = published

@@ -4,7 +4,9 @@ The broker has one journal. So when it promises that one change is durable, that
 all that it had acted on before the change was asked for.
 """
 
+from bisect import bisect_left
 from dataclasses import dataclass
+from math import inf
 
 
 @dataclass(eq=False)
@@ -21,7 +23,9 @@ LONG_AGO = Moment(0, 0, promised=True)
 
 
 class History:
-    def __init__(self):
+    def __init__(self, clock):
+        self._clock = clock
+        self._hearings = [(0, 0)]  # How many moments had been heard, and when.
         self._count = 0
         self._heard = 0
         self._durable = 0
@@ -32,6 +36,13 @@ class History:
 
     def note_all_heard(self):
         self._heard = self._count
+        if self._hearings[-1][0] < self._heard:
+            self._hearings.append((self._heard, self._clock.ms))
+
+    def heard_ms(self, moment):
+        """A time by which the broker had acted on it, if it ever did."""
+        index = bisect_left(self._hearings, (moment.number, 0))
+        return self._hearings[index][1] if index < len(self._hearings) else inf
 
     def note_all_heard_is_durable(self):
         self._durable = self._heard

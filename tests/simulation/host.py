@@ -34,7 +34,7 @@ class SimulatedHost:
         self._alarm = None
         self.turns_requested = 0
         self.turns = 0
-        self.after_turn = lambda: None
+        self.before_turn = self.after_turn = lambda: None
         self.scheduler = Scheduler(self)
 
     def now_ms(self):
@@ -64,6 +64,9 @@ class SimulatedHost:
 
         self.call_later(self._thread_delay_ms(), run)
 
+    def jump(self, duration_ms):
+        self._clock.block(duration_ms)
+
     def call_later(self, delay_ms, call):
         self._call_at(self._clock.ms + delay_ms, call)
 
@@ -90,5 +93,6 @@ class SimulatedHost:
     def _turn(self):
         self.turns_requested -= 1
         self.turns += 1
+        self.before_turn()
         self.scheduler.run_turn()
         self.after_turn()

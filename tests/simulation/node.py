@@ -4,6 +4,7 @@ from random import Random
 
 from leveret.broker.broker import Broker
 from leveret.broker.limits import BrokerLimits
+from leveret.runtime.pending import NotYetError
 from leveret.storage.errors import DamageError
 from leveret.storage.store import Store
 from tests.simulation.client import Client
@@ -12,6 +13,14 @@ from tests.simulation.host import SimulatedHost
 
 USUAL_LIMITS = BrokerLimits()
 _GOODBYE_MS = 1000
+
+
+def has_requeued_all(queue):
+    """True also on a full disk, for which a count does not wait."""
+    try:
+        return queue.settled_count() >= 0
+    except NotYetError:
+        return False
 
 
 class Node:
@@ -49,6 +58,11 @@ class Node:
 
     def has_heard_all(self):
         return all(client.is_heard() for client in self.clients)
+
+    def has_moved_all(self):
+        """Whether every requeue that it has heard of is in the journal."""
+        is_held_up = self.store.space.scarce or self.store.journal.held_open is not None
+        return not is_held_up and all(map(has_requeued_all, self.vhost.queues.values()))
 
     def run_until(self, done, awaited):
         def transmit_and_look():

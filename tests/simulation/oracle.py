@@ -5,8 +5,10 @@ from collections import defaultdict
 from tests.simulation.copies import Copy, key_of
 from tests.simulation.errors import require
 from tests.simulation.history import LONG_AGO, History, Moment
+from tests.simulation.keys import Keys
 from tests.simulation.queues import KINDS, PARKED, SINKS
 from tests.simulation.topology import Topology
+from tests.simulation.turns import Turns, check_not_early
 
 ACK, REJECT, REQUEUE = "ack", "reject", "requeue"
 
@@ -19,7 +21,26 @@ def _in_line(copy, delivery):
     """The run of messages whose order this delivery must keep, if any."""
     if delivery.queue != copy.origin.name or copy.may_be_out_of_order:
         return None
-    return delivery.queue, copy.message.publisher, _priority(copy)
+    if copy.message.delay_header:
+        return None
+    if copy.group:
+        return copy.group, copy.message.publisher
+    return (
+        None
+        if _was_retried(copy, delivery)
+        else (delivery.queue, copy.message.publisher, _priority(copy))
+    )
+
+
+def _was_retried(copy, delivery):
+    return copy.origin.retry_ms and _header(delivery, "x-delivery-count")
+
+
+def _is_ranked(copy, delivery):
+    """Whether a drain must get it before all of lower priority."""
+    origin = copy.origin
+    is_held_back = copy.message.delay_header or _was_retried(copy, delivery)
+    return not (is_held_back or origin.has_groups or origin.is_governed)
 
 
 def _priority(copy):
@@ -27,16 +48,25 @@ def _priority(copy):
 
 
 class Oracle:
-    def __init__(self):
-        self.history = History()
+    def __init__(self, clock):
+        self._clock = clock
+        self.history = History(clock)
+        self.keys = Keys(self.history)
+        self.turns = Turns(self.history)
         self.topology = Topology(self.history)
         self._copies = {}
+
+    def copies_of(self, queue):
+        return [copy for copy in self._copies.values() if copy.origin.name == queue]
 
     # What clients do
 
     def publish(self, message, queues, moment):
         copies = [Copy(message, KINDS[name], moment) for name in queues]
         self._copies.update({(message.number, copy.origin.name): copy for copy in copies})
+        for copy in copies:
+            self.keys.note_publish(copy, self._clock.ms)
+            self.turns.note_publish(copy)
         return copies
 
     def answer_publish(self, copies, moment, accepted):
@@ -45,7 +75,7 @@ class Oracle:
         for copy in copies:
             if copy.may_be_refused and not accepted:
                 require(not copy.first_seen, "a refused message was delivered", copy)
-                copy.settled = LONG_AGO
+                copy.settled, copy.was_refused = LONG_AGO, True
             copy.may_be_refused = False
 
     def conclude(self, copy, outcome, moment):
@@ -54,6 +84,8 @@ class Oracle:
             return
         at_home = copy.place == copy.origin.name
         if outcome == REQUEUE:
+            if at_home:
+                self.turns.note_requeue(copy, int(self._clock.ms))
             if at_home and copy.origin.requeues_to_the_back:
                 copy.moving = copy.may_be_out_of_order = True
         elif outcome == REJECT and at_home and copy.origin.target:
@@ -66,11 +98,15 @@ class Oracle:
 
     def empty(self, queue, moment, deleted):
         """A purge or a delete. It may come too late for a copy that is on its way elsewhere."""
+        if deleted:
+            self.keys.note_deletion(queue)
         for copy in self._copies.values():
             if copy.settled or (copy.held and not deleted):
                 continue
             if copy.place != queue:
                 copy.excused |= KINDS[queue] in SINKS and copy.may_have_moved()
+            elif copy.message.delay_header == "x-delay":  # It may still be in its exchange.
+                copy.excused = True
             elif not copy.may_have_moved():
                 copy.settled = moment
             else:
@@ -92,7 +128,10 @@ class Oracle:
         self._check_available(copy, delivery)
         self._check_marks(copy, delivery)
         if not delivery.redelivered:
-            _check_order(copy, delivery, newest_seen)
+            self._check_order(copy, delivery, newest_seen)
+        if queue == copy.origin.name:
+            check_not_early(copy, delivery, now_ms)
+            self.turns.check_group(copy)
         moment = self.history.now()
         copy.place, copy.held, copy.moving = queue, True, False
         copy.first_seen.setdefault(queue, moment)
@@ -108,6 +147,7 @@ class Oracle:
         copy = self._copies.get(key_of(delivery))
         require(copy, "a message was invented or came back", key_of(delivery), delivery.queue)
         message, origin, properties = copy.message, copy.origin, delivery.properties
+        require(not copy.is_duplicate, "a duplicate was let in", copy)
         require(delivery.body == message.body, "a body is corrupt", copy)
         sent = message.properties()
         same = (properties.priority, properties.delivery_mode) == (
@@ -118,7 +158,8 @@ class Oracle:
         require(delivery.queue in (origin.name, origin.target, PARKED), "a message strayed", copy)
         if _header(delivery, "x-first-death-reason") == "expired":
             ttls = [ttl for ttl in (origin.ttl_ms, message.ttl_ms) if ttl is not None]
-            require(ttls and message.sent_ms + min(ttls) <= now_ms, "it expired early", copy)
+            began_ms = max(message.sent_ms, message.due_ms)
+            require(ttls and began_ms + min(ttls) <= now_ms, "it expired early", copy)
         return copy
 
     def check_drained(self, deliveries, now_ms):
@@ -134,6 +175,7 @@ class Oracle:
 
     def check_recovered(self, deliveries, now_ms):
         """These are all that a recovery found. From now on, all of them are owed."""
+        self.turns.note_crash(self._copies.values())
         found = self._index(deliveries, now_ms)
         happened = defaultdict(dict)
         for copy in self._copies.values():
@@ -144,9 +186,11 @@ class Oracle:
                 self._check_absentee(copy, happened)
         for evidence in happened.values():
             require(len(evidence) == 1, "a change survived in part", evidence)
+        self.keys.note_recovery(found)
         self._copies = {
             key: copy for key, copy in self._copies.items() if self._carry_over(copy, found)
         }
+        self.turns.note_survivors(self._copies.values())
 
     def _index(self, deliveries, now_ms):
         found, newest_seen, lowest_priority = {}, {}, {}
@@ -154,8 +198,10 @@ class Oracle:
             copy = self.identify(delivery, now_ms)
             require(copy not in found, "a message was doubled", copy)
             found[copy] = delivery
-            _check_order(copy, delivery, newest_seen)
+            self._check_order(copy, delivery, newest_seen)
             if delivery.queue == copy.origin.name:
+                check_not_early(copy, delivery, delivery.received_ms)
+            if delivery.queue == copy.origin.name and _is_ranked(copy, delivery):
                 lowest = lowest_priority.get(delivery.queue, 255)
                 require(_priority(copy) <= lowest, "priorities are out of order", copy)
                 lowest_priority[delivery.queue] = _priority(copy)
@@ -227,9 +273,13 @@ class Oracle:
             copy.deliveries = [LONG_AGO] * count
         return True
 
-
-def _check_order(copy, delivery, newest_seen):
-    line = _in_line(copy, delivery)
-    if line:
-        require(newest_seen.get(line, 0) < copy.message.number, "order was broken", copy)
-        newest_seen[line] = copy.message.number
+    def _check_order(self, copy, delivery, newest_seen):
+        line = _in_line(copy, delivery)
+        if line:
+            require(newest_seen.get(line, 0) < copy.message.number, "order was broken", copy)
+            newest_seen[line] = copy.message.number
+        elif copy.message.delay_header == "x-deliver-at" and delivery.queue == copy.origin.name:
+            is_exempt = copy.may_be_out_of_order or _was_retried(copy, delivery)
+            if not is_exempt:
+                lane = "due", copy.group or (delivery.queue, _priority(copy))
+                self.turns.check_due_order(copy, newest_seen.setdefault(lane, []))

@@ -1,5 +1,6 @@
 """Counts the paths that a run reaches, so that a test can tell it reaches them all."""
 
+from leveret.storage.lane_keys import DELAY_LANE, KEY_LANES, RETRY_LANE
 from leveret.storage.layout import BODIES, CATALOG, JOURNAL, SEGMENTS
 
 PATHS = (
@@ -26,6 +27,23 @@ PATHS = (
     "power cut",
     "kill",
 )
+FEATURE_PATHS = (
+    "delay on disk",
+    "retry on disk",
+    "delayed exchange on disk",
+    "keys on disk",
+    "keys copied",
+    "group on disk",
+    "stuck group",
+    "duplicate",
+    "key used anew",
+    "cancellation",
+    "policy",
+)
+
+
+def _rests(lane):
+    return lane and lane.shelf and lane.shelf.resting
 
 
 class PathWatcher:
@@ -71,6 +89,20 @@ class PathWatcher:
                 self._file_ids[segment] = segment.file_id
         queues = node.vhost.queues.values()
         self._count("held dead letter", any(queue.outbox_ready() for queue in queues))
+        for queue in queues:
+            lanes = queue.backlog.lanes
+            self._count("delay on disk", _rests(lanes.get(DELAY_LANE)))
+            self._count("retry on disk", _rests(lanes.get(RETRY_LANE)))
+            self._count("keys on disk", _rests(lanes.get(KEY_LANES[0])))
+            self._count("keys copied", KEY_LANES[1] in lanes)
+            self._count(
+                "group on disk", queue.groups and queue.groups.behind and _rests(queue.lane)
+            )
+        for exchange in node.vhost.exchanges.values():
+            room = exchange.waiting_room
+            self._count(
+                "delayed exchange on disk", room and _rests(room.backlog.lanes.get(DELAY_LANE))
+            )
         self._count("parked letter", node.vhost.parking.parked)
         self._count("publishers blocked", node.store.space.low)
 

@@ -4,7 +4,11 @@ from pika import spec
 
 PARKED = "leveret.parked"
 EXCHANGES = ("wide", "wider")  # Both fan out.
+DELAYED_EXCHANGE = "later"
+GOVERNED = "governed"  # Policies turn its features on and off.
 TTL_MS_MAX = 3000
+_RETRY_MS_MAX = 3000
+HOUR_MS = 3_600_000  # Longer than any run.
 
 
 class QueueKind:
@@ -23,8 +27,18 @@ class QueueKind:
         self.refuses = self.overflow != "drop-head"
         bounded = "max_length" in arguments or "max_length_bytes" in arguments
         self.expels = self.ttl_ms is not None or (bounded and self.overflow != "reject-publish")
-        self.counts_deliveries = self.quorum or self.delivery_limit is not None
-        self.requeues_to_the_back = self.quorum and self.delivery_limit is None
+        self.is_governed = name == GOVERNED
+        self.retry_ms = arguments.get("delayed_retry_min", 0)
+        self.has_groups = arguments.get("message_groups", False)
+        self.deduplicates = arguments.get("message_deduplication", self.is_governed)
+        self.cache_ttl_ms = arguments.get("cache_ttl")
+        self.counts_deliveries = self.quorum or self.delivery_limit is not None or self.retry_ms
+        self.requeues_to_the_back = self.quorum and not (
+            self.delivery_limit is not None or self.retry_ms or self.has_groups
+        )
+
+    def retry_wait_ms(self, attempts):
+        return min(self.retry_ms * attempts, _RETRY_MS_MAX)
 
     def declaration(self):
         return spec.Queue.Declare(queue=self.name, durable=self.durable, arguments=self.arguments)
@@ -47,10 +61,44 @@ ORIGINS = (
     QueueKind("refusing", max_length=15, overflow="reject-publish"),
     QueueKind("diverting", target="dead", max_length=6, overflow="reject-publish-dlx"),
 )
+_RETRIES = {"delayed_retry_min": 1200, "delayed_retry_max": _RETRY_MS_MAX}
+_QUICK_RETRIES = _RETRIES | {"delayed_retry_min": 5}
+_GROUPS = {"message_groups": True}
+_KEYS = {"message_deduplication": True}
+FEATURED = (
+    QueueKind("retrying", **_RETRIES),
+    QueueKind("retrying-ranked", target="dead", max_priority=3, delivery_limit=2, **_QUICK_RETRIES),
+    QueueKind("retrying-short", target="dead", max_length=10, message_ttl=900, **_RETRIES),
+    QueueKind("grouped", **_GROUPS),
+    QueueKind("grouped-retrying", **_GROUPS, **_RETRIES),
+    QueueKind("grouped-ranked", target="dead", max_priority=3, **_GROUPS, **_QUICK_RETRIES),
+    QueueKind("grouped-quorum", queue_type="quorum", **_GROUPS, **_KEYS),
+    QueueKind("grouped-instant", target="dead", message_ttl=0, **_GROUPS),
+    QueueKind("once", cache_ttl=HOUR_MS, **_KEYS),
+    QueueKind(
+        "once-refusing", max_length=15, overflow="reject-publish", cache_ttl=HOUR_MS, **_KEYS
+    ),
+    QueueKind("once-briefly", target="dead", cache_ttl=500, **_KEYS),
+    QueueKind("unique", target="dead", **_KEYS),
+    QueueKind("unique-retrying", max_priority=3, **_KEYS, **_QUICK_RETRIES),
+    QueueKind("unique-quorum", queue_type="quorum", **_KEYS),
+    QueueKind("unique-volatile", durable=False, **_KEYS, **_GROUPS, **_RETRIES),
+    QueueKind(
+        "everything",
+        target="dead",
+        max_priority=3,
+        max_length=25,
+        message_ttl=TTL_MS_MAX,
+        delivery_limit=3,
+        cache_ttl=HOUR_MS,
+        **_KEYS | _GROUPS | _QUICK_RETRIES,
+    ),
+    QueueKind(GOVERNED, target="dead", max_priority=3),
+)
 # These take dead letters only.
 SINKS = (
     QueueKind("dead"),
     QueueKind("narrow", max_length=4, overflow="reject-publish"),
     QueueKind(PARKED),
 )
-KINDS = {kind.name: kind for kind in ORIGINS + SINKS}
+KINDS = {kind.name: kind for kind in ORIGINS + FEATURED + SINKS}

@@ -4,13 +4,13 @@ from collections import Counter
 
 from tests.simulation.errors import require
 from tests.simulation.history import LONG_AGO
-from tests.simulation.queues import EXCHANGES, KINDS, PARKED
+from tests.simulation.queues import DELAYED_EXCHANGE, EXCHANGES, KINDS, PARKED
 
 
 def definitions_in(vhost):
     """The parking queue is left out: the broker declares it at a time of its own."""
     found = {("queue", name) for name in vhost.queues if name != PARKED}
-    for name in EXCHANGES:
+    for name in (*EXCHANGES, DELAYED_EXCHANGE):
         if name in vhost.exchanges:
             found.add(("exchange", name))
             bindings = vhost.exchanges[name].bindings.values()

@@ -12,14 +12,14 @@ _ACTORS = 4
 
 
 class Workload:
-    def __init__(self, random, oracle, clock, inline_bytes_max):
+    def __init__(self, random, oracle, clock, inline_bytes_max, origins=None):
         self._random = random
         self._oracle = oracle
         self._topology = oracle.topology
         self._clock = clock
         self._inline_bytes_max = inline_bytes_max
         self._numbers = count(1)
-        origins = random.sample(ORIGINS, random.choice([1, 2, 3, 5]))
+        origins = origins or random.sample(ORIGINS, random.choice([1, 2, 3, 5]))
         self._origins = [kind.name for kind in origins]
         self._sinks = sorted({kind.target for kind in origins if kind.target in KINDS})
         self._parks = any(kind.target or kind.delivery_limit for kind in origins)
@@ -27,6 +27,7 @@ class Workload:
         self._large_chance = random.choice([0, 0.05, 0.3])
         self._ttl_chance = random.choice([0, 0, 0.1, 0.6])
         self._auto_ack_chance = random.choice([0, 0, 0.2])
+        self._outcomes = [ACK, ACK, ACK, REJECT, REQUEUE]
         weights = {
             self._publish: 20,
             self._settle: 25,
@@ -106,7 +107,7 @@ class Workload:
         )
 
     def _publish(self, actor):
-        addresses = [(name, "") for name in self._topology.names("exchange")]
+        addresses = [(name, "") for name in self._fanouts()]
         for name in self._topology.names("queue"):
             # A full queue fails a whole transaction, and closes its channel.
             if name in self._origins and not (KINDS[name].refuses and actor.mode == TRANSACTIONAL):
@@ -123,13 +124,19 @@ class Workload:
         holders = [actor for actor in self._active if actor.unacked]
         if holders:
             actor = random.choice(holders)
-            outcome = random.choice([ACK, ACK, ACK, REJECT, REQUEUE])
+            outcome = random.choice(self._outcomes)
             tags = list(actor.unacked)
             if random.random() < 0.25:
                 actor.settle(random.choice(tags), True, outcome)
                 return
             for tag in random.sample(tags, min(len(tags), random.choice([1, 2, 8]))):
                 actor.settle(tag, False, outcome)
+
+    def _fanouts(self):
+        return [name for name in self._topology.names("exchange") if name in EXCHANGES]
+
+    def _wants_auto_ack(self, _queue):
+        return self._random.random() < self._auto_ack_chance
 
     def _queues(self):
         return self._topology.names("queue") + [PARKED] * self._parks
@@ -138,12 +145,12 @@ class Workload:
         if queues := self._queues():
             queue = self._random.choice(queues)
             for _ in range(self._random.choice([1, 1, 5])):
-                actor.get(queue, self._random.random() < self._auto_ack_chance)
+                actor.get(queue, self._wants_auto_ack(queue))
 
     def _consume(self, actor):
         if queues := self._queues():
-            auto_ack = self._random.random() < self._auto_ack_chance
-            actor.consume(self._random.choice(queues), self._random.choice([1, 4, 20, 0]), auto_ack)
+            queue = self._random.choice(queues)
+            actor.consume(queue, self._random.choice([1, 4, 20, 0]), self._wants_auto_ack(queue))
 
     def _cancel(self, actor):
         if actor.consumers:
@@ -183,7 +190,7 @@ class Workload:
     def _bindable(self):
         return [
             ("binding", exchange, queue)
-            for exchange in self._topology.names("exchange")
+            for exchange in self._fanouts()
             for queue in self._topology.names("queue")
             if queue in self._origins and not KINDS[queue].refuses
         ]
@@ -194,9 +201,12 @@ class Workload:
         is_new = missing and self._random.random() < 0.8
         self._admin.add(*self._random.choice(missing if is_new else known))
 
+    def _removable(self):
+        return list(self._topology.defined)
+
     def _remove(self, _):
-        if self._topology.defined:
-            self._admin.remove(*self._random.choice(list(self._topology.defined)))
+        if definitions := self._removable():
+            self._admin.remove(*self._random.choice(definitions))
 
     def _purge(self, _):
         if queues := self._queues():

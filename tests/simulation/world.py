@@ -15,6 +15,7 @@ from leveret.storage.limits import StorageLimits
 from tests.simulation.disk import FAST_SYNC_MS, SimulatedDisk
 from tests.simulation.drain import drain
 from tests.simulation.errors import Crash
+from tests.simulation.features import FeatureWorkload
 from tests.simulation.host import Clock
 from tests.simulation.node import Node
 from tests.simulation.oracle import Oracle
@@ -67,6 +68,7 @@ def small_limits(random):
         dead_bytes_allowed=random.choice([0, 1000]),
         inline_body_bytes_max=random.choice([400, 900]),
         timetable_rows=16,
+        lapsed_keys_allowed=4,
     )
 
 
@@ -80,21 +82,23 @@ def short_turns(random):
 
 
 class World:
-    def __init__(self, seed, omitted_sync=None, log=None):
+    def __init__(self, seed, omitted_sync=None, log=None, features=False, sabotage=None):
         self._random = random = Random(seed)
         self._log = log or (lambda line: None)
         self._clock = Clock()
         self._limits = small_limits(random)
         self._broker_limits = short_turns(random) if seed % 2 else BrokerLimits()
-        self._oracle = Oracle()
-        self._workload = Workload(
+        self._oracle = Oracle(self._clock)
+        self._sabotage = sabotage
+        self.reached = Counter()
+        workload = partial(FeatureWorkload, reached=self.reached) if features else Workload
+        self._workload = workload(
             random, self._oracle, self._clock, self._limits.inline_body_bytes_max
         )
         self._shortage_chance = random.choice([0, 0.005, 0.03])
         self._slow_sync_chance = self._slow_thread_chance = 0
         self._steps_left = _STEPS
         self._was_killed = False
-        self.reached = Counter()
         self._watcher = PathWatcher(self.reached, self._limits)
         self.disk = SimulatedDisk(self._clock, random)
         self.disk.omitted_sync = omitted_sync
@@ -123,6 +127,9 @@ class World:
         self._oracle.check_recovered(drain(Node(clock, copied, self._limits, random)), clock.ms)
         self._watcher.node = node
         node.host.after_turn = partial(self._end_turn, node)
+        if self._sabotage:
+            self._sabotage(node, True)
+            node.host.before_turn = partial(self._sabotage, node, False)
         return node
 
     def _try_to_start(self):
@@ -206,6 +213,8 @@ class World:
             if random.random() < 0.85:
                 client.transmit(random.randrange(1, 2000) if random.random() < 0.1 else None)
         if node.has_heard_all():
+            if node.has_moved_all():
+                self._oracle.turns.note_all_moved()
             self._oracle.history.note_all_heard()
         (longest_ms,) = random.choices([0, 0.3, 3, 60, 1500], [20, 35, 30, 10, 5])
         node.host.run_for(random.random() * longest_ms)

@@ -23,3 +23,4 @@ class StorageLimits:
     dead_bytes_allowed: int = 16 * MIB
     inline_body_bytes_max: int = MIB
     timetable_rows: int = 1 << 19
+    lapsed_keys_allowed: int = 256  # Stored by one queue, beyond one for each that is live.

@@ -35,7 +35,6 @@ _NO_PROPERTIES: Final = b"\x00\x00"
 _SWEEP_MS: Final = 1000
 _URGENT_SWEEP_MS: Final = 10
 _SLOTS_PER_SWEEP: Final = 1 << 15
-_LAPSED_KEYS_ALLOWED: Final = 256
 
 
 def forget_stored_keys(backlog: Backlog) -> None:
@@ -167,10 +166,11 @@ class Deduplication:
     def _copy_if_sparse(self) -> None:
         lanes, live = self._backlog.lanes, self._table.count
         stored = sum([lanes[key].ready_bytes for key in KEY_LANES if key in lanes]) // _KEY_BYTES
+        allowed: i64 = self._backlog.store.limits.lapsed_keys_allowed
         if not live:
             self._table.clear()
             forget_stored_keys(self._backlog)
-        elif stored > 2 * live + _LAPSED_KEYS_ALLOWED and self._copying.done:
+        elif stored > 2 * live + allowed and self._copying.done:
             self._copying = self._scheduler.spawn(self._copy())
 
     def _copy(self) -> Procedure:

@@ -1,0 +1,84 @@
+"""Ways to break one rule each. Compiled code cannot be patched, so they tamper with its state.
+
+Each is called once after a recovery, with `is_first` set, and then before every turn.
+"""
+
+
+def _each(node, feature):
+    return filter(None, (getattr(queue, feature) for queue in node.vhost.queues.values()))
+
+
+def _hasten(entries):
+    for entry in entries:
+        entry.deadline_ms -= 20
+
+
+def store_keys_in_a_later_batch(node, _is_first):
+    writes = node.store.journal._last_words
+    while writes:
+        node.host.call_later(200, writes.pop())
+
+
+def forget_keys_at_restart(node, is_first):
+    for keys in _each(node, "deduplication") if is_first else ():
+        keys._table.clear()
+
+
+def keep_keys_after_settling(node, _is_first):
+    for keys in _each(node, "deduplication"):
+        for shard in keys._table.shards:
+            words = shard.words
+            for at in range(2, len(words), 3):
+                if words[at] < 0:
+                    words[at] = node.host.now_ms() + 60_000
+
+
+def forget_holds_at_restart(node, is_first):
+    for groups in _each(node, "groups") if is_first else ():
+        groups._holding_lanes.clear()
+
+
+def let_go_of_groups_at_delivery(node, _is_first):
+    for queue in node.vhost.queues.values():
+        if queue.groups:
+            queue.groups._holders.clear()
+            queue.groups.note_purge()
+
+
+def stop_looking_past_a_held_group(node, _is_first):
+    for groups in _each(node, "groups"):
+        is_held = groups.held() > 0
+        groups._share = 0 if is_held else 1 << 30
+        groups._budget.limit = -1
+
+
+def release_delays_early(node, _is_first):
+    for waiting in _each(node, "waiting"):
+        _hasten(waiting.delays.fresh)
+        waiting._looks = True
+
+
+def forget_waits_at_restart(node, is_first):
+    for waiting in _each(node, "waiting") if is_first else ():
+        for entry in waiting.retries.fresh:
+            entry.deadline_ms = 0
+
+
+def release_delays_out_of_order(node, _is_first):
+    for waiting in _each(node, "waiting"):
+        for entry in waiting.delays.fresh[:1]:
+            entry.deadline_ms = max(entry.deadline_ms, node.host.now_ms() // 500 * 500 + 100)
+
+
+# Each with what the oracle should say.
+SABOTAGE = {
+    store_keys_in_a_later_batch: "duplicate was let in",
+    forget_keys_at_restart: "duplicate was let in",
+    keep_keys_after_settling: "was lost",
+    forget_holds_at_restart: "group was reordered",
+    let_go_of_groups_at_delivery: "two messages of a group are out",
+    stop_looking_past_a_held_group: "groups that are not stuck",
+    release_delays_early: "message came early",
+    forget_waits_at_restart: "retry came early",
+    release_delays_out_of_order: "order of due times",
+}
