@@ -12,6 +12,7 @@ from leveret.broker.records import (
     PermissionRecord,
     QueueRecord,
     Record,
+    StateRecord,
     TopicPermissionRecord,
     UserRecord,
     VhostRecord,
@@ -40,6 +41,8 @@ def describe(record: Record) -> str:
         )
     if isinstance(record, PermissionRecord | TopicPermissionRecord):
         return f"the {record.__struct_config__.tag} of {record.user!r} in {record.vhost!r}"
+    if isinstance(record, StateRecord):
+        return f"a record of plugin {record.owner!r} in {record.vhost!r}"
     return f"{record.__struct_config__.tag} {getattr(record, 'name', '')!r}"
 
 

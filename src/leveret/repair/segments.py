@@ -12,7 +12,7 @@ from leveret.storage.disk import opened
 from leveret.storage.entry import Entry
 from leveret.storage.errors import DamageError
 from leveret.storage.lane import Lane
-from leveret.storage.lane_keys import WAITING_LANES
+from leveret.storage.lane_keys import KEY_LANES, WAITING_LANES
 from leveret.storage.layout import SEGMENTS, file_name
 from leveret.storage.record import read_body_size, read_message
 from leveret.storage.segment import Segment
@@ -62,7 +62,10 @@ class Segments:
                 has_deadlines = has_deadlines or records.deadline_ms() != NEVER
         if file.damage:
             findings = [self._report.add(damage) for damage in file.damage]
-            self._report.lose(findings[-1], queue, segment.live - readable)
+            if lane.key in KEY_LANES:
+                findings[-1].effects.append(f"queue {queue!r} forgets some de-duplication keys")
+            else:
+                self._report.lose(findings[-1], queue, segment.live - readable)
         if file.label is None and file.blocks:
             self._report.add(file.label_damage(), f"queue {queue!r}: the label is written anew")
         if file.damage or file.label != label or (timeless and has_deadlines):

@@ -40,6 +40,7 @@ class Survey:
         self.rows: Changes = {}
         self.files: set[str] = set()  # Every file that the rows name, old or new.
         self._segments = Segments(directory, store, self.report)
+        self._is_incomplete = False  # Any queue may have lost messages that nothing tells of.
 
     def run(self) -> None:
         directory, store, report = self._directory, self._store, self.report
@@ -58,6 +59,7 @@ class Survey:
         definitions = Definitions(recovery.definitions.values(), report)
         for gap in replay.gaps:
             gap.explain(definitions)
+        self._is_incomplete = bool(replay.gaps) or history is not None
         self._store_replayed()
         strays = Strays(store, self._segments, definitions, report)
         if history is not None:
@@ -78,19 +80,32 @@ class Survey:
 
     def _keep_queue(self, backlog: Backlog, definitions: Definitions, if_undefined: str) -> None:
         name, undefined = definitions.queue_name(backlog.id), not definitions.has_owner(backlog.id)
-        messages = sum(self._keep_lane(lane, name, undefined) for lane in backlog.lanes.values())
+        lost_before = self.report.lost[name]
+        lanes = [lane for lane in backlog.lanes.values() if lane.key not in KEY_LANES]
+        messages = sum(self._keep_lane(lane, name, undefined) for lane in lanes)
         self.report.messages += messages
+        if not undefined:
+            self._keep_keys(backlog, name, self.report.lost[name] > lost_before)
         if undefined and messages:
             definitions.add_recovered_queue(backlog.id)
             taken = f"{counted(messages, 'message')}, in vhost {definitions.vhost_of(backlog.id)!r}"
             self.report.add(if_undefined, f"queue {name!r} takes {taken}")
 
+    def _keep_keys(self, backlog: Backlog, queue: str, has_lost_messages: bool) -> None:
+        """A key that outlived its message would have it dropped when it is published again."""
+        lanes = [backlog.lanes[key] for key in KEY_LANES if key in backlog.lanes]
+        if not has_lost_messages and not self._is_incomplete:
+            for lane in lanes:
+                self._keep_lane(lane, queue, undefined=False)
+        elif any(lane.ready for lane in lanes):
+            self.report.add(
+                f"queue {queue!r} may have de-duplication keys of messages that are lost",
+                "it forgets its keys, so that those can be published again; so can duplicates",
+            )
+
     def _keep_lane(self, lane: Lane, queue: str, undefined: bool) -> int:
         """Returns how many messages it has."""
         backlog, key = lane.backlog, lane.key
-        is_keys = key in KEY_LANES
-        if undefined and is_keys:
-            return 0
         if undefined and key == OUTBOX_LANE:  # With no exchange to go to, they need a consumer.
             key = max(other for other in backlog.lanes if other < DELAY_LANE) + 1
         messages = durable_bytes = 0
@@ -118,7 +133,7 @@ class Survey:
                     durable_bytes=durable_bytes,
                 )
             )
-        return 0 if is_keys else messages
+        return messages
 
     def _start_new_journal(self) -> None:
         """Beyond every old file, so that the two are never confused."""

@@ -25,6 +25,7 @@ class Agenda:
     def __init__(self, lane: Lane) -> None:
         self.lane = lane
         self._heap = lane.front[lane.front_at :] + lane.fresh[lane.fresh_at :]
+        self.awaits_read = False  # The backlog reports progress when that has ended.
         self._prune_at: i64 = 0
         self._prune()
         lane.agenda = self
@@ -35,7 +36,8 @@ class Agenda:
         heapq.heappush(self._heap, entry)
 
     def take_due(self, now_ms: i64, due: list[Entry], count_max: i64, bytes_max: i64) -> i64:
-        """Take overdue entries, in order. Returns the next deadline, or NEVER to await a read."""
+        """Take overdue entries, in order. Returns a time before which no other is due."""
+        self.awaits_read = False
         heads: list[_Head] = []
         shelf = self.lane.shelf
         for segment in [] if shelf is None else shelf.segments:
@@ -52,18 +54,22 @@ class Agenda:
             if deadline_ms >= now_ms or len(due) >= count_max or bytes_max <= 0:
                 return deadline_ms
             count_before = len(due)
+            stored_bytes: i64 = 0  # A body's size says nothing of large headers.
             if entry is not None:
                 due.append(heapq.heappop(self._heap))
             else:
                 segment = heads[0][2]
                 if is_being_read(segment):
-                    return NEVER
+                    self.awaits_read = True
+                    return deadline_ms
                 assert shelf is not None
+                stored_bytes = segment.mean_size()
                 pop_soonest(shelf, segment, due)
                 heapq.heapreplace(heads, self._head_of(segment, now_ms))
             if len(due) > count_before:
                 self.lane.withdraw(due[-1])
-                bytes_max -= i64(due[-1].size)
+                self.lane.lighten(due[-1])
+                bytes_max -= max(i64(due[-1].size), stored_bytes)
 
     def _head_of(self, segment: Segment, now_ms: i64) -> _Head:
         shelf = self.lane.shelf

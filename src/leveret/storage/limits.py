@@ -24,3 +24,4 @@ class StorageLimits:
     inline_body_bytes_max: int = MIB
     timetable_rows: int = 1 << 19
     lapsed_keys_allowed: int = 256  # Stored by one queue, beyond one for each that is live.
+    stale_tickets_allowed: int = 1 << 14  # Likewise, in the index of a queue's ordered groups.

@@ -93,7 +93,7 @@ class Deduplication:
             self.note_settled()  # It may have been, already.
 
     def note_move(self, message: Message, old: Entry, new: Entry) -> None:
-        digest = b"" if self._ttl_ms else self.digest_of(message)
+        digest = self.digest_of(message)
         if len(digest):
             claim = self._table.claim_of(read_i64_be(digest, 0), read_i64_be(digest, 8))
             if claim == _claim_on(old):
@@ -107,7 +107,7 @@ class Deduplication:
     def stop(self) -> None:
         self._stopped = True
         self._timer.retire()
-        self._record.truncate(0)
+        self._flush()  # A deletion takes time, and a crash may undo it.
         self._table.clear()
 
     def _restore(self, record: Message) -> None:

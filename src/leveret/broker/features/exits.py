@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Final, final
 
-from mypy_extensions import i64
+from mypy_extensions import i32, i64
 
 from leveret.broker.discards import NOT_PARKED
 from leveret.broker.errors import RefusalError
@@ -148,7 +148,8 @@ class Exits:
         if reason == RETRY:
             wait_ms = i64(0) if backoff is None else backoff.wait_ms(int(entry.deliveries))
             waiting, due_ms = queue.open_waiting(), queue.scheduler.now_ms + wait_ms
-            return waiting.hold(waiting.retries, message, due_ms, entry.deliveries)
+            # Uncounted if a policy has only just asked for retries, and yet a redelivery.
+            return waiting.hold(waiting.retries, message, due_ms, max(entry.deliveries, i32(1)))
         message.scan()  # One that was read back has not been.
         lane = queue.lane_for(message)
         back = lane.push(message, entry.deadline_ms, entry.durable, entry.deliveries)

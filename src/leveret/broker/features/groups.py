@@ -53,7 +53,6 @@ _RETRY_MS: Final = 1000
 _KEY_BYTES_MAX: Final = 32
 _STEPS_PER_CALL: Final = 2048
 _KEPT_IN_MEMORY: Final = 256  # Of each group's messages.
-_STALE_TICKETS_ALLOWED: Final = 1 << 14
 
 
 @final
@@ -76,6 +75,7 @@ class Groups:
         self._lanes = queue.backlog.lanes
         self._budget = queue.vhost.broker.group_index
         self._share: i64 = queue.vhost.broker.limits.group_index_bytes_share
+        self._stale_allowed: i64 = queue.backlog.store.limits.stale_tickets_allowed
         self._priority_max: i64 = queue.options.priority_max
         self._groups: dict[bytes, _Group] = {}
         self._offers: list[int] = []  # A heap of the tickets that may go now.
@@ -144,7 +144,7 @@ class Groups:
 
     def note_push(self, entry: Entry) -> None:
         """Priorities need every ticket, and filing it now saves reading the message again."""
-        if self._priority_max and self._is_next_to_scan(entry) and self._has_room(False):
+        if self._priority_max and self._has_room(False) and self._is_next_to_scan(entry):
             self._cursor += 1
             self._file(entry)
 
@@ -202,12 +202,12 @@ class Groups:
     def _scan(self, lanes: list[Lane]) -> Entry | None:
         """The next ready entry of the last lane, if one is at hand. A lane that ends is removed."""
         lane = lanes[-1]
-        self._steps += 1
         self.is_looking = False
         entry = find(lane, self._cursor)
         if entry is None:
             position = first_ready(lane, self._cursor)
             if position == NEVER:
+                self._steps += 1
                 self._cursor = lane.next_position
                 if lane.key != MAIN_LANE:
                     lanes.pop()
@@ -215,10 +215,11 @@ class Groups:
                 return None
             self._cursor = position
             entry = find(lane, position)
-        if entry is None:
+        if entry is None:  # No step is counted, or a waiting `get` would be woken at once.
             self.is_looking = True
             lane.open_shelf().load_from(self._cursor, True)
         else:
+            self._steps += 1
             self._cursor += 1
         return entry
 
@@ -235,9 +236,12 @@ class Groups:
         return self._has_room(True)
 
     def _has_room(self, is_starved: bool) -> bool:
-        """Half of the budget is kept for the queues that would otherwise deliver nothing."""
+        """Half of the budget is kept for the queues that would otherwise deliver nothing.
+
+        If most tickets are stale, this starts the scan again.
+        """
         budget = self._budget
-        if self.behind + len(self._offers) > 2 * self._queue.ready() + _STALE_TICKETS_ALLOWED:
+        if self.behind + len(self._offers) > 2 * self._queue.ready() + self._stale_allowed:
             self._start_again()
         if self._bytes < self._share or budget.has_room(0 if is_starved else budget.limit >> 1):
             return True

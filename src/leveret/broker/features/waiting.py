@@ -6,11 +6,13 @@ A delayed exchange keeps its messages in a queue that is listed nowhere, and rou
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Final, final
 
 from mypy_extensions import i32, i64
 
 from leveret.broker import intake
+from leveret.broker.errors import RefusalError
 from leveret.broker.features.pause import Pause
 from leveret.message.message import Message
 from leveret.runtime.scheduler import NEVER, Timer
@@ -38,7 +40,8 @@ class Waiting:
         self._due: list[Entry] = []  # Taken, and on their way.
         self._at: i64 = 0
         self._due_bytes: i64 = 0
-        self._soonest_ms: i64 = NEVER
+        self._soonest_ms: i64 = 0 if self.count() else NEVER  # None is due before this.
+        self._began_ms: i64 = self._scheduler.now_ms
         self._looks = True
         self._timer = Timer(self._scheduler, self.look_again)
         self._pause = Pause(queue)
@@ -51,7 +54,7 @@ class Waiting:
 
     def is_behind(self) -> bool:
         """Whether a message is due that is not yet ready."""
-        return self._at < len(self._due) or self._soonest_ms < self._scheduler.now_ms
+        return self._at < len(self._due) or self._soonest_ms <= self._scheduler.now_ms
 
     def hold(self, lane: Lane, message: Message, due_ms: i64, deliveries: i32) -> Entry:
         if due_ms < self._soonest_ms:
@@ -67,8 +70,7 @@ class Waiting:
         """Release what is due, in order. Returns the work done."""
         work: i64 = 0
         while work < work_max and (self._looks or self._at < len(self._due)):
-            courier = self._queue.courier
-            if not self._pause.is_over() or (courier is not None and not courier.has_room()):
+            if not self._may_release():
                 break
             if self._at == len(self._due):
                 work += self._take_due()
@@ -98,20 +100,29 @@ class Waiting:
         self._timer.retire()
         self._pause.stop()
 
+    def _may_release(self) -> bool:
+        """Not while the disk, the dead letters or the other nodes are behind."""
+        queue, courier = self._queue, self._queue.courier
+        has_room = queue.can_expel() and (courier is None or courier.has_room())
+        return self._pause.is_over() and has_room
+
     def _take_due(self) -> i64:
         now_ms = self._scheduler.now_ms
         self._due, self._at = [], 0
-        soonest: i64 = NEVER
+        self._soonest_ms = NEVER
+        look_ms: i64 = NEVER
         segments: i64 = 0
         for agenda in self._agendas:
             count_max = i64(len(self._due)) + _BATCH_COUNT
-            soonest = min(soonest, agenda.take_due(now_ms, self._due, count_max, _BATCH_BYTES))
+            next_ms = agenda.take_due(now_ms, self._due, count_max, _BATCH_BYTES)
+            self._soonest_ms = min(self._soonest_ms, next_ms)
+            if not agenda.awaits_read:
+                look_ms = min(look_ms, next_ms)
             segments += 0 if agenda.lane.shelf is None else len(agenda.lane.shelf.segments)
         for entry in self._due:
             self._due_bytes += i64(entry.size)
-        self._soonest_ms = soonest
-        self._looks = soonest < now_ms
-        self._timer.set(NEVER if self._looks else time_to_look(soonest, now_ms))
+        self._looks = look_ms < now_ms
+        self._timer.set(NEVER if self._looks else time_to_look(look_ms, now_ms))
         return 1 + ((segments + len(self._due)) >> 2)
 
     def _fetch(self, lane: Lane) -> None:
@@ -121,8 +132,21 @@ class Waiting:
     def _release(self, entry: Entry, message: Message) -> i64:
         queue, exchange = self._queue, self._queue.delayed_exchange
         message.scan()  # One that was read back has not been.
+        if entry.position < entry.lane.delivered_until and entry.deadline_ms < self._began_ms:
+            self._flag_as_redelivered(entry, message)
         if exchange is None:
             intake.enqueue_due(queue, entry, message)
             return 0
         intake.route_due(queue, entry, message, entry.lane is self.retries)
         return 1 + queue.vhost.router.take_work()
+
+    def _flag_as_redelivered(self, entry: Entry, message: Message) -> None:
+        """It may have been released and delivered already, and a crash has undone the release."""
+        queue, exchange = self._queue, self._queue.delayed_exchange
+        targets = [queue] if entry.lane is self.delays else []  # A retry has its count.
+        if exchange is not None:
+            targets = []
+            with suppress(RefusalError):
+                targets = queue.vhost.router.route(exchange, message)
+        for lane in [target.lane_for(message) for target in targets if target.remote is None]:
+            lane.delivered_until = lane.next_position + 1
