@@ -11,10 +11,10 @@ from tests.support.wire import BODY, PROTOCOL_HEADER, frame, header_frame, metho
 Content = namedtuple("Content", "method properties body")
 
 
-def message_frames(channel, queue, body, **properties):
+def message_frames(channel, queue, body, exchange="", **properties):
     encoded = b"".join(spec.BasicProperties(**properties).encode())
     return (
-        method_frame(channel, spec.Basic.Publish(routing_key=queue))
+        method_frame(channel, spec.Basic.Publish(exchange=exchange, routing_key=queue))
         + header_frame(channel, len(body), encoded)
         + (frame(BODY, channel, body) if body else b"")
     )

@@ -29,6 +29,8 @@ TINY_STORAGE = StorageLimits(
     dead_bytes_allowed=64,
     inline_body_bytes_max=64,
     timetable_rows=4,
+    lapsed_keys_allowed=4,
+    stale_tickets_allowed=4,
 )
 
 

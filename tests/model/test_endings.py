@@ -1,13 +1,11 @@
 """How connections, channels and queues end."""
 
 import gc
-from contextlib import closing
 
 import pytest
 from pika import spec
 
 from tests.model.client import Client, message_frames
-from tests.model.manual import ManualNode
 from tests.support.wire import method_frame
 
 EVERY_FEATURE = {
@@ -20,12 +18,6 @@ EVERY_FEATURE = {
     "x-dead-letter-strategy": "at-least-once",
     "x-consumer-timeout": 60_000,
 }
-
-
-@pytest.fixture
-def node():
-    with closing(ManualNode()) as started:
-        yield started
 
 
 def come_and_go(node):
@@ -49,13 +41,54 @@ def come_and_go(node):
     node.host.advance(5000)
 
 
-def test_what_ends_is_freed_without_the_cycle_collector(node):
+def come_and_go_with_keys_and_waits(node):
+    """Its queue and exchange end with retries, delays, held groups and keys, some on disk."""
+    client = Client(node)
+    arguments = EVERY_FEATURE | {
+        "x-delayed-retry-min": 100,
+        "x-message-groups": True,
+        "x-message-deduplication": True,
+        "x-cache-ttl": 60_000,
+    }
+    client.call(1, spec.Queue.Declare(0, "q", durable=True, arguments=arguments))
+    delayed = {"x-delayed-type": "fanout"}
+    client.call(
+        1, spec.Exchange.Declare(0, "x", "x-delayed-message", False, True, arguments=delayed)
+    )
+    client.call(1, spec.Queue.Bind(0, "q", "x"))
+    for number in range(45):
+        headers = {"x-group-id": number % 7, "x-deduplication-header": number}
+        headers[("other", "x-deliver-after", "x-delay")[number % 3]] = 30 * number
+        client.send(message_frames(1, "q", bytes(100), "x", delivery_mode=2, headers=headers))
+    for wait_ms in (101, 0):
+        client.cast(1, spec.Basic.Nack(client.get(1, "q", auto_ack=False).method.delivery_tag))
+        node.host.advance(wait_ms)
+    client.get(1, "q", auto_ack=False)
+    assert node.broker.group_index.used
+    assert node.broker.deduplication_keys.used
+    client.call(1, spec.Exchange.Delete(0, "x"))
+    client.call(1, spec.Queue.Delete(0, "q"))
+    client.hang_up()
+    node.host.advance(5000)
+
+
+def test_deleted_queues_and_exchanges_give_back_their_budgets(node):
+    come_and_go_with_keys_and_waits(node)
+    broker, store = node.broker, node.broker.store
+    budgets = (broker.group_index, broker.deduplication_keys, broker.unacked, store.memory)
+    assert [budget.used for budget in budgets] == [0] * len(budgets)
+    assert not store.backlogs
+    assert not node.disk.sizes("segments") | node.disk.sizes("bodies")
+
+
+@pytest.mark.parametrize("live", [come_and_go, come_and_go_with_keys_and_waits])
+def test_what_ends_is_freed_without_the_cycle_collector(node, live):
     """The server freezes long-lived objects, so a cycle among them would be a leak."""
     gc.collect()
     gc.disable()
     gc.set_debug(gc.DEBUG_SAVEALL)
     try:
-        come_and_go(node)
+        live(node)
         gc.collect()
         kinds = {type(found) for found in gc.garbage}
     finally:

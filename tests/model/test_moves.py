@@ -1,21 +1,12 @@
 """An operator's move, where it meets a limit or a purge."""
 
-from contextlib import closing
-
 import pytest
 from pika import spec
 
 from leveret.broker.client import Client as BrokerClient
 from leveret.broker.inspection.move import Move
 from tests.model.client import Client, message_frames
-from tests.model.manual import ManualNode
 from tests.support.wire import method_frame
-
-
-@pytest.fixture
-def node():
-    with closing(ManualNode()) as started:
-        yield started
 
 
 def start_move(node, source, destination):

@@ -6,12 +6,11 @@ The model knows one outcome for each command. Where a read from disk decides bet
 both right, the rules steer round the choice, and say so.
 """
 
-import os
 import sys
 from dataclasses import replace
 from math import inf
 
-from hypothesis import HealthCheck, settings
+from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
@@ -19,13 +18,9 @@ from tests.model import plain_queue
 from tests.model.manual import TINY_STORAGE
 from tests.model.pair import Pair
 from tests.model.plain_queue import Options
+from tests.model.runs import LONG_RUNS, machine_settings, one_of
 
-LONG_RUNS = int(os.environ.get("LEVERET_MODEL_RUNS", 0))
 LARGE = TINY_STORAGE.inline_body_bytes_max + 1
-
-
-def one_of(*values):
-    return st.sampled_from(values)
 
 
 queue_options = st.builds(
@@ -194,11 +189,4 @@ class QueueMachine(RuleBasedStateMachine):
 
 
 TestQueueModel = QueueMachine.TestCase
-TestQueueModel.settings = settings(
-    max_examples=LONG_RUNS or 150,
-    stateful_step_count=60,
-    derandomize=not LONG_RUNS,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
+TestQueueModel.settings = settings(machine_settings, max_examples=LONG_RUNS or 150)

@@ -7,6 +7,7 @@ import traceback
 from collections import Counter
 
 from tests.simulation.disk import SYNC_SITES
+from tests.simulation.queues import FEATURED
 from tests.simulation.world import World
 
 
@@ -21,9 +22,10 @@ def main():
     )
     options = parser.parse_args()
     logging.disable(logging.WARNING)
+    featured = FEATURED if options.features else ()
     reached, failures = Counter(), 0
     for seed in range(options.first, options.first + options.seeds):
-        world = World(seed, options.omit_sync, print if options.trace else None, options.features)
+        world = World(seed, options.omit_sync, print if options.trace else None, featured)
         try:
             world.run()
         except Exception as error:

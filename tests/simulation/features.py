@@ -7,7 +7,7 @@ from leveret.broker.records import PolicyRecord
 from tests.simulation.actor import CONFIRMING, PLAIN, TRANSACTIONAL
 from tests.simulation.errors import require
 from tests.simulation.oracle import ACK, REQUEUE
-from tests.simulation.queues import DELAYED_EXCHANGE, FEATURED, GOVERNED, KINDS, ORIGINS
+from tests.simulation.queues import DELAYED_EXCHANGE, GOVERNED, KINDS, ORIGINS
 from tests.simulation.workload import Workload
 
 _POLICY_PARTS = (
@@ -19,8 +19,8 @@ _POLICY_PARTS = (
 
 
 class FeatureWorkload(Workload):
-    def __init__(self, random, oracle, clock, inline_bytes_max, reached):
-        kinds = random.sample(FEATURED, random.choice([1, 1, 2, 3]))
+    def __init__(self, random, oracle, clock, inline_bytes_max, featured, reached):
+        kinds = random.sample(featured, min(random.choice([1, 1, 2, 3]), len(featured)))
         kinds += random.sample(ORIGINS, random.choice([0, 0, 1]))
         super().__init__(random, oracle, clock, inline_bytes_max, kinds)
         self._reached = reached
@@ -31,12 +31,21 @@ class FeatureWorkload(Workload):
         self._postponed = random.choice([None, None, kinds[0].name])
         if kinds[0].refuses or not kinds[0].durable:
             self._postponed = None
-        self._actions += [self._resend, self._cancel_message, self._govern, self._postpone]
-        self._weights += [random.choice([2, 10]), 2, 3, 8]
+        weights = {
+            self._resend: random.choice([2, 10]),
+            self._fail: random.choice([1, 8]),
+            self._cancel_message: 2,
+            self._govern: 3,
+            self._postpone: 8,
+        }
+        self._actions += weights
+        self._weights += weights.values()
 
     def begin(self, node):
         """As a careful publisher would, it resends what was not confirmed."""
         super().begin(node)
+        if self._random.random() < 0.5:  # While retries still wait.
+            self._get(self._active[0])
         used = self._oracle.keys.used
         unconfirmed = [name for name, copy in used.items() if not copy.sent.promised]
         for name in unconfirmed[-20:]:
@@ -95,7 +104,7 @@ class FeatureWorkload(Workload):
         return super()._wants_auto_ack(queue) and not KINDS[queue].has_groups
 
     def _declarable(self):
-        return super()._declarable() + [("exchange", DELAYED_EXCHANGE)]
+        return [*super()._declarable(), ("exchange", DELAYED_EXCHANGE)]
 
     def _bindable(self):
         ends = {("exchange", DELAYED_EXCHANGE), ("queue", self._postponed)}
@@ -112,6 +121,12 @@ class FeatureWorkload(Workload):
                 message = replace(self._message(actor, large=False), persistent=True, key=None)
                 self._delay(message, "x-delay")
                 actor.publish(message, DELAYED_EXCHANGE, "")
+
+    def _fail(self, actor):
+        self._get(actor)
+        self._node.catch_up()
+        if actor.unacked:
+            actor.settle(max(actor.unacked), False, REQUEUE)
 
     def _resend(self, actor):
         if names := list(self._oracle.keys.used):
@@ -131,6 +146,8 @@ class FeatureWorkload(Workload):
         self._admin.catch_up()
         self._reached["key used anew"] += is_new
         self._reached["duplicate"] += self._oracle.keys.judge(name)
+        if actor.mode == CONFIRMING and self._random.random() < 0.3:
+            self._node.run_until(actor.channel.is_answered, "a confirm")
 
     def _cancel_message(self, _):
         self._admin.catch_up()

@@ -34,9 +34,10 @@ class History:
         self._count += 1
         return Moment(self._count, self._heard)
 
-    def note_all_heard(self):
+    def note_all_heard(self, is_applied=True):
+        """A large commit is heard some turns before all of it is applied."""
         self._heard = self._count
-        if self._hearings[-1][0] < self._heard:
+        if is_applied and self._hearings[-1][0] < self._heard:
             self._hearings.append((self._heard, self._clock.ms))
 
     def heard_ms(self, moment):

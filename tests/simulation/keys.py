@@ -43,9 +43,7 @@ class Keys:
             for copy in list(copies):
                 if copy in found:
                     self._unsure.discard(copy)
-                elif not copy.may_survive or (copy.must_survive and copy.is_owed()):
-                    copies.remove(copy)
-                elif copy.origin.cache_ttl_ms is None and not copy.may_be_dropped:
+                elif _took_its_key_along(copy):
                     copies.remove(copy)
                 elif not self._history.is_durable(copy.published):
                     self._unsure.add(copy)
@@ -67,3 +65,10 @@ class Keys:
         if copy.origin.cache_ttl_ms is not None:
             return copy.origin.cache_ttl_ms == HOUR_MS
         return not copy.origin.is_governed and copy.is_surely_at_home()
+
+
+def _took_its_key_along(absent):
+    was_never_stored = not absent.may_survive or (absent.must_survive and absent.is_owed())
+    origin = absent.origin
+    lasts_until_settled = origin.cache_ttl_ms is None and not origin.is_governed
+    return was_never_stored or (lasts_until_settled and not absent.may_be_dropped)

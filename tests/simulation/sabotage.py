@@ -70,15 +70,15 @@ def release_delays_out_of_order(node, _is_first):
             entry.deadline_ms = max(entry.deadline_ms, node.host.now_ms() // 500 * 500 + 100)
 
 
-# Each with what the oracle should say.
-SABOTAGE = {
-    store_keys_in_a_later_batch: "duplicate was let in",
-    forget_keys_at_restart: "duplicate was let in",
-    keep_keys_after_settling: "was lost",
-    forget_holds_at_restart: "group was reordered",
-    let_go_of_groups_at_delivery: "two messages of a group are out",
-    stop_looking_past_a_held_group: "groups that are not stuck",
-    release_delays_early: "message came early",
-    forget_waits_at_restart: "retry came early",
-    release_delays_out_of_order: "order of due times",
-}
+# Each with a queue to try it on, and what the oracle should say.
+SABOTAGE = (
+    (store_keys_in_a_later_batch, "once", "duplicate was let in"),
+    (forget_keys_at_restart, "once", "duplicate was let in"),
+    (keep_keys_after_settling, "unique", "was lost"),
+    (forget_holds_at_restart, "grouped-retrying", "group was reordered"),
+    (let_go_of_groups_at_delivery, "grouped", "two messages of a group are out"),
+    (stop_looking_past_a_held_group, "grouped", "groups that are not stuck"),
+    (release_delays_early, "plain", "message came early"),
+    (forget_waits_at_restart, "retrying", "retry came early"),
+    (release_delays_out_of_order, "plain", "order of due times"),
+)

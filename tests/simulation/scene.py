@@ -40,16 +40,16 @@ class Scene:
         self.channel.call(method)
         self.node.run_until(self.channel.is_answered, method.NAME)
 
-    def send(self, channel, queue, body=b"", persistent=True):
+    def send(self, channel, queue, body=b"", persistent=True, exchange="", headers=None):
         """Returns a list that will hold the confirm."""
         confirms = []
-        properties = spec.BasicProperties(delivery_mode=2 if persistent else 1)
-        channel.publish("", queue, properties, body, confirms.append)
+        properties = spec.BasicProperties(delivery_mode=2 if persistent else 1, headers=headers)
+        channel.publish(exchange, queue, properties, body, confirms.append)
         self.node.transmit()
         return confirms
 
-    def publish(self, queue, body=b""):
-        confirms = self.send(self.channel, queue, body)
+    def publish(self, queue, body=b"", **options):
+        confirms = self.send(self.channel, queue, body, **options)
         self.node.run_until(lambda: confirms, "a confirm")
 
     def checkpoint(self):

@@ -1,10 +1,12 @@
 """Failures that were once real, each staged so that it does not depend on a lucky seed."""
 
 from contextlib import suppress
+from random import Random
 
 import pytest
 from pika import spec
 
+from tests.simulation.drain import drain
 from tests.simulation.errors import Crash
 from tests.simulation.scene import Scene
 
@@ -75,3 +77,55 @@ def test_a_commit_waits_for_an_ack_that_only_extends_the_last_journal_entry():
     transactional.call(spec.Tx.Commit())
     assert scene.ms_until(transactional.is_answered) >= 50
     assert not scene.survivors_of_power_cut()
+
+
+@pytest.mark.parametrize(("exchange", "header"), [("", "x-deliver-after"), ("later", "x-delay")])
+def test_a_delayed_message_whose_release_a_crash_undoes_comes_back_flagged(exchange, header):
+    scene = Scene().start("plain")
+    arguments = {"x-delayed-type": "fanout"}
+    scene.call(
+        spec.Exchange.Declare(0, "later", "x-delayed-message", False, True, arguments=arguments)
+    )
+    scene.call(spec.Queue.Bind(0, "plain", "later"))
+    scene.call(spec.Basic.Qos(prefetch_count=1))
+    scene.channel.consume("plain", auto_ack=False)
+    scene.publish("plain", b"delivered", exchange=exchange, headers={header: 500})
+    scene.publish("plain", b"not yet due", exchange=exchange, headers={header: 5000})
+    scene.wait(400)
+    before_the_release = scene.disk.copy(scene.clock, Random(0))
+    scene.node.run_until(lambda: scene.deliveries, "a delivery")
+    scene.wait(1)
+    scene.disk = before_the_release
+    flags = [(each.body, each.redelivered) for each in drain(scene.start().node)]
+    assert flags == [(b"delivered", True), (b"not yet due", False)]
+
+
+def test_a_get_that_waits_for_the_scan_of_groups_leaves_the_loop_idle():
+    scene = Scene().start("grouped")
+    scene.publish("grouped", headers={"x-group-id": "a"})
+    scene.checkpoint()
+    scene.disk.lacks_descriptors = True
+    turns_before = scene.node.host.turns
+    scene.channel.call(spec.Basic.Get(queue="grouped"))
+    scene.wait(100)
+    assert not scene.channel.is_answered()
+    assert scene.node.host.turns - turns_before < 20
+
+
+def test_a_deletion_that_a_crash_undoes_has_forgotten_no_key():
+    keyed = {"x-deduplication-header": "key"}
+    scene = Scene().start("unique", "dead")
+    scene.publish("unique", b"rejected")
+    scene.checkpoint()
+    scene.call(spec.Basic.Get(queue="unique"))
+    scene.disk.lacks_descriptors = True  # So its dead letter holds up the deletion.
+    scene.channel.cast(spec.Basic.Reject(1, requeue=False))
+    deleter = scene.open_channel()
+    scene.wait(10)
+    properties = spec.BasicProperties(delivery_mode=2, headers=keyed)
+    deleter.publish("", "unique", properties, b"original")
+    deleter.call(spec.Queue.Delete(queue="unique"))
+    scene.wait(500)
+    scene.disk.cut_power()
+    scene.start().publish("unique", b"resent", headers=keyed)
+    assert [each.body for each in drain(scene.node)] == [b"rejected", b"original"]

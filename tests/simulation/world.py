@@ -69,6 +69,7 @@ def small_limits(random):
         inline_body_bytes_max=random.choice([400, 900]),
         timetable_rows=16,
         lapsed_keys_allowed=4,
+        stale_tickets_allowed=4,
     )
 
 
@@ -82,7 +83,7 @@ def short_turns(random):
 
 
 class World:
-    def __init__(self, seed, omitted_sync=None, log=None, features=False, sabotage=None):
+    def __init__(self, seed, omitted_sync=None, log=None, featured=(), sabotage=None):
         self._random = random = Random(seed)
         self._log = log or (lambda line: None)
         self._clock = Clock()
@@ -91,7 +92,9 @@ class World:
         self._oracle = Oracle(self._clock)
         self._sabotage = sabotage
         self.reached = Counter()
-        workload = partial(FeatureWorkload, reached=self.reached) if features else Workload
+        workload = Workload
+        if featured:  # The kinds of queue to choose from.
+            workload = partial(FeatureWorkload, featured=featured, reached=self.reached)
         self._workload = workload(
             random, self._oracle, self._clock, self._limits.inline_body_bytes_max
         )
@@ -215,7 +218,7 @@ class World:
         if node.has_heard_all():
             if node.has_moved_all():
                 self._oracle.turns.note_all_moved()
-            self._oracle.history.note_all_heard()
+            self._oracle.history.note_all_heard(node.store.journal.held_open is None)
         (longest_ms,) = random.choices([0, 0.3, 3, 60, 1500], [20, 35, 30, 10, 5])
         node.host.run_for(random.random() * longest_ms)
 
