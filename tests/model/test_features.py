@@ -2,6 +2,7 @@
 
 from contextlib import closing
 
+import pytest
 from pika import spec
 
 from leveret.broker.limits import BrokerLimits
@@ -9,6 +10,7 @@ from leveret.broker.records import PolicyRecord
 from leveret.storage.limits import StorageLimits
 from tests.model.client import Client, message_frames
 from tests.model.manual import ManualNode
+from tests.support.wire import method_frame
 
 GROUPS = {"x-message-groups": True}
 KEYS = {"x-message-deduplication": True}
@@ -108,6 +110,15 @@ def test_messages_due_at_one_time_keep_their_order_when_that_time_comes(node):
         is_accepted(client, number, headers)
         node.host.advance(5)
     assert drain(client) == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize("limit", [{"x-max-length": 1}, {"x-max-length-bytes": 10}])
+def test_a_message_on_its_way_to_a_retry_counts_toward_the_limit(node, limit):
+    client = declare(node, limit | {"x-delayed-retry-min": 1000, "x-overflow": "reject-publish"})
+    is_accepted(client, "retried", None)
+    tag = client.get(1, "q", auto_ack=False).method.delivery_tag
+    (answer,) = client.send(method_frame(1, spec.Basic.Nack(tag)), frames("too many", None))
+    assert isinstance(answer, spec.Basic.Nack)
 
 
 def test_a_retry_that_a_policy_has_only_just_asked_for_is_a_redelivery(node):

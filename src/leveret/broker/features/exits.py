@@ -65,6 +65,7 @@ class Exits:
         self._reasons: list[str] = []
         self._at: i64 = 0
         self.returning: i64 = 0  # Requeued, and back in the queue as soon as they have been read.
+        self.returning_bytes: i64 = 0
         self._pause = Pause(queue)
         self._receipt = Receipt(True)
         self._retry = Timer(self._broker.scheduler, queue.mark_changed)
@@ -92,6 +93,7 @@ class Exits:
         self._reasons.append(reason)
         if _stays(reason):
             self.returning += 1
+            self.returning_bytes += i64(entry.size)
         self._queue.mark_changed()
 
     def move(self, entry: Entry, message: Message, reason: str) -> None:
@@ -124,6 +126,7 @@ class Exits:
             self._at += 1
             if _stays(reason):
                 self.returning -= 1
+                self.returning_bytes -= i64(entry.size)
             self.move(entry, message, reason)
             work += (
                 _WORK_PER_RETURN + (message.weight() >> 10)

@@ -42,6 +42,9 @@ class LengthLimit:
         queue = self._queue
         messages += queue.ready() + queue.delayed()
         size += queue.ready_bytes() + queue.delayed_bytes()
+        if queue.options.backoff is not None or queue.options.quorum:  # A requeue takes a turn.
+            exits = queue.open_exits()
+            messages, size = messages + exits.returning, size + exits.returning_bytes
         if queue.outbox is not None and queue.holds_stuck_letters():
             messages, size = messages + queue.outbox.ready, size + queue.outbox.ready_bytes
         return messages > self._length_max or size > self._bytes_max
