@@ -132,7 +132,8 @@ class Transfer:
 
     def _detach(self, destination: Connection) -> None:
         destination.listener = ignore
-        if self._owed_bytes:  # Any frame but the body's next would be a breach of the protocol.
+        # No goodbye may come in the middle of a body, and a broker that blocks would read none.
+        if self._owed_bytes or (self._progress.is_blocked and self._definition.awaits_confirms):
             destination.client.is_open = False
         if self._retry is not None:
             self._retry.cancel()
