@@ -63,6 +63,8 @@ class ClientSocket(asyncio.Protocol):
             return
         try:
             self._host.scheduler.read_clock()
+            if self._sockets.before_input is not None:
+                self._sockets.before_input()
             self.endpoint.received_bytes += len(data)
             self._connection.feed(data)
         except FAULTS as error:
@@ -157,6 +159,7 @@ class Sockets:
         self.describe = describe
         self.open: set[ClientSocket] = set()
         self.emptied = asyncio.Event()
+        self.before_input: Callable[[], None] | None = None
 
     def add(self, socket: ClientSocket) -> None:
         self.open.add(socket)

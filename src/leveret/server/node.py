@@ -1,5 +1,7 @@
 """A running broker with its data directory and its listeners, on the current event loop."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import resource
@@ -7,6 +9,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 from random import SystemRandom
+from typing import TYPE_CHECKING
 
 from leveret.broker.broker import Broker
 from leveret.broker.errors import RefusalError
@@ -29,6 +32,9 @@ from leveret.storage.errors import DamageError, StorageError
 from leveret.storage.layout import CONTROL_SOCKET
 from leveret.storage.store import Store
 
+if TYPE_CHECKING:
+    from leveret.cluster.node import ClusterNode
+
 _GOODBYE_SECONDS = 1.0
 _SHUTDOWN_REASON = "broker forced connection closure with reason 'shutdown'"
 
@@ -40,6 +46,7 @@ class Node:
     sockets: Sockets
     listeners: list[Listener]
     url: str
+    cluster: ClusterNode | None
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,7 @@ class Conditions:
     goodbye_seconds: float = _GOODBYE_SECONDS  # For clients to answer, when it stops.
     clock_ahead_ms: int = 0
     former_listeners: tuple[Listener, ...] = ()  # Their ports are taken again.
+    asked_to_stop: asyncio.Event | None = None  # Ends the wait to join a cluster.
 
 
 @contextlib.asynccontextmanager
@@ -63,7 +71,7 @@ async def run_node(settings: Settings, conditions: Conditions) -> AsyncIterator[
         host = LoopHost(conditions.clock_ahead_ms)
         plugins = load_plugins(settings, host.scheduler)
         running = RunningPlugins(plugins)
-        broker = _open_broker(settings, host, plugins, resources)
+        broker, cluster = _open_broker(settings, host, plugins, resources)
         alarm = MemoryAlarm(host.scheduler, broker.gate, settings.memory_alarm_bytes)
         alarm.check()
         descriptors_max = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -95,6 +103,11 @@ async def run_node(settings: Settings, conditions: Conditions) -> AsyncIterator[
             )
         )
         try:
+            if cluster is not None:
+                from leveret.server.clustering import join
+
+                sockets.before_input = cluster.pause_if_overdue
+                await join(cluster, host, conditions.asked_to_stop)
             await service.start()
             running.prepare(host, service.shared)
             if definitions is not None:
@@ -112,12 +125,13 @@ async def run_node(settings: Settings, conditions: Conditions) -> AsyncIterator[
                 settings, listeners, sockets, websockets, amqp_tls, https_tls, former
             )
             await opener.open(service, plugins)
-            yield Node(host, broker, sockets, listeners.listening, listeners.listening[-1].url())
+            url = listeners.listening[-1].url()
+            yield Node(host, broker, sockets, listeners.listening, url, cluster)
         finally:
             listeners.close()
             await service.stop()
             await running.stop()
-            await _stop(host, broker, sockets, conditions.goodbye_seconds)
+            await _stop(host, broker, sockets, cluster, conditions.goodbye_seconds)
 
 
 def _read_definitions(settings: Settings) -> bytes | None:
@@ -129,7 +143,7 @@ def _read_definitions(settings: Settings) -> bytes | None:
 
 def _open_broker(
     settings: Settings, host: LoopHost, plugins: list[Plugin], resources: contextlib.ExitStack
-) -> Broker:
+) -> tuple[Broker, ClusterNode | None]:
     path, random = settings.data_path(), SystemRandom()
     try:
         disk = resources.enter_context(contextlib.closing(LocalDisk(path)))
@@ -140,6 +154,11 @@ def _open_broker(
         broker = Broker(host.scheduler, store, settings.broker_limits(), random, options)
         for plugin in plugins:
             broker.exchange_types.update(plugin.exchange_types)
+        cluster = None
+        if settings.etcd:
+            from leveret.server.clustering import cluster_node
+
+            cluster = resources.enter_context(cluster_node(settings, broker, host))
         broker.start()
     except (OSError, StorageError) as error:
         problem = error.strerror if isinstance(error, OSError) else str(error)
@@ -147,10 +166,16 @@ def _open_broker(
             problem = "it is not a directory"
         advice = "; see 'leveret check --repair'" if isinstance(error, DamageError) else ""
         raise StartError(f"cannot use the data directory {path}: {problem}{advice}") from error
-    return broker
+    return broker, cluster
 
 
-async def _stop(host: LoopHost, broker: Broker, sockets: Sockets, goodbye_seconds: float) -> None:
+async def _stop(
+    host: LoopHost,
+    broker: Broker,
+    sockets: Sockets,
+    cluster: ClusterNode | None,
+    goodbye_seconds: float,
+) -> None:
     try:
         if not host.is_halted():
             broker.begin_stopping()
@@ -161,7 +186,11 @@ async def _stop(host: LoopHost, broker: Broker, sockets: Sockets, goodbye_second
             if sockets.open:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(sockets.emptied.wait(), goodbye_seconds)
+            if cluster is not None:
+                await cluster.leave()
             await host.wait(broker.stop())
     finally:
         for client in list(sockets.open):
             client.abort()
+        if cluster is not None:
+            await cluster.leave()

@@ -14,6 +14,7 @@ import uvloop
 
 from leveret.server import collector, logs
 from leveret.server.build import version_line
+from leveret.server.errors import StoppedWhileStartingError
 from leveret.server.node import Conditions, run_node
 from leveret.server.settings import Settings
 
@@ -33,7 +34,9 @@ def serve(settings: Settings) -> None:
     _keep_freed_memory()
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.disable()
-    uvloop.run(_serve(settings))
+    with contextlib.suppress(StoppedWhileStartingError):
+        uvloop.run(_serve(settings))
+    _log.info("Stopped cleanly.")
 
 
 async def _serve(settings: Settings) -> None:
@@ -41,7 +44,7 @@ async def _serve(settings: Settings) -> None:
     asked_to_stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, asked_to_stop.set)
-    async with run_node(settings, Conditions()) as node:
+    async with run_node(settings, Conditions(asked_to_stop=asked_to_stop)) as node:
         collector.keep_pauses_short()
         _log.info("%s keeps its data in %s", version_line(), settings.data_path().absolute())
         for listener in node.listeners:
@@ -53,7 +56,6 @@ async def _serve(settings: Settings) -> None:
         stopping.cancel()
         if node.host.failure.done():
             raise node.host.failure.result()
-    _log.info("Stopped cleanly.")
 
 
 def _raise_descriptor_limit() -> None:

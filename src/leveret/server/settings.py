@@ -1,11 +1,13 @@
 """The settings, and where they come from: options, then variables, then a file, then defaults."""
 
+import contextlib
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
+from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Meta
@@ -22,7 +24,20 @@ BUILT_IN_PLUGINS = ("consistent_hash", "mqtt", "shovel", "stomp")
 _DEFAULT_PLUGINS = "defaults"  # In the list of plugins, it stands for the built-in ones.
 _PROTOCOL_PLUGINS = ("mqtt", "stomp")  # Their ports are settings of their own.
 _PORT_KEYS = ("port", "tls_port", "websocket_port", "websocket_tls_port")
-_LISTS = ("plugins", "websocket_origins")  # As one text, they are separated by commas.
+_LISTS = ("etcd", "plugins", "websocket_origins")  # As one text, they are separated by commas.
+_NEVER_SHOWN = ("cluster_secret", "default_pass", "etcd", "etcd_password", "plugin")
+_NEEDS = {
+    "cluster_tls_ca": "cluster_tls_certificate",
+    "cluster_tls_certificate": "cluster_tls_ca",
+    "cluster_tls_key": "cluster_tls_certificate",
+    "etcd_password": "etcd_user",
+    "etcd_tls_key": "etcd_tls_certificate",
+    "etcd_user": "etcd_password",
+    "tls_client_ca": "tls_certificate",
+    "tls_key": "tls_certificate",
+    "tls_only": "tls_certificate",
+}
+_NODE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,127}")
 _ALSO_RABBITMQ_VARIABLES = ("default_user", "default_pass", "default_vhost")
 _ORIGIN = re.compile(r"\*|[A-Za-z][\w+.-]*://[^\s/*]*")
 _HASHING = {"argon2": passwords.ARGON2, "sha256": passwords.SHA256, "sha512": passwords.SHA512}
@@ -85,6 +100,24 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     )
     plugins: list[_Name] = msgspec.field(default_factory=lambda: [_DEFAULT_PLUGINS])
     plugin: dict[str, dict[str, Any]] = {}  # Each one's own settings.
+    node_name: str = ""
+    etcd: list[_Text] = []
+    etcd_user: str = ""
+    etcd_password: str = ""
+    etcd_tls_ca: str = ""
+    etcd_tls_certificate: str = ""
+    etcd_tls_key: str = ""
+    etcd_wait_seconds: _Amount = 60
+    etcd_restored: bool = False
+    cluster_name: _Text = "default"
+    cluster_secret: str = ""
+    cluster_bind: str = ""
+    cluster_port: _Port = 25672
+    cluster_address: str = ""
+    cluster_tls_certificate: str = ""
+    cluster_tls_key: str = ""
+    cluster_tls_ca: str = ""
+    cluster_lease_seconds: Annotated[int, Meta(ge=1, le=3600)] = 10
 
     def plugin_names(self) -> list[str]:
         groups = [BUILT_IN_PLUGINS if name == _DEFAULT_PLUGINS else [name] for name in self.plugins]
@@ -127,6 +160,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             "guest",
         )
         return BrokerOptions(
+            node_name=self.node_name or BrokerOptions().node_name,
             default_user=None if is_replaced else self.default_user,
             default_password=self.default_pass,
             default_vhost=self.default_vhost,
@@ -192,7 +226,7 @@ def _convert(given: dict[str, tuple[object, str]]) -> Settings:
             problem = str(error).partition(" - at ")[0]
             if choices := _choices(name):
                 problem = f"choose one of {', '.join(choices)}"
-            shown = "that" if name in ("default_pass", "plugin") else repr(value)
+            shown = "that" if name in _NEVER_SHOWN else repr(value)
             raise SettingError(f"{origin} cannot be {shown}: {problem}") from None
     settings = msgspec.convert(values, Settings, strict=False)
     settings.data_path()  # Fails now rather than at its first use.
@@ -213,9 +247,10 @@ def _plugin_tables(settings: Settings, environment: Mapping[str, str]) -> dict[s
 def _require_consistent(settings: Settings, given: set[str]) -> None:
     if settings.default_user != "guest" and "default_pass" not in given:
         raise SettingError("default_user needs default_pass too")
-    for name in ("tls_key", "tls_client_ca", "tls_only"):
-        if getattr(settings, name) and not settings.tls_certificate:
-            raise SettingError(f"{name} needs tls_certificate too")
+    for name, needed in _NEEDS.items():
+        if getattr(settings, name) and not getattr(settings, needed):
+            raise SettingError(f"{name} needs {needed} too")
+    _require_cluster_consistent(settings)
     if settings.tls_client_certificate == "required" and not settings.tls_client_ca:
         raise SettingError("tls_client_certificate = 'required' needs tls_client_ca too")
     loaded = settings.plugin_names()
@@ -234,6 +269,47 @@ def _require_consistent(settings: Settings, given: set[str]) -> None:
             raise SettingError(
                 f"websocket_origins cannot hold {origin!r}: write it like https://example.com"
             )
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """HOST, HOST:PORT or [HOST]:PORT. Without a port it gives 0."""
+    if not address or (address.count(":") > 1 and "[" not in address):
+        return address, 0
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(f"//{address}")
+        if parts.hostname and parts.netloc == address and "@" not in address:
+            return parts.hostname, parts.port or 0
+    raise SettingError(f"cluster_address cannot be {address!r}: write HOST or HOST:PORT")
+
+
+def _require_cluster_consistent(settings: Settings) -> None:
+    for name in ("node_name", "cluster_name"):
+        if (value := getattr(settings, name)) and not _NODE_NAME.fullmatch(value):
+            raise SettingError(
+                f"{name} cannot be {value!r}: use up to 128 letters, digits and the signs _ . @ -"
+            )
+    if split_address(settings.cluster_address)[0] in ("0.0.0.0", "::"):
+        raise SettingError("cluster_address must be one at which other nodes can reach this one")
+    for url in settings.etcd:
+        if "@" in url:
+            raise SettingError("etcd takes no login in a URL: set etcd_user and etcd_password")
+        if not _is_etcd_url(url):
+            raise SettingError(f"etcd cannot hold {url!r}: write it like http://10.0.0.1:2379")
+        if (settings.etcd_tls_ca or settings.etcd_tls_certificate) and url.startswith("http:"):
+            raise SettingError(f"etcd has TLS settings, but {url} is not https")
+    if settings.etcd and not settings.cluster_secret:
+        raise SettingError(
+            "a cluster needs a secret that its nodes share: set LEVERET_CLUSTER_SECRET"
+        )
+
+
+def _is_etcd_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        is_plain = bool(parts.hostname) and parts.port != 0 and not parts.query + parts.fragment
+    except ValueError:
+        return False
+    return is_plain and url.startswith(("http://", "https://"))
 
 
 def _choices(name: str) -> tuple[str, ...]:

@@ -1,0 +1,30 @@
+class ClusterError(Exception):
+    """This node cannot be in the cluster. One line that tells the operator what to put right."""
+
+
+class EtcdError(Exception):
+    """etcd refused a request, and changed nothing."""
+
+
+class EtcdUnavailableError(EtcdError):
+    """No answer came. A write that `may_have_applied` can still take effect at any later time."""
+
+    def __init__(self, problem: str, may_have_applied: bool = False) -> None:
+        super().__init__(problem)
+        self.may_have_applied = may_have_applied
+
+
+class EtcdTlsError(EtcdUnavailableError):
+    """No member could be reached, and waiting will not help."""
+
+
+class LinkError(Exception):
+    """A link could not be opened, or its other end broke the protocol."""
+
+
+class PeerDownError(Exception):
+    """The link is down. A call may or may not have been handled."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"node '{name}' is down")
+        self.name = name

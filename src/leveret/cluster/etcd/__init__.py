@@ -1,0 +1,1 @@
+"""A client of etcd's JSON gateway, and this node's copy of the cluster's keys."""

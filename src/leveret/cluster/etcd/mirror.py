@@ -1,0 +1,164 @@
+"""This node's copy of every key of the cluster, kept by one watch.
+
+`entries` is always what etcd held at one revision. A watch that is silent may be idle or stuck,
+and etcd's revision also grows by writes outside the prefix, which no watch shows. So whoever learns
+of a newer revision says so with `expect`, and if the watch does not bring it, etcd is asked.
+"""
+
+import asyncio
+import contextlib
+import heapq
+import logging
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from itertools import count
+
+from leveret.cluster.errors import EtcdError
+from leveret.cluster.etcd.client import CompactedError, Etcd, Writes
+from leveret.cluster.etcd.operations import Change, Entry
+from leveret.cluster.options import Timing
+from leveret.cluster.tasks import Signal, Tasks
+
+Subscriber = Callable[[int, list[Change]], Awaitable[None] | None]
+
+_SLICE_SECONDS = 0.005
+_PATIENCE_SECONDS = 0.05
+_EXPECTATIONS_MAX = 1024
+
+_log = logging.getLogger("leveret.cluster")
+
+
+class Mirror:
+    def __init__(self, etcd: Etcd, timing: Timing, tasks: Tasks) -> None:
+        self._etcd = etcd
+        self._timing = timing
+        self._tasks = tasks
+        self.entries: dict[str, Entry] = {}
+        self.revision = 0  # Every subscriber has dealt with it.
+        self.on_advance: list[Callable[[], None]] = []
+        self._subscribers: list[Subscriber] = []
+        self._waiters: list[tuple[int, int, asyncio.Future[None]]] = []
+        self._order = count()
+        self._expected: deque[tuple[int, float]] = deque()  # Rising, each with when it was heard.
+        self._fell_behind = Signal()
+        self._is_busy = False
+        self._watch: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        await self._reload()
+        self._tasks.spawn(self._keep_watching())
+        self._tasks.spawn(self._keep_checking())
+
+    def subscribe(self, subscriber: Subscriber) -> None:
+        """To each later revision, or to the whole difference after a reload."""
+        self._subscribers.append(subscriber)
+
+    def under(self, prefix: str) -> list[Entry]:
+        """It looks at every key."""
+        return [entry for key, entry in self.entries.items() if key.startswith(prefix)]
+
+    def expect(self, revision: int) -> None:
+        expected = self._expected
+        if revision > (expected[-1][0] if expected else self.revision):
+            heard_at = expected.pop()[1] if len(expected) >= _EXPECTATIONS_MAX else time.monotonic()
+            expected.append((revision, heard_at))
+            self._fell_behind.fire()
+
+    def lag_seconds(self) -> float:
+        """For how long it has known of a revision that it has not applied."""
+        return time.monotonic() - self._expected[0][1] if self._expected else 0
+
+    async def applied(self, revision: int) -> None:
+        if revision > self.revision:
+            self.expect(revision)
+            waiter = asyncio.get_running_loop().create_future()
+            heapq.heappush(self._waiters, (revision, next(self._order), waiter))
+            await waiter
+
+    async def _keep_watching(self) -> None:
+        while True:
+            self._watch = self._tasks.spawn(self._follow())
+            await asyncio.wait([self._watch])
+            if not self._watch.cancelled():
+                await asyncio.sleep(self._timing.heartbeat / 2)
+
+    async def _follow(self) -> None:
+        try:
+            try:
+                await self._apply_watched()
+            except CompactedError as error:
+                _log.info("Reading all of the cluster's keys from etcd again: %s.", error)
+                await self._reload()
+        except EtcdError as error:
+            _log.debug("The watch on etcd has ended: %s", error)
+
+    async def _apply_watched(self) -> None:
+        rest_at = 0.0
+        async with contextlib.aclosing(self._etcd.watch(self.revision)) as revisions:
+            async for revision, writes in revisions:
+                if revision > self.revision:
+                    await self._apply(revision, writes)
+                if time.monotonic() > rest_at:
+                    await asyncio.sleep(0)
+                    rest_at = time.monotonic() + _SLICE_SECONDS
+
+    async def _reload(self) -> None:
+        self._is_busy = True
+        try:
+            revision, entries = await self._etcd.load()
+        finally:
+            self._is_busy = False
+        writes: Writes = dict.fromkeys(self.entries.keys() - entries.keys())
+        writes |= {key: entry for key, entry in entries.items() if entry != self.entries.get(key)}
+        await self._apply(revision, writes)
+
+    async def _apply(self, revision: int, writes: Writes) -> None:
+        changes = []
+        for key, new in writes.items():
+            changes.append(Change(key, self.entries.get(key), new))
+            if new is None:
+                self.entries.pop(key, None)
+            else:
+                self.entries[key] = new
+        self._is_busy = True
+        for subscriber in list(self._subscribers):
+            if changes and not self._tasks.loop.is_halted():
+                self._tasks.loop.scheduler.read_clock()
+                if (unfinished := subscriber(revision, changes)) is not None:
+                    await unfinished
+        self._is_busy = False
+        self._advance(revision)
+
+    def _advance(self, revision: int) -> None:
+        self.revision = revision
+        while self._expected and self._expected[0][0] <= revision:
+            self._expected.popleft()
+        while self._waiters and self._waiters[0][0] <= revision:
+            if not (waiter := heapq.heappop(self._waiters)[2]).done():
+                waiter.set_result(None)
+        self._tasks.tell(self.on_advance)
+
+    async def _keep_checking(self) -> None:
+        while True:
+            await self._fell_behind.until(lambda: self._expected)
+            revision, wanted = self.revision, self._expected[0][0]
+            await asyncio.sleep(_PATIENCE_SECONDS)
+            if not self._stands_at(revision):
+                continue
+            try:
+                now = await self._etcd.unchanged_through(revision, len(self.entries))
+            except EtcdError:
+                await asyncio.sleep(self._timing.heartbeat)
+                continue
+            if now is not None and now >= wanted:
+                if self._stands_at(revision):
+                    self._advance(now)
+                continue
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.applied(revision + 1), self._timing.answer / 2)
+            if self._stands_at(revision) and self._watch is not None:
+                self._watch.cancel()  # The next goes to the member that has just answered.
+
+    def _stands_at(self, revision: int) -> bool:
+        return self.revision == revision and not self._is_busy

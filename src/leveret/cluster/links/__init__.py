@@ -1,0 +1,1 @@
+"""The authenticated connections between two nodes."""

@@ -1,0 +1,154 @@
+"""How two nodes prove to each other that they have the cluster's secret.
+
+    dialer:    MAGIC, its Greeting        listener:  its Greeting, or a refusal
+    dialer:    its proof                  listener:  its proof, or a refusal
+
+A proof is an HMAC of the prover's role, both greetings and, under TLS, the prover's certificate.
+So it is good for no other connection, cannot be reflected, and cannot be relayed by the holder of
+another certificate. The dialer proves first: a stranger who connects gets nothing to guess against.
+"""
+
+import hmac
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Final, Literal, TypeVar
+
+import msgspec
+from argon2.low_level import Type, hash_secret_raw
+from msgspec import Struct
+
+from leveret.cluster.errors import LinkError
+from leveret.cluster.links.stream import Stream
+
+VERSION: Final = 1
+MAGIC: Final = b"LEVERET\n"
+CONTROL: Final = "control"
+TRAFFIC: Final = "traffic"
+PROBE: Final = "probe"  # Only finds out who is there.
+
+_PIECE_BYTES_MAX = 2048
+_NONCE_BYTES = 32
+_WRONG_SECRET = "the two nodes have different secrets"
+
+_S = TypeVar("_S", bound=Struct)
+
+
+class Greeting(Struct, tag=True):
+    version: int
+    cluster: str
+    purpose: str
+    sender: str
+    receiver: str
+    boot_id: str
+    booted_at: int  # A revision, which orders the boots of one node.
+    nonce: bytes
+
+
+class Proof(Struct, tag=True):
+    mac: bytes
+
+
+class Refusal(Struct, tag=True):
+    reason: str
+
+
+@dataclass(frozen=True, repr=False)
+class Keys:
+    """Whoever reads etcd or the wire pays one Argon2 hash for each guess at the secret."""
+
+    verifier: bytes  # Kept in etcd.
+    link: bytes
+
+    @classmethod
+    def derive(cls, secret: str, cluster: str) -> "Keys":
+        password = secret.encode(errors="surrogateescape")
+        root = hash_secret_raw(password, cluster.encode(), 2, 19 << 10, 1, 32, Type.ID)
+        return cls(hmac.digest(root, b"verifier", "sha256"), hmac.digest(root, b"link", "sha256"))
+
+
+@dataclass
+class Identity:
+    cluster: str
+    name: str
+    boot_id: str
+    key: bytes = b""
+    booted_at: int = 0
+
+    async def introduce(
+        self, stream: Stream, fingerprint: bytes, receiver: str, purpose: str
+    ) -> Greeting:
+        """As the dialer. Returns the listener's greeting."""
+        stream.write([MAGIC])
+        ours = _send(stream, self._greeting(purpose, receiver))
+        greeting, theirs = await _receive(stream, Greeting)
+        self._require_meant_for_us(greeting)
+        if (greeting.sender, greeting.purpose) != (receiver, purpose):
+            raise LinkError(f"it is node {greeting.sender!r}")
+        _send(stream, Proof(self._mac("dialer", ours + theirs, fingerprint)))
+        await self._verify(stream, "listener", ours + theirs)
+        return greeting
+
+    async def admit(
+        self, stream: Stream, fingerprint: bytes, require_welcome: Callable[[Greeting], None]
+    ) -> Greeting:
+        """As the listener. Returns the dialer's greeting."""
+        if await stream.read(len(MAGIC)) != MAGIC:
+            raise LinkError("it is no Leveret node, or only one of the two uses TLS")
+        try:
+            greeting, theirs = await _receive(stream, Greeting)
+            self._require_meant_for_us(greeting)
+            ours = _send(stream, self._greeting(greeting.purpose, greeting.sender))
+            await self._verify(stream, "dialer", theirs + ours)
+            require_welcome(greeting)
+        except LinkError as error:
+            _send(stream, Refusal(str(error)[:256]))
+            raise
+        _send(stream, Proof(self._mac("listener", theirs + ours, fingerprint)))
+        return greeting
+
+    def _greeting(self, purpose: str, receiver: str) -> Greeting:
+        us = self.name, receiver, self.boot_id, self.booted_at
+        return Greeting(VERSION, self.cluster, purpose, *us, os.urandom(_NONCE_BYTES))
+
+    def _require_meant_for_us(self, greeting: Greeting) -> None:
+        if greeting.version != VERSION:
+            raise LinkError(f"the nodes speak versions {greeting.version} and {VERSION}")
+        if greeting.cluster != self.cluster:
+            raise LinkError("the two nodes belong to different clusters")
+        if greeting.receiver != self.name:
+            raise LinkError(f"a link for node {greeting.receiver[:64]!r} reached another node")
+        if len(greeting.purpose) + len(greeting.sender) > 512:
+            raise LinkError("its greeting is malformed")
+
+    async def _verify(
+        self, stream: Stream, role: Literal["dialer", "listener"], greetings: bytes
+    ) -> None:
+        proof, _ = await _receive(stream, Proof)
+        if not hmac.compare_digest(proof.mac, self._mac(role, greetings, stream.peer_fingerprint)):
+            raise LinkError(_WRONG_SECRET)
+
+    def _mac(self, role: str, greetings: bytes, fingerprint: bytes) -> bytes:
+        assert self.key
+        return hmac.digest(self.key, role.encode() + greetings + fingerprint, "sha256")
+
+
+def _send(stream: Stream, piece: Struct) -> bytes:
+    body = msgspec.msgpack.encode(piece)
+    framed = len(body).to_bytes(2) + body
+    stream.write([framed])
+    return framed
+
+
+async def _receive(stream: Stream, kind: type[_S]) -> tuple[_S, bytes]:
+    head = await stream.read(2)
+    if (size := int.from_bytes(head)) > _PIECE_BYTES_MAX:
+        raise LinkError("it is no Leveret node")
+    body = await stream.read(size)
+    try:
+        piece = msgspec.msgpack.decode(body, type=kind | Refusal)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        raise LinkError("its handshake is malformed") from None
+    if isinstance(piece, Refusal):
+        raise LinkError(f"it refused: {piece.reason!r}")
+    return piece, head + body

@@ -1,0 +1,157 @@
+"""The socket under a link: read piece by piece during the handshake, then handed to a `Line`."""
+
+import asyncio
+import ipaddress
+import logging
+import ssl
+from collections.abc import Callable
+from typing import Protocol, cast
+
+from leveret.broker.endpoint import Endpoint
+from leveret.cluster.errors import LinkError
+from leveret.cluster.tasks import Loop, Signal
+from leveret.cluster.tls import fingerprint
+from leveret.storage.errors import StorageError
+
+_EARLY_BYTES_MAX = 4096
+
+_log = logging.getLogger("leveret.cluster")
+
+
+class Line(Protocol):
+    def feed(self, data: bytes) -> None: ...
+
+    def drained(self) -> None: ...
+
+    def lost(self) -> None: ...
+
+
+class Stream(asyncio.Protocol):
+    """It is a `wire.Link` too."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._line: Line | None = None
+        self._on_end: Callable[[], None] | None = None
+        self._early = bytearray()
+        self._changed = Signal()
+        self._is_full = False
+        self._transport: asyncio.Transport | None = None
+        self.endpoint = Endpoint("", 0, "", 0, False)
+        self.is_reading = True
+        self.is_lost = False
+        self.was_closed_by_peer = False
+        self.peer_fingerprint = b""  # Of its certificate.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        peer, own = transport.get_extra_info("peername"), transport.get_extra_info("sockname")
+        if not peer or not own or self.is_lost:
+            self._transport.abort()
+            return
+        is_loopback = ipaddress.ip_address(peer[0]).is_loopback
+        self.endpoint = Endpoint(peer[0], peer[1], own[0], own[1], is_loopback)
+        self._transport.set_write_buffer_limits(1, 0)
+        if (secure := transport.get_extra_info("ssl_object")) is not None:
+            self.peer_fingerprint = fingerprint(secure.getpeercert(binary_form=True))
+
+    def data_received(self, data: bytes) -> None:
+        if self._line is not None:
+            self.endpoint.received_bytes += len(data)
+            self._call(self._line.feed, data)
+        elif not self.is_lost:
+            self._early += data
+            if len(self._early) > _EARLY_BYTES_MAX:
+                self.set_reading(False)
+            self._changed.fire()
+
+    def pause_writing(self) -> None:
+        self._is_full = True
+
+    def resume_writing(self) -> None:
+        self._is_full = False
+        if self._line is not None:
+            self._call(self._line.drained)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if not self.is_lost:
+            ended = ConnectionResetError | BrokenPipeError | ssl.SSLEOFError
+            self.was_closed_by_peer = exc is None or isinstance(exc, ended)
+            self._end()
+
+    async def read(self, size: int) -> bytes:
+        await self._changed.until(lambda: len(self._early) >= size or self.is_lost)
+        if len(self._early) < size:
+            raise ConnectionResetError("it closed the connection")
+        data = bytes(self._early[:size])
+        del self._early[:size]
+        return data
+
+    def hand_over(self, line: Line, on_end: Callable[[], None]) -> None:
+        """`on_end` follows the line's `lost`."""
+        self._line, self._on_end = line, on_end
+        asyncio.get_running_loop().call_soon(self._resume)
+        self.set_reading(False)
+
+    def write(self, parts: list[bytes | memoryview]) -> int:
+        if self._transport is None or self._transport.is_closing():
+            return 1
+        self.endpoint.sent_bytes += sum(map(len, parts))
+        if parts:
+            self._transport.writelines(parts)
+        return self._transport.get_write_buffer_size() if self._is_full else 0
+
+    def set_reading(self, reading: bool) -> None:
+        self.is_reading = reading
+        if self._transport is not None and not self._transport.is_closing():
+            if reading:
+                self._transport.resume_reading()
+            else:
+                self._transport.pause_reading()
+
+    def close(self) -> None:
+        if self._transport is not None:
+            self._transport.close()
+
+    def abort(self) -> None:
+        if self._transport is not None:
+            self._transport.abort()
+
+    def drop(self) -> None:
+        """Abort, and tell the line at once."""
+        self.abort()
+        self._end()
+
+    async def ended(self) -> None:
+        await self._changed.until(lambda: self.is_lost)
+
+    def _resume(self) -> None:
+        """Only now, so that whoever handed it over has finished setting up."""
+        early, self._early = bytes(self._early), bytearray()
+        self.set_reading(True)
+        if early:
+            self.data_received(early)
+
+    def _end(self) -> None:
+        self.is_lost = True
+        line, on_end, self._line, self._on_end = self._line, self._on_end, None, None
+        if line is not None and on_end is not None:
+            self._loop.scheduler.read_clock()
+            self._loop.guard(line.lost)
+            on_end()
+        self._changed.fire()
+
+    def _call(self, action: Callable[..., None], *arguments: bytes) -> None:
+        if self._loop.is_halted():
+            return
+        self._loop.scheduler.read_clock()
+        try:
+            action(*arguments)
+        except StorageError as error:
+            self._loop.fail(error)
+        except LinkError as error:
+            _log.warning("Closed the link with %s: %s.", self.endpoint.peer(), error)
+            self.drop()
+        except Exception:
+            _log.exception("A fault in Leveret ended the link with %s.", self.endpoint.peer())
+            self.drop()

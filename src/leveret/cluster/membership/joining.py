@@ -1,0 +1,216 @@
+"""Founding a cluster or being let into one. A node that is refused has written nothing."""
+
+import asyncio
+import logging
+import time
+import uuid
+from collections.abc import Awaitable, Callable
+from hmac import compare_digest
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from leveret.cluster.errors import (
+    ClusterError,
+    EtcdError,
+    EtcdTlsError,
+    EtcdUnavailableError,
+    LinkError,
+)
+from leveret.cluster.etcd.client import Etcd, went_back
+from leveret.cluster.etcd.mirror import Mirror
+from leveret.cluster.etcd.operations import Entry, Unchanged
+from leveret.cluster.links.door import Door
+from leveret.cluster.links.handshake import PROBE, Identity, Keys
+from leveret.cluster.membership.records import (
+    CLUSTER,
+    FORMAT,
+    LIVE,
+    NODE,
+    SECRET,
+    ClusterRecord,
+    LiveRecord,
+    NodeRecord,
+    SecretRecord,
+    put,
+    read,
+)
+from leveret.cluster.options import ClusterOptions
+
+_RETRY_SECONDS = 0.1
+_QUIET_SECONDS = 2
+
+_T = TypeVar("_T")
+
+_log = logging.getLogger("leveret.cluster")
+
+
+class Joining:
+    def __init__(
+        self, options: ClusterOptions, identity: Identity, door: Door, etcd: Etcd, mirror: Mirror
+    ) -> None:
+        self._options = options
+        self._identity = identity
+        self._door = door
+        self._etcd = etcd
+        self._mirror = mirror
+        self._name = options.node_name
+        self._disk_id = ""
+
+    async def open(self, disk_id: int, known_uuid: str, known_revision: int) -> bool:
+        """True if this node is the founder, and the cluster is not ready yet."""
+        self._disk_id = f"{disk_id:x}"
+        await self.patiently(lambda: self._meet(known_uuid, known_revision))
+        await self.patiently(self._mirror.start)
+        self._require_own_name()
+        founder = self._cluster().founder
+        began_at: float | None = time.monotonic()
+        while self._cluster().state == "importing" and founder != self._name:
+            if began_at is not None and time.monotonic() > began_at + _QUIET_SECONDS:
+                _log.info("Waiting for node %r to finish founding the cluster.", founder)
+                began_at = None
+            await asyncio.sleep(_RETRY_SECONDS / 4)
+        return self._cluster().state == "importing"
+
+    async def mark_ready(self) -> None:
+        entry, ready = self._mirror.entries[CLUSTER], replace(self._cluster(), state="ready")
+        unchanged = [Unchanged(CLUSTER, entry.mod_revision)]
+        outcome = await self.patiently(lambda: self._etcd.txn(unchanged, [put(CLUSTER, ready)]))
+        await self._mirror.applied(outcome.revision)
+
+    async def register(self) -> tuple[int, int]:
+        """Write `node/` and `live/`. Returns the lease, and the revision of that write."""
+        return await self.patiently(self._register)
+
+    async def patiently(self, attempt: Callable[[], Awaitable[_T]]) -> _T:
+        seconds = self._options.etcd_wait_seconds
+        deadline, has_told = time.monotonic() + seconds, False
+        while True:
+            try:
+                return await attempt()
+            except EtcdUnavailableError as error:
+                if isinstance(error, EtcdTlsError) or time.monotonic() >= deadline:
+                    raise ClusterError(f"cannot reach etcd: {error}") from None
+                if not has_told:
+                    _log.warning("Waiting up to %d s for etcd: %s.", seconds, error)
+                    has_told = True
+            except EtcdError as error:
+                raise ClusterError(f"etcd refuses this node: {error}") from None
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _meet(self, known_uuid: str, known_revision: int) -> None:
+        while True:
+            outcome = await self._etcd.get(CLUSTER, SECRET)
+            cluster, secret = outcome.entries
+            record = read(cluster, ClusterRecord) if cluster else None
+            if known_uuid and (record is None or record.uuid != known_uuid):
+                raise ClusterError(
+                    f"this data directory belongs to the cluster {known_uuid}, but etcd holds"
+                    f" {f'the cluster {record.uuid}' if record else 'none'} under"
+                    f" {self._options.etcd.prefix}; check --etcd and cluster_name"
+                )
+            if outcome.revision < known_revision and not self._options.accepts_restored_etcd:
+                raise ClusterError(went_back(known_revision, outcome.revision))
+            if record is None:
+                await self._found()
+            elif await self._prove_secret(record, secret):
+                return
+
+    async def _found(self) -> None:
+        """Whichever of several nodes wins, each then reads what was written."""
+        record = ClusterRecord(str(uuid.uuid4()), FORMAT, "importing", self._name)
+        keys = await self._derive(record.uuid)
+        writes = [
+            put(CLUSTER, record),
+            put(SECRET, SecretRecord(keys.verifier)),
+            put(NODE + self._name, self._own_record()),
+        ]
+        if (await self._etcd.txn([Unchanged(CLUSTER, 0)], writes)).succeeded:
+            _log.info("Founding a cluster under %s in etcd.", self._options.etcd.prefix)
+
+    async def _prove_secret(self, cluster: ClusterRecord, secret: Entry | None) -> bool:
+        if cluster.format != FORMAT:
+            raise ClusterError(
+                f"the cluster's keys have format {cluster.format}; this release knows {FORMAT}"
+            )
+        keys = await self._derive(cluster.uuid)
+        if secret is None:  # An operator has deleted it, to change the secret.
+            await self._etcd.txn([Unchanged(SECRET, 0)], [put(SECRET, SecretRecord(keys.verifier))])
+            return False
+        if not compare_digest(read(secret, SecretRecord).verifier, keys.verifier):
+            raise ClusterError("wrong secret: LEVERET_CLUSTER_SECRET is not the cluster's")
+        self._identity.cluster, self._identity.key = cluster.uuid, keys.link
+        return True
+
+    async def _derive(self, cluster: str) -> Keys:
+        return await asyncio.to_thread(Keys.derive, self._options.secret, cluster)
+
+    def _require_own_name(self) -> None:
+        for entry in self._mirror.under(NODE):
+            name, record = entry.key.removeprefix(NODE), read(entry, NodeRecord)
+            if name == self._name and record.disk_id != self._disk_id:
+                raise ClusterError(
+                    f"the node name {name!r} is in use by a node with another data directory."
+                    " Choose another --node-name, or if that directory is lost, run"
+                    f" 'leveretctl forget_cluster_node {name}' first"
+                )
+            if name != self._name and record.disk_id == self._disk_id:
+                raise ClusterError(
+                    f"this data directory belongs to the node {name!r}, and cannot serve as"
+                    f" {self._name!r}: give it --node-name {name}"
+                )
+            is_other_live = name != self._name and LIVE + name in self._mirror.entries
+            if is_other_live and record.tls != bool(self._options.tls):
+                raise ClusterError(
+                    f"node {name!r} {'uses' if record.tls else 'does not use'} TLS between nodes:"
+                    " set cluster_tls_certificate on all of them or on none"
+                )
+
+    async def _register(self) -> tuple[int, int]:
+        node_key, live_key = NODE + self._name, LIVE + self._name
+        while True:
+            outcome = await self._etcd.get(node_key, live_key)
+            node, live = outcome.entries
+            await self._mirror.applied(outcome.revision)
+            self._require_own_name()
+            if node is not None and live is not None:
+                await self._require_ended(read(node, NodeRecord), read(live, LiveRecord))
+                await self._etcd.revoke(live.lease)
+            lease = await self._etcd.grant(self._options.timing.lease)
+            outcome = await self._etcd.txn(
+                [Unchanged(node_key, node.mod_revision if node else 0), Unchanged(live_key, 0)],
+                [
+                    put(node_key, self._own_record()),
+                    put(live_key, LiveRecord(self._identity.boot_id), lease),
+                ],
+            )
+            if outcome.succeeded:
+                return lease, outcome.revision
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _require_ended(self, node: NodeRecord, live: LiveRecord) -> None:
+        """The directory's lock says that its last process has ended, unless this is a copy."""
+        own = self._own_record()
+        is_ours = live.boot_id == self._identity.boot_id
+        if is_ours or (node.host, node.port) == (own.host, own.port):
+            return
+        try:
+            stream, greeting = await self._door.dial(node.host, node.port, self._name, PROBE)
+        except (ConnectionRefusedError, LinkError):
+            return  # If it is only frozen or cut off, it stops when it sees that it was replaced.
+        stream.drop()
+        if greeting.boot_id != self._identity.boot_id:
+            raise ClusterError(
+                f"the node name {self._name!r} is in use: it is running at {node.host}:{node.port}"
+                " on a copy of this data directory"
+            )
+
+    def _cluster(self) -> ClusterRecord:
+        if CLUSTER not in self._mirror.entries:
+            raise ClusterError("the cluster has been deleted from etcd")
+        return read(self._mirror.entries[CLUSTER], ClusterRecord)
+
+    def _own_record(self) -> NodeRecord:
+        options = self._options
+        place = options.advertised_host, options.advertised_port or self._door.port
+        return NodeRecord(*place, self._disk_id, options.timing.lease, bool(options.tls))

@@ -1,0 +1,99 @@
+"""This node's `live/` key. It is renewed from the main loop, so a node that hangs loses it."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+
+from leveret.cluster.errors import ClusterError, EtcdError
+from leveret.cluster.etcd.client import Etcd
+from leveret.cluster.etcd.mirror import Mirror
+from leveret.cluster.etcd.operations import Exists, Get, Unchanged
+from leveret.cluster.links.handshake import Identity
+from leveret.cluster.membership.cover import Cover
+from leveret.cluster.membership.records import LIVE, NODE, LiveRecord, put, read
+from leveret.cluster.options import Timing
+from leveret.cluster.tasks import Signal, Tasks
+
+_log = logging.getLogger("leveret.cluster")
+
+
+class Lease:
+    def __init__(
+        self, identity: Identity, etcd: Etcd, mirror: Mirror, timing: Timing, tasks: Tasks
+    ) -> None:
+        self._identity = identity
+        self._etcd = etcd
+        self._mirror = mirror
+        self._timing = timing
+        self._tasks = tasks
+        self._key = LIVE + identity.name
+        self.id = 0
+        self.cover = Cover(mirror)
+        self.problem: str | None = None  # Why the last renewal failed.
+        self.on_replaced: list[Callable[[], None]] = []
+        self.on_renewed: list[Callable[[], None]] = []
+        self.due = Signal()
+
+    async def keep(self) -> None:
+        while True:
+            try:
+                if self._mirror.lag_seconds() > self._timing.lag:
+                    await self._give_up()
+                else:
+                    await self._renew()
+                    self._note(None)
+            except EtcdError as error:
+                self._note(str(error))
+            is_sound = self.problem is None and self._key in self._mirror.entries
+            await self.due.wait(self._timing.renewal if is_sound else self._timing.heartbeat)
+
+    async def revoke(self) -> None:
+        """If etcd does not answer, the lease runs out by itself."""
+        with contextlib.suppress(EtcdError, ClusterError, TimeoutError):
+            async with asyncio.timeout(self._timing.answer):
+                await self._give_up()
+
+    async def _give_up(self) -> None:
+        self.cover = Cover(self._mirror)
+        if self.id:
+            await self._etcd.revoke(self.id)
+
+    async def _renew(self) -> None:
+        asked_at = time.monotonic()
+        lease = self.id
+        if not await self._etcd.renew(lease):
+            self.cover = Cover(self._mirror)
+            lease = await self._etcd.grant(self._timing.lease)
+        outcome = await self._etcd.get(self._key)
+        if outcome.entries[0] is None:
+            self.cover = Cover(self._mirror)
+            outcome = await self._etcd.txn(
+                [Exists(NODE + self._identity.name), Unchanged(self._key, 0)],
+                [put(self._key, LiveRecord(self._identity.boot_id), lease), Get(self._key)],
+                [Get(self._key)],
+            )
+        live = outcome.entries[0]
+        if live is None:
+            raise forgotten(self._identity.name)
+        if read(live, LiveRecord).boot_id != self._identity.boot_id:
+            raise ClusterError(f"another process has joined as node {self._identity.name!r}")
+        if live.lease != self.id:
+            self.id = live.lease
+            _log.info("This node's lease in etcd had ended. It has a new one.")
+            self._tasks.tell(self.on_replaced)
+        if live.lease == lease:  # Otherwise a write that had timed out has been applied.
+            self.cover.offer(outcome.revision, asked_at)
+            self._tasks.tell(self.on_renewed)
+
+    def _note(self, problem: str | None) -> None:
+        if problem is not None and self.problem is None:
+            _log.warning("Cannot reach etcd, so definitions cannot change: %s.", problem)
+        elif problem is None and self.problem is not None:
+            _log.info("etcd answers again.")
+        self.problem = problem
+
+
+def forgotten(name: str) -> ClusterError:
+    return ClusterError(f"node {name!r} has been removed from the cluster")

@@ -1,0 +1,218 @@
+"""The cluster as the rest of a node sees it: etcd's keys, the other nodes, and barriers."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import AsyncGenerator, Callable
+from typing import Any, TypeVar
+
+import msgspec
+
+from leveret.cluster.errors import PeerDownError
+from leveret.cluster.etcd.client import Etcd
+from leveret.cluster.etcd.mirror import Mirror
+from leveret.cluster.links.control import NOTHING, ControlLink, Topic, encode
+from leveret.cluster.links.door import Door
+from leveret.cluster.links.handshake import Identity
+from leveret.cluster.links.stream import Line
+from leveret.cluster.membership.contact import INTRODUCED
+from leveret.cluster.membership.joining import Joining
+from leveret.cluster.membership.lease import Lease
+from leveret.cluster.membership.peer import Heartbeat, Peer
+from leveret.cluster.membership.roster import HEARTBEAT, Roster
+from leveret.cluster.options import ClusterOptions
+from leveret.cluster.tasks import Loop, Tasks
+from leveret.wire.link import Link
+
+_FLUSH = "members.flush"
+
+_T = TypeVar("_T")
+
+
+class Members:
+    """Its life is `open`, then `enter`, then `leave`, which must follow even if those fail."""
+
+    def __init__(self, options: ClusterOptions, loop: Loop) -> None:
+        self.name = options.node_name
+        self.boot_id = secrets.token_hex(8)
+        self.timing = timing = options.timing
+        self.is_founder = False  # Then it must import its definitions, and `mark_ready`.
+        self._identity = identity = Identity("", self.name, self.boot_id)
+        self._tasks = tasks = Tasks(loop)
+        self.spawn = tasks.spawn
+        self.etcd = Etcd(options.etcd, timing, loop.fail)
+        self.door = Door(options, identity, tasks)
+        self.mirror = Mirror(self.etcd, timing, tasks)
+        self.lease = Lease(identity, self.etcd, self.mirror, timing, tasks)
+        self._joining = Joining(options, identity, self.door, self.etcd, self.mirror)
+        self.patiently = self._joining.patiently
+        self.roster = Roster(
+            self.name, self.door, self.etcd, self.mirror, self.lease, timing, tasks
+        )
+        self.peers = self.roster.peers
+
+        self.on_up = self.roster.board.on_up  # For each new control link.
+        self.on_down = self.roster.board.on_down
+        self.on_gone = self.roster.board.on_gone  # Neither live nor up, or it has a new boot id.
+        self.on_lease = self.lease.on_replaced
+        self.on_pause = self.roster.standing.on_pause
+        self.on_resume = self.roster.standing.on_resume
+        self.handle(HEARTBEAT, Heartbeat, self.roster.hear)
+        self.handle(INTRODUCED, type(None), self.roster.note_introduced, in_step=True)
+        self.handle(_FLUSH, type(None), lambda _peer, _nothing: None, in_step=True)
+
+    @property
+    def uuid(self) -> str:
+        return self._identity.cluster
+
+    @property
+    def lease_id(self) -> int:
+        return self.lease.id
+
+    @property
+    def applied_revision(self) -> int:
+        return self.mirror.revision
+
+    @property
+    def paused(self) -> str | None:
+        """Why this node may not route."""
+        return self.roster.standing.paused
+
+    async def open(self, disk_id: int, known_uuid: str = "", known_revision: int = 0) -> None:
+        """Until the mirror is loaded and the cluster is ready, or this node is to make it so."""
+        self.is_founder = await self._joining.open(disk_id, known_uuid, known_revision)
+        self.roster.follow_keys()
+
+    async def mark_ready(self) -> None:
+        await self._joining.mark_ready()
+        self.is_founder = False
+
+    async def enter(self) -> None:
+        """Until this node may route, and has links with the live nodes that can be reached."""
+        self.lease.id, self._identity.booted_at = await self._joining.register()
+        self.spawn(self.lease.keep())
+        await self.applied(self._identity.booted_at)
+        self.roster.start()
+        await self.roster.changed.until(lambda: self.paused is None)
+        deadline = time.monotonic() + self.timing.silence
+        await self.roster.changed.until(lambda: self._has_met_all() or time.monotonic() > deadline)
+
+    async def leave(self) -> None:
+        try:
+            await self.roster.leave()
+            await self._tasks.cancel()
+            await self.lease.revoke()
+        finally:
+            await self.etcd.gateway.close()
+
+    async def applied(self, revision: int) -> None:
+        await self.mirror.applied(revision)
+
+    async def barrier(self, revision: int) -> None:
+        """Until no node routes without that revision. See `Standing` for why a lease is enough."""
+        await self.applied(revision)
+        began_at = time.monotonic()
+        await self.roster.changed.until(
+            lambda: all(
+                peer.revision >= revision
+                or not peer.may_be_routing()
+                or time.monotonic() > began_at + peer.timing.lease
+                for peer in self.peers.values()
+            )
+        )
+
+    async def flush(self) -> None:
+        """Until every node that may be routing has handled what was sent to it so far.
+
+        A peer that has been out of reach for a lease is left out. It gets no traffic link until it
+        has handled what `on_up` sends.
+        """
+        await asyncio.gather(*[self._flush_to(peer) for peer in self.peers.values()])
+
+    def handle(
+        self,
+        topic: str,
+        kind: type[_T],
+        handler: Callable[[Peer, _T], object],
+        in_step: bool = False,
+    ) -> None:
+        """The handler gives a result, an awaitable of one, or an async generator for `stream`.
+
+        Messages `in_step` keep their order among themselves, and each waits until this node has
+        applied the revision that its sender had.
+        """
+        assert topic not in self.roster.board.topics
+        decode = msgspec.msgpack.Decoder(kind).decode
+        self.roster.board.topics[topic] = Topic(decode, handler, in_step)
+
+    def carry_traffic(self, connect: Callable[[str, Link], Line]) -> None:
+        self.roster.board.connect_traffic = connect
+
+    def send(self, name: str, topic: str, message: object) -> None:
+        """It is dropped if the link is down."""
+        with contextlib.suppress(PeerDownError):
+            self._link(name).send(topic, encode(message))
+
+    def broadcast(self, topic: str, message: object) -> None:
+        body = encode(message)
+        for peer in self.peers.values():
+            if peer.control is not None:
+                peer.control.send(topic, body)
+
+    async def drained(self, name: str) -> None:
+        """For whoever sends much: until the link has room, or is down."""
+        with contextlib.suppress(PeerDownError):
+            await self._link(name).room()
+
+    async def call(self, name: str, topic: str, message: object, kind: type[_T]) -> _T:
+        """Raises the handler's RefusalError, or PeerDownError."""
+        answer = await self._link(name).call(topic, encode(message))
+        return msgspec.msgpack.decode(answer, type=kind)
+
+    async def stream(
+        self, name: str, topic: str, message: object, kind: type[_T]
+    ) -> AsyncGenerator[_T]:
+        async with contextlib.aclosing(self._link(name).parts(topic, encode(message))) as parts:
+            async for part in parts:
+                yield msgspec.msgpack.decode(part, type=kind)
+
+    def _link(self, name: str) -> ControlLink:
+        peer = self.peers.get(name)
+        if peer is None or peer.control is None:
+            raise PeerDownError(name)
+        return peer.control
+
+    def _has_met_all(self) -> bool:
+        return not any(
+            (not peer.is_introduced or not peer.said.sent_at or contact.lacks_traffic())
+            for contact in self.roster.contacts.values()
+            if (peer := contact.peer).is_live and not peer.refuses
+        )
+
+    async def _flush_to(self, peer: Peer) -> None:
+        def is_awaited() -> bool:
+            is_recent = time.monotonic() - peer.last_sign_at() < peer.timing.lease
+            is_member = self.peers.get(peer.name) is peer
+            return is_member and is_recent and peer.may_be_routing() and not peer.has_withdrawn
+
+        while is_awaited():
+            if peer.control is None:
+                await self.roster.changed.wait()
+                continue
+            answer: asyncio.Task[Any] = self.spawn(_is_answered(peer.control))
+            try:
+                while is_awaited() and not answer.done():
+                    await asyncio.wait([answer], timeout=self.timing.heartbeat)
+                if answer.done() and not answer.cancelled() and answer.result():
+                    return
+            finally:
+                answer.cancel()
+
+
+async def _is_answered(link: ControlLink) -> bool:
+    try:
+        await link.call(_FLUSH, NOTHING)
+    except PeerDownError:
+        return False
+    return True

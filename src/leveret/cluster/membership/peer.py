@@ -1,0 +1,75 @@
+"""What this node knows of another."""
+
+import math
+import time
+
+from msgspec import Struct
+
+from leveret.cluster.etcd.operations import Entry
+from leveret.cluster.links.control import ControlLink
+from leveret.cluster.links.stream import Stream
+from leveret.cluster.membership.cover import Cover
+from leveret.cluster.membership.records import NodeRecord
+from leveret.cluster.options import Timing
+from leveret.cluster.tasks import Signal
+
+
+class Heartbeat(Struct):
+    revision: int = 0  # That the sender has applied.
+    sent_at: float = 0  # By its own clock. 0 while it has withdrawn: nobody need wait for it.
+    echo: float = 0  # The last `sent_at` that it has heard from the receiver.
+    is_paused: bool = True
+    alarm: str | None = None
+    hears: dict[str, int] = {}  # The nodes that it has a link with, and their revisions.
+    traffic_bytes: int = -1  # Sent on the traffic link, if it has one.
+
+
+class Peer:
+    def __init__(self, name: str, record: NodeRecord, cover: Cover) -> None:
+        self.name = name
+        self.record = record
+        self.timing = Timing(record.lease_seconds)  # The slower of its own and ours.
+        self.boot_id = ""
+        self.is_gone = True  # Nothing of that boot is kept here.
+        self.booted_at = 0
+        self.live: Entry | None = None
+        self.control: ControlLink | None = None
+        self.traffic: Stream | None = None
+        self.said = Heartbeat()  # The last on this link.
+        self.revision = 0
+        self.cover = cover
+        self.heard_at = -math.inf
+        self.seen_live_at = -math.inf
+        self.has_withdrawn = False
+        self.is_introduced = False  # What it sends on a new link has been handled.
+        self.hung_up = False  # Its end closed the last link.
+        self.refuses = False  # Nothing listens on its port.
+        self.is_dead = False
+        self.problem = ""  # Why it could not be dialled.
+        self.redial = Signal()
+
+    @property
+    def is_up(self) -> bool:
+        return self.control is not None
+
+    @property
+    def is_live(self) -> bool:
+        return self.live is not None
+
+    @property
+    def is_serving(self) -> bool:
+        return self.is_introduced and not self.said.is_paused
+
+    @property
+    def alarm(self) -> str | None:
+        return self.said.alarm
+
+    def last_sign_at(self) -> float:
+        return max(self.heard_at, self.seen_live_at)
+
+    def may_be_routing(self) -> bool:
+        """Whether a change must reach it before the change is confirmed."""
+        if self.is_live:
+            return True
+        is_recent = time.monotonic() - self.heard_at < self.timing.lease
+        return is_recent and not self.has_withdrawn and not self.is_dead

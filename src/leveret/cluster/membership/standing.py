@@ -1,0 +1,92 @@
+"""Whether this node may route, which it may only with every binding that has been confirmed.
+
+A change is confirmed once each node has applied it that is live, or was heard within a lease. So
+this node is safe for nearly a lease from the moment that it sent either of these:
+
+- a renewal that etcd granted, or
+- a heartbeat that every node of its last view has echoed,
+
+provided that it has applied the revision in the answer. The second keeps messages flowing while
+etcd is down. For the same reason a barrier need never wait longer than a lease.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+
+from leveret.cluster.etcd.mirror import Mirror
+from leveret.cluster.membership.lease import Lease
+from leveret.cluster.membership.peer import Peer
+from leveret.cluster.options import Timing
+from leveret.cluster.tasks import Tasks
+
+_STARTING = "it is starting"
+
+_log = logging.getLogger("leveret.cluster")
+
+
+class Standing:
+    def __init__(
+        self, lease: Lease, mirror: Mirror, peers: dict[str, Peer], timing: Timing, tasks: Tasks
+    ) -> None:
+        self._lease = lease
+        self._mirror = mirror
+        self._peers = peers
+        self._timing = timing
+        self._tasks = tasks
+        self.paused: str | None = _STARTING
+        self.safe_until = -math.inf
+        self.on_pause: list[Callable[[str], None]] = []
+        self.on_resume: list[Callable[[], None]] = []
+        self.has_left = False
+        self._withdrew_at = -math.inf
+
+    def leave(self) -> None:
+        self.has_left, self.paused = True, "it is stopping"
+
+    def stamp(self) -> float:
+        """For a heartbeat. A node that is paused and stuck withdraws, and holds up no barrier."""
+        now = time.monotonic()
+        is_stuck = self.has_left or self._mirror.lag_seconds() > self._timing.heartbeat
+        if self.paused is None or not is_stuck:
+            return now
+        self._withdrew_at = now
+        return 0
+
+    def review(self) -> None:
+        now = time.monotonic()
+        leased_at = self._lease.cover.since()
+        self.safe_until = leased_at + self._timing.trust
+        unheard = []
+        if self.paused != _STARTING:
+            vouched = self._vouched()
+            unheard = [name for name, at in vouched.items() if at + self._timing.trust <= now]
+            self.safe_until = max(leased_at, min([now, *vouched.values()])) + self._timing.trust
+        reason = None
+        if self._mirror.lag_seconds() > self._timing.lag:
+            reason = "it has fallen behind etcd"
+        elif self.safe_until <= now:
+            reason = f"it has heard from neither etcd nor {', '.join(map(repr, unheard))}"
+        if reason is None and self.paused is not None:
+            if self.paused != _STARTING:
+                _log.info("This node is in step with the cluster again, and takes clients.")
+            self.paused = None
+            self._tasks.tell(self.on_resume)
+        elif reason is not None and self.paused is None:
+            _log.warning("This node closes its clients' connections and pauses: %s.", reason)
+            self.paused = reason
+            self._tasks.tell(self.on_pause, reason)
+
+    def _vouched(self) -> dict[str, float]:
+        """Since when each node of the last view is known to wait for this one."""
+        view = [peer for peer in self._peers.values() if peer.may_be_routing()]
+        # A node that died too shortly before etcd went is still in the view. A firewall can feign
+        # such a death, so only a majority believes in it.
+        running = [peer for peer in view if not peer.is_dead]
+        if 2 * (len(running) + 1) > len(view) + 1:
+            view = running
+        return {
+            peer.name: since if (since := peer.cover.since()) > self._withdrew_at else -math.inf
+            for peer in view
+        }

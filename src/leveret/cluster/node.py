@@ -1,0 +1,87 @@
+"""A broker as one node of a cluster."""
+
+import logging
+import time
+
+from leveret.broker.broker import Broker
+from leveret.cluster.membership.members import Members
+from leveret.cluster.options import ClusterOptions
+from leveret.cluster.tasks import Loop
+from leveret.cluster.traffic.traffic import Traffic
+from leveret.runtime.scheduler import Procedure
+
+_PARTING_SECONDS = 1
+
+_log = logging.getLogger("leveret.cluster")
+
+
+class ClusterNode:
+    """Made before `Broker.start`. It joins before any port opens, and leaves after clients have."""
+
+    def __init__(self, options: ClusterOptions, broker: Broker, loop: Loop) -> None:
+        self._broker = broker
+        self._loop = loop
+        self._has_joined = False
+        self._remote_alarm: str | None = None
+        self.members = members = Members(options, loop)
+        broker.dispatcher.halted = True
+        members.carry_traffic(Traffic(broker).connect)
+        members.on_pause.append(self._pause)
+        members.on_resume.append(self._resume)
+        members.roster.local_alarm = lambda: broker.gate.local_alarm
+        members.roster.on_review.append(self._share_alarms)
+
+    async def join(self) -> None:
+        """Raises ClusterError if this node is refused."""
+        members, broker = self.members, self._broker
+        await self._loop.wait(broker.store.journal.committed())  # The id of a new directory.
+        await members.open(broker.id)
+        if members.is_founder:
+            await members.mark_ready()
+        await members.enter()
+        self._has_joined = True
+        if members.paused is None:
+            self._resume()
+        others = ", ".join(sorted(members.peers)) or "no other node so far"
+        _log.info("Node %r is in the cluster %s, with %s.", members.name, members.uuid, others)
+
+    async def leave(self) -> None:
+        """A second call does nothing."""
+        if self.members.roster.standing.has_left:
+            return
+        try:
+            if not self._loop.is_halted():  # So that their last acks and deletions are passed on.
+                await self._loop.wait(self._broker.scheduler.spawn(self._part()), _PARTING_SECONDS)
+        finally:
+            await self.members.leave()
+
+    def pause_if_overdue(self) -> None:
+        """Before a client's input is read: a process that thaws may get that before any timer."""
+        standing = self.members.roster.standing
+        if standing.paused is None and time.monotonic() >= standing.safe_until:
+            standing.review()
+
+    def _part(self) -> Procedure:
+        yield from [client.close() for client in list(self._broker.clients)]
+        yield None
+
+    def _pause(self, reason: str) -> None:
+        broker = self._broker
+        broker.dispatcher.halted = True
+        broker.paused = f"node '{self.members.name}' is paused: {reason}"
+        for client in list(broker.clients):
+            client.shut_down(broker.paused)
+
+    def _resume(self) -> None:
+        broker = self._broker
+        if self._has_joined and not broker.stopping:
+            broker.paused = None
+            broker.dispatcher.halted = False
+            broker.dispatcher.run()
+
+    def _share_alarms(self) -> None:
+        peers = self.members.peers.values()
+        alarm = next((f"{peer.alarm} on node '{peer.name}'" for peer in peers if peer.alarm), None)
+        if alarm != self._remote_alarm:
+            self._remote_alarm = alarm
+            self._broker.gate.set_remote_alarm(alarm)

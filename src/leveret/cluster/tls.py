@@ -1,0 +1,73 @@
+"""TLS towards etcd and between nodes. Each new connection uses the files as they are then."""
+
+import contextlib
+import hashlib
+import logging
+import os
+import re
+import ssl
+from dataclasses import astuple
+from pathlib import Path
+
+from leveret.cluster.errors import ClusterError
+from leveret.cluster.options import TlsFiles
+
+_CERTIFICATE = re.compile(f"{ssl.PEM_HEADER}.*?{ssl.PEM_FOOTER}", re.DOTALL)
+
+_log = logging.getLogger("leveret.cluster")
+
+
+def fingerprint(certificate: bytes) -> bytes:
+    return hashlib.sha256(certificate).digest()
+
+
+class Credentials:
+    def __init__(self, files: TlsFiles, is_server: bool = False, checks_host: bool = False) -> None:
+        self._files = files
+        self._is_server = is_server
+        self._checks_host = checks_host
+        self.fingerprint = b""  # Of our own certificate.
+        self._stamp = self._read_stamp()
+        self._context = self._load()
+
+    def context(self) -> ssl.SSLContext:
+        if (stamp := self._read_stamp()) != self._stamp:
+            self._stamp = stamp
+            try:
+                self._context = self._load()
+            except ClusterError as error:  # Perhaps only one of the files is new so far.
+                _log.warning("Keeping the old TLS certificate: %s", error)
+        return self._context
+
+    def _read_stamp(self) -> list[tuple[int, int]]:
+        stamp = []
+        for path in astuple(self._files):
+            with contextlib.suppress(OSError):
+                stamp.append(((status := os.stat(path)).st_ino, status.st_ctime_ns))
+        return stamp
+
+    def _load(self) -> ssl.SSLContext:
+        files = self._files
+        side = ssl.PROTOCOL_TLS_SERVER if self._is_server else ssl.PROTOCOL_TLS_CLIENT
+        context = ssl.SSLContext(side)
+        context.minimum_version = ssl.TLSVersion.TLSv1_2
+        context.check_hostname = self._checks_host
+        context.verify_mode = ssl.CERT_REQUIRED
+        what = files.ca
+        try:
+            if files.ca:
+                context.load_verify_locations(files.ca)
+            else:
+                context.load_default_certs()
+            if files.certificate:
+                what = f"{files.certificate} with its key"
+                # Without a password, OpenSSL would ask the terminal for one.
+                context.load_cert_chain(files.certificate, files.key or None, password=b"")
+                first = _CERTIFICATE.findall(Path(files.certificate).read_text("latin-1"))[0]
+                self.fingerprint = fingerprint(ssl.PEM_cert_to_DER_cert(first))
+        except (ssl.SSLError, IndexError):
+            problem = "it must be in PEM format, and a key must match and have no passphrase"
+            raise ClusterError(f"cannot load {what}: {problem}") from None
+        except OSError as error:
+            raise ClusterError(f"cannot load {what}: {error.strerror}") from None
+        return context

@@ -1,0 +1,145 @@
+"""A real etcd, of one member or several."""
+
+import base64
+import json
+import os
+import platform
+import random
+import shutil
+import signal
+import socket
+import subprocess
+import urllib.request
+from contextlib import suppress
+
+from tests.support.waiting import wait_until
+
+_reserved = []
+
+
+def free_port():
+    """For a server that must come back on the same port.
+
+    It is below the range from which the kernel gives ports to outgoing connections, and a UDP
+    socket of the same number keeps other runs of these tests from choosing it too.
+    """
+    while True:
+        port = random.SystemRandom().randrange(10_000, 15_000)
+        claim = socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            claim.bind(("127.0.0.1", port))
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            claim.close()
+        else:
+            _reserved.append(claim)
+            return port
+
+
+class EtcdProcess:
+    def __init__(self, folder, name="etcd", arguments=(), tls=None):
+        """With `tls`, a client's SSLContext, the `arguments` must turn on TLS."""
+        self.name, self.port = name, free_port()
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
+        self.peer_url = f"http://127.0.0.1:{free_port()}"
+        self.members = [self]
+        self.arguments = list(arguments)
+        self._data_dir, self._log_path = folder / name, folder / f"{name}.log"
+        self._opener = urllib.request.build_opener(
+            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
+        )
+        self._process = None
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def start(self):
+        return self.launch().wait_until_ready()
+
+    def launch(self):
+        assert shutil.which("etcd"), "these tests need etcd: apt-get install etcd-server"
+        options = {
+            "name": self.name,
+            "data-dir": self._data_dir,
+            "listen-client-urls": self.url,
+            "advertise-client-urls": self.url,
+            "listen-peer-urls": self.peer_url,
+            "initial-advertise-peer-urls": self.peer_url,
+            "initial-cluster": ",".join(f"{each.name}={each.peer_url}" for each in self.members),
+            # No lease is shorter than one and a half election timeouts.
+            "heartbeat-interval": 20,
+            "election-timeout": 100 if len(self.members) == 1 else 300,
+        }
+        is_arm = platform.machine() in ("aarch64", "arm64")
+        with self._log_path.open("ab") as log:
+            self._process = subprocess.Popen(
+                ["etcd", *(f"--{key}={value}" for key, value in options.items()), *self.arguments],
+                env={"PATH": os.environ["PATH"]}
+                | ({"ETCD_UNSUPPORTED_ARCH": "arm64"} if is_arm else {}),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        return self
+
+    def wait_until_ready(self):
+        def is_ready():
+            assert self._process.poll() is None, self._log_path.read_text()
+            with suppress(OSError):
+                return self.revision()
+
+        wait_until(is_ready)
+        return self
+
+    def stop(self):
+        if self._process is not None:
+            self._process.kill()
+            self._process.wait()
+            self._process = None
+
+    def freeze(self):
+        self._process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self._process.pid, os.WSTOPPED)
+
+    def thaw(self):
+        self._process.send_signal(signal.SIGCONT)
+
+    def wipe(self):
+        shutil.rmtree(self._data_dir)
+
+    def ask(self, path, token=None, **body):
+        """Bytes are sent in Base64, as the gateway wants them."""
+        text = json.dumps(body, default=lambda data: base64.b64encode(data).decode())
+        headers = {"Authorization": token} if token else {}
+        request = urllib.request.Request(f"{self.url}/v3/{path}", text.encode(), headers)
+        with self._opener.open(request, timeout=10) as response:
+            return json.load(response)
+
+    def revision(self):
+        """It grows with every write."""
+        return int(self.ask("kv/range", key=b"x")["header"]["revision"])
+
+    def values(self, prefix="/leveret/default/"):
+        """By key, less the prefix."""
+        found = self.ask("kv/range", key=prefix.encode(), range_end=prefix.encode() + b"\xff")
+        return {
+            base64.b64decode(kv["key"]).decode(errors="surrogateescape").removeprefix(prefix): (
+                base64.b64decode(kv.get("value", ""))
+            )
+            for kv in found.get("kvs", [])
+        }
+
+    def compact(self):
+        self.ask("kv/compaction", revision=self.revision(), physical=True)
+
+
+def etcd_members(folder, count):
+    """They are running, and the caller stops them."""
+    members = [EtcdProcess(folder, f"etcd{number}") for number in range(count)]
+    for member in members:
+        member.members = members
+        member.launch()
+    return members
