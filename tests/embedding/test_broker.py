@@ -1,13 +1,18 @@
 import asyncio
+import shutil
 from pathlib import Path
 
 import aio_pika
 import pika
 import pytest
 import uvloop
+from pika.exceptions import AMQPConnectionError
 
 from leveret import Broker
 from leveret.embedding import BrokerControl, SettingError, StartError
+from leveret.storage.errors import StorageError
+from leveret.storage.layout import BODIES
+from tests.access.test_tls import Authority
 from tests.management.client import Api
 
 pytestmark = pytest.mark.leveret_only
@@ -66,6 +71,31 @@ def test_a_given_data_directory_is_kept_and_locked(tmp_path):
             pass
     with broker:
         assert list(BrokerControl(broker).queues()) == ["orders"]
+
+
+def test_with_only_tls_the_url_says_so(tmp_path):
+    authority = Authority(tmp_path).install()
+    with Broker(tls_certificate=authority.certificate, tls_only=True) as broker:
+        assert broker.url.startswith("amqps://")
+        parameters = pika.URLParameters(broker.url)
+        parameters.ssl_options = pika.SSLOptions(authority.context(), "127.0.0.1")
+        with pika.BlockingConnection(parameters) as connection:
+            channel = connection.channel()
+            channel.queue_declare("q")
+            channel.basic_publish("", "q", bytes(4 << 20))
+            assert len(channel.basic_get("q")[2]) == 4 << 20
+
+
+def test_a_broker_that_has_failed_raises_the_cause_at_the_end():
+    def lose_the_disk():
+        with Broker() as broker, pytest.raises(AMQPConnectionError):  # noqa: PT012
+            channel = connect(broker.url).channel()
+            shutil.rmtree(broker.data_dir / BODIES)
+            channel.confirm_delivery()
+            channel.basic_publish("", "q", bytes(2 << 20))
+
+    with pytest.raises(StorageError, match="could not write"):
+        lose_the_disk()
 
 
 def test_the_url_has_the_default_user_and_virtual_host_and_no_variable_counts(monkeypatch):

@@ -81,6 +81,15 @@ def test_a_service_that_fails_ends_alone_and_gives_back_what_it_held(start, open
     assert BrokerControl(broker).queue("q") == QueueState(ready=1, unacked=0, consumers=0)
 
 
+def test_a_guarded_callback_fails_alone(start):
+    def prepare(runtime):
+        runtime.broker.scheduler.sleep(60_000).then(lambda: runtime.guard(lambda: 1 / 0))
+
+    broker = start(lambda registry: registry.on_start(prepare))
+    BrokerControl(broker).advance_clock(60)
+    assert Api(broker.http_url).get("plugins")[0]["faults"] == 1
+
+
 def test_a_service_is_cancelled_at_the_stop_and_may_still_publish(install, tmp_path):
     async def say_goodbye(runtime):
         async with runtime.channel() as channel:
