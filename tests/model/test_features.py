@@ -85,12 +85,12 @@ def test_past_the_budget_for_groups_a_queue_waits_keeps_its_order_and_starves_no
 
 
 def test_a_publish_that_restarts_the_scan_of_groups_overtakes_nothing(node):
-    client = declare(node, GROUPS | {"x-max-priority": 1, "x-max-length": 3})
-    for length in range(4, 20):
+    for length in range(10, 20):  # By one of these, most of its tickets are stale.
+        client = declare(node, GROUPS | {"x-max-priority": 1, "x-max-length": 3})
         for number in range(length):
             is_accepted(client, number, {"x-group-id": "a"})
         assert drain(client) == [str(number) for number in range(length - 3, length)]
-        client.call(1, spec.Queue.Purge(0, "q"))
+        client.call(1, spec.Queue.Delete(0, "q"))
 
 
 def test_a_time_in_the_past_does_not_overtake_overdue_messages_on_disk(node):

@@ -8,7 +8,7 @@ from pika import spec
 
 from tests.simulation.drain import drain
 from tests.simulation.errors import Crash
-from tests.simulation.scene import Scene
+from tests.simulation.scene import LARGE_BODY, Scene
 
 POWER_CUTS = range(8)  # Each seed loses a different part of what is unsynced.
 
@@ -129,3 +129,16 @@ def test_a_deletion_that_a_crash_undoes_has_forgotten_no_key():
     scene.disk.cut_power()
     scene.start().publish("unique", b"resent", headers=keyed)
     assert [each.body for each in drain(scene.node)] == [b"rejected", b"original"]
+
+
+def test_keys_that_lapse_while_the_journal_waits_are_not_stored_afterwards():
+    scene = Scene().start("once-briefly")
+    scene.wait(10)
+    scene.disk.sync_ms = lambda: 3000  # The journal waits for a body file's sync.
+    scene.send(scene.channel, "once-briefly", LARGE_BODY)
+    scene.wait(10)
+    scene.send(scene.channel, "once-briefly", headers={"x-deduplication-header": "key"})
+    scene.wait(2000)
+    scene.disk.sync_ms = lambda: 0.1
+    scene.wait(10_000)
+    assert len(drain(scene.node)) == 2

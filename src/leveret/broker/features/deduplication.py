@@ -168,6 +168,7 @@ class Deduplication:
         stored = sum([lanes[key].ready_bytes for key in KEY_LANES if key in lanes]) // _KEY_BYTES
         allowed: i64 = self._backlog.store.limits.lapsed_keys_allowed
         if not live:
+            self._record.truncate(0)  # A journal that waits for the disk has not asked for it yet.
             self._table.clear()
             forget_stored_keys(self._backlog)
         elif stored > 2 * live + allowed and self._copying.done:
