@@ -12,6 +12,7 @@ from leveret.repair.workspace import NullDisk, workspace
 from leveret.storage.batch import HEADER_BYTES, BatchReader
 from leveret.storage.disk import File
 from leveret.storage.errors import DamageError
+from leveret.storage.lane_keys import KEY_LANES
 from leveret.storage.layout import JOURNAL, file_name
 from leveret.storage.limits import MIB
 from leveret.storage.recovery import Recovery
@@ -107,7 +108,10 @@ def _guess_contents(gap: Gap, file: File, offset: int, size: int) -> None:
             recovery.replay(payload)
         with suppress(Exception):
             recovery.finish(True)
-        gap.messages = {id_: found.ready for id_, found in store.backlogs.items() if found.ready}
+        for backlog in store.backlogs.values():
+            lanes = [lane for lane in backlog.lanes.values() if lane.key not in KEY_LANES]
+            if count := sum(lane.ready for lane in lanes):
+                gap.messages[backlog.id] = count
         for value in recovery.definitions.values():
             with suppress(Exception):
                 gap.definitions.append(describe(decode_record(value)))

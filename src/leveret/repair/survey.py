@@ -47,7 +47,9 @@ class Survey:
         for folder in FOLDERS:
             if not (directory.path / folder).exists():
                 report.add(f"the folder {folder}/ is missing")
+        findings_before = len(report.findings)
         rows = read_catalog(directory, report)
+        has_lost_rows = len(report.findings) > findings_before
         state = decode_state(rows.values[STATE_KEY]) if STATE_KEY in rows.values else None
         recovery = Recovery(store)
         recovery.restore(rows.values)
@@ -59,7 +61,7 @@ class Survey:
         definitions = Definitions(recovery.definitions.values(), report)
         for gap in replay.gaps:
             gap.explain(definitions)
-        self._is_incomplete = bool(replay.gaps) or history is not None
+        self._is_incomplete = has_lost_rows or bool(replay.gaps)
         self._store_replayed()
         strays = Strays(store, self._segments, definitions, report)
         if history is not None:
