@@ -7,6 +7,7 @@ import pytest
 from leveret import Broker
 from leveret.embedding import BrokerControl, QueueState
 from leveret.plugin import RefusalError
+from leveret.runtime.pending import Pending
 from tests.management.client import Api
 from tests.support.waiting import wait_until
 
@@ -79,6 +80,16 @@ def test_a_service_that_fails_ends_alone_and_gives_back_what_it_held(start, open
     channel.basic_publish("", "q", b"m")
     wait_until(lambda: Api(broker.http_url).get("plugins")[0]["services_failed"] == 1)
     assert BrokerControl(broker).queue("q") == QueueState(ready=1, unacked=0, consumers=0)
+
+
+def test_waiting_for_what_has_failed_already_raises(start):
+    async def wait_late(runtime):
+        failed = Pending()
+        failed.fail(ZeroDivisionError())
+        await runtime.wait(failed)
+
+    broker = start(lambda registry: registry.add_service(wait_late))
+    assert Api(broker.http_url).get("plugins")[0]["services_failed"] == 1
 
 
 def test_a_guarded_callback_fails_alone(start):

@@ -28,7 +28,7 @@ class PluginRuntime:
         self.tasks: set[asyncio.Task[None]] = set()
 
     async def wait(self, pending: Pending | None) -> None:
-        if pending is not None and not pending.done:
+        if pending is not None and (not pending.done or pending.failure is not None):
             await self._host.wait(pending)
         self.broker.scheduler.read_clock()
 
