@@ -19,7 +19,7 @@ add_routes(
 )
 OPEN = {"/api/auth", "/api/openapi.json", "/metrics"}
 # What a user with only the management tag may change, given the right to the object.
-SELF_SERVICE = re.compile(r"/api/(queues|exchanges|bindings|connections)/")
+SELF_SERVICE = re.compile(r"/api/((queues|exchanges|bindings|connections)/|token$)")
 BODY = {
     "type": "direct", "routing_key": "", "payload": "", "count": 1, "ackmode": "ack_requeue_true",
 }  # fmt: skip

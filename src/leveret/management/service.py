@@ -9,6 +9,7 @@ from aiohttp import web
 from leveret.broker.errors import RefusalError
 from leveret.management import guard, transfer
 from leveret.management.call import Call, Shared
+from leveret.management.console.files import ConsoleFiles, is_console_path
 from leveret.management.context import Context
 from leveret.management.definitions.importing import import_definitions
 from leveret.management.errors import ApiError, Problem, from_refusal
@@ -30,6 +31,7 @@ class Service:
         self._broker = context.broker
         self.shared = Shared(context)
         self._router = Router([*ROUTES, *context.plugin_routes])
+        self._console = ConsoleFiles(context)
         # Most descriptors are kept for messaging.
         self._sockets = Sockets(min(_CONNECTIONS_MAX, context.connections_max // 2))
         # A change that has begun is finished, even if its client has gone.
@@ -77,6 +79,8 @@ class Service:
     async def _answer(self, request: web.BaseRequest, is_private: bool) -> web.StreamResponse:
         broker, shared = self._broker, self.shared
         broker.scheduler.read_clock()
+        if is_console_path(request.rel_url.raw_path):  # A link on any page may lead here.
+            return await self._console.answer(request)
         if not is_private:
             guard.require_own_origin(request, self._context.host_names)
         if request.method in ("GET", "HEAD") and request.rel_url.raw_path in _REDIRECTS:

@@ -10,12 +10,14 @@ from leveret.management.routes import (
     delayed,
     exchanges,
     health,
+    maps,
     messages,
     metrics,
     node,
     parameters,
     plugins,
     queues,
+    tokens,
     users,
     vhosts,
 )
@@ -24,7 +26,7 @@ from leveret.management.table import Right, Routes
 
 _MODULES = (
     node, health, vhosts, users, parameters, exchanges, queues, bindings, messages, clients,
-    delayed, definitions, backup, metrics, plugins,
+    delayed, definitions, backup, metrics, plugins, maps, tokens,
 )  # fmt: skip
 
 ROUTES = Routes(route for module in _MODULES for route in module.routes)

@@ -114,7 +114,7 @@ def _operation(route: Route, schemas: _Schemas) -> Table:
                 {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
                 for name in route.variables()
             ],
-            *[{"$ref": f"#/components/parameters/{name}"} for name in _query(route)],
+            *map(_query_parameter, _query(route)),
         ],
         "responses": _responses(route, schemas),
     }
@@ -125,6 +125,12 @@ def _operation(route: Route, schemas: _Schemas) -> Table:
     elif route.body_type() is not None:
         operation["requestBody"] = {"content": {JSON: {"schema": schemas.of(route.body_type())}}}
     return operation
+
+
+def _query_parameter(name: str) -> Table:
+    if name in _PARAMETERS:
+        return {"$ref": f"#/components/parameters/{name}"}
+    return {"name": name, "in": "query", "schema": {"type": "string"}}  # A plugin's own.
 
 
 def _query(route: Route) -> list[str]:

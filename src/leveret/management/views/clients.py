@@ -84,6 +84,7 @@ class Consumer(Struct):
     ack_required: bool
     exclusive: bool
     prefetch_count: int
+    messages_unacknowledged: int
     consumer_timeout: int
     arguments: Table
 
@@ -215,6 +216,7 @@ def consumer_view(call: Call, subscription: Subscription) -> Consumer:
         ack_required=not subscription.auto_ack,
         exclusive=subscription.exclusive,
         prefetch_count=subscription.prefetch,
+        messages_unacknowledged=subscription.unacked,
         consumer_timeout=subscription.timeout_ms(),
         arguments=from_table(subscription.arguments),
     )

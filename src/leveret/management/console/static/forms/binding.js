@@ -1,0 +1,60 @@
+// Binding and unbinding.
+import { change, path } from "../lib/api.js";
+import { t } from "../lib/i18n.js";
+import { BINDING_ARGUMENTS } from "../lib/known-arguments.js";
+import { useApi } from "../lib/polling.js";
+import { html } from "../lib/ui.js";
+import { askFirst, Dialog } from "../parts/dialog.js";
+import { NameField, SelectField, TextField, useForm, VhostField } from "../parts/fields.js";
+import { TableEditor, toTable } from "../parts/table-editor.js";
+
+export const KINDS = [["queue", t("Queue")], ["exchange", t("Exchange")]];
+const KEY_HELP = new Map([
+  ["direct", t("A message matches if its routing key is exactly this.")],
+  ["topic", t("Words with dots between them: * stands for one word, and # for any number.")],
+  ["fanout", t("A fanout exchange ignores the key.")],
+  ["headers", t("A headers exchange ignores the key. Add the headers to match as arguments.")],
+  ["x-consistent-hash", t("A whole number: this destination's share of the messages.")],
+]);
+
+const bindingPath = ({ vhost, source, destination_type: kind, destination }) =>
+  path`bindings/${vhost}/e/${source}/${kind[0]}/${destination}`;
+
+export function NewBinding({ vhost, source = "", destination = "" }) {
+  const [form, field] = useForm({ vhost, source, destination, destination_type: "queue", key: "", rows: [] });
+  const exchanges = form.vhost && path`exchanges/${form.vhost}`;
+  const query = { search: form.source, columns: "name,type,arguments", page: 1 };
+  const similar = useApi(form.source && exchanges, query, { every: 0 }).data?.items;
+  const from = similar?.find((each) => each.name === form.source);
+  const keyHelp = KEY_HELP.get(from?.arguments["x-delayed-type"] ?? from?.type);
+  async function bind() {
+    await change("POST", bindingPath(form), { routing_key: form.key, arguments: toTable(form.rows) });
+    return t("“{destination}” was bound to “{source}”.", form);
+  }
+  return html`
+    <${Dialog} title=${t("New binding")} verb=${t("Bind")} onSubmit=${bind}>
+      <div class="beside">
+        <${NameField} required source=${exchanges} label=${t("From the exchange")} ...${field("source")} />
+        <${VhostField} ...${field("vhost")} />
+      </div>
+      <div class="beside">
+        <${NameField} required label=${t("Destination")} ...${field("destination")}
+          source=${form.vhost && path`${form.destination_type}s/${form.vhost}`} />
+        <${SelectField} label=${t("Kind")} options=${KINDS} ...${field("destination_type")} />
+      </div>
+      <${TextField} label=${t("Binding key")} ...${field("key")}
+        help=${keyHelp ?? t("What it means depends on the type of the exchange.")} />
+      <${TableEditor} label=${t("Arguments")} addLabel=${t("Add an argument")}
+        known=${BINDING_ARGUMENTS} ...${field("rows")} />
+    <//>`;
+}
+
+export const unbind = (binding) => askFirst({
+  title: t("Remove this binding?"),
+  text: t("“{source}” will no longer route to “{destination}” by the key “{routing_key}”. Messages that are already in queues stay.", binding),
+  verb: t("Unbind"),
+  async onSubmit() {
+    await change("DELETE", bindingPath(binding) + path`/${binding.properties_key}`);
+    return t("The binding was removed.");
+  },
+});

@@ -1,0 +1,44 @@
+// The English texts stand in the code, and are the keys of the other catalogues.
+import { SavedStore } from "./store.js";
+
+export const LANGUAGES = { en: "English", zh: "简体中文" };
+export const chosenLanguage = new SavedStore("language");
+
+const languageOf = (tag) => tag.split("-")[0].toLowerCase();
+const wanted = [chosenLanguage.value, ...navigator.languages].map(languageOf);
+
+export const language = wanted.find((name) => Object.hasOwn(LANGUAGES, name)) ?? "en";
+export const locale =
+  language === "zh" ? "zh-CN" : (navigator.languages.find((t) => languageOf(t) === "en") ?? "en");
+
+const catalogue = new Map(Object.entries(language === "en" ? {} : await load(language)));
+
+document.documentElement.lang = locale;
+chosenLanguage.watchers.add(() => location.reload());
+
+async function load(name) {
+  try {
+    return await (await fetch(new URL(`../locales/${name}.json`, import.meta.url))).json();
+  } catch {
+    return {};
+  }
+}
+
+/** `{name}` stands for a value, and `{name|one|other}` for the word that suits that number. */
+export function t(text, values = {}) {
+  return fill(catalogue.get(text) ?? text, values);
+}
+
+/** The API words a finding in English, and gives its code for the other languages. */
+export function findingText({ code, parameters, sentence }) {
+  const text = catalogue.get(`finding:${code}`);
+  return text === undefined ? sentence : fill(text, parameters);
+}
+
+function fill(text, values) {
+  return text.replace(/\{(\w+)(?:\|([^|}]*)\|([^}]*))?\}/g, (_, name, one, other) => {
+    const value = values[name];
+    if (one !== undefined) return value === 1 ? one : other;
+    return typeof value === "number" ? value.toLocaleString(locale) : value;
+  });
+}

@@ -1,0 +1,56 @@
+// Keeps what a view shows up to date.
+import { ask, revision } from "./api.js";
+import { toJson } from "./json.js";
+import { queryString } from "./router.js";
+import { Store, useStore } from "./store.js";
+import { useEffect, useState } from "./ui.js";
+
+const INTERVAL_MS = 2000;
+const PATIENCE_MS = 30_000;
+// After a slow answer it waits this many times as long, so that watching never loads the broker.
+const REST_FACTOR = 10;
+
+export const isPaused = new Store(false);
+const isHidden = new Store(document.hidden);
+document.addEventListener("visibilitychange", () => isHidden.set(document.hidden));
+
+/**
+ * Gives `{data, error, isStale}`. While another query of the same target is on its way, or the
+ * broker is away, the earlier data stays. With no target it asks nothing; with `every: 0`, once.
+ */
+export function useApi(target, query, { every = INTERVAL_MS, body } = {}) {
+  const [answer, setAnswer] = useState({});
+  const request = `${target}${queryString(query)} ${toJson(body)}`;
+  const isResting = [useStore(isPaused), useStore(isHidden)].some(Boolean);
+  const repeats = every > 0 && !isResting;
+
+  useEffect(() => {
+    if (!target) return;
+    const ending = new AbortController();
+    let timer;
+    async function poll() {
+      const began = performance.now();
+      const signal = AbortSignal.any([ending.signal, AbortSignal.timeout(PATIENCE_MS)]);
+      const result = await ask(body ? "POST" : "GET", target, { query, body, signal }).then(
+        (data) => ({ data }),
+        (error) => ({ error }),
+      );
+      if (ending.signal.aborted) return;
+      const isAway = result.error?.status === 0;
+      setAnswer((earlier) => {
+        const data = isAway && earlier.request === request ? earlier.data : undefined;
+        return { target, request, data, ...result };
+      });
+      const rest = Math.min(REST_FACTOR * (performance.now() - began), PATIENCE_MS);
+      if (isAway) timer = setTimeout(poll, INTERVAL_MS);
+      else if (repeats) timer = setTimeout(poll, Math.max(every, rest));
+    }
+    poll();
+    return () => {
+      ending.abort();
+      clearTimeout(timer);
+    };
+  }, [request, repeats, useStore(revision)]);
+
+  return answer.target === target ? { ...answer, isStale: answer.request !== request } : {};
+}

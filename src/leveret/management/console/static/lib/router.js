@@ -1,0 +1,37 @@
+// A view's address is in the fragment, so the server has one page, under whatever prefix.
+import { Store, useStore } from "./store.js";
+
+export function queryString(query = {}) {
+  const given = Object.entries(query).filter(([, value]) => value || value === 0);
+  return given.length ? `?${new URLSearchParams(given)}` : "";
+}
+
+export const href = (segments, query) =>
+  `#/${segments.map(encodeURIComponent).join("/")}${queryString(query)}`;
+
+function read() {
+  const [, path, query] = location.hash.match(/^#?\/?([^?]*)\??(.*)$/s);
+  try {
+    const segments = path.replace(/\/$/, "").split("/").map(decodeURIComponent);
+    return { segments, query: Object.fromEntries(new URLSearchParams(query)) };
+  } catch {
+    return { segments: [path], query: {} };
+  }
+}
+
+const route = new Store(read());
+addEventListener("hashchange", () => route.set(read()));
+
+export const useRoute = () => useStore(route);
+
+export function go(address) {
+  location.hash = address;
+  route.set(read());
+}
+
+/** Changes how the view is searched, sorted or paged, and adds nothing to the history. */
+export function setQuery(changes) {
+  const { segments, query } = route.value;
+  history.replaceState(null, "", href(segments, { ...query, ...changes }));
+  route.set(read());
+}

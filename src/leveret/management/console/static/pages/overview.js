@@ -1,0 +1,116 @@
+import { bytes, count, rate, roughDuration } from "../lib/format.js";
+import { findingText, t } from "../lib/i18n.js";
+import { useApi } from "../lib/polling.js";
+import { href } from "../lib/router.js";
+import { classes, html } from "../lib/ui.js";
+import { useUser } from "../lib/user.js";
+import { Badge, Badges, Card, Empty, Facts, Loaded, Page, Tiles } from "../parts/basics.js";
+import { LengthsChart, RatesChart, useSamples } from "../parts/chart.js";
+import { Icon } from "../parts/icon.js";
+import { queueLink } from "../parts/links.js";
+import { DiscardCounts } from "./discards.js";
+
+const ATTENTION_MAX = 6;
+const COLUMNS = [
+  "product_version", "node", "object_totals", "listeners", "queue_totals",
+  ...["publish", "deliver_get", "ack", "redeliver"].map((name) => `message_stats.${name}_details`),
+].join();
+
+function Attention() {
+  const answer = useApi("queues", {
+    needs_attention: true, columns: "name,vhost,diagnosis", page: 1, page_size: ATTENTION_MAX,
+    sort: "messages", sort_reverse: true,
+  });
+  const total = answer.data?.filtered_count;
+  const more = total > ATTENTION_MAX &&
+    html`<a href=${href(["queues"], { attention: true })}>${t("See all {total}", { total })}</a>`;
+  const entry = ({ vhost, name, diagnosis: [finding] }) => finding && html`
+    <li key="${vhost}/${name}" class=${finding.severity}>
+      <${Icon} name=${finding.severity} />
+      <div>
+        ${queueLink(vhost, name)}${vhost !== "/" && html` <span class="faint name">${vhost}</span>`}
+        <small class="name">${findingText(finding)}</small>
+      </div>
+    </li>`;
+  return html`
+    <${Card} title=${t("Needs attention")} actions=${more}>
+      <${Loaded} answer=${answer}>${({ items }) => items.length
+        ? html`<ul class="attention">${items.map(entry)}</ul>`
+        : html`<${Empty} icon="good" title=${t("No queue needs attention")} />`}
+      <//>
+    <//>`;
+}
+
+const Gauge = ({ label, text, share, isAlarmed }) => html`
+  <div class=${classes("gauge", isAlarmed ? "error" : share > 0.8 && "warning")}>
+    <span>${label} ${isAlarmed && html`<${Badge} tone="error">${t("Alarm")}<//>`}</span>
+    <span class="faint">${text}</span>
+    <div aria-hidden="true"><i style=${{ width: `${Math.min(share || 0, 1) * 100}%` }} /></div>
+  </div>`;
+
+function Node({ listeners }) {
+  const answer = useApi("nodes", {}, { every: 5000 });
+  const usage = (used, most) => t("{used} of {most}", { used, most });
+  const protocols = listeners.map(({ protocol, ip_address: address, port }) =>
+    html`<${Badge} title=${address}>${protocol} :${port}<//>`);
+  return html`
+    <${Card} title=${t("Node")}>
+      <${Loaded} answer=${answer}>${([node]) => html`
+        <${Gauge} label=${t("Memory")} isAlarmed=${node.mem_alarm} share=${node.mem_used / Number(node.mem_limit)}
+          text=${usage(bytes(node.mem_used), bytes(node.mem_limit))} />
+        <${Gauge} label=${t("Disk")} isAlarmed=${node.disk_free_alarm}
+          share=${Number(node.disk_free_limit) / node.disk_free}
+          text=${t("{free} free, alarm at {least}", { free: bytes(node.disk_free), least: bytes(node.disk_free_limit) })} />
+        <${Gauge} label=${t("File descriptors")} share=${node.fd_used / Number(node.fd_total)}
+          text=${usage(node.fd_used, count(node.fd_total))} />
+        <${Facts} facts=${[
+          [t("Uptime"), roughDuration(node.uptime)],
+          [t("Listeners"), html`<${Badges}>${protocols}<//>`],
+          [t("Data"), html`<code>${node.db_dir}</code>`],
+        ]} />`}
+      <//>
+    <//>`;
+}
+
+function Discarded() {
+  const answer = useApi("discards", { columns: "total" });
+  return html`
+    <${Card} title=${t("Discards")} actions=${html`<a href=${href(["discards"])}>${t("Details")}</a>`}>
+      <${Loaded} answer=${answer}>${({ total }) => html`<${DiscardCounts} byCause=${total} />`}<//>
+    <//>`;
+}
+
+function Figures({ overview }) {
+  const { queue_totals: totals, message_stats: stats, object_totals: objects } = overview;
+  const { monitors } = useUser();
+  const total = (name) => html`<a href=${href([name])}>${count(objects[name])}</a>`;
+  return html`
+    <${Tiles} tiles=${[
+      [t("Ready"), count(totals.messages_ready)],
+      [t("Unacknowledged"), count(totals.messages_unacknowledged)],
+      [t("Publish rate"), rate(stats.publish_details.rate)],
+      [t("Queues"), total("queues")],
+      [t("Connections"), total("connections")],
+      [t("Consumers"), total("consumers")],
+    ]} />
+    <div class="columns">
+      <${RatesChart} stats=${stats} hasHour=${monitors} />
+      <${LengthsChart} totals=${totals} hasHour=${monitors} />
+    </div>
+    <div class="columns">
+      <${Attention} />
+      <div class="stack">
+        ${monitors && html`<${Node} listeners=${overview.listeners} />`}
+        <${Discarded} />
+      </div>
+    </div>`;
+}
+
+export function Overview() {
+  const answer = useApi("overview", { columns: COLUMNS, ...useSamples("msg_rates", "lengths") });
+  const summary = answer.data && `Leveret ${answer.data.product_version} · ${answer.data.node}`;
+  return html`
+    <${Page} title=${t("Overview")} summary=${summary}>
+      <${Loaded} answer=${answer}>${(overview) => html`<${Figures} overview=${overview} />`}<//>
+    <//>`;
+}

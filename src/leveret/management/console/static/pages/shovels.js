@@ -1,0 +1,52 @@
+import { deleteShovel, NewShovel } from "../forms/shovel.js";
+import { within } from "../lib/api.js";
+import { t } from "../lib/i18n.js";
+import { html } from "../lib/ui.js";
+import { useUser } from "../lib/user.js";
+import { Badge, Empty, Page } from "../parts/basics.js";
+import { NewButton } from "../parts/dialog.js";
+import { byName, List } from "../parts/list.js";
+import { actionsColumn, figureColumn, VHOST_COLUMN } from "../parts/table.js";
+
+const STATES = {
+  running: ["good", t("Running")],
+  starting: ["info", t("Starting")],
+  terminated: ["error", t("Stopped")],
+};
+
+function status(shovel) {
+  const [tone, title] = STATES[shovel.state] ?? ["", shovel.state];
+  return html`<${Badge} tone=${tone}>${title}<//><small class="name">${shovel.reason}</small>`;
+}
+
+const withoutLogin = (uri) => String(uri).replace(/\/\/.*@/s, "//");
+
+/** Of a shovel's status, or of its parameter, which is all that a policymaker may see. */
+const end = (side) => (shovel) => {
+  const read = (key) => shovel[`${side}_${key}`] ?? shovel.value?.[`${side}-${key}`] ?? "";
+  return html`
+    <span class="name">${read("queue") || read("exchange")}</span>${" "}
+    ${!read("queue") && read("exchange") && html`<${Badge} tone="outline">${t("Exchange")}<//>`}
+    <small class="name">${[read("uri")].flat().map(withoutLogin).join(", ")}</small>`;
+};
+
+export function Shovels() {
+  const { monitors, makesPolicies } = useUser();
+  const columns = [
+    { title: t("Name"), sort: "name", cell: (shovel) => html`<b class="name">${shovel.name}</b>` },
+    VHOST_COLUMN,
+    { title: t("Source"), cell: end("src"), isMinor: monitors },
+    { title: t("Destination"), cell: end("dest"), isMinor: monitors },
+    monitors && { title: t("Status"), sort: "state", cell: status },
+    monitors && figureColumn(t("Moved"), "forwarded"),
+    makesPolicies && actionsColumn((shovel) => [[t("Delete…"), () => deleteShovel(shovel)]]),
+  ];
+  return html`
+    <${Page} title=${t("Shovels")}
+      actions=${makesPolicies && html`<${NewButton} form=${NewShovel}>${t("New shovel")}<//>`}>
+      <${List} source=${(vhost) => within(monitors ? "shovels" : "parameters/shovel", vhost)}
+        columns=${columns} keyOf=${byName}
+        empty=${html`<${Empty} icon="shovels" title=${t("No shovels")}>
+          ${t("A shovel moves messages from one broker to another without losing any, such as out of a live RabbitMQ.")}<//>`} />
+    <//>`;
+}

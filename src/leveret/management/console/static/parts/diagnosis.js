@@ -1,0 +1,40 @@
+// What the broker says is wrong with a queue.
+import { findingText, t } from "../lib/i18n.js";
+import { html } from "../lib/ui.js";
+import { Badge, Notice } from "./basics.js";
+
+const TITLES = {
+  stopped: t("Stopped"),
+  misspelt_argument: t("Misspelt argument"),
+  dead_letter_exchange_missing: t("Exchange missing"),
+  dead_letters_held: t("Dead letters held"),
+  parked: t("Parked letters"),
+  full_dropping: t("Full"),
+  full_refusing: t("Full"),
+  no_consumer: t("No consumer"),
+  prefetch_full: t("Prefetch full"),
+  consumer_not_reading: t("Consumer not reading"),
+  groups_blocked: t("Group blocked"),
+  groups_busy: t("Busy"),
+  consumers_busy: t("Busy"),
+  not_acknowledging: t("Awaiting acks"),
+  waiting_to_expire: t("Waiting to expire"),
+  only_delayed: t("Nothing due"),
+};
+
+export function QueueStatus({ queue }) {
+  const finding = queue.diagnosis[0];
+  if (finding) {
+    return html`<${Badge} tone=${finding.severity} title=${findingText(finding)}>
+      ${TITLES[finding.code] ?? finding.code}<//>`;
+  }
+  const { publish_details: incoming, deliver_get_details: outgoing } = queue.message_stats;
+  const isFlowing = incoming.rate > 0 || outgoing.rate > 0;
+  return html`<${Badge} tone=${isFlowing && "good"}>${isFlowing ? t("Flowing") : t("Idle")}<//>`;
+}
+
+export const Findings = ({ findings, actionOf }) =>
+  findings.map((finding) => html`
+    <${Notice} tone=${finding.severity} action=${actionOf(finding)}>
+      <span class="name">${findingText(finding)}</span>
+    <//>`);

@@ -1,0 +1,107 @@
+// A list that the broker searches, sorts and pages, so its length costs the browser nothing.
+import { t } from "../lib/i18n.js";
+import { useApi } from "../lib/polling.js";
+import { setQuery, useRoute } from "../lib/router.js";
+import { html, useEffect, useState } from "../lib/ui.js";
+import { useVhostNames } from "../lib/user.js";
+import { Card, Empty, IconButton, Loaded } from "./basics.js";
+import { Icon } from "./icon.js";
+import { Table } from "./table.js";
+
+const PAGE_SIZE = 50;
+const TYPING_MS = 200;
+
+/** Follows `value`, and reports what is typed once the typing pauses. */
+export function LazyInput({ value = "", onSettle, ...rest }) {
+  const [typed, setTyped] = useState(null);
+  useEffect(() => {
+    if (typed === null) return;
+    const timer = setTimeout(() => {
+      onSettle(typed);
+      setTyped((latest) => (latest === typed ? null : latest));
+    }, TYPING_MS);
+    return () => clearTimeout(timer);
+  }, [typed]);
+  return html`<input value=${typed ?? value} spellcheck=${false} autocomplete="off"
+    onInput=${(event) => setTyped(event.target.value)} ...${rest} />`;
+}
+
+export function Pager({ first, last, total, onTurn, hasNext = last < total }) {
+  return html`
+    <footer class="pager">
+      <span>${t("{first}–{last} of {total}", { first, last, total })}</span>
+      <${IconButton} icon="previous" label=${t("Previous page")} disabled=${first <= 1}
+        onClick=${() => onTurn(-1)} />
+      <${IconButton} icon="next" label=${t("Next page")} disabled=${!hasNext}
+        onClick=${() => onTurn(1)} />
+    </footer>`;
+}
+
+function VhostFilter({ names, value = "" }) {
+  return html`
+    <select aria-label=${t("Virtual host")} value=${value}
+      onChange=${(event) => setQuery({ vhost: event.target.value, page: "" })}>
+      <option value="">${t("All virtual hosts")}</option>
+      ${[...new Set([...names, value].filter(Boolean))].map((name) => html`
+        <option value=${name}>${name}</option>`)}
+    </select>`;
+}
+
+/**
+ * `source` is the API's path, or a function from the chosen virtual host to it. The state is in
+ * the address, under names that start with `prefix`, which tells the lists of one page apart.
+ */
+export function List({ source, query, columns, keyOf, empty, filters, title, actions, prefix = "" }) {
+  const state = useRoute().query;
+  const [search, sort, reverse, pageText] = ["search", "sort", "reverse", "page"].map(
+    (name) => state[prefix + name],
+  );
+  const set = (changes) =>
+    setQuery(Object.fromEntries(Object.entries(changes).map(([k, v]) => [prefix + k, v])));
+  const page = Math.max(parseInt(pageText) || 1, 1);
+  const isScoped = typeof source === "function";
+  const answer = useApi(isScoped ? source(state.vhost) : source, {
+    ...query, search, sort, page, sort_reverse: Boolean(reverse), page_size: PAGE_SIZE,
+  });
+  const isBeyondTheEnd = answer.error?.code === "page_out_of_range";
+  useEffect(() => {
+    if (isBeyondTheEnd) set({ page: "" });
+  }, [isBeyondTheEnd]);
+  const vhosts = useVhostNames() ?? [];
+  const hasManyVhosts = vhosts.length > 1;
+  const shown = columns.filter((each) => !each?.isVhost || (hasManyVhosts && !state.vhost));
+
+  function content({ items, filtered_count: total, page: number }) {
+    if (!items.length && search) {
+      return html`<${Empty} icon="search" title=${t("Nothing matches “{search}”", { search })} />`;
+    }
+    if (!items.length) return empty;
+    const first = (number - 1) * PAGE_SIZE + 1;
+    return html`
+      <${Table} columns=${shown} rows=${items} keyOf=${keyOf} isStale=${answer.isStale}
+        order=${{ sort, isReversed: Boolean(reverse) }}
+        onSort=${(field, isReversed) => set({ sort: field, reverse: isReversed, page: "" })} />
+      ${(!title || total > PAGE_SIZE) && html`
+        <${Pager} first=${first} last=${first + items.length - 1} total=${total}
+          onTurn=${(step) => set({ page: number + step })} />`}`;
+  }
+
+  return html`
+    <${Card} isFlush title=${title} actions=${actions}>
+      ${(!title || search || answer.data?.total_count > 10) && html`
+        <div class="toolbar">
+          <label class="search">
+            <${Icon} name="search" />
+            <${LazyInput} type="search" aria-label=${t("Search")} placeholder=${t("Search")}
+              value=${search} onSettle=${(text) => set({ search: text, page: "" })} />
+            <kbd aria-hidden="true">/</kbd>
+          </label>
+          ${isScoped && (hasManyVhosts || state.vhost) && html`
+            <${VhostFilter} names=${vhosts} value=${state.vhost} />`}
+          ${filters}
+        </div>`}
+      <${Loaded} answer=${isBeyondTheEnd ? {} : answer}>${content}<//>
+    <//>`;
+}
+
+export const byName = (row) => `${row.vhost}\n${row.name}`;

@@ -1,0 +1,138 @@
+// One message: a line in a list, which opens to its body, its properties and its history.
+import { bytesOf, hexDump, saveFile, toHex } from "../lib/bytes.js";
+import { bytes, moment, roughDuration } from "../lib/format.js";
+import { t } from "../lib/i18n.js";
+import { isJson, prettyTokens } from "../lib/json.js";
+import { html, useMemo, useState } from "../lib/ui.js";
+import { Badge, Badges, Button, Choices, Facts } from "./basics.js";
+import { announce } from "./dialog.js";
+import { Icon } from "./icon.js";
+import { exchangeLink, queueLink } from "./links.js";
+import { code, Values, valueText } from "./values.js";
+
+const CONTROL_CHARACTERS = /[\0-\x08\x0e-\x1a\x1c-\x1f]/;
+const HISTORY_HEADERS = /^x-(death$|(first|last)-death-|parked-)/;
+const DEATHS = new Map([
+  ["rejected", t("Rejected")],
+  ["expired", t("Expired")],
+  ["maxlen", t("Pushed out by a length limit")],
+  ["delivery_limit", t("Past its delivery limit")],
+]);
+const PARKINGS = new Map([
+  ["exchange_missing", t("The dead-letter exchange does not exist.")],
+  ["no_route", t("No binding matched it.")],
+  ["target_full", t("Every queue that it was routed to was full.")],
+  ["cycle", t("It would have returned to a queue that it died in.")],
+  ["delivery_limit", t("Its queue has no dead-letter exchange.")],
+]);
+
+const isText = (message) =>
+  message.payload_encoding === "string" && !CONTROL_CHARACTERS.test(message.payload);
+
+/** The newest first. A client can write this header too, so it may hold anything. */
+export function deathsOf(message) {
+  const deaths = message.properties.headers?.["x-death"];
+  return Array.isArray(deaths) ? deaths.filter((death) => typeof death?.queue === "string") : [];
+}
+
+const reasonOf = (death) => DEATHS.get(death.reason) ?? valueText(death.reason);
+
+function History({ vhost, message }) {
+  const { "x-parked-reason": reason, "x-parked-at": parkedAt } = message.properties.headers;
+  const when = (time, toMs) => typeof time === "number" && html`<time>${moment(time * toMs)}</time>`;
+  return html`
+    <h3>${t("History")}</h3>
+    <ol class="history">
+      ${reason !== undefined && html`
+        <li>
+          <b>${t("Parked")}</b> ${when(parkedAt, 0.001)}
+          <small>${PARKINGS.get(reason) ?? valueText(reason)}</small>
+        </li>`}
+      ${deathsOf(message).map((death) => html`
+        <li>
+          <b>${reasonOf(death)}</b>${death.count > 1 && ` × ${valueText(death.count)}`}${" "}
+          ${when(death.time, 1000)}
+          <small>
+            ${typeof death.exchange === "string" && html`${exchangeLink(vhost, death.exchange)} → `}
+            ${queueLink(vhost, death.queue)}
+            ${[death["routing-keys"] ?? []].flat().map((key) => html` · ${code(key)}`)}
+          </small>
+        </li>`)}
+    </ol>`;
+}
+
+function Body({ message, fetchWhole }) {
+  const content = useMemo(() => bytesOf(message), [message.payload]);
+  const isCut = content.length < message.payload_bytes;
+  const forms = [
+    isText(message) && !isCut && isJson(message.payload) && ["json", "JSON"],
+    message.payload_encoding === "string" && ["text", t("Text")],
+    ["hex", t("Hex")],
+  ].filter(Boolean);
+  const [form, setForm] = useState(isText(message) ? forms[0][0] : "hex");
+  const shown = useMemo(() => {
+    if (form !== "json") return form === "hex" ? hexDump(content) : message.payload;
+    return prettyTokens(message.payload).map(([text, kind]) =>
+      kind ? html`<span class=${kind}>${text}</span>` : text);
+  }, [form, content]);
+  async function download() {
+    try {
+      saveFile("message.bin", isCut ? await fetchWhole() : content);
+    } catch (error) {
+      announce(error.message, "error");
+    }
+  }
+  if (!message.payload_bytes) return html`<p class="faint">${t("The body is empty.")}</p>`;
+  return html`
+    <div class="actions">
+      <${Choices} label=${t("Show as")} value=${form} options=${forms} onChange=${setForm} />
+      <${Button} tone="quiet small" onClick=${download}>${t("Download")}<//>
+    </div>
+    <pre class="payload ${form}" tabindex="0">${shown}</pre>
+    ${isCut && html`<small>${t("The first {shown} of {size} are shown.", {
+      shown: bytes(content.length), size: bytes(message.payload_bytes) })}</small>`}`;
+}
+
+function Particulars({ vhost, message }) {
+  const { headers = {}, ...properties } = message.properties;
+  const hasHistory = deathsOf(message).length > 0 || "x-parked-reason" in headers;
+  const own = Object.entries(headers).filter(([name]) => !hasHistory || !HISTORY_HEADERS.test(name));
+  return html`
+    <${Facts} facts=${[
+      [t("Exchange"), exchangeLink(vhost, message.exchange)],
+      [t("Routing key"), code(message.routing_key)],
+      [t("Due"), message.due_at > 0 && moment(message.due_at)],
+      [t("Expires"), message.expires_at > 0 && moment(message.expires_at)],
+      [t("Deliveries"), message.delivery_count || ""],
+      ...Object.entries(properties).map(([name, value]) => [code(name), code(value)]),
+    ]} />
+    <${Values} title=${t("Headers")} table=${Object.fromEntries(own)} />
+    ${hasHistory && html`<${History} vhost=${vhost} message=${message} />`}`;
+}
+
+export function Message({ vhost, message, position, startsOpen, action, fetchWhole }) {
+  const [isOpen, setOpen] = useState(startsOpen);
+  const [death] = deathsOf(message);
+  const start = { ...message, payload: message.payload.slice(0, 160) };
+  const wait = message.due_at && roughDuration(message.due_at - Date.now());
+  return html`
+    <details class="message" open=${isOpen} onToggle=${(event) => setOpen(event.target.open)}>
+      <summary>
+        <${Icon} name="next" />
+        <span class="position">${position}</span>
+        <code class="key">${message.routing_key}</code>
+        <code class="preview">${isText(message) ? start.payload : toHex(bytesOf(start))}</code>
+        <${Badges}>
+          ${Boolean(wait) && html`<${Badge} tone="info">${t("Due in {wait}", { wait })}<//>`}
+          ${death && html`<${Badge} tone="warning">${reasonOf(death)}<//>`}
+          ${message.redelivered && html`<${Badge}>${t("Redelivered")}<//>`}
+        <//>
+        <span class="size">${bytes(message.payload_bytes)}</span>
+      </summary>
+      ${isOpen && html`
+        <div class="opened">
+          <div><${Body} message=${message} fetchWhole=${fetchWhole} /></div>
+          <div><${Particulars} vhost=${vhost} message=${message} />${action}</div>
+        </div>`}
+    </details>`;
+}
