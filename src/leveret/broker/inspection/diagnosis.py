@@ -56,6 +56,10 @@ SENTENCES: dict[str, tuple[Severity, str]] = {
         "It has {messages} waiting behind an earlier message of the same group, which is"
         " unacknowledged or waiting for a retry.",
     ),
+    "groups_busy": (
+        "info",
+        "Every group has a message in progress, so more consumers would not drain it faster.",
+    ),
     "consumers_busy": (
         "info",
         "Its consumers are taking all they can. More consumers or a higher prefetch would drain"
@@ -86,7 +90,7 @@ def diagnose(queue: Queue, is_moving: Callable[[Queue], bool]) -> list[Finding]:
     """The gravest first. `is_moving` says whether consumers have lately finished any message."""
     if queue.backlog.damage is not None:
         return [_finding("stopped", reason=str(queue.backlog.damage))]
-    if not (queue.arguments or queue.policy or queue.backlog.ready or queue.unacked):
+    if not (queue.arguments or queue.policy or queue.ready() or queue.unacked or queue.delayed()):
         return []
     found = [*_of_settings(queue), *_of_flow(queue, is_moving)]
     return sorted(found, key=lambda finding: finding.severity == "info")
@@ -102,7 +106,7 @@ def _finding(code: str, **parameters: str | int) -> Finding:
 
 
 def _of_settings(queue: Queue) -> Iterator[Finding]:
-    options, ready = queue.options, queue.ready()
+    options = queue.options
     for name in islice(split_table(queue.arguments), _SPELLINGS_CHECKED + len(KNOWN_ARGUMENTS)):
         if name not in KNOWN_ARGUMENTS and (likely := _likely_argument(name)):
             yield _finding("misspelt_argument", argument=name, likely=likely)
@@ -111,7 +115,7 @@ def _of_settings(queue: Queue) -> Iterator[Finding]:
         yield _finding("dead_letter_exchange_missing", exchange=exchange)
     if queue.holds_stuck_letters():
         yield _finding("dead_letters_held", messages=queue.outbox_ready())
-    if ready and _is_full(queue):
+    if _is_full(queue):
         yield _finding("full_dropping" if options.overflow == DROP_HEAD else "full_refusing")
 
 
@@ -123,9 +127,11 @@ def _likely_argument(name: str) -> str | None:
 def _is_full(queue: Queue) -> bool:
     """Whether one more message of the usual size would pass a limit."""
     length_max, bytes_max = queue.options.length_max, queue.options.bytes_max
-    ready, size = queue.ready(), queue.ready_bytes()
-    is_too_long = length_max is not None and ready >= length_max
-    return is_too_long or (bytes_max is not None and size + size // ready > bytes_max)
+    count, size = queue.ready() + queue.delayed(), queue.ready_bytes() + queue.delayed_bytes()
+    if not count:
+        return False
+    is_too_long = length_max is not None and count >= length_max
+    return is_too_long or (bytes_max is not None and size + size // count > bytes_max)
 
 
 def _of_flow(queue: Queue, is_moving: Callable[[Queue], bool]) -> Iterator[Finding]:
@@ -140,14 +146,23 @@ def _of_flow(queue: Queue, is_moving: Callable[[Queue], bool]) -> Iterator[Findi
         yield _finding("no_consumer", messages=ready)
     elif queue.unacked and not is_moving(queue):
         yield _finding("not_acknowledging", messages=queue.unacked)
+    elif queue.delayed() and not (ready or queue.unacked or is_moving(queue)):
+        yield _finding("only_delayed", messages=queue.delayed())
 
 
 def _of_consumers(queue: Queue, is_moving: bool) -> Iterator[Finding]:
     some = islice(queue.consumers.all, _CONSUMERS_CHECKED)
     entitled = [consumer for consumer in some if consumer.ring is not None]
     if any(consumer.next is not None for consumer in entitled):
-        return  # One has room, and only waits for its turn or for the disk.
-    if is_moving:
+        # One has room. Unless groups hold it back, it only waits for its turn or for the disk.
+        behind = 0 if queue.groups is None else min(queue.groups.behind, queue.ready())
+        if behind:
+            yield (
+                _finding("groups_busy")
+                if is_moving
+                else _finding("groups_blocked", messages=behind)
+            )
+    elif is_moving:
         yield _finding("consumers_busy")
     elif all(each.session.client.writable for each in entitled if isinstance(each, Subscription)):
         yield _finding("prefetch_full", messages=queue.unacked)

@@ -45,7 +45,12 @@ _TOTALS: _Fields = {
     "messages_ready": lambda of: of.ready(),
     "messages_unacknowledged": lambda of: of.unacked,
 }
-_QUICK: _Fields = _DEFINITION | _TOTALS | {"consumers": lambda of: len(of.consumers.all)}
+_QUICK: _Fields = {
+    **_DEFINITION,
+    **_TOTALS,
+    "messages_delayed": lambda of: of.delayed(),
+    "consumers": lambda of: len(of.consumers.all),
+}
 _LIST_QUERY = ("enable_queue_totals", "needs_attention")
 
 routes = Routes()

@@ -1,6 +1,7 @@
 """What operators define: virtual hosts, users, permissions, policies and parameters."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 from msgspec import Struct, field
@@ -14,7 +15,7 @@ from leveret.management.changes import LIMITS_COMPONENT, OPERATOR_POLICY_COMPONE
 from leveret.management.encoding import Table
 from leveret.management.entries import limits_of
 from leveret.management.history import Details
-from leveret.management.readings import lengths_in, octets_of
+from leveret.management.readings import lengths_in, octets_of, queues_in, waiting_rooms_in
 from leveret.management.views import stats
 
 
@@ -32,6 +33,7 @@ class Vhost(stats.Lengths, kw_only=True):
     metadata: Metadata
     tracing: bool = False
     cluster_state: dict[str, str]
+    messages_delayed: int
     message_stats: stats.MessageStats
     discards: dict[str, int]
     recv_oct: int
@@ -91,6 +93,8 @@ def metadata_of(record: VhostRecord) -> Metadata:
 
 async def vhost_view(call: Call, vhost: VirtualHost) -> Vhost:
     lengths = await lengths_in(call.pacer, [vhost])
+    holders = chain(queues_in([vhost]), waiting_rooms_in([vhost]))
+    delayed = await call.pacer.total(holders, lambda queue: queue.delayed())
     record, counts = vhost.record, call.broker.counts_of(vhost).values()
     return Vhost(
         *stats.length_figures(call, [vhost], lengths),
@@ -100,6 +104,7 @@ async def vhost_view(call: Call, vhost: VirtualHost) -> Vhost:
         default_queue_type=record.default_queue_type,
         metadata=metadata_of(record),
         cluster_state={call.node: "running" if vhost.deletion is None else "stopped"},
+        messages_delayed=delayed,
         message_stats=stats.MessageStats(*stats.message_figures(call, [vhost], counts)),
         discards=stats.by_cause(vhost.discards.by_cause),
         **stats.octet_figures(call, vhost, octets_of(vhost.clients)),

@@ -15,8 +15,7 @@ const TYPES = [["", t("The virtual host's default")], "classic", "quorum"];
 /** Asked for anew, because the count in a question must be that of the moment. */
 const useCounts = (queue) => useApi(queuePath(queue));
 
-const waitingIn = (queue) =>
-  queue.messages_ready + (queue.messages_delayed ?? 0) + (queue.messages_behind_groups ?? 0);
+const waitingIn = (queue) => queue.messages_ready + queue.messages_delayed;
 
 export function NewQueue({ vhost }) {
   const [form, field] = useForm({ vhost, name: "", type: "", durable: true, autoDelete: false, rows: [] });

@@ -45,7 +45,7 @@ export function DeleteVhost({ name }) {
   return html`
     <${Dialog} isDangerous title=${t("Delete the virtual host “{name}”?", { name })}
       verb=${t("Delete virtual host")} isReady=${Boolean(answer.data) && form.typed === name} onSubmit=${remove}>
-      <${Loaded} answer=${answer}>${(now) => html`<${Loss} count=${now.messages} />`}<//>
+      <${Loaded} answer=${answer}>${(now) => html`<${Loss} count=${now.messages + now.messages_delayed} />`}<//>
       <p>${t("All its queues, exchanges, policies and permissions go too, and its connections are closed.")}</p>
       <${TextField} label=${t("Type its name to confirm")} ...${field("typed")} />
     <//>`;

@@ -33,7 +33,7 @@ export const QUEUE_ARGUMENTS = [
   ]],
   [t("Retries"), [
     argument("x-delivery-limit", "count", t("Delivery limit"),
-      t("A message that is given back more often than this is dead-lettered, or else parked. As a policy key it reaches quorum queues only."),
+      t("A message that is given back more often than this is dead-lettered, or else parked. As a policy key it reaches only quorum queues and those with a retry delay."),
       { isLimit: true }),
     argument("x-delayed-retry-min", "duration", t("First retry delay"),
       t("A requeued message waits this long the first time, twice as long the second, and so on. Others flow meanwhile.")),
@@ -50,7 +50,7 @@ export const QUEUE_ARGUMENTS = [
       t("A message whose key the queue remembers is confirmed, but not enqueued again.")),
     argument("x-deduplication-property", "choice", t("De-duplication key"),
       t("Take the key from this property instead of the header x-deduplication-header."),
-      { choices: ["message_id"] }),
+      { choices: ["message_id", "header"] }),
     argument("x-cache-ttl", "duration", t("Key lifetime"),
       t("A key is remembered this long from its first publish. Without this, until its message is settled.")),
   ]],

@@ -74,7 +74,7 @@ export function DelayedMessages({ holder, source }) {
     if (!id) return html`<small>${t("Only a message with a message_id can be cancelled.")}</small>`;
     const cancel = () => askFirst({
       title: t("Cancel the delayed message “{id}”?", { id }),
-      text: t("The waiting message with this ID is discarded, and will never be delivered."),
+      text: t("Every waiting message with this ID is discarded, and will never be delivered."),
       verb: t("Discard message"),
       async onSubmit() {
         await change("DELETE", `${source}/delayed/${encodeURIComponent(id)}`);
