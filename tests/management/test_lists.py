@@ -86,3 +86,37 @@ def test_a_long_list_is_streamed_whole_and_in_order(api, vhost):
     assert answer.headers["Transfer-Encoding"] == "chunked"
     assert [queue["name"] for queue in answer.json] == sorted(names)
     assert api.status("HEAD", f"queues/{vhost}") == 200
+
+
+def test_an_early_page_of_a_long_list_is_that_of_the_whole(api, vhost):
+    names = [f"q{number * 7919 % 1201:04}" for number in range(1201)]
+    api.post(f"definitions/{vhost}", queues=[{"name": name, "durable": False} for name in names])
+    for name in names[::100] + names[::300]:
+        api.publish(vhost, name)
+    for order in ("", "sort=messages", "sort=name", "sort=message_stats.ack_details.rate"):
+        for reverse in ("true", "false"):
+            path = f"queues/{vhost}?columns=name&{order}&sort_reverse={reverse}"
+            whole = api.get(path)
+            for page in (1, 3):
+                shown = api.get(f"{path}&page={page}&page_size=7")["items"]
+                assert shown == whole[7 * page - 7 : 7 * page], path
+
+
+def test_search_reads_what_names_an_item(api, vhost, open_channel):
+    channel = open_channel(client_properties={"connection_name": "Billing"})
+    for name in ("in", "out"):
+        channel.queue_declare(name)
+        channel.queue_bind(name, "amq.topic", f"{name}.Key")
+        channel.basic_consume(name, print, consumer_tag=f"{name}-tag")
+
+    def count(path):
+        return len(api.get(path))
+
+    assert [count(f"bindings/{vhost}?{q}") for q in ("", "explicit=true", "search=in.k")] == [
+        4,
+        2,
+        1,
+    ]
+    assert [count(f"consumers/{vhost}?search={text}") for text in ("out-", "billing")] == [1, 2]
+    assert [count(f"vhosts/{vhost}/connections?search={text}") for text in ("bill", "?")] == [1, 0]
+    assert api.get("users?search=rabbit_password") == []

@@ -20,6 +20,7 @@ from leveret.management.views.clients import (
     connection_view,
     consumer_view,
     consumers_on,
+    given_name,
 )
 
 routes = Routes()
@@ -117,5 +118,10 @@ async def list_consumers(call: Call) -> Listing[Consumer]:
         (consumer for session in sessions for consumer in consumers_on(session)),
         consumer_view,
         order=lambda consumer: (consumer.queue.vhost.name, consumer.queue.name),
-        text=lambda each: by_names(each.tag or "", each.queue.name, channel_name(each.session)),
+        text=lambda each: by_names(
+            each.tag or "",
+            each.queue.name,
+            channel_name(each.session),
+            given_name(each.session.client),
+        ),
     )

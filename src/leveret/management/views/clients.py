@@ -11,6 +11,7 @@ from leveret.management.encoding import Table, from_table
 from leveret.management.history import Details
 from leveret.management.readings import octets_of
 from leveret.management.views.stats import MessageStats, message_figures, octet_figures
+from leveret.message.table import decode_value, split_table
 
 _NO_TLS = Tls("", "")
 _NO_ENDPOINT = Endpoint("", 0, "", 0, False)
@@ -64,6 +65,7 @@ class ChannelSummary(Struct):
     name: str
     number: int
     connection_name: str
+    user_provided_name: str
     node: str
     peer_host: str
     peer_port: int
@@ -95,6 +97,7 @@ class Channel(Struct, kw_only=True):
     vhost: str
     user: str
     user_who_performed_action: str
+    user_provided_name: str
     node: str
     state: str = "running"
     connection_details: ConnectionSummary
@@ -120,6 +123,12 @@ def connection_name(client: Client) -> str:
     return "" if client.endpoint is None else client.endpoint.name()
 
 
+def given_name(client: Client) -> str:
+    """What the application calls its connection."""
+    value = split_table((client.endpoint or _NO_ENDPOINT).client_properties).get("connection_name")
+    return "" if value is None else str(decode_value(value) or "")
+
+
 def channel_name(session: Session) -> str:
     return f"{connection_name(session.client)} ({session.number})"
 
@@ -140,7 +149,7 @@ def connection_view(call: Call, client: Client) -> Connection:
         vhost=client.vhost.name,
         user=client.user.name,
         user_who_performed_action=client.user.name,
-        user_provided_name=str(properties.get("connection_name") or ""),
+        user_provided_name=given_name(client),
         node=call.node,
         state="running" if call.broker.gate.alarm is None else alarmed,
         protocol=endpoint.protocol,
@@ -174,6 +183,7 @@ def channel_view(call: Call, session: Session) -> Channel:
         vhost=client.vhost.name,
         user=client.user.name,
         user_who_performed_action=client.user.name,
+        user_provided_name=given_name(client),
         node=call.node,
         connection_details=connection_summary(client),
         confirm=transaction is None and session.publisher.receipt.wants_commit,
@@ -206,6 +216,7 @@ def consumer_view(call: Call, subscription: Subscription) -> Consumer:
             name=channel_name(session),
             number=session.number,
             connection_name=peer.name,
+            user_provided_name=given_name(session.client),
             node=call.node,
             peer_host=peer.peer_host,
             peer_port=peer.peer_port,

@@ -5,7 +5,7 @@ import { BINDING_ARGUMENTS } from "../lib/known-arguments.js";
 import { useApi } from "../lib/polling.js";
 import { html } from "../lib/ui.js";
 import { askFirst, Dialog } from "../parts/dialog.js";
-import { NameField, SelectField, TextField, useForm, VhostField } from "../parts/fields.js";
+import { NameField, SelectField, TextField, useForm, useSettled, VhostField } from "../parts/fields.js";
 import { TableEditor, toTable } from "../parts/table-editor.js";
 
 export const KINDS = [["queue", t("Queue")], ["exchange", t("Exchange")]];
@@ -23,8 +23,8 @@ const bindingPath = ({ vhost, source, destination_type: kind, destination }) =>
 export function NewBinding({ vhost, source = "", destination = "" }) {
   const [form, field] = useForm({ vhost, source, destination, destination_type: "queue", key: "", rows: [] });
   const exchanges = form.vhost && path`exchanges/${form.vhost}`;
-  const query = { search: form.source, columns: "name,type,arguments", page: 1 };
-  const similar = useApi(form.source && exchanges, query, { every: 0 }).data?.items;
+  const query = { search: useSettled(form.source), columns: "name,type,arguments", page: 1 };
+  const similar = useApi(query.search && exchanges, query, { every: 0 }).data?.items;
   const from = similar?.find((each) => each.name === form.source);
   const keyHelp = KEY_HELP.get(from?.arguments["x-delayed-type"] ?? from?.type);
   async function bind() {

@@ -2,10 +2,11 @@
 import { change, path, requireNew } from "../lib/api.js";
 import { t } from "../lib/i18n.js";
 import { policyKeys } from "../lib/known-arguments.js";
+import { useApi } from "../lib/polling.js";
 import { html } from "../lib/ui.js";
 import { Notice } from "../parts/basics.js";
 import { askFirst, Dialog } from "../parts/dialog.js";
-import { SelectField, TextField, useForm, VhostField } from "../parts/fields.js";
+import { SelectField, TextField, useForm, useSettled, VhostField } from "../parts/fields.js";
 import { TableEditor, toRows, toTable } from "../parts/table-editor.js";
 
 export const TARGETS = new Map([
@@ -18,6 +19,22 @@ export const TARGETS = new Map([
 const DISCARDING_KEYS = ["max-length", "max-length-bytes", "expires"];
 
 export const policyList = (isOperators) => (isOperators ? "operator-policies" : "policies");
+
+/** How many queues the pattern matches, and what a length limit would cut from the longest. */
+function Reach({ form: { vhost, pattern, rows } }) {
+  const name = `(?-i:${useSettled(pattern)})`; // The list would ignore case, which a policy does not.
+  const { data, error } = useApi(path`queues/${vhost}`, {
+    name, use_regex: true, columns: "messages_ready", sort: "messages_ready", sort_reverse: true, page: 1, page_size: 500,
+  }, { every: 0 });
+  if (!data) return html`<small>${error?.status === 400 && t("The pattern is not valid.")}</small>`;
+  const limit = parseInt(rows.find((row) => row.name === "max-length")?.text);
+  const count = data.items.reduce((sum, queue) => sum + Math.max(queue.messages_ready - limit, 0), 0);
+  return html`
+    <p>
+      ${t("The pattern matches {count} {count|queue|queues} now.", { count: data.filtered_count })}${" "}
+      ${count > 0 && html`<b>${t("At least {count} {count|message is|messages are} beyond this length limit.", { count })}</b>`}
+    </p>`;
+}
 
 export function EditPolicy({ vhost, policy, isOperators }) {
   const known = policyKeys(isOperators);
@@ -51,6 +68,7 @@ export function EditPolicy({ vhost, policy, isOperators }) {
           help=${t("Of the policies that match, only the highest applies.")} />
       </div>
       <${TableEditor} label=${t("Definition")} addLabel=${t("Add a key")} known=${known} ...${field("rows")} />
+      ${form.vhost && form["apply-to"] !== "exchanges" && html`<${Reach} form=${form} />`}
       ${form.rows.some((row) => DISCARDING_KEYS.includes(row.name)) && html`
         <${Notice} tone="warning">
           ${t("It takes effect at once: matching queues can lose what is beyond a limit, or expire.")}

@@ -75,7 +75,9 @@ export function DeleteQueue({ queue }) {
       isReady=${Boolean(answer.data)} onSubmit=${remove}>
       <${Loaded} answer=${answer}>${(now) => html`
         <${Loss} count=${lost(now)} />
-        <p>${t("Its bindings go too, and {count} {count|consumer is|consumers are} cancelled.", { count: now.consumers })}</p>`}
+        <p>${now.consumers
+          ? t("Its bindings go too, and {count} {count|consumer is|consumers are} cancelled.", { count: now.consumers })
+          : t("Its bindings go too.")}</p>`}
       <//>
     <//>`;
 }

@@ -60,6 +60,17 @@ export function NewShovel({ vhost }) {
     <//>`;
 }
 
+export const restartShovel = (shovel) => askFirst({
+  title: t("Restart the shovel “{name}”?", shovel),
+  text: t("It connects to both ends anew. No message is lost."),
+  verb: t("Restart"),
+  isDangerous: false,
+  async onSubmit() {
+    await change("DELETE", path`shovels/vhost/${shovel.vhost}/${shovel.name}/restart`);
+    return t("The shovel “{name}” was restarted.", shovel);
+  },
+});
+
 export const deleteShovel = (shovel) => askFirst({
   title: t("Delete the shovel “{name}”?", shovel),
   text: t("It stops at once. Messages that the destination has not confirmed stay in the source queue."),

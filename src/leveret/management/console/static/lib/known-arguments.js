@@ -42,7 +42,7 @@ export const QUEUE_ARGUMENTS = [
     argument("x-delayed-retry-multiplier", "number", t("Retry multiplier"),
       t("Each wait is this many times the one before, for exponential backoff.")),
     argument("x-delayed-retry-type", "choice", t("Retry type"),
-      t("Which requeued messages wait: all, those that failed, those that were returned, or none."),
+      t("Which requeued messages wait: all, those rejected or left by a lost consumer (failed), those nacked (returned), or none."),
       { choices: ["all", "failed", "returned", "disabled"] }),
   ]],
   [t("De-duplication"), [

@@ -15,7 +15,7 @@ const mode = (channel) =>
   html`<${Features} titles=${[channel.confirm && t("Confirms"), channel.transactional && t("Transactions")]} />`;
 
 const COLUMNS = [
-  { title: t("Channel"), sort: "name", cell: (channel) => channelLink(channel.name) },
+  { title: t("Channel"), sort: "name", cell: channelLink },
   VHOST_COLUMN,
   { title: t("User"), sort: "user", cell: (channel) => userLink(channel.user), isMinor: true },
   { title: t("Mode"), cell: mode, isMinor: true },

@@ -22,7 +22,7 @@ const features = (consumer) => html`<${Features} titles=${[
 const COLUMNS = [
   { title: t("Queue"), sort: "queue.name", cell: ({ queue }) => queueLink(queue.vhost, queue.name) },
   { title: t("Consumer tag"), sort: "consumer_tag", cell: (row) => code(row.consumer_tag), isMinor: true },
-  { title: t("Channel"), sort: "channel_details.name", cell: (row) => channelLink(row.channel_details.name) },
+  { title: t("Channel"), sort: "channel_details.name", cell: (row) => channelLink(row.channel_details) },
   { title: t("Features"), cell: features, isMinor: true },
   figureColumn(t("Unacked"), "messages_unacknowledged"),
   figureColumn(t("Prefetch"), "prefetch_count", { format: prefetchText, isMinor: true }),

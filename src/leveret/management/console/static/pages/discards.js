@@ -3,7 +3,6 @@ import { t } from "../lib/i18n.js";
 import { useApi } from "../lib/polling.js";
 import { html } from "../lib/ui.js";
 import { Badges, Card, Loaded, Page } from "../parts/basics.js";
-import { vhostLink } from "../parts/links.js";
 import { figureColumn, Table } from "../parts/table.js";
 
 const VHOSTS_SHOWN = 5;
@@ -40,7 +39,7 @@ function Causes({ total, vhosts }) {
     const counted = happened(Object.entries(vhosts).map(([name, each]) => [name, each[cause]]));
     return html`<${Badges}>
       ${counted.slice(0, VHOSTS_SHOWN).map(([name, number]) => html`
-        <span class="pair">${vhostLink(name)} ${count(number)}</span>`)}
+        <span class="pair name">${t("{count} in “{name}”", { count: number, name })}</span>`)}
       ${counted.length > VHOSTS_SHOWN && "…"}<//>`;
   };
   const columns = [

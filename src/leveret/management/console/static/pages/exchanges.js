@@ -85,7 +85,7 @@ export function Exchange({ vhost, name, tab }) {
       <${Button} tone="danger" onClick=${() => openDialog(DeleteExchange, { exchange })}>${t("Delete…")}<//>`}`;
   return html`
     <${Page} title=${exchangeLabel(exchange?.name ?? name)} actions=${actions}
-      parent=${[href(["exchanges"], { vhost }), t("Exchanges")]}
+      parent=${[href(["exchanges"], { vhost }), t("Exchanges in “{vhost}”", { vhost })]}
       summary=${exchange && html`<${Badge}>${exchange.type}<//>${features(exchange)}`}>
       <${Loaded} answer=${answer}>${() => html`
         ${exchange.type === "x-delayed-message" && html`

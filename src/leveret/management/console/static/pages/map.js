@@ -102,7 +102,8 @@ export function RoutingMap() {
   const choose = (name) => setQuery({ vhost: name, exchange: "", queue: "", from: "" });
   return html`
     <${Page} title=${t("Map")} summary=${summary} actions=${vhosts?.length > 1 && html`
-      <${Select} aria-label=${t("Virtual host")} value=${vhost} options=${vhosts} onChange=${choose} />`}>
+      <label class="faint" for="vhost">${t("Virtual host")}</label>
+      <${Select} id="vhost" value=${vhost} options=${vhosts} onChange=${choose} />`}>
       ${answer.data?.truncated && html`
         <${Notice}>${t("Only a part fits on the map. A routing key still shows its own path, and each queue and exchange has a map of its own.")}<//>`}
       <${Card} isFlush>

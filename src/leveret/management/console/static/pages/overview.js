@@ -1,4 +1,4 @@
-import { bytes, count, rate, roughDuration } from "../lib/format.js";
+import { bytes, count, roughDuration } from "../lib/format.js";
 import { findingText, t } from "../lib/i18n.js";
 import { useApi } from "../lib/polling.js";
 import { href } from "../lib/router.js";
@@ -15,6 +15,8 @@ const COLUMNS = [
   "product_version", "node", "object_totals", "listeners", "queue_totals",
   ...["publish", "deliver_get", "ack", "redeliver"].map((name) => `message_stats.${name}_details`),
 ].join();
+
+const longestQueues = (sort) => href(["queues"], { sort, reverse: true });
 
 function Attention() {
   const answer = useApi("queues", {
@@ -80,15 +82,22 @@ function Discarded() {
     <//>`;
 }
 
+function Delayed() {
+  const vhosts = useApi("vhosts", { columns: "messages_delayed" }, { every: 5000 }).data;
+  const total = vhosts?.reduce((sum, vhost) => sum + vhost.messages_delayed, 0);
+  return html`<a href=${longestQueues("messages_delayed")}>${vhosts ? count(total) : "…"}</a>`;
+}
+
 function Figures({ overview }) {
   const { queue_totals: totals, message_stats: stats, object_totals: objects } = overview;
   const { monitors } = useUser();
   const total = (name) => html`<a href=${href([name])}>${count(objects[name])}</a>`;
+  const length = (name) => html`<a href=${longestQueues(name)}>${count(totals[name])}</a>`;
   return html`
     <${Tiles} tiles=${[
-      [t("Ready"), count(totals.messages_ready)],
-      [t("Unacknowledged"), count(totals.messages_unacknowledged)],
-      [t("Publish rate"), rate(stats.publish_details.rate)],
+      [t("Ready"), length("messages_ready")],
+      [t("Unacknowledged"), length("messages_unacknowledged")],
+      [t("Delayed"), html`<${Delayed} />`],
       [t("Queues"), total("queues")],
       [t("Connections"), total("connections")],
       [t("Consumers"), total("consumers")],

@@ -10,7 +10,7 @@ import { href } from "../lib/router.js";
 import { html } from "../lib/ui.js";
 import { Button, Card, Empty, Facts, Loaded, Page, Tabs, Tiles } from "../parts/basics.js";
 import { LengthsChart, RatesChart, useSamples } from "../parts/chart.js";
-import { Findings, QueueStatus } from "../parts/diagnosis.js";
+import { Findings, QueueStatus, Remark } from "../parts/diagnosis.js";
 import { NewButton, openDialog } from "../parts/dialog.js";
 import { Icon } from "../parts/icon.js";
 import { connectionLink, policyLink, vhostLink } from "../parts/links.js";
@@ -22,7 +22,7 @@ import { ConsumerTable } from "./consumers.js";
 import { DiscardCounts } from "./discards.js";
 import { QueueFeatures } from "./queues.js";
 
-const CONSUMER_FINDINGS = ["prefetch_full", "consumer_not_reading", "not_acknowledging", "groups_blocked"];
+const CONSUMER_FINDINGS = ["prefetch_full", "consumer_not_reading", "groups_blocked"];
 
 const SendBack = ({ queue }) => html`
   <${Button} icon="back" tone="filled" onClick=${() => openDialog(MoveMessages, { queue, sendsBack: true })}>
@@ -102,8 +102,9 @@ export function Queue({ vhost, name, tab }) {
     return isAboutConsumers && html`<a href=${href([...base, "consumers"])}>${t("See its consumers")}</a>`;
   }
   return html`
-    <${Page} title=${name} parent=${[href(["queues"], { vhost }), t("Queues")]} actions=${actions}
-      summary=${queue && html`<${QueueStatus} queue=${queue} /><${QueueFeatures} queue=${queue} />`}>
+    <${Page} title=${name} parent=${[href(["queues"], { vhost }), t("Queues in “{vhost}”", { vhost })]} actions=${actions}
+      summary=${queue && html`<${QueueStatus} queue=${queue} /><${QueueFeatures} queue=${queue} />
+        <${Remark} findings=${queue.diagnosis} />`}>
       <${Loaded} answer=${answer}>${() => html`
         <${Findings} findings=${queue.diagnosis} actionOf=${actionOf} />
         <${Tabs} base=${base} current=${tab} tabs=${[

@@ -33,11 +33,13 @@ export function QueueFeatures({ queue }) {
   ]} />`;
 }
 
+const naming = (queue) =>
+  html`${queueLink(queue.vhost, queue.name)} <span class="minor"><${QueueFeatures} queue=${queue} /></span>`;
+
 const COLUMNS = [
-  { title: t("Name"), sort: "name", cell: (queue) => queueLink(queue.vhost, queue.name) },
+  { title: t("Name"), sort: "name", cell: naming },
   VHOST_COLUMN,
   { title: t("Status"), cell: (queue) => html`<${QueueStatus} queue=${queue} />` },
-  { title: t("Features"), cell: (queue) => html`<${QueueFeatures} queue=${queue} />`, isMinor: true },
   figureColumn(t("Ready"), "messages_ready"),
   figureColumn(t("Unacked"), "messages_unacknowledged", { isMinor: true }),
   figureColumn(t("Delayed"), "messages_delayed", { isMinor: true }),

@@ -1,4 +1,4 @@
-import { deleteShovel, NewShovel } from "../forms/shovel.js";
+import { deleteShovel, NewShovel, restartShovel } from "../forms/shovel.js";
 import { within } from "../lib/api.js";
 import { t } from "../lib/i18n.js";
 import { html } from "../lib/ui.js";
@@ -11,11 +11,18 @@ import { actionsColumn, figureColumn, VHOST_COLUMN } from "../parts/table.js";
 const STATES = {
   running: ["good", t("Running")],
   starting: ["info", t("Starting")],
+  retrying: ["warning", t("Retrying")],
+  blocked: ["warning", t("Blocked")],
   terminated: ["error", t("Stopped")],
 };
 
+function stateOf({ state, reason, blocked_status: flow }) {
+  if (state === "starting" && reason) return "retrying";
+  return state === "running" && flow === "blocked" ? flow : state;
+}
+
 function status(shovel) {
-  const [tone, title] = STATES[shovel.state] ?? ["", shovel.state];
+  const [tone, title] = STATES[stateOf(shovel)] ?? ["", shovel.state];
   return html`<${Badge} tone=${tone}>${title}<//><small class="name">${shovel.reason}</small>`;
 }
 
@@ -39,13 +46,17 @@ export function Shovels() {
     { title: t("Destination"), cell: end("dest"), isMinor: monitors },
     monitors && { title: t("Status"), sort: "state", cell: status },
     monitors && figureColumn(t("Moved"), "forwarded"),
-    makesPolicies && actionsColumn((shovel) => [[t("Delete…"), () => deleteShovel(shovel)]]),
+    makesPolicies && actionsColumn((shovel) => [
+      [t("Restart…"), () => restartShovel(shovel)],
+      [t("Delete…"), () => deleteShovel(shovel)],
+    ]),
   ];
   return html`
     <${Page} title=${t("Shovels")}
       actions=${makesPolicies && html`<${NewButton} form=${NewShovel}>${t("New shovel")}<//>`}>
       <${List} source=${(vhost) => within(monitors ? "shovels" : "parameters/shovel", vhost)}
         columns=${columns} keyOf=${byName}
+        absent=${html`<${Empty} icon="plugins" title=${t("The shovel plugin is not loaded")} />`}
         empty=${html`<${Empty} icon="shovels" title=${t("No shovels")}>
           ${t("A shovel moves messages from one broker to another without losing any, such as out of a live RabbitMQ.")}<//>`} />
     <//>`;

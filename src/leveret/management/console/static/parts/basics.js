@@ -54,9 +54,9 @@ export function Page({ title, parent, summary, actions, children }) {
         ${parent && html`
           <a class="parent" href=${parent[0]}><${Icon} name="previous" />${parent[1]}</a>`}
         <h1 class="name">${title}</h1>
-        ${summary && html`<div class="summary">${summary}</div>`}
       </div>
       <div class="actions">${actions}</div>
+      ${summary && html`<div class="summary">${summary}</div>`}
     </header>
     ${children}`;
 }
@@ -66,7 +66,7 @@ export const Tabs = ({ base, query, current = "", tabs }) => html`
   <nav class="tabs" aria-label=${t("Sections")}>
     ${tabs.filter(Boolean).map(([name, title, figure]) => html`
       <a href=${href(name ? [...base, name] : base, query)} aria-current=${name === current && "page"}>
-        ${title}${figure !== undefined && html`<span class="figure">${figure}</span>`}
+        ${title}${figure !== undefined && html` <span class="figure">${figure}</span>`}
       </a>`)}
   </nav>`;
 

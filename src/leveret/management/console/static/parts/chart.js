@@ -2,10 +2,11 @@
 import { clock, compact, count, rate } from "../lib/format.js";
 import { t } from "../lib/i18n.js";
 import { setQuery, useRoute } from "../lib/router.js";
+import { useStore } from "../lib/store.js";
 import { html, useLayoutEffect, useRef, useState } from "../lib/ui.js";
 import { Card, Choices } from "./basics.js";
+import { theme } from "./preferences.js";
 
-const HEIGHT = 190;
 const SHORTEST_SECONDS = 60;
 // Each is legible on the light and on the dark background.
 export const COLOURS = { blue: "#3b82f6", green: "#12a594", violet: "#a26bf0", amber: "#e08a00" };
@@ -34,12 +35,13 @@ function pointsOf(details, isRate) {
   });
 }
 
+const sizeOf = (element) => ({ width: element.clientWidth, height: element.clientHeight });
+
 function plotOptions(element, lines, formatAxis, onPoint) {
   const stroke = () => getComputedStyle(element).color;
   const axis = { stroke, font: `11px ${getComputedStyle(element).fontFamily}`, ticks: { show: false } };
   return {
-    width: element.clientWidth,
-    height: HEIGHT,
+    ...sizeOf(element),
     padding: [10, 22, 0, 0],
     legend: { show: false },
     cursor: { y: false, drag: { x: false } },
@@ -72,16 +74,16 @@ export function Chart({ title, lines, isRate, hasHour, format, formatAxis = comp
   useLayoutEffect(() => {
     const holder = element.current;
     plot.current = new uPlot(plotOptions(holder, lines, formatAxis, setPointed), data, holder);
-    const resizing = new ResizeObserver(() => {
-      plot.current.setSize({ width: holder.clientWidth, height: HEIGHT });
-    });
+    const resizing = new ResizeObserver(() => plot.current.setSize(sizeOf(holder)));
     resizing.observe(holder);
     return () => {
       resizing.disconnect();
       plot.current.destroy();
     };
   }, []);
-  useLayoutEffect(() => plot.current.setData(data), [lines]);
+  useLayoutEffect(() => {
+    plot.current.setData(data);
+  }, [lines, useStore(theme)]);
 
   const ranges = html`<${Choices} label=${t("Period")} value=${useRange()}
     options=${hasHour ? RANGES : RANGES.slice(0, 2)} onChange=${(range) => setQuery({ range })} />`;

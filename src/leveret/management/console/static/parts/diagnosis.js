@@ -33,8 +33,14 @@ export function QueueStatus({ queue }) {
   return html`<${Badge} tone=${isFlowing && "good"}>${isFlowing ? t("Flowing") : t("Idle")}<//>`;
 }
 
+/** What is merely so comes and goes with the load, and must not push the page about. */
+export function Remark({ findings }) {
+  const remark = findings.find(({ severity }) => severity === "info");
+  return remark && html`<span>${findingText(remark)}</span>`;
+}
+
 export const Findings = ({ findings, actionOf }) =>
-  findings.map((finding) => html`
+  findings.filter(({ severity }) => severity !== "info").map((finding) => html`
     <${Notice} tone=${finding.severity} action=${actionOf(finding)}>
       <span class="name">${findingText(finding)}</span>
     <//>`);

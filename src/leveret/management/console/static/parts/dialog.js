@@ -53,8 +53,13 @@ export function Dialog({ title, verb, onSubmit, isDangerous, isReady = true, chi
   const own = useRef(opened.value).current;
   const close = () => opened.value === own && closeDialog();
   const { run, isBusy, error } = useAction(async () => {
-    announce(await onSubmit());
-    close();
+    try {
+      announce(await onSubmit());
+      close();
+    } catch (failure) {
+      if (opened.value === own) throw failure;
+      announce(failure.message, "error"); // It was closed meanwhile.
+    }
   });
   useLayoutEffect(() => {
     const dialog = element.current;

@@ -1,8 +1,8 @@
 // Labelled inputs, each with a line that explains it.
 import { t } from "../lib/i18n.js";
-import { html, useEffect, useId, useState } from "../lib/ui.js";
-import { usualVhost, useVhostNames } from "../lib/user.js";
 import { useApi } from "../lib/polling.js";
+import { html, useEffect, useId, useLayoutEffect, useState } from "../lib/ui.js";
+import { usualVhost, useVhostNames } from "../lib/user.js";
 
 /** Gives the values, and a function from a value's name to the props of its field. */
 export function useForm(initial) {
@@ -12,6 +12,16 @@ export function useForm(initial) {
     onChange: (value) => setValues((earlier) => ({ ...earlier, [name]: value })),
   });
   return [values, field];
+}
+
+/** What has been typed, once the typing pauses. */
+export function useSettled(text) {
+  const [settled, setSettled] = useState(text);
+  useEffect(() => {
+    const timer = setTimeout(() => setSettled(text), 250);
+    return () => clearTimeout(timer);
+  }, [text]);
+  return settled;
 }
 
 function Field({ label, help, children }) {
@@ -53,7 +63,7 @@ export function CheckField({ label, help, value, onChange, ...rest }) {
 
 export function VhostField({ value, onChange, ...rest }) {
   const names = useVhostNames();
-  useEffect(() => {
+  useLayoutEffect(() => {
     if (!value && names?.length) onChange(usualVhost(names));
   }, [names]);
   return html`<${SelectField} required label=${t("Virtual host")} value=${value}
@@ -63,11 +73,7 @@ export function VhostField({ value, onChange, ...rest }) {
 /** Suggests the names in one of the API's lists that hold what has been typed. */
 export function NameField({ source, ...rest }) {
   const id = useId();
-  const [search, setSearch] = useState(rest.value);
-  useEffect(() => {
-    const timer = setTimeout(() => setSearch(rest.value), 250);
-    return () => clearTimeout(timer);
-  }, [rest.value]);
+  const search = useSettled(rest.value);
   const { data } = useApi(source, { search, columns: "name", page: 1, page_size: 20 }, { every: 0 });
   return html`
     <${TextField} list=${id} ...${rest} />

@@ -15,9 +15,10 @@ export const queueLink = (vhost, name) => link(["queues", vhost, name], name);
 export const exchangeLink = (vhost, name) =>
   link(["exchanges", vhost, exchangeInPath(name)], exchangeLabel(name));
 export const connectionLink = (name, text = name) => link(["connections", name], text);
-export const channelLink = (name) => link(["channels", name], name);
+export const channelLink = ({ name, user_provided_name: given }) =>
+  html`${link(["channels", name], name)}${given && html`<small class="name">${given}</small>`}`;
 export const vhostLink = (name) => html`<${AdministratorsLink} list="vhosts" name=${name} />`;
-export const userLink = (name) => html`<${AdministratorsLink} list="users" name=${name} />`;
+export const userLink = (name) => name && html`<${AdministratorsLink} list="users" name=${name} />`;
 
 export function policyLink(vhost, name, isOperators) {
   const address = href(isOperators ? ["policies", "operator"] : ["policies"], { vhost, search: name });

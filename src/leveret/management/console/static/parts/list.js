@@ -50,8 +50,9 @@ function VhostFilter({ names, value = "" }) {
 /**
  * `source` is the API's path, or a function from the chosen virtual host to it. The state is in
  * the address, under names that start with `prefix`, which tells the lists of one page apart.
+ * `absent` is for a list that only a plugin provides.
  */
-export function List({ source, query, columns, keyOf, empty, filters, title, actions, prefix = "" }) {
+export function List({ source, query, columns, keyOf, empty, absent, filters, title, actions, prefix = "" }) {
   const state = useRoute().query;
   const [search, sort, reverse, pageText] = ["search", "sort", "reverse", "page"].map(
     (name) => state[prefix + name],
@@ -86,6 +87,7 @@ export function List({ source, query, columns, keyOf, empty, filters, title, act
           onTurn=${(step) => set({ page: number + step })} />`}`;
   }
 
+  if (absent && answer.error?.status === 404 && !state.vhost) return absent;
   return html`
     <${Card} isFlush title=${title} actions=${actions}>
       ${(!title || search || answer.data?.total_count > 10) && html`

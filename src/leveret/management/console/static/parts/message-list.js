@@ -5,7 +5,7 @@ import { t } from "../lib/i18n.js";
 import { toJson } from "../lib/json.js";
 import { useApi } from "../lib/polling.js";
 import { setQuery, useRoute } from "../lib/router.js";
-import { html } from "../lib/ui.js";
+import { html, useEffect } from "../lib/ui.js";
 import { Button, Card, Empty, Loaded } from "./basics.js";
 import { askFirst } from "./dialog.js";
 import { Pager } from "./list.js";
@@ -35,8 +35,12 @@ function MessageList({ vhost, source, total, note, empty, actionsFor, actionOf }
   const offset = Math.min(Math.max(parseInt(useRoute().query.offset) || 0, 0), DEPTH_MAX - PAGE_SIZE);
   // It is read once, so that a message does not vanish while it is being looked at.
   const answer = useApi(source, { offset, count: PAGE_SIZE, truncate: SHOWN_BYTES }, { every: 0 });
+  const isBeyondTheEnd = offset > 0 && answer.data?.length === 0 && !answer.isStale;
+  useEffect(() => {
+    if (isBeyondTheEnd) setQuery({ offset: "" });
+  }, [isBeyondTheEnd]);
   function content(messages) {
-    if (!messages.length && !offset) return empty;
+    if (!messages.length) return empty;
     const last = offset + messages.length;
     return html`
       <div aria-busy=${answer.isStale}>

@@ -6,7 +6,7 @@ import { Select } from "./fields.js";
 
 const THEMES = [["", t("Auto theme")], ["light", t("Light")], ["dark", t("Dark")]];
 
-const theme = new SavedStore("theme");
+export const theme = new SavedStore("theme");
 const applyTheme = () => (document.documentElement.dataset.theme = theme.value);
 theme.watchers.add(applyTheme);
 applyTheme();

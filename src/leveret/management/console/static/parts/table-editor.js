@@ -56,7 +56,7 @@ function ValueInput({ row: { name, about, kind, text }, onChange }) {
     return html`<${Select} aria-label=${label} value=${text} options=${choices} onChange=${onChange} />`;
   }
   return html`<input aria-label=${label} value=${text} spellcheck=${false} autocomplete="off"
-    required=${kind !== "text"} placeholder=${UNITS[kind]}
+    required=${kind !== "text"} placeholder=${about ? UNITS[kind] : label}
     inputmode=${WHOLE_KINDS.includes(kind) ? "numeric" : undefined}
     onInput=${(event) => onChange(event.target.value)} />`;
 }

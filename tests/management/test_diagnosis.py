@@ -1,0 +1,111 @@
+import pytest
+
+from tests.support.waiting import wait_until
+
+HOUR_MS = 3_600_000
+TO_NOWHERE = {"x-dead-letter-exchange": "amq.direct"}
+
+
+@pytest.fixture
+def findings(api, vhost):
+    def of(queue="q"):
+        found = api.get(f"queues/{vhost}/{queue}")["diagnosis"]
+        return {each["code"]: each["parameters"] for each in found}
+
+    return of
+
+
+def fill(api, vhost, count, arguments, headers=None):
+    api.put(f"queues/{vhost}/q", arguments=arguments)
+    for _ in range(count):
+        api.publish(vhost, "q", "body", headers=headers)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "count", "expected"),
+    [
+        ({}, 0, {}),
+        ({"x-queue-mode": "lazy", "owner": "billing"}, 0, {}),
+        ({}, 2, {"no_consumer": {"messages": 2}}),
+        (
+            {"x-message-group": True},
+            0,
+            {"misspelt_argument": {"argument": "x-message-group", "likely": "x-message-groups"}},
+        ),
+        ({"x-dead-letter-exchange": "x"}, 0, {"dead_letter_exchange_missing": {"exchange": "x"}}),
+        ({"x-max-length": 1}, 2, {"full_dropping": {}, "no_consumer": {"messages": 1}}),
+        (
+            {"x-max-length-bytes": 10, "x-overflow": "reject-publish"},
+            2,
+            {"full_refusing": {}, "no_consumer": {"messages": 2}},
+        ),
+        (TO_NOWHERE | {"x-message-ttl": HOUR_MS}, 1, {"waiting_to_expire": {}}),
+    ],
+)
+def test_a_queue_without_consumers(api, vhost, findings, arguments, count, expected):
+    fill(api, vhost, count, arguments)
+    assert findings() == expected
+
+
+def test_a_finding_has_a_sentence_and_only_a_warning_needs_attention(api, vhost):
+    fill(api, vhost, 1, {}, {"x-deliver-after": HOUR_MS})
+    assert api.get(f"queues/{vhost}")[0]["diagnosis"] == [
+        {
+            "code": "only_delayed",
+            "severity": "info",
+            "parameters": {"messages": 1},
+            "sentence": "Nothing is due yet: it has 1 message waiting for a delay or retry.",
+        }
+    ]
+    assert api.names(f"queues/{vhost}?needs_attention=true") == []
+    api.publish(vhost, "q")
+    assert api.names(f"queues/{vhost}?needs_attention=true") == ["q"]
+
+
+def test_a_queue_that_is_polled_does_not_lack_a_consumer(api, vhost, findings):
+    fill(api, vhost, 2, {})
+    api.take(vhost, "q", 1)
+    assert findings() == {}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "prefetch", "stuck", "moving"),
+    [
+        ({}, 2, {"prefetch_full": {"messages": 2}}, {"consumers_busy": {}}),
+        ({}, 0, {"not_acknowledging": {"messages": 5}}, {}),
+        ({"x-message-groups": True}, 0, {"groups_blocked": {"messages": 4}}, {"groups_busy": {}}),
+    ],
+)
+def test_a_consumer_is_stuck_until_it_acknowledges(
+    api, vhost, findings, open_channel, arguments, prefetch, stuck, moving
+):
+    fill(api, vhost, 5, arguments, {"x-group-id": "one"})
+    channel = open_channel()
+    channel.basic_qos(prefetch_count=prefetch)
+    delivery, _, _ = next(channel.consume("q"))
+    assert findings() == stuck
+    channel.basic_ack(delivery.delivery_tag)
+    channel.queue_declare("q", passive=True)
+    assert findings() == moving
+
+
+def test_a_consumer_that_does_not_read(api, vhost, findings, open_channel):
+    fill(api, vhost, 0, {})
+    open_channel().basic_consume("q", print)
+    publisher = open_channel()
+
+    def is_reported():
+        publisher.basic_publish("", "q", bytes(512 << 10))
+        return "consumer_not_reading" in findings()
+
+    assert wait_until(is_reported)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "queue", "code"),
+    [("at-most-once", "leveret.parked", "parked"), ("at-least-once", "q", "dead_letters_held")],
+)
+def test_dead_letters_with_nowhere_to_go(api, vhost, findings, strategy, queue, code):
+    fill(api, vhost, 2, TO_NOWHERE | {"x-dead-letter-strategy": strategy})
+    api.take(vhost, "q", ackmode="reject_requeue_false")
+    assert wait_until(lambda: findings(queue) == {code: {"messages": 2}})
