@@ -30,31 +30,46 @@ const isScoped = true;
 const administers = (user) => user.administers;
 
 export const SECTIONS = [
-  ["", [
-    section("", t("Overview"), tabbed(Overview)),
-    section("map", t("Map"), tabbed(RoutingMap), { isScoped }),
-  ]],
-  [t("Messaging"), [
-    section("queues", t("Queues"), inVhost(Queues, Queue), { isScoped }),
-    section("exchanges", t("Exchanges"), inVhost(Exchanges, Exchange), { isScoped }),
-    section("bindings", t("Bindings"), tabbed(Bindings), { isScoped }),
-    section("discards", t("Discards"), tabbed(Discards)),
-  ]],
-  [t("Clients"), [
-    section("connections", t("Connections"), named(Connections, Connection), { isScoped }),
-    section("channels", t("Channels"), named(Channels, Channel), { isScoped }),
-    section("consumers", t("Consumers"), tabbed(Consumers), { isScoped }),
-  ]],
-  [t("Administration"), [
-    section("vhosts", t("Virtual hosts"), named(Vhosts, Vhost)),
-    section("users", t("Users"), named(Users, User), { needs: administers }),
-    section("permissions", t("Permissions"), tabbed(Permissions), { needs: administers, isScoped }),
-    section("policies", t("Policies"), tabbed(Policies), { isScoped }),
-    section("shovels", t("Shovels"), tabbed(Shovels), {
-      needs: (user) => user.monitors || user.makesPolicies,
-      isScoped,
-    }),
-    section("plugins", t("Plugins"), tabbed(Plugins), { needs: (user) => user.monitors }),
-    section("definitions", t("Definitions"), tabbed(Definitions), { needs: administers }),
-  ]],
+  [
+    "",
+    [
+      section("", t("Overview"), tabbed(Overview)),
+      section("map", t("Map"), tabbed(RoutingMap), { isScoped }),
+    ],
+  ],
+  [
+    t("Messaging"),
+    [
+      section("queues", t("Queues"), inVhost(Queues, Queue), { isScoped }),
+      section("exchanges", t("Exchanges"), inVhost(Exchanges, Exchange), { isScoped }),
+      section("bindings", t("Bindings"), tabbed(Bindings), { isScoped }),
+      section("discards", t("Discards"), tabbed(Discards)),
+    ],
+  ],
+  [
+    t("Clients"),
+    [
+      section("connections", t("Connections"), named(Connections, Connection), { isScoped }),
+      section("channels", t("Channels"), named(Channels, Channel), { isScoped }),
+      section("consumers", t("Consumers"), tabbed(Consumers), { isScoped }),
+    ],
+  ],
+  [
+    t("Administration"),
+    [
+      section("vhosts", t("Virtual hosts"), named(Vhosts, Vhost)),
+      section("users", t("Users"), named(Users, User), { needs: administers }),
+      section("permissions", t("Permissions"), tabbed(Permissions), {
+        needs: administers,
+        isScoped,
+      }),
+      section("policies", t("Policies"), tabbed(Policies), { isScoped }),
+      section("shovels", t("Shovels"), tabbed(Shovels), {
+        needs: (user) => user.monitors || user.makesPolicies,
+        isScoped,
+      }),
+      section("plugins", t("Plugins"), tabbed(Plugins), { needs: (user) => user.monitors }),
+      section("definitions", t("Definitions"), tabbed(Definitions), { needs: administers }),
+    ],
+  ],
 ];

@@ -5,7 +5,15 @@ import { t } from "./lib/i18n.js";
 import { isPaused, useApi } from "./lib/polling.js";
 import { href, useRoute } from "./lib/router.js";
 import { useStore } from "./lib/store.js";
-import { classes, html, useEffect, useErrorBoundary, useLayoutEffect, useRef, useState } from "./lib/ui.js";
+import {
+  classes,
+  html,
+  useEffect,
+  useErrorBoundary,
+  useLayoutEffect,
+  useRef,
+  useState,
+} from "./lib/ui.js";
 import { identity, useUser } from "./lib/user.js";
 import { Empty, Failure, IconButton, Loaded, Notice, Page } from "./parts/basics.js";
 import { closeDialog, Overlays } from "./parts/dialog.js";
@@ -13,7 +21,8 @@ import { Icon } from "./parts/icon.js";
 import { Preferences } from "./parts/preferences.js";
 import { SECTIONS } from "./sections.js";
 
-const Brand = () => html`<a class="brand" href="#/"><img src="static/icon.svg" alt="" />Leveret</a>`;
+const Brand = () =>
+  html`<a class="brand" href="#/"><img src="static/icon.svg" alt="" />Leveret</a>`;
 
 function Navigation() {
   const user = useUser();
@@ -26,9 +35,11 @@ function Navigation() {
       aria-current=${name === segments[0] && "page"}><${Icon} name=${name || "overview"} />${title}</a>`;
   return html`
     <nav aria-label=${t("Main")}>
-      ${SECTIONS.map(([title, sections]) => html`
+      ${SECTIONS.map(
+        ([title, sections]) => html`
         ${title && html`<p>${title}</p>`}
-        ${sections.filter(({ needs }) => !needs || needs(user)).map(link)}`)}
+        ${sections.filter(({ needs }) => !needs || needs(user)).map(link)}`,
+      )}
     </nav>`;
 }
 
@@ -40,7 +51,8 @@ function Content({ segments: [name, ...rest] }) {
   const [fault] = useErrorBoundary((error) => console.error(error));
   const section = findSection(name);
   if (fault) return html`<${Failure} error=${fault} />`;
-  if (!section) return html`<${Page} title=${t("Not found")}><${Failure} error=${{ status: 404 }} /><//>`;
+  if (!section)
+    return html`<${Page} title=${t("Not found")}><${Failure} error=${{ status: 404 }} /><//>`;
   if (section.needs && !section.needs(user)) {
     return html`
       <${Page} title=${section.title}>
@@ -56,15 +68,22 @@ function Warnings() {
   const { error } = useApi("health/checks/alarms", {}, { every: 5000 });
   if (since) {
     return html`<${Notice} tone="error">
-      ${t("The broker has not answered since {time}. What you see may be out of date. Trying again…",
-        { time: clock(since) })}<//>`;
+      ${t(
+        "The broker has not answered since {time}. What you see may be out of date. Trying again…",
+        { time: clock(since) },
+      )}<//>`;
   }
-  return error?.status === 503 && html`
+  return (
+    error?.status === 503 &&
+    html`
     <${Notice} tone="error">
-      ${/disk/.test(error.message)
-        ? t("Disk alarm: publishers are blocked until there is more free space. Consumers go on.")
-        : t("Memory alarm: publishers are blocked until memory is freed. Consumers go on.")}
-    <//>`;
+      ${
+        /disk/.test(error.message)
+          ? t("Disk alarm: publishers are blocked until there is more free space. Consumers go on.")
+          : t("Memory alarm: publishers are blocked until memory is freed. Consumers go on.")
+      }
+    <//>`
+  );
 }
 
 function LiveSwitch() {

@@ -5,10 +5,20 @@ import { BINDING_ARGUMENTS } from "../lib/known-arguments.js";
 import { useApi } from "../lib/polling.js";
 import { html } from "../lib/ui.js";
 import { askFirst, Dialog } from "../parts/dialog.js";
-import { NameField, SelectField, TextField, useForm, useSettled, VhostField } from "../parts/fields.js";
+import {
+  NameField,
+  SelectField,
+  TextField,
+  useForm,
+  useSettled,
+  VhostField,
+} from "../parts/fields.js";
 import { TableEditor, toTable } from "../parts/table-editor.js";
 
-export const KINDS = [["queue", t("Queue")], ["exchange", t("Exchange")]];
+export const KINDS = [
+  ["queue", t("Queue")],
+  ["exchange", t("Exchange")],
+];
 const KEY_HELP = new Map([
   ["direct", t("A message matches if its routing key is exactly this.")],
   ["topic", t("Words with dots between them: * stands for one word, and # for any number.")],
@@ -21,14 +31,24 @@ const bindingPath = ({ vhost, source, destination_type: kind, destination }) =>
   path`bindings/${vhost}/e/${source}/${kind[0]}/${destination}`;
 
 export function NewBinding({ vhost, source = "", destination = "" }) {
-  const [form, field] = useForm({ vhost, source, destination, destination_type: "queue", key: "", rows: [] });
+  const [form, field] = useForm({
+    vhost,
+    source,
+    destination,
+    destination_type: "queue",
+    key: "",
+    rows: [],
+  });
   const exchanges = form.vhost && path`exchanges/${form.vhost}`;
   const query = { search: useSettled(form.source), columns: "name,type,arguments", page: 1 };
   const similar = useApi(query.search && exchanges, query, { every: 0 }).data?.items;
   const from = similar?.find((each) => each.name === form.source);
   const keyHelp = KEY_HELP.get(from?.arguments["x-delayed-type"] ?? from?.type);
   async function bind() {
-    await change("POST", bindingPath(form), { routing_key: form.key, arguments: toTable(form.rows) });
+    await change("POST", bindingPath(form), {
+      routing_key: form.key,
+      arguments: toTable(form.rows),
+    });
     return t("“{destination}” was bound to “{source}”.", form);
   }
   return html`
@@ -49,12 +69,16 @@ export function NewBinding({ vhost, source = "", destination = "" }) {
     <//>`;
 }
 
-export const unbind = (binding) => askFirst({
-  title: t("Remove this binding?"),
-  text: t("“{source}” will no longer route to “{destination}” by the key “{routing_key}”. Messages that are already in queues stay.", binding),
-  verb: t("Unbind"),
-  async onSubmit() {
-    await change("DELETE", bindingPath(binding) + path`/${binding.properties_key}`);
-    return t("The binding was removed.");
-  },
-});
+export const unbind = (binding) =>
+  askFirst({
+    title: t("Remove this binding?"),
+    text: t(
+      "“{source}” will no longer route to “{destination}” by the key “{routing_key}”. Messages that are already in queues stay.",
+      binding,
+    ),
+    verb: t("Unbind"),
+    async onSubmit() {
+      await change("DELETE", bindingPath(binding) + path`/${binding.properties_key}`);
+      return t("The binding was removed.");
+    },
+  });

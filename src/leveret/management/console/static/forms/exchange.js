@@ -12,10 +12,18 @@ import { newRow, TableEditor, toTable } from "../parts/table-editor.js";
 
 export function NewExchange({ vhost }) {
   const [form, field] = useForm({
-    vhost, name: "", type: "direct", durable: true, autoDelete: false, internal: false, rows: [],
+    vhost,
+    name: "",
+    type: "direct",
+    durable: true,
+    autoDelete: false,
+    internal: false,
+    rows: [],
   });
-  const types = useApi("overview", { columns: "exchange_types" }, { every: 0 }).data?.exchange_types;
-  const about = EXCHANGE_TYPES.get(form.type) ?? types?.find((e) => e.name === form.type).description;
+  const types = useApi("overview", { columns: "exchange_types" }, { every: 0 }).data
+    ?.exchange_types;
+  const about =
+    EXCHANGE_TYPES.get(form.type) ?? types?.find((e) => e.name === form.type).description;
   function chooseType(type) {
     const known = exchangeArguments(type);
     const kept = form.rows.filter((row) => !row.about || findArgument(known, row.name));
@@ -27,7 +35,13 @@ export function NewExchange({ vhost }) {
     const { type, durable, internal } = form;
     const table = toTable(form.rows);
     await requireNew(path`exchanges/${form.vhost}`, form.name);
-    await change("PUT", exchangePath(form), { type, durable, internal, auto_delete: form.autoDelete, arguments: table });
+    await change("PUT", exchangePath(form), {
+      type,
+      durable,
+      internal,
+      auto_delete: form.autoDelete,
+      arguments: table,
+    });
     go(href(["exchanges", form.vhost, form.name]));
     return t("The exchange “{name}” was created.", form);
   }

@@ -7,8 +7,16 @@ import { NameField, TextField, useForm, VhostField } from "../parts/fields.js";
 
 const RIGHTS = [
   ["configure", t("Configure"), t("The queues and exchanges that they may declare and delete.")],
-  ["write", t("Write"), t("The exchanges that they may publish to, and the destinations that they may bind.")],
-  ["read", t("Read"), t("The queues that they may consume and purge, and the exchanges that they may bind from.")],
+  [
+    "write",
+    t("Write"),
+    t("The exchanges that they may publish to, and the destinations that they may bind."),
+  ],
+  [
+    "read",
+    t("Read"),
+    t("The queues that they may consume and purge, and the exchanges that they may bind from."),
+  ],
 ];
 const TOPIC_RIGHTS = [
   ["write", t("Write"), t("The routing keys that they may publish with.")],
@@ -16,10 +24,18 @@ const TOPIC_RIGHTS = [
 ];
 
 export const permissionList = (isTopic) => (isTopic ? "topic-permissions" : "permissions");
-const permissionPath = ({ vhost, user }, isTopic) => path`${permissionList(isTopic)}/${vhost}/${user}`;
+const permissionPath = ({ vhost, user }, isTopic) =>
+  path`${permissionList(isTopic)}/${vhost}/${user}`;
 
 export function EditPermission({ given, isTopic }) {
-  const [form, field] = useForm({ user: "", exchange: "amq.topic", configure: ".*", write: ".*", read: ".*", ...given });
+  const [form, field] = useForm({
+    user: "",
+    exchange: "amq.topic",
+    configure: ".*",
+    write: ".*",
+    read: ".*",
+    ...given,
+  });
   const disabled = "read" in given;
   async function save() {
     const { exchange, configure, write, read } = form;
@@ -34,23 +50,32 @@ export function EditPermission({ given, isTopic }) {
         <${NameField} required disabled=${disabled} source="users" label=${t("User")} ...${field("user")} />
         <${VhostField} disabled=${disabled} ...${field("vhost")} />
       </div>
-      ${isTopic && html`<${NameField} required disabled=${disabled} label=${t("Exchange")}
-        source=${form.vhost && path`exchanges/${form.vhost}`} ...${field("exchange")} />`}
-      ${(isTopic ? TOPIC_RIGHTS : RIGHTS).map(([name, label, help]) => html`
-        <${TextField} label=${label} help=${help} ...${field(name)} />`)}
+      ${
+        isTopic &&
+        html`<${NameField} required disabled=${disabled} label=${t("Exchange")}
+        source=${form.vhost && path`exchanges/${form.vhost}`} ...${field("exchange")} />`
+      }
+      ${(isTopic ? TOPIC_RIGHTS : RIGHTS).map(
+        ([name, label, help]) => html`
+        <${TextField} label=${label} help=${help} ...${field(name)} />`,
+      )}
       <small>${t("Each is a regular expression: .* allows everything, and an empty one nothing.")}</small>
     <//>`;
 }
 
-export const revokePermission = (permission, isTopic) => askFirst({
-  title: t("Revoke this permission?"),
-  text: isTopic
-    ? t("“{user}” will again be able to use any routing key with “{exchange}”.", permission)
-    : t("“{user}” will be shut out of “{vhost}”, and their consumers there will stop.", permission),
-  verb: t("Revoke"),
-  async onSubmit() {
-    const exchange = isTopic ? path`/${permission.exchange}` : "";
-    await change("DELETE", permissionPath(permission, isTopic) + exchange);
-    return t("The permission was revoked.");
-  },
-});
+export const revokePermission = (permission, isTopic) =>
+  askFirst({
+    title: t("Revoke this permission?"),
+    text: isTopic
+      ? t("“{user}” will again be able to use any routing key with “{exchange}”.", permission)
+      : t(
+          "“{user}” will be shut out of “{vhost}”, and their consumers there will stop.",
+          permission,
+        ),
+    verb: t("Revoke"),
+    async onSubmit() {
+      const exchange = isTopic ? path`/${permission.exchange}` : "";
+      await change("DELETE", permissionPath(permission, isTopic) + exchange);
+      return t("The permission was revoked.");
+    },
+  });

@@ -10,7 +10,12 @@ import { TableEditor, toTable } from "../parts/table-editor.js";
 
 export function Publish({ vhost, exchange = "", queue }) {
   const [form, field] = useForm({
-    key: queue ?? "", body: "", isBase64: false, persistent: true, headers: [], properties: [],
+    key: queue ?? "",
+    body: "",
+    isBase64: false,
+    persistent: true,
+    headers: [],
+    properties: [],
   });
   async function publish() {
     const headers = form.headers.length ? toTable(form.headers) : undefined;

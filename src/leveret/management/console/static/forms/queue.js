@@ -7,7 +7,14 @@ import { go, href } from "../lib/router.js";
 import { html } from "../lib/ui.js";
 import { Loaded, Notice } from "../parts/basics.js";
 import { Dialog, Loss } from "../parts/dialog.js";
-import { CheckField, NameField, SelectField, TextField, useForm, VhostField } from "../parts/fields.js";
+import {
+  CheckField,
+  NameField,
+  SelectField,
+  TextField,
+  useForm,
+  VhostField,
+} from "../parts/fields.js";
 import { TableEditor, toTable } from "../parts/table-editor.js";
 
 const TYPES = [["", t("The virtual host's default")], "classic", "quorum"];
@@ -18,12 +25,23 @@ const useCounts = (queue) => useApi(queuePath(queue));
 const waitingIn = (queue) => queue.messages_ready + queue.messages_delayed;
 
 export function NewQueue({ vhost }) {
-  const [form, field] = useForm({ vhost, name: "", type: "", durable: true, autoDelete: false, rows: [] });
+  const [form, field] = useForm({
+    vhost,
+    name: "",
+    type: "",
+    durable: true,
+    autoDelete: false,
+    rows: [],
+  });
   async function declare() {
     const type = form.type && { "x-queue-type": form.type };
     const table = { ...type, ...toTable(form.rows) };
     await requireNew(path`queues/${form.vhost}`, form.name);
-    await change("PUT", queuePath(form), { durable: form.durable, auto_delete: form.autoDelete, arguments: table });
+    await change("PUT", queuePath(form), {
+      durable: form.durable,
+      auto_delete: form.autoDelete,
+      arguments: table,
+    });
     go(href(["queues", form.vhost, form.name]));
     return t("The queue “{name}” was created.", form);
   }
@@ -75,9 +93,13 @@ export function DeleteQueue({ queue }) {
       isReady=${Boolean(answer.data)} onSubmit=${remove}>
       <${Loaded} answer=${answer}>${(now) => html`
         <${Loss} count=${lost(now)} />
-        <p>${now.consumers
-          ? t("Its bindings go too, and {count} {count|consumer is|consumers are} cancelled.", { count: now.consumers })
-          : t("Its bindings go too.")}</p>`}
+        <p>${
+          now.consumers
+            ? t("Its bindings go too, and {count} {count|consumer is|consumers are} cancelled.", {
+                count: now.consumers,
+              })
+            : t("Its bindings go too.")
+        }</p>`}
       <//>
     <//>`;
 }
@@ -94,7 +116,9 @@ export function MoveMessages({ queue, sendsBack }) {
     });
     const done = t("Moved {moved} {moved|message|messages}.", { moved });
     if (problem) throw new Error(`${done} ${t("Then it stopped: {problem}", { problem })}`);
-    const left = t("{skipped} stayed, having died elsewhere, in a queue that is gone, or never.", { skipped });
+    const left = t("{skipped} stayed, having died elsewhere, in a queue that is gone, or never.", {
+      skipped,
+    });
     if (skipped && !moved) throw new Error(`${done} ${left}`);
     return skipped ? `${done} ${left}` : done;
   }
@@ -103,14 +127,18 @@ export function MoveMessages({ queue, sendsBack }) {
       verb=${sendsBack ? t("Send back") : t("Move")} isReady=${Boolean(answer.data)} onSubmit=${move}>
       <${Loaded} answer=${answer}>${(now) => html`
         <${Notice}>
-          ${t("This moves up to {count} {count|message|messages} out of “{name}”. None is lost or doubled, even in a crash.",
-            { count: Math.min(now.messages_ready, form.count || Infinity), name: queue.name })}
+          ${t(
+            "This moves up to {count} {count|message|messages} out of “{name}”. None is lost or doubled, even in a crash.",
+            { count: Math.min(now.messages_ready, form.count || Infinity), name: queue.name },
+          )}
         <//>`}
       <//>
-      ${sendsBack
-        ? html`<${NameField} source=${queues} label=${t("Only those that died in")} ...${field("origin")}
+      ${
+        sendsBack
+          ? html`<${NameField} source=${queues} label=${t("Only those that died in")} ...${field("origin")}
             placeholder=${t("Any queue")} help=${t("Each goes back to the queue that it last died in.")} />`
-        : html`<${NameField} required source=${queues} label=${t("To the queue")} ...${field("destination")} />`}
+          : html`<${NameField} required source=${queues} label=${t("To the queue")} ...${field("destination")} />`
+      }
       <${TextField} type="number" min="1" label=${t("How many")} placeholder=${t("All")} ...${field("count")}
         help=${t("They are taken from the head of the queue.")} />
     <//>`;

@@ -18,7 +18,10 @@ function keysOf(side, { uri, kind, name, key }, vhost) {
 }
 
 function End({ title, keyLabel, keyHelp, value, onChange }) {
-  const field = (name) => ({ value: value[name], onChange: (text) => onChange({ ...value, [name]: text }) });
+  const field = (name) => ({
+    value: value[name],
+    onChange: (text) => onChange({ ...value, [name]: text }),
+  });
   return html`
     <fieldset>
       <legend>${title}</legend>
@@ -60,23 +63,27 @@ export function NewShovel({ vhost }) {
     <//>`;
 }
 
-export const restartShovel = (shovel) => askFirst({
-  title: t("Restart the shovel “{name}”?", shovel),
-  text: t("It connects to both ends anew. No message is lost."),
-  verb: t("Restart"),
-  isDangerous: false,
-  async onSubmit() {
-    await change("DELETE", path`shovels/vhost/${shovel.vhost}/${shovel.name}/restart`);
-    return t("The shovel “{name}” was restarted.", shovel);
-  },
-});
+export const restartShovel = (shovel) =>
+  askFirst({
+    title: t("Restart the shovel “{name}”?", shovel),
+    text: t("It connects to both ends anew. No message is lost."),
+    verb: t("Restart"),
+    isDangerous: false,
+    async onSubmit() {
+      await change("DELETE", path`shovels/vhost/${shovel.vhost}/${shovel.name}/restart`);
+      return t("The shovel “{name}” was restarted.", shovel);
+    },
+  });
 
-export const deleteShovel = (shovel) => askFirst({
-  title: t("Delete the shovel “{name}”?", shovel),
-  text: t("It stops at once. Messages that the destination has not confirmed stay in the source queue."),
-  verb: t("Delete shovel"),
-  async onSubmit() {
-    await change("DELETE", shovelPath(shovel));
-    return t("The shovel “{name}” was deleted.", shovel);
-  },
-});
+export const deleteShovel = (shovel) =>
+  askFirst({
+    title: t("Delete the shovel “{name}”?", shovel),
+    text: t(
+      "It stops at once. Messages that the destination has not confirmed stay in the source queue.",
+    ),
+    verb: t("Delete shovel"),
+    async onSubmit() {
+      await change("DELETE", shovelPath(shovel));
+      return t("The shovel “{name}” was deleted.", shovel);
+    },
+  });

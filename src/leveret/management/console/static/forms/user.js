@@ -29,14 +29,17 @@ export function EditUser({ user }) {
     if (form.password !== form.again) throw new Error(t("The two passwords differ."));
     const target = path`users/${form.name}`;
     if (!user) await requireNew("users", form.name);
-    const secret = user && !form.password
-      ? await get(target, { columns: "password_hash,hashing_algorithm" })
-      : { password: form.password || null };
+    const secret =
+      user && !form.password
+        ? await get(target, { columns: "password_hash,hashing_algorithm" })
+        : { password: form.password || null };
     await change("PUT", target, { ...secret, tags: form.tags });
     if (!user) go(href(["users", form.name]));
     return t("The user “{name}” was saved.", form);
   }
-  const help = user ? t("Leave it empty to keep the present one.") : t("Without one, the user cannot log in by password.");
+  const help = user
+    ? t("Leave it empty to keep the present one.")
+    : t("Without one, the user cannot log in by password.");
   return html`
     <${Dialog} title=${user ? t("Edit “{name}”", user) : t("New user")} verb=${t("Save user")} onSubmit=${save}>
       ${!user && html`<${TextField} required label=${t("Name")} ...${field("name")} />`}
@@ -47,9 +50,11 @@ export function EditUser({ user }) {
       </div>
       <fieldset>
         <legend>${t("Tags")}</legend>
-        ${[...new Set([...TAGS.keys(), ...(user?.tags ?? [])])].map((tag) => html`
+        ${[...new Set([...TAGS.keys(), ...(user?.tags ?? [])])].map(
+          (tag) => html`
           <${CheckField} label=${tag} help=${TAGS.get(tag)} value=${form.tags.includes(tag)}
-            onChange=${(isOn) => setTag(tag, isOn)} />`)}
+            onChange=${(isOn) => setTag(tag, isOn)} />`,
+        )}
       </fieldset>
       ${isSelf && (form.password || !form.tags.includes("administrator")) && html`<${OwnUser} />`}
     <//>`;

@@ -25,8 +25,11 @@ export function EditVhost({ current }) {
   return html`
     <${Dialog} title=${current ? t("Edit “{name}”", current) : t("New virtual host")}
       verb=${t("Save virtual host")} onSubmit=${save}>
-      ${!current && html`<${TextField} required label=${t("Name")} ...${field("name")}
-        help=${t("It has its own queues, exchanges and permissions. You get every permission in it.")} />`}
+      ${
+        !current &&
+        html`<${TextField} required label=${t("Name")} ...${field("name")}
+        help=${t("It has its own queues, exchanges and permissions. You get every permission in it.")} />`
+      }
       <${TextField} label=${t("Description")} ...${field("description")} />
       <${TextField} label=${t("Tags")} help=${t("Your own labels, with commas between them.")} ...${field("tags")} />
       <${SelectField} label=${t("Default queue type")} options=${["classic", "quorum"]}

@@ -32,7 +32,8 @@ export function bytes(value) {
 export function duration(value) {
   const inUnit = (amount, unit) => numbers({ style: "unit", unit })(amount);
   let rest = Number(value);
-  if (rest < 60_000) return rest < 1000 ? inUnit(rest, "millisecond") : inUnit(rest / 1000, "second");
+  if (rest < 60_000)
+    return rest < 1000 ? inUnit(rest, "millisecond") : inUnit(rest / 1000, "second");
   const parts = [];
   for (const [unit, size] of Object.entries(TIME_UNITS)) {
     if (rest >= size || parts.length) parts.push([Math.floor(rest / size), unit]);

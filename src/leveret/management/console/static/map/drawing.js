@@ -48,11 +48,18 @@ function Label({ routes }) {
 
 function Box({ vhost, node, place }) {
   const { kind, name, type, messages, consumers } = node;
-  const about = kind === "queue" && type
-    ? t("{ready} ready · {count} {count|consumer|consumers}", { ready: compact(messages), count: consumers })
-    : type;
+  const about =
+    kind === "queue" && type
+      ? t("{ready} ready · {count} {count|consumer|consumers}", {
+          ready: compact(messages),
+          count: consumers,
+        })
+      : type;
   const style = {
-    left: `${place.x}px`, top: `${place.y - NODE_HEIGHT / 2}px`, width: `${NODE_WIDTH}px`, height: `${NODE_HEIGHT}px`,
+    left: `${place.x}px`,
+    top: `${place.y - NODE_HEIGHT / 2}px`,
+    width: `${NODE_WIDTH}px`,
+    height: `${NODE_HEIGHT}px`,
   };
   return html`
     <a class=${classes("node", kind, node.isLit && "lit")} style=${style} title=${name}
@@ -70,7 +77,10 @@ export function Drawing({ vhost, graph, probeKey }) {
   useLayoutEffect(() => {
     const holder = frame.current;
     const fit = () => {
-      holder.firstChild.style.zoom = Math.min(Math.max((holder.offsetWidth - 18) / width, ZOOM_MIN), 1);
+      holder.firstChild.style.zoom = Math.min(
+        Math.max((holder.offsetWidth - 18) / width, ZOOM_MIN),
+        1,
+      );
     };
     fit();
     addEventListener("resize", fit);
@@ -78,7 +88,9 @@ export function Drawing({ vhost, graph, probeKey }) {
   }, [width]);
   useLayoutEffect(() => {
     const holder = frame.current;
-    const lit = (holder.querySelector(".queue.lit") ?? holder.querySelector(".node.lit"))?.getBoundingClientRect();
+    const lit = (
+      holder.querySelector(".queue.lit") ?? holder.querySelector(".node.lit")
+    )?.getBoundingClientRect();
     const seen = holder.getBoundingClientRect();
     if (lit && (lit.top < seen.top || lit.bottom > seen.bottom)) {
       holder.scrollTop += lit.top - seen.top - seen.height / 2;
@@ -91,8 +103,10 @@ export function Drawing({ vhost, graph, probeKey }) {
           ${litLast.map((route) => html`<${Line} key=${route.edge.id} route=${route} />`)}
           ${[...byEnd].map(([id, ending]) => html`<${Label} key=${id} routes=${ending} />`)}
         </svg>
-        ${[...graph.nodes].map(([id, node]) => html`
-          <${Box} key=${id} vhost=${vhost} node=${node} place=${places.get(id)} />`)}
+        ${[...graph.nodes].map(
+          ([id, node]) => html`
+          <${Box} key=${id} vhost=${vhost} node=${node} place=${places.get(id)} />`,
+        )}
       </div>
     </div>`;
 }

@@ -20,7 +20,8 @@ export function buildGraph(map, probe) {
   const edges = new Map();
   function join(from, to, step) {
     const id = toJson([from, to, step.via]);
-    if (!edges.has(id)) edges.set(id, { id, from, to, via: step.via, labels: new Set(), lit: new Set() });
+    if (!edges.has(id))
+      edges.set(id, { id, from, to, via: step.via, labels: new Set(), lit: new Set() });
     edges.get(id).labels.add(labelOf(step));
     return edges.get(id);
   }
@@ -32,7 +33,11 @@ export function buildGraph(map, probe) {
   for (const edge of map.edges) join(ids[edge.source], ids[edge.destination], edge);
   if (probe) light("exchange", probe.exchange);
   for (const hop of probe?.hops.slice(0, HOPS_MAX) ?? []) {
-    const edge = join(light("exchange", hop.source), light(hop.destination_type, hop.destination), hop);
+    const edge = join(
+      light("exchange", hop.source),
+      light(hop.destination_type, hop.destination),
+      hop,
+    );
     edge.lit.add(labelOf(hop));
   }
   return { nodes, edges: [...edges.values()] };

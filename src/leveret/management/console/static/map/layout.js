@@ -57,11 +57,13 @@ export function layOut({ nodes, edges }) {
   const ids = [...nodes.keys()];
   const order = forwardOrder(ids, edges);
   const rank = new Map(order.map((id, index) => [id, index]));
-  const spans = edges.filter((edge) => edge.from !== edge.to).map((edge) => {
-    const isBackward = rank.get(edge.from) > rank.get(edge.to);
-    const [left, right] = isBackward ? [edge.to, edge.from] : [edge.from, edge.to];
-    return { edge, isBackward, left, right };
-  });
+  const spans = edges
+    .filter((edge) => edge.from !== edge.to)
+    .map((edge) => {
+      const isBackward = rank.get(edge.from) > rank.get(edge.to);
+      const [left, right] = isBackward ? [edge.to, edge.from] : [edge.from, edge.to];
+      return { edge, isBackward, left, right };
+    });
   const columnOf = columnsOf(order, spans);
   const columns = [];
   function newSlot(column, height) {

@@ -15,11 +15,19 @@ const destinationOf = ({ vhost, destination, destination_type: kind }) =>
     : html`${exchangeLink(vhost, destination)} <${Badge} tone="outline">${t("Exchange")}<//>`;
 
 export const bindingColumns = ({ hasSource, hasDestination }) => [
-  hasSource && { title: t("Source"), sort: "source", cell: (row) => exchangeLink(row.vhost, row.source) },
+  hasSource && {
+    title: t("Source"),
+    sort: "source",
+    cell: (row) => exchangeLink(row.vhost, row.source),
+  },
   hasDestination && { title: t("Destination"), sort: "destination", cell: destinationOf },
   hasSource && hasDestination && VHOST_COLUMN,
   { title: t("Binding key"), sort: "routing_key", cell: (row) => code(row.routing_key) },
-  { title: t("Arguments"), cell: (row) => html`<${Pairs} table=${row.arguments} />`, isMinor: true },
+  {
+    title: t("Arguments"),
+    cell: (row) => html`<${Pairs} table=${row.arguments} />`,
+    isMinor: true,
+  },
   actionsColumn((row) => [row.source && [t("Unbind…"), () => unbind(row)]]),
 ];
 

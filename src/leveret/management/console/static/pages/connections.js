@@ -25,7 +25,8 @@ function state(connection) {
   return html`<${Badge} tone=${tone}>${title}<//>`;
 }
 
-const protocol = (row) => html`${row.protocol} ${row.ssl && html`<${Badge} tone="outline">TLS<//>`}`;
+const protocol = (row) =>
+  html`${row.protocol} ${row.ssl && html`<${Badge} tone="outline">TLS<//>`}`;
 
 const naming = ({ name, user_provided_name: given }) =>
   html`${connectionLink(name, given || name)}${given && html`<small>${name}</small>`}`;
@@ -54,7 +55,9 @@ function CloseConnection({ name }) {
   const channels = useApi(`${source}/channels`, { columns: "messages_unacknowledged" });
   const unacked = (all) => all.reduce((sum, each) => sum + each.messages_unacknowledged, 0);
   async function close() {
-    await change("DELETE", source, undefined, { headers: { "X-Reason": "Closed from the web console" } });
+    await change("DELETE", source, undefined, {
+      headers: { "X-Reason": "Closed from the web console" },
+    });
     go(href(["connections"]));
     return t("The connection was closed.");
   }
@@ -94,8 +97,11 @@ export function Connection({ name }) {
   return html`
     <${Page} title=${connection?.user_provided_name || name} parent=${[href(["connections"]), t("Connections")]}
       summary=${connection && html`${state(connection)}${protocol(connection)}`}
-      actions=${mayClose && html`<${Button} tone="danger" onClick=${() => openDialog(CloseConnection, { name })}>
-        ${t("Close…")}<//>`}>
+      actions=${
+        mayClose &&
+        html`<${Button} tone="danger" onClick=${() => openDialog(CloseConnection, { name })}>
+        ${t("Close…")}<//>`
+      }>
       <${Loaded} answer=${answer}>${() => html`
         <div class="columns">
           <${Chart} isRate title=${t("Traffic")} format=${byteRate} lines=${[

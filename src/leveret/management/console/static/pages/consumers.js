@@ -12,17 +12,31 @@ const ROWS_MAX = 200;
 
 export const prefetchText = (prefetch) => (prefetch ? count(prefetch) : t("No limit"));
 
-const features = (consumer) => html`<${Features} titles=${[
-  !consumer.active && t("Standby"),
-  !consumer.ack_required && t("Auto-ack"),
-  consumer.exclusive && t("Exclusive"),
-  ...pairsText(consumer.arguments),
-]} />`;
+const features = (consumer) =>
+  html`<${Features} titles=${[
+    !consumer.active && t("Standby"),
+    !consumer.ack_required && t("Auto-ack"),
+    consumer.exclusive && t("Exclusive"),
+    ...pairsText(consumer.arguments),
+  ]} />`;
 
 const COLUMNS = [
-  { title: t("Queue"), sort: "queue.name", cell: ({ queue }) => queueLink(queue.vhost, queue.name) },
-  { title: t("Consumer tag"), sort: "consumer_tag", cell: (row) => code(row.consumer_tag), isMinor: true },
-  { title: t("Channel"), sort: "channel_details.name", cell: (row) => channelLink(row.channel_details) },
+  {
+    title: t("Queue"),
+    sort: "queue.name",
+    cell: ({ queue }) => queueLink(queue.vhost, queue.name),
+  },
+  {
+    title: t("Consumer tag"),
+    sort: "consumer_tag",
+    cell: (row) => code(row.consumer_tag),
+    isMinor: true,
+  },
+  {
+    title: t("Channel"),
+    sort: "channel_details.name",
+    cell: (row) => channelLink(row.channel_details),
+  },
   { title: t("Features"), cell: features, isMinor: true },
   figureColumn(t("Unacked"), "messages_unacknowledged"),
   figureColumn(t("Prefetch"), "prefetch_count", { format: prefetchText, isMinor: true }),
@@ -33,11 +47,16 @@ const NoConsumers = () => html`<${Empty} icon="consumers" title=${t("No consumer
 
 export const ConsumerTable = ({ title, consumers }) => html`
   <${Card} isFlush title=${title}>
-    ${consumers.length
-      ? html`<${Table} columns=${COLUMNS} rows=${consumers.slice(0, ROWS_MAX)} />`
-      : html`<${NoConsumers} />`}
-    ${consumers.length > ROWS_MAX && html`
-      <footer class="pager">${t("{first}–{last} of {total}", { first: 1, last: ROWS_MAX, total: consumers.length })}</footer>`}
+    ${
+      consumers.length
+        ? html`<${Table} columns=${COLUMNS} rows=${consumers.slice(0, ROWS_MAX)} />`
+        : html`<${NoConsumers} />`
+    }
+    ${
+      consumers.length > ROWS_MAX &&
+      html`
+      <footer class="pager">${t("{first}–{last} of {total}", { first: 1, last: ROWS_MAX, total: consumers.length })}</footer>`
+    }
   <//>`;
 
 export const Consumers = () => html`

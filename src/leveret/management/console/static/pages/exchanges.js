@@ -8,7 +8,17 @@ import { EXCHANGE_TYPES, exchangeArguments } from "../lib/known-arguments.js";
 import { useApi } from "../lib/polling.js";
 import { href } from "../lib/router.js";
 import { html } from "../lib/ui.js";
-import { Badge, Button, Card, Empty, Facts, Features, Loaded, Page, Tabs } from "../parts/basics.js";
+import {
+  Badge,
+  Button,
+  Card,
+  Empty,
+  Facts,
+  Features,
+  Loaded,
+  Page,
+  Tabs,
+} from "../parts/basics.js";
 import { Chart, line, useSamples } from "../parts/chart.js";
 import { NewButton, openDialog } from "../parts/dialog.js";
 import { Icon } from "../parts/icon.js";
@@ -19,13 +29,14 @@ import { rateColumn, VHOST_COLUMN } from "../parts/table.js";
 import { Values } from "../parts/values.js";
 import { bindingColumns } from "./bindings.js";
 
-const features = (exchange) => html`<${Features} titles=${[
-  !exchange.durable && t("Transient"),
-  exchange.auto_delete && t("Auto-delete"),
-  exchange.internal && t("Internal"),
-  "alternate-exchange" in exchange.arguments && t("Alternate exchange"),
-  exchange.messages_delayed > 0 && t("{count} delayed", { count: exchange.messages_delayed }),
-]} />`;
+const features = (exchange) =>
+  html`<${Features} titles=${[
+    !exchange.durable && t("Transient"),
+    exchange.auto_delete && t("Auto-delete"),
+    exchange.internal && t("Internal"),
+    "alternate-exchange" in exchange.arguments && t("Alternate exchange"),
+    exchange.messages_delayed > 0 && t("{count} delayed", { count: exchange.messages_delayed }),
+  ]} />`;
 
 const COLUMNS = [
   { title: t("Name"), sort: "name", cell: ({ vhost, name }) => exchangeLink(vhost, name) },
@@ -45,8 +56,13 @@ export const Exchanges = () => html`
 function Summary({ exchange }) {
   const { vhost, name, message_stats: stats } = exchange;
   const source = exchangePath(exchange);
-  const lines = [line(stats, "publish_in", t("In"), "blue"), line(stats, "publish_out", t("Out"), "green")];
-  const routing = name ? EXCHANGE_TYPES.get(exchange.type) : t("Routes to the queue that the routing key names.");
+  const lines = [
+    line(stats, "publish_in", t("In"), "blue"),
+    line(stats, "publish_out", t("Out"), "green"),
+  ];
+  const routing = name
+    ? EXCHANGE_TYPES.get(exchange.type)
+    : t("Routes to the queue that the routing key names.");
   return html`
     <div class="columns">
       <${Chart} isRate title=${t("Message rates")} lines=${lines} />
@@ -62,7 +78,9 @@ function Summary({ exchange }) {
         <${Values} title=${t("Arguments")} table=${exchange.arguments} known=${exchangeArguments(exchange.type)} />
       <//>
     </div>
-    ${name && html`
+    ${
+      name &&
+      html`
       <${List} title=${t("Bindings from this exchange")} source="${source}/bindings/source"
         columns=${bindingColumns({ hasDestination: true })}
         empty=${html`<${Empty} icon="bindings" title=${t("No bindings")}>${t("Until it has one, it routes nothing.")}<//>`}
@@ -70,7 +88,8 @@ function Summary({ exchange }) {
           ${t("New binding")}<//>`} />
       <${List} title=${t("Bindings to this exchange")} source="${source}/bindings/destination" prefix="to_"
         columns=${bindingColumns({ hasSource: true })}
-        empty=${html`<p class="faint">${t("No other exchange routes to this one.")}</p>`} />`}`;
+        empty=${html`<p class="faint">${t("No other exchange routes to this one.")}</p>`} />`
+    }`;
 }
 
 export function Exchange({ vhost, name, tab }) {
@@ -78,22 +97,35 @@ export function Exchange({ vhost, name, tab }) {
   const answer = useApi(source, useSamples("msg_rates"));
   const exchange = answer.data;
   const publish = () => openDialog(Publish, { vhost, exchange: exchange.name });
-  const actions = exchange && html`
+  const actions =
+    exchange &&
+    html`
     ${!exchange.internal && html`<${Button} icon="send" onClick=${publish}>${t("Publish…")}<//>`}
     <a class="button" href=${href(["map"], { vhost, exchange: name })}><${Icon} name="map" />${t("Map")}</a>
-    ${!name.startsWith("amq.") && html`
-      <${Button} tone="danger" onClick=${() => openDialog(DeleteExchange, { exchange })}>${t("Delete…")}<//>`}`;
+    ${
+      !name.startsWith("amq.") &&
+      html`
+      <${Button} tone="danger" onClick=${() => openDialog(DeleteExchange, { exchange })}>${t("Delete…")}<//>`
+    }`;
   return html`
     <${Page} title=${exchangeLabel(exchange?.name ?? name)} actions=${actions}
       parent=${[href(["exchanges"], { vhost }), t("Exchanges in “{vhost}”", { vhost })]}
       summary=${exchange && html`<${Badge}>${exchange.type}<//>${features(exchange)}`}>
       <${Loaded} answer=${answer}>${() => html`
-        ${exchange.type === "x-delayed-message" && html`
+        ${
+          exchange.type === "x-delayed-message" &&
+          html`
           <${Tabs} base=${["exchanges", vhost, name]} current=${tab}
-            tabs=${[["", t("Overview")], ["delayed", t("Delayed"), count(exchange.messages_delayed)]]} />`}
-        ${tab === "delayed"
-          ? html`<${DelayedMessages} holder=${exchange} source=${source} />`
-          : html`<${Summary} exchange=${exchange} />`}`}
+            tabs=${[
+              ["", t("Overview")],
+              ["delayed", t("Delayed"), count(exchange.messages_delayed)],
+            ]} />`
+        }
+        ${
+          tab === "delayed"
+            ? html`<${DelayedMessages} holder=${exchange} source=${source} />`
+            : html`<${Summary} exchange=${exchange} />`
+        }`}
       <//>
     <//>`;
 }

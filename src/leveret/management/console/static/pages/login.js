@@ -9,11 +9,18 @@ import { Preferences } from "../parts/preferences.js";
 
 function explain(error, name) {
   if (error.status === 403) {
-    return t("The broker refuses browsers under this address. Open it by IP address or as localhost, or add “{host}” to the setting http_host_names.", { host: location.hostname });
+    return t(
+      "The broker refuses browsers under this address. Open it by IP address or as localhost, or add “{host}” to the setting http_host_names.",
+      { host: location.hostname },
+    );
   }
   if (error.status !== 401) return error.message;
-  if (error.code === "not_authorised") return t("This user has no tag that allows the console, such as management.");
-  const hint = name === "guest" ? ` ${t("By default, guest can log in only from the broker's own machine.")}` : "";
+  if (error.code === "not_authorised")
+    return t("This user has no tag that allows the console, such as management.");
+  const hint =
+    name === "guest"
+      ? ` ${t("By default, guest can log in only from the broker's own machine.")}`
+      : "";
   return t("The name or the password is wrong.") + hint;
 }
 

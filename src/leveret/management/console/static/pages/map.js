@@ -27,11 +27,14 @@ function headersOf(text) {
 }
 
 function Verdict({ vhost, answer: { data, error }, areHeadersValid }) {
-  if (!areHeadersValid) return html`<${Notice} tone="warning">${t("The headers must be a JSON object.")}<//>`;
+  if (!areHeadersValid)
+    return html`<${Notice} tone="warning">${t("The headers must be a JSON object.")}<//>`;
   if (error) return html`<${Notice} tone="error">${error.message}<//>`;
-  if (!data) return html`<${Notice}>${t("Type a routing key to light up its path. Nothing is published.")}<//>`;
+  if (!data)
+    return html`<${Notice}>${t("Type a routing key to light up its path. Nothing is published.")}<//>`;
   const { queues } = data;
-  if (!queues.length) return html`<${Notice} tone="warning">${t("This message would reach no queue.")}<//>`;
+  if (!queues.length)
+    return html`<${Notice} tone="warning">${t("This message would reach no queue.")}<//>`;
   return html`
     <${Notice} tone="good">
       ${t("This message would reach {count} {count|queue|queues}:", { count: queues.length })}
@@ -42,7 +45,10 @@ function Verdict({ vhost, answer: { data, error }, areHeadersValid }) {
 
 /** The exchange with the most bindings is the likeliest one to be asked about. */
 function busiest({ nodes, edges }) {
-  const bySource = Map.groupBy(edges.filter((edge) => edge.via === "binding"), (edge) => edge.source);
+  const bySource = Map.groupBy(
+    edges.filter((edge) => edge.via === "binding"),
+    (edge) => edge.source,
+  );
   const [most] = [...bySource].sort(([, a], [, b]) => b.length - a.length);
   return exchangeInPath(most && nodes[most[0]].name);
 }
@@ -50,12 +56,18 @@ function busiest({ nodes, edges }) {
 function Explorer({ vhost, map }) {
   const { query } = useRoute();
   const from = query.from ?? query.exchange ?? busiest(map);
-  const exchanges = map.nodes.filter((node) => node.kind === "exchange").map((node) => exchangeInPath(node.name));
+  const exchanges = map.nodes
+    .filter((node) => node.kind === "exchange")
+    .map((node) => exchangeInPath(node.name));
   const options = [...new Set([...exchanges, from, "amq.default"])].sort();
   const headers = headersOf(query.headers);
   const isProbing = headers && Boolean(query.from || query.key || query.headers);
   const body = { routing_key: query.key ?? "", headers };
-  const answer = useApi(isProbing && path`exchanges/${vhost}/${from}/explain`, {}, { body, every: 5000 });
+  const answer = useApi(
+    isProbing && path`exchanges/${vhost}/${from}/explain`,
+    {},
+    { body, every: 5000 },
+  );
   const graph = useMemo(
     () => buildGraph(map, answer.data && { exchange: nameOf(from), hops: answer.data.hops }),
     [map, answer.data],
@@ -96,21 +108,33 @@ export function RoutingMap() {
   const focus = queue ?? exchange;
   const nothing = html`<${Empty} icon="map" title=${t("Nothing to draw yet")}>
     ${t("Queues, exchanges and the bindings between them appear here.")}<//>`;
-  const summary = focus && html`
+  const summary =
+    focus &&
+    html`
     <span class="name">${t("What leads to and from “{name}”.", { name: focus })}</span>
     <a href=${href(["map"], { vhost })}>${t("Show everything")}</a>`;
   const choose = (name) => setQuery({ vhost: name, exchange: "", queue: "", from: "" });
   return html`
-    <${Page} title=${t("Map")} summary=${summary} actions=${vhosts?.length > 1 && html`
+    <${Page} title=${t("Map")} summary=${summary} actions=${
+      vhosts?.length > 1 &&
+      html`
       <label class="faint" for="vhost">${t("Virtual host")}</label>
-      <${Select} id="vhost" value=${vhost} options=${vhosts} onChange=${choose} />`}>
-      ${answer.data?.truncated && html`
-        <${Notice}>${t("Only a part fits on the map. A routing key still shows its own path, and each queue and exchange has a map of its own.")}<//>`}
+      <${Select} id="vhost" value=${vhost} options=${vhosts} onChange=${choose} />`
+    }>
+      ${
+        answer.data?.truncated &&
+        html`
+        <${Notice}>${t("Only a part fits on the map. A routing key still shows its own path, and each queue and exchange has a map of its own.")}<//>`
+      }
       <${Card} isFlush>
-        ${vhosts?.length === 0 ? nothing : html`
+        ${
+          vhosts?.length === 0
+            ? nothing
+            : html`
           <${Loaded} answer=${answer}>
             ${(map) => (map.nodes.length ? html`<${Explorer} vhost=${vhost} map=${map} />` : nothing)}
-          <//>`}
+          <//>`
+        }
       <//>
     <//>`;
 }

@@ -12,7 +12,11 @@ import { DiscardCounts } from "./discards.js";
 
 const ATTENTION_MAX = 6;
 const COLUMNS = [
-  "product_version", "node", "object_totals", "listeners", "queue_totals",
+  "product_version",
+  "node",
+  "object_totals",
+  "listeners",
+  "queue_totals",
   ...["publish", "deliver_get", "ack", "redeliver"].map((name) => `message_stats.${name}_details`),
 ].join();
 
@@ -20,13 +24,20 @@ const longestQueues = (sort) => href(["queues"], { sort, reverse: true });
 
 function Attention() {
   const answer = useApi("queues", {
-    needs_attention: true, columns: "name,vhost,diagnosis", page: 1, page_size: ATTENTION_MAX,
-    sort: "messages", sort_reverse: true,
+    needs_attention: true,
+    columns: "name,vhost,diagnosis",
+    page: 1,
+    page_size: ATTENTION_MAX,
+    sort: "messages",
+    sort_reverse: true,
   });
   const total = answer.data?.filtered_count;
-  const more = total > ATTENTION_MAX &&
+  const more =
+    total > ATTENTION_MAX &&
     html`<a href=${href(["queues"], { attention: true })}>${t("See all {total}", { total })}</a>`;
-  const entry = ({ vhost, name, diagnosis: [finding] }) => finding && html`
+  const entry = ({ vhost, name, diagnosis: [finding] }) =>
+    finding &&
+    html`
     <li key="${vhost}/${name}" class=${finding.severity}>
       <${Icon} name=${finding.severity} />
       <div>
@@ -36,9 +47,10 @@ function Attention() {
     </li>`;
   return html`
     <${Card} title=${t("Needs attention")} actions=${more}>
-      <${Loaded} answer=${answer}>${({ items }) => items.length
-        ? html`<ul class="attention">${items.map(entry)}</ul>`
-        : html`<${Empty} icon="good" title=${t("No queue needs attention")} />`}
+      <${Loaded} answer=${answer}>${({ items }) =>
+        items.length
+          ? html`<ul class="attention">${items.map(entry)}</ul>`
+          : html`<${Empty} icon="good" title=${t("No queue needs attention")} />`}
       <//>
     <//>`;
 }
@@ -53,8 +65,10 @@ const Gauge = ({ label, text, share, isAlarmed }) => html`
 function Node({ listeners }) {
   const answer = useApi("nodes", {}, { every: 5000 });
   const usage = (used, most) => t("{used} of {most}", { used, most });
-  const protocols = listeners.map(({ protocol, ip_address: address, port }) =>
-    html`<${Badge} title=${address}>${protocol} :${port}<//>`);
+  const protocols = listeners.map(
+    ({ protocol, ip_address: address, port }) =>
+      html`<${Badge} title=${address}>${protocol} :${port}<//>`,
+  );
   return html`
     <${Card} title=${t("Node")}>
       <${Loaded} answer=${answer}>${([node]) => html`

@@ -20,7 +20,11 @@ const columnsOf = (given, isTopic) => [
   !given.user && { title: t("User"), sort: "user", cell: (row) => userLink(row.user) },
   !given.vhost && { title: t("Virtual host"), sort: "vhost", cell: (row) => vhostLink(row.vhost) },
   isTopic
-    ? { title: t("Exchange"), sort: "exchange", cell: (row) => exchangeLink(row.vhost, row.exchange) }
+    ? {
+        title: t("Exchange"),
+        sort: "exchange",
+        cell: (row) => exchangeLink(row.vhost, row.exchange),
+      }
     : right(t("Configure"), "configure"),
   right(t("Write"), "write"),
   right(t("Read"), "read"),
@@ -42,10 +46,12 @@ const grant = (given, isTopic, tone) => html`
 
 /** Both kinds, for the one user or virtual host in `given`, whose path is `source`. */
 export const PermissionsOf = ({ source, given }) =>
-  [false, true].map((isTopic) => html`
+  [false, true].map(
+    (isTopic) => html`
     <${List} title=${isTopic ? t("Topic permissions") : t("Permissions")} prefix=${isTopic ? "topic_" : ""}
       source="${source}/${permissionList(isTopic)}" columns=${columnsOf(given, isTopic)}
-      empty=${emptyOf(isTopic)} actions=${grant(given, isTopic, "small")} />`);
+      empty=${emptyOf(isTopic)} actions=${grant(given, isTopic, "small")} />`,
+  );
 
 export function Permissions({ tab }) {
   const isTopic = tab === "topic";
@@ -54,7 +60,10 @@ export function Permissions({ tab }) {
   return html`
     <${Page} title=${t("Permissions")} actions=${grant({ vhost }, isTopic)}>
       <${Tabs} base=${["permissions"]} query=${{ vhost }} current=${tab}
-        tabs=${[["", t("Permissions")], ["topic", t("Topic permissions")]]} />
+        tabs=${[
+          ["", t("Permissions")],
+          ["topic", t("Topic permissions")],
+        ]} />
       <${List} source=${(name) => (name ? path`vhosts/${name}/${list}` : list)}
         columns=${columnsOf({}, isTopic)} empty=${emptyOf(isTopic)} />
     <//>`;

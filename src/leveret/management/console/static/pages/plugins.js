@@ -7,13 +7,14 @@ import { figureColumn } from "../parts/table.js";
 const naming = (plugin) =>
   html`<b class="name">${plugin.name}</b><small>${plugin.package} ${plugin.version}</small>`;
 
-const additions = (plugin) => html`<${Features} titles=${[
-  ...plugin.protocols.map((name) => t("Protocol {name}", { name })),
-  ...Object.keys(plugin.exchange_types).map((name) => t("Exchange type {name}", { name })),
-  plugin.routes.length && t("{count} HTTP {count|route|routes}", { count: plugin.routes.length }),
-  plugin.authenticators && t("Authentication"),
-  plugin.services && t("Background service"),
-]} />`;
+const additions = (plugin) =>
+  html`<${Features} titles=${[
+    ...plugin.protocols.map((name) => t("Protocol {name}", { name })),
+    ...Object.keys(plugin.exchange_types).map((name) => t("Exchange type {name}", { name })),
+    plugin.routes.length && t("{count} HTTP {count|route|routes}", { count: plugin.routes.length }),
+    plugin.authenticators && t("Authentication"),
+    plugin.services && t("Background service"),
+  ]} />`;
 
 const status = (plugin) =>
   plugin.services_failed

@@ -23,20 +23,29 @@ export function Policies({ tab }) {
     { title: t("Applies to"), sort: "apply-to", cell: targetOf, isMinor: true },
     { title: t("Definition"), cell: (policy) => html`<${Pairs} table=${policy.definition} />` },
     figureColumn(t("Priority"), "priority", { isMinor: true }),
-    mayChange && actionsColumn((policy) => [
-      [t("Edit…"), () => openDialog(EditPolicy, { policy, isOperators })],
-      [t("Delete…"), () => deletePolicy(policy, isOperators)],
-    ]),
+    mayChange &&
+      actionsColumn((policy) => [
+        [t("Edit…"), () => openDialog(EditPolicy, { policy, isOperators })],
+        [t("Delete…"), () => deletePolicy(policy, isOperators)],
+      ]),
   ];
   const about = isOperators
     ? t("An operator policy applies on top of the others, and can only lower limits.")
-    : t("A policy sets arguments for every queue or exchange whose name matches, and can change while they run.");
+    : t(
+        "A policy sets arguments for every queue or exchange whose name matches, and can change while they run.",
+      );
   return html`
-    <${Page} title=${t("Policies")} actions=${mayChange && html`
+    <${Page} title=${t("Policies")} actions=${
+      mayChange &&
+      html`
       <${NewButton} form=${EditPolicy} isOperators=${isOperators}>
-        ${isOperators ? t("New operator policy") : t("New policy")}<//>`}>
+        ${isOperators ? t("New operator policy") : t("New policy")}<//>`
+    }>
       <${Tabs} base=${["policies"]} query=${{ vhost: useRoute().query.vhost }} current=${tab}
-        tabs=${[["", t("Policies")], ["operator", t("Operator policies")]]} />
+        tabs=${[
+          ["", t("Policies")],
+          ["operator", t("Operator policies")],
+        ]} />
       <${List} source=${(vhost) => within(policyList(isOperators), vhost)} columns=${columns} keyOf=${byName}
         empty=${html`<${Empty} icon="policies" title=${t("No policies")}>${about}<//>`} />
     <//>`;

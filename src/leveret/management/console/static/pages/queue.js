@@ -90,7 +90,9 @@ export function Queue({ vhost, name, tab }) {
   const queue = answer.data;
   const base = ["queues", vhost, name];
   const open = (form) => () => openDialog(form, { queue });
-  const actions = queue && html`
+  const actions =
+    queue &&
+    html`
     <${Button} icon="send" onClick=${() => openDialog(Publish, { vhost, queue: name })}>${t("Publish…")}<//>
     <${Button} onClick=${open(MoveMessages)}>${t("Move…")}<//>
     <a class="button" href=${href(["map"], { vhost, queue: name })}><${Icon} name="map" />${t("Map")}</a>
@@ -99,12 +101,18 @@ export function Queue({ vhost, name, tab }) {
   function actionOf({ code }) {
     if (code === "parked") return html`<${SendBack} queue=${queue} />`;
     const isAboutConsumers = CONSUMER_FINDINGS.includes(code) && tab !== "consumers";
-    return isAboutConsumers && html`<a href=${href([...base, "consumers"])}>${t("See its consumers")}</a>`;
+    return (
+      isAboutConsumers &&
+      html`<a href=${href([...base, "consumers"])}>${t("See its consumers")}</a>`
+    );
   }
   return html`
     <${Page} title=${name} parent=${[href(["queues"], { vhost }), t("Queues in “{vhost}”", { vhost })]} actions=${actions}
-      summary=${queue && html`<${QueueStatus} queue=${queue} /><${QueueFeatures} queue=${queue} />
-        <${Remark} findings=${queue.diagnosis} />`}>
+      summary=${
+        queue &&
+        html`<${QueueStatus} queue=${queue} /><${QueueFeatures} queue=${queue} />
+        <${Remark} findings=${queue.diagnosis} />`
+      }>
       <${Loaded} answer=${answer}>${() => html`
         <${Findings} findings=${queue.diagnosis} actionOf=${actionOf} />
         <${Tabs} base=${base} current=${tab} tabs=${[

@@ -24,7 +24,8 @@ const FEATURES = [
 ];
 
 export function QueueFeatures({ queue }) {
-  const isOn = (key) => (queue.arguments[`x-${key}`] ?? queue.effective_policy_definition[key] ?? false) !== false;
+  const isOn = (key) =>
+    (queue.arguments[`x-${key}`] ?? queue.effective_policy_definition[key] ?? false) !== false;
   return html`<${Features} titles=${[
     queue.type !== "classic" && queue.type,
     queue.exclusive ? t("Exclusive") : !queue.durable && t("Transient"),
@@ -51,7 +52,10 @@ const COLUMNS = [
 export function Queues() {
   const { attention } = useRoute().query;
   const filters = html`<${Choices} label=${t("Show")} value=${Boolean(attention)}
-    options=${[[false, t("All")], [true, t("Needs attention")]]}
+    options=${[
+      [false, t("All")],
+      [true, t("Needs attention")],
+    ]}
     onChange=${(isOn) => setQuery({ attention: isOn, page: "" })} />`;
   const empty = attention
     ? html`<${Empty} icon="good" title=${t("No queue needs attention")} />`

@@ -46,10 +46,11 @@ export function Shovels() {
     { title: t("Destination"), cell: end("dest"), isMinor: monitors },
     monitors && { title: t("Status"), sort: "state", cell: status },
     monitors && figureColumn(t("Moved"), "forwarded"),
-    makesPolicies && actionsColumn((shovel) => [
-      [t("Restart…"), () => restartShovel(shovel)],
-      [t("Delete…"), () => deleteShovel(shovel)],
-    ]),
+    makesPolicies &&
+      actionsColumn((shovel) => [
+        [t("Restart…"), () => restartShovel(shovel)],
+        [t("Delete…"), () => deleteShovel(shovel)],
+      ]),
   ];
   return html`
     <${Page} title=${t("Shovels")}

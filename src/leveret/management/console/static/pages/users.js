@@ -30,7 +30,9 @@ export function User({ name }) {
   const source = path`users/${name}`;
   const answer = useApi(source, { columns: "name,tags" });
   const user = answer.data;
-  const actions = user && html`
+  const actions =
+    user &&
+    html`
     <${Button} onClick=${() => openDialog(EditUser, { user })}>${t("Edit…")}<//>
     <${Button} tone="danger" onClick=${() => openDialog(DeleteUser, { user })}>${t("Delete…")}<//>`;
   return html`

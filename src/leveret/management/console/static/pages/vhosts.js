@@ -15,7 +15,8 @@ import { figureColumn, rateColumn } from "../parts/table.js";
 import { DiscardCounts } from "./discards.js";
 import { PermissionsOf } from "./permissions.js";
 
-const naming = ({ name, description }) => html`${vhostLink(name)}<small class="name">${description}</small>`;
+const naming = ({ name, description }) =>
+  html`${vhostLink(name)}<small class="name">${description}</small>`;
 
 const COLUMNS = [
   { title: t("Name"), sort: "name", cell: naming },
@@ -38,7 +39,9 @@ export function Vhost({ name }) {
   const source = path`vhosts/${name}`;
   const answer = useApi(source, useSamples("msg_rates", "lengths"));
   const vhost = answer.data;
-  const actions = vhost && html`
+  const actions =
+    vhost &&
+    html`
     <a class="button" href=${href(["queues"], { vhost: name })}>${t("Queues")}</a>
     <${Button} onClick=${() => openDialog(EditVhost, { current: vhost })}>${t("Edit…")}<//>
     <${Button} tone="danger" onClick=${() => openDialog(DeleteVhost, { name })}>${t("Delete…")}<//>`;

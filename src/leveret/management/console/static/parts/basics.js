@@ -51,8 +51,11 @@ export function Page({ title, parent, summary, actions, children }) {
   return html`
     <header class="page-head">
       <div>
-        ${parent && html`
-          <a class="parent" href=${parent[0]}><${Icon} name="previous" />${parent[1]}</a>`}
+        ${
+          parent &&
+          html`
+          <a class="parent" href=${parent[0]}><${Icon} name="previous" />${parent[1]}</a>`
+        }
         <h1 class="name">${title}</h1>
       </div>
       <div class="actions">${actions}</div>
@@ -64,31 +67,41 @@ export function Page({ title, parent, summary, actions, children }) {
 /** Each tab is its address's last segment, its title, and perhaps a figure. */
 export const Tabs = ({ base, query, current = "", tabs }) => html`
   <nav class="tabs" aria-label=${t("Sections")}>
-    ${tabs.filter(Boolean).map(([name, title, figure]) => html`
+    ${tabs.filter(Boolean).map(
+      ([name, title, figure]) => html`
       <a href=${href(name ? [...base, name] : base, query)} aria-current=${name === current && "page"}>
         ${title}${figure !== undefined && html` <span class="figure">${figure}</span>`}
-      </a>`)}
+      </a>`,
+    )}
   </nav>`;
 
 export const Choices = ({ label, value, options, onChange }) => html`
   <div class="choices" role="group" aria-label=${label}>
-    ${options.map(([name, title]) => html`
+    ${options.map(
+      ([name, title]) => html`
       <button type="button" aria-pressed=${name === value} onClick=${() => onChange(name)}>
         ${title}
-      </button>`)}
+      </button>`,
+    )}
   </div>`;
 
 export const Tiles = ({ tiles }) => html`
   <dl class="tiles">
-    ${tiles.filter(Boolean).map(([label, figure]) => html`
-      <div><dt>${label}</dt><dd>${figure}</dd></div>`)}
+    ${tiles.filter(Boolean).map(
+      ([label, figure]) => html`
+      <div><dt>${label}</dt><dd>${figure}</dd></div>`,
+    )}
   </dl>`;
 
 /** Labels with their values. A row with no value is left out. */
 export const Facts = ({ facts }) => html`
   <dl class="facts">
-    ${facts.filter((fact) => fact && (fact[1] || fact[1] === 0)).map(([label, value]) => html`
-      <dt>${label}</dt><dd class="name">${value}</dd>`)}
+    ${facts
+      .filter((fact) => fact && (fact[1] || fact[1] === 0))
+      .map(
+        ([label, value]) => html`
+      <dt>${label}</dt><dd class="name">${value}</dd>`,
+      )}
   </dl>`;
 
 export function Failure({ error }) {

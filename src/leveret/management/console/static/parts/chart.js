@@ -12,7 +12,11 @@ const SHORTEST_SECONDS = 60;
 export const COLOURS = { blue: "#3b82f6", green: "#12a594", violet: "#a26bf0", amber: "#e08a00" };
 const GRID = { stroke: "#8883", width: 1 };
 const WHOLE_STEPS = Array.from({ length: 15 }, (_, n) => [1, 2, 5].map((m) => m * 10 ** n)).flat();
-const RANGES = [["60", t("1 min")], ["600", t("10 min")], ["3600", t("1 hour")]];
+const RANGES = [
+  ["60", t("1 min")],
+  ["600", t("10 min")],
+  ["3600", t("1 hour")],
+];
 
 function useRange() {
   const { range } = useRoute().query;
@@ -23,7 +27,12 @@ function useRange() {
 export function useSamples(...kinds) {
   const age = useRange();
   const step = age === "3600" ? 30 : 5;
-  return Object.fromEntries(kinds.flatMap((k) => [[`${k}_age`, age], [`${k}_incr`, step]]));
+  return Object.fromEntries(
+    kinds.flatMap((k) => [
+      [`${k}_age`, age],
+      [`${k}_incr`, step],
+    ]),
+  );
 }
 
 function pointsOf(details, isRate) {
@@ -39,7 +48,11 @@ const sizeOf = (element) => ({ width: element.clientWidth, height: element.clien
 
 function plotOptions(element, lines, formatAxis, onPoint) {
   const stroke = () => getComputedStyle(element).color;
-  const axis = { stroke, font: `11px ${getComputedStyle(element).fontFamily}`, ticks: { show: false } };
+  const axis = {
+    stroke,
+    font: `11px ${getComputedStyle(element).fontFamily}`,
+    ticks: { show: false },
+  };
   return {
     ...sizeOf(element),
     padding: [10, 22, 0, 0],
@@ -50,13 +63,30 @@ function plotOptions(element, lines, formatAxis, onPoint) {
       y: { range: (_, __, most) => [0, Math.max(most * 1.15, 4)] },
     },
     axes: [
-      { ...axis, size: 26, space: 90, grid: { show: false },
-        values: (_, times) => times.map((time) => clock(time * 1000)) },
-      { ...axis, size: 54, grid: GRID, incrs: WHOLE_STEPS,
-        values: (_, values) => values.map((value) => formatAxis(value)) },
+      {
+        ...axis,
+        size: 26,
+        space: 64,
+        grid: { show: false },
+        values: (_, times) => times.map((time) => clock(time * 1000)),
+      },
+      {
+        ...axis,
+        size: 54,
+        grid: GRID,
+        incrs: WHOLE_STEPS,
+        values: (_, values) => values.map((value) => formatAxis(value)),
+      },
     ],
-    series: [{}, ...lines.map(({ colour }) => (
-      { stroke: colour, fill: `${colour}14`, width: 2, points: { show: false } }))],
+    series: [
+      {},
+      ...lines.map(({ colour }) => ({
+        stroke: colour,
+        fill: `${colour}14`,
+        width: 2,
+        points: { show: false },
+      })),
+    ],
     hooks: { setCursor: [(plot) => onPoint(plot.cursor.idx ?? null)] },
   };
 }
@@ -90,19 +120,25 @@ export function Chart({ title, lines, isRate, hasHour, format, formatAxis = comp
   return html`
     <${Card} title=${title} actions=${ranges}>
       <dl class="legend">
-        ${lines.map(({ label, colour, details, value }, index) => html`
+        ${lines.map(
+          ({ label, colour, details, value }, index) => html`
           <div>
             <dt><i style=${{ background: colour }} />${label}</dt>
             <dd>${show(at !== null ? data[index + 1][at] : isRate ? details.rate : value)}</dd>
-          </div>`)}
+          </div>`,
+        )}
         ${at !== null && html`<time>${clock(data[0][at] * 1000)}</time>`}
       </dl>
       <div class="chart" ref=${element} role="img" aria-label=${title} />
     <//>`;
 }
 
-export const line = (figures, name, label, colour) => (
-  { label, colour: COLOURS[colour], value: figures[name], details: figures[`${name}_details`] });
+export const line = (figures, name, label, colour) => ({
+  label,
+  colour: COLOURS[colour],
+  value: figures[name],
+  details: figures[`${name}_details`],
+});
 
 export function RatesChart({ stats, hasHour }) {
   const lines = [

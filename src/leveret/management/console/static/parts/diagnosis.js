@@ -40,7 +40,11 @@ export function Remark({ findings }) {
 }
 
 export const Findings = ({ findings, actionOf }) =>
-  findings.filter(({ severity }) => severity !== "info").map((finding) => html`
+  findings
+    .filter(({ severity }) => severity !== "info")
+    .map(
+      (finding) => html`
     <${Notice} tone=${finding.severity} action=${actionOf(finding)}>
       <span class="name">${findingText(finding)}</span>
-    <//>`);
+    <//>`,
+    );

@@ -101,7 +101,9 @@ export function NewButton({ form, tone = "filled", children, ...props }) {
 
 export const Loss = ({ count }) => html`
   <${Notice} tone=${count ? "warning" : "info"}>
-    ${count
-      ? t("{count} {count|message|messages} will be lost. This cannot be undone.", { count })
-      : t("It holds no message that would be lost.")}
+    ${
+      count
+        ? t("{count} {count|message|messages} will be lost. This cannot be undone.", { count })
+        : t("It holds no message that would be lost.")
+    }
   <//>`;

@@ -43,8 +43,12 @@ export const TextField = ({ label, help, onChange, tag = "input", ...rest }) => 
 /** An option is a value, or a value and its title. */
 export const Select = ({ options, onChange, ...rest }) => html`
   <select onChange=${(event) => onChange(event.target.value)} ...${rest}>
-    ${options.map((option) => [option].flat()).map(([value, title = value]) => html`
-      <option key=${value} value=${value}>${title}</option>`)}
+    ${options
+      .map((option) => [option].flat())
+      .map(
+        ([value, title = value]) => html`
+      <option key=${value} value=${value}>${title}</option>`,
+      )}
   </select>`;
 
 export const SelectField = ({ label, help, ...rest }) => html`
@@ -74,7 +78,11 @@ export function VhostField({ value, onChange, ...rest }) {
 export function NameField({ source, ...rest }) {
   const id = useId();
   const search = useSettled(rest.value);
-  const { data } = useApi(source, { search, columns: "name", page: 1, page_size: 20 }, { every: 0 });
+  const { data } = useApi(
+    source,
+    { search, columns: "name", page: 1, page_size: 20 },
+    { every: 0 },
+  );
   return html`
     <${TextField} list=${id} ...${rest} />
     <datalist id=${id}>

@@ -21,6 +21,9 @@ export const vhostLink = (name) => html`<${AdministratorsLink} list="vhosts" nam
 export const userLink = (name) => name && html`<${AdministratorsLink} list="users" name=${name} />`;
 
 export function policyLink(vhost, name, isOperators) {
-  const address = href(isOperators ? ["policies", "operator"] : ["policies"], { vhost, search: name });
+  const address = href(isOperators ? ["policies", "operator"] : ["policies"], {
+    vhost,
+    search: name,
+  });
   return name && html`<a class="name" href=${address}>${name}</a>`;
 }

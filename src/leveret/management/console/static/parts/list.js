@@ -42,8 +42,10 @@ function VhostFilter({ names, value = "" }) {
     <select aria-label=${t("Virtual host")} value=${value}
       onChange=${(event) => setQuery({ vhost: event.target.value, page: "" })}>
       <option value="">${t("All virtual hosts")}</option>
-      ${[...new Set([...names, value].filter(Boolean))].map((name) => html`
-        <option value=${name}>${name}</option>`)}
+      ${[...new Set([...names, value].filter(Boolean))].map(
+        (name) => html`
+        <option value=${name}>${name}</option>`,
+      )}
     </select>`;
 }
 
@@ -52,7 +54,18 @@ function VhostFilter({ names, value = "" }) {
  * the address, under names that start with `prefix`, which tells the lists of one page apart.
  * `absent` is for a list that only a plugin provides.
  */
-export function List({ source, query, columns, keyOf, empty, absent, filters, title, actions, prefix = "" }) {
+export function List({
+  source,
+  query,
+  columns,
+  keyOf,
+  empty,
+  absent,
+  filters,
+  title,
+  actions,
+  prefix = "",
+}) {
   const state = useRoute().query;
   const [search, sort, reverse, pageText] = ["search", "sort", "reverse", "page"].map(
     (name) => state[prefix + name],
@@ -62,7 +75,12 @@ export function List({ source, query, columns, keyOf, empty, absent, filters, ti
   const page = Math.max(parseInt(pageText) || 1, 1);
   const isScoped = typeof source === "function";
   const answer = useApi(isScoped ? source(state.vhost) : source, {
-    ...query, search, sort, page, sort_reverse: Boolean(reverse), page_size: PAGE_SIZE,
+    ...query,
+    search,
+    sort,
+    page,
+    sort_reverse: Boolean(reverse),
+    page_size: PAGE_SIZE,
   });
   const isBeyondTheEnd = answer.error?.code === "page_out_of_range";
   useEffect(() => {
@@ -82,15 +100,20 @@ export function List({ source, query, columns, keyOf, empty, absent, filters, ti
       <${Table} columns=${shown} rows=${items} keyOf=${keyOf} isStale=${answer.isStale}
         order=${{ sort, isReversed: Boolean(reverse) }}
         onSort=${(field, isReversed) => set({ sort: field, reverse: isReversed, page: "" })} />
-      ${(!title || total > PAGE_SIZE) && html`
+      ${
+        (!title || total > PAGE_SIZE) &&
+        html`
         <${Pager} first=${first} last=${first + items.length - 1} total=${total}
-          onTurn=${(step) => set({ page: number + step })} />`}`;
+          onTurn=${(step) => set({ page: number + step })} />`
+      }`;
   }
 
   if (absent && answer.error?.status === 404 && !state.vhost) return absent;
   return html`
     <${Card} isFlush title=${title} actions=${actions}>
-      ${(!title || search || answer.data?.total_count > 10) && html`
+      ${
+        (!title || search || answer.data?.total_count > 10) &&
+        html`
         <div class="toolbar">
           <label class="search">
             <${Icon} name="search" />
@@ -98,10 +121,15 @@ export function List({ source, query, columns, keyOf, empty, absent, filters, ti
               value=${search} onSettle=${(text) => set({ search: text, page: "" })} />
             <kbd aria-hidden="true">/</kbd>
           </label>
-          ${isScoped && (hasManyVhosts || state.vhost) && html`
-            <${VhostFilter} names=${vhosts} value=${state.vhost} />`}
+          ${
+            isScoped &&
+            (hasManyVhosts || state.vhost) &&
+            html`
+            <${VhostFilter} names=${vhosts} value=${state.vhost} />`
+          }
           ${filters}
-        </div>`}
+        </div>`
+      }
       <${Loaded} answer=${isBeyondTheEnd ? {} : answer}>${content}<//>
     <//>`;
 }

@@ -32,7 +32,10 @@ async function wholeBody(source, offset, seen) {
 }
 
 function MessageList({ vhost, source, total, note, empty, actionsFor, actionOf }) {
-  const offset = Math.min(Math.max(parseInt(useRoute().query.offset) || 0, 0), DEPTH_MAX - PAGE_SIZE);
+  const offset = Math.min(
+    Math.max(parseInt(useRoute().query.offset) || 0, 0),
+    DEPTH_MAX - PAGE_SIZE,
+  );
   // It is read once, so that a message does not vanish while it is being looked at.
   const answer = useApi(source, { offset, count: PAGE_SIZE, truncate: SHOWN_BYTES }, { every: 0 });
   const isBeyondTheEnd = offset > 0 && answer.data?.length === 0 && !answer.isStale;
@@ -44,10 +47,12 @@ function MessageList({ vhost, source, total, note, empty, actionsFor, actionOf }
     const last = offset + messages.length;
     return html`
       <div aria-busy=${answer.isStale}>
-        ${messages.map((message, index) => html`
+        ${messages.map(
+          (message, index) => html`
           <${Message} key=${toJson([offset + index, message])} vhost=${vhost} message=${message}
             position=${offset + index + 1} startsOpen=${index === 0} action=${actionOf?.(message)}
-            fetchWhole=${() => wholeBody(source, offset + index, message)} />`)}
+            fetchWhole=${() => wholeBody(source, offset + index, message)} />`,
+        )}
       </div>
       <${Pager} first=${offset + 1} last=${last} total=${Math.max(total, last)}
         hasNext=${messages.length === PAGE_SIZE && last < Math.min(total, DEPTH_MAX)}
@@ -76,15 +81,16 @@ export function ReadyMessages({ queue, source, sendBack }) {
 export function DelayedMessages({ holder, source }) {
   function cancelButton({ properties: { message_id: id } }) {
     if (!id) return html`<small>${t("Only a message with a message_id can be cancelled.")}</small>`;
-    const cancel = () => askFirst({
-      title: t("Cancel the delayed message “{id}”?", { id }),
-      text: t("Every waiting message with this ID is discarded, and will never be delivered."),
-      verb: t("Discard message"),
-      async onSubmit() {
-        await change("DELETE", `${source}/delayed/${encodeURIComponent(id)}`);
-        return t("The message was cancelled.");
-      },
-    });
+    const cancel = () =>
+      askFirst({
+        title: t("Cancel the delayed message “{id}”?", { id }),
+        text: t("Every waiting message with this ID is discarded, and will never be delivered."),
+        verb: t("Discard message"),
+        async onSubmit() {
+          await change("DELETE", `${source}/delayed/${encodeURIComponent(id)}`);
+          return t("The message was cancelled.");
+        },
+      });
     return html`<${Button} tone="danger small" onClick=${cancel}>${t("Cancel delivery")}<//>`;
   }
   const empty = html`<${Empty} icon="delayed" title=${t("No message is waiting")}>

@@ -39,16 +39,21 @@ const reasonOf = (death) => DEATHS.get(death.reason) ?? valueText(death.reason);
 
 function History({ vhost, message }) {
   const { "x-parked-reason": reason, "x-parked-at": parkedAt } = message.properties.headers;
-  const when = (time, toMs) => typeof time === "number" && html`<time>${moment(time * toMs)}</time>`;
+  const when = (time, toMs) =>
+    typeof time === "number" && html`<time>${moment(time * toMs)}</time>`;
   return html`
     <h3>${t("History")}</h3>
     <ol class="history">
-      ${reason !== undefined && html`
+      ${
+        reason !== undefined &&
+        html`
         <li>
           <b>${t("Parked")}</b> ${when(parkedAt, 0.001)}
           <small>${PARKINGS.get(reason) ?? valueText(reason)}</small>
-        </li>`}
-      ${deathsOf(message).map((death) => html`
+        </li>`
+      }
+      ${deathsOf(message).map(
+        (death) => html`
         <li>
           <b>${reasonOf(death)}</b>${death.count > 1 && ` × ${valueText(death.count)}`}${" "}
           ${when(death.time, 1000)}
@@ -57,7 +62,8 @@ function History({ vhost, message }) {
             ${queueLink(vhost, death.queue)}
             ${[death["routing-keys"] ?? []].flat().map((key) => html` · ${code(key)}`)}
           </small>
-        </li>`)}
+        </li>`,
+      )}
     </ol>`;
 }
 
@@ -73,7 +79,8 @@ function Body({ message, fetchWhole }) {
   const shown = useMemo(() => {
     if (form !== "json") return form === "hex" ? hexDump(content) : message.payload;
     return prettyTokens(message.payload).map(([text, kind]) =>
-      kind ? html`<span class=${kind}>${text}</span>` : text);
+      kind ? html`<span class=${kind}>${text}</span>` : text,
+    );
   }, [form, content]);
   async function download() {
     try {
@@ -89,14 +96,21 @@ function Body({ message, fetchWhole }) {
       <${Button} tone="quiet small" onClick=${download}>${t("Download")}<//>
     </div>
     <pre class="payload ${form}" tabindex="0">${shown}</pre>
-    ${isCut && html`<small>${t("The first {shown} of {size} are shown.", {
-      shown: bytes(content.length), size: bytes(message.payload_bytes) })}</small>`}`;
+    ${
+      isCut &&
+      html`<small>${t("The first {shown} of {size} are shown.", {
+        shown: bytes(content.length),
+        size: bytes(message.payload_bytes),
+      })}</small>`
+    }`;
 }
 
 function Particulars({ vhost, message }) {
   const { headers = {}, ...properties } = message.properties;
   const hasHistory = deathsOf(message).length > 0 || "x-parked-reason" in headers;
-  const own = Object.entries(headers).filter(([name]) => !hasHistory || !HISTORY_HEADERS.test(name));
+  const own = Object.entries(headers).filter(
+    ([name]) => !hasHistory || !HISTORY_HEADERS.test(name),
+  );
   return html`
     <${Facts} facts=${[
       [t("Exchange"), exchangeLink(vhost, message.exchange)],
@@ -129,10 +143,13 @@ export function Message({ vhost, message, position, startsOpen, action, fetchWho
         <//>
         <span class="size">${bytes(message.payload_bytes)}</span>
       </summary>
-      ${isOpen && html`
+      ${
+        isOpen &&
+        html`
         <div class="opened">
           <div><${Body} message=${message} fetchWhole=${fetchWhole} /></div>
           <div><${Particulars} vhost=${vhost} message=${message} />${action}</div>
-        </div>`}
+        </div>`
+      }
     </details>`;
 }

@@ -4,7 +4,11 @@ import { SavedStore, useStore } from "../lib/store.js";
 import { html } from "../lib/ui.js";
 import { Select } from "./fields.js";
 
-const THEMES = [["", t("Auto theme")], ["light", t("Light")], ["dark", t("Dark")]];
+const THEMES = [
+  ["", t("Auto theme")],
+  ["light", t("Light")],
+  ["dark", t("Dark")],
+];
 
 export const theme = new SavedStore("theme");
 const applyTheme = () => (document.documentElement.dataset.theme = theme.value);

@@ -8,7 +8,12 @@ import { Select } from "./fields.js";
 import { inPlainUnits } from "./values.js";
 
 const OTHER = "?";
-const KINDS = [["text", t("Text")], ["number", t("Number")], ["boolean", t("Boolean")], ["json", "JSON"]];
+const KINDS = [
+  ["text", t("Text")],
+  ["number", t("Number")],
+  ["boolean", t("Boolean")],
+  ["json", "JSON"],
+];
 const WHOLE_KINDS = ["duration", "count", "bytes"];
 const UNITS = { duration: t("ms"), bytes: t("bytes") };
 
@@ -67,12 +72,16 @@ function Row({ row, onChange, onRemove }) {
   const retype = (chosen) => onChange({ kind: chosen, text: chosen === "boolean" ? "true" : text });
   return html`
     <div class="row">
-      ${about ? html`<code class="name">${name}</code>` : html`
+      ${
+        about
+          ? html`<code class="name">${name}</code>`
+          : html`
         <div class="own">
           <input required aria-label=${t("Key")} placeholder=${t("Key")} value=${name}
             spellcheck=${false} onInput=${(event) => onChange({ name: event.target.value })} />
           <${Select} aria-label=${t("Type")} value=${kind} options=${KINDS} onChange=${retype} />
-        </div>`}
+        </div>`
+      }
       <${ValueInput} row=${row} onChange=${(typed) => onChange({ text: typed })} />
       <${IconButton} icon="close" label=${t("Remove {name}", { name })} onClick=${onRemove} />
       ${about && html`<small>${plain && html`<b>${plain}</b> · `}${about.help}</small>`}
@@ -102,21 +111,28 @@ export function TableEditor({ label, addLabel, known, value: rows, onChange }) {
     event.target.showPicker();
   }
   useLayoutEffect(() => {
-    if (wantsFocus.current) element.current.querySelector(".row:last-of-type :is(input, select)")?.focus();
+    if (wantsFocus.current)
+      element.current.querySelector(".row:last-of-type :is(input, select)")?.focus();
     wantsFocus.current = false;
   }, [rows.length]);
   return html`
     <fieldset class="editor" ref=${element}>
       <legend>${label}</legend>
-      ${rows.map((row) => html`<${Row} key=${row.id} row=${row}
-        onChange=${(changes) => edit(row, changes)} onRemove=${() => remove(row)} />`)}
+      ${rows.map(
+        (row) => html`<${Row} key=${row.id} row=${row}
+        onChange=${(changes) => edit(row, changes)} onRemove=${() => remove(row)} />`,
+      )}
       <select ref=${choice} aria-label=${addLabel} onChange=${add} onKeyDown=${openList}>
         <option value="">${addLabel}…</option>
-        ${known.map(([title, group]) => html`
+        ${known.map(
+          ([title, group]) => html`
           <optgroup label=${title}>
-            ${group.filter(unused).map((each) => html`
-              <option key=${each.name} value=${each.name}>${each.label} (${each.name})</option>`)}
-          </optgroup>`)}
+            ${group.filter(unused).map(
+              (each) => html`
+              <option key=${each.name} value=${each.name}>${each.label} (${each.name})</option>`,
+            )}
+          </optgroup>`,
+        )}
         <option value=${OTHER}>${t("Other…")}</option>
       </select>
     </fieldset>`;

@@ -31,8 +31,12 @@ export const actionsColumn = (actionsOf) => ({
   title: html`<span class="unseen">${t("Actions")}</span>`,
   isActions: true,
   cell: (row) =>
-    actionsOf(row).filter(Boolean).map(([title, act]) => html`
-      <${Button} tone="quiet small" onClick=${act}>${title}<//>`),
+    actionsOf(row)
+      .filter(Boolean)
+      .map(
+        ([title, act]) => html`
+      <${Button} tone="quiet small" onClick=${act}>${title}<//>`,
+      ),
 });
 
 const classOf = (column) =>
@@ -52,8 +56,15 @@ function Heading({ column, order, onSort }) {
 
 export function Table({ columns, rows, keyOf = (_, index) => index, order, onSort, isStale }) {
   const shown = columns.filter(Boolean);
+  const hasVhost = shown.some((column) => column.isVhost);
+  const cell = (row, column, index) => html`
+    <td class=${classOf(column)} data-title=${column.isActions ? undefined : column.title}>
+      ${column.cell(row)}
+      ${!index && hasVhost && row.vhost !== "/" && html`<small class="narrow name">${row.vhost}</small>`}
+    </td>`;
+  // With its buttons, a row is too wide for a narrow screen, and is stacked there.
   return html`
-    <div class="table" aria-busy=${Boolean(isStale)}>
+    <div class=${classes("table", shown.at(-1).isActions && "stacked")} aria-busy=${Boolean(isStale)}>
       <table>
         <thead>
           <tr>
@@ -61,10 +72,12 @@ export function Table({ columns, rows, keyOf = (_, index) => index, order, onSor
           </tr>
         </thead>
         <tbody>
-          ${rows.map((row, index) => html`
+          ${rows.map(
+            (row, index) => html`
             <tr key=${keyOf(row, index)}>
-              ${shown.map((column) => html`<td class=${classOf(column)}>${column.cell(row)}</td>`)}
-            </tr>`)}
+              ${shown.map((column, at) => cell(row, column, at))}
+            </tr>`,
+          )}
         </tbody>
       </table>
     </div>`;
