@@ -11,7 +11,7 @@ _Bytes = Annotated[int, Meta(ge=0, le=1 << 40)]
 
 
 class Settings(Struct, forbid_unknown_fields=True):
-    retained_bytes_max: _Bytes = 128 << 20
+    retained_bytes_max: _Bytes = 256 << 20
     session_bytes_max: _Bytes = 256 << 20
     # The greatest value stands for "for ever", as it does in MQTT 5.
     session_expiry_seconds_max: Annotated[int, Meta(ge=1, le=0xFFFFFFFF)] = 0xFFFFFFFF

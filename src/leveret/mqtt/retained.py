@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 NOT_RETAINED: Final = "not_retained"  # A cause of discards.
 
-_MESSAGE_BYTES: Final = 400  # What each takes beside its own bytes.
+_MESSAGE_BYTES: Final = 700  # What each takes beside its own bytes.
 _TIMER_BYTES: Final = 600
 _LEVEL_BYTES: Final = 200
 

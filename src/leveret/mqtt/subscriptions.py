@@ -7,7 +7,7 @@ from mypy_extensions import i64
 from leveret.broker import topology
 from leveret.broker.access.permissions import CONFIGURE, READ, WRITE
 from leveret.broker.binding import Binding
-from leveret.broker.errors import RefusalError, precondition_failed
+from leveret.broker.errors import Code, RefusalError, precondition_failed
 from leveret.broker.queue import Queue
 from leveret.broker.session import Session
 from leveret.broker.subscription import Subscription
@@ -49,6 +49,8 @@ class Subscriptions:
             try:
                 self._consume_share(text, Filter(text), options)
             except RefusalError as refusal:
+                if refusal.code != Code.ACCESS_REFUSED:
+                    raise
                 self._log_loss(text.decode(), refusal)
                 self._leave(text)
 
@@ -111,7 +113,7 @@ class Subscriptions:
             if binding.source is not self._exchange or binding.key in self._bindings:
                 continue
             try:
-                self._client.require_topic(READ, self._exchange, binding.key)
+                self._require_rights(queue.name, binding.key)
             except RefusalError as refusal:
                 self._log_loss(binding.key, refusal)
                 self._vhost.removals.unbind(binding)
