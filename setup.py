@@ -37,6 +37,7 @@ INTERPRETED = (
     "broker/patterns.py",
     "broker/policies.py",
     "broker/records.py",
+    "broker/registry.py",
     "broker/state.py",
     "mqtt/plugin.py",
     "mqtt/records.py",

@@ -1,5 +1,6 @@
 import uuid
 from contextlib import closing, suppress
+from itertools import cycle
 
 import pika
 import pytest
@@ -8,6 +9,8 @@ from pika.exceptions import AMQPError
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.cluster.harness import Cluster  # noqa: E402
+from tests.cluster.spread import place_queues_anywhere  # noqa: E402
 from tests.support.process import BrokerProcess  # noqa: E402
 from tests.support.waiting import DEADLINE_S  # noqa: E402
 from tests.support.wire import Wire  # noqa: E402
@@ -18,6 +21,11 @@ def pytest_addoption(parser):
         "--broker-url",
         metavar="URL",
         help="test the broker at this URL, such as a RabbitMQ, instead of starting Leveret",
+    )
+    parser.addoption(
+        "--spread",
+        action="store_true",
+        help="start a cluster of three nodes, and spread each test's connections over them",
     )
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
 
@@ -60,13 +68,28 @@ class NoSkips:
 
 
 @pytest.fixture(scope="session")
-def broker_url(request, tmp_path_factory):
+def node_urls(request, tmp_path_factory):
     if url := request.config.getoption("--broker-url"):
-        yield url
-        return
-    with BrokerProcess(tmp_path_factory.mktemp("broker") / "data") as broker:
-        yield broker.url
-    assert "Traceback" not in broker.log(), broker.log()
+        yield [url]
+    elif request.config.getoption("--spread"):
+        with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+            place_queues_anywhere(cluster)
+            yield [node.url for node in cluster.nodes]
+    else:
+        with BrokerProcess(tmp_path_factory.mktemp("broker") / "data") as broker:
+            yield [broker.url]
+        assert "Traceback" not in broker.log(), broker.log()
+
+
+@pytest.fixture(scope="session")
+def broker_url(node_urls):
+    return node_urls[0]
+
+
+@pytest.fixture
+def next_url(node_urls):
+    """Gives each connection of a test the next node."""
+    return cycle(node_urls[1:] + node_urls[:1]).__next__
 
 
 @pytest.fixture
@@ -97,12 +120,12 @@ def name(new_name):
 
 
 @pytest.fixture
-def connect(broker_url, new_name):
+def connect(next_url, new_name):
     """Opens pika connections. It asks for `new_name` so that they close before its clean-up."""
     connections = []
 
     def open_connection(**overrides):
-        parameters = pika.URLParameters(broker_url)
+        parameters = pika.URLParameters(next_url())
         for key, value in overrides.items():
             setattr(parameters, key, value)
         connections.append(pika.BlockingConnection(parameters))
@@ -183,9 +206,9 @@ def to_graveyard(graveyard):
 
 
 @pytest.fixture
-def raw_socket(broker_url, new_name):
+def raw_socket(next_url, new_name):
     """A raw client that has sent nothing yet."""
-    with closing(Wire(broker_url)) as wire:
+    with closing(Wire(next_url())) as wire:
         yield wire
 
 

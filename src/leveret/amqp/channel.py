@@ -65,6 +65,7 @@ class Channel:
         self.awaited: Pending | None = None
         self.held: deque[bytes] | None = None
         self._reply = b""  # To send once `awaited` is done.
+        self._is_answering = False
         self._notices = b""
         self._in_method = False
         self._method_id: i64 = 0  # Of the last request.
@@ -115,7 +116,7 @@ class Channel:
         if after is None or (after.done and after.failure is None):
             self.connection.output.send(frame)
         else:
-            self._reply = frame
+            self._reply, self._is_answering = frame, True
             self.wait_for(after)
 
     def notify(self, frame: bytes) -> None:
@@ -142,6 +143,7 @@ class Channel:
     def end(self) -> Pending:
         """Stop publishing and consuming. Done when its messages are back in their queues."""
         self._ended, self._reply, self._notices = True, b"", b""
+        self._is_answering = False
         if self.awaited is not None:
             self.awaited.forget(self._wake)
             self._wake()
@@ -154,7 +156,8 @@ class Channel:
     def _wake(self) -> None:
         failure = None if self.awaited is None else self.awaited.failure
         self.awaited = None
-        if self._reply and failure is not None:
+        was_answering, self._is_answering = self._is_answering, False
+        if was_answering and failure is not None:
             self.fail(refusal_in(failure), self._method_id)
         elif self._reply:
             self.connection.output.send(self._reply)

@@ -34,7 +34,7 @@ def _answer(
     if not no_wait:
         channel.reply(method.frame(channel.number, *values), after)
     elif after is not None and channel.vhost.broker.peers is not None:
-        channel.wait_for(after)  # In a cluster, it takes effect only then.
+        channel.reply(b"", after)  # In a cluster, it takes effect only then.
 
 
 def _declare_exchange(
@@ -103,7 +103,7 @@ def _declare_queue(
             channel.client, name, durable, exclusive, auto_delete, arguments
         )
     channel.last_queue_name = queue.name
-    counts = topology.count_queue(channel.client, queue)
+    counts = topology.count_queue(channel.client, queue) if name or passive else (0, 0)
     _answer(channel, no_wait, queue.committed, methods.QUEUE_DECLARE_OK, queue.name, *counts)
 
 

@@ -34,7 +34,9 @@ from leveret.broker.records import (
     decode_record,
     restore_order,
 )
+from leveret.broker.registry import Registry
 from leveret.broker.remote import Peers
+from leveret.broker.restoring import restore
 from leveret.broker.state import State
 from leveret.broker.vhost import VirtualHost
 from leveret.message.table import to_bytes
@@ -66,9 +68,11 @@ class Broker:
         self.options = options or BrokerOptions()
         self._random = random
         self.id = 0  # Of the data directory.
+        self.record = NodeRecord(0)
         self.stopping = False
         self.paused: str | None = None  # Why a node of a cluster serves no client for now.
         self.peers: Peers | None = None  # In a cluster. Set before `start`.
+        self.registry: Registry | None = None  # Set once it has joined.
         self.exchange_types = dict(BUILT_IN_TYPES)  # Plugins add theirs before `start`.
         self.vhosts: dict[str, VirtualHost] = {}
         self.clients: dict[Client, None] = {}  # Those that are connections.
@@ -114,17 +118,30 @@ class Broker:
     def put_vhost(self, record: VhostRecord) -> Pending:
         """Create or change a virtual host. The record's id is ignored."""
         require_valid_vhost(record)
+        if record.name in self.vhosts:
+            self.vhosts[record.name].require_open()
+        if self.registry is not None:
+            return self.registry.put(record)
+        return self.apply_vhost(replace(record, id=self.store.new_id()))
+
+    def apply_vhost(self, record: VhostRecord) -> Pending:
+        """On this node. One that exists keeps its id."""
         vhost = self.vhosts.get(record.name)
         if vhost is None:
-            vhost = self.vhosts[record.name] = VirtualHost(
-                self, replace(record, id=self.store.new_id())
-            )
-        vhost.require_open()
+            vhost = self.vhosts[record.name] = VirtualHost(self, record)
         vhost.record = replace(record, id=vhost.record.id)
         return self.definitions.add(vhost.record)
 
     def delete_vhost(self, vhost: VirtualHost) -> Pending:
         """With all that is in it. It stays listed, and refuses every use, until that is done."""
+        return (
+            self.remove_vhost(vhost)
+            if self.registry is None
+            else self.registry.delete(vhost.record)
+        )
+
+    def remove_vhost(self, vhost: VirtualHost) -> Pending:
+        """On this node."""
         if vhost.deletion is None:
             vhost.deletion = Pending()
             self.scheduler.spawn(self._delete_vhost(vhost)).then(vhost.deletion.resolve)
@@ -142,7 +159,7 @@ class Broker:
 
     def _restore(self, record: Record) -> None:
         if isinstance(record, NodeRecord):
-            self.id = record.id
+            self.id, self.record = record.id, record
         elif isinstance(record, VhostRecord):
             self.vhosts[record.name] = VirtualHost(self, record)
         elif isinstance(record, UserRecord | PermissionRecord | TopicPermissionRecord):
@@ -152,7 +169,7 @@ class Broker:
         elif isinstance(record, StateRecord):
             self.state.restore(record)
         else:
-            self.vhosts[record.vhost].restore(record)
+            restore(self.vhosts[record.vhost], record)
 
     def _seed(self) -> None:
         options = self.options
@@ -174,7 +191,8 @@ class Broker:
         if user is not None and user.has_tag(ADMINISTRATOR) and not is_granted:
             self.users.set_permission(PermissionRecord(0, user.name, vhost, ".*", ".*", ".*"))
         self.id = self.store.new_id() | 1
-        self.definitions.add(NodeRecord(self.id))
+        self.record = NodeRecord(self.id)
+        self.definitions.add(self.record)
 
     def _delete_vhost(self, vhost: VirtualHost) -> Procedure:
         for client in list(vhost.clients):
@@ -185,7 +203,7 @@ class Broker:
         for user in self.users.by_name.values():
             self.users.forget_vhost_of(user, vhost.name)
         for key in [key for key in self.parameters.by_key if key[0] == vhost.name]:
-            self.parameters.delete(key)
+            self.parameters.remove(key)
         del self.vhosts[vhost.name]
         for tell in self.on_vhost_deleted:
             tell(vhost)

@@ -11,7 +11,6 @@ from leveret.storage.store import Store
 class Definitions:
     def __init__(self, store: Store) -> None:
         self._store = store
-        # Removing what is already gone must wait too, in case it has only just gone.
         self.last_removal = Pending(True)
 
     def add(self, record: Record) -> Pending:

@@ -42,6 +42,7 @@ class Parameters:
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
         self.by_key: dict[tuple[str, str, str], ParameterRecord] = {}  # vhost, component, name
+        self.default_cluster_name = broker.options.node_name
         self.components: dict[str, Component] = {}
 
     def admit(
@@ -60,6 +61,15 @@ class Parameters:
     def put(self, record: ParameterRecord) -> Pending:
         """The record's id is ignored."""
         require_valid_parameter(record)
+        registry = self._broker.registry
+        return self.apply(record) if registry is None else registry.put(record)
+
+    def delete(self, key: tuple[str, str, str]) -> Pending:
+        registry = self._broker.registry
+        return self.remove(key) if registry is None else registry.delete(self.by_key[key])
+
+    def apply(self, record: ParameterRecord) -> Pending:
+        """On this node, as is the next."""
         current = self.by_key.get((record.vhost, record.component, record.name))
         record_id = self._broker.store.new_id() if current is None else current.id
         record = msgspec.structs.replace(record, id=record_id)
@@ -68,7 +78,7 @@ class Parameters:
         self._tell_component(record)
         return committed
 
-    def delete(self, key: tuple[str, str, str]) -> Pending:
+    def remove(self, key: tuple[str, str, str]) -> Pending:
         record = self.by_key.pop(key)
         committed = self._broker.definitions.remove(record.id)
         self._tell_component(record)
@@ -77,7 +87,7 @@ class Parameters:
     def cluster_name(self) -> str:
         record = self.by_key.get(("", "", CLUSTER_NAME))
         if record is None:
-            return self._broker.options.node_name
+            return self.default_cluster_name
         return msgspec.json.decode(record.value_json, type=str)
 
     def _tell_component(self, record: ParameterRecord) -> None:

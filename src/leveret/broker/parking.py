@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, final
 
+from leveret.broker.errors import RefusalError
 from leveret.broker.features.origins import PARKED_AT, PARKED_QUEUE
 from leveret.broker.intake import PARKED_BY, TARGET_FULL, enqueue
 from leveret.broker.queue import Queue
@@ -11,6 +12,7 @@ from leveret.broker.receipt import Receipt
 from leveret.message.headers import with_headers
 from leveret.message.message import Message
 from leveret.message.table import encode_value
+from leveret.runtime.pending import NotYetError
 
 if TYPE_CHECKING:
     from leveret.broker.vhost import VirtualHost
@@ -27,7 +29,10 @@ class Parking:
     def queue(self) -> Queue | None:
         """Declares it if need be. None while a cluster is agreeing on that."""
         queue = self._vhost.queues.get(PARKED_QUEUE)
-        return queue or self._vhost.declare_queue(PARKED_QUEUE, True, None, False, b"")
+        try:
+            return queue or self._vhost.declare_queue(PARKED_QUEUE, True, None, False, b"")
+        except (NotYetError, RefusalError):
+            return None
 
     def is_here(self) -> bool:
         queue = self.queue()

@@ -151,16 +151,32 @@ class Policies:
 
     def put(self, record: PolicyRecord) -> Pending:
         """Done when it is durable and has taken effect. The record's id is ignored."""
+        registry = self._vhost.broker.registry
+        return self.apply(record) if registry is None else registry.put(Policy(record).record)
+
+    def delete(self, operator: bool, name: str) -> Pending:
+        registry = self._vhost.broker.registry
+        if registry is None:
+            return self.remove(operator, name)
+        return registry.delete(self.by_name[operator, name].record)
+
+    def apply(self, record: PolicyRecord) -> Pending:
+        """On this node, as is the next."""
         broker = self._vhost.broker
         current = self.by_name.get((record.operator, record.name))
         record = replace(record, id=broker.store.new_id() if current is None else current.record.id)
         self.by_name[record.operator, record.name] = Policy(record)
         return broker.scheduler.spawn(self._apply_to_all(broker.definitions.add(record)))
 
-    def delete(self, operator: bool, name: str) -> Pending:
+    def remove(self, operator: bool, name: str) -> Pending:
         broker = self._vhost.broker
         record = self.by_name.pop((operator, name)).record
         return broker.scheduler.spawn(self._apply_to_all(broker.definitions.remove(record.id)))
+
+    def definition_for(self, is_quorum: bool, name: str) -> dict[str, Any]:
+        """What would apply to such a queue."""
+        effect = self._effect("quorum_queues" if is_quorum else "classic_queues", name)
+        return {} if effect is None else effect.definition
 
     def apply_to_queue(self, queue: Queue) -> None:
         effect = self._effect(

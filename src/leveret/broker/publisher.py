@@ -105,7 +105,7 @@ class Publisher:
             raise precondition_failed("reply consumer cannot acknowledge")
         if queue is None or queue.deleted:
             name = self._vhost.broker.generate_name(DIRECT_REPLY_TO + ".")
-            queue = self._reply_queue = self._vhost.add_reply_queue(name)
+            queue = self._reply_queue = self._vhost.declare_reply_queue(name)
         if queue.committed is not None and not queue.committed.done:
             raise NotYetError(queue.committed)  # A reply may come through any node.
         return queue

@@ -8,9 +8,12 @@ UNLIMITED: Final = -1
 
 
 class NodeRecord(msgspec.Struct, frozen=True, tag="node"):
-    """Written once, when a new data directory is seeded."""
+    """Written when a new data directory is seeded, and again as it follows a cluster."""
 
     id: int
+    cluster: str = ""  # The uuid of the one that it has joined.
+    name: str = ""  # Its name there.
+    revision: int = 0  # It has seen etcd at this revision.
 
 
 class VhostRecord(msgspec.Struct, frozen=True, tag="vhost"):
@@ -89,6 +92,7 @@ class QueueRecord(msgspec.Struct, frozen=True, tag="queue"):
     name: str
     auto_delete: bool
     arguments: bytes
+    home: str = ""  # The node that holds its messages. Empty for this one.
 
 
 class ExchangeRecord(msgspec.Struct, frozen=True, tag="exchange"):
@@ -99,6 +103,8 @@ class ExchangeRecord(msgspec.Struct, frozen=True, tag="exchange"):
     auto_delete: bool
     internal: bool
     arguments: bytes
+    durable: bool = True  # A cluster has records of transient exchanges too.
+    home: str = ""  # The node that holds a delayed exchange's messages. Empty for this one.
 
 
 class BindingRecord(msgspec.Struct, frozen=True, tag="binding"):
@@ -123,6 +129,15 @@ Record = (
     | QueueRecord
     | ExchangeRecord
     | BindingRecord
+)
+
+Setting = (
+    VhostRecord
+    | UserRecord
+    | PermissionRecord
+    | TopicPermissionRecord
+    | PolicyRecord
+    | ParameterRecord
 )
 
 # The fields that tell one definition from another. Each kind needs only kinds that come before it.

@@ -92,7 +92,7 @@ class Removals:
             return
         if vhost.reply_queues.pop(destination.name, None) is None:
             del vhost.queues[destination.name]
-            vhost.broker.churn.queue_deleted += 1
+            vhost.broker.churn.queue_deleted += destination.remote is None
         if destination.owner is not None:
             del destination.owner.exclusive_queues[destination]
         destination.end()
@@ -107,5 +107,9 @@ class Removals:
         if binding.is_stored():
             commits[:] = [self._vhost.broker.definitions.remove(binding.id)]
         if source.auto_delete and not source.bindings and not source.deleted:
-            self._unlist(source)
-            doomed.append(source)
+            registry = self._vhost.broker.registry
+            if registry is not None:
+                registry.note_unused(self._vhost, source)
+            elif self._vhost.broker.peers is None:  # A node that is joining decides nothing.
+                self._unlist(source)
+                doomed.append(source)

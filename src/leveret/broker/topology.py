@@ -39,12 +39,41 @@ def delete_exchange(client: Client, name: str, if_unused: bool) -> Pending | Non
 
 
 def declare_queue(
-    client: Client, name: str, durable: bool, exclusive: bool, auto_delete: bool, arguments: bytes
+    client: Client,
+    name: str,
+    durable: bool,
+    exclusive: bool,
+    auto_delete: bool,
+    arguments: bytes,
+    prefix: str = "amq.gen-",
 ) -> Queue:
-    """An empty name asks for a generated one. Its `committed` says when it is durable."""
-    vhost = client.vhost
+    """An empty name asks for a new one after `prefix`. Its `committed` says when it is durable."""
     require_unreserved("queue", name)
-    name = name or vhost.broker.generate_name("amq.gen-")
+    if name:
+        return _declare_queue(client, name, False, durable, exclusive, auto_delete, arguments)
+    # A call that is made again must be about the same queue.
+    key = (prefix, durable, auto_delete, arguments)
+    earlier = [attempt for attempt in client.asked.get(key, []) if attempt[1].done]
+    if earlier:
+        client.asked[key].remove(earlier[0])
+    name = earlier[0][0] if earlier else client.vhost.broker.generate_name(prefix)
+    try:
+        return _declare_queue(client, name, True, durable, exclusive, auto_delete, arguments)
+    except NotYetError as delay:
+        client.asked.setdefault(key, []).append((name, delay.pending))
+        raise
+
+
+def _declare_queue(
+    client: Client,
+    name: str,
+    is_generated: bool,
+    durable: bool,
+    exclusive: bool,
+    auto_delete: bool,
+    arguments: bytes,
+) -> Queue:
+    vhost = client.vhost
     client.require(CONFIGURE, "queue", name)
     if name not in vhost.queues:
         _require_may_forward(client, "queue", name, arguments, "x-dead-letter-exchange")
@@ -53,7 +82,9 @@ def declare_queue(
                 f"cannot declare queue '{name}': queue limit in vhost '{vhost.name}'"
                 f" ({vhost.record.queues_max}) is reached"
             )
-    return vhost.declare_queue(name, durable, client if exclusive else None, auto_delete, arguments)
+    return vhost.declare_queue(
+        name, durable, client if exclusive else None, auto_delete, arguments, is_generated
+    )
 
 
 def readable_queue(client: Client, name: str) -> Queue:
@@ -93,7 +124,7 @@ def delete_queue(
         return count, None
     vhost.removals.require_gone(True, name)
     if name not in vhost.queues:
-        return 0, vhost.broker.definitions.last_removal
+        return 0, vhost.last_removal()
     queue = vhost.queue(name, client)
     if queue.remote is not None:
         return queue.remote.delete(client, if_unused, if_empty), None
@@ -124,10 +155,10 @@ def unbind(
         None if exchange is None or end is None else vhost.binding(exchange, end, key, arguments)
     )
     if binding is None:
-        return vhost.broker.definitions.last_removal
+        return vhost.last_removal()
     if to_queue:
         vhost.queue(destination, client)  # Refuses another connection's exclusive queue.
-    return vhost.removals.unbind(binding)
+    return vhost.unbind(binding)
 
 
 def _require_may_bind(

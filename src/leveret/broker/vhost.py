@@ -22,7 +22,6 @@ from leveret.broker.errors import (
 from leveret.broker.exchange import ALTERNATE, DELAYED, Exchange, make_matcher
 from leveret.broker.features.backoff import require_ordered_bounds
 from leveret.broker.features.origins import PARKED_QUEUE
-from leveret.broker.matchers.absent import AbsentMatcher
 from leveret.broker.parking import Parking
 from leveret.broker.policies import Policies
 from leveret.broker.queue import Queue
@@ -30,12 +29,10 @@ from leveret.broker.queue_options import (
     KNOWN_ARGUMENTS,
     QueueOptions,
     require_same_options,
-    usable_arguments,
 )
 from leveret.broker.records import (
     BindingRecord,
     ExchangeRecord,
-    PolicyRecord,
     QueueRecord,
     VhostRecord,
 )
@@ -77,7 +74,15 @@ class VirtualHost:
         self.reply_queues: dict[str, Queue] = {}  # Behind direct reply-to, and listed nowhere.
         self.exchanges = {
             built_in: Exchange(
-                0, name, built_in, kind, True, False, False, b"", self._matcher(built_in, kind, b"")
+                0,
+                name,
+                built_in,
+                kind,
+                True,
+                False,
+                False,
+                b"",
+                self.make_matcher(built_in, kind, b""),
             )
             for built_in, kind in BUILT_IN_EXCHANGES.items()
         }
@@ -87,43 +92,6 @@ class VirtualHost:
         self.removals = Removals(self)
         self.policies = Policies(self)
         self._no_options = QueueOptions(Arguments(b"", ""))
-
-    def restore(self, record: PolicyRecord | QueueRecord | ExchangeRecord | BindingRecord) -> None:
-        if isinstance(record, PolicyRecord):
-            self.policies.restore(record)
-        elif isinstance(record, QueueRecord):
-            name, auto_delete = record.name, record.auto_delete
-            arguments = usable_arguments(record.arguments)
-            options = self._options(name, arguments)
-            self._add_queue(
-                Queue(record.id, self, name, True, None, auto_delete, arguments, options)
-            )
-        elif isinstance(record, ExchangeRecord):
-            try:
-                matcher = self._matcher(record.name, record.exchange_type, record.arguments)
-            except RefusalError as refusal:
-                matcher = self._absent_matcher(record.name, refusal)
-            exchange = Exchange(
-                record.id,
-                self.name,
-                record.name,
-                record.exchange_type,
-                True,
-                record.auto_delete,
-                record.internal,
-                record.arguments,
-                matcher,
-            )
-            self._add_exchange(exchange)
-        else:
-            end = (self.queues if record.to_queue else self.exchanges)[record.destination]
-            source = self.exchanges[record.source]
-            binding = Binding(record.id, source, end, record.key, record.arguments)
-            try:
-                self._add_binding(binding)
-            except RefusalError as refusal:
-                source.matcher = self._absent_matcher(source.name, refusal)
-                self._add_binding(binding)
 
     def require_open(self) -> None:
         if self.deletion is not None:
@@ -140,7 +108,12 @@ class VirtualHost:
                     yield None
             yield from list(self.removals.ending.values())
         for operator, name in list(self.policies.by_name):
-            self.policies.delete(operator, name)
+            self.policies.remove(operator, name)
+
+    def last_removal(self) -> Pending:
+        """Removing what is already gone must wait for this, in case it has only just gone."""
+        registry = self.broker.registry
+        return self.broker.definitions.last_removal if registry is None else registry.settled()
 
     # Queues
 
@@ -153,7 +126,13 @@ class VirtualHost:
         return queue
 
     def declare_queue(
-        self, name: str, durable: bool, owner: Client | None, auto_delete: bool, arguments: bytes
+        self,
+        name: str,
+        durable: bool,
+        owner: Client | None,
+        auto_delete: bool,
+        arguments: bytes,
+        is_generated: bool = False,
     ) -> Queue:
         """Its `committed` says when it is durable."""
         self.removals.require_gone(True, name)
@@ -173,7 +152,7 @@ class VirtualHost:
             _require_same_queue(queue, durable, owner, auto_delete, arguments)
             queue.renew_lease()
             return queue
-        options = self._options(name, arguments)
+        options = self.read_options(name, arguments)
         if options.backoff is not None:
             require_ordered_bounds(Arguments(arguments, describe("queue", name, self.name)))
         require_valid_flags(
@@ -184,19 +163,27 @@ class VirtualHost:
             owner is not None,
             auto_delete,
         )
-        record_id = self.broker.store.new_id()
-        queue = Queue(record_id, self, name, durable, owner, auto_delete, arguments, options)
+        record = QueueRecord(self.broker.store.new_id(), self.name, name, auto_delete, arguments)
+        if self.broker.registry is not None:
+            return self.broker.registry.declare_queue(record, durable, owner, is_generated)
+        queue = Queue(record.id, self, name, durable, owner, auto_delete, arguments, options)
         self.broker.churn.queue_created += 1
         if queue.stored:
-            record = QueueRecord(record_id, self.name, name, auto_delete, arguments)
             queue.committed = self.broker.definitions.add(record)
-        self._add_queue(queue)
+        self.add_queue(queue)
         return queue
 
-    def add_reply_queue(self, name: str) -> Queue:
-        record_id = self.broker.store.new_id()
-        queue = Queue(record_id, self, name, False, None, True, b"", self._no_options)
-        self.reply_queues[name] = queue
+    def declare_reply_queue(self, name: str) -> Queue:
+        queue = self.add_reply_queue(
+            self.broker.store.new_id(), name, self.broker.options.node_name
+        )
+        if self.broker.registry is not None:
+            queue.committed = self.broker.registry.announce(queue)
+        return queue
+
+    def add_reply_queue(self, queue_id: int, name: str, home: str) -> Queue:
+        queue = Queue(queue_id, self, name, False, None, True, b"", self._no_options)
+        self.reply_queues[name], queue.home = queue, home
         self.router.version += 1
         queue.start()
         return queue
@@ -208,7 +195,12 @@ class VirtualHost:
             raise precondition_failed(f"{queue.description()} not empty")
         if if_unused and queue.consumers.all:
             raise precondition_failed(f"{queue.description()} in use")
-        return self.removals.remove(queue)
+        registry = self.broker.registry
+        return (
+            self.removals.remove(queue)
+            if registry is None
+            else registry.delete_queue(queue, if_empty)
+        )
 
     # Exchanges
 
@@ -228,7 +220,7 @@ class VirtualHost:
         arguments: bytes,
     ) -> Pending | None:
         record_id = self.broker.store.new_id()
-        matcher = self._matcher(name, exchange_type, arguments)
+        matcher = self.make_matcher(name, exchange_type, arguments)
         exchange = Exchange(
             record_id,
             self.name,
@@ -249,7 +241,9 @@ class VirtualHost:
         Arguments(arguments, exchange.description).hint_at_misspellings(
             (ALTERNATE,), self.broker.hint_log
         )
-        self._add_exchange(exchange)
+        if self.broker.registry is not None:
+            return self.broker.registry.declare_exchange(self, exchange)
+        self.add_exchange(exchange, "")
         if durable:
             exchange.committed = self.broker.definitions.add(
                 ExchangeRecord(
@@ -265,10 +259,12 @@ class VirtualHost:
         exchange = self.exchanges.get(name)
         self.removals.require_gone(False, name)
         if exchange is None:
-            return self.broker.definitions.last_removal
+            return self.last_removal()
         room = exchange.waiting_room
         if if_unused and (exchange.bindings or (room is not None and room.delayed())):
             raise precondition_failed(f"{exchange.description} in use")
+        if self.broker.registry is not None:
+            return self.broker.registry.delete_exchange(self, exchange, if_unused)
         return self.removals.remove(exchange)
 
     # Bindings
@@ -278,9 +274,14 @@ class VirtualHost:
     ) -> Pending | None:
         binding = Binding(self.broker.store.new_id(), source, destination, key, arguments)
         current = source.bindings.get(binding.identity())
+        if self.broker.registry is not None:
+            if current is None:  # Its exchange may refuse it.
+                source.matcher.add(binding)
+                source.matcher.remove(binding)
+            return self.broker.registry.bind(self, binding)
         if current is not None:
             return current.committed
-        self._add_binding(binding)
+        self.add_binding(binding)
         if binding.is_stored():
             to_queue = isinstance(destination, Queue)
             binding.committed = self.broker.definitions.add(
@@ -290,28 +291,27 @@ class VirtualHost:
             )
         return binding.committed
 
+    def unbind(self, binding: Binding) -> Pending:
+        registry = self.broker.registry
+        return self.removals.unbind(binding) if registry is None else registry.unbind(self, binding)
+
     def binding(
         self, source: Exchange, destination: Destination, key: str, arguments: bytes
     ) -> Binding | None:
         return source.bindings.get(Binding(0, source, destination, key, arguments).identity())
 
-    def _options(self, name: str, table: bytes) -> QueueOptions:
+    def read_options(self, name: str, table: bytes) -> QueueOptions:
         if not table:
             return self._no_options
         arguments = Arguments(table, describe("queue", name, self.name))
         arguments.hint_at_misspellings(KNOWN_ARGUMENTS, self.broker.hint_log)
         return QueueOptions(arguments)
 
-    def _matcher(self, name: str, exchange_type: str, table: bytes) -> Matcher:
+    def make_matcher(self, name: str, exchange_type: str, table: bytes) -> Matcher:
         arguments = Arguments(table, describe("exchange", name, self.name))
         return make_matcher(self.broker.exchange_types, exchange_type, arguments)
 
-    def _absent_matcher(self, name: str, cause: RefusalError) -> Matcher:
-        problem = f"{describe('exchange', name, self.name)} cannot route: {cause.detail}"
-        self.broker.hint_log.warning("%r. Enable its plugin, or delete the exchange.", problem)
-        return AbsentMatcher(problem)
-
-    def _add_queue(self, queue: Queue) -> None:
+    def add_queue(self, queue: Queue) -> None:
         self.queues[queue.name] = queue
         if queue.owner is not None:
             queue.owner.exclusive_queues[queue] = None
@@ -319,18 +319,19 @@ class VirtualHost:
         self.policies.apply_to_queue(queue)
         queue.start()
 
-    def _add_exchange(self, exchange: Exchange) -> None:
+    def add_exchange(self, exchange: Exchange, home: str) -> None:
         self.exchanges[exchange.name] = exchange
         self.policies.apply_to_exchange(exchange)
         if exchange.type == DELAYED:
-            name = WAITING_ROOM_PREFIX + exchange.name
-            room = Queue(
-                exchange.id, self, name, exchange.stored, None, False, b"", self._no_options
-            )
-            exchange.waiting_room, room.delayed_exchange = room, exchange
-            room.start()
+            self.add_waiting_room(exchange, home)
 
-    def _add_binding(self, binding: Binding) -> None:
+    def add_waiting_room(self, exchange: Exchange, home: str) -> None:
+        name = WAITING_ROOM_PREFIX + exchange.name
+        room = Queue(exchange.id, self, name, exchange.stored, None, False, b"", self._no_options)
+        exchange.waiting_room, room.delayed_exchange, room.home = room, exchange, home or room.home
+        room.start()
+
+    def add_binding(self, binding: Binding) -> None:
         binding.source.matcher.add(binding)
         binding.source.bindings[binding.identity()] = binding
         binding.destination.inbound[binding] = None

@@ -4,6 +4,8 @@ import logging
 import time
 
 from leveret.broker.broker import Broker
+from leveret.cluster.definitions.joining import Joining
+from leveret.cluster.definitions.registry import ClusterRegistry
 from leveret.cluster.membership.members import Members
 from leveret.cluster.options import ClusterOptions
 from leveret.cluster.tasks import Loop
@@ -22,10 +24,13 @@ class ClusterNode:
         self._broker = broker
         self._loop = loop
         self._has_joined = False
+        self._cluster_name = options.etcd.prefix.strip("/").replace("/", "@", 1)
         self._remote_alarm: str | None = None
         self.members = members = Members(options, loop)
         broker.dispatcher.halted = True
-        members.carry_traffic(Traffic(broker).connect)
+        traffic = Traffic(broker)
+        members.carry_traffic(traffic.connect)
+        self.registry = ClusterRegistry(broker, members, traffic, loop.wait)
         members.on_pause.append(self._pause)
         members.on_resume.append(self._resume)
         members.roster.local_alarm = lambda: broker.gate.local_alarm
@@ -35,10 +40,12 @@ class ClusterNode:
         """Raises ClusterError if this node is refused."""
         members, broker = self.members, self._broker
         await self._loop.wait(broker.store.journal.committed())  # The id of a new directory.
-        await members.open(broker.id)
-        if members.is_founder:
-            await members.mark_ready()
+        await members.open(broker.id, broker.record.cluster, broker.record.revision)
+        broker.parameters.default_cluster_name = self._cluster_name
+        definitions = Joining(self.registry)
+        await definitions.catch_up()
         await members.enter()
+        await definitions.tidy()
         self._has_joined = True
         if members.paused is None:
             self._resume()

@@ -50,7 +50,7 @@ def put_vhost(broker: Broker, record: VhostRecord, creator: User) -> Pending:
     committed = broker.put_vhost(record)
     if is_new and broker.users.by_name.get(creator.name) is creator:
         full = PermissionRecord(0, creator.name, record.name, ".*", ".*", ".*")
-        committed = broker.users.set_permission(full)
+        committed = committed.joined(broker.users.set_permission(full))
     return committed
 
 
@@ -66,7 +66,7 @@ async def hash_password(context: Context, password: str | None) -> dict[str, str
 
 def put_user(broker: Broker, record: UserRecord, password: str | None) -> Pending:
     committed = broker.users.put(record)
-    if password:
+    if password and broker.registry is None:  # In a cluster it has not changed yet.
         broker.logins.remember(broker.users.by_name[record.name], password.encode())
     return committed
 

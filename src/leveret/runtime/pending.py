@@ -19,7 +19,9 @@ class Pending:
         self.done = done
         self.failure: Exception | None = None
         self._callbacks: list[Callable[[], None]] = []
-        self._partner: Pending | None = None
+        self._parts = 0  # Of a joint: how many of its two are not done.
+        self._joints: list[Pending] | None = None
+        self._partner: Pending | None = None  # The last that it was joined to.
         self._joint: Pending | None = None
 
     def then(self, callback: Callable[[], None]) -> None:
@@ -33,11 +35,9 @@ class Pending:
             self._callbacks.remove(callback)
 
     def resolve(self) -> None:
-        self.done = True
-        self._partner = self._joint = None
-        callbacks, self._callbacks = self._callbacks, []
-        for callback in callbacks:
-            callback()
+        ended = [self]  # A loop, since a fan-out makes a long chain of joints.
+        while ended:
+            ended.pop()._end(ended)
 
     def fail(self, failure: Exception | None) -> None:
         """With None it succeeds."""
@@ -52,10 +52,28 @@ class Pending:
             return other
         if self._joint is None or self._partner is not other:
             joint = self._joint = Pending()
-            self._partner = other
-            self.then(lambda: other.then(lambda: joint.fail(self.failure or other.failure)))
+            self._partner, joint.failure = other, self.failure or other.failure
+            for part in (self, other):
+                if not part.done:
+                    joint._parts += 1
+                    part._joints = part._joints or []
+                    part._joints.append(joint)
+            joint.done = not joint._parts
             return joint
         return self._joint
+
+    def _end(self, ended: list["Pending"]) -> None:
+        self.done = True
+        joints, self._joints = self._joints, None
+        self._partner = self._joint = None
+        for joint in joints or ():
+            joint.failure = joint.failure or self.failure
+            joint._parts -= 1
+            if not joint._parts:
+                ended.append(joint)
+        callbacks, self._callbacks = self._callbacks, []
+        for callback in callbacks:
+            callback()
 
 
 class NotYetError(Exception):

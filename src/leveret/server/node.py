@@ -160,6 +160,9 @@ def _open_broker(
 
             cluster = resources.enter_context(cluster_node(settings, broker, host))
         broker.start()
+        if cluster is None and broker.record.cluster:
+            name = broker.record.name
+            raise StorageError(f"it belongs to the node {name!r} of a cluster; give it --etcd")
     except (OSError, StorageError) as error:
         problem = error.strerror if isinstance(error, OSError) else str(error)
         if isinstance(error, FileExistsError):

@@ -66,7 +66,6 @@ class Queues:
         if not name and durable:
             name = _durable_name(to_bytes(destination.key), head.required(b"id"))
         elif not name:
-            name = vhost.broker.generate_name(_SUBSCRIPTION_PREFIX)
             exclusive = exclusive or not auto_delete  # Or it would fill for ever, unread.
         is_new = name not in vhost.queues
         arguments = _arguments(head, _QUEUE_ARGUMENTS)
@@ -81,7 +80,7 @@ class Queues:
                 f"{quoted(to_bytes(name))} is not one line of at most {SHORT_BYTES_MAX} bytes",
             )
         return topology.declare_queue(
-            self._client, name, durable, exclusive, auto_delete, arguments
+            self._client, name, durable, exclusive, auto_delete, arguments, _SUBSCRIPTION_PREFIX
         )
 
 

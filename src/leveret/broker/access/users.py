@@ -76,6 +76,40 @@ class Users:
     def put(self, record: UserRecord) -> Pending:
         """Create or change a user. The record's id is ignored."""
         require_valid_user(record)
+        registry = self._broker.registry
+        return self.apply(record) if registry is None else registry.put(record)
+
+    def delete(self, user: User) -> Pending:
+        registry = self._broker.registry
+        return self.remove(user) if registry is None else registry.delete(user.record)
+
+    def set_permission(self, record: PermissionRecord) -> Pending:
+        """Its user and virtual host must exist. The record's id is ignored."""
+        Permission(record)  # Refuses a bad pattern.
+        registry = self._broker.registry
+        return self.apply_permission(record) if registry is None else registry.put(record)
+
+    def clear_permission(self, user: User, vhost: str) -> Pending:
+        registry = self._broker.registry
+        if registry is None:
+            return self.remove_permission(user, vhost)
+        return registry.delete(user.permissions[vhost].record)
+
+    def set_topic_permission(self, record: TopicPermissionRecord) -> Pending:
+        """Its user and virtual host must exist. The record's id is ignored."""
+        TopicPermission(record)
+        registry = self._broker.registry
+        return self.apply_topic_permission(record) if registry is None else registry.put(record)
+
+    def clear_topic_permission(self, user: User, vhost: str, exchange: str) -> Pending:
+        registry = self._broker.registry
+        if registry is None:
+            return self.remove_topic_permission(user, vhost, exchange)
+        return registry.delete(user.topic_permissions[vhost, exchange].record)
+
+    # The same changes, made on this node
+
+    def apply(self, record: UserRecord) -> Pending:
         user = self.by_name.get(record.name)
         if user is None:
             user = self.by_name[record.name] = User(replace(record, id=self._new_id()))
@@ -86,7 +120,7 @@ class Users:
         user.record = replace(record, id=user.record.id)
         return self._broker.definitions.add(user.record)
 
-    def delete(self, user: User) -> Pending:
+    def remove(self, user: User) -> Pending:
         for client in list(user.clients):
             client.shut_down(f"user '{user.name}' is deleted")
         for vhost in {*user.permissions, *(vhost for vhost, _ in user.topic_permissions)}:
@@ -95,8 +129,7 @@ class Users:
         user.record = replace(user.record, tags=())  # A request of theirs may still be under way.
         return self._broker.definitions.remove(user.record.id)
 
-    def set_permission(self, record: PermissionRecord) -> Pending:
-        """Its user and virtual host must exist. The record's id is ignored."""
+    def apply_permission(self, record: PermissionRecord) -> Pending:
         user = self.by_name[record.user]
         current = user.permissions.get(record.vhost)
         record = replace(record, id=self._new_id() if current is None else current.record.id)
@@ -104,13 +137,12 @@ class Users:
         self._recheck(user, record.vhost)
         return self._broker.definitions.add(record)
 
-    def clear_permission(self, user: User, vhost: str) -> Pending:
+    def remove_permission(self, user: User, vhost: str) -> Pending:
         record = user.permissions.pop(vhost).record
         self._recheck(user, vhost)
         return self._broker.definitions.remove(record.id)
 
-    def set_topic_permission(self, record: TopicPermissionRecord) -> Pending:
-        """Its user and virtual host must exist. The record's id is ignored."""
+    def apply_topic_permission(self, record: TopicPermissionRecord) -> Pending:
         user, key = self.by_name[record.user], (record.vhost, record.exchange)
         current = user.topic_permissions.get(key)
         record = replace(record, id=self._new_id() if current is None else current.record.id)
@@ -118,16 +150,16 @@ class Users:
         self._recheck(user, record.vhost)
         return self._broker.definitions.add(record)
 
-    def clear_topic_permission(self, user: User, vhost: str, exchange: str) -> Pending:
+    def remove_topic_permission(self, user: User, vhost: str, exchange: str) -> Pending:
         record = user.topic_permissions.pop((vhost, exchange)).record
         self._recheck(user, vhost)
         return self._broker.definitions.remove(record.id)
 
     def forget_vhost_of(self, user: User, vhost: str) -> None:
         if vhost in user.permissions:
-            self.clear_permission(user, vhost)
+            self.remove_permission(user, vhost)
         for key in [key for key in user.topic_permissions if key[0] == vhost]:
-            self.clear_topic_permission(user, *key)
+            self.remove_topic_permission(user, *key)
 
     def _new_id(self) -> int:
         return self._broker.store.new_id()

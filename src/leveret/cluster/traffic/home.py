@@ -180,7 +180,7 @@ class Home:
         client = Client(queue.vhost, self._broker.users.local_operator)  # The ingress has checked.
         if kind == frames.COUNT:
             ready, consumers = topology.count_queue(client, queue)
-            return ready, consumers, None
+            return ready, consumers, queue.committed
         if kind == frames.PURGE:
             count, committed = topology.purge_queue(client, queue.name)
         else:

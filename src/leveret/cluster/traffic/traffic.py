@@ -32,6 +32,7 @@ class Traffic(Peers):
         """Before the broker starts, so that it sees every queue."""
         self.broker = broker
         self.queues: dict[int, Queue] = {}  # Those that live here, by id.
+        self.homes: dict[str, int] = {}  # How many queues each node has.
         self.windows = Budget(_WINDOW_BYTES)  # The credit that feeds have beyond their least.
         self._peers: dict[str, Peer] = {}
         broker.peers = self
@@ -50,12 +51,14 @@ class Traffic(Peers):
         peer.line = peer.ingress = None
 
     def adopt(self, queue: Queue) -> None:
+        self.homes[queue.home] = self.homes.get(queue.home, 0) + 1
         if queue.home == self.broker.options.node_name:
             self.queues[queue.id] = queue
         else:
             queue.remote = Proxy(queue, self._peer(queue.home))
 
     def forget(self, queue: Queue) -> None:
+        self.homes[queue.home] -= 1
         self.queues.pop(queue.id, None)
         queue.remote = None  # Which breaks their cycle.
 

@@ -4,7 +4,9 @@ As in RabbitMQ, a queue or an exchange that exists stays as it is; anything else
 """
 
 import logging
+from collections.abc import Callable, Iterable
 from functools import partial
+from typing import TypeVar
 
 from msgspec.structs import astuple, replace
 
@@ -12,11 +14,16 @@ from leveret.broker.access.users import User
 from leveret.broker.binding import Destination
 from leveret.broker.broker import Broker
 from leveret.broker.errors import precondition_failed
-from leveret.broker.records import PermissionRecord, PolicyRecord
+from leveret.broker.records import PermissionRecord, PolicyRecord, TopicPermissionRecord
 from leveret.broker.vhost import VirtualHost
 from leveret.management import changes
 from leveret.management.call import Shared
 from leveret.management.definitions.plan import NewBinding, NewExchange, NewQueue, Plan
+from leveret.runtime.pending import NotYetError, Pending
+
+_CHANGES_AT_ONCE = 512
+
+_T = TypeVar("_T")
 
 _log = logging.getLogger("leveret.definitions")
 
@@ -43,20 +50,42 @@ async def import_definitions(
 
 
 async def _apply_settings(shared: Shared, plan: Plan, importer: User) -> None:
-    context, broker, each = shared.context, shared.context.broker, shared.pacer.each
-    async for vhost in each(plan.vhosts.values()):
-        changes.put_vhost(broker, vhost, importer)
-    async for user, password in each(plan.users.values()):
-        hashed = await changes.hash_password(context, password)
-        changes.put_user(broker, replace(user, **hashed), password)
-    async for permission in each(plan.permissions):
-        _open_vhost(broker, permission.vhost)
-        if permission.user not in broker.users.by_name:
-            raise precondition_failed(f"user '{permission.user}' was deleted during the import")
-        if isinstance(permission, PermissionRecord):
-            broker.users.set_permission(permission)
-        else:
-            broker.users.set_topic_permission(permission)
+    context, broker = shared.context, shared.context.broker
+    await _make_all(
+        shared, plan.vhosts.values(), lambda it: changes.put_vhost(broker, it, importer)
+    )
+    users = [
+        (replace(user, **await changes.hash_password(context, password)), password)
+        async for user, password in shared.pacer.each(plan.users.values())
+    ]
+    await _make_all(shared, users, lambda it: changes.put_user(broker, *it))
+    await _make_all(shared, plan.permissions, partial(_permit, broker))
+
+
+async def _make_all(
+    shared: Shared, items: Iterable[_T], make: Callable[[_T], Pending | None]
+) -> None:
+    """Many are begun before any is awaited, so that they share a sync, or a write to etcd."""
+    async for batch in shared.pacer.batches(items, _CHANGES_AT_ONCE):
+        made, begun = Pending(True), []
+        async for item in shared.pacer.each(batch):
+            try:
+                made = made.joined(make(item) or made)
+            except NotYetError:
+                begun.append(item)
+        for item in begun:
+            later = await shared.attempt(partial(make, item))
+            made = made.joined(later or made)
+        await shared.context.wait(made)
+
+
+def _permit(broker: Broker, permission: PermissionRecord | TopicPermissionRecord) -> Pending:
+    _open_vhost(broker, permission.vhost)
+    if permission.user not in broker.users.by_name:
+        raise precondition_failed(f"user '{permission.user}' was deleted during the import")
+    if isinstance(permission, PermissionRecord):
+        return broker.users.set_permission(permission)
+    return broker.users.set_topic_permission(permission)
 
 
 async def _apply_parameters(shared: Shared, parameters: list[changes.Parameter]) -> None:
@@ -78,13 +107,12 @@ def _is_in_force(broker: Broker, parameter: changes.Parameter) -> bool:
 
 
 async def _apply_topology(shared: Shared, plan: Plan) -> None:
-    broker, each = shared.context.broker, shared.pacer.each
-    async for (vhost, name), queue in each(plan.queues.items()):
-        await shared.attempt(partial(_declare_queue, broker, vhost, name, queue))
-    async for (vhost, name), exchange in each(plan.exchanges.items()):
-        await shared.attempt(partial(_declare_exchange, broker, vhost, name, exchange))
-    async for binding in each(plan.bindings):
-        await shared.attempt(partial(_bind, broker, binding))
+    broker = shared.context.broker
+    await _make_all(shared, plan.queues.items(), lambda it: _declare_queue(broker, *it[0], it[1]))
+    await _make_all(
+        shared, plan.exchanges.items(), lambda it: _declare_exchange(broker, *it[0], it[1])
+    )
+    await _make_all(shared, plan.bindings, partial(_bind, broker))
 
 
 def _declare_queue(broker: Broker, vhost_name: str, name: str, queue: NewQueue) -> None:
@@ -93,19 +121,21 @@ def _declare_queue(broker: Broker, vhost_name: str, name: str, queue: NewQueue) 
         vhost.declare_queue(name, queue.durable, None, queue.auto_delete, queue.arguments)
 
 
-def _declare_exchange(broker: Broker, vhost_name: str, name: str, exchange: NewExchange) -> None:
+def _declare_exchange(
+    broker: Broker, vhost_name: str, name: str, exchange: NewExchange
+) -> Pending | None:
     vhost = _open_vhost(broker, vhost_name)
-    if name not in vhost.exchanges:
-        vhost.declare_exchange(name, *astuple(exchange))
+    return None if name in vhost.exchanges else vhost.declare_exchange(name, *astuple(exchange))
 
 
-def _bind(broker: Broker, binding: NewBinding) -> None:
+def _bind(broker: Broker, binding: NewBinding) -> Pending | None:
     vhost = _open_vhost(broker, binding.vhost)
     source = vhost.exchanges.get(binding.source)
     ends = vhost.queues if binding.to_queue else vhost.exchanges
     end: Destination | None = ends.get(binding.destination)
-    if source is not None and end is not None:  # Either may have gone since it was checked.
-        vhost.bind(source, end, binding.key, binding.arguments)
+    if source is None or end is None:  # Either may have gone since it was checked.
+        return None
+    return vhost.bind(source, end, binding.key, binding.arguments)
 
 
 def _open_vhost(broker: Broker, name: str) -> VirtualHost:

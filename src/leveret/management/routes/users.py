@@ -29,6 +29,7 @@ from leveret.management.views.settings import (
     topic_permissions_of,
     user_view,
 )
+from leveret.runtime.pending import Pending
 
 routes = Routes()
 
@@ -110,10 +111,11 @@ async def delete_users(call: Call, body: UserNames) -> None:
     for name in body.users:
         if name not in everyone.by_name:
             raise bad_request(f"no user '{name}'")
+    deleted = Pending(True)
     async for name in call.pacer.each(body.users):
         if name in everyone.by_name:
-            everyone.delete(everyone.by_name[name])
-    await call.wait(call.broker.definitions.last_removal)
+            deleted = deleted.joined(everyone.delete(everyone.by_name[name]))
+    await call.wait(deleted)
 
 
 @routes.add("GET /api/user-limits/{user}", Right.MANAGEMENT)

@@ -1,0 +1,204 @@
+"""Makes this node's definitions what etcd says. Applying a change twice does no harm."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+
+from msgspec.structs import replace
+
+from leveret.broker.binding import Binding
+from leveret.broker.broker import Broker
+from leveret.broker.exchange import Exchange
+from leveret.broker.records import (
+    BindingRecord,
+    ExchangeRecord,
+    ParameterRecord,
+    PermissionRecord,
+    PolicyRecord,
+    QueueRecord,
+    Setting,
+    TopicPermissionRecord,
+    UserRecord,
+    VhostRecord,
+    restore_order,
+)
+from leveret.broker.restoring import restore_binding, restore_exchange, restore_queue
+from leveret.broker.vhost import VirtualHost
+from leveret.cluster.definitions.keys import binding_key
+from leveret.cluster.definitions.records import Definition, binding_in, current_setting
+from leveret.runtime.pending import Pending
+
+Wait = Callable[[Pending], Awaitable[None]]
+Keyed = tuple[str, Definition]
+
+_CHANGES_PER_TURN = 128
+
+
+class Applier:
+    def __init__(self, broker: Broker, wait: Wait) -> None:
+        self._broker = broker
+        self._wait = wait
+        self._removals: set[Pending] = set()
+
+    async def apply(self, gone: Iterable[Keyed], present: Iterable[Keyed], agreed: Pending) -> None:
+        """`agreed` is done when every node has applied these changes."""
+        steps = [(False, *each) for each in sorted(gone, key=_rank)]
+        steps += [(True, *each) for each in sorted(present, key=_rank)]
+        for count, (is_present, key, record) in enumerate(steps, 1):
+            if is_present:
+                await self._put(key, record, agreed)
+            else:
+                self._delete(key, record)
+            if count % _CHANGES_PER_TURN == 0:
+                await asyncio.sleep(0)
+                self._broker.scheduler.read_clock()
+
+    async def removals_ended(self) -> None:
+        """All that has been deleted so far is gone, and durably so."""
+        for removal in list(self._removals):
+            await self._wait(removal)
+
+    async def make_way(self, vhost: VirtualHost, is_queue: bool, name: str) -> bool:
+        """Remove whatever has that name. False if the virtual host has gone meanwhile."""
+        while vhost.deletion is None:
+            current = (vhost.queues if is_queue else vhost.exchanges).get(name)
+            if current is not None:
+                self._note(vhost.removals.remove(current))
+            ending = vhost.removals.ending.get((is_queue, name))
+            if ending is None:
+                return True
+            await self._wait(ending)
+        return False
+
+    def _note(self, removal: Pending) -> None:
+        self._removals.add(removal)
+        removal.then(lambda: self._removals.discard(removal))
+
+    def _open_vhost(self, name: str) -> VirtualHost | None:
+        vhost = self._broker.vhosts.get(name)
+        return vhost if vhost is not None and vhost.deletion is None else None
+
+    async def _put(self, key: str, record: Definition, agreed: Pending) -> None:
+        if not isinstance(record, QueueRecord | ExchangeRecord | BindingRecord):
+            await self._put_setting(record)
+        elif (vhost := self._open_vhost(record.vhost)) is None:
+            return
+        elif isinstance(record, QueueRecord):
+            await self._put_queue(vhost, record, agreed)
+        elif isinstance(record, ExchangeRecord):
+            await self._put_exchange(vhost, record, agreed)
+        elif (binding := _binding(vhost, key, record)) is not None and not _current(binding):
+            restore_binding(vhost, binding)
+            if binding.is_stored():
+                self._broker.definitions.write(record.id, record)
+
+    async def _put_setting(self, record: Setting) -> None:
+        broker, current = self._broker, current_setting(self._broker, record)
+        if isinstance(record, VhostRecord):
+            vhost = broker.vhosts.get(record.name)
+            if vhost is not None and (vhost.deletion is not None or vhost.record.id != record.id):
+                await self._wait(broker.remove_vhost(vhost))
+                current = None
+        elif not self._has_parents(record):
+            return
+        if current is not None and replace(current, id=record.id) == record:
+            return
+        match record:
+            case VhostRecord():
+                broker.apply_vhost(record)
+            case UserRecord():
+                broker.users.apply(record)
+            case PermissionRecord():
+                broker.users.apply_permission(record)
+            case TopicPermissionRecord():
+                broker.users.apply_topic_permission(record)
+            case PolicyRecord():
+                await self._wait(broker.vhosts[record.vhost].policies.apply(record))
+            case ParameterRecord():
+                broker.parameters.apply(record)
+
+    def _has_parents(self, record: Setting) -> bool:
+        vhost, user = getattr(record, "vhost", ""), getattr(record, "user", None)
+        has_vhost = not vhost or self._open_vhost(vhost) is not None
+        return has_vhost and (user is None or user in self._broker.users.by_name)
+
+    async def _put_queue(self, vhost: VirtualHost, record: QueueRecord, agreed: Pending) -> None:
+        current = vhost.queues.get(record.name)
+        if current is not None and current.id == record.id:
+            return
+        if await self.make_way(vhost, True, record.name):
+            self._broker.definitions.write(record.id, record)
+            queue = restore_queue(vhost, record, True, None)
+            queue.committed = agreed
+            self._broker.churn.queue_created += queue.remote is None
+
+    async def _put_exchange(
+        self, vhost: VirtualHost, record: ExchangeRecord, agreed: Pending
+    ) -> None:
+        current = vhost.exchanges.get(record.name)
+        if current is not None and current.id == record.id:
+            if not _move_waiting_room(vhost, current, record.home):
+                return
+        elif await self.make_way(vhost, False, record.name):
+            restore_exchange(vhost, record).committed = agreed
+        else:
+            return
+        if record.durable:
+            self._broker.definitions.write(record.id, record)
+
+    def _delete(self, key: str, record: Definition) -> None:
+        if not isinstance(record, QueueRecord | ExchangeRecord | BindingRecord):
+            if current_setting(self._broker, record) is not None and self._has_parents(record):
+                self._note(self._delete_setting(record))
+        elif (vhost := self._open_vhost(record.vhost)) is None:
+            return
+        elif isinstance(record, BindingRecord):
+            binding = _binding(vhost, key, record)
+            if binding is not None and (current := _current(binding)):
+                vhost.removals.unbind(current)
+        else:
+            is_queue = isinstance(record, QueueRecord)
+            found = (vhost.queues if is_queue else vhost.exchanges).get(record.name)
+            if found is not None and found.id == record.id:
+                self._note(vhost.removals.remove(found))
+
+    def _delete_setting(self, record: Setting) -> Pending:
+        broker, users = self._broker, self._broker.users
+        match record:
+            case VhostRecord():
+                return broker.remove_vhost(broker.vhosts[record.name])
+            case UserRecord():
+                return users.remove(users.by_name[record.name])
+            case PermissionRecord():
+                return users.remove_permission(users.by_name[record.user], record.vhost)
+            case TopicPermissionRecord():
+                user = users.by_name[record.user]
+                return users.remove_topic_permission(user, record.vhost, record.exchange)
+            case PolicyRecord():
+                return broker.vhosts[record.vhost].policies.remove(record.operator, record.name)
+            case ParameterRecord():
+                return broker.parameters.remove((record.vhost, record.component, record.name))
+
+
+def _rank(keyed: Keyed) -> int:
+    return restore_order(keyed[1])
+
+
+def _binding(vhost: VirtualHost, key: str, record: BindingRecord) -> Binding | None:
+    """None if either end is gone, even if another has taken its name."""
+    binding = binding_in(vhost, record)
+    return binding if binding is not None and binding_key(vhost.name, binding) == key else None
+
+
+def _current(binding: Binding) -> Binding | None:
+    return binding.source.bindings.get(binding.identity())
+
+
+def _move_waiting_room(vhost: VirtualHost, exchange: Exchange, home: str) -> bool:
+    """After its node was forgotten. False if it stays."""
+    room = exchange.waiting_room
+    if room is None or room.home == home:
+        return False
+    room.deleted = True
+    room.drop()
+    vhost.add_waiting_room(exchange, home)
+    return True

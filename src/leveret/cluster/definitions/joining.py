@@ -1,0 +1,199 @@
+"""Brings a node's definitions in step with the cluster's when it starts, and keeps them so."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable
+from functools import partial
+from typing import cast
+
+from msgspec.structs import replace
+
+from leveret.broker.errors import RefusalError
+from leveret.broker.queue import Queue
+from leveret.broker.records import (
+    BindingRecord,
+    ExchangeRecord,
+    PermissionRecord,
+    QueueRecord,
+    UserRecord,
+    VhostRecord,
+    decode_record,
+    encode_record,
+)
+from leveret.cluster.definitions import keys
+from leveret.cluster.definitions.applier import Keyed
+from leveret.cluster.definitions.proposer import Proposal
+from leveret.cluster.definitions.records import (
+    Definition,
+    all_definitions,
+    exchange_record,
+    queue_record,
+)
+from leveret.cluster.definitions.registry import ClusterRegistry
+from leveret.cluster.errors import ClusterError
+from leveret.cluster.etcd.operations import Change, Entry, Put
+from leveret.runtime.pending import Pending
+
+_UPLOADS_AT_ONCE = 1024
+
+_log = logging.getLogger("leveret.cluster")
+
+
+class Joining:
+    def __init__(self, registry: ClusterRegistry) -> None:
+        self._registry = registry
+        self._broker = registry.broker
+        self._members = registry.members
+        self._mirror = registry.members.mirror
+        self._caught_up = asyncio.Event()
+
+    async def catch_up(self) -> None:
+        """After the cluster is opened, and before the node enters it."""
+        broker, members = self._broker, self._members
+        if not members.is_founder and not broker.record.cluster:
+            self._require_empty()
+        broker.record = replace(broker.record, cluster=members.uuid, name=members.name)
+        await self._registry.wait(broker.definitions.add(broker.record))
+        try:
+            if members.is_founder:
+                await self._upload()
+                await members.mark_ready()
+            await self._reinstate_orphans()
+        except RefusalError as refusal:
+            raise ClusterError(refusal.detail) from None
+        wanted = [_keyed(entry) for entry in self._mirror.entries.values() if _is_definition(entry)]
+        gone = [each for each in all_definitions(broker) if each[0] not in self._mirror.entries]
+        self._mirror.subscribe(self._on_revision)
+        await self._registry.applier.apply(gone, wanted, Pending(True))
+        self._caught_up.set()
+        broker.registry = self._registry
+        self._obey_drops([entry.key for entry in self._mirror.under(keys.drops_for(members.name))])
+
+    async def tidy(self) -> None:
+        """After it has entered. Removes what an earlier run of the cluster has left in etcd."""
+        is_first = not any(peer.is_live for peer in self._members.peers.values())
+        for vhost in list(self._broker.vhosts.values()) if is_first else []:
+            for exchange in [each for each in vhost.exchanges.values() if not each.stored]:
+                with contextlib.suppress(RefusalError):
+                    await self._registry.wait(
+                        self._registry.delete_exchange(vhost, exchange, False)
+                    )
+        loose = [entry.key for entry in self._mirror.under("bind/") if self._has_lost_an_end(entry)]
+        self._registry.proposer.start(self._registry.delete_keys(loose))
+
+    def _require_empty(self) -> None:
+        records = [record for _, record in all_definitions(self._broker)]
+        kinds = [type(record) for record in records]
+        seeded = (VhostRecord, UserRecord, PermissionRecord)
+        if len(set(kinds)) < len(kinds) or not set(kinds) <= set(seeded):
+            queues = kinds.count(QueueRecord)
+            raise ClusterError(
+                f"the data directory has data of its own ({len(records)} definitions, {queues} of"
+                " them queues); only the first node of a cluster may bring data"
+            )
+
+    async def _upload(self) -> None:
+        """It can be run again after a crash."""
+        own = dict(all_definitions(self._broker))
+        stale = [
+            e.key for e in self._mirror.entries.values() if _is_definition(e) and e.key not in own
+        ]
+        await self._registry.delete_keys(stale)
+        items = list(own.items())
+        for start in range(0, len(items), _UPLOADS_AT_ONCE):
+            await asyncio.gather(*map(self._put, items[start : start + _UPLOADS_AT_ONCE]))
+
+    async def _put(self, keyed: Keyed) -> None:
+        await self._registry.proposer.agree(
+            partial(self._plan_put, keyed[0], encode_record(keyed[1]))
+        )
+
+    def _plan_put(self, key: str, value: bytes) -> Proposal | None:
+        entry = self._mirror.entries.get(key)
+        if entry is not None and (entry.value == value or not self._members.is_founder):
+            return None
+        return Proposal([self._registry.proposer.unchanged(key)], [Put(key, value)])
+
+    async def _reinstate_orphans(self) -> None:
+        """Messages are deleted on an order, never because etcd has lost their queue."""
+        for vhost in self._broker.vhosts.values():
+            for queue in vhost.queues.values():
+                await self._reinstate(queue, queue_record(queue))
+            for exchange in vhost.exchanges.values():
+                if exchange.waiting_room is not None:
+                    await self._reinstate(
+                        exchange.waiting_room, exchange_record(vhost.name, exchange)
+                    )
+
+    async def _reinstate(self, queue: Queue, record: QueueRecord | ExchangeRecord) -> None:
+        vhost, entries = queue.vhost.record, self._mirror.entries
+        if queue.remote is not None or self._is_known(record):
+            return
+        if any(keys.drop_key(queue.home, owner.id) in entries for owner in (record, vhost)):
+            return
+        if not queue.ready() + queue.delayed() + queue.outbox_ready():
+            return
+        for each in (vhost, record):
+            await self._put((keys.key_of(each), each))
+            if not self._is_known(each):
+                raise ClusterError(
+                    f"{queue.description()} has messages here, but in the cluster another has its"
+                    " name; delete that one, or start this node with an empty data directory"
+                )
+        _log.warning(
+            "etcd did not know %r, which has messages here. It is back.", queue.description()
+        )
+
+    def _is_known(self, record: VhostRecord | QueueRecord | ExchangeRecord) -> bool:
+        entry = self._mirror.entries.get(keys.key_of(record))
+        return entry is not None and decode_record(entry.value).id == record.id
+
+    def _has_lost_an_end(self, entry: Entry) -> bool:
+        record = cast(BindingRecord, decode_record(entry.value))
+        ends = entry.key.split("/")[2:4]
+        names = (record.destination, record.source)
+        for is_queue, name, end in zip((record.to_queue, False), names, ends, strict=True):
+            key = (keys.queue_key if is_queue else keys.exchange_key)(record.vhost, name)
+            known = self._mirror.entries.get(key)
+            is_built_in = not is_queue and end == name and known is None and name.startswith("amq.")
+            if not is_built_in and (known is None or f"{decode_record(known.value).id:x}" != end):
+                return True
+        return False
+
+    def _on_revision(self, revision: int, changes: list[Change]) -> Awaitable[None] | None:
+        gone = [_keyed(c.old) for c in changes if c.new is None and c.old and _is_definition(c.old)]
+        present = [_keyed(c.new) for c in changes if c.new and _is_definition(c.new)]
+        mine = keys.drops_for(self._members.name)
+        drops = [change.key for change in changes if change.new and change.key.startswith(mine)]
+        return self._apply(revision, gone, present, drops) if gone or present or drops else None
+
+    async def _apply(
+        self, revision: int, gone: list[Keyed], present: list[Keyed], drops: list[str]
+    ) -> None:
+        await self._caught_up.wait()
+        broker, registry = self._broker, self._registry
+        if broker.stopping:
+            return
+        await registry.applier.apply(
+            gone, present, registry.proposer.start(self._members.barrier(revision))
+        )
+        broker.record = replace(broker.record, revision=revision)
+        broker.definitions.write(broker.id, broker.record)
+        self._obey_drops(drops)
+
+    def _obey_drops(self, orders: list[str]) -> None:
+        async def acknowledge() -> None:
+            await self._registry.applier.removals_ended()
+            await self._registry.delete_keys(orders)
+
+        if orders:
+            self._registry.proposer.start(acknowledge())
+
+
+def _is_definition(entry: Entry) -> bool:
+    return entry.key.startswith(keys.DEFINITIONS)
+
+
+def _keyed(entry: Entry) -> Keyed:
+    return entry.key, cast(Definition, decode_record(entry.value))

@@ -1,0 +1,105 @@
+"""Where each definition is kept in etcd. A value is the record as the journal holds it."""
+
+from hashlib import blake2b
+from urllib.parse import quote
+
+from leveret.broker.binding import Binding, Destination
+from leveret.broker.records import (
+    ExchangeRecord,
+    ParameterRecord,
+    PermissionRecord,
+    PolicyRecord,
+    QueueRecord,
+    Setting,
+    TopicPermissionRecord,
+    UserRecord,
+    VhostRecord,
+)
+from leveret.message.table import comparable, split_table
+
+# These go on with the name of a virtual host.
+IN_VHOST = ("perm/", "topicperm/", "policy/", "param/", "q/", "ex/", "bind/")
+DEFINITIONS = ("vhost/", "user/", *IN_VHOST)
+NAMES = "name/"  # A leased claim on the name of a queue that is not stored.
+DROPS = "drop/"  # An order to a node to delete the messages of a queue or a virtual host.
+
+
+def escaped(name: str) -> str:
+    return quote(name, safe="", errors="surrogateescape")
+
+
+def _path(kind: str, *names: str) -> str:
+    return kind + "/".join(map(escaped, names))
+
+
+def vhost_key(name: str) -> str:
+    return _path("vhost/", name)
+
+
+def user_key(name: str) -> str:
+    return _path("user/", name)
+
+
+def queue_key(vhost: str, name: str) -> str:
+    return _path("q/", vhost, name)
+
+
+def exchange_key(vhost: str, name: str) -> str:
+    return _path("ex/", vhost, name)
+
+
+def name_key(vhost: str, name: str) -> str:
+    return _path(NAMES, vhost, name)
+
+
+def drops_for(node: str) -> str:
+    return _path(DROPS, node, "")
+
+
+def drop_key(node: str, record_id: int) -> str:
+    return f"{drops_for(node)}{record_id:x}"
+
+
+def within(kind: str, vhost: str) -> str:
+    return _path(kind, vhost, "")
+
+
+def key_of(record: Setting | QueueRecord | ExchangeRecord) -> str:
+    match record:
+        case VhostRecord():
+            return vhost_key(record.name)
+        case UserRecord():
+            return user_key(record.name)
+        case PermissionRecord():
+            return _path("perm/", record.vhost, record.user)
+        case TopicPermissionRecord():
+            return _path("topicperm/", record.vhost, record.user, record.exchange)
+        case PolicyRecord():
+            kind = "operator" if record.operator else "user"
+            return _path("policy/", record.vhost, kind, record.name)
+        case ParameterRecord():
+            return _path("param/", record.vhost, record.component, record.name)
+        case QueueRecord():
+            return queue_key(record.vhost, record.name)
+        case ExchangeRecord():
+            return exchange_key(record.vhost, record.name)
+
+
+def bindings_to(vhost: str, destination: Destination) -> str:
+    return _path("bind/", vhost, _end(destination), "")
+
+
+def binding_key(vhost: str, binding: Binding) -> str:
+    """Ends are named by id, so a binding never passes to a later queue of the same name."""
+    fields = split_table(binding.arguments)
+    arguments = [(name, _plain(comparable(fields[name]))) for name in sorted(fields)]
+    digest = blake2b(ascii((binding.key, arguments)).encode(), digest_size=16).hexdigest()
+    return f"{bindings_to(vhost, binding.destination)}{_end(binding.source)}/{digest}"
+
+
+def _end(end: Destination) -> str:
+    return f"{end.id:x}" if end.id else end.name  # A built-in exchange has no id.
+
+
+def _plain(value: object) -> object:
+    return int(value) if isinstance(value, float) and value.is_integer() else value

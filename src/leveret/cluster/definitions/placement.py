@@ -1,0 +1,33 @@
+"""Which node a new queue lives on."""
+
+from collections import Counter
+
+from leveret.broker.records import QueueRecord
+from leveret.broker.vhost import VirtualHost
+from leveret.cluster.membership.members import Members
+from leveret.message.table import decode_value, split_table
+
+_LOCATORS = ("queue-leader-locator", "queue-master-locator")
+_BALANCED = ("balanced", "min-masters", "least-leaders", "random")
+
+
+class Placement:
+    def __init__(self, members: Members, homes: dict[str, int]) -> None:
+        self._members = members
+        self._homes = homes
+        self.coming: Counter[str] = Counter()  # Queues that are being declared, by node.
+
+    def home_for(self, vhost: VirtualHost, record: QueueRecord) -> str:
+        own = self._members.name
+        if _locator(vhost, record) not in _BALANCED:
+            return own
+        others = sorted(name for name, peer in self._members.peers.items() if peer.is_serving)
+        return min([own, *others], key=lambda node: self._homes.get(node, 0) + self.coming[node])
+
+
+def _locator(vhost: VirtualHost, record: QueueRecord) -> object:
+    fields = split_table(record.arguments)
+    is_quorum = decode_value(fields.get("x-queue-type", b"V")) == "quorum"
+    policy = vhost.policies.definition_for(is_quorum, record.name)
+    given = [decode_value(fields[f"x-{key}"]) for key in _LOCATORS if f"x-{key}" in fields]
+    return next(iter(given + [policy[key] for key in _LOCATORS if key in policy]), None)

@@ -1,0 +1,217 @@
+"""The transaction for each change of definitions. Each compares whatever it relies on."""
+
+from msgspec.structs import replace
+
+from leveret.broker.binding import Binding, Destination
+from leveret.broker.errors import Code, RefusalError, describe, not_found, precondition_failed
+from leveret.broker.exchange import DELAYED, Exchange
+from leveret.broker.queue import Queue
+from leveret.broker.records import (
+    ExchangeRecord,
+    PermissionRecord,
+    QueueRecord,
+    Setting,
+    TopicPermissionRecord,
+    UserRecord,
+    VhostRecord,
+    decode_record,
+    encode_record,
+)
+from leveret.broker.vhost import VirtualHost
+from leveret.cluster.definitions import keys
+from leveret.cluster.definitions.proposer import Proposal, Proposer, TooSoonError
+from leveret.cluster.definitions.records import binding_record, exchange_record
+from leveret.cluster.etcd.operations import (
+    OPERATIONS_MAX,
+    Compare,
+    Delete,
+    Entry,
+    NoneNewer,
+    Put,
+    SameLife,
+    Unchanged,
+)
+from leveret.cluster.membership.members import Members
+
+
+class Plans:
+    def __init__(self, members: Members, proposer: Proposer) -> None:
+        self._members = members
+        self._mirror = members.mirror
+        self._unchanged = proposer.unchanged
+
+    def put_setting(self, record: Setting) -> Proposal | None:
+        """The record's id counts only if it is new."""
+        key = keys.key_of(record)
+        entry = self._mirror.entries.get(key)
+        if entry is not None:
+            current = decode_record(entry.value)
+            record = replace(record, id=current.id)
+            if record == current:
+                return None
+        compares: list[Compare] = [self._unchanged(key)]
+        if not isinstance(record, VhostRecord | UserRecord) and record.vhost:
+            compares.append(self._alive(keys.vhost_key(record.vhost), f"vhost '{record.vhost}'"))
+        if isinstance(record, PermissionRecord | TopicPermissionRecord):
+            compares.append(self._alive(keys.user_key(record.user), f"user '{record.user}'"))
+        return Proposal(compares, [Put(key, encode_record(record))])
+
+    def delete_setting(self, record: Setting) -> Proposal | None:
+        """A user with very many permissions takes several."""
+        key = keys.key_of(record)
+        entry = self._mirror.entries.get(key)
+        if entry is None:
+            return None
+        compares: list[Compare] = [self._unchanged(key)]
+        changes: list[Put | Delete] = [Delete(key)]
+        if isinstance(record, VhostRecord):
+            vhost_id = decode_record(entry.value).id
+            kinds, nodes = (*keys.IN_VHOST, keys.NAMES), (self._members.name, *self._members.peers)
+            changes += [Delete(keys.within(kind, record.name), prefix=True) for kind in kinds]
+            changes += [Put(keys.drop_key(node, vhost_id), b"") for node in nodes]
+        elif isinstance(record, UserRecord):
+            rights, user = ("perm/", "topicperm/"), keys.escaped(record.name)
+            compares += [NoneNewer(kind, self._mirror.revision) for kind in rights]
+            theirs = [
+                Delete(entry.key)
+                for kind in rights
+                for entry in self._mirror.under(kind)
+                if entry.key.split("/")[2] == user
+            ]
+            changes = [*theirs, *changes][:OPERATIONS_MAX]
+        return Proposal(compares, changes)
+
+    def declare_queue(self, vhost: VirtualHost, record: QueueRecord) -> Proposal | None:
+        proposal = self._free_name(vhost, record.name)
+        if proposal is not None:
+            proposal.changes.append(Put(keys.key_of(record), encode_record(record)))
+            if (claim := keys.name_key(vhost.name, record.name)) in self._mirror.entries:
+                proposal.changes.append(Delete(claim))
+        return proposal
+
+    def claim_name(self, vhost: VirtualHost, name: str, queue_id: int) -> Proposal | None:
+        proposal = (
+            None
+            if self.holds_name(vhost, name, queue_id)
+            else self._free_name(vhost, name, queue_id)
+        )
+        if proposal is not None:
+            claim = f"{queue_id:x} {self._members.boot_id}".encode()
+            key = keys.name_key(vhost.name, name)
+            proposal.changes.append(Put(key, claim, self._members.lease_id))
+        return proposal
+
+    def holds_name(self, vhost: VirtualHost, name: str, queue_id: int) -> bool:
+        claim = self._mirror.entries.get(keys.name_key(vhost.name, name))
+        return claim is not None and claim.value.startswith(f"{queue_id:x} ".encode())
+
+    def release_name(self, vhost: VirtualHost, name: str, queue_id: int) -> Proposal | None:
+        key = keys.name_key(vhost.name, name)
+        is_held = self.holds_name(vhost, name, queue_id)
+        return Proposal([self._unchanged(key)], [Delete(key)]) if is_held else None
+
+    def delete_queue(self, queue: Queue) -> Proposal | None:
+        entry = self._entry_of(queue.vhost, queue)
+        if entry is None:
+            return None
+        return Proposal(
+            [SameLife(entry.key, entry.create_revision)],
+            [
+                Delete(entry.key),
+                Delete(keys.bindings_to(queue.vhost.name, queue), prefix=True),
+                Put(keys.drop_key(queue.home, queue.id), b""),
+            ],
+        )
+
+    def declare_exchange(self, vhost: VirtualHost, exchange: Exchange) -> Proposal | None:
+        current = vhost.exchanges.get(exchange.name)
+        if current is not None:
+            current.require_same(exchange)
+            return None
+        home = self._members.name if exchange.type == DELAYED else ""
+        record = replace(exchange_record(vhost.name, exchange), home=home)
+        key = keys.key_of(record)
+        compares = [self._vhost_alive(vhost), Unchanged(key, 0)]
+        return Proposal(compares, [Put(key, encode_record(record))])
+
+    def delete_exchange(
+        self, vhost: VirtualHost, exchange: Exchange, if_unused: bool
+    ) -> Proposal | None:
+        """The bindings from it are left to be swept."""
+        entry = self._entry_of(vhost, exchange)
+        if entry is None:
+            return None
+        compares: list[Compare] = [Unchanged(entry.key, entry.mod_revision)]
+        if if_unused:
+            if exchange.bindings:
+                raise precondition_failed(f"{exchange.description} in use")
+            compares.append(NoneNewer(keys.within("bind/", vhost.name), self._mirror.revision))
+        changes: list[Put | Delete] = [
+            Delete(entry.key),
+            Delete(keys.bindings_to(vhost.name, exchange), prefix=True),
+        ]
+        if exchange.waiting_room is not None:
+            changes.append(Put(keys.drop_key(exchange.waiting_room.home, exchange.id), b""))
+        return Proposal(compares, changes)
+
+    def touch_exchange(self, vhost: VirtualHost, exchange: Exchange) -> Proposal:
+        """It makes a node that is about to delete it as unused look again."""
+        entry = self._entry_of(vhost, exchange)
+        if entry is None:
+            raise not_found(f"no {exchange.description}")
+        return Proposal([Unchanged(entry.key, entry.mod_revision)], [Put(entry.key, entry.value)])
+
+    def move_exchange(self, record: ExchangeRecord, home: str) -> Proposal | None:
+        key = keys.key_of(record)
+        entry = self._mirror.entries.get(key)
+        if entry is None or decode_record(entry.value) != record:
+            return None
+        moved = encode_record(replace(record, home=home))
+        return Proposal([self._unchanged(key)], [Put(key, moved)])
+
+    def bind(self, vhost: VirtualHost, binding: Binding) -> Proposal | None:
+        compares = [self._vhost_alive(vhost)]
+        for end in [end for end in (binding.source, binding.destination) if end.id]:
+            entry = self._entry_of(vhost, end)
+            if entry is None:
+                kind = "queue" if isinstance(end, Queue) else "exchange"
+                raise not_found(f"no {describe(kind, end.name, vhost.name)}")
+            compares.append(SameLife(entry.key, entry.create_revision))
+        key = keys.binding_key(vhost.name, binding)
+        if key in self._mirror.entries:
+            return None
+        value = encode_record(binding_record(vhost.name, binding))
+        return Proposal([*compares, Unchanged(key, 0)], [Put(key, value)])
+
+    def delete_keys(self, doomed: list[str]) -> Proposal | None:
+        some = [key for key in doomed if key in self._mirror.entries]
+        compares: list[Compare] = [self._unchanged(key) for key in some]
+        return Proposal(compares, [Delete(key) for key in some]) if some else None
+
+    def _free_name(self, vhost: VirtualHost, name: str, for_id: int = 0) -> Proposal | None:
+        """With the compares that keep it free. None if a queue has it, other than `for_id`."""
+        if name in vhost.queues and vhost.queues[name].id != for_id:
+            return None
+        key, claim_key = keys.queue_key(vhost.name, name), keys.name_key(vhost.name, name)
+        claim = self._mirror.entries.get(claim_key)
+        # One of this node's own is left over. Another's queue is about to be announced, or gone.
+        if claim is not None and not claim.value.endswith(f" {self._members.boot_id}".encode()):
+            raise TooSoonError
+        return Proposal(
+            [self._vhost_alive(vhost), Unchanged(key, 0), self._unchanged(claim_key)], []
+        )
+
+    def _entry_of(self, vhost: VirtualHost, end: Destination) -> Entry | None:
+        key_of = keys.queue_key if isinstance(end, Queue) else keys.exchange_key
+        entry = self._mirror.entries.get(key_of(vhost.name, end.name))
+        return entry if entry is not None and decode_record(entry.value).id == end.id else None
+
+    def _vhost_alive(self, vhost: VirtualHost) -> Compare:
+        vhost.require_open()
+        return self._alive(keys.vhost_key(vhost.name), f"vhost '{vhost.name}'")
+
+    def _alive(self, key: str, description: str) -> Compare:
+        entry = self._mirror.entries.get(key)
+        if entry is None:
+            raise RefusalError(Code.NOT_FOUND, f"no {description}")
+        return SameLife(key, entry.create_revision)

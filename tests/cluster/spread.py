@@ -1,0 +1,14 @@
+"""For `pytest --spread`."""
+
+from tests.management.client import Api
+
+_BALLAST = 50
+
+
+def place_queues_anywhere(cluster):
+    """Away from the second node, which has each test's first connection, and on both others."""
+    api = Api(cluster.nodes[1].http_url)
+    ballast = [{"name": f"ballast-{number}", "vhost": "/"} for number in range(_BALLAST)]
+    api.post("definitions", queues=ballast)
+    policy = {"pattern": "", "definition": {"queue-leader-locator": "balanced"}, "priority": -1}
+    api.put("policies/%2F/spread", **policy, **{"apply-to": "queues"})
