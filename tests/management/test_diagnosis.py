@@ -1,5 +1,8 @@
 import pytest
 
+from tests.management.client import Api
+from tests.server.files import flip
+from tests.support.process import BrokerProcess
 from tests.support.waiting import wait_until
 
 HOUR_MS = 3_600_000
@@ -109,3 +112,18 @@ def test_dead_letters_with_nowhere_to_go(api, vhost, findings, strategy, queue, 
     fill(api, vhost, 2, TO_NOWHERE | {"x-dead-letter-strategy": strategy})
     api.take(vhost, "q", ackmode="reject_requeue_false")
     assert wait_until(lambda: findings(queue) == {code: {"messages": 2}})
+
+
+def test_a_damaged_queue_says_how_to_repair_it(tmp_path):
+    with BrokerProcess(tmp_path / "data") as broker:
+        api = Api(broker.http_url)
+        api.put("queues/%2F/q", durable=True)
+        api.publish("%2F", "q", "precious", delivery_mode=2)
+        broker.stop()
+        flip(broker.data_dir / "segments", b"precious")
+        api = Api(broker.start().http_url)
+        assert api.status("GET", "queues/%2F/q/messages") >= 400
+        (finding,) = api.get("queues/%2F/q")["diagnosis"]
+    assert (finding["code"], finding["severity"]) == ("stopped", "error")
+    assert "is damaged" in finding["parameters"]["reason"]
+    assert "leveret check --repair" in finding["sentence"]
