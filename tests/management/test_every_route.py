@@ -32,7 +32,7 @@ def path_of(api, managed, vhost, new_user, open_channel):
     user = owner.credentials[0]
     channel = open_channel(owner)
     channel.queue_declare("it")
-    channel.exchange_declare("it")
+    channel.exchange_declare("it", "x-delayed-message", arguments={"x-delayed-type": "direct"})
     channel.queue_bind("it", "it", "key")
     channel.exchange_bind("it", "it", "key")
     channel.basic_qos(prefetch_count=1)
