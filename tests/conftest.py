@@ -87,9 +87,10 @@ def broker_url(node_urls):
 
 
 @pytest.fixture
-def next_url(node_urls):
-    """Gives each connection of a test the next node."""
-    return cycle(node_urls[1:] + node_urls[:1]).__next__
+def next_url(request, broker_url):
+    """With `--spread`, gives each connection of a test the next node."""
+    urls = request.getfixturevalue("node_urls") if request.config.getoption("--spread") else []
+    return cycle(urls[1:] + urls[:1] if broker_url in urls else [broker_url]).__next__
 
 
 @pytest.fixture

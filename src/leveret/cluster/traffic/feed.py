@@ -42,6 +42,7 @@ class RemoteFeed(Feed):
         self.question: Question | None = None  # A consume or a get, until its answer is taken.
         self._consumer: Subscription | None = None
         self._is_cancelled = False
+        self._pause: Pending | None = None  # While it has no credit. Done once the home knows.
         self._inbox: deque[tuple[Message, int, bool]] = deque()
         self._passed: i64 = 0  # The home's tag of the last delivery that the client was given.
         self._unsettled: i64 = 0
@@ -65,7 +66,8 @@ class RemoteFeed(Feed):
 
     def begin(self, consumer: Subscription) -> None:
         self._consumer, consumer.feed = consumer, self
-        self._grant(self._window)
+        self._pause = Pending(True)
+        self.pass_on()
 
     def pull(self, puller: Subscription, queue_id: i64) -> bool:
         puller.feed = self
@@ -84,7 +86,7 @@ class RemoteFeed(Feed):
 
     def arrive(self, message: Message | None, deadline_ms: i64, redelivered: bool) -> None:
         consumer = self._consumer
-        if self._is_cancelled:
+        if self._is_cancelled or self._pause is not None:
             return
         if message is None:
             self._stop_arrivals()
@@ -92,6 +94,8 @@ class RemoteFeed(Feed):
             self.session.client.tell(lambda: self.session.outlet.fail(refusal))
         elif consumer is not None and not self._inbox and consumer.room():
             self._pass(consumer, message, deadline_ms, redelivered)
+        elif consumer is not None and self._shares_no_room():
+            self._give_back()
         else:
             if message.file is not None:
                 self._broker.store.bodies.hold(message.file)
@@ -103,7 +107,11 @@ class RemoteFeed(Feed):
         assert consumer is not None
         while consumer.room() and self._inbox:
             self._pass_first(consumer)
-        if self._prefetch != self._prefetch_of(consumer):
+        if self._pause is not None:
+            if self._pause.done and (consumer.room() or not self._shares_no_room()):
+                self._pause, self._spent = None, 0
+                self._grant(self._window)
+        elif self._prefetch != self._prefetch_of(consumer):
             self._grant(0)
         return self._passed - before
 
@@ -145,6 +153,22 @@ class RemoteFeed(Feed):
         self._end()
         return self._answered(self.ingress.ask(frames.CLOSE, self.number, self._passed))
 
+    def _shares_no_room(self) -> bool:
+        return 0 < self.session.shared_prefetch <= self.session.pushed_unacked
+
+    def _give_back(self) -> None:
+        """Other queues have used up the session's prefetch. Let other consumers have these."""
+        self._empty_inbox()
+        question = self.ingress.ask(frames.PAUSE, self.number, self._passed)
+        self._pause = question.answered
+
+        def paused() -> None:
+            self._passed = max(self._passed, question.first)
+            if self._consumer is not None:
+                self._consumer.resume()
+
+        question.answered.then(paused)
+
     def _answered(self, question: Question) -> Pending:
         """A lost link serves as well."""
         return self._broker.scheduler.spawn(iter([question.answered]))
@@ -164,6 +188,9 @@ class RemoteFeed(Feed):
         self._is_cancelled = True
         self.ingress.traffic.windows.used -= self._window - _WINDOW_BYTES_MIN
         self._window = _WINDOW_BYTES_MIN
+        self._empty_inbox()
+
+    def _empty_inbox(self) -> None:
         for message, _, _ in self._inbox:
             if message.file is not None:
                 self._broker.store.bodies.release(message.file)

@@ -34,7 +34,8 @@ CONSUME: Final = 33  # queue, 1 if exclusive; arguments. The question names the 
 GET: Final = 34  # queue, feed
 CANCEL: Final = 35  # feed, the last tag that its client was given
 CLOSE: Final = 36  # feed, likewise
-COMMIT: Final = 37  # transaction
+PAUSE: Final = 37  # feed, likewise. It has no credit then. The reply has the last tag used.
+COMMIT: Final = 38  # transaction
 
 LOW_BITS: Final = 8  # Where a number holds two things, the flags or the outcome have these.
 LOW_MASK: Final = (1 << LOW_BITS) - 1

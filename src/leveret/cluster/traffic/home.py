@@ -166,6 +166,8 @@ class Home:
         if kind == frames.CANCEL:
             supply = self._supplies.get(b)
             return 0, 0, None if supply is None else supply.cancel(c)
+        if kind == frames.PAUSE:
+            return self._supplies[b].pause(c) if b in self._supplies else 0, 0, None
         if kind == frames.CLOSE:
             supply = self._supplies.pop(b, None)
             return 0, 0, None if supply is None else supply.close(c)

@@ -90,10 +90,15 @@ class Supply:
         self._outlet.is_open = False
         self._client.set_writable(False)
 
-    def cancel(self, passed: i64) -> Pending | None:
-        """Deliveries after the tag `passed` have reached no client."""
+    def pause(self, passed: i64) -> int:
+        """Deliveries after the tag `passed` have reached no client. Returns the last tag used."""
         self.stop_deliveries()
+        self._outlet.credit = 0
         self._take_back(passed)
+        return self.session.last_tag
+
+    def cancel(self, passed: i64) -> Pending | None:
+        self.pause(passed)
         return self.session.cancel(_TAG)
 
     def close(self, passed: i64) -> Pending:
