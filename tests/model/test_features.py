@@ -135,9 +135,11 @@ def test_a_key_follows_its_message_although_a_policy_has_given_later_keys_a_ttl(
     client = declare(node, KEYS)
     is_accepted(client, "original", {"x-deduplication-header": "a", "x-deliver-after": 10})
     govern(node, {"cache-ttl": 1000})
-    node.host.advance(11)
+    node.host.advance(5000)
     offer_key(client, "a")
     assert drain(client) == ["original"]
+    node.host.advance(1000)
+    assert node.broker.deduplication_keys.used == 0
 
 
 def test_due_messages_that_expire_at_once_wait_for_their_dead_letters_to_leave():

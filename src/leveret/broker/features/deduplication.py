@@ -64,7 +64,7 @@ class Deduplication:
         for key in KEY_LANES:
             if key in queue.backlog.lanes:
                 read_now(queue.backlog.lanes[key], self._restore)
-        self.note_settled()
+        self._sweep_soon()
 
     def configure(self, by_id: bool, ttl_ms: i64) -> None:
         self._by_id, self._ttl_ms = by_id, ttl_ms
@@ -100,9 +100,8 @@ class Deduplication:
                 self._put(digest, _claim_on(new), new.durable)
 
     def note_settled(self) -> None:
-        if not self._ttl_ms:
-            self._sweeps_again = True
-            self._timer.set_by(self._scheduler.now_ms + _SWEEP_MS)
+        if self._table.has_places:
+            self._sweep_soon()
 
     def stop(self) -> None:
         self._stopped = True
@@ -142,13 +141,17 @@ class Deduplication:
             self._record.truncate(0)
             self._backlog.lane(self._lane_key).push(record, NEVER, True, 0)
 
+    def _sweep_soon(self) -> None:
+        self._sweeps_again = True
+        self._timer.set_by(self._scheduler.now_ms + _SWEEP_MS)
+
     def _sweep(self) -> None:
         """Rebuild the next few shards. A round of them all frees every key that had lapsed."""
         table, budget = self._table, self._broker.deduplication_keys
         if self._broker.stopping:
             return
         if not self._next_shard:
-            table.soonest_ms, self._sweeps_again = NEVER, False
+            table.soonest_ms, table.has_places, self._sweeps_again = NEVER, False, False
         slots: i64 = 0
         while slots < _SLOTS_PER_SWEEP and self._next_shard < len(table.shards):
             slots += table.shards[self._next_shard].slots

@@ -67,6 +67,7 @@ class KeyTable:
         self.shards = [Shard(_SLOTS_MIN, self._salt)]
         self.count: i64 = 0  # Those that have lapsed since their shard was rebuilt included.
         self.soonest_ms: i64 = NEVER  # Lowered to each expiry that is put in or kept.
+        self.has_places = False  # Likewise raised, by each claim that is a place.
 
     def claim_of(self, high: i64, low: i64) -> i64:
         """0 for a key that is unknown. It may have lapsed."""
@@ -83,7 +84,9 @@ class KeyTable:
         index = self._index_of(high)
         shard = self.shards[index]
         self._add_to_count(shard.put(high, low, claim))
-        if 0 < claim < self.soonest_ms:
+        if claim < 0:
+            self.has_places = True
+        elif claim < self.soonest_ms:
             self.soonest_ms = claim
         if 4 * shard.count > 3 * shard.slots:
             self.rebuild(index)
