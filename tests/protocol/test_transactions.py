@@ -162,7 +162,8 @@ def test_a_commit_into_a_full_queue_fails(tx, new_queue):
 
 @pytest.mark.leveret_only
 def test_nothing_of_a_refused_transaction_happens(channel, tx, new_queue):
-    source, roomy, tight = new_queue(), new_queue(), new_queue(ROOM_FOR_ONE)
+    here = {"x-queue-leader-locator": "client-local"}  # In a cluster they must share a node.
+    source, roomy, tight = new_queue(here), new_queue(here), new_queue(ROOM_FOR_ONE | here)
     publish(channel, source, b"input")
     tx.basic_ack(get(tx, source).tag)
     publish(tx, roomy, b"output")

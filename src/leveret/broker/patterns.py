@@ -1,6 +1,7 @@
 """Regular expressions that users write. None can take long to compile or to match."""
 
 import re
+import time
 
 import regex
 
@@ -42,10 +43,17 @@ class Pattern:
             raise precondition_failed(f"the pattern '{text}' is not valid: {error}") from None
 
     def search(self, name: str) -> bool:
-        try:
-            return bool(self._compiled.search(name, concurrent=False, timeout=_MATCH_SECONDS_MAX))
-        except (TimeoutError, MemoryError):
-            raise PatternTooSlowError(self.text) from None
+        """The engine's clock counts other threads too, so a timeout may be none of its doing."""
+        began = time.thread_time()
+        while True:
+            try:
+                found = self._compiled.search(name, concurrent=False, timeout=_MATCH_SECONDS_MAX)
+                return bool(found)
+            except TimeoutError:
+                if time.thread_time() - began > _MATCH_SECONDS_MAX / 2:
+                    raise PatternTooSlowError(self.text) from None
+            except MemoryError:
+                raise PatternTooSlowError(self.text) from None
 
 
 def _unrolled_length(text: str) -> int:

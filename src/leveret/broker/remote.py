@@ -34,6 +34,10 @@ class Feed(ABC):
     def conclude(self, entry: Entry, outcome: i64) -> None: ...
 
     @abstractmethod
+    def note_prefetch(self) -> None:
+        """A limit may have changed."""
+
+    @abstractmethod
     def close(self) -> Pending:
         """Done when its home has taken back whatever was not settled."""
 

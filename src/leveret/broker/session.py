@@ -94,11 +94,13 @@ class Session:
             for subscription in self.subscriptions.values():
                 subscription.prefetch = count
                 subscription.resume()
+            for feed in self.feeds:
+                feed.note_prefetch()
 
     def set_shared_prefetch(self, count: i64) -> None:
         self.shared_prefetch = count
-        for subscription in self.subscriptions.values() if self.feeds else ():
-            subscription.resume()  # Its home must hear of it.
+        for feed in self.feeds:
+            feed.note_prefetch()
         self._awaiting_acks.release()
 
     def shared_room(self, subscription: Subscription) -> i64:

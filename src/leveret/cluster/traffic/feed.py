@@ -48,7 +48,6 @@ class RemoteFeed(Feed):
         self._unsettled: i64 = 0
         self._window: i64 = _WINDOW_BYTES_MIN
         self._spent: i64 = 0
-        self._prefetch: i64 = 0
         ingress.feeds[number] = self
         session.feeds[self] = None
 
@@ -111,9 +110,11 @@ class RemoteFeed(Feed):
             if self._pause.done and (consumer.room() or not self._shares_no_room()):
                 self._pause, self._spent = None, 0
                 self._grant(self._window)
-        elif self._prefetch != self._prefetch_of(consumer):
-            self._grant(0)
         return self._passed - before
+
+    def note_prefetch(self) -> None:
+        if self._consumer is not None and self._pause is None:
+            self._grant(0)
 
     def conclude(self, entry: Entry, outcome: i64) -> None:
         """ABANDON tells the home nothing: it knows already, or will at the close."""
@@ -226,8 +227,8 @@ class RemoteFeed(Feed):
 
     def _grant(self, size: i64) -> None:
         assert self._consumer is not None
-        self._prefetch = self._prefetch_of(self._consumer)
-        self.ingress.sender.send(frames.CREDIT, self.number, size, self._prefetch)
+        prefetch = self._prefetch_of(self._consumer)
+        self.ingress.sender.send(frames.CREDIT, self.number, size, prefetch)
 
     def _prefetch_of(self, consumer: Subscription) -> i64:
         own, shared = consumer.prefetch, self.session.shared_prefetch
