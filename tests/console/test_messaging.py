@@ -82,6 +82,9 @@ def test_a_list_is_searched_sorted_and_paged_in_its_address(console, api, vhost)
     expect(console.rows).to_have_count(1)
     expect(console.rows).to_contain_text("No consumer")
 
+    console.visit("map", vhost=vhost, key="q119")
+    expect(console.main.locator(".node b")).to_have_text(["(default)", "q119"])
+
     api.put(f"queues/{vhost}/%2E%2E")
     console.visit("queues", vhost, "..")
     console.expect_text("A browser cannot use the name")

@@ -36,7 +36,8 @@ function Reach({ form: { vhost, pattern, rows } }) {
     },
     { every: 0 },
   );
-  if (!data) return html`<small>${error?.message.includes("not valid") && t("The pattern is not valid.")}</small>`;
+  if (!data)
+    return html`<small>${error?.message.includes("not valid") && t("The pattern is not valid.")}</small>`;
   const limit = parseInt(rows.find((row) => row.name === "max-length")?.text);
   const count = data.items.reduce(
     (sum, queue) => sum + Math.max(queue.messages_ready - limit, 0),

@@ -4,6 +4,7 @@ import { toJson } from "../lib/json.js";
 import { pairsText } from "../parts/values.js";
 
 const HOPS_MAX = 150;
+const BACKDROP_NODES_MAX = 40; // Among more, the ends of a path would be screens apart.
 
 const nodeId = (kind, name) => `${kind}:${name}`;
 
@@ -40,5 +41,9 @@ export function buildGraph(map, probe) {
     );
     edge.lit.add(labelOf(hop));
   }
-  return { nodes, edges: [...edges.values()] };
+  if (!probe || nodes.size <= BACKDROP_NODES_MAX) return { nodes, edges: [...edges.values()] };
+  return {
+    nodes: new Map([...nodes].filter(([, node]) => node.isLit)),
+    edges: [...edges.values()].filter((edge) => edge.lit.size),
+  };
 }

@@ -59,6 +59,9 @@ function Explorer({ vhost, map }) {
   const exchanges = map.nodes
     .filter((node) => node.kind === "exchange")
     .map((node) => exchangeInPath(node.name));
+  const list = map.truncated && path`exchanges/${vhost}`;
+  const further = useApi(list, { columns: "name", page: 1, page_size: 500 }, { every: 0 }).data;
+  exchanges.push(...(further?.items.map(({ name }) => exchangeInPath(name)) ?? []));
   const options = [...new Set([...exchanges, from, "amq.default"])].sort();
   const headers = headersOf(query.headers);
   const isProbing = headers && Boolean(query.from || query.key || query.headers);
@@ -66,7 +69,7 @@ function Explorer({ vhost, map }) {
   const answer = useApi(
     isProbing && path`exchanges/${vhost}/${from}/explain`,
     {},
-    { body, every: 5000 },
+    { body, every: 0 },
   );
   const graph = useMemo(
     () => buildGraph(map, answer.data && { exchange: nameOf(from), hops: answer.data.hops }),

@@ -62,30 +62,35 @@ const Gauge = ({ label, text, share, isAlarmed }) => html`
     <div aria-hidden="true"><i style=${{ width: `${Math.min(share || 0, 1) * 100}%` }} /></div>
   </div>`;
 
-function Node({ listeners }) {
-  const answer = useApi("nodes", {}, { every: 5000 });
+function Node({ node, listeners }) {
+  if (!node.running) return html`<${Badge} tone="error">${t("Down")}<//>`;
   const usage = (used, most) => t("{used} of {most}", { used, most });
-  const protocols = listeners.map(
-    ({ protocol, ip_address: address, port }) =>
-      html`<${Badge} title=${address}>${protocol} :${port}<//>`,
-  );
+  const [free, least] = [node.disk_free, node.disk_free_limit].map(Number);
+  const protocols = listeners
+    .filter((listener) => listener.node === node.name)
+    .map((each) => html`<${Badge} title=${each.ip_address}>${each.protocol} :${each.port}<//>`);
   return html`
-    <${Card} title=${t("Node")}>
-      <${Loaded} answer=${answer}>${([node]) => html`
-        <${Gauge} label=${t("Memory")} isAlarmed=${node.mem_alarm} share=${node.mem_used / Number(node.mem_limit)}
-          text=${usage(bytes(node.mem_used), bytes(node.mem_limit))} />
-        <${Gauge} label=${t("Disk")} isAlarmed=${node.disk_free_alarm}
-          share=${Number(node.disk_free_limit) / node.disk_free}
-          text=${t("{free} free, alarm at {least}", { free: bytes(node.disk_free), least: bytes(node.disk_free_limit) })} />
-        <${Gauge} label=${t("File descriptors")} share=${node.fd_used / Number(node.fd_total)}
-          text=${usage(node.fd_used, count(node.fd_total))} />
-        <${Facts} facts=${[
-          [t("Uptime"), roughDuration(node.uptime)],
-          [t("Listeners"), html`<${Badges}>${protocols}<//>`],
-          [t("Data"), html`<code>${node.db_dir}</code>`],
-        ]} />`}
-      <//>
+    <${Gauge} label=${t("Memory")} isAlarmed=${node.mem_alarm}
+      share=${node.mem_used / Number(node.mem_limit)}
+      text=${usage(bytes(node.mem_used), bytes(node.mem_limit))} />
+    <${Gauge} label=${t("Disk")} isAlarmed=${node.disk_free_alarm} share=${least / free}
+      text=${t("{free} free, alarm at {least}", { free: bytes(free), least: bytes(least) })} />
+    <${Gauge} label=${t("File descriptors")} share=${node.fd_used / Number(node.fd_total)}
+      text=${usage(node.fd_used, count(node.fd_total))} />
+    <${Facts} facts=${[
+      [t("Uptime"), roughDuration(node.uptime)],
+      [t("Listeners"), html`<${Badges}>${protocols}<//>`],
+      [t("Data"), html`<code>${node.db_dir}</code>`],
+    ]} />`;
+}
+
+function Nodes({ listeners }) {
+  const card = (node) => html`
+    <${Card} key=${node.name} title=${t("Node {name}", node)}>
+      <${Node} node=${node} listeners=${listeners} />
     <//>`;
+  const answer = useApi("nodes", {}, { every: 5000 });
+  return html`<${Loaded} answer=${answer}>${(nodes) => nodes.map(card)}<//>`;
 }
 
 function Discarded() {
@@ -123,7 +128,7 @@ function Figures({ overview }) {
     <div class="columns">
       <${Attention} />
       <div class="stack">
-        ${monitors && html`<${Node} listeners=${overview.listeners} />`}
+        ${monitors && html`<${Nodes} listeners=${overview.listeners} />`}
         <${Discarded} />
       </div>
     </div>`;

@@ -47,6 +47,7 @@ function Summary({ queue }) {
       <${Card} title=${t("Settings")}>
         <${Facts} facts=${[
           [t("Virtual host"), vhostLink(queue.vhost)],
+          [t("Node"), queue.node],
           [t("Type"), queue.type],
           [t("Durable"), yesOrNo(queue.durable)],
           [t("Auto-delete"), yesOrNo(queue.auto_delete)],

@@ -28,6 +28,7 @@ export function QueueStatus({ queue }) {
     return html`<${Badge} tone=${finding.severity} title=${findingText(finding)}>
       ${TITLES[finding.code] ?? finding.code}<//>`;
   }
+  if (queue.state !== "running") return html`<${Badge} tone="error">${queue.state}<//>`;
   const { publish_details: incoming, deliver_get_details: outgoing } = queue.message_stats;
   const isFlowing = incoming.rate > 0 || outgoing.rate > 0;
   return html`<${Badge} tone=${isFlowing && "good"}>${isFlowing ? t("Flowing") : t("Idle")}<//>`;

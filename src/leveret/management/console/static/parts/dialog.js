@@ -11,7 +11,9 @@ const opened = new Store(null);
 const toast = new Store(null);
 
 export const closeDialog = () => opened.set(null);
-export const openDialog = (Component, props) => opened.set(html`<${Component} ...${props} />`);
+// With a key of its own, no dialog inherits the state of the one before.
+export const openDialog = (Component, props) =>
+  opened.set(html`<${Component} key=${Symbol()} ...${props} />`);
 addEventListener("hashchange", closeDialog);
 
 export function announce(text, tone = "good") {

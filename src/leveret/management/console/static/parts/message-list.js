@@ -60,6 +60,7 @@ function MessageList({ vhost, source, total, note, empty, actionsFor, actionOf }
   }
   return html`
     <${Card} isFlush>
+      <h2 class="unseen">${t("Messages")}</h2>
       <div class="toolbar">
         <p>${note}</p>
         ${actionsFor?.(answer.data ?? [])}
