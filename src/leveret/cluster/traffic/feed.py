@@ -106,10 +106,10 @@ class RemoteFeed(Feed):
         assert consumer is not None
         while consumer.room() and self._inbox:
             self._pass_first(consumer)
-        if self._pause is not None:
-            if self._pause.done and (consumer.room() or not self._shares_no_room()):
-                self._pause, self._spent = None, 0
-                self._grant(self._window)
+        may_resume = self._pause is not None and self._pause.done
+        if may_resume and (consumer.room() or not self._shares_no_room()):
+            self._pause, self._spent = None, 0
+            self._grant(self._window)
         return self._passed - before
 
     def note_prefetch(self) -> None:
@@ -123,6 +123,9 @@ class RemoteFeed(Feed):
             self.ingress.sender.settle(self.number, entry.position, outcome)
             if not self._unsettled and self._consumer is None:
                 self._close_if_idle()
+
+    def sync(self) -> Pending:
+        return self.ingress.ask(frames.SYNC, 0, 0).answered
 
     def cancel(self) -> Pending:
         """What was passed on stays outstanding. The home takes back the rest."""

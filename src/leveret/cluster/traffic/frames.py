@@ -36,6 +36,7 @@ CANCEL: Final = 35  # feed, the last tag that its client was given
 CLOSE: Final = 36  # feed, likewise
 PAUSE: Final = 37  # feed, likewise. It has no credit then. The reply has the last tag used.
 COMMIT: Final = 38  # transaction
+SYNC: Final = 39  # Answered when all that came before is on disk.
 
 LOW_BITS: Final = 8  # Where a number holds two things, the flags or the outcome have these.
 LOW_MASK: Final = (1 << LOW_BITS) - 1

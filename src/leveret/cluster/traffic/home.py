@@ -93,7 +93,7 @@ class Home:
             self.staging(a).settle(self._supplies.get(b), c >> frames.LOW_BITS, c & frames.LOW_MASK)
         elif kind in (frames.CONSUME, frames.GET):
             self._begin_taking(kind == frames.GET, a, b, c, tail)
-        elif frames.COUNT <= kind <= frames.COMMIT:
+        elif frames.COUNT <= kind <= frames.SYNC:
             self._broker.scheduler.spawn(self._reply(a, partial(self._act, kind, b, c)))
         else:
             raise MalformedError(f"it sent an unexpected frame of kind {kind}")
@@ -161,6 +161,8 @@ class Home:
             return
 
     def _act(self, kind: i64, b: i64, c: i64) -> Reply:
+        if kind == frames.SYNC:
+            return 0, 0, self._broker.store.journal.committed()
         if kind == frames.COMMIT:
             return 0, 0, self._commit(b)
         if kind == frames.CANCEL:

@@ -1,0 +1,77 @@
+"""Choosing who claims a queue that has no leader.
+
+Any copy that is listed as in sync may claim at any moment. Asking the others first only makes the
+best one do it: the longest copy needs no other to be rebuilt, and one claim wastes no other. It
+also stops a copy whose disk has gone back in time.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from leveret.cluster.replication.protocol.messages import Poll, Standing
+from leveret.cluster.replication.protocol.ports import Copy
+
+if TYPE_CHECKING:
+    from leveret.cluster.replication.protocol.replica import Replica
+
+
+class Election:
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._around = replica.around
+        self._began_at = self._asked_at = self._around.now()
+        self._asked: list[str] = []
+        self._standings: dict[str, Standing] = {}
+        self._ask()
+
+    def on_standing(self, node: str, standing: Standing) -> None:
+        if standing.epoch == self._replica.group.epoch and node in self._asked:
+            self._standings[node] = standing
+
+    def review(self, copy: Copy) -> None:
+        replica, around = self._replica, self._around
+        waited = around.now() - self._asked_at
+        is_heard = all(node in self._standings or not around.is_up(node) for node in self._asked)
+        if not is_heard and waited < replica.timing.poll:
+            return
+        if self._should_claim(copy):
+            replica.propose_epoch(around.node, copy, self._without_the_lost(copy))
+        elif waited >= self._patience():
+            self._ask()
+
+    def _patience(self) -> float:
+        """Those who answer may be about to notice the loss, so the first rounds are quick."""
+        timing = self._replica.timing
+        return min(timing.poll / 5 + (self._around.now() - self._began_at) / 4, timing.follower)
+
+    def _ask(self) -> None:
+        group, around = self._replica.group, self._around
+        self._asked = [node for node in group.nodes if node != around.node and around.is_up(node)]
+        self._asked_at, self._standings = around.now(), {}
+        for node in self._asked:
+            around.send(node, Poll(group.epoch))
+
+    def _should_claim(self, copy: Copy) -> bool:
+        replica, standings = self._replica, self._standings
+        if any(each.has_leader or each.commit > copy.index for each in standings.values()):
+            return False
+        if 1 + len(self._asked) < replica.group.minimum:
+            return False  # It could commit nothing.
+        own = self._merit(self._around.node, copy.index)
+        better = [node for node, each in standings.items() if self._merit(node, each.index) > own]
+        return self._around.now() - self._began_at >= len(better) * replica.timing.follower / 2
+
+    def _merit(self, node: str, index: int) -> tuple[int, bool, int]:
+        """The last part spreads the queues of a lost node over the others."""
+        nodes = self._replica.group.nodes
+        rank = (nodes.index(node) + self._replica.seed) % len(nodes) if node in nodes else -1
+        return index, self._around.may_lead(node), rank
+
+    def _without_the_lost(self, own: Copy) -> dict[int, str]:
+        group = self._replica.group
+        in_sync = dict(group.in_sync)
+        for copy_id, node in group.in_sync.items():
+            if len(in_sync) > group.minimum and copy_id != own.id and not self._around.is_up(node):
+                del in_sync[copy_id]
+        return in_sync

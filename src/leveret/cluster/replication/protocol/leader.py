@@ -1,0 +1,243 @@
+"""One epoch of leading a queue: shipping entries, committing them, and listing who is in sync."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from leveret.cluster.replication.protocol.group import Group, Shape
+from leveret.cluster.replication.protocol.messages import Ack, FromFollower, Operations, Ready, Took
+from leveret.cluster.replication.protocol.ports import Copy
+from leveret.cluster.replication.protocol.session import Session
+
+if TYPE_CHECKING:
+    from leveret.cluster.replication.protocol.replica import Replica
+
+
+class Leader:
+    def __init__(self, replica: Replica, copy: Copy) -> None:
+        self._replica = replica
+        self.around = replica.around
+        self.throttle = replica.throttle
+        self.copy = copy
+        self.epoch = replica.group.epoch
+        self.inherited = copy.index
+        self.commit = -1
+        self.is_serving = False
+        self._floor = replica.group.floor  # The marker's index is this or more.
+        self._appended = self._synced = -1
+        self._sessions: dict[str, Session] = {}
+        self._session_count = 0
+        self._waiting_since: float | None = self.around.now()  # For the commit to advance.
+        self._successor: str | None = None
+        self._yielding_since = 0.0
+        self._has_ended = False
+
+    def begin(self) -> None:
+        self.copy.raise_fence(self.epoch)
+        self.copy.begin_epoch(self._floor, self._on_appended)
+        self.around.request_ticks()
+
+    def end(self) -> None:
+        self._has_ended = True
+        self.around.stop_serving()
+        self.copy.end_epoch()
+        for node in list(self._sessions):
+            self.end_session(node)
+
+    def may_speak(self) -> bool:
+        """Not before the fence and the marker are durable.
+
+        Otherwise it could crash, follow the old leader again, and have its own delayed messages
+        erase what that one has confirmed since.
+        """
+        return self._synced >= self._floor
+
+    def counted(self) -> dict[int, str]:
+        """The copies that a commit needs. A change that is under way may or may not happen."""
+        group, proposal = self._replica.group, self._replica.proposal
+        return group.in_sync if proposal is None else group.in_sync | proposal.in_sync
+
+    def synced_on(self, copy_id: int, node: str) -> int:
+        if copy_id == self.copy.id:
+            return self._synced
+        session = self._sessions.get(node)
+        return session.acked if session is not None and session.copy_id == copy_id else -1
+
+    def has_caught_up(self, session: Session) -> bool:
+        """The marker vouches for what earlier epochs have committed."""
+        return session.acked >= max(self.commit, self._floor)
+
+    def hand_over(self, successor: str) -> None:
+        """Stop serving, commit what there is, and name the successor as the next epoch's leader."""
+        if self._successor is None:
+            self._successor, self._yielding_since = successor, self.around.now()
+            self.is_serving = False
+            self.around.stop_serving()
+            self.around.request_ticks()
+            self.review()
+
+    def can_hand_over_to(self, node: str) -> bool:
+        session = self._sessions.get(node)
+        is_listed = session is not None and session.copy_id in self._replica.group.in_sync
+        return (
+            is_listed
+            and session is not None
+            and session.acked >= self._floor
+            and self.around.may_lead(node)
+        )
+
+    def receive(self, node: str, message: FromFollower) -> None:
+        session = self._sessions.get(node)
+        if session is None or (message.epoch, message.session) != (self.epoch, session.number):
+            return
+        if isinstance(message, Ack):
+            session.on_ack(message)
+            self.advance()
+            if session.copy_id not in self._replica.group.in_sync or self._successor is not None:
+                self.review()
+        elif isinstance(message, Ready):
+            session.on_ready(message)
+        elif isinstance(message, Took):
+            session.on_took()
+        else:
+            self.end_session(node)
+
+    def end_session(self, node: str) -> None:
+        session = self._sessions.pop(node, None)
+        if session is not None:
+            session.end()
+        self.around.request_ticks()
+
+    def advance(self) -> None:
+        group = self._replica.group
+        commit = min([self.synced_on(*copy) for copy in self.counted().items()])
+        if commit <= self.commit or commit < self._floor or len(group.in_sync) < group.minimum:
+            return
+        is_first, self.commit = self.commit < 0, commit
+        self._replica.commit = commit
+        self._waiting_since = self.around.now() if commit < self._appended else None
+        self.copy.commit(commit)
+        if is_first and self._successor is None and not self._has_ended:
+            self.is_serving = True
+            self.around.serve(self.copy)
+
+    def is_at_rest(self) -> bool:
+        """Whether nothing will change with time alone."""
+        group = self._replica.group
+        reachable = [node for node in self._followers(group) if self.around.is_up(node)]
+        return (
+            self._waiting_since is None
+            and self._successor is None
+            and all(node in self._sessions for node in reachable)
+            and not any(session.owes_progress() for session in self._sessions.values())
+        )
+
+    def review(self) -> None:
+        """Do whatever the group's state, the links and the time call for."""
+        if self._has_ended or not self.may_speak():
+            return
+        self._review_sessions()
+        replica = self._replica
+        if replica.proposal is not None:
+            return
+        if self._successor is not None:
+            self._try_to_hand_over(self._successor)
+            return
+        shape = self.around.shape(replica.group)
+        group = self._next_group(replica.group, shape)
+        since, patience = self._waiting_since, replica.timing.resign
+        if group != replica.group:
+            replica.propose(group)
+        elif since is not None and self.around.now() - since > patience:
+            replica.propose(replace(group, leader="", boot_id=""))
+        elif self.around.node not in shape.nodes and self._is_complete(group.in_sync, shape):
+            for node in [node for node in shape.nodes if self.can_hand_over_to(node)][:1]:
+                self.hand_over(node)
+
+    def _on_appended(self, index: int, operations: Operations) -> None:
+        self._appended = index
+        if self._waiting_since is None:
+            self._waiting_since = self.around.now()
+            self.around.request_ticks()
+        for session in self._sessions.values():
+            session.send_entry(index, operations)
+        self.copy.sync(partial(self._on_synced, index))
+
+    def _on_synced(self, index: int) -> None:
+        if self._has_ended:
+            return
+        could_speak, self._synced = self.may_speak(), max(self._synced, index)
+        self.advance()
+        if not could_speak or self._successor is not None:
+            self.review()
+
+    def _followers(self, group: Group) -> list[str]:
+        return [node for node in group.nodes if node != self.around.node]
+
+    def _is_stalled(self, session: Session) -> bool:
+        waited = self.around.now() - session.progress_at
+        return session.owes_progress() and waited > self._replica.timing.follower
+
+    def _review_sessions(self) -> None:
+        followers, counted = self._followers(self._replica.group), self.counted()
+        for node, session in list(self._sessions.items()):
+            # One that holds up no commit could fall behind without end.
+            is_loose = session.copy_id is not None and session.copy_id not in counted
+            is_behind = self._is_stalled(session) or self.around.is_overloaded(node)
+            is_streaming = session.sent is not None
+            if node not in followers or (
+                is_loose and (is_behind if is_streaming else session.is_deferring)
+            ):
+                self.end_session(node)
+        for node in followers:
+            is_free = node not in self._sessions and self.around.is_up(node)
+            if is_free and (node in counted.values() or not self.around.is_overloaded(node)):
+                self._session_count += 1
+                self._sessions[node] = Session(self, node, self._session_count)
+
+    def _next_group(self, group: Group, shape: Shape) -> Group:
+        in_sync = dict(group.in_sync)
+        for node, session in self._sessions.items():
+            if (
+                session.copy_id is not None
+                and self.has_caught_up(session)
+                and not self._is_stalled(session)
+            ):
+                in_sync = {copy: where for copy, where in in_sync.items() if where != node}
+                in_sync[session.copy_id] = node
+        nodes = [*group.nodes, *[node for node in shape.nodes if node not in group.nodes]]
+        for node in [node for node in self._followers(group) if node not in shape.nodes]:
+            rest = {copy: where for copy, where in in_sync.items() if where != node}
+            is_needed = (
+                rest != in_sync and self.around.is_up(node) and not self._is_complete(rest, shape)
+            )
+            if not is_needed and len(rest) >= min(group.minimum, shape.minimum_for(len(nodes) - 1)):
+                in_sync = rest
+                nodes.remove(node)
+        minimum = min(shape.minimum_for(len(nodes)), max(group.minimum, len(in_sync)))
+        for copy_id, node in list(in_sync.items()):
+            if len(in_sync) > minimum and copy_id != self.copy.id and self._lags(copy_id, node):
+                del in_sync[copy_id]
+        return replace(group, nodes=tuple(nodes), in_sync=in_sync, minimum=minimum, size=shape.size)
+
+    def _is_complete(self, in_sync: dict[int, str], shape: Shape) -> bool:
+        """Whether every node that should have a copy, and can, has one in sync."""
+        wanted = [node for node in shape.nodes if self.around.is_up(node)]
+        return all(node in in_sync.values() for node in wanted)
+
+    def _lags(self, copy_id: int, node: str) -> bool:
+        session = self._sessions.get(node)
+        return (
+            session is None or session.copy_id not in (None, copy_id) or self._is_stalled(session)
+        )
+
+    def _try_to_hand_over(self, successor: str) -> None:
+        """If the successor does not keep up, this node takes the next epoch itself."""
+        if self.around.now() - self._yielding_since > self._replica.timing.follower:
+            successor = self.around.node
+        elif self.commit < self.copy.index or not self.can_hand_over_to(successor):
+            return
+        self._replica.propose_epoch(successor, self.copy, self._replica.group.in_sync)

@@ -1,0 +1,96 @@
+"""What the copies of a queue say to each other. A link keeps their order, or is reset."""
+
+from msgspec import Struct
+
+Cursors = dict[int, int]  # By lane: a copy has been sent all that is before this position.
+
+
+class Operations(Struct, array_like=True):
+    """Changes to a queue, which only a copy can read."""
+
+    data: bytes
+    files: dict[int, int] = {}  # The body files that they name: from id there to id here.
+
+
+class Remainder(Struct, array_like=True):
+    """What takes a copy from some cursors to the leader's exact state."""
+
+    index: int
+    operations: Operations
+    live: bytes  # Which positions are not settled.
+
+
+class _Message(Struct, array_like=True, tag=True):
+    epoch: int
+
+
+class _InSession(_Message):
+    session: int  # A leader numbers its attempts to bring a follower in step.
+
+
+# From a leader
+
+
+class Hello(_InSession):
+    inherited: int  # The index that the leader's copy had when the epoch began.
+
+
+class Part(_InSession):
+    """Messages that the follower lacks."""
+
+    operations: Operations
+    is_deferred: bool  # A copy that is listed as in sync must change all at once.
+
+
+class Final(_InSession):
+    remainder: Remainder
+
+
+class Entry(_InSession):
+    previous: int
+    index: int
+    commit: int
+    operations: Operations
+
+
+# From a follower
+
+
+class Ready(_InSession):
+    copy_id: int
+    cursors: Cursors
+
+
+class Took(_InSession):
+    """One part."""
+
+
+class Ack(_InSession):
+    copy_id: int
+    index: int  # Synced up to here.
+
+
+class Lost(_InSession):
+    """The leader must begin again."""
+
+
+class Fenced(_Message):
+    """The epoch is the highest that the sender has seen."""
+
+
+# Between those who have no leader
+
+
+class Poll(_Message):
+    pass
+
+
+class Standing(_Message):
+    index: int  # Of its copy that is listed as in sync, or -1.
+    commit: int  # The highest index that it knows to be committed.
+    has_leader: bool
+
+
+FromLeader = Hello | Part | Final | Entry
+FromFollower = Ready | Took | Ack | Lost
+Message = FromLeader | FromFollower | Fenced | Poll | Standing

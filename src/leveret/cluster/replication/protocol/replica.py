@@ -1,0 +1,220 @@
+"""One node's part in one replicated queue: it follows, stands for election, or leads."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from leveret.cluster.replication.protocol.election import Election
+from leveret.cluster.replication.protocol.follower import Follower
+from leveret.cluster.replication.protocol.group import EPOCH_GAP, Group
+from leveret.cluster.replication.protocol.leader import Leader
+from leveret.cluster.replication.protocol.messages import (
+    Ack,
+    Fenced,
+    Lost,
+    Message,
+    Poll,
+    Ready,
+    Standing,
+    Took,
+)
+from leveret.cluster.replication.protocol.ports import Copy, Surroundings
+from leveret.cluster.replication.protocol.throttle import Throttle
+
+
+class Timing(Struct, frozen=True):
+    """In seconds. These affect only how soon service returns, never what is safe."""
+
+    follower: float = 2  # One that owes progress for this long is dropped.
+    resign: float = 10  # A leader that cannot commit for this long gives way.
+    poll: float = 0.25
+    resend: float = 0.2
+
+
+class Replica:
+    def __init__(
+        self,
+        around: Surroundings,
+        copies: list[Copy],
+        group: Group,
+        revision: int,
+        throttle: Throttle,
+        timing: Timing,
+        seed: int,
+    ) -> None:
+        """`copies` has the oldest first. `seed` is the same on every node. Call `review` next."""
+        self.around = around
+        self.copies = copies
+        self.group = group
+        self.revision = revision
+        self.throttle = throttle
+        self.timing = timing
+        self.seed = seed
+        self.commit = -1  # The highest index that this node knows to be committed.
+        self.proposal: Group | None = None  # Only a new revision settles what became of it.
+        self.leader: Leader | None = None
+        self.follower = self.new_follower()
+        self._election: Election | None = None
+        self._led_epoch = -1
+        self._resend_at: float | None = None
+
+    def new_leader(self, copy: Copy) -> Leader:
+        return Leader(self, copy)
+
+    def new_follower(self) -> Follower:
+        return Follower(self)
+
+    def fence(self) -> int:
+        return max([copy.fence for copy in self.copies], default=0)
+
+    def listed_copy(self) -> Copy | None:
+        listed = [copy for copy in self.copies if copy.id in self.group.in_sync]
+        return listed[0] if listed and not listed[0].is_retired else None
+
+    # Events
+
+    def on_group(self, group: Group, revision: int) -> None:
+        if revision <= self.revision:
+            return
+        if group.forced_epoch != self.group.forced_epoch:
+            self.commit = -1
+        self.group, self.revision = group, revision
+        self.proposal = self._resend_at = self._election = None
+        if self.leader is not None and (group.epoch != self.leader.epoch or not self._is_named()):
+            self._step_down()
+        self.discard_spare_copies()
+        self.follower.on_group()
+        self.review()
+        if self.leader is not None:
+            self.leader.advance()
+
+    def on_link(self, node: str) -> None:
+        """It has come up or gone down. What was on its way may be lost."""
+        if node in self.group.nodes:
+            self.follower.on_link(node)
+            if self.leader is not None:
+                self.leader.end_session(node)
+            self.review()
+
+    def on_message(self, node: str, message: Message) -> None:
+        leader = self.leader
+        if isinstance(message, Ack | Ready | Took | Lost):
+            if leader is not None:
+                leader.receive(node, message)
+        elif isinstance(message, Poll):
+            copy = self.listed_copy()
+            index = -1 if copy is None else copy.index
+            self.around.send(
+                node, Standing(self.group.epoch, index, self.commit, self._has_leader())
+            )
+        elif isinstance(message, Standing):
+            if self._election is not None:
+                self._election.on_standing(node, message)
+                self.review()
+        else:
+            if leader is not None and message.epoch > leader.epoch:
+                self._step_down()
+            if not isinstance(message, Fenced):
+                self.follower.receive(node, message)
+
+    def on_damage(self) -> None:
+        """A copy has been retired."""
+        if self.leader is not None and self.leader.copy.is_retired:
+            self._step_down()
+        if self.follower.copy is not None and self.follower.copy.is_retired:
+            self.follower.give_up()
+        self.review()
+
+    def tick(self) -> bool:
+        """False if it needs no more, until it asks."""
+        if self._resend_at is not None and self.around.now() >= self._resend_at:
+            assert self.proposal is not None
+            self.propose(self.proposal)
+        self.review()
+        is_busy = self.leader is not None and not self.leader.is_at_rest()
+        return is_busy or self._election is not None or self._resend_at is not None
+
+    def review(self) -> None:
+        copy, group = self.listed_copy(), self.group
+        if self.leader is None and self._is_named():
+            if copy is not None and self._led_epoch < group.epoch and self.fence() <= group.epoch:
+                self._lead(copy)
+            elif self.proposal is None:
+                self.propose(replace(group, leader="", boot_id=""))
+        if self.leader is not None:
+            self.leader.review()
+        elif copy is None or self._has_leader() or self._is_named():
+            self._election = None
+        elif self.proposal is None:
+            self._election = self._election or Election(self)
+            self.around.request_ticks()
+            self._election.review(copy)
+
+    def end(self) -> None:
+        """The queue is deleted, or the node stops."""
+        self._step_down()
+        self.follower.end_session()
+
+    # For its parts
+
+    def propose(self, group: Group) -> None:
+        revision = self.revision
+
+        def ended() -> None:
+            if self.revision == revision:
+                self._resend_at = self.around.now() + self.timing.resend
+                self.around.request_ticks()
+
+        self.proposal, self._resend_at = group, None
+        self.around.propose(group, revision, ended)
+
+    def propose_epoch(self, leader: str, own: Copy, in_sync: dict[int, str]) -> None:
+        group = self.group
+        self.propose(
+            replace(
+                group,
+                epoch=group.epoch + 1,
+                leader=leader,
+                boot_id=self.around.boot_id_of(leader),
+                in_sync=in_sync,
+                floor=max(group.floor, own.reach()) + EPOCH_GAP,
+            )
+        )
+
+    def create_copy(self) -> Copy:
+        self.copies.append(self.around.create_copy())
+        return self.copies[-1]
+
+    def discard_spare_copies(self) -> None:
+        """Only on the word of etcd or of a leader, and never one that is listed."""
+        group, filled = self.group, self.follower.copy
+        is_removed = self.around.node not in group.nodes and self.fence() <= group.epoch
+        if is_removed:
+            self.follower.end_session()
+        is_replaced = filled is not None and filled.id in group.in_sync
+        for copy in [copy for copy in self.copies if copy.id not in group.in_sync]:
+            is_spare = (
+                filled is not None and copy is not filled and (is_replaced or not copy.is_retired)
+            )
+            if is_removed or is_spare:
+                self.copies.remove(copy)
+                copy.discard()
+
+    def _is_named(self) -> bool:
+        return (self.group.leader, self.group.boot_id) == (self.around.node, self.around.boot_id)
+
+    def _has_leader(self) -> bool:
+        leader, around = self.group.leader, self.around
+        if leader == around.node:
+            return self.leader is not None
+        return around.is_up(leader) and around.boot_id_of(leader) == self.group.boot_id
+
+    def _lead(self, copy: Copy) -> None:
+        self._led_epoch, self._election = self.group.epoch, None
+        self.follower.end_session()
+        self.leader = self.new_leader(copy)
+        self.leader.begin()
+
+    def _step_down(self) -> None:
+        leader, self.leader = self.leader, None
+        if leader is not None:
+            leader.end()

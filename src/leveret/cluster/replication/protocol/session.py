@@ -1,0 +1,99 @@
+"""A leader's attempt to bring one follower in step, and to keep it so.
+
+The follower says how far its lanes reach. It is sent the live messages beyond that, then which
+positions are live, and from then on every entry. So no log is kept for a follower that is away.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from leveret.cluster.replication.protocol.messages import (
+    Ack,
+    Cursors,
+    Entry,
+    Final,
+    Hello,
+    Operations,
+    Part,
+    Ready,
+)
+
+if TYPE_CHECKING:
+    from leveret.cluster.replication.protocol.leader import Leader
+
+
+class Session:
+    def __init__(self, leader: Leader, node: str, number: int) -> None:
+        self._leader = leader
+        self._around = leader.around
+        self.node = node
+        self.number = number
+        self.copy_id: int | None = None
+        self.sent: int | None = None  # The last index. None until it is in step.
+        self.acked = -1
+        self.is_deferring = False
+        self.progress_at = self._around.now()
+        self._cursors: Cursors = {}
+        self._parts = 0  # Being read, or sent and not taken.
+        self._has_ended = False
+        self._around.send(node, Hello(leader.epoch, number, leader.inherited))
+
+    def owes_progress(self) -> bool:
+        if self.sent is None:
+            return self.copy_id is None or self._parts > 0
+        return self.acked < self.sent
+
+    def on_ready(self, ready: Ready) -> None:
+        if self.copy_id is None:
+            self.copy_id, self._cursors = ready.copy_id, dict(ready.cursors)
+            self.is_deferring = ready.copy_id in self._leader.counted()
+            self.progress_at = self._around.now()
+            self._go_on()
+
+    def on_took(self) -> None:
+        self._parts -= 1
+        self.progress_at = self._around.now()
+        self._leader.throttle.give_back(self.node, 1)
+
+    def on_ack(self, ack: Ack) -> None:
+        if ack.copy_id == self.copy_id and ack.index > self.acked:
+            self.acked, self.progress_at = ack.index, self._around.now()
+
+    def send_entry(self, index: int, operations: Operations) -> None:
+        if self.sent is not None and index > self.sent:
+            if self.acked >= self.sent:
+                self.progress_at = self._around.now()
+            leader, previous, self.sent = self._leader, self.sent, index
+            entry = Entry(leader.epoch, self.number, previous, index, leader.commit, operations)
+            self._around.send(self.node, entry)
+
+    def end(self) -> None:
+        self._has_ended = True
+        parts, self._parts = self._parts, 0
+        self._leader.throttle.give_back(self.node, parts)
+
+    def _go_on(self) -> None:
+        if not self._has_ended:
+            self._leader.copy.between_entries(self._send_more)
+
+    def _send_more(self) -> None:
+        if self._has_ended:
+            return
+        leader = self._leader
+        if not self._parts:
+            self.progress_at = self._around.now()
+        remainder = leader.copy.remainder(self._cursors)
+        if remainder is not None:
+            self.sent = remainder.index
+            self._around.send(self.node, Final(leader.epoch, self.number, remainder))
+        elif leader.throttle.take(self.node, self._go_on):
+            self._parts += 1
+            leader.copy.read(self._cursors, self._send_part)
+        self._around.request_ticks()
+
+    def _send_part(self, operations: Operations) -> None:
+        if not self._has_ended:
+            part = Part(self._leader.epoch, self.number, operations, self.is_deferring)
+            self._around.send(self.node, part)
+            self._go_on()
