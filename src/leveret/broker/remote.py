@@ -34,13 +34,12 @@ class Feed(ABC):
     def conclude(self, entry: Entry, outcome: i64) -> None: ...
 
     @abstractmethod
-<<<<<<< ours
     def note_prefetch(self) -> None:
         """A limit may have changed."""
-=======
+
+    @abstractmethod
     def sync(self) -> Pending:
         """Done when its home has stored what was settled so far. Fails if the link was lost."""
->>>>>>> theirs
 
     @abstractmethod
     def close(self) -> Pending:
