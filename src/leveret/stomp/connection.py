@@ -91,7 +91,7 @@ class Connection(SerialConnection):
 
     def report_cancelled(self, subscription: Subscription) -> None:
         if self._conversation is not None:
-            self._conversation.subscriptions.forget(subscription)
+            self._conversation.forget(subscription)
             known_as = id_of(subscription)
             detail = f"No more messages will be delivered from {subscription.queue.description()}."
             self.report(

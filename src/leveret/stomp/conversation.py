@@ -1,8 +1,4 @@
-"""What a client that has logged in can ask, and the receipts for it.
-
-A receipt vouches for all that came before it on the connection. So it follows the receipts before
-it, and a sync of whatever its own frame or an earlier one has stored.
-"""
+"""What a client that has logged in can ask."""
 
 from __future__ import annotations
 
@@ -14,15 +10,16 @@ from mypy_extensions import i64
 from leveret.broker.client import Client
 from leveret.broker.errors import precondition_failed
 from leveret.broker.session import Session
-from leveret.broker.subscription import ACK, REJECT, REQUEUE
+from leveret.broker.subscription import ACK, REJECT, REQUEUE, Subscription
 from leveret.message.message import Message
-from leveret.runtime.pending import NotYetError, Pending
+from leveret.runtime.pending import Pending
 from leveret.stomp.errors import StompError, quoted
 from leveret.stomp.frames import write_receipt
 from leveret.stomp.head import Head
 from leveret.stomp.outlet import MessageOutlet
 from leveret.stomp.queues import Queues
 from leveret.stomp.reader import Reader
+from leveret.stomp.receipts import Receipts, require_agreed, require_done
 from leveret.stomp.sender import Sender
 from leveret.stomp.subscriptions import Subscriptions
 from leveret.stomp.transactions import Transactions
@@ -38,14 +35,16 @@ class Conversation:
     def __init__(self, connection: Connection, client: Client, session_id: bytes) -> None:
         self._connection = connection
         self._version = connection.version
-        self._journal = connection.broker.store.journal
+        self._is_clustered = connection.broker.peers is not None
         self._router = client.vhost.router
-        id_prefix, queues = session_id + b"@@", Queues(client)
+        id_prefix = session_id + b"@@"
+        self._queues = queues = Queues(client)
         self._session = Session(client, MessageOutlet(connection, id_prefix), 1)
         self.subscriptions = Subscriptions(self._session, queues, self._version, id_prefix)
         self._sender = Sender(client, queues, self.subscriptions)
         self._transactions = Transactions(self._session)
-        self._may_have_stored = False  # Since it last asked for a sync.
+        self._unsubscribing: Pending | None = None
+        self._receipts = Receipts(connection.broker, connection.replies, self._version)
 
     def send(self, head: Head, reader: Reader, source: Input) -> None:
         """For each piece of the body."""
@@ -53,7 +52,7 @@ class Conversation:
         if not reader.taken_bytes:
             connection.admit_publish()
         if sender.prepare(head):
-            self._may_have_stored = True
+            self._receipts.may_have_stored = True
             connection.work += WORK_PER_REQUEST
         message = sender.take_piece(head, reader, source)
         if message is None:
@@ -61,12 +60,8 @@ class Conversation:
             return
         if sender.transaction_name is not None:
             self._send_in_transaction(sender.transaction_name, message, head.receipt)
-        elif head.receipt is not None:
-            self._send_with_receipt(message, head.receipt)
         else:
-            self._session.publisher.receipt.wants_commit = False
-            connection.publish(self._session, message)
-            self._may_have_stored = True
+            self._publish(message, head.receipt)
         sender.release()
 
     def request(self, head: Head) -> bool:
@@ -97,21 +92,35 @@ class Conversation:
             raise StompError("Bad command", f"Could not interpret command {quoted(command)}")
         return True
 
+    def forget(self, subscription: Subscription) -> None:
+        """The broker has cancelled it."""
+        self.subscriptions.forget(subscription)
+        if subscription.feed is not None:
+            self._receipts.forget(subscription.feed)
+
     def release(self) -> None:
         self._sender.release()
         self._transactions.roll_all_back()
+        self._queues.drop_own()
 
-    def _send_with_receipt(self, message: Message, receipt_id: bytes) -> None:
-        session = self._session
-        session.publisher.receipt.wants_commit = True
+    def _publish(self, message: Message, receipt: bytes | None) -> None:
+        session, receipts = self._session, self._receipts
+        # A later sync of this node's journal would not cover a queue on another.
+        session.publisher.receipt.wants_commit = receipt is not None or self._is_clustered
         outcome = self._connection.publish(session, message)
-        session.counts.publish_confirm += 1
-        if outcome.refused:
+        if self._is_clustered:
+            receipts.owe(outcome.commit)
+            if outcome.refused:
+                detail = "a message was refused, as its queue is full or that queue's node is down"
+                receipts.note_loss(precondition_failed(detail))
+        elif receipt is None:
+            receipts.may_have_stored = True
+        elif outcome.refused:
             raise precondition_failed("a queue is full, and has refused this message")
-        session.counts.confirm += 1
-        if self._may_have_stored:
-            self._connection.replies.send(b"", self._sync())
-        write_receipt(self._connection.replies.begin(outcome.commit), receipt_id, self._version)
+        if receipt is not None:
+            receipts.send(receipt, None if self._is_clustered else outcome.commit)
+            session.counts.publish_confirm += 1
+            session.counts.confirm += 1
 
     def _send_in_transaction(self, name: bytes, message: Message, receipt_id: bytes | None) -> None:
         within = self._transactions.find(name)
@@ -130,41 +139,53 @@ class Conversation:
         self._connection.work += subscriptions.work
         subscriptions.work = 0
         if is_done:
-            self._may_have_stored = True
+            if subscriptions.feed is None:
+                self._receipts.may_have_stored = True
+            else:
+                self._receipts.note_settled(subscriptions.feed)
             self._answer(head)
         return is_done
 
     def _subscribe(self, head: Head) -> None:
         connection = self._connection
-        # Its receipt is to come before its first message, and after the earlier receipts.
-        if head.receipt is not None and not connection.replies.emptied().done:
-            raise NotYetError(connection.replies.emptied())
+        if head.receipt is not None:  # It is to follow the earlier ones, and precede the messages.
+            self._receipts.await_other_nodes()
+            require_done(connection.replies.emptied())
         self.subscriptions.subscribe(head)
-        self._may_have_stored = True
+        self._receipts.may_have_stored = True
         if head.receipt is not None:
-            connection.output.hold_until(self._sync())
+            connection.output.hold_until(self._receipts.sync_here())
             self._answer(head)
 
     def _unsubscribe(self, head: Head) -> None:
-        if self.subscriptions.unsubscribe(head):
-            self._may_have_stored = True
-            self._answer(head)
-        else:
+        connection = self._connection
+        if self._unsubscribing is None:
+            self._unsubscribing = self.subscriptions.unsubscribe(head)
+        if self._unsubscribing is None:
             detail = "UNSUBSCRIBE must refer to an existing subscription."
             about = {} if head.receipt is None else {b"receipt-id": head.receipt}
-            self._connection.report(StompError("No subscription found", detail), about)
+            connection.report(StompError("No subscription found", detail), about)
+            return
+        require_agreed(connection.broker, self._unsubscribing)
+        self._unsubscribing, self._receipts.may_have_stored = None, True
+        self._answer(head)
 
     def _commit(self, head: Head) -> None:
         connection, name = self._connection, head.required(b"transaction")
         within = self._transactions.find(name)
         transaction = within.transaction
-        connection.work += transaction.operations
-        committed = transaction.commit()
+        if within.committed is None:
+            connection.work += transaction.operations
+            within.committed = transaction.commit()
+            # If the session ends now, it waits for the commit and undoes what has failed.
+            self._session.transaction = transaction
+        require_done(transaction.applying)
+        self._session.transaction = None
         self._transactions.remove(name)
-        if not transaction.applying.done:
-            self._session.transaction = transaction  # So that its end waits for the commit.
-            connection.wait_for(transaction.applying)
-        connection.replies.send(within.receipts.getvalue(), committed)
+        if len(within.receipts):
+            self._receipts.begin(within.committed).write(within.receipts.getvalue())
+        else:
+            connection.replies.send(b"", within.committed)
         self._answer(head)
 
     def _abort(self, head: Head) -> None:
@@ -181,15 +202,9 @@ class Conversation:
     def _disconnect(self, head: Head) -> None:
         last_words = BytesWriter()
         if head.receipt is not None:
+            self._receipts.await_other_nodes()
             write_receipt(last_words, head.receipt, self._version)
-        self._connection.close_with(last_words.getvalue(), self._sync())
+        self._connection.close_with(last_words.getvalue(), self._receipts.sync_here())
 
     def _answer(self, head: Head) -> None:
-        if head.receipt is not None:
-            write_receipt(self._connection.replies.begin(self._sync()), head.receipt, self._version)
-
-    def _sync(self) -> Pending | None:
-        if not self._may_have_stored:
-            return None
-        self._may_have_stored = False
-        return self._journal.committed()
+        self._receipts.send(head.receipt, None)

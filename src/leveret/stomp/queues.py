@@ -11,9 +11,11 @@ from leveret.broker.client import Client
 from leveret.broker.queue import Queue
 from leveret.broker.queue_options import KNOWN_ARGUMENTS
 from leveret.message.table import encode_table, to_bytes, to_text
+from leveret.runtime.pending import Pending
 from leveret.stomp.destinations import Destination
 from leveret.stomp.errors import StompError, quoted
 from leveret.stomp.head import Head, text_of
+from leveret.stomp.receipts import require_agreed
 from leveret.wire.properties import SHORT_BYTES_MAX
 
 _CONSUMER_ARGUMENTS: Final = frozenset([b"x-priority", b"x-consumer-timeout"])
@@ -33,6 +35,10 @@ class Queues:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._declared: dict[str, int] = {}  # Their ids. As in RabbitMQ, the first use counts.
+        # Of the SUBSCRIBE that is under way.
+        self._own: Queue | None = None
+        self._is_own_new = False
+        self._bound: Pending | None = None
 
     def declare_shared(self, name: str, head: Head) -> bool:
         """For /queue/NAME. False if this connection has done so before."""
@@ -52,14 +58,40 @@ class Queues:
             exclusive = head.flag(b"exclusive", not durable)
             auto_delete = head.flag(b"auto-delete", not durable)
             queue = self._declare(name, durable, exclusive, auto_delete, arguments)
+        require_agreed(client.vhost.broker, queue.committed)  # Or its home may not know it yet.
         if len(self._declared) >= _REMEMBERED_MAX:
             self._declared.clear()
         self._declared[name] = queue.id
         return True
 
-    def declare_own(self, destination: Destination, head: Head) -> tuple[Queue, bool]:
-        """A subscriber's queue for /topic or /exchange, and whether it is new."""
-        vhost = self._client.vhost
+    def bind_own(self, destination: Destination, head: Head) -> Queue:
+        """A subscriber's queue for /topic or /exchange. Follow it with `keep_own` or `drop_own`.
+
+        After `NotYetError`, from here or from the consume, the same call goes on where it was.
+        """
+        if self._own is None:
+            self._own = self._declare_own(destination, head)
+        if self._bound is None:
+            require_agreed(self._client.vhost.broker, self._own.committed)
+            exchange, key = destination.exchange, destination.key
+            bound = topology.bind(self._client, exchange, self._own.name, True, key, b"")
+            self._bound = bound or Pending(True)
+        require_agreed(self._client.vhost.broker, self._bound)
+        return self._own
+
+    def keep_own(self) -> None:
+        self._own, self._bound, self._is_own_new = None, None, False
+
+    def drop_own(self) -> None:
+        """Its subscription has failed, and only the going of a consumer would delete it."""
+        queue = self._own
+        if queue is not None and self._is_own_new and not queue.vhost.broker.stopping:
+            is_unused = not queue.deleted and not queue.consumers.all
+            if is_unused:
+                queue.vhost.delete_queue(queue)
+        self.keep_own()
+
+    def _declare_own(self, destination: Destination, head: Head) -> Queue:
         durable, auto_delete = is_durable(head, False), head.flag(b"auto-delete", True)
         exclusive = head.flag(b"exclusive", False)
         name = text_of(b"x-queue-name", head.headers.get(b"x-queue-name", b""))
@@ -67,9 +99,9 @@ class Queues:
             name = _durable_name(to_bytes(destination.key), head.required(b"id"))
         elif not name:
             exclusive = exclusive or not auto_delete  # Or it would fill for ever, unread.
-        is_new = name not in vhost.queues
+        self._is_own_new |= name not in self._client.vhost.queues
         arguments = _arguments(head, _QUEUE_ARGUMENTS)
-        return self._declare(name, durable, exclusive, auto_delete, arguments), is_new
+        return self._declare(name, durable, exclusive, auto_delete, arguments)
 
     def _declare(
         self, name: str, durable: bool, exclusive: bool, auto_delete: bool, arguments: bytes

@@ -6,14 +6,17 @@ from mypy_extensions import i64
 
 from leveret.broker import topology
 from leveret.broker.access.permissions import CONFIGURE
+from leveret.broker.remote import Feed
 from leveret.broker.session import Session
 from leveret.broker.subscription import Subscription
 from leveret.message.table import to_bytes
+from leveret.runtime.pending import Pending
 from leveret.stomp.destinations import QUEUE, TEMP_QUEUE, TOPIC, Destination
 from leveret.stomp.errors import StompError, invalid_header, quoted
 from leveret.stomp.escaping import header_line
 from leveret.stomp.head import Head, ack_header, read_decimal, short_value, text_of, whole_number
 from leveret.stomp.queues import Queues, consumer_arguments, is_durable
+from leveret.stomp.receipts import require_agreed
 
 # RabbitMQ's consumer tags: the id, or without one the destination.
 _BY_ID: Final = "T_"
@@ -35,6 +38,7 @@ class Subscriptions:
         self._cumulative: dict[Subscription, int] = {}
         self._cumulative_max = _FORGOTTEN_AT_ONCE_MIN
         self.work: i64 = 0  # For its owner to take.
+        self.feed: Feed | None = None  # Through which the last `settle` went to another node.
 
     def subscribe(self, head: Head) -> None:
         session, headers = self._session, head.headers
@@ -51,34 +55,37 @@ class Subscriptions:
             )
         count = headers.get(b"prefetch-count", b"0")
         prefetch = whole_number(b"prefetch-count", count, _PREFETCH_MAX)
-        auto_ack, arguments = mode == b"auto", consumer_arguments(head)
+        name = destination.key
         if destination.exchange:
-            subscription = self._consume_bound(destination, head, tag, auto_ack, arguments)
-        else:
-            if destination.kind == QUEUE:
-                self._queues.declare_shared(destination.key, head)
-            subscription = self._consume(destination.key, tag, auto_ack, arguments)
-        subscription.prefetch = prefetch
+            name = self._queues.bind_own(destination, head).name
+        elif destination.kind == QUEUE:
+            self._queues.declare_shared(name, head)
+        session.prefetch = prefetch
+        try:
+            subscription = self._consume(name, tag, mode == b"auto", consumer_arguments(head))
+        finally:
+            session.prefetch = 0
+        self._queues.keep_own()
         if destination.kind == TOPIC:
             self._topics.add(tag)
         if mode == b"client":
             self._forget_ended()
             self._cumulative[subscription] = session.last_tag
 
-    def unsubscribe(self, head: Head) -> bool:
-        """False if there is no such subscription. Its deliveries can still be acknowledged."""
+    def unsubscribe(self, head: Head) -> Pending | None:
+        """None if there is no such subscription. Its deliveries can still be acknowledged."""
         session, tag = self._session, _tag_in(head)
         subscription = session.subscriptions.get(tag)
         if subscription is None:
-            return False
+            return None
         queue, deletes = subscription.queue, tag in self._topics and is_durable(head, False)
         if deletes:
             session.client.require(CONFIGURE, "queue", queue.name)
-        session.cancel(tag)
+        ended = session.cancel(tag) or Pending(True)
         self.forget(subscription)
         if deletes and not queue.deleted:
-            queue.vhost.delete_queue(queue)
-        return True
+            ended = ended.joined(queue.vhost.delete_queue(queue) or Pending(True))
+        return ended
 
     def forget(self, subscription: Subscription) -> None:
         self._topics.discard(subscription.tag or "")
@@ -90,7 +97,9 @@ class Subscriptions:
         if subscription is None:
             queue = topology.declare_queue(self._session.client, "", False, True, True, b"")
             subscription = self._consume(queue.name, tag, True, b"")
-        return to_bytes(subscription.queue.name)
+        queue = subscription.queue
+        require_agreed(queue.vhost.broker, queue.committed)  # A reply may come through any node.
+        return to_bytes(queue.name)
 
     def settle(self, head: Head, outcome: i64) -> bool:
         """False if it has more to do, and must be called again."""
@@ -98,6 +107,10 @@ class Subscriptions:
         index = ledger.find(tag)
         covers_older = index > ledger.start and ledger.owners[index] in self._cumulative
         outstanding = ledger.count
+        feed = ledger.owners[index].feed if index >= 0 else None
+        # An ack through a lost link does nothing. Its client knows, as it was cancelled.
+        is_void = feed is not None and feed.ended and head.receipt is None
+        self.feed = None if is_void or session.transaction is not None else feed
         if covers_older and not _is_quick_run(ledger.owners[index], index):
             if not self._settle_older(ledger.owners[index], index, outcome):
                 return False
@@ -138,19 +151,6 @@ class Subscriptions:
         if ack_id is None:
             raise head.missing(name)
         raise invalid_header(name, f"is {quoted(ack_id)}, which this connection was never sent")
-
-    def _consume_bound(
-        self, destination: Destination, head: Head, tag: str, auto_ack: bool, arguments: bytes
-    ) -> Subscription:
-        queue, is_new = self._queues.declare_own(destination, head)
-        try:
-            client = self._session.client
-            topology.bind(client, destination.exchange, queue.name, True, destination.key, b"")
-            return self._consume(queue.name, tag, auto_ack, arguments)
-        except Exception:
-            if is_new:  # Only the going of a consumer would delete it.
-                queue.vhost.delete_queue(queue)
-            raise
 
     def _consume(self, name: str, tag: str, auto_ack: bool, arguments: bytes) -> Subscription:
         subscription = self._session.consume(name, tag, auto_ack, False, arguments)

@@ -7,6 +7,7 @@ from mypy_extensions import i64
 
 from leveret.broker.session import Session
 from leveret.broker.transaction import Transaction
+from leveret.runtime.pending import Pending
 from leveret.stomp.errors import StompError, quoted
 from leveret.stomp.frames import write_receipt
 from leveret.stomp.head import Head, short_value
@@ -20,6 +21,7 @@ class Open:
     def __init__(self, session: Session) -> None:
         self.transaction = Transaction(session)
         self.receipts = BytesWriter()  # Of its SENDs, which are not stored before the commit.
+        self.committed: Pending | None = None
 
 
 @final
@@ -55,7 +57,8 @@ class Transactions:
 
     def roll_all_back(self) -> None:
         for each in self._open.values():
-            each.transaction.rollback()
+            if each.committed is None:  # Otherwise its session sees to it.
+                each.transaction.rollback()
         self._open = {}
 
 

@@ -1,0 +1,92 @@
+"""A receipt vouches for its frame and for all that came before it on the connection.
+
+So it follows the earlier receipts and a sync of whatever may have been stored, here or on another
+node. If another node has failed to take something, an ERROR comes in its place.
+"""
+
+from typing import Final, final
+
+from librt.strings import BytesWriter
+from mypy_extensions import i64
+
+from leveret.broker.broker import Broker
+from leveret.broker.errors import RefusalError, refusal_in
+from leveret.broker.remote import Feed
+from leveret.runtime.pending import NotYetError, Pending
+from leveret.stomp.frames import write_receipt
+from leveret.wire.replies import Replies
+
+_FEEDS_MAX: Final = 256
+
+
+@final
+class Receipts:
+    def __init__(self, broker: Broker, replies: Replies, version: i64) -> None:
+        self._journal = broker.store.journal
+        self._replies = replies
+        self._version = version
+        self.may_have_stored = False  # On this node, since it last asked for a sync.
+        self._owed = Pending(True)  # All that other nodes were asked. Once failed, it stays so.
+        self._last_owed: Pending | None = None
+        self._feeds: dict[Feed, None] = {}  # Through which it has settled since the last receipt.
+
+    def owe(self, pending: Pending | None) -> None:
+        if pending is not None and pending is not self._last_owed:
+            self._last_owed, self._owed = pending, self._owed.joined(pending)
+
+    def note_loss(self, refusal: RefusalError) -> None:
+        if self._owed.failure is None:
+            loss = Pending()
+            loss.fail(refusal)
+            self.owe(loss)
+
+    def note_settled(self, feed: Feed) -> None:
+        self._feeds[feed] = None
+        if len(self._feeds) > _FEEDS_MAX:
+            self._sync_feeds()
+
+    def forget(self, feed: Feed) -> None:
+        """The client has been told that its subscription was cut off."""
+        self._feeds.pop(feed, None)
+
+    def send(self, receipt: bytes | None, after: Pending | None) -> None:
+        if receipt is not None:
+            write_receipt(self.begin(after), receipt, self._version)
+
+    def begin(self, after: Pending | None) -> BytesWriter:
+        """Where to write receipts."""
+        if self._feeds:
+            self._sync_feeds()
+        if self.may_have_stored:
+            self._replies.send(b"", self.sync_here())
+        return self._replies.begin(self._owed if after is None else self._owed.joined(after))
+
+    def await_other_nodes(self) -> None:
+        """For a frame whose receipt cannot be put off once it has been acted on."""
+        self._sync_feeds()
+        require_done(self._owed)
+
+    def sync_here(self) -> Pending | None:
+        if not self.may_have_stored:
+            return None
+        self.may_have_stored = False
+        return self._journal.committed()
+
+    def _sync_feeds(self) -> None:
+        for feed in self._feeds:
+            self.owe(feed.sync())
+        self._feeds.clear()
+
+
+def require_done(pending: Pending | None) -> None:
+    """Has the frame taken again when it is, and refuses the frame if it has failed."""
+    if pending is not None and not pending.done:
+        raise NotYetError(pending)
+    if pending is not None and pending.failure is not None:
+        raise refusal_in(pending.failure)
+
+
+def require_agreed(broker: Broker, change: Pending | None) -> None:
+    """On a single node a change of definitions holds at once. In a cluster, when it is done."""
+    if broker.peers is not None:
+        require_done(change)
