@@ -6,10 +6,13 @@ VENV := .venv$(if $(filter 0,$(COMPILE)),-interpreted)
 INSTALL := $(VENV)/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 SOURCES := $(shell find src -name '*.py') pyproject.toml setup.py constraints.txt
 
-.PHONY: run test lint bounds simulate clean
+.PHONY: run cluster test lint bounds simulate clean
 
 run: $(VENV)/.leveret
 	@exec $(VENV)/bin/leveret serve $(ARGS)
+
+cluster: $(VENV)/.leveret
+	@LEVERET=$(VENV)/bin/leveret exec scripts/cluster
 
 test: $(VENV)/.leveret $(VENV)/.test
 	$(VENV)/bin/pytest --numprocesses 3 --dist loadfile $(ARGS)

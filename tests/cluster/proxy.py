@@ -11,6 +11,7 @@ class Network:
 
     def __init__(self):
         self.blocked = set()
+        self._hides_closes = False
         self._loop = asyncio.new_event_loop()
         self._changed = asyncio.Event()
         self._servers, self._writers = [], set()
@@ -30,8 +31,12 @@ class Network:
     def block(self, pairs):
         self._run(self._set(self.blocked | set(pairs)))
 
-    def heal(self):
-        """What was held back is delivered now."""
+    def unblock(self, pairs):
+        self._run(self._set(self.blocked - set(pairs)))
+
+    def heal(self, hides_closes=False):
+        """What was held back is delivered now, and if so wished, not that its sender gave up."""
+        self._hides_closes = hides_closes
         self._run(self._set(set()))
 
     def reset(self):
@@ -91,7 +96,8 @@ class Network:
                 writer.write(data)
                 await writer.drain()
         await self._passage(sender, receiver)
-        writer.close()
+        if not self._hides_closes:
+            writer.close()
 
     async def _passage(self, sender, receiver):
         while (sender, receiver) in self.blocked:

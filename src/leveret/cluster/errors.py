@@ -1,3 +1,8 @@
+import os
+import socket
+import ssl
+
+
 class ClusterError(Exception):
     """This node cannot be in the cluster. One line that tells the operator what to put right."""
 
@@ -28,3 +33,17 @@ class PeerDownError(Exception):
     def __init__(self, name: str) -> None:
         super().__init__(f"node '{name}' is down")
         self.name = name
+
+
+def describe(error: BaseException) -> str:
+    """A failure of a socket, in a few words."""
+    if isinstance(error, ssl.SSLError):
+        reason = getattr(error, "verify_message", None) or error.reason or str(error)
+        return f"TLS: {reason.replace('_', ' ').lower()}"
+    if isinstance(error, socket.gaierror | UnicodeError):
+        return "no such address"
+    if isinstance(error, TimeoutError):
+        return "no answer in time"
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno).lower()
+    return str(error) if isinstance(error, LinkError) else "the connection was lost"

@@ -48,7 +48,8 @@ class Tasks:
         while self._running:
             for task in self._running:
                 task.cancel()
-            await asyncio.wait(self._running)
+            # A cancellation can be lost, as when it meets the end of a `wait_for`.
+            await asyncio.wait(self._running, timeout=0.1)
 
     def _finished(self, task: asyncio.Task[Any]) -> None:
         self._running.discard(task)

@@ -60,7 +60,7 @@ class Credentials:
             else:
                 context.load_default_certs()
             if files.certificate:
-                what = f"{files.certificate} with its key"
+                what = f"{files.certificate} with {files.key or 'its key'}"
                 # Without a password, OpenSSL would ask the terminal for one.
                 context.load_cert_chain(files.certificate, files.key or None, password=b"")
                 first = _CERTIFICATE.findall(Path(files.certificate).read_text("latin-1"))[0]

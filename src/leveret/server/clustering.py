@@ -26,6 +26,10 @@ _log = logging.getLogger("leveret.cluster")
 @contextlib.contextmanager
 def cluster_node(settings: Settings, broker: Broker, host: LoopHost) -> Iterator[ClusterNode]:
     """A refusal, at the start or later, leaves the block as one line for the operator."""
+    if not settings.cluster_secret:
+        raise StartError(
+            "a cluster needs a secret that its nodes share: set LEVERET_CLUSTER_SECRET"
+        )
     if len(settings.cluster_secret) < _SECRET_LENGTH_ADVISED:
         _log.warning("The cluster's secret is short enough to guess. Try: openssl rand -hex 16")
     try:

@@ -297,10 +297,6 @@ def _require_cluster_consistent(settings: Settings) -> None:
             raise SettingError(f"etcd cannot hold {url!r}: write it like http://10.0.0.1:2379")
         if (settings.etcd_tls_ca or settings.etcd_tls_certificate) and url.startswith("http:"):
             raise SettingError(f"etcd has TLS settings, but {url} is not https")
-    if settings.etcd and not settings.cluster_secret:
-        raise SettingError(
-            "a cluster needs a secret that its nodes share: set LEVERET_CLUSTER_SECRET"
-        )
 
 
 def _is_etcd_url(url: str) -> bool:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import ssl
 from collections.abc import AsyncGenerator, Iterator
 from functools import cached_property
@@ -11,7 +10,13 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from leveret.cluster.errors import ClusterError, EtcdError, EtcdTlsError, EtcdUnavailableError
+from leveret.cluster.errors import (
+    ClusterError,
+    EtcdError,
+    EtcdTlsError,
+    EtcdUnavailableError,
+    describe,
+)
 from leveret.cluster.etcd.replies import Reply, parse
 from leveret.cluster.options import EtcdOptions
 from leveret.cluster.tls import Credentials
@@ -177,17 +182,10 @@ class Gateway:
 
 
 def _unavailable(url: str, error: Exception) -> EtcdUnavailableError:
-    cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error.__cause__
-    if isinstance(cause, ssl.SSLError):
-        reason = getattr(cause, "verify_message", None) or cause.reason or str(cause)
-        is_unsent = isinstance(error, aiohttp.ClientConnectorError)
-        return EtcdTlsError(f"{url}: TLS: {reason.replace('_', ' ').lower()}", not is_unsent)
-    if isinstance(error, aiohttp.ClientConnectorDNSError):
-        return EtcdUnavailableError(f"{url}: no such host")
-    if isinstance(error, aiohttp.ClientConnectorError):
-        problem = os.strerror(error.errno).lower() if error.errno else "cannot connect"
-        return EtcdUnavailableError(f"{url}: {problem}")
+    cause = getattr(error, "certificate_error", None) or error.__cause__ or error
     if isinstance(error, TimeoutError):
-        was_sent = not isinstance(error, aiohttp.ConnectionTimeoutError)
-        return EtcdUnavailableError(f"{url}: no answer in time", was_sent)
-    return EtcdUnavailableError(f"{url}: the connection was lost", True)
+        cause = error
+    is_unsent = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
+    is_tls = isinstance(cause, ssl.SSLError) and not isinstance(cause, ssl.SSLEOFError)
+    kind = EtcdTlsError if is_tls else EtcdUnavailableError
+    return kind(f"{url}: {describe(cause)}", not is_unsent)

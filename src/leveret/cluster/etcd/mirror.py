@@ -2,7 +2,7 @@
 
 `entries` is always what etcd held at one revision. A watch that is silent may be idle or stuck,
 and etcd's revision also grows by writes outside the prefix, which no watch shows. So whoever learns
-of a newer revision says so with `expect`, and if the watch does not bring it, etcd is asked.
+of a newer revision says so, and if the watch does not bring it soon, etcd is asked.
 """
 
 import asyncio
@@ -36,11 +36,13 @@ class Mirror:
         self._tasks = tasks
         self.entries: dict[str, Entry] = {}
         self.revision = 0  # Every subscriber has dealt with it.
+        self.changed_at = 0  # From that revision to this one, the entries are the same.
         self.on_advance: list[Callable[[], None]] = []
         self._subscribers: list[Subscriber] = []
         self._waiters: list[tuple[int, int, asyncio.Future[None]]] = []
         self._order = count()
         self._expected: deque[tuple[int, float]] = deque()  # Rising, each with when it was heard.
+        self._wanted = 0
         self._fell_behind = Signal()
         self._is_busy = False
         self._watch: asyncio.Task[None] | None = None
@@ -58,20 +60,27 @@ class Mirror:
         """It looks at every key."""
         return [entry for key, entry in self.entries.items() if key.startswith(prefix)]
 
+    def want(self, revision: int) -> None:
+        """etcd has reached it, perhaps by writes that are none of the cluster's."""
+        if revision > max(self._wanted, self.revision):
+            self._wanted = revision
+            self._fell_behind.fire()
+
     def expect(self, revision: int) -> None:
+        """It has changed the cluster's keys, so this node lags until it has applied it."""
+        self.want(revision)
         expected = self._expected
         if revision > (expected[-1][0] if expected else self.revision):
             heard_at = expected.pop()[1] if len(expected) >= _EXPECTATIONS_MAX else time.monotonic()
             expected.append((revision, heard_at))
-            self._fell_behind.fire()
 
     def lag_seconds(self) -> float:
-        """For how long it has known of a revision that it has not applied."""
+        """For how long it has known of a change that it has not applied."""
         return time.monotonic() - self._expected[0][1] if self._expected else 0
 
     async def applied(self, revision: int) -> None:
         if revision > self.revision:
-            self.expect(revision)
+            self.want(revision)
             waiter = asyncio.get_running_loop().create_future()
             heapq.heappush(self._waiters, (revision, next(self._order), waiter))
             await waiter
@@ -128,6 +137,8 @@ class Mirror:
                 if (unfinished := subscriber(revision, changes)) is not None:
                     await unfinished
         self._is_busy = False
+        if changes:
+            self.changed_at = revision
         self._advance(revision)
 
     def _advance(self, revision: int) -> None:
@@ -141,24 +152,29 @@ class Mirror:
 
     async def _keep_checking(self) -> None:
         while True:
-            await self._fell_behind.until(lambda: self._expected)
-            revision, wanted = self.revision, self._expected[0][0]
+            await self._fell_behind.until(lambda: self._wanted > self.revision)
+            revision = self.revision
             await asyncio.sleep(_PATIENCE_SECONDS)
-            if not self._stands_at(revision):
-                continue
             try:
-                now = await self._etcd.unchanged_through(revision, len(self.entries))
+                if self._stands_at(revision):
+                    await self._etcd.get("")  # Gives up on a frozen member sooner than a scan may.
+                if self._stands_at(revision):
+                    await self._check(revision)
             except EtcdError:
                 await asyncio.sleep(self._timing.heartbeat)
-                continue
-            if now is not None and now >= wanted:
-                if self._stands_at(revision):
-                    self._advance(now)
-                continue
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.applied(revision + 1), self._timing.answer / 2)
-            if self._stands_at(revision) and self._watch is not None:
-                self._watch.cancel()  # The next goes to the member that has just answered.
+
+    async def _check(self, revision: int) -> None:
+        now = await self._etcd.unchanged_through(revision, len(self.entries))
+        if now is not None:
+            if now > revision and self._stands_at(revision):
+                self._advance(now)
+            return
+        self.expect(revision + 1)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._timing.answer / 2):
+                await self.applied(revision + 1)
+        if self._stands_at(revision) and self._watch is not None:
+            self._watch.cancel()  # The next goes to the member that has just answered.
 
     def _stands_at(self, revision: int) -> bool:
         return self.revision == revision and not self._is_busy

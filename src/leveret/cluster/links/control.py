@@ -180,7 +180,7 @@ class ControlLink:
     def _put(self, kind: Kind, number: int, body: Raw, topic: str = "") -> None:
         if self.stream.is_lost:
             return
-        frame = msgspec.msgpack.encode(Frame(kind, number, topic, self._mirror.revision, body))
+        frame = msgspec.msgpack.encode(Frame(kind, number, topic, self._mirror.changed_at, body))
         if not self._output:
             asyncio.get_running_loop().call_soon(self.write_out)
         self._output.append(len(frame).to_bytes(4) + frame)
@@ -193,7 +193,8 @@ class ControlLink:
             if (waiter := self._calls.get(frame.call)) is not None and not waiter.done():
                 waiter.set_result(frame)
         elif frame.kind is Kind.CANCEL:
-            self._streams.pop(frame.call, None)
+            if self._streams.pop(frame.call, None) is None and self._held:
+                self._hold(frame)  # Behind its call.
         elif frame.kind is Kind.NEXT:
             if frame.call in self._streams:
                 self._tasks.spawn(self._answer_part(frame.call, self._streams[frame.call]))
@@ -221,7 +222,10 @@ class ControlLink:
             frame = self._held.popleft()
             self._held_bytes -= len(frame.body) + _HELD_OVERHEAD_BYTES
             self._tasks.loop.scheduler.read_clock()
-            self._handle(frame)
+            if frame.kind is Kind.CANCEL:
+                self._streams.pop(frame.call, None)
+            else:
+                self._handle(frame)
             if released % _HELD_PER_TURN == 0:
                 await asyncio.sleep(0)
         self._releasing = None

@@ -1,14 +1,13 @@
 """The cluster port, and dialling those of other nodes. Only authenticated streams get past it."""
 
 import asyncio
+import contextlib
 import errno
-import os
 import socket
-import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
-from leveret.cluster.errors import ClusterError, LinkError
+from leveret.cluster.errors import ClusterError, LinkError, describe
 from leveret.cluster.links.handshake import Greeting, Identity
 from leveret.cluster.links.stream import Stream
 from leveret.cluster.options import ClusterOptions
@@ -35,7 +34,9 @@ class Door:
         self._as_server = options.tls and Credentials(options.tls, is_server=True)
         self._as_client = options.tls and Credentials(options.tls)
         self._strangers: dict[asyncio.Task[None], None] = {}
-        self._socket = _listen(options.bind, options.port)
+        self._place = f"{options.bind}:{options.port}"
+        with self._explaining():
+            self._socket = _bind(options.bind, options.port)
         self.address: str = self._socket.getsockname()[0]
         self.port: int = self._socket.getsockname()[1]
 
@@ -44,7 +45,9 @@ class Door:
         require_welcome: Callable[[Greeting], None],
         take: Callable[[Stream, Greeting], None],
     ) -> None:
-        """Until now, those who connected have waited."""
+        """Until now the port has refused: a node that waits for etcd is as good as dead."""
+        with self._explaining():
+            self._socket.listen()
         self._require_welcome, self._take = require_welcome, take
         self._watch_socket()
 
@@ -72,7 +75,7 @@ class Door:
         except BaseException as error:
             stream.drop()
             if isinstance(error, OSError | UnicodeError) and not _is_refusal(error):
-                raise LinkError(_describe(error)) from None
+                raise LinkError(describe(error)) from None
             raise
 
     async def _connect(self, host: str, port: int) -> socket.socket:
@@ -132,7 +135,7 @@ class Door:
                 greeting = await self._identity.admit(stream, fingerprint, self._require_welcome)
         except (LinkError, OSError) as error:
             if not isinstance(error, NotNowError | ConnectionError | TimeoutError):
-                self._log.warning("Refused a link from %s: %s.", host, _describe(error))
+                self._log.warning("Refused a link from %s: %s.", host, describe(error))
             stream.close()
             self._loop.call_later(_ACCEPT_RETRY_SECONDS, stream.abort)
         except BaseException:
@@ -141,32 +144,27 @@ class Door:
         else:
             self._take(stream, greeting)
 
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, UnicodeError) as error:
+            problem = describe(error)
+            if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+                problem = "the port is already in use; choose another with --cluster-port"
+            raise ClusterError(f"cannot listen on {self._place}: {problem}") from None
 
-def _listen(address: str, port: int) -> socket.socket:
-    try:
-        family, *_, place = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
-        listening = socket.create_server(place, family=family, dualstack_ipv6=address == "::")
-    except (OSError, UnicodeError) as error:
-        problem = _describe(error)
-        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-            problem = "the port is already in use; choose another with --cluster-port"
-        raise ClusterError(f"cannot listen on {address}:{port}: {problem}") from None
-    listening.setblocking(False)
-    return listening
+
+def _bind(address: str, port: int) -> socket.socket:
+    family, *_, place = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
+    with socket.socket(family) as bound:
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+        if family == socket.AF_INET6:
+            bound.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, False)
+        bound.bind(place)
+        bound.setblocking(False)
+        return bound.dup()
 
 
 def _is_refusal(error: BaseException) -> bool:
     return isinstance(error, ConnectionRefusedError)
-
-
-def _describe(error: Exception) -> str:
-    if isinstance(error, ssl.SSLError):
-        reason = getattr(error, "verify_message", None) or error.reason or str(error)
-        return f"TLS: {reason.replace('_', ' ').lower()}"
-    if isinstance(error, socket.gaierror | UnicodeError):
-        return "no such address"
-    if isinstance(error, TimeoutError):
-        return "no answer in time"
-    if isinstance(error, OSError):
-        return os.strerror(error.errno).lower() if error.errno else "it closed the connection"
-    return str(error)

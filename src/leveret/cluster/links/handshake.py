@@ -25,6 +25,7 @@ VERSION: Final = 1
 MAGIC: Final = b"LEVERET\n"
 CONTROL: Final = "control"
 TRAFFIC: Final = "traffic"
+REPLICATION: Final = "replication"
 PROBE: Final = "probe"  # Only finds out who is there.
 
 _PIECE_BYTES_MAX = 2048
@@ -72,6 +73,7 @@ class Identity:
     cluster: str
     name: str
     boot_id: str
+    disk_id: str = ""
     key: bytes = b""
     booted_at: int = 0
 

@@ -35,9 +35,11 @@ class Stream(asyncio.Protocol):
         self._on_end: Callable[[], None] | None = None
         self._early = bytearray()
         self._changed = Signal()
+        self._is_fed = False
         self._is_full = False
         self._transport: asyncio.Transport | None = None
         self.endpoint = Endpoint("", 0, "", 0, False)
+        self._silent_seconds = 0.0
         self.is_reading = True
         self.is_lost = False
         self.was_closed_by_peer = False
@@ -56,7 +58,8 @@ class Stream(asyncio.Protocol):
             self.peer_fingerprint = fingerprint(secure.getpeercert(binary_form=True))
 
     def data_received(self, data: bytes) -> None:
-        if self._line is not None:
+        self._silent_seconds = 0
+        if self._line is not None and self._is_fed:
             self.endpoint.received_bytes += len(data)
             self._call(self._line.feed, data)
         elif not self.is_lost:
@@ -91,7 +94,6 @@ class Stream(asyncio.Protocol):
         """`on_end` follows the line's `lost`."""
         self._line, self._on_end = line, on_end
         asyncio.get_running_loop().call_soon(self._resume)
-        self.set_reading(False)
 
     def write(self, parts: list[bytes | memoryview]) -> int:
         if self._transport is None or self._transport.is_closing():
@@ -122,12 +124,18 @@ class Stream(asyncio.Protocol):
         self.abort()
         self._end()
 
+    def add_silence(self, seconds: float, is_due: bool = True) -> float:
+        """Returns for how long nothing has come although something was due."""
+        self._silent_seconds = self._silent_seconds + seconds if is_due and self.is_reading else 0
+        return self._silent_seconds
+
     async def ended(self) -> None:
         await self._changed.until(lambda: self.is_lost)
 
     def _resume(self) -> None:
         """Only now, so that whoever handed it over has finished setting up."""
         early, self._early = bytes(self._early), bytearray()
+        self._is_fed = True
         self.set_reading(True)
         if early:
             self.data_received(early)

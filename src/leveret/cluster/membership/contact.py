@@ -6,6 +6,7 @@ Of two nodes, the one with the lower name dials. The other only probes, while it
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from leveret.cluster.errors import LinkError
 from leveret.cluster.etcd.mirror import Mirror
 from leveret.cluster.links.control import NOTHING, ControlLink, Topic
 from leveret.cluster.links.door import Door, NotNowError
-from leveret.cluster.links.handshake import CONTROL, PROBE, TRAFFIC, Greeting
+from leveret.cluster.links.handshake import CONTROL, PROBE, Greeting
 from leveret.cluster.links.stream import Line, Stream
 from leveret.cluster.membership.peer import Heartbeat, Peer
 from leveret.cluster.membership.standing import Standing
@@ -39,24 +40,10 @@ class Switchboard:
     tasks: Tasks
     changed: Callable[[], None]  # Something that heartbeats or decisions depend on.
     topics: dict[str, Topic] = field(default_factory=dict)
-    connect_traffic: Callable[[str, Link], Line] | None = None
+    carriers: dict[str, Callable[[str, Link], Line]] = field(default_factory=dict)  # By purpose.
     on_up: list[Callable[[Peer], None]] = field(default_factory=list)
     on_down: list[Callable[[Peer], None]] = field(default_factory=list)
     on_gone: list[Callable[[Peer], None]] = field(default_factory=list)
-
-
-class _Silence:
-    """Adds up the time in which a stream brought nothing although this node was listening."""
-
-    def __init__(self) -> None:
-        self._received = -1
-        self._seconds = 0.0
-
-    def add(self, stream: Stream, seconds: float, is_due: bool = True) -> float:
-        received = stream.endpoint.received_bytes
-        self._seconds = self._seconds + seconds if is_due and received == self._received else 0
-        self._received = received
-        return self._seconds
 
 
 class Contact:
@@ -64,8 +51,6 @@ class Contact:
         self.peer = peer
         self._board = board
         self._dials = board.name < peer.name
-        self._control_silence = self._traffic_silence = _Silence()
-        self._traffic_offset = 0  # The bytes of its handshake.
         self._dialling: asyncio.Task[None] | None = None
 
     def start(self) -> None:
@@ -75,22 +60,21 @@ class Contact:
         if self._dialling is not None:
             self._dialling.cancel()
 
-    def traffic_bytes(self) -> int:
-        traffic = self.peer.traffic
-        return -1 if traffic is None else traffic.endpoint.sent_bytes - self._traffic_offset
-
-    def lacks_traffic(self) -> bool:
-        return self.peer.traffic is None and self._may_carry_traffic() and self.peer.is_serving
+    def missing_stream(self) -> str | None:
+        """The purpose of one that both ends are ready for."""
+        if not self.peer.is_serving or self._board.standing.paused is not None:
+            return None
+        return next((each for each in self._board.carriers if each not in self.peer.streams), None)
 
     def require_welcome(self, greeting: Greeting) -> None:
-        peer = self.peer
+        peer, board = self.peer, self._board
         if greeting.purpose == CONTROL:
             if greeting.boot_id != peer.boot_id and greeting.booted_at < peer.booted_at:
                 raise LinkError(f"a later process has joined as node {peer.name!r}")
-        elif greeting.purpose != TRAFFIC:
+        elif greeting.purpose not in board.carriers:
             raise LinkError(f"there is no link for {greeting.purpose!r}")
-        elif greeting.boot_id != peer.boot_id or not self._may_carry_traffic():
-            raise NotNowError("not ready for traffic")
+        elif greeting.boot_id != peer.boot_id or not peer.is_introduced or board.standing.paused:
+            raise NotNowError("it is not ready for that link")
 
     def take(self, stream: Stream, greeting: Greeting) -> None:
         if stream.is_lost:
@@ -98,7 +82,7 @@ class Contact:
         if greeting.purpose == CONTROL:
             self._take_control(stream, greeting)
         else:
-            self._take_traffic(stream)
+            self._take_stream(stream, greeting.purpose)
         self._board.changed()
 
     def note_boot(self, boot_id: str, booted_at: int) -> None:
@@ -118,27 +102,22 @@ class Contact:
         if self.peer.control is not None:
             self.peer.control.stream.drop()
 
-    def drop_traffic(self) -> None:
-        if self.peer.traffic is not None:
-            self.peer.traffic.drop()
+    def drop_streams(self) -> None:
+        for stream in list(self.peer.streams.values()):
+            stream.drop()
 
     def listen(self, seconds: float) -> None:
         """That much time has passed in which this node's own loop was running."""
         peer, limit = self.peer, self.peer.timing.silence
-        if peer.control and self._control_silence.add(peer.control.stream, seconds) >= limit:
+        if peer.control and peer.control.stream.add_silence(seconds) > limit:
             _log.warning("Node %r has been silent for %.1f s.", peer.name, limit)
             self.drop_links()
-        if (traffic := peer.traffic) is not None:
+        for purpose, stream in list(peer.streams.items()):
             # It has no heartbeats of its own, but the control link tells what should have come.
-            is_due = not 0 <= peer.said.traffic_bytes <= traffic.endpoint.received_bytes
-            if self._traffic_silence.add(traffic, seconds, is_due and traffic.is_reading) >= limit:
-                _log.warning("The traffic link with node %r is stuck.", peer.name)
-                traffic.drop()
-
-    def _may_carry_traffic(self) -> bool:
-        board = self._board
-        is_ready = self.peer.is_introduced and board.standing.paused is None
-        return is_ready and board.connect_traffic is not None
+            is_due = peer.said.sent_bytes.get(purpose, math.inf) > stream.endpoint.received_bytes
+            if stream.add_silence(seconds, is_due) > limit:
+                _log.warning("The %s link with node %r is stuck.", purpose, peer.name)
+                stream.drop()
 
     def _take_control(self, stream: Stream, greeting: Greeting) -> None:
         peer, board = self.peer, self._board
@@ -147,38 +126,38 @@ class Contact:
         peer.control = ControlLink(stream, peer.name, peer, board.topics, board.mirror, board.tasks)
         peer.heard_at, peer.problem = time.monotonic(), ""
         peer.hung_up = peer.refuses = peer.is_dead = peer.has_withdrawn = False
-        self._control_silence = _Silence()
         stream.hand_over(peer.control, lambda: self._control_ended(stream))
         _log.info("Node %r is up.", peer.name)
         board.tasks.tell(board.on_up, peer)
         if peer.control is not None:
             peer.control.send(INTRODUCED, NOTHING)
 
-    def _take_traffic(self, stream: Stream) -> None:
+    def _take_stream(self, stream: Stream, purpose: str) -> None:
         peer, board = self.peer, self._board
-        self.drop_traffic()
+        if purpose in peer.streams:
+            peer.streams[purpose].drop()
         if board.tasks.loop.is_halted():
             stream.drop()
             return
-        assert board.connect_traffic is not None
-        self._traffic_offset, self._traffic_silence = stream.endpoint.sent_bytes, _Silence()
         board.tasks.loop.scheduler.read_clock()
-        peer.traffic = stream
-        stream.hand_over(board.connect_traffic(peer.name, stream), self._traffic_ended)
+        peer.streams[purpose] = stream
+        stream.endpoint.sent_bytes = 0  # The other end does not count the handshake either.
+        line = board.carriers[purpose](peer.name, stream)
+        stream.hand_over(line, lambda: self._stream_ended(purpose))
 
     def _control_ended(self, stream: Stream) -> None:
         peer, board = self.peer, self._board
         peer.control, peer.said, peer.is_introduced = None, Heartbeat(), False
         peer.hung_up = stream.was_closed_by_peer
-        self.drop_traffic()
+        self.drop_streams()
         if not board.standing.has_left:
             _log.warning("Node %r is down.", peer.name)
         board.tasks.tell(board.on_down, peer)
         peer.redial.fire()
         board.changed()
 
-    def _traffic_ended(self) -> None:
-        self.peer.traffic = None
+    def _stream_ended(self, purpose: str) -> None:
+        del self.peer.streams[purpose]
         self.peer.redial.fire()
         self._board.changed()
 
@@ -188,17 +167,20 @@ class Contact:
             if (purpose := self._wanted()) is None:
                 delay = _REDIAL_SECONDS_MIN
                 await peer.redial.until(self._wanted)
+                await asyncio.sleep(_REDIAL_SECONDS_MIN)  # In case a link keeps breaking.
                 continue
             await self._dial(purpose)
+            if self._wanted() != purpose:
+                continue
             await asyncio.sleep(_REDIAL_SECONDS_MIN)
-            if self._wanted() == purpose:
-                await peer.redial.wait(delay)
-            delay = min(2 * delay, peer.timing.heartbeat)
+            await peer.redial.wait(delay)
+            is_joining = time.monotonic() - peer.seen_live_at < peer.timing.heartbeat
+            delay = _REDIAL_SECONDS_MIN if is_joining else min(2 * delay, peer.timing.heartbeat)
 
     def _wanted(self) -> str | None:
         if not self.peer.is_up:
             return CONTROL if self._dials else PROBE
-        return TRAFFIC if self._dials and self.lacks_traffic() else None
+        return self.missing_stream() if self._dials else None
 
     async def _dial(self, purpose: str) -> None:
         peer, record = self.peer, self.peer.record

@@ -21,7 +21,7 @@ class Cover:
 
     def offer(self, revision: int, asked_at: float) -> None:
         self.since()
-        self._mirror.expect(revision)
+        self._mirror.want(revision)
         if len(self._offers) < _OFFERS_MAX:  # The oldest are the first to count.
             self._offers.append((revision, asked_at))
 

@@ -55,14 +55,12 @@ class Joining:
         self._etcd = etcd
         self._mirror = mirror
         self._name = options.node_name
-        self._disk_id = ""
 
-    async def open(self, disk_id: int, known_uuid: str, known_revision: int) -> bool:
+    async def open(self, known_uuid: str, known_revision: int) -> bool:
         """True if this node is the founder, and the cluster is not ready yet."""
-        self._disk_id = f"{disk_id:x}"
         await self.patiently(lambda: self._meet(known_uuid, known_revision))
         await self.patiently(self._mirror.start)
-        self._require_own_name()
+        await self._await_name()
         founder = self._cluster().founder
         began_at: float | None = time.monotonic()
         while self._cluster().state == "importing" and founder != self._name:
@@ -145,16 +143,10 @@ class Joining:
     async def _derive(self, cluster: str) -> Keys:
         return await asyncio.to_thread(Keys.derive, self._options.secret, cluster)
 
-    def _require_own_name(self) -> None:
+    def _require_fitting(self) -> None:
         for entry in self._mirror.under(NODE):
             name, record = entry.key.removeprefix(NODE), read(entry, NodeRecord)
-            if name == self._name and record.disk_id != self._disk_id:
-                raise ClusterError(
-                    f"the node name {name!r} is in use by a node with another data directory."
-                    " Choose another --node-name, or if that directory is lost, run"
-                    f" 'leveretctl forget_cluster_node {name}' first"
-                )
-            if name != self._name and record.disk_id == self._disk_id:
+            if name != self._name and record.disk_id == self._identity.disk_id:
                 raise ClusterError(
                     f"this data directory belongs to the node {name!r}, and cannot serve as"
                     f" {self._name!r}: give it --node-name {name}"
@@ -169,12 +161,9 @@ class Joining:
     async def _register(self) -> tuple[int, int]:
         node_key, live_key = NODE + self._name, LIVE + self._name
         while True:
-            outcome = await self._etcd.get(node_key, live_key)
-            node, live = outcome.entries
-            await self._mirror.applied(outcome.revision)
-            self._require_own_name()
-            if node is not None and live is not None:
-                await self._require_ended(read(node, NodeRecord), read(live, LiveRecord))
+            await self._mirror.applied((await self._etcd.get(node_key)).revision)
+            node, live = await self._await_name()
+            if live is not None:
                 await self._etcd.revoke(live.lease)
             lease = await self._etcd.grant(self._options.timing.lease)
             outcome = await self._etcd.txn(
@@ -185,25 +174,54 @@ class Joining:
                 ],
             )
             if outcome.succeeded:
+                if node is not None and read(node, NodeRecord).disk_id != self._identity.disk_id:
+                    _log.warning(
+                        "Node %r has come back with ANOTHER DATA DIRECTORY. Whatever only the"
+                        " former one held is out of reach until that returns.",
+                        self._name,
+                    )
                 return lease, outcome.revision
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _require_ended(self, node: NodeRecord, live: LiveRecord) -> None:
-        """The directory's lock says that its last process has ended, unless this is a copy."""
-        own = self._own_record()
-        is_ours = live.boot_id == self._identity.boot_id
-        if is_ours or (node.host, node.port) == (own.host, own.port):
-            return
+    async def _await_name(self) -> tuple[Entry | None, Entry | None]:
+        """Until no running node has it. Returns its `node/` key, and a `live/` key that is stale.
+
+        This directory's lock shows that its own last process has ended, so that lease need not run
+        out. Should this be a copy, and the original frozen, that stops when it finds itself
+        replaced.
+        """
+        began_at, has_told = time.monotonic(), False
+        while True:
+            self._require_fitting()
+            node, live = (self._mirror.entries.get(kind + self._name) for kind in (NODE, LIVE))
+            if node is None:
+                return None, live
+            record = read(node, NodeRecord)
+            is_own = record.disk_id == self._identity.disk_id
+            is_founding = self._cluster().state == "importing"
+            if live is None and (is_own or not is_founding):
+                return node, None
+            is_renewed = time.monotonic() - began_at > 2 * record.lease_seconds
+            if (not is_own and (is_founding or is_renewed)) or await self._answers(record):
+                raise ClusterError(
+                    f"the node name {self._name!r} is in use at {record.host}:{record.port},"
+                    f" with {'a copy of this' if is_own else 'another'} data directory;"
+                    " stop that node, or choose another --node-name"
+                )
+            if is_own:
+                return node, live
+            if not has_told:
+                _log.info("Waiting for the lease of the former node %r to end.", self._name)
+                has_told = True
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _answers(self, node: NodeRecord) -> bool:
         try:
-            stream, greeting = await self._door.dial(node.host, node.port, self._name, PROBE)
+            stream, _ = await self._door.dial(node.host, node.port, self._name, PROBE)
         except (ConnectionRefusedError, LinkError):
-            return  # If it is only frozen or cut off, it stops when it sees that it was replaced.
+            return False
         stream.drop()
-        if greeting.boot_id != self._identity.boot_id:
-            raise ClusterError(
-                f"the node name {self._name!r} is in use: it is running at {node.host}:{node.port}"
-                " on a copy of this data directory"
-            )
+        return True
 
     def _cluster(self) -> ClusterRecord:
         if CLUSTER not in self._mirror.entries:
@@ -213,4 +231,4 @@ class Joining:
     def _own_record(self) -> NodeRecord:
         options = self._options
         place = options.advertised_host, options.advertised_port or self._door.port
-        return NodeRecord(*place, self._disk_id, options.timing.lease, bool(options.tls))
+        return NodeRecord(*place, self._identity.disk_id, options.timing.lease, bool(options.tls))

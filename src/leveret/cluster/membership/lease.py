@@ -9,10 +9,10 @@ from collections.abc import Callable
 from leveret.cluster.errors import ClusterError, EtcdError
 from leveret.cluster.etcd.client import Etcd
 from leveret.cluster.etcd.mirror import Mirror
-from leveret.cluster.etcd.operations import Exists, Get, Unchanged
+from leveret.cluster.etcd.operations import Entry, Get, Unchanged
 from leveret.cluster.links.handshake import Identity
 from leveret.cluster.membership.cover import Cover
-from leveret.cluster.membership.records import LIVE, NODE, LiveRecord, put, read
+from leveret.cluster.membership.records import LIVE, NODE, LiveRecord, NodeRecord, put, read
 from leveret.cluster.options import Timing
 from leveret.cluster.tasks import Signal, Tasks
 
@@ -55,30 +55,44 @@ class Lease:
             async with asyncio.timeout(self._timing.answer):
                 await self._give_up()
 
+    def require_listed(self, node: Entry | None) -> Entry:
+        if node is None:
+            raise ClusterError(f"node {self._identity.name!r} has been removed from the cluster")
+        if read(node, NodeRecord).disk_id != self._identity.disk_id:
+            raise self._replaced()
+        return node
+
+    def _replaced(self) -> ClusterError:
+        return ClusterError(f"another process has joined as node {self._identity.name!r}")
+
     async def _give_up(self) -> None:
         self.cover = Cover(self._mirror)
         if self.id:
             await self._etcd.revoke(self.id)
 
     async def _renew(self) -> None:
+        if self.problem is not None:
+            # If only etcd's answers are lost, renewals would keep a paused node live for ever.
+            await self._etcd.get(self._key)
         asked_at = time.monotonic()
         lease = self.id
         if not await self._etcd.renew(lease):
             self.cover = Cover(self._mirror)
             lease = await self._etcd.grant(self._timing.lease)
-        outcome = await self._etcd.get(self._key)
+        outcome = await self._etcd.get(self._key, NODE + self._identity.name)
+        node = self.require_listed(outcome.entries[1])
         if outcome.entries[0] is None:
             self.cover = Cover(self._mirror)
             outcome = await self._etcd.txn(
-                [Exists(NODE + self._identity.name), Unchanged(self._key, 0)],
+                [Unchanged(node.key, node.mod_revision), Unchanged(self._key, 0)],
                 [put(self._key, LiveRecord(self._identity.boot_id), lease), Get(self._key)],
                 [Get(self._key)],
             )
         live = outcome.entries[0]
         if live is None:
-            raise forgotten(self._identity.name)
+            return
         if read(live, LiveRecord).boot_id != self._identity.boot_id:
-            raise ClusterError(f"another process has joined as node {self._identity.name!r}")
+            raise self._replaced()
         if live.lease != self.id:
             self.id = live.lease
             _log.info("This node's lease in etcd had ended. It has a new one.")
@@ -93,7 +107,3 @@ class Lease:
         elif problem is None and self.problem is not None:
             _log.info("etcd answers again.")
         self.problem = problem
-
-
-def forgotten(name: str) -> ClusterError:
-    return ClusterError(f"node {name!r} has been removed from the cluster")

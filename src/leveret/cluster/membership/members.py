@@ -14,7 +14,7 @@ from leveret.cluster.etcd.client import Etcd
 from leveret.cluster.etcd.mirror import Mirror
 from leveret.cluster.links.control import NOTHING, ControlLink, Topic, encode
 from leveret.cluster.links.door import Door
-from leveret.cluster.links.handshake import Identity
+from leveret.cluster.links.handshake import REPLICATION, TRAFFIC, Identity
 from leveret.cluster.links.stream import Line
 from leveret.cluster.membership.contact import INTRODUCED
 from leveret.cluster.membership.joining import Joining
@@ -52,7 +52,7 @@ class Members:
         )
         self.peers = self.roster.peers
 
-        self.on_up = self.roster.board.on_up  # For each new control link.
+        self.on_up = self.roster.board.on_up  # Each new link. Send all state before returning.
         self.on_down = self.roster.board.on_down
         self.on_gone = self.roster.board.on_gone  # Neither live nor up, or it has a new boot id.
         self.on_lease = self.lease.on_replaced
@@ -81,7 +81,8 @@ class Members:
 
     async def open(self, disk_id: int, known_uuid: str = "", known_revision: int = 0) -> None:
         """Until the mirror is loaded and the cluster is ready, or this node is to make it so."""
-        self.is_founder = await self._joining.open(disk_id, known_uuid, known_revision)
+        self._identity.disk_id = f"{disk_id:x}"
+        self.is_founder = await self._joining.open(known_uuid, known_revision)
         self.roster.follow_keys()
 
     async def mark_ready(self) -> None:
@@ -99,6 +100,8 @@ class Members:
         await self.roster.changed.until(lambda: self._has_met_all() or time.monotonic() > deadline)
 
     async def leave(self) -> None:
+        if self.roster.standing.has_left:
+            return
         try:
             await self.roster.leave()
             await self._tasks.cancel()
@@ -112,7 +115,7 @@ class Members:
     async def barrier(self, revision: int) -> None:
         """Until no node routes without that revision. See `Standing` for why a lease is enough."""
         await self.applied(revision)
-        began_at = time.monotonic()
+        revision, began_at = min(revision, self.mirror.changed_at), time.monotonic()
         await self.roster.changed.until(
             lambda: all(
                 peer.revision >= revision
@@ -147,7 +150,11 @@ class Members:
         self.roster.board.topics[topic] = Topic(decode, handler, in_step)
 
     def carry_traffic(self, connect: Callable[[str, Link], Line]) -> None:
-        self.roster.board.connect_traffic = connect
+        """`connect` is given each new stream to a peer, after the last one's line was `lost`."""
+        self.roster.board.carriers[TRAFFIC] = connect
+
+    def carry_replication(self, connect: Callable[[str, Link], Line]) -> None:
+        self.roster.board.carriers[REPLICATION] = connect
 
     def send(self, name: str, topic: str, message: object) -> None:
         """It is dropped if the link is down."""
@@ -185,7 +192,7 @@ class Members:
 
     def _has_met_all(self) -> bool:
         return not any(
-            (not peer.is_introduced or not peer.said.sent_at or contact.lacks_traffic())
+            (not peer.is_introduced or not peer.said.sent_at or contact.missing_stream())
             for contact in self.roster.contacts.values()
             if (peer := contact.peer).is_live and not peer.refuses
         )

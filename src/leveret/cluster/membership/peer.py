@@ -16,12 +16,13 @@ from leveret.cluster.tasks import Signal
 
 class Heartbeat(Struct):
     revision: int = 0  # That the sender has applied.
+    changed_at: int = 0  # The last of those revisions that changed a key of the cluster.
     sent_at: float = 0  # By its own clock. 0 while it has withdrawn: nobody need wait for it.
     echo: float = 0  # The last `sent_at` that it has heard from the receiver.
     is_paused: bool = True
     alarm: str | None = None
     hears: dict[str, int] = {}  # The nodes that it has a link with, and their revisions.
-    traffic_bytes: int = -1  # Sent on the traffic link, if it has one.
+    sent_bytes: dict[str, int] = {}  # On each of its streams to the receiver.
 
 
 class Peer:
@@ -34,7 +35,7 @@ class Peer:
         self.booted_at = 0
         self.live: Entry | None = None
         self.control: ControlLink | None = None
-        self.traffic: Stream | None = None
+        self.streams: dict[str, Stream] = {}  # For traffic and replication, by purpose.
         self.said = Heartbeat()  # The last on this link.
         self.revision = 0
         self.cover = cover
@@ -47,6 +48,10 @@ class Peer:
         self.is_dead = False
         self.problem = ""  # Why it could not be dialled.
         self.redial = Signal()
+
+    @property
+    def disk_id(self) -> int:
+        return int(self.record.disk_id, 16)
 
     @property
     def is_up(self) -> bool:

@@ -18,7 +18,7 @@ from leveret.cluster.links.handshake import PROBE, Greeting
 from leveret.cluster.links.stream import Stream
 from leveret.cluster.membership.contact import Contact, Switchboard
 from leveret.cluster.membership.cover import Cover
-from leveret.cluster.membership.lease import Lease, forgotten
+from leveret.cluster.membership.lease import Lease
 from leveret.cluster.membership.peer import Heartbeat, Peer
 from leveret.cluster.membership.records import CLUSTER, LIVE, NODE, LiveRecord, NodeRecord, read
 from leveret.cluster.membership.standing import Standing
@@ -58,7 +58,7 @@ class Roster:
         self._is_review_due = False
         self._told: dict[str, object] = {}  # The news in the last heartbeat to each.
         self._complaints: dict[str, str] = {}
-        self.standing.on_pause.append(self._drop_traffic)
+        self.standing.on_pause.append(self._drop_streams)
 
     def follow_keys(self) -> None:
         present = self._mirror.under(NODE) + self._mirror.under(LIVE)
@@ -81,10 +81,11 @@ class Roster:
         self._beat(always=True)
         for contact in self.contacts.values():
             contact.stop_dialling()
+        peers = self.peers.values()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._timing.answer / 2):
-                await _close([peer.traffic for peer in self.peers.values() if peer.traffic])
-                await _close([peer.control.stream for peer in self.peers.values() if peer.control])
+                await _close([each for peer in peers for each in peer.streams.values()])
+                await _close([peer.control.stream for peer in peers if peer.control])
         for contact in self.contacts.values():
             contact.drop_links()
 
@@ -92,9 +93,9 @@ class Roster:
         if beat.is_paused != peer.said.is_paused:
             peer.redial.fire()
         peer.said, peer.heard_at, peer.has_withdrawn = beat, time.monotonic(), not beat.sent_at
-        self._mirror.expect(beat.revision)
+        self._mirror.expect(beat.changed_at)
         if beat.echo:
-            peer.cover.offer(beat.revision, beat.echo)
+            peer.cover.offer(beat.changed_at, beat.echo)
         for name, revision in (beat.hears | {peer.name: beat.revision}).items():
             if (other := self.peers.get(name)) is not None:
                 other.revision = max(other.revision, revision)
@@ -121,7 +122,7 @@ class Roster:
         self.standing.review()
         self._beat(always=False)
         for contact in self.contacts.values():
-            if contact.lacks_traffic():
+            if contact.missing_stream():
                 contact.peer.redial.fire()
         self._tasks.tell(self.on_review)
         self.changed.fire()
@@ -142,6 +143,7 @@ class Roster:
         standing, linked = self.standing, [peer for peer in self.peers.values() if peer.is_up]
         beat = Heartbeat(
             self._mirror.revision,
+            self._mirror.changed_at,
             standing.stamp(),
             is_paused=standing.paused is not None,
             alarm=self.local_alarm(),
@@ -152,8 +154,8 @@ class Roster:
             told = news, peer.control, not peer.said.sent_at
             if peer.control is not None and (always or self._told.get(peer.name) != told):
                 self._told[peer.name] = told
-                sent = self.contacts[peer.name].traffic_bytes()
-                own = replace(beat, echo=peer.said.sent_at, traffic_bytes=sent)
+                sent = {purpose: each.endpoint.sent_bytes for purpose, each in peer.streams.items()}
+                own = replace(beat, echo=peer.said.sent_at, sent_bytes=sent)
                 peer.control.send(HEARTBEAT, encode(own))
                 peer.control.write_out()
 
@@ -179,9 +181,9 @@ class Roster:
             )
         self._complaints[peer.name] = problem
 
-    def _drop_traffic(self, _: str) -> None:
+    def _drop_streams(self, _: str) -> None:
         for contact in self.contacts.values():
-            contact.drop_traffic()
+            contact.drop_streams()
 
     def _require_welcome(self, greeting: Greeting) -> None:
         if greeting.purpose == PROBE:
@@ -189,7 +191,7 @@ class Roster:
         if greeting.sender in self.contacts:
             self.contacts[greeting.sender].require_welcome(greeting)
         elif greeting.booted_at > self._mirror.revision:
-            self._mirror.expect(greeting.booted_at)
+            self._mirror.want(greeting.booted_at)
             raise NotNowError("this node has not heard of it yet")
         else:
             raise LinkError(f"node {greeting.sender!r} is not in the cluster")
@@ -212,8 +214,8 @@ class Roster:
 
     def _apply_node(self, name: str, entry: Entry | None) -> None:
         if name == self._name:
-            if entry is None:
-                raise forgotten(name)
+            if self._is_started:
+                self._lease.require_listed(entry)
         elif entry is None:
             del self.peers[name]
             contact = self.contacts.pop(name)
