@@ -498,7 +498,7 @@ class Queue(Destination):
 
     def _lease_ended(self) -> None:
         if not self.vhost.broker.stopping:
-            self.vhost.delete_queue(self)
+            self.vhost.expire_queue(self)
 
     def _stop_if_damaged(self) -> None:
         if not self.deleted and not self.stopped:

@@ -26,6 +26,8 @@ class Removals:
     def __init__(self, vhost: VirtualHost) -> None:
         self._vhost = vhost
         self.ending: dict[tuple[bool, str], Pending] = {}  # By whether it is a queue, and name.
+        self._ends: dict[Destination, Pending] = {}
+        self._sending: dict[Queue, None] = {}  # Those that wait for their dead letters to leave.
 
     def require_gone(self, is_queue: bool, name: str) -> None:
         ending = self.ending.get((is_queue, name)) if self.ending else None
@@ -43,6 +45,13 @@ class Removals:
         self._drop(binding, doomed, commits)
         return self._start(doomed, commits)
 
+    def give_up_letters(self, name: str | None) -> None:
+        """So that the deleted queue of that name ends now, or with None all."""
+        for queue in list(self._sending):
+            if name is None or queue.name == name:
+                del self._sending[queue]
+                queue.backlog.wake_readers()
+
     def _start(self, doomed: list[Destination], commits: list[Pending]) -> Pending:
         return self._vhost.broker.scheduler.spawn(self._run(doomed, commits))
 
@@ -54,8 +63,8 @@ class Removals:
             destination = doomed.pop()
             # The broker itself declares the parking queue, and cannot wait to.
             may_wait = destination.name != PARKED_QUEUE
-            while may_wait and isinstance(destination, Queue) and destination.has_letters_to_send():
-                yield destination.backlog.next_progress()
+            if may_wait and isinstance(destination, Queue) and destination.has_letters_to_send():
+                yield from self._send_letters(destination)
             bindings = list(destination.inbound)
             if isinstance(destination, Exchange):
                 bindings.extend(destination.bindings.values())
@@ -75,15 +84,33 @@ class Removals:
                 destination.waiting_room.drop()
             if destination.stored and destination.id:  # Built-in exchanges have no record.
                 commits[:] = [self._vhost.broker.definitions.remove(destination.id)]
-            self.ending.pop((isinstance(destination, Queue), destination.name)).resolve()
+            self._ends.pop(destination).resolve()
         if holds_batch:
             journal.let_close()
         yield from commits
 
+    def _send_letters(self, queue: Queue) -> Procedure:
+        self._sending[queue] = None
+        while queue in self._sending and queue.has_letters_to_send():
+            yield queue.backlog.next_progress()
+        self._sending.pop(queue, None)
+
+    def _note_ending(self, destination: Destination) -> None:
+        """In a cluster, a temporary queue may come and go before its namesake has ended."""
+        key = isinstance(destination, Queue), destination.name
+        own = self._ends[destination] = Pending()
+        ending = self.ending[key] = self.ending.get(key, own).joined(own)
+
+        def forget() -> None:
+            if self.ending.get(key) is ending:
+                del self.ending[key]
+
+        ending.then(forget)
+
     def _unlist(self, destination: Destination) -> None:
         vhost = self._vhost
         destination.deleted = True
-        self.ending[isinstance(destination, Queue), destination.name] = Pending()
+        self._note_ending(destination)
         vhost.router.version += 1
         if not isinstance(destination, Queue):
             room = vhost.exchanges.pop(destination.name).waiting_room

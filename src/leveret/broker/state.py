@@ -31,6 +31,9 @@ class State:
         """By key. Ask again after a change."""
         return self._tables.get((vhost, owner), {})
 
+    def is_empty(self) -> bool:
+        return not any(self._tables.values())
+
     def put(self, vhost: str, owner: str, key: bytes, value: bytes) -> None:
         if vhost not in self._broker.vhosts:
             return  # It would have gone with its virtual host.

@@ -52,10 +52,12 @@ def declare_queue(
     if name:
         return _declare_queue(client, name, False, durable, exclusive, auto_delete, arguments)
     # A call that is made again must be about the same queue.
-    key = (prefix, durable, auto_delete, arguments)
+    key = (prefix, durable, exclusive, auto_delete, arguments)
     earlier = [attempt for attempt in client.asked.get(key, []) if attempt[1].done]
     if earlier:
         client.asked[key].remove(earlier[0])
+        if not client.asked[key]:
+            del client.asked[key]
     name = earlier[0][0] if earlier else client.vhost.broker.generate_name(prefix)
     try:
         return _declare_queue(client, name, True, durable, exclusive, auto_delete, arguments)
@@ -90,12 +92,15 @@ def _declare_queue(
 def readable_queue(client: Client, name: str) -> Queue:
     """For a get, a consume, a purge or a look at its messages."""
     client.require(READ, "queue", name)
-    return client.vhost.queue(name, client)
+    queue = client.vhost.queue(name, client)
+    _require_known_at_home(queue)
+    return queue
 
 
 def count_queue(client: Client, queue: Queue) -> tuple[int, int]:
     """Its ready messages and its consumers, for a declare. This renews its lease."""
     if queue.remote is not None:
+        _require_known_at_home(queue)
         return queue.remote.count(client)
     queue.require_fate_known()
     queue.renew_lease()
@@ -127,6 +132,7 @@ def delete_queue(
         return 0, vhost.last_removal()
     queue = vhost.queue(name, client)
     if queue.remote is not None:
+        _require_known_at_home(queue)
         return queue.remote.delete(client, if_unused, if_empty), None
     queue.require_fate_known()
     count = queue.settled_count() + queue.delayed()
@@ -159,6 +165,12 @@ def unbind(
     if to_queue:
         vhost.queue(destination, client)  # Refuses another connection's exclusive queue.
     return vhost.unbind(binding)
+
+
+def _require_known_at_home(queue: Queue) -> None:
+    """This node may have heard of a new queue before its home has."""
+    if queue.remote is not None and queue.committed is not None and not queue.committed.done:
+        raise NotYetError(queue.committed)
 
 
 def _require_may_bind(

@@ -195,12 +195,18 @@ class VirtualHost:
             raise precondition_failed(f"{queue.description()} not empty")
         if if_unused and queue.consumers.all:
             raise precondition_failed(f"{queue.description()} in use")
-        registry = self.broker.registry
-        return (
-            self.removals.remove(queue)
-            if registry is None
-            else registry.delete_queue(queue, if_empty)
-        )
+        if self.broker.registry is not None:
+            return self.broker.registry.delete_queue(queue, if_empty)
+        return self.removals.remove(queue)
+
+    def expire_queue(self, queue: Queue) -> None:
+        """In a cluster, it is not unused while no client can have come yet."""
+        broker, declared = self.broker, queue.committed
+        is_early = broker.registry is None or (declared is not None and not declared.done)
+        if broker.peers is not None and (is_early or broker.dispatcher.halted):
+            queue.renew_lease()
+        else:
+            self.delete_queue(queue)
 
     # Exchanges
 

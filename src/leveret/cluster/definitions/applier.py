@@ -1,6 +1,11 @@
-"""Makes this node's definitions what etcd says. Applying a change twice does no harm."""
+"""Makes this node's definitions what etcd says. Applying a change twice does no harm.
+
+Every later change waits for the one in hand. So this must never wait for anything that needs a
+later change, or the dispatcher, which stands still while the node joins or is paused.
+"""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable, Iterable
 
 from msgspec.structs import replace
@@ -8,6 +13,7 @@ from msgspec.structs import replace
 from leveret.broker.binding import Binding
 from leveret.broker.broker import Broker
 from leveret.broker.exchange import Exchange
+from leveret.broker.queue import Queue
 from leveret.broker.records import (
     BindingRecord,
     ExchangeRecord,
@@ -31,6 +37,7 @@ Wait = Callable[[Pending], Awaitable[None]]
 Keyed = tuple[str, Definition]
 
 _CHANGES_PER_TURN = 128
+_LETTERS_AWAITED_SECONDS = 0.5
 
 
 class Applier:
@@ -38,6 +45,8 @@ class Applier:
         self._broker = broker
         self._wait = wait
         self._removals: set[Pending] = set()
+        self._stand_ins: dict[Pending, VirtualHost] = {}
+        self.on_displaced: list[Callable[[Queue], None]] = []
 
     async def apply(self, gone: Iterable[Keyed], present: Iterable[Keyed], agreed: Pending) -> None:
         """`agreed` is done when every node has applied these changes."""
@@ -57,16 +66,48 @@ class Applier:
         for removal in list(self._removals):
             await self._wait(removal)
 
-    async def make_way(self, vhost: VirtualHost, is_queue: bool, name: str) -> bool:
+    def unless_doomed(self, vhost: VirtualHost, deletion: Pending) -> Pending:
+        """Done early if the virtual host is deleted, since that waits for its clients to close."""
+        if vhost.deletion is not None:
+            return Pending(True)
+        stand_in = Pending()
+        self._stand_ins[stand_in] = vhost
+
+        def end() -> None:
+            if self._stand_ins.pop(stand_in, None) is not None:
+                stand_in.fail(deletion.failure)
+
+        deletion.then(end)
+        return stand_in
+
+    def _remove_vhost(self, vhost: VirtualHost) -> Pending:
+        removal = self._broker.remove_vhost(vhost)
+        for stand_in in [each for each, its in self._stand_ins.items() if its is vhost]:
+            del self._stand_ins[stand_in]
+            stand_in.resolve()
+        return removal
+
+    async def _hurry(self, vhost: VirtualHost, removal: Pending, name: str | None = None) -> None:
+        while not removal.done:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_LETTERS_AWAITED_SECONDS):
+                    return await self._wait(removal)
+            self._broker.scheduler.read_clock()
+            vhost.removals.give_up_letters(name)
+
+    async def _make_way(self, vhost: VirtualHost, is_queue: bool, name: str) -> bool:
         """Remove whatever has that name. False if the virtual host has gone meanwhile."""
         while vhost.deletion is None:
             current = (vhost.queues if is_queue else vhost.exchanges).get(name)
             if current is not None:
                 self._note(vhost.removals.remove(current))
+            if isinstance(current, Queue):
+                for tell in self.on_displaced:
+                    tell(current)
             ending = vhost.removals.ending.get((is_queue, name))
             if ending is None:
                 return True
-            await self._wait(ending)
+            await self._hurry(vhost, ending, name)
         return False
 
     def _note(self, removal: Pending) -> None:
@@ -96,7 +137,7 @@ class Applier:
         if isinstance(record, VhostRecord):
             vhost = broker.vhosts.get(record.name)
             if vhost is not None and (vhost.deletion is not None or vhost.record.id != record.id):
-                await self._wait(broker.remove_vhost(vhost))
+                await self._hurry(vhost, self._remove_vhost(vhost))
                 current = None
         elif not self._has_parents(record):
             return
@@ -125,7 +166,7 @@ class Applier:
         current = vhost.queues.get(record.name)
         if current is not None and current.id == record.id:
             return
-        if await self.make_way(vhost, True, record.name):
+        if await self._make_way(vhost, True, record.name):
             self._broker.definitions.write(record.id, record)
             queue = restore_queue(vhost, record, True, None)
             queue.committed = agreed
@@ -138,7 +179,7 @@ class Applier:
         if current is not None and current.id == record.id:
             if not _move_waiting_room(vhost, current, record.home):
                 return
-        elif await self.make_way(vhost, False, record.name):
+        elif await self._make_way(vhost, False, record.name):
             restore_exchange(vhost, record).committed = agreed
         else:
             return
@@ -165,7 +206,7 @@ class Applier:
         broker, users = self._broker, self._broker.users
         match record:
             case VhostRecord():
-                return broker.remove_vhost(broker.vhosts[record.name])
+                return self._remove_vhost(broker.vhosts[record.name])
             case UserRecord():
                 return users.remove(users.by_name[record.name])
             case PermissionRecord():

@@ -64,11 +64,12 @@ class Joining:
             raise ClusterError(refusal.detail) from None
         wanted = [_keyed(entry) for entry in self._mirror.entries.values() if _is_definition(entry)]
         gone = [each for each in all_definitions(broker) if each[0] not in self._mirror.entries]
+        drops = [entry.key for entry in self._mirror.under(keys.drops_for(members.name))]
         self._mirror.subscribe(self._on_revision)
         await self._registry.applier.apply(gone, wanted, Pending(True))
         self._caught_up.set()
         broker.registry = self._registry
-        self._obey_drops([entry.key for entry in self._mirror.under(keys.drops_for(members.name))])
+        self._obey_drops(drops)
 
     async def tidy(self) -> None:
         """After it has entered. Removes what an earlier run of the cluster has left in etcd."""
@@ -86,7 +87,8 @@ class Joining:
         records = [record for _, record in all_definitions(self._broker)]
         kinds = [type(record) for record in records]
         seeded = (VhostRecord, UserRecord, PermissionRecord)
-        if len(set(kinds)) < len(kinds) or not set(kinds) <= set(seeded):
+        is_as_seeded = len(set(kinds)) == len(kinds) and set(kinds) <= set(seeded)
+        if not is_as_seeded or not self._broker.state.is_empty():
             queues = kinds.count(QueueRecord)
             raise ClusterError(
                 f"the data directory has data of its own ({len(records)} definitions, {queues} of"

@@ -34,6 +34,12 @@ from leveret.cluster.etcd.operations import (
 from leveret.cluster.membership.members import Members
 
 
+def claimant(claim: Entry | None, boot_id: str) -> int:
+    """The id of the queue that a name is claimed for. 0 unless the claim is of that boot."""
+    queue_id, _, owner = ("" if claim is None else claim.value.decode()).partition(" ")
+    return int(queue_id, 16) if owner == boot_id else 0
+
+
 class Plans:
     def __init__(self, members: Members, proposer: Proposer) -> None:
         self._members = members
@@ -105,17 +111,23 @@ class Plans:
         claim = self._mirror.entries.get(keys.name_key(vhost.name, name))
         return claim is not None and claim.value.startswith(f"{queue_id:x} ".encode())
 
-    def release_name(self, vhost: VirtualHost, name: str, queue_id: int) -> Proposal | None:
-        key = keys.name_key(vhost.name, name)
-        is_held = self.holds_name(vhost, name, queue_id)
+    def release_name(self, key: str, queue_id: int) -> Proposal | None:
+        is_held = claimant(self._mirror.entries.get(key), self._members.boot_id) == queue_id
         return Proposal([self._unchanged(key)], [Delete(key)]) if is_held else None
+
+    def touch_queue(self, queue: Queue) -> Proposal | None:
+        """After it, no deletion that was proposed earlier can go through."""
+        entry = self._entry_of(queue.vhost, queue)
+        if entry is None:
+            return None
+        return Proposal([self._unchanged(entry.key)], [Put(entry.key, entry.value)])
 
     def delete_queue(self, queue: Queue) -> Proposal | None:
         entry = self._entry_of(queue.vhost, queue)
         if entry is None:
             return None
         return Proposal(
-            [SameLife(entry.key, entry.create_revision)],
+            [self._unchanged(entry.key)],
             [
                 Delete(entry.key),
                 Delete(keys.bindings_to(queue.vhost.name, queue), prefix=True),
@@ -159,7 +171,12 @@ class Plans:
         entry = self._entry_of(vhost, exchange)
         if entry is None:
             raise not_found(f"no {exchange.description}")
-        return Proposal([Unchanged(entry.key, entry.mod_revision)], [Put(entry.key, entry.value)])
+        # Only a delayed exchange's record can change. Others need not contend with each other.
+        is_fixed = exchange.waiting_room is None
+        same = (
+            SameLife(entry.key, entry.create_revision) if is_fixed else self._unchanged(entry.key)
+        )
+        return Proposal([same], [Put(entry.key, entry.value)])
 
     def move_exchange(self, record: ExchangeRecord, home: str) -> Proposal | None:
         key = keys.key_of(record)
@@ -195,7 +212,7 @@ class Plans:
         key, claim_key = keys.queue_key(vhost.name, name), keys.name_key(vhost.name, name)
         claim = self._mirror.entries.get(claim_key)
         # One of this node's own is left over. Another's queue is about to be announced, or gone.
-        if claim is not None and not claim.value.endswith(f" {self._members.boot_id}".encode()):
+        if claim is not None and not claimant(claim, self._members.boot_id):
             raise TooSoonError
         return Proposal(
             [self._vhost_alive(vhost), Unchanged(key, 0), self._unchanged(claim_key)], []

@@ -1,35 +1,28 @@
 """Gets a change into etcd, and waits until this node has applied it."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
+from functools import partial
+from itertools import count
 from typing import Any
 
 from leveret.broker.errors import Code, RefusalError, precondition_failed
-from leveret.cluster.errors import EtcdError, EtcdUnavailableError, PeerDownError
-from leveret.cluster.etcd.operations import (
-    OPERATIONS_MAX,
-    TXN_BYTES_MAX,
-    Change,
-    Compare,
-    Delete,
-    Outcome,
-    Put,
-    Unchanged,
-)
+from leveret.cluster.definitions.batches import Batcher, Proposal
+from leveret.cluster.errors import ClusterError, EtcdError, EtcdUnavailableError, PeerDownError
+from leveret.cluster.etcd.operations import Change, Unchanged
 from leveret.cluster.membership.members import Members
 from leveret.runtime.pending import Pending
 from leveret.runtime.scheduler import Scheduler
+from leveret.storage.errors import StorageError
+
+__all__ = ["Plan", "Proposal", "Proposer", "TooSoonError"]
 
 _RETRY_SECONDS = 0.02
 _UNAVAILABLE_RETRY_SECONDS = 0.2
-_OPERATION_BYTES = 1024  # Room for a key.
+_SHARED_ATTEMPTS = 2
 
-
-@dataclass(frozen=True)
-class Proposal:
-    compares: list[Compare]
-    changes: list[Put | Delete]
+_log = logging.getLogger("leveret.cluster")
 
 
 class TooSoonError(Exception):
@@ -38,21 +31,20 @@ class TooSoonError(Exception):
 
 # Looks at the present state, and says what to change. None if there is nothing to do.
 Plan = Callable[[], Proposal | None]
-_Waiting = tuple[Proposal, asyncio.Future[Outcome]]
 
 
 class Proposer:
     def __init__(self, members: Members, scheduler: Scheduler) -> None:
         self._members = members
         self._scheduler = scheduler
-        self._waiting: list[_Waiting] = []
+        self._batcher = Batcher(members)
         self._seen = 0
         members.mirror.subscribe(self._note_revision)
 
     def start(self, work: Coroutine[Any, Any, object]) -> Pending:
         """Done when it is, and failed if it is refused."""
         ended = Pending()
-        self._members.spawn(self._run(work, ended))
+        self._members.spawn(self._run(work)).add_done_callback(partial(self._end, work, ended))
         return ended
 
     def unchanged(self, key: str) -> Unchanged:
@@ -83,18 +75,28 @@ class Proposer:
         except EtcdError as error:
             raise precondition_failed(f"etcd refused the change: {error}") from None
 
+    async def insist(self, plan: Plan) -> None:
+        """For as long as it takes. The plan must give None once the change is no longer wanted."""
+        while True:
+            try:
+                await self.agree(plan)
+            except RefusalError:
+                await asyncio.sleep(self._members.timing.heartbeat)
+            else:
+                return
+
     def _note_revision(self, revision: int, changes: list[Change]) -> None:
         self._seen = revision
 
     async def _agree(self, plan: Plan) -> bool:
-        members = self._members
+        members, attempts = self._members, count()
         while True:
             await self.caught_up()
             try:
                 proposal = plan()
                 if proposal is None:
                     return False
-                outcome = await self._submit(proposal)
+                outcome = await self._batcher.submit(proposal, next(attempts) < _SHARED_ATTEMPTS)
             except TooSoonError:
                 await asyncio.sleep(_RETRY_SECONDS)
             except EtcdUnavailableError:
@@ -104,66 +106,30 @@ class Proposer:
                 if outcome.succeeded:
                     return True
 
-    async def _run(self, work: Coroutine[Any, Any, object], ended: Pending) -> None:
-        failure: RefusalError | None = None
+    async def _run(self, work: Coroutine[Any, Any, object]) -> RefusalError | None:
         try:
             await work
         except RefusalError as refusal:
-            failure = refusal
+            return refusal
         except PeerDownError as error:
-            failure = RefusalError(Code.NOT_FOUND, f"the queue's home is out of reach: {error}")
+            return RefusalError(Code.NOT_FOUND, f"the queue's home is out of reach: {error}")
+        except (ClusterError, StorageError):
+            raise
+        except Exception:  # As on a single node, a fault in a request does not stop the broker.
+            _log.exception("A fault in Leveret on a change of definitions.")
+            return RefusalError(Code.INTERNAL_ERROR, "a fault in the broker; see its log")
+        return None
+
+    def _end(
+        self,
+        work: Coroutine[Any, Any, object],
+        ended: Pending,
+        task: asyncio.Task[RefusalError | None],
+    ) -> None:
+        """Also when it was cancelled, or a client that waits for it would hold up the stop."""
+        work.close()
         self._scheduler.read_clock()
-        ended.fail(failure)
-
-    def _submit(self, proposal: Proposal) -> asyncio.Future[Outcome]:
-        """Proposals that are made together share a transaction."""
-        if not self._waiting:
-            self._members.spawn(self._send_waiting())
-        outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-        self._waiting.append((proposal, outcome))
-        return outcome
-
-    async def _send_waiting(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        await asyncio.gather(*map(self._send, _in_batches(waiting)))
-
-    async def _send(self, batch: list[_Waiting]) -> None:
-        compares = [compare for proposal, _ in batch for compare in proposal.compares]
-        changes = [change for proposal, _ in batch for change in proposal.changes]
-        try:
-            outcome = await self._members.etcd.txn(compares, changes)
-        except EtcdError as error:
-            for future in [future for _, future in batch if not future.done()]:
-                future.set_exception(error)
-            return
-        if not outcome.succeeded and len(batch) > 1:  # Only one of them may be at fault.
-            await asyncio.gather(*[self._send([each]) for each in batch if not each[1].done()])
-            return
-        for future in [future for _, future in batch if not future.done()]:
-            future.set_result(outcome)
-
-
-def _in_batches(waiting: list[_Waiting]) -> list[list[_Waiting]]:
-    """Only proposals that put one key each can share, and only if none compares another's key."""
-    alone: list[list[_Waiting]] = []
-    shared: list[list[_Waiting]] = []
-    written: set[str] = set()
-    compared: set[str] = set()
-    operations = size = 0
-    for each in waiting:
-        compares, (change, *more) = each[0].compares, each[0].changes
-        if more or not isinstance(change, Put):
-            alone.append([each])
-            continue
-        keys = {getattr(compare, "key", "") for compare in compares} | {change.key}
-        operations += max(len(compares), 1)
-        size += len(change.value) + _OPERATION_BYTES * (1 + len(compares))
-        is_full = operations > OPERATIONS_MAX or size > TXN_BYTES_MAX // 2
-        if not shared or is_full or change.key in compared or keys & written:
-            shared.append([])
-            written, compared = set(), set()
-            operations, size = max(len(compares), 1), len(change.value) + _OPERATION_BYTES
-        shared[-1].append(each)
-        written.add(change.key)
-        compared |= keys
-    return alone + shared
+        if task.cancelled():
+            ended.fail(RefusalError(Code.CONNECTION_FORCED, "this node is stopping"))
+        elif task.exception() is None:
+            ended.fail(task.result())

@@ -12,13 +12,14 @@ from msgspec.structs import replace
 from leveret.broker.binding import Binding
 from leveret.broker.broker import Broker
 from leveret.broker.client import Client
-from leveret.broker.errors import RefusalError, not_found
+from leveret.broker.errors import Code, RefusalError, not_found
 from leveret.broker.exchange import Exchange
 from leveret.broker.queue import Queue
 from leveret.broker.records import QueueRecord, Setting, UserRecord
 from leveret.broker.vhost import VirtualHost
 from leveret.cluster.definitions import keys
 from leveret.cluster.definitions.applier import Applier, Wait
+from leveret.cluster.definitions.exchanges import Exchanges
 from leveret.cluster.definitions.placement import Placement
 from leveret.cluster.definitions.plans import Plans
 from leveret.cluster.definitions.proposer import Plan, Proposer
@@ -33,11 +34,11 @@ from leveret.runtime.pending import NotYetError, Pending
 
 _FAILURE_KEPT_SECONDS = 1.0
 _RETRY_SECONDS = 1.0
-_CASCADE_DEPTH_AWAITED = 8
 
 
 @dataclass
 class _Declare:
+    home: str
     ended: Pending
     waiters: int = 0
 
@@ -51,14 +52,16 @@ class ClusterRegistry:
         self.plans = Plans(members, self.proposer)
         self.applier = Applier(broker, wait)
         self._traffic = traffic
-        self._temporaries = Temporaries(self)
+        self.temporaries = Temporaries(self)
         self._placement = Placement(members, traffic.homes)
         self._declares: dict[tuple[str, str], _Declare] = {}
-        self._unused: dict[Exchange, Pending] = {}  # Auto-delete exchanges that are being deleted.
+        self._exchanges = Exchanges(self, traffic)
         self._in_turn = asyncio.Lock()  # A permission may be set right after its user.
-        members.handle("queue.declare", QueueRecord, self._on_declare)
-        members.handle("queue.delete", int, self._on_delete)
-        members.handle("queue.link", Link, self._on_link)
+        self._outage: RefusalError | None = None  # The last change of a setting that timed out.
+        self.applier.on_displaced.append(self.temporaries.forget)
+        members.handle("queue.declare", QueueRecord, self._on_declare, in_step=True)
+        members.handle("queue.delete", int, self._on_delete, in_step=True)
+        members.handle("queue.link", Link, self._on_link, in_step=True)
 
     def vhost(self, name: str) -> VirtualHost:
         vhost = self.broker.vhosts.get(name)
@@ -85,9 +88,18 @@ class ClusterRegistry:
         return self.proposer.start(self._change_setting(plan, isinstance(record, UserRecord)))
 
     async def _change_setting(self, plan: Plan, until_done: bool = False) -> None:
+        earlier = self._outage
         async with self._in_turn:
-            while await self.proposer.agree(plan) and until_done:
-                pass
+            if self._outage is not earlier:  # Each in the line would wait as long again.
+                assert self._outage is not None
+                raise RefusalError(self._outage.code, self._outage.detail)
+            try:
+                while await self.proposer.agree(plan) and until_done:
+                    pass
+            except RefusalError as refusal:
+                if refusal.code == Code.INTERNAL_ERROR:
+                    self._outage = refusal
+                raise
         await self.applier.removals_ended()
         await self._settle()
 
@@ -98,7 +110,7 @@ class ClusterRegistry:
     ) -> Queue:
         is_stored, own = durable and owner is None, self.members.name
         if is_generated and not is_stored:
-            return self._temporaries.create(replace(record, home=own), durable, owner)
+            return self.temporaries.create(replace(record, home=own), durable, owner)
         key = record.vhost, record.name
         declare = self._declares.get(key)
         if declare is None:
@@ -113,25 +125,27 @@ class ClusterRegistry:
         raise NotYetError(declare.ended)
 
     def announce(self, queue: Queue) -> Pending:
-        return self._temporaries.announce(queue)
+        return self.temporaries.announce(queue)
 
     def delete_queue(self, queue: Queue, if_empty: bool) -> Pending:
+        if queue.deleted or queue.vhost.deletion is not None:
+            return Pending(True)
         if queue.remote is not None:
-            return self.proposer.start(self._call(queue.home, "queue.delete", queue.id))
-        if not queue.stored:
-            return self._temporaries.delete(queue)
-        if queue.doom is not None:
-            return queue.doom
-        doom = self._change(partial(self.plans.delete_queue, queue))
-        queue.await_deletion(doom, if_empty)
-        if queue.auto_delete:
-            self.members.spawn(self._delete_while_unused(queue, doom))
-        return doom
+            deletion = self.proposer.start(self._call(queue.home, "queue.delete", queue.id))
+        elif not queue.stored:
+            deletion = self.temporaries.delete(queue).joined(self.settled())
+        elif queue.doom is not None:
+            deletion = queue.doom
+        else:
+            deletion = self.proposer.start(self._delete_stored(queue))
+            queue.await_deletion(deletion, if_empty or queue.is_sealed)
+            deletion.then(partial(self._after_deletion, queue, deletion, queue.is_sealed))
+        return self.applier.unless_doomed(queue.vhost, deletion)
 
     def _begin_declare(self, record: QueueRecord, durable: bool, owner: Client | None) -> _Declare:
         key = record.vhost, record.name
         self._placement.coming[record.home] += 1
-        declare = _Declare(self.proposer.start(self._declare(record, durable, owner)))
+        declare = _Declare(record.home, self.proposer.start(self._declare(record, durable, owner)))
         self._declares[key] = declare
 
         def forget() -> None:
@@ -153,7 +167,7 @@ class ClusterRegistry:
             vhost = self.vhost(record.vhost)
             await self.proposer.agree(partial(self.plans.declare_queue, vhost, record))
         elif record.home == self.members.name:
-            await self._temporaries.create_named(record, durable, owner)
+            await self.temporaries.create_named(record, durable, owner)
         else:
             with contextlib.suppress(PeerDownError):  # The next attempt chooses another node.
                 await self._call(record.home, "queue.declare", record)
@@ -161,22 +175,41 @@ class ClusterRegistry:
 
     async def _on_declare(self, peer: Peer, record: QueueRecord) -> None:
         declare = self._declares.get((record.vhost, record.name))
-        if declare is None:  # Waiting for one would deadlock two nodes that chose each other.
-            await self.wait(self._begin_declare(record, False, None).ended)
+        if declare is None:
+            declare = self._begin_declare(record, False, None)
+        if declare.home == self.members.name:  # Or two nodes that chose each other would deadlock.
+            await self.wait(declare.ended)
 
     async def _on_delete(self, peer: Peer, queue_id: int) -> None:
         queue = self._traffic.queues.get(queue_id)
         if queue is not None and not queue.deleted:
             await self.wait(self.delete_queue(queue, False))
 
-    async def _delete_while_unused(self, queue: Queue, doom: Pending) -> None:
-        """Nobody else would try again."""
-        try:
-            await self.wait(doom)
-        except RefusalError:
-            await asyncio.sleep(_RETRY_SECONDS)
-            if not queue.deleted and not queue.consumers.all and not self.broker.stopping:
-                self.delete_queue(queue, False)
+    async def _delete_stored(self, queue: Queue) -> None:
+        await self.proposer.agree(partial(self.plans.delete_queue, queue))
+        ending = queue.vhost.removals.ending.get((True, queue.name))
+        if ending is not None:  # Its last dead letters are on their way.
+            await self.wait(ending)
+        await self._settle()
+
+    def _after_deletion(self, queue: Queue, deletion: Pending, was_sealed: bool) -> None:
+        if deletion.failure is None or queue.deleted or self.broker.stopping:
+            return
+        if was_sealed:
+            _seal(queue, True)
+            self.members.spawn(self._unseal(queue))
+        if queue.auto_delete:  # Nobody else would try again.
+            asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._delete_if_unused, queue)
+
+    async def _unseal(self, queue: Queue) -> None:
+        """A deletion that timed out may yet go through, and it was meant for an empty queue."""
+        await self.proposer.insist(partial(self.plans.touch_queue, queue))
+        if queue.doom is None and not queue.deleted:
+            _seal(queue, False)
+
+    def _delete_if_unused(self, queue: Queue) -> None:
+        if not queue.consumers.all and not self.broker.stopping:
+            self.delete_queue(queue, False)
 
     # Exchanges and bindings
 
@@ -184,13 +217,11 @@ class ClusterRegistry:
         return self._change(partial(self.plans.declare_exchange, vhost, exchange))
 
     def delete_exchange(self, vhost: VirtualHost, exchange: Exchange, if_unused: bool) -> Pending:
-        return self.proposer.start(
-            self._then_settle(self._delete_exchange(vhost, exchange, if_unused))
-        )
+        deletion = self._exchanges.delete(vhost, exchange, if_unused)
+        return self.proposer.start(self._then_settle(deletion))
 
     def note_unused(self, vhost: VirtualHost, exchange: Exchange) -> None:
-        if exchange not in self._unused and vhost.deletion is None and not self.broker.stopping:
-            self._unused[exchange] = self.proposer.start(self._delete_unused(vhost, exchange))
+        self._exchanges.note_unused(vhost, exchange)
 
     def bind(self, vhost: VirtualHost, binding: Binding) -> Pending:
         if is_temporary(binding.destination):
@@ -204,40 +235,18 @@ class ClusterRegistry:
             partial(self.plans.delete_keys, [keys.binding_key(vhost.name, binding)])
         )
 
-    async def _delete_exchange(
-        self, vhost: VirtualHost, exchange: Exchange, if_unused: bool
-    ) -> None:
-        bindings = [
-            each for each in exchange.bindings.values() if not is_temporary(each.destination)
-        ]
-        await self.proposer.agree(partial(self.plans.delete_exchange, vhost, exchange, if_unused))
-        if bindings:
-            self.proposer.start(
-                self.delete_keys([keys.binding_key(vhost.name, b) for b in bindings])
-            )
-
-    async def _delete_unused(self, vhost: VirtualHost, exchange: Exchange) -> None:
-        """Every node tries, since the one that removed the last binding may have died."""
-        try:
-            await self._delete_exchange(vhost, exchange, True)
-        except RefusalError:
-            if not exchange.bindings:
-                loop = asyncio.get_running_loop()
-                loop.call_later(_RETRY_SECONDS, self.note_unused, vhost, exchange)
-        finally:
-            del self._unused[exchange]
-
     def _link(self, vhost: VirtualHost, binding: Binding, exists: bool) -> Pending:
         queue, link = binding.destination, link_of(vhost.name, binding, exists)
         assert isinstance(queue, Queue)
         if queue.remote is not None:
             return self.proposer.start(self._call(queue.home, "queue.link", link))
-        self._temporaries.link(link)
+        self.temporaries.link(link)
         return self.proposer.start(self._finish_link(vhost, binding.source, exists))
 
     async def _on_link(self, peer: Peer, link: Link) -> None:
-        source = self._temporaries.link(link).source
-        await self._finish_link(self.vhost(link.record.vhost), source, link.exists)
+        binding = self.temporaries.link(link)
+        if binding is not None:
+            await self._finish_link(self.vhost(link.record.vhost), binding.source, link.exists)
 
     async def _finish_link(self, vhost: VirtualHost, source: Exchange, exists: bool) -> None:
         await self._settle()
@@ -253,12 +262,15 @@ class ClusterRegistry:
 
     async def _settle(self) -> None:
         """Every node has applied what this one has, and what that has made unused is gone."""
-        for _ in range(_CASCADE_DEPTH_AWAITED):
-            for deletion in list(self._unused.values()):
-                await self.wait(deletion)
+        await self._exchanges.unused_ones_gone()
         await self.proposer.caught_up()
         await self.members.barrier(self.members.mirror.revision)
         await self.members.flush()
 
     async def _call(self, node: str, topic: str, message: object) -> None:
         await self.members.call(node, topic, message, type(None))
+
+
+def _seal(queue: Queue, is_sealed: bool) -> None:
+    queue.is_sealed = is_sealed
+    queue.configure(queue.options)

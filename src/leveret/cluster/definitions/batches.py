@@ -1,0 +1,116 @@
+"""Sends proposals to etcd: a few transactions at a time, and many proposals in each."""
+
+import asyncio
+from collections import deque
+from dataclasses import dataclass
+
+from leveret.cluster.errors import EtcdError
+from leveret.cluster.etcd.operations import (
+    OPERATIONS_MAX,
+    TXN_BYTES_MAX,
+    Compare,
+    Delete,
+    NoneNewer,
+    Outcome,
+    Put,
+)
+from leveret.cluster.membership.members import Members
+
+_TRANSACTIONS_AT_ONCE = 8
+_OPERATION_BYTES = 2048  # Room for a key.
+
+
+@dataclass(frozen=True)
+class Proposal:
+    compares: list[Compare]
+    changes: list[Put | Delete]
+
+
+class Batch:
+    """Proposals that succeed or fail together. None writes what another compares or writes."""
+
+    def __init__(self) -> None:
+        self.compares: list[Compare] = []
+        self.changes: list[Put | Delete] = []
+        self._bytes = 0
+        self._written: set[str] = set()
+        self._touched: set[str] = set()
+        self._prefixes: tuple[str, ...] = ()
+
+    def add(self, proposal: Proposal) -> bool:
+        """False if it does not fit. The first always does."""
+        compares, changes = proposal.compares, proposal.changes
+        written = {change.key for change in changes}
+        touched = written | {c.prefix if isinstance(c, NoneNewer) else c.key for c in compares}
+        prefixes = (
+            *[compare.prefix for compare in compares if isinstance(compare, NoneNewer)],
+            *[change.key for change in changes if isinstance(change, Delete) and change.prefix],
+        )
+        size = self._bytes + _OPERATION_BYTES * (len(compares) + len(changes))
+        size += sum(len(change.value) for change in changes if isinstance(change, Put))
+        operations = max(len(self.compares) + len(compares), len(self.changes) + len(changes))
+        if self.changes and (
+            operations > OPERATIONS_MAX
+            or size > TXN_BYTES_MAX // 2
+            or written & self._touched
+            or touched & self._written
+            or _any_under(self._prefixes, touched)
+            or _any_under(prefixes, self._touched)
+        ):
+            return False
+        self.compares += compares
+        self.changes += changes
+        self._bytes = size
+        self._written |= written
+        self._touched |= touched
+        self._prefixes += prefixes
+        return True
+
+
+class Batcher:
+    def __init__(self, members: Members) -> None:
+        self._members = members
+        self._waiting: deque[tuple[Proposal, bool, asyncio.Future[Outcome]]] = deque()
+        self._senders = 0
+
+    def submit(self, proposal: Proposal, may_share: bool) -> asyncio.Future[Outcome]:
+        """One that shares a transaction may fail by another's fault."""
+        outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+        self._waiting.append((proposal, may_share, outcome))
+        if self._senders < _TRANSACTIONS_AT_ONCE:
+            self._senders += 1
+            self._members.spawn(self._send_waiting())
+        return outcome
+
+    async def _send_waiting(self) -> None:
+        while self._waiting:
+            batch, askers = self._next_batch()
+            if not askers:
+                break
+            try:
+                outcome = await self._members.etcd.txn(batch.compares, batch.changes)
+            except EtcdError as error:
+                for asker in [asker for asker in askers if not asker.done()]:
+                    asker.set_exception(error)
+            else:
+                for asker in [asker for asker in askers if not asker.done()]:
+                    asker.set_result(outcome)
+        self._senders -= 1
+
+    def _next_batch(self) -> tuple[Batch, list[asyncio.Future[Outcome]]]:
+        batch, askers = Batch(), list[asyncio.Future[Outcome]]()
+        while self._waiting:
+            proposal, may_share, asker = self._waiting[0]
+            if asker.done():  # It has given up.
+                self._waiting.popleft()
+                continue
+            if (askers and not may_share) or not batch.add(proposal):
+                break
+            askers.append(self._waiting.popleft()[2])
+            if not may_share:
+                break
+        return batch, askers
+
+
+def _any_under(prefixes: tuple[str, ...], keys: set[str]) -> bool:
+    return bool(prefixes) and any(key.startswith(prefixes) for key in keys)
