@@ -55,6 +55,7 @@ def test_series_for_each_queue_on_request(api, vhost, open_channel):
     detailed = "/metrics/detailed?family=queue_coarse_metrics&vhost="
     assert {key[0]: value for key, value in scrape(api, detailed + vhost).items() if key[1]} == {
         "rabbitmq_detailed_queue_messages": 1,
+        "rabbitmq_detailed_queue_messages_delayed": 0,
         "rabbitmq_detailed_queue_messages_ready": 1,
         "rabbitmq_detailed_queue_messages_unacked": 0,
     }

@@ -35,6 +35,15 @@ def back_up(api: Api, destination: Path) -> int:
     return size
 
 
+def other_nodes(api: Api) -> list[str]:
+    """Of the broker's cluster, if it still answers."""
+    try:
+        own = api.get("overview?scope=node&columns=node")["node"]
+        return [node["name"] for node in api.get("nodes?columns=name") if node["name"] != own]
+    except CommandError:
+        return []
+
+
 def _require_vacant(target: Path) -> None:
     if target.exists() and any(target.iterdir()):
         raise CommandError(f"{target} is not empty")

@@ -143,15 +143,17 @@ def backup(
     """Copy the data of a running broker.
 
     DESTINATION must be new or empty. It becomes a data directory that holds all that was confirmed
-    before the backup began.
+    before the backup began. In a cluster, it has the messages of that one node.
     """
     from leveret.cli.api import open_api
-    from leveret.cli.backup import back_up
+    from leveret.cli.backup import back_up, other_nodes
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that half a copy is removed.
     api = open_api(url, ca_file, data_dir, str(config) if config else None, _BACKUP_SILENCE_S)
     size = back_up(api, destination)
     click.echo(printable(f"Copied {size:,} bytes to {destination}"))
+    if others := other_nodes(api):
+        tell(f"The messages on the cluster's other nodes are not in it: {', '.join(others)}.")
 
 
 @main.command("import-config")

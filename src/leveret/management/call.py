@@ -1,10 +1,13 @@
 """One request, as a handler sees it."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from aiohttp import web
 
@@ -13,13 +16,16 @@ from leveret.broker.client import Client
 from leveret.broker.errors import RefusalError
 from leveret.broker.vhost import VirtualHost
 from leveret.management.context import Context
-from leveret.management.errors import bad_request, found, outside_vhost
+from leveret.management.errors import ElsewhereError, bad_request, found, outside_vhost
 from leveret.management.history import TOTAL_HISTORY_SECONDS, Span
 from leveret.management.pacing import Pacer
 from leveret.management.sampler import Sampler
 from leveret.management.table import Route
 from leveret.management.tokens import Tokens
 from leveret.runtime.pending import NotYetError, Pending
+
+if TYPE_CHECKING:
+    from leveret.management.cluster.relay import Relay
 
 _SAMPLES_MAX = 720
 _LARGE_BODIES_AT_ONCE = 2
@@ -38,16 +44,19 @@ class Shared:
         self.importing = asyncio.Lock()
         self.large_bodies = asyncio.Semaphore(_LARGE_BODIES_AT_ONCE)
         self.browsing = asyncio.Semaphore(_LARGE_BODIES_AT_ONCE)
-        self.http_logins: Counter[bool] = Counter()  # By whether they succeeded.
+        self.relay: Relay | None = None  # In a cluster.
         self.logins_at_reset: Counter[tuple[str, bool]] = Counter()
 
     def logins(self) -> Counter[tuple[str, bool]]:
         """By protocol, and by whether they succeeded."""
-        logins, counts = self.context.broker.logins, Counter[tuple[str, bool]]()
-        for succeeded, total in ((True, logins.accepted), (False, logins.refused)):
-            counts["http", succeeded] = self.http_logins[succeeded]
-            counts["amqp091", succeeded] = total - self.http_logins[succeeded]
+        counts = Counter({(protocol, True): 0 for protocol in ("amqp091", "http")})
+        for (protocol, succeeded), count in self.context.broker.logins.outcomes.items():
+            name = protocol.partition(" ")[0].lower()  # Without its version.
+            counts["amqp091" if name == "amqp" else name, succeeded] += count
         return counts
+
+    def login_protocols(self) -> list[str]:
+        return sorted({protocol for protocol, _ in self.logins()})
 
     async def attempt(self, action: Callable[[], _T]) -> _T:
         """Make a broker call, again and again while it says not yet."""
@@ -62,11 +71,21 @@ class Shared:
                 broker.scheduler.read_clock()
 
 
+@dataclass(frozen=True)
+class Asked:
+    """As much of a request as another node needs to answer it."""
+
+    raw_path: str
+    query: list[tuple[str, str]]
+    reason: str | None  # The header `X-Reason`.
+    request: web.BaseRequest | None = None  # None if another node has relayed it.
+
+
 class Call:
     def __init__(
         self,
         shared: Shared,
-        request: web.BaseRequest,
+        asked: Asked,
         route: Route,
         path: dict[str, str],
         user: User,
@@ -77,16 +96,49 @@ class Call:
         self.node = self.broker.options.node_name
         self.pacer = shared.pacer
         self.sampler = shared.sampler
-        self.request = request
+        self.asked = asked
         self.route = route
-        self.query = request.query
+        self.query = dict(reversed(asked.query))  # The first of a name counts.
         self.path = path  # The values of the route's `{variables}`.
         self.user = user
-        self._asked: dict[object, list[Any]] = {}
+        self.is_relayed = asked.request is None
+        is_alone = self.is_relayed or self.query.get("scope") == "node"
+        self.relay = None if is_alone else shared.relay  # If it answers for the whole cluster.
+        self.others = [] if self.relay is None else self.relay.others()
+        self._questions: dict[object, list[Any]] = {}
         self.message_span = self._span("msg_rates")
         self.length_span = self._span("lengths")
         self.data_span = self._span("data_rates")
         self.node_span = self._span("node_stats")
+
+    @property
+    def request(self) -> web.BaseRequest:
+        assert self.asked.request is not None
+        return self.asked.request
+
+    def members(self) -> list[str]:
+        """Every node of the cluster, whether or not it runs."""
+        relay = self.shared.relay
+        return sorted([self.node, *([] if relay is None else relay.others())])
+
+    def require_at(self, node: str) -> None:
+        """Unless that is this node, the handler ends here, and runs there for the same user."""
+        if node != self.node:
+            raise ElsewhereError([node] if node in self.members() else [])
+
+    async def gather(
+        self,
+        kind: type[_T],
+        nodes: Sequence[str] | None = None,
+        more: Sequence[tuple[str, str]] = (),
+    ) -> dict[str, _T]:
+        """What the other nodes that are up answer for themselves. `more` is added to the query."""
+        if self.relay is None:
+            return {}
+        return await self.relay.gather(self, kind, self.others if nodes is None else nodes, more)
+
+    def all_values(self, name: str) -> list[str]:
+        return [value for key, value in self.asked.query if key == name]
 
     def now_ms(self) -> int:
         return self.broker.scheduler.now_ms
@@ -114,7 +166,7 @@ class Call:
     def client(self) -> Client:
         """The user at work in the path's virtual host, with the rights of a connection."""
         client = Client(self.vhost(), self.user)
-        client.asked = self._asked  # An attempt must find the answer that the last one asked for.
+        client.asked = self._questions  # An attempt must find the answer that the last asked for.
         return client
 
     async def wait(self, pending: Pending | None) -> None:

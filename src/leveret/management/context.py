@@ -1,10 +1,12 @@
 """What the HTTP API is given by the server that runs it."""
 
+from __future__ import annotations
+
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from msgspec import Struct
 
@@ -12,6 +14,9 @@ from leveret.broker.broker import Broker
 from leveret.broker.endpoint import Endpoint
 from leveret.management.table import Route
 from leveret.runtime.pending import Pending
+
+if TYPE_CHECKING:
+    from leveret.cluster.node import ClusterNode
 
 _T = TypeVar("_T")
 
@@ -60,6 +65,7 @@ class Context:
     certificate_path: Path | None = None  # The server's own, if it serves TLS.
     plugins: Callable[[], list[PluginStatus]] = list
     plugin_routes: tuple[Route, ...] = ()
+    cluster: ClusterNode | None = None
 
     async def off_loop(self, work: Callable[[], _T]) -> _T:
         job = self.broker.scheduler.offload(work)

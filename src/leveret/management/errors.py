@@ -1,8 +1,9 @@
 """Refusals, with the statuses and bodies that RabbitMQ's API gives them."""
 
+from collections.abc import Sequence
 from typing import TypeVar
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from leveret.broker.errors import Code, RefusalError
 
@@ -15,11 +16,21 @@ class Problem(Struct):
 
 
 class ApiError(Exception):
-    def __init__(self, status: int, body: Struct, headers: dict[str, str] | None = None) -> None:
+    def __init__(
+        self, status: int, body: Struct | Raw, headers: dict[str, str] | None = None
+    ) -> None:
         super().__init__(status)
         self.status = status
         self.body = body
         self.headers = headers or {}
+
+
+class ElsewhereError(ApiError):
+    """Raised by a handler, before it has changed anything, to have one of those nodes answer."""
+
+    def __init__(self, nodes: Sequence[str]) -> None:
+        super().__init__(404, missing().body)
+        self.nodes = nodes
 
 
 def bad_request(reason: str, error: str = "bad_request") -> ApiError:
@@ -42,6 +53,10 @@ def unavailable(reason: str) -> ApiError:
     return ApiError(503, Problem("service_unavailable", reason))
 
 
+def node_down(node: str) -> ApiError:
+    return unavailable(f"node '{node}' is down or inaccessible")
+
+
 def found(value: _T | None) -> _T:
     if value is None:
         raise missing()
@@ -53,4 +68,6 @@ def from_refusal(refusal: RefusalError) -> ApiError:
         return not_authorised(refusal.detail)
     if refusal.code == Code.NOT_FOUND:
         return ApiError(404, Problem("not_found", refusal.detail))
+    if refusal.code in (Code.CONNECTION_FORCED, Code.INTERNAL_ERROR):  # A cluster is in trouble.
+        return unavailable(refusal.detail)
     return bad_request(refusal.detail)

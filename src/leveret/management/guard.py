@@ -85,13 +85,14 @@ async def _log_in(shared: Shared, request: web.BaseRequest, is_known: bool) -> U
         raise _forbidden(
             f"guest's password is no secret, and fails under that host name; {_ADVICE}"
         )
-    login = context.broker.logins.with_password(name, password, endpoint_of(context, request))
+    endpoint = endpoint_of(context, request)
+    endpoint.protocol = "HTTP"
+    login = context.broker.logins.with_password(name, password, endpoint)
     if not login.decided.done:
         socket = cast(HttpSocket, request.protocol)
         socket.login = login
         await context.wait(login.decided)
         socket.login = None
-    shared.http_logins[login.user is not None] += 1
     return login.user
 
 

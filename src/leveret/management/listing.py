@@ -47,6 +47,14 @@ class Listing(Generic[_V]):
     columns: list[str] | None = None  # Unless the request names some.
     keeps: Callable[[Any], bool] | None = None  # A filter that the route itself offers.
     text: Callable[[Any], str] | None = None  # What `search` reads; by default the view's texts.
+    # In a cluster, one of these three says how the nodes' lists make one. Each needs `order`.
+    is_spread: bool = False  # Each node has items of its own.
+    home: Callable[[Any], str] | None = None  # All know every item, and this node its figures.
+    sums: tuple[str, ...] = ()  # All have every item, and a share in these fields.
+    is_idle: Callable[[Any], bool] | None = None  # With `sums`: this node's share is nothing.
+
+    def involves_others(self) -> bool:
+        return self.is_spread or self.home is not None or bool(self.sums)
 
 
 def by_names(*names: str) -> str:
@@ -59,21 +67,36 @@ def listed(views: Iterable[_V]) -> Listing[_V]:
 
 
 async def list_chunks(call: Call, listing: Listing[object]) -> AsyncGenerator[bytes, None]:
-    items: list[Any] = []
-    async for batch in call.pacer.batches(listing.items, 128):
-        items += batch
+    items = await living_on(call, listing, call.node)
     total = len(items)
-    items = await _filtered(call, listing, items)
-    page = _page(call, total, items) if "page" in call.query else None
-    items = await _sorted(call, listing, items, page.page * page.page_size if page else len(items))
+    items = await filtered(call, listing, items)
+    page = page_of(call, total, len(items)) if "page" in call.query else None
+    items = await in_order(call, listing, items, page.page * page.page_size if page else len(items))
     closing = b""
     if page is not None:
         yield to_json(page).removesuffix(b"[]}")
         first = (page.page - 1) * page.page_size
         items, closing = items[first : first + page.page_size], b"}"
-    async for chunk in array_chunks(call, map(_presenter(call, listing), items)):
+    async for chunk in array_chunks(call, map(presenter(call, listing), items)):
         yield chunk
     yield closing
+
+
+async def all_of(call: Call, items: Iterable[Any]) -> list[Any]:
+    found: list[Any] = []
+    async for batch in call.pacer.batches(items, _QUICK_BATCH):
+        found += batch
+    return found
+
+
+async def living_on(call: Call, listing: Listing[object], node: str) -> list[Any]:
+    items, home = await all_of(call, listing.items), listing.home
+    if home is None or call.context.cluster is None:
+        return items
+    rest = set(call.members()) - {node}
+    if node == call.node and not call.is_relayed:  # With any whose node has been forgotten.
+        return await _kept(call, items, lambda item: home(item) not in rest, 4 * _QUICK_BATCH)
+    return await _kept(call, items, lambda item: home(item) == node, 4 * _QUICK_BATCH)
 
 
 async def array_chunks(call: Call, values: Iterable[object]) -> AsyncIterator[bytes]:
@@ -89,10 +112,10 @@ async def array_chunks(call: Call, values: Iterable[object]) -> AsyncIterator[by
 
 def narrowed(call: Call, view: object) -> object:
     """One object, as `columns` and `disable_stats` ask."""
-    return _presenter(call, listed([]))(view) if isinstance(view, Struct) else view
+    return presenter(call, listed([]))(view) if isinstance(view, Struct) else view
 
 
-async def _filtered(call: Call, listing: Listing[object], items: list[Any]) -> list[Any]:
+async def filtered(call: Call, listing: Listing[object], items: list[Any]) -> list[Any]:
     if listing.keeps is not None:
         items = await _kept(call, items, listing.keeps, _SLOW_BATCH)
     if search := call.query.get("search", "").lower():
@@ -102,7 +125,7 @@ async def _filtered(call: Call, listing: Listing[object], items: list[Any]) -> l
     wanted = call.query.get("name")
     if not wanted:
         return items
-    name_of, lower = _getter(call, listing, "name"), wanted.lower()
+    name_of, lower = getter(call, listing, "name"), wanted.lower()
     # Both ways ignore case, as in RabbitMQ.
     pattern = Pattern(f"(?i){wanted}") if call.flag("use_regex") else None
 
@@ -134,23 +157,25 @@ def _batch_size(listing: Listing[object], column: str | None) -> int:
     return _QUICK_BATCH if not column or column in listing.quick else _SLOW_BATCH
 
 
-async def _sorted(call: Call, listing: Listing[object], items: list[Any], needed: int) -> list[Any]:
+async def in_order(
+    call: Call, listing: Listing[object], items: list[Any], needed: int
+) -> list[Any]:
     """Only the first `needed` are sure to be there."""
     order, column, reverse = listing.order, call.query.get("sort"), call.flag("sort_reverse")
-    value_of = _getter(call, listing, column or "")
+    value_of = getter(call, listing, column or "")
     if order is not None and needed <= _SELECTED_MAX < len(items):
-        key = (lambda item: (*_rank(value_of(item)), order(item))) if column else order
+        key = (lambda item: (*rank(value_of(item)), order(item))) if column else order
         return await call.pacer.least(items, key, needed, reverse, _batch_size(listing, column))
     if order is not None:
         items = await call.pacer.sort(items, order)
     if column:
-        items = await call.pacer.sort(items, lambda item: _rank(value_of(item)))
+        items = await call.pacer.sort(items, lambda item: rank(value_of(item)))
     if reverse:
         items.reverse()
     return items
 
 
-def _rank(value: object) -> tuple[int, object]:
+def rank(value: object) -> tuple[int, object]:
     """Under `arguments`, one column can hold values of any type."""
     if isinstance(value, _NUMBERS):
         return 1, value
@@ -159,25 +184,31 @@ def _rank(value: object) -> tuple[int, object]:
     return (0, 0) if value is UNSET else (3, to_json(value))
 
 
-def _page(call: Call, total: int, items: list[Any]) -> Page[object]:
+def page_asked(call: Call) -> tuple[int, int]:
+    """Its number and its size."""
     number, size = call.integer("page", 1), call.integer("page_size", _PAGE_SIZE)
     if not number or not 1 <= size <= PAGE_SIZE_MAX:
         reason = f"Invalid pagination parameters: page number {number}, page size {size}"
         raise bad_request(reason, "invalid_pagination_parameters")
-    pages = -(-len(items) // size)
+    return number, size
+
+
+def page_of(call: Call, total: int, count: int) -> Page[object]:
+    number, size = page_asked(call)
+    pages = -(-count // size)
     if number > max(pages, 1):
-        reason = f"Page out of range, page: {number} page size: {size}, len: {len(items)}"
+        reason = f"Page out of range, page: {number} page size: {size}, len: {count}"
         raise bad_request(reason, "page_out_of_range")
-    shown = min(size, len(items) - (number - 1) * size)
-    return Page(total, len(items), shown, number, size, pages, [])
+    shown = min(size, count - (number - 1) * size)
+    return Page(total, count, shown, number, size, pages, [])
 
 
-def _getter(call: Call, listing: Listing[object], column: str) -> Callable[[Any], object]:
+def getter(call: Call, listing: Listing[object], column: str) -> Callable[[Any], object]:
     path = column.split(".")
     return listing.quick.get(column) or (lambda item: _follow(listing.view(call, item), path))
 
 
-def _presenter(call: Call, listing: Listing[object]) -> Callable[[Any], object]:
+def presenter(call: Call, listing: Listing[object]) -> Callable[[Any], object]:
     view, quick = listing.view, listing.quick
     columns = [name for name in call.query.get("columns", "").split(",") if name] or listing.columns
     if not columns:
@@ -187,8 +218,8 @@ def _presenter(call: Call, listing: Listing[object]) -> Callable[[Any], object]:
     if len(columns) > _COLUMNS_MAX or max(name.count(".") for name in columns) > 16:
         raise bad_request("'columns' names too many fields")
     if all(name in quick and "." not in name for name in columns):
-        getters = {name: quick[name] for name in columns}
-        return lambda item: {name: getter(item) for name, getter in getters.items()}
+        readers = {name: quick[name] for name in columns}
+        return lambda item: {name: read(item) for name, read in readers.items()}
     tree = _tree([name.split(".") for name in columns])
     return lambda item: _pick(view(call, item), tree)
 

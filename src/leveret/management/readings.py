@@ -33,6 +33,15 @@ def queues_in(vhosts: Iterable[VirtualHost]) -> Iterator[Queue]:
         yield from list(vhost.queues.values())
 
 
+def own(queues: Iterable[Queue]) -> Iterator[Queue]:
+    """Those that live on this node."""
+    return (queue for queue in queues if queue.remote is None)
+
+
+def consumer_count(queue: Queue) -> int:
+    return len(queue.consumers.all) if queue.remote is None else 0
+
+
 def sessions_of(clients: Iterable[Client]) -> Iterator[Session]:
     for client in list(clients):
         yield from list(client.sessions)
@@ -47,7 +56,8 @@ def with_sum(lengths: Reading) -> Reading:
 
 
 def lengths_of(queue: Queue) -> Reading:
-    return queue.ready(), queue.unacked
+    """Another node's are counted there, although this one knows of its own consumers'."""
+    return (queue.ready(), queue.unacked) if queue.remote is None else (0, 0)
 
 
 def behind_groups(queue: Queue) -> int:
@@ -77,7 +87,7 @@ async def lengths_in(pacer: Pacer, vhosts: Iterable[VirtualHost]) -> Reading:
     ready = unacked = 0
     async for queues in pacer.batches(queues_in(vhosts)):
         ready += sum([queue.ready() for queue in queues])
-        unacked += sum([queue.unacked for queue in queues])
+        unacked += sum([queue.unacked for queue in queues if queue.remote is None])
     return ready, unacked
 
 

@@ -72,7 +72,7 @@ class Sampler:
         async for vhost in pacer.each(list(broker.vhosts.values())):
             messages.record(vhost, scheduler.now_ms, broker.counts_of(vhost).values())
             ready = unacked = 0
-            async for queue in pacer.each(list(vhost.queues.values())):
+            async for queue in pacer.each(readings.own(list(vhost.queues.values()))):
                 length = readings.lengths_of(queue)
                 ready, unacked = ready + length[0], unacked + length[1]
                 lengths.record(queue, scheduler.now_ms, length)

@@ -11,11 +11,13 @@ from typing import Any
 from leveret import RABBITMQ_LEVEL, __version__
 from leveret.broker.client import Client
 from leveret.broker.gate import LOW_ON_MEMORY
+from leveret.broker.queue import Queue
 from leveret.broker.vhost import WAITING_ROOM_PREFIX, VirtualHost
 from leveret.management.call import Call
 from leveret.management.readings import (
     behind_groups,
     groups_held,
+    own,
     queues_in,
     read_resources,
     remembered_keys,
@@ -59,6 +61,10 @@ def lines(name: str, samples: Mapping[str, float]) -> bytes:
 def family(name: str, description: str, samples: Mapping[str, float]) -> bytes:
     kind = "counter" if name.endswith("_total") else "gauge"
     return f"# HELP {name} {description}\n# TYPE {name} {kind}\n".encode() + lines(name, samples)
+
+
+def _queues_here(vhosts: Iterable[VirtualHost]) -> Iterable[Queue]:
+    return own(queues_in(vhosts))
 
 
 def _clients_in(vhosts: list[VirtualHost]) -> list[Client]:
@@ -130,9 +136,9 @@ _CONNECTION_METRICS = [
 ]
 
 GROUPS = (
-    Group(queues_in, lambda q: labels(vhost=q.vhost.name, queue=q.name), _QUEUE_METRICS),
+    Group(_queues_here, lambda q: labels(vhost=q.vhost.name, queue=q.name), _QUEUE_METRICS),
     Group(
-        waiting_rooms_in,
+        lambda vhosts: own(waiting_rooms_in(vhosts)),
         lambda room: labels(
             vhost=room.vhost.name, exchange=room.name.removeprefix(WAITING_ROOM_PREFIX)
         ),
@@ -148,10 +154,13 @@ GROUPS = (
 
 
 def identity(call: Call, endpoint: str) -> bytes:
+    cluster = call.context.cluster
     who = labels(
         rabbitmq_node=call.node,
         rabbitmq_cluster=call.broker.parameters.cluster_name(),
-        rabbitmq_cluster_permanent_id=f"{call.broker.id:x}",
+        rabbitmq_cluster_permanent_id=f"{call.broker.id:x}"
+        if cluster is None
+        else cluster.members.uuid,
         rabbitmq_endpoint=endpoint,
     )
     build = labels(
@@ -183,12 +192,13 @@ async def _node_rows(call: Call) -> list[tuple[str, str, float]]:
     broker, context, churn = call.broker, call.context, call.broker.churn
     used = await read_resources(context)
     consumers = await call.pacer.total(sessions_of(broker.clients), lambda s: len(s.subscriptions))
-    disk_free_min, alarm = broker.store.limits.disk_free_bytes_min, broker.gate.alarm
+    disk_free_min, alarm = broker.store.limits.disk_free_bytes_min, broker.gate.local_alarm
+    queues = await call.pacer.total(queues_in(broker.vhosts.values()), lambda q: q.remote is None)
     return [
         ("connections", "Open connections", len(broker.clients)),
         ("channels", "Open channels", churn.channel_created - churn.channel_closed),
         ("consumers", "Consumers", consumers),
-        ("queues", "Queues", sum([len(vhost.queues) for vhost in broker.vhosts.values()])),
+        ("queues", "Queues", queues),
         ("connections_opened_total", "Connections opened", churn.connection_created),
         ("connections_closed_total", "Connections closed", churn.connection_closed),
         ("channels_opened_total", "Channels opened", churn.channel_created),
@@ -245,7 +255,7 @@ def _login_rows(call: Call) -> list[tuple[str, str, dict[str, float]]]:
     def by_protocol(*outcomes: bool) -> dict[str, float]:
         return {
             labels(protocol=protocol): sum(logins[protocol, outcome] for outcome in outcomes)
-            for protocol in ("amqp091", "http")
+            for protocol in call.shared.login_protocols()
         }
 
     return [

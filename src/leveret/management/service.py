@@ -8,11 +8,11 @@ from aiohttp import web
 
 from leveret.broker.errors import RefusalError
 from leveret.management import guard, transfer
-from leveret.management.call import Call, Shared
+from leveret.management.call import Asked, Call, Shared
 from leveret.management.console.files import ConsoleFiles, is_console_path
 from leveret.management.context import Context
 from leveret.management.definitions.importing import import_definitions
-from leveret.management.errors import ApiError, Problem, from_refusal
+from leveret.management.errors import ApiError, ElsewhereError, Problem, from_refusal
 from leveret.management.listing import Listing, list_chunks, narrowed
 from leveret.management.routes import ROUTES
 from leveret.management.sockets import HttpSocket, Sockets
@@ -38,11 +38,22 @@ class Service:
         self._server = web.Server(self._handle, handler_cancellation=False)
         self._log = LimitedLog(context.broker.scheduler, "leveret.http")
         self._sampling: asyncio.Task[None] | None = None
+        if context.cluster is not None:
+            from leveret.management.cluster.relay import Relay
+
+            self.shared.relay = Relay(self.shared, context.cluster, self._router, self._run)
 
     async def start(self) -> None:
         self._sampling = asyncio.create_task(self.shared.sampler.run())
 
+    def open_to_peers(self) -> None:
+        """Once the plugins run, since a request may be for a route of theirs."""
+        if self.shared.relay is not None:
+            self.shared.relay.is_ready = True
+
     async def stop(self) -> None:
+        if self.shared.relay is not None:
+            self.shared.relay.is_ready = False
         if self._sampling is not None:
             self._sampling.cancel()
             await asyncio.gather(self._sampling, return_exceptions=True)
@@ -89,20 +100,33 @@ class Service:
         user = broker.users.local_operator
         if not is_private:
             user = await guard.identify(shared, request, route)
-        call = Call(shared, request, route, path, user)
+        query, reason = list(request.query.items()), request.headers.get("X-Reason")
+        asked = Asked(request.rel_url.raw_path, query, reason, request)
+        call = Call(shared, asked, route, path, user)
         guard.require_right(call)
         async with transfer.request_body(request, route, shared.large_bodies) as body:
             guard.require_right(call)  # Reading the body may have taken long.
-            broker.scheduler.read_clock()
-            broker.dispatcher.run()
-            answer = await route.handler(call, *body)
+            try:
+                answer = await self._run(call, body)
+            except ElsewhereError as elsewhere:
+                if shared.relay is None:
+                    raise
+                answer = await shared.relay.forward(call, elsewhere.nodes, body)
         if isinstance(answer, Listing):
-            answer = Stream[object](list_chunks(call, answer))
+            if call.relay is not None and answer.involves_others():
+                answer = Stream[object](call.relay.list_chunks(call, answer))
+            else:
+                answer = Stream[object](list_chunks(call, answer))
         if isinstance(answer, Stream):
             return await transfer.stream_response(request, answer, route.media_type)
         if answer is None or isinstance(answer, Stored):
             return transfer.empty_response(answer)
         return transfer.json_response(narrowed(call, answer))
+
+    async def _run(self, call: Call, body: list[object]) -> object:
+        self._broker.scheduler.read_clock()
+        self._broker.dispatcher.run()
+        return await call.route.handler(call, *body)
 
     def _as_api_error(self, error: Exception) -> ApiError:
         if isinstance(error, ApiError):

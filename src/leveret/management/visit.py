@@ -6,16 +6,15 @@ from dataclasses import dataclass
 from functools import partial
 
 from leveret.broker.errors import RefusalError, precondition_failed
+from leveret.broker.inspection.bodies import BodyPieces
 from leveret.broker.queue import Queue
 from leveret.broker.session import Outlet, Session
 from leveret.broker.subscription import Subscription
 from leveret.management.call import Call
 from leveret.management.errors import unavailable
 from leveret.message.message import BodyFile, Message
-from leveret.runtime.pending import NotYetError, Pending
-from leveret.storage.bodies import Bodies, BodyReader, BodyWriter
-from leveret.storage.errors import DamageError
-from leveret.storage.reader import Read
+from leveret.runtime.pending import NotYetError
+from leveret.storage.bodies import Bodies, BodyWriter
 from leveret.storage.space import RETRY_MS
 
 _CHUNK_BYTES = 128 << 10
@@ -109,30 +108,16 @@ class Visit:
 
     async def read(self, file: BodyFile, source: Queue) -> AsyncIterator[bytes]:
         """The body of the latest delivery."""
-        reader = BodyReader(file)
-        while reader.remaining:
-            yield await self._read_piece(reader, source)
+        body = BodyPieces(file, source)
+        while body.has_more():
+            await self._call.wait(body.read())
+            if body.damage is not None:
+                raise unavailable(f"a message in {source.description()} is damaged")
+            yield body.piece
 
     async def close(self) -> None:
         self._tray.clear()
         await self._call.wait(self.client.close())
-
-    async def _read_piece(self, reader: BodyReader, source: Queue) -> bytes:
-        ended, pieces = Pending(), list[bytes]()
-
-        def use(read: list[bytes]) -> None:
-            pieces.append(reader.take(read[0]))
-            ended.resolve()
-
-        def fail(damage: DamageError) -> None:
-            source.backlog.report(damage)
-            ended.resolve()
-
-        self._broker.store.reader.submit(Read(reader.name, [reader.next_range()], use, fail))
-        await self._call.wait(ended)
-        if not pieces:
-            raise unavailable(f"a message in {source.description()} is damaged")
-        return pieces[0]
 
     def _require_open_gate(self) -> None:
         gate = self._broker.gate

@@ -46,4 +46,4 @@ class Channel(Protocol):
         """
 
     def consume(self, queue: str, prefetch: int = 32) -> AsyncIterator[Delivery]:
-        """Ends if the queue is deleted. What is unsettled goes back when the channel closes."""
+        """Ends if the queue is deleted or down. The unsettled go back when the channel closes."""

@@ -35,6 +35,15 @@ class Runtime(_BrokerAccess, Protocol):
         Whatever a plugin leaves with the broker to be called later should come through here.
         """
 
+    def node_for(self, key: str) -> str | None:
+        """The one running node of the cluster that should do the work called `key`.
+
+        All nodes agree on it, within moments of a change. A paused node never names itself.
+        """
+
+    def on_nodes_changed(self, callback: Callable[[], None]) -> None:
+        """Is called whenever `node_for` may have a new answer."""
+
 
 class Request(_BrokerAccess, Protocol):
     """Its user has logged in, and has the route's right."""

@@ -100,6 +100,7 @@ async def run_node(settings: Settings, conditions: Conditions) -> AsyncIterator[
                 certificate_path=Path(settings.tls_certificate) if amqp_tls else None,
                 plugins=running.statuses,
                 plugin_routes=tuple(route for plugin in plugins for route in plugin.routes),
+                cluster=cluster,
             )
         )
         try:
@@ -118,6 +119,7 @@ async def run_node(settings: Settings, conditions: Conditions) -> AsyncIterator[
                         f"cannot import {settings.definitions}: {refusal.detail}"
                     ) from None
             await running.start()
+            service.open_to_peers()
             resources.callback((settings.data_path() / CONTROL_SOCKET).unlink, missing_ok=True)
             await listeners.listen_privately(settings.data_path(), service.private_protocol)
             former = {each.protocol: each.port for each in conditions.former_listeners}

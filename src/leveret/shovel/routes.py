@@ -1,16 +1,18 @@
 """The routes of RabbitMQ's shovel management plugin."""
 
 import time
+from functools import partial
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
+from leveret.broker.records import ParameterRecord
 from leveret.management.call import Call
 from leveret.management.errors import found
-from leveret.management.listing import Listing, listed
+from leveret.management.listing import Listing, by_names
 from leveret.plugin import Registry
 from leveret.shovel.service import COMPONENT, Shovels
-from leveret.shovel.worker import Worker
+from leveret.shovel.worker import STARTING, Worker
 
 _ONE = "/api/shovels/vhost/{vhost}/{name}"
 
@@ -39,26 +41,46 @@ class Shovel(Struct):
 
 
 def add_routes(registry: Registry, shovels: Shovels) -> None:
-    def named(call: Call) -> Worker:
-        return found(shovels.workers.get((call.path["vhost"], call.path["name"])))
+    def named(call: Call) -> ParameterRecord:
+        key = call.path["vhost"], COMPONENT, call.path["name"]
+        return found(call.broker.parameters.by_key.get(key))
+
+    def node_of(call: Call, record: ParameterRecord) -> str:
+        return shovels.node_of(record) or call.node
+
+    def view(call: Call, record: ParameterRecord) -> Shovel:
+        worker = shovels.workers.get((record.vhost, record.name))
+        if worker is None:
+            return _waiting_view(node_of(call, record), record)
+        return _view(call.node, worker)
 
     async def list_shovels(call: Call) -> Listing[Shovel]:
         """Shovels, and what holds each up."""
         vhosts = {vhost.name for vhost in call.vhosts()}
-        workers = [shovels.workers[key] for key in sorted(shovels.workers) if key[0] in vhosts]
-        return listed([_view(call.node, worker) for worker in workers])
+        return Listing(
+            [record for record in shovels.records() if record.vhost in vhosts],
+            view,
+            order=lambda record: by_names(record.vhost, record.name),
+            home=partial(node_of, call),
+        )
 
     async def get_shovel(call: Call) -> Shovel:
         """One shovel."""
-        return _view(call.node, named(call))
+        record = named(call)
+        node = node_of(call, record)
+        theirs = await call.gather(Shovel, [node] if node in call.others else [])
+        return theirs.get(node) or view(call, record)
 
     async def restart_shovel(call: Call) -> None:
         """Close a shovel's connections, and start it anew."""
-        shovels.restart(named(call).record)
+        record = named(call)
+        call.require_at(node_of(call, record))
+        if call.broker.paused is None:
+            shovels.restart(record)
 
     async def delete_shovel(call: Call) -> None:
         """Delete a shovel's parameter."""
-        record = named(call).record
+        record = named(call)
         await call.wait(call.broker.parameters.delete((record.vhost, COMPONENT, record.name)))
 
     registry.add_route("GET /api/shovels", list_shovels, "monitoring")
@@ -66,6 +88,17 @@ def add_routes(registry: Registry, shovels: Shovels) -> None:
     registry.add_route(f"GET {_ONE}", get_shovel, "monitoring")
     registry.add_route(f"DELETE {_ONE}/restart", restart_shovel, "policymaker")
     registry.add_route(f"DELETE {_ONE}", delete_shovel, "policymaker")
+
+
+def _timestamp(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(seconds))
+
+
+def _waiting_view(node: str, record: ParameterRecord) -> Shovel:
+    since, reason = _timestamp(time.time()), f"node '{node}' is down or paused"
+    return Shovel(
+        node, record.vhost, record.name, "dynamic", STARTING, since, "running", 0, reason=reason
+    )
 
 
 def _view(node: str, worker: Worker) -> Shovel:
@@ -76,7 +109,7 @@ def _view(node: str, worker: Worker) -> Shovel:
         name=worker.record.name,
         type="dynamic",
         state=worker.state,
-        timestamp=time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(worker.since)),
+        timestamp=_timestamp(worker.since),
         blocked_status="blocked" if progress.is_blocked else "running",
         forwarded=progress.forwarded,
         remaining=UNSET if progress.remaining is None else progress.remaining,

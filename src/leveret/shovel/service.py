@@ -1,10 +1,11 @@
-"""Keeps one worker for each parameter of the component "shovel"."""
+"""Keeps one worker for each parameter of the component "shovel"; in a cluster, on one node."""
 
 import asyncio
 import itertools
 import logging
 import traceback
 from collections.abc import Container
+from functools import partial
 
 from leveret.broker.access.users import User
 from leveret.broker.errors import RefusalError, precondition_failed
@@ -22,6 +23,7 @@ SHOVELS_MAX = 4096
 _HELD_BYTES = 64 << 20
 _HELD_BYTES_EACH_MIN = 64 << 10
 _HELD_BYTES_EACH_MAX = 8 << 20
+_RETRY_SECONDS = 1
 _STOP_SECONDS = (2.5, 0.1, 0.1, 0.1)  # After each, a cancellation cuts one more goodbye short.
 
 _Key = tuple[str, str]  # The vhost and the name.
@@ -41,12 +43,20 @@ class Shovels:
         log = LimitedLog(self._broker.scheduler, _log.name)
         self._surroundings = Surroundings(runtime, log, self._held_bytes_max, itertools.count(1))
         self._broker.parameters.components[COMPONENT] = self
+        runtime.on_nodes_changed(self._take_share)
+
+    def records(self) -> list[ParameterRecord]:
+        return [
+            each for each in self._broker.parameters.by_key.values() if each.component == COMPONENT
+        ]
+
+    def node_of(self, record: ParameterRecord) -> str:
+        """Empty if no node can run it."""
+        return self._runtime.node_for(f"{COMPONENT}\0{record.vhost}\0{record.name}") or ""
 
     async def run(self, runtime: Runtime) -> None:
         self._is_running = True
-        for vhost, component, name in self._broker.parameters.by_key:
-            if component == COMPONENT:
-                self.changed(vhost, name)
+        self._take_share()
         try:
             await asyncio.Future()
         finally:
@@ -75,7 +85,7 @@ class Shovels:
     def changed(self, vhost: str, name: str) -> None:
         record = self._broker.parameters.by_key.get((vhost, COMPONENT, name))
         worker = self.workers.get((vhost, name))
-        if record is None:
+        if record is None or not self._is_own(record):
             self._stop((vhost, name))
         elif worker is None or worker.record != record or (vhost, name) not in self._tasks:
             self.restart(record)
@@ -91,6 +101,16 @@ class Shovels:
             return
         earlier = {task for task, its_key in self._stopping.items() if its_key == key}
         self._tasks[key] = asyncio.create_task(self._work(worker, earlier))
+
+    def _is_own(self, record: ParameterRecord) -> bool:
+        return self.node_of(record) == self._broker.options.node_name
+
+    def _take_share(self) -> None:
+        for record in self.records():
+            if not self._is_own(record):
+                self._stop((record.vhost, record.name))
+            elif (record.vhost, record.name) not in self.workers:
+                self.restart(record)
 
     def _stop(self, key: _Key) -> None:
         self.workers.pop(key, None)
@@ -117,7 +137,20 @@ class Shovels:
         if has_finished:
             count = worker.progress.forwarded
             _log.info("The shovel %r in vhost %r moved %d messages, and ends.", name, vhost, count)
-            self._runtime.guard(lambda: self._broker.parameters.delete((vhost, COMPONENT, name)))
+            self._runtime.guard(lambda: self._delete(worker))
+
+    def _delete(self, worker: Worker) -> None:
+        """A cluster cannot while etcd is away."""
+
+        def ended() -> None:
+            if deleted.failure is not None:
+                again = partial(self._runtime.guard, partial(self._delete, worker))
+                asyncio.get_running_loop().call_later(_RETRY_SECONDS, again)
+
+        vhost, name = worker.record.vhost, worker.record.name
+        if self.workers.get((vhost, name)) is worker:
+            deleted = self._broker.parameters.delete((vhost, COMPONENT, name))
+            deleted.then(ended)
 
     def _held_bytes_max(self) -> int:
         share = _HELD_BYTES // (len(self.workers) or 1)

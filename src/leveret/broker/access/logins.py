@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hmac
 import os
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -79,7 +79,11 @@ class Logins:
         self._hashing = Pending(True)
         # Is given the logins of unknown users, and later calls its second argument with the user.
         self.ask_elsewhere: Callable[[Login, Conclude], None] | None = None
-        self.accepted = self.refused = 0
+        self.outcomes: Counter[tuple[str, bool]] = Counter()  # By protocol, and whether accepted.
+
+    @property
+    def refused(self) -> int:
+        return sum(count for (_, is_accepted), count in self.outcomes.items() if not is_accepted)
 
     def with_password(self, name: str, password: bytes, endpoint: Endpoint) -> Login:
         login = Login(name, password, endpoint, self._scheduler.now_ms)
@@ -142,7 +146,7 @@ class Logins:
         elif user.name == GUEST and self._guest_loopback_only and not login.endpoint.is_loopback:
             self._refuse(login, "'guest', who may connect from loopback only,")
         else:
-            self.accepted += 1
+            self.outcomes[login.endpoint.protocol, True] += 1
             login.user = user
             # Or a guesser would not need to wait for a refusal, only to miss the welcome.
             if self._recent_failures(login) < _FAILURES_TOLERATED:
@@ -151,7 +155,7 @@ class Logins:
                 self._answer_late(login)
 
     def _refuse(self, login: Login, who: str) -> None:
-        self.refused += 1
+        self.outcomes[login.endpoint.protocol, False] += 1
         self._log.warning("Refused the login of %s from %s.", who, login.endpoint.peer())
         may_exist = self.ask_elsewhere is not None and len(login.name) <= _NAME_LENGTH_MAX
         if may_exist or login.name in self._broker.users.by_name:

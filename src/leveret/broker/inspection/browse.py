@@ -1,20 +1,17 @@
 """Looking at a queue's ready or delayed messages, in the order of delivery, without taking any."""
 
 from dataclasses import dataclass
-from functools import partial
 
 from leveret.broker.errors import precondition_failed
 from leveret.broker.features.order import serving_order
 from leveret.broker.features.origins import Origins, parked_at
+from leveret.broker.inspection.bodies import BodyPieces
 from leveret.broker.queue import Queue
 from leveret.message.message import BodyFile, Message
-from leveret.runtime.pending import Pending
 from leveret.runtime.scheduler import NEVER, Procedure
-from leveret.storage.bodies import BodyReader
 from leveret.storage.entry import Entry
 from leveret.storage.errors import DamageError
 from leveret.storage.lane import Lane
-from leveret.storage.reader import Read
 from leveret.storage.search import find_soonest
 from leveret.storage.seek import glance, is_stored
 
@@ -125,24 +122,11 @@ class Browse:
         )
 
     def _read_file(self, file: BodyFile, pieces: list[bytes]) -> Procedure:
-        store = self._queue.vhost.broker.store
-        reader = BodyReader(file)
-        store.bodies.hold(file)
-        while self.damage is None and file.size - reader.remaining < min(
-            file.size, self._body_bytes_max
-        ):
-            ended = Pending()
-            use, fail = partial(_use, reader, pieces, ended), partial(self._fail, ended)
-            store.reader.submit(Read(reader.name, [reader.next_range()], use, fail))
-            yield ended
-        store.bodies.release(file)
-
-    def _fail(self, ended: Pending, damage: DamageError) -> None:
-        self.damage = damage
-        self._queue.backlog.report(damage)
-        ended.resolve()
-
-
-def _use(reader: BodyReader, pieces: list[bytes], ended: Pending, read: list[bytes]) -> None:
-    pieces.append(reader.take(read[0]))
-    ended.resolve()
+        bodies, body, size = self._queue.vhost.broker.store.bodies, BodyPieces(file, self._queue), 0
+        bodies.hold(file)
+        while body.has_more() and size < self._body_bytes_max:
+            yield body.read()
+            pieces.append(body.piece)
+            size += len(body.piece)
+        self.damage = self.damage or body.damage
+        bodies.release(file)

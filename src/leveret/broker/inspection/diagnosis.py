@@ -26,6 +26,11 @@ SENTENCES: dict[str, tuple[Severity, str]] = {
         "The queue has stopped delivering: {reason}. Stop the broker and run"
         " 'leveret check --repair'.",
     ),
+    "home_down": (
+        "error",
+        "Its node '{node}' is down or out of reach. Publishes to it are refused, and its messages"
+        " wait there.",
+    ),
     "misspelt_argument": (
         "warning",
         "The argument '{argument}' does nothing. Did you mean '{likely}'?",
@@ -88,6 +93,8 @@ class Finding(Struct):
 
 def diagnose(queue: Queue, is_moving: Callable[[Queue], bool]) -> list[Finding]:
     """The gravest first. `is_moving` says whether consumers have lately finished any message."""
+    if queue.remote is not None:  # Its home gives the diagnosis, if it can.
+        return [_finding("home_down", node=queue.home)]
     if queue.backlog.damage is not None:
         return [_finding("stopped", reason=str(queue.backlog.damage))]
     if not (queue.arguments or queue.policy or queue.ready() or queue.unacked or queue.delayed()):

@@ -1,12 +1,13 @@
 """Moving messages from one queue to another, or back to where they came from.
 
 Each message is enqueued and settled within one journal batch, so no crash loses or doubles it.
+One for another node stays taken until that has committed it, so a crash may double it.
 """
 
 from leveret.broker import delivery, intake
 from leveret.broker.access.permissions import WRITE
 from leveret.broker.client import Client
-from leveret.broker.errors import RefusalError, precondition_failed
+from leveret.broker.errors import RefusalError, not_found, precondition_failed, refusal_in
 from leveret.broker.features.origins import PARKED_AT, PARKED_QUEUE
 from leveret.broker.queue import Queue
 from leveret.broker.receipt import Receipt
@@ -51,6 +52,7 @@ class Move:
         self._destination = None if destination is None else client.vhost.queue(destination, client)
         self._origin = origin
         self._skipped: list[Entry] = []
+        self._sent: list[tuple[Entry, Pending]] = []  # To other nodes, with their answers.
         self.moved = 0
         self.skipped = 0
         self.problem: RefusalError | None = None
@@ -63,7 +65,9 @@ class Move:
         broker, source = self._client.vhost.broker, self._source
         looks = source.ready()
         receipt = Receipt(True)
-        while looks and self.moved < wanted and not source.deleted and not broker.stopping:
+        while looks and self.moved + len(self._sent) < wanted and self.problem is None:
+            if source.deleted or broker.stopping:
+                break
             try:
                 if not self._step(receipt):
                     break
@@ -76,6 +80,8 @@ class Move:
             looks -= 1
             if receipt.pause is not None or looks % _PER_TURN == 0:
                 yield receipt.pause
+                yield from self._conclude_sent()
+        yield from self._conclude_sent()
         for number, entry in enumerate(self._skipped, 1):
             source.put_back(entry)
             if number % (16 * _PER_TURN) == 0:
@@ -83,6 +89,18 @@ class Move:
         source.borrowers.remove(self._ended)
         self._ended.resolve()
         yield broker.store.journal.committed()
+
+    def _conclude_sent(self) -> Procedure:
+        sent, self._sent = self._sent, []
+        for entry, answer in sent:
+            if not answer.done:
+                yield answer
+            if answer.failure is None:
+                self._source.settle(entry)
+                self.moved += 1
+            else:
+                self._skipped.append(entry)
+                self.problem = self.problem or refusal_in(answer.failure)
 
     def _step(self, receipt: Receipt) -> bool:
         """False if the source has run empty."""
@@ -106,14 +124,32 @@ class Move:
             self.skipped += 1
             return True
         for target in targets:
-            if target is not self._source and intake.is_full_for(target, message.size()):
+            if obstacle := self._obstacle(target, message):
                 self._skipped.append(entry)
-                raise precondition_failed(f"{target.description()} is full")
-        for target in targets:
-            intake.enqueue(target, message, receipt)
-        self._source.settle(entry)
-        self.moved += 1
+                raise obstacle
+        self._send(entry, message, targets, receipt)
         return True
+
+    def _obstacle(self, target: Queue, message: Message) -> RefusalError | None:
+        if target.remote is not None and not target.remote.is_reachable():
+            return not_found(f"home node '{target.home}' of {target.description()} is down")
+        if target is not self._source and intake.is_full_for(target, message.size()):
+            return precondition_failed(f"{target.description()} is full")
+        return None
+
+    def _send(self, entry: Entry, message: Message, targets: list[Queue], receipt: Receipt) -> None:
+        receipt.is_owed = receipt.wants_commit = intake.any_is_remote(targets)
+        for target in targets:
+            if target.remote is None:
+                intake.enqueue(target, message, receipt)
+            else:
+                target.remote.forward(message, receipt)
+        if receipt.commit is None:
+            self._source.settle(entry)
+            self.moved += 1
+        else:
+            entry.lane.lighten(entry)
+            self._sent.append((entry, receipt.commit))
 
     def _targets_of(self, parked: Message) -> tuple[list[Queue], Message]:
         died_in, address = last_death(parked)

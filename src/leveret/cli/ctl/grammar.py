@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from leveret.cli.ctl import (
+    cluster,
     connections,
     definitions,
     limits,
@@ -22,6 +23,7 @@ from leveret.cli.errors import CommandError, Status
 
 GROUPS = {
     "Broker": node.VERBS,
+    "Cluster": cluster.VERBS,
     "Queues and exchanges": topology.VERBS,
     "Connections": connections.VERBS,
     "Users": users.VERBS,
@@ -41,7 +43,7 @@ _COMMON_OPTIONS: dict[str, str | bool | None] = {
 }
 _LETTERS = {
     "p": "vhost", "t": "timeout", "n": "node", "q": "quiet", "s": "silent", "l": "longnames",
-    "h": "help", "?": "help", "e": "if_empty", "u": "if_unused",
+    "h": "help", "?": "help", "e": "if_empty", "u": "if_unused", "y": "yes",
 }  # fmt: skip
 _TIMEOUT_S, _STARTUP_TIMEOUT_S, _FOREVER_S = 60.0, 300.0, 1e9
 

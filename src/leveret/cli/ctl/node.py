@@ -19,9 +19,8 @@ _PURPOSES = {
 
 
 def _status(call: Call) -> Value:
-    overview = call.get("overview")
+    overview = call.get("overview?scope=node")
     node = call.api.get(call.path("nodes/{name}", name=overview["node"]))
-    alarms = {"memory": node["mem_alarm"], "disk": node["disk_free_alarm"]}
     status = {
         "node": node["name"],
         "pid": int(node["os_pid"]),
@@ -30,11 +29,7 @@ def _status(call: Call) -> Value:
         "product_version": overview["product_version"],
         "rabbitmq_version": overview["rabbitmq_version"],
         "data_directory": node["db_dir"],
-        "alarms": [
-            {"node": node["name"], "resource": resource, "type": "resource_limit"}
-            for resource, is_raised in alarms.items()
-            if is_raised
-        ],
+        "alarms": alarms_of(node),
         "memory": {"strategy": "rss", "total": {"rss": node["mem_used"]}},
         "vm_memory_high_watermark_limit": node["mem_limit"],
         "file_descriptors": {
@@ -47,23 +42,49 @@ def _status(call: Call) -> Value:
         "disk_free_limit": node["disk_free_limit"],
         "totals": {
             "connection_count": overview["object_totals"]["connections"],
-            "queue_count": overview["object_totals"]["queues"],
-            "virtual_host_count": len(call.api.get("vhosts?columns=name")),
+            "queue_count": node.get("queues", overview["object_totals"]["queues"]),
+            "virtual_host_count": len(call.api.get("vhosts?columns=name&scope=node")),
         },
-        "listeners": [
-            {
-                "node": listener["node"],
-                "interface": listener["ip_address"],
-                "port": listener["port"],
-                "protocol": listener["protocol"],
-                "purpose": _PURPOSES.get(listener["protocol"], listener["protocol"].upper()),
-            }
-            for listener in overview["listeners"]
-        ],
+        "listeners": [listener_of(item) for item in overview["listeners"]],
     }
-    sections = _sections(status).items()
-    blocks = [f"{title}\n\n" + "\n".join(map(printable, lines)) for title, lines in sections]
-    return Value("\n\n".join(blocks), status)
+    return report(_sections(status), status)
+
+
+def report(sections: dict[str, list[str]], data: Item) -> Value:
+    blocks = [
+        f"{title}\n\n" + "\n".join(map(printable, lines or ["(none)"]))
+        for title, lines in sections.items()
+    ]
+    return Value("\n\n".join(blocks), data)
+
+
+def alarms_of(node: Item) -> list[Item]:
+    alarms = {"memory": node["mem_alarm"], "disk": node["disk_free_alarm"]}
+    return [
+        {"node": node["name"], "resource": resource, "type": "resource_limit"}
+        for resource, is_raised in alarms.items()
+        if is_raised
+    ]
+
+
+def describe_alarm(alarm: Item) -> str:
+    kind = "Memory" if alarm["resource"] == "memory" else "Free disk space"
+    return f"{kind} alarm on node {alarm['node']}"
+
+
+def listener_of(item: Item) -> Item:
+    return {
+        "node": item["node"],
+        "interface": item["ip_address"],
+        "port": item["port"],
+        "protocol": item["protocol"],
+        "purpose": _PURPOSES.get(item["protocol"], item["protocol"].upper()),
+    }
+
+
+def describe_listener(listener: Item, first_word: str = "interface") -> str:
+    rest = "{interface}, port: {port}, protocol: {protocol}, purpose: {purpose}"
+    return f"{first_word}: {rest.format_map(listener)}"
 
 
 def _sections(status: Item) -> dict[str, list[str]]:
@@ -71,8 +92,6 @@ def _sections(status: Item) -> dict[str, list[str]]:
         return f"{round(count / 1e9, 4)} gb"
 
     files, totals = status["file_descriptors"], status["totals"]
-    alarms = {"memory": "Memory alarm", "disk": "Free disk space alarm"}
-    listener = "Interface: {interface}, port: {port}, protocol: {protocol}, purpose: {purpose}"
     return {
         "Runtime": [
             f"OS PID: {status['pid']}",
@@ -83,8 +102,7 @@ def _sections(status: Item) -> dict[str, list[str]]:
             f"Node name: {status['node']}",
         ],
         "Data directory": [f"Node data directory: {status['data_directory']}"],
-        "Alarms": [f"{alarms[a['resource']]} on node {a['node']}" for a in status["alarms"]]
-        or ["(none)"],
+        "Alarms": list(map(describe_alarm, status["alarms"])),
         "Memory": [
             f"Total memory used: {gb(status['memory']['total']['rss'])}",
             f"Memory high watermark setting: {gb(status['vm_memory_high_watermark_limit'])}",
@@ -102,7 +120,7 @@ def _sections(status: Item) -> dict[str, list[str]]:
             f"Queue count: {totals['queue_count']}",
             f"Virtual host count: {totals['virtual_host_count']}",
         ],
-        "Listeners": [listener.format_map(item) for item in status["listeners"]],
+        "Listeners": [describe_listener(item, "Interface") for item in status["listeners"]],
     }
 
 
@@ -116,7 +134,7 @@ def _await_startup(call: Call) -> None:
     deadline = time.monotonic() + call["timeout"]
     while True:
         try:
-            listeners = call.get("overview").get("listeners")  # Not shown to every user.
+            listeners = call.get("overview?scope=node").get("listeners")  # Not shown to every user.
             if listeners is None or any(item["protocol"].startswith("amqp") for item in listeners):
                 return
             problem = "it does not listen for AMQP yet"

@@ -24,6 +24,10 @@ _QUEUES = Listing(
         "owner_pid": Derived("owner_pid_details", pid_in),
         "pid": Derived("node", lambda node: f"<{node}>"),
     },
+    filters={
+        "online": ("state", lambda state: state != "down"),
+        "offline": ("state", lambda state: state == "down"),
+    },
 )
 _EXCHANGES = Listing(
     "exchanges/{vhost}", "name type", "arguments auto_delete durable internal policy", _ARGUMENTS
@@ -59,7 +63,7 @@ VERBS = [
         "List queues",
         "Timeout: {timeout} seconds ...\nListing queues for vhost {vhost} ...",
         _QUEUES,
-        {"online": False, "local": False},  # On one node, every queue is both.
+        {"online": False, "offline": False, "local": False},
     ),
     Verb(
         "list_exchanges [column...]",

@@ -103,6 +103,8 @@ class Listing:
     others: str = ""
     derived: Mapping[str, Derived] = field(default_factory=dict)
     has_headers: bool = True
+    # By option: a further field to fetch, and whether its value keeps the row.
+    filters: Mapping[str, tuple[str, Callable[[Any], bool]]] = field(default_factory=dict)
 
     def choices(self) -> list[str]:
         return sorted(f"{self.default} {self.others}".split())
@@ -121,11 +123,15 @@ class Listing:
         columns = self.columns(call.values.get("column", []))
         readers = [self.derived.get(name) or Derived(name) for name in columns]
         path = call.path(self.template)
+        filters = [each for option, each in self.filters.items() if call[option]]
         if self.others:  # These objects are large, and there may be very many.
-            path += "?columns=" + ",".join(dict.fromkeys(reader.source for reader in readers))
+            sources = [reader.source for reader in readers] + [source for source, _ in filters]
+            path += "?columns=" + ",".join(dict.fromkeys(sources))
+            path += "&scope=node" if call.values.get("local") else ""
         rows = [
             # RabbitMQ writes an object that has none of the columns as [].
             [reader.convert((item or {}).get(reader.source)) for reader in readers]
             for item in call.api.get(path)
+            if all(keeps(item.get(source)) for source, keeps in filters)
         ]
         return Table(columns, rows, self.has_headers)

@@ -11,6 +11,7 @@ from leveret.management.routes import (
     exchanges,
     health,
     maps,
+    members,
     messages,
     metrics,
     node,
@@ -26,7 +27,7 @@ from leveret.management.table import Right, Routes
 
 _MODULES = (
     node, health, vhosts, users, parameters, exchanges, queues, bindings, messages, clients,
-    delayed, definitions, backup, metrics, plugins, maps, tokens,
+    delayed, definitions, backup, metrics, plugins, maps, tokens, members,
 )  # fmt: skip
 
 ROUTES = Routes(route for module in _MODULES for route in module.routes)

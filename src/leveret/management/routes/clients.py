@@ -5,7 +5,7 @@ from msgspec.structs import asdict
 from leveret.broker.access.users import ADMINISTRATOR
 from leveret.broker.client import Client
 from leveret.management.call import Call
-from leveret.management.errors import found, missing, not_authorised
+from leveret.management.errors import ElsewhereError, found, not_authorised
 from leveret.management.listing import Listing, by_names
 from leveret.management.readings import sessions_of
 from leveret.management.table import Right, Routes
@@ -36,7 +36,7 @@ async def _named(call: Call, name: str) -> Client:
         if connection_name(client) == name:
             _require_own_unless(call, call.monitors(), client.user.name)
             return client
-    raise missing()
+    raise ElsewhereError(call.others)
 
 
 async def _clients(call: Call) -> list[Client]:
@@ -62,6 +62,7 @@ async def list_connections(call: Call) -> Listing[Connection]:
         connection_view,
         order=lambda client: (client.vhost.name, connection_name(client)),
         quick={"name": connection_name},
+        is_spread=True,
     )
 
 
@@ -75,7 +76,7 @@ async def get_connection(call: Call) -> Connection:
 @routes.add("DELETE /api/connections/{name}", Right.MANAGEMENT)
 async def close_connections(call: Call) -> None:
     """Close them, with the reason in `X-Reason`. Only an administrator may close another's."""
-    reason = call.request.headers.get("X-Reason", "Closed via management plugin")
+    reason = "Closed via management plugin" if call.asked.reason is None else call.asked.reason
     closings = []
     async for client in call.pacer.each(await _clients(call)):
         _require_own_unless(call, call.user.has_tag(ADMINISTRATOR), client.user.name)
@@ -83,6 +84,8 @@ async def close_connections(call: Call) -> None:
         closings.append(client.close())
     for closed in closings:
         await call.wait(closed)
+    if "user" in call.path:
+        await call.gather(type(None))
 
 
 @routes.add("GET /api/connections/{name}/channels", Right.MANAGEMENT)
@@ -95,6 +98,7 @@ async def list_channels(call: Call) -> Listing[Channel]:
         channel_view,
         order=lambda each: (each.client.vhost.name, connection_name(each.client), each.number),
         quick={"name": channel_name},
+        is_spread="name" not in call.path,
     )
 
 
@@ -124,4 +128,5 @@ async def list_consumers(call: Call) -> Listing[Consumer]:
             channel_name(each.session),
             given_name(each.session.client),
         ),
+        is_spread=True,
     )

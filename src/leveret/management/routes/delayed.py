@@ -22,13 +22,13 @@ routes = Routes()
 @routes.add("GET /api/queues/{vhost}/{name}/delayed", Right.MANAGEMENT, query=BROWSE_QUERY)
 async def list_delayed_in_queue(call: Call) -> Stream[list[SeenMessage]]:
     """Look at the messages that wait for their due time or a retry, the soonest first."""
-    return Stream(seen_chunks(call, readable_queue_in_path, True))
+    return Stream(seen_chunks(call, readable_queue_in_path(call), True))
 
 
 @routes.add("GET /api/exchanges/{vhost}/{name}/delayed", Right.MANAGEMENT, query=BROWSE_QUERY)
 async def list_delayed_in_exchange(call: Call) -> Stream[list[SeenMessage]]:
     """Look at the messages that a delayed exchange holds, the soonest first."""
-    return Stream(seen_chunks(call, _waiting_room_in_path, True))
+    return Stream(seen_chunks(call, _waiting_room_in_path(call), True))
 
 
 @routes.add("DELETE /api/queues/{vhost}/{name}/delayed/{message_id}", Right.MANAGEMENT)
@@ -44,7 +44,9 @@ async def cancel_delayed_in_exchange(call: Call) -> None:
 
 
 def _waiting_room_in_path(call: Call) -> Queue:
-    return readable_waiting_room(call.client(), exchange_in_path(call).name)
+    room = readable_waiting_room(call.client(), exchange_in_path(call).name)
+    call.require_at(room.home)
+    return room
 
 
 async def _cancel(call: Call, queue_of: Callable[[Call], Queue]) -> None:

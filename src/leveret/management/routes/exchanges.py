@@ -7,10 +7,14 @@ from leveret.management.call import Call
 from leveret.management.encoding import to_table
 from leveret.management.entries import ExchangeBody, is_set, new_name
 from leveret.management.errors import found
-from leveret.management.listing import Listing
+from leveret.management.listing import Listing, by_names
+from leveret.management.readings import delayed_in
+from leveret.management.sums import with_shares
 from leveret.management.table import Right, Routes, Stored
 from leveret.management.views.topology import Exchange, ExchangeInFull, exchange_view
 from leveret.runtime.pending import Pending
+
+_SUMS = ("messages_delayed", "message_stats")
 
 routes = Routes()
 
@@ -31,16 +35,23 @@ async def list_exchanges(call: Call) -> Listing[Exchange]:
     return Listing(
         ((vhost, each) for vhost in call.vhosts() for each in list(vhost.exchanges.values())),
         exchange_view,
-        order=lambda placed: (placed[0].name, placed[1].name),
+        order=lambda placed: by_names(placed[0].name, placed[1].name),
         quick={"name": lambda placed: placed[1].name},
         text=lambda placed: placed[1].name,
+        sums=_SUMS,
+        is_idle=lambda placed: _is_idle(placed[1]),
     )
+
+
+def _is_idle(of: exchange.Exchange) -> bool:
+    return not (of.publish_in or of.publish_out or delayed_in(of))
 
 
 @routes.add("GET /api/exchanges/{vhost}/{name}", Right.MANAGEMENT)
 async def get_exchange(call: Call) -> ExchangeInFull:
     """One exchange."""
     view = exchange_view(call, (call.vhost(), exchange_in_path(call)))
+    view = with_shares(view, (await call.gather(Exchange)).values(), _SUMS)
     return ExchangeInFull(**asdict(view), incoming=[], outgoing=[])
 
 

@@ -8,10 +8,10 @@ from leveret.management.call import Call, whole_number
 from leveret.management.certificates import expiry_times
 from leveret.management.encoding import Table
 from leveret.management.errors import ApiError, bad_request
-from leveret.management.routes.node import require_this_node
 from leveret.management.table import Right, Routes
 from leveret.management.visit import visiting
 from leveret.message.message import Message, make_address
+from leveret.message.table import encode_table
 
 _TEST_QUEUE = "aliveness-test"
 _DAYS = {"days": 1, "weeks": 7, "months": 30, "years": 365}
@@ -39,60 +39,96 @@ class Unhealthy(Struct):
     protocols: list[str] | UnsetType = UNSET
 
 
-def _require_no_alarm(call: Call) -> None:
-    alarm = call.broker.gate.alarm
-    if alarm is not None:
-        alarms = [{"node": call.node, "resource": "disk" if alarm == LOW_ON_DISK else "memory"}]
-        raise ApiError(503, Unhealthy(f"The broker is {alarm}", alarms=alarms))
+def _require_no_alarm(call: Call, is_local: bool = False) -> None:
+    gate, cluster = call.broker.gate, call.context.cluster
+    by_node = {call.node: gate.local_alarm}
+    if cluster is not None and not is_local:
+        by_node |= {name: peer.alarm for name, peer in cluster.members.peers.items()}
+    alarms: list[Table] = [
+        {"node": node, "resource": "disk" if alarm == LOW_ON_DISK else "memory"}
+        for node, alarm in by_node.items()
+        if alarm is not None
+    ]
+    if alarms:
+        raise ApiError(503, Unhealthy(f"The broker is {gate.alarm}", alarms=alarms))
+
+
+def _require_not_paused(call: Call) -> None:
+    if call.broker.paused is not None:
+        raise ApiError(503, Unhealthy(call.broker.paused))
 
 
 @routes.add("GET /api/aliveness-test/{vhost}", Right.MANAGEMENT)
 async def check_aliveness(call: Call) -> Healthy:
-    """Declare the queue `aliveness-test`, publish a message to it and get one back."""
+    """Declare the queue `aliveness-test`, publish a message to it and get one back.
+
+    In a cluster each node has its own, whose name ends in the node's.
+    """
     _require_no_alarm(call)
+    name, arguments = _TEST_QUEUE, b""
+    if call.context.cluster is not None:
+        name = f"{name}-{call.node}"
+        arguments = encode_table({"x-queue-leader-locator": "client-local"})
 
     def declare() -> None:
         client = call.client()
-        if _TEST_QUEUE not in client.vhost.queues:
-            topology.declare_queue(client, _TEST_QUEUE, False, False, False, b"")
-        topology.readable_queue(client, _TEST_QUEUE)
+        if name not in client.vhost.queues:
+            topology.declare_queue(client, name, False, False, False, arguments)
+        topology.readable_queue(client, name)
 
     await call.attempt(declare)
     async with visiting(call) as visit:
-        await visit.publish(Message(make_address("", _TEST_QUEUE), bytes(2), b""), b"test_message")
-        if await visit.get(_TEST_QUEUE, auto_ack=True) is None:
+        await visit.publish(Message(make_address("", name), bytes(2), b""), b"test_message")
+        if await visit.get(name, auto_ack=True) is None:
             raise ApiError(503, Unhealthy("The test message did not come back"))
+    return Healthy()
+
+
+@routes.add("GET /api/health/checks/alarms", Right.MANAGEMENT)
+async def check_alarms(call: Call) -> Healthy:
+    """Fails while any node is low on disk or memory."""
+    _require_no_alarm(call)
     return Healthy()
 
 
 @routes.add("GET /api/healthchecks/node", Right.MANAGEMENT)
 @routes.add("GET /api/health/checks/local-alarms", Right.MANAGEMENT)
-@routes.add("GET /api/health/checks/alarms", Right.MANAGEMENT)
-async def check_alarms(call: Call) -> Healthy:
-    """Fails while the broker is low on disk or memory."""
-    _require_no_alarm(call)
+async def check_local_alarms(call: Call) -> Healthy:
+    """Fails while this node is low on disk or memory."""
+    _require_no_alarm(call, is_local=True)
     return Healthy()
 
 
 @routes.add("GET /api/healthchecks/node/{node}", Right.MANAGEMENT)
 async def check_node(call: Call) -> Healthy:
-    """Fails while that node is low on disk or memory."""
-    require_this_node(call)
-    return await check_alarms(call)
+    """Fails while that node is down, or low on disk or memory."""
+    node, cluster = call.path["node"], call.context.cluster
+    peer = None if cluster is None else cluster.members.peers.get(node)
+    if peer is not None and not peer.is_up:
+        raise ApiError(503, Unhealthy(f"Node '{node}' is down or inaccessible"))
+    call.require_at(node)
+    return await check_local_alarms(call)
 
 
 @routes.add("GET /api/health/checks/node-is-mirror-sync-critical", Right.MANAGEMENT)
 @routes.add("GET /api/health/checks/node-is-quorum-critical", Right.MANAGEMENT)
 @routes.add("GET /api/health/checks/virtual-hosts", Right.MANAGEMENT)
-@routes.add("GET /api/health/checks/is-in-service", Right.MANAGEMENT)
 async def check_running(call: Call) -> Healthy:
     """Passes on a broker that answers: it has no replicas, and no virtual host stops alone."""
     return Healthy()
 
 
+@routes.add("GET /api/health/checks/is-in-service", Right.MANAGEMENT)
+async def check_in_service(call: Call) -> Healthy:
+    """Fails while this node of a cluster is paused."""
+    _require_not_paused(call)
+    return Healthy()
+
+
 @routes.add("GET /api/health/checks/ready-to-serve-clients", Right.MANAGEMENT)
 async def check_ready(call: Call) -> Healthy:
-    """Fails until AMQP is listened for, and while no connection more can be taken."""
+    """Fails until AMQP is listened for, while paused, and while no connection can be taken."""
+    _require_not_paused(call)
     if not any(listener.protocol.startswith("amqp") for listener in call.context.listeners):
         raise ApiError(503, Unhealthy("The broker is still starting"))
     if len(call.broker.clients) >= call.context.connections_max:

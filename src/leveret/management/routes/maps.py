@@ -13,12 +13,15 @@ from leveret.broker.vhost import VirtualHost
 from leveret.management.call import Call
 from leveret.management.encoding import Table, from_table
 from leveret.management.errors import bad_request, found
+from leveret.management.readings import consumer_count
 from leveret.management.routes.exchanges import exchange_name
 from leveret.management.table import Right, Routes
 from leveret.management.views.topology import destination_type, queue_type
 
 NODES_MAX = 150
 EDGES_MAX = 500
+
+_FIGURES_OF = "figures_of"
 
 Via = Literal["binding", "default", "alternate", "dead_letter"]
 
@@ -126,7 +129,7 @@ class _Drawing:
 def _node(of: Destination) -> MapNode:
     kind = destination_type(of)
     if isinstance(of, Queue):
-        return MapNode(kind, of.name, queue_type(of), of.ready(), len(of.consumers.all))
+        return MapNode(kind, of.name, queue_type(of), of.ready(), consumer_count(of))
     assert isinstance(of, Exchange)
     return MapNode(kind, of.name, of.type)
 
@@ -155,6 +158,9 @@ async def _leading_exchanges(call: Call) -> list[Exchange]:
 @routes.add("GET /api/map/{vhost}", Right.MANAGEMENT, query=("exchange", "queue"))
 async def get_map(call: Call) -> Map:
     """Exchanges, queues and the ways between them: all, or what leads to and from one of them."""
+    if call.is_relayed:  # The node that draws it wants the figures of these.
+        asked = map(call.vhost().queues.get, call.all_values(_FIGURES_OF))
+        return Map([_node(queue) for queue in asked if queue is not None], [], False)
     leading = await _leading_exchanges(call)
     vhost, focus = call.vhost(), _focus(call)
     drawing, is_truncated = _Drawing(vhost), False
@@ -176,4 +182,17 @@ async def get_map(call: Call) -> Map:
         )
         async for step in call.pacer.each(drawing.steps)
     ]
-    return Map(list(map(_node, at)), edges, is_truncated)
+    return Map(await _nodes(call, list(at)), edges, is_truncated)
+
+
+async def _nodes(call: Call, drawn: list[Destination]) -> list[MapNode]:
+    remote = {of.name: of.home for of in drawn if isinstance(of, Queue) and of.remote is not None}
+    names = [(_FIGURES_OF, name) for name in remote]
+    shares = await call.gather(Map, sorted(set(remote.values())), names)
+    known = {
+        (node.kind, node.name): node
+        for home, share in shares.items()
+        for node in share.nodes
+        if remote.get(node.name) == home
+    }
+    return [known.get((node.kind, node.name), node) for node in map(_node, drawn)]

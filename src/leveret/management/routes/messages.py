@@ -1,7 +1,7 @@
 """Publishing, getting, looking at, moving and tracing messages."""
 
 import binascii
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator
 from functools import partial
 from typing import Annotated, Literal
 
@@ -16,7 +16,7 @@ from leveret.broker.queue import Queue
 from leveret.management.call import Call, whole_number
 from leveret.management.encoding import Table, from_json, from_table, require_short
 from leveret.management.entries import Arguments
-from leveret.management.errors import bad_request, unavailable
+from leveret.management.errors import bad_request, missing, unavailable
 from leveret.management.payloads import (
     Encoding,
     Properties,
@@ -236,20 +236,23 @@ async def _gotten_chunks(call: Call, body: GetRequest) -> AsyncGenerator[bytes, 
 @routes.add("GET /api/queues/{vhost}/{name}/messages", Right.MANAGEMENT, query=BROWSE_QUERY)
 async def browse_messages(call: Call) -> Stream[list[SeenMessage]]:
     """Look at ready messages in the order of delivery, without taking or reordering any."""
-    return Stream(seen_chunks(call, readable_queue_in_path, False))
+    return Stream(seen_chunks(call, readable_queue_in_path(call), False))
 
 
 def readable_queue_in_path(call: Call) -> Queue:
-    return topology.readable_queue(call.client(), queue_in_path(call).name)
+    """The rest of the request runs at its home."""
+    queue = topology.readable_queue(call.client(), queue_in_path(call).name)
+    call.require_at(queue.home)
+    return queue
 
 
-async def seen_chunks(
-    call: Call, queue_of: Callable[[Call], Queue], delayed: bool
-) -> AsyncGenerator[bytes, None]:
+async def seen_chunks(call: Call, queue: Queue, delayed: bool) -> AsyncGenerator[bytes, None]:
     bytes_max = call.integer("truncate", 50_000)
     encoding: Encoding = "base64" if call.query.get("encoding") == "base64" else "auto"
     async with call.shared.browsing:
-        queue, window = queue_of(call), (call.integer("offset", 0), call.integer("count", 10))
+        if queue.deleted:  # While this waited its turn.
+            raise missing()
+        window = call.integer("offset", 0), call.integer("count", 10)
         browse = Browse(queue, *window, bytes_max, delayed)
         await call.wait(browse.done)
         if browse.damage is not None:
@@ -269,7 +272,8 @@ async def seen_chunks(
 @routes.add("POST /api/queues/{vhost}/{name}/move", Right.MANAGEMENT)
 async def move_messages(call: Call, body: MoveRequest) -> Moved:
     """Move ready messages to another queue, or back to where they died. No crash loses one."""
-    move = Move(call.client(), queue_in_path(call).name, body.destination, body.count, body.origin)
+    source = readable_queue_in_path(call).name
+    move = Move(call.client(), source, body.destination, body.count, body.origin)
     await call.wait(move.done)
     return Moved(move.moved, move.skipped, "" if move.problem is None else move.problem.detail)
 

@@ -1,5 +1,6 @@
 """Metrics in Prometheus's text format, under RabbitMQ's names."""
 
+import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator
 
 from leveret.broker.vhost import VirtualHost
@@ -15,23 +16,35 @@ routes = Routes()
 @routes.add("GET /metrics", Right.ANYONE, media_type=_TEXT)
 async def get_metrics(call: Call) -> Stream[str]:
     """Totals. They name no queue, virtual host or user."""
-    return Stream(_aggregated(call))
+    return _scrape(call, "aggregated", _aggregated(call))
 
 
 @routes.add("GET /metrics/per-object", Right.MONITORING, media_type=_TEXT)
 async def get_metrics_per_object(call: Call) -> Stream[str]:
     """The totals of the node, and series for each queue, channel and connection."""
-    return Stream(_per_object(call))
+    return _scrape(call, "per-object", _per_object(call))
 
 
 @routes.add("GET /metrics/detailed", Right.MONITORING, media_type=_TEXT, query=("family", "vhost"))
 async def get_detailed_metrics(call: Call) -> Stream[str]:
     """Series for each object, of the families and virtual hosts that are named."""
-    return Stream(_detailed(call))
+    return _scrape(call, "detailed", _detailed(call))
+
+
+def _scrape(call: Call, endpoint: str, own: AsyncGenerator[bytes, None]) -> Stream[str]:
+    async def chunks() -> AsyncGenerator[bytes, None]:
+        if not call.is_relayed:
+            yield series.identity(call, endpoint)
+        made = own if call.relay is None else call.relay.metric_chunks(call, own)
+        async with contextlib.aclosing(made):
+            async for chunk in made:
+                yield chunk
+
+    return Stream(chunks())
 
 
 async def _aggregated(call: Call) -> AsyncGenerator[bytes, None]:
-    yield series.identity(call, "aggregated") + await series.node_totals(call)
+    yield await series.node_totals(call)
     vhosts = list(call.broker.vhosts.values())
     for group in series.GROUPS:
         for metric in group.metrics:
@@ -41,16 +54,15 @@ async def _aggregated(call: Call) -> AsyncGenerator[bytes, None]:
 
 
 async def _per_object(call: Call) -> AsyncGenerator[bytes, None]:
-    yield series.identity(call, "per-object") + await series.node_totals(call)
+    yield await series.node_totals(call)
     async for chunk in _objects(call, "rabbitmq_", list(call.broker.vhosts.values()), None):
         yield chunk
 
 
 async def _detailed(call: Call) -> AsyncGenerator[bytes, None]:
-    yield series.identity(call, "detailed")
-    names = call.query.getall("vhost", None)
-    vhosts = [each for each in call.broker.vhosts.values() if names is None or each.name in names]
-    families = call.query.getall("family", [])
+    names = call.all_values("vhost")
+    vhosts = [each for each in call.broker.vhosts.values() if not names or each.name in names]
+    families = call.all_values("family")
     async for chunk in _objects(call, "rabbitmq_detailed_", vhosts, families):
         yield chunk
 

@@ -1,16 +1,26 @@
 """The broker as a whole."""
 
+import asyncio
+
 from msgspec import Struct
 
 from leveret.broker.parameters import CLUSTER_NAME
 from leveret.management import changes
 from leveret.management.call import Call
 from leveret.management.encoding import Table
-from leveret.management.errors import bad_request, missing
+from leveret.management.errors import bad_request
 from leveret.management.listing import Listing, listed
 from leveret.management.readings import read_resources
+from leveret.management.sums import with_shares
 from leveret.management.table import Right, Routes
-from leveret.management.views.node import Node, Overview, memory_breakdown, node_view, overview
+from leveret.management.views.node import (
+    Node,
+    Overview,
+    memory_breakdown,
+    node_view,
+    overview,
+    stopped_node_view,
+)
 from leveret.management.views.stats import by_cause
 
 _FEATURES = {
@@ -23,6 +33,8 @@ _FEATURES = {
     "user_limits": "Limits on a user's connections and channels",
     "virtual_host_metadata": "Descriptions and tags of virtual hosts",
 }
+
+_SUMS = ("message_stats", "churn_rates", "queue_totals", "object_totals", "listeners", "contexts")
 
 routes = Routes()
 
@@ -63,15 +75,14 @@ class DiscardTotals(Struct):
     vhosts: dict[str, dict[str, int]]
 
 
-def require_this_node(call: Call) -> None:
-    if call.path["node"] != call.node:
-        raise missing()
-
-
 @routes.add("GET /api/overview", Right.MANAGEMENT)
 async def get_overview(call: Call) -> Overview:
     """Versions, totals and rates."""
-    return await overview(call)
+    own, shares = await asyncio.gather(overview(call), call.gather(Overview))
+    whole = with_shares(own, shares.values(), _SUMS)
+    whole.object_totals.exchanges = own.object_totals.exchanges  # Every node knows them all.
+    whole.object_totals.queues = own.object_totals.queues
+    return whole
 
 
 @routes.add("GET /api/discards", Right.MANAGEMENT)
@@ -82,7 +93,8 @@ async def get_discards(call: Call) -> DiscardTotals:
     total = by_cause(call.broker.discards.by_cause)
     if not call.monitors():
         total = {cause: sum(each.get(cause, 0) for each in vhosts.values()) for cause in total}
-    return DiscardTotals(total, vhosts)
+    shares = await call.gather(DiscardTotals)
+    return with_shares(DiscardTotals(total, vhosts), shares.values(), ("total", "vhosts"))
 
 
 @routes.add("GET /api/cluster-name", Right.MANAGEMENT)
@@ -100,21 +112,27 @@ async def put_cluster_name(call: Call, body: ClusterName) -> None:
 
 @routes.add("GET /api/nodes", Right.MONITORING)
 async def list_nodes(call: Call) -> Listing[Node]:
-    """The one node."""
-    return listed([await node_view(call)])
+    """Every node. One that does not answer has `running` false."""
+    views = {call.node: [await node_view(call)]} | await call.gather(list[Node])
+    nodes = sorted([call.node, *call.others])
+    absent = {node: [await stopped_node_view(call, node)] for node in nodes if node not in views}
+    return listed([view for node in nodes for view in (views | absent)[node]])
 
 
 @routes.add("GET /api/nodes/{node}", Right.MONITORING, query=("memory",))
 async def get_node(call: Call) -> Node:
     """Memory, disk, descriptors and alarms."""
-    require_this_node(call)
-    return await node_view(call)
+    node = call.path["node"]
+    if node not in call.others:
+        call.require_at(node)
+        return await node_view(call)
+    return (await call.gather(Node, [node])).get(node) or await stopped_node_view(call, node)
 
 
 @routes.add("GET /api/nodes/{node}/memory", Right.MONITORING)
 async def get_memory(call: Call) -> Memory:
     """How much of the memory is messages."""
-    require_this_node(call)
+    call.require_at(call.path["node"])
     return Memory(memory_breakdown(call, (await read_resources(call.context)).memory_bytes))
 
 
@@ -139,7 +157,7 @@ async def enable_feature_flag(call: Call) -> None:
 
 @routes.add("POST /api/rebalance/queues", Right.ADMINISTRATOR)
 async def rebalance_queues(call: Call) -> None:
-    """Changes nothing: one node is in balance."""
+    """Changes nothing: a queue stays on its node."""
 
 
 @routes.add("GET /api/auth", Right.ANYONE)
@@ -151,14 +169,15 @@ async def get_oauth(call: Call) -> OAuth:
 @routes.add("GET /api/auth/attempts/{node}", Right.MONITORING)
 async def list_login_attempts(call: Call) -> Listing[LoginAttempts]:
     """Logins by protocol."""
-    require_this_node(call)
+    call.require_at(call.path["node"])
     counts = call.shared.logins() - call.shared.logins_at_reset
-    pairs = {name: (counts[name, False], counts[name, True]) for name in ("amqp091", "http")}
+    protocols = call.shared.login_protocols()
+    pairs = {name: (counts[name, False], counts[name, True]) for name in protocols}
     return listed(LoginAttempts(name, sum(pair), *pair) for name, pair in pairs.items())
 
 
 @routes.add("DELETE /api/auth/attempts/{node}", Right.MONITORING)
 async def reset_login_attempts(call: Call) -> None:
     """Count logins from zero again."""
-    require_this_node(call)
+    call.require_at(call.path["node"])
     call.shared.logins_at_reset = call.shared.logins()

@@ -12,11 +12,12 @@ from leveret.broker.subscription import Subscription
 from leveret.management.call import Call
 from leveret.management.encoding import from_table, to_table
 from leveret.management.entries import QueueBody, is_set, new_name
-from leveret.management.errors import found
+from leveret.management.errors import bad_request, found
 from leveret.management.listing import Listing, by_names
-from leveret.management.readings import queues_in
+from leveret.management.readings import consumer_count, lengths_of, queues_in
+from leveret.management.sums import with_shares
 from leveret.management.table import Right, Routes, Stored
-from leveret.management.views.clients import consumer_view
+from leveret.management.views.clients import consumer_view, is_stand_in
 from leveret.management.views.diagnosis import diagnosis_of
 from leveret.management.views.stats import MessageStats, message_figures
 from leveret.management.views.topology import (
@@ -32,7 +33,7 @@ _Fields = dict[str, Callable[[queue.Queue], object]]
 _DEFINITION: _Fields = {
     "name": lambda of: of.name,
     "vhost": lambda of: of.vhost.name,
-    "node": lambda of: of.vhost.broker.options.node_name,
+    "node": lambda of: of.home,
     "type": queue_type,
     "state": queue_state,
     "durable": lambda of: of.durable,
@@ -41,19 +42,25 @@ _DEFINITION: _Fields = {
     "arguments": lambda of: from_table(of.arguments),
 }
 _TOTALS: _Fields = {
-    "messages": lambda of: of.ready() + of.unacked,
+    "messages": lambda of: sum(lengths_of(of)),
     "messages_ready": lambda of: of.ready(),
-    "messages_unacknowledged": lambda of: of.unacked,
+    "messages_unacknowledged": lambda of: lengths_of(of)[1],
 }
 _QUICK: _Fields = {
     **_DEFINITION,
     **_TOTALS,
     "messages_delayed": lambda of: of.delayed(),
-    "consumers": lambda of: len(of.consumers.all),
+    "consumers": consumer_count,
 }
 _LIST_QUERY = ("enable_queue_totals", "needs_attention")
 
 routes = Routes()
+
+
+class PlacedQueueBody(QueueBody, kw_only=True):
+    """In a cluster, a new queue is declared as if by a client of `node`."""
+
+    node: str | None = None
 
 
 class QueueAction(Struct):
@@ -77,6 +84,7 @@ async def list_queues(call: Call) -> Listing[Queue]:
         columns=brief if call.flag("disable_stats") else None,
         keeps=partial(_needs_attention, call) if call.flag("needs_attention") else None,
         text=lambda of: of.name,
+        home=lambda of: of.home,
     )
 
 
@@ -89,7 +97,7 @@ def _rates(call: Call) -> _Fields:
 
     def rate(name: str, of: queue.Queue) -> object:
         counts = of.counts.values()
-        if not any(counts):
+        if not any(counts) or of.remote is not None:
             return 0.0
         return getattr(MessageStats(*message_figures(call, [of], counts)), name).rate
 
@@ -104,25 +112,30 @@ async def get_queue(call: Call) -> QueueInFull:
     consumers = [
         consumer_view(call, consumer)
         async for consumer in call.pacer.each(list(shown.consumers.all))
-        if isinstance(consumer, Subscription)
+        if isinstance(consumer, Subscription) and not is_stand_in(consumer)
     ]
     view = queue_view(call, shown)
-    return QueueInFull(**asdict(view), consumer_details=consumers, incoming=[], deliveries=[])
+    own = QueueInFull(**asdict(view), consumer_details=consumers, incoming=[], deliveries=[])
+    views = {call.node: own} | await call.gather(QueueInFull)
+    whole = views.pop(shown.home if shown.home in views else call.node)
+    return with_shares(whole, views.values(), ["consumer_details"])
 
 
 @routes.add("PUT /api/queues/{vhost}/{name}", Right.MANAGEMENT)
-async def put_queue(call: Call, body: QueueBody) -> Stored:
+async def put_queue(call: Call, body: PlacedQueueBody) -> Stored:
     """Declare a queue."""
     name = new_name("queue", call.path["name"])
     durable, auto_delete = is_set(body.durable), is_set(body.auto_delete)
     arguments = to_table(body.arguments)
+    is_new = name not in call.vhost().queues
+    if is_new and body.node and call.context.cluster is not None:
+        if body.node not in call.members():
+            raise bad_request(f"no node '{body.node}' in the cluster")
+        call.require_at(body.node)
 
-    def declare() -> tuple[bool, queue.Queue]:
-        client = call.client()
-        is_new = name not in client.vhost.queues
-        return is_new, topology.declare_queue(client, name, durable, False, auto_delete, arguments)
-
-    is_new, declared = await call.attempt(declare)
+    declared = await call.attempt(
+        lambda: topology.declare_queue(call.client(), name, durable, False, auto_delete, arguments)
+    )
     await call.wait(declared.committed)
     return Stored(is_new)
 

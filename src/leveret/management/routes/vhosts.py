@@ -16,9 +16,9 @@ from leveret.management.entries import (
 )
 from leveret.management.errors import bad_request
 from leveret.management.listing import Listing, listed
-from leveret.management.routes.node import require_this_node
+from leveret.management.sums import with_shares
 from leveret.management.table import Right, Routes, Stored
-from leveret.management.views.settings import Vhost, vhost_view
+from leveret.management.views.settings import VHOST_SUMS, Vhost, vhost_view
 
 routes = Routes()
 
@@ -38,13 +38,15 @@ class VhostLimits(Struct):
 async def list_vhosts(call: Call) -> Listing[Vhost]:
     """The user's virtual hosts; all of them for monitoring."""
     vhosts = call.watched_vhosts()
-    return listed([await vhost_view(call, vhost) async for vhost in call.pacer.each(vhosts)])
+    views = [await vhost_view(call, vhost) async for vhost in call.pacer.each(vhosts)]
+    return Listing(views, lambda _, view: view, order=lambda view: view.name, sums=VHOST_SUMS)
 
 
 @routes.add("GET /api/vhosts/{vhost}", Right.ADMINISTRATOR)
 async def get_vhost(call: Call) -> Vhost:
     """One virtual host."""
-    return await vhost_view(call, call.vhost())
+    view = await vhost_view(call, call.vhost())
+    return with_shares(view, (await call.gather(Vhost)).values(), VHOST_SUMS)
 
 
 @routes.add("PUT /api/vhosts/{vhost}", Right.ADMINISTRATOR, checks_vhost=False)
@@ -68,7 +70,7 @@ async def delete_vhost(call: Call) -> None:
 @routes.add("POST /api/vhosts/{vhost}/start/{node}", Right.ADMINISTRATOR)
 async def start_vhost(call: Call) -> None:
     """Changes nothing: a virtual host is always running."""
-    require_this_node(call)
+    call.require_at(call.path["node"])
 
 
 @routes.add("GET /api/vhost-limits/{vhost}", Right.MANAGEMENT, checks_vhost=False)

@@ -205,6 +205,11 @@ def consumers_on(session: Session) -> list[Subscription]:
     return [each for each in session.subscriptions.values() if each.queue.name not in hidden]
 
 
+def is_stand_in(subscription: Subscription) -> bool:
+    """For a consumer whose client is at another node, which lists it."""
+    return subscription.session.number == 0 and subscription.session.client.endpoint is None
+
+
 def consumer_view(call: Call, subscription: Subscription) -> Consumer:
     session, queue = subscription.session, subscription.queue
     peer, is_active = connection_summary(session.client), subscription.ring is not None

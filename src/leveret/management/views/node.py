@@ -5,6 +5,7 @@ import platform
 from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType, defstruct
+from msgspec.structs import fields
 
 from leveret import RABBITMQ_LEVEL, __version__
 from leveret.broker.counts import Counts
@@ -163,6 +164,9 @@ class Node(_ForeignFigures):  # type: ignore[misc]
     run_queue: int = 0
     net_ticktime: int = 0
     memory: Table | UnsetType = UNSET
+    cluster_address: str = ""
+    paused: str = ""  # Why it serves no client.
+    queues: int = 0  # That live on it.
 
 
 async def overview(call: Call) -> Overview:
@@ -219,7 +223,7 @@ async def node_view(call: Call) -> Node:
         uptime=call.now_ms() - context.started_at_ms,
         processors=os.cpu_count() or 0,
         mem_limit=context.memory_bytes_max,
-        mem_alarm=broker.gate.alarm == LOW_ON_MEMORY,
+        mem_alarm=broker.gate.local_alarm == LOW_ON_MEMORY,
         disk_free_limit=broker.store.limits.disk_free_bytes_min,
         disk_free_alarm=broker.store.space.low,
         fd_total=context.descriptors_max,
@@ -233,7 +237,30 @@ async def node_view(call: Call) -> Node:
         ra_open_file_metrics={"ra_log_wal": 0, "ra_log_segment_writer": 0},
         metrics_gc_queue_length=dict.fromkeys(_FOREIGN_QUEUES, 0),
         memory=memory_breakdown(call, used.memory_bytes) if call.flag("memory") else UNSET,
+        paused=broker.paused or "",
+        **await _place_in_cluster(call, call.node),
     )
+
+
+async def stopped_node_view(call: Call, node: str) -> Node:
+    """Typed clients need every field, so each has its type's nothing."""
+    needed = [field for field in fields(Node) if field.required]
+    blanks = {each.name: STEADY if each.type is Details else each.type() for each in needed}
+    return Node(**blanks | {"name": node, "running": False} | await _place_in_cluster(call, node))
+
+
+async def _place_in_cluster(call: Call, node: str) -> dict[str, Any]:
+    cluster = call.context.cluster
+    if cluster is None:
+        return {"queues": sum([len(vhost.queues) for vhost in call.broker.vhosts.values()])}
+    from leveret.cluster.overview import address_of, unreached
+
+    queues = readings.queues_in(call.broker.vhosts.values())
+    return {
+        "queues": await call.pacer.total(queues, lambda queue: queue.home == node),
+        "cluster_address": address_of(cluster.members, node),
+        "partitions": tuple(unreached(cluster.members) if node == call.node else ()),
+    }
 
 
 def memory_breakdown(call: Call, resident_bytes: int) -> Table:

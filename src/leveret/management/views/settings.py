@@ -42,6 +42,12 @@ class Vhost(stats.Lengths, kw_only=True):
     send_oct_details: Details
 
 
+VHOST_SUMS = (
+    *stats.Lengths.__struct_fields__, "cluster_state", "messages_delayed", "message_stats",
+    "discards", "recv_oct", "recv_oct_details", "send_oct", "send_oct_details",
+)  # fmt: skip
+
+
 class User(Struct):
     name: str
     password_hash: str
@@ -96,6 +102,7 @@ async def vhost_view(call: Call, vhost: VirtualHost) -> Vhost:
     holders = chain(queues_in([vhost]), waiting_rooms_in([vhost]))
     delayed = await call.pacer.total(holders, lambda queue: queue.delayed())
     record, counts = vhost.record, call.broker.counts_of(vhost).values()
+    state = "running" if vhost.deletion is None else "stopped"
     return Vhost(
         *stats.length_figures(call, [vhost], lengths),
         name=vhost.name,
@@ -103,7 +110,7 @@ async def vhost_view(call: Call, vhost: VirtualHost) -> Vhost:
         tags=record.tags,
         default_queue_type=record.default_queue_type,
         metadata=metadata_of(record),
-        cluster_state={call.node: "running" if vhost.deletion is None else "stopped"},
+        cluster_state=dict.fromkeys(call.others, "nodedown") | {call.node: state},
         messages_delayed=delayed,
         message_stats=stats.MessageStats(*stats.message_figures(call, [vhost], counts)),
         discards=stats.by_cause(vhost.discards.by_cause),

@@ -8,6 +8,7 @@ from urllib.parse import quote
 from msgspec import Struct
 
 from leveret.broker import binding, exchange, queue
+from leveret.broker.counts import Counts
 from leveret.broker.subscription import Subscription
 from leveret.broker.vhost import VirtualHost
 from leveret.management.call import Call
@@ -15,6 +16,7 @@ from leveret.management.encoding import Table, from_table
 from leveret.management.history import Details
 from leveret.management.readings import (
     behind_groups,
+    consumer_count,
     delayed_in,
     groups_held,
     lengths_of,
@@ -47,6 +49,9 @@ class Queue(stats.Lengths, kw_only=True):
     name: str
     vhost: str
     node: str
+    leader: str
+    members: list[str]
+    online: list[str]
     type: str
     state: str
     durable: bool
@@ -132,6 +137,9 @@ def queue_type(of: queue.Queue) -> str:
 
 
 def queue_state(of: queue.Queue) -> str:
+    """Another node's queue is shown by this one only if its home has not answered."""
+    if of.remote is not None:
+        return "down"
     return "running" if of.backlog.damage is None else "stopped"
 
 
@@ -143,11 +151,17 @@ def queue_view(call: Call, of: queue.Queue) -> Queue:
     effect, first = of.policy, next(iter(of.consumers.all), None)
     # An exclusive consumer is the only one, and a single active one is the oldest.
     first_tag = first.tag or "" if isinstance(first, Subscription) else ""
+    is_here = of.remote is None
+    unacked_bytes = of.unacked_bytes if is_here else 0
+    counts = (of.counts if is_here else Counts()).values()
     return Queue(
         *stats.length_figures(call, [of], lengths_of(of)),
         name=of.name,
         vhost=of.vhost.name,
-        node=call.node,
+        node=of.home,
+        leader=of.home,
+        members=[of.home],
+        online=[of.home] if is_here else [],
         type=queue_type(of),
         state=queue_state(of),
         durable=of.durable,
@@ -158,13 +172,13 @@ def queue_view(call: Call, of: queue.Queue) -> Queue:
         policy=_policy_name(of),
         operator_policy=effect.operator_policy.name if effect and effect.operator_policy else "",
         effective_policy_definition=effect.definition if effect else {},
-        consumers=len(of.consumers.all),
+        consumers=consumer_count(of),
         exclusive_consumer_tag=first_tag if first and first.exclusive else "",
         single_active_consumer_tag=first_tag if of.options.single_active_consumer else "",
         memory=queue_memory(of),
-        message_bytes=of.ready_bytes() + of.unacked_bytes,
+        message_bytes=of.ready_bytes() + unacked_bytes,
         message_bytes_ready=of.ready_bytes(),
-        message_bytes_unacknowledged=of.unacked_bytes,
+        message_bytes_unacknowledged=unacked_bytes,
         message_bytes_persistent=sum([lane.durable_bytes for lane in of.backlog.lanes.values()]),
         messages_dlx=of.outbox_ready(),
         messages_delayed=of.delayed(),
@@ -172,7 +186,7 @@ def queue_view(call: Call, of: queue.Queue) -> Queue:
         messages_behind_groups=behind_groups(of),
         groups_held=groups_held(of),
         deduplication_keys=remembered_keys(of),
-        message_stats=stats.MessageStats(*stats.message_figures(call, [of], of.counts.values())),
+        message_stats=stats.MessageStats(*stats.message_figures(call, [of], counts)),
         discards=stats.by_cause(of.discarded_by_cause()),
         diagnosis=diagnosis_of(call, of),
     )

@@ -11,16 +11,14 @@ from leveret import plugin
 from leveret.broker import topology
 from leveret.broker.client import Client
 from leveret.broker.errors import RefusalError, precondition_failed
+from leveret.broker.inspection.bodies import BodyPieces
 from leveret.broker.session import Outlet, Session
 from leveret.broker.subscription import ABANDON, ACK, REJECT, REQUEUE, Subscription
 from leveret.management.encoding import require_short
 from leveret.message.message import BodyFile, Message, make_address
 from leveret.message.table import encode_table
 from leveret.plugin.messages import encode_properties
-from leveret.runtime.pending import NotYetError, Pending
-from leveret.storage.bodies import BodyReader
-from leveret.storage.errors import DamageError
-from leveret.storage.reader import Read
+from leveret.runtime.pending import NotYetError
 from leveret.wire.assembly import PIECE_BYTES_MAX, Assembly
 
 _PREFETCH_MAX = 65_535
@@ -145,7 +143,7 @@ class Channel:
         await runtime.wait(receipt.pause)
         await runtime.wait(commit)
         if refused:
-            raise precondition_failed("a queue is full, and has refused the message")
+            raise precondition_failed("a queue is full or down, and has refused the message")
         return copies > 0
 
     async def consume(self, queue: str, prefetch: int = 32) -> AsyncIterator[plugin.Delivery]:
@@ -206,24 +204,10 @@ class Channel:
         return tag
 
     async def _read(self, file: BodyFile, subscription: Subscription) -> bytes:
-        reader, pieces, damages = BodyReader(file), list[bytes](), list[DamageError]()
-
-        def use(ended: Pending, read: list[bytes]) -> None:
-            pieces.append(reader.take(read[0]))
-            ended.resolve()
-
-        def fail(ended: Pending, damage: DamageError) -> None:
-            damages.append(damage)
-            subscription.queue.backlog.report(damage)
-            ended.resolve()
-
-        while reader.remaining and not damages:
-            ended = Pending()
-            ranges = [reader.next_range()]
-            self._broker.store.reader.submit(
-                Read(reader.name, ranges, partial(use, ended), partial(fail, ended))
-            )
-            await self._runtime.wait(ended)
-        if damages:
+        body, pieces = BodyPieces(file, subscription.queue), []
+        while body.has_more():
+            await self._runtime.wait(body.read())
+            pieces.append(body.piece)
+        if body.damage is not None:
             raise precondition_failed(f"a message in {subscription.queue.description()} is damaged")
         return b"".join(pieces)

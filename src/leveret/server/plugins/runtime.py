@@ -53,6 +53,21 @@ class PluginRuntime:
             except FAULTS as error:
                 self.note("in a callback", error)
 
+    def node_for(self, key: str) -> str | None:
+        cluster = self._shared.context.cluster
+        if cluster is None:
+            return self.broker.options.node_name
+        from leveret.cluster.overview import node_for
+
+        return node_for(cluster.members, key)
+
+    def on_nodes_changed(self, callback: Callable[[], None]) -> None:
+        cluster = self._shared.context.cluster
+        if cluster is not None:
+            from leveret.cluster.overview import watch_working_nodes
+
+            watch_working_nodes(cluster.members, lambda: self.guard(callback))
+
     def note(self, doing: str, error: BaseException, may_quote: bool = True) -> None:
         if isinstance(error, StorageError):
             self._host.fail(error)

@@ -5,6 +5,7 @@ import { QUEUE_ARGUMENTS } from "../lib/known-arguments.js";
 import { useApi } from "../lib/polling.js";
 import { go, href } from "../lib/router.js";
 import { html } from "../lib/ui.js";
+import { usePlaces } from "../lib/user.js";
 import { Loaded, Notice } from "../parts/basics.js";
 import { Dialog, Loss } from "../parts/dialog.js";
 import {
@@ -29,10 +30,12 @@ export function NewQueue({ vhost }) {
     vhost,
     name: "",
     type: "",
+    node: "",
     durable: true,
     autoDelete: false,
     rows: [],
   });
+  const { nodes } = usePlaces();
   async function declare() {
     const type = form.type && { "x-queue-type": form.type };
     const table = { ...type, ...toTable(form.rows) };
@@ -41,6 +44,7 @@ export function NewQueue({ vhost }) {
       durable: form.durable,
       auto_delete: form.autoDelete,
       arguments: table,
+      node: form.node || null,
     });
     go(href(["queues", form.vhost, form.name]));
     return t("The queue “{name}” was created.", form);
@@ -53,6 +57,11 @@ export function NewQueue({ vhost }) {
       </div>
       <${SelectField} label=${t("Type")} options=${TYPES} ...${field("type")}
         help=${t("A quorum queue is always durable, stores every message on disk and counts deliveries.")} />
+      ${
+        nodes.length > 1 &&
+        html`<${SelectField} label=${t("Node")} options=${[["", t("As its locator says")], ...nodes]}
+          ...${field("node")} help=${t("The queue's messages are on this node alone.")} />`
+      }
       <${CheckField} label=${t("Durable")} ...${field("durable")}
         help=${t("The queue and its persistent messages outlive a restart.")} />
       <${CheckField} label=${t("Auto-delete")} ...${field("autoDelete")}
@@ -128,7 +137,7 @@ export function MoveMessages({ queue, sendsBack }) {
       <${Loaded} answer=${answer}>${(now) => html`
         <${Notice}>
           ${t(
-            "This moves up to {count} {count|message|messages} out of “{name}”. None is lost or doubled, even in a crash.",
+            "This moves up to {count} {count|message|messages} out of “{name}”. None is lost, even in a crash.",
             { count: Math.min(now.messages_ready, form.count || Infinity), name: queue.name },
           )}
         <//>`}

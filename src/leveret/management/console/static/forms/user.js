@@ -12,7 +12,7 @@ import { CheckField, TextField, useForm } from "../parts/fields.js";
 const TAGS = new Map([
   ["management", t("May use this console, for their own virtual hosts.")],
   ["policymaker", t("Also sets policies and shovels there.")],
-  ["monitoring", t("Also sees every connection, and the node.")],
+  ["monitoring", t("Also sees every connection, and the nodes.")],
   ["administrator", t("Manages users, virtual hosts and everything else.")],
   ["impersonator", t("May publish with another user's user_id.")],
 ]);

@@ -181,6 +181,18 @@ export const QUEUE_ARGUMENTS = [
       ),
     ],
   ],
+  [
+    t("Cluster"),
+    [
+      argument(
+        "x-queue-leader-locator",
+        "choice",
+        t("Locator"),
+        t("Where a new queue lives: on the node that declares it, or on the one with the fewest."),
+        { choices: ["client-local", "balanced"] },
+      ),
+    ],
+  ],
 ];
 
 const ALTERNATE = argument(

@@ -15,9 +15,15 @@ export function useUser() {
   };
 }
 
-export function useVhostNames() {
-  const { data } = useApi("vhosts", { columns: "name" }, { every: 30_000 });
-  return data?.map((vhost) => vhost.name);
+/** The nodes come with the virtual hosts, since not every user may list them. */
+export function usePlaces() {
+  const { data } = useApi("vhosts", { columns: "name,cluster_state" }, { every: 30_000 });
+  return {
+    vhosts: data?.map((vhost) => vhost.name),
+    nodes: Object.keys(data?.[0]?.cluster_state ?? {}).sort(),
+  };
 }
+
+export const useVhostNames = () => usePlaces().vhosts;
 
 export const usualVhost = (names) => (names?.includes("/") ? "/" : names?.[0]);

@@ -8,7 +8,7 @@ import { Card, Empty, Facts, Features, Loaded, Page, Tiles } from "../parts/basi
 import { RatesChart, useSamples } from "../parts/chart.js";
 import { channelLink, connectionLink, userLink, vhostLink } from "../parts/links.js";
 import { byName, List } from "../parts/list.js";
-import { figureColumn, rateColumn, VHOST_COLUMN } from "../parts/table.js";
+import { figureColumn, NODE_COLUMN, rateColumn, VHOST_COLUMN } from "../parts/table.js";
 import { ConsumerTable, prefetchText } from "./consumers.js";
 
 const mode = (channel) =>
@@ -17,6 +17,7 @@ const mode = (channel) =>
 const COLUMNS = [
   { title: t("Channel"), sort: "name", cell: channelLink },
   VHOST_COLUMN,
+  NODE_COLUMN,
   { title: t("User"), sort: "user", cell: (channel) => userLink(channel.user), isMinor: true },
   { title: t("Mode"), cell: mode, isMinor: true },
   figureColumn(t("Consumers"), "consumer_count", { isMinor: true }),

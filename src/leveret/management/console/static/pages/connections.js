@@ -10,7 +10,7 @@ import { Chart, line, useSamples } from "../parts/chart.js";
 import { Dialog, openDialog } from "../parts/dialog.js";
 import { connectionLink, userLink, vhostLink } from "../parts/links.js";
 import { byName, List } from "../parts/list.js";
-import { figureColumn, VHOST_COLUMN } from "../parts/table.js";
+import { figureColumn, NODE_COLUMN, VHOST_COLUMN } from "../parts/table.js";
 import { Values } from "../parts/values.js";
 import { ChannelList } from "./channels.js";
 
@@ -34,6 +34,7 @@ const naming = ({ name, user_provided_name: given }) =>
 const COLUMNS = [
   { title: t("Connection"), sort: "name", cell: naming },
   VHOST_COLUMN,
+  NODE_COLUMN,
   { title: t("User"), sort: "user", cell: (row) => userLink(row.user), isMinor: true },
   { title: t("Protocol"), sort: "protocol", cell: protocol, isMinor: true },
   { title: t("Status"), sort: "state", cell: state },

@@ -4,7 +4,7 @@ import { useApi } from "../lib/polling.js";
 import { href } from "../lib/router.js";
 import { classes, html } from "../lib/ui.js";
 import { useUser } from "../lib/user.js";
-import { Badge, Badges, Card, Empty, Facts, Loaded, Page, Tiles } from "../parts/basics.js";
+import { Badge, Badges, Card, Empty, Facts, Loaded, Notice, Page, Tiles } from "../parts/basics.js";
 import { LengthsChart, RatesChart, useSamples } from "../parts/chart.js";
 import { Icon } from "../parts/icon.js";
 import { queueLink } from "../parts/links.js";
@@ -63,13 +63,23 @@ const Gauge = ({ label, text, share, isAlarmed }) => html`
   </div>`;
 
 function Node({ node, listeners }) {
-  if (!node.running) return html`<${Badge} tone="error">${t("Down")}<//>`;
+  const inCluster = node.cluster_address
+    ? [
+        [t("Queues"), count(node.queues)],
+        [t("Cluster address"), node.cluster_address],
+        node.partitions.length > 0 && [t("Cannot reach"), node.partitions.join(", ")],
+      ]
+    : [];
+  if (!node.running) {
+    return html`<${Badge} tone="error">${t("Down")}<//><${Facts} facts=${inCluster} />`;
+  }
   const usage = (used, most) => t("{used} of {most}", { used, most });
   const [free, least] = [node.disk_free, node.disk_free_limit].map(Number);
   const protocols = listeners
     .filter((listener) => listener.node === node.name)
     .map((each) => html`<${Badge} title=${each.ip_address}>${each.protocol} :${each.port}<//>`);
   return html`
+    ${node.paused && html`<${Notice} tone="error">${node.paused}<//>`}
     <${Gauge} label=${t("Memory")} isAlarmed=${node.mem_alarm}
       share=${node.mem_used / Number(node.mem_limit)}
       text=${usage(bytes(node.mem_used), bytes(node.mem_limit))} />
@@ -81,6 +91,7 @@ function Node({ node, listeners }) {
       [t("Uptime"), roughDuration(node.uptime)],
       [t("Listeners"), html`<${Badges}>${protocols}<//>`],
       [t("Data"), html`<code>${node.db_dir}</code>`],
+      ...inCluster,
     ]} />`;
 }
 

@@ -8,7 +8,7 @@ import { QueueStatus } from "../parts/diagnosis.js";
 import { NewButton } from "../parts/dialog.js";
 import { queueLink } from "../parts/links.js";
 import { byName, List } from "../parts/list.js";
-import { figureColumn, rateColumn, VHOST_COLUMN } from "../parts/table.js";
+import { figureColumn, NODE_COLUMN, rateColumn, VHOST_COLUMN } from "../parts/table.js";
 
 // A feature shows if its key is there, as an argument or from a policy.
 const FEATURES = [
@@ -40,6 +40,7 @@ const naming = (queue) =>
 const COLUMNS = [
   { title: t("Name"), sort: "name", cell: naming },
   VHOST_COLUMN,
+  NODE_COLUMN,
   { title: t("Status"), cell: (queue) => html`<${QueueStatus} queue=${queue} />` },
   figureColumn(t("Ready"), "messages_ready"),
   figureColumn(t("Unacked"), "messages_unacknowledged", { isMinor: true }),

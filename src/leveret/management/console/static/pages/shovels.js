@@ -6,7 +6,7 @@ import { useUser } from "../lib/user.js";
 import { Badge, Empty, Page } from "../parts/basics.js";
 import { NewButton } from "../parts/dialog.js";
 import { byName, List } from "../parts/list.js";
-import { actionsColumn, figureColumn, VHOST_COLUMN } from "../parts/table.js";
+import { actionsColumn, figureColumn, NODE_COLUMN, VHOST_COLUMN } from "../parts/table.js";
 
 const STATES = {
   running: ["good", t("Running")],
@@ -42,6 +42,7 @@ export function Shovels() {
   const columns = [
     { title: t("Name"), sort: "name", cell: (shovel) => html`<b class="name">${shovel.name}</b>` },
     VHOST_COLUMN,
+    NODE_COLUMN,
     { title: t("Source"), cell: end("src"), isMinor: monitors },
     { title: t("Destination"), cell: end("dest"), isMinor: monitors },
     monitors && { title: t("Status"), sort: "state", cell: status },

@@ -5,6 +5,7 @@ import { Badge, Notice } from "./basics.js";
 
 const TITLES = {
   stopped: t("Stopped"),
+  home_down: t("Down"),
   misspelt_argument: t("Misspelt argument"),
   dead_letter_exchange_missing: t("Exchange missing"),
   dead_letters_held: t("Dead letters held"),

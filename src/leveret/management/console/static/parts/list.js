@@ -3,7 +3,7 @@ import { t } from "../lib/i18n.js";
 import { useApi } from "../lib/polling.js";
 import { setQuery, useRoute } from "../lib/router.js";
 import { html, useEffect, useState } from "../lib/ui.js";
-import { useVhostNames } from "../lib/user.js";
+import { usePlaces } from "../lib/user.js";
 import { Card, Empty, IconButton, Loaded } from "./basics.js";
 import { Icon } from "./icon.js";
 import { Table } from "./table.js";
@@ -86,9 +86,11 @@ export function List({
   useEffect(() => {
     if (isBeyondTheEnd) set({ page: "" });
   }, [isBeyondTheEnd]);
-  const vhosts = useVhostNames() ?? [];
+  const { vhosts = [], nodes } = usePlaces();
   const hasManyVhosts = vhosts.length > 1;
-  const shown = columns.filter((each) => !each?.isVhost || (hasManyVhosts && !state.vhost));
+  const shown = columns
+    .filter((each) => !each?.isVhost || (hasManyVhosts && !state.vhost))
+    .filter((each) => !each?.isNode || nodes.length > 1);
 
   function content({ items, filtered_count: total, page: number }) {
     if (!items.length && search) {

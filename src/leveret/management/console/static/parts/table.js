@@ -26,6 +26,14 @@ export const VHOST_COLUMN = {
   isVhost: true,
 };
 
+export const NODE_COLUMN = {
+  title: t("Node"),
+  sort: "node",
+  cell: (row) => row.node,
+  isMinor: true,
+  isNode: true,
+};
+
 /** `actionsOf(row)` gives the title and the handler of each button. */
 export const actionsColumn = (actionsOf) => ({
   title: html`<span class="unseen">${t("Actions")}</span>`,

@@ -1,0 +1,1 @@
+"""Answers that involve other nodes. A broker outside a cluster never imports this."""

@@ -1,0 +1,214 @@
+"""Lists of the whole cluster.
+
+Each node filters and sorts its own items, and their rows are merged as they arrive. To reach a
+later page, only the keys of the earlier ones are merged. Where a node does not answer, this one
+stands in with what it knows of that node's items.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import operator
+from collections import Counter
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from leveret.cluster.errors import PeerDownError
+from leveret.management import listing as local
+from leveret.management.call import Call
+from leveret.management.cluster.errands import PART_BYTES, Part, Row, Window
+from leveret.management.encoding import to_json
+from leveret.management.errors import bad_request
+from leveret.management.listing import Listing
+from leveret.management.sums import with_shares
+
+if TYPE_CHECKING:
+    from leveret.management.cluster.relay import Relay
+
+_ROWS_PER_PART = 512
+_SHARES_BYTES_MAX = 64 << 20
+
+
+async def chunks(relay: Relay, call: Call, listing: Listing[Any]) -> AsyncGenerator[bytes, None]:
+    listing = replace(listing, items=await local.all_of(call, listing.items))
+    if listing.sums:
+        made = local.list_chunks(call, await _summed(relay, call, listing))
+    else:
+        made = (_page_chunks if "page" in call.query else _all_chunks)(relay, call, listing)
+    async with contextlib.aclosing(made):
+        async for chunk in made:
+            yield chunk
+
+
+async def own_parts(
+    call: Call, listing: Listing[Any], window: Window, node: str | None = None
+) -> AsyncGenerator[Part, None]:
+    """Of the items that live on `node`, which by default is this one."""
+    node = node or call.node
+    items = await local.living_on(call, listing, node)
+    if listing.is_idle is not None:
+        items = [item async for item in call.pacer.each(items) if not listing.is_idle(item)]
+    part, size = Part(total=len(items)), 0
+    items = await local.filtered(call, listing, items)
+    part.filtered = len(items)
+    items = await local.in_order(call, listing, items, window.stop or len(items))
+    key_of, present = _key_maker(call, listing), local.presenter(call, listing)
+    async for item in call.pacer.each(items[window.start : window.stop]):
+        if size > PART_BYTES or len(part.rows) == _ROWS_PER_PART:
+            yield part
+            part, size = Part(), 0
+        part.rows.append(
+            Row(key_of(item), b"" if window.keys_only else to_json(present(item)), node)
+        )
+        size += len(part.rows[-1].json)
+    part.is_last = True
+    yield part
+
+
+async def _all_chunks(
+    relay: Relay, call: Call, listing: Listing[Any]
+) -> AsyncGenerator[bytes, None]:
+    async with _merging(relay, call, listing, lambda _: Window()) as merge:
+        separator = b""
+        yield b"["
+        while rows := await merge.next_rows():
+            yield separator + b",".join([row.json for row in rows])
+            separator = b","
+        yield b"]"
+
+
+async def _page_chunks(
+    relay: Relay, call: Call, listing: Listing[Any]
+) -> AsyncGenerator[bytes, None]:
+    number, size = local.page_asked(call)
+    before, passed = (number - 1) * size, Counter[str]()
+    if before:
+        async with _merging(relay, call, listing, lambda _: Window(0, before, True)) as merge:
+            while passed.total() < before and (rows := await merge.next_rows()):
+                passed.update([row.node for row in rows[: before - passed.total()]])
+    async with _merging(
+        relay, call, listing, lambda node: Window(passed[node], passed[node] + size)
+    ) as merge:
+        page, shown = local.page_of(call, merge.total, merge.filtered), list[Row]()
+        while len(shown) < size and (rows := await merge.next_rows()):
+            shown += rows[: size - len(shown)]
+    page.items, page.item_count = [msgspec.Raw(row.json) for row in shown], len(shown)
+    yield to_json(page)
+
+
+class _Merge:
+    def __init__(self, sources: list[AsyncGenerator[Part, None]], is_reversed: bool) -> None:
+        self._ahead: dict[AsyncGenerator[Part, None], list[Row]] = {each: [] for each in sources}
+        self._is_reversed = is_reversed
+        self.total = self.filtered = 0
+
+    async def fill(self) -> None:
+        """All at once, so that a node that is slow to fail is waited for once."""
+        empty = [source for source, rows in self._ahead.items() if not rows]
+        for outcome in await asyncio.gather(*map(self._pull, empty), return_exceptions=True):
+            if outcome is not None:
+                raise outcome
+
+    async def next_rows(self) -> list[Row]:
+        """Empty at the end. A figure may have changed since its node sorted by it."""
+        await self.fill()
+        if not self._ahead:
+            return []
+        least, is_beyond = (max, operator.lt) if self._is_reversed else (min, operator.gt)
+        edge, due = least([rows[-1].key for rows in self._ahead.values()]), list[Row]()
+        for rows in self._ahead.values():
+            beyond = (at for at, row in enumerate(rows) if is_beyond(row.key, edge))
+            cut = len(rows) if rows[-1].key is edge else next(beyond, len(rows))
+            due += rows[:cut]
+            del rows[:cut]
+        return sorted(due, key=lambda row: row.key, reverse=self._is_reversed)
+
+    async def _pull(self, source: AsyncGenerator[Part, None]) -> None:
+        async for part in source:
+            self.total, self.filtered = self.total + part.total, self.filtered + part.filtered
+            if part.rows:
+                self._ahead[source] = part.rows
+                return
+        del self._ahead[source]
+
+
+@contextlib.asynccontextmanager
+async def _merging(
+    relay: Relay, call: Call, listing: Listing[Any], window_of: Callable[[str], Window]
+) -> AsyncIterator[_Merge]:
+    sources = [_parts_of(relay, call, listing, node, window_of(node)) for node in call.others]
+    sources.append(own_parts(call, listing, window_of(call.node)))
+    try:
+        merge = _Merge(sources, call.flag("sort_reverse"))
+        await merge.fill()
+        yield merge
+    finally:
+        for source in sources:
+            await source.aclose()
+
+
+async def _parts_of(
+    relay: Relay, call: Call, listing: Listing[Any], node: str, window: Window
+) -> AsyncGenerator[Part, None]:
+    given: set[object] = set()  # The last of a key's parts tells items with a home apart.
+    try:
+        async with contextlib.aclosing(relay.share(call, node, window)) as parts:
+            async for part in parts:
+                if listing.home is not None:
+                    given.update([row.key[-1] for row in part.rows])
+                yield part
+    except PeerDownError:
+        if listing.home is not None:
+            async for part in own_parts(call, listing, window, node):
+                rest = [row for row in part.rows if row.key[-1] not in given]
+                yield Part(rows=rest) if given else part
+
+
+async def _summed(relay: Relay, call: Call, listing: Listing[Any]) -> Listing[Any]:
+    """Every node has every item. The others send those for which they have something to add."""
+    shares: dict[object, list[bytes]] = {}
+    size = 0
+
+    async def collect(node: str) -> None:
+        nonlocal size
+        with contextlib.suppress(PeerDownError):
+            async with contextlib.aclosing(relay.share(call, node, Window(), True)) as parts:
+                async for part in parts:
+                    for row in part.rows:
+                        shares.setdefault(row.key[-1], []).append(row.json)
+                        size += len(row.json)
+                    if size > _SHARES_BYTES_MAX:
+                        raise bad_request("the answer is too large; ask for fewer names or samples")
+
+    order = listing.order
+    assert order is not None
+
+    def view(call: Call, item: Any) -> Any:
+        own, theirs = listing.view(call, item), shares.get(_portable(order(item)), [])
+        decoded = [msgspec.json.decode(share, type=type(own)) for share in theirs]
+        return with_shares(own, decoded, listing.sums)
+
+    await asyncio.gather(*map(collect, call.others))
+    return replace(listing, view=view)
+
+
+def _key_maker(call: Call, listing: Listing[Any]) -> Callable[[Any], list[Any]]:
+    order, column = listing.order, call.query.get("sort")
+    value_of = local.getter(call, listing, column or "")
+    assert order is not None
+
+    def key_of(item: Any) -> list[Any]:
+        place = order(item)
+        parts = place if isinstance(place, tuple) else (place,)
+        return list(map(_portable, (*local.rank(value_of(item)), *parts) if column else parts))
+
+    return key_of
+
+
+def _portable(value: object) -> object:
+    """These bytes sort as the text does, even one that is not UTF-8."""
+    return value.encode(errors="surrogatepass") if isinstance(value, str) else value

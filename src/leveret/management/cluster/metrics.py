@@ -1,0 +1,69 @@
+"""The metrics of all nodes as one scrape, in which each series has the label `node`.
+
+The format wants a family's series together. All nodes write the families in the same order, so
+their texts are merged as they arrive.
+"""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import AsyncGenerator
+
+from leveret.management import series
+
+_HEAD = re.compile(rb"^(# HELP .*\n# TYPE .*\n)", re.MULTILINE)
+_NAME_END = re.compile(rb"[{ ]")
+
+
+class _Text:
+    """One node's, read a run of whole lines at a time."""
+
+    def __init__(self, node: str, chunks: AsyncGenerator[bytes, None]) -> None:
+        self._label = series.labels(node=node).encode()
+        self._chunks = chunks
+        self._rest = b""
+        self._pieces: list[bytes] = []  # Heads and runs of series, the next one last.
+
+    async def peek(self) -> bytes:
+        """Empty at its end."""
+        while not self._pieces and (chunk := await anext(self._chunks, None)) is not None:
+            text = self._rest + chunk
+            end = text.rfind(b"\n") + 1
+            last = text.rfind(b"\n", 0, max(end - 1, 0)) + 1
+            end = last if text.startswith(b"# HELP ", last) else end  # Half of a head.
+            self._pieces = list(filter(None, reversed(_HEAD.split(text[:end]))))
+            self._rest = text[end:]
+        return self._pieces[-1] if self._pieces else b""
+
+    async def family(self) -> AsyncGenerator[bytes, None]:
+        """The series under the head that is next."""
+        self._pieces.pop()
+        while (run := await self.peek()) and not run.startswith(b"#"):
+            yield self._labelled(self._pieces.pop())
+
+    def _labelled(self, run: bytes) -> bytes:
+        name = _NAME_END.split(run, 1)[0]
+        start, label = b"\n" + name, self._label
+        run = (b"\n" + run).replace(start + b"{", start + label[:-1] + b",")
+        return run.replace(start + b" ", start + label + b" ")[1:]
+
+
+async def merged(sources: dict[str, AsyncGenerator[bytes, None]]) -> AsyncGenerator[bytes, None]:
+    async with contextlib.AsyncExitStack() as stack:
+        for source in sources.values():
+            stack.push_async_callback(source.aclose)
+        texts = {node: _Text(node, source) for node, source in sources.items()}
+        firsts = await asyncio.gather(*[text.peek() for text in texts.values()])
+        if any(firsts):
+            pairs = zip(texts, firsts, strict=True)
+            up = {series.labels(node=node): int(bool(first)) for node, first in pairs}
+            yield series.family("leveret_node_up", "1 if the node answered this scrape", up)
+        written: set[bytes] = set()  # Another release may have other families.
+        while head := next(filter(None, [await text.peek() for text in texts.values()]), b""):
+            if head not in written:
+                written.add(head)
+                yield head
+            for text in texts.values():
+                if await text.peek() == head:
+                    async for run in text.family():
+                        yield run
