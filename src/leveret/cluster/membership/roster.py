@@ -164,16 +164,19 @@ class Roster:
         is_heard = any(peer.name in other.said.hears for other in self.peers.values())
         is_dead = peer.hung_up and peer.refuses and not is_heard
         if is_dead and not peer.is_dead and peer.live is not None:
-            self._tasks.spawn(self._revoke(peer.live))
+            self._tasks.spawn(self._revoke(peer, peer.live))
         peer.is_dead = is_dead
 
-    async def _revoke(self, live: Entry) -> None:
-        with contextlib.suppress(EtcdError):
-            await self._etcd.revoke(live.lease)
+    async def _revoke(self, peer: Peer, live: Entry) -> None:
+        while peer.is_dead and peer.live is live:
+            try:
+                return await self._etcd.revoke(live.lease)
+            except EtcdError:
+                await asyncio.sleep(self._timing.heartbeat)
 
     def _complain_of(self, peer: Peer) -> None:
         is_overdue = time.monotonic() - peer.last_sign_at() > peer.timing.lease
-        problem = peer.problem if peer.is_live and is_overdue else ""
+        problem = peer.problem if peer.is_live and is_overdue and not peer.is_dead else ""
         if problem and problem != self._complaints.get(peer.name):
             _log.warning(
                 "Node %r is running, but cannot be reached at %s:%d: %s.",
