@@ -6,7 +6,7 @@ VENV := .venv$(if $(filter 0,$(COMPILE)),-interpreted)
 INSTALL := $(VENV)/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 SOURCES := $(shell find src -name '*.py') pyproject.toml setup.py constraints.txt
 
-.PHONY: run cluster test lint bounds simulate clean
+.PHONY: run cluster test lint bounds simulate simulate-replication clean
 
 run: $(VENV)/.leveret
 	@exec $(VENV)/bin/leveret serve $(ARGS)
@@ -28,6 +28,9 @@ bounds: $(VENV)/.leveret $(VENV)/.test
 
 simulate: $(VENV)/.leveret $(VENV)/.test
 	$(VENV)/bin/python -m tests.simulation $(or $(ARGS),--seeds 20000)
+
+simulate-replication: $(VENV)/.leveret $(VENV)/.test
+	$(VENV)/bin/python -m tests.replication $(or $(ARGS),--seeds 50000)
 
 clean:
 	rm -rf .venv .venv-interpreted build

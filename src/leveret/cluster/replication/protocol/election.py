@@ -21,6 +21,7 @@ class Election:
         self._replica = replica
         self._around = replica.around
         self._began_at = self._asked_at = self._around.now()
+        self._able_since: float | None = None  # While only better copies keep it from claiming.
         self._asked: list[str] = []
         self._standings: dict[str, Standing] = {}
         self._ask()
@@ -28,6 +29,10 @@ class Election:
     def on_standing(self, node: str, standing: Standing) -> None:
         if standing.epoch == self._replica.group.epoch and node in self._asked:
             self._standings[node] = standing
+
+    def on_link(self, node: str) -> None:
+        if self._around.is_up(node):
+            self._ask()
 
     def review(self, copy: Copy) -> None:
         replica, around = self._replica, self._around
@@ -54,13 +59,17 @@ class Election:
 
     def _should_claim(self, copy: Copy) -> bool:
         replica, standings = self._replica, self._standings
-        if any(each.has_leader or each.commit > copy.index for each in standings.values()):
+        could_commit = 1 + sum(map(self._around.is_up, self._asked)) >= replica.group.minimum
+        if not could_commit or any(
+            each.has_leader or each.commit > copy.index for each in standings.values()
+        ):
+            self._able_since = None
             return False
-        if 1 + len(self._asked) < replica.group.minimum:
-            return False  # It could commit nothing.
-        own = self._merit(self._around.node, copy.index)
+        if self._able_since is None:
+            self._able_since = self._around.now()
+        own = self._merit(self._around.node, replica.standing_index())
         better = [node for node, each in standings.items() if self._merit(node, each.index) > own]
-        return self._around.now() - self._began_at >= len(better) * replica.timing.follower / 2
+        return self._around.now() - self._able_since >= len(better) * replica.timing.follower / 2
 
     def _merit(self, node: str, index: int) -> tuple[int, bool, int]:
         """The last part spreads the queues of a lost node over the others."""

@@ -23,6 +23,10 @@ if TYPE_CHECKING:
     from leveret.cluster.replication.protocol.replica import Replica
 
 
+def _session_of(hello: Hello) -> tuple[int, int]:
+    return hello.epoch, hello.session
+
+
 class Follower:
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
@@ -33,11 +37,12 @@ class Follower:
         self._index: int | None = None  # Of the last entry, once it is in step.
         self._early: tuple[str, Hello] | None = None  # From an epoch that etcd has not shown yet.
         self._diverged: set[int] = set()
+        self._alarmed_epoch = -1
 
     def receive(self, node: str, message: FromLeader) -> None:
         copy = self.copy
         if self.is_fenced_off(message.epoch):
-            self._around.send(node, Fenced(self._replica.fence()))
+            self._around.send(node, Fenced(self._replica.highest_epoch()))
         elif isinstance(message, Hello):
             self._on_hello(node, message)
         elif copy is None or (message.epoch, message.session) != self._session:
@@ -51,18 +56,26 @@ class Follower:
             self._on_final(copy, message)
 
     def is_fenced_off(self, epoch: int) -> bool:
-        return epoch < self._replica.fence()
+        return epoch < self._replica.highest_epoch()
 
     def on_group(self) -> None:
+        if self._session[0] < self._replica.group.epoch:
+            self.end_session()
         early, self._early = self._early, None
         if early is not None:
             self.receive(*early)
 
     def on_link(self, node: str) -> None:
+        """The leader may have noticed first, and this may end the session that it began then."""
         if node == self._leader:
             self.end_session()
-        if self._early is not None and self._early[0] == node:
-            self._early = None
+            if self._around.is_up(node):
+                self._around.send(node, Lost(*self._session))
+
+    def on_leading(self) -> None:
+        """What the listed copy has is now right by definition."""
+        self.end_session()
+        self._diverged.clear()
 
     def end_session(self) -> None:
         if self.copy is not None:
@@ -77,17 +90,20 @@ class Follower:
 
     def _on_hello(self, node: str, hello: Hello) -> None:
         replica, group = self._replica, self._replica.group
+        replica.hear_of(hello.epoch, hello.revision)
         if hello.epoch > group.epoch or self._around.node not in group.nodes:
-            if self._early is None or self._early[1].epoch <= hello.epoch:
+            if self._early is None or _session_of(self._early[1]) < _session_of(hello):
                 self._early = node, hello
             return
-        if (hello.epoch, hello.session) <= self._session:
+        if _session_of(hello) <= self._session:
             return
-        if hello.epoch == group.epoch and hello.inherited < replica.commit < group.floor:
-            self._around.alarm(f"node '{node}' leads without entries that were committed")
+        if hello.inherited < replica.commit < group.floor:
+            if self._alarmed_epoch < hello.epoch:
+                self._alarmed_epoch = hello.epoch
+                self._around.alarm(f"node '{node}' leads without entries that were committed")
             return
         self.end_session()
-        self._leader, self._session = node, (hello.epoch, hello.session)
+        self._leader, self._session = node, _session_of(hello)
         self.copy = copy = self._choose_copy(hello.epoch)
         copy.raise_fence(hello.epoch)  # Durable before any ack, which waits for a later sync.
         replica.discard_spare_copies()
@@ -103,10 +119,9 @@ class Follower:
             and copy.id not in self._diverged
             and copy.fence >= group.forced_epoch
         ]
+        begun = [copy for copy in usable if copy.fence == epoch]  # It may be listed by now.
         listed = [copy for copy in usable if copy.id in group.in_sync]
-        if usable and (usable[-1].fence == epoch or not listed):
-            return usable[-1]
-        return listed[0] if listed else replica.create_copy()
+        return (begun or listed or usable)[-1] if usable else replica.create_copy()
 
     def _on_final(self, copy: Copy, final: Final) -> None:
         remainder = final.remainder

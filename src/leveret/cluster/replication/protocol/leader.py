@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 class Leader:
     def __init__(self, replica: Replica, copy: Copy) -> None:
-        self._replica = replica
+        self.replica = replica
         self.around = replica.around
         self.throttle = replica.throttle
         self.copy = copy
@@ -57,7 +57,7 @@ class Leader:
 
     def counted(self) -> dict[int, str]:
         """The copies that a commit needs. A change that is under way may or may not happen."""
-        group, proposal = self._replica.group, self._replica.proposal
+        group, proposal = self.replica.group, self.replica.proposal
         return group.in_sync if proposal is None else group.in_sync | proposal.in_sync
 
     def synced_on(self, copy_id: int, node: str) -> int:
@@ -81,13 +81,17 @@ class Leader:
 
     def can_hand_over_to(self, node: str) -> bool:
         session = self._sessions.get(node)
-        is_listed = session is not None and session.copy_id in self._replica.group.in_sync
+        is_listed = session is not None and session.copy_id in self.replica.group.in_sync
         return (
             is_listed
             and session is not None
             and session.acked >= self._floor
             and self.around.may_lead(node)
         )
+
+    def greet(self, node: str) -> None:
+        if node in self._sessions:
+            self._sessions[node].greet()
 
     def receive(self, node: str, message: FromFollower) -> None:
         session = self._sessions.get(node)
@@ -96,7 +100,7 @@ class Leader:
         if isinstance(message, Ack):
             session.on_ack(message)
             self.advance()
-            if session.copy_id not in self._replica.group.in_sync or self._successor is not None:
+            if session.copy_id not in self.replica.group.in_sync or self._successor is not None:
                 self.review()
         elif isinstance(message, Ready):
             session.on_ready(message)
@@ -112,12 +116,16 @@ class Leader:
         self.around.request_ticks()
 
     def advance(self) -> None:
-        group = self._replica.group
+        group = self.replica.group
         commit = min([self.synced_on(*copy) for copy in self.counted().items()])
+        for session in self._sessions.values():
+            # Under steady load, a copy that no commit waits for would never have the latest one.
+            if session.keeps_pace and session.acked < commit:
+                commit = session.acked
         if commit <= self.commit or commit < self._floor or len(group.in_sync) < group.minimum:
             return
         is_first, self.commit = self.commit < 0, commit
-        self._replica.commit = commit
+        self.replica.commit = commit
         self._waiting_since = self.around.now() if commit < self._appended else None
         self.copy.commit(commit)
         if is_first and self._successor is None and not self._has_ended:
@@ -126,7 +134,7 @@ class Leader:
 
     def is_at_rest(self) -> bool:
         """Whether nothing will change with time alone."""
-        group = self._replica.group
+        group = self.replica.group
         reachable = [node for node in self._followers(group) if self.around.is_up(node)]
         return (
             self._waiting_since is None
@@ -137,25 +145,37 @@ class Leader:
 
     def review(self) -> None:
         """Do whatever the group's state, the links and the time call for."""
-        if self._has_ended or not self.may_speak():
-            return
-        self._review_sessions()
-        replica = self._replica
-        if replica.proposal is not None:
-            return
-        if self._successor is not None:
-            self._try_to_hand_over(self._successor)
-            return
+        if self.may_speak() and not self._has_ended:
+            self._review_sessions()
+            self.advance()
+        if self.replica.proposal is None and not self._has_ended:
+            self._review_group()
+
+    def _review_group(self) -> None:
+        replica = self.replica
         shape = self.around.shape(replica.group)
-        group = self._next_group(replica.group, shape)
-        since, patience = self._waiting_since, replica.timing.resign
+        group = self._next_group(replica.group, shape) if self.may_speak() else replica.group
         if group != replica.group:
             replica.propose(group)
-        elif since is not None and self.around.now() - since > patience:
-            replica.propose(replace(group, leader="", boot_id=""))
+        elif self._is_stuck():
+            replica.resign()
+        elif self._successor is not None:
+            self._try_to_hand_over(self._successor)
         elif self.around.node not in shape.nodes and self._is_complete(group.in_sync, shape):
             for node in [node for node in shape.nodes if self.can_hand_over_to(node)][:1]:
                 self.hand_over(node)
+
+    def _is_stuck(self) -> bool:
+        """Not while a copy that could end the wait is being filled, however long that takes."""
+        since = self._waiting_since
+        if since is None or self.around.now() - since <= self.replica.timing.resign:
+            return False
+        return self._synced < self._appended or not any(
+            session.copy_id is not None
+            and session.owes_progress()
+            and not self._is_stalled(session)
+            for session in self._sessions.values()
+        )
 
     def _on_appended(self, index: int, operations: Operations) -> None:
         self._appended = index
@@ -179,10 +199,10 @@ class Leader:
 
     def _is_stalled(self, session: Session) -> bool:
         waited = self.around.now() - session.progress_at
-        return session.owes_progress() and waited > self._replica.timing.follower
+        return session.owes_progress() and waited > self.replica.timing.follower
 
     def _review_sessions(self) -> None:
-        followers, counted = self._followers(self._replica.group), self.counted()
+        followers, counted = self._followers(self.replica.group), self.counted()
         for node, session in list(self._sessions.items()):
             # One that holds up no commit could fall behind without end.
             is_loose = session.copy_id is not None and session.copy_id not in counted
@@ -217,10 +237,11 @@ class Leader:
             if not is_needed and len(rest) >= min(group.minimum, shape.minimum_for(len(nodes) - 1)):
                 in_sync = rest
                 nodes.remove(node)
-        minimum = min(shape.minimum_for(len(nodes)), max(group.minimum, len(in_sync)))
-        for copy_id, node in list(in_sync.items()):
-            if len(in_sync) > minimum and copy_id != self.copy.id and self._lags(copy_id, node):
-                del in_sync[copy_id]
+        sound = {copy: node for copy, node in in_sync.items() if not self._lags(copy, node)}
+        minimum = min(shape.minimum_for(len(nodes)), max(group.minimum, len(sound)))
+        # To drop only some would commit nothing, and leave fewer who can take over.
+        if len(sound) >= minimum:
+            in_sync = sound
         return replace(group, nodes=tuple(nodes), in_sync=in_sync, minimum=minimum, size=shape.size)
 
     def _is_complete(self, in_sync: dict[int, str], shape: Shape) -> bool:
@@ -230,14 +251,14 @@ class Leader:
 
     def _lags(self, copy_id: int, node: str) -> bool:
         session = self._sessions.get(node)
-        return (
+        return copy_id != self.copy.id and (
             session is None or session.copy_id not in (None, copy_id) or self._is_stalled(session)
         )
 
     def _try_to_hand_over(self, successor: str) -> None:
         """If the successor does not keep up, this node takes the next epoch itself."""
-        if self.around.now() - self._yielding_since > self._replica.timing.follower:
+        if self.around.now() - self._yielding_since > self.replica.timing.follower:
             successor = self.around.node
         elif self.commit < self.copy.index or not self.can_hand_over_to(successor):
             return
-        self._replica.propose_epoch(successor, self.copy, self._replica.group.in_sync)
+        self.replica.propose_epoch(successor, self.copy, self.replica.group.in_sync)

@@ -33,6 +33,7 @@ class _InSession(_Message):
 
 class Hello(_InSession):
     inherited: int  # The index that the leader's copy had when the epoch began.
+    revision: int  # Of the group, as the leader knows it.
 
 
 class Part(_InSession):
@@ -78,7 +79,7 @@ class Fenced(_Message):
     """The epoch is the highest that the sender has seen."""
 
 
-# Between those who have no leader
+# From one that has no leader, or has not heard from it, and the answer
 
 
 class Poll(_Message):
@@ -89,6 +90,7 @@ class Standing(_Message):
     index: int  # Of its copy that is listed as in sync, or -1.
     commit: int  # The highest index that it knows to be committed.
     has_leader: bool
+    revision: int
 
 
 FromLeader = Hello | Part | Final | Entry

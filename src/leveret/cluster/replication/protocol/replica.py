@@ -56,6 +56,9 @@ class Replica:
         self._election: Election | None = None
         self._led_epoch = -1
         self._resend_at: float | None = None
+        self._heard = (-1, -1)  # The latest epoch and revision that a leader has spoken of.
+        self._poll_at = 0.0
+        self._is_disk_suspect = False
 
     def new_leader(self, copy: Copy) -> Leader:
         return Leader(self, copy)
@@ -65,6 +68,14 @@ class Replica:
 
     def fence(self) -> int:
         return max([copy.fence for copy in self.copies], default=0)
+
+    def highest_epoch(self) -> int:
+        return max(self.fence(), self.group.epoch)
+
+    def standing_index(self) -> int:
+        """How good a leader it would be. One whose disk hangs would only resign again."""
+        copy = self.listed_copy()
+        return -1 if copy is None or self._is_disk_suspect else copy.index
 
     def listed_copy(self) -> Copy | None:
         listed = [copy for copy in self.copies if copy.id in self.group.in_sync]
@@ -79,20 +90,22 @@ class Replica:
             self.commit = -1
         self.group, self.revision = group, revision
         self.proposal = self._resend_at = self._election = None
+        self._poll_at = 0.0
         if self.leader is not None and (group.epoch != self.leader.epoch or not self._is_named()):
             self._step_down()
-        self.discard_spare_copies()
         self.follower.on_group()
+        self.discard_spare_copies()
         self.review()
-        if self.leader is not None:
-            self.leader.advance()
 
     def on_link(self, node: str) -> None:
         """It has come up or gone down. What was on its way may be lost."""
+        self.follower.on_link(node)
         if node in self.group.nodes:
-            self.follower.on_link(node)
+            self._poll_at = 0.0
             if self.leader is not None:
                 self.leader.end_session(node)
+            if self._election is not None:
+                self._election.on_link(node)
             self.review()
 
     def on_message(self, node: str, message: Message) -> None:
@@ -101,12 +114,15 @@ class Replica:
             if leader is not None:
                 leader.receive(node, message)
         elif isinstance(message, Poll):
-            copy = self.listed_copy()
-            index = -1 if copy is None else copy.index
-            self.around.send(
-                node, Standing(self.group.epoch, index, self.commit, self._has_leader())
-            )
+            epoch, index = self.group.epoch, self.standing_index()
+            standing = Standing(epoch, index, self.commit, self._has_leader(), self.revision)
+            self.around.send(node, standing)
+            if leader is not None:
+                leader.greet(node)
         elif isinstance(message, Standing):
+            if (node, message.epoch) == (self.group.leader, self.group.epoch):
+                self.hear_of(message.epoch, message.revision)
+                self.discard_spare_copies()
             if self._election is not None:
                 self._election.on_standing(node, message)
                 self.review()
@@ -122,6 +138,8 @@ class Replica:
             self._step_down()
         if self.follower.copy is not None and self.follower.copy.is_retired:
             self.follower.give_up()
+        if self.listed_copy() is None:
+            self.proposal = self._resend_at = None  # It might leave only this copy listed.
         self.review()
 
     def tick(self) -> bool:
@@ -130,19 +148,22 @@ class Replica:
             assert self.proposal is not None
             self.propose(self.proposal)
         self.review()
-        is_busy = self.leader is not None and not self.leader.is_at_rest()
+        is_busy = self._awaits_leader() if self.leader is None else not self.leader.is_at_rest()
         return is_busy or self._election is not None or self._resend_at is not None
 
     def review(self) -> None:
+        """Also call this when the group's shape changes, or who may lead."""
         copy, group = self.listed_copy(), self.group
         if self.leader is None and self._is_named():
             if copy is not None and self._led_epoch < group.epoch and self.fence() <= group.epoch:
                 self._lead(copy)
             elif self.proposal is None:
-                self.propose(replace(group, leader="", boot_id=""))
+                self.resign()
         if self.leader is not None:
             self.leader.review()
-        elif copy is None or self._has_leader() or self._is_named():
+            return
+        self._poll_leader()
+        if copy is None or self._has_leader() or self._is_named():
             self._election = None
         elif self.proposal is None:
             self._election = self._election or Election(self)
@@ -153,19 +174,30 @@ class Replica:
         """The queue is deleted, or the node stops."""
         self._step_down()
         self.follower.end_session()
+        self.proposal = self._resend_at = self._election = None
 
     # For its parts
 
     def propose(self, group: Group) -> None:
-        revision = self.revision
-
         def ended() -> None:
-            if self.revision == revision:
+            if self.proposal is group:
                 self._resend_at = self.around.now() + self.timing.resend
                 self.around.request_ticks()
 
         self.proposal, self._resend_at = group, None
-        self.around.propose(group, revision, ended)
+        self.around.propose(group, self.revision, ended)
+
+    def resign(self) -> None:
+        def on_synced() -> None:
+            self._is_disk_suspect = False
+
+        if self.leader is not None:
+            self._is_disk_suspect = True
+            self.leader.copy.sync(on_synced)
+        self.propose(replace(self.group, leader="", boot_id=""))
+
+    def hear_of(self, epoch: int, revision: int) -> None:
+        self._heard = max(self._heard, (epoch, revision))
 
     def propose_epoch(self, leader: str, own: Copy, in_sync: dict[int, str]) -> None:
         group = self.group
@@ -186,8 +218,8 @@ class Replica:
 
     def discard_spare_copies(self) -> None:
         """Only on the word of etcd or of a leader, and never one that is listed."""
-        group, filled = self.group, self.follower.copy
-        is_removed = self.around.node not in group.nodes and self.fence() <= group.epoch
+        group, filled = self.group, self.leader.copy if self.leader else self.follower.copy
+        is_removed = self._is_removed()
         if is_removed:
             self.follower.end_session()
         is_replaced = filled is not None and filled.id in group.in_sync
@@ -199,20 +231,38 @@ class Replica:
                 self.copies.remove(copy)
                 copy.discard()
 
+    def _is_removed(self) -> bool:
+        """A watch that lags may show a time before the leader added this node, or added it back."""
+        group, (epoch, revision) = self.group, self._heard
+        if self.around.node in group.nodes:
+            return False
+        return self.fence() < group.epoch or (self.fence() <= epoch and revision <= self.revision)
+
+    def _poll_leader(self) -> None:
+        """Its hello may have come before this replica existed. If none is due, its answer helps."""
+        if self._awaits_leader() and self.around.now() >= self._poll_at:
+            self._poll_at = self.around.now() + self.timing.follower / 2
+            self.around.send(self.group.leader, Poll(self.group.epoch))
+            self.around.request_ticks()
+
+    def _awaits_leader(self) -> bool:
+        return self._heard[0] < self.group.epoch and self.leader is None and self._has_leader()
+
     def _is_named(self) -> bool:
         return (self.group.leader, self.group.boot_id) == (self.around.node, self.around.boot_id)
 
     def _has_leader(self) -> bool:
         leader, around = self.group.leader, self.around
-        if leader == around.node:
+        if leader in (around.node, ""):
             return self.leader is not None
         return around.is_up(leader) and around.boot_id_of(leader) == self.group.boot_id
 
     def _lead(self, copy: Copy) -> None:
         self._led_epoch, self._election = self.group.epoch, None
-        self.follower.end_session()
+        self.follower.on_leading()
         self.leader = self.new_leader(copy)
         self.leader.begin()
+        self.discard_spare_copies()
 
     def _step_down(self) -> None:
         leader, self.leader = self.leader, None

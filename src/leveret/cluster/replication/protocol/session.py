@@ -33,16 +33,23 @@ class Session:
         self.sent: int | None = None  # The last index. None until it is in step.
         self.acked = -1
         self.is_deferring = False
+        self.keeps_pace = False  # In step, and it has once acknowledged an entry promptly.
         self.progress_at = self._around.now()
         self._cursors: Cursors = {}
         self._parts = 0  # Being read, or sent and not taken.
         self._has_ended = False
-        self._around.send(node, Hello(leader.epoch, number, leader.inherited))
+        self._lap = (0, 0.0)  # An index, and since when its ack has been awaited.
+        self.greet()
+
+    def greet(self) -> None:
+        """A node that had not yet heard of the queue needs this twice."""
+        if self.copy_id is None:
+            leader = self._leader
+            hello = Hello(leader.epoch, self.number, leader.inherited, leader.replica.revision)
+            self._around.send(self.node, hello)
 
     def owes_progress(self) -> bool:
-        if self.sent is None:
-            return self.copy_id is None or self._parts > 0
-        return self.acked < self.sent
+        return self.sent is None or self.acked < self.sent
 
     def on_ready(self, ready: Ready) -> None:
         if self.copy_id is None:
@@ -57,8 +64,13 @@ class Session:
         self._leader.throttle.give_back(self.node, 1)
 
     def on_ack(self, ack: Ack) -> None:
-        if ack.copy_id == self.copy_id and ack.index > self.acked:
-            self.acked, self.progress_at = ack.index, self._around.now()
+        if ack.copy_id != self.copy_id or ack.index <= self.acked or self.sent is None:
+            return
+        now = self._around.now()
+        self.acked, self.progress_at = ack.index, now
+        if not self.keeps_pace and ack.index >= self._lap[0]:
+            self.keeps_pace = now - self._lap[1] < self._leader.replica.timing.follower / 4
+            self._lap = self.sent, now
 
     def send_entry(self, index: int, operations: Operations) -> None:
         if self.sent is not None and index > self.sent:
@@ -81,13 +93,14 @@ class Session:
         if self._has_ended:
             return
         leader = self._leader
-        if not self._parts:
-            self.progress_at = self._around.now()
         remainder = leader.copy.remainder(self._cursors)
         if remainder is not None:
-            self.sent = remainder.index
+            self.sent, self.progress_at = remainder.index, self._around.now()
+            self._lap = self.sent, self.progress_at
             self._around.send(self.node, Final(leader.epoch, self.number, remainder))
         elif leader.throttle.take(self.node, self._go_on):
+            if not self._parts:
+                self.progress_at = self._around.now()
             self._parts += 1
             leader.copy.read(self._cursors, self._send_part)
         self._around.request_ticks()

@@ -24,3 +24,6 @@ class Throttle:
         waiting = self._waiting[node]
         while waiting and self._taken[node] < _PARTS_MAX:
             waiting.popleft()()
+
+    def is_idle(self) -> bool:
+        return not any(self._taken.values())

@@ -1,0 +1,98 @@
+"""The promises. Each is checked at every step that changes something that it depends on."""
+
+
+class Violation(AssertionError):
+    pass
+
+
+def require(condition, problem):
+    if not condition:
+        raise Violation(problem)
+
+
+class Oracle:
+    def __init__(self, world):
+        self._world = world
+        self.confirmed = 0  # Sets of messages, as sums.
+        self.settled = 0  # By a client, whether or not that was committed.
+        self.destroyed = set()  # The copies that a fault has taken.
+        self._discarded = set()
+        self._durable = {}  # By the id of a copy: its state, and its messages.
+        self._entries = {0: {}}  # By index: what was live on its leader.
+        self._enqueued = {}  # By place: the message, and the how-manieth it was.
+        self._commit = 0
+        self._forced_floor = 0
+
+    def on_enqueue(self, enqueued):
+        for place, message in enqueued:
+            require(place not in self._enqueued, "one position names two messages")
+            self._enqueued[place] = message, len(self._enqueued)
+
+    def on_entry(self, state):
+        require(state.index not in self._entries, "one index names two entries")
+        self._entries[state.index] = state.live
+
+    def on_durable(self, copy_id, state):
+        if state is not None:
+            self._durable[copy_id] = state, sum(set(state.live.values()))
+            if copy_id in self._world.etcd.group.in_sync:
+                self._check(copy_id)
+
+    def on_discard(self, copy_id):
+        self._discarded.add(copy_id)
+        self._check_listed()
+
+    def on_crash(self, disk):
+        self._discarded -= disk.durable.keys()
+
+    def on_commit(self, process, index):
+        if index < self._forced_floor:
+            return  # The operator has accepted its loss.
+        self.confirmed |= sum(self._entries[index].values())
+        self._commit = max(self._commit, index)
+        self._check_listed()
+        group = process.replica.group
+        nodes = {
+            node for copy, node in group.in_sync.items() if self._durable[copy][0].index >= index
+        }
+        require(len(nodes) >= group.minimum, "a commit is on fewer nodes than the minimum")
+
+    def on_swap(self, old, new):
+        nodes = set(new.in_sync.values())
+        require(len(nodes) == len(new.in_sync) >= new.minimum, "too few nodes are listed")
+        require(nodes <= set(new.nodes), "a listed copy is outside the group")
+        require(not new.leader or new.leader in nodes, "the leader is not listed")
+        majority = min(old.minimum, len(new.nodes) // 2 + 1)
+        require(new.minimum >= majority or self._world.has_been_mirrored, "the minimum fell")
+        self._check_listed()
+
+    def on_forced(self, state, floor):
+        self.confirmed, self._forced_floor, self._commit = 0, floor, 0
+        self._entries[state.index] = None  # It may have been half built.
+
+    def committed_places(self, copy):
+        live = copy.state.live
+        return [place for place in self._entries[copy.committed] if place in live]
+
+    def check_contents(self, live):
+        for place, message in live.items():
+            require(self._enqueued[place][0] == message, "a message was invented")
+        order = [(place[0], self._enqueued[place][1]) for place in sorted(live)]
+        require(order == sorted(order), "a lane is out of order")
+        require(len(set(live.values())) == len(live), "a message is there twice")
+
+    def _check_listed(self):
+        for copy_id in self._world.etcd.group.in_sync:
+            self._check(copy_id)
+
+    def _check(self, copy_id):
+        if copy_id in self.destroyed:
+            return
+        require(copy_id not in self._discarded, "a listed copy was discarded")
+        require(copy_id in self._durable, "a listed copy is not on disk")
+        state, messages = self._durable[copy_id]
+        lost = self.confirmed & ~self.settled & ~messages
+        require(not lost, "a listed copy lacks a confirmed message")
+        require(state.index >= self._commit, "a listed copy lacks a committed entry")
+        entry = self._entries[state.index]
+        require(entry in (state.live, None), "a listed copy is in a state that no leader was in")

@@ -1,0 +1,222 @@
+"""Model copies of a queue, on a disk that loses some of its unsynced tail at a crash."""
+
+from typing import NamedTuple
+
+from leveret.cluster.replication.protocol.messages import Operations, Remainder
+
+LANES = (0, 1)
+
+
+class State(NamedTuple):
+    """Never changed in place. A message is a power of two, so that a set of them is a sum."""
+
+    fence: int
+    index: int
+    live: dict  # By (lane, position): the message.
+    ends: tuple  # By lane: the next position.
+
+    def changed(self, index, enqueued, settled=()):
+        live, ends = dict(self.live), list(self.ends)
+        for (lane, position), message in enqueued:
+            assert position >= ends[lane], "a lane grew elsewhere than at its end"
+            live[lane, position], ends[lane] = message, position + 1
+        for place in settled:
+            live.pop(place, None)
+        return State(self.fence, index, live, tuple(ends))
+
+
+EMPTY = State(0, 0, {}, (0, 0))
+
+
+class Disk:
+    def __init__(self, world):
+        self._world = world
+        self.durable = {}  # By the id of a copy, oldest first: its state.
+        self.retired = set()
+        self.is_hung = False
+        self.sync_seconds = 0.002
+        self._unsynced = []
+        self._waiting = []
+        self._is_syncing = False
+        self._held = None
+
+    def write(self, copy_id, state):
+        """None for a state deletes the copy."""
+        self._unsynced.append((copy_id, state))
+
+    def sync(self, process, done):
+        self._waiting.append(done)
+        if not self._is_syncing:
+            self._begin_sync(process)
+
+    def resume(self):
+        self.is_hung = False
+        held, self._held = self._held, None
+        if held is not None:
+            self._world.clock.after(0, held[0], self._end_sync, *held)
+
+    def crash(self, share_kept):
+        self._persist(int(share_kept * (len(self._unsynced) + 1)))
+        self._unsynced, self._waiting, self._is_syncing, self._held = [], [], False, None
+
+    def _begin_sync(self, process):
+        clock, waiting = self._world.clock, self._waiting
+        self._is_syncing, self._waiting = True, []
+        delay = clock.delay(self.sync_seconds)
+        clock.after(delay, process, self._end_sync, process, len(self._unsynced), waiting)
+
+    def _end_sync(self, process, writes, waiting):
+        if self.is_hung:
+            self._held = process, writes, waiting
+            return
+        self._persist(writes)
+        for done in waiting:
+            done()
+        self._is_syncing = False
+        if self._waiting:
+            self._begin_sync(process)
+
+    def _persist(self, writes):
+        for copy_id, state in self._unsynced[:writes]:
+            if state is None:
+                self.durable.pop(copy_id, None)
+            else:
+                self.durable[copy_id] = state
+            self._world.oracle.on_durable(copy_id, state)
+        del self._unsynced[:writes]
+
+
+class ModelCopy:
+    def __init__(self, process, copy_id, state):
+        self._process = process
+        self._world = process.world
+        self._disk = process.disk
+        self.id = copy_id
+        self.is_retired = copy_id in process.disk.retired
+        self.committed = -1
+        self._set(state)
+        self._deferred = []
+        self._appended = None
+        self._turn = None  # What it has enqueued and settled since its last entry.
+        self._after_turn = []
+
+    def reach(self):
+        return max(self.index, *self.state.ends)
+
+    def raise_fence(self, epoch):
+        if epoch > self.fence:
+            self._write(State(epoch, *self.state[1:]))
+
+    def sync(self, done):
+        self._disk.sync(self._process, done)
+
+    def discard(self):
+        self._world.oracle.on_discard(self.id)
+        self._disk.write(self.id, None)
+
+    # While it leads
+
+    def begin_epoch(self, floor, appended):
+        assert floor > self.reach(), "an epoch reuses positions"
+        self._appended, self.committed = appended, -1
+        self._set(State(self.fence, floor - 1, self.state.live, (floor, floor)))
+        self.change()
+
+    def change(self, enqueue=(), settle=()):
+        """As a queue does: at once in memory, and as an entry when the turn ends."""
+        if self._turn is None:
+            self._turn = [], []
+            self._world.clock.after(0.0002, self._process, self._end_turn)
+        enqueued = [((lane, self.state.ends[lane]), message) for lane, message in enqueue]
+        self._world.oracle.on_enqueue(enqueued)
+        self._set(self.state.changed(self.index, enqueued, settle))
+        self._turn[0].extend(enqueued)
+        self._turn[1].extend(settle)
+
+    def commit(self, index):
+        assert self.committed < index <= self.index, "the commit went back, or past the end"
+        self.committed = index
+        self._world.oracle.on_commit(self._process, index)
+
+    def end_epoch(self):
+        self._appended = None
+        self._end_turn()
+
+    def between_entries(self, call):
+        if self._turn is None:
+            call()
+        else:
+            self._after_turn.append(call)
+
+    def remainder(self, cursors):
+        assert self._turn is None
+        missing = self._beyond(cursors)
+        if len(missing) > self._world.part_size:
+            return None
+        return Remainder(self.index, Operations(missing), frozenset(self.state.live))
+
+    def read(self, cursors, use):
+        clock = self._world.clock
+        clock.after(clock.delay(0.002), self._process, self._read, cursors, use)
+
+    # While it follows
+
+    def cursors(self):
+        return dict(enumerate(self.state.ends))
+
+    def add(self, operations, is_deferred):
+        if is_deferred:
+            self._deferred += operations.data
+        else:
+            self._write(self.state.changed(self.index, operations.data))
+
+    def forget_deferred(self):
+        self._deferred = []
+
+    def reconcile(self, remainder):
+        state = self.state.changed(remainder.index, self._deferred + remainder.operations.data)
+        if self.has_diverged(state, remainder.live):
+            self._world.reached["a diverged copy"] += 1
+            return False
+        self._deferred = []
+        self._write(state.changed(state.index, (), self.extra(state, remainder.live)))
+        return True
+
+    def has_diverged(self, state, live):
+        return not live <= state.live.keys()
+
+    def extra(self, state, live):
+        return state.live.keys() - live
+
+    def apply(self, index, operations):
+        assert self._appended is None, "a leader's copy follows"
+        self._write(self.state.changed(index, *operations.data))
+
+    def _set(self, state):
+        self.state, self.fence, self.index = state, state.fence, state.index
+
+    def _write(self, state):
+        self._set(state)
+        self._disk.write(self.id, state)
+
+    def _end_turn(self):
+        turn, self._turn = self._turn, None
+        if turn is None:
+            return
+        self._write(State(self.fence, self.index + 1, *self.state[2:]))
+        self._world.oracle.on_entry(self.state)
+        if self._appended is not None:
+            self._appended(self.index, Operations(turn))
+        calls, self._after_turn = self._after_turn, []
+        for call in calls:
+            call()
+
+    def _beyond(self, cursors):
+        return sorted(each for each in self.state.live.items() if each[0][1] >= cursors[each[0][0]])
+
+    def _read(self, cursors, use):
+        part = self._beyond(cursors)[: self._world.part_size]
+        for (lane, position), _ in part:
+            cursors[lane] = position + 1
+        self._world.reached["a part"] += 1
+        use(Operations(part))
