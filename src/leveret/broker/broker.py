@@ -23,6 +23,7 @@ from leveret.broker.limits import BrokerLimits, Budget
 from leveret.broker.options import BrokerOptions
 from leveret.broker.parameters import Parameters
 from leveret.broker.records import (
+    CopyRecord,
     NodeRecord,
     ParameterRecord,
     PermissionRecord,
@@ -72,6 +73,7 @@ class Broker:
         self.stopping = False
         self.paused: str | None = None  # Why a node of a cluster serves no client for now.
         self.peers: Peers | None = None  # In a cluster. Set before `start`.
+        self.copies: dict[int, list[CopyRecord]] = {}  # By the id of their queue.
         self.registry: Registry | None = None  # Set once it has joined.
         self.exchange_types = dict(BUILT_IN_TYPES)  # Plugins add theirs before `start`.
         self.vhosts: dict[str, VirtualHost] = {}
@@ -166,6 +168,8 @@ class Broker:
             self.users.restore(record)
         elif isinstance(record, ParameterRecord):
             self.parameters.restore(record)
+        elif isinstance(record, CopyRecord):
+            self.copies.setdefault(record.queue_id, []).append(record)
         elif isinstance(record, StateRecord):
             self.state.restore(record)
         else:

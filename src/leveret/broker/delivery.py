@@ -68,7 +68,7 @@ def dispatch_before_dropping(queue: Queue, receipt: Receipt | None) -> None:
     work = dispatch(queue, INLINE_WORK)
     while queue.ready() and work < INLINE_WORK:
         consumer = queue.consumers.next_with_slack()
-        entry = None if consumer is None else _take_next(queue)
+        entry = None if consumer is None else _take_next(queue, True)
         if consumer is None or entry is None:
             return
         work += 1 + (i64(entry.size) >> 10)
@@ -77,10 +77,13 @@ def dispatch_before_dropping(queue: Queue, receipt: Receipt | None) -> None:
         _hand_over(queue, entry, consumer, False)
 
 
-def _take_next(queue: Queue) -> Entry | None:
-    """None if nothing may go, or if it must first be read or make way."""
+def _take_next(queue: Queue, is_last_chance: bool = False) -> Entry | None:
+    """None if nothing may go, or if it must first be read, be committed or make way.
+
+    It is better to deliver a message that is not committed yet than to drop it.
+    """
     while queue.ready() and queue.can_expel(True):
-        entry = _take_head(queue) if queue.groups is None else queue.groups.take()
+        entry = _take_head(queue, is_last_chance) if queue.groups is None else queue.groups.take()
         if entry is None:
             break
         if entry.deadline_ms < queue.scheduler.now_ms:
@@ -92,11 +95,12 @@ def _take_next(queue: Queue) -> Entry | None:
     return None
 
 
-def _take_head(queue: Queue) -> Entry | None:
+def _take_head(queue: Queue, is_last_chance: bool) -> Entry | None:
     lane = queue.lane if queue.order is None else queue.order.next_lane()
     entry = lane.peek()
-    if entry is not None:
-        lane.take(entry)
+    if entry is None or (entry.position >= lane.committed_until and not is_last_chance):
+        return None
+    lane.take(entry)
     return entry
 
 

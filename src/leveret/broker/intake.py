@@ -76,6 +76,9 @@ def enqueue(queue: Queue, message: Message, receipt: Receipt) -> Entry:
             _expire_unless_taken(queue, entry, receipt)
     if entry.durable and receipt.wants_commit:
         receipt.add_commit(queue.backlog.committed())
+    shipper = queue.backlog.shipper
+    if shipper is not None and shipper.is_behind():
+        receipt.pause = shipper.committed()
     limit = queue.limit
     if limit is not None and limit.needs_trim() and not queue.stopped:
         _make_room(queue, receipt)
@@ -104,7 +107,7 @@ def route_due(room: Queue, waited: Entry, message: Message, is_move: bool) -> No
         targets = room.vhost.router.route(exchange, message)
     except RefusalError:
         targets, obstacle = [], EXCHANGE_REFUSED
-    if any_is_remote(targets):
+    if needs_courier(room, targets):
         room.open_courier().send(waited, message, targets, is_move)
         return
     receipt = Receipt(is_move)
@@ -117,8 +120,11 @@ def route_due(room: Queue, waited: Entry, message: Message, is_move: bool) -> No
         room.settle(waited)
 
 
-def any_is_remote(queues: list[Queue]) -> bool:
-    return any(queue.remote is not None for queue in queues)
+def needs_courier(source: Queue, targets: list[Queue]) -> bool:
+    """Only unreplicated queues of one node can move a message within one journal batch."""
+    return any(
+        source.is_replicated or each.is_replicated or each.remote is not None for each in targets
+    )
 
 
 def refuses(queue: Queue, messages: i64, size: i64, receipt: Receipt | None = None) -> bool:

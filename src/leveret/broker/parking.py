@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, final
 
 from leveret.broker.errors import RefusalError
 from leveret.broker.features.origins import PARKED_AT, PARKED_QUEUE
-from leveret.broker.intake import PARKED_BY, TARGET_FULL, enqueue
+from leveret.broker.intake import PARKED_BY, TARGET_FULL, enqueue, needs_courier
 from leveret.broker.queue import Queue
 from leveret.broker.receipt import Receipt
 from leveret.message.headers import with_headers
@@ -34,16 +34,13 @@ class Parking:
         except (NotYetError, RefusalError):
             return None
 
-    def is_here(self) -> bool:
+    def is_beside(self, origin: Queue) -> bool:
+        """Whether a message can move from there to the parking queue at once."""
         queue = self.queue()
-        return queue is not None and queue.remote is None
+        return queue is not None and not needs_courier(origin, [queue])
 
-    def park_here(self, labelled: Message) -> bool:
-        """False if the parking queue is not on this node, and then nothing was done."""
-        is_here = self.is_here()
-        if is_here:
-            enqueue(self._vhost.queues[PARKED_QUEUE], labelled, self._receipt)
-        return is_here
+    def park_here(self, labelled: Message) -> None:
+        enqueue(self._vhost.queues[PARKED_QUEUE], labelled, self._receipt)
 
     def label(self, letter: Message, origin: Queue, reason: str) -> Message:
         """The message as it is to be parked."""

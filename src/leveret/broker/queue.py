@@ -15,7 +15,7 @@ from leveret.broker.consumers import Consumer, Consumers
 from leveret.broker.counts import Counts
 from leveret.broker.delivery import dispatch
 from leveret.broker.discards import PURGED, QUEUE_DELETED, Discards
-from leveret.broker.errors import access_refused, describe, precondition_failed
+from leveret.broker.errors import access_refused, describe, not_found, precondition_failed
 from leveret.broker.exchange import Exchange
 from leveret.broker.features.courier import Courier
 from leveret.broker.features.deduplication import Deduplication, forget_stored_keys
@@ -30,8 +30,9 @@ from leveret.broker.queue_options import DROP_HEAD, REJECT_PUBLISH_DLX, QueueOpt
 from leveret.broker.remote import Remote
 from leveret.message.headers import DELIVERY_LIMIT
 from leveret.message.message import NO_TTL, Message
-from leveret.runtime.pending import NotYetError, Pending
+from leveret.runtime.pending import NotYetError, Pending, do_nothing
 from leveret.runtime.scheduler import NEVER, Timer
+from leveret.storage.backlog import Backlog
 from leveret.storage.entry import Entry
 from leveret.storage.lane import Lane
 from leveret.storage.lane_keys import (
@@ -83,6 +84,8 @@ class Queue(Destination):
         self.delayed_exchange: Exchange | None = None  # Whose waiting messages these are.
         self.home = vhost.broker.options.node_name
         self.remote: Remote | None = None  # If its home is another node.
+        self.is_replicated = False  # Then its home is its leader.
+        self.loss: str | None = None  # Why its messages are not on this node, if they should be.
         self.doom: Pending | None = None  # While the cluster agrees on its deletion.
         self.is_sealed = False  # It was found empty for that, and must stay so.
         self.takes_all = True  # Nothing may refuse or divert a message.
@@ -103,14 +106,27 @@ class Queue(Destination):
 
     def start(self) -> None:
         """Once it has its policies, so that none of what they keep is let go."""
-        lanes = self.backlog.lanes
         self._started = True
         if self.vhost.broker.peers is not None:
             self.vhost.broker.peers.adopt(self)
-        if self.remote is not None:
-            self.consumers, self.takes_all = Consumers(False), False
-            self.configure(self.options)
-            return
+        if self.remote is None:
+            self.open(self.backlog)
+
+    def live_elsewhere(self, remote: Remote) -> None:
+        """It lets go of its backlog, as it is. It must have no consumer."""
+        self._stop_features()
+        backlog = self.backlog
+        self._use(Backlog(backlog.store, self.id, False))
+        self.remote, self.consumers, self.takes_all = remote, Consumers(False), False
+        self.configure(self.options)
+        backlog.on_progress = do_nothing
+        backlog.wake_readers()
+
+    def open(self, backlog: Backlog) -> None:
+        """Live here, with these messages. It must have no consumer."""
+        self._use(backlog)
+        self.remote, self.consumers = None, Consumers(self.options.single_active_consumer)
+        lanes = backlog.lanes
         self.backlog.on_progress = self._read_ended
         if self.name == PARKED_QUEUE:
             self.order = Origins(self.backlog)
@@ -128,6 +144,8 @@ class Queue(Destination):
         """A new TTL is for the messages that arrive from now on, as in RabbitMQ."""
         self.options = options
         self.consumer_timeout_ms = options.consumer_timeout_ms or 0
+        if self._started and self.vhost.broker.peers is not None:
+            self.vhost.broker.peers.note_options(self)
         if not self._started or self.remote is not None:
             return
         self.ttl_ms = NO_TTL if options.message_ttl_ms is None else options.message_ttl_ms
@@ -199,7 +217,10 @@ class Queue(Destination):
     def keeps(self, message: Message) -> bool:
         """Whether this queue's copy of the message outlives a restart."""
         return self.stored and (
-            message.persistent or self.options.quorum or self.delayed_exchange is not None
+            message.persistent
+            or self.options.quorum
+            or self.is_replicated
+            or self.delayed_exchange is not None
         )
 
     def parks(self) -> bool:
@@ -401,20 +422,16 @@ class Queue(Destination):
         lost = self.ready() + self.delayed() + self.outbox_ready() + self.in_transit()
         if self._exits is not None:
             lost += self._exits.waiting()
-            self._exits.stop()
-        if self.waiting is not None:
-            self.waiting.stop()
-        if self.courier is not None:
-            self.courier.stop()
+        self._stop_features()
         if self.vhost.broker.peers is not None:
             self.vhost.broker.peers.forget(self)
-        self._exits = self.waiting = self.courier = self.delayed_exchange = None
+        self.delayed_exchange = None
         self.discards().count(QUEUE_DELETED, lost)
         self.backlog.drop()
 
     def await_deletion(self, doom: Pending, if_empty: bool) -> None:
         """Until `doom` is done it takes no consumer, and with `if_empty` no message."""
-        self.doom, self.is_sealed = doom, if_empty
+        self.doom, self.is_sealed = doom, if_empty or self.is_sealed
         self.takes_all = self.takes_all and not if_empty
         doom.then(self._fate_known)
 
@@ -422,7 +439,13 @@ class Queue(Destination):
         if self.doom is not None:
             raise NotYetError(self.doom)
 
+    def note_commit(self) -> None:
+        self.mark_changed()
+        self.backlog.wake_readers()
+
     def require_undamaged(self) -> None:
+        if self.loss is not None:
+            raise not_found(f"{self.description()} is down: {self.loss}")
         damage = self.backlog.damage
         if damage is not None:
             raise precondition_failed(
@@ -450,6 +473,28 @@ class Queue(Destination):
         if self.order is None:
             self.order = Priorities(self.backlog, self.options.priority_max)
         return self.order
+
+    def _use(self, backlog: Backlog) -> None:
+        self.backlog, self.lane = backlog, backlog.lane(MAIN_LANE)
+        self.outbox, self.order, self.stopped = backlog.lanes.get(OUTBOX_LANE), None, False
+
+    def _stop_features(self) -> None:
+        if self._lease is not None:
+            self._lease.retire()
+        if self.limit is not None:
+            self.limit.stop_waiting()
+        for feature in (
+            self.expiry,
+            self._exits,
+            self.waiting,
+            self.courier,
+            self.groups,
+            self.deduplication,
+        ):
+            if feature is not None:
+                feature.stop()
+        self._lease = self.limit = self.expiry = self._exits = None
+        self.waiting = self.courier = self.groups = self.deduplication = None
 
     def _configure_limit(self) -> None:
         options = self.options
@@ -492,7 +537,7 @@ class Queue(Destination):
             self.waiting.look_again()
 
     def _fate_known(self) -> None:
-        self.doom, self.is_sealed = None, False
+        self.doom, self.is_sealed = None, self.loss is not None
         if not self.deleted:
             self.configure(self.options)
 

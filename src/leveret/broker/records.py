@@ -13,6 +13,7 @@ class NodeRecord(msgspec.Struct, frozen=True, tag="node"):
     id: int
     cluster: str = ""  # The uuid of the one that it has joined.
     name: str = ""  # Its name there.
+    joined_at: int = 0  # The revision of etcd when it came with an empty disk.
     revision: int = 0  # It has seen etcd at this revision.
 
 
@@ -86,6 +87,18 @@ class StateRecord(msgspec.Struct, frozen=True, gc=False, tag="state"):
     value: bytes
 
 
+class CopyRecord(msgspec.Struct, frozen=True, tag="copy"):
+    """This node's copy of a replicated queue, or of a delayed exchange's messages."""
+
+    id: int
+    queue_id: int
+    vhost_id: int
+    backlog_id: int  # What its journal entries and its segments call it.
+    generation: int = 0  # A copy that is built beside another has a higher one.
+    fence: int = 0
+    is_retired: bool = False
+
+
 class QueueRecord(msgspec.Struct, frozen=True, tag="queue"):
     id: int
     vhost: str
@@ -126,6 +139,7 @@ Record = (
     | PolicyRecord
     | ParameterRecord
     | StateRecord
+    | CopyRecord
     | QueueRecord
     | ExchangeRecord
     | BindingRecord
@@ -150,6 +164,7 @@ _IDENTITY: Final[dict[type, tuple[str, ...]]] = {
     PolicyRecord: ("vhost", "name", "operator"),
     ParameterRecord: ("vhost", "component", "name"),
     StateRecord: ("vhost", "owner", "key"),
+    CopyRecord: ("id",),
     QueueRecord: ("vhost", "name"),
     ExchangeRecord: ("vhost", "name"),
     BindingRecord: ("vhost", "source", "destination", "to_queue", "key", "arguments"),

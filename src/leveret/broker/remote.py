@@ -90,6 +90,10 @@ class Peers(ABC):
         """Let them reach a queue of this node, or give one of theirs its `remote`."""
 
     @abstractmethod
+    def note_options(self, queue: Queue) -> None:
+        """It is new, or its policies have changed."""
+
+    @abstractmethod
     def forget(self, queue: Queue) -> None: ...
 
     @abstractmethod

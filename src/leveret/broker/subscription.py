@@ -112,7 +112,9 @@ class Subscription(Consumer):
         if outcome == ACK:
             self.session.counts.ack += 1
             self.queue.counts.ack += 1
-        if self.feed is not None:
+        if entry.is_stale():
+            pass  # Its queue has it back, and delivers it again.
+        elif self.feed is not None:
             self.feed.conclude(entry, outcome)
         elif outcome == ACK:
             self.queue.settle(entry)

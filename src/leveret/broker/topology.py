@@ -102,6 +102,8 @@ def count_queue(client: Client, queue: Queue) -> tuple[int, int]:
     if queue.remote is not None:
         _require_known_at_home(queue)
         return queue.remote.count(client)
+    if queue.loss is not None:
+        queue.require_undamaged()
     queue.require_fate_known()
     queue.renew_lease()
     return queue.settled_count(), len(queue.consumers.all)

@@ -14,7 +14,7 @@ from mypy_extensions import i64
 from leveret.broker import intake
 from leveret.broker.discards import QUEUE_DELETED
 from leveret.broker.due_times import take_due_time
-from leveret.broker.errors import precondition_failed
+from leveret.broker.errors import Code, RefusalError, precondition_failed
 from leveret.broker.ledger import Claim
 from leveret.broker.queue import Queue
 from leveret.broker.receipt import Receipt
@@ -28,6 +28,7 @@ from leveret.storage.entry import Entry
 if TYPE_CHECKING:
     from leveret.broker.session import Session
 
+_IN_DOUBT: Final = "a queue has changed its leader; the commit may or may not have happened"
 _OPERATIONS_PER_MOVE: Final = 16  # Dead-lettering costs about this many publishes.
 
 
@@ -49,6 +50,7 @@ class Transaction:
         self.operations: i64 = 0
         self._bytes: i64 = 0
         self.applying = Pending(True)
+        self.sent_away: set[Queue] = set()  # Those whose publishes another node has committed.
 
     def add_publish(self, message: Message, mandatory: bool) -> None:
         """It is routed now, as in RabbitMQ."""
@@ -78,7 +80,7 @@ class Transaction:
     def commit(self) -> Pending:
         """Done when all of it is durable."""
         peers = self._broker.peers
-        if peers is None or not self._reaches_other_nodes():
+        if peers is None or not self._needs_other_nodes():
             return self.commit_here()
         self.applying = Pending()
         peers.commit(self, self.applying)
@@ -93,6 +95,8 @@ class Transaction:
         )
         if is_large and journal.held_open is not None:
             raise NotYetError(journal.held_open)
+        if self._broker.peers is not None:
+            self._require_same_leaders()
         self._require_moving_messages()
         self.require_room()
         committed = Pending()
@@ -101,10 +105,23 @@ class Transaction:
             self.applying = applied
         return committed
 
-    def _reaches_other_nodes(self) -> bool:
-        return any(claim.owner.feed is not None for claim in self.claims) or any(
-            intake.any_is_remote(publish.queues) for publish in self.publishes
+    def queues(self) -> set[Queue]:
+        published = {queue for publish in self.publishes for queue in publish.queues}
+        return published | {claim.owner.queue for claim in self.claims}
+
+    def _needs_other_nodes(self) -> bool:
+        if any(claim.owner.feed is not None for claim in self.claims):
+            return True
+        return any(queue.remote is not None or queue.is_replicated for queue in self.queues())
+
+    def _require_same_leaders(self) -> None:
+        is_moved = any(claim.entry.is_stale() for claim in self.claims) or any(
+            queue.remote is not None and queue not in self.sent_away
+            for publish in self.publishes
+            for queue in publish.queues
         )
+        if is_moved:
+            raise precondition_failed("a queue of the transaction has changed its leader")
 
     def _apply(self, is_large: bool, committed: Pending) -> Procedure:
         journal = self._broker.store.journal
@@ -112,6 +129,13 @@ class Transaction:
         offset_before = journal.end_offset()
         if is_large:
             journal.hold_open()
+        is_clustered = self._broker.peers is not None
+        led = (
+            [queue for queue in self.queues() if queue.backlog.shipper is not None]
+            if is_clustered
+            else []
+        )
+        backlogs = [queue.backlog for queue in led]
         moved = [claim.entry.message for claim in self.claims]  # They may be shed meanwhile.
         receipt = Receipt()
         receipt.wants_commit = True  # A duplicate adds nothing, yet waits for its original.
@@ -131,7 +155,15 @@ class Transaction:
         changed = journal.end_offset() != offset_before or receipt.commit is not None
         if is_large:
             journal.let_close()
-        (journal.committed() if changed else Pending(True)).then(committed.resolve)
+        durable = journal.committed() if changed else Pending(True)
+        for queue, backlog in zip(led, backlogs, strict=True):
+            if queue.backlog is not backlog:
+                committed.fail(RefusalError(Code.INTERNAL_ERROR, _IN_DOUBT))
+                return
+            durable = durable.joined(backlog.committed())
+        durable.then(
+            lambda: committed.fail(durable.failure and RefusalError(Code.INTERNAL_ERROR, _IN_DOUBT))
+        )
 
     def _publish(self, publish: Publish, receipt: Receipt) -> i64:
         message = publish.message
@@ -142,7 +174,7 @@ class Transaction:
         for queue in publish.queues:
             if queue.deleted:
                 queue.discards().count(QUEUE_DELETED)
-            elif queue.remote is None:
+            elif queue.remote is None and queue not in self.sent_away:
                 intake.try_offer(queue, sent, receipt, insists=True)
         if not publish.queues:
             self.session.publisher.turn_back(message, publish.mandatory)
@@ -200,6 +232,7 @@ class Transaction:
         self._broker.transactions.used -= self._bytes
         self.publishes, self.claims = [], []
         self.operations = self._bytes = 0
+        self.sent_away.clear()
 
     def _require_moving_messages(self) -> None:
         missing = [
@@ -248,7 +281,7 @@ def _has_room(queue: Queue, messages: list[Message]) -> bool:
 def _exit_of(claim: Claim) -> str | None:
     """Why settling this claim moves its message, if it does."""
     queue = claim.owner.queue
-    if queue.deleted or claim.owner.feed is not None:
+    if queue.deleted or claim.owner.feed is not None or claim.entry.is_stale():
         return None
     if claim.outcome == REJECT:
         return REJECTED if queue.moves_on(REJECTED) else None

@@ -8,11 +8,14 @@ from leveret.cluster.definitions.joining import Joining
 from leveret.cluster.definitions.registry import ClusterRegistry
 from leveret.cluster.membership.members import Members
 from leveret.cluster.options import ClusterOptions
+from leveret.cluster.replication.operations import Operations
+from leveret.cluster.replication.replication import Replication
 from leveret.cluster.tasks import Loop
 from leveret.cluster.traffic.traffic import Traffic
 from leveret.runtime.scheduler import Procedure
 
 _PARTING_SECONDS = 1
+_DRAIN_SECONDS = 5
 
 _log = logging.getLogger("leveret.cluster")
 
@@ -31,6 +34,8 @@ class ClusterNode:
         traffic = Traffic(broker)
         members.carry_traffic(traffic.connect)
         self.registry = ClusterRegistry(broker, members, traffic, loop.wait)
+        self.replication = Replication(self.registry, traffic)
+        self.operations = Operations(self.replication)
         members.on_pause.append(self._pause)
         members.on_resume.append(self._resume)
         members.roster.local_alarm = lambda: broker.gate.local_alarm
@@ -44,7 +49,9 @@ class ClusterNode:
         broker.parameters.default_cluster_name = self._cluster_name
         definitions = Joining(self.registry)
         await definitions.catch_up()
+        self.replication.catch_up()
         await members.enter()
+        self.replication.start()
         await definitions.tidy()
         self._has_joined = True
         if members.paused is None:
@@ -59,7 +66,10 @@ class ClusterNode:
         try:
             if not self._loop.is_halted():  # So that their last acks and deletions are passed on.
                 await self._loop.wait(self._broker.scheduler.spawn(self._part()), _PARTING_SECONDS)
+                if self._has_joined:
+                    await self.operations.drain(_DRAIN_SECONDS)
         finally:
+            self.replication.stop()
             await self.members.leave()
 
     def pause_if_overdue(self) -> None:

@@ -15,6 +15,7 @@ from leveret.storage.log import Log
 from leveret.storage.segment import Segment
 
 if TYPE_CHECKING:
+    from leveret.storage.shipper import Shipper
     from leveret.storage.store import Store
 
 
@@ -25,6 +26,7 @@ class Backlog:
         self.id = queue_id
         self.durable = durable
         self.log: Log | None = None  # None also while the journal is replayed.
+        self.shipper: Shipper | None = None  # While this copy leads a replicated queue.
         self.index: i64 = 0  # Of the last entry in this queue's log.
         self.lanes: dict[int, Lane] = {}
         self.ready: i64 = 0  # In the lanes that are served.
@@ -32,6 +34,8 @@ class Backlog:
         self.damage: DamageError | None = None
         # Called when a read ends, well or badly.
         self.on_progress: Callable[[], None] = do_nothing
+        self.on_damage: Callable[[], None] = do_nothing
+        self.dropped = False
         self._next_progress: Pending | None = None
         self._position_floor: i64 = 0
 
@@ -43,7 +47,14 @@ class Backlog:
 
     def committed(self) -> Pending:
         """Done when this queue's log is committed up to `index`. On one node, that is synced."""
-        return self.store.journal.committed()
+        shipper = self.shipper
+        return self.store.journal.committed() if shipper is None else shipper.committed()
+
+    def raise_floor(self, floor: i64) -> None:
+        """Number entries and messages from there."""
+        self.index, self._position_floor = max(self.index, floor), max(self._position_floor, floor)
+        for lane in self.lanes.values():
+            lane.next_position = max(lane.next_position, floor)
 
     def drop_lane(self, lane: Lane) -> None:
         """Only for a lane that holds nothing. A later lane with its key reuses no position."""
@@ -52,13 +63,17 @@ class Backlog:
         lane.drop()
 
     def drop(self) -> None:
+        if self.dropped:
+            return
+        self.dropped = True
         if self.log is not None:
             self.log.drop(self.id)
         for lane in self.lanes.values():
             lane.drop()
         self.lanes = {}
-        del self.store.backlogs[self.id]
-        self.on_progress = do_nothing
+        if self.store.backlogs.get(self.id) is self:
+            del self.store.backlogs[self.id]
+        self.on_progress = self.on_damage = do_nothing
         self.progress()
 
     def fetch(self, entries: list[Entry]) -> Pending:
@@ -94,4 +109,5 @@ class Backlog:
     def report(self, damage: DamageError) -> None:
         if self.damage is None:
             self.damage = damage
+            self.on_damage()
             self.progress()

@@ -85,6 +85,6 @@ def gather_deadlines(segment: Segment, timetable: Timetable, records: Records) -
 
 
 def _building_ended(shelf: Shelf, segment: Segment, timetable: Timetable) -> None:
-    if timetable.building:
+    if timetable.building and segment.timetable is timetable:
         segment.timetable = None
     shelf.lane.backlog.progress()

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Final, final
 
-from mypy_extensions import i32, i64, mypyc_attr, u8
+from mypy_extensions import i16, i32, i64, mypyc_attr, u8
 
 from leveret.message.message import Message
 
@@ -23,6 +23,7 @@ class Entry:
         "deadline_ms",
         "deliveries",
         "durable",
+        "era",
         "lane",
         "message",
         "position",
@@ -41,6 +42,11 @@ class Entry:
         self.deliveries: i32 = 0  # Counted only by queues that need to know.
         self.state: u8 = READY
         self.durable = False
+        self.era: i16 = lane.era
+
+    def is_stale(self) -> bool:
+        """Its queue has had another leader since it was taken, and has the message back."""
+        return self.era != self.lane.era
 
     def __lt__(self, other: Entry) -> bool:
         """Whether it is due first."""

@@ -67,6 +67,7 @@ class Journal:
         self._commit: Pending | None = None
         self.held_open: Pending | None = None
         self._last_words: list[Callable[[], None]] = []
+        self._listeners: list[Callable[[], None]] = []
 
         self.sealed_offset: i64 = 0
         self._written_offset: i64 = 0
@@ -116,6 +117,10 @@ class Journal:
         self.begin_entry()
         self._last_words.append(write)
 
+    def when_complete(self, listener: Callable[[], None]) -> None:
+        """Call it once, when nothing more will be added to the open batch. It must add nothing."""
+        self._listeners.append(listener)
+
     def sync_first(self, body_name: str) -> None:
         self._bodies.append(body_name)
 
@@ -163,6 +168,8 @@ class Journal:
     def _seal(self) -> None:
         while self._last_words:
             self._last_words.pop()()
+        while self._listeners:
+            self._listeners.pop()()
         # An empty batch records a sync, so that damage to the last real one is not taken for a
         # crash. It needs no sync itself.
         if self._commit is None and not self._needs_witness:

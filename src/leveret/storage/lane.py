@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Final, final
 
-from mypy_extensions import i32, i64
+from mypy_extensions import i16, i32, i64
 
 from leveret.message.message import Message
 from leveret.runtime.scheduler import NEVER
@@ -38,6 +38,9 @@ class Lane:
         self.served = is_served(key)
         self.next_position = next_position
         self.delivered_until: i64 = 0  # Whatever is ready before this position is a redelivery.
+        # A replicated queue delivers nothing from this position on.
+        self.committed_until: i64 = NEVER if backlog.shipper is None else next_position
+        self.era: i16 = 0
         self.ready: i64 = 0
         self.ready_bytes: i64 = 0
         self.durable_bytes: i64 = 0  # Ready or taken.
@@ -122,7 +125,7 @@ class Lane:
 
     def lighten(self, entry: Entry) -> None:
         """Let a taken entry go of its message, if that can be read again."""
-        if entry.position < self.stored_until:
+        if entry.position < self.stored_until and entry.era == self.era:
             self._release(entry)
             self._clear_if_weightless()
 
@@ -140,7 +143,7 @@ class Lane:
 
     def settle(self, entry: Entry) -> None:
         """A taken entry is gone for good."""
-        if self.dropped:
+        if self.dropped or entry.era != self.era:
             return
         self._forget(entry)
         self._clear_if_weightless()
@@ -151,7 +154,7 @@ class Lane:
 
     def put_back(self, entry: Entry) -> None:
         """A taken entry is ready again, at its old position. The caller must let go of it."""
-        if self.dropped:
+        if self.dropped or entry.era != self.era:
             return
         entry.state = READY
         self._count(1, i64(entry.size))
@@ -309,13 +312,33 @@ class Lane:
             self.shelf = Shelf(self)
         return self.shelf
 
+    def begin_era(self) -> None:
+        """Every message is ready again. Whoever still has a taken entry can do nothing with it."""
+        self.era = i16((i64(self.era) + 1) & 0x7FFF)
+        self.agenda = None
+        for entry in self.front[self.front_at :]:
+            if entry.state == READY and entry.position < self.stored_until:
+                self._rest(entry)
+        unstored = [entry for entry in self.fresh if entry.state != SETTLED]
+        self.front, self.fresh, self.front_at, self.fresh_at = [], [], 0, 0
+        for old in unstored:
+            entry = Entry(self, old.position, i64(old.size), old.deadline_ms)
+            entry.message, entry.weight = old.message, old.weight
+            entry.deliveries, entry.durable = old.deliveries, old.durable
+            old.message, old.weight, old.state = None, 0, TAKEN
+            self.fresh.append(entry)
+        if self.shelf is not None:
+            self.shelf.rest_all()
+        self._deadline_ms = self._taken_durable_bytes = 0
+        self.finish_replay()
+
     def replay_settled(self, first: i64, end: i64, durable_bytes: i64) -> None:
-        index = index_of(self.fresh, first, 0)
-        while index < len(self.fresh) and self.fresh[index].position < end:
-            entry = self.fresh[index]
-            if entry.state == READY:
-                self._forget(entry)
-            index += 1
+        for entries in (self.front, self.fresh):
+            index = index_of(entries, first, self.front_at if entries is self.front else 0)
+            while index < len(entries) and entries[index].position < end:
+                if entries[index].state == READY:
+                    self._forget(entries[index])
+                index += 1
         self._clear_if_weightless()
         if self.shelf is not None and first < self.stored_until:
             self.shelf.erase_resting(first, end)

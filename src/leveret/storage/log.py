@@ -70,9 +70,15 @@ class Log:
         out = self._begin(ENQUEUE, entry.lane, entry.position)
         write_i64_be(out, entry.deadline_ms)
         write_i32_be(out, entry.deliveries)
+        shipper = entry.lane.backlog.shipper
+        if shipper is not None:
+            shipper.enqueue(entry, message)
 
     def deliver(self, entry: Entry) -> None:
         write_i32_be(self._begin(DELIVER, entry.lane, entry.position), entry.deliveries)
+        shipper = entry.lane.backlog.shipper
+        if shipper is not None:
+            shipper.deliver(entry)
 
     def settle(self, lane: Lane, first: i64, end: i64) -> None:
         """Whatever is left of the positions from `first` up to `end` is gone."""
@@ -90,6 +96,9 @@ class Log:
         write_i64_be(out, end - self._run_first)
         write_i64_be(out, lane.durable_bytes)
         self._run_end, self._run_offset = end, journal.end_offset()
+        shipper = lane.backlog.shipper
+        if shipper is not None:
+            shipper.settle(lane, first, end)
 
     def freeze(self) -> None:
         """Entries written so far must no longer change, as when a checkpoint has taken them in."""

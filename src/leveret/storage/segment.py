@@ -22,6 +22,7 @@ _RECOVERED: Final = LIVE | RESTING | DURABLE
 _TO_DIGITS: Final = bytes(ord("1") if mark & DURABLE else ord("0") for mark in range(256))
 _FROM_DIGITS: Final = bytes(_RECOVERED if digit == ord("1") else 0 for digit in range(256))
 _WITHOUT_RESTING: Final = bytes(0 if mark & RESTING else mark for mark in range(256))
+_ALL_RESTING: Final = bytes(mark | RESTING if mark else 0 for mark in range(256))
 _OFFSET_BITS: Final = 32
 _OFFSET_MASK: Final = (1 << _OFFSET_BITS) - 1
 
@@ -109,6 +110,14 @@ class Segment:
             if deadline_ms < self.deadline_ms:
                 self.deadline_ms = deadline_ms
 
+    def rest_all(self) -> i64:
+        """Returns how many did not rest."""
+        woken = self.live - self.resting
+        if woken:
+            self._marks = self._expanded().translate(_ALL_RESTING)
+            self.resting, self.timetable, self.deadline_ms = self.live, None, 0
+        return woken
+
     def wake(self, slot: i64) -> bool:
         """The slot is getting an entry. Returns whether its message is durable."""
         mark = self.mark(slot)
@@ -153,6 +162,14 @@ class Segment:
         while low < high and not self.mark(low) & mark:
             low += 1
         return low
+
+    def is_all(self, mark: i64) -> bool:
+        """True only if it is known, without a look at each slot, that all have that mark."""
+        return self._only_mark & mark != 0
+
+    def counted_slots(self) -> i64:
+        """No slot from here on has a delivery count but that in its record."""
+        return len(self._deliveries)
 
     def deliveries(self, slot: i64, recorded: i32) -> i32:
         return max(recorded, self._deliveries[slot]) if slot < len(self._deliveries) else recorded

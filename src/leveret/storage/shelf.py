@@ -80,6 +80,12 @@ class Shelf:
         if entry.position < self._resting_from:
             self._resting_from = entry.position
 
+    def rest_all(self) -> None:
+        """No stored message has an entry any more."""
+        for segment in self.segments:
+            self.resting += segment.rest_all()
+        self._resting_from = 0
+
     def settle(self, entry: Entry) -> None:
         segment = self.segment_of(entry.position)
         segment.settle(entry.position - segment.first, i64(entry.size), self._store.bodies)
@@ -199,6 +205,21 @@ class Shelf:
         self._store.reader.submit(
             self._read(segment, ranges, partial(self._fetched, segment, wanted), ended)
         )
+
+    def read_from(
+        self,
+        segment: Segment,
+        slot: i64,
+        size: i64,
+        use: Callable[[Records], None],
+        ended: Callable[[], None],
+    ) -> None:
+        """Start to read about `size` bytes of records, the first of which may come before `slot`."""
+        first = segment.extent_of(slot)
+        end, offset_max = first + 1, segment.extent_offset(first) + size
+        while end < segment.extent_count() and segment.extent_offset(end) < offset_max:
+            end += 1
+        self._store.reader.submit(self._read(segment, [(first, end)], use, ended))
 
     def survey(
         self, segment: Segment, use: Callable[[Records], None], ended: Callable[[], None]

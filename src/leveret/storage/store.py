@@ -43,6 +43,7 @@ class Store:
         self.backlogs: dict[int, Backlog] = {}
         self.shelves: dict[Shelf, None] = {}  # Those that have segments.
         self.segment_count: i64 = 0
+        self.uncommitted_bytes: i64 = 0  # Of the replicated queues that this node leads.
         self.catalog = Catalog(disk)
         self.space = Space(scheduler, disk, limits, self._reassess)
         self.journal = Journal(scheduler, disk, self.space, self._reassess)
@@ -97,6 +98,14 @@ class Store:
         return (
             self.memory.used > self.memory.ceiling
             or self.journal.end_offset() > self._journal_offset_max
+        )
+
+    def is_far_behind(self) -> bool:
+        """Whether what nothing makes wait, such as a copy that catches up, must be turned away."""
+        unsynced = self.journal.end_offset() - self.journal.synced_offset
+        return (
+            unsynced > 2 * self.limits.unsynced_bytes_max
+            or self.memory.used > 2 * self.memory.ceiling
         )
 
     def _reassess(self) -> None:

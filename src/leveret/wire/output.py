@@ -136,7 +136,10 @@ class Output:
         return not self._seen_in_link or self._seen_in_link != before
 
     def is_backed_up(self) -> bool:
-        return len(self._buffer) + self._queued_bytes + self._in_link > _BACKLOG_BYTES_MAX
+        return self.unsent_bytes() > _BACKLOG_BYTES_MAX
+
+    def unsent_bytes(self) -> i64:
+        return len(self._buffer) + self._queued_bytes + self._in_link
 
     def drained(self) -> None:
         self._set_in_link(0)

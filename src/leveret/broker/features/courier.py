@@ -109,10 +109,14 @@ class Courier:
         targets, parcel.targets = parcel.targets, []
         for target in [target for target in targets if not target.deleted]:
             receipt, remote = Receipt(parcel.is_move), target.remote
+            receipt.is_owed = receipt.wants_commit = True
             if remote is None:
-                self._note(parcel, target, try_offer(target, parcel.message, receipt))
+                has_landed = try_offer(target, parcel.message, receipt)
+                if has_landed and receipt.commit is not None:
+                    parcel.awaited.append((target, receipt.commit))
+                else:
+                    self._note(parcel, target, has_landed)
             elif remote.is_reachable():
-                receipt.is_owed = receipt.wants_commit = True
                 remote.forward(parcel.message, receipt)
                 assert receipt.commit is not None
                 parcel.awaited.append((target, receipt.commit))
@@ -165,8 +169,8 @@ class Courier:
 
     def _park_next(self, parcel: _Parcel) -> None:
         parking = self._queue.vhost.parking
-        while parcel.to_park and parking.park_here(parcel.to_park[0]):
-            del parcel.to_park[0]
+        while parcel.to_park and parking.is_beside(self._queue):
+            parking.park_here(parcel.to_park.pop(0))
         if not parcel.to_park:
             self._finish(parcel)
             return

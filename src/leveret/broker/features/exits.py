@@ -18,7 +18,7 @@ from leveret.broker.intake import (
     EXCHANGE_REFUSED,
     NO_ROUTE,
     TARGET_FULL,
-    any_is_remote,
+    needs_courier,
     offer,
     refuses,
 )
@@ -155,7 +155,7 @@ class Exits:
             return waiting.hold(waiting.retries, message, due_ms, max(entry.deliveries, i32(1)))
         message.scan()  # One that was read back has not been.
         lane = queue.lane_for(message)
-        back = lane.push(message, entry.deadline_ms, entry.durable, entry.deliveries)
+        back = lane.push(message, entry.deadline_ms, queue.keeps(message), entry.deliveries)
         queue.note_return(back)
         return back
 
@@ -211,7 +211,7 @@ class Exits:
         targets = [target for target in routed if target.name not in visited]
         if not targets:
             return CYCLE if routed else NO_ROUTE
-        if any_is_remote(targets):
+        if needs_courier(self._queue, targets):
             self._targets = targets
             return _ELSEWHERE
         full = [target for target in targets if refuses(target, 1, letter.size())]
@@ -227,7 +227,7 @@ class Exits:
         queue = self._queue
         if not queue.parks():
             queue.discards().count(DELIVERY_LIMIT if obstacle == DELIVERY_LIMIT else NOT_PARKED)
-        elif queue.vhost.parking.is_here():
+        elif queue.vhost.parking.is_beside(queue):
             queue.vhost.parking.park_here(queue.vhost.parking.label(letter, queue, obstacle))
         else:
             self._hold(letter)

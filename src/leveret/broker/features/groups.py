@@ -311,6 +311,9 @@ class Groups:
         lane, position = self._queue.lane, ticket & POSITION_MASK
         if not ticket & _IN_MAIN_LANE:
             lane = self._lanes[self._priority_max - (ticket >> _PRIORITY_SHIFT)]
+        if position >= lane.committed_until:
+            self.is_looking = True
+            return None
         entry = find(lane, position)
         if entry is None and is_resting(lane, position):
             shelf = lane.open_shelf()

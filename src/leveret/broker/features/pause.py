@@ -20,6 +20,9 @@ class Pause:
     def is_over(self) -> bool:
         if self._awaited.done and self._gate.is_disk_behind():
             self.until(self._gate.changed())
+        shipper = self._queue.backlog.shipper
+        if self._awaited.done and shipper is not None and shipper.is_behind():
+            self.until(shipper.committed())
         return self._awaited.done
 
     def until(self, pending: Pending) -> None:

@@ -237,7 +237,7 @@ def _current(binding: Binding) -> Binding | None:
 def _move_waiting_room(vhost: VirtualHost, exchange: Exchange, home: str) -> bool:
     """After its node was forgotten. False if it stays."""
     room = exchange.waiting_room
-    if room is None or room.home == home:
+    if room is None or room.home == home or room.is_replicated:
         return False
     room.deleted = True
     room.drop()

@@ -53,6 +53,7 @@ class Joining:
         broker, members = self._broker, self._members
         if not members.is_founder and not broker.record.cluster:
             self._require_empty()
+            broker.record = replace(broker.record, joined_at=self._mirror.revision)
         broker.record = replace(broker.record, cluster=members.uuid, name=members.name)
         await self._registry.wait(broker.definitions.add(broker.record))
         try:
@@ -67,6 +68,7 @@ class Joining:
         drops = [entry.key for entry in self._mirror.under(keys.drops_for(members.name))]
         self._mirror.subscribe(self._on_revision)
         await self._registry.applier.apply(gone, wanted, Pending(True))
+        self._mark_lost_queues()
         self._caught_up.set()
         broker.registry = self._registry
         self._obey_drops(drops)
@@ -82,6 +84,20 @@ class Joining:
                     )
         loose = [entry.key for entry in self._mirror.under("bind/") if self._has_lost_an_end(entry)]
         self._registry.proposer.start(self._registry.delete_keys(loose))
+
+    def _mark_lost_queues(self) -> None:
+        """Those that this node had on an earlier disk stay down, rather than come back empty."""
+        entries = self._mirror.entries
+        for vhost in self._broker.vhosts.values():
+            for queue in [queue for queue in vhost.queues.values() if queue.remote is None]:
+                entry = entries.get(keys.queue_key(vhost.name, queue.name))
+                is_older = (
+                    entry is not None and entry.create_revision <= self._broker.record.joined_at
+                )
+                if is_older and keys.state_key(vhost.name, queue.id) not in entries:
+                    queue.loss = f"its messages were on an earlier disk of node '{queue.home}'; delete it, or bring that disk back"
+                    queue.is_sealed, queue.takes_all = True, False
+                    _log.error("%r is down: %s.", queue.description(), queue.loss)
 
     def _require_empty(self) -> None:
         records = [record for _, record in all_definitions(self._broker)]

@@ -21,6 +21,7 @@ from leveret.message.table import comparable, split_table
 IN_VHOST = ("perm/", "topicperm/", "policy/", "param/", "q/", "ex/", "bind/")
 DEFINITIONS = ("vhost/", "user/", *IN_VHOST)
 NAMES = "name/"  # A leased claim on the name of a queue that is not stored.
+STATES = "state/"  # Who leads a replicated queue, and which copies are in sync.
 DROPS = "drop/"  # An order to a node to delete the messages of a queue or a virtual host.
 
 
@@ -50,6 +51,14 @@ def exchange_key(vhost: str, name: str) -> str:
 
 def name_key(vhost: str, name: str) -> str:
     return _path(NAMES, vhost, name)
+
+
+def state_key(vhost: str, queue_id: int) -> str:
+    return _path(STATES, vhost, f"{queue_id:x}")
+
+
+def queue_id_in(state: str) -> int:
+    return int(state.rpartition("/")[2], 16)
 
 
 def drops_for(node: str) -> str:

@@ -72,7 +72,10 @@ class Plans:
         changes: list[Put | Delete] = [Delete(key)]
         if isinstance(record, VhostRecord):
             vhost_id = decode_record(entry.value).id
-            kinds, nodes = (*keys.IN_VHOST, keys.NAMES), (self._members.name, *self._members.peers)
+            kinds, nodes = (
+                (*keys.IN_VHOST, keys.NAMES, keys.STATES),
+                (self._members.name, *self._members.peers),
+            )
             changes += [Delete(keys.within(kind, record.name), prefix=True) for kind in kinds]
             changes += [Put(keys.drop_key(node, vhost_id), b"") for node in nodes]
         elif isinstance(record, UserRecord):
@@ -87,9 +90,12 @@ class Plans:
             changes = [*theirs, *changes][:OPERATIONS_MAX]
         return Proposal(compares, changes)
 
-    def declare_queue(self, vhost: VirtualHost, record: QueueRecord) -> Proposal | None:
+    def declare_queue(
+        self, vhost: VirtualHost, record: QueueRecord, state: Put | None
+    ) -> Proposal | None:
         proposal = self._free_name(vhost, record.name)
         if proposal is not None:
+            proposal.changes.extend([] if state is None else [state])
             proposal.changes.append(Put(keys.key_of(record), encode_record(record)))
             if (claim := keys.name_key(vhost.name, record.name)) in self._mirror.entries:
                 proposal.changes.append(Delete(claim))
@@ -131,7 +137,7 @@ class Plans:
             [
                 Delete(entry.key),
                 Delete(keys.bindings_to(queue.vhost.name, queue), prefix=True),
-                Put(keys.drop_key(queue.home, queue.id), b""),
+                *self._drops(queue),
             ],
         )
 
@@ -163,7 +169,7 @@ class Plans:
             Delete(keys.bindings_to(vhost.name, exchange), prefix=True),
         ]
         if exchange.waiting_room is not None:
-            changes.append(Put(keys.drop_key(exchange.waiting_room.home, exchange.id), b""))
+            changes += self._drops(exchange.waiting_room)
         return Proposal(compares, changes)
 
     def touch_exchange(self, vhost: VirtualHost, exchange: Exchange) -> Proposal:
@@ -204,6 +210,12 @@ class Plans:
         some = [key for key in doomed if key in self._mirror.entries]
         compares: list[Compare] = [self._unchanged(key) for key in some]
         return Proposal(compares, [Delete(key) for key in some]) if some else None
+
+    def _drops(self, queue: Queue) -> list[Put | Delete]:
+        """Any node may have a copy of a replicated queue, or be about to."""
+        nodes = [self._members.name, *self._members.peers] if queue.is_replicated else [queue.home]
+        orders = [Put(keys.drop_key(node, queue.id), b"") for node in nodes]
+        return [Delete(keys.state_key(queue.vhost.name, queue.id)), *orders]
 
     def _free_name(self, vhost: VirtualHost, name: str, for_id: int = 0) -> Proposal | None:
         """With the compares that keep it free. None if a queue has it, other than `for_id`."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -26,7 +26,7 @@ from leveret.cluster.definitions.proposer import Plan, Proposer
 from leveret.cluster.definitions.records import is_temporary
 from leveret.cluster.definitions.temporary import Link, Temporaries, link_of
 from leveret.cluster.errors import PeerDownError
-from leveret.cluster.etcd.operations import OPERATIONS_MAX
+from leveret.cluster.etcd.operations import OPERATIONS_MAX, Put
 from leveret.cluster.membership.members import Members
 from leveret.cluster.membership.peer import Peer
 from leveret.cluster.traffic.traffic import Traffic
@@ -51,6 +51,7 @@ class ClusterRegistry:
         self.proposer = Proposer(members, broker.scheduler)
         self.plans = Plans(members, self.proposer)
         self.applier = Applier(broker, wait)
+        self.prepare_copies: Callable[[VirtualHost, QueueRecord], Awaitable[Put | None]]
         self._traffic = traffic
         self.temporaries = Temporaries(self)
         self._placement = Placement(members, traffic.homes)
@@ -165,7 +166,8 @@ class ClusterRegistry:
     async def _declare(self, record: QueueRecord, durable: bool, owner: Client | None) -> None:
         if durable and owner is None:
             vhost = self.vhost(record.vhost)
-            await self.proposer.agree(partial(self.plans.declare_queue, vhost, record))
+            state = await self.prepare_copies(vhost, record)
+            await self.proposer.agree(partial(self.plans.declare_queue, vhost, record, state))
         elif record.home == self.members.name:
             await self.temporaries.create_named(record, durable, owner)
         else:

@@ -1,17 +1,17 @@
-"""The commit of a transaction that involves queues on other nodes.
+"""The commit of a transaction that involves other nodes.
 
-One that involves a single node is sent there whole, and is atomic. Any other commits its publishes
-on every node first, and only then its settlements on other nodes. So a failure in between may
+One whose queues are unreplicated and share a node is sent there whole, and is atomic. Any other
+commits its publishes everywhere first, and only then its settlements. So a failure in between may
 repeat a message, and never loses one.
 """
 
+from collections.abc import Callable
 from typing import Final, final
 
 from mypy_extensions import i64
 
 from leveret.broker.errors import Code, RefusalError, precondition_failed
 from leveret.broker.ledger import Claim
-from leveret.broker.queue import Queue
 from leveret.broker.subscription import ABANDON, ACK
 from leveret.broker.transaction import Transaction
 from leveret.cluster.traffic import frames
@@ -25,12 +25,14 @@ from leveret.runtime.scheduler import Procedure
 _WEIGHT_PER_TURN: Final = 2 << 20
 _WEIGHT_PER_CLAIM: Final = 256
 
+_Offer = tuple[int, bool, Message]  # The queue, and whether it is replicated.
+
 
 @final
 class _Part:
     def __init__(self) -> None:
-        self.offers: list[tuple[Queue, Message]] = []
-        self.claims: list[Claim] = []
+        self.offers: list[_Offer] = []
+        self.claims: list[tuple[int, Claim]] = []  # Each after the number of its feed.
 
 
 @final
@@ -42,14 +44,20 @@ class Commit:
         self._has_local_part = False
 
     def run(self) -> Procedure:
+        transaction = self._transaction
         try:
-            self._split()
+            yield from _patiently(self._split)
             is_atomic = len(self._parts) == 1 and not self._has_local_part
-            self._transaction.require_room()
+            is_atomic = is_atomic and not any(queue.is_replicated for queue in transaction.queues())
+            transaction.require_room()
             yield from self._send(True, is_atomic)
-            if is_atomic:
-                self._return_credit()
-                self._transaction.claims = []
+            claims, transaction.claims = transaction.claims, []
+            try:
+                yield from self._commit_here()
+            finally:
+                transaction.claims = [] if is_atomic else claims
+                if is_atomic:
+                    self._return_credit()
             yield from self._commit_here()
             try:
                 yield from self._send(False, True)
@@ -61,23 +69,27 @@ class Commit:
             self._ended.resolve()
 
     def _split(self) -> None:
-        for publish in self._transaction.publishes:
+        transaction, self._parts, self._has_local_part = self._transaction, {}, False
+        transaction.sent_away.clear()
+        for publish in transaction.publishes:
             for queue in [queue for queue in publish.queues if not queue.deleted]:
                 if isinstance(queue.remote, Proxy):
                     part = self._part(queue.remote.require_ingress())
-                    part.offers.append((queue, publish.message))
+                    part.offers.append((queue.remote.key, queue.is_replicated, publish.message))
+                    transaction.sent_away.add(queue)
                 else:
                     self._has_local_part = True
-        for claim in self._transaction.claims:
+        for claim in transaction.claims:
             feed = claim.owner.feed
-            if not isinstance(feed, RemoteFeed):
-                self._has_local_part = True
-            elif feed.ingress.is_up:
-                self._part(feed.ingress).claims.append(claim)
-            else:
+            if claim.entry.is_stale() or (isinstance(feed, RemoteFeed) and not feed.ingress.is_up):
                 raise precondition_failed(
-                    f"a message that it settles was requeued, since {feed.ingress.loss().detail}"
+                    f"a message that it settles was requeued, since the link to the home of"
+                    f" {claim.owner.queue.description()} was lost"
                 )
+            if isinstance(feed, RemoteFeed):
+                self._part(feed.ingress).claims.append((feed.number, claim))
+            else:
+                self._has_local_part = True
 
     def _part(self, ingress: Ingress) -> _Part:
         part = self._parts.get(ingress)
@@ -87,6 +99,11 @@ class Commit:
 
     def _send(self, with_offers: bool, with_claims: bool) -> Procedure:
         answers: list[tuple[Ingress, Pending]] = []
+        for part in self._parts.values() if with_claims else ():
+            if any(claim.entry.is_stale() for _, claim in part.claims):
+                raise RefusalError(
+                    Code.INTERNAL_ERROR, "a queue has changed its leader; the commit is partial"
+                )
         for ingress, part in self._parts.items():
             offers = part.offers if with_offers else []
             claims = part.claims if with_claims else []
@@ -103,42 +120,47 @@ class Commit:
                 raise answer.failure
 
     def _commit_here(self) -> Procedure:
-        while True:
-            try:
-                committed = self._transaction.commit_here()
-            except NotYetError as delay:
-                yield delay.pending
-            else:
-                yield committed
-                return
+        commits: list[Pending] = []
+        yield from _patiently(lambda: commits.append(self._transaction.commit_here()))
+        yield commits[0]
+        if commits[0].failure is not None:
+            raise commits[0].failure
 
     def _return_credit(self) -> None:
         session = self._transaction.session
         for part in self._parts.values():
             claims, part.claims = part.claims, []
-            for claim in claims:
+            for _, claim in claims:
                 if claim.outcome == ACK:
                     session.counts.ack += 1
                 claim.owner.conclude(claim.entry, ABANDON)
         session.release_waiting()
 
 
+def _patiently(call: Callable[[], None]) -> Procedure:
+    while True:
+        try:
+            call()
+        except NotYetError as delay:
+            yield delay.pending
+        else:
+            return
+
+
 def _stage(
-    ingress: Ingress, number: i64, offers: list[tuple[Queue, Message]], claims: list[Claim]
+    ingress: Ingress, number: i64, offers: list[_Offer], claims: list[tuple[int, Claim]]
 ) -> Procedure:
     sender = ingress.sender
     weight: i64 = 0
-    for queue, message in offers:
-        sender.send_message(frames.STAGE_OFFER, number, queue.id, 0, message, None)
+    for key, is_replicated, message in offers:
+        sender.send_message(frames.STAGE_OFFER, number, key, int(is_replicated), message, None)
         weight += message.weight()
         if weight > _WEIGHT_PER_TURN:
             weight = 0
             yield None
-    for claim in claims:
-        feed = claim.owner.feed
-        assert isinstance(feed, RemoteFeed)
+    for feed, claim in claims:
         packed = (claim.entry.position << frames.LOW_BITS) | claim.outcome
-        sender.send(frames.STAGE_SETTLE, number, feed.number, packed)
+        sender.send(frames.STAGE_SETTLE, number, feed, packed)
         weight += _WEIGHT_PER_CLAIM
         if weight > _WEIGHT_PER_TURN:
             weight = 0

@@ -39,6 +39,7 @@ class RemoteFeed(Feed):
         self._broker = ingress.traffic.broker
         self.session = session
         self.number = number
+        self._key = proxy.key
         self.question: Question | None = None  # A consume or a get, until its answer is taken.
         self._consumer: Subscription | None = None
         self._is_cancelled = False
@@ -49,7 +50,7 @@ class RemoteFeed(Feed):
         self._window: i64 = _WINDOW_BYTES_MIN
         self._spent: i64 = 0
         ingress.feeds[number] = self
-        session.feeds[self] = None
+        session.feeds[self] = proxy.feeds[self] = None
 
     def take_answer(self) -> Question:
         question = self.question
@@ -68,10 +69,10 @@ class RemoteFeed(Feed):
         self._pause = Pending(True)
         self.pass_on()
 
-    def pull(self, puller: Subscription, queue_id: i64) -> bool:
+    def pull(self, puller: Subscription) -> bool:
         puller.feed = self
         if self.question is None:
-            self.question = self.ingress.ask(frames.GET, queue_id, self.number)
+            self.question = self.ingress.ask(frames.GET, self._key, self.number)
         try:
             self.take_answer()
         except RefusalError:
@@ -103,7 +104,8 @@ class RemoteFeed(Feed):
     def pass_on(self) -> i64:
         """As much as the consumer has room for. Returns how many."""
         consumer, before = self._consumer, self._passed
-        assert consumer is not None
+        if consumer is None:  # It waits for a new leader.
+            return 0
         while consumer.room() and self._inbox:
             self._pass_first(consumer)
         may_resume = self._pause is not None and self._pause.done
@@ -125,18 +127,23 @@ class RemoteFeed(Feed):
                 self._close_if_idle()
 
     def sync(self) -> Pending:
-        return self.ingress.ask(frames.SYNC, 0, 0).answered
+        return self.ingress.ask(
+            frames.SYNC, self._key, int(self._proxy.failover is not None)
+        ).answered
 
     def cancel(self) -> Pending:
         """What was passed on stays outstanding. The home takes back the rest."""
         self._stop_arrivals()
         self._consumer = None
-        if not self._unsettled:
+        if not self._unsettled or self.ended:
             return self.close()
         return self._answered(self.ingress.ask(frames.CANCEL, self.number, self._passed))
 
     def revoke(self) -> None:
         """The home has let go of the consumer."""
+        if self._proxy.fails_over():
+            self._proxy.detach()
+            return
         consumer = self._consumer
         self._stop_arrivals()
         self._consumer = None
@@ -148,13 +155,15 @@ class RemoteFeed(Feed):
 
     def lose(self) -> None:
         """With the link. The home has requeued what was outstanding, so its acks mean nothing."""
-        self._end()
-        self.revoke()
+        if not self.ended:
+            self._end()
+            self.revoke()
 
     def close(self) -> Pending:
         if self.ended:
             return Pending(True)
         self._end()
+        self._consumer = None
         return self._answered(self.ingress.ask(frames.CLOSE, self.number, self._passed))
 
     def _shares_no_room(self) -> bool:

@@ -1,6 +1,7 @@
 """The frames between two nodes: a kind, the length of a tail, three numbers, and the tail.
 
-Each node is both the ingress for its own clients and the home of its own queues.
+Each node is both the ingress for its own clients and the home of its own queues. A queue is
+named by its id plus its epoch, so that nothing meant for one leader reaches a later one.
 """
 
 from typing import Final
@@ -24,7 +25,7 @@ REVOKE: Final = 14  # feed
 OFFER: Final = 20  # queue, batch, flags and wait; a message
 CREDIT: Final = 21  # feed, bytes, prefetch
 SETTLE: Final = 22  # feed, first tag, count and outcome
-STAGE_OFFER: Final = 23  # transaction, queue; a message
+STAGE_OFFER: Final = 23  # transaction, queue, flags; a message
 STAGE_SETTLE: Final = 24  # transaction, feed, tag and outcome
 # Questions. The first number names the question.
 COUNT: Final = 30  # queue
@@ -36,7 +37,8 @@ CANCEL: Final = 35  # feed, the last tag that its client was given
 CLOSE: Final = 36  # feed, likewise
 PAUSE: Final = 37  # feed, likewise. It has no credit then. The reply has the last tag used.
 COMMIT: Final = 38  # transaction
-SYNC: Final = 39  # Answered when all that came before is on disk.
+ATTACH: Final = 39  # queue. Refused unless it is served there.
+SYNC: Final = 40  # queue. Answered when all that came before is committed.
 
 LOW_BITS: Final = 8  # Where a number holds two things, the flags or the outcome have these.
 LOW_MASK: Final = (1 << LOW_BITS) - 1
@@ -44,6 +46,7 @@ LOW_MASK: Final = (1 << LOW_BITS) - 1
 WANTS_COMMIT: Final = 1
 IS_MOVE: Final = 2
 IS_OWED: Final = 4
+IS_REPLICATED: Final = 16
 HAS_WAIT: Final = 8  # Sent as a duration, since clocks differ.
 
 IF_UNUSED: Final = 1

@@ -58,13 +58,16 @@ class Home:
         if answer is None or answer.batch != batch:
             answer = self._recent_answer = self._answers.get(batch) or _Answer(batch)
             self._answers[batch] = answer
-            queue = self._recent_queue = self._traffic.queues.get(queue_id)
+            queue = self._recent_queue = self._traffic.served(queue_id)
         answer.count += 1
         if message is None:
             answer.refusal = RefusalError(Code.RESOURCE_ERROR, "the disk of its home is full")
         elif queue is not None and not queue.deleted:
             self._enqueue(queue, message, flags, answer)
-        elif flags & frames.IS_OWED:  # To a publisher, it is as if it had come just after.
+        # To a publisher, a deletion is as if it had come just after.
+        elif (
+            flags & (frames.IS_OWED | frames.IS_REPLICATED) or queue_id in self._traffic.replicated
+        ):
             answer.refusal = not_found("the queue is not there")
 
     def answer_offers(self) -> None:
@@ -82,7 +85,7 @@ class Home:
     def staging(self, number: i64) -> Staging:
         staging = self._stagings.get(number)
         if staging is None:
-            staging = self._stagings[number] = Staging(self._traffic.queues)
+            staging = self._stagings[number] = Staging(self._traffic.served)
         return staging
 
     def receive(self, kind: i64, a: i64, b: i64, c: i64, tail: bytes) -> None:
@@ -114,7 +117,7 @@ class Home:
 
     def _enqueue(self, queue: Queue, message: Message, flags: i64, answer: _Answer) -> None:
         receipt = answer.receipt
-        receipt.wants_commit = flags & frames.WANTS_COMMIT != 0
+        receipt.wants_commit = flags & frames.WANTS_COMMIT != 0 or queue.is_replicated
         receipt.is_move = flags & frames.IS_MOVE != 0
         receipt.due_ms = 0
         if flags & frames.HAS_WAIT:
@@ -137,6 +140,8 @@ class Home:
                 awaited = pending
         if awaited is None:
             refusal = answer.refusal
+            if receipt.commit is not None and receipt.commit.failure is not None:
+                refusal = refusal_in(receipt.commit.failure)
             code, detail = (0, "") if refusal is None else (int(refusal.code), refusal.detail)
             self._sender.send(frames.ANSWER, answer.batch, answer.count, code, to_bytes(detail))
         elif self._is_up:
@@ -162,7 +167,10 @@ class Home:
 
     def _act(self, kind: i64, b: i64, c: i64) -> Reply:
         if kind == frames.SYNC:
-            return 0, 0, self._broker.store.journal.committed()
+            synced = self._traffic.served(b)
+            if synced is None and c:
+                raise not_found("the queue has changed its leader")
+            return 0, 0, (synced.backlog if synced else self._broker.store.journal).committed()
         if kind == frames.COMMIT:
             return 0, 0, self._commit(b)
         if kind == frames.CANCEL:
@@ -173,11 +181,13 @@ class Home:
         if kind == frames.CLOSE:
             supply = self._supplies.pop(b, None)
             return 0, 0, None if supply is None else supply.close(c)
-        queue = self._traffic.queues.get(b)
+        queue = self._traffic.served(b)
         if queue is None or queue.deleted:
-            if kind == frames.DELETE:
+            if kind == frames.DELETE and not c & frames.IS_REPLICATED:
                 return 0, 0, None
             raise not_found("the queue was deleted")
+        if kind == frames.ATTACH:
+            return 0, 0, None
         return self._manage(kind, queue, c)
 
     def _manage(self, kind: i64, queue: Queue, conditions: i64) -> Reply:
@@ -198,7 +208,7 @@ class Home:
         self, is_get: bool, question: i64, queue_id: i64, c: i64, tail: bytes
     ) -> None:
         """The supply is made at once, so that a close that overtakes a wait finds it."""
-        feed, queue = c if is_get else question, self._traffic.queues.get(queue_id)
+        feed, queue = c if is_get else question, self._traffic.served(queue_id)
         if queue is None or queue.deleted or queue.vhost.deletion is not None:
             self._sender.send_refusal(question, not_found("the queue was deleted"))
             return

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from leveret.cluster.traffic.proxy import Proxy
     from leveret.cluster.traffic.traffic import Traffic
 
+QUEUE_CREDIT_BYTES: Final = 4 << 20
 LINE_CREDIT_BYTES: Final = 32 << 20
 
 
@@ -27,6 +28,7 @@ class Question:
         self.number = number
         self.answered = Pending()
         self.answered_at_ms: i64 = 0
+        self.era: i64 = 0  # Of the queue that it is about, when it was asked.
         self.first: i64 = 0
         self.second: i64 = 0
 
@@ -40,6 +42,7 @@ class Batch:
         self.proxy = proxy
         self.turn = turn
         self.unanswered: i64 = 0
+        self.accepted: i64 = 0
         self.cost: i64 = 0
         self.failure: RefusalError | None = None
         self.committed = Pending()
@@ -108,6 +111,8 @@ class Ingress:
             batch.unanswered -= b
             if c:
                 batch.failure = RefusalError(Code(c), to_text(tail))
+            else:
+                batch.accepted += b
             if not batch.unanswered:
                 self._close(batch)
         elif kind == frames.REPLY and a in self._questions:

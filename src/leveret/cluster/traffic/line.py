@@ -116,7 +116,7 @@ class Line:
             self._work += c >> frames.LOW_BITS
             self._home.settle(a, b, c >> frames.LOW_BITS, c & frames.LOW_MASK)
         elif kind == frames.STAGE_OFFER:
-            self._home.staging(a).offer(b, self._take_message(data, tail_at, length))
+            self._home.staging(a).offer(b, c != 0, self._take_message(data, tail_at, length))
         else:
             self._take_other(kind, a, b, c, data[tail_at : tail_at + length])
         return True

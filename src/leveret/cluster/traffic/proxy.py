@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any, Final, final
 
 from mypy_extensions import i64
 
 from leveret.broker.client import Client
 from leveret.broker.discards import NODE_DOWN
-from leveret.broker.errors import RefusalError, not_found
+from leveret.broker.errors import Code, RefusalError, not_found
 from leveret.broker.queue import Queue
 from leveret.broker.queue_options import DROP_HEAD
 from leveret.broker.receipt import Receipt
@@ -16,21 +17,28 @@ from leveret.broker.remote import Remote
 from leveret.broker.session import Session
 from leveret.broker.subscription import Subscription
 from leveret.cluster.traffic import frames
+from leveret.cluster.traffic.failover import Failover
 from leveret.cluster.traffic.feed import RemoteFeed
-from leveret.cluster.traffic.ingress import LINE_CREDIT_BYTES, Batch, Ingress, Question
-from leveret.cluster.traffic.sender import cost_of
+from leveret.cluster.traffic.ingress import (
+    LINE_CREDIT_BYTES,
+    QUEUE_CREDIT_BYTES,
+    Batch,
+    Ingress,
+    Question,
+)
+from leveret.cluster.traffic.sender import cost_of, flags_of
 from leveret.message.message import Message
+from leveret.message.table import decode_value, split_table
 from leveret.runtime.pending import NotYetError, Pending
 
 if TYPE_CHECKING:
     from leveret.cluster.traffic.traffic import Peer
 
-_QUEUE_CREDIT_BYTES: Final = 4 << 20
 _ANSWER_KEPT_MS: Final = 2000  # After this, its asker is taken to have gone.
 
 
 def take_answer(client: Client, key: object) -> Question | None:
-    """The answer to what the client asked before it was told to wait. Raises if that failed."""
+    """The answer to what the client asked before it was told to wait."""
     asked: list[Any] = client.asked.get(key, [])
     now_ms = client.vhost.broker.scheduler.now_ms
     for question in [question for question in asked if question.answered.done]:
@@ -38,8 +46,6 @@ def take_answer(client: Client, key: object) -> Question | None:
         if not asked:
             del client.asked[key]
         if now_ms - question.answered_at_ms <= _ANSWER_KEPT_MS:
-            if question.answered.failure is not None:
-                raise question.answered.failure
             assert isinstance(question, Question)
             return question
     return None
@@ -49,7 +55,10 @@ def take_answer(client: Client, key: object) -> Question | None:
 class Proxy(Remote):
     def __init__(self, queue: Queue, peer: Peer) -> None:
         self._queue = queue
-        self._peer = peer
+        self.peer = peer
+        self.key: i64 = queue.id
+        self.failover: Failover | None = None  # If it is replicated.
+        self.feeds: dict[RemoteFeed, None] = {}
         self._batch: Batch | None = None
         self._cost: i64 = 0  # Of the offers that are not answered.
         self._eased: Pending | None = None
@@ -58,10 +67,16 @@ class Proxy(Remote):
         self._opening: dict[Session, RemoteFeed] = {}
 
     def is_reachable(self) -> bool:
-        return self._peer.ingress is not None
+        return self.peer.ingress is not None or self.fails_over()
+
+    def fails_over(self) -> bool:
+        """Whether another node may take the place of a home that is lost."""
+        return self.failover is not None and self.failover.has_others and not self._queue.deleted
 
     def require_ingress(self) -> Ingress:
-        ingress = self._peer.ingress
+        ingress = self.peer.ingress
+        if self.failover is not None and self.is_reachable():
+            ingress = self.failover.require_leader()
         if ingress is None:
             raise not_found(
                 f"home node '{self._queue.home}' of {self._queue.description()} is down or"
@@ -70,40 +85,70 @@ class Proxy(Remote):
         return ingress
 
     def forward(self, message: Message, receipt: Receipt) -> None:
-        ingress, queue = self._peer.ingress, self._queue
+        ingress = self.peer.ingress
+        if self.failover is not None and self.is_reachable():
+            self.failover.forward(message, receipt)
+            return
         if ingress is None:
             receipt.refused = True
-            queue.discards().count(NODE_DOWN)
+            self._queue.discards().count(NODE_DOWN)
             return
         batch = self._batch
         if batch is None or batch.turn != ingress.sender.turn:
             batch = self._batch = ingress.open_batch(self)
         if receipt.wants_commit:
             receipt.add_commit(batch.committed)
-            if self._may_refuse():
+            if self.may_refuse():
                 self._batch = None  # So that it has an answer of its own.
-        cost = cost_of(message)
-        batch.unanswered += 1
-        batch.cost += cost
-        self._cost += cost
-        ingress.cost += cost
-        flags = self._flags_of(receipt)
-        ingress.sender.send_message(frames.OFFER, queue.id, batch.number, flags, message, None)
-        if self._cost > _QUEUE_CREDIT_BYTES:
+        self.offer(ingress, batch, message, flags_of(receipt), receipt.due_ms)
+        if self._cost > QUEUE_CREDIT_BYTES:
             if self._eased is None:
                 self._eased = Pending()
             receipt.pause = self._eased
         elif ingress.cost > LINE_CREDIT_BYTES:
             receipt.pause = ingress.eased()
 
+    def offer(
+        self, ingress: Ingress, batch: Batch, message: Message, flags: i64, due_ms: i64
+    ) -> None:
+        cost = cost_of(message)
+        batch.unanswered += 1
+        batch.cost += cost
+        self._cost += cost
+        ingress.cost += cost
+        if due_ms:
+            wait_ms = max(due_ms - self._queue.scheduler.now_ms, i64(0))
+            flags |= frames.HAS_WAIT | (wait_ms << frames.LOW_BITS)
+        ingress.sender.send_message(frames.OFFER, self.key, batch.number, flags, message, None)
+
+    def detach(self) -> None:
+        """Its leader is lost. What was delivered will be again, and consumers wait for the next."""
+        if self.failover is not None:
+            self.failover.note_detached()
+        self._queue.lane.begin_era()
+        for feed in list(self.feeds):
+            feed.close()
+        for consumer in list(self._queue.consumers.all):
+            if isinstance(consumer, Subscription) and ends_at_failover(consumer):
+                self._queue.consumers.remove(consumer)
+                consumer.revoke()
+
+    def subscribe_again(self, ingress: Ingress) -> None:
+        for consumer in self._queue.consumers.all:
+            assert isinstance(consumer, Subscription)
+            if consumer.feed is None or consumer.feed.ended:
+                feed = consumer.feed = self._ask_to_consume(ingress, consumer)
+                assert feed.question is not None
+                feed.question.answered.then(partial(self._resume, feed, consumer))
+
     def note_closed(self, batch: Batch, is_answered: bool) -> None:
         if batch is self._batch:
             self._batch = None
-        if not is_answered:
+        if not is_answered and self.failover is None:
             self._queue.discards().count(NODE_DOWN, batch.unanswered)
         self._cost -= batch.cost
         eased = self._eased
-        if eased is not None and self._cost <= _QUEUE_CREDIT_BYTES // 2:
+        if eased is not None and self._cost <= QUEUE_CREDIT_BYTES // 2:
             self._eased = None
             eased.resolve()
 
@@ -116,22 +161,20 @@ class Proxy(Remote):
 
     def delete(self, client: Client, if_unused: bool, if_empty: bool) -> int:
         conditions = frames.IF_UNUSED * if_unused + frames.IF_EMPTY * if_empty
+        conditions += frames.IS_REPLICATED * self._queue.is_replicated
         return self._ask(client, (frames.DELETE, self._queue.name), frames.DELETE, conditions).first
 
     def add_consumer(self, subscription: Subscription) -> None:
         session = subscription.session
         feed = self._opening.get(session)
         if feed is None:
-            ingress = self.require_ingress()
-            question = ingress.ask(
-                frames.CONSUME, self._queue.id, int(subscription.exclusive), subscription.arguments
-            )
-            feed = self._opening[session] = RemoteFeed(self, ingress, session, question.number)
-            feed.question = question
+            feed = self._ask_to_consume(self.require_ingress(), subscription)
+            self._opening[session] = feed
         try:
             feed.take_answer()
-        except RefusalError:
+        except RefusalError as refusal:
             feed.close()
+            self._try_again_if_moved(refusal, True)
             raise
         del self._opening[session]
         self._queue.consumers.add(subscription)
@@ -139,9 +182,8 @@ class Proxy(Remote):
 
     def remove_consumer(self, subscription: Subscription) -> Pending:
         feed = subscription.feed
-        assert isinstance(feed, RemoteFeed)
         self._queue.consumers.remove(subscription)
-        return feed.cancel()
+        return feed.cancel() if isinstance(feed, RemoteFeed) else Pending(True)
 
     def get(self, puller: Subscription) -> bool:
         feed = self._pulling.get(puller.session)
@@ -149,9 +191,14 @@ class Proxy(Remote):
             ingress = self.require_ingress()
             feed = RemoteFeed(self, ingress, puller.session, ingress.new_number())
             self._pulling[puller.session] = feed
-        return feed.pull(puller, self._queue.id)
+        try:
+            return feed.pull(puller)
+        except RefusalError as refusal:
+            self._try_again_if_moved(refusal, True)
+            raise
 
     def forget_feed(self, feed: RemoteFeed) -> None:
+        del self.feeds[feed]
         for feeds in (self._pulling, self._opening):
             if feeds.get(feed.session) is feed:
                 del feeds[feed.session]
@@ -164,34 +211,60 @@ class Proxy(Remote):
                 return work
             assert isinstance(consumer, Subscription)
             assert consumer.ring is not None
-            assert isinstance(consumer.feed, RemoteFeed)
+            feed = consumer.feed
             consumer.ring.remove(consumer)  # Until it is resumed.
-            work += 1 + consumer.feed.pass_on()
+            work += 1 + (feed.pass_on() if isinstance(feed, RemoteFeed) else i64(0))
         self._queue.mark_changed()
         return work
 
-    def _may_refuse(self) -> bool:
+    def may_refuse(self) -> bool:
         options = self._queue.options
         is_limited = options.length_max is not None or options.bytes_max is not None
         return is_limited and options.overflow != DROP_HEAD
 
-    def _flags_of(self, receipt: Receipt) -> i64:
-        flags: i64 = 0
-        if receipt.wants_commit:
-            flags |= frames.WANTS_COMMIT
-        if receipt.is_move:
-            flags |= frames.IS_MOVE
-        if receipt.is_owed:
-            flags |= frames.IS_OWED
-        if receipt.due_ms:
-            wait_ms = max(receipt.due_ms - self._queue.scheduler.now_ms, i64(0))
-            flags |= frames.HAS_WAIT | (wait_ms << frames.LOW_BITS)
-        return flags
+    def _ask_to_consume(self, ingress: Ingress, consumer: Subscription) -> RemoteFeed:
+        question = ingress.ask(
+            frames.CONSUME, self.key, int(consumer.exclusive), consumer.arguments
+        )
+        feed = RemoteFeed(self, ingress, consumer.session, question.number)
+        feed.question = question
+        return feed
+
+    def _resume(self, feed: RemoteFeed, consumer: Subscription) -> None:
+        if feed.ended:
+            return
+        try:
+            feed.take_answer()
+        except RefusalError as refusal:
+            feed.close()
+            if refusal.code == Code.NOT_FOUND and self.fails_over():
+                self.detach()
+            elif consumer in self._queue.consumers.all:
+                self._queue.consumers.remove(consumer)
+                consumer.revoke()
+        else:
+            feed.begin(consumer)
+
+    def _try_again_if_moved(self, refusal: RefusalError, is_news: bool) -> None:
+        if refusal.code == Code.NOT_FOUND and self.fails_over():
+            if is_news:
+                self.detach()
+            raise NotYetError(self._queue.scheduler.sleep(1))
 
     def _ask(self, client: Client, key: object, kind: i64, detail: i64) -> Question:
         answer = take_answer(client, key)
         if answer is not None:
+            failure = answer.answered.failure
+            if isinstance(failure, RefusalError):
+                self._try_again_if_moved(failure, answer.era == i64(self._queue.lane.era))
+                raise failure
             return answer
-        question = self.require_ingress().ask(kind, self._queue.id, detail)
+        question = self.require_ingress().ask(kind, self.key, detail)
+        question.era = i64(self._queue.lane.era)
         client.asked.setdefault(key, []).append(question)
         raise NotYetError(question.answered)
+
+
+def ends_at_failover(consumer: Subscription) -> bool:
+    value = split_table(consumer.arguments).get("x-cancel-on-ha-failover")
+    return value is not None and decode_value(value) is True

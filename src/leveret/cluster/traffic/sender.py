@@ -7,6 +7,7 @@ from mypy_extensions import i64, u8, u32
 
 from leveret.broker.broker import Broker
 from leveret.broker.errors import RefusalError
+from leveret.broker.receipt import Receipt
 from leveret.cluster.traffic import frames
 from leveret.message.message import Message
 from leveret.message.table import to_bytes
@@ -22,6 +23,17 @@ _RUN_MAX: Final = 4096
 
 def cost_of(message: Message) -> i64:
     return message.size() + len(message.properties) + frames.MESSAGE_OVERHEAD
+
+
+def flags_of(receipt: Receipt) -> i64:
+    flags: i64 = 0
+    if receipt.wants_commit:
+        flags |= frames.WANTS_COMMIT
+    if receipt.is_move:
+        flags |= frames.IS_MOVE
+    if receipt.is_owed:
+        flags |= frames.IS_OWED
+    return flags
 
 
 def _write_header(out: BytesWriter, kind: i64, tail: i64, a: i64, b: i64, c: i64) -> None:

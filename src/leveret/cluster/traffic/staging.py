@@ -1,12 +1,13 @@
 """The part of another node's transaction that concerns the queues of this one."""
 
+from collections.abc import Callable
 from typing import final
 
 from mypy_extensions import i64
 
 from leveret.broker.client import Client
 from leveret.broker.counts import Counts
-from leveret.broker.errors import Code, RefusalError
+from leveret.broker.errors import Code, RefusalError, precondition_failed
 from leveret.broker.queue import Queue
 from leveret.broker.session import Outlet, Session
 from leveret.broker.subscription import Subscription
@@ -36,13 +37,15 @@ class _NoOutlet(Outlet):
 
 @final
 class Staging:
-    def __init__(self, queues: dict[int, Queue]) -> None:
-        self._queues = queues
+    def __init__(self, served: Callable[[int], Queue | None]) -> None:
+        self._served = served
         self._transaction: Transaction | None = None
         self._refusal: RefusalError | None = None
 
-    def offer(self, queue_id: i64, message: Message | None) -> None:
-        queue = self._queues.get(queue_id)
+    def offer(self, key: i64, is_replicated: bool, message: Message | None) -> None:
+        queue = self._served(key)
+        if queue is None and is_replicated:
+            self._refusal = precondition_failed("a queue of the transaction has changed its leader")
         if message is None:
             self._refusal = RefusalError(Code.RESOURCE_ERROR, "the disk of a queue's home is full")
         if message is None or queue is None or queue.deleted or self._refusal is not None:

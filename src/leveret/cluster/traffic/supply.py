@@ -20,7 +20,7 @@ _SLACK_BYTES: Final = 4 << 20
 
 
 @final
-class _LinkOutlet(Outlet):
+class LinkOutlet(Outlet):
     def __init__(self, sender: Sender, feed: i64) -> None:
         self._sender = sender
         self._feed = feed
@@ -58,7 +58,7 @@ class _LinkOutlet(Outlet):
 class Supply:
     def __init__(self, sender: Sender, feed: i64, queue: Queue) -> None:
         self._queue = queue
-        self._outlet = _LinkOutlet(sender, feed)
+        self._outlet = LinkOutlet(sender, feed)
         self._client = Client(queue.vhost, queue.vhost.broker.users.local_operator)
         self._client.writable = False
         self.session = Session(self._client, self._outlet, 0)
@@ -116,6 +116,9 @@ class Supply:
         for index in range(i64(len(ledger.entries)) - 1, ledger.index_after(passed) - 1, -1):
             entry = ledger.remove(index)
             if entry is None:
+                continue
+            if entry.is_stale():
+                ledger.owners[index].return_credit(entry)
                 continue
             is_first = ledger.tags[index] > self._outlet.last_redelivery
             if is_first and entry.lane.delivered_until == entry.position + 1:

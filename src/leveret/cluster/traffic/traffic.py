@@ -1,5 +1,6 @@
 """All the traffic between this node and the others."""
 
+from collections.abc import Callable
 from typing import Final, final
 
 from leveret.broker.broker import Broker
@@ -7,16 +8,25 @@ from leveret.broker.client import Client
 from leveret.broker.limits import Budget
 from leveret.broker.queue import Queue
 from leveret.broker.remote import Peers
+from leveret.broker.subscription import Subscription
 from leveret.broker.transaction import Transaction
 from leveret.cluster.traffic import frames
 from leveret.cluster.traffic.commit import Commit
+from leveret.cluster.traffic.failover import Failover
 from leveret.cluster.traffic.ingress import Ingress
 from leveret.cluster.traffic.line import Line
 from leveret.cluster.traffic.proxy import Proxy, take_answer
+from leveret.cluster.traffic.supply import LinkOutlet
 from leveret.runtime.pending import Pending
+from leveret.storage.backlog import Backlog
 from leveret.wire.link import Link
 
 _WINDOW_BYTES: Final = 32 << 20
+_HELD_BYTES: Final = 64 << 20
+
+
+def _ignore(queue: Queue) -> None:
+    pass
 
 
 @final
@@ -33,6 +43,13 @@ class Traffic(Peers):
         self.broker = broker
         self.queues: dict[int, Queue] = {}  # Those that live here, by id.
         self.homes: dict[str, int] = {}  # How many queues each node has.
+        self.everything: dict[int, Queue] = {}  # And those that live elsewhere.
+        self.replicated: set[int] = set()  # The ids of those that may move.
+        self._led: dict[int, Queue] = {}  # By id plus epoch.
+        self._keys: dict[int, int] = {}  # Of those, by id.
+        self.on_options: Callable[[Queue], None] = _ignore
+        self.hold_ms = 30_000  # How long a publish waits for a leader.
+        self.held = Budget(_HELD_BYTES)
         self.windows = Budget(_WINDOW_BYTES)  # The credit that feeds have beyond their least.
         self._peers: dict[str, Peer] = {}
         broker.peers = self
@@ -50,27 +67,115 @@ class Traffic(Peers):
         peer = self._peer(line.ingress.node)
         peer.line = peer.ingress = None
 
+    def served(self, key: int) -> Queue | None:
+        return self.queues.get(key) or self._led.get(key)
+
     def adopt(self, queue: Queue) -> None:
         self.homes[queue.home] = self.homes.get(queue.home, 0) + 1
-        if queue.home == self.broker.options.node_name:
+        self.everything[queue.id] = queue
+        if queue.id in self.broker.copies:  # Only its replica may change that.
+            self.follow(queue, "", 0, True)
+        elif queue.home == self.broker.options.node_name:
             self.queues[queue.id] = queue
         else:
-            queue.remote = Proxy(queue, self._peer(queue.home))
+            self._make_proxy(queue)
+
+    def note_options(self, queue: Queue) -> None:
+        self.on_options(queue)
 
     def forget(self, queue: Queue) -> None:
         self.homes[queue.home] -= 1
-        self.queues.pop(queue.id, None)
-        queue.remote = None  # Which breaks their cycle.
+        del self.everything[queue.id]
+        self.replicated.discard(queue.id)
+        self._unlist(queue)
+        proxy, queue.remote = queue.remote, None  # Which breaks their cycle.
+        if isinstance(proxy, Proxy) and proxy.failover is not None:
+            proxy.failover.stop()
+            proxy.failover = None
+
+    def follow(self, queue: Queue, leader: str, epoch: int, has_others: bool) -> None:
+        """A replicated queue is not served here. With no leader, its clients wait for one."""
+        queue.is_replicated = True
+        self.replicated.add(queue.id)
+        proxy = queue.remote if isinstance(queue.remote, Proxy) else self._make_proxy(queue)
+        key, peer = queue.id + epoch, self._peer(leader)
+        failover = proxy.failover
+        if failover is None:
+            failover = proxy.failover = Failover(proxy, queue, self)
+            failover.keep_leader(proxy.peer.ingress if proxy.feeds else None)
+        failover.has_others = has_others
+        if key != proxy.key or peer is not proxy.peer:
+            proxy.key, proxy.peer = key, peer
+            proxy.detach()
+        self._set_home(queue, leader or queue.home)
+
+    def lead(self, queue: Queue, backlog: Backlog, epoch: int) -> None:
+        """Its consumers and its held publishes go on here."""
+        queue.is_replicated = True
+        self.replicated.add(queue.id)
+        self._set_home(queue, self.broker.options.node_name)
+        self.queues[queue.id] = self._led[queue.id + epoch] = queue
+        self._keys[queue.id] = queue.id + epoch
+        proxy = queue.remote
+        if not isinstance(proxy, Proxy):
+            return
+        proxy.detach()
+        consumers = _take_consumers(queue)
+        queue.open(backlog)
+        for consumer in consumers:
+            consumer.feed = None
+            if queue.consumers.admits(consumer.exclusive):
+                queue.consumers.add(consumer)
+            else:
+                consumer.revoke()
+        queue.renew_lease()
+        if proxy.failover is not None:
+            proxy.failover.offer_here()
+            proxy.failover = None
 
     def commit(self, transaction: Transaction, ended: Pending) -> None:
         self.broker.scheduler.spawn(Commit(transaction, ended).run())
 
     def recall(self, client: Client, name: str) -> int | None:
         answer = take_answer(client, (frames.DELETE, name))
+        if answer is not None and answer.answered.failure is not None:
+            raise answer.answered.failure
         return None if answer is None else int(answer.first)
+
+    def _make_proxy(self, queue: Queue) -> Proxy:
+        """Consumers of this node stay. Those of others are told, and find the queue anew."""
+        self._unlist(queue)
+        backlog, consumers = queue.backlog, _take_consumers(queue)
+        proxy = Proxy(queue, self._peer(queue.home))
+        queue.live_elsewhere(proxy)
+        copies = self.broker.copies.get(queue.id, [])
+        if not any(copy.backlog_id == backlog.id for copy in copies) and not backlog.index:
+            backlog.store.backlogs.pop(backlog.id, None)  # It never held anything.
+        for consumer in consumers:
+            if isinstance(consumer.session.outlet, LinkOutlet):
+                consumer.revoke()
+            else:
+                queue.consumers.add(consumer)
+        return proxy
+
+    def _unlist(self, queue: Queue) -> None:
+        self.queues.pop(queue.id, None)
+        self._led.pop(self._keys.pop(queue.id, 0), None)
+
+    def _set_home(self, queue: Queue, node: str) -> None:
+        self.homes[queue.home] -= 1
+        self.homes[node] = self.homes.get(node, 0) + 1
+        queue.home = node
 
     def _peer(self, node: str) -> Peer:
         peer = self._peers.get(node)
         if peer is None:
             peer = self._peers[node] = Peer()
         return peer
+
+
+def _take_consumers(queue: Queue) -> list[Subscription]:
+    consumers = [each for each in queue.consumers.all if isinstance(each, Subscription)]
+    for consumer in reversed(consumers):
+        queue.consumers.remove(consumer)
+    return consumers

@@ -1,0 +1,153 @@
+"""How a queue comes to be replicated: when it is declared, or later with its messages."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+from functools import partial
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from leveret.broker.errors import Code, RefusalError
+from leveret.broker.queue import Queue
+from leveret.broker.records import QueueRecord
+from leveret.broker.vhost import VirtualHost
+from leveret.cluster.definitions import keys
+from leveret.cluster.definitions.proposer import Proposal
+from leveret.cluster.errors import PeerDownError
+from leveret.cluster.etcd.operations import Put, SameLife, Unchanged
+from leveret.cluster.membership.peer import Peer
+from leveret.cluster.replication.copy import StoredCopy
+from leveret.cluster.replication.protocol.group import EPOCH_GAP, Group
+from leveret.cluster.replication.shapes import shape_for, wish_in
+from leveret.message.table import decode_value, split_table
+
+if TYPE_CHECKING:
+    from leveret.cluster.replication.replication import Replication
+
+_LEASES_UNTIL_ABANDONED = 30
+
+_log = logging.getLogger("leveret.replication")
+
+
+class Founding:
+    def __init__(self, replication: Replication) -> None:
+        self._replication = replication
+        self._broker = replication.broker
+        self._members = replication.members
+        self._converting: set[int] = set()
+        self._members.handle("replication.create", tuple[int, int], self._on_create)
+        replication.registry.prepare_copies = self._prepare
+
+    def convert(self, queue: Queue) -> None:
+        """Its messages here become the first copy, from which the others are filled."""
+        if queue.id not in self._converting and queue.loss is None:
+            self._converting.add(queue.id)
+            self._members.spawn(self._convert(queue))
+
+    def sweep(self, stateless: dict[int, list[StoredCopy]]) -> None:
+        """At the start. A copy with messages is deleted on an order, never for want of a key."""
+        orders = self._members.mirror.entries
+        for queue_id, copies in list(stateless.items()):
+            record, queue = copies[0].record, self._replication.traffic.everything.get(queue_id)
+            owners = (queue_id, record.vhost_id)
+            if queue is not None and record.backlog_id == queue_id:
+                self.convert(queue)  # A crash has cut that short.
+            elif any(keys.drop_key(self._members.name, owner) in orders for owner in owners):
+                self._discard(queue_id)
+            elif not any(copy.index for copy in copies):
+                self._discard_unless_used(queue_id)
+            else:
+                _log.warning("Keeping a copy of a queue that etcd does not know (%x).", queue_id)
+
+    async def _prepare(self, vhost: VirtualHost, record: QueueRecord) -> Put | None:
+        """The empty copies are durable before etcd lists them."""
+        is_quorum = (
+            decode_value(split_table(record.arguments).get("x-queue-type", b"V")) == "quorum"
+        )
+        policy = vhost.policies.definition_for(is_quorum, record.name)
+        wish = wish_in(record.name, record.arguments, policy)
+        if wish is None:
+            return None
+        shape = shape_for(self._members, record.id, wish, record.home, None)
+        made = await asyncio.gather(
+            *[self._create_on(node, record.id, vhost) for node in shape.nodes]
+        )
+        in_sync = {
+            copy_id: node for copy_id, node in zip(made, shape.nodes, strict=True) if copy_id
+        }
+        minimum = shape.minimum_for(len(shape.nodes))
+        if len(in_sync) < minimum:
+            raise RefusalError(
+                Code.INTERNAL_ERROR,
+                f"cannot declare queue '{record.name}': it needs {minimum} of the nodes"
+                f" {', '.join(shape.nodes)}, and {len(in_sync)} can be reached",
+            )
+        leader = record.home if record.home in in_sync.values() else next(iter(in_sync.values()))
+        peer = self._members.peers.get(leader)
+        boot_id = self._members.boot_id if peer is None else peer.boot_id
+        group = Group(1, leader, boot_id, shape.nodes, in_sync, minimum, EPOCH_GAP)
+        return Put(keys.state_key(vhost.name, record.id), msgspec.json.encode(group))
+
+    async def _create_on(self, node: str, queue_id: int, vhost: VirtualHost) -> int:
+        """The id of the copy, or 0."""
+        ids = queue_id, vhost.record.id
+        with contextlib.suppress(PeerDownError, TimeoutError):
+            async with asyncio.timeout(self._members.timing.silence):
+                if node == self._members.name:
+                    return await self._on_create(None, ids)
+                return await self._members.call(node, "replication.create", ids, int)
+        return 0
+
+    async def _on_create(self, peer: Peer | None, ids: tuple[int, int]) -> int:
+        copy = StoredCopy.create(self._broker, *ids)
+        self._replication.keep_idle(copy)
+        self._discard_unless_used(ids[0])
+        await self._replication.registry.wait(self._broker.store.journal.committed())
+        return copy.id
+
+    def _discard_unless_used(self, queue_id: int) -> None:
+        wait_ms = round(1000 * _LEASES_UNTIL_ABANDONED * self._members.timing.lease)
+        self._broker.scheduler.sleep(wait_ms).then(partial(self._discard, queue_id))
+
+    def _discard(self, queue_id: int) -> None:
+        for copy in [] if self._broker.stopping else self._replication.take_copies(queue_id):
+            copy.discard()
+
+    async def _convert(self, queue: Queue) -> None:
+        replication, registry = self._replication, self._replication.registry
+        await registry.proposer.caught_up()  # Its state may be in the revision that declares it.
+        if not queue.deleted and queue.id not in replication.groups:
+            if not replication.idle_copies(queue.id):
+                vhost_id = queue.vhost.record.id
+                replication.keep_idle(StoredCopy.create(self._broker, queue.id, vhost_id, queue.id))
+            copy = replication.idle_copies(queue.id)[-1]
+            await registry.wait(self._broker.store.journal.committed())
+            while not queue.deleted and queue.id not in replication.groups:
+                with contextlib.suppress(RefusalError):
+                    await registry.proposer.agree(partial(self._plan_conversion, queue, copy))
+                await asyncio.sleep(0 if queue.id in replication.groups else 0.2)
+            if queue.deleted:
+                await registry.applier.removals_ended()
+                self._discard(queue.id)
+        self._converting.discard(queue.id)
+
+    def _plan_conversion(self, queue: Queue, copy: StoredCopy) -> Proposal | None:
+        members, vhost = self._members, queue.vhost.name
+        exchange, key = queue.delayed_exchange, keys.state_key(vhost, queue.id)
+        if queue.deleted or key in members.mirror.entries:
+            return None
+        owner_key = (
+            keys.exchange_key(vhost, exchange.name)
+            if exchange
+            else keys.queue_key(vhost, queue.name)
+        )
+        owner = members.mirror.entries.get(owner_key)
+        if owner is None:
+            return None
+        own, floor = members.name, copy.reach() + EPOCH_GAP
+        group = Group(0, own, members.boot_id, (own,), {copy.id: own}, 1, floor)
+        compares = [Unchanged(key, 0), SameLife(owner_key, owner.create_revision)]
+        return Proposal([*compares], [Put(key, msgspec.json.encode(group))])

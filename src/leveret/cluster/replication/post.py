@@ -1,0 +1,116 @@
+"""What ties one queue's replica to this node: its links, etcd, storage and clients."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from leveret.broker.queue import Queue
+from leveret.cluster.replication.copy import StoredCopy
+from leveret.cluster.replication.protocol.group import Group, Shape
+from leveret.cluster.replication.protocol.messages import Message
+from leveret.cluster.replication.protocol.ports import Copy
+from leveret.cluster.replication.protocol.replica import Replica
+from leveret.cluster.replication.shapes import Wish, shape_for, wish_of
+
+if TYPE_CHECKING:
+    from leveret.cluster.replication.replication import Replication
+
+_LINK_BYTES_MAX = 64 << 20
+
+_log = logging.getLogger("leveret.replication")
+
+
+class Post:
+    def __init__(self, replication: Replication, queue: Queue, group: Group, revision: int) -> None:
+        self._replication = replication
+        self._members = replication.members
+        self._broker = replication.broker
+        self.queue = queue
+        self.node, self.boot_id = self._members.name, self._members.boot_id
+        self.wish: Wish | None = wish_of(queue)
+        self.ordered_shape: Shape | None = None  # An operator's, until it is reached.
+        copies: list[Copy] = [self._watched(copy) for copy in replication.take_copies(queue.id)]
+        throttle, timing = replication.throttle, replication.timing
+        self.replica = Replica(self, copies, group, revision, throttle, timing, queue.id)
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def request_ticks(self) -> None:
+        self._replication.request_ticks(self)
+
+    def is_up(self, node: str) -> bool:
+        return node == self.node or node in self._replication.lines
+
+    def boot_id_of(self, node: str) -> str:
+        peer = self._members.peers.get(node)
+        return self.boot_id if node == self.node else peer.boot_id if peer else ""
+
+    def send(self, node: str, message: Message) -> None:
+        line = self._replication.lines.get(node)
+        if line is not None:
+            line.send(self.queue.id, message)
+
+    def is_overloaded(self, node: str) -> bool:
+        if node == self.node:
+            return self._broker.store.space.scarce or self._broker.store.is_far_behind()
+        line = self._replication.lines.get(node)
+        return line is not None and line.output.unsent_bytes() > _LINK_BYTES_MAX
+
+    def propose(self, group: Group, revision: int, ended: Callable[[], None]) -> None:
+        self._replication.swap(self.queue, group, revision, ended)
+
+    def shape(self, group: Group) -> Shape:
+        ordered = self.ordered_shape
+        if ordered is not None and (set(group.nodes), group.size) != (
+            set(ordered.nodes),
+            ordered.size,
+        ):
+            return ordered
+        self.ordered_shape = None
+        return shape_for(self._members, self.queue.id, self.wish, self.node, group)
+
+    def may_lead(self, node: str) -> bool:
+        return node not in self._replication.draining
+
+    def create_copy(self) -> Copy:
+        return self._watched(
+            StoredCopy.create(self._broker, self.queue.id, self.queue.vhost.record.id)
+        )
+
+    def serve(self, copy: Copy) -> None:
+        assert isinstance(copy, StoredCopy)
+        queue, backlog = self.queue, copy.backlog
+        if queue.deleted or self._broker.stopping:
+            return
+        if queue.remote is not None:
+            for lane in backlog.lanes.values():
+                lane.begin_era()
+                lane.delivered_until = lane.next_position  # The last leader may have delivered any.
+        assert backlog.shipper is not None
+        backlog.shipper.on_commit = queue.note_commit
+        self._replication.traffic.lead(queue, backlog, self.replica.group.epoch)
+
+    def stop_serving(self) -> None:
+        self.ordered_shape = None
+        queue, backlog = self.queue, self.queue.backlog
+        if queue.remote is None and not backlog.dropped:
+            self._replication.traffic.follow(queue, "", 0, len(self.replica.group.nodes) > 1)
+            for lane in backlog.lanes.values():
+                lane.begin_era()
+
+    def alarm(self, problem: str) -> None:
+        self._broker.hint_log.warning("%r: %s.", self.queue.description(), problem)
+
+    def _watched(self, copy: StoredCopy) -> StoredCopy:
+        copy.on_retired = self._on_retired
+        return copy
+
+    def _on_retired(self) -> None:
+        _log.error(
+            "This node's copy of %r is damaged, and will be replaced.", self.queue.description()
+        )
+        self.replica.on_damage()

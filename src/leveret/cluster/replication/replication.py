@@ -1,0 +1,226 @@
+"""All the replicated queues, as this node takes part in them."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from functools import partial
+
+import msgspec
+
+from leveret.broker.errors import RefusalError
+from leveret.broker.queue import Queue
+from leveret.cluster.definitions import keys
+from leveret.cluster.definitions.proposer import Proposal
+from leveret.cluster.definitions.registry import ClusterRegistry
+from leveret.cluster.errors import EtcdError
+from leveret.cluster.etcd.operations import Change, Entry, Put, Unchanged
+from leveret.cluster.membership.peer import Peer
+from leveret.cluster.replication.copy import StoredCopy
+from leveret.cluster.replication.founding import Founding
+from leveret.cluster.replication.line import Line
+from leveret.cluster.replication.post import Post
+from leveret.cluster.replication.protocol.group import Group
+from leveret.cluster.replication.protocol.messages import Hello, Message
+from leveret.cluster.replication.protocol.replica import Timing
+from leveret.cluster.replication.protocol.throttle import Throttle
+from leveret.cluster.replication.shapes import wish_of
+from leveret.cluster.traffic.traffic import Traffic
+from leveret.runtime.scheduler import Procedure, Timer
+from leveret.wire.link import Link
+
+_TICK_MS = 50
+_POSTS_PER_TURN = 64
+
+_log = logging.getLogger("leveret.replication")
+
+
+class Replication:
+    def __init__(self, registry: ClusterRegistry, traffic: Traffic) -> None:
+        self.registry = registry
+        self.broker = registry.broker
+        self.members = members = registry.members
+        self.traffic = traffic
+        lease = members.timing.lease
+        self.timing = Timing(follower=lease / 5, resign=lease)
+        traffic.hold_ms = round(3000 * lease)
+        self.throttle = Throttle()
+        self.groups: dict[int, Group] = {}  # Of every replicated queue, by its id.
+        self.posts: dict[int, Post] = {}  # Of those that this node has, or should have, a copy of.
+        self.lines: dict[str, Line] = {}
+        self.draining: set[str] = set()
+        self.founding = Founding(self)
+        self._idle_copies: dict[int, list[StoredCopy]] = {}  # Those that have no post, by queue.
+        self._early: dict[int, tuple[str, Hello]] = {}  # For queues that etcd has not shown yet.
+        self._ticking: dict[Post, None] = {}
+        self._timer = Timer(self.broker.scheduler, self._tick, steady=True)
+        self._is_running = False
+        members.carry_replication(self._connect)
+        members.on_gone.append(self._on_gone)
+        members.on_up.append(self._on_up)
+        members.handle("replication.draining", bool, self._on_draining)
+
+    def catch_up(self) -> None:
+        """Once the definitions are in step. Nobody is elected before `start`."""
+        for queue_id, records in list(self.broker.copies.items()):
+            ordered = sorted(records, key=lambda record: record.generation)
+            self._idle_copies[queue_id] = [StoredCopy(self.broker, record) for record in ordered]
+        for entry in self.members.mirror.under(keys.STATES):
+            self._take_state(entry)
+        self.founding.sweep(self._idle_copies)
+        self.members.mirror.subscribe(self._on_revision)
+
+    def start(self) -> None:
+        """Once it has links to the nodes that can be reached."""
+        self._is_running = True
+        self.traffic.on_options = self._on_options
+        for queue in list(self.traffic.everything.values()):
+            self._on_options(queue)
+        self._for_each_post(lambda post: post.replica.review())
+
+    def stop(self) -> None:
+        self._is_running = False
+        self._timer.retire()
+        for post in self.posts.values():
+            post.replica.end()
+        self.posts = {}
+
+    def set_draining(self, is_draining: bool) -> None:
+        (self.draining.add if is_draining else self.draining.discard)(self.members.name)
+        self.members.broadcast("replication.draining", is_draining)
+
+    # For posts
+
+    def take_copies(self, queue_id: int) -> list[StoredCopy]:
+        return self._idle_copies.pop(queue_id, [])
+
+    def idle_copies(self, queue_id: int) -> list[StoredCopy]:
+        return self._idle_copies.get(queue_id, [])
+
+    def keep_idle(self, copy: StoredCopy) -> None:
+        self._idle_copies.setdefault(copy.record.queue_id, []).append(copy)
+
+    def request_ticks(self, post: Post) -> None:
+        if not self._ticking:
+            self._timer.set_by(self.broker.scheduler.now_ms + _TICK_MS)
+        self._ticking[post] = None
+
+    def swap(self, queue: Queue, group: Group, revision: int, ended: Callable[[], None]) -> None:
+        key = keys.state_key(queue.vhost.name, queue.id)
+        proposal = Proposal([Unchanged(key, revision)], [Put(key, msgspec.json.encode(group))])
+        self.members.spawn(self._swap(proposal, ended))
+
+    async def _swap(self, proposal: Proposal, ended: Callable[[], None]) -> None:
+        with contextlib.suppress(EtcdError, RefusalError):
+            await self.members.applied((await self.registry.proposer.submit(proposal)).revision)
+        self.broker.scheduler.read_clock()
+        ended()
+
+    # Events
+
+    def _on_revision(self, revision: int, changes: list[Change]) -> None:
+        for change in changes:
+            if not change.key.startswith(keys.STATES):
+                continue
+            if change.new is not None:
+                self._take_state(change.new)
+            else:
+                self._end(keys.queue_id_in(change.key))
+        if any(change.key.startswith(("node/", "live/")) for change in changes):
+            self._for_each_post(lambda post: post.replica.review())
+
+    def _take_state(self, entry: Entry) -> None:
+        queue_id, own = keys.queue_id_in(entry.key), self.members.name
+        queue = self.traffic.everything.get(queue_id)
+        if queue is None or queue.deleted:
+            return
+        group = self.groups[queue_id] = msgspec.json.decode(entry.value, type=Group)
+        is_named = (group.leader, group.boot_id) == (own, self.members.boot_id)
+        post = self.posts.get(queue_id)
+        is_new = post is None and (own in group.nodes or queue_id in self._idle_copies)
+        if is_new:
+            post = self.posts[queue_id] = Post(self, queue, group, entry.mod_revision)
+        if post is not None and not is_new:
+            post.replica.on_group(group, entry.mod_revision)
+        if queue.remote is not None or not is_named:
+            leader = "" if group.leader == own else group.leader
+            self.traffic.follow(queue, leader, group.epoch, len(group.nodes) > 1)
+        if post is not None and is_new:
+            post.replica.discard_spare_copies()
+            if self._is_running:
+                post.replica.review()
+            if queue_id in self._early:
+                post.replica.on_message(*self._early.pop(queue_id))
+        if post is not None and own not in group.nodes and not post.replica.copies:
+            self.posts.pop(queue_id).replica.end()
+
+    def _end(self, queue_id: int) -> None:
+        """The queue has been deleted."""
+        self.groups.pop(queue_id, None)
+        self._early.pop(queue_id, None)
+        post = self.posts.pop(queue_id, None)
+        if post is not None:
+            post.replica.end()
+            for copy in post.replica.copies:
+                copy.discard()
+            post.replica.copies.clear()
+
+    def _on_options(self, queue: Queue) -> None:
+        post = self.posts.get(queue.id)
+        if post is not None:
+            post.wish = wish_of(queue)
+            self.request_ticks(post)
+        elif queue.id not in self.groups and queue.home == self.members.name and wish_of(queue):
+            self.founding.convert(queue)
+
+    def _connect(self, node: str, link: Link) -> Line:
+        line = Line(self.broker, link, partial(self._receive, node), partial(self._on_lost, node))
+        self.lines[node] = line
+        self._tell_of_link(node)
+        return line
+
+    def _on_lost(self, node: str) -> None:
+        del self.lines[node]
+        self._early = {key: early for key, early in self._early.items() if early[0] != node}
+        self._tell_of_link(node)
+
+    def _tell_of_link(self, node: str) -> None:
+        """At once, since no message of a new link may come before it."""
+        for post in list(self.posts.values()) if self._is_running else []:
+            post.replica.on_link(node)
+
+    def _receive(self, node: str, queue_id: int, message: Message | None) -> None:
+        post = self.posts.get(queue_id)
+        if post is None:
+            if isinstance(message, Hello):
+                self._early[queue_id] = node, message
+        elif message is None:
+            post.replica.follower.give_up()
+        else:
+            post.replica.on_message(node, message)
+
+    def _on_up(self, peer: Peer) -> None:
+        self.members.send(peer.name, "replication.draining", self.members.name in self.draining)
+
+    def _on_gone(self, peer: Peer) -> None:
+        self.draining.discard(peer.name)
+
+    def _on_draining(self, peer: Peer, is_draining: bool) -> None:
+        (self.draining.add if is_draining else self.draining.discard)(peer.name)
+
+    def _tick(self) -> None:
+        ticking, self._ticking = list(self._ticking), {}
+        self.broker.scheduler.spawn(self._visit(ticking, self._tick_one))
+
+    def _tick_one(self, post: Post) -> None:
+        if post.replica.tick():
+            self.request_ticks(post)
+
+    def _for_each_post(self, act: Callable[[Post], None]) -> None:
+        self.broker.scheduler.spawn(self._visit(list(self.posts.values()), act))
+
+    def _visit(self, posts: list[Post], act: Callable[[Post], None]) -> Procedure:
+        for count, post in enumerate(posts, 1):
+            if self._is_running and self.posts.get(post.queue.id) is post:
+                act(post)
+            if count % _POSTS_PER_TURN == 0:
+                yield None

@@ -1,0 +1,242 @@
+"""Following a replicated queue from leader to leader.
+
+Publishes are held until their leader has committed them. Those that it has not are sent again, in
+order, to the next. So a failover may repeat a message, and loses none.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Final, final
+
+from mypy_extensions import i64
+
+from leveret.broker import intake
+from leveret.broker.discards import NODE_DOWN
+from leveret.broker.errors import Code, RefusalError, not_found, precondition_failed
+from leveret.broker.queue import Queue
+from leveret.broker.receipt import Receipt
+from leveret.cluster.traffic import frames
+from leveret.cluster.traffic.ingress import QUEUE_CREDIT_BYTES, Batch, Ingress, Question
+from leveret.cluster.traffic.sender import cost_of, flags_of
+from leveret.message.message import Message
+from leveret.runtime.pending import NotYetError, Pending
+from leveret.runtime.scheduler import Timer
+
+if TYPE_CHECKING:
+    from leveret.cluster.traffic.proxy import Proxy
+    from leveret.cluster.traffic.traffic import Traffic
+
+_GRACE_MS: Final = 200  # For a leader that has given way to answer what it has committed.
+_RETRY_MS_MIN: Final = 5
+_RETRY_MS_MAX: Final = 250
+_OFFERS_MAX: Final = 4096
+
+
+@final
+class _Held:
+    """Publishes that are confirmed or refused together."""
+
+    def __init__(self, since_ms: i64) -> None:
+        self.since_ms = since_ms
+        self.offers: list[tuple[Message, i64, i64]] = []  # With flags and due time.
+        self.accepted: i64 = 0  # So many of the first were committed by an earlier leader.
+        self.cost: i64 = 0
+        self.batch: Batch | None = None  # While a leader has them.
+        self.committed = Pending()
+
+
+@final
+class Failover:
+    def __init__(self, proxy: Proxy, queue: Queue, traffic: Traffic) -> None:
+        self._proxy = proxy
+        self._queue = queue
+        self._traffic = traffic
+        self._scheduler = queue.scheduler
+        self.has_others = True  # Whether more than one node should have a copy.
+        self._leader: Ingress | None = None  # Once it has said that it serves.
+        self._question: Question | None = None
+        self._held: dict[_Held, None] = {}
+        self._open: _Held | None = None
+        self._cost: i64 = 0
+        self._awaited: Pending | None = None
+        self._sought_ms: i64 = 0  # Since when a leader has been wanted in vain, or 0.
+        self._retry = Timer(self._scheduler, self.seek, steady=True)
+        self._deadline = Timer(self._scheduler, self._give_up_on_the_old, steady=True)
+
+    def keep_leader(self, ingress: Ingress | None) -> None:
+        """A queue that has just become replicated is still served where it was."""
+        self._leader = ingress
+
+    def require_leader(self) -> Ingress | None:
+        """Raises `NotYetError` while one may soon be found."""
+        leader = self._current_leader()
+        if leader is None:
+            if self._awaited is None:
+                self._awaited = Pending()
+            awaited = self._awaited
+            self.seek()
+            if self._scheduler.now_ms - self._sought_ms < self._traffic.hold_ms // 2:
+                self._deadline.set_by(self._sought_ms + self._traffic.hold_ms // 2)
+                raise NotYetError(awaited)
+        return leader
+
+    def forward(self, message: Message, receipt: Receipt) -> None:
+        leader, held = self._current_leader(), self._open
+        if held is None or not _takes_more(held, leader):
+            held = self._open = _Held(self._scheduler.now_ms)
+            self._held[held] = None
+            self._deadline.set_by(held.since_ms + self._traffic.hold_ms)
+        flags, cost = flags_of(receipt) | frames.IS_REPLICATED, cost_of(message)
+        held.offers.append((message, flags, receipt.due_ms))
+        held.cost += cost
+        self._count(cost)
+        if message.file is not None:
+            self._queue.backlog.store.bodies.hold(message.file)
+        if receipt.wants_commit:
+            receipt.add_commit(held.committed)
+            if self._proxy.may_refuse():
+                self._open = None  # So that it has an answer of its own.
+        if leader is None:
+            self.seek()
+        else:
+            self._proxy.offer(leader, self._batch_of(held, leader), message, flags, receipt.due_ms)
+        if self._cost > QUEUE_CREDIT_BYTES or not self._traffic.held.has_room(0):
+            receipt.pause = next(iter(self._held)).committed
+
+    def note_detached(self) -> None:
+        self._leader = self._open = self._question = None
+        self._retry.set(self._scheduler.now_ms)
+
+    def seek(self) -> None:
+        """Ask the leader whether it serves, if anything waits for it."""
+        is_wanted = self._held or self._awaited is not None or self._queue.consumers.all
+        if self._leader is not None or self._question is not None or not is_wanted:
+            return
+        self._sought_ms = self._sought_ms or self._scheduler.now_ms
+        ingress = self._proxy.peer.ingress
+        if ingress is None:
+            self._try_later()
+            if not self.has_others:
+                self._refuse(list(self._held))
+        else:
+            question = self._question = ingress.ask(frames.ATTACH, self._proxy.key, 0)
+            question.answered.then(partial(self._on_attach, ingress, question))
+
+    def offer_here(self) -> None:
+        """This node leads now."""
+        for held in list(self._held):
+            receipt, is_refused = Receipt(), False
+            receipt.wants_commit = True
+            for message, flags, due_ms in held.offers[held.accepted :]:
+                receipt.is_move, receipt.due_ms = flags & frames.IS_MOVE != 0, due_ms
+                if flags & frames.IS_OWED:
+                    is_refused = not intake.try_offer(self._queue, message, receipt) or is_refused
+                    receipt.refused = False
+                else:
+                    intake.offer(self._queue, message, receipt)
+                    is_refused = is_refused or receipt.refused
+            self._let_go(held)
+            commit = receipt.commit or Pending(True)
+            commit.then(partial(_pass_on, commit, held.committed, is_refused))
+        self.stop()
+
+    def stop(self) -> None:
+        self._retry.retire()
+        self._deadline.retire()
+        self._question = None
+        for held in list(self._held):
+            is_owed = any(flags & frames.IS_OWED for _, flags, _ in held.offers)
+            self._finish(held, not_found("the queue was deleted") if is_owed else None)
+        self._wake()
+
+    def _current_leader(self) -> Ingress | None:
+        if self._leader is not None and not self._leader.is_up:
+            self._proxy.detach()
+        return self._leader
+
+    def _batch_of(self, held: _Held, leader: Ingress) -> Batch:
+        if held.batch is None:
+            batch = held.batch = leader.open_batch(self._proxy)
+            batch.committed.then(partial(self._on_answer, held, batch, leader))
+        return held.batch
+
+    def _on_answer(self, held: _Held, batch: Batch, leader: Ingress) -> None:
+        if held.batch is not batch or held not in self._held:
+            return
+        held.batch, failure = None, batch.failure
+        if failure is None or failure.code != Code.NOT_FOUND:
+            self._finish(held, failure)
+            return
+        held.accepted += batch.accepted
+        if self._leader is leader:
+            self._proxy.detach()
+
+    def _on_attach(self, ingress: Ingress, question: Question) -> None:
+        if question is not self._question:
+            return
+        self._question = None
+        is_early = self._scheduler.now_ms - self._sought_ms < _GRACE_MS
+        if question.answered.failure is not None or (
+            is_early and any(held.batch is not None for held in self._held)
+        ):
+            self._try_later()
+            return
+        self._leader, self._open, self._sought_ms = ingress, None, 0
+        for held in self._held:
+            held.batch = None
+            batch = self._batch_of(held, ingress)
+            for message, flags, due_ms in held.offers[held.accepted :]:
+                self._proxy.offer(ingress, batch, message, flags, due_ms)
+        self._proxy.subscribe_again(ingress)
+        self._wake()
+
+    def _try_later(self) -> None:
+        now_ms = self._scheduler.now_ms
+        pause_ms = min(_RETRY_MS_MIN + (now_ms - self._sought_ms) // 8, i64(_RETRY_MS_MAX))
+        self._retry.set_by(now_ms + pause_ms)
+
+    def _give_up_on_the_old(self) -> None:
+        before_ms = self._scheduler.now_ms - self._traffic.hold_ms
+        self._refuse([held for held in self._held if held.since_ms <= before_ms])
+        if self._held:
+            self._deadline.set(next(iter(self._held)).since_ms + self._traffic.hold_ms)
+        self._wake()
+
+    def _refuse(self, some: list[_Held]) -> None:
+        for held in some:
+            self._queue.discards().count(NODE_DOWN, i64(len(held.offers)) - held.accepted)
+            self._finish(held, not_found(f"{self._queue.description()} has no leader that commits"))
+
+    def _finish(self, held: _Held, failure: RefusalError | None) -> None:
+        self._let_go(held)
+        held.committed.fail(failure)
+
+    def _let_go(self, held: _Held) -> None:
+        del self._held[held]
+        if held is self._open:
+            self._open = None
+        self._count(-held.cost)
+        for message, _, _ in held.offers:
+            if message.file is not None:
+                self._queue.backlog.store.bodies.release(message.file)
+        held.offers = []
+
+    def _count(self, cost: i64) -> None:
+        self._cost += cost
+        self._traffic.held.used += cost
+
+    def _wake(self) -> None:
+        awaited, self._awaited = self._awaited, None
+        if awaited is not None:
+            awaited.resolve()
+
+
+def _takes_more(held: _Held, leader: Ingress | None) -> bool:
+    if leader is None:
+        return len(held.offers) < _OFFERS_MAX
+    return held.batch is not None and held.batch.turn == leader.sender.turn
+
+
+def _pass_on(commit: Pending, to: Pending, is_refused: bool) -> None:
+    to.fail(precondition_failed("the queue is full") if is_refused else commit.failure)

@@ -1,0 +1,92 @@
+"""A queue's changes as they travel to its other copies.
+
+Each is a code, a lane and a position, and then the other fields of that entry in the journal.
+An enqueue carries its message.
+"""
+
+from typing import final
+
+from librt.strings import BytesWriter, read_i32_be, read_i64_be, write_i32_be, write_i64_be
+from mypy_extensions import i32, i64, u8
+
+from leveret.message.message import BodyFile, Message
+from leveret.storage import log
+from leveret.storage.backlog import Backlog
+from leveret.storage.entry import Entry
+from leveret.storage.lane import Lane
+from leveret.storage.record import message_length, read_message, write_message
+
+
+@final
+class OperationWriter:
+    def __init__(self) -> None:
+        self.out = BytesWriter()
+        self.files: list[BodyFile] = []  # That the messages name.
+
+    def enqueue(
+        self, lane: i64, position: i64, deadline_ms: i64, deliveries: i32, message: Message
+    ) -> None:
+        self._begin(log.ENQUEUE, lane, position)
+        write_i64_be(self.out, deadline_ms)
+        write_i32_be(self.out, deliveries)
+        write_message(self.out, message)
+        if message.file is not None:
+            self.files.append(message.file)
+
+    def settle(self, lane: i64, first: i64, end: i64, durable_bytes: i64) -> None:
+        self._begin(log.SETTLE, lane, first)
+        write_i64_be(self.out, end - first)
+        write_i64_be(self.out, durable_bytes)
+
+    def deliver(self, lane: i64, position: i64, deliveries: i32) -> None:
+        self._begin(log.DELIVER, lane, position)
+        write_i32_be(self.out, deliveries)
+
+    def _begin(self, code: i64, lane: i64, position: i64) -> None:
+        self.out.append(u8(code))
+        write_i64_be(self.out, lane)
+        write_i64_be(self.out, position)
+
+
+def apply_operations(backlog: Backlog, data: bytes, files: dict[int, int]) -> None:
+    """`files` gives the id here of each body file. The changes enter this node's journal."""
+    bodies, journal = backlog.store.bodies, backlog.store.log
+    lane = backlog.lane(0)
+    at: i64 = 0
+    while at < len(data):
+        code: i64 = data[at]
+        key, position = read_i64_be(data, at + 1), read_i64_be(data, at + 9)
+        if key != lane.key:
+            lane = backlog.lane(key)
+        at += 17
+        if code == log.ENQUEUE:
+            message = read_message(data, at + 12, bodies)
+            if message.file is not None:
+                message.file = bodies.files[files[message.file.id]]
+            lane.next_position = position
+            lane.push(message, read_i64_be(data, at), True, read_i32_be(data, at + 8))
+            at += 12 + message_length(message)
+        elif code == log.SETTLE:
+            settle_range(
+                lane, position, position + read_i64_be(data, at), read_i64_be(data, at + 8)
+            )
+            at += 16
+        else:
+            counted = Entry(lane, position, 0, 0)
+            counted.deliveries = read_i32_be(data, at)
+            lane.replay_deliveries(position, counted.deliveries)
+            journal.deliver(counted)
+            at += 4
+
+
+def settle_range(lane: Lane, first: i64, end: i64, durable_bytes: i64) -> None:
+    lane.replay_settled(first, end, durable_bytes)
+    lane.backlog.store.log.settle(lane, first, end)
+
+
+def log_index(backlog: Backlog, index: i64) -> None:
+    """Have the journal hold that this copy is at `index`, by an entry that settles nothing."""
+    backlog.index = index - 1
+    backlog.store.log.freeze()
+    backlog.store.log.settle(backlog.lane(0), 0, 0)
+    backlog.store.log.freeze()

@@ -1,0 +1,148 @@
+"""Gathers a leading copy's changes into one entry for each journal batch, and awaits its commit."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Final, final
+
+from mypy_extensions import i64
+
+from leveret.message.message import BodyFile, Message
+from leveret.runtime.pending import Pending, do_nothing
+from leveret.runtime.scheduler import NEVER
+from leveret.storage.backlog import Backlog
+from leveret.storage.entry import Entry
+from leveret.storage.lane import Lane
+from leveret.storage.operations import OperationWriter
+
+# What may be uncommitted before publishers wait. A queue always has its share.
+_QUEUE_BYTES_MAX: Final = 16 << 20
+_NODE_BYTES_MAX: Final = 64 << 20
+_SHARE_BYTES: Final = 16 << 10
+
+
+@final
+class _Uncommitted:
+    def __init__(self) -> None:
+        self.index: i64 = 0
+        self.size: i64 = 0
+        self.ends: dict[Lane, int] = {}  # Of the lanes that it has added to.
+        self.committed = Pending()
+
+
+@final
+class Shipper:
+    def __init__(
+        self, backlog: Backlog, ship: Callable[[int, bytes, list[BodyFile]], None]
+    ) -> None:
+        self._backlog = backlog
+        self._store = backlog.store
+        self._ship = ship
+        self.on_commit: Callable[[], None] = do_nothing
+        self._writer = OperationWriter()
+        self._open: _Uncommitted | None = None
+        self._sealed: deque[_Uncommitted] = deque()
+        self._bytes: i64 = 0
+        self._recent_lane: Lane | None = None
+        self._awaiting_seal: list[Callable[[], None]] = []
+        # The last operation, if it is a settle that the next position can extend.
+        self._run_lane: Lane | None = None
+        self._run_first: i64 = 0
+        self._run_end: i64 = 0
+        self._run_offset: i64 = 0
+        backlog.shipper = self
+        for lane in backlog.lanes.values():
+            lane.committed_until = lane.next_position
+
+    def enqueue(self, entry: Entry, message: Message) -> None:
+        uncommitted, lane = self._begin(), entry.lane
+        if lane is not self._recent_lane:
+            self._recent_lane, uncommitted.ends[lane] = lane, 0
+        self._writer.enqueue(lane.key, entry.position, entry.deadline_ms, entry.deliveries, message)
+        if message.file is not None:
+            self._store.bodies.hold(message.file)  # It may be settled before it is shipped.
+            uncommitted.size += message.size()
+
+    def deliver(self, entry: Entry) -> None:
+        self._begin()
+        self._writer.deliver(entry.lane.key, entry.position, entry.deliveries)
+
+    def settle(self, lane: Lane, first: i64, end: i64) -> None:
+        if lane is self._run_lane and first == self._run_end:
+            self._writer.out.truncate(self._run_offset)
+            first = self._run_first
+        self._begin()
+        self._run_offset = len(self._writer.out)
+        self._writer.settle(lane.key, first, end, lane.durable_bytes)
+        self._run_lane, self._run_first, self._run_end = lane, first, end
+
+    def committed(self) -> Pending:
+        if self._open is not None:
+            return self._open.committed
+        return self._sealed[-1].committed if self._sealed else Pending(True)
+
+    def is_behind(self) -> bool:
+        size = self._bytes
+        is_node_behind = self._store.uncommitted_bytes > _NODE_BYTES_MAX
+        return size > _QUEUE_BYTES_MAX or (size > _SHARE_BYTES and is_node_behind)
+
+    def between_entries(self, call: Callable[[], None]) -> None:
+        if self._open is None:
+            call()
+        else:
+            self._awaiting_seal.append(call)
+
+    def commit(self, index: i64) -> None:
+        while self._sealed and self._sealed[0].index <= index:
+            entry = self._sealed.popleft()
+            self._count(-entry.size)
+            for lane, end in entry.ends.items():
+                lane.committed_until = end
+            entry.committed.resolve()
+        self.on_commit()
+
+    def stop(self, failure: Exception) -> None:
+        """Whoever waits for a commit is told that."""
+        self._backlog.shipper, self.on_commit = None, do_nothing
+        for lane in self._backlog.lanes.values():
+            lane.committed_until = NEVER
+        entries = [*self._sealed] if self._open is None else [*self._sealed, self._open]
+        self._sealed.clear()
+        self._open = None
+        self._count(-self._bytes)
+        self._release_files()
+        for entry in entries:
+            entry.committed.fail(failure)
+
+    def _begin(self) -> _Uncommitted:
+        self._run_lane = None
+        if self._open is None:
+            self._open, self._recent_lane = _Uncommitted(), None
+            self._store.journal.when_complete(self._seal)
+        return self._open
+
+    def _seal(self) -> None:
+        entry, self._open = self._open, None
+        if entry is None:
+            return
+        data = self._writer.out.getvalue()
+        entry.index = self._backlog.index
+        entry.size += len(data)
+        for lane in entry.ends:
+            entry.ends[lane] = lane.next_position
+        self._sealed.append(entry)
+        self._count(entry.size)
+        self._run_lane = None
+        self._ship(entry.index, data, self._writer.files)
+        self._release_files()
+        calls, self._awaiting_seal = self._awaiting_seal, []
+        for call in calls:
+            call()
+
+    def _release_files(self) -> None:
+        for file in self._writer.files:
+            self._store.bodies.release(file)
+        self._writer = OperationWriter()
+
+    def _count(self, size: i64) -> None:
+        self._bytes += size
+        self._store.uncommitted_bytes += size
