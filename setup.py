@@ -39,6 +39,7 @@ INTERPRETED = (
     "broker/records.py",
     "broker/registry.py",
     "broker/state.py",
+    "mqtt/cluster/",
     "mqtt/plugin.py",
     "mqtt/records.py",
     "runtime/host.py",

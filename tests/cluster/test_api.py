@@ -131,6 +131,41 @@ def test_figures_are_the_same_from_every_node_and_counted_once(apis, vhost, chan
             assert overview[group][name] - before[group][name] == rise, name
 
 
+def test_the_single_active_consumer_is_known_wherever_it_is(apis, vhost, channel_at):
+    fill(apis[0], vhost, "jobs", "n3", arguments={"x-single-active-consumer": True})
+    channels = [channel_at(index) for index in range(3)]
+    for node, channel in zip(NODES, channels, strict=True):
+        channel.basic_consume("jobs", print, consumer_tag=f"at-{node}")
+    for node, channel in zip(NODES, channels, strict=True):
+        for api in apis:
+            queue = api.get(f"queues/{vhost}/jobs")
+            assert queue["single_active_consumer_tag"] == f"at-{node}"
+            for consumers in (queue["consumer_details"], api.get(f"consumers/{vhost}")):
+                assert [each["consumer_tag"] for each in consumers if each["active"]] == [
+                    f"at-{node}"
+                ]
+        channel.close()
+
+
+@pytest.mark.parametrize("subject", ["vhost", "user"])
+def test_a_limit_on_connections_counts_those_of_all_nodes(apis, vhost, channel_at, subject):
+    apis[0].put(f"users/{vhost}", password="secret", tags="")
+    apis[0].put(f"permissions/{vhost}/{vhost}", configure="", write="", read="")
+    first, _ = [channel_at(index, vhost, "secret") for index in (0, 1)]
+    apis[0].put(f"{subject}-limits/{vhost}/max-connections", value=2)
+
+    def is_let_in():
+        try:
+            return channel_at(2, vhost, "secret")
+        except pika.exceptions.ProbableAccessDeniedError:
+            return False
+
+    assert not is_let_in()
+    first.connection.close()
+    wait_until(is_let_in)
+    assert not is_let_in()
+
+
 def test_lists_are_sorted_searched_and_paged_across_nodes(apis, vhost):
     names = [f"q{number:04}" for number in range(1800)]
     for index, api in enumerate(apis):  # More than one part of a stream from each.
@@ -229,7 +264,7 @@ def test_a_move_reaches_a_queue_on_a_third_node(apis, vhost, channel_at):
     assert payloads(apis[2].take(vhost, "to", 1000)) == bodies
 
 
-@pytest.mark.parametrize("overflow", ["reject-publish"])
+@pytest.mark.parametrize("overflow", ["reject-publish", "drop-head"])
 def test_a_move_stops_at_a_full_queue_on_another_node(apis, vhost, overflow):
     api = apis[0]
     fill(api, vhost, "from", "n1", 5)

@@ -78,6 +78,9 @@ class Broker:
         self.exchange_types = dict(BUILT_IN_TYPES)  # Plugins add theirs before `start`.
         self.vhosts: dict[str, VirtualHost] = {}
         self.clients: dict[Client, None] = {}  # Those that are connections.
+        self.on_clients_changed: list[Callable[[Client], None]] = []  # One has come or gone.
+        # How many connections other nodes have, by "vhost" or "user" and its name.
+        self.clients_elsewhere: dict[tuple[str, str], int] = {}
         self.on_vhost_deleted: list[Callable[[VirtualHost], None]] = []
         self.definitions = Definitions(store)
         self.unacked = Budget(limits.unacked_max)

@@ -63,13 +63,15 @@ class Client:
     ) -> None:
         """List it as a connection, if the limits allow one more."""
         vhost, user, broker = self.vhost, self.user, self.vhost.broker
-        if 0 <= vhost.record.connections_max <= len(vhost.clients):
+        in_vhost = len(vhost.clients) + broker.clients_elsewhere.get(("vhost", vhost.name), 0)
+        of_user = len(user.clients) + broker.clients_elsewhere.get(("user", user.name), 0)
+        if 0 <= vhost.record.connections_max <= in_vhost:
             raise RefusalError(
                 Code.NOT_ALLOWED,
                 f"access to vhost '{vhost.name}' refused for user '{user.name}':"
                 f" connection limit ({vhost.record.connections_max}) is reached",
             )
-        if 0 <= user.record.connections_max <= len(user.clients):
+        if 0 <= user.record.connections_max <= of_user:
             raise RefusalError(
                 Code.NOT_ALLOWED,
                 f"Connection refused for user '{user.name}':"
@@ -79,6 +81,8 @@ class Client:
         self.endpoint, self.on_alarm, self._on_shut_down = endpoint, on_alarm, on_shut_down
         broker.clients[self] = vhost.clients[self] = user.clients[self] = None
         broker.churn.connection_created += 1
+        for tell in broker.on_clients_changed:
+            tell(self)
 
     def require(self, right: str, kind: str, name: str) -> None:
         """Refuse unless the user has that right to the queue or exchange of that name."""
@@ -179,3 +183,5 @@ class Client:
             broker = self.vhost.broker
             del broker.clients[self], self.vhost.clients[self], self.user.clients[self]
             broker.churn.connection_closed += 1
+            for tell in broker.on_clients_changed:
+                tell(self)

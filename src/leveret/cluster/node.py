@@ -4,6 +4,7 @@ import logging
 import time
 
 from leveret.broker.broker import Broker
+from leveret.cluster.census import Census
 from leveret.cluster.definitions.joining import Joining
 from leveret.cluster.definitions.registry import ClusterRegistry
 from leveret.cluster.membership.members import Members
@@ -31,7 +32,8 @@ class ClusterNode:
         self._remote_alarm: str | None = None
         self.members = members = Members(options, loop)
         broker.dispatcher.halted = True
-        traffic = Traffic(broker)
+        self.traffic = traffic = Traffic(broker)
+        Census(broker, members)
         members.carry_traffic(traffic.connect)
         self.registry = ClusterRegistry(broker, members, traffic, loop.wait)
         self.replication = Replication(self.registry, traffic)

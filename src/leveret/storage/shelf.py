@@ -214,7 +214,7 @@ class Shelf:
         use: Callable[[Records], None],
         ended: Callable[[], None],
     ) -> None:
-        """Start to read about `size` bytes of records, the first of which may come before `slot`."""
+        """Start to read about `size` bytes of records, which may begin before `slot`."""
         first = segment.extent_of(slot)
         end, offset_max = first + 1, segment.extent_offset(first) + size
         while end < segment.extent_count() and segment.extent_offset(end) < offset_max:

@@ -65,6 +65,7 @@ class Move:
         broker, source = self._client.vhost.broker, self._source
         looks = source.ready()
         receipt = Receipt(True)
+        receipt.spares = True
         while looks and self.moved + len(self._sent) < wanted and self.problem is None:
             if source.deleted or broker.stopping:
                 break
@@ -138,7 +139,7 @@ class Move:
         return None
 
     def _send(self, entry: Entry, message: Message, targets: list[Queue], receipt: Receipt) -> None:
-        receipt.is_owed = receipt.wants_commit = intake.any_is_remote(targets)
+        receipt.is_owed = receipt.wants_commit = intake.needs_courier(self._source, targets)
         for target in targets:
             if target.remote is None:
                 intake.enqueue(target, message, receipt)

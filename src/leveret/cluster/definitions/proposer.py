@@ -37,7 +37,7 @@ class Proposer:
     def __init__(self, members: Members, scheduler: Scheduler) -> None:
         self._members = members
         self._scheduler = scheduler
-        self._batcher = Batcher(members)
+        self.batcher = Batcher(members)
         self._seen = 0
         members.mirror.subscribe(self._note_revision)
 
@@ -96,7 +96,7 @@ class Proposer:
                 proposal = plan()
                 if proposal is None:
                     return False
-                outcome = await self._batcher.submit(proposal, next(attempts) < _SHARED_ATTEMPTS)
+                outcome = await self.batcher.submit(proposal, next(attempts) < _SHARED_ATTEMPTS)
             except TooSoonError:
                 await asyncio.sleep(_RETRY_SECONDS)
             except EtcdUnavailableError:

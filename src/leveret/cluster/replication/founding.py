@@ -15,7 +15,7 @@ from leveret.broker.queue import Queue
 from leveret.broker.records import QueueRecord
 from leveret.broker.vhost import VirtualHost
 from leveret.cluster.definitions import keys
-from leveret.cluster.definitions.proposer import Proposal
+from leveret.cluster.definitions.batches import Proposal
 from leveret.cluster.errors import PeerDownError
 from leveret.cluster.etcd.operations import Put, SameLife, Unchanged
 from leveret.cluster.membership.peer import Peer
@@ -149,5 +149,4 @@ class Founding:
             return None
         own, floor = members.name, copy.reach() + EPOCH_GAP
         group = Group(0, own, members.boot_id, (own,), {copy.id: own}, 1, floor)
-        compares = [Unchanged(key, 0), SameLife(owner_key, owner.create_revision)]
-        return Proposal([*compares], [Put(key, msgspec.json.encode(group))])
+        return Proposal([Unchanged(key, 0), SameLife(owner_key, owner.create_revision)], [Put(key, msgspec.json.encode(group))])

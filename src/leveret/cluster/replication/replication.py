@@ -10,7 +10,7 @@ import msgspec
 from leveret.broker.errors import RefusalError
 from leveret.broker.queue import Queue
 from leveret.cluster.definitions import keys
-from leveret.cluster.definitions.proposer import Proposal
+from leveret.cluster.definitions.batches import Proposal
 from leveret.cluster.definitions.registry import ClusterRegistry
 from leveret.cluster.errors import EtcdError
 from leveret.cluster.etcd.operations import Change, Entry, Put, Unchanged
@@ -111,7 +111,7 @@ class Replication:
 
     async def _swap(self, proposal: Proposal, ended: Callable[[], None]) -> None:
         with contextlib.suppress(EtcdError, RefusalError):
-            await self.members.applied((await self.registry.proposer.submit(proposal)).revision)
+            await self.members.applied((await self.registry.proposer.batcher.submit(proposal, True)).revision)
         self.broker.scheduler.read_clock()
         ended()
 

@@ -95,7 +95,7 @@ class Failover:
             self._queue.backlog.store.bodies.hold(message.file)
         if receipt.wants_commit:
             receipt.add_commit(held.committed)
-            if self._proxy.may_refuse():
+            if self._proxy.may_refuse(receipt):
                 self._open = None  # So that it has an answer of its own.
         if leader is None:
             self.seek()

@@ -46,8 +46,9 @@ LOW_MASK: Final = (1 << LOW_BITS) - 1
 WANTS_COMMIT: Final = 1
 IS_MOVE: Final = 2
 IS_OWED: Final = 4
-IS_REPLICATED: Final = 16
+IS_REPLICATED: Final = 32
 HAS_WAIT: Final = 8  # Sent as a duration, since clocks differ.
+SPARES: Final = 16
 
 IF_UNUSED: Final = 1
 IF_EMPTY: Final = 2

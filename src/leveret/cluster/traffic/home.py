@@ -82,6 +82,14 @@ class Home:
         if supply is not None:
             supply.settle(first, count, outcome)
 
+    def standby_feeds(self) -> list[int]:
+        """Those whose consumer waits behind a single active one."""
+        return [
+            feed
+            for feed, supply in self._supplies.items()
+            if any(each.ring is None for each in supply.session.subscriptions.values())
+        ]
+
     def staging(self, number: i64) -> Staging:
         staging = self._stagings.get(number)
         if staging is None:
@@ -122,7 +130,9 @@ class Home:
         receipt.due_ms = 0
         if flags & frames.HAS_WAIT:
             receipt.due_ms = self._broker.scheduler.now_ms + (flags >> frames.LOW_BITS)
-        if flags & frames.IS_OWED:
+        if flags & frames.SPARES and intake.is_full_for(queue, message.size()):
+            is_refused = True
+        elif flags & frames.IS_OWED:
             is_refused = not intake.try_offer(queue, message, receipt)
         else:
             intake.offer(queue, message, receipt)

@@ -39,7 +39,7 @@ class Line:
         self._link = link
         self._sender = Sender(traffic.broker, link)
         self.ingress = Ingress(traffic, node, self._sender)
-        self._home = Home(traffic, self._sender)
+        self.home = Home(traffic, self._sender)
         self._input = Input()
         self._work: i64 = 0
         self._reading = True
@@ -64,7 +64,7 @@ class Line:
             self._forget()
             self._input = Input()
             self.ingress.end()
-            self._home.end()
+            self.home.end()
 
     def abort(self) -> None:
         self._link.abort()
@@ -84,7 +84,7 @@ class Line:
             self.abort()
         if not self.ingress.is_up:
             return
-        self._home.answer_offers()
+        self.home.answer_offers()
         self._broker.dispatcher.run(self._work - began)
         reading = self._work < WORK_PER_TURN
         if not reading:
@@ -109,14 +109,14 @@ class Line:
         a, b, c = read_i64_be(data, at + 5), read_i64_be(data, at + 13), read_i64_be(data, at + 21)
         self._work += 1 + (length >> 8)
         if kind == frames.OFFER:
-            self._home.offer(a, b, c, self._take_message(data, tail_at, length))
+            self.home.offer(a, b, c, self._take_message(data, tail_at, length))
         elif kind == frames.DELIVER:
             self.ingress.deliver(a, b, c, self._take_message(data, tail_at, length))
         elif kind == frames.SETTLE:
             self._work += c >> frames.LOW_BITS
-            self._home.settle(a, b, c >> frames.LOW_BITS, c & frames.LOW_MASK)
+            self.home.settle(a, b, c >> frames.LOW_BITS, c & frames.LOW_MASK)
         elif kind == frames.STAGE_OFFER:
-            self._home.staging(a).offer(b, c != 0, self._take_message(data, tail_at, length))
+            self.home.staging(a).offer(b, c != 0, self._take_message(data, tail_at, length))
         else:
             self._take_other(kind, a, b, c, data[tail_at : tail_at + length])
         return True
@@ -135,7 +135,7 @@ class Line:
             if kind >= frames.COUNT:  # Batching must not show.
                 self._work += _WORK_PER_QUESTION
                 self._broker.dispatcher.run(self._work)
-            self._home.receive(kind, a, b, c, tail)
+            self.home.receive(kind, a, b, c, tail)
 
     def _take_message(self, data: bytes, at: i64, length: i64) -> Message | None:
         if not length:

@@ -98,7 +98,7 @@ class Proxy(Remote):
             batch = self._batch = ingress.open_batch(self)
         if receipt.wants_commit:
             receipt.add_commit(batch.committed)
-            if self.may_refuse():
+            if self.may_refuse(receipt):
                 self._batch = None  # So that it has an answer of its own.
         self.offer(ingress, batch, message, flags_of(receipt), receipt.due_ms)
         if self._cost > QUEUE_CREDIT_BYTES:
@@ -217,10 +217,10 @@ class Proxy(Remote):
         self._queue.mark_changed()
         return work
 
-    def may_refuse(self) -> bool:
+    def may_refuse(self, receipt: Receipt) -> bool:
         options = self._queue.options
         is_limited = options.length_max is not None or options.bytes_max is not None
-        return is_limited and options.overflow != DROP_HEAD
+        return is_limited and (receipt.spares or options.overflow != DROP_HEAD)
 
     def _ask_to_consume(self, ingress: Ingress, consumer: Subscription) -> RemoteFeed:
         question = ingress.ask(

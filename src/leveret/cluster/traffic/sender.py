@@ -33,6 +33,8 @@ def flags_of(receipt: Receipt) -> i64:
         flags |= frames.IS_MOVE
     if receipt.is_owed:
         flags |= frames.IS_OWED
+    if receipt.spares:
+        flags |= frames.SPARES
     return flags
 
 

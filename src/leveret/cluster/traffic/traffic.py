@@ -70,6 +70,10 @@ class Traffic(Peers):
     def served(self, key: int) -> Queue | None:
         return self.queues.get(key) or self._led.get(key)
 
+    def standby_feeds(self, node: str) -> list[int]:
+        line = self._peer(node).line
+        return [] if line is None else line.home.standby_feeds()
+
     def adopt(self, queue: Queue) -> None:
         self.homes[queue.home] = self.homes.get(queue.home, 0) + 1
         self.everything[queue.id] = queue

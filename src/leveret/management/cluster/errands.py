@@ -10,6 +10,7 @@ from leveret.broker.records import PermissionRecord, UserRecord
 from leveret.management.errors import not_authorised
 
 TOPIC = "management.request"
+STANDBY_TOPIC = "management.standby"
 PART_BYTES = 64 << 10
 
 

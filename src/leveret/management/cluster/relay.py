@@ -12,13 +12,23 @@ from typing import Any, TypeVar
 import msgspec
 
 from leveret.broker.errors import RefusalError
+from leveret.broker.subscription import Subscription
 from leveret.cluster.errors import PeerDownError
 from leveret.cluster.membership.peer import Peer
 from leveret.cluster.node import ClusterNode
+from leveret.cluster.traffic.feed import RemoteFeed
 from leveret.management import guard
 from leveret.management.call import Asked, Call, Shared
 from leveret.management.cluster import lists, metrics
-from leveret.management.cluster.errands import PART_BYTES, TOPIC, Asker, Errand, Part, Window
+from leveret.management.cluster.errands import (
+    PART_BYTES,
+    STANDBY_TOPIC,
+    TOPIC,
+    Asker,
+    Errand,
+    Part,
+    Window,
+)
 from leveret.management.encoding import from_json, to_json
 from leveret.management.errors import ApiError, from_refusal, missing, node_down, unavailable
 from leveret.management.listing import Listing, list_chunks, narrowed
@@ -46,6 +56,9 @@ class Relay:
         self._handle = handle
         self.is_ready = False  # To answer for others.
         cluster.members.handle(TOPIC, Errand, self._serve)
+        cluster.members.handle(
+            STANDBY_TOPIC, type(None), lambda peer, _: cluster.traffic.standby_feeds(peer.name)
+        )
 
     def others(self) -> list[str]:
         return sorted(self._members.peers)
@@ -58,6 +71,24 @@ class Relay:
     ) -> AsyncGenerator[bytes, None]:
         theirs = {node: self._chunks(call, node) for node in call.others}
         return metrics.merged({call.node: own} | theirs)
+
+    async def on_standby(self, consumers: list[Subscription]) -> set[Subscription]:
+        """Of consumers of other nodes' queues, those that wait behind a single active one."""
+        homes = sorted({consumer.queue.home for consumer in consumers})
+        feeds = dict(
+            zip(homes, await asyncio.gather(*map(self._standby_feeds, homes)), strict=True)
+        )
+        return {
+            each
+            for each in consumers
+            if isinstance(each.feed, RemoteFeed) and each.feed.number in feeds[each.queue.home]
+        }
+
+    async def _standby_feeds(self, home: str) -> set[int]:
+        try:
+            return await self._members.call(home, STANDBY_TOPIC, None, set[int])
+        except (PeerDownError, RefusalError):
+            return set()
 
     async def forward(self, call: Call, nodes: Sequence[str], body: list[object]) -> object:
         """The answer of the first that does not say 404."""

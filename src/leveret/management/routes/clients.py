@@ -1,12 +1,14 @@
 """Connections, channels and consumers. Without the monitoring tag, a user sees only their own."""
 
+from itertools import chain
+
 from msgspec.structs import asdict
 
 from leveret.broker.access.users import ADMINISTRATOR
 from leveret.broker.client import Client
 from leveret.management.call import Call
 from leveret.management.errors import ElsewhereError, found, not_authorised
-from leveret.management.listing import Listing, by_names
+from leveret.management.listing import Listing, all_of, by_names
 from leveret.management.readings import sessions_of
 from leveret.management.table import Right, Routes
 from leveret.management.views.clients import (
@@ -18,7 +20,8 @@ from leveret.management.views.clients import (
     channel_view,
     connection_name,
     connection_view,
-    consumer_view,
+    consumer_viewer,
+    consumer_views,
     consumers_on,
     given_name,
 )
@@ -108,7 +111,7 @@ async def get_channel(call: Call) -> ChannelInFull:
     name = call.path["name"]
     sessions = (await _named(call, name.rpartition(" (")[0])).sessions
     session = found(next((each for each in sessions if channel_name(each) == name), None))
-    consumers = [consumer_view(call, each) async for each in call.pacer.each(consumers_on(session))]
+    consumers = await consumer_views(call, consumers_on(session))
     view = channel_view(call, session)
     return ChannelInFull(**asdict(view), consumer_details=consumers, publishes=[], deliveries=[])
 
@@ -118,9 +121,10 @@ async def get_channel(call: Call) -> ChannelInFull:
 async def list_consumers(call: Call) -> Listing[Consumer]:
     """Every user's consumers in the virtual hosts that this one may enter."""
     sessions = sessions_of(client for vhost in call.vhosts() for client in vhost.clients)
+    consumers = await all_of(call, chain.from_iterable(map(consumers_on, sessions)))
     return Listing(
-        (consumer for session in sessions for consumer in consumers_on(session)),
-        consumer_view,
+        consumers,
+        await consumer_viewer(call, consumers),
         order=lambda consumer: (consumer.queue.vhost.name, consumer.queue.name),
         text=lambda each: by_names(
             each.tag or "",

@@ -8,7 +8,6 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from leveret.broker import queue, topology
-from leveret.broker.subscription import Subscription
 from leveret.management.call import Call
 from leveret.management.encoding import from_table, to_table
 from leveret.management.entries import QueueBody, is_set, new_name
@@ -17,7 +16,7 @@ from leveret.management.listing import Listing, by_names
 from leveret.management.readings import consumer_count, lengths_of, queues_in
 from leveret.management.sums import with_shares
 from leveret.management.table import Right, Routes, Stored
-from leveret.management.views.clients import consumer_view, is_stand_in
+from leveret.management.views.clients import consumer_views, is_listed_here
 from leveret.management.views.diagnosis import diagnosis_of
 from leveret.management.views.stats import MessageStats, message_figures
 from leveret.management.views.topology import (
@@ -109,16 +108,19 @@ def _rates(call: Call) -> _Fields:
 async def get_queue(call: Call) -> QueueInFull:
     """One queue, with its consumers."""
     shown = queue_in_path(call)
-    consumers = [
-        consumer_view(call, consumer)
-        async for consumer in call.pacer.each(list(shown.consumers.all))
-        if isinstance(consumer, Subscription) and not is_stand_in(consumer)
-    ]
+    here = [each for each in shown.consumers.all if is_listed_here(each)]
+    consumers = await consumer_views(call, here)
     view = queue_view(call, shown)
     own = QueueInFull(**asdict(view), consumer_details=consumers, incoming=[], deliveries=[])
     views = {call.node: own} | await call.gather(QueueInFull)
     whole = views.pop(shown.home if shown.home in views else call.node)
-    return with_shares(whole, views.values(), ["consumer_details"])
+    whole = with_shares(whole, views.values(), ["consumer_details"])
+    for consumer in whole.consumer_details:  # The home knows only its own clients' tags.
+        if consumer.exclusive:
+            whole.exclusive_consumer_tag = consumer.consumer_tag
+        if consumer.activity_status == "single_active":
+            whole.single_active_consumer_tag = consumer.consumer_tag
+    return whole
 
 
 @routes.add("PUT /api/queues/{vhost}/{name}", Right.MANAGEMENT)

@@ -1,5 +1,9 @@
 """Connections, channels and consumers."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import TypeGuard
+
 from msgspec import Struct
 
 from leveret.broker.client import Client
@@ -205,14 +209,33 @@ def consumers_on(session: Session) -> list[Subscription]:
     return [each for each in session.subscriptions.values() if each.queue.name not in hidden]
 
 
-def is_stand_in(subscription: Subscription) -> bool:
-    """For a consumer whose client is at another node, which lists it."""
-    return subscription.session.number == 0 and subscription.session.client.endpoint is None
+def is_listed_here(consumer: object) -> TypeGuard[Subscription]:
+    """Not one that stands for a client of another node. Those have no channel number."""
+    return isinstance(consumer, Subscription) and consumer.session.number != 0
 
 
-def consumer_view(call: Call, subscription: Subscription) -> Consumer:
+async def consumer_viewer(
+    call: Call, consumers: list[Subscription]
+) -> Callable[[Call, Subscription], Consumer]:
+    """Only a queue's home knows which of its consumers is the single active one."""
+    unsure: list[Subscription] = []
+    if (relay := call.shared.relay) is not None:
+        async for batch in call.pacer.batches(consumers):
+            unsure += [c for c in batch if c.feed and c.queue.options.single_active_consumer]
+    return partial(_consumer_view, await relay.on_standby(unsure) if relay and unsure else set())
+
+
+async def consumer_views(call: Call, consumers: list[Subscription]) -> list[Consumer]:
+    view = await consumer_viewer(call, consumers)
+    return [view(call, consumer) async for consumer in call.pacer.each(consumers)]
+
+
+def _consumer_view(
+    on_standby: set[Subscription], call: Call, subscription: Subscription
+) -> Consumer:
     session, queue = subscription.session, subscription.queue
-    peer, is_active = connection_summary(session.client), subscription.ring is not None
+    peer = connection_summary(session.client)
+    is_active = subscription.ring is not None and subscription not in on_standby
     sole = "single_active" if is_active else "waiting"
     return Consumer(
         consumer_tag=subscription.tag or "",

@@ -9,7 +9,6 @@ from msgspec import Struct
 
 from leveret.broker import binding, exchange, queue
 from leveret.broker.counts import Counts
-from leveret.broker.subscription import Subscription
 from leveret.broker.vhost import VirtualHost
 from leveret.management.call import Call
 from leveret.management.encoding import Table, from_table
@@ -23,7 +22,12 @@ from leveret.management.readings import (
     remembered_keys,
 )
 from leveret.management.views import stats
-from leveret.management.views.clients import ConnectionSummary, Consumer, connection_summary
+from leveret.management.views.clients import (
+    ConnectionSummary,
+    Consumer,
+    connection_summary,
+    is_listed_here,
+)
 from leveret.management.views.diagnosis import Finding, diagnosis_of
 from leveret.message.table import join_table, split_table
 
@@ -150,7 +154,7 @@ def queue_memory(of: queue.Queue) -> int:
 def queue_view(call: Call, of: queue.Queue) -> Queue:
     effect, first = of.policy, next(iter(of.consumers.all), None)
     # An exclusive consumer is the only one, and a single active one is the oldest.
-    first_tag = first.tag or "" if isinstance(first, Subscription) else ""
+    first_tag = first.tag or "" if is_listed_here(first) else ""
     is_here = of.remote is None
     unacked_bytes = of.unacked_bytes if is_here else 0
     counts = (of.counts if is_here else Counts()).values()
