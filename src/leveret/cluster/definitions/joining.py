@@ -95,8 +95,10 @@ class Joining:
                     entry is not None and entry.create_revision <= self._broker.record.joined_at
                 )
                 if is_older and keys.state_key(vhost.name, queue.id) not in entries:
-                    queue.loss = (f"its messages were on an earlier disk of node '{queue.home}';"
-" delete it, or bring that disk back")
+                    queue.loss = (
+                        f"its messages were on an earlier disk of node '{queue.home}';"
+                        " delete it, or bring that disk back"
+                    )
                     queue.is_sealed, queue.takes_all = True, False
                     _log.error("%r is down: %s.", queue.description(), queue.loss)
 

@@ -149,4 +149,7 @@ class Founding:
             return None
         own, floor = members.name, copy.reach() + EPOCH_GAP
         group = Group(0, own, members.boot_id, (own,), {copy.id: own}, 1, floor)
-        return Proposal([Unchanged(key, 0), SameLife(owner_key, owner.create_revision)], [Put(key, msgspec.json.encode(group))])
+        return Proposal(
+            [Unchanged(key, 0), SameLife(owner_key, owner.create_revision)],
+            [Put(key, msgspec.json.encode(group))],
+        )

@@ -111,7 +111,9 @@ class Replication:
 
     async def _swap(self, proposal: Proposal, ended: Callable[[], None]) -> None:
         with contextlib.suppress(EtcdError, RefusalError):
-            await self.members.applied((await self.registry.proposer.batcher.submit(proposal, True)).revision)
+            await self.members.applied(
+                (await self.registry.proposer.batcher.submit(proposal, True)).revision
+            )
         self.broker.scheduler.read_clock()
         ended()
 
