@@ -77,7 +77,8 @@ def extensions() -> list:
         if path.name != "__init__.py"
         and not path.relative_to(root).as_posix().startswith(INTERPRETED)
     ]
-    return mypycify(modules, group_name="leveret.core")
+    # The rest of the package is read for its types only, and its dependencies are not installed.
+    return mypycify(["--follow-imports=silent", *modules], group_name="leveret.core")
 
 
 # What an earlier build left there would be packaged too, compiled or not.

@@ -82,7 +82,7 @@ class Queue(Destination):
         self.order: LaneOrder | None = None
         self.scheduler = vhost.broker.scheduler
         self.delayed_exchange: Exchange | None = None  # Whose waiting messages these are.
-        self.home = vhost.broker.options.node_name
+        self.home: str = vhost.broker.options.node_name
         self.remote: Remote | None = None  # If its home is another node.
         self.is_replicated = False  # Then its home is its leader.
         self.loss: str | None = None  # Why its messages are not on this node, if they should be.
