@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pika
 import pytest
@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.cli.commands import LEVERET, Ctl, run
 from tests.cluster.harness import Cluster, closing_quietly
-from tests.management.client import Api, escaped
+from tests.management.client import Api, basic, escaped
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.leveret_only
@@ -318,6 +318,35 @@ def test_an_alarm_fails_the_clusters_check_and_only_its_own_nodes_local_one(tmp_
             503,
         ]
         assert [node["mem_alarm"] for node in well.get("nodes")] == [False, True]
+
+
+def test_a_list_is_whole_although_a_node_dies_while_it_is_sent(tmp_path):
+    with Cluster(tmp_path, size=2) as cluster:
+        names = [f"q{number:03}" for number in range(150)]
+        padded = {"vhost": "/", "arguments": {"note": "\1" * 30_000}}  # More than sockets hold.
+        Api(cluster.nodes[1].http_url).post(
+            "definitions", queues=[padded | {"name": n} for n in names]
+        )
+        with closing(Api(cluster.nodes[0].http_url).connect()) as connection:
+            connection.request(
+                "GET", "/api/queues", None, {"Authorization": basic("guest", "guest")}
+            )
+            response = connection.getresponse()
+            cluster.nodes[1].kill()
+            queues = json.load(response)
+        assert [queue["name"] for queue in queues] == names
+        assert (queues[0]["state"], queues[-1]["state"]) == ("running", "down")
+
+
+def test_a_paused_node_says_so_and_fails_its_checks(tmp_path):
+    with Cluster(tmp_path, size=2, lease=3, proxied=True) as cluster:
+        api = Api.of(cluster.nodes[1])
+        cluster.isolate(cluster.nodes[1])
+        wait_until(lambda: api.status("GET", "health/checks/is-in-service") == 503)
+        assert api.status("GET", "health/checks/ready-to-serve-clients") == 503
+        other, own = api.get("nodes")
+        assert (other["running"], own["partitions"]) == (False, ["n1"])
+        assert "is paused" in own["paused"]
 
 
 def test_a_frozen_or_dead_node_is_shown_as_down_and_can_be_forgotten(tmp_path):

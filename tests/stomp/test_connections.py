@@ -7,6 +7,7 @@ import pytest
 
 from tests.access.operator import PASSWORD, Operator
 from tests.access.test_tls import Authority, serving
+from tests.management.client import Api
 from tests.stomp.client import Stomp, frame, port_of
 from tests.support.messaging import depth, get, queue_exists
 from tests.support.waiting import wait_until
@@ -128,6 +129,15 @@ def test_the_api_shows_and_closes_a_connection(log_in, operator, listed):
     operator.delete(f"connections/{quote(connection['name'])}")
     assert client.last_error()[0] == "connection_forced"
     assert depth(operator.channel(), "q") == 1
+
+
+def test_its_logins_are_counted_apart_from_amqps(broker, log_in):
+    api = Api.of(broker)
+    path = f"auth/attempts/{api.get('overview')['node']}"
+    api.delete(path)
+    log_in()
+    counts = {each["protocol"]: each["auth_attempts_succeeded"] for each in api.get(path)}
+    assert (counts["stomp"], counts["amqp091"]) == (1, 0)
 
 
 def test_a_certificate_logs_in(tmp_path):

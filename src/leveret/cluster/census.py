@@ -9,11 +9,12 @@ from leveret.broker.broker import Broker
 from leveret.broker.client import Client
 from leveret.cluster.membership.members import Members
 from leveret.cluster.membership.peer import Peer
+from leveret.message.table import to_bytes, to_text
 
 _TOPIC = "census.connections"
 
 _Subject = tuple[str, str]  # "vhost" or "user", and its name.
-_Counts = list[tuple[_Subject, int]]
+_Counts = list[tuple[str, bytes, int]]  # A name need not be UTF-8.
 
 
 class Census:
@@ -34,17 +35,18 @@ class Census:
 
     def _send(self) -> None:
         unsent, self._unsent = self._unsent, {}
-        self._members.broadcast(_TOPIC, list(unsent.items()))
+        self._members.broadcast(_TOPIC, _packed(unsent))
 
     def _tell_all(self, peer: Peer) -> None:
         counts: dict[_Subject, int] = {}
         for client in self._broker.clients:
             counts |= _counts_with(client)
-        self._members.send(peer.name, _TOPIC, list(counts.items()))
+        self._members.send(peer.name, _TOPIC, _packed(counts))
 
     def _hear(self, peer: Peer, counts: _Counts) -> None:
         known, totals = self._theirs.setdefault(peer.name, {}), self._broker.clients_elsewhere
-        for subject, count in counts:
+        for kind, name, count in counts:
+            subject = kind, to_text(name)
             totals[subject] = totals.get(subject, 0) + count - known.get(subject, 0)
             known[subject] = count
             for table in (known, totals):
@@ -52,8 +54,12 @@ class Census:
                     del table[subject]
 
     def _forget(self, peer: Peer) -> None:
-        self._hear(peer, [(subject, 0) for subject in self._theirs.get(peer.name, {})])
+        self._hear(peer, _packed(dict.fromkeys(self._theirs.get(peer.name, {}), 0)))
         del self._theirs[peer.name]
+
+
+def _packed(counts: dict[_Subject, int]) -> _Counts:
+    return [(kind, to_bytes(name), count) for (kind, name), count in counts.items()]
 
 
 def _counts_with(client: Client) -> dict[_Subject, int]:
