@@ -46,6 +46,7 @@ class Mirror:
         self._fell_behind = Signal()
         self._is_busy = False
         self._watch: asyncio.Task[None] | None = None
+        self._watched_url = ""
 
     async def start(self) -> None:
         await self._reload()
@@ -103,7 +104,7 @@ class Mirror:
             _log.debug("The watch on etcd has ended: %s", error)
 
     async def _apply_watched(self) -> None:
-        rest_at = 0.0
+        rest_at, self._watched_url = 0.0, self._etcd.gateway.url
         async with contextlib.aclosing(self._etcd.watch(self.revision)) as revisions:
             async for revision, writes in revisions:
                 if revision > self.revision:
@@ -170,8 +171,9 @@ class Mirror:
                 self._advance(now)
             return
         self.expect(revision + 1)
+        has_failed = self._watched_url != self._etcd.gateway.url
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._timing.answer / 2):
+            async with asyncio.timeout(0 if has_failed else self._timing.answer / 2):
                 await self.applied(revision + 1)
         if self._stands_at(revision) and self._watch is not None:
             self._watch.cancel()  # The next goes to the member that has just answered.
