@@ -49,6 +49,28 @@ def test_keys_move_only_to_a_name_that_comes_and_history_leaves_no_trace(seed):
     assert owners(rings_of(shuffled)) == before
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_names_may_come_and_go_while_only_some_rings_are_in_use(seed):
+    random, rings = Random(seed), Rings()
+    for _ in range(600):
+        name = b"queue q%d" % random.randrange(60)
+        if name in rings.weights:
+            rings.remove(name)
+        else:
+            rings.add(name, random.choice([1, 2, 40]))
+        if rings.weights and random.random() < 0.3:
+            assert rings.owner(random.choice(KEYS)) in rings.weights
+    assert owners(rings) == owners(rings_of(rings.weights))
+
+
+def test_a_ring_is_built_once_when_a_key_first_comes_to_it():
+    rings = rings_of(named([1] * 10_000))
+    rings.owner(b"key")
+    assert rings.taken_in == 4 * 10_000
+    rings.owner(b"key")
+    assert rings.taken_in == 0
+
+
 def test_a_search_among_many_names_of_any_weight_takes_few_steps():
     rings, steps = rings_of(named([1] * 1000 + [15, 10**6])), 0
     for key in KEYS[:1000]:

@@ -57,7 +57,7 @@ class ConsistentHashMatcher(Matcher):
         if not self._heaviest:
             return 1
         found.append(self._heaviest[self._rings.owner(self._hashed(key, message))])
-        return _STEPS_PER_HASH + 4 * self._rings.steps
+        return _STEPS_PER_HASH + 4 * self._rings.steps + self._rings.taken_in
 
     def _choose(self, name: bytes, binding: Binding) -> None:
         if name in self._heaviest:

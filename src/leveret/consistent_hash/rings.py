@@ -15,29 +15,83 @@ from bisect import bisect_left
 from collections import Counter
 from hashlib import blake2b, shake_128
 from math import inf, log1p
+from operator import itemgetter
 
 _RINGS = 256
 _PROBES = 4
-_POINTS = struct.Struct(f">{_RINGS}I")
+_POINT = struct.Struct(">I")
 _PROBES_OF_KEY = struct.Struct(f">{_PROBES}IB")
 _PROBE_STRIDE = _RINGS // _PROBES
 _CIRCLE = 1 << 32
 _BITS_PER_TIER = 5
+_INSERTS_PER_SORT = 8  # Inserting a point costs about as much as sorting this many.
+
+
+class _Ring:
+    def __init__(self) -> None:
+        self.points = array("I")  # In order.
+        self.names: list[bytes] = []
+        self.serial = 0  # Of the last name that it has taken in.
+
+    def take_in(self, new: list[tuple[int, bytes]]) -> None:
+        if len(new) * _INSERTS_PER_SORT > len(self.points):
+            ordered = sorted([*zip(self.points, self.names, strict=True), *new], key=itemgetter(0))
+            self.points = array("I", [point for point, _ in ordered])
+            self.names = [name for _, name in ordered]
+            return
+        for point, name in new:
+            at = bisect_left(self.points, point)
+            self.points.insert(at, point)
+            self.names.insert(at, name)
 
 
 class _Tier:
-    """Names of like weight, so that a search can stop after the nearest few."""
+    """Names of like weight, so that a search can stop after the nearest few.
+
+    A ring takes new names in when a key next comes to it. So a start with many bindings sorts each
+    ring once, and not all in one turn.
+    """
 
     def __init__(self) -> None:
-        self.rings: list[tuple[array[int], list[bytes]]] = [(array("I"), []) for _ in range(_RINGS)]
+        self.rings = [_Ring() for _ in range(_RINGS)]
         self.weights: Counter[int] = Counter()
         self.heaviest = 0
+        self.serial = 0
+        self._new: dict[bytes, tuple[int, bytes]] = {}  # Serial and points, while a ring lacks it.
+        self._rings_behind = 0
+
+    def add(self, name: bytes) -> None:
+        self.serial, self._rings_behind = self.serial + 1, _RINGS
+        self._new[name] = self.serial, _points_of(name)
+
+    def remove(self, name: bytes) -> None:
+        serial, points = self._new.pop(name, None) or (0, _points_of(name))
+        for (point,), ring in zip(_POINT.iter_unpack(points), self.rings, strict=True):
+            if ring.serial >= serial:
+                at = ring.names.index(name, bisect_left(ring.points, point))
+                del ring.points[at], ring.names[at]
+
+    def catch_up(self, number: int) -> int:
+        """Says how many names that ring has taken in."""
+        ring, new = self.rings[number], []
+        for name, (serial, points) in reversed(self._new.items()):
+            if serial <= ring.serial:
+                break
+            new.append((_POINT.unpack_from(points, number * _POINT.size)[0], name))
+        ring.take_in(new)
+        ring.serial = self.serial
+        self._rings_behind -= 1
+        if not self._rings_behind:
+            self._new = {}
+        return len(new)
 
 
 class Rings:
     def __init__(self) -> None:
         self.weights: dict[bytes, int] = {}
-        self.steps = 0  # Of the last search.
+        # Of the last search.
+        self.steps = 0
+        self.taken_in = 0
         self._tiers: dict[int, _Tier] = {}
 
     def add(self, name: bytes, weight: int) -> None:
@@ -46,10 +100,7 @@ class Rings:
         tier = self._tiers.get(level) or self._tiers.setdefault(level, _Tier())
         tier.weights[weight] += 1
         tier.heaviest = max(tier.heaviest, weight)
-        for point, (points, names) in zip(_points_of(name), tier.rings, strict=True):
-            at = bisect_left(points, point)
-            points.insert(at, point)
-            names.insert(at, name)
+        tier.add(name)
 
     def remove(self, name: bytes) -> None:
         weight = self.weights.pop(name)
@@ -59,23 +110,25 @@ class Rings:
         if not tier.weights[weight]:
             del tier.weights[weight]
             tier.heaviest = max(tier.weights, default=0)
-        if not tier.weights:
+        if tier.weights:
+            tier.remove(name)
+        else:
             del self._tiers[level]
-            return
-        for point, (points, names) in zip(_points_of(name), tier.rings, strict=True):
-            at = names.index(name, bisect_left(points, point))
-            del points[at], names[at]
 
     def owner(self, key: bytes) -> bytes:
         """There must be a name. Of equal scores, the lesser name wins."""
         weights, owner, least, steps = self.weights, b"", inf, 0
-        *positions, ring = _PROBES_OF_KEY.unpack(
+        *positions, number = _PROBES_OF_KEY.unpack(
             blake2b(key, digest_size=_PROBES_OF_KEY.size).digest()
         )
+        self.taken_in = 0
         for position in positions:
-            ring = (ring + _PROBE_STRIDE) % _RINGS
+            number = (number + _PROBE_STRIDE) % _RINGS
             for tier in self._tiers.values():
-                points, names = tier.rings[ring]
+                ring = tier.rings[number]
+                if ring.serial != tier.serial:
+                    self.taken_in += tier.catch_up(number)
+                points, names = ring.points, ring.names
                 first = bisect_left(points, position)
                 for at in range(first - len(points), first):  # Once around.
                     steps += 1
@@ -90,5 +143,5 @@ class Rings:
         return owner
 
 
-def _points_of(name: bytes) -> tuple[int, ...]:
-    return _POINTS.unpack(shake_128(name).digest(_POINTS.size))
+def _points_of(name: bytes) -> bytes:
+    return shake_128(name).digest(_RINGS * _POINT.size)
