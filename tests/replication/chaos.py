@@ -27,14 +27,14 @@ class Chaos(World):
         self.etcd.timeouts = rng.choice([0, 0.1, 0.4])
         self.network.loss = rng.choice([0.05, 0.5])
         self.network.silence = rng.choice([0.05, 0.6])
-        self._faults = rng.sample(_FAULTS, rng.randint(2, 7))
+        self._faults = rng.sample(_FAULTS, rng.randint(2, 9))
         self._aftershocks = rng.choice([0.1, 0.5])
         self._healed_at = None
         self._undoings = {}
 
     def play(self):
         rng = self._rng
-        for _ in range(rng.randint(3, 10)):
+        for _ in range(rng.randint(3, 16)):
             self.clock.after(rng.random() * SECONDS, None, self._burst)
         for _ in range(8):
             self.clock.after(rng.random() * SECONDS, None, self._work)
@@ -85,10 +85,10 @@ class Chaos(World):
             self.note("FAULT", fault.__name__, node)
             fault(self, node)
 
-    def _later(self, undo, *arguments):
+    def _later(self, undo, *arguments, at_least=0):
         number = next(self.ids)
         self._undoings[number] = undo, arguments
-        seconds = self._rng.choice([0.01, 0.1, 0.5, 0.5, 2]) * self._rng.random()
+        seconds = at_least + self._rng.choice([0.01, 0.1, 0.5, 0.5, 2]) * self._rng.random()
         self.clock.after(seconds, None, self._undo, number)
 
     def _undo(self, number):
@@ -192,9 +192,27 @@ class Chaos(World):
         self._later(self.rewatch, node)
 
     def _cut_from_etcd(self, node):
+        self.cut_from_etcd(node)
+        self._later(self.restore_etcd, node)
+
+    def _lose_lease(self, node):
+        self.end_lease(node)
+        self._later(self.renew_lease, node)
+
+    def _depose(self, node):
+        """It comes back to the others long before it learns from etcd what they have done."""
+        self.isolate(node)
+        self._later(self.relink, node)
+        self._later(self.restore_etcd, node, at_least=0.7)
+
+    def _crash_into_the_past(self, node):
+        self.crash(node)
         self._stall_watch(node)
-        self.etcd.unreachable.add(node)
-        self._later(self.etcd.unreachable.discard, node)
+        self.restart(node, self._rng.randint(1, 4))
+
+    def _fill_disk(self, node):
+        self.disks[node].is_full = True
+        self._later(self.disks[node].make_room)
 
     def _claim(self, node):
         """Timers only choose who claims, and when. It must be safe at any moment."""
@@ -243,6 +261,11 @@ _FAULTS = [
     Chaos._stall_watch,
     Chaos._stall_watch,
     Chaos._cut_from_etcd,
+    Chaos._lose_lease,
+    Chaos._depose,
+    Chaos._depose,
+    Chaos._crash_into_the_past,
+    Chaos._fill_disk,
     Chaos._claim,
     Chaos._hand_over,
     Chaos._drain,

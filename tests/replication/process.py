@@ -1,5 +1,6 @@
 """One run of one node, from its start to its crash: the surroundings of a real `Replica`."""
 
+from leveret.cluster.replication.protocol.messages import Entry, Final, Part
 from leveret.cluster.replication.protocol.throttle import Throttle
 from tests.replication.oracle import Violation, require
 from tests.replication.storage import EMPTY
@@ -20,6 +21,7 @@ class Process:
         self.replica = None  # None until etcd has shown that the queue concerns this node.
         self.served = None
         self.throttle = Throttle()
+        self._copies = self.disk.durable.items()
         self._links = {}
         self._is_ticking = False
 
@@ -27,17 +29,25 @@ class Process:
         world, self.revision = self.world, revision
         if self.replica is not None:
             self.replica.on_group(group, revision)
-        elif self.node in group.nodes or self.disk.durable:
-            copies = [world.build.copy(self, *each) for each in self.disk.durable.items()]
+            if self.node not in group.nodes and not self.replica.copies:
+                self.replica.end()
+                self.replica, self._copies = None, []
+        elif self.node in group.nodes or self._copies:
+            copies = [world.build.copy(self, *each) for each in self._copies]
             self.replica = world.build.replica(
                 self, copies, group, revision, self.throttle, world.timing, world.seed
             )
+            self.replica.discard_spare_copies()
             self.replica.review()
 
     def receive(self, node, message):
         if self.world.trace:
             self.world.note(node, "to", self.node, message)
-        if self.replica is not None:
+        if self.replica is None:
+            return
+        if self.disk.is_full and isinstance(message, Entry | Part | Final):
+            self.replica.follower.give_up()
+        else:
             self.replica.on_message(node, message)
 
     def on_connected(self, pipe):
@@ -64,9 +74,9 @@ class Process:
             self.replica.on_link(node)
 
     def _tick(self):
-        self._is_ticking = self.replica.tick()
-        if self._is_ticking:
-            self._clock.after(TICK, self, self._tick)
+        self._is_ticking = False
+        if self.replica is not None and self.replica.tick():
+            self.request_ticks()
 
     # What the replica asks for
 
@@ -79,12 +89,13 @@ class Process:
             self._clock.after(TICK, self, self._tick)
 
     def is_up(self, node):
-        return node in self._links
+        return node in self._links or node == self.node
 
     def boot_id_of(self, node):
         if node == self.node:
             return self.boot_id
-        return self._links[node].receiver.boot_id if node in self._links else ""
+        is_live = node in self._links and node not in self.world.leaseless
+        return self._links[node].receiver.boot_id if is_live else ""
 
     def send(self, node, message):
         if node in self._links:

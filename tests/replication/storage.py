@@ -33,7 +33,7 @@ class Disk:
         self._world = world
         self.durable = {}  # By the id of a copy, oldest first: its state.
         self.retired = set()
-        self.is_hung = False
+        self.is_hung = self.is_full = False
         self.sync_seconds = 0.002
         self._unsynced = []
         self._waiting = []
@@ -54,6 +54,9 @@ class Disk:
         held, self._held = self._held, None
         if held is not None:
             self._world.clock.after(0, held[0], self._end_sync, *held)
+
+    def make_room(self):
+        self.is_full = False
 
     def crash(self, share_kept):
         self._persist(int(share_kept * (len(self._unsynced) + 1)))

@@ -35,7 +35,7 @@ class World:
         self.shape = Shape(tuple(names[:copies]), by_majority)
         self.has_been_mirrored = not by_majority
         self.part_size = 2
-        self.overloaded, self.drained = set(), set()
+        self.overloaded, self.drained, self.leaseless = set(), set(), set()
         self.alarms = None  # A list, if some are expected.
         self.oracle = Oracle(self)
         self.network = Network(self, silence=2 * self.timing.follower)
@@ -45,9 +45,9 @@ class World:
         nodes, first = self.shape.nodes, self.processes[names[0]]
         in_sync = {next(self.ids): node for node in nodes}
         minimum = self.shape.minimum_for(copies)
-        self.etcd = Etcd(
-            self, Group(1, first.node, first.boot_id, nodes, in_sync, minimum, EPOCH_GAP)
-        )
+        epoch = min(1, copies - 1)  # A queue that is converted begins alone, at 0.
+        group = Group(epoch, first.node, first.boot_id, nodes, in_sync, minimum, EPOCH_GAP)
+        self.etcd = Etcd(self, group)
         for copy_id, node in in_sync.items():
             self.disks[node].durable[copy_id] = EMPTY
             self.oracle.on_durable(copy_id, EMPTY)
@@ -167,6 +167,33 @@ class World:
             process.disk.retired.add(copy.id)
             self.oracle.destroyed.add(copy.id)
             process.replica.on_damage()
+
+    def isolate(self, node):
+        """From the other nodes, which notice at once, and from etcd."""
+        self.cut_from_etcd(node)
+        for other in self.names.replace(node, ""):
+            self.network.block(node, other)
+            self.network.reset(node, other)
+
+    def relink(self, node):
+        for other in self.names.replace(node, ""):
+            self.network.unblock(node, other)
+
+    def cut_from_etcd(self, node):
+        self.etcd.unwatched.add(node)
+        self.etcd.unreachable.add(node)
+
+    def restore_etcd(self, node):
+        self.etcd.unreachable.discard(node)
+        self.rewatch(node)
+
+    def end_lease(self, node):
+        self.leaseless.add(node)
+        self.review_all()
+
+    def renew_lease(self, node):
+        self.leaseless.discard(node)
+        self.review_all()
 
     def rewatch(self, node):
         self.etcd.unwatched.discard(node)

@@ -30,6 +30,14 @@ class Election:
         if standing.epoch == self._replica.group.epoch and node in self._asked:
             self._standings[node] = standing
 
+    def on_poll(self, node: str) -> None:
+        """It has noticed the loss of the leader by now, and its link is up."""
+        standing = self._standings.get(node)
+        if node in self._asked and (standing is None or standing.has_leader):
+            self._standings.pop(node, None)
+            self._asked_at = self._around.now()
+            self._around.send(node, Poll(self._replica.group.epoch))
+
     def on_link(self, node: str) -> None:
         if self._around.is_up(node):
             self._ask()
@@ -45,6 +53,10 @@ class Election:
         elif waited >= self._patience():
             self._ask()
 
+    def _is_there(self, node: str) -> bool:
+        """One without a lease would not hear of a new epoch."""
+        return self._around.is_up(node) and self._around.boot_id_of(node) != ""
+
     def _patience(self) -> float:
         """Those who answer may be about to notice the loss, so the first rounds are quick."""
         timing = self._replica.timing
@@ -52,14 +64,14 @@ class Election:
 
     def _ask(self) -> None:
         group, around = self._replica.group, self._around
-        self._asked = [node for node in group.nodes if node != around.node and around.is_up(node)]
+        self._asked = [node for node in group.nodes if node != around.node and self._is_there(node)]
         self._asked_at, self._standings = around.now(), {}
         for node in self._asked:
             around.send(node, Poll(group.epoch))
 
     def _should_claim(self, copy: Copy) -> bool:
         replica, standings = self._replica, self._standings
-        could_commit = 1 + sum(map(self._around.is_up, self._asked)) >= replica.group.minimum
+        could_commit = 1 + sum(map(self._is_there, self._asked)) >= replica.group.minimum
         if not could_commit or any(
             each.has_leader or each.commit > copy.index for each in standings.values()
         ):
@@ -81,6 +93,6 @@ class Election:
         group = self._replica.group
         in_sync = dict(group.in_sync)
         for copy_id, node in group.in_sync.items():
-            if len(in_sync) > group.minimum and copy_id != own.id and not self._around.is_up(node):
+            if len(in_sync) > group.minimum and copy_id != own.id and not self._is_there(node):
                 del in_sync[copy_id]
         return in_sync

@@ -5,11 +5,10 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
-
 from leveret.cluster.replication.protocol.group import Group, Shape
 from leveret.cluster.replication.protocol.messages import Ack, FromFollower, Operations, Ready, Took
 from leveret.cluster.replication.protocol.ports import Copy
+from leveret.cluster.replication.protocol.regrouping import is_complete, next_group
 from leveret.cluster.replication.protocol.session import Session
 
 if TYPE_CHECKING:
@@ -30,9 +29,12 @@ class Leader:
         self._appended = self._synced = -1
         self._sessions: dict[str, Session] = {}
         self._session_count = 0
+        self._failing_since: dict[str, float] = {}  # Those that have given up and not acked since.
+        self._retry_at: dict[str, float] = {}
         self._waiting_since: float | None = self.around.now()  # For the commit to advance.
         self._successor: str | None = None
         self._yielding_since = 0.0
+        self._has_last_entry = False
         self._has_ended = False
 
     def begin(self) -> None:
@@ -77,14 +79,14 @@ class Leader:
             self.is_serving = False
             self.around.stop_serving()
             self.around.request_ticks()
-            self.review()
+            self.copy.between_entries(self._on_last_entry)
 
     def can_hand_over_to(self, node: str) -> bool:
         session = self._sessions.get(node)
-        is_listed = session is not None and session.copy_id in self.replica.group.in_sync
         return (
-            is_listed
-            and session is not None
+            session is not None
+            and session.copy_id in self.replica.group.in_sync
+            and self.around.boot_id_of(node) != ""
             and session.acked >= self._floor
             and self.around.may_lead(node)
         )
@@ -99,6 +101,7 @@ class Leader:
             return
         if isinstance(message, Ack):
             session.on_ack(message)
+            self._failing_since.pop(node, None)
             self.advance()
             if session.copy_id not in self.replica.group.in_sync or self._successor is not None:
                 self.review()
@@ -107,6 +110,9 @@ class Leader:
         elif isinstance(message, Took):
             session.on_took()
         else:
+            now = self.around.now()
+            failing = now - self._failing_since.setdefault(node, now)
+            self._retry_at[node] = now + min(failing, self.replica.timing.follower) / 2
             self.end_session(node)
 
     def end_session(self, node: str) -> None:
@@ -154,14 +160,16 @@ class Leader:
     def _review_group(self) -> None:
         replica = self.replica
         shape = self.around.shape(replica.group)
-        group = self._next_group(replica.group, shape) if self.may_speak() else replica.group
+        group = self._next_group(shape) if self.may_speak() else replica.group
         if group != replica.group:
             replica.propose(group)
         elif self._is_stuck():
             replica.resign()
         elif self._successor is not None:
             self._try_to_hand_over(self._successor)
-        elif self.around.node not in shape.nodes and self._is_complete(group.in_sync, shape):
+        elif self.around.node not in shape.nodes and is_complete(
+            group.in_sync, shape, self.around.is_up
+        ):
             for node in [node for node in shape.nodes if self.can_hand_over_to(node)][:1]:
                 self.hand_over(node)
 
@@ -170,7 +178,7 @@ class Leader:
         since = self._waiting_since
         if since is None or self.around.now() - since <= self.replica.timing.resign:
             return False
-        return self._synced < self._appended or not any(
+        return not any(
             session.copy_id is not None
             and session.owes_progress()
             and not self._is_stalled(session)
@@ -213,52 +221,41 @@ class Leader:
             ):
                 self.end_session(node)
         for node in followers:
-            is_free = node not in self._sessions and self.around.is_up(node)
+            is_due = self.around.now() >= self._retry_at.get(node, 0)
+            is_free = is_due and node not in self._sessions and self.around.is_up(node)
             if is_free and (node in counted.values() or not self.around.is_overloaded(node)):
                 self._session_count += 1
                 self._sessions[node] = Session(self, node, self._session_count)
 
-    def _next_group(self, group: Group, shape: Shape) -> Group:
-        in_sync = dict(group.in_sync)
-        for node, session in self._sessions.items():
-            if (
-                session.copy_id is not None
-                and self.has_caught_up(session)
-                and not self._is_stalled(session)
-            ):
-                in_sync = {copy: where for copy, where in in_sync.items() if where != node}
-                in_sync[session.copy_id] = node
-        nodes = [*group.nodes, *[node for node in shape.nodes if node not in group.nodes]]
-        for node in [node for node in self._followers(group) if node not in shape.nodes]:
-            rest = {copy: where for copy, where in in_sync.items() if where != node}
-            is_needed = (
-                rest != in_sync and self.around.is_up(node) and not self._is_complete(rest, shape)
-            )
-            if not is_needed and len(rest) >= min(group.minimum, shape.minimum_for(len(nodes) - 1)):
-                in_sync = rest
-                nodes.remove(node)
-        sound = {copy: node for copy, node in in_sync.items() if not self._lags(copy, node)}
-        minimum = min(shape.minimum_for(len(nodes)), max(group.minimum, len(sound)))
-        # To drop only some would commit nothing, and leave fewer who can take over.
-        if len(sound) >= minimum:
-            in_sync = sound
-        return replace(group, nodes=tuple(nodes), in_sync=in_sync, minimum=minimum, size=shape.size)
-
-    def _is_complete(self, in_sync: dict[int, str], shape: Shape) -> bool:
-        """Whether every node that should have a copy, and can, has one in sync."""
-        wanted = [node for node in shape.nodes if self.around.is_up(node)]
-        return all(node in in_sync.values() for node in wanted)
+    def _next_group(self, shape: Shape) -> Group:
+        caught_up = {
+            session.copy_id: node
+            for node, session in self._sessions.items()
+            if session.copy_id is not None
+            and self.has_caught_up(session)
+            and not self._is_stalled(session)
+        }
+        return next_group(self.replica.group, shape, caught_up, self._lags, self.around.is_up)
 
     def _lags(self, copy_id: int, node: str) -> bool:
-        session = self._sessions.get(node)
-        return copy_id != self.copy.id and (
-            session is None or session.copy_id not in (None, copy_id) or self._is_stalled(session)
-        )
+        if copy_id == self.copy.id:
+            return False
+        session, now = self._sessions.get(node), self.around.now()
+        if session is None or session.copy_id not in (None, copy_id):
+            return True
+        # One that keeps giving up, as on a full disk, has no session old enough to have stalled.
+        failing = now - self._failing_since.get(node, now)
+        return self._is_stalled(session) or failing > self.replica.timing.follower
+
+    def _on_last_entry(self) -> None:
+        self._has_last_entry = True
+        self.review()
 
     def _try_to_hand_over(self, successor: str) -> None:
         """If the successor does not keep up, this node takes the next epoch itself."""
+        is_committed = self._has_last_entry and self.commit >= self.copy.index
         if self.around.now() - self._yielding_since > self.replica.timing.follower:
             successor = self.around.node
-        elif self.commit < self.copy.index or not self.can_hand_over_to(successor):
+        elif not is_committed or not self.can_hand_over_to(successor):
             return
         self.replica.propose_epoch(successor, self.copy, self.replica.group.in_sync)

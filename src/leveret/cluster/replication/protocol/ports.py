@@ -88,7 +88,7 @@ class Surroundings(Protocol):
         """Whether there is a link. `Replica.on_link` is called when that changes."""
 
     def boot_id_of(self, node: str) -> str:
-        """Of this node too."""
+        """Of this node too. Empty for another whose lease has ended, so that it is replaced."""
 
     def send(self, node: str, message: Message) -> None: ...
 

@@ -119,10 +119,14 @@ class Replica:
             self.around.send(node, standing)
             if leader is not None:
                 leader.greet(node)
+            if self._election is not None and message.epoch == epoch:
+                self._election.on_poll(node)
         elif isinstance(message, Standing):
-            if (node, message.epoch) == (self.group.leader, self.group.epoch):
+            if message.has_leader and (node, message.epoch) == (
+                self.group.leader,
+                self.group.epoch,
+            ):
                 self.hear_of(message.epoch, message.revision)
-                self.discard_spare_copies()
             if self._election is not None:
                 self._election.on_standing(node, message)
                 self.review()
@@ -144,6 +148,8 @@ class Replica:
 
     def tick(self) -> bool:
         """False if it needs no more, until it asks."""
+        if self.leader is None and self._has_leader():
+            self.proposal = self._resend_at = None  # A claim that there is no more need for.
         if self._resend_at is not None and self.around.now() >= self._resend_at:
             assert self.proposal is not None
             self.propose(self.proposal)
@@ -198,6 +204,7 @@ class Replica:
 
     def hear_of(self, epoch: int, revision: int) -> None:
         self._heard = max(self._heard, (epoch, revision))
+        self.discard_spare_copies()
 
     def propose_epoch(self, leader: str, own: Copy, in_sync: dict[int, str]) -> None:
         group = self.group

@@ -98,7 +98,7 @@ class Session:
             self.sent, self.progress_at = remainder.index, self._around.now()
             self._lap = self.sent, self.progress_at
             self._around.send(self.node, Final(leader.epoch, self.number, remainder))
-        elif leader.throttle.take(self.node, self._go_on):
+        elif leader.throttle.take(self.node, self._go_on, is_urgent=self.is_deferring):
             if not self._parts:
                 self.progress_at = self._around.now()
             self._parts += 1

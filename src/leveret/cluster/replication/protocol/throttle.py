@@ -11,10 +11,11 @@ class Throttle:
         self._taken: Counter[str] = Counter()
         self._waiting: defaultdict[str, deque[Callable[[], None]]] = defaultdict(deque)
 
-    def take(self, node: str, again: Callable[[], None]) -> bool:
+    def take(self, node: str, again: Callable[[], None], is_urgent: bool) -> bool:
         """If there is no room, `again` is called when there may be."""
         if self._taken[node] >= _PARTS_MAX:
-            self._waiting[node].append(again)
+            waiting = self._waiting[node]
+            waiting.insert(0 if is_urgent else len(waiting), again)
             return False
         self._taken[node] += 1
         return True
