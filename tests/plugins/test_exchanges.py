@@ -1,15 +1,28 @@
+import asyncio
+
 import pika
 import pytest
 from pika.exceptions import ChannelClosedByBroker
 
 from leveret import Broker
 from leveret.embedding import BrokerControl
-from leveret.plugin import ExchangeType
+from leveret.plugin import ExchangeType, precondition_failed
 from tests.management.client import Api
 
 pytestmark = pytest.mark.leveret_only
 
 FAILED = "406.*the plugin 'trial' failed to"
+
+
+class UnprintableError(Exception):
+    __str__ = None
+
+
+ODD_FAULTS = {
+    b"cancelled": asyncio.CancelledError,
+    b"unprintable": UnprintableError,
+    b"refusal without text": lambda: precondition_failed(ValueError()),
+}
 
 
 class Fragile(ExchangeType):
@@ -30,6 +43,8 @@ class Fragile(ExchangeType):
     def route(self, message):
         yield from (each for each in self.bindings if each.arguments == message.headers)
         assert message.body != b"fail"
+        if message.body in ODD_FAULTS:
+            raise ODD_FAULTS[message.body]()
         if message.body == b"nonsense":
             yield "a queue's name"
 
@@ -84,7 +99,7 @@ def test_an_unbinding_holds_despite_a_fault(broker, channel):
     assert Api(broker.http_url).get("plugins")[0]["faults"] == 1
 
 
-@pytest.mark.parametrize("body", [b"fail", b"nonsense"])
+@pytest.mark.parametrize("body", [b"fail", b"nonsense", *ODD_FAULTS])
 def test_a_fault_fails_that_publish_whole_and_not_the_next(broker, channel, body):
     channel.queue_bind("q", "amq.fanout")
     channel.exchange_bind("fragile", "amq.fanout")

@@ -36,6 +36,7 @@ async def fail(request) -> None:
 
 def add_routes(registry):
     registry.add_route("POST /api/notes/{vhost}", post_note, "management")
+    registry.add_route("POST /api/notes", post_note, "management")
     registry.add_route("GET /api/echo", echo, "anyone", query=["word"])
     registry.add_route("DELETE /api/notes", fail)
 
@@ -58,6 +59,12 @@ def test_a_route_is_checked_and_described_like_the_others(start):
     paths = api.get("openapi.json")["paths"]
     assert paths["/api/notes/{vhost}"]["post"]["summary"] == "Leave a note."
     assert "word" in str(paths["/api/echo"]["get"]["parameters"])
+
+
+def test_a_path_without_a_vhost_gives_a_channel_in_the_usual_one(start):
+    api = Api.of(start(add_routes))
+    api.put("queues/%2F/q")
+    assert api.post("notes", queue="q", text="hello") == {"routed": True}
 
 
 def test_a_fault_fails_that_request(start, caplog):
@@ -90,6 +97,21 @@ def test_waiting_for_what_has_failed_already_raises(start):
 
     broker = start(lambda registry: registry.add_service(wait_late))
     assert Api(broker.http_url).get("plugins")[0]["services_failed"] == 1
+
+
+def test_awaiting_what_was_cancelled_is_a_fault(start):
+    async def await_cancelled(request):
+        lookup = asyncio.Future()
+        lookup.cancel()
+        await lookup
+
+    def setup(registry):
+        registry.add_service(await_cancelled)
+        registry.add_route("GET /api/lookup", await_cancelled)
+
+    api = Api.of(start(setup))
+    assert api.status("GET", "lookup") == 500
+    assert [(each["faults"], each["services_failed"]) for each in api.get("plugins")] == [(2, 1)]
 
 
 def test_a_guarded_callback_fails_alone(start):

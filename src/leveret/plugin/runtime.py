@@ -62,7 +62,7 @@ class Request(_BrokerAccess, Protocol):
         """The path's `{vhost}`."""
 
     def channel(self, vhost: str | None = None) -> AbstractAsyncContextManager[Channel]:
-        """With the user's rights, by default in the path's `{vhost}`."""
+        """With the user's rights, by default in the path's `{vhost}`, or else in "/"."""
 
     def client(self) -> Client:
         """The user at work there, with the rights of a connection."""

@@ -1,17 +1,29 @@
 """What becomes of an exception in a plugin's code."""
 
+import asyncio
 import traceback
 
 from leveret.broker.errors import RefusalError, precondition_failed
 from leveret.runtime.logs import LimitedLog
 from leveret.runtime.scheduler import Scheduler
 
-FAULTS = (Exception, SystemExit)  # A library that calls `sys.exit` must not end the broker.
+# Neither a library that calls `sys.exit` nor the result of a cancelled task may end the broker.
+FAULTS = (Exception, SystemExit, asyncio.CancelledError)
+
+
+def pass_on_cancellation(error: BaseException) -> None:
+    """In a coroutine. That of its own task is no fault, but that of one which it awaited is."""
+    task = asyncio.current_task()
+    if isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling():
+        raise error
 
 
 def summary(error: BaseException) -> str:
     """On one line."""
-    text = " ".join(str(error).split())
+    try:
+        text = " ".join(str(error).split())
+    except FAULTS:
+        text = ""
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
@@ -37,7 +49,7 @@ class Faults:
 
     def refusal(self, doing: str, error: BaseException) -> RefusalError:
         """What the client is told. A refusal that the plugin meant is no fault."""
-        if isinstance(error, RefusalError):
+        if isinstance(error, RefusalError) and isinstance(error.detail, str):
             return error
         self.note(doing, error)
         return precondition_failed(

@@ -9,7 +9,7 @@ from leveret.broker.errors import RefusalError, require_name
 from leveret.broker.records import PermissionRecord, UserRecord
 from leveret.message.table import to_text
 from leveret.plugin import Account, Authenticator, Credentials
-from leveret.server.plugins.faults import FAULTS, Faults
+from leveret.server.plugins.faults import FAULTS, Faults, pass_on_cancellation
 
 _ASKED_AT_ONCE = 64
 _WAITING_MAX = 4096
@@ -45,6 +45,7 @@ class BackEnds:
         except RefusalError:
             pass  # No later back end is asked.
         except FAULTS as error:
+            pass_on_cancellation(error)
             if asked is not None:
                 asked.note("to check a login", error, may_quote=False)
         finally:

@@ -12,7 +12,7 @@ from leveret.management.call import Call
 from leveret.management.errors import ApiError, Problem
 from leveret.management.table import Handler, Right, Route
 from leveret.plugin import Channel
-from leveret.server.plugins.faults import FAULTS
+from leveret.server.plugins.faults import FAULTS, pass_on_cancellation
 from leveret.server.plugins.runtime import PluginRuntime
 
 _TARGET = re.compile(r"(GET|PUT|POST|PATCH|DELETE) ((?:/(?:[\w.~-]+|\{\w+\}))+)")
@@ -30,7 +30,8 @@ class _Request:
 
     def channel(self, vhost: str | None = None) -> AbstractAsyncContextManager[Channel]:
         call = self._call
-        return self._runtime.channel(call.vhost().name if vhost is None else vhost, call.user)
+        vhost = call.path.get("vhost", "/") if vhost is None else vhost
+        return self._runtime.channel(vhost, call.user)
 
 
 def make_route(
@@ -54,6 +55,7 @@ def make_route(
         except (ApiError, RefusalError):
             raise
         except FAULTS as error:
+            pass_on_cancellation(error)
             runtime().note(f"to answer {target}", error, may_quote=False)
             raise ApiError(500, Problem("internal_server_error", "See the broker's log")) from None
 

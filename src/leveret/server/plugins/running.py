@@ -8,7 +8,7 @@ from leveret.management.call import Shared
 from leveret.management.context import PluginStatus
 from leveret.plugin import Runtime
 from leveret.server.loop_host import LoopHost
-from leveret.server.plugins.faults import FAULTS
+from leveret.server.plugins.faults import FAULTS, pass_on_cancellation
 from leveret.server.plugins.loading import starting
 from leveret.server.plugins.logins import BackEnds
 from leveret.server.plugins.registry import Plugin
@@ -77,5 +77,6 @@ async def _serve(plugin: Plugin, run: Callable[[Runtime], Awaitable[None]]) -> N
     try:
         await run(plugin.runtime)
     except FAULTS as error:
+        pass_on_cancellation(error)
         plugin.services_failed += 1
         plugin.runtime.note("in a service, which has ended", error)

@@ -11,7 +11,7 @@ from leveret.broker.errors import RefusalError, access_refused, not_found
 from leveret.message.table import to_bytes
 from leveret.runtime.pending import do_nothing
 from leveret.server.plugins.channels import Channel
-from leveret.server.plugins.faults import FAULTS
+from leveret.server.plugins.faults import FAULTS, pass_on_cancellation
 from leveret.server.plugins.runtime import PluginRuntime
 
 Serve = Callable[[plugin.Peer], Awaitable[None]]
@@ -123,6 +123,7 @@ class StreamConnection:
         except RefusalError as refusal:
             self.runtime.broker.connection_log.warning("Closed %s: %r", peer, str(refusal))
         except FAULTS as error:
+            pass_on_cancellation(error)
             is_gone = self._is_lost and isinstance(error, EOFError | ConnectionError)
             if not is_gone:
                 self.runtime.note(f"in the connection of {peer}", error, may_quote=False)
