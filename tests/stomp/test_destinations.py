@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.stomp.client import frame
 from tests.support.messaging import depth, drain, get, publish, queue_exists
 from tests.support.waiting import wait_until
 
@@ -212,3 +213,21 @@ def test_a_full_queue_gives_an_error_for_the_receipt(client, channel):
     client.cast("SEND", b"2", destination="/queue/q", receipt="refused")
     assert "a queue is full" in client.last_error()[1]
     assert (client.error["receipt-id"], drain(channel, "q")) == ("refused", [b"1"])
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        frame("SEND", destination="/queue/roomy", receipt="batch"),
+        frame("SUBSCRIBE", destination="/queue/roomy", id="s", receipt="batch"),
+        frame("DISCONNECT", receipt="batch"),
+    ],
+)
+def test_no_receipt_covers_a_persistent_message_that_was_refused(client, last):
+    client.send("/queue/q", b"1", x_max_length=1, x_overflow="reject-publish")
+    client.cast("SEND", b"transient", destination="/queue/q")
+    client.send("/queue/roomy", b"its receipt says nothing of a transient message")
+    client.cast("SEND", b"2", destination="/queue/q", persistent="true")
+    client.write(last)
+    assert "refused an earlier persistent message" in client.last_error()[1]
+    assert client.error["receipt-id"] == "batch"

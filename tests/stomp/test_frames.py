@@ -47,7 +47,8 @@ def test_typed_headers_are_shown_as_text(client, channel):
     client.subscribe("/queue/q")
     when = datetime.fromtimestamp(5, UTC)
     typed = {"i": -1, "b": True, "d": Decimal("1.5"), "t": when, "x": b"raw"}
-    publish(channel, "q", b"", delivery_mode=1, headers=typed | {"f": {}, "a": [], "v": None})
+    hidden = {"f": {}, "a": [], "v": None, "binary": b"\xff"}
+    publish(channel, "q", b"", delivery_mode=1, headers=typed | hidden)
     assert client.message().lines[4:-1] == ["i:-1", "b:true", "d:1.5", "t:5", "x:raw"]
 
 

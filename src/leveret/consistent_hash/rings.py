@@ -65,7 +65,7 @@ class _Tier:
         self._new[name] = self.serial, _points_of(name)
 
     def remove(self, name: bytes) -> None:
-        serial, points = self._new.pop(name, None) or (0, _points_of(name))
+        serial, points = self._new.pop(name) if name in self._new else (0, _points_of(name))
         for (point,), ring in zip(_POINT.iter_unpack(points), self.rings, strict=True):
             if ring.serial >= serial:
                 at = ring.names.index(name, bisect_left(ring.points, point))

@@ -115,6 +115,9 @@ class Conversation:
                 receipts.note_loss(precondition_failed(detail))
         elif receipt is None:
             receipts.may_have_stored = True
+            if outcome.refused and message.persistent:  # A later receipt would vouch for it.
+                detail = "a queue was full, and has refused an earlier persistent message"
+                receipts.note_loss(precondition_failed(detail))
         elif outcome.refused:
             raise precondition_failed("a queue is full, and has refused this message")
         if receipt is not None:

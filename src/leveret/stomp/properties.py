@@ -9,6 +9,7 @@ from leveret.message.properties import (
     DELIVERY_MODE,
     EXPIRATION,
     HEADERS,
+    MESSAGE_ID,
     PRIORITY,
     REPLY_TO,
     TIMESTAMP,
@@ -24,7 +25,6 @@ from leveret.wire.properties import (
     CONTENT_ENCODING,
     CONTENT_TYPE,
     CORRELATION_ID,
-    MESSAGE_ID,
     PERSISTENT,
     SHORT_BYTES_MAX,
     TYPE,
@@ -132,10 +132,12 @@ def _property_text(which: int, value: bytes) -> bytes:
 
 
 def _field_text(table: bytes, at: i64, end: i64) -> bytes | None:
-    """None for a table, an array or a void."""
+    """None for a table, an array, a void, or binary data, on which a strict client would fail."""
     letter = table[at]
     if letter in b"Sx":
-        return table[at + 5 : end]
+        text = table[at + 5 : end]
+        is_binary = letter == ord("x") and text.decode(errors="ignore").encode() != text
+        return None if is_binary else text
     if letter in b"FAV":
         return None
     value = decode_value(table[at:end])

@@ -1,7 +1,7 @@
 """A receipt vouches for its frame and for all that came before it on the connection.
 
 So it follows the earlier receipts and a sync of whatever may have been stored, here or on another
-node. If another node has failed to take something, an ERROR comes in its place.
+node. If something of that was refused or lost, an ERROR comes in its place.
 """
 
 from typing import Final, final
@@ -26,7 +26,7 @@ class Receipts:
         self._replies = replies
         self._version = version
         self.may_have_stored = False  # On this node, since it last asked for a sync.
-        self._owed = Pending(True)  # All that other nodes were asked. Once failed, it stays so.
+        self._owed = Pending(True)  # All that other nodes were asked. A loss fails it for good.
         self._last_owed: Pending | None = None
         self._feeds: dict[Feed, None] = {}  # Through which it has settled since the last receipt.
 

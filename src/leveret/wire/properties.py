@@ -20,7 +20,6 @@ from leveret.message.table import long_string
 CONTENT_TYPE: Final = 0
 CONTENT_ENCODING: Final = 1
 CORRELATION_ID: Final = 5
-MESSAGE_ID: Final = 8
 TYPE: Final = 10
 APP_ID: Final = 12
 
