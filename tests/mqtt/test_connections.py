@@ -34,7 +34,7 @@ def test_a_connection_is_listed_and_can_be_closed(mqtt, operator, version, name)
     client.subscribe("a")
     [listed] = operator.request("GET", f"vhosts/{operator.vhost}/connections")[1]
     assert (listed["protocol"], listed["user"], listed["timeout"]) == (name, "guest", 300)
-    assert listed["client_properties"]["client_id"] == "meter"
+    assert listed["client_properties"]["client_id"] == listed["user_provided_name"] == "meter"
     [consumer] = operator.request("GET", f"consumers/{operator.vhost}")[1]
     assert consumer["queue"]["name"] == "mqtt-subscription-meterqos1"
 

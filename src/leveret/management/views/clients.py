@@ -128,8 +128,9 @@ def connection_name(client: Client) -> str:
 
 
 def given_name(client: Client) -> str:
-    """What the application calls its connection."""
-    value = split_table((client.endpoint or _NO_ENDPOINT).client_properties).get("connection_name")
+    """What the application calls its connection, or an MQTT client itself."""
+    properties = split_table((client.endpoint or _NO_ENDPOINT).client_properties)
+    value = properties.get("connection_name", properties.get("client_id"))
     return "" if value is None else str(decode_value(value) or "")
 
 
