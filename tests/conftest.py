@@ -7,7 +7,7 @@ import pytest
 from pika import spec
 from pika.exceptions import AMQPError
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("tests.support", "tests.management.client")
 
 from tests.cluster.harness import Cluster  # noqa: E402
 from tests.cluster.spread import place_queues_anywhere  # noqa: E402

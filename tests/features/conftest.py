@@ -2,10 +2,8 @@
 
 import pytest
 
-pytest.register_assert_rewrite("tests.management.client")
-
-from tests.management.client import Api  # noqa: E402
-from tests.support.process import BrokerProcess  # noqa: E402
+from tests.management.client import Api
+from tests.support.process import BrokerProcess
 
 
 @pytest.fixture(scope="package")

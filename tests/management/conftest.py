@@ -6,10 +6,8 @@ import pika
 import pytest
 from pika.exceptions import AMQPError
 
-pytest.register_assert_rewrite("tests.management.client")
-
-from tests.management.client import Api  # noqa: E402
-from tests.support.process import BrokerProcess  # noqa: E402
+from tests.management.client import Api
+from tests.support.process import BrokerProcess
 
 
 @pytest.hookimpl(tryfirst=True)

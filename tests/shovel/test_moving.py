@@ -44,6 +44,21 @@ def test_queues_are_declared_only_if_absent(near, far):
     assert (declared["durable"], declared["arguments"]) == (True, quorum)
 
 
+def test_a_delayed_exchange_takes_each_message_once_and_keeps_its_delay(near, far):
+    far.channel.exchange_declare(
+        "later", "x-delayed-message", arguments={"x-delayed-type": "fanout"}
+    )
+    far.channel.queue_bind("q", "later")
+    near.fill([b"in an hour"], headers={"x-delay": 3_600_000})
+    near.fill([b"soon"], headers={"x-delay": 1})
+    near.fill([b"now"])
+    near.define(near.inside, far.uri, dest_exchange="later")
+    near.wait_for_counts(0)
+    far.wait_for_counts(2)
+    assert sorted(far.take_bodies(2)) == [b"now", b"soon"]
+    assert far.api.get(f"exchanges/{far.vhost}/later")["messages_delayed"] == 1
+
+
 def test_a_predeclared_queue_is_waited_for(near, far):
     near.fill([b"early"])
     near.define(near.inside, far.uri, dest_queue="later", dest_predeclared=True)
