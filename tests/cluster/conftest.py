@@ -1,5 +1,6 @@
 import pytest
 
+from tests.cluster.clients import Clients
 from tests.cluster.etcd import EtcdProcess
 from tests.cluster.inside import Parts
 from tests.cluster.proxy import Network
@@ -21,3 +22,10 @@ def network():
     network = Network()
     yield network
     network.close()
+
+
+@pytest.fixture
+def on():
+    clients = Clients()
+    with clients.resources:
+        yield clients

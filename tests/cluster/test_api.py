@@ -1,6 +1,7 @@
 """The HTTP API, metrics and leveretctl show the whole cluster from any node."""
 
 import json
+import shutil
 import uuid
 from contextlib import ExitStack, closing
 
@@ -388,5 +389,7 @@ def test_a_frozen_or_dead_node_is_shown_as_down_and_can_be_forgotten(tmp_path):
             assert survivor.names("queues") == ["on-n1", "on-n2"]
             assert survivor.publish("%2F", "key", "", "later", headers={"x-delay": 600_000})
         assert api.get("exchanges/%2F/later")["messages_delayed"] == 2
+        assert "would delete the 1 messages" in lost.refusal()
+        shutil.rmtree(lost.data_dir)
         lost.start()
         assert (api.names("nodes"), Api.of(lost).names("queues")) == (NODES, ["on-n1", "on-n2"])

@@ -145,6 +145,7 @@ class Channel:
         self._ended, self._reply, self._notices = True, b"", b""
         self._is_answering = False
         if self.awaited is not None:
+            self.session.client.forget_asked(self.awaited)
             self.awaited.forget(self._wake)
             self._wake()
         if self.confirms is not None:

@@ -53,6 +53,7 @@ class Client:
         self.consumer_count = 0
         self.writable = True  # Whether its socket should be given more deliveries.
         self.awaiting_socket = Waitlist()
+        self.inbox_bytes: i64 = 0  # Deliveries from other nodes that wait here for it.
         # What it has asked of other nodes, until it comes back for the answer.
         self.asked: dict[object, list[Any]] = {}
         self._is_broken = False
@@ -117,6 +118,24 @@ class Client:
             except RefusalError as refusal:
                 self.tell(partial(session.outlet.fail, refusal))
 
+    def note_asked(self, key: object, note: object, answered: Pending) -> None:
+        """For a call that is about to raise `NotYetError`, and must find `note` when made again."""
+        self.asked.setdefault(key, []).append((note, answered))
+
+    def take_answered(self, key: object) -> object:
+        """The oldest note under that key whose answer has come, or None."""
+        for entry in self.asked.get(key, []):
+            if entry[1].done:
+                self._forget_entry(key, entry)
+                return entry[0]
+        return None
+
+    def forget_asked(self, answered: Pending) -> None:
+        """The call that waits for this will not be made again, and no other may take its answer."""
+        for key, entries in list(self.asked.items()):
+            for entry in [entry for entry in entries if entry[1] is answered]:
+                self._forget_entry(key, entry)
+
     def is_open(self) -> bool:
         return self._closed is None
 
@@ -159,6 +178,11 @@ class Client:
             self.writable = False
             self._closed = self.vhost.broker.scheduler.spawn(self._close())
         return self._closed
+
+    def _forget_entry(self, key: object, entry: object) -> None:
+        self.asked[key].remove(entry)
+        if not self.asked[key]:
+            del self.asked[key]
 
     def _end_broken(self) -> Procedure:
         yield None  # A queue may be in the middle of delivering to it.

@@ -167,3 +167,16 @@ class Waitlist:
             waiting, self._waiting = self._waiting, {}
             for consumer in waiting:
                 consumer.resume()
+
+
+@final
+class Throttle:
+    """Holds back the consumers of many sessions at once."""
+
+    def __init__(self) -> None:
+        self.is_closed = False
+        self.waiting = Waitlist()
+
+    def open(self) -> None:
+        self.is_closed = False
+        self.waiting.release()

@@ -435,6 +435,14 @@ class Queue(Destination):
         self.takes_all = self.takes_all and not if_empty
         doom.then(self._fate_known)
 
+    def is_unknown_at_home(self) -> bool:
+        """This node may have heard of a new queue before its home has."""
+        return self.remote is not None and self.committed is not None and not self.committed.done
+
+    def require_known_at_home(self) -> None:
+        if self.committed is not None and self.is_unknown_at_home():
+            raise NotYetError(self.committed)
+
     def require_fate_known(self) -> None:
         if self.doom is not None:
             raise NotYetError(self.doom)

@@ -10,7 +10,7 @@ from mypy_extensions import i64, mypyc_attr
 from leveret.broker import delivery
 from leveret.broker.arguments import Arguments
 from leveret.broker.client import Client
-from leveret.broker.consumers import UNLIMITED, Waitlist
+from leveret.broker.consumers import UNLIMITED, Throttle, Waitlist
 from leveret.broker.counts import Counts
 from leveret.broker.errors import Code, RefusalError, precondition_failed
 from leveret.broker.ledger import Claim, Ledger
@@ -78,6 +78,7 @@ class Session:
         self.unacked_everywhere = self._broker.unacked
         self.shared_prefetch: i64 = 0
         self._awaiting_acks = Waitlist()
+        self.throttle: Throttle | None = None  # Of the link to another node.
         self.feeds: dict[Feed, None] = {}
         self._feeds_closed: Pending | None = None
         self._puller: Subscription | None = None
@@ -104,6 +105,10 @@ class Session:
         self._awaiting_acks.release()
 
     def shared_room(self, subscription: Subscription) -> i64:
+        throttle = self.throttle
+        if throttle is not None and throttle.is_closed:
+            throttle.waiting.add(subscription)
+            return 0
         room: i64 = UNLIMITED
         if self.shared_prefetch:
             room = self.shared_prefetch - self.pushed_unacked

@@ -53,16 +53,12 @@ def declare_queue(
         return _declare_queue(client, name, False, durable, exclusive, auto_delete, arguments)
     # A call that is made again must be about the same queue.
     key = (prefix, durable, exclusive, auto_delete, arguments)
-    earlier = [attempt for attempt in client.asked.get(key, []) if attempt[1].done]
-    if earlier:
-        client.asked[key].remove(earlier[0])
-        if not client.asked[key]:
-            del client.asked[key]
-    name = earlier[0][0] if earlier else client.vhost.broker.generate_name(prefix)
+    earlier = client.take_answered(key)
+    name = earlier if isinstance(earlier, str) else client.vhost.broker.generate_name(prefix)
     try:
         return _declare_queue(client, name, True, durable, exclusive, auto_delete, arguments)
     except NotYetError as delay:
-        client.asked.setdefault(key, []).append((name, delay.pending))
+        client.note_asked(key, name, delay.pending)
         raise
 
 
@@ -93,14 +89,14 @@ def readable_queue(client: Client, name: str) -> Queue:
     """For a get, a consume, a purge or a look at its messages."""
     client.require(READ, "queue", name)
     queue = client.vhost.queue(name, client)
-    _require_known_at_home(queue)
+    queue.require_known_at_home()
     return queue
 
 
 def count_queue(client: Client, queue: Queue) -> tuple[int, int]:
     """Its ready messages and its consumers, for a declare. This renews its lease."""
     if queue.remote is not None:
-        _require_known_at_home(queue)
+        queue.require_known_at_home()
         return queue.remote.count(client)
     if queue.loss is not None:
         queue.require_undamaged()
@@ -134,7 +130,7 @@ def delete_queue(
         return 0, vhost.last_removal()
     queue = vhost.queue(name, client)
     if queue.remote is not None:
-        _require_known_at_home(queue)
+        queue.require_known_at_home()
         return queue.remote.delete(client, if_unused, if_empty), None
     queue.require_fate_known()
     count = queue.settled_count() + queue.delayed()
@@ -167,12 +163,6 @@ def unbind(
     if to_queue:
         vhost.queue(destination, client)  # Refuses another connection's exclusive queue.
     return vhost.unbind(binding)
-
-
-def _require_known_at_home(queue: Queue) -> None:
-    """This node may have heard of a new queue before its home has."""
-    if queue.remote is not None and queue.committed is not None and not queue.committed.done:
-        raise NotYetError(queue.committed)
 
 
 def _require_may_bind(

@@ -33,6 +33,7 @@ from leveret.cluster.definitions.records import (
 from leveret.cluster.definitions.registry import ClusterRegistry
 from leveret.cluster.errors import ClusterError
 from leveret.cluster.etcd.operations import Change, Entry, Put
+from leveret.cluster.membership.records import NODE
 from leveret.runtime.pending import Pending
 
 _UPLOADS_AT_ONCE = 1024
@@ -54,6 +55,8 @@ class Joining:
         if not members.is_founder and not broker.record.cluster:
             self._require_empty()
             broker.record = replace(broker.record, joined_at=self._mirror.revision)
+        elif NODE + members.name not in self._mirror.entries:
+            self._require_nothing_to_lose()
         broker.record = replace(broker.record, cluster=members.uuid, name=members.name)
         await self._registry.wait(broker.definitions.add(broker.record))
         try:
@@ -114,6 +117,28 @@ class Joining:
                 " them queues); only the first node of a cluster may bring data"
             )
 
+    def _require_nothing_to_lose(self) -> None:
+        """A node that was forgotten may return, but not at the cost of its messages."""
+        name, doomed = self._members.name, 0
+        for vhost in self._broker.vhosts.values():
+            rooms = [each.waiting_room for each in vhost.exchanges.values() if each.waiting_room]
+            for queue in [*vhost.queues.values(), *rooms]:
+                if queue.remote is None and self._was_taken_away(queue):
+                    doomed += _messages_in(queue)
+        if doomed:
+            raise ClusterError(
+                f"node {name!r} has been removed from the cluster, and joining again would delete"
+                f" the {doomed} messages that it still has; start it with an empty data directory"
+            )
+
+    def _was_taken_away(self, queue: Queue) -> bool:
+        entries, exchange = self._mirror.entries, queue.delayed_exchange
+        if keys.drop_key(queue.home, queue.id) in entries:
+            return True
+        entry = exchange and entries.get(keys.exchange_key(queue.vhost.name, exchange.name))
+        record = cast(ExchangeRecord, decode_record(entry.value)) if entry else None
+        return record is not None and record.id == queue.id and record.home != queue.home
+
     async def _upload(self) -> None:
         """It can be run again after a crash."""
         own = dict(all_definitions(self._broker))
@@ -153,7 +178,7 @@ class Joining:
             return
         if any(keys.drop_key(queue.home, owner.id) in entries for owner in (record, vhost)):
             return
-        if not queue.ready() + queue.delayed() + queue.outbox_ready():
+        if not _messages_in(queue):
             return
         for each in (vhost, record):
             await self._put((keys.key_of(each), each))
@@ -210,6 +235,10 @@ class Joining:
 
         if orders:
             self._registry.proposer.start(acknowledge())
+
+
+def _messages_in(queue: Queue) -> int:
+    return queue.ready() + queue.delayed() + queue.outbox_ready()
 
 
 def _is_definition(entry: Entry) -> bool:

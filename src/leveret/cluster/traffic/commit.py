@@ -74,6 +74,7 @@ class Commit:
         for publish in transaction.publishes:
             for queue in [queue for queue in publish.queues if not queue.deleted]:
                 if isinstance(queue.remote, Proxy):
+                    queue.require_known_at_home()
                     part = self._part(queue.remote.require_ingress())
                     part.offers.append((queue.remote.key, queue.is_replicated, publish.message))
                     transaction.sent_away.add(queue)

@@ -3,6 +3,7 @@
 To their home they are all unacknowledged, even for a consumer that does not acknowledge, until this
 node has passed them on. So what is in flight when a consumer goes is not lost. Credit in bytes
 bounds the inbox. It grows while the client keeps up, out of a budget for the whole node.
+Since a client may have many consumers, what arrives beyond its share of all inboxes is given back.
 """
 
 from __future__ import annotations
@@ -28,6 +29,10 @@ if TYPE_CHECKING:
 
 _WINDOW_BYTES_MIN: Final = 64 << 10
 _WINDOW_BYTES_MAX: Final = 4 << 20
+_INBOX_BYTES_PER_CLIENT: Final = 16 << 20
+_REST_MS: Final = (
+    500  # After it has given back for lack of space, lest the same come again at once.
+)
 
 
 @final
@@ -88,6 +93,8 @@ class RemoteFeed(Feed):
         consumer = self._consumer
         if self._is_cancelled or self._pause is not None:
             return
+        if consumer is not None and consumer.ring is None:
+            return  # This node has seen its queue deleted. The home is about to say so.
         if message is None:
             self._stop_arrivals()
             refusal = RefusalError(Code.RESOURCE_ERROR, "this node's disk is full")
@@ -95,8 +102,12 @@ class RemoteFeed(Feed):
         elif consumer is not None and not self._inbox and consumer.room():
             self._pass(consumer, message, deadline_ms, redelivered)
         elif consumer is not None and self._shares_no_room():
-            self._give_back()
+            self._give_back(Pending(True))
+        elif consumer is not None and self._has_no_space():
+            self._narrow()
+            self._give_back(self._broker.scheduler.sleep(_REST_MS))
         else:
+            self._count_inbox(cost_of(message))
             if message.file is not None:
                 self._broker.store.bodies.hold(message.file)
             self._inbox.append((message, deadline_ms, redelivered))
@@ -109,7 +120,8 @@ class RemoteFeed(Feed):
         while consumer.room() and self._inbox:
             self._pass_first(consumer)
         may_resume = self._pause is not None and self._pause.done
-        if may_resume and (consumer.room() or not self._shares_no_room()):
+        is_held_up = self._shares_no_room() or not self.session.client.writable
+        if may_resume and (consumer.room() or not is_held_up):
             self._pause, self._spent = None, 0
             self._grant(self._window)
         return self._passed - before
@@ -123,8 +135,8 @@ class RemoteFeed(Feed):
         self._unsettled -= 1
         if not self.ended and outcome != ABANDON:
             self.ingress.sender.settle(self.number, entry.position, outcome)
-            if not self._unsettled and self._consumer is None:
-                self._close_if_idle()
+        if not self._unsettled and self._consumer is None:
+            self._close_if_idle()
 
     def sync(self) -> Pending:
         return self.ingress.ask(
@@ -169,18 +181,28 @@ class RemoteFeed(Feed):
     def _shares_no_room(self) -> bool:
         return 0 < self.session.shared_prefetch <= self.session.pushed_unacked
 
-    def _give_back(self) -> None:
-        """Other queues have used up the session's prefetch. Let other consumers have these."""
+    def _has_no_space(self) -> bool:
+        own = self.session.client.inbox_bytes
+        return own > _INBOX_BYTES_PER_CLIENT or (
+            own > 0 and not self.ingress.traffic.inboxes.has_room(0)
+        )
+
+    def _count_inbox(self, cost: i64) -> None:
+        self.session.client.inbox_bytes += cost
+        self.ingress.traffic.inboxes.used += cost
+
+    def _give_back(self, rest: Pending) -> None:
+        """Let other consumers have these. It asks for no more until `rest` is done."""
         self._empty_inbox()
         question = self.ingress.ask(frames.PAUSE, self.number, self._passed)
-        self._pause = question.answered
+        pause = self._pause = self._answered(question).joined(rest)
 
         def paused() -> None:
             self._passed = max(self._passed, question.first)
             if self._consumer is not None:
                 self._consumer.resume()
 
-        question.answered.then(paused)
+        pause.then(paused)
 
     def _answered(self, question: Question) -> Pending:
         """A lost link serves as well."""
@@ -199,18 +221,23 @@ class RemoteFeed(Feed):
 
     def _stop_arrivals(self) -> None:
         self._is_cancelled = True
+        self._narrow()
+        self._empty_inbox()
+
+    def _narrow(self) -> None:
         self.ingress.traffic.windows.used -= self._window - _WINDOW_BYTES_MIN
         self._window = _WINDOW_BYTES_MIN
-        self._empty_inbox()
 
     def _empty_inbox(self) -> None:
         for message, _, _ in self._inbox:
+            self._count_inbox(-cost_of(message))
             if message.file is not None:
                 self._broker.store.bodies.release(message.file)
         self._inbox.clear()
 
     def _pass_first(self, to: Subscription) -> None:
         message, deadline_ms, redelivered = self._inbox.popleft()
+        self._count_inbox(-cost_of(message))
         self._pass(to, message, deadline_ms, redelivered)
         if message.file is not None:
             self._broker.store.bodies.release(message.file)

@@ -49,6 +49,7 @@ IS_OWED: Final = 4
 IS_REPLICATED: Final = 32
 HAS_WAIT: Final = 8  # Sent as a duration, since clocks differ.
 SPARES: Final = 16
+IS_NEW: Final = 64  # If the home does not know the queue, that is no sign of a deletion.
 
 IF_UNUSED: Final = 1
 IF_EMPTY: Final = 2

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, final
+from typing import TYPE_CHECKING, Final, final
 
 from mypy_extensions import i64
 
@@ -24,6 +24,8 @@ from leveret.runtime.scheduler import Procedure
 
 if TYPE_CHECKING:
     from leveret.cluster.traffic.traffic import Traffic
+
+_NEEDS_QUEUE: Final = frames.IS_OWED | frames.IS_REPLICATED | frames.IS_NEW
 
 # Two numbers, and what the reply must wait for.
 Reply = tuple[int, int, Pending | None]
@@ -65,9 +67,7 @@ class Home:
         elif queue is not None and not queue.deleted:
             self._enqueue(queue, message, flags, answer)
         # To a publisher, a deletion is as if it had come just after.
-        elif (
-            flags & (frames.IS_OWED | frames.IS_REPLICATED) or queue_id in self._traffic.replicated
-        ):
+        elif flags & _NEEDS_QUEUE or queue_id in self._traffic.replicated:
             answer.refusal = not_found("the queue is not there")
 
     def answer_offers(self) -> None:

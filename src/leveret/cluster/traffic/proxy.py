@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, Any, Final, final
+from typing import TYPE_CHECKING, Final, final
 
 from mypy_extensions import i64
 
@@ -34,21 +34,7 @@ from leveret.runtime.pending import NotYetError, Pending
 if TYPE_CHECKING:
     from leveret.cluster.traffic.traffic import Peer
 
-_ANSWER_KEPT_MS: Final = 2000  # After this, its asker is taken to have gone.
-
-
-def take_answer(client: Client, key: object) -> Question | None:
-    """The answer to what the client asked before it was told to wait."""
-    asked: list[Any] = client.asked.get(key, [])
-    now_ms = client.vhost.broker.scheduler.now_ms
-    for question in [question for question in asked if question.answered.done]:
-        asked.remove(question)
-        if not asked:
-            del client.asked[key]
-        if now_ms - question.answered_at_ms <= _ANSWER_KEPT_MS:
-            assert isinstance(question, Question)
-            return question
-    return None
+_COUNT_KEPT_MS: Final = 2000  # An older count is asked for again.
 
 
 @final
@@ -100,7 +86,10 @@ class Proxy(Remote):
             receipt.add_commit(batch.committed)
             if self.may_refuse(receipt):
                 self._batch = None  # So that it has an answer of its own.
-        self.offer(ingress, batch, message, flags_of(receipt), receipt.due_ms)
+        flags = flags_of(receipt)
+        if self._queue.is_unknown_at_home():
+            flags |= frames.IS_NEW
+        self.offer(ingress, batch, message, flags, receipt.due_ms)
         if self._cost > QUEUE_CREDIT_BYTES:
             if self._eased is None:
                 self._eased = Pending()
@@ -252,8 +241,11 @@ class Proxy(Remote):
             raise NotYetError(self._queue.scheduler.sleep(1))
 
     def _ask(self, client: Client, key: object, kind: i64, detail: i64) -> Question:
-        answer = take_answer(client, key)
-        if answer is not None:
+        answer = client.take_answered(key)
+        stale_ms = self._queue.scheduler.now_ms - _COUNT_KEPT_MS
+        if isinstance(answer, Question) and (
+            kind != frames.COUNT or answer.answered_at_ms >= stale_ms
+        ):
             failure = answer.answered.failure
             if isinstance(failure, RefusalError):
                 self._try_again_if_moved(failure, answer.era == i64(self._queue.lane.era))
@@ -261,7 +253,7 @@ class Proxy(Remote):
             return answer
         question = self.require_ingress().ask(kind, self.key, detail)
         question.era = i64(self._queue.lane.era)
-        client.asked.setdefault(key, []).append(question)
+        client.note_asked(key, question, question.answered)
         raise NotYetError(question.answered)
 
 

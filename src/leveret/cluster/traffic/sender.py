@@ -6,12 +6,12 @@ from librt.strings import BytesWriter, write_i64_be, write_u32_be
 from mypy_extensions import i64, u8, u32
 
 from leveret.broker.broker import Broker
+from leveret.broker.consumers import Throttle
 from leveret.broker.errors import RefusalError
 from leveret.broker.receipt import Receipt
 from leveret.cluster.traffic import frames
 from leveret.message.message import Message
 from leveret.message.table import to_bytes
-from leveret.runtime.pending import do_nothing
 from leveret.runtime.scheduler import STORE, Task
 from leveret.storage.backlog import Backlog
 from leveret.storage.record import message_length, write_message
@@ -19,6 +19,10 @@ from leveret.wire.link import Link
 from leveret.wire.output import Output
 
 _RUN_MAX: Final = 4096
+# Every feed may be sent one message whatever its size, and there may be very many feeds. Offers
+# alone stay below these, so they cannot starve deliveries.
+_BACKLOG_BYTES_MAX: Final = 64 << 20
+_BACKLOG_BYTES_EASED: Final = 48 << 20
 
 
 def cost_of(message: Message) -> i64:
@@ -55,7 +59,8 @@ def _as_piece(piece: bytes) -> list[bytes | memoryview]:
 @final
 class Sender:
     def __init__(self, broker: Broker, link: Link) -> None:
-        self.output = Output(broker, link, do_nothing)
+        self.throttle = Throttle()
+        self.output = Output(broker, link, self._eased)
         self.turn: i64 = 0  # Rises after each turn in which a message was sent.
         self._message: Message | None = None
         # Settlements in a row, which one frame will cover.
@@ -86,6 +91,10 @@ class Sender:
             self.output.send_framed_body(message, source, _as_piece)
         write_message(self._begin(kind, message_length(message), a, b, c), message)
 
+    def throttle_if_behind(self) -> None:
+        if self.output.backlog_bytes() > _BACKLOG_BYTES_MAX:
+            self.throttle.is_closed = True
+
     def settle(self, feed: i64, tag: i64, outcome: i64) -> None:
         if not (
             0 < self._run_count < _RUN_MAX
@@ -103,6 +112,10 @@ class Sender:
         self._task.retire()
         self._message = None
         self.output.discard()
+
+    def _eased(self) -> None:
+        if self.throttle.is_closed and self.output.backlog_bytes() < _BACKLOG_BYTES_EASED:
+            self.throttle.open()
 
     def _begin(self, kind: i64, tail: i64, a: i64, b: i64, c: i64) -> BytesWriter:
         self._end_run()

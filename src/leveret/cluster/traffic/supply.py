@@ -35,6 +35,7 @@ class LinkOutlet(Outlet):
         self._sender.send_message(
             frames.DELIVER, self._feed, to.deadline_ms, packed, message, to.queue.backlog
         )
+        self._sender.throttle_if_behind()
         self.credit -= cost_of(message)
         if self.credit <= 0:
             to.session.client.writable = False
@@ -62,6 +63,7 @@ class Supply:
         self._client = Client(queue.vhost, queue.vhost.broker.users.local_operator)
         self._client.writable = False
         self.session = Session(self._client, self._outlet, 0)
+        self.session.throttle = sender.throttle
 
     def consume(self, exclusive: bool, arguments: bytes) -> None:
         self._require_open()

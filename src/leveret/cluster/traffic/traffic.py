@@ -13,15 +13,16 @@ from leveret.broker.transaction import Transaction
 from leveret.cluster.traffic import frames
 from leveret.cluster.traffic.commit import Commit
 from leveret.cluster.traffic.failover import Failover
-from leveret.cluster.traffic.ingress import Ingress
+from leveret.cluster.traffic.ingress import Ingress, Question
 from leveret.cluster.traffic.line import Line
-from leveret.cluster.traffic.proxy import Proxy, take_answer
+from leveret.cluster.traffic.proxy import Proxy
 from leveret.cluster.traffic.supply import LinkOutlet
 from leveret.runtime.pending import Pending
 from leveret.storage.backlog import Backlog
 from leveret.wire.link import Link
 
-_WINDOW_BYTES: Final = 32 << 20
+_WINDOW_BYTES: Final = 128 << 20
+_INBOX_BYTES: Final = 64 << 20
 _HELD_BYTES: Final = 64 << 20
 
 
@@ -51,6 +52,7 @@ class Traffic(Peers):
         self.hold_ms = 30_000  # How long a publish waits for a leader.
         self.held = Budget(_HELD_BYTES)
         self.windows = Budget(_WINDOW_BYTES)  # The credit that feeds have beyond their least.
+        self.inboxes = Budget(_INBOX_BYTES)  # What has arrived for clients that do not read.
         self._peers: dict[str, Peer] = {}
         broker.peers = self
 
@@ -141,10 +143,12 @@ class Traffic(Peers):
         self.broker.scheduler.spawn(Commit(transaction, ended).run())
 
     def recall(self, client: Client, name: str) -> int | None:
-        answer = take_answer(client, (frames.DELETE, name))
-        if answer is not None and answer.answered.failure is not None:
+        answer = client.take_answered((frames.DELETE, name))
+        if not isinstance(answer, Question):
+            return None
+        if answer.answered.failure is not None:
             raise answer.answered.failure
-        return None if answer is None else int(answer.first)
+        return int(answer.first)
 
     def _make_proxy(self, queue: Queue) -> Proxy:
         """Consumers of this node stay. Those of others are told, and find the queue anew."""

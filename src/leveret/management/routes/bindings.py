@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from urllib.parse import quote, unquote
 
-from leveret.broker import binding, topology
+from leveret.broker import topology
 from leveret.broker.binding import Destination
 from leveret.broker.queue import Queue
 from leveret.broker.vhost import VirtualHost
@@ -128,9 +128,9 @@ async def bind(call: Call, body: BindingBody) -> Stored:
     vhost = call.vhost()
     start = vhost.exchanges[source]
     end: Destination = vhost.queues[destination] if to_queue else vhost.exchanges[destination]
-    stored = start.bindings[binding.Binding(0, start, end, key, arguments).identity()]
+    stored = vhost.binding(start, end, key, arguments)  # In a cluster, a new one is yet to come.
     await call.wait(committed)
-    props = properties_key(key, stored.arguments)
+    props = properties_key(key, arguments if stored is None else stored.arguments)
     return Stored(True, f"{quote(destination, safe='')}/{quote(props, safe='')}")
 
 
