@@ -3,10 +3,13 @@
 import secrets
 from collections.abc import Collection
 
+from msgspec.structs import replace
+
 from leveret.broker.exchange import DELAYED
 from leveret.broker.options import DEFAULT_VHOST
 from leveret.broker.records import (
     BindingRecord,
+    CopyRecord,
     ExchangeRecord,
     NodeRecord,
     PermissionRecord,
@@ -43,6 +46,8 @@ def describe(record: Record) -> str:
         return f"the {record.__struct_config__.tag} of {record.user!r} in {record.vhost!r}"
     if isinstance(record, StateRecord):
         return f"a record of plugin {record.owner!r} in {record.vhost!r}"
+    if isinstance(record, CopyRecord):
+        return f"a copy of the replicated queue {record.queue_id:016x}"
     return f"{record.__struct_config__.tag} {getattr(record, 'name', '')!r}"
 
 
@@ -72,26 +77,41 @@ class Definitions:
             for record in self._records.values()
             if isinstance(record, ExchangeRecord) and record.exchange_type == DELAYED
         }
+        self.copies = {
+            record.backlog_id: record
+            for record in self._records.values()
+            if isinstance(record, CopyRecord)
+        }
 
     def has_owner(self, queue_id: int) -> bool:
-        return queue_id in self.queues or queue_id in self._delayed_exchanges
+        return any(queue_id in each for each in (self.queues, self._delayed_exchanges, self.copies))
+
+    def retire(self, copy: CopyRecord) -> None:
+        """It may lack what its node has vouched for, so it must never again count as in sync."""
+        if not copy.is_retired:
+            self._records[identity(copy)] = replace(copy, is_retired=True)
+            self._report.add(
+                f"this node's copy of queue {self.queue_name(copy.backlog_id)!r} may be incomplete",
+                "it is retired, and will be replaced from the queue's leader",
+            )
 
     def queue_name(self, queue_id: int) -> str:
+        queue_id = self._queue_of(queue_id)
         if queue_id in self._delayed_exchanges:
             return WAITING_ROOM_PREFIX + self._delayed_exchanges[queue_id]
         queue = self.queues.get(queue_id)
         return f"{RECOVERED_PREFIX}{queue_id:016x}" if queue is None else queue.name
 
     def vhost_of(self, queue_id: int) -> str:
-        return self._vhosts.get(queue_id, DEFAULT_VHOST)
+        return self._vhosts.get(self._queue_of(queue_id), DEFAULT_VHOST)
 
     def share_vhost(self, queue_id: int, original_id: int) -> None:
         self._vhosts[queue_id] = self.vhost_of(original_id)
 
     def may_keep_transient(self, queue_id: int) -> bool:
-        """A quorum queue does, and one without a definition may have been that."""
+        """A quorum queue or a copy does, and one without a definition may have been that."""
         queue = self.queues.get(queue_id)
-        if queue is None:
+        if queue is None or queue_id in self.copies:
             return True
         return decode_value(split_table(queue.arguments).get("x-queue-type", b"V")) == "quorum"
 
@@ -108,11 +128,17 @@ class Definitions:
             for record in self._records.values()
         }
 
+    def _queue_of(self, backlog_id: int) -> int:
+        return self.copies[backlog_id].queue_id if backlog_id in self.copies else backlog_id
+
     def _restore_vhosts(self) -> None:
         names = {getattr(record, "vhost", "") for record in self._records.values()}
         for name in sorted(names - {""}):
             if (VhostRecord, name) not in self._records:
                 self._records[VhostRecord, name] = VhostRecord(secrets.randbits(62), name)
+        node = self._records.get((NodeRecord,))
+        if isinstance(node, NodeRecord) and node.cluster:
+            return  # Its id is its identity there, and etcd has the permissions.
         if not any(isinstance(record, PermissionRecord) for record in self._records.values()):
             self._records.pop((NodeRecord,), None)  # So that the next start seeds one again.
 

@@ -41,6 +41,7 @@ class Survey:
         self.files: set[str] = set()  # Every file that the rows name, old or new.
         self._segments = Segments(directory, store, self.report)
         self._is_incomplete = False  # Any queue may have lost messages that nothing tells of.
+        self._diminished: set[int] = set()  # The backlogs that have lost messages or keys.
 
     def run(self) -> None:
         directory, store, report = self._directory, self._store, self.report
@@ -69,6 +70,9 @@ class Survey:
         for backlog in list(store.backlogs.values()):
             reason = strays.reasons.get(backlog.id, "a queue has lost its definition")
             self._keep_queue(backlog, definitions, reason)
+        for copy in definitions.copies.values():
+            if self._is_incomplete or copy.backlog_id in self._diminished:
+                definitions.retire(copy)
         self.rows.update(definitions.rows())
         report.queues = len(definitions.queues)
         self._start_new_journal()
@@ -124,6 +128,8 @@ class Survey:
                 self.files.update(file_name(BODIES, body.id) for body in segment.bodies.values())
                 messages += segment.live
                 durable_bytes += body_bytes
+        if messages < lane.ready:
+            self._diminished.add(backlog.id)
         if messages or not undefined:
             self.rows[lane_key(backlog.id, key)] = encode(
                 LaneRow(

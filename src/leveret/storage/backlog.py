@@ -27,6 +27,7 @@ class Backlog:
         self.durable = durable
         self.log: Log | None = None  # None also while the journal is replayed.
         self.shipper: Shipper | None = None  # While this copy leads a replicated queue.
+        self.is_copy = False  # Of a replicated queue, which keeps transient messages too.
         self.index: i64 = 0  # Of the last entry in this queue's log.
         self.lanes: dict[int, Lane] = {}
         self.ready: i64 = 0  # In the lanes that are served.
@@ -56,8 +57,24 @@ class Backlog:
         for lane in self.lanes.values():
             lane.next_position = max(lane.next_position, floor)
 
+    def lower_floor(self) -> None:
+        """Another copy numbers the messages now, and may have older ones for a new lane."""
+        self._position_floor = 0
+
+    def make_copy(self) -> Pending:
+        """Done when the transient messages that it already has are durable."""
+        self.is_copy = True
+        for lane in self.lanes.values():
+            for file in lane.make_durable():
+                self.store.log.sync_body(file)
+        return self.store.scheduler.spawn(self.store.checkpoint_afresh())
+
+    def can_drop(self, lane: Lane) -> bool:
+        """Until the lane's settles are committed, another leader may bring its messages back."""
+        return lane.is_empty() and (self.shipper is None or self.shipper.has_committed(lane))
+
     def drop_lane(self, lane: Lane) -> None:
-        """Only for a lane that holds nothing. A later lane with its key reuses no position."""
+        """Only if `can_drop`. A later lane with its key reuses no position."""
         self._position_floor = max(self._position_floor, lane.next_position)
         del self.lanes[lane.key]
         lane.drop()

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Final, final
 
 from mypy_extensions import i16, i32, i64
 
-from leveret.message.message import Message
+from leveret.message.message import BodyFile, Message
 from leveret.runtime.scheduler import NEVER
 from leveret.storage.deadlines import wake_overdue
 from leveret.storage.entry import READY, SETTLED, TAKEN, Entry, index_of, position_of
@@ -45,6 +45,8 @@ class Lane:
         self.ready_bytes: i64 = 0
         self.durable_bytes: i64 = 0  # Ready or taken.
         self._taken_durable_bytes: i64 = 0
+        self._taken_transient_bytes: i64 = 0
+        self._counted_until: i64 = 0  # No delivery from this position on has been counted.
         self.weight: i64 = 0  # Of the messages in memory.
         self.weighed = False  # The memory budget knows this lane.
         self.dirty = False  # The next checkpoint knows this lane.
@@ -75,7 +77,7 @@ class Lane:
         self._count(1, size)
         if message.file is not None:
             self.backlog.store.bodies.hold(message.file)
-        if durable:
+        if durable or self.backlog.is_copy:
             entry.durable = True
             self.durable_bytes += size
             log = self.backlog.log
@@ -120,12 +122,14 @@ class Lane:
         """Take a ready entry from wherever it stands."""
         entry.state = TAKEN
         self._count(-1, -i64(entry.size))
-        if entry.durable:
+        if self._is_durable(entry):
             self._taken_durable_bytes += i64(entry.size)
+        else:
+            self._taken_transient_bytes += i64(entry.size)
 
     def lighten(self, entry: Entry) -> None:
         """Let a taken entry go of its message, if that can be read again."""
-        if entry.position < self.stored_until and entry.era == self.era:
+        if entry.position < self.stored_until and entry.era == self.era and not self.dropped:
             self._release(entry)
             self._clear_if_weightless()
 
@@ -138,8 +142,12 @@ class Lane:
         entry.deliveries += 1
         self._record_deliveries(entry.position, entry.deliveries)
         log = self.backlog.log
-        if entry.durable and log is not None:
+        if log is not None and self._is_durable(entry):
             log.deliver(entry)
+
+    def is_recounted(self, entry: Entry) -> bool:
+        """Whether its count of deliveries may be above the one that it was enqueued with."""
+        return entry.deliveries > 0 and entry.position < self._counted_until
 
     def settle(self, entry: Entry) -> None:
         """A taken entry is gone for good."""
@@ -147,10 +155,12 @@ class Lane:
             return
         self._forget(entry)
         self._clear_if_weightless()
-        if entry.durable:
+        if self._is_durable(entry):
             self.durable_bytes -= i64(entry.size)
             self._taken_durable_bytes -= i64(entry.size)
             self._log_settled(entry.position, entry.position + 1)
+        else:
+            self._taken_transient_bytes -= i64(entry.size)
 
     def put_back(self, entry: Entry) -> None:
         """A taken entry is ready again, at its old position. The caller must let go of it."""
@@ -158,9 +168,11 @@ class Lane:
             return
         entry.state = READY
         self._count(1, i64(entry.size))
-        if entry.durable:
+        if self._is_durable(entry):
             self._taken_durable_bytes -= i64(entry.size)
             self.touch()  # So that a clean stop remembers that it was delivered.
+        else:
+            self._taken_transient_bytes -= i64(entry.size)
         if not entry.weight:
             self._rest(entry)
             return
@@ -240,6 +252,7 @@ class Lane:
         for entry in self.front[self.front_at :] + self.fresh:
             if entry.state != SETTLED:
                 self._forget(entry)
+        self._write_off(self.weight)
         self._clear_if_weightless()
         if self.shelf is not None:
             self.shelf.drop()
@@ -312,6 +325,22 @@ class Lane:
             self.shelf = Shelf(self)
         return self.shelf
 
+    def make_durable(self) -> list[BodyFile]:
+        """Its transient messages too, once a checkpoint has passed. Returns its body files."""
+        self._taken_durable_bytes += self._taken_transient_bytes
+        self._taken_transient_bytes = 0
+        self.durable_bytes = self.ready_bytes + self._taken_durable_bytes
+        self.touch()
+        files: list[BodyFile] = []
+        for entry in self.fresh:
+            entry.durable = True
+            if entry.message is not None and entry.message.file is not None:
+                files.append(entry.message.file)
+        for segment in [] if self.shelf is None else self.shelf.segments:
+            segment.make_durable()
+            files.extend(segment.bodies.values())
+        return files
+
     def begin_era(self) -> None:
         """Every message is ready again. Whoever still has a taken entry can do nothing with it."""
         self.era = i16((i64(self.era) + 1) & 0x7FFF)
@@ -321,15 +350,20 @@ class Lane:
                 self._rest(entry)
         unstored = [entry for entry in self.fresh if entry.state != SETTLED]
         self.front, self.fresh, self.front_at, self.fresh_at = [], [], 0, 0
+        held_weight = self.weight
         for old in unstored:
+            held_weight -= i64(old.weight)
             entry = Entry(self, old.position, i64(old.size), old.deadline_ms)
             entry.message, entry.weight = old.message, old.weight
             entry.deliveries, entry.durable = old.deliveries, old.durable
             old.message, old.weight, old.state = None, 0, TAKEN
             self.fresh.append(entry)
+        self._write_off(held_weight)
         if self.shelf is not None:
             self.shelf.rest_all()
-        self._deadline_ms = self._taken_durable_bytes = 0
+        self._deadline_ms = self._taken_durable_bytes = self._taken_transient_bytes = 0
+        if self.is_empty():  # A crash may have lost what `make_durable` had already counted.
+            self.durable_bytes = 0
         self.finish_replay()
 
     def replay_settled(self, first: i64, end: i64, durable_bytes: i64) -> None:
@@ -356,6 +390,15 @@ class Lane:
         if self.shelf is not None:
             ready += self.shelf.resting
         self._count(ready - self.ready, self.durable_bytes - self.ready_bytes)
+
+    def _is_durable(self, entry: Entry) -> bool:
+        """One that was taken when its queue became a copy has not been told."""
+        return entry.durable or self.backlog.is_copy
+
+    def _write_off(self, weight: i64) -> None:
+        """Of taken entries in segments, whose holders can no longer give it back."""
+        self.weight -= weight
+        self._memory.used -= weight
 
     def _count(self, messages: i64, size: i64) -> None:
         self.ready += messages
@@ -401,6 +444,7 @@ class Lane:
             log.settle(self, first, end)
 
     def _record_deliveries(self, position: i64, deliveries: i32) -> None:
+        self._counted_until = max(self._counted_until, position + 1)
         shelf = self.shelf
         if shelf is not None and shelf.segments and position < self.stored_until:
             segment = shelf.segment_of(position)

@@ -22,6 +22,8 @@ class StorageLimits:
     read_ahead_bytes: int = 512 * KIB
     dead_bytes_allowed: int = 16 * MIB
     inline_body_bytes_max: int = MIB
+    catch_up_part_bytes: int = 512 * KIB
+    catch_up_settles_max: int = 1 << 16  # In one step. A copy that needs more is built anew.
     timetable_rows: int = 1 << 19
     lapsed_keys_allowed: int = 256  # Stored by one queue, beyond one for each that is live.
     stale_tickets_allowed: int = 1 << 14  # Likewise, in the index of a queue's ordered groups.

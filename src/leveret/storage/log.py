@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Final, final
 from librt.strings import BytesWriter, write_i32_be, write_i64_be
 from mypy_extensions import i64, u8
 
-from leveret.message.message import Message
+from leveret.message.message import BodyFile, Message
 from leveret.storage.entry import Entry
 from leveret.storage.journal import Journal
 from leveret.storage.layout import BODIES, file_name
@@ -63,16 +63,20 @@ class Log:
             out = journal.begin_entry()
             out.append(u8(MESSAGE))
             write_message(out, message)
-            file = message.file
-            if file is not None and not file.journaled:
-                file.journaled = True
-                journal.sync_first(file_name(BODIES, file.id))
+            if message.file is not None:
+                self.sync_body(message.file)
         out = self._begin(ENQUEUE, entry.lane, entry.position)
         write_i64_be(out, entry.deadline_ms)
         write_i32_be(out, entry.deliveries)
         shipper = entry.lane.backlog.shipper
         if shipper is not None:
             shipper.enqueue(entry, message)
+
+    def sync_body(self, file: BodyFile) -> None:
+        """Before the open batch is written."""
+        if not file.journaled:
+            file.journaled = True
+            self._journal.sync_first(file_name(BODIES, file.id))
 
     def deliver(self, entry: Entry) -> None:
         write_i32_be(self._begin(DELIVER, entry.lane, entry.position), entry.deliveries)

@@ -22,6 +22,11 @@ class OperationWriter:
     def __init__(self) -> None:
         self.out = BytesWriter()
         self.files: list[BodyFile] = []  # That the messages name.
+        self._file_bytes: i64 = 0
+
+    def size(self) -> i64:
+        """With the body files, which travel ahead of it."""
+        return self._file_bytes + len(self.out)
 
     def enqueue(
         self, lane: i64, position: i64, deadline_ms: i64, deliveries: i32, message: Message
@@ -32,6 +37,7 @@ class OperationWriter:
         write_message(self.out, message)
         if message.file is not None:
             self.files.append(message.file)
+            self._file_bytes += message.file.size
 
     def settle(self, lane: i64, first: i64, end: i64, durable_bytes: i64) -> None:
         self._begin(log.SETTLE, lane, first)
@@ -75,12 +81,14 @@ def apply_operations(backlog: Backlog, data: bytes, files: dict[int, int]) -> No
             counted = Entry(lane, position, 0, 0)
             counted.deliveries = read_i32_be(data, at)
             lane.replay_deliveries(position, counted.deliveries)
+            backlog.index -= 1  # Catching up repeats counts, and must not outrun the leader.
             journal.deliver(counted)
             at += 4
 
 
 def settle_range(lane: Lane, first: i64, end: i64, durable_bytes: i64) -> None:
     lane.replay_settled(first, end, durable_bytes)
+    lane.next_position = max(lane.next_position, end)  # As replay would.
     lane.backlog.store.log.settle(lane, first, end)
 
 

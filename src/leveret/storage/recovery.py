@@ -191,7 +191,10 @@ class Recovery:
         if lane is None or lane.key != key or lane.backlog.id != queue_id:
             lane = self._lane = self._backlog(queue_id).lane(key)
             self._lane_checkpointed = self._checkpointed.get(lane, 0)
-        applies = index > self._lane_checkpointed
+        # A follower's delivery counts share the index before them. To set one twice is harmless.
+        applies = index > self._lane_checkpointed or (
+            operation == log.DELIVER and index == self._lane_checkpointed
+        )
         if applies:
             lane.backlog.index = max(lane.backlog.index, index)
             lane.touch()

@@ -23,6 +23,7 @@ _TO_DIGITS: Final = bytes(ord("1") if mark & DURABLE else ord("0") for mark in r
 _FROM_DIGITS: Final = bytes(_RECOVERED if digit == ord("1") else 0 for digit in range(256))
 _WITHOUT_RESTING: Final = bytes(0 if mark & RESTING else mark for mark in range(256))
 _ALL_RESTING: Final = bytes(mark | RESTING if mark else 0 for mark in range(256))
+_ALL_DURABLE: Final = bytes(mark | DURABLE if mark else 0 for mark in range(256))
 _OFFSET_BITS: Final = 32
 _OFFSET_MASK: Final = (1 << _OFFSET_BITS) - 1
 
@@ -163,9 +164,18 @@ class Segment:
             low += 1
         return low
 
-    def is_all(self, mark: i64) -> bool:
-        """True only if it is known, without a look at each slot, that all have that mark."""
-        return self._only_mark & mark != 0
+    def durable_bits(self) -> int:
+        """One for each slot, the first in the lowest place."""
+        if self._only_mark & DURABLE:
+            return (1 << int(self.span)) - 1
+        return int(self._expanded().translate(_TO_DIGITS)[::-1], 2)
+
+    def make_durable(self) -> None:
+        if not self._only_mark & DURABLE:
+            marks = self._expanded().translate(_ALL_DURABLE)
+            if marks != self._marks:  # Neither the file nor the deadlines were kept for those.
+                self._marks, self._earliest_deadline_ms = marks, 0
+                self.changed = self.unsynced = True
 
     def counted_slots(self) -> i64:
         """No slot from here on has a delivery count but that in its record."""

@@ -67,6 +67,8 @@ class Shelf:
         for entry in entries[start:stop]:
             slot = entry.position - segment.first
             segment.add(slot, entry.durable, entry.deadline_ms)
+            if self.lane.is_recounted(entry):  # For a copy that catches up.
+                segment.set_deliveries(slot, entry.deliveries)
             assert entry.message is not None
             if entry.message.file is not None:
                 segment.bodies[slot] = entry.message.file

@@ -25,7 +25,7 @@ class _Uncommitted:
     def __init__(self) -> None:
         self.index: i64 = 0
         self.size: i64 = 0
-        self.ends: dict[Lane, int] = {}  # Of the lanes that it has added to.
+        self.ends: dict[Lane, int] = {}  # Of the lanes that it has changed.
         self.committed = Pending()
 
 
@@ -54,23 +54,21 @@ class Shipper:
             lane.committed_until = lane.next_position
 
     def enqueue(self, entry: Entry, message: Message) -> None:
-        uncommitted, lane = self._begin(), entry.lane
-        if lane is not self._recent_lane:
-            self._recent_lane, uncommitted.ends[lane] = lane, 0
+        lane = entry.lane
+        self._begin(lane)
         self._writer.enqueue(lane.key, entry.position, entry.deadline_ms, entry.deliveries, message)
         if message.file is not None:
             self._store.bodies.hold(message.file)  # It may be settled before it is shipped.
-            uncommitted.size += message.size()
 
     def deliver(self, entry: Entry) -> None:
-        self._begin()
+        self._begin(entry.lane)
         self._writer.deliver(entry.lane.key, entry.position, entry.deliveries)
 
     def settle(self, lane: Lane, first: i64, end: i64) -> None:
         if lane is self._run_lane and first == self._run_end:
             self._writer.out.truncate(self._run_offset)
             first = self._run_first
-        self._begin()
+        self._begin(lane)
         self._run_offset = len(self._writer.out)
         self._writer.settle(lane.key, first, end, lane.durable_bytes)
         self._run_lane, self._run_first, self._run_end = lane, first, end
@@ -79,6 +77,9 @@ class Shipper:
         if self._open is not None:
             return self._open.committed
         return self._sealed[-1].committed if self._sealed else Pending(True)
+
+    def has_committed(self, lane: Lane) -> bool:
+        return not any(lane in entry.ends for entry in self._uncommitted())
 
     def is_behind(self) -> bool:
         size = self._bytes
@@ -105,7 +106,8 @@ class Shipper:
         self._backlog.shipper, self.on_commit = None, do_nothing
         for lane in self._backlog.lanes.values():
             lane.committed_until = NEVER
-        entries = [*self._sealed] if self._open is None else [*self._sealed, self._open]
+        self._backlog.lower_floor()
+        entries = self._uncommitted()
         self._sealed.clear()
         self._open = None
         self._count(-self._bytes)
@@ -113,12 +115,16 @@ class Shipper:
         for entry in entries:
             entry.committed.fail(failure)
 
-    def _begin(self) -> _Uncommitted:
+    def _uncommitted(self) -> list[_Uncommitted]:
+        return [*self._sealed] if self._open is None else [*self._sealed, self._open]
+
+    def _begin(self, lane: Lane) -> None:
         self._run_lane = None
         if self._open is None:
             self._open, self._recent_lane = _Uncommitted(), None
             self._store.journal.when_complete(self._seal)
-        return self._open
+        if lane is not self._recent_lane:
+            self._recent_lane, self._open.ends[lane] = lane, 0
 
     def _seal(self) -> None:
         entry, self._open = self._open, None
@@ -126,7 +132,7 @@ class Shipper:
             return
         data = self._writer.out.getvalue()
         entry.index = self._backlog.index
-        entry.size += len(data)
+        entry.size = self._writer.size()
         for lane in entry.ends:
             entry.ends[lane] = lane.next_position
         self._sealed.append(entry)

@@ -93,6 +93,12 @@ class Store:
         self.log.define(key, value)
         self.checkpoints.define(key, value, is_new)
 
+    def checkpoint_afresh(self) -> Procedure:
+        """Ends after a checkpoint that has begun since. While stopping, the last one must do."""
+        yield self.checkpoints.running
+        if not self.space.stopping:
+            yield self.checkpoints.start()
+
     def is_congested(self) -> bool:
         """Whether the disk has fallen so far behind that new messages should wait."""
         return (

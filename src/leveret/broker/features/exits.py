@@ -87,6 +87,8 @@ class Exits:
         self._queue.mark_changed()
 
     def add(self, entry: Entry, reason: str) -> None:
+        if entry.is_stale():
+            return
         entry.lane.lighten(entry)
         entry.lane.touch()  # A clean stop may come first, and must remember that it was delivered.
         self._entries.append(entry)

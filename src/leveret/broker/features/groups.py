@@ -158,6 +158,8 @@ class Groups:
             self._holders[_place_of(new)] = group
 
     def note_settled(self, entry: Entry) -> None:
+        if entry.is_stale():  # Its message may be out again, and hold the group.
+            return
         group = self._holders.pop(_place_of(entry), None)
         if group is None:
             self._loose.pop(_place_of(entry), None)
@@ -166,7 +168,7 @@ class Groups:
             self._release(group)
 
     def note_return(self, entry: Entry) -> None:
-        if is_retried(entry.lane.key):
+        if is_retried(entry.lane.key) or entry.is_stale():
             return
         place = _place_of(entry)
         if place in self._holders:

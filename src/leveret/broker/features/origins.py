@@ -113,7 +113,7 @@ class Origins(LaneOrder):
 
     def _drop_empty_lanes(self) -> None:
         for lane in list(self._backlog.lanes.values()):
-            if lane.key >= ORIGIN_LANES and lane.is_empty():
+            if lane.key >= ORIGIN_LANES and self._backlog.can_drop(lane):
                 self._oldest.remove(lane.key)
                 self._largest.remove(lane.key)
                 self._backlog.drop_lane(lane)

@@ -1,5 +1,6 @@
 """A copy of a replicated queue in this node's storage."""
 
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 
@@ -10,9 +11,10 @@ from leveret.broker.errors import not_found
 from leveret.broker.records import CopyRecord
 from leveret.cluster.replication.protocol.messages import Cursors, Operations, Remainder
 from leveret.message.message import BodyFile
-from leveret.runtime.pending import do_nothing
+from leveret.runtime.pending import Pending, do_nothing
 from leveret.runtime.scheduler import WORK, Task
 from leveret.storage import catching_up
+from leveret.storage.live_set import LiveSet, describe_live
 from leveret.storage.operations import OperationWriter, apply_operations, log_index
 from leveret.storage.shipper import Shipper
 
@@ -26,6 +28,9 @@ class StoredCopy:
         self.backlog = broker.store.backlog(record.backlog_id, True)
         self.on_retired: Callable[[], None] = do_nothing
         self._deferred: list[Operations] = []
+        self._syncs: deque[tuple[Pending, Callable[[], None]]] = deque()
+        self._whole = Pending(True)  # Once all that it began with is durable.
+        self.backlog.is_copy = True
         self.backlog.on_damage = self._retire
         if self.backlog.damage is not None:
             self._retire()
@@ -40,7 +45,10 @@ class StoredCopy:
         copy_id = broker.store.new_id()
         records.append(CopyRecord(copy_id, queue_id, vhost_id, backlog_id or copy_id, generation))
         broker.definitions.write(copy_id, records[-1])
-        return cls(broker, records[-1])
+        copy = cls(broker, records[-1])
+        if any(not lane.is_empty() for lane in copy.backlog.lanes.values()):
+            copy._whole = copy.backlog.make_copy()
+        return copy
 
     @property
     def fence(self) -> int:
@@ -67,11 +75,12 @@ class StoredCopy:
         self._broker.definitions.write(record.id, record)
 
     def sync(self, done: Callable[[], None]) -> None:
-        synced = self._store.journal.committed()
+        synced = self._store.journal.committed().joined(self._whole)
+        self._syncs.append((synced, done))
         if synced.done:
-            self._later(done)
+            self._later(self._report_syncs)
         else:
-            synced.then(done)
+            synced.then(self._report_syncs)
 
     def discard(self) -> None:
         self.forget_deferred()
@@ -111,7 +120,7 @@ class StoredCopy:
         if writer is None:
             return None
         operations = _operations(writer.out.getvalue(), writer.files)
-        return Remainder(self.index, operations, catching_up.describe_live(self.backlog))
+        return Remainder(self.index, operations, describe_live(self.backlog))
 
     def read(self, cursors: Cursors, use: Callable[[Operations], None]) -> None:
         def hand_over(writer: OperationWriter) -> None:
@@ -138,7 +147,7 @@ class StoredCopy:
             self._store.bodies.release(self._store.bodies.files[file_id])
 
     def reconcile(self, remainder: Remainder) -> bool:
-        live = catching_up.LiveSet(remainder.live)
+        live = LiveSet(remainder.live)
         if not live.is_within_reach(self.backlog):
             return False
         for operations in (*self._deferred, remainder.operations):
@@ -151,6 +160,10 @@ class StoredCopy:
     def apply(self, index: int, operations: Operations) -> None:
         apply_operations(self.backlog, operations.data, operations.files)
         self._reach(index)
+
+    def _report_syncs(self) -> None:
+        while self._syncs and self._syncs[0][0].done:
+            self._syncs.popleft()[1]()
 
     def _reach(self, index: int) -> None:
         if self.index < index:
