@@ -146,6 +146,9 @@ class SimulatedDisk:
 
     # For the simulation
 
+    def peek(self, name):
+        return bytes(self._folder_of(name).files[name].cached)
+
     def crash_after(self, operations, trigger=None):
         """With a trigger, such as ("sync", "journal"), counting starts at that operation."""
         self._fuse = trigger, operations

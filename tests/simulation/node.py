@@ -25,10 +25,18 @@ def has_requeued_all(queue):
 
 class Node:
     def __init__(
-        self, clock, disk, limits, random, thread_delay_ms=lambda: 0.05, broker_limits=USUAL_LIMITS
+        self,
+        clock,
+        disk,
+        limits,
+        random,
+        thread_delay_ms=lambda: 0.05,
+        broker_limits=USUAL_LIMITS,
+        make_host=SimulatedHost,
+        prepare=lambda broker: None,
     ):
         self.disk = disk
-        self.host = SimulatedHost(clock, thread_delay_ms)
+        self.host = make_host(clock, thread_delay_ms)
         self.clients = []
         self._dropped = []  # One that waits for a sync keeps its messages until that ends.
         ids = Random(random.getrandbits(64))
@@ -36,6 +44,7 @@ class Node:
         try:
             self.store = Store(self.host.scheduler, disk, limits, ids)
             self.broker = Broker(self.host.scheduler, self.store, broker_limits, ids)
+            prepare(self.broker)
             self.broker.start()
         except DamageError as damage:
             raise BrokenPromiseError(f"a crash was taken for damage: {damage}") from damage

@@ -35,7 +35,7 @@ _ENDINGS = (
     "anywhere",
 )
 # Most operations are journal writes. Counting from a rarer one aims a crash at what follows it.
-_TRIGGERS = (
+TRIGGERS = (
     None,
     None,
     ("create", JOURNAL),
@@ -186,7 +186,7 @@ class World:
                 self._work(node, 30)
             elif ending == "anywhere":
                 self.disk.crash_after(
-                    random.choice([0, 0, 0, 1, 3, 8, 20]), random.choice(_TRIGGERS)
+                    random.choice([0, 0, 0, 1, 3, 8, 20]), random.choice(TRIGGERS)
                 )
                 self._work(node, 30)
         except Crash as crash:
@@ -244,7 +244,7 @@ class World:
 
     def _stop(self, node):
         if self._random.random() < 0.35:
-            self.disk.crash_after(self._random.randrange(25), self._random.choice(_TRIGGERS))
+            self.disk.crash_after(self._random.randrange(25), self._random.choice(TRIGGERS))
         try:
             node.stop()
         except Crash as crash:
