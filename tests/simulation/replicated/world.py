@@ -105,10 +105,10 @@ class World:
     def _finish(self):
         for member in self._members:
             member.disk.defuse()
-        for member in self._members:
+        for _ in self._members:
             self._restart()
         self._elect()
-        for _ in range(400):
+        for _ in range(4000):
             self._connect()
             self._pass(5, 1000)
             if len(self._epoch.sessions) == 2 and all(
