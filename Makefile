@@ -2,6 +2,7 @@
 PYTHON ?= python3
 # COMPILE=0 gives the interpreted build, in an environment of its own.
 COMPILE ?= 1
+WORKERS ?= 3
 VENV := .venv$(if $(filter 0,$(COMPILE)),-interpreted)
 INSTALL := $(VENV)/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 SOURCES := $(shell find src -name '*.py') pyproject.toml setup.py constraints.txt
@@ -14,8 +15,8 @@ run: $(VENV)/.leveret
 cluster: $(VENV)/.leveret
 	@LEVERET=$(VENV)/bin/leveret exec scripts/cluster
 
-test: $(VENV)/.leveret $(VENV)/.test
-	$(VENV)/bin/pytest --numprocesses 3 --dist loadfile $(ARGS)
+test: $(VENV)/.leveret $(VENV)/.test tests/stomp/browser/node_modules
+	$(VENV)/bin/pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
 
 lint: $(VENV)/.leveret $(VENV)/.lint
 	$(VENV)/bin/ruff check .
@@ -35,11 +36,15 @@ simulate-replication: $(VENV)/.leveret $(VENV)/.test
 clean:
 	rm -rf .venv .venv-interpreted build
 
+# Tests that lack a program, such as npm, chromium or etcd, are skipped.
+tests/stomp/browser/node_modules: tests/stomp/browser/package.json
+	-npm install --silent --no-audit --no-fund --prefix $(@D) && touch $@
+
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.leveret: $(SOURCES) | $(VENV)/bin/pip
-	@echo "Installing Leveret into $(VENV). Compiling it takes about two minutes."
+	@echo "Installing Leveret into $(VENV). Compiling it takes a few minutes."
 	LEVERET_COMPILE=$(COMPILE) $(INSTALL) .
 	@touch $@
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -64,6 +65,28 @@ def test_a_node_stops_when_etcd_is_emptied_and_does_not_start_again(tmp_path):
         assert "etcd has gone back" in node.log().splitlines()[-1]
         assert "but etcd holds none" in node.refusal()
         assert cluster.etcd.values() == {}
+
+
+def test_an_operator_accepts_a_restored_etcd_once(tmp_path):
+    with Cluster(tmp_path, size=1) as cluster:
+        (node,), etcd = cluster.nodes, cluster.etcd
+        etcd.freeze()
+        shutil.copytree(tmp_path / "etcd", tmp_path / "backup")
+        etcd.thaw()
+        with node.connect() as connection:
+            for number in range(20):
+                connection.channel().queue_declare(f"q{number}", durable=True)
+        node.stop()
+        etcd.stop()
+        etcd.wipe()
+        (tmp_path / "backup").rename(tmp_path / "etcd")
+        etcd.start()
+        assert "etcd has gone back" in node.refusal()
+        node.variables["LEVERET_ETCD_RESTORED"] = "true"
+        node.start().stop()
+        node.variables.clear()
+        node.start()
+        assert cluster.live() == ["n1"]
 
 
 def test_the_script_behind_make_cluster(tmp_path):

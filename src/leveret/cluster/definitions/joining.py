@@ -57,7 +57,10 @@ class Joining:
             broker.record = replace(broker.record, joined_at=self._mirror.revision)
         elif NODE + members.name not in self._mirror.entries:
             self._require_nothing_to_lose()
-        broker.record = replace(broker.record, cluster=members.uuid, name=members.name)
+        revision = self._mirror.revision  # Lower than the record's if etcd has been restored.
+        broker.record = replace(
+            broker.record, cluster=members.uuid, name=members.name, revision=revision
+        )
         await self._registry.wait(broker.definitions.add(broker.record))
         try:
             if members.is_founder:
