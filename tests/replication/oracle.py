@@ -1,5 +1,7 @@
 """The promises. Each is checked at every step that changes something that it depends on."""
 
+from leveret.cluster.replication.protocol.group import EPOCH_GAP
+
 
 class Violation(AssertionError):
     pass
@@ -22,6 +24,7 @@ class Oracle:
         self._enqueued = {}  # By place: the message, and the how-manieth it was.
         self._commit = 0
         self._forced_floor = 0
+        self._is_half_built = False  # The copy that an operator has promoted.
 
     def on_enqueue(self, enqueued):
         for place, message in enqueued:
@@ -68,7 +71,8 @@ class Oracle:
 
     def on_forced(self, state, floor):
         self.confirmed, self._forced_floor, self._commit = 0, floor, 0
-        self._entries[state.index] = None  # It may have been half built.
+        self._is_half_built = self._entries[state.index] != state.live
+        self._entries[state.index] = None
 
     def committed_places(self, copy):
         live = copy.state.live
@@ -77,7 +81,10 @@ class Oracle:
     def check_contents(self, live):
         for place, message in live.items():
             require(self._enqueued[place][0] == message, "a message was invented")
-        order = [(place[0], self._enqueued[place][1]) for place in sorted(live)]
+        # A half-built copy that was promoted can hold what a deposed leader took and never
+        # confirmed, ahead of what its successor took earlier. Then only each epoch has an order.
+        span = EPOCH_GAP if self._is_half_built else 1 << 64
+        order = [(lane, at // span, self._enqueued[lane, at][1]) for lane, at in sorted(live)]
         require(order == sorted(order), "a lane is out of order")
         require(len(set(live.values())) == len(live), "a message is there twice")
 
