@@ -9,7 +9,9 @@ from itertools import product
 import msgspec
 import pika
 
+from leveret.broker.records import decode_record
 from leveret.cluster.links.handshake import MAGIC
+from leveret.cluster.replication.protocol.group import Group
 from tests.cluster.etcd import EtcdProcess, free_port
 from tests.cluster.proxy import Network
 from tests.support.process import BrokerProcess
@@ -76,11 +78,15 @@ class Cluster:
 
     `lease` scales every period of failure detection: a peer is silent after 0.4 of it. With
     `proxied`, all links and all requests to etcd pass through proxies, which `cut` can block.
+    `etcd` is the first of `etcd.members`, and stands for them all in a cut.
     """
 
-    def __init__(self, folder, size=3, lease=10, proxied=False, **settings):
+    def __init__(self, folder, size=3, lease=10, proxied=False, etcd_size=1, **settings):
         self.folder = folder
         self.etcd = EtcdProcess(folder)
+        self.etcd.members += [EtcdProcess(folder, f"etcd{n}") for n in range(2, etcd_size + 1)]
+        for member in self.etcd.members:
+            member.members = self.etcd.members
         self.network = Network() if proxied else None
         self._settings = {"cluster_secret": SECRET, "cluster_lease_seconds": lease} | settings
         self.nodes = []
@@ -89,7 +95,7 @@ class Cluster:
 
     def __enter__(self):
         try:
-            self.etcd.start()
+            self.start_etcd(*self.etcd.members)
             self.start(*self.nodes)
         except BaseException:
             self._end()
@@ -106,13 +112,15 @@ class Cluster:
     def add(self, name=None, **settings):
         """A further node, which has not been started."""
         name = name or f"n{len(self.nodes) + 1}"
-        node = NodeProcess(
-            self.folder, name, **({"etcd": self.etcd.url} | self._settings | settings)
-        )
+        urls = ",".join(member.url for member in self.etcd.members)
+        node = NodeProcess(self.folder, name, **({"etcd": urls} | self._settings | settings))
         if self.network is not None:
-            to_etcd = self.network.proxy(ETCD, self.etcd.port, lambda _: name)
+            to_etcd = [
+                self.network.proxy(ETCD, member.port, lambda _: name)
+                for member in self.etcd.members
+            ]
             to_node = self.network.proxy(name, node.settings["cluster_port"], dialer)
-            node.settings["etcd"] = f"http://127.0.0.1:{to_etcd}"
+            node.settings["etcd"] = ",".join(f"http://127.0.0.1:{port}" for port in to_etcd)
             node.settings["cluster_address"] = f"127.0.0.1:{to_node}"
         self.nodes.append(node)
         return node
@@ -120,6 +128,12 @@ class Cluster:
     def start(self, *nodes):
         with ThreadPoolExecutor(len(nodes) or 1) as threads:
             list(threads.map(NodeProcess.start, nodes))
+
+    def start_etcd(self, *members):
+        for member in members:
+            member.launch()
+        for member in members:
+            member.wait_until_ready()
 
     def cut(self, senders, receivers, both_ways=True):
         """Each side is a list of nodes, and may include `cluster.etcd`."""
@@ -136,9 +150,23 @@ class Cluster:
         """The names of the nodes that have a lease."""
         return sorted(self.etcd.values("/leveret/default/live/"))
 
+    def node(self, name):
+        return next(node for node in self.nodes if node.name == name)
+
+    def groups(self):
+        """What etcd says of each replicated queue, by the queue's name."""
+        states = self.etcd.values("/leveret/default/state/%2F/")
+        queues = map(decode_record, self.etcd.values("/leveret/default/q/%2F/").values())
+        return {
+            queue.name: msgspec.json.decode(states[f"{queue.id:x}"], type=Group)
+            for queue in queues
+            if f"{queue.id:x}" in states
+        }
+
     def _end(self):
         with ExitStack() as stack:
-            stack.callback(self.etcd.stop)
+            for member in self.etcd.members:
+                stack.callback(member.stop)
             if self.network is not None:
                 stack.callback(self.network.close)
             for node in self.nodes:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from leveret.cluster.replication.replication import Replication
 
 _LINK_BYTES_MAX = 64 << 20
+_HEARTBEATS_UNTIL_UNHEARD = 3.5  # An echo takes up to two. A follower is dropped after four.
 
 _log = logging.getLogger("leveret.replication")
 
@@ -32,6 +33,7 @@ class Post:
         self.node, self.boot_id = self._members.name, self._members.boot_id
         self.wish: Wish | None = wish_of(queue)
         self.ordered_shape: Shape | None = None  # An operator's, until it is reached.
+        self._held_back = (0, 0.0)  # A revision, and when a change of it was first proposed.
         copies: list[Copy] = [self._watched(copy) for copy in replication.take_copies(queue.id)]
         throttle, timing = replication.throttle, replication.timing
         self.replica = Replica(self, copies, group, revision, throttle, timing, queue.id)
@@ -47,7 +49,7 @@ class Post:
 
     def boot_id_of(self, node: str) -> str:
         peer = self._members.peers.get(node)
-        return self.boot_id if node == self.node else peer.boot_id if peer else ""
+        return self.boot_id if node == self.node else peer.boot_id if peer and peer.is_live else ""
 
     def send(self, node: str, message: Message) -> None:
         line = self._replication.lines.get(node)
@@ -61,7 +63,10 @@ class Post:
         return line is not None and line.output.unsent_bytes() > _LINK_BYTES_MAX
 
     def propose(self, group: Group, revision: int, ended: Callable[[], None]) -> None:
-        self._replication.swap(self.queue, group, revision, ended)
+        if self._should_hold_back(group, revision):
+            ended()  # It is proposed again.
+        else:
+            self._replication.swap(self.queue, group, revision, ended)
 
     def shape(self, group: Group) -> Shape:
         ordered = self.ordered_shape
@@ -104,6 +109,31 @@ class Post:
 
     def alarm(self, problem: str) -> None:
         self._broker.hint_log.warning("%r: %s.", self.queue.description(), problem)
+
+    def _should_hold_back(self, proposed: Group, revision: int) -> bool:
+        """A node that has etcd, but is cut off from most others, gives them a lease to act first.
+
+        A mirrored queue needs only one copy. It would otherwise stay where few clients can reach.
+        """
+        group = self.replica.group
+        if proposed.leader != self.node or proposed.forced_epoch != group.forced_epoch:
+            return False
+        if self._held_back[0] != revision:
+            self._held_back = revision, self.now()
+        is_early = self.now() - self._held_back[1] < self._members.timing.lease
+        return is_early and not self._majority_elsewhere().isdisjoint(group.in_sync.values())
+
+    def _majority_elsewhere(self) -> set[str]:
+        """The running nodes that this one is out of touch with, if they are the most."""
+        running = [
+            each for each in self._members.peers.values() if each.is_live and not each.is_dead
+        ]
+        unheard = {
+            peer.name
+            for peer in running
+            if self.now() - peer.said.echo > _HEARTBEATS_UNTIL_UNHEARD * peer.timing.heartbeat
+        }
+        return unheard if 2 * len(unheard) > len(running) + 1 else set()
 
     def _watched(self, copy: StoredCopy) -> StoredCopy:
         copy.on_retired = self._on_retired

@@ -1,7 +1,6 @@
 """All the replicated queues, as this node takes part in them."""
 
 import contextlib
-import logging
 from collections.abc import Callable
 from functools import partial
 
@@ -20,7 +19,7 @@ from leveret.cluster.replication.founding import Founding
 from leveret.cluster.replication.line import Line
 from leveret.cluster.replication.post import Post
 from leveret.cluster.replication.protocol.group import Group
-from leveret.cluster.replication.protocol.messages import Hello, Message
+from leveret.cluster.replication.protocol.messages import Message
 from leveret.cluster.replication.protocol.replica import Timing
 from leveret.cluster.replication.protocol.throttle import Throttle
 from leveret.cluster.replication.shapes import wish_of
@@ -30,8 +29,6 @@ from leveret.wire.link import Link
 
 _TICK_MS = 50
 _POSTS_PER_TURN = 64
-
-_log = logging.getLogger("leveret.replication")
 
 
 class Replication:
@@ -50,7 +47,6 @@ class Replication:
         self.draining: set[str] = set()
         self.founding = Founding(self)
         self._idle_copies: dict[int, list[StoredCopy]] = {}  # Those that have no post, by queue.
-        self._early: dict[int, tuple[str, Hello]] = {}  # For queues that etcd has not shown yet.
         self._ticking: dict[Post, None] = {}
         self._timer = Timer(self.broker.scheduler, self._tick, steady=True)
         self._is_running = False
@@ -85,7 +81,7 @@ class Replication:
         self.posts = {}
 
     def set_draining(self, is_draining: bool) -> None:
-        (self.draining.add if is_draining else self.draining.discard)(self.members.name)
+        self._note_draining(self.members.name, is_draining)
         self.members.broadcast("replication.draining", is_draining)
 
     # For posts
@@ -150,15 +146,12 @@ class Replication:
             post.replica.discard_spare_copies()
             if self._is_running:
                 post.replica.review()
-            if queue_id in self._early:
-                post.replica.on_message(*self._early.pop(queue_id))
         if post is not None and own not in group.nodes and not post.replica.copies:
             self.posts.pop(queue_id).replica.end()
 
     def _end(self, queue_id: int) -> None:
         """The queue has been deleted."""
         self.groups.pop(queue_id, None)
-        self._early.pop(queue_id, None)
         post = self.posts.pop(queue_id, None)
         if post is not None:
             post.replica.end()
@@ -182,7 +175,6 @@ class Replication:
 
     def _on_lost(self, node: str) -> None:
         del self.lines[node]
-        self._early = {key: early for key, early in self._early.items() if early[0] != node}
         self._tell_of_link(node)
 
     def _tell_of_link(self, node: str) -> None:
@@ -192,10 +184,9 @@ class Replication:
 
     def _receive(self, node: str, queue_id: int, message: Message | None) -> None:
         post = self.posts.get(queue_id)
-        if post is None:
-            if isinstance(message, Hello):
-                self._early[queue_id] = node, message
-        elif message is None:
+        if post is None:  # Once it has one, that polls its leader.
+            return
+        if message is None:
             post.replica.follower.give_up()
         else:
             post.replica.on_message(node, message)
@@ -207,7 +198,12 @@ class Replication:
         self.draining.discard(peer.name)
 
     def _on_draining(self, peer: Peer, is_draining: bool) -> None:
-        (self.draining.add if is_draining else self.draining.discard)(peer.name)
+        self._note_draining(peer.name, is_draining)
+
+    def _note_draining(self, node: str, is_draining: bool) -> None:
+        if is_draining != (node in self.draining):
+            self.draining ^= {node}
+            self._for_each_post(lambda post: post.replica.review())
 
     def _tick(self) -> None:
         ticking, self._ticking = list(self._ticking), {}

@@ -111,6 +111,8 @@ class Failover:
     def seek(self) -> None:
         """Ask the leader whether it serves, if anything waits for it."""
         is_wanted = self._held or self._awaited is not None or self._queue.consumers.all
+        if not is_wanted:
+            self._sought_ms = 0  # Whoever comes next waits afresh.
         if self._leader is not None or self._question is not None or not is_wanted:
             return
         self._sought_ms = self._sought_ms or self._scheduler.now_ms
