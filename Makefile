@@ -7,7 +7,7 @@ VENV := .venv$(if $(filter 0,$(COMPILE)),-interpreted)
 INSTALL := $(VENV)/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 SOURCES := $(shell find src -name '*.py') pyproject.toml setup.py constraints.txt
 
-.PHONY: run cluster test lint bounds simulate simulate-replication clean
+.PHONY: run cluster test lint bounds simulate simulate-replication faults clean
 
 run: $(VENV)/.leveret
 	@exec $(VENV)/bin/leveret serve $(ARGS)
@@ -32,6 +32,9 @@ simulate: $(VENV)/.leveret $(VENV)/.test
 
 simulate-replication: $(VENV)/.leveret $(VENV)/.test
 	$(VENV)/bin/python -m tests.replication $(or $(ARGS),--seeds 50000)
+
+faults: $(VENV)/.leveret $(VENV)/.test
+	$(VENV)/bin/python -m tests.faults $(ARGS)
 
 clean:
 	rm -rf .venv .venv-interpreted build

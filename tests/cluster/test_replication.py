@@ -1,22 +1,263 @@
 """Quorum and mirrored queues on three real nodes."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
 import pytest
+from pika.exceptions import NackError
 
 from tests.cluster.harness import Cluster
+from tests.faults.directories import copies_in
+from tests.management.client import Api
+from tests.support.messaging import (
+    QUORUM,
+    Inbox,
+    closes_channel,
+    depth,
+    drain,
+    get,
+    numbered,
+    publish,
+    wait_on,
+)
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.leveret_only
-QUORUM = {"x-queue-type": "quorum"}
+MIRRORED = {"x-ha-policy": "all"}
+ALL = {"n1", "n2", "n3"}
 
 
-def test_confirmed_messages_outlive_their_leader(tmp_path):
-    with Cluster(tmp_path) as cluster, cluster.nodes[1].connect() as connection:
-        with cluster.nodes[0].connect() as first:
-            first.channel().queue_declare("q", durable=True, arguments=QUORUM)
+@pytest.fixture(scope="module")
+def shared_cluster(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("cluster"), lease=3) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    shared_cluster.start(*[node for node in shared_cluster.nodes if not node.is_running])
+    return shared_cluster
+
+
+@pytest.fixture
+def channel_on():
+    """Each has a connection of its own."""
+
+    def open_channel(node, confirms=True):
+        channel = exits.enter_context(node.connect()).channel()
+        if confirms:
+            channel.confirm_delivery()
+        return channel
+
+    with ExitStack() as exits:
+        yield open_channel
+
+
+def set_policy(cluster, queue, **definition):
+    definition = {key.replace("_", "-"): value for key, value in definition.items()}
+    api = Api(cluster.nodes[1].http_url)
+    api.put(f"policies/%2F/{queue}", pattern=f"^{queue}$", definition=definition)
+
+
+def group_when(cluster, queue, condition):
+    return wait_until(lambda: (group := cluster.groups().get(queue)) and condition(group) and group)
+
+
+def wait_for_copies(cluster, queue, nodes):
+    def has_them(group):
+        return set(group.nodes) == set(group.in_sync.values()) == nodes and group.leader in nodes
+
+    return group_when(cluster, queue, has_them)
+
+
+def declare(cluster, node, queue, arguments, bodies=()):
+    with node.connect() as connection:
         channel = connection.channel()
         channel.confirm_delivery()
-        for number in range(20):
-            if number == 10:
-                cluster.nodes[0].kill()
-            channel.basic_publish("", "q", b"%d" % number)
-        bodies = [channel.basic_get("q", auto_ack=True)[2] for _ in range(20)]
-        assert bodies == [b"%d" % number for number in range(20)]
+        channel.queue_declare(queue, durable=True, arguments=arguments)
+        publish(channel, queue, *bodies, delivery_mode=2)
+    return wait_for_copies(cluster, queue, ALL)
+
+
+@pytest.mark.parametrize(
+    ("queue", "arguments", "policy", "copies", "minimum"),
+    [
+        ("default", QUORUM, {}, 3, 2),
+        ("one", QUORUM | {"x-quorum-initial-group-size": 1}, {}, 1, 1),
+        ("two", QUORUM | {"x-quorum-initial-group-size": 2}, {}, 2, 2),
+        ("five", QUORUM | {"x-quorum-initial-group-size": 5}, {}, 3, 2),
+        ("argument", MIRRORED, {}, 3, 1),
+        ("all", {}, {"ha_mode": "all"}, 3, 1),
+        ("exactly", {}, {"ha_mode": "exactly", "ha_params": 2}, 2, 1),
+    ],
+)
+def test_a_queue_has_the_copies_that_it_asks_for(
+    cluster, channel_on, queue, arguments, policy, copies, minimum
+):
+    if policy:
+        set_policy(cluster, queue, **policy)
+    channel_on(cluster.nodes[0]).queue_declare(queue, durable=True, arguments=arguments)
+
+    group = group_when(cluster, queue, lambda group: len(group.in_sync) == copies)
+    assert (len(group.nodes), group.minimum) == (copies, minimum)
+    publish(channel_on(cluster.nodes[1]), queue, b"message")
+    assert get(channel_on(cluster.nodes[2]), queue, auto_ack=True).body == b"message"
+
+
+def test_a_queue_moves_to_the_nodes_that_its_policy_names(cluster, channel_on):
+    channel = channel_on(cluster.nodes[0])
+    set_policy(cluster, "named", ha_mode="nodes", ha_params=["n2", "n3", "elsewhere"])
+    channel.queue_declare("named", durable=True)
+    publish(channel, "named", *numbered(20))
+    wait_for_copies(cluster, "named", {"n2", "n3"})
+
+    set_policy(cluster, "named", ha_mode="nodes", ha_params=["n1"])
+
+    wait_for_copies(cluster, "named", {"n1"})
+    assert drain(channel, "named") == numbered(20)
+
+
+def test_a_policy_mirrors_a_queue_that_is_in_use_until_it_is_removed(cluster, channel_on):
+    n1, n2, n3 = cluster.nodes
+    sender, inboxes = channel_on(n3), []
+    channel_on(n1).queue_declare("used", durable=True)
+    publish(sender, "used", *numbered(30), delivery_mode=2)
+    for channel in (channel_on(n1), channel_on(n2)):
+        channel.basic_qos(prefetch_count=5)
+        inboxes.append(Inbox(channel, "used"))
+        inboxes[-1].wait_for(5)
+
+    set_policy(cluster, "used", ha_mode="all")
+    wait_for_copies(cluster, "used", ALL)
+    for inbox in inboxes:
+        inbox.channel.basic_ack(inbox.messages[4].tag, multiple=True)
+        assert not any(message.redelivered for message in inbox.wait_for(10))
+    publish(sender, "used", b"30", delivery_mode=2)
+    n1.kill()
+    inboxes[1].channel.close()
+    group = wait_for_copies_in_sync(cluster, "used", {"n2", "n3"})
+    Api(n2.http_url).delete("policies/%2F/used")
+
+    wait_for_copies(cluster, "used", {group.leader})
+    wait_until(lambda: depth(sender, "used") == 21)
+    assert drain(sender, "used") == numbered(31)[10:]
+
+
+def wait_for_copies_in_sync(cluster, queue, nodes):
+    return group_when(cluster, queue, lambda group: set(group.in_sync.values()) == nodes)
+
+
+def test_consumers_outlive_a_leader_unless_they_ask_not_to(cluster, channel_on):
+    leader = cluster.node(declare(cluster, cluster.nodes[0], "consumed", MIRRORED, [b"0"]).leader)
+    others = [node for node in cluster.nodes if node is not leader]
+    staying, cancelled = Inbox(channel_on(others[0]), "consumed"), []
+    staying.wait_for(1)
+    leaving = [channel_on(node) for node in others]
+    for channel in leaving:
+        channel.add_on_cancel_callback(cancelled.append)
+        Inbox(channel, "consumed", arguments={"x-cancel-on-ha-failover": True})
+
+    leader.kill()
+
+    for count, channel in enumerate(leaving, 1):
+        wait_on(channel, lambda count=count: len(cancelled) == count)
+    staying.channel.basic_ack(staying.messages[0].tag)  # Too late, and no error.
+    publish(staying.channel, "consumed", b"1")
+    seen = [(message.body, message.redelivered) for message in staying.wait_for(3)]
+    assert [body for body, _ in seen] == [b"0", b"0", b"1"]
+    assert [is_redelivered for _, is_redelivered in seen[:2]] == [False, True]
+
+
+def test_requests_to_a_frozen_leader_are_answered_by_the_next(cluster, channel_on):
+    n1, n2, n3 = cluster.nodes
+    for queue in ("got", "purged", "counted", "published", "deleted", "committed"):
+        declare(cluster, n1, queue, QUORUM, numbered(3))
+    requests = [
+        lambda channel: channel.basic_get("got")[2],
+        lambda channel: channel.queue_purge("purged").method.message_count,
+        lambda channel: depth(channel, "counted"),
+        lambda channel: publish(channel, "published", b"3"),
+        lambda channel: channel.queue_delete("deleted").method.message_count,
+    ]
+    channels = {node: [channel_on(node) for _ in requests] for node in (n2, n3)}
+    transaction = channel_on(n2, confirms=False)
+    transaction.tx_select()
+    publish(transaction, "committed", b"3", b"4")
+
+    n1.freeze()
+    with ThreadPoolExecutor(8) as threads:
+        mixed = [channels[(n2, n3)[number % 2]][number] for number in range(len(requests))]
+        answers = [threads.submit(*call) for call in zip(requests, mixed, strict=True)]
+        committed = threads.submit(transaction.tx_commit)
+        wait_for_copies_in_sync(cluster, "committed", {"n2", "n3"})
+        n1.thaw()
+
+    assert [answer.result() for answer in answers] == [b"0", 3, 3, None, 3]
+    committed.result()
+
+
+def test_a_minority_confirms_nothing_and_a_stale_copy_never_leads(cluster, channel_on):
+    n1, n2, n3 = cluster.nodes
+    declare(cluster, n1, "majority", QUORUM, [b"0"])
+    for queue in ("stale", "awaited"):
+        declare(cluster, n1, queue, MIRRORED, [b"0"])
+    n2.kill()
+    n3.kill()
+
+    alone = channel_on(n1)
+    for queue in ("stale", "awaited"):
+        publish(alone, queue, b"1")
+    with pytest.raises(NackError):
+        publish(alone, "majority", b"refused")
+
+    n1.kill()
+    cluster.start(n2, n3)
+    asking, sending = channel_on(n3), channel_on(n2)
+    with ThreadPoolExecutor() as threads:
+        sent = threads.submit(publish, sending, "awaited", b"refused")
+        detail = "home node 'n1' of queue 'stale' in vhost '/' is down or inaccessible"
+        with closes_channel(asking, 404, detail):
+            asking.basic_get("stale")
+    assert isinstance(sent.exception(), NackError)
+    assert set(cluster.groups()["stale"].in_sync.values()) == {"n1"}
+
+    n1.start()
+    for queue in ("stale", "awaited"):
+        wait_for_copies(cluster, queue, ALL)
+        assert drain(sending, queue) == numbered(2)
+    assert get(sending, "majority").body == b"0"
+
+
+def test_a_deleted_queue_leaves_no_copy_even_on_a_node_that_was_down(cluster, channel_on):
+    n1, n2, n3 = cluster.nodes
+    doomed = set(declare(cluster, n1, "doomed", QUORUM, numbered(5)).in_sync)
+    n3.kill()
+    assert doomed & set(copies_in(n3))
+
+    assert channel_on(n2).queue_delete("doomed").method.message_count == 5
+    n3.start()
+
+    wait_until(lambda: not cluster.etcd.values("/leveret/default/drop/"))
+    assert "doomed" not in cluster.groups()
+    for node in cluster.nodes:
+        node.kill()
+        assert not doomed & set(copies_in(node))
+
+
+def test_the_quorum_queues_of_a_first_node_grow_as_others_join(tmp_path, channel_on):
+    with Cluster(tmp_path, size=0) as cluster:
+        n1, n2, n3 = cluster.add(), cluster.add(), cluster.add()
+        etcd = n1.settings.pop("etcd")
+        with n1, n1.connect() as connection:
+            channel = connection.channel()
+            channel.queue_declare("old", durable=True, arguments=QUORUM)
+            publish(channel, "old", *numbered(100))
+        n1.settings["etcd"] = etcd
+
+        n1.start()
+        assert wait_for_copies(cluster, "old", {"n1"}).minimum == 1
+        cluster.start(n2, n3)
+        assert wait_for_copies(cluster, "old", ALL).minimum == 2
+        n1.kill()
+
+        assert drain(channel_on(n2), "old") == numbered(100)

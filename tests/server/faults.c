@@ -3,6 +3,7 @@
  *   free       the free bytes that the disk reports
  *   full       while it exists, no file can grow
  *   stalled    while it exists, no fdatasync returns
+ *   failing    while it exists, every fdatasync fails
  *   files_max  the hard limit on open files, read at the start
  */
 #define _GNU_SOURCE
@@ -52,5 +53,9 @@ int statvfs64(const char *path, struct statvfs64 *status) {
 
 int fdatasync(int file) {
     while (fault("stalled") >= 0) usleep(1000);
+    if (fault("failing") >= 0) {
+        errno = EIO;
+        return -1;
+    }
     return REAL(fdatasync)(file);
 }
