@@ -68,13 +68,18 @@ class NoSkips:
 
 
 @pytest.fixture(scope="session")
+def spread_cluster(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("cluster"), password_hashing="sha256") as cluster:
+        place_queues_anywhere(cluster)
+        yield cluster
+
+
+@pytest.fixture(scope="session")
 def node_urls(request, tmp_path_factory):
     if url := request.config.getoption("--broker-url"):
         yield [url]
     elif request.config.getoption("--spread"):
-        with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
-            place_queues_anywhere(cluster)
-            yield [node.url for node in cluster.nodes]
+        yield [node.url for node in request.getfixturevalue("spread_cluster").nodes]
     else:
         with BrokerProcess(tmp_path_factory.mktemp("broker") / "data") as broker:
             yield [broker.url]

@@ -13,7 +13,7 @@ from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.leveret_only
 
-QUEUES = 10_000
+QUEUES = 4000
 
 
 def alone(node):

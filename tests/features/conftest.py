@@ -7,7 +7,10 @@ from tests.support.process import BrokerProcess
 
 
 @pytest.fixture(scope="package")
-def broker(tmp_path_factory):
+def broker(request, tmp_path_factory):
+    if request.config.getoption("--spread"):
+        yield request.getfixturevalue("spread_cluster").nodes[0]
+        return
     data_dir = tmp_path_factory.mktemp("features") / "data"
     with BrokerProcess(data_dir, password_hashing="sha256") as broker:
         yield broker

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Final
 from leveret.amqp import methods
 from leveret.amqp.methods import Method
 from leveret.broker import topology
+from leveret.broker.declarations import require_not_default
 from leveret.broker.errors import describe, not_found
-from leveret.broker.vhost import require_not_default
 from leveret.message.message import DIRECT_REPLY_TO
 from leveret.runtime.pending import Pending
 

@@ -1,6 +1,7 @@
 """A queue: its lanes, its consumers, and whichever features its arguments turn on.
 
-`intake` brings messages in, and `delivery` hands them out.
+`intake` brings messages in and `delivery` hands them out. `fittings` turns the features on and off,
+and `ending` takes a queue out of service.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Final, final
 
 from mypy_extensions import i64
 
+from leveret.broker import fittings
 from leveret.broker.binding import Destination
 from leveret.broker.consumers import Consumer, Consumers
 from leveret.broker.counts import Counts
@@ -18,19 +20,19 @@ from leveret.broker.discards import PURGED, QUEUE_DELETED, Discards
 from leveret.broker.errors import access_refused, describe, not_found, precondition_failed
 from leveret.broker.exchange import Exchange
 from leveret.broker.features.courier import Courier
-from leveret.broker.features.deduplication import Deduplication, forget_stored_keys
+from leveret.broker.features.deduplication import Deduplication
 from leveret.broker.features.exits import RETRY, TO_THE_BACK, Exits
 from leveret.broker.features.expiry import Expiry
 from leveret.broker.features.groups import Groups
 from leveret.broker.features.length import LengthLimit
 from leveret.broker.features.order import LaneOrder, Priorities
-from leveret.broker.features.origins import PARKED_QUEUE, Origins
+from leveret.broker.features.origins import PARKED_QUEUE
 from leveret.broker.features.waiting import Waiting
-from leveret.broker.queue_options import DROP_HEAD, REJECT_PUBLISH_DLX, QueueOptions
+from leveret.broker.queue_options import REJECT_PUBLISH_DLX, QueueOptions
 from leveret.broker.remote import Remote
 from leveret.message.headers import DELIVERY_LIMIT
 from leveret.message.message import NO_TTL, Message
-from leveret.runtime.pending import NotYetError, Pending, do_nothing
+from leveret.runtime.pending import NotYetError, Pending
 from leveret.runtime.scheduler import NEVER, Timer
 from leveret.storage.backlog import Backlog
 from leveret.storage.entry import Entry
@@ -38,9 +40,6 @@ from leveret.storage.lane import Lane
 from leveret.storage.lane_keys import (
     MAIN_LANE,
     OUTBOX_LANE,
-    WAITING_LANES,
-    has_places,
-    is_retried,
 )
 
 if TYPE_CHECKING:
@@ -98,8 +97,8 @@ class Queue(Destination):
         self.groups: Groups | None = None
         self.deduplication: Deduplication | None = None
         self.courier: Courier | None = None
-        self._exits: Exits | None = None
-        self._lease: Timer | None = None
+        self.exits: Exits | None = None
+        self.lease: Timer | None = None
         self._discards: Discards | None = None
         self._started = False
         self._changed = False
@@ -112,28 +111,12 @@ class Queue(Destination):
         if self.remote is None:
             self.open(self.backlog)
 
-    def live_elsewhere(self, remote: Remote) -> None:
-        """It lets go of its backlog, as it is. It must have no consumer."""
-        self._stop_features()
-        backlog = self.backlog
-        self._use(Backlog(backlog.store, self.id, False))
-        self.remote, self.consumers, self.takes_all = remote, Consumers(False), False
-        self.configure(self.options)
-        backlog.on_progress = do_nothing
-        backlog.wake_readers()
-
     def open(self, backlog: Backlog) -> None:
         """Live here, with these messages. It must have no consumer."""
-        self._use(backlog)
+        self.use(backlog)
         self.remote, self.consumers = None, Consumers(self.options.single_active_consumer)
-        lanes = backlog.lanes
         self.backlog.on_progress = self._read_ended
-        if self.name == PARKED_QUEUE:
-            self.order = Origins(self.backlog)
-        elif self.options.priority_max or any(is_retried(key) for key in lanes):
-            self.open_order()
-        if any(key in lanes for key in WAITING_LANES):
-            self.open_waiting().look_again()
+        fittings.fit_lanes(self)
         self.configure(self.options)
         if self.outbox is not None:
             self.open_exits().retry_now()
@@ -148,18 +131,7 @@ class Queue(Destination):
             self.vhost.broker.peers.note_options(self)
         if not self._started or self.remote is not None:
             return
-        self.ttl_ms = NO_TTL if options.message_ttl_ms is None else options.message_ttl_ms
-        self._configure_limit()
-        self._configure_by_keys()
-        self.takes_all = self.limit is None and self.deduplication is None and not self.is_sealed
-        self.counts_deliveries = (
-            options.quorum
-            or options.delivery_limit is not None
-            or options.backoff is not None
-            or self.groups is not None
-        )
-        if options.expires_ms is not None and self._lease is None:
-            self._lease = Timer(self.scheduler, self._lease_ended)
+        fittings.fit(self)
         self.renew_lease()
         if self.backlog.ready or self.waiting is not None:
             self.mark_changed()
@@ -195,7 +167,7 @@ class Queue(Destination):
 
     def settled_count(self) -> i64:
         """How many are ready, once those that were requeued are back."""
-        returning = self._exits is not None and self._exits.returning > 0
+        returning = self.exits is not None and self.exits.returning > 0
         if returning and not self.stopped and not self.vhost.broker.store.space.scarce:
             raise NotYetError(self.backlog.next_progress())
         return self.ready()
@@ -203,7 +175,7 @@ class Queue(Destination):
     def holds_stuck_letters(self) -> bool:
         if self.courier is not None and self.courier.is_stuck():
             return True
-        return self._exits is not None and self._exits.stuck
+        return self.exits is not None and self.exits.stuck
 
     def discards(self) -> Discards:
         if self._discards is None:
@@ -329,7 +301,7 @@ class Queue(Destination):
         return self.options.dead_letter_exchange is not None or reason == DELIVERY_LIMIT
 
     def can_expel(self, for_consumer: bool = False) -> bool:
-        return self._exits is None or self._exits.has_room(for_consumer)
+        return self.exits is None or self.exits.has_room(for_consumer)
 
     # Upkeep
 
@@ -363,7 +335,7 @@ class Queue(Destination):
             self._stop_if_damaged()
             return 0
         work: i64 = 0
-        exits, expiry, limit, groups = self._exits, self.expiry, self.limit, self.groups
+        exits, expiry, limit, groups = self.exits, self.expiry, self.limit, self.groups
         if exits is not None:
             work += exits.run(work_max)
         if self.courier is not None:
@@ -392,48 +364,12 @@ class Queue(Destination):
 
     def renew_lease(self) -> None:
         expires_ms = self.options.expires_ms
-        if self._lease is None:
+        if self.lease is None:
             return
         if expires_ms is None or self.consumers.all:
-            self._lease.cancel()
+            self.lease.cancel()
         else:
-            self._lease.set(self.scheduler.now_ms + expires_ms + 1)
-
-    def end(self) -> None:
-        """It has been deleted. Only the dead letters that it has already made still move."""
-        self._let_go()
-        if self._lease is not None:
-            self._lease.retire()
-        if self.expiry is not None:
-            self.expiry.stop()
-        self._lease = self.expiry = self.limit = None
-        self._configure_by_keys()
-        if self._exits is not None:
-            self._exits.retry_now()
-
-    def has_letters_to_send(self) -> bool:
-        exits = self._exits
-        has_any = (
-            exits is not None and exits.waiting() + self.outbox_ready() + self.in_transit() > 0
-        )
-        return has_any and self.backlog.damage is None
-
-    def drop(self) -> None:
-        lost = self.ready() + self.delayed() + self.outbox_ready() + self.in_transit()
-        if self._exits is not None:
-            lost += self._exits.waiting()
-        self._stop_features()
-        if self.vhost.broker.peers is not None:
-            self.vhost.broker.peers.forget(self)
-        self.delayed_exchange = None
-        self.discards().count(QUEUE_DELETED, lost)
-        self.backlog.drop()
-
-    def await_deletion(self, doom: Pending, if_empty: bool) -> None:
-        """Until `doom` is done it takes no consumer, and with `if_empty` no message."""
-        self.doom, self.is_sealed = doom, if_empty or self.is_sealed
-        self.takes_all = self.takes_all and not if_empty
-        doom.then(self._fate_known)
+            self.lease.set(self.scheduler.now_ms + expires_ms + 1)
 
     def is_unknown_at_home(self) -> bool:
         """This node may have heard of a new queue before its home has."""
@@ -463,9 +399,9 @@ class Queue(Destination):
     # Features
 
     def open_exits(self) -> Exits:
-        if self._exits is None:
-            self._exits = Exits(self)
-        return self._exits
+        if self.exits is None:
+            self.exits = Exits(self)
+        return self.exits
 
     def open_waiting(self) -> Waiting:
         if self.waiting is None:
@@ -482,60 +418,9 @@ class Queue(Destination):
             self.order = Priorities(self.backlog, self.options.priority_max)
         return self.order
 
-    def _use(self, backlog: Backlog) -> None:
+    def use(self, backlog: Backlog) -> None:
         self.backlog, self.lane = backlog, backlog.lane(MAIN_LANE)
         self.outbox, self.order, self.stopped = backlog.lanes.get(OUTBOX_LANE), None, False
-
-    def _stop_features(self) -> None:
-        if self._lease is not None:
-            self._lease.retire()
-        if self.limit is not None:
-            self.limit.stop_waiting()
-        for feature in (
-            self.expiry,
-            self._exits,
-            self.waiting,
-            self.courier,
-            self.groups,
-            self.deduplication,
-        ):
-            if feature is not None:
-                feature.stop()
-        self._lease = self.limit = self.expiry = self._exits = None
-        self.waiting = self.courier = self.groups = self.deduplication = None
-
-    def _configure_limit(self) -> None:
-        options = self.options
-        bytes_max, overflow = options.bytes_max, options.overflow
-        if self.name == PARKED_QUEUE:
-            overflow = DROP_HEAD
-            if bytes_max is None:
-                bytes_max = self.vhost.broker.limits.parked_bytes_max
-        if self.limit is not None:
-            self.limit.stop_waiting()
-            self.limit = None
-        if options.length_max is not None or bytes_max is not None:
-            self.limit = LengthLimit(self, options.length_max, bytes_max, overflow)
-
-    def _configure_by_keys(self) -> None:
-        """Groups and de-duplication, which the broker's own queues go without."""
-        options = self.options
-        is_own = self.name == PARKED_QUEUE or not all(has_places(key) for key in self.backlog.lanes)
-        is_allowed = not is_own and not self.deleted
-        if options.has_groups and is_allowed:
-            self.groups = self.groups or Groups(self)
-        elif self.groups is not None:
-            self.groups.stop()
-            self.groups = None
-        if options.deduplicates and is_allowed:
-            self.deduplication = self.deduplication or Deduplication(self)
-            self.deduplication.configure(options.deduplicates_by_id, options.cache_ttl_ms or 0)
-            return
-        if self.deduplication is not None:
-            self.deduplication.stop()
-            self.deduplication = None
-        if not self.deleted:
-            forget_stored_keys(self.backlog)
 
     def _read_ended(self) -> None:
         self.mark_changed()
@@ -544,12 +429,7 @@ class Queue(Destination):
         if self.waiting is not None:
             self.waiting.look_again()
 
-    def _fate_known(self) -> None:
-        self.doom, self.is_sealed = None, self.loss is not None
-        if not self.deleted:
-            self.configure(self.options)
-
-    def _lease_ended(self) -> None:
+    def expire(self) -> None:
         if not self.vhost.broker.stopping:
             self.vhost.expire_queue(self)
 
@@ -561,9 +441,9 @@ class Queue(Destination):
                 self.description(),
                 self.backlog.damage,
             )
-            self._let_go()
+            self.let_go()
 
-    def _let_go(self) -> None:
+    def let_go(self) -> None:
         for consumer in reversed(list(self.consumers.all)):
             self.consumers.remove(consumer)
             consumer.revoke()

@@ -11,6 +11,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, final
 
 from leveret.broker.binding import Binding, Destination
+from leveret.broker.ending import drop, end, has_letters_to_send
 from leveret.broker.exchange import Exchange
 from leveret.broker.features.origins import PARKED_QUEUE
 from leveret.broker.queue import Queue
@@ -63,7 +64,7 @@ class Removals:
             destination = doomed.pop()
             # The broker itself declares the parking queue, and cannot wait to.
             may_wait = destination.name != PARKED_QUEUE
-            if may_wait and isinstance(destination, Queue) and destination.has_letters_to_send():
+            if may_wait and isinstance(destination, Queue) and has_letters_to_send(destination):
                 yield from self._send_letters(destination)
             bindings = list(destination.inbound)
             if isinstance(destination, Exchange):
@@ -79,9 +80,9 @@ class Removals:
                 if holds_batch and dropped % per_turn == 0:
                     yield None
             if isinstance(destination, Queue):
-                destination.drop()
+                drop(destination)
             elif isinstance(destination, Exchange) and destination.waiting_room is not None:
-                destination.waiting_room.drop()
+                drop(destination.waiting_room)
             if destination.stored and destination.id:  # Built-in exchanges have no record.
                 commits[:] = [self._vhost.broker.definitions.remove(destination.id)]
             self._ends.pop(destination).resolve()
@@ -91,7 +92,7 @@ class Removals:
 
     def _send_letters(self, queue: Queue) -> Procedure:
         self._sending[queue] = None
-        while queue in self._sending and queue.has_letters_to_send():
+        while queue in self._sending and has_letters_to_send(queue):
             yield queue.backlog.next_progress()
         self._sending.pop(queue, None)
 
@@ -122,7 +123,7 @@ class Removals:
             vhost.broker.churn.queue_deleted += destination.remote is None
         if destination.owner is not None:
             del destination.owner.exclusive_queues[destination]
-        destination.end()
+        end(destination)
 
     def _drop(self, binding: Binding, doomed: list[Destination], commits: list[Pending]) -> None:
         source = binding.source

@@ -6,10 +6,10 @@ A call that changes a stored definition returns what its answer must wait for.
 from leveret.broker.access.permissions import CONFIGURE, READ, WRITE
 from leveret.broker.binding import Destination
 from leveret.broker.client import Client
+from leveret.broker.declarations import require_not_default, require_unreserved
 from leveret.broker.errors import precondition_failed
 from leveret.broker.exchange import ALTERNATE
 from leveret.broker.queue import Queue
-from leveret.broker.vhost import require_not_default, require_unreserved
 from leveret.message.table import decode_value, split_table
 from leveret.runtime.pending import NotYetError, Pending
 

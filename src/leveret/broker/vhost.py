@@ -7,9 +7,17 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Final, final
 
-from leveret.broker.arguments import Arguments, require_same
+from leveret.broker.arguments import Arguments
 from leveret.broker.binding import Binding, Destination, Matcher
 from leveret.broker.counts import Counts
+from leveret.broker.declarations import (
+    RESERVED_PREFIX,
+    locked,
+    require_same_queue,
+    require_unreserved,
+    require_valid_flags,
+    with_default_type,
+)
 from leveret.broker.discards import Discards
 from leveret.broker.errors import (
     Code,
@@ -21,14 +29,12 @@ from leveret.broker.errors import (
 )
 from leveret.broker.exchange import ALTERNATE, DELAYED, Exchange, make_matcher
 from leveret.broker.features.backoff import require_ordered_bounds
-from leveret.broker.features.origins import PARKED_QUEUE
 from leveret.broker.parking import Parking
 from leveret.broker.policies import Policies
 from leveret.broker.queue import Queue
 from leveret.broker.queue_options import (
     KNOWN_ARGUMENTS,
     QueueOptions,
-    require_same_options,
 )
 from leveret.broker.records import (
     BindingRecord,
@@ -38,7 +44,6 @@ from leveret.broker.records import (
 )
 from leveret.broker.removals import Removals
 from leveret.broker.routing import Router
-from leveret.message.table import encode_value, join_table, split_table
 from leveret.runtime.pending import Pending
 from leveret.runtime.scheduler import Procedure
 
@@ -46,7 +51,6 @@ if TYPE_CHECKING:
     from leveret.broker.broker import Broker
     from leveret.broker.client import Client
 
-RESERVED_PREFIX: Final = "amq."
 WAITING_ROOM_PREFIX: Final = "amq.delayed."  # So that no queue can have the same name.
 
 _REMOVALS_PER_TURN: Final = 256
@@ -122,7 +126,7 @@ class VirtualHost:
         if queue is None:
             raise not_found(f"no {describe('queue', name, self.name)}")
         if queue.owner not in (None, client) and not client.user.is_local_operator:
-            raise _locked(queue)
+            raise locked(queue)
         return queue
 
     def declare_queue(
@@ -138,18 +142,10 @@ class VirtualHost:
         self.removals.require_gone(True, name)
         self.broker.churn.queue_declared += 1
         queue = self.queues.get(name)
-        if (
-            self.record.default_queue_type == "quorum"
-            and durable
-            and owner is None
-            and not auto_delete
-        ):
-            fields = split_table(arguments)
-            # A queue that predates the default can still be redeclared as it was.
-            if "x-queue-type" not in fields and (queue is None or queue.options.quorum):
-                arguments = join_table(fields | {"x-queue-type": encode_value("quorum")})
+        if durable and owner is None and not auto_delete:
+            arguments = with_default_type(arguments, self.record.default_queue_type, queue)
         if queue is not None:
-            _require_same_queue(queue, durable, owner, auto_delete, arguments)
+            require_same_queue(queue, durable, owner, auto_delete, arguments)
             queue.renew_lease()
             return queue
         options = self.read_options(name, arguments)
@@ -342,53 +338,3 @@ class VirtualHost:
         binding.source.bindings[binding.identity()] = binding
         binding.destination.inbound[binding] = None
         self.router.version += 1
-
-
-def require_not_default(exchange_name: str) -> None:
-    if not exchange_name:
-        raise access_refused("operation not permitted on the default exchange")
-
-
-def require_unreserved(kind: str, name: str) -> None:
-    if name.startswith(RESERVED_PREFIX):
-        raise access_refused(f"{kind} name '{name}' contains reserved prefix 'amq.*'")
-
-
-def require_valid_flags(
-    subject: str,
-    name: str,
-    options: QueueOptions,
-    durable: bool,
-    exclusive: bool,
-    auto_delete: bool,
-) -> None:
-    """A quorum queue and the parking queue must last."""
-    flaws = (
-        ("auto-delete", auto_delete),
-        ("exclusive-owner", exclusive),
-        ("non-durable", not durable),
-    )
-    for flaw, present in flaws:
-        if present and (options.quorum or name == PARKED_QUEUE):
-            raise precondition_failed(f"invalid property '{flaw}' for {subject}")
-
-
-def _require_same_queue(
-    queue: Queue, durable: bool, owner: Client | None, auto_delete: bool, arguments: bytes
-) -> None:
-    if queue.owner is not owner:
-        raise _locked(queue)
-    subject = queue.description()
-    if owner is None:  # An exclusive queue is never durable, whatever was asked.
-        require_same(subject, "durable", durable, queue.durable)
-    require_same(subject, "auto_delete", auto_delete, queue.auto_delete)
-    require_same_options(subject, arguments, queue.arguments)
-
-
-def _locked(queue: Queue) -> RefusalError:
-    return RefusalError(
-        Code.RESOURCE_LOCKED,
-        f"cannot obtain exclusive access to locked {queue.description()}. It could be originally"
-        " declared on another connection or the exclusive property value does not match that of"
-        " the original declaration.",
-    )

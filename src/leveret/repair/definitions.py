@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
+from leveret.broker.declarations import RESERVED_PREFIX
 from leveret.broker.exchange import DELAYED
 from leveret.broker.options import DEFAULT_VHOST
 from leveret.broker.records import (
@@ -23,7 +24,7 @@ from leveret.broker.records import (
     encode_record,
     identity,
 )
-from leveret.broker.vhost import RESERVED_PREFIX, WAITING_ROOM_PREFIX
+from leveret.broker.vhost import WAITING_ROOM_PREFIX
 from leveret.message.table import decode_value, encode_table, split_table
 from leveret.repair.report import Report
 from leveret.storage.catalog import Changes

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from leveret.broker.binding import Binding
 from leveret.broker.broker import Broker
+from leveret.broker.ending import drop
 from leveret.broker.exchange import Exchange
 from leveret.broker.queue import Queue
 from leveret.broker.records import (
@@ -240,6 +241,6 @@ def _move_waiting_room(vhost: VirtualHost, exchange: Exchange, home: str) -> boo
     if room is None or room.home == home or room.is_replicated:
         return False
     room.deleted = True
-    room.drop()
+    drop(room)
     vhost.add_waiting_room(exchange, home)
     return True

@@ -1,5 +1,6 @@
 """Where each definition is kept in etcd. A value is the record as the journal holds it."""
 
+from functools import lru_cache
 from hashlib import blake2b
 from urllib.parse import quote
 
@@ -25,6 +26,7 @@ STATES = "state/"  # Who leads a replicated queue, and which copies are in sync.
 DROPS = "drop/"  # An order to a node to delete the messages of a queue or a virtual host.
 
 
+@lru_cache(maxsize=1024)
 def escaped(name: str) -> str:
     return quote(name, safe="", errors="surrogateescape")
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from itertools import count
 from typing import Any
@@ -16,7 +16,7 @@ from leveret.runtime.pending import Pending
 from leveret.runtime.scheduler import Scheduler
 from leveret.storage.errors import StorageError
 
-__all__ = ["Plan", "Proposal", "Proposer", "TooSoonError"]
+__all__ = ["Plan", "Proposal", "Proposer", "Shared", "TooSoonError"]
 
 _RETRY_SECONDS = 0.02
 _UNAVAILABLE_RETRY_SECONDS = 0.2
@@ -133,3 +133,21 @@ class Proposer:
             ended.fail(RefusalError(Code.CONNECTION_FORCED, "this node is stopping"))
         elif task.exception() is None:
             ended.fail(task.result())
+
+
+class Shared:
+    """Work of which one run serves everybody who asked before it began."""
+
+    def __init__(self, proposer: Proposer, work: Callable[[], Awaitable[None]]) -> None:
+        self._proposer = proposer
+        self._work = work
+        self._next: Pending | None = None
+
+    def next(self) -> Pending:
+        if self._next is None:
+            self._next = self._proposer.start(self._run())
+        return self._next
+
+    async def _run(self) -> None:
+        self._next = None
+        await self._work()

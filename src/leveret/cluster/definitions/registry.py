@@ -22,7 +22,8 @@ from leveret.cluster.definitions.applier import Applier, Wait
 from leveret.cluster.definitions.exchanges import Exchanges
 from leveret.cluster.definitions.placement import Placement
 from leveret.cluster.definitions.plans import Plans
-from leveret.cluster.definitions.proposer import Plan, Proposer
+from leveret.cluster.definitions.proposer import Plan, Proposer, Shared
+from leveret.cluster.definitions.queues import QueueDeletions
 from leveret.cluster.definitions.records import is_temporary
 from leveret.cluster.definitions.temporary import Link, Temporaries, link_of
 from leveret.cluster.errors import PeerDownError
@@ -33,7 +34,6 @@ from leveret.cluster.traffic.traffic import Traffic
 from leveret.runtime.pending import NotYetError, Pending
 
 _FAILURE_KEPT_SECONDS = 1.0
-_RETRY_SECONDS = 1.0
 
 
 @dataclass
@@ -52,16 +52,16 @@ class ClusterRegistry:
         self.plans = Plans(members, self.proposer)
         self.applier = Applier(broker, wait)
         self.prepare_copies: Callable[[VirtualHost, QueueRecord], Awaitable[Put | None]]
-        self._traffic = traffic
         self.temporaries = Temporaries(self)
         self._placement = Placement(members, traffic.homes)
         self._declares: dict[tuple[str, str], _Declare] = {}
+        self._deletions = QueueDeletions(self, traffic)
         self._exchanges = Exchanges(self, traffic)
+        self._settling = Shared(self.proposer, self._settle_now)
         self._in_turn = asyncio.Lock()  # A permission may be set right after its user.
         self._outage: RefusalError | None = None  # The last change of a setting that timed out.
         self.applier.on_displaced.append(self.temporaries.forget)
         members.handle("queue.declare", QueueRecord, self._on_declare, in_step=True)
-        members.handle("queue.delete", int, self._on_delete, in_step=True)
         members.handle("queue.link", Link, self._on_link, in_step=True)
 
     def vhost(self, name: str) -> VirtualHost:
@@ -71,7 +71,7 @@ class ClusterRegistry:
         return vhost
 
     def settled(self) -> Pending:
-        return self.proposer.start(self._settle())
+        return self._settling.next()
 
     async def delete_keys(self, doomed: list[str]) -> None:
         for start in range(0, len(doomed), OPERATIONS_MAX):
@@ -129,19 +129,7 @@ class ClusterRegistry:
         return self.temporaries.announce(queue)
 
     def delete_queue(self, queue: Queue, if_empty: bool) -> Pending:
-        if queue.deleted or queue.vhost.deletion is not None:
-            return Pending(True)
-        if queue.remote is not None:
-            deletion = self.proposer.start(self._call(queue.home, "queue.delete", queue.id))
-        elif not queue.stored:
-            deletion = self.temporaries.delete(queue).joined(self.settled())
-        elif queue.doom is not None:
-            deletion = queue.doom
-        else:
-            deletion = self.proposer.start(self._delete_stored(queue))
-            queue.await_deletion(deletion, if_empty or queue.is_sealed)
-            deletion.then(partial(self._after_deletion, queue, deletion, queue.is_sealed))
-        return self.applier.unless_doomed(queue.vhost, deletion)
+        return self._deletions.delete(queue, if_empty)
 
     def _begin_declare(self, record: QueueRecord, durable: bool, owner: Client | None) -> _Declare:
         key = record.vhost, record.name
@@ -181,37 +169,6 @@ class ClusterRegistry:
             declare = self._begin_declare(record, False, None)
         if declare.home == self.members.name:  # Or two nodes that chose each other would deadlock.
             await self.wait(declare.ended)
-
-    async def _on_delete(self, peer: Peer, queue_id: int) -> None:
-        queue = self._traffic.queues.get(queue_id)
-        if queue is not None and not queue.deleted:
-            await self.wait(self.delete_queue(queue, False))
-
-    async def _delete_stored(self, queue: Queue) -> None:
-        await self.proposer.agree(partial(self.plans.delete_queue, queue))
-        ending = queue.vhost.removals.ending.get((True, queue.name))
-        if ending is not None:  # Its last dead letters are on their way.
-            await self.wait(ending)
-        await self._settle()
-
-    def _after_deletion(self, queue: Queue, deletion: Pending, was_sealed: bool) -> None:
-        if deletion.failure is None or queue.deleted or self.broker.stopping:
-            return
-        if was_sealed:
-            _seal(queue, True)
-            self.members.spawn(self._unseal(queue))
-        if queue.auto_delete:  # Nobody else would try again.
-            asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._delete_if_unused, queue)
-
-    async def _unseal(self, queue: Queue) -> None:
-        """A deletion that timed out may yet go through, and it was meant for an empty queue."""
-        await self.proposer.insist(partial(self.plans.touch_queue, queue))
-        if queue.doom is None and not queue.deleted:
-            _seal(queue, False)
-
-    def _delete_if_unused(self, queue: Queue) -> None:
-        if not queue.consumers.all and not self.broker.stopping:
-            self.delete_queue(queue, False)
 
     # Exchanges and bindings
 
@@ -263,6 +220,9 @@ class ClusterRegistry:
         await self._settle()
 
     async def _settle(self) -> None:
+        await self.wait(self.settled())
+
+    async def _settle_now(self) -> None:
         """Every node has applied what this one has, and what that has made unused is gone."""
         await self._exchanges.unused_ones_gone()
         await self.proposer.caught_up()
@@ -271,8 +231,3 @@ class ClusterRegistry:
 
     async def _call(self, node: str, topic: str, message: object) -> None:
         await self.members.call(node, topic, message, type(None))
-
-
-def _seal(queue: Queue, is_sealed: bool) -> None:
-    queue.is_sealed = is_sealed
-    queue.configure(queue.options)

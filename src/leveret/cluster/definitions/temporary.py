@@ -21,6 +21,7 @@ from leveret.broker.records import BindingRecord, QueueRecord
 from leveret.broker.restoring import restore_binding, restore_queue
 from leveret.broker.vhost import VirtualHost
 from leveret.cluster.definitions.claims import Claims
+from leveret.cluster.definitions.proposer import Shared
 from leveret.cluster.definitions.records import binding_in, binding_record, queue_record
 from leveret.cluster.membership.peer import Peer
 from leveret.runtime.pending import Pending
@@ -56,6 +57,7 @@ class Temporaries:
         self._broker = registry.broker
         self._members = members = registry.members
         self._own: dict[int, Queue] = {}
+        self._flush = Shared(registry.proposer, members.flush)
         self._claims = Claims(registry, self._own)
         self._theirs: dict[str, dict[int, Queue]] = {}  # By node.
         members.handle("temporary.queue", Announcement, self._on_queue, in_step=True)
@@ -88,7 +90,7 @@ class Temporaries:
     def announce(self, queue: Queue) -> Pending:
         self._own[queue.id] = queue
         _describe(queue, self._members.broadcast)
-        return self._registry.proposer.start(self._members.flush())
+        return self._flush.next()
 
     def delete(self, queue: Queue) -> Pending:
         """Done when it is gone from this node."""

@@ -95,12 +95,14 @@ class Failover:
             self._queue.backlog.store.bodies.hold(message.file)
         if receipt.wants_commit:
             receipt.add_commit(held.committed)
-            if self._proxy.may_refuse(receipt):
+            if self._proxy.offers.may_refuse(receipt):
                 self._open = None  # So that it has an answer of its own.
         if leader is None:
             self.seek()
         else:
-            self._proxy.offer(leader, self._batch_of(held, leader), message, flags, receipt.due_ms)
+            self._proxy.offers.send(
+                leader, self._batch_of(held, leader), message, flags, receipt.due_ms
+            )
         if self._cost > QUEUE_CREDIT_BYTES or not self._traffic.held.has_room(0):
             receipt.pause = next(iter(self._held)).committed
 
@@ -159,7 +161,7 @@ class Failover:
 
     def _batch_of(self, held: _Held, leader: Ingress) -> Batch:
         if held.batch is None:
-            batch = held.batch = leader.open_batch(self._proxy)
+            batch = held.batch = leader.open_batch(self._proxy.offers, self._proxy.key)
             batch.committed.then(partial(self._on_answer, held, batch, leader))
         return held.batch
 
@@ -189,7 +191,7 @@ class Failover:
             held.batch = None
             batch = self._batch_of(held, ingress)
             for message, flags, due_ms in held.offers[held.accepted :]:
-                self._proxy.offer(ingress, batch, message, flags, due_ms)
+                self._proxy.offers.send(ingress, batch, message, flags, due_ms)
         self._proxy.subscribe_again(ingress)
         self._wake()
 

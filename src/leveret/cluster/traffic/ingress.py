@@ -15,7 +15,7 @@ from leveret.runtime.pending import Pending
 
 if TYPE_CHECKING:
     from leveret.cluster.traffic.feed import RemoteFeed
-    from leveret.cluster.traffic.proxy import Proxy
+    from leveret.cluster.traffic.offers import Offers
     from leveret.cluster.traffic.traffic import Traffic
 
 QUEUE_CREDIT_BYTES: Final = 4 << 20
@@ -37,9 +37,10 @@ class Question:
 class Batch:
     """Offers to one queue, which are confirmed or refused together."""
 
-    def __init__(self, number: i64, proxy: Proxy, turn: i64) -> None:
+    def __init__(self, number: i64, offers: Offers, key: i64, turn: i64) -> None:
         self.number = number
-        self.proxy = proxy
+        self.offers = offers
+        self.key = key  # By which the home knows the queue.
         self.turn = turn
         self.unanswered: i64 = 0
         self.accepted: i64 = 0
@@ -76,8 +77,8 @@ class Ingress:
             self._conclude(question, self.loss())
         return question
 
-    def open_batch(self, proxy: Proxy) -> Batch:
-        batch = Batch(self.new_number(), proxy, self.sender.turn)
+    def open_batch(self, offers: Offers, key: i64) -> Batch:
+        batch = Batch(self.new_number(), offers, key, self.sender.turn)
         self._batches[batch.number] = batch
         return batch
 
@@ -143,7 +144,7 @@ class Ingress:
     def _close(self, batch: Batch) -> None:
         del self._batches[batch.number]
         self.cost -= batch.cost
-        batch.proxy.note_closed(batch, self.is_up)
+        batch.offers.note_closed(batch, self.is_up)
         batch.committed.fail(batch.failure)
         eased = self._eased
         if eased is not None and self.cost <= LINE_CREDIT_BYTES // 2:

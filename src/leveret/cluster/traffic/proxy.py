@@ -11,7 +11,6 @@ from leveret.broker.client import Client
 from leveret.broker.discards import NODE_DOWN
 from leveret.broker.errors import Code, RefusalError, not_found
 from leveret.broker.queue import Queue
-from leveret.broker.queue_options import DROP_HEAD
 from leveret.broker.receipt import Receipt
 from leveret.broker.remote import Remote
 from leveret.broker.session import Session
@@ -20,13 +19,10 @@ from leveret.cluster.traffic import frames
 from leveret.cluster.traffic.failover import Failover
 from leveret.cluster.traffic.feed import RemoteFeed
 from leveret.cluster.traffic.ingress import (
-    LINE_CREDIT_BYTES,
-    QUEUE_CREDIT_BYTES,
-    Batch,
     Ingress,
     Question,
 )
-from leveret.cluster.traffic.sender import cost_of, flags_of
+from leveret.cluster.traffic.offers import Offers
 from leveret.message.message import Message
 from leveret.message.table import decode_value, split_table
 from leveret.runtime.pending import NotYetError, Pending
@@ -45,9 +41,7 @@ class Proxy(Remote):
         self.key: i64 = queue.id
         self.failover: Failover | None = None  # If it is replicated.
         self.feeds: dict[RemoteFeed, None] = {}
-        self._batch: Batch | None = None
-        self._cost: i64 = 0  # Of the offers that are not answered.
-        self._eased: Pending | None = None
+        self.offers = Offers(queue)
         # The feeds of `get`s, and of consumers that the home has not yet accepted.
         self._pulling: dict[Session, RemoteFeed] = {}
         self._opening: dict[Session, RemoteFeed] = {}
@@ -79,36 +73,7 @@ class Proxy(Remote):
             receipt.refused = True
             self._queue.discards().count(NODE_DOWN)
             return
-        batch = self._batch
-        if batch is None or batch.turn != ingress.sender.turn:
-            batch = self._batch = ingress.open_batch(self)
-        if receipt.wants_commit:
-            receipt.add_commit(batch.committed)
-            if self.may_refuse(receipt):
-                self._batch = None  # So that it has an answer of its own.
-        flags = flags_of(receipt)
-        if self._queue.is_unknown_at_home():
-            flags |= frames.IS_NEW
-        self.offer(ingress, batch, message, flags, receipt.due_ms)
-        if self._cost > QUEUE_CREDIT_BYTES:
-            if self._eased is None:
-                self._eased = Pending()
-            receipt.pause = self._eased
-        elif ingress.cost > LINE_CREDIT_BYTES:
-            receipt.pause = ingress.eased()
-
-    def offer(
-        self, ingress: Ingress, batch: Batch, message: Message, flags: i64, due_ms: i64
-    ) -> None:
-        cost = cost_of(message)
-        batch.unanswered += 1
-        batch.cost += cost
-        self._cost += cost
-        ingress.cost += cost
-        if due_ms:
-            wait_ms = max(due_ms - self._queue.scheduler.now_ms, i64(0))
-            flags |= frames.HAS_WAIT | (wait_ms << frames.LOW_BITS)
-        ingress.sender.send_message(frames.OFFER, self.key, batch.number, flags, message, None)
+        self.offers.forward(ingress, self.key, message, receipt)
 
     def detach(self) -> None:
         """Its leader is lost. What was delivered will be again, and consumers wait for the next."""
@@ -129,17 +94,6 @@ class Proxy(Remote):
                 feed = consumer.feed = self._ask_to_consume(ingress, consumer)
                 assert feed.question is not None
                 feed.question.answered.then(partial(self._resume, feed, consumer))
-
-    def note_closed(self, batch: Batch, is_answered: bool) -> None:
-        if batch is self._batch:
-            self._batch = None
-        if not is_answered and self.failover is None:
-            self._queue.discards().count(NODE_DOWN, batch.unanswered)
-        self._cost -= batch.cost
-        eased = self._eased
-        if eased is not None and self._cost <= QUEUE_CREDIT_BYTES // 2:
-            self._eased = None
-            eased.resolve()
 
     def count(self, client: Client) -> tuple[int, int]:
         answer = self._ask(client, (frames.COUNT, self._queue.id), frames.COUNT, 0)
@@ -205,11 +159,6 @@ class Proxy(Remote):
             work += 1 + (feed.pass_on() if isinstance(feed, RemoteFeed) else i64(0))
         self._queue.mark_changed()
         return work
-
-    def may_refuse(self, receipt: Receipt) -> bool:
-        options = self._queue.options
-        is_limited = options.length_max is not None or options.bytes_max is not None
-        return is_limited and (receipt.spares or options.overflow != DROP_HEAD)
 
     def _ask_to_consume(self, ingress: Ingress, consumer: Subscription) -> RemoteFeed:
         question = ingress.ask(

@@ -5,6 +5,7 @@ from typing import Final, final
 
 from leveret.broker.broker import Broker
 from leveret.broker.client import Client
+from leveret.broker.ending import live_elsewhere
 from leveret.broker.limits import Budget
 from leveret.broker.queue import Queue
 from leveret.broker.remote import Peers
@@ -155,7 +156,7 @@ class Traffic(Peers):
         self._unlist(queue)
         backlog, consumers = queue.backlog, _take_consumers(queue)
         proxy = Proxy(queue, self._peer(queue.home))
-        queue.live_elsewhere(proxy)
+        live_elsewhere(queue, proxy)
         copies = self.broker.copies.get(queue.id, [])
         if not any(copy.backlog_id == backlog.id for copy in copies) and not backlog.index:
             backlog.store.backlogs.pop(backlog.id, None)  # It never held anything.

@@ -6,7 +6,8 @@ from msgspec import UNSET, Struct, UnsetType
 
 from leveret import RABBITMQ_LEVEL, __version__
 from leveret.broker.binding import Destination
-from leveret.broker.vhost import RESERVED_PREFIX, VirtualHost
+from leveret.broker.declarations import RESERVED_PREFIX
+from leveret.broker.vhost import VirtualHost
 from leveret.management.call import Call
 from leveret.management.encoding import Table, from_table, to_json
 from leveret.management.listing import array_chunks

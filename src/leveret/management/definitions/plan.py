@@ -14,6 +14,7 @@ from leveret.broker.access.users import User, require_valid_user
 from leveret.broker.arguments import Arguments
 from leveret.broker.binding import Binding
 from leveret.broker.broker import Broker, require_valid_vhost
+from leveret.broker.declarations import RESERVED_PREFIX, require_valid_flags
 from leveret.broker.errors import RefusalError, describe, precondition_failed
 from leveret.broker.exchange import Exchange, make_matcher
 from leveret.broker.policies import Policy
@@ -25,7 +26,7 @@ from leveret.broker.records import (
     UserRecord,
     VhostRecord,
 )
-from leveret.broker.vhost import BUILT_IN_EXCHANGES, RESERVED_PREFIX, require_valid_flags
+from leveret.broker.vhost import BUILT_IN_EXCHANGES
 from leveret.management import entries
 from leveret.management.changes import Parameter, VhostLimits, read_parameter
 from leveret.management.encoding import from_json, require_short, to_table

@@ -1,0 +1,77 @@
+"""What a client may declare, and when a second declaration means the same queue."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Final
+
+from leveret.broker.arguments import require_same
+from leveret.broker.errors import Code, RefusalError, access_refused, precondition_failed
+from leveret.broker.features.origins import PARKED_QUEUE
+from leveret.broker.queue import Queue
+from leveret.broker.queue_options import QueueOptions, require_same_options
+from leveret.message.table import encode_value, join_table, split_table
+
+if TYPE_CHECKING:
+    from leveret.broker.client import Client
+
+RESERVED_PREFIX: Final = "amq."
+
+
+def with_default_type(arguments: bytes, default: str, current: Queue | None) -> bytes:
+    """A queue that predates the default can still be redeclared as it was."""
+    if default != "quorum" or (current is not None and not current.options.quorum):
+        return arguments
+    fields = split_table(arguments)
+    if "x-queue-type" in fields:
+        return arguments
+    return join_table(fields | {"x-queue-type": encode_value("quorum")})
+
+
+def require_not_default(exchange_name: str) -> None:
+    if not exchange_name:
+        raise access_refused("operation not permitted on the default exchange")
+
+
+def require_unreserved(kind: str, name: str) -> None:
+    if name.startswith(RESERVED_PREFIX):
+        raise access_refused(f"{kind} name '{name}' contains reserved prefix 'amq.*'")
+
+
+def require_valid_flags(
+    subject: str,
+    name: str,
+    options: QueueOptions,
+    durable: bool,
+    exclusive: bool,
+    auto_delete: bool,
+) -> None:
+    """A quorum queue and the parking queue must last."""
+    flaws = (
+        ("auto-delete", auto_delete),
+        ("exclusive-owner", exclusive),
+        ("non-durable", not durable),
+    )
+    for flaw, present in flaws:
+        if present and (options.quorum or name == PARKED_QUEUE):
+            raise precondition_failed(f"invalid property '{flaw}' for {subject}")
+
+
+def require_same_queue(
+    queue: Queue, durable: bool, owner: Client | None, auto_delete: bool, arguments: bytes
+) -> None:
+    if queue.owner is not owner:
+        raise locked(queue)
+    subject = queue.description()
+    if owner is None:  # An exclusive queue is never durable, whatever was asked.
+        require_same(subject, "durable", durable, queue.durable)
+    require_same(subject, "auto_delete", auto_delete, queue.auto_delete)
+    require_same_options(subject, arguments, queue.arguments)
+
+
+def locked(queue: Queue) -> RefusalError:
+    return RefusalError(
+        Code.RESOURCE_LOCKED,
+        f"cannot obtain exclusive access to locked {queue.description()}. It could be originally"
+        " declared on another connection or the exclusive property value does not match that of"
+        " the original declaration.",
+    )

@@ -1,0 +1,97 @@
+"""Gives a queue the features that its options and its stored lanes call for, and no others."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from leveret.broker.features.deduplication import Deduplication, forget_stored_keys
+from leveret.broker.features.groups import Groups
+from leveret.broker.features.length import LengthLimit
+from leveret.broker.features.origins import PARKED_QUEUE, Origins
+from leveret.broker.queue_options import DROP_HEAD
+from leveret.message.message import NO_TTL
+from leveret.runtime.scheduler import Timer
+from leveret.storage.lane_keys import WAITING_LANES, has_places, is_retried
+
+if TYPE_CHECKING:
+    from leveret.broker.queue import Queue
+
+
+def fit_lanes(queue: Queue) -> None:
+    lanes = queue.backlog.lanes
+    if queue.name == PARKED_QUEUE:
+        queue.order = Origins(queue.backlog)
+    elif queue.options.priority_max or any(is_retried(key) for key in lanes):
+        queue.open_order()
+    if any(key in lanes for key in WAITING_LANES):
+        queue.open_waiting().look_again()
+
+
+def fit(queue: Queue) -> None:
+    options = queue.options
+    queue.ttl_ms = NO_TTL if options.message_ttl_ms is None else options.message_ttl_ms
+    _fit_limit(queue)
+    fit_keys(queue)
+    queue.takes_all = queue.limit is None and queue.deduplication is None and not queue.is_sealed
+    queue.counts_deliveries = (
+        options.quorum
+        or options.delivery_limit is not None
+        or options.backoff is not None
+        or queue.groups is not None
+    )
+    if options.expires_ms is not None and queue.lease is None:
+        queue.lease = Timer(queue.scheduler, queue.expire)
+
+
+def strip(queue: Queue) -> None:
+    if queue.lease is not None:
+        queue.lease.retire()
+    if queue.limit is not None:
+        queue.limit.stop_waiting()
+    for feature in (
+        queue.expiry,
+        queue.exits,
+        queue.waiting,
+        queue.courier,
+        queue.groups,
+        queue.deduplication,
+    ):
+        if feature is not None:
+            feature.stop()
+    queue.lease = queue.limit = queue.expiry = queue.exits = None
+    queue.waiting = queue.courier = queue.groups = queue.deduplication = None
+
+
+def _fit_limit(queue: Queue) -> None:
+    options = queue.options
+    bytes_max, overflow = options.bytes_max, options.overflow
+    if queue.name == PARKED_QUEUE:
+        overflow = DROP_HEAD
+        if bytes_max is None:
+            bytes_max = queue.vhost.broker.limits.parked_bytes_max
+    if queue.limit is not None:
+        queue.limit.stop_waiting()
+        queue.limit = None
+    if options.length_max is not None or bytes_max is not None:
+        queue.limit = LengthLimit(queue, options.length_max, bytes_max, overflow)
+
+
+def fit_keys(queue: Queue) -> None:
+    """Groups and de-duplication, which the broker's own queues go without."""
+    options = queue.options
+    is_own = queue.name == PARKED_QUEUE or not all(has_places(key) for key in queue.backlog.lanes)
+    is_allowed = not is_own and not queue.deleted
+    if options.has_groups and is_allowed:
+        queue.groups = queue.groups or Groups(queue)
+    elif queue.groups is not None:
+        queue.groups.stop()
+        queue.groups = None
+    if options.deduplicates and is_allowed:
+        queue.deduplication = queue.deduplication or Deduplication(queue)
+        queue.deduplication.configure(options.deduplicates_by_id, options.cache_ttl_ms or 0)
+        return
+    if queue.deduplication is not None:
+        queue.deduplication.stop()
+        queue.deduplication = None
+    if not queue.deleted:
+        forget_stored_keys(queue.backlog)
