@@ -27,6 +27,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="start a cluster of three nodes, and spread each test's connections over them",
     )
+    parser.addoption("--mirrored", action="store_true", help="with --spread: mirror durable queues")
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
 
 
@@ -68,9 +69,9 @@ class NoSkips:
 
 
 @pytest.fixture(scope="session")
-def spread_cluster(tmp_path_factory):
+def spread_cluster(request, tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("cluster"), password_hashing="sha256") as cluster:
-        place_queues_anywhere(cluster)
+        place_queues_anywhere(cluster, request.config.getoption("--mirrored"))
         yield cluster
 
 

@@ -182,7 +182,10 @@ class Segment:
         return len(self._deliveries)
 
     def deliveries(self, slot: i64, recorded: i32) -> i32:
-        return max(recorded, self._deliveries[slot]) if slot < len(self._deliveries) else recorded
+        """The later count may be the lower, if a leader was lost with the other uncommitted."""
+        if slot < len(self._deliveries) and self._deliveries[slot]:
+            return self._deliveries[slot]
+        return recorded
 
     def set_deliveries(self, slot: i64, deliveries: i32) -> None:
         while len(self._deliveries) <= slot:

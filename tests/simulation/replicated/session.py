@@ -105,6 +105,12 @@ class Session:
             require(held[:-1] == wanted[:-1], "a message differs", place, held, wanted)
             # It may know of a delivery by an earlier leader that was never committed.
             most = max(wanted.deliveries, self._world.earlier_deliveries[place])
-            require(wanted.deliveries <= held.deliveries <= most, "a count differs", place)
+            require(
+                wanted.deliveries <= held.deliveries <= most,
+                "a count differs",
+                place,
+                held.deliveries,
+                wanted.deliveries,
+            )
         self._world.influences[self.copy.id][self._epoch.number] = index
         self.member.sync(self.copy, on_synced)
