@@ -73,6 +73,11 @@ def scrape(api, path):
     return {(s.name, s.labels.get("node"), s.labels.get("queue")): s.value for s in samples}
 
 
+def wait_for_copies(api, leader, exchange):
+    key = "leveret_queue_copies_in_sync", leader, f"amq.delayed.{exchange}"
+    wait_until(lambda: scrape(api, "/metrics/per-object").get(key) == len(NODES))
+
+
 def test_every_node_shows_all_nodes_and_their_listeners(cluster, apis):
     ports = {(node.name, node.port) for node in cluster.nodes}
     for name, api in zip(NODES, apis, strict=True):
@@ -357,6 +362,7 @@ def test_a_frozen_or_dead_node_is_shown_as_down_and_can_be_forgotten(tmp_path):
         for node in NODES:
             fill(api, "%2F", f"on-{node}", node, 1)
         Api.of(lost).put("exchanges/%2F/later", durable=True, **DELAYING)
+        wait_for_copies(api, "n3", "later")
         for fault in (lost.freeze, lost.kill):
             fault()
             states = [(queue["state"], queue["messages"]) for queue in api.get("queues")]
@@ -381,7 +387,6 @@ def test_a_frozen_or_dead_node_is_shown_as_down_and_can_be_forgotten(tmp_path):
         unanswered = ctl.attempt("forget_cluster_node", "n3")
         assert unanswered.returncode == 64
         assert "queue 'on-n3'" in unanswered.stderr
-        assert "exchange 'later'" in unanswered.stderr
         assert api.names("nodes") == NODES
         assert ctl.attempt("forget_cluster_node", "n3", stdin="yes\n").returncode == 0
         for survivor in (api, Api.of(cluster.nodes[1])):

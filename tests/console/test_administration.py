@@ -74,7 +74,8 @@ def test_a_policy_says_what_it_would_cut_and_keeps_its_other_keys(console, api, 
     console.submit("Save policy")
     assert [each["messages"] for each in api.get(f"queues/{vhost}")] == [5, 2]
 
-    definition = {"max-length": 2, "park": False, "ha-params": ["a"], "ha-sync-batch-size": 1}
+    definition = {"max-length": 2, "park": False, "ha-sync-batch-size": 1}
+    definition |= {"ha-mode": "nodes", "ha-params": ["a"]}
     api.put(f"policies/{vhost}/cap", pattern="^ord", definition=definition)
     console.page.reload()
     console.click("Edit…")

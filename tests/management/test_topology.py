@@ -37,7 +37,7 @@ def test_the_life_of_a_queue_or_exchange(api, vhost, kind, body):
         ("exchanges/{}/amq.default", {"type": "direct"}, 401, "default exchange"),
         ("policies/{}/p", {"pattern": "(", "definition": {"expires": 1}}, 400, "pattern"),
         ("policies/{}/p", {"pattern": "", "definition": {"colour": 1}}, 400, "colour"),
-        ("policies/{}/p", {"pattern": "", "definition": {"ha-params": 1 << 70}}, 400, "range"),
+        ("policies/{}/p", {"pattern": "", "definition": {"max-age": 1 << 70}}, 400, "range"),
         ("vhost-limits/{}/max-channels", {"value": 1}, 400, "not a limit"),
         ("vhosts/{}", {"default_queue_type": "stream"}, 400, "default_queue_type"),
         ("permissions/{}/nobody", {"configure": "", "write": "", "read": ""}, 400, "not_found"),

@@ -48,16 +48,17 @@ _QUEUE_KEYS = (
     "cache-ttl",
     "message-groups",
 )
+_CLUSTER_KEYS = ("ha-mode", "ha-params", "queue-master-locator", "queue-leader-locator")
 # RabbitMQ's keys for what Leveret lacks or does not need. They are kept, and do nothing.
 _INERT_KEYS = (
-    "ha-mode", "ha-params", "ha-sync-mode", "ha-sync-batch-size", "ha-promote-on-shutdown",
-    "ha-promote-on-failure", "queue-mode", "queue-version", "queue-master-locator",
-    "queue-leader-locator", "max-in-memory-length", "max-in-memory-bytes", "target-group-size",
-    "initial-cluster-size", "max-age", "stream-max-segment-size-bytes", "stream-filter-size-bytes",
-    "federation-upstream", "federation-upstream-set", "federation-upstream-pattern",
+    "ha-sync-mode", "ha-sync-batch-size", "ha-promote-on-shutdown", "ha-promote-on-failure",
+    "queue-mode", "queue-version", "max-in-memory-length", "max-in-memory-bytes",
+    "target-group-size", "initial-cluster-size", "max-age", "stream-max-segment-size-bytes",
+    "stream-filter-size-bytes", "federation-upstream", "federation-upstream-set",
+    "federation-upstream-pattern",
 )  # fmt: skip
-_OPERATOR_KEYS = (*_LIMITS, "overflow", *_INERT_KEYS)
-_KEYS = (*_QUEUE_KEYS, ALTERNATE, *_INERT_KEYS)
+_OPERATOR_KEYS = (*_LIMITS, "overflow", *_CLUSTER_KEYS, *_INERT_KEYS)
+_KEYS = (*_QUEUE_KEYS, ALTERNATE, *_CLUSTER_KEYS, *_INERT_KEYS)
 _SLICE_COUNT = 1024
 
 
@@ -97,6 +98,20 @@ def _require_valid_definition(record: PolicyRecord) -> None:
         require_ordered_bounds(arguments)
     except RefusalError as refusal:
         raise precondition_failed(refusal.detail.replace("arg 'x-", "key '", 1)) from None
+
+
+def require_valid_mirroring(definition: dict[str, Any]) -> None:
+    """For a policy that is being set. One that an earlier release has stored must still load."""
+    mode, given = definition.get("ha-mode"), definition.get("ha-params")
+    if mode not in ("all", "exactly", "nodes") and definition.keys() & {"ha-mode", "ha-params"}:
+        raise precondition_failed("'ha-mode' must be 'all', 'exactly' or 'nodes'")
+    if mode == "all" and given is not None:
+        raise precondition_failed("the 'ha-mode' 'all' takes no 'ha-params'")
+    if mode == "exactly" and not (type(given) is int and given > 0):
+        raise precondition_failed("the 'ha-mode' 'exactly' takes a count above 0 in 'ha-params'")
+    is_names = isinstance(given, list) and given and all(isinstance(name, str) for name in given)
+    if mode == "nodes" and not is_names:
+        raise precondition_failed("the 'ha-mode' 'nodes' takes a list of names in 'ha-params'")
 
 
 class Effect:

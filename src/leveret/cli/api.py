@@ -36,7 +36,10 @@ class Api:
         self._headers = headers
 
     def get(self, path: str) -> Any:
-        with self.stream("GET", path) as response:
+        return self.ask("GET", path)
+
+    def ask(self, method: str, path: str, body: object = None) -> Any:
+        with self.stream(method, path, body) as response:
             text = response.read()
         try:
             return json.loads(text)

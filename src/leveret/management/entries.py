@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from leveret.broker.access import passwords
 from leveret.broker.errors import precondition_failed, require_name
+from leveret.broker.policies import require_valid_mirroring
 from leveret.broker.records import UNLIMITED, PolicyRecord, UserRecord, VhostRecord
 from leveret.management.encoding import Table, require_shallow, require_short
 
@@ -107,6 +108,7 @@ class PolicyBody(Struct, kw_only=True):
 
     def record(self, vhost: str, name: str, operator: bool) -> PolicyRecord:
         require_shallow(self.definition)
+        require_valid_mirroring(self.definition)
         priority = int(self.priority)
         if priority != self.priority:
             raise precondition_failed("a policy's priority must be a whole number")

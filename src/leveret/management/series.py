@@ -4,7 +4,7 @@ The format is written here because a client library builds a whole family before
 it, which for 100,000 queues would stall the loop.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,7 @@ from leveret.management.readings import (
     waiting_rooms_in,
 )
 from leveret.management.views.clients import channel_name, connection_name
+from leveret.management.views.copies import copies_of, is_unprotected, node_of
 from leveret.management.views.node import PRODUCT
 from leveret.management.views.stats import by_cause
 from leveret.management.views.topology import queue_memory
@@ -183,6 +184,46 @@ async def node_totals(call: Call) -> bytes:
         "Messages discarded, by cause",
         {labels(cause=cause): count for cause, count in discarded.items()},
     )
+
+
+async def replication_totals(call: Call) -> bytes:
+    """Of the queues that this node leads. Each node also counts those that it finds unavailable."""
+    cluster = call.context.cluster
+    if cluster is None:
+        return b""
+    led = unprotected = unavailable = 0
+    async for queue in call.pacer.each(_replicated(call)):
+        copies, leader = copies_of(call, queue), node_of(call, queue)
+        has_leader = queue.remote is None if leader == call.node else leader in copies.in_sync
+        led += queue.remote is None
+        unprotected += is_unprotected(call, queue)
+        unavailable += not has_leader or len(copies.in_sync) < copies.needed
+    rows = (
+        ("led", "Replicated queues that this node leads", led),
+        ("unprotected", "Those of them that would stop if one more copy failed", unprotected),
+        ("unavailable", "Replicated queues that serve no client of this node", unavailable),
+    )
+    return b"".join([family(f"leveret_queues_{name}", text, {"": n}) for name, text, n in rows])
+
+
+async def copy_series(call: Call) -> AsyncIterator[bytes]:
+    if call.context.cluster is None:
+        return
+    for name, field, text in (
+        ("leveret_queue_copies", "members", "Nodes that should have a copy"),
+        ("leveret_queue_copies_in_sync", "in_sync", "Copies that are in sync and can be reached"),
+    ):
+        yield family(name, text, {})
+        async for queue in call.pacer.each(own(_replicated(call))):
+            labelled = labels(vhost=queue.vhost.name, queue=queue.name)
+            yield lines(name, {labelled: len(getattr(copies_of(call, queue), field))})
+
+
+def _replicated(call: Call) -> list[Queue]:
+    """With the waiting rooms of delayed exchanges."""
+    assert call.context.cluster is not None
+    traffic = call.context.cluster.traffic
+    return [traffic.everything[queue_id] for queue_id in traffic.replicated]
 
 
 _AMQP = labels(protocol="amqp091")

@@ -4,7 +4,7 @@ from leveret.broker.access.permissions import READ
 from leveret.broker.client import Client
 from leveret.broker.discards import CANCELLED
 from leveret.broker.errors import access_refused, precondition_failed
-from leveret.broker.exchange import DELAYED
+from leveret.broker.exchange import DELAYED, Exchange
 from leveret.broker.queue import Queue
 from leveret.message.lookup import text_property
 from leveret.message.message import Message
@@ -15,36 +15,51 @@ from leveret.storage.entry import Entry
 from leveret.storage.search import take_matching
 
 
+def waiting_room_of(exchange: Exchange) -> Queue:
+    if exchange.waiting_room is None:
+        raise precondition_failed(f"{exchange.description} is not of type '{DELAYED}'")
+    return exchange.waiting_room
+
+
 def readable_waiting_room(client: Client, exchange_name: str) -> Queue:
     client.require(READ, "exchange", exchange_name)
     exchange = client.vhost.exchange(exchange_name)
-    if exchange.waiting_room is None:
-        raise precondition_failed(f"{exchange.description} is not of type '{DELAYED}'")
+    room = waiting_room_of(exchange)
     if client.topic_permission(exchange) is not None:
         raise access_refused(
             f"user '{client.user.name}' may read only some topics of {exchange.description}"
         )
-    return exchange.waiting_room
+    return room
 
 
 class Cancellation:
-    """Discards every waiting message with that id. Once `done` is, that is durable."""
+    """Discards every waiting message with that id. Once `done` is, that is durable.
+
+    Unless it `was_cut_short`, because this node has stopped leading the queue.
+    """
 
     def __init__(self, queue: Queue, message_id: str) -> None:
         queue.require_undamaged()
         self._queue = queue
         self._encoded_id = short_string(message_id)
+        self._waiting = queue.waiting  # Another leader, or another time as one, has another.
         self.cancelled = 0
+        self.was_cut_short = False
         self.done = queue.scheduler.spawn(self._run())
 
     def _run(self) -> Procedure:
-        waiting = self._queue.waiting
+        waiting = self._waiting
         for lane in [] if waiting is None else [waiting.retries, waiting.delays]:
             yield from take_matching(lane, self._encoded_id, self._matches, self._discard)
-        yield self._queue.backlog.committed()
+        self.was_cut_short = waiting is not None and self._queue.waiting is not waiting
+        committed = self._queue.backlog.committed()
+        yield committed
+        self.was_cut_short = self.was_cut_short or committed.failure is not None
 
     def _matches(self, message: Message) -> bool:
         if self._queue.deleted or self._queue.vhost.broker.stopping:
+            return False
+        if self._queue.waiting is not self._waiting:
             return False
         return text_property(message.properties, MESSAGE_ID) == self._encoded_id[1:]
 

@@ -31,6 +31,26 @@ SENTENCES: dict[str, tuple[Severity, str]] = {
         "Its node '{node}' is down or out of reach. Publishes to it are refused, and its messages"
         " wait there.",
     ),
+    "disk_replaced": (
+        "error",
+        "Its messages were on an earlier disk of node '{node}'. Delete it, or restore the disk.",
+    ),
+    "no_leader": (
+        "error",
+        "It has no leader. Publishes wait, and are then refused. Only a copy that was in sync can"
+        " take over: {nodes}.",
+    ),
+    "minority": (
+        "error",
+        "It confirms and delivers nothing: it needs {needed} of its {members} copies in sync, and"
+        " can reach {in_sync}.",
+    ),
+    "unprotected": (
+        "warning",
+        "It is unprotected: {in_sync} of {members} copies are in sync, and one more failure"
+        " would stop it.",
+    ),
+    "catching_up": ("info", "A copy is catching up, and cannot take over yet: {nodes}."),
     "misspelt_argument": (
         "warning",
         "The argument '{argument}' does nothing. Did you mean '{likely}'?",
@@ -93,17 +113,19 @@ class Finding(Struct):
 
 def diagnose(queue: Queue, is_moving: Callable[[Queue], bool]) -> list[Finding]:
     """The gravest first. `is_moving` says whether consumers have lately finished any message."""
-    if queue.remote is not None:  # Its home gives the diagnosis, if it can.
-        return [_finding("home_down", node=queue.home)]
+    if queue.remote is not None:  # Only its home can tell.
+        return []
+    if queue.loss is not None:
+        return [finding("disk_replaced", node=queue.home)]
     if queue.backlog.damage is not None:
-        return [_finding("stopped", reason=str(queue.backlog.damage))]
+        return [finding("stopped", reason=str(queue.backlog.damage))]
     if not (queue.arguments or queue.policy or queue.ready() or queue.unacked or queue.delayed()):
         return []
     found = [*_of_settings(queue), *_of_flow(queue, is_moving)]
-    return sorted(found, key=lambda finding: finding.severity == "info")
+    return sorted(found, key=lambda each: each.severity == "info")
 
 
-def _finding(code: str, **parameters: str | int) -> Finding:
+def finding(code: str, **parameters: str | int) -> Finding:
     severity, sentence = SENTENCES[code]
     count = parameters.get("messages", 0)
     counted = "1 message" if count == 1 else f"{count:,} messages"
@@ -116,14 +138,14 @@ def _of_settings(queue: Queue) -> Iterator[Finding]:
     options = queue.options
     for name in islice(split_table(queue.arguments), _SPELLINGS_CHECKED + len(KNOWN_ARGUMENTS)):
         if name not in KNOWN_ARGUMENTS and (likely := _likely_argument(name)):
-            yield _finding("misspelt_argument", argument=name, likely=likely)
+            yield finding("misspelt_argument", argument=name, likely=likely)
     exchange = options.dead_letter_exchange
     if exchange is not None and exchange not in queue.vhost.exchanges:
-        yield _finding("dead_letter_exchange_missing", exchange=exchange)
+        yield finding("dead_letter_exchange_missing", exchange=exchange)
     if queue.holds_stuck_letters():
-        yield _finding("dead_letters_held", messages=queue.outbox_ready())
+        yield finding("dead_letters_held", messages=queue.outbox_ready())
     if _is_full(queue):
-        yield _finding("full_dropping" if options.overflow == DROP_HEAD else "full_refusing")
+        yield finding("full_dropping" if options.overflow == DROP_HEAD else "full_refusing")
 
 
 @lru_cache(maxsize=256)  # Many queues share one misspelling, and the search is slow.
@@ -144,17 +166,17 @@ def _is_full(queue: Queue) -> bool:
 def _of_flow(queue: Queue, is_moving: Callable[[Queue], bool]) -> Iterator[Finding]:
     ready, options = queue.ready(), queue.options
     if queue.name == PARKED_QUEUE and ready:
-        yield _finding("parked", messages=ready)
+        yield finding("parked", messages=ready)
     elif ready and queue.consumers.all:
         yield from _of_consumers(queue, is_moving(queue))
     elif ready and options.message_ttl_ms is not None and options.dead_letter_exchange is not None:
-        yield _finding("waiting_to_expire")
+        yield finding("waiting_to_expire")
     elif ready and not is_moving(queue):  # Or a client drains it with `basic.get`.
-        yield _finding("no_consumer", messages=ready)
+        yield finding("no_consumer", messages=ready)
     elif queue.unacked and not is_moving(queue):
-        yield _finding("not_acknowledging", messages=queue.unacked)
+        yield finding("not_acknowledging", messages=queue.unacked)
     elif queue.delayed() and not (ready or queue.unacked or is_moving(queue)):
-        yield _finding("only_delayed", messages=queue.delayed())
+        yield finding("only_delayed", messages=queue.delayed())
 
 
 def _of_consumers(queue: Queue, is_moving: bool) -> Iterator[Finding]:
@@ -165,13 +187,11 @@ def _of_consumers(queue: Queue, is_moving: bool) -> Iterator[Finding]:
         behind = 0 if queue.groups is None else min(queue.groups.behind, queue.ready())
         if behind:
             yield (
-                _finding("groups_busy")
-                if is_moving
-                else _finding("groups_blocked", messages=behind)
+                finding("groups_busy") if is_moving else finding("groups_blocked", messages=behind)
             )
     elif is_moving:
-        yield _finding("consumers_busy")
+        yield finding("consumers_busy")
     elif all(each.session.client.writable for each in entitled if isinstance(each, Subscription)):
-        yield _finding("prefetch_full", messages=queue.unacked)
+        yield finding("prefetch_full", messages=queue.unacked)
     else:
-        yield _finding("consumer_not_reading")
+        yield finding("consumer_not_reading")

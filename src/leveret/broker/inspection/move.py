@@ -1,7 +1,8 @@
 """Moving messages from one queue to another, or back to where they came from.
 
 Each message is enqueued and settled within one journal batch, so no crash loses or doubles it.
-One for another node stays taken until that has committed it, so a crash may double it.
+One that leaves the node, or a replicated queue, or enters one, stays taken until its target has
+committed it. So a crash or a change of leader may double it.
 """
 
 from leveret.broker import delivery, intake
@@ -51,6 +52,7 @@ class Move:
         client.require(WRITE, "exchange", "")
         self._destination = None if destination is None else client.vhost.queue(destination, client)
         self._origin = origin
+        self._lane, self._era = self._source.lane, self._source.lane.era
         self._skipped: list[Entry] = []
         self._sent: list[tuple[Entry, Pending]] = []  # To other nodes, with their answers.
         self.moved = 0
@@ -67,7 +69,7 @@ class Move:
         receipt = Receipt(True)
         receipt.spares = True
         while looks and self.moved + len(self._sent) < wanted and self.problem is None:
-            if source.deleted or broker.stopping:
+            if source.deleted or broker.stopping or self._is_deposed():
                 break
             try:
                 if not self._step(receipt):
@@ -84,12 +86,19 @@ class Move:
                 yield from self._conclude_sent()
         yield from self._conclude_sent()
         for number, entry in enumerate(self._skipped, 1):
-            source.put_back(entry)
+            if not self._is_deposed():
+                source.put_back(entry)
             if number % (16 * _PER_TURN) == 0:
                 yield None
         source.borrowers.remove(self._ended)
         self._ended.resolve()
-        yield broker.store.journal.committed()
+        committed = source.backlog.committed()
+        yield broker.store.journal.committed().joined(committed)
+        if committed.failure is not None or self._is_deposed():
+            self.problem = not_found(f"{source.description()} has changed its leader")
+
+    def _is_deposed(self) -> bool:
+        return self._source.lane is not self._lane or self._lane.era != self._era
 
     def _conclude_sent(self) -> Procedure:
         sent, self._sent = self._sent, []
@@ -97,7 +106,8 @@ class Move:
             if not answer.done:
                 yield answer
             if answer.failure is None:
-                self._source.settle(entry)
+                if not self._is_deposed():
+                    self._source.settle(entry)
                 self.moved += 1
             else:
                 self._skipped.append(entry)

@@ -24,6 +24,10 @@ def _cluster_status(call: Call) -> Value:
         "ram_nodes": [],
         "running_nodes": [node["name"] for node in running],
         "paused_nodes": {node["name"]: node["paused"] for node in running if node["paused"]},
+        "maintenance_status": {
+            node["name"]: "under maintenance" if node["being_drained"] else "not under maintenance"
+            for node in running
+        },
         "queues": {node["name"]: node["queues"] for node in nodes},
         "versions": {
             node["name"]: {
@@ -54,6 +58,9 @@ def _sections(status: Item, listeners: list[Item]) -> dict[str, list[str]]:
             f"{node}: {version['rabbitmq_name']} {version['product_version']}"
             for node, version in status["versions"].items()
         ],
+        "Maintenance status": [
+            f"Node: {node}, status: {state}" for node, state in status["maintenance_status"].items()
+        ],
         "Alarms": list(map(describe_alarm, status["alarms"])),
         "Network Partitions": [
             f"Node {node} cannot communicate with {', '.join(others)}"
@@ -67,8 +74,7 @@ def _forget(call: Call) -> None:
     if call.get("nodes/{member}")["running"]:
         raise CommandError(f"node '{call['member']}' is running; stop it first", Status.UNAVAILABLE)
     _tell_losses(call.get(f"nodes/{{member}}/holdings?page=1&page_size={_HOLDINGS_SHOWN}"))
-    if not call["yes"] and not _is_confirmed(f"Forget node '{call['member']}' for good?"):
-        raise CommandError("nothing was changed; answer 'yes', or give --yes", Status.USAGE)
+    require_consent(call, f"Forget node '{call['member']}' for good?")
     try:
         call.delete("nodes/{member}")
     except ApiError as error:
@@ -77,21 +83,29 @@ def _forget(call: Call) -> None:
 
 def _tell_losses(page: Item) -> None:
     if not page["items"]:
-        tell("It has no durable queue and no delayed exchange, so no message would be lost.")
+        tell("No message is on that node alone, so none would be lost.")
         return
     tell("These would be lost, with every message in them:")
     for item in page["items"]:
-        tell(f"  {_KINDS[item['kind']]} '{item['name']}' in vhost '{item['vhost']}'")
+        note = ", but for a stale copy that force_promote can use" * item["has_stale_copy"]
+        tell(f"  {describe_holding(item)}{note}")
     if more := page["filtered_count"] - len(page["items"]):
         tell(f"  and {more:,} more")
 
 
-def _is_confirmed(question: str) -> bool:
+def describe_holding(item: Item) -> str:
+    return f"{_KINDS[item['kind']]} '{item['name']}' in vhost '{item['vhost']}'"
+
+
+def require_consent(call: Call, question: str) -> None:
+    if call["yes"]:
+        return
     print(printable(question), "[yes/no] ", end="", file=sys.stderr, flush=True)
     answer = sys.stdin.readline()
     if not sys.stdin.isatty() or not answer:
         print(file=sys.stderr)
-    return answer.strip().lower() in ("y", "yes")
+    if answer.strip().lower() not in ("y", "yes"):
+        raise CommandError("nothing was changed; answer 'yes', or give --yes", Status.USAGE)
 
 
 VERBS = [

@@ -13,6 +13,7 @@ from leveret.cli.ctl import (
     node,
     permissions,
     policies,
+    replicas,
     topology,
     users,
     vhosts,
@@ -24,6 +25,7 @@ from leveret.cli.errors import CommandError, Status
 GROUPS = {
     "Broker": node.VERBS,
     "Cluster": cluster.VERBS,
+    "Replicated queues": replicas.VERBS,
     "Queues and exchanges": topology.VERBS,
     "Connections": connections.VERBS,
     "Users": users.VERBS,
@@ -175,7 +177,7 @@ def help_text(verb: Verb | None) -> str:
     if verb is None:
         blocks = ["Usage: leveretctl [OPTIONS] VERB [ARGUMENTS]"]
         for title, verbs in GROUPS.items():
-            blocks.append("\n".join([f"{title}:", *(f"  {v.name:29}{v.summary}" for v in verbs)]))
+            blocks.append("\n".join([f"{title}:", *(f"  {v.name:28} {v.summary}" for v in verbs)]))
         blocks.append("'leveretctl help VERB' shows a verb's arguments.")
     else:
         blocks = [f"Usage: {_usage(verb)}", f"{verb.summary}."]

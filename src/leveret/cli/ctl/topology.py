@@ -2,12 +2,22 @@
 
 from leveret.cli.api import ApiError
 from leveret.cli.ctl.connections import pid_in
-from leveret.cli.ctl.output import Value, field_table, message
+from leveret.cli.ctl.output import Value, field_table, message, word_list
 from leveret.cli.ctl.verb import Call, Derived, Listing, Verb, deleting
 from leveret.cli.errors import CommandError, Status
 
 _QUEUE = "queues/{vhost}/{queue}"
+_OFFLINE = ("down", "minority")
 _ARGUMENTS = {"arguments": Derived("arguments", field_table)}
+
+
+def _names(nodes: list[str] | None) -> Value:
+    return word_list(nodes or [])
+
+
+def _pids(nodes: list[str] | None) -> Value:
+    return word_list([f"<{node}>" for node in nodes or []])
+
 
 _QUEUES = Listing(
     "queues/{vhost}",
@@ -18,15 +28,20 @@ _QUEUES = Listing(
     "message_bytes_ram message_bytes_ready message_bytes_unacknowledged messages_persistent "
     "messages_ram messages_ready messages_ready_ram messages_unacknowledged "
     "messages_unacknowledged_ram mirror_pids online operator_policy owner_pid pid policy "
-    "slave_pids state synchronised_mirror_pids synchronised_slave_pids type",
+    "slave_pids state synchronised_mirror_pids synchronised_slave_pids type in_sync",
     {
         **_ARGUMENTS,
         "owner_pid": Derived("owner_pid_details", pid_in),
         "pid": Derived("node", lambda node: f"<{node}>"),
+        **{
+            f"{kind}_pids": Derived(f"{kind}_nodes", _pids)
+            for kind in ("slave", "synchronised_slave", "mirror", "synchronised_mirror")
+        },
+        **{name: Derived(name, _names) for name in ("members", "online", "in_sync")},
     },
     filters={
-        "online": ("state", lambda state: state != "down"),
-        "offline": ("state", lambda state: state == "down"),
+        "online": ("state", lambda state: state not in _OFFLINE),
+        "offline": ("state", lambda state: state in _OFFLINE),
     },
 )
 _EXCHANGES = Listing(

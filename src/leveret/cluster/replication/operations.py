@@ -8,8 +8,9 @@ from collections.abc import Callable
 from msgspec import Struct
 from msgspec.structs import replace
 
-from leveret.broker.errors import not_found, precondition_failed
+from leveret.broker.errors import RefusalError, not_found, precondition_failed
 from leveret.broker.queue import Queue
+from leveret.cluster.definitions.keys import state_key
 from leveret.cluster.errors import PeerDownError
 from leveret.cluster.membership.peer import Peer
 from leveret.cluster.replication.copy import StoredCopy
@@ -17,8 +18,11 @@ from leveret.cluster.replication.post import Post
 from leveret.cluster.replication.protocol.group import EPOCH_GAP, Group, Shape
 from leveret.cluster.replication.protocol.leader import Leader
 from leveret.cluster.replication.replication import Replication
+from leveret.cluster.replication.shapes import wish_of
+from leveret.runtime.pending import do_nothing
 
 _POLL_SECONDS = 0.02
+_HAND_OVERS_AT_ONCE = 64
 
 
 class _Order(Struct):
@@ -38,6 +42,18 @@ class Operations:
         }
         for topic, handler in self._handlers.items():
             members.handle(topic, _Order, handler)
+        members.handle("replication.has_listed_copy", int, self._has_listed_copy)
+
+    def is_up(self, node: str) -> bool:
+        peer = self._members.peers.get(node)
+        return node == self._members.name if peer is None else peer.is_up
+
+    def is_draining(self, node: str) -> bool:
+        return node in self._replication.draining
+
+    def wants_several_copies(self, queue: Queue) -> bool:
+        group, wish = self._replication.groups.get(queue.id), wish_of(queue)
+        return group is not None and wish is not None and (group.size or wish.copies) > 1
 
     def group_of(self, queue: Queue) -> Group:
         group = self._replication.groups.get(queue.id)
@@ -47,58 +63,76 @@ class Operations:
 
     def critical_queues(self) -> list[Queue]:
         """Those that have several copies, and could commit nothing if this node stopped."""
-        own, peers = self._members.name, self._members.peers
-        critical = []
-        for queue_id, group in self._replication.groups.items():
-            others = [
-                node for node in group.in_sync.values() if node in peers and peers[node].is_up
-            ]
-            if (
-                own in group.in_sync.values()
-                and len(group.nodes) > 1
-                and len(others) < group.minimum
-            ):
-                critical.append(self._replication.traffic.everything[queue_id])
-        return critical
+        own, everything = self._members.name, self._replication.traffic.everything
+        return [
+            everything[queue_id]
+            for queue_id, group in self._replication.groups.items()
+            if queue_id in everything
+            and own in group.in_sync.values()
+            and len(group.nodes) > 1
+            and len(self._up_in_sync(group) - {own}) < group.minimum
+        ]
 
     async def add_copy(self, queue: Queue, node: str) -> None:
         """It returns once the node is a member. Its copy then catches up."""
         self._require_node(node)
+        self._require_quorum(queue)
         await self._order(self.group_of(queue).leader, "replication.add", queue, node)
 
     async def remove_copy(self, queue: Queue, node: str) -> None:
-        if self.group_of(queue).leader == node:
-            group = self.group_of(queue)
-            others = [other for other in group.in_sync.values() if other != node]
+        self._require_quorum(queue)
+        group = self.group_of(queue)
+        if node not in group.nodes:
+            raise precondition_failed(f"node '{node}' is no member of {queue.description()}")
+        if group.leader == node:
+            others = sorted(self._able_to_lead(group) - {node})
             if not others:
-                raise precondition_failed(f"node '{node}' has the only copy that is in sync")
-            await self.hand_over(queue, others[0])
+                raise precondition_failed(f"no other node can lead {queue.description()} now")
+            await self.hand_over(queue, others[queue.id % len(others)])
         await self._order(self.group_of(queue).leader, "replication.remove", queue, node)
 
     async def hand_over(self, queue: Queue, node: str) -> None:
+        self._require_node(node)
         await self._order(self.group_of(queue).leader, "replication.hand_over", queue, node)
         await self._until(lambda: queue.deleted or self.group_of(queue).leader == node)
 
     async def force_promote(self, queue: Queue, node: str) -> None:
         """That node's copy leads as it is, or an empty one. Whatever it lacks is lost."""
         self._require_node(node)
-        self.group_of(queue)
+        group = self.group_of(queue)
+        sound = [
+            other
+            for other in sorted(self._up_in_sync(group))
+            if await self._confirms_its_copy(other, queue)
+        ]
+        if len(sound) >= group.minimum:
+            raise precondition_failed(f"{queue.description()} has enough copies in sync")
+        if sound and node not in sound:
+            raise precondition_failed(f"node '{sound[0]}' has a copy in sync; promote that one")
         await self._order(node, "replication.force", queue, node)
 
     async def rebalance(self, queues: list[Queue]) -> int:
         """Even out who leads these. Returns how many changed their leader."""
-        groups = [(queue, self.group_of(queue)) for queue in queues]
+        known = self._replication.groups
+        groups = [(queue, known[queue.id]) for queue in queues if queue.id in known]
         led = Counter(group.leader for _, group in groups)
-        moves = []
+        moves, turns = [], asyncio.Semaphore(_HAND_OVERS_AT_ONCE)
+
+        async def move(queue: Queue, node: str) -> bool:
+            async with turns:
+                try:
+                    await self.hand_over(queue, node)
+                except RefusalError:
+                    return False
+            return True
+
         for queue, group in groups:
-            able = [
-                node for node in group.in_sync.values() if node not in self._replication.draining
-            ]
+            able = sorted(self._able_to_lead(group))
             least = min(able, key=led.__getitem__, default=group.leader)
             if group.leader and led[least] + 1 < led[group.leader]:
                 led.update({least: 1, group.leader: -1})
-                moves.append(self.hand_over(queue, least))
-        return (await asyncio.gather(*moves, return_exceptions=True)).count(None)
+                moves.append(move(queue, least))
+        return sum(await asyncio.gather(*moves))
 
     async def drain(self, seconds: float) -> list[Queue]:
         """Give away every queue that this node leads, and take none. Returns those that stay."""
@@ -122,6 +156,29 @@ class Operations:
         if able and leader.is_serving:
             leader.hand_over(able[post.queue.id % len(able)])
         return bool(able)
+
+    def _up_in_sync(self, group: Group) -> set[str]:
+        return set(filter(self.is_up, group.in_sync.values()))
+
+    def _able_to_lead(self, group: Group) -> set[str]:
+        return self._up_in_sync(group) - self._replication.draining
+
+    async def _confirms_its_copy(self, node: str, queue: Queue) -> bool:
+        """A node that is listed may have come back with an empty disk."""
+        if node == self._members.name:
+            return self._has_listed_copy(None, queue.id)
+        try:
+            return await self._members.call(node, "replication.has_listed_copy", queue.id, bool)
+        except PeerDownError:
+            return False
+
+    def _has_listed_copy(self, peer: Peer | None, queue_id: int) -> bool:
+        post = self._replication.posts.get(queue_id)
+        return post is not None and post.replica.listed_copy() is not None
+
+    def _require_quorum(self, queue: Queue) -> None:
+        if not queue.options.quorum:
+            raise precondition_failed(f"the copies of {queue.description()} follow its policy")
 
     def _require_node(self, node: str) -> None:
         if node != self._members.name and node not in self._members.peers:
@@ -161,13 +218,15 @@ class Operations:
 
     async def _reshape(self, order: _Order, is_added: bool) -> None:
         post, _ = await self._leading(order)
-        if post.wish is None or not post.wish.is_quorum:
-            raise precondition_failed(f"the copies of {post.queue.description()} follow its policy")
         nodes = [node for node in post.replica.group.nodes if node != order.node]
         nodes += [order.node] if is_added else []
         post.ordered_shape = Shape(tuple(nodes), True, len(nodes))
         post.replica.review()
-        await self._until(lambda: (order.node in post.replica.group.nodes) == is_added)
+        try:
+            await self._until(lambda: (order.node in post.replica.group.nodes) == is_added)
+        except RefusalError:
+            post.ordered_shape = None  # Or it would happen when nobody expects it any more.
+            raise
 
     async def _on_add(self, peer: Peer | None, order: _Order) -> None:
         await self._reshape(order, True)
@@ -185,17 +244,10 @@ class Operations:
 
     async def _on_force(self, peer: Peer | None, order: _Order) -> None:
         replication, own = self._replication, self._members.name
-        post = replication.posts.get(order.queue_id)
-        if post is None:
-            raise precondition_failed(f"node '{own}' is no member of the queue")
-        replica, peers = post.replica, self._members.peers
-        others = [node for node in replica.group.in_sync.values() if node != own]
-        if any(node in peers and peers[node].is_up for node in others):
-            raise precondition_failed("a copy that is in sync can be reached; nothing was forced")
+        replica = (await self._join(order.queue_id)).replica
         replica.follower.end_session()
-        copy = (
-            max(replica.copies, key=lambda each: each.index, default=None) or replica.create_copy()
-        )
+        newest = max(replica.copies, key=lambda each: each.index, default=None)
+        copy = replica.listed_copy() or newest or replica.create_copy()
         assert isinstance(copy, StoredCopy)
         if copy.backlog.damage is not None:
             raise precondition_failed(
@@ -203,20 +255,30 @@ class Operations:
             )
         copy.save(replace(copy.record, is_retired=False))
         await replication.registry.wait(replication.broker.store.journal.committed())
-        group = replica.group
-        epoch = max(group.epoch, replica.fence()) + 1
-        floor = max(group.floor, copy.reach()) + EPOCH_GAP
-        replica.propose(
-            Group(
-                epoch,
-                own,
-                self._members.boot_id,
-                group.nodes,
-                {copy.id: own},
-                1,
-                floor,
-                group.size,
-                epoch,
-            )
-        )
-        await self._until(lambda: replica.group.forced_epoch == epoch)
+        before = replica.group.forced_epoch
+
+        def has_happened() -> bool:
+            """Another change may get in first, such as a round of a vain election."""
+            group, proposal = replica.group, replica.proposal
+            if group.forced_epoch == before and (not proposal or proposal.forced_epoch == before):
+                epoch = max(group.epoch, replica.fence()) + 1
+                floor = max(group.floor, copy.reach()) + EPOCH_GAP
+                lead = epoch, own, self._members.boot_id, group.nodes
+                replica.propose(Group(*lead, {copy.id: own}, 1, floor, group.size, epoch))
+            return group.forced_epoch != before
+
+        await self._until(has_happened)
+
+    async def _join(self, queue_id: int) -> Post:
+        """No leader is there to add this node to the members."""
+        replication, own = self._replication, self._members.name
+        queue = replication.traffic.everything.get(queue_id)
+        if queue is None:
+            raise not_found("the queue was deleted")
+        group = self.group_of(queue)
+        if own not in group.nodes:
+            entry = self._members.mirror.entries[state_key(queue.vhost.name, queue_id)]
+            wider = replace(group, nodes=(*group.nodes, own))
+            replication.swap(queue, wider, entry.mod_revision, do_nothing)
+            await self._until(lambda: own in self.group_of(queue).nodes)
+        return replication.posts[queue_id]

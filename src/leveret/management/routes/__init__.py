@@ -18,6 +18,7 @@ from leveret.management.routes import (
     parameters,
     plugins,
     queues,
+    replicas,
     tokens,
     users,
     vhosts,
@@ -27,7 +28,7 @@ from leveret.management.table import Right, Routes
 
 _MODULES = (
     node, health, vhosts, users, parameters, exchanges, queues, bindings, messages, clients,
-    delayed, definitions, backup, metrics, plugins, maps, tokens, members,
+    delayed, definitions, backup, metrics, plugins, maps, tokens, members, replicas,
 )  # fmt: skip
 
 ROUTES = Routes(route for module in _MODULES for route in module.routes)

@@ -13,6 +13,7 @@ from leveret.management.routes.messages import (
     SeenMessage,
     readable_queue_in_path,
     seen_chunks,
+    served_here,
 )
 from leveret.management.table import Right, Routes, Stream
 
@@ -45,8 +46,7 @@ async def cancel_delayed_in_exchange(call: Call) -> None:
 
 def _waiting_room_in_path(call: Call) -> Queue:
     room = readable_waiting_room(call.client(), exchange_in_path(call).name)
-    call.require_at(room.home)
-    return room
+    return served_here(call, room)
 
 
 async def _cancel(call: Call, queue_of: Callable[[Call], Queue]) -> None:
@@ -59,5 +59,7 @@ async def _cancel(call: Call, queue_of: Callable[[Call], Queue]) -> None:
     await call.wait(cancellation.done)
     if queue.backlog.damage is not None:
         raise unavailable(f"{queue.description()} is damaged: {queue.backlog.damage}")
+    if cancellation.was_cut_short:
+        raise unavailable(f"{queue.description()} has lost its leader; ask again")
     if not cancellation.cancelled:
         raise missing()

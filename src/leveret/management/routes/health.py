@@ -9,11 +9,13 @@ from leveret.management.certificates import expiry_times
 from leveret.management.encoding import Table
 from leveret.management.errors import ApiError, bad_request
 from leveret.management.table import Right, Routes
+from leveret.management.views.topology import queue_type
 from leveret.management.visit import visiting
 from leveret.message.message import Message, make_address
 from leveret.message.table import encode_table
 
 _TEST_QUEUE = "aliveness-test"
+_CRITICAL_SHOWN = 100
 _DAYS = {"days": 1, "weeks": 7, "months": 30, "years": 365}
 _PROTOCOLS = {
     "amqp091": "amqp", "amqps": "amqp/ssl", "amqp091/ssl": "amqp/ssl",
@@ -34,6 +36,7 @@ class Unhealthy(Struct):
     reason: str
     status: str = "failed"
     alarms: list[Table] | UnsetType = UNSET
+    queues: list[Table] | UnsetType = UNSET
     missing: int | str | UnsetType = UNSET
     ports: list[int] | UnsetType = UNSET
     protocols: list[str] | UnsetType = UNSET
@@ -53,9 +56,11 @@ def _require_no_alarm(call: Call, is_local: bool = False) -> None:
         raise ApiError(503, Unhealthy(f"The broker is {gate.alarm}", alarms=alarms))
 
 
-def _require_not_paused(call: Call) -> None:
+def _require_in_service(call: Call) -> None:
     if call.broker.paused is not None:
         raise ApiError(503, Unhealthy(call.broker.paused))
+    if call.context.cluster is not None and call.context.cluster.operations.is_draining(call.node):
+        raise ApiError(503, Unhealthy(f"Node '{call.node}' has been drained"))
 
 
 @routes.add("GET /api/aliveness-test/{vhost}", Right.MANAGEMENT)
@@ -110,25 +115,56 @@ async def check_node(call: Call) -> Healthy:
     return await check_local_alarms(call)
 
 
-@routes.add("GET /api/health/checks/node-is-mirror-sync-critical", Right.MANAGEMENT)
 @routes.add("GET /api/health/checks/node-is-quorum-critical", Right.MANAGEMENT)
+async def check_quorum(call: Call) -> Healthy:
+    """Fails if a quorum queue with several members would stop with this node."""
+    return _check_critical(call, "quorum")
+
+
+@routes.add("GET /api/health/checks/node-is-mirror-sync-critical", Right.MANAGEMENT)
+async def check_mirrors(call: Call) -> Healthy:
+    """Fails if this node has the only running copy in sync of something that is mirrored."""
+    return _check_critical(call, "classic")
+
+
+def _check_critical(call: Call, kind: str) -> Healthy:
+    cluster = call.context.cluster
+    critical = [] if cluster is None else cluster.operations.critical_queues()
+    critical = [queue for queue in critical if queue_type(queue) == kind]
+    if not critical:
+        return Healthy()
+    visible = set(call.watched_vhosts())
+    shown: list[Table] = [
+        {
+            "name": queue.name,
+            "virtual_host": queue.vhost.name,
+            "readable_name": queue.description(),
+            "type": kind,
+        }
+        for queue in [queue for queue in critical if queue.vhost in visible][:_CRITICAL_SHOWN]
+    ]
+    example = f", such as {shown[0]['readable_name']}" if shown else ""
+    reason = f"{len(critical)} replicated queue(s) would stop with this node{example}"
+    raise ApiError(503, Unhealthy(reason, queues=shown))
+
+
 @routes.add("GET /api/health/checks/virtual-hosts", Right.MANAGEMENT)
 async def check_running(call: Call) -> Healthy:
-    """Passes on a broker that answers: it has no replicas, and no virtual host stops alone."""
+    """Passes on a broker that answers: no virtual host stops alone."""
     return Healthy()
 
 
 @routes.add("GET /api/health/checks/is-in-service", Right.MANAGEMENT)
 async def check_in_service(call: Call) -> Healthy:
-    """Fails while this node of a cluster is paused."""
-    _require_not_paused(call)
+    """Fails while this node of a cluster is paused or drained."""
+    _require_in_service(call)
     return Healthy()
 
 
 @routes.add("GET /api/health/checks/ready-to-serve-clients", Right.MANAGEMENT)
 async def check_ready(call: Call) -> Healthy:
-    """Fails until AMQP is listened for, while paused, and while no connection can be taken."""
-    _require_not_paused(call)
+    """Fails until AMQP is listened for, while out of service, and while no client can be taken."""
+    _require_in_service(call)
     if not any(listener.protocol.startswith("amqp") for listener in call.context.listeners):
         raise ApiError(503, Unhealthy("The broker is still starting"))
     if len(call.broker.clients) >= call.context.connections_max:

@@ -12,43 +12,50 @@ routes = Routes()
 
 
 class Holding(Struct):
-    """`kind` is "queue", or "exchange" for the messages that a delayed exchange holds."""
+    """`kind` is "queue", or "exchange" for the messages that a delayed exchange holds.
+
+    One that `has_stale_copy` is not deleted with its node, and stays down until that is promoted.
+    """
 
     vhost: str
     kind: str
     name: str
+    has_stale_copy: bool
 
 
 @routes.add("GET /api/nodes/{node}/holdings", Right.ADMINISTRATOR)
 async def list_holdings(call: Call) -> Listing[Holding]:
     """The queues and delayed exchanges whose messages would be lost with that node forgotten."""
-    node, cluster = _member_in_path(call), call.context.cluster
+    node, cluster = member_in_path(call), call.context.cluster
     if cluster is None:
         return listed([])
-    from leveret.cluster.definitions.forgetting import held_by
+    from leveret.cluster.forgetting import has_stale_copy, held_by
 
-    held = held_by(cluster.registry, node)
-    return Listing(held, _holding_view, order=lambda queue: by_names(queue.vhost.name, queue.name))
+    def view(call: Call, queue: Queue) -> Holding:
+        return holding_view(call, queue, has_stale_copy(cluster, queue, node))
+
+    held = held_by(cluster, node)
+    return Listing(held, view, order=lambda queue: by_names(queue.vhost.name, queue.name))
 
 
-def _member_in_path(call: Call) -> str:
+def member_in_path(call: Call) -> str:
     if call.path["node"] not in call.members():
         raise missing()
     return call.path["node"]
 
 
-def _holding_view(call: Call, queue: Queue) -> Holding:
-    if queue.delayed_exchange is None:
-        return Holding(queue.vhost.name, "queue", queue.name)
-    return Holding(queue.vhost.name, "exchange", queue.delayed_exchange.name)
+def holding_view(call: Call, queue: Queue, has_stale_copy: bool = False) -> Holding:
+    exchange = queue.delayed_exchange
+    kind, name = ("queue", queue.name) if exchange is None else ("exchange", exchange.name)
+    return Holding(queue.vhost.name, kind, name, has_stale_copy)
 
 
 @routes.add("DELETE /api/nodes/{node}", Right.ADMINISTRATOR)
 async def forget_node(call: Call) -> None:
     """Remove a stopped node from the cluster for good. Its holdings are lost."""
-    node, cluster = _member_in_path(call), call.context.cluster
+    node, cluster = member_in_path(call), call.context.cluster
     if cluster is None:
         raise bad_request(f"node '{node}' is not in a cluster")
-    from leveret.cluster.definitions import forgetting
+    from leveret.cluster import forgetting
 
-    await forgetting.forget_node(cluster.registry, node)
+    await forgetting.forget_node(cluster, node)

@@ -16,7 +16,7 @@ from leveret.broker.queue import Queue
 from leveret.management.call import Call, whole_number
 from leveret.management.encoding import Table, from_json, from_table, require_short
 from leveret.management.entries import Arguments
-from leveret.management.errors import bad_request, missing, unavailable
+from leveret.management.errors import bad_request, unavailable
 from leveret.management.payloads import (
     Encoding,
     Properties,
@@ -27,6 +27,7 @@ from leveret.management.payloads import (
 from leveret.management.routes.exchanges import exchange_in_path, exchange_name
 from leveret.management.routes.queues import queue_in_path
 from leveret.management.table import BODY_BYTES_MAX, Flush, Right, Routes, Stream
+from leveret.management.views.copies import node_of
 from leveret.management.views.topology import destination_type
 from leveret.management.visit import visiting
 from leveret.message.message import Message, make_address
@@ -240,9 +241,14 @@ async def browse_messages(call: Call) -> Stream[list[SeenMessage]]:
 
 
 def readable_queue_in_path(call: Call) -> Queue:
+    return served_here(call, topology.readable_queue(call.client(), queue_in_path(call).name))
+
+
+def served_here(call: Call, queue: Queue) -> Queue:
     """The rest of the request runs at its home."""
-    queue = topology.readable_queue(call.client(), queue_in_path(call).name)
-    call.require_at(queue.home)
+    call.require_at(node_of(call, queue))
+    if queue.remote is not None:
+        raise unavailable(f"{queue.description()} has no leader")
     return queue
 
 
@@ -250,8 +256,8 @@ async def seen_chunks(call: Call, queue: Queue, delayed: bool) -> AsyncGenerator
     bytes_max = call.integer("truncate", 50_000)
     encoding: Encoding = "base64" if call.query.get("encoding") == "base64" else "auto"
     async with call.shared.browsing:
-        if queue.deleted:  # While this waited its turn.
-            raise missing()
+        if queue.deleted or queue.remote is not None:  # While this waited its turn.
+            raise unavailable(f"{queue.description()} has gone from this node")
         window = call.integer("offset", 0), call.integer("count", 10)
         browse = Browse(queue, *window, bytes_max, delayed)
         await call.wait(browse.done)

@@ -44,7 +44,7 @@ def _scrape(call: Call, endpoint: str, own: AsyncGenerator[bytes, None]) -> Stre
 
 
 async def _aggregated(call: Call) -> AsyncGenerator[bytes, None]:
-    yield await series.node_totals(call)
+    yield await series.node_totals(call) + await series.replication_totals(call)
     vhosts = list(call.broker.vhosts.values())
     for group in series.GROUPS:
         for metric in group.metrics:
@@ -54,7 +54,9 @@ async def _aggregated(call: Call) -> AsyncGenerator[bytes, None]:
 
 
 async def _per_object(call: Call) -> AsyncGenerator[bytes, None]:
-    yield await series.node_totals(call)
+    yield await series.node_totals(call) + await series.replication_totals(call)
+    async for chunk in series.copy_series(call):
+        yield chunk
     async for chunk in _objects(call, "rabbitmq_", list(call.broker.vhosts.values()), None):
         yield chunk
 

@@ -155,11 +155,6 @@ async def enable_feature_flag(call: Call) -> None:
         raise bad_request("unsupported")
 
 
-@routes.add("POST /api/rebalance/queues", Right.ADMINISTRATOR)
-async def rebalance_queues(call: Call) -> None:
-    """Changes nothing: a queue stays on its node."""
-
-
 @routes.add("GET /api/auth", Right.ANYONE)
 async def get_oauth(call: Call) -> OAuth:
     """Says that OAuth 2 is off."""

@@ -17,12 +17,12 @@ from leveret.management.readings import consumer_count, lengths_of, queues_in
 from leveret.management.sums import with_shares
 from leveret.management.table import Right, Routes, Stored
 from leveret.management.views.clients import consumer_views, is_listed_here
+from leveret.management.views.copies import node_of, queue_state
 from leveret.management.views.diagnosis import diagnosis_of
 from leveret.management.views.stats import MessageStats, message_figures
 from leveret.management.views.topology import (
     Queue,
     QueueInFull,
-    queue_state,
     queue_type,
     queue_view,
 )
@@ -32,9 +32,7 @@ _Fields = dict[str, Callable[[queue.Queue], object]]
 _DEFINITION: _Fields = {
     "name": lambda of: of.name,
     "vhost": lambda of: of.vhost.name,
-    "node": lambda of: of.home,
     "type": queue_type,
-    "state": queue_state,
     "durable": lambda of: of.durable,
     "auto_delete": lambda of: of.auto_delete,
     "exclusive": lambda of: of.owner is not None,
@@ -74,16 +72,17 @@ def queue_in_path(call: Call) -> queue.Queue:
 @routes.add("GET /api/queues", Right.MANAGEMENT, query=_LIST_QUERY)
 async def list_queues(call: Call) -> Listing[Queue]:
     """Queues."""
-    brief = [*_DEFINITION, *(_TOTALS if call.flag("enable_queue_totals") else ())]
+    placed: _Fields = {"node": partial(node_of, call), "state": partial(queue_state, call)}
+    brief = [*_DEFINITION, *placed, *(_TOTALS if call.flag("enable_queue_totals") else ())]
     return Listing(
         queues_in(call.vhosts()),
         queue_view,
         order=lambda of: by_names(of.vhost.name, of.name),
-        quick=_QUICK | _rates(call),
+        quick=_QUICK | placed | _rates(call),
         columns=brief if call.flag("disable_stats") else None,
         keeps=partial(_needs_attention, call) if call.flag("needs_attention") else None,
         text=lambda of: of.name,
-        home=lambda of: of.home,
+        home=partial(node_of, call),
     )
 
 
@@ -113,7 +112,7 @@ async def get_queue(call: Call) -> QueueInFull:
     view = queue_view(call, shown)
     own = QueueInFull(**asdict(view), consumer_details=consumers, incoming=[], deliveries=[])
     views = {call.node: own} | await call.gather(QueueInFull)
-    whole = views.pop(shown.home if shown.home in views else call.node)
+    whole = views.pop(own.node if own.node in views else call.node)
     whole = with_shares(whole, views.values(), ["consumer_details"])
     for consumer in whole.consumer_details:  # The home knows only its own clients' tags.
         if consumer.exclusive:
@@ -162,5 +161,5 @@ async def purge_queue(call: Call) -> None:
 
 @routes.add("POST /api/queues/{vhost}/{name}/actions", Right.ADMINISTRATOR)
 async def act_on_queue(call: Call, body: QueueAction) -> None:
-    """Changes nothing: there are no mirrors to synchronise."""
+    """Changes nothing: a copy that is behind always catches up by itself."""
     queue_in_path(call)

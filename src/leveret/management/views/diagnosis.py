@@ -6,6 +6,7 @@ from leveret.broker.counts import COUNT_NAMES
 from leveret.broker.inspection.diagnosis import Finding, diagnose
 from leveret.broker.queue import Queue
 from leveret.management.call import Call
+from leveret.management.views.copies import copy_findings
 
 _FINISHED = [COUNT_NAMES.index(name) for name in ("ack", "deliver_no_ack", "get_no_ack")]
 
@@ -13,7 +14,12 @@ __all__ = ["Finding", "diagnosis_of"]
 
 
 def diagnosis_of(call: Call, queue: Queue) -> list[Finding]:
-    return diagnose(queue, partial(_is_moving, call))
+    found = diagnose(queue, partial(_is_moving, call))
+    if queue.remote is None and not queue.is_replicated:
+        return found
+    gravest_first = ("error", "warning", "info").index
+    found = [*copy_findings(call, queue), *found]
+    return sorted(found, key=lambda each: gravest_first(each.severity))
 
 
 def _is_moving(call: Call, queue: Queue) -> bool:

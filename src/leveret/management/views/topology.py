@@ -28,6 +28,7 @@ from leveret.management.views.clients import (
     connection_summary,
     is_listed_here,
 )
+from leveret.management.views.copies import copies_of, node_of, queue_state
 from leveret.management.views.diagnosis import Finding, diagnosis_of
 from leveret.message.table import join_table, split_table
 
@@ -56,6 +57,11 @@ class Queue(stats.Lengths, kw_only=True):
     leader: str
     members: list[str]
     online: list[str]
+    in_sync: list[str]
+    slave_nodes: list[str]
+    synchronised_slave_nodes: list[str]
+    mirror_nodes: list[str]
+    synchronised_mirror_nodes: list[str]
     type: str
     state: str
     durable: bool
@@ -140,13 +146,6 @@ def queue_type(of: queue.Queue) -> str:
     return "quorum" if of.options.quorum else "classic"
 
 
-def queue_state(of: queue.Queue) -> str:
-    """Another node's queue is shown by this one only if its home has not answered."""
-    if of.remote is not None:
-        return "down"
-    return "running" if of.backlog.damage is None else "stopped"
-
-
 def queue_memory(of: queue.Queue) -> int:
     return sum([lane.weight for lane in of.backlog.lanes.values()])
 
@@ -158,16 +157,24 @@ def queue_view(call: Call, of: queue.Queue) -> Queue:
     is_here = of.remote is None
     unacked_bytes = of.unacked_bytes if is_here else 0
     counts = (of.counts if is_here else Counts()).values()
+    copies = copies_of(call, of)
+    mirrors = [] if of.options.quorum else [node for node in copies.online if node != copies.leader]
+    synchronised = [node for node in mirrors if node in copies.in_sync]
     return Queue(
         *stats.length_figures(call, [of], lengths_of(of)),
         name=of.name,
         vhost=of.vhost.name,
-        node=of.home,
-        leader=of.home,
-        members=[of.home],
-        online=[of.home] if is_here else [],
+        node=node_of(call, of),
+        leader=copies.leader,
+        members=copies.members,
+        online=copies.online,
+        in_sync=copies.in_sync,
+        slave_nodes=mirrors,
+        synchronised_slave_nodes=synchronised,
+        mirror_nodes=mirrors,
+        synchronised_mirror_nodes=synchronised,
         type=queue_type(of),
-        state=queue_state(of),
+        state=queue_state(call, of),
         durable=of.durable,
         auto_delete=of.auto_delete,
         exclusive=of.owner is not None,

@@ -56,11 +56,11 @@ export function NewQueue({ vhost }) {
         <${VhostField} ...${field("vhost")} />
       </div>
       <${SelectField} label=${t("Type")} options=${TYPES} ...${field("type")}
-        help=${t("A quorum queue is always durable, stores every message on disk and counts deliveries.")} />
+        help=${t("A quorum queue is always durable, stores every message on disk and counts deliveries. In a cluster it has three copies.")} />
       ${
         nodes.length > 1 &&
         html`<${SelectField} label=${t("Node")} options=${[["", t("As its locator says")], ...nodes]}
-          ...${field("node")} help=${t("The queue's messages are on this node alone.")} />`
+          ...${field("node")} help=${t("Where the queue lives, or is led from if it is replicated.")} />`
       }
       <${CheckField} label=${t("Durable")} ...${field("durable")}
         help=${t("The queue and its persistent messages outlive a restart.")} />

@@ -3,6 +3,25 @@ import { t } from "./i18n.js";
 
 const argument = (name, kind, label, help, more) => ({ name, kind, label, help, ...more });
 
+const MIRRORING = [
+  t("Mirroring"),
+  [
+    argument(
+      "ha-mode",
+      "choice",
+      t("Mirroring"),
+      t("Keeps copies of a durable classic queue on all nodes, on so many, or on those named."),
+      { choices: ["all", "exactly", "nodes"] },
+    ),
+    argument(
+      "ha-params",
+      "json",
+      t("Copies"),
+      t("A number for “exactly”, or a JSON list of names for “nodes”."),
+    ),
+  ],
+];
+
 // `only: "argument"` marks what a policy cannot set, and `isLimit` what an operator policy can.
 export const QUEUE_ARGUMENTS = [
   [
@@ -191,6 +210,13 @@ export const QUEUE_ARGUMENTS = [
         t("Where a new queue lives: on the node that declares it, or on the one with the fewest."),
         { choices: ["client-local", "balanced"] },
       ),
+      argument(
+        "x-quorum-initial-group-size",
+        "count",
+        t("Copies"),
+        t("How many nodes keep a copy of a quorum queue. The default is 3."),
+        { only: "argument" },
+      ),
     ],
   ],
 ];
@@ -338,7 +364,7 @@ export function policyKeys(isOperators) {
     title,
     known.filter(settable).map((each) => ({ ...each, name: each.name.slice(2) })),
   ]);
-  const all = isOperators ? groups : [...groups, [t("Exchanges"), [ALTERNATE]]];
+  const all = isOperators ? groups : [...groups, MIRRORING, [t("Exchanges"), [ALTERNATE]]];
   return all.filter(([, known]) => known.length);
 }
 

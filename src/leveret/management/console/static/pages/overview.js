@@ -80,6 +80,7 @@ function Node({ node, listeners }) {
     .map((each) => html`<${Badge} title=${each.ip_address}>${each.protocol} :${each.port}<//>`);
   return html`
     ${node.paused && html`<${Notice} tone="error">${node.paused}<//>`}
+    ${node.being_drained && html`<${Badge} tone="warning">${t("Drained")}<//>`}
     <${Gauge} label=${t("Memory")} isAlarmed=${node.mem_alarm}
       share=${node.mem_used / Number(node.mem_limit)}
       text=${usage(bytes(node.mem_used), bytes(node.mem_limit))} />

@@ -10,6 +10,7 @@ import { href } from "../lib/router.js";
 import { html } from "../lib/ui.js";
 import { Button, Card, Empty, Facts, Loaded, Page, Tabs, Tiles } from "../parts/basics.js";
 import { LengthsChart, RatesChart, useSamples } from "../parts/chart.js";
+import { Copies } from "../parts/copies.js";
 import { Findings, QueueStatus, Remark } from "../parts/diagnosis.js";
 import { NewButton, openDialog } from "../parts/dialog.js";
 import { Icon } from "../parts/icon.js";
@@ -47,7 +48,9 @@ function Summary({ queue }) {
       <${Card} title=${t("Settings")}>
         <${Facts} facts=${[
           [t("Virtual host"), vhostLink(queue.vhost)],
-          [t("Node"), queue.node],
+          queue.members.length > 1
+            ? [t("Copies"), html`<${Copies} queue=${queue} />`]
+            : [t("Node"), queue.node],
           [t("Type"), queue.type],
           [t("Durable"), yesOrNo(queue.durable)],
           [t("Auto-delete"), yesOrNo(queue.auto_delete)],

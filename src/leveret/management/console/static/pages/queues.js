@@ -4,6 +4,7 @@ import { t } from "../lib/i18n.js";
 import { setQuery, useRoute } from "../lib/router.js";
 import { html } from "../lib/ui.js";
 import { Choices, Empty, Features, Page } from "../parts/basics.js";
+import { placeOf } from "../parts/copies.js";
 import { QueueStatus } from "../parts/diagnosis.js";
 import { NewButton } from "../parts/dialog.js";
 import { queueLink } from "../parts/links.js";
@@ -40,7 +41,7 @@ const naming = (queue) =>
 const COLUMNS = [
   { title: t("Name"), sort: "name", cell: naming },
   VHOST_COLUMN,
-  NODE_COLUMN,
+  { ...NODE_COLUMN, cell: placeOf },
   { title: t("Status"), cell: (queue) => html`<${QueueStatus} queue=${queue} />` },
   figureColumn(t("Ready"), "messages_ready"),
   figureColumn(t("Unacked"), "messages_unacknowledged", { isMinor: true }),

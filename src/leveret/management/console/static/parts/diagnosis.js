@@ -6,6 +6,11 @@ import { Badge, Notice } from "./basics.js";
 const TITLES = {
   stopped: t("Stopped"),
   home_down: t("Down"),
+  disk_replaced: t("Down"),
+  no_leader: t("No leader"),
+  minority: t("Too few copies"),
+  unprotected: t("Unprotected"),
+  catching_up: t("Catching up"),
   misspelt_argument: t("Misspelt argument"),
   dead_letter_exchange_missing: t("Exchange missing"),
   dead_letters_held: t("Dead letters held"),

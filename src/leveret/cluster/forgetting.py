@@ -1,0 +1,56 @@
+"""Removing from the cluster a node that will not come back."""
+
+from functools import partial
+
+from leveret.broker.errors import not_found, precondition_failed
+from leveret.broker.queue import Queue
+from leveret.cluster.definitions.records import exchange_record
+from leveret.cluster.membership.records import NODE
+from leveret.cluster.node import ClusterNode
+
+
+def held_by(cluster: ClusterNode, node: str) -> list[Queue]:
+    """The stored queues and the waiting rooms that have no copy in sync on any other node."""
+    return [
+        queue
+        for queue in cluster.traffic.everything.values()
+        if queue.stored and not queue.deleted and _holders(cluster, queue) == {node}
+    ]
+
+
+def has_stale_copy(cluster: ClusterNode, queue: Queue, node: str) -> bool:
+    """Whether one that the node holds has a member elsewhere, which an operator can promote."""
+    group, members = cluster.replication.groups.get(queue.id), cluster.members
+    others = {members.name, *members.peers} - {node}
+    return group is not None and not others.isdisjoint(group.nodes)
+
+
+async def forget_node(cluster: ClusterNode, node: str) -> None:
+    """Queues that were on it alone are deleted. Such a delayed exchange stays, but empty.
+
+    The groups of replicated queues shed the node by themselves.
+    """
+    members, registry = cluster.members, cluster.registry
+    plans, agree = registry.plans, registry.proposer.agree
+    if node != members.name and node not in members.peers:
+        raise not_found(f"no node '{node}' in the cluster")
+    if node == members.name or members.peers[node].is_live:
+        raise precondition_failed(f"node '{node}' is running; stop it first")
+    for queue in held_by(cluster, node):
+        exchange = queue.delayed_exchange
+        if has_stale_copy(cluster, queue, node):
+            continue
+        if exchange is None:
+            await agree(partial(plans.delete_queue, queue))
+        elif queue.id in cluster.replication.groups:
+            await cluster.operations.force_promote(queue, members.name)
+        else:
+            record = exchange_record(queue.vhost.name, exchange)
+            await agree(partial(plans.move_exchange, record, members.name))
+    await registry.delete_keys([NODE + node])
+    await registry.wait(registry.settled())
+
+
+def _holders(cluster: ClusterNode, queue: Queue) -> set[str]:
+    group = cluster.replication.groups.get(queue.id)
+    return {queue.home} if group is None else set(group.in_sync.values())

@@ -1,0 +1,88 @@
+"""Where a queue's copies are, and whether they are enough."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from leveret.broker.inspection.diagnosis import Finding, finding
+from leveret.broker.queue import Queue
+from leveret.management.call import Call
+
+if TYPE_CHECKING:
+    from leveret.cluster.replication.protocol.group import Group
+
+
+class Copies(NamedTuple):
+    """As this node sees them. A queue that is not replicated has one."""
+
+    leader: str  # Empty while a replicated queue has none that serves.
+    members: list[str]
+    online: list[str]
+    in_sync: list[str]  # Of those that are online.
+    needed: int  # For a commit.
+
+    def is_available(self) -> bool:
+        return bool(self.leader) and len(self.in_sync) >= self.needed
+
+    def has_spare(self) -> bool:
+        return len(self.in_sync) > self.needed
+
+
+def group_of(call: Call, queue: Queue) -> Group | None:
+    cluster = call.context.cluster
+    return None if cluster is None else cluster.replication.groups.get(queue.id)
+
+
+def node_of(call: Call, queue: Queue) -> str:
+    """The node that answers for it. During an election all still name the same one."""
+    group = group_of(call, queue)
+    return queue.home if group is None else group.leader or group.nodes[0]
+
+
+def copies_of(call: Call, queue: Queue) -> Copies:
+    """Of a queue that this node answers for, or whose node has not answered."""
+    group, cluster, is_here = group_of(call, queue), call.context.cluster, queue.remote is None
+    if group is None or cluster is None:
+        online = [queue.home] if is_here and queue.loss is None else []
+        return Copies(queue.home, [queue.home], online, online, 1)
+    online = sorted(filter(cluster.operations.is_up, group.nodes))
+    in_sync = [node for node in online if node in group.in_sync.values()]
+    return Copies(call.node if is_here else "", sorted(group.nodes), online, in_sync, group.minimum)
+
+
+def queue_state(call: Call, queue: Queue) -> str:
+    if queue.backlog.damage is not None:
+        return "stopped"
+    if not queue.is_replicated:
+        return "running" if queue.remote is None and queue.loss is None else "down"
+    copies = copies_of(call, queue)
+    if 0 < len(copies.in_sync) < copies.needed:
+        return "minority"
+    return "running" if copies.is_available() else "down"
+
+
+def is_unprotected(call: Call, queue: Queue) -> bool:
+    """It is meant to have several copies, and serves, but would stop if one more node failed."""
+    copies, cluster = copies_of(call, queue), call.context.cluster
+    if cluster is None or not copies.is_available() or copies.has_spare():
+        return False
+    return cluster.operations.wants_several_copies(queue)
+
+
+def copy_findings(call: Call, queue: Queue) -> Iterator[Finding]:
+    group = group_of(call, queue)
+    if group is None:
+        if queue.remote is not None:
+            yield finding("home_down", node=queue.home)
+        return
+    copies = copies_of(call, queue)
+    counts = {"in_sync": len(copies.in_sync), "members": len(copies.members)}
+    if queue_state(call, queue) == "minority":
+        yield finding("minority", **counts, needed=copies.needed)
+    elif not copies.leader:
+        yield finding("no_leader", nodes=", ".join(sorted(set(group.in_sync.values()))))
+    elif is_unprotected(call, queue):
+        yield finding("unprotected", **counts)
+    if copies.leader and (behind := [node for node in copies.online if node not in copies.in_sync]):
+        yield finding("catching_up", nodes=", ".join(behind))
