@@ -13,7 +13,15 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support.waiting import DEADLINE_S
 
 _PROGRAMS = ("chromium", "chromium-browser", "google-chrome")
+# The first two would start a renderer for each window's address bar, and double the cost of a page.
+# Giving any replaces Playwright's own list, from which the others are.
+_UNWANTED_FEATURES = """
+    WebUIOmniboxPopup WebUIOmniboxAimPopup AimEnabled DestroyProfileOnBrowserClose HttpsUpgrades
+    HttpsFirstBalancedModeAutoEnable LensOverlay MediaRouter NetworkTimeServiceQuerying
+    OptimizationHints PaintHolding PreconnectToSearch AvoidUnnecessaryBeforeUnloadCheckSync
+"""
 _FLAGS = [
+    f"--disable-features={','.join(_UNWANTED_FEATURES.split())}",
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-gpu",
