@@ -7,7 +7,7 @@ VENV := .venv$(if $(filter 0,$(COMPILE)),-interpreted)
 INSTALL := $(VENV)/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 SOURCES := $(shell find src -name '*.py') pyproject.toml setup.py constraints.txt
 
-.PHONY: run cluster test lint bounds simulate simulate-replication faults clean
+.PHONY: run cluster test lint bounds simulate simulate-copies simulate-replication faults clean
 
 run: $(VENV)/.leveret
 	@exec $(VENV)/bin/leveret serve $(ARGS)
@@ -29,6 +29,9 @@ bounds: $(VENV)/.leveret $(VENV)/.test
 
 simulate: $(VENV)/.leveret $(VENV)/.test
 	$(VENV)/bin/python -m tests.simulation $(or $(ARGS),--seeds 20000)
+
+simulate-copies: $(VENV)/.leveret $(VENV)/.test
+	$(VENV)/bin/python -m tests.simulation.replicated $(or $(ARGS),--seeds 2000)
 
 simulate-replication: $(VENV)/.leveret $(VENV)/.test
 	$(VENV)/bin/python -m tests.replication $(or $(ARGS),--seeds 50000)

@@ -11,7 +11,12 @@ from tests.simulation.host import Clock
 from tests.simulation.node import Node
 from tests.simulation.queues import KINDS
 
-LIMITS = StorageLimits(reserve_bytes=1024, checkpoint_bytes=20_000, inline_body_bytes_max=1000)
+LIMITS = StorageLimits(
+    reserve_bytes=1024,
+    checkpoint_bytes=20_000,
+    inline_body_bytes_max=1000,
+    catch_up_part_bytes=1000,
+)
 LARGE_BODY = bytes(2 * LIMITS.inline_body_bytes_max)
 
 
@@ -21,8 +26,8 @@ class Scene:
         self.clock = Clock()
         self.disk = SimulatedDisk(self.clock, self._random)
 
-    def start(self, *queues):
-        self.node = Node(self.clock, self.disk, LIMITS, self._random)
+    def start(self, *queues, **options):
+        self.node = Node(self.clock, self.disk, LIMITS, self._random, **options)
         self._client = self.node.connect()
         self.deliveries = []
         self.channel = self.open_channel()

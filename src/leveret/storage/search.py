@@ -17,9 +17,10 @@ from leveret.storage.errors import DamageError
 from leveret.storage.lane import Lane
 from leveret.storage.record import read_body_size, read_message
 from leveret.storage.seek import find, stand_in, stand_in_for
-from leveret.storage.segment import RESTING, Segment
+from leveret.storage.segment import LIVE, RESTING, Segment
 
 _ENTRIES_PER_TURN: Final = 4096
+_BYTES_PER_TURN: Final = 64 << 10
 
 
 def find_soonest(lane: Lane, count: i64, soonest: list[Entry]) -> Procedure:
@@ -92,6 +93,36 @@ def read_now(lane: Lane, use: Callable[[Message], None]) -> None:
             continue  # Recovery has reported it.
         except DamageError as damage:
             backlog.report(damage)
+
+
+def read_in_steps(lane: Lane, use: Callable[[Message], None]) -> Procedure:
+    """Like `read_now`, for a lane that gains no message meanwhile. It may show one twice."""
+    size: i64 = 0
+    for message in [entry.message for entry in lane.fresh if entry.state == READY]:
+        assert message is not None
+        use(message)
+        size += message.weight()
+        if size >= _BYTES_PER_TURN:
+            size = 0
+            yield None
+    shelf = lane.open_shelf()
+    for segment in list(shelf.segments):
+        slots = [segment.find(LIVE, 0, segment.span)]  # The next to be shown.
+        while segment.live and slots[0] < segment.span and not shelf.is_damaged():
+            ended, show = Pending(), partial(_show_stored, lane, segment, slots, use)
+            shelf.read_from(segment, slots[0], _BYTES_PER_TURN, show, ended.resolve)
+            yield ended
+            slots[0] = segment.find(LIVE, slots[0], segment.span)
+
+
+def _show_stored(
+    lane: Lane, segment: Segment, slots: list[i64], use: Callable[[Message], None], records: Records
+) -> None:
+    while records.advance():
+        slot = records.position - segment.first
+        if slot >= slots[0] and segment.mark(slot):
+            use(read_message(records.block, records.at + MESSAGE_AT, lane.backlog.store.bodies))
+            slots[0] = slot + 1
 
 
 def _in_memory(lane: Lane) -> list[Entry]:

@@ -6,6 +6,7 @@ from pika import spec
 
 from leveret.cluster.replication.copy import StoredCopy
 from leveret.cluster.replication.protocol.messages import Operations
+from leveret.cluster.replication.serving import Serving
 from leveret.cluster.traffic.traffic import Traffic
 from leveret.storage.layout import BODIES, SEGMENTS
 from tests.simulation.disk import SimulatedDisk
@@ -43,7 +44,7 @@ class Member:
         self.name = name
         self.disk = SimulatedDisk(world.clock, world.random)
         self.lives = 0
-        self.node = self.traffic = self.users = None
+        self.node = self.traffic = self.serving = self.users = None
         self.copies = {}
         self._fates = {}  # By copy: each index and contents that a crash may leave, in order.
         self._synced_fences = {}
@@ -70,6 +71,7 @@ class Member:
         self.users = Users(self.node, world.kind, self._random, world.numbers)
         if not self.lives:
             self._declare()
+        self.serving = Serving(self.traffic, self.queue)
         records = self.node.broker.copies.get(self.queue.id, [])
         self.copies = {record.id: StoredCopy(self.node.broker, record) for record in records}
         for copy_id, fence in self._synced_fences.items():
@@ -132,19 +134,10 @@ class Member:
         copy.sync(on_synced)
 
     def serve(self, copy, epoch):
-        if self.queue.remote is not None:
-            for lane in copy.backlog.lanes.values():
-                lane.begin_era()
+        was_open = self.queue.remote is None
+        self.serving.begin(copy.backlog, epoch)
+        if not was_open and copy.index == self._fates[copy.id][-1][0]:  # No held publish came.
             check_all_ready(copy.backlog, contents_of(copy.backlog, self.disk))
-        copy.backlog.shipper.on_commit = self.queue.note_commit
-        self.traffic.lead(self.queue, copy.backlog, epoch)
-
-    def stop_serving(self):
-        backlog = self.queue.backlog
-        if self.queue.remote is None:
-            self.traffic.follow(self.queue, "", 0, True)
-            for lane in backlog.lanes.values():
-                lane.begin_era()
 
     def pack(self, operations):
         files = self.node.store.bodies.files

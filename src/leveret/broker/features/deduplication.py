@@ -22,8 +22,9 @@ from leveret.runtime.pending import Pending
 from leveret.runtime.scheduler import NEVER, Procedure, Timer
 from leveret.storage.backlog import Backlog
 from leveret.storage.entry import Entry
+from leveret.storage.lane import Lane
 from leveret.storage.lane_keys import KEY_LANES, make_place
-from leveret.storage.search import read_now
+from leveret.storage.search import read_in_steps, read_now
 
 if TYPE_CHECKING:
     from leveret.broker.queue import Queue
@@ -38,22 +39,28 @@ _SLOTS_PER_SWEEP: Final = 1 << 15
 
 
 def forget_stored_keys(backlog: Backlog) -> None:
-    for key in KEY_LANES:
-        lane = backlog.lanes.get(key)
-        if lane is not None and lane.ready:
+    for lane in _key_lanes(backlog):
+        if lane.ready:
             lane.purge()
+
+
+def _key_lanes(backlog: Backlog) -> list[Lane]:
+    return [backlog.lanes[key] for key in KEY_LANES if key in backlog.lanes]
 
 
 @final
 class Deduplication:
-    def __init__(self, queue: Queue) -> None:
-        """Blocks to read the stored keys, of which there are none but at start-up."""
+    def __init__(self, queue: Queue, backlog: Backlog | None = None) -> None:
+        """Blocks to read the stored keys, of which there are none but at start-up.
+
+        For a `backlog` that the queue is about to open, run `load` instead.
+        """
         self._broker = queue.vhost.broker
-        self._backlog = queue.backlog
+        self._backlog = queue.backlog if backlog is None else backlog
         self._scheduler = queue.scheduler
         self._by_id = False
         self._ttl_ms: i64 = 0  # With 0, a key lasts until its message is settled.
-        self._table = KeyTable(queue.backlog, self._broker.deduplication_keys)
+        self._table = KeyTable(self._backlog, self._broker.deduplication_keys)
         self._record = BytesWriter()  # The keys that the open batch must still get.
         self._lane_key, self._spare_lane_key = KEY_LANES
         self._timer = Timer(self._scheduler, self._sweep)
@@ -61,9 +68,14 @@ class Deduplication:
         self._sweeps_again = False  # After this round of the shards.
         self._copying = Pending(True)
         self._stopped = False
-        for key in KEY_LANES:
-            if key in queue.backlog.lanes:
-                read_now(queue.backlog.lanes[key], self._restore)
+        if backlog is None:
+            for lane in _key_lanes(self._backlog):
+                read_now(lane, self._restore)
+            self._sweep_soon()
+
+    def load(self) -> Procedure:
+        for lane in _key_lanes(self._backlog):
+            yield from read_in_steps(lane, self._restore)
         self._sweep_soon()
 
     def configure(self, by_id: bool, ttl_ms: i64) -> None:
@@ -110,7 +122,7 @@ class Deduplication:
         self._table.clear()
 
     def _restore(self, record: Message) -> None:
-        body = record.body
+        body = b"" if self._stopped else record.body
         for at in range(0, i64(len(body)), _KEY_BYTES):
             claim = read_i64_be(body, at + 16)
             if self._table.holds(claim):
@@ -167,8 +179,8 @@ class Deduplication:
         self._timer.set(when_ms)
 
     def _copy_if_sparse(self) -> None:
-        lanes, live = self._backlog.lanes, self._table.count
-        stored = sum([lanes[key].ready_bytes for key in KEY_LANES if key in lanes]) // _KEY_BYTES
+        live = self._table.count
+        stored = sum([lane.ready_bytes for lane in _key_lanes(self._backlog)]) // _KEY_BYTES
         allowed: i64 = self._backlog.store.limits.lapsed_keys_allowed
         if not live:
             self._record.truncate(0)  # A journal that waits for the disk has not asked for it yet.
