@@ -15,13 +15,13 @@ SCENARIOS = {
 }
 
 
-def main(names):
-    if not set(names) <= set(SCENARIOS):
-        sys.exit(f"The scenarios are: {' '.join(SCENARIOS)}")
+def report(scenarios, names):
+    if not set(names) <= set(scenarios):
+        sys.exit(f"The scenarios are: {' '.join(scenarios)}")
     print(version_line())
     missed = 0
-    for name in names or SCENARIOS:
-        for what, value, unit, bound in SCENARIOS[name]():
+    for name in names or scenarios:
+        for what, value, unit, bound in scenarios[name]():
             verdict = "" if bound is None else f"{'under' if value < bound else 'MISSED'} {bound}"
             missed += verdict.startswith("MISSED")
             print(f"{what:80} {value:12,.1f} {unit:6} {verdict}", flush=True)
@@ -29,4 +29,4 @@ def main(names):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    report(SCENARIOS, sys.argv[1:])

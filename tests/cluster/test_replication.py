@@ -104,6 +104,15 @@ def test_a_queue_has_the_copies_that_it_asks_for(
     assert get(channel_on(cluster.nodes[2]), queue, auto_ack=True).body == b"message"
 
 
+def test_a_queue_can_refuse_to_be_mirrored(cluster, channel_on):
+    set_policy(cluster, "single", ha_mode="all")
+
+    channel = channel_on(cluster.nodes[0])
+    channel.queue_declare("single", durable=True, arguments={"x-ha-policy": "none"})
+
+    assert "single" not in cluster.groups()
+
+
 def test_a_queue_moves_to_the_nodes_that_its_policy_names(cluster, channel_on):
     channel = channel_on(cluster.nodes[0])
     set_policy(cluster, "named", ha_mode="nodes", ha_params=["n2", "n3", "elsewhere"])
@@ -226,6 +235,22 @@ def test_a_minority_confirms_nothing_and_a_stale_copy_never_leads(cluster, chann
         wait_for_copies(cluster, queue, ALL)
         assert drain(sending, queue) == numbered(2)
     assert get(sending, "majority").body == b"0"
+
+
+def test_a_leader_that_cannot_read_a_body_for_a_returning_copy_is_replaced(cluster, channel_on):
+    n1, n2, n3 = cluster.nodes
+    body = bytes(range(256)) * 8192
+    declare(cluster, n1, "large", QUORUM)
+    n3.kill()
+    publish(channel_on(n2), "large", body)
+    (file,) = (n1.data_dir / "bodies").iterdir()
+    with file.open("r+b") as spoilt:
+        spoilt.write(b"rot")
+
+    n3.start()
+
+    assert wait_for_copies(cluster, "large", ALL).leader != "n1"
+    assert drain(channel_on(n3), "large") == [body]
 
 
 def test_a_deleted_queue_leaves_no_copy_even_on_a_node_that_was_down(cluster, channel_on):

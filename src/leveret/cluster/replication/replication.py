@@ -70,7 +70,7 @@ class Replication:
         self._is_running = True
         self.traffic.on_options = self._on_options
         for queue in list(self.traffic.everything.values()):
-            self._on_options(queue)
+            self._on_options(queue)  # Which also asks again for the ticks that were not given.
         self._for_each_post(lambda post: post.replica.review())
 
     def stop(self) -> None:

@@ -1,0 +1,178 @@
+"""Measure failover and catching up: python -m benchmarks.failover [options] [SCENARIO...]
+
+It needs Linux, etcd, the compiled build, and a machine that is otherwise idle. The nodes have the
+default lease. It exits 1 if a reading is not under its bound.
+"""
+
+import argparse
+import contextlib
+import os
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from threading import Event
+
+from pika import spec
+
+from benchmarks.bounds import report
+from benchmarks.gauges import MB, Reading, peak_memory
+from benchmarks.load import BODY, Load, properties, queue_names
+from tests.cluster.harness import Cluster
+from tests.faults.directories import wipe
+from tests.faults.run import run
+from tests.support.wire import publish_frames
+
+_LEASE_SECONDS = 10
+_RESUME_SECONDS = {
+    "kill-leader": 1,
+    "hand-over": None,
+    "freeze-leader": 6,
+    "freeze-follower": 6,
+    "isolate-leader": 6,
+    "cut-leader-from-peers": 6,
+}
+_DECLARERS = 16
+_IDLE_SECONDS = 5
+_PATIENCE_SECONDS = 300
+
+
+class Confirming(Load):
+    def __init__(self, url):
+        super().__init__(url)
+        self.call(1, spec.Confirm.Select())
+        self._sent = 0
+
+    def publish_to_each(self, names):
+        """Returns once all are confirmed."""
+        self.send(*[publish_frames(name, BODY, properties(True)) for name in names])
+        awaited = set(range(self._sent + 1, self._sent + 1 + len(names)))
+        self._sent += len(names)
+        while awaited:
+            ack = self.expect(spec.Basic.Ack)
+            first = min(awaited) if ack.multiple else ack.delivery_tag
+            awaited.difference_update(range(first, ack.delivery_tag + 1))
+
+
+@contextlib.contextmanager
+def fresh_cluster():
+    with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder)) as cluster:
+        yield cluster
+
+
+def seconds_until_in_sync(cluster, copies):
+    began = time.monotonic()
+    while any(len(each.in_sync) != copies for each in cluster.groups().values()):
+        assert time.monotonic() < began + _PATIENCE_SECONDS, "the copies did not catch up"
+        time.sleep(0.25)
+    return time.monotonic() - began
+
+
+def cpu_seconds(node):
+    fields = Path(f"/proc/{node.pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def idle_percent(cluster):
+    """Of one core, on the busiest node."""
+    time.sleep(_IDLE_SECONDS / 2)
+    before = [cpu_seconds(node) for node in cluster.nodes]
+    time.sleep(_IDLE_SECONDS)
+    used = [cpu_seconds(node) - then for node, then in zip(cluster.nodes, before, strict=True)]
+    return 100 * max(used) / _IDLE_SECONDS
+
+
+def resuming(options):
+    with tempfile.TemporaryDirectory() as folder:
+        faults = list(_RESUME_SECONDS) * options.repeats
+        _, outages = run(Path(folder), 1, faults, _LEASE_SECONDS, lambda *_, **__: None)
+    for kind, bound in _RESUME_SECONDS.items():
+        what = f"Until confirms resume, the worst of {options.repeats}: {kind}"
+        yield Reading(what, 1000 * max(outages[kind]), "ms", bound and 1000 * bound)
+
+
+def many_queues(options):
+    names = queue_names(options.queues)
+    many = f"{len(names):,} quorum queues"
+    with fresh_cluster() as cluster:
+        leader, ingress, other = cluster.nodes
+        yield Reading("CPU of an idle node with no queue", idle_percent(cluster), "%", None)
+
+        def declare(first):
+            Load(leader.url).declare(names[first::_DECLARERS], queue_type="quorum")
+
+        began = time.monotonic()
+        with ThreadPoolExecutor(_DECLARERS) as threads:
+            list(threads.map(declare, range(_DECLARERS)))
+        yield Reading(f"Declaring {many}", time.monotonic() - began, "s", None)
+        publisher, consumer = Confirming(ingress.url), Load(other.url)
+        consumer.consume(names, auto_ack=True)
+        publisher.publish_to_each(names)
+        consumer.receive(len(names), acks=False)
+        seconds_until_in_sync(cluster, 3)
+        revision = cluster.etcd.revision()
+        yield Reading(f"CPU of an idle node with {many}", idle_percent(cluster), "%", 2)
+        yield Reading("Writes to etcd meanwhile", cluster.etcd.revision() - revision, "", 1)
+
+        cpu_before, began = cpu_seconds(ingress), time.monotonic()
+        leader.kill()
+        publisher.publish_to_each(names)
+        what = f"From the kill of their leader until {many} have all confirmed"
+        yield Reading(what, time.monotonic() - began, "s", max(10, len(names) // 100))
+        yield Reading(
+            "CPU that this took on one node", cpu_seconds(ingress) - cpu_before, "s", None
+        )
+        leader.start()
+        what = "From its return until all its copies are in sync"
+        yield Reading(what, seconds_until_in_sync(cluster, 3), "s", None)
+        yield Reading("Peak memory", max(map(peak_memory, cluster.nodes)) / MB, "MB", None)
+
+
+def _longest_wait_for_confirms(url, stop):
+    publisher, longest = Confirming(url), 0
+    while not stop.wait(0.01):
+        began = time.monotonic()
+        publisher.publish_to_each(["q"] * 50)
+        longest = max(longest, time.monotonic() - began)
+    return longest
+
+
+def catching_up(options):
+    with fresh_cluster() as cluster:
+        leader, ingress, absent = cluster.nodes
+        load = Load(leader.url)
+        load.declare(["q"], queue_type="quorum")
+        absent.kill()
+        load.fill(["q"], options.messages, persistent=True)
+        for copy in ("returning", "new"):
+            if copy == "new":
+                absent.kill()
+                wipe(absent)
+            seconds_until_in_sync(cluster, 2)
+            stop = Event()
+            with ThreadPoolExecutor() as threads, contextlib.ExitStack() as exits:
+                exits.callback(stop.set)
+                longest = threads.submit(_longest_wait_for_confirms, ingress.url, stop)
+                absent.start()
+                seconds = seconds_until_in_sync(cluster, 3)
+            what = f"A {copy} copy catches up on {options.messages:,} messages, under traffic"
+            yield Reading(what, seconds, "s", None)
+            yield Reading("The longest wait for a confirm", 1000 * longest.result(), "ms", 2000)
+            yield Reading("Its node's peak memory", peak_memory(absent) / MB, "MB", 300)
+        yield Reading("The leader's peak memory", peak_memory(leader) / MB, "MB", 300)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.failover", description=__doc__)
+    parser.add_argument("scenarios", nargs="*", metavar="SCENARIO")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--queues", type=int, default=1000)
+    parser.add_argument("--messages", type=int, default=1_000_000, help="a multiple of 10,000")
+    options = parser.parse_args()
+    scenarios = (resuming, many_queues, catching_up)
+    report({each.__name__: partial(each, options) for each in scenarios}, options.scenarios)
+
+
+if __name__ == "__main__":
+    main()
