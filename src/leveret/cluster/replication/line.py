@@ -9,6 +9,7 @@ from leveret.broker.broker import Broker
 from leveret.cluster.replication.protocol.messages import Entry, Final, Message, Operations, Part
 from leveret.message import message
 from leveret.runtime.pending import do_nothing
+from leveret.storage.backlog import Backlog
 from leveret.storage.bodies import BodyWriter
 from leveret.wire.input import Input
 from leveret.wire.link import Link
@@ -42,13 +43,14 @@ class Line:
         self._writer: BodyWriter | None = None
         self._is_disk_full = False
 
-    def send(self, queue_id: int, sent: Message) -> None:
+    def send(self, queue_id: int, sent: Message, source: Backlog | None) -> None:
+        """`source` is told if one of its body files is damaged."""
         operations = _operations_in(sent)
         for file_id in operations.files if operations else ():
             carrier = message.Message(b"", b"", b"")
             carrier.file = file = self._bodies.files[file_id]
             self.output.send(_HEADER.pack(_FILE, 0, file_id, file.size))
-            self.output.send_framed_body(carrier, None, _as_piece)
+            self.output.send_framed_body(carrier, source, _as_piece)
         body = msgspec.msgpack.encode(sent)
         self.output.send(_HEADER.pack(_MESSAGE, len(body), queue_id, 0))
         self.output.send_body(message.Message(b"", b"", body), None)

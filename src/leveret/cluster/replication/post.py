@@ -52,9 +52,12 @@ class Post:
         return self.boot_id if node == self.node else peer.boot_id if peer and peer.is_live else ""
 
     def send(self, node: str, message: Message) -> None:
-        line = self._replication.lines.get(node)
+        line, leader = self._replication.lines.get(node), self.replica.leader
         if line is not None:
-            line.send(self.queue.id, message)
+            copy = None if leader is None else leader.copy
+            line.send(
+                self.queue.id, message, copy.backlog if isinstance(copy, StoredCopy) else None
+            )
 
     def is_overloaded(self, node: str) -> bool:
         if node == self.node:
@@ -114,10 +117,13 @@ class Post:
         """A node that has etcd, but is cut off from most others, gives them a lease to act first.
 
         A mirrored queue needs only one copy. It would otherwise stay where few clients can reach.
+        A paused node serves none at all.
         """
         group = self.replica.group
         if proposed.leader != self.node or proposed.forced_epoch != group.forced_epoch:
             return False
+        if self._members.paused is not None:
+            return True
         if self._held_back[0] != revision:
             self._held_back = revision, self.now()
         is_early = self.now() - self._held_back[1] < self._members.timing.lease
