@@ -80,6 +80,10 @@ def protocol_error(detail: str) -> MqttError:
     return MqttError(PROTOCOL_ERROR, detail)
 
 
+def unavailable(detail: str) -> MqttError:
+    return MqttError(SERVER_UNAVAILABLE, detail)
+
+
 def reason_for(refusal: RefusalError) -> int:
     if isinstance(refusal, MqttError):
         return refusal.reason

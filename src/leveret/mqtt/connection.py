@@ -16,12 +16,13 @@ from leveret.mqtt.codes import V5, V31, V311, MqttError, malformed, protocol_err
 from leveret.mqtt.fields import Reader, packet
 from leveret.mqtt.hello import Hello
 from leveret.mqtt.intake import too_large
+from leveret.mqtt.neighbours import Claim, agreed
 from leveret.mqtt.properties import IN_ACK, read_properties
 from leveret.mqtt.realm import Realms
 from leveret.mqtt.visit import Visit
 from leveret.runtime.pending import Pending
 from leveret.runtime.scheduler import Procedure
-from leveret.wire.connection import WORK_PER_REQUEST
+from leveret.wire.connection import CLOSED, WORK_PER_REQUEST
 from leveret.wire.link import Link
 from leveret.wire.serial import SerialConnection
 
@@ -36,8 +37,11 @@ _QUIET_MS: Final = 100
 
 @final
 class MqttConnection(SerialConnection):
-    def __init__(self, realms: Realms, broker: Broker, link: Link) -> None:
+    def __init__(
+        self, realms: Realms, broker: Broker, link: Link, claim: Claim | None = None
+    ) -> None:
         super().__init__(broker, link)
+        self._claim = claim  # In a cluster, until it has its session.
         self._realms = realms
         self._hello = Hello()
         self._vhost_name = broker.options.default_vhost
@@ -104,9 +108,15 @@ class MqttConnection(SerialConnection):
 
     def release(self) -> None:
         super().release()
+        self._end_claim()
         visit, self._visit, self._request = self._visit, None, None
         if visit is not None:
             visit.end()
+
+    def abandon(self) -> None:
+        """Its socket goes on without it, before it has said anything."""
+        self.end(CLOSED)
+        self.lost()
 
     def close_link(self) -> None:
         if self._lingers:
@@ -196,6 +206,7 @@ class MqttConnection(SerialConnection):
     def _enter(self, user: User) -> Procedure:
         hello, endpoint = self._hello, self.link.endpoint
         name = hello.client_id or self.broker.generate_name("leveret-")
+        is_claimed = False
         while True:
             vhost = self.broker.vhosts.get(self._vhost_name)
             if vhost is None or not user.may_enter(vhost.name):
@@ -203,6 +214,10 @@ class MqttConnection(SerialConnection):
                     f"access to vhost '{self._vhost_name}' refused for user '{user.name}'"
                 )
             client, realm = Client(vhost, user), self._realms.of(vhost)
+            if self._claim is not None and hello.client_id and not is_claimed:
+                is_claimed = True
+                yield from agreed(self.broker, self._claim.make(realm, name))
+                continue
             kept = realm.sessions.get(name)
             if kept is not None and kept.is_held_against(user):
                 raise access_refused(f"the session of client id '{name}' is another user's")
@@ -215,11 +230,17 @@ class MqttConnection(SerialConnection):
         endpoint.client_properties = encode_table({"client_id": name, "product": "MQTT client"})
         self.open(client)
         self._visit = Visit(self, client, realm, hello, name)
-        self._visit.begin(self._give_way)
         # Only a publisher that an alarm blocks is sent it unasked: its PINGREQ is not read.
         self.output.heartbeat = _PINGRESP
         tick_ms = 1000 * hello.keep_alive_seconds // _TICKS_PER_KEEP_ALIVE
         self.liveness.expect_input(tick_ms, _TICKS_PER_KEEP_ALIVE * 3 // 2)
+        self._end_claim()
+        yield from self._visit.begin(self._give_way)
+
+    def _end_claim(self) -> None:
+        if self._claim is not None:
+            self._claim.end()
+            self._claim = None
 
     # Closing
 
@@ -233,6 +254,7 @@ class MqttConnection(SerialConnection):
         if self._visit is None or not self._visit.has_begun:
             last_words = self._hello.rejection(reason, detail)
         elif self._hello.is_v5:
+            reason = codes.FAILURE if reason == codes.SERVER_UNAVAILABLE else reason
             last_words = self._hello.explained(codes.DISCONNECT, bytes([reason]), detail)
             self._lingers = reason != codes.SHUTTING_DOWN
         self.close_with(last_words, None)

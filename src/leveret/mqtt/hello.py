@@ -38,6 +38,12 @@ _RETURN_CODES: Final = {
     codes.NOT_AUTHORIZED: 5,
 }
 _SERVER_UNAVAILABLE: Final = 3
+_NOT_FOR_CONNACK: Final = (
+    codes.ADMINISTRATIVE_ACTION,
+    codes.KEEP_ALIVE_TIMEOUT,
+    codes.SESSION_TAKEN_OVER,
+    codes.SHUTTING_DOWN,
+)
 
 # The flags of CONNECT.
 _RESERVED: Final = 1
@@ -104,8 +110,7 @@ class Hello:
     def rejection(self, reason: int, detail: str) -> bytes:
         """The CONNACK for a connection that is refused, if its version has one for that reason."""
         if self.is_v5:
-            has_code = reason not in (codes.ADMINISTRATIVE_ACTION, codes.SHUTTING_DOWN)
-            code = reason if has_code else codes.SERVER_UNAVAILABLE
+            code = codes.SERVER_UNAVAILABLE if reason in _NOT_FOR_CONNACK else reason
             return self.explained(codes.CONNACK, bytes([0, code]), detail)
         if not self.version or reason in (codes.MALFORMED_PACKET, codes.PROTOCOL_ERROR):
             return b""

@@ -4,12 +4,11 @@ An answer is held in the output until what it reports is on disk. At QoS 2 the p
 journal batch of the message, so after a crash both are there or neither is.
 """
 
-from functools import partial
 from typing import Final, final
 
 from mypy_extensions import i64
 
-from leveret.broker.discards import REFUSED
+from leveret.broker.discards import NODE_DOWN, REFUSED
 from leveret.broker.due_times import take_due_time
 from leveret.broker.errors import RefusalError
 from leveret.broker.intake import offer, refuses
@@ -153,7 +152,7 @@ class Intake:
         reason: i64 = codes.SUCCESS
         self._connection.work += 1
         if qos == 2 and packet_id in kept.received:
-            self._output.hold_until(kept.committed())
+            self._output.hold_until(kept.being_received.get(packet_id) or kept.committed())
         else:
             if qos == 2 and self._hello.is_v5 and len(kept.received) >= RECEIVE_MAX:
                 detail = f"{RECEIVE_MAX} messages may await their PUBREL"
@@ -194,14 +193,17 @@ class Intake:
             if receipt.refused:
                 raise _queue_full()
             self._session.counts.confirm += 1
-        if retain:
-            kept.realm.retained.put(message, kept.client_id)
-            connection.work += _WORK_PER_STORED_ROW + (len(message.body) >> 7)
         if qos == 2:
-            kept.note_received(self._packet_id)
-            if receipt.commit is not None:
-                receipt.commit.then(partial(kept.forget_if_failed, self._packet_id, receipt.commit))
+            if receipt.commit is not None and any([_commits_elsewhere(each) for each in queues]):
+                receipt.add_commit(kept.note_received_after(self._packet_id, receipt.commit))
+            else:
+                kept.note_received(self._packet_id)
             connection.work += _WORK_PER_STORED_ROW
+        if retain:
+            spread = kept.realm.retained.put(message, kept.client_id)
+            if qos and spread is not None:
+                receipt.add_commit(spread)
+            connection.work += _WORK_PER_STORED_ROW + (len(message.body) >> 7)
         if (retain and qos) or (qos == 2 and kept.is_lasting):
             receipt.add_commit(connection.broker.store.journal.committed())
         if receipt.commit is not None:
@@ -242,13 +244,20 @@ def too_large(size: i64, limit: i64) -> MqttError:
     return MqttError(codes.PACKET_TOO_LARGE, f"{size} bytes are more than the limit of {limit}")
 
 
+def _commits_elsewhere(queue: Queue) -> bool:
+    return queue.remote is not None or queue.is_replicated
+
+
 def _require_room_in_all(queues: list[Queue], message: Message) -> None:
     """Otherwise the client's next attempt would give the other queues a second copy."""
     for queue in queues:
+        if queue.remote is not None and not queue.remote.is_reachable():
+            queue.discards().count(NODE_DOWN)
+            raise _queue_full()
         if refuses(queue, 1, message.size()):
             queue.discards().count(REFUSED)
             raise _queue_full()
 
 
 def _queue_full() -> MqttError:
-    return MqttError(codes.QUOTA_EXCEEDED, "a queue for this topic is full")
+    return MqttError(codes.QUOTA_EXCEEDED, "a queue for this topic is full, or its node is down")

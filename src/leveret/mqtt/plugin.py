@@ -1,11 +1,12 @@
 """Adds MQTT to a broker. Its code is imported only if one of its ports is set."""
 
-from functools import partial
+from collections.abc import Callable
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from leveret.plugin import Registry
+from leveret.broker.broker import Broker
+from leveret.plugin import Connection, Link, Registry, Runtime
 
 _Bytes = Annotated[int, Meta(ge=0, le=1 << 40)]
 
@@ -27,7 +28,21 @@ def setup(registry: Registry) -> None:
     realms = Realms(
         settings.retained_bytes_max, settings.session_bytes_max, settings.session_expiry_seconds_max
     )
-    registry.on_start(lambda runtime: realms.start(runtime.broker))
-    registry.add_protocol(
-        "mqtt", partial(MqttConnection, realms), websocket_subprotocols=("mqtt", "mqttv3.1")
-    )
+    connect_in_cluster: Callable[[Link], Connection] | None = None
+
+    def start(runtime: Runtime) -> None:
+        nonlocal connect_in_cluster
+        if runtime.peers is not None:
+            from leveret.mqtt.cluster.node import MqttNode
+
+            realms.neighbours = node = MqttNode(runtime, runtime.peers, realms)
+            connect_in_cluster = node.connect
+        realms.start(runtime.broker)
+
+    def connect(broker: Broker, link: Link) -> Connection:
+        if connect_in_cluster is None:
+            return MqttConnection(realms, broker, link)
+        return connect_in_cluster(link)
+
+    registry.on_start(start)
+    registry.add_protocol("mqtt", connect, websocket_subprotocols=("mqtt", "mqttv3.1"))

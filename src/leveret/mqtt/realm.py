@@ -8,14 +8,16 @@ from typing import Final, final
 from leveret.broker.access.users import User
 from leveret.broker.broker import Broker
 from leveret.broker.limits import Budget
+from leveret.broker.queue import Queue
 from leveret.broker.vhost import VirtualHost
+from leveret.mqtt.neighbours import Neighbours
 from leveret.mqtt.quota import Quota
 from leveret.mqtt.records import FlightRecord, SessionRecord, Tables, WillRecord
 from leveret.mqtt.retained import Retained
 from leveret.mqtt.sessions import SESSION_BYTES, MqttSession, shared_queue_name
 from leveret.mqtt.topics import Filter
 from leveret.mqtt.wills import Will, weight_of_will
-from leveret.runtime.scheduler import Scheduler, Timer
+from leveret.runtime.scheduler import Procedure, Scheduler, Timer
 
 # Clients that make up an id for each connection, and ask for a lasting session, leave these.
 _IDLE_SESSIONS_MAX: Final = 10_000
@@ -31,6 +33,7 @@ class Realms:
         self.retained_budget = Budget(retained_bytes)
         self.session_budget = Budget(session_bytes)
         self.expiry_seconds_max = expiry_seconds_max
+        self.neighbours: Neighbours | None = None  # In a cluster, set before `start`.
         self._realms: dict[VirtualHost, Realm] = {}
 
     def start(self, broker: Broker) -> None:
@@ -56,6 +59,8 @@ class Realm:
         self.vhost = vhost
         self.broker = vhost.broker
         self.expiry_seconds_max = realms.expiry_seconds_max
+        self.neighbours = realms.neighbours
+        self.ending_queues: set[Queue] = set()
         self.tables = Tables(vhost)
         self.quota = Quota(realms.session_budget, "MQTT sessions and wills", "session_bytes_max")
         self.sessions: dict[str, MqttSession] = {}
@@ -103,7 +108,27 @@ class Realm:
         self._share_members[name] -= 1
         if not self._share_members[name]:
             del self._share_members[name]
-            self._end_share(name)
+            self._release_share(name)
+
+    def has_share(self, name: str) -> bool:
+        return name in self._share_members
+
+    def forget_share(self, name: str) -> None:
+        if not self.has_share(name):
+            self.tables.shares.delete(name.encode())
+
+    def end_share(self, name: str) -> None:
+        self.forget_share(name)
+        queue = self.vhost.queues.get(name)
+        if queue is not None:
+            self.vhost.delete_queue(queue)
+
+    def delete_queue(self, queue: Queue) -> None:
+        """That of a session which has ended. In a cluster it may take several attempts."""
+        if self.neighbours is None:
+            self.vhost.delete_queue(queue)
+        else:
+            self.broker.scheduler.spawn(self._delete_in_the_end(queue))
 
     def dissolve(self) -> None:
         """Its virtual host is deleted, with all that was stored for it."""
@@ -124,16 +149,25 @@ class Realm:
         self._restore_packet_ids()
         for key, _ in self.tables.shares.rows():
             if key.decode() not in self._share_members:
-                self._end_share(key.decode())
+                self._release_share(key.decode())
         expiries = {name: kept.record.expiry_seconds for name, kept in self.sessions.items()}
         for session in list(self.sessions.values()):
             if session.is_void():
                 session.end()
             else:
                 session.detach()
-        for key, will in self.tables.wills.rows():
-            user = self.broker.users.by_name.get(will.user)
-            Will(self, key, will, user).start_delay(expiries.get(will.message.client_id, 0))
+        self._restore_wills(expiries)
+
+    def _restore_wills(self, expiries: dict[str, int]) -> None:
+        wills: list[tuple[Will, int]] = []
+        for key, record in self.tables.wills.rows():
+            will = Will(self, key, record, self.broker.users.by_name.get(record.user))
+            wills.append((will, expiries.get(will.client_id, 0)))
+        if self.neighbours is not None:
+            self.neighbours.revive_wills(self, wills)
+            return
+        for will, expiry_seconds in wills:
+            will.start_delay(expiry_seconds)
 
     def _restore_packet_ids(self) -> None:
         """A repair may have left a row without its session."""
@@ -150,11 +184,20 @@ class Realm:
             else:
                 session.restore_sent(int.from_bytes(key[:2], "big"), flight.order, flight.position)
 
-    def _end_share(self, name: str) -> None:
-        self.tables.shares.delete(name.encode())
-        queue = self.vhost.queues.get(name)
-        if queue is not None:
-            self.vhost.delete_queue(queue)
+    def _release_share(self, name: str) -> None:
+        if self.neighbours is None:
+            self.end_share(name)
+        else:
+            self.neighbours.release_share(self, name)
+
+    def _delete_in_the_end(self, queue: Queue) -> Procedure:
+        self.ending_queues.add(queue)
+        yield self.vhost.delete_queue(queue)
+        while not queue.deleted and self.is_running():
+            yield self.broker.scheduler.sleep(_SWEEP_MS)
+            if not queue.deleted and self.is_running():
+                yield self.vhost.delete_queue(queue)
+        self.ending_queues.discard(queue)
 
 
 def _order_of(row: tuple[bytes, FlightRecord]) -> int:

@@ -18,6 +18,7 @@ class SessionRecord(Struct, array_like=True):
     ends_ms: int  # 0 while its client is connected.
     queue_ids: list[int]
     shares: dict[bytes, int]  # The options of each shared subscription, by its filter.
+    attached_ms: int = 0  # When its client last connected.
 
 
 class FlightRecord(Struct, array_like=True):
@@ -31,6 +32,7 @@ class MessageRecord(Struct, array_like=True):
     body: bytes
     client_id: str
     deadline_ms: int = 0  # When a retained message expires, or a will is due. 0 for none.
+    stamp: int = 0  # In a cluster, the higher of two for one topic wins.
 
 
 class WillRecord(Struct, array_like=True):
@@ -53,8 +55,14 @@ class Table(Generic[_R]):
         self._decoder = msgpack.Decoder(shape)
 
     def rows(self) -> Iterator[tuple[bytes, _R]]:
-        for key in list(self._state.of(self._vhost.name, self._owner)):
+        for key in self.all_keys():
             yield key, self.get(key)
+
+    def all_keys(self) -> list[bytes]:
+        return list(self._state.of(self._vhost.name, self._owner))
+
+    def find(self, key: bytes) -> _R | None:
+        return self.get(key) if key in self._state.of(self._vhost.name, self._owner) else None
 
     def get(self, key: bytes) -> _R:
         return self._decoder.decode(self._state.of(self._vhost.name, self._owner)[key].value)

@@ -1,4 +1,8 @@
-"""Retained messages. The broker's state holds them, and a tree of their topics finds them."""
+"""Retained messages. The broker's state holds them, and a tree of their topics finds them.
+
+In a cluster a removal is kept for a while as a message without a payload, so that a node that
+missed it does not bring the old message back.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,7 @@ from leveret.mqtt.codes import QUOTA_EXCEEDED, MqttError
 from leveret.mqtt.quota import Quota
 from leveret.mqtt.records import MessageRecord
 from leveret.mqtt.topics import KEY_AT
+from leveret.runtime.pending import Pending
 from leveret.runtime.scheduler import Timer
 
 if TYPE_CHECKING:
@@ -22,6 +27,8 @@ NOT_RETAINED: Final = "not_retained"  # A cause of discards.
 _MESSAGE_BYTES: Final = 700  # What each takes beside its own bytes.
 _TIMER_BYTES: Final = 600
 _LEVEL_BYTES: Final = 200
+_REMOVAL_KEPT_MS: Final = 60_000
+_TIE_BITS: Final = 20  # A stamp is a time, and below it some bits of its node's id.
 
 
 @final
@@ -31,6 +38,8 @@ class _Level:
         self.depth = depth
         self.children: dict[bytes, _Level] = {}
         self.key = b""  # Of its message, if it has one.
+        self.is_removal = False
+        self.stamp = -1
         self.weight: i64 = 0
         self.expiry: Timer | None = None
 
@@ -65,14 +74,35 @@ class Retained:
             freed = i64(0) if missing else path[-1].weight
             self.quota.require(_weight_of(record) + missing * _LEVEL_BYTES - freed)
 
-    def put(self, message: Message, client_id: str) -> None:
-        """An empty message removes the topic's. So does one that there is no room for."""
-        record = self._record_of(message, client_id)
-        if message.size() and self._admits(message):
-            self._table.put(record.key, record)
-            self._index(record)
+    def put(self, message: Message, client_id: str) -> Pending | None:
+        """An empty message removes the topic's. So does one that there is no room for.
+
+        In a cluster, returns when the other nodes have the change.
+        """
+        record, neighbours = self._record_of(message, client_id), self._realm.neighbours
+        is_kept = message.size() > 0 and self._admits(message)
+        if neighbours is not None:
+            earlier = self.stamp_of(record.key)
+            tick = max(int(self._scheduler.now_ms), (earlier >> _TIE_BITS) + 1)
+            record.stamp = tick << _TIE_BITS | self._realm.broker.id >> 1 & (1 << _TIE_BITS) - 1
+            if is_kept or earlier >= 0 or self.quota.budget.has_room(0):
+                self._store(record if is_kept else self._removal(record.key, record.stamp))
+            return neighbours.spread_retained(self._realm, record.key)
+        if is_kept:
+            self._store(record)
         else:
             self._remove(record.key)
+        return None
+
+    def merge(self, record: MessageRecord) -> None:
+        """A change from another node."""
+        if record.stamp > self.stamp_of(record.key):
+            self._store(record)
+
+    def stamp_of(self, key: bytes) -> int:
+        words = key.split(b".")
+        path = self._path(words)
+        return path[-1].stamp if len(path) > len(words) else -1
 
     def search(self, binding_key: str) -> Search:
         return Search(self._root, binding_key.encode().split(b"."))
@@ -96,6 +126,13 @@ class Retained:
         key = message.address[KEY_AT:]
         return MessageRecord(key, message.properties, message.body, client_id, deadline_ms)
 
+    def _removal(self, key: bytes, stamp: int) -> MessageRecord:
+        return MessageRecord(key, b"", b"", "", self._scheduler.now_ms + _REMOVAL_KEPT_MS, stamp)
+
+    def _store(self, record: MessageRecord) -> None:
+        self._table.put(record.key, record)
+        self._index(record)
+
     def _index(self, record: MessageRecord) -> None:
         level = self._root
         for word in record.key.split(b"."):
@@ -106,14 +143,20 @@ class Retained:
             level = child
         self._vacate(level)
         level.key, level.weight = record.key, _weight_of(record)
+        level.is_removal, level.stamp = not len(record.body), record.stamp
         self.quota.add(level.weight)
         if record.deadline_ms:
             level.expiry = Timer(self._scheduler, partial(self._expire, record.key))
             level.expiry.set(record.deadline_ms)
 
     def _expire(self, key: bytes) -> None:
-        if self._realm.is_running():
+        neighbours = self._realm.neighbours
+        if not self._realm.is_running():
+            return
+        if neighbours is None or neighbours.are_in_step():
             self._remove(key)
+        else:
+            self._store(self._removal(key, self.stamp_of(key)))
 
     def _remove(self, key: bytes) -> None:
         words = key.split(b".")
@@ -132,7 +175,7 @@ class Retained:
         self.quota.add(-level.weight)
         if level.expiry is not None:
             level.expiry.retire()
-        level.key, level.weight, level.expiry = b"", 0, None
+        level.key, level.weight, level.expiry, level.stamp = b"", 0, None, -1
 
     def _path(self, words: list[bytes]) -> list[_Level]:
         """From the root, as far as the tree goes."""
@@ -168,7 +211,7 @@ class Search:
         if level.depth >= len(self._words):
             if self._takes_rest:
                 self._branch(level)
-            return level.key
+            return b"" if level.is_removal else level.key
         word = self._words[level.depth]
         if word == b"*":
             self._branch(level)

@@ -7,6 +7,7 @@ rest. Each change to a lasting session joins the journal batch of the enqueue or
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from hashlib import sha256
 from typing import TYPE_CHECKING, Final, final
 
@@ -60,6 +61,7 @@ class MqttSession:
         self.evict: Callable[[], Pending] | None = None
         self.received: set[int] = set()  # The ids of the client's QoS 2 messages, until PUBREL.
         self.sent: dict[int, int] = {}  # The position of each QoS 2 message to it, by id, in order.
+        self.being_received: dict[int, Pending] = {}  # Those that other nodes have yet to store.
         self._changes = 0
         self._key = client_id.encode()
         self._id_bytes: i64 = _PACKET_ID_BYTES + len(self._key)
@@ -71,8 +73,10 @@ class MqttSession:
             self.realm.tables.sessions.put(self._key, self.record)
 
     def queues(self) -> list[Queue]:
+        """One that has failed over to another node has become a session there."""
         found = [self.realm.vhost.queues.get(queue_name(self.client_id, qos)) for qos in (0, 1)]
-        return [queue for queue in found if queue is not None and queue.id in self.record.queue_ids]
+        here = [queue for queue in found if queue is not None and queue.remote is None]
+        return [queue for queue in here if queue.id in self.record.queue_ids]
 
     def is_void(self) -> bool:
         """Whether its queues were deleted under it, so that its client must subscribe anew."""
@@ -91,10 +95,14 @@ class MqttSession:
         is_orphan = record.is_local_user and record.user not in self.realm.broker.users.by_name
         return not (is_orphan or self.is_empty() or self.is_void())
 
-    def attach(self, expiry_seconds: int, evict: Callable[[], Pending]) -> None:
+    def occupy(self, evict: Callable[[], Pending]) -> None:
         self.stop_expiry()
         self.evict = evict
+
+    def attach(self, expiry_seconds: int) -> None:
+        """The connection that occupies it is accepted."""
         self.record.expiry_seconds, self.record.ends_ms = expiry_seconds, 0
+        self.record.attached_ms = self.realm.broker.scheduler.now_ms
         self.save()
 
     def detach(self) -> None:
@@ -119,7 +127,7 @@ class MqttSession:
         self.stop_expiry()
         del realm.sessions[self.client_id]
         for queue in self.queues():
-            realm.vhost.delete_queue(queue)
+            realm.delete_queue(queue)
         for text in self.record.shares:
             realm.leave_share(shared_queue_name(Filter(text)))
         for packet_id in list(self.received):
@@ -146,14 +154,30 @@ class MqttSession:
 
     def forget_received(self, packet_id: int) -> None:
         self.received.remove(packet_id)
+        self.being_received.pop(packet_id, None)
         self.realm.quota.add(-self._id_bytes)
         if self.is_lasting:
             self.realm.tables.received.delete(self._key_of(packet_id))
 
-    def forget_if_failed(self, packet_id: int, commit: Pending) -> None:
-        """The client's next attempt must not be taken for a repeat."""
-        if commit.failure is not None and packet_id in self.received:
+    def note_received_after(self, packet_id: int, commit: Pending) -> Pending:
+        """For a message to other nodes: an id stored sooner could outlive it and bar a repeat."""
+        self.restore_received(packet_id)
+        stored = Pending()
+        self.being_received[packet_id] = stored
+        commit.then(partial(self._store_received, packet_id, commit, stored))
+        return stored
+
+    def _store_received(self, packet_id: int, commit: Pending, stored: Pending) -> None:
+        if self.being_received.get(packet_id) is not stored:
+            stored.fail(commit.failure)
+        elif commit.failure is not None:
             self.forget_received(packet_id)
+            stored.fail(commit.failure)
+        else:
+            del self.being_received[packet_id]
+            if self.is_lasting and self.realm.is_running():
+                self.realm.tables.received.put(self._key_of(packet_id), True)
+            (self.committed() or commit).then(stored.resolve)
 
     def note_sent(self, packet_id: int, position: int, is_kept: bool) -> None:
         """After a restart, the position of a message that is not kept may be another's."""

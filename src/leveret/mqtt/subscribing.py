@@ -19,7 +19,7 @@ from leveret.mqtt.hello import Hello
 from leveret.mqtt.mapping import as_replayed
 from leveret.mqtt.properties import IN_SUBSCRIBE, IN_UNSUBSCRIBE, SUBSCRIPTION_ID, read_properties
 from leveret.mqtt.records import MessageRecord
-from leveret.mqtt.sessions import MqttSession, queue_name, shared_queue_name
+from leveret.mqtt.sessions import MqttSession
 from leveret.mqtt.subscriptions import Subscriptions
 from leveret.mqtt.topics import EXCHANGE, TOPIC_BYTES_MAX, Filter, address_of
 from leveret.runtime.scheduler import Procedure
@@ -62,14 +62,17 @@ class Subscribing:
             options = asked & (QOS_BITS | NO_LOCAL | RETAIN_AS_PUBLISHED) | identifier
             try:
                 wanted = Filter(text)
-                yield from self._prepare(wanted, options)
+                if wanted.is_too_long:
+                    too_long = f"a topic filter may have {TOPIC_BYTES_MAX} bytes"
+                    raise MqttError(codes.IMPLEMENTATION_SPECIFIC, too_long)
                 if wanted.group:
                     # QoS 2 would tie a message to one member for as long as it is absent.
                     options -= int(options & QOS_BITS == 2)
-                    self._subscriptions.join(text, wanted, options)
+                    yield from self._subscriptions.join(text, wanted, options)
                     is_stored = True
                 else:
-                    is_new = self._subscriptions.add(wanted, options)
+                    is_new = not self._subscriptions.has(wanted)
+                    yield from self._subscriptions.add(wanted, options)
                     handling = asked & _HANDLING_BITS
                     if handling == _ALWAYS or (handling == _IF_NEW and is_new):
                         replays.append((wanted.key, options))
@@ -79,6 +82,9 @@ class Subscribing:
                 detail = refusal.detail
             if self._has_spent(WORK_PER_REQUEST + len(text)):
                 yield None
+        neighbours = self._kept.realm.neighbours
+        if replays and neighbours is not None:
+            yield neighbours.gather_retained()  # Those that were routed before it was bound.
         self._answer(codes.SUBACK, packet_id, bytes(reasons), detail, is_stored)
         if not any([feed.queue.ready() for feed in self._subscriptions.own.values()]):
             self._replayed_bytes = 0
@@ -91,7 +97,10 @@ class Subscribing:
         reasons = bytearray()
         for text, _ in self._read_filters(reader, False):
             try:
-                existed = self._subscriptions.remove(text, Filter(text))
+                unwanted = Filter(text)
+                existed = self._subscriptions.holds(text, unwanted)
+                if existed:
+                    yield from self._subscriptions.remove(text, unwanted)
                 reasons.append(codes.SUCCESS if existed else codes.NO_SUBSCRIPTION_EXISTED)
             except RefusalError as refusal:
                 reasons.append(self._failure(refusal))
@@ -125,18 +134,10 @@ class Subscribing:
             raise protocol_error("a packet has no topic filter")
         return filters
 
-    def _prepare(self, wanted: Filter, options: int) -> Procedure:
-        """Wait for the end of an earlier queue of the same name."""
-        if wanted.is_too_long:
-            detail = f"a topic filter may have {TOPIC_BYTES_MAX} bytes"
-            raise MqttError(codes.IMPLEMENTATION_SPECIFIC, detail)
-        own_name = queue_name(self._kept.client_id, options & QOS_BITS)
-        name = shared_queue_name(wanted) if wanted.group else own_name
-        while (ending := self._client.vhost.removals.ending.get((True, name))) is not None:
-            yield ending
-
     def _failure(self, refusal: RefusalError) -> int:
         reason = reason_for(refusal)
+        if reason == codes.SERVER_UNAVAILABLE:
+            reason = codes.FAILURE
         is_violation = reason == codes.TOPIC_FILTER_INVALID and not self._hello.is_v5
         if is_violation or self._hello.version == V31:  # That has no code for a failure.
             raise refusal

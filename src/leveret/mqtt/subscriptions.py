@@ -1,4 +1,7 @@
-"""A connected client's subscriptions, as queues, bindings and consumers."""
+"""A connected client's subscriptions, as queues, bindings and consumers.
+
+On a single node none of these procedures waits, so each is atomic.
+"""
 
 from typing import Final, final
 
@@ -11,15 +14,23 @@ from leveret.broker.errors import Code, RefusalError, precondition_failed
 from leveret.broker.queue import Queue
 from leveret.broker.session import Session
 from leveret.broker.subscription import Subscription
-from leveret.mqtt.codes import QUOTA_EXCEEDED, MqttError
+from leveret.message.table import encode_table
+from leveret.mqtt.codes import QUOTA_EXCEEDED, MqttError, unavailable
 from leveret.mqtt.feeds import NO_LOCAL, QOS_BITS, Feed, binding_arguments, options_of
+from leveret.mqtt.neighbours import agreed
 from leveret.mqtt.outlet import MqttOutlet
 from leveret.mqtt.sessions import MqttSession, queue_name, shared_queue_name
 from leveret.mqtt.topics import EXCHANGE, Filter
+from leveret.runtime.pending import NotYetError
+from leveret.runtime.scheduler import Procedure
 
 _SUBSCRIPTIONS_MAX: Final = 10_000
 _SHARES_MAX: Final = 256
 _SHARED_PREFETCH: Final = 100  # So that one slow member does not hold much of its group's work.
+# A session's queues must share a journal with its packet ids, whatever a policy says.
+_ON_THIS_NODE: Final = encode_table(
+    {"x-queue-type": "classic", "x-queue-leader-locator": "client-local", "x-ha-policy": "none"}
+)
 
 
 @final
@@ -29,6 +40,7 @@ class Subscriptions:
         self._session = session
         self._client = session.client
         self._vhost = session.client.vhost
+        self._broker = self._vhost.broker
         self._exchange = self._vhost.exchange(EXCHANGE)
         self._outlet = outlet
         self.own: dict[int, Feed] = {}  # By the QoS of the queue, 0 or 1.
@@ -36,67 +48,86 @@ class Subscriptions:
         self._shares: dict[bytes, Subscription] = {}  # By filter.
         self.skips_own = False  # Whether any has had the option No Local.
 
-    def open(self, keeps_queues: bool) -> None:
-        """Consume what the session has. A queue may also be there from imported definitions."""
+    def clear(self, keeps_queues: bool) -> Procedure:
+        """Delete the queues of an earlier session."""
+        for qos in (0, 1):
+            name = queue_name(self._kept.client_id, qos)
+            queue = self._vhost.queues.get(name)
+            is_ending = queue in self._kept.realm.ending_queues
+            if queue is not None and (is_ending or not keeps_queues):
+                if not is_ending:
+                    self._client.require(CONFIGURE, "queue", name)
+                    self._vhost.queue(name, self._client)
+                yield from agreed(self._broker, self._vhost.delete_queue(queue))
+
+    def open(self) -> None:
+        """Consume the session's queues. One may also be there from imported definitions."""
         for qos in (0, 1):
             queue = self._vhost.queues.get(queue_name(self._kept.client_id, qos))
-            if queue is not None and keeps_queues:
+            if queue is not None:
                 self._adopt(queue, qos)
-            elif queue is not None:
-                self._client.require(CONFIGURE, "queue", queue.name)
-                self._vhost.delete_queue(self._vhost.queue(queue.name, self._client))
+
+    def rejoin(self) -> Procedure:
         for text, options in list(self._kept.record.shares.items()):
             try:
-                self._consume_share(text, Filter(text), options)
+                yield from self._consume_share(text, Filter(text), options)
             except RefusalError as refusal:
                 if refusal.code != Code.ACCESS_REFUSED:
                     raise
                 self._log_loss(text.decode(), refusal)
                 self._leave(text)
 
-    def add(self, wanted: Filter, options: int) -> bool:
-        """False if it replaces one."""
+    def has(self, wanted: Filter) -> bool:
+        return wanted.key in self._bindings
+
+    def add(self, wanted: Filter, options: int) -> Procedure:
         qos = min(options & QOS_BITS, 1)
         earlier = self._bindings.get(wanted.key)
         if earlier is None and len(self._bindings) >= _SUBSCRIPTIONS_MAX:
             raise _too_many(_SUBSCRIPTIONS_MAX, "subscriptions")
         name = queue_name(self._kept.client_id, qos)
         self._require_rights(name, wanted.key)
-        feed = self.own.get(qos)
-        if feed is None:
-            lasts = self._kept.is_lasting
-            queue = topology.declare_queue(self._client, name, lasts, not lasts, False, b"")
-            feed = self._consume_own(queue, qos)
-        binding = self._bind(feed.queue, wanted.key, binding_arguments(options))
+        if qos not in self.own:
+            arguments = b"" if self._broker.registry is None else _ON_THIS_NODE
+            yield from self._declare(name, self._kept.is_lasting, arguments)
+            self._consume_own(self._vhost.queue(name, self._client), qos)
+        feed = self.own[qos]
+        binding = Binding(0, self._exchange, feed.queue, wanted.key, binding_arguments(options))
+        yield from self._bind(feed, binding, options)
+        self._note(feed, binding, options)
         if earlier is not None:
             earlier[0].remove(earlier[1])
-            if earlier[1] is not binding:
-                self._vhost.removals.unbind(earlier[1])
-        self._note(feed, binding, options)
-        return earlier is None
+            if earlier[1].identity() != binding.identity():
+                yield from self._unbind(earlier[1])
 
-    def join(self, text: bytes, wanted: Filter, options: int) -> None:
+    def join(self, text: bytes, wanted: Filter, options: int) -> Procedure:
         shares = self._kept.record.shares
-        if text not in shares and len(shares) >= _SHARES_MAX:
+        is_new = text not in shares
+        if is_new and len(shares) >= _SHARES_MAX:
             raise _too_many(_SHARES_MAX, "shared subscriptions")
-        self._consume_share(text, wanted, options)
-        if text not in shares:
+        self._require_rights(shared_queue_name(wanted), wanted.key)
+        if is_new:  # First, so that the queue is not ended under it.
             self._kept.realm.join_share(shared_queue_name(wanted))
         shares[text] = options
         self._kept.save()
-
-    def remove(self, text: bytes, unwanted: Filter) -> bool:
-        """False if there was none."""
-        if text in self._shares:
-            self._cancel(self._shares.pop(text))
+        try:
+            yield from self._consume_share(text, wanted, options)
+        except RefusalError:
             self._leave(text)
-        elif not unwanted.group and unwanted.key in self._bindings:
-            feed, binding = self._bindings.pop(unwanted.key)
-            feed.remove(binding)
-            self._vhost.removals.unbind(binding)
-        else:
-            return False
-        return True
+            raise
+
+    def holds(self, text: bytes, unwanted: Filter) -> bool:
+        return text in self._shares if unwanted.group else self.has(unwanted)
+
+    def remove(self, text: bytes, unwanted: Filter) -> Procedure:
+        """One that it `holds`."""
+        if unwanted.group:
+            self._leave(text)
+            return
+        feed, binding = self._bindings[unwanted.key]
+        yield from self._unbind(binding)
+        del self._bindings[unwanted.key]
+        feed.remove(binding)
 
     def _require_rights(self, name: str, key: str) -> None:
         """All at once, so that a refusal leaves no queue behind."""
@@ -116,61 +147,92 @@ class Subscriptions:
                 self._require_rights(queue.name, binding.key)
             except RefusalError as refusal:
                 self._log_loss(binding.key, refusal)
-                self._vhost.removals.unbind(binding)
+                self._vhost.unbind(binding)
             else:
-                self._note(feed, binding, options_of(binding, qos))
+                options = options_of(binding, qos)
+                feed.add(binding, options)
+                self._note(feed, binding, options)
+
+    def _declare(self, name: str, lasts: bool, arguments: bytes) -> Procedure:
+        while True:
+            try:
+                topology.declare_queue(self._client, name, lasts, not lasts, False, arguments)
+                return
+            except NotYetError as delay:
+                awaited = delay.pending
+            yield awaited
 
     def _consume_own(self, queue: Queue, qos: int) -> Feed:
-        feed = Feed(queue, qos, False)
-        self._consume(feed)
-        self.own[qos] = feed
+        if queue.remote is not None or queue.doom is not None:
+            raise unavailable(f"{queue.description()} is on another node, or is being deleted")
+        feed = self.own[qos] = Feed(queue, qos, False)
+        try:
+            self._consume(feed)
+        except RefusalError:
+            del self.own[qos]
+            raise
         if queue.id not in self._kept.record.queue_ids:
             self._kept.record.queue_ids = [int(each.id) for each in [*self._kept.queues(), queue]]
             self._kept.save()
         return feed
 
-    def _consume_share(self, text: bytes, wanted: Filter, options: int) -> None:
+    def _consume_share(self, text: bytes, wanted: Filter, options: int) -> Procedure:
         name = shared_queue_name(wanted)
         self._require_rights(name, wanted.key)
-        queue = self._vhost.queues.get(name)
-        if queue is None:
-            queue = topology.declare_queue(self._client, name, True, False, False, b"")
-        feed = Feed(queue, options & QOS_BITS, True)
-        subscription = self._consume(feed)
-        subscription.prefetch = _SHARED_PREFETCH
-        feed.add(self._bind(queue, wanted.key, b""), options)
-        if text in self._shares:
-            self._cancel(self._shares[text])
-        self._shares[text] = subscription
+        self._stop_consuming(text)
+        while text not in self._shares:
+            if name not in self._vhost.queues:
+                yield from self._declare(name, True, b"")
+            feed = Feed(self._vhost.queue(name, self._client), options & QOS_BITS, True)
+            binding = Binding(0, self._exchange, feed.queue, wanted.key, b"")
+            try:
+                self._shares[text] = self._consume(feed)
+            except NotYetError as delay:
+                awaited = delay.pending
+            else:
+                yield from self._bind(feed, binding, options)
+                return
+            yield awaited
 
     def _consume(self, feed: Feed) -> Subscription:
+        self._session.set_prefetch(i64(_SHARED_PREFETCH) if feed.is_shared else i64(0), False)
         subscription = self._session.consume(feed.queue.name, "", not feed.plain_qos, False, b"")
         self._outlet.feeds[subscription] = feed
         return subscription
 
-    def _cancel(self, subscription: Subscription) -> None:
-        assert subscription.tag is not None
-        self._session.cancel(subscription.tag)
-        del self._outlet.feeds[subscription]
+    def _stop_consuming(self, text: bytes) -> None:
+        subscription = self._shares.pop(text, None)
+        if subscription is not None and subscription.tag is not None:
+            self._session.cancel(subscription.tag)
+            del self._outlet.feeds[subscription]
 
-    def _bind(self, queue: Queue, key: str, arguments: bytes) -> Binding:
-        self._vhost.bind(self._exchange, queue, key, arguments)
-        binding = self._vhost.binding(self._exchange, queue, key, arguments)
-        assert binding is not None
-        return binding
+    def _bind(self, feed: Feed, binding: Binding, options: int) -> Procedure:
+        """The feed knows of it first: messages may come before every node has it."""
+        feed.add(binding, options)
+        try:
+            change = self._vhost.bind(self._exchange, feed.queue, binding.key, binding.arguments)
+            yield from agreed(self._broker, change)
+        except RefusalError:
+            feed.remove(binding)
+            raise
+
+    def _unbind(self, like: Binding) -> Procedure:
+        binding = self._vhost.binding(self._exchange, like.destination, like.key, like.arguments)
+        if binding is not None:
+            yield from agreed(self._broker, self._vhost.unbind(binding))
 
     def _note(self, feed: Feed, binding: Binding, options: int) -> None:
-        feed.add(binding, options)
         self._bindings[binding.key] = feed, binding
         self.skips_own = self.skips_own or options & NO_LOCAL != 0
 
     def _leave(self, text: bytes) -> None:
+        self._stop_consuming(text)
         del self._kept.record.shares[text]
         self._kept.save()
         self._kept.realm.leave_share(shared_queue_name(Filter(text)))
 
     def _log_loss(self, subject: str, refusal: RefusalError) -> None:
-        self._vhost.broker.connection_log.warning(
+        self._broker.connection_log.warning(
             "MQTT client %r lost its subscription to %r: %r",
             self._kept.client_id,
             subject,

@@ -30,6 +30,7 @@ from leveret.mqtt.subscribing import Subscribing
 from leveret.mqtt.subscriptions import Subscriptions
 from leveret.mqtt.wills import Will
 from leveret.runtime.pending import Pending
+from leveret.runtime.scheduler import Procedure
 from leveret.wire.serial import SerialConnection
 
 
@@ -59,13 +60,15 @@ class Visit:
         self.intake = Intake(connection, kept, session, self._subscriptions, hello)
         self.has_begun = False
 
-    def begin(self, evict: Callable[[], Pending]) -> None:
+    def begin(self, evict: Callable[[], Pending]) -> Procedure:
         kept, hello, realm = self._kept, self._hello, self._realm
         known_queues = kept.queues()
-        self._subscriptions.open(kept.is_lasting and not hello.clean_start)
+        kept.occupy(evict)
+        yield from self._subscriptions.clear(kept.is_lasting and not hello.clean_start)
+        self._subscriptions.open()  # From here it does not wait, so no delivery precedes CONNACK.
         if hello.will is not None:
             realm.require_room_for(hello.will)
-        kept.attach(self._expiry_seconds, evict)
+        kept.attach(self._expiry_seconds)
         earlier_will = realm.delayed_wills.get(kept.client_id)
         if earlier_will is not None and self._is_resumed:
             earlier_will.discard()
@@ -82,6 +85,7 @@ class Visit:
         self.has_begun = True
         feed = self._subscriptions.own.get(1)
         self.flights.resume(feed.queue if feed is not None and feed.queue in known_queues else None)
+        yield from self._subscriptions.rejoin()
 
     def on_disconnect(self, reader: Reader) -> None:
         is_v5, record = self._hello.is_v5, self._kept.record

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Final, final
 
 from mypy_extensions import i64
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from leveret.mqtt.realm import Realm
 
 _WILL_BYTES: Final = 1000  # What each takes beside its own bytes.
+_PAUSED_RETRY_MS: Final = 1000
 
 
 @final
@@ -29,7 +31,7 @@ class Will:
         self._broker = realm.vhost.broker
         self._key = key
         self._user = user
-        self._client_id: str = record.message.client_id
+        self.client_id: str = record.message.client_id
         self._weight = weight_of_will(record)
         self._timer = Timer(self._broker.scheduler, self._publish_when_allowed)
         realm.quota.add(self._weight)
@@ -44,12 +46,12 @@ class Will:
         if not record.message.deadline_ms:
             record.message.deadline_ms = self._broker.scheduler.now_ms + delay_ms
             self._realm.tables.wills.put(self._key, record)
-        self._realm.delayed_wills[self._client_id] = self
+        self._realm.delayed_wills[self.client_id] = self
         self._timer.set(record.message.deadline_ms)
 
     def fall_due(self) -> None:
         self.stop_delay()
-        if self._broker.gate.alarm is None and self._realm.vhost.deletion is None:
+        if self._is_allowed() and self._realm.vhost.deletion is None:
             self._publish()
         else:
             self._publish_when_allowed()
@@ -61,22 +63,27 @@ class Will:
 
     def stop_delay(self) -> None:
         self._timer.retire()
-        if self._realm.delayed_wills.get(self._client_id) is self:
-            del self._realm.delayed_wills[self._client_id]
+        if self._realm.delayed_wills.get(self.client_id) is self:
+            del self._realm.delayed_wills[self.client_id]
 
     def _publish_when_allowed(self) -> None:
         if not self._realm.is_running():
             return
         self.stop_delay()
-        if self._broker.gate.alarm is None:
+        if self._is_allowed():
             self._publish()
+        elif self._broker.gate.alarm is None:
+            self._try_again(_PAUSED_RETRY_MS)
         else:
-            self._broker.gate.changed().then(self._try_again)
+            self._broker.gate.changed().then(partial(self._try_again, 0))
 
-    def _try_again(self) -> None:
+    def _is_allowed(self) -> bool:
+        return self._broker.gate.alarm is None and self._broker.paused is None
+
+    def _try_again(self, delay_ms: int) -> None:
         """By a timer, so that many are spread over several turns."""
         self._timer = Timer(self._broker.scheduler, self._publish_when_allowed)
-        self._timer.set(self._broker.scheduler.now_ms)
+        self._timer.set(self._broker.scheduler.now_ms + delay_ms)
 
     def _publish(self) -> None:
         record = self._realm.tables.wills.get(self._key)
@@ -91,7 +98,7 @@ class Will:
                 client.close()
         except RefusalError as refusal:
             self._broker.connection_log.warning(
-                "The will of MQTT client %r was refused: %r", self._client_id, refusal.detail
+                "The will of MQTT client %r was refused: %r", self.client_id, refusal.detail
             )
 
     def _publish_as(self, session: Session, record: WillRecord) -> None:
@@ -100,7 +107,7 @@ class Will:
         message.scan()
         session.publisher.publish(message, False)
         if record.retain:
-            self._realm.retained.put(message, self._client_id)
+            self._realm.retained.put(message, self.client_id)
 
 
 @final

@@ -8,6 +8,7 @@ from leveret.plugin.authentication import Account, Authenticator, Credentials, P
 from leveret.plugin.channels import Channel, Delivery
 from leveret.plugin.exchanges import Binding, ExchangeType
 from leveret.plugin.messages import Message
+from leveret.plugin.peers import Peers
 from leveret.plugin.protocols import Connection, Link, Peer, Ports
 from leveret.plugin.registry import Registry
 from leveret.plugin.runtime import Request, Runtime
@@ -24,6 +25,7 @@ __all__ = [
     "Link",
     "Message",
     "Peer",
+    "Peers",
     "Permissions",
     "Ports",
     "RefusalError",

@@ -9,6 +9,7 @@ from leveret.broker.broker import Broker
 from leveret.broker.client import Client
 from leveret.broker.vhost import VirtualHost
 from leveret.plugin.channels import Channel
+from leveret.plugin.peers import Peers
 from leveret.runtime.pending import Pending
 
 _T = TypeVar("_T")
@@ -26,6 +27,10 @@ class _BrokerAccess(Protocol):
 
 
 class Runtime(_BrokerAccess, Protocol):
+    @property
+    def peers(self) -> Peers | None:
+        """None unless the broker is a node of a cluster."""
+
     def channel(self, vhost: str = "/") -> AbstractAsyncContextManager[Channel]:
         """With every right."""
 

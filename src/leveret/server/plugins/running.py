@@ -33,7 +33,7 @@ class RunningPlugins:
         if self._chain:
             shared.context.broker.logins.ask_elsewhere = self._back_ends.ask
         for plugin in self._plugins:
-            plugin.runtime = PluginRuntime(host, shared, plugin.faults)
+            plugin.runtime = PluginRuntime(host, shared, plugin.faults, plugin.name)
             self._prepared.append(plugin)
             with starting(plugin):
                 for prepare in plugin.preparations:

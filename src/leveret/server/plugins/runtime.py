@@ -20,12 +20,17 @@ _T = TypeVar("_T")
 
 
 class PluginRuntime:
-    def __init__(self, host: LoopHost, shared: Shared, faults: Faults) -> None:
+    def __init__(self, host: LoopHost, shared: Shared, faults: Faults, name: str) -> None:
         self._host = host
         self._shared = shared
         self._faults = faults
         self.broker = shared.context.broker
         self.tasks: set[asyncio.Task[None]] = set()
+        self.peers: plugin.Peers | None = None
+        if shared.context.cluster is not None:
+            from leveret.server.plugins.peers import PluginPeers
+
+            self.peers = PluginPeers(self, shared.context.cluster.members, name)
 
     async def wait(self, pending: Pending | None) -> None:
         if pending is not None and (not pending.done or pending.failure is not None):

@@ -1,0 +1,1 @@
+"""MQTT across the nodes of a cluster. A single node imports none of this."""

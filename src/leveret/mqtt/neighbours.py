@@ -1,0 +1,61 @@
+"""What MQTT needs of the other nodes of a cluster, and how it waits for their agreement."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
+
+from mypy_extensions import mypyc_attr
+
+from leveret.broker.broker import Broker
+from leveret.broker.errors import refusal_in
+from leveret.runtime.pending import Pending
+from leveret.runtime.scheduler import Procedure
+
+if TYPE_CHECKING:
+    from leveret.mqtt.realm import Realm
+    from leveret.mqtt.wills import Will
+
+
+@mypyc_attr(allow_interpreted_subclasses=True)
+class Neighbours(ABC):
+    @abstractmethod
+    def spread_retained(self, realm: Realm, key: bytes) -> Pending:
+        """Done when the change is on disk on every node that can be reached."""
+
+    @abstractmethod
+    def gather_retained(self) -> Pending:
+        """Done when this node has the changes that those nodes have made so far."""
+
+    @abstractmethod
+    def are_in_step(self) -> bool:
+        """Whether every node has had all changes for a while, so a removal can be forgotten."""
+
+    @abstractmethod
+    def revive_wills(self, realm: Realm, wills: list[tuple[Will, int]]) -> None:
+        """After a restart, start the delays, but for clients that have come back meanwhile."""
+
+    @abstractmethod
+    def release_share(self, realm: Realm, name: str) -> None:
+        """This node's last member has left. End it, unless another node has one."""
+
+
+@mypyc_attr(allow_interpreted_subclasses=True)
+class Claim(ABC):
+    """One connection's way to its session, which may be on any node."""
+
+    @abstractmethod
+    def make(self, realm: Realm, client_id: str) -> Pending:
+        """Done when the session is to be on this node. Otherwise the connection is taken away."""
+
+    @abstractmethod
+    def end(self) -> None:
+        """The connection has its session, or never will."""
+
+
+def agreed(broker: Broker, change: Pending | None) -> Procedure:
+    """In a cluster a change of definitions takes effect later, and may fail."""
+    if broker.registry is not None and change is not None:
+        yield change
+        if change.failure is not None:
+            raise refusal_in(change.failure)
