@@ -8,6 +8,7 @@ from pika.exceptions import NackError
 
 from tests.cluster.clients import (
     DELAYED,
+    api_of,
     consume_all,
     dead_letters_to,
     durable,
@@ -122,6 +123,13 @@ def test_a_group_has_one_message_out_in_the_whole_cluster(channels):
     assert (held.body, inbox.wait_for_bodies(1)) == (b"a1", [b"b1"])
     first.basic_ack(held.tag)
     assert inbox.wait_for_bodies(2) == [b"b1", b"a2"]
+
+
+def test_a_move_to_another_node_takes_whole_groups(cluster, channels):
+    queue, other = durable(channels[0], GROUPS), durable(channels[1])
+    publish_in_groups(channels[2], queue, b"a1", b"a2", b"a3")
+    api_of(cluster.nodes[2]).post(f"queues/%2F/{queue}/move", destination=other)
+    assert drain(channels[2], other) == [b"a1", b"a2", b"a3"]
 
 
 def test_a_duplicate_is_known_whichever_node_it_comes_through(channels):

@@ -73,7 +73,10 @@ class Move:
                 break
             try:
                 if not self._step(receipt):
-                    break
+                    if not self._sent:
+                        break
+                    yield from self._conclude_sent()  # Their groups may have more behind them.
+                    continue
             except NotYetError as delay:
                 yield delay.pending
                 continue

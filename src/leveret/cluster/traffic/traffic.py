@@ -160,6 +160,7 @@ class Traffic(Peers):
         copies = self.broker.copies.get(queue.id, [])
         if not any(copy.backlog_id == backlog.id for copy in copies) and not backlog.index:
             backlog.store.backlogs.pop(backlog.id, None)  # It never held anything.
+            backlog.lanes = {}  # Which breaks their cycle.
         for consumer in consumers:
             if isinstance(consumer.session.outlet, LinkOutlet):
                 consumer.revoke()
