@@ -278,22 +278,6 @@ def test_a_queue_lives_where_its_locator_says(nodes):
     api.delete(f"vhosts/{vhost}")
 
 
-def test_a_vhost_in_use_is_deleted_and_made_again_at_once(nodes, on):
-    vhost = new_vhost(nodes[0])
-    for _ in range(5):
-        api_of(nodes[0]).put(f"queues/{vhost}/shared", durable=True, auto_delete=True)
-        wires = [on.wire(node, node.url + vhost) for node in nodes]
-        for wire in wires:
-            wire.declare_queue()
-            wire.call(1, spec.Basic.Consume(queue="shared"))
-        again = partial(api_of(nodes[1]).status, "PUT", f"vhosts/{vhost}", {})
-        at_once(
-            partial(api_of(nodes[0]).delete, f"vhosts/{vhost}"),
-            lambda again=again: wait_until(lambda: again() == 201),
-        )
-        assert [api_of(node).get(f"queues/{vhost}") for node in nodes] == [[]] * 3
-
-
 def test_a_queue_that_is_deleted_with_dead_letters_to_park_does_not_hold_up_its_name(nodes, on):
     home, other = on(nodes[0]), on(nodes[1])
     queue = durable(home, {"x-dead-letter-exchange": "missing"})
@@ -318,18 +302,6 @@ def test_odd_definitions_stop_no_node(nodes, on):
     channel.queue_bind(name, "amq.direct", name, {"large": "x" * 100_000})
     assert is_routed(on(nodes[1]), name, "amq.direct")
     channel.queue_delete(name)
-
-
-def test_a_temporary_queue_that_goes_at_once_leaves_no_trace(nodes, on):
-    vhost = new_vhost(nodes[0])
-    for _ in range(10):
-        wire = on.wire(nodes[0], nodes[0].url + vhost)
-        declare, close = spec.Queue.Declare(exclusive=True), spec.Connection.Close(200, "", 0, 0)
-        wire.send(method_frame(1, declare), method_frame(0, close))
-        wire.close()
-
-    on.wire(nodes[0]).declare_queue()  # Its announcement follows theirs.
-    wait_until(lambda: not any(api_of(node).get(f"queues/{vhost}") for node in nodes))
 
 
 def test_ten_thousand_temporary_queues_cost_no_write_to_etcd(cluster, nodes, on):

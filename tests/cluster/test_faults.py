@@ -1,6 +1,7 @@
 """Confirmed traffic through a killed node, a frozen one, partitions and a stopped etcd."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 from pika import spec
@@ -56,6 +57,15 @@ def nodes(cluster, on):
         for queue in EVERYWHERE:
             on.when_reached(node, queue).connection.close()
     return cluster.nodes
+
+
+@contextmanager
+def frozen(node):
+    node.freeze()
+    try:
+        yield
+    finally:
+        node.thaw()
 
 
 def fault(cluster, kind, node):
@@ -215,6 +225,42 @@ def test_a_queue_that_its_home_has_not_heard_of_yet_loses_nothing(cluster, nodes
     assert sorted(drain(channel, queue)) == [b"committed", *[b"probe"] * confirmed]
 
 
+def test_a_queue_that_came_and_went_while_a_node_stalled_leaves_no_trace(nodes, on):
+    home, _, stalled = nodes
+    wire, watcher, queue = on.wire(home).open_channel(2), on(home), fresh()
+    with frozen(stalled):
+        wire.cast(1, spec.Queue.Declare(queue=queue, exclusive=True))
+        wait_until(lambda: is_routed(watcher, queue))
+        wire.cast(2, spec.Queue.Delete(queue=queue))
+        wait_until(lambda: not is_routed(watcher, queue))
+
+    later = watcher.queue_declare("").method.queue
+    assert not is_routed(on.when_reached(stalled, later), queue)
+
+
+def test_a_vhost_in_use_is_deleted_and_made_again_while_a_node_stalls(cluster, nodes, on):
+    api, stalled, vhost = api_of(nodes[0]), nodes[2], fresh()
+    api.put(f"vhosts/{vhost}")
+    api.put(f"queues/{vhost}/shared", durable=True)
+    wire = on.wire(stalled, stalled.url + vhost)
+    wire.declare_queue()
+    api.publish(vhost, "shared")
+    wire.call(1, spec.Basic.Get(queue="shared"))  # So that its close takes a round trip.
+
+    def is_stored():
+        return f"vhost/{vhost}" in cluster.etcd.values()
+
+    with ThreadPoolExecutor() as threads, frozen(stalled):
+        threads.submit(api.delete, f"vhosts/{vhost}")
+        wait_until(lambda: not is_stored())
+        threads.submit(wait_until, lambda: api.status("PUT", f"vhosts/{vhost}", {}) == 201)
+        wait_until(is_stored)
+
+    later = durable(on(nodes[0]))
+    assert is_routed(on.when_reached(stalled, later), later)
+    assert api_of(stalled).get(f"queues/{vhost}") == []
+
+
 def test_a_name_is_claimed_again_when_its_lease_has_ended(cluster, nodes, on):
     queue, prefix = fresh(), b"/leveret/default/name/%2F/"
     on(nodes[0]).queue_declare(queue)
@@ -291,22 +337,15 @@ def test_a_transaction_whose_node_is_lost_is_not_reported_as_committed(nodes, on
     channel.tx_select()
     channel.basic_ack(get(channel, source).tag)
     publish(channel, target, b"moved")
-    nodes[1].freeze()
-    try:
-        with refused(541, "may or may not have happened"):
-            channel.tx_commit()
-    finally:
-        nodes[1].thaw()
+    with frozen(nodes[1]), refused(541, "may or may not have happened"):
+        channel.tx_commit()
     assert get(on(nodes[0]), source).body == b"kept"
 
 
 def test_a_node_stops_while_a_client_waits_for_a_frozen_one(nodes, on):
     wire = on.wire(nodes[0])
     wire.declare_queue()
-    nodes[1].freeze()
-    try:
+    with frozen(nodes[1]):
         wire.cast(0, spec.Connection.Close(200, "", 0, 0))
         nodes[0].stop()
-    finally:
-        nodes[1].thaw()
     assert "Traceback" not in nodes[0].log()
