@@ -13,6 +13,7 @@ from leveret.cluster.replication.protocol.group import Group, Shape
 from leveret.cluster.replication.protocol.messages import Message
 from leveret.cluster.replication.protocol.ports import Copy
 from leveret.cluster.replication.protocol.replica import Replica
+from leveret.cluster.replication.serving import Serving
 from leveret.cluster.replication.shapes import Wish, shape_for, wish_of
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ class Post:
         self._members = replication.members
         self._broker = replication.broker
         self.queue = queue
+        self._serving = Serving(replication.traffic, queue)
         self.node, self.boot_id = self._members.name, self._members.boot_id
         self.wish: Wish | None = wish_of(queue)
         self.ordered_shape: Shape | None = None  # An operator's, until it is reached.
@@ -91,24 +93,11 @@ class Post:
 
     def serve(self, copy: Copy) -> None:
         assert isinstance(copy, StoredCopy)
-        queue, backlog = self.queue, copy.backlog
-        if queue.deleted or self._broker.stopping:
-            return
-        if queue.remote is not None:
-            for lane in backlog.lanes.values():
-                lane.begin_era()
-                lane.delivered_until = lane.next_position  # The last leader may have delivered any.
-        assert backlog.shipper is not None
-        backlog.shipper.on_commit = queue.note_commit
-        self._replication.traffic.lead(queue, backlog, self.replica.group.epoch)
+        self._serving.begin(copy.backlog, self.replica.group.epoch)
 
     def stop_serving(self) -> None:
         self.ordered_shape = None
-        queue, backlog = self.queue, self.queue.backlog
-        if queue.remote is None and not backlog.dropped:
-            self._replication.traffic.follow(queue, "", 0, len(self.replica.group.nodes) > 1)
-            for lane in backlog.lanes.values():
-                lane.begin_era()
+        self._serving.end(len(self.replica.group.nodes) > 1)
 
     def alarm(self, problem: str) -> None:
         self._broker.hint_log.warning("%r: %s.", self.queue.description(), problem)
