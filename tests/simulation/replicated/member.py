@@ -109,6 +109,10 @@ class Member:
     def note_change(self, copy):
         contents = contents_of(copy.backlog, self.disk)
         self._fates[copy.id].append((copy.index, contents))
+        store, reached = self.node.store, self._world.reached
+        reached["body files"] |= bool(store.bodies.files)
+        reached["checkpoints"] |= not store.checkpoints.running.done
+        reached["compaction"] |= store.checkpoints.frees_files()
         return contents
 
     def check_untouched(self, copy):

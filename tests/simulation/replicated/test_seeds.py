@@ -8,6 +8,9 @@ from tests.simulation.replicated.world import World
 
 SEEDS = range(30)
 PATHS = {
+    "body files",
+    "checkpoints",
+    "compaction",
     "crashes",
     "deferred parts",
     "demoted with messages taken",
