@@ -46,19 +46,11 @@ def find_soonest(lane: Lane, count: i64, soonest: list[Entry]) -> Procedure:
 def take_matching(
     lane: Lane, clue: bytes, matches: Callable[[Message], bool], taken: Callable[[Entry], None]
 ) -> Procedure:
-    """Take each ready message that `matches`. Only those whose properties hold `clue` are tried.
-
-    It takes no more once the queue has another leader.
-    """
-    era: i64 = i64(lane.era)
-
-    def still_matches(message: Message) -> bool:
-        return i64(lane.era) == era and matches(message)
-
+    """Take each ready message that `matches`. Only those whose properties hold `clue` are tried."""
     for count, entry in enumerate(_in_memory(lane), 1):
         message = entry.message
         is_likely = entry.state == READY and message is not None and clue in message.properties
-        if is_likely and message is not None and still_matches(message):
+        if is_likely and message is not None and matches(message):
             lane.withdraw(entry)
             taken(entry)
         if count % _ENTRIES_PER_TURN == 0:
@@ -69,7 +61,7 @@ def take_matching(
             file_id: i64 = -1
             while segment.live and segment.file_id != file_id:  # It may be rewritten meanwhile.
                 file_id, ended = segment.file_id, Pending()
-                use = partial(_take_stored, lane, segment, clue, still_matches, taken)
+                use = partial(_take_stored, lane, segment, clue, matches, taken)
                 shelf.survey(segment, use, ended.resolve)
                 yield ended
 

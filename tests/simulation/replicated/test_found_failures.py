@@ -6,15 +6,18 @@ import pytest
 from pika import spec
 
 from leveret.broker import delivery
+from leveret.broker.inspection.delayed import Cancellation
 from leveret.cluster.replication.copy import StoredCopy
 from leveret.cluster.replication.protocol.group import EPOCH_GAP
+from leveret.cluster.replication.protocol.messages import Operations
 from leveret.cluster.replication.serving import Serving
 from leveret.cluster.traffic.traffic import Traffic
 from leveret.message.message import Message, make_address
 from leveret.runtime.scheduler import NEVER
 from leveret.storage.lane_keys import ORIGIN_LANES
 from leveret.storage.live_set import LiveSet, describe_live
-from leveret.storage.operations import settle_range
+from leveret.storage.operations import OperationWriter, settle_range
+from tests.simulation.queues import HOUR_MS
 from tests.simulation.replicated.contents import contents_of
 from tests.simulation.scene import LARGE_BODY, Scene
 
@@ -108,6 +111,46 @@ def test_a_lane_is_not_dropped_before_its_last_settle_is_committed():
     assert not backlog.can_drop(lane)
     scene.wait(10)
     assert backlog.can_drop(lane)
+
+
+def test_a_cancellation_takes_nothing_from_a_copy_that_has_stopped_leading():
+    scene = Lead("plain")
+    backlog = scene.convert().backlog
+    scene.lead()
+    properties = spec.BasicProperties(message_id="7", headers={"x-deliver-after": HOUR_MS})
+    scene.channel.publish("", "plain", properties, b"")
+    scene.wait(10)
+    scene.checkpoint()
+    cancellation = Cancellation(scene.queue, "7")
+    scene.step_down()
+    scene.node.run_until(lambda: cancellation.done.done, "the search")
+    assert (cancellation.cancelled, len(contents_of(backlog, scene.disk))) == (0, 1)
+
+
+def test_a_former_leader_takes_older_messages_for_a_lane_that_it_never_had():
+    scene, writer = Lead("plain"), OperationWriter()
+    copy = scene.convert()
+    scene.lead()
+    scene.step_down()
+    writer.enqueue(3, 17, NEVER, 0, MESSAGE)
+    writer.settle(3, 17, 18, 0)
+    copy.apply(2 * EPOCH_GAP, Operations(writer.out.getvalue()))
+    assert not contents_of(copy.backlog, scene.disk)
+
+
+def test_a_count_that_follows_a_checkpoint_at_the_same_index_is_replayed():
+    scene, enqueue, count = Lead("plain"), OperationWriter(), OperationWriter()
+    scene.convert()
+    scene.serving.end(True)
+    enqueue.enqueue(0, 0, NEVER, 0, MESSAGE)
+    count.deliver(0, 0, 2)
+    scene.copy.apply(5, Operations(enqueue.out.getvalue()))
+    scene.checkpoint()
+    scene.copy.apply(6, Operations(count.out.getvalue()))
+    scene.wait(200)
+    scene.disk.cut_power()
+    backlog = scene.start().node.store.backlogs[scene.queue.id]
+    assert (backlog.index, contents_of(backlog, scene.disk)[0, 0].deliveries) == (6, 2)
 
 
 def test_a_part_counts_the_body_files_that_go_with_it():
