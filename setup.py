@@ -5,6 +5,7 @@ extension hides a source file.
 """
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -49,6 +50,12 @@ INTERPRETED = (
     "storage/rows.py",
     "wire/link.py",
 )
+UNOPTIMISED = """#ifdef __clang__
+#define UNOPTIMISED __attribute__((optnone))
+#else
+#define UNOPTIMISED __attribute__((optimize("O0")))
+#endif
+"""
 
 
 def can_compile() -> bool:
@@ -78,7 +85,18 @@ def extensions() -> list:
         and not path.relative_to(root).as_posix().startswith(INTERPRETED)
     ]
     # The rest of the package is read for its types only, and its dependencies are not installed.
-    return mypycify(["--follow-imports=silent", *modules], group_name="leveret.core")
+    arguments = ["--follow-imports=silent", *modules]
+    built = mypycify(arguments, group_name="leveret.core", opt_level="2", debug_level="0")
+    for source in {source for extension in built for source in extension.sources}:
+        if "__native" in source:
+            spare_cold_code(Path(source))
+    return built
+
+
+def spare_cold_code(source: Path) -> None:
+    """Halves the compiler's time. Top levels run once, and no coroutine runs for each message."""
+    cold = re.compile(r"^\w.*(__top_level__|__mypyc_generator_helper__)\(.*\{$", re.MULTILINE)
+    source.write_text(UNOPTIMISED + cold.sub(r"UNOPTIMISED \g<0>", source.read_text()))
 
 
 # What an earlier build left there would be packaged too, compiled or not.
