@@ -27,7 +27,7 @@ from tests.support.wire import publish_frames
 _LEASE_SECONDS = 10
 _RESUME_SECONDS = {
     "kill-leader": 1,
-    "hand-over": None,
+    "stop-leader": None,
     "freeze-leader": 6,
     "freeze-follower": 6,
     "isolate-leader": 6,

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import cycle
 
 import pytest
 from pika.exceptions import NackError
@@ -70,6 +71,10 @@ def wait_for_copies(cluster, queue, nodes):
     return group_when(cluster, queue, has_them)
 
 
+def wait_for_copies_in_sync(cluster, queue, nodes):
+    return group_when(cluster, queue, lambda group: set(group.in_sync.values()) == nodes)
+
+
 def declare(cluster, node, queue, arguments, bodies=()):
     with node.connect() as connection:
         channel = connection.channel()
@@ -102,6 +107,14 @@ def test_a_queue_has_the_copies_that_it_asks_for(
     assert (len(group.nodes), group.minimum) == (copies, minimum)
     publish(channel_on(cluster.nodes[1]), queue, b"message")
     assert get(channel_on(cluster.nodes[2]), queue, auto_ack=True).body == b"message"
+
+
+def test_a_queue_with_one_copy_can_be_used_as_soon_as_it_is_declared(cluster, channel_on):
+    channel, arguments = channel_on(cluster.nodes[0]), QUORUM | {"x-quorum-initial-group-size": 1}
+    for queue in [f"lone-{number}" for number in range(20)]:
+        channel.queue_declare(queue, durable=True, arguments=arguments)
+        publish(channel, queue, b"message")
+        assert channel.queue_delete(queue).method.message_count == 1
 
 
 def test_a_queue_can_refuse_to_be_mirrored(cluster, channel_on):
@@ -152,10 +165,6 @@ def test_a_policy_mirrors_a_queue_that_is_in_use_until_it_is_removed(cluster, ch
     assert drain(sender, "used") == numbered(31)[10:]
 
 
-def wait_for_copies_in_sync(cluster, queue, nodes):
-    return group_when(cluster, queue, lambda group: set(group.in_sync.values()) == nodes)
-
-
 def test_consumers_outlive_a_leader_unless_they_ask_not_to(cluster, channel_on):
     leader = cluster.node(declare(cluster, cluster.nodes[0], "consumed", MIRRORED, [b"0"]).leader)
     others = [node for node in cluster.nodes if node is not leader]
@@ -179,30 +188,40 @@ def test_consumers_outlive_a_leader_unless_they_ask_not_to(cluster, channel_on):
 
 def test_requests_to_a_frozen_leader_are_answered_by_the_next(cluster, channel_on):
     n1, n2, n3 = cluster.nodes
-    for queue in ("got", "purged", "counted", "published", "deleted", "committed"):
+    requests = {
+        "got": lambda channel: channel.basic_get("got")[2],
+        "purged": lambda channel: channel.queue_purge("purged").method.message_count,
+        "counted": lambda channel: depth(channel, "counted"),
+        "published": lambda channel: publish(channel, "published", b"3"),
+        "deleted": lambda channel: channel.queue_delete("deleted").method.message_count,
+        "waiting": lambda channel: commit(channel, "waiting"),
+        "doubtful": lambda channel: commit(channel, "doubtful"),
+    }
+    channels = {}
+    for queue, node in zip(requests, cycle([n2, n3])):
         declare(cluster, n1, queue, QUORUM, numbered(3))
-    requests = [
-        lambda channel: channel.basic_get("got")[2],
-        lambda channel: channel.queue_purge("purged").method.message_count,
-        lambda channel: depth(channel, "counted"),
-        lambda channel: publish(channel, "published", b"3"),
-        lambda channel: channel.queue_delete("deleted").method.message_count,
-    ]
-    channels = {node: [channel_on(node) for _ in requests] for node in (n2, n3)}
-    transaction = channel_on(n2, confirms=False)
-    transaction.tx_select()
-    publish(transaction, "committed", b"3", b"4")
+        channels[queue] = channel_on(node, confirms=queue == "published")
+        if queue != "waiting":  # Then its node knows the leader, and sends the request at once.
+            depth(channels[queue], queue)
+    led = [cluster.groups()[queue] for queue in requests]
 
     n1.freeze()
-    with ThreadPoolExecutor(8) as threads:
-        mixed = [channels[(n2, n3)[number % 2]][number] for number in range(len(requests))]
-        answers = [threads.submit(*call) for call in zip(requests, mixed, strict=True)]
-        committed = threads.submit(transaction.tx_commit)
-        wait_for_copies_in_sync(cluster, "committed", {"n2", "n3"})
+    with ThreadPoolExecutor(len(requests)) as threads:
+        *answers, doubtful = [threads.submit(requests[each], channels[each]) for each in requests]
+        wait_until(lambda: all(cluster.groups().get(each) not in led for each in requests))
         n1.thaw()
 
-    assert [answer.result() for answer in answers] == [b"0", 3, 3, None, 3]
-    committed.result()
+    assert [answer.result() for answer in answers] == [b"0", 3, 3, None, 3, None]
+    assert "may or may not have happened" in doubtful.exception().reply_text
+    channel = channel_on(n2)
+    assert drain(channel, "waiting") == numbered(5)
+    assert drain(channel, "doubtful") == numbered(3)
+
+
+def commit(channel, queue):
+    channel.tx_select()
+    publish(channel, queue, b"3", b"4")
+    channel.tx_commit()
 
 
 def test_a_minority_confirms_nothing_and_a_stale_copy_never_leads(cluster, channel_on):

@@ -99,6 +99,8 @@ class Publisher(_Worker):
         super().__init__(history, node, queues)
         self.is_resting = False
         self.unconfirmed = {}
+        self.nacks = 0
+        self.longest_wait = 0  # For a confirm, in seconds.
         self.served = dict.fromkeys(queues, 0)  # When the latest confirmed message was sent.
         self._connections = self._tag = 0
         self._owes_round = False
@@ -123,6 +125,8 @@ class Publisher(_Worker):
             earlier = [tag for tag in self.unconfirmed if tag < event.tag and event.is_multiple]
             for tag in [*earlier, event.tag]:
                 message, sent_at = self.unconfirmed.pop(tag)
+                self.longest_wait = max(self.longest_wait, time.monotonic() - sent_at)
+                self.nacks += not event.is_ack
                 (self._history.confirmed if event.is_ack else self._history.nacked).add(message)
                 if event.is_ack:
                     self.served[message[0]] = sent_at

@@ -19,11 +19,15 @@ from leveret.storage.store import Store
 from tests.model.manual import ManualHost
 
 
+def copy_of(node, parent):
+    target = parent / f"{node.name}.copy"
+    return shutil.copytree(node.data_dir, target, ignore=lambda *_: [layout.CONTROL_SOCKET])
+
+
 def copies_in(node):
     """By the id of each copy: how many messages it has, and their hash."""
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch, "data")  # Recovery writes, and the node should do its own.
-        shutil.copytree(node.data_dir, folder, ignore=lambda *_: [layout.CONTROL_SOCKET])
+        folder = copy_of(node, Path(scratch))  # Recovery writes, and the node should do its own.
         host = ManualHost()
         with (
             closing(LocalDisk(folder)) as disk,

@@ -1,5 +1,6 @@
 """The faults. Each begins with a sound cluster, and undoes what it did before it returns."""
 
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -9,6 +10,7 @@ from pika.exceptions import AMQPError
 
 from tests.faults import directories
 from tests.faults.rig import expect
+from tests.management.client import Api
 from tests.support.messaging import QUORUM, Inbox, drain, numbered, publish
 
 KINDS = {}
@@ -42,14 +44,6 @@ def _freeze_and_thaw(rig, victim):
 
 def _dally(rig, seconds):
     time.sleep(rig.random.uniform(0, seconds))
-
-
-def _hand_over(rig, node):
-    """A node that is stopped gives its queues away first."""
-    rig.strike(node)
-    node.stop()
-    rig.expect_service(rig.others(node))
-    node.start()
 
 
 # Processes
@@ -112,8 +106,24 @@ def kill_two_leaders(rig):
 
 
 @kind
-def hand_over(rig):
-    _hand_over(rig, rig.leader())
+def stop_leader(rig):
+    """It hands its queues over first."""
+    victim = rig.leader()
+    rig.expect_smoothness(victim.stop, rig.others(victim))
+    victim.start()
+
+
+@kind
+def drain_and_rebalance(rig):
+    node = rig.leader()
+
+    def hand_over():
+        api = Api(node.http_url)
+        assert api.post(f"nodes/{node.name}/drain") == []
+        api.post(f"nodes/{node.name}/revive")
+        api.post("rebalance/queues")
+
+    rig.expect_smoothness(hand_over, rig.nodes)
 
 
 # Crashes in the middle of a change
@@ -300,17 +310,15 @@ def kill_etcd_member_and_leader(rig):
 # Disks
 
 
-def _damage(rig, spoil):
-    """Then the leader is killed, which leaves one sound copy."""
-    victim = rig.random.choice(rig.nodes)
-    stays_listed = rig.random.random() < 0.5
-    _kill(rig, *(rig.nodes if stays_listed else [victim]))
-    if stays_listed:
-        groups = rig.cluster.groups().values()
-        is_last = any(set(group.in_sync.values()) == {victim.name} for group in groups)
+def _damage(rig, victim, spoil):
+    """Then another node is killed, which leaves one sound copy."""
+    if rig.random.random() < 0.5:
+        _kill(rig, *rig.nodes)  # So that etcd still lists the damaged copies as in sync.
     else:
+        _kill(rig, victim)
         rig.expect_service(rig.others(victim))
-    if not (stays_listed and is_last):
+    # A busy machine can leave a mirrored queue with one copy for a moment, which is all it has.
+    if all(set(group.in_sync.values()) != {victim.name} for group in rig.cluster.groups().values()):
         spoil(victim, rig.random)
     rig.cluster.start(*[node for node in rig.others(victim) if not node.is_running])
     try:
@@ -321,26 +329,47 @@ def _damage(rig, spoil):
     rig.strike()
     rig.expect_service(rig.others(victim))
     _kill_and_restart(rig, rig.random.choice(rig.others(victim)))
-    if spoil is not directories.wipe:  # Unread damage must not pile up on all three disks.
-        rig.expect_recovery()
-        _kill(rig, victim)
-        directories.repair(victim)
-        victim.start()
+
+
+def _damage_and_repair(rig, spoil):
+    """What a node has not read yet must not pile up on all three disks."""
+    victim = rig.random.choice(rig.nodes)
+    _damage(rig, victim, spoil)
+    rig.expect_recovery()
+    _kill(rig, victim)
+    directories.repair(victim)
+    victim.start()
 
 
 @kind
 def wipe_a_disk(rig):
-    _damage(rig, directories.wipe)
+    _damage(rig, rig.random.choice(rig.nodes), directories.wipe)
 
 
 @kind
 def truncate_a_file(rig):
-    _damage(rig, directories.truncate)
+    _damage_and_repair(rig, directories.truncate)
 
 
 @kind
 def flip_a_bit(rig):
-    _damage(rig, directories.flip_a_bit)
+    _damage_and_repair(rig, directories.flip_a_bit)
+
+
+@kind
+def restore_an_old_disk(rig):
+    victim = rig.random.choice(rig.nodes)
+    _kill(rig, victim)
+    backup = directories.copy_of(victim, rig.cluster.folder)
+    victim.start()
+    rig.expect_recovery()
+
+    def restore(node, _random):
+        directories.wipe(node)
+        backup.rename(node.data_dir)
+
+    _damage(rig, victim, restore)
+    shutil.rmtree(backup, ignore_errors=True)
 
 
 @kind

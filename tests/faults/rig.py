@@ -2,6 +2,7 @@
 
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -88,6 +89,23 @@ class Rig:
         self._expect_confirms(nodes, since)
         self.outage = max(self.outage, time.monotonic() - self._struck_at)
         self._expect_deliveries(nodes, since)
+
+    def expect_smoothness(self, change, nodes):
+        """These nodes' publishers must get no nack. The outage is their longest wait."""
+        publishers = [each for each in self.publishers if each.node in nodes]
+        for publisher in publishers:
+            publisher.nacks = publisher.longest_wait = 0
+        self.strike(*self.others(*nodes))
+        with ThreadPoolExecutor() as threads:
+            changing = threads.submit(change)
+            while not changing.done():
+                self._hurry()
+                time.sleep(0.03)
+        changing.result()
+        self.expect_service(nodes)
+        self.outage = max(publisher.longest_wait for publisher in publishers)
+        nacked = [(each.node.name, each.queues) for each in publishers if each.nacks]
+        assert not nacked, f"publishes were nacked: {nacked}"
 
     def expect_in_sync(self, queues):
         def unprotected():

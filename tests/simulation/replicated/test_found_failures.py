@@ -45,7 +45,7 @@ class Lead(Scene):
         self.serving.begin(self.copy.backlog, 1)
 
     def step_down(self):
-        self.serving.end(True)
+        self.serving.end()
         self.copy.end_epoch()
 
 
@@ -141,7 +141,7 @@ def test_a_former_leader_takes_older_messages_for_a_lane_that_it_never_had():
 def test_a_count_that_follows_a_checkpoint_at_the_same_index_is_replayed():
     scene, enqueue, count = Lead("plain"), OperationWriter(), OperationWriter()
     scene.convert()
-    scene.serving.end(True)
+    scene.serving.end()
     enqueue.enqueue(0, 0, NEVER, 0, MESSAGE)
     count.deliver(0, 0, 2)
     scene.copy.apply(5, Operations(enqueue.out.getvalue()))

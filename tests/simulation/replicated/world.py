@@ -96,7 +96,7 @@ class World:
         self.loop.run_until(lambda: first.node.store.journal.held_open is None, "a commit")
         self.listed[first.create_copy(first.queue.id).id] = first
         for member in others:
-            member.serving.end(True)
+            member.serving.end()
             member.sync(member.create_copy(), lambda: None)
         self._elect()
         self.loop.run_until(lambda: self._epoch.synced >= 0, "the first marker")
@@ -193,7 +193,7 @@ class World:
         self._epoch = None
         if epoch.member.node is not None:
             self.reached["demoted with messages taken"] += epoch.member.queue.unacked > 0
-            epoch.member.serving.end(True)
+            epoch.member.serving.end()
             epoch.copy.end_epoch()
             self._note_change(epoch)
         self.influences[epoch.copy.id][epoch.number] = epoch.copy.index

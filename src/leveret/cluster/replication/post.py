@@ -97,7 +97,7 @@ class Post:
 
     def stop_serving(self) -> None:
         self.ordered_shape = None
-        self._serving.end(len(self.replica.group.nodes) > 1)
+        self._serving.end()
 
     def alarm(self, problem: str) -> None:
         self._broker.hint_log.warning("%r: %s.", self.queue.description(), problem)

@@ -141,7 +141,7 @@ class Replication:
             post.replica.on_group(group, entry.mod_revision)
         if queue.remote is not None or not is_named:
             leader = "" if group.leader == own else group.leader
-            self.traffic.follow(queue, leader, group.epoch, len(group.nodes) > 1)
+            self.traffic.follow(queue, leader, group.epoch, group.nodes != (leader,))
         if post is not None and is_new:
             post.replica.discard_spare_copies()
             if self._is_running:

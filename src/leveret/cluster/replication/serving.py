@@ -17,11 +17,11 @@ class Serving:
         """At once, unless it has de-duplication keys to read first."""
         self._queue.scheduler.spawn(self._open(backlog, epoch))
 
-    def end(self, has_others: bool) -> None:
+    def end(self) -> None:
         self._term += 1
         queue, backlog = self._queue, self._queue.backlog
         if queue.remote is None and not backlog.dropped:
-            self._traffic.follow(queue, "", 0, has_others)
+            self._traffic.follow(queue, "", 0, True)
             for lane in backlog.lanes.values():
                 lane.begin_era()
 

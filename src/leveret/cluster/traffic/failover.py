@@ -53,7 +53,7 @@ class Failover:
         self._queue = queue
         self._traffic = traffic
         self._scheduler = queue.scheduler
-        self.has_others = True  # Whether more than one node should have a copy.
+        self.is_worth_waiting = True  # Not for a leader that is down and has the only copy.
         self._leader: Ingress | None = None  # Once it has said that it serves.
         self._question: Question | None = None
         self._held: dict[_Held, None] = {}
@@ -121,7 +121,7 @@ class Failover:
         ingress = self._proxy.peer.ingress
         if ingress is None:
             self._try_later()
-            if not self.has_others:
+            if not self.is_worth_waiting:
                 self._refuse(list(self._held))
         else:
             question = self._question = ingress.ask(frames.ATTACH, self._proxy.key, 0)

@@ -51,7 +51,9 @@ class Proxy(Remote):
 
     def fails_over(self) -> bool:
         """Whether another node may take the place of a home that is lost."""
-        return self.failover is not None and self.failover.has_others and not self._queue.deleted
+        return (
+            self.failover is not None and self.failover.is_worth_waiting and not self._queue.deleted
+        )
 
     def require_ingress(self) -> Ingress:
         ingress = self.peer.ingress

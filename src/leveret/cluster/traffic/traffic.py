@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from typing import Final, final
 
+from mypy_extensions import i64
+
 from leveret.broker.broker import Broker
 from leveret.broker.client import Client
 from leveret.broker.ending import live_elsewhere
+from leveret.broker.errors import Code, RefusalError
 from leveret.broker.limits import Budget
 from leveret.broker.queue import Queue
 from leveret.broker.remote import Peers
@@ -100,7 +103,7 @@ class Traffic(Peers):
             proxy.failover.stop()
             proxy.failover = None
 
-    def follow(self, queue: Queue, leader: str, epoch: int, has_others: bool) -> None:
+    def follow(self, queue: Queue, leader: str, epoch: int, is_worth_waiting: bool) -> None:
         """A replicated queue is not served here. With no leader, its clients wait for one."""
         queue.is_replicated = True
         self.replicated.add(queue.id)
@@ -110,7 +113,7 @@ class Traffic(Peers):
         if failover is None:
             failover = proxy.failover = Failover(proxy, queue, self)
             failover.keep_leader(proxy.peer.ingress if proxy.feeds else None)
-        failover.has_others = has_others
+        failover.is_worth_waiting = is_worth_waiting
         if key != proxy.key or peer is not proxy.peer:
             proxy.key, proxy.peer = key, peer
             proxy.detach()
@@ -147,9 +150,16 @@ class Traffic(Peers):
         answer = client.take_answered((frames.DELETE, name))
         if not isinstance(answer, Question):
             return None
-        if answer.answered.failure is not None:
-            raise answer.answered.failure
-        return int(answer.first)
+        failure, queue = answer.answered.failure, client.vhost.queues.get(name)
+        if failure is None:
+            return int(answer.first)
+        is_unserved = isinstance(failure, RefusalError) and failure.code == Code.NOT_FOUND
+        if not is_unserved or (queue is not None and not queue.is_replicated):
+            raise failure
+        proxy = None if queue is None or answer.era != i64(queue.lane.era) else queue.remote
+        if isinstance(proxy, Proxy):
+            proxy.detach()
+        return None  # Its next leader is asked.
 
     def _make_proxy(self, queue: Queue) -> Proxy:
         """Consumers of this node stay. Those of others are told, and find the queue anew."""
