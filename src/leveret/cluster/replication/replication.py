@@ -102,14 +102,14 @@ class Replication:
 
     def swap(self, queue: Queue, group: Group, revision: int, ended: Callable[[], None]) -> None:
         key = keys.state_key(queue.vhost.name, queue.id)
-        proposal = Proposal([Unchanged(key, revision)], [Put(key, msgspec.json.encode(group))])
-        self.members.spawn(self._swap(proposal, ended))
+        self.members.spawn(self._swap(key, revision, msgspec.json.encode(group), ended))
 
-    async def _swap(self, proposal: Proposal, ended: Callable[[], None]) -> None:
+    async def _swap(self, key: str, revision: int, value: bytes, ended: Callable[[], None]) -> None:
+        proposer, unchanged = self.registry.proposer, Unchanged(key, revision)
+        proposal = Proposal([unchanged], [Put(key, value)])
         with contextlib.suppress(EtcdError, RefusalError):
-            await self.members.applied(
-                (await self.registry.proposer.batcher.submit(proposal, True)).revision
-            )
+            while proposer.unchanged(key) == unchanged:  # It can fail by another in its batch.
+                await self.members.applied((await proposer.batcher.submit(proposal, True)).revision)
         self.broker.scheduler.read_clock()
         ended()
 
