@@ -1,5 +1,6 @@
 """Confirmed traffic through a killed node, a frozen one, partitions and a stopped etcd."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -227,10 +228,16 @@ def test_a_queue_that_its_home_has_not_heard_of_yet_loses_nothing(cluster, nodes
 
 def test_a_queue_that_came_and_went_while_a_node_stalled_leaves_no_trace(nodes, on):
     home, _, stalled = nodes
-    wire, watcher, queue = on.wire(home).open_channel(2), on(home), fresh()
+    wire, watcher = on.wire(home).open_channel(2), on(home)
+
+    def generated():
+        metrics = api_of(home).send("GET", "/metrics/per-object").body.decode()
+        return set(re.findall(r'queue="(amq\.gen-[^"]+)"', metrics))
+
+    earlier = generated()
     with frozen(stalled):
-        wire.cast(1, spec.Queue.Declare(queue=queue, exclusive=True))
-        wait_until(lambda: is_routed(watcher, queue))
+        wire.cast(1, spec.Queue.Declare(exclusive=True))  # Its answer waits for that node.
+        (queue,) = wait_until(lambda: generated() - earlier)
         wire.cast(2, spec.Queue.Delete(queue=queue))
         wait_until(lambda: not is_routed(watcher, queue))
 
