@@ -1,0 +1,24 @@
+import time
+
+KINDS = {}
+
+
+def kind(fault):
+    KINDS[fault.__name__.replace("_", "-")] = fault
+    return fault
+
+
+def kill(rig, *victims):
+    rig.strike(*victims)
+    for victim in victims:
+        victim.kill()
+
+
+def kill_and_restart(rig, victim):
+    kill(rig, victim)
+    rig.expect_service(rig.others(victim))
+    victim.start()
+
+
+def dally(rig, seconds):
+    time.sleep(rig.random.uniform(0, seconds))
