@@ -226,6 +226,25 @@ def test_a_queue_that_its_home_has_not_heard_of_yet_loses_nothing(cluster, nodes
     assert sorted(drain(channel, queue)) == [b"committed", *[b"probe"] * confirmed]
 
 
+def test_a_node_that_has_not_heard_of_a_queues_move_vouches_for_nothing(cluster, nodes, on):
+    home, heir, slow = nodes
+    queue, committer, deleter = durable(on(home)), on(slow, confirms=False), on(slow)
+    committer.tx_select()
+    publish(committer, queue, b"committed")
+    policy = {"pattern": queue, "definition": {"ha-mode": "nodes", "ha-params": [heir.name]}}
+
+    cluster.cut([cluster.etcd], [slow], both_ways=False)
+    with ThreadPoolExecutor() as threads:
+        threads.submit(api_of(home).put, f"policies/%2F/{queue}", **policy)
+        wait_until(lambda: (group := cluster.groups().get(queue)) and group.nodes == (heir.name,))
+        commit = threads.submit(committer.tx_commit)
+        deletion = threads.submit(deleter.queue_delete, queue)
+        assert commit.exception() is not None
+        cluster.heal()
+
+    assert queue_exists(on(heir).connection, queue) == (deletion.exception() is not None)
+
+
 def test_a_queue_that_came_and_went_while_a_node_stalled_leaves_no_trace(nodes, on):
     home, _, stalled = nodes
     wire, watcher = on.wire(home).open_channel(2), on(home)

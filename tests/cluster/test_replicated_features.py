@@ -14,6 +14,7 @@ from tests.management.client import Api
 from tests.support.messaging import (
     HOUR_MS,
     QUORUM,
+    Inbox,
     depth,
     drain,
     get,
@@ -29,6 +30,7 @@ pytestmark = pytest.mark.leveret_only
 
 MIRRORED = {"x-ha-policy": "all"}
 KEYS = {"x-message-deduplication": True}
+SINGLE = {"x-single-active-consumer": True}
 WAIT_MS = 2500
 STORIES = []
 
@@ -41,8 +43,10 @@ def story(function):
 class Stage:
     """`channel` is on a node that stays. Replicated queues begin on the one that goes."""
 
-    def __init__(self, name, at_leader, channel, api):
-        self.name, self.at_leader, self.channel, self.api = name, at_leader, channel, api
+    def __init__(self, name, at_leader, channel, nodes):
+        self.name, self.at_leader, self.channel = name, at_leader, channel
+        self.leader, stayer, self.third = nodes
+        self.api = Api(stayer.http_url)
         channel.confirm_delivery()
 
     def replicated(self, arguments, suffix=""):
@@ -221,6 +225,34 @@ def group_order(stage):
     assert try_get(stage.channel, queue) is None  # The retry still holds its group.
 
 
+@story
+def the_single_active_consumer(stage):
+    queues = [stage.replicated(QUORUM | SINGLE, suffix) for suffix in "abcdef"]
+    with stage.third.connect() as connection:
+        channels, pairs = [stage.channel, connection.channel()], []
+        for queue in queues:
+            channels.reverse()
+            pairs.append([Inbox(channel, queue) for channel in channels])
+            stage.send(queue, b"0")
+            pairs[-1][0].wait_for(1)
+        yield
+        for queue, (active, waiting) in zip(queues, pairs, strict=True):
+            stage.send(queue, b"1")
+            assert active.wait_for_bodies(3) == [b"0", b"0", b"1"]
+            assert not waiting.messages
+
+
+@story
+def a_single_active_consumer_that_goes_with_the_leader(stage):
+    queue = stage.replicated(QUORUM | SINGLE)
+    with stage.leader.connect() as connection:
+        active, waiting = Inbox(connection.channel(), queue), Inbox(stage.channel, queue)
+        stage.send(queue, b"0")
+        active.wait_for(1)
+        yield
+        assert waiting.wait_for_bodies(1) == [b"0"]
+
+
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("features")) as cluster:
@@ -230,14 +262,14 @@ def cluster(tmp_path_factory):
 @pytest.fixture(scope="module", params=["kill", "stop"])
 def begun(cluster, request):
     """A node that is stopped first hands its queues over."""
-    leader, stayer, _ = all_running(cluster)
+    leader, stayer, _ = nodes = all_running(cluster)
     with ExitStack() as stack:
-        connection, api = stack.enter_context(stayer.connect()), Api(stayer.http_url)
+        connection = stack.enter_context(stayer.connect())
         stories, older = {}, set(groups(cluster))
         with leader.connect() as founder:
             for each in STORIES:
                 name = f"{each.__name__}-{request.param}"
-                stories[each] = each(Stage(name, founder.channel(), connection.channel(), api))
+                stories[each] = each(Stage(name, founder.channel(), connection.channel(), nodes))
                 next(stories[each])
         wait_until_in_sync(cluster)
         leaders = {group.leader for key, group in groups(cluster).items() if key not in older}

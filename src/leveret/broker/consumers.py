@@ -87,6 +87,7 @@ def _falling_priority(ring: Ring) -> int:
 class Consumers:
     def __init__(self, single_active: bool) -> None:
         self._single_active = single_active
+        self._is_place_kept = False
         self.all: dict[Consumer, None] = {}
         self._rings: list[Ring] = []
 
@@ -97,8 +98,21 @@ class Consumers:
 
     def add(self, consumer: Consumer) -> None:
         self.all[consumer] = None
-        if not self._single_active or len(self.all) == 1:
+        if not self._single_active or (len(self.all) == 1 and not self._is_place_kept):
             self._entitle(consumer)
+
+    def keep_place(self) -> None:
+        """None becomes the single active one until `fill_place`. There must be none yet."""
+        self._is_place_kept = True
+
+    def fill_place(self, consumer: Consumer | None) -> None:
+        """With that one of its consumers, or else the oldest. Only if it is still kept."""
+        if self._is_place_kept:
+            self._is_place_kept = False
+            if consumer is not None:
+                self.all = dict.fromkeys([consumer, *self.all])
+            if self.all:
+                self._entitle(next(iter(self.all)))
 
     def remove(self, consumer: Consumer) -> None:
         del self.all[consumer]

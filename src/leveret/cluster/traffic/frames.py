@@ -31,7 +31,7 @@ STAGE_SETTLE: Final = 24  # transaction, feed, tag and outcome
 COUNT: Final = 30  # queue
 PURGE: Final = 31  # queue
 DELETE: Final = 32  # queue, conditions
-CONSUME: Final = 33  # queue, 1 if exclusive; arguments. The question names the new feed too.
+CONSUME: Final = 33  # queue, flags; arguments. The question names the new feed too.
 GET: Final = 34  # queue, feed
 CANCEL: Final = 35  # feed, the last tag that its client was given
 CLOSE: Final = 36  # feed, likewise
@@ -50,6 +50,9 @@ IS_REPLICATED: Final = 32
 HAS_WAIT: Final = 8  # Sent as a duration, since clocks differ.
 SPARES: Final = 16
 IS_NEW: Final = 64  # If the home does not know the queue, that is no sign of a deletion.
+
+IS_EXCLUSIVE: Final = 1
+IS_AT_WORK: Final = 2  # The consumer has not settled all that an earlier leader gave it.
 
 IF_UNUSED: Final = 1
 IF_EMPTY: Final = 2

@@ -93,7 +93,9 @@ class Home:
     def staging(self, number: i64) -> Staging:
         staging = self._stagings.get(number)
         if staging is None:
-            staging = self._stagings[number] = Staging(self._traffic.served)
+            staging = self._stagings[number] = Staging(
+                self._traffic.served, self._traffic.replicated
+            )
         return staging
 
     def receive(self, kind: i64, a: i64, b: i64, c: i64, tail: bytes) -> None:
@@ -178,7 +180,7 @@ class Home:
     def _act(self, kind: i64, b: i64, c: i64) -> Reply:
         if kind == frames.SYNC:
             synced = self._traffic.served(b)
-            if synced is None and c:
+            if synced is None and (c or b in self._traffic.replicated):
                 raise not_found("the queue has changed its leader")
             return 0, 0, (synced.backlog if synced else self._broker.store.journal).committed()
         if kind == frames.COMMIT:
@@ -194,6 +196,8 @@ class Home:
         queue = self._traffic.served(b)
         if queue is None or queue.deleted:
             if kind == frames.DELETE and not c & frames.IS_REPLICATED:
+                if queue is None and b in self._traffic.replicated:
+                    raise not_found("the queue has changed its leader")
                 return 0, 0, None
             raise not_found("the queue was deleted")
         if kind == frames.ATTACH:
@@ -229,7 +233,7 @@ class Home:
             if is_get:
                 supply.get()
             else:
-                supply.consume(c != 0, tail)
+                supply.consume(c & frames.IS_EXCLUSIVE != 0, c & frames.IS_AT_WORK != 0, tail)
             return 0, 0, None
 
         self._broker.scheduler.spawn(self._reply(question, take))

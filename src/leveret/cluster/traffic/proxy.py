@@ -163,9 +163,10 @@ class Proxy(Remote):
         return work
 
     def _ask_to_consume(self, ingress: Ingress, consumer: Subscription) -> RemoteFeed:
-        question = ingress.ask(
-            frames.CONSUME, self.key, int(consumer.exclusive), consumer.arguments
-        )
+        flags = frames.IS_EXCLUSIVE if consumer.exclusive else 0
+        if consumer.unacked:
+            flags |= frames.IS_AT_WORK
+        question = ingress.ask(frames.CONSUME, self.key, flags, consumer.arguments)
         feed = RemoteFeed(self, ingress, consumer.session, question.number)
         feed.question = question
         return feed

@@ -37,14 +37,15 @@ class _NoOutlet(Outlet):
 
 @final
 class Staging:
-    def __init__(self, served: Callable[[int], Queue | None]) -> None:
+    def __init__(self, served: Callable[[int], Queue | None], replicated: set[int]) -> None:
         self._served = served
+        self._replicated = replicated  # The other node may not have heard of one yet.
         self._transaction: Transaction | None = None
         self._refusal: RefusalError | None = None
 
     def offer(self, key: i64, is_replicated: bool, message: Message | None) -> None:
         queue = self._served(key)
-        if queue is None and is_replicated:
+        if queue is None and (is_replicated or key in self._replicated):
             self._refusal = precondition_failed("a queue of the transaction has changed its leader")
         if message is None:
             self._refusal = RefusalError(Code.RESOURCE_ERROR, "the disk of a queue's home is full")

@@ -65,9 +65,11 @@ class Supply:
         self.session = Session(self._client, self._outlet, 0)
         self.session.throttle = sender.throttle
 
-    def consume(self, exclusive: bool, arguments: bytes) -> None:
+    def consume(self, exclusive: bool, is_at_work: bool, arguments: bytes) -> None:
         self._require_open()
-        self.session.consume(self._queue.name, _TAG, False, exclusive, arguments)
+        consumer = self.session.consume(self._queue.name, _TAG, False, exclusive, arguments)
+        if is_at_work:
+            self._queue.consumers.fill_place(consumer)
 
     def get(self) -> None:
         self._require_open()

@@ -1,6 +1,7 @@
 """All the traffic between this node and the others."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Final, final
 
 from mypy_extensions import i64
@@ -28,6 +29,7 @@ from leveret.wire.link import Link
 _WINDOW_BYTES: Final = 128 << 20
 _INBOX_BYTES: Final = 64 << 20
 _HELD_BYTES: Final = 64 << 20
+_PLACE_KEPT_MS: Final = 1000  # For a single active consumer to find the new leader.
 
 
 def _ignore(queue: Queue) -> None:
@@ -132,10 +134,15 @@ class Traffic(Peers):
         proxy.detach()
         consumers = _take_consumers(queue)
         queue.open(backlog)
+        if queue.options.single_active_consumer and queue.ready():
+            queue.consumers.keep_place()
+            queue.scheduler.sleep(_PLACE_KEPT_MS).then(partial(queue.consumers.fill_place, None))
         for consumer in consumers:
             consumer.feed = None
             if queue.consumers.admits(consumer.exclusive):
                 queue.consumers.add(consumer)
+                if consumer.unacked:
+                    queue.consumers.fill_place(consumer)
             else:
                 consumer.revoke()
         queue.renew_lease()
