@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from leveret.broker.arguments import Arguments
 from leveret.broker.binding import Binding, Destination
 from leveret.broker.exchange import BUILT_IN_TYPES, Exchange
 from leveret.message.message import Message, make_address
@@ -44,7 +45,7 @@ class Bound:
     """An exchange whose bindings lead to destinations numbered in order."""
 
     def __init__(self, exchange_type, keys_and_arguments):
-        matcher = BUILT_IN_TYPES[exchange_type](None)
+        matcher = BUILT_IN_TYPES[exchange_type](Arguments(b"", "x"))
         exchange = Exchange(0, "/", "x", exchange_type, False, False, False, b"", matcher)
         self._matcher = exchange.matcher
         self.bindings = {

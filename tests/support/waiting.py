@@ -6,8 +6,9 @@ DEADLINE_S = 30
 
 def wait_until(condition, pause=time.sleep):
     """Poll until `condition()` is true, and return what it gave."""
-    deadline = time.monotonic() + DEADLINE_S
+    start = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"the condition did not hold within {DEADLINE_S} s"
-        pause(0.005)
+        waited = time.monotonic() - start
+        assert waited < DEADLINE_S, f"the condition did not hold within {DEADLINE_S} s"
+        pause(min(0.005 + waited / 10, 0.05))
     return result
