@@ -30,6 +30,13 @@ def test_a_duplicate_is_confirmed_dropped_and_counted(channel, queue_with, view)
     assert drain(channel, queue) == [b"first", b"other", b"no key", b"no key"]
 
 
+def test_a_persistent_message_is_not_dropped_for_a_transient_original(channel, new_queue):
+    queue = new_queue(UNIQUE, durable=True)
+    for body, mode in [(b"transient", 1), (b"persistent", 2), (b"again", 2), (b"again", 1)]:
+        publish(channel, queue, body, headers=K, delivery_mode=mode)
+    assert drain(channel, queue) == [b"transient", b"persistent"]
+
+
 def test_the_message_id_can_be_the_key(channel, queue_with):
     queue = queue_with(UNIQUE | {"x-deduplication-property": "message_id"})
     publish(channel, queue, b"first", b"second", message_id="m", headers={"a": 1}, priority=1)

@@ -11,13 +11,18 @@ class Keys:
         self._history = history
         self._claimants = defaultdict(list)  # By queue and key: the copies that may have given it.
         self._unsure = set()  # Those that may have been duplicates, or undone by a crash.
+        self._displaced = set()
         self.used = {}  # By queue and key: the last copy that had it.
 
     def note_publish(self, copy, now_ms):
         name = copy.origin.name, copy.message.key
         if copy.message.key is None or not copy.origin.deduplicates:
             return
-        if not all(self._has_lapsed(other, now_ms) for other in self._claimants[name]):
+        earlier = self._claimants[name]
+        if copy.origin.durable and copy.message.persistent:  # It takes a transient key over.
+            self._displaced.update(other for other in earlier if not other.may_survive)
+            earlier = [other for other in earlier if other.may_survive]
+        if not all(self._has_lapsed(other, now_ms) for other in earlier):
             copy.excused = True
             self._unsure.add(copy)
         self._claimants[name].append(copy)
@@ -61,6 +66,8 @@ class Keys:
 
     def _still_holds(self, copy):
         if copy in self._unsure or copy.may_be_refused or copy.was_refused:
+            return False
+        if copy in self._displaced:
             return False
         if copy.origin.cache_ttl_ms is not None:
             return copy.origin.cache_ttl_ms == HOUR_MS

@@ -46,7 +46,7 @@ def try_offer(queue: Queue, message: Message, receipt: Receipt, insists: bool = 
     keys = None if receipt.is_move else queue.deduplication
     digest = b"" if keys is None else keys.digest_of(message)
     if keys is not None and len(digest):
-        if keys.knows(digest):
+        if keys.is_duplicate(digest, queue.stored and message.persistent):
             queue.discards().count(DUPLICATE)
             if queue.stored and receipt.wants_commit:  # Its original may not be durable yet.
                 receipt.add_commit(queue.backlog.committed())

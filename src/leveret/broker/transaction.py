@@ -264,7 +264,11 @@ def _has_room(queue: Queue, messages: list[Message]) -> bool:
             return True
         digests = [keys.digest_of(message) for message in messages]
         firsts = dict(zip(reversed(digests), reversed(messages), strict=True))
-        new = [firsts[digest] for digest in firsts if digest and not keys.knows(digest)]
+        new = [
+            first
+            for digest, first in firsts.items()
+            if digest and not keys.is_duplicate(digest, queue.stored and first.persistent)
+        ]
         if new and not intake.has_room_for_keys(queue, len(new)):
             return False
         messages = new + [messages[index] for index in range(count) if not digests[index]]

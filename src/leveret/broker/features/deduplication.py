@@ -92,9 +92,13 @@ class Deduplication:
             key = key_in_header(message, DEDUPLICATION_KEY)
         return blake2s(key).digest() if len(key) else key
 
-    def knows(self, digest: bytes) -> bool:
-        claim = self._table.claim_of(read_i64_be(digest, 0), read_i64_be(digest, 8))
-        return claim != 0 and self._table.holds(claim)
+    def is_duplicate(self, digest: bytes, must_last: bool) -> bool:
+        """A message that must outlast a crash is not dropped for an original that would not."""
+        high, low = read_i64_be(digest, 0), read_i64_be(digest, 8)
+        claim = self._table.claim_of(high, low)
+        if claim == 0 or not self._table.holds(claim):
+            return False
+        return not must_last or self._table.is_durable(high, low)
 
     def remember(self, digest: bytes, entry: Entry) -> None:
         if self._ttl_ms:

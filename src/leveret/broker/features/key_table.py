@@ -74,6 +74,10 @@ class KeyTable:
         shard = self.shards[self._index_of(high)]
         return shard.words[shard.locate(high, low) + 2]
 
+    def is_durable(self, high: i64, low: i64) -> bool:
+        shard = self.shards[self._index_of(high)]
+        return shard.words[shard.locate(high, low) + 1] & DURABLE != 0
+
     def holds(self, claim: i64) -> bool:
         if claim >= 0:
             return claim >= self._scheduler.now_ms
