@@ -173,6 +173,7 @@ def test_a_node_that_is_restored_from_a_backup_catches_up(cluster, api, tmp_path
     node, copy = cluster.nodes[2], tmp_path / "copy"
     fill(api, ROOT, "q", "n3", 2, arguments=QUORUM)
     assert run(*LEVERET, "backup", copy, "--data-dir", node.data_dir).returncode == 0
+    assert run(*LEVERET, "check", "--data-dir", copy).returncode == 0
     assert payloads(api.take(ROOT, "q", 1)) == ["0"]
     api.publish(ROOT, "q", "later")
     node.kill()
