@@ -86,7 +86,12 @@ def extensions() -> list:
     ]
     # The rest of the package is read for its types only, and its dependencies are not installed.
     arguments = ["--follow-imports=silent", *modules]
-    built = mypycify(arguments, group_name="leveret.core", opt_level="2", debug_level="0")
+    built = mypycify(arguments, group_name="leveret.core", debug_level="0")
+    for extension in built:  # With GCC, this warning alone takes minutes on so long a file.
+        extension.extra_compile_args = [
+            *extension.extra_compile_args,
+            "-Wno-misleading-indentation",
+        ]
     for source in {source for extension in built for source in extension.sources}:
         if "__native" in source:
             spare_cold_code(Path(source))
@@ -94,7 +99,7 @@ def extensions() -> list:
 
 
 def spare_cold_code(source: Path) -> None:
-    """Halves the compiler's time. Top levels run once, and no coroutine runs for each message."""
+    """Saves the compiler time: top levels run once, and no coroutine runs for each message."""
     cold = re.compile(r"^\w.*(__top_level__|__mypyc_generator_helper__)\(.*\{$", re.MULTILINE)
     source.write_text(UNOPTIMISED + cold.sub(r"UNOPTIMISED \g<0>", source.read_text()))
 
