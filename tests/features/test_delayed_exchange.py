@@ -79,6 +79,18 @@ def test_an_int_stays_an_int_and_a_long_a_long(
     assert wire.read_content()[0] == headers_property(table({b"x-delay": delivered}))
 
 
+def test_each_due_message_takes_the_route_of_its_moment(channel, delayed_exchange, bound_queue):
+    first = bound_queue(delayed_exchange, "a")
+    publish(channel, "a", b"1", exchange=delayed_exchange, headers=SOON)
+    assert get(channel, first).body == b"1"
+    second, other = bound_queue(delayed_exchange, "a"), bound_queue(delayed_exchange, "b")
+    channel.queue_unbind(first, delayed_exchange, "a")
+    for key in "ab":
+        publish(channel, key, key.encode(), exchange=delayed_exchange, headers=SOON)
+    assert [get(channel, queue).body for queue in (second, other)] == [b"a", b"b"]
+    assert depth(channel, first) == 0
+
+
 def test_the_topology_of_masstransit(channel, new_name):
     endpoint, delay = new_name(), new_name()
     channel.exchange_declare(endpoint, "fanout", durable=True)

@@ -72,14 +72,3 @@ def test_large_headers_count_toward_the_bytes_that_are_taken_at_once(node):
     agenda.take_due(node.host.now_ms(), [], 100, 2000)
     node.host.settle()
     assert len(take(node, agenda, 100, 2000)[0]) == 2
-
-
-def test_an_entry_that_was_read_back_takes_no_memory_once_it_is_due(node):
-    """Nothing could spill it, or free it if its queue were deleted."""
-    agenda, due = open_agenda(node), []
-    push(agenda, node.host.now_ms() - 1)
-    agenda.lane.shed(1 << 30)
-    agenda.lane.peek()
-    node.host.settle()
-    agenda.take_due(node.host.now_ms(), due, 100, 2000)
-    assert (len(due), node.broker.store.memory.used) == (1, 0)

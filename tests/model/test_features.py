@@ -7,6 +7,7 @@ from pika import spec
 
 from leveret.broker.limits import BrokerLimits
 from leveret.broker.records import PolicyRecord
+from leveret.runtime.pending import Pending
 from leveret.storage.limits import StorageLimits
 from tests.model.client import Client, message_frames
 from tests.model.manual import ManualNode
@@ -152,3 +153,25 @@ def test_due_messages_that_expire_at_once_wait_for_their_dead_letters_to_leave()
         for _ in range(5):
             node.host.step()
         assert 8000 < queue.open_exits().waiting() <= 8192
+
+
+@pytest.mark.parametrize("fate", ["held up", "deleted"])
+def test_a_due_message_that_cannot_be_released_takes_no_memory(node, fate):
+    """It is taken, so nothing could spill it."""
+    assert is_accepted(declare(node), "body", {"x-deliver-after": 500})
+    vhost, memory = node.broker.vhosts["/"], node.broker.store.memory
+    queue = vhost.queues["q"]
+    waiting = queue.waiting
+    waiting.delays.store(1 << 30, node.host.now_ms() + 1000)
+    assert memory.used  # It is due soon, so it has stayed in memory too.
+    node.host.jump(1000)
+    node.broker.scheduler.read_clock()
+    waiting.look_again()
+    waiting.run(1)
+    assert (waiting.delays.ready, waiting.count()) == (0, 1)
+    if fate == "deleted":
+        vhost.delete_queue(queue)
+    else:
+        waiting._pause.until(Pending())
+    node.host.settle()
+    assert memory.used == 0

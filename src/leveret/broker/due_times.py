@@ -6,11 +6,11 @@ from decimal import Decimal
 from typing import Final
 
 from librt.strings import BytesWriter, read_i32_be, read_i64_be, write_i32_be
-from mypy_extensions import i32, i64, u8
+from mypy_extensions import i32, i64
 
 from leveret.broker.errors import RefusalError, precondition_failed
 from leveret.broker.receipt import Receipt
-from leveret.message.lookup import header, with_header
+from leveret.message.lookup import header, header_offset, with_header, with_properties
 from leveret.message.message import DELAY, DELIVER_AFTER, DELIVER_AT, Message
 from leveret.message.table import Timestamp, decode_value, encode_value, type_name
 
@@ -41,6 +41,9 @@ def take_due_time(message: Message, receipt: Receipt, now_ms: i64) -> Message:
 
 def delay_of(message: Message) -> i64:
     """How long a delayed exchange should hold it. Not at all, unless this is positive."""
+    at = header_offset(message.properties, DELAY)
+    if at and message.properties[at] == ord("I"):
+        return i64(read_i32_be(message.properties, at + 1))
     return _require_near(DELAY, _milliseconds(DELAY, header(message.properties, DELAY)))
 
 
@@ -49,11 +52,14 @@ def as_delayed(message: Message, delay_ms: i64) -> Message:
 
     An int stays one, since typed clients cast the header to what they sent.
     """
-    if header(message.properties, DELAY).startswith(b"I"):
-        value = BytesWriter()
-        value.append(u8(ord("I")))
-        write_i32_be(value, i32(-delay_ms))
-        return with_header(message, DELAY, value.getvalue())
+    properties = message.properties
+    at = header_offset(properties, DELAY)
+    if at and properties[at] == ord("I"):
+        out = BytesWriter()
+        out.write(properties[: at + 1])
+        write_i32_be(out, i32(-delay_ms))
+        out.write(properties[at + 5 :])
+        return with_properties(message, out.getvalue())
     return with_header(message, DELAY, encode_value(-delay_ms))
 
 

@@ -104,7 +104,7 @@ def route_due(room: Queue, waited: Entry, message: Message, is_move: bool) -> No
     exchange, obstacle = room.delayed_exchange, NO_ROUTE
     assert exchange is not None
     try:
-        targets = room.vhost.router.route(exchange, message)
+        targets = room.vhost.router.route_due(exchange, message)
     except RefusalError:
         targets, obstacle = [], EXCHANGE_REFUSED
     if needs_courier(room, targets):

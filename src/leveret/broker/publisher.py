@@ -20,7 +20,7 @@ from leveret.broker.features.keys import require_valid_key
 from leveret.broker.intake import offer
 from leveret.broker.queue import Queue
 from leveret.broker.receipt import Receipt
-from leveret.broker.routing import STEERS_ROUTE
+from leveret.broker.routing import STEERS_ROUTE, room_for
 from leveret.message.headers import copy_keys
 from leveret.message.message import (
     DEDUPLICATION_KEY,
@@ -60,6 +60,7 @@ class Publisher:
         self._route: list[Queue] = []
         # The last exchange, to which the user may write while the router's version stands.
         self._exchange: Exchange | None = None
+        self._entered_by = b""  # An address that names it.
         self._checks_topics = False
         self._version: i64 = -1
 
@@ -124,12 +125,18 @@ class Publisher:
             exchange.publish_in += 1
             exchange.publish_out += len(self._route)
             return self._route
-        elif message.exchange() != exchange.name:
+        elif message.address is not self._entered_by and message.exchange() != exchange.name:
             exchange = self._enter(message.exchange())
+        self._entered_by = message.address
         if self._checks_topics:
             copies = copy_keys(message) if message.notable & HAS_COPIES else []
             for key in [message.routing_key(), *copies]:
                 self._client.require_topic(WRITE, exchange, key)
+        room = room_for(exchange, message)
+        if room is not None and not room.deleted:
+            exchange.publish_in += 1
+            exchange.publish_out += 1
+            return [room]
         queues = router.route(exchange, message)
         exchange.publish_in += 1
         exchange.publish_out += len(queues)

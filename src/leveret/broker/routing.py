@@ -20,6 +20,14 @@ if TYPE_CHECKING:
 STEERS_ROUTE: Final = HAS_COPIES | HAS_DELAY  # More than the exchange and the key decide.
 
 
+def room_for(exchange: Exchange, message: Message) -> Queue | None:
+    """Where the message must wait before this exchange routes it."""
+    room = exchange.waiting_room
+    if room is None or not message.notable & HAS_DELAY:
+        return None
+    return room if delay_of(message) > 0 else None
+
+
 @final
 class Router:
     def __init__(self, vhost: VirtualHost) -> None:
@@ -29,6 +37,11 @@ class Router:
         # Whether the last route holds for every message with that exchange and key.
         self.repeatable = False
         self._steps: i64 = 0
+        # The last route of a message that had waited in a delayed exchange.
+        self._due_version: i64 = -1
+        self._due_exchange: Exchange | None = None
+        self._due_address = b""
+        self._due_route: list[Queue] = []
         # Of the routing in progress.
         self._exchanges: list[Exchange] = []
         self._queues: list[Queue] = []
@@ -39,6 +52,22 @@ class Router:
         work = self._steps >> 2
         self._steps &= 3
         return work
+
+    def route_due(self, start: Exchange, message: Message) -> list[Queue]:
+        """For a message that has waited. Many in a row go the same way. Do not change the list."""
+        message.notable &= ~HAS_DELAY  # It is negated by now.
+        if (
+            self._due_version == self.version
+            and self._due_exchange is start
+            and message.address == self._due_address
+            and not message.notable & STEERS_ROUTE
+        ):
+            return self._due_route
+        queues = self.route(start, message)
+        if self.repeatable:
+            self._due_version, self._due_exchange = self.version, start
+            self._due_address, self._due_route = message.address, queues
+        return queues
 
     def route(
         self, start: Exchange, message: Message, trace: list[Any] | None = None
@@ -72,12 +101,9 @@ class Router:
                 if queue is not None:
                     self._reach(exchange, queue, None)
             return
-        if (
-            message.notable & HAS_DELAY
-            and exchange.waiting_room is not None
-            and delay_of(message) > 0
-        ):
-            self._reach(exchange, exchange.waiting_room, None)
+        room = room_for(exchange, message)
+        if room is not None:
+            self._reach(exchange, room, None)
             return
         matcher, is_matched = exchange.matcher, False
         if matcher.reads_headers():

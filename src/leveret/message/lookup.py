@@ -21,16 +21,21 @@ def text_property(properties: bytes, which: i64) -> bytes:
 
 def header(properties: bytes, name: bytes) -> bytes:
     """The encoded value. Empty if it is absent."""
+    at = header_offset(properties, name)
+    return properties[at : skip_value(properties, at, len(properties), 1)] if at else b""
+
+
+def header_offset(properties: bytes, name: bytes) -> i64:
+    """Where its encoded value begins. 0 if it is absent."""
     if _has(properties, HEADERS):
         at = _offset_of(properties, HEADERS) + 4
         end = at + i64(read_u32_be(properties, at - 4))
         while at < end:
             value_at = at + 1 + properties[at]
-            stop = skip_value(properties, value_at, end, 1)
-            if value_at - at == len(name) and properties[at:value_at] == name:
-                return properties[value_at:stop]
-            at = stop
-    return b""
+            if value_at - at == len(name) and _stands_at(properties, at, name):
+                return value_at
+            at = skip_value(properties, value_at, end, 1)
+    return 0
 
 
 def with_header(message: Message, name: bytes, value: bytes) -> Message:
@@ -45,7 +50,7 @@ def with_header(message: Message, name: bytes, value: bytes) -> Message:
     while at < end:
         value_at = at + 1 + properties[at]
         stop = skip_value(properties, value_at, end, 1)
-        if value_at - at == len(name) and properties[at:value_at] == name:
+        if value_at - at == len(name) and _stands_at(properties, at, name):
             fields.write(properties[kept_from:at])
             kept_from = stop
         at = stop
@@ -59,9 +64,22 @@ def with_header(message: Message, name: bytes, value: bytes) -> Message:
     write_u32_be(out, u32(i64(len(fields))))
     out.write(fields.getvalue())
     out.write(properties[end:])
-    copy = message.amended(message.address, out.getvalue())
+    return with_properties(message, out.getvalue())
+
+
+def with_properties(message: Message, properties: bytes) -> Message:
+    """A copy that needs no scan, for properties that differ in nothing that a scan notes."""
+    copy = message.amended(message.address, properties)
     copy.priority, copy.ttl_ms, copy.notable = message.priority, message.ttl_ms, message.notable
     return copy
+
+
+def _stands_at(properties: bytes, at: i64, name: bytes) -> bool:
+    """Unlike a slice, this allocates nothing."""
+    index: i64 = len(name) - 1
+    while index and properties[at + index] == name[index]:
+        index -= 1
+    return not index
 
 
 def _has(properties: bytes, which: i64) -> bool:

@@ -68,7 +68,6 @@ class Agenda:
                 heapq.heapreplace(heads, self._head_of(segment, now_ms))
             if len(due) > count_before:
                 self.lane.withdraw(due[-1])
-                self.lane.lighten(due[-1])
                 bytes_max -= max(i64(due[-1].size), stored_bytes)
 
     def _head_of(self, segment: Segment, now_ms: i64) -> _Head:

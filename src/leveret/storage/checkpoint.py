@@ -40,6 +40,7 @@ from leveret.storage.space import RETRY_MS, sync_file, sync_folder
 if TYPE_CHECKING:
     from leveret.storage.store import Store
 
+_DUE_SOON_MS: Final = 2000  # A waiting message that is due by then is not worth reading back.
 _WEIGHT_PER_STEP: Final = 2 << 20
 _STEPS_PER_TURN: Final = 32
 _SYNC_THREADS: Final = 4
@@ -127,7 +128,7 @@ class Checkpoints:
         weight_max: i64 = _WEIGHT_PER_STEP
         while lane.has_unstored_durable():
             weight_max += _WEIGHT_PER_STEP >> 4  # Growing, to overtake the lane's publishers.
-            if not lane.store(weight_max):
+            if not lane.store(weight_max, self._store.scheduler.now_ms + _DUE_SOON_MS):
                 yield self._store.scheduler.sleep(RETRY_MS)
             elif lane.has_unstored_durable():
                 yield None

@@ -271,8 +271,11 @@ class Lane:
     def has_unstored_durable(self) -> bool:
         return any(entry.durable and entry.state != SETTLED for entry in self.fresh)
 
-    def store(self, weight_max: i64) -> bool:
-        """Move the oldest entries that are in no segment to one. False if the disk is full."""
+    def store(self, weight_max: i64, keep_until_ms: i64 = 0) -> bool:
+        """Move the oldest entries that are in no segment to one. False if the disk is full.
+
+        Those of an agenda that are due before `keep_until_ms` stay in memory as well.
+        """
         fresh = self.fresh
         untaken_from = self.next_position
         if self.fresh_at < len(fresh):
@@ -295,9 +298,15 @@ class Lane:
                 entry = chosen[index]
                 if entry.state == TAKEN:
                     self._release(entry)
-                elif entry.position >= untaken_from:
+                elif entry.position < untaken_from:
+                    continue
+                elif self.agenda is not None and entry.deadline_ms < keep_until_ms:
+                    self.front.append(entry)
+                else:
                     self._rest(entry)
             stored = stop
+        if keep_until_ms and self.agenda is not None and len(self.front) >= self._front_prune_at:
+            self._prune_front()
         del fresh[:count]
         self.fresh_at = max(self.fresh_at - count, i64(0))
         self._clear_if_weightless()

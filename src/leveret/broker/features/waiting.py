@@ -40,6 +40,7 @@ class Waiting:
         self._due: list[Entry] = []  # Taken, and on their way.
         self._at: i64 = 0
         self._due_bytes: i64 = 0
+        self._is_light = True  # None of those holds a message that can be read again.
         self._soonest_ms: i64 = 0 if self.count() else NEVER  # None is due before this.
         self._began_ms: i64 = self._scheduler.now_ms
         self._looks = True
@@ -71,6 +72,7 @@ class Waiting:
         work: i64 = 0
         while work < work_max and (self._looks or self._at < len(self._due)):
             if not self._may_release():
+                self._lighten()
                 break
             if self._at == len(self._due):
                 work += self._take_due()
@@ -106,9 +108,16 @@ class Waiting:
         has_room = queue.can_expel() and (courier is None or courier.has_room())
         return self._pause.is_over() and has_room
 
+    def _lighten(self) -> None:
+        """The budget cannot spill what is taken, and this may be a long wait."""
+        if not self._is_light:
+            self._is_light = True
+            for entry in self._due[self._at :]:
+                entry.lane.lighten(entry)
+
     def _take_due(self) -> i64:
         now_ms = self._scheduler.now_ms
-        self._due, self._at = [], 0
+        self._due, self._at, self._is_light = [], 0, False
         self._soonest_ms = NEVER
         look_ms: i64 = NEVER
         segments: i64 = 0
