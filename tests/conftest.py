@@ -7,8 +7,9 @@ import pytest
 from pika import spec
 from pika.exceptions import AMQPError
 
-pytest.register_assert_rewrite("tests.support", "tests.management.client")
+pytest.register_assert_rewrite("tests.support", "tests.management.client", "tests.stomp.client")
 
+from tests.access.operator import Operator  # noqa: E402
 from tests.cluster.harness import Cluster  # noqa: E402
 from tests.cluster.spread import place_queues_anywhere  # noqa: E402
 from tests.support.process import BrokerProcess  # noqa: E402
@@ -223,3 +224,11 @@ def raw_socket(next_url, new_name):
 def wire(raw_socket):
     """A raw client that is logged in and has channel 1 open."""
     return raw_socket.handshake().open_channel()
+
+
+@pytest.fixture
+def operator(broker):
+    """Works in a virtual host of its own, on the `broker` of the test's package."""
+    with Operator(broker) as at_work:
+        at_work.permit("guest", ".*", ".*", ".*")
+        yield at_work

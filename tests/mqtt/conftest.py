@@ -2,7 +2,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from tests.access.operator import PASSWORD, Operator
+from tests.access.operator import PASSWORD
 from tests.mqtt.clients import Raw, dial
 from tests.mqtt.manual import MqttNode
 from tests.mqtt.packets import V5, V311
@@ -15,14 +15,6 @@ def broker(tmp_path_factory):
     with BrokerProcess(tmp_path_factory.mktemp("mqtt") / "data", **ports) as running:
         yield running
     assert "Traceback" not in running.log(), running.log()
-
-
-@pytest.fixture
-def operator(broker):
-    """Works in a virtual host of its own."""
-    with Operator(broker) as at_work:
-        at_work.permit("guest", ".*", ".*", ".*")
-        yield at_work
 
 
 @pytest.fixture

@@ -3,12 +3,11 @@
 import argparse
 import logging
 import sys
-import traceback
-from collections import Counter
 
 from tests.simulation.disk import SYNC_SITES
 from tests.simulation.queues import FEATURED
 from tests.simulation.world import World
+from tests.support.seeds import run_seeds
 
 
 def main():
@@ -23,20 +22,13 @@ def main():
     options = parser.parse_args()
     logging.disable(logging.WARNING)
     featured = FEATURED if options.features else ()
-    reached, failures = Counter(), 0
-    for seed in range(options.first, options.first + options.seeds):
-        world = World(seed, options.omit_sync, print if options.trace else None, featured)
-        try:
-            world.run()
-        except Exception as error:
-            failures += 1
-            print(f"seed {seed} failed: {error!r}", flush=True)
-            if options.seeds == 1:
-                traceback.print_exc()
-        reached.update((+world.reached).keys())
-    print("Seeds that reached:", ", ".join(f"{path} {n}" for path, n in sorted(reached.items())))
-    print(f"{failures} of {options.seeds} seeds failed.")
-    return 1 if failures else 0
+    trace = print if options.trace else None
+    return run_seeds(
+        options.first,
+        options.seeds,
+        lambda seed: World(seed, options.omit_sync, trace, featured),
+        World.run,
+    )
 
 
 if __name__ == "__main__":

@@ -2,11 +2,9 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-pytest.register_assert_rewrite("tests.stomp.client")
-
-from tests.access.operator import PASSWORD, Operator  # noqa: E402
-from tests.stomp.client import Stomp, port_of  # noqa: E402
-from tests.support.process import BrokerProcess  # noqa: E402
+from tests.access.operator import PASSWORD
+from tests.stomp.client import Stomp, port_of
+from tests.support.process import BrokerProcess
 
 
 @pytest.fixture(scope="package")
@@ -15,14 +13,6 @@ def broker(tmp_path_factory):
     with BrokerProcess(folder, stomp_port=0, web_stomp_port=0) as running:
         yield running
     assert "Traceback" not in running.log(), running.log()
-
-
-@pytest.fixture
-def operator(broker):
-    """Works in a virtual host of its own."""
-    with Operator(broker) as at_work:
-        at_work.permit("guest", ".*", ".*", ".*")
-        yield at_work
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 from typing import Final, final
 
-from librt.strings import BytesWriter, read_u16_be, read_u32_be
+from librt.strings import BytesWriter, read_u16_be
 from mypy_extensions import i64, u8
 
 from leveret.mqtt.codes import malformed, protocol_error
@@ -32,9 +32,6 @@ class Reader:
 
     def two_bytes(self) -> i64:
         return i64(read_u16_be(self.data, self._skip(2)))
-
-    def four_bytes(self) -> i64:
-        return i64(read_u32_be(self.data, self._skip(4)))
 
     def packet_id(self) -> i64:
         packet_id = self.two_bytes()
