@@ -28,16 +28,16 @@ bounds: $(VENV)/.leveret $(VENV)/.test
 	$(VENV)/bin/python -m benchmarks.bounds $(ARGS)
 
 simulate: $(VENV)/.leveret $(VENV)/.test
-	$(VENV)/bin/python -m tests.simulation $(or $(ARGS),--seeds 20000)
+	$(VENV)/bin/python -m tests.storage.simulation $(or $(ARGS),--seeds 20000)
 
 simulate-copies: $(VENV)/.leveret $(VENV)/.test
-	$(VENV)/bin/python -m tests.simulation.replicated $(or $(ARGS),--seeds 2000)
+	$(VENV)/bin/python -m tests.storage.simulation.replicated $(or $(ARGS),--seeds 2000)
 
 simulate-replication: $(VENV)/.leveret $(VENV)/.test
-	$(VENV)/bin/python -m tests.replication $(or $(ARGS),--seeds 50000)
+	$(VENV)/bin/python -m tests.cluster.replication $(or $(ARGS),--seeds 50000)
 
 faults: $(VENV)/.leveret $(VENV)/.test
-	$(VENV)/bin/python -m tests.faults $(ARGS)
+	$(VENV)/bin/python -m tests.cluster.faults $(ARGS)
 
 clean:
 	rm -rf .venv .venv-interpreted build

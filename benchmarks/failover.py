@@ -19,9 +19,9 @@ from pika import spec
 from benchmarks.bounds import report
 from benchmarks.gauges import MB, Reading, peak_memory
 from benchmarks.load import BODY, Load, properties, queue_names
+from tests.cluster.faults.directories import wipe
+from tests.cluster.faults.run import run
 from tests.cluster.harness import Cluster
-from tests.faults.directories import wipe
-from tests.faults.run import run
 from tests.support.wire import publish_frames
 
 _LEASE_SECONDS = 10

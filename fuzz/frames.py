@@ -10,7 +10,7 @@ from random import Random
 
 from fuzz import traffic
 from leveret.broker.limits import BrokerLimits
-from tests.model.manual import ManualNode, ManualSocket
+from tests.support.manual import ManualNode, ManualSocket
 from tests.support.wire import PROTOCOL_HEADER, frame, sized, table
 
 _FROM_THE_START, _TWO_CLIENTS, _SLOW_READER, _RESTART = 1, 2, 4, 8

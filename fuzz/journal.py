@@ -16,8 +16,8 @@ from leveret.storage.errors import StorageError
 from leveret.storage.layout import JOURNAL, file_name
 from leveret.storage.rows import STATE_KEY, decode_state
 from leveret.storage.store import Store
-from tests.model.manual import TINY_STORAGE, ManualHost, ManualNode, ManualSocket
-from tests.model.memory_disk import MemoryDisk
+from tests.support.manual import TINY_STORAGE, ManualHost, ManualNode, ManualSocket
+from tests.support.memory_disk import MemoryDisk
 
 _RESEAL = 1  # The rest is payloads between separators, and not a file.
 _SEPARATOR = b"~~~~"

@@ -11,10 +11,10 @@ from random import Random
 from types import SimpleNamespace
 
 from fuzz.frames import LIMITS, converse, require_nothing_left
-from tests.model.manual import TINY_STORAGE
 from tests.mqtt import packets
 from tests.mqtt.manual import Link, MqttNode
 from tests.mqtt.packets import DISCONNECT, PINGREQ, PUBACK, PUBCOMP, V5, V31, V311, Will
+from tests.support.manual import TINY_STORAGE
 
 _FROM_THE_START, _OLD_VERSION, _SLOW_READER, _RESTART, _LASTING, _OLDEST = 1, 2, 4, 8, 16, 32
 _TOPICS = ["a", "a/b", "/", "a.b/*", "$a"]

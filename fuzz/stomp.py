@@ -10,8 +10,8 @@ from random import Random
 from fuzz.frames import LIMITS, converse, require_nothing_left
 from leveret.stomp.connection import Connection
 from leveret.stomp.frames import frame_end
-from tests.model.manual import ManualNode, ManualSocket
 from tests.stomp.client import frame, frames_in
+from tests.support.manual import ManualNode, ManualSocket
 
 _FROM_THE_START, _TWO_CLIENTS, _SLOW_READER, _RESTART = 1, 2, 4, 8
 _VERSIONS = ["1.2", "1.2", "1.1", "1.0"]  # By the next two bits.

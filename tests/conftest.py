@@ -9,9 +9,10 @@ from pika.exceptions import AMQPError
 
 pytest.register_assert_rewrite("tests.support", "tests.management.client", "tests.stomp.client")
 
-from tests.access.operator import Operator  # noqa: E402
 from tests.cluster.harness import Cluster  # noqa: E402
 from tests.cluster.spread import place_queues_anywhere  # noqa: E402
+from tests.support.manual import ManualNode  # noqa: E402
+from tests.support.operator import Operator  # noqa: E402
 from tests.support.process import BrokerProcess  # noqa: E402
 from tests.support.waiting import DEADLINE_S  # noqa: E402
 from tests.support.wire import Wire  # noqa: E402
@@ -232,3 +233,10 @@ def operator(broker):
     with Operator(broker) as at_work:
         at_work.permit("guest", ".*", ".*", ".*")
         yield at_work
+
+
+@pytest.fixture
+def node():
+    """A broker with no sockets, whose clock and turns the test drives."""
+    with closing(ManualNode()) as started:
+        yield started

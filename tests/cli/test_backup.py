@@ -5,7 +5,7 @@ import tarfile
 import pytest
 
 from tests.cli.commands import LEVERET, failure, output, run, running, web_server
-from tests.server.running import KIB, MIB, Broker, Publisher, bodies_in, fill, padded
+from tests.support.running import KIB, MIB, Broker, Publisher, bodies_in, fill, padded
 
 pytestmark = pytest.mark.leveret_only
 

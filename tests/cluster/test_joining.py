@@ -15,8 +15,8 @@ from leveret.server.clustering import cluster_options
 from leveret.server.settings import SettingError, load_settings
 from tests.cluster.etcd import free_port
 from tests.cluster.harness import SECRET, Cluster
-from tests.server.running import environment
 from tests.support.messaging import get, publish
+from tests.support.running import environment
 from tests.support.waiting import DEADLINE_S
 
 pytestmark = pytest.mark.leveret_only

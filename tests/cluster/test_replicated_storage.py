@@ -6,10 +6,10 @@ from leveret.repair import operations
 from tests.cluster.copies import all_running, groups, wait_until_in_sync
 from tests.cluster.harness import Cluster
 from tests.management.client import Api
-from tests.server.files import flip, spoil_row
-from tests.server.running import MIB
-from tests.server.test_repair import repair
+from tests.repair.test_repair import repair
+from tests.support.files import flip, spoil_row
 from tests.support.messaging import drain, publish
+from tests.support.running import MIB
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.leveret_only

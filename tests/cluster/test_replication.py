@@ -7,8 +7,8 @@ from itertools import cycle
 import pytest
 from pika.exceptions import NackError
 
+from tests.cluster.faults.directories import copies_in
 from tests.cluster.harness import Cluster
-from tests.faults.directories import copies_in
 from tests.management.client import Api
 from tests.support.messaging import (
     QUORUM,

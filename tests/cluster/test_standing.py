@@ -9,8 +9,8 @@ from pika import spec
 from pika.exceptions import AMQPError
 
 from tests.cluster.harness import Cluster
-from tests.server.running import LEVERET
 from tests.support.messaging import drain, get, publish, wait_on
+from tests.support.running import LEVERET
 from tests.support.waiting import DEADLINE_S, wait_until
 from tests.support.wire import Wire
 

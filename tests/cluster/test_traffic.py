@@ -6,6 +6,7 @@ import pytest
 from pika import spec
 from pika.exceptions import NackError
 
+from tests.broker.features.words import GROUPS, UNIQUE, after, keyed, now_ms, publish_in_groups
 from tests.cluster.clients import (
     DELAYED,
     api_of,
@@ -16,7 +17,6 @@ from tests.cluster.clients import (
     refused,
 )
 from tests.cluster.harness import Cluster
-from tests.features.words import GROUPS, UNIQUE, after, keyed, now_ms, publish_in_groups
 from tests.support.messaging import (
     HOUR_MS,
     Inbox,

@@ -12,8 +12,8 @@ from leveret import Broker
 from leveret.embedding import BrokerControl, SettingError, StartError
 from leveret.storage.errors import StorageError
 from leveret.storage.layout import BODIES
-from tests.access.test_tls import Authority
 from tests.management.client import Api
+from tests.server.test_tls import Authority
 
 pytestmark = pytest.mark.leveret_only
 

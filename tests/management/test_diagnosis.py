@@ -1,7 +1,7 @@
 import pytest
 
 from tests.management.client import Api
-from tests.server.files import flip
+from tests.support.files import flip
 from tests.support.process import BrokerProcess
 from tests.support.waiting import wait_until
 

@@ -2,10 +2,10 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from tests.access.operator import PASSWORD
 from tests.mqtt.clients import Raw, dial
 from tests.mqtt.manual import MqttNode
 from tests.mqtt.packets import V5, V311
+from tests.support.operator import PASSWORD
 from tests.support.process import BrokerProcess
 
 

@@ -4,9 +4,9 @@ from leveret.broker.endpoint import Endpoint
 from leveret.mqtt.connection import MqttConnection
 from leveret.mqtt.realm import Realms
 from leveret.storage.limits import StorageLimits
-from tests.model.manual import ManualNode
 from tests.mqtt.clients import Raw
 from tests.mqtt.packets import V5
+from tests.support.manual import ManualNode
 
 ROOMY_STORAGE = StorageLimits(reserve_bytes=16)
 

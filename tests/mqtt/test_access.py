@@ -1,10 +1,10 @@
 import pytest
 
-from tests.access.operator import Operator
-from tests.access.test_tls import Authority, serving
 from tests.mqtt import packets
 from tests.mqtt.clients import Paho, port_of
 from tests.mqtt.packets import PUBACK, V5, V311, Will
+from tests.server.test_tls import Authority, serving
+from tests.support.operator import Operator
 
 pytestmark = pytest.mark.leveret_only
 

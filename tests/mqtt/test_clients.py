@@ -6,13 +6,13 @@ from contextlib import closing
 import paho.mqtt.client as paho
 import pytest
 
-from tests.access.operator import unique
 from tests.mqtt import packets
 from tests.mqtt.clients import Paho, Raw, dial, port_of
 from tests.mqtt.packets import PUBCOMP, PUBLISH, PUBREC, PUBREL, V5, Will
-from tests.server.running import Broker
 from tests.stomp.test_stomp_py import LASTING, connected
 from tests.support.messaging import Inbox, depth, numbered, publish
+from tests.support.operator import unique
+from tests.support.running import Broker
 from tests.support.waiting import DEADLINE_S
 
 pytestmark = pytest.mark.leveret_only

@@ -4,13 +4,13 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from tests.access.operator import unique
 from tests.cluster.harness import Cluster
 from tests.management.client import Api
 from tests.mqtt import packets
 from tests.mqtt.clients import Paho, Raw, dial, port_of
 from tests.mqtt.packets import DISCONNECT, PUBCOMP, PUBLISH, PUBREC, PUBREL, V5, V311, Will
 from tests.support.messaging import numbered, queue_exists
+from tests.support.operator import unique
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.leveret_only

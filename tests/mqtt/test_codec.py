@@ -13,7 +13,7 @@ from leveret.mqtt.mapping import Description, to_amqp
 from leveret.mqtt.topics import key_of, topic_of
 from tests.mqtt import packets
 from tests.mqtt.packets import PUBLISH, V5, Will
-from tests.parsers.examples import flipped, pika_fields, plain_tables, seeded
+from tests.support.strategies import flipped, pika_fields, plain_tables, seeded
 from tests.support.wire import sized
 
 pytestmark = pytest.mark.leveret_only

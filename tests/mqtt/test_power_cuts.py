@@ -9,9 +9,9 @@ from leveret.storage.limits import StorageLimits
 from tests.mqtt import packets
 from tests.mqtt.manual import Link, serve
 from tests.mqtt.packets import CONNACK, PUBACK, PUBCOMP, PUBLISH, PUBREC, PUBREL, SUBACK, V311
-from tests.simulation.disk import SimulatedDisk
-from tests.simulation.host import Clock
-from tests.simulation.node import Node
+from tests.storage.simulation.disk import SimulatedDisk
+from tests.storage.simulation.host import Clock
+from tests.storage.simulation.node import Node
 
 pytestmark = pytest.mark.leveret_only
 

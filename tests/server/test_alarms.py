@@ -3,7 +3,6 @@
 import psutil
 import pytest
 
-from tests.server.running import KIB, MIB, Publisher, bodies_in, fill, padded
 from tests.support.messaging import (
     Inbox,
     consumer_count,
@@ -14,6 +13,7 @@ from tests.support.messaging import (
     publish,
     queue_exists,
 )
+from tests.support.running import KIB, MIB, Publisher, bodies_in, fill, padded
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.leveret_only

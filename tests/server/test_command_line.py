@@ -14,9 +14,9 @@ import pytest
 from pika import spec
 
 from leveret import __version__
-from tests.server.files import CATALOG, fingerprint
-from tests.server.running import LEVERET, environment, leveret, refusal
+from tests.support.files import CATALOG, fingerprint
 from tests.support.process import READY_LINE
+from tests.support.running import LEVERET, environment, leveret, refusal
 from tests.support.waiting import DEADLINE_S
 from tests.support.wire import Wire
 

@@ -7,7 +7,6 @@ import psutil
 import pytest
 from pika import spec
 
-from tests.server.running import KIB, MIB, bodies_in, fill, padded, store
 from tests.support.messaging import (
     Inbox,
     closes_channel,
@@ -18,6 +17,7 @@ from tests.support.messaging import (
     round_trip,
     take,
 )
+from tests.support.running import KIB, MIB, bodies_in, fill, padded, store
 from tests.support.waiting import wait_until
 from tests.support.wire import (
     METHOD,

@@ -12,8 +12,8 @@ from leveret.amqp.client import BodyPart, Client, ClientError, Delivery
 from leveret.broker.errors import RefusalError
 from leveret.shovel.definition import _Value, parse_definition
 from leveret.shovel.uri import parse_uri
-from tests.parsers.examples import seeded
 from tests.shovel.sides import value
+from tests.support.strategies import seeded
 from tests.support.wire import frame
 
 KEYS = [name.replace("_", "-") for name in _Value.__struct_fields__]

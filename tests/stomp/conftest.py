@@ -2,8 +2,8 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from tests.access.operator import PASSWORD
 from tests.stomp.client import Stomp, port_of
+from tests.support.operator import PASSWORD
 from tests.support.process import BrokerProcess
 
 

@@ -5,11 +5,11 @@ from urllib.parse import quote
 
 import pytest
 
-from tests.access.operator import PASSWORD, Operator
-from tests.access.test_tls import Authority, serving
 from tests.management.client import Api
+from tests.server.test_tls import Authority, serving
 from tests.stomp.client import Stomp, frame, port_of
 from tests.support.messaging import depth, get, queue_exists
+from tests.support.operator import PASSWORD, Operator
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.leveret_only

@@ -7,8 +7,8 @@ import pytest
 from leveret.broker.limits import BrokerLimits
 from leveret.stomp.connection import Connection
 from leveret.storage.limits import StorageLimits
-from tests.model.manual import ManualNode, ManualSocket
 from tests.stomp.client import frame, frames_in
+from tests.support.manual import ManualNode, ManualSocket
 
 pytestmark = pytest.mark.leveret_only
 

@@ -1,0 +1,92 @@
+"""Looking into the data directory of a node that is not running, and damaging it."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import closing
+from hashlib import blake2b
+from pathlib import Path
+from random import Random
+
+from leveret.broker.records import CopyRecord, decode_record
+from leveret.storage import layout
+from leveret.storage.bodies import BodyReader
+from leveret.storage.disk import LocalDisk
+from leveret.storage.limits import StorageLimits
+from leveret.storage.store import Store
+from tests.support.manual import ManualHost
+
+
+def copy_of(node, parent):
+    target = parent / f"{node.name}.copy"
+    return shutil.copytree(node.data_dir, target, ignore=lambda *_: [layout.CONTROL_SOCKET])
+
+
+def copies_in(node):
+    """By the id of each copy: how many messages it has, and their hash."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = copy_of(node, Path(scratch))  # Recovery writes, and the node should do its own.
+        host = ManualHost()
+        with (
+            closing(LocalDisk(folder)) as disk,
+            closing(Store(host.scheduler, disk, StorageLimits(), Random())) as store,
+        ):
+            records = map(decode_record, store.recover().values())
+            return {
+                record.id: _summary(host, folder, store.backlog(record.backlog_id, True))
+                for record in records
+                if isinstance(record, CopyRecord)
+            }
+
+
+def _summary(host, folder, backlog):
+    count, digest = 0, blake2b(digest_size=8)
+    for key, lane in sorted(backlog.lanes.items()):
+        while (entry := lane.peek()) or host.settle() or (entry := lane.peek()):
+            message = entry.message
+            digest.update(b"%d %d " % (key, entry.position))
+            digest.update(message.address + message.properties + message.body)
+            if message.file is not None:
+                reader = BodyReader(message.file)
+                digest.update(reader.take((folder / reader.name).read_bytes()))
+            lane.take(entry)
+            lane.settle(entry)
+            count += 1
+    assert backlog.damage is None, backlog.damage
+    return count, digest.hexdigest()
+
+
+def repair(node):
+    """It changes nothing in a sound directory."""
+    command = [sys.executable, "-m", "leveret", "check", "--repair", "--data-dir", node.data_dir]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def wipe(node, _random=None):
+    shutil.rmtree(node.data_dir)
+
+
+def truncate(node, random):
+    file = _some_file(node, random)
+    os.truncate(file, random.randrange(_used_bytes(file)))
+
+
+def flip_a_bit(node, random):
+    path = _some_file(node, random)
+    at = random.randrange(_used_bytes(path))
+    with path.open("r+b") as file:
+        byte = os.pread(file.fileno(), 1, at)[0]
+        os.pwrite(file.fileno(), bytes([byte ^ 1 << random.randrange(8)]), at)
+
+
+def _some_file(node, random):
+    kinds = [sorted(node.data_dir.glob(f"{folder}/*")) for folder in layout.FOLDERS]
+    kinds = [[file for file in files if _used_bytes(file)] for files in kinds]
+    return random.choice(random.choice([files for files in kinds if files]))
+
+
+def _used_bytes(file):
+    return len(file.read_bytes().rstrip(b"\0"))

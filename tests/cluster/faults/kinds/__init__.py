@@ -1,0 +1,6 @@
+"""The faults. Each begins with a sound cluster, and undoes what it did before it returns."""
+
+from tests.cluster.faults.kinds import crashes, disks, partitions
+from tests.cluster.faults.kinds.steps import KINDS
+
+__all__ = ["KINDS", "crashes", "disks", "partitions"]

@@ -1,0 +1,113 @@
+"""Faults of the network, and of etcd."""
+
+import time
+
+from tests.cluster.faults.kinds.steps import dally, kill, kind
+from tests.cluster.faults.rig import expect
+
+
+def _partition(rig, victim, cut, served):
+    rig.strike(victim)
+    cut()
+    rig.expect_service(served)
+    rig.cluster.heal()
+
+
+@kind
+def isolate_leader(rig):
+    victim = rig.leader()
+    _partition(rig, victim, lambda: rig.cluster.isolate(victim), rig.others(victim))
+
+
+@kind
+def cut_leader_from_peers(rig):
+    """It still has etcd."""
+    victim = rig.leader()
+    others = rig.others(victim)
+    _partition(rig, victim, lambda: rig.cluster.cut([victim], others), others)
+
+
+@kind
+def cut_one_way(rig):
+    victim = rig.random.choice(rig.nodes)
+    sides = rig.random.sample([[victim], rig.others(victim)], 2)
+    _partition(rig, victim, lambda: rig.cluster.cut(*sides, False), rig.others(victim))
+
+
+@kind
+def cut_one_link(rig):
+    """The third node reaches every leader."""
+    first, second, third = rig.random.sample(rig.nodes, 3)
+    rig.strike()
+    rig.cluster.cut([first], [second])
+    rig.expect_service([third])
+    dally(rig, rig.lease / 2)
+    rig.cluster.heal()
+
+
+@kind
+def reset_connections(rig):
+    rig.strike()
+    rig.cluster.network.reset()
+    rig.expect_service(rig.nodes)
+
+
+# etcd
+
+
+@kind
+def cut_leader_from_etcd(rig):
+    """Until it has lost its queues, and with a compaction that its watch then trips over."""
+    victim, cluster = rig.leader(), rig.cluster
+    rig.strike(victim)
+    cluster.cut([victim], [cluster.etcd])
+    rig.expect_service(rig.nodes)
+    expect(
+        "the node kept its queues",
+        lambda: [name for name, group in cluster.groups().items() if group.leader == victim.name],
+        0.1,
+    )
+    rig.strike(victim)
+    rig.expect_service(rig.others(victim))
+    cluster.etcd.compact()
+    cluster.network.reset()
+    cluster.heal()
+
+
+@kind
+def delay_a_swap(rig):
+    """A leader's proposals reach etcd after it has given up on them, and its follower is back."""
+    leader, cluster = rig.leader(), rig.cluster
+    follower = rig.random.choice(rig.others(leader))
+    rig.strike(leader, follower)
+    cluster.cut([leader], [cluster.etcd], both_ways=False)
+    cluster.cut([leader], [follower])
+    time.sleep(0.3 * rig.lease)
+    cluster.network.unblock([(leader.name, follower.name), (follower.name, leader.name)])
+    time.sleep(max(0.4 * rig.lease, 2))
+    cluster.network.heal(hides_closes=True)
+    rig.strike()
+    rig.expect_service(rig.others(leader, follower))
+    cluster.heal()
+    cluster.network.reset()  # Or those whose close was hidden would stay for ever.
+
+
+@kind
+def stop_etcd(rig):
+    members = rig.cluster.etcd.members
+    rig.strike()
+    for member in members:
+        member.stop()
+    rig.expect_service(rig.nodes)
+    dally(rig, 1.5 * rig.lease)
+    rig.cluster.start_etcd(*members)
+
+
+@kind
+def kill_etcd_member_and_leader(rig):
+    victim, member = rig.leader(), rig.random.choice(rig.cluster.etcd.members)
+    member.stop()
+    kill(rig, victim)
+    rig.expect_service(rig.others(victim))
+    member.start()
+    victim.start()

@@ -1,0 +1,229 @@
+"""A cluster under load, and the checks that every fault ends with."""
+
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+from tests.cluster.faults.clients import Consumer, Publisher
+from tests.cluster.faults.directories import copies_in
+from tests.cluster.faults.history import History
+from tests.cluster.harness import Cluster
+from tests.management.client import Api
+from tests.support.messaging import QUORUM, depth
+from tests.support.restarting import Faults
+from tests.support.waiting import DEADLINE_S
+
+_TYPES = {"quorum": QUORUM, "mirrored": {}}
+_KEPT = "kept"  # These have no consumer until the end, so that copies have something to compare.
+
+
+def expect(what, obstacle, pause=0.02):
+    """Wait until `obstacle()` names nothing more."""
+    deadline = time.monotonic() + DEADLINE_S
+    while found := obstacle():
+        assert time.monotonic() < deadline, f"{what} within {DEADLINE_S} s: {found}"
+        time.sleep(pause)
+
+
+class Rig:
+    """Each node has publishers to every queue, and is the first leader of some."""
+
+    def __init__(self, folder, random, lease):
+        self.random = random
+        self.lease = lease
+        self.history = History()
+        # Little memory, so that messages reach segment files.
+        self.cluster = Cluster(folder, 3, lease, True, 3, message_memory_bytes=1 << 20)
+        self.nodes = self.cluster.nodes
+        self.disks = _give_faulty_disks(folder, self.nodes)
+        self.queues, self.publishers, self.consumers = [], [], []
+        self.outage = 0  # The longest of this fault, in seconds.
+        self._struck_at = 0
+        self._spared = set()
+        self._exits = ExitStack()
+
+    def __enter__(self):
+        with ExitStack() as exits:
+            exits.enter_context(self.cluster)
+            self._exits = exits
+            self._begin_load()
+            self.expect_recovery()
+            self._exits = exits.pop_all()
+        return self
+
+    def __exit__(self, *error):
+        return self._exits.__exit__(*error)
+
+    def others(self, *nodes):
+        return [node for node in self.nodes if node not in nodes]
+
+    def leader(self):
+        """Of a queue chosen at random."""
+        return self.cluster.node(self.cluster.groups()[self.random.choice(self.queues)].leader)
+
+    def follower(self):
+        """The node that leads the fewest queues."""
+        leaders = [group.leader for group in self.cluster.groups().values()]
+        return min(self.random.sample(self.nodes, 3), key=lambda node: leaders.count(node.name))
+
+    def mirror(self, node, pattern):
+        definition = {"ha-mode": "all"}
+        Api(node.http_url).put(f"policies/%2F/{pattern}", pattern=pattern, definition=definition)
+
+    def strike(self, *victims):
+        """Just before a fault, so that it meets messages on their way.
+
+        The clients of the other nodes must keep their connections and consumers.
+        """
+        self._spared -= set(victims)
+        self._hurry()
+        time.sleep(self.random.uniform(0, 0.01))
+        self._struck_at = time.monotonic()
+
+    def expect_service(self, nodes):
+        """Until every queue confirms to these nodes' publishers, and delivers to consumers."""
+        since = time.monotonic()
+        self._hurry()
+        self._expect_confirms(nodes, since)
+        self.outage = max(self.outage, time.monotonic() - self._struck_at)
+        self._expect_deliveries(nodes, since)
+
+    def expect_smoothness(self, change, nodes):
+        """These nodes' publishers must get no nack. The outage is their longest wait."""
+        publishers = [each for each in self.publishers if each.node in nodes]
+        for publisher in publishers:
+            publisher.nacks = publisher.longest_wait = 0
+        self.strike(*self.others(*nodes))
+        with ThreadPoolExecutor() as threads:
+            changing = threads.submit(change)
+            while not changing.done():
+                self._hurry()
+                time.sleep(0.03)
+        changing.result()
+        self.expect_service(nodes)
+        self.outage = max(publisher.longest_wait for publisher in publishers)
+        nacked = [(each.node.name, each.queues) for each in publishers if each.nacks]
+        assert not nacked, f"publishes were nacked: {nacked}"
+
+    def expect_in_sync(self, queues):
+        def unprotected():
+            groups = self.cluster.groups()
+            return {
+                queue: group
+                for queue in queues
+                if not (group := groups.get(queue)) or len(group.in_sync) < 3 or not group.leader
+            }
+
+        expect("copies did not catch up", unprotected, 0.1)
+
+    def expect_recovery(self):
+        """Once a fault is over: all clients are served, and all copies are in sync."""
+        while True:
+            self.expect_in_sync(self.queues)
+            before, since = self.cluster.groups(), time.monotonic()
+            self._hurry()
+            self._expect_confirms(self.nodes, since)
+            self._expect_deliveries(self.nodes, since)
+            groups = self.cluster.groups()  # A listed copy that is dead would be dropped by now.
+            if all(groups[q] == before[q] and len(groups[q].in_sync) == 3 for q in self.queues):
+                break
+        for client in self.publishers + self.consumers:
+            assert client.node not in self._spared or not client.losses, (
+                f"a client of {client.queues} on {client.node.name} was cut off: {client.losses}"
+            )
+            client.losses.clear()
+        self._spared = set(self.nodes)
+
+    def compare_copies(self):
+        """With the load at rest, kill every node, read its directory, and start it again."""
+        self._rest([queue for queue in self.queues if not queue.endswith(_KEPT)])
+        groups = self.cluster.groups()
+        self._spared = set()
+        for node in self.nodes:
+            node.kill()
+        stored = {node.name: copies_in(node) for node in self.nodes}
+        for queue in self.queues:
+            found = {node: stored[node][copy] for copy, node in groups[queue].in_sync.items()}
+            assert len(set(found.values())) == 1, f"the copies of {queue} differ: {found}"
+            confirmed = sum(message[0] == queue for message in self.history.missing())
+            assert min(found.values())[0] >= confirmed, f"{queue} lacks messages: {found}"
+        self.cluster.start(*self.nodes)
+        for publisher in self.publishers:
+            publisher.is_resting = False
+        self.expect_recovery()
+
+    def drain_and_check(self):
+        for node, kind in zip(self.nodes, _TYPES, strict=False):
+            self._employ(self.consumers, Consumer(self.history, node, f"{kind}-{_KEPT}"))
+        try:
+            self._rest(self.queues)
+        finally:
+            violations = list(self.history.violations())
+            assert not violations, "; ".join(violations)
+
+    def _begin_load(self):
+        self.mirror(self.nodes[0], "mirrored")
+        for kind, arguments in _TYPES.items():
+            homes = {f"{kind}-{node.name}": node for node in self.nodes}
+            homes[f"{kind}-{_KEPT}"] = self.random.choice(self.nodes)
+            for queue, node in homes.items():
+                with node.connect() as connection:
+                    connection.channel().queue_declare(queue, durable=True, arguments=arguments)
+            self.queues += homes
+            for node in self.nodes:
+                self._employ(self.publishers, Publisher(self.history, node, list(homes)))
+                self._employ(self.consumers, Consumer(self.history, node, f"{kind}-{node.name}"))
+
+    def _employ(self, clients, client):
+        clients.append(client.start())
+        self._exits.callback(client.stop)
+
+    def _hurry(self):
+        for publisher in self.publishers:
+            publisher.hurry()
+
+    def _expect_confirms(self, nodes, since):
+        def unserved():
+            publishers = [each for each in self.publishers if each.node in nodes]
+            return [(p.node.name, q) for p in publishers for q in p.queues if p.served[q] < since]
+
+        expect("confirms did not resume", unserved)
+
+    def _expect_deliveries(self, nodes, since):
+        consumers = [each for each in self.consumers if each.node in nodes]
+        expect(
+            "deliveries did not resume",
+            lambda: [each.queues for each in consumers if each.served_at < since],
+        )
+
+    def _rest(self, queues):
+        """Stop publishing, and wait until these are empty and nothing changes any more."""
+        for publisher in self.publishers:
+            publisher.is_resting = True
+        expect("publishes got no answer", lambda: [*filter(None, map(_owed, self.publishers))])
+        with self.nodes[0].connect() as connection:
+            channel = connection.channel()
+            expect("queues were not drained", lambda: [q for q in queues if depth(channel, q)])
+        expect(
+            "confirmed messages did not arrive",
+            lambda: [message for message in self.history.missing() if message[0] in queues][:5],
+        )
+        time.sleep(self.lease / 4)  # No client is told when its last ack is on every disk.
+
+
+def _owed(publisher):
+    return list(publisher.unconfirmed.values())[:1]
+
+
+def _give_faulty_disks(folder, nodes):
+    library, disks = folder / "faults.so", {}
+    source = Path(__file__).parents[2] / "support/faults.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
+    for node in nodes:
+        switches = folder / f"{node.name}.faults"
+        switches.mkdir()
+        node.variables |= {"LD_PRELOAD": str(library), "FAULTS_DIR": str(switches)}
+        disks[node] = Faults(switches)
+    return disks

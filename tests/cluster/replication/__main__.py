@@ -1,0 +1,27 @@
+"""Runs many seeds, and prints those that fail."""
+
+import argparse
+import sys
+
+from tests.cluster.replication.broken import BUILDS
+from tests.cluster.replication.chaos import Chaos
+from tests.support.seeds import run_seeds
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        prog="python -m tests.cluster.replication", description=__doc__
+    )
+    parser.add_argument("--seeds", type=int, default=1000, help="how many seeds to run")
+    parser.add_argument("--first", type=int, default=0, help="the seed to start at")
+    parser.add_argument("--broken", choices=BUILDS, help="break this rule")
+    parser.add_argument("--trace", action="store_true", help="print messages, swaps and faults")
+    options = parser.parse_args()
+    broken, trace = BUILDS.get(options.broken), print if options.trace else None
+    return run_seeds(
+        options.first, options.seeds, lambda seed: Chaos(seed, broken, trace), Chaos.play
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,224 @@
+"""A cluster with one replicated queue, and all that can be done to it."""
+
+from collections import Counter
+from itertools import count
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from leveret.cluster.replication.protocol.group import EPOCH_GAP, Group, Shape
+from leveret.cluster.replication.protocol.replica import Replica, Timing
+from tests.cluster.replication.clock import Clock
+from tests.cluster.replication.etcd import Etcd
+from tests.cluster.replication.network import Network
+from tests.cluster.replication.oracle import Oracle, require
+from tests.cluster.replication.process import Process
+from tests.cluster.replication.storage import EMPTY, Disk, ModelCopy
+
+
+class Build(NamedTuple):
+    replica: type = Replica
+    copy: type = ModelCopy
+
+
+class World:
+    """Left alone it is calm, with the product's own timing. The first node leads."""
+
+    def __init__(
+        self, seed=0, build=None, names="abc", copies=3, by_majority=True, timing=None, trace=None
+    ):
+        self.seed, self.names, self.trace = seed, names, trace
+        self.build, self.timing = build or Build(), timing or Timing()
+        self.clock = Clock(seed)
+        self.ids = count(1)
+        self.reached = Counter()
+        self.shape = Shape(tuple(names[:copies]), by_majority)
+        self.has_been_mirrored = not by_majority
+        self.part_size = 2
+        self.overloaded, self.drained, self.leaseless = set(), set(), set()
+        self.alarms = None  # A list, if some are expected.
+        self.oracle = Oracle(self)
+        self.network = Network(self, silence=2 * self.timing.follower)
+        self.disks = {name: Disk(self) for name in names}
+        self.processes = {name: Process(self, name) for name in names}
+        self._messages = count()
+        nodes, first = self.shape.nodes, self.processes[names[0]]
+        in_sync = {next(self.ids): node for node in nodes}
+        minimum = self.shape.minimum_for(copies)
+        epoch = min(1, copies - 1)  # A queue that is converted begins alone, at 0.
+        group = Group(epoch, first.node, first.boot_id, nodes, in_sync, minimum, EPOCH_GAP)
+        self.etcd = Etcd(self, group)
+        for copy_id, node in in_sync.items():
+            self.disks[node].durable[copy_id] = EMPTY
+            self.oracle.on_durable(copy_id, EMPTY)
+        for name, process in self.processes.items():
+            for other in names[: names.index(name)]:
+                self.network.connect(name, other)
+            self.clock.after(0.002, process, self.etcd.notify, process)
+
+    def note(self, *words):
+        if self.trace:
+            self.trace(f"{self.clock.now:.4f}", *words)
+
+    def on_swap(self, old, new):
+        if new.epoch > old.epoch:
+            self.reached["a new epoch"] += 1
+        elif not new.leader:
+            self.reached["a resignation"] += 1
+
+    def run(self, seconds):
+        self.clock.after(seconds, None, int)  # So that the time passes even at rest.
+        self.clock.run(seconds)
+
+    def serving(self):
+        """There may be several, of which all but one are deposed and do not know it."""
+        return [each for each in self.processes.values() if each.served and each.is_running]
+
+    # Clients
+
+    def publish(self, process, lane=0):
+        message = 1 << next(self._messages)
+        process.served.change(enqueue=[(lane, message)])
+        return message
+
+    def settle(self, process, places):
+        for place in places:
+            self.oracle.settled |= process.served.state.live[place]
+        process.served.change(settle=places)
+
+    def move(self, process, place):
+        message = process.served.state.live[place]
+        process.served.change(enqueue=[(1 - place[0], message)], settle=[place])
+
+    # Operators
+
+    def reshape(self, nodes, by_majority=True):
+        self.shape = Shape(tuple(nodes), by_majority)
+        self.has_been_mirrored |= not by_majority
+        self.review_all()
+
+    def review_all(self):
+        for process in self.processes.values():
+            self.clock.after(self.clock.delay(0.002), process, process.review)
+
+    def force_promote(self, process, copy):
+        group = self.etcd.group
+        epoch, floor = group.epoch + 1, group.floor + 2 * EPOCH_GAP
+        self.oracle.on_forced(copy.state, floor)
+        self.etcd.put(
+            replace(
+                group,
+                epoch=epoch,
+                leader=process.node,
+                boot_id=process.boot_id,
+                nodes=tuple(sorted({*group.nodes, process.node})),
+                in_sync={copy.id: process.node},
+                minimum=1,
+                floor=floor,
+                forced_epoch=epoch,
+            )
+        )
+
+    # Faults
+
+    def crash(self, node, share_kept=0.0):
+        process = self.processes[node]
+        process.is_running = process.is_frozen = False
+        self.disks[node].crash(share_kept)
+        self.oracle.on_crash(self.disks[node])
+        for other in self.names:
+            self.network.reset(node, other)
+
+    def restart(self, node, revisions_behind=0):
+        old = self.processes[node]
+        if not old.is_running and not old.is_frozen:
+            process = self.processes[node] = Process(self, node)
+            revision = max(0, self.etcd.revision - revisions_behind)
+            process.see(self.etcd.history[revision], revision)
+            self.etcd.notify(process)
+            self.network.connect_soon(node)
+
+    def freeze(self, node):
+        process = self.processes[node]
+        if process.is_running:
+            process.is_running, process.is_frozen = False, True
+            for other in self.names:
+                self.network.fall_silent(node, other)
+
+    def thaw(self, node):
+        process = self.processes[node]
+        if process.is_frozen:
+            process.is_running, process.is_frozen = True, False
+            backlog, process.backlog = process.backlog, []
+            for call, arguments in backlog:
+                self.clock.after(0, process, call, *arguments)
+            self.network.connect_soon(node)
+
+    def wipe(self, node):
+        self.crash(node)
+        self.oracle.destroyed.update(self.disks[node].durable)
+        self.disks[node].durable.clear()
+
+    def damage(self, node):
+        process = self.processes[node]
+        if process.is_running and process.replica is not None and process.replica.copies:
+            copy = self.clock.rng.choice(process.replica.copies)
+            copy.is_retired = True
+            process.disk.retired.add(copy.id)
+            self.oracle.destroyed.add(copy.id)
+            process.replica.on_damage()
+
+    def isolate(self, node):
+        """From the other nodes, which notice at once, and from etcd."""
+        self.cut_from_etcd(node)
+        for other in self.names.replace(node, ""):
+            self.network.block(node, other)
+            self.network.reset(node, other)
+
+    def relink(self, node):
+        for other in self.names.replace(node, ""):
+            self.network.unblock(node, other)
+
+    def cut_from_etcd(self, node):
+        self.etcd.unwatched.add(node)
+        self.etcd.unreachable.add(node)
+
+    def restore_etcd(self, node):
+        self.etcd.unreachable.discard(node)
+        self.rewatch(node)
+
+    def end_lease(self, node):
+        self.leaseless.add(node)
+        self.review_all()
+
+    def renew_lease(self, node):
+        self.leaseless.discard(node)
+        self.review_all()
+
+    def rewatch(self, node):
+        self.etcd.unwatched.discard(node)
+        self.etcd.notify(self.processes[node])
+
+    # The end
+
+    def check_recovery(self):
+        """With no fault left, all must come right, and then nothing more may happen."""
+        require(self.clock.run(3 * self.timing.resign), "it does not come to rest")
+        require(len(self.serving()) == 1, "there is not exactly one leader that serves")
+        [leader], revision = self.serving(), self.etcd.revision
+        message = self.publish(leader)
+        require(self.clock.run(self.timing.resign), "it does not come to rest")
+        require(self.oracle.confirmed & message, "a publish is not confirmed")
+        require(self.etcd.revision == revision, "a publish changed the group")
+        group, shape = self.etcd.group, self.shape
+        require(set(group.nodes) == set(shape.nodes), "the group is not in the shape asked for")
+        require(set(group.in_sync.values()) == set(shape.nodes), "a node is not in sync")
+        require(group.minimum == shape.minimum_for(len(shape.nodes)), "the minimum is wrong")
+        live = leader.served.state.live
+        self.oracle.check_contents(live)
+        for node, process in self.processes.items():
+            copies = process.replica.copies if process.replica else []
+            listed = [copy for copy, where in group.in_sync.items() if where == node]
+            require([copy.id for copy in copies] == listed, "a spare copy is left")
+            require(all(process.disk.durable[id].live == live for id in listed), "copies differ")
+            require(process.throttle.is_idle(), "the throttle has leaked")

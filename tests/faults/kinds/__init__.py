@@ -1,6 +1,0 @@
-"""The faults. Each begins with a sound cluster, and undoes what it did before it returns."""
-
-from tests.faults.kinds import crashes, disks, partitions
-from tests.faults.kinds.steps import KINDS
-
-__all__ = ["KINDS", "crashes", "disks", "partitions"]

@@ -1,4 +1,0 @@
-"""The real broker on a simulated clock and disk. One seed replays one run exactly.
-
-`python -m tests.simulation --seeds N` runs it for as long as you like.
-"""

@@ -1,0 +1,76 @@
+"""Fills a data directory, half before a checkpoint and half after it, and kills its broker."""
+
+import tarfile
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from leveret.storage.layout import CATALOG, FOLDERS, FORMAT_VERSION
+from tests.management.client import Api
+from tests.support.messaging import QUORUM, get, reject_next, round_trip, take
+from tests.support.running import MIB, Broker, padded, store
+
+ARCHIVE = Path(__file__).with_name("data.tar.xz")
+ORDERS = padded(60, 500)
+LARGE = bytes(MIB + 1)
+# Format 1 took any value for these, since they meant nothing.
+NOW_INVALID = {"x-delayed-retry-min": "soon", "x-max-length": 10}
+QUEUES = {
+    "orders": None,
+    "ranked": {"x-max-priority": 5},
+    "counted": QUORUM,
+    "odd": NOW_INVALID,
+    "dying": {"x-dead-letter-exchange": "missing"},
+    "large": None,
+}
+
+
+def define(broker, name):
+    api = Api(broker.http_url)
+    api.put(f"users/{name}", password="secret", tags="management")
+    api.put(f"permissions/%2F/{name}", configure="", write="", read=".*")
+    api.put(f"vhosts/{name}")
+    api.put(f"policies/%2F/{name}", pattern=f"^{name}$", definition={"max-length": 1})
+    channel = broker.channel()
+    channel.exchange_declare(name, "topic", durable=True)
+    channel.queue_declare(name, durable=True)
+    channel.queue_bind(name, name, "a.#")
+
+
+def fill(broker):
+    channel = broker.channel()
+    for name, arguments in QUEUES.items():
+        channel.queue_declare(name, durable=True, arguments=arguments)
+    store(channel, "orders", *ORDERS[:50])
+    store(channel, "ranked", b"low", priority=1)
+    store(channel, "counted", b"tried")
+    store(channel, "odd", b"kept", headers={"x-deliver-after": 10**9})
+    store(channel, "dying", b"parked")
+    store(channel, "large", LARGE)
+    reject_next(channel, "dying")
+    get(channel, "counted")
+    define(broker, "early")
+
+    channel = broker.restart("stop").channel()
+    channel.basic_ack(take(channel, "orders", 5)[-1].tag, multiple=True)
+    get(channel, "counted")
+    round_trip(channel)
+    store(channel, "orders", *ORDERS[50:])
+    store(channel, "ranked", b"high", priority=4)
+    define(broker, "late")
+
+
+def main():
+    assert FORMAT_VERSION == 1
+    with TemporaryDirectory() as scratch:
+        broker = Broker(Path(scratch, "data")).start()
+        try:
+            fill(broker)
+        finally:
+            broker.kill()
+        with tarfile.open(ARCHIVE, "w:xz") as archive:
+            for name in (CATALOG, *FOLDERS):
+                archive.add(broker.data_dir / name, name)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""Takes every message out of a broker, which must then be left holding nothing."""
+
+from leveret.storage.lane_keys import KEY_LANES
+from leveret.storage.layout import BODIES, JOURNAL, SEGMENTS
+from tests.storage.simulation.errors import require
+from tests.storage.simulation.queues import HOUR_MS, SINKS
+
+
+def drain(node):
+    """The deliveries, in the order in which they came."""
+    deliveries = []
+    channel = node.connect().open_channel()
+    channel.on_delivery = deliveries.append
+    for sink in SINKS:  # Letters that are held for a missing queue need it.
+        channel.call(sink.declaration())
+    node.run_until(channel.is_answered, "the queues of dead letters")
+    for name in node.vhost.queues:
+        channel.consume(name, auto_ack=True)
+    store = node.store
+
+    def holds_only_keys():
+        lanes = [lane for backlog in store.backlogs.values() for lane in backlog.lanes.values()]
+        is_drained = all(lane.is_empty() or lane.key in KEY_LANES for lane in lanes)
+        return is_undamaged() and is_drained and node.is_caught_up()
+
+    def is_undamaged():
+        for backlog in store.backlogs.values():
+            require(backlog.damage is None, "damage was reported", backlog.damage)
+        return True
+
+    def is_empty():
+        holds_some = store.memory.used or store.shelves or node.broker.deduplication_keys.used
+        return is_undamaged() and not holds_some and channel.is_answered() and node.is_caught_up()
+
+    if any(queue.deduplication for queue in node.vhost.queues.values()):
+        node.run_until(holds_only_keys, "the queues to drain")
+        node.host.jump(HOUR_MS)
+    node.run_until(is_empty, "the queues to drain")
+    _check_nothing_is_left(node)
+    return deliveries
+
+
+def _check_nothing_is_left(node):
+    broker, store, disk = node.broker, node.store, node.disk
+    node.run_until(
+        lambda: not disk.sizes(SEGMENTS) and not disk.sizes(BODIES), "unused files to be removed"
+    )
+    node.run_until(
+        lambda: sum(disk.sizes(JOURNAL).values()) < store.limits.idle_checkpoint_bytes,
+        "the journal to be freed",
+    )
+    rooms = [exchange for exchange in node.vhost.exchanges.values() if exchange.waiting_room]
+    left = {
+        "memory": store.memory.used,
+        "segments": store.segment_count,
+        "bodies": len(store.bodies.files),
+        "unacked": broker.unacked.used,
+        "transactions": broker.transactions.used,
+        "half-sent": broker.half_sent.used,
+        "unsent": broker.unsent.used,
+        "backlogs without a queue": len(store.backlogs) - len(node.vhost.queues) - len(rooms),
+        "open files": disk.open_files - 1,
+    }
+    for name, queue in node.vhost.queues.items():
+        left[f"messages of {name}"] = queue.backlog.ready
+        left[f"bytes of {name}"] = queue.backlog.ready_bytes
+        left[f"waiting messages of {name}"] = queue.delayed()
+        left[f"waiting bytes of {name}"] = queue.delayed_bytes()
+        left[f"held groups of {name}"] = queue.groups and queue.groups.held()
+        lanes = queue.backlog.lanes.values()
+        left[f"durable bytes of {name}"] = sum(abs(lane.durable_bytes) for lane in lanes)
+    left = {what: amount for what, amount in left.items() if amount}
+    require(not left, "an empty broker still counts something", left)
