@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from leveret.management import routes as built_in
-from leveret.management.table import Right
+from leveret.management.http.routing import Right
 from leveret.server.plugins.routes import make_route
 from leveret.shovel.routes import add_routes
 from tests.management.client import escaped

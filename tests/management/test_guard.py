@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 from aiohttp import web
 
-from leveret.management.sockets import HttpSocket, Sockets
+from leveret.management.http.sockets import HttpSocket, Sockets
 from leveret.server.control import short_path
 from tests.management.client import basic
 from tests.support.waiting import DEADLINE_S

@@ -2,7 +2,7 @@
 
 import tracemalloc
 
-from leveret.management.history import History, Span
+from leveret.management.statistics.history import History, Span
 
 START = 1_000_000
 

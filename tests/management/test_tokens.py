@@ -2,7 +2,7 @@ import pytest
 
 from leveret.broker.access.users import User
 from leveret.broker.records import UserRecord
-from leveret.management.tokens import PER_USER_MAX, Tokens
+from leveret.management.http.tokens import PER_USER_MAX, Tokens
 
 
 def bearer_of(user):

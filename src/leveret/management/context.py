@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from leveret.broker.broker import Broker
 from leveret.broker.endpoint import Endpoint
-from leveret.management.table import Route
+from leveret.management.http.routing import Route
 from leveret.runtime.pending import Pending
 
 if TYPE_CHECKING:

@@ -7,16 +7,16 @@ from typing import cast
 from aiohttp import web
 
 from leveret.broker.errors import RefusalError
-from leveret.management import guard, transfer
-from leveret.management.call import Asked, Call, Shared
 from leveret.management.console.files import ConsoleFiles, is_console_path
 from leveret.management.context import Context
 from leveret.management.definitions.importing import import_definitions
 from leveret.management.errors import ApiError, ElsewhereError, Problem, from_refusal
-from leveret.management.listing import Listing, list_chunks, narrowed
+from leveret.management.handling.call import Asked, Call, Shared
+from leveret.management.handling.listing import Listing, list_chunks, narrowed
+from leveret.management.http import bodies, guard
+from leveret.management.http.routing import Router, Stored, Stream
+from leveret.management.http.sockets import HttpSocket, Sockets
 from leveret.management.routes import ROUTES
-from leveret.management.sockets import HttpSocket, Sockets
-from leveret.management.table import Router, Stored, Stream
 from leveret.runtime.logs import LimitedLog
 
 _CONNECTIONS_MAX = 1024
@@ -83,7 +83,7 @@ class Service:
             failure = self._as_api_error(error)
             if request.writer.output_size or isinstance(error, ConnectionError):
                 socket.abort()  # Half an answer must not pass for a whole one.
-            return transfer.json_response(failure.body, failure.status, failure.headers)
+            return bodies.json_response(failure.body, failure.status, failure.headers)
         finally:
             socket.end_answer()
 
@@ -95,7 +95,7 @@ class Service:
         if not is_private:
             guard.require_own_origin(request, self._context.host_names)
         if request.method in ("GET", "HEAD") and request.rel_url.raw_path in _REDIRECTS:
-            return transfer.redirection(_REDIRECTS[request.rel_url.raw_path])
+            return bodies.redirection(_REDIRECTS[request.rel_url.raw_path])
         route, path = self._router.find(request.method, request.rel_url.raw_path)
         user = broker.users.local_operator
         if not is_private:
@@ -104,7 +104,7 @@ class Service:
         asked = Asked(request.rel_url.raw_path, query, reason, request)
         call = Call(shared, asked, route, path, user)
         guard.require_right(call)
-        async with transfer.request_body(request, route, shared.large_bodies) as body:
+        async with bodies.request_body(request, route, shared.large_bodies) as body:
             guard.require_right(call)  # Reading the body may have taken long.
             try:
                 answer = await self._run(call, body)
@@ -118,10 +118,10 @@ class Service:
             else:
                 answer = Stream[object](list_chunks(call, answer))
         if isinstance(answer, Stream):
-            return await transfer.stream_response(request, answer, route.media_type)
+            return await bodies.stream_response(request, answer, route.media_type)
         if answer is None or isinstance(answer, Stored):
-            return transfer.empty_response(answer)
-        return transfer.json_response(narrowed(call, answer))
+            return bodies.empty_response(answer)
+        return bodies.json_response(narrowed(call, answer))
 
     async def _run(self, call: Call, body: list[object]) -> object:
         self._broker.scheduler.read_clock()

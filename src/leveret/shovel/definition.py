@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from leveret.amqp.client import encode_properties
 from leveret.broker.errors import precondition_failed
-from leveret.management.encoding import from_json, require_short, to_table
+from leveret.management.json_codec import from_json, require_short, to_table
 from leveret.shovel.uri import Uri, parse_uri
 from leveret.wire.properties import Values, split_properties
 

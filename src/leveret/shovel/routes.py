@@ -7,9 +7,9 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
 from leveret.broker.records import ParameterRecord
-from leveret.management.call import Call
 from leveret.management.errors import found
-from leveret.management.listing import Listing, by_names
+from leveret.management.handling.call import Call
+from leveret.management.handling.listing import Listing, by_names
 from leveret.plugin import Registry
 from leveret.shovel.service import COMPONENT, Shovels
 from leveret.shovel.worker import STARTING, Worker

@@ -18,13 +18,13 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from leveret.cluster.errors import PeerDownError
-from leveret.management import listing as local
-from leveret.management.call import Call
 from leveret.management.cluster.errands import PART_BYTES, Part, Row, Window
-from leveret.management.encoding import to_json
 from leveret.management.errors import bad_request
-from leveret.management.listing import Listing
-from leveret.management.sums import with_shares
+from leveret.management.handling import listing as local
+from leveret.management.handling.call import Call
+from leveret.management.handling.listing import Listing
+from leveret.management.json_codec import to_json
+from leveret.management.statistics.shares import with_shares
 
 if TYPE_CHECKING:
     from leveret.management.cluster.relay import Relay

@@ -9,7 +9,7 @@ import contextlib
 import re
 from collections.abc import AsyncGenerator
 
-from leveret.management import series
+from leveret.management.prometheus import series
 
 _HEAD = re.compile(rb"^(# HELP .*\n# TYPE .*\n)", re.MULTILINE)
 _NAME_END = re.compile(rb"[{ ]")

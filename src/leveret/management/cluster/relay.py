@@ -17,8 +17,6 @@ from leveret.cluster.errors import PeerDownError
 from leveret.cluster.membership.peer import Peer
 from leveret.cluster.node import ClusterNode
 from leveret.cluster.traffic.feed import RemoteFeed
-from leveret.management import guard
-from leveret.management.call import Asked, Call, Shared
 from leveret.management.cluster import lists, metrics
 from leveret.management.cluster.errands import (
     PART_BYTES,
@@ -29,10 +27,12 @@ from leveret.management.cluster.errands import (
     Part,
     Window,
 )
-from leveret.management.encoding import from_json, to_json
 from leveret.management.errors import ApiError, from_refusal, missing, node_down, unavailable
-from leveret.management.listing import Listing, list_chunks, narrowed
-from leveret.management.table import Router, Stored, Stream
+from leveret.management.handling.call import Asked, Call, Shared
+from leveret.management.handling.listing import Listing, list_chunks, narrowed
+from leveret.management.http import guard
+from leveret.management.http.routing import Router, Stored, Stream
+from leveret.management.json_codec import from_json, to_json
 from leveret.message.table import to_bytes, to_text
 
 # A node that falls silent loses its link sooner. This is for one that is merely very slow.

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from leveret.management.context import Context
 from leveret.management.errors import ApiError, Problem, found
-from leveret.management.transfer import HEADERS
+from leveret.management.http.bodies import HEADERS
 
 _PREFIX = "/static/"
 _MEDIA_TYPES = {

@@ -1,1 +1,1 @@
-"""Definitions files, in the format of RabbitMQ's export."""
+"""Definitions in JSON: one in the body of a PUT, or a file of them as RabbitMQ exports it."""

@@ -8,9 +8,9 @@ from leveret import RABBITMQ_LEVEL, __version__
 from leveret.broker.binding import Destination
 from leveret.broker.declarations import RESERVED_PREFIX
 from leveret.broker.vhost import VirtualHost
-from leveret.management.call import Call
-from leveret.management.encoding import Table, from_table, to_json
-from leveret.management.listing import array_chunks
+from leveret.management.handling.call import Call
+from leveret.management.handling.listing import array_chunks
+from leveret.management.json_codec import Table, from_table, to_json
 from leveret.management.views import settings
 from leveret.management.views.node import PRODUCT
 from leveret.management.views.topology import destination_type, queue_type

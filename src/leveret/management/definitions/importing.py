@@ -16,9 +16,9 @@ from leveret.broker.broker import Broker
 from leveret.broker.errors import precondition_failed
 from leveret.broker.records import PermissionRecord, PolicyRecord, TopicPermissionRecord
 from leveret.broker.vhost import VirtualHost
-from leveret.management import changes
-from leveret.management.call import Shared
+from leveret.management.definitions import changes
 from leveret.management.definitions.plan import NewBinding, NewExchange, NewQueue, Plan
+from leveret.management.handling.call import Shared
 from leveret.runtime.pending import NotYetError, Pending
 
 _CHANGES_AT_ONCE = 512

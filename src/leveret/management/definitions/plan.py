@@ -27,12 +27,12 @@ from leveret.broker.records import (
     VhostRecord,
 )
 from leveret.broker.vhost import BUILT_IN_EXCHANGES
-from leveret.management import entries
-from leveret.management.changes import Parameter, VhostLimits, read_parameter
-from leveret.management.encoding import from_json, require_short, to_table
-from leveret.management.entries import is_set, new_name
-from leveret.management.pacing import Pacer
-from leveret.management.table import BODY_BYTES_MAX
+from leveret.management.definitions import schemas
+from leveret.management.definitions.changes import Parameter, VhostLimits, read_parameter
+from leveret.management.definitions.schemas import is_set, new_name
+from leveret.management.handling.pacing import Pacer
+from leveret.management.http.routing import BODY_BYTES_MAX
+from leveret.management.json_codec import from_json, require_short, to_table
 
 
 class _File(Struct):
@@ -58,28 +58,28 @@ class _File(Struct):
         return passwords.MD5 if is_old else passwords.SHA256
 
 
-class _Vhost(entries.VhostMetadata, kw_only=True):
+class _Vhost(schemas.VhostMetadata, kw_only=True):
     name: str
-    metadata: entries.VhostMetadata | None = None
-    limits: entries.Limits = None
+    metadata: schemas.VhostMetadata | None = None
+    limits: schemas.Limits = None
 
 
-class _User(entries.UserBody, kw_only=True):
+class _User(schemas.UserBody, kw_only=True):
     name: str
-    tags: entries.Tags = ""
+    tags: schemas.Tags = ""
 
 
-class _Permission(entries.PermissionBody, kw_only=True):
+class _Permission(schemas.PermissionBody, kw_only=True):
     user: str
     vhost: str
 
 
-class _TopicPermission(entries.TopicPermissionBody, kw_only=True):
+class _TopicPermission(schemas.TopicPermissionBody, kw_only=True):
     user: str
     vhost: str
 
 
-class _GlobalParameter(entries.ParameterBody, kw_only=True):
+class _GlobalParameter(schemas.ParameterBody, kw_only=True):
     name: str
 
 
@@ -88,26 +88,26 @@ class _Parameter(_GlobalParameter, kw_only=True):
     vhost: str | None = None
 
 
-class _Policy(entries.PolicyBody, kw_only=True):
+class _Policy(schemas.PolicyBody, kw_only=True):
     name: str
     vhost: str | None = None
 
 
-class _Queue(entries.QueueBody, kw_only=True):
+class _Queue(schemas.QueueBody, kw_only=True):
     name: str
     vhost: str | None = None
     type: str | None = None
-    durable: entries.Flag = True
+    durable: schemas.Flag = True
 
 
-class _Exchange(entries.ExchangeBody, kw_only=True):
+class _Exchange(schemas.ExchangeBody, kw_only=True):
     name: str
     type: str
     vhost: str | None = None
-    durable: entries.Flag = True
+    durable: schemas.Flag = True
 
 
-class _Binding(entries.BindingBody, kw_only=True):
+class _Binding(schemas.BindingBody, kw_only=True):
     source: str
     destination: str
     destination_type: Literal["queue", "exchange"]
@@ -218,7 +218,7 @@ class Plan:
         record = self._vhost_if_any(entry.name) or VhostRecord(0, entry.name)
         if entry.metadata is not None:
             record = entry.metadata.applied_to(record)
-        limits = entries.limit_fields(entries.VHOST_LIMITS, entry.limits)
+        limits = schemas.limit_fields(schemas.VHOST_LIMITS, entry.limits)
         record = replace(entry.applied_to(record), **limits)
         require_valid_vhost(record)
         self.vhosts[entry.name] = record

@@ -1,7 +1,8 @@
 """The table of routes."""
 
-from leveret.management.call import Call
-from leveret.management.encoding import Table
+from leveret.management.handling.call import Call
+from leveret.management.http.routing import Right, Routes
+from leveret.management.json_codec import Table
 from leveret.management.routes import (
     backup,
     bindings,
@@ -24,7 +25,6 @@ from leveret.management.routes import (
     vhosts,
 )
 from leveret.management.routes.openapi import describe
-from leveret.management.table import Right, Routes
 
 _MODULES = (
     node, health, vhosts, users, parameters, exchanges, queues, bindings, messages, clients,

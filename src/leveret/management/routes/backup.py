@@ -4,9 +4,9 @@ import tarfile
 from collections.abc import AsyncGenerator
 from functools import partial
 
-from leveret.management.call import Call
 from leveret.management.errors import unavailable
-from leveret.management.table import Right, Routes, Stream
+from leveret.management.handling.call import Call
+from leveret.management.http.routing import Right, Routes, Stream
 from leveret.storage.disk import Disk, opened
 from leveret.storage.layout import CATALOG
 from leveret.storage.snapshot import Snapshot

@@ -7,14 +7,14 @@ from leveret.broker import topology
 from leveret.broker.binding import Destination
 from leveret.broker.queue import Queue
 from leveret.broker.vhost import VirtualHost
-from leveret.management.call import Call
-from leveret.management.encoding import to_table
-from leveret.management.entries import BindingBody
+from leveret.management.definitions.schemas import BindingBody
 from leveret.management.errors import found
-from leveret.management.listing import Listing, by_names
+from leveret.management.handling.call import Call
+from leveret.management.handling.listing import Listing, by_names
+from leveret.management.http.routing import Right, Routes, Stored
+from leveret.management.json_codec import to_table
 from leveret.management.routes.exchanges import exchange_name
 from leveret.management.routes.queues import queue_in_path
-from leveret.management.table import Right, Routes, Stored
 from leveret.management.views.topology import Binding, Link, binding_view, properties_key
 
 _TO_QUEUE = "/api/bindings/{vhost}/e/{source}/q/{queue}"

@@ -6,11 +6,11 @@ from msgspec.structs import asdict
 
 from leveret.broker.access.users import ADMINISTRATOR
 from leveret.broker.client import Client
-from leveret.management.call import Call
 from leveret.management.errors import ElsewhereError, found, not_authorised
-from leveret.management.listing import Listing, all_of, by_names
-from leveret.management.readings import sessions_of
-from leveret.management.table import Right, Routes
+from leveret.management.handling.call import Call
+from leveret.management.handling.listing import Listing, all_of, by_names
+from leveret.management.http.routing import Right, Routes
+from leveret.management.statistics.readings import sessions_of
 from leveret.management.views.clients import (
     Channel,
     ChannelInFull,

@@ -2,10 +2,10 @@
 
 import re
 
-from leveret.management.call import Call
 from leveret.management.definitions.exporting import Export, VhostExport, export_chunks
 from leveret.management.definitions.importing import import_definitions
-from leveret.management.table import Right, Routes, Stream, Upload
+from leveret.management.handling.call import Call
+from leveret.management.http.routing import Right, Routes, Stream, Upload
 
 _FILE_BYTES_MAX = 128 << 20
 

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 from leveret.broker.inspection.delayed import Cancellation, readable_waiting_room
 from leveret.broker.queue import Queue
-from leveret.management.call import Call
-from leveret.management.encoding import require_short
 from leveret.management.errors import missing, unavailable
+from leveret.management.handling.call import Call
+from leveret.management.http.routing import Right, Routes, Stream
+from leveret.management.json_codec import require_short
 from leveret.management.routes.exchanges import exchange_in_path
 from leveret.management.routes.messages import (
     BROWSE_QUERY,
@@ -15,7 +16,6 @@ from leveret.management.routes.messages import (
     seen_chunks,
     served_here,
 )
-from leveret.management.table import Right, Routes, Stream
 
 routes = Routes()
 

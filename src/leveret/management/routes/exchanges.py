@@ -3,14 +3,14 @@
 from msgspec.structs import asdict
 
 from leveret.broker import exchange, topology
-from leveret.management.call import Call
-from leveret.management.encoding import to_table
-from leveret.management.entries import ExchangeBody, is_set, new_name
+from leveret.management.definitions.schemas import ExchangeBody, is_set, new_name
 from leveret.management.errors import found
-from leveret.management.listing import Listing, by_names
-from leveret.management.readings import delayed_in
-from leveret.management.sums import with_shares
-from leveret.management.table import Right, Routes, Stored
+from leveret.management.handling.call import Call
+from leveret.management.handling.listing import Listing, by_names
+from leveret.management.http.routing import Right, Routes, Stored
+from leveret.management.json_codec import to_table
+from leveret.management.statistics.readings import delayed_in
+from leveret.management.statistics.shares import with_shares
 from leveret.management.views.topology import Exchange, ExchangeInFull, exchange_view
 from leveret.runtime.pending import Pending
 

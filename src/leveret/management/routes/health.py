@@ -4,13 +4,13 @@ from msgspec import UNSET, Struct, UnsetType
 
 from leveret.broker import topology
 from leveret.broker.gate import LOW_ON_DISK
-from leveret.management.call import Call, whole_number
-from leveret.management.certificates import expiry_times
-from leveret.management.encoding import Table
 from leveret.management.errors import ApiError, bad_request
-from leveret.management.table import Right, Routes
+from leveret.management.handling.call import Call, whole_number
+from leveret.management.http.certificates import expiry_times
+from leveret.management.http.routing import Right, Routes
+from leveret.management.json_codec import Table
+from leveret.management.messages.session import open_session
 from leveret.management.views.topology import queue_type
-from leveret.management.visit import visiting
 from leveret.message.message import Message, make_address
 from leveret.message.table import encode_table
 
@@ -82,9 +82,9 @@ async def check_aliveness(call: Call) -> Healthy:
         topology.readable_queue(client, name)
 
     await call.attempt(declare)
-    async with visiting(call) as visit:
-        await visit.publish(Message(make_address("", name), bytes(2), b""), b"test_message")
-        if await visit.get(name, auto_ack=True) is None:
+    async with open_session(call) as session:
+        await session.publish(Message(make_address("", name), bytes(2), b""), b"test_message")
+        if await session.get(name, auto_ack=True) is None:
             raise ApiError(503, Unhealthy("The test message did not come back"))
     return Healthy()
 

@@ -10,12 +10,12 @@ from leveret.broker.binding import Destination
 from leveret.broker.exchange import Exchange
 from leveret.broker.queue import Queue
 from leveret.broker.vhost import VirtualHost
-from leveret.management.call import Call
-from leveret.management.encoding import Table, from_table
 from leveret.management.errors import bad_request, found
-from leveret.management.readings import consumer_count
+from leveret.management.handling.call import Call
+from leveret.management.http.routing import Right, Routes
+from leveret.management.json_codec import Table, from_table
 from leveret.management.routes.exchanges import exchange_name
-from leveret.management.table import Right, Routes
+from leveret.management.statistics.readings import consumer_count
 from leveret.management.views.topology import destination_type, queue_type
 
 NODES_MAX = 150

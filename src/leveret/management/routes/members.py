@@ -3,10 +3,10 @@
 from msgspec import Struct
 
 from leveret.broker.queue import Queue
-from leveret.management.call import Call
 from leveret.management.errors import bad_request, missing
-from leveret.management.listing import Listing, by_names, listed
-from leveret.management.table import Right, Routes
+from leveret.management.handling.call import Call
+from leveret.management.handling.listing import Listing, by_names, listed
+from leveret.management.http.routing import Right, Routes
 
 routes = Routes()
 

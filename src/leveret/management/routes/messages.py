@@ -13,23 +13,23 @@ from leveret.broker.inspection.browse import Browse
 from leveret.broker.inspection.explain import explain
 from leveret.broker.inspection.move import Move
 from leveret.broker.queue import Queue
-from leveret.management.call import Call, whole_number
-from leveret.management.encoding import Table, from_json, from_table, require_short
-from leveret.management.entries import Arguments
+from leveret.management.definitions.schemas import Arguments
 from leveret.management.errors import bad_request, unavailable
-from leveret.management.payloads import (
+from leveret.management.handling.call import Call, whole_number
+from leveret.management.http.routing import BODY_BYTES_MAX, Flush, Right, Routes, Stream
+from leveret.management.json_codec import Table, from_json, from_table, require_short
+from leveret.management.messages.payloads import (
     Encoding,
     Properties,
     decode_properties,
     encode_properties,
     message_chunks,
 )
+from leveret.management.messages.session import open_session
 from leveret.management.routes.exchanges import exchange_in_path, exchange_name
 from leveret.management.routes.queues import queue_in_path
-from leveret.management.table import BODY_BYTES_MAX, Flush, Right, Routes, Stream
 from leveret.management.views.copies import node_of
 from leveret.management.views.topology import destination_type
-from leveret.management.visit import visiting
 from leveret.message.message import Message, make_address
 from leveret.message.table import encode_value
 
@@ -188,9 +188,9 @@ async def publish(call: Call, body: Publication) -> Routed:
     is_empty = bytes(body.properties) in (b"[]", b"null")
     properties = Properties() if is_empty else from_json(body.properties, Properties)
     message = _message(exchange_name(call.path["name"]), body.routing_key, properties)
-    async with visiting(call) as visit:
+    async with open_session(call) as session:
         try:
-            return Routed(await visit.publish(message, await _payload(call, body)))
+            return Routed(await session.publish(message, await _payload(call, body)))
         except RefusalError as refusal:
             if refusal.code == Code.NOT_FOUND:  # RabbitMQ's status for this one route.
                 raise bad_request(f"404 {refusal}") from None
@@ -206,12 +206,12 @@ async def get_messages(call: Call, body: GetRequest) -> Stream[list[GottenMessag
 async def _gotten_chunks(call: Call, body: GetRequest) -> AsyncGenerator[bytes, None]:
     name, count = queue_in_path(call).name, min(_number("count", body.count), _GET_COUNT_MAX)
     bytes_max = _WHOLE if body.truncate is None else _number("truncate", body.truncate)
-    async with visiting(call) as visit:
-        topology.readable_queue(visit.client, name)
+    async with open_session(call) as session:
+        topology.readable_queue(session.client, name)
         yield b"["
         async for index in call.pacer.each(range(count)):
             try:
-                delivery = await visit.get(name, auto_ack=False)
+                delivery = await session.get(name, auto_ack=False)
             except RefusalError:
                 if not index:
                     raise
@@ -223,14 +223,14 @@ async def _gotten_chunks(call: Call, body: GetRequest) -> AsyncGenerator[bytes, 
             head = _GottenHead(*_head(message, size), delivery.redelivered, delivery.remaining)
             pieces = partial(_pieces, call, message.body)
             if message.file is not None:
-                pieces = partial(visit.read, message.file, delivery.queue)
+                pieces = partial(session.read, message.file, delivery.queue)
             yield b"," if index else b""
             async for chunk in message_chunks(head, pieces, size, bytes_max, body.encoding):
                 yield chunk
         outcome = _OUTCOMES[body.ackmode]
         if outcome != subscription.REQUEUE:
             yield Flush()
-        await visit.settle_all(outcome)
+        await session.settle_all(outcome)
     yield b"]"
 
 

@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator
 
 from leveret.broker.vhost import VirtualHost
-from leveret.management import series
-from leveret.management.call import Call
-from leveret.management.table import Right, Routes, Stream
+from leveret.management.handling.call import Call
+from leveret.management.http.routing import Right, Routes, Stream
+from leveret.management.prometheus import series
 
 _TEXT = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -5,14 +5,14 @@ import asyncio
 from msgspec import Struct
 
 from leveret.broker.parameters import CLUSTER_NAME
-from leveret.management import changes
-from leveret.management.call import Call
-from leveret.management.encoding import Table
+from leveret.management.definitions import changes
 from leveret.management.errors import bad_request
-from leveret.management.listing import Listing, listed
-from leveret.management.readings import read_resources
-from leveret.management.sums import with_shares
-from leveret.management.table import Right, Routes
+from leveret.management.handling.call import Call
+from leveret.management.handling.listing import Listing, listed
+from leveret.management.http.routing import Right, Routes
+from leveret.management.json_codec import Table
+from leveret.management.statistics.readings import read_resources
+from leveret.management.statistics.shares import with_shares
 from leveret.management.views.node import (
     Node,
     Overview,

@@ -6,12 +6,12 @@ from typing import Any, get_args, get_origin
 import msgspec
 
 from leveret import __version__
-from leveret.management.encoding import Table
 from leveret.management.errors import Problem
-from leveret.management.history import Details
-from leveret.management.listing import PAGE_SIZE_MAX, Listing, Page
+from leveret.management.handling.listing import PAGE_SIZE_MAX, Listing, Page
+from leveret.management.http.routing import JSON, Right, Route, Stored, Stream, Upload
+from leveret.management.json_codec import Table
 from leveret.management.routes.health import Healthy, Unhealthy
-from leveret.management.table import JSON, Right, Route, Stored, Stream, Upload
+from leveret.management.statistics.history import Details
 
 _SPANS = {
     "msg_rates": "message rates",

@@ -1,13 +1,13 @@
 """Policies, operator policies and runtime parameters."""
 
 from leveret.broker.records import ParameterRecord
-from leveret.management import changes
-from leveret.management.call import Call
-from leveret.management.entries import ParameterBody, PolicyBody
+from leveret.management.definitions import changes
+from leveret.management.definitions.schemas import ParameterBody, PolicyBody
 from leveret.management.errors import found
-from leveret.management.guard import require_tag
-from leveret.management.listing import Listing, listed
-from leveret.management.table import Right, Routes, Stored
+from leveret.management.handling.call import Call
+from leveret.management.handling.listing import Listing, listed
+from leveret.management.http.guard import require_tag
+from leveret.management.http.routing import Right, Routes, Stored
 from leveret.management.views.settings import (
     GlobalParameter,
     Parameter,

@@ -1,9 +1,9 @@
 """The plugins that are loaded."""
 
-from leveret.management.call import Call
 from leveret.management.context import PluginStatus
-from leveret.management.listing import Listing, listed
-from leveret.management.table import Right, Routes
+from leveret.management.handling.call import Call
+from leveret.management.handling.listing import Listing, listed
+from leveret.management.http.routing import Right, Routes
 
 routes = Routes()
 

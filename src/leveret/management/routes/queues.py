@@ -8,14 +8,14 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from leveret.broker import queue, topology
-from leveret.management.call import Call
-from leveret.management.encoding import from_table, to_table
-from leveret.management.entries import QueueBody, is_set, new_name
+from leveret.management.definitions.schemas import QueueBody, is_set, new_name
 from leveret.management.errors import bad_request, found
-from leveret.management.listing import Listing, by_names
-from leveret.management.readings import consumer_count, lengths_of, queues_in
-from leveret.management.sums import with_shares
-from leveret.management.table import Right, Routes, Stored
+from leveret.management.handling.call import Call
+from leveret.management.handling.listing import Listing, by_names
+from leveret.management.http.routing import Right, Routes, Stored
+from leveret.management.json_codec import from_table, to_table
+from leveret.management.statistics.readings import consumer_count, lengths_of, queues_in
+from leveret.management.statistics.shares import with_shares
 from leveret.management.views.clients import consumer_views, is_listed_here
 from leveret.management.views.copies import node_of, queue_state
 from leveret.management.views.diagnosis import diagnosis_of

@@ -10,13 +10,13 @@ from leveret.broker.errors import RefusalError
 from leveret.broker.inspection.delayed import waiting_room_of
 from leveret.broker.patterns import Pattern, PatternTooSlowError
 from leveret.broker.queue import Queue
-from leveret.management.call import Call
 from leveret.management.errors import bad_request
-from leveret.management.readings import queues_in
+from leveret.management.handling.call import Call
+from leveret.management.http.routing import Right, Routes
 from leveret.management.routes.exchanges import exchange_in_path
 from leveret.management.routes.members import Holding, holding_view, member_in_path
 from leveret.management.routes.queues import queue_in_path
-from leveret.management.table import Right, Routes
+from leveret.management.statistics.readings import queues_in
 from leveret.management.views.copies import copies_of
 
 if TYPE_CHECKING:

@@ -2,11 +2,11 @@
 
 from msgspec import Struct
 
-from leveret.management.call import Call
 from leveret.management.errors import bad_request
-from leveret.management.guard import bearer_token, endpoint_of
-from leveret.management.table import Right, Routes
-from leveret.management.tokens import LIFE_MS
+from leveret.management.handling.call import Call
+from leveret.management.http.guard import bearer_token, endpoint_of
+from leveret.management.http.routing import Right, Routes
+from leveret.management.http.tokens import LIFE_MS
 
 routes = Routes()
 

@@ -5,10 +5,8 @@ from msgspec.structs import replace
 
 from leveret.broker.access import users
 from leveret.broker.records import UNLIMITED, PermissionRecord, TopicPermissionRecord
-from leveret.management import changes
-from leveret.management.call import Call
-from leveret.management.encoding import require_short
-from leveret.management.entries import (
+from leveret.management.definitions import changes
+from leveret.management.definitions.schemas import (
     USER_LIMITS,
     PermissionBody,
     TopicPermissionBody,
@@ -17,9 +15,11 @@ from leveret.management.entries import (
     limits_of,
 )
 from leveret.management.errors import bad_request, found, missing, not_authorised
-from leveret.management.listing import Listing, listed
+from leveret.management.handling.call import Call
+from leveret.management.handling.listing import Listing, listed
+from leveret.management.http.routing import Right, Routes, Stored
+from leveret.management.json_codec import require_short
 from leveret.management.routes.vhosts import LimitBody
-from leveret.management.table import Right, Routes, Stored
 from leveret.management.views.settings import (
     Permission,
     TopicPermission,

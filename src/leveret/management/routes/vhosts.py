@@ -4,9 +4,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from leveret.broker.records import UNLIMITED, VhostRecord
-from leveret.management import changes
-from leveret.management.call import Call
-from leveret.management.entries import (
+from leveret.management.definitions import changes
+from leveret.management.definitions.schemas import (
     VHOST_LIMITS,
     LimitValue,
     VhostBody,
@@ -15,9 +14,10 @@ from leveret.management.entries import (
     limits_of,
 )
 from leveret.management.errors import bad_request
-from leveret.management.listing import Listing, listed
-from leveret.management.sums import with_shares
-from leveret.management.table import Right, Routes, Stored
+from leveret.management.handling.call import Call
+from leveret.management.handling.listing import Listing, listed
+from leveret.management.http.routing import Right, Routes, Stored
+from leveret.management.statistics.shares import with_shares
 from leveret.management.views.settings import VHOST_SUMS, Vhost, vhost_view
 
 routes = Routes()

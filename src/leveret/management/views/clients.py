@@ -10,10 +10,10 @@ from leveret.broker.client import Client
 from leveret.broker.endpoint import Endpoint, Tls
 from leveret.broker.session import Session
 from leveret.broker.subscription import Subscription
-from leveret.management.call import Call
-from leveret.management.encoding import Table, from_table
-from leveret.management.history import Details
-from leveret.management.readings import octets_of
+from leveret.management.handling.call import Call
+from leveret.management.json_codec import Table, from_table
+from leveret.management.statistics.history import Details
+from leveret.management.statistics.readings import octets_of
 from leveret.management.views.stats import MessageStats, message_figures, octet_figures
 from leveret.message.table import decode_value, split_table
 

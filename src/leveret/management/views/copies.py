@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from leveret.broker.inspection.diagnosis import Finding, finding
 from leveret.broker.queue import Queue
-from leveret.management.call import Call
+from leveret.management.handling.call import Call
 
 if TYPE_CHECKING:
     from leveret.cluster.replication.protocol.group import Group

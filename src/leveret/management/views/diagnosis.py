@@ -5,7 +5,7 @@ from functools import partial
 from leveret.broker.counts import COUNT_NAMES
 from leveret.broker.inspection.diagnosis import Finding, diagnose
 from leveret.broker.queue import Queue
-from leveret.management.call import Call
+from leveret.management.handling.call import Call
 from leveret.management.views.copies import copy_findings
 
 _FINISHED = [COUNT_NAMES.index(name) for name in ("ack", "deliver_no_ack", "get_no_ack")]

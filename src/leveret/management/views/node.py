@@ -11,10 +11,10 @@ from leveret import RABBITMQ_LEVEL, __version__
 from leveret.broker.counts import Counts
 from leveret.broker.exchange import DELAYED
 from leveret.broker.gate import LOW_ON_MEMORY
-from leveret.management import readings
-from leveret.management.call import Call
-from leveret.management.encoding import Table
-from leveret.management.history import (
+from leveret.management.handling.call import Call
+from leveret.management.json_codec import Table
+from leveret.management.statistics import readings
+from leveret.management.statistics.history import (
     OBJECT_HISTORY_SECONDS,
     STEADY,
     TOTAL_HISTORY_SECONDS,

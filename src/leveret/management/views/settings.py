@@ -10,12 +10,21 @@ from leveret.broker.access import users
 from leveret.broker.broker import Broker
 from leveret.broker.records import PolicyRecord, VhostRecord
 from leveret.broker.vhost import VirtualHost
-from leveret.management.call import Call
-from leveret.management.changes import LIMITS_COMPONENT, OPERATOR_POLICY_COMPONENT, value_of
-from leveret.management.encoding import Table
-from leveret.management.entries import limits_of
-from leveret.management.history import Details
-from leveret.management.readings import lengths_in, octets_of, queues_in, waiting_rooms_in
+from leveret.management.definitions.changes import (
+    LIMITS_COMPONENT,
+    OPERATOR_POLICY_COMPONENT,
+    value_of,
+)
+from leveret.management.definitions.schemas import limits_of
+from leveret.management.handling.call import Call
+from leveret.management.json_codec import Table
+from leveret.management.statistics.history import Details
+from leveret.management.statistics.readings import (
+    lengths_in,
+    octets_of,
+    queues_in,
+    waiting_rooms_in,
+)
 from leveret.management.views import stats
 
 

@@ -6,9 +6,9 @@ from typing import Any
 from msgspec import Struct
 
 from leveret.broker import discards
-from leveret.management.call import Call
-from leveret.management.history import STEADY, Details, Reading
-from leveret.management.readings import churn_of
+from leveret.management.handling.call import Call
+from leveret.management.statistics.history import STEADY, Details, Reading
+from leveret.management.statistics.readings import churn_of
 from leveret.message import headers
 
 _NO_DISCARDS = dict.fromkeys(

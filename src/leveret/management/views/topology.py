@@ -10,10 +10,10 @@ from msgspec import Struct
 from leveret.broker import binding, exchange, queue
 from leveret.broker.counts import Counts
 from leveret.broker.vhost import VirtualHost
-from leveret.management.call import Call
-from leveret.management.encoding import Table, from_table
-from leveret.management.history import Details
-from leveret.management.readings import (
+from leveret.management.handling.call import Call
+from leveret.management.json_codec import Table, from_table
+from leveret.management.statistics.history import Details
+from leveret.management.statistics.readings import (
     behind_groups,
     consumer_count,
     delayed_in,

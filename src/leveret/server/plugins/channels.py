@@ -14,7 +14,7 @@ from leveret.broker.errors import RefusalError, precondition_failed
 from leveret.broker.inspection.bodies import BodyPieces
 from leveret.broker.session import Outlet, Session
 from leveret.broker.subscription import ABANDON, ACK, REJECT, REQUEUE, Subscription
-from leveret.management.encoding import require_short
+from leveret.management.json_codec import require_short
 from leveret.message.message import BodyFile, Message, make_address
 from leveret.message.table import encode_table
 from leveret.plugin.messages import encode_properties

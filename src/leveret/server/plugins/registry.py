@@ -12,7 +12,7 @@ from msgspec import inspect
 from leveret.broker.arguments import Arguments
 from leveret.broker.binding import Matcher
 from leveret.broker.errors import require_name
-from leveret.management.table import Handler, Route
+from leveret.management.http.routing import Handler, Route
 from leveret.plugin import Authenticator, ExchangeType, Ports, Runtime
 from leveret.runtime.scheduler import Scheduler
 from leveret.server.client_socket import Connect, Protocol

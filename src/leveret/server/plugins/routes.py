@@ -8,9 +8,9 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, get_type_hints
 
 from leveret.broker.errors import RefusalError
-from leveret.management.call import Call
 from leveret.management.errors import ApiError, Problem
-from leveret.management.table import Handler, Right, Route
+from leveret.management.handling.call import Call
+from leveret.management.http.routing import Handler, Right, Route
 from leveret.plugin import Channel
 from leveret.server.plugins.faults import FAULTS, pass_on_cancellation
 from leveret.server.plugins.runtime import PluginRuntime

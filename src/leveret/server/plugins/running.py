@@ -4,8 +4,8 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
-from leveret.management.call import Shared
 from leveret.management.context import PluginStatus
+from leveret.management.handling.call import Shared
 from leveret.plugin import Runtime
 from leveret.server.loop_host import LoopHost
 from leveret.server.plugins.faults import FAULTS, pass_on_cancellation

@@ -9,7 +9,7 @@ from leveret import plugin
 from leveret.broker.access.users import User
 from leveret.broker.client import Client
 from leveret.broker.errors import not_found
-from leveret.management.call import Shared
+from leveret.management.handling.call import Shared
 from leveret.runtime.pending import Pending
 from leveret.server.loop_host import LoopHost
 from leveret.server.plugins.channels import Channel

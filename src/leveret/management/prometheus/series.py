@@ -13,8 +13,8 @@ from leveret.broker.client import Client
 from leveret.broker.gate import LOW_ON_MEMORY
 from leveret.broker.queue import Queue
 from leveret.broker.vhost import WAITING_ROOM_PREFIX, VirtualHost
-from leveret.management.call import Call
-from leveret.management.readings import (
+from leveret.management.handling.call import Call
+from leveret.management.statistics.readings import (
     behind_groups,
     groups_held,
     own,

@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 
 from leveret.broker.counts import COUNT_NAMES
-from leveret.management import readings
 from leveret.management.context import Context
-from leveret.management.history import SAMPLE_MS, History
-from leveret.management.pacing import Pacer
+from leveret.management.handling.pacing import Pacer
+from leveret.management.statistics import readings
+from leveret.management.statistics.history import SAMPLE_MS, History
 
 
 class Sampler:

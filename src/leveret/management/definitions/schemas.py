@@ -9,7 +9,7 @@ from leveret.broker.access import passwords
 from leveret.broker.errors import precondition_failed, require_name
 from leveret.broker.policies import require_valid_mirroring
 from leveret.broker.records import UNLIMITED, PolicyRecord, UserRecord, VhostRecord
-from leveret.management.encoding import Table, require_shallow, require_short
+from leveret.management.json_codec import Table, require_shallow, require_short
 
 VHOST_LIMITS = {"max-connections": "connections_max", "max-queues": "queues_max"}
 USER_LIMITS = {"max-connections": "connections_max", "max-channels": "channels_max"}

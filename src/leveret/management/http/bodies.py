@@ -7,10 +7,18 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
 
-from leveret.management.encoding import from_json, to_json
 from leveret.management.errors import ApiError, Problem, bad_request
-from leveret.management.sockets import PATIENCE_SECONDS, has_peer
-from leveret.management.table import BODY_BYTES_MAX, JSON, Flush, Route, Stored, Stream, Upload
+from leveret.management.http.routing import (
+    BODY_BYTES_MAX,
+    JSON,
+    Flush,
+    Route,
+    Stored,
+    Stream,
+    Upload,
+)
+from leveret.management.http.sockets import PATIENCE_SECONDS, has_peer
+from leveret.management.json_codec import from_json, to_json
 
 _CHUNK_BYTES = 64 << 10
 HEADERS = {

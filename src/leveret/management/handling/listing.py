@@ -8,10 +8,10 @@ from msgspec import UNSET, Struct
 from msgspec.structs import astuple
 
 from leveret.broker.patterns import Pattern, PatternTooSlowError
-from leveret.management.call import Call
-from leveret.management.encoding import to_json
 from leveret.management.errors import bad_request
-from leveret.management.history import Details
+from leveret.management.handling.call import Call
+from leveret.management.json_codec import to_json
+from leveret.management.statistics.history import Details
 
 PAGE_SIZE_MAX = 500
 _PAGE_SIZE = 100

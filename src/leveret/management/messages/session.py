@@ -10,8 +10,8 @@ from leveret.broker.inspection.bodies import BodyPieces
 from leveret.broker.queue import Queue
 from leveret.broker.session import Outlet, Session
 from leveret.broker.subscription import Subscription
-from leveret.management.call import Call
 from leveret.management.errors import unavailable
+from leveret.management.handling.call import Call
 from leveret.message.message import BodyFile, Message
 from leveret.runtime.pending import NotYetError
 from leveret.storage.bodies import Bodies, BodyWriter
@@ -49,13 +49,13 @@ class _Tray(Outlet):
         """The receipt says so too."""
 
     def cancelled(self, subscription: Subscription) -> None:
-        """A visit has no consumer."""
+        """A request has no consumer."""
 
     def fail(self, refusal: RefusalError) -> None:
         """Only a consumer timeout does this, and the request has a time limit of its own."""
 
 
-class Visit:
+class RequestSession:
     def __init__(self, call: Call) -> None:
         self._call = call
         self._broker = call.broker
@@ -137,10 +137,10 @@ class Visit:
 
 
 @contextlib.asynccontextmanager
-async def visiting(call: Call) -> AsyncIterator[Visit]:
+async def open_session(call: Call) -> AsyncIterator[RequestSession]:
     """Whatever it has not settled by the end goes back to its queue."""
-    visit = Visit(call)
+    session = RequestSession(call)
     try:
-        yield visit
+        yield session
     finally:
-        await visit.close()
+        await session.close()

@@ -17,11 +17,11 @@ from leveret.broker.errors import RefusalError
 from leveret.broker.vhost import VirtualHost
 from leveret.management.context import Context
 from leveret.management.errors import ElsewhereError, bad_request, found, outside_vhost
-from leveret.management.history import TOTAL_HISTORY_SECONDS, Span
-from leveret.management.pacing import Pacer
-from leveret.management.sampler import Sampler
-from leveret.management.table import Route
-from leveret.management.tokens import Tokens
+from leveret.management.handling.pacing import Pacer
+from leveret.management.http.routing import Route
+from leveret.management.http.tokens import Tokens
+from leveret.management.statistics.history import TOTAL_HISTORY_SECONDS, Span
+from leveret.management.statistics.sampler import Sampler
 from leveret.runtime.pending import NotYetError, Pending
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from leveret.broker.queue import Queue
 from leveret.broker.session import Session
 from leveret.broker.vhost import VirtualHost
 from leveret.management.context import Context
-from leveret.management.history import Reading
-from leveret.management.pacing import Pacer
+from leveret.management.handling.pacing import Pacer
+from leveret.management.statistics.history import Reading
 
 _DELIVERIES = slice(COUNT_NAMES.index("deliver"), COUNT_NAMES.index("get_no_ack") + 1)
 _MESSAGE_STATS = slice(COUNT_NAMES.index("ack") + 1)  # The counts after it are only metrics.

@@ -9,7 +9,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import astuple
 
 from leveret.broker.errors import precondition_failed
-from leveret.management.encoding import (
+from leveret.management.json_codec import (
     TABLE_BYTES_MAX,
     Table,
     from_table,

@@ -15,11 +15,11 @@ from aiohttp import web
 from leveret.broker.access.users import ADMINISTRATOR, GUEST, User
 from leveret.broker.endpoint import Endpoint
 from leveret.broker.records import UserRecord
-from leveret.management.call import Call, Shared
 from leveret.management.context import Context
 from leveret.management.errors import ApiError, Problem, missing, not_authorised, outside_vhost
-from leveret.management.sockets import HttpSocket
-from leveret.management.table import Right, Route
+from leveret.management.handling.call import Call, Shared
+from leveret.management.http.routing import Right, Route
+from leveret.management.http.sockets import HttpSocket
 from leveret.message.table import to_text
 
 _BASIC = 'Basic realm="Leveret Management", charset="UTF-8"'

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
-from leveret.management.history import Details, Sample
+from leveret.management.statistics.history import Details, Sample
 
 _S = TypeVar("_S", bound=Struct)
 

@@ -20,8 +20,13 @@ from leveret.broker.records import (
     VhostRecord,
 )
 from leveret.management.context import Context
-from leveret.management.encoding import from_json, require_shallow, to_json
-from leveret.management.entries import VHOST_LIMITS, LimitValue, PolicyBody, limit_fields
+from leveret.management.definitions.schemas import (
+    VHOST_LIMITS,
+    LimitValue,
+    PolicyBody,
+    limit_fields,
+)
+from leveret.management.json_codec import from_json, require_shallow, to_json
 from leveret.runtime.pending import Pending
 
 # RabbitMQ keeps these two as parameters, and so they appear in its lists and exports.

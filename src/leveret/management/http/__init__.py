@@ -1,0 +1,1 @@
+"""HTTP itself: connections, routing, who may ask, and bodies in and out."""

@@ -1,0 +1,1 @@
+"""Publishing and getting over HTTP."""

@@ -1,0 +1,1 @@
+"""Metrics in Prometheus's text format, under RabbitMQ's names."""

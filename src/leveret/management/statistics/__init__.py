@@ -1,0 +1,1 @@
+"""Counters, their history, and the rates that come of it."""
