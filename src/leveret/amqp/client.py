@@ -5,7 +5,6 @@ It conducts the handshake by itself. After `Opened`, each `request` is answered 
 
 import struct
 from dataclasses import dataclass, field
-from typing import Any
 
 from leveret import __version__
 from leveret.amqp import methods
@@ -24,25 +23,12 @@ from leveret.amqp.frames import (
 from leveret.amqp.methods import Method
 from leveret.broker.errors import Code, RefusalError
 from leveret.message.message import make_address
-from leveret.message.properties import DELIVERY_MODE, HEADERS, PRIORITY, TIMESTAMP, skip_property
-from leveret.message.table import (
-    MalformedError,
-    decode_table,
-    encode_table,
-    long_string,
-    short_string,
-    to_bytes,
-    to_text,
-)
-
-PROPERTY_NAMES = (
-    "content_type", "content_encoding", "headers", "delivery_mode", "priority", "correlation_id",
-    "reply_to", "expiration", "message_id", "timestamp", "type", "user_id", "app_id", "cluster_id",
-)  # fmt: skip
+from leveret.message.table import MalformedError, encode_table, to_bytes, to_text
+from leveret.wire.named_properties import decode_properties as decode_properties
+from leveret.wire.named_properties import encode_properties as encode_properties
 
 _CHANNEL = 1
 _FRAME_BYTES_MAX = 131072
-_NUMBER_BYTES = {DELIVERY_MODE: 1, PRIORITY: 1, TIMESTAMP: 8}
 _PREFIX = struct.Struct(">BHI")
 _CONTENT_HEADER = struct.Struct(">HHQ")
 _END = bytes([FRAME_END])
@@ -139,39 +125,6 @@ Event = (
     | Flow
     | Cancelled
 )
-
-
-def encode_properties(values: dict[str, Any]) -> bytes:
-    flags, encoded = 0, b""
-    for which, name in enumerate(PROPERTY_NAMES):
-        if (value := values.get(name)) is None:
-            continue
-        flags |= 0x8000 >> which
-        if which == HEADERS:
-            encoded += long_string(encode_table(value))
-        elif which in _NUMBER_BYTES:
-            encoded += value.to_bytes(_NUMBER_BYTES[which], "big")
-        else:
-            encoded += short_string(value)
-    return flags.to_bytes(2, "big") + encoded
-
-
-def decode_properties(encoded: bytes) -> dict[str, object]:
-    """Raises `MalformedError`."""
-    values: dict[str, object] = {}
-    flags, at = int.from_bytes(encoded[:2], "big"), 2
-    for which, name in enumerate(PROPERTY_NAMES):
-        if not flags & (0x8000 >> which):
-            continue
-        stop = skip_property(encoded, which, at)
-        if which == HEADERS:
-            values[name] = decode_table(encoded[at + 4 : stop])
-        elif which in _NUMBER_BYTES:
-            values[name] = int.from_bytes(encoded[at:stop], "big")
-        else:
-            values[name] = to_text(encoded[at + 1 : stop])
-        at = stop
-    return values
 
 
 def _frame(kind: int, payload: bytes) -> bytes:

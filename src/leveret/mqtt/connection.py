@@ -16,12 +16,13 @@ from leveret.mqtt.codes import V5, V31, V311, MqttError, malformed, protocol_err
 from leveret.mqtt.fields import Reader, packet
 from leveret.mqtt.hello import Hello
 from leveret.mqtt.intake import too_large
-from leveret.mqtt.neighbours import Claim, agreed
+from leveret.mqtt.neighbours import Claim
 from leveret.mqtt.properties import IN_ACK, read_properties
 from leveret.mqtt.realm import Realms
 from leveret.mqtt.visit import Visit
 from leveret.runtime.pending import Pending
 from leveret.runtime.scheduler import Procedure
+from leveret.wire.agreement import agreed
 from leveret.wire.connection import CLOSED, WORK_PER_REQUEST
 from leveret.wire.link import Link
 from leveret.wire.serial import SerialConnection

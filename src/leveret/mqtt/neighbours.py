@@ -1,4 +1,4 @@
-"""What MQTT needs of the other nodes of a cluster, and how it waits for their agreement."""
+"""What MQTT needs of the other nodes of a cluster."""
 
 from __future__ import annotations
 
@@ -7,10 +7,7 @@ from typing import TYPE_CHECKING
 
 from mypy_extensions import mypyc_attr
 
-from leveret.broker.broker import Broker
-from leveret.broker.errors import refusal_in
 from leveret.runtime.pending import Pending
-from leveret.runtime.scheduler import Procedure
 
 if TYPE_CHECKING:
     from leveret.mqtt.realm import Realm
@@ -51,11 +48,3 @@ class Claim(ABC):
     @abstractmethod
     def end(self) -> None:
         """The connection has its session, or never will."""
-
-
-def agreed(broker: Broker, change: Pending | None) -> Procedure:
-    """In a cluster a change of definitions takes effect later, and may fail."""
-    if broker.registry is not None and change is not None:
-        yield change
-        if change.failure is not None:
-            raise refusal_in(change.failure)

@@ -17,12 +17,12 @@ from leveret.broker.subscription import Subscription
 from leveret.message.table import encode_table
 from leveret.mqtt.codes import QUOTA_EXCEEDED, MqttError, unavailable
 from leveret.mqtt.feeds import NO_LOCAL, QOS_BITS, Feed, binding_arguments, options_of
-from leveret.mqtt.neighbours import agreed
 from leveret.mqtt.outlet import MqttOutlet
 from leveret.mqtt.sessions import MqttSession, queue_name, shared_queue_name
 from leveret.mqtt.topics import EXCHANGE, Filter
 from leveret.runtime.pending import NotYetError
 from leveret.runtime.scheduler import Procedure
+from leveret.wire.agreement import agreed
 
 _SUBSCRIPTIONS_MAX: Final = 10_000
 _SHARES_MAX: Final = 256

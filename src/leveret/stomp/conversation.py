@@ -19,10 +19,11 @@ from leveret.stomp.head import Head
 from leveret.stomp.outlet import MessageOutlet
 from leveret.stomp.queues import Queues
 from leveret.stomp.reader import Reader
-from leveret.stomp.receipts import Receipts, require_agreed, require_done
+from leveret.stomp.receipts import Receipts
 from leveret.stomp.sender import Sender
 from leveret.stomp.subscriptions import Subscriptions
 from leveret.stomp.transactions import Transactions
+from leveret.wire.agreement import require_agreed, require_done
 from leveret.wire.connection import WORK_PER_REQUEST
 from leveret.wire.input import Input
 

@@ -15,7 +15,7 @@ from leveret.runtime.pending import Pending
 from leveret.stomp.destinations import Destination
 from leveret.stomp.errors import StompError, quoted
 from leveret.stomp.head import Head, text_of
-from leveret.stomp.receipts import require_agreed
+from leveret.wire.agreement import require_agreed
 from leveret.wire.properties import SHORT_BYTES_MAX
 
 _CONSUMER_ARGUMENTS: Final = frozenset([b"x-priority", b"x-consumer-timeout"])

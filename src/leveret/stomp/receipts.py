@@ -10,10 +10,11 @@ from librt.strings import BytesWriter
 from mypy_extensions import i64
 
 from leveret.broker.broker import Broker
-from leveret.broker.errors import RefusalError, refusal_in
+from leveret.broker.errors import RefusalError
 from leveret.broker.remote import Feed
-from leveret.runtime.pending import NotYetError, Pending
+from leveret.runtime.pending import Pending
 from leveret.stomp.frames import write_receipt
+from leveret.wire.agreement import require_done
 from leveret.wire.replies import Replies
 
 _FEEDS_MAX: Final = 256
@@ -76,17 +77,3 @@ class Receipts:
         for feed in self._feeds:
             self.owe(feed.sync())
         self._feeds.clear()
-
-
-def require_done(pending: Pending | None) -> None:
-    """Has the frame taken again when it is, and refuses the frame if it has failed."""
-    if pending is not None and not pending.done:
-        raise NotYetError(pending)
-    if pending is not None and pending.failure is not None:
-        raise refusal_in(pending.failure)
-
-
-def require_agreed(broker: Broker, change: Pending | None) -> None:
-    """On a single node a change of definitions holds at once. In a cluster, when it is done."""
-    if broker.peers is not None:
-        require_done(change)

@@ -16,7 +16,7 @@ from leveret.stomp.errors import StompError, invalid_header, quoted
 from leveret.stomp.escaping import header_line
 from leveret.stomp.head import Head, ack_header, read_decimal, short_value, text_of, whole_number
 from leveret.stomp.queues import Queues, consumer_arguments, is_durable
-from leveret.stomp.receipts import require_agreed
+from leveret.wire.agreement import require_agreed
 
 # RabbitMQ's consumer tags: the id, or without one the destination.
 _BY_ID: Final = "T_"

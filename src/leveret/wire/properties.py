@@ -45,7 +45,7 @@ def split_properties(encoded: bytes) -> Values:
     return values
 
 
-def join_properties(values: Values) -> bytes:
+def join_properties(values: Values, bytes_max: int = PROPERTY_BYTES_MAX) -> bytes:
     flags = 0
     parts = [b""]
     for which in sorted(values):
@@ -60,8 +60,8 @@ def join_properties(values: Values) -> bytes:
         parts.append(value)
     parts[0] = flags.to_bytes(2, "big")
     encoded = b"".join(parts)
-    if len(encoded) > PROPERTY_BYTES_MAX:
-        raise precondition_failed(f"a message's properties may have {PROPERTY_BYTES_MAX} bytes")
+    if len(encoded) > bytes_max:
+        raise precondition_failed(f"a message's properties may have {bytes_max} bytes")
     return encoded
 
 

@@ -17,9 +17,10 @@ from leveret.broker.subscription import ABANDON, ACK, REJECT, REQUEUE, Subscript
 from leveret.management.json_codec import require_short
 from leveret.message.message import BodyFile, Message, make_address
 from leveret.message.table import encode_table
-from leveret.plugin.messages import encode_properties
 from leveret.runtime.pending import NotYetError
 from leveret.wire.assembly import PIECE_BYTES_MAX, Assembly
+from leveret.wire.named_properties import encode_properties
+from leveret.wire.properties import PROPERTY_BYTES_MAX
 
 _PREFETCH_MAX = 65_535
 
@@ -126,7 +127,8 @@ class Channel:
         address = make_address(
             require_short("a name", exchange), require_short("a key", routing_key)
         )
-        message = Message(address, encode_properties({"delivery_mode": 2} | properties), b"")
+        encoded = encode_properties({"delivery_mode": 2} | properties, PROPERTY_BYTES_MAX)
+        message = Message(address, encoded, b"")
         message.scan()
         body, assembly = bytes(body), Assembly(self._broker, len(body))
         try:
