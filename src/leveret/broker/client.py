@@ -148,7 +148,7 @@ class Client:
         """Call into its protocol, which may be a plugin's, from within a turn."""
         try:
             call()
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             self.break_off(error)
 
     def break_off(self, error: BaseException) -> None:

@@ -72,7 +72,7 @@ class Subscription(Consumer):
         try:
             if self.session.client.is_open():
                 slack = self.session.outlet.slack()
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             self.session.client.break_off(error)
         return slack if slack > 0 and self._credit() else i64(0)
 
@@ -83,7 +83,7 @@ class Subscription(Consumer):
         self.needs_ack = not self.auto_ack
         try:
             session.outlet.deliver(self, session.last_tag, message, redelivered)
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             self.needs_ack = True  # So that the message goes back to its queue.
             session.client.break_off(error)
         session.counts.note_delivery(self.tag is None, not self.needs_ack, redelivered)

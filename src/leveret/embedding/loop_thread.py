@@ -5,6 +5,8 @@ import threading
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
+from leveret.server.plugins.faults import run_despite_exits
+
 _T = TypeVar("_T")
 
 
@@ -27,4 +29,4 @@ class LoopThread:
 
     def _run(self) -> None:
         with asyncio.Runner(debug=False, loop_factory=lambda: self._loop) as runner:
-            runner.run(self._closing.wait())
+            run_despite_exits(runner, self._closing.wait())

@@ -16,6 +16,7 @@ from leveret.server import collector, logs
 from leveret.server.build import version_line
 from leveret.server.errors import StoppedWhileStartingError
 from leveret.server.node import Conditions, run_node
+from leveret.server.plugins.faults import run_despite_exits
 from leveret.server.settings import Settings
 
 _DESCRIPTORS_WANTED = 1 << 20
@@ -34,8 +35,9 @@ def serve(settings: Settings) -> None:
     _keep_freed_memory()
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.disable()
-    with contextlib.suppress(StoppedWhileStartingError):
-        uvloop.run(_serve(settings))
+    runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
+    with runner, contextlib.suppress(StoppedWhileStartingError):
+        run_despite_exits(runner, _serve(settings))
     _log.info("Stopped cleanly.")
 
 

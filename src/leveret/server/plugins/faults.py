@@ -1,21 +1,46 @@
 """What becomes of an exception in a plugin's code."""
 
 import asyncio
+import logging
 import traceback
+from collections.abc import Coroutine
+from typing import Any
 
 from leveret.broker.errors import RefusalError, precondition_failed
 from leveret.runtime.logs import LimitedLog
 from leveret.runtime.scheduler import Scheduler
 
 # Neither a library that calls `sys.exit` nor the result of a cancelled task may end the broker.
-FAULTS = (Exception, SystemExit, asyncio.CancelledError)
+# A real Ctrl-C is not among these: the event loop takes the signal.
+FAULTS = BaseException
+
+_log = logging.getLogger("leveret.plugins")
 
 
 def pass_on_cancellation(error: BaseException) -> None:
     """In a coroutine. That of its own task is no fault, but that of one which it awaited is."""
+    if isinstance(error, GeneratorExit):
+        raise error
     task = asyncio.current_task()
     if isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling():
         raise error
+
+
+def run_despite_exits(runner: asyncio.Runner, main: Coroutine[Any, Any, object]) -> None:
+    """asyncio lets two exceptions end the loop, from any task or callback that a plugin makes."""
+    loop = runner.get_loop()
+    task = loop.create_task(main)
+    while not task.done():
+        try:
+            loop.run_until_complete(task)
+        except (SystemExit, KeyboardInterrupt) as error:
+            if not task.done():
+                _log.warning(
+                    "A task or callback raised %s, and the broker goes on. Traceback:\n%s",
+                    type(error).__name__,
+                    "".join(traceback.format_tb(error.__traceback__)),
+                )
+    task.result()
 
 
 def summary(error: BaseException) -> str:
@@ -33,7 +58,7 @@ class Faults:
     def __init__(self, plugin: str, scheduler: Scheduler) -> None:
         self.count = 0
         self._plugin = plugin
-        self._log = LimitedLog(scheduler, "leveret.plugins")
+        self._log = LimitedLog(scheduler, _log.name)
 
     def note(self, doing: str, error: BaseException, may_quote: bool = True) -> None:
         """`may_quote` is false where the error's text could hold a password."""

@@ -53,7 +53,6 @@ def starting(plugin: Plugin) -> Iterator[None]:
 
 def _find(plugin: Plugin) -> Any:
     """Its `setup`."""
-
     # Looking through every installed package would slow every start. Nor can one take these names.
     if plugin.name in BUILT_IN_PLUGINS:
         plugin.package, plugin.version = "leveret", __version__

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine
+import contextlib
+import inspect
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from leveret.broker.errors import not_found
+from leveret.broker.errors import Code, RefusalError, not_found
 from leveret.cluster.errors import PeerDownError
 from leveret.cluster.membership.members import Members
-from leveret.server.plugins.faults import FAULTS
+from leveret.cluster.membership.peer import Peer
+from leveret.server.plugins.faults import FAULTS, pass_on_cancellation
 
 if TYPE_CHECKING:
     from leveret.server.plugins.runtime import PluginRuntime
@@ -31,9 +34,12 @@ class PluginPeers:
         return [name for name, peer in self._members.peers.items() if peer.is_up]
 
     def handle(self, topic: str, kind: type[_T], handler: Callable[[str, _T], object]) -> None:
-        self._members.handle(
-            self._prefix + topic, kind, lambda peer, message: handler(peer.name, message), True
-        )
+        def guarded(peer: Peer, message: _T) -> object:
+            with self._refusing_faults(topic):
+                answer = handler(peer.name, message)
+            return self._await(topic, answer) if inspect.isawaitable(answer) else answer
+
+        self._members.handle(self._prefix + topic, kind, guarded, in_step=True)
 
     async def call(self, node: str, topic: str, message: object, answer: type[_T]) -> _T:
         try:
@@ -56,4 +62,21 @@ class PluginPeers:
         try:
             await work
         except FAULTS as error:
+            pass_on_cancellation(error)
             self._runtime.note("in work with other nodes", error)
+
+    async def _await(self, topic: str, answer: Awaitable[object]) -> object:
+        with self._refusing_faults(topic):
+            return await answer
+
+    @contextlib.contextmanager
+    def _refusing_faults(self, topic: str) -> Iterator[None]:
+        try:
+            yield
+        except RefusalError:
+            raise
+        except FAULTS as error:
+            pass_on_cancellation(error)
+            self._runtime.note(f"to handle {topic!r} from another node", error)
+            detail = f"a fault in a plugin on node '{self.name}'; see its log"
+            raise RefusalError(Code.INTERNAL_ERROR, detail) from None

@@ -17,7 +17,7 @@ from leveret.plugin import Authenticator, ExchangeType, Ports, Runtime
 from leveret.runtime.scheduler import Scheduler
 from leveret.server.client_socket import Connect, Protocol
 from leveret.server.plugins.exchanges import DecodingMatcher, GuardedMatcher
-from leveret.server.plugins.faults import Faults
+from leveret.server.plugins.faults import FAULTS, Faults
 from leveret.server.plugins.routes import make_route
 from leveret.server.plugins.runtime import PluginRuntime
 from leveret.server.plugins.streams import Serve, StreamConnection
@@ -98,6 +98,8 @@ class Plugin:
             raise ValueError("a plugin has one set of ports, so it may add one protocol")
         if not re.fullmatch(r"[a-z][a-z0-9-]*", name) or name.startswith(("amqp", "http")):
             raise ValueError(f"{name!r} cannot name a protocol")
+        if websocket_message_end is not None:
+            websocket_message_end = partial(_message_end, websocket_message_end, self.faults)
         self.protocol = Protocol(
             name, connect, tuple(websocket_subprotocols), websocket_message_end, self.faults
         )
@@ -127,3 +129,15 @@ class Plugin:
             raise unknown_setting(f"plugin.{self.name}", key, [])
         if self.ports and self.protocol is None:
             raise SettingError("a port is set for it, but it adds no protocol")
+
+
+def _message_end(find: Callable[[bytes, int], int], faults: Faults, data: bytes, start: int) -> int:
+    """It is called within a turn. After a fault, all that is left goes as one message."""
+    try:
+        end = int(find(data, start))
+        if end <= start:
+            raise ValueError("a frame must end after its start")
+    except FAULTS as error:
+        faults.note("to find the end of a frame", error, may_quote=False)
+        return len(data)
+    return end

@@ -16,7 +16,6 @@ from leveret.server.plugins.runtime import PluginRuntime
 
 _STOP_SECONDS = 3.0
 
-
 _log = logging.getLogger("leveret.plugins")
 
 
