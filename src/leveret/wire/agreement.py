@@ -1,4 +1,4 @@
-"""Waiting for a change of definitions: on a single node it holds at once, in a cluster when done."""
+"""Waiting for a change of definitions, which only on a single node holds at once."""
 
 from leveret.broker.broker import Broker
 from leveret.broker.errors import refusal_in
