@@ -1,7 +1,7 @@
 """Compiles the broker's core with mypyc, where a C compiler is at hand.
 
 LEVERET_COMPILE=0 asks for the interpreted build. Editable installs never compile, so that no stale
-extension hides a source file.
+extension hides a source file. LEVERET_BUILD_DIR names a directory in which to keep the generated C.
 """
 
 import os
@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 from setuptools import setup
@@ -58,20 +59,20 @@ UNOPTIMISED = """#ifdef __clang__
 """
 
 
-def can_compile() -> bool:
+def can_compile(scratch: str) -> bool:
     compiler = shlex.split(os.environ.get("CC") or sysconfig.get_config_var("CC") or "cc")
-    command = [*compiler, "-I", sysconfig.get_path("include"), "-fsyntax-only", "-x", "c", "-"]
+    headers = sysconfig.get_path("include")
+    command = [*compiler, "-I", headers, "-shared", "-o", f"{scratch}/probe.so", "-x", "c", "-"]
     try:
         return not subprocess.run(command, input=b"#include <Python.h>\n", check=False).returncode
     except OSError:
         return False
 
 
-def extensions() -> list:
-    building = {"bdist_wheel", "build", "build_ext", "install"} & set(sys.argv)
-    if not building or os.environ.get("LEVERET_COMPILE") == "0":
+def extensions(scratch: str) -> list:
+    if "bdist_wheel" not in sys.argv or os.environ.get("LEVERET_COMPILE") == "0":
         return []
-    if not can_compile():
+    if not can_compile(scratch):
         print("No C compiler or no Python headers: Leveret will be interpreted.", file=sys.stderr)
         return []
     from mypyc.build import mypycify
@@ -85,12 +86,15 @@ def extensions() -> list:
         and not path.relative_to(root).as_posix().startswith(INTERPRETED)
     ]
     # The rest of the package is read for its types only, and its dependencies are not installed.
-    arguments = ["--follow-imports=silent", *modules]
-    built = mypycify(arguments, group_name="leveret.core", debug_level="0")
-    for extension in built:  # With GCC, this warning alone takes minutes on so long a file.
+    arguments = ["--follow-imports=silent", f"--cache-dir={scratch}/mypy", *modules]
+    generated = os.environ.get("LEVERET_BUILD_DIR") or f"{scratch}/c"
+    built = mypycify(arguments, target_dir=generated, group_name="leveret.core", debug_level="0")
+    for extension in built:
         extension.extra_compile_args = [
             *extension.extra_compile_args,
-            "-Wno-misleading-indentation",
+            "-Wno-error",  # A newer compiler's new warning must not fail an install.
+            "-Wno-misleading-indentation",  # With GCC, it alone takes minutes on so long a file.
+            *shlex.split(os.environ.get("CFLAGS", "")),  # Again, so that -O0 beats mypyc's -O3.
         ]
     for source in {source for extension in built for source in extension.sources}:
         if "__native" in source:
@@ -104,8 +108,7 @@ def spare_cold_code(source: Path) -> None:
     source.write_text(UNOPTIMISED + cold.sub(r"UNOPTIMISED \g<0>", source.read_text()))
 
 
-# What an earlier build left there would be packaged too, compiled or not.
-for stale in Path("build").glob("lib*"):
-    shutil.rmtree(stale)
-
-setup(ext_modules=extensions())
+# Nothing is built in the source tree: it may be read-only, and leftovers there would be packaged.
+with tempfile.TemporaryDirectory(prefix="leveret-build-") as scratch:
+    elsewhere = {"build": {"build_base": scratch}, "egg_info": {"egg_base": scratch}}
+    setup(ext_modules=extensions(scratch), options={} if "sdist" in sys.argv else elsewhere)
