@@ -7,7 +7,6 @@ extension hides a source file. LEVERET_BUILD_DIR names a directory in which to k
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 import sysconfig

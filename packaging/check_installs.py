@@ -128,7 +128,7 @@ def serving(target: Environment) -> Iterator[dict[str, str]]:
             command, cwd=target.work, env=target.variables, stdout=subprocess.PIPE, stderr=stderr
         )
     try:
-        assert broker.stdout and b"is ready" in broker.stdout.readline(), log.read_text()
+        assert b"is ready" in broker.stdout.readline(), log.read_text()
         yield {url.partition(":")[0]: url for url in re.findall(r"at (\w+://\S+)", log.read_text())}
         broker.terminate()
         assert broker.wait(DEADLINE_S) == 0, log.read_text()
