@@ -1,10 +1,10 @@
 """A queue's changes as they travel to its other copies.
 
 Each is a code, a lane and a position, and then the other fields of that entry in the journal.
-An enqueue carries its message.
+An enqueue carries its message, or its offset among those that several queues share.
 """
 
-from typing import final
+from typing import Final, final
 
 from librt.strings import BytesWriter, read_i32_be, read_i64_be, write_i32_be, write_i64_be
 from mypy_extensions import i32, i64, u8
@@ -12,9 +12,27 @@ from mypy_extensions import i32, i64, u8
 from leveret.message.message import BodyFile, Message
 from leveret.storage import log
 from leveret.storage.backlog import Backlog
+from leveret.storage.bodies import Bodies
 from leveret.storage.entry import Entry
 from leveret.storage.lane import Lane
 from leveret.storage.record import message_length, read_message, write_message
+
+_ENQUEUE_SHARED: Final = 128
+
+
+@final
+class SharedMessages:
+    """Each is read once, so that the queues of a follower share it as the leader's do."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self._read: dict[int, Message] = {}
+
+    def message_at(self, offset: i64, bodies: Bodies, files: dict[int, int]) -> Message:
+        message = self._read.get(offset)
+        if message is None:
+            message = self._read[offset] = _read_sent(self.data, offset, bodies, files)
+        return message
 
 
 @final
@@ -22,22 +40,32 @@ class OperationWriter:
     def __init__(self) -> None:
         self.out = BytesWriter()
         self.files: list[BodyFile] = []  # That the messages name.
-        self._file_bytes: i64 = 0
+        self._bytes_ahead: i64 = 0
 
     def size(self) -> i64:
-        """With the body files, which travel ahead of it."""
-        return self._file_bytes + len(self.out)
+        """With the body files and the shared messages, which travel ahead of it."""
+        return self._bytes_ahead + len(self.out)
 
     def enqueue(
-        self, lane: i64, position: i64, deadline_ms: i64, deliveries: i32, message: Message
+        self,
+        lane: i64,
+        position: i64,
+        deadline_ms: i64,
+        deliveries: i32,
+        message: Message,
+        shared_at: i64 = -1,
     ) -> None:
-        self._begin(log.ENQUEUE, lane, position)
+        self._begin(log.ENQUEUE if shared_at < 0 else _ENQUEUE_SHARED, lane, position)
         write_i64_be(self.out, deadline_ms)
         write_i32_be(self.out, deliveries)
-        write_message(self.out, message)
+        if shared_at < 0:
+            write_message(self.out, message)
+        else:
+            write_i64_be(self.out, shared_at)
+            self._bytes_ahead += message_length(message)
         if message.file is not None:
             self.files.append(message.file)
-            self._file_bytes += message.file.size
+            self._bytes_ahead += message.file.size
 
     def settle(self, lane: i64, first: i64, end: i64, durable_bytes: i64) -> None:
         self._begin(log.SETTLE, lane, first)
@@ -54,7 +82,9 @@ class OperationWriter:
         write_i64_be(self.out, position)
 
 
-def apply_operations(backlog: Backlog, data: bytes, files: dict[int, int]) -> None:
+def apply_operations(
+    backlog: Backlog, data: bytes, files: dict[int, int], shared: SharedMessages | None = None
+) -> None:
     """`files` gives the id here of each body file. The changes enter this node's journal."""
     bodies, journal = backlog.store.bodies, backlog.store.log
     lane = backlog.lane(0)
@@ -66,12 +96,16 @@ def apply_operations(backlog: Backlog, data: bytes, files: dict[int, int]) -> No
             lane = backlog.lane(key)
         at += 17
         if code == log.ENQUEUE:
-            message = read_message(data, at + 12, bodies)
-            if message.file is not None:
-                message.file = bodies.files[files[message.file.id]]
+            message = _read_sent(data, at + 12, bodies, files)
             lane.next_position = position
             lane.push(message, read_i64_be(data, at), True, read_i32_be(data, at + 8))
             at += 12 + message_length(message)
+        elif code == _ENQUEUE_SHARED:
+            assert shared is not None
+            message = shared.message_at(read_i64_be(data, at + 12), bodies, files)
+            lane.next_position = position
+            lane.push(message, read_i64_be(data, at), True, read_i32_be(data, at + 8))
+            at += 20
         elif code == log.SETTLE:
             settle_range(
                 lane, position, position + read_i64_be(data, at), read_i64_be(data, at + 8)
@@ -84,6 +118,13 @@ def apply_operations(backlog: Backlog, data: bytes, files: dict[int, int]) -> No
             backlog.index -= 1  # Catching up repeats counts, and must not outrun the leader.
             journal.deliver(counted)
             at += 4
+
+
+def _read_sent(data: bytes, at: i64, bodies: Bodies, files: dict[int, int]) -> Message:
+    message = read_message(data, at, bodies)
+    if message.file is not None:
+        message.file = bodies.files[files[message.file.id]]
+    return message
 
 
 def settle_range(lane: Lane, first: i64, end: i64, durable_bytes: i64) -> None:
