@@ -141,10 +141,12 @@ class Client:
         self.name = ""  # Of the connection, as the broker lists it.
         self.mechanism = "PLAIN"  # Or EXTERNAL.
         self.whole_body_bytes_max = 1 << 64
+        self.channels_max = 1  # More are for a caller that opens and reads them by itself.
+        self.server_properties = b""
         self._has_channel = True
         self._login = to_bytes(f"\0{user}\0{password}")
         self._vhost = vhost
-        self._frame_bytes_max = _FRAME_BYTES_MAX
+        self.frame_bytes_max = _FRAME_BYTES_MAX
         self._input = b""
         self._arriving: Delivery | Returned | None = None
         self._body_parts: list[bytes] = []
@@ -167,7 +169,7 @@ class Client:
 
     def begin_publish(self, address: bytes, mandatory: bool, properties: bytes, size: int) -> None:
         """Only `send_body` and `beat` may follow, until the body is whole."""
-        room, taken = self._frame_bytes_max - OVERHEAD_BYTES, _CONTENT_HEADER.size + len(properties)
+        room, taken = self.frame_bytes_max - OVERHEAD_BYTES, _CONTENT_HEADER.size + len(properties)
         if taken > room:
             problem = f"the properties do not fit in a frame of {room} bytes"
             raise ClientError(problem, Code.PRECONDITION_FAILED)
@@ -179,7 +181,7 @@ class Client:
         self.output += method + header + properties + _END
 
     def send_body(self, data: bytes) -> None:
-        room = self._frame_bytes_max - OVERHEAD_BYTES
+        room = self.frame_bytes_max - OVERHEAD_BYTES
         for at in range(0, len(data), room):
             self.output += _frame(BODY, data[at : at + room])
 
@@ -278,9 +280,10 @@ class Client:
                 (is_active,) = methods.CHANNEL_FLOW.decode(payload)
                 return Flow(is_active)
             case methods.CONNECTION_START.id:
-                self._log_in(methods.CONNECTION_START.decode(payload)[3])
+                self.server_properties, mechanisms = methods.CONNECTION_START.decode(payload)[2:4]
+                self._log_in(mechanisms)
             case methods.CONNECTION_TUNE.id:
-                self._tune(*methods.CONNECTION_TUNE.decode(payload)[1:])
+                self._tune(*methods.CONNECTION_TUNE.decode(payload))
             case methods.CONNECTION_OPEN_OK.id:
                 self.is_open = True
                 self.open_channel()
@@ -314,12 +317,14 @@ class Client:
         answer = encode_table(properties), self.mechanism, self._login if is_plain else b"", "en_US"
         self.output += methods.CONNECTION_START_OK.frame(0, *answer)
 
-    def _tune(self, frame_bytes_max: int, heartbeat_s: int) -> None:
+    def _tune(self, channels_max: int, frame_bytes_max: int, heartbeat_s: int) -> None:
+        if 0 < channels_max < self.channels_max:
+            raise ClientError(f"the broker allows {channels_max} channels on a connection")
         if OVERHEAD_BYTES < frame_bytes_max < _FRAME_BYTES_MAX:
-            self._frame_bytes_max = frame_bytes_max
+            self.frame_bytes_max = frame_bytes_max
         if self.heartbeat_s is None:
             self.heartbeat_s = heartbeat_s
         self.output += methods.CONNECTION_TUNE_OK.frame(
-            0, _CHANNEL, self._frame_bytes_max, self.heartbeat_s
+            0, self.channels_max, self.frame_bytes_max, self.heartbeat_s
         )
         self.output += methods.CONNECTION_OPEN.frame(0, self._vhost, "", False)

@@ -17,26 +17,26 @@ _TEXT_PROPERTIES = (
 )  # fmt: skip
 
 
-def _short_text(text: str) -> str:
+def short_text(text: str) -> str:
     if len(os.fsencode(text)) > 255:
         raise ValueError("it has more than 255 bytes")
     return text
 
 
-def _header(text: str) -> tuple[str, object]:
+def table_field(text: str) -> tuple[str, object]:
     from leveret.message.table import encode_value
 
     name, equals, value = text.partition("=")
     if not equals or not name.removesuffix(":"):
         raise ValueError("write NAME=TEXT or NAME:=JSON")
     if not name.endswith(":"):
-        return _short_text(name), value
+        return short_text(name), value
     try:
         typed = json.loads(value)
         encode_value(typed)
     except (ValueError, OverflowError, RecursionError):
         raise ValueError(f"{value} is not JSON that a header can hold") from None
-    return _short_text(name[:-1]), typed
+    return short_text(name[:-1]), typed
 
 
 def _broker_options(command: _Command) -> _Command:
@@ -55,17 +55,17 @@ def _broker_options(command: _Command) -> _Command:
 
 def _text_property_options(command: _Command) -> _Command:
     for name in reversed(_TEXT_PROPERTIES):
-        command = click.option(f"--{name}", type=_short_text, metavar="TEXT")(command)
+        command = click.option(f"--{name}", type=short_text, metavar="TEXT")(command)
     return command
 
 
 @click.command()
-@click.argument("routing_key", type=_short_text)
+@click.argument("routing_key", type=short_text)
 @_broker_options
 @click.option(
     "-e",
     "--exchange",
-    type=_short_text,
+    type=short_text,
     default="",
     metavar="NAME",
     help="Without one, ROUTING_KEY names a queue.",
@@ -77,7 +77,7 @@ def _text_property_options(command: _Command) -> _Command:
     "-H",
     "--header",
     "headers",
-    type=_header,
+    type=table_field,
     multiple=True,
     metavar="NAME=TEXT",
     help="Or NAME:=JSON for another type. May be repeated.",
@@ -123,7 +123,7 @@ def publish(
 
 
 @click.command()
-@click.argument("queue", type=_short_text)
+@click.argument("queue", type=short_text)
 @_broker_options
 @click.option("-c", "--count", type=click.IntRange(1), metavar="N", help="Stop after this many.")
 @click.option(

@@ -176,10 +176,7 @@ class Connection:
 @contextmanager
 def connect(url: str, ca_file: str | None) -> Iterator[Connection]:
     address = parse_address(url, AMQP_PORTS, ca_file)
-    vhost = unquote(address.path[1:], errors="surrogateescape") or "/"
-    if len(vhost.encode(errors="replace")) > 255:
-        raise CommandError("the virtual host's name has more than 255 bytes")
-    client = Client(address.user, address.password, vhost, _heartbeat_s(address))
+    client = client_for(address)
     try:
         with closing(address.connect(_CONNECT_S)) as connected:
             connection = Connection(address, client, connected)
@@ -190,6 +187,13 @@ def connect(url: str, ca_file: str | None) -> Iterator[Connection]:
         raise CommandError(str(error)) from None
     except Signalled as signalled:
         raise SystemExit(signalled.status) from None
+
+
+def client_for(address: Address) -> Client:
+    vhost = unquote(address.path[1:], errors="surrogateescape") or "/"
+    if len(vhost.encode(errors="replace")) > 255:
+        raise CommandError("the virtual host's name has more than 255 bytes")
+    return Client(address.user, address.password, vhost, _heartbeat_s(address))
 
 
 def _heartbeat_s(address: Address) -> int | None:
