@@ -34,7 +34,7 @@ simulate-copies: $(VENV)/.leveret $(VENV)/.test
 	$(VENV)/bin/python -m tests.storage.simulation.replicated $(or $(ARGS),--seeds 2000)
 
 simulate-replication: $(VENV)/.leveret $(VENV)/.test
-	$(VENV)/bin/python -m tests.cluster.replication $(or $(ARGS),--seeds 50000)
+	$(VENV)/bin/python -m tests.cluster.replication.protocol $(or $(ARGS),--seeds 50000)
 
 faults: $(VENV)/.leveret $(VENV)/.test
 	$(VENV)/bin/python -m tests.cluster.faults $(ARGS)

@@ -12,7 +12,6 @@ from leveret.cluster.etcd.operations import (
     OPERATIONS_MAX,
     TXN_BYTES_MAX,
     Delete,
-    Exists,
     Get,
     NoneNewer,
     Put,
@@ -45,7 +44,6 @@ async def test_every_compare_can_fail_and_can_pass(parts):
         (Unchanged("d/k", changed), Unchanged("d/k", created)),
         (Unchanged("none", 0), Unchanged("d/k", 0)),
         (SameLife("d/k", created), SameLife("d/k", changed)),
-        (Exists("d/k"), Exists("none")),
         (NoneNewer("d/", changed), NoneNewer("d/", created)),
     ]
     for true, false in cases:

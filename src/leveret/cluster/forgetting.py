@@ -43,7 +43,7 @@ async def forget_node(cluster: ClusterNode, node: str) -> None:
         if exchange is None:
             await agree(partial(plans.delete_queue, queue))
         elif queue.id in cluster.replication.groups:
-            await cluster.operations.force_promote(queue, members.name)
+            await cluster.maintenance.force_promote(queue, members.name)
         else:
             record = exchange_record(queue.vhost.name, exchange)
             await agree(partial(plans.move_exchange, record, members.name))

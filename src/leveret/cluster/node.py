@@ -5,11 +5,11 @@ import time
 
 from leveret.broker.broker import Broker
 from leveret.cluster.census import Census
-from leveret.cluster.definitions.joining import Joining
+from leveret.cluster.definitions.reconciler import Reconciler
 from leveret.cluster.definitions.registry import ClusterRegistry
 from leveret.cluster.membership.members import Members
 from leveret.cluster.options import ClusterOptions
-from leveret.cluster.replication.operations import Operations
+from leveret.cluster.replication.maintenance import Maintenance
 from leveret.cluster.replication.replication import Replication
 from leveret.cluster.tasks import Loop
 from leveret.cluster.traffic.traffic import Traffic
@@ -37,7 +37,7 @@ class ClusterNode:
         members.carry_traffic(traffic.connect)
         self.registry = ClusterRegistry(broker, members, traffic, loop.wait)
         self.replication = Replication(self.registry, traffic)
-        self.operations = Operations(self.replication)
+        self.maintenance = Maintenance(self.replication)
         members.on_pause.append(self._pause)
         members.on_resume.append(self._resume)
         members.roster.local_alarm = lambda: broker.gate.local_alarm
@@ -49,7 +49,7 @@ class ClusterNode:
         await self._loop.wait(broker.store.journal.committed())  # The id of a new directory.
         await members.open(broker.id, broker.record.cluster, broker.record.revision)
         broker.parameters.default_cluster_name = self._cluster_name
-        definitions = Joining(self.registry)
+        definitions = Reconciler(self.registry)
         await definitions.catch_up()
         self.replication.catch_up()
         await members.enter()
@@ -69,7 +69,7 @@ class ClusterNode:
             if not self._loop.is_halted():  # So that their last acks and deletions are passed on.
                 await self._loop.wait(self._broker.scheduler.spawn(self._part()), _PARTING_SECONDS)
                 if self._has_joined:
-                    await self.operations.drain(_DRAIN_SECONDS)
+                    await self.maintenance.drain(_DRAIN_SECONDS)
         finally:
             self.replication.stop()
             await self.members.leave()

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 
 from leveret.broker.queue import Queue
 from leveret.broker.vhost import VirtualHost
+from leveret.cluster.definitions.batches import Proposal
 from leveret.cluster.definitions.keys import NAMES, name_key
 from leveret.cluster.definitions.plans import claimant
-from leveret.cluster.definitions.proposer import Proposal
 from leveret.cluster.etcd.operations import Change
 
 if TYPE_CHECKING:

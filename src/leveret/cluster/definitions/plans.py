@@ -19,7 +19,8 @@ from leveret.broker.records import (
 )
 from leveret.broker.vhost import VirtualHost
 from leveret.cluster.definitions import keys
-from leveret.cluster.definitions.proposer import Proposal, Proposer, TooSoonError
+from leveret.cluster.definitions.batches import Proposal
+from leveret.cluster.definitions.proposer import Proposer, TooSoonError
 from leveret.cluster.definitions.records import binding_record, exchange_record
 from leveret.cluster.etcd.operations import (
     OPERATIONS_MAX,
@@ -110,7 +111,7 @@ class Plans:
         if proposal is not None:
             claim = f"{queue_id:x} {self._members.boot_id}".encode()
             key = keys.name_key(vhost.name, name)
-            proposal.changes.append(Put(key, claim, self._members.lease_id))
+            proposal.changes.append(Put(key, claim, self._members.lease.id))
         return proposal
 
     def holds_name(self, vhost: VirtualHost, name: str, queue_id: int) -> bool:

@@ -16,8 +16,6 @@ from leveret.runtime.pending import Pending
 from leveret.runtime.scheduler import Scheduler
 from leveret.storage.errors import StorageError
 
-__all__ = ["Plan", "Proposal", "Proposer", "Shared", "TooSoonError"]
-
 _RETRY_SECONDS = 0.02
 _UNAVAILABLE_RETRY_SECONDS = 0.2
 _SHARED_ATTEMPTS = 2

@@ -25,7 +25,7 @@ from leveret.cluster.definitions.plans import Plans
 from leveret.cluster.definitions.proposer import Plan, Proposer, Shared
 from leveret.cluster.definitions.queues import QueueDeletions
 from leveret.cluster.definitions.records import is_temporary
-from leveret.cluster.definitions.temporary import Link, Temporaries, link_of
+from leveret.cluster.definitions.temporary import BindingChange, Temporaries, link_of
 from leveret.cluster.errors import PeerDownError
 from leveret.cluster.etcd.operations import OPERATIONS_MAX, Put
 from leveret.cluster.membership.members import Members
@@ -62,7 +62,7 @@ class ClusterRegistry:
         self._outage: RefusalError | None = None  # The last change of a setting that timed out.
         self.applier.on_displaced.append(self.temporaries.forget)
         members.handle("queue.declare", QueueRecord, self._on_declare, in_step=True)
-        members.handle("queue.link", Link, self._on_link, in_step=True)
+        members.handle("queue.link", BindingChange, self._on_link, in_step=True)
 
     def vhost(self, name: str) -> VirtualHost:
         vhost = self.broker.vhosts.get(name)
@@ -202,7 +202,7 @@ class ClusterRegistry:
         self.temporaries.link(link)
         return self.proposer.start(self._finish_link(vhost, binding.source, exists))
 
-    async def _on_link(self, peer: Peer, link: Link) -> None:
+    async def _on_link(self, peer: Peer, link: BindingChange) -> None:
         binding = self.temporaries.link(link)
         if binding is not None:
             await self._finish_link(self.vhost(link.record.vhost), binding.source, link.exists)

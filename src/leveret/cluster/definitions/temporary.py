@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from leveret.cluster.definitions.registry import ClusterRegistry
 
 
-class Link(Struct):
+class BindingChange(Struct):
     """A binding, with the ids of its ends."""
 
     record: BindingRecord
@@ -44,11 +44,12 @@ class Announcement(Struct):
     durable: bool = False
     exclusive: bool = False
     is_reply_queue: bool = False
-    binding_ids: list[int] = []  # Each follows as a `Link`, so that no message is large.
+    binding_ids: list[int] = []  # Each follows as a `BindingChange`, so that no message is large.
 
 
-def link_of(vhost: str, binding: Binding, exists: bool = True) -> Link:
-    return Link(binding_record(vhost, binding), binding.source.id, binding.destination.id, exists)
+def link_of(vhost: str, binding: Binding, exists: bool = True) -> BindingChange:
+    ends = binding.source.id, binding.destination.id
+    return BindingChange(binding_record(vhost, binding), *ends, exists)
 
 
 class Temporaries:
@@ -61,7 +62,7 @@ class Temporaries:
         self._claims = Claims(registry, self._own)
         self._theirs: dict[str, dict[int, Queue]] = {}  # By node.
         members.handle("temporary.queue", Announcement, self._on_queue, in_step=True)
-        members.handle("temporary.link", Link, self._on_link, in_step=True)
+        members.handle("temporary.link", BindingChange, self._on_link, in_step=True)
         members.handle("temporary.gone", int, self._on_gone, in_step=True)
         members.handle("temporary.only", list[int], self._on_only, in_step=True)
         members.on_up.append(self._tell_all)
@@ -103,7 +104,7 @@ class Temporaries:
             self._members.broadcast("temporary.gone", queue.id)
             self._claims.release(queue.vhost, queue.name, queue.id)
 
-    def link(self, link: Link) -> Binding | None:
+    def link(self, link: BindingChange) -> Binding | None:
         """Bind or unbind a queue of this node. None if there was nothing to unbind."""
         binding = self._apply_link(link)
         if binding is not None:
@@ -160,10 +161,10 @@ class Temporaries:
             return False
         return rival.id not in self._own or holds_name(record.id)
 
-    def _on_link(self, peer: Peer, link: Link) -> None:
+    def _on_link(self, peer: Peer, link: BindingChange) -> None:
         self._apply_link(link)
 
-    def _apply_link(self, link: Link) -> Binding | None:
+    def _apply_link(self, link: BindingChange) -> Binding | None:
         """None if either end is gone."""
         vhost = self._broker.vhosts.get(link.record.vhost)
         binding = None if vhost is None else binding_in(vhost, link.record)

@@ -64,11 +64,6 @@ class SameLife:
 
 
 @dataclass(frozen=True, slots=True)
-class Exists:
-    key: str
-
-
-@dataclass(frozen=True, slots=True)
 class NoneNewer:
     """No key under the prefix was written after that revision. It does not notice deletions."""
 
@@ -77,7 +72,7 @@ class NoneNewer:
 
 
 Operation = Put | Delete | Get
-Compare = Unchanged | SameLife | Exists | NoneNewer
+Compare = Unchanged | SameLife | NoneNewer
 
 
 class Keyspace:
@@ -105,8 +100,6 @@ class Keyspace:
                 return self.span(key) | _test("MOD", "EQUAL", revision)
             case SameLife(key, revision):
                 return self.span(key) | _test("CREATE", "EQUAL", revision)
-            case Exists(key):
-                return self.span(key) | _test("CREATE", "GREATER", 0)
             case NoneNewer(prefix, revision):
                 return self.span(prefix, True) | _test("MOD", "LESS", revision + 1)
         assert_never(compare)

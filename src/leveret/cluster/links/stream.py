@@ -1,4 +1,4 @@
-"""The socket under a link: read piece by piece during the handshake, then handed to a `Line`."""
+"""The socket under a link: read piece by piece in the handshake, then handed to a `Receiver`."""
 
 import asyncio
 import ipaddress
@@ -18,7 +18,7 @@ _EARLY_BYTES_MAX = 4096
 _log = logging.getLogger("leveret.cluster")
 
 
-class Line(Protocol):
+class Receiver(Protocol):
     def feed(self, data: bytes) -> None: ...
 
     def drained(self) -> None: ...
@@ -31,7 +31,7 @@ class Stream(asyncio.Protocol):
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
-        self._line: Line | None = None
+        self._receiver: Receiver | None = None
         self._on_end: Callable[[], None] | None = None
         self._early = bytearray()
         self._changed = Signal()
@@ -59,9 +59,9 @@ class Stream(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._silent_seconds = 0
-        if self._line is not None and self._is_fed:
+        if self._receiver is not None and self._is_fed:
             self.endpoint.received_bytes += len(data)
-            self._call(self._line.feed, data)
+            self._call(self._receiver.feed, data)
         elif not self.is_lost:
             self._early += data
             if len(self._early) > _EARLY_BYTES_MAX:
@@ -73,8 +73,8 @@ class Stream(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._is_full = False
-        if self._line is not None:
-            self._call(self._line.drained)
+        if self._receiver is not None:
+            self._call(self._receiver.drained)
 
     def connection_lost(self, exc: Exception | None) -> None:
         if not self.is_lost:
@@ -90,9 +90,9 @@ class Stream(asyncio.Protocol):
         del self._early[:size]
         return data
 
-    def hand_over(self, line: Line, on_end: Callable[[], None]) -> None:
-        """`on_end` follows the line's `lost`."""
-        self._line, self._on_end = line, on_end
+    def hand_over(self, receiver: Receiver, on_end: Callable[[], None]) -> None:
+        """`on_end` follows the receiver's `lost`."""
+        self._receiver, self._on_end = receiver, on_end
         asyncio.get_running_loop().call_soon(self._resume)
 
     def write(self, parts: list[bytes | memoryview]) -> int:
@@ -120,7 +120,7 @@ class Stream(asyncio.Protocol):
             self._transport.abort()
 
     def drop(self) -> None:
-        """Abort, and tell the line at once."""
+        """Abort, and tell the receiver at once."""
         self.abort()
         self._end()
 
@@ -142,10 +142,10 @@ class Stream(asyncio.Protocol):
 
     def _end(self) -> None:
         self.is_lost = True
-        line, on_end, self._line, self._on_end = self._line, self._on_end, None, None
-        if line is not None and on_end is not None:
+        receiver, on_end, self._receiver, self._on_end = self._receiver, self._on_end, None, None
+        if receiver is not None and on_end is not None:
             self._loop.scheduler.read_clock()
-            self._loop.guard(line.lost)
+            self._loop.guard(receiver.lost)
             on_end()
         self._changed.fire()
 

@@ -16,13 +16,15 @@ from leveret.cluster.etcd.mirror import Mirror
 from leveret.cluster.links.control import NOTHING, ControlLink, Topic
 from leveret.cluster.links.door import Door, NotNowError
 from leveret.cluster.links.handshake import CONTROL, PROBE, Greeting
-from leveret.cluster.links.stream import Line, Stream
+from leveret.cluster.links.stream import Receiver, Stream
 from leveret.cluster.membership.peer import Heartbeat, Peer
 from leveret.cluster.membership.standing import Standing
 from leveret.cluster.tasks import Tasks
 from leveret.wire.link import Link
 
 INTRODUCED = "members.introduced"
+
+Connect = Callable[[str, Link], Receiver]  # Given the name of a node, and a new stream to it.
 
 _REDIAL_SECONDS_MIN = 0.02
 
@@ -40,7 +42,7 @@ class Switchboard:
     tasks: Tasks
     changed: Callable[[], None]  # Something that heartbeats or decisions depend on.
     topics: dict[str, Topic] = field(default_factory=dict)
-    carriers: dict[str, Callable[[str, Link], Line]] = field(default_factory=dict)  # By purpose.
+    carriers: dict[str, Connect] = field(default_factory=dict)  # By purpose.
     on_up: list[Callable[[Peer], None]] = field(default_factory=list)
     on_down: list[Callable[[Peer], None]] = field(default_factory=list)
     on_gone: list[Callable[[Peer], None]] = field(default_factory=list)
@@ -142,8 +144,8 @@ class Contact:
         board.tasks.loop.scheduler.read_clock()
         peer.streams[purpose] = stream
         stream.endpoint.sent_bytes = 0  # The other end does not count the handshake either.
-        line = board.carriers[purpose](peer.name, stream)
-        stream.hand_over(line, lambda: self._stream_ended(purpose))
+        receiver = board.carriers[purpose](peer.name, stream)
+        stream.hand_over(receiver, lambda: self._stream_ended(purpose))
 
     def _control_ended(self, stream: Stream) -> None:
         peer, board = self.peer, self._board

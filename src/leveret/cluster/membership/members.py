@@ -15,15 +15,13 @@ from leveret.cluster.etcd.mirror import Mirror
 from leveret.cluster.links.control import NOTHING, ControlLink, Topic, encode
 from leveret.cluster.links.door import Door
 from leveret.cluster.links.handshake import REPLICATION, TRAFFIC, Identity
-from leveret.cluster.links.stream import Line
-from leveret.cluster.membership.contact import INTRODUCED
-from leveret.cluster.membership.joining import Joining
+from leveret.cluster.membership.admission import Admission
+from leveret.cluster.membership.contact import INTRODUCED, Connect
 from leveret.cluster.membership.lease import Lease
 from leveret.cluster.membership.peer import Heartbeat, Peer
 from leveret.cluster.membership.roster import HEARTBEAT, Roster
 from leveret.cluster.options import ClusterOptions
 from leveret.cluster.tasks import Loop, Tasks
-from leveret.wire.link import Link
 
 _FLUSH = "members.flush"
 
@@ -45,8 +43,7 @@ class Members:
         self.door = Door(options, identity, tasks)
         self.mirror = Mirror(self.etcd, timing, tasks)
         self.lease = Lease(identity, self.etcd, self.mirror, timing, tasks)
-        self._joining = Joining(options, identity, self.door, self.etcd, self.mirror)
-        self.patiently = self._joining.patiently
+        self._admission = Admission(options, identity, self.door, self.etcd, self.mirror)
         self.roster = Roster(
             self.name, self.door, self.etcd, self.mirror, self.lease, timing, tasks
         )
@@ -67,14 +64,6 @@ class Members:
         return self._identity.cluster
 
     @property
-    def lease_id(self) -> int:
-        return self.lease.id
-
-    @property
-    def applied_revision(self) -> int:
-        return self.mirror.revision
-
-    @property
     def paused(self) -> str | None:
         """Why this node may not route."""
         return self.roster.standing.paused
@@ -82,16 +71,16 @@ class Members:
     async def open(self, disk_id: int, known_uuid: str = "", known_revision: int = 0) -> None:
         """Until the mirror is loaded and the cluster is ready, or this node is to make it so."""
         self._identity.disk_id = f"{disk_id:x}"
-        self.is_founder = await self._joining.open(known_uuid, known_revision)
+        self.is_founder = await self._admission.open(known_uuid, known_revision)
         self.roster.follow_keys()
 
     async def mark_ready(self) -> None:
-        await self._joining.mark_ready()
+        await self._admission.mark_ready()
         self.is_founder = False
 
     async def enter(self) -> None:
         """Until this node may route, and has links with the live nodes that can be reached."""
-        self.lease.id, self._identity.booted_at = await self._joining.register()
+        self.lease.id, self._identity.booted_at = await self._admission.register()
         self.spawn(self.lease.keep())
         await self.applied(self._identity.booted_at)
         self.roster.start()
@@ -149,11 +138,11 @@ class Members:
         decode = msgspec.msgpack.Decoder(kind).decode
         self.roster.board.topics[topic] = Topic(decode, handler, in_step)
 
-    def carry_traffic(self, connect: Callable[[str, Link], Line]) -> None:
-        """`connect` is given each new stream to a peer, after the last one's line was `lost`."""
+    def carry_traffic(self, connect: Connect) -> None:
+        """`connect` is given each new stream to a peer, once the last one's receiver was `lost`."""
         self.roster.board.carriers[TRAFFIC] = connect
 
-    def carry_replication(self, connect: Callable[[str, Link], Line]) -> None:
+    def carry_replication(self, connect: Connect) -> None:
         self.roster.board.carriers[REPLICATION] = connect
 
     def send(self, name: str, topic: str, message: object) -> None:

@@ -50,10 +50,6 @@ class Peer:
         self.redial = Signal()
 
     @property
-    def disk_id(self) -> int:
-        return int(self.record.disk_id, 16)
-
-    @property
     def is_up(self) -> bool:
         return self.control is not None
 

@@ -47,25 +47,25 @@ class Post:
         self._replication.request_ticks(self)
 
     def is_up(self, node: str) -> bool:
-        return node == self.node or node in self._replication.lines
+        return node == self.node or node in self._replication.links
 
     def boot_id_of(self, node: str) -> str:
         peer = self._members.peers.get(node)
         return self.boot_id if node == self.node else peer.boot_id if peer and peer.is_live else ""
 
     def send(self, node: str, message: Message) -> None:
-        line, leader = self._replication.lines.get(node), self.replica.leader
-        if line is not None:
+        link, leader = self._replication.links.get(node), self.replica.leader
+        if link is not None:
             copy = None if leader is None else leader.copy
-            line.send(
+            link.send(
                 self.queue.id, message, copy.backlog if isinstance(copy, StoredCopy) else None
             )
 
     def is_overloaded(self, node: str) -> bool:
         if node == self.node:
             return self._broker.store.space.scarce or self._broker.store.is_far_behind()
-        line = self._replication.lines.get(node)
-        return line is not None and line.output.unsent_bytes() > _LINK_BYTES_MAX
+        link = self._replication.links.get(node)
+        return link is not None and link.output.unsent_bytes() > _LINK_BYTES_MAX
 
     def propose(self, group: Group, revision: int, ended: Callable[[], None]) -> None:
         if self._should_hold_back(group, revision):

@@ -16,12 +16,12 @@ from leveret.cluster.etcd.operations import Change, Entry, Put, Unchanged
 from leveret.cluster.membership.peer import Peer
 from leveret.cluster.replication.copy import StoredCopy
 from leveret.cluster.replication.founding import Founding
-from leveret.cluster.replication.line import Line
 from leveret.cluster.replication.post import Post
 from leveret.cluster.replication.protocol.group import Group
 from leveret.cluster.replication.protocol.messages import Message
 from leveret.cluster.replication.protocol.replica import Timing
 from leveret.cluster.replication.protocol.throttle import Throttle
+from leveret.cluster.replication.replication_link import ReplicationLink
 from leveret.cluster.replication.shapes import wish_of
 from leveret.cluster.traffic.traffic import Traffic
 from leveret.runtime.scheduler import Procedure, Timer
@@ -43,7 +43,7 @@ class Replication:
         self.throttle = Throttle()
         self.groups: dict[int, Group] = {}  # Of every replicated queue, by its id.
         self.posts: dict[int, Post] = {}  # Of those that this node has, or should have, a copy of.
-        self.lines: dict[str, Line] = {}
+        self.links: dict[str, ReplicationLink] = {}
         self.draining: set[str] = set()
         self.founding = Founding(self)
         self._idle_copies: dict[int, list[StoredCopy]] = {}  # Those that have no post, by queue.
@@ -167,14 +167,14 @@ class Replication:
         elif queue.id not in self.groups and queue.home == self.members.name and wish_of(queue):
             self.founding.convert(queue)
 
-    def _connect(self, node: str, link: Link) -> Line:
-        line = Line(self.broker, link, partial(self._receive, node), partial(self._on_lost, node))
-        self.lines[node] = line
+    def _connect(self, node: str, link: Link) -> ReplicationLink:
+        receive, on_lost = partial(self._receive, node), partial(self._on_lost, node)
+        self.links[node] = ReplicationLink(self.broker, link, receive, on_lost)
         self._tell_of_link(node)
-        return line
+        return self.links[node]
 
     def _on_lost(self, node: str) -> None:
-        del self.lines[node]
+        del self.links[node]
         self._tell_of_link(node)
 
     def _tell_of_link(self, node: str) -> None:

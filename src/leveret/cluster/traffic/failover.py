@@ -118,7 +118,7 @@ class Failover:
         if self._leader is not None or self._question is not None or not is_wanted:
             return
         self._sought_ms = self._sought_ms or self._scheduler.now_ms
-        ingress = self._proxy.peer.ingress
+        ingress = self._proxy.route.ingress
         if ingress is None:
             self._try_later()
             if not self.is_worth_waiting:

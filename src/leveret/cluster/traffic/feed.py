@@ -30,9 +30,7 @@ if TYPE_CHECKING:
 _WINDOW_BYTES_MIN: Final = 64 << 10
 _WINDOW_BYTES_MAX: Final = 4 << 20
 _INBOX_BYTES_PER_CLIENT: Final = 16 << 20
-_REST_MS: Final = (
-    500  # After it has given back for lack of space, lest the same come again at once.
-)
+_REST_MS: Final = 500  # After giving back for lack of space, lest the same come again at once.
 
 
 @final

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from leveret.cluster.traffic.traffic import Traffic
 
 QUEUE_CREDIT_BYTES: Final = 4 << 20
-LINE_CREDIT_BYTES: Final = 32 << 20
+LINK_CREDIT_BYTES: Final = 32 << 20
 
 
 @final
@@ -83,7 +83,7 @@ class Ingress:
         return batch
 
     def eased(self) -> Pending:
-        """Done when the line has credit again."""
+        """Done when the link has credit again."""
         if self._eased is None:
             self._eased = Pending()
         return self._eased
@@ -147,6 +147,6 @@ class Ingress:
         batch.offers.note_closed(batch, self.is_up)
         batch.committed.fail(batch.failure)
         eased = self._eased
-        if eased is not None and self.cost <= LINE_CREDIT_BYTES // 2:
+        if eased is not None and self.cost <= LINK_CREDIT_BYTES // 2:
             self._eased = None
             eased.resolve()

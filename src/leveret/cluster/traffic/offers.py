@@ -9,7 +9,7 @@ from leveret.broker.queue import Queue
 from leveret.broker.queue_options import DROP_HEAD
 from leveret.broker.receipt import Receipt
 from leveret.cluster.traffic import frames
-from leveret.cluster.traffic.ingress import LINE_CREDIT_BYTES, QUEUE_CREDIT_BYTES, Batch, Ingress
+from leveret.cluster.traffic.ingress import LINK_CREDIT_BYTES, QUEUE_CREDIT_BYTES, Batch, Ingress
 from leveret.cluster.traffic.sender import cost_of, flags_of
 from leveret.message.message import Message
 from leveret.runtime.pending import Pending
@@ -40,7 +40,7 @@ class Offers:
             if self._eased is None:
                 self._eased = Pending()
             receipt.pause = self._eased
-        elif ingress.cost > LINE_CREDIT_BYTES:
+        elif ingress.cost > LINK_CREDIT_BYTES:
             receipt.pause = ingress.eased()
 
     def send(

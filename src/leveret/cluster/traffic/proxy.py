@@ -18,26 +18,23 @@ from leveret.broker.subscription import Subscription
 from leveret.cluster.traffic import frames
 from leveret.cluster.traffic.failover import Failover
 from leveret.cluster.traffic.feed import RemoteFeed
-from leveret.cluster.traffic.ingress import (
-    Ingress,
-    Question,
-)
+from leveret.cluster.traffic.ingress import Ingress, Question
 from leveret.cluster.traffic.offers import Offers
 from leveret.message.message import Message
 from leveret.message.table import decode_value, split_table
 from leveret.runtime.pending import NotYetError, Pending
 
 if TYPE_CHECKING:
-    from leveret.cluster.traffic.traffic import Peer
+    from leveret.cluster.traffic.traffic import Route
 
 _COUNT_KEPT_MS: Final = 2000  # An older count is asked for again.
 
 
 @final
 class Proxy(Remote):
-    def __init__(self, queue: Queue, peer: Peer) -> None:
+    def __init__(self, queue: Queue, route: Route) -> None:
         self._queue = queue
-        self.peer = peer
+        self.route = route
         self.key: i64 = queue.id
         self.failover: Failover | None = None  # If it is replicated.
         self.feeds: dict[RemoteFeed, None] = {}
@@ -47,7 +44,7 @@ class Proxy(Remote):
         self._opening: dict[Session, RemoteFeed] = {}
 
     def is_reachable(self) -> bool:
-        return self.peer.ingress is not None or self.fails_over()
+        return self.route.ingress is not None or self.fails_over()
 
     def fails_over(self) -> bool:
         """Whether another node may take the place of a home that is lost."""
@@ -56,7 +53,7 @@ class Proxy(Remote):
         )
 
     def require_ingress(self) -> Ingress:
-        ingress = self.peer.ingress
+        ingress = self.route.ingress
         if self.failover is not None and self.is_reachable():
             ingress = self.failover.require_leader()
         if ingress is None:
@@ -67,7 +64,7 @@ class Proxy(Remote):
         return ingress
 
     def forward(self, message: Message, receipt: Receipt) -> None:
-        ingress = self.peer.ingress
+        ingress = self.route.ingress
         if self.failover is not None and self.is_reachable():
             self.failover.forward(message, receipt)
             return

@@ -19,9 +19,9 @@ from leveret.cluster.traffic import frames
 from leveret.cluster.traffic.commit import Commit
 from leveret.cluster.traffic.failover import Failover
 from leveret.cluster.traffic.ingress import Ingress, Question
-from leveret.cluster.traffic.line import Line
 from leveret.cluster.traffic.proxy import Proxy
 from leveret.cluster.traffic.supply import LinkOutlet
+from leveret.cluster.traffic.traffic_link import TrafficLink
 from leveret.runtime.pending import Pending
 from leveret.storage.backlog import Backlog
 from leveret.wire.link import Link
@@ -37,9 +37,11 @@ def _ignore(queue: Queue) -> None:
 
 
 @final
-class Peer:
+class Route:
+    """The way to one node. It outlasts its links."""
+
     def __init__(self) -> None:
-        self.line: Line | None = None
+        self.link: TrafficLink | None = None
         self.ingress: Ingress | None = None
 
 
@@ -59,28 +61,28 @@ class Traffic(Peers):
         self.held = Budget(_HELD_BYTES)
         self.windows = Budget(_WINDOW_BYTES)  # The credit that feeds have beyond their least.
         self.inboxes = Budget(_INBOX_BYTES)  # What has arrived for clients that do not read.
-        self._peers: dict[str, Peer] = {}
+        self._routes: dict[str, Route] = {}
         broker.peers = self
 
-    def connect(self, node: str, link: Link) -> Line:
-        """It takes the place of any other line to that node."""
-        peer = self._peer(node)
-        if peer.line is not None:
-            peer.line.abort()
-        peer.line = line = Line(self, node, link)
-        peer.ingress = line.ingress
-        return line
+    def connect(self, node: str, link: Link) -> TrafficLink:
+        """It takes the place of any other link to that node."""
+        route = self._route(node)
+        if route.link is not None:
+            route.link.abort()
+        route.link = TrafficLink(self, node, link)
+        route.ingress = route.link.ingress
+        return route.link
 
-    def disconnect(self, line: Line) -> None:
-        peer = self._peer(line.ingress.node)
-        peer.line = peer.ingress = None
+    def disconnect(self, link: TrafficLink) -> None:
+        route = self._route(link.ingress.node)
+        route.link = route.ingress = None
 
     def served(self, key: int) -> Queue | None:
         return self.queues.get(key) or self._led.get(key)
 
     def standby_feeds(self, node: str) -> list[int]:
-        line = self._peer(node).line
-        return [] if line is None else line.home.standby_feeds()
+        link = self._route(node).link
+        return [] if link is None else link.home.standby_feeds()
 
     def adopt(self, queue: Queue) -> None:
         self.homes[queue.home] = self.homes.get(queue.home, 0) + 1
@@ -110,14 +112,14 @@ class Traffic(Peers):
         queue.is_replicated = True
         self.replicated.add(queue.id)
         proxy = queue.remote if isinstance(queue.remote, Proxy) else self._make_proxy(queue)
-        key, peer = queue.id + epoch, self._peer(leader)
+        key, route = queue.id + epoch, self._route(leader)
         failover = proxy.failover
         if failover is None:
             failover = proxy.failover = Failover(proxy, queue, self)
-            failover.keep_leader(proxy.peer.ingress if proxy.feeds else None)
+            failover.keep_leader(proxy.route.ingress if proxy.feeds else None)
         failover.is_worth_waiting = is_worth_waiting
-        if key != proxy.key or peer is not proxy.peer:
-            proxy.key, proxy.peer = key, peer
+        if key != proxy.key or route is not proxy.route:
+            proxy.key, proxy.route = key, route
             proxy.detach()
         self._set_home(queue, leader or queue.home)
 
@@ -172,7 +174,7 @@ class Traffic(Peers):
         """Consumers of this node stay. Those of others are told, and find the queue anew."""
         self._unlist(queue)
         backlog, consumers = queue.backlog, _take_consumers(queue)
-        proxy = Proxy(queue, self._peer(queue.home))
+        proxy = Proxy(queue, self._route(queue.home))
         live_elsewhere(queue, proxy)
         copies = self.broker.copies.get(queue.id, [])
         if not any(copy.backlog_id == backlog.id for copy in copies) and not backlog.index:
@@ -194,11 +196,11 @@ class Traffic(Peers):
         self.homes[node] = self.homes.get(node, 0) + 1
         queue.home = node
 
-    def _peer(self, node: str) -> Peer:
-        peer = self._peers.get(node)
-        if peer is None:
-            peer = self._peers[node] = Peer()
-        return peer
+    def _route(self, node: str) -> Route:
+        route = self._routes.get(node)
+        if route is None:
+            route = self._routes[node] = Route()
+        return route
 
 
 def _take_consumers(queue: Queue) -> list[Subscription]:

@@ -59,7 +59,7 @@ def _require_no_alarm(call: Call, is_local: bool = False) -> None:
 def _require_in_service(call: Call) -> None:
     if call.broker.paused is not None:
         raise ApiError(503, Unhealthy(call.broker.paused))
-    if call.context.cluster is not None and call.context.cluster.operations.is_draining(call.node):
+    if call.context.cluster is not None and call.context.cluster.maintenance.is_draining(call.node):
         raise ApiError(503, Unhealthy(f"Node '{call.node}' has been drained"))
 
 
@@ -129,7 +129,7 @@ async def check_mirrors(call: Call) -> Healthy:
 
 def _check_critical(call: Call, kind: str) -> Healthy:
     cluster = call.context.cluster
-    critical = [] if cluster is None else cluster.operations.critical_queues()
+    critical = [] if cluster is None else cluster.maintenance.critical_queues()
     critical = [queue for queue in critical if queue_type(queue) == kind]
     if not critical:
         return Healthy()

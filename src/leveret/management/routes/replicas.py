@@ -20,7 +20,7 @@ from leveret.management.statistics.readings import queues_in
 from leveret.management.views.copies import copies_of
 
 if TYPE_CHECKING:
-    from leveret.cluster.replication.operations import Operations
+    from leveret.cluster.replication.maintenance import Maintenance
 
 _AT_ONCE = 32
 _DRAIN_SECONDS = 30
@@ -55,10 +55,10 @@ class Outcome(Struct):
     problem: str
 
 
-def _operations(call: Call) -> "Operations":
+def _operations(call: Call) -> "Maintenance":
     if call.context.cluster is None:
         raise bad_request("the broker is not in a cluster")
-    return call.context.cluster.operations
+    return call.context.cluster.maintenance
 
 
 async def _replicated(call: Call, vhost_pattern: str = "", queue_pattern: str = "") -> list[Queue]:

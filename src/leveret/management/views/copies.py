@@ -46,7 +46,7 @@ def copies_of(call: Call, queue: Queue) -> Copies:
     if group is None or cluster is None:
         online = [queue.home] if is_here and queue.loss is None else []
         return Copies(queue.home, [queue.home], online, online, 1)
-    online = sorted(filter(cluster.operations.is_up, group.nodes))
+    online = sorted(filter(cluster.maintenance.is_up, group.nodes))
     in_sync = [node for node in online if node in group.in_sync.values()]
     return Copies(call.node if is_here else "", sorted(group.nodes), online, in_sync, group.minimum)
 
@@ -67,7 +67,7 @@ def is_unprotected(call: Call, queue: Queue) -> bool:
     copies, cluster = copies_of(call, queue), call.context.cluster
     if cluster is None or not copies.is_available() or copies.has_spare():
         return False
-    return cluster.operations.wants_several_copies(queue)
+    return cluster.maintenance.wants_several_copies(queue)
 
 
 def copy_findings(call: Call, queue: Queue) -> Iterator[Finding]:

@@ -258,7 +258,7 @@ async def _place_in_cluster(call: Call, node: str) -> dict[str, Any]:
     queues = readings.queues_in(call.broker.vhosts.values())
     return {
         "queues": await call.pacer.total(queues, lambda queue: queue.home == node),
-        "being_drained": cluster.operations.is_draining(node),
+        "being_drained": cluster.maintenance.is_draining(node),
         "cluster_address": address_of(cluster.members, node),
         "partitions": tuple(unreached(cluster.members) if node == call.node else ()),
     }

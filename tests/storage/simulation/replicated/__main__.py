@@ -3,10 +3,9 @@
 import argparse
 import logging
 import sys
-import traceback
-from collections import Counter
 
 from tests.storage.simulation.replicated.world import World
+from tests.support.seeds import run_seeds
 
 
 def main():
@@ -15,20 +14,7 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the seed to start at")
     options = parser.parse_args()
     logging.disable(logging.WARNING)
-    reached, failures = Counter(), 0
-    for seed in range(options.first, options.first + options.seeds):
-        world = World(seed)
-        try:
-            world.run()
-        except Exception as error:
-            failures += 1
-            print(f"seed {seed} ({world.kind.name}) failed: {error!r:.300}", flush=True)
-            if options.seeds == 1:
-                traceback.print_exc()
-        reached += world.reached
-    print("Reached:", ", ".join(f"{path} {n}" for path, n in sorted(reached.items())))
-    print(f"{failures} of {options.seeds} seeds failed.")
-    return 1 if failures else 0
+    return run_seeds(options.first, options.seeds, World, World.run)
 
 
 if __name__ == "__main__":

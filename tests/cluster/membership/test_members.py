@@ -118,7 +118,7 @@ async def test_another_disk_gets_a_name_only_when_its_holder_has_ended(parts, ne
     await new.open(2)
     assert "live/a" not in new.mirror.entries
     await new.enter()
-    assert (b.peers["a"].disk_id, b.peers["a"].boot_id) == (2, new.boot_id)
+    assert (b.peers["a"].record.disk_id, b.peers["a"].boot_id) == ("2", new.boot_id)
     assert "ANOTHER DATA DIRECTORY" in caplog.text
 
     await new.leave()
@@ -140,11 +140,11 @@ async def test_a_forgotten_node_stops_and_is_dropped(parts):
 @on_loop
 async def test_a_lease_that_ends_is_replaced_and_nothing_is_disturbed(parts):
     (a, b, _), (at_a, at_b, _) = await three(parts, None, lease=10)
-    old = a.lease_id
+    old = a.lease.id
     await b.etcd.revoke(old)
     await until(lambda: at_a.events)
     await b.barrier(await change(b))
-    assert b.mirror.entries["live/a"].lease == a.lease_id != old
+    assert b.mirror.entries["live/a"].lease == a.lease.id != old
     assert (at_a.events, at_b.events) == (["lease"], [])
 
 

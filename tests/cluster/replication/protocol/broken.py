@@ -3,8 +3,8 @@
 from leveret.cluster.replication.protocol.follower import Follower
 from leveret.cluster.replication.protocol.leader import Leader
 from leveret.cluster.replication.protocol.replica import Replica
-from tests.cluster.replication.storage import ModelCopy
-from tests.cluster.replication.world import Build
+from tests.cluster.replication.protocol.storage import ModelCopy
+from tests.cluster.replication.protocol.world import Build
 
 
 def _with(leader=Leader, follower=Follower):

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.cluster.replication.broken import BUILDS
-from tests.cluster.replication.chaos import Chaos
-from tests.cluster.replication.oracle import Violation
-from tests.cluster.replication.scripts import listed, seconds_until, started
+from tests.cluster.replication.protocol.broken import BUILDS
+from tests.cluster.replication.protocol.chaos import Chaos
+from tests.cluster.replication.protocol.oracle import Violation
+from tests.cluster.replication.protocol.scripts import listed, seconds_until, started
 
 
 def depose_a(world):

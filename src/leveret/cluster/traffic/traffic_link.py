@@ -32,7 +32,7 @@ _WORK_PER_QUESTION: Final = 16
 
 
 @final
-class Line:
+class TrafficLink:
     def __init__(self, traffic: Traffic, node: str, link: Link) -> None:
         self._traffic = traffic
         self._broker = traffic.broker

@@ -8,8 +8,15 @@ import pytest
 
 from tests.cli.commands import LEVERET, Ctl, run
 from tests.cluster.harness import Cluster
-from tests.cluster.test_api import DELAYING, NODES, fill, payloads, scrape, wait_for_copies
 from tests.management.client import Api
+from tests.management.cluster.test_api import (
+    DELAYING,
+    NODES,
+    fill,
+    payloads,
+    scrape,
+    wait_for_copies,
+)
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.leveret_only

@@ -2,8 +2,8 @@
 
 from leveret.cluster.replication.protocol.messages import Entry, Final, Part
 from leveret.cluster.replication.protocol.throttle import Throttle
-from tests.cluster.replication.oracle import Violation, require
-from tests.cluster.replication.storage import EMPTY
+from tests.cluster.replication.protocol.oracle import Violation, require
+from tests.cluster.replication.protocol.storage import EMPTY
 
 TICK = 0.05
 

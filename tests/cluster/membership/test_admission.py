@@ -100,7 +100,7 @@ def test_the_script_behind_make_cluster(tmp_path):
         "ETCD_PEER_PORT": free_port(),
     }
     with subprocess.Popen(
-        [Path(__file__).parents[2] / "scripts/cluster"],
+        [Path(__file__).parents[3] / "scripts/cluster"],
         env=environment(LEVERET=command, TMPDIR=tmp_path, **ports),
         stdout=subprocess.PIPE,
         text=True,

@@ -1,7 +1,7 @@
 """Faults that a seed or a review has found, and guards that no seed reaches."""
 
 from leveret.cluster.replication.protocol.throttle import Throttle
-from tests.cluster.replication.scripts import (
+from tests.cluster.replication.protocol.scripts import (
     listed,
     load,
     seconds_until,

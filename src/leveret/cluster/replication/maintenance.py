@@ -30,7 +30,7 @@ class _Order(Struct):
     node: str
 
 
-class Operations:
+class Maintenance:
     def __init__(self, replication: Replication) -> None:
         self._replication = replication
         self._members = members = replication.members

@@ -22,7 +22,7 @@ _CHUNK_BYTES = 256 << 10
 _DECODER = msgspec.msgpack.Decoder(Message)
 
 
-class Line:
+class ReplicationLink:
     """`receive` gets the id of a queue and a message, or None if this disk had no room for it."""
 
     def __init__(

@@ -45,7 +45,7 @@ _T = TypeVar("_T")
 _log = logging.getLogger("leveret.cluster")
 
 
-class Joining:
+class Admission:
     def __init__(
         self, options: ClusterOptions, identity: Identity, door: Door, etcd: Etcd, mirror: Mirror
     ) -> None:
@@ -58,8 +58,8 @@ class Joining:
 
     async def open(self, known_uuid: str, known_revision: int) -> bool:
         """True if this node is the founder, and the cluster is not ready yet."""
-        await self.patiently(lambda: self._meet(known_uuid, known_revision))
-        await self.patiently(self._mirror.start)
+        await self._patiently(lambda: self._meet(known_uuid, known_revision))
+        await self._patiently(self._mirror.start)
         await self._await_name()
         founder = self._cluster().founder
         began_at: float | None = time.monotonic()
@@ -73,14 +73,14 @@ class Joining:
     async def mark_ready(self) -> None:
         entry, ready = self._mirror.entries[CLUSTER], replace(self._cluster(), state="ready")
         unchanged = [Unchanged(CLUSTER, entry.mod_revision)]
-        outcome = await self.patiently(lambda: self._etcd.txn(unchanged, [put(CLUSTER, ready)]))
+        outcome = await self._patiently(lambda: self._etcd.txn(unchanged, [put(CLUSTER, ready)]))
         await self._mirror.applied(outcome.revision)
 
     async def register(self) -> tuple[int, int]:
         """Write `node/` and `live/`. Returns the lease, and the revision of that write."""
-        return await self.patiently(self._register)
+        return await self._patiently(self._register)
 
-    async def patiently(self, attempt: Callable[[], Awaitable[_T]]) -> _T:
+    async def _patiently(self, attempt: Callable[[], Awaitable[_T]]) -> _T:
         seconds = self._options.etcd_wait_seconds
         deadline, has_told = time.monotonic() + seconds, False
         while True:

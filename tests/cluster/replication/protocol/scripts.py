@@ -1,6 +1,6 @@
 """Steps for scripted schedules. Their times are simulated, so they are the same on any machine."""
 
-from tests.cluster.replication.world import World
+from tests.cluster.replication.protocol.world import World
 
 STEP = 0.005
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.cluster.replication.scripts import (
+from tests.cluster.replication.protocol.scripts import (
     listed,
     load,
     seconds_until,

@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from leveret.cluster.replication.protocol.group import EPOCH_GAP, Group, Shape
 from leveret.cluster.replication.protocol.replica import Replica, Timing
-from tests.cluster.replication.clock import Clock
-from tests.cluster.replication.etcd import Etcd
-from tests.cluster.replication.network import Network
-from tests.cluster.replication.oracle import Oracle, require
-from tests.cluster.replication.process import Process
-from tests.cluster.replication.storage import EMPTY, Disk, ModelCopy
+from tests.cluster.replication.protocol.clock import Clock
+from tests.cluster.replication.protocol.etcd import Etcd
+from tests.cluster.replication.protocol.network import Network
+from tests.cluster.replication.protocol.oracle import Oracle, require
+from tests.cluster.replication.protocol.process import Process
+from tests.cluster.replication.protocol.storage import EMPTY, Disk, ModelCopy
 
 
 class Build(NamedTuple):

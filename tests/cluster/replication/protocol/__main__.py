@@ -3,14 +3,14 @@
 import argparse
 import sys
 
-from tests.cluster.replication.broken import BUILDS
-from tests.cluster.replication.chaos import Chaos
+from tests.cluster.replication.protocol.broken import BUILDS
+from tests.cluster.replication.protocol.chaos import Chaos
 from tests.support.seeds import run_seeds
 
 
 def main():
     parser = argparse.ArgumentParser(
-        prog="python -m tests.cluster.replication", description=__doc__
+        prog="python -m tests.cluster.replication.protocol", description=__doc__
     )
     parser.add_argument("--seeds", type=int, default=1000, help="how many seeds to run")
     parser.add_argument("--first", type=int, default=0, help="the seed to start at")

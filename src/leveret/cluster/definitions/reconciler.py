@@ -23,7 +23,7 @@ from leveret.broker.records import (
 )
 from leveret.cluster.definitions import keys
 from leveret.cluster.definitions.applier import Keyed
-from leveret.cluster.definitions.proposer import Proposal
+from leveret.cluster.definitions.batches import Proposal
 from leveret.cluster.definitions.records import (
     Definition,
     all_definitions,
@@ -41,7 +41,7 @@ _UPLOADS_AT_ONCE = 1024
 _log = logging.getLogger("leveret.cluster")
 
 
-class Joining:
+class Reconciler:
     def __init__(self, registry: ClusterRegistry) -> None:
         self._registry = registry
         self._broker = registry.broker

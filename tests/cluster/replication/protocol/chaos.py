@@ -7,9 +7,9 @@ and often just after etcd has changed, since that is where the races are.
 from random import Random
 
 from leveret.cluster.replication.protocol.replica import Timing
-from tests.cluster.replication.oracle import require
-from tests.cluster.replication.storage import LANES
-from tests.cluster.replication.world import World
+from tests.cluster.replication.protocol.oracle import require
+from tests.cluster.replication.protocol.storage import LANES
+from tests.cluster.replication.protocol.world import World
 
 TIMING = Timing(follower=0.3, resign=1.2, poll=0.1, resend=0.1)  # Short, to spend few ticks.
 SECONDS = 2.0

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.cluster.replication.chaos import Chaos
+from tests.cluster.replication.protocol.chaos import Chaos
 
 
 @pytest.mark.parametrize("first", range(0, 500, 100))
