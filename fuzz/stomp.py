@@ -8,7 +8,7 @@ from contextlib import closing
 from random import Random
 
 from fuzz.frames import LIMITS, converse, require_nothing_left
-from leveret.stomp.connection import Connection
+from leveret.stomp.connection import StompConnection
 from leveret.stomp.frames import frame_end
 from tests.stomp.client import frame, frames_in
 from tests.support.manual import ManualNode, ManualSocket
@@ -54,7 +54,7 @@ def check(data):
     with closing(ManualNode(broker_limits=LIMITS)) as node:
         unsent = {}
         for _ in range(2 if switches & _TWO_CLIENTS else 1):
-            socket = ManualSocket(node.broker, bool(switches & _SLOW_READER), Connection)
+            socket = ManualSocket(node.broker, bool(switches & _SLOW_READER), StompConnection)
             unsent[socket] = data[2:]
             if not switches & _FROM_THE_START:
                 version = _VERSIONS[switches >> 4 & 3]

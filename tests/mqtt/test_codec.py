@@ -8,7 +8,7 @@ from leveret.broker.errors import RefusalError
 from leveret.message.message import Message
 from leveret.mqtt import properties
 from leveret.mqtt.fields import VARINT_MAX, reader_of, varint, varint_bytes
-from leveret.mqtt.hello import Hello
+from leveret.mqtt.handshake import Handshake
 from leveret.mqtt.mapping import Description, to_amqp
 from leveret.mqtt.topics import key_of, topic_of
 from tests.mqtt import packets
@@ -83,10 +83,10 @@ def test_any_headers_give_valid_user_properties(headers):
 def test_a_damaged_connect_is_read_or_refused(values, data):
     whole = packets.connect(V5, "id", will=Will("t", properties=values), user="u", ReceiveMaximum=9)
     body = whole[packets.bounds(whole)[0] :]
-    hello = Hello()
-    hello.read(reader_of(body))
-    assert (hello.client_id, hello.user_name, hello.receive_max) == ("id", "u", 9)
+    handshake = Handshake()
+    handshake.read(reader_of(body))
+    assert (handshake.client_id, handshake.user_name, handshake.receive_max) == ("id", "u", 9)
     bit = data.draw(st.integers(0, 8 * len(body) - 1))
     for damaged in (flipped(body, bit), body[: bit // 8]):
         with suppress(RefusalError):
-            Hello().read(reader_of(damaged))
+            Handshake().read(reader_of(damaged))

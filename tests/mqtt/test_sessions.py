@@ -120,7 +120,7 @@ def test_a_session_that_ends_is_freed_without_the_cycle_collector(node):
         client.close()
         del client.socket.link.connection
         node.wait(5)
-        kinds = {"MqttConnection", "MqttOutlet", "MqttSession", "Feed", "Will"}
+        kinds = {"MqttConnection", "MqttOutlet", "MqttSession", "Mailbox", "Will"}
         before = [each for each in map(type, gc.get_objects()) if each.__name__ in kinds]
         gc.collect()
         assert before == [each for each in map(type, gc.get_objects()) if each.__name__ in kinds]

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from leveret.broker.limits import BrokerLimits
-from leveret.stomp.connection import Connection
+from leveret.stomp.connection import StompConnection
 from leveret.storage.limits import StorageLimits
 from tests.stomp.client import frame, frames_in
 from tests.support.manual import ManualNode, ManualSocket
@@ -20,7 +20,7 @@ def node():
 
 
 def log_in(node, slow=False, **headers):
-    socket = ManualSocket(node.broker, slow, Connection)
+    socket = ManualSocket(node.broker, slow, StompConnection)
     socket.connection.feed(frame("CONNECT", accept_version="1.2", **headers))
     node.host.settle()
     (socket.connected,) = take(socket)
@@ -150,14 +150,14 @@ def test_heart_beats_are_sent_and_expected_each_at_its_own_pace(node):
 
 
 def test_without_heart_beats_a_client_may_idle_but_not_before_connect(node):
-    idle, silent = log_in(node), ManualSocket(node.broker, False, Connection)
+    idle, silent = log_in(node), ManualSocket(node.broker, False, StompConnection)
     node.host.advance(600_000)
     assert (idle.output, idle.closed, silent.closed) == (b"", False, True)
 
 
 @pytest.mark.parametrize("login", [{}, {"login": "guest", "passcode": "guest"}])
 def test_there_is_no_guest_from_another_host(node, login):
-    socket = ManualSocket(node.broker, False, Connection)
+    socket = ManualSocket(node.broker, False, StompConnection)
     socket.endpoint.is_loopback = False
     socket.connection.feed(frame("CONNECT", **login))
     node.host.advance(1000)

@@ -13,13 +13,13 @@ from leveret.broker.errors import Code, RefusalError, access_refused
 from leveret.message.table import encode_table
 from leveret.mqtt import codes
 from leveret.mqtt.codes import V5, V31, V311, MqttError, malformed, protocol_error, reason_for
+from leveret.mqtt.conversation import Conversation
 from leveret.mqtt.fields import Reader, packet
-from leveret.mqtt.hello import Hello
-from leveret.mqtt.intake import too_large
+from leveret.mqtt.handshake import Handshake
 from leveret.mqtt.neighbours import Claim
 from leveret.mqtt.properties import IN_ACK, read_properties
+from leveret.mqtt.publishing import too_large
 from leveret.mqtt.realm import Realms
-from leveret.mqtt.visit import Visit
 from leveret.runtime.pending import Pending
 from leveret.runtime.scheduler import Procedure
 from leveret.wire.agreement import agreed
@@ -44,24 +44,24 @@ class MqttConnection(SerialConnection):
         super().__init__(broker, link)
         self._claim = claim  # In a cluster, until it has its session.
         self._realms = realms
-        self._hello = Hello()
+        self._handshake = Handshake()
         self._vhost_name = broker.options.default_vhost
-        self._visit: Visit | None = None
+        self._conversation: Conversation | None = None
         self._request: Procedure | None = None  # One that takes several steps.
         self._lingers = False
 
     def take_next(self) -> bool:
-        visit = self._visit
+        conversation = self._conversation
         if self._request is not None:
             self._advance(self._request)
             return True
-        if visit is not None and visit.intake.assembly is not None:
-            return visit.intake.take_piece(visit.intake.assembly)
+        if conversation is not None and conversation.publishing.assembly is not None:
+            return conversation.publishing.take_piece(conversation.publishing.assembly)
         source = self.input
         if not source.require(2):
             return False
         first_byte: i64 = source.data[source.at]
-        if visit is None and first_byte != codes.CONNECT:
+        if conversation is None and first_byte != codes.CONNECT:
             raise protocol_error("the first packet is not an MQTT CONNECT")
         size: i64 = 0
         header_bytes: i64 = 1
@@ -80,15 +80,15 @@ class MqttConnection(SerialConnection):
         if not source.require(needed):
             return False
         data, at, end = source.data, source.at + header_bytes, source.at + needed
-        if visit is None:
+        if conversation is None:
             self._on_connect(Reader(data, at, end))
         elif is_publish:
-            end = visit.intake.on_publish(first_byte & 0x0F, data, at, end, size)
+            end = conversation.publishing.on_publish(first_byte & 0x0F, data, at, end, size)
         elif first_byte == codes.PUBACK and size == 2 and read_u16_be(data, at):
             self.work += 1
-            visit.flights.on_puback(i64(read_u16_be(data, at)), codes.SUCCESS)
+            conversation.flights.on_puback(i64(read_u16_be(data, at)), codes.SUCCESS)
         else:
-            self._on_other(visit, first_byte, Reader(data, at, end))
+            self._on_other(conversation, first_byte, Reader(data, at, end))
         source.at = end
         return True
 
@@ -110,9 +110,9 @@ class MqttConnection(SerialConnection):
     def release(self) -> None:
         super().release()
         self._end_claim()
-        visit, self._visit, self._request = self._visit, None, None
-        if visit is not None:
-            visit.end()
+        conversation, self._conversation, self._request = self._conversation, None, None
+        if conversation is not None:
+            conversation.end()
 
     def abandon(self) -> None:
         """Its socket goes on without it, before it has said anything."""
@@ -128,7 +128,7 @@ class MqttConnection(SerialConnection):
 
     def _check_size(self, is_publish: bool, header_bytes: i64, size: i64) -> None:
         limit: i64 = _WHOLE_BYTES_MAX
-        if is_publish and self._hello.is_v5:
+        if is_publish and self._handshake.is_v5:
             limit = self.body_bytes_max - header_bytes
         elif is_publish:
             limit += self.body_bytes_max
@@ -141,60 +141,60 @@ class MqttConnection(SerialConnection):
             break
         else:
             self._request = None
-        if self._visit is not None:
-            self.work += self._visit.subscribing.take_work()
+        if self._conversation is not None:
+            self.work += self._conversation.subscribing.take_work()
 
-    def _on_other(self, visit: Visit, first_byte: i64, reader: Reader) -> None:
-        if self._hello.version == V31 and first_byte & 2:
+    def _on_other(self, conversation: Conversation, first_byte: i64, reader: Reader) -> None:
+        if self._handshake.version == V31 and first_byte & 2:
             first_byte &= ~codes.DUP  # There, any packet that awaits an answer may be repeated.
         if first_byte in _ACKS:
-            self._on_ack(visit, first_byte, reader)
+            self._on_ack(conversation, first_byte, reader)
             return
         self.work += WORK_PER_REQUEST + ((reader.end - reader.at) >> 4)
         self.dispatch()
         if first_byte == codes.SUBSCRIBE:
-            self._request = visit.subscribing.subscribe(reader)
+            self._request = conversation.subscribing.subscribe(reader)
         elif first_byte == codes.UNSUBSCRIBE:
-            self._request = visit.subscribing.unsubscribe(reader)
+            self._request = conversation.subscribing.unsubscribe(reader)
         elif first_byte == codes.PINGREQ:
             reader.require_end()
             self.output.send(_PINGRESP)
         elif first_byte == codes.DISCONNECT:
-            visit.on_disconnect(reader)
+            conversation.on_disconnect(reader)
             self.close_with(b"", None)
         elif first_byte & 0x0F or not first_byte or first_byte >> 4 in (6, 8, 10):
             raise malformed(f"no packet starts with 0x{first_byte:02X}")
         else:
             raise protocol_error(f"a packet of type {first_byte >> 4} is out of turn")
 
-    def _on_ack(self, visit: Visit, first_byte: i64, reader: Reader) -> None:
+    def _on_ack(self, conversation: Conversation, first_byte: i64, reader: Reader) -> None:
         self.work += 4 + ((reader.end - reader.at) >> 4)
         packet_id = reader.packet_id()
         reason: i64 = codes.SUCCESS
-        if self._hello.is_v5 and reader.has_more():
+        if self._handshake.is_v5 and reader.has_more():
             reason = reader.byte()
             if reader.has_more():
                 read_properties(reader, True, IN_ACK)
         reader.require_end()
         if first_byte == codes.PUBACK:
-            visit.flights.on_puback(packet_id, reason)
+            conversation.flights.on_puback(packet_id, reason)
         elif first_byte == codes.PUBREC:
-            visit.flights.on_pubrec(packet_id, reason)
+            conversation.flights.on_pubrec(packet_id, reason)
         elif first_byte == codes.PUBREL:
-            visit.intake.on_pubrel(packet_id)
+            conversation.publishing.on_pubrel(packet_id)
         else:
-            visit.flights.on_pubcomp(packet_id)
+            conversation.flights.on_pubcomp(packet_id)
 
     # Opening
 
     def _on_connect(self, reader: Reader) -> None:
-        hello, endpoint, logins = self._hello, self.link.endpoint, self.broker.logins
+        handshake, endpoint, logins = self._handshake, self.link.endpoint, self.broker.logins
         self.work += WORK_PER_REQUEST + ((reader.end - reader.at) >> 4)
-        hello.read(reader)
-        name, password, hello.password = hello.user_name, hello.password, None
+        handshake.read(reader)
+        name, password, handshake.password = handshake.user_name, handshake.password, None
         if name is not None and ":" in name and name not in self.broker.users.by_name:
             self._vhost_name, _, name = name.rpartition(":")
-        endpoint.protocol, endpoint.mechanism = _PROTOCOLS[hello.version], "PLAIN"
+        endpoint.protocol, endpoint.mechanism = _PROTOCOLS[handshake.version], "PLAIN"
         certified = endpoint.certificate_name
         if certified is not None and not password and (not name or name == certified):
             endpoint.mechanism = "EXTERNAL"
@@ -205,8 +205,8 @@ class MqttConnection(SerialConnection):
             self.await_login(logins.with_password(name or "", password or b"", endpoint))
 
     def _enter(self, user: User) -> Procedure:
-        hello, endpoint = self._hello, self.link.endpoint
-        name = hello.client_id or self.broker.generate_name("leveret-")
+        handshake, endpoint = self._handshake, self.link.endpoint
+        name = handshake.client_id or self.broker.generate_name("leveret-")
         is_claimed = False
         while True:
             vhost = self.broker.vhosts.get(self._vhost_name)
@@ -215,7 +215,7 @@ class MqttConnection(SerialConnection):
                     f"access to vhost '{self._vhost_name}' refused for user '{user.name}'"
                 )
             client, realm = Client(vhost, user), self._realms.of(vhost)
-            if self._claim is not None and hello.client_id and not is_claimed:
+            if self._claim is not None and handshake.client_id and not is_claimed:
                 is_claimed = True
                 yield from agreed(self.broker, self._claim.make(realm, name))
                 continue
@@ -227,16 +227,16 @@ class MqttConnection(SerialConnection):
             closed = kept.evict()
             if not closed.done:
                 yield closed
-        endpoint.heartbeat_seconds = hello.keep_alive_seconds
+        endpoint.heartbeat_seconds = handshake.keep_alive_seconds
         endpoint.client_properties = encode_table({"client_id": name, "product": "MQTT client"})
         self.open(client)
-        self._visit = Visit(self, client, realm, hello, name)
+        self._conversation = Conversation(self, client, realm, handshake, name)
         # Only a publisher that an alarm blocks is sent it unasked: its PINGREQ is not read.
         self.output.heartbeat = _PINGRESP
-        tick_ms = 1000 * hello.keep_alive_seconds // _TICKS_PER_KEEP_ALIVE
+        tick_ms = 1000 * handshake.keep_alive_seconds // _TICKS_PER_KEEP_ALIVE
         self.liveness.expect_input(tick_ms, _TICKS_PER_KEEP_ALIVE * 3 // 2)
         self._end_claim()
-        yield from self._visit.begin(self._give_way)
+        yield from self._conversation.begin(self._give_way)
 
     def _end_claim(self) -> None:
         if self._claim is not None:
@@ -252,11 +252,11 @@ class MqttConnection(SerialConnection):
 
     def _close(self, reason: int, detail: str) -> None:
         last_words = b""
-        if self._visit is None or not self._visit.has_begun:
-            last_words = self._hello.rejection(reason, detail)
-        elif self._hello.is_v5:
+        if self._conversation is None or not self._conversation.has_begun:
+            last_words = self._handshake.rejection(reason, detail)
+        elif self._handshake.is_v5:
             reason = codes.FAILURE if reason == codes.SERVER_UNAVAILABLE else reason
-            last_words = self._hello.explained(codes.DISCONNECT, bytes([reason]), detail)
+            last_words = self._handshake.explained(codes.DISCONNECT, bytes([reason]), detail)
             self._lingers = reason != codes.SHUTTING_DOWN
         self.close_with(last_words, None)
 

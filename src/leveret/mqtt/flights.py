@@ -14,7 +14,7 @@ from leveret.broker.session import Session
 from leveret.broker.subscription import ACK, REJECT
 from leveret.mqtt.codes import FAILURE, PACKET_ID_NOT_FOUND, PUBREL, SUCCESS
 from leveret.mqtt.fields import write_ack
-from leveret.mqtt.hello import Hello
+from leveret.mqtt.handshake import Handshake
 from leveret.mqtt.sessions import RELEASED, MqttSession
 from leveret.wire.output import Output
 
@@ -25,16 +25,18 @@ _ID_MAX: Final = 0xFFFF
 
 @final
 class Flights:
-    def __init__(self, kept: MqttSession, session: Session, output: Output, hello: Hello) -> None:
+    def __init__(
+        self, kept: MqttSession, session: Session, output: Output, handshake: Handshake
+    ) -> None:
         self._kept = kept
         self._session = session
         self._output = output
-        self._is_v5 = hello.is_v5
+        self._is_v5 = handshake.is_v5
         self._tags: dict[int, int] = {}  # By the id of each PUBLISH that awaits its answer.
         # The position and id of each QoS 2 message that is yet to be sent again, last first.
         self._to_repeat: list[tuple[int, int]] = []
         self._last_id: i64 = _ID_MAX
-        session.set_shared_prefetch(min(hello.receive_max, i64(_IN_FLIGHT_MAX)))
+        session.set_shared_prefetch(min(handshake.receive_max, i64(_IN_FLIGHT_MAX)))
 
     def resume(self, queue: Queue | None) -> None:
         """Go on where the last connection stopped. `queue` is the one that it got QoS 2 from."""

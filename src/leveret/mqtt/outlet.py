@@ -12,10 +12,10 @@ from leveret.broker.session import Outlet
 from leveret.broker.subscription import Subscription
 from leveret.message.message import Message
 from leveret.mqtt.codes import ADMINISTRATIVE_ACTION, DUP, PUBLISH, RETAIN, MqttError
-from leveret.mqtt.feeds import NO_MATCH, Feed
 from leveret.mqtt.fields import varint_bytes, write_two_bytes, write_varint
 from leveret.mqtt.flights import Flights
-from leveret.mqtt.hello import Hello
+from leveret.mqtt.handshake import Handshake
+from leveret.mqtt.mailboxes import NO_MATCH, Mailbox
 from leveret.mqtt.mapping import Description
 from leveret.mqtt.properties import MESSAGE_EXPIRY, SUBSCRIPTION_ID, TOPIC_ALIAS, number
 from leveret.mqtt.topics import topic_of
@@ -31,49 +31,49 @@ _EXPIRY_BYTES: Final = 5
 
 @final
 class MqttOutlet(Outlet):
-    def __init__(self, connection: BaseConnection, hello: Hello) -> None:
+    def __init__(self, connection: BaseConnection, handshake: Handshake) -> None:
         self._connection: BaseConnection | None = connection
         self._output = connection.output
         self._scheduler = connection.broker.scheduler
-        self._hello = hello
-        self.feeds: dict[Subscription, Feed] = {}
+        self._handshake = handshake
+        self.mailboxes: dict[Subscription, Mailbox] = {}
         self.flights: Flights | None = None
         self._description = Description()
         self._aliases: dict[bytes, int] = {}  # For the first topics that it is sent.
-        self._aliases_max = min(hello.aliases_max, i64(_ALIASES_MAX))
+        self._aliases_max = min(handshake.aliases_max, i64(_ALIASES_MAX))
         # Of the last delivery.
         self._address = b""
         self._topic = b""
         self._alias: i64 = 0
 
     def deliver(self, to: Subscription, tag: i64, message: Message, redelivered: bool) -> None:
-        feed, flights, description = self.feeds[to], self.flights, self._description
+        mailbox, flights, description = self.mailboxes[to], self.flights, self._description
         assert flights is not None
-        feed.match(message)
-        description.update(message, self._hello.is_v5)
+        mailbox.match(message)
+        description.update(message, self._handshake.is_v5)
         self._turn_to(message.address)
-        is_own = to.needs_ack and not feed.is_shared
+        is_own = to.needs_ack and not mailbox.is_shared
         packet_id = flights.earlier_id(to.position) if is_own else i64(0)
-        qos = i64(2) if packet_id else min(feed.qos, description.qos)
+        qos = i64(2) if packet_id else min(mailbox.qos, description.qos)
         to.needs_ack = False
         if qos == NO_MATCH:
             return
-        identifiers = feed.identifiers
+        identifiers = mailbox.identifiers
         first_byte = PUBLISH | qos << 1
         if description.replayed_for >= 0:
             first_byte |= RETAIN
             identifiers = _identifier(description.replayed_for)
-        elif description.retain and feed.keeps_retain:
+        elif description.retain and mailbox.keeps_retain:
             first_byte |= RETAIN
         size = 2 + len(self._topic) + message.size()
         if qos:
             size += 2
         property_bytes: i64 = 0
-        if self._hello.is_v5:
+        if self._handshake.is_v5:
             property_bytes = i64(len(description.forwarded)) + len(identifiers)
             if description.expires and to.deadline_ms != NEVER:
                 property_bytes += _EXPIRY_BYTES
-        room = self._hello.packet_bytes_max - self._packet_bytes(size, property_bytes)
+        room = self._handshake.packet_bytes_max - self._packet_bytes(size, property_bytes)
         if room < 0:
             to.queue.discards().count(TOO_LARGE)
             if packet_id:
@@ -88,7 +88,7 @@ class MqttOutlet(Outlet):
                 packet_id = flights.begin_exactly_once(to.position, to.queue.keeps(message))
             flights.add(packet_id, tag, qos)
             to.needs_ack = True
-        if self._hello.is_v5:
+        if self._handshake.is_v5:
             self._begin_v5(first_byte, packet_id, size, property_bytes, room)
             self._write_properties(to.deadline_ms, identifiers)
         else:
@@ -112,7 +112,7 @@ class MqttOutlet(Outlet):
             self._connection.fail(refusal)
 
     def retire(self) -> None:
-        self._connection, self.flights, self.feeds = None, None, {}
+        self._connection, self.flights, self.mailboxes = None, None, {}
 
     def _turn_to(self, address: bytes) -> None:
         if address != self._address:
@@ -121,7 +121,7 @@ class MqttOutlet(Outlet):
                 self._alias = self._aliases.get(self._topic, 0)
 
     def _packet_bytes(self, size: i64, property_bytes: i64) -> i64:
-        if self._hello.is_v5:
+        if self._handshake.is_v5:
             size += varint_bytes(property_bytes) + property_bytes
         return 1 + varint_bytes(size) + size
 

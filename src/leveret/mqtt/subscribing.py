@@ -13,9 +13,9 @@ from leveret.broker.receipt import Receipt
 from leveret.message.message import Message
 from leveret.mqtt import codes
 from leveret.mqtt.codes import V31, MqttError, malformed, protocol_error, reason_for
-from leveret.mqtt.feeds import ID_SHIFT, NO_LOCAL, QOS_BITS, RETAIN_AS_PUBLISHED
 from leveret.mqtt.fields import Reader, packet
-from leveret.mqtt.hello import Hello
+from leveret.mqtt.handshake import Handshake
+from leveret.mqtt.mailboxes import ID_SHIFT, NO_LOCAL, QOS_BITS, RETAIN_AS_PUBLISHED
 from leveret.mqtt.mapping import as_replayed
 from leveret.mqtt.properties import IN_SUBSCRIBE, IN_UNSUBSCRIBE, SUBSCRIPTION_ID, read_properties
 from leveret.mqtt.records import MessageRecord
@@ -40,20 +40,25 @@ _IF_NEW: Final = 0x10
 @final
 class Subscribing:
     def __init__(
-        self, kept: MqttSession, client: Client, held: Subscriptions, output: Output, hello: Hello
+        self,
+        kept: MqttSession,
+        client: Client,
+        held: Subscriptions,
+        output: Output,
+        handshake: Handshake,
     ) -> None:
         self._kept = kept
         self._client = client
         self._subscriptions = held
         self._output = output
-        self._hello = hello
+        self._handshake = handshake
         self._broker = client.vhost.broker
         self._work: i64 = 0
         self._replayed_bytes: i64 = 0  # Since its queues were last seen empty.
 
     def subscribe(self, reader: Reader) -> Procedure:
         packet_id = reader.packet_id()
-        numbers = read_properties(reader, self._hello.is_v5, IN_SUBSCRIBE).numbers
+        numbers = read_properties(reader, self._handshake.is_v5, IN_SUBSCRIBE).numbers
         identifier = numbers.get(SUBSCRIPTION_ID, 0) << ID_SHIFT
         reasons, detail = bytearray(), ""
         replays: list[tuple[str, int]] = []
@@ -86,14 +91,14 @@ class Subscribing:
         if replays and neighbours is not None:
             yield neighbours.gather_retained()  # Those that were routed before it was bound.
         self._answer(codes.SUBACK, packet_id, bytes(reasons), detail, is_stored)
-        if not any([feed.queue.ready() for feed in self._subscriptions.own.values()]):
+        if not any([mailbox.queue.ready() for mailbox in self._subscriptions.own.values()]):
             self._replayed_bytes = 0
         for key, options in replays:
             yield from self._replay(key, options)
 
     def unsubscribe(self, reader: Reader) -> Procedure:
         packet_id = reader.packet_id()
-        read_properties(reader, self._hello.is_v5, IN_UNSUBSCRIBE)
+        read_properties(reader, self._handshake.is_v5, IN_UNSUBSCRIBE)
         reasons = bytearray()
         for text, _ in self._read_filters(reader, False):
             try:
@@ -106,7 +111,7 @@ class Subscribing:
                 reasons.append(self._failure(refusal))
             if self._has_spent(WORK_PER_REQUEST + len(text)):
                 yield None
-        told = bytes(reasons) if self._hello.is_v5 else b""
+        told = bytes(reasons) if self._handshake.is_v5 else b""
         self._answer(codes.UNSUBACK, packet_id, told, "", self._kept.is_lasting)
 
     def take_work(self) -> i64:
@@ -121,7 +126,7 @@ class Subscribing:
         filters: list[tuple[bytes, int]] = []
         while reader.has_more():
             text, options = reader.string(), int(reader.byte()) if has_options else 0
-            if options > (0x3F if self._hello.is_v5 else 2):
+            if options > (0x3F if self._handshake.is_v5 else 2):
                 raise malformed("a subscription has reserved options")
             if options & QOS_BITS == QOS_BITS or options & _HANDLING_BITS == _HANDLING_BITS:
                 raise protocol_error("a subscription's QoS or Retain Handling is 3")
@@ -138,20 +143,20 @@ class Subscribing:
         reason = reason_for(refusal)
         if reason == codes.SERVER_UNAVAILABLE:
             reason = codes.FAILURE
-        is_violation = reason == codes.TOPIC_FILTER_INVALID and not self._hello.is_v5
-        if is_violation or self._hello.version == V31:  # That has no code for a failure.
+        is_violation = reason == codes.TOPIC_FILTER_INVALID and not self._handshake.is_v5
+        if is_violation or self._handshake.version == V31:  # That has no code for a failure.
             raise refusal
         self._broker.connection_log.warning(
             "Refused a topic filter of MQTT client %r: %r", self._kept.client_id, refusal.detail
         )
-        return reason if self._hello.is_v5 else codes.FAILURE
+        return reason if self._handshake.is_v5 else codes.FAILURE
 
     def _answer(self, kind: int, packet_id: int, reasons: bytes, detail: str, stored: bool) -> None:
         if stored:
             self._output.hold_until(self._broker.store.journal.committed())
         start = packet_id.to_bytes(2, "big")
-        if self._hello.is_v5:
-            self._output.send(self._hello.explained(kind, start, detail, reasons))
+        if self._handshake.is_v5:
+            self._output.send(self._handshake.explained(kind, start, detail, reasons))
         else:
             self._output.send(packet(kind, start + reasons))
 

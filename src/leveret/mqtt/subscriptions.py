@@ -16,7 +16,7 @@ from leveret.broker.session import Session
 from leveret.broker.subscription import Subscription
 from leveret.message.table import encode_table
 from leveret.mqtt.codes import QUOTA_EXCEEDED, MqttError, unavailable
-from leveret.mqtt.feeds import NO_LOCAL, QOS_BITS, Feed, binding_arguments, options_of
+from leveret.mqtt.mailboxes import NO_LOCAL, QOS_BITS, Mailbox, binding_arguments, options_of
 from leveret.mqtt.outlet import MqttOutlet
 from leveret.mqtt.sessions import MqttSession, queue_name, shared_queue_name
 from leveret.mqtt.topics import EXCHANGE, Filter
@@ -43,8 +43,8 @@ class Subscriptions:
         self._broker = self._vhost.broker
         self._exchange = self._vhost.exchange(EXCHANGE)
         self._outlet = outlet
-        self.own: dict[int, Feed] = {}  # By the QoS of the queue, 0 or 1.
-        self._bindings: dict[str, tuple[Feed, Binding]] = {}  # By key.
+        self.own: dict[int, Mailbox] = {}  # By the QoS of the queue, 0 or 1.
+        self._bindings: dict[str, tuple[Mailbox, Binding]] = {}  # By key.
         self._shares: dict[bytes, Subscription] = {}  # By filter.
         self.skips_own = False  # Whether any has had the option No Local.
 
@@ -91,10 +91,10 @@ class Subscriptions:
             arguments = b"" if self._broker.registry is None else _ON_THIS_NODE
             yield from self._declare(name, self._kept.is_lasting, arguments)
             self._consume_own(self._vhost.queue(name, self._client), qos)
-        feed = self.own[qos]
-        binding = Binding(0, self._exchange, feed.queue, wanted.key, binding_arguments(options))
-        yield from self._bind(feed, binding, options)
-        self._note(feed, binding, options)
+        mailbox = self.own[qos]
+        binding = Binding(0, self._exchange, mailbox.queue, wanted.key, binding_arguments(options))
+        yield from self._bind(mailbox, binding, options)
+        self._note(mailbox, binding, options)
         if earlier is not None:
             earlier[0].remove(earlier[1])
             if earlier[1].identity() != binding.identity():
@@ -124,10 +124,10 @@ class Subscriptions:
         if unwanted.group:
             self._leave(text)
             return
-        feed, binding = self._bindings[unwanted.key]
+        mailbox, binding = self._bindings[unwanted.key]
         yield from self._unbind(binding)
         del self._bindings[unwanted.key]
-        feed.remove(binding)
+        mailbox.remove(binding)
 
     def _require_rights(self, name: str, key: str) -> None:
         """All at once, so that a refusal leaves no queue behind."""
@@ -139,7 +139,7 @@ class Subscriptions:
     def _adopt(self, queue: Queue, qos: int) -> None:
         if queue.options.priority_max or not queue.stored:
             raise precondition_failed(f"{queue.description()} must be durable, without priorities")
-        feed = self._consume_own(queue, qos)
+        mailbox = self._consume_own(queue, qos)
         for binding in list(queue.inbound):
             if binding.source is not self._exchange or binding.key in self._bindings:
                 continue
@@ -150,8 +150,8 @@ class Subscriptions:
                 self._vhost.unbind(binding)
             else:
                 options = options_of(binding, qos)
-                feed.add(binding, options)
-                self._note(feed, binding, options)
+                mailbox.add(binding, options)
+                self._note(mailbox, binding, options)
 
     def _declare(self, name: str, lasts: bool, arguments: bytes) -> Procedure:
         while True:
@@ -162,19 +162,19 @@ class Subscriptions:
                 awaited = delay.pending
             yield awaited
 
-    def _consume_own(self, queue: Queue, qos: int) -> Feed:
+    def _consume_own(self, queue: Queue, qos: int) -> Mailbox:
         if queue.remote is not None or queue.doom is not None:
             raise unavailable(f"{queue.description()} is on another node, or is being deleted")
-        feed = self.own[qos] = Feed(queue, qos, False)
+        mailbox = self.own[qos] = Mailbox(queue, qos, False)
         try:
-            self._consume(feed)
+            self._consume(mailbox)
         except RefusalError:
             del self.own[qos]
             raise
         if queue.id not in self._kept.record.queue_ids:
             self._kept.record.queue_ids = [int(each.id) for each in [*self._kept.queues(), queue]]
             self._kept.save()
-        return feed
+        return mailbox
 
     def _consume_share(self, text: bytes, wanted: Filter, options: int) -> Procedure:
         name = shared_queue_name(wanted)
@@ -183,37 +183,39 @@ class Subscriptions:
         while text not in self._shares:
             if name not in self._vhost.queues:
                 yield from self._declare(name, True, b"")
-            feed = Feed(self._vhost.queue(name, self._client), options & QOS_BITS, True)
-            binding = Binding(0, self._exchange, feed.queue, wanted.key, b"")
+            mailbox = Mailbox(self._vhost.queue(name, self._client), options & QOS_BITS, True)
+            binding = Binding(0, self._exchange, mailbox.queue, wanted.key, b"")
             try:
-                self._shares[text] = self._consume(feed)
+                self._shares[text] = self._consume(mailbox)
             except NotYetError as delay:
                 awaited = delay.pending
             else:
-                yield from self._bind(feed, binding, options)
+                yield from self._bind(mailbox, binding, options)
                 return
             yield awaited
 
-    def _consume(self, feed: Feed) -> Subscription:
-        self._session.set_prefetch(i64(_SHARED_PREFETCH) if feed.is_shared else i64(0), False)
-        subscription = self._session.consume(feed.queue.name, "", not feed.plain_qos, False, b"")
-        self._outlet.feeds[subscription] = feed
+    def _consume(self, mailbox: Mailbox) -> Subscription:
+        self._session.set_prefetch(i64(_SHARED_PREFETCH) if mailbox.is_shared else i64(0), False)
+        subscription = self._session.consume(
+            mailbox.queue.name, "", not mailbox.plain_qos, False, b""
+        )
+        self._outlet.mailboxes[subscription] = mailbox
         return subscription
 
     def _stop_consuming(self, text: bytes) -> None:
         subscription = self._shares.pop(text, None)
         if subscription is not None and subscription.tag is not None:
             self._session.cancel(subscription.tag)
-            del self._outlet.feeds[subscription]
+            del self._outlet.mailboxes[subscription]
 
-    def _bind(self, feed: Feed, binding: Binding, options: int) -> Procedure:
-        """The feed knows of it first: messages may come before every node has it."""
-        feed.add(binding, options)
+    def _bind(self, mailbox: Mailbox, binding: Binding, options: int) -> Procedure:
+        """The mailbox knows of it first: messages may come before every node has it."""
+        mailbox.add(binding, options)
         try:
-            change = self._vhost.bind(self._exchange, feed.queue, binding.key, binding.arguments)
+            change = self._vhost.bind(self._exchange, mailbox.queue, binding.key, binding.arguments)
             yield from agreed(self._broker, change)
         except RefusalError:
-            feed.remove(binding)
+            mailbox.remove(binding)
             raise
 
     def _unbind(self, like: Binding) -> Procedure:
@@ -221,8 +223,8 @@ class Subscriptions:
         if binding is not None:
             yield from agreed(self._broker, self._vhost.unbind(binding))
 
-    def _note(self, feed: Feed, binding: Binding, options: int) -> None:
-        self._bindings[binding.key] = feed, binding
+    def _note(self, mailbox: Mailbox, binding: Binding, options: int) -> None:
+        self._bindings[binding.key] = mailbox, binding
         self.skips_own = self.skips_own or options & NO_LOCAL != 0
 
     def _leave(self, text: bytes) -> None:

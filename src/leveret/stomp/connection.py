@@ -24,7 +24,7 @@ _SILENT_HALF_INTERVALS_MAX: Final = 5
 
 
 @final
-class Connection(SerialConnection):
+class StompConnection(SerialConnection):
     def __init__(self, broker: Broker, link: Link) -> None:
         super().__init__(broker, link)
         self.output.heartbeat = HEARTBEAT

@@ -16,11 +16,11 @@ from leveret.runtime.pending import Pending
 from leveret.stomp.errors import StompError, quoted
 from leveret.stomp.frames import write_receipt
 from leveret.stomp.head import Head
-from leveret.stomp.outlet import MessageOutlet
+from leveret.stomp.outlet import StompOutlet
+from leveret.stomp.publishing import Publishing
 from leveret.stomp.queues import Queues
 from leveret.stomp.reader import Reader
 from leveret.stomp.receipts import Receipts
-from leveret.stomp.sender import Sender
 from leveret.stomp.subscriptions import Subscriptions
 from leveret.stomp.transactions import Transactions
 from leveret.wire.agreement import require_agreed, require_done
@@ -28,42 +28,42 @@ from leveret.wire.connection import WORK_PER_REQUEST
 from leveret.wire.input import Input
 
 if TYPE_CHECKING:
-    from leveret.stomp.connection import Connection
+    from leveret.stomp.connection import StompConnection
 
 
 @final
 class Conversation:
-    def __init__(self, connection: Connection, client: Client, session_id: bytes) -> None:
+    def __init__(self, connection: StompConnection, client: Client, session_id: bytes) -> None:
         self._connection = connection
         self._version = connection.version
         self._is_clustered = connection.broker.peers is not None
         self._router = client.vhost.router
         id_prefix = session_id + b"@@"
         self._queues = queues = Queues(client)
-        self._session = Session(client, MessageOutlet(connection, id_prefix), 1)
+        self._session = Session(client, StompOutlet(connection, id_prefix), 1)
         self.subscriptions = Subscriptions(self._session, queues, self._version, id_prefix)
-        self._sender = Sender(client, queues, self.subscriptions)
+        self._publishing = Publishing(client, queues, self.subscriptions)
         self._transactions = Transactions(self._session)
         self._unsubscribing: Pending | None = None
         self._receipts = Receipts(connection.broker, connection.replies, self._version)
 
     def send(self, head: Head, reader: Reader, source: Input) -> None:
         """For each piece of the body."""
-        connection, sender = self._connection, self._sender
+        connection, publishing = self._connection, self._publishing
         if not reader.taken_bytes:
             connection.admit_publish()
-        if sender.prepare(head):
+        if publishing.prepare(head):
             self._receipts.may_have_stored = True
             connection.work += WORK_PER_REQUEST
-        message = sender.take_piece(head, reader, source)
+        message = publishing.take_piece(head, reader, source)
         if message is None:
             connection.work += WORK_PER_REQUEST
             return
-        if sender.transaction_name is not None:
-            self._send_in_transaction(sender.transaction_name, message, head.receipt)
+        if publishing.transaction_name is not None:
+            self._send_in_transaction(publishing.transaction_name, message, head.receipt)
         else:
             self._publish(message, head.receipt)
-        sender.release()
+        publishing.release()
 
     def request(self, head: Head) -> bool:
         """Any frame but SEND. False if it has more to do, and must be called again."""
@@ -100,7 +100,7 @@ class Conversation:
             self._receipts.forget(subscription.feed)
 
     def release(self) -> None:
-        self._sender.release()
+        self._publishing.release()
         self._transactions.roll_all_back()
         self._queues.drop_own()
 

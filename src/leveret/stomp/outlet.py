@@ -16,14 +16,14 @@ from leveret.stomp.frames import CONTENT_LENGTH, FRAME_END, write_decimal
 from leveret.stomp.properties import header_lines
 
 if TYPE_CHECKING:
-    from leveret.stomp.connection import Connection
+    from leveret.stomp.connection import StompConnection
 
 _CONVERTED_BYTES_PER_TURN: Final = 256 << 10
 
 
 @final
-class MessageOutlet(Outlet):
-    def __init__(self, connection: Connection, id_prefix: bytes) -> None:
+class StompOutlet(Outlet):
+    def __init__(self, connection: StompConnection, id_prefix: bytes) -> None:
         self._connection = connection
         self._output = connection.output
         self._version = connection.version

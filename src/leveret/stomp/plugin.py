@@ -5,12 +5,12 @@ from leveret.plugin import Registry
 
 def setup(registry: Registry) -> None:
     if registry.ports:
-        from leveret.stomp.connection import Connection
+        from leveret.stomp.connection import StompConnection
         from leveret.stomp.frames import frame_end
 
         registry.add_protocol(
             "stomp",
-            Connection,
+            StompConnection,
             websocket_subprotocols=("v12.stomp", "v11.stomp", "v10.stomp"),
             websocket_message_end=frame_end,
         )

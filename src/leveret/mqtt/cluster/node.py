@@ -5,8 +5,8 @@ import time
 from functools import partial
 
 from leveret.broker.errors import Code, RefusalError
-from leveret.mqtt.cluster.copies import Copies
 from leveret.mqtt.cluster.doorway import Doorway
+from leveret.mqtt.cluster.retained import RetainedCopies
 from leveret.mqtt.cluster.tunnels import Tunnels
 from leveret.mqtt.cluster.whereabouts import Whereabouts
 from leveret.mqtt.neighbours import Neighbours
@@ -26,7 +26,7 @@ class MqttNode(Neighbours):
         self.realms = realms
         self.whereabouts = Whereabouts(runtime, peers, realms)
         self.tunnels = Tunnels(peers, partial(Doorway, self, is_tunnelled=True))
-        self._copies = Copies(runtime, peers, realms)
+        self._copies = RetainedCopies(runtime, peers, realms)
         peers.handle("share", tuple[str, str], self._on_share)
         peers.watch(self._copies.catch_up, self.tunnels.lose_all_to)
         self._copies.start()

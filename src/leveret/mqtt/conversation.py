@@ -10,8 +10,7 @@ from leveret.mqtt import codes
 from leveret.mqtt.codes import V31, protocol_error
 from leveret.mqtt.fields import VARINT_MAX, Reader, counted, packet
 from leveret.mqtt.flights import Flights
-from leveret.mqtt.hello import Hello
-from leveret.mqtt.intake import ALIASES_MAX, RECEIVE_MAX, Intake
+from leveret.mqtt.handshake import Handshake
 from leveret.mqtt.outlet import MqttOutlet
 from leveret.mqtt.properties import (
     ASSIGNED_CLIENT_ID,
@@ -24,6 +23,7 @@ from leveret.mqtt.properties import (
     read_properties,
     string,
 )
+from leveret.mqtt.publishing import ALIASES_MAX, RECEIVE_MAX, Publishing
 from leveret.mqtt.realm import Realm
 from leveret.mqtt.sessions import MqttSession
 from leveret.mqtt.subscribing import Subscribing
@@ -35,39 +35,44 @@ from leveret.wire.serial import SerialConnection
 
 
 @final
-class Visit:
+class Conversation:
     def __init__(
-        self, connection: SerialConnection, client: Client, realm: Realm, hello: Hello, name: str
+        self,
+        connection: SerialConnection,
+        client: Client,
+        realm: Realm,
+        handshake: Handshake,
+        name: str,
     ) -> None:
         """No other connection has the session of that name. `begin` or `end` must follow."""
         self._client = client
         self._realm = realm
-        self._hello = hello
+        self._handshake = handshake
         self._output = connection.output
-        self._outlet = MqttOutlet(connection, hello)
+        self._outlet = MqttOutlet(connection, handshake)
         self._will: Will | None = None
         self._journal_offset = realm.broker.store.journal.end_offset()
-        self._expiry_seconds = min(hello.expiry_seconds, realm.expiry_seconds_max)
+        self._expiry_seconds = min(handshake.expiry_seconds, realm.expiry_seconds_max)
         session = Session(client, self._outlet, 1)
         self._is_resumed = self._keep_or_end(realm.sessions.get(name), client.user)
         kept = realm.sessions.get(name) or realm.add_session(
             name, client.user, self._expiry_seconds
         )
         self._kept = kept
-        self.flights = self._outlet.flights = Flights(kept, session, self._output, hello)
+        self.flights = self._outlet.flights = Flights(kept, session, self._output, handshake)
         self._subscriptions = Subscriptions(kept, session, self._outlet)
-        self.subscribing = Subscribing(kept, client, self._subscriptions, self._output, hello)
-        self.intake = Intake(connection, kept, session, self._subscriptions, hello)
+        self.subscribing = Subscribing(kept, client, self._subscriptions, self._output, handshake)
+        self.publishing = Publishing(connection, kept, session, self._subscriptions, handshake)
         self.has_begun = False
 
     def begin(self, evict: Callable[[], Pending]) -> Procedure:
-        kept, hello, realm = self._kept, self._hello, self._realm
+        kept, handshake, realm = self._kept, self._handshake, self._realm
         known_queues = kept.queues()
         kept.occupy(evict)
-        yield from self._subscriptions.clear(kept.is_lasting and not hello.clean_start)
+        yield from self._subscriptions.clear(kept.is_lasting and not handshake.clean_start)
         self._subscriptions.open()  # From here it does not wait, so no delivery precedes CONNACK.
-        if hello.will is not None:
-            realm.require_room_for(hello.will)
+        if handshake.will is not None:
+            realm.require_room_for(handshake.will)
         kept.attach(self._expiry_seconds)
         earlier_will = realm.delayed_wills.get(kept.client_id)
         if earlier_will is not None and self._is_resumed:
@@ -77,18 +82,20 @@ class Visit:
         journal = realm.broker.store.journal
         if journal.end_offset() != self._journal_offset:
             self._output.hold_until(journal.committed())
-        will, hello.will = hello.will, None
+        will, handshake.will = handshake.will, None
         if will is not None:
             will.user, will.message.client_id = self._client.user.name, kept.client_id
             self._will = realm.add_will(will, self._client.user)
         self._output.send(self._connack(self._is_resumed or len(self._subscriptions.own) > 0))
         self.has_begun = True
-        feed = self._subscriptions.own.get(1)
-        self.flights.resume(feed.queue if feed is not None and feed.queue in known_queues else None)
+        mailbox = self._subscriptions.own.get(1)
+        self.flights.resume(
+            mailbox.queue if mailbox is not None and mailbox.queue in known_queues else None
+        )
         yield from self._subscriptions.rejoin()
 
     def on_disconnect(self, reader: Reader) -> None:
-        is_v5, record = self._hello.is_v5, self._kept.record
+        is_v5, record = self._handshake.is_v5, self._kept.record
         reason = int(reader.byte()) if is_v5 and reader.has_more() else codes.SUCCESS
         numbers = read_properties(reader, is_v5 and reader.has_more(), IN_DISCONNECT).numbers
         reader.require_end()
@@ -104,7 +111,7 @@ class Visit:
 
     def end(self) -> None:
         self._outlet.retire()
-        self.intake.drop_assembly()
+        self.publishing.drop_assembly()
         if 1 in self._subscriptions.own:
             self.flights.suspend(self._subscriptions.own[1].queue)
         self._client.close()
@@ -115,23 +122,23 @@ class Visit:
     def _keep_or_end(self, kept: MqttSession | None, user: User) -> bool:
         if kept is None:
             return False
-        if self._hello.clean_start or kept.record.user != user.name or kept.is_void():
+        if self._handshake.clean_start or kept.record.user != user.name or kept.is_void():
             kept.end()
             return False
         return True
 
     def _connack(self, is_present: bool) -> bytes:
-        hello = self._hello
-        start = bytes([is_present and hello.version != V31, codes.SUCCESS])
-        if not hello.is_v5:
+        handshake = self._handshake
+        start = bytes([is_present and handshake.version != V31, codes.SUCCESS])
+        if not handshake.is_v5:
             return packet(codes.CONNACK, start)
         properties = (
             number(RECEIVE_MAXIMUM, RECEIVE_MAX)
             + number(TOPIC_ALIAS_MAXIMUM, ALIASES_MAX)
             + number(MAXIMUM_PACKET_SIZE, min(self._realm.broker.limits.body_bytes_max, VARINT_MAX))
         )
-        if self._expiry_seconds != hello.expiry_seconds:
+        if self._expiry_seconds != handshake.expiry_seconds:
             properties += number(SESSION_EXPIRY, self._expiry_seconds)
-        if not hello.client_id:
+        if not handshake.client_id:
             properties += string(ASSIGNED_CLIENT_ID, self._kept.client_id.encode())
         return packet(codes.CONNACK, start + counted(properties))

@@ -56,7 +56,7 @@ _USER_NAME: Final = 0x80
 
 
 @final
-class Hello:
+class Handshake:
     """What the client said in its CONNECT."""
 
     def __init__(self) -> None:

@@ -19,7 +19,7 @@ _DESTINATIONS_KEPT: Final = 128
 
 
 @final
-class Sender:
+class Publishing:
     def __init__(self, client: Client, queues: Queues, subscriptions: Subscriptions) -> None:
         self._broker = client.vhost.broker
         self._router = client.vhost.router

@@ -46,7 +46,7 @@ def options_of(binding: Binding, queue_qos: int) -> int:
 
 
 @final
-class Feed:
+class Mailbox:
     def __init__(self, queue: Queue, plain_qos: i64, is_shared: bool) -> None:
         self.queue = queue
         self.plain_qos = plain_qos

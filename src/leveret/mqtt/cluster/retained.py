@@ -24,7 +24,7 @@ _BYTES_PER_MESSAGE = 1 << 20
 _IN_STEP_SECONDS = 60
 
 
-class Copies:
+class RetainedCopies:
     def __init__(self, runtime: Runtime, peers: Peers, realms: Realms) -> None:
         self._runtime = runtime
         self._peers = peers

@@ -19,7 +19,7 @@ from leveret.message.message import HAS_DUE_TIME, Message
 from leveret.mqtt import codes
 from leveret.mqtt.codes import DUP, RETAIN, MqttError, malformed, protocol_error, reason_for
 from leveret.mqtt.fields import Reader, write_ack
-from leveret.mqtt.hello import Hello
+from leveret.mqtt.handshake import Handshake
 from leveret.mqtt.mapping import to_amqp
 from leveret.mqtt.properties import IN_PUBLISH, TOPIC_ALIAS, Properties
 from leveret.mqtt.sessions import MqttSession
@@ -36,21 +36,21 @@ _WORK_PER_STORED_ROW: Final = 8
 
 
 @final
-class Intake:
+class Publishing:
     def __init__(
         self,
         connection: SerialConnection,
         kept: MqttSession,
         session: Session,
         subscriptions: Subscriptions,
-        hello: Hello,
+        handshake: Handshake,
     ) -> None:
         self._connection = connection
         self._output = connection.output
         self._kept = kept
         self._session = session
         self._subscriptions = subscriptions
-        self._hello = hello
+        self._handshake = handshake
         self._aliases: dict[int, bytes] = {}  # Addresses.
         self._reader = Reader(b"", 0, 0)
         # Of the last PUBLISH. What the next one repeats is not translated again.
@@ -72,7 +72,7 @@ class Intake:
         reader.data, reader.at, reader.end = data, at, end
         topic = reader.binary()
         self._packet_id = reader.packet_id() if flags & 6 else i64(0)
-        properties = reader.take(reader.varint()) if self._hello.is_v5 else b""
+        properties = reader.take(reader.varint()) if self._handshake.is_v5 else b""
         reader.data = b""
         if flags != self._flags or properties != self._mqtt_properties:
             self._translate(flags, properties)
@@ -112,14 +112,14 @@ class Intake:
         if packet_id in self._kept.received:
             self._kept.forget_received(packet_id)
             self._connection.work += _WORK_PER_STORED_ROW
-        elif self._hello.is_v5:
+        elif self._handshake.is_v5:
             reason = codes.PACKET_ID_NOT_FOUND
         # The client may use the id again at once, and that must never be taken for a repeat.
         self._output.hold_until(self._kept.committed())
         write_ack(self._output.begin(), codes.PUBCOMP, packet_id, reason)
 
     def _translate(self, flags: i64, encoded: bytes) -> None:
-        if flags & 6 == 6 or (flags & (6 | DUP) == DUP and self._hello.version != codes.V31):
+        if flags & 6 == 6 or (flags & (6 | DUP) == DUP and self._handshake.version != codes.V31):
             raise malformed("a PUBLISH has QoS 3, or DUP with QoS 0")
         properties = Properties(encoded, IN_PUBLISH)
         self._alias = properties.numbers.get(TOPIC_ALIAS, -1)
@@ -154,14 +154,14 @@ class Intake:
         if qos == 2 and packet_id in kept.received:
             self._output.hold_until(kept.being_received.get(packet_id) or kept.committed())
         else:
-            if qos == 2 and self._hello.is_v5 and len(kept.received) >= RECEIVE_MAX:
+            if qos == 2 and self._handshake.is_v5 and len(kept.received) >= RECEIVE_MAX:
                 detail = f"{RECEIVE_MAX} messages may await their PUBREL"
                 raise MqttError(codes.RECEIVE_MAXIMUM_EXCEEDED, detail)
             try:
-                if not self._publish(message, qos) and self._hello.is_v5:
+                if not self._publish(message, qos) and self._handshake.is_v5:
                     reason = codes.NO_MATCHING_SUBSCRIBERS
             except RefusalError as refusal:
-                if not qos or not self._hello.is_v5:  # Nothing but closing can say no.
+                if not qos or not self._handshake.is_v5:  # Nothing but closing can say no.
                     raise
                 self._answer_refusal(answer, refusal)
                 return
@@ -224,11 +224,11 @@ class Intake:
         return receipt
 
     def _without_own(self, queues: list[Queue], message: Message) -> list[Queue]:
-        for feed in self._subscriptions.own.values():
-            if feed.queue in queues:
-                feed.match(message)
-                if not feed.takes_own:
-                    queues = [queue for queue in queues if queue is not feed.queue]
+        for mailbox in self._subscriptions.own.values():
+            if mailbox.queue in queues:
+                mailbox.match(message)
+                if not mailbox.takes_own:
+                    queues = [queue for queue in queues if queue is not mailbox.queue]
         return queues
 
     def _answer_refusal(self, answer: int, refusal: RefusalError) -> None:
@@ -237,7 +237,7 @@ class Intake:
             "Refused a message of MQTT client %r: %r", self._kept.client_id, refusal.detail
         )
         start = int(self._packet_id).to_bytes(2, "big") + bytes([reason_for(refusal)])
-        self._output.send(self._hello.explained(answer, start, refusal.detail))
+        self._output.send(self._handshake.explained(answer, start, refusal.detail))
 
 
 def too_large(size: i64, limit: i64) -> MqttError:
