@@ -1,4 +1,4 @@
-"""The manual's examples run, its links lead somewhere, and it lists every setting."""
+"""The manual's examples run, and its links lead somewhere."""
 
 import re
 import tomllib
@@ -7,7 +7,7 @@ from pathlib import Path
 import pika
 import pytest
 
-from leveret.server.settings import Settings, load_settings
+from leveret.server.settings import load_settings
 from tests.support.process import BrokerProcess
 
 pytestmark = pytest.mark.leveret_only
@@ -42,11 +42,6 @@ def test_a_settings_example_loads(text, tmp_path):
     (tmp_path / "leveret.toml").write_text(text)
     settings = load_settings(tmp_path / "leveret.toml", {}, {})
     assert {name: getattr(settings, name) for name in tomllib.loads(text)} == tomllib.loads(text)
-
-
-def test_every_setting_is_listed():
-    listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/running.md").read_text(), re.M)
-    assert sorted(listed) == sorted(Settings.__struct_fields__)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

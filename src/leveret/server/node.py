@@ -79,7 +79,7 @@ async def run_node(settings: Settings, conditions: Conditions) -> AsyncIterator[
             descriptors_max, broker.connection_log, settings.tls_login_from, certificates
         )
         sockets = Sockets(host, broker, listeners.describe)
-        host_names = frozenset(settings.http_host_names.lower().replace(",", " ").split())
+        host_names = frozenset(map(str.lower, settings.http_host_names))
         origins = frozenset(map(str.lower, settings.websocket_origins))
         websockets = WebSockets(
             broker.connection_log, origins, host_names, settings.websocket_message_bytes_max

@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import gc
 import logging
+import os
 import resource
 import signal
 import sys
@@ -17,7 +18,7 @@ from leveret.server.build import version_line
 from leveret.server.errors import StoppedWhileStartingError
 from leveret.server.node import Conditions, run_node
 from leveret.server.plugins.faults import run_despite_exits
-from leveret.server.settings import Settings
+from leveret.server.settings import Settings, misspelt_variables
 
 _DESCRIPTORS_WANTED = 1 << 20
 # A busy loop gives storage's threads the GIL only when they have waited this long for it.
@@ -31,6 +32,8 @@ _log = logging.getLogger("leveret")
 def serve(settings: Settings) -> None:
     """Returns after a clean stop."""
     logs.set_up(settings)
+    for variable, likely in misspelt_variables(os.environ).items():
+        _log.warning("The variable %s is ignored; did you mean %s?", variable, likely)
     _raise_descriptor_limit()
     _keep_freed_memory()
     sys.setswitchinterval(_SWITCH_SECONDS)

@@ -1,0 +1,87 @@
+"""What the types cannot say: settings that need each other, and the forms of names and URLs."""
+
+import contextlib
+import re
+from collections.abc import Container
+from urllib.parse import urlsplit
+
+from leveret.server.settings.values import PORT_KEYS, PROTOCOL_PLUGINS, SettingError, Settings
+
+_NEEDS = {
+    "cluster_tls_ca": "cluster_tls_certificate",
+    "cluster_tls_certificate": "cluster_tls_ca",
+    "cluster_tls_key": "cluster_tls_certificate",
+    "etcd_password": "etcd_user",
+    "etcd_tls_key": "etcd_tls_certificate",
+    "etcd_user": "etcd_password",
+    "tls_client_ca": "tls_certificate",
+    "tls_key": "tls_certificate",
+    "tls_only": "tls_certificate",
+}
+_NODE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,127}")
+_ORIGIN = re.compile(r"\*|[A-Za-z][\w+.-]*://[^\s/*]*")
+
+
+def require_consistent(settings: Settings, given: Container[str]) -> None:
+    settings.data_path()  # Fails now rather than at its first use.
+    if settings.default_user != "guest" and "default_pass" not in given:
+        raise SettingError("default_user needs default_pass too")
+    for name, needed in _NEEDS.items():
+        if getattr(settings, name) and not getattr(settings, needed):
+            raise SettingError(f"{name} needs {needed} too")
+    _require_cluster_consistent(settings)
+    if settings.tls_client_certificate == "required" and not settings.tls_client_ca:
+        raise SettingError("tls_client_certificate = 'required' needs tls_client_ca too")
+    loaded = settings.plugin_names()
+    for plugin in (*PROTOCOL_PLUGINS, *loaded):
+        for (name, port), key in zip(settings.ports_of(plugin), PORT_KEYS, strict=True):
+            if port is None:
+                continue
+            if plugin not in loaded:
+                raise SettingError(f"{name} needs {plugin!r} among the plugins")
+            if "tls" in key and not settings.tls_certificate:
+                raise SettingError(f"{name} needs tls_certificate too")
+            if "tls" not in key and settings.tls_only:
+                raise SettingError(f"{name} is a port without TLS, which tls_only forbids")
+    for origin in settings.websocket_origins:
+        if not _ORIGIN.fullmatch(origin):
+            raise SettingError(
+                f"websocket_origins cannot hold {origin!r}: write it like https://example.com"
+            )
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """HOST, HOST:PORT or [HOST]:PORT. Without a port it gives 0."""
+    if not address or (address.count(":") > 1 and "[" not in address):
+        return address, 0
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(f"//{address}")
+        if parts.hostname and parts.netloc == address and "@" not in address:
+            return parts.hostname, parts.port or 0
+    raise SettingError(f"cluster_address cannot be {address!r}: write HOST or HOST:PORT")
+
+
+def _require_cluster_consistent(settings: Settings) -> None:
+    for name in ("node_name", "cluster_name"):
+        if (value := getattr(settings, name)) and not _NODE_NAME.fullmatch(value):
+            raise SettingError(
+                f"{name} cannot be {value!r}: use up to 128 letters, digits and the signs _ . @ -"
+            )
+    if split_address(settings.cluster_address)[0] in ("0.0.0.0", "::"):
+        raise SettingError("cluster_address must be one at which other nodes can reach this one")
+    for url in settings.etcd:
+        if "@" in url:
+            raise SettingError("etcd takes no login in a URL: set etcd_user and etcd_password")
+        if not _is_etcd_url(url):
+            raise SettingError(f"etcd cannot hold {url!r}: write it like http://10.0.0.1:2379")
+        if (settings.etcd_tls_ca or settings.etcd_tls_certificate) and url.startswith("http:"):
+            raise SettingError(f"etcd has TLS settings, but {url} is not https")
+
+
+def _is_etcd_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        is_plain = bool(parts.hostname) and parts.port != 0 and not parts.query + parts.fragment
+    except ValueError:
+        return False
+    return is_plain and url.startswith(("http://", "https://"))

@@ -1,0 +1,109 @@
+"""Where settings come from: options, then variables, then a file, then defaults."""
+
+import tomllib
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+import msgspec
+
+from leveret.server.settings.checks import require_consistent
+from leveret.server.settings.values import SettingError, Settings
+
+_NAMES = Settings.__struct_fields__
+_PREFIX = "LEVERET_"
+_ALSO_RABBITMQ_VARIABLES = ("default_user", "default_pass", "default_vhost")
+_NEVER_SHOWN = ("cluster_secret", "default_pass", "etcd", "etcd_password", "plugin")
+_MISSPELT_LIKENESS = 0.8  # Below it are other commands' variables, and those that Kubernetes sets.
+
+
+def load_settings(
+    config: Path | None, environment: Mapping[str, str], options: Mapping[str, str | None]
+) -> Settings:
+    """An option that is None, or a variable that is empty, counts as not given."""
+    given: dict[str, tuple[object, str]] = {}  # Each value, and where the user wrote it.
+    if config is not None:
+        given = {name: (value, f"{name} in {config}") for name, value in _read_file(config).items()}
+        _require_known(given, str(config))
+    for name in _NAMES:
+        prefixes = ["RABBITMQ_", _PREFIX] if name in _ALSO_RABBITMQ_VARIABLES else [_PREFIX]
+        for variable in [prefix + name.upper() for prefix in prefixes]:
+            if environment.get(variable):
+                given[name] = environment[variable], variable
+        if options.get(name) is not None:
+            given[name] = options[name], "--" + name.replace("_", "-")
+    settings = Settings(**{name: _convert(name, *each) for name, each in given.items()})
+    settings = msgspec.structs.replace(settings, plugin=_plugin_tables(settings, environment))
+    require_consistent(settings, given)
+    return settings
+
+
+def settings_from_keywords(keywords: Mapping[str, object], caller: str) -> Settings:
+    _require_known(keywords, caller)
+    settings = Settings(**{name: _convert(name, value, name) for name, value in keywords.items()})
+    require_consistent(settings, keywords)
+    return settings
+
+
+def misspelt_variables(environment: Iterable[str]) -> dict[str, str]:
+    """The variables that are ignored but look like a setting's, each with the likely name."""
+    known = [name.upper() for name in _NAMES]
+    names = [each.removeprefix(_PREFIX) for each in environment if each.startswith(_PREFIX)]
+    return {
+        _PREFIX + name: _PREFIX + likely
+        for name in names
+        for likely in get_close_matches(name.upper(), known, 1, _MISSPELT_LIKENESS)
+        if name != likely and not name.startswith("PLUGIN_")
+    }
+
+
+def unknown_setting(place: str, name: str, known: Iterable[str]) -> SettingError:
+    likely = get_close_matches(name, list(known), 1)
+    hint = f"; did you mean {likely[0]!r}?" if likely else ""
+    return SettingError(f"{place} has the unknown setting {name!r}{hint}")
+
+
+def _require_known(names: Iterable[str], place: str) -> None:
+    for name in names:
+        if name not in _NAMES:
+            raise unknown_setting(place, name, _NAMES)
+
+
+def _convert(name: str, given: object, origin: str) -> Any:
+    annotation, value = Settings.__annotations__[name], given
+    kind: object = get_origin(annotation)
+    if isinstance(given, str) and kind is list:
+        value = given.replace(",", " ").split()
+    elif isinstance(given, str) and kind is Literal:
+        value = given.lower()
+    try:
+        return msgspec.convert(value, annotation, strict=False)
+    except msgspec.ValidationError as error:
+        problem = str(error).partition(" - at ")[0]
+        if kind is Literal:
+            problem = f"choose one of {', '.join(get_args(annotation))}"
+        shown = "that" if name in _NEVER_SHOWN else repr(given)
+        raise SettingError(f"{origin} cannot be {shown}: {problem}") from None
+
+
+def _plugin_tables(settings: Settings, environment: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+    """With the variables that are named like LEVERET_PLUGIN_AUDIT_PORT."""
+    tables, unclaimed = dict(settings.plugin), dict(environment)
+    for name in sorted(settings.plugin_names(), key=len, reverse=True):
+        prefix = f"{_PREFIX}PLUGIN_{name.upper().replace('-', '_')}_"
+        for variable in [variable for variable in unclaimed if variable.startswith(prefix)]:
+            if value := unclaimed.pop(variable):
+                tables[name] = tables.get(name, {}) | {variable[len(prefix) :].lower(): value}
+    return tables
+
+
+def _read_file(path: Path) -> dict[str, object]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise SettingError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise SettingError(f"{path} is not UTF-8 text") from None
+    except tomllib.TOMLDecodeError as error:
+        raise SettingError(f"{path} is not valid TOML: {error}") from None

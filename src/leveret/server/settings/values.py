@@ -1,0 +1,153 @@
+"""Each setting with its type and default, and what the broker's layers make of them."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+from platformdirs import user_state_dir
+
+from leveret.broker.access import passwords
+from leveret.broker.limits import BrokerLimits
+from leveret.broker.options import DEFAULT_VHOST, BrokerOptions
+from leveret.storage.limits import MIB, StorageLimits
+
+BUILT_IN_PLUGINS = ("consistent_hash", "mqtt", "shovel", "stomp")
+PROTOCOL_PLUGINS = ("mqtt", "stomp")  # Their ports are settings of their own.
+PORT_KEYS = ("port", "tls_port", "websocket_port", "websocket_tls_port")
+
+_DEFAULT_PLUGINS = "defaults"  # In the list of plugins, it stands for the built-in ones.
+_HASHING = {"argon2": passwords.ARGON2, "sha256": passwords.SHA256, "sha512": passwords.SHA512}
+
+_Text = Annotated[str, Meta(min_length=1, pattern=r"\A[^\x00-\x1f]*\Z")]
+_Name = Annotated[str, Meta(min_length=1, max_length=255)]
+_Port = Annotated[int, Meta(ge=0, le=65535)]
+_Amount = Annotated[int, Meta(ge=0, le=1 << 60)]
+
+
+class SettingError(ValueError):
+    """One line that names the setting, and says what is wrong with it."""
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    data_dir: _Text = msgspec.field(default_factory=lambda: user_state_dir("leveret"))
+    bind: _Text = "127.0.0.1"
+    amqp_port: _Port = 5672
+    http_bind: _Text = "127.0.0.1"
+    http_port: _Port = 15672
+    http_host_names: list[_Text] = []
+    tls_certificate: str = ""
+    tls_key: str = ""
+    tls_client_ca: str = ""
+    tls_client_certificate: Literal["optional", "required"] = "optional"
+    tls_login_from: Literal["distinguished_name", "common_name"] = "distinguished_name"
+    tls_only: bool = False
+    amqps_port: _Port = 5671
+    https_port: _Port = 15671
+    stomp_port: _Port | None = None
+    stomps_port: _Port | None = None
+    web_stomp_port: _Port | None = None
+    web_stomps_port: _Port | None = None
+    mqtt_port: _Port | None = None
+    mqtts_port: _Port | None = None
+    web_mqtt_port: _Port | None = None
+    web_mqtts_port: _Port | None = None
+    websocket_origins: list[_Text] = []
+    websocket_message_bytes_max: Annotated[int, Meta(ge=1024, le=512 * MIB)] = 16 * MIB
+    default_user: _Name = "guest"
+    default_pass: str = "guest"
+    default_vhost: _Name = DEFAULT_VHOST
+    guest_loopback_only: bool = True
+    password_hashing: Literal["argon2", "sha256", "sha512"] = "argon2"
+    definitions: str = ""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_format: Literal["text", "json"] = "text"
+    body_bytes_max: Annotated[int, Meta(ge=0, le=512 * MIB)] = BrokerLimits().body_bytes_max
+    message_memory_bytes: Annotated[int, Meta(ge=MIB, le=1 << 40)] = (
+        StorageLimits().message_memory_bytes
+    )
+    memory_alarm_bytes: _Amount = 0  # 0 stands for a share of the machine's memory.
+    disk_free_bytes_min: _Amount = StorageLimits().disk_free_bytes_min
+    parked_bytes_max: _Amount = BrokerLimits().parked_bytes_max
+    unacked_max: _Amount = BrokerLimits().unacked_max
+    deduplication_keys_max: _Amount = BrokerLimits().deduplication_keys_max
+    group_index_bytes: _Amount = BrokerLimits().group_index_bytes
+    transaction_bytes_max: Annotated[int, Meta(ge=0, le=1 << 30)] = (
+        BrokerLimits().transaction_bytes_max
+    )
+    plugins: list[_Name] = msgspec.field(default_factory=lambda: [_DEFAULT_PLUGINS])
+    plugin: dict[str, dict[str, Any]] = {}  # Each one's own settings.
+    node_name: str = ""
+    etcd: list[_Text] = []
+    etcd_user: str = ""
+    etcd_password: str = ""
+    etcd_tls_ca: str = ""
+    etcd_tls_certificate: str = ""
+    etcd_tls_key: str = ""
+    etcd_wait_seconds: _Amount = 60
+    etcd_restored: bool = False
+    cluster_name: _Text = "default"
+    cluster_secret: str = ""
+    cluster_bind: str = ""
+    cluster_port: _Port = 25672
+    cluster_address: str = ""
+    cluster_tls_certificate: str = ""
+    cluster_tls_key: str = ""
+    cluster_tls_ca: str = ""
+    cluster_lease_seconds: Annotated[int, Meta(ge=1, le=3600)] = 10
+
+    def plugin_names(self) -> list[str]:
+        groups = [BUILT_IN_PLUGINS if name == _DEFAULT_PLUGINS else [name] for name in self.plugins]
+        return list(dict.fromkeys(name for group in groups for name in group))
+
+    def ports_of(self, plugin: str) -> list[tuple[str, int | None]]:
+        """Its plain, TLS, WebSocket and secure WebSocket port, each with its setting's name."""
+        table = self.plugin.get(plugin, {})
+        if plugin in PROTOCOL_PLUGINS:
+            names = [f"{web}{plugin}{tls}_port" for web in ("", "web_") for tls in ("", "s")]
+            for key, name in zip(PORT_KEYS, names, strict=True):
+                if key in table:
+                    raise SettingError(f"set {name}, not plugin.{plugin}.{key}")
+            return [(name, getattr(self, name)) for name in names]
+        ports = []
+        for key in PORT_KEYS:
+            name = f"plugin.{plugin}.{key}"
+            try:
+                ports.append((name, msgspec.convert(table.get(key), _Port | None, strict=False)))
+            except msgspec.ValidationError as error:
+                raise SettingError(f"{name} cannot be {table[key]!r}: {error}") from None
+        return ports
+
+    def data_path(self) -> Path:
+        try:
+            return Path(self.data_dir).expanduser()
+        except RuntimeError:
+            raise SettingError(f"cannot find the home directory in {self.data_dir!r}") from None
+
+    def storage_limits(self) -> StorageLimits:
+        return StorageLimits(
+            message_memory_bytes=self.message_memory_bytes,
+            disk_free_bytes_min=self.disk_free_bytes_min,
+        )
+
+    def broker_options(self) -> BrokerOptions:
+        is_guest = self.default_user == self.default_pass == "guest"
+        return BrokerOptions(
+            node_name=self.node_name or BrokerOptions().node_name,
+            # As in RabbitMQ, a definitions file takes the place of guest.
+            default_user=None if is_guest and self.definitions else self.default_user,
+            default_password=self.default_pass,
+            default_vhost=self.default_vhost,
+            guest_loopback_only=self.guest_loopback_only,
+            hashing_algorithm=_HASHING[self.password_hashing],
+        )
+
+    def broker_limits(self) -> BrokerLimits:
+        return BrokerLimits(
+            body_bytes_max=self.body_bytes_max,
+            parked_bytes_max=self.parked_bytes_max,
+            unacked_max=self.unacked_max,
+            deduplication_keys_max=self.deduplication_keys_max,
+            group_index_bytes=self.group_index_bytes,
+            transaction_bytes_max=self.transaction_bytes_max,
+        )
