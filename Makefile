@@ -7,7 +7,7 @@ VENV := .venv$(if $(filter 0,$(COMPILE)),-interpreted)
 INSTALL := $(VENV)/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 SOURCES := $(shell find src -name '*.py') pyproject.toml setup.py constraints.txt
 
-.PHONY: run cluster test lint bounds simulate simulate-copies simulate-replication faults clean
+.PHONY: run cluster test lint bounds simulate simulate-copies simulate-replication faults installs clean
 
 run: $(VENV)/.leveret
 	@exec $(VENV)/bin/leveret serve $(ARGS)
@@ -38,6 +38,9 @@ simulate-replication: $(VENV)/.leveret $(VENV)/.test
 
 faults: $(VENV)/.leveret $(VENV)/.test
 	$(VENV)/bin/python -m tests.cluster.faults $(ARGS)
+
+installs:
+	$(PYTHON) packaging/check_installs.py $(ARGS)
 
 clean:
 	rm -rf .venv .venv-interpreted build
