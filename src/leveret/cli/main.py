@@ -11,6 +11,7 @@ import click
 
 from leveret.cli.errors import CommandError
 from leveret.cli.options import ca_file_option, config_option, data_dir_option
+from leveret.cli.perf.command import perf
 from leveret.cli.pipes.commands import consume, publish
 from leveret.cli.text import printable, tell
 from leveret.server.build import version_line
@@ -44,7 +45,7 @@ def settings_from(config: Path | None, options: dict[str, str | None]) -> Settin
 
 @click.group(
     cls=_Commands,
-    commands=[consume, publish],
+    commands=[consume, perf, publish],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(version_line(), message="%(version)s")

@@ -1,0 +1,1 @@
+"""`leveret perf`: the options, sockets and report around `leveret.perf`."""

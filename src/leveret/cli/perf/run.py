@@ -1,0 +1,83 @@
+"""Around a run: the signals, the first connection, and removing what was declared."""
+
+import resource
+import signal
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from pathlib import Path
+
+from leveret.cli.address import Address
+from leveret.cli.errors import CommandError
+from leveret.cli.perf.churn import Churn
+from leveret.cli.perf.meter import Meter
+from leveret.cli.perf.network import Network
+from leveret.cli.perf.stage import Stage
+from leveret.cli.perf.summary import Summary
+from leveret.cli.perf.traffic import Traffic
+from leveret.cli.text import printable, tell
+from leveret.message.table import MalformedError, decode_table
+from leveret.perf.topology import Request, Topology, delete_queue
+from leveret.perf.workload import Workload
+
+
+def run(
+    workload: Workload, addresses: list[Address], prefix: str, timeout_s: float, meter: Meter
+) -> Summary:
+    """The addresses are for declaring, producing and consuming."""
+    topology = Topology(workload, prefix)
+    with closing(Network(timeout_s)) as network:
+        _prepare_process(network)
+        admin = network.connect(addresses[0], topology.name)
+        broker = _describe(admin.client.server_properties)
+        meter.show(printable(f"{broker} at {admin.address}, with names like {topology.name}"))
+        stage = Stage(workload, topology, network, meter, admin, *addresses[1:])
+        churn = Churn(stage)
+        try:
+            summary = churn.run() if workload.churn else Traffic(stage).run()
+        finally:
+            leftovers = map(delete_queue, churn.leftovers)
+            _clean_up(stage, leftovers if workload.churn else topology.tear_down())
+    summary.broker = printable(broker)
+    summary.ok = not summary.error and not summary.faults()
+    return summary
+
+
+def _prepare_process(network: Network) -> None:
+    def interrupt(*_: object) -> None:
+        network.interruptions += 1
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, interrupt)
+    with suppress(OSError, ValueError):
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
+        )
+    with suppress(OSError):  # Linux would wake it 50 µs late, which would count as latency.
+        Path("/proc/self/timerslack_ns").write_text("1000")
+    bytes(1 << 23)  # Having freed so large a block, glibc stops mapping memory for each read.
+
+
+def _describe(server_properties: bytes) -> str:
+    properties: dict[str, object] = {}
+    with suppress(MalformedError):
+        properties = decode_table(server_properties)
+    # Leveret's `version` is that of the RabbitMQ which it stands in for.
+    version = properties.get("product_version") or properties.get("version", "")
+    return f"{properties.get('product', 'A broker')} {version}".strip()
+
+
+def _clean_up(stage: Stage, deletions: Iterable[Request]) -> None:
+    network, admin = stage.network, stage.admin
+    for link in list(network.links.values()):
+        if link is not admin or link.awaited:
+            network.drop(link)
+    try:
+        if not network.is_open(admin):
+            admin = network.connect(admin.address, stage.topology.name)
+        network.call(admin, deletions)
+    except CommandError as error:
+        tell(f"Anything named {stage.topology.name}* could not be removed: {error}")
+    else:
+        with suppress(CommandError):
+            network.hang_up([admin])

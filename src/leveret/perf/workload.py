@@ -1,0 +1,115 @@
+"""What a run is to do, and which combinations make no sense."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+DELAYED_EXCHANGE = "x-delayed-message"
+EXCHANGE_TYPES = ("default", "direct", "fanout", "topic", "headers", DELAYED_EXCHANGE)
+
+_IN_FLIGHT = 10_000
+_IN_FLIGHT_BYTES = 20_000_000
+_PREBUILT_BYTES_MAX = 1 << 30
+_PAIRS_MAX = 2_000_000
+
+
+class WorkloadError(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Each field is the option of the same name. A limit of 0 is no limit."""
+
+    producers: int = 1
+    consumers: int = 1
+    channels: int = 1
+    queues: int = 1
+    size: int = 256
+    duration: float = 10
+    warmup: float = 0
+    count: int = 0
+    rate: float = 0
+    in_flight: int = 0  # 0 chooses it by the size.
+    backlog: bool = False
+    persistent: bool = False
+    mandatory: bool = False
+    confirm: int = 0
+    tx: int = 0
+    ack: Literal["auto", "shuffled"] | int = "auto"
+    prefetch: int = 1000
+    get: bool = False
+    exchange_type: str = "default"
+    keys: int = 1
+    idle_queues: int = 0
+    idle_bindings: int = 0
+    quorum: bool = False
+    priority: int = 0
+    ttl: int | None = None
+    changing_headers: bool = False
+    headers: dict[str, object] = field(default_factory=dict)
+    queue_arguments: dict[str, object] = field(default_factory=dict)
+    churn: Literal["connections", "queues", "durable-queues"] | None = None
+
+    def __post_init__(self) -> None:
+        publishers, subscribers = self.producers * self.channels, self.consumers * self.channels
+        direct_bindings = self.keys * self.queues if self.routes_by_whole_key else 0
+        problems = {
+            "give --confirm or --tx, but not both": self.confirm and self.tx,
+            "--ack cannot be more than --prefetch, or deliveries would stop": (
+                isinstance(self.ack, int) and 0 < self.prefetch < self.ack
+            ),
+            "--backlog needs --count and a consumer": (
+                self.backlog and not (self.count and self.consumers)
+            ),
+            "--warmup does not go with --count, which is measured whole": (
+                self.warmup and self.count
+            ),
+            "--keys needs an --exchange-type": self.keys > 1 and self.exchange_type == "default",
+            "--idle-bindings needs an --exchange-type that looks at keys or headers": (
+                self.idle_bindings and not self.is_selective
+            ),
+            "a quorum queue cannot be declared with --priority": self.quorum and self.priority,
+            f"--size times --channels can be at most {_PREBUILT_BYTES_MAX:,}": (
+                self.size * self.channels > _PREBUILT_BYTES_MAX
+            ),
+            f"--keys times --queues can be at most {_PAIRS_MAX:,}, as each is a binding": (
+                direct_bindings > _PAIRS_MAX
+            ),
+            f"at most {_PAIRS_MAX:,} pairs of a producer and a consumer can share queues": (
+                publishers * max(subscribers, self.queues) * self.copies // self.queues > _PAIRS_MAX
+            ),
+        }
+        for problem, applies in problems.items():
+            if applies:
+                raise WorkloadError(problem)
+
+    @property
+    def copies(self) -> int:
+        """How many queues each message reaches."""
+        return self.queues if self.exchange_type == "fanout" else 1
+
+    @property
+    def is_selective(self) -> bool:
+        return self.exchange_type not in ("default", "fanout")
+
+    @property
+    def routes_by_whole_key(self) -> bool:
+        return self.exchange_type in ("direct", DELAYED_EXCHANGE)
+
+    @property
+    def in_flight_max(self) -> int:
+        by_size = min(_IN_FLIGHT, _IN_FLIGHT_BYTES // self.size)
+        return self.in_flight or max(by_size, self.producers * self.channels)
+
+    @property
+    def promises_order(self) -> bool:
+        """What an argument or an `x-` header does to the order is not known here."""
+        return not (
+            self.priority
+            or self.queue_arguments
+            or any(name.startswith("x-") for name in self.headers)
+        )
+
+    def queues_of(self, member: int, members: int) -> range:
+        """The queues are dealt out to publishing channels, and again to consuming ones."""
+        return range(member % self.queues, self.queues, members)
