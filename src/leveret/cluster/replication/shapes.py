@@ -40,7 +40,8 @@ def wish_in(name: str, arguments: bytes, policy: Mapping[str, Any]) -> Wish | No
 
     if argument("x-queue-type") == "quorum":
         return Wish(_count(argument("x-quorum-initial-group-size")) or DEFAULT_COPIES, True)
-    if argument("x-ha-policy") == "none":  # It must stay on its node, whatever a policy says.
+    # These must stay on their node, whatever a policy says. MQTT keeps its packet ids there.
+    if argument("x-ha-policy") == "none" or name.startswith("mqtt-subscription-"):
         return None
     mode, parameters = policy.get("ha-mode"), policy.get("ha-params")
     if mode == "all" or argument("x-ha-policy") == "all":
