@@ -112,3 +112,14 @@ def test_a_certificate_logs_in_over_tls_and_secure_websocket(tmp_path):
             assert {(each["user"], each["ssl"]) for each in listed} == {("till", True)}
         with Paho(port_of(broker, "mqtts"), tls=authority.context("stranger")) as stranger:
             assert stranger.result == "Bad user name or password"
+
+
+def test_an_imported_session_goes_only_to_a_user_who_may_read_its_topics(mqtt, operator, amqp):
+    amqp.queue_declare("mqtt-subscription-sqos1", durable=True)
+    amqp.queue_bind("mqtt-subscription-sqos1", "amq.topic", "private")
+    owner, stranger = operator.add_user(), operator.add_user()
+    limit_topics(operator, stranger, read="^public")
+    mqtt().publish("private", b"first")
+    assert mqtt("s", user=stranger, lasting=True).connack.reason == 0x87
+    mqtt().publish("private", b"second")
+    assert mqtt("s", user=owner, lasting=True).payloads(2) == [b"first", b"second"]

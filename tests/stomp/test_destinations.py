@@ -167,6 +167,20 @@ def test_a_durable_subscription_lasts_until_it_is_removed(log_in, channel, heade
     assert not queue_exists(channel.connection, name)
 
 
+@pytest.mark.leveret_only
+def test_a_durable_subscription_needs_the_right_to_all_that_feeds_it(log_in, operator):
+    owner = log_in()
+    owner.subscribe("/exchange/amq.direct/k", **LASTING)
+    owner.call("UNSUBSCRIBE", id="s")
+    owner.send("/exchange/amq.direct/k", b"private")
+    stranger = log_in(user=operator.add_user(read="^(amq.topic|stomp-.*)$"))
+    stranger.cast("SUBSCRIBE", destination="/topic/k", id="s", **LASTING)
+    assert "access to exchange 'amq.direct'" in stranger.last_error()[1]
+    colleague = log_in(user=operator.add_user())
+    colleague.subscribe("/exchange/amq.direct/k", **LASTING)
+    assert colleague.message().body == b"private"
+
+
 def test_unsubscribing_never_deletes_a_shared_queue(client, channel):
     client.subscribe("/queue/q", **LASTING)
     client.call("UNSUBSCRIBE", id="s", **LASTING)

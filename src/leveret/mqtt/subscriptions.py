@@ -22,6 +22,7 @@ from leveret.mqtt.sessions import MqttSession, queue_name, shared_queue_name
 from leveret.mqtt.topics import EXCHANGE, Filter
 from leveret.runtime.pending import NotYetError
 from leveret.runtime.scheduler import Procedure
+from leveret.wire.adoption import require_readable_sources
 from leveret.wire.agreement import agreed
 
 _SUBSCRIPTIONS_MAX: Final = 10_000
@@ -62,8 +63,11 @@ class Subscriptions:
 
     def open(self) -> None:
         """Consume the session's queues. One may also be there from imported definitions."""
-        for qos in (0, 1):
-            queue = self._vhost.queues.get(queue_name(self._kept.client_id, qos))
+        found = [self._vhost.queues.get(queue_name(self._kept.client_id, qos)) for qos in (0, 1)]
+        for queue in found:
+            if queue is not None and queue.id not in self._kept.record.queue_ids:
+                require_readable_sources(self._client, queue)  # Whose it is, is not known.
+        for qos, queue in enumerate(found):
             if queue is not None:
                 self._adopt(queue, qos)
 

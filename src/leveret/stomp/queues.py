@@ -15,6 +15,7 @@ from leveret.runtime.pending import Pending
 from leveret.stomp.destinations import Destination
 from leveret.stomp.errors import StompError, quoted
 from leveret.stomp.head import Head, text_of
+from leveret.wire.adoption import require_readable_sources
 from leveret.wire.agreement import require_agreed
 from leveret.wire.properties import SHORT_BYTES_MAX
 
@@ -99,7 +100,11 @@ class Queues:
             name = _durable_name(to_bytes(destination.key), head.required(b"id"))
         elif not name:
             exclusive = exclusive or not auto_delete  # Or it would fill for ever, unread.
-        self._is_own_new |= name not in self._client.vhost.queues
+        queue = self._client.vhost.queues.get(name)
+        if queue is None:
+            self._is_own_new = True
+        elif name.startswith(_SUBSCRIPTION_PREFIX):  # Its name tells neither exchange nor user.
+            require_readable_sources(self._client, queue)
         arguments = _arguments(head, _QUEUE_ARGUMENTS)
         return self._declare(name, durable, exclusive, auto_delete, arguments)
 
