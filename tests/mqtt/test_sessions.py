@@ -147,51 +147,15 @@ def test_a_queue_imported_from_rabbitmq_becomes_the_session(mqtt, amqp):
     assert mqtt().publish("a/b") == 0x10
 
 
-@pytest.mark.parametrize(
-    ("ending", "is_published"),
-    [
-        (lambda node, client: client.disconnect(), False),
-        (lambda node, client: client.disconnect(4), True),
-        (lambda node, client: client.close(), True),
-        (lambda node, client: client.send(b"\0\0"), True),
-        (lambda node, client: node.wait(20), True),
-        (lambda node, client: node.connect("w"), True),
-    ],
-    ids=["DISCONNECT", "with will", "dropped", "malformed", "silent", "taken over"],
-)
-def test_a_will_is_published_unless_its_client_says_goodbye(node, ending, is_published):
-    watcher = node.connect()
-    watcher.subscribe("w", 2)
-    properties = {"UserProperty": [("why", "battery")], "MessageExpiryInterval": 100_000}
-    will = Will("w", b"gone", 2, True, properties)
-    ending(node, node.connect("w", will=will, keep_alive=10))
-    seen = [(each.payload, each.qos, each.properties) for each in watcher.unasked()]
-    assert seen == [(b"gone", 2, properties)] * is_published
-    watcher.subscribe("w")
-    assert len(watcher.unasked()) == is_published
-
-
-@pytest.mark.parametrize(("delay", "expiry"), [(10, 100), (100, 10)])
-def test_a_will_waits_for_its_delay_or_the_end_of_its_session(node, delay, expiry):
-    node.connect("watcher", lasting=True).subscribe("w")
-    will = Will("w", properties={"WillDelayInterval": delay})
-    node.connect("w", will=will, SessionExpiryInterval=expiry).close()
-    node.restart(9000)
-    watcher = node.connect("watcher", lasting=True)
-    assert watcher.unasked() == []
-    node.wait(1)
-    assert len(watcher.unasked()) == 1
-
-
-@pytest.mark.parametrize("resumes", [True, False])
-def test_resuming_the_session_cancels_a_delayed_will(node, resumes):
-    watcher = node.connect()
-    watcher.subscribe("w")
-    node.connect("w", lasting=True, will=Will("w", properties={"WillDelayInterval": 10})).close()
-    node.connect("w", lasting=resumes)
-    assert len(watcher.unasked()) == (not resumes)
-    node.wait(20)
-    assert watcher.unasked() == []
+def test_a_session_does_not_expire_while_its_node_refuses_clients(node):
+    client = node.connect("s", lasting=True, SessionExpiryInterval=10)
+    client.subscribe("t")
+    client.close()
+    node.connect().publish("t", b"kept")
+    node.broker.paused = "it is cut off"
+    node.wait(25)
+    node.broker.paused = None
+    assert node.connect("s", lasting=True).payloads(1) == [b"kept"]
 
 
 def test_a_shared_subscription_gives_each_message_to_one_member(mqtt):

@@ -78,14 +78,14 @@ class Conversation:
         if earlier_will is not None and self._is_resumed:
             earlier_will.discard()
         elif earlier_will is not None:
+            earlier_will.is_late = False  # It precedes all that this connection sends.
             earlier_will.fall_due()
+        will, handshake.will = handshake.will, None
+        if will is not None:
+            self._will = realm.add_will(will, kept.client_id, self._client.user)
         journal = realm.broker.store.journal
         if journal.end_offset() != self._journal_offset:
             self._output.hold_until(journal.committed())
-        will, handshake.will = handshake.will, None
-        if will is not None:
-            will.user, will.message.client_id = self._client.user.name, kept.client_id
-            self._will = realm.add_will(will, self._client.user)
         self._output.send(self._connack(self._is_resumed or len(self._subscriptions.own) > 0))
         self.has_begun = True
         mailbox = self._subscriptions.own.get(1)

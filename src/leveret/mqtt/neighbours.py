@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from mypy_extensions import mypyc_attr
 
+from leveret.broker.queue import Queue
 from leveret.runtime.pending import Pending
 
 if TYPE_CHECKING:
     from leveret.mqtt.realm import Realm
-    from leveret.mqtt.wills import Will
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
 class Neighbours(ABC):
     @abstractmethod
     def spread_retained(self, realm: Realm, key: bytes) -> Pending:
-        """Done when the change is on disk on every node that can be reached."""
+        """Done when the change is on disk on every node that can be reached, and on most."""
 
     @abstractmethod
     def gather_retained(self) -> Pending:
@@ -29,8 +30,12 @@ class Neighbours(ABC):
         """Whether every node has had all changes for a while, so a removal can be forgotten."""
 
     @abstractmethod
-    def revive_wills(self, realm: Realm, wills: list[tuple[Will, int]]) -> None:
-        """After a restart, start the delays, but for clients that have come back meanwhile."""
+    def is_caught_up(self) -> bool:
+        """Whether a change that is stamped now would win over all that were acknowledged."""
+
+    @abstractmethod
+    def ask_if_connected(self, realm: Realm, client_id: str, tell: Callable[[bool], None]) -> None:
+        """To any node. `tell` is not called once the realm has stopped."""
 
     @abstractmethod
     def release_share(self, realm: Realm, name: str) -> None:
@@ -48,3 +53,8 @@ class Claim(ABC):
     @abstractmethod
     def end(self) -> None:
         """The connection has its session, or never will."""
+
+
+def commits_elsewhere(queue: Queue) -> bool:
+    """Otherwise what it takes shares a journal batch with MQTT's own rows."""
+    return queue.remote is not None or queue.is_replicated

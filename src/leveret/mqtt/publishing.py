@@ -21,10 +21,12 @@ from leveret.mqtt.codes import DUP, RETAIN, MqttError, malformed, protocol_error
 from leveret.mqtt.fields import Reader, write_ack
 from leveret.mqtt.handshake import Handshake
 from leveret.mqtt.mapping import to_amqp
+from leveret.mqtt.neighbours import commits_elsewhere
 from leveret.mqtt.properties import IN_PUBLISH, TOPIC_ALIAS, Properties
 from leveret.mqtt.sessions import MqttSession
 from leveret.mqtt.subscriptions import Subscriptions
 from leveret.mqtt.topics import address_of, key_of, topic_too_long
+from leveret.runtime.pending import NotYetError
 from leveret.wire.assembly import PIECE_BYTES_MAX, Assembly
 from leveret.wire.connection import WORK_PER_REQUEST
 from leveret.wire.serial import SerialConnection
@@ -33,6 +35,7 @@ RECEIVE_MAX: Final = 16_384
 ALIASES_MAX: Final = 256
 
 _WORK_PER_STORED_ROW: Final = 8
+_CATCH_UP_POLL_MS: Final = 50
 
 
 @final
@@ -68,6 +71,8 @@ class Publishing:
         """`data[at:end]` starts the `size` bytes after its length. Returns where it stopped."""
         connection = self._connection
         connection.admit_publish()
+        if flags & RETAIN and flags & 6 and not self._kept.realm.retained.is_caught_up():
+            raise NotYetError(connection.broker.scheduler.sleep(_CATCH_UP_POLL_MS))
         reader = self._reader
         reader.data, reader.at, reader.end = data, at, end
         topic = reader.binary()
@@ -194,7 +199,7 @@ class Publishing:
                 raise _queue_full()
             self._session.counts.confirm += 1
         if qos == 2:
-            if receipt.commit is not None and any([_commits_elsewhere(each) for each in queues]):
+            if receipt.commit is not None and any([commits_elsewhere(each) for each in queues]):
                 receipt.add_commit(kept.note_received_after(self._packet_id, receipt.commit))
             else:
                 kept.note_received(self._packet_id)
@@ -242,10 +247,6 @@ class Publishing:
 
 def too_large(size: i64, limit: i64) -> MqttError:
     return MqttError(codes.PACKET_TOO_LARGE, f"{size} bytes are more than the limit of {limit}")
-
-
-def _commits_elsewhere(queue: Queue) -> bool:
-    return queue.remote is not None or queue.is_replicated
 
 
 def _require_room_in_all(queues: list[Queue], message: Message) -> None:

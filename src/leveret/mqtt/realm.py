@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Final, final
 
+from leveret.broker.access.permissions import WRITE
 from leveret.broker.access.users import User
 from leveret.broker.broker import Broker
 from leveret.broker.limits import Budget
@@ -15,7 +17,7 @@ from leveret.mqtt.quota import Quota
 from leveret.mqtt.records import FlightRecord, SessionRecord, Tables, WillRecord
 from leveret.mqtt.retained import Retained
 from leveret.mqtt.sessions import SESSION_BYTES, MqttSession, shared_queue_name
-from leveret.mqtt.topics import Filter
+from leveret.mqtt.topics import EXCHANGE, Filter
 from leveret.mqtt.wills import Will, weight_of_will
 from leveret.runtime.scheduler import Procedure, Scheduler, Timer
 
@@ -78,8 +80,7 @@ class Realm:
     def add_session(self, client_id: str, user: User, expiry_seconds: int) -> MqttSession:
         if expiry_seconds:  # Others are bounded by their connections, and are never shut out.
             self.quota.require(SESSION_BYTES)
-        is_local = self.broker.users.by_name.get(user.name) is user
-        record = SessionRecord(user.name, is_local, expiry_seconds, 0, [], {})
+        record = SessionRecord(user.name, self._is_local(user), expiry_seconds, 0, [], {})
         session = self.sessions[client_id] = MqttSession(self, client_id, record)
         return session
 
@@ -94,10 +95,24 @@ class Realm:
         if may_linger or weight > _SMALL_WILL_BYTES:
             self.quota.require(weight)
 
-    def add_will(self, record: WillRecord, user: User) -> Will:
+    def add_will(self, record: WillRecord, client_id: str, user: User) -> Will:
+        record.user, record.message.client_id = user.name, client_id
+        if not self._is_local(user):
+            record.is_vouched_for = user.may(WRITE, self.vhost.name, EXCHANGE)
         key = self.broker.generate_name("").encode()
         self.tables.wills.put(key, record)
         return Will(self, key, record, user)
+
+    def is_connected(self, client_id: str) -> bool:
+        """To this node."""
+        session = self.sessions.get(client_id)
+        return session is not None and session.evict is not None
+
+    def ask_if_connected(self, client_id: str, tell: Callable[[bool], None]) -> None:
+        if self.neighbours is None:
+            tell(self.is_connected(client_id))
+        else:
+            self.neighbours.ask_if_connected(self, client_id, tell)
 
     def join_share(self, name: str) -> None:
         if name not in self._share_members:
@@ -158,16 +173,16 @@ class Realm:
                 session.detach()
         self._restore_wills(expiries)
 
+    def _is_local(self, user: User) -> bool:
+        return self.broker.users.by_name.get(user.name) is user
+
     def _restore_wills(self, expiries: dict[str, int]) -> None:
-        wills: list[tuple[Will, int]] = []
+        users = self.broker.users
         for key, record in self.tables.wills.rows():
-            will = Will(self, key, record, self.broker.users.by_name.get(record.user))
-            wills.append((will, expiries.get(will.client_id, 0)))
-        if self.neighbours is not None:
-            self.neighbours.revive_wills(self, wills)
-            return
-        for will, expiry_seconds in wills:
-            will.start_delay(expiry_seconds)
+            user = users.local_operator if record.is_vouched_for else users.by_name.get(record.user)
+            will = Will(self, key, record, user)
+            will.is_late = True
+            will.start_delay(expiries.get(will.client_id, 0))
 
     def _restore_packet_ids(self) -> None:
         """A repair may have left a row without its session."""

@@ -40,6 +40,8 @@ class WillRecord(Struct, array_like=True):
     retain: bool
     user: str
     delay_seconds: int
+    is_vouched_for: bool = False  # A plugin's user, unknown after a restart, may publish it.
+    owed_to: list[int] = []  # After a first attempt, the ids of the queues that still lack it.
 
 
 _R = TypeVar("_R")

@@ -61,6 +61,9 @@ class Retained:
         self.quota.release_all()
         self._root = _Level(b"", 0)
 
+    def is_caught_up(self) -> bool:
+        return self._realm.neighbours is None or self._realm.neighbours.is_caught_up()
+
     def require_room(self, message: Message) -> None:
         if message.file is not None:
             limit = self._realm.vhost.broker.store.limits.inline_body_bytes_max

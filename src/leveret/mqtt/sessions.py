@@ -212,5 +212,10 @@ class MqttSession:
             self._expiry = None
 
     def _expire(self) -> None:
-        if self.realm.is_running():
+        if not self.realm.is_running():
+            return
+        if self.realm.broker.paused is None:
             self.end()
+        else:  # Its client is refused on every node meanwhile, so its time starts anew.
+            self.record.ends_ms = 0
+            self.detach()

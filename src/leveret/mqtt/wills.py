@@ -1,27 +1,38 @@
-"""Wills. Each is stored from its client's CONNECT, so that a crash of the broker only delays it."""
+"""Wills. Each is stored from its client's CONNECT until all its queues have it.
+
+Nobody is left to send one again, so a crash, a full queue or a node that is down only delays it.
+But one that is late is dropped if its client has come back: it would say that it is gone.
+"""
 
 from __future__ import annotations
 
 from functools import partial
 from typing import TYPE_CHECKING, Final, final
 
-from mypy_extensions import i64
-
 from leveret.broker.access.users import User
 from leveret.broker.client import Client
+from leveret.broker.discards import REFUSED
+from leveret.broker.due_times import take_due_time
 from leveret.broker.errors import RefusalError, access_refused
-from leveret.broker.session import Outlet, Session
-from leveret.broker.subscription import Subscription
-from leveret.message.message import Message
+from leveret.broker.intake import offer, try_offer
+from leveret.broker.no_outlet import NoOutlet
+from leveret.broker.publisher import Publisher
+from leveret.broker.queue import Queue
+from leveret.broker.receipt import Receipt
+from leveret.broker.session import Session
+from leveret.message.message import HAS_DUE_TIME, Message
+from leveret.mqtt.neighbours import commits_elsewhere
 from leveret.mqtt.records import WillRecord
 from leveret.mqtt.topics import address_of
+from leveret.runtime.pending import Pending
 from leveret.runtime.scheduler import Timer
 
 if TYPE_CHECKING:
     from leveret.mqtt.realm import Realm
 
 _WILL_BYTES: Final = 1000  # What each takes beside its own bytes.
-_PAUSED_RETRY_MS: Final = 1000
+_RETRY_MS_MIN: Final = 250
+_RETRY_MS_MAX: Final = 16_000
 
 
 @final
@@ -31,7 +42,10 @@ class Will:
         self._broker = realm.vhost.broker
         self._key = key
         self._user = user
+        self._retains: bool = record.retain
         self.client_id: str = record.message.client_id
+        self.is_late = False
+        self._retry_ms = _RETRY_MS_MIN
         self._weight = weight_of_will(record)
         self._timer = Timer(self._broker.scheduler, self._publish_when_allowed)
         realm.quota.add(self._weight)
@@ -39,8 +53,9 @@ class Will:
     def start_delay(self, session_expiry_seconds: int) -> None:
         """Its connection has ended. It is due after its delay, or with the end of its session."""
         record = self._realm.tables.wills.get(self._key)
+        self.is_late = self.is_late or self._broker.paused is not None
         delay_ms = 1000 * min(record.delay_seconds, session_expiry_seconds)
-        if not delay_ms:
+        if not delay_ms or record.owed_to:
             self.fall_due()
             return
         if not record.message.deadline_ms:
@@ -51,7 +66,7 @@ class Will:
 
     def fall_due(self) -> None:
         self.stop_delay()
-        if self._is_allowed() and self._realm.vhost.deletion is None:
+        if self._is_allowed() and not self.is_late and self._realm.vhost.deletion is None:
             self._publish()
         else:
             self._publish_when_allowed()
@@ -70,15 +85,27 @@ class Will:
         if not self._realm.is_running():
             return
         self.stop_delay()
-        if self._is_allowed():
-            self._publish()
-        elif self._broker.gate.alarm is None:
-            self._try_again(_PAUSED_RETRY_MS)
-        else:
+        self.is_late = self.is_late or self._broker.paused is not None
+        if self._broker.gate.alarm is not None:
             self._broker.gate.changed().then(partial(self._try_again, 0))
+        elif not self._is_allowed():
+            self._try_again(_RETRY_MS_MIN)
+        elif self.is_late:
+            self._realm.ask_if_connected(self.client_id, self._publish_unless_back)
+        else:
+            self._publish()
+
+    def _publish_unless_back(self, is_back: bool) -> None:
+        if is_back:
+            self.discard()
+        elif self._is_allowed():
+            self._publish()
+        else:
+            self._publish_when_allowed()
 
     def _is_allowed(self) -> bool:
-        return self._broker.gate.alarm is None and self._broker.paused is None
+        may_publish = self._broker.gate.alarm is None and self._broker.paused is None
+        return may_publish and (not self._retains or self._realm.retained.is_caught_up())
 
     def _try_again(self, delay_ms: int) -> None:
         """By a timer, so that many are spread over several turns."""
@@ -87,44 +114,90 @@ class Will:
 
     def _publish(self) -> None:
         record = self._realm.tables.wills.get(self._key)
-        self.discard()
         try:
             if self._user is None:
                 raise access_refused(f"there is no user '{record.user}'")
             client = Client(self._realm.vhost, self._user)
             try:
-                self._publish_as(Session(client, _NoOutlet(), 0), record)
+                self._publish_as(Session(client, NoOutlet(), 0).publisher, record)
             finally:
                 client.close()
         except RefusalError as refusal:
-            self._broker.connection_log.warning(
-                "The will of MQTT client %r was refused: %r", self.client_id, refusal.detail
-            )
+            self._give_up(refusal.detail)
 
-    def _publish_as(self, session: Session, record: WillRecord) -> None:
+    def _publish_as(self, publisher: Publisher, record: WillRecord) -> None:
         stored = record.message
         message = Message(address_of(stored.key), stored.properties, stored.body)
         message.scan()
-        session.publisher.publish(message, False)
-        if record.retain:
-            self._realm.retained.put(message, self.client_id)
+        queues = publisher.route(message)
+        if record.owed_to:
+            queues = [queue for queue in queues if queue.id in record.owed_to]
+        commits = {queue: self._offer(queue, message) for queue in queues}
+        if not record.owed_to:
+            publisher.count(len(queues))
+            if record.retain:
+                self._realm.retained.put(message, self.client_id)
+            elif not queues:
+                publisher.turn_back(message, False)
+        all_ended = Pending(True)
+        for commit in commits.values():
+            all_ended = all_ended if commit is None else all_ended.joined(commit)
+        if not all_ended.done:
+            self._note_owed(commits)
+        all_ended.then(partial(self._conclude, commits))
+
+    def _offer(self, queue: Queue, message: Message) -> Pending | None:
+        """None if it is refused. A queue on this node stores it in the batch that ends the will."""
+        receipt = Receipt()
+        if message.notable & HAS_DUE_TIME:
+            message = take_due_time(message, receipt, self._broker.scheduler.now_ms)
+        if not message.persistent:  # QoS 0 is at most once.
+            offer(queue, message, receipt)
+            return Pending(True)
+        receipt.wants_commit = receipt.is_owed = commits_elsewhere(queue)
+        if queue.remote is None:
+            is_taken = try_offer(queue, message, receipt)
+        elif is_taken := queue.remote.is_reachable():
+            queue.remote.forward(message, receipt)
+            is_taken = not receipt.refused
+        return (receipt.commit or Pending(True)) if is_taken else None
+
+    def _note_owed(self, commits: dict[Queue, Pending | None]) -> None:
+        record = self._realm.tables.wills.get(self._key)
+        owed_to = [int(queue.id) for queue in _still_owed(commits)]
+        if owed_to != record.owed_to:
+            record.owed_to = owed_to
+            self._realm.tables.wills.put(self._key, record)
+
+    def _conclude(self, commits: dict[Queue, Pending | None]) -> None:
+        owed, budget = _still_owed(commits), self._realm.quota.budget
+        if self._realm.vhost.deletion is not None:
+            return
+        if not owed:
+            self.discard()
+        elif budget.has_room(budget.limit >> 1):  # The other half is kept for sessions.
+            self._note_owed(commits)
+            self.is_late = True
+            self._try_again(self._retry_ms)
+            self._retry_ms = min(2 * self._retry_ms, _RETRY_MS_MAX)
+        else:
+            for queue in owed:
+                queue.discards().count(REFUSED)
+            self._give_up("a queue is full or down, and half of session_bytes_max is used")
+
+    def _give_up(self, reason: str) -> None:
+        self.discard()
+        self._broker.connection_log.warning(
+            "The will of MQTT client %r was refused: %r", self.client_id, reason
+        )
 
 
-@final
-class _NoOutlet(Outlet):
-    """For a session that only publishes."""
-
-    def deliver(self, to: Subscription, tag: i64, message: Message, redelivered: bool) -> None:
-        raise NotImplementedError
-
-    def return_unroutable(self, message: Message) -> None:
-        raise NotImplementedError
-
-    def cancelled(self, subscription: Subscription) -> None:
-        raise NotImplementedError
-
-    def fail(self, refusal: RefusalError) -> None:
-        raise NotImplementedError
+def _still_owed(commits: dict[Queue, Pending | None]) -> list[Queue]:
+    return [
+        queue
+        for queue, commit in commits.items()
+        if commit is None or not commit.done or commit.failure is not None
+    ]
 
 
 def weight_of_will(record: WillRecord) -> int:

@@ -16,7 +16,11 @@ class Peers(Protocol):
     def members(self) -> list[str]:
         """The other nodes, whether up or down."""
 
-    def reachable(self) -> list[str]: ...
+    def reachable(self) -> list[str]:
+        """Those that it has a link with, but for any that has paused and cannot follow etcd."""
+
+    def unreached(self) -> list[str]:
+        """Those that seem to run, and that it has no link with."""
 
     def handle(self, topic: str, kind: type[_T], handler: Callable[[str, _T], object]) -> None:
         """The handler is given the sender's name. It returns the answer, or an awaitable of it.
@@ -31,7 +35,7 @@ class Peers(Protocol):
         """
 
     def watch(self, up: Callable[[str], None], down: Callable[[str], None]) -> None:
-        """For each link to a node that is made or lost from now on."""
+        """For each node that becomes reachable from now on, or ceases to be."""
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    def spawn(self, work: Coroutine[Any, Any, object]) -> None:
         """Run it beside the broker. It is cancelled when that stops."""

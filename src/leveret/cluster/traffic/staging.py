@@ -8,31 +8,14 @@ from mypy_extensions import i64
 from leveret.broker.client import Client
 from leveret.broker.counts import Counts
 from leveret.broker.errors import Code, RefusalError, precondition_failed
+from leveret.broker.no_outlet import NoOutlet
 from leveret.broker.queue import Queue
-from leveret.broker.session import Outlet, Session
-from leveret.broker.subscription import Subscription
+from leveret.broker.session import Session
 from leveret.broker.transaction import Transaction
 from leveret.cluster.traffic.supply import Supply
 from leveret.message.message import Message
 from leveret.runtime.pending import Pending
 from leveret.runtime.scheduler import Procedure
-
-
-@final
-class _NoOutlet(Outlet):
-    """Its session has no consumer, and its messages are routed already."""
-
-    def deliver(self, to: Subscription, tag: i64, message: Message, redelivered: bool) -> None:
-        pass
-
-    def return_unroutable(self, message: Message) -> None:
-        pass
-
-    def cancelled(self, subscription: Subscription) -> None:
-        pass
-
-    def fail(self, refusal: RefusalError) -> None:
-        pass
 
 
 @final
@@ -91,7 +74,7 @@ class Staging:
     def _open(self, queue: Queue) -> Transaction:
         if self._transaction is None:
             client = Client(queue.vhost, queue.vhost.broker.users.local_operator)
-            self._transaction = Transaction(Session(client, _NoOutlet(), 0))
+            self._transaction = Transaction(Session(client, NoOutlet(), 0))
         return self._transaction
 
     def _close(self) -> None:

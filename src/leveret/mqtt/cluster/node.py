@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from functools import partial
 
 from leveret.broker.errors import Code, RefusalError
@@ -11,11 +12,11 @@ from leveret.mqtt.cluster.tunnels import Tunnels
 from leveret.mqtt.cluster.whereabouts import Whereabouts
 from leveret.mqtt.neighbours import Neighbours
 from leveret.mqtt.realm import Realm, Realms
-from leveret.mqtt.wills import Will
 from leveret.plugin import Connection, Link, Peers, Runtime
 from leveret.runtime.pending import Pending
 
 _RETRY_SECONDS = 1
+_ASKED_AT_ONCE = 64
 _START_SECONDS = 30  # A node that does not know MQTT for this long is taken not to serve it.
 
 
@@ -27,8 +28,10 @@ class MqttNode(Neighbours):
         self.whereabouts = Whereabouts(runtime, peers, realms)
         self.tunnels = Tunnels(peers, partial(Doorway, self, is_tunnelled=True))
         self._copies = RetainedCopies(runtime, peers, realms)
+        self._asking = asyncio.Semaphore(_ASKED_AT_ONCE)
         peers.handle("share", tuple[str, str], self._on_share)
-        peers.watch(self._copies.catch_up, self.tunnels.lose_all_to)
+        peers.watch(self._copies.catch_up, self._lose)
+        runtime.on_nodes_changed(self._note_pause)
         self._copies.start()
 
     def connect(self, link: Link) -> Connection:
@@ -43,22 +46,32 @@ class MqttNode(Neighbours):
     def are_in_step(self) -> bool:
         return self._copies.are_in_step()
 
-    def revive_wills(self, realm: Realm, wills: list[tuple[Will, int]]) -> None:
-        if wills:
-            self.peers.spawn(self._revive_wills(realm, wills))
+    def is_caught_up(self) -> bool:
+        return self._copies.is_caught_up()
+
+    def ask_if_connected(self, realm: Realm, client_id: str, tell: Callable[[bool], None]) -> None:
+        self.peers.spawn(self._ask_if_connected(realm, client_id, tell))
 
     def release_share(self, realm: Realm, name: str) -> None:
         self.peers.spawn(self._end_share_if_unused(realm, name))
 
-    async def _revive_wills(self, realm: Realm, wills: list[tuple[Will, int]]) -> None:
-        for will, expiry_seconds in wills:
-            is_back = await self.whereabouts.is_connected((realm.vhost.name, will.client_id))
-            if not realm.is_running():
-                return
-            if is_back:
-                will.discard()
-            else:
-                will.start_delay(expiry_seconds)
+    def _lose(self, node: str) -> None:
+        self._copies.lose(node)
+        self.tunnels.lose_all_to(node)
+
+    def _note_pause(self) -> None:
+        if self.broker.paused is not None:
+            self._copies.note_pause()
+            for node in self.peers.members():
+                self.tunnels.lose_all_to(node)
+
+    async def _ask_if_connected(
+        self, realm: Realm, client_id: str, tell: Callable[[bool], None]
+    ) -> None:
+        async with self._asking:
+            is_connected = await self.whereabouts.is_connected((realm.vhost.name, client_id))
+        if realm.is_running():
+            tell(is_connected)
 
     async def _end_share_if_unused(self, realm: Realm, name: str) -> None:
         """A node that is down may have a member, so that is waited for."""

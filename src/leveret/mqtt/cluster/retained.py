@@ -1,16 +1,17 @@
 """Keeps every node's copy of the retained messages the same. The latest change to a topic wins.
 
-A change is sent to the nodes that can be reached. When a link is made, each end offers the other
-all that it has.
+A change is sent to the nodes that can be reached, and through them to those that cannot. It is
+acknowledged once most of the running nodes have it. When a link is made, each end offers the other
+all that it has, and stamps no change that is to be acknowledged until it has taken that in. So a
+change gets a higher stamp than all that were acknowledged before, whatever the clocks say.
 """
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import compress, islice
 
-from leveret.broker.errors import RefusalError
+from leveret.broker.errors import Code, RefusalError
 from leveret.mqtt.realm import Realm, Realms
 from leveret.mqtt.records import MessageRecord
 from leveret.plugin import Peers, Runtime
@@ -22,6 +23,7 @@ _Changes = list[tuple[str, MessageRecord]]
 _TOPICS_PER_MESSAGE = 500
 _BYTES_PER_MESSAGE = 1 << 20
 _IN_STEP_SECONDS = 60
+_POLL_SECONDS = 0.05
 
 
 class RetainedCopies:
@@ -34,6 +36,10 @@ class RetainedCopies:
         self._is_sending = False
         self._offers_under_way = 0
         self._out_of_step_at = time.monotonic()
+        self._heard: set[str] = set()  # The nodes whose offers it has taken in.
+        self._has_paused = False
+        peers.handle("retained.offered", type(None), lambda node, _: self._heard.add(node))
+        peers.handle("retained.relay", tuple[list[str], _Changes], self._on_relay)
         peers.handle("retained.start", type(None), lambda node, _: self.catch_up(node))
         peers.handle("retained.offer", list[tuple[_Topic, int]], self._on_offer)
         peers.handle("retained.changes", _Changes, self._on_changes)
@@ -48,6 +54,18 @@ class RetainedCopies:
     def catch_up(self, node: str) -> None:
         self._offers_under_way += 1
         self._peers.spawn(self._offer_all(node))
+
+    def lose(self, node: str) -> None:
+        self._heard.discard(node)
+
+    def note_pause(self) -> None:
+        """The others may leave it out meanwhile, although its links stay open."""
+        if not self._has_paused:
+            self._has_paused = True
+            self._peers.spawn(self._start_after_pause())
+
+    def is_caught_up(self) -> bool:
+        return self._has_heard_all() and self._is_majority(len(self._heard))
 
     def are_in_step(self) -> bool:
         if self._offers_under_way or len(self._peers.reachable()) < len(self._peers.members()):
@@ -68,8 +86,25 @@ class RetainedCopies:
         self._peers.spawn(self._gather(gathered))
         return gathered
 
+    def _has_heard_all(self) -> bool:
+        return not self._has_paused and self._heard.issuperset(self._peers.reachable())
+
+    def _is_majority(self, others: int) -> bool:
+        """With this node."""
+        running = 1 + len(self._peers.reachable()) + len(self._peers.unreached())
+        return 2 * (1 + others) > running
+
+    async def _start_after_pause(self) -> None:
+        while self._runtime.broker.paused is not None:
+            await asyncio.sleep(_POLL_SECONDS)
+        self._heard.clear()
+        self._has_paused = False
+        self.start()
+
     async def _gather(self, gathered: Pending) -> None:
-        await self._tell_all("retained.flush", None)
+        while not self._has_heard_all():
+            await asyncio.sleep(_POLL_SECONDS)
+        await self._tell_all(self._peers.reachable(), "retained.flush", None)
         gathered.resolve()
 
     async def _send_rounds(self) -> None:
@@ -77,9 +112,17 @@ class RetainedCopies:
         while self._changed:
             changed, self._changed, ended = self._changed, {}, self._next_round
             for changes in self._in_batches(changed):
-                await self._tell_all("retained.changes", changes)
+                while not await self._send(changes):
+                    await asyncio.sleep(_POLL_SECONDS)
             ended.resolve()
         self._is_sending = False
+
+    async def _send(self, changes: _Changes) -> bool:
+        """False if too few nodes have them."""
+        told = await self._tell_all(self._peers.reachable(), "retained.changes", changes)
+        if unreached := self._peers.unreached():
+            await self._tell_all(told, "retained.relay", (unreached, changes))
+        return self._is_majority(len(told))
 
     async def _offer_all(self, node: str) -> None:
         realms = [self._realms.of(vhost) for vhost in self._runtime.broker.vhosts.values()]
@@ -87,12 +130,15 @@ class RetainedCopies:
             (realm.vhost.name, key) for realm in realms for key in realm.tables.retained.all_keys()
         )
         try:
-            with contextlib.suppress(RefusalError):
-                while some := list(islice(topics, _TOPICS_PER_MESSAGE)):
-                    offer = [(topic, self._stamp_of(topic)) for topic in some]
-                    wanted = await self._peers.call(node, "retained.offer", offer, list[_Topic])
-                    for changes in self._in_batches(wanted):
-                        await self._peers.call(node, "retained.changes", changes, type(None))
+            while some := list(islice(topics, _TOPICS_PER_MESSAGE)):
+                offer = [(topic, self._stamp_of(topic)) for topic in some]
+                wanted = await self._peers.call(node, "retained.offer", offer, list[_Topic])
+                for changes in self._in_batches(wanted):
+                    await self._peers.call(node, "retained.changes", changes, type(None))
+            await self._peers.call(node, "retained.offered", None, type(None))
+        except RefusalError as refusal:
+            if refusal.code == Code.NOT_IMPLEMENTED:  # Then it may never offer anything itself.
+                self._heard.add(node)
         finally:
             self._offers_under_way -= 1
             self._out_of_step_at = time.monotonic()
@@ -112,13 +158,18 @@ class RetainedCopies:
         if changes:
             yield changes
 
-    async def _tell_all(self, topic: str, message: object) -> None:
-        await asyncio.gather(*[self._tell(n, topic, message) for n in self._peers.reachable()])
+    async def _tell_all(self, nodes: list[str], topic: str, message: object) -> list[str]:
+        """Returns those that are not down."""
+        answers = await asyncio.gather(*[self._tell(node, topic, message) for node in nodes])
+        return list(compress(nodes, answers))
 
-    async def _tell(self, node: str, topic: str, message: object) -> None:
+    async def _tell(self, node: str, topic: str, message: object) -> bool:
         """A node that is down or starting is offered everything when it is back."""
-        with contextlib.suppress(RefusalError):
+        try:
             await self._peers.call(node, topic, message, type(None))
+        except RefusalError as refusal:
+            return refusal.code == Code.NOT_IMPLEMENTED  # It may serve no MQTT at all.
+        return True
 
     def _on_offer(self, node: str, offer: list[tuple[_Topic, int]]) -> list[_Topic]:
         return [topic for topic, stamp in offer if stamp > self._stamp_of(topic)]
@@ -129,6 +180,9 @@ class RetainedCopies:
             if realm is not None and realm.is_running():
                 realm.retained.merge(record)
         return self._runtime.wait(self._runtime.broker.state.committed())
+
+    async def _on_relay(self, node: str, relay: tuple[list[str], _Changes]) -> None:
+        await self._tell_all(relay[0], "retained.changes", relay[1])
 
     def _stamp_of(self, topic: _Topic) -> int:
         realm = self._realm(topic[0])

@@ -72,8 +72,8 @@ class Whereabouts:
         return self._on_connected(self._peers.name, name)
 
     def _on_connected(self, node: str, name: Name) -> bool:
-        session = self._session(name)
-        return session is not None and session.evict is not None
+        vhost = self._broker.vhosts.get(name[0])
+        return vhost is not None and self._realms.of(vhost).is_connected(name[1])
 
     async def _ask(self, node: str, name: Name) -> int:
         try:

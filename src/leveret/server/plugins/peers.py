@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
@@ -12,12 +13,14 @@ from leveret.broker.errors import Code, RefusalError, not_found
 from leveret.cluster.errors import PeerDownError
 from leveret.cluster.membership.members import Members
 from leveret.cluster.membership.peer import Peer
+from leveret.cluster.overview import unreached
 from leveret.server.plugins.faults import FAULTS, pass_on_cancellation
 
 if TYPE_CHECKING:
     from leveret.server.plugins.runtime import PluginRuntime
 
 _T = TypeVar("_T")
+_Watcher = Callable[[str], None]
 
 
 class PluginPeers:
@@ -26,12 +29,22 @@ class PluginPeers:
         self._members = members
         self._prefix = f"plugin.{plugin_name}."
         self.name = members.name
+        # Each node that is reachable, with the calls that wait for it.
+        self._calls: dict[str, set[asyncio.Timeout]] = {}
+        self._watchers: list[tuple[_Watcher, _Watcher]] = []
+        members.on_up.append(lambda _: self._review())
+        members.on_down.append(lambda _: self._review())
+        members.roster.on_review.append(self._review)
+        self._review()
 
     def members(self) -> list[str]:
         return list(self._members.peers)
 
     def reachable(self) -> list[str]:
-        return [name for name, peer in self._members.peers.items() if peer.is_up]
+        return list(self._calls)
+
+    def unreached(self) -> list[str]:
+        return unreached(self._members)
 
     def handle(self, topic: str, kind: type[_T], handler: Callable[[str, _T], object]) -> None:
         def guarded(peer: Peer, message: _T) -> object:
@@ -42,23 +55,43 @@ class PluginPeers:
         self._members.handle(self._prefix + topic, kind, guarded, in_step=True)
 
     async def call(self, node: str, topic: str, message: object, answer: type[_T]) -> _T:
+        calls, limit = self._calls.get(node), asyncio.timeout(None)
         try:
-            await self._members.drained(node)
-            return await self._members.call(node, self._prefix + topic, message, answer)
-        except PeerDownError as error:
-            raise not_found(str(error)) from None
+            if calls is None:
+                raise PeerDownError(node)
+            async with limit:
+                calls.add(limit)
+                await self._members.drained(node)
+                return await self._members.call(node, self._prefix + topic, message, answer)
+        except (PeerDownError, TimeoutError):
+            raise not_found(str(PeerDownError(node))) from None
         finally:
+            if calls is not None:
+                calls.discard(limit)
             self._runtime.broker.scheduler.read_clock()
 
-    def watch(self, up: Callable[[str], None], down: Callable[[str], None]) -> None:
-        self._members.on_up.append(lambda peer: self._runtime.guard(partial(up, peer.name)))
-        self._members.on_down.append(lambda peer: self._runtime.guard(partial(down, peer.name)))
+    def watch(self, up: _Watcher, down: _Watcher) -> None:
+        self._watchers.append((up, down))
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    def spawn(self, work: Coroutine[Any, Any, object]) -> None:
         task = self._runtime.spawn(self._run(work))
         task.add_done_callback(lambda _: work.close())  # It may be cancelled before it starts.
 
-    async def _run(self, work: Coroutine[Any, Any, None]) -> None:
+    def _review(self) -> None:
+        """A node that has withdrawn would hold every call until it is in step with etcd again."""
+        peers = self._members.peers
+        usable = [name for name, peer in peers.items() if peer.is_up and not peer.has_withdrawn]
+        for name in [name for name in self._calls if name not in usable]:
+            for limit in self._calls.pop(name):
+                limit.reschedule(0)
+            for _, down in self._watchers:
+                self._runtime.guard(partial(down, name))
+        for name in [name for name in usable if name not in self._calls]:
+            self._calls[name] = set()
+            for up, _ in self._watchers:
+                self._runtime.guard(partial(up, name))
+
+    async def _run(self, work: Coroutine[Any, Any, object]) -> None:
         try:
             await work
         except FAULTS as error:

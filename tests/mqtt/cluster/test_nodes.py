@@ -128,6 +128,16 @@ def test_a_shared_subscription_spans_nodes_and_ends_with_its_last_member(cluster
     wait_until(lambda: publisher.publish(topic) == 0x10)
 
 
+def test_no_policy_mirrors_the_queue_of_an_imported_session(cluster, at, topic):
+    api, imported = Api(cluster.nodes[0].http_url), f"mqtt-subscription-{topic}qos1"
+    api.put("policies/%2F/ha", pattern=topic, priority=1, definition={"ha-mode": "all"})
+    for queue in (imported, topic):
+        api.put(f"queues/%2F/{queue}", durable=True)
+    wait_until(lambda: topic in cluster.groups())
+    assert imported not in cluster.groups()
+    assert at(1, topic, lasting=True).connack.session_present
+
+
 def test_a_node_that_was_down_catches_up_and_keeps_its_sessions(cluster, at, topic):
     node, publisher = cluster.nodes[2], at(0)
     for level in ("changed", "removed"):
@@ -147,6 +157,7 @@ def test_a_node_that_was_down_catches_up_and_keeps_its_sessions(cluster, at, top
     assert tunnelled.last_words() == []
     wait_until(lambda: at(0, topic, lasting=True).connack.reason == 0x88)
     assert publisher.publish(f"{topic}-own", qos=2) == 0x97
+    at(0, will=Will(f"{topic}-own", b"waited", 1)).close()
     moved = at(1, f"{topic}-idle", lasting=True)
     assert not moved.connack.session_present
     moved.subscribe(f"{topic}-idle")
@@ -156,9 +167,9 @@ def test_a_node_that_was_down_catches_up_and_keeps_its_sessions(cluster, at, top
 
     cluster.start(node)
 
-    wait_until(lambda: retained_at(at(2), topic) == {"changed": b"new"})
+    assert retained_at(at(2), topic) == {"changed": b"new"}
     assert retained_at(at(0), topic) == {"changed": b"new"}
-    assert at(0, topic, lasting=True).payloads(1) == [b"kept"]
+    assert at(0, topic, lasting=True).payloads(2) == [b"kept", b"waited"]
     assert (watcher.receive().topic, watcher.unasked()) == (f"{topic}-will/lost", [])
     returned = at(2, f"{topic}-idle", lasting=True)
     returned.publish(f"{topic}-idle")
