@@ -6,9 +6,10 @@ a later one vouches for it, and otherwise the unsynced tail that any crash may l
 """
 
 import struct
-import zlib
 from collections.abc import Iterator
 from typing import Final, final
+
+from zlib_ng.zlib_ng import crc32
 
 from leveret.storage.disk import File
 from leveret.storage.errors import DamageError
@@ -23,10 +24,10 @@ _READ_BYTES: Final = 1 << 20
 def batch_header(salt: int, offset: int, synced_offset: int, parts: list[bytes]) -> bytes:
     checksum = length = 0
     for part in parts:
-        checksum = zlib.crc32(part, checksum)
+        checksum = crc32(part, checksum)
         length += len(part)
     fields = _FIELDS.pack(salt, offset, synced_offset, length)
-    return fields + zlib.crc32(fields, checksum).to_bytes(4, "big")
+    return fields + crc32(fields, checksum).to_bytes(4, "big")
 
 
 @final

@@ -1,6 +1,5 @@
 """What is inside a segment file: a label, then checksummed blocks of records by position."""
 
-import zlib
 from typing import Final, final
 
 from librt.strings import (
@@ -14,6 +13,7 @@ from librt.strings import (
 )
 from librt.vecs import append, vec
 from mypy_extensions import i32, i64, u32
+from zlib_ng.zlib_ng import crc32
 
 from leveret.message.message import Message
 from leveret.storage.entry import Entry
@@ -27,7 +27,7 @@ MESSAGE_AT: Final = 24  # After the record's length, position, deadline and deli
 
 
 def _checksum(file_id: i64, offset: i64, records: bytes) -> i64:
-    return zlib.crc32(records, (file_id + offset) & 0xFFFFFFFF)
+    return crc32(records, (file_id + offset) & 0xFFFFFFFF)
 
 
 def _label(file_id: i64, queue_id: i64, lane: i64) -> bytes:

@@ -1,10 +1,10 @@
 """Large bodies. Each streams to a file of its own, in checksummed chunks, and streams back."""
 
-import zlib
 from random import Random
 from typing import Final, final
 
 from mypy_extensions import i64
+from zlib_ng.zlib_ng import crc32
 
 from leveret.message.message import BodyFile
 from leveret.storage.disk import Disk, opened
@@ -17,8 +17,8 @@ _CHUNK_HEADER_BYTES: Final = 8  # Length, and a CRC-32 seeded with the file's id
 _READ_BYTES: Final = 1 << 19
 
 
-def _chunk_header(file_id: int, offset: int, chunk: bytes) -> bytes:
-    checksum = zlib.crc32(chunk, (file_id + offset) & 0xFFFFFFFF)
+def _chunk_header(file_id: int, offset: int, chunk: bytes | memoryview) -> bytes:
+    checksum = crc32(chunk, (file_id + offset) & 0xFFFFFFFF)
     return len(chunk).to_bytes(4, "big") + checksum.to_bytes(4, "big")
 
 
@@ -65,9 +65,9 @@ class BodyWriter:
         self.file = file
         self._offset = 0
 
-    def write(self, chunk: bytes) -> bool:
+    def write(self, chunk: bytes | memoryview) -> bool:
         """False if the disk has no room for it yet. A chunk is at most 256 KiB."""
-        framed = _chunk_header(self.file.id, self._offset, chunk) + chunk
+        framed = b"".join([_chunk_header(self.file.id, self._offset, chunk), chunk])
         try:
             with opened(self._disk, file_name(BODIES, self.file.id), True) as file:
                 file.write(self._offset, framed)
@@ -93,14 +93,14 @@ class BodyReader:
 
     def take(self, data: bytes) -> bytes:
         """The whole chunks in what was read from `next_range`."""
-        chunks: list[bytes] = []
+        chunks: list[memoryview] = []
         at = 0
         while self.remaining:
             start = at + _CHUNK_HEADER_BYTES
             stop = start + int.from_bytes(data[at : at + 4], "big")
             if stop > len(data) and chunks:
                 break
-            chunk = data[start:stop]
+            chunk = memoryview(data)[start:stop]
             if not chunk or data[at:start] != _chunk_header(self.file.id, self._offset, chunk):
                 raise DamageError(self.name, self._offset, "a chunk is cut or fails its checksum")
             chunks.append(chunk)

@@ -5,9 +5,10 @@ SQLite has no checksums, so each row carries one, and one more row sums them up.
 
 import errno
 import sqlite3
-import zlib
 from itertools import chain
 from typing import Final
+
+from zlib_ng.zlib_ng import crc32
 
 from leveret.storage.disk import Disk
 from leveret.storage.errors import DamageError, StorageError
@@ -21,7 +22,7 @@ _ROWS_PER_STATEMENT: Final = 300
 
 
 def row_checksum(key: str, value: bytes) -> int:
-    return zlib.crc32(value, zlib.crc32(key.encode()))
+    return crc32(value, crc32(key.encode()))
 
 
 class Catalog:

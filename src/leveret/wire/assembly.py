@@ -44,7 +44,7 @@ class Assembly:
         else:
             if pieces:
                 self._spill(writer)
-            self._write(writer, data[at:end])
+            self._write(writer, memoryview(data)[at:end])
         self.size += end - at
         self.remaining -= end - at
 
@@ -73,13 +73,13 @@ class Assembly:
         gathered = memoryview(b"".join(self._pieces))
         while len(gathered):
             self._pieces[:] = [gathered]
-            self._write(writer, bytes(gathered[:PIECE_BYTES_MAX]))
+            self._write(writer, gathered[:PIECE_BYTES_MAX])
             gathered = gathered[PIECE_BYTES_MAX:]
         self._pieces.clear()
         self._broker.half_sent.used -= self._reserved
         self._reserved = 0
 
-    def _write(self, writer: BodyWriter, piece: bytes) -> None:
+    def _write(self, writer: BodyWriter, piece: memoryview) -> None:
         if self._broker.store.space.low:
             raise NotYetError(self._broker.gate.changed())
         if not writer.write(piece):
