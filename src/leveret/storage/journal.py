@@ -21,6 +21,7 @@ from leveret.runtime.scheduler import STORE, SYNC, Job, Procedure, Scheduler, Ta
 from leveret.storage.batch import HEADER_BYTES, batch_header
 from leveret.storage.disk import Disk, File
 from leveret.storage.layout import BODIES, JOURNAL, file_name
+from leveret.storage.limits import StorageLimits
 from leveret.storage.space import RETRY_MS, Space, must_sync, sync_file, sync_folder
 
 _PART_BYTES: Final = 1 << 20
@@ -35,6 +36,10 @@ _SMALL_SYNC_BYTES: Final = 64 << 10
 # A file system can make a write wait for a sync that is under way. So after a sync as slow as
 # this, writes leave the loop too.
 _SLOW_SYNC_SECONDS: Final = 0.01
+# A sync that need not record a new length for the file takes a third less time, or better. So while
+# syncs are tiny, zeros are written ahead of the batches. To recovery they are an unsynced tail.
+_TINY_SYNC_BYTES: Final = 8 << 10
+_PADDING_BYTES_MAX: Final = 128 << 10
 
 
 @final
@@ -49,11 +54,17 @@ class _Batch:
 @final
 class Journal:
     def __init__(
-        self, scheduler: Scheduler, disk: Disk, space: Space, progressed: Callable[[], None]
+        self,
+        scheduler: Scheduler,
+        disk: Disk,
+        space: Space,
+        limits: StorageLimits,
+        progressed: Callable[[], None],
     ) -> None:
         self._scheduler = scheduler
         self._disk = disk
         self._space = space
+        self._unpadded_bytes: i64 = limits.unpadded_bytes
         self._progressed = progressed
         self._salt = 0
         self._file: File | None = None
@@ -82,6 +93,8 @@ class Journal:
         self._needs_witness = False
         self._fast_syncs = 0
         self._disk_is_slow = False
+        self._tiny_sync_bytes: i64 = 0  # Of those in a row, in this file.
+        self.padded_offset: i64 = 0
         self._write_task = Task(scheduler, STORE, self._flush)
         self._sync_task = Task(scheduler, SYNC, self._sync_if_awaited)
         self._sync_timer = Timer(scheduler, self._stop_waiting)
@@ -221,13 +234,22 @@ class Journal:
 
     def _write_part(self, batch: _Batch) -> None:
         assert self._file is not None
+        part = batch.parts[0]
+        end = self._written_offset + len(part)
+        padding: i64 = 0
+        if end > self.padded_offset and self._tiny_sync_bytes > self._unpadded_bytes:
+            padding = min(self._tiny_sync_bytes >> 2, i64(_PADDING_BYTES_MAX))
+            part += bytes(int(padding))
         try:
-            self._file.write(self._written_offset - self._file_start, batch.parts[0])
+            self._file.write(self._written_offset - self._file_start, part)
         except OSError as error:
+            self._tiny_sync_bytes = 0
             self._space.endure(error)
             self._wait_for(iter([self._scheduler.sleep(RETRY_MS)]))
         else:
-            self._written_offset += len(batch.parts.pop(0))
+            del batch.parts[0]
+            self._written_offset = end
+            self.padded_offset = max(self.padded_offset, end + padding)
 
     def _write_off_loop(self, batch: _Batch) -> Procedure:
         assert self._file is not None
@@ -256,6 +278,7 @@ class Journal:
         assert self._file is not None
         self._file.close()
         self._file, self._file_start = created[0], self._written_offset
+        self.padded_offset = self._tiny_sync_bytes = 0
         commit = self._unwritten.popleft().commit
         assert commit is not None
         commit.resolve()
@@ -300,10 +323,12 @@ class Journal:
             self._sync_task.schedule()
 
     def _synced(self, covered: list[Pending], offset: i64, seconds: float) -> None:
+        size = offset - self.synced_offset
         if seconds < _FAST_SYNC_SECONDS:
             self._fast_syncs += 1
-        elif offset - self.synced_offset <= _SMALL_SYNC_BYTES:
+        elif size <= _SMALL_SYNC_BYTES:
             self._fast_syncs = 0
+        self._tiny_sync_bytes = self._tiny_sync_bytes + size if size <= _TINY_SYNC_BYTES else 0
         self._disk_is_slow = seconds >= _SLOW_SYNC_SECONDS
         self.synced_offset = offset
         # A finished file needs no witness: that the next one exists vouches for it.

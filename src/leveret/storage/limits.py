@@ -16,6 +16,7 @@ class StorageLimits:
     checkpoint_bytes: int = 64 * MIB
     idle_checkpoint_bytes: int = 256 * KIB
     unsynced_bytes_max: int = 32 * MIB
+    unpadded_bytes: int = 64 * KIB  # Synced in tiny pieces, before the journal is padded ahead.
     segment_bytes: int = 8 * MIB
     segment_span: int = 1 << 15
     block_bytes: int = 16 * KIB

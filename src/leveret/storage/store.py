@@ -46,7 +46,7 @@ class Store:
         self.uncommitted_bytes: i64 = 0  # Of the replicated queues that this node leads.
         self.catalog = Catalog(disk)
         self.space = Space(scheduler, disk, limits, self._reassess)
-        self.journal = Journal(scheduler, disk, self.space, self._reassess)
+        self.journal = Journal(scheduler, disk, self.space, limits, self._reassess)
         self.log = Log(self.journal)
         self.garbage = Garbage(scheduler, disk, self.space, self.journal)
         self.bodies = Bodies(disk, self.space, self.garbage, random)
@@ -136,7 +136,7 @@ class Store:
         if self._compacting.done:
             self._compacting = self.scheduler.spawn(compact(self))
         offset = self.journal.sealed_offset
-        size = offset - self.checkpoints.journal_start
+        size = max(offset, self.journal.padded_offset) - self.checkpoints.journal_start
         is_quiet = offset - self._offset_at_tick < self.limits.idle_checkpoint_bytes // 8
         self._offset_at_tick = offset
         if self.checkpoints.frees_files() or (

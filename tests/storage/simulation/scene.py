@@ -14,6 +14,7 @@ from tests.storage.simulation.queues import KINDS
 LIMITS = StorageLimits(
     reserve_bytes=1024,
     checkpoint_bytes=20_000,
+    unpadded_bytes=4000,
     inline_body_bytes_max=1000,
     catch_up_part_bytes=1000,
 )

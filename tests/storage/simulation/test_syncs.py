@@ -58,6 +58,17 @@ def test_a_disk_that_turns_slow_holds_the_loop_for_one_sync_only():
     assert scene.disk.syncs["journal on the loop"] <= 1
 
 
+def test_tiny_syncs_seldom_lengthen_the_journal_and_its_padding_is_no_damage():
+    scene = Scene().start("plain")
+    lengths = []
+    for _ in range(100):
+        scene.publish("plain")
+        lengths.append(sum(scene.disk.sizes(JOURNAL).values()))
+    assert lengths[-1] > scene.node.store.journal.sealed_offset
+    assert len(set(lengths[50:])) < 8
+    assert len(scene.survivors_of_power_cut()) == 100
+
+
 def test_a_durable_declare_holds_up_no_other_channel():
     scene = slow_scene()
     other = scene.open_channel()

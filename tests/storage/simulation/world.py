@@ -61,6 +61,7 @@ def small_limits(random):
         checkpoint_bytes=checkpoint_bytes,
         idle_checkpoint_bytes=checkpoint_bytes // 2,
         unsynced_bytes_max=random.choice([4000, 50_000]),
+        unpadded_bytes=checkpoint_bytes // 4,
         segment_bytes=random.choice([1500, 6000]),
         segment_span=random.choice([8, 64]),
         block_bytes=random.choice([100, 200]),
