@@ -12,6 +12,10 @@ class BrokerLimits:
 
     body_bytes_max: int = 128 * MIB
     parked_bytes_max: int = 1024 * MIB
+    # Of one virtual host, and from one exchange. They stop a client that declares without end.
+    queues_max: int = 1 << 20
+    exchanges_max: int = 1 << 20
+    bindings_max: int = 1 << 22
     unacked_max: int = 1 << 20
     unacked_share: int = 100
     transaction_operations_max: int = 100_000

@@ -10,6 +10,7 @@ from leveret.broker.declarations import require_not_default, require_unreserved
 from leveret.broker.errors import precondition_failed
 from leveret.broker.exchange import ALTERNATE
 from leveret.broker.queue import Queue
+from leveret.broker.vhost import VirtualHost
 from leveret.message.table import decode_value, split_table
 from leveret.runtime.pending import NotYetError, Pending
 
@@ -27,6 +28,8 @@ def declare_exchange(
     client.require(CONFIGURE, "exchange", name)
     if name not in client.vhost.exchanges:
         _require_may_forward(client, "exchange", name, arguments, ALTERNATE)
+        limit = client.vhost.broker.limits.exchanges_max
+        _require_room(client.vhost, "exchange", name, len(client.vhost.exchanges), limit)
     return client.vhost.declare_exchange(
         name, exchange_type, durable, auto_delete, internal, arguments
     )
@@ -75,11 +78,8 @@ def _declare_queue(
     client.require(CONFIGURE, "queue", name)
     if name not in vhost.queues:
         _require_may_forward(client, "queue", name, arguments, "x-dead-letter-exchange")
-        if 0 <= vhost.record.queues_max <= len(vhost.queues):
-            raise precondition_failed(
-                f"cannot declare queue '{name}': queue limit in vhost '{vhost.name}'"
-                f" ({vhost.record.queues_max}) is reached"
-            )
+        for limit in (vhost.record.queues_max, vhost.broker.limits.queues_max):
+            _require_room(vhost, "queue", name, len(vhost.queues), limit)
     return vhost.declare_queue(
         name, durable, client if exclusive else None, auto_delete, arguments, is_generated
     )
@@ -144,6 +144,9 @@ def bind(
     _require_may_bind(client, source, destination, to_queue, key)
     exchange = vhost.exchange(source)
     end: Destination = vhost.queue(destination, client) if to_queue else vhost.exchange(destination)
+    limit = vhost.broker.limits.bindings_max
+    if len(exchange.bindings) >= limit and vhost.binding(exchange, end, key, arguments) is None:
+        raise precondition_failed(f"{exchange.description} may have {limit} bindings")
     return vhost.bind(exchange, end, key, arguments)
 
 
@@ -163,6 +166,14 @@ def unbind(
     if to_queue:
         vhost.queue(destination, client)  # Refuses another connection's exclusive queue.
     return vhost.unbind(binding)
+
+
+def _require_room(vhost: VirtualHost, kind: str, name: str, count: int, limit: int) -> None:
+    if 0 <= limit <= count:
+        raise precondition_failed(
+            f"cannot declare {kind} '{name}': {kind} limit in vhost '{vhost.name}' ({limit})"
+            " is reached"
+        )
 
 
 def _require_may_bind(
