@@ -3,7 +3,7 @@
 They take scanned properties, and a header's name as a short string.
 """
 
-from librt.strings import BytesWriter, read_u16_be, read_u32_be, write_u16_be, write_u32_be
+from librt.strings import BytesWriter, read_u16_be, write_u16_be, write_u32_be
 from mypy_extensions import i64, u16, u32
 
 from leveret.message.message import Message
@@ -27,24 +27,29 @@ def header(properties: bytes, name: bytes) -> bytes:
 
 def header_offset(properties: bytes, name: bytes) -> i64:
     """Where its encoded value begins. 0 if it is absent."""
-    if _has(properties, HEADERS):
-        at = _offset_of(properties, HEADERS) + 4
-        end = at + i64(read_u32_be(properties, at - 4))
-        while at < end:
-            value_at = at + 1 + properties[at]
-            if value_at - at == len(name) and _stands_at(properties, at, name):
-                return value_at
-            at = skip_value(properties, value_at, end, 1)
+    at, end = headers_start(properties), headers_end(properties)
+    while at < end:
+        value_at = at + 1 + properties[at]
+        if value_at - at == len(name) and _stands_at(properties, at, name):
+            return value_at
+        at = skip_value(properties, value_at, end, 1)
     return 0
+
+
+def headers_start(properties: bytes) -> i64:
+    """Where the first header is. Beyond `headers_end` if there is no table."""
+    return _offset_of(properties, HEADERS) + 4
+
+
+def headers_end(properties: bytes) -> i64:
+    return _offset_of(properties, HEADERS + 1)
 
 
 def with_header(message: Message, name: bytes, value: bytes) -> Message:
     """A copy in which the header has that encoded value, or with an empty one is absent."""
     properties = message.properties
-    start = at = end = _offset_of(properties, HEADERS)
-    if _has(properties, HEADERS):
-        at += 4
-        end = at + i64(read_u32_be(properties, start))
+    at, end = headers_start(properties), headers_end(properties)
+    start = at - 4
     fields = BytesWriter()
     kept_from = at
     while at < end:

@@ -163,6 +163,8 @@ def is_integer(value: bytes) -> bool:
 
 def comparable(value: bytes) -> object:
     """A hashable form of an encoded value that ignores its width: 1 is 1, but not "1" or true."""
+    if value[0] == ord("S"):
+        return value
     number = _NUMBERS.get(value[0])
     if number is not None:
         unpacked: object = number.unpack_from(value, 1)[0]

@@ -1,4 +1,10 @@
-"""Headers matching. Bindings are indexed by their conditions, so few are looked at."""
+"""Headers matching: a trie of conditions, in which a message reaches only the nodes that it meets.
+
+A binding that needs all of its conditions is filed at the end of one path through them, and one
+that needs any is filed under each. So the cost follows the matches, not the number of bindings.
+"""
+
+from __future__ import annotations
 
 from typing import Final, final
 
@@ -6,29 +12,114 @@ from mypy_extensions import i64
 
 from leveret.broker.binding import Binding, Matcher
 from leveret.broker.errors import precondition_failed
+from leveret.message.lookup import headers_end, headers_start
 from leveret.message.message import Message
-from leveret.message.properties import Properties
-from leveret.message.table import comparable, decode_value, split_table, type_name
+from leveret.message.table import (
+    comparable,
+    decode_value,
+    skip_value,
+    split_table,
+    to_bytes,
+    type_name,
+)
 
 _MODES: Final = ("all", "any", "all-with-x", "any-with-x")
 _PRESENT: Final = b"V"  # A void value in a binding asks only that the header be there.
 
-_Condition = tuple[str, object]
+
+@final
+class _Node:
+    def __init__(self) -> None:
+        self.children: dict[bytes, dict[object, _Node]] = {}  # By a header's name, and its value.
+        self.bindings: dict[Binding, None] = {}
 
 
 @final
-class _Rule:
-    def __init__(self, binding: Binding) -> None:
-        fields = split_table(binding.arguments)
-        mode = _mode(fields.pop("x-match", None))
-        self.binding = binding
-        self.needs_all = mode.startswith("all")
-        self.conditions: list[_Condition] = [
-            (name, comparable(value))
-            for name, value in fields.items()
-            if mode.endswith("-with-x") or not name.startswith("x-")
-        ]
-        self.filed_under = self.conditions
+class HeadersMatcher(Matcher):
+    def __init__(self) -> None:
+        self._root = _Node()
+        self._names: dict[bytes, int] = {}  # Those that bindings ask about, and how often.
+
+    def reads_headers(self) -> bool:
+        return True
+
+    def reads_keys(self) -> bool:
+        return False
+
+    def add(self, binding: Binding) -> None:
+        for path in _paths_of(binding):
+            node = self._root
+            for name, value in path:
+                self._names[name] = self._names.get(name, 0) + 1
+                node = node.children.setdefault(name, {}).setdefault(value, _Node())
+            node.bindings[binding] = None
+
+    def remove(self, binding: Binding) -> None:
+        for path in _paths_of(binding):
+            nodes = [self._root]
+            for name, value in path:
+                nodes.append(nodes[-1].children[name][value])
+                self._names[name] -= 1
+                if not self._names[name]:
+                    del self._names[name]
+            node = nodes.pop()
+            del node.bindings[binding]
+            while nodes and not node.bindings and not node.children:
+                node, (name, value) = nodes.pop(), path.pop()
+                del node.children[name][value]
+                if not node.children[name]:
+                    del node.children[name]
+
+    def match(self, key: str, message: Message, found: list[Binding]) -> i64:
+        headers = self._relevant_headers(message.properties)
+        steps = i64(len(message.properties)) >> 3
+        reached = [self._root]
+        while reached:
+            node = reached.pop()
+            if node.bindings:
+                for binding in node.bindings:
+                    found.append(binding)
+            if not node.children:
+                continue
+            steps += 2 * min(len(node.children), len(headers))
+            if len(node.children) < len(headers):
+                for name, by_value in node.children.items():
+                    _follow(by_value, headers.get(name), reached)
+            else:
+                for name, value in headers.items():
+                    _follow(node.children.get(name), value, reached)
+        return steps
+
+    def _relevant_headers(self, properties: bytes) -> dict[bytes, object]:
+        headers: dict[bytes, object] = {}
+        at, end = headers_start(properties), headers_end(properties)
+        while at < end:
+            value_at = at + 1 + properties[at]
+            name = properties[at + 1 : value_at]
+            at = skip_value(properties, value_at, end, 1)
+            if name in self._names and name not in headers:
+                headers[name] = comparable(properties[value_at:at])
+        return headers
+
+
+def _follow(by_value: dict[object, _Node] | None, value: object, reached: list[_Node]) -> None:
+    if by_value is not None and value is not None:
+        equal, present = by_value.get(value), by_value.get(_PRESENT)
+        if equal is not None:
+            reached.append(equal)
+        if present is not None and present is not equal:
+            reached.append(present)
+
+
+def _paths_of(binding: Binding) -> list[list[tuple[bytes, object]]]:
+    fields = split_table(binding.arguments)
+    mode = _mode(fields.pop("x-match", None))
+    conditions = [
+        (to_bytes(name), comparable(fields[name]))
+        for name in sorted(fields)
+        if mode.endswith("-with-x") or not name.startswith("x-")
+    ]
+    return [conditions] if mode.startswith("all") else [[each] for each in conditions]
 
 
 def _mode(value: bytes | None) -> str:
@@ -45,54 +136,3 @@ def _mode(value: bytes | None) -> str:
             " expected all, any, all-with-x, or any-with-x"
         )
     return mode
-
-
-@final
-class HeadersMatcher(Matcher):
-    def __init__(self) -> None:
-        self._rules: dict[Binding, _Rule] = {}
-        self._index: dict[_Condition, dict[_Rule, None]] = {}
-        self._unconditional: dict[_Rule, None] = {}
-
-    def reads_headers(self) -> bool:
-        return True
-
-    def reads_keys(self) -> bool:
-        return False
-
-    def add(self, binding: Binding) -> None:
-        rule = self._rules[binding] = _Rule(binding)
-        if rule.needs_all and rule.conditions:
-            # Any one of its conditions will find it, so take the rarest.
-            rule.filed_under = [min(rule.conditions, key=self._rules_filed_under)]
-        elif rule.needs_all:
-            self._unconditional[rule] = None
-        for condition in rule.filed_under:
-            self._index.setdefault(condition, {})[rule] = None
-
-    def remove(self, binding: Binding) -> None:
-        rule = self._rules.pop(binding)
-        self._unconditional.pop(rule, None)
-        for condition in rule.filed_under:
-            del self._index[condition][rule]
-            if not self._index[condition]:
-                del self._index[condition]
-
-    def match(self, key: str, message: Message, found: list[Binding]) -> i64:
-        for rule in self._unconditional:
-            found.append(rule.binding)
-        met: dict[_Condition, None] = {}
-        for name, value in Properties(message.properties).headers().items():
-            met[(name, comparable(value))] = met[(name, _PRESENT)] = None
-        steps: i64 = 8 * len(met)
-        for condition in met:
-            rules = self._index.get(condition)
-            if rules is not None:
-                steps += 4 * len(rules)
-                for rule in rules:
-                    if not rule.needs_all or all(wanted in met for wanted in rule.conditions):
-                        found.append(rule.binding)
-        return steps
-
-    def _rules_filed_under(self, condition: _Condition) -> int:
-        return len(self._index.get(condition, ()))
