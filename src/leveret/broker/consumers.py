@@ -54,8 +54,9 @@ class Consumer(ABC):
 class Ring:
     """The consumers of one priority that may have room, in the order of their turns."""
 
-    def __init__(self, priority: i64) -> None:
+    def __init__(self, priority: i64, lower: Ring | None) -> None:
         self.priority = priority
+        self.lower = lower
         self.head: Consumer | None = None
         self.members = 0
 
@@ -79,17 +80,13 @@ class Ring:
         consumer.next = consumer.previous = None
 
 
-def _falling_priority(ring: Ring) -> int:
-    return ~ring.priority
-
-
 @final
 class Consumers:
     def __init__(self, single_active: bool) -> None:
         self._single_active = single_active
         self._is_place_kept = False
         self.all: dict[Consumer, None] = {}
-        self._rings: list[Ring] = []
+        self._highest: Ring | None = None
 
     def admits(self, exclusive: bool) -> bool:
         if exclusive:
@@ -122,18 +119,20 @@ class Consumers:
         ring.remove(consumer)
         ring.members -= 1
         if not ring.members:
-            self._rings.remove(ring)
+            self._link(self._ring_above(ring.priority), ring.lower)
         if self._single_active and self.all:
             self._entitle(next(iter(self.all)))
 
     def next_with_room(self) -> Consumer | None:
-        for ring in self._rings:
+        ring = self._highest
+        while ring is not None:
             consumer = ring.head
-            while consumer is not None:
-                if consumer.room():
-                    return consumer
+            if consumer is None:
+                ring = ring.lower
+            elif consumer.room():
+                return consumer
+            else:
                 ring.remove(consumer)
-                consumer = ring.head
         return None
 
     def next_with_slack(self) -> Consumer | None:
@@ -153,14 +152,26 @@ class Consumers:
         return sum([int(consumer.room()) for consumer in self.all if consumer.ring is not None])
 
     def _entitle(self, consumer: Consumer) -> None:
-        found = [ring for ring in self._rings if ring.priority == consumer.priority]
-        ring = found[0] if found else Ring(consumer.priority)
-        if not found:
-            self._rings.append(ring)
-            self._rings.sort(key=_falling_priority)
+        above = self._ring_above(consumer.priority)
+        ring = self._highest if above is None else above.lower
+        if ring is None or ring.priority != consumer.priority:
+            ring = Ring(consumer.priority, ring)
+            self._link(above, ring)
         ring.members += 1
         consumer.ring = ring
         consumer.resume()
+
+    def _ring_above(self, priority: i64) -> Ring | None:
+        above, ring = None, self._highest
+        while ring is not None and ring.priority > priority:
+            above, ring = ring, ring.lower
+        return above
+
+    def _link(self, above: Ring | None, ring: Ring | None) -> None:
+        if above is None:
+            self._highest = ring
+        else:
+            above.lower = ring
 
 
 @final

@@ -56,8 +56,10 @@ class Ledger:
     def index_after(self, tag: i64) -> i64:
         low = self.start
         high: i64 = len(self.tags)
-        if low < high and self.tags[low] == tag:
-            return low + 1
+        if low < high and self.tags[low] <= tag <= self.tags[high - 1]:
+            index = low + tag - self.tags[low]  # Unless tags are missing between the two.
+            if index < high and self.tags[index] == tag:
+                return index + 1
         while low < high:
             middle = (low + high) >> 1
             if self.tags[middle] <= tag:

@@ -35,7 +35,7 @@ from leveret.message.message import (
     Message,
 )
 from leveret.message.properties import EXPIRATION, REPLY_TO, USER_ID, Properties
-from leveret.message.table import type_name
+from leveret.message.table import short_string, type_name
 from leveret.runtime.pending import NotYetError
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ class Publisher:
         self._route: list[Queue] = []
         # The last exchange, to which the user may write while the router's version stands.
         self._exchange: Exchange | None = None
-        self._entered_by = b""  # An address that names it.
+        self._address_prefix = b""  # Its name, as an address begins with it.
         self._checks_topics = False
         self._version: i64 = -1
 
@@ -125,9 +125,8 @@ class Publisher:
             exchange.publish_in += 1
             exchange.publish_out += len(self._route)
             return self._route
-        elif message.address is not self._entered_by and message.exchange() != exchange.name:
+        elif not message.address.startswith(self._address_prefix):
             exchange = self._enter(message.exchange())
-        self._entered_by = message.address
         if self._checks_topics:
             copies = copy_keys(message) if message.notable & HAS_COPIES else []
             for key in [message.routing_key(), *copies]:
@@ -151,7 +150,7 @@ class Publisher:
             raise access_refused(f"cannot publish to internal {exchange.description}")
         self._checks_topics = self._client.topic_permission(exchange) is not None
         self._exchange, self._version = exchange, self._vhost.router.version
-        self._address, self._route = b"", []
+        self._address_prefix, self._address, self._route = short_string(name), b"", []
         return exchange
 
     def _admit(self, message: Message) -> None:

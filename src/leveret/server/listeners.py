@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import ipaddress
 import os
 import socket
@@ -97,9 +98,7 @@ class Listeners:
         peer, own = transport.get_extra_info("peername"), transport.get_extra_info("sockname")
         if not isinstance(peer, tuple) or not isinstance(own, tuple):
             return None
-        address = ipaddress.ip_address(peer[0])
-        is_loopback = (getattr(address, "ipv4_mapped", None) or address).is_loopback
-        endpoint = Endpoint(peer[0], peer[1], own[0], own[1], is_loopback)
+        endpoint = Endpoint(peer[0], peer[1], own[0], own[1], _is_loopback(peer[0]))
         connection = transport.get_extra_info("ssl_object")
         if connection is not None:
             if self._certificates is not None and not self._certificates.still_trusts(connection):
@@ -119,6 +118,12 @@ class Listeners:
             self.connections_max,
         )
         return False
+
+
+@functools.lru_cache(1024)
+def _is_loopback(host: str) -> bool:
+    address = ipaddress.ip_address(host)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def _place(address: str, port: int) -> dict[str, Any]:

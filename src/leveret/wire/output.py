@@ -125,13 +125,10 @@ class Output:
             and not self._streams
         )
 
-    def backlog_bytes(self) -> i64:
-        return len(self._buffer) + self._queued_bytes + self._in_link
-
     def slack(self) -> i64:
         if self._closing or self._discarding or not self._broker.unsent.has_room(-_SLACK_BYTES):
             return 0
-        return _SLACK_BYTES - self.backlog_bytes()
+        return _SLACK_BYTES - self.unsent_bytes()
 
     def has_progressed(self) -> bool:
         """Whether the socket has taken any of what waits in it, since the last call."""

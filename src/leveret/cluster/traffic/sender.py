@@ -92,7 +92,7 @@ class Sender:
         write_message(self._begin(kind, message_length(message), a, b, c), message)
 
     def throttle_if_behind(self) -> None:
-        if self.output.backlog_bytes() > _BACKLOG_BYTES_MAX:
+        if self.output.unsent_bytes() > _BACKLOG_BYTES_MAX:
             self.throttle.is_closed = True
 
     def settle(self, feed: i64, tag: i64, outcome: i64) -> None:
@@ -114,7 +114,7 @@ class Sender:
         self.output.discard()
 
     def _eased(self) -> None:
-        if self.throttle.is_closed and self.output.backlog_bytes() < _BACKLOG_BYTES_EASED:
+        if self.throttle.is_closed and self.output.unsent_bytes() < _BACKLOG_BYTES_EASED:
             self.throttle.open()
 
     def _begin(self, kind: i64, tail: i64, a: i64, b: i64, c: i64) -> BytesWriter:
