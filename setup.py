@@ -73,7 +73,8 @@ def can_compile(scratch: str) -> bool:
 
 
 def extensions(scratch: str) -> list:
-    if "bdist_wheel" not in sys.argv or os.environ.get("LEVERET_COMPILE") == "0":
+    building = {"bdist_wheel", "build_ext"} & set(sys.argv)
+    if not building or os.environ.get("LEVERET_COMPILE") == "0":
         return []
     if not can_compile(scratch):
         print("No C compiler or no Python headers: Leveret will be interpreted.", file=sys.stderr)

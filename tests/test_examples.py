@@ -59,3 +59,35 @@ def test_only_the_unpaid_order_is_cancelled(run_example):
         "order 1 is paid: kept",
         "order 2 is unpaid: cancelled",
     ]
+
+
+@pytest.mark.leveret_only
+def test_the_worker_retries_until_it_succeeds_or_the_queue_gives_up(run_example):
+    assert sorted(run_example("retrying_worker.py")) == [
+        "flaky.example answered on attempt 3",
+        *[f"flaky.example failed on attempt {number}" for number in (1, 2)],
+        *[f"gone.example failed on attempt {number}" for number in (1, 2, 3, 4)],
+        "gone.example was given up",
+        "sound.example answered on attempt 1",
+    ]
+
+
+@pytest.mark.leveret_only
+def test_four_workers_keep_each_customers_order(run_example):
+    output = "\n".join(run_example("ordered_customers.py"))
+    for customer in ("Ada", "Bob", "Cyd", "Dev", "Eve", "Fay"):
+        assert re.findall(rf"{customer} (\w+)", output) == ["placed", "paid", "packed", "shipped"]
+    assert len(set(re.findall(r"worker \d", output))) > 1
+
+
+@pytest.mark.leveret_only
+def test_the_pipeline_counts_right_though_every_part_is_killed():
+    result = subprocess.run(
+        [sys.executable, EXAMPLES / "exactly_once" / "run.py"],
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    *kills, verdict = result.stdout.splitlines()
+    assert {kill.split()[-1] for kill in kills} == {"broker", "relay", "billing", "bookkeeper"}
+    assert verdict == "450 orders, each booked once"
