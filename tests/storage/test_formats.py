@@ -1,40 +1,50 @@
 """A data directory that an earlier release wrote opens with everything in it."""
 
-import sqlite3
-import tarfile
 from contextlib import closing
 
 import pytest
 
-from leveret.storage.layout import CATALOG, FORMAT_VERSION
+from leveret.storage.layout import FORMAT_VERSION
 from tests.management.client import Api
+from tests.mqtt.clients import Raw, dial
 from tests.repair.test_repair import repair
-from tests.storage.format_1.make import ARCHIVE, LARGE, NOW_INVALID, ORDERS
+from tests.storage.releases.archives import unpack, version_of
+from tests.storage.releases.format_1 import LARGE, NOW_INVALID, ORDERS
+from tests.storage.releases.format_2 import FOR_EVER
 from tests.support.files import flip
-from tests.support.messaging import drain, get
+from tests.support.messaging import drain, get, try_get
 from tests.support.running import bodies_in, leveret, store
 
 pytestmark = pytest.mark.leveret_only
 
 
-@pytest.fixture(autouse=True)
-def unpacked(data_dir):
-    data_dir.mkdir(0o700)
-    with tarfile.open(ARCHIVE) as archive:
-        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # From Python 3.11.4.
-        archive.extractall(data_dir)
-    assert version_of(data_dir) == 1
-
-
-def version_of(data_dir):
-    with closing(sqlite3.connect(data_dir / CATALOG)) as database:
-        return database.execute("PRAGMA user_version").fetchone()[0]
-
-
 @pytest.mark.parametrize("then", [None, "kill", "stop"])
-def test_format_1_opens_whole(broker, then):
-    if then:
-        broker.restart(then)
+def test_format_1_opens_whole(start, data_dir, then):
+    unpack(1, data_dir)
+    broker = start()
+    assert_has_all_of_format_1(broker.restart(then) if then else broker)
+
+
+@pytest.mark.parametrize("then", [None, "stop"])
+def test_format_2_opens_whole(start, data_dir, then):
+    unpack(2, data_dir)
+    broker = start(mqtt_port=0)
+    assert_has_all_of_format_1(broker.restart(then) if then else broker)
+    api, channel = Api(broker.http_url), broker.channel()
+    holders = ("queues/%2F/delayed", "queues/%2F/retried", "exchanges/%2F/later")
+    views = [api.get(path) for path in holders]  # One day they will all be due.
+    assert sum(view["messages_delayed"] + view.get("messages", 0) for view in views) == 6
+    for name in ("early", "late"):
+        store(channel, "unique", b"again", headers={"x-deduplication-header": name})
+        with closing(Raw(dial(broker)).connect(name, **FOR_EVER)) as client:
+            assert client.receive().topic == f"for/{name}"
+            client.subscribe(f"state/{name}")
+            assert client.receive().payload == name.encode()
+    assert drain(channel, "unique") == [b"early", b"late"]
+    assert (get(channel, "grouped").body, try_get(channel, "grouped")) == (b"early", None)
+
+
+def assert_has_all_of_format_1(broker):
     api, channel = Api(broker.http_url), broker.channel()
     assert bodies_in(broker, "orders") == ORDERS[5:]
     assert drain(channel, "ranked") == [b"high", b"low"]
@@ -49,7 +59,9 @@ def test_format_1_opens_whole(broker, then):
         assert drain(channel, name) == [b"bound"]
 
 
-def test_an_argument_that_has_since_become_invalid_is_ignored(broker):
+def test_an_argument_that_has_since_become_invalid_is_ignored(start, data_dir):
+    unpack(1, data_dir)
+    broker = start()
     channel = broker.channel()
     channel.basic_nack(get(channel, "odd").tag)
     assert drain(channel, "odd") == [b"kept"]
@@ -59,6 +71,7 @@ def test_an_argument_that_has_since_become_invalid_is_ignored(broker):
 
 def test_a_check_leaves_the_version_and_a_start_raises_it_at_once(start, data_dir):
     """An earlier release must refuse a journal that it would misread."""
+    unpack(1, data_dir)
     result = leveret("check", "--data-dir", data_dir)
     assert result.returncode == 0
     assert f"{len(ORDERS[5:]) + 6} messages in 9 queues" in result.stdout
@@ -68,6 +81,7 @@ def test_a_check_leaves_the_version_and_a_start_raises_it_at_once(start, data_di
 
 
 def test_format_1_can_be_repaired(start, data_dir):
+    unpack(1, data_dir)
     flip(data_dir / "segments", b"low")
     assert "Lost: 1 message of queue 'ranked'." in repair(data_dir)
     assert bodies_in(start(), "orders") == ORDERS[5:]

@@ -1,15 +1,10 @@
 """Fills a data directory, half before a checkpoint and half after it, and kills its broker."""
 
-import tarfile
-from pathlib import Path
-from tempfile import TemporaryDirectory
-
-from leveret.storage.layout import CATALOG, FOLDERS, FORMAT_VERSION
 from tests.management.client import Api
+from tests.storage.releases.archives import pack
 from tests.support.messaging import QUORUM, get, reject_next, round_trip, take
-from tests.support.running import MIB, Broker, padded, store
+from tests.support.running import MIB, padded, store
 
-ARCHIVE = Path(__file__).with_name("data.tar.xz")
 ORDERS = padded(60, 500)
 LARGE = bytes(MIB + 1)
 # Format 1 took any value for these, since they meant nothing.
@@ -36,9 +31,9 @@ def define(broker, name):
     channel.queue_bind(name, name, "a.#")
 
 
-def fill(broker):
+def fill(broker, queues=QUEUES):
     channel = broker.channel()
-    for name, arguments in QUEUES.items():
+    for name, arguments in queues.items():
         channel.queue_declare(name, durable=True, arguments=arguments)
     store(channel, "orders", *ORDERS[:50])
     store(channel, "ranked", b"low", priority=1)
@@ -59,18 +54,5 @@ def fill(broker):
     define(broker, "late")
 
 
-def main():
-    assert FORMAT_VERSION == 1
-    with TemporaryDirectory() as scratch:
-        broker = Broker(Path(scratch, "data")).start()
-        try:
-            fill(broker)
-        finally:
-            broker.kill()
-        with tarfile.open(ARCHIVE, "w:xz") as archive:
-            for name in (CATALOG, *FOLDERS):
-                archive.add(broker.data_dir / name, name)
-
-
 if __name__ == "__main__":
-    main()
+    pack(1, fill)
