@@ -16,6 +16,7 @@ def test_a_shovel_is_shown_restarted_and_deleted(broker):
         return json.loads(control("shovel_status", "--formatter", "json").stdout)
 
     value = {"src-uri": "amqp://", "src-exchange": "amq.match", "dest-uri": "amqp://"}
+    value["dest-exchange"] = "amq.fanout"
     assert control("set_parameter", "shovel", "s", json.dumps(value)).returncode == 0
     assert control("restart_shovel", "s").returncode == 0
     wait_until(lambda: [(each["name"], each["state"]) for each in shovels()] == [("s", "running")])

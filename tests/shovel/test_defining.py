@@ -53,6 +53,11 @@ def policymaker(near):
         ({"src_prefetch_count": "5"}, "src-prefetch-count"),
         ({"dest_publish_properties": {"priority": 256}}, "priority"),
         ({"dest_publish_properties": {"app_id": "é" * 200}}, "app_id"),
+        ({}, "from the queue 'q' back into it"),
+        ({"dest_uri": "amqp:///%2F", "dest_exchange": "", "dest_exchange_key": "q"}, "for ever"),
+        ({"src_uri": "amqp://u:hush@HERE", "dest_uri": "amqp://HERE/"}, "for ever"),
+        ({"src_exchange": "x", "dest_queue": None}, "from the exchange 'x' back into it"),
+        ({"src_exchange": "x", "src_exchange_key": "k", "dest_exchange": "x"}, "for ever"),
         ({"src_protocol": "amqp10", "src_address": "a"}, "src-protocol must be amqp091"),
     ],
 )

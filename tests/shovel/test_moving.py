@@ -159,3 +159,21 @@ def test_deleting_ends_its_connections(near, far, path):
     near.api.delete(path.format(near.vhost))
     wait_until(lambda: "Shovel s" not in names())
     assert near.api.status("GET", f"shovels/vhost/{near.vhost}/s") == 404
+
+
+def test_a_queue_may_be_its_own_destination_for_one_round(near):
+    near.fill(numbered(5))
+    keys = {"delete_after": "queue-length", "publish_properties": {"app_id": "amended"}}
+    near.define(near.inside, near.inside, **keys)
+    near.wait_until_deleted()
+    taken = [(each.body, each.properties.app_id) for each in near.take(5)]
+    assert taken == [(body, "amended") for body in numbered(5)]
+
+
+def test_an_exchange_may_be_its_own_destination_with_another_key(near):
+    near.channel.queue_bind("q", "amq.direct", "new")
+    ends = {"src_exchange": "amq.direct", "dest_exchange": "amq.direct"}
+    near.define(near.inside, near.inside, **ends, src_exchange_key="old", dest_exchange_key="new")
+    near.wait_until_running()
+    publish(near.channel, "old", b"renamed", exchange="amq.direct")
+    assert near.take_bodies(1) == [b"renamed"]

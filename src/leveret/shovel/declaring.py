@@ -1,26 +1,52 @@
 """What a shovel declares. A queue that exists is used as it is, whatever its arguments."""
 
+from hashlib import sha256
+
 from leveret.amqp import methods
 from leveret.amqp.client import ClientError
+from leveret.broker.broker import Broker
 from leveret.broker.errors import Code
+from leveret.broker.records import ParameterRecord
+from leveret.message.table import encode_table, join_table, split_table
 from leveret.shovel.connection import Connection
-from leveret.shovel.definition import End
+from leveret.shovel.definition import Definition, End
+
+# It outlasts a long outage, but not a shovel that is gone for good. A Leveret cluster mirrors it.
+_OWN_QUEUE_ARGUMENTS = split_table(
+    encode_table({"x-expires": 7 * 86_400_000, "x-ha-policy": "all"})
+)
 
 
-async def declare_source(source: Connection, end: End) -> str:
-    """The queue to consume. For an exchange that is one of the connection's own."""
+def own_queue_of(definition: Definition, record: ParameterRecord, broker: Broker) -> str | None:
+    """The durable queue in which an exchange's messages wait for the shovel, if it has one.
+
+    Brokers with like shovels must not share it, while the nodes of one cluster must.
+    """
+    source = definition.source
+    if source.queue is not None or not definition.awaits_confirms:
+        return None
+    owner = (broker.record and broker.record.cluster) or broker.id
+    identity = ascii((owner, record.vhost, record.name, source.exchange, source.key or ""))
+    return f"shovel-{record.name[:40]}-{sha256(identity.encode()).hexdigest()[:24]}"
+
+
+async def declare_source(source: Connection, end: End, own_queue: str | None) -> str:
+    """The queue to consume. If the user may not have `own_queue`, a temporary one serves."""
     if end.queue is not None:
-        await _ensure_queue(source, end)
+        await _ensure_queue(source, end.queue, end.queue_arguments, end.is_predeclared)
         return end.queue
-    answer = await _declare(source, "", end.queue_arguments, is_exclusive=True)
-    queue: str = methods.QUEUE_DECLARE_OK.decode(answer)[0]
+    if own_queue is not None and await _ensure_own_queue(source, own_queue, end):
+        queue = own_queue
+    else:
+        answer = await _declare(source, "", end.queue_arguments, is_exclusive=True)
+        queue = methods.QUEUE_DECLARE_OK.decode(answer)[0]
     await source.call(methods.QUEUE_BIND, queue, end.exchange, end.key or "", False, b"")
     return queue
 
 
 async def declare_destination(destination: Connection, end: End) -> None:
     if end.queue is not None:
-        await _ensure_queue(destination, end)
+        await _ensure_queue(destination, end.queue, end.queue_arguments, end.is_predeclared)
     elif end.exchange:  # So that no message is taken while it has nowhere to go.
         flags = [False] * 4
         await destination.call(methods.EXCHANGE_DECLARE, end.exchange, "", True, *flags, b"")
@@ -31,15 +57,28 @@ async def queue_length(source: Connection, queue: str) -> int:
     return length
 
 
-async def _ensure_queue(connection: Connection, end: End) -> None:
-    assert end.queue is not None
+async def _ensure_own_queue(source: Connection, queue: str, end: End) -> bool:
+    table = join_table(_OWN_QUEUE_ARGUMENTS | split_table(end.queue_arguments))
     try:
-        await _look_up(connection, end.queue)
+        await _ensure_queue(source, queue, table, is_predeclared=False)
     except ClientError as error:
-        if error.code != Code.NOT_FOUND or end.is_predeclared:
+        if error.code != Code.ACCESS_REFUSED:
+            raise
+        await source.reopen_channel()
+        return False
+    return True
+
+
+async def _ensure_queue(
+    connection: Connection, queue: str, table: bytes, is_predeclared: bool
+) -> None:
+    try:
+        await _look_up(connection, queue)
+    except ClientError as error:
+        if error.code != Code.NOT_FOUND or is_predeclared:
             raise
         await connection.reopen_channel()
-        await _declare(connection, end.queue, end.queue_arguments, is_exclusive=False)
+        await _declare(connection, queue, table, is_exclusive=False)
 
 
 async def _look_up(connection: Connection, queue: str) -> bytes:

@@ -14,6 +14,7 @@ from leveret.plugin import Runtime
 from leveret.runtime.logs import LimitedLog
 from leveret.shovel import rights
 from leveret.shovel.definition import parse_definition
+from leveret.shovel.loops import require_no_loop
 from leveret.shovel.worker import Surroundings, Worker
 
 COMPONENT = "shovel"
@@ -79,13 +80,17 @@ class Shovels:
             definition = parse_definition(record.value_json)
             rights.require_allowed(definition, record.set_by)
             rights.require_rights(self._broker, definition, setter, record.set_by or "", vhosts)
+            require_no_loop(definition)
         except RefusalError as refusal:
             raise precondition_failed(f"Validation failed: {refusal.detail}") from None
 
     def changed(self, vhost: str, name: str) -> None:
         record = self._broker.parameters.by_key.get((vhost, COMPONENT, name))
         worker = self.workers.get((vhost, name))
-        if record is None or not self._is_own(record):
+        if record is None:
+            self._stop((vhost, name))
+            self._retire(worker, None)
+        elif not self._is_own(record):
             self._stop((vhost, name))
         elif worker is None or worker.record != record or (vhost, name) not in self._tasks:
             self.restart(record)
@@ -94,13 +99,14 @@ class Shovels:
         if not self._is_running:
             return
         key = record.vhost, record.name
+        former = self.workers.get(key)
         self._stop(key)
         worker = self.workers[key] = Worker(record, self._surroundings)
+        self._retire(former, worker.own_queue)
         if len(self.workers) > SHOVELS_MAX:
             worker.terminate(f"a broker may have {SHOVELS_MAX} shovels")
             return
-        earlier = {task for task, its_key in self._stopping.items() if its_key == key}
-        self._tasks[key] = asyncio.create_task(self._work(worker, earlier))
+        self._tasks[key] = asyncio.create_task(self._work(worker, self._stopping_under(key)))
 
     def _is_own(self, record: ParameterRecord) -> bool:
         return self.node_of(record) == self._broker.options.node_name
@@ -115,9 +121,28 @@ class Shovels:
     def _stop(self, key: _Key) -> None:
         self.workers.pop(key, None)
         if task := self._tasks.pop(key, None):
-            self._stopping[task] = key
-            task.add_done_callback(self._stopping.pop)
+            self._note_stopping(task, key)
             task.cancel()
+
+    def _retire(self, worker: Worker | None, queue_in_use: str | None) -> None:
+        """Its parameter was deleted or changed, which a mere stop or move is not."""
+
+        async def delete_queue(worker: Worker, earlier: set[asyncio.Task[None]]) -> None:
+            if earlier:
+                await asyncio.wait(earlier)
+            await worker.delete_own_queue()
+
+        if worker is not None and worker.own_queue not in (None, queue_in_use):
+            key = worker.record.vhost, worker.record.name
+            deletion = delete_queue(worker, self._stopping_under(key))
+            self._note_stopping(asyncio.create_task(deletion), key)
+
+    def _note_stopping(self, task: asyncio.Task[None], key: _Key) -> None:
+        self._stopping[task] = key
+        task.add_done_callback(self._stopping.pop)
+
+    def _stopping_under(self, key: _Key) -> set[asyncio.Task[None]]:
+        return {task for task, its_key in self._stopping.items() if its_key == key}
 
     async def _work(self, worker: Worker, earlier: set[asyncio.Task[None]]) -> None:
         vhost, name = key = worker.record.vhost, worker.record.name

@@ -18,6 +18,7 @@ from leveret.shovel import declaring, rights
 from leveret.shovel.connection import Connection
 from leveret.shovel.definition import Definition, End, parse_definition
 from leveret.shovel.inside import InsideTransport
+from leveret.shovel.loops import require_no_loop
 from leveret.shovel.rewriting import Rewriter
 from leveret.shovel.transfer import Progress, Transfer
 
@@ -26,6 +27,7 @@ RUNNING = "running"
 TERMINATED = "terminated"
 
 _RECONNECT_SECONDS_MIN = 0.05
+_CLEAN_UP_SECONDS = 10
 _QUIET_SECONDS = 300  # Before the same reason is logged again.
 
 
@@ -48,24 +50,40 @@ class Worker:
         self._surroundings = surroundings
         self._broker = surroundings.runtime.broker
         self._logged = "", 0.0  # A reason, and when.
+        self._definition: Definition | None = None
+        self.own_queue: str | None = None
+        try:
+            definition = parse_definition(record.value_json)
+            rights.require_allowed(definition, record.set_by)
+            require_no_loop(definition)
+        except RefusalError as refusal:
+            self.terminate(refusal.detail)
+        else:
+            self._definition = definition
+            self.own_queue = declaring.own_queue_of(definition, record, self._broker)
 
     async def run(self) -> bool:
         """True if it has moved all that it was to move. False if it has given up."""
         try:
-            return await self._run()
+            return self._definition is not None and await self._run(self._definition)
         finally:
             self.progress.report = lambda reason: None  # Breaks a cycle.
 
     def terminate(self, reason: str) -> None:
         self._enter(TERMINATED, reason)
 
-    async def _run(self) -> bool:
+    async def delete_own_queue(self) -> None:
+        assert self._definition is not None
         try:
-            definition = parse_definition(self.record.value_json)
-            rights.require_allowed(definition, self.record.set_by)
-        except RefusalError as refusal:
-            self.terminate(refusal.detail)
-            return False
+            async with (
+                asyncio.timeout(_CLEAN_UP_SECONDS),
+                self._connected(self._definition.source) as source,
+            ):
+                await source.call(methods.QUEUE_DELETE, self.own_queue, False, False, False)
+        except (ClientError, TimeoutError) as error:
+            self._warn("left the queue %r to expire: %r", self.own_queue, str(error) or "no answer")
+
+    async def _run(self, definition: Definition) -> bool:
         for end in (definition.source, definition.destination):
             self.shown |= end.names() | {f"{end.side}-uri": end.uris[0].shown}
         if isinstance(definition.delete_after, int):
@@ -84,7 +102,12 @@ class Worker:
 
     async def _serve(self, definition: Definition, source: Connection) -> None:
         """The source outlasts a connection to the destination, with the messages in hand."""
-        queue = await declaring.declare_source(source, definition.source)
+        queue = await declaring.declare_source(source, definition.source, self.own_queue)
+        if self.own_queue not in (None, queue):
+            self._warn(
+                "may not declare the queue %r, and loses messages whenever it reconnects.",
+                self.own_queue,
+            )
         transfer = Transfer(source, definition, self.progress)
         while True:
             is_ready = False
@@ -95,8 +118,8 @@ class Worker:
                     await self._move(definition, transfer, source, queue, destination)
                 return
             except ClientError as error:
-                # For an outage they go back, where others can see and take them. An exchange's
-                # messages have nowhere to go back to.
+                # For an outage they go back, where others can see and take them. No other takes
+                # an exchange's, and their queue may end with the connection.
                 gives_back = transfer.is_consuming and not is_ready and definition.source.queue
                 if gives_back or source.failure.done() or not definition.reconnect_seconds:
                     raise
@@ -180,11 +203,12 @@ class Worker:
             reason != self._logged[0] or now > self._logged[1] + _QUIET_SECONDS
         ):
             self._logged = reason, now
-            self._broker.scheduler.read_clock()
-            self._surroundings.log.warning(
-                "The shovel %r in vhost %r is %s: %r",
-                self.record.name,
-                self.record.vhost,
-                "not running" if self.state == TERMINATED else "held up",
-                reason,
+            self._warn(
+                "is %s: %r", "not running" if self.state == TERMINATED else "held up", reason
             )
+
+    def _warn(self, predicate: str, *values: object) -> None:
+        self._broker.scheduler.read_clock()
+        self._surroundings.log.warning(
+            "The shovel %r in vhost %r " + predicate, self.record.name, self.record.vhost, *values
+        )

@@ -9,6 +9,8 @@ from tests.support.waiting import wait_until
 pytestmark = pytest.mark.leveret_only
 
 NAMES = [f"s{number}" for number in range(8)]
+ROOM_FOR_ONE = {"x-max-length": 1, "x-overflow": "reject-publish"}
+PERSISTENT = {"routing_key": "", "properties": {"delivery_mode": 2}, "payload_encoding": "string"}
 
 
 def running_on(api):
@@ -55,3 +57,14 @@ def test_each_shovel_runs_on_one_node_and_moves_when_that_dies(tmp_path):
         api.put("parameters/shovel/%2F/once", value=ends | once)
         wait_until(lambda: api.names("shovels") == NAMES)
         assert [each["payload"] for each in api.take("%2F", "out")] == ["first", "second", "third"]
+
+        api.put("queues/%2F/later", durable=True, arguments=ROOM_FOR_ONE)
+        tap = {"src-exchange": "amq.fanout", "dest-queue": "later"}
+        api.put(f"parameters/shovel/%2F/{far}", value=ends | tap)
+        own = wait_until(lambda: [name for name in cluster.groups() if "shovel" in name])[0]
+        wait_until(lambda: len(cluster.groups()[own].in_sync) == 3 and far in running_on(api))
+        for payload in ("fills", "waits"):
+            api.post("exchanges/%2F/amq.fanout/publish", **PERSISTENT, payload=payload)
+        last.kill()
+        taken = []
+        wait_until(lambda: taken.extend(api.take("%2F", "later")) or "waits" in str(taken))
