@@ -30,7 +30,6 @@ COMPILED_PACKAGES = [
 # Protocols and msgspec structs cannot be compiled. What is off the hot path gains nothing.
 INTERPRETED = (
     "amqp/client.py",
-    "amqp/link.py",
     "broker/access/",
     "broker/endpoint.py",
     "broker/inspection/",
