@@ -7,14 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leveret.broker.errors import RefusalError, not_found
-from leveret.message.properties import HEADERS
+from leveret.message.properties import CORRELATION_ID, HEADERS
 from leveret.message.table import encode_table
 from leveret.stomp.escaping import V1_0, V1_1, V1_2
 from leveret.stomp.frames import error_frame, frame_end
 from leveret.stomp.properties import header_lines
 from leveret.stomp.reader import Reader
 from leveret.wire.input import Input
-from leveret.wire.properties import CORRELATION_ID, join_properties
+from leveret.wire.properties import join_within_limits
 from tests.stomp.client import frame, frames_in
 
 pytestmark = pytest.mark.leveret_only
@@ -122,7 +122,7 @@ hostile = st.text("a\\:\n\r\0nc", max_size=8)
 @given(st.dictionaries(hostile.filter(bool), hostile, max_size=4), hostile, versions)
 def test_each_header_stays_one_line(headers, correlation_id, version):
     values = {HEADERS: encode_table(headers), CORRELATION_ID: correlation_id.encode()}
-    data = b"MESSAGE\n" + header_lines(join_properties(values), version) + b"\n\0\n"
+    data = b"MESSAGE\n" + header_lines(join_within_limits(values), version) + b"\n\0\n"
     (message,) = frames_in(data)
     assert len(message.lines) == len(headers) + 1
     assert frame_end(b"\n" + data * 2, 1) == 1 + len(data)

@@ -7,10 +7,15 @@ from leveret.broker.binding import Binding, Matcher
 from leveret.broker.exchange import Exchange
 from leveret.consistent_hash.rings import Rings
 from leveret.message.message import Message
-from leveret.message.properties import MESSAGE_ID, TIMESTAMP, Properties
+from leveret.message.properties import (
+    CORRELATION_ID,
+    MESSAGE_ID,
+    TIMESTAMP,
+    Properties,
+    split_properties,
+)
 from leveret.message.table import decode_value, is_integer, to_bytes
 from leveret.plugin import precondition_failed
-from leveret.wire.properties import CORRELATION_ID, split_properties
 
 _PROPERTIES = {"correlation_id": CORRELATION_ID, "message_id": MESSAGE_ID, "timestamp": TIMESTAMP}
 _INTEGER = re.compile(r"[+-]?[0-9]+")

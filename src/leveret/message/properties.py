@@ -2,29 +2,40 @@
 
 from typing import Final, final
 
-from librt.strings import read_u16_be, read_u32_be
-from mypy_extensions import i64
+from librt.strings import BytesWriter, read_u16_be, read_u32_be, write_u32_be
+from mypy_extensions import i64, u8, u32
 
 from leveret.message.table import (
     Fields,
     MalformedError,
     join_table,
-    long_string,
-    short_string,
     split_table,
+    to_bytes,
     to_text,
 )
 
-# Properties by their place on the wire. Those not named here are short strings too.
+# Properties by their place on the wire. All but the headers and three numbers are short strings.
+CONTENT_TYPE: Final = 0
+CONTENT_ENCODING: Final = 1
 HEADERS: Final = 2
 DELIVERY_MODE: Final = 3
 PRIORITY: Final = 4
+CORRELATION_ID: Final = 5
 REPLY_TO: Final = 6
 EXPIRATION: Final = 7
 MESSAGE_ID: Final = 8
 TIMESTAMP: Final = 9
+TYPE: Final = 10
 USER_ID: Final = 11
+APP_ID: Final = 12
 PROPERTY_COUNT: Final = 14
+
+NO_PROPERTIES: Final = b"\x00\x00"
+PERSISTENT: Final = b"\x02"
+SHORT_BYTES_MAX: Final = 255
+
+# By place, without their lengths: text, the fields of a table, or a big-endian number.
+Values = dict[int, bytes]
 
 
 def skip_property(encoded: bytes, which: i64, at: i64) -> i64:
@@ -44,36 +55,64 @@ def skip_property(encoded: bytes, which: i64, at: i64) -> i64:
     return stop
 
 
+def split_properties(encoded: bytes) -> Values:
+    values: Values = {}
+    flags = i64(read_u16_be(encoded, 0))
+    at: i64 = 2
+    for which in range(i64(PROPERTY_COUNT)):
+        if flags & (0x8000 >> which):
+            stop = skip_property(encoded, which, at)
+            values[which] = encoded[at + _length_bytes(which) : stop]
+            at = stop
+    return values
+
+
+def join_properties(values: Values) -> bytes:
+    flags: i64 = 0
+    out = BytesWriter()
+    for place in sorted(values):
+        which, value = i64(place), values[place]
+        flags |= 0x8000 >> which
+        if which == HEADERS:
+            write_u32_be(out, u32(i64(len(value))))
+        elif _length_bytes(which):
+            if len(value) > SHORT_BYTES_MAX:
+                raise MalformedError(f"a property may have {SHORT_BYTES_MAX} bytes")
+            out.append(u8(len(value)))
+        out.write(value)
+    return int(flags).to_bytes(2, "big") + out.getvalue()
+
+
+def _length_bytes(which: i64) -> i64:
+    if which == HEADERS:
+        return 4
+    if which in (DELIVERY_MODE, PRIORITY, TIMESTAMP):
+        return 0
+    return 1
+
+
 @final
 class Properties:
     """Whatever is not set here is encoded again byte for byte."""
 
     def __init__(self, encoded: bytes) -> None:
-        flags = i64(read_u16_be(encoded, 0))
-        self._values = [b""] * PROPERTY_COUNT
-        at: i64 = 2
-        for which in range(i64(PROPERTY_COUNT)):
-            if flags & (0x8000 >> which):
-                stop = skip_property(encoded, which, at)
-                self._values[which] = encoded[at:stop]
-                at = stop
+        self._values = split_properties(encoded)
 
-    def text(self, which: i64) -> str | None:
-        value = self._values[which]
-        return to_text(value[1:]) if value else None
+    def text(self, which: int) -> str | None:
+        value = self._values.get(which)
+        return None if value is None else to_text(value)
 
-    def set_text(self, which: i64, text: str | None) -> None:
-        self._values[which] = b"" if text is None else short_string(text)
+    def set_text(self, which: int, text: str | None) -> None:
+        if text is None:
+            self._values.pop(which, None)
+        else:
+            self._values[which] = to_bytes(text)
 
     def headers(self) -> Fields:
-        return split_table(self._values[HEADERS][4:])
+        return split_table(self._values.get(HEADERS, b""))
 
     def set_headers(self, headers: Fields) -> None:
-        self._values[HEADERS] = long_string(join_table(headers))
+        self._values[HEADERS] = join_table(headers)
 
     def encode(self) -> bytes:
-        flags = 0
-        for which, value in enumerate(self._values):
-            if value:
-                flags |= 0x8000 >> which
-        return flags.to_bytes(2, "big") + b"".join(self._values)
+        return join_properties(self._values)

@@ -5,8 +5,16 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from leveret.broker.errors import RefusalError
+from leveret.message import properties as amqp
 from leveret.message.message import TTL_MS_MAX, Message
-from leveret.message.properties import DELIVERY_MODE, EXPIRATION, HEADERS
+from leveret.message.properties import (
+    DELIVERY_MODE,
+    EXPIRATION,
+    HEADERS,
+    SHORT_BYTES_MAX,
+    Values,
+    split_properties,
+)
 from leveret.message.properties import Properties as Amendable
 from leveret.message.table import (
     Fields,
@@ -34,8 +42,7 @@ from leveret.mqtt.properties import (
     user_property,
 )
 from leveret.mqtt.topics import key_of, topic_of
-from leveret.wire import properties as amqp
-from leveret.wire.properties import SHORT_BYTES_MAX, Values, join_properties, split_properties
+from leveret.wire.properties import join_within_limits
 
 _OURS: Final = "x-mqtt-"
 _QOS: Final = "x-mqtt-publish-qos"
@@ -85,7 +92,7 @@ def to_amqp(flags: i64, properties: Properties) -> bytes:
     if not is_exact:
         headers[_EXACT] = encode_value(properties.forwarded())
     values[HEADERS] = join_table(headers)
-    return join_properties(values)
+    return join_within_limits(values)
 
 
 def as_replayed(properties: bytes, qos_max: i64, subscription_id: i64) -> bytes:

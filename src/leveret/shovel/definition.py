@@ -8,9 +8,9 @@ from msgspec import Meta, Struct
 
 from leveret.broker.errors import precondition_failed
 from leveret.management.json_codec import from_json, require_short, to_table
+from leveret.message.properties import Values, split_properties
 from leveret.shovel.uri import Uri, parse_uri
 from leveret.wire.named_properties import encode_properties
-from leveret.wire.properties import Values, split_properties
 
 PREFETCH_MAX = 65535
 

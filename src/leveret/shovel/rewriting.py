@@ -4,7 +4,7 @@ import time
 
 from leveret.amqp.client import Delivery
 from leveret.message.message import make_address
-from leveret.message.properties import HEADERS
+from leveret.message.properties import HEADERS, split_properties
 from leveret.message.table import (
     encode_value,
     join_array,
@@ -14,7 +14,7 @@ from leveret.message.table import (
     split_table,
 )
 from leveret.shovel.definition import Definition
-from leveret.wire.properties import join_properties, split_properties
+from leveret.wire.properties import join_within_limits
 
 
 class Rewriter:
@@ -40,7 +40,7 @@ class Rewriter:
             values = split_properties(message.properties) | self._definition.properties
             if self._adds_headers:
                 values[HEADERS] = self._with_headers(values.get(HEADERS, b""))
-            message.properties = join_properties(values)
+            message.properties = join_within_limits(values)
 
     def _with_headers(self, table: bytes) -> bytes:
         headers = split_table(table)

@@ -4,9 +4,9 @@ import re
 from typing import Final, final
 
 from leveret.message.message import make_address
+from leveret.message.properties import SHORT_BYTES_MAX
 from leveret.stomp.errors import StompError, quoted
 from leveret.stomp.head import text_of
-from leveret.wire.properties import SHORT_BYTES_MAX
 
 QUEUE: Final = b"/queue/"
 TOPIC: Final = b"/topic/"

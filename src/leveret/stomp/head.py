@@ -8,9 +8,9 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
+from leveret.message.properties import SHORT_BYTES_MAX
 from leveret.stomp.errors import StompError, invalid_header, malformed, quoted
 from leveret.stomp.escaping import V1_0, V1_2, unescape
-from leveret.wire.properties import SHORT_BYTES_MAX
 
 HEADERS_MAX: Final = 1000
 NO_LENGTH: Final = -1

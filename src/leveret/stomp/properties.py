@@ -6,32 +6,30 @@ from librt.strings import BytesWriter, write_u32_be
 from mypy_extensions import i64, u8, u32
 
 from leveret.message.properties import (
+    APP_ID,
+    CONTENT_ENCODING,
+    CONTENT_TYPE,
+    CORRELATION_ID,
     DELIVERY_MODE,
     EXPIRATION,
     HEADERS,
     MESSAGE_ID,
+    PERSISTENT,
     PRIORITY,
     REPLY_TO,
+    SHORT_BYTES_MAX,
     TIMESTAMP,
+    TYPE,
     USER_ID,
+    Values,
+    split_properties,
 )
 from leveret.message.table import Timestamp, decode_value, skip_value
 from leveret.stomp.destinations import REPLY_QUEUE
 from leveret.stomp.errors import invalid_header
 from leveret.stomp.escaping import escape_name, escape_value
 from leveret.stomp.head import Head, short_value, whole_number
-from leveret.wire.properties import (
-    APP_ID,
-    CONTENT_ENCODING,
-    CONTENT_TYPE,
-    CORRELATION_ID,
-    PERSISTENT,
-    SHORT_BYTES_MAX,
-    TYPE,
-    Values,
-    join_properties,
-    split_properties,
-)
+from leveret.wire.properties import join_within_limits
 
 _PLACES: Final = {
     b"content-type": CONTENT_TYPE,
@@ -78,7 +76,7 @@ def properties_of(head: Head, reply_queue: bytes | None) -> bytes:
         values[REPLY_TO] = reply_queue
     if len(table):
         values[HEADERS] = table.getvalue()
-    return join_properties(values)
+    return join_within_limits(values)
 
 
 def header_lines(properties: bytes, version: i64) -> bytes:

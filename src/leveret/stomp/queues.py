@@ -10,6 +10,7 @@ from leveret.broker.access.permissions import CONFIGURE
 from leveret.broker.client import Client
 from leveret.broker.queue import Queue
 from leveret.broker.queue_options import KNOWN_ARGUMENTS
+from leveret.message.properties import SHORT_BYTES_MAX
 from leveret.message.table import encode_table, to_bytes, to_text
 from leveret.runtime.pending import Pending
 from leveret.stomp.destinations import Destination
@@ -17,7 +18,6 @@ from leveret.stomp.errors import StompError, quoted
 from leveret.stomp.head import Head, text_of
 from leveret.wire.adoption import require_readable_sources
 from leveret.wire.agreement import require_agreed
-from leveret.wire.properties import SHORT_BYTES_MAX
 
 _CONSUMER_ARGUMENTS: Final = frozenset([b"x-priority", b"x-consumer-timeout"])
 _QUEUE_ARGUMENTS: Final = frozenset([to_bytes(name) for name in KNOWN_ARGUMENTS]).difference(

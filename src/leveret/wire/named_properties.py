@@ -3,9 +3,16 @@
 from collections.abc import Mapping
 from typing import Any, Final
 
-from leveret.message.properties import DELIVERY_MODE, HEADERS, PRIORITY, TIMESTAMP
+from leveret.message.properties import (
+    DELIVERY_MODE,
+    HEADERS,
+    PRIORITY,
+    TIMESTAMP,
+    Values,
+    split_properties,
+)
 from leveret.message.table import decode_table, encode_table, to_bytes, to_text
-from leveret.wire.properties import Values, join_properties, split_properties
+from leveret.wire.properties import join_within_limits
 
 PROPERTY_NAMES: Final = [
     "content_type", "content_encoding", "headers", "delivery_mode", "priority", "correlation_id",
@@ -29,7 +36,7 @@ def encode_properties(named: Mapping[str, Any], bytes_max: int = 1 << 32) -> byt
             values[which] = int(value).to_bytes(_NUMBER_BYTES[which], "big")
         else:
             values[which] = to_bytes(value)
-    return join_properties(values, bytes_max)
+    return join_within_limits(values, bytes_max)
 
 
 def decode_properties(encoded: bytes) -> dict[str, Any]:

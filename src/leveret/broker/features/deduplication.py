@@ -17,7 +17,7 @@ from leveret.broker.features.key_table import DURABLE, KeyTable
 from leveret.broker.features.keys import key_in_header
 from leveret.message.lookup import text_property
 from leveret.message.message import DEDUPLICATION_KEY, Message, make_address
-from leveret.message.properties import MESSAGE_ID
+from leveret.message.properties import MESSAGE_ID, NO_PROPERTIES
 from leveret.runtime.pending import Pending
 from leveret.runtime.scheduler import NEVER, Procedure, Timer
 from leveret.storage.backlog import Backlog
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 _KEY_BYTES: Final = 24
 _RECORD_BYTES_MAX: Final = 2048 * _KEY_BYTES
 _NO_ADDRESS: Final = make_address("", "")
-_NO_PROPERTIES: Final = b"\x00\x00"
 _SWEEP_MS: Final = 1000
 _URGENT_SWEEP_MS: Final = 10
 _SLOTS_PER_SWEEP: Final = 1 << 15
@@ -152,7 +151,7 @@ class Deduplication:
 
     def _flush(self) -> None:
         if len(self._record):
-            record = Message(_NO_ADDRESS, _NO_PROPERTIES, self._record.getvalue())
+            record = Message(_NO_ADDRESS, NO_PROPERTIES, self._record.getvalue())
             record.persistent = True
             self._record.truncate(0)
             self._backlog.lane(self._lane_key).push(record, NEVER, True, 0)
