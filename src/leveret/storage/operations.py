@@ -17,6 +17,8 @@ from leveret.storage.entry import Entry
 from leveret.storage.lane import Lane
 from leveret.storage.record import message_length, read_message, write_message
 
+NOT_SHARED: Final = -1
+
 _ENQUEUE_SHARED: Final = 128
 
 
@@ -40,6 +42,7 @@ class OperationWriter:
     def __init__(self) -> None:
         self.out = BytesWriter()
         self.files: list[BodyFile] = []  # That the messages name.
+        self.has_shared = False
         self._bytes_ahead: i64 = 0
 
     def size(self) -> i64:
@@ -53,15 +56,16 @@ class OperationWriter:
         deadline_ms: i64,
         deliveries: i32,
         message: Message,
-        shared_at: i64 = -1,
+        shared_at: i64 = NOT_SHARED,
     ) -> None:
-        self._begin(log.ENQUEUE if shared_at < 0 else _ENQUEUE_SHARED, lane, position)
+        self._begin(log.ENQUEUE if shared_at == NOT_SHARED else _ENQUEUE_SHARED, lane, position)
         write_i64_be(self.out, deadline_ms)
         write_i32_be(self.out, deliveries)
-        if shared_at < 0:
+        if shared_at == NOT_SHARED:
             write_message(self.out, message)
         else:
             write_i64_be(self.out, shared_at)
+            self.has_shared = True
             self._bytes_ahead += message_length(message)
         if message.file is not None:
             self.files.append(message.file)
@@ -95,17 +99,17 @@ def apply_operations(
         if key != lane.key:
             lane = backlog.lane(key)
         at += 17
-        if code == log.ENQUEUE:
-            message = _read_sent(data, at + 12, bodies, files)
+        if code == log.ENQUEUE or code == _ENQUEUE_SHARED:
+            deadline_ms, deliveries = read_i64_be(data, at), read_i32_be(data, at + 8)
+            if code == log.ENQUEUE:
+                message = _read_sent(data, at + 12, bodies, files)
+                at += 12 + message_length(message)
+            else:
+                assert shared is not None
+                message = shared.message_at(read_i64_be(data, at + 12), bodies, files)
+                at += 20
             lane.next_position = position
-            lane.push(message, read_i64_be(data, at), True, read_i32_be(data, at + 8))
-            at += 12 + message_length(message)
-        elif code == _ENQUEUE_SHARED:
-            assert shared is not None
-            message = shared.message_at(read_i64_be(data, at + 12), bodies, files)
-            lane.next_position = position
-            lane.push(message, read_i64_be(data, at), True, read_i32_be(data, at + 8))
-            at += 20
+            lane.push(message, deadline_ms, True, deliveries)
         elif code == log.SETTLE:
             settle_range(
                 lane, position, position + read_i64_be(data, at), read_i64_be(data, at + 8)

@@ -6,13 +6,14 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from leveret.message.message import BodyFile, Message
+from leveret.message.message import Message
 from leveret.runtime.pending import Pending, do_nothing
 from leveret.runtime.scheduler import NEVER
 from leveret.storage.backlog import Backlog
 from leveret.storage.entry import Entry
 from leveret.storage.lane import Lane
-from leveret.storage.operations import OperationWriter
+from leveret.storage.operations import NOT_SHARED, OperationWriter, SharedMessages
+from leveret.storage.sharing import Pool
 
 # What may be uncommitted before publishers wait. A queue always has its share.
 _QUEUE_BYTES_MAX: Final = 16 << 20
@@ -32,13 +33,14 @@ class _Uncommitted:
 @final
 class Shipper:
     def __init__(
-        self, backlog: Backlog, ship: Callable[[int, bytes, list[BodyFile]], None]
+        self, backlog: Backlog, ship: Callable[[int, OperationWriter, SharedMessages | None], None]
     ) -> None:
         self._backlog = backlog
         self._store = backlog.store
         self._ship = ship
         self.on_commit: Callable[[], None] = do_nothing
         self._writer = OperationWriter()
+        self._pool: Pool | None = None  # Of the open entry.
         self._open: _Uncommitted | None = None
         self._sealed: deque[_Uncommitted] = deque()
         self._bytes: i64 = 0
@@ -56,7 +58,12 @@ class Shipper:
     def enqueue(self, entry: Entry, message: Message) -> None:
         lane = entry.lane
         self._begin(lane)
-        self._writer.enqueue(lane.key, entry.position, entry.deadline_ms, entry.deliveries, message)
+        shared_at: i64 = NOT_SHARED
+        if self._pool is not None:
+            shared_at = self._pool.offset_of(message)
+        self._writer.enqueue(
+            lane.key, entry.position, entry.deadline_ms, entry.deliveries, message, shared_at
+        )
         if message.file is not None:
             self._store.bodies.hold(message.file)  # It may be settled before it is shipped.
 
@@ -82,9 +89,10 @@ class Shipper:
         return not any(lane in entry.ends for entry in self._uncommitted())
 
     def is_behind(self) -> bool:
-        size = self._bytes
-        is_node_behind = self._store.uncommitted_bytes > _NODE_BYTES_MAX
-        return size > _QUEUE_BYTES_MAX or (size > _SHARE_BYTES and is_node_behind)
+        if self._store.uncommitted_bytes > _NODE_BYTES_MAX:
+            # With the open entry, or each of many queues would take a message of any size.
+            return self._bytes + self._writer.size() > _SHARE_BYTES
+        return self._bytes > _QUEUE_BYTES_MAX
 
     def between_entries(self, call: Callable[[], None]) -> None:
         if self._open is None:
@@ -111,7 +119,7 @@ class Shipper:
         self._sealed.clear()
         self._open = None
         self._count(-self._bytes)
-        self._release_files()
+        self._reset_writer()
         for entry in entries:
             entry.committed.fail(failure)
 
@@ -122,6 +130,7 @@ class Shipper:
         self._run_lane = None
         if self._open is None:
             self._open, self._recent_lane = _Uncommitted(), None
+            self._pool = self._store.sharing.join()
             self._store.journal.when_complete(self._seal)
         if lane is not self._recent_lane:
             self._recent_lane, self._open.ends[lane] = lane, 0
@@ -130,7 +139,7 @@ class Shipper:
         entry, self._open = self._open, None
         if entry is None:
             return
-        data = self._writer.out.getvalue()
+        pool = self._pool if self._writer.has_shared else None
         entry.index = self._backlog.index
         entry.size = self._writer.size()
         for lane in entry.ends:
@@ -138,16 +147,16 @@ class Shipper:
         self._sealed.append(entry)
         self._count(entry.size)
         self._run_lane = None
-        self._ship(entry.index, data, self._writer.files)
-        self._release_files()
+        self._ship(entry.index, self._writer, None if pool is None else pool.seal())
+        self._reset_writer()
         calls, self._awaiting_seal = self._awaiting_seal, []
         for call in calls:
             call()
 
-    def _release_files(self) -> None:
+    def _reset_writer(self) -> None:
         for file in self._writer.files:
             self._store.bodies.release(file)
-        self._writer = OperationWriter()
+        self._writer, self._pool = OperationWriter(), None
 
     def _count(self, size: i64) -> None:
         self._bytes += size

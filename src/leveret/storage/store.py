@@ -23,6 +23,7 @@ from leveret.storage.log import Log
 from leveret.storage.memory import Memory
 from leveret.storage.reader import Reader
 from leveret.storage.recovery import Recovery
+from leveret.storage.sharing import Sharing
 from leveret.storage.shelf import Shelf
 from leveret.storage.space import Space
 
@@ -48,6 +49,7 @@ class Store:
         self.space = Space(scheduler, disk, limits, self._reassess)
         self.journal = Journal(scheduler, disk, self.space, limits, self._reassess)
         self.log = Log(self.journal)
+        self.sharing = Sharing(self.journal)
         self.garbage = Garbage(scheduler, disk, self.space, self.journal)
         self.bodies = Bodies(disk, self.space, self.garbage, random)
         self.reader = Reader(scheduler, disk)

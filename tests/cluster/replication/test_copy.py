@@ -1,4 +1,8 @@
-"""Filling a copy, checking it and repairing it, on real nodes."""
+"""Filling copies, checking them and repairing them, on real nodes."""
+
+import os
+import re
+from pathlib import Path
 
 import pytest
 
@@ -8,7 +12,7 @@ from tests.cluster.harness import Cluster
 from tests.management.client import Api
 from tests.repair.test_repair import repair
 from tests.support.files import flip, spoil_row
-from tests.support.messaging import drain, publish
+from tests.support.messaging import QUORUM, drain, publish
 from tests.support.running import MIB
 from tests.support.waiting import wait_until
 
@@ -17,7 +21,7 @@ pytestmark = pytest.mark.leveret_only
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    with Cluster(tmp_path_factory.mktemp("storage")) as cluster:
+    with Cluster(tmp_path_factory.mktemp("storage"), lease=30) as cluster:
         yield cluster
 
 
@@ -102,3 +106,29 @@ def test_a_repair_retires_the_damaged_copies_and_their_node_replaces_them(cluste
         [b"<hurt>", b"meanwhile"],
         [b"<whole>", b"meanwhile"],
     ]
+
+
+def peak_memory(node):
+    status = Path(f"/proc/{node.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) << 10
+
+
+def test_a_message_is_in_memory_once_however_many_queues_take_it(cluster, on):
+    leader, follower, _ = nodes = all_running(cluster)
+    channel, queues = on(leader), [f"fanned-{number}" for number in range(60)]
+    for queue in queues:
+        channel.queue_declare(queue, durable=True, arguments=QUORUM)
+        channel.queue_bind(queue, "amq.fanout")
+    before, peaks = groups(cluster), [peak_memory(node) for node in nodes]
+    bodies = [os.urandom(size) for size in (1_000_000, 3 * MIB, 1000)]
+
+    publish(channel, "", *bodies, exchange="amq.fanout")
+
+    growth = [peak_memory(node) - peak for node, peak in zip(nodes, peaks, strict=True)]
+    assert max(growth) < 50 * MIB
+    assert groups(cluster) == before
+    leader.kill()
+    channel = on(follower)
+    assert [drain(channel, queue) for queue in queues[::20]] == [bodies] * 3
+    for queue in queues:
+        channel.queue_delete(queue)

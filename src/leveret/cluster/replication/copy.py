@@ -10,12 +10,11 @@ from leveret.broker.broker import Broker
 from leveret.broker.errors import not_found
 from leveret.broker.records import CopyRecord
 from leveret.cluster.replication.protocol.messages import Cursors, Operations, Remainder
-from leveret.message.message import BodyFile
 from leveret.runtime.pending import Pending, do_nothing
 from leveret.runtime.scheduler import WORK, Task
 from leveret.storage import catching_up
 from leveret.storage.live_set import LiveSet, describe_live
-from leveret.storage.operations import OperationWriter, apply_operations, log_index
+from leveret.storage.operations import OperationWriter, SharedMessages, apply_operations, log_index
 from leveret.storage.shipper import Shipper
 
 
@@ -95,8 +94,8 @@ class StoredCopy:
     # While it leads
 
     def begin_epoch(self, floor: int, appended: Callable[[int, Operations], None]) -> None:
-        def ship(index: int, data: bytes, files: list[BodyFile]) -> None:
-            appended(index, _operations(data, files))
+        def ship(index: int, writer: OperationWriter, shared: SharedMessages | None) -> None:
+            appended(index, _operations(writer, shared))
 
         self.backlog.lane(0)
         self.backlog.raise_floor(floor)
@@ -119,12 +118,11 @@ class StoredCopy:
         writer = catching_up.remainder(self.backlog, cursors)
         if writer is None:
             return None
-        operations = _operations(writer.out.getvalue(), writer.files)
-        return Remainder(self.index, operations, describe_live(self.backlog))
+        return Remainder(self.index, _operations(writer), describe_live(self.backlog))
 
     def read(self, cursors: Cursors, use: Callable[[Operations], None]) -> None:
         def hand_over(writer: OperationWriter) -> None:
-            use(_operations(writer.out.getvalue(), writer.files))
+            use(_operations(writer))
 
         self._later(partial(catching_up.read_part, self.backlog, cursors, hand_over))
 
@@ -158,7 +156,7 @@ class StoredCopy:
         return True
 
     def apply(self, index: int, operations: Operations) -> None:
-        apply_operations(self.backlog, operations.data, operations.files)
+        apply_operations(self.backlog, operations.data, operations.files, operations.shared)
         self._reach(index)
 
     def _report_syncs(self) -> None:
@@ -178,5 +176,5 @@ class StoredCopy:
         Task(self._broker.scheduler, WORK, call).schedule()
 
 
-def _operations(data: bytes, files: list[BodyFile]) -> Operations:
-    return Operations(data, {file.id: file.id for file in files})
+def _operations(writer: OperationWriter, shared: SharedMessages | None = None) -> Operations:
+    return Operations(writer.out.getvalue(), {file.id: file.id for file in writer.files}, shared)

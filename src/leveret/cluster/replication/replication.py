@@ -169,13 +169,20 @@ class Replication:
 
     def _connect(self, node: str, link: Link) -> ReplicationLink:
         receive, on_lost = partial(self._receive, node), partial(self._on_lost, node)
-        self.links[node] = ReplicationLink(self.broker, link, receive, on_lost)
+        self.links[node] = ReplicationLink(
+            self.broker, link, receive, self._review_sharing, on_lost
+        )
         self._tell_of_link(node)
         return self.links[node]
 
     def _on_lost(self, node: str) -> None:
         del self.links[node]
+        self._review_sharing()
         self._tell_of_link(node)
+
+    def _review_sharing(self) -> None:
+        is_outdated = any(link.is_outdated for link in self.links.values())
+        self.broker.store.sharing.is_allowed = not is_outdated
 
     def _tell_of_link(self, node: str) -> None:
         """At once, since no message of a new link may come before it."""

@@ -179,21 +179,30 @@ class Failover:
     def _on_attach(self, ingress: Ingress, question: Question) -> None:
         if question is not self._question:
             return
+        if self._held and not ingress.room_to_resend.done:
+            ingress.room_to_resend.then(partial(self._on_attach, ingress, question))
+            return
         self._question = None
         is_early = self._scheduler.now_ms - self._sought_ms < _GRACE_MS
-        if question.answered.failure is not None or (
-            is_early and any(held.batch is not None for held in self._held)
+        if (
+            question.answered.failure is not None
+            or not ingress.is_up
+            or (is_early and any(held.batch is not None for held in self._held))
         ):
             self._try_later()
             return
         self._leader, self._open, self._sought_ms = ingress, None, 0
         for held in self._held:
-            held.batch = None
-            batch = self._batch_of(held, ingress)
-            for message, flags, due_ms in held.offers[held.accepted :]:
-                self._proxy.offers.send(ingress, batch, message, flags, due_ms)
+            self._resend(held, ingress)
         self._proxy.subscribe_again(ingress)
         self._wake()
+
+    def _resend(self, held: _Held, leader: Ingress) -> None:
+        held.batch, output = None, leader.sender.output
+        batch, before = self._batch_of(held, leader), output.backlog_bytes()
+        for message, flags, due_ms in held.offers[held.accepted :]:
+            self._proxy.offers.send(leader, batch, message, flags, due_ms)
+        leader.note_resent(batch, output.backlog_bytes() - before)
 
     def _try_later(self) -> None:
         now_ms = self._scheduler.now_ms

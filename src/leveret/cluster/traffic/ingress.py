@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 QUEUE_CREDIT_BYTES: Final = 4 << 20
 LINK_CREDIT_BYTES: Final = 32 << 20
+# Many queues may have held the same messages for a leader, and each sends them anew.
+_RESENT_BYTES_MAX: Final = 8 << 20
 
 
 @final
@@ -45,6 +47,7 @@ class Batch:
         self.unanswered: i64 = 0
         self.accepted: i64 = 0
         self.cost: i64 = 0
+        self.resent_bytes: i64 = 0
         self.failure: RefusalError | None = None
         self.committed = Pending()
 
@@ -63,6 +66,8 @@ class Ingress:
         self._questions: dict[int, Question] = {}
         self._batches: dict[int, Batch] = {}
         self._eased: Pending | None = None
+        self._resent_bytes: i64 = 0
+        self.room_to_resend = Pending(True)
 
     def new_number(self) -> i64:
         self._numbers += 1
@@ -87,6 +92,12 @@ class Ingress:
         if self._eased is None:
             self._eased = Pending()
         return self._eased
+
+    def note_resent(self, batch: Batch, size: i64) -> None:
+        batch.resent_bytes = size
+        self._resent_bytes += size
+        if self._resent_bytes > _RESENT_BYTES_MAX and self.room_to_resend.done:
+            self.room_to_resend = Pending()
 
     def loss(self) -> RefusalError:
         return RefusalError(Code.NOT_FOUND, f"the link to node '{self.node}' was lost")
@@ -144,8 +155,11 @@ class Ingress:
     def _close(self, batch: Batch) -> None:
         del self._batches[batch.number]
         self.cost -= batch.cost
+        self._resent_bytes -= batch.resent_bytes
         batch.offers.note_closed(batch, self.is_up)
         batch.committed.fail(batch.failure)
+        if batch.resent_bytes and self._resent_bytes <= _RESENT_BYTES_MAX // 2:
+            self.room_to_resend.resolve()
         eased = self._eased
         if eased is not None and self.cost <= LINK_CREDIT_BYTES // 2:
             self._eased = None

@@ -1,6 +1,6 @@
 """Faults that a seed or a review has found, and guards that no seed reaches."""
 
-from leveret.cluster.replication.protocol.throttle import Throttle
+from leveret.cluster.replication.protocol.throttle import PART_BYTES, Throttle
 from tests.cluster.replication.protocol.scripts import (
     listed,
     load,
@@ -91,7 +91,7 @@ def test_a_follower_that_waits_for_other_queues_parts_is_dropped():
     world.network.pipes["a", "b"].is_held = True
     for _ in range(5):
         world.publish(world.processes["a"])
-    while throttle.take("b", lambda: None, False):
+    while throttle.take("b", PART_BYTES, lambda: None, False):
         pass
     world.etcd.unreachable.add("a")
     world.run(0.01)
@@ -185,10 +185,10 @@ def test_a_hand_over_waits_for_the_changes_of_its_own_turn():
 
 def test_parts_that_hold_up_commits_go_before_those_of_other_queues():
     throttle, woken = Throttle(), []
-    while throttle.take("b", lambda: woken.append("new copy"), is_urgent=False):
+    while throttle.take("b", PART_BYTES, lambda: woken.append("new copy"), is_urgent=False):
         pass
-    assert not throttle.take("b", lambda: woken.append("listed copy"), is_urgent=True)
-    throttle.give_back("b", 1)
+    assert not throttle.take("b", PART_BYTES, lambda: woken.append("listed copy"), is_urgent=True)
+    throttle.give_back("b", PART_BYTES)
     assert woken == ["listed copy", "new copy"]
 
 

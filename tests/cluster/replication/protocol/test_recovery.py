@@ -68,3 +68,45 @@ def test_a_leader_whose_lease_has_ended_is_replaced(by_majority):
     world.end_lease("a")
     assert seconds_until(world, lambda: world.etcd.group.leader != "a") < 0.1
     assert seconds_until_confirm(world) < 0.1
+
+
+def test_a_leader_without_a_lease_confirms_nothing_more_and_returns_as_a_follower(by_majority):
+    world = loaded(0, by_majority)
+    deposed = world.processes["a"]
+    world.cut_from_etcd("a")
+    world.end_lease("a")
+    seconds_until(world, lambda: world.etcd.group.leader != "a")
+    assert listed(world) == "bc"
+    message = world.publish(deposed) if deposed.served else 0
+    world.run(1)
+    assert (deposed.served, world.oracle.confirmed & message) == (None, 0)
+    world.restore_etcd("a")
+    world.renew_lease("a")
+    assert seconds_until(world, lambda: listed(world) == "abc") < 3
+
+
+def test_a_follower_that_stores_for_other_queues_is_given_longer(by_majority):
+    world = loaded(0, by_majority)
+    world.disks["b"].is_hung = True
+
+    def is_dropped():
+        world.processes["a"].throttle.progress_at["b"] = world.clock.now
+        return listed(world) == "ac"
+
+    assert 7.9 < seconds_until(world, is_dropped) < 8.2
+    assert world.etcd.group.leader == "a"
+
+
+def test_a_returning_follower_waits_its_turn_among_other_queues(by_majority):
+    world = started(by_majority=by_majority)
+    throttle = world.processes["a"].throttle
+    world.crash("b")
+    world.publish(world.processes["a"])
+    world.run(0.1)
+    throttle.take("b", 1 << 30, None, False)
+    world.restart("b")
+    world.run(1)
+    assert listed(world) == "ac"
+    throttle.give_back("b", 1 << 30)
+    assert seconds_until(world, lambda: listed(world) == "abc") < 0.1
+    assert throttle.is_idle()

@@ -14,6 +14,8 @@ from leveret.cluster.replication.protocol.session import Session
 if TYPE_CHECKING:
     from leveret.cluster.replication.protocol.replica import Replica
 
+_PATIENCE_WHILE_BUSY = 4  # Times the usual. It ends before a leader would resign.
+
 
 class Leader:
     def __init__(self, replica: Replica, copy: Copy) -> None:
@@ -206,8 +208,12 @@ class Leader:
         return [node for node in group.nodes if node != self.around.node]
 
     def _is_stalled(self, session: Session) -> bool:
-        waited = self.around.now() - session.progress_at
-        return session.owes_progress() and waited > self.replica.timing.follower
+        """A node that stores for other queues may only have a long line to work through."""
+        now, patience = self.around.now(), self.replica.timing.follower
+        is_busy = now - self.throttle.progress_at[session.node] <= patience
+        if is_busy and session.copy_id is not None:
+            patience *= _PATIENCE_WHILE_BUSY
+        return session.owes_progress() and now - session.progress_at > patience
 
     def _review_sessions(self) -> None:
         followers, counted = self._followers(self.replica.group), self.counted()

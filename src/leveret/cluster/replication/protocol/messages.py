@@ -1,5 +1,7 @@
 """What the copies of a queue say to each other. A link keeps their order, or is reset."""
 
+from typing import Any
+
 from msgspec import Struct
 
 Cursors = dict[int, int]  # By lane: a copy has been sent all that is before this position.
@@ -10,6 +12,7 @@ class Operations(Struct, array_like=True):
 
     data: bytes
     files: dict[int, int] = {}  # The body files that they name: from id there to id here.
+    shared: Any = None  # The messages that they have in common with those of other queues.
 
 
 class Remainder(Struct, array_like=True):

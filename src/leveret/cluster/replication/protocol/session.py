@@ -18,6 +18,7 @@ from leveret.cluster.replication.protocol.messages import (
     Part,
     Ready,
 )
+from leveret.cluster.replication.protocol.throttle import PART_BYTES
 
 if TYPE_CHECKING:
     from leveret.cluster.replication.protocol.leader import Leader
@@ -37,6 +38,7 @@ class Session:
         self.progress_at = self._around.now()
         self._cursors: Cursors = {}
         self._parts = 0  # Being read, or sent and not taken.
+        self._final_bytes = 0  # Likewise.
         self._has_ended = False
         self._lap = (0, 0.0)  # An index, and since when its ack has been awaited.
         self.greet()
@@ -60,17 +62,20 @@ class Session:
 
     def on_took(self) -> None:
         self._parts -= 1
-        self.progress_at = self._around.now()
-        self._leader.throttle.give_back(self.node, 1)
+        self.progress_at = self._leader.throttle.progress_at[self.node] = self._around.now()
+        self._leader.throttle.give_back(self.node, PART_BYTES)
 
     def on_ack(self, ack: Ack) -> None:
         if ack.copy_id != self.copy_id or ack.index <= self.acked or self.sent is None:
             return
-        now = self._around.now()
+        now = self._leader.throttle.progress_at[self.node] = self._around.now()
         self.acked, self.progress_at = ack.index, now
         if not self.keeps_pace and ack.index >= self._lap[0]:
             self.keeps_pace = now - self._lap[1] < self._leader.replica.timing.follower / 4
             self._lap = self.sent, now
+        if self._final_bytes:
+            size, self._final_bytes = self._final_bytes, 0
+            self._leader.throttle.give_back(self.node, size)
 
     def send_entry(self, index: int, operations: Operations) -> None:
         if self.sent is not None and index > self.sent:
@@ -82,8 +87,9 @@ class Session:
 
     def end(self) -> None:
         self._has_ended = True
-        parts, self._parts = self._parts, 0
-        self._leader.throttle.give_back(self.node, parts)
+        size = self._parts * PART_BYTES + self._final_bytes
+        self._parts = self._final_bytes = 0
+        self._leader.throttle.give_back(self.node, size)
 
     def _go_on(self) -> None:
         if not self._has_ended:
@@ -94,16 +100,19 @@ class Session:
             return
         leader = self._leader
         remainder = leader.copy.remainder(self._cursors)
+        size = PART_BYTES if remainder is None else len(remainder.operations.data)
+        self._around.request_ticks()
+        if not leader.throttle.take(self.node, size, self._go_on, is_urgent=self.is_deferring):
+            return
         if remainder is not None:
             self.sent, self.progress_at = remainder.index, self._around.now()
-            self._lap = self.sent, self.progress_at
+            self._lap, self._final_bytes = (self.sent, self.progress_at), size
             self._around.send(self.node, Final(leader.epoch, self.number, remainder))
-        elif leader.throttle.take(self.node, self._go_on, is_urgent=self.is_deferring):
+        else:
             if not self._parts:
                 self.progress_at = self._around.now()
             self._parts += 1
             leader.copy.read(self._cursors, self._send_part)
-        self._around.request_ticks()
 
     def _send_part(self, operations: Operations) -> None:
         if not self._has_ended:
