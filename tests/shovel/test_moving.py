@@ -177,3 +177,11 @@ def test_an_exchange_may_be_its_own_destination_with_another_key(near):
     near.wait_until_running()
     publish(near.channel, "old", b"renamed", exchange="amq.direct")
     assert near.take_bodies(1) == [b"renamed"]
+
+
+def test_only_the_destination_queue_gets_a_message_with_copy_keys(near, far):
+    near.fill([b"once"], headers={"CC": ["other"]})
+    far.channel.queue_declare("other")
+    near.define(near.inside, far.uri)
+    assert far.take(1)[0].headers == {"x-shovelled-cc": ["other"]}
+    assert far.counts("other") == (0, 0)

@@ -1,4 +1,4 @@
-"""What MQTT stores in the broker's state. docs/mqtt.md describes the format.
+"""What MQTT stores in the broker's state. docs/mqtt-storage.md describes the format.
 
 Each value is a MessagePack array. A later release may add fields at the end, with defaults.
 """

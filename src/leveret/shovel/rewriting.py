@@ -16,6 +16,8 @@ from leveret.message.table import (
 from leveret.shovel.definition import Definition
 from leveret.wire.properties import join_within_limits
 
+_COPY_KEYS = b"\x02CCA"  # How that header starts.
+
 
 class Rewriter:
     def __init__(self, definition: Definition, origin: dict[str, str]) -> None:
@@ -36,8 +38,11 @@ class Rewriter:
         else:
             address, key_at = message.address, 1 + message.address[0]
             message.address = (self._exchange or address[:key_at]) + (self._key or address[key_at:])
-        if self._changes_properties:
+        hides_copies = self._address is not None and _COPY_KEYS in message.properties
+        if self._changes_properties or hides_copies:
             values = split_properties(message.properties) | self._definition.properties
+            if hides_copies and HEADERS in values:
+                values[HEADERS] = _with_copy_keys_renamed(values[HEADERS])
             if self._adds_headers:
                 values[HEADERS] = self._with_headers(values.get(HEADERS, b""))
             message.properties = join_within_limits(values)
@@ -51,3 +56,12 @@ class Rewriter:
         if self._definition.adds_timestamp_header:
             headers["x-shovelled-timestamp"] = encode_value(int(time.time()))
         return join_table(headers)
+
+
+def _with_copy_keys_renamed(table: bytes) -> bytes:
+    """The default exchange would give a copy to each queue that has one of them as its name."""
+    headers = split_table(table)
+    if "CC" not in headers:
+        return table
+    headers["x-shovelled-cc"] = headers.pop("CC")
+    return join_table(headers)
