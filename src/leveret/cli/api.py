@@ -5,7 +5,7 @@ import json
 import os
 import socket
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from http.client import HTTPConnection, HTTPException, HTTPResponse
 from pathlib import Path
@@ -14,6 +14,8 @@ from urllib.parse import quote
 
 from leveret.cli.address import API_PORTS, parse_address
 from leveret.cli.errors import CommandError, Status, cause
+from leveret.cli.settings import find_settings
+from leveret.storage.layout import CONTROL_SOCKET
 
 _ERROR_BYTES_MAX = 1 << 16
 
@@ -71,7 +73,8 @@ class Api:
         with closing(HTTPConnection("localhost")) as connection:
             connection.sock = self._connect()
             try:
-                with _unless_answered_early():
+                # A server that refuses a large request may hang up first. Its answer says why.
+                with suppress(BrokenPipeError, ConnectionResetError):
                     connection.request(method, self._root + path, encoded, sent)
                 with connection.getresponse() as response:
                     if response.status >= 300:
@@ -97,15 +100,6 @@ class Api:
         return reason
 
 
-@contextmanager
-def _unless_answered_early() -> Iterator[None]:
-    """A server that refuses a large request may hang up first. Its answer says why."""
-    try:
-        yield
-    except (BrokenPipeError, ConnectionResetError):
-        return
-
-
 def api_path(template: str, names: Mapping[str, Any]) -> str:
     """Fills each {field} of the template with one path segment."""
     segments = []
@@ -123,7 +117,7 @@ def open_api(
     url: str | None,
     ca_file: str | None,
     data_dir: str | None,
-    config: str | None,
+    config: Path | str | None,
     timeout_s: float | None,
 ) -> Api:
     """An option beats a variable, and among variables the URL wins."""
@@ -132,7 +126,7 @@ def open_api(
     if url is None and not (data_dir or config):
         url = os.environ.get("LEVERET_API_URL") or None
     if url is None:
-        path = _control_socket(data_dir, config or os.environ.get("LEVERET_CONFIG"))
+        path = find_settings(config, {"data_dir": data_dir}).data_path() / CONTROL_SOCKET
         where = f"the broker in {path.parent}"
         return Api(where, partial(_connect_privately, path, timeout_s), "/api/", {})
     address = parse_address(url, API_PORTS, ca_file)
@@ -145,17 +139,6 @@ def open_api(
     }
     prefix = quote(os.fsencode(address.path), safe="/%").rstrip("/").removesuffix("/api")
     return Api(str(address), partial(address.connect, timeout_s), prefix + "/api/", headers)
-
-
-def _control_socket(data_dir: str | None, config: str | None) -> Path:
-    from leveret.server.settings import SettingError, load_settings  # A URL needs none of this.
-    from leveret.storage.layout import CONTROL_SOCKET
-
-    try:
-        file = Path(config) if config else None
-        return load_settings(file, os.environ, {"data_dir": data_dir}).data_path() / CONTROL_SOCKET
-    except SettingError as error:
-        raise CommandError(str(error), Status.BAD_CONFIG) from None
 
 
 def _connect_privately(path: Path, timeout_s: float | None) -> socket.socket:

@@ -10,9 +10,9 @@ from typing import IO
 
 from leveret.cli.api import Api
 from leveret.cli.errors import CommandError, cause
-from leveret.storage.layout import CATALOG, FOLDERS
+from leveret.storage.disk import flush_to_media, sync_directory
+from leveret.storage.layout import BACKUP_END_MARK, CATALOG, FOLDERS
 
-_END_MARK = "complete"
 _DATA_FILE = re.compile(rf"{re.escape(CATALOG)}|({'|'.join(FOLDERS)})/[0-9a-f]{{16}}")
 _CHUNK_BYTES = 1 << 20
 _CUT_SHORT = "the broker's answer ended early, so no copy was kept"
@@ -29,7 +29,7 @@ def back_up(api: Api, destination: Path) -> int:
             draft.rename(target)  # Replaces an empty directory, and nothing else.
         finally:
             shutil.rmtree(draft, ignore_errors=True)
-        _sync_folder(target.parent)
+        sync_directory(target.parent)
     except OSError as error:
         raise CommandError(f"cannot back up to {destination}: {cause(error)}") from None
     return size
@@ -62,14 +62,14 @@ def _download(api: Api, draft: Path) -> int:
             raise CommandError(_CUT_SHORT) from None
         response.read(_CHUNK_BYTES)  # The padding, so that the broker sees a finished download.
     for folder in (*FOLDERS, "."):
-        _sync_folder(draft / folder)
+        sync_directory(draft / folder)
     return size
 
 
 def _unpack(archive: tarfile.TarFile, draft: Path) -> int:
     size = 0
     for member in archive:
-        if member.name == _END_MARK and (draft / CATALOG).exists():
+        if member.name == BACKUP_END_MARK and (draft / CATALOG).exists():
             return size
         if not member.isreg() or not _DATA_FILE.fullmatch(member.name):
             raise CommandError(f"the broker sent the unexpected '{member.name}'; no copy was kept")
@@ -85,16 +85,8 @@ def _save(source: IO[bytes], path: Path) -> None:
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             shutil.copyfileobj(source, file, _CHUNK_BYTES)
             file.flush()
-            os.fsync(file.fileno())
+            flush_to_media(file.fileno())
     except (ConnectionError, TimeoutError):
         raise  # The stream's, not the disk's.
     except OSError as error:
         raise CommandError(f"cannot copy {path}: {cause(error)}") from None
-
-
-def _sync_folder(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

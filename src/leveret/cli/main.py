@@ -1,11 +1,8 @@
 """The `leveret` command. Each subcommand imports what it needs, so that all start quickly."""
 
-from __future__ import annotations
-
-import os
 import signal
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -13,11 +10,9 @@ from leveret.cli.errors import CommandError
 from leveret.cli.options import ca_file_option, config_option, data_dir_option
 from leveret.cli.perf.command import perf
 from leveret.cli.pipes.commands import consume, publish
+from leveret.cli.settings import find_settings
 from leveret.cli.text import printable, tell
 from leveret.server.build import version_line
-
-if TYPE_CHECKING:
-    from leveret.server.settings import Settings
 
 DAMAGED_STATUS = 3  # 1 is for an error and 2 for wrong usage.
 
@@ -30,17 +25,6 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except CommandError as error:
             raise click.ClickException(printable(str(error))) from None
-
-
-def settings_from(config: Path | None, options: dict[str, str | None]) -> Settings:
-    from leveret.server.settings import SettingError, load_settings
-
-    if config is None and (named := os.environ.get("LEVERET_CONFIG")):
-        config = Path(named)
-    try:
-        return load_settings(config, os.environ, options)
-    except SettingError as error:
-        raise click.ClickException(str(error)) from None
 
 
 @click.group(
@@ -89,7 +73,7 @@ def serve(config: Path | None, **options: str | None) -> None:
     from leveret.storage.errors import StorageError
 
     try:
-        process.serve(settings_from(config, options))
+        process.serve(find_settings(config, options))
     except (SettingError, StartError, StorageError) as error:
         raise click.ClickException(str(error)) from None
 
@@ -107,7 +91,7 @@ def check(config: Path | None, data_dir: str | None, repair: bool) -> None:
     from leveret.repair import operations
     from leveret.storage.errors import StorageError
 
-    path = settings_from(config, {"data_dir": data_dir}).data_path()
+    path = find_settings(config, {"data_dir": data_dir}).data_path()
     try:
         outcome = operations.repair(path) if repair else operations.check(path)
     except (OSError, StorageError) as error:
@@ -150,7 +134,7 @@ def backup(
     from leveret.cli.backup import back_up, other_nodes
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that half a copy is removed.
-    api = open_api(url, ca_file, data_dir, str(config) if config else None, _BACKUP_SILENCE_S)
+    api = open_api(url, ca_file, data_dir, config, _BACKUP_SILENCE_S)
     size = back_up(api, destination)
     click.echo(printable(f"Copied {size:,} bytes to {destination}"))
     if others := other_nodes(api):

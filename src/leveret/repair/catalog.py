@@ -12,7 +12,7 @@ from leveret.repair.report import Report, counted
 from leveret.storage.catalog import DIGEST_KEY, Catalog, row_checksum
 from leveret.storage.disk import LocalDisk
 from leveret.storage.errors import DamageError
-from leveret.storage.layout import BODIES, CATALOG, JOURNAL, SEGMENTS
+from leveret.storage.layout import BODIES, CATALOG, CATALOG_JOURNAL, JOURNAL, SEGMENTS
 from leveret.storage.rows import (
     DEFINITION_PREFIX,
     LANE_PREFIX,
@@ -24,8 +24,6 @@ from leveret.storage.rows import (
     encode,
     lane_key,
 )
-
-ROLLBACK_JOURNAL = CATALOG + "-journal"
 
 
 @dataclass
@@ -39,7 +37,7 @@ def read_catalog(directory: Directory, report: Report) -> Rows:
     with TemporaryDirectory(prefix="leveret-check-") as scratch:
         copy, blank = Path(scratch, "copy"), Path(scratch, "blank")
         with closing(LocalDisk(copy)) as disk:
-            for name in (CATALOG, ROLLBACK_JOURNAL):
+            for name in (CATALOG, CATALOG_JOURNAL):
                 directory.copy(name, copy / name)
             try:
                 values = _load(disk)

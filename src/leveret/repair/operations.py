@@ -24,7 +24,7 @@ class Outcome:
 def check(path: Path) -> Outcome:
     with locked(path, for_writing=False) as directory:
         if swap.is_unfinished(directory):
-            return Outcome(False, "A repair was interrupted. Run 'leveret check --repair' again.")
+            return Outcome(False, swap.INTERRUPTED)
         with workspace(NullDisk()) as store:
             survey = Survey(directory, store)
             survey.run()

@@ -9,7 +9,6 @@
    and last of all the new catalog replaces the note.
 """
 
-import os
 import shutil
 import sqlite3
 import time
@@ -17,17 +16,17 @@ from contextlib import closing, suppress
 from itertools import count
 from pathlib import Path
 
-from leveret.repair.catalog import ROLLBACK_JOURNAL
 from leveret.repair.directory import Directory
-from leveret.storage.disk import LocalFile
+from leveret.storage.disk import flush_to_media, sync_directory
 from leveret.storage.errors import StorageError
-from leveret.storage.layout import CATALOG, FOLDERS
+from leveret.storage.layout import CATALOG, CATALOG_JOURNAL, FOLDERS
 
 STAGING = "repairing"
 DAMAGED = "damaged"
 REPORT = "report.txt"
 
-_NOTE_HEADING = "A repair was interrupted. Run 'leveret check --repair' again.\n"
+INTERRUPTED = "A repair was interrupted. Run 'leveret check --repair' again."
+_NOTE_HEADING = INTERRUPTED + "\n"
 
 
 def is_unfinished(directory: Directory) -> bool:
@@ -52,7 +51,7 @@ def commit(directory: Directory, files: set[str], report: str) -> None:
         else:
             (staging / name).unlink()
     aside = _new_folder(path / DAMAGED)
-    for name in (CATALOG, ROLLBACK_JOURNAL):
+    for name in (CATALOG, CATALOG_JOURNAL):
         directory.copy(name, aside / name)
     (aside / REPORT).write_text(report, encoding="utf-8")
     note = staging / "note"
@@ -87,7 +86,7 @@ def finish(directory: Directory) -> Path:
 
 def _retire_rollback_journal(path: Path) -> None:
     """SQLite would play it onto whatever file bears the catalog's name."""
-    journal = path / ROLLBACK_JOURNAL
+    journal = path / CATALOG_JOURNAL
     if journal.exists():
         if journal.stat().st_size and (path / CATALOG).exists():
             with suppress(sqlite3.Error), closing(sqlite3.connect(path / CATALOG)) as database:
@@ -119,9 +118,8 @@ def _move(source: Path, target: Path) -> None:
 
 def _sync(*paths: Path) -> None:
     for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        with closing(LocalFile(descriptor)) as file:
-            if path.is_dir():
-                os.fsync(descriptor)
-            else:
-                file.sync()
+        if path.is_dir():
+            sync_directory(path)
+        else:
+            with path.open("rb") as file:
+                flush_to_media(file.fileno())

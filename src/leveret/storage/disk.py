@@ -50,14 +50,14 @@ def opened(disk: Disk, name: str, create: bool = False) -> AbstractContextManage
     return closing(disk.open(name, create))
 
 
-def _flush_to_media(descriptor: int) -> None:
+def flush_to_media(descriptor: int) -> None:
     if sys.platform == "darwin":  # Its fsync stops at the drive's cache.
         fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     else:
         os.fdatasync(descriptor)
 
 
-def _sync_directory(path: Path) -> None:
+def sync_directory(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -82,7 +82,7 @@ class LocalFile:
 
     def sync(self) -> float:
         began = time.perf_counter()
-        _flush_to_media(self._descriptor)
+        flush_to_media(self._descriptor)
         return time.perf_counter() - began
 
     def close(self) -> None:
@@ -117,7 +117,7 @@ class LocalDisk:
         for folder in FOLDERS:
             (self.path / folder).mkdir(0o700, exist_ok=True)
         for changed in (self.path, *(folder.parent for folder in created)):
-            _sync_directory(changed)
+            sync_directory(changed)
         (self.path / CATALOG).touch(0o600)
 
     def open(self, name: str, create: bool = False) -> File:
@@ -125,7 +125,7 @@ class LocalDisk:
         return LocalFile(os.open(f"{self.path}/{name}", flags, 0o600))
 
     def sync_folder(self, folder: str) -> None:
-        _sync_directory(self.path / folder)
+        sync_directory(self.path / folder)
 
     def sizes(self, folder: str) -> dict[str, int]:
         with os.scandir(self.path / folder) as found:

@@ -14,6 +14,7 @@ JOURNAL: Final = "journal"
 SEGMENTS: Final = "segments"
 BODIES: Final = "bodies"
 FOLDERS: Final = (JOURNAL, SEGMENTS, BODIES)
+BACKUP_END_MARK: Final = "complete"  # The last member of an archive that was not cut short.
 
 _NUMBERED: Final = re.compile(r"[a-z]+/([0-9a-f]{16})")
 

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any, TypeVar
 
 import click
@@ -141,6 +142,11 @@ def publish(
     metavar="N",
     help="How many may be on their way.  [default: 1000]",
 )
+@click.option(
+    "--ack-early",
+    is_flag=True,
+    help="Do not wait for the disk or the reader. May lose some.",
+)
 def consume(
     queue: str,
     url: str,
@@ -151,20 +157,22 @@ def consume(
     as_json: bool,
     raw: bool,
     prefetch: int,
+    ack_early: bool,
 ) -> None:
     """Print a queue's messages, one on each line.
 
-    A message leaves the queue only after it has been written.
+    A message leaves the queue only once it is synced to the file, or read from the pipe.
     """
     from leveret.cli.pipes.connection import connect
     from leveret.cli.pipes.consume import Consumer, Format
+    from leveret.cli.pipes.output import open_output
 
     if sys.stdout is None:  # The socket would take its descriptor.
         raise click.ClickException("standard output is closed")
     if as_json and raw:
         raise click.UsageError("give --json or --raw, but not both")
     style: Format = "json" if as_json else "raw" if raw else "lines"
-    with connect(url, ca_file) as connection:
+    with connect(url, ca_file) as connection, closing(open_output(ack_early)) as output:
         if declare:
             connection.declare_queue(queue)
-        Consumer(connection, queue, style, count, prefetch).run(idle_timeout)
+        Consumer(connection, queue, output, style, count, prefetch).run(idle_timeout)

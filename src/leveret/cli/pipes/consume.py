@@ -1,4 +1,4 @@
-"""From a queue to standard output. A message is acknowledged only once it has been written.
+"""From a queue to standard output. A message is acknowledged only once it is safe there.
 
 The broker sends at most the acknowledged messages plus the prefetch. So that it sends no more than
 a count, the last acknowledgements wait until the consumer is cancelled.
@@ -6,7 +6,6 @@ a count, the last acknowledgements wait until the consumer is cancelled.
 
 import base64
 import os
-import select
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,14 +13,14 @@ from typing import Literal
 
 from leveret.amqp import methods
 from leveret.amqp.client import Cancelled, Delivery, decode_properties
-from leveret.cli.errors import CommandError, cause
+from leveret.cli.errors import CommandError
 from leveret.cli.pipes.connection import Connection
+from leveret.cli.pipes.output import STDOUT, Output
 from leveret.cli.text import compact_json, printable
 from leveret.message.table import MalformedError, Timestamp, to_text
 
 Format = Literal["lines", "raw", "json"]
 
-_STDOUT = 1
 _CONSUMER_TAG = "leveret-consume"
 
 
@@ -73,28 +72,22 @@ def _renderer(style: Format) -> Callable[[Delivery], bytes]:
         return _as_json
     if style == "raw":
         return lambda delivery: delivery.body
-    return _for_terminal if os.isatty(_STDOUT) else lambda delivery: delivery.body + b"\n"
-
-
-def _write(data: bytes) -> None:
-    rest = memoryview(data)
-    while rest:
-        try:
-            rest = rest[os.write(_STDOUT, rest) :]
-        except BlockingIOError:  # Another program has made the pipe non-blocking.
-            select.select([], [_STDOUT], [])
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            raise CommandError(f"cannot write to standard output: {cause(error)}") from None
+    return _for_terminal if os.isatty(STDOUT) else lambda delivery: delivery.body + b"\n"
 
 
 class Consumer:
     def __init__(
-        self, connection: Connection, queue: str, style: Format, count: int | None, prefetch: int
+        self,
+        connection: Connection,
+        queue: str,
+        output: Output,
+        style: Format,
+        count: int | None,
+        prefetch: int,
     ) -> None:
         self._connection = connection
         self._queue = queue
+        self._output = output
         self._render = _renderer(style)
         self._count = count
         self._prefetch = min(prefetch, count or prefetch)
@@ -124,22 +117,25 @@ class Consumer:
                 self._connection.wait(left_s)
             if self._print_arrivals():
                 busy_at = time.monotonic()
-                allowed = self._printed if self._count is None else self._count - self._prefetch
-                self._ack_through(min(self._printed, allowed))
 
     def _print_arrivals(self) -> bool:
         events = self._connection.take_events()
         deliveries = [event for event in events if isinstance(event, Delivery)]
         if self._count is not None:
             del deliveries[self._count - self._printed :]  # From a broker that ignores prefetch.
-        if deliveries:
-            output = b"".join(map(self._render, deliveries))
-            with self._connection.unattended():
-                _write(output)
-                self._printed += len(deliveries)
+        for first in range(0, len(deliveries), self._output.batch_max):
+            self._print(deliveries[first : first + self._output.batch_max])
         if any(isinstance(event, Cancelled) for event in events):
             raise CommandError(f"the broker cancelled the consumer; is queue '{self._queue}' gone?")
         return bool(deliveries)
+
+    def _print(self, deliveries: list[Delivery]) -> None:
+        data = b"".join(map(self._render, deliveries))
+        with self._connection.unattended():
+            self._output.deliver(data)
+            self._printed += len(deliveries)
+        allowed = self._printed if self._count is None else self._count - self._prefetch
+        self._ack_through(min(self._printed, allowed))
 
     def _ack_through(self, tag: int) -> None:
         if tag > self._acked:

@@ -8,10 +8,8 @@ from leveret.management.errors import unavailable
 from leveret.management.handling.call import Call
 from leveret.management.http.routing import Right, Routes, Stream
 from leveret.storage.disk import Disk, opened
-from leveret.storage.layout import CATALOG
+from leveret.storage.layout import BACKUP_END_MARK, CATALOG
 from leveret.storage.snapshot import Snapshot
-
-COMPLETE = "complete"  # The last member. An archive without it was cut short.
 
 _READ_BYTES = 1 << 20
 
@@ -42,7 +40,7 @@ async def _archive(call: Call) -> AsyncGenerator[bytes, None]:
             yield _padding(size)
     finally:
         snapshot.release()
-    yield _header(call, COMPLETE, 0) + bytes(2 * tarfile.BLOCKSIZE)
+    yield _header(call, BACKUP_END_MARK, 0) + bytes(2 * tarfile.BLOCKSIZE)
 
 
 def _header(call: Call, name: str, size: int) -> bytes:

@@ -1,0 +1,20 @@
+"""The broker's settings, which every command finds as `serve` does."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from leveret.cli.errors import CommandError, Status
+
+if TYPE_CHECKING:
+    from leveret.server.settings import Settings
+
+
+def find_settings(config: Path | str | None, options: dict[str, str | None]) -> "Settings":
+    from leveret.server.settings import SettingError, load_settings  # A URL needs none of this.
+
+    file = config or os.environ.get("LEVERET_CONFIG")
+    try:
+        return load_settings(Path(file) if file else None, os.environ, options)
+    except SettingError as error:
+        raise CommandError(str(error), Status.BAD_CONFIG) from None
