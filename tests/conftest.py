@@ -7,7 +7,9 @@ import pytest
 from pika import spec
 from pika.exceptions import AMQPError
 
-pytest.register_assert_rewrite("tests.support", "tests.management.client", "tests.stomp.client")
+pytest.register_assert_rewrite(
+    "tests.support", "tests.management.client", "tests.repair.steps", "tests.stomp.client"
+)
 
 from tests.cluster.harness import Cluster  # noqa: E402
 from tests.cluster.spread import place_queues_anywhere  # noqa: E402

@@ -13,7 +13,7 @@ from tests.support.process import BrokerProcess
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.parent == Path(__file__).parent:
+        if item.path.is_relative_to(Path(__file__).parent):
             item.add_marker("leveret_only")
 
 

@@ -7,7 +7,7 @@ import pytest
 from leveret.storage.layout import FORMAT_VERSION
 from tests.management.client import Api
 from tests.mqtt.clients import Raw, dial
-from tests.repair.test_repair import repair
+from tests.repair.steps import repair
 from tests.storage.releases.archives import unpack, version_of
 from tests.storage.releases.format_1 import LARGE, NOW_INVALID, ORDERS
 from tests.storage.releases.format_2 import FOR_EVER

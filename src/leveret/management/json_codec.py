@@ -1,7 +1,6 @@
 """Between JSON and what the broker keeps: field tables, and text that need not be UTF-8."""
 
 import json
-from codecs import BOM_UTF8
 from decimal import Decimal
 from typing import Any, TypeVar
 
@@ -35,9 +34,9 @@ def to_json(value: object) -> bytes:
 
 
 def from_json(text: bytes | bytearray | msgspec.Raw, shape: type[_T]) -> _T:
-    view = memoryview(text)
+    encoding = json.detect_encoding(bytes(memoryview(text)[:4]))  # PowerShell saves UTF-16.
     try:
-        return msgspec.json.decode(view[3:] if bytes(view[:3]) == BOM_UTF8 else view, type=shape)
+        return msgspec.json.decode(text if encoding == "utf-8" else str(text, encoding), type=shape)
     except msgspec.ValidationError as error:
         raise precondition_failed(str(error)) from None
     except msgspec.DecodeError as error:
@@ -79,12 +78,16 @@ def to_table(fields: Table | tuple[()] | None) -> bytes:
 
 
 def from_table(table: bytes) -> Table:
-    return {name: _shown(value) for name, value in decode_table(table).items()} if table else {}
+    return as_json_values(decode_table(table)) if table else {}
+
+
+def as_json_values(fields: Table) -> Table:
+    return {name: _shown(value) for name, value in fields.items()}
 
 
 def _shown(value: object) -> object:
     if isinstance(value, dict):
-        return {name: _shown(inner) for name, inner in value.items()}
+        return as_json_values(value)
     if isinstance(value, list):
         return [_shown(inner) for inner in value]
     if isinstance(value, Timestamp):

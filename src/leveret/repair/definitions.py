@@ -142,6 +142,11 @@ class Definitions:
             return  # Its id is its identity there, and etcd has the permissions.
         if not any(isinstance(record, PermissionRecord) for record in self._records.values()):
             self._records.pop((NodeRecord,), None)  # So that the next start seeds one again.
+            if self._report.findings and not any(key[0] is UserRecord for key in self._records):
+                self._report.add(
+                    "no user is left",
+                    "the next start makes the first user again: guest, unless default_user is set",
+                )
 
     def _drop_loose_ends(self) -> None:
         for key, record in list(self._records.items()):

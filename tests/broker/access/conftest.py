@@ -1,18 +1,11 @@
 import pytest
 
 from tests.support.operator import Operator
-from tests.support.process import BrokerProcess
-
-
-@pytest.fixture(scope="module")
-def broker(tmp_path_factory):
-    with BrokerProcess(tmp_path_factory.mktemp("access") / "data") as running:
-        yield running
-    assert "Traceback" not in running.log(), running.log()
+from tests.support.shared_broker import broker  # noqa: F401
 
 
 @pytest.fixture
-def operator(broker):
+def operator(broker):  # noqa: F811
     """Works in a virtual host of its own."""
     with Operator(broker) as at_work:
         yield at_work

@@ -10,7 +10,7 @@ from leveret.repair import operations
 from tests.cluster.copies import all_running, groups, wait_until_in_sync
 from tests.cluster.harness import Cluster
 from tests.management.client import Api
-from tests.repair.test_repair import repair
+from tests.repair.steps import repair
 from tests.support.files import flip, spoil_row
 from tests.support.messaging import QUORUM, drain, publish
 from tests.support.running import MIB

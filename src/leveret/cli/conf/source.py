@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from decimal import Decimal
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TypeVar
@@ -17,7 +16,6 @@ _SETTING = re.compile(r"([\w.\\$-]+)\s*=\s*(.*)")
 # Only single quotes protect a #.
 _VALUE = re.compile(r"(?:'(?P<quoted>[^']*)'|(?P<bare>[^#]*?))\s*(?:#.*)?")
 _VARIABLE = re.compile(r"\$\((\w+)\)")
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgtp])(i?)(b?)|b)?", re.IGNORECASE | re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -81,46 +79,3 @@ def _variable(match: re.Match[str]) -> str:
     if match[1] not in os.environ:
         raise ValueError(f"needs the variable {match[1]}, which is not set here")
     return os.environ[match[1]]
-
-
-def word(text: str) -> str:
-    """RabbitMQ would keep double quotes, but no path, address or number is meant to have them."""
-    return text[1:-1] if len(text) > 2 and text[0] == text[-1] == '"' else text
-
-
-def boolean(text: str) -> bool:
-    truth = {"true": True, "on": True, "false": False, "off": False}.get(word(text).lower())
-    if truth is None:
-        raise ValueError("must be true or false")
-    return truth
-
-
-def one_of(*choices: str) -> Callable[[str], str]:
-    def choose(text: str) -> str:
-        if word(text).lower() not in choices:
-            raise ValueError(f"must be one of {', '.join(choices)}")
-        return word(text).lower()
-
-    return choose
-
-
-def size(text: str) -> int:
-    """As in RabbitMQ, 1MB is 1000², while 1MiB, 1Mi and 1M are 1024²."""
-    match = _SIZE.fullmatch(word(text))
-    if match is None or ("." in match[1] and not match[2]):
-        raise ValueError("must be a size such as 50000000, 50MB or 2GiB")
-    number, prefix, binary, byte = match.groups()
-    base = 1000 if byte and not binary else 1024
-    return int(Decimal(number) * base ** ("kmgtp".index(prefix.lower()) + 1 if prefix else 0))
-
-
-def port(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,5}", word(text)) or int(word(text)) > 65535:
-        raise ValueError("must have a port from 0 to 65535")
-    return int(word(text))
-
-
-def endpoint(text: str) -> tuple[str | None, int]:
-    """5672, 10.0.0.5:5672, ::1:5672 or [::1]:5672."""
-    host, _, number = word(text).rpartition(":")
-    return host.strip("[]") or None, port(number)

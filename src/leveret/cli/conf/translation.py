@@ -1,12 +1,13 @@
-"""Which key of rabbitmq.conf becomes which setting, and why the others have none."""
+"""Which key of rabbitmq.conf becomes which setting."""
 
 import json
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import msgspec
 
-from leveret.cli.conf.source import Source, boolean, endpoint, one_of, port, size, word
+from leveret.cli.conf.reasons import usual_reason
+from leveret.cli.conf.source import Source
+from leveret.cli.conf.values import boolean, endpoint, one_of, port, size, word
 from leveret.cli.errors import CommandError
 from leveret.server.settings import Settings
 
@@ -22,52 +23,6 @@ _SIZES = {
     "max_message_size": "body_bytes_max",
     "vm_memory_high_watermark.absolute": "memory_alarm_bytes",
     "disk_free_limit.absolute": "disk_free_bytes_min",
-}
-
-# The first that has a matching pattern applies.
-_REASONS = {
-    "include*": "name the included files on the command line too",
-    "listeners.*": "there is one plain and one TLS listener",
-    "ssl_options.password management.*.password": "the key must have no passphrase",
-    "ssl_options.versions.* ssl_options.ciphers.* ssl_options.honor_* management.ssl.versions.* "
-    "management.ssl.ciphers.*": "TLS 1.2 and 1.3 are served, with OpenSSL's secure ciphers",
-    "ssl_options.cacertfile ssl_options.fail_if_no_peer_cert ssl_cert_login_from": (
-        "client certificates are not verified without ssl_options.verify = verify_peer"
-    ),
-    "management.ssl.*file management.listener.ssl_opts.*file": (
-        "AMQP and HTTP share one certificate, and HTTP asks clients for none"
-    ),
-    "auth_mechanisms.*": "PLAIN and AMQPLAIN are offered, and EXTERNAL for a verified certificate",
-    "auth_*": "users come only from the broker's own database",
-    "loopback_users.*": "only guest can be confined to loopback",
-    "default_user_tags.* default_permissions.*": (
-        "the default user is an administrator with every permission; change that with leveretctl"
-    ),
-    "cluster_name": "run 'leveretctl set_cluster_name'",
-    "password_hashing_module": "new passwords are hashed with argon2, sha256 or sha512",
-    "vm_memory_high_watermark.relative": "the alarm is at 60% unless memory_alarm_bytes is set",
-    "disk_free_limit.relative": "set disk_free_bytes_min, in bytes",
-    "heartbeat frame_max initial_frame_max channel_max": "it is fixed at RabbitMQ's default",
-    "consumer_timeout": "there is none unless a policy sets consumer-timeout",
-    "connection_max": "set max-connections with 'leveretctl set_vhost_limits'",
-    "definitions.* load_definitions management.load_definitions": (
-        "one local file of definitions is imported at every start"
-    ),
-    "log.*": "there is one log, on standard error, with one level and one format",
-    "cluster_* net_ticktime distribution.* mirroring_* raft.* queue_*_locator": (
-        "it concerns RabbitMQ's clustering"
-    ),
-    "mqtt.listeners.* stomp.listeners.*": "each protocol has one plain and one TLS listener",
-    "web_*.ssl.*": "all protocols share the TLS settings",
-    "web_*.ip": "WebSocket ports use bind",
-    "mqtt.* stomp.* web_*": "Leveret's MQTT and STOMP have no such setting",
-    "shovel.*": "shovels are set as parameters",
-    "stream.* amqp1_0.* federation.*": "it is for a RabbitMQ plugin",
-    "prometheus.*": "metrics are at /metrics on the HTTP port",
-    "vm_memory_* tcp_listen_options* num_acceptors.* collect_statistics* mnesia_* background_gc_* "
-    "sysmon_handler.* queue_index_* classic_queue.* erlang.* hipe_compile delegate_count": (
-        "it tunes RabbitMQ's internals"
-    ),
 }
 
 
@@ -99,7 +54,7 @@ class Translation:
 
     def left_out(self) -> dict[str, str]:
         return {
-            key: self._reasons.get(key) or _usual_reason(key)
+            key: self._reasons.get(key) or usual_reason(key)
             for key in self._source.entries
             if key not in self._source.used
         }
@@ -303,10 +258,3 @@ class Translation:
 
 def _is_loopback(host: str) -> bool:
     return host.startswith(("127.", "::1", "localhost"))
-
-
-def _usual_reason(key: str) -> str:
-    for patterns, reason in _REASONS.items():
-        if any(fnmatchcase(key, pattern) for pattern in patterns.split()):
-            return reason
-    return "Leveret has no such setting"

@@ -61,7 +61,7 @@ Options, before or after the verb:
   --config FILE          Or the settings file that names it
   --url URL              Or an HTTP API: http[s]://user:password@host:port
   --ca-file FILE         The authorities to trust for https
-  -n, --node NODE        Ignored
+  -n, --node NODE        Change nothing unless this is the node that is reached
   --                     Ends the options, before an argument that starts with -"""
 
 

@@ -8,9 +8,11 @@ from typing import Any, NoReturn
 
 from leveret.cli.api import ApiError, open_api
 from leveret.cli.ctl import grammar, output
+from leveret.cli.ctl.node import require_node
 from leveret.cli.ctl.verb import Call, Listing, Verb
 from leveret.cli.errors import CommandError, Status, cause
 from leveret.cli.text import printable, tell
+from leveret.management.redaction import without_passwords
 
 # Of an unknown virtual host, rabbitmqctl lists nothing with these, and succeeds.
 _LENIENT_LISTINGS = ("list_queues", "list_exchanges", "list_bindings", "list_consumers")
@@ -44,6 +46,8 @@ def _run(words: list[str]) -> None:
         return
     target = (values[name] for name in ("url", "ca_file", "data_dir", "config", "timeout"))
     call = Call(open_api(*target), values)
+    if values["node"] and verb.banner:  # A verb without one needs no running broker.
+        require_node(call, verb)
     is_for_people = values["formatter"] not in ("json", "csv") and values.get("file") != "-"
     if verb.banner and is_for_people and not values["quiet"]:
         _announce(verb, values | {"where": call.api.where})
@@ -69,7 +73,7 @@ def _announce(verb: Verb, values: dict[str, Any]) -> None:
         banner = banner.replace('vhost "{vhost}"', "all vhosts")
         banner = banner.replace("vhost {vhost}", "all vhosts")
     try:
-        print(banner.format_map(shown), flush=True)
+        print(without_passwords(banner.format_map(shown)), flush=True)
     except BrokenPipeError:  # Nobody reads, but the work must still be done.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 

@@ -1,5 +1,6 @@
 """The broker as a whole."""
 
+import socket
 import time
 
 from leveret import __version__
@@ -7,7 +8,7 @@ from leveret.cli.api import ApiError
 from leveret.cli.ctl.output import Value, message
 from leveret.cli.ctl.verb import Call, Item, Listing, Verb, putting
 from leveret.cli.errors import CommandError, Status
-from leveret.cli.text import printable
+from leveret.cli.text import printable, tell
 
 _POLL_S = 0.05
 _PURPOSES = {
@@ -16,6 +17,24 @@ _PURPOSES = {
     "http": "HTTP API",
     "https": "HTTP API over TLS (HTTPS)",
 }
+
+
+def require_node(call: Call, verb: Verb) -> None:
+    """`-n` chooses rabbitmqctl's broker. To ignore it could purge a queue on the wrong one."""
+    wanted = call["node"]
+    reached = call.get("overview?scope=node&columns=node")["node"]
+    (name, _, host), (own_name, _, own_host) = wanted.partition("@"), reached.partition("@")
+    shorter, longer = sorted([host.lower(), (own_host or socket.gethostname()).lower()], key=len)
+    is_same_host = host in ("", "localhost") or f"{longer}.".startswith(f"{shorter}.")
+    if name in (own_name, "rabbit") and is_same_host:
+        return
+    problem = (
+        f"{call.api.where} is node '{reached}', not '{wanted}'; -n chooses no broker, so "
+        "leave it out, or give --url or --data-dir"
+    )
+    if not verb.name.startswith("list_") and not verb.name.endswith("status"):
+        raise CommandError(problem)
+    tell(f"Warning: {problem}")
 
 
 def _status(call: Call) -> Value:

@@ -72,6 +72,7 @@ def _text_property_options(command: _Command) -> _Command:
     help="Without one, ROUTING_KEY names a queue.",
 )
 @click.option("--whole", is_flag=True, help="Send all of the input as one message.")
+@click.option("--text", is_flag=True, help="Take any line ending, and skip blank lines.")
 @click.option("--transient", is_flag=True, help="Do not mark the messages persistent.")
 @click.option("--allow-unroutable", is_flag=True, help="Succeed even if no queue takes them.")
 @click.option(
@@ -94,6 +95,7 @@ def publish(
     declare: bool,
     exchange: str,
     whole: bool,
+    text: bool,
     transient: bool,
     allow_unroutable: bool,
     headers: tuple[tuple[str, object], ...],
@@ -104,9 +106,9 @@ def publish(
 
     The status is 0 only if the broker has confirmed every message, and each reached a queue.
     """
-    from leveret.amqp.client import encode_properties
     from leveret.cli.pipes import publish as publishing
     from leveret.cli.pipes.connection import connect
+    from leveret.wire.named_properties import encode_properties
 
     if sys.stdin is None:  # The socket would take its descriptor.
         raise click.ClickException("standard input is closed")
@@ -120,7 +122,7 @@ def publish(
     with connect(url, ca_file) as connection:
         if declare:
             connection.declare_queue(routing_key)
-        publishing.publish(connection, envelope, whole)
+        publishing.publish(connection, envelope, publishing.Bodies(whole, text))
 
 
 @click.command()

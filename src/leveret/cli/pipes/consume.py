@@ -12,12 +12,13 @@ from contextlib import suppress
 from typing import Literal
 
 from leveret.amqp import methods
-from leveret.amqp.client import Cancelled, Delivery, decode_properties
+from leveret.amqp.client import Cancelled, Delivery
 from leveret.cli.errors import CommandError
 from leveret.cli.pipes.connection import Connection
 from leveret.cli.pipes.output import STDOUT, Output
 from leveret.cli.text import compact_json, printable
 from leveret.message.table import MalformedError, Timestamp, to_text
+from leveret.wire.named_properties import decode_properties
 
 Format = Literal["lines", "raw", "json"]
 

@@ -1,6 +1,9 @@
 """From standard input to an exchange, without waiting for one confirm before the next message."""
 
+import codecs
+import io
 import os
+import re
 from dataclasses import dataclass
 
 from leveret.amqp import methods
@@ -14,6 +17,7 @@ _READ_BYTES = 1 << 16
 _UNCONFIRMED_MAX = 20_000
 _UNSENT_BYTES_MAX = 1 << 20
 _BODY_BYTES_MAX = 512 << 20  # No broker takes more.
+_FOREIGN_TEXT = re.compile(rb"\xef\xbb\xbf|[^\n]*\r")  # How a file from Windows begins.
 
 
 @dataclass(frozen=True)
@@ -61,8 +65,11 @@ class Outcomes:
 class Bodies:
     """Cuts standard input into messages."""
 
-    def __init__(self, is_whole: bool) -> None:
+    def __init__(self, is_whole: bool, is_text: bool) -> None:
         self.has_ended = False
+        utf8 = codecs.getincrementaldecoder("utf-8-sig")()
+        self._text = io.IncrementalNewlineDecoder(utf8, translate=True) if is_text else None
+        self._may_warn = not (is_whole or is_text)
         self._is_whole = is_whole
         self._begun = bytearray()
 
@@ -71,30 +78,43 @@ class Bodies:
             data = os.read(_STDIN, _READ_BYTES)
         except OSError as error:
             raise CommandError(f"cannot read standard input: {cause(error)}") from None
+        if self._may_warn and _FOREIGN_TEXT.match(data):
+            tell("Warning: carriage returns and byte order marks are sent too; --text drops them.")
+        self._may_warn, self.has_ended = False, not data
+        data = self._normalised(data)
         self._begun += data
         if len(self._begun) > _BODY_BYTES_MAX:
             raise CommandError(f"a message has more than {_BODY_BYTES_MAX} bytes")
-        if not data:
-            self.has_ended = True
-            return [bytes(self._begun)] if self._begun or self._is_whole else []
-        if self._is_whole or b"\n" not in data:
+        if self._is_whole:
+            return [bytes(self._begun)] if self.has_ended else []
+        if b"\n" not in data and not self.has_ended:
             return []
         *lines, rest = bytes(self._begun).split(b"\n")
         self._begun[:] = rest
-        return lines
+        if rest and self.has_ended:
+            lines.append(rest)
+        return lines if self._text is None else [line for line in lines if line.strip()]
+
+    def _normalised(self, data: bytes) -> bytes:
+        try:
+            return data if self._text is None else self._text.decode(data, not data).encode()
+        except UnicodeDecodeError:
+            raise CommandError("the input is not UTF-8, which --text needs") from None
 
 
-def publish(connection: Connection, envelope: Envelope, is_whole: bool) -> None:
+def publish(connection: Connection, envelope: Envelope, bodies: Bodies) -> None:
     """Reads no further after a failure, since the input may never end."""
     connection.call(methods.CONFIRM_SELECT, False)
     outcomes = Outcomes()
     try:
-        _pump(connection, envelope, Bodies(is_whole), outcomes)
+        _pump(connection, envelope, bodies, outcomes)
     except (CommandError, Signalled) as error:
         _note_events(connection, outcomes)
         if failures := outcomes.failures():
             reason = "interrupted" if isinstance(error, Signalled) else error
             raise CommandError(f"{reason} ({failures})") from None
+        if outcomes.sent and isinstance(error, CommandError):
+            raise CommandError(f"{error} ({outcomes.sent} sent and confirmed)") from None
         raise
     if failures := outcomes.failures():
         raise CommandError(failures)

@@ -9,7 +9,7 @@ import contextlib
 import re
 from collections.abc import AsyncGenerator
 
-from leveret.management.prometheus import series
+from leveret.management.prometheus.text import family, labels
 
 _HEAD = re.compile(rb"^(# HELP .*\n# TYPE .*\n)", re.MULTILINE)
 _NAME_END = re.compile(rb"[{ ]")
@@ -19,7 +19,7 @@ class _Text:
     """One node's, read a run of whole lines at a time."""
 
     def __init__(self, node: str, chunks: AsyncGenerator[bytes, None]) -> None:
-        self._label = series.labels(node=node).encode()
+        self._label = labels(node=node).encode()
         self._chunks = chunks
         self._rest = b""
         self._pieces: list[bytes] = []  # Heads and runs of series, the next one last.
@@ -56,8 +56,8 @@ async def merged(sources: dict[str, AsyncGenerator[bytes, None]]) -> AsyncGenera
         firsts = await asyncio.gather(*[text.peek() for text in texts.values()])
         if any(firsts):
             pairs = zip(texts, firsts, strict=True)
-            up = {series.labels(node=node): int(bool(first)) for node, first in pairs}
-            yield series.family("leveret_node_up", "1 if the node answered this scrape", up)
+            up = {labels(node=node): int(bool(first)) for node, first in pairs}
+            yield family("leveret_node_up", "1 if the node answered this scrape", up)
         written: set[bytes] = set()  # Another release may have other families.
         while head := next(filter(None, [await text.peek() for text in texts.values()]), b""):
             if head not in written:

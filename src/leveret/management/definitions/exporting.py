@@ -4,15 +4,15 @@ from collections.abc import AsyncGenerator, Iterable, Iterator
 
 from msgspec import UNSET, Struct, UnsetType
 
-from leveret import RABBITMQ_LEVEL, __version__
+from leveret import RABBITMQ_LEVEL
 from leveret.broker.binding import Destination
 from leveret.broker.declarations import RESERVED_PREFIX
 from leveret.broker.vhost import VirtualHost
 from leveret.management.handling.call import Call
 from leveret.management.handling.listing import array_chunks
 from leveret.management.json_codec import Table, from_table, to_json
-from leveret.management.views import settings
-from leveret.management.views.node import PRODUCT
+from leveret.management.views import definitions
+from leveret.management.views.node import Versions
 from leveret.management.views.topology import destination_type, queue_type
 
 
@@ -20,9 +20,9 @@ class _Placed(Struct, kw_only=True):
     vhost: str | UnsetType = UNSET  # One virtual host's file does not name it.
 
 
-class ExportedVhost(settings.Metadata):
+class ExportedVhost(definitions.Metadata):
     name: str
-    metadata: settings.Metadata
+    metadata: definitions.Metadata
 
 
 class ExportedQueue(_Placed):
@@ -45,27 +45,24 @@ class ExportedBinding(_Placed):
     arguments: Table
 
 
-class _Versions(Struct, kw_only=True):
+class _Heading(Versions, kw_only=True):
     rabbit_version: str = RABBITMQ_LEVEL
-    rabbitmq_version: str = RABBITMQ_LEVEL
-    product_name: str = PRODUCT
-    product_version: str = __version__
 
 
-class VhostExport(_Versions):
-    parameters: list[settings.Parameter]
-    policies: list[settings.Policy]
+class VhostExport(_Heading):
+    parameters: list[definitions.Parameter]
+    policies: list[definitions.Policy]
     queues: list[ExportedQueue]
     exchanges: list[ExportedExchange]
     bindings: list[ExportedBinding]
 
 
 class Export(VhostExport):
-    users: list[settings.User]
+    users: list[definitions.User]
     vhosts: list[ExportedVhost]
-    permissions: list[settings.Permission]
-    topic_permissions: list[settings.TopicPermission]
-    global_parameters: list[settings.GlobalParameter]
+    permissions: list[definitions.Permission]
+    topic_permissions: list[definitions.TopicPermission]
+    global_parameters: list[definitions.GlobalParameter]
 
 
 async def export_chunks(call: Call, only: VirtualHost | None) -> AsyncGenerator[bytes, None]:
@@ -73,25 +70,25 @@ async def export_chunks(call: Call, only: VirtualHost | None) -> AsyncGenerator[
     vhosts = [vhost for vhost in call.vhosts() if vhost.deletion is None]
     sections: dict[str, Iterable[object]] = {}
     if only is None:
-        users, names = settings.all_users(broker), {vhost.name for vhost in vhosts}
+        users, names = definitions.all_users(broker), {vhost.name for vhost in vhosts}
         sections = {
-            "users": map(settings.user_view, users),
+            "users": map(definitions.user_view, users),
             "vhosts": map(_vhost, vhosts),
-            "permissions": (p for p in settings.permissions_of(users) if p.vhost in names),
+            "permissions": (p for p in definitions.permissions_of(users) if p.vhost in names),
             "topic_permissions": (
-                p for p in settings.topic_permissions_of(users) if p.vhost in names
+                p for p in definitions.topic_permissions_of(users) if p.vhost in names
             ),
-            "global_parameters": settings.global_parameters(broker),
+            "global_parameters": definitions.global_parameters(broker),
         }
     topology = _Topology(vhosts, names_vhost=only is None)
     sections |= {
-        "parameters": settings.parameters_in(broker, vhosts),
-        "policies": settings.policies_in(vhosts, operator=False),
+        "parameters": definitions.parameters_in(broker, vhosts),
+        "policies": definitions.policies_in(vhosts, operator=False),
         "queues": topology.queues(),
         "exchanges": topology.exchanges(),
         "bindings": topology.bindings(),
     }
-    yield to_json(_Versions())[:-1]
+    yield to_json(_Heading())[:-1]
     for name, entries in sections.items():
         yield f',"{name}":'.encode()
         async for chunk in array_chunks(call, entries):
@@ -100,7 +97,7 @@ async def export_chunks(call: Call, only: VirtualHost | None) -> AsyncGenerator[
 
 
 def _vhost(vhost: VirtualHost) -> ExportedVhost:
-    data = settings.metadata_of(vhost.record)
+    data = definitions.metadata_of(vhost.record)
     return ExportedVhost(data.description, data.tags, data.default_queue_type, vhost.name, data)
 
 

@@ -1,11 +1,10 @@
 """Reading a definitions file. All of it is checked here, and nothing is changed."""
 
-import re
 from collections import ChainMap, Counter
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
-from msgspec import Raw, Struct
+from msgspec import Struct
 from msgspec.structs import replace
 
 from leveret.broker.access import passwords
@@ -27,97 +26,12 @@ from leveret.broker.records import (
     VhostRecord,
 )
 from leveret.broker.vhost import BUILT_IN_EXCHANGES
-from leveret.management.definitions import schemas
+from leveret.management.definitions import file, schemas
 from leveret.management.definitions.changes import Parameter, VhostLimits, read_parameter
 from leveret.management.definitions.schemas import is_set, new_name
 from leveret.management.handling.pacing import Pacer
 from leveret.management.http.routing import BODY_BYTES_MAX
 from leveret.management.json_codec import from_json, require_short, to_table
-
-
-class _File(Struct):
-    """In the order in which entries are checked. Each stays undecoded until its turn."""
-
-    vhosts: list[Raw] | None = None
-    users: list[Raw] | None = None
-    permissions: list[Raw] | None = None
-    topic_permissions: list[Raw] | None = None
-    global_parameters: list[Raw] | None = None
-    parameters: list[Raw] | None = None
-    policies: list[Raw] | None = None
-    queues: list[Raw] | None = None
-    exchanges: list[Raw] | None = None
-    bindings: list[Raw] | None = None
-    rabbit_version: str | float | None = None
-
-    def implied_hashing(self) -> str:
-        """Before 3.6, RabbitMQ had only MD5, and did not name it."""
-        version = re.match(r"(\d{1,9})\.(\d{1,9})", str(self.rabbit_version))
-        # A build from source without a version calls itself 0.0.0.
-        is_old = version is not None and (0, 0) < (int(version[1]), int(version[2])) < (3, 6)
-        return passwords.MD5 if is_old else passwords.SHA256
-
-
-class _Vhost(schemas.VhostMetadata, kw_only=True):
-    name: str
-    metadata: schemas.VhostMetadata | None = None
-    limits: schemas.Limits = None
-
-
-class _User(schemas.UserBody, kw_only=True):
-    name: str
-    tags: schemas.Tags = ""
-
-
-class _Permission(schemas.PermissionBody, kw_only=True):
-    user: str
-    vhost: str
-
-
-class _TopicPermission(schemas.TopicPermissionBody, kw_only=True):
-    user: str
-    vhost: str
-
-
-class _GlobalParameter(schemas.ParameterBody, kw_only=True):
-    name: str
-
-
-class _Parameter(_GlobalParameter, kw_only=True):
-    component: str
-    vhost: str | None = None
-
-
-class _Policy(schemas.PolicyBody, kw_only=True):
-    name: str
-    vhost: str | None = None
-
-
-class _Queue(schemas.QueueBody, kw_only=True):
-    name: str
-    vhost: str | None = None
-    type: str | None = None
-    durable: schemas.Flag = True
-
-
-class _Exchange(schemas.ExchangeBody, kw_only=True):
-    name: str
-    type: str
-    vhost: str | None = None
-    durable: schemas.Flag = True
-
-
-class _Binding(schemas.BindingBody, kw_only=True):
-    source: str
-    destination: str
-    destination_type: Literal["queue", "exchange"]
-    vhost: str | None = None
-
-
-class _Label(Struct):
-    name: Any = None
-    user: Any = None
-    source: Any = None
 
 
 class NewQueue(Struct, gc=False):
@@ -164,32 +78,32 @@ class Plan:
         self.left_out = 0
 
     async def read(self, text: bytes | bytearray, pacer: Pacer) -> None:
-        file = from_json(text, _File)
-        self._implied_hashing = file.implied_hashing()
+        content = from_json(text, file.File)
+        self._implied_hashing = content.implied_hashing()
         sections: list[tuple[str, type[Struct], Callable[[Any], None]]] = [
-            ("vhosts", _Vhost, self._add_vhost),
-            ("users", _User, self._add_user),
-            ("permissions", _Permission, self._add_permission),
-            ("topic_permissions", _TopicPermission, self._add_topic_permission),
-            ("global_parameters", _GlobalParameter, self._add_global_parameter),
+            ("vhosts", file.VhostEntry, self._add_vhost),
+            ("users", file.UserEntry, self._add_user),
+            ("permissions", file.PermissionEntry, self._add_permission),
+            ("topic_permissions", file.TopicPermissionEntry, self._add_topic_permission),
+            ("global_parameters", file.GlobalParameterEntry, self._add_global_parameter),
         ]
         if self._only_vhost is not None:
             sections = []
         sections += [
-            ("parameters", _Parameter, self._add_parameter),
-            ("policies", _Policy, self._add_policy),
-            ("queues", _Queue, self._add_queue),
-            ("exchanges", _Exchange, self._add_exchange),
-            ("bindings", _Binding, self._add_binding),
+            ("parameters", file.ParameterEntry, self._add_parameter),
+            ("policies", file.PolicyEntry, self._add_policy),
+            ("queues", file.QueueEntry, self._add_queue),
+            ("exchanges", file.ExchangeEntry, self._add_exchange),
+            ("bindings", file.BindingEntry, self._add_binding),
         ]
         for section, shape, add in sections:
-            async for index, raw in pacer.each(enumerate(getattr(file, section) or [])):
+            async for index, raw in pacer.each(enumerate(getattr(content, section) or [])):
                 if len(raw) > BODY_BYTES_MAX:
                     raise precondition_failed(f"{section}[{index}] has over {BODY_BYTES_MAX} bytes")
                 try:
                     add(from_json(raw, shape))
                 except RefusalError as refusal:
-                    entry = f"{section}[{index}]{_label(raw)}"
+                    entry = f"{section}[{index}]{file.label_of(raw)}"
                     raise precondition_failed(f"{entry}: {refusal.detail}") from None
 
     def _vhost(self, named: str | None) -> VhostRecord:
@@ -214,7 +128,7 @@ class Plan:
             raise precondition_failed(f"no user '{name}'")
         return name
 
-    def _add_vhost(self, entry: _Vhost) -> None:
+    def _add_vhost(self, entry: file.VhostEntry) -> None:
         record = self._vhost_if_any(entry.name) or VhostRecord(0, entry.name)
         if entry.metadata is not None:
             record = entry.metadata.applied_to(record)
@@ -225,28 +139,28 @@ class Plan:
         if limits:
             self._limited_by_file.add(entry.name)
 
-    def _add_user(self, entry: _User) -> None:
+    def _add_user(self, entry: file.UserEntry) -> None:
         current = self._broker.users.by_name.get(entry.name)
         entry.hashing_algorithm = entry.hashing_algorithm or self._implied_hashing
         record = entry.record(entry.name, current.record if current else None)
         require_valid_user(record)
         self.users[entry.name] = record, entry.password
 
-    def _add_permission(self, entry: _Permission) -> None:
+    def _add_permission(self, entry: file.PermissionEntry) -> None:
         user, vhost = self._user(entry.user), self._vhost(entry.vhost).name
         record = PermissionRecord(0, user, vhost, entry.configure, entry.write, entry.read)
         self.permissions.append(Permission(record).record)
 
-    def _add_topic_permission(self, entry: _TopicPermission) -> None:
+    def _add_topic_permission(self, entry: file.TopicPermissionEntry) -> None:
         user, vhost = self._user(entry.user), self._vhost(entry.vhost).name
         exchange = require_short("an exchange name", entry.exchange)
         record = TopicPermissionRecord(0, user, vhost, exchange, entry.write, entry.read)
         self.permissions.append(TopicPermission(record).record)
 
-    def _add_global_parameter(self, entry: _GlobalParameter) -> None:
+    def _add_global_parameter(self, entry: file.GlobalParameterEntry) -> None:
         self.parameters.append(read_parameter("", "", entry.name, entry.value))
 
-    def _add_parameter(self, entry: _Parameter) -> None:
+    def _add_parameter(self, entry: file.ParameterEntry) -> None:
         vhost = self._vhost(entry.vhost).name
         parameter = read_parameter(vhost, entry.component, entry.name, entry.value)
         if isinstance(parameter, ParameterRecord):
@@ -258,11 +172,11 @@ class Plan:
         if isinstance(parameter, VhostLimits):
             self._limited_by_file.add(vhost)
 
-    def _add_policy(self, entry: _Policy) -> None:
+    def _add_policy(self, entry: file.PolicyEntry) -> None:
         record = entry.record(self._vhost(entry.vhost).name, entry.name, False)
         self.parameters.append(Policy(record).record)
 
-    def _add_queue(self, entry: _Queue) -> None:
+    def _add_queue(self, entry: file.QueueEntry) -> None:
         vhost, name = self._vhost(entry.vhost), new_name("queue", entry.name)
         if name.startswith(RESERVED_PREFIX):
             self.left_out += 1
@@ -290,7 +204,7 @@ class Plan:
                 f"queue limit in vhost '{vhost.name}' ({vhost.queues_max}) is reached"
             )
 
-    def _add_exchange(self, entry: _Exchange) -> None:
+    def _add_exchange(self, entry: file.ExchangeEntry) -> None:
         vhost = self._vhost(entry.vhost).name
         if entry.name in BUILT_IN_EXCHANGES:
             return
@@ -304,7 +218,7 @@ class Plan:
         if self._exchange(vhost, name) is None:
             self.exchanges[vhost, name] = exchange
 
-    def _add_binding(self, entry: _Binding) -> None:
+    def _add_binding(self, entry: file.BindingEntry) -> None:
         vhost, to_queue = self._vhost(entry.vhost).name, entry.destination_type == "queue"
         if not entry.source or not entry.destination:
             raise precondition_failed("operation not permitted on the default exchange")
@@ -346,12 +260,3 @@ class Plan:
         matcher = make_matcher(self._broker.exchange_types, like.type, arguments)
         flags = like.durable, like.auto_delete, like.internal
         return Exchange(0, vhost, name, like.type, *flags, like.arguments, matcher)
-
-
-def _label(raw: Raw) -> str:
-    try:
-        label = from_json(raw, _Label)
-    except RefusalError:
-        return ""
-    names = [name for name in (label.name, label.user, label.source) if isinstance(name, str)]
-    return f" ({names[0][:255]!r})" if names else ""

@@ -30,6 +30,7 @@ _LACKS = {
     Right.MONITORING: "Not monitor user",
     Right.ADMINISTRATOR: "Not administrator user",
 }
+_PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-IP", "Via")
 _ADVICE = "use an IP address or localhost, or add the name to the setting http_host_names"
 
 
@@ -75,6 +76,8 @@ def endpoint_of(context: Context, request: web.BaseRequest) -> Endpoint:
     endpoint = None if request.transport is None else context.describe(request.transport)
     if endpoint is None:
         raise ConnectionResetError
+    if any(name in request.headers for name in _PROXY_HEADERS):
+        endpoint.is_loopback = False  # Only the proxy is on this machine.
     return endpoint
 
 

@@ -6,30 +6,32 @@ from collections.abc import AsyncIterator, Callable
 from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
-from msgspec.structs import astuple
+from msgspec.structs import asdict
 
 from leveret.broker.errors import precondition_failed
+from leveret.management.handling.call import Call
 from leveret.management.json_codec import (
     TABLE_BYTES_MAX,
     Table,
-    from_table,
+    as_json_values,
     require_short,
     to_json,
     to_table,
 )
-from leveret.message import properties as wire
-from leveret.message.table import long_string, short_string, to_text
+from leveret.message.message import Message, make_address
+from leveret.wire import named_properties
+
+PIECE_BYTES = 256 << 10
 
 Encoding = Literal["auto", "base64"]
 Pieces = Callable[[], AsyncIterator[bytes]]
 
 _Text = str | UnsetType | None
 _Octet = Annotated[int, Meta(ge=0, le=255)] | UnsetType | None
-_NUMBER_BYTES = {wire.DELIVERY_MODE: 1, wire.PRIORITY: 1, wire.TIMESTAMP: 8}
 
 
 class Properties(Struct):
-    """In their order on the wire. One that the message lacks is left out."""
+    """One that the message lacks is left out."""
 
     content_type: _Text = UNSET
     content_encoding: _Text = UNSET
@@ -47,37 +49,47 @@ class Properties(Struct):
     cluster_id: _Text = UNSET
 
 
+class Head(Struct):
+    exchange: str
+    routing_key: str
+    properties: Properties
+    payload_bytes: int
+    redelivered: bool
+
+
+def new_message(exchange: str, key: str, properties: Properties) -> Message:
+    require_short("an exchange name", exchange)
+    require_short("a routing key", key)
+    return Message(make_address(exchange, key), encode_properties(properties), b"")
+
+
+def head_of(message: Message, size: int) -> tuple[str, str, Properties, int]:
+    return message.exchange(), message.routing_key(), decode_properties(message.properties), size
+
+
+async def pieces_of(call: Call, body: bytes) -> AsyncIterator[bytes]:
+    async for at in call.pacer.each(range(0, len(body), PIECE_BYTES)):
+        yield body[at : at + PIECE_BYTES]
+
+
 def encode_properties(properties: Properties) -> bytes:
-    flags, encoded = 0, b""
-    for which, value in enumerate(astuple(properties)):
-        if value is UNSET or value is None:
-            continue
-        flags |= 0x8000 >> which
+    named = {name: value for name, value in asdict(properties).items() if value is not UNSET}
+    for name, value in named.items():
         if isinstance(value, str):
-            encoded += short_string(require_short(Properties.__struct_fields__[which], value))
-        elif isinstance(value, int):
-            if value >> 64:
-                raise precondition_failed("timestamp must fit in 64 bits")
-            encoded += value.to_bytes(_NUMBER_BYTES[which])
-        else:
-            encoded += long_string(to_table(value))
+            require_short(name, value)
+    if named.get("timestamp") and named["timestamp"] >> 64:
+        raise precondition_failed("timestamp must fit in 64 bits")
+    if named.get("headers") is not None:
+        named["headers"] = dict(named["headers"])
+        to_table(named["headers"])  # Refuses what a table cannot hold.
+    encoded = named_properties.encode_properties(named)
     if len(encoded) > TABLE_BYTES_MAX:
         raise precondition_failed(f"the properties may have {TABLE_BYTES_MAX} bytes")
-    return flags.to_bytes(2) + encoded
+    return encoded
 
 
 def decode_properties(encoded: bytes) -> Properties:
-    properties, flags, at = Properties(), int.from_bytes(encoded[:2]), 2
-    for which, name in enumerate(Properties.__struct_fields__):
-        if flags & (0x8000 >> which):
-            start, at = at, wire.skip_property(encoded, which, at)
-            if which == wire.HEADERS:
-                properties.headers = from_table(encoded[start + 4 : at])
-            elif which in _NUMBER_BYTES:
-                setattr(properties, name, int.from_bytes(encoded[start:at]))
-            else:
-                setattr(properties, name, to_text(encoded[start + 1 : at]))
-    return properties
+    return Properties(**as_json_values(named_properties.decode_properties(encoded)))
 
 
 async def message_chunks(

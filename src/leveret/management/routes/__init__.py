@@ -11,6 +11,7 @@ from leveret.management.routes import (
     delayed,
     exchanges,
     health,
+    inspection,
     maps,
     members,
     messages,
@@ -28,7 +29,7 @@ from leveret.management.routes.openapi import describe
 
 _MODULES = (
     node, health, vhosts, users, parameters, exchanges, queues, bindings, messages, clients,
-    delayed, definitions, backup, metrics, plugins, maps, tokens, members, replicas,
+    inspection, delayed, definitions, backup, metrics, plugins, maps, tokens, members, replicas,
 )  # fmt: skip
 
 ROUTES = Routes(route for module in _MODULES for route in module.routes)

@@ -9,7 +9,7 @@ from leveret.management.handling.call import Call
 from leveret.management.http.routing import Right, Routes, Stream
 from leveret.management.json_codec import require_short
 from leveret.management.routes.exchanges import exchange_in_path
-from leveret.management.routes.messages import (
+from leveret.management.routes.inspection import (
     BROWSE_QUERY,
     SeenMessage,
     readable_queue_in_path,

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from leveret.broker.vhost import VirtualHost
 from leveret.management.handling.call import Call
 from leveret.management.http.routing import Right, Routes, Stream
-from leveret.management.prometheus import series
+from leveret.management.prometheus import node, objects, text
 
 _TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -34,7 +34,7 @@ async def get_detailed_metrics(call: Call) -> Stream[str]:
 def _scrape(call: Call, endpoint: str, own: AsyncGenerator[bytes, None]) -> Stream[str]:
     async def chunks() -> AsyncGenerator[bytes, None]:
         if not call.is_relayed:
-            yield series.identity(call, endpoint)
+            yield node.identity(call, endpoint)
         made = own if call.relay is None else call.relay.metric_chunks(call, own)
         async with contextlib.aclosing(made):
             async for chunk in made:
@@ -44,18 +44,18 @@ def _scrape(call: Call, endpoint: str, own: AsyncGenerator[bytes, None]) -> Stre
 
 
 async def _aggregated(call: Call) -> AsyncGenerator[bytes, None]:
-    yield await series.node_totals(call) + await series.replication_totals(call)
+    yield await node.node_totals(call) + await node.replication_totals(call)
     vhosts = list(call.broker.vhosts.values())
-    for group in series.GROUPS:
+    for group in objects.GROUPS:
         for metric in group.metrics:
             if not metric.name.endswith("_total"):  # A sum over objects falls when one goes.
                 total = await call.pacer.total(group.members(vhosts), metric.measure)
-                yield series.family(f"rabbitmq_{metric.name}", metric.help, {"": total})
+                yield text.family(f"rabbitmq_{metric.name}", metric.help, {"": total})
 
 
 async def _per_object(call: Call) -> AsyncGenerator[bytes, None]:
-    yield await series.node_totals(call) + await series.replication_totals(call)
-    async for chunk in series.copy_series(call):
+    yield await node.node_totals(call) + await node.replication_totals(call)
+    async for chunk in node.copy_series(call):
         yield chunk
     async for chunk in _objects(call, "rabbitmq_", list(call.broker.vhosts.values()), None):
         yield chunk
@@ -72,10 +72,10 @@ async def _detailed(call: Call) -> AsyncGenerator[bytes, None]:
 async def _objects(
     call: Call, prefix: str, vhosts: list[VirtualHost], families: list[str] | None
 ) -> AsyncIterator[bytes]:
-    for group in series.GROUPS:
+    for group in objects.GROUPS:
         for metric in group.metrics:
             if families is None or any(family in families for family in metric.families):
                 name = prefix + metric.name
-                yield series.family(name, metric.help, {})
+                yield text.family(name, metric.help, {})
                 async for batch in call.pacer.batches(group.members(vhosts)):
-                    yield series.lines(name, {group.labels(o): metric.measure(o) for o in batch})
+                    yield text.lines(name, {group.labels(o): metric.measure(o) for o in batch})

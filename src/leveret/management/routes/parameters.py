@@ -1,14 +1,21 @@
 """Policies, operator policies and runtime parameters."""
 
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from leveret.broker.access.users import ADMINISTRATOR
 from leveret.broker.records import ParameterRecord
 from leveret.management.definitions import changes
 from leveret.management.definitions.schemas import ParameterBody, PolicyBody
-from leveret.management.errors import found
+from leveret.management.errors import bad_request, found
 from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, listed
 from leveret.management.http.guard import require_tag
 from leveret.management.http.routing import Right, Routes, Stored
-from leveret.management.views.settings import (
+from leveret.management.json_codec import to_json
+from leveret.management.redaction import MASK, without_passwords
+from leveret.management.views.definitions import (
     GlobalParameter,
     Parameter,
     Policy,
@@ -19,6 +26,8 @@ from leveret.management.views.settings import (
 )
 
 _PARAMETER = "/api/parameters/{component}/{vhost}/{name}"
+
+_P = TypeVar("_P", Parameter, GlobalParameter)
 
 routes = Routes()
 
@@ -62,9 +71,23 @@ async def delete_policy(call: Call) -> None:
     await call.wait(call.vhost().policies.delete(_is_operators(call), policy.name))
 
 
+def _as_shown(call: Call, parameter: _P) -> _P:
+    """A policymaker must not learn the password of whoever set up a shovel."""
+    if call.user.has_tag(ADMINISTRATOR):
+        return parameter
+    return replace(parameter, value=without_passwords(parameter.value))
+
+
+def _require_unmasked(value: object) -> None:
+    """Or one that was read, changed and put back would lose its password unnoticed."""
+    text = to_json(value).decode()
+    if f":{MASK}@" in text or f"password={MASK}" in text:
+        raise bad_request(f"{MASK} only stands for a password; give the real one")
+
+
 def _parameters(call: Call) -> list[Parameter]:
     return [
-        parameter
+        _as_shown(call, parameter)
         for parameter in parameters_in(call.broker, call.vhosts())
         if call.path.get("component") in (None, parameter.component)
         and call.path.get("name") in (None, parameter.name)
@@ -98,6 +121,7 @@ async def put_parameter(call: Call, body: ParameterBody) -> Stored:
     _require_may_change(call)
     path, is_new = call.path, not _parameters(call)
     parameter = changes.read_parameter(path["vhost"], path["component"], path["name"], body.value)
+    _require_unmasked(body.value)
     if isinstance(parameter, ParameterRecord):
         parameter = call.broker.parameters.admit(parameter, call.user, call.broker.vhosts)
     await call.wait(changes.put_parameter(call.broker, parameter))
@@ -120,14 +144,14 @@ async def delete_parameter(call: Call) -> None:
 @routes.add("GET /api/global-parameters", Right.POLICYMAKER)
 async def list_global_parameters(call: Call) -> Listing[GlobalParameter]:
     """Global parameters."""
-    return listed(global_parameters(call.broker))
+    return listed(_as_shown(call, each) for each in global_parameters(call.broker))
 
 
 @routes.add("GET /api/global-parameters/{name}", Right.POLICYMAKER)
 async def get_global_parameter(call: Call) -> GlobalParameter:
     """One global parameter."""
     record = found(call.broker.parameters.by_key.get(("", "", call.path["name"])))
-    return GlobalParameter(record.name, changes.value_of(record))
+    return _as_shown(call, GlobalParameter(record.name, changes.value_of(record)))
 
 
 @routes.add("PUT /api/global-parameters/{name}", Right.POLICYMAKER)
@@ -135,6 +159,7 @@ async def put_global_parameter(call: Call, body: ParameterBody) -> Stored:
     """Store a global parameter."""
     is_new = ("", "", call.path["name"]) not in call.broker.parameters.by_key
     parameter = changes.read_parameter("", "", call.path["name"], body.value)
+    _require_unmasked(body.value)
     await call.wait(changes.put_parameter(call.broker, parameter))
     return Stored(is_new)
 

@@ -14,13 +14,13 @@ from leveret.management.definitions.schemas import (
     limit_fields,
     limits_of,
 )
-from leveret.management.errors import bad_request, found, missing, not_authorised
+from leveret.management.errors import bad_request, found, not_authorised
 from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, listed
 from leveret.management.http.routing import Right, Routes, Stored
 from leveret.management.json_codec import require_short
 from leveret.management.routes.vhosts import LimitBody
-from leveret.management.views.settings import (
+from leveret.management.views.definitions import (
     Permission,
     TopicPermission,
     User,
@@ -202,11 +202,10 @@ async def put_topic_permission(call: Call, body: TopicPermissionBody) -> Stored:
 @routes.add("DELETE /api/topic-permissions/{vhost}/{user}", Right.ADMINISTRATOR)
 async def delete_topic_permissions(call: Call) -> None:
     """Remove a user's topic permissions in a virtual host: all, or that for one exchange."""
-    committed = None
-    for each in await get_topic_permissions(call):
-        if call.path.get("exchange") in (None, each.exchange):
-            everyone = call.broker.users
-            committed = everyone.clear_topic_permission(_user(call), each.vhost, each.exchange)
-    if committed is None:
-        raise missing()
-    await call.wait(committed)
+    permissions = await get_topic_permissions(call)
+    doomed = [each for each in permissions if call.path.get("exchange") in (None, each.exchange)]
+    cleared = Pending(True)
+    for each in found(doomed or None):
+        later = call.broker.users.clear_topic_permission(_user(call), each.vhost, each.exchange)
+        cleared = cleared.joined(later)
+    await call.wait(cleared)

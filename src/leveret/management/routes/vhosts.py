@@ -18,7 +18,7 @@ from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, listed
 from leveret.management.http.routing import Right, Routes, Stored
 from leveret.management.statistics.shares import with_shares
-from leveret.management.views.settings import VHOST_SUMS, Vhost, vhost_view
+from leveret.management.views.definitions import VHOST_SUMS, Vhost, vhost_view
 
 routes = Routes()
 

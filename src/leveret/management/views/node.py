@@ -98,10 +98,13 @@ class ObjectTotals(Struct):
     queues: int
 
 
-class Overview(Struct, kw_only=True):
+class Versions(Struct, kw_only=True):
     product_name: str = PRODUCT
     product_version: str = __version__
     rabbitmq_version: str = RABBITMQ_LEVEL
+
+
+class Overview(Versions, kw_only=True):
     management_version: str = RABBITMQ_LEVEL
     erlang_version: str = "0"
     erlang_full_version: str

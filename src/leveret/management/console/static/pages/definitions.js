@@ -32,7 +32,7 @@ function Export() {
   return html`
     <${Card} title=${t("Export")}>
       <form class="stack" onSubmit=${run}>
-        <p>${t("Everything but messages, in RabbitMQ's format. The whole broker's file holds password hashes: keep it safe.")}</p>
+        <p>${t("Everything but messages, in RabbitMQ's format. The file holds password hashes and shovels' passwords: keep it safe.")}</p>
         <${Scope} value=${vhost} onChange=${setVhost} />
         ${error && html`<${Notice} tone="error">${error.message}<//>`}
         <div><${Button} type="submit" tone="filled" aria-busy=${isBusy}>${t("Download")}<//></div>

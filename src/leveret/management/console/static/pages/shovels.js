@@ -26,7 +26,7 @@ function status(shovel) {
   return html`<${Badge} tone=${tone}>${title}<//><small class="name">${shovel.reason}</small>`;
 }
 
-const withoutLogin = (uri) => String(uri).replace(/\/\/.*@/s, "//");
+const withoutLogin = (uri) => String(uri).replace(/\/\/.*@/s, "//").split("?")[0];
 
 /** Of a shovel's status, or of its parameter, which is all that a policymaker may see. */
 const end = (side) => (shovel) => {

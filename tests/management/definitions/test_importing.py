@@ -143,8 +143,9 @@ def test_one_vhost_is_copied_to_another(api, vhost, open_channel):
     assert api.status("GET", "users/elsewhere") == 404
 
 
-def test_a_form_upload_of_a_file_from_windows(api, file):
-    text = json.dumps(file, indent=1).replace("\n", "\r\n").encode("utf-8-sig")
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_form_upload_of_a_file_from_windows(api, file, encoding):
+    text = json.dumps(file, indent=1).replace("\n", "\r\n").encode(encoding)
     form = b'--b\r\nContent-Disposition: form-data; name="%s"\r\n\r\n%s\r\n--b--\r\n'
     headers = {"Content-Type": "multipart/form-data; boundary=b"}
     for broken in (form % (b"other", text), (form % (b"file", text))[:99], b"--b\r\n\x00"):

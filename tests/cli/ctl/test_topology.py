@@ -1,4 +1,5 @@
 import json
+import socket
 
 import pytest
 from pika.exceptions import ConnectionClosedByBroker
@@ -19,7 +20,7 @@ def test_list_queues_in_each_format(ctl, channel, new_queue):
     ]
     assert ctl.rows("list_queues", "name", "owner_pid") == [[queue, ""]]
     columns = ["durable,policy", "arguments"]
-    assert ctl("-n", "rabbit@host", "-q", "list_queues", *columns, "-t", 5, "-p", "/") == (
+    assert ctl("-n", "rabbit@localhost", "-q", "list_queues", *columns, "-t", 5, "-p", "/") == (
         'durable\tpolicy\targuments\ntrue\t\t[{"x-max-length",9}]\n'
     )
     assert json.loads(ctl("list_queues", *columns, "--formatter=json")) == [
@@ -99,3 +100,14 @@ def test_status(ctl, broker):
     assert (status["alarms"], status["data_directory"]) == ([], str(broker.data_dir))
     assert ("amqp", broker.port) in [(i["protocol"], i["port"]) for i in status["listeners"]]
     assert ["quorum_queue", "enabled"] in ctl.rows("list_feature_flags")
+
+
+def test_a_verb_that_is_meant_for_another_node_changes_nothing(ctl, channel, queue):
+    publish(channel, queue, b"kept")
+    for other in ("rabbit@staging", "rabbit2@localhost"):
+        assert f"not '{other}'" in ctl.failure(69, "-n", other, "purge_queue", queue)
+    listed = ctl.attempt("-n", "rabbit@staging", "list_queues")
+    assert f"{queue}\t1" in listed.stdout
+    assert listed.stderr.startswith("Warning: ")
+    ctl("-n", f"rabbit@{socket.gethostname().partition('.')[0]}", "purge_queue", queue)
+    assert depth(channel, queue) == 0

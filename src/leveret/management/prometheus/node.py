@@ -1,157 +1,21 @@
-"""The metrics, and their text format.
+"""The series of the node as a whole, and of the copies of replicated queues."""
 
-The format is written here because a client library builds a whole family before it sends any of
-it, which for 100,000 queues would stall the loop.
-"""
-
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import AsyncIterator
 
 from leveret import RABBITMQ_LEVEL, __version__
-from leveret.broker.client import Client
 from leveret.broker.gate import LOW_ON_MEMORY
 from leveret.broker.queue import Queue
-from leveret.broker.vhost import WAITING_ROOM_PREFIX, VirtualHost
 from leveret.management.handling.call import Call
+from leveret.management.prometheus.text import family, labels, lines
 from leveret.management.statistics.readings import (
-    behind_groups,
-    groups_held,
     own,
     queues_in,
     read_resources,
-    remembered_keys,
     sessions_of,
-    waiting_rooms_in,
 )
-from leveret.management.views.clients import channel_name, connection_name
 from leveret.management.views.copies import copies_of, is_unprotected, node_of
 from leveret.management.views.node import PRODUCT
 from leveret.management.views.stats import by_cause
-from leveret.management.views.topology import queue_memory
-
-
-@dataclass(frozen=True)
-class Metric:
-    name: str
-    help: str
-    measure: Callable[[Any], int]
-    families: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Group:
-    members: Callable[[list[VirtualHost]], Iterable[Any]]
-    labels: Callable[[Any], str]
-    metrics: list[Metric]
-
-
-def labels(**values: str) -> str:
-    return "{" + ",".join([f'{name}="{_escaped(text)}"' for name, text in values.items()]) + "}"
-
-
-def _escaped(text: str) -> str:
-    return text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
-
-
-def lines(name: str, samples: Mapping[str, float]) -> bytes:
-    text = "".join([f"{name}{labelled} {value}\n" for labelled, value in samples.items()])
-    return text.encode(errors="replace")
-
-
-def family(name: str, description: str, samples: Mapping[str, float]) -> bytes:
-    kind = "counter" if name.endswith("_total") else "gauge"
-    return f"# HELP {name} {description}\n# TYPE {name} {kind}\n".encode() + lines(name, samples)
-
-
-def _queues_here(vhosts: Iterable[VirtualHost]) -> Iterable[Queue]:
-    return own(queues_in(vhosts))
-
-
-def _clients_in(vhosts: list[VirtualHost]) -> list[Client]:
-    return [client for vhost in vhosts for client in vhost.clients]
-
-
-def _metrics(families: str, *rows: tuple[str, str, Callable[[Any], int]]) -> list[Metric]:
-    return [Metric(*row, tuple(families.split())) for row in rows]
-
-
-_QUEUE_METRICS = [
-    *_metrics(
-        "queue_coarse_metrics",
-        ("queue_messages_ready", "Messages ready for delivery", lambda q: q.ready()),
-        ("queue_messages_unacked", "Messages delivered and not settled", lambda q: q.unacked),
-        ("queue_messages", "Messages ready or unacknowledged", lambda q: q.ready() + q.unacked),
-        ("queue_messages_delayed", "Messages awaiting a due time or retry", lambda q: q.delayed()),
-    ),
-    *_metrics(
-        "queue_consumer_count queue_metrics",
-        ("queue_consumers", "Consumers on queues", lambda q: len(q.consumers.all)),
-    ),
-    *_metrics(
-        "queue_metrics",
-        ("queue_messages_ready_bytes", "Bodies of ready messages", lambda q: q.ready_bytes()),
-        ("queue_messages_unacked_bytes", "Bodies of unsettled ones", lambda q: q.unacked_bytes),
-        ("queue_messages_bytes", "Bodies of both", lambda q: q.ready_bytes() + q.unacked_bytes),
-        ("queue_process_memory_bytes", "Memory that messages take", queue_memory),
-        ("queue_groups_held", "Groups with a message out or awaiting a retry", groups_held),
-        ("queue_messages_behind_groups", "Messages behind others of their group", behind_groups),
-        ("queue_deduplication_keys", "De-duplication keys remembered", remembered_keys),
-    ),
-    *_metrics(
-        "queue_exchange_metrics channel_queue_exchange_metrics",
-        ("queue_messages_published_total", "Messages enqueued", lambda q: q.counts.publish),
-    ),
-    *_metrics(
-        "queue_delivery_metrics",
-        ("queue_messages_delivered_ack_total", "Pushed, manual ack", lambda q: q.counts.deliver),
-        ("queue_messages_delivered_total", "Pushed, auto-ack", lambda q: q.counts.deliver_no_ack),
-        ("queue_get_ack_total", "Fetched, manual ack", lambda q: q.counts.get),
-        ("queue_get_total", "Fetched, auto-ack", lambda q: q.counts.get_no_ack),
-        ("queue_messages_redelivered_total", "Redeliveries", lambda q: q.counts.redeliver),
-        ("queue_messages_acked_total", "Acknowledgements", lambda q: q.counts.ack),
-    ),
-]
-_WAITING_ROOM_METRICS = _metrics(
-    "exchange_metrics",
-    ("exchange_messages_delayed", "Messages that delayed exchanges hold", lambda q: q.delayed()),
-)
-_CHANNEL_METRICS = _metrics(
-    "channel_metrics",
-    ("channel_consumers", "Consumers on channels", lambda s: len(s.subscriptions)),
-    ("channel_messages_unacked", "Deliveries not settled", lambda s: s.ledger.count),
-    ("channel_messages_unconfirmed", "Publishes not yet confirmed", lambda s: s.unconfirmed),
-    ("channel_prefetch", "Prefetch limit shared by a channel", lambda s: s.shared_prefetch),
-    ("consumer_prefetch", "Prefetch limit for each consumer", lambda s: s.prefetch),
-)
-_CONNECTION_METRICS = [
-    *_metrics(
-        "connection_coarse_metrics",
-        ("connection_incoming_bytes_total", "Bytes received", lambda c: c.endpoint.received_bytes),
-        ("connection_outgoing_bytes_total", "Bytes sent", lambda c: c.endpoint.sent_bytes),
-    ),
-    *_metrics(
-        "connection_metrics",
-        ("connection_channels", "Channels on connections", lambda c: len(c.sessions)),
-    ),
-]
-
-GROUPS = (
-    Group(_queues_here, lambda q: labels(vhost=q.vhost.name, queue=q.name), _QUEUE_METRICS),
-    Group(
-        lambda vhosts: own(waiting_rooms_in(vhosts)),
-        lambda room: labels(
-            vhost=room.vhost.name, exchange=room.name.removeprefix(WAITING_ROOM_PREFIX)
-        ),
-        _WAITING_ROOM_METRICS,
-    ),
-    Group(
-        lambda vhosts: sessions_of(_clients_in(vhosts)),
-        lambda session: labels(channel=channel_name(session)),
-        _CHANNEL_METRICS,
-    ),
-    Group(_clients_in, lambda c: labels(channel=connection_name(c)), _CONNECTION_METRICS),
-)
 
 
 def identity(call: Call, endpoint: str) -> bytes:

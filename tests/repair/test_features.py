@@ -11,7 +11,7 @@ from leveret.storage.disk import LocalDisk
 from leveret.storage.lane_keys import KEY_LANES
 from leveret.storage.rows import decode_segment
 from tests.management.client import Api
-from tests.repair.test_repair import lose_segment_rows, recovered_queue, repair
+from tests.repair.steps import lose_segment_rows, recovered_queue, repair
 from tests.support.files import CATALOG, flip, flip_bit, spoil_row
 from tests.support.messaging import drain, get, round_trip
 from tests.support.running import leveret, store

@@ -1,0 +1,126 @@
+"""The series that each queue, channel and connection has."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from leveret.broker.client import Client
+from leveret.broker.queue import Queue
+from leveret.broker.vhost import WAITING_ROOM_PREFIX, VirtualHost
+from leveret.management.prometheus.text import labels
+from leveret.management.statistics.readings import (
+    behind_groups,
+    groups_held,
+    own,
+    queues_in,
+    remembered_keys,
+    sessions_of,
+    waiting_rooms_in,
+)
+from leveret.management.views.clients import channel_name, connection_name
+from leveret.management.views.topology import queue_memory
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    help: str
+    measure: Callable[[Any], int]
+    families: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Group:
+    members: Callable[[list[VirtualHost]], Iterable[Any]]
+    labels: Callable[[Any], str]
+    metrics: list[Metric]
+
+
+def _queues_here(vhosts: Iterable[VirtualHost]) -> Iterable[Queue]:
+    return own(queues_in(vhosts))
+
+
+def _clients_in(vhosts: list[VirtualHost]) -> list[Client]:
+    return [client for vhost in vhosts for client in vhost.clients]
+
+
+def _metrics(families: str, *rows: tuple[str, str, Callable[[Any], int]]) -> list[Metric]:
+    return [Metric(*row, tuple(families.split())) for row in rows]
+
+
+_QUEUE_METRICS = [
+    *_metrics(
+        "queue_coarse_metrics",
+        ("queue_messages_ready", "Messages ready for delivery", lambda q: q.ready()),
+        ("queue_messages_unacked", "Messages delivered and not settled", lambda q: q.unacked),
+        ("queue_messages", "Messages ready or unacknowledged", lambda q: q.ready() + q.unacked),
+        ("queue_messages_delayed", "Messages awaiting a due time or retry", lambda q: q.delayed()),
+    ),
+    *_metrics(
+        "queue_consumer_count queue_metrics",
+        ("queue_consumers", "Consumers on queues", lambda q: len(q.consumers.all)),
+    ),
+    *_metrics(
+        "queue_metrics",
+        ("queue_messages_ready_bytes", "Bodies of ready messages", lambda q: q.ready_bytes()),
+        ("queue_messages_unacked_bytes", "Bodies of unsettled ones", lambda q: q.unacked_bytes),
+        ("queue_messages_bytes", "Bodies of both", lambda q: q.ready_bytes() + q.unacked_bytes),
+        ("queue_process_memory_bytes", "Memory that messages take", queue_memory),
+        ("queue_groups_held", "Groups with a message out or awaiting a retry", groups_held),
+        ("queue_messages_behind_groups", "Messages behind others of their group", behind_groups),
+        ("queue_deduplication_keys", "De-duplication keys remembered", remembered_keys),
+    ),
+    *_metrics(
+        "queue_exchange_metrics channel_queue_exchange_metrics",
+        ("queue_messages_published_total", "Messages enqueued", lambda q: q.counts.publish),
+    ),
+    *_metrics(
+        "queue_delivery_metrics",
+        ("queue_messages_delivered_ack_total", "Pushed, manual ack", lambda q: q.counts.deliver),
+        ("queue_messages_delivered_total", "Pushed, auto-ack", lambda q: q.counts.deliver_no_ack),
+        ("queue_get_ack_total", "Fetched, manual ack", lambda q: q.counts.get),
+        ("queue_get_total", "Fetched, auto-ack", lambda q: q.counts.get_no_ack),
+        ("queue_messages_redelivered_total", "Redeliveries", lambda q: q.counts.redeliver),
+        ("queue_messages_acked_total", "Acknowledgements", lambda q: q.counts.ack),
+    ),
+]
+_WAITING_ROOM_METRICS = _metrics(
+    "exchange_metrics",
+    ("exchange_messages_delayed", "Messages that delayed exchanges hold", lambda q: q.delayed()),
+)
+_CHANNEL_METRICS = _metrics(
+    "channel_metrics",
+    ("channel_consumers", "Consumers on channels", lambda s: len(s.subscriptions)),
+    ("channel_messages_unacked", "Deliveries not settled", lambda s: s.ledger.count),
+    ("channel_messages_unconfirmed", "Publishes not yet confirmed", lambda s: s.unconfirmed),
+    ("channel_prefetch", "Prefetch limit shared by a channel", lambda s: s.shared_prefetch),
+    ("consumer_prefetch", "Prefetch limit for each consumer", lambda s: s.prefetch),
+)
+_CONNECTION_METRICS = [
+    *_metrics(
+        "connection_coarse_metrics",
+        ("connection_incoming_bytes_total", "Bytes received", lambda c: c.endpoint.received_bytes),
+        ("connection_outgoing_bytes_total", "Bytes sent", lambda c: c.endpoint.sent_bytes),
+    ),
+    *_metrics(
+        "connection_metrics",
+        ("connection_channels", "Channels on connections", lambda c: len(c.sessions)),
+    ),
+]
+
+GROUPS = (
+    Group(_queues_here, lambda q: labels(vhost=q.vhost.name, queue=q.name), _QUEUE_METRICS),
+    Group(
+        lambda vhosts: own(waiting_rooms_in(vhosts)),
+        lambda room: labels(
+            vhost=room.vhost.name, exchange=room.name.removeprefix(WAITING_ROOM_PREFIX)
+        ),
+        _WAITING_ROOM_METRICS,
+    ),
+    Group(
+        lambda vhosts: sessions_of(_clients_in(vhosts)),
+        lambda session: labels(channel=channel_name(session)),
+        _CHANNEL_METRICS,
+    ),
+    Group(_clients_in, lambda c: labels(channel=connection_name(c)), _CONNECTION_METRICS),
+)

@@ -1,0 +1,52 @@
+from datetime import UTC, datetime, timedelta
+
+import pytest
+import trustme
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.management.client import Api, escaped
+from tests.support.process import BrokerProcess
+
+
+def scrape(api, path="/metrics"):
+    families = list(text_string_to_metric_families(api.send("GET", path).body.decode()))
+    assert len({family.name for family in families}) == len(families)
+    return {
+        (sample.name, sample.labels.get("queue")): sample.value
+        for family in families
+        for sample in family.samples
+    }
+
+
+@pytest.mark.parametrize(
+    ("check", "status"),
+    [
+        ("port-listener/1", 503),
+        ("port-listener/x", 400),
+        ("protocol-listener/mqtt", 503),
+        ("protocol-listener/http", 200),
+        ("certificate-expiration/1/aeons", 400),
+    ],
+)
+def test_checks_of_listeners(api, check, status):
+    assert api.status("GET", f"health/checks/{check}") == status
+
+
+def test_a_broker_in_trouble_says_so(tmp_path):
+    expiry = datetime.now(UTC) + timedelta(days=10)
+    certificate = tmp_path / "server.pem"
+    issued = trustme.CA().issue_cert("localhost", not_after=expiry)
+    issued.private_key_and_cert_chain_pem.write_to_path(certificate)
+    tls = {"tls_certificate": certificate, "amqps_port": 0, "https_port": 0}
+    with BrokerProcess(tmp_path / "data", memory_alarm_bytes=1, **tls) as broker:
+        api = Api.of(broker)
+        assert api.status("GET", "health/checks/certificate-expiration/1/weeks") == 200
+        assert api.status("GET", "health/checks/certificate-expiration/2/weeks") == 503
+        for check in ("health/checks/alarms", "aliveness-test/%2F"):
+            assert api.send("GET", check).refusal == (503, "The broker is low on memory")
+        message = {"routing_key": "", "payload": ""}
+        assert api.status("POST", "exchanges/%2F/amq.direct/publish", message) == 503
+        (node,) = api.get("nodes")
+        assert (node["mem_alarm"], node["disk_free_alarm"]) == (True, False)
+        assert api.get(f"nodes/{escaped(node['name'])}?memory=true")["memory"]["total"]["rss"] > 0
+        assert scrape(api)["rabbitmq_alarms_memory_used_watermark", None] == 1
