@@ -65,7 +65,7 @@ class Post:
         if node == self.node:
             return self._broker.store.space.scarce or self._broker.store.is_far_behind()
         link = self._replication.links.get(node)
-        return link is not None and link.output.backlog_bytes() > _LINK_BYTES_MAX
+        return link is not None and link.output.unsent_bytes() > _LINK_BYTES_MAX
 
     def propose(self, group: Group, revision: int, ended: Callable[[], None]) -> None:
         if self._should_hold_back(group, revision):

@@ -199,10 +199,10 @@ class Failover:
 
     def _resend(self, held: _Held, leader: Ingress) -> None:
         held.batch, output = None, leader.sender.output
-        batch, before = self._batch_of(held, leader), output.backlog_bytes()
+        batch, before = self._batch_of(held, leader), output.unsent_bytes()
         for message, flags, due_ms in held.offers[held.accepted :]:
             self._proxy.offers.send(leader, batch, message, flags, due_ms)
-        leader.note_resent(batch, output.backlog_bytes() - before)
+        leader.note_resent(batch, output.unsent_bytes() - before)
 
     def _try_later(self) -> None:
         now_ms = self._scheduler.now_ms
