@@ -5,9 +5,9 @@ COMPILE ?= 1
 WORKERS ?= 3
 VENV := .venv$(if $(filter 0,$(COMPILE)),-interpreted)
 INSTALL := $(VENV)/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt
-SOURCES := $(shell find src -name '*.py') pyproject.toml setup.py constraints.txt
+SOURCES := $(shell find src -type f -not -name '*.pyc' -not -path '*.egg-info/*') pyproject.toml setup.py constraints.txt
 
-.PHONY: run cluster test lint bounds simulate simulate-copies simulate-replication faults installs clean
+.PHONY: run cluster test lint bench bounds simulate simulate-copies simulate-replication faults installs clean
 
 run: $(VENV)/.leveret
 	@exec $(VENV)/bin/leveret serve $(ARGS)
@@ -23,6 +23,9 @@ lint: $(VENV)/.leveret $(VENV)/.lint
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy --strict src
 	$(VENV)/bin/lint-imports
+
+bench: $(VENV)/.leveret $(VENV)/.test
+	$(VENV)/bin/python -m benchmarks.speed $(ARGS)
 
 bounds: $(VENV)/.leveret $(VENV)/.test
 	$(VENV)/bin/python -m benchmarks.bounds $(ARGS)

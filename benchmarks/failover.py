@@ -16,8 +16,7 @@ from threading import Event
 
 from pika import spec
 
-from benchmarks.bounds import report
-from benchmarks.gauges import MB, Reading, peak_memory
+from benchmarks.gauges import MB, Reading, peak_memory, report
 from benchmarks.load import BODY, Load, properties, queue_names
 from tests.cluster.faults.directories import wipe
 from tests.cluster.faults.run import run

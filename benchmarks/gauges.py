@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import sys
 import tempfile
 import time
 from collections import namedtuple
@@ -10,11 +11,25 @@ from pathlib import Path
 from pika import spec
 
 from benchmarks.load import Load
+from leveret.server.build import version_line
 from tests.support.process import BrokerProcess
 
 MB = 1_000_000
 
 Reading = namedtuple("Reading", "what value unit bound")  # With no bound, it is for information.
+
+
+def report(scenarios, names):
+    if not set(names) <= set(scenarios):
+        sys.exit(f"The scenarios are: {' '.join(scenarios)}")
+    print(version_line())
+    missed = 0
+    for name in names or scenarios:
+        for what, value, unit, bound in scenarios[name]():
+            verdict = "" if bound is None else f"{'under' if value < bound else 'MISSED'} {bound}"
+            missed += verdict.startswith("MISSED")
+            print(f"{what:80} {value:12,.1f} {unit:6} {verdict}", flush=True)
+    sys.exit(1 if missed else 0)
 
 
 @contextlib.contextmanager

@@ -15,13 +15,23 @@ def digits(number: int) -> str:
     return f"{number:08}"
 
 
-def declare_queue(name: str, is_durable: bool, arguments: bytes = b"") -> Request:
+def declare_queue(
+    name: str, is_durable: bool, arguments: bytes = b"", no_wait: bool = True
+) -> Request:
     """One that is not durable is exclusive: it goes with its connection, as RabbitMQ 4 asks."""
-    return methods.QUEUE_DECLARE, (name, False, is_durable, not is_durable, False, False, arguments)
+    return methods.QUEUE_DECLARE, (
+        name,
+        False,
+        is_durable,
+        not is_durable,
+        False,
+        no_wait,
+        arguments,
+    )
 
 
-def delete_queue(name: str) -> Request:
-    return methods.QUEUE_DELETE, (name, False, False, False)
+def delete_queue(name: str, no_wait: bool = True) -> Request:
+    return methods.QUEUE_DELETE, (name, False, False, no_wait)
 
 
 class Topology:
@@ -55,10 +65,11 @@ class Topology:
         return encode_table(arguments | workload.queue_arguments)
 
     def set_up(self) -> Iterator[Request]:
+        """These ask for no answer, and nor do those of `tear_down`."""
         workload, kind = self._workload, self._workload.exchange_type
         if self.exchange:
             inner = encode_table({"x-delayed-type": "direct"} if kind == DELAYED_EXCHANGE else {})
-            flags = False, workload.persistent, False, False, False
+            flags = False, workload.persistent, False, False, True
             yield methods.EXCHANGE_DECLARE, (self.exchange, kind, *flags, inner)
         arguments = self.queue_arguments()
         for queue in map(digits, self._queues):
@@ -87,7 +98,7 @@ class Topology:
             binding_key = f"q{queue}.*.created"
         elif self._workload.exchange_type == "headers":
             binding_key, arguments = "", encode_table({"x-match": "all", "queue": queue})
-        return methods.QUEUE_BIND, (name, self.exchange, binding_key, False, arguments)
+        return methods.QUEUE_BIND, (name, self.exchange, binding_key, True, arguments)
 
     def count_messages(self) -> Iterator[Request]:
         for queue in map(digits, self._queues):
@@ -97,4 +108,4 @@ class Topology:
         for queue in map(digits, self._queues):
             yield delete_queue(self.queue_name(queue))
         if self.exchange:
-            yield methods.EXCHANGE_DELETE, (self.exchange, False, False)
+            yield methods.EXCHANGE_DELETE, (self.exchange, False, True)

@@ -53,6 +53,7 @@ class Workload:
     def __post_init__(self) -> None:
         publishers, subscribers = self.producers * self.channels, self.consumers * self.channels
         direct_bindings = self.keys * self.queues if self.routes_by_whole_key else 0
+        has_key_header = any("{key}" in str(value) for value in self.headers.values())
         problems = {
             "give --confirm or --tx, but not both": self.confirm and self.tx,
             "--ack cannot be more than --prefetch, or deliveries would stop": (
@@ -64,7 +65,9 @@ class Workload:
             "--warmup does not go with --count, which is measured whole": (
                 self.warmup and self.count
             ),
-            "--keys needs an --exchange-type": self.keys > 1 and self.exchange_type == "default",
+            "--keys needs an --exchange-type, or {key} in a --header": (
+                self.keys > 1 and self.exchange_type == "default" and not has_key_header
+            ),
             "--idle-bindings needs an --exchange-type that looks at keys or headers": (
                 self.idle_bindings and not self.is_selective
             ),

@@ -86,8 +86,8 @@ class Churn:
             name = topology.queue_name(digits(number))
             if is_durable:
                 self.leftovers.add(name)
-            link.request(declare_queue(name, is_durable, arguments))
+            link.request(declare_queue(name, is_durable, arguments, no_wait=False))
             yield link
-            link.request(delete_queue(name))
+            link.request(delete_queue(name, no_wait=False))
             yield link
             self.leftovers.discard(name)

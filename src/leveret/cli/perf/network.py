@@ -4,7 +4,6 @@ import select
 import selectors
 import ssl
 import time
-from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -23,7 +22,7 @@ TICK_NS = 100_000_000
 
 _READ_BYTES = 1 << 18
 _TLS_RECORD_BYTES = 1 << 14
-_REQUESTS_AT_ONCE = 200
+_REQUESTS_AT_ONCE = 50
 _SILENT_INTERVALS_MAX = 3
 _NOT_READY = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
@@ -31,6 +30,11 @@ _NOT_READY = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 class InterruptedWaitError(CommandError):
     def __init__(self) -> None:
         super().__init__("interrupted")
+
+
+def _batches(requests: Iterable[Request]) -> Iterator[list[Request]]:
+    remaining = iter(requests)
+    return iter(lambda: list(islice(remaining, _REQUESTS_AT_ONCE)), [])
 
 
 class Link:
@@ -185,12 +189,16 @@ class Network:
         events = selectors.EVENT_READ | (selectors.EVENT_WRITE if is_wanted else 0)
         self._selector.modify(link.socket, events, link)
 
-    def call(self, link: Link, requests: Iterable[Request]) -> None:
-        deque(self.replies(link, requests), maxlen=0)
+    def carry_out(self, link: Link, requests: Iterable[Request]) -> None:
+        """They have no answers, so that one sync can serve many. A question follows them."""
+        for some in _batches(requests):
+            for method, values in some:
+                link.line.output.begin().write(method.frame(1, *values))
+            link.request((methods.BASIC_QOS, (0, 0, False)))
+            self.await_answers(link)
 
     def replies(self, link: Link, requests: Iterable[Request]) -> Iterator[Reply]:
-        remaining = iter(requests)
-        while some := list(islice(remaining, _REQUESTS_AT_ONCE)):
+        for some in _batches(requests):
             for request in some:
                 link.request(request)
             yield from self.await_answers(link)

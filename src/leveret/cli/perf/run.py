@@ -28,7 +28,7 @@ def run(
     with closing(Network(timeout_s)) as network:
         _prepare_process(network)
         admin = network.connect(addresses[0], topology.name)
-        broker = _describe(admin.client.server_properties)
+        broker = describe_broker(admin.client.server_properties)
         meter.show(printable(f"{broker} at {admin.address}, with names like {topology.name}"))
         stage = Stage(workload, topology, network, meter, admin, *addresses[1:])
         churn = Churn(stage)
@@ -58,7 +58,7 @@ def _prepare_process(network: Network) -> None:
     bytes(1 << 23)  # Having freed so large a block, glibc stops mapping memory for each read.
 
 
-def _describe(server_properties: bytes) -> str:
+def describe_broker(server_properties: bytes) -> str:
     properties: dict[str, object] = {}
     with suppress(MalformedError):
         properties = decode_table(server_properties)
@@ -75,7 +75,7 @@ def _clean_up(stage: Stage, deletions: Iterable[Request]) -> None:
     try:
         if not network.is_open(admin):
             admin = network.connect(admin.address, stage.topology.name)
-        network.call(admin, deletions)
+        network.carry_out(admin, deletions)
     except CommandError as error:
         tell(f"Anything named {stage.topology.name}* could not be removed: {error}")
     else:

@@ -34,7 +34,7 @@ class Traffic:
 
     def run(self) -> Summary:
         stage, summary = self._stage, self._summary
-        self._network.call(stage.admin, stage.topology.set_up())
+        self._network.carry_out(stage.admin, stage.topology.set_up())
         self._connect_producers()
         self._connect_consumers()
         if not self._workload.backlog:

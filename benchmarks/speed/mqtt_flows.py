@@ -1,4 +1,4 @@
-"""MQTT 3.1.1 workloads for `benchmarks.protocols`.
+"""MQTT 3.1.1 workloads.
 
 All packets to one client have the same size, so it counts bytes and copies ids with slices.
 """
@@ -6,9 +6,8 @@ All packets to one client have the same size, so it counts bytes and copies ids 
 import itertools
 import socket
 import uuid
-from functools import partial
 
-from benchmarks.protocols import Flow, Peer, dial
+from benchmarks.speed.flows import Flow, Peer, dial
 from tests.mqtt import packets
 from tests.mqtt.packets import PUBACK, V311
 
@@ -57,7 +56,7 @@ class Subscriber(Client):
             self.unsent += acks
 
 
-def _flow(port, qos=0, subscribers=1, topics=1, clean=True, batch=500, window=10_000):
+def flow(port, qos=0, subscribers=1, topics=1, clean=True, batch=500, window=10_000):
     root = uuid.uuid4().hex[:8]
     names = [f"{root}/sensors/{number:04}" for number in range(topics)]
     consumers = [Subscriber(port, f"{root}-{n}", names[0], qos, clean) for n in range(subscribers)]
@@ -66,13 +65,3 @@ def _flow(port, qos=0, subscribers=1, topics=1, clean=True, batch=500, window=10
     batches = [b"".join(sent[at : at + batch]) for at in range(0, len(sent), batch)]
     next_batch = itertools.cycle(batches).__next__
     return Flow(Client(port, root), consumers, next_batch, batch, window, qos > 0)
-
-
-WORKLOADS = {
-    "qos-0": _flow,
-    "qos-0-many-topics": partial(_flow, topics=1000),
-    "qos-0-to-10": partial(_flow, subscribers=10),
-    "qos-1": partial(_flow, qos=1, batch=100, window=1000),
-    "qos-1-lasting": partial(_flow, qos=1, clean=False, batch=100, window=1000),
-    "one-by-one": partial(_flow, qos=1, clean=False, batch=1, window=1),
-}

@@ -1,15 +1,14 @@
-"""STOMP workloads for `benchmarks.protocols`. No body holds a NUL, so NULs count frames."""
+"""STOMP workloads. No body holds a NUL, so NULs count frames."""
 
 import re
 import uuid
-from functools import partial
 
-from benchmarks.protocols import Flow, Peer, dial
+from benchmarks.speed.flows import Flow, Peer, dial
 
 BODY = b"x" * 256
 _ACK_ID = re.compile(rb"\nack:([^\n]*)\n")
-_PERSISTENT = b"persistent:true\nreceipt:%(number)d\n"
-_VARIED = b"content-type:application/json\ncorrelation-id:%(number)d\ncustomer:c%(number)d\n"
+PERSISTENT = b"persistent:true\nreceipt:%(number)d\n"
+VARIED = b"content-type:application/json\ncorrelation-id:%(number)d\ncustomer:c%(number)d\n"
 
 
 def _request(connected, frame, expected):
@@ -52,7 +51,7 @@ class Subscriber(Client):
             self.unsent += b"ACK\nid:%s\n\n\0" % b"\n\n\0ACK\nid:".join(ids)
 
 
-def _flow(port, headers=b"", ack=b"auto", topic_subscribers=0, batch=500, window=10_000):
+def flow(port, headers=b"", ack=b"auto", topic_subscribers=0, batch=500, window=10_000):
     name = uuid.uuid4().hex[:8].encode()
     source = b"/topic/" + name if topic_subscribers else b"/queue/" + name
     target = source if topic_subscribers else b"/amq/queue/" + name
@@ -60,15 +59,3 @@ def _flow(port, headers=b"", ack=b"auto", topic_subscribers=0, batch=500, window
     head = b"SEND\ndestination:%s\n%scontent-length:%d\n\n" % (target, headers, len(BODY))
     frames = b"".join(head % {b"number": number} + BODY + b"\0" for number in range(batch))
     return Flow(Client(port), consumers, lambda: frames, batch, window, b"receipt:" in headers)
-
-
-WORKLOADS = {
-    "transient": _flow,
-    "varied-headers": partial(_flow, headers=_VARIED),
-    "topic-to-10": partial(_flow, topic_subscribers=10),
-    "reliable": partial(_flow, headers=_PERSISTENT, ack=b"client", batch=100, window=1000),
-    "reliable-each-acked": partial(
-        _flow, headers=_PERSISTENT, ack=b"client-individual", batch=100, window=1000
-    ),
-    "one-by-one": partial(_flow, headers=_PERSISTENT, ack=b"client", batch=1, window=1),
-}

@@ -7,7 +7,7 @@ import time
 
 from pika import spec
 
-from benchmarks.footprints import HOUR_MS
+from benchmarks.bounds.footprints import HOUR_MS
 from benchmarks.gauges import MB, Reading, bystander, fresh_broker, memory, peak_memory
 from benchmarks.load import BODY, Load
 from tests.management.client import Api

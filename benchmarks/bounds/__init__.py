@@ -1,0 +1,1 @@
+"""Memory, disk and pauses, each held against its stated bound."""

@@ -1,0 +1,1 @@
+"""Leveret beside RabbitMQ, and the figures of docs/performance.md."""
