@@ -6,6 +6,7 @@ user's password has been verified, every later attempt, right or wrong, needs on
 
 from __future__ import annotations
 
+import hashlib
 import hmac
 import os
 from collections import Counter, deque
@@ -113,7 +114,7 @@ class Logins:
         user.known_password = self._digest(password)
 
     def _digest(self, password: bytes) -> bytes:
-        return hmac.digest(self._key, password, "sha256")
+        return hashlib.blake2s(password, key=self._key).digest()
 
     def _decide_quickly(self, login: Login) -> bool:
         user = self._broker.users.by_name.get(login.name)

@@ -89,7 +89,7 @@ export function PurgeQueue({ queue }) {
 
 export function DeleteQueue({ queue }) {
   const answer = useCounts(queue);
-  const lost = (now) => waitingIn(now) + now.messages_unacknowledged + now.messages_dlx;
+  const lost = (now) => waitingIn(now) + now.messages_unacknowledged;
   async function remove() {
     // If it was shown as empty, a message that has come since must not be lost unannounced.
     const query = { "if-empty": lost(answer.data) === 0 };
