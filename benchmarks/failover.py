@@ -6,7 +6,6 @@ default lease. It exits 1 if a reading is not under its bound.
 
 import argparse
 import contextlib
-import os
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,14 +13,11 @@ from functools import partial
 from pathlib import Path
 from threading import Event
 
-from pika import spec
-
-from benchmarks.gauges import MB, Reading, peak_memory, report
-from benchmarks.load import BODY, Load, properties, queue_names
+from benchmarks.gauges import MB, Reading, cpu_seconds, peak_memory, report
+from benchmarks.load import Confirming, Load, queue_names
 from tests.cluster.faults.directories import wipe
 from tests.cluster.faults.run import run
 from tests.cluster.harness import Cluster
-from tests.support.wire import publish_frames
 
 _LEASE_SECONDS = 10
 _RESUME_SECONDS = {
@@ -37,23 +33,6 @@ _IDLE_SECONDS = 5
 _PATIENCE_SECONDS = 300
 
 
-class Confirming(Load):
-    def __init__(self, url):
-        super().__init__(url)
-        self.call(1, spec.Confirm.Select())
-        self._sent = 0
-
-    def publish_to_each(self, names):
-        """Returns once all are confirmed."""
-        self.send(*[publish_frames(name, BODY, properties(True)) for name in names])
-        awaited = set(range(self._sent + 1, self._sent + 1 + len(names)))
-        self._sent += len(names)
-        while awaited:
-            ack = self.expect(spec.Basic.Ack)
-            first = min(awaited) if ack.multiple else ack.delivery_tag
-            awaited.difference_update(range(first, ack.delivery_tag + 1))
-
-
 @contextlib.contextmanager
 def fresh_cluster():
     with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder)) as cluster:
@@ -66,11 +45,6 @@ def seconds_until_in_sync(cluster, copies):
         assert time.monotonic() < began + _PATIENCE_SECONDS, "the copies did not catch up"
         time.sleep(0.25)
     return time.monotonic() - began
-
-
-def cpu_seconds(node):
-    fields = Path(f"/proc/{node.pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 def idle_percent(cluster):

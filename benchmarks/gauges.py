@@ -2,12 +2,15 @@
 
 import contextlib
 import multiprocessing
+import struct
 import sys
 import tempfile
+import threading
 import time
 from collections import namedtuple
 from pathlib import Path
 
+import psutil
 from pika import spec
 
 from benchmarks.load import Load
@@ -15,6 +18,8 @@ from leveret.server.build import version_line
 from tests.support.process import BrokerProcess
 
 MB = 1_000_000
+
+_DUE = struct.Struct(">d")
 
 Reading = namedtuple("Reading", "what value unit bound")  # With no bound, it is for information.
 
@@ -43,21 +48,22 @@ def fresh_broker():
             broker.kill()
 
 
-def _status_bytes(broker, field):
-    status = Path(f"/proc/{broker.pid}/status").read_text()
-    return int(status.partition(f"{field}:")[2].split()[0]) * 1024
+def cpu_seconds(broker):
+    times = psutil.Process(broker.pid).cpu_times()
+    return times.user + times.system
 
 
 def memory(broker):
-    return _status_bytes(broker, "VmRSS")
+    return psutil.Process(broker.pid).memory_info().rss
 
 
 def peak_memory(broker):
-    return _status_bytes(broker, "VmHWM")
+    status = Path(f"/proc/{broker.pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
 
 def descriptors(broker):
-    return len(list(Path(f"/proc/{broker.pid}/fd").iterdir()))
+    return psutil.Process(broker.pid).num_fds()
 
 
 def disk_use(broker):
@@ -66,6 +72,32 @@ def disk_use(broker):
         with contextlib.suppress(FileNotFoundError):
             total += file.stat().st_blocks * 512
     return total
+
+
+def arrivals(url, queue, count, publish):
+    """The due times of the messages that reach `queue`, and how late each is, in ms.
+
+    `publish(client, stamp)` sends one, with `stamp(due_ms)` as its body.
+    """
+    publisher, consumer = Load(url), Load(url)
+    consumer.consume([queue], auto_ack=True)
+    thread = threading.Thread(target=lambda: [publish(publisher, _DUE.pack) for _ in range(count)])
+    thread.start()
+    due_times, lateness = [], []
+    for _ in range(count):
+        consumer.read_frame()
+        due_times += _DUE.unpack(consumer.read_content()[1][0])
+        lateness.append(time.time() * 1000 - due_times[-1])
+    thread.join()
+    consumer.close()
+    return due_times, lateness
+
+
+def punctuality(what, lateness):
+    yield Reading(f"{what}: came early", sum(late < 0 for late in lateness), "", 1)
+    yield Reading(
+        f"{what}: 99% came within", sorted(lateness)[len(lateness) * 99 // 100 - 1], "ms", 50
+    )
 
 
 def _probe(url, longest_ms, started, stop):

@@ -1,6 +1,8 @@
-"""A client that costs far less than the broker: it sends prepared bytes and counts those it gets.
+"""A scripted client, for scenarios that `leveret perf` cannot play: it fills named queues, leaves
+them across a kill, stops reading, or never acknowledges.
 
-Every message of one run has the same size on the wire, so deliveries need no parsing.
+It sends prepared bytes and counts those it gets. Every message of one run has the same size on
+the wire, so deliveries need no parsing.
 """
 
 import random
@@ -103,3 +105,20 @@ class Load(Wire):
         self.receive(count, acks=False)
         self.call(1, spec.Basic.Cancel(name))
         self.cast(1, spec.Basic.Ack(0, multiple=True))
+
+
+class Confirming(Load):
+    def __init__(self, url):
+        super().__init__(url)
+        self.call(1, spec.Confirm.Select())
+        self._sent = 0
+
+    def publish_to_each(self, names):
+        """Returns once all are confirmed."""
+        self.send(*[publish_frames(name, BODY, properties(True)) for name in names])
+        awaited = set(range(self._sent + 1, self._sent + 1 + len(names)))
+        self._sent += len(names)
+        while awaited:
+            ack = self.expect(spec.Basic.Ack)
+            first = min(awaited) if ack.multiple else ack.delivery_tag
+            awaited.difference_update(range(first, ack.delivery_tag + 1))

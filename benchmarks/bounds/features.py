@@ -1,14 +1,23 @@
 """Delays, de-duplication and ordered groups at their stated sizes."""
 
+import operator
 import random
 import struct
-import threading
 import time
 
 from pika import spec
 
 from benchmarks.bounds.footprints import HOUR_MS
-from benchmarks.gauges import MB, Reading, bystander, fresh_broker, memory, peak_memory
+from benchmarks.gauges import (
+    MB,
+    Reading,
+    arrivals,
+    bystander,
+    fresh_broker,
+    memory,
+    peak_memory,
+    punctuality,
+)
 from benchmarks.load import BODY, Load
 from tests.management.client import Api
 from tests.support.wire import publish_frames, table
@@ -51,28 +60,16 @@ def _restart(what, broker):
 
 def _punctuality(what, broker):
     """Of delays of up to 5 s, as a consumer sees them. None is so short as to be late already."""
-    publisher, consumer, chance = Load(broker.url), Load(broker.url), random.Random(1)
-    consumer.consume([QUEUE], auto_ack=True)
+    chance = random.Random(1)
 
-    def publish():
-        for _ in range(TIMED):
-            due_ms = int(time.time() * 1000) + chance.randrange(500, 5000)
-            properties = _persistent_with(b"x-deliver-at", due_ms)
-            publisher.publish(QUEUE, struct.pack(">q", due_ms), properties)
+    def publish(client, stamp):
+        due_ms = int(time.time() * 1000) + chance.randrange(500, 5000)
+        client.publish(QUEUE, stamp(due_ms), _persistent_with(b"x-deliver-at", due_ms))
 
-    thread = threading.Thread(target=publish)
-    thread.start()
-    due_times, lateness = [], []
-    for _ in range(TIMED):
-        consumer.read_frame()
-        due_times += struct.unpack(">q", consumer.read_content()[1][0])
-        lateness.append(time.time() * 1000 - due_times[-1])
-    thread.join()
-    consumer.close()
-    overtaken = sum(map(int.__gt__, due_times, due_times[1:]))
-    yield Reading(f"{what}: came early", sum(late < 0 for late in lateness), "", 1)
+    due_times, lateness = arrivals(broker.url, QUEUE, TIMED, publish)
+    overtaken = sum(map(operator.gt, due_times, due_times[1:]))
     yield Reading(f"{what}: came out of order", overtaken, "", 1)
-    yield Reading(f"{what}: 99% came within", sorted(lateness)[TIMED * 99 // 100 - 1], "ms", 50)
+    yield from punctuality(what, lateness)
 
 
 def _far_waits():

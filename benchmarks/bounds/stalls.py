@@ -1,13 +1,19 @@
 """How long one client's request can keep another client waiting, and how exact expiry is."""
 
 import random
-import struct
-import threading
 import time
 
 from pika import spec
 
-from benchmarks.gauges import MB, Reading, bystander, fresh_broker, peak_memory
+from benchmarks.gauges import (
+    MB,
+    Reading,
+    arrivals,
+    bystander,
+    fresh_broker,
+    peak_memory,
+    punctuality,
+)
 from benchmarks.load import Load, properties, queue_names
 from tests.support.wire import publish_frames
 
@@ -134,29 +140,15 @@ def hundred_hashes():
         yield _stall("a hundred #", broker, lambda: (client.send(burst), client.ready(NAMES[0])))
 
 
-def _lateness_ms(url, count):
-    """Of messages with random TTLs, as seen by a consumer of their dead letters."""
-    publisher, consumer, chance = Load(url), Load(url), random.Random(1)
-    consumer.consume(["due"], auto_ack=True)
-
-    def publish():
-        for _ in range(count):
-            ttl_ms = chance.randrange(5000)
-            due = struct.pack(">d", time.monotonic() + ttl_ms / 1000)
-            publisher.publish(NAMES[0], due, properties(persistent=True, ttl_ms=ttl_ms))
-
-    thread = threading.Thread(target=publish)
-    thread.start()
-    lateness = []
-    for _ in range(count):
-        consumer.read_frame()
-        (due,) = struct.unpack(">d", consumer.read_content()[1][0])
-        lateness.append((time.monotonic() - due) * 1000)
-    thread.join()
-    return sorted(lateness)
-
-
 def exact_expiry():
+    """Of random TTLs, as a consumer of the dead letters sees them."""
+    chance = random.Random(1)
+
+    def publish(client, stamp):
+        ttl_ms = chance.randrange(5000)
+        body = stamp(time.time() * 1000 + ttl_ms)
+        client.publish(NAMES[0], body, properties(persistent=True, ttl_ms=ttl_ms))
+
     for what, behind in (("10,000 random TTLs", 0), ("the same behind 1M on disk", MILLION)):
         with fresh_broker() as broker:
             client = Load(broker.url)
@@ -164,9 +156,7 @@ def exact_expiry():
             client.declare(NAMES, dead_letter_exchange="", dead_letter_routing_key="due")
             if behind:
                 client.fill(NAMES, behind, persistent=True)
-            lateness = _lateness_ms(broker.url, 10_000)
-            yield Reading(f"{what}: came early", sum(late < 0 for late in lateness), "", 1)
-            yield Reading(f"{what}: 99% came within", lateness[9899], "ms", 50)
+            yield from punctuality(what, arrivals(broker.url, "due", 10_000, publish)[1])
 
 
 SCENARIOS = [

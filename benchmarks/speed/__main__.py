@@ -57,11 +57,6 @@ def start(stack, group, workloads, options):
     if options.rabbitmq == "none" or all(each.leveret_only for each in workloads):
         return started
     if options.rabbitmq is None:
-        if not servers.find_rabbitmq():
-            sys.exit(
-                "RabbitMQ is not installed. Install it (on Debian it is rabbitmq-server),"
-                " name a running one with --rabbitmq URL, or give --rabbitmq none."
-            )
         throwaway = servers.rabbitmq(folder(), group, options.first_port)
         started["rabbitmq"] = stack.enter_context(throwaway)
     elif group.nodes == 1:
@@ -117,7 +112,7 @@ def sittings(names):
             yield group, chosen
 
 
-def measure(options):
+def measure(plan, options):
     """Returns the results, and whether every workload passed."""
     warmup = min(WARMUP_SECONDS, options.seconds)
     setting = machine.describe()
@@ -125,7 +120,7 @@ def measure(options):
     print(*setting.values(), sep="; ")
     print("For each broker: the rate, its CPU time for each, and the tool's share of a core.")
     rows, has_passed = {}, True
-    for group, workloads in sittings(options.names):
+    for group, workloads in plan:
         with ExitStack() as stack:
             started = start(stack, group, workloads, options)
             note_setting(setting, started)
@@ -158,10 +153,17 @@ def merged(results, record):
 
 def main(arguments=None):
     options = parse(arguments)
+    plan = list(sittings(options.names))
+    needs_rabbitmq = not all(each.leveret_only for _, workloads in plan for each in workloads)
+    if needs_rabbitmq and options.rabbitmq is None and not servers.find_rabbitmq():
+        sys.exit(
+            "RabbitMQ is not installed. Install it (on Debian it is rabbitmq-server), name a"
+            " running one with --rabbitmq URL, or give --rabbitmq none."
+        )
     if is_writing := options.update or not options.names:
         from benchmarks.speed import chart  # Now, so that a missing library costs no run.
     try:
-        results, has_passed = measure(options)
+        results, has_passed = measure(plan, options)
     except CommandError as error:
         sys.exit(str(error))
     if is_writing:

@@ -11,6 +11,8 @@ from benchmarks.speed.workloads import FEATURES, GROUPS, SCALE, SIZES
 CHART_NAME = "performance.svg"
 NOTHING = "-"
 
+_UNMEASURED = "Not measured; `make bench` fills this in."
+
 
 def figure(value):
     """Three significant digits, which is more than a second run would repeat."""
@@ -35,7 +37,7 @@ def outcome(figures):
 def ratio(row):
     """How many times better Leveret did, or None."""
     ours, theirs = row["leveret"], row.get("rabbitmq")
-    if not theirs:
+    if not theirs or not theirs["rate"]:
         return None
     return theirs["p99_us"] / ours["p99_us"] if "p99_us" in ours else ours["rate"] / theirs["rate"]
 
@@ -119,7 +121,9 @@ def _losses(results):
 
 def blocks(results):
     """By the name of its place in the page."""
-    found = {"setting": _table(["Measured with", ""], map(list, results["setting"].items()))}
+    found = {}
+    if setting := results["setting"]:
+        found["setting"] = _table(["Measured with", ""], map(list, setting.items()))
     for group in GROUPS:
         if measured := measured_of(group, results):
             draw = _by_size if group is SCALE else _shares if group is FEATURES else _comparison
@@ -135,7 +139,7 @@ def fill_in(page, results):
     found = blocks(results)
     return re.sub(
         r"<!-- (\w+) -->\n.*?<!-- end -->",
-        lambda place: f"<!-- {place[1]} -->\n{found.get(place[1], 'Not measured.')}\n<!-- end -->",
+        lambda place: f"<!-- {place[1]} -->\n{found.get(place[1], _UNMEASURED)}\n<!-- end -->",
         page,
         flags=re.DOTALL,
     )

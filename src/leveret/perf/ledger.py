@@ -9,6 +9,7 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from leveret.perf.histogram import Histogram
+from leveret.perf.workload import Workload
 
 STAMP_BYTES: Final = 16
 NUMBER_BITS: Final = 40  # The publisher has the rest of 64.
@@ -60,8 +61,8 @@ class Account:
 
 @final
 class Ledger:
-    def __init__(self, copies: i64, promises_order: bool) -> None:
-        self.copies = copies
+    def __init__(self, workload: Workload) -> None:
+        self.copies: i64 = workload.copies
         self.published: i64 = 0
         self.answered: i64 = 0  # By a confirm, a nack or a commit.
         self.nacked: i64 = 0
@@ -73,7 +74,8 @@ class Ledger:
         self.unexpected: i64 = 0  # Damaged, in the wrong queue, or not of this run.
         self.latency_ns = Histogram()
         self.confirm_latency_ns = Histogram()
-        self._promises_order = promises_order
+        self._promises_order: bool = workload.promises_order
+        self._is_consumed: bool = workload.consumers > 0
         self._accounts: list[Account] = []
 
     def open_account(self, queues: range, seats: int) -> Account:
@@ -116,6 +118,9 @@ class Ledger:
 
     def write_off(self, account: Account, number: i64) -> None:
         """The broker has nacked or returned it."""
+        if not self._is_consumed:  # Nothing would ever fill the gaps.
+            self.settled += self.copies
+            return
         streams = account.streams
         if self.copies == 1:
             count: i64 = len(streams)

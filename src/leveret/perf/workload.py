@@ -1,6 +1,6 @@
 """What a run is to do, and which combinations make no sense."""
 
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Literal
 
 DELAYED_EXCHANGE = "x-delayed-message"
@@ -10,6 +10,7 @@ _IN_FLIGHT = 10_000
 _IN_FLIGHT_BYTES = 20_000_000
 _PREBUILT_BYTES_MAX = 1 << 30
 _PAIRS_MAX = 2_000_000
+_FOR_CHURN = ("churn", "producers", "duration", "warmup", "count", "quorum", "queue_arguments")
 
 
 class WorkloadError(ValueError):
@@ -85,6 +86,10 @@ class Workload:
         for problem, applies in problems.items():
             if applies:
                 raise WorkloadError(problem)
+        for each in fields(self) if self.churn else ():
+            default = {} if each.default is MISSING else each.default
+            if each.name not in _FOR_CHURN and getattr(self, each.name) != default:
+                raise WorkloadError(f"--{each.name.replace('_', '-')} does not go with --churn")
 
     @property
     def copies(self) -> int:

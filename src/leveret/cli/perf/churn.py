@@ -15,7 +15,7 @@ from leveret.perf.topology import declare_queue, delete_queue, digits
 class Churn:
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
-        self._ledger = Ledger(1, False)
+        self._ledger = Ledger(stage.workload)
         self._begun = self._done = 0
         self._stop_ns = 0
         self.leftovers: set[str] = set()  # Queues that may be there.

@@ -19,12 +19,17 @@ FAILED_CHECK_STATUS = 3  # 1 is for an error and 2 for wrong usage.
 _PREFIX_BYTES_MAX = 200
 
 
-def _whole(*names: str, least: int, most: int, help: str) -> Callable[..., Any]:
+def _whole(*names: str, least: int, most: int, help: str, **more: Any) -> Callable[..., Any]:
     """Its default is the workload's."""
     default = getattr(Workload, names[0].removeprefix("--").replace("-", "_"))
     shown = f"  [default: {default}]" if default else ""
     return click.option(
-        *names, type=_within(int, least, most), default=default, metavar="N", help=help + shown
+        *names,
+        type=_within(int, least, most),
+        default=default,
+        metavar="N",
+        help=help + shown,
+        **more,
     )
 
 
@@ -57,7 +62,7 @@ def _prefix(text: str) -> str:
     return text
 
 
-@click.command()
+@click.command(context_settings={"allow_extra_args": True})
 @click.argument("url", envvar="LEVERET_AMQP_URL", default="amqp://127.0.0.1/")
 @_whole("--producers", least=1, most=10_000, help="Connections that publish.")
 @_whole("--consumers", least=0, most=10_000, help="Connections that consume.")
@@ -99,7 +104,9 @@ def _prefix(text: str) -> str:
     "--confirms",
     least=0,
     most=1_000_000,
-    help="Use confirms, with this many awaited on a channel.",
+    help="Use confirms, with N awaited on a channel: 1000, if N is left out.",
+    is_flag=False,
+    flag_value="1000",
 )
 @_whole("--tx", least=0, most=1_000_000, help="Publish in transactions of this many.")
 @click.option(
@@ -196,6 +203,8 @@ def perf(
     from leveret.cli.perf.meter import BrokerGauge, Meter
     from leveret.cli.perf.run import run
 
+    if click.get_current_context().args:  # click would quote them, with any password.
+        raise click.UsageError("give one URL, and all else as options")
     if options["duration"] is None:
         options["duration"] = 0 if options["count"] else Workload.duration
     options |= {name: dict(options[name]) for name in ("headers", "queue_arguments")}

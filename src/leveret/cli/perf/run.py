@@ -2,8 +2,8 @@
 
 import resource
 import signal
-from collections.abc import Iterable
-from contextlib import closing, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from leveret.cli.address import Address
@@ -19,18 +19,20 @@ from leveret.message.table import MalformedError, decode_table
 from leveret.perf.topology import Request, Topology, delete_queue
 from leveret.perf.workload import Workload
 
+_ANSWER_S_MIN = 10.0
+
 
 def run(
     workload: Workload, addresses: list[Address], prefix: str, timeout_s: float, meter: Meter
 ) -> Summary:
     """The addresses are for declaring, producing and consuming."""
     topology = Topology(workload, prefix)
-    with closing(Network(timeout_s)) as network:
-        _prepare_process(network)
+    _tune_process()
+    with closing(Network(max(timeout_s, _ANSWER_S_MIN))) as network, _counting_signals(network):
         admin = network.connect(addresses[0], topology.name)
         broker = describe_broker(admin.client.server_properties)
         meter.show(printable(f"{broker} at {admin.address}, with names like {topology.name}"))
-        stage = Stage(workload, topology, network, meter, admin, *addresses[1:])
+        stage = Stage(workload, topology, network, meter, timeout_s, admin, *addresses[1:])
         churn = Churn(stage)
         try:
             summary = churn.run() if workload.churn else Traffic(stage).run()
@@ -42,13 +44,21 @@ def run(
     return summary
 
 
-def _prepare_process(network: Network) -> None:
+@contextmanager
+def _counting_signals(network: Network) -> Iterator[None]:
     def interrupt(*_: object) -> None:
         network.interruptions += 1
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-            signal.signal(number, interrupt)
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+        numbers.append(signal.SIGHUP)
+    with ExitStack() as stack:
+        for number in numbers:
+            stack.callback(signal.signal, number, signal.signal(number, interrupt))
+        yield
+
+
+def _tune_process() -> None:
     with suppress(OSError, ValueError):
         resource.setrlimit(
             resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2

@@ -16,6 +16,7 @@ class Stage:
     topology: Topology
     network: Network
     meter: Meter
+    timeout_s: float  # For messages. The network has its own, for answers.
     admin: Link  # It declares and counts.
     producer_address: Address
     consumer_address: Address

@@ -22,7 +22,7 @@ from leveret.perf.template import Templates
 class Traffic:
     def __init__(self, stage: Stage) -> None:
         self._stage, self._workload, self._network = stage, stage.workload, stage.network
-        self._ledger = Ledger(stage.workload.copies, stage.workload.promises_order)
+        self._ledger = Ledger(stage.workload)
         self._summary = Summary()
         self._publishers: list[Publisher] = []
         self._consumers: dict[Consumer, Link] = {}
@@ -170,7 +170,7 @@ class Traffic:
         else:  # The broker may be waiting for an ack that is held back.
             for consumer in self._consumers:
                 consumer.ack_all()
-        return now_ns - self._progress_ns < self._network.timeout_s * 1e9
+        return now_ns - self._progress_ns < self._stage.timeout_s * 1e9
 
     def _note_blocking(self, now_ns: int) -> None:
         reasons = (link.blocked_for for link in self._producer_links)
@@ -184,7 +184,7 @@ class Traffic:
     def _find_the_missing(self) -> None:
         """A message is lost only if the broker has taken it, and holds it in no queue."""
         ledger, summary, network = self._ledger, self._summary, self._network
-        silence = f"nothing has moved for {network.timeout_s:g} s"
+        silence = f"nothing has moved for {self._stage.timeout_s:g} s"
         if not self._has_published_all() or ledger.awaited():
             self._note_blocking(self._looked_ns)
             if self._blocked_for is not None:
@@ -211,7 +211,7 @@ class Traffic:
         while (now_missing := int(self._ledger.awaited()) - self._queued()) > 0:
             if now_missing < missing:
                 missing, since = now_missing, time.monotonic()
-            elif time.monotonic() - since > self._network.timeout_s:
+            elif time.monotonic() - since > self._stage.timeout_s:
                 return now_missing
             self._network.exchange()
         return 0
