@@ -2,20 +2,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 import trustme
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.management.client import Api, escaped
+from tests.management.routes.scraping import scrape
 from tests.support.process import BrokerProcess
-
-
-def scrape(api, path="/metrics"):
-    families = list(text_string_to_metric_families(api.send("GET", path).body.decode()))
-    assert len({family.name for family in families}) == len(families)
-    return {
-        (sample.name, sample.labels.get("queue")): sample.value
-        for family in families
-        for sample in family.samples
-    }
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,3 @@
-from prometheus_client.parser import text_string_to_metric_families
-
 DASHBOARD = """
     identity_info build_info connections channels queues global_consumers global_publishers
     queue_messages_ready queue_messages_unacked connections_opened_total connections_closed_total
@@ -10,16 +8,6 @@ DASHBOARD = """
     global_messages_redelivered_total global_messages_acknowledged_total
     global_messages_unroutable_dropped_total global_messages_unroutable_returned_total
 """
-
-
-def scrape(api, path="/metrics"):
-    families = list(text_string_to_metric_families(api.send("GET", path).body.decode()))
-    assert len({family.name for family in families}) == len(families)
-    return {
-        (sample.name, sample.labels.get("queue")): sample.value
-        for family in families
-        for sample in family.samples
-    }
 
 
 def test_metrics_have_what_the_dashboard_reads_and_name_nothing(api, vhost):
