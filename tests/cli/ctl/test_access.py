@@ -1,16 +1,7 @@
-import pika
 import pytest
 from pika.exceptions import ProbableAuthenticationError
 
 pytestmark = pytest.mark.leveret_only
-
-
-@pytest.fixture
-def log_in(connect):
-    def with_password(user, password, vhost="/"):
-        return connect(credentials=pika.PlainCredentials(user, password), virtual_host=vhost)
-
-    return with_password
 
 
 def test_the_life_of_a_user(ctl, log_in):

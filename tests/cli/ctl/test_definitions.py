@@ -1,20 +1,11 @@
 import json
 import stat
 
-import pika
 import pytest
 
 from tests.cli.commands import SAMPLES
 
 pytestmark = pytest.mark.leveret_only
-
-
-@pytest.fixture
-def log_in(connect):
-    def with_password(user, password, vhost="/"):
-        return connect(credentials=pika.PlainCredentials(user, password), virtual_host=vhost)
-
-    return with_password
 
 
 def test_definitions_come_in_and_go_out(ctl, log_in, tmp_path):

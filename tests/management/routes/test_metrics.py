@@ -1,3 +1,5 @@
+from tests.management.routes.scraping import scrape
+
 DASHBOARD = """
     identity_info build_info connections channels queues global_consumers global_publishers
     queue_messages_ready queue_messages_unacked connections_opened_total connections_closed_total
