@@ -38,7 +38,7 @@ PAGES = sorted(
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 CLIENT_COMMAND = re.compile(
     r"#|$|(echo|printf|seq|wc|leveretctl|curl .*localhost:15672"
-    r"|leveret (publish|consume|backup|check --data-dir \w+))\b"
+    r"|leveret (publish|consume|perf|backup|check --data-dir \w+))\b"
 )
 PREAMBLE = f"""set -euo pipefail
 leveret() {{ {shlex.join(LEVERET)} "$@"; }}
