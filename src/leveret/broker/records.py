@@ -97,6 +97,7 @@ class CopyRecord(msgspec.Struct, frozen=True, tag="copy"):
     generation: int = 0  # A copy that is built beside another has a higher one.
     fence: int = 0
     is_retired: bool = False
+    is_restored: bool = False  # From a backup, and not brought in step since.
 
 
 class QueueRecord(msgspec.Struct, frozen=True, tag="queue"):

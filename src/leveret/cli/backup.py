@@ -11,9 +11,11 @@ from typing import IO
 from leveret.cli.api import Api
 from leveret.cli.errors import CommandError, cause
 from leveret.storage.disk import flush_to_media, sync_directory
-from leveret.storage.layout import BACKUP_END_MARK, CATALOG, FOLDERS
+from leveret.storage.layout import BACKUP_END_MARK, CATALOG, FOLDERS, RESTORED_MARK
 
-_DATA_FILE = re.compile(rf"{re.escape(CATALOG)}|({'|'.join(FOLDERS)})/[0-9a-f]{{16}}")
+_DATA_FILE = re.compile(
+    rf"{re.escape(CATALOG)}|{RESTORED_MARK}|({'|'.join(FOLDERS)})/[0-9a-f]{{16}}"
+)
 _CHUNK_BYTES = 1 << 20
 _CUT_SHORT = "the broker's answer ended early, so no copy was kept"
 

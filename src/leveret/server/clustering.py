@@ -74,6 +74,8 @@ def cluster_options(settings: Settings) -> ClusterOptions:
     bind = settings.cluster_bind or _default_bind(settings, host)
     if not host and bind in _EVERY_ADDRESS:
         host = _address_towards(settings.etcd) or _host_name()
+    if not tls.certificate and not _is_loopback(bind):
+        _log.warning("Messages between nodes are not encrypted. Set cluster_tls_certificate.")
     return ClusterOptions(
         etcd=etcd,
         node_name=settings.broker_options().node_name,

@@ -10,6 +10,7 @@ CONTROL_SOCKET: Final = "control.sock"
 CATALOG: Final = "catalog.sqlite"
 CATALOG_JOURNAL: Final = "catalog.sqlite-journal"  # SQLite's own. Truncating it is the commit.
 RESERVE: Final = "reserve"
+RESTORED_MARK: Final = "restored"  # In the backup of a cluster's node, until one starts on it.
 JOURNAL: Final = "journal"
 SEGMENTS: Final = "segments"
 BODIES: Final = "bodies"

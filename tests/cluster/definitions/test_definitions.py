@@ -211,6 +211,23 @@ def test_of_racing_declares_that_differ_one_wins(nodes, on):
         assert codes(exclusives) == [405, 405, None]
 
 
+@pytest.mark.parametrize(("kind", "spread"), [("durable", 3), ("transient", 1)])
+def test_racing_declares_do_not_pass_the_limit_on_queues(nodes, kind, spread):
+    api, vhost = api_of(nodes[0]), fresh()
+    api.put(f"vhosts/{vhost}")
+    api.put(f"vhost-limits/{vhost}/max-queues", value=4)
+
+    def declare(number):
+        through = api_of(nodes[number % spread])
+        return through.status("PUT", f"queues/{vhost}/{number}", KINDS[kind])
+
+    statuses = at_once(*[partial(declare, number) for number in range(18)])
+
+    assert sorted(statuses) == [201] * 4 + [400] * 14
+    assert len(api.get(f"queues/{vhost}")) == 4
+    api.delete(f"vhosts/{vhost}")
+
+
 @pytest.mark.parametrize("kind", ["durable", "transient"])
 def test_a_bind_that_races_an_auto_delete_holds_or_is_refused(nodes, on, kind):
     leaver, comer, publisher = (on(node).connection for node in nodes)

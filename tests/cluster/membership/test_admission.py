@@ -145,9 +145,10 @@ def test_a_single_node_has_its_name_and_imports_nothing_of_the_cluster():
         ({"cluster_address": "2001:db8::1", "bind": "::"}, "::", ("2001:db8::1", 0)),
     ],
 )
-def test_addresses(given, bind, advertised):
+def test_addresses(given, bind, advertised, caplog):
     options = cluster_options(settings(etcd=ETCD, **given))
     assert (options.bind, (options.advertised_host, options.advertised_port)) == (bind, advertised)
+    assert ("not encrypted" in caplog.text) == (bind != "127.0.0.1")
 
 
 @pytest.mark.parametrize(

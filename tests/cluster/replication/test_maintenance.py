@@ -198,6 +198,34 @@ def test_a_node_that_is_restored_from_a_backup_catches_up(cluster, api, tmp_path
     assert payloads(api.take(ROOT, "q")) == ["1", "later"]
 
 
+def test_a_copy_from_a_backup_waits_for_the_one_that_is_newer(cluster, api, tmp_path):
+    _, newer, node = cluster.nodes
+    mirror(api, "^(awaited|forced)$", mode="nodes", params=["n2", "n3"])
+    for queue in ("awaited", "forced"):
+        fill(api, ROOT, queue, "n2", 1)
+    fill(api, ROOT, "alone", "n3", 1, arguments=QUORUM | {"x-quorum-initial-group-size": 1})
+    assert run(*LEVERET, "backup", tmp_path / "copy", "--data-dir", node.data_dir).returncode == 0
+    api.publish(ROOT, "awaited", "later")
+    node.freeze()  # Both go at once, so both stay listed.
+    newer.kill()
+    node.kill()
+    shutil.rmtree(node.data_dir)
+    (tmp_path / "copy").rename(node.data_dir)
+    node.start()
+    wait_until(lambda: not (node.data_dir / "restored").exists())
+
+    when(api, "alone", state="running", messages=1)
+    api.post(f"queues/{ROOT}/forced/promote", node="n3", force=True)
+    assert payloads(api.take(ROOT, "forced")) == ["0"]
+    assert cluster.groups()["awaited"].epoch == 1
+    restored = set(cluster.groups()["awaited"].in_sync)
+    newer.start()
+    wait_until(lambda: set(cluster.groups()["awaited"].in_sync) - restored)  # It is built anew.
+    when(api, "awaited", state="running", leader="n2", in_sync=["n2", "n3"])
+    assert payloads(api.take(ROOT, "awaited")) == ["0", "later"]
+    api.delete(f"policies/{ROOT}/mirror")
+
+
 def test_a_queue_without_enough_copies_waits_for_an_operators_order(tmp_path):
     with Cluster(tmp_path, lease=4) as cluster:
         first, second, third = cluster.nodes
@@ -241,8 +269,12 @@ def test_a_node_that_is_no_member_can_be_forced_to_lead_an_empty_copy(tmp_path):
     with Cluster(tmp_path, size=2) as cluster:
         api = Api.of(cluster.nodes[0])
         fill(api, ROOT, "q", "n2", 1, arguments=QUORUM | {"x-quorum-initial-group-size": 1})
+        fill(api, ROOT, "gone", "n2", 1, arguments=QUORUM | {"x-quorum-initial-group-size": 1})
         cluster.nodes[1].kill()
         when(api, "q", state="down")
+        assert api.status("DELETE", f"queues/{ROOT}/gone?if-empty=true") >= 400
+        api.delete(f"queues/{ROOT}/gone")
+        assert api.names("queues") == ["q"]
         api.post(f"queues/{ROOT}/q/promote", node="n1", force=True)
         when(api, "q", state="running", leader="n1", messages=0)
         api.publish(ROOT, "q", "anew")

@@ -7,6 +7,8 @@ from itertools import cycle
 import pytest
 from pika.exceptions import NackError
 
+from tests.cluster.clients import DELAYED
+from tests.cluster.copies import groups
 from tests.cluster.faults.directories import copies_in
 from tests.cluster.harness import Cluster
 from tests.management.client import Api
@@ -115,6 +117,16 @@ def test_a_queue_with_one_copy_can_be_used_as_soon_as_it_is_declared(cluster, ch
         channel.queue_declare(queue, durable=True, arguments=arguments)
         publish(channel, queue, b"message")
         assert channel.queue_delete(queue).method.message_count == 1
+
+
+def test_a_delayed_exchange_has_its_copies_from_its_first_revision(cluster, channel_on):
+    before, channel = groups(cluster), channel_on(cluster.nodes[0])
+
+    channel.exchange_declare("later", durable=True, **DELAYED)
+
+    (group,) = [group for key, group in groups(cluster).items() if key not in before]
+    assert (group.epoch, set(group.in_sync.values())) == (1, ALL)
+    channel.exchange_delete("later")
 
 
 def test_a_queue_can_refuse_to_be_mirrored(cluster, channel_on):
@@ -227,7 +239,7 @@ def commit(channel, queue):
 def test_a_minority_confirms_nothing_and_a_stale_copy_never_leads(cluster, channel_on):
     n1, n2, n3 = cluster.nodes
     declare(cluster, n1, "majority", QUORUM, [b"0"])
-    for queue in ("stale", "awaited"):
+    for queue in ("stale", "awaited", "unwanted"):
         declare(cluster, n1, queue, MIRRORED, [b"0"])
     n2.kill()
     n3.kill()
@@ -240,13 +252,16 @@ def test_a_minority_confirms_nothing_and_a_stale_copy_never_leads(cluster, chann
 
     n1.kill()
     cluster.start(n2, n3)
-    asking, sending = channel_on(n3), channel_on(n2)
+    asking, sending, deleting = channel_on(n3), channel_on(n2), channel_on(n2)
     with ThreadPoolExecutor() as threads:
         sent = threads.submit(publish, sending, "awaited", b"refused")
+        deleted = threads.submit(deleting.queue_delete, "unwanted")
         detail = "home node 'n1' of queue 'stale' in vhost '/' is down or inaccessible"
         with closes_channel(asking, 404, detail):
             asking.basic_get("stale")
     assert isinstance(sent.exception(), NackError)
+    assert deleted.result().method.message_count == 0
+    assert "unwanted" not in cluster.groups()
     assert set(cluster.groups()["stale"].in_sync.values()) == {"n1"}
 
     n1.start()

@@ -1,6 +1,8 @@
 """Which node a new queue lives on."""
 
 from collections import Counter
+from collections.abc import Mapping
+from typing import Any
 
 from leveret.broker.records import QueueRecord
 from leveret.broker.vhost import VirtualHost
@@ -25,9 +27,13 @@ class Placement:
         return min([own, *others], key=lambda node: self._homes.get(node, 0) + self.coming[node])
 
 
+def policy_for(vhost: VirtualHost, record: QueueRecord) -> Mapping[str, Any]:
+    """That a queue will have once it exists."""
+    is_quorum = decode_value(split_table(record.arguments).get("x-queue-type", b"V")) == "quorum"
+    return vhost.policies.definition_for(is_quorum, record.name)
+
+
 def _locator(vhost: VirtualHost, record: QueueRecord) -> object:
-    fields = split_table(record.arguments)
-    is_quorum = decode_value(fields.get("x-queue-type", b"V")) == "quorum"
-    policy = vhost.policies.definition_for(is_quorum, record.name)
+    fields, policy = split_table(record.arguments), policy_for(vhost, record)
     given = [decode_value(fields[f"x-{key}"]) for key in _LOCATORS if f"x-{key}" in fields]
     return next(iter(given + [policy[key] for key in _LOCATORS if key in policy]), None)

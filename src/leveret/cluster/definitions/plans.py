@@ -41,6 +41,10 @@ def claimant(claim: Entry | None, boot_id: str) -> int:
     return int(queue_id, 16) if owner == boot_id else 0
 
 
+def is_full(vhost: VirtualHost) -> bool:
+    return 0 <= vhost.record.queues_max <= len(vhost.queues)
+
+
 class Plans:
     def __init__(self, members: Members, proposer: Proposer) -> None:
         self._members = members
@@ -92,14 +96,19 @@ class Plans:
         return Proposal(compares, changes)
 
     def declare_queue(
-        self, vhost: VirtualHost, record: QueueRecord, state: Put | None
+        self, vhost: VirtualHost, record: QueueRecord, state: Put | None, is_counted: bool
     ) -> Proposal | None:
         proposal = self._free_name(vhost, record.name)
-        if proposal is not None:
-            proposal.changes.extend([] if state is None else [state])
-            proposal.changes.append(Put(keys.key_of(record), encode_record(record)))
-            if (claim := keys.name_key(vhost.name, record.name)) in self._mirror.entries:
-                proposal.changes.append(Delete(claim))
+        if proposal is None or (is_counted and is_full(vhost)):
+            return None
+        proposal.changes.extend([] if state is None else [state])
+        proposal.changes.append(Put(keys.key_of(record), encode_record(record)))
+        if (claim := keys.name_key(vhost.name, record.name)) in self._mirror.entries:
+            proposal.changes.append(Delete(claim))
+        if is_counted:  # Touching the virtual host makes every other node count again.
+            entry = self._mirror.entries[keys.vhost_key(vhost.name)]
+            proposal.compares.append(self._unchanged(entry.key))
+            proposal.changes.append(Put(entry.key, entry.value))
         return proposal
 
     def claim_name(self, vhost: VirtualHost, name: str, queue_id: int) -> Proposal | None:
@@ -142,7 +151,9 @@ class Plans:
             ],
         )
 
-    def declare_exchange(self, vhost: VirtualHost, exchange: Exchange) -> Proposal | None:
+    def declare_exchange(
+        self, vhost: VirtualHost, exchange: Exchange, state: Put | None
+    ) -> Proposal | None:
         current = vhost.exchanges.get(exchange.name)
         if current is not None:
             current.require_same(exchange)
@@ -151,7 +162,7 @@ class Plans:
         record = replace(exchange_record(vhost.name, exchange), home=home)
         key = keys.key_of(record)
         compares = [self._vhost_alive(vhost), Unchanged(key, 0)]
-        return Proposal(compares, [Put(key, encode_record(record))])
+        return Proposal(compares, [*filter(None, [state]), Put(key, encode_record(record))])
 
     def delete_exchange(
         self, vhost: VirtualHost, exchange: Exchange, if_unused: bool

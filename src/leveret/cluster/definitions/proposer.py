@@ -1,8 +1,9 @@
 """Gets a change into etcd, and waits until this node has applied it."""
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from functools import partial
 from itertools import count
 from typing import Any
@@ -131,6 +132,28 @@ class Proposer:
             ended.fail(RefusalError(Code.CONNECTION_FORCED, "this node is stopping"))
         elif task.exception() is None:
             ended.fail(task.result())
+
+
+class Turns:
+    """Changes that are made one at a time, in the order in which they came."""
+
+    def __init__(self) -> None:
+        self._lock = asyncio.Lock()
+        self._outage: RefusalError | None = None  # The last that timed out.
+
+    @contextlib.asynccontextmanager
+    async def take(self) -> AsyncIterator[None]:
+        earlier = self._outage
+        async with self._lock:
+            if self._outage is not None and self._outage is not earlier:
+                # Each in the line would wait as long again.
+                raise RefusalError(self._outage.code, self._outage.detail)
+            try:
+                yield
+            except RefusalError as refusal:
+                if refusal.code == Code.INTERNAL_ERROR:
+                    self._outage = refusal
+                raise
 
 
 class Shared:

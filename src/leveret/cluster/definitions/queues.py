@@ -1,4 +1,4 @@
-"""Deleting queues. Only its home may, since it alone knows whether one is empty or unused."""
+"""Deleting queues. Its home does, since it alone knows whether one is empty or unused."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ class QueueDeletions:
         self._members = registry.members
         self._traffic = traffic
         self._members.handle("queue.delete", int, self._on_delete, in_step=True)
+        traffic.delete_leaderless = self._delete_leaderless
 
     def delete(self, queue: Queue, if_empty: bool) -> Pending:
         """Until that is agreed it takes no consumer, and with `if_empty` no message."""
@@ -42,6 +43,10 @@ class QueueDeletions:
                 _seal(queue, True)
             deletion.then(partial(self._after_deletion, queue))
         return registry.applier.unless_doomed(queue.vhost, deletion)
+
+    def _delete_leaderless(self, queue: Queue) -> Pending:
+        deletion = self._registry.proposer.start(self._delete_stored(queue))
+        return self._registry.applier.unless_doomed(queue.vhost, deletion)
 
     async def _on_delete(self, peer: Peer, queue_id: int) -> None:
         queue = self._traffic.queues.get(queue_id)

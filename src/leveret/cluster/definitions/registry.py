@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from leveret.broker.binding import Binding
 from leveret.broker.broker import Broker
 from leveret.broker.client import Client
-from leveret.broker.errors import Code, RefusalError, not_found
+from leveret.broker.errors import not_found
 from leveret.broker.exchange import Exchange
 from leveret.broker.queue import Queue
 from leveret.broker.records import QueueRecord, Setting, UserRecord
@@ -21,8 +21,8 @@ from leveret.cluster.definitions import keys
 from leveret.cluster.definitions.applier import Applier, Wait
 from leveret.cluster.definitions.exchanges import Exchanges
 from leveret.cluster.definitions.placement import Placement
-from leveret.cluster.definitions.plans import Plans
-from leveret.cluster.definitions.proposer import Plan, Proposer, Shared
+from leveret.cluster.definitions.plans import Plans, is_full
+from leveret.cluster.definitions.proposer import Plan, Proposer, Shared, Turns
 from leveret.cluster.definitions.queues import QueueDeletions
 from leveret.cluster.definitions.records import is_temporary
 from leveret.cluster.definitions.temporary import BindingChange, Temporaries, link_of
@@ -51,15 +51,16 @@ class ClusterRegistry:
         self.proposer = Proposer(members, broker.scheduler)
         self.plans = Plans(members, self.proposer)
         self.applier = Applier(broker, wait)
-        self.prepare_copies: Callable[[VirtualHost, QueueRecord], Awaitable[Put | None]]
+        # Makes the copies of a new queue or waiting room, and gives the state that lists them.
+        self.prepare_copies: Callable[[VirtualHost, QueueRecord | Exchange], Awaitable[Put | None]]
         self.temporaries = Temporaries(self)
         self._placement = Placement(members, traffic.homes)
         self._declares: dict[tuple[str, str], _Declare] = {}
         self._deletions = QueueDeletions(self, traffic)
         self._exchanges = Exchanges(self, traffic)
         self._settling = Shared(self.proposer, self._settle_now)
-        self._in_turn = asyncio.Lock()  # A permission may be set right after its user.
-        self._outage: RefusalError | None = None  # The last change of a setting that timed out.
+        self._settings = Turns()  # A permission may be set right after its user.
+        self._counted = Turns()  # Declares that `max-queues` applies to.
         self.applier.on_displaced.append(self.temporaries.forget)
         members.handle("queue.declare", QueueRecord, self._on_declare, in_step=True)
         members.handle("queue.link", BindingChange, self._on_link, in_step=True)
@@ -89,18 +90,9 @@ class ClusterRegistry:
         return self.proposer.start(self._change_setting(plan, isinstance(record, UserRecord)))
 
     async def _change_setting(self, plan: Plan, until_done: bool = False) -> None:
-        earlier = self._outage
-        async with self._in_turn:
-            if self._outage is not earlier:  # Each in the line would wait as long again.
-                assert self._outage is not None
-                raise RefusalError(self._outage.code, self._outage.detail)
-            try:
-                while await self.proposer.agree(plan) and until_done:
-                    pass
-            except RefusalError as refusal:
-                if refusal.code == Code.INTERNAL_ERROR:
-                    self._outage = refusal
-                raise
+        async with self._settings.take():
+            while await self.proposer.agree(plan) and until_done:
+                pass
         await self.applier.removals_ended()
         await self._settle()
 
@@ -132,10 +124,12 @@ class ClusterRegistry:
         return self._deletions.delete(queue, if_empty)
 
     def _begin_declare(self, record: QueueRecord, durable: bool, owner: Client | None) -> _Declare:
-        key = record.vhost, record.name
+        key, vhost = (record.vhost, record.name), self.vhost(record.vhost)
+        # Only the broker's own, such as the parking queue, get this far once it is full.
+        is_counted = vhost.record.queues_max >= 0 and not is_full(vhost)
         self._placement.coming[record.home] += 1
-        declare = _Declare(record.home, self.proposer.start(self._declare(record, durable, owner)))
-        self._declares[key] = declare
+        ended = self.proposer.start(self._declare(record, durable, owner, is_counted))
+        declare = self._declares[key] = _Declare(record.home, ended)
 
         def forget() -> None:
             if self._declares.get(key) is declare:
@@ -151,13 +145,21 @@ class ClusterRegistry:
         declare.ended.then(end)
         return declare
 
-    async def _declare(self, record: QueueRecord, durable: bool, owner: Client | None) -> None:
+    async def _declare(
+        self, record: QueueRecord, durable: bool, owner: Client | None, is_counted: bool
+    ) -> None:
+        """If the limit is reached meanwhile it makes nothing, and the next attempt is refused."""
+        vhost = self.vhost(record.vhost)
+        turn = self._counted.take() if is_counted else contextlib.nullcontext()
         if durable and owner is None:
-            vhost = self.vhost(record.vhost)
             state = await self.prepare_copies(vhost, record)
-            await self.proposer.agree(partial(self.plans.declare_queue, vhost, record, state))
+            plan = partial(self.plans.declare_queue, vhost, record, state, is_counted)
+            async with turn:
+                await self.proposer.agree(plan)
         elif record.home == self.members.name:
-            await self.temporaries.create_named(record, durable, owner)
+            async with turn:
+                if not is_counted or not is_full(vhost):
+                    await self.temporaries.create_named(record, durable, owner)
         else:
             with contextlib.suppress(PeerDownError):  # The next attempt chooses another node.
                 await self._call(record.home, "queue.declare", record)
@@ -173,7 +175,11 @@ class ClusterRegistry:
     # Exchanges and bindings
 
     def declare_exchange(self, vhost: VirtualHost, exchange: Exchange) -> Pending:
-        return self._change(partial(self.plans.declare_exchange, vhost, exchange))
+        async def declare() -> None:
+            state = await self.prepare_copies(vhost, exchange)
+            await self.proposer.agree(partial(self.plans.declare_exchange, vhost, exchange, state))
+
+        return self.proposer.start(self._then_settle(declare()))
 
     def delete_exchange(self, vhost: VirtualHost, exchange: Exchange, if_unused: bool) -> Pending:
         deletion = self._exchanges.delete(vhost, exchange, if_unused)

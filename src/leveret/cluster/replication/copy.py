@@ -61,6 +61,14 @@ class StoredCopy:
     def is_retired(self) -> bool:
         return self.record.is_retired
 
+    @property
+    def is_restored(self) -> bool:
+        return self.record.is_restored
+
+    def set_restored(self, is_restored: bool) -> None:
+        if is_restored != self.is_restored:
+            self.save(replace(self.record, is_restored=is_restored))
+
     def reach(self) -> int:
         return max([self.index, *self.cursors().values()])
 
@@ -97,6 +105,7 @@ class StoredCopy:
         def ship(index: int, writer: OperationWriter, shared: SharedMessages | None) -> None:
             appended(index, _operations(writer, shared))
 
+        self.set_restored(False)
         self.backlog.lane(0)
         self.backlog.raise_floor(floor)
         Shipper(self.backlog, ship)
@@ -153,6 +162,7 @@ class StoredCopy:
         self.forget_deferred()
         live.settle_the_rest(self.backlog)
         self._reach(remainder.index)
+        self.set_restored(False)
         return True
 
     def apply(self, index: int, operations: Operations) -> None:

@@ -11,18 +11,19 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from leveret.broker.errors import Code, RefusalError
+from leveret.broker.exchange import DELAYED, Exchange
 from leveret.broker.queue import Queue
 from leveret.broker.records import QueueRecord
 from leveret.broker.vhost import VirtualHost
 from leveret.cluster.definitions import keys
 from leveret.cluster.definitions.batches import Proposal
+from leveret.cluster.definitions.placement import policy_for
 from leveret.cluster.errors import PeerDownError
 from leveret.cluster.etcd.operations import Put, SameLife, Unchanged
 from leveret.cluster.membership.peer import Peer
 from leveret.cluster.replication.copy import StoredCopy
 from leveret.cluster.replication.protocol.group import EPOCH_GAP, Group
-from leveret.cluster.replication.shapes import shape_for, wish_in
-from leveret.message.table import decode_value, split_table
+from leveret.cluster.replication.shapes import DEFAULT_COPIES, Wish, shape_for, wish_in
 
 if TYPE_CHECKING:
     from leveret.cluster.replication.replication import Replication
@@ -62,19 +63,17 @@ class Founding:
             else:
                 _log.warning("Keeping a copy of a queue that etcd does not know (%x).", queue_id)
 
-    async def _prepare(self, vhost: VirtualHost, record: QueueRecord) -> Put | None:
+    async def _prepare(self, vhost: VirtualHost, new: QueueRecord | Exchange) -> Put | None:
         """The empty copies are durable before etcd lists them."""
-        is_quorum = (
-            decode_value(split_table(record.arguments).get("x-queue-type", b"V")) == "quorum"
-        )
-        policy = vhost.policies.definition_for(is_quorum, record.name)
-        wish = wish_in(record.name, record.arguments, policy)
+        if isinstance(new, QueueRecord):
+            home, wish = new.home, wish_in(new.name, new.arguments, policy_for(vhost, new))
+        else:
+            has_room = new.type == DELAYED and new.stored
+            home, wish = self._members.name, Wish(DEFAULT_COPIES) if has_room else None
         if wish is None:
             return None
-        shape = shape_for(self._members, record.id, wish, record.home, None)
-        made = await asyncio.gather(
-            *[self._create_on(node, record.id, vhost) for node in shape.nodes]
-        )
+        shape = shape_for(self._members, new.id, wish, home, None)
+        made = await asyncio.gather(*[self._create_on(node, new.id, vhost) for node in shape.nodes])
         in_sync = {
             copy_id: node for copy_id, node in zip(made, shape.nodes, strict=True) if copy_id
         }
@@ -82,14 +81,14 @@ class Founding:
         if len(in_sync) < minimum:
             raise RefusalError(
                 Code.INTERNAL_ERROR,
-                f"cannot declare queue '{record.name}': it needs {minimum} of the nodes"
+                f"cannot declare queue '{new.name}': it needs {minimum} of the nodes"
                 f" {', '.join(shape.nodes)}, and {len(in_sync)} can be reached",
             )
-        leader = record.home if record.home in in_sync.values() else next(iter(in_sync.values()))
+        leader = home if home in in_sync.values() else next(iter(in_sync.values()))
         peer = self._members.peers.get(leader)
         boot_id = self._members.boot_id if peer is None else peer.boot_id
         group = Group(1, leader, boot_id, shape.nodes, in_sync, minimum, EPOCH_GAP)
-        return Put(keys.state_key(vhost.name, record.id), msgspec.json.encode(group))
+        return Put(keys.state_key(vhost.name, new.id), msgspec.json.encode(group))
 
     async def _create_on(self, node: str, queue_id: int, vhost: VirtualHost) -> int:
         """The id of the copy, or 0."""

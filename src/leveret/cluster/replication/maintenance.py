@@ -164,7 +164,7 @@ class Maintenance:
         return self._up_in_sync(group) - self._replication.draining
 
     async def _confirms_its_copy(self, node: str, queue: Queue) -> bool:
-        """A node that is listed may have come back with an empty disk."""
+        """A node that is listed may have come back with an empty disk, or on a backup."""
         if node == self._members.name:
             return self._has_listed_copy(None, queue.id)
         try:
@@ -174,7 +174,8 @@ class Maintenance:
 
     def _has_listed_copy(self, peer: Peer | None, queue_id: int) -> bool:
         post = self._replication.posts.get(queue_id)
-        return post is not None and post.replica.listed_copy() is not None
+        copy = None if post is None else post.replica.listed_copy()
+        return copy is not None and not copy.is_restored
 
     def _require_quorum(self, queue: Queue) -> None:
         if not queue.options.quorum:

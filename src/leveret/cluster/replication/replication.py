@@ -1,6 +1,7 @@
 """All the replicated queues, as this node takes part in them."""
 
 import contextlib
+import logging
 from collections.abc import Callable
 from functools import partial
 
@@ -25,10 +26,13 @@ from leveret.cluster.replication.replication_link import ReplicationLink
 from leveret.cluster.replication.shapes import wish_of
 from leveret.cluster.traffic.traffic import Traffic
 from leveret.runtime.scheduler import Procedure, Timer
+from leveret.storage.layout import RESTORED_MARK
 from leveret.wire.link import Link
 
 _TICK_MS = 50
 _POSTS_PER_TURN = 64
+
+_log = logging.getLogger("leveret.replication")
 
 
 class Replication:
@@ -60,6 +64,7 @@ class Replication:
         for queue_id, records in list(self.broker.copies.items()):
             ordered = sorted(records, key=lambda record: record.generation)
             self._idle_copies[queue_id] = [StoredCopy(self.broker, record) for record in ordered]
+        self._note_if_restored()
         for entry in self.members.mirror.under(keys.STATES):
             self._take_state(entry)
         self.founding.sweep(self._idle_copies)
@@ -83,6 +88,18 @@ class Replication:
     def set_draining(self, is_draining: bool) -> None:
         self._note_draining(self.members.name, is_draining)
         self.members.broadcast("replication.draining", is_draining)
+
+    def _note_if_restored(self) -> None:
+        store = self.broker.store
+        try:
+            store.disk.open(RESTORED_MARK).close()
+        except FileNotFoundError:
+            return
+        _log.info("This node runs on a backup. Its copies lead only if no other copy is newer.")
+        for copies in self._idle_copies.values():
+            for copy in copies:
+                copy.set_restored(True)
+        store.journal.committed().then(partial(store.disk.remove, RESTORED_MARK))
 
     # For posts
 

@@ -81,6 +81,12 @@ class Failover:
                 raise NotYetError(awaited)
         return leader
 
+    def delete_without_leader(self) -> Question:
+        """As if the leader had been asked, and had found no message."""
+        question = Question(0)
+        question.answered = self._traffic.delete_leaderless(self._queue)
+        return question
+
     def forward(self, message: Message, receipt: Receipt) -> None:
         leader, held = self._current_leader(), self._open
         if held is None or not _takes_more(held, leader):

@@ -53,9 +53,7 @@ class Proxy(Remote):
         )
 
     def require_ingress(self) -> Ingress:
-        ingress = self.route.ingress
-        if self.failover is not None and self.is_reachable():
-            ingress = self.failover.require_leader()
+        ingress = self._find_ingress()
         if ingress is None:
             raise not_found(
                 f"home node '{self._queue.home}' of {self._queue.description()} is down or"
@@ -103,8 +101,13 @@ class Proxy(Remote):
 
     def delete(self, client: Client, if_unused: bool, if_empty: bool) -> int:
         conditions = frames.IF_UNUSED * if_unused + frames.IF_EMPTY * if_empty
+        key, failover = (frames.DELETE, self._queue.name), self.failover
+        if failover is not None and not conditions and self._find_ingress() is None:
+            question = failover.delete_without_leader()
+            client.note_asked(key, question, question.answered)
+            raise NotYetError(question.answered)
         conditions += frames.IS_REPLICATED * self._queue.is_replicated
-        return self._ask(client, (frames.DELETE, self._queue.name), frames.DELETE, conditions).first
+        return self._ask(client, key, frames.DELETE, conditions).first
 
     def add_consumer(self, subscription: Subscription) -> None:
         session = subscription.session
@@ -158,6 +161,12 @@ class Proxy(Remote):
             work += 1 + (feed.pass_on() if isinstance(feed, RemoteFeed) else i64(0))
         self._queue.mark_changed()
         return work
+
+    def _find_ingress(self) -> Ingress | None:
+        """Raises `NotYetError` while a leader may soon be found."""
+        if self.failover is not None and self.is_reachable():
+            return self.failover.require_leader()
+        return self.route.ingress
 
     def _ask_to_consume(self, ingress: Ingress, consumer: Subscription) -> RemoteFeed:
         flags = frames.IS_EXCLUSIVE if consumer.exclusive else 0

@@ -57,6 +57,7 @@ class Traffic(Peers):
         self._led: dict[int, Queue] = {}  # By id plus epoch.
         self._keys: dict[int, int] = {}  # Of those, by id.
         self.on_options: Callable[[Queue], None] = _ignore
+        self.delete_leaderless: Callable[[Queue], Pending]  # Set by whoever changes definitions.
         self.hold_ms = 30_000  # How long a publish waits for a leader.
         self.held = Budget(_HELD_BYTES)
         self.windows = Budget(_WINDOW_BYTES)  # The credit that feeds have beyond their least.

@@ -8,7 +8,7 @@ from leveret.management.errors import unavailable
 from leveret.management.handling.call import Call
 from leveret.management.http.routing import Right, Routes, Stream
 from leveret.storage.disk import Disk, opened
-from leveret.storage.layout import BACKUP_END_MARK, CATALOG
+from leveret.storage.layout import BACKUP_END_MARK, CATALOG, RESTORED_MARK
 from leveret.storage.snapshot import Snapshot
 
 _READ_BYTES = 1 << 20
@@ -32,6 +32,8 @@ async def _archive(call: Call) -> AsyncGenerator[bytes, None]:
         async for at in call.pacer.each(range(0, len(snapshot.catalog), _READ_BYTES)):
             yield snapshot.catalog[at : at + _READ_BYTES]
         yield _padding(len(snapshot.catalog))
+        if call.context.cluster is not None:
+            yield _header(call, RESTORED_MARK, 0)
         async for name, size in call.pacer.each(snapshot.lengths.items()):
             yield _header(call, name, size)
             for at in range(0, size, _READ_BYTES):

@@ -96,6 +96,7 @@ class ModelCopy:
         self._disk = process.disk
         self.id = copy_id
         self.is_retired = copy_id in process.disk.retired
+        self.is_restored = False
         self.committed = -1
         self._set(state)
         self._deferred = []

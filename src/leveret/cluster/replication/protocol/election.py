@@ -72,8 +72,10 @@ class Election:
     def _should_claim(self, copy: Copy) -> bool:
         replica, standings = self._replica, self._standings
         could_commit = 1 + sum(map(self._is_there, self._asked)) >= replica.group.minimum
-        if not could_commit or any(
-            each.has_leader or each.commit > copy.index for each in standings.values()
+        if (
+            not could_commit
+            or self._may_be_outdated(copy)
+            or any(each.has_leader or each.commit > copy.index for each in standings.values())
         ):
             self._able_since = None
             return False
@@ -82,6 +84,14 @@ class Election:
         own = self._merit(self._around.node, replica.standing_index())
         better = [node for node, each in standings.items() if self._merit(node, each.index) > own]
         return self._around.now() - self._able_since >= len(better) * replica.timing.follower / 2
+
+    def _may_be_outdated(self, copy: Copy) -> bool:
+        """One from a backup is still listed, so it must hear that no listed copy is longer."""
+        others = set(self._replica.group.in_sync.values()) - {self._around.node}
+        return copy.is_restored and any(
+            node not in self._standings or self._standings[node].index > copy.index
+            for node in others
+        )
 
     def _merit(self, node: str, index: int) -> tuple[int, bool, int]:
         """The last part spreads the queues of a lost node over the others."""

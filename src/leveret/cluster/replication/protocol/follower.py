@@ -118,6 +118,8 @@ class Follower:
             if not copy.is_retired
             and copy.id not in self._diverged
             and copy.fence >= group.forced_epoch
+            # It may lack any amount, and a listed copy's parts wait in memory.
+            and not (copy.is_restored and copy.id in group.in_sync)
         ]
         begun = [copy for copy in usable if copy.fence == epoch]  # It may be listed by now.
         listed = [copy for copy in usable if copy.id in group.in_sync]

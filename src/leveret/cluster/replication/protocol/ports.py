@@ -25,6 +25,10 @@ class Copy(Protocol):
     def is_retired(self) -> bool:
         """It is damaged. It neither leads nor follows."""
 
+    @property
+    def is_restored(self) -> bool:
+        """From a backup, and it has neither led nor been reconciled since."""
+
     def reach(self) -> int:
         """No index or position that it has is higher."""
 
