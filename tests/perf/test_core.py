@@ -100,6 +100,16 @@ def test_a_stall_is_charged_to_every_message_that_was_due():
     assert 49 * MS <= rig.ledger.latency_ns.percentile(50) < 50 * MS
 
 
+def test_what_is_in_flight_is_limited_and_topped_up_in_batches():
+    rig = Rig(in_flight=20)
+    messages = rig.publish()
+    assert len(messages) == 20
+    rig.consumer.feed(deliveries(messages[:4]), 0)
+    assert rig.publish() == []
+    rig.consumer.feed(deliveries(messages[4:5]), 0)
+    assert len(rig.publish()) == 5
+
+
 def test_confirms_may_come_in_any_order():
     rig = Rig(confirm=5)
     assert len(rig.publish()) == 5

@@ -30,6 +30,8 @@ class Pacer:
         self._in_flight_max: i64 = _UNLIMITED
         if workload.consumers and not workload.backlog:
             self._in_flight_max = workload.in_flight_max
+        # Topping up after each delivery would measure publishing one by one, whatever was meant.
+        self._refill: i64 = 0 if workload.rate else workload.in_flight_max // 4
         self._next: i64 = 0
 
     def overdue(self, now_ns: i64) -> i64:
@@ -44,12 +46,13 @@ class Pacer:
         ledger, overdue = self._ledger, self.overdue(now_ns)
         members: i64 = len(self._publishers)
         first, has_more = self._next, False
+        is_full = self._in_flight_max - ledger.awaited() < self._refill
         for step in range(members):
             if overdue <= 0:
                 break
             position = (first + step) % members
             publisher = self._publishers[position]
-            free = self._in_flight_max - ledger.awaited()
+            free = i64(0) if is_full else self._in_flight_max - ledger.awaited()
             room = min(overdue, publisher.room((free + ledger.copies - 1) // ledger.copies))
             if room <= 0:
                 continue

@@ -58,6 +58,10 @@ class Link:
         self.line.output.begin().write(method.frame(channel, *values))
         self.awaited += 1
 
+    def refuse_if_blocked(self) -> None:
+        if self.blocked_for is not None:
+            raise CommandError(f"the broker still blocks publishers: {self.blocked_for}")
+
     def say_goodbye(self) -> None:
         self.client.close()
         self.awaited += 1
@@ -225,6 +229,7 @@ class Network:
             if link.awaited != awaited:
                 awaited, since = link.awaited, time.monotonic()
             elif time.monotonic() - since > self.timeout_s:
+                link.refuse_if_blocked()
                 raise CommandError(f"{link.address} did not answer in {self.timeout_s:g} s")
             self.exchange()
         replies, link.replies = link.replies, []

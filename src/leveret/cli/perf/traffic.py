@@ -186,9 +186,8 @@ class Traffic:
         ledger, summary, network = self._ledger, self._summary, self._network
         silence = f"nothing has moved for {self._stage.timeout_s:g} s"
         if not self._has_published_all() or ledger.awaited():
-            self._note_blocking(self._looked_ns)
-            if self._blocked_for is not None:
-                raise CommandError(f"the broker still blocks publishers: {self._blocked_for}")
+            for link in self._producer_links:
+                link.refuse_if_blocked()
         if any(link.line.output.is_stuck for link in self._producer_links):
             raise CommandError(f"{silence}: the broker has stopped reading")
         if self._wants_answers:
