@@ -46,7 +46,7 @@ def _plot(axes, bars, rival):
     axes.set_yticks(places, [name for name, _, _ in bars])
     axes.set(xlim=(low, high), ylim=(max(places, default=0) + 0.7, -0.7), axisbelow=True)
     axes.set_xlabel(f"Leveret's speed as a multiple of {rival}'s, on a logarithmic scale")
-    axes.set_title("Leveret / RabbitMQ, a second", x=1.015, ha="left", size=10.5)
+    axes.set_title("Rates a second,\nLeveret / RabbitMQ", x=1.015, ha="left", size=10.5)
     figures = axes.secondary_yaxis("right")
     pairs = [f"{outcome(row['leveret'])} / {outcome(row['rabbitmq'])}" for _, row, _ in bars]
     figures.set_yticks(places, pairs)
