@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ipaddress
 import logging
 import socket
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from leveret.cluster.node import ClusterNode
 from leveret.cluster.options import ClusterOptions, EtcdOptions, Timing, TlsFiles
 from leveret.server.errors import StartError, StoppedWhileStartingError
 from leveret.server.loop_host import LoopHost
+from leveret.server.origins import is_loopback
 from leveret.server.settings import Settings, split_address
 
 _SECRET_LENGTH_ADVISED = 16
@@ -74,7 +74,7 @@ def cluster_options(settings: Settings) -> ClusterOptions:
     bind = settings.cluster_bind or _default_bind(settings, host)
     if not host and bind in _EVERY_ADDRESS:
         host = _address_towards(settings.etcd) or _host_name()
-    if not tls.certificate and not _is_loopback(bind):
+    if not tls.certificate and not is_loopback(bind):
         _log.warning("Messages between nodes are not encrypted. Set cluster_tls_certificate.")
     return ClusterOptions(
         etcd=etcd,
@@ -93,11 +93,11 @@ def cluster_options(settings: Settings) -> ClusterOptions:
 
 def _default_bind(settings: Settings, advertised: str) -> str:
     """Loopback only while nothing suggests that the cluster spans hosts."""
-    if not _is_loopback(settings.bind):
+    if not is_loopback(settings.bind):
         return settings.bind
     if advertised:
         everywhere = "::" if ":" in advertised else "0.0.0.0"
-        return advertised if _is_loopback(advertised) else everywhere
+        return advertised if is_loopback(advertised) else everywhere
     return _address_towards(settings.etcd) or settings.bind
 
 
@@ -108,7 +108,7 @@ def _address_towards(urls: list[str]) -> str | None:
             family, *_, place = socket.getaddrinfo(url.hostname, url.port or 2379)[0]
             with socket.socket(family, socket.SOCK_DGRAM) as probe:
                 probe.connect(place)  # It sends nothing, and only looks up the route.
-                if not _is_loopback(address := str(probe.getsockname()[0])):
+                if not is_loopback(address := str(probe.getsockname()[0])):
                     return address
     return None
 
@@ -119,10 +119,3 @@ def _host_name() -> str:
     except (OSError, UnicodeError):
         return "127.0.0.1"
     return name
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -31,7 +31,7 @@ class Origins:
         if origin is None or origin.lower() in self._allowed or "*" in self._allowed:
             return Trust.FULL
         page, own = _host_in(origin), _host_in("//" + headers.get("Host", ""))
-        if not page or not (page == own or (_is_loopback(page) and _is_loopback(own))):
+        if not page or not (page == own or (is_loopback(page) and is_loopback(own))):
             return Trust.NONE
         if is_known_host(request, self._host_names):
             return Trust.FULL
@@ -46,7 +46,7 @@ def _host_in(url: str) -> str:
         return ""
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
