@@ -34,8 +34,11 @@ def changing(method_class, change):
 
 
 @contextmanager
-def proxy(broker_port, tamper):
-    """Yields its URL. `tamper` may change all that the broker sends, or return None to hang up."""
+def proxy(broker_port, tamper, withheld=b""):
+    """Yields its URL. `tamper` may change all that the broker sends, or return None to hang up.
+
+    The broker is not shown the frame `withheld`.
+    """
 
     class Handler(BaseRequestHandler):
         def handle(self):
@@ -55,7 +58,7 @@ def proxy(broker_port, tamper):
         def carry_up(self, broker):
             with suppress(OSError):
                 while data := self.request.recv(1 << 16):
-                    broker.sendall(data)
+                    broker.sendall(data.replace(withheld, b""))
             with suppress(OSError):
                 broker.shutdown(socket.SHUT_RDWR)
 

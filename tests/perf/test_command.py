@@ -4,6 +4,7 @@ import json
 import signal
 import socket
 import subprocess
+import time
 
 import pika
 import pytest
@@ -190,6 +191,32 @@ def test_a_broker_that_blocks_is_named_and_not_blamed_for_loss(broker):
     assert summary["lost"] is None
 
 
+@pytest.mark.parametrize(
+    ("method", "options"), [("Deliver", "--in-flight 10"), ("Ack", "--confirm")]
+)
+def test_a_stall_beyond_the_timeout_is_no_loss_and_does_not_end_the_run(broker, method, options):
+    def stall(number, unit):
+        time.sleep(1.5 if number == 0 else 0)
+        return unit
+
+    with proxy(broker.port, changing(getattr(spec.Basic, method), stall)) as url:
+        summary = perf(url, f"{options} --timeout 0.5")
+    assert set(summary["counts"].values()) == {COUNT}
+
+
+def test_a_count_that_was_not_reached_is_no_success(broker):
+    pause = method_frame(1, spec.Channel.Flow(False))
+    pausing = changing(spec.Confirm.SelectOk, lambda _, unit: pause + unit)
+    with proxy(broker.port, pausing, method_frame(1, spec.Channel.FlowOk(False))) as url:
+        summary = perf(broker.url, f"--producer-url {url} --confirm --timeout 0.1", status=1)
+    assert summary["error"] == "publishing stood still after 0 messages"
+
+
+def test_a_delay_beyond_the_timeout_is_no_loss(broker):
+    summary = perf(broker.url, "--exchange-type x-delayed-message -H x-delay:=1200 --timeout 0.8")
+    assert summary["counts"]["received"] == COUNT
+
+
 def test_ctrl_c_gives_the_summary_and_cleans_up(broker):
     command = [*LEVERET, "perf", broker.url, "--duration", "0", "--rate", "100"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
@@ -233,6 +260,7 @@ def test_no_error_shows_the_password(broker):
         ("--confirm 1 --tx 1", "not both"),
         ("--backlog", "needs --count"),
         ("--keys 2", "needs an --exchange-type"),
+        ("--exchange-type headers -H queue=a", "routes by the header queue"),
         ("--churn queues --rate 5", "--rate does not go with --churn"),
     ],
 )

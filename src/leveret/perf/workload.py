@@ -1,5 +1,7 @@
 """What a run is to do, and which combinations make no sense."""
 
+import time
+from contextlib import suppress
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Literal
 
@@ -72,6 +74,9 @@ class Workload:
             "--idle-bindings needs an --exchange-type that looks at keys or headers": (
                 self.idle_bindings and not self.is_selective
             ),
+            "a headers exchange routes by the header queue, so --header cannot set it": (
+                self.exchange_type == "headers" and "queue" in self.headers
+            ),
             "a quorum queue cannot be declared with --priority": self.quorum and self.priority,
             f"--size times --channels can be at most {_PREBUILT_BYTES_MAX:,}": (
                 self.size * self.channels > _PREBUILT_BYTES_MAX
@@ -117,6 +122,15 @@ class Workload:
             or self.queue_arguments
             or any(name.startswith("x-") for name in self.headers)
         )
+
+    def delay_s(self) -> float:
+        """How long its headers ask the broker to hold a message."""
+        starts_ms = {"x-delay": 0, "x-deliver-after": 0, "x-deliver-at": 1000 * time.time()}
+        waits_ms = [0.0]
+        for name, start_ms in starts_ms.items():
+            with suppress(KeyError, ValueError):
+                waits_ms.append(float(str(self.headers[name])) - start_ms)
+        return max(waits_ms) / 1000
 
     def queues_of(self, member: int, members: int) -> range:
         """The queues are dealt out to publishing channels, and again to consuming ones."""

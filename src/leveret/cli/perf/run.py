@@ -32,7 +32,8 @@ def run(
         admin = network.connect(addresses[0], topology.name)
         broker = describe_broker(admin.client.server_properties)
         meter.show(printable(f"{broker} at {admin.address}, with names like {topology.name}"))
-        stage = Stage(workload, topology, network, meter, timeout_s, admin, *addresses[1:])
+        silence_s = timeout_s + workload.delay_s()
+        stage = Stage(workload, topology, network, meter, silence_s, admin, *addresses[1:])
         churn = Churn(stage)
         try:
             summary = churn.run() if workload.churn else Traffic(stage).run()

@@ -31,6 +31,7 @@ class Traffic:
         self._progress = 0
         self._progress_ns = self._looked_ns = self._end_ns = 0
         self._blocked_for: str | None = None
+        self._is_cut_short = False
 
     def run(self) -> Summary:
         stage, summary = self._stage, self._summary
@@ -53,6 +54,8 @@ class Traffic:
         with suppress(CommandError):
             self._network.hang_up([*self._producer_links, *set(self._consumers.values())])
         self._enter_faults()
+        if self._is_cut_short and not (summary.error or summary.faults()):
+            summary.error = f"publishing stood still after {self._ledger.published:,} messages"
         return summary
 
     def _connect(self, address: Address, role: str, index: int) -> Link:
@@ -119,7 +122,9 @@ class Traffic:
                 if pacer.overdue(now_ns) <= 0:
                     self._progress_ns = now_ns
                 # A run by the clock outlasts a stall, so as to measure it.
-                if not self._look(now_ns) and self._workload.count and stop_ns == NEVER_NS:
+                may_give_up = self._workload.count and stop_ns == NEVER_NS
+                if not self._look(now_ns) and may_give_up and not self._moves_when_asked():
+                    self._is_cut_short = True
                     break
         if self._workload.rate:
             # Those of the last tick may only have missed this loop's last turn.
@@ -155,9 +160,22 @@ class Traffic:
                 raise InterruptedWaitError
             self._network.exchange()
             now_ns = time.monotonic_ns()
-            if now_ns - self._looked_ns >= TICK_NS and not self._look(now_ns):
+            is_silent = now_ns - self._looked_ns >= TICK_NS and not self._look(now_ns)
+            if is_silent and not self._moves_when_asked():
                 return False
         return True
+
+    def _moves_when_asked(self) -> bool:
+        """A broker that has only stalled delivers what it holds before it answers a question."""
+        producers = self._producer_links
+        if any(link.blocked_for is not None or link.line.output.is_stuck for link in producers):
+            return False
+        for links in (producers, set(self._consumers.values())):
+            for link in links:
+                link.request((methods.BASIC_QOS, (0, self._workload.prefetch, False)))
+            for link in links:
+                self._network.await_answers(link)
+        return self._look(time.monotonic_ns())
 
     def _look(self, now_ns: int) -> bool:
         """Once in a tick. Returns whether anything has moved within the timeout."""
