@@ -26,7 +26,7 @@ def worker_queue(broker_url):
 @pytest.fixture(scope="module")
 def app(broker_url, worker_queue):
     environment = os.environ | {"AMQP_URL": broker_url, "QUEUE": worker_queue}
-    command = [sys.executable, celery_app.__file__]
+    command = [sys.executable, "-P", celery_app.__file__]  # Or it imports our `operator`.
     with (
         subprocess.Popen(command, env=environment, process_group=0) as worker,
         celery_app.create_app(broker_url, worker_queue) as app,
