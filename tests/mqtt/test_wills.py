@@ -151,3 +151,19 @@ def test_the_will_of_a_plugins_user_keeps_its_rights_across_a_restart(node, writ
     node.restart(20_000)
     node.wait(1)
     assert node.queues["q"].ready() == count
+
+
+def test_wills_that_an_alarm_held_up_do_not_follow_their_clients_return(node):
+    names = [f"device{number}" for number in range(600)]  # More than one turn publishes.
+    clients = [node.connect(name, will=Will(name, b"offline", 1, retain=True)) for name in names]
+    node.broker.gate.set_low_on_memory(True)
+    for client in clients:
+        client.close()
+    for name in names:
+        node.connect(name).send(packets.publish(V5, name, b"online", 1, retain=True))
+    node.wait(1)
+    node.broker.gate.set_low_on_memory(False)
+    node.wait(5)
+    watcher = node.connect()
+    watcher.subscribe("#")
+    assert set(watcher.payloads(len(names))) == {b"online"}

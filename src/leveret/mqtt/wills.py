@@ -85,7 +85,7 @@ class Will:
         if not self._realm.is_running():
             return
         self.stop_delay()
-        self.is_late = self.is_late or self._broker.paused is not None
+        self.is_late = self.is_late or not self._is_allowed()
         if self._broker.gate.alarm is not None:
             self._broker.gate.changed().then(partial(self._try_again, 0))
         elif not self._is_allowed():
