@@ -11,6 +11,7 @@ class Network:
 
     def __init__(self):
         self.blocked = set()
+        self.recording = None  # A bytearray, for all that is carried.
         self._hides_closes = False
         self._loop = asyncio.new_event_loop()
         self._changed = asyncio.Event()
@@ -93,6 +94,8 @@ class Network:
         with contextlib.suppress(OSError):
             while data := await reader.read(1 << 18):
                 await self._passage(sender, receiver)
+                if self.recording is not None:
+                    self.recording += data
                 writer.write(data)
                 await writer.drain()
         await self._passage(sender, receiver)

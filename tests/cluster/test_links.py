@@ -284,7 +284,7 @@ async def test_links_over_tls(parts, tmp_path):
     await until(lambda: len(at_a.received) == 1 << 20)
     assert a.peers["b"].streams["traffic"].peer_fingerprint
 
-    with pytest.raises(ClusterError, match="uses TLS between nodes"):
+    with pytest.raises(ClusterError, match="has a certificate for its links"):
         await parts.join(parts.member("plain"))
     with pytest.raises(ClusterError, match=r"cannot load .*absent"):
         parts.member("c", tls=replace(files("c"), key=str(tmp_path / "absent")))

@@ -74,8 +74,10 @@ def cluster_options(settings: Settings) -> ClusterOptions:
     bind = settings.cluster_bind or _default_bind(settings, host)
     if not host and bind in _EVERY_ADDRESS:
         host = _address_towards(settings.etcd) or _host_name()
-    if not tls.certificate and not is_loopback(bind):
-        _log.warning("Messages between nodes are not encrypted. Set cluster_tls_certificate.")
+    for url in map(urlsplit, etcd.urls):
+        if url.scheme == "http" and not is_loopback(url.hostname or ""):
+            _log.warning("Users and other definitions go to etcd unencrypted. Give it https URLs.")
+            break
     return ClusterOptions(
         etcd=etcd,
         node_name=settings.broker_options().node_name,

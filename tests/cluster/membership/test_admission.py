@@ -129,7 +129,8 @@ def test_a_single_node_has_its_name_and_imports_nothing_of_the_cluster():
             login = {"Authorization": "Basic Z3Vlc3Q6Z3Vlc3Q="}
             request = urllib.request.Request(broker.http_url + "api/nodes/solo", headers=login)
             urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).close()
-        print([name for name in sys.modules if name.startswith("leveret.cluster.")])
+        unwanted = "leveret.cluster.", "cryptography"
+        print([name for name in sys.modules if name.startswith(unwanted)])
     """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
 
@@ -145,10 +146,18 @@ def test_a_single_node_has_its_name_and_imports_nothing_of_the_cluster():
         ({"cluster_address": "2001:db8::1", "bind": "::"}, "::", ("2001:db8::1", 0)),
     ],
 )
-def test_addresses(given, bind, advertised, caplog):
+def test_addresses(given, bind, advertised):
     options = cluster_options(settings(etcd=ETCD, **given))
     assert (options.bind, (options.advertised_host, options.advertised_port)) == (bind, advertised)
-    assert ("not encrypted" in caplog.text) == (bind != "127.0.0.1")
+
+
+@pytest.mark.parametrize(
+    ("url", "is_exposed"),
+    [("http://127.0.0.1:1", False), ("https://192.0.2.7", False), ("http://192.0.2.7", True)],
+)
+def test_plain_http_to_another_hosts_etcd_is_pointed_out(url, is_exposed, caplog):
+    cluster_options(settings(etcd=url, cluster_bind="127.0.0.1"))
+    assert ("unencrypted" in caplog.text) == is_exposed
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from leveret.cluster.errors import ClusterError, LinkError, describe
+from leveret.cluster.links.cipher import Cipher
 from leveret.cluster.links.handshake import Greeting, Identity
 from leveret.cluster.links.stream import Stream
 from leveret.cluster.options import ClusterOptions
@@ -33,6 +34,7 @@ class Door:
         self._log = LimitedLog(tasks.loop.scheduler, "leveret.cluster")
         self._as_server = options.tls and Credentials(options.tls, is_server=True)
         self._as_client = options.tls and Credentials(options.tls)
+        identity.cipher = None if options.tls else Cipher()
         self._strangers: dict[asyncio.Task[None], None] = {}
         self._place = f"{options.bind}:{options.port}"
         with self._explaining():

@@ -1,11 +1,15 @@
 """How two nodes prove to each other that they have the cluster's secret.
 
     dialer:    MAGIC, its Greeting        listener:  its Greeting, or a refusal
+    both:      TLS from here on, if both offer it and either finds the other beyond loopback
     dialer:    its proof                  listener:  its proof, or a refusal
 
-A proof is an HMAC of the prover's role, both greetings and, under TLS, the prover's certificate.
-So it is good for no other connection, cannot be reflected, and cannot be relayed by the holder of
-another certificate. The dialer proves first: a stranger who connects gets nothing to guess against.
+With the operator's certificates, TLS begins before all that, and is not offered again.
+
+A proof is an HMAC of the prover's role, both greetings and, under TLS, a certificate: the prover's
+if it is the operator's, and otherwise the listener's. So it is good for no other connection, cannot
+be reflected, and cannot be relayed by the holder of another certificate. Nor can an offer of TLS be
+struck out. The dialer proves first: a stranger who connects gets nothing to guess against.
 """
 
 import hmac
@@ -19,6 +23,7 @@ from argon2.low_level import Type, hash_secret_raw
 from msgspec import Struct
 
 from leveret.cluster.errors import LinkError
+from leveret.cluster.links.cipher import Cipher
 from leveret.cluster.links.stream import Stream
 
 VERSION: Final = 1
@@ -30,7 +35,7 @@ PROBE: Final = "probe"  # Only finds out who is there.
 
 _PIECE_BYTES_MAX = 2048
 _NONCE_BYTES = 32
-_WRONG_SECRET = "the two nodes have different secrets"
+_WRONG_SECRET = "the two nodes have different secrets, or something between them alters the link"
 
 _S = TypeVar("_S", bound=Struct)
 
@@ -44,6 +49,8 @@ class Greeting(Struct, tag=True):
     boot_id: str
     booted_at: int  # A revision, which orders the boots of one node.
     nonce: bytes
+    offers_tls: bool = False  # An earlier release sends neither of these.
+    is_remote: bool = False  # The receiver's address is not on loopback.
 
 
 class Proof(Struct, tag=True):
@@ -76,19 +83,23 @@ class Identity:
     disk_id: str = ""
     key: bytes = b""
     booted_at: int = 0
+    cipher: Cipher | None = None  # Unless the operator has given certificates.
 
     async def introduce(
         self, stream: Stream, fingerprint: bytes, receiver: str, purpose: str
     ) -> Greeting:
         """As the dialer. Returns the listener's greeting."""
         stream.write([MAGIC])
-        ours = _send(stream, self._greeting(purpose, receiver))
+        ours = _send(stream, own := self._greeting(stream, purpose, receiver))
         greeting, theirs = await _receive(stream, Greeting)
         self._require_meant_for_us(greeting)
         if (greeting.sender, greeting.purpose) != (receiver, purpose):
             raise LinkError(f"it is node {greeting.sender!r}")
+        if self.cipher and _agree_on_tls(own, greeting):
+            await stream.start_tls(self.cipher.as_dialer, is_listener=False)
+            fingerprint = stream.peer_fingerprint
         _send(stream, Proof(self._mac("dialer", ours + theirs, fingerprint)))
-        await self._verify(stream, "listener", ours + theirs)
+        await self._verify(stream, "listener", ours + theirs, stream.peer_fingerprint)
         return greeting
 
     async def admit(
@@ -96,12 +107,16 @@ class Identity:
     ) -> Greeting:
         """As the listener. Returns the dialer's greeting."""
         if await stream.read(len(MAGIC)) != MAGIC:
-            raise LinkError("it is no Leveret node, or only one of the two uses TLS")
+            raise LinkError("it is no Leveret node, or only one of the two has a certificate")
         try:
             greeting, theirs = await _receive(stream, Greeting)
             self._require_meant_for_us(greeting)
-            ours = _send(stream, self._greeting(greeting.purpose, greeting.sender))
-            await self._verify(stream, "dialer", theirs + ours)
+            ours = _send(stream, own := self._greeting(stream, greeting.purpose, greeting.sender))
+            expected = stream.peer_fingerprint
+            if self.cipher and _agree_on_tls(own, greeting):
+                await stream.start_tls(self.cipher.as_listener, is_listener=True)
+                expected = fingerprint = self.cipher.fingerprint
+            await self._verify(stream, "dialer", theirs + ours, expected)
             require_welcome(greeting)
         except LinkError as error:
             _send(stream, Refusal(str(error)[:256]))
@@ -109,9 +124,10 @@ class Identity:
         _send(stream, Proof(self._mac("listener", theirs + ours, fingerprint)))
         return greeting
 
-    def _greeting(self, purpose: str, receiver: str) -> Greeting:
+    def _greeting(self, stream: Stream, purpose: str, receiver: str) -> Greeting:
         us = self.name, receiver, self.boot_id, self.booted_at
-        return Greeting(VERSION, self.cluster, purpose, *us, os.urandom(_NONCE_BYTES))
+        tls = self.cipher is not None, not stream.endpoint.is_loopback
+        return Greeting(VERSION, self.cluster, purpose, *us, os.urandom(_NONCE_BYTES), *tls)
 
     def _require_meant_for_us(self, greeting: Greeting) -> None:
         if greeting.version != VERSION:
@@ -124,15 +140,23 @@ class Identity:
             raise LinkError("its greeting is malformed")
 
     async def _verify(
-        self, stream: Stream, role: Literal["dialer", "listener"], greetings: bytes
+        self,
+        stream: Stream,
+        role: Literal["dialer", "listener"],
+        greetings: bytes,
+        fingerprint: bytes,
     ) -> None:
         proof, _ = await _receive(stream, Proof)
-        if not hmac.compare_digest(proof.mac, self._mac(role, greetings, stream.peer_fingerprint)):
+        if not hmac.compare_digest(proof.mac, self._mac(role, greetings, fingerprint)):
             raise LinkError(_WRONG_SECRET)
 
     def _mac(self, role: str, greetings: bytes, fingerprint: bytes) -> bytes:
         assert self.key
         return hmac.digest(self.key, role.encode() + greetings + fingerprint, "sha256")
+
+
+def _agree_on_tls(one: Greeting, other: Greeting) -> bool:
+    return one.offers_tls and other.offers_tls and (one.is_remote or other.is_remote)
 
 
 def _send(stream: Stream, piece: Struct) -> bytes:

@@ -18,6 +18,12 @@ _EARLY_BYTES_MAX = 4096
 _log = logging.getLogger("leveret.cluster")
 
 
+def is_loopback(address: str) -> bool:
+    """A listener on `::` sees IPv4 addresses in IPv6's form."""
+    parsed = ipaddress.ip_address(address)
+    return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
+
+
 class Receiver(Protocol):
     def feed(self, data: bytes) -> None: ...
 
@@ -51,11 +57,8 @@ class Stream(asyncio.Protocol):
         if not peer or not own or self.is_lost:
             self._transport.abort()
             return
-        is_loopback = ipaddress.ip_address(peer[0]).is_loopback
-        self.endpoint = Endpoint(peer[0], peer[1], own[0], own[1], is_loopback)
-        self._transport.set_write_buffer_limits(1, 0)
-        if (secure := transport.get_extra_info("ssl_object")) is not None:
-            self.peer_fingerprint = fingerprint(secure.getpeercert(binary_form=True))
+        self.endpoint = Endpoint(peer[0], peer[1], own[0], own[1], is_loopback(peer[0]))
+        self._adopt(self._transport)
 
     def data_received(self, data: bytes) -> None:
         self._silent_seconds = 0
@@ -89,6 +92,17 @@ class Stream(asyncio.Protocol):
         data = bytes(self._early[:size])
         del self._early[:size]
         return data
+
+    async def start_tls(self, context: ssl.SSLContext, is_listener: bool) -> None:
+        if self._early:  # It would pass for something that came under TLS.
+            raise LinkError("its handshake is malformed")
+        secure, plain = None, self._transport
+        if plain is not None and not plain.is_closing():
+            loop = asyncio.get_running_loop()
+            secure = await loop.start_tls(plain, self, context, server_side=is_listener)
+        if secure is None or secure.is_closing():
+            raise ConnectionResetError("it closed the connection")
+        self._adopt(secure)
 
     def hand_over(self, receiver: Receiver, on_end: Callable[[], None]) -> None:
         """`on_end` follows the receiver's `lost`."""
@@ -131,6 +145,13 @@ class Stream(asyncio.Protocol):
 
     async def ended(self) -> None:
         await self._changed.until(lambda: self.is_lost)
+
+    def _adopt(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        transport.set_write_buffer_limits(1, 0)
+        secure = transport.get_extra_info("ssl_object")
+        if secure is not None and (certificate := secure.getpeercert(binary_form=True)):
+            self.peer_fingerprint = fingerprint(certificate)
 
     def _resume(self) -> None:
         """Only now, so that whoever handed it over has finished setting up."""

@@ -154,8 +154,8 @@ class Admission:
             is_other_live = name != self._name and LIVE + name in self._mirror.entries
             if is_other_live and record.tls != bool(self._options.tls):
                 raise ClusterError(
-                    f"node {name!r} {'uses' if record.tls else 'does not use'} TLS between nodes:"
-                    " set cluster_tls_certificate on all of them or on none"
+                    f"node {name!r} has {'a' if record.tls else 'no'} certificate for its links:"
+                    " set cluster_tls_certificate on all nodes or on none"
                 )
 
     async def _register(self) -> tuple[int, int]:
