@@ -13,6 +13,7 @@ from tests.cluster.faults.directories import copies_in
 from tests.cluster.harness import Cluster
 from tests.management.client import Api
 from tests.support.messaging import (
+    HOUR_MS,
     QUORUM,
     Inbox,
     closes_channel,
@@ -21,6 +22,8 @@ from tests.support.messaging import (
     get,
     numbered,
     publish,
+    reject_next,
+    wait_for_depth,
     wait_on,
 )
 from tests.support.waiting import wait_until
@@ -234,6 +237,32 @@ def commit(channel, queue):
     channel.tx_select()
     publish(channel, queue, b"3", b"4")
     channel.tx_commit()
+
+
+def test_a_minority_neither_delays_nor_parks(cluster, channel_on):
+    n1, n2, n3 = cluster.nodes
+    channel = channel_on(n1)
+    channel.exchange_declare("postponed", durable=True, **DELAYED)
+    channel.queue_declare("source", durable=True, arguments={"x-dead-letter-exchange": "absent"})
+    publish(channel, "source", b"before", b"meanwhile", delivery_mode=2)
+    reject_next(channel, "source")
+    wait_until(lambda: "leveret.parked" in cluster.groups())
+    wait_for_depth(channel, "leveret.parked", 1)
+    n2.kill()
+    n3.kill()
+
+    reject_next(channel, "source")
+    with pytest.raises(NackError):
+        publish(channel, "", b"refused", exchange="postponed", headers={"x-delay": HOUR_MS})
+    assert cluster.groups()["leveret.parked"].minimum == 2
+
+    n1.kill()
+    cluster.start(n1, n2, n3)
+    channel = channel_on(n2)
+    inbox = Inbox(channel, "leveret.parked", auto_ack=True)
+    assert inbox.wait_for_bodies(2)[:2] == [b"before", b"meanwhile"]
+    channel.queue_delete("leveret.parked")
+    channel.exchange_delete("postponed")
 
 
 def test_a_minority_confirms_nothing_and_a_stale_copy_never_leads(cluster, channel_on):

@@ -23,7 +23,7 @@ from leveret.cluster.etcd.operations import Put, SameLife, Unchanged
 from leveret.cluster.membership.peer import Peer
 from leveret.cluster.replication.copy import StoredCopy
 from leveret.cluster.replication.protocol.group import EPOCH_GAP, Group
-from leveret.cluster.replication.shapes import DEFAULT_COPIES, Wish, shape_for, wish_in
+from leveret.cluster.replication.shapes import BY_MAJORITY, shape_for, wish_in
 
 if TYPE_CHECKING:
     from leveret.cluster.replication.replication import Replication
@@ -69,7 +69,7 @@ class Founding:
             home, wish = new.home, wish_in(new.name, new.arguments, policy_for(vhost, new))
         else:
             has_room = new.type == DELAYED and new.stored
-            home, wish = self._members.name, Wish(DEFAULT_COPIES) if has_room else None
+            home, wish = self._members.name, BY_MAJORITY if has_room else None
         if wish is None:
             return None
         shape = shape_for(self._members, new.id, wish, home, None)
@@ -79,9 +79,10 @@ class Founding:
         }
         minimum = shape.minimum_for(len(shape.nodes))
         if len(in_sync) < minimum:
+            kind = "queue" if isinstance(new, QueueRecord) else "exchange"
             raise RefusalError(
                 Code.INTERNAL_ERROR,
-                f"cannot declare queue '{new.name}': it needs {minimum} of the nodes"
+                f"cannot declare {kind} '{new.name}': it needs {minimum} of the nodes"
                 f" {', '.join(shape.nodes)}, and {len(in_sync)} can be reached",
             )
         leader = home if home in in_sync.values() else next(iter(in_sync.values()))

@@ -24,11 +24,15 @@ class Wish:
     nodes: tuple[str, ...] | None = None
 
 
+# For the broker's own queues, which may hold what a quorum queue or its publisher relies on.
+BY_MAJORITY = Wish(DEFAULT_COPIES, is_quorum=True)
+
+
 def wish_of(queue: Queue) -> Wish | None:
     if not queue.stored:
         return None
     if queue.delayed_exchange is not None:
-        return Wish(DEFAULT_COPIES)
+        return BY_MAJORITY
     return wish_in(queue.name, queue.arguments, queue.policy.definition if queue.policy else {})
 
 
@@ -50,7 +54,7 @@ def wish_in(name: str, arguments: bytes, policy: Mapping[str, Any]) -> Wish | No
         return Wish(_count(parameters))
     if mode == "nodes" and isinstance(parameters, list):
         return Wish(len(parameters), nodes=tuple(map(str, parameters)))
-    return Wish(DEFAULT_COPIES) if name == PARKED_QUEUE else None
+    return BY_MAJORITY if name == PARKED_QUEUE else None
 
 
 def _count(value: object) -> int:
