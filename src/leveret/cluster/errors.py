@@ -11,6 +11,10 @@ class EtcdError(Exception):
     """etcd refused a request, and changed nothing."""
 
 
+class LeaseEndedError(EtcdError):
+    """The request named a lease that etcd no longer has."""
+
+
 class EtcdUnavailableError(EtcdError):
     """No answer came. A write that `may_have_applied` can still take effect at any later time."""
 

@@ -30,6 +30,7 @@ from tests.support.messaging import (
     publish,
     queue_exists,
     reject_next,
+    round_trip,
     wait_on,
 )
 from tests.support.waiting import wait_until
@@ -300,6 +301,19 @@ def test_a_name_is_claimed_again_when_its_lease_has_ended(cluster, nodes, on):
 
     wait_until(lambda: f"name/%2F/{queue}" in cluster.etcd.values())
     assert is_routed(on.when_reached(nodes[1], queue), queue)
+
+
+def test_a_claim_under_a_lease_that_has_ended_waits_for_the_next(cluster, nodes, on):
+    wire, other, queue = on.wire(nodes[0]), on(nodes[0]), fresh()
+    (live,) = cluster.etcd.ask("kv/range", key=b"/leveret/default/live/n1")["kvs"]
+    cluster.cut(nodes[:1], [cluster.etcd])
+    wire.cast(1, spec.Queue.Declare(queue=queue, exclusive=True))
+    round_trip(other)  # The claim is on its way.
+
+    cluster.etcd.ask("lease/revoke", ID=live["lease"])
+    cluster.heal()
+
+    assert wire.expect(spec.Queue.DeclareOk).queue == queue
 
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["source", "target"])

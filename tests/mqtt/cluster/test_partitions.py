@@ -47,7 +47,7 @@ def at(running):
 
 
 def retained_at(client, topic):
-    client.subscribe(topic, 0)
+    assert client.subscribe(topic, 0) == 0
     return [each.payload for each in client.unasked()]
 
 

@@ -10,7 +10,13 @@ from typing import Any
 
 from leveret.broker.errors import Code, RefusalError, precondition_failed
 from leveret.cluster.definitions.batches import Batcher, Proposal
-from leveret.cluster.errors import ClusterError, EtcdError, EtcdUnavailableError, PeerDownError
+from leveret.cluster.errors import (
+    ClusterError,
+    EtcdError,
+    EtcdUnavailableError,
+    LeaseEndedError,
+    PeerDownError,
+)
 from leveret.cluster.etcd.operations import Change, Unchanged
 from leveret.cluster.membership.members import Members
 from leveret.runtime.pending import Pending
@@ -97,6 +103,9 @@ class Proposer:
                     return False
                 outcome = await self.batcher.submit(proposal, next(attempts) < _SHARED_ATTEMPTS)
             except TooSoonError:
+                await asyncio.sleep(_RETRY_SECONDS)
+            except LeaseEndedError:  # A node can serve before it has its next one.
+                members.lease.due.fire()
                 await asyncio.sleep(_RETRY_SECONDS)
             except EtcdUnavailableError:
                 await asyncio.sleep(_UNAVAILABLE_RETRY_SECONDS)

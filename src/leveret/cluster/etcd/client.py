@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
-from leveret.cluster.errors import ClusterError, EtcdError, EtcdUnavailableError
+from leveret.cluster.errors import ClusterError, EtcdError, LeaseEndedError
 from leveret.cluster.etcd.gateway import Gateway
 from leveret.cluster.etcd.operations import (
     Compare,
@@ -21,7 +21,6 @@ from leveret.cluster.options import EtcdOptions, Timing
 
 _KEYS_PER_PAGE = 2000
 _SCAN_SECONDS = 10
-_NO_LEASE = "requested lease not found"
 
 Writes = dict[str, Entry | None]  # None stands for a deletion.
 
@@ -122,11 +121,8 @@ class Etcd:
 
     async def revoke(self, lease: int) -> None:
         """One that has ended is no error."""
-        try:
+        with contextlib.suppress(LeaseEndedError):
             await self._lease_call("lease/revoke", {"ID": str(lease)})
-        except EtcdError as error:
-            if isinstance(error, EtcdUnavailableError) or _NO_LEASE not in str(error):
-                raise
 
     async def _lease_call(self, path: str, body: dict[str, Any]) -> Reply:
         """The revision in its answer is one member's, which may be behind, so it is not noted."""

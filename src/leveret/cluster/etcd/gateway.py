@@ -15,6 +15,7 @@ from leveret.cluster.errors import (
     EtcdError,
     EtcdTlsError,
     EtcdUnavailableError,
+    LeaseEndedError,
     describe,
 )
 from leveret.cluster.etcd.replies import Reply, parse
@@ -26,6 +27,7 @@ _CONNECTIONS_MAX = 64
 _REFUSAL_CODES = frozenset({3, 5, 6, 7, 8, 9, 11, 12, 16})
 _BUSY = "too many requests"
 _NO_LEADER = "no leader"
+_NO_LEASE = "requested lease not found"
 _STALE_LOGIN = ("invalid auth token", "user name is empty", "revision of auth store is old")
 _NO_LOGINS = "authentication is not enabled"
 
@@ -158,7 +160,7 @@ class Gateway:
             # A write that was already proposed when the leader went can get the second answer too.
             raise EtcdUnavailableError(f"{url}: {problem}", problem == _NO_LEADER)
         if reply.code in _REFUSAL_CODES or any(text in problem for text in _STALE_LOGIN):
-            raise EtcdError(problem)
+            raise (LeaseEndedError if _NO_LEASE in problem else EtcdError)(problem)
         if reply.code or not reply.header.cluster_id:
             raise EtcdUnavailableError(f"{url}: {problem or 'this is not etcd'}", True)
         self._cluster_id = self._cluster_id or reply.header.cluster_id
