@@ -252,7 +252,8 @@ def test_a_queue_without_enough_copies_waits_for_an_operators_order(tmp_path):
 
         third.start()
         assert codes(when(api, "mirrored", state="down", online=["n3"])) == ["no_leader"]
-        assert scrape(api, "/metrics")["leveret_queues_unavailable", "n1", None] == 1
+        # The delayed exchange counts too, until n3 has caught up and given it a majority.
+        wait_until(lambda: scrape(api, "/metrics")["leveret_queues_unavailable", "n1", None] == 1)
         assert api.status("GET", f"queues/{ROOT}/mirrored/messages") == 503
         forgetting = ctl.attempt("forget_cluster_node", "n2", "--yes")
         assert forgetting.returncode == 0
