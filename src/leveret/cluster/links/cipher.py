@@ -23,9 +23,16 @@ class Cipher:
     def __init__(self) -> None:
         key = ec.generate_private_key(ec.SECP256R1())
         name, now = x509.Name.from_rfc4514_string("CN=leveret"), datetime.now(UTC)
-        certificate = x509.CertificateBuilder(name, name, key.public_key(), 1, now, now).sign(
-            key, SHA256()
-        )  # Nobody reads its names or dates.
+        certificate = (
+            x509.CertificateBuilder()
+            .subject_name(name)  # Nobody reads its names or dates.
+            .issuer_name(name)
+            .not_valid_before(now)
+            .not_valid_after(now)
+            .serial_number(x509.random_serial_number())
+            .public_key(key.public_key())
+            .sign(key, SHA256())
+        )
         self.fingerprint = fingerprint(certificate.public_bytes(Encoding.DER))
 
         self.as_listener = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
