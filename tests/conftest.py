@@ -8,7 +8,11 @@ from pika import spec
 from pika.exceptions import AMQPError
 
 pytest.register_assert_rewrite(
-    "tests.support", "tests.management.client", "tests.repair.steps", "tests.stomp.client"
+    "tests.support",
+    "tests.broker.model",
+    "tests.management.client",
+    "tests.repair.steps",
+    "tests.stomp.client",
 )
 
 from tests.cluster.harness import Cluster  # noqa: E402
