@@ -76,50 +76,53 @@ class Router:
 
         `trace` is given each step: its source, its destination, and its binding if it has one.
         """
-        keys = [message.routing_key()]
+        key = message.routing_key()
+        copies = copy_keys(message) if message.notable & HAS_COPIES else None
         self.repeatable = not message.notable & STEERS_ROUTE
-        if message.notable & HAS_COPIES:
-            keys.extend(copy_keys(message))
         self._visit += 1
         start.visit = self._visit
         self._trace = trace
         try:
-            self._leave(start, keys, message)
+            self._leave(start, key, copies, message)
             while self._exchanges:
-                self._leave(self._exchanges.pop(), keys, message)
+                self._leave(self._exchanges.pop(), key, copies, message)
         except RefusalError:
             self._exchanges, self._queues, self._trace = [], [], None
             raise
         queues, self._queues, self._trace = self._queues, [], None
         return queues
 
-    def _leave(self, exchange: Exchange, keys: list[str], message: Message) -> None:
-        self._steps += len(keys)
-        if not exchange.name:
-            for key in keys:
-                queue = self._vhost.queues.get(key) or self._vhost.reply_queues.get(key)
-                if queue is not None:
-                    self._reach(exchange, queue, None)
-            return
+    def _leave(
+        self, exchange: Exchange, key: str, copies: list[str] | None, message: Message
+    ) -> None:
         room = room_for(exchange, message)
         if room is not None:
             self._reach(exchange, room, None)
             return
-        matcher, is_matched = exchange.matcher, False
-        if matcher.reads_headers():
+        if exchange.matcher.reads_headers():
             self.repeatable = False
-        for key in keys:
-            found: list[Binding] = []
-            self._steps += matcher.match(key, message, found)
-            for binding in found:
-                is_matched = True
-                self._reach(exchange, binding.destination, binding)
-            if not matcher.reads_keys():
-                break
+        is_matched = self._follow(exchange, key, message)
+        if copies is not None and exchange.matcher.reads_keys():
+            for copy in copies:
+                is_matched = self._follow(exchange, copy, message) or is_matched
         if not is_matched and exchange.alternate is not None:
             alternate = self._vhost.exchanges.get(exchange.alternate)
             if alternate is not None:
                 self._reach(exchange, alternate, None)
+
+    def _follow(self, exchange: Exchange, key: str, message: Message) -> bool:
+        """Whether the key leads anywhere."""
+        self._steps += 1
+        if not exchange.name:
+            queue = self._vhost.queues.get(key) or self._vhost.reply_queues.get(key)
+            if queue is not None:
+                self._reach(exchange, queue, None)
+            return queue is not None
+        found: list[Binding] = []
+        self._steps += exchange.matcher.match(key, message, found)
+        for binding in found:
+            self._reach(exchange, binding.destination, binding)
+        return len(found) > 0
 
     def _reach(self, source: Exchange, destination: Destination, binding: Binding | None) -> None:
         self._steps += 1

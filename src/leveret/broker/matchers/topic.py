@@ -6,12 +6,14 @@ So the cost is at most words times nodes, however many `#` a binding has.
 
 from __future__ import annotations
 
-from typing import final
+from typing import Final, final
 
 from mypy_extensions import i64
 
 from leveret.broker.binding import Binding, Matcher
 from leveret.message.message import Message
+
+_PASSED_NODES_MAX: Final = 64
 
 
 @final
@@ -21,11 +23,13 @@ class _Node:
         self.children: dict[str, _Node] = {}
         self.star: _Node | None = None
         self.hash: _Node | None = None
+        self.has_words = False  # Among its children, beside those two.
         self.bindings: dict[Binding, None] = {}
         self.step: i64 = 0
 
     def relink(self) -> None:
         self.star, self.hash = self.children.get("*"), self.children.get("#")
+        self.has_words = len(self.children) > (self.star is not None) + (self.hash is not None)
 
 
 def _words(key: str) -> list[str]:
@@ -64,19 +68,26 @@ class TopicMatcher(Matcher):
         self._step += 1
         self._enter(self._root, reached)
         steps: i64 = 0
+        start: i64 = 0  # Of those that the words so far have reached.
         for word in _words(key):
-            steps += 1 + len(reached)
-            before, reached = reached, []
+            if start > _PASSED_NODES_MAX:
+                del reached[:start]
+                start = 0
+            end: i64 = len(reached)
+            steps += 1 + end - start
             self._step += 1
-            for node in before:
+            for index in range(start, end):
+                node = reached[index]
                 if node.loops:
                     self._enter(node, reached)
-                if node.children:
+                if node.has_words:
                     self._enter(node.children.get(word), reached)
-                    self._enter(node.star, reached)
-        for node in reached:
-            if node.bindings:
-                for binding in node.bindings:
+                self._enter(node.star, reached)
+            start = end
+        for index in range(start, i64(len(reached))):
+            bindings = reached[index].bindings
+            if bindings:
+                for binding in bindings:
                     found.append(binding)
         return steps
 
