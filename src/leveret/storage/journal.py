@@ -25,6 +25,7 @@ from leveret.storage.limits import StorageLimits
 from leveret.storage.space import RETRY_MS, Space, must_sync, sync_file, sync_folder
 
 _PART_BYTES: Final = 1 << 20
+_UNCOPIED_BYTES_MIN: Final = 128 << 10
 _WRITE_BYTES_PER_TURN: Final = 2 << 20
 _UNAWAITED_SYNC_MS: Final = 100
 
@@ -120,6 +121,15 @@ class Journal:
         elif len(self.buffer) >= _PART_BYTES:
             self._cut_part()
         return self.buffer
+
+    def finish_entry(self, data: bytes) -> None:
+        """The entry's last bytes. Many are written from where they are, without a copy."""
+        if len(data) < _UNCOPIED_BYTES_MIN:
+            self.buffer.write(data)
+        else:
+            self._cut_part()
+            self._parts.append(data)
+            self._parts_bytes += len(data)
 
     def end_offset(self) -> i64:
         """Changes with every entry, and when a batch is sealed."""

@@ -15,7 +15,7 @@ from leveret.message.message import BodyFile, Message
 from leveret.storage.entry import Entry
 from leveret.storage.journal import Journal
 from leveret.storage.layout import BODIES, file_name
-from leveret.storage.record import write_message, write_sized
+from leveret.storage.record import write_head, write_sized
 
 if TYPE_CHECKING:
     from leveret.storage.lane import Lane
@@ -62,7 +62,8 @@ class Log:
             self._message, self._message_batch = message, journal.sealed_offset
             out = journal.begin_entry()
             out.append(u8(MESSAGE))
-            write_message(out, message)
+            write_head(out, message)
+            journal.finish_entry(message.body)
             if message.file is not None:
                 self.sync_body(message.file)
         out = self._begin(ENQUEUE, entry.lane, entry.position)

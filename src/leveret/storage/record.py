@@ -20,6 +20,12 @@ _BLIND_COPIES: Final = 4
 
 
 def write_message(out: BytesWriter, message: Message) -> None:
+    write_head(out, message)
+    out.write(message.body)
+
+
+def write_head(out: BytesWriter, message: Message) -> None:
+    """All that comes before `message.body`."""
     file = message.file
     flags: i64 = _PERSISTENT if message.persistent else 0
     if file is not None:
@@ -32,9 +38,7 @@ def write_message(out: BytesWriter, message: Message) -> None:
     write_sized(out, message.properties)
     if flags & _BLIND_COPIES:
         write_sized(out, message.blind_copies)
-    if file is None:
-        out.write(message.body)
-    else:
+    if file is not None:
         write_i64_be(out, file.id)
 
 
