@@ -53,6 +53,13 @@ INTERPRETED = (
     "storage/rows.py",
     "wire/link.py",
 )
+# Every message passes through these modules, whose many small functions are worth inlining.
+INLINED = (
+    "channel", "confirms", "connection", "consumers", "content", "counts", "delivery", "entry",
+    "frames", "gate", "intake", "journal", "lane", "ledger", "log", "memory", "message", "outlet",
+    "output", "properties", "publisher", "queue", "receipt", "record", "repeats", "routing",
+    "store", "subscription", "topic",
+)  # fmt: skip
 UNOPTIMISED = """#ifdef __clang__
 #define UNOPTIMISED __attribute__((optnone))
 #else
@@ -101,14 +108,18 @@ def extensions(scratch: str) -> list:
         ]
     for source in {source for extension in built for source in extension.sources}:
         if "__native" in source:
-            spare_cold_code(Path(source))
+            mark_hot_and_cold(Path(source))
     return built
 
 
-def spare_cold_code(source: Path) -> None:
-    """Saves the compiler time: top levels run once, and no coroutine runs for each message."""
+def mark_hot_and_cold(source: Path) -> None:
+    """Top levels run once, and no coroutine runs for each message: sparing them saves minutes."""
     cold = re.compile(r"^\w.*(__top_level__|__mypyc_generator_helper__)\(.*\{$", re.MULTILINE)
-    source.write_text(UNOPTIMISED + cold.sub(r"UNOPTIMISED \g<0>", source.read_text()))
+    text = cold.sub(r"UNOPTIMISED \g<0>", source.read_text())
+    hot = re.compile(
+        rf"^(?!UNOPT)\w[^(\n]*CPyDef_(\w+___)?({'|'.join(INLINED)})___.*\{{$", re.MULTILINE
+    )
+    source.write_text(UNOPTIMISED + hot.sub(r"inline \g<0>", text))
 
 
 # Nothing is built in the source tree: it may be read-only, and leftovers there would be packaged.
