@@ -24,7 +24,8 @@ from leveret.broker.client import Client
 from leveret.broker.errors import Code, RefusalError, precondition_failed, refusal_in
 from leveret.broker.session import Session
 from leveret.broker.subscription import ACK
-from leveret.message.message import Message
+from leveret.message.message import Message, make_address
+from leveret.message.repeats import Scanner, is_repeat
 from leveret.message.table import MalformedError
 from leveret.runtime.pending import NotYetError, Pending
 from leveret.wire.assembly import Assembly
@@ -47,6 +48,7 @@ _EXPECTED: Final = {
 _HANDLERS: Final[dict[int, tuple[Method, Callable[..., None]]]] = {
     method.id: (method, handler) for method, handler in TOPOLOGY_HANDLERS + MESSAGING_HANDLERS
 }
+_NO_ADDRESS: Final = make_address("", "")
 _MANDATORY: Final = 1
 _IMMEDIATE: Final = 2
 
@@ -73,7 +75,8 @@ class Channel:
         self._expects: i64 = _METHOD
         self._ended = False
         # The publish in progress.
-        self._address = b""
+        self._address = _NO_ADDRESS
+        self._scanner = Scanner()
         self._flags: i64 = 0
         self._message: Message | None = None
         self._body_size: i64 = 0
@@ -205,8 +208,8 @@ class Channel:
 
     def _on_publish(self, data: bytes, at: i64, end: i64) -> None:
         self.connection.admit_publish()
-        address = data[at + 6 : end - 1]
-        if address != self._address or not len(address):
+        if not is_repeat(data, at + 6, end - 1, self._address):
+            address = data[at + 6 : end - 1]
             key_at: i64 = 1 + address[0] if address else 0
             if key_at >= len(address) or key_at + 1 + address[key_at] != len(address):
                 raise undecodable(data[at:end])
@@ -229,8 +232,7 @@ class Channel:
                 f"message size {int(size) % (1 << 64)} is larger than configured max size"
                 f" {self.connection.body_bytes_max}"
             )
-        message = Message(self._address, data[at + 12 : end], b"")
-        message.scan()
+        message = self._scanner.message(self._address, data, at + 12, end)
         if size:
             self.connection.half_sent.add(size, len(message.properties))
             self._message, self._body_size, self._expects = message, size, _BODY
@@ -285,3 +287,4 @@ class Channel:
                 self.connection.work += len(message.body) >> 7
         if receipt.pause is not None:
             self.wait_for(receipt.pause)
+        self.connection.dispatch_while_warm()

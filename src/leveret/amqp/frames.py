@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from librt.strings import BytesWriter, write_u16_be, write_u32_be
+from librt.strings import BytesWriter, write_i64_be, write_u16_be, write_u32_be
 from mypy_extensions import i64, u8, u16, u32
 
 from leveret.broker.errors import Code, RefusalError
@@ -21,6 +21,7 @@ OVERHEAD_BYTES: Final = 8
 BASIC_CLASS: Final = 60
 HEARTBEAT_FRAME: Final = b"\x08\x00\x00\x00\x00\x00\x00\xce"
 
+_END_AS_HIGH_BYTE: Final = (FRAME_END - 256) << 56
 _OCTETS_SHOWN: Final = 16
 
 
@@ -28,6 +29,11 @@ def begin_frame(out: BytesWriter, kind: i64, channel: i64, size: i64) -> None:
     out.append(u8(kind))
     write_u16_be(out, u16(channel))
     write_u32_be(out, u32(size))
+
+
+def next_frame(out: BytesWriter, kind: i64, channel: i64, size: i64) -> None:
+    """End one frame and begin another, in one write."""
+    write_i64_be(out, _END_AS_HIGH_BYTE | kind << 48 | channel << 32 | size)
 
 
 def end_frame(out: BytesWriter) -> None:

@@ -17,6 +17,7 @@ from leveret.amqp.frames import (
     OVERHEAD_BYTES,
     begin_frame,
     end_frame,
+    next_frame,
 )
 from leveret.amqp.methods import BASIC_CANCEL, DELIVER_ID, GET_OK_ID, RETURN_ID
 from leveret.broker.errors import RefusalError
@@ -57,7 +58,6 @@ class ChannelOutlet(Outlet):
         out.write(message.address)
         if to.tag is None:
             write_u32_be(out, u32(to.remaining()))
-        end_frame(out)
         self._send_content(out, message, to.queue.backlog)
         if not output.wants_deliveries():
             to.session.client.writable = False
@@ -71,7 +71,6 @@ class ChannelOutlet(Outlet):
         write_u32_be(out, u32(RETURN_ID))
         out.write(_NO_ROUTE)
         out.write(message.address)
-        end_frame(out)
         self._send_content(out, message, None)
 
     def cancelled(self, subscription: Subscription) -> None:
@@ -85,16 +84,18 @@ class ChannelOutlet(Outlet):
             channel.fail(refusal, 0)
 
     def _send_content(self, out: BytesWriter, message: Message, source: Backlog | None) -> None:
+        """Ends the method frame."""
         body = message.body
-        begin_frame(out, HEADER, self._number, 12 + len(message.properties))
+        next_frame(out, HEADER, self._number, 12 + len(message.properties))
         write_u32_be(out, u32(BASIC_CLASS << 16))
         write_i64_be(out, message.size())
         out.write(message.properties)
-        end_frame(out)
-        if message.file is not None or len(body) > self._copied_bytes_max:
-            framing = partial(body_frames, self._number, self._frame_bytes)
-            self._output.send_framed_body(message, source, framing)
-        elif len(body):
-            begin_frame(out, BODY, self._number, len(body))
+        if 0 < len(body) <= self._copied_bytes_max:
+            next_frame(out, BODY, self._number, len(body))
             out.write(body)
             end_frame(out)
+            return
+        end_frame(out)
+        if message.size():
+            framing = partial(body_frames, self._number, self._frame_bytes)
+            self._output.send_framed_body(message, source, framing)

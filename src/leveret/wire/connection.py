@@ -29,6 +29,8 @@ CLOSED: Final = 3
 WORK_PER_TURN: Final = 8192  # One unit is about the cost of routing or queueing a message.
 WORK_PER_REQUEST: Final = 32  # For anything but a publish or an ack.
 
+
+_WARM_WORK: Final = 1024
 _HANDSHAKE_MS: Final = 10_000
 _CLOSE_MS: Final = 3000
 
@@ -140,6 +142,11 @@ class BaseConnection(ABC):
         if self.work > self._work_dispatched:
             self.broker.dispatcher.run(self.work - self._work_dispatched)
             self._work_dispatched = self.work
+
+    def dispatch_while_warm(self) -> None:
+        """Messages cost less to deliver before they have left the processor's cache."""
+        if self.work - self._work_dispatched >= _WARM_WORK:
+            self.dispatch()
 
     def wake(self) -> None:
         self._resume.schedule()

@@ -23,6 +23,8 @@ _BURST_BYTES: Final = 1 << 20
 _SMALL_BURST_BYTES: Final = 16 << 10
 # A client that reads none of its replies is not read either, past this.
 _BACKLOG_BYTES_MAX: Final = 4 << 20
+
+_PIECE_BYTES: Final = 48 << 10  # Then the buffer is reused, rather than grown beyond the cache.
 _SLACK_BYTES: Final = 16 << 20
 _STREAM_WEIGHT: Final = 64 << 10
 _HOLD_WEIGHT: Final = 512
@@ -79,6 +81,10 @@ class Output:
             self._burst_bytes = (
                 _BURST_BYTES if self._broker.unsent.has_room(0) else _SMALL_BURST_BYTES
             )
+        elif len(self._buffer) >= _PIECE_BYTES:
+            self._queued.append(self._buffer.getvalue())
+            self._queued_bytes += len(self._buffer)
+            self._buffer.truncate(0)
         return self._buffer
 
     def send(self, frames: bytes) -> None:
