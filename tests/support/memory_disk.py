@@ -49,6 +49,9 @@ class MemoryDisk:
         prefix = f"{folder}/"
         return {name: len(data) for name, data in self.files.items() if name.startswith(prefix)}
 
+    def rename(self, name, new_name):
+        self.files[new_name] = self.files.pop(name)
+
     def remove(self, name):
         self.files.pop(name, None)
 

@@ -54,6 +54,9 @@ class NullDisk:
     def sizes(self, folder: str) -> dict[str, int]:
         return {}
 
+    def rename(self, name: str, new_name: str) -> None:
+        pass
+
     def remove(self, name: str) -> None:
         pass
 

@@ -8,7 +8,8 @@ that point forward, in this order:
    the index of the queue's log. Replay skips the lane's entries up to that index.
 3. Wait until the journal is durable past the last of those moments. So replay completes any
    batch of which the rows hold a part.
-4. Sync the segments, then commit the rows, then remove the old journal files.
+4. Sync the segments, then commit the rows, then remove the old journal files. While the journal
+   fills up quickly, one of them is kept as the next checkpoint's new file.
 """
 
 from __future__ import annotations
@@ -58,6 +59,7 @@ class Checkpoints:
         self._new_definitions: set[str] = set()
         self._lanes: list[Lane] = []
         self._retired: list[str] = []
+        self._spare_journal: str | None = None
 
     def include(self, lane: Lane) -> None:
         self._lanes.append(lane)
@@ -78,6 +80,11 @@ class Checkpoints:
     def frees_files(self) -> bool:
         return bool(self._retired)
 
+    def drop_spare_journal(self) -> None:
+        if self._spare_journal is not None:
+            self._store.garbage.discard(self._spare_journal, False)
+            self._spare_journal = None
+
     def state(self, journal_start: i64, stopped_cleanly: bool) -> Changes:
         return {STATE_KEY: encode(StateRow(self.salt, journal_start, stopped_cleanly))}
 
@@ -91,7 +98,12 @@ class Checkpoints:
         yield None  # A batch must not be sealed in the middle of whatever asked for this.
         while store.journal.held_open is not None:
             yield store.journal.held_open
-        start = store.journal.start_file()
+        is_full = store.journal.sealed_offset - self.journal_start >= store.limits.checkpoint_bytes
+        reuses_files = is_full and not last
+        if not reuses_files or store.garbage.is_held():  # A backup may be reading it.
+            self.drop_spare_journal()
+        start = store.journal.start_file(self._spare_journal)
+        self._spare_journal = None
         store.log.freeze()
         changes, self._definitions = self._definitions, {}
         self._new_definitions = set()
@@ -105,6 +117,8 @@ class Checkpoints:
         yield from store.space.persist(partial(store.catalog.commit, changes))
         obsolete.extend([file_name(JOURNAL, old) for old in self.journal_files if old != start])
         self.journal_start, self.journal_files = start, [start]
+        if reuses_files:
+            self._spare_journal = obsolete.pop()
         for name in obsolete:
             store.garbage.discard(name, False)
 

@@ -38,6 +38,8 @@ class Disk(Protocol):
     def sizes(self, folder: str) -> dict[str, int]:
         """The name and size of every file in `folder`."""
 
+    def rename(self, name: str, new_name: str) -> None: ...
+
     def remove(self, name: str) -> None:
         """A file that is already gone is no error."""
 
@@ -130,6 +132,9 @@ class LocalDisk:
     def sizes(self, folder: str) -> dict[str, int]:
         with os.scandir(self.path / folder) as found:
             return {f"{folder}/{file.name}": file.stat().st_size for file in found}
+
+    def rename(self, name: str, new_name: str) -> None:
+        (self.path / name).rename(self.path / new_name)
 
     def remove(self, name: str) -> None:
         (self.path / name).unlink(missing_ok=True)

@@ -34,6 +34,9 @@ class Garbage:
         """Start no removal until `release`."""
         self._holds += 1
 
+    def is_held(self) -> bool:
+        return self._holds > 0
+
     def release(self) -> None:
         self._holds -= 1
         self._task.schedule()

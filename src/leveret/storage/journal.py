@@ -50,6 +50,7 @@ class _Batch:
         self.commit = commit
         self.bodies: list[str] = []
         self.starts_file = False
+        self.spare_file: str | None = None
 
 
 @final
@@ -171,14 +172,20 @@ class Journal:
         self._write_task.schedule()
         held_open.resolve()
 
-    def start_file(self) -> i64:
-        """Put later entries in a new file, and return its offset."""
+    def start_file(self, spare: str | None) -> i64:
+        """Put later entries in a new file, and return its offset.
+
+        A `spare` one is renamed and overwritten, which takes half the time. What is left of its
+        batches states other offsets, so to recovery it is an unsynced tail.
+        """
+        if self.padded_offset > self.sealed_offset:  # Even with no batch yet, it must be replaced.
+            self._needs_witness = True
         self._seal()
         if self.sealed_offset != self._newest_file_start:
             self._newest_file_start = self.sealed_offset
             self._latest = Pending()
             marker = _Batch([], self._latest)
-            marker.starts_file = True
+            marker.starts_file, marker.spare_file = True, spare
             self._unwritten.append(marker)
             self._write_task.schedule()
         return self.sealed_offset
@@ -232,7 +239,7 @@ class Journal:
             bodies, batch.bodies = batch.bodies, []
             self._wait_for(self._space.persist(partial(_sync_bodies, self._disk, bodies)))
         elif batch.starts_file:
-            self._wait_for(self._switch_files())
+            self._wait_for(self._switch_files(batch.spare_file))
         elif batch.parts and self._disk_is_slow:
             self._wait_for(self._write_off_loop(batch))
         elif batch.parts:
@@ -276,19 +283,23 @@ class Journal:
         self._write_waits = False
         self._write_task.schedule()
 
-    def _switch_files(self) -> Procedure:
+    def _switch_files(self, spare: str | None) -> Procedure:
         """The old file is synced to its end before the new one exists, so files leave no gap."""
         while self._syncing is not None:
             yield self._syncing
         yield self._sync_off_loop()
         name = file_name(JOURNAL, self._written_offset)
+        sizes = {name: 0}
+        if spare is not None:
+            yield from self._space.persist(partial(self._disk.rename, spare, name))
+            yield from self._space.persist(lambda: sizes.update(self._disk.sizes(JOURNAL)))
         created: list[File] = []
         yield from self._space.persist(lambda: created.append(self._disk.open(name, True)))
         yield from self._space.persist(partial(sync_folder, self._disk, JOURNAL))
         assert self._file is not None
         self._file.close()
         self._file, self._file_start = created[0], self._written_offset
-        self.padded_offset = self._tiny_sync_bytes = 0
+        self.padded_offset, self._tiny_sync_bytes = self._file_start + sizes[name], 0
         commit = self._unwritten.popleft().commit
         assert commit is not None
         commit.resolve()

@@ -1,8 +1,8 @@
 """A consistent view of a running store, for a backup.
 
 It is what a power cut would have left at one instant: the catalog, the journal up to its synced
-offset, and the files that those name. Such files are only ever appended to or removed, so it is
-enough to remove none until the view is released.
+offset, and the files that those name. Those bytes change only when their file is removed or
+reused, so it is enough to do neither until the view is released.
 """
 
 from __future__ import annotations
@@ -51,9 +51,10 @@ class Snapshot:
     def _list(self, journal_start: int, journal_end: int) -> None:
         disk = self._store.disk
         self.catalog = self._store.catalog.image()
-        for start, size in numbered(disk.sizes(JOURNAL)).items():
+        end = journal_end  # A file may be longer than its batches.
+        for start in sorted(numbered(disk.sizes(JOURNAL)), reverse=True):
             if journal_start <= start <= journal_end:
-                self.lengths[file_name(JOURNAL, start)] = min(size, journal_end - start)
+                self.lengths[file_name(JOURNAL, start)], end = end - start, start
         for folder in (SEGMENTS, BODIES):
             for file_id, size in numbered(disk.sizes(folder)).items():
                 self.lengths[file_name(folder, file_id)] = size

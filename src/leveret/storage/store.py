@@ -141,6 +141,8 @@ class Store:
         size = max(offset, self.journal.padded_offset) - self.checkpoints.journal_start
         is_quiet = offset - self._offset_at_tick < self.limits.idle_checkpoint_bytes // 8
         self._offset_at_tick = offset
+        if is_quiet or self.space.low:
+            self.checkpoints.drop_spare_journal()
         if self.checkpoints.frees_files() or (
             is_quiet and size >= self.limits.idle_checkpoint_bytes
         ):

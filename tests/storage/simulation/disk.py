@@ -91,6 +91,14 @@ class SimulatedDisk:
     def sizes(self, folder):
         return {name: len(inode.cached) for name, inode in self._folders[folder].files.items()}
 
+    def rename(self, name, new_name):
+        """A power cut may keep either half of it."""
+        self.begin("rename", name)
+        folder = self._folder_of(name)
+        self._note_switch(folder.files[max(folder.files)])
+        folder.link(new_name, folder.files[name])
+        folder.unlink(name)
+
     def remove(self, name):
         self.begin("remove", name)
         folder = self._folder_of(name)

@@ -8,6 +8,7 @@ PATHS = (
     "read-ahead",
     "checkpoint",
     "journal rotation",
+    "journal file reused",
     "compaction",
     "timetable",
     "body file written",
@@ -65,6 +66,8 @@ class PathWatcher:
             self._count("body file written", folder == BODIES)
         elif operation == "create":
             self._count("journal rotation", folder == JOURNAL)
+        elif operation == "rename":
+            self._count("journal file reused", folder == JOURNAL)
         elif operation == "read":
             offset, length = extent  # Timetables and compaction read from the start.
             is_long = offset and length > self._extent_bytes_max

@@ -1,0 +1,58 @@
+"""A busy journal overwrites its old files."""
+
+import pytest
+
+from leveret.storage.layout import JOURNAL
+from leveret.storage.snapshot import Snapshot
+from tests.storage.simulation.scene import LIMITS, Scene
+
+
+@pytest.fixture
+def scene():
+    scene = Scene().start("plain")
+    scene.renames, scene.published = [], []
+
+    def watch(operation, name, _extent):
+        if operation == "rename":
+            scene.renames.append(name)
+
+    scene.disk.watch = watch
+    return scene
+
+
+def publish_until(scene, done):
+    while not done():
+        scene.published.append(b"%900d" % len(scene.published))
+        scene.publish("plain", scene.published[-1])
+
+
+def test_old_batches_in_a_reused_file_are_not_replayed(scene):
+    publish_until(scene, lambda: scene.renames)
+    count = len(scene.published) + 3
+    publish_until(scene, lambda: len(scene.published) == count)
+    journal = scene.node.store.journal
+    assert journal.padded_offset - journal.sealed_offset > LIMITS.checkpoint_bytes // 2
+    assert len(scene.survivors_of_power_cut()) == count
+
+
+def test_no_file_is_reused_under_a_backup(scene):
+    publish_until(scene, lambda: scene.renames)
+    snapshot = Snapshot(scene.node.store)
+    scene.node.run_until(lambda: snapshot.taken.done, "a snapshot")
+
+    def contents():
+        return {name: scene.disk.peek(name)[:size] for name, size in snapshot.lengths.items()}
+
+    before, checkpoints = contents(), scene.node.store.checkpoints
+    goal = checkpoints.journal_start + 4 * LIMITS.checkpoint_bytes
+    publish_until(scene, lambda: checkpoints.journal_start > goal)
+    assert contents() == before
+    snapshot.release()
+    publish_until(scene, lambda: len(scene.renames) > 1)
+
+
+def test_a_clean_stop_leaves_no_old_batch_behind(scene):
+    publish_until(scene, lambda: scene.renames)
+    stopped = scene.node.broker.stop()
+    scene.node.run_until(lambda: stopped.done, "the stop")
+    assert list(scene.disk.sizes(JOURNAL).values()) == [0]
