@@ -78,7 +78,8 @@ class Checkpoints:
         self._retired.append(name)
 
     def frees_files(self) -> bool:
-        return bool(self._retired)
+        """Whether a compaction, or a checkpoint that a crash cut short, has left some."""
+        return bool(self._retired) or len(self.journal_files) > 1
 
     def drop_spare_journal(self) -> None:
         if self._spare_journal is not None:

@@ -4,6 +4,7 @@ import pytest
 
 from leveret.storage.layout import JOURNAL
 from leveret.storage.snapshot import Snapshot
+from tests.storage.simulation.errors import Crash
 from tests.storage.simulation.scene import LIMITS, Scene
 
 
@@ -56,3 +57,16 @@ def test_a_clean_stop_leaves_no_old_batch_behind(scene):
     stopped = scene.node.broker.stop()
     scene.node.run_until(lambda: stopped.done, "the stop")
     assert list(scene.disk.sizes(JOURNAL).values()) == [0]
+
+
+def test_a_long_file_that_a_crash_left_behind_is_freed(scene):
+    publish_until(scene, lambda: scene.renames)
+    checkpoints = scene.node.store.checkpoints
+    scene.node.run_until(lambda: checkpoints.running.done, "the checkpoint")
+    scene.disk.crash_after(0, ("write", "catalog"))
+    with pytest.raises(Crash):
+        scene.checkpoint()
+    scene.disk.end_process()
+    assert len(scene.disk.sizes(JOURNAL)) == 2
+    scene.start().wait(3000)
+    assert sum(scene.disk.sizes(JOURNAL).values()) < LIMITS.checkpoint_bytes // 10
