@@ -8,6 +8,7 @@ from mypy_extensions import i64, u16, u32
 
 from leveret.message.message import Message
 from leveret.message.properties import HEADERS, skip_property
+from leveret.message.repeats import is_repeat
 from leveret.message.table import skip_value
 
 
@@ -30,7 +31,7 @@ def header_offset(properties: bytes, name: bytes) -> i64:
     at, end = headers_start(properties), headers_end(properties)
     while at < end:
         value_at = at + 1 + properties[at]
-        if value_at - at == len(name) and _stands_at(properties, at, name):
+        if is_repeat(properties, at, value_at, name):
             return value_at
         at = skip_value(properties, value_at, end, 1)
     return 0
@@ -55,7 +56,7 @@ def with_header(message: Message, name: bytes, value: bytes) -> Message:
     while at < end:
         value_at = at + 1 + properties[at]
         stop = skip_value(properties, value_at, end, 1)
-        if value_at - at == len(name) and _stands_at(properties, at, name):
+        if is_repeat(properties, at, value_at, name):
             fields.write(properties[kept_from:at])
             kept_from = stop
         at = stop
@@ -77,14 +78,6 @@ def with_properties(message: Message, properties: bytes) -> Message:
     copy = message.amended(message.address, properties)
     copy.priority, copy.ttl_ms, copy.notable = message.priority, message.ttl_ms, message.notable
     return copy
-
-
-def _stands_at(properties: bytes, at: i64, name: bytes) -> bool:
-    """Unlike a slice, this allocates nothing."""
-    index: i64 = len(name) - 1
-    while index and properties[at + index] == name[index]:
-        index -= 1
-    return not index
 
 
 def _has(properties: bytes, which: i64) -> bool:
