@@ -165,15 +165,32 @@ def test_the_next_in_line_takes_over_when_the_active_consumer_cancels(channel, n
 
 
 @pytest.mark.leveret_only
-def test_the_next_in_line_takes_over_from_a_full_consumer_that_cancels(channel, new_queue):
+def test_the_next_in_line_takes_over_once_the_cancelled_consumer_has_acked(channel, new_queue):
     # RabbitMQ 3.10 never hands over in this case.
     queue = new_queue(SINGLE_ACTIVE)
     channel.basic_qos(prefetch_count=1)
     active, standby = Inbox(channel, queue), Inbox(channel, queue)
     publish(channel, queue, b"held", b"backlog")
-    active.wait_for(1)
+    [held] = active.wait_for(1)
     active.cancel()
+    assert depth(channel, queue) == 1
+    channel.basic_ack(held.tag)
     assert standby.wait_for_bodies(1) == [b"backlog"]
+
+
+@pytest.mark.leveret_only
+@pytest.mark.parametrize("is_in_line", [True, False])
+def test_the_next_in_line_keeps_the_order(channel, plain_channel, new_queue, is_in_line):
+    queue = new_queue(SINGLE_ACTIVE)
+    plain_channel.basic_qos(prefetch_count=2)
+    active = Inbox(plain_channel, queue)
+    standby = Inbox(channel, queue) if is_in_line else None
+    publish(channel, queue, *numbered(4))
+    active.wait_for(2)
+    active.cancel()
+    standby = standby or Inbox(channel, queue)
+    plain_channel.close()
+    assert standby.wait_for_bodies(4) == numbered(4)
 
 
 def test_the_next_in_line_inherits_what_the_active_consumer_held(channel, plain_channel, new_queue):

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import heapq
 from abc import ABC, abstractmethod
+from collections import OrderedDict
+from itertools import islice
 from typing import TYPE_CHECKING, Final, final
 
 from mypy_extensions import i64
@@ -23,6 +26,9 @@ class Consumer(ABC):
         self.queue = queue
         self.priority = priority
         self.exclusive = exclusive
+        self.unacked: i64 = 0
+        # It stands for a client of another node, and counts a delivery once that client has it.
+        self.counts_own_deliveries = False
         self.ring: Ring | None = None  # Set while it is entitled to messages.
         self.next: Consumer | None = None  # Set while it is in its ring.
         self.previous: Consumer | None = None
@@ -47,6 +53,8 @@ class Consumer(ABC):
         ring = self.ring
         if ring is not None and self.next is None:
             ring.append(self)
+            if not ring.is_in_heap:
+                self.queue.consumers.push_ring(ring)
             self.queue.mark_changed()
 
 
@@ -54,11 +62,15 @@ class Consumer(ABC):
 class Ring:
     """The consumers of one priority that may have room, in the order of their turns."""
 
-    def __init__(self, priority: i64, lower: Ring | None) -> None:
+    def __init__(self, priority: i64) -> None:
         self.priority = priority
-        self.lower = lower
         self.head: Consumer | None = None
         self.members = 0
+        self.is_in_heap = False
+
+    def __lt__(self, other: Ring) -> bool:
+        """Whether it is served first."""
+        return self.priority > other.priority
 
     def append(self, consumer: Consumer) -> None:
         head = self.head
@@ -82,11 +94,18 @@ class Ring:
 
 @final
 class Consumers:
+    """A queue's consumers. No operation looks at all of them."""
+
     def __init__(self, single_active: bool) -> None:
         self._single_active = single_active
+        # A plain dict finds its first key slowly after many deletions.
+        self.all: dict[Consumer, None] = OrderedDict() if single_active else {}
+        self._active: Consumer | None = None  # Also after its cancel, while it has deliveries.
         self._is_place_kept = False
-        self.all: dict[Consumer, None] = {}
-        self._highest: Ring | None = None
+        self._rings: dict[int, Ring] = {}  # By priority.
+        self._heap: list[Ring] = []  # Has every ring that is not empty.
+        # Those that have waited for their socket, each with whether it may have slack.
+        self._stalled: OrderedDict[Consumer, bool] | None = None
 
     def admits(self, exclusive: bool) -> bool:
         if exclusive:
@@ -95,40 +114,69 @@ class Consumers:
 
     def add(self, consumer: Consumer) -> None:
         self.all[consumer] = None
-        if not self._single_active or (len(self.all) == 1 and not self._is_place_kept):
+        if self._single_active:
+            self._activate_oldest()
+        else:
             self._entitle(consumer)
 
     def keep_place(self) -> None:
-        """None becomes the single active one until `fill_place`. There must be none yet."""
+        """Let none become the single active consumer until `fill_place`. There must be none yet."""
         self._is_place_kept = True
 
     def fill_place(self, consumer: Consumer | None) -> None:
-        """With that one of its consumers, or else the oldest. Only if it is still kept."""
+        """Make that consumer the single active one, or else the oldest, if the place is kept."""
         if self._is_place_kept:
             self._is_place_kept = False
             if consumer is not None:
-                self.all = dict.fromkeys([consumer, *self.all])
-            if self.all:
-                self._entitle(next(iter(self.all)))
+                self.all = OrderedDict.fromkeys([consumer, *self.all])
+            self._activate_oldest()
 
     def remove(self, consumer: Consumer) -> None:
         del self.all[consumer]
+        if self._stalled is not None:
+            self._stalled.pop(consumer, None)
         ring, consumer.ring = consumer.ring, None
         if ring is None:
             return
         ring.remove(consumer)
         ring.members -= 1
         if not ring.members:
-            self._link(self._ring_above(ring.priority), ring.lower)
-        if self._single_active and self.all:
-            self._entitle(next(iter(self.all)))
+            del self._rings[ring.priority]
+            if len(self._heap) > 2 * len(self._rings):
+                self._heap = sorted([kept for kept in self._heap if kept.members])
+        if not consumer.unacked:
+            self.note_finished(consumer)
+
+    def note_finished(self, consumer: Consumer) -> None:
+        """Note that a consumer has been removed, and that its deliveries are settled or requeued.
+
+        Only now may another become the single active one, or it would overtake those deliveries.
+        """
+        if consumer is self._active:
+            self._active = None
+            self._activate_oldest()
+
+    def note_stalled(self, consumer: Consumer) -> None:
+        """Note that a consumer has no room because of its socket, and so may have slack."""
+        if self._stalled is None:
+            self._stalled = OrderedDict()
+        self._stalled[consumer] = True
+        self._stalled.move_to_end(consumer, last=False)
+
+    def push_ring(self, ring: Ring) -> None:
+        ring.is_in_heap = True
+        heapq.heappush(self._heap, ring)
 
     def next_with_room(self) -> Consumer | None:
-        ring = self._highest
-        while ring is not None:
+        heap = self._heap
+        while heap:
+            ring = heap[0]
             consumer = ring.head
             if consumer is None:
-                ring = ring.lower
+                if len(heap) == 1:  # The usual only ring stays, which saves a push for each ack.
+                    break
+                ring.is_in_heap = False
+                heapq.heappop(heap)
             elif consumer.room():
                 return consumer
             else:
@@ -136,42 +184,59 @@ class Consumers:
         return None
 
     def next_with_slack(self) -> Consumer | None:
-        best: Consumer | None = None
-        for consumer in self.all:
-            is_better = best is None or consumer.priority > best.priority
-            if is_better and consumer.ring is not None and consumer.slack() > 0:
-                best = consumer
-        return best
+        """Return a consumer that can take a message which would otherwise be dropped.
+
+        Slack can return without notice, so each call retries one consumer that had none.
+        """
+        consumer, stalled = self.next_with_room(), self._stalled
+        if consumer is not None or stalled is None:
+            return consumer
+        while stalled:
+            consumer = next(iter(stalled))
+            if consumer.slack() > 0:
+                stalled[consumer] = True
+                return consumer
+            was_retried, stalled[consumer] = not stalled[consumer], False
+            stalled.move_to_end(consumer)
+            if was_retried:
+                break
+        return None
 
     def end_turn(self, consumer: Consumer) -> None:
         ring = consumer.ring
         assert ring is not None
         ring.head = consumer.next
 
-    def room(self) -> int:
-        return sum([int(consumer.room()) for consumer in self.all if consumer.ring is not None])
+    def room(self, wanted: i64) -> i64:
+        """Return how many of that many messages the consumers could take now."""
+        room: i64 = 0
+        counted: list[Consumer] = []
+        while room < wanted:
+            consumer = self.next_with_room()
+            if consumer is None:
+                break
+            assert consumer.ring is not None
+            room += consumer.room()
+            consumer.ring.remove(consumer)
+            counted.append(consumer)
+        for each in reversed(counted):  # Each gets its turn back.
+            assert each.ring is not None
+            each.resume()
+            each.ring.head = each
+        return min(room, wanted)
+
+    def _activate_oldest(self) -> None:
+        if self._active is None and self.all and not self._is_place_kept:
+            self._active = next(iter(self.all))
+            self._entitle(self._active)
 
     def _entitle(self, consumer: Consumer) -> None:
-        above = self._ring_above(consumer.priority)
-        ring = self._highest if above is None else above.lower
-        if ring is None or ring.priority != consumer.priority:
-            ring = Ring(consumer.priority, ring)
-            self._link(above, ring)
+        ring = self._rings.get(consumer.priority)
+        if ring is None:
+            ring = self._rings[consumer.priority] = Ring(consumer.priority)
         ring.members += 1
         consumer.ring = ring
         consumer.resume()
-
-    def _ring_above(self, priority: i64) -> Ring | None:
-        above, ring = None, self._highest
-        while ring is not None and ring.priority > priority:
-            above, ring = ring, ring.lower
-        return above
-
-    def _link(self, above: Ring | None, ring: Ring | None) -> None:
-        if above is None:
-            self._highest = ring
-        else:
-            above.lower = ring
 
 
 @final
@@ -179,7 +244,7 @@ class Waitlist:
     """Consumers that lack room for one shared reason, such as a full socket."""
 
     def __init__(self) -> None:
-        self._waiting: dict[Consumer, None] = {}
+        self._waiting: OrderedDict[Consumer, None] = OrderedDict()
 
     def add(self, consumer: Consumer) -> None:
         self._waiting[consumer] = None
@@ -187,9 +252,17 @@ class Waitlist:
     def remove(self, consumer: Consumer) -> None:
         self._waiting.pop(consumer, None)
 
+    def count(self) -> i64:
+        return len(self._waiting)
+
+    def release_oldest(self, count: i64) -> None:
+        for consumer in list(islice(self._waiting, count)):
+            del self._waiting[consumer]
+            consumer.resume()
+
     def release(self) -> None:
         if self._waiting:
-            waiting, self._waiting = self._waiting, {}
+            waiting, self._waiting = self._waiting, OrderedDict()
             for consumer in waiting:
                 consumer.resume()
 

@@ -78,6 +78,7 @@ class Session:
         self.unacked_everywhere = self._broker.unacked
         self.shared_prefetch: i64 = 0
         self._awaiting_acks = Waitlist()
+        self._offering: Pending | None = None
         self.throttle: Throttle | None = None  # Of the link to another node.
         self.feeds: dict[Feed, None] = {}
         self._feeds_closed: Pending | None = None
@@ -225,8 +226,13 @@ class Session:
             self.transaction = Transaction(self)
 
     def release_waiting(self) -> None:
-        """After deliveries were settled."""
-        self._awaiting_acks.release()
+        """Resume the consumers that waited for deliveries to be settled."""
+        if not self.shared_prefetch or self._awaiting_acks.count() < 2:
+            self._awaiting_acks.release()
+        else:
+            self._awaiting_acks.release_oldest(max(self._shared_free(), i64(0)))
+            if self._offering is None or self._offering.done:
+                self._offering = self._broker.scheduler.spawn(self._offer_unused_room())
         budget = self.unacked_everywhere
         if budget.has_room(budget.limit >> 4):
             self._broker.awaiting_unacked_room.release()
@@ -259,6 +265,23 @@ class Session:
         if self.client.endpoint is not None:
             self.client.user.channel_count -= 1
             self._broker.churn.channel_closed += 1
+
+    def _shared_free(self) -> i64:
+        return self.shared_prefetch - self.pushed_unacked
+
+    def _offer_unused_room(self) -> Procedure:
+        """Resume ever more consumers while the shared prefetch has room.
+
+        One that was resumed for that room may have found its queue empty.
+        """
+        count: i64 = 1
+        yield None
+        while self._awaiting_acks.count() and self._shared_free() > 0:
+            if self._holds_too_many():
+                return
+            self._awaiting_acks.release_oldest(count)
+            count = min(2 * count, i64(_SETTLEMENTS_PER_TURN))
+            yield None
 
     def _holds_too_many(self) -> bool:
         return (

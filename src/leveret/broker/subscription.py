@@ -50,7 +50,6 @@ class Subscription(Consumer):
         self.label = b""  # The protocol's own encoding of what starts each delivery.
         self.auto_ack = auto_ack
         self.prefetch: i64 = session.prefetch
-        self.unacked: i64 = 0
         self.arguments = b""
         self.feed: Feed | None = None  # If its queue lives on another node.
         # Of the delivery that its outlet is being given. The outlet may waive the ack.
@@ -64,6 +63,8 @@ class Subscription(Consumer):
         session = self.session
         if not session.client.writable:
             session.client.awaiting_socket.add(self)
+            if self.ring is not None and self.feed is None:
+                self.queue.consumers.note_stalled(self)
             return 0
         return self._credit()
 
@@ -127,7 +128,11 @@ class Subscription(Consumer):
     def return_credit(self, entry: Entry) -> None:
         self._count_unacked(-1, entry)
         self.resume()
-        if self._timeout is not None and not self.unacked:
+        if self.unacked:
+            return
+        if self.ring is None:
+            self.queue.consumers.note_finished(self)
+        if self._timeout is not None:
             self._timeout.stop()
             self._timeout = None
 

@@ -277,7 +277,7 @@ def _has_room(queue: Queue, messages: list[Message]) -> bool:
     # Those that go straight to a waiting consumer take no room.
     must_wait = any(message.notable & HAS_DUE_TIME for message in messages)
     if not queue.ready() and queue.groups is None and not must_wait:
-        messages = messages[queue.consumers.room() :]
+        messages = messages[queue.consumers.room(len(messages)) :]
     size = sum([int(message.size()) for message in messages])
     return not intake.refuses(queue, max(len(messages), 1), size)
 

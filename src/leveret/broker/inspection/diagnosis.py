@@ -191,6 +191,8 @@ def _of_consumers(queue: Queue, is_moving: bool) -> Iterator[Finding]:
             )
     elif is_moving:
         yield finding("consumers_busy")
+    elif not entitled:  # A single active consumer has cancelled, and still has deliveries.
+        yield finding("not_acknowledging", messages=queue.unacked)
     elif all(each.session.client.writable for each in entitled if isinstance(each, Subscription)):
         yield finding("prefetch_full", messages=queue.unacked)
     else:

@@ -154,6 +154,7 @@ def queue_view(call: Call, of: queue.Queue) -> Queue:
     effect, first = of.policy, next(iter(of.consumers.all), None)
     # An exclusive consumer is the only one, and a single active one is the oldest.
     first_tag = first.tag or "" if is_listed_here(first) else ""
+    is_single_active = of.options.single_active_consumer and first and first.ring is not None
     is_here = of.remote is None
     unacked_bytes = of.unacked_bytes if is_here else 0
     counts = (of.counts if is_here else Counts()).values()
@@ -185,7 +186,7 @@ def queue_view(call: Call, of: queue.Queue) -> Queue:
         effective_policy_definition=effect.definition if effect else {},
         consumers=consumer_count(of),
         exclusive_consumer_tag=first_tag if first and first.exclusive else "",
-        single_active_consumer_tag=first_tag if of.options.single_active_consumer else "",
+        single_active_consumer_tag=first_tag if is_single_active else "",
         memory=queue_memory(of),
         message_bytes=of.ready_bytes() + unacked_bytes,
         message_bytes_ready=of.ready_bytes(),
