@@ -113,7 +113,8 @@ def _hand_over(queue: Queue, entry: Entry, consumer: Consumer, pulled: bool) -> 
     if queue.counts_deliveries:
         if _shows_count(queue, entry, pulled):
             message = _with_count(message, i64(entry.deliveries))
-        lane.count_delivery(entry)
+        if not consumer.counts_own_deliveries:
+            lane.count_delivery(entry)
     consumer.deliver(entry, message, redelivered)
 
 

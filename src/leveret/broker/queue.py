@@ -281,7 +281,8 @@ class Queue(Destination):
             return DELIVERY_LIMIT
         if options.backoff is not None and options.backoff.applies(failed):
             return None if self.name == PARKED_QUEUE else RETRY
-        if asked and options.quorum and options.delivery_limit is None and self.groups is None:
+        keeps_order = self.groups is not None or options.single_active_consumer
+        if asked and options.quorum and options.delivery_limit is None and not keeps_order:
             return TO_THE_BACK
         return None
 
