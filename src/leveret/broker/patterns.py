@@ -18,6 +18,8 @@ _TOKEN = re.compile(
 )
 # Comments, verbose mode and the engine's richer classes could hide a bracket from those tokens.
 _UNREADABLE = re.compile(rf"\(\?(?:#|[a-zA-Z0-9]*(?:x|V1))|(?!{_POSIX_CLASS})\[:[^\]\[]*:\]")
+# Plain characters, but for one that a repeat makes optional, after an anchor or a wildcard.
+_LEADING_TEXT = re.compile(r"(\^?(?:\.[*+])?)((?:(?:[\w:/@-]|\\[^\w\s])(?![*?{]))*)")
 
 
 class PatternTooSlowError(Exception):
@@ -54,6 +56,21 @@ class Pattern:
                     raise PatternTooSlowError(self.text) from None
             except MemoryError:
                 raise PatternTooSlowError(self.text) from None
+
+    def required_text(self) -> tuple[str, bool]:
+        """Text that every matching name contains, and whether the name must start with it.
+
+        The text is empty if the pattern does not begin with any, or if that is not certain.
+        """
+        depth = 0
+        for token in _TOKEN.finditer(self.text):
+            depth += (token[0] == "(") - (token[0] == ")")
+            if token[0] == "|" and not depth:
+                return "", True
+        leading = _LEADING_TEXT.match(self.text)
+        if leading is None or not leading[2] or re.search(r"\(\?[^:!=]", self.text):  # Flags.
+            return "", True
+        return re.sub(r"\\(.)", r"\1", leading[2]), leading[1] == "^"
 
 
 def _unrolled_length(text: str) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
@@ -11,6 +12,7 @@ from leveret.broker.errors import RefusalError, precondition_failed, require_nam
 from leveret.broker.exchange import ALTERNATE, Exchange
 from leveret.broker.features.backoff import require_ordered_bounds
 from leveret.broker.patterns import Pattern, PatternTooSlowError
+from leveret.broker.policy_index import PolicyIndex
 from leveret.broker.queue_options import QueueOptions
 from leveret.broker.records import PolicyRecord
 from leveret.message.table import Fields, decode_value, encode_value, join_table, split_table
@@ -75,6 +77,7 @@ class Policy:
         self.record = record
         self.kinds = kinds
         self.pattern = Pattern(record.pattern)
+        self.rank = -record.priority, record.name  # The lowest that matches applies.
         _require_valid_definition(record)
 
 
@@ -149,20 +152,29 @@ def _lower(first: Any, second: Any) -> Any:
     return max(first, second) if min(first, second) < 0 else min(first, second)
 
 
+def _queue_kind(is_quorum: bool) -> str:
+    return "quorum_queues" if is_quorum else "classic_queues"
+
+
 class Policies:
     """Those of one virtual host. Of each kind, only the match of highest priority applies."""
 
     def __init__(self, vhost: VirtualHost) -> None:
         self._vhost = vhost
         self.by_name: dict[tuple[bool, str], Policy] = {}  # By whether it is an operator's, too.
-        self._ranked: list[Policy] = []
-        self._effects: dict[tuple[Policy | None, Policy | None], Effect] = {}
+        self._indexes = {False: PolicyIndex(), True: PolicyIndex()}  # Likewise.
+        self._effects = WeakValueDictionary[tuple[Policy | None, Policy | None], Effect]()
+        self._changed = PolicyIndex()  # Those set or removed since the last pass began.
+        self._next_pass: Pending | None = None  # One that has not begun.
+        self._last_pass = Pending(True)
 
     def restore(self, record: PolicyRecord) -> None:
-        self.by_name[record.operator, record.name] = Policy(record)
-        self._rank()
+        """Before any queue is restored."""
+        restored = PolicyIndex()
+        restored.add(self._add(Policy(record)))
         for exchange in self._vhost.exchanges.values():
-            self.apply_to_exchange(exchange)
+            if restored.may_match("exchanges", exchange.name):
+                self.apply_to_exchange(exchange)
 
     def put(self, record: PolicyRecord) -> Pending:
         """Done when it is durable and has taken effect. The record's id is ignored."""
@@ -180,23 +192,24 @@ class Policies:
         broker = self._vhost.broker
         current = self.by_name.get((record.operator, record.name))
         record = replace(record, id=broker.store.new_id() if current is None else current.record.id)
-        self.by_name[record.operator, record.name] = Policy(record)
-        return broker.scheduler.spawn(self._apply_to_all(broker.definitions.add(record)))
+        policy = Policy(record)
+        if current is not None:
+            self._discard(current)
+        self._changed.add(self._add(policy))
+        return self._request_pass().joined(broker.definitions.add(record))
 
     def remove(self, operator: bool, name: str) -> Pending:
-        broker = self._vhost.broker
-        record = self.by_name.pop((operator, name)).record
-        return broker.scheduler.spawn(self._apply_to_all(broker.definitions.remove(record.id)))
+        policy = self.by_name.pop((operator, name))
+        self._discard(policy)
+        return self._request_pass().joined(self._vhost.broker.definitions.remove(policy.record.id))
 
     def definition_for(self, is_quorum: bool, name: str) -> dict[str, Any]:
         """What would apply to such a queue."""
-        effect = self._effect("quorum_queues" if is_quorum else "classic_queues", name)
+        effect = self._effect(_queue_kind(is_quorum), name)
         return {} if effect is None else effect.definition
 
     def apply_to_queue(self, queue: Queue) -> None:
-        effect = self._effect(
-            "quorum_queues" if queue.options.quorum else "classic_queues", queue.name
-        )
+        effect = self._effect(_queue_kind(queue.options.quorum), queue.name)
         if effect is not queue.policy:
             queue.policy = effect
             queue.configure(queue.declared_options if effect is None else effect.options_for(queue))
@@ -210,25 +223,27 @@ class Policies:
             exchange.alternate = effect.definition.get(ALTERNATE)
         self._vhost.router.version += 1
 
-    def _rank(self) -> None:
-        self._effects = {}
-        self._ranked = sorted(
-            self.by_name.values(), key=lambda policy: (-policy.record.priority, policy.record.name)
-        )
+    def _add(self, policy: Policy) -> Policy:
+        self.by_name[policy.record.operator, policy.record.name] = policy
+        self._indexes[policy.record.operator].add(policy)
+        return policy
+
+    def _discard(self, policy: Policy) -> None:
+        self._indexes[policy.record.operator].remove(policy)
+        self._changed.add(policy)
 
     def _effect(self, kind: str, name: str) -> Effect | None:
-        if not self._ranked:
+        if not self.by_name:
             return None
         operators = None if kind == "exchanges" else self._best(kind, name, True)
         pair = self._best(kind, name, False), operators
-        if pair not in self._effects and pair != (None, None):
-            self._effects[pair] = Effect(*pair)
-        return self._effects.get(pair)
+        effect = self._effects.get(pair)
+        if effect is None and pair != (None, None):
+            effect = self._effects[pair] = Effect(*pair)
+        return effect
 
     def _best(self, kind: str, name: str, operator: bool) -> Policy | None:
-        for policy in self._ranked:
-            if policy.record.operator != operator or kind not in policy.kinds:
-                continue
+        for policy in self._indexes[operator].candidates(kind, name):
             try:
                 if policy.pattern.search(name):
                     return policy
@@ -243,8 +258,17 @@ class Policies:
                 break
         return None
 
-    def _apply_to_all(self, committed: Pending) -> Procedure:
-        self._rank()
+    def _request_pass(self) -> Pending:
+        """One pass over the queues and exchanges serves all changes made before it begins."""
+        if self._next_pass is None:
+            scheduler = self._vhost.broker.scheduler
+            self._next_pass = self._last_pass = scheduler.spawn(self._pass(self._last_pass))
+        return self._next_pass
+
+    def _pass(self, earlier: Pending) -> Procedure:
+        yield None
+        yield earlier
+        changed, self._changed, self._next_pass = self._changed, PolicyIndex(), None
         scheduler = self._vhost.broker.scheduler
         began_ms = scheduler.now_ms
         everything: list[Exchange | Queue] = [
@@ -253,10 +277,12 @@ class Policies:
         ]
         for count, target in enumerate(everything, 1):
             if isinstance(target, Exchange):
-                self.apply_to_exchange(target)
-            elif not target.deleted:
+                if changed.may_match("exchanges", target.name):
+                    self.apply_to_exchange(target)
+            elif not target.deleted and changed.may_match(
+                _queue_kind(target.options.quorum), target.name
+            ):
                 self.apply_to_queue(target)
             if count % _SLICE_COUNT == 0 or scheduler.has_overrun(began_ms):
                 yield None
                 began_ms = scheduler.now_ms
-        yield committed

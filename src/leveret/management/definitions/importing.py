@@ -38,6 +38,7 @@ async def import_definitions(
         await plan.read(text, shared.pacer)
         await _apply_settings(shared, plan, importer)
         await _apply_parameters(shared, plan.parameters)
+        await _apply_policies(shared, plan.policies.values())
         await _apply_topology(shared, plan)
         # Last, or a shovel would declare its queues before the file does, without their arguments.
         await _apply_parameters(shared, plan.component_parameters)
@@ -89,21 +90,23 @@ def _permit(broker: Broker, permission: PermissionRecord | TopicPermissionRecord
 
 
 async def _apply_parameters(shared: Shared, parameters: list[changes.Parameter]) -> None:
-    context, broker = shared.context, shared.context.broker
     async for parameter in shared.pacer.each(parameters):
         if parameter.vhost:
-            _open_vhost(broker, parameter.vhost)
-        if not _is_in_force(broker, parameter):
-            await context.wait(changes.put_parameter(broker, parameter))
+            _open_vhost(shared.context.broker, parameter.vhost)
+        await shared.context.wait(changes.put_parameter(shared.context.broker, parameter))
 
 
-def _is_in_force(broker: Broker, parameter: changes.Parameter) -> bool:
-    """Setting a policy walks every queue, and a file may be imported at every start."""
-    if not isinstance(parameter, PolicyRecord):
-        return False
-    policies = broker.vhosts[parameter.vhost].policies
-    current = policies.by_name.get((parameter.operator, parameter.name))
-    return current is not None and replace(current.record, id=parameter.id) == parameter
+async def _apply_policies(shared: Shared, records: Iterable[PolicyRecord]) -> None:
+    """The highest priority first, so that no limit applies for a moment where it is outranked."""
+    ranked = sorted(records, key=lambda record: (-record.priority, record.name))
+    await _make_all(shared, ranked, partial(_put_policy, shared.context.broker))
+
+
+def _put_policy(broker: Broker, record: PolicyRecord) -> Pending | None:
+    policies = _open_vhost(broker, record.vhost).policies
+    current = policies.by_name.get((record.operator, record.name))
+    is_in_force = current is not None and replace(current.record, id=record.id) == record
+    return None if is_in_force else policies.put(record)
 
 
 async def _apply_topology(shared: Shared, plan: Plan) -> None:

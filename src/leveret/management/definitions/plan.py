@@ -21,13 +21,14 @@ from leveret.broker.queue_options import QueueOptions
 from leveret.broker.records import (
     ParameterRecord,
     PermissionRecord,
+    PolicyRecord,
     TopicPermissionRecord,
     UserRecord,
     VhostRecord,
 )
 from leveret.broker.vhost import BUILT_IN_EXCHANGES
 from leveret.management.definitions import file, schemas
-from leveret.management.definitions.changes import Parameter, VhostLimits, read_parameter
+from leveret.management.definitions.changes import Parameter, read_parameter
 from leveret.management.definitions.schemas import is_set, new_name
 from leveret.management.handling.pacing import Pacer
 from leveret.management.http.routing import BODY_BYTES_MAX
@@ -71,6 +72,7 @@ class Plan:
         self.users: dict[str, tuple[UserRecord, str | None]] = {}  # Each with any password.
         self.permissions: list[PermissionRecord | TopicPermissionRecord] = []
         self.parameters: list[Parameter] = []
+        self.policies: dict[tuple[str, bool, str], PolicyRecord] = {}
         self.component_parameters: list[Parameter] = []
         self.queues: dict[tuple[str, str], NewQueue] = {}
         self.exchanges: dict[tuple[str, str], NewExchange] = {}
@@ -167,14 +169,15 @@ class Plan:
             vhosts = ChainMap[str, Any](self.vhosts, self._broker.vhosts)
             admitted = self._broker.parameters.admit(parameter, self._importer, vhosts)
             self.component_parameters.append(admitted)
-            return
-        self.parameters.append(parameter)
-        if isinstance(parameter, VhostLimits):
+        elif isinstance(parameter, PolicyRecord):
+            self.policies[vhost, True, entry.name] = parameter
+        else:
+            self.parameters.append(parameter)
             self._limited_by_file.add(vhost)
 
     def _add_policy(self, entry: file.PolicyEntry) -> None:
         record = entry.record(self._vhost(entry.vhost).name, entry.name, False)
-        self.parameters.append(Policy(record).record)
+        self.policies[record.vhost, False, record.name] = Policy(record).record
 
     def _add_queue(self, entry: file.QueueEntry) -> None:
         vhost, name = self._vhost(entry.vhost), new_name("queue", entry.name)
