@@ -111,13 +111,11 @@ async def run_node(settings: Settings, conditions: Conditions) -> AsyncIterator[
                 await join(cluster, host, conditions.asked_to_stop)
             await service.start()
             running.prepare(host, service.shared)
-            if definitions is not None:
+            for path, text in definitions.items():
                 try:
-                    await service.import_definitions(definitions)
+                    await service.import_definitions(text)
                 except RefusalError as refusal:
-                    raise StartError(
-                        f"cannot import {settings.definitions}: {refusal.detail}"
-                    ) from None
+                    raise StartError(f"cannot import {path}: {refusal.detail}") from None
             await running.start()
             service.open_to_peers()
             resources.callback((settings.data_path() / CONTROL_SOCKET).unlink, missing_ok=True)
@@ -136,11 +134,16 @@ async def run_node(settings: Settings, conditions: Conditions) -> AsyncIterator[
             await _stop(host, broker, sockets, cluster, conditions.goodbye_seconds)
 
 
-def _read_definitions(settings: Settings) -> bytes | None:
+def _read_definitions(settings: Settings) -> dict[Path, bytes]:
+    """The file that the setting names, or the files of that directory in the order of names."""
+    if not settings.definitions:
+        return {}
+    path = Path(settings.definitions)
     try:
-        return Path(settings.definitions).read_bytes() if settings.definitions else None
+        files = sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]
+        return {file: file.read_bytes() for file in files}
     except OSError as error:
-        raise StartError(f"cannot read {settings.definitions}: {error.strerror}") from None
+        raise StartError(f"cannot read {error.filename or path}: {error.strerror}") from None
 
 
 def _open_broker(

@@ -166,3 +166,14 @@ def test_a_file_is_imported_at_every_start_and_lasts(tmp_path):
         path.write_text(json.dumps({"policies": file["policies"]}))
         broker.kill()
         assert_holds(Api(broker.start().http_url).as_user("admin").get("definitions"), file)
+
+
+def test_a_directory_is_imported_in_the_order_of_its_names(tmp_path):
+    folder = tmp_path / "definitions.d"
+    (folder / "..data").mkdir(parents=True)
+    admin = {"name": "admin", "password": "secret", "tags": "administrator"}
+    (folder / "20.json").write_text(json.dumps({"queues": [{"name": "q", "vhost": "v"}]}))
+    (folder / "10.json").write_text(json.dumps({"users": [admin], "vhosts": [{"name": "v"}]}))
+    with BrokerProcess(tmp_path / "data", definitions=folder) as broker:
+        api = Api(broker.http_url).as_user("admin")
+        assert (api.names("users"), api.names("queues")) == (["admin"], ["q"])
