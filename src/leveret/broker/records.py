@@ -25,6 +25,7 @@ class VhostRecord(msgspec.Struct, frozen=True, tag="vhost"):
     default_queue_type: str = "classic"
     connections_max: int = UNLIMITED
     queues_max: int = UNLIMITED
+    protected_from_deletion: bool = False
 
 
 class UserRecord(msgspec.Struct, frozen=True, tag="user"):

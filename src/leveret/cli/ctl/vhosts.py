@@ -1,10 +1,13 @@
 """Virtual hosts."""
 
+from leveret.cli.api import ApiError
 from leveret.cli.ctl.output import Value, word_list
 from leveret.cli.ctl.users import tags_in
 from leveret.cli.ctl.verb import Call, Derived, Item, Listing, Verb, deleting
+from leveret.cli.errors import CommandError, Status
 
 _VHOST = "vhosts/{vhost}"
+_PROTECTION = "vhosts/{vhost}/deletion/protection"
 _METADATA = ("description", "tags", "default_queue_type")
 
 
@@ -21,6 +24,27 @@ def _add(call: Call) -> None:
     vhost = call.api.find(call.path(_VHOST))
     if vhost is None or changes:
         _amend(call, vhost or {}, changes)
+
+
+def _update(call: Call) -> None:
+    protected = call["protected_from_deletion"]
+    if protected not in (None, "true", "false"):
+        raise CommandError("--protected-from-deletion must be true or false", Status.USAGE)
+    changes = {name: call[name] for name in _METADATA if call[name] is not None}
+    _amend(call, call.get(_VHOST), changes)
+    if protected is not None:
+        call.api.send("POST" if protected == "true" else "DELETE", call.path(_PROTECTION))
+
+
+def _delete(call: Call) -> None:
+    try:
+        call.delete(_VHOST)
+    except ApiError as error:
+        if error.http_status != 412:
+            raise
+        raise CommandError(
+            f"{error}; see disable_vhost_deletion_protection", Status.BAD_DATA
+        ) from None
 
 
 def _tags(tags: list[str] | None) -> Value:
@@ -44,7 +68,26 @@ VERBS = [
         "delete_vhost vhost",
         "Delete a virtual host and all that is in it",
         'Deleting vhost "{vhost}" ...',
-        deleting(_VHOST),
+        _delete,
+    ),
+    Verb(
+        "update_vhost_metadata vhost",
+        "Change a virtual host's description, tags, queue type or protection",
+        'Updating metadata of vhost "{vhost}" ...',
+        _update,
+        dict.fromkeys((*_METADATA, "protected_from_deletion")),
+    ),
+    Verb(
+        "enable_vhost_deletion_protection vhost",
+        "Protect a virtual host from deletion",
+        'Protecting virtual host "{vhost}" from deletion ...',
+        lambda call: call.api.send("POST", call.path(_PROTECTION)),
+    ),
+    Verb(
+        "disable_vhost_deletion_protection vhost",
+        "Allow a virtual host to be deleted",
+        'Removing deletion protection from virtual host "{vhost}" ...',
+        deleting(_PROTECTION),
     ),
     Verb(
         "set_vhost_tags vhost [tag...]",
@@ -59,7 +102,7 @@ VERBS = [
         Listing(
             "vhosts",
             "name",
-            "cluster_state default_queue_type description tags tracing",
+            "cluster_state default_queue_type description protected_from_deletion tags tracing",
             {
                 "cluster_state": Derived("cluster_state", _cluster_state),
                 "tags": Derived("tags", _tags),

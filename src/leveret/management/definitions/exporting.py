@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator, Iterable, Iterator
 
 from msgspec import UNSET, Struct, UnsetType
+from msgspec.structs import asdict
 
 from leveret import RABBITMQ_LEVEL
 from leveret.broker.binding import Destination
@@ -20,7 +21,7 @@ class _Placed(Struct, kw_only=True):
     vhost: str | UnsetType = UNSET  # One virtual host's file does not name it.
 
 
-class ExportedVhost(definitions.Metadata):
+class ExportedVhost(definitions.Metadata, kw_only=True):
     name: str
     metadata: definitions.Metadata
 
@@ -98,7 +99,7 @@ async def export_chunks(call: Call, only: VirtualHost | None) -> AsyncGenerator[
 
 def _vhost(vhost: VirtualHost) -> ExportedVhost:
     data = definitions.metadata_of(vhost.record)
-    return ExportedVhost(data.description, data.tags, data.default_queue_type, vhost.name, data)
+    return ExportedVhost(**asdict(data), name=vhost.name, metadata=data)
 
 
 class _Topology:

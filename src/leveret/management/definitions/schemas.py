@@ -48,6 +48,7 @@ class VhostMetadata(Struct, kw_only=True):
     description: str | None = None
     tags: Tags | None = None
     default_queue_type: str | None = None
+    protected_from_deletion: Flag | None = None
 
     def applied_to(self, record: VhostRecord) -> VhostRecord:
         if self.description is not None:
@@ -56,6 +57,8 @@ class VhostMetadata(Struct, kw_only=True):
             record = replace(record, tags=split_tags(self.tags))
         if self.default_queue_type not in (None, "", "undefined"):
             record = replace(record, default_queue_type=self.default_queue_type)
+        if self.protected_from_deletion is not None:
+            record = replace(record, protected_from_deletion=is_set(self.protected_from_deletion))
         return record
 
 

@@ -13,7 +13,7 @@ from leveret.management.definitions.schemas import (
     limit_fields,
     limits_of,
 )
-from leveret.management.errors import bad_request
+from leveret.management.errors import ApiError, Problem, bad_request
 from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, listed
 from leveret.management.http.routing import Right, Routes, Stored
@@ -64,7 +64,27 @@ async def put_vhost(call: Call, body: VhostBody | None) -> Stored:
 @routes.add("DELETE /api/vhosts/{vhost}", Right.ADMINISTRATOR)
 async def delete_vhost(call: Call) -> None:
     """Delete a virtual host with all that is in it, and close its connections."""
-    await call.wait(call.broker.delete_vhost(call.vhost()))
+    vhost = call.vhost()
+    if vhost.record.protected_from_deletion:
+        reason = (
+            f"Refusing to delete virtual host '{vhost.name}' because it is protected from deletion"
+        )
+        raise ApiError(412, Problem("precondition_failed", reason))
+    await call.wait(call.broker.delete_vhost(vhost))
+
+
+@routes.add("POST /api/vhosts/{vhost}/deletion/protection", Right.ADMINISTRATOR)
+async def protect_vhost(call: Call) -> None:
+    """Protect a virtual host from deletion."""
+    record = replace(call.vhost().record, protected_from_deletion=True)
+    await call.wait(call.broker.put_vhost(record))
+
+
+@routes.add("DELETE /api/vhosts/{vhost}/deletion/protection", Right.ADMINISTRATOR)
+async def unprotect_vhost(call: Call) -> None:
+    """Lift a virtual host's protection from deletion."""
+    record = replace(call.vhost().record, protected_from_deletion=False)
+    await call.wait(call.broker.put_vhost(record))
 
 
 @routes.add("POST /api/vhosts/{vhost}/start/{node}", Right.ADMINISTRATOR)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
 
 from leveret.broker.access import users
 from leveret.broker.broker import Broker
@@ -32,6 +32,7 @@ class Metadata(Struct):
     description: str
     tags: tuple[str, ...]
     default_queue_type: str
+    protected_from_deletion: bool | UnsetType = UNSET  # As in RabbitMQ, only once it is set.
 
 
 class Vhost(stats.Lengths, kw_only=True):
@@ -39,6 +40,7 @@ class Vhost(stats.Lengths, kw_only=True):
     description: str
     tags: tuple[str, ...]
     default_queue_type: str
+    protected_from_deletion: bool
     metadata: Metadata
     tracing: bool = False
     cluster_state: dict[str, str]
@@ -103,7 +105,8 @@ class GlobalParameter(Struct):
 
 
 def metadata_of(record: VhostRecord) -> Metadata:
-    return Metadata(record.description, record.tags, record.default_queue_type)
+    protected = record.protected_from_deletion or UNSET
+    return Metadata(record.description, record.tags, record.default_queue_type, protected)
 
 
 async def vhost_view(call: Call, vhost: VirtualHost) -> Vhost:
@@ -118,6 +121,7 @@ async def vhost_view(call: Call, vhost: VirtualHost) -> Vhost:
         description=record.description,
         tags=record.tags,
         default_queue_type=record.default_queue_type,
+        protected_from_deletion=record.protected_from_deletion,
         metadata=metadata_of(record),
         cluster_state=dict.fromkeys(call.others, "nodedown") | {call.node: state},
         messages_delayed=delayed,
