@@ -59,7 +59,7 @@ class Context:
     host_names: frozenset[str]  # By which the operator says that this server is reached.
     data_dir: Path
     started_at_ms: int
-    memory_bytes_max: int
+    memory_bytes_max: Callable[[], int]
     connections_max: int
     descriptors_max: int
     certificate_path: Path | None = None  # The server's own, if it serves TLS.

@@ -2,25 +2,23 @@
 
 import ctypes
 import logging
-from pathlib import Path
 
 import psutil
 
 from leveret.broker.gate import Gate
 from leveret.runtime.scheduler import Scheduler, Timer
+from leveret.server import cgroups
 
 _CHECK_MS = 500
 _DEFAULT_SHARE = 0.6
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_CHECKS_PER_LIMIT = 20  # A container can be resized while it runs.
 
 _log = logging.getLogger("leveret.memory")
 
 
 def _default_limit() -> int:
     available = psutil.virtual_memory().total
-    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
-        available = min(available, int(limit))
-    return int(available * _DEFAULT_SHARE)
+    return int(min(available, cgroups.memory_limit() or available) * _DEFAULT_SHARE)
 
 
 def _return_freed_memory() -> None:
@@ -35,13 +33,18 @@ class MemoryAlarm:
         self._scheduler = scheduler
         self._gate = gate
         self.limit_bytes = limit_bytes or _default_limit()
+        self._is_default = not limit_bytes
+        self._checks = 0
         self._process = psutil.Process()
         self._raised = False
         self._timer = Timer(scheduler, self.check, steady=True)
 
     def check(self) -> None:
         self._timer.set(self._scheduler.now_ms + _CHECK_MS)
+        self._checks += 1
         try:
+            if self._is_default and self._checks % _CHECKS_PER_LIMIT == 0:
+                self.limit_bytes = _default_limit()
             used = self._process.memory_info().rss
             if used > self.limit_bytes:
                 _return_freed_memory()

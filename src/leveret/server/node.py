@@ -94,7 +94,7 @@ async def run_node(settings: Settings, conditions: Conditions) -> AsyncIterator[
                 host_names=host_names,
                 data_dir=settings.data_path().absolute(),
                 started_at_ms=host.now_ms(),
-                memory_bytes_max=alarm.limit_bytes,
+                memory_bytes_max=lambda: alarm.limit_bytes,
                 connections_max=listeners.connections_max,
                 descriptors_max=descriptors_max,
                 certificate_path=Path(settings.tls_certificate) if amqp_tls else None,

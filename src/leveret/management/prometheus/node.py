@@ -112,7 +112,11 @@ async def _node_rows(call: Call) -> list[tuple[str, str, float]]:
         ("queues_created_total", "Queues created", churn.queue_created),
         ("queues_deleted_total", "Queues deleted", churn.queue_deleted),
         ("process_resident_memory_bytes", "Memory in use", used.memory_bytes),
-        ("resident_memory_limit_bytes", "Where the memory alarm begins", context.memory_bytes_max),
+        (
+            "resident_memory_limit_bytes",
+            "Where the memory alarm begins",
+            context.memory_bytes_max(),
+        ),
         ("disk_space_available_bytes", "Free space on the data's disk", used.disk_free_bytes),
         ("disk_space_available_limit_bytes", "Where the disk alarm begins", disk_free_min),
         ("process_open_fds", "Open file descriptors", used.descriptors),

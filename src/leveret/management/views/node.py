@@ -225,7 +225,7 @@ async def node_view(call: Call) -> Node:
         os_pid=str(os.getpid()),
         uptime=call.now_ms() - context.started_at_ms,
         processors=os.cpu_count() or 0,
-        mem_limit=context.memory_bytes_max,
+        mem_limit=context.memory_bytes_max(),
         mem_alarm=broker.gate.local_alarm == LOW_ON_MEMORY,
         disk_free_limit=broker.store.limits.disk_free_bytes_min,
         disk_free_alarm=broker.store.space.low,
