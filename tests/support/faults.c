@@ -2,6 +2,9 @@
  * the folder $FAULTS_DIR:
  *   free       the free bytes that the disk reports
  *   full       while it exists, no file can grow
+ *   quota      likewise, but the disk reports room, and the error is EDQUOT
+ *   catalog_quota  the same, for the catalog's files alone
+ *   unwritable while it exists, every write to the catalog fails with EIO
  *   stalled    while it exists, no fdatasync returns
  *   failing    while it exists, every fdatasync fails
  *   files_max  the hard limit on open files, read at the start
@@ -11,6 +14,7 @@
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
@@ -32,11 +36,23 @@ __attribute__((constructor)) static void limit_files(void) {
     if (count >= 0) setrlimit(RLIMIT_NOFILE, &limit);
 }
 
+static int is_catalog(int file) {
+    char link[64], path[4096] = "";
+    snprintf(link, sizeof link, "/proc/self/fd/%d", file);
+    return readlink(link, path, sizeof path - 1) > 0 && strstr(path, "/catalog.sqlite");
+}
+
 ssize_t pwrite64(int file, const void *data, size_t length, off64_t offset) {
     struct stat status;
-    if (fault("full") >= 0 && !fstat(file, &status) && offset + (off64_t)length > status.st_size) {
+    int refusal = fault("full") >= 0 ? ENOSPC : fault("quota") >= 0 ? EDQUOT : 0;
+    if (fault("catalog_quota") >= 0 && is_catalog(file)) refusal = EDQUOT;
+    if (fault("unwritable") >= 0 && is_catalog(file)) {
+        errno = EIO;
+        return -1;
+    }
+    if (refusal && !fstat(file, &status) && offset + (off64_t)length > status.st_size) {
         if (offset >= status.st_size) {
-            errno = ENOSPC;
+            errno = refusal;
             return -1;
         }
         length = status.st_size - offset;

@@ -5,14 +5,15 @@ SQLite has no checksums, so each row carries one, and one more row sums them up.
 
 import errno
 import sqlite3
+from collections.abc import Iterator
 from itertools import chain
 from typing import Final
 
 from zlib_ng.zlib_ng import crc32
 
-from leveret.storage.disk import Disk
+from leveret.storage.disk import Disk, opened
 from leveret.storage.errors import DamageError, StorageError
-from leveret.storage.layout import CATALOG, FORMAT_VERSION
+from leveret.storage.layout import CATALOG, CATALOG_PROBE, FORMAT_VERSION
 
 Changes = dict[str, bytes | None]  # None deletes the key.
 
@@ -20,13 +21,33 @@ DIGEST_KEY: Final = "digest"
 # Each statement gives up the GIL, and a busy loop is slow to hand it back.
 _ROWS_PER_STATEMENT: Final = 300
 
+# SQLite reports only ENOSPC as a full disk. A quota gives one of these, as a failing disk does.
+_REFUSED_WRITE: Final = (sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_CANTOPEN)
+_ATTEMPTS: Final = 3
+_PAGE_BYTES: Final = 4096
+_PROBE_PIECE_BYTES: Final = 64 << 10
+
 
 def row_checksum(key: str, value: bytes) -> int:
     return crc32(value, crc32(key.encode()))
 
 
+def _digest(count: int, total: int) -> bytes:
+    """The sum of no rows is stored as SQL gives it."""
+    return f"{count} {total if count else None}".encode()
+
+
+def _batches(keys: list[str]) -> Iterator[tuple[str, list[str]]]:
+    """As many keys as one statement takes, after their placeholders."""
+    for start in range(0, len(keys), _ROWS_PER_STATEMENT):
+        some = keys[start : start + _ROWS_PER_STATEMENT]
+        yield ",".join("?" * len(some)), some
+
+
 class Catalog:
     def __init__(self, disk: Disk) -> None:
+        self._disk = disk
+        self._file_bytes = 0  # Before the latest commit.
         self.is_outdated = False  # As loaded. Any commit raises the version.
         try:
             self._database = disk.connect_catalog()
@@ -50,24 +71,17 @@ class Catalog:
             raise DamageError(CATALOG, 0, str(error)) from error
 
     def commit(self, changes: Changes) -> None:
-        """Durable when it returns. A full disk is an `OSError`, and changes nothing."""
-        database = self._database
-        try:
-            database.execute("BEGIN IMMEDIATE")
-            database.execute(
-                "CREATE TABLE IF NOT EXISTS catalog"
-                " (key TEXT PRIMARY KEY, value BLOB, checksum INTEGER) WITHOUT ROWID"
-            )
-            database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
-            self._delete([key for key, value in changes.items() if value is None])
-            self._put([(key, value) for key, value in changes.items() if value is not None])
-            self._put([(DIGEST_KEY, self._digest())])
-            database.execute("COMMIT")
-        except sqlite3.Error as error:
-            database.rollback()
-            if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
-                raise OSError(errno.ENOSPC, str(error)) from error
-            raise StorageError(f"could not write {CATALOG}: {error}") from error
+        """Durable when it returns. A full disk or quota is an `OSError`, and changes nothing."""
+        for attempt in range(1, _ATTEMPTS + 1):
+            try:
+                return self._commit(changes)
+            except sqlite3.Error as error:
+                self._database.rollback()
+                if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
+                    raise OSError(errno.ENOSPC, str(error)) from error
+                if error.sqlite_errorcode not in _REFUSED_WRITE or attempt == _ATTEMPTS:
+                    raise StorageError(f"could not write {CATALOG}: {error}") from error
+            self._probe(changes)  # If this finds room, it may have been freed just now.
 
     def image(self) -> bytes:
         """The whole database file, as of the last commit."""
@@ -88,31 +102,69 @@ class Catalog:
 
     def _read_rows(self) -> dict[str, bytes]:
         rows: dict[str, bytes] = {}
+        total = 0
         for key, value, checksum in self._database.execute("SELECT * FROM catalog"):
             typed = isinstance(key, str) and isinstance(value, bytes)
             if not typed or row_checksum(key, value) != checksum:
                 raise DamageError(CATALOG, 0, f"the row {key!r} fails its checksum")
             rows[key] = value
-        if rows.pop(DIGEST_KEY, None) != self._digest():
+            total += 0 if key == DIGEST_KEY else checksum
+        if rows.pop(DIGEST_KEY, None) != _digest(len(rows), total):
             raise DamageError(CATALOG, 0, "rows are missing")
         return rows
 
-    def _digest(self) -> bytes:
-        query = "SELECT count(*), sum(checksum) FROM catalog WHERE key != ?"
-        count, total = self._database.execute(query, [DIGEST_KEY]).fetchone()
-        return f"{count} {total}".encode()
+    def _commit(self, changes: Changes) -> None:
+        database = self._database
+        self._file_bytes = self._pragma("page_count") * self._pragma("page_size")
+        database.execute("BEGIN IMMEDIATE")
+        database.execute(
+            "CREATE TABLE IF NOT EXISTS catalog"
+            " (key TEXT PRIMARY KEY, value BLOB, checksum INTEGER) WITHOUT ROWID"
+        )
+        database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+        count, total = self._digest_without(list(changes))
+        for places, keys in _batches([key for key, value in changes.items() if value is None]):
+            database.execute(f"DELETE FROM catalog WHERE key IN ({places})", keys)
+        rows = [
+            (key, value, row_checksum(key, value))
+            for key, value in changes.items()
+            if value is not None
+        ]
+        digest = _digest(count + len(rows), total + sum(row[2] for row in rows))
+        self._put([*rows, (DIGEST_KEY, digest, row_checksum(DIGEST_KEY, digest))])
+        database.execute("COMMIT")
 
-    def _delete(self, keys: list[str]) -> None:
-        for start in range(0, len(keys), _ROWS_PER_STATEMENT):
-            some = keys[start : start + _ROWS_PER_STATEMENT]
-            places = ",".join("?" * len(some))
-            self._database.execute(f"DELETE FROM catalog WHERE key IN ({places})", some)
+    def _pragma(self, name: str) -> int:
+        return int(self._database.execute(f"PRAGMA {name}").fetchone()[0])
 
-    def _put(self, pairs: list[tuple[str, bytes]]) -> None:
-        for start in range(0, len(pairs), _ROWS_PER_STATEMENT):
-            some = pairs[start : start + _ROWS_PER_STATEMENT]
+    def _digest_without(self, keys: list[str]) -> tuple[int, int]:
+        """The count and the sum of the other rows' checksums, without reading those rows."""
+        execute = self._database.execute
+        stored = execute("SELECT value FROM catalog WHERE key = ?", [DIGEST_KEY]).fetchone()
+        if stored is None or stored[0] == _digest(0, 0):
+            return 0, 0
+        count, total = map(int, stored[0].split())
+        for places, some in _batches(keys):
+            query = f"SELECT count(*), sum(checksum) FROM catalog WHERE key IN ({places})"
+            found, checksums = execute(query, some).fetchone()
+            count, total = count - found, total - (checksums or 0)
+        return count, total
+
+    def _probe(self, changes: Changes) -> None:
+        """Write as much as the commit could need, to get the `OSError` that SQLite has hidden."""
+        added = sum(len(key) + len(value or b"") for key, value in changes.items())
+        # The rollback journal has each page that changes. Pages may be mostly empty.
+        journaled = min(4 * _PAGE_BYTES * (len(changes) + 1) + added, self._file_bytes)
+        size = journaled + 5 * added + 64 * len(changes) + 4 * _PAGE_BYTES
+        with opened(self._disk, CATALOG_PROBE, True) as file:
+            self._disk.remove(CATALOG_PROBE)
+            # From where the catalog ends, so that a limit on the size of a file shows too.
+            for offset in range(self._file_bytes, self._file_bytes + size, _PROBE_PIECE_BYTES):
+                file.write(offset, bytes(_PROBE_PIECE_BYTES))
+
+    def _put(self, rows: list[tuple[str, bytes, int]]) -> None:
+        for start in range(0, len(rows), _ROWS_PER_STATEMENT):
+            some = rows[start : start + _ROWS_PER_STATEMENT]
             places = ",".join(["(?,?,?)"] * len(some))
-            values = chain.from_iterable(
-                (key, value, row_checksum(key, value)) for key, value in some
-            )
-            self._database.execute(f"REPLACE INTO catalog VALUES {places}", list(values))
+            values = list(chain.from_iterable(some))
+            self._database.execute(f"REPLACE INTO catalog VALUES {places}", values)

@@ -9,6 +9,7 @@ LOCK: Final = "lock"
 CONTROL_SOCKET: Final = "control.sock"
 CATALOG: Final = "catalog.sqlite"
 CATALOG_JOURNAL: Final = "catalog.sqlite-journal"  # SQLite's own. Truncating it is the commit.
+CATALOG_PROBE: Final = "catalog.sqlite-probe"  # Removed as soon as it is open.
 RESERVE: Final = "reserve"
 RESTORED_MARK: Final = "restored"  # In the backup of a cluster's node, until one starts on it.
 JOURNAL: Final = "journal"

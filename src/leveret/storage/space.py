@@ -55,6 +55,7 @@ class Space:
         self._changed = changed
         self.low = False
         self.scarce = False  # So low that what is left is for settling.
+        self.room_bytes = 1 << 62  # Free above the alarm's threshold, at the last check.
         self.stopping = False
         self._has_reserve = False
         self._refused = False  # A write was refused since the last check.
@@ -69,6 +70,7 @@ class Space:
         needed = self._limits.disk_free_bytes_min
         if not self._has_reserve:
             needed += self._limits.reserve_bytes
+        self.room_bytes = min(job.result - needed, -1) if refused else job.result - needed
         if refused or job.result < needed:
             self._set(True, refused or job.result < 2 * self._limits.reserve_bytes)
             return
