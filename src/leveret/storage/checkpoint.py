@@ -174,11 +174,12 @@ class Checkpoints:
             changes[segment_key(backlog.id, lane.key, first)] = None
         lane.removed_segments = []
         rows: list[tuple[SegmentRow, bool]] = []
-        for segment in [] if lane.shelf is None else lane.shelf.segments:
-            if segment.changed:
+        if lane.shelf is not None:
+            for segment in lane.shelf.changed:
                 rows.append((segment.row(backlog.id, lane.key), segment.unsynced))
                 segment.changed = segment.unsynced = False
                 segment.catalogued = True
+            lane.shelf.changed.clear()
         return rows
 
     def _sync_segments(self, names: list[str]) -> Procedure:

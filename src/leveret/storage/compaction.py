@@ -2,44 +2,97 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import Final, final
 
 from mypy_extensions import i64
 
 from leveret.runtime.pending import Pending
 from leveret.runtime.scheduler import Procedure
+from leveret.storage.limits import StorageLimits
 from leveret.storage.segment import Segment
 from leveret.storage.shelf import Shelf
+from leveret.storage.space import Space
 
-if TYPE_CHECKING:
-    from leveret.storage.store import Store
-
-
-def _sparseness(candidate: tuple[Shelf, Segment]) -> float:
-    return float(candidate[1].dead_bytes()) / float(candidate[1].length)
+_GRADES: Final = 32  # Candidates are sorted into this many, by their share of dead bytes.
+_NO_CANDIDATE: Final = -1
 
 
-def compact(store: Store) -> Procedure:
-    """Act only when dead bytes come near the live ones: a drained segment needs no rewrite."""
-    candidates: list[tuple[Shelf, Segment]] = []
-    total: i64 = 0
-    dead: i64 = 0
-    for shelf in store.shelves:
-        for segment in shelf.segments:
-            total += segment.length
-            dead += segment.dead_bytes()
-            if 3 * segment.dead_bytes() > segment.length:
-                candidates.append((shelf, segment))
-    excess = dead - (total - dead) * 2 // 3 - store.limits.dead_bytes_allowed
-    if excess <= 0:
-        return
-    excess += store.limits.dead_bytes_allowed // 2
-    candidates.sort(key=_sparseness, reverse=True)
-    for shelf, segment in candidates:
-        if excess <= 0 or store.space.stopping:
+@final
+class _Usage:
+    """What one segment adds to the totals."""
+
+    def __init__(self, shelf: Shelf) -> None:
+        self.shelf = shelf
+        self.length: i64 = 0
+        self.dead: i64 = 0
+        self.grade: i64 = _NO_CANDIDATE
+
+
+@final
+class Compaction:
+    """Keeps running totals, so that a pass looks only at the segments that have changed."""
+
+    def __init__(self, limits: StorageLimits, space: Space) -> None:
+        self._limits = limits
+        self._space = space
+        self._usage: dict[Segment, _Usage] = {}
+        self._resized: dict[Segment, None] = {}
+        self._candidates: list[dict[Segment, None]] = [{} for _ in range(_GRADES)]
+        self._length: i64 = 0
+        self._dead: i64 = 0
+
+    def add(self, shelf: Shelf, segment: Segment) -> None:
+        self._usage[segment] = _Usage(shelf)
+        self._resized[segment] = None
+
+    def remove(self, segment: Segment) -> None:
+        self._subtract(segment, self._usage.pop(segment))
+        self._resized.pop(segment, None)
+        segment.report_size_to = None
+
+    def run(self) -> Procedure:
+        """Act only when dead bytes come near the live ones: a drained segment needs no rewrite."""
+        self._recount()
+        allowed: i64 = self._limits.dead_bytes_allowed
+        excess = self._dead - (self._length - self._dead) * 2 // 3 - allowed
+        if excess <= 0:
             return
-        excess -= segment.dead_bytes()
-        if segment.live and not shelf.is_damaged():
-            ended = Pending()
-            shelf.rewrite(segment, ended.resolve)
-            yield ended
+        for segment in self._sparsest(excess + allowed // 2):
+            if self._space.stopping:
+                return
+            usage = self._usage.get(segment)
+            if usage is not None and not usage.shelf.is_damaged():
+                ended = Pending()
+                usage.shelf.rewrite(segment, ended.resolve)
+                yield ended
+
+    def _recount(self) -> None:
+        for segment in self._resized:
+            usage = self._usage[segment]
+            self._subtract(segment, usage)
+            usage.length, usage.dead = segment.length, segment.dead_bytes()
+            self._length += usage.length
+            self._dead += usage.dead
+            if 3 * usage.dead > usage.length:
+                usage.grade = usage.dead * (_GRADES - 1) // usage.length
+                self._candidates[usage.grade][segment] = None
+            segment.report_size_to = self._resized
+        self._resized.clear()
+
+    def _subtract(self, segment: Segment, usage: _Usage) -> None:
+        self._length -= usage.length
+        self._dead -= usage.dead
+        if usage.grade != _NO_CANDIDATE:
+            del self._candidates[usage.grade][segment]
+            usage.grade = _NO_CANDIDATE
+
+    def _sparsest(self, dead_bytes: i64) -> list[Segment]:
+        """As many candidates as it takes to free that much."""
+        chosen: list[Segment] = []
+        for candidates in reversed(self._candidates):
+            for segment in candidates:
+                if dead_bytes <= 0:
+                    return chosen
+                dead_bytes -= self._usage[segment].dead
+                chosen.append(segment)
+        return chosen

@@ -1,5 +1,7 @@
 """What is known in memory about one segment file: which positions live, and where they are."""
 
+from __future__ import annotations
+
 from typing import Final, final
 
 from librt.vecs import append, vec
@@ -18,6 +20,7 @@ LIVE: Final = 1
 RESTING: Final = 2  # Ready, and has no entry in memory.
 DURABLE: Final = 4
 _RECOVERED: Final = LIVE | RESTING | DURABLE
+_LIVE_MARKS: Final = [_RECOVERED, LIVE | RESTING, LIVE | DURABLE, LIVE]
 
 _TO_DIGITS: Final = bytes(ord("1") if mark & DURABLE else ord("0") for mark in range(256))
 _FROM_DIGITS: Final = bytes(_RECOVERED if digit == ord("1") else 0 for digit in range(256))
@@ -39,6 +42,9 @@ class Segment:
         self.resting: i64 = 0
         self.sealed = False  # Takes no more records.
         self.changed = False  # Its row in the catalog is out of date.
+        # Where it lists itself when `changed` is set, and when its dead bytes next change.
+        self.report_change_to: dict[Segment, None] | None = None
+        self.report_size_to: dict[Segment, None] | None = None
         self.unsynced = False
         self.catalogued = False  # Recovery may look for this file.
         self.bodies: dict[int, BodyFile] = {}
@@ -71,7 +77,7 @@ class Segment:
         self.span = slot + 1
         self.live += 1
         if durable:
-            self.changed = True
+            self._note_change()
             if deadline_ms < self._earliest_deadline_ms:
                 self._earliest_deadline_ms = deadline_ms
 
@@ -87,6 +93,7 @@ class Segment:
         self._records += written.records
         self._inline_bytes += written.inline_bytes
         self._live_inline_bytes += written.inline_bytes
+        self._note_size()
 
     def replace_file(self, written: BlockWriter, extent_bytes: i64) -> None:
         """Move to a file that holds only the live records. No position changes."""
@@ -94,7 +101,7 @@ class Segment:
         self._extents = vec[i64]()
         self._records = self._inline_bytes = self._live_inline_bytes = 0
         self.extend_file(written, extent_bytes)
-        self.changed = True
+        self._note_change()
 
     def seal(self) -> None:
         self.sealed = True
@@ -128,9 +135,10 @@ class Segment:
 
     def settle(self, slot: i64, size: i64, bodies: Bodies) -> None:
         if self.mark(slot) & DURABLE:
-            self.changed = True
+            self._note_change()
         self._set_mark(slot, 0)
         self.live -= 1
+        self._note_size()
         file = self.bodies.pop(slot, None) if self.bodies else None
         if file is None:
             self._live_inline_bytes -= size
@@ -153,16 +161,24 @@ class Segment:
             self._live_inline_bytes -= self._live_inline_bytes * erased // self.live
             self.live -= erased
             self.resting -= erased
-            self.changed = True
+            self._note_size()
+            self._note_change()
             for slot in [slot for slot in self.bodies if not self.mark(slot)]:
                 bodies.release(self.bodies.pop(slot))
         return erased
 
     def find(self, mark: i64, low: i64, high: i64) -> i64:
         """The first slot from `low` that has `mark`, or `high`."""
-        while low < high and not self.mark(low) & mark:
-            low += 1
-        return low
+        if low >= high or self.mark(low) & mark:
+            return low
+        if self._only_mark:
+            return high
+        for wanted in _LIVE_MARKS:
+            if wanted & int(mark):
+                slot: i64 = self._marks.find(wanted, int(low), int(high))
+                if slot >= 0:
+                    high = slot
+        return high
 
     def durable_bits(self) -> int:
         """One for each slot, the first in the lowest place."""
@@ -175,7 +191,8 @@ class Segment:
             marks = self._expanded().translate(_ALL_DURABLE)
             if marks != self._marks:  # Neither the file nor the deadlines were kept for those.
                 self._marks, self._earliest_deadline_ms = marks, 0
-                self.changed = self.unsynced = True
+                self.unsynced = True
+                self._note_change()
 
     def counted_slots(self) -> i64:
         """No slot from here on has a delivery count but that in its record."""
@@ -184,14 +201,14 @@ class Segment:
     def deliveries(self, slot: i64, recorded: i32) -> i32:
         """The later count may be the lower, if a leader was lost with the other uncommitted."""
         if slot < len(self._deliveries) and self._deliveries[slot]:
-            return self._deliveries[slot]
+            return self._deliveries[slot] - 1
         return recorded
 
     def set_deliveries(self, slot: i64, deliveries: i32) -> None:
         while len(self._deliveries) <= slot:
             self._deliveries = append(self._deliveries, 0)
-        self._deliveries[slot] = deliveries
-        self.changed = True
+        self._deliveries[slot] = deliveries + 1  # So that 0 means not set.
+        self._note_change()
 
     def extent_count(self) -> i64:
         return len(self._extents)
@@ -238,7 +255,7 @@ class Segment:
             live=bytes([self._only_mark]) * self.span if self._only_mark else bytes(self._marks),
             extents=list(self._extents),
             deliveries={
-                slot: self._deliveries[slot]
+                slot: self._deliveries[slot] - 1
                 for slot in counted
                 if self._deliveries[slot] and self.mark(slot) & DURABLE
             },
@@ -268,6 +285,17 @@ class Segment:
             bodies.hold(self.bodies[slot])
         self.sealed = self.catalogued = True
         self.changed = False
+
+    def _note_change(self) -> None:
+        if not self.changed:
+            self.changed = True
+            if self.report_change_to is not None:
+                self.report_change_to[self] = None
+
+    def _note_size(self) -> None:
+        if self.report_size_to is not None:
+            self.report_size_to[self] = None
+            self.report_size_to = None
 
     def _set_mark(self, slot: i64, mark: i64) -> None:
         self._expanded()[int(slot)] = int(mark)

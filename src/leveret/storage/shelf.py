@@ -30,6 +30,7 @@ class Shelf:
         self.lane = lane
         self._store = lane.backlog.store
         self.segments: list[Segment] = []
+        self.changed: dict[Segment, None] = {}  # Those whose rows the next checkpoint must write.
         self.resting: i64 = 0
         self._resting_from: i64 = NEVER  # No position before this one is resting.
         self._recent: Segment | None = None
@@ -41,6 +42,10 @@ class Shelf:
         self.segments.append(segment)
         self._store.segment_count += 1
         self._store.shelves[self] = None
+        self._store.compaction.add(self, segment)
+        segment.report_change_to = self.changed
+        if segment.changed:
+            self.changed[segment] = None
         self.resting += segment.resting
         self._resting_from = min(self._resting_from, segment.first)
 
@@ -292,6 +297,9 @@ class Shelf:
     def _discard(self, segment: Segment) -> None:
         self._recent = segment.timetable = None
         self._store.segment_count -= 1
+        self._store.compaction.remove(segment)
+        self.changed.pop(segment, None)
+        segment.report_change_to = None
         self._store.garbage.discard(segment.name(), segment.catalogued)
         if segment.catalogued:
             self.lane.removed_segments.append(segment.first)

@@ -14,7 +14,7 @@ from leveret.storage.backlog import Backlog
 from leveret.storage.bodies import Bodies
 from leveret.storage.catalog import Catalog
 from leveret.storage.checkpoint import Checkpoints
-from leveret.storage.compaction import compact
+from leveret.storage.compaction import Compaction
 from leveret.storage.disk import Disk
 from leveret.storage.garbage import Garbage
 from leveret.storage.journal import Journal
@@ -55,6 +55,7 @@ class Store:
         self.reader = Reader(scheduler, disk)
         self.memory = Memory(scheduler, limits.message_memory_bytes, self._reassess)
         self.checkpoints = Checkpoints(self)
+        self.compaction = Compaction(limits, self.space)
         self._journal_offset_max: i64 = 0
         self._offset_at_tick: i64 = 0
         self._checking_space = self._compacting = Pending(True)
@@ -136,7 +137,7 @@ class Store:
         if self._checking_space.done:
             self._checking_space = self.scheduler.spawn(self.space.check())
         if self._compacting.done:
-            self._compacting = self.scheduler.spawn(compact(self))
+            self._compacting = self.scheduler.spawn(self.compaction.run())
         offset = self.journal.sealed_offset
         size = max(offset, self.journal.padded_offset) - self.checkpoints.journal_start
         is_quiet = offset - self._offset_at_tick < self.limits.idle_checkpoint_bytes // 8
