@@ -24,7 +24,7 @@ from leveret.broker.client import Client
 from leveret.broker.errors import Code, RefusalError, precondition_failed, refusal_in
 from leveret.broker.session import Session
 from leveret.broker.subscription import ACK
-from leveret.message.message import Message, make_address
+from leveret.message.message import Message, make_address, routing_key_in
 from leveret.message.repeats import Scanner, is_repeat
 from leveret.message.table import MalformedError
 from leveret.runtime.pending import NotYetError, Pending
@@ -207,7 +207,11 @@ class Channel:
             raise RefusalError(Code.COMMAND_INVALID, "unimplemented method")
 
     def _on_publish(self, data: bytes, at: i64, end: i64) -> None:
-        self.connection.admit_publish()
+        try:
+            self.connection.admit_publish()
+        except NotYetError:
+            if not self._passes_hold(data[at + 6 : end - 1]):
+                raise
         if not is_repeat(data, at + 6, end - 1, self._address):
             address = data[at + 6 : end - 1]
             key_at: i64 = 1 + address[0] if address else 0
@@ -218,6 +222,11 @@ class Channel:
         if self._flags & _IMMEDIATE:
             raise RefusalError(Code.NOT_IMPLEMENTED, "immediate=true")
         self._expects = _HEADER
+
+    def _passes_hold(self, address: bytes) -> bool:
+        if not self._broker.gate.admits_by_queue_name() or not address.startswith(b"\0"):
+            return False
+        return routing_key_in(address) in self.vhost.queues
 
     def _on_header(self, data: bytes, at: i64, end: i64) -> None:
         class_id = i64(read_u16_be(data, at))

@@ -1,4 +1,4 @@
-"""Makes publishers wait: briefly while the disk catches up, or for as long as an alarm lasts."""
+"""Makes publishers wait: for the disk, for an alarm to end, or for bindings to be up to date."""
 
 from collections.abc import Callable
 from typing import Final, final
@@ -19,11 +19,17 @@ class Gate:
         self._low_on_memory = False
         self.local_alarm: str | None = None
         self._remote_alarm: str | None = None
+        self.is_held = False  # This node of a cluster may be missing bindings, and must not route.
+        self._trusts_queue_names = False
         self._changed: Pending | None = None
         store.on_pressure = self._reassess
 
     def is_closed(self) -> bool:
-        return self.alarm is not None or self._store.is_congested()
+        return self.alarm is not None or self.is_held or self._store.is_congested()
+
+    def admits_by_queue_name(self) -> bool:
+        """Whether a publish to a known queue through the default exchange may pass a hold."""
+        return self._trusts_queue_names and self.alarm is None and not self._store.is_congested()
 
     def is_disk_behind(self) -> bool:
         """Moves between queues wait for this alone, not for an alarm: consumers depend on them."""
@@ -42,6 +48,10 @@ class Gate:
     def set_remote_alarm(self, alarm: str | None) -> None:
         """That of another node, which blocks publishers here too."""
         self._remote_alarm = alarm
+        self._reassess()
+
+    def set_held(self, is_held: bool, trusts_queue_names: bool) -> None:
+        self.is_held, self._trusts_queue_names = is_held, trusts_queue_names
         self._reassess()
 
     def _reassess(self) -> None:

@@ -7,6 +7,7 @@ from leveret.broker.broker import Broker
 from leveret.cluster.census import Census
 from leveret.cluster.definitions.reconciler import Reconciler
 from leveret.cluster.definitions.registry import ClusterRegistry
+from leveret.cluster.membership.hold import Held
 from leveret.cluster.membership.members import Members
 from leveret.cluster.options import ClusterOptions
 from leveret.cluster.replication.maintenance import Maintenance
@@ -40,6 +41,7 @@ class ClusterNode:
         self.maintenance = Maintenance(self.replication)
         members.on_pause.append(self._pause)
         members.on_resume.append(self._resume)
+        members.roster.standing.hold.on_change.append(self._hold)
         members.roster.local_alarm = lambda: broker.gate.local_alarm
         members.roster.on_review.append(self._share_alarms)
 
@@ -77,7 +79,7 @@ class ClusterNode:
     def pause_if_overdue(self) -> None:
         """Before a client's input is read: a process that thaws may get that before any timer."""
         standing = self.members.roster.standing
-        if standing.paused is None and time.monotonic() >= standing.safe_until:
+        if standing.paused is None and time.monotonic() >= standing.review_at:
             standing.review()
 
     def _part(self) -> Procedure:
@@ -97,6 +99,9 @@ class ClusterNode:
             broker.paused = None
             broker.dispatcher.halted = False
             broker.dispatcher.run()
+
+    def _hold(self, held: Held) -> None:
+        self._broker.gate.set_held(held is not Held.NOTHING, held is Held.ALL_BUT_BY_QUEUE_NAME)
 
     def _share_alarms(self) -> None:
         peers = self.members.peers.values()

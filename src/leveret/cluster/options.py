@@ -12,6 +12,16 @@ class Timing:
         return self.lease / 20
 
     @property
+    def grace(self) -> float:
+        """How long changes of definitions still wait for a node that seems to have been killed."""
+        return min(self.lease / 4, 1)
+
+    @property
+    def beat(self) -> float:
+        """Between heartbeats on a link, of which a grace period must hold several."""
+        return min(self.heartbeat, self.grace / 4)
+
+    @property
     def renewal(self) -> float:
         return self.lease / 5
 

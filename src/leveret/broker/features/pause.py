@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 @final
 class Pause:
-    """Holds up a queue's moves for a read, or for the disk to catch up, and then wakes it."""
+    """Holds up a queue's moves for a read, the disk or a hold on routing, and then wakes it."""
 
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
@@ -18,7 +18,7 @@ class Pause:
         self._awaited = Pending(True)
 
     def is_over(self) -> bool:
-        if self._awaited.done and self._gate.is_disk_behind():
+        if self._awaited.done and (self._gate.is_disk_behind() or self._gate.is_held):
             self.until(self._gate.changed())
         shipper = self._queue.backlog.shipper
         if self._awaited.done and shipper is not None and shipper.is_behind():

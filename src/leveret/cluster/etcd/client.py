@@ -80,6 +80,17 @@ class Etcd:
                 return page["revision"], entries
             page["key"] = reply.kvs[-1].key + b"\0"
 
+    async def is_compacted(self, revision: int) -> bool:
+        """Whether etcd has discarded its history up to a later revision than this one."""
+        try:
+            request = self._keys.span("") | {"revision": revision}
+            await self._read("kv/range", request, self._timing.answer)
+        except EtcdError as error:
+            if "has been compacted" in str(error):
+                return True
+            raise
+        return False
+
     async def unchanged_through(self, revision: int, count: int) -> int | None:
         """etcd's revision now, if the keys are still the `count` that they were at that one."""
         body = {

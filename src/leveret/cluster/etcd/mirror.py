@@ -2,7 +2,8 @@
 
 `entries` is always what etcd held at one revision. A watch that is silent may be idle or stuck,
 and etcd's revision also grows by writes outside the prefix, which no watch shows. So whoever learns
-of a newer revision says so, and if the watch does not bring it soon, etcd is asked.
+of a newer revision says so, and if the watch does not bring it soon, etcd is asked. That costs
+etcd a scan of the keys. With many keys, one is written instead, whose event ends the doubt.
 """
 
 import asyncio
@@ -14,9 +15,9 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from itertools import count
 
-from leveret.cluster.errors import EtcdError
+from leveret.cluster.errors import EtcdError, EtcdUnavailableError
 from leveret.cluster.etcd.client import CompactedError, Etcd, Writes
-from leveret.cluster.etcd.operations import Change, Entry
+from leveret.cluster.etcd.operations import Change, Entry, Put
 from leveret.cluster.options import Timing
 from leveret.cluster.tasks import Signal, Tasks
 
@@ -25,6 +26,8 @@ Subscriber = Callable[[int, list[Change]], Awaitable[None] | None]
 _SLICE_SECONDS = 0.005
 _PATIENCE_SECONDS = 0.05
 _EXPECTATIONS_MAX = 1024
+_SCANNED_KEYS_MAX = 500
+_PROGRESS = "progress"
 
 _log = logging.getLogger("leveret.cluster")
 
@@ -38,6 +41,8 @@ class Mirror:
         self.revision = 0  # Every subscriber has dealt with it.
         self.changed_at = 0  # From that revision to this one, the entries are the same.
         self.on_advance: list[Callable[[], None]] = []
+        # Called whenever etcd may have been restored unseen. True asks for all keys to be reread.
+        self.repair_if_restored: Callable[[], Awaitable[bool]] | None = None
         self._subscribers: list[Subscriber] = []
         self._waiters: list[tuple[int, int, asyncio.Future[None]]] = []
         self._order = count()
@@ -96,12 +101,21 @@ class Mirror:
     async def _follow(self) -> None:
         try:
             try:
+                if await self._was_restored():
+                    await self._reload()
                 await self._apply_watched()
             except CompactedError as error:
                 _log.info("Reading all of the cluster's keys from etcd again: %s.", error)
                 await self._reload()
         except EtcdError as error:
             _log.debug("The watch on etcd has ended: %s", error)
+
+    async def _was_restored(self) -> bool:
+        self._is_busy = True
+        try:
+            return self.repair_if_restored is not None and await self.repair_if_restored()
+        finally:
+            self._is_busy = False
 
     async def _apply_watched(self) -> None:
         rest_at, self._watched_url = 0.0, self._etcd.gateway.url
@@ -126,7 +140,8 @@ class Mirror:
     async def _apply(self, revision: int, writes: Writes) -> None:
         changes = []
         for key, new in writes.items():
-            changes.append(Change(key, self.entries.get(key), new))
+            if key != _PROGRESS:
+                changes.append(Change(key, self.entries.get(key), new))
             if new is None:
                 self.entries.pop(key, None)
             else:
@@ -165,7 +180,11 @@ class Mirror:
                 await asyncio.sleep(self._timing.heartbeat)
 
     async def _check(self, revision: int) -> None:
-        now = await self._etcd.unchanged_through(revision, len(self.entries))
+        now = None
+        if len(self.entries) <= _SCANNED_KEYS_MAX or not await self._write_progress():
+            now = await self._etcd.unchanged_through(revision, len(self.entries))
+        if now is not None and await self._etcd.is_compacted(revision):
+            now = None  # The watch must begin again: a restored etcd can look unchanged.
         if now is not None:
             if now > revision and self._stands_at(revision):
                 self._advance(now)
@@ -177,6 +196,16 @@ class Mirror:
                 await self.applied(revision + 1)
         if self._stands_at(revision) and self._watch is not None:
             self._watch.cancel()  # The next goes to the member that has just answered.
+
+    async def _write_progress(self) -> bool:
+        """False if etcd refuses, as when it is full."""
+        try:
+            await self._etcd.txn([], [Put(_PROGRESS, b"")])
+        except EtcdUnavailableError:
+            raise
+        except EtcdError:
+            return False
+        return True
 
     def _stands_at(self, revision: int) -> bool:
         return self.revision == revision and not self._is_busy

@@ -71,8 +71,16 @@ class NoneNewer:
     revision: int
 
 
+@dataclass(frozen=True, slots=True)
+class NotOlder:
+    """The key was last written at that revision or later. An absent key counts as revision 0."""
+
+    key: str
+    mod_revision: int
+
+
 Operation = Put | Delete | Get
-Compare = Unchanged | SameLife | NoneNewer
+Compare = Unchanged | SameLife | NoneNewer | NotOlder
 
 
 class Keyspace:
@@ -102,6 +110,8 @@ class Keyspace:
                 return self.span(key) | _test("CREATE", "EQUAL", revision)
             case NoneNewer(prefix, revision):
                 return self.span(prefix, True) | _test("MOD", "LESS", revision + 1)
+            case NotOlder(key, revision):
+                return self.span(key) | _test("MOD", "GREATER", revision - 1)
         assert_never(compare)
 
     def operation(self, operation: Operation) -> dict[str, Any]:

@@ -150,6 +150,7 @@ class Contact:
     def _control_ended(self, stream: Stream) -> None:
         peer, board = self.peer, self._board
         peer.control, peer.said, peer.is_introduced = None, Heartbeat(), False
+        peer.cover.interrupt()
         peer.hung_up = stream.was_closed_by_peer
         self.drop_streams()
         if not board.standing.has_left:

@@ -18,12 +18,32 @@ class Cover:
         self._mirror = mirror
         self._offers: deque[tuple[int, float]] = deque()
         self._since = -math.inf
+        self._first_revision: int | None = None  # Of the offers since the last interruption.
+        self._asked_at = self._latest = -math.inf
 
     def offer(self, revision: int, asked_at: float) -> None:
         self.since()
-        self._mirror.want(revision)
-        if len(self._offers) < _OFFERS_MAX:  # The oldest are the first to count.
-            self._offers.append((revision, asked_at))
+        if self._first_revision is None:
+            self._first_revision = revision
+            self._mirror.want(revision)
+        self._asked_at = asked_at
+        if len(self._offers) >= _OFFERS_MAX:  # The oldest are the first to count.
+            self._offers.pop()
+        self._offers.append((revision, asked_at))
+
+    def interrupt(self) -> None:
+        """The other may confirm changes without this node before its next offer."""
+        self.latest()
+        self._first_revision = None
+
+    def latest(self) -> float:
+        """Like `since`, but only the first of an unbroken run of offers need be applied.
+
+        Later changes still wait for this node, unless it lags for as long as a lease.
+        """
+        if self._first_revision is not None and self._first_revision <= self._mirror.revision:
+            self._latest = max(self._latest, self._asked_at)
+        return self._latest
 
     def since(self) -> float:
         while self._offers and self._offers[0][0] <= self._mirror.revision:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from leveret.cluster.errors import ClusterError, EtcdError
 from leveret.cluster.etcd.client import Etcd
 from leveret.cluster.etcd.mirror import Mirror
-from leveret.cluster.etcd.operations import Entry, Get, Unchanged
+from leveret.cluster.etcd.operations import Entry, Get, NoneNewer, Unchanged
 from leveret.cluster.links.handshake import Identity
 from leveret.cluster.membership.cover import Cover
 from leveret.cluster.membership.records import LIVE, NODE, LiveRecord, NodeRecord, put, read
@@ -35,6 +35,13 @@ class Lease:
         self.on_replaced: list[Callable[[], None]] = []
         self.on_renewed: list[Callable[[], None]] = []
         self.due = Signal()
+        self._is_needed = True
+
+    def set_needed(self, is_needed: bool) -> None:
+        """Say whether routing depends on renewals, because not all nodes echo heartbeats."""
+        if is_needed and not self._is_needed:
+            self.due.fire()
+        self._is_needed = is_needed
 
     async def keep(self) -> None:
         while True:
@@ -47,7 +54,8 @@ class Lease:
             except EtcdError as error:
                 self._note(str(error))
             is_sound = self.problem is None and self._key in self._mirror.entries
-            await self.due.wait(self._timing.renewal if is_sound else self._timing.heartbeat)
+            is_relaxed = is_sound and not self._is_needed
+            await self.due.wait(self._timing.renewal if is_relaxed else self._timing.beat)
 
     async def revoke(self) -> None:
         """If etcd does not answer, the lease runs out by itself."""
@@ -79,8 +87,18 @@ class Lease:
         if not await self._etcd.renew(lease):
             self.cover = Cover(self._mirror)
             lease = await self._etcd.grant(self._timing.lease)
-        outcome = await self._etcd.get(self._key, NODE + self._identity.name)
-        node = self.require_listed(outcome.entries[1])
+        node_key = NODE + self._identity.name
+        reads = [Get(self._key), Get(node_key)]
+        outcome = await self._etcd.txn([NoneNewer(LIVE, self._mirror.revision)], reads, reads)
+        # While the nodes that it knows of are all that run, their heartbeats tell of every change.
+        # Then a newer revision is another program's, and not worth the cost of making sure.
+        if self._is_needed or not outcome.succeeded:
+            self._mirror.want(outcome.revision)
+        found = outcome.entries[1]
+        if found != self._mirror.entries.get(node_key):  # If etcd was restored, that is repaired.
+            await self._mirror.applied(outcome.revision)
+            found = self._mirror.entries.get(node_key)
+        node = self.require_listed(found)
         if outcome.entries[0] is None:
             self.cover = Cover(self._mirror)
             outcome = await self._etcd.txn(
@@ -92,7 +110,10 @@ class Lease:
         if live is None:
             return
         if read(live, LiveRecord).boot_id != self._identity.boot_id:
-            raise self._replaced()
+            if live.mod_revision > self._identity.booted_at:
+                raise self._replaced()
+            await self._etcd.revoke(live.lease)  # An earlier process's, in a snapshot of etcd.
+            return
         if live.lease != self.id:
             self.id = live.lease
             _log.info("This node's lease in etcd had ended. It has a new one.")

@@ -23,6 +23,9 @@ class Heartbeat(Struct):
     alarm: str | None = None
     hears: dict[str, int] = {}  # The nodes that it has a link with, and their revisions.
     sent_bytes: dict[str, int] = {}  # On each of its streams to the receiver.
+    # An earlier release sends neither of these.
+    grace: float = 0  # It stops routing within this time of being cut off.
+    is_leaving: bool = False
 
 
 class Peer:
@@ -41,7 +44,10 @@ class Peer:
         self.cover = cover
         self.heard_at = -math.inf
         self.seen_live_at = -math.inf
+        self.lease_ended_at = time.monotonic()  # At the latest.
+        self.grace = self.timing.grace
         self.has_withdrawn = False
+        self.has_left = False  # It has said that it stops.
         self.is_introduced = False  # What it sends on a new link has been handled.
         self.hung_up = False  # Its end closed the last link.
         self.refuses = False  # Nothing listens on its port.
@@ -72,5 +78,12 @@ class Peer:
         """Whether a change must reach it before the change is confirmed."""
         if self.is_live:
             return True
-        is_recent = time.monotonic() - self.heard_at < self.timing.lease
+        now = time.monotonic()
+        if not self.has_left and now < self.grace_ends_at():
+            return True
+        is_recent = now - self.heard_at < self.timing.lease
         return is_recent and not self.has_withdrawn and not self.is_dead
+
+    def grace_ends_at(self) -> float:
+        """When it has stopped routing, if it only seems dead. See `Hold`."""
+        return max(self.lease_ended_at, self.heard_at if self.is_dead else -math.inf) + self.grace

@@ -56,6 +56,7 @@ class Roster:
         self.on_review: list[Callable[[], None]] = []
         self._is_started = False
         self._is_review_due = False
+        self._timer: asyncio.TimerHandle | None = None
         self._told: dict[str, object] = {}  # The news in the last heartbeat to each.
         self._complaints: dict[str, str] = {}
         self.standing.on_pause.append(self._drop_streams)
@@ -93,6 +94,8 @@ class Roster:
         if beat.is_paused != peer.said.is_paused:
             peer.redial.fire()
         peer.said, peer.heard_at, peer.has_withdrawn = beat, time.monotonic(), not beat.sent_at
+        peer.grace = beat.grace or peer.timing.lease
+        peer.has_left = beat.is_leaving if beat.grace else peer.has_withdrawn
         self._mirror.expect(beat.changed_at)
         if beat.echo:
             peer.cover.offer(beat.changed_at, beat.echo)
@@ -126,9 +129,20 @@ class Roster:
                 contact.peer.redial.fire()
         self._tasks.tell(self.on_review)
         self.changed.fire()
+        self._set_timer()
+
+    def _set_timer(self) -> None:
+        """For a deadline that comes before the next heartbeat's review."""
+        if self._timer is not None:
+            self._timer.cancel()
+        now = time.monotonic()
+        deadlines = [peer.grace_ends_at() for peer in self.peers.values()]
+        at = min([self.standing.review_at, *(each for each in deadlines if each > now)])
+        if at < now + self._timing.beat:
+            self._timer = asyncio.get_running_loop().call_later(at - now, self.review_soon)
 
     async def _keep_beating(self) -> None:
-        period = self._timing.heartbeat
+        period = self._timing.beat
         while not self.standing.has_left and not self._tasks.loop.is_halted():
             self.review()
             self._beat(always=True)
@@ -148,6 +162,8 @@ class Roster:
             is_paused=standing.paused is not None,
             alarm=self.local_alarm(),
             hears={peer.name: peer.revision for peer in linked},
+            grace=self._timing.grace,
+            is_leaving=standing.has_left,
         )
         news = beat.revision, not beat.sent_at, beat.is_paused, beat.alarm, list(beat.hears)
         for peer in linked:
@@ -160,7 +176,7 @@ class Roster:
                 peer.control.write_out()
 
     def _judge_death(self, peer: Peer) -> None:
-        """A process that ends closes its links and its port. Nobody need wait for its lease."""
+        """A process that ends closes its links and its port. So does a firewall: see `Hold`."""
         is_heard = any(peer.name in other.said.hears for other in self.peers.values())
         is_dead = peer.hung_up and peer.refuses and not is_heard
         if is_dead and not peer.is_dead and peer.live is not None:
@@ -240,10 +256,12 @@ class Roster:
             self._lease.due.fire()
         elif (peer := self.peers.get(name)) is not None:
             peer.live = entry
-            if entry is not None:
+            if entry is None:
+                peer.lease_ended_at = time.monotonic()
+            else:
                 self.contacts[name].note_boot(read(entry, LiveRecord).boot_id, entry.mod_revision)
                 peer.seen_live_at = time.monotonic()
-                peer.hung_up = peer.refuses = peer.is_dead = False
+                peer.hung_up = peer.refuses = peer.is_dead = peer.has_left = False
                 peer.redial.fire()
 
 

@@ -8,6 +8,7 @@ this node is safe for nearly a lease from the moment that it sent either of thes
 
 provided that it has applied the revision in the answer. The second keeps messages flowing while
 etcd is down. For the same reason a barrier need never wait longer than a lease.
+It waits less for a node that seems killed, which `Hold` makes safe.
 """
 
 import logging
@@ -16,6 +17,7 @@ import time
 from collections.abc import Callable
 
 from leveret.cluster.etcd.mirror import Mirror
+from leveret.cluster.membership.hold import Hold
 from leveret.cluster.membership.lease import Lease
 from leveret.cluster.membership.peer import Peer
 from leveret.cluster.options import Timing
@@ -36,7 +38,8 @@ class Standing:
         self._timing = timing
         self._tasks = tasks
         self.paused: str | None = _STARTING
-        self.safe_until = -math.inf
+        self.hold = Hold(lease, peers, timing, tasks)
+        self.review_at = -math.inf  # It must be reviewed by then, before anything is routed.
         self.on_pause: list[Callable[[str], None]] = []
         self.on_resume: list[Callable[[], None]] = []
         self.has_left = False
@@ -55,19 +58,21 @@ class Standing:
         return 0
 
     def review(self) -> None:
-        now = time.monotonic()
+        now, view = time.monotonic(), self._view()
         leased_at = self._lease.cover.since()
-        self.safe_until = leased_at + self._timing.trust
+        safe_until = leased_at + self._timing.trust
         unheard = []
         if self.paused != _STARTING:
-            vouched = self._vouched()
+            vouched = {peer.name: self._vouched_at(peer) for peer in view}
             unheard = [name for name, at in vouched.items() if at + self._timing.trust <= now]
-            self.safe_until = max(leased_at, min([now, *vouched.values()])) + self._timing.trust
+            safe_until = max(leased_at, min([now, *vouched.values()])) + self._timing.trust
         reason = None
         if self._mirror.lag_seconds() > self._timing.lag:
             reason = "it has fallen behind etcd"
-        elif self.safe_until <= now:
+        elif safe_until <= now:
             reason = f"it has heard from neither etcd nor {', '.join(map(repr, unheard))}"
+        self.hold.review(now, view, reason is not None)
+        self.review_at = math.inf if reason else min(safe_until, self.hold.review_at)
         if reason is None and self.paused is not None:
             if self.paused != _STARTING:
                 _log.info("This node is in step with the cluster again, and takes clients.")
@@ -78,15 +83,13 @@ class Standing:
             self.paused = reason
             self._tasks.tell(self.on_pause, reason)
 
-    def _vouched(self) -> dict[str, float]:
-        """Since when each node of the last view is known to wait for this one."""
+    def _vouched_at(self, peer: Peer) -> float:
+        """Since when it is known to wait for this node."""
+        return since if (since := peer.cover.since()) > self._withdrew_at else -math.inf
+
+    def _view(self) -> list[Peer]:
         view = [peer for peer in self._peers.values() if peer.may_be_routing()]
         # A node that died too shortly before etcd went is still in the view. A firewall can feign
         # such a death, so only a majority believes in it.
         running = [peer for peer in view if not peer.is_dead]
-        if 2 * (len(running) + 1) > len(view) + 1:
-            view = running
-        return {
-            peer.name: since if (since := peer.cover.since()) > self._withdrew_at else -math.inf
-            for peer in view
-        }
+        return running if 2 * (len(running) + 1) > len(view) + 1 else view
