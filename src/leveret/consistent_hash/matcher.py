@@ -1,6 +1,8 @@
 """The exchange type: what of a message is hashed, and what a binding weighs."""
 
+import heapq
 import re
+from itertools import count
 
 from leveret.broker.arguments import Arguments
 from leveret.broker.binding import Binding, Matcher
@@ -22,6 +24,36 @@ _INTEGER = re.compile(r"[+-]?[0-9]+")
 _STEPS_PER_HASH = 16
 
 
+class _Bindings:
+    """The bindings to one destination. Only the heaviest counts, and of equals the oldest."""
+
+    __slots__ = ("_heap", "_rows")
+
+    def __init__(self) -> None:
+        self._rows: dict[Binding, tuple[int, int, Binding]] = {}
+        self._heap: list[tuple[int, int, Binding]] = []  # Any but the first may have been removed.
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def heaviest(self) -> Binding:
+        return self._heap[0][2]
+
+    def weight(self) -> int:
+        return -self._heap[0][0] if self._heap else 0
+
+    def add(self, binding: Binding, weight: int, serial: int) -> None:
+        row = self._rows[binding] = -weight, serial, binding
+        heapq.heappush(self._heap, row)
+
+    def remove(self, binding: Binding) -> None:
+        del self._rows[binding]
+        if len(self._heap) > 2 * len(self._rows):
+            self._heap = sorted(self._rows.values())
+        while self._heap and self._rows.get(self.heaviest()) is not self._heap[0]:
+            heapq.heappop(self._heap)
+
+
 class ConsistentHashMatcher(Matcher):
     def __init__(self, arguments: Arguments) -> None:
         self._header = arguments.text("hash-header")
@@ -32,8 +64,8 @@ class ConsistentHashMatcher(Matcher):
             raise precondition_failed(f"Unsupported property: {name}")
         self._property = None if name is None else _PROPERTIES[name]
         self._rings = Rings()
-        self._weights: dict[bytes, dict[Binding, int]] = {}  # By destination.
-        self._heaviest: dict[bytes, Binding] = {}  # Of each destination, only that one counts.
+        self._bindings: dict[bytes, _Bindings] = {}  # By destination.
+        self._serials = count()
 
     def reads_keys(self) -> bool:
         """Keys in CC and BCC bring no further copies."""
@@ -44,31 +76,29 @@ class ConsistentHashMatcher(Matcher):
 
     def add(self, binding: Binding) -> None:
         name, weight = _name_of(binding), _weight_in(binding.key)
-        self._weights.setdefault(name, {})[binding] = weight
-        if weight > self._rings.weights.get(name, 0):
-            self._choose(name, binding)
+        self._bindings.setdefault(name, _Bindings()).add(binding, weight, next(self._serials))
+        self._reweigh(name)
 
     def remove(self, binding: Binding) -> None:
         name = _name_of(binding)
-        weights = self._weights[name]
-        del weights[binding]
-        if not weights:
-            del self._weights[name], self._heaviest[name]
-            self._rings.remove(name)
-        elif binding is self._heaviest[name]:
-            self._choose(name, max(weights, key=weights.__getitem__))
+        self._bindings[name].remove(binding)
+        self._reweigh(name)
+        if not self._bindings[name]:
+            del self._bindings[name]
 
     def match(self, key: str, message: Message, found: list[Binding]) -> int:
-        if not self._heaviest:
+        if not self._bindings:
             return 1
-        found.append(self._heaviest[self._rings.owner(self._hashed(key, message))])
+        found.append(self._bindings[self._rings.owner(self._hashed(key, message))].heaviest())
         return _STEPS_PER_HASH + 4 * self._rings.steps + self._rings.taken_in
 
-    def _choose(self, name: bytes, binding: Binding) -> None:
-        if name in self._heaviest:
-            self._rings.remove(name)
-        self._rings.add(name, self._weights[name][binding])
-        self._heaviest[name] = binding
+    def _reweigh(self, name: bytes) -> None:
+        weight = self._bindings[name].weight()
+        if weight != self._rings.weights.get(name):
+            if name in self._rings.weights:
+                self._rings.remove(name)
+            if weight:
+                self._rings.add(name, weight)
 
     def _hashed(self, key: str, message: Message) -> bytes:
         """Messages that lack the value all go one way, as in RabbitMQ."""

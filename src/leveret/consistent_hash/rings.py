@@ -24,6 +24,8 @@ _PROBES_OF_KEY = struct.Struct(f">{_PROBES}IB")
 _PROBE_STRIDE = _RINGS // _PROBES
 _CIRCLE = 1 << 32
 _BITS_PER_TIER = 5
+_SIGNIFICANT_BITS = 5
+_REMOVED_PER_NAME_MAX = 2
 _INSERTS_PER_SORT = 8  # Inserting a point costs about as much as sorting this many.
 
 
@@ -49,27 +51,42 @@ class _Tier:
     """Names of like weight, so that a search can stop after the nearest few.
 
     A ring takes new names in when a key next comes to it. So a start with many bindings sorts each
-    ring once, and not all in one turn.
+    ring once, and not all in one turn. The points of a removed name stay, and searches skip them.
     """
 
     def __init__(self) -> None:
         self.rings = [_Ring() for _ in range(_RINGS)]
-        self.weights: Counter[int] = Counter()
-        self.heaviest = 0
+        self.weights: dict[bytes, int] = {}
+        self.removed: set[bytes] = set()
+        self.heaviest = 0  # No weight is above this.
         self.serial = 0
+        self._rounded_weights: Counter[int] = Counter()  # So that there are few to compare.
         self._new: dict[bytes, tuple[int, bytes]] = {}  # Serial and points, while a ring lacks it.
         self._rings_behind = 0
 
-    def add(self, name: bytes) -> None:
-        self.serial, self._rings_behind = self.serial + 1, _RINGS
-        self._new[name] = self.serial, _points_of(name)
+    def add(self, name: bytes, weight: int) -> None:
+        self.weights[name] = weight
+        self._rounded_weights[_rounded_up(weight)] += 1
+        self.heaviest = max(self.heaviest, _rounded_up(weight))
+        if name in self.removed:
+            self.removed.remove(name)
+        else:
+            self.serial, self._rings_behind = self.serial + 1, _RINGS
+            self._new[name] = self.serial, _points_of(name)
 
     def remove(self, name: bytes) -> None:
-        serial, points = self._new.pop(name) if name in self._new else (0, _points_of(name))
-        for (point,), ring in zip(_POINT.iter_unpack(points), self.rings, strict=True):
-            if ring.serial >= serial:
-                at = ring.names.index(name, bisect_left(ring.points, point))
-                del ring.points[at], ring.names[at]
+        rounded = _rounded_up(self.weights.pop(name))
+        self.removed.add(name)
+        self._rounded_weights[rounded] -= 1
+        if not self._rounded_weights[rounded]:
+            del self._rounded_weights[rounded]
+            self.heaviest = max(self._rounded_weights, default=0)
+
+    def without_removed(self) -> "_Tier":
+        tier = _Tier()
+        for name, weight in self.weights.items():
+            tier.add(name, weight)
+        return tier
 
     def catch_up(self, number: int) -> int:
         """Says how many names that ring has taken in."""
@@ -98,26 +115,20 @@ class Rings:
         self.weights[name] = weight
         level = weight.bit_length() // _BITS_PER_TIER
         tier = self._tiers.get(level) or self._tiers.setdefault(level, _Tier())
-        tier.weights[weight] += 1
-        tier.heaviest = max(tier.heaviest, weight)
-        tier.add(name)
+        tier.add(name, weight)
 
     def remove(self, name: bytes) -> None:
-        weight = self.weights.pop(name)
-        level = weight.bit_length() // _BITS_PER_TIER
+        level = self.weights.pop(name).bit_length() // _BITS_PER_TIER
         tier = self._tiers[level]
-        tier.weights[weight] -= 1
-        if not tier.weights[weight]:
-            del tier.weights[weight]
-            tier.heaviest = max(tier.weights, default=0)
-        if tier.weights:
-            tier.remove(name)
-        else:
+        tier.remove(name)
+        if not tier.weights:
             del self._tiers[level]
+        elif len(tier.removed) > _REMOVED_PER_NAME_MAX * len(tier.weights):
+            self._tiers[level] = tier.without_removed()
 
     def owner(self, key: bytes) -> bytes:
         """There must be a name. Of equal scores, the lesser name wins."""
-        weights, owner, least, steps = self.weights, b"", inf, 0
+        owner, least, steps = b"", inf, 0
         *positions, number = _PROBES_OF_KEY.unpack(
             blake2b(key, digest_size=_PROBES_OF_KEY.size).digest()
         )
@@ -128,7 +139,7 @@ class Rings:
                 ring = tier.rings[number]
                 if ring.serial != tier.serial:
                     self.taken_in += tier.catch_up(number)
-                points, names = ring.points, ring.names
+                points, names, weights = ring.points, ring.names, tier.weights
                 first = bisect_left(points, position)
                 for at in range(first - len(points), first):  # Once around.
                     steps += 1
@@ -136,11 +147,18 @@ class Rings:
                     if reach / tier.heaviest > least:
                         break
                     name = names[at]
+                    if name not in weights:
+                        continue
                     score = reach / weights[name]
                     if score < least or (score == least and name < owner):
                         owner, least = name, score
         self.steps = steps
         return owner
+
+
+def _rounded_up(weight: int) -> int:
+    shift = max(weight.bit_length() - _SIGNIFICANT_BITS, 0)
+    return -(-weight >> shift) << shift
 
 
 def _points_of(name: bytes) -> bytes:
