@@ -24,7 +24,7 @@ _Head = tuple[int, int, Segment]  # A segment, after the deadline and position o
 class Agenda:
     def __init__(self, lane: Lane) -> None:
         self.lane = lane
-        self._heap = lane.front[lane.front_at :] + lane.fresh[lane.fresh_at :]
+        self._heap = lane.front.to_list() + lane.fresh[lane.fresh_at :]
         self.awaits_read = False  # The backlog reports progress when that has ended.
         self._prune_at: i64 = 0
         self._prune()

@@ -29,6 +29,7 @@ class Backlog:
         self.shipper: Shipper | None = None  # While this copy leads a replicated queue.
         self.is_copy = False  # Of a replicated queue, which keeps transient messages too.
         self.index: i64 = 0  # Of the last entry in this queue's log.
+        self.followed_ms: i64 = 0  # When this copy last applied an entry of another leader.
         self.lanes: dict[int, Lane] = {}
         self.ready: i64 = 0  # In the lanes that are served.
         self.ready_bytes: i64 = 0
@@ -94,7 +95,7 @@ class Backlog:
         self.progress()
 
     def fetch(self, entries: list[Entry]) -> Pending:
-        """Read back some of these taken entries' messages, the first among them. Then ask again."""
+        """Read back the messages of those taken entries that are in the lane of the first."""
         lane = entries[0].lane
         same_lane = [entry for entry in entries if entry.lane is lane and entry.state == TAKEN]
         ended = Pending()

@@ -3,7 +3,7 @@
 Every message gets the next position, and keeps it. Ready messages leave in order of position:
 
 - `fresh` holds every entry that is not yet in a segment. Those from `fresh_at` were never taken.
-- `front` holds, from `front_at`, ready entries that were read back or returned.
+- `front` holds ready entries that were read back or returned.
 - The shelf has a mark for each ready message that is in neither.
 
 An entry that stops being ready in the middle of a list stays there, and is skipped.
@@ -18,15 +18,17 @@ from mypy_extensions import i16, i32, i64
 from leveret.message.message import BodyFile, Message
 from leveret.runtime.scheduler import NEVER
 from leveret.storage.deadlines import wake_overdue
-from leveret.storage.entry import READY, SETTLED, TAKEN, Entry, index_of, position_of
+from leveret.storage.entry import READY, SETTLED, TAKEN, Entry, index_of
 from leveret.storage.lane_keys import is_served
 from leveret.storage.shelf import Shelf
+from leveret.storage.sorted_entries import SortedEntries
 
 if TYPE_CHECKING:
     from leveret.storage.agenda import Agenda
     from leveret.storage.backlog import Backlog
 
 _PRUNE_AT_MIN: Final = 64
+_ENTRIES_PER_SLICE: Final = 256
 
 
 @final
@@ -38,6 +40,7 @@ class Lane:
         self.served = is_served(key)
         self.next_position = next_position
         self.delivered_until: i64 = 0  # Whatever is ready before this position is a redelivery.
+        self.expires_from: i64 = 0  # No message before this position expires.
         # A replicated queue delivers nothing from this position on.
         self.committed_until: i64 = NEVER if backlog.shipper is None else next_position
         self.era: i16 = 0
@@ -58,11 +61,10 @@ class Lane:
         self.fresh: list[Entry] = []
         self.fresh_at: i64 = 0
         self._prune_at: i64 = _PRUNE_AT_MIN
-        self.front: list[Entry] = []
-        self.front_at: i64 = 0
-        self._front_prune_at: i64 = _PRUNE_AT_MIN
+        self.front = SortedEntries()
         self._refill_at: i64 = 0
         self._deadline_ms: i64 = NEVER  # No ready entry in memory is due before this.
+        self._sweep_from: i64 = 0  # The position at which the last search for overdue ones stopped.
 
     def push(self, message: Message, deadline_ms: i64, durable: bool, deliveries: i32) -> Entry:
         size = message.size()
@@ -87,17 +89,17 @@ class Lane:
 
     def peek(self) -> Entry | None:
         """The next ready entry. None if there is none, or if it is still being read."""
-        shelf = self.shelf
-        while self.front_at < len(self.front):
-            entry = self.front[self.front_at]
+        shelf, front = self.shelf, self.front
+        while front.count:
+            entry = front.first()
             if entry.state != READY:
-                self.front_at += 1
+                front.remove_first()
                 continue
             if shelf is not None and shelf.resting:
                 if shelf.rests_before(entry.position):
                     shelf.load()
                     return None
-                if len(self.front) - self.front_at == self._refill_at:
+                if front.count == self._refill_at:
                     shelf.load()
             return entry
         if shelf is not None and shelf.resting:
@@ -112,8 +114,8 @@ class Lane:
 
     def take(self, entry: Entry) -> None:
         """Take the entry that `peek` just gave."""
-        if self.front_at < len(self.front):
-            self.front_at += 1
+        if self.front.count:
+            self.front.remove_first()
         else:
             self.fresh_at += 1
         self.withdraw(entry)
@@ -179,15 +181,7 @@ class Lane:
         self._deadline_ms = min(self._deadline_ms, entry.deadline_ms)
         if self.fresh_at < len(self.fresh) and self.fresh[self.fresh_at].position <= entry.position:
             return  # It was withdrawn, and still stands where it stood.
-        index = index_of(self.front, entry.position, self.front_at)
-        if index < len(self.front) and self.front[index] is entry:
-            return
-        if index == self.front_at and index:
-            self.front_at -= 1
-            self.front[self.front_at] = entry
-        else:
-            self._trim_front()
-            self.front.insert(index_of(self.front, entry.position, self.front_at), entry)
+        self.front.add(entry)
 
     def add_loaded(self, entries: list[Entry]) -> None:
         if not entries:
@@ -195,23 +189,14 @@ class Lane:
         for entry in entries:
             assert entry.message is not None
             self._weigh(entry, entry.message)
-        if len(self.front) >= self._front_prune_at:
-            self._prune_front()
-        low = index_of(self.front, entries[0].position, self.front_at)
-        high = index_of(self.front, entries[-1].position + 1, low)
-        among = [old for old in self.front[low:high] if old.state == READY]
-        self.front[low:high] = sorted(among + entries, key=position_of) if among else entries
+            self.front.add(entry)
         self._refill_at = len(entries) * 3 // 4
 
     def take_expired(self, now_ms: i64, due: list[Entry], count_max: i64) -> i64:
         """Take ready entries that are overdue, wherever they stand. Returns the next deadline."""
         taken_from: i64 = len(due)
         if self._deadline_ms < now_ms:
-            self._prune_front()
-            self._deadline_ms = min(
-                _gather_due(self.front, 0, now_ms, due, count_max),
-                _gather_due(self.fresh, self.fresh_at, now_ms, due, count_max),
-            )
+            self._find_overdue(now_ms, due, count_max)
         soonest = self._deadline_ms
         if self.shelf is not None:
             soonest = min(soonest, wake_overdue(self.shelf, now_ms, due, count_max))
@@ -224,14 +209,22 @@ class Lane:
         return not self.weight and (self.shelf is None or not self.shelf.segments)
 
     def in_memory(self) -> i64:
-        return i64(len(self.fresh)) + len(self.front) - self.front_at
+        return i64(len(self.fresh)) + self.front.count
+
+    def in_memory_from(self, position: i64) -> list[Entry]:
+        """The next few entries in memory from a position. Some may no longer be ready."""
+        entries = self.front.chunk_from(position)
+        if entries:
+            return entries
+        index = index_of(self.fresh, position, self.fresh_at)
+        return self.fresh[index : index + _ENTRIES_PER_SLICE]
 
     def purge(self) -> None:
         """Settle all that is ready. Nothing is read from disk."""
-        for entry in self.front[self.front_at :] + self.fresh[self.fresh_at :]:
+        for entry in self.front.to_list() + self.fresh[self.fresh_at :]:
             if entry.state == READY:
                 self._forget(entry)
-        self.front, self.front_at = [], 0
+        self.front.clear()
         self._prune()
         kept: list[tuple[i64, i64]] = []
         if self.shelf is not None:
@@ -249,7 +242,7 @@ class Lane:
 
     def drop(self) -> None:
         """Let go of everything, taken entries included."""
-        for entry in self.front[self.front_at :] + self.fresh:
+        for entry in self.front.to_list() + self.fresh:
             if entry.state != SETTLED:
                 self._forget(entry)
         self._write_off(self.weight)
@@ -301,12 +294,10 @@ class Lane:
                 elif entry.position < untaken_from:
                     continue
                 elif self.agenda is not None and entry.deadline_ms < keep_until_ms:
-                    self.front.append(entry)
+                    self.front.add(entry)
                 else:
                     self._rest(entry)
             stored = stop
-        if keep_until_ms and self.agenda is not None and len(self.front) >= self._front_prune_at:
-            self._prune_front()
         del fresh[:count]
         self.fresh_at = max(self.fresh_at - count, i64(0))
         self._clear_if_weightless()
@@ -318,13 +309,13 @@ class Lane:
         written = self.store(weight_max)
         if self.weight <= goal:
             return written
-        front = self.front[self.front_at :]
-        self.front, self.front_at = [], 0
+        front = self.front.to_list()
+        self.front.clear()
         for entry in front:
             if entry.state == READY and entry.position < self.stored_until:
                 self._rest(entry)
             elif entry.state == READY:
-                self.front.append(entry)
+                self.front.add(entry)
         if front and self.shelf is not None:
             self.shelf.read_less_ahead()
         return written
@@ -354,11 +345,12 @@ class Lane:
         """Every message is ready again. Whoever still has a taken entry can do nothing with it."""
         self.era = i16((i64(self.era) + 1) & 0x7FFF)
         self.agenda = None
-        for entry in self.front[self.front_at :]:
+        for entry in self.front.to_list():
             if entry.state == READY and entry.position < self.stored_until:
                 self._rest(entry)
         unstored = [entry for entry in self.fresh if entry.state != SETTLED]
-        self.front, self.fresh, self.front_at, self.fresh_at = [], [], 0, 0
+        self.front.clear()
+        self.fresh, self.fresh_at = [], 0
         held_weight = self.weight
         for old in unstored:
             held_weight -= i64(old.weight)
@@ -376,12 +368,11 @@ class Lane:
         self.finish_replay()
 
     def replay_settled(self, first: i64, end: i64, durable_bytes: i64) -> None:
-        for entries in (self.front, self.fresh):
-            index = index_of(entries, first, self.front_at if entries is self.front else 0)
-            while index < len(entries) and entries[index].position < end:
-                if entries[index].state == READY:
-                    self._forget(entries[index])
-                index += 1
+        entries = self.front.chunk_from(first)
+        while entries and entries[0].position < end:
+            self._forget_ready(entries, 0, end)
+            entries = self.front.chunk_from(entries[-1].position + 1)
+        self._forget_ready(self.fresh, index_of(self.fresh, first, 0), end)
         self._clear_if_weightless()
         if self.shelf is not None and first < self.stored_until:
             self.shelf.erase_resting(first, end)
@@ -447,6 +438,34 @@ class Lane:
         self._release(entry)
         entry.state = SETTLED
 
+    def _forget_ready(self, entries: list[Entry], index: i64, end_position: i64) -> None:
+        while index < len(entries) and entries[index].position < end_position:
+            if entries[index].state == READY:
+                self._forget(entries[index])
+            index += 1
+
+    def _find_overdue(self, now_ms: i64, due: list[Entry], count_max: i64) -> None:
+        """Add the overdue entries in memory to `due`, until it has `count_max`.
+
+        A search goes on where the last one stopped, so that a mass expiry takes one pass.
+        """
+        soonest: i64 = NEVER
+        for low, high in ((self._sweep_from, i64(NEVER)), (i64(0), self._sweep_from)):
+            entries = self.in_memory_from(max(low, self.expires_from))
+            while entries and entries[0].position < high:
+                for entry in entries:
+                    if entry.state != READY or entry.position >= high:
+                        continue
+                    if entry.deadline_ms >= now_ms:
+                        soonest = min(soonest, entry.deadline_ms)
+                    elif len(due) < count_max:
+                        due.append(entry)
+                    else:
+                        self._sweep_from = entry.position
+                        return
+                entries = self.in_memory_from(entries[-1].position + 1)
+        self._deadline_ms, self._sweep_from = soonest, 0
+
     def _log_settled(self, first: i64, end: i64) -> None:
         log = self.backlog.log
         if log is not None:
@@ -463,17 +482,9 @@ class Lane:
     def _clear_if_weightless(self) -> None:
         if not self.weight:
             self.fresh.clear()
-            self.front.clear()
-            self.fresh_at = self.front_at = 0
-
-    def _trim_front(self) -> None:
-        if self.front_at > _PRUNE_AT_MIN + len(self.front) // 2:
-            self.front, self.front_at = self.front[self.front_at :], 0
-
-    def _prune_front(self) -> None:
-        self.front = [old for old in self.front[self.front_at :] if old.state == READY]
-        self.front_at = 0
-        self._front_prune_at = 2 * len(self.front) + _PRUNE_AT_MIN
+            self.fresh_at = 0
+            if self.front.count:
+                self.front.clear()
 
     def _prune(self) -> None:
         fresh = self.fresh
@@ -489,17 +500,3 @@ class Lane:
         del fresh[kept:]
         self.fresh_at = kept_taken
         self._prune_at = 2 * kept + _PRUNE_AT_MIN
-
-
-def _gather_due(
-    entries: list[Entry], start: i64, now_ms: i64, due: list[Entry], count_max: i64
-) -> i64:
-    soonest: i64 = NEVER
-    for index in range(start, i64(len(entries))):
-        entry = entries[index]
-        if entry.state == READY:
-            if entry.deadline_ms < now_ms and len(due) < count_max:
-                due.append(entry)
-            elif entry.deadline_ms < soonest:
-                soonest = entry.deadline_ms
-    return soonest

@@ -118,7 +118,7 @@ def _show_stored(
 
 
 def _in_memory(lane: Lane) -> list[Entry]:
-    return lane.front[lane.front_at :] + lane.fresh[lane.fresh_at :]
+    return lane.front.to_list() + lane.fresh[lane.fresh_at :]
 
 
 def _deadline_of(segment: Segment) -> int:

@@ -33,24 +33,18 @@ def is_live(lane: Lane, position: i64) -> bool:
 
 def first_ready(lane: Lane, position: i64) -> i64:
     """The first position from this one at which a message is ready, or NEVER."""
+    entries = _ready_in_memory(lane, position, 1)
     first: i64 = NEVER
-    if position < lane.stored_until:
-        first = _first_ready_in(lane.front, index_of(lane.front, position, lane.front_at))
-        if lane.shelf is not None and lane.shelf.resting:
-            first = lane.shelf.first_resting(position, first)
-    if first < lane.stored_until:
-        return first
-    return _first_ready_in(lane.fresh, index_of(lane.fresh, position, 0))
+    if entries:
+        first = entries[0].position
+    if position < lane.stored_until and lane.shelf is not None and lane.shelf.resting:
+        return lane.shelf.first_resting(position, first)
+    return first
 
 
 def glance(lane: Lane, count: i64) -> list[Entry]:
     """Stand-ins for the first ready entries."""
-    seen: list[Entry] = []
-    for entries, start in ((lane.front, lane.front_at), (lane.fresh, lane.fresh_at)):
-        stop = len(seen) + count
-        for entry in entries[start:]:
-            if entry.state == READY and len(seen) < stop:
-                seen.append(stand_in_for(entry))
+    seen = [stand_in_for(entry) for entry in _ready_in_memory(lane, 0, count)]
     stop = len(seen) + count
     for segment in [] if lane.shelf is None else lane.shelf.segments:
         slot = segment.find(RESTING, 0, segment.span) if segment.resting else segment.span
@@ -75,13 +69,11 @@ def stand_in_for(entry: Entry) -> Entry:
 
 def _in_memory(lane: Lane, position: i64) -> Entry | None:
     if position < lane.stored_until:
-        entries = lane.front
-        index = index_of(entries, position, lane.front_at)
-    else:
-        entries = lane.fresh
-        index = i64(len(entries)) - (lane.next_position - position)  # Unless there are gaps.
-        if not 0 <= index < len(entries) or entries[index].position != position:
-            index = index_of(entries, position, 0)
+        return lane.front.find(position)
+    entries = lane.fresh
+    index = i64(len(entries)) - (lane.next_position - position)  # Unless there are gaps.
+    if not 0 <= index < len(entries) or entries[index].position != position:
+        index = index_of(entries, position, 0)
     if index < len(entries) and entries[index].position == position:
         return entries[index]
     return None
@@ -89,15 +81,18 @@ def _in_memory(lane: Lane, position: i64) -> Entry | None:
 
 def _mark(lane: Lane, position: i64) -> i64:
     shelf = lane.shelf
-    if shelf is None or not shelf.segments:
-        return 0
-    segment = shelf.segment_of(position)
-    slot = position - segment.first
-    return segment.mark(slot) if 0 <= slot < segment.span else i64(0)
+    return i64(0) if shelf is None else shelf.mark(position)
 
 
-def _first_ready_in(entries: list[Entry], start: i64) -> i64:
-    for index in range(start, i64(len(entries))):
-        if entries[index].state == READY:
-            return entries[index].position
-    return NEVER
+def _ready_in_memory(lane: Lane, position: i64, count: i64) -> list[Entry]:
+    """The first `count` ready entries in memory from a position."""
+    ready: list[Entry] = []
+    while len(ready) < count:
+        entries = lane.in_memory_from(position)
+        if not entries:
+            break
+        for entry in entries:
+            if entry.state == READY and len(ready) < count:
+                ready.append(entry)
+        position = entries[-1].position + 1
+    return ready

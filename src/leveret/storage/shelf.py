@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Final, final
+from typing import TYPE_CHECKING, final
 
 from mypy_extensions import i64
 
@@ -14,14 +14,13 @@ from leveret.storage.disk import opened
 from leveret.storage.entry import TAKEN, Entry
 from leveret.storage.errors import DamageError
 from leveret.storage.layout import SEGMENTS, file_name
+from leveret.storage.position_reader import PositionReader, add_extent
 from leveret.storage.reader import Read
 from leveret.storage.record import read_message
 from leveret.storage.segment import LIVE, RESTING, Segment
 
 if TYPE_CHECKING:
     from leveret.storage.lane import Lane
-
-_NEAR_POSITIONS: Final = 16
 
 
 @final
@@ -34,8 +33,7 @@ class Shelf:
         self.resting: i64 = 0
         self._resting_from: i64 = NEVER  # No position before this one is resting.
         self._recent: Segment | None = None
-        self._loaded_until: i64 = 0
-        self._loading = False
+        self.is_loading = False
         self._read_ahead_bytes: i64 = 0
 
     def adopt(self, segment: Segment) -> None:
@@ -147,6 +145,14 @@ class Shelf:
             segment = self._recent = self.segments[self._index_of(position)]
         return segment
 
+    def mark(self, position: i64) -> i64:
+        """The mark of a position, which is 0 if it is settled or in no segment."""
+        if not self.segments:
+            return 0
+        segment = self.segment_of(position)
+        slot = position - segment.first
+        return segment.mark(slot) if 0 <= slot < segment.span else i64(0)
+
     def is_damaged(self) -> bool:
         return self.lane.backlog.damage is not None
 
@@ -168,50 +174,47 @@ class Shelf:
 
     def load(self) -> None:
         """Start to read the next resting messages. The lane is given their entries."""
-        if not self._loading:
-            self.load_from(self._lowest_resting(), True)
+        if not self.is_loading:
+            self.load_from(self._lowest_resting())
 
-    def load_from(self, position: i64, ahead: bool) -> None:
+    def load_from(self, position: i64) -> None:
         """Like `load`, from a resting position. It does nothing while another load is running."""
-        if self._loading or self.is_damaged():
+        if self.is_loading or self.is_damaged():
             return
-        self._loading = True
+        self.is_loading = True
         segment = self.segment_of(position)
-        first = segment.extent_of(position - segment.first)
-        end = first + 1
-        offset_max = segment.extent_offset(first) + self._read_ahead_bytes
-        while (
-            ahead and end < segment.extent_count() and segment.extent_offset(end + 1) <= offset_max
-        ):
-            high = segment.extent_slot(end + 1)
-            if segment.find(RESTING, segment.extent_slot(end), high) == high:
-                break
-            end += 1
-        self._loaded_until = segment.first + segment.extent_slot(end)
-        read = self._read(segment, [(first, end)], partial(self._loaded, segment), self._load_ended)
-        self._store.reader.submit(read)
+        ranges: list[tuple[i64, i64]] = []
+        slot, bytes_left = position - segment.first, self._read_ahead_bytes
+        while slot < segment.span and (bytes_left > 0 or not ranges):
+            extent = segment.extent_of(slot)
+            bytes_left -= add_extent(ranges, segment, extent)
+            slot = segment.find(RESTING, segment.extent_slot(extent + 1), segment.span)
+        self.read_extents(segment, ranges, partial(self._loaded, segment), self._load_ended)
 
-    def continues_at(self, position: i64) -> bool:
-        """Whether a load from there would about follow the last, so that reading ahead pays."""
-        return 0 <= position - self._loaded_until < _NEAR_POSITIONS
+    def load_only(self, positions: list[int], bytes_max: i64) -> None:
+        """Like `load_from`, for just these positions. Those that ascend share their reads."""
+        if not self.is_loading and not self.is_damaged():
+            self.is_loading = True
+            PositionReader(self, positions, bytes_max, self._load_one, self._load_ended).read_next()
 
     def read_less_ahead(self) -> None:
         self._read_ahead_bytes >>= 2
 
     def fetch(self, entries: list[Entry], ended: Callable[[], None]) -> None:
-        """Start to give back their messages to those of these taken entries that share a file."""
-        segment = self.segment_of(entries[0].position)
-        wanted: dict[int, Entry] = {}
-        extents: set[int] = set()
-        for entry in entries:
-            slot = entry.position - segment.first
-            if 0 <= slot < segment.span:
-                wanted[entry.position] = entry
-                extents.add(segment.extent_of(slot))
-        ranges = [(i64(extent), i64(extent + 1)) for extent in sorted(extents)]
-        self._store.reader.submit(
-            self._read(segment, ranges, partial(self._fetched, segment, wanted), ended)
-        )
+        """Start to give these taken entries their messages back."""
+        wanted: dict[int, Entry] = {entry.position: entry for entry in entries}
+        use = partial(self._fetched, wanted)
+        PositionReader(self, sorted(wanted), NEVER, use, ended).read_next()
+
+    def read_extents(
+        self,
+        segment: Segment,
+        ranges: list[tuple[i64, i64]],
+        use: Callable[[Records], None],
+        ended: Callable[[], None],
+    ) -> None:
+        """Start to read ranges of extents. `use` is given the records of each range."""
+        self._store.reader.submit(self._read(segment, ranges, use, ended))
 
     def read_from(
         self,
@@ -226,7 +229,7 @@ class Shelf:
         end, offset_max = first + 1, segment.extent_offset(first) + size
         while end < segment.extent_count() and segment.extent_offset(end) < offset_max:
             end += 1
-        self._store.reader.submit(self._read(segment, [(first, end)], use, ended))
+        self.read_extents(segment, [(first, end)], use, ended)
 
     def survey(
         self, segment: Segment, use: Callable[[Records], None], ended: Callable[[], None]
@@ -341,34 +344,38 @@ class Shelf:
         entries: list[Entry] = []
         try:
             while records.advance():
-                slot = records.position - segment.first
-                if segment.mark(slot) & RESTING:
-                    at = records.at + MESSAGE_AT
-                    message = read_message(records.block, at, self._store.bodies)
-                    entry = self.wake(segment, slot, message.size(), records.deadline_ms())
-                    entry.message = message
-                    entry.deliveries = segment.deliveries(slot, records.deliveries())
-                    entries.append(entry)
+                if segment.mark(records.position - segment.first) & RESTING:
+                    entries.append(self._wake_with_message(segment, records))
         finally:
             self.lane.add_loaded(entries)
 
+    def _load_one(self, segment: Segment, records: Records) -> None:
+        if segment.mark(records.position - segment.first) & RESTING:
+            self.lane.add_loaded([self._wake_with_message(segment, records)])
+
+    def _wake_with_message(self, segment: Segment, records: Records) -> Entry:
+        slot = records.position - segment.first
+        message = read_message(records.block, records.at + MESSAGE_AT, self._store.bodies)
+        entry = self.wake(segment, slot, message.size(), records.deadline_ms())
+        entry.message = message
+        entry.deliveries = segment.deliveries(slot, records.deliveries())
+        return entry
+
     def _load_ended(self) -> None:
         limits = self._store.limits
-        self._loading = False
+        self.is_loading = False
         self._read_ahead_bytes = min(
             2 * self._read_ahead_bytes + limits.block_bytes, limits.read_ahead_bytes
         )
         self.lane.backlog.progress()
 
-    def _fetched(self, segment: Segment, wanted: dict[int, Entry], records: Records) -> None:
-        while records.advance():
-            entry = wanted.get(records.position)
-            if entry is not None and entry.state == TAKEN and entry.message is None:
-                at = records.at + MESSAGE_AT
-                entry.message = read_message(records.block, at, self._store.bodies)
-                entry.deadline_ms = records.deadline_ms()
-                slot = records.position - segment.first
-                entry.deliveries = segment.deliveries(slot, records.deliveries())
+    def _fetched(self, wanted: dict[int, Entry], segment: Segment, records: Records) -> None:
+        entry = wanted[records.position]
+        if entry.state == TAKEN and entry.message is None:
+            entry.message = read_message(records.block, records.at + MESSAGE_AT, self._store.bodies)
+            entry.deadline_ms = records.deadline_ms()
+            slot = records.position - segment.first
+            entry.deliveries = segment.deliveries(slot, records.deliveries())
 
     def _copy_live(self, segment: Segment, records: Records) -> None:
         store = self._store

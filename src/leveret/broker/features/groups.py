@@ -53,6 +53,9 @@ _RETRY_MS: Final = 1000
 _KEY_BYTES_MAX: Final = 32
 _STEPS_PER_CALL: Final = 2048
 _KEPT_IN_MEMORY: Final = 256  # Of each group's messages.
+_READ_AHEAD_MAX: Final = 1 << 14
+_READ_AHEAD_GROWTH: Final = 4
+_WEIGHT_BEYOND_RECORD: Final = 320  # About what a message's objects add to its stored size.
 
 
 @final
@@ -85,6 +88,7 @@ class Groups:
         self._bytes: i64 = 0
         self._retry = Timer(queue.scheduler, queue.mark_changed, steady=True)
         self._steps: i64 = 0
+        self._taken_since_read: i64 = 0
         self.behind: i64 = 0  # How many tickets wait behind another of their group.
         self.is_looking = False  # The last `take` found nothing, but has not seen everything.
         self._holding_lanes = [
@@ -219,7 +223,7 @@ class Groups:
             entry = find(lane, position)
         if entry is None:  # No step is counted, or a waiting `get` would be woken at once.
             self.is_looking = True
-            lane.open_shelf().load_from(self._cursor, True)
+            lane.open_shelf().load_from(self._cursor)
         else:
             self._steps += 1
             self._cursor += 1
@@ -310,19 +314,17 @@ class Groups:
 
     def _take_offer(self) -> Entry | None:
         ticket: i64 = self._offers[0]
-        lane, position = self._queue.lane, ticket & POSITION_MASK
-        if not ticket & _IN_MAIN_LANE:
-            lane = self._lanes[self._priority_max - (ticket >> _PRIORITY_SHIFT)]
+        lane, position = self._lane_of(ticket), ticket & POSITION_MASK
         if position >= lane.committed_until:
             self.is_looking = True
             return None
         entry = find(lane, position)
         if entry is None and is_resting(lane, position):
-            shelf = lane.open_shelf()
-            shelf.load_from(position, shelf.continues_at(position))
+            self._read_ahead(lane, position)
             self.is_looking = True
             return None
         self._steps += 1
+        self._taken_since_read += 1
         heapq.heappop(self._offers)
         group = self._offered.pop(ticket, None)
         if group is None:
@@ -338,6 +340,54 @@ class Groups:
         if entry is not None:
             lane.withdraw(entry)
         return entry
+
+    def _lane_of(self, ticket: i64) -> Lane:
+        if ticket & _IN_MAIN_LANE:
+            return self._queue.lane
+        return self._lanes[self._priority_max - (ticket >> _PRIORITY_SHIFT)]
+
+    def _read_ahead(self, lane: Lane, position: i64) -> None:
+        """Start to read the message at a position, with those that are likely to follow it.
+
+        They may be anywhere in the lane. The batch grows with how many were taken since the last,
+        so a wrong forecast costs no more than a few times the work that was done.
+        """
+        shelf = lane.open_shelf()
+        if shelf.is_loading:
+            return
+        bytes_max: i64 = lane.backlog.store.limits.message_memory_bytes // 4
+        weight = shelf.segment_of(position).mean_size() + _WEIGHT_BEYOND_RECORD
+        count = min(_READ_AHEAD_GROWTH * self._taken_since_read, bytes_max // weight)
+        self._taken_since_read = 0
+        later: list[int] = [position]
+        earlier: list[int] = []
+        for ticket in self._forecast(min(count, i64(_READ_AHEAD_MAX))):
+            other = i64(ticket) & POSITION_MASK
+            if other != position and self._lane_of(ticket) is lane:
+                (later if other > position else earlier).append(other)
+        resting = [each for each in sorted(later) + sorted(earlier) if is_resting(lane, each)]
+        shelf.load_only(resting, bytes_max)
+
+    def _forecast(self, count: i64) -> list[int]:
+        """The next tickets to go, if each is acknowledged at once."""
+        offers = self._offers
+        tickets: list[int] = []
+        # A heap of tickets. Each has its index in `_offers`, or else in its group's `later`.
+        candidates: list[tuple[int, int, _Group | None]] = [(offers[0], 0, None)]
+        while candidates and len(tickets) < count:
+            ticket, index, group = heapq.heappop(candidates)
+            tickets.append(ticket)
+            following: i64 = index + 1
+            if group is None:
+                for child in range(2 * index + 1, min(2 * index + 3, len(offers))):
+                    heapq.heappush(candidates, (offers[child], child, None))
+                group = self._offered.get(ticket)
+                if group is not None:
+                    following = group.later_at
+            if group is not None and following < len(group.later):
+                heapq.heappush(candidates, (group.later[following], following, group))
+        self._steps += len(tickets) >> 1
+        return tickets
 
     def _release(self, group: _Group) -> None:
         group.holds -= 1

@@ -62,7 +62,7 @@ def check_all_ready(backlog, contents):
 def check_weights(backlog):
     """Of a copy that does not lead, where nothing is taken."""
     for lane in backlog.lanes.values():
-        entries = {id(entry): entry for entry in lane.fresh + lane.front[lane.front_at :]}
+        entries = {id(entry): entry for entry in lane.fresh + lane.front.to_list()}
         weight = sum(entry.weight for entry in entries.values() if entry.state == READY)
         require(lane.weight == weight, "memory has leaked", lane.key, lane.weight, weight)
 

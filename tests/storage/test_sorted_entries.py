@@ -1,0 +1,70 @@
+"""The chunked list of a lane's returned entries, against a dictionary."""
+
+from contextlib import closing
+from random import Random
+
+import pytest
+
+from leveret.message.message import Message, make_address
+from leveret.runtime.scheduler import NEVER
+from leveret.storage.entry import READY, TAKEN, Entry
+from leveret.storage.limits import StorageLimits
+from tests.support.manual import ManualNode
+
+
+@pytest.fixture
+def lane():
+    with closing(ManualNode(StorageLimits(reserve_bytes=16))) as node:
+        yield node.broker.store.backlog(1, False).lane(0)
+
+
+def push(lane, deadline_ms=NEVER):
+    return lane.push(Message(make_address("", ""), b"\0\0", b""), deadline_ms, False, 0)
+
+
+def take(lane):
+    entry = lane.peek()
+    lane.take(entry)
+    return entry
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_entries_are_found_and_leave_in_order_of_position(lane, seed):
+    random, entries, plain = Random(seed), lane.front, {}
+    for _ in range(12_000):
+        position, choice = random.randrange(6000), random.random()
+        if choice < 0.7:
+            plain[position] = Entry(lane, position, 0, NEVER)
+            entries.add(plain[position])
+        elif choice < 0.8 and position in plain:
+            assert entries.find(position) is plain[position]
+            assert entries.chunk_from(position)[0] is plain[position]
+            plain.pop(position).state = TAKEN
+        elif choice > 0.9 and entries.count:
+            first = entries.first()
+            entries.remove_first()
+            assert first.state == TAKEN or plain.pop(min(plain)) is first
+    listed = entries.to_list()
+    assert len(listed) == entries.count
+    assert [each for each in listed if each.state == READY] == [plain[key] for key in sorted(plain)]
+
+
+def test_a_requeue_moves_a_bounded_number_of_entries(lane):
+    taken = [push(lane) for _ in range(10_000)]
+    assert [take(lane) for _ in taken] == taken
+    for entry in Random(0).sample(taken, len(taken)):
+        lane.put_back(entry)
+    assert max(map(len, lane.front.chunks)) <= 512
+    assert [take(lane) for _ in taken] == taken
+
+
+def test_a_search_for_overdue_entries_finds_those_that_returned_behind_it(lane):
+    entries = [push(lane, 5 if number % 3 else 50) for number in range(900)]
+    held = [take(lane) for _ in range(30)]
+    expired, next_ms = [], 0
+    while next_ms < 10:
+        next_ms = lane.take_expired(10, expired, len(expired) + 70)
+        while held:
+            lane.put_back(held.pop())
+    assert next_ms == 50
+    assert sorted(expired) == [entry for entry in entries if entry.deadline_ms == 5]
