@@ -15,6 +15,9 @@ class NodeRecord(msgspec.Struct, frozen=True, tag="node"):
     name: str = ""  # Its name there.
     joined_at: int = 0  # The revision of etcd when it came with an empty disk.
     revision: int = 0  # It has seen etcd at this revision.
+    last_gap: int = 0  # The number of the last gap in etcd's history that it knows of.
+    changed_at: int = 0  # The revision of the last change in etcd that it has applied.
+    members: dict[str, bytes] = {}  # The `node/` keys as they were then.
 
 
 class VhostRecord(msgspec.Struct, frozen=True, tag="vhost"):

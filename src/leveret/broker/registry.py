@@ -34,6 +34,9 @@ class Registry(Protocol):
 
     def delete_queue(self, queue: Queue, if_empty: bool) -> Pending: ...
 
+    def delete_unused_queue(self, queue: Queue) -> Pending | None:
+        """Delete a queue by auto-delete or `x-expires`. None if that is put off."""
+
     def declare_exchange(self, vhost: VirtualHost, exchange: Exchange) -> Pending: ...
 
     def delete_exchange(

@@ -4,6 +4,7 @@ from functools import partial
 
 from leveret.broker.errors import not_found, precondition_failed
 from leveret.broker.queue import Queue
+from leveret.cluster.definitions.batches import Proposal
 from leveret.cluster.definitions.records import exchange_record
 from leveret.cluster.membership.records import NODE
 from leveret.cluster.node import ClusterNode
@@ -41,7 +42,7 @@ async def forget_node(cluster: ClusterNode, node: str) -> None:
         if has_stale_copy(cluster, queue, node):
             continue
         if exchange is None:
-            await agree(partial(plans.delete_queue, queue))
+            await agree(partial(_plan_deletion, cluster, queue, node))
         elif queue.id in cluster.replication.groups:
             await cluster.maintenance.force_promote(queue, members.name)
         else:
@@ -49,6 +50,12 @@ async def forget_node(cluster: ClusterNode, node: str) -> None:
             await agree(partial(plans.move_exchange, record, members.name))
     await registry.delete_keys([NODE + node])
     await registry.wait(registry.settled())
+
+
+def _plan_deletion(cluster: ClusterNode, queue: Queue, node: str) -> Proposal | None:
+    """The queue may have gained a copy elsewhere while earlier ones were deleted."""
+    is_lost = _holders(cluster, queue) == {node} and not has_stale_copy(cluster, queue, node)
+    return cluster.registry.plans.delete_queue(queue) if is_lost else None
 
 
 def _holders(cluster: ClusterNode, queue: Queue) -> set[str]:

@@ -47,6 +47,7 @@ class Applier:
         self._wait = wait
         self._removals: set[Pending] = set()
         self._stand_ins: dict[Pending, VirtualHost] = {}
+        self._policy_passes: list[Pending] = []  # Awaited last, so that they share one pass.
         self.on_displaced: list[Callable[[Queue], None]] = []
 
     async def apply(self, gone: Iterable[Keyed], present: Iterable[Keyed], agreed: Pending) -> None:
@@ -61,6 +62,8 @@ class Applier:
             if count % _CHANGES_PER_TURN == 0:
                 await asyncio.sleep(0)
                 self._broker.scheduler.read_clock()
+        while self._policy_passes:
+            await self._wait(self._policy_passes.pop())
 
     async def removals_ended(self) -> None:
         """All that has been deleted so far is gone, and durably so."""
@@ -154,7 +157,7 @@ class Applier:
             case TopicPermissionRecord():
                 broker.users.apply_topic_permission(record)
             case PolicyRecord():
-                await self._wait(broker.vhosts[record.vhost].policies.apply(record))
+                self._policy_passes.append(broker.vhosts[record.vhost].policies.apply(record))
             case ParameterRecord():
                 broker.parameters.apply(record)
 

@@ -16,6 +16,8 @@ from leveret.cluster.etcd.operations import (
 )
 from leveret.cluster.membership.members import Members
 
+PROPOSAL_OPERATIONS_MAX = OPERATIONS_MAX - 2  # A few are added to every transaction.
+
 _TRANSACTIONS_AT_ONCE = 8
 _OPERATION_BYTES = 2048  # Room for a key.
 
@@ -50,7 +52,7 @@ class Batch:
         size += sum(len(change.value) for change in changes if isinstance(change, Put))
         operations = max(len(self.compares) + len(compares), len(self.changes) + len(changes))
         if self.changes and (
-            operations > OPERATIONS_MAX
+            operations > PROPOSAL_OPERATIONS_MAX
             or size > TXN_BYTES_MAX // 2
             or written & self._touched
             or touched & self._written

@@ -7,11 +7,15 @@ import contextlib
 from functools import partial
 from typing import TYPE_CHECKING
 
-from leveret.broker.errors import RefusalError, precondition_failed
+from leveret.broker.errors import Code, RefusalError, not_found, precondition_failed
 from leveret.broker.exchange import Exchange
+from leveret.broker.queue import Queue
 from leveret.broker.vhost import VirtualHost
 from leveret.cluster.definitions.keys import binding_key
+from leveret.cluster.definitions.proposer import Plan
+from leveret.cluster.definitions.queues import QueueDeletions
 from leveret.cluster.definitions.records import is_temporary
+from leveret.cluster.errors import PeerDownError
 from leveret.cluster.membership.peer import Peer
 from leveret.cluster.traffic.traffic import Traffic
 from leveret.runtime.pending import Pending
@@ -24,21 +28,26 @@ _CASCADE_DEPTH_AWAITED = 8
 
 
 class Exchanges:
-    def __init__(self, registry: ClusterRegistry, traffic: Traffic) -> None:
+    def __init__(
+        self, registry: ClusterRegistry, traffic: Traffic, deletions: QueueDeletions
+    ) -> None:
         self._registry = registry
         self._members = registry.members
         self._traffic = traffic
+        self._deletions = deletions
         self._unused: set[Exchange] = set()  # Auto-delete exchanges that are being deleted.
         self._first_attempts: set[Pending] = set()
         self._members.handle("exchange.waiting", int, self._count_waiting, in_step=True)
+        self._members.handle("exchange.delete_unused", int, self._on_delete_unused, in_step=True)
 
     async def delete(self, vhost: VirtualHost, exchange: Exchange, if_unused: bool) -> None:
         room = exchange.waiting_room
-        if if_unused and room is not None and room.remote is not None:
-            waiting = await self._members.call(room.home, "exchange.waiting", room.id, int)
-            if waiting:
-                raise precondition_failed(f"{exchange.description} in use")
-        await self._delete(vhost, exchange, if_unused)
+        if not if_unused or room is None:
+            await self._delete(vhost, exchange, self._plan(vhost, exchange, if_unused))
+        elif room.remote is None:
+            await self._delete_if_empty(room)
+        else:
+            await self._ask_to_delete(exchange, room)
 
     def note_unused(self, vhost: VirtualHost, exchange: Exchange) -> None:
         """Every node tries, since the one that removed the last binding may have died."""
@@ -54,16 +63,55 @@ class Exchanges:
             for attempt in list(self._first_attempts):
                 await self._registry.wait(attempt)
 
-    def _count_waiting(self, peer: Peer, room_id: int) -> int:
-        room = self._traffic.queues.get(room_id)
-        return 0 if room is None else room.delayed()
+    async def _ask_to_delete(self, exchange: Exchange, room: Queue) -> None:
+        """Only the node that serves the waiting messages knows that there are none."""
+        members, plan = self._members, self._plan(room.vhost, exchange, True)
+        try:
+            revision = await members.call(room.home, "exchange.delete_unused", room.id, int)
+        except RefusalError as refusal:
+            if refusal.code != Code.NOT_IMPLEMENTED:
+                raise
+            # That node runs an earlier release, and can only count.
+            if await members.call(room.home, "exchange.waiting", room.id, int):
+                raise precondition_failed(f"{exchange.description} in use") from None
+            await self._delete(room.vhost, exchange, plan)
+        else:
+            await members.applied(revision)
 
-    async def _delete(self, vhost: VirtualHost, exchange: Exchange, if_unused: bool) -> None:
+    async def _on_delete_unused(self, peer: Peer, room_id: int) -> int:
+        if room_id in self._traffic.everything:
+            await self._delete_if_empty(self._served(room_id))
+        return self._members.mirror.revision
+
+    def _count_waiting(self, peer: Peer, room_id: int) -> int:
+        return _messages_in(self._served(room_id)) if room_id in self._traffic.everything else 0
+
+    def _served(self, room_id: int) -> Queue:
+        room = self._traffic.everything[room_id]
+        if room.remote is not None:
+            raise not_found(f"{room.description()} has changed its leader")
+        return room
+
+    async def _delete_if_empty(self, room: Queue) -> None:
+        """The exchange takes no message from the count until the deletion is agreed."""
+        exchange = room.delayed_exchange
+        if exchange is None or room.deleted:
+            return
+        deletion = room.doom
+        if deletion is None:
+            if exchange.bindings or _messages_in(room):
+                raise precondition_failed(f"{exchange.description} in use")
+            plan = self._deletions.in_this_epoch(room, self._plan(room.vhost, exchange, True))
+            deletion = self._deletions.begin(room, self._delete(room.vhost, exchange, plan), True)
+        await self._registry.wait(deletion)
+
+    def _plan(self, vhost: VirtualHost, exchange: Exchange, if_unused: bool) -> Plan:
+        return partial(self._registry.plans.delete_exchange, vhost, exchange, if_unused)
+
+    async def _delete(self, vhost: VirtualHost, exchange: Exchange, plan: Plan) -> None:
         registry = self._registry
         bindings = [b for b in exchange.bindings.values() if not is_temporary(b.destination)]
-        await registry.proposer.agree(
-            partial(registry.plans.delete_exchange, vhost, exchange, if_unused)
-        )
+        await registry.proposer.agree(plan)
         if bindings:
             doomed = [binding_key(vhost.name, binding) for binding in bindings]
             registry.proposer.start(registry.delete_keys(doomed))
@@ -75,8 +123,8 @@ class Exchanges:
     async def _delete_unused(self, vhost: VirtualHost, exchange: Exchange) -> None:
         # A running node that this one does not hear may have bound a temporary queue to it.
         if all(peer.is_introduced for peer in self._members.peers.values() if peer.is_live):
-            with contextlib.suppress(RefusalError):
-                await self._delete(vhost, exchange, True)
+            with contextlib.suppress(RefusalError, PeerDownError):
+                await self.delete(vhost, exchange, True)
         if self._is_due(vhost, exchange):
             self._members.spawn(self._try_later(vhost, exchange))
         else:
@@ -88,3 +136,7 @@ class Exchanges:
             await self._delete_unused(vhost, exchange)
         else:
             self._unused.remove(exchange)
+
+
+def _messages_in(room: Queue) -> int:
+    return room.ready() + room.delayed() + room.outbox_ready() + room.in_transit()

@@ -1,5 +1,8 @@
 """The transaction for each change of definitions. Each compares whatever it relies on."""
 
+from typing import cast
+
+import msgspec
 from msgspec.structs import replace
 
 from leveret.broker.binding import Binding, Destination
@@ -19,11 +22,10 @@ from leveret.broker.records import (
 )
 from leveret.broker.vhost import VirtualHost
 from leveret.cluster.definitions import keys
-from leveret.cluster.definitions.batches import Proposal
-from leveret.cluster.definitions.proposer import Proposer, TooSoonError
+from leveret.cluster.definitions.batches import PROPOSAL_OPERATIONS_MAX, Proposal
+from leveret.cluster.definitions.proposer import Plan, Proposer, TooSoonError
 from leveret.cluster.definitions.records import binding_record, exchange_record
 from leveret.cluster.etcd.operations import (
-    OPERATIONS_MAX,
     Compare,
     Delete,
     Entry,
@@ -33,6 +35,7 @@ from leveret.cluster.etcd.operations import (
     Unchanged,
 )
 from leveret.cluster.membership.members import Members
+from leveret.cluster.replication.protocol.group import Group
 
 
 def claimant(claim: Entry | None, boot_id: str) -> int:
@@ -76,13 +79,15 @@ class Plans:
         compares: list[Compare] = [self._unchanged(key)]
         changes: list[Put | Delete] = [Delete(key)]
         if isinstance(record, VhostRecord):
-            vhost_id = decode_record(entry.value).id
+            vhost = cast(VhostRecord, decode_record(entry.value))
+            if vhost.protected_from_deletion:
+                raise precondition_failed(f"vhost '{record.name}' is protected from deletion")
             kinds, nodes = (
                 (*keys.IN_VHOST, keys.NAMES, keys.STATES),
                 (self._members.name, *self._members.peers),
             )
             changes += [Delete(keys.within(kind, record.name), prefix=True) for kind in kinds]
-            changes += [Put(keys.drop_key(node, vhost_id), b"") for node in nodes]
+            changes += [Put(keys.drop_key(node, vhost.id), b"") for node in nodes]
         elif isinstance(record, UserRecord):
             rights, user = ("perm/", "topicperm/"), keys.escaped(record.name)
             compares += [NoneNewer(kind, self._mirror.revision) for kind in rights]
@@ -92,7 +97,7 @@ class Plans:
                 for entry in self._mirror.under(kind)
                 if entry.key.split("/")[2] == user
             ]
-            changes = [*theirs, *changes][:OPERATIONS_MAX]
+            changes = [*theirs, *changes][:PROPOSAL_OPERATIONS_MAX]
         return Proposal(compares, changes)
 
     def declare_queue(
@@ -131,19 +136,30 @@ class Plans:
         is_held = claimant(self._mirror.entries.get(key), self._members.boot_id) == queue_id
         return Proposal([self._unchanged(key)], [Delete(key)]) if is_held else None
 
+    def as_leader(self, queue: Queue, epoch: int, plan: Plan) -> Proposal | None:
+        """Make a plan that rests on what this node saw while it served the queue in that epoch.
+
+        Another leader may have had messages and consumers since, so a later epoch refuses it.
+        """
+        proposal = plan()
+        if proposal is not None and not self._still_leads(queue, epoch):
+            raise not_found(f"{queue.description()} has changed its leader")
+        return proposal
+
     def touch_queue(self, queue: Queue) -> Proposal | None:
         """After it, no deletion that was proposed earlier can go through."""
-        entry = self._entry_of(queue.vhost, queue)
+        entry = self._entry_of(queue.vhost, queue.delayed_exchange or queue)
         if entry is None:
             return None
-        return Proposal([self._unchanged(entry.key)], [Put(entry.key, entry.value)])
+        compares: list[Compare] = [self._unchanged(entry.key), self._same_group(queue)]
+        return Proposal(compares, [Put(entry.key, entry.value)])
 
     def delete_queue(self, queue: Queue) -> Proposal | None:
         entry = self._entry_of(queue.vhost, queue)
         if entry is None:
             return None
         return Proposal(
-            [self._unchanged(entry.key)],
+            [self._unchanged(entry.key), self._same_group(queue)],
             [
                 Delete(entry.key),
                 Delete(keys.bindings_to(queue.vhost.name, queue), prefix=True),
@@ -181,6 +197,7 @@ class Plans:
             Delete(keys.bindings_to(vhost.name, exchange), prefix=True),
         ]
         if exchange.waiting_room is not None:
+            compares.append(self._same_group(exchange.waiting_room))
             changes += self._drops(exchange.waiting_room)
         return Proposal(compares, changes)
 
@@ -222,6 +239,16 @@ class Plans:
         some = [key for key in doomed if key in self._mirror.entries]
         compares: list[Compare] = [self._unchanged(key) for key in some]
         return Proposal(compares, [Delete(key) for key in some]) if some else None
+
+    def _same_group(self, queue: Queue) -> Unchanged:
+        return self._unchanged(keys.state_key(queue.vhost.name, queue.id))
+
+    def _still_leads(self, queue: Queue, epoch: int) -> bool:
+        state = self._mirror.entries.get(keys.state_key(queue.vhost.name, queue.id))
+        if state is None:
+            return queue.remote is None
+        group, own = msgspec.json.decode(state.value, type=Group), self._members
+        return (group.epoch, group.leader, group.boot_id) == (epoch, own.name, own.boot_id)
 
     def _drops(self, queue: Queue) -> list[Put | Delete]:
         """Any node may have a copy of a replicated queue, or be about to."""

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import time
+from collections.abc import Coroutine
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from leveret.broker.queue import Queue
+from leveret.cluster.definitions.proposer import Plan
+from leveret.cluster.links.handshake import TRAFFIC
 from leveret.cluster.membership.peer import Peer
 from leveret.cluster.traffic.traffic import Traffic
 from leveret.runtime.pending import Pending
@@ -22,6 +26,7 @@ class QueueDeletions:
         self._registry = registry
         self._members = registry.members
         self._traffic = traffic
+        self._retrying: set[Queue] = set()
         self._members.handle("queue.delete", int, self._on_delete, in_step=True)
         traffic.delete_leaderless = self._delete_leaderless
 
@@ -38,14 +43,39 @@ class QueueDeletions:
         elif queue.doom is not None:
             deletion = queue.doom
         else:
-            deletion = queue.doom = registry.proposer.start(self._delete_stored(queue))
-            if if_empty:
-                _seal(queue, True)
-            deletion.then(partial(self._after_deletion, queue))
+            plan = self.in_this_epoch(queue, partial(registry.plans.delete_queue, queue))
+            deletion = self.begin(queue, self._delete_stored(queue, plan), if_empty)
         return registry.applier.unless_doomed(queue.vhost, deletion)
 
+    def delete_unused(self, queue: Queue) -> Pending | None:
+        """Delete a queue by auto-delete or `x-expires`. None if that is put off.
+
+        A replicated queue may be in use on a node that its leader is out of touch with: consumers
+        there are not cancelled, but wait for a leader.
+        """
+        if queue.remote is not None:
+            return None
+        if queue.is_replicated and not self._is_in_touch():
+            self._try_later(queue, was_in_touch=False)
+            return None
+        return self.delete(queue, False)
+
+    def in_this_epoch(self, queue: Queue, plan: Plan) -> Plan:
+        """Bind a plan to the epoch in which this node serves the queue now."""
+        epoch = self._epoch_of(queue)
+        return partial(self._registry.plans.as_leader, queue, epoch, plan)
+
+    def begin(self, queue: Queue, deletion: Coroutine[Any, Any, None], if_empty: bool) -> Pending:
+        """Run the deletion of a stored queue, or of a delayed exchange, that this node serves."""
+        ended = queue.doom = self._registry.proposer.start(deletion)
+        if if_empty:
+            _seal(queue, True)
+        ended.then(partial(self._after_deletion, queue))
+        return ended
+
     def _delete_leaderless(self, queue: Queue) -> Pending:
-        deletion = self._registry.proposer.start(self._delete_stored(queue))
+        plan = partial(self._registry.plans.delete_queue, queue)
+        deletion = self._registry.proposer.start(self._delete_stored(queue, plan))
         return self._registry.applier.unless_doomed(queue.vhost, deletion)
 
     async def _on_delete(self, peer: Peer, queue_id: int) -> None:
@@ -53,9 +83,9 @@ class QueueDeletions:
         if queue is not None:
             await self._registry.wait(self.delete(queue, False))
 
-    async def _delete_stored(self, queue: Queue) -> None:
+    async def _delete_stored(self, queue: Queue, plan: Plan) -> None:
         registry = self._registry
-        await registry.proposer.agree(partial(registry.plans.delete_queue, queue))
+        await registry.proposer.agree(plan)
         ending = queue.vhost.removals.ending.get((True, queue.name))
         if ending is not None:  # Its last dead letters are on their way.
             await registry.wait(ending)
@@ -65,11 +95,9 @@ class QueueDeletions:
         queue.doom = None
         if queue.deleted or self._registry.broker.stopping:
             return
-        queue.renew_lease()
         if queue.is_sealed and queue.loss is None:
             self._members.spawn(self._unseal(queue))
-        if queue.auto_delete:  # Nobody else would try again.
-            asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._delete_if_unused, queue)
+        self._try_later(queue, was_in_touch=True)
 
     async def _unseal(self, queue: Queue) -> None:
         """A deletion that timed out may yet go through, and it was meant for an empty queue."""
@@ -77,10 +105,36 @@ class QueueDeletions:
         if queue.doom is None and not queue.deleted:
             _seal(queue, False)
 
-    def _delete_if_unused(self, queue: Queue) -> None:
-        is_decided_here = queue.remote is None and not self._registry.broker.stopping
-        if is_decided_here and not queue.consumers.all:
-            self.delete(queue, False)
+    def _epoch_of(self, queue: Queue) -> int:
+        """A queue that becomes replicated while it is served begins in epoch 0."""
+        group = self._registry.groups.get(queue.id)
+        return 0 if group is None else group.epoch
+
+    def _is_in_touch(self) -> bool:
+        """Whether every running node has heard from this one lately, and can reach its queues."""
+        now, members = time.monotonic(), self._members
+        return members.paused is None and all(
+            TRAFFIC in peer.streams and now - peer.said.echo < peer.timing.silence
+            for peer in members.peers.values()
+            if peer.is_live and not peer.is_dead
+        )
+
+    def _try_later(self, queue: Queue, was_in_touch: bool) -> None:
+        queue.renew_lease()
+        if queue.auto_delete and queue not in self._retrying:  # Nobody else would try again.
+            self._retrying.add(queue)
+            retry = partial(self._retry, queue, self._epoch_of(queue), was_in_touch)
+            asyncio.get_running_loop().call_later(_RETRY_SECONDS, retry)
+
+    def _retry(self, queue: Queue, epoch: int, was_in_touch: bool) -> None:
+        self._retrying.remove(queue)
+        is_served = queue.remote is None and self._epoch_of(queue) == epoch
+        if not is_served or queue.deleted or queue.consumers.all or self._registry.broker.stopping:
+            return
+        if was_in_touch:
+            self.delete_unused(queue)
+        else:  # Consumers get a whole period to come back over a new link.
+            self._try_later(queue, self._is_in_touch())
 
 
 def _seal(queue: Queue, is_sealed: bool) -> None:

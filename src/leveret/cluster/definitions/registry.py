@@ -15,10 +15,11 @@ from leveret.broker.client import Client
 from leveret.broker.errors import not_found
 from leveret.broker.exchange import Exchange
 from leveret.broker.queue import Queue
-from leveret.broker.records import QueueRecord, Setting, UserRecord
+from leveret.broker.records import PolicyRecord, QueueRecord, Setting, UserRecord
 from leveret.broker.vhost import VirtualHost
 from leveret.cluster.definitions import keys
 from leveret.cluster.definitions.applier import Applier, Wait
+from leveret.cluster.definitions.batches import PROPOSAL_OPERATIONS_MAX
 from leveret.cluster.definitions.exchanges import Exchanges
 from leveret.cluster.definitions.placement import Placement
 from leveret.cluster.definitions.plans import Plans, is_full
@@ -27,9 +28,10 @@ from leveret.cluster.definitions.queues import QueueDeletions
 from leveret.cluster.definitions.records import is_temporary
 from leveret.cluster.definitions.temporary import BindingChange, Temporaries, link_of
 from leveret.cluster.errors import PeerDownError
-from leveret.cluster.etcd.operations import OPERATIONS_MAX, Put
+from leveret.cluster.etcd.operations import Put
 from leveret.cluster.membership.members import Members
 from leveret.cluster.membership.peer import Peer
+from leveret.cluster.replication.protocol.group import Group
 from leveret.cluster.traffic.traffic import Traffic
 from leveret.runtime.pending import NotYetError, Pending
 
@@ -53,11 +55,12 @@ class ClusterRegistry:
         self.applier = Applier(broker, wait)
         # Makes the copies of a new queue or waiting room, and gives the state that lists them.
         self.prepare_copies: Callable[[VirtualHost, QueueRecord | Exchange], Awaitable[Put | None]]
+        self.groups: dict[int, Group] = {}  # Of every replicated queue, by its id.
         self.temporaries = Temporaries(self)
         self._placement = Placement(members, traffic.homes)
         self._declares: dict[tuple[str, str], _Declare] = {}
         self._deletions = QueueDeletions(self, traffic)
-        self._exchanges = Exchanges(self, traffic)
+        self._exchanges = Exchanges(self, traffic, self._deletions)
         self._settling = Shared(self.proposer, self._settle_now)
         self._settings = Turns()  # A permission may be set right after its user.
         self._counted = Turns()  # Declares that `max-queues` applies to.
@@ -75,14 +78,16 @@ class ClusterRegistry:
         return self._settling.next()
 
     async def delete_keys(self, doomed: list[str]) -> None:
-        for start in range(0, len(doomed), OPERATIONS_MAX):
-            some = doomed[start : start + OPERATIONS_MAX]
+        for start in range(0, len(doomed), PROPOSAL_OPERATIONS_MAX):
+            some = doomed[start : start + PROPOSAL_OPERATIONS_MAX]
             await self.proposer.agree(partial(self.plans.delete_keys, some))
 
     # Settings
 
     def put(self, record: Setting) -> Pending:
         record = replace(record, id=self.broker.store.new_id())
+        if isinstance(record, PolicyRecord):  # Many that are set at once share a transaction.
+            return self._change(partial(self.plans.put_setting, record))
         return self.proposer.start(self._change_setting(partial(self.plans.put_setting, record)))
 
     def delete(self, record: Setting) -> Pending:
@@ -122,6 +127,9 @@ class ClusterRegistry:
 
     def delete_queue(self, queue: Queue, if_empty: bool) -> Pending:
         return self._deletions.delete(queue, if_empty)
+
+    def delete_unused_queue(self, queue: Queue) -> Pending | None:
+        return self._deletions.delete_unused(queue)
 
     def _begin_declare(self, record: QueueRecord, durable: bool, owner: Client | None) -> _Declare:
         key, vhost = (record.vhost, record.name), self.vhost(record.vhost)

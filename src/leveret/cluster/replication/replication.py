@@ -45,7 +45,7 @@ class Replication:
         self.timing = Timing(follower=lease / 5, resign=lease)
         traffic.hold_ms = round(3000 * lease)
         self.throttle = Throttle()
-        self.groups: dict[int, Group] = {}  # Of every replicated queue, by its id.
+        self.groups = registry.groups
         self.posts: dict[int, Post] = {}  # Of those that this node has, or should have, a copy of.
         self.links: dict[str, ReplicationLink] = {}
         self.draining: set[str] = set()
