@@ -21,13 +21,14 @@ from leveret.broker.intake import offer
 from leveret.broker.queue import Queue
 from leveret.broker.receipt import Receipt
 from leveret.broker.routing import STEERS_ROUTE, room_for
-from leveret.message.headers import copy_keys
+from leveret.message.headers import copy_keys, mark_as_republished
 from leveret.message.message import (
     DEDUPLICATION_KEY,
     DIRECT_REPLY_TO,
     GROUP_ID,
     HAS_BAD_EXPIRATION,
     HAS_COPIES,
+    HAS_DEATHS,
     HAS_DIRECT_REPLY_TO,
     HAS_DUE_TIME,
     HAS_ODD_KEY,
@@ -41,7 +42,7 @@ from leveret.runtime.pending import NotYetError
 if TYPE_CHECKING:
     from leveret.broker.session import Outlet
 
-_TO_ADMIT: Final = HAS_COPIES | HAS_USER_ID | HAS_DIRECT_REPLY_TO | HAS_BAD_EXPIRATION
+_TO_ADMIT: Final = HAS_COPIES | HAS_USER_ID | HAS_DIRECT_REPLY_TO | HAS_BAD_EXPIRATION | HAS_DEATHS
 _COPY_KEYS_MAX: Final = 4096
 _LEADING_INTEGER: Final = re.compile(r"([+-]?[0-9]+)(.*)", re.DOTALL)
 
@@ -170,6 +171,8 @@ class Publisher:
             properties.set_text(REPLY_TO, self._reply_queue.name)
         if message.notable & HAS_COPIES:
             message.blind_copies = _take_blind_copies(properties)
+        if message.notable & HAS_DEATHS:
+            mark_as_republished(message)
         message.properties = properties.encode()
         if message.notable & HAS_COPIES and len(copy_keys(message)) > _COPY_KEYS_MAX:
             raise precondition_failed(f"CC and BCC may have {_COPY_KEYS_MAX} keys together")

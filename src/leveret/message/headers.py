@@ -2,6 +2,8 @@
 
 from typing import Final
 
+from librt.strings import read_u32_be
+
 from leveret.message.message import Message, make_address
 from leveret.message.properties import EXPIRATION, Properties
 from leveret.message.table import (
@@ -26,6 +28,7 @@ MAXLEN: Final = "maxlen"
 DELIVERY_LIMIT: Final = "delivery_limit"
 
 _COUNT_MAX: Final = 1 << 62
+_ALL_DEATHS: Final = (1 << 31) - 1
 _KEY_HISTORY_BYTES_MAX: Final = 16 << 10
 
 
@@ -36,14 +39,25 @@ def with_headers(message: Message, added: Fields) -> Message:
 
 
 def without_headers(message: Message, names: list[str]) -> Message:
-    """A scanned copy, for another queue."""
+    """A scanned copy, for a user's move to another queue. It counts as republished."""
     properties = Properties(message.properties)
     headers = properties.headers()
     if any(name in headers for name in names):
         properties.set_headers({name: headers[name] for name in headers if name not in names})
     copy = message.amended(message.address, properties.encode())
     copy.scan()
+    if "x-death" in headers:
+        mark_as_republished(copy)
     return copy
+
+
+def mark_as_republished(message: Message) -> None:
+    """Leave its present `x-death` entries out of cycle detection. The header does not change.
+
+    How many of the oldest entries to leave out is kept as an integer after the BCC array, which is
+    stored and sent to other nodes with the message. Readers of that array pass over an integer.
+    """
+    message.blind_copies = _with_earlier_deaths(_bcc_array(message), _ALL_DEATHS)
 
 
 def last_death(message: Message) -> tuple[str | None, bytes]:
@@ -88,7 +102,11 @@ def dead_letter(
         properties.set_text(EXPIRATION, None)
     newest = split_table(encode_table(death))
     is_first = "x-death" not in headers
-    headers["x-death"] = _record_death(_deaths(headers), newest)
+    deaths = _deaths(headers)
+    earlier = min(_earlier_deaths(message), len(deaths))
+    if _index_of_repeat(deaths, newest) >= len(deaths) - earlier:
+        earlier -= 1  # That entry moves to the front.
+    headers["x-death"] = _record_death(deaths, newest)
     for field in ("reason", "queue", "exchange"):
         if is_first:
             headers[f"x-first-death-{field}"] = newest[field]
@@ -98,16 +116,19 @@ def dead_letter(
     properties.set_headers(headers)
     address = make_address(exchange, message.routing_key() if key is None else key)
     letter = message.amended(address, properties.encode())
-    if key is not None:
-        letter.blind_copies = b""
+    letter.blind_copies = _with_earlier_deaths(_bcc_array(message) if key is None else b"", earlier)
     letter.scan()
     return letter
 
 
 def queues_in_cycle(letter: Message) -> list[str]:
-    """The queues that it died in since it was last rejected. To re-enter one would be a loop."""
+    """The queues that it died in since it was last published or rejected.
+
+    To re-enter one would be a loop that no client takes part in.
+    """
     queues: list[str] = []
-    for death in _deaths(Properties(letter.properties).headers()):
+    deaths = _deaths(Properties(letter.properties).headers())
+    for death in deaths[: max(len(deaths) - _earlier_deaths(letter), 0)]:
         if death.get("reason") == encode_value(REJECTED):
             break
         queues.append(to_text(death.get("queue", b"")[5:]))
@@ -121,16 +142,37 @@ def _deaths(headers: Fields) -> list[Fields]:
     return [split_table(item[5:]) for item in items if item.startswith(b"F")]
 
 
-def _record_death(deaths: list[Fields], newest: Fields) -> bytes:
+def _bcc_array(message: Message) -> bytes:
+    hidden = message.blind_copies
+    return hidden[: 5 + int(read_u32_be(hidden, 1))] if hidden.startswith(b"A") else b""
+
+
+def _earlier_deaths(message: Message) -> int:
+    """How many of the oldest `x-death` entries it had already when it was last published."""
+    value = message.blind_copies[len(_bcc_array(message)) :]
+    count = decode_value(value) if len(value) else None
+    return count if isinstance(count, int) else 0
+
+
+def _with_earlier_deaths(bcc_array: bytes, count: int) -> bytes:
+    return bcc_array + encode_value(count) if count else bcc_array
+
+
+def _index_of_repeat(deaths: list[Fields], newest: Fields) -> int:
+    """The index of the entry with the same queue and reason, or -1."""
     for index, death in enumerate(deaths):
         if death.get("queue") == newest["queue"] and death.get("reason") == newest["reason"]:
-            value = death.get("count", b"V")
-            count = decode_value(value) if is_integer(value) else None
-            death["count"] = encode_value(
-                min(count, _COUNT_MAX) + 1 if isinstance(count, int) else 2
-            )
-            newest = deaths.pop(index)
-            break
+            return index
+    return -1
+
+
+def _record_death(deaths: list[Fields], newest: Fields) -> bytes:
+    index = _index_of_repeat(deaths, newest)
+    if index >= 0:
+        newest = deaths.pop(index)
+        value = newest.get("count", b"V")
+        count = decode_value(value) if is_integer(value) else None
+        newest["count"] = encode_value(min(count, _COUNT_MAX) + 1 if isinstance(count, int) else 2)
     # Each entry repeats CC, and all properties must fit in one frame.
     key_bytes = 0
     for death in [newest, *deaths]:

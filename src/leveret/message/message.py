@@ -28,6 +28,7 @@ HAS_BAD_EXPIRATION: Final = 8
 HAS_DUE_TIME: Final = 16
 HAS_DELAY: Final = 32
 HAS_ODD_KEY: Final = 64  # A group id or a de-duplication key that is not a string.
+HAS_DEATHS: Final = 128
 
 # The names of headers, as short strings.
 DELAY: Final = b"\x07x-delay"
@@ -36,6 +37,7 @@ DELIVER_AFTER: Final = b"\x0fx-deliver-after"
 GROUP_ID: Final = b"\x0ax-group-id"
 DEDUPLICATION_KEY: Final = b"\x16x-deduplication-header"
 
+_DEATHS: Final = b"\x07x-death"
 _DIRECT_REPLY_TO: Final = b"\x15amq.rabbitmq.reply-to"
 _OBJECT_BYTES: Final = 320  # A message, its byte strings and its place in a queue.
 
@@ -73,7 +75,9 @@ class Message:
         self.properties = properties  # The flags and the property list, as they arrived.
         self.body = body  # Empty if the body is in `file`.
         self.file: BodyFile | None = None
-        self.blind_copies = b""  # The value of a removed BCC header, for dead-lettering.
+        # For dead-lettering, and hidden from consumers: the value of a removed BCC header, and
+        # then what `headers.mark_as_republished` adds.
+        self.blind_copies = b""
         self.persistent = False
         self.priority: i64 = 0
         self.ttl_ms: i64 = NO_TTL
@@ -171,8 +175,12 @@ def _scan_headers(encoded: bytes, at: i64, end: i64) -> i64:
 
 def _scan_extension(encoded: bytes, at: i64, length: i64) -> i64:
     value_at = at + 1 + length
-    if length == 7 and encoded[at:value_at] == DELAY:
-        return HAS_DELAY
+    if length == 7:
+        name = encoded[at:value_at]
+        if name == DELAY:
+            return HAS_DELAY
+        if name == _DEATHS:
+            return HAS_DEATHS
     if length == 12 or length == 15:
         name = encoded[at:value_at]
         if name in (DELIVER_AT, DELIVER_AFTER):
