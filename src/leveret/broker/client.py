@@ -44,6 +44,8 @@ class Client:
         self.vhost = vhost
         self.user = user
         self.endpoint: Endpoint | None = None  # Only a connection has one.
+        self.client_id: str | None = None  # For topic permissions, if its protocol has one.
+        self._own_topic_permission: TopicPermission | None = None
         self.on_alarm: Callable[[], None] = do_nothing
         self._on_shut_down: Callable[[str], None] = _ignore_reason
         self.has_published = False
@@ -98,7 +100,13 @@ class Client:
         """With none, every routing key is allowed."""
         if exchange.routes_as != "topic":
             return None
-        return self.user.topic_permissions.get((self.vhost.name, exchange.name))
+        permission = self.user.topic_permissions.get((self.vhost.name, exchange.name))
+        if permission is None or self.client_id is None:
+            return permission
+        own = self._own_topic_permission
+        if own is None or own.record is not permission.record:
+            own = self._own_topic_permission = permission.for_client(self.client_id)
+        return own
 
     def require_topic(self, right: str, exchange: Exchange, key: str) -> None:
         permission = self.topic_permission(exchange)

@@ -20,6 +20,7 @@ from leveret.mqtt.neighbours import Claim
 from leveret.mqtt.properties import IN_ACK, read_properties
 from leveret.mqtt.publishing import too_large
 from leveret.mqtt.realm import Realms
+from leveret.mqtt.topics import word_of
 from leveret.runtime.pending import Pending
 from leveret.runtime.scheduler import Procedure
 from leveret.wire.agreement import agreed
@@ -227,6 +228,7 @@ class MqttConnection(SerialConnection):
             closed = kept.evict()
             if not closed.done:
                 yield closed
+        client.client_id = word_of(name)
         endpoint.heartbeat_seconds = handshake.keep_alive_seconds
         endpoint.client_properties = encode_table({"client_id": name, "product": "MQTT client"})
         self.open(client)

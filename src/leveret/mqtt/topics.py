@@ -55,6 +55,16 @@ def key_of(topic: bytes) -> bytes:
     return _swap(topic)
 
 
+def word_of(client_id: str) -> str:
+    """The word of a routing key that stands for the level `client_id`.
+
+    An id with a separator or a wildcard would reach other clients' topics, so it gets a word that
+    no topic or filter can hold.
+    """
+    level = client_id.encode()
+    return "\0" if b"/" in level or _is_wild(level) else _swap(level).decode()
+
+
 def address_of(key: bytes) -> bytes:
     """Nothing if the key is too long."""
     if len(key) > TOPIC_BYTES_MAX:

@@ -23,7 +23,7 @@ from leveret.broker.session import Session
 from leveret.message.message import HAS_DUE_TIME, Message
 from leveret.mqtt.neighbours import commits_elsewhere
 from leveret.mqtt.records import WillRecord
-from leveret.mqtt.topics import address_of
+from leveret.mqtt.topics import address_of, word_of
 from leveret.runtime.pending import Pending
 from leveret.runtime.scheduler import Timer
 
@@ -118,6 +118,7 @@ class Will:
             if self._user is None:
                 raise access_refused(f"there is no user '{record.user}'")
             client = Client(self._realm.vhost, self._user)
+            client.client_id = word_of(self.client_id)
             try:
                 self._publish_as(Session(client, NoOutlet(), 0).publisher, record)
             finally:

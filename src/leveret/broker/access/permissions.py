@@ -3,6 +3,9 @@
 import re
 from typing import Final
 
+from msgspec.structs import replace
+
+from leveret.broker.errors import RefusalError
 from leveret.broker.patterns import Pattern, PatternTooSlowError
 from leveret.broker.records import PermissionRecord, TopicPermissionRecord
 
@@ -11,7 +14,7 @@ WRITE: Final = "write"
 READ: Final = "read"
 
 _DECISIONS_KEPT = 256
-_VARIABLE = re.compile(r"\{(username|vhost)\}")
+_VARIABLE = re.compile(r"\{(username|vhost|client_id)\}")
 
 
 class _Rule:
@@ -47,15 +50,33 @@ class Permission:
 
 
 class TopicPermission:
-    """Making one refuses an invalid pattern. `{username}` and `{vhost}` stand for those names."""
+    """Making one refuses an invalid pattern. `{username}` and `{vhost}` stand for those names.
 
-    def __init__(self, record: TopicPermissionRecord) -> None:
+    So does `{client_id}` in the copy that `for_client` makes. Elsewhere it is plain text.
+    """
+
+    def __init__(self, record: TopicPermissionRecord, client_id: str | None = None) -> None:
         self.record = record
-        names = {"username": re.escape(record.user), "vhost": re.escape(record.vhost)}
+        names = {"username": record.user, "vhost": record.vhost}
+        patterns = {variable: re.escape(name) for variable, name in names.items()}
+        if client_id is not None:  # A dot inside a level of a topic is a slash in the key.
+            patterns = {key: text.replace(r"\.", "[./]") for key, text in patterns.items()}
+        patterns["client_id"] = re.escape("{client_id}" if client_id is None else client_id)
         self._rules = {
-            right: _Rule(_VARIABLE.sub(lambda found: names[found[1]], getattr(record, right)))
+            right: _Rule(_VARIABLE.sub(lambda found: patterns[found[1]], getattr(record, right)))
             for right in (WRITE, READ)
         }
+        used = _VARIABLE.findall(f"{record.write} {record.read}")
+        self._differs_by_client = any(key not in names or "." in names[key] for key in used)
+
+    def for_client(self, client_id: str) -> "TopicPermission":
+        """The permission of an MQTT client, whose id is given as a word of a routing key."""
+        if not self._differs_by_client:
+            return self
+        try:
+            return TopicPermission(self.record, client_id)
+        except RefusalError:  # The id makes a pattern too large, or invalid.
+            return TopicPermission(replace(self.record, write="(?!)", read="(?!)"))
 
     def allows(self, right: str, key: str) -> bool:
         return self._rules[right].allows(key)
