@@ -73,7 +73,7 @@ class Broker:
         return url.replace("://", f"://{user}:{password}@", 1) + path
 
     def __enter__(self) -> Self:
-        instance = self._enter()
+        instance = self._enter(owns_loop=True)
         try:
             self._thread = LoopThread()
             self._thread.call(instance.start())
@@ -94,7 +94,7 @@ class Broker:
             instance.remove_files()
 
     async def __aenter__(self) -> Self:
-        instance = self._enter()
+        instance = self._enter(owns_loop=False)
         try:
             await instance.start()
         except BaseException:
@@ -110,10 +110,10 @@ class Broker:
             self._instance = None
             instance.remove_files()
 
-    def _enter(self) -> Instance:
+    def _enter(self, owns_loop: bool) -> Instance:
         if self._instance is not None:
             raise RuntimeError("this Broker is running already")
-        self._instance = Instance(self._settings, self._is_temporary)
+        self._instance = Instance(self._settings, self._is_temporary, owns_loop)
         return self._instance
 
     def _entered(self) -> Instance:

@@ -5,8 +5,10 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
+from leveret.broker.faults import call_guarded
 from leveret.broker.inspection.browse import BYTES_MAX, Browse, Sighting
 from leveret.broker.queue import Queue
 from leveret.broker.records import PermissionRecord, VhostRecord
@@ -146,7 +148,7 @@ class BrokerControl:
         async def run() -> _T:
             await settle(node)
             node.host.scheduler.read_clock()
-            result = action(node)
+            result = call_guarded(node.host.scheduler, partial(action, node))
             await settle(node)
             return result
 

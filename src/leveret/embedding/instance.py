@@ -22,9 +22,9 @@ _log = logging.getLogger("leveret")
 class Instance:
     """It keeps its data, its ports and its clock from one `start` to the next."""
 
-    def __init__(self, settings: Settings, is_temporary: bool) -> None:
+    def __init__(self, settings: Settings, is_temporary: bool, owns_loop: bool) -> None:
         self.settings = settings
-        self.conditions = Conditions(_GOODBYE_SECONDS)
+        self.conditions = Conditions(_GOODBYE_SECONDS, owns_loop=owns_loop)
         self._is_temporary = is_temporary
         self._temporary_dir: str | None = None
         self._node: Node | None = None

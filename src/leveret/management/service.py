@@ -7,6 +7,7 @@ from typing import cast
 from aiohttp import web
 
 from leveret.broker.errors import RefusalError
+from leveret.broker.faults import call_guarded, stop_if_fatal
 from leveret.management.console.files import ConsoleFiles, is_console_path
 from leveret.management.context import Context
 from leveret.management.definitions.importing import import_definitions
@@ -125,7 +126,7 @@ class Service:
 
     async def _run(self, call: Call, body: list[object]) -> object:
         self._broker.scheduler.read_clock()
-        self._broker.dispatcher.run()
+        call_guarded(self._broker.scheduler, self._broker.dispatcher.run)
         return await call.route.handler(call, *body)
 
     def _as_api_error(self, error: Exception) -> ApiError:
@@ -133,7 +134,8 @@ class Service:
             return error
         if isinstance(error, RefusalError):
             return from_refusal(error)
-        if not isinstance(error, ConnectionError):
+        has_stopped = stop_if_fatal(self._broker.scheduler, error)
+        if not has_stopped and not isinstance(error, ConnectionError):
             # Without the error's text, which may quote the request.
             frames = "".join(traceback.format_tb(error.__traceback__))
             self._log.warning("A request failed. Traceback:\n%s%s", frames, type(error).__name__)

@@ -35,6 +35,8 @@ class Scheduler:
         # The time stands still between calls to `read_clock`, so a batch sees one instant.
         self.now_ms: i64 = host.now_ms()
         self.jobs_running = 0
+        self.failure: BaseException | None = None  # Once set, no task or timer runs again.
+        self.on_failure: Callable[[BaseException], None] | None = None
         self._phases: list[list[Task]] = [[] for _ in range(SYNC + 1)]
         self._turn_requested = False
         self._timers: list[tuple[int, int, Timer]] = []
@@ -50,7 +52,15 @@ class Scheduler:
         self.read_clock()
         return self.now_ms - began_ms >= _SLICE_MS
 
+    def fail(self, error: BaseException) -> None:
+        """Stop for good, since state may be half changed. Nothing more is written or sent."""
+        if self.failure is None:
+            self.failure = error
+            if self.on_failure is not None:
+                self.on_failure(error)
+
     def run_turn(self) -> None:
+        """Raises `failure`, also one that a task has caught."""
         self._turn_requested = True
         self.read_clock()
         if self._wake_ms <= self.now_ms:
@@ -60,7 +70,9 @@ class Scheduler:
             if tasks:
                 self._phases[phase] = []
                 for task in tasks:
+                    self._require_running()
                     task.run()
+        self._require_running()
         self._turn_requested = False
         if any(self._phases):
             self._request_turn()
@@ -114,6 +126,10 @@ class Scheduler:
             heapq.heapify(self._timers)
             self._stale_timers = 0
 
+    def _require_running(self) -> None:
+        if self.failure is not None:
+            raise self.failure
+
     def _live_timers(self) -> list[Timer]:
         return [row[2] for row in self._timers if row[1] == row[2].ticket]
 
@@ -133,6 +149,7 @@ class Scheduler:
             _, ticket, timer = heapq.heappop(self._timers)
             if ticket == timer.ticket:
                 fired += 1
+                self._require_running()
                 timer.fire()
             else:
                 self._stale_timers -= 1

@@ -9,10 +9,10 @@ from typing import cast
 from leveret.broker.broker import Broker
 from leveret.broker.endpoint import Endpoint
 from leveret.broker.errors import Code, RefusalError
+from leveret.broker.faults import stop_if_fatal
 from leveret.plugin import Connection, Link
 from leveret.server.loop_host import LoopHost
 from leveret.server.plugins.faults import FAULTS, Faults
-from leveret.storage.errors import StorageError
 from leveret.wire.connection import BaseConnection
 
 Connect = Callable[[Broker, Link], Connection]
@@ -44,7 +44,7 @@ class ClientSocket(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         endpoint = self._sockets.describe(transport)
-        if endpoint is None or self._sockets.broker.stopping:
+        if endpoint is None or self._sockets.broker.stopping or self._host.is_halted():
             self._transport.abort()
             return
         self.endpoint, endpoint.abort = endpoint, self._transport.abort
@@ -122,9 +122,9 @@ class ClientSocket(asyncio.Protocol):
 
     def _note_fault(self, error: BaseException) -> None:
         peer = self.endpoint.peer()
-        if isinstance(error, StorageError):
-            self._host.fail(error)
-        elif isinstance(error, RefusalError):
+        if stop_if_fatal(self._host.scheduler, error):
+            return
+        if isinstance(error, RefusalError):
             self._sockets.broker.connection_log.warning("Closed %s: %r", peer, str(error))
         elif self._protocol.faults is not None:
             self._protocol.faults.note(f"in the connection of {peer}", error, may_quote=False)

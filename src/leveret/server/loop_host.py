@@ -7,11 +7,21 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+from leveret.broker.faults import stop_if_fatal
 from leveret.runtime.pending import Pending
 from leveret.runtime.scheduler import Scheduler
 
 _THREADS = 12  # More than storage ever keeps busy, so that a sync never waits for a thread.
 _SLEEP_SECONDS_MAX = 3600
+
+
+def _as_exception(error: BaseException) -> BaseException:
+    """Raised as they are, a `SystemExit` or a cancellation would pass for a clean stop."""
+    if isinstance(error, Exception):
+        return error
+    wrapped = RuntimeError(f"the broker was interrupted by {type(error).__name__}")
+    wrapped.__cause__ = error
+    return wrapped
 
 
 class LoopHost:
@@ -26,6 +36,7 @@ class LoopHost:
         # Set if the core raises. Its state is then not to be trusted, so nothing more runs.
         self.failure: asyncio.Future[BaseException] = self._loop.create_future()
         self.scheduler = Scheduler(self)
+        self.scheduler.on_failure = self.fail
 
     def now_ms(self) -> int:
         return (self._epoch_ns + time.monotonic_ns()) // 1_000_000 + self.ahead_ms
@@ -52,13 +63,24 @@ class LoopHost:
         if not self._halted:
             try:
                 call()
-            except Exception as error:
+            except BaseException as error:
                 self.fail(error)
+                if not isinstance(error, Exception):  # Such as Ctrl-C, in an embedding program.
+                    raise
 
     def fail(self, error: BaseException) -> None:
         self._halted = True
+        self.scheduler.fail(error)
         if not self.failure.done():
-            self.failure.set_result(error)
+            self.failure.set_result(_as_exception(error))
+
+    def raise_failure(self) -> None:
+        if self.failure.done():
+            raise self.failure.result()
+
+    def watch_loop(self) -> None:
+        """Also look at the exceptions of tasks and callbacks that nobody catches."""
+        self._loop.set_exception_handler(self._handle_uncaught)
 
     def is_halted(self) -> bool:
         return self._halted
@@ -73,8 +95,7 @@ class LoopHost:
             await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         finally:
             pending.forget(resolve)
-        if self.failure.done():
-            raise self.failure.result()
+        self.raise_failure()
         if pending.failure is not None:
             raise pending.failure
 
@@ -83,6 +104,11 @@ class LoopHost:
         if self._alarm_clock is not None:
             self._alarm_clock.cancel()
         self._threads.shutdown(cancel_futures=True)
+
+    def _handle_uncaught(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        error = context.get("exception")
+        if error is None or not stop_if_fatal(self.scheduler, error):
+            loop.default_exception_handler(context)
 
     def _wake(self, when_ms: int) -> None:
         if self.now_ms() < when_ms:  # The loop's timers may be a little early.

@@ -56,6 +56,7 @@ class Conditions:
     goodbye_seconds: float = _GOODBYE_SECONDS  # For clients to answer, when it stops.
     clock_ahead_ms: int = 0
     former_listeners: tuple[Listener, ...] = ()  # Their ports are taken again.
+    owns_loop: bool = True  # If not, the loop's exception handler is left alone.
     asked_to_stop: asyncio.Event | None = None  # Ends the wait to join a cluster.
 
 
@@ -69,6 +70,8 @@ async def run_node(settings: Settings, conditions: Conditions) -> AsyncIterator[
     definitions = _read_definitions(settings)
     with contextlib.ExitStack() as resources:
         host = LoopHost(conditions.clock_ahead_ms)
+        if conditions.owns_loop:
+            host.watch_loop()
         plugins = load_plugins(settings, host.scheduler)
         running = RunningPlugins(plugins)
         broker, cluster = _open_broker(settings, host, plugins, resources)
@@ -132,6 +135,7 @@ async def run_node(settings: Settings, conditions: Conditions) -> AsyncIterator[
             await service.stop()
             await running.stop()
             await _stop(host, broker, sockets, cluster, conditions.goodbye_seconds)
+        host.raise_failure()  # One that came while it stopped.
 
 
 def _read_definitions(settings: Settings) -> dict[Path, bytes]:

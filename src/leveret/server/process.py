@@ -59,8 +59,7 @@ async def _serve(settings: Settings) -> None:
         either: list[asyncio.Future[Any]] = [stopping, node.host.failure]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         stopping.cancel()
-        if node.host.failure.done():
-            raise node.host.failure.result()
+        node.host.raise_failure()
 
 
 def _raise_descriptor_limit() -> None:

@@ -12,6 +12,7 @@ from librt.strings import BytesWriter, write_i32_be, write_i64_be
 from mypy_extensions import i64, u8
 
 from leveret.message.message import BodyFile, Message
+from leveret.runtime.scheduler import Scheduler
 from leveret.storage.entry import Entry
 from leveret.storage.journal import Journal
 from leveret.storage.layout import BODIES, file_name
@@ -34,7 +35,10 @@ LANE_ENTRY_BYTES: Final = 33
 
 @final
 class Log:
-    def __init__(self, journal: Journal) -> None:
+    """An entry that is cut short stops the broker, even if a caller swallows the exception."""
+
+    def __init__(self, scheduler: Scheduler, journal: Journal) -> None:
+        self._scheduler = scheduler
         self._journal = journal
         self._message: Message | None = None
         self._message_batch: i64 = -1
@@ -45,33 +49,45 @@ class Log:
         self._run_offset: i64 = -1
 
     def define(self, key: str, value: bytes | None) -> None:
-        out = self._journal.begin_entry()
-        out.append(u8(UNDEFINE) if value is None else u8(DEFINE))
-        write_sized(out, key.encode())
-        if value is not None:
-            write_sized(out, value)
+        try:
+            out = self._journal.begin_entry()
+            out.append(u8(UNDEFINE) if value is None else u8(DEFINE))
+            write_sized(out, key.encode())
+            if value is not None:
+                write_sized(out, value)
+        except BaseException as error:
+            self._scheduler.fail(error)
+            raise
 
     def drop(self, queue_id: i64) -> None:
-        out = self._journal.begin_entry()
-        out.append(u8(DROP))
-        write_i64_be(out, queue_id)
+        try:
+            out = self._journal.begin_entry()
+            out.append(u8(DROP))
+            write_i64_be(out, queue_id)
+        except BaseException as error:
+            self._scheduler.fail(error)
+            raise
 
     def enqueue(self, entry: Entry, message: Message) -> None:
-        journal = self._journal
-        if message is not self._message or journal.sealed_offset != self._message_batch:
-            self._message, self._message_batch = message, journal.sealed_offset
-            out = journal.begin_entry()
-            out.append(u8(MESSAGE))
-            write_head(out, message)
-            journal.finish_entry(message.body)
-            if message.file is not None:
-                self.sync_body(message.file)
-        out = self._begin(ENQUEUE, entry.lane, entry.position)
-        write_i64_be(out, entry.deadline_ms)
-        write_i32_be(out, entry.deliveries)
-        shipper = entry.lane.backlog.shipper
-        if shipper is not None:
-            shipper.enqueue(entry, message)
+        try:
+            journal = self._journal
+            if message is not self._message or journal.sealed_offset != self._message_batch:
+                self._message, self._message_batch = message, journal.sealed_offset
+                out = journal.begin_entry()
+                out.append(u8(MESSAGE))
+                write_head(out, message)
+                journal.finish_entry(message.body)
+                if message.file is not None:
+                    self.sync_body(message.file)
+            out = self._begin(ENQUEUE, entry.lane, entry.position)
+            write_i64_be(out, entry.deadline_ms)
+            write_i32_be(out, entry.deliveries)
+            shipper = entry.lane.backlog.shipper
+            if shipper is not None:
+                shipper.enqueue(entry, message)
+        except BaseException as error:
+            self._scheduler.fail(error)
+            raise
 
     def sync_body(self, file: BodyFile) -> None:
         """Before the open batch is written."""
@@ -80,30 +96,38 @@ class Log:
             self._journal.sync_first(file_name(BODIES, file.id))
 
     def deliver(self, entry: Entry) -> None:
-        write_i32_be(self._begin(DELIVER, entry.lane, entry.position), entry.deliveries)
-        shipper = entry.lane.backlog.shipper
-        if shipper is not None:
-            shipper.deliver(entry)
+        try:
+            write_i32_be(self._begin(DELIVER, entry.lane, entry.position), entry.deliveries)
+            shipper = entry.lane.backlog.shipper
+            if shipper is not None:
+                shipper.deliver(entry)
+        except BaseException as error:
+            self._scheduler.fail(error)
+            raise
 
     def settle(self, lane: Lane, first: i64, end: i64) -> None:
         """Whatever is left of the positions from `first` up to `end` is gone."""
-        journal = self._journal
-        if (
-            lane is self._run_lane
-            and first == self._run_end
-            and journal.end_offset() == self._run_offset
-        ):
-            out = journal.buffer
-            out.truncate(len(out) - 16)
-        else:
-            out = self._begin(SETTLE, lane, first)
-            self._run_lane, self._run_first = lane, first
-        write_i64_be(out, end - self._run_first)
-        write_i64_be(out, lane.durable_bytes)
-        self._run_end, self._run_offset = end, journal.end_offset()
-        shipper = lane.backlog.shipper
-        if shipper is not None:
-            shipper.settle(lane, first, end)
+        try:
+            journal = self._journal
+            if (
+                lane is self._run_lane
+                and first == self._run_end
+                and journal.end_offset() == self._run_offset
+            ):
+                out = journal.buffer
+                out.truncate(len(out) - 16)
+            else:
+                out = self._begin(SETTLE, lane, first)
+                self._run_lane, self._run_first = lane, first
+            write_i64_be(out, end - self._run_first)
+            write_i64_be(out, lane.durable_bytes)
+            self._run_end, self._run_offset = end, journal.end_offset()
+            shipper = lane.backlog.shipper
+            if shipper is not None:
+                shipper.settle(lane, first, end)
+        except BaseException as error:
+            self._scheduler.fail(error)
+            raise
 
     def freeze(self) -> None:
         """Entries written so far must no longer change, as when a checkpoint has taken them in."""

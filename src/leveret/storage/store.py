@@ -48,7 +48,7 @@ class Store:
         self.catalog = Catalog(disk)
         self.space = Space(scheduler, disk, limits, self._reassess)
         self.journal = Journal(scheduler, disk, self.space, limits, self._reassess)
-        self.log = Log(self.journal)
+        self.log = Log(scheduler, self.journal)
         self.sharing = Sharing(self.journal)
         self.garbage = Garbage(scheduler, disk, self.space, self.journal)
         self.bodies = Bodies(disk, self.space, self.garbage, random)

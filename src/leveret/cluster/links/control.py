@@ -17,11 +17,11 @@ import msgspec
 from msgspec import Raw, Struct
 
 from leveret.broker.errors import Code, RefusalError
+from leveret.broker.faults import stop_if_fatal
 from leveret.cluster.errors import LinkError, PeerDownError
 from leveret.cluster.etcd.mirror import Mirror
 from leveret.cluster.links.stream import Stream
 from leveret.cluster.tasks import Signal, Tasks
-from leveret.storage.errors import StorageError
 
 MESSAGE_BYTES_MAX: Final = 16 << 20
 
@@ -261,8 +261,7 @@ class ControlLink:
             self._refuse(number, error)
 
     def _refuse(self, number: int, error: Exception) -> None:
-        if isinstance(error, StorageError):
-            self._tasks.loop.fail(error)
+        if stop_if_fatal(self._tasks.loop.scheduler, error):
             return
         if not isinstance(error, RefusalError):
             _log.error("A fault in Leveret on a message of node %r.", self._name, exc_info=error)

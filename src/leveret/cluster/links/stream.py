@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import Protocol, cast
 
 from leveret.broker.endpoint import Endpoint
+from leveret.broker.faults import stop_if_fatal
 from leveret.cluster.errors import LinkError
 from leveret.cluster.tasks import Loop, Signal
 from leveret.cluster.tls import fingerprint
-from leveret.storage.errors import StorageError
 
 _EARLY_BYTES_MAX = 4096
 
@@ -176,11 +176,12 @@ class Stream(asyncio.Protocol):
         self._loop.scheduler.read_clock()
         try:
             action(*arguments)
-        except StorageError as error:
-            self._loop.fail(error)
         except LinkError as error:
             _log.warning("Closed the link with %s: %s.", self.endpoint.peer(), error)
             self.drop()
-        except Exception:
-            _log.exception("A fault in Leveret ended the link with %s.", self.endpoint.peer())
+        except BaseException as error:
+            if not stop_if_fatal(self._loop.scheduler, error):
+                _log.exception("A fault in Leveret ended the link with %s.", self.endpoint.peer())
             self.drop()
+            if not isinstance(error, Exception):
+                raise

@@ -14,6 +14,7 @@ from aiohttp import web
 from leveret.broker.access.users import ADMINISTRATOR, MONITORING, User
 from leveret.broker.client import Client
 from leveret.broker.errors import RefusalError
+from leveret.broker.faults import call_guarded
 from leveret.broker.vhost import VirtualHost
 from leveret.management.context import Context
 from leveret.management.errors import ElsewhereError, bad_request, found, outside_vhost
@@ -62,9 +63,9 @@ class Shared:
         """Make a broker call, again and again while it says not yet."""
         broker = self.context.broker
         while True:
-            broker.dispatcher.run()
+            call_guarded(broker.scheduler, broker.dispatcher.run)
             try:
-                return action()
+                return call_guarded(broker.scheduler, action)
             except NotYetError as delay:
                 with contextlib.suppress(RefusalError):  # The next attempt says what it means.
                     await self.context.wait(delay.pending)

@@ -11,6 +11,7 @@ from leveret import plugin
 from leveret.broker import topology
 from leveret.broker.client import Client
 from leveret.broker.errors import RefusalError, precondition_failed
+from leveret.broker.faults import call_guarded
 from leveret.broker.inspection.bodies import BodyPieces
 from leveret.broker.session import Outlet, Session
 from leveret.broker.subscription import ABANDON, ACK, REJECT, REQUEUE, Subscription
@@ -42,8 +43,9 @@ class _Delivery:
     def _settle(self, outcome: int) -> None:
         if not self._session.client.is_open():
             raise precondition_failed("the channel is closed")
-        self._session.client.vhost.broker.scheduler.read_clock()
-        self._session.settle(self._tag, False, outcome)
+        scheduler = self._session.client.vhost.broker.scheduler
+        scheduler.read_clock()
+        call_guarded(scheduler, partial(self._session.settle, self._tag, False, outcome))
 
 
 class _Inbox:
@@ -166,12 +168,7 @@ class Channel:
                 self._take(inbox)
                 yield _Delivery(plugin.Message(message), body, redelivered, session, tag)
         finally:
-            session.cancel(subscription.tag or "")
-            del self._inboxes.open[subscription]
-            while inbox.waiting:
-                tag = self._take(inbox)
-                if self._client.is_open():
-                    session.settle(tag, False, ABANDON)
+            self._runtime.guard(partial(self._unsubscribe, subscription))
         if self._inboxes.failure is not None:
             raise self._inboxes.failure
 
@@ -181,7 +178,7 @@ class Channel:
     def close(self) -> None:
         self.stop_consuming()
         self._broker.scheduler.read_clock()
-        self._client.close()
+        self._runtime.guard(self._client.close)
 
     def _require_open(self) -> None:
         if not self._client.is_open():
@@ -198,6 +195,14 @@ class Channel:
         self._require_open()
         self._session.set_prefetch(prefetch, False)
         return self._session.consume(queue, "", False, False, b"")
+
+    def _unsubscribe(self, subscription: Subscription) -> None:
+        self._session.cancel(subscription.tag or "")
+        inbox = self._inboxes.open.pop(subscription)
+        while inbox.waiting:
+            tag = self._take(inbox)
+            if self._client.is_open():
+                self._session.settle(tag, False, ABANDON)
 
     def _take(self, inbox: _Inbox) -> int:
         tag, message, _ = inbox.waiting.popleft()

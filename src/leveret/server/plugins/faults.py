@@ -7,6 +7,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from leveret.broker.errors import RefusalError, precondition_failed
+from leveret.broker.faults import stop_if_fatal
 from leveret.runtime.logs import LimitedLog
 from leveret.runtime.scheduler import Scheduler
 
@@ -58,10 +59,13 @@ class Faults:
     def __init__(self, plugin: str, scheduler: Scheduler) -> None:
         self.count = 0
         self._plugin = plugin
+        self._scheduler = scheduler
         self._log = LimitedLog(scheduler, _log.name)
 
     def note(self, doing: str, error: BaseException, may_quote: bool = True) -> None:
         """`may_quote` is false where the error's text could hold a password."""
+        if stop_if_fatal(self._scheduler, error):
+            return
         self.count += 1
         frames = "".join(traceback.format_tb(error.__traceback__)) if self._log.is_open() else ""
         self._log.warning(

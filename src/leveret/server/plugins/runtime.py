@@ -14,7 +14,6 @@ from leveret.runtime.pending import Pending
 from leveret.server.loop_host import LoopHost
 from leveret.server.plugins.channels import Channel
 from leveret.server.plugins.faults import FAULTS, Faults
-from leveret.storage.errors import StorageError
 
 _T = TypeVar("_T")
 
@@ -74,10 +73,7 @@ class PluginRuntime:
             watch_working_nodes(cluster.members, lambda: self.guard(callback))
 
     def note(self, doing: str, error: BaseException, may_quote: bool = True) -> None:
-        if isinstance(error, StorageError):
-            self._host.fail(error)
-        else:
-            self._faults.note(doing, error, may_quote)
+        self._faults.note(doing, error, may_quote)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """It is cancelled when the broker stops."""

@@ -1,0 +1,138 @@
+"""Decides whether an exception may have left shared state half changed.
+
+A traceback lists the functions that the exception cut short, in the compiled build too. If one of
+them changes what clients share, the broker must stop. If they only parse, check or read, it is
+enough to end the connection or request. This costs nothing until something raises.
+"""
+
+import inspect
+import re
+from collections.abc import Callable
+from fnmatch import translate
+from typing import Final, TypeVar
+
+from leveret.broker.errors import Code, RefusalError
+from leveret.runtime.pending import NotYetError
+from leveret.runtime.scheduler import Scheduler
+from leveret.storage.errors import StorageError
+
+_T = TypeVar("_T")
+
+# Patterns for "module:function", below `leveret`. What is in these changes shared state...
+CHANGING: Final = (
+    "broker.*",
+    "cluster.definitions.applier:*",
+    "cluster.definitions.reconciler:*",
+    "cluster.definitions.temporary:*",
+    "cluster.replication.*",
+    "cluster.traffic.*",
+    "mqtt.realm:*",
+    "mqtt.retained:*",
+    "mqtt.sessions:*",
+    "mqtt.wills:*",
+    "runtime.pending:*",
+    "runtime.scheduler:*",
+    "storage.*",
+)
+# ... except these, which meet a peer's input first, and leave every change to another function.
+CHECKING: Final = (
+    "*:require_*",
+    "*:_require_*",
+    "broker.access.logins:with_*",
+    "broker.access.passwords:*",
+    "broker.access.permissions:*",
+    "broker.access.users:may*",
+    "broker.access.users:put",
+    "broker.access.users:set_*",
+    "broker.arguments:*",
+    "broker.binding:*",
+    "broker.broker:put_vhost",
+    "broker.client:__init__",
+    "broker.client:require",
+    "broker.declarations:*",
+    "broker.due_times:*",
+    "broker.errors:*",
+    "broker.exchange:*",
+    "broker.faults:*",
+    "broker.features.backoff:*",
+    "broker.features.keys:*",
+    "broker.inspection.bodies:*",
+    "broker.inspection.browse:*",
+    "broker.inspection.delayed:*",
+    "broker.inspection.diagnosis:*",
+    "broker.inspection.explain:*",
+    "broker.ledger:find",
+    "broker.matchers.*:match",
+    "broker.matchers.headers:_follow",
+    "broker.matchers.headers:_relevant_headers",
+    "broker.parameters:admit",
+    "broker.parameters:put",
+    "broker.patterns:*",
+    "broker.policies:__init__",
+    "broker.policies:put",
+    "broker.publisher:*",
+    "broker.queue_options:*",
+    "broker.routing:*",
+    "broker.session:consume",
+    "broker.session:get",
+    "broker.session:settle",
+    "broker.topology:*",
+    "broker.transaction:add_publish",
+    "broker.vhost:bind",
+    "broker.vhost:binding",
+    "broker.vhost:declare_*",
+    "broker.vhost:exchange",
+    "broker.vhost:make_matcher",
+    "broker.vhost:queue",
+    "broker.vhost:read_options",
+    "cluster.replication.maintenance:*",
+    "cluster.replication.replication_link:*",
+    "cluster.traffic.home:receive",
+    "cluster.traffic.traffic_link:*",
+    "runtime.pending:then",
+)
+
+
+def _any_of(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join([translate(f"leveret.{pattern}") for pattern in patterns]))
+
+
+_CHANGING: Final = _any_of(CHANGING)
+_CHECKING: Final = _any_of(CHECKING)
+
+
+def stop_if_fatal(scheduler: Scheduler, error: BaseException) -> bool:
+    """Stop the broker if `error` has cut a change short. Returns whether the broker has stopped.
+
+    Whoever catches an unexpected exception around a call into the broker must call this.
+    """
+    if isinstance(error, StorageError) or _interrupted_a_change(error):
+        scheduler.fail(error)
+    return scheduler.failure is not None
+
+
+def call_guarded(scheduler: Scheduler, call: Callable[[], _T]) -> _T:
+    """Call into the broker for code that may swallow what it raises, such as a plugin's."""
+    if scheduler.failure is not None:
+        raise RefusalError(Code.INTERNAL_ERROR, "the broker has stopped; see its log")
+    try:
+        return call()
+    except BaseException as error:
+        stop_if_fatal(scheduler, error)
+        raise
+
+
+def _interrupted_a_change(error: BaseException) -> bool:
+    if isinstance(error, RefusalError | NotYetError):  # They are raised before any change.
+        return False
+    # The first entry is the function that has caught it, which goes on.
+    entry = None if error.__traceback__ is None else error.__traceback__.tb_next
+    while entry is not None:
+        code = entry.tb_frame.f_code
+        name = f"{entry.tb_frame.f_globals.get('__name__')}:{code.co_name}"
+        # A coroutine only waits for changes, and may be cancelled or time out while it does.
+        is_function = code.co_name.isidentifier() and not code.co_flags & inspect.CO_COROUTINE
+        if is_function and _CHANGING.match(name) and not _CHECKING.match(name):
+            return True
+        entry = entry.tb_next
+    return False
