@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Final, final
 
 from mypy_extensions import i64
 
+from leveret.broker.unseen import Unseen
 from leveret.message.message import Message
 from leveret.storage.entry import Entry
 
@@ -106,6 +107,7 @@ class Consumers:
         self._heap: list[Ring] = []  # Has every ring that is not empty.
         # Those that have waited for their socket, each with whether it may have slack.
         self._stalled: OrderedDict[Consumer, bool] | None = None
+        self.unseen: Unseen | None = None
 
     def admits(self, exclusive: bool) -> bool:
         if exclusive:

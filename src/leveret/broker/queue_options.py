@@ -95,6 +95,12 @@ class QueueOptions:
         self.deduplicates_by_id = source == "message_id"
         self.cache_ttl_ms = arguments.duration_ms("x-cache-ttl", False)
         self.has_groups = arguments.flag("x-message-groups", False)
+        self.counts_deliveries = (
+            self.quorum
+            or self.delivery_limit is not None
+            or self.backoff is not None
+            or self.has_groups
+        )
 
 
 def usable_arguments(stored: bytes) -> bytes:

@@ -45,6 +45,7 @@ class Subscription(Consumer):
         timeout_ms: i64,
     ) -> None:
         super().__init__(queue, priority, exclusive)
+        self.counts_own_deliveries = session.throttle is not None
         self.session = session
         self.tag = tag
         self.label = b""  # The protocol's own encoding of what starts each delivery.
@@ -78,7 +79,9 @@ class Subscription(Consumer):
         return slack if slack > 0 and self._credit() else i64(0)
 
     def deliver(self, entry: Entry, message: Message, redelivered: bool) -> None:
-        session = self.session
+        session, unseen = self.session, self.queue.consumers.unseen
+        if unseen is not None:
+            redelivered = unseen.is_redelivery(entry.lane, entry.position, redelivered)
         session.last_tag += 1
         self.position, self.deadline_ms = entry.position, entry.deadline_ms
         self.needs_ack = not self.auto_ack

@@ -4,6 +4,7 @@ To their home they are all unacknowledged, even for a consumer that does not ack
 node has passed them on. So what is in flight when a consumer goes is not lost. Credit in bytes
 bounds the inbox. It grows while the client keeps up, out of a budget for the whole node.
 Since a client may have many consumers, what arrives beyond its share of all inboxes is given back.
+So is an inbox from which the client has taken nothing for a while.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Final, final
 from mypy_extensions import i64
 
 from leveret.broker.errors import Code, RefusalError, not_found
+from leveret.broker.queue_options import DROP_HEAD
 from leveret.broker.remote import Feed
 from leveret.broker.session import Session
 from leveret.broker.subscription import ABANDON, Subscription
@@ -22,6 +24,7 @@ from leveret.cluster.traffic.ingress import Ingress, Question
 from leveret.cluster.traffic.sender import cost_of
 from leveret.message.message import Message
 from leveret.runtime.pending import NotYetError, Pending
+from leveret.runtime.scheduler import Timer
 from leveret.storage.entry import Entry
 
 if TYPE_CHECKING:
@@ -31,6 +34,7 @@ _WINDOW_BYTES_MIN: Final = 64 << 10
 _WINDOW_BYTES_MAX: Final = 4 << 20
 _INBOX_BYTES_PER_CLIENT: Final = 16 << 20
 _REST_MS: Final = 500  # After giving back for lack of space, lest the same come again at once.
+_STALLED_MS: Final = 3000
 
 
 @final
@@ -52,6 +56,10 @@ class RemoteFeed(Feed):
         self._unsettled: i64 = 0
         self._window: i64 = _WINDOW_BYTES_MIN
         self._spent: i64 = 0
+        self._prefetch: i64 = 0  # As the home was last told.
+        self._is_report_due = False
+        self._stall: Timer | None = None  # Once a delivery has had to wait.
+        self._progress_ms: i64 = 0
         ingress.feeds[number] = self
         session.feeds[self] = proxy.feeds[self] = None
 
@@ -109,6 +117,8 @@ class RemoteFeed(Feed):
             if message.file is not None:
                 self._broker.store.bodies.hold(message.file)
             self._inbox.append((message, deadline_ms, redelivered))
+            if consumer is not None and len(self._inbox) == 1:
+                self._watch_for_stall()
 
     def pass_on(self) -> i64:
         """As much as the consumer has room for. Returns how many."""
@@ -117,16 +127,22 @@ class RemoteFeed(Feed):
             return 0
         while consumer.room() and self._inbox:
             self._pass_first(consumer)
-        may_resume = self._pause is not None and self._pause.done
-        is_held_up = self._shares_no_room() or not self.session.client.writable
-        if may_resume and (consumer.room() or not is_held_up):
+        if self._pause is None:
+            self.note_prefetch()
+        elif self._pause.done and consumer.room():
             self._pause, self._spent = None, 0
             self._grant(self._window)
         return self._passed - before
 
     def note_prefetch(self) -> None:
-        if self._consumer is not None and self._pause is None:
+        consumer, is_paused = self._consumer, self._pause is not None
+        if consumer is not None and not is_paused and self._prefetch != self._prefetch_of(consumer):
             self._grant(0)
+
+    def report_passed(self) -> None:
+        self._is_report_due = False
+        if self._unsettled and not self.ended:  # Otherwise its settlements tell the home.
+            self.ingress.sender.send(frames.PASSED, self.number, self._passed, 0)
 
     def conclude(self, entry: Entry, outcome: i64) -> None:
         """ABANDON tells the home nothing: it knows already, or will at the close."""
@@ -185,6 +201,33 @@ class RemoteFeed(Feed):
             own > 0 and not self.ingress.traffic.inboxes.has_room(0)
         )
 
+    def _watch_for_stall(self) -> None:
+        if self._stall is None:
+            self._stall = Timer(self._broker.scheduler, self._give_back_if_stalled, steady=True)
+        self._progress_ms = self._broker.scheduler.now_ms
+        self._stall.set_by(self._progress_ms + _STALLED_MS)
+
+    def _give_back_if_stalled(self) -> None:
+        consumer = self._consumer
+        if consumer is None or self._stall is None or not self._inbox:
+            return
+        if self._broker.scheduler.now_ms < self._progress_ms + _STALLED_MS:
+            self._stall.set(self._progress_ms + _STALLED_MS)
+        elif not self._may_be_dropped_at_home(consumer):
+            self._narrow()
+            self._give_back(Pending(True))
+
+    def _may_be_dropped_at_home(self, consumer: Subscription) -> bool:
+        """Whether the inbox has messages that a TTL of 0 or a length limit would discard.
+
+        A consumer at the queue's home keeps those in its socket's buffer, too.
+        """
+        options = consumer.queue.options
+        has_limit = options.length_max is not None or options.bytes_max is not None
+        if options.message_ttl_ms == 0 or (has_limit and options.overflow == DROP_HEAD):
+            return True
+        return any(message.ttl_ms == 0 for message, _, _ in self._inbox)
+
     def _count_inbox(self, cost: i64) -> None:
         self.session.client.inbox_bytes += cost
         self.ingress.traffic.inboxes.used += cost
@@ -219,6 +262,8 @@ class RemoteFeed(Feed):
 
     def _stop_arrivals(self) -> None:
         self._is_cancelled = True
+        if self._stall is not None:
+            self._stall.retire()
         self._narrow()
         self._empty_inbox()
 
@@ -235,6 +280,7 @@ class RemoteFeed(Feed):
 
     def _pass_first(self, to: Subscription) -> None:
         message, deadline_ms, redelivered = self._inbox.popleft()
+        self._progress_ms = self._broker.scheduler.now_ms
         self._count_inbox(-cost_of(message))
         self._pass(to, message, deadline_ms, redelivered)
         if message.file is not None:
@@ -245,6 +291,14 @@ class RemoteFeed(Feed):
     ) -> None:
         self._passed += 1
         self._unsettled += 1
+        if (
+            not self._is_report_due
+            and not to.auto_ack
+            and to.queue.options.counts_deliveries
+            and self.ingress.peer_revision >= frames.REVISION_WITH_PASSED
+        ):
+            self._is_report_due = True
+            self.ingress.report_later(self)
         to.deliver(
             Entry(to.queue.lane, self._passed, message.size(), deadline_ms), message, redelivered
         )
@@ -264,11 +318,13 @@ class RemoteFeed(Feed):
 
     def _grant(self, size: i64) -> None:
         assert self._consumer is not None
-        prefetch = self._prefetch_of(self._consumer)
-        self.ingress.sender.send(frames.CREDIT, self.number, size, prefetch)
+        self._prefetch = self._prefetch_of(self._consumer)
+        self.ingress.sender.send(frames.CREDIT, self.number, size, self._prefetch)
 
     def _prefetch_of(self, consumer: Subscription) -> i64:
+        """Return the home's limit, which leaves out what an earlier leader's deliveries take."""
         own, shared = consumer.prefetch, self.session.shared_prefetch
-        if consumer.auto_ack:
+        if consumer.auto_ack or not own + shared:
             return 0
-        return min(own, shared) if own and shared else own + shared
+        limit = min(own, shared) if own and shared else own + shared
+        return max(limit - (consumer.unacked - self._unsettled), i64(1))

@@ -9,10 +9,15 @@ from typing import Final
 HEADER_BYTES: Final = 29
 TAIL_BYTES_MAX: Final = 16 << 20
 
+# Says which frames a node understands. One that announces none has revision 0.
+REVISION: Final = 1
+REVISION_WITH_PASSED: Final = 1
+
 # In either direction. A message is sent as the journal holds it. An empty tail repeats the last.
 FILE: Final = 1  # size. The next message has this body.
 PIECE: Final = 2  # The tail is part of that body.
-FORGET: Final = 3  # The last message will not be repeated.
+# The last message will not be repeated. As a link's first frame: the sender's revision.
+FORGET: Final = 3
 
 # From the home.
 REPLY: Final = 10  # question, two numbers
@@ -27,6 +32,7 @@ CREDIT: Final = 21  # feed, bytes, prefetch
 SETTLE: Final = 22  # feed, first tag, count and outcome
 STAGE_OFFER: Final = 23  # transaction, queue, flags; a message
 STAGE_SETTLE: Final = 24  # transaction, feed, tag and outcome
+PASSED: Final = 25  # feed, the last tag that its client was given. If the queue counts deliveries.
 # Questions. The first number names the question.
 COUNT: Final = 30  # queue
 PURGE: Final = 31  # queue

@@ -49,6 +49,7 @@ class Home:
         self._broker = traffic.broker
         self._sender = sender
         self._is_up = True
+        self.peer_revision: i64 = 0
         self._answers: dict[int, _Answer] = {}
         self._recent_answer: _Answer | None = None
         self._recent_queue: Queue | None = None
@@ -102,7 +103,12 @@ class Home:
         if kind == frames.CREDIT:
             if a in self._supplies:
                 self._supplies[a].grant(b, c)
+        elif kind == frames.PASSED:
+            if a in self._supplies:
+                self._supplies[a].note_passed(b)
         elif kind == frames.STAGE_SETTLE:
+            if b in self._supplies:
+                self._supplies[b].note_passed(c >> frames.LOW_BITS)
             self.staging(a).settle(self._supplies.get(b), c >> frames.LOW_BITS, c & frames.LOW_MASK)
         elif kind in (frames.CONSUME, frames.GET):
             self._begin_taking(kind == frames.GET, a, b, c, tail)
@@ -122,7 +128,7 @@ class Home:
         for supply in self._supplies.values():
             supply.stop_deliveries()  # First, or one would get what another gives back.
         for supply in self._supplies.values():
-            supply.close(supply.session.last_tag)
+            supply.abandon(self.peer_revision >= frames.REVISION_WITH_PASSED)
         self._supplies, self._stagings = {}, {}
 
     def _enqueue(self, queue: Queue, message: Message, flags: i64, answer: _Answer) -> None:

@@ -12,6 +12,7 @@ from leveret.cluster.traffic.sender import Sender
 from leveret.message.message import Message
 from leveret.message.table import MalformedError, to_text
 from leveret.runtime.pending import Pending
+from leveret.runtime.scheduler import STORE, Task
 
 if TYPE_CHECKING:
     from leveret.cluster.traffic.feed import RemoteFeed
@@ -59,6 +60,7 @@ class Ingress:
         self.node = node
         self.sender = sender
         self.is_up = True
+        self.peer_revision: i64 = 0
         self.cost: i64 = 0  # Of the offers that are not answered.
         self.feeds: dict[int, RemoteFeed] = {}
         self._recent_feed: RemoteFeed | None = None
@@ -68,6 +70,8 @@ class Ingress:
         self._eased: Pending | None = None
         self._resent_bytes: i64 = 0
         self.room_to_resend = Pending(True)
+        self._unreported: list[RemoteFeed] = []
+        self._reporting = Task(traffic.broker.scheduler, STORE, self._report)
 
     def new_number(self) -> i64:
         self._numbers += 1
@@ -110,6 +114,12 @@ class Ingress:
             feed.remaining = packed >> 1
             feed.arrive(message, deadline_ms, packed & 1 != 0)
 
+    def report_later(self, feed: RemoteFeed) -> None:
+        """Have the feed tell its home, at the end of this turn, what its client was given."""
+        self._unreported.append(feed)
+        self._reporting.schedule()
+        self.sender.output.begin()  # So that the link is written before the client's socket.
+
     def forget_feed(self, feed: RemoteFeed) -> None:
         self.feeds.pop(feed.number, None)
         self._recent_feed = None
@@ -139,6 +149,8 @@ class Ingress:
     def end(self) -> None:
         """What was not answered may or may not have happened, and counts as failed."""
         self.is_up = False
+        self._reporting.retire()
+        self._unreported = []
         for feed in list(self.feeds.values()):
             feed.lose()
         for batch in list(self._batches.values()):
@@ -147,6 +159,11 @@ class Ingress:
         questions, self._questions = self._questions, {}
         for question in questions.values():
             self._conclude(question, self.loss())
+
+    def _report(self) -> None:
+        feeds, self._unreported = self._unreported, []
+        for feed in feeds:
+            feed.report_passed()
 
     def _conclude(self, question: Question, failure: RefusalError | None) -> None:
         question.answered_at_ms = self.traffic.broker.scheduler.now_ms

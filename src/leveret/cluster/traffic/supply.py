@@ -1,5 +1,9 @@
-"""The home's end of a feed: a session of its own, whose outlet is the link."""
+"""The home's end of a feed: a session of its own, whose outlet is the link.
 
+A delivery counts toward a delivery limit only once the ingress says that its client has it.
+"""
+
+from collections import deque
 from typing import Final, final
 
 from mypy_extensions import i64
@@ -9,11 +13,13 @@ from leveret.broker.counts import Counts
 from leveret.broker.errors import RefusalError, not_found
 from leveret.broker.queue import Queue
 from leveret.broker.session import Outlet, Session
-from leveret.broker.subscription import Subscription
+from leveret.broker.subscription import ACK, Subscription
+from leveret.broker.unseen import Unseen
 from leveret.cluster.traffic import frames
 from leveret.cluster.traffic.sender import Sender, cost_of
 from leveret.message.message import Message
 from leveret.runtime.pending import Pending
+from leveret.storage.entry import Entry
 
 _TAG: Final = "remote"
 _SLACK_BYTES: Final = 4 << 20
@@ -26,12 +32,13 @@ class LinkOutlet(Outlet):
         self._feed = feed
         self.credit: i64 = 0
         self.is_open = False  # The ingress has granted its first credit.
-        self.last_redelivery: i64 = 0
+        self.redeliveries: deque[int] = deque()  # Their tags, until the client has them.
 
     def deliver(self, to: Subscription, tag: i64, message: Message, redelivered: bool) -> None:
         packed = to.queue.ready() << 1
         if redelivered:
-            packed, self.last_redelivery = packed | 1, tag
+            packed |= 1
+            self.redeliveries.append(tag)
         self._sender.send_message(
             frames.DELIVER, self._feed, to.deadline_ms, packed, message, to.queue.backlog
         )
@@ -64,6 +71,7 @@ class Supply:
         self._client.writable = False
         self.session = Session(self._client, self._outlet, 0)
         self.session.throttle = sender.throttle
+        self._passed: i64 = 0  # The last tag that the client is known to have been given.
 
     def consume(self, exclusive: bool, is_at_work: bool, arguments: bytes) -> None:
         self._require_open()
@@ -84,11 +92,29 @@ class Supply:
 
     def settle(self, first: i64, count: i64, outcome: i64) -> None:
         session, ledger = self.session, self.session.ledger
+        last = first + count - 1
+        if outcome != ACK:
+            self.note_passed(last)
         if ledger.find(first) == ledger.start:
-            session.settle(first + count - 1, True, outcome)
+            session.settle(last, True, outcome)
         else:
             for tag in range(first, first + count):
                 session.settle(tag, False, outcome)
+        self.note_passed(last)
+
+    def note_passed(self, passed: i64) -> None:
+        """Count the deliveries up to that tag, which the client has been given."""
+        if passed <= self._passed:
+            return
+        ledger, redeliveries = self.session.ledger, self._outlet.redeliveries
+        if self._queue.counts_deliveries:
+            for index in range(ledger.index_after(self._passed), ledger.index_after(passed)):
+                entry = ledger.entries[index]
+                if entry is not None and not entry.is_stale() and not entry.lane.dropped:
+                    entry.lane.count_delivery(entry)
+        while redeliveries and redeliveries[0] <= passed:
+            redeliveries.popleft()
+        self._passed = passed
 
     def stop_deliveries(self) -> None:
         self._outlet.is_open = False
@@ -98,7 +124,7 @@ class Supply:
         """Deliveries after the tag `passed` have reached no client. Returns the last tag used."""
         self.stop_deliveries()
         self._outlet.credit = 0
-        self._take_back(passed)
+        self._take_back(passed, False)
         return self.session.last_tag
 
     def cancel(self, passed: i64) -> Pending | None:
@@ -106,29 +132,46 @@ class Supply:
         return self.session.cancel(_TAG)
 
     def close(self, passed: i64) -> Pending:
-        self._take_back(passed)
+        self._take_back(passed, False)
         self.session.counts = Counts()  # The ingress has counted them.
         return self._client.close()
+
+    def abandon(self, peer_reports: bool) -> None:
+        """Close it after the loss of the link, which leaves open what the client was given last.
+
+        Those deliveries are flagged as redelivered. They count only if the peer never reports.
+        """
+        if peer_reports and self._queue.counts_deliveries:
+            self._take_back(self._passed, True)
+        self.close(self.session.last_tag)
 
     def _require_open(self) -> None:
         if self._queue.deleted or not self._client.is_open():
             raise not_found(f"no {self._queue.description()}")
 
-    def _take_back(self, passed: i64) -> None:
-        """As if they had not been delivered."""
-        ledger, queue = self.session.ledger, self._queue
+    def _take_back(self, passed: i64, may_be_seen: bool) -> None:
+        """Return the deliveries after that tag to their places, uncounted."""
+        self.note_passed(passed)
+        ledger, redeliveries = self.session.ledger, set(self._outlet.redeliveries)
+        self._outlet.redeliveries.clear()
         for index in range(i64(len(ledger.entries)) - 1, ledger.index_after(passed) - 1, -1):
             entry = ledger.remove(index)
             if entry is None:
                 continue
-            if entry.is_stale():
-                ledger.owners[index].return_credit(entry)
-                continue
-            is_first = ledger.tags[index] > self._outlet.last_redelivery
-            if is_first and entry.lane.delivered_until == entry.position + 1:
-                entry.lane.delivered_until -= 1
-            if entry.deliveries and queue.counts_deliveries:
-                entry.deliveries -= 1
-            queue.put_back(entry)
+            if not entry.is_stale():
+                if may_be_seen:  # A queue with groups has only the count to go by otherwise.
+                    entry.lane.delivered_until = max(entry.lane.delivered_until, entry.position + 1)
+                elif ledger.tags[index] not in redeliveries:
+                    self._mark_undelivered(entry)
+                self._queue.put_back(entry)
             ledger.owners[index].return_credit(entry)
         ledger.tidy()
+
+    def _mark_undelivered(self, entry: Entry) -> None:
+        lane, consumers = entry.lane, self._queue.consumers
+        if lane.delivered_until == entry.position + 1:
+            lane.delivered_until -= 1
+        elif lane.delivered_until > entry.position:
+            if consumers.unseen is None:
+                consumers.unseen = Unseen()
+            consumers.unseen.add(entry)

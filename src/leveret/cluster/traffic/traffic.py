@@ -24,6 +24,7 @@ from leveret.cluster.traffic.supply import LinkOutlet
 from leveret.cluster.traffic.traffic_link import TrafficLink
 from leveret.runtime.pending import Pending
 from leveret.storage.backlog import Backlog
+from leveret.storage.delivery_counts import cap_delivery_counts
 from leveret.wire.link import Link
 
 _WINDOW_BYTES: Final = 128 << 20
@@ -175,6 +176,8 @@ class Traffic(Peers):
         """Consumers of this node stay. Those of others are told, and find the queue anew."""
         self._unlist(queue)
         backlog, consumers = queue.backlog, _take_consumers(queue)
+        if backlog.shipper is not None:
+            _spare_last_deliveries(queue)
         proxy = Proxy(queue, self._route(queue.home))
         live_elsewhere(queue, proxy)
         copies = self.broker.copies.get(queue.id, [])
@@ -209,3 +212,12 @@ def _take_consumers(queue: Queue) -> list[Subscription]:
     for consumer in reversed(consumers):
         queue.consumers.remove(consumer)
     return consumers
+
+
+def _spare_last_deliveries(queue: Queue) -> None:
+    """Keep a hand-over from dead-lettering the messages that consumers are still working on."""
+    limit = queue.options.delivery_limit
+    if limit is not None and queue.unacked:
+        for lane in queue.backlog.lanes.values():
+            if lane.served:
+                cap_delivery_counts(lane, limit)

@@ -47,6 +47,7 @@ class TrafficLink:
         self._writer: BodyWriter | None = None
         self._awaits_file = False
         self._resume = Task(traffic.broker.scheduler, WORK, self._next_turn)
+        self._sender.send(frames.FORGET, frames.REVISION, 0, 0)
 
     def feed(self, data: bytes) -> None:
         if self.ingress.is_up:
@@ -129,6 +130,8 @@ class TrafficLink:
             self._write_piece(tail)
         elif kind == frames.FORGET:
             self._forget()
+            if a:
+                self.ingress.peer_revision = self.home.peer_revision = a
         elif kind < frames.OFFER:
             self.ingress.receive(kind, a, b, c, tail)
         else:
