@@ -15,9 +15,9 @@ from leveret.broker.consumers import Waitlist
 from leveret.broker.endpoint import Endpoint
 from leveret.broker.errors import Code, RefusalError, access_refused, describe
 from leveret.broker.exchange import Exchange
+from leveret.broker.faults import stop_if_fatal
 from leveret.runtime.pending import Pending, do_nothing
 from leveret.runtime.scheduler import Procedure
-from leveret.storage.errors import StorageError
 
 if TYPE_CHECKING:
     from leveret.broker.queue import Queue
@@ -160,8 +160,8 @@ class Client:
             self.break_off(error)
 
     def break_off(self, error: BaseException) -> None:
-        """Its protocol has raised. That ends this client, and not the broker."""
-        if isinstance(error, StorageError):
+        """Its protocol has raised. That ends this client, unless it cut a change short."""
+        if stop_if_fatal(self.vhost.broker.scheduler, error):
             raise error
         self.writable = False
         if not self._is_broken:
