@@ -10,6 +10,7 @@ from tests.support.messaging import (
     Inbox,
     consumer_count,
     depth,
+    drain_messages,
     get,
     numbered,
     publish,
@@ -88,6 +89,30 @@ def test_a_busy_consumer_is_sent_only_what_it_has_room_for(cluster, nodes, on, p
     assert depth(channel, queue) == 4 - prefetch
     channel.basic_ack(held.tag)
     assert busy.wait_for_bodies(prefetch + 1) == [b"0", *numbered(prefetch)]
+
+
+@pytest.mark.parametrize("arguments", [QUORUM, {"x-ha-policy": "all", "x-max-priority": 1}])
+def test_hand_overs_flag_only_what_was_delivered(cluster, nodes, on, arguments):
+    first, second, third = nodes
+    queue, channel = durable(on(first), arguments), on(third)
+    wait_until_in_sync(cluster)
+    publish(channel, queue, *numbered(3))
+    get(channel, queue)
+    for node in (second, first):
+        hand_over(cluster, queue, node)
+        assert depth(channel, queue) == 3
+    assert [each.redelivered for each in drain_messages(channel, queue)] == [True, False, False]
+
+
+def test_a_crash_after_a_hand_over_flags_what_was_delivered_since(cluster, nodes, on):
+    first, second, third = nodes
+    queue, channel = durable(on(first), {"x-ha-policy": "all"}), on(third)
+    wait_until_in_sync(cluster)
+    publish(channel, queue, b"job")
+    hand_over(cluster, queue, second)
+    assert not get(channel, queue).redelivered
+    second.kill()
+    assert get(channel, queue).redelivered
 
 
 def test_a_lost_leader_has_counted_only_what_clients_were_given(cluster, nodes, on):

@@ -12,6 +12,7 @@ TAIL_BYTES_MAX: Final = 16 << 20
 # Says which frames a node understands. One that announces none has revision 0.
 REVISION: Final = 1
 REVISION_WITH_PASSED: Final = 1
+REVISION_WITH_DELIVERED: Final = 1
 
 # In either direction. A message is sent as the journal holds it. An empty tail repeats the last.
 FILE: Final = 1  # size. The next message has this body.
@@ -25,6 +26,7 @@ REFUSAL: Final = 11  # question, code; the detail
 ANSWER: Final = 12  # batch, how many of its offers, code or 0; the detail
 DELIVER: Final = 13  # feed, deadline, twice the messages remaining plus 1 if redelivered; a message
 REVOKE: Final = 14  # feed
+DELIVERED: Final = 15  # queue, lane, its first undelivered position. As a leader stops serving.
 
 # From the ingress.
 OFFER: Final = 20  # queue, batch, flags and wait; a message

@@ -128,6 +128,8 @@ class Ingress:
         if kind == frames.REVOKE:
             if a in self.feeds:
                 self.feeds[a].revoke()
+        elif kind == frames.DELIVERED:
+            self.traffic.delivered.note(a, b, c)
         elif kind == frames.ANSWER and a in self._batches:
             batch = self._batches[a]
             batch.unanswered -= b

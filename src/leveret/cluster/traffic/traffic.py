@@ -17,6 +17,7 @@ from leveret.broker.subscription import Subscription
 from leveret.broker.transaction import Transaction
 from leveret.cluster.traffic import frames
 from leveret.cluster.traffic.commit import Commit
+from leveret.cluster.traffic.delivered import DeliveredPositions, delivered_positions
 from leveret.cluster.traffic.failover import Failover
 from leveret.cluster.traffic.ingress import Ingress, Question
 from leveret.cluster.traffic.proxy import Proxy
@@ -63,6 +64,7 @@ class Traffic(Peers):
         self.held = Budget(_HELD_BYTES)
         self.windows = Budget(_WINDOW_BYTES)  # The credit that feeds have beyond their least.
         self.inboxes = Budget(_INBOX_BYTES)  # What has arrived for clients that do not read.
+        self.delivered = DeliveredPositions(broker.scheduler)
         self._routes: dict[str, Route] = {}
         broker.peers = self
 
@@ -137,6 +139,7 @@ class Traffic(Peers):
             return
         proxy.detach()
         consumers = _take_consumers(queue)
+        self.delivered.apply(queue.id + epoch - 1, backlog)
         queue.open(backlog)
         if queue.options.single_active_consumer and queue.ready():
             queue.consumers.keep_place()
@@ -174,6 +177,8 @@ class Traffic(Peers):
 
     def _make_proxy(self, queue: Queue) -> Proxy:
         """Consumers of this node stay. Those of others are told, and find the queue anew."""
+        if queue.id in self._keys:
+            self._report_delivered(queue, self._keys[queue.id])
         self._unlist(queue)
         backlog, consumers = queue.backlog, _take_consumers(queue)
         if backlog.shipper is not None:
@@ -190,6 +195,14 @@ class Traffic(Peers):
             else:
                 queue.consumers.add(consumer)
         return proxy
+
+    def _report_delivered(self, queue: Queue, key: int) -> None:
+        peers = [route.ingress for route in self._routes.values() if route.ingress is not None]
+        for lane, position in delivered_positions(queue):
+            self.delivered.note(key, lane, position)  # This node may lead the next epoch too.
+            for peer in peers:
+                if peer.peer_revision >= frames.REVISION_WITH_DELIVERED:
+                    peer.sender.send(frames.DELIVERED, key, lane, position)
 
     def _unlist(self, queue: Queue) -> None:
         self.queues.pop(queue.id, None)
