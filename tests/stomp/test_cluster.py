@@ -138,3 +138,15 @@ def test_no_receipt_vouches_for_what_a_lost_node_has_not_stored(cluster, at):
     assert "node is down" in bystander.last_error()[1]
     home.start()
     assert left_in(home, "q") == [[b"unacked", b"covered"]]
+
+
+def test_a_single_active_subscriber_is_followed_in_order(at):
+    standby, active = at(0), at(1)
+    single = {"x_single_active_consumer": "true"}
+    standby.send("/queue/single", *numbered(4), **single)
+    active.subscribe("/queue/single", ack="client-individual", prefetch_count=2, **single)
+    active.messages(2)
+    standby.subscribe("/queue/single", **single)
+    active.call("UNSUBSCRIBE", id="s")
+    active.call("DISCONNECT")
+    assert [message.body for message in standby.messages(4)] == numbered(4)
