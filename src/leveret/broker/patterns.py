@@ -18,6 +18,8 @@ _TOKEN = re.compile(
 )
 # Comments, verbose mode and the engine's richer classes could hide a bracket from those tokens.
 _UNREADABLE = re.compile(rf"\(\?(?:#|[a-zA-Z0-9]*(?:x|V1))|(?!{_POSIX_CLASS})\[:[^\]\[]*:\]")
+# PCRE's quotation, which Java's Pattern.quote writes. Other escapes are matched to be skipped.
+_QUOTED = re.compile(r"\\Q(.*?)(?:\\E|\Z)|\\.", re.DOTALL)
 # Plain characters, but for one that a repeat makes optional, after an anchor or a wildcard.
 _LEADING_TEXT = re.compile(r"(\^?(?:\.[*+])?)((?:(?:[\w:/@-]|\\[^\w\s])(?![*?{]))*)")
 
@@ -33,14 +35,15 @@ class Pattern:
         self.text = text
         if len(text) > PATTERN_LENGTH_MAX:
             raise precondition_failed(f"a pattern may have {PATTERN_LENGTH_MAX} characters")
-        if _UNREADABLE.search(text):
+        self._source = source = _QUOTED.sub(_unquote, text)
+        if _UNREADABLE.search(source):
             raise precondition_failed(
                 f"the pattern '{text}' has a comment, the flag x or V1, or an unknown class"
             )
-        if _unrolled_length(text) > _UNROLLED_LENGTH_MAX:
+        if _unrolled_length(source) > _UNROLLED_LENGTH_MAX:
             raise precondition_failed(f"the pattern '{text}' has repeats that multiply too far")
         try:
-            self._compiled = regex.compile(text, cache_pattern=False)
+            self._compiled = regex.compile(source, cache_pattern=False)
         except (regex.error, RecursionError, ValueError, KeyError) as error:
             raise precondition_failed(f"the pattern '{text}' is not valid: {error}") from None
 
@@ -63,14 +66,18 @@ class Pattern:
         The text is empty if the pattern does not begin with any, or if that is not certain.
         """
         depth = 0
-        for token in _TOKEN.finditer(self.text):
+        for token in _TOKEN.finditer(self._source):
             depth += (token[0] == "(") - (token[0] == ")")
             if token[0] == "|" and not depth:
                 return "", True
-        leading = _LEADING_TEXT.match(self.text)
-        if leading is None or not leading[2] or re.search(r"\(\?[^:!=]", self.text):  # Flags.
+        leading = _LEADING_TEXT.match(self._source)
+        if leading is None or not leading[2] or re.search(r"\(\?[^:!=]", self._source):  # Flags.
             return "", True
         return re.sub(r"\\(.)", r"\1", leading[2]), leading[1] == "^"
+
+
+def _unquote(match: re.Match[str]) -> str:
+    return match[0] if match[1] is None else re.escape(match[1])
 
 
 def _unrolled_length(text: str) -> int:

@@ -57,9 +57,12 @@ _INERT_KEYS = (
     "queue-mode", "queue-version", "max-in-memory-length", "max-in-memory-bytes",
     "target-group-size", "initial-cluster-size", "max-age", "stream-max-segment-size-bytes",
     "stream-filter-size-bytes", "federation-upstream", "federation-upstream-set",
-    "federation-upstream-pattern",
+    "federation-upstream-pattern", "consumer-disconnected-timeout", "member-placement-tag",
 )  # fmt: skip
-_OPERATOR_KEYS = (*_LIMITS, "overflow", *_CLUSTER_KEYS, *_INERT_KEYS)
+_OPERATOR_KEYS = (
+    *_LIMITS, "overflow", "delayed-retry-type", "delayed-retry-min", "delayed-retry-max",
+    *_CLUSTER_KEYS, *_INERT_KEYS,
+)  # fmt: skip
 _KEYS = (*_QUEUE_KEYS, ALTERNATE, *_CLUSTER_KEYS, *_INERT_KEYS)
 _SLICE_COUNT = 1024
 

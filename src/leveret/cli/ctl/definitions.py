@@ -11,6 +11,7 @@ from leveret.cli.ctl.portability import obstacles
 from leveret.cli.ctl.verb import Call, Item, Verb, parse_json
 from leveret.cli.errors import CommandError, Status, cause
 from leveret.cli.text import tell
+from leveret.management.definitions.syntax import to_strict_json
 
 _RABBITMQ_HASHING = "rabbit_password_hashing_"
 
@@ -85,7 +86,7 @@ def _import(call: Call) -> None:
     name = call["file"]
     try:
         text = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
-        definitions = parse_json(text)
+        definitions = parse_json(to_strict_json(text))
     except OSError as error:
         raise CommandError(f"cannot read {name}: {cause(error)}", Status.BAD_DATA) from None
     except (ValueError, RecursionError) as error:

@@ -5,17 +5,18 @@ from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from leveret.broker.access import passwords
 from leveret.broker.access.permissions import Permission, TopicPermission
-from leveret.broker.access.users import User, require_valid_user
+from leveret.broker.access.users import ADMINISTRATOR, User, require_valid_user
 from leveret.broker.arguments import Arguments
 from leveret.broker.binding import Binding
 from leveret.broker.broker import Broker, require_valid_vhost
 from leveret.broker.declarations import RESERVED_PREFIX, require_valid_flags
 from leveret.broker.errors import RefusalError, describe, precondition_failed
 from leveret.broker.exchange import Exchange, make_matcher
+from leveret.broker.parameters import CLUSTER_NAME
 from leveret.broker.policies import Policy
 from leveret.broker.queue_options import QueueOptions
 from leveret.broker.records import (
@@ -29,10 +30,12 @@ from leveret.broker.records import (
 from leveret.broker.vhost import BUILT_IN_EXCHANGES
 from leveret.management.definitions import file, schemas
 from leveret.management.definitions.changes import Parameter, read_parameter
-from leveret.management.definitions.schemas import is_set, new_name
+from leveret.management.definitions.schemas import new_name
 from leveret.management.handling.pacing import Pacer
 from leveret.management.http.routing import BODY_BYTES_MAX
 from leveret.management.json_codec import from_json, require_short, to_table
+
+_ALGORITHMS = (passwords.ARGON2, passwords.SHA256, passwords.SHA512, passwords.MD5)
 
 
 class NewQueue(Struct, gc=False):
@@ -78,10 +81,11 @@ class Plan:
         self.exchanges: dict[tuple[str, str], NewExchange] = {}
         self.bindings: list[NewBinding] = []
         self.left_out = 0
+        self.warnings: list[str] = []
 
-    async def read(self, text: bytes | bytearray, pacer: Pacer) -> None:
+    async def read(self, text: bytes, pacer: Pacer) -> None:
         content = from_json(text, file.File)
-        self._implied_hashing = content.implied_hashing()
+        self._implied_hashing = content.implied_hashing(self._broker.options.hashing_algorithm)
         sections: list[tuple[str, type[Struct], Callable[[Any], None]]] = [
             ("vhosts", file.VhostEntry, self._add_vhost),
             ("users", file.UserEntry, self._add_user),
@@ -100,6 +104,8 @@ class Plan:
         ]
         for section, shape, add in sections:
             async for index, raw in pacer.each(enumerate(getattr(content, section) or [])):
+                if memoryview(raw)[0] != ord("{"):  # Such as a string that serves as a comment.
+                    continue
                 if len(raw) > BODY_BYTES_MAX:
                     raise precondition_failed(f"{section}[{index}] has over {BODY_BYTES_MAX} bytes")
                 try:
@@ -132,10 +138,14 @@ class Plan:
 
     def _add_vhost(self, entry: file.VhostEntry) -> None:
         record = self._vhost_if_any(entry.name) or VhostRecord(0, entry.name)
-        if entry.metadata is not None:
-            record = entry.metadata.applied_to(record)
-        limits = schemas.limit_fields(schemas.VHOST_LIMITS, entry.limits)
-        record = replace(entry.applied_to(record), **limits)
+        try:
+            limits = schemas.limit_fields(schemas.VHOST_LIMITS, entry.given_limits())
+        except RefusalError as refusal:  # RabbitMQ writes this field, and never reads it.
+            self.warnings.append(
+                f"the limits of vhost {entry.name!r} are left out: {refusal.detail!r}"
+            )
+            limits = {}
+        record = replace(entry.all_metadata().applied_to(record), **limits)
         require_valid_vhost(record)
         self.vhosts[entry.name] = record
         if limits:
@@ -144,9 +154,22 @@ class Plan:
     def _add_user(self, entry: file.UserEntry) -> None:
         current = self._broker.users.by_name.get(entry.name)
         entry.hashing_algorithm = entry.hashing_algorithm or self._implied_hashing
+        if not entry.tags and file.flag(entry.administrator):
+            entry.tags = ADMINISTRATOR
         record = entry.record(entry.name, current.record if current else None)
+        if record.hashing_algorithm not in _ALGORITHMS:
+            self.warnings.append(
+                f"user {entry.name!r} has the unknown hashing_algorithm"
+                f" {record.hashing_algorithm!r}, and cannot log in until a password is set"
+            )
+            record = replace(record, password_hash="", hashing_algorithm=passwords.SHA256)
         require_valid_user(record)
         self.users[entry.name] = record, entry.password
+        if current is None and isinstance(entry.permissions, dict):
+            for vhost, rights in entry.permissions.items():
+                self._add_permission(
+                    file.PermissionEntry(user=entry.name, vhost=vhost, **asdict(rights))
+                )
 
     def _add_permission(self, entry: file.PermissionEntry) -> None:
         user, vhost = self._user(entry.user), self._vhost(entry.vhost).name
@@ -160,7 +183,8 @@ class Plan:
         self.permissions.append(TopicPermission(record).record)
 
     def _add_global_parameter(self, entry: file.GlobalParameterEntry) -> None:
-        self.parameters.append(read_parameter("", "", entry.name, entry.value))
+        if entry.name != CLUSTER_NAME or entry.value:
+            self.parameters.append(read_parameter("", "", entry.name, entry.value))
 
     def _add_parameter(self, entry: file.ParameterEntry) -> None:
         vhost = self._vhost(entry.vhost).name
@@ -180,16 +204,13 @@ class Plan:
         self.policies[record.vhost, False, record.name] = Policy(record).record
 
     def _add_queue(self, entry: file.QueueEntry) -> None:
-        vhost, name = self._vhost(entry.vhost), new_name("queue", entry.name)
+        name = new_name("queue", entry.name)
         if name.startswith(RESERVED_PREFIX):
             self.left_out += 1
             return
-        fields = dict(entry.arguments or {})
-        if entry.type not in (None, "classic") or (
-            entry.type == "classic" and vhost.default_queue_type != "classic"
-        ):
-            fields.setdefault("x-queue-type", entry.type)
-        queue = NewQueue(is_set(entry.durable), is_set(entry.auto_delete), to_table(fields))
+        vhost = self._vhost(entry.vhost)
+        table = to_table(entry.typed_arguments(vhost.default_queue_type))
+        queue = NewQueue(file.flag(entry.durable, True), file.flag(entry.auto_delete), table)
         subject = describe("queue", name, vhost.name)
         options = QueueOptions(Arguments(queue.arguments, subject))
         require_valid_flags(subject, name, options, queue.durable, False, queue.auto_delete)
@@ -208,23 +229,35 @@ class Plan:
             )
 
     def _add_exchange(self, entry: file.ExchangeEntry) -> None:
-        vhost = self._vhost(entry.vhost).name
         if entry.name in BUILT_IN_EXCHANGES:
             return
         name = new_name("exchange", entry.name)
         if name.startswith(RESERVED_PREFIX):
             self.left_out += 1
             return
-        flags = is_set(entry.durable), is_set(entry.auto_delete), is_set(entry.internal)
-        exchange = NewExchange(entry.type, *flags, to_table(entry.arguments))
+        vhost = self._vhost(entry.vhost).name
+        if entry.type is None:
+            raise precondition_failed("it names no type")
+        flags = (
+            file.flag(entry.durable, True),
+            file.flag(entry.auto_delete),
+            file.flag(entry.internal),
+        )
+        exchange = NewExchange(entry.type, *flags, to_table(entry.given_arguments()))
         self._stand_in(vhost, name, exchange)
         if self._exchange(vhost, name) is None:
             self.exchanges[vhost, name] = exchange
 
     def _add_binding(self, entry: file.BindingEntry) -> None:
         vhost, to_queue = self._vhost(entry.vhost).name, entry.destination_type == "queue"
-        if not entry.source or not entry.destination:
-            raise precondition_failed("operation not permitted on the default exchange")
+        if not entry.source or not (entry.destination or to_queue):
+            # The API lists one from the default exchange for each queue. Any other routes nothing.
+            if not to_queue or entry.key() != entry.destination:
+                self.warnings.append(
+                    f"the binding from {entry.source!r} to {entry.destination!r} is left out:"
+                    " the default exchange takes none"
+                )
+            return
         for kind, name in (("exchange", entry.source), (entry.destination_type, entry.destination)):
             is_queue = kind == "queue"
             if not (self._has_queue(vhost, name) if is_queue else self._exchange(vhost, name)):

@@ -10,6 +10,7 @@ from leveret.broker.errors import precondition_failed, require_name
 from leveret.broker.policies import require_valid_mirroring
 from leveret.broker.records import UNLIMITED, PolicyRecord, UserRecord, VhostRecord
 from leveret.management.json_codec import Table, require_shallow, require_short
+from leveret.message.message import TTL_MS_MAX
 
 VHOST_LIMITS = {"max-connections": "connections_max", "max-queues": "queues_max"}
 USER_LIMITS = {"max-connections": "connections_max", "max-channels": "channels_max"}
@@ -44,6 +45,13 @@ def limit_fields(names: dict[str, str], limits: Limits) -> dict[str, Any]:
     return {names[name]: max(value, UNLIMITED) for name, value in given.items()}
 
 
+def plain_queue_type(name: str | None) -> str | None:
+    """RabbitMQ also writes a type as the name of its module, and none as "undefined"."""
+    if not name or name == "undefined":
+        return None
+    return name.removeprefix("rabbit_").removesuffix("_queue")
+
+
 class VhostMetadata(Struct, kw_only=True):
     description: str | None = None
     tags: Tags | None = None
@@ -55,8 +63,8 @@ class VhostMetadata(Struct, kw_only=True):
             record = replace(record, description=self.description)
         if self.tags is not None:
             record = replace(record, tags=split_tags(self.tags))
-        if self.default_queue_type not in (None, "", "undefined"):
-            record = replace(record, default_queue_type=self.default_queue_type)
+        if queue_type := plain_queue_type(self.default_queue_type):
+            record = replace(record, default_queue_type=queue_type)
         if self.protected_from_deletion is not None:
             record = replace(record, protected_from_deletion=is_set(self.protected_from_deletion))
         return record
@@ -84,7 +92,7 @@ class UserBody(Struct, kw_only=True):
         algorithm = (self.password_hash and self.hashing_algorithm) or passwords.SHA256
         record = replace(
             current or UserRecord(0, name, "", ""),
-            password_hash=self.password_hash or "",
+            password_hash="".join((self.password_hash or "").split()),
             hashing_algorithm=_SHORT_ALGORITHMS.get(algorithm.upper(), algorithm),
             tags=split_tags(self.tags),
         )
@@ -115,8 +123,14 @@ class PolicyBody(Struct, kw_only=True):
         priority = int(self.priority)
         if priority != self.priority:
             raise precondition_failed("a policy's priority must be a whole number")
+        # RabbitMQ's policies take any duration, and people write a huge one for "never".
+        definition = self.definition | {
+            key: min(value, TTL_MS_MAX)
+            for key, value in self.definition.items()
+            if key in ("message-ttl", "expires") and type(value) is int
+        }
         return PolicyRecord(
-            0, vhost, name, operator, self.pattern, self.apply_to, priority, self.definition
+            0, vhost, name, operator, self.pattern, self.apply_to, priority, definition
         )
 
 

@@ -59,7 +59,7 @@ async function contentsOf(file) {
     const lists = JSON.parse(await file.text());
     return Object.entries(CONTENTS).map(([name, title]) => [title, lists[name]?.length || ""]);
   } catch {
-    throw new Error(t("“{name}” must be JSON.", { name: file.name }));
+    return []; // The broker reads more than strict JSON, and says where a fault is.
   }
 }
 

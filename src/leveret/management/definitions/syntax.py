@@ -1,0 +1,84 @@
+"""Turns a definitions file into strict JSON.
+
+RabbitMQ 3.10 also reads comments, trailing commas, single quotes, raw control characters in a
+string, and a backslash that escapes nothing, as in "^amq\\.gen".
+"""
+
+import json
+import re
+from collections.abc import Iterator
+
+import msgspec
+
+_COMMENT = rb"//[^\n]*+|/\*.*?(?:\*/|\Z)"
+_CLOSING = rb"(?:\s|%s)*+[\]}]" % _COMMENT
+_ESCAPE = rb'\\["\\/bfnrt]|\\u[0-9a-fA-F]{4}'
+# A run of strict JSON is bounded, so that other threads get their turn.
+_PIECE = re.compile(
+    rb"""(?:[^"'/,]++|"(?:[^"\\\x00-\x1f]++|%s)*+"|,(?!%s)){1,1024}+""" % (_ESCAPE, _CLOSING)
+    + rb"|(?P<blank>,|%s)" % _COMMENT
+    + rb"""|(?P<string>"(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+')|.+""",
+    re.DOTALL,
+)
+_IN_STRING = re.compile(rb"""(%s)|\\?(')|([\\"\x00-\x1f])""" % _ESCAPE)
+_FOREIGN_CONSTANT = re.compile(rb"NaN|Infinity|True|False|None")
+
+
+class NotJsonError(ValueError):
+    """Says where and what the fault is. It quotes no string, since the file holds secrets."""
+
+
+def to_strict_json(data: bytes | bytearray) -> bytes:
+    """An empty file stands for an empty object."""
+    encoding = json.detect_encoding(bytes(data[:4]))  # PowerShell saves UTF-16.
+    try:
+        text = data.decode(encoding).encode()
+    except UnicodeDecodeError as error:
+        before = error.object[: error.start].decode(encoding, "replace")
+        raise NotJsonError(f"{_position(before)}: the text is not UTF-8") from None
+    if not text or _fault(text) is None:
+        return text or b"{}"
+    strict = b"".join(piece for _, piece in _pieces(text))
+    if (fault := _fault(strict)) is None:
+        return strict
+    offset, problem = fault
+    for start, piece in _pieces(text):
+        if offset < len(piece):
+            text = text[: start + offset]
+            break
+        offset -= len(piece)
+    raise NotJsonError(f"{_position(text.decode(errors='ignore'))}: {problem}")
+
+
+def _pieces(text: bytes) -> Iterator[tuple[int, bytes]]:
+    """Where each piece of the text starts, and its strict form."""
+    for match in _PIECE.finditer(text):
+        if match["string"]:
+            yield match.start(), b'"%s"' % _IN_STRING.sub(_escaped, match[0][1:-1])
+        else:
+            yield match.start(), b" " if match["blank"] else match[0]
+
+
+def _escaped(match: re.Match[bytes]) -> bytes:
+    return match[1] or match[2] or b"\\u%04x" % match[3][0]
+
+
+def _fault(text: bytes) -> tuple[int, str] | None:
+    """The offset and the description of the first syntax error."""
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except RecursionError:
+        return 0, "values are nested too deeply"
+    except msgspec.DecodeError as error:
+        found = re.fullmatch(r"JSON is malformed: (.*) \(byte (\d+)\)", str(error))
+        if found is None:
+            return len(text), "the text ends too early"
+        offset = int(found[2])
+        constant = _FOREIGN_CONSTANT.match(text, offset)
+        return offset, f"JSON has no {constant[0].decode()}" if constant else found[1]
+    return None
+
+
+def _position(before: str) -> str:
+    line, column = before.count("\n") + 1, len(before) - before.rfind("\n")
+    return f"line {line}, column {column}"
