@@ -3,9 +3,13 @@
 import logging
 import time
 
+from msgspec.structs import replace
+
 from leveret.broker.broker import Broker
+from leveret.broker.records import encode_record
 from leveret.cluster.census import Census
 from leveret.cluster.definitions.reconciler import Reconciler
+from leveret.cluster.definitions.records import all_definitions
 from leveret.cluster.definitions.registry import ClusterRegistry
 from leveret.cluster.membership.hold import Held
 from leveret.cluster.membership.members import Members
@@ -49,10 +53,14 @@ class ClusterNode:
         """Raises ClusterError if this node is refused."""
         members, broker = self.members, self._broker
         await self._loop.wait(broker.store.journal.committed())  # The id of a new directory.
+        if broker.record.cluster:  # A new directory's `guest` is not the cluster's.
+            members.etcd.protection.own_values = self._own_values
+            members.etcd.protection.is_required = broker.record.requires_encryption
         await members.open(broker.id, broker.record.cluster, broker.record.revision)
         broker.parameters.default_cluster_name = self._cluster_name
         definitions = Reconciler(self.registry)
         await definitions.catch_up()
+        members.roster.on_review.append(self._record_encryption)
         self.replication.catch_up()
         await members.enter()
         self.replication.start()
@@ -81,6 +89,16 @@ class ClusterNode:
         standing = self.members.roster.standing
         if standing.paused is None and time.monotonic() >= standing.review_at:
             standing.review()
+
+    def _own_values(self) -> dict[str, bytes]:
+        return {key: encode_record(record) for key, record in all_definitions(self._broker)}
+
+    def _record_encryption(self) -> None:
+        """Keep the switch to encrypted values on this disk, where no write to etcd can undo it."""
+        broker = self._broker
+        if self.members.etcd.protection.is_required and not broker.record.requires_encryption:
+            broker.record = replace(broker.record, requires_encryption=True)
+            broker.definitions.add(broker.record)
 
     def _part(self) -> Procedure:
         yield from [client.close() for client in list(self._broker.clients)]

@@ -15,14 +15,15 @@ from leveret.cluster.etcd.operations import (
     NoneNewer,
     Operation,
     Outcome,
+    Writes,
 )
+from leveret.cluster.etcd.protection import Protection
 from leveret.cluster.etcd.replies import KeyValue, Reply
 from leveret.cluster.options import EtcdOptions, Timing
 
 _KEYS_PER_PAGE = 2000
 _SCAN_SECONDS = 10
-
-Writes = dict[str, Entry | None]  # None stands for a deletion.
+_COMPACTED = "has been compacted"
 
 
 class CompactedError(EtcdError):
@@ -40,6 +41,7 @@ class Etcd:
         self._on_replaced = on_replaced
         self._replaced: ClusterError | None = None
         self.gateway = Gateway(options, timing.answer / 2)
+        self.protection = Protection()
         self.newest_revision = 0
 
     async def txn(
@@ -49,6 +51,9 @@ class Etcd:
         otherwise: Sequence[Operation] = (),
     ) -> Outcome:
         """No key may be written twice in one branch."""
+        compares = [*compares, *self.protection.compares_for([*then, *otherwise])]
+        then = [self.protection.encrypt(each, self.newest_revision) for each in then]
+        otherwise = [self.protection.encrypt(each, self.newest_revision) for each in otherwise]
         body = {
             "compare": [self._keys.compare(compare) for compare in compares],
             "success": [self._keys.operation(operation) for operation in then],
@@ -62,14 +67,21 @@ class Etcd:
                 reply = await self.gateway.write("kv/txn", body, 2 * self._timing.answer)
                 self._note_revision(reply, floor)
         found = [each.response_range for each in reply.responses if each.response_range]
-        entries = [self._entry(each.kvs[0]) if each.kvs else None for each in found]
+        decrypt = self.protection.decrypt
+        entries = [decrypt(self._entry(each.kvs[0])) if each.kvs else None for each in found]
         return Outcome(reply.succeeded, reply.header.revision, entries)
 
     async def get(self, *keys: str) -> Outcome:
         return await self.txn((), [Get(key) for key in keys])
 
     async def load(self) -> tuple[int, dict[str, Entry]]:
-        """Every key, as of one revision."""
+        """Every key as of one revision, less those whose values are not authentic."""
+        revision, stored = await self.load_stored()
+        entries = filter(None, map(self.protection.decrypt, stored.values()))
+        return revision, {entry.key: entry for entry in entries}
+
+    async def load_stored(self) -> tuple[int, dict[str, Entry]]:
+        """Every key as of one revision, with the values as etcd holds them."""
         entries: dict[str, Entry] = {}
         page = self._keys.span("", True) | {"limit": _KEYS_PER_PAGE}
         while True:
@@ -80,13 +92,23 @@ class Etcd:
                 return page["revision"], entries
             page["key"] = reply.kvs[-1].key + b"\0"
 
+    async def compact(self, revision: int) -> None:
+        """Discard the history of all of etcd's keys before that revision."""
+        try:
+            with self._same_etcd():
+                request = {"revision": revision, "physical": True}
+                await self.gateway.read("kv/compaction", request, _SCAN_SECONDS)
+        except EtcdError as error:
+            if _COMPACTED not in str(error):
+                raise
+
     async def is_compacted(self, revision: int) -> bool:
         """Whether etcd has discarded its history up to a later revision than this one."""
         try:
             request = self._keys.span("") | {"revision": revision}
             await self._read("kv/range", request, self._timing.answer)
         except EtcdError as error:
-            if "has been compacted" in str(error):
+            if _COMPACTED in str(error):
                 return True
             raise
         return False
@@ -102,7 +124,7 @@ class Etcd:
         return reply.header.revision if counted and counted.count == count else None
 
     async def watch(self, applied: int) -> AsyncGenerator[tuple[int, Writes]]:
-        """Each later revision. It ends only by raising."""
+        """Each later revision, with the values as etcd holds them. It ends only by raising."""
         # Not from the next one: if that is the compacted revision, etcd 3.4 drops its deletions.
         request = self._keys.span("", True) | {"start_revision": applied}
         replies = self.gateway.stream("watch", {"create_request": request})

@@ -1,6 +1,6 @@
 """This node's copy of every key of the cluster, kept by one watch.
 
-`entries` is always what etcd held at one revision. A watch that is silent may be idle or stuck,
+`entries` is always what etcd held at one revision, decrypted. A silent watch may be idle or stuck,
 and etcd's revision also grows by writes outside the prefix, which no watch shows. So whoever learns
 of a newer revision says so, and if the watch does not bring it soon, etcd is asked. That costs
 etcd a scan of the keys. With many keys, one is written instead, whose event ends the doubt.
@@ -16,8 +16,8 @@ from collections.abc import Awaitable, Callable
 from itertools import count
 
 from leveret.cluster.errors import EtcdError, EtcdUnavailableError
-from leveret.cluster.etcd.client import CompactedError, Etcd, Writes
-from leveret.cluster.etcd.operations import Change, Entry, Put
+from leveret.cluster.etcd.client import CompactedError, Etcd
+from leveret.cluster.etcd.operations import Change, Entry, Put, Writes
 from leveret.cluster.options import Timing
 from leveret.cluster.tasks import Signal, Tasks
 
@@ -122,7 +122,7 @@ class Mirror:
         async with contextlib.aclosing(self._etcd.watch(self.revision)) as revisions:
             async for revision, writes in revisions:
                 if revision > self.revision:
-                    await self._apply(revision, writes)
+                    await self._apply(revision, self._etcd.protection.admit(writes, self.entries))
                 if time.monotonic() > rest_at:
                     await asyncio.sleep(0)
                     rest_at = time.monotonic() + _SLICE_SECONDS
@@ -130,18 +130,20 @@ class Mirror:
     async def _reload(self) -> None:
         self._is_busy = True
         try:
-            revision, entries = await self._etcd.load()
+            revision, stored = await self._etcd.load_stored()
         finally:
             self._is_busy = False
-        writes: Writes = dict.fromkeys(self.entries.keys() - entries.keys())
-        writes |= {key: entry for key, entry in entries.items() if entry != self.entries.get(key)}
-        await self._apply(revision, writes)
+        deleted: Writes = dict.fromkeys({*self.entries, *self._etcd.protection.rejected})
+        writes = self._etcd.protection.admit(deleted | stored, self.entries)
+        news = {key: entry for key, entry in writes.items() if entry != self.entries.get(key)}
+        await self._apply(revision, news)
 
     async def _apply(self, revision: int, writes: Writes) -> None:
         changes = []
         for key, new in writes.items():
-            if key != _PROGRESS:
-                changes.append(Change(key, self.entries.get(key), new))
+            old = self.entries.get(key)
+            if key != _PROGRESS and (old or new):
+                changes.append(Change(key, old, new))
             if new is None:
                 self.entries.pop(key, None)
             else:
@@ -182,7 +184,8 @@ class Mirror:
     async def _check(self, revision: int) -> None:
         now = None
         if len(self.entries) <= _SCANNED_KEYS_MAX or not await self._write_progress():
-            now = await self._etcd.unchanged_through(revision, len(self.entries))
+            hidden = self._etcd.protection.rejected.keys() - self.entries.keys()
+            now = await self._etcd.unchanged_through(revision, len(self.entries) + len(hidden))
         if now is not None and await self._etcd.is_compacted(revision):
             now = None  # The watch must begin again: a restored etcd can look unchanged.
         if now is not None:

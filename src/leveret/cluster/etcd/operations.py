@@ -19,6 +19,9 @@ class Entry(NamedTuple):
     lease: int
 
 
+Writes = dict[str, Entry | None]  # None stands for a deletion.
+
+
 class Change(NamedTuple):
     key: str
     old: Entry | None

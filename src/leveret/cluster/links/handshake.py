@@ -66,13 +66,16 @@ class Keys:
     """Whoever reads etcd or the wire pays one Argon2 hash for each guess at the secret."""
 
     verifier: bytes  # Kept in etcd.
+    plain_verifier: bytes  # In its place, until the cluster encrypts its values in etcd.
     link: bytes
+    values: bytes
 
     @classmethod
     def derive(cls, secret: str, cluster: str) -> "Keys":
         password = secret.encode(errors="surrogateescape")
         root = hash_secret_raw(password, cluster.encode(), 2, 19 << 10, 1, 32, Type.ID)
-        return cls(hmac.digest(root, b"verifier", "sha256"), hmac.digest(root, b"link", "sha256"))
+        purposes = b"encrypted verifier", b"verifier", b"link", b"values"
+        return cls(*[hmac.digest(root, purpose, "sha256") for purpose in purposes])
 
 
 @dataclass

@@ -5,7 +5,6 @@ import logging
 import time
 import uuid
 from collections.abc import Awaitable, Callable
-from hmac import compare_digest
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -27,6 +26,7 @@ from leveret.cluster.membership.records import (
     FORMAT,
     LIVE,
     NODE,
+    PLAIN_FORMAT,
     SECRET,
     ClusterRecord,
     LiveRecord,
@@ -35,6 +35,8 @@ from leveret.cluster.membership.records import (
     put,
     read,
 )
+from leveret.cluster.membership.secret import change_secret, check_secret
+from leveret.cluster.membership.switchover import Switchover
 from leveret.cluster.options import ClusterOptions
 
 _RETRY_SECONDS = 0.1
@@ -55,6 +57,7 @@ class Admission:
         self._etcd = etcd
         self._mirror = mirror
         self._name = options.node_name
+        self.switchover: Switchover  # Once it is open.
 
     async def open(self, known_uuid: str, known_revision: int) -> bool:
         """True if this node is the founder, and the cluster is not ready yet."""
@@ -111,7 +114,7 @@ class Admission:
                 raise ClusterError(went_back(known_revision, outcome.revision))
             if record is None:
                 await self._found()
-            elif await self._prove_secret(record, secret):
+            elif await self._prove_secret(record, secret, known_revision):
                 return
 
     async def _found(self) -> None:
@@ -126,17 +129,19 @@ class Admission:
         if (await self._etcd.txn([Unchanged(CLUSTER, 0)], writes)).succeeded:
             _log.info("Founding a cluster under %s in etcd.", self._options.etcd.prefix)
 
-    async def _prove_secret(self, cluster: ClusterRecord, secret: Entry | None) -> bool:
-        if cluster.format != FORMAT:
+    async def _prove_secret(
+        self, cluster: ClusterRecord, secret: Entry | None, known_revision: int
+    ) -> bool:
+        if cluster.format not in (PLAIN_FORMAT, FORMAT):
             raise ClusterError(
                 f"the cluster's keys have format {cluster.format}; this release knows {FORMAT}"
             )
         keys = await self._derive(cluster.uuid)
         if secret is None:  # An operator has deleted it, to change the secret.
-            await self._etcd.txn([Unchanged(SECRET, 0)], [put(SECRET, SecretRecord(keys.verifier))])
+            await change_secret(self._etcd, self._options, cluster, keys, known_revision)
             return False
-        if not compare_digest(read(secret, SecretRecord).verifier, keys.verifier):
-            raise ClusterError("wrong secret: LEVERET_CLUSTER_SECRET is not the cluster's")
+        check_secret(self._etcd, keys, secret)
+        self.switchover = Switchover(self._name, keys, self._etcd, self._mirror)
         self._identity.cluster, self._identity.key = cluster.uuid, keys.link
         return True
 

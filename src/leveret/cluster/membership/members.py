@@ -87,6 +87,7 @@ class Members:
         await self.roster.changed.until(lambda: self.paused is None)
         deadline = time.monotonic() + self.timing.silence
         await self.roster.changed.until(lambda: self._has_met_all() or time.monotonic() > deadline)
+        self.spawn(self._admission.switchover.keep(self.peers, self.roster.changed))
 
     async def leave(self) -> None:
         if self.roster.standing.has_left:

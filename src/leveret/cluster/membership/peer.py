@@ -23,9 +23,10 @@ class Heartbeat(Struct):
     alarm: str | None = None
     hears: dict[str, int] = {}  # The nodes that it has a link with, and their revisions.
     sent_bytes: dict[str, int] = {}  # On each of its streams to the receiver.
-    # An earlier release sends neither of these.
+    # An earlier release sends none of these.
     grace: float = 0  # It stops routing within this time of being cut off.
     is_leaving: bool = False
+    encryption: str = ""  # Of values in etcd: "able", or "required" once it rejects plain ones.
 
 
 class Peer:

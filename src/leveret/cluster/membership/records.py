@@ -8,7 +8,8 @@ from msgspec import Struct
 from leveret.cluster.errors import ClusterError
 from leveret.cluster.etcd.operations import Entry, Put
 
-FORMAT: Final = 1
+FORMAT: Final = 2
+PLAIN_FORMAT: Final = 1  # No value is encrypted.
 CLUSTER: Final = "cluster"
 SECRET: Final = "secret"
 NODE: Final = "node/"

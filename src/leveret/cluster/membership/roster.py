@@ -164,6 +164,7 @@ class Roster:
             hears={peer.name: peer.revision for peer in linked},
             grace=self._timing.grace,
             is_leaving=standing.has_left,
+            encryption="required" if self._etcd.protection.is_required else "able",
         )
         news = beat.revision, not beat.sent_at, beat.is_paused, beat.alarm, list(beat.hears)
         for peer in linked:

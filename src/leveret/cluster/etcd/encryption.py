@@ -1,0 +1,52 @@
+"""Encrypts and authenticates a value for one key of etcd, with AES-256-GCM.
+
+    0xC1, version (1 byte), revision (8), nonce (12), ciphertext, tag (16)
+
+No MessagePack begins with 0xC1, so a plain value is never taken for one of these. The revision is
+the newest that the writer knew of. It and the key's name are authenticated too.
+"""
+
+import os
+from typing import Final
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+# Their values hold secrets, grant rights, or decide who gets a message.
+ENCRYPTED_PREFIXES: Final = ("user/", "perm/", "topicperm/", "param/", "policy/", "bind/")
+
+_MAGIC = b"\xc1\x01"
+_HEADER_BYTES = len(_MAGIC) + 8
+_NONCE_BYTES = 12
+
+
+class ValueCipher:
+    def __init__(self, key: bytes) -> None:
+        self._aead = AESGCM(key)
+
+    def encrypt(self, key: str, plain: bytes, revision: int) -> bytes:
+        header, nonce = _MAGIC + revision.to_bytes(8), os.urandom(_NONCE_BYTES)
+        return header + nonce + self._aead.encrypt(nonce, plain, _associated(header, key))
+
+    def decrypt(self, key: str, value: bytes) -> bytes | None:
+        """Return the plain value, or None if it was not encrypted for this key and secret."""
+        header, rest = value[:_HEADER_BYTES], value[_HEADER_BYTES:]
+        nonce, ciphertext = rest[:_NONCE_BYTES], rest[_NONCE_BYTES:]
+        if len(nonce) < _NONCE_BYTES:
+            return None
+        try:
+            return self._aead.decrypt(nonce, ciphertext, _associated(header, key))
+        except InvalidTag:
+            return None
+
+
+def is_encrypted(value: bytes) -> bool:
+    return value.startswith(_MAGIC[:1])
+
+
+def writers_revision(value: bytes) -> int:
+    return int.from_bytes(value[len(_MAGIC) : _HEADER_BYTES])
+
+
+def _associated(header: bytes, key: str) -> bytes:
+    return header + key.encode(errors="surrogateescape")

@@ -1,0 +1,125 @@
+"""Switches a cluster from plain values in etcd to encrypted ones, and undoes tampering.
+
+Once every member runs and can read encrypted values, the one whose name sorts first:
+
+1. raises the cluster's format, after which nodes write no plain value and older ones cannot join;
+2. encrypts each plain value;
+3. replaces the secret's verifier, after which nodes reject plain values.
+
+Only a holder of the secret can make either verifier. A node also records step 3 in its data
+directory, and from then on it repeats these steps if etcd no longer shows them.
+"""
+
+import asyncio
+import contextlib
+import logging
+
+from msgspec.structs import replace
+
+from leveret.cluster.errors import ClusterError, EtcdError
+from leveret.cluster.etcd.client import Etcd
+from leveret.cluster.etcd.mirror import Mirror
+from leveret.cluster.etcd.operations import Entry, NoneNewer, Unchanged, Writes
+from leveret.cluster.links.handshake import Keys
+from leveret.cluster.membership.peer import Peer
+from leveret.cluster.membership.records import (
+    CLUSTER,
+    FORMAT,
+    NODE,
+    PLAIN_FORMAT,
+    SECRET,
+    ClusterRecord,
+    SecretRecord,
+    put,
+    read,
+)
+from leveret.cluster.membership.rewriting import discard_history, rewrite
+from leveret.cluster.tasks import Signal
+
+_RETRY_SECONDS = 0.1
+
+_log = logging.getLogger("leveret.cluster")
+
+
+class Switchover:
+    """Made once the secret has been checked, and before the mirror loads."""
+
+    def __init__(self, name: str, keys: Keys, etcd: Etcd, mirror: Mirror) -> None:
+        self._name = name
+        self._keys = keys
+        self._etcd = etcd
+        self._mirror = mirror
+        self._protection = etcd.protection
+        self._protection.before_admitting = self._follow_steps
+        self._has_plain_format = False
+        self._verifier = b""
+
+    async def keep(self, peers: dict[str, Peer], changed: Signal) -> None:
+        if not self._protection.is_required and peers and not _are_able(peers):
+            _log.warning(
+                "Users' password hashes and other secrets are unencrypted in etcd until every"
+                " member of the cluster runs this release, or has been forgotten."
+            )
+        while True:
+            await changed.until(lambda: self._has_work(peers))
+            with contextlib.suppress(EtcdError):
+                await self._take_step()
+                await self._mirror.applied(self._etcd.newest_revision)
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    def _follow_steps(self, writes: Writes) -> None:
+        protection = self._protection
+        if SECRET in writes:
+            self._verifier = _verifier_in(writes[SECRET])
+            protection.is_required |= self._verifier == self._keys.verifier
+        if (cluster := writes.get(CLUSTER)) is not None:
+            self._has_plain_format = read(cluster, ClusterRecord).format == PLAIN_FORMAT
+            is_plain = self._has_plain_format
+            protection.plain_while = Unchanged(CLUSTER, cluster.mod_revision) if is_plain else None
+        if protection.is_required:
+            protection.plain_while = None
+
+    def _has_work(self, peers: dict[str, Peer]) -> bool:
+        if self._verifier not in (self._keys.verifier, self._keys.plain_verifier):
+            return False  # The secret is being changed.
+        if self._protection.rejected:
+            return True
+        if self._protection.is_required:
+            return self._has_plain_format or self._verifier != self._keys.verifier
+        return _are_able(peers) and all(self._name < name for name in peers)
+
+    async def _take_step(self) -> None:
+        etcd, entries, protection = self._etcd, self._mirror.entries, self._protection
+        if protection.rejected:
+            await rewrite(etcd, protection.rejected, self._value_of)
+        elif self._has_plain_format:
+            cluster = entries[CLUSTER]
+            await etcd.txn(
+                [Unchanged(CLUSTER, cluster.mod_revision), NoneNewer(NODE, self._mirror.revision)],
+                [put(CLUSTER, replace(read(cluster, ClusterRecord), format=FORMAT))],
+            )
+        elif protection.plain and not protection.is_required:
+            revisions = {key: entries[key].mod_revision for key in protection.plain}
+            await rewrite(etcd, revisions, self._value_of)
+        else:
+            unchanged = [Unchanged(key, entries[key].mod_revision) for key in (CLUSTER, SECRET)]
+            await discard_history(etcd, self._mirror.revision)  # Nobody would after a crash.
+            outcome = await etcd.txn(unchanged, [put(SECRET, SecretRecord(self._keys.verifier))])
+            if outcome.succeeded:
+                await discard_history(etcd, outcome.revision)  # The former verifier.
+                _log.info("Users, permissions and parameters in etcd are encrypted from now on.")
+
+    def _value_of(self, key: str) -> bytes | None:
+        entry = self._mirror.entries.get(key)
+        return None if entry is None else entry.value
+
+
+def _are_able(peers: dict[str, Peer]) -> bool:
+    """One that requires encryption knows better than etcd, so the steps are left to it."""
+    return all(peer.said.encryption == "able" for peer in peers.values())
+
+
+def _verifier_in(secret: Entry | None) -> bytes:
+    with contextlib.suppress(ClusterError):
+        return b"" if secret is None else read(secret, SecretRecord).verifier
+    return b""
