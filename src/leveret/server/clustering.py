@@ -76,7 +76,7 @@ def cluster_options(settings: Settings) -> ClusterOptions:
         host = _address_towards(settings.etcd) or _host_name()
     for url in map(urlsplit, etcd.urls):
         if url.scheme == "http" and not is_loopback(url.hostname or ""):
-            _log.warning("Users and other definitions go to etcd unencrypted. Give it https URLs.")
+            _log.warning("Requests to etcd, and any login, are unencrypted. Give it https URLs.")
             break
     return ClusterOptions(
         etcd=etcd,
