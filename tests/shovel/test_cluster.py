@@ -1,9 +1,13 @@
 """A shovel runs on one node of a cluster, and on another when that one goes."""
 
+from contextlib import closing
+
 import pytest
 
 from tests.cluster.harness import Cluster
 from tests.management.client import Api
+from tests.shovel.sides import Side
+from tests.support.messaging import numbered, publish
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.leveret_only
@@ -68,3 +72,21 @@ def test_each_shovel_runs_on_one_node_and_moves_when_that_dies(tmp_path):
         last.kill()
         taken = []
         wait_until(lambda: taken.extend(api.take("%2F", "later")) or "waits" in str(taken))
+
+
+def test_what_waits_is_moved_first_when_its_broker_founds_a_cluster(tmp_path, far):
+    with Cluster(tmp_path, size=0) as cluster:
+        node = cluster.add()
+        clustered = dict(node.settings)
+        del node.settings["etcd"], node.settings["cluster_secret"]
+        with closing(Side(node.start(), "v")) as near:
+            near.define(far.uri, near.inside, src_exchange="amq.fanout", src_prefetch_count=1)
+            near.wait_until_running()
+        node.stop()
+        publish(far.channel, "", *numbered(50), exchange="amq.fanout")
+        [former] = set(far.api.names(f"queues/{far.vhost}")) - {"q"}
+        node.settings = clustered
+        with closing(Side(node.start(), "v")) as near:
+            publish(far.channel, "", b"newer", exchange="amq.fanout")
+            assert near.take_bodies(51)[:51] == [*numbered(50), b"newer"]
+            wait_until(lambda: former not in far.api.names(f"queues/{far.vhost}"))

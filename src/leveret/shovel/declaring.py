@@ -1,6 +1,7 @@
 """What a shovel declares. A queue that exists is used as it is, whatever its arguments."""
 
 from hashlib import sha256
+from secrets import token_hex
 
 from leveret.amqp import methods
 from leveret.amqp.client import ClientError
@@ -11,10 +12,12 @@ from leveret.message.table import encode_table, join_table, split_table
 from leveret.shovel.connection import Connection
 from leveret.shovel.definition import Definition, End
 
-# It outlasts a long outage, but not a shovel that is gone for good. A Leveret cluster mirrors it.
-_OWN_QUEUE_ARGUMENTS = split_table(
-    encode_table({"x-expires": 7 * 86_400_000, "x-ha-policy": "all"})
+OWN_QUEUE_RIGHTS = (
+    "an exchange's messages wait for the shovel in that queue, so its user needs configure, write"
+    " and read on '^shovel-'"
 )
+
+_OWN_QUEUE_ARGUMENTS = split_table(encode_table({"x-ha-policy": "all"}))  # For a Leveret cluster.
 
 
 def own_queue_of(definition: Definition, record: ParameterRecord, broker: Broker) -> str | None:
@@ -22,24 +25,28 @@ def own_queue_of(definition: Definition, record: ParameterRecord, broker: Broker
 
     Brokers with like shovels must not share it, while the nodes of one cluster must.
     """
+    return own_queue_for(broker.record.cluster or broker.id, definition, record)
+
+
+def own_queue_for(owner: str | int, definition: Definition, record: ParameterRecord) -> str | None:
+    """Its name when the shovel belongs to that cluster, or to that single broker."""
     source = definition.source
     if source.queue is not None or not definition.awaits_confirms:
         return None
-    owner = (broker.record and broker.record.cluster) or broker.id
     identity = ascii((owner, record.vhost, record.name, source.exchange, source.key or ""))
     return f"shovel-{record.name[:40]}-{sha256(identity.encode()).hexdigest()[:24]}"
 
 
 async def declare_source(source: Connection, end: End, own_queue: str | None) -> str:
-    """The queue to consume. If the user may not have `own_queue`, a temporary one serves."""
+    """The queue to consume. For an exchange that is `own_queue`, or without one a temporary one."""
     if end.queue is not None:
         await _ensure_queue(source, end.queue, end.queue_arguments, end.is_predeclared)
         return end.queue
-    if own_queue is not None and await _ensure_own_queue(source, own_queue, end):
-        queue = own_queue
-    else:
+    if own_queue is None:
         answer = await _declare(source, "", end.queue_arguments, is_exclusive=True)
-        queue = methods.QUEUE_DECLARE_OK.decode(answer)[0]
+        queue: str = methods.QUEUE_DECLARE_OK.decode(answer)[0]
+    else:
+        await _ensure_own_queue(source, queue := own_queue, end)
     await source.call(methods.QUEUE_BIND, queue, end.exchange, end.key or "", False, b"")
     return queue
 
@@ -57,16 +64,39 @@ async def queue_length(source: Connection, queue: str) -> int:
     return length
 
 
-async def _ensure_own_queue(source: Connection, queue: str, end: End) -> bool:
+async def queue_counts(source: Connection, queue: str) -> tuple[int, int] | None:
+    """Its ready messages and its consumers. None if it does not exist."""
+    try:
+        _, messages, consumers = methods.QUEUE_DECLARE_OK.decode(await _look_up(source, queue))
+    except ClientError as error:
+        # A queue whose node is down gets the same code, with another text.
+        if error.code != Code.NOT_FOUND or f"no queue '{queue}'" not in str(error):
+            raise
+        await source.reopen_channel()
+        return None
+    return messages, consumers
+
+
+async def is_same_vhost(one: Connection, other: Connection, own_queue: str) -> bool:
+    """Whether two URIs lead to the same virtual host of the same broker or cluster."""
+    probe = f"{own_queue}-{token_hex(4)}"
+    await _declare(one, probe, b"", is_exclusive=True)
+    try:
+        return await queue_counts(other, probe) is not None
+    except ClientError as error:
+        if error.code != Code.RESOURCE_LOCKED:
+            raise
+        return True
+
+
+async def _ensure_own_queue(source: Connection, queue: str, end: End) -> None:
     table = join_table(_OWN_QUEUE_ARGUMENTS | split_table(end.queue_arguments))
     try:
         await _ensure_queue(source, queue, table, is_predeclared=False)
     except ClientError as error:
         if error.code != Code.ACCESS_REFUSED:
             raise
-        await source.reopen_channel()
-        return False
-    return True
+        raise ClientError(f"{error}; {OWN_QUEUE_RIGHTS}", error.code) from None
 
 
 async def _ensure_queue(

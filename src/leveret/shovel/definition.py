@@ -82,6 +82,14 @@ class End:
     exchange: str | None
     key: str | None
 
+    def places(self) -> list[tuple[str, int, str]]:
+        """The host, port and virtual host of each URI."""
+        return [(uri.host, uri.port if uri.host else 0, uri.vhost) for uri in self.uris]
+
+    def is_like(self, other: "End") -> bool:
+        """Whether both name the same queue, or exchange and key, at the same addresses."""
+        return self.places() == other.places() and self.names() == other.names()
+
     def names(self) -> dict[str, str]:
         """Under their keys in the parameter."""
         names = {"queue": self.queue, "exchange": self.exchange, "exchange-key": self.key}

@@ -8,16 +8,12 @@ def require_no_loop(definition: Definition) -> None:
     """With `src-delete-after` a loop ends, and serves to rotate a queue or amend its messages."""
     source, destination = definition.source, definition.destination
     is_endless = definition.delete_after == "never"
-    if is_endless and _places(source) == _places(destination) and _feeds(destination, source):
+    if is_endless and source.places() == destination.places() and _feeds(destination, source):
         kind = "exchange" if source.queue is None else "queue"
         raise precondition_failed(
             f"it would move each message from the {kind} '{source.queue or source.exchange}' back"
             " into it, for ever; change the destination, or set src-delete-after"
         )
-
-
-def _places(end: End) -> list[tuple[str, int, str]]:
-    return [(uri.host, uri.port if uri.host else 0, uri.vhost) for uri in end.uris]
 
 
 def _feeds(destination: End, source: End) -> bool:

@@ -7,11 +7,13 @@ files, or its place on loopback, from which `guest` is let in.
 
 from collections.abc import Container, Iterator
 
-from leveret.broker.access.permissions import READ, WRITE
+from leveret.broker.access.permissions import CONFIGURE, READ, WRITE
 from leveret.broker.access.users import GUEST, User
 from leveret.broker.broker import Broker
 from leveret.broker.client import Client
-from leveret.broker.errors import precondition_failed
+from leveret.broker.errors import RefusalError, precondition_failed
+from leveret.broker.records import ParameterRecord
+from leveret.shovel.declaring import OWN_QUEUE_RIGHTS, own_queue_of
 from leveret.shovel.definition import Definition, End
 from leveret.shovel.uri import Uri
 
@@ -36,9 +38,14 @@ def require_allowed(definition: Definition, set_by: str | None) -> None:
 
 
 def require_rights(
-    broker: Broker, definition: Definition, setter: User, set_by: str, vhosts: Container[str]
+    broker: Broker,
+    definition: Definition,
+    setter: User,
+    record: ParameterRecord,
+    vhosts: Container[str],
 ) -> None:
     """Refuses now what would fail later. It would not, once an administrator had imported it."""
+    set_by = record.set_by or ""
     for end, uri in _uris(definition):
         if not uri.host and uri.vhost not in vhosts:
             raise precondition_failed(f"{end.side}-uri: no vhost '{uri.vhost}'")
@@ -50,6 +57,8 @@ def require_rights(
         if end is definition.source:
             kind = "exchange" if end.queue is None else "queue"
             client.require(READ, kind, end.queue or end.exchange or "")
+            if own_queue := own_queue_of(definition, record, broker):
+                _require_own_queue(client, own_queue)
         elif end.queue is not None or end.exchange is not None:
             client.require(WRITE, "exchange", end.exchange or "")
 
@@ -63,6 +72,14 @@ def acting_user(broker: Broker, uri: Uri, set_by: str) -> User | None:
 def is_trusted(uri: Uri) -> bool:
     """Whether it gets in with no password."""
     return not uri.host and uri.password is None
+
+
+def _require_own_queue(client: Client, name: str) -> None:
+    try:
+        for right in (WRITE, READ) if name in client.vhost.queues else (CONFIGURE, WRITE, READ):
+            client.require(right, "queue", name)
+    except RefusalError as refusal:
+        raise precondition_failed(f"{refusal.detail}; {OWN_QUEUE_RIGHTS}") from None
 
 
 def _uris(definition: Definition) -> Iterator[tuple[End, Uri]]:

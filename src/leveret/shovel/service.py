@@ -13,9 +13,13 @@ from leveret.broker.records import ParameterRecord
 from leveret.plugin import Runtime
 from leveret.runtime.logs import LimitedLog
 from leveret.shovel import rights
-from leveret.shovel.definition import parse_definition
+from leveret.shovel.connecting import Surroundings
+from leveret.shovel.declaring import own_queue_of
+from leveret.shovel.definition import Definition, parse_definition
 from leveret.shovel.loops import require_no_loop
-from leveret.shovel.worker import Surroundings, Worker
+from leveret.shovel.own_queues import OwnQueues
+from leveret.shovel.retiring import Retirement, Version
+from leveret.shovel.worker import Worker, runnable_definition
 
 COMPONENT = "shovel"
 SHOVELS_MAX = 4096
@@ -36,6 +40,7 @@ class Shovels:
     def __init__(self) -> None:
         self.workers: dict[_Key, Worker] = {}
         self._tasks: dict[_Key, asyncio.Task[None]] = {}
+        self._retiring: dict[_Key, dict[Retirement, asyncio.Task[None]]] = {}
         self._stopping: dict[asyncio.Task[None], _Key] = {}
         self._is_running = False
 
@@ -43,6 +48,8 @@ class Shovels:
         self._runtime, self._broker = runtime, runtime.broker
         log = LimitedLog(self._broker.scheduler, _log.name)
         self._surroundings = Surroundings(runtime, log, self._held_bytes_max, itertools.count(1))
+        self._own_queues = OwnQueues(self._surroundings)
+        self._own_queues.restore(self.records())
         self._broker.parameters.components[COMPONENT] = self
         runtime.on_nodes_changed(self._take_share)
 
@@ -57,6 +64,8 @@ class Shovels:
 
     async def run(self, runtime: Runtime) -> None:
         self._is_running = True
+        for key in list(self._own_queues.by_shovel):
+            self._retire_queues(key)
         self._take_share()
         try:
             await asyncio.Future()
@@ -64,6 +73,8 @@ class Shovels:
             self._is_running = False
             for key in list(self.workers):
                 self._stop(key)
+            for key in list(self._retiring):
+                self._stop_retiring(key)
             for seconds in _STOP_SECONDS:
                 if self._stopping:
                     await asyncio.wait(list(self._stopping), timeout=seconds)
@@ -79,7 +90,7 @@ class Shovels:
         try:
             definition = parse_definition(record.value_json)
             rights.require_allowed(definition, record.set_by)
-            rights.require_rights(self._broker, definition, setter, record.set_by or "", vhosts)
+            rights.require_rights(self._broker, definition, setter, record, vhosts)
             require_no_loop(definition)
         except RefusalError as refusal:
             raise precondition_failed(f"Validation failed: {refusal.detail}") from None
@@ -87,26 +98,32 @@ class Shovels:
     def changed(self, vhost: str, name: str) -> None:
         record = self._broker.parameters.by_key.get((vhost, COMPONENT, name))
         worker = self.workers.get((vhost, name))
-        if record is None:
+        if record is None or not self._is_own(record):
             self._stop((vhost, name))
-            self._retire(worker, None)
-        elif not self._is_own(record):
-            self._stop((vhost, name))
+            self._retire_queues((vhost, name))
         elif worker is None or worker.record != record or (vhost, name) not in self._tasks:
+            self._stop((vhost, name))
+            self._retire_queues((vhost, name))
             self.restart(record)
 
     def restart(self, record: ParameterRecord) -> None:
         if not self._is_running:
             return
         key = record.vhost, record.name
-        former = self.workers.get(key)
         self._stop(key)
         worker = self.workers[key] = Worker(record, self._surroundings)
-        self._retire(former, worker.own_queue)
         if len(self.workers) > SHOVELS_MAX:
             worker.terminate(f"a broker may have {SHOVELS_MAX} shovels")
             return
-        self._tasks[key] = asyncio.create_task(self._work(worker, self._stopping_under(key)))
+        try:
+            definition = runnable_definition(record)
+        except RefusalError as refusal:
+            worker.terminate(refusal.detail)
+            return
+        version = Version(record, definition, own_queue_of(definition, record, self._broker))
+        worker.on_connected = partial(self._prepare_own_queue, version)
+        work = self._work(worker, definition, self._stopping_under(key))
+        self._tasks[key] = asyncio.create_task(work)
 
     def _is_own(self, record: ParameterRecord) -> bool:
         return self.node_of(record) == self._broker.options.node_name
@@ -124,18 +141,45 @@ class Shovels:
             self._note_stopping(task, key)
             task.cancel()
 
-    def _retire(self, worker: Worker | None, queue_in_use: str | None) -> None:
-        """Its parameter was deleted or changed, which a mere stop or move is not."""
+    def _retire_queues(self, key: _Key) -> None:
+        """Clean up the queues that a shovel no longer uses, by its present definition."""
 
-        async def delete_queue(worker: Worker, earlier: set[asyncio.Task[None]]) -> None:
+        async def retire(retirement: Retirement, earlier: set[asyncio.Task[None]]) -> None:
             if earlier:
                 await asyncio.wait(earlier)
-            await worker.delete_own_queue()
+            await retirement.run()
+            del tasks[retirement]
+            if not tasks:
+                del self._retiring[key]
 
-        if worker is not None and worker.own_queue not in (None, queue_in_use):
-            key = worker.record.vhost, worker.record.name
-            deletion = delete_queue(worker, self._stopping_under(key))
-            self._note_stopping(asyncio.create_task(deletion), key)
+        self._stop_retiring(key)
+        record = self._broker.parameters.by_key.get((key[0], COMPONENT, key[1]))
+        current = None if record is None else self._own_queues.version_of(record)
+        if not self._is_running or (record is not None and current is None):
+            return  # A definition that cannot run says nothing about the queue that it wants.
+        tasks = {
+            each: asyncio.create_task(retire(each, self._stopping_under(key)))
+            for each in self._own_queues.retirements(key, current)
+        }
+        if tasks:
+            self._retiring[key] = tasks
+
+    def _stop_retiring(self, key: _Key) -> None:
+        for task in self._retiring.pop(key, {}).values():
+            self._note_stopping(task, key)
+            task.cancel()
+
+    async def _prepare_own_queue(self, version: Version) -> None:
+        """Store it before it is declared, and first move the older messages of a former one."""
+        if version.queue is None:
+            return
+        key = version.record.vhost, version.record.name
+        self._own_queues.remember(version)
+        await self._runtime.wait(self._broker.state.committed())
+        for retirement in list(self._retiring.get(key, {})):
+            if retirement.is_renaming():
+                self.workers[key].reason = "it first moves what waits in its former queue"
+                await retirement.attempt()
 
     def _note_stopping(self, task: asyncio.Task[None], key: _Key) -> None:
         self._stopping[task] = key
@@ -144,12 +188,14 @@ class Shovels:
     def _stopping_under(self, key: _Key) -> set[asyncio.Task[None]]:
         return {task for task, its_key in self._stopping.items() if its_key == key}
 
-    async def _work(self, worker: Worker, earlier: set[asyncio.Task[None]]) -> None:
+    async def _work(
+        self, worker: Worker, definition: Definition, earlier: set[asyncio.Task[None]]
+    ) -> None:
         vhost, name = key = worker.record.vhost, worker.record.name
         if earlier:  # They must have given their messages back, or the order would suffer.
             await asyncio.wait(earlier)
         try:
-            has_finished = await worker.run()
+            has_finished = await worker.run(definition)
         except Exception as error:
             # Without the error's text, which may quote a URI.
             frames = "".join(traceback.format_tb(error.__traceback__))

@@ -3,21 +3,16 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from leveret.amqp import methods
 from leveret.amqp.client import ClientError
-from leveret.broker.access.logins import InsideEndpoint
-from leveret.broker.endpoint import Endpoint
 from leveret.broker.errors import RefusalError
 from leveret.broker.records import ParameterRecord
-from leveret.plugin import Runtime
-from leveret.runtime.logs import LimitedLog
 from leveret.shovel import declaring, rights
+from leveret.shovel.connecting import Surroundings, connected
 from leveret.shovel.connection import Connection
 from leveret.shovel.definition import Definition, End, parse_definition
-from leveret.shovel.inside import InsideTransport
 from leveret.shovel.loops import require_no_loop
 from leveret.shovel.rewriting import Rewriter
 from leveret.shovel.transfer import Progress, Transfer
@@ -27,16 +22,15 @@ RUNNING = "running"
 TERMINATED = "terminated"
 
 _RECONNECT_SECONDS_MIN = 0.05
-_CLEAN_UP_SECONDS = 10
 _QUIET_SECONDS = 300  # Before the same reason is logged again.
 
 
-@dataclass(frozen=True)
-class Surroundings:
-    runtime: Runtime
-    log: LimitedLog
-    held_bytes_max: Callable[[], int]
-    numbers: Iterator[int]  # They stand for the ports of connections to this broker.
+def runnable_definition(record: ParameterRecord) -> Definition:
+    """Raises `RefusalError` if the shovel may not run."""
+    definition = parse_definition(record.value_json)
+    rights.require_allowed(definition, record.set_by)
+    require_no_loop(definition)
+    return definition
 
 
 class Worker:
@@ -50,38 +44,18 @@ class Worker:
         self._surroundings = surroundings
         self._broker = surroundings.runtime.broker
         self._logged = "", 0.0  # A reason, and when.
-        self._definition: Definition | None = None
-        self.own_queue: str | None = None
-        try:
-            definition = parse_definition(record.value_json)
-            rights.require_allowed(definition, record.set_by)
-            require_no_loop(definition)
-        except RefusalError as refusal:
-            self.terminate(refusal.detail)
-        else:
-            self._definition = definition
-            self.own_queue = declaring.own_queue_of(definition, record, self._broker)
+        # Is awaited on each connection to the source, before anything is declared there.
+        self.on_connected: Callable[[], Awaitable[None]] | None = None
 
-    async def run(self) -> bool:
+    async def run(self, definition: Definition) -> bool:
         """True if it has moved all that it was to move. False if it has given up."""
         try:
-            return self._definition is not None and await self._run(self._definition)
+            return await self._run(definition)
         finally:
             self.progress.report = lambda reason: None  # Breaks a cycle.
 
     def terminate(self, reason: str) -> None:
         self._enter(TERMINATED, reason)
-
-    async def delete_own_queue(self) -> None:
-        assert self._definition is not None
-        try:
-            async with (
-                asyncio.timeout(_CLEAN_UP_SECONDS),
-                self._connected(self._definition.source) as source,
-            ):
-                await source.call(methods.QUEUE_DELETE, self.own_queue, False, False, False)
-        except (ClientError, TimeoutError) as error:
-            self._warn("left the queue %r to expire: %r", self.own_queue, str(error) or "no answer")
 
     async def _run(self, definition: Definition) -> bool:
         for end in (definition.source, definition.destination):
@@ -102,12 +76,10 @@ class Worker:
 
     async def _serve(self, definition: Definition, source: Connection) -> None:
         """The source outlasts a connection to the destination, with the messages in hand."""
-        queue = await declaring.declare_source(source, definition.source, self.own_queue)
-        if self.own_queue not in (None, queue):
-            self._warn(
-                "may not declare the queue %r, and loses messages whenever it reconnects.",
-                self.own_queue,
-            )
+        if self.on_connected is not None:
+            await self.on_connected()
+        own_queue = declaring.own_queue_of(definition, self.record, self._broker)
+        queue = await declaring.declare_source(source, definition.source, own_queue)
         transfer = Transfer(source, definition, self.progress)
         while True:
             is_ready = False
@@ -156,37 +128,9 @@ class Worker:
 
     @contextlib.asynccontextmanager
     async def _connected(self, end: End) -> AsyncIterator[Connection]:
-        """By the first URI that works."""
-        role, problems = "source" if end.side == "src" else "destination", []
-        for uri in end.uris:
-            connection = Connection(uri, role, f"Shovel {self.record.name}")
-            try:
-                try:
-                    await self._open(connection)
-                except ClientError as error:
-                    problems.append(str(error))
-                    continue
-                self.shown[f"{end.side}-uri"] = uri.shown
-                yield connection
-                return
-            finally:
-                await connection.close()
-        raise ClientError("; ".join(problems))
-
-    async def _open(self, connection: Connection) -> None:
-        uri, surroundings = connection.uri, self._surroundings
-        if uri.host:
-            await connection.dial()
-        else:
-            place = "shovel", next(surroundings.numbers), self._broker.options.node_name, 0, True
-            endpoint = Endpoint(*place)
-            if rights.is_trusted(uri):
-                user = rights.acting_user(self._broker, uri, self.record.set_by or "")
-                if user is None:
-                    raise connection.error("the user whose rights it has does not exist")
-                endpoint = InsideEndpoint(*place, user=user)
-            InsideTransport(surroundings.runtime, endpoint, connection)
-        await connection.opened()
+        async with connected(end, self.record, self._surroundings) as connection:
+            self.shown[f"{end.side}-uri"] = connection.uri.shown
+            yield connection
 
     async def _pause(self, definition: Definition, problem: str) -> None:
         self._enter(STARTING, problem)
@@ -203,12 +147,5 @@ class Worker:
             reason != self._logged[0] or now > self._logged[1] + _QUIET_SECONDS
         ):
             self._logged = reason, now
-            self._warn(
-                "is %s: %r", "not running" if self.state == TERMINATED else "held up", reason
-            )
-
-    def _warn(self, predicate: str, *values: object) -> None:
-        self._broker.scheduler.read_clock()
-        self._surroundings.log.warning(
-            "The shovel %r in vhost %r " + predicate, self.record.name, self.record.vhost, *values
-        )
+            state = "not running" if self.state == TERMINATED else "held up"
+            self._surroundings.warn(self.record, "is %s: %r", state, reason)
