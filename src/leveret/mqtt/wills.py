@@ -104,7 +104,8 @@ class Will:
             self._publish_when_allowed()
 
     def _is_allowed(self) -> bool:
-        may_publish = self._broker.gate.alarm is None and self._broker.paused is None
+        gate = self._broker.gate
+        may_publish = gate.alarm is None and not gate.is_held and self._broker.paused is None
         return may_publish and (not self._retains or self._realm.retained.is_caught_up())
 
     def _try_again(self, delay_ms: int) -> None:
