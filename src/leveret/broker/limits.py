@@ -11,7 +11,7 @@ class BrokerLimits:
     """A `share` is what one client may still take when the broker-wide limit is reached."""
 
     body_bytes_max: int = 128 * MIB
-    parked_bytes_max: int = 1024 * MIB
+    parked_bytes_max: int | None = None
     # Of one virtual host, and from one exchange. They stop a client that declares without end.
     queues_max: int = 1 << 20
     exchanges_max: int = 1 << 20

@@ -14,4 +14,6 @@ class BrokerOptions:
     default_password: str = field(default="guest", repr=False)
     default_vhost: str = DEFAULT_VHOST
     guest_loopback_only: bool = True
+    anonymous_login: bool = True  # Whether a client that names no user is taken for guest.
+    certificate_protocols: frozenset[str] | None = None  # Where one logs in. None is everywhere.
     hashing_algorithm: str = ARGON2  # For new passwords.

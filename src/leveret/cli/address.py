@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from leveret.cli.errors import CommandError, Status, cause
+from leveret.cli.settings import variable
 
 API_PORTS = {"http": 15672, "https": 15671}
 AMQP_PORTS = {"amqp": 5672, "amqps": 5671}
@@ -69,9 +70,9 @@ def parse_address(url: str, ports: dict[str, int], ca_file: str | None) -> Addre
     )
 
 
-def _credential(in_url: str | None, variable: str) -> str:
+def _credential(in_url: str | None, name: str) -> str:
     if in_url is None:
-        return os.environ.get(variable) or "guest"
+        return variable(name) or "guest"
     return unquote(in_url, errors="surrogateescape")
 
 

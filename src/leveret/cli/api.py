@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 from leveret.cli.address import API_PORTS, parse_address
 from leveret.cli.errors import CommandError, Status, cause
-from leveret.cli.settings import find_settings
+from leveret.cli.settings import find_settings, variable
 from leveret.storage.layout import CONTROL_SOCKET
 
 _ERROR_BYTES_MAX = 1 << 16
@@ -124,7 +124,7 @@ def open_api(
     if url is not None and (data_dir or config):
         raise CommandError("give --url, or --data-dir or --config, but not both", Status.USAGE)
     if url is None and not (data_dir or config):
-        url = os.environ.get("LEVERET_API_URL") or None
+        url = variable("LEVERET_API_URL")
     if url is None:
         path = find_settings(config, {"data_dir": data_dir}).data_path() / CONTROL_SOCKET
         where = f"the broker in {path.parent}"

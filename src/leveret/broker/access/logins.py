@@ -100,7 +100,19 @@ class Logins:
 
     def with_certificate(self, endpoint: Endpoint) -> Login:
         login = Login(endpoint.certificate_name or "", b"", endpoint, self._scheduler.now_ms)
-        self._decide(login, self._broker.users.by_name.get(login.name), True)
+        protocols = self._broker.options.certificate_protocols
+        if protocols is None or endpoint.protocol.partition(" ")[0].lower() in protocols:
+            self._decide(login, self._broker.users.by_name.get(login.name), True)
+        else:
+            self._refuse(login, f"a certificate over {endpoint.protocol}, by tls_login_protocols,")
+        return login
+
+    def without_name(self, password: bytes, endpoint: Endpoint) -> Login:
+        """A client that names no user is guest, by default with guest's usual password."""
+        if self._broker.options.anonymous_login:
+            return self.with_password(GUEST, password or GUEST.encode(), endpoint)
+        login = Login("", b"", endpoint, self._scheduler.now_ms)
+        self._refuse(login, "a client that names no user")
         return login
 
     def new_hash(self, algorithm: str, password: bytes) -> NewHash:

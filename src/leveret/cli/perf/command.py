@@ -11,6 +11,7 @@ import click
 from leveret.cli.errors import CommandError
 from leveret.cli.options import ca_file_option
 from leveret.cli.pipes.commands import table_field
+from leveret.cli.settings import default_amqp_url
 from leveret.cli.text import tell
 from leveret.perf.workload import EXCHANGE_TYPES, Workload, WorkloadError
 
@@ -63,7 +64,7 @@ def _prefix(text: str) -> str:
 
 
 @click.command(context_settings={"allow_extra_args": True})
-@click.argument("url", envvar="LEVERET_AMQP_URL", default="amqp://127.0.0.1/")
+@click.argument("url", default=default_amqp_url)
 @_whole("--producers", least=1, most=10_000, help="Connections that publish.")
 @_whole("--consumers", least=0, most=10_000, help="Connections that consume.")
 @_whole("--channels", least=1, most=65535, help="On each of those connections.")

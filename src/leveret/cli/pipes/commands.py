@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import click
 
 from leveret.cli.options import ca_file_option
+from leveret.cli.settings import default_amqp_url
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 _TEXT_PROPERTIES = (
@@ -44,8 +45,7 @@ def _broker_options(command: _Command) -> _Command:
     url_option = click.option(
         "--url",
         metavar="URL",
-        envvar="LEVERET_AMQP_URL",
-        default="amqp://127.0.0.1/",
+        default=default_amqp_url,
         help="amqp[s]://user:password@host:port/vhost  [default: amqp://127.0.0.1/]",
     )
     declare_option = click.option(

@@ -22,6 +22,7 @@ from leveret.server.plugins.routes import make_route
 from leveret.server.plugins.runtime import PluginRuntime
 from leveret.server.plugins.streams import Serve, StreamConnection
 from leveret.server.settings import SettingError, Settings, unknown_setting
+from leveret.server.variables import VariableError, read_secret
 
 _T = TypeVar("_T")
 
@@ -55,12 +56,20 @@ class Plugin:
     def settings(self, shape: type[_T]) -> _T:
         fields = getattr(inspect.type_info(shape), "fields", None)
         known = list(self._table) if fields is None else [field.encode_name for field in fields]
-        for key in self._table:
-            if key not in known:
+        table = dict(self._table)
+        for key in [key for key in table if key not in known]:
+            stem, origin = key.removesuffix("_file"), f"plugin.{self.name}.{key}"
+            if stem not in known:
                 raise unknown_setting(f"plugin.{self.name}", key, known)
+            if stem in table:
+                raise SettingError(f"{origin} and {stem} are both set; unset one")
+            try:
+                table[stem] = read_secret(str(table.pop(key)), origin)
+            except VariableError as error:
+                raise SettingError(str(error)) from None
         self._unread.clear()
         try:
-            return msgspec.convert(self._table, shape, strict=False)
+            return msgspec.convert(table, shape, strict=False)
         except msgspec.ValidationError as error:
             raise SettingError(f"plugin.{self.name} is not valid: {error}") from None
 

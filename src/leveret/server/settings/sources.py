@@ -10,11 +10,14 @@ import msgspec
 
 from leveret.server.settings.checks import require_consistent
 from leveret.server.settings.values import SettingError, Settings
+from leveret.server.variables import FILE_SUFFIX, VariableError, given_form, read_secret
 
 _NAMES = Settings.__struct_fields__
 _PREFIX = "LEVERET_"
 _ALSO_RABBITMQ_VARIABLES = ("default_user", "default_pass", "default_vhost")
 _NEVER_SHOWN = ("cluster_secret", "default_pass", "etcd", "etcd_password", "plugin")
+# Their values are paths already, so NAME_FILE means the same as NAME.
+_PATHS = ("definitions", "tls_certificate", "tls_key", "_ca")
 _MISSPELT_LIKENESS = 0.8  # Below it are other commands' variables, and those that Kubernetes sets.
 
 
@@ -29,8 +32,8 @@ def load_settings(
     for name in _NAMES:
         prefixes = ["RABBITMQ_", _PREFIX] if name in _ALSO_RABBITMQ_VARIABLES else [_PREFIX]
         for variable in [prefix + name.upper() for prefix in prefixes]:
-            if environment.get(variable):
-                given[name] = environment[variable], variable
+            if found := _from_variable(environment, variable, name):
+                given[name] = found
         if options.get(name) is not None:
             given[name] = options[name], "--" + name.replace("_", "-")
     settings = Settings(**{name: _convert(name, *each) for name, each in given.items()})
@@ -49,19 +52,35 @@ def settings_from_keywords(keywords: Mapping[str, object], caller: str) -> Setti
 def misspelt_variables(environment: Iterable[str]) -> dict[str, str]:
     """The variables that are ignored but look like a setting's, each with the likely name."""
     known = [name.upper() for name in _NAMES]
-    names = [each.removeprefix(_PREFIX) for each in environment if each.startswith(_PREFIX)]
-    return {
-        _PREFIX + name: _PREFIX + likely
-        for name in names
-        for likely in get_close_matches(name.upper(), known, 1, _MISSPELT_LIKENESS)
-        if name != likely and not name.startswith("PLUGIN_")
-    }
+    found = {}
+    for variable in environment:
+        if variable.startswith(_PREFIX) and not variable.startswith(f"{_PREFIX}PLUGIN_"):
+            suffix = FILE_SUFFIX if variable.endswith(FILE_SUFFIX) else ""
+            name = variable.removeprefix(_PREFIX).removesuffix(suffix)
+            for likely in get_close_matches(name.upper(), known, 1, _MISSPELT_LIKENESS):
+                if likely != name:
+                    found[variable] = _PREFIX + likely + suffix
+    return found
 
 
 def unknown_setting(place: str, name: str, known: Iterable[str]) -> SettingError:
     likely = get_close_matches(name, list(known), 1)
     hint = f"; did you mean {likely[0]!r}?" if likely else ""
     return SettingError(f"{place} has the unknown setting {name!r}{hint}")
+
+
+def _from_variable(
+    environment: Mapping[str, str], variable: str, name: str
+) -> tuple[str, str] | None:
+    """The value, and the form of the variable that gave it."""
+    try:
+        form = given_form(environment, variable)
+        if form is None:
+            return None
+        is_literal = form == variable or name.endswith(_PATHS)
+        return environment[form] if is_literal else read_secret(environment[form], form), form
+    except VariableError as error:
+        raise SettingError(str(error)) from None
 
 
 def _require_known(names: Iterable[str], place: str) -> None:
@@ -83,7 +102,7 @@ def _convert(name: str, given: object, origin: str) -> Any:
         problem = str(error).partition(" - at ")[0]
         if kind is Literal:
             problem = f"choose one of {', '.join(get_args(annotation))}"
-        shown = "that" if name in _NEVER_SHOWN else repr(given)
+        shown = "that" if name in _NEVER_SHOWN or origin.endswith(FILE_SUFFIX) else repr(given)
         raise SettingError(f"{origin} cannot be {shown}: {problem}") from None
 
 

@@ -17,6 +17,7 @@ PROTOCOL_PLUGINS = ("mqtt", "stomp")  # Their ports are settings of their own.
 PORT_KEYS = ("port", "tls_port", "websocket_port", "websocket_tls_port")
 
 _DEFAULT_PLUGINS = "defaults"  # In the list of plugins, it stands for the built-in ones.
+_ALL_PROTOCOLS = "all"
 _HASHING = {"argon2": passwords.ARGON2, "sha256": passwords.SHA256, "sha512": passwords.SHA512}
 
 _Text = Annotated[str, Meta(min_length=1, pattern=r"\A[^\x00-\x1f]*\Z")]
@@ -41,6 +42,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     tls_client_ca: str = ""
     tls_client_certificate: Literal["optional", "required"] = "optional"
     tls_login_from: Literal["distinguished_name", "common_name"] = "distinguished_name"
+    tls_login_protocols: list[_Text] = msgspec.field(default_factory=lambda: [_ALL_PROTOCOLS])
     tls_only: bool = False
     amqps_port: _Port = 5671
     https_port: _Port = 15671
@@ -55,9 +57,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     websocket_origins: list[_Text] = []
     websocket_message_bytes_max: Annotated[int, Meta(ge=1024, le=512 * MIB)] = 16 * MIB
     default_user: _Name = "guest"
-    default_pass: str = "guest"
+    default_pass: Annotated[str, Meta(min_length=1)] = "guest"
     default_vhost: _Name = DEFAULT_VHOST
     guest_loopback_only: bool = True
+    anonymous_login: bool = True
     password_hashing: Literal["argon2", "sha256", "sha512"] = "argon2"
     definitions: str = ""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
@@ -68,7 +71,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     )
     memory_alarm_bytes: _Amount = 0  # 0 stands for a share of the machine's memory.
     disk_free_bytes_min: _Amount = StorageLimits().disk_free_bytes_min
-    parked_bytes_max: _Amount = BrokerLimits().parked_bytes_max
+    parked_bytes_max: _Amount | None = None
     unacked_max: _Amount = BrokerLimits().unacked_max
     deduplication_keys_max: _Amount = BrokerLimits().deduplication_keys_max
     group_index_bytes: _Amount = BrokerLimits().group_index_bytes
@@ -131,6 +134,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     def broker_options(self) -> BrokerOptions:
+        protocols = frozenset(map(str.lower, self.tls_login_protocols))
         is_guest = self.default_user == self.default_pass == "guest"
         return BrokerOptions(
             node_name=self.node_name or BrokerOptions().node_name,
@@ -139,6 +143,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             default_password=self.default_pass,
             default_vhost=self.default_vhost,
             guest_loopback_only=self.guest_loopback_only,
+            anonymous_login=self.anonymous_login,
+            certificate_protocols=None if _ALL_PROTOCOLS in protocols else protocols,
             hashing_algorithm=_HASHING[self.password_hashing],
         )
 
