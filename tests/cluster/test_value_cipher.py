@@ -27,6 +27,18 @@ def test_a_value_opens_only_whole_under_its_key_and_secret(key, plain, revision,
 
 
 @on_loop
+async def test_a_read_gives_a_rejected_value_its_revision_and_the_last_good_value(parts):
+    (a,) = await parts.linked(parts.member("a"))
+    await a.applied((await a.etcd.txn([], [Put("user/ann", b"good")])).revision)
+    await a._tasks.cancel()  # So that it does not put the values right.
+    forged = await parts.client().txn([], [Put("user/ann", b"bad"), Put("user/eve", b"bad")])
+    ann, eve = (await a.etcd.get("user/ann", "user/eve")).entries
+    assert (ann.value, ann.mod_revision, eve) == (b"good", forged.revision, None)
+    _, loaded = await a.etcd.load()
+    assert (loaded["user/ann"], loaded.get("user/eve")) == (ann, None)
+
+
+@on_loop
 async def test_a_plain_write_that_is_delayed_past_the_switch_fails(parts):
     keys = kept_keys()
     await parts.client().txn([], [Put(key, keys[key]) for key in ("cluster", "secret")])

@@ -67,17 +67,17 @@ class Etcd:
                 reply = await self.gateway.write("kv/txn", body, 2 * self._timing.answer)
                 self._note_revision(reply, floor)
         found = [each.response_range for each in reply.responses if each.response_range]
-        decrypt = self.protection.decrypt
-        entries = [decrypt(self._entry(each.kvs[0])) if each.kvs else None for each in found]
+        read = self.protection.read
+        entries = [read(self._entry(each.kvs[0])) if each.kvs else None for each in found]
         return Outcome(reply.succeeded, reply.header.revision, entries)
 
     async def get(self, *keys: str) -> Outcome:
         return await self.txn((), [Get(key) for key in keys])
 
     async def load(self) -> tuple[int, dict[str, Entry]]:
-        """Every key as of one revision, less those whose values are not authentic."""
+        """Every key as of one revision, decrypted."""
         revision, stored = await self.load_stored()
-        entries = filter(None, map(self.protection.decrypt, stored.values()))
+        entries = filter(None, map(self.protection.read, stored.values()))
         return revision, {entry.key: entry for entry in entries}
 
     async def load_stored(self) -> tuple[int, dict[str, Entry]]:

@@ -38,6 +38,7 @@ class Mirror:
         self._timing = timing
         self._tasks = tasks
         self.entries: dict[str, Entry] = {}
+        etcd.protection.known = self.entries
         self.revision = 0  # Every subscriber has dealt with it.
         self.changed_at = 0  # From that revision to this one, the entries are the same.
         self.on_advance: list[Callable[[], None]] = []
@@ -122,7 +123,7 @@ class Mirror:
         async with contextlib.aclosing(self._etcd.watch(self.revision)) as revisions:
             async for revision, writes in revisions:
                 if revision > self.revision:
-                    await self._apply(revision, self._etcd.protection.admit(writes, self.entries))
+                    await self._apply(revision, self._etcd.protection.admit(writes))
                 if time.monotonic() > rest_at:
                     await asyncio.sleep(0)
                     rest_at = time.monotonic() + _SLICE_SECONDS
@@ -134,7 +135,7 @@ class Mirror:
         finally:
             self._is_busy = False
         deleted: Writes = dict.fromkeys({*self.entries, *self._etcd.protection.rejected})
-        writes = self._etcd.protection.admit(deleted | stored, self.entries)
+        writes = self._etcd.protection.admit(deleted | stored)
         news = {key: entry for key, entry in writes.items() if entry != self.entries.get(key)}
         await self._apply(revision, news)
 

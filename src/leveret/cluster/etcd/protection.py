@@ -30,7 +30,8 @@ class Protection:
         # Values are written plain, for nodes of an earlier release, as long as this holds.
         self.plain_while: Compare | None = None
         self.before_admitting: Callable[[Writes], None] = lambda writes: None
-        # The values in this node's data directory. They are the last good ones at its start.
+        self.known: Mapping[str, Entry] = {}  # The mirror's entries: the last good values.
+        # The values in this node's data directory, which stand in for those at its start.
         self.own_values: Callable[[], Mapping[str, bytes]] = dict
         self.plain: set[str] = set()  # Keys whose plain value was accepted.
         self.rejected: dict[str, int] = {}  # With the revision of the value.
@@ -50,23 +51,21 @@ class Protection:
             return []
         return [self.plain_while]
 
-    def decrypt(self, entry: Entry) -> Entry | None:
-        """Return the entry with its plain value, or None if that is not authentic."""
-        if self.cipher is None or not entry.key.startswith(ENCRYPTED_PREFIXES):
+    def read(self, stored: Entry) -> Entry | None:
+        """Return the entry with its plain value, or else with the last good one, if any."""
+        if (entry := self._decrypt(stored)) is not None:
             return entry
-        if not is_encrypted(entry.value):
-            return None if self.is_required else entry
-        value = self.cipher.decrypt(entry.key, entry.value)
-        return None if value is None else entry._replace(value=value)
+        known = self.known.get(stored.key)
+        return None if known is None else stored._replace(value=known.value)
 
     def is_authentic(self, entry: Entry) -> bool:
         """Whether the value needs no protection, or is encrypted with this node's secret."""
         if not entry.key.startswith(ENCRYPTED_PREFIXES):
             return True
-        return is_encrypted(entry.value) and self.decrypt(entry) is not None
+        return is_encrypted(entry.value) and self._decrypt(entry) is not None
 
-    def admit(self, writes: Writes, known: Mapping[str, Entry]) -> Writes:
-        """Turn what etcd holds into what the mirror, which has the `known` entries, is to hold."""
+    def admit(self, writes: Writes) -> Writes:
+        """Turn what etcd holds into what the mirror is to hold."""
         self.before_admitting(writes)
         admitted, refused = dict(writes), []
         for key, stored in writes.items():
@@ -74,8 +73,8 @@ class Protection:
                 continue
             self.plain.discard(key)
             if stored is None:
-                self._note_deletion(key, known.get(key))
-            elif (entry := self._accept(stored, known.get(key))) is None:
+                self._note_deletion(key, self.known.get(key))
+            elif (entry := self._accept(stored, self.known.get(key))) is None:
                 refused.append(stored)
             else:
                 admitted[key] = entry
@@ -84,8 +83,17 @@ class Protection:
                 if not is_encrypted(stored.value):
                     self.plain.add(key)
         if refused:
-            admitted |= self._reject(refused, known)
+            admitted |= self._reject(refused)
         return admitted
+
+    def _decrypt(self, entry: Entry) -> Entry | None:
+        """Return the entry with its plain value, or None if that is not authentic."""
+        if self.cipher is None or not entry.key.startswith(ENCRYPTED_PREFIXES):
+            return entry
+        if not is_encrypted(entry.value):
+            return None if self.is_required else entry
+        value = self.cipher.decrypt(entry.key, entry.value)
+        return None if value is None else entry._replace(value=value)
 
     def _accept(self, stored: Entry, old: Entry | None) -> Entry | None:
         if self.rejected.get(stored.key) == stored.mod_revision:
@@ -93,9 +101,10 @@ class Protection:
         # A node knows of the value that it replaces. So one that predates it has been put back.
         replaced = self._deleted.get(stored.key, 0) if old is None else old.mod_revision
         is_replay = writers_revision(stored.value) < replaced < stored.mod_revision
-        return None if is_encrypted(stored.value) and is_replay else self.decrypt(stored)
+        return None if is_encrypted(stored.value) and is_replay else self._decrypt(stored)
 
-    def _reject(self, refused: list[Entry], known: Mapping[str, Entry]) -> Writes:
+    def _reject(self, refused: list[Entry]) -> Writes:
+        known = self.known
         own = {} if known else self.own_values()
         kept: Writes = {}
         for entry in refused:
