@@ -23,6 +23,7 @@ from leveret.broker.limits import BrokerLimits, Budget
 from leveret.broker.options import BrokerOptions
 from leveret.broker.parameters import Parameters
 from leveret.broker.records import (
+    ClockRecord,
     CopyRecord,
     NodeRecord,
     ParameterRecord,
@@ -39,6 +40,7 @@ from leveret.broker.registry import Registry
 from leveret.broker.remote import Peers
 from leveret.broker.restoring import restore
 from leveret.broker.state import State
+from leveret.broker.stored_clock import StoredClock
 from leveret.broker.vhost import VirtualHost
 from leveret.message.table import to_bytes
 from leveret.runtime.logs import LimitedLog
@@ -83,6 +85,7 @@ class Broker:
         self.clients_elsewhere: dict[tuple[str, str], int] = {}
         self.on_vhost_deleted: list[Callable[[VirtualHost], None]] = []
         self.definitions = Definitions(store)
+        self._clock = StoredClock(scheduler, self.definitions)
         self.unacked = Budget(limits.unacked_max)
         self.dispatcher = Dispatcher(scheduler, store.memory, self.unacked)
         self.gate = Gate(store, self._tell_clients_of_alarm)
@@ -110,6 +113,7 @@ class Broker:
             self._restore(record)
         if not self.id:
             self._seed()
+        self._clock.start()
 
     def begin_stopping(self) -> None:
         """Before connections are closed, so that their going deletes no auto-delete queue."""
@@ -163,7 +167,9 @@ class Broker:
         return prefix + urlsafe_b64encode(self._random.randbytes(16)).decode().rstrip("=")
 
     def _restore(self, record: Record) -> None:
-        if isinstance(record, NodeRecord):
+        if isinstance(record, ClockRecord):
+            self._clock.restore(record)
+        elif isinstance(record, NodeRecord):
             self.id, self.record = record.id, record
         elif isinstance(record, VhostRecord):
             self.vhosts[record.name] = VirtualHost(self, record)
@@ -218,6 +224,7 @@ class Broker:
 
     def _stop(self) -> Procedure:
         yield from [client.close() for client in list(self.clients)]
+        self._clock.stop()
         yield self.store.stop()
 
     def _tell_clients_of_alarm(self) -> None:

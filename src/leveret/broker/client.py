@@ -80,7 +80,7 @@ class Client:
                 f"Connection refused for user '{user.name}':"
                 f" user connection limit ({user.record.connections_max}) is reached",
             )
-        endpoint.connected_at_ms = broker.scheduler.now_ms
+        endpoint.connected_at_ms = broker.scheduler.wall_ms()
         self.endpoint, self.on_alarm, self._on_shut_down = endpoint, on_alarm, on_shut_down
         broker.clients[self] = vhost.clients[self] = user.clients[self] = None
         broker.churn.connection_created += 1

@@ -21,6 +21,16 @@ class NodeRecord(msgspec.Struct, frozen=True, tag="node"):
     requires_encryption: bool = False  # It no longer takes users and the like from etcd if plain.
 
 
+class ClockRecord(msgspec.Struct, frozen=True, tag="clock"):
+    """Ties the broker's clock, on which deadlines are stored, to the clocks of the machine."""
+
+    id: int
+    now_ms: int  # When this was written.
+    wall_ahead_ms: int  # The time of day less the broker's clock.
+    boot_id: str  # Of the machine. Empty if unknown.
+    booted_at_ms: int  # When the machine's monotonic clock read 0.
+
+
 class VhostRecord(msgspec.Struct, frozen=True, tag="vhost"):
     id: int
     name: str
@@ -137,7 +147,8 @@ class BindingRecord(msgspec.Struct, frozen=True, tag="binding"):
 
 
 Record = (
-    NodeRecord
+    ClockRecord
+    | NodeRecord
     | VhostRecord
     | UserRecord
     | PermissionRecord
@@ -162,6 +173,7 @@ Setting = (
 
 # The fields that tell one definition from another. Each kind needs only kinds that come before it.
 _IDENTITY: Final[dict[type, tuple[str, ...]]] = {
+    ClockRecord: (),
     NodeRecord: (),
     VhostRecord: ("name",),
     UserRecord: ("name",),

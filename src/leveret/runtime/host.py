@@ -6,7 +6,10 @@ from typing import Protocol
 
 class Host(Protocol):
     def now_ms(self) -> int:
-        """Milliseconds since the epoch. Never goes back while the broker runs."""
+        """The time of day at the start, in ms since the epoch, plus the time that has passed.
+
+        A later step of the time of day is reported to `Scheduler.note_wall_step` instead.
+        """
 
     def request_turn(self) -> None:
         """Call `Scheduler.run_turn` soon, after looking for input."""

@@ -10,6 +10,7 @@ from mypy_extensions import i64
 
 from leveret.runtime.host import Host
 from leveret.runtime.pending import Pending, do_nothing
+from leveret.runtime.wall_clock import WallClock
 
 NEVER: Final = 1 << 61
 
@@ -34,6 +35,10 @@ class Scheduler:
         self._host = host
         # The time stands still between calls to `read_clock`, so a batch sees one instant.
         self.now_ms: i64 = host.now_ms()
+        self._ahead_of_host_ms: i64 = 0
+        self.wall_clock = WallClock()
+        self.boot_id = ""  # Of the machine, if the host knows it.
+        self.booted_at_ms: i64 = 0
         self.jobs_running = 0
         self.failure: BaseException | None = None  # Once set, no task or timer runs again.
         self.on_failure: Callable[[BaseException], None] | None = None
@@ -43,9 +48,30 @@ class Scheduler:
         self._timers_set = 0
         self._stale_timers = 0
         self._wake_ms: i64 = NEVER
+        self._after_step = Task(self, WORK, self.wall_clock.tell_listeners)
 
     def read_clock(self) -> None:
-        self.now_ms = self._host.now_ms()
+        self.now_ms = i64(self._host.now_ms()) + self._ahead_of_host_ms
+
+    def wall_ms(self) -> i64:
+        """The time of day. Use it for what a user sees or names, and never for a duration."""
+        return self.now_ms + self.wall_clock.ahead_ms
+
+    def note_wall_step(self, step_ms: i64) -> None:
+        """Called by the host when the time of day has been set forward or back."""
+        self.wall_clock.ahead_ms += step_ms
+        self._after_step.schedule()
+
+    def set_clock(self, now_ms: i64) -> None:
+        """Continue from that reading. Only at the start, before any deadline is in use."""
+        change_ms = now_ms - self.now_ms
+        self.now_ms = now_ms
+        self._ahead_of_host_ms += change_ms
+        self.booted_at_ms += change_ms
+        self.wall_clock.ahead_ms -= change_ms
+        self._wake_ms = NEVER
+        for timer in self._live_timers():
+            timer.set(timer.when_ms + change_ms)
 
     def has_overrun(self, began_ms: i64) -> bool:
         """For work on the loop whose cost cannot be counted, such as a write that may block."""
@@ -141,7 +167,7 @@ class Scheduler:
     def _wake_by(self, when_ms: i64) -> None:
         if when_ms < self._wake_ms:
             self._wake_ms = when_ms
-            self._host.wake_at(when_ms)
+            self._host.wake_at(when_ms - self._ahead_of_host_ms)
 
     def _fire_timers(self) -> None:
         fired = 0

@@ -1,10 +1,13 @@
 """Runs the broker's scheduler on an asyncio event loop."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from leveret.broker.faults import stop_if_fatal
@@ -13,6 +16,18 @@ from leveret.runtime.scheduler import Scheduler
 
 _THREADS = 12  # More than storage ever keeps busy, so that a sync never waits for a thread.
 _SLEEP_SECONDS_MAX = 3600
+_STEP_NS_MIN = 5_000_000
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+_log = logging.getLogger("leveret")
+
+
+def _wall_ahead_ns() -> int:
+    """How far the time of day is ahead of the monotonic clock.
+
+    The middle one of three readings, since the thread may be interrupted during one.
+    """
+    return sorted(time.time_ns() - time.monotonic_ns() for _ in range(3))[1]
 
 
 def _as_exception(error: BaseException) -> BaseException:
@@ -27,9 +42,9 @@ def _as_exception(error: BaseException) -> BaseException:
 class LoopHost:
     def __init__(self, ahead_ms: int = 0) -> None:
         self._loop = asyncio.get_running_loop()
-        # Wall time, kept by the monotonic clock: setting the clock expires no message early.
-        self._epoch_ns = time.time_ns() - time.monotonic_ns()
-        self.ahead_ms = ahead_ms  # Of the wall time, because a test has advanced the clock.
+        self._epoch_ns = self._wall_ahead_ns = _wall_ahead_ns()
+        self._watches_wall = False
+        self.ahead_ms = ahead_ms  # Of both clocks, because a test has advanced them.
         self._threads = ThreadPoolExecutor(_THREADS, "leveret")
         self._alarm_clock: asyncio.TimerHandle | None = None
         self._halted = False
@@ -37,9 +52,17 @@ class LoopHost:
         self.failure: asyncio.Future[BaseException] = self._loop.create_future()
         self.scheduler = Scheduler(self)
         self.scheduler.on_failure = self.fail
+        self.scheduler.booted_at_ms = self._epoch_ns // 1_000_000
+        with suppress(OSError):  # Only Linux has it.
+            self.scheduler.boot_id = _BOOT_ID.read_text().strip()
+        self._watches_wall = True
 
     def now_ms(self) -> int:
-        return (self._epoch_ns + time.monotonic_ns()) // 1_000_000 + self.ahead_ms
+        """Also looks for a step of the time of day. The broker asks at least once a second."""
+        monotonic_ns = time.monotonic_ns()
+        if not -_STEP_NS_MIN < time.time_ns() - monotonic_ns - self._wall_ahead_ns < _STEP_NS_MIN:
+            self._measure_step()
+        return (self._epoch_ns + monotonic_ns) // 1_000_000 + self.ahead_ms
 
     def skip(self, duration_ms: int) -> None:
         self.ahead_ms += duration_ms
@@ -104,6 +127,15 @@ class LoopHost:
         if self._alarm_clock is not None:
             self._alarm_clock.cancel()
         self._threads.shutdown(cancel_futures=True)
+
+    def _measure_step(self) -> None:
+        step_ns = _wall_ahead_ns() - self._wall_ahead_ns
+        if abs(step_ns) >= _STEP_NS_MIN and self._watches_wall:
+            step_ms = round(step_ns / 1_000_000)
+            self._wall_ahead_ns += step_ms * 1_000_000
+            if abs(step_ms) >= 1000:
+                _log.info("The time of day has been stepped by %+.0f s.", step_ms / 1000)
+            self.scheduler.note_wall_step(step_ms)
 
     def _handle_uncaught(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         error = context.get("exception")

@@ -96,7 +96,7 @@ async def run_node(settings: Settings, conditions: Conditions) -> AsyncIterator[
                 listeners=listeners.listening,
                 host_names=host_names,
                 data_dir=settings.data_path().absolute(),
-                started_at_ms=host.now_ms(),
+                started_at_ms=host.scheduler.now_ms,
                 memory_bytes_max=lambda: alarm.limit_bytes,
                 connections_max=listeners.connections_max,
                 descriptors_max=descriptors_max,

@@ -3,7 +3,7 @@
 import re
 from typing import Final
 
-FORMAT_VERSION: Final = 2  # Each version only adds to the last, so older data opens as it is.
+FORMAT_VERSION: Final = 3  # Each version only adds to the last, so older data opens as it is.
 
 LOCK: Final = "lock"
 CONTROL_SOCKET: Final = "control.sock"

@@ -47,7 +47,7 @@ async def _archive(call: Call) -> AsyncGenerator[bytes, None]:
 
 def _header(call: Call, name: str, size: int) -> bytes:
     member = tarfile.TarInfo(name)
-    member.size, member.mode, member.mtime = size, 0o600, call.now_ms() // 1000
+    member.size, member.mode, member.mtime = size, 0o600, call.broker.scheduler.wall_ms() // 1000
     return member.tobuf()
 
 

@@ -205,6 +205,6 @@ async def check_certificates(call: Call) -> Healthy:
     except (OSError, ValueError):
         raise ApiError(503, Unhealthy("The certificate's file cannot be read")) from None
     for expiry in times:
-        if expiry.timestamp() < call.now_ms() / 1000 + days * 86_400:
+        if expiry.timestamp() < call.broker.scheduler.wall_ms() / 1000 + days * 86_400:
             raise ApiError(503, Unhealthy(f"A certificate expires on {expiry:%Y-%m-%d}"))
     return Healthy()

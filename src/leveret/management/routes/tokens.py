@@ -24,8 +24,8 @@ async def issue_token(call: Call) -> Token:
     if bearer_token(call.request) is not None or call.user.is_local_operator:
         raise bad_request("a token is given only for a password")
     is_loopback = endpoint_of(call.context, call.request).is_loopback
-    expires_at_ms = call.now_ms() + LIFE_MS
-    return Token(call.shared.tokens.issue(call.user, is_loopback, expires_at_ms), expires_at_ms)
+    token = call.shared.tokens.issue(call.user, is_loopback, call.now_ms() + LIFE_MS)
+    return Token(token, call.broker.scheduler.wall_ms() + LIFE_MS)
 
 
 @routes.add("DELETE /api/token", Right.MANAGEMENT)

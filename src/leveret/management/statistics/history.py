@@ -65,6 +65,7 @@ class History:
         self._rows_max = 2
         self._started_at_ms = self._previous_ms = self._latest_ms = started_at_ms
         self._is_first_round = True
+        self.wall_ahead_ms = 0  # Samples are shown with their time of day.
 
     def advance(self, now_ms: int) -> None:
         """A new interval begins. Unless nothing has changed, `record` everything and `finish`."""
@@ -135,12 +136,13 @@ class History:
                 break
             points.append((when_ms, self._derive(known[1])))
         seconds = max(now_ms - points[-1][0], 1) / 1000
+        ahead_ms = self.wall_ahead_ms
         return [
             Details(
                 plain.rate,
                 sum(values[column] for _, values in points) / len(points),
                 self._rate(figures[column] - points[-1][1][column], seconds),
-                [Sample(values[column], when_ms) for when_ms, values in points],
+                [Sample(values[column], when_ms + ahead_ms) for when_ms, values in points],
             )
             for column, plain in enumerate(details)
         ]

@@ -38,6 +38,7 @@ class Sampler:
             self.messages, self.lengths, self.exchanges, self.octets, self.churn, self.resources
         ):  # fmt: skip
             history.advance(self._scheduler.now_ms)
+            history.wall_ahead_ms = self._scheduler.wall_clock.ahead_ms
         activity = self._signs_of_activity()
         if activity != self._activity:  # An idle broker's queues are not walked.
             self._activity = activity
