@@ -6,7 +6,7 @@ from librt.strings import read_u16_be
 from mypy_extensions import i64
 
 from leveret.broker.access.logins import Login
-from leveret.broker.access.users import GUEST, User
+from leveret.broker.access.users import User
 from leveret.broker.broker import Broker
 from leveret.broker.client import Client
 from leveret.broker.errors import Code, RefusalError, access_refused
@@ -201,7 +201,7 @@ class MqttConnection(SerialConnection):
             endpoint.mechanism = "EXTERNAL"
             self.await_login(logins.with_certificate(endpoint))
         elif not name and not password:
-            self.await_login(logins.with_password(GUEST, GUEST.encode(), endpoint))
+            self.await_login(logins.without_name(b"", endpoint))
         else:
             self.await_login(logins.with_password(name or "", password or b"", endpoint))
 

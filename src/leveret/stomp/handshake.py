@@ -6,7 +6,6 @@ from mypy_extensions import i64
 
 from leveret import __version__
 from leveret.broker.access.logins import Login
-from leveret.broker.access.users import GUEST
 from leveret.broker.broker import Broker
 from leveret.broker.client import Client
 from leveret.broker.endpoint import Endpoint
@@ -53,7 +52,7 @@ class Handshake:
             return logins.with_password(to_text(name), password, endpoint)
         if not endpoint.is_loopback:
             raise StompError("Bad CONNECT", "CONNECT must include 'login' and 'passcode'")
-        return logins.with_password(GUEST, password or GUEST.encode(), endpoint)
+        return logins.without_name(password, endpoint)
 
     def enter(self, login: Login) -> Client:
         assert login.user is not None
