@@ -147,7 +147,8 @@ def import_config(files: tuple[Path, ...]) -> None:
     """Print the settings that match a rabbitmq.conf.
 
     The TOML goes to standard output. Each key that was left out is named on standard error, with
-    the reason. Of several files, the later one wins.
+    the reason. Of several files, the later one wins. It fails where the result might let in
+    somebody whom RabbitMQ refuses.
     """
     from leveret.cli.conf.translation import Translation
 

@@ -31,7 +31,7 @@ class PortOpener:
         settings, amqp = self.settings, partial(ClientSocket, self.sockets, _AMQP)
         if self.https_tls:
             await self._listen("https", "https_port", service.protocol, self.https_tls)
-        if not settings.tls_only:
+        if not settings.tls_only and not settings.https_only:
             await self._listen("http", "http_port", service.protocol, None)
         for plugin in plugins:
             if plugin.protocol is not None:

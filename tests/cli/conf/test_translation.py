@@ -42,8 +42,7 @@ def test_the_command_prints_settings_and_names_what_it_left_out():
         "tls_client_ca": "/etc/ssl/shop/ca.pem",
         "tls_client_certificate": "required",
         "tls_login_from": "common_name",
-        "default_user": "operator",
-        "default_pass": "sésame=1",
+        "tls_login_protocols": ["amqp"],
         "default_vhost": "shop",
         "guest_loopback_only": False,
         "password_hashing": "sha512",
@@ -57,6 +56,8 @@ def test_the_command_prints_settings_and_names_what_it_left_out():
     assert [line.split()[2] for line in result.stderr.splitlines() if line.startswith("Left")] == [
         "listeners.tcp.local:",
         "ssl_options.versions.1:",
+        "default_user:",
+        "default_pass:",
         "heartbeat:",
         "cluster_partition_handling:",
         "log.file.level:",
@@ -67,8 +68,8 @@ def test_a_later_file_wins_and_a_missing_one_is_an_error(tmp_path):
     later = tmp_path / "later.conf"
     words = [*LEVERET, "import-config", SAMPLES / "rabbitmq.conf", later]
     assert failure(run(*words)) == f"cannot read {later}: No such file or directory"
-    later.write_text("default_pass = $(SECRET)")
-    assert 'default_pass = "hush"' in run(*words, variables={"SECRET": "hush"}).stdout
+    later.write_text("default_vhost = $(SECRET)")
+    assert 'default_vhost = "hush"' in run(*words, variables={"SECRET": "hush"}).stdout
 
 
 @pytest.mark.parametrize(
@@ -101,11 +102,39 @@ def test_sizes(translate, text, count):
         ),
         (
             "management.ssl.port = 1\nmanagement.ssl.certfile = /m.pem",
-            {"http_bind": "0.0.0.0", "https_port": 1, "tls_certificate": "/m.pem"},
+            {
+                "http_bind": "0.0.0.0",
+                "https_port": 1,
+                "tls_certificate": "/m.pem",
+                "https_only": True,
+            },
         ),
         ("default_user = ann", {"default_user": "ann", "default_pass": "guest"}),
         ("default_pass = 'a#b\\' # It's quoted", {"default_pass": "a#b\\"}),
         ('default_pass = "a"#b', {"default_pass": '"a"'}),
+        ("default_pass = sésame=1  # Changed.", {"default_pass": "sésame=1"}),
+        ("default_pass = '''\r\na = #\r\nb\r\n''' # c", {"default_pass": "a = #\nb"}),
+        (
+            "default_vhost = shop\ndefault_pass = $(default_vhost)!\nmqtt.vhost = shop",
+            {"default_vhost": "shop", "default_pass": "shop!"},
+        ),
+        ("load_definitions = /definitions.d/", {"definitions": "/definitions.d/"}),
+        ("auth_backends.1 = internal\nauth_mechanisms.1 = PLAIN\nproxy_protocol = false", {}),
+        ("default_user_tags.administrator = true\ndefault_permissions.read = .*", {}),
+        ("web_stomp.ws_opts.max_frame_size = 4096", {"websocket_message_bytes_max": 4096}),
+        (
+            "web_mqtt.allow_origins.1 = https://a.example\nweb_mqtt.allow_origins.2 = http://b\n"
+            "web_stomp.allow_origins.1 = https://a.example",
+            {"websocket_origins": ["https://a.example"]},
+        ),
+        (
+            "total_memory_available_override_value = 2GB\nvm_memory_high_watermark.relative = 0.5",
+            {"memory_alarm_bytes": 10**9},
+        ),
+        (
+            "distribution.listener.interface = ::1\ndistribution.listener.port_range.min = 7",
+            {"cluster_bind": "::1", "cluster_port": 7},
+        ),
         ("loopback_users = none", {"guest_loopback_only": False}),
         ("log.file.level = critical", {"log_level": "error"}),
         ("definitions.local.path = /d.json", {"definitions": "/d.json"}),
@@ -119,9 +148,7 @@ def test_what_is_carried_over(translate, text, settings):
     "line",
     [
         "ssl_options.certfile = /unused.pem",
-        "loopback_users.ann = true",
         "password_hashing_module = rabbit_password_hashing_md5",
-        "load_definitions = /etc/rabbitmq/definitions.d",
         "vm_memory_high_watermark.relative = 0.4",
         "no.such.key = $(NO_SUCH_VARIABLE)",
         "include conf.d/*.conf",
@@ -129,6 +156,23 @@ def test_what_is_carried_over(translate, text, settings):
 )
 def test_what_is_left_out(translate, line):
     assert translate(line) == ({}, [line.partition(" = ")[0]])
+
+
+@pytest.mark.parametrize(
+    ("line", "table"),
+    [
+        ("max_session_expiry_interval_seconds = 3600", {"session_expiry_seconds_max": 3600}),
+        ("max_session_expiry_interval_seconds = 0", {"session_expiry_seconds_max": 1}),
+        (
+            "max_session_expiry_interval_seconds = infinity",
+            {"session_expiry_seconds_max": 2**32 - 1},
+        ),
+        ("subscription_ttl = 1500", {"session_expiry_seconds_max": 2}),
+        ("retained_message_store.max_size_bytes = 1000", {"retained_bytes_max": 1000}),
+    ],
+)
+def test_the_settings_of_mqtt(translate, line, table):
+    assert translate(f"mqtt.{line}") == ({"plugin": {"mqtt": table}}, [])
 
 
 def test_a_broker_without_listeners_is_not_opened_to_the_network(translate):

@@ -4,7 +4,7 @@ from fnmatch import fnmatchcase
 
 # The first that has a matching pattern applies.
 _REASONS = {
-    "include*": "name the included files on the command line too",
+    "include*": "no such file is here",
     "listeners.*": "there is one plain and one TLS listener",
     "ssl_options.password management.*.password": "the key must have no passphrase",
     "ssl_options.versions.* ssl_options.ciphers.* ssl_options.honor_* management.ssl.versions.* "
@@ -16,8 +16,9 @@ _REASONS = {
         "AMQP and HTTP share one certificate, and HTTP asks clients for none"
     ),
     "auth_mechanisms.*": "PLAIN and AMQPLAIN are offered, and EXTERNAL for a verified certificate",
+    "*.ssl_cert_login": "no listener verifies client certificates",
     "auth_*": "users come only from the broker's own database",
-    "loopback_users.*": "only guest can be confined to loopback",
+    "default_users.*": "add them to a definitions file, or with leveretctl",
     "default_user_tags.* default_permissions.*": (
         "the default user is an administrator with every permission; change that with leveretctl"
     ),
@@ -28,9 +29,7 @@ _REASONS = {
     "heartbeat frame_max initial_frame_max channel_max": "it is fixed at RabbitMQ's default",
     "consumer_timeout": "there is none unless a policy sets consumer-timeout",
     "connection_max": "set max-connections with 'leveretctl set_vhost_limits'",
-    "definitions.* load_definitions management.load_definitions": (
-        "one local file of definitions is imported at every start"
-    ),
+    "definitions.*": "local definitions are imported at every start, changed or not",
     "log.*": "there is one log, on standard error, with one level and one format",
     "cluster_* net_ticktime distribution.* mirroring_* raft.* queue_*_locator": (
         "it concerns RabbitMQ's clustering"

@@ -48,3 +48,22 @@ def endpoint(text: str) -> tuple[str | None, int]:
     """5672, 10.0.0.5:5672, ::1:5672 or [::1]:5672."""
     host, _, number = word(text).rpartition(":")
     return host.strip("[]") or None, port(number)
+
+
+def whole_number(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,20}", word(text)):
+        raise ValueError("must be a whole number, or infinity")
+    return int(word(text))
+
+
+def count(most: int, convert: Callable[[str], int] = whole_number) -> Callable[[str], int]:
+    """A number or "infinity", which is cut down to `most`."""
+    return lambda text: (
+        most if word(text) in ("infinity", "undefined") else min(convert(text), most)
+    )
+
+
+def fraction(text: str) -> float:
+    if not re.fullmatch(r"0?\.[0-9]+|[01](\.0+)?", word(text)):
+        raise ValueError("must be a number from 0 to 1")
+    return float(word(text))

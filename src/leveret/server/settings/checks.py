@@ -14,6 +14,7 @@ _NEEDS = {
     "etcd_password": "etcd_user",
     "etcd_tls_key": "etcd_tls_certificate",
     "etcd_user": "etcd_password",
+    "https_only": "tls_certificate",
     "tls_client_ca": "tls_certificate",
     "tls_key": "tls_certificate",
     "tls_only": "tls_certificate",

@@ -44,6 +44,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     tls_login_from: Literal["distinguished_name", "common_name"] = "distinguished_name"
     tls_login_protocols: list[_Text] = msgspec.field(default_factory=lambda: [_ALL_PROTOCOLS])
     tls_only: bool = False
+    https_only: bool = False
     amqps_port: _Port = 5671
     https_port: _Port = 15671
     stomp_port: _Port | None = None

@@ -1,0 +1,36 @@
+"""The settings that a translation has so far, with what it has to say about them."""
+
+import msgspec
+
+from leveret.cli.conf.source import Source
+from leveret.cli.errors import CommandError
+from leveret.server.settings import Settings
+
+Value = str | int | bool | list[str]
+
+
+class Draft:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.settings: dict[str, Value] = {}
+        self.mqtt: dict[str, int] = {}  # The table [plugin.mqtt].
+        self.notes: list[str] = []
+        self.reasons: dict[str, str] = {}  # Why a key is left out, unless it is the usual reason.
+
+    def set(self, name: str, value: Value | None, key: str) -> None:
+        """Set `name` to the value that `key` gave, if it gave any."""
+        if value is None:
+            return
+        try:
+            msgspec.convert({name: value}, Settings)
+        except msgspec.ValidationError as error:
+            problem = str(error).partition(" - at ")[0]
+            place = self.source.entries[key].place
+            raise CommandError(f"{place}: {key} does not fit {name}: {problem}") from None
+        self.settings[name] = value
+
+    def has(self, *names: str) -> bool:
+        return any(name in self.settings for name in names)
+
+    def leave_out(self, pattern: str, reason: str) -> None:
+        self.reasons |= dict.fromkeys(self.source.matching(pattern), reason)

@@ -1,0 +1,131 @@
+"""Ports and addresses. No listener gets a wider address than it has in RabbitMQ."""
+
+from leveret.cli.conf.draft import Draft
+from leveret.cli.conf.other_files import is_disabled
+from leveret.cli.conf.source import Source
+from leveret.cli.conf.values import boolean, endpoint, one_of, port, word
+
+TLS_PORTS = (
+    "amqps_port", "https_port", "mqtts_port", "stomps_port", "web_mqtts_port", "web_stomps_port",
+)  # fmt: skip
+
+_EVERY_INTERFACE = "0.0.0.0"
+
+
+def translate_listeners(draft: Draft) -> None:
+    _amqp(draft)
+    _http(draft)
+    for name in ("stomp", "mqtt"):
+        _protocol(draft, name)
+
+
+def _bind(draft: Draft, name: str, host: str | None, key: str) -> None:
+    if host in (None, "::"):
+        draft.notes.append(
+            f'{name} is every IPv4 interface, as in RabbitMQ. For IPv6 instead, write "::".'
+        )
+        host = _EVERY_INTERFACE
+    draft.set(name, host, key)
+
+
+def _amqp(draft: Draft) -> None:
+    source = draft.source
+    plain_key, tls_key = (_listener(source, f"listeners.{kind}") for kind in ("tcp", "ssl"))
+    plain, secure = source.take(plain_key, endpoint), source.take(tls_key, endpoint)
+    if "listeners.tcp" not in source.entries:
+        host, number = plain or (None, None)
+        draft.set("amqp_port", number, plain_key)
+        _bind(draft, "bind", host, plain_key)
+    elif secure:
+        draft.settings["tls_only"] = True
+        _bind(draft, "bind", secure[0], tls_key)
+        draft.notes.append("tls_only closes the plain HTTP port too; the API is on https_port.")
+    else:
+        source.used.discard("listeners.tcp")
+        draft.leave_out("listeners.tcp", "AMQP cannot be turned off; it stays on loopback")
+    if secure:
+        bind = str(draft.settings["bind"])
+        if _is_wider(bind, secure[0]):
+            raise source.refusal(tls_key, f"TLS shares bind, so it would be open on {bind}")
+        draft.set("amqps_port", secure[1], tls_key)
+        if (secure[0] or _EVERY_INTERFACE) not in (bind, "::"):
+            draft.notes.append(f"The address of {tls_key} is not kept: TLS uses bind too.")
+
+
+def _listener(source: Source, prefix: str) -> str:
+    """Of several, the one that most clients can reach: not loopback, and not IPv6."""
+
+    def rank(key: str) -> tuple[bool, bool]:
+        host = (source.peek(key, endpoint) or ("", 0))[0] or ""
+        return _is_loopback(host), ":" in host
+
+    if source.take(prefix, one_of("none")):
+        return ""
+    return min(source.matching(f"{prefix}.*"), key=rank, default="")
+
+
+def _http(draft: Draft) -> None:
+    source = draft.source
+    if not source.matching("management.*") or is_disabled(source, "management"):
+        draft.leave_out("management.*", "its plugin is not enabled")
+        draft.notes.append("The HTTP API stays on loopback. To open it, set http_bind.")
+        return
+    keys = {"http_port": "management.tcp.port", "https_port": "management.ssl.port"}
+    old_is_tls = source.take("management.listener.ssl", boolean)
+    old_name = "https_port" if old_is_tls else "http_port"
+    keys[old_name] = source.first(keys[old_name], "management.listener.port")
+    for name, key in keys.items():
+        draft.set(name, source.take(key, port), key)
+    addresses = source.matching("management.tcp.ip", "management.listener.ip", "management.ssl.ip")
+    key = min(addresses, key=lambda key: _is_every(source.peek(key, word)), default="")
+    _bind(draft, "http_bind", source.take(key, word), key)
+    draft.leave_out("management.*.ip", "HTTP and HTTPS share http_bind")
+    has_plain = draft.has("http_port") or source.matching("management.tcp.*")
+    if draft.has("https_port") and not has_plain and not draft.has("tls_only"):
+        draft.settings["https_only"] = True
+
+
+def _protocol(draft: Draft, name: str) -> None:
+    source, web = draft.source, f"web_{name}"
+    for kind, secure in (("tcp", ""), ("ssl", "s")):
+        _protocol_port(draft, name, secure, _listener(source, f"{name}.listeners.{kind}"), None)
+        older = [] if secure else [f"{web}.port"]
+        if source.peek(f"{web}.{kind}.listener", word) != "none":
+            key = source.first(f"{web}.{kind}.listener", f"{web}.{kind}.port", *older)
+            _protocol_port(draft, web, secure, key, source.peek(f"{web}.{kind}.ip", word))
+    for plugin in (name, web):
+        keys = ("listeners.tcp*", "tcp.port", "tcp.listener", "port")
+        is_given = source.first(*[f"{plugin}.{key}" for key in keys])
+        if source.matching(f"{plugin}.*") and not is_given:
+            draft.notes.append(f"No default port is opened for {plugin}; set {plugin}_port.")
+
+
+def _protocol_port(draft: Draft, plugin: str, secure: str, key: str, host: str | None) -> None:
+    given, name = draft.source.peek(key, endpoint), f"{plugin}{secure}_port"
+    if given is None:
+        return
+    host, bind = given[0] or host, str(draft.settings.get("bind", "127.0.0.1"))
+    if is_disabled(draft.source, plugin):
+        draft.reasons[key] = "its plugin is not enabled"
+    elif draft.has("tls_only") and not secure:
+        draft.reasons[key] = "tls_only closes every plain port"
+    elif _is_wider(bind, host):
+        draft.reasons[key] = f"it is on {host}, and {name} would open it on {bind}"
+    else:
+        draft.source.used.add(key)
+        draft.set(name, given[1], key)
+        if (host or _EVERY_INTERFACE) not in (bind, "::"):
+            draft.notes.append(f"The address of {key} is not kept: {name} uses bind too.")
+
+
+def _is_wider(bind: str, host: str | None) -> bool:
+    """Whether `bind` can be reached from somewhere that `host` cannot."""
+    return not (_is_every(host) or host == bind or _is_loopback(bind))
+
+
+def _is_every(host: str | None) -> bool:
+    return host in (None, _EVERY_INTERFACE, "::")
+
+
+def _is_loopback(host: str) -> bool:
+    return host.startswith("127.") or host in ("::1", "localhost")

@@ -1,0 +1,112 @@
+"""Certificates: the server's, which of the clients' are taken, and where one logs in."""
+
+from leveret.cli.conf.draft import Draft
+from leveret.cli.conf.listeners import TLS_PORTS
+from leveret.cli.conf.source import Source
+from leveret.cli.conf.values import boolean, one_of, word
+from leveret.cli.errors import CommandError
+
+_VERIFY = one_of("verify_peer", "verify_none")
+
+
+def translate_tls(draft: Draft) -> None:
+    source = draft.source
+    if not draft.has(*TLS_PORTS):
+        for pattern in ("ssl_*", "management.ssl.*"):
+            draft.leave_out(pattern, "no TLS listener uses it")
+        return
+    _server_certificate(draft)
+    if key := source.first("trust_store.*"):
+        raise source.refusal(key, "Leveret has no trust store, so others' certificates would pass")
+    if source.take("ssl_options.verify", _VERIFY) == "verify_peer":
+        _client_certificates(draft)
+        _certificate_logins(draft)
+    _require_same_demands(draft)
+
+
+def _server_certificate(draft: Draft) -> None:
+    source = draft.source
+    key = source.first(
+        "ssl_options.certfile",
+        "management.ssl.certfile",
+        "management.listener.ssl_opts.certfile",
+        "web_*.ssl.certfile",
+    )
+    if not key:
+        raise CommandError("a TLS listener needs ssl_options.certfile, which is missing")
+    draft.set("tls_certificate", source.take(key, word), key)
+    key = key.removesuffix("certfile") + "keyfile"
+    draft.set("tls_key", source.take(key, word), key)
+    for key, name in (("certfile", "tls_certificate"), ("keyfile", "tls_key")):
+        for other in source.matching(f"*.ssl.{key}"):
+            if source.peek(other, word) == draft.settings.get(name):
+                source.used.add(other)
+    if not draft.has("amqps_port", "https_port"):
+        draft.notes.append("tls_certificate opens amqps_port and https_port too.")
+
+
+def _client_certificates(draft: Draft) -> None:
+    source, key = draft.source, "ssl_options.cacertfile"
+    if key not in source.entries:
+        raise CommandError(f"ssl_options.verify = verify_peer needs {key}, which is missing")
+    draft.set("tls_client_ca", source.take(key, word), key)
+    if source.take("ssl_options.fail_if_no_peer_cert", boolean):
+        draft.settings["tls_client_certificate"] = "required"
+    _require_plain_verification(source, "ssl_options")
+
+
+def _require_plain_verification(source: Source, prefix: str) -> None:
+    if source.take(key := f"{prefix}.crl_check", word) not in (None, "false"):
+        raise source.refusal(key, "Leveret reads no revocation list, so revoked ones would pass")
+    if key := source.first(f"{prefix}.depth"):
+        raise source.refusal(key, "Leveret takes a client's chain of any length")
+
+
+def _certificate_logins(draft: Draft) -> None:
+    """In RabbitMQ a verified certificate is a login only where that has been turned on."""
+    source = draft.source
+    mechanisms = source.matching("auth_mechanisms.*")
+    external = [key for key in mechanisms if source.peek(key, word) == "EXTERNAL"]
+    source.used.update(external)
+    protocols = ["amqp"] if external else []
+    protocols += [
+        name for name in ("mqtt", "stomp") if source.take(f"{name}.ssl_cert_login", boolean)
+    ]
+    key = "ssl_cert_login_from"
+    if source.peek(key, word) in (None, "distinguished_name", "common_name"):
+        draft.set("tls_login_from", source.take(key, word), key)
+    else:
+        draft.leave_out(key, "only a subject or common name can log in, so no certificate will")
+        protocols = []
+    draft.settings["tls_login_protocols"] = protocols or ["none"]
+    key = source.first("mqtt.ssl_cert_client_id_from")
+    if key and draft.has("mqtts_port", "web_mqtts_port"):
+        raise source.refusal(key, "a device could connect with another's client id")
+
+
+def _require_same_demands(draft: Draft) -> None:
+    """RabbitMQ's HTTP and WebSocket listeners have TLS options of their own."""
+    source = draft.source
+    for prefix, name in (
+        ("management.ssl", "https_port"),
+        ("management.listener.ssl_opts", "https_port"),
+        ("web_mqtt.ssl", "web_mqtts_port"),
+        ("web_stomp.ssl", "web_stomps_port"),
+    ):
+        if not draft.has(name):
+            continue
+        key, is_web = f"{prefix}.fail_if_no_peer_cert", name != "https_port"
+        verifies = source.peek(f"{prefix}.verify", _VERIFY) == "verify_peer"
+        authority = source.peek(f"{prefix}.cacertfile", word) if verifies else None
+        is_same = is_web and verifies and authority == draft.settings.get("tls_client_ca")
+        is_shared = is_same and draft.has("tls_client_certificate")
+        if verifies and source.peek(key, boolean) and not is_shared:
+            raise source.refusal(key, f"{name} would not demand a certificate of that authority")
+        if is_same:
+            _require_plain_verification(source, prefix)
+        protocols, protocol = draft.settings.get("tls_login_protocols"), prefix[4:-4]
+        if is_web and not is_same and isinstance(protocols, list) and protocol in protocols:
+            raise source.refusal(
+                f"{protocol}.ssl_cert_login",
+                f"certificates that {prefix} does not verify would log in on {name} too",
+            )
