@@ -37,6 +37,7 @@ class ClusterNode:
         self._remote_alarm: str | None = None
         self.members = members = Members(options, loop)
         broker.dispatcher.halted = True
+        broker.scheduler.peer_clocks.may_be_outdated = self._admits_earlier_releases
         self.traffic = traffic = Traffic(broker)
         Census(broker, members)
         members.carry_traffic(traffic.connect)
@@ -103,6 +104,10 @@ class ClusterNode:
     def _part(self) -> Procedure:
         yield from [client.close() for client in list(self._broker.clients)]
         yield None
+
+    def _admits_earlier_releases(self) -> bool:
+        """Whether the cluster's keys still have the format that an earlier release can join."""
+        return self.members.etcd.protection.plain_while is not None
 
     def _pause(self, reason: str) -> None:
         broker = self._broker

@@ -9,6 +9,7 @@ from typing import Any, Final, final
 from mypy_extensions import i64
 
 from leveret.runtime.host import Host
+from leveret.runtime.peer_clocks import PeerClocks
 from leveret.runtime.pending import Pending, do_nothing
 from leveret.runtime.wall_clock import WallClock
 
@@ -37,6 +38,7 @@ class Scheduler:
         self.now_ms: i64 = host.now_ms()
         self._ahead_of_host_ms: i64 = 0
         self.wall_clock = WallClock()
+        self.peer_clocks = PeerClocks(self.wall_clock)
         self.boot_id = ""  # Of the machine, if the host knows it.
         self.booted_at_ms: i64 = 0
         self.jobs_running = 0

@@ -35,6 +35,12 @@ class Agenda:
             self._prune()
         heapq.heappush(self._heap, entry)
 
+    def put_back(self, entry: Entry) -> None:
+        """Undo `take_due` for one entry."""
+        self.lane.put_back(entry)
+        if entry.state == READY:  # Otherwise it rests, and is in its segment's timetable.
+            self.add(entry)
+
     def take_due(self, now_ms: i64, due: list[Entry], count_max: i64, bytes_max: i64) -> i64:
         """Take overdue entries, in order. Returns a time before which no other is due."""
         self.awaits_read = False

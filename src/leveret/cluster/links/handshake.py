@@ -55,6 +55,7 @@ class Greeting(Struct, tag=True):
 
 class Proof(Struct, tag=True):
     mac: bytes
+    clock_ms: int | None = None  # The prover's, for its deadlines. An earlier release has none.
 
 
 class Refusal(Struct, tag=True):
@@ -101,8 +102,10 @@ class Identity:
         if self.cipher and _agree_on_tls(own, greeting):
             await stream.start_tls(self.cipher.as_dialer, is_listener=False)
             fingerprint = stream.peer_fingerprint
-        _send(stream, Proof(self._mac("dialer", ours + theirs, fingerprint)))
-        await self._verify(stream, "listener", ours + theirs, stream.peer_fingerprint)
+        sent_ms = _read_clock(stream)
+        _send(stream, Proof(self._mac("dialer", ours + theirs, fingerprint), sent_ms))
+        proof = await self._verify(stream, "listener", ours + theirs, stream.peer_fingerprint)
+        _compare_clocks(stream, greeting.sender, proof, sent_ms)
         return greeting
 
     async def admit(
@@ -114,17 +117,19 @@ class Identity:
         try:
             greeting, theirs = await _receive(stream, Greeting)
             self._require_meant_for_us(greeting)
+            sent_ms = _read_clock(stream)
             ours = _send(stream, own := self._greeting(stream, greeting.purpose, greeting.sender))
             expected = stream.peer_fingerprint
             if self.cipher and _agree_on_tls(own, greeting):
                 await stream.start_tls(self.cipher.as_listener, is_listener=True)
                 expected = fingerprint = self.cipher.fingerprint
-            await self._verify(stream, "dialer", theirs + ours, expected)
+            proof = await self._verify(stream, "dialer", theirs + ours, expected)
             require_welcome(greeting)
         except LinkError as error:
             _send(stream, Refusal(str(error)[:256]))
             raise
-        _send(stream, Proof(self._mac("listener", theirs + ours, fingerprint)))
+        _compare_clocks(stream, greeting.sender, proof, sent_ms)
+        _send(stream, Proof(self._mac("listener", theirs + ours, fingerprint), _read_clock(stream)))
         return greeting
 
     def _greeting(self, stream: Stream, purpose: str, receiver: str) -> Greeting:
@@ -148,14 +153,28 @@ class Identity:
         role: Literal["dialer", "listener"],
         greetings: bytes,
         fingerprint: bytes,
-    ) -> None:
+    ) -> Proof:
         proof, _ = await _receive(stream, Proof)
         if not hmac.compare_digest(proof.mac, self._mac(role, greetings, fingerprint)):
             raise LinkError(_WRONG_SECRET)
+        return proof
 
     def _mac(self, role: str, greetings: bytes, fingerprint: bytes) -> bytes:
         assert self.key
         return hmac.digest(self.key, role.encode() + greetings + fingerprint, "sha256")
+
+
+def _read_clock(stream: Stream) -> int:
+    stream.scheduler.read_clock()
+    return stream.scheduler.now_ms
+
+
+def _compare_clocks(stream: Stream, node: str, proof: Proof, sent_ms: int) -> None:
+    """The proof answers what was sent at `sent_ms`."""
+    if proof.clock_ms is None:
+        stream.scheduler.peer_clocks.note_outdated(node)
+    else:
+        stream.scheduler.peer_clocks.note(node, proof.clock_ms, sent_ms, _read_clock(stream))
 
 
 def _agree_on_tls(one: Greeting, other: Greeting) -> bool:

@@ -37,6 +37,7 @@ class Stream(asyncio.Protocol):
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
+        self.scheduler = loop.scheduler
         self._receiver: Receiver | None = None
         self._on_end: Callable[[], None] | None = None
         self._early = bytearray()

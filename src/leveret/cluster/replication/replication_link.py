@@ -45,12 +45,14 @@ class ReplicationLink:
         receive: Receive,
         on_outdated: Callable[[], None],
         on_lost: Callable[[], None],
+        clock_ahead_ms: int = 0,
     ) -> None:
         self._store = broker.store
         self._bodies = broker.store.bodies
         self._receive = receive
         self._on_outdated = on_outdated
         self._on_lost = on_lost
+        self._clock_ahead_ms = clock_ahead_ms  # Of the other end.
         self._is_up = True
         self.is_outdated = False  # The other end has version 0. It speaks before it is sent any.
 
@@ -159,6 +161,7 @@ class ReplicationLink:
     def _take_changes(
         self, queue_id: int, received: Message, operations: Operations, size: int
     ) -> None:
+        operations.clock_ahead_ms = self._clock_ahead_ms
         if operations.files:
             operations.files = {there: self._files[there].file.id for there in operations.files}
         if operations.shared is not None:

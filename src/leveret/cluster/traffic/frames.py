@@ -56,6 +56,7 @@ IS_MOVE: Final = 2
 IS_OWED: Final = 4
 IS_REPLICATED: Final = 32
 HAS_WAIT: Final = 8  # Sent as a duration, since clocks differ.
+HAS_WALL_TIME: Final = 128  # In place of a wait, the time of day at which it is due.
 SPARES: Final = 16
 IS_NEW: Final = 64  # If the home does not know the queue, that is no sign of a deletion.
 

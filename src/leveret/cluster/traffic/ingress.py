@@ -12,7 +12,7 @@ from leveret.cluster.traffic.sender import Sender
 from leveret.message.message import Message
 from leveret.message.table import MalformedError, to_text
 from leveret.runtime.pending import Pending
-from leveret.runtime.scheduler import STORE, Task
+from leveret.runtime.scheduler import NEVER, STORE, Task
 
 if TYPE_CHECKING:
     from leveret.cluster.traffic.feed import RemoteFeed
@@ -60,6 +60,9 @@ class Ingress:
         self.node = node
         self.sender = sender
         self.is_up = True
+        clocks = traffic.broker.scheduler.peer_clocks
+        self.takes_wall_times = not clocks.is_outdated(node)
+        self._clock_ahead_ms = clocks.ahead_ms(node)
         self.peer_revision: i64 = 0
         self.cost: i64 = 0  # Of the offers that are not answered.
         self.feeds: dict[int, RemoteFeed] = {}
@@ -112,6 +115,8 @@ class Ingress:
             feed = self._recent_feed = self.feeds.get(number)
         if feed is not None:
             feed.remaining = packed >> 1
+            if deadline_ms != NEVER:
+                deadline_ms -= self._clock_ahead_ms
             feed.arrive(message, deadline_ms, packed & 1 != 0)
 
     def report_later(self, feed: RemoteFeed) -> None:

@@ -13,6 +13,7 @@ class Operations(Struct, array_like=True):
     data: bytes
     files: dict[int, int] = {}  # The body files that they name: from id there to id here.
     shared: Any = None  # The messages that they have in common with those of other queues.
+    clock_ahead_ms: int = 0  # Set by the receiver: what to subtract from their deadlines.
 
 
 class Remainder(Struct, array_like=True):
