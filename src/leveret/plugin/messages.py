@@ -1,5 +1,6 @@
 """A message, decoded only as far as a plugin looks."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -8,8 +9,14 @@ from leveret.wire.named_properties import decode_properties
 
 
 class Message:
-    def __init__(self, message: stored.Message, routing_key: str | None = None) -> None:
+    def __init__(
+        self,
+        message: stored.Message,
+        routing_key: str | None = None,
+        read_file: Callable[[stored.BodyFile], bytes | None] | None = None,
+    ) -> None:
         self._message = message
+        self._read_file = read_file
         self.routing_key = message.routing_key() if routing_key is None else routing_key
 
     @property
@@ -21,10 +28,13 @@ class Message:
         """Of the body, in bytes."""
         return self._message.size()
 
-    @property
+    @cached_property
     def body(self) -> bytes | None:
-        """None if it is so large that it is kept in a file."""
-        return self._message.body if self._message.file is None else None
+        """None if it has more than 1 MiB."""
+        file = self._message.file
+        if file is None:
+            return self._message.body
+        return None if self._read_file is None else self._read_file(file)
 
     @property
     def headers(self) -> dict[str, Any]:

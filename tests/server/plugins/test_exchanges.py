@@ -1,13 +1,16 @@
 import asyncio
+from contextlib import closing
 
 import pika
 import pytest
+from pika import spec
 from pika.exceptions import ChannelClosedByBroker
 
 from leveret import Broker
 from leveret.embedding import BrokerControl
 from leveret.plugin import ExchangeType, precondition_failed
 from tests.management.client import Api
+from tests.support.wire import BODY, Wire, frame, header_frame, method_frame
 
 pytestmark = pytest.mark.leveret_only
 
@@ -144,3 +147,27 @@ def test_a_stored_exchange_waits_for_its_plugin_to_come_back(install, open_chann
     with Broker(data_dir=tmp_path / "data", plugins=["trial"]) as broker:
         open_channel(broker).basic_publish("fragile", "", b"routed")
         assert bodies(broker, "q") == [b"routed"]
+
+
+def test_it_sees_a_small_body_also_while_others_fill_the_memory_for_bodies(start, open_channel):
+    seen = []
+
+    class Recording(ExchangeType):
+        def route(self, message):
+            seen.append(message.body)
+            return []
+
+    broker = start(lambda registry: registry.add_exchange_type("x-recording", Recording))
+    channel = open_channel(broker)
+    channel.exchange_declare("recording", "x-recording")
+    with closing(Wire(broker.url)) as wire:
+        wire.handshake()
+        for number in range(1, 17):
+            wire.open_channel(number)
+            wire.send(method_frame(number, spec.Basic.Publish()), header_frame(number, 1 << 20))
+            wire.send(frame(BODY, number, b"begun"))
+        wire.open_channel(17)  # So all of that has been read.
+        small = bytes(range(256)) * 4096
+        for body in (small, small + b"!"):
+            channel.basic_publish("recording", "", body)
+    assert [body and body == small for body in seen] == [True, None]

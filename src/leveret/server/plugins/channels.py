@@ -166,7 +166,8 @@ class Channel:
                 file = message.file
                 body = message.body if file is None else await self._read(file, subscription)
                 self._take(inbox)
-                yield _Delivery(plugin.Message(message), body, redelivered, session, tag)
+                shown = plugin.Message(message, None, partial(self._if_small, body))
+                yield _Delivery(shown, body, redelivered, session, tag)
         finally:
             self._runtime.guard(partial(self._unsubscribe, subscription))
         if self._inboxes.failure is not None:
@@ -203,6 +204,9 @@ class Channel:
             tag = self._take(inbox)
             if self._client.is_open():
                 self._session.settle(tag, False, ABANDON)
+
+    def _if_small(self, body: bytes, file: BodyFile) -> bytes | None:
+        return body if file.size <= self._broker.store.limits.inline_body_bytes_max else None
 
     def _take(self, inbox: _Inbox) -> int:
         tag, message, _ = inbox.waiting.popleft()

@@ -6,17 +6,26 @@ from typing import Any
 from leveret import plugin
 from leveret.broker.arguments import Arguments
 from leveret.broker.binding import Binding, Matcher
-from leveret.message.message import Message
+from leveret.broker.errors import precondition_failed
+from leveret.message.message import BodyFile, Message
 from leveret.message.table import decode_table, decode_value
 from leveret.server.plugins.faults import FAULTS, Faults
+from leveret.storage.bodies import BodyReader
+from leveret.storage.disk import opened
+from leveret.storage.errors import DamageError
+from leveret.storage.store import Store
 
 _STEPS_PER_CALL = 32  # What a call into plain Python costs, in the router's steps.
 
 
 class DecodingMatcher(Matcher):
     def __init__(
-        self, make: Callable[[dict[str, Any]], plugin.ExchangeType], arguments: Arguments
+        self,
+        make: Callable[[dict[str, Any]], plugin.ExchangeType],
+        store: Callable[[], Store],
+        arguments: Arguments,
     ) -> None:
+        self._store = store
         self._type = make({name: decode_value(raw) for name, raw in arguments.fields.items()})
         self._decoded: dict[Binding, plugin.Binding] = {}
         self._originals: dict[plugin.Binding, Binding] = {}
@@ -36,12 +45,28 @@ class DecodingMatcher(Matcher):
         self._type.unbind(decoded)
 
     def match(self, key: str, message: Message, found: list[Binding]) -> int:
-        for decoded in self._type.route(plugin.Message(message, key)):
+        for decoded in self._type.route(plugin.Message(message, key, self._read_small_body)):
             if not isinstance(decoded, plugin.Binding):
                 raise TypeError(f"route must give bindings, not {type(decoded).__name__}")
             if decoded in self._originals:  # One that it failed to bind or unbind is not.
                 found.append(self._originals[decoded])
         return _STEPS_PER_CALL + len(self._originals)
+
+    def _read_small_body(self, file: BodyFile) -> bytes | None:
+        """Read back a body that is in a file only because memory was short when it arrived.
+
+        Routing cannot wait, so this blocks. The file is seldom older than the page cache.
+        """
+        store, reader, pieces = self._store(), BodyReader(file), []
+        if file.size > store.limits.inline_body_bytes_max:
+            return None
+        try:
+            with opened(store.disk, reader.name) as source:
+                while reader.remaining:
+                    pieces.append(reader.take(source.read(*reader.next_range())))
+        except (OSError, DamageError) as error:
+            raise precondition_failed(f"cannot read the body to route it: {error}") from None
+        return b"".join(pieces)
 
 
 class GuardedMatcher(Matcher):

@@ -76,7 +76,8 @@ class Plugin:
     def add_exchange_type(
         self, name: str, make: Callable[[dict[str, Any]], ExchangeType], description: str = ""
     ) -> None:
-        self.add_matcher(name, partial(DecodingMatcher, make), description)
+        matcher = partial(DecodingMatcher, make, lambda: self.runtime.broker.store)
+        self.add_matcher(name, matcher, description)
 
     def add_matcher(
         self, name: str, make: Callable[[Arguments], Matcher], description: str = ""
