@@ -3,6 +3,8 @@ import os
 import pty
 import shlex
 import signal
+import socket
+import subprocess
 import sys
 from decimal import Decimal
 
@@ -100,6 +102,20 @@ def test_a_message_that_is_read_in_part_stays(command, channel, queue):
         process.stdout.close()
         assert process.wait(DEADLINE_S) == 0
     assert drain(channel, queue) == [b"unread"]
+
+
+@pytest.mark.parametrize("read", [b"0\n1\n", b"0\n1\n2"])
+def test_a_socket_s_reader_takes_only_what_it_has_read(command, channel, queue, read):
+    publish(channel, queue, *numbered(50))
+    ours, theirs = socket.socketpair()
+    with ours, theirs, subprocess.Popen(command("consume", queue), stdout=theirs) as process:
+        try:
+            assert ours.recv(len(read), socket.MSG_WAITALL) == read
+            ours.close()
+            assert process.wait(DEADLINE_S) == 0
+        finally:
+            process.kill()
+    assert drain(channel, queue) == numbered(50)[2:]
 
 
 def test_acknowledging_early_waits_for_no_reader(command, channel, queue):

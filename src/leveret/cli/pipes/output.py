@@ -8,6 +8,7 @@ import fcntl
 import mmap
 import os
 import select
+import socket
 import stat
 import sys
 import termios
@@ -22,7 +23,7 @@ _PAUSE_S = 0.001
 
 
 class Output:
-    """A terminal, a socket or a device, of which no more can be known."""
+    """A terminal, a network socket or a device, of which no more can be known."""
 
     batch_max = sys.maxsize  # How many messages one `deliver` should carry.
 
@@ -72,11 +73,39 @@ class _Pipe(Output):
             time.sleep(_PAUSE_S)
 
 
+class _UnixSocket(Output):
+    """What ksh and Node.js give a child process in place of a pipe. Holds one message at a time."""
+
+    batch_max = 1
+
+    def __init__(self, end: socket.socket) -> None:
+        self._end = end
+
+    def close(self) -> None:
+        self._end.close()
+
+    def _await_safety(self) -> None:
+        pause_s = _PAUSE_S / 64
+        while any(fcntl.ioctl(STDOUT, termios.TIOCOUTQ, bytes(4))):
+            time.sleep(pause_s)
+            pause_s = min(2 * pause_s, _PAUSE_S)
+        # A reader that leaves empties the socket too, and sets this error if bytes were unread.
+        if self._end.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            raise BrokenPipeError
+
+
 def open_output(acks_early: bool) -> Output:
+    if acks_early:
+        return Output()
     mode = os.fstat(STDOUT).st_mode
-    if stat.S_ISFIFO(mode) and not acks_early:
+    if stat.S_ISFIFO(mode):
         return _Pipe()
-    return _File() if stat.S_ISREG(mode) and not acks_early else Output()
+    if stat.S_ISSOCK(mode) and sys.platform == "linux":
+        end = socket.socket(fileno=os.dup(STDOUT))
+        if end.family == socket.AF_UNIX:
+            return _UnixSocket(end)
+        end.close()
+    return _File() if stat.S_ISREG(mode) else Output()
 
 
 def _write(data: bytes) -> None:
