@@ -51,13 +51,13 @@ def test_what_was_in_flight_is_sent_again_with_its_id(mqtt, operator, version, p
 
 
 @pytest.mark.parametrize("others", [0, 1])
-def test_the_id_of_a_qos_2_message_that_expired_in_flight_is_released(node, others):
+def test_the_id_of_a_qos_2_message_that_was_purged_in_flight_is_released(node, others):
     client = node.connect("s", lasting=True)
     client.subscribe("t", 2)
-    client.publish("t", qos=2, MessageExpiryInterval=1)
+    client.publish("t", qos=2)
     sent = client.expect(PUBLISH)
     client.close()
-    node.wait(2)
+    node.queues["mqtt-subscription-sqos1"].purge()
     for _ in range(others):
         node.connect().publish("t", b"next", 2)
     client = node.connect("s", lasting=True)

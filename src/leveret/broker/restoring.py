@@ -4,6 +4,7 @@ from leveret.broker.binding import Binding, Matcher
 from leveret.broker.client import Client
 from leveret.broker.errors import RefusalError, describe
 from leveret.broker.exchange import Exchange
+from leveret.broker.features.in_flight import restore_exemption
 from leveret.broker.matchers.absent import AbsentMatcher
 from leveret.broker.queue import Queue
 from leveret.broker.queue_options import usable_arguments
@@ -35,6 +36,7 @@ def restore_queue(
         record.id, vhost, record.name, durable, owner, record.auto_delete, arguments, options
     )
     queue.home = record.home or queue.home
+    restore_exemption(queue)
     vhost.add_queue(queue)
     return queue
 

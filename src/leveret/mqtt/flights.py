@@ -9,6 +9,7 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
+from leveret.broker.features.in_flight import exempt_through
 from leveret.broker.queue import Queue
 from leveret.broker.session import Session
 from leveret.broker.subscription import ACK, REJECT
@@ -63,7 +64,7 @@ class Flights:
             sent_position, packet_id = self._to_repeat.pop()
             if sent_position == position:
                 return packet_id
-            self.release(packet_id)  # It has expired or was purged, but the client may have it.
+            self.release(packet_id)  # It was purged or dropped, but the client may have it.
         return 0
 
     def id_for(self, position: i64) -> i64:
@@ -80,6 +81,11 @@ class Flights:
         packet_id = self.free_id()
         self._kept.note_sent(packet_id, position, is_kept)
         return packet_id
+
+    def stop_expiry(self, queue: Queue, position: i64, is_kept: bool) -> None:
+        """A message whose PUBLISH has been sent no longer expires (MQTT-4.3.3-7, MQTT-4.4.0-1)."""
+        if exempt_through(queue, position, is_kept):
+            self._output.hold_until(self._kept.committed())
 
     def add(self, packet_id: i64, tag: i64, qos: i64) -> None:
         """Before its PUBLISH is written."""

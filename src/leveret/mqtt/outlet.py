@@ -86,6 +86,8 @@ class MqttOutlet(Outlet):
                 packet_id = flights.id_for(to.position) if is_own else flights.free_id()
             elif not packet_id:
                 packet_id = flights.begin_exactly_once(to.position, to.queue.keeps(message))
+            if is_own and to.deadline_ms != NEVER:
+                flights.stop_expiry(to.queue, to.position, to.queue.keeps(message))
             flights.add(packet_id, tag, qos)
             to.needs_ack = True
         if self._handshake.is_v5:
@@ -161,7 +163,8 @@ class MqttOutlet(Outlet):
         out = self._output.begin()
         if self._description.expires and deadline_ms != NEVER:
             out.append(u8(MESSAGE_EXPIRY))
-            write_u32_be(out, u32((deadline_ms - self._scheduler.now_ms + 999) // 1000))
+            remaining_ms = max(deadline_ms - self._scheduler.now_ms, i64(0))
+            write_u32_be(out, u32((remaining_ms + 999) // 1000))
         out.write(identifiers)
         out.write(self._description.forwarded)
 

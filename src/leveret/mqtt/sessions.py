@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Final, final
 from mypy_extensions import i64
 
 from leveret.broker.access.users import User
+from leveret.broker.features.in_flight import forget_exemption
 from leveret.broker.queue import Queue
 from leveret.mqtt.records import FlightRecord, SessionRecord
 from leveret.mqtt.topics import Filter
@@ -134,6 +135,7 @@ class MqttSession:
             self.forget_received(packet_id)
         for packet_id in list(self.sent):
             self.forget_sent(packet_id)
+        forget_exemption(realm.vhost, queue_name(self.client_id, 1))
         realm.tables.sessions.delete(self._key)
         realm.quota.add(-SESSION_BYTES - 3 * len(self._key))
 

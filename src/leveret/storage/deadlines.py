@@ -40,7 +40,7 @@ def next_deadline(shelf: Shelf, segment: Segment, now_ms: i64) -> i64:
         store = shelf.lane.backlog.store
         rows = max(store.limits.timetable_rows // store.segment_count, _ROWS_MIN)
         segment.timetable = timetable = Timetable(rows)
-        gather = partial(gather_deadlines, segment, timetable)
+        gather = partial(gather_deadlines, shelf, segment, timetable)
         shelf.survey(segment, gather, partial(_building_ended, shelf, segment, timetable))
     return segment.deadline_ms
 
@@ -51,12 +51,12 @@ def is_being_read(segment: Segment) -> bool:
 
 
 def pop_soonest(shelf: Shelf, segment: Segment, due: list[Entry]) -> None:
-    """Use up the timetable's first row. Its message is added to `due`, if it still rests."""
+    """Use up the timetable's first row. Its message is added to `due`, if that can expire."""
     timetable = segment.timetable
     assert timetable is not None
     deadline_ms = timetable.next_deadline_ms()
     slot, size = timetable.pop()
-    if segment.mark(slot) & RESTING:
+    if _can_expire(shelf, segment, slot):
         due.append(shelf.wake(segment, slot, size, deadline_ms))
 
 
@@ -75,13 +75,19 @@ def wake_overdue(shelf: Shelf, now_ms: i64, due: list[Entry], count_max: i64) ->
     return soonest
 
 
-def gather_deadlines(segment: Segment, timetable: Timetable, records: Records) -> None:
+def gather_deadlines(
+    shelf: Shelf, segment: Segment, timetable: Timetable, records: Records
+) -> None:
     while records.advance():
         slot = records.position - segment.first
-        if segment.mark(slot) & RESTING:
+        if _can_expire(shelf, segment, slot):
             size = read_body_size(records.block, records.at + MESSAGE_AT)
             timetable.add(records.deadline_ms(), slot, size)
     timetable.finish()
+
+
+def _can_expire(shelf: Shelf, segment: Segment, slot: i64) -> bool:
+    return segment.mark(slot) & RESTING != 0 and segment.first + slot >= shelf.lane.expires_from
 
 
 def _building_ended(shelf: Shelf, segment: Segment, timetable: Timetable) -> None:
