@@ -2,6 +2,8 @@
 import { SavedStore } from "./store.js";
 
 export const LANGUAGES = { en: "English", zh: "简体中文" };
+// Controls, format characters and spaces but the plain one. A joiner after an emoji is part of it.
+const SHAPELESS = /(?! |(?<=[\p{Emoji_Presentation}\ufe0f])\u200d)[\p{Cc}\p{Cf}\p{Z}]/gu;
 export const chosenLanguage = new SavedStore("language");
 
 const languageOf = (tag) => tag.split("-")[0].toLowerCase();
@@ -35,10 +37,19 @@ export function findingText({ code, parameters, sentence }) {
   return text === undefined ? sentence : fill(text, parameters);
 }
 
+/** Marks what would make a name look like another: stray spaces, and characters with no shape. */
+export function visible(name) {
+  const escaped = (character) => `\\u{${character.codePointAt(0).toString(16)}}`;
+  return String(name)
+    .replace(/^ +| +$| {2,}/g, (spaces) => "␣".repeat(spaces.length))
+    .replace(SHAPELESS, escaped);
+}
+
 function fill(text, values) {
-  return text.replace(/\{(\w+)(?:\|([^|}]*)\|([^}]*))?\}/g, (_, name, one, other) => {
+  return text.replace(/\{(\w+)(?:\|([^|}]*)\|([^}]*))?\}/g, (_, name, one, other, at) => {
     const value = values[name];
     if (one !== undefined) return value === 1 ? one : other;
+    if (text[at - 1] === "“") return visible(value);
     return typeof value === "number" ? value.toLocaleString(locale) : value;
   });
 }
