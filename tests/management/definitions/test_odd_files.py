@@ -33,6 +33,7 @@ def test_comments_commas_quotes_and_backslashes_are_read_as_by_rabbitmq_3(api, v
 def test_leveretctl_reads_the_same(managed, api, vhost):
     ctl = Ctl("--data-dir", managed.data_dir)
     ctl("import_definitions", "-p", vhost, "-", stdin=BY_HAND)
+    assert ctl.failure(65, "import_definitions", "-") == "- is empty"
     assert api.names(f"queues/{vhost}") == ['it\'s "q",]']
 
 

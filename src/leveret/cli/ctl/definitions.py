@@ -86,6 +86,8 @@ def _import(call: Call) -> None:
     name = call["file"]
     try:
         text = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
+        if not text:
+            raise CommandError(f"{name} is empty", Status.BAD_DATA)
         definitions = parse_json(to_strict_json(text))
     except OSError as error:
         raise CommandError(f"cannot read {name}: {cause(error)}", Status.BAD_DATA) from None

@@ -44,6 +44,8 @@ async def import_definitions(
         # Last, or a shovel would declare its queues before the file does, without their arguments.
         await _apply_parameters(shared, plan.component_parameters)
         await shared.context.wait(broker.store.journal.committed())
+    if not text:
+        _log.warning("An imported definitions file is empty.")
     if plan.left_out:
         _log.warning(
             "Left out %d imported entries with the reserved prefix 'amq.', or bindings of such.",
