@@ -20,8 +20,14 @@ _TOKEN = re.compile(
 _UNREADABLE = re.compile(rf"\(\?(?:#|[a-zA-Z0-9]*(?:x|V1))|(?!{_POSIX_CLASS})\[:[^\]\[]*:\]")
 # PCRE's quotation, which Java's Pattern.quote writes. Other escapes are matched to be skipped.
 _QUOTED = re.compile(r"\\Q(.*?)(?:\\E|\Z)|\\.", re.DOTALL)
-# Plain characters, but for one that a repeat makes optional, after an anchor or a wildcard.
-_LEADING_TEXT = re.compile(r"(\^?(?:\.[*+])?)((?:(?:[\w:/@-]|\\[^\w\s])(?![*?{]))*)")
+_PLAIN = r"(?:[\w:/@-]|\\[^\w\s])"
+# A plain character, or a choice of plain texts, that no repeat follows.
+_LITERAL = re.compile(rf"(?:({_PLAIN})|\((?:\?:)?({_PLAIN}+(?:\|{_PLAIN}+)*)\))(?![*+?{{])")
+# Flags, verbs, and escapes with an argument, in which a plain character may not stand for itself.
+_NOT_LITERAL = re.compile(r"\(\?[^:!=]|\(\*|\\(?![dwsbDWSBAZz])\w|\{(?!\d+(?:,\d*)?\})")
+_CHOICES_MAX = 64
+
+Clue = tuple[str, bool]  # Text that a name contains, and whether the name starts with it.
 
 
 class PatternTooSlowError(Exception):
@@ -60,20 +66,36 @@ class Pattern:
             except MemoryError:
                 raise PatternTooSlowError(self.text) from None
 
-    def required_text(self) -> tuple[str, bool]:
-        """Text that every matching name contains, and whether the name must start with it.
-
-        The text is empty if the pattern does not begin with any, or if that is not certain.
-        """
-        depth = 0
-        for token in _TOKEN.finditer(self._source):
+    def clues(self) -> set[Clue]:
+        """Every name that matches fits one of these. An empty text fits any name."""
+        if _NOT_LITERAL.search(self._source):
+            return {("", True)}
+        found: set[Clue] = set()
+        best = run = [("", True)]  # Of the present alternative of the whole pattern.
+        source, at, depth, is_anchored = self._source + "|", 0, 0, False
+        while token := _TOKEN.match(source, at):
+            literal = None if depth else _LITERAL.match(source, at)
+            choices = _choices(literal) if literal else []
+            if literal and len(run) * len(choices) <= _CHOICES_MAX:
+                run = [(text + each, is_anchored) for text, _ in run for each in choices]
+                best, at = max(run, best, key=_shortest), literal.end()
+                continue
+            is_anchored = token[0] == "^" and not depth and (not at or source[at - 1] == "|")
+            run, at = [("", True)], token.end()
             depth += (token[0] == "(") - (token[0] == ")")
             if token[0] == "|" and not depth:
-                return "", True
-        leading = _LEADING_TEXT.match(self._source)
-        if leading is None or not leading[2] or re.search(r"\(\?[^:!=]", self._source):  # Flags.
-            return "", True
-        return re.sub(r"\\(.)", r"\1", leading[2]), leading[1] == "^"
+                found.update(best)
+                best = run
+        return found
+
+
+def _choices(literal: re.Match[str]) -> list[str]:
+    texts = re.findall(f"{_PLAIN}+", literal[1] or literal[2])
+    return [re.sub(r"\\(.)", r"\1", text) for text in texts]
+
+
+def _shortest(clues: list[Clue]) -> int:
+    return min(len(text) for text, _ in clues)
 
 
 def _unquote(match: re.Match[str]) -> str:

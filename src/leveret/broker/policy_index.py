@@ -19,18 +19,18 @@ class PolicyIndex:
         self._tables: dict[tuple[int, bool], dict[str, list[Policy]]] = {}
 
     def add(self, policy: Policy) -> None:
-        text, is_prefix = policy.pattern.required_text()
-        table = self._tables.setdefault((len(text), is_prefix), {})
-        insort(table.setdefault(text, []), policy, key=_rank)
+        for text, is_prefix in policy.pattern.clues():
+            table = self._tables.setdefault((len(text), is_prefix), {})
+            insort(table.setdefault(text, []), policy, key=_rank)
 
     def remove(self, policy: Policy) -> None:
-        text, is_prefix = policy.pattern.required_text()
-        table = self._tables[len(text), is_prefix]
-        table[text].remove(policy)
-        if not table[text]:
-            del table[text]
-        if not table:
-            del self._tables[len(text), is_prefix]
+        for text, is_prefix in policy.pattern.clues():
+            table = self._tables[len(text), is_prefix]
+            table[text].remove(policy)
+            if not table[text]:
+                del table[text]
+            if not table:
+                del self._tables[len(text), is_prefix]
 
     def candidates(self, kind: str, name: str) -> Iterator[Policy]:
         """Those that may match, the highest priority first."""

@@ -34,7 +34,9 @@ def queues(count):
     return [{"name": f"shop.{n % (count // 10)}.{n}"} for n in range(count)]
 
 
-@pytest.mark.parametrize("form", [r"^shop\.{}\.", r"p\.{}\.\d+$", r".*\.{}\.(a|\d)"])
+@pytest.mark.parametrize(
+    "form", [r"^shop\.{}\.", r"p\.{}\.\d+$", r"^(shop|till)\.({}|x)\.", r"^none|^[a-z]+\.{}\."]
+)
 def test_an_import_tries_few_patterns_on_each_queue(own_api, tries, form):
     own_api.post("definitions/%2F", queues=queues(400))
     own_api.post("definitions/%2F", policies=[policy(f"p{n}", form.format(n)) for n in range(40)])
@@ -80,6 +82,7 @@ def test_a_policy_for_other_queues_does_not_put_off_an_expiry():
 
 
 PIECES = [*"aab.*+?|()^$-", r"\.", r"\d", r"\|", "{0}", "{1,2}", "[a|]", "(?i)", "(?:", "{e<=1}"]
+PIECES += ["(a|b)", "(?!", r"\x61", "{,1}"]
 
 
 @given(st.lists(st.sampled_from(PIECES), max_size=6), st.lists(st.text("abA.|-1\n", max_size=4)))
@@ -88,6 +91,8 @@ def test_a_name_that_matches_has_the_text_by_which_its_pattern_is_indexed(pieces
         pattern = Pattern("".join(pieces))
     except RefusalError:
         return
-    text, is_prefix = pattern.required_text()
+    clues = pattern.clues()
     for name in filter(pattern.search, names):
-        assert name.startswith(text) if is_prefix else text in name
+        assert any(
+            name.startswith(text) if is_prefix else text in name for text, is_prefix in clues
+        )
