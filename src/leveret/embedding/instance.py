@@ -3,20 +3,34 @@
 import asyncio
 import contextlib
 import logging
+import os
 import shutil
 import tempfile
 from dataclasses import replace
 from typing import Any
 
+import psutil
 from msgspec import structs
 
+from leveret.embedding.descriptors import PortSockets, release_in_child, shut_down
 from leveret.server.node import Conditions, Node, run_node
 from leveret.server.settings import Settings
+from leveret.storage.layout import LOCK
 
 # A client may belong to the very thread that waits for the stop, and then cannot answer.
 _GOODBYE_SECONDS = 0.05
 
 _log = logging.getLogger("leveret")
+_running: set["Instance"] = set()
+
+
+def _leave_brokers_to_parent() -> None:
+    while _running:
+        instance = _running.pop()
+        release_in_child(instance.conditions.former_listeners, instance.settings.data_path() / LOCK)
+
+
+os.register_at_fork(after_in_child=_leave_brokers_to_parent)
 
 
 class Instance:
@@ -71,6 +85,8 @@ class Instance:
                 shutil.rmtree(self._temporary_dir)
 
     async def _live(self, ready: asyncio.Future[None], stopping: asyncio.Future[None]) -> None:
+        accepted: dict[int, int] = {}
+        _running.add(self)
         try:
             async with run_node(self.settings, self.conditions) as node:
                 self._node, failure = node, node.host.failure
@@ -79,10 +95,16 @@ class Instance:
                 either: list[asyncio.Future[Any]] = [stopping, failure]
                 await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
                 self.conditions = replace(self.conditions, clock_ahead_ms=node.host.ahead_ms)
+                with contextlib.suppress(OSError, psutil.Error):  # Stopping must not depend on it.
+                    sockets = PortSockets(node.listeners)
+                    accepted = sockets.accepted
+                    shut_down(sockets.listening)
                 if failure.done():
                     _log.error("The broker has stopped.", exc_info=failure.result())
                     raise failure.result()
         finally:
             self._node = None
+            _running.discard(self)
+            shut_down(accepted)
             for _ in range(3):  # Transports close their sockets in later turns of the loop.
                 await asyncio.sleep(0)

@@ -6,7 +6,7 @@ import shutil
 import sqlite3
 import sys
 import time
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -146,4 +146,6 @@ class LocalDisk:
         return sqlite3.connect(self.path / CATALOG, isolation_level=None, check_same_thread=False)
 
     def close(self) -> None:
+        with suppress(OSError):
+            fcntl.flock(self._lock, fcntl.LOCK_UN)  # A child that was just forked has a copy.
         os.close(self._lock)

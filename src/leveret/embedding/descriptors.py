@@ -1,0 +1,53 @@
+"""Releases the sockets and the lock of a broker that shares its process with a program.
+
+Closing a descriptor is not enough: a forked child has a copy, and asyncio keeps a socket to itself
+until its TLS handshake has ended.
+"""
+
+import os
+import socket
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from leveret.management.context import Listener
+
+_ANY_ADDRESS = ("0.0.0.0", "::")
+
+
+class PortSockets:
+    """The sockets that this process has open now on those ports."""
+
+    def __init__(self, listeners: Iterable[Listener]) -> None:
+        hosts = {listener.port: listener.address for listener in listeners}
+        self.listening: dict[int, int] = {}  # The inode of each descriptor.
+        self.accepted: dict[int, int] = {}
+        for each in psutil.Process().net_connections("tcp"):
+            if hosts.get(each.laddr.port) in (each.laddr.ip, *_ANY_ADDRESS):
+                with suppress(OSError):  # Another thread has closed it.
+                    found = self.listening if each.status == psutil.CONN_LISTEN else self.accepted
+                    found[each.fd] = os.fstat(each.fd).st_ino
+
+
+def shut_down(sockets: dict[int, int]) -> None:
+    """End those that are still open, for every process that has a copy."""
+    for descriptor, inode in sockets.items():
+        with suppress(OSError):
+            if os.fstat(descriptor).st_ino == inode:
+                with socket.socket(fileno=os.dup(descriptor)) as copy:
+                    copy.shutdown(socket.SHUT_RDWR)
+
+
+def release_in_child(listeners: Iterable[Listener], lock: Path) -> None:
+    """After a fork. Each number stays taken, since objects that the child inherited name it."""
+    sockets = PortSockets(listeners)
+    descriptors = [*sockets.listening, *sockets.accepted]
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):
+            if os.path.samestat(os.fstat(descriptor), lock.stat()):
+                descriptors.append(descriptor)
+    with Path(os.devnull).open("rb") as nothing:
+        for descriptor in descriptors:
+            os.dup2(nothing.fileno(), descriptor, inheritable=False)
