@@ -29,6 +29,8 @@ _HELD_BYTES = 64 << 20
 _HELD_BYTES_EACH_MIN = 64 << 10
 _HELD_BYTES_EACH_MAX = 8 << 20
 _RETRY_SECONDS = 1
+# Several nodes may know of a former queue. The one that runs the shovel should empty it alone.
+_HEAD_START_SECONDS = 5
 _STOP_SECONDS = (2.5, 0.1, 0.1, 0.1)  # After each, a cancellation cuts one more goodbye short.
 
 _Key = tuple[str, str]  # The vhost and the name.
@@ -147,6 +149,8 @@ class Shovels:
         async def retire(retirement: Retirement, earlier: set[asyncio.Task[None]]) -> None:
             if earlier:
                 await asyncio.wait(earlier)
+            if record is not None and not self._is_own(record):
+                await asyncio.sleep(_HEAD_START_SECONDS)
             await retirement.run()
             del tasks[retirement]
             if not tasks:
