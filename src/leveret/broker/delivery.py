@@ -38,6 +38,8 @@ def take(queue: Queue) -> Entry | None:
     queue.require_undamaged()
     if queue.limit is not None and queue.limit.needs_trim():
         raise NotYetError(queue.limit.trimmed())
+    if not queue.holds_lease():
+        raise NotYetError(queue.backlog.next_progress())
     entry = _take_next(queue)
     if entry is None and queue.settled_count():
         groups = queue.groups
@@ -63,30 +65,38 @@ def dispatch(queue: Queue, work_max: i64) -> i64:
     return work
 
 
-def dispatch_before_dropping(queue: Queue, receipt: Receipt | None) -> None:
-    """A consumer that only waits for its socket is given more than its usual share."""
+def dispatch_before_dropping(queue: Queue, receipt: Receipt | None) -> bool:
+    """Deliver all that the consumers can take, even beyond the usual share of their sockets.
+
+    Returns whether dropping must wait, because a consumer of a replicated queue could take more.
+    """
     work = dispatch(queue, INLINE_WORK)
     while queue.ready() and work < INLINE_WORK:
         consumer = queue.consumers.next_with_slack()
-        entry = None if consumer is None else _take_next(queue, True)
-        if consumer is None or entry is None:
-            return
+        if consumer is None:
+            return False
+        entry = _take_next(queue)
+        if entry is None:
+            groups = queue.groups
+            may_go_later = groups is None or groups.is_looking or not queue.holds_lease()
+            return queue.backlog.shipper is not None and queue.ready() > 0 and may_go_later
         work += 1 + (i64(entry.size) >> 10)
         if receipt is not None and entry.size >= _PACED_BYTES_PER_MS:
-            receipt.pause = queue.scheduler.sleep(i64(entry.size) // _PACED_BYTES_PER_MS)
+            receipt.add_pause(queue.scheduler.sleep(i64(entry.size) // _PACED_BYTES_PER_MS))
         _hand_over(queue, entry, consumer, False)
+    if queue.backlog.shipper is None or not queue.ready():
+        return False
+    queue.mark_changed()
+    return True
 
 
-def _take_next(queue: Queue, is_last_chance: bool = False) -> Entry | None:
-    """None if nothing may go, or if it must first be read, be committed or make way.
-
-    It is better to deliver a message that is not committed yet than to drop it.
-    """
-    while queue.ready() and queue.can_expel(True):
-        entry = _take_head(queue, is_last_chance) if queue.groups is None else queue.groups.take()
+def _take_next(queue: Queue) -> Entry | None:
+    """Take the next message. None if it must first be read, be committed or make way."""
+    while queue.ready() and queue.can_expel(True) and queue.holds_lease():
+        entry = _take_head(queue) if queue.groups is None else queue.groups.take()
         if entry is None:
             break
-        if entry.deadline_ms < queue.scheduler.now_ms:
+        if entry.deadline_ms < queue.scheduler.now_ms and _may_expire(queue, entry):
             queue.expel(entry, EXPIRED)
         elif entry.deliveries and queue.is_past_delivery_limit(entry):
             queue.expel(entry, DELIVERY_LIMIT)  # Its last delivery was cut short by a crash.
@@ -95,10 +105,14 @@ def _take_next(queue: Queue, is_last_chance: bool = False) -> Entry | None:
     return None
 
 
-def _take_head(queue: Queue, is_last_chance: bool) -> Entry | None:
+def _may_expire(queue: Queue, entry: Entry) -> bool:
+    return entry.deadline_ms < queue.expiry_ms() and entry.position >= entry.lane.expires_from
+
+
+def _take_head(queue: Queue) -> Entry | None:
     lane = queue.lane if queue.order is None else queue.order.next_lane()
     entry = lane.peek()
-    if entry is None or (entry.position >= lane.committed_until and not is_last_chance):
+    if entry is None or entry.position >= lane.committed_until:
         return None
     lane.take(entry)
     return entry

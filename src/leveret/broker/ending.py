@@ -1,12 +1,57 @@
 """Takes a queue out of service on this node: it is deleted, or lives on another from now on."""
 
+from typing import Final
+
 from leveret.broker import fittings
 from leveret.broker.consumers import Consumers
 from leveret.broker.discards import QUEUE_DELETED
+from leveret.broker.errors import not_found, precondition_failed
 from leveret.broker.queue import Queue
 from leveret.broker.remote import Remote
-from leveret.runtime.pending import do_nothing
+from leveret.runtime.pending import Pending, do_nothing
+from leveret.runtime.scheduler import Procedure
 from leveret.storage.backlog import Backlog
+
+_POLL_MS: Final = 5
+_PATIENCE_MS: Final = 10_000
+
+
+def close(queue: Queue) -> Pending:
+    """Stop making dead letters, and forward or park those that are made. It fails if that stalls.
+
+    A cluster does this before it agrees on a deletion, which takes the queue's copies away at once.
+    """
+    closed, queue.is_closing = Pending(), True
+    queue.retry_letters()
+    queue.scheduler.spawn(_await_letters(queue, closed))
+    return closed
+
+
+def reopen(queue: Queue) -> None:
+    """Undo `close`, since the queue was not deleted after all."""
+    queue.is_closing = False
+    queue.note_commit()
+
+
+def _await_letters(queue: Queue, closed: Pending) -> Procedure:
+    scheduler, backlog = queue.scheduler, queue.backlog
+    left, progress_ms = queue.letters_under_way(), scheduler.now_ms
+    while has_letters_to_send(queue) and queue.backlog is backlog:
+        if queue.letters_under_way() != left:
+            left, progress_ms = queue.letters_under_way(), scheduler.now_ms
+        elif scheduler.now_ms - progress_ms > _PATIENCE_MS:
+            closed.fail(
+                precondition_failed(
+                    f"{queue.description()} holds {left} dead letters that can be neither forwarded"
+                    " nor parked; wait for their nodes, or set the policy key 'park' to false"
+                )
+            )
+            return
+        yield scheduler.sleep(_POLL_MS)
+    if queue.backlog is backlog:
+        closed.resolve()
+    else:
+        closed.fail(not_found(f"{queue.description()} has changed its leader"))
 
 
 def end(queue: Queue) -> None:
@@ -18,20 +63,25 @@ def end(queue: Queue) -> None:
         queue.expiry.stop()
     queue.lease = queue.expiry = queue.limit = None
     fittings.fit_keys(queue)
-    if queue.exits is not None:
-        queue.exits.retry_now()
+    queue.retry_letters()
 
 
 def has_letters_to_send(queue: Queue) -> bool:
-    exits = queue.exits
-    has_any = exits is not None and exits.waiting() + queue.outbox_ready() + queue.in_transit() > 0
-    return has_any and queue.backlog.damage is None
+    return queue.letters_under_way() > 0 and queue.backlog.damage is None
+
+
+def count_as_deleted(queue: Queue) -> None:
+    """Count the messages of a deleted replicated queue, before its copy is taken away."""
+    if queue.remote is None:
+        queue.discards().count(QUEUE_DELETED, _messages_in(queue) + queue.unacked)
+
+
+def _messages_in(queue: Queue) -> int:
+    return queue.ready() + queue.delayed() + queue.letters_under_way()
 
 
 def drop(queue: Queue) -> None:
-    lost = queue.ready() + queue.delayed() + queue.outbox_ready() + queue.in_transit()
-    if queue.exits is not None:
-        lost += queue.exits.waiting()
+    lost = _messages_in(queue)
     fittings.strip(queue)
     if queue.vhost.broker.peers is not None:
         queue.vhost.broker.peers.forget(queue)

@@ -11,7 +11,13 @@ from leveret.broker.features.origins import PARKED_QUEUE, Origins
 from leveret.broker.queue_options import DROP_HEAD
 from leveret.message.message import NO_TTL
 from leveret.runtime.scheduler import Timer
-from leveret.storage.lane_keys import WAITING_LANES, has_places, is_retried
+from leveret.storage.lane_keys import (
+    TARGET_NAMES_LANE,
+    WAITING_LANES,
+    has_places,
+    is_retried,
+    is_target_lane,
+)
 
 if TYPE_CHECKING:
     from leveret.broker.queue import Queue
@@ -25,6 +31,8 @@ def fit_lanes(queue: Queue) -> None:
         queue.open_order()
     if any(key in lanes for key in WAITING_LANES):
         queue.open_waiting().look_again()
+    if TARGET_NAMES_LANE in lanes or any(is_target_lane(key) for key in lanes):
+        queue.open_courier()
 
 
 def fit(queue: Queue) -> None:
@@ -33,12 +41,7 @@ def fit(queue: Queue) -> None:
     _fit_limit(queue)
     fit_keys(queue)
     queue.takes_all = queue.limit is None and queue.deduplication is None and not queue.is_sealed
-    queue.counts_deliveries = (
-        options.quorum
-        or options.delivery_limit is not None
-        or options.backoff is not None
-        or queue.groups is not None
-    )
+    queue.counts_deliveries = options.counts_deliveries
     if options.expires_ms is not None and queue.lease is None:
         queue.lease = Timer(queue.scheduler, queue.expire)
 
@@ -60,6 +63,7 @@ def strip(queue: Queue) -> None:
             feature.stop()
     queue.lease = queue.limit = queue.expiry = queue.exits = None
     queue.waiting = queue.courier = queue.groups = queue.deduplication = None
+    queue.deferred_drops = queue.keep_alive = None
 
 
 def _fit_limit(queue: Queue) -> None:
@@ -72,7 +76,7 @@ def _fit_limit(queue: Queue) -> None:
     if queue.limit is not None:
         queue.limit.stop_waiting()
         queue.limit = None
-    if options.length_max is not None or bytes_max is not None:
+    if options.is_limited() or queue.name == PARKED_QUEUE:
         queue.limit = LengthLimit(queue, options.length_max, bytes_max, overflow)
 
 

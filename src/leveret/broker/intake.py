@@ -10,6 +10,8 @@ from leveret.broker.delivery import INLINE_WORK, dispatch_before_dropping
 from leveret.broker.discards import DUPLICATE, REFUSED
 from leveret.broker.due_times import as_delayed, delay_of
 from leveret.broker.errors import RefusalError
+from leveret.broker.features.deferred_drops import SHORT_TTL_MS
+from leveret.broker.features.origins import PARKED_QUEUE
 from leveret.broker.receipt import Receipt
 from leveret.message.headers import EXPIRED, MAXLEN
 from leveret.message.message import NO_TTL, Message
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 EXCHANGE_REFUSED: Final = "exchange_refused"
 NO_ROUTE: Final = "no_route"
 TARGET_FULL: Final = "target_full"
+TARGET_DOWN: Final = "target_down"
 
 PARKED_BY: Final = "x-parked-exchange"  # The delayed exchange that could not route a message.
 
@@ -48,13 +51,14 @@ def try_offer(queue: Queue, message: Message, receipt: Receipt, insists: bool = 
     if keys is not None and len(digest):
         if keys.is_duplicate(digest, queue.stored and message.persistent):
             queue.discards().count(DUPLICATE)
-            if queue.stored and receipt.wants_commit:  # Its original may not be durable yet.
-                receipt.add_commit(queue.backlog.committed())
+            # Its original may not be durable yet, or another leader may have settled it.
+            if queue.stored and receipt.wants_commit:
+                receipt.add_commit(queue.barrier())
             return True
         if not insists and not has_room_for_keys(queue, 1):
             return False
     if not insists and refuses(queue, 1, message.size(), receipt):
-        if not queue.passes_on_refused():
+        if not queue.passes_on_refused() or queue.is_closing:
             return False
         receipt.refused = True
         queue.open_exits().turn_away(message, MAXLEN)
@@ -78,13 +82,15 @@ def enqueue(queue: Queue, message: Message, receipt: Receipt) -> Entry:
         receipt.add_commit(queue.backlog.committed())
     shipper = queue.backlog.shipper
     if shipper is not None and shipper.is_behind():
-        receipt.pause = shipper.committed()
+        receipt.add_pause(shipper.committed())
     limit = queue.limit
     if limit is not None and limit.needs_trim() and not queue.stopped:
-        _make_room(queue, receipt)
-        limit.trim(INLINE_WORK)
-        if limit.needs_trim():
-            receipt.pause = limit.trimmed()
+        if _make_room(queue, receipt):
+            queue.defer_drops()
+        else:
+            limit.trim(INLINE_WORK)
+            if limit.needs_trim():
+                receipt.add_pause(limit.trimmed())
     return entry
 
 
@@ -107,31 +113,37 @@ def route_due(room: Queue, waited: Entry, message: Message, is_move: bool) -> No
         targets = room.vhost.router.route_due(exchange, message)
     except RefusalError:
         targets, obstacle = [], EXCHANGE_REFUSED
-    if needs_courier(room, targets):
-        room.open_courier().send(waited, message, targets, is_move)
-        return
-    receipt = Receipt(is_move)
-    refusers = [target for target in targets if not try_offer(target, message, receipt)]
-    if refusers:
-        room.open_courier().park_refused(waited, message, refusers)
+    parking, receipt, has_landed = room.vhost.parking, Receipt(is_move), False
+    later = [target for target in targets if needs_courier(room, target)]
+    for target in [target for target in targets if not needs_courier(room, target)]:
+        has_landed = True
+        if not try_offer(target, message, receipt):
+            parking.park_refused(room, message, target)
+    if later:
+        room.open_courier().send(message, later, is_move, has_landed)
     elif not targets:
-        room.open_courier().park(waited, message, obstacle)
-    else:
-        room.settle(waited)
+        parking.park(room, message, obstacle)
+    room.settle(waited)
 
 
-def needs_courier(source: Queue, targets: list[Queue]) -> bool:
-    """Only unreplicated queues of one node can move a message within one journal batch."""
-    return any(
-        source.is_replicated or each.is_replicated or each.remote is not None for each in targets
-    )
+def is_atomic_move(source: Queue, target: Queue) -> bool:
+    """Whether a message can leave one and enter the other within one journal batch."""
+    return not source.is_replicated and not target.is_replicated and target.remote is None
+
+
+def needs_courier(source: Queue, target: Queue) -> bool:
+    """Whether a message must wait in its source, as when earlier ones for that target do."""
+    courier = source.courier
+    is_behind_others = courier is not None and courier.has_messages_for(target)
+    return is_behind_others or target.is_sealed or not is_atomic_move(source, target)
 
 
 def refuses(queue: Queue, messages: i64, size: i64, receipt: Receipt | None = None) -> bool:
     limit = queue.limit
     if limit is None or not limit.refuses(messages, size):
         return False
-    _make_room(queue, receipt)
+    if _make_room(queue, receipt):
+        return limit.refuses_after_commit(messages, size)
     return limit.refuses(messages, size)
 
 
@@ -186,21 +198,25 @@ def _push(queue: Queue, lane: Lane, message: Message, deliveries: i32) -> Entry:
 def _ttl_of(queue: Queue, message: Message) -> i64:
     if message.ttl_ms == NO_TTL or 0 <= queue.ttl_ms < message.ttl_ms:
         return queue.ttl_ms
-    return message.ttl_ms
+    return queue.ttl_ms if queue.name == PARKED_QUEUE else message.ttl_ms
 
 
 def _expire_unless_taken(queue: Queue, entry: Entry, receipt: Receipt | None) -> None:
-    """A TTL of 0 delivers only to a consumer that is ready now."""
-    if entry.deadline_ms == queue.scheduler.now_ms:
-        dispatch_before_dropping(queue, receipt)
-        if entry.state == READY:
-            entry.lane.withdraw(entry)
-            queue.expel(entry, EXPIRED)
+    """Offer a message with a TTL of 0 to the consumers that are ready now, or else expire it."""
+    ttl_ms = entry.deadline_ms - queue.scheduler.now_ms
+    if ttl_ms and (ttl_ms > SHORT_TTL_MS or queue.backlog.shipper is None):
+        return
+    if dispatch_before_dropping(queue, receipt):
+        queue.defer_drops()
+    elif not ttl_ms and entry.state == READY and not queue.is_closing:
+        entry.lane.withdraw(entry)
+        queue.expel(entry, EXPIRED)
 
 
-def _make_room(queue: Queue, receipt: Receipt | None) -> None:
+def _make_room(queue: Queue, receipt: Receipt | None) -> bool:
+    """Expire and deliver what can be. Returns whether a consumer waits for a commit."""
     expiry = queue.expiry
     if expiry is not None and expiry.is_overdue() and queue.can_expel() and not queue.stopped:
         expiry.sweep(INLINE_WORK)
         queue.mark_changed()
-    dispatch_before_dropping(queue, receipt)
+    return dispatch_before_dropping(queue, receipt)

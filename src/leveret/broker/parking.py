@@ -4,18 +4,29 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, final
 
+from leveret.broker.discards import NOT_PARKED
 from leveret.broker.errors import RefusalError
-from leveret.broker.features.origins import PARKED_AT, PARKED_QUEUE
+from leveret.broker.features.origins import PARKED_AT, PARKED_FOR_GOOD, PARKED_QUEUE, Origins
 from leveret.broker.intake import PARKED_BY, TARGET_FULL, enqueue, needs_courier
 from leveret.broker.queue import Queue
 from leveret.broker.receipt import Receipt
-from leveret.message.headers import with_headers
+from leveret.message.headers import DELIVERY_LIMIT, MAXLEN, dead_letter, with_headers
 from leveret.message.message import Message
 from leveret.message.table import encode_value
 from leveret.runtime.pending import NotYetError
 
 if TYPE_CHECKING:
     from leveret.broker.vhost import VirtualHost
+
+
+def parked_bytes(queue: Queue) -> int:
+    """What the ready messages of a parking queue take, with their headers."""
+    return queue.order.size() if isinstance(queue.order, Origins) else 0
+
+
+def parked_bytes_max(queue: Queue) -> int:
+    """The size past which a parking queue drops messages."""
+    return 0 if queue.limit is None else queue.limit.bytes_max()
 
 
 @final
@@ -34,21 +45,32 @@ class Parking:
         except (NotYetError, RefusalError):
             return None
 
-    def is_beside(self, origin: Queue) -> bool:
-        """Whether a message can move from there to the parking queue at once."""
-        queue = self.queue()
-        return queue is not None and not needs_courier(origin, [queue])
+    def park(self, origin: Queue, letter: Message, reason: str) -> None:
+        """Park a message of that queue, or count it as discarded if the queue opts out."""
+        if not origin.parks():
+            origin.discards().count(DELIVERY_LIMIT if reason == DELIVERY_LIMIT else NOT_PARKED)
+            return
+        queue, labelled = self.queue(), self._label(letter, origin, reason)
+        if queue is None or needs_courier(origin, queue):
+            origin.open_courier().send_to_parking(labelled)
+        else:
+            self._receipt.reset(1)
+            enqueue(queue, labelled, self._receipt)
 
-    def park_here(self, labelled: Message) -> None:
-        enqueue(self._vhost.queues[PARKED_QUEUE], labelled, self._receipt)
+    def park_refused(self, room: Queue, message: Message, full: Queue) -> None:
+        """Park a due message as if it had died in the full queue, which alone gets it back."""
+        now_ms = room.scheduler.wall_ms()
+        letter = dead_letter(message, full.name, MAXLEN, message.exchange(), None, now_ms)
+        self.park(room, letter, TARGET_FULL)
 
-    def label(self, letter: Message, origin: Queue, reason: str) -> Message:
-        """The message as it is to be parked."""
+    def _label(self, letter: Message, origin: Queue, reason: str) -> Message:
         broker = self._vhost.broker
-        self._parked_at = max(self._parked_at + 1, int(broker.scheduler.now_ms) * 1000)
+        self._parked_at = max(self._parked_at + 1, int(broker.scheduler.wall_ms()) * 1000)
         added = {"x-parked-reason": encode_value(reason), PARKED_AT: encode_value(self._parked_at)}
         if origin.delayed_exchange is not None and reason != TARGET_FULL:
             added[PARKED_BY] = encode_value(origin.delayed_exchange.name)
+        if origin.options.retries_dead_letters:
+            added[PARKED_FOR_GOOD] = encode_value(True)
         parked = with_headers(letter, added)
         parked.persistent = letter.persistent or origin.keeps(letter)
         self.parked += 1

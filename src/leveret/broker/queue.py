@@ -15,15 +15,17 @@ from leveret.broker import fittings
 from leveret.broker.binding import Destination
 from leveret.broker.consumers import Consumer, Consumers
 from leveret.broker.counts import Counts
-from leveret.broker.delivery import dispatch
+from leveret.broker.delivery import dispatch, dispatch_before_dropping
 from leveret.broker.discards import PURGED, QUEUE_DELETED, Discards
 from leveret.broker.errors import access_refused, describe, not_found, precondition_failed
 from leveret.broker.exchange import Exchange
 from leveret.broker.features.courier import Courier
 from leveret.broker.features.deduplication import Deduplication
+from leveret.broker.features.deferred_drops import DeferredDrops
 from leveret.broker.features.exits import RETRY, TO_THE_BACK, Exits
 from leveret.broker.features.expiry import Expiry
 from leveret.broker.features.groups import Groups
+from leveret.broker.features.keep_alive import KeepAlive
 from leveret.broker.features.length import LengthLimit
 from leveret.broker.features.order import LaneOrder, Priorities
 from leveret.broker.features.origins import PARKED_QUEUE
@@ -87,6 +89,7 @@ class Queue(Destination):
         self.loss: str | None = None  # Why its messages are not on this node, if they should be.
         self.doom: Pending | None = None  # While the cluster agrees on its deletion.
         self.is_sealed = False  # It was found empty for that, and must stay so.
+        self.is_closing = False  # It sends on its dead letters for that, and makes no new ones.
         self.takes_all = True  # Nothing may refuse or divert a message.
         self.stopped = False  # By damage.
         self.ttl_ms: i64 = NO_TTL
@@ -98,6 +101,8 @@ class Queue(Destination):
         self.deduplication: Deduplication | None = None
         self.courier: Courier | None = None
         self.exits: Exits | None = None
+        self.deferred_drops: DeferredDrops | None = None
+        self.keep_alive: KeepAlive | None = None
         self.lease: Timer | None = None
         self._discards: Discards | None = None
         self._started = False
@@ -118,8 +123,6 @@ class Queue(Destination):
         self.backlog.on_progress = self._read_ended
         fittings.fit_lanes(self)
         self.configure(self.options)
-        if self.outbox is not None:
-            self.open_exits().retry_now()
         if self.backlog.ready:  # Recovered messages may have deadlines.
             self.note_ready(0)
 
@@ -133,6 +136,7 @@ class Queue(Destination):
             return
         fittings.fit(self)
         self.renew_lease()
+        self.retry_letters()
         if self.backlog.ready or self.waiting is not None:
             self.mark_changed()
 
@@ -160,10 +164,36 @@ class Queue(Destination):
         outbox = self.outbox
         return i64(0) if outbox is None else outbox.ready
 
-    def in_transit(self) -> i64:
-        """How many are on their way to another node."""
+    def held_letters(self) -> i64:
+        """How many dead letters or due messages await a route or a target."""
         courier = self.courier
-        return i64(0) if courier is None else courier.count()
+        return self.outbox_ready() + (i64(0) if courier is None else courier.count)
+
+    def held_letter_bytes(self) -> i64:
+        outbox, courier = self.outbox, self.courier
+        size = i64(0) if outbox is None else outbox.ready_bytes
+        return size + (i64(0) if courier is None else courier.size)
+
+    def unreleased(self) -> i64:
+        """How many messages a delayed exchange holds: not yet due, or on their way to a queue."""
+        return self.delayed() + self.held_letters()
+
+    def letters_under_way(self) -> i64:
+        """How many messages are held, or are about to be moved."""
+        exits = self.exits
+        return self.held_letters() + (i64(0) if exits is None else exits.waiting())
+
+    def is_ending(self) -> bool:
+        return self.deleted or self.is_closing
+
+    def retries_letters(self) -> bool:
+        return self.options.retries_dead_letters and not self.is_ending()
+
+    def retry_letters(self) -> None:
+        if self.outbox_ready():
+            self.open_exits().retry_now()
+        if self.courier is not None:
+            self.courier.retry_now()
 
     def settled_count(self) -> i64:
         """How many are ready, once those that were requeued are back."""
@@ -175,7 +205,7 @@ class Queue(Destination):
     def holds_stuck_letters(self) -> bool:
         if self.courier is not None and self.courier.is_stuck():
             return True
-        return self.exits is not None and self.exits.stuck
+        return self.exits is not None and self.exits.outbox_scan.is_stuck
 
     def discards(self) -> Discards:
         if self._discards is None:
@@ -231,7 +261,15 @@ class Queue(Destination):
     def remove_consumer(self, consumer: Consumer) -> Pending | None:
         self.consumers.remove(consumer)
         if self.auto_delete and not self.consumers.all and not self.vhost.broker.stopping:
-            return self.vhost.delete_queue(self)
+            return self.delete_as_unused()
+        self.renew_lease()
+        return None
+
+    def delete_as_unused(self) -> Pending | None:
+        """Delete an auto-delete queue, unless a message that is not yet due keeps it alive."""
+        if not self.delayed():
+            return self.vhost.delete_unused_queue(self)
+        self.open_keep_alive().is_unused = True
         self.renew_lease()
         return None
 
@@ -243,6 +281,8 @@ class Queue(Destination):
             self.groups.note_settled(entry)
         if self.deduplication is not None:
             self.deduplication.note_settled()
+        if self.keep_alive is not None:
+            self.mark_changed()
 
     def replace(self, old: Entry, new: Entry, message: Message) -> None:
         """Its message has been given another place in this queue."""
@@ -302,7 +342,7 @@ class Queue(Destination):
         return self.options.dead_letter_exchange is not None or reason == DELIVERY_LIMIT
 
     def can_expel(self, for_consumer: bool = False) -> bool:
-        return self.exits is None or self.exits.has_room(for_consumer)
+        return not self.is_closing and (self.exits is None or self.exits.has_room(for_consumer))
 
     # Upkeep
 
@@ -320,7 +360,7 @@ class Queue(Destination):
         self.backlog.damage = None
         self.stopped = False
         self.mark_changed()
-        return self.backlog.committed() if self.stored else None
+        return self.barrier() if self.stored else None
 
     def mark_changed(self) -> None:
         if not self._changed:
@@ -340,7 +380,7 @@ class Queue(Destination):
         if exits is not None:
             work += exits.run(work_max)
         if self.courier is not None:
-            work += self.courier.run()
+            work += self.courier.run(work_max)
         if groups is not None:
             groups.find_holds()
         if (
@@ -349,18 +389,27 @@ class Queue(Destination):
             and (groups is None or groups.knows_holds())
         ):
             work += self.waiting.run(work_max)
-        if expiry is not None and expiry.due and self.can_expel():
+        deferred, is_deferring = self.deferred_drops, False
+        if deferred is not None and deferred.is_active():
+            is_awaited = dispatch_before_dropping(self, None)
+            if not is_awaited or (self.holds_lease() and not self._changed):
+                deferred.note_offered(is_awaited)
+            is_deferring = deferred.is_active()
+        if expiry is not None and expiry.due and self.can_expel() and self.holds_lease():
             work += expiry.sweep(1 + work_max // 2)
         if limit is not None:
-            work += limit.trim(work_max)
+            limit.forget_consumer_room()
+            work += limit.trim(i64(0) if is_deferring else work_max)
         if not self.deleted and (limit is None or not limit.needs_trim()):
             work += dispatch(self, work_max)
         if groups is not None:
             work += groups.take_work()
         if work >= work_max:
             self.mark_changed()
-        if work and (exits is not None or groups is not None):
+        if work and (exits is not None or groups is not None or self.courier is not None):
             self.backlog.wake_readers()
+        if self.keep_alive is not None:
+            self.keep_alive.review()
         return work
 
     def renew_lease(self) -> None:
@@ -383,6 +432,21 @@ class Queue(Destination):
     def require_fate_known(self) -> None:
         if self.doom is not None:
             raise NotYetError(self.doom)
+
+    def holds_lease(self) -> bool:
+        """Whether no other copy can be serving the queue. If not, a commit will wake it."""
+        shipper = self.backlog.shipper
+        return shipper is None or shipper.holds_lease()
+
+    def barrier(self) -> Pending:
+        """Return the commit that an answer must wait for, even if nothing has changed."""
+        shipper = self.backlog.shipper
+        return self.backlog.committed() if shipper is None else shipper.barrier()
+
+    def expiry_ms(self) -> i64:
+        """The time before which a message's deadline has passed."""
+        now_ms, deferred = self.scheduler.now_ms, self.deferred_drops
+        return now_ms if deferred is None else min(now_ms, deferred.since_ms)
 
     def note_commit(self) -> None:
         self.mark_changed()
@@ -414,6 +478,16 @@ class Queue(Destination):
             self.courier = Courier(self)
         return self.courier
 
+    def open_keep_alive(self) -> KeepAlive:
+        if self.keep_alive is None:
+            self.keep_alive = KeepAlive(self)
+        return self.keep_alive
+
+    def defer_drops(self) -> None:
+        if self.deferred_drops is None:
+            self.deferred_drops = DeferredDrops(self)
+        self.deferred_drops.defer()
+
     def open_order(self) -> LaneOrder:
         if self.order is None:
             self.order = Priorities(self.backlog, self.options.priority_max)
@@ -431,7 +505,9 @@ class Queue(Destination):
             self.waiting.look_again()
 
     def expire(self) -> None:
-        if not self.vhost.broker.stopping:
+        if self.delayed() or self.letters_under_way():
+            self.open_keep_alive().has_expired = True
+        elif not self.vhost.broker.stopping:
             self.vhost.expire_queue(self)
 
     def _stop_if_damaged(self) -> None:

@@ -102,6 +102,12 @@ class QueueOptions:
             or self.has_groups
         )
 
+    def is_limited(self) -> bool:
+        return self.length_max is not None or self.bytes_max is not None
+
+    def refuses_when_full(self) -> bool:
+        return self.is_limited() and self.overflow != DROP_HEAD
+
 
 def usable_arguments(stored: bytes) -> bytes:
     """A stored queue's arguments, less any that this version would have refused."""

@@ -26,6 +26,10 @@ class Receipt:
         self.refused = False
         self.commit = self.pause = None
 
+    def add_pause(self, pause: Pending) -> None:
+        earlier = self.pause
+        self.pause = pause if earlier is None or earlier.done else earlier.joined(pause)
+
     def add_commit(self, commit: Pending) -> None:
         earlier = self.commit
         if commit.done and commit.failure is None:

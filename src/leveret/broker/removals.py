@@ -49,7 +49,7 @@ class Removals:
     def give_up_letters(self, name: str | None) -> None:
         """So that the deleted queue of that name ends now, or with None all."""
         for queue in list(self._sending):
-            if name is None or queue.name == name:
+            if name is None or (queue.name == name and queue.stored):
                 del self._sending[queue]
                 queue.backlog.wake_readers()
 
@@ -65,7 +65,7 @@ class Removals:
             # The broker itself declares the parking queue, and cannot wait to.
             may_wait = destination.name != PARKED_QUEUE
             if may_wait and isinstance(destination, Queue) and has_letters_to_send(destination):
-                yield from self._send_letters(destination)
+                yield from self._send_letters(destination, destination.stored)
             bindings = list(destination.inbound)
             if isinstance(destination, Exchange):
                 bindings.extend(destination.bindings.values())
@@ -79,7 +79,9 @@ class Removals:
                 dropped += 1
                 if holds_batch and dropped % per_turn == 0:
                     yield None
-            if isinstance(destination, Queue):
+            if isinstance(destination, Queue) and destination in self._sending:
+                self._vhost.broker.scheduler.spawn(self._drop_when_sent(destination))
+            elif isinstance(destination, Queue):
                 drop(destination)
             elif isinstance(destination, Exchange) and destination.waiting_room is not None:
                 drop(destination.waiting_room)
@@ -90,11 +92,19 @@ class Removals:
             journal.let_close()
         yield from commits
 
-    def _send_letters(self, queue: Queue) -> Procedure:
+    def _send_letters(self, queue: Queue, to_the_end: bool) -> Procedure:
+        """Wait for a deleted queue's dead letters. Unless `to_the_end`, only while they move."""
         self._sending[queue] = None
         while queue in self._sending and has_letters_to_send(queue):
+            if not to_the_end and queue.holds_stuck_letters():
+                return
             yield queue.backlog.next_progress()
         self._sending.pop(queue, None)
+
+    def _drop_when_sent(self, queue: Queue) -> Procedure:
+        """Keep the letters of a queue that is not stored, while its name is free again."""
+        yield from self._send_letters(queue, True)
+        drop(queue)
 
     def _note_ending(self, destination: Destination) -> None:
         """In a cluster, a temporary queue may come and go before its namesake has ended."""
@@ -135,9 +145,13 @@ class Removals:
         if binding.is_stored():
             commits[:] = [self._vhost.broker.definitions.remove(binding.id)]
         if source.auto_delete and not source.bindings and not source.deleted:
-            registry = self._vhost.broker.registry
+            registry, room = self._vhost.broker.registry, source.waiting_room
             if registry is not None:
                 registry.note_unused(self._vhost, source)
-            elif self._vhost.broker.peers is None:  # A node that is joining decides nothing.
+            elif self._vhost.broker.peers is not None:  # A node that is joining decides nothing.
+                return
+            elif room is not None and room.unreleased():
+                room.open_keep_alive().is_unused = True
+            else:
                 self._unlist(source)
                 doomed.append(source)

@@ -65,6 +65,14 @@ class Transaction:
             self._broker.store.bodies.hold(message.file)
         self.publishes.append(Publish(message, queues, mandatory))
 
+    def add_copy(self, message: Message, queue: Queue) -> None:
+        """Add one queue's copy of a message that another node has routed."""
+        if self.publishes and self.publishes[-1].message is message:
+            self._reserve(1, 0)
+            self.publishes[-1].queues.append(queue)
+        else:
+            self.add_routed(message, [queue], False)
+
     def add_claim(self, claim: Claim) -> None:
         if _exit_of(claim) is None:
             self._reserve(1, 0)

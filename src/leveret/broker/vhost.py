@@ -129,6 +129,13 @@ class VirtualHost:
             raise locked(queue)
         return queue
 
+    def find_target(self, name: str) -> Queue | None:
+        """Look up whatever a message can be routed to: a queue, a reply queue or a waiting room."""
+        if not name.startswith(WAITING_ROOM_PREFIX):
+            return self.queues.get(name) or self.reply_queues.get(name)
+        exchange = self.exchanges.get(name.removeprefix(WAITING_ROOM_PREFIX))
+        return None if exchange is None else exchange.waiting_room
+
     def declare_queue(
         self,
         name: str,
@@ -202,7 +209,12 @@ class VirtualHost:
         if broker.peers is not None and (is_early or broker.dispatcher.halted):
             queue.renew_lease()
         else:
-            self.delete_queue(queue)
+            self.delete_unused_queue(queue)
+
+    def delete_unused_queue(self, queue: Queue) -> Pending | None:
+        """Delete a queue by auto-delete or `x-expires`. A cluster may put that off."""
+        registry = self.broker.registry
+        return self.delete_queue(queue) if registry is None else registry.delete_unused_queue(queue)
 
     # Exchanges
 
@@ -263,7 +275,7 @@ class VirtualHost:
         if exchange is None:
             return self.last_removal()
         room = exchange.waiting_room
-        if if_unused and (exchange.bindings or (room is not None and room.delayed())):
+        if if_unused and (exchange.bindings or (room is not None and room.unreleased())):
             raise precondition_failed(f"{exchange.description} in use")
         if self.broker.registry is not None:
             return self.broker.registry.delete_exchange(self, exchange, if_unused)

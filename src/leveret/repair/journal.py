@@ -12,7 +12,7 @@ from leveret.repair.workspace import NullDisk, workspace
 from leveret.storage.batch import HEADER_BYTES, BatchReader
 from leveret.storage.disk import File
 from leveret.storage.errors import DamageError
-from leveret.storage.lane_keys import KEY_LANES
+from leveret.storage.lane_keys import RECORD_LANES
 from leveret.storage.layout import JOURNAL, file_name
 from leveret.storage.limits import MIB
 from leveret.storage.recovery import Recovery
@@ -109,7 +109,7 @@ def _guess_contents(gap: Gap, file: File, offset: int, size: int) -> None:
         with suppress(Exception):
             recovery.finish(True)
         for backlog in store.backlogs.values():
-            lanes = [lane for lane in backlog.lanes.values() if lane.key not in KEY_LANES]
+            lanes = [lane for lane in backlog.lanes.values() if lane.key not in RECORD_LANES]
             if count := sum(lane.ready for lane in lanes):
                 gap.messages[backlog.id] = count
         for value in recovery.definitions.values():

@@ -12,7 +12,7 @@ from leveret.storage.disk import opened
 from leveret.storage.entry import Entry
 from leveret.storage.errors import DamageError
 from leveret.storage.lane import Lane
-from leveret.storage.lane_keys import KEY_LANES, WAITING_LANES
+from leveret.storage.lane_keys import KEY_LANES, TARGET_NAMES_LANE, WAITING_LANES
 from leveret.storage.layout import SEGMENTS, file_name
 from leveret.storage.record import read_body_size, read_message
 from leveret.storage.segment import Segment
@@ -64,6 +64,8 @@ class Segments:
             findings = [self._report.add(damage) for damage in file.damage]
             if lane.key in KEY_LANES:
                 findings[-1].effects.append(f"queue {queue!r} forgets some de-duplication keys")
+            elif lane.key == TARGET_NAMES_LANE:
+                findings[-1].effects.append(f"queue {queue!r} may park dead letters that it holds")
             else:
                 self._report.lose(findings[-1], queue, segment.live - readable)
         if file.label is None and file.blocks:

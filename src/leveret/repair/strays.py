@@ -24,7 +24,7 @@ from leveret.runtime.scheduler import NEVER
 from leveret.storage.backlog import Backlog
 from leveret.storage.blocks import MESSAGE_AT, BlockWriter
 from leveret.storage.lane import Lane
-from leveret.storage.lane_keys import KEY_LANES, OUTBOX_LANE
+from leveret.storage.lane_keys import OUTBOX_LANE, RECORD_LANES
 from leveret.storage.record import read_body_size, read_message
 from leveret.storage.rows import SEGMENT_PREFIX, decode_lane, decode_segment, lane_key
 from leveret.storage.segment import Segment
@@ -139,7 +139,7 @@ class Strays:
         sifted = [self._sift(group, known) for group in _overlapping(strays)]
         fullest = [stray for group, _ in sifted for stray in group]
         newest = [stray for _, group in sifted for stray in group]
-        if not fullest or key in KEY_LANES:  # To forget keys can only let duplicates in.
+        if not fullest or key in RECORD_LANES:  # To forget those loses no message.
             return
         if not self._definitions.has_owner(queue_id):  # It becomes a recovered queue as it is.
             backlog = self._store.backlog(queue_id, True)

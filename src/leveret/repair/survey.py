@@ -15,7 +15,14 @@ from leveret.repair.strays import Strays
 from leveret.storage.backlog import Backlog
 from leveret.storage.catalog import Changes
 from leveret.storage.lane import Lane
-from leveret.storage.lane_keys import DELAY_LANE, KEY_LANES, OUTBOX_LANE
+from leveret.storage.lane_keys import (
+    DELAY_LANE,
+    KEY_LANES,
+    OUTBOX_LANE,
+    RECORD_LANES,
+    TARGET_NAMES_LANE,
+    is_target_lane,
+)
 from leveret.storage.layout import BODIES, FOLDERS, JOURNAL, SEGMENTS, file_name
 from leveret.storage.limits import MIB
 from leveret.storage.recovery import Recovery
@@ -87,8 +94,10 @@ class Survey:
     def _keep_queue(self, backlog: Backlog, definitions: Definitions, if_undefined: str) -> None:
         name, undefined = definitions.queue_name(backlog.id), not definitions.has_owner(backlog.id)
         lost_before = self.report.lost[name]
-        lanes = [lane for lane in backlog.lanes.values() if lane.key not in KEY_LANES]
+        lanes = [lane for lane in backlog.lanes.values() if lane.key not in RECORD_LANES]
         messages = sum(self._keep_lane(lane, name, undefined) for lane in lanes)
+        if TARGET_NAMES_LANE in backlog.lanes and not undefined:
+            self._keep_lane(backlog.lanes[TARGET_NAMES_LANE], name, undefined)
         self.report.messages += messages
         if not undefined:
             self._keep_keys(backlog, name, self.report.lost[name] > lost_before)
@@ -112,8 +121,9 @@ class Survey:
     def _keep_lane(self, lane: Lane, queue: str, undefined: bool) -> int:
         """Returns how many messages it has."""
         backlog, key = lane.backlog, lane.key
-        if undefined and key == OUTBOX_LANE:  # With no exchange to go to, they need a consumer.
-            key = max(other for other in backlog.lanes if other < DELAY_LANE) + 1
+        if undefined and (key == OUTBOX_LANE or is_target_lane(key)):  # They need a consumer now.
+            last = max([OUTBOX_LANE, *(other for other in backlog.lanes if other < DELAY_LANE)])
+            key = last + sorted(backlog.lanes).index(key) + 1
         messages = durable_bytes = 0
         for old in [] if lane.shelf is None else lane.shelf.segments:
             # Expiry would now discard a message that its lost queue may have dead-lettered.

@@ -91,6 +91,7 @@ def apply_operations(
 ) -> None:
     """`files` gives the id here of each body file. The changes enter this node's journal."""
     bodies, journal = backlog.store.bodies, backlog.store.log
+    backlog.followed_ms = backlog.store.scheduler.now_ms
     lane = backlog.lane(0)
     at: i64 = 0
     while at < len(data):

@@ -12,7 +12,8 @@ from leveret.runtime.scheduler import NEVER
 from leveret.storage.backlog import Backlog
 from leveret.storage.entry import Entry
 from leveret.storage.lane import Lane
-from leveret.storage.operations import NOT_SHARED, OperationWriter, SharedMessages
+from leveret.storage.leader_lease import LeaderLease
+from leveret.storage.operations import NOT_SHARED, OperationWriter, SharedMessages, log_index
 from leveret.storage.sharing import Pool
 
 # What may be uncommitted before publishers wait. A queue always has its share.
@@ -26,6 +27,8 @@ class _Uncommitted:
     def __init__(self) -> None:
         self.index: i64 = 0
         self.size: i64 = 0
+        self.sent_ms: i64 = 0
+        self.expected_ms: i64 = 0  # How long the last commit before it took.
         self.ends: dict[Lane, int] = {}  # Of the lanes that it has changed.
         self.committed = Pending()
 
@@ -39,6 +42,7 @@ class Shipper:
         self._store = backlog.store
         self._ship = ship
         self.on_commit: Callable[[], None] = do_nothing
+        self._lease = LeaderLease(self._store.scheduler, backlog.followed_ms, self._tell_of_commit)
         self._writer = OperationWriter()
         self._pool: Pool | None = None  # Of the open entry.
         self._open: _Uncommitted | None = None
@@ -85,6 +89,20 @@ class Shipper:
             return self._open.committed
         return self._sealed[-1].committed if self._sealed else Pending(True)
 
+    def barrier(self) -> Pending:
+        """Return a commit that is sent after this call, so it proves that this copy leads."""
+        if self._open is None:
+            log_index(self._backlog, self._backlog.index + 1)
+        return self.committed()
+
+    def holds_lease(self) -> bool:
+        """Whether no other copy can be delivering. If not, `on_commit` says when to ask again."""
+        if not self._lease.has_lapsed():
+            return self._lease.has_begun()
+        if not self._sealed:
+            self.barrier()
+        return False
+
     def has_committed(self, lane: Lane) -> bool:
         return not any(lane in entry.ends for entry in self._uncommitted())
 
@@ -106,6 +124,7 @@ class Shipper:
             self._count(-entry.size)
             for lane, end in entry.ends.items():
                 lane.committed_until = end
+            self._lease.renew(entry.sent_ms, entry.expected_ms)
             entry.committed.resolve()
         self.on_commit()
 
@@ -115,6 +134,7 @@ class Shipper:
         for lane in self._backlog.lanes.values():
             lane.committed_until = NEVER
         self._backlog.lower_floor()
+        self._lease.stop()
         entries = self._uncommitted()
         self._sealed.clear()
         self._open = None
@@ -122,6 +142,9 @@ class Shipper:
         self._reset_writer()
         for entry in entries:
             entry.committed.fail(failure)
+
+    def _tell_of_commit(self) -> None:
+        self.on_commit()
 
     def _uncommitted(self) -> list[_Uncommitted]:
         return [*self._sealed] if self._open is None else [*self._sealed, self._open]
@@ -142,6 +165,7 @@ class Shipper:
         pool = self._pool if self._writer.has_shared else None
         entry.index = self._backlog.index
         entry.size = self._writer.size()
+        entry.sent_ms, entry.expected_ms = self._store.scheduler.now_ms, self._lease.commit_ms
         for lane in entry.ends:
             entry.ends[lane] = lane.next_position
         self._sealed.append(entry)

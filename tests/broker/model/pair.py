@@ -119,7 +119,7 @@ class Pair:
         found = {
             "ready": queues[WORK].ready(),
             "unacked": broker.unacked.used,
-            "held": queues[WORK].outbox_ready(),
+            "held": queues[WORK].held_letters(),
             "dead": queues[DEAD].ready(),
             "parked": queues[PARKED].ready() if PARKED in queues else 0,
         }

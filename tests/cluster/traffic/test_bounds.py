@@ -3,13 +3,18 @@
 from functools import partial
 
 import pytest
+from msgspec.structs import replace
 
 from leveret.broker import intake
+from leveret.broker.errors import RefusalError
+from leveret.broker.limits import BrokerLimits
 from leveret.broker.receipt import Receipt
 from leveret.broker.records import QueueRecord
 from leveret.broker.restoring import restore_queue
+from leveret.cluster.traffic.staging import Staging
 from leveret.cluster.traffic.traffic import Traffic
 from leveret.message.message import Message, make_address
+from leveret.message.table import encode_table
 from tests.cluster.pair import link, two_nodes
 
 pytestmark = pytest.mark.leveret_only
@@ -97,3 +102,63 @@ def test_what_many_queues_have_held_is_sent_to_their_leader_a_little_at_a_time()
 
     home.host.run_until(lambda: all(queue.ready() == 2 for queue in queues), "the messages")
     assert offers.largest_write < 10 * MIB
+
+
+def test_a_healthy_queue_does_not_lift_the_pause_that_another_has_set():
+    home, ingress = two_nodes(prepare=Traffic)
+    for number, node in enumerate(("lagging", "healthy"), 1):
+        record = QueueRecord(number, "/", node, False, b"")
+        restore_queue(home.vhost, record, False, None)
+        restore_queue(ingress.vhost, replace(record, home=node), False, None)
+    pipes = {
+        node: link(
+            home.host,
+            partial(ingress.broker.peers.connect, node),
+            partial(home.broker.peers.connect, f"to {node}"),
+        )[0]
+        for node in ("lagging", "healthy")
+    }
+    pipes["lagging"].is_stopped = True
+    receipt = Receipt()
+    for _ in range(5):
+        message = Message(make_address("", ""), bytes(2), bytes(MIB))
+        for queue in ingress.vhost.queues.values():
+            intake.offer(queue, message, receipt)
+
+    home.host.run_for(1000)
+
+    assert home.vhost.queues["healthy"].ready() == 5
+    assert not receipt.pause.done
+    pipes["lagging"].resume()
+    home.host.run_until(lambda: receipt.pause.done, "the pause to end")
+
+
+def test_a_move_that_was_held_for_a_leader_pushes_no_message_out():
+    node, _ = two_nodes(prepare=Traffic)
+    record = QueueRecord(1, "/", "q", False, encode_table({"x-max-length": 1}))
+    queue, traffic = restore_queue(node.vhost, record, False, None), node.broker.peers
+    backlog = queue.backlog
+    backlog.index = 1  # As a copy that has stored something.
+    intake.enqueue(queue, Message(make_address("", "q"), bytes(2), b"resident"), Receipt())
+    traffic.follow(queue, "", 0, True)
+    receipt = Receipt(is_move=True)
+    receipt.spares = receipt.is_owed = receipt.wants_commit = True
+    queue.remote.forward(Message(make_address("", "q"), bytes(2), b"moved"), receipt)
+
+    traffic.lead(queue, backlog, 1)
+
+    assert "full" in str(receipt.commit.failure)
+    assert queue.lane.peek().message.body == b"resident"
+
+
+def test_each_copy_of_a_staged_fan_out_counts_toward_the_limit():
+    limits = BrokerLimits(transaction_operations_max=3)
+    node, _ = two_nodes(prepare=Traffic, broker_limits=limits)
+    staging = Staging(node.broker.peers.served, set())
+    message = Message(make_address("", ""), bytes(2), b"")
+    for number in range(1, 5):
+        restore_queue(node.vhost, QueueRecord(number, "/", str(number), False, b""), False, None)
+        staging.offer(number, False, message)
+
+    with pytest.raises(RefusalError, match="may hold 3 operations"):
+        staging.commit()

@@ -91,7 +91,7 @@ class PathWatcher:
                 self._count("compaction", file_id != segment.file_id)
                 self._file_ids[segment] = segment.file_id
         queues = node.vhost.queues.values()
-        self._count("held dead letter", any(queue.outbox_ready() for queue in queues))
+        self._count("held dead letter", any(queue.held_letters() for queue in queues))
         for queue in queues:
             lanes = queue.backlog.lanes
             self._count("delay on disk", _rests(lanes.get(DELAY_LANE)))

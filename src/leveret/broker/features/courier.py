@@ -1,207 +1,302 @@
-"""Sees a queue's dead letters, or a delayed exchange's messages, through to other nodes.
+"""Forwards dead letters and due messages to the queues that cannot take them at once.
 
-A message stays taken in its own queue until every target has committed it. So a crash or a lost
-link may repeat it, and never loses it. A target that is out of reach is tried again until it is
-back or deleted.
+Such a target is on another node, is replicated, or is full under at-least-once. Each has a lane in
+the source queue, so its messages keep their order, go to disk like any backlog, and hold up no
+other target. A message leaves once the source has committed it, and is settled once the target has.
+So a crash or a lost link may repeat it, and never loses it.
 """
 
 from __future__ import annotations
 
-from collections import deque
+from functools import partial
 from typing import TYPE_CHECKING, Final, final
 
-from mypy_extensions import i64
+from mypy_extensions import i32, i64
 
-from leveret.broker.discards import NOT_PARKED, QUEUE_DELETED, REFUSED
+from leveret.broker.discards import QUEUE_DELETED, REFUSED
 from leveret.broker.errors import Code, RefusalError
-from leveret.broker.intake import NO_ROUTE, TARGET_FULL, try_offer
+from leveret.broker.features.origins import PARKED_QUEUE
+from leveret.broker.features.pause import Pause
+from leveret.broker.features.target_lanes import Fanout, TargetLane, TargetLanes
+from leveret.broker.intake import (
+    NO_ROUTE,
+    TARGET_DOWN,
+    TARGET_FULL,
+    is_atomic_move,
+    refuses,
+    try_offer,
+)
 from leveret.broker.receipt import Receipt
-from leveret.message.headers import MAXLEN, dead_letter
 from leveret.message.message import Message
-from leveret.runtime.pending import Pending
-from leveret.runtime.scheduler import Timer
+from leveret.runtime.scheduler import NEVER, Timer
 from leveret.storage.entry import Entry
 
 if TYPE_CHECKING:
     from leveret.broker.queue import Queue
 
-_WEIGHT_MAX: Final = 4 << 20
+# What may await its answer: from one target, from one that may not take it, and from all.
+_WINDOW_BYTES: Final = 2 << 20
+_BURST_BYTES: Final = 64 << 10
+_SENT_BYTES_MAX: Final = 64 << 20
+_FANOUTS_MAX: Final = 1 << 16
 _RETRY_MS: Final = 200
-_WORK_PER_PARCEL: Final = 4
-
-
-@final
-class _Parcel:
-    def __init__(self, entry: Entry, message: Message, is_move: bool) -> None:
-        self.entry = entry
-        self.message = message
-        self.weight = message.weight()
-        self.is_move = is_move
-        self.is_for_parking = False
-        self.targets: list[Queue] = []  # Those that do not have it yet.
-        self.awaited: list[tuple[Queue, Pending]] = []
-        self.has_landed = False
-        self.refusers: list[Queue] = []
-        self.to_park: list[Message] = []  # After `message`.
+_RETRIES_PER_MS: Final = 20
+_ANSWER_AWAITED_MS: Final = 5000  # By a source that is being deleted.
+_WORK_PER_MESSAGE: Final = 4
+_PARKING_ID: Final = 0  # Whichever queue has that name.
+# Stored as an entry's count of deliveries: the target may take the message for a duplicate.
+_IS_PUBLISH: Final = 1
 
 
 @final
 class Courier:
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
-        self._sent: deque[_Parcel] = deque()
-        self._stuck: list[_Parcel] = []
-        self._weight: i64 = 0
-        self._watched: Pending | None = None
-        self._timer = Timer(queue.scheduler, self._retry, steady=True)
-
-    def count(self) -> i64:
-        return i64(len(self._sent)) + len(self._stuck)
-
-    def has_room(self) -> bool:
-        return self._weight < _WEIGHT_MAX
+        self._targets = TargetLanes(queue.backlog)
+        self._awake: dict[TargetLane, None] = dict.fromkeys(self._targets.by_id.values())
+        self._failing: dict[TargetLane, None] = {}
+        self._sleeping: dict[TargetLane, None] = {}  # Until the next retry.
+        self.count: i64 = sum([target.lane.ready for target in self._awake])
+        self.size: i64 = sum([target.lane.ready_bytes for target in self._awake])
+        self._sent_weight: i64 = 0
+        self._fanouts: i64 = 0
+        self._pause = Pause(queue)
+        self._timer = Timer(queue.scheduler, self.retry_now)
+        queue.mark_changed()
 
     def is_stuck(self) -> bool:
-        return len(self._stuck) > 0
+        return len(self._failing) > 0
 
-    def send(self, entry: Entry, message: Message, targets: list[Queue], is_move: bool) -> None:
-        parcel = _Parcel(entry, message, is_move)
-        parcel.targets = targets
-        self._weight += parcel.weight
-        self._attempt(parcel)
+    def has_messages_for(self, queue: Queue) -> bool:
+        target = self._targets.by_id.get(_PARKING_ID if queue.name == PARKED_QUEUE else queue.id)
+        return target is not None and target.count() > 0
 
-    def park(self, entry: Entry, message: Message, obstacle: str) -> None:
-        parcel = _Parcel(entry, message, True)
-        self._weight += parcel.weight
-        self._park(parcel, [message], obstacle)
+    def send(self, message: Message, queues: list[Queue], is_move: bool, has_landed: bool) -> None:
+        """Keep a message for those queues. It `has_landed` if another has taken it already."""
+        fanout: Fanout | None = None
+        if (has_landed or len(queues) > 1) and self._fanouts < _FANOUTS_MAX:
+            fanout = Fanout(len(queues))
+            fanout.has_landed = has_landed
+            self._fanouts += len(queues)
+        for queue in queues:
+            queue_id = i64(_PARKING_ID) if queue.name == PARKED_QUEUE else queue.id
+            target = self._targets.open(queue_id, queue.name)
+            entry = self._push(target, message, is_move)
+            if fanout is not None:
+                target.fanouts[entry.position] = fanout
 
-    def park_refused(self, entry: Entry, message: Message, refusers: list[Queue]) -> None:
-        parcel = _Parcel(entry, message, True)
-        self._weight += parcel.weight
-        parcel.refusers = refusers
-        self._review(parcel)
+    def send_to_parking(self, labelled: Message) -> None:
+        self._push(self._targets.open(_PARKING_ID, PARKED_QUEUE), labelled, True)
 
-    def run(self) -> i64:
-        """Settle what has landed. Returns the work done."""
+    def retry_now(self) -> None:
+        self._sleeping = {}
+        for target in self._targets.by_id.values():
+            self._wake(target)
+
+    def run(self, work_max: i64) -> i64:
+        """Settle what the targets have answered, and send what may go. Returns the work done."""
         work: i64 = 0
-        while self._sent:
-            parcel = self._sent[0]
-            for _, answer in parcel.awaited:
-                if not answer.done:
-                    if answer is not self._watched:
-                        self._watched = answer
-                        answer.then(self._queue.mark_changed)
-                    return work
-            self._review(self._sent.popleft())
-            work += _WORK_PER_PARCEL
-            self._queue.mark_changed()  # There is room for more.
+        for target in list(self._awake):
+            if work >= work_max:
+                break
+            del self._awake[target]
+            work += self._take_answers(target)
+            if target not in self._sleeping:
+                work += self._send_ready(target, work_max - work)
+            self._await_answer(target)
+        if not self.count and self._targets.by_id:
+            self._targets.prune()
         return work
 
     def stop(self) -> None:
         self._timer.retire()
-        self._sent.clear()
-        self._stuck = []
+        self._pause.stop()
+        for target in self._targets.by_id.values():
+            target.sent.clear()
+        self._awake, self._failing, self._sleeping = {}, {}, {}
 
-    def _attempt(self, parcel: _Parcel) -> None:
-        if parcel.is_for_parking:
-            parking = self._queue.vhost.parking.queue()
-            parcel.targets = [] if parking is None else [parking]
-        targets, parcel.targets = parcel.targets, []
-        for target in [target for target in targets if not target.deleted]:
-            receipt, remote = Receipt(parcel.is_move), target.remote
-            receipt.is_owed = receipt.wants_commit = True
-            if remote is None:
-                has_landed = try_offer(target, parcel.message, receipt)
-                if has_landed and receipt.commit is not None:
-                    parcel.awaited.append((target, receipt.commit))
-                else:
-                    self._note(parcel, target, has_landed)
-            elif remote.is_reachable():
-                remote.forward(parcel.message, receipt)
-                assert receipt.commit is not None
-                parcel.awaited.append((target, receipt.commit))
-            else:
-                parcel.targets.append(target)
-        if parcel.awaited:
-            self._sent.append(parcel)
+    def _push(self, target: TargetLane, message: Message, is_move: bool) -> Entry:
+        flags = i32(0) if is_move else i32(_IS_PUBLISH)
+        entry = target.lane.push(message, NEVER, self._queue.keeps(message), flags)
+        self.count += 1
+        self.size += i64(entry.size)
+        self._wake(target)
+        return entry
+
+    def _wake(self, target: TargetLane) -> None:
+        if self._queue.courier is self:
+            self._awake[target] = None
             self._queue.mark_changed()
-        else:
-            self._review(parcel)
 
-    def _note(self, parcel: _Parcel, target: Queue, has_landed: bool) -> None:
-        if has_landed:
-            parcel.has_landed = True
-        elif self._queue.options.retries_dead_letters and not self._queue.deleted:
-            parcel.targets.append(target)
-        else:
-            parcel.refusers.append(target)
+    def _find(self, target: TargetLane) -> Queue | None:
+        vhost = self._queue.vhost
+        if target.queue_id == _PARKING_ID:
+            return vhost.parking.queue()
+        queue = vhost.find_target(target.name)
+        return queue if queue is not None and queue.id == target.queue_id else None
 
-    def _review(self, parcel: _Parcel) -> None:
-        queue = self._queue
-        awaited, parcel.awaited = parcel.awaited, []
-        for target, answer in awaited:
-            failure = answer.failure
-            if isinstance(failure, RefusalError) and failure.code != Code.PRECONDITION_FAILED:
-                parcel.targets.append(target)
+    def _send_ready(self, target: TargetLane, work_max: i64) -> i64:
+        source, lane = self._queue, target.lane
+        queue = self._find(target) if lane.ready else None
+        # Of messages that are sent one behind the other, a later one could pass one that failed.
+        may_fail = target.is_failing or (
+            queue is not None and queue.options.refuses_when_full() and source.retries_letters()
+        )
+        if may_fail and target.sent:
+            return 0
+        window: i64 = _BURST_BYTES if may_fail else _WINDOW_BYTES
+        work: i64 = 0
+        while lane.ready and target.sent_weight < window and target not in self._sleeping:
+            entry = lane.peek() if work < work_max and self._may_send(target, work) else None
+            if entry is None or entry.position >= lane.committed_until or not source.holds_lease():
+                self._awake[target] = None  # Whatever it waits for marks the queue as changed.
+                break
+            message = entry.message
+            assert message is not None
+            work += _WORK_PER_MESSAGE + (message.weight() >> 10)
+            lane.take(entry)
+            self._offer(target, queue, entry, message)
+        return work
+
+    def _may_send(self, target: TargetLane, work: i64) -> bool:
+        has_room = self._sent_weight < _SENT_BYTES_MAX
+        return has_room and self._pause.is_over_for(target.lane, work == 0)
+
+    def _offer(
+        self, target: TargetLane, queue: Queue | None, entry: Entry, message: Message
+    ) -> None:
+        source, persistent = self._queue, message.persistent
+        message.scan()  # One that was read back has not been.
+        message.persistent = persistent
+        if queue is None or queue.deleted:
+            obstacle = TARGET_DOWN if target.queue_id == _PARKING_ID else NO_ROUTE
+            self._note_failure(target, entry, message, obstacle)
+            return
+        remote, receipt = queue.remote, Receipt(entry.deliveries != _IS_PUBLISH)
+        receipt.is_owed = receipt.wants_commit = not is_atomic_move(source, queue)
+        is_down = remote is not None and not remote.is_reachable()
+        if is_down or queue.is_sealed or target.is_given_up:
+            self._note_failure(target, entry, message, TARGET_DOWN)
+            return
+        if remote is not None:
+            remote.forward(message, receipt)
+        elif (source.retries_letters() and refuses(queue, 1, message.size())) or not try_offer(
+            queue, message, receipt
+        ):
+            self._note_failure(target, entry, message, TARGET_FULL)
+            return
+        if receipt.commit is None:
+            self._note_landed(target, entry)
+            return
+        if not target.sent:
+            target.answered_ms = source.scheduler.now_ms
+        target.sent.append((entry, message, receipt.commit))
+        self._weigh(target, message.weight())
+
+    def _take_answers(self, target: TargetLane) -> i64:
+        source, now_ms = self._queue, self._queue.scheduler.now_ms
+        is_late = len(target.sent) > 0 and now_ms - target.answered_ms >= _ANSWER_AWAITED_MS
+        may_give_up = source.is_ending() and target.queue_id != _PARKING_ID
+        gives_up = target.is_given_up = may_give_up and (is_late or target.is_given_up)
+        work: i64 = 0
+        while target.sent and (target.sent[0][2].done or gives_up):
+            entry, message, answer = target.sent.popleft()
+            self._weigh(target, -message.weight())
+            failure, target.answered_ms = answer.failure, now_ms
+            work += 1
+            if answer.done and failure is None:
+                self._note_landed(target, entry)
+            elif isinstance(failure, RefusalError) and failure.code == Code.PRECONDITION_FAILED:
+                self._note_failure(target, entry, message, TARGET_FULL)
             else:
-                self._note(parcel, target, failure is None)
-        if parcel.targets or (parcel.is_for_parking and not parcel.has_landed):
-            self._keep(parcel)
-        elif parcel.to_park:
-            self._park_next(parcel)
-        elif parcel.refusers and queue.delayed_exchange is not None:
-            self._park(parcel, _as_died_in(parcel.refusers, parcel.message), TARGET_FULL)
-        elif not parcel.has_landed:
-            self._park(parcel, [parcel.message], TARGET_FULL if parcel.refusers else NO_ROUTE)
+                self._note_failure(target, entry, message, TARGET_DOWN)
+        if work:
+            source.mark_changed()  # Another target may have waited for this room.
+        return work
+
+    def _await_answer(self, target: TargetLane) -> None:
+        if not target.sent:
+            return
+        answer = target.sent[0][2]
+        if answer is not target.watched:
+            target.watched = answer
+            answer.then(partial(self._wake, target))
+        if self._queue.is_ending():
+            self._timer.set_by(self._queue.scheduler.now_ms + _RETRY_MS)
+
+    def _weigh(self, target: TargetLane, weight: i64) -> None:
+        target.sent_weight += weight
+        self._sent_weight += weight
+
+    def _sleep(self, target: TargetLane) -> None:
+        self._sleeping[target] = None
+        wait_ms = _RETRY_MS + i64(len(self._failing)) // _RETRIES_PER_MS
+        self._timer.set_by(self._queue.scheduler.now_ms + wait_ms)
+
+    def _note_landed(self, target: TargetLane, entry: Entry) -> None:
+        fanout = self._finish(target, entry)
+        if fanout is not None:
+            fanout.has_landed = True
+
+    def _note_failure(
+        self, target: TargetLane, entry: Entry, message: Message, obstacle: str
+    ) -> None:
+        source = self._queue
+        if source.vhost.deletion is not None:
+            source.discards().count(QUEUE_DELETED)
+            self._finish(target, entry)
+        elif self._tries_again(target, obstacle):
+            target.lane.put_back(entry)
+            self._sleep(target)
+            if not target.is_failing:
+                target.is_failing, self._failing[target] = True, None
+                source.vhost.broker.dead_letter_log.warning(
+                    "%r holds messages for %r (%s), and will try again.",
+                    source.description(),
+                    target.name,
+                    obstacle,
+                )
         else:
-            for target in parcel.refusers:
-                target.discards().count(REFUSED)
-            self._finish(parcel)
+            self._give_up(target, entry, message, obstacle)
 
-    def _park(self, parcel: _Parcel, letters: list[Message], obstacle: str) -> None:
-        queue = self._queue
-        if not queue.parks():
-            queue.discards().count(NOT_PARKED)
-            self._finish(parcel)
-            return
-        parcel.to_park = [queue.vhost.parking.label(each, queue, obstacle) for each in letters]
-        self._park_next(parcel)
+    def _tries_again(self, target: TargetLane, obstacle: str) -> bool:
+        if target.queue_id == _PARKING_ID:
+            return self._queue.parks()
+        if obstacle == TARGET_DOWN:
+            return not self._queue.is_ending()
+        return obstacle == TARGET_FULL and self._queue.retries_letters()
 
-    def _park_next(self, parcel: _Parcel) -> None:
-        parking = self._queue.vhost.parking
-        while parcel.to_park and parking.is_beside(self._queue):
-            parking.park_here(parcel.to_park.pop(0))
-        if not parcel.to_park:
-            self._finish(parcel)
-            return
-        parcel.message = parcel.to_park.pop(0)
-        parcel.is_for_parking = parcel.is_move = True
-        parcel.has_landed, parcel.refusers = False, []
-        self._attempt(parcel)
+    def _give_up(self, target: TargetLane, entry: Entry, message: Message, obstacle: str) -> None:
+        """Park the message, unless the target is full or gone and another has it."""
+        source, queue = self._queue, self._find(target)
+        fanout = target.fanouts.get(entry.position)
+        has_other_copy = fanout is not None and (fanout.has_landed or fanout.undecided > 1)
+        if obstacle == TARGET_FULL and queue is not None and source.delayed_exchange is not None:
+            source.vhost.parking.park_refused(source, message, queue)
+        elif obstacle == NO_ROUTE and has_other_copy:
+            source.vhost.discards.count(QUEUE_DELETED)
+        elif obstacle == NO_ROUTE and source.retries_letters():
+            source.open_exits().hold(message)
+        elif (
+            obstacle == TARGET_FULL
+            and has_other_copy
+            and queue is not None
+            and not source.options.retries_dead_letters
+        ):
+            queue.discards().count(REFUSED)
+        else:
+            source.vhost.parking.park(source, message, obstacle)
+        self._finish(target, entry)
 
-    def _keep(self, parcel: _Parcel) -> None:
-        queue = self._queue
-        if queue.deleted and (parcel.targets or queue.vhost.deletion is not None):
-            queue.discards().count(QUEUE_DELETED)  # Its deletion cannot wait for a node.
-            self._finish(parcel)
-            return
-        self._stuck.append(parcel)
-        self._timer.set_by(queue.scheduler.now_ms + _RETRY_MS)
-
-    def _finish(self, parcel: _Parcel) -> None:
-        self._weight -= parcel.weight
-        self._queue.settle(parcel.entry)
-
-    def _retry(self) -> None:
-        if not self._queue.vhost.broker.stopping:
-            stuck, self._stuck = self._stuck, []
-            for parcel in stuck:
-                self._attempt(parcel)
-            self._queue.mark_changed()
-            self._queue.backlog.wake_readers()
-
-
-def _as_died_in(full: list[Queue], message: Message) -> list[Message]:
-    """A copy for each, so that sending it back doubles the message in no other queue."""
-    exchange, now_ms = message.exchange(), full[0].scheduler.now_ms
-    return [dead_letter(message, queue.name, MAXLEN, exchange, None, now_ms) for queue in full]
+    def _finish(self, target: TargetLane, entry: Entry) -> Fanout | None:
+        self.count -= 1
+        self.size -= i64(entry.size)
+        target.lane.settle(entry)
+        if target.is_failing and not target.sent:
+            target.is_failing = False
+            del self._failing[target]
+        fanout = target.fanouts.pop(entry.position, None) if target.fanouts else None
+        if fanout is not None:
+            fanout.undecided -= 1
+            self._fanouts -= 1
+        return fanout

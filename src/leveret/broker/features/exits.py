@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Final, final
 
 from mypy_extensions import i32, i64
 
-from leveret.broker.discards import NOT_PARKED
 from leveret.broker.errors import RefusalError
+from leveret.broker.features.outbox import OutboxScan, work_of_moving
 from leveret.broker.features.pause import Pause
 from leveret.broker.intake import (
     EXCHANGE_REFUSED,
@@ -25,7 +25,7 @@ from leveret.broker.intake import (
 from leveret.broker.receipt import Receipt
 from leveret.message.headers import DELIVERY_LIMIT, dead_letter, queues_in_cycle
 from leveret.message.message import Message
-from leveret.runtime.scheduler import NEVER, Timer
+from leveret.runtime.scheduler import NEVER
 from leveret.storage.entry import Entry
 from leveret.storage.lane_keys import OUTBOX_LANE
 
@@ -39,17 +39,11 @@ RETRY: Final = "retry"
 EXCHANGE_MISSING: Final = "exchange_missing"
 CYCLE: Final = "cycle"
 
-_ELSEWHERE: Final = "elsewhere"  # No obstacle, but a target on another node.
-
 _WAITING_MAX: Final = 8192  # The queue stops while this many moves wait.
 _WAITING_ON_A_FULL_DISK_MAX: Final = 1 << 19
-_FETCH_COUNT: Final = 2048
-_FETCH_BYTES: Final = 1 << 20
-_WORK_PER_MOVE: Final = 32
+_FETCH_COUNT: Final = 16384
+_FETCH_BYTES: Final = 4 << 20
 _WORK_PER_RETURN: Final = 2
-_RETRY_MS: Final = 200
-_UNROUTABLE_RETRY_MS: Final = 1000
-_ROTATIONS_PER_RETRY: Final = 64
 
 
 def _stays(reason: str) -> bool:
@@ -68,11 +62,7 @@ class Exits:
         self.returning_bytes: i64 = 0
         self._pause = Pause(queue)
         self._receipt = Receipt(True)
-        self._retry = Timer(self._broker.scheduler, queue.mark_changed)
-        self._targets: list[Queue] = []  # Of the last letter that must go elsewhere.
-        self._target_is_full = False
-        self._rotations: i64 = 0  # How many held letters may still go to the back before a pause.
-        self.stuck = False  # A letter had nowhere to go, and the outbox has not emptied since.
+        self.outbox_scan = OutboxScan(queue)
 
     def waiting(self) -> i64:
         return len(self._entries) - self._at
@@ -83,8 +73,7 @@ class Exits:
         return self.waiting() < (_WAITING_ON_A_FULL_DISK_MAX if is_stuck else _WAITING_MAX)
 
     def retry_now(self) -> None:
-        self._retry.cancel()
-        self._queue.mark_changed()
+        self.outbox_scan.start_again()
 
     def add(self, entry: Entry, reason: str) -> None:
         if entry.is_stale():
@@ -106,14 +95,21 @@ class Exits:
         if not queue.moves_on(reason):  # A policy has taken its exchange away meanwhile.
             queue.discards().count(reason)
         elif queue.options.dead_letter_exchange is None:
-            self._give_up(self._letter(message, reason), DELIVERY_LIMIT)
+            queue.vhost.parking.park(queue, self._letter(message, reason), DELIVERY_LIMIT)
         else:
             self._send(self._letter(message, reason))
         queue.settle(entry)
 
     def turn_away(self, message: Message, reason: str) -> None:
         """Dead-letter a message that never entered the queue."""
-        self._hold(self._letter(message, reason))
+        self.hold(self._letter(message, reason))
+
+    def hold(self, letter: Message) -> None:
+        """Put a dead letter in the outbox, from where it is routed."""
+        queue = self._queue
+        queue.outbox = queue.backlog.lane(OUTBOX_LANE)
+        queue.outbox.push(letter, NEVER, queue.keeps(letter), 0)
+        queue.mark_changed()
 
     def run(self, work_max: i64) -> i64:
         """Make the moves that can be made now. Returns the work done."""
@@ -133,20 +129,19 @@ class Exits:
             work += (
                 _WORK_PER_RETURN + (message.weight() >> 10)
                 if _stays(reason)
-                else self._work_of(message)
+                else work_of_moving(self._queue, message)
             )
         if 2 * self._at >= len(self._entries):
             del self._entries[: self._at], self._reasons[: self._at]
             self._at = 0
-        return work + self._forward_held(work_max - work)
+        outbox = self._queue.outbox
+        if outbox is not None and outbox.ready:
+            work += self.outbox_scan.run(outbox, self._forward_or_park, work_max - work)
+        return work
 
     def stop(self) -> None:
-        self._retry.retire()
+        self.outbox_scan.stop()
         self._pause.stop()
-
-    def _work_of(self, moved: Message) -> i64:
-        size = len(moved.body) + 64 * len(moved.properties)
-        return _WORK_PER_MOVE + (size >> 10) + self._queue.vhost.router.take_work()
 
     def _reenter(self, entry: Entry, message: Message, reason: str) -> Entry:
         queue, backoff = self._queue, self._queue.options.backoff
@@ -179,29 +174,27 @@ class Exits:
             reason,
             message.exchange() if exchange is None else exchange,
             queue.options.dead_letter_key,
-            self._broker.scheduler.now_ms,
+            self._broker.scheduler.wall_ms(),
         )
 
     def _send(self, letter: Message) -> None:
-        if self._target_is_full and self._queue.outbox_ready():
-            self._hold(letter)  # Behind those that wait for the same room.
-            return
+        if self._queue.outbox_ready() or self._forward_or_park(letter) is not None:
+            self.hold(letter)
+
+    def _forward_or_park(self, letter: Message) -> str | None:
+        """Send the letter on, or say why it must stay in the outbox."""
+        queue = self._queue
         obstacle = self._forward(letter)
-        if obstacle is None:
-            return
-        if obstacle == _ELSEWHERE:
-            self._hold(letter)
-        elif self._retries():
-            self._hold(letter)
-            self._retry_later(obstacle)
-        else:
-            self._give_up(letter, obstacle)
+        if obstacle is None or (obstacle != DELIVERY_LIMIT and queue.retries_letters()):
+            return obstacle
+        queue.vhost.parking.park(queue, letter, obstacle)
+        return None
 
     def _forward(self, letter: Message) -> str | None:
         """Enqueue the letter where its address leads, or say what stands in the way."""
-        vhost = self._queue.vhost
-        if vhost.broker.peers is not None and self._queue.options.dead_letter_exchange is None:
-            return DELIVERY_LIMIT  # It was held only to be parked on another node.
+        queue, vhost = self._queue, self._queue.vhost
+        if vhost.broker.peers is not None and queue.options.dead_letter_exchange is None:
+            return DELIVERY_LIMIT  # Stored outboxes may have letters that only await parking.
         exchange = vhost.exchanges.get(letter.exchange())
         if exchange is None:
             return EXCHANGE_MISSING
@@ -210,87 +203,23 @@ class Exits:
         except RefusalError:
             return EXCHANGE_REFUSED
         visited = queues_in_cycle(letter)
-        targets = [target for target in routed if target.name not in visited]
-        if not targets:
+        at_once: list[Queue] = []
+        later: list[Queue] = []
+        is_taken = False
+        for target in [target for target in routed if target.name not in visited]:
+            is_full = refuses(target, 1, letter.size())
+            if needs_courier(queue, target) or (is_full and queue.retries_letters()):
+                later.append(target)
+            else:
+                at_once.append(target)
+                is_taken = is_taken or not is_full or target.passes_on_refused()
+        if later:
+            queue.open_courier().send(letter, later, True, is_taken)
+        elif not at_once:
             return CYCLE if routed else NO_ROUTE
-        if needs_courier(self._queue, targets):
-            self._targets = targets
-            return _ELSEWHERE
-        full = [target for target in targets if refuses(target, 1, letter.size())]
-        if full and self._retries():
+        elif not is_taken:
             return TARGET_FULL
-        if len(full) == len(targets) and not any(target.passes_on_refused() for target in full):
-            return TARGET_FULL
-        for target in targets:
+        self._receipt.reset(len(at_once))
+        for target in at_once:
             offer(target, letter, self._receipt)
         return None
-
-    def _give_up(self, letter: Message, obstacle: str) -> None:
-        queue = self._queue
-        if not queue.parks():
-            queue.discards().count(DELIVERY_LIMIT if obstacle == DELIVERY_LIMIT else NOT_PARKED)
-        elif queue.vhost.parking.is_beside(queue):
-            queue.vhost.parking.park_here(queue.vhost.parking.label(letter, queue, obstacle))
-        else:
-            self._hold(letter)
-
-    def _hold(self, letter: Message) -> None:
-        queue = self._queue
-        queue.outbox = queue.backlog.lane(OUTBOX_LANE)
-        queue.outbox.push(letter, NEVER, queue.keeps(letter), 0)
-        queue.mark_changed()
-
-    def _retry_later(self, obstacle: str) -> None:
-        self.stuck, self._target_is_full = True, obstacle == TARGET_FULL
-        self._rotations = min(self._queue.outbox_ready() - 1, i64(_ROTATIONS_PER_RETRY))
-        wait_ms = _RETRY_MS if self._target_is_full else _UNROUTABLE_RETRY_MS
-        self._retry.set_by(self._broker.scheduler.now_ms + wait_ms)
-        self._broker.dead_letter_log.warning(
-            "%r holds a dead letter that has nowhere to go (%s), and will try again.",
-            self._queue.description(),
-            obstacle,
-        )
-
-    def _forward_held(self, work_max: i64) -> i64:
-        outbox = self._queue.outbox
-        if outbox is None or self._retry.when_ms != NEVER:
-            return 0
-        work: i64 = 0
-        # Reading a letter back may itself be what congests memory, so the first does not wait.
-        is_read = outbox.weight > 0 and not self._broker.store.space.scarce
-        while (
-            outbox.ready and work < work_max and ((is_read and not work) or self._pause.is_over())
-        ):
-            courier = self._queue.courier
-            entry = outbox.peek() if courier is None or courier.has_room() else None
-            if entry is None or entry.message is None:
-                break
-            letter = entry.message.amended(entry.message.address, entry.message.properties)
-            letter.scan()
-            obstacle = self._forward(letter)
-            work += self._work_of(letter)
-            if obstacle == _ELSEWHERE:
-                outbox.take(entry)
-                self._queue.open_courier().send(entry, letter, self._targets, True)
-                self._targets = []
-                continue
-            if obstacle is not None and (obstacle == DELIVERY_LIMIT or not self._retries()):
-                outbox.take(entry)
-                self._queue.open_courier().park(entry, letter, obstacle)
-                continue
-            if obstacle == NO_ROUTE and self._rotations > 0 and self._has_varied_keys():
-                self._rotations -= 1 + (len(letter.body) >> 14)
-                self._hold(letter)  # At the back, so that it holds up none that has a route.
-            elif obstacle is not None:
-                self._retry_later(obstacle)
-                break
-            outbox.take(entry)
-            outbox.settle(entry)
-        self.stuck = self.stuck and outbox.ready > 0
-        return work
-
-    def _retries(self) -> bool:
-        return self._queue.options.retries_dead_letters and not self._queue.deleted
-
-    def _has_varied_keys(self) -> bool:
-        return self._queue.options.dead_letter_key is None

@@ -42,12 +42,15 @@ class Expiry:
         self.due = True
         self._queue.mark_changed()
 
+    def look_again_if_overdue(self) -> None:
+        self.due = self.due or self.is_overdue()
+
     def is_overdue(self) -> bool:
-        return self._soonest_ms < self._scheduler.now_ms
+        return self._soonest_ms < self._queue.expiry_ms()
 
     def sweep(self, count_max: i64) -> i64:
         """Returns the work done. While `due` is still set, there is more."""
-        now_ms = self._scheduler.now_ms
+        now_ms = self._queue.expiry_ms()
         expired: list[Entry] = []
         soonest: i64 = NEVER
         in_memory: i64 = 0
@@ -61,7 +64,7 @@ class Expiry:
         self._soonest_ms = soonest
         self.due = soonest < now_ms
         self._timer.cancel()
-        if not self.due:
+        if not self.due and soonest >= self._scheduler.now_ms:  # Else its drop is deferred.
             self._wake(now_ms + in_memory // _ENTRIES_PER_MS)
         return 2 * i64(len(expired)) + (in_memory >> 5)
 

@@ -33,9 +33,24 @@ class LengthLimit:
         self.overflow = overflow
         self.drops_head = overflow == DROP_HEAD
         self._trimmed: Pending | None = None
+        self._consumer_room: i64 = 0  # At least so much, since the queue was last updated.
+        self._is_all_room_counted = False
 
     def refuses(self, messages: i64, size: i64) -> bool:
         return not self.drops_head and self.is_passed_by(messages, size)
+
+    def refuses_after_commit(self, messages: i64, size: i64) -> bool:
+        """Like `refuses`, but leave out what consumers will take once it is committed."""
+        queue, ready = self._queue, self._queue.ready()
+        if self._consumer_room < ready and not self._is_all_room_counted:
+            self._consumer_room = queue.consumers.room(2 * ready)
+            self._is_all_room_counted = self._consumer_room < 2 * ready
+        taken = min(self._consumer_room, ready)
+        taken_bytes = int(queue.ready_bytes()) * int(taken) // max(int(ready), 1)
+        return self.refuses(messages - taken, size - i64(taken_bytes))
+
+    def forget_consumer_room(self) -> None:
+        self._consumer_room, self._is_all_room_counted = 0, False
 
     def is_passed_by(self, messages: i64, size: i64) -> bool:
         """Dead letters that have nowhere to go count too, or they could grow without end."""
@@ -45,8 +60,8 @@ class LengthLimit:
         if queue.options.backoff is not None or queue.options.quorum:  # A requeue takes a turn.
             exits = queue.open_exits()
             messages, size = messages + exits.returning, size + exits.returning_bytes
-        if queue.outbox is not None and queue.holds_stuck_letters():
-            messages, size = messages + queue.outbox.ready, size + queue.outbox.ready_bytes
+        if queue.holds_stuck_letters():
+            messages, size = messages + queue.held_letters(), size + queue.held_letter_bytes()
         return messages > self._length_max or size > self._bytes_max
 
     def needs_trim(self) -> bool:
@@ -54,9 +69,20 @@ class LengthLimit:
             return False
         queue = self._queue
         count, size = queue.ready() + queue.delayed(), queue.ready_bytes() + queue.delayed_bytes()
-        if isinstance(queue.order, Origins):
-            size += count * queue.order.overhead_bytes
+        order = queue.order
+        if isinstance(order, Origins):
+            size = order.size() + queue.delayed_bytes()
+            # Once the alarm is on, publishers are blocked, and dropping would prevent nothing.
+            bytes_max = self._bytes_max if queue.backlog.store.space.low else self.bytes_max()
+            return (count > self._length_max or size > bytes_max) and order.can_trim()
         return count > self._length_max or size > self._bytes_max
+
+    def bytes_max(self) -> i64:
+        """The limit in bytes. That of the parking queue also depends on the room on the disk."""
+        order = self._queue.order
+        if isinstance(order, Origins):
+            return min(self._bytes_max, order.bytes_allowed())
+        return self._bytes_max
 
     def trim(self, count_max: i64) -> i64:
         """Drop from the head, as far as that is in memory. Returns how many."""

@@ -16,7 +16,11 @@ from leveret.storage.lane_keys import MAIN_LANE, ORIGIN_LANES
 
 PARKED_QUEUE: Final = "leveret.parked"
 PARKED_AT: Final = "x-parked-at"  # Microseconds since the epoch; no two are equal.
+PARKED_FOR_GOOD: Final = "x-parked-at-least-once"  # Such a message is never dropped.
 
+_KEPT_LANES: Final = 2 * ORIGIN_LANES  # The lanes of those messages start here.
+_NO_LIMIT: Final = 1 << 61
+_DISK_MARGIN_BYTES: Final = 384 << 20  # What the journal and one second's letters may take.
 _LETTER_BYTES: Final = 512  # About what a letter takes beside its body.
 _UNKNOWN: Final = -(1 << 64)
 _SLACK: Final = 64
@@ -55,15 +59,16 @@ class _Ranking:
     def remove(self, key: int) -> None:
         self._believed.pop(key, None)
 
-    def first(self, lanes: dict[int, Lane]) -> Lane:
+    def first(self, lanes: dict[int, Lane]) -> Lane | None:
         """The ready lane that is believed to rank lowest."""
-        while True:
+        while self._heap:
             rank, key = self._heap[0]
             if self._believed.get(key) == rank:
                 if lanes[key].ready:
                     return lanes[key]
                 self.remove(key)
             heapq.heappop(self._heap)
+        return None
 
 
 @final
@@ -75,6 +80,8 @@ class Origins(LaneOrder):
         self._oldest = _Ranking()
         self._largest = _Ranking()
         self._sweep_at = _SLACK
+        self._disk_room_bytes: i64 = _NO_LIMIT
+        self._bytes_allowed: i64 = _NO_LIMIT
         self.overhead_bytes: i64 = _LETTER_BYTES  # The average of recent letters.
         for lane in backlog.lanes.values():
             if lane.served:
@@ -85,16 +92,20 @@ class Origins(LaneOrder):
         if len(self._backlog.lanes) > self._sweep_at:
             self._drop_empty_lanes()
         key = MAIN_LANE
-        origin = Properties(message.properties).headers().get("x-last-death-queue")
+        headers = Properties(message.properties).headers()
+        origin = headers.get("x-last-death-queue")
         if origin is not None:
-            key = ORIGIN_LANES + int.from_bytes(blake2b(origin, digest_size=7).digest(), "big")
+            first = _KEPT_LANES if PARKED_FOR_GOOD in headers else ORIGIN_LANES
+            key = first + int.from_bytes(blake2b(origin, digest_size=7).digest(), "big")
         self._oldest.include(key)
-        self._largest.reset(key)
+        if key < _KEPT_LANES:
+            self._largest.reset(key)
         return self._backlog.lane(key)
 
     def next_lane(self) -> Lane:
         while True:
             lane = self._oldest.first(self._backlog.lanes)
+            assert lane is not None
             head = lane.peek()
             if head is None or head.message is None:
                 return lane  # It is being read.
@@ -104,12 +115,34 @@ class Origins(LaneOrder):
     def lane_to_trim(self) -> Lane:
         while True:
             lane = self._largest.first(self._backlog.lanes)
+            assert lane is not None
             if self._largest.rank(lane.key, -(lane.ready_bytes + lane.ready * _LETTER_BYTES)):
                 return lane
 
     def note_return(self, lane: Lane) -> None:
         self._oldest.reset(lane.key)
-        self._largest.reset(lane.key)
+        if lane.key < _KEPT_LANES:
+            self._largest.reset(lane.key)
+
+    def can_trim(self) -> bool:
+        return self._largest.first(self._backlog.lanes) is not None
+
+    def size(self) -> i64:
+        """About what the ready messages take, with their headers."""
+        return self._backlog.ready_bytes + self._backlog.ready * self.overhead_bytes
+
+    def bytes_allowed(self) -> i64:
+        """The size that the queue may reach without bringing on the disk alarm.
+
+        It is never asked to shrink: if something else fills the disk, it only stops growing.
+        """
+        room_bytes: i64 = self._backlog.store.space.room_bytes
+        if room_bytes != self._disk_room_bytes:
+            size, self._disk_room_bytes = self.size(), room_bytes
+            total = size + max(room_bytes, i64(0))
+            margin = min(total // 2, i64(_DISK_MARGIN_BYTES))
+            self._bytes_allowed = max(min(size, self._bytes_allowed), total - margin)
+        return self._bytes_allowed
 
     def _drop_empty_lanes(self) -> None:
         for lane in list(self._backlog.lanes.values()):

@@ -3,6 +3,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, final
 
 from leveret.runtime.pending import Pending
+from leveret.storage.lane import Lane
 
 if TYPE_CHECKING:
     from leveret.broker.queue import Queue
@@ -24,6 +25,14 @@ class Pause:
         if self._awaited.done and shipper is not None and shipper.is_behind():
             self.until(shipper.committed())
         return self._awaited.done
+
+    def is_over_for(self, lane: Lane, is_first: bool) -> bool:
+        """Whether the next message of that lane may move.
+
+        Reading it back may itself be what congests memory, so the first of a turn does not wait.
+        """
+        is_read = lane.weight > 0 and not lane.backlog.store.space.scarce
+        return (is_first and is_read and not self._gate.is_held) or self.is_over()
 
     def until(self, pending: Pending) -> None:
         self._awaited = pending

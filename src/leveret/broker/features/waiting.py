@@ -70,6 +70,7 @@ class Waiting:
     def run(self, work_max: i64) -> i64:
         """Release what is due, in order. Returns the work done."""
         work: i64 = 0
+        count_before = self.count()
         while work < work_max and (self._looks or self._at < len(self._due)):
             if not self._may_release():
                 self._lighten()
@@ -87,6 +88,8 @@ class Waiting:
             work += 1 + (message.weight() >> 10) + self._release(entry, message)
         if self._at and self._at == len(self._due):
             self._due, self._at = [], 0
+        if self.count() < count_before:
+            self._queue.renew_lease()  # So that `x-expires` starts over.
         return work
 
     def purge(self) -> None:
@@ -103,10 +106,8 @@ class Waiting:
         self._pause.stop()
 
     def _may_release(self) -> bool:
-        """Not while the disk, the dead letters or the other nodes are behind."""
-        queue, courier = self._queue, self._queue.courier
-        has_room = queue.can_expel() and (courier is None or courier.has_room())
-        return self._pause.is_over() and has_room
+        """Whether the disk, the other copies and the dead letters have kept up."""
+        return self._pause.is_over() and self._queue.can_expel()
 
     def _lighten(self) -> None:
         """The budget cannot spill what is taken, and this may be a long wait."""

@@ -52,7 +52,7 @@ class Cancellation:
         for lane in [] if waiting is None else [waiting.retries, waiting.delays]:
             yield from take_matching(lane, self._encoded_id, self._matches, self._discard)
         self.was_cut_short = waiting is not None and self._queue.waiting is not waiting
-        committed = self._queue.backlog.committed()
+        committed = self._queue.barrier()
         yield committed
         self.was_cut_short = self.was_cut_short or committed.failure is not None
 

@@ -9,6 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from leveret.broker.features.origins import PARKED_QUEUE
+from leveret.broker.parking import parked_bytes, parked_bytes_max
 from leveret.broker.queue import Queue
 from leveret.broker.queue_options import DROP_HEAD, KNOWN_ARGUMENTS
 from leveret.broker.subscription import Subscription
@@ -19,6 +20,7 @@ Severity = Literal["error", "warning", "info"]
 _SPELLINGS_CHECKED = 16
 _LIKENESS_MIN = 0.88
 _CONSUMERS_CHECKED = 1000
+_PARKED_BYTES_NOTED = 1 << 30
 
 SENTENCES: dict[str, tuple[Severity, str]] = {
     "stopped": (
@@ -61,9 +63,14 @@ SENTENCES: dict[str, tuple[Severity, str]] = {
     ),
     "dead_letters_held": (
         "warning",
-        "It holds {messages} that died here, because their targets are full or missing.",
+        "It holds {messages} that died here, because their targets are down, full or missing.",
     ),
     "parked": ("warning", "It holds {messages} that died and had nowhere to go."),
+    "parking_filling": (
+        "error",
+        "It holds {megabytes} MB of the {megabytes_max} MB that it may. Past that, it drops the"
+        " oldest messages.",
+    ),
     "full_dropping": ("warning", "It is at its length limit: a new message pushes the oldest out."),
     "full_refusing": ("warning", "It is at its length limit: new messages are refused."),
     "no_consumer": ("warning", "It has {messages} ready and no consumer."),
@@ -143,7 +150,7 @@ def _of_settings(queue: Queue) -> Iterator[Finding]:
     if exchange is not None and exchange not in queue.vhost.exchanges:
         yield finding("dead_letter_exchange_missing", exchange=exchange)
     if queue.holds_stuck_letters():
-        yield finding("dead_letters_held", messages=queue.outbox_ready())
+        yield finding("dead_letters_held", messages=queue.held_letters())
     if _is_full(queue):
         yield finding("full_dropping" if options.overflow == DROP_HEAD else "full_refusing")
 
@@ -166,6 +173,10 @@ def _is_full(queue: Queue) -> bool:
 def _of_flow(queue: Queue, is_moving: Callable[[Queue], bool]) -> Iterator[Finding]:
     ready, options = queue.ready(), queue.options
     if queue.name == PARKED_QUEUE and ready:
+        size, size_max = parked_bytes(queue), parked_bytes_max(queue)
+        if size >= min(size_max // 4, _PARKED_BYTES_NOTED):
+            megabytes, megabytes_max = round(size / 1e6), round(size_max / 1e6)
+            yield finding("parking_filling", megabytes=megabytes, megabytes_max=megabytes_max)
         yield finding("parked", messages=ready)
     elif ready and queue.consumers.all:
         yield from _of_consumers(queue, is_moving(queue))

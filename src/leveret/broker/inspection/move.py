@@ -9,7 +9,7 @@ from leveret.broker import delivery, intake
 from leveret.broker.access.permissions import WRITE
 from leveret.broker.client import Client
 from leveret.broker.errors import RefusalError, not_found, precondition_failed, refusal_in
-from leveret.broker.features.origins import PARKED_AT, PARKED_QUEUE
+from leveret.broker.features.origins import PARKED_AT, PARKED_FOR_GOOD, PARKED_QUEUE
 from leveret.broker.queue import Queue
 from leveret.broker.receipt import Receipt
 from leveret.broker.topology import readable_queue
@@ -24,7 +24,7 @@ from leveret.storage.entry import Entry
 SKIPPED_MAX = 100_000
 
 _PER_TURN = 256
-_PARKING_HEADERS = ["x-parked-reason", PARKED_AT, intake.PARKED_BY]
+_PARKING_HEADERS = ["x-parked-reason", PARKED_AT, PARKED_FOR_GOOD, intake.PARKED_BY]
 
 
 class Move:
@@ -147,12 +147,15 @@ class Move:
     def _obstacle(self, target: Queue, message: Message) -> RefusalError | None:
         if target.remote is not None and not target.remote.is_reachable():
             return not_found(f"home node '{target.home}' of {target.description()} is down")
+        if target.is_sealed:
+            return not_found(f"{target.description()} is down, or is being deleted")
         if target is not self._source and intake.is_full_for(target, message.size()):
             return precondition_failed(f"{target.description()} is full")
         return None
 
     def _send(self, entry: Entry, message: Message, targets: list[Queue], receipt: Receipt) -> None:
-        receipt.is_owed = receipt.wants_commit = intake.needs_courier(self._source, targets)
+        is_atomic = all(intake.is_atomic_move(self._source, target) for target in targets)
+        receipt.is_owed = receipt.wants_commit = not is_atomic
         for target in targets:
             if target.remote is None:
                 intake.enqueue(target, message, receipt)

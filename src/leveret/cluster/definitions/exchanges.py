@@ -38,16 +38,23 @@ class Exchanges:
         self._unused: set[Exchange] = set()  # Auto-delete exchanges that are being deleted.
         self._first_attempts: set[Pending] = set()
         self._members.handle("exchange.waiting", int, self._count_waiting, in_step=True)
-        self._members.handle("exchange.delete_unused", int, self._on_delete_unused, in_step=True)
+        for topic, if_unused in (("exchange.delete", False), ("exchange.delete_unused", True)):
+            self._members.handle(topic, int, partial(self._on_delete, if_unused), in_step=True)
 
     async def delete(self, vhost: VirtualHost, exchange: Exchange, if_unused: bool) -> None:
         room = exchange.waiting_room
-        if not if_unused or room is None:
+        if room is None:
             await self._delete(vhost, exchange, self._plan(vhost, exchange, if_unused))
         elif room.remote is None:
-            await self._delete_if_empty(room)
-        else:
+            await self._delete_here(room, if_unused)
+        elif if_unused:
             await self._ask_to_delete(exchange, room)
+        else:
+            # Its leader first sends on what is due. It can be deleted without a leader too.
+            with contextlib.suppress(RefusalError, PeerDownError):
+                revision = await self._members.call(room.home, "exchange.delete", room.id, int)
+                await self._members.applied(revision)
+            await self._delete(vhost, exchange, self._plan(vhost, exchange, False))
 
     def note_unused(self, vhost: VirtualHost, exchange: Exchange) -> None:
         """Every node tries, since the one that removed the last binding may have died."""
@@ -78,13 +85,13 @@ class Exchanges:
         else:
             await members.applied(revision)
 
-    async def _on_delete_unused(self, peer: Peer, room_id: int) -> int:
+    async def _on_delete(self, if_unused: bool, peer: Peer, room_id: int) -> int:
         if room_id in self._traffic.everything:
-            await self._delete_if_empty(self._served(room_id))
+            await self._delete_here(self._served(room_id), if_unused)
         return self._members.mirror.revision
 
     def _count_waiting(self, peer: Peer, room_id: int) -> int:
-        return _messages_in(self._served(room_id)) if room_id in self._traffic.everything else 0
+        return self._served(room_id).unreleased() if room_id in self._traffic.everything else 0
 
     def _served(self, room_id: int) -> Queue:
         room = self._traffic.everything[room_id]
@@ -92,17 +99,18 @@ class Exchanges:
             raise not_found(f"{room.description()} has changed its leader")
         return room
 
-    async def _delete_if_empty(self, room: Queue) -> None:
-        """The exchange takes no message from the count until the deletion is agreed."""
+    async def _delete_here(self, room: Queue, if_unused: bool) -> None:
+        """Delete a delayed exchange. With `if_unused`, it takes no message meanwhile."""
         exchange = room.delayed_exchange
         if exchange is None or room.deleted:
             return
         deletion = room.doom
         if deletion is None:
-            if exchange.bindings or _messages_in(room):
+            if if_unused and (exchange.bindings or room.unreleased()):
                 raise precondition_failed(f"{exchange.description} in use")
-            plan = self._deletions.in_this_epoch(room, self._plan(room.vhost, exchange, True))
-            deletion = self._deletions.begin(room, self._delete(room.vhost, exchange, plan), True)
+            plan = self._deletions.in_this_epoch(room, self._plan(room.vhost, exchange, if_unused))
+            agreement = self._delete(room.vhost, exchange, plan)
+            deletion = self._deletions.begin(room, agreement, if_unused)
         await self._registry.wait(deletion)
 
     def _plan(self, vhost: VirtualHost, exchange: Exchange, if_unused: bool) -> Plan:
@@ -136,7 +144,3 @@ class Exchanges:
             await self._delete_unused(vhost, exchange)
         else:
             self._unused.remove(exchange)
-
-
-def _messages_in(room: Queue) -> int:
-    return room.ready() + room.delayed() + room.outbox_ready() + room.in_transit()

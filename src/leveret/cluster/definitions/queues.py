@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Coroutine
+from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from leveret.broker.ending import close, reopen
 from leveret.broker.queue import Queue
 from leveret.cluster.definitions.proposer import Plan
 from leveret.cluster.links.handshake import TRAFFIC
@@ -67,11 +69,16 @@ class QueueDeletions:
 
     def begin(self, queue: Queue, deletion: Coroutine[Any, Any, None], if_empty: bool) -> Pending:
         """Run the deletion of a stored queue, or of a delayed exchange, that this node serves."""
-        ended = queue.doom = self._registry.proposer.start(deletion)
+        ended = queue.doom = self._registry.proposer.start(self._after(close(queue), deletion))
         if if_empty:
             _seal(queue, True)
         ended.then(partial(self._after_deletion, queue))
         return ended
+
+    async def _after(self, closed: Pending, deletion: Coroutine[Any, Any, None]) -> None:
+        with closing(deletion):
+            await self._registry.wait(closed)
+            await deletion
 
     def _delete_leaderless(self, queue: Queue) -> Pending:
         plan = partial(self._registry.plans.delete_queue, queue)
@@ -95,6 +102,7 @@ class QueueDeletions:
         queue.doom = None
         if queue.deleted or self._registry.broker.stopping:
             return
+        reopen(queue)
         if queue.is_sealed and queue.loss is None:
             self._members.spawn(self._unseal(queue))
         self._try_later(queue, was_in_touch=True)
@@ -132,7 +140,7 @@ class QueueDeletions:
         if not is_served or queue.deleted or queue.consumers.all or self._registry.broker.stopping:
             return
         if was_in_touch:
-            self.delete_unused(queue)
+            queue.delete_as_unused()
         else:  # Consumers get a whole period to come back over a new link.
             self._try_later(queue, self._is_in_touch())
 

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Final, final
 
 from mypy_extensions import i64
 
-from leveret.broker import intake
 from leveret.broker.discards import NODE_DOWN
 from leveret.broker.errors import Code, RefusalError, not_found, precondition_failed
 from leveret.broker.queue import Queue
 from leveret.broker.receipt import Receipt
 from leveret.cluster.traffic import frames
 from leveret.cluster.traffic.ingress import QUEUE_CREDIT_BYTES, Batch, Ingress, Question
+from leveret.cluster.traffic.offers import accept_offer
 from leveret.cluster.traffic.sender import cost_of, flags_of
 from leveret.message.message import Message
 from leveret.runtime.pending import NotYetError, Pending
@@ -37,7 +37,8 @@ _OFFERS_MAX: Final = 4096
 class _Held:
     """Publishes that are confirmed or refused together."""
 
-    def __init__(self, since_ms: i64) -> None:
+    def __init__(self, since_ms: i64, is_owed: bool) -> None:
+        self.is_owed = is_owed  # Their senders keep them, and try again.
         self.since_ms = since_ms
         self.offers: list[tuple[Message, i64, i64]] = []  # With flags and due time.
         self.accepted: i64 = 0  # So many of the first were committed by an earlier leader.
@@ -89,8 +90,8 @@ class Failover:
 
     def forward(self, message: Message, receipt: Receipt) -> None:
         leader, held = self._current_leader(), self._open
-        if held is None or not _takes_more(held, leader):
-            held = self._open = _Held(self._scheduler.now_ms)
+        if held is None or held.is_owed != receipt.is_owed or not _takes_more(held, leader):
+            held = self._open = _Held(self._scheduler.now_ms, receipt.is_owed)
             self._held[held] = None
             self._deadline.set_by(held.since_ms + self._traffic.hold_ms)
         flags, cost = flags_of(receipt) | frames.IS_REPLICATED, cost_of(message)
@@ -110,7 +111,7 @@ class Failover:
                 leader, self._batch_of(held, leader), message, flags, receipt.due_ms
             )
         if self._cost > QUEUE_CREDIT_BYTES or not self._traffic.held.has_room(0):
-            receipt.pause = next(iter(self._held)).committed
+            receipt.add_pause(next(iter(self._held)).committed)
 
     def note_detached(self) -> None:
         self._leader = self._open = self._question = None
@@ -139,13 +140,8 @@ class Failover:
             receipt, is_refused = Receipt(), False
             receipt.wants_commit = True
             for message, flags, due_ms in held.offers[held.accepted :]:
-                receipt.is_move, receipt.due_ms = flags & frames.IS_MOVE != 0, due_ms
-                if flags & frames.IS_OWED:
-                    is_refused = not intake.try_offer(self._queue, message, receipt) or is_refused
-                    receipt.refused = False
-                else:
-                    intake.offer(self._queue, message, receipt)
-                    is_refused = is_refused or receipt.refused
+                receipt.due_ms = due_ms
+                is_refused = not accept_offer(self._queue, message, flags, receipt) or is_refused
             self._let_go(held)
             commit = receipt.commit or Pending(True)
             commit.then(partial(_pass_on, commit, held.committed, is_refused))
@@ -156,8 +152,7 @@ class Failover:
         self._deadline.retire()
         self._question = None
         for held in list(self._held):
-            is_owed = any(flags & frames.IS_OWED for _, flags, _ in held.offers)
-            self._finish(held, not_found("the queue was deleted") if is_owed else None)
+            self._finish(held, not_found("the queue was deleted") if held.is_owed else None)
         self._wake()
 
     def _current_leader(self) -> Ingress | None:
@@ -217,14 +212,23 @@ class Failover:
 
     def _give_up_on_the_old(self) -> None:
         before_ms = self._scheduler.now_ms - self._traffic.hold_ms
-        self._refuse([held for held in self._held if held.since_ms <= before_ms])
+        # Moves that come later fail with the first, or they would overtake it.
+        ends_moves = any(held.is_owed and held.since_ms <= before_ms for held in self._held)
+        self._refuse(
+            [
+                held
+                for held in self._held
+                if held.since_ms <= before_ms or (held.is_owed and ends_moves)
+            ]
+        )
         if self._held:
             self._deadline.set(next(iter(self._held)).since_ms + self._traffic.hold_ms)
         self._wake()
 
     def _refuse(self, some: list[_Held]) -> None:
         for held in some:
-            self._queue.discards().count(NODE_DOWN, i64(len(held.offers)) - held.accepted)
+            if not held.is_owed:
+                self._queue.discards().count(NODE_DOWN, i64(len(held.offers)) - held.accepted)
             self._finish(held, not_found(f"{self._queue.description()} has no leader that commits"))
 
     def _finish(self, held: _Held, failure: RefusalError | None) -> None:

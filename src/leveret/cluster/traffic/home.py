@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Final, final
 
 from mypy_extensions import i64
 
-from leveret.broker import intake, topology
+from leveret.broker import topology
 from leveret.broker.client import Client
 from leveret.broker.errors import Code, RefusalError, not_found, precondition_failed, refusal_in
 from leveret.broker.queue import Queue
 from leveret.broker.receipt import Receipt
 from leveret.cluster.traffic import frames
+from leveret.cluster.traffic.offers import accept_offer
 from leveret.cluster.traffic.sender import Sender
 from leveret.cluster.traffic.staging import Staging
 from leveret.cluster.traffic.supply import Supply
@@ -134,19 +135,10 @@ class Home:
     def _enqueue(self, queue: Queue, message: Message, flags: i64, answer: _Answer) -> None:
         receipt = answer.receipt
         receipt.wants_commit = flags & frames.WANTS_COMMIT != 0 or queue.is_replicated
-        receipt.is_move = flags & frames.IS_MOVE != 0
         receipt.due_ms = 0
         if flags & frames.HAS_WAIT:
             receipt.due_ms = self._broker.scheduler.now_ms + (flags >> frames.LOW_BITS)
-        if flags & frames.SPARES and intake.is_full_for(queue, message.size()):
-            is_refused = True
-        elif flags & frames.IS_OWED:
-            is_refused = not intake.try_offer(queue, message, receipt)
-        else:
-            intake.offer(queue, message, receipt)
-            is_refused = receipt.refused
-        receipt.refused = False
-        if is_refused:
+        if not accept_offer(queue, message, flags, receipt):
             answer.refusal = precondition_failed(f"{queue.description()} is full")
 
     def _answer_when_due(self, answer: _Answer) -> None:

@@ -4,9 +4,9 @@ from typing import final
 
 from mypy_extensions import i64
 
+from leveret.broker import intake
 from leveret.broker.discards import NODE_DOWN
 from leveret.broker.queue import Queue
-from leveret.broker.queue_options import DROP_HEAD
 from leveret.broker.receipt import Receipt
 from leveret.cluster.traffic import frames
 from leveret.cluster.traffic.ingress import LINK_CREDIT_BYTES, QUEUE_CREDIT_BYTES, Batch, Ingress
@@ -15,19 +15,36 @@ from leveret.message.message import Message
 from leveret.runtime.pending import Pending
 
 
+def accept_offer(queue: Queue, message: Message, flags: i64, receipt: Receipt) -> bool:
+    """Give a queue of this node a message that was meant for its home. False if it is refused."""
+    receipt.is_move, receipt.refused = flags & frames.IS_MOVE != 0, False
+    if flags & frames.SPARES and intake.is_full_for(queue, message.size()):
+        return False
+    if flags & frames.IS_OWED:
+        return intake.try_offer(queue, message, receipt)
+    intake.offer(queue, message, receipt)
+    return not receipt.refused
+
+
 @final
 class Offers:
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
         self._batch: Batch | None = None
+        self._is_batch_owed = False
+        self._owed: set[Batch] = set()  # Those of moves, whose senders try again.
         self._cost: i64 = 0  # Of those that are not answered.
         self._eased: Pending | None = None
 
     def forward(self, ingress: Ingress, key: i64, message: Message, receipt: Receipt) -> None:
         """Once. If the link is lost, it counts as refused."""
         batch = self._batch
-        if batch is None or batch.turn != ingress.sender.turn:
+        is_open = batch is not None and batch.turn == ingress.sender.turn
+        if batch is None or not is_open or receipt.is_owed != self._is_batch_owed:
             batch = self._batch = ingress.open_batch(self, key)
+            self._is_batch_owed = receipt.is_owed
+            if receipt.is_owed:
+                self._owed.add(batch)
         if receipt.wants_commit:
             receipt.add_commit(batch.committed)
             if self.may_refuse(receipt):
@@ -39,9 +56,9 @@ class Offers:
         if self._cost > QUEUE_CREDIT_BYTES:
             if self._eased is None:
                 self._eased = Pending()
-            receipt.pause = self._eased
+            receipt.add_pause(self._eased)
         elif ingress.cost > LINK_CREDIT_BYTES:
-            receipt.pause = ingress.eased()
+            receipt.add_pause(ingress.eased())
 
     def send(
         self, ingress: Ingress, batch: Batch, message: Message, flags: i64, due_ms: i64
@@ -58,14 +75,14 @@ class Offers:
 
     def may_refuse(self, receipt: Receipt) -> bool:
         options = self._queue.options
-        is_limited = options.length_max is not None or options.bytes_max is not None
-        return is_limited and (receipt.spares or options.overflow != DROP_HEAD)
+        return options.refuses_when_full() or (receipt.spares and options.is_limited())
 
     def note_closed(self, batch: Batch, is_answered: bool) -> None:
         if batch is self._batch:
             self._batch = None
-        if not is_answered and not self._queue.is_replicated:
+        if not is_answered and not self._queue.is_replicated and batch not in self._owed:
             self._queue.discards().count(NODE_DOWN, batch.unanswered)
+        self._owed.discard(batch)
         self._cost -= batch.cost
         eased = self._eased
         if eased is not None and self._cost <= QUEUE_CREDIT_BYTES // 2:

@@ -35,11 +35,7 @@ class Staging:
         if message is None or queue is None or queue.deleted or self._refusal is not None:
             return
         try:
-            transaction = self._open(queue)
-            if transaction.publishes and transaction.publishes[-1].message is message:
-                transaction.publishes[-1].queues.append(queue)
-            else:
-                transaction.add_routed(message, [queue], False)
+            self._open(queue).add_copy(message, queue)
         except RefusalError as refusal:
             self._refusal = refusal
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from leveret.broker.client import Client
+from leveret.broker.features.origins import PARKED_QUEUE
+from leveret.broker.parking import parked_bytes, parked_bytes_max
 from leveret.broker.queue import Queue
 from leveret.broker.vhost import WAITING_ROOM_PREFIX, VirtualHost
 from leveret.management.prometheus.text import labels
@@ -40,6 +42,10 @@ def _queues_here(vhosts: Iterable[VirtualHost]) -> Iterable[Queue]:
     return own(queues_in(vhosts))
 
 
+def _parking_queues_here(vhosts: list[VirtualHost]) -> Iterable[Queue]:
+    return own(vhost.queues[PARKED_QUEUE] for vhost in vhosts if PARKED_QUEUE in vhost.queues)
+
+
 def _clients_in(vhosts: list[VirtualHost]) -> list[Client]:
     return [client for vhost in vhosts for client in vhost.clients]
 
@@ -66,6 +72,7 @@ _QUEUE_METRICS = [
         ("queue_messages_unacked_bytes", "Bodies of unsettled ones", lambda q: q.unacked_bytes),
         ("queue_messages_bytes", "Bodies of both", lambda q: q.ready_bytes() + q.unacked_bytes),
         ("queue_process_memory_bytes", "Memory that messages take", queue_memory),
+        ("queue_dead_letters_held", "Dead letters awaiting a target", lambda q: q.held_letters()),
         ("queue_groups_held", "Groups with a message out or awaiting a retry", groups_held),
         ("queue_messages_behind_groups", "Messages behind others of their group", behind_groups),
         ("queue_deduplication_keys", "De-duplication keys remembered", remembered_keys),
@@ -86,7 +93,12 @@ _QUEUE_METRICS = [
 ]
 _WAITING_ROOM_METRICS = _metrics(
     "exchange_metrics",
-    ("exchange_messages_delayed", "Messages that delayed exchanges hold", lambda q: q.delayed()),
+    ("exchange_messages_delayed", "Messages that delayed exchanges hold", lambda q: q.unreleased()),
+)
+_PARKING_METRICS = _metrics(
+    "queue_metrics",
+    ("parked_bytes", "Bodies and headers of parked messages", parked_bytes),
+    ("parked_bytes_limit", "Where parking queues begin to drop messages", parked_bytes_max),
 )
 _CHANNEL_METRICS = _metrics(
     "channel_metrics",
@@ -110,6 +122,7 @@ _CONNECTION_METRICS = [
 
 GROUPS = (
     Group(_queues_here, lambda q: labels(vhost=q.vhost.name, queue=q.name), _QUEUE_METRICS),
+    Group(_parking_queues_here, lambda q: labels(vhost=q.vhost.name), _PARKING_METRICS),
     Group(
         lambda vhosts: own(waiting_rooms_in(vhosts)),
         lambda room: labels(

@@ -74,7 +74,7 @@ def remembered_keys(queue: Queue) -> int:
 
 
 def delayed_in(exchange: Exchange) -> int:
-    return 0 if exchange.waiting_room is None else exchange.waiting_room.delayed()
+    return 0 if exchange.waiting_room is None else exchange.waiting_room.unreleased()
 
 
 def waiting_rooms_in(vhosts: Iterable[VirtualHost]) -> Iterator[Queue]:

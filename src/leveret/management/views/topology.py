@@ -192,7 +192,7 @@ def queue_view(call: Call, of: queue.Queue) -> Queue:
         message_bytes_ready=of.ready_bytes(),
         message_bytes_unacknowledged=unacked_bytes,
         message_bytes_persistent=sum([lane.durable_bytes for lane in of.backlog.lanes.values()]),
-        messages_dlx=of.outbox_ready(),
+        messages_dlx=of.held_letters(),
         messages_delayed=of.delayed(),
         message_bytes_delayed=of.delayed_bytes(),
         messages_behind_groups=behind_groups(of),

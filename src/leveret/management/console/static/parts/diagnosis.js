@@ -15,6 +15,7 @@ const TITLES = {
   dead_letter_exchange_missing: t("Exchange missing"),
   dead_letters_held: t("Dead letters held"),
   parked: t("Parked letters"),
+  parking_filling: t("Filling up"),
   full_dropping: t("Full"),
   full_refusing: t("Full"),
   no_consumer: t("No consumer"),

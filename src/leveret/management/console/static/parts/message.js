@@ -22,6 +22,7 @@ const PARKINGS = new Map([
   ["exchange_missing", t("The dead-letter exchange does not exist.")],
   ["no_route", t("No binding matched it.")],
   ["target_full", t("Every queue that it was routed to was full.")],
+  ["target_down", t("Its queue was deleted while the queue that it was routed to was down.")],
   ["cycle", t("It would have returned to a queue that it died in.")],
   ["delivery_limit", t("Its queue has no dead-letter exchange.")],
 ]);
