@@ -5,6 +5,7 @@ from functools import partial
 from leveret.broker.errors import not_found, precondition_failed
 from leveret.broker.queue import Queue
 from leveret.cluster.definitions.batches import Proposal
+from leveret.cluster.definitions.keys import starts_key
 from leveret.cluster.definitions.records import exchange_record
 from leveret.cluster.membership.records import NODE
 from leveret.cluster.node import ClusterNode
@@ -48,7 +49,7 @@ async def forget_node(cluster: ClusterNode, node: str) -> None:
         else:
             record = exchange_record(queue.vhost.name, exchange)
             await agree(partial(plans.move_exchange, record, members.name))
-    await registry.delete_keys([NODE + node])
+    await registry.delete_keys([NODE + node, starts_key(node)])
     await registry.wait(registry.settled())
 
 

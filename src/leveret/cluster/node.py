@@ -33,6 +33,7 @@ class ClusterNode:
         self._broker = broker
         self._loop = loop
         self._has_joined = False
+        self._is_etcd_restored = options.accepts_restored_etcd
         self._cluster_name = options.etcd.prefix.strip("/").replace("/", "@", 1)
         self._remote_alarm: str | None = None
         self.members = members = Members(options, loop)
@@ -60,7 +61,7 @@ class ClusterNode:
         await members.open(broker.id, broker.record.cluster, broker.record.revision)
         broker.parameters.default_cluster_name = self._cluster_name
         definitions = Reconciler(self.registry)
-        await definitions.catch_up()
+        await definitions.catch_up(self._is_etcd_restored)
         members.roster.on_review.append(self._record_encryption)
         self.replication.catch_up()
         await members.enter()

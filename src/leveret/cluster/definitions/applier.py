@@ -70,6 +70,14 @@ class Applier:
         for removal in list(self._removals):
             await self._wait(removal)
 
+    async def removal_ended(self, queue: Queue) -> None:
+        """Wait until a deleted queue, or the exchange of a deleted waiting room, is gone."""
+        exchange = queue.delayed_exchange
+        name = (exchange or queue).name
+        ending = queue.vhost.removals.ending.get((exchange is None, name))
+        if ending is not None:
+            await self._hurry(queue.vhost, ending, name)
+
     def unless_doomed(self, vhost: VirtualHost, deletion: Pending) -> Pending:
         """Done early if the virtual host is deleted, since that waits for its clients to close."""
         if vhost.deletion is not None:

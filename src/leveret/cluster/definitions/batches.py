@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from dataclasses import dataclass
 
+from leveret.cluster.definitions.keys import CHANGED, NOTE_CHANGE
 from leveret.cluster.errors import EtcdError
 from leveret.cluster.etcd.operations import (
     OPERATIONS_MAX,
@@ -11,6 +12,7 @@ from leveret.cluster.etcd.operations import (
     Compare,
     Delete,
     NoneNewer,
+    NotOlder,
     Outcome,
     Put,
 )
@@ -89,8 +91,13 @@ class Batcher:
             batch, askers = self._next_batch()
             if not askers:
                 break
+            # Nothing is written to an etcd that has been restored, until it is repaired.
+            last = self._members.mirror.entries.get(CHANGED)
+            is_current = NotOlder(CHANGED, 0 if last is None else last.mod_revision)
             try:
-                outcome = await self._members.etcd.txn(batch.compares, batch.changes)
+                outcome = await self._members.etcd.txn(
+                    [*batch.compares, is_current], [*batch.changes, NOTE_CHANGE]
+                )
             except EtcdError as error:
                 for asker in [asker for asker in askers if not asker.done()]:
                     asker.set_exception(error)

@@ -16,6 +16,7 @@ from leveret.broker.records import (
     UserRecord,
     VhostRecord,
 )
+from leveret.cluster.etcd.operations import Put
 from leveret.message.table import comparable, split_table
 
 # These go on with the name of a virtual host.
@@ -24,6 +25,9 @@ DEFINITIONS = ("vhost/", "user/", *IN_VHOST)
 NAMES = "name/"  # A leased claim on the name of a queue that is not stored.
 STATES = "state/"  # Who leads a replicated queue, and which copies are in sync.
 DROPS = "drop/"  # An order to a node to delete the messages of a queue or a virtual host.
+CHANGED = "changed"  # Written by every change, so that a node can tell if etcd has lost some.
+GAP = "gap"  # When etcd was last restored, and how far that has been repaired.
+NOTE_CHANGE = Put(CHANGED, b"")
 
 
 @lru_cache(maxsize=1024)
@@ -61,6 +65,10 @@ def state_key(vhost: str, queue_id: int) -> str:
 
 def queue_id_in(state: str) -> int:
     return int(state.rpartition("/")[2], 16)
+
+
+def starts_key(node: str) -> str:
+    return _path("starts/", node)
 
 
 def drops_for(node: str) -> str:

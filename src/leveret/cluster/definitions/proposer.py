@@ -9,6 +9,7 @@ from itertools import count
 from typing import Any
 
 from leveret.broker.errors import Code, RefusalError, precondition_failed
+from leveret.broker.faults import stop_if_fatal
 from leveret.cluster.definitions.batches import Batcher, Proposal
 from leveret.cluster.errors import (
     ClusterError,
@@ -123,7 +124,9 @@ class Proposer:
             return RefusalError(Code.NOT_FOUND, f"the queue's home is out of reach: {error}")
         except (ClusterError, StorageError):
             raise
-        except Exception:  # As on a single node, a fault in a request does not stop the broker.
+        except Exception as error:  # As on a single node, a fault in a check stops nothing.
+            if stop_if_fatal(self._scheduler, error):
+                raise
             _log.exception("A fault in Leveret on a change of definitions.")
             return RefusalError(Code.INTERNAL_ERROR, "a fault in the broker; see its log")
         return None

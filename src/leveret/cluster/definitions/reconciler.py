@@ -5,7 +5,7 @@ import contextlib
 import logging
 from collections.abc import Awaitable
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 from msgspec.structs import replace
 
@@ -27,13 +27,13 @@ from leveret.cluster.definitions.batches import Proposal
 from leveret.cluster.definitions.records import (
     Definition,
     all_definitions,
-    exchange_record,
-    queue_record,
+    queues_and_rooms,
 )
 from leveret.cluster.definitions.registry import ClusterRegistry
 from leveret.cluster.errors import ClusterError
 from leveret.cluster.etcd.operations import Change, Entry, Put
 from leveret.cluster.membership.records import NODE
+from leveret.cluster.restore.history import History
 from leveret.runtime.pending import Pending
 
 _UPLOADS_AT_ONCE = 1024
@@ -47,15 +47,19 @@ class Reconciler:
         self._broker = registry.broker
         self._members = registry.members
         self._mirror = registry.members.mirror
+        self._history = History(registry.broker, registry.members)
         self._caught_up = asyncio.Event()
 
-    async def catch_up(self) -> None:
+    async def catch_up(self, is_etcd_restored: bool) -> None:
         """After the cluster is opened, and before the node enters it."""
         broker, members = self._broker, self._members
+        if not members.is_founder:
+            await self._history.check_at_start(is_etcd_restored)
+        is_forgotten = NODE + members.name not in self._mirror.entries
         if not members.is_founder and not broker.record.cluster:
             self._require_empty()
             broker.record = replace(broker.record, joined_at=self._mirror.revision)
-        elif NODE + members.name not in self._mirror.entries:
+        elif is_forgotten:
             self._require_nothing_to_lose()
         revision = self._mirror.revision  # Lower than the record's if etcd has been restored.
         broker.record = replace(
@@ -66,14 +70,21 @@ class Reconciler:
             if members.is_founder:
                 await self._upload()
                 await members.mark_ready()
-            await self._reinstate_orphans()
         except RefusalError as refusal:
             raise ClusterError(refusal.detail) from None
-        wanted = [_keyed(entry) for entry in self._mirror.entries.values() if _is_definition(entry)]
-        gone = [each for each in all_definitions(broker) if each[0] not in self._mirror.entries]
+        # Such a node has missed orders, so what etcd lacks has most likely been deleted.
+        has_missed_orders = is_forgotten or self._registry.backups.is_backup()
+        orphans = self._registry.orphans
+        for queue in orphans.find(*self._differences(), not has_missed_orders):
+            await orphans.put_back(queue, orphans.needs(queue, not has_missed_orders))
+        await self._registry.proposer.caught_up()
+        gone, wanted = self._differences()
         drops = [entry.key for entry in self._mirror.under(keys.drops_for(members.name))]
+        position = self._history.position()
         self._mirror.subscribe(self._on_revision)
-        await self._registry.applier.apply(gone, wanted, Pending(True))
+        self._history.watch()
+        await self._make(gone, wanted, Pending(True), not has_missed_orders)
+        self._save(position)
         self._mark_lost_queues()
         self._caught_up.set()
         broker.registry = self._registry
@@ -90,6 +101,7 @@ class Reconciler:
                     )
         loose = [entry.key for entry in self._mirror.under("bind/") if self._has_lost_an_end(entry)]
         self._registry.proposer.start(self._registry.delete_keys(loose))
+        await self._registry.backups.count_start()
 
     def _mark_lost_queues(self) -> None:
         """Those that this node had on an earlier disk stay down, rather than come back empty."""
@@ -124,8 +136,7 @@ class Reconciler:
         """A node that was forgotten may return, but not at the cost of its messages."""
         name, doomed = self._members.name, 0
         for vhost in self._broker.vhosts.values():
-            rooms = [each.waiting_room for each in vhost.exchanges.values() if each.waiting_room]
-            for queue in [*vhost.queues.values(), *rooms]:
+            for queue in queues_and_rooms(vhost):
                 if queue.remote is None and self._was_taken_away(queue):
                     doomed += _messages_in(queue)
         if doomed:
@@ -160,43 +171,37 @@ class Reconciler:
 
     def _plan_put(self, key: str, value: bytes) -> Proposal | None:
         entry = self._mirror.entries.get(key)
-        if entry is not None and (entry.value == value or not self._members.is_founder):
+        if entry is not None and entry.value == value:
             return None
         return Proposal([self._registry.proposer.unchanged(key)], [Put(key, value)])
 
-    async def _reinstate_orphans(self) -> None:
-        """Messages are deleted on an order, never because etcd has lost their queue."""
-        for vhost in self._broker.vhosts.values():
-            for queue in vhost.queues.values():
-                await self._reinstate(queue, queue_record(queue))
-            for exchange in vhost.exchanges.values():
-                if exchange.waiting_room is not None:
-                    await self._reinstate(
-                        exchange.waiting_room, exchange_record(vhost.name, exchange)
-                    )
+    def _differences(self) -> tuple[list[Keyed], list[Keyed]]:
+        """The definitions that only this node has, and all that etcd has."""
+        entries = self._mirror.entries
+        gone = [each for each in all_definitions(self._broker) if each[0] not in entries]
+        return gone, [_keyed(entry) for entry in entries.values() if _is_definition(entry)]
 
-    async def _reinstate(self, queue: Queue, record: QueueRecord | ExchangeRecord) -> None:
-        vhost, entries = queue.vhost.record, self._mirror.entries
-        if queue.remote is not None or self._is_known(record):
-            return
-        if any(keys.drop_key(queue.home, owner.id) in entries for owner in (record, vhost)):
-            return
-        if not _messages_in(queue):
-            return
-        for each in (vhost, record):
-            await self._put((keys.key_of(each), each))
-            if not self._is_known(each):
-                raise ClusterError(
-                    f"{queue.description()} has messages here, but in the cluster another has its"
-                    " name; delete that one, or start this node with an empty data directory"
-                )
-        _log.warning(
-            "etcd did not know %r, which has messages here. It is back.", queue.description()
+    async def _make(
+        self, gone: list[Keyed], present: list[Keyed], agreed: Pending, with_copies: bool = True
+    ) -> None:
+        """Apply changes, except those that would delete messages without an order."""
+        registry, kept = self._registry, set[str]()
+        for _, record in present:  # A queue that is put back has the id that it had.
+            former = registry.everything.get(record.id)
+            if former is not None and former.deleted:
+                await registry.applier.removal_ended(former)
+        for queue in registry.orphans.find(gone, present, with_copies):
+            needed = registry.orphans.needs(queue, True)
+            kept.update(key for key, _ in needed)
+            self._members.spawn(registry.orphans.put_back(queue, needed))
+        await registry.applier.apply(
+            [each for each in gone if each[0] not in kept], present, agreed
         )
 
-    def _is_known(self, record: VhostRecord | QueueRecord | ExchangeRecord) -> bool:
-        entry = self._mirror.entries.get(keys.key_of(record))
-        return entry is not None and decode_record(entry.value).id == record.id
+    def _save(self, fields: dict[str, Any]) -> None:
+        broker = self._broker
+        broker.record = replace(broker.record, **fields)
+        broker.definitions.write(broker.id, broker.record)
 
     def _has_lost_an_end(self, entry: Entry) -> bool:
         record = cast(BindingRecord, decode_record(entry.value))
@@ -215,7 +220,10 @@ class Reconciler:
         present = [_keyed(c.new) for c in changes if c.new and _is_definition(c.new)]
         mine = keys.drops_for(self._members.name)
         drops = [change.key for change in changes if change.new and change.key.startswith(mine)]
-        return self._apply(revision, gone, present, drops) if gone or present or drops else None
+        is_change = any(change.key == keys.CHANGED for change in changes)
+        if gone or present or drops or is_change:
+            return self._apply(revision, gone, present, drops)
+        return None
 
     async def _apply(
         self, revision: int, gone: list[Keyed], present: list[Keyed], drops: list[str]
@@ -224,11 +232,11 @@ class Reconciler:
         broker, registry = self._broker, self._registry
         if broker.stopping:
             return
-        await registry.applier.apply(
-            gone, present, registry.proposer.start(self._members.barrier(revision))
-        )
-        broker.record = replace(broker.record, revision=revision)
-        broker.definitions.write(broker.id, broker.record)
+        if gone or present:
+            await self._make(
+                gone, present, registry.proposer.start(self._members.barrier(revision))
+            )
+        self._save(self._history.position() | {"revision": revision})
         self._obey_drops(drops)
 
     def _obey_drops(self, orders: list[str]) -> None:
@@ -241,7 +249,7 @@ class Reconciler:
 
 
 def _messages_in(queue: Queue) -> int:
-    return queue.ready() + queue.delayed() + queue.outbox_ready()
+    return queue.ready() + queue.delayed() + queue.held_letters()
 
 
 def _is_definition(entry: Entry) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from leveret.broker.access.users import User
 from leveret.broker.binding import Binding, Destination
 from leveret.broker.broker import Broker
 from leveret.broker.exchange import Exchange
@@ -72,6 +73,23 @@ def current_setting(broker: Broker, like: Setting) -> Setting | None:
         return broker.parameters.by_key.get((like.vhost, like.component, like.name))
     record: Setting | None = getattr(found, "record", None)
     return record
+
+
+def queues_and_rooms(vhost: VirtualHost) -> list[Queue]:
+    """Its queues, and those in which the messages of its delayed exchanges wait."""
+    rooms = [each.waiting_room for each in vhost.exchanges.values() if each.waiting_room]
+    return [*vhost.queues.values(), *rooms]
+
+
+def settings_in(vhost: VirtualHost, users: list[User]) -> list[Setting]:
+    """Its own record, its policies, and the permissions that those users have in it."""
+    records: list[Setting] = [policy.record for policy in vhost.policies.by_name.values()]
+    for user in users:
+        records += [each.record for name, each in user.permissions.items() if name == vhost.name]
+        records += [
+            each.record for at, each in user.topic_permissions.items() if at[0] == vhost.name
+        ]
+    return [vhost.record, *records]
 
 
 def all_definitions(broker: Broker) -> Iterator[tuple[str, Definition]]:

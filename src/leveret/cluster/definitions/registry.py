@@ -32,6 +32,8 @@ from leveret.cluster.etcd.operations import Put
 from leveret.cluster.membership.members import Members
 from leveret.cluster.membership.peer import Peer
 from leveret.cluster.replication.protocol.group import Group
+from leveret.cluster.restore.backups import Backups
+from leveret.cluster.restore.orphans import Orphans
 from leveret.cluster.traffic.traffic import Traffic
 from leveret.runtime.pending import NotYetError, Pending
 
@@ -56,6 +58,9 @@ class ClusterRegistry:
         # Makes the copies of a new queue or waiting room, and gives the state that lists them.
         self.prepare_copies: Callable[[VirtualHost, QueueRecord | Exchange], Awaitable[Put | None]]
         self.groups: dict[int, Group] = {}  # Of every replicated queue, by its id.
+        self.everything = traffic.everything
+        self.orphans = Orphans(self)
+        self.backups = Backups(self)
         self.temporaries = Temporaries(self)
         self._placement = Placement(members, traffic.homes)
         self._declares: dict[tuple[str, str], _Declare] = {}

@@ -24,6 +24,7 @@ from leveret.cluster.membership.peer import Peer
 from leveret.cluster.replication.copy import StoredCopy
 from leveret.cluster.replication.protocol.group import EPOCH_GAP, Group
 from leveret.cluster.replication.shapes import BY_MAJORITY, shape_for, wish_in
+from leveret.cluster.restore.orphans import has_messages
 
 if TYPE_CHECKING:
     from leveret.cluster.replication.replication import Replication
@@ -48,17 +49,26 @@ class Founding:
             self._converting.add(queue.id)
             self._members.spawn(self._convert(queue))
 
+    def offer_own_messages(self, queue: Queue) -> None:
+        """If it is served here without a copy, its messages become one that may be the newest."""
+        if queue.remote is None and queue.id not in self._broker.copies:
+            copy = StoredCopy.create(self._broker, queue.id, queue.vhost.record.id, queue.id)
+            self._replication.keep_idle(copy)
+
     def sweep(self, stateless: dict[int, list[StoredCopy]]) -> None:
         """At the start. A copy with messages is deleted on an order, never for want of a key."""
         orders = self._members.mirror.entries
         for queue_id, copies in list(stateless.items()):
             record, queue = copies[0].record, self._replication.traffic.everything.get(queue_id)
             owners = (queue_id, record.vhost_id)
-            if queue is not None and record.backlog_id == queue_id:
+            is_kept = queue is not None and not queue.deleted and queue.vhost.deletion is None
+            if queue is not None and is_kept and any(copy.index >= EPOCH_GAP for copy in copies):
+                self._replication.registry.orphans.put_back_group(queue)
+            elif queue is not None and is_kept and record.backlog_id == queue_id:
                 self.convert(queue)  # A crash has cut that short.
             elif any(keys.drop_key(self._members.name, owner) in orders for owner in owners):
                 self._discard(queue_id)
-            elif not any(copy.index for copy in copies):
+            elif not any(has_messages(copy.backlog) for copy in copies):
                 self._discard_unless_used(queue_id)
             else:
                 _log.warning("Keeping a copy of a queue that etcd does not know (%x).", queue_id)

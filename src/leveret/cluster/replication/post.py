@@ -46,6 +46,9 @@ class Post:
     def request_ticks(self) -> None:
         self._replication.request_ticks(self)
 
+    def all_nodes(self) -> list[str]:
+        return [self.node, *self._members.peers]
+
     def is_up(self, node: str) -> bool:
         return node == self.node or node in self._replication.links
 

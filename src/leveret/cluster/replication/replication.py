@@ -7,6 +7,7 @@ from functools import partial
 
 import msgspec
 
+from leveret.broker.ending import count_as_deleted
 from leveret.broker.errors import RefusalError
 from leveret.broker.queue import Queue
 from leveret.cluster.definitions import keys
@@ -26,7 +27,6 @@ from leveret.cluster.replication.replication_link import ReplicationLink
 from leveret.cluster.replication.shapes import wish_of
 from leveret.cluster.traffic.traffic import Traffic
 from leveret.runtime.scheduler import Procedure, Timer
-from leveret.storage.layout import RESTORED_MARK
 from leveret.wire.link import Link
 
 _TICK_MS = 50
@@ -90,16 +90,12 @@ class Replication:
         self.members.broadcast("replication.draining", is_draining)
 
     def _note_if_restored(self) -> None:
-        store = self.broker.store
-        try:
-            store.disk.open(RESTORED_MARK).close()
-        except FileNotFoundError:
+        if not self.registry.backups.is_backup():
             return
         _log.info("This node runs on a backup. Its copies lead only if no other copy is newer.")
         for copies in self._idle_copies.values():
             for copy in copies:
                 copy.set_restored(True)
-        store.journal.committed().then(partial(store.disk.remove, RESTORED_MARK))
 
     # For posts
 
@@ -148,10 +144,13 @@ class Replication:
         queue = self.traffic.everything.get(queue_id)
         if queue is None or queue.deleted:
             return
-        group = self.groups[queue_id] = msgspec.json.decode(entry.value, type=Group)
+        group = self.groups[queue_id] = self._unless_outdated(queue, entry)
+        if group.is_unproven:
+            self.founding.offer_own_messages(queue)
         is_named = (group.leader, group.boot_id) == (own, self.members.boot_id)
         post = self.posts.get(queue_id)
-        is_new = post is None and (own in group.nodes or queue_id in self._idle_copies)
+        is_concerned = own in group.nodes or group.is_unproven
+        is_new = post is None and (is_concerned or queue_id in self._idle_copies)
         if is_new:
             post = self.posts[queue_id] = Post(self, queue, group, entry.mod_revision)
         if post is not None and not is_new:
@@ -163,14 +162,36 @@ class Replication:
             post.replica.discard_spare_copies()
             if self._is_running:
                 post.replica.review()
-        if post is not None and own not in group.nodes and not post.replica.copies:
+        if post is not None and not is_concerned and not post.replica.copies:
             self.posts.pop(queue_id).replica.end()
 
+    def _unless_outdated(self, queue: Queue, entry: Entry) -> Group:
+        """The group in an entry, or an unproven one if a copy here has seen a later epoch."""
+        group = msgspec.json.decode(entry.value, type=Group)
+        copies = self.broker.copies.get(queue.id, [])
+        if group.is_unproven or all(copy.fence <= group.epoch for copy in copies):
+            return group
+        _log.warning("etcd has gone back to an earlier epoch of %r.", queue.description())
+        self.members.spawn(self.registry.proposer.insist(partial(self._plan_reset, entry)))
+        return group.unproven()
+
+    def _plan_reset(self, outdated: Entry) -> Proposal | None:
+        if self.members.mirror.entries.get(outdated.key) != outdated:
+            return None
+        group = msgspec.json.decode(outdated.value, type=Group).unproven()
+        unchanged = Unchanged(outdated.key, outdated.mod_revision)
+        return Proposal([unchanged], [Put(outdated.key, msgspec.json.encode(group))])
+
     def _end(self, queue_id: int) -> None:
-        """The queue has been deleted."""
+        """Its group's key is gone. That deletes no copy, unless the queue has been deleted."""
+        queue = self.traffic.everything.get(queue_id)
+        if queue is not None and not queue.deleted and queue.vhost.deletion is None:
+            self.registry.orphans.put_back_group(queue)
+            return
         self.groups.pop(queue_id, None)
         post = self.posts.pop(queue_id, None)
         if post is not None:
+            count_as_deleted(post.queue)
             post.replica.end()
             for copy in post.replica.copies:
                 copy.discard()
@@ -186,8 +207,9 @@ class Replication:
 
     def _connect(self, node: str, link: Link) -> ReplicationLink:
         receive, on_lost = partial(self._receive, node), partial(self._on_lost, node)
+        clock_ahead_ms = self.broker.scheduler.peer_clocks.ahead_ms(node)
         self.links[node] = ReplicationLink(
-            self.broker, link, receive, self._review_sharing, on_lost
+            self.broker, link, receive, self._review_sharing, on_lost, clock_ahead_ms
         )
         self._tell_of_link(node)
         return self.links[node]

@@ -1,19 +1,25 @@
 """Builds that each break one rule, to show that the simulation would notice."""
 
+from msgspec.structs import replace
+
 from leveret.cluster.replication.protocol.follower import Follower
 from leveret.cluster.replication.protocol.leader import Leader
+from leveret.cluster.replication.protocol.recovery import Recovery
 from leveret.cluster.replication.protocol.replica import Replica
 from tests.cluster.replication.protocol.storage import ModelCopy
 from tests.cluster.replication.protocol.world import Build
 
 
-def _with(leader=Leader, follower=Follower):
+def _with(leader=Leader, follower=Follower, recovery=Recovery):
     class BrokenReplica(Replica):
         def new_leader(self, copy):
             return leader(self, copy)
 
         def new_follower(self):
             return follower(self)
+
+        def new_recovery(self, last_listed):
+            return recovery(self, last_listed)
 
     return Build(replica=BrokenReplica)
 
@@ -82,6 +88,25 @@ class ListsWithoutMarker(Leader):
         return session.acked >= self.commit
 
 
+class TrustsWhoeverAnswers(Recovery):
+    def has_heard_enough(self, holdings):
+        return True
+
+
+class TrustsAnyList(Recovery):
+    """It goes by its own last list, even if another node has a later one."""
+
+    def has_heard_enough(self, holdings):
+        own = self._last_listed
+        return super().has_heard_enough(holdings) or (own and own.nodes <= holdings.keys())
+
+
+class ReusesEpochs(Recovery):
+    def _claim(self, copy, holdings):
+        forgetful = {node: replace(each, fence=0) for node, each in holdings.items()}
+        super()._claim(copy, forgetful)
+
+
 BUILDS = {
     "commit-on-minimum": _with(CommitsOnMinimum),
     "acks-by-node": _with(CountsAcksByNode),
@@ -94,4 +119,10 @@ BUILDS = {
     "count-new-set": _with(CountsNewSet),
     "list-behind-commit": _with(ListsBehindCommit),
     "list-without-marker": _with(ListsWithoutMarker),
+}
+# These show only when etcd is restored.
+RECOVERY_BUILDS = {
+    "recover-from-any": _with(recovery=TrustsWhoeverAnswers),
+    "recover-by-old-list": _with(recovery=TrustsAnyList),
+    "reuse-epochs": _with(recovery=ReusesEpochs),
 }

@@ -7,6 +7,7 @@ class Etcd:
         self._clock = world.clock
         self.history = [group]  # By revision.
         self.group = group
+        self.compacted = 0  # No watch shows an earlier revision.
         self.timeouts = 0.0  # The share of writes that time out. Half of them land later.
         self.unwatched = set()  # Nodes whose watch is stuck.
         self.unreachable = set()  # Nodes whose writes are lost.
@@ -36,6 +37,11 @@ class Etcd:
         for process in self._world.processes.values():
             self.notify(process)
 
+    def restore(self, revision):
+        """To a snapshot, as it is once a node has repaired it. No node acts on it before that."""
+        self.compacted = self.revision + 1
+        self.put(self.history[revision].unproven())
+
     def notify(self, process):
         self._clock.after(self._clock.delay(0.002), process, self._show, process)
 
@@ -49,7 +55,7 @@ class Etcd:
     def _show(self, process):
         if process.revision < self.revision and process.node not in self.unwatched:
             is_reload = self._clock.random() < 0.1
-            revision = self.revision if is_reload else process.revision + 1
+            revision = self.revision if is_reload else max(process.revision + 1, self.compacted)
             process.see(self.history[revision], revision)
             if revision < self.revision:
                 self.notify(process)

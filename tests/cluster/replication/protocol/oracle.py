@@ -21,9 +21,12 @@ class Oracle:
         self._discarded = set()
         self._durable = {}  # By the id of a copy: its state, and its messages.
         self._entries = {0: {}}  # By index: what was live on its leader.
+        self._stored_indexes = set()
         self._enqueued = {}  # By place: the message, and the how-manieth it was.
         self._commit = 0
         self._forced_floor = 0
+        self._leaders = {}  # By epoch, of those that have committed: the process.
+        self._is_recovering = False  # From a restore of etcd, until enough copies are listed.
         self._is_half_built = False  # The copy that an operator has promoted.
 
     def on_enqueue(self, enqueued):
@@ -32,11 +35,14 @@ class Oracle:
             self._enqueued[place] = message, len(self._enqueued)
 
     def on_entry(self, state):
-        require(state.index not in self._entries, "one index names two entries")
+        # A restore of etcd forgets an epoch whose marker reached no disk, and so no other node.
+        is_forgotten = self._world.etcd.compacted and state.index not in self._stored_indexes
+        require(state.index not in self._entries or is_forgotten, "one index names two entries")
         self._entries[state.index] = state.live
 
     def on_durable(self, copy_id, state):
         if state is not None:
+            self._stored_indexes.add(state.index)
             self._durable[copy_id] = state, sum(set(state.live.values()))
             if copy_id in self._world.etcd.group.in_sync:
                 self._check(copy_id)
@@ -51,6 +57,8 @@ class Oracle:
     def on_commit(self, process, index):
         if index < self._forced_floor:
             return  # The operator has accepted its loss.
+        epoch = process.replica.leader.epoch
+        require(self._leaders.setdefault(epoch, process) is process, "an epoch has two leaders")
         self.confirmed |= sum(self._entries[index].values())
         self._commit = max(self._commit, index)
         self._check_listed()
@@ -62,12 +70,19 @@ class Oracle:
 
     def on_swap(self, old, new):
         nodes = set(new.in_sync.values())
-        require(len(nodes) == len(new.in_sync) >= new.minimum, "too few nodes are listed")
+        self._is_recovering = self._is_recovering and len(nodes) < new.minimum
+        require(len(nodes) == len(new.in_sync), "a node is listed twice")
+        require(len(nodes) >= new.minimum or self._is_recovering, "too few nodes are listed")
+        is_recovered = old.is_unproven and new.in_sync
+        require(not is_recovered or new.epoch > max(self._leaders, default=0), "an epoch is reused")
         require(nodes <= set(new.nodes), "a listed copy is outside the group")
         require(not new.leader or new.leader in nodes, "the leader is not listed")
         majority = min(old.minimum, len(new.nodes) // 2 + 1)
         require(new.minimum >= majority or self._world.has_been_mirrored, "the minimum fell")
         self._check_listed()
+
+    def on_restore(self):
+        self._is_recovering = True
 
     def on_forced(self, state, floor):
         self.confirmed, self._forced_floor, self._commit = 0, floor, 0

@@ -27,12 +27,13 @@ class Process:
 
     def see(self, group, revision):
         world, self.revision = self.world, revision
+        is_concerned = self.node in group.nodes or group.is_unproven
         if self.replica is not None:
             self.replica.on_group(group, revision)
-            if self.node not in group.nodes and not self.replica.copies:
+            if not is_concerned and not self.replica.copies:
                 self.replica.end()
                 self.replica, self._copies = None, []
-        elif self.node in group.nodes or self._copies:
+        elif is_concerned or self._copies:
             copies = [world.build.copy(self, *each) for each in self._copies]
             self.replica = world.build.replica(
                 self, copies, group, revision, self.throttle, world.timing, world.seed
@@ -87,6 +88,9 @@ class Process:
         if not self._is_ticking:
             self._is_ticking = True
             self._clock.after(TICK, self, self._tick)
+
+    def all_nodes(self):
+        return list(self.world.names)
 
     def is_up(self, node):
         return node in self._links or node == self.node

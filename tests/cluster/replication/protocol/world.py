@@ -119,6 +119,11 @@ class World:
             )
         )
 
+    def restore_snapshot(self, revision):
+        self.reached["a restored etcd"] += 1
+        self.oracle.on_restore()
+        self.etcd.restore(revision)
+
     # Faults
 
     def crash(self, node, share_kept=0.0):
@@ -133,7 +138,7 @@ class World:
         old = self.processes[node]
         if not old.is_running and not old.is_frozen:
             process = self.processes[node] = Process(self, node)
-            revision = max(0, self.etcd.revision - revisions_behind)
+            revision = max(self.etcd.compacted, self.etcd.revision - revisions_behind)
             process.see(self.etcd.history[revision], revision)
             self.etcd.notify(process)
             self.network.connect_soon(node)

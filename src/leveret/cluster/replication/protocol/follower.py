@@ -59,7 +59,7 @@ class Follower:
         return epoch < self._replica.highest_epoch()
 
     def on_group(self) -> None:
-        if self._session[0] < self._replica.group.epoch:
+        if self._session[0] < self._replica.group.epoch or self._replica.group.is_unproven:
             self.end_session()
         early, self._early = self._early, None
         if early is not None:
@@ -91,7 +91,7 @@ class Follower:
     def _on_hello(self, node: str, hello: Hello) -> None:
         replica, group = self._replica, self._replica.group
         replica.hear_of(hello.epoch, hello.revision)
-        if hello.epoch > group.epoch or self._around.node not in group.nodes:
+        if hello.epoch > group.epoch or self._around.node not in group.nodes or group.is_unproven:
             if self._early is None or _session_of(self._early[1]) < _session_of(hello):
                 self._early = node, hello
             return

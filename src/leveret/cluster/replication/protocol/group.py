@@ -1,10 +1,13 @@
 """What etcd holds for a replicated queue."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 # Each epoch numbers its entries and its messages from above whatever any copy may have. So a
 # position names the same message on every copy, even one that was never committed.
 EPOCH_GAP = 1 << 32
+# After a restore of etcd, which has forgotten the epochs since its snapshot.
+EPOCHS_SKIPPED = 1 << 20
 
 
 class Group(Struct, frozen=True):
@@ -17,6 +20,16 @@ class Group(Struct, frozen=True):
     floor: int  # The epoch's first index and position.
     size: int = 0  # How many copies an operator has asked for, if one has.
     forced_epoch: int = 0  # An operator promoted a stale copy then. No older copy is of use.
+
+    @property
+    def is_unproven(self) -> bool:
+        """Whether etcd has been restored, and nobody has found the newest copy since."""
+        return not self.in_sync
+
+    def unproven(self) -> "Group":
+        if self.is_unproven:
+            return self
+        return replace(self, epoch=self.epoch + EPOCHS_SKIPPED, leader="", boot_id="", in_sync={})
 
 
 class Shape(Struct, frozen=True):

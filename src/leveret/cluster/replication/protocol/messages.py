@@ -90,11 +90,27 @@ class Poll(_Message):
     pass
 
 
+class LastListed(Struct, array_like=True):
+    """The nodes that were listed as in sync at a revision, or may have been by the next."""
+
+    revision: int
+    nodes: set[str]
+
+
+class Holding(Struct, array_like=True):
+    """What a node has of a queue whose group is unproven."""
+
+    index: int  # Of its longest copy, or -1.
+    fence: int
+    last_listed: LastListed | None
+
+
 class Standing(_Message):
     index: int  # Of its copy that is listed as in sync, or -1.
     commit: int  # The highest index that it knows to be committed.
     has_leader: bool
     revision: int
+    holding: Holding | None = None
 
 
 FromLeader = Hello | Part | Final | Entry

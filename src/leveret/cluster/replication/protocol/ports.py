@@ -88,6 +88,9 @@ class Surroundings(Protocol):
     def request_ticks(self) -> None:
         """Call `Replica.tick` about every 50 ms, until it returns False."""
 
+    def all_nodes(self) -> list[str]:
+        """Those of the cluster, whether or not they run or have a copy."""
+
     def is_up(self, node: str) -> bool:
         """Whether there is a link. `Replica.on_link` is called when that changes."""
 

@@ -10,6 +10,7 @@ from leveret.cluster.replication.protocol.leader import Leader
 from leveret.cluster.replication.protocol.messages import (
     Ack,
     Fenced,
+    LastListed,
     Lost,
     Message,
     Poll,
@@ -18,6 +19,7 @@ from leveret.cluster.replication.protocol.messages import (
     Took,
 )
 from leveret.cluster.replication.protocol.ports import Copy, Surroundings
+from leveret.cluster.replication.protocol.recovery import Recovery
 from leveret.cluster.replication.protocol.throttle import Throttle
 
 
@@ -54,6 +56,8 @@ class Replica:
         self.leader: Leader | None = None
         self.follower = self.new_follower()
         self._election: Election | None = None
+        self._recovery = self.new_recovery(None) if group.is_unproven else None
+        self._proposed_nodes: set[str] = set()  # Those that it has tried to list at this revision.
         self._led_epoch = -1
         self._resend_at: float | None = None
         self._heard = (-1, -1)  # The latest epoch and revision that a leader has spoken of.
@@ -65,6 +69,9 @@ class Replica:
 
     def new_follower(self) -> Follower:
         return Follower(self)
+
+    def new_recovery(self, last_listed: LastListed | None) -> Recovery:
+        return Recovery(self, last_listed)
 
     def fence(self) -> int:
         return max([copy.fence for copy in self.copies], default=0)
@@ -88,7 +95,8 @@ class Replica:
             return
         if group.forced_epoch != self.group.forced_epoch:
             self.commit = -1
-        self.group, self.revision = group, revision
+        self._recovery = self.new_recovery(self._last_listed()) if group.is_unproven else None
+        self.group, self.revision, self._proposed_nodes = group, revision, set()
         self.proposal = self._resend_at = self._election = None
         self._poll_at = 0.0
         if self.leader is not None and (group.epoch != self.leader.epoch or not self._is_named()):
@@ -115,8 +123,9 @@ class Replica:
                 leader.receive(node, message)
         elif isinstance(message, Poll):
             epoch, index = self.group.epoch, self.standing_index()
-            standing = Standing(epoch, index, self.commit, self._has_leader(), self.revision)
-            self.around.send(node, standing)
+            holding = None if self._recovery is None else self._recovery.holding()
+            state = self.commit, self._has_leader(), self.revision, holding
+            self.around.send(node, Standing(epoch, index, *state))
             if leader is not None:
                 leader.greet(node)
             if self._election is not None and message.epoch == epoch:
@@ -129,6 +138,9 @@ class Replica:
                 self.hear_of(message.epoch, message.revision)
             if self._election is not None:
                 self._election.on_standing(node, message)
+                self.review()
+            if self._recovery is not None:
+                self._recovery.on_standing(node, message)
                 self.review()
         else:
             if leader is not None and message.epoch > leader.epoch:
@@ -155,10 +167,14 @@ class Replica:
             self.propose(self.proposal)
         self.review()
         is_busy = self._awaits_leader() if self.leader is None else not self.leader.is_at_rest()
+        is_busy = is_busy or (self._recovery is not None and self._recovery.best_copy() is not None)
         return is_busy or self._election is not None or self._resend_at is not None
 
     def review(self) -> None:
         """Also call this when the group's shape changes, or who may lead."""
+        if self._recovery is not None:
+            self._recovery.review()
+            return
         copy, group = self.listed_copy(), self.group
         if self.leader is None and self._is_named():
             if copy is not None and self._led_epoch < group.epoch and self.fence() <= group.epoch:
@@ -180,7 +196,7 @@ class Replica:
         """The queue is deleted, or the node stops."""
         self._step_down()
         self.follower.end_session()
-        self.proposal = self._resend_at = self._election = None
+        self.proposal = self._resend_at = self._election = self._recovery = None
 
     # For its parts
 
@@ -191,6 +207,7 @@ class Replica:
                 self.around.request_ticks()
 
         self.proposal, self._resend_at = group, None
+        self._proposed_nodes.update(group.in_sync.values())
         self.around.propose(group, self.revision, ended)
 
     def resign(self) -> None:
@@ -226,6 +243,8 @@ class Replica:
     def discard_spare_copies(self) -> None:
         """Only on the word of etcd or of a leader, and never one that is listed."""
         group, filled = self.group, self.leader.copy if self.leader else self.follower.copy
+        if group.is_unproven:
+            return
         is_removed = self._is_removed()
         if is_removed:
             self.follower.end_session()
@@ -237,6 +256,13 @@ class Replica:
             if is_removed or is_spare:
                 self.copies.remove(copy)
                 copy.discard()
+
+    def _last_listed(self) -> LastListed | None:
+        """None if it may be incomplete: an earlier process of this node may have listed others."""
+        group = self.group
+        if group.is_unproven or (group.leader == self.around.node and not self._is_named()):
+            return None
+        return LastListed(self.revision, {*group.in_sync.values(), *self._proposed_nodes})
 
     def _is_removed(self) -> bool:
         """A watch that lags may show a time before the leader added this node, or added it back."""

@@ -1,0 +1,1 @@
+"""Keeps messages and definitions when etcd is restored from a snapshot."""

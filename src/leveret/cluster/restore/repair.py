@@ -1,0 +1,192 @@
+"""The writes that bring a restored etcd up to what a node has seen.
+
+None of them orders messages deleted: a node that still has those of a queue whose key is removed
+here puts the key back.
+"""
+
+from collections.abc import Iterator, Mapping
+
+import msgspec
+
+from leveret.broker.broker import Broker
+from leveret.broker.queue import Queue
+from leveret.broker.records import (
+    BindingRecord,
+    ExchangeRecord,
+    QueueRecord,
+    Record,
+    VhostRecord,
+    decode_record,
+    encode_record,
+    restore_order,
+)
+from leveret.cluster.definitions import keys
+from leveret.cluster.definitions.batches import Proposal
+from leveret.cluster.definitions.records import all_definitions, queues_and_rooms
+from leveret.cluster.etcd.operations import Delete, Entry, Put, Unchanged
+from leveret.cluster.membership.records import NODE
+from leveret.cluster.replication.protocol.group import EPOCHS_SKIPPED, Group
+from leveret.cluster.replication.shapes import wish_of
+
+View = dict[str, bytes]  # Values by key.
+
+_REPAIRED = (*keys.DEFINITIONS, keys.STATES, keys.DROPS, NODE)
+
+
+def running_view(entries: Mapping[str, Entry]) -> View:
+    return {key: entry.value for key, entry in entries.items() if key.startswith(_REPAIRED)}
+
+
+def stored_view(broker: Broker) -> View:
+    """What a node that is starting knows from its data directory."""
+    view = {key: encode_record(record) for key, record in all_definitions(broker)}
+    for vhost in broker.vhosts.values():
+        for queue in queues_and_rooms(vhost):
+            if queue.id in broker.copies or wish_of(queue) is not None:
+                group = assumed_group(queue, len(broker.record.members))
+                view[keys.state_key(vhost.name, queue.id)] = msgspec.json.encode(group)
+    return view | broker.record.members
+
+
+def assumed_group(queue: Queue, cluster_size: int) -> Group:
+    """For a replicated queue of which etcd has no group. It lists no copy."""
+    wish = wish_of(queue)
+    minimum = min(wish.copies, cluster_size) // 2 + 1 if wish and wish.is_quorum else 1
+    return Group(EPOCHS_SKIPPED, "", "", (queue.home,), {}, minimum, 0)
+
+
+class Repair:
+    def __init__(
+        self, entries: Mapping[str, Entry], view: View | None, is_whole: bool, repaired_at: int
+    ) -> None:
+        """`view` is None if it is no newer than the entries. Only a running node's `is_whole`.
+
+        `repaired_at` is the revision at which an earlier repair of the same gap ended, or 0.
+        """
+        self._entries = entries
+        self._view = view
+        self._is_whole = is_whole
+        self._repaired_at = repaired_at
+        self._changes: dict[str, bytes | None] = {}
+
+    def has_later_changes(self) -> bool:
+        """Whether clients have changed definitions since the earlier repair."""
+        return any(
+            key.startswith(keys.DEFINITIONS) and not self._is_old(entry)
+            for key, entry in self._entries.items()
+        )
+
+    def proposals(self, stored: Mapping[str, Entry]) -> list[Proposal]:
+        """The writes, in an order that running nodes can follow. A queue's includes its group.
+
+        `stored` has the entries too whose values are not authentic.
+        """
+        if self._view is not None:
+            self._take_definitions(self._view)
+            self._take_orders(self._view)
+        self._reset_groups(self._view or {})
+        changes, units = self._changes, []
+        for key in sorted(
+            (key for key in changes if not key.startswith(keys.STATES)), key=self._rank
+        ):
+            record = _record_of(key, changes[key] or self._value_of(key))
+            units.append([key, *[state for state in _state_keys(record) if state in changes]])
+        taken = {key for unit in units for key in unit}
+        units += [[key] for key in changes if key not in taken]
+        return [self._proposal(unit, stored) for unit in units]
+
+    def _take_definitions(self, view: View) -> None:
+        kinds = (*keys.DEFINITIONS, NODE)
+        ordered = {
+            keys.queue_id_in(key)
+            for key, entry in self._entries.items()
+            if key.startswith(keys.DROPS) and not self._is_old(entry)
+        }
+        for key, value in view.items():
+            entry = self._entries.get(key)
+            if key.startswith(kinds) and (entry is None or self._is_outdated(entry, value)):
+                record = _record_of(key, value)
+                if record is None or record.id not in ordered:
+                    self._changes[key] = value
+        for key, entry in self._entries.items():
+            if key.startswith(kinds) and key not in view and self._is_old(entry):
+                record = _record_of(key, entry.value)
+                if self._is_whole or not isinstance(record, ExchangeRecord) or record.durable:
+                    self._changes[key] = None
+
+    def _is_outdated(self, entry: Entry, value: bytes) -> bool:
+        if entry.value == value or not self._is_old(entry):
+            return False
+        old, new = _record_of(entry.key, entry.value), _record_of(entry.key, value)
+        if isinstance(old, QueueRecord | ExchangeRecord) and new is not None and old.id == new.id:
+            # Only the home can differ. That of a replicated queue counts for nothing.
+            return not any(key in self._entries for key in _state_keys(old))
+        return not isinstance(old, BindingRecord)
+
+    def _take_orders(self, view: View) -> None:
+        """An order may be lost, or may have been withdrawn, as for a forgotten node's return."""
+        alive = {record.id for record in self._owners()}
+        for key, entry in self._entries.items():
+            is_order = key.startswith(keys.DROPS) and self._is_old(entry)
+            if is_order and keys.queue_id_in(key) in alive:
+                self._changes[key] = None
+        for key, value in view.items():
+            is_lost = key.startswith(keys.DROPS) and key not in self._entries
+            if is_lost and keys.queue_id_in(key) not in alive:
+                self._changes[key] = value
+
+    def _reset_groups(self, view: View) -> None:
+        """Any list of copies in sync may be out of date, unless it was made since the restore."""
+        wanted = {key for record in self._owners() for key in _state_keys(record)}
+        for key in [key for key in {*self._entries, *view} if key.startswith(keys.STATES)]:
+            entry = self._entries.get(key)
+            if key not in wanted:
+                if entry is not None:
+                    self._changes[key] = None
+            elif entry is None or not self._repaired_at:
+                is_seen = entry is None or (self._is_whole and key in view)
+                group = msgspec.json.decode(
+                    view[key] if is_seen else self._value_of(key), type=Group
+                )
+                if (value := msgspec.json.encode(group.unproven())) != self._value_of(key):
+                    self._changes[key] = value
+
+    def _owners(self) -> Iterator[VhostRecord | QueueRecord | ExchangeRecord]:
+        """All that can have messages once the changes so far are made."""
+        for key in {*self._entries, *self._changes}:
+            value = self._changes[key] if key in self._changes else self._value_of(key)
+            record = None if value is None else _record_of(key, value)
+            if isinstance(record, VhostRecord | QueueRecord | ExchangeRecord):
+                yield record
+
+    def _rank(self, key: str) -> tuple[int, int]:
+        """Deletions come last, or an auto-delete exchange might be unbound for a moment."""
+        value = self._changes[key]
+        record = _record_of(key, value or self._value_of(key))
+        return (0, 0) if record is None else (1 + (value is None), restore_order(record))
+
+    def _proposal(self, unit: list[str], stored: Mapping[str, Entry]) -> Proposal:
+        proposal = Proposal([], [])
+        for key in unit:
+            entry, value = stored.get(key), self._changes[key]
+            proposal.compares.append(Unchanged(key, 0 if entry is None else entry.mod_revision))
+            proposal.changes.append(Delete(key) if value is None else Put(key, value))
+        return proposal
+
+    def _is_old(self, entry: Entry) -> bool:
+        return not self._repaired_at or entry.mod_revision <= self._repaired_at
+
+    def _value_of(self, key: str) -> bytes:
+        entry = self._entries.get(key)
+        return b"" if entry is None else entry.value
+
+
+def _record_of(key: str, value: bytes) -> Record | None:
+    return decode_record(value) if key.startswith(keys.DEFINITIONS) else None
+
+
+def _state_keys(record: Record | None) -> list[str]:
+    """The key of its group, if it is of a kind that can have one."""
+    if isinstance(record, QueueRecord | ExchangeRecord):
+        return [keys.state_key(record.vhost, record.id)]
+    return []

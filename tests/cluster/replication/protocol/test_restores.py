@@ -1,0 +1,53 @@
+"""etcd goes back to a snapshot. The newest copy must lead, in an epoch that was never used."""
+
+import pytest
+
+from tests.cluster.replication.protocol.broken import RECOVERY_BUILDS
+from tests.cluster.replication.protocol.oracle import Violation
+from tests.cluster.replication.protocol.restores import Restores
+from tests.cluster.replication.protocol.scripts import listed, seconds_until_confirm, started
+
+
+def test_no_seed_breaks_a_promise():
+    for seed in range(300):
+        print("seed", seed)
+        Restores(seed).play()
+
+
+@pytest.mark.parametrize("name", RECOVERY_BUILDS)
+def test_one_of_the_first_seeds_catches(name):
+    def play():
+        for seed in range(3000):
+            Restores(seed, RECOVERY_BUILDS[name]).play()
+
+    with pytest.raises(Violation, match=r"a listed copy|an epoch"):
+        play()
+
+
+def without_the_first_leader():
+    world = started(by_majority=False, messages=1)
+    world.crash("a")
+    for _ in range(3):
+        seconds_until_confirm(world)
+    return world
+
+
+def test_a_former_leader_that_starts_first_waits_for_the_others():
+    world = without_the_first_leader()
+    world.crash("b")
+    world.crash("c")
+    world.restore_snapshot(0)
+    world.restart("a")
+    world.run(25)
+    assert not world.serving()
+    world.restart("b")
+    world.restart("c")
+    world.check_recovery()
+
+
+def test_copies_that_kept_running_do_not_wait_for_one_that_they_had_dropped():
+    world = without_the_first_leader()
+    world.restore_snapshot(0)
+    world.run(1)
+    assert listed(world) == "bc"
+    assert seconds_until_confirm(world) < 1
