@@ -13,6 +13,7 @@ from leveret.broker.receipt import Receipt
 from leveret.message.lookup import header, header_offset, with_header, with_properties
 from leveret.message.message import DELAY, DELIVER_AFTER, DELIVER_AT, Message
 from leveret.message.table import Timestamp, decode_value, encode_value, type_name
+from leveret.runtime.scheduler import Scheduler
 
 WAIT_MS_MAX: Final = 3653 * 24 * 3600 * 1000  # Any ten years.
 
@@ -20,23 +21,35 @@ _FAR_MS: Final = 1 << 60
 _DIGITS: Final = re.compile(r"[+-]?[0-9]{1,30}")
 
 
-def take_due_time(message: Message, receipt: Receipt, now_ms: i64) -> Message:
-    """The message without `x-deliver-after` and `x-deliver-at`. The receipt gets the later time."""
+def take_due_time(message: Message, receipt: Receipt, scheduler: Scheduler) -> Message:
+    """The message without `x-deliver-after` and `x-deliver-at`. The receipt gets the later time.
+
+    That is a reading of the broker's clock, or the bitwise inverse of a time of day.
+    """
     due_ms: i64 = 0
     value = header(message.properties, DELIVER_AFTER)
     if len(value):
         wait_ms = _require_near(DELIVER_AFTER, _milliseconds(DELIVER_AFTER, value))
         if wait_ms < 0:
             raise _invalid(DELIVER_AFTER, f"{wait_ms} is negative")
-        due_ms = now_ms + wait_ms
+        due_ms = scheduler.now_ms + wait_ms
         message = with_header(message, DELIVER_AFTER, b"")
     value = header(message.properties, DELIVER_AT)
     if len(value):
-        wait_ms = _require_near(DELIVER_AT, _milliseconds(DELIVER_AT, value) - now_ms)
-        due_ms = max(due_ms, now_ms + max(wait_ms, i64(0)))
+        at_ms = max(_milliseconds(DELIVER_AT, value), i64(0))
+        wait_ms = _require_near(DELIVER_AT, at_ms - scheduler.wall_ms())
+        if not due_ms or scheduler.now_ms + wait_ms > due_ms:
+            due_ms = ~at_ms
         message = with_header(message, DELIVER_AT, b"")
     receipt.due_ms = due_ms
     return message
+
+
+def steady_due_time(due_ms: i64, scheduler: Scheduler) -> i64:
+    """A receipt's due time on the broker's clock, as the time of day stands now."""
+    if due_ms >= 0:
+        return due_ms
+    return max(~due_ms - scheduler.wall_clock.ahead_ms, scheduler.now_ms)
 
 
 def delay_of(message: Message) -> i64:

@@ -8,7 +8,7 @@ from mypy_extensions import i32, i64
 
 from leveret.broker.delivery import INLINE_WORK, dispatch_before_dropping
 from leveret.broker.discards import DUPLICATE, REFUSED
-from leveret.broker.due_times import as_delayed, delay_of
+from leveret.broker.due_times import as_delayed, delay_of, steady_due_time
 from leveret.broker.errors import RefusalError
 from leveret.broker.features.deferred_drops import SHORT_TTL_MS
 from leveret.broker.features.origins import PARKED_QUEUE
@@ -169,20 +169,26 @@ def has_room_for_keys(queue: Queue, count: i64) -> bool:
 
 
 def _must_wait(queue: Queue, due_ms: i64) -> bool:
-    if due_ms > queue.scheduler.now_ms or queue.delayed_exchange is not None:
+    scheduler = queue.scheduler
+    if steady_due_time(due_ms, scheduler) > scheduler.now_ms or queue.delayed_exchange is not None:
         return True
     return queue.waiting is not None and queue.waiting.is_behind()  # It must not overtake those.
 
 
 def _hold(queue: Queue, message: Message, receipt: Receipt) -> Entry:
-    waiting = queue.open_waiting()
-    if queue.delayed_exchange is None:
-        return waiting.hold(waiting.delays, message, receipt.due_ms, 0)
-    delay_ms = delay_of(message)
-    due_ms = max(receipt.due_ms, queue.scheduler.now_ms + delay_ms)
-    # The lane remembers that a dead letter must not be taken for a duplicate when it is routed.
-    lane = waiting.retries if receipt.is_move else waiting.delays
-    return waiting.hold(lane, as_delayed(message, delay_ms), due_ms, 0)
+    waiting, scheduler = queue.open_waiting(), queue.scheduler
+    lane, earliest_ms = waiting.delays, scheduler.now_ms
+    if queue.delayed_exchange is not None:
+        delay_ms = delay_of(message)
+        message, earliest_ms = as_delayed(message, delay_ms), earliest_ms + delay_ms
+        if receipt.is_move:  # So that it is not taken for a duplicate when it is routed.
+            lane = waiting.retries
+    due_ms = steady_due_time(receipt.due_ms, scheduler)
+    is_scheduled = receipt.due_ms < 0 and due_ms > earliest_ms and lane is waiting.delays
+    # An earlier release would not deliver from that lane, if it came to lead.
+    if is_scheduled and not (queue.is_replicated and scheduler.peer_clocks.may_be_outdated()):
+        return waiting.hold(waiting.scheduled, message, ~receipt.due_ms, 0)
+    return waiting.hold(lane, message, max(due_ms, earliest_ms), 0)
 
 
 def _push(queue: Queue, lane: Lane, message: Message, deliveries: i32) -> Entry:

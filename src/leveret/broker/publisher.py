@@ -79,7 +79,7 @@ class Publisher:
         receipt.reset(len(queues))
         sent = message
         if message.notable & HAS_DUE_TIME:
-            sent = take_due_time(message, receipt, self._vhost.broker.scheduler.now_ms)
+            sent = take_due_time(message, receipt, self._vhost.broker.scheduler)
         self.count(len(queues))
         for queue in queues:
             offer(queue, sent, receipt)

@@ -56,7 +56,7 @@ class Transaction:
         """It is routed now, as in RabbitMQ."""
         queues = self.session.publisher.route(message)
         if message.notable & HAS_DUE_TIME:  # Only to check it: a delay counts from the commit.
-            take_due_time(message, Receipt(), self._broker.scheduler.now_ms)
+            take_due_time(message, Receipt(), self._broker.scheduler)
         self.add_routed(message, queues, mandatory)
 
     def add_routed(self, message: Message, queues: list[Queue], mandatory: bool) -> None:
@@ -178,7 +178,7 @@ class Transaction:
         self.session.publisher.count(len(publish.queues))
         sent, receipt.due_ms = message, 0
         if message.notable & HAS_DUE_TIME:
-            sent = take_due_time(message, receipt, self._broker.scheduler.now_ms)
+            sent = take_due_time(message, receipt, self._broker.scheduler)
         for queue in publish.queues:
             if queue.deleted:
                 queue.discards().count(QUEUE_DELETED)

@@ -222,7 +222,7 @@ class Publishing:
         receipt.reset(len(queues))
         receipt.wants_commit = wants_commit
         if message.notable & HAS_DUE_TIME:
-            message = take_due_time(message, receipt, self._connection.broker.scheduler.now_ms)
+            message = take_due_time(message, receipt, self._connection.broker.scheduler)
         self._session.publisher.count(len(queues))
         for queue in queues:
             offer(queue, message, receipt)

@@ -86,7 +86,7 @@ class Retained:
         is_kept = message.size() > 0 and self._admits(message)
         if neighbours is not None:
             earlier = self.stamp_of(record.key)
-            tick = max(int(self._scheduler.now_ms), (earlier >> _TIE_BITS) + 1)
+            tick = max(int(self._scheduler.wall_ms()), (earlier >> _TIE_BITS) + 1)
             record.stamp = tick << _TIE_BITS | self._realm.broker.id >> 1 & (1 << _TIE_BITS) - 1
             if is_kept or earlier >= 0 or self.quota.budget.has_room(0):
                 self._store(record if is_kept else self._removal(record.key, record.stamp))

@@ -103,7 +103,7 @@ class MqttSession:
     def attach(self, expiry_seconds: int) -> None:
         """The connection that occupies it is accepted."""
         self.record.expiry_seconds, self.record.ends_ms = expiry_seconds, 0
-        self.record.attached_ms = self.realm.broker.scheduler.now_ms
+        self.record.attached_ms = self.realm.broker.scheduler.wall_ms()
         self.save()
 
     def detach(self) -> None:

@@ -152,7 +152,7 @@ class Will:
         """None if it is refused. A queue on this node stores it in the batch that ends the will."""
         receipt = Receipt()
         if message.notable & HAS_DUE_TIME:
-            message = take_due_time(message, receipt, self._broker.scheduler.now_ms)
+            message = take_due_time(message, receipt, self._broker.scheduler)
         if not message.persistent:  # QoS 0 is at most once.
             offer(queue, message, receipt)
             return Pending(True)

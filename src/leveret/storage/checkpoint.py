@@ -24,6 +24,7 @@ from leveret.runtime.scheduler import Procedure
 from leveret.storage.catalog import Changes
 from leveret.storage.disk import Disk
 from leveret.storage.lane import Lane
+from leveret.storage.lane_keys import WALL_CLOCK_LANE
 from leveret.storage.layout import JOURNAL, SEGMENTS, file_name
 from leveret.storage.rows import (
     DEFINITION_PREFIX,
@@ -140,11 +141,13 @@ class Checkpoints:
 
     def _take_lane(self, lane: Lane, changes: Changes, unsynced: list[str]) -> Procedure:
         """Yields after each step, wherever the turn may end."""
+        scheduler = self._store.scheduler
         weight_max: i64 = _WEIGHT_PER_STEP
         while lane.has_unstored_durable():
             weight_max += _WEIGHT_PER_STEP >> 4  # Growing, to overtake the lane's publishers.
-            if not lane.store(weight_max, self._store.scheduler.now_ms + _DUE_SOON_MS):
-                yield self._store.scheduler.sleep(RETRY_MS)
+            now_ms = scheduler.wall_ms() if lane.key == WALL_CLOCK_LANE else scheduler.now_ms
+            if not lane.store(weight_max, now_ms + _DUE_SOON_MS):
+                yield scheduler.sleep(RETRY_MS)
             elif lane.has_unstored_durable():
                 yield None
         rows = self._cut(lane, changes)

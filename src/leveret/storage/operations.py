@@ -4,22 +4,26 @@ Each is a code, a lane and a position, and then the other fields of that entry i
 An enqueue carries its message, or its offset among those that several queues share.
 """
 
+import struct
 from typing import Final, final
 
 from librt.strings import BytesWriter, read_i32_be, read_i64_be, write_i32_be, write_i64_be
 from mypy_extensions import i32, i64, u8
 
 from leveret.message.message import BodyFile, Message
+from leveret.runtime.scheduler import NEVER
 from leveret.storage import log
 from leveret.storage.backlog import Backlog
 from leveret.storage.bodies import Bodies
 from leveret.storage.entry import Entry
 from leveret.storage.lane import Lane
+from leveret.storage.lane_keys import KEY_LANES, WALL_CLOCK_LANE
 from leveret.storage.record import message_length, read_message, write_message
 
 NOT_SHARED: Final = -1
 
 _ENQUEUE_SHARED: Final = 128
+_KEY: Final = struct.Struct(">16sq")
 
 
 @final
@@ -87,9 +91,16 @@ class OperationWriter:
 
 
 def apply_operations(
-    backlog: Backlog, data: bytes, files: dict[int, int], shared: SharedMessages | None = None
+    backlog: Backlog,
+    data: bytes,
+    files: dict[int, int],
+    shared: SharedMessages | None = None,
+    clock_ahead_ms: i64 = 0,
 ) -> None:
-    """`files` gives the id here of each body file. The changes enter this node's journal."""
+    """`files` gives the id here of each body file. The changes enter this node's journal.
+
+    `clock_ahead_ms` is how far the clock of the node that made them is ahead of this one's.
+    """
     bodies, journal = backlog.store.bodies, backlog.store.log
     backlog.followed_ms = backlog.store.scheduler.now_ms
     lane = backlog.lane(0)
@@ -109,6 +120,11 @@ def apply_operations(
                 assert shared is not None
                 message = shared.message_at(read_i64_be(data, at + 12), bodies, files)
                 at += 20
+            if clock_ahead_ms:
+                if key in KEY_LANES:
+                    message = _with_claims_moved(message, -clock_ahead_ms)
+                elif key != WALL_CLOCK_LANE and deadline_ms != NEVER:
+                    deadline_ms -= clock_ahead_ms
             lane.next_position = position
             lane.push(message, deadline_ms, True, deliveries)
         elif code == log.SETTLE:
@@ -123,6 +139,18 @@ def apply_operations(
             backlog.index -= 1  # Catching up repeats counts, and must not outrun the leader.
             journal.deliver(counted)
             at += 4
+
+
+def _with_claims_moved(record: Message, change_ms: int) -> Message:
+    """A record of de-duplication keys. A key that holds for a time has that as a positive claim."""
+    moved = record.amended(record.address, record.properties)
+    moved.body = b"".join(
+        [
+            _KEY.pack(digest, max(claim + change_ms, 1) if claim > 0 else claim)
+            for digest, claim in _KEY.iter_unpack(record.body)
+        ]
+    )
+    return moved
 
 
 def _read_sent(data: bytes, at: i64, bodies: Bodies, files: dict[int, int]) -> Message:

@@ -115,4 +115,7 @@ class LengthLimit:
         queue = self._queue
         if queue.ready() or queue.waiting is None:
             return queue.lane if queue.order is None else queue.order.lane_to_trim()
-        return queue.waiting.retries if queue.waiting.retries.ready else queue.waiting.delays
+        for lane in queue.waiting.lanes:
+            if lane.ready:
+                return lane
+        return queue.waiting.delays

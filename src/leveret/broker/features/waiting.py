@@ -6,6 +6,7 @@ A delayed exchange keeps its messages in a queue that is listed nowhere, and rou
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Final, final
 
@@ -15,12 +16,14 @@ from leveret.broker import intake
 from leveret.broker.errors import RefusalError
 from leveret.broker.features.pause import Pause
 from leveret.message.message import Message
+from leveret.runtime.pending import do_nothing
 from leveret.runtime.scheduler import NEVER, Timer
 from leveret.storage.agenda import Agenda
 from leveret.storage.deadlines import time_to_look
+from leveret.storage.delay_agenda import DelayAgenda, steady_deadline
 from leveret.storage.entry import Entry
 from leveret.storage.lane import Lane
-from leveret.storage.lane_keys import DELAY_LANE, RETRY_LANE
+from leveret.storage.lane_keys import DELAY_LANE, RETRY_LANE, WALL_CLOCK_LANE
 
 if TYPE_CHECKING:
     from leveret.broker.queue import Queue
@@ -36,7 +39,10 @@ class Waiting:
         self._scheduler = queue.scheduler
         self.retries = queue.backlog.lane(RETRY_LANE)
         self.delays = queue.backlog.lane(DELAY_LANE)
-        self._agendas = [Agenda(self.retries), Agenda(self.delays)]
+        self.scheduled = queue.backlog.lane(WALL_CLOCK_LANE)  # Due at a time of day.
+        self.lanes = [self.retries, self.delays, self.scheduled]
+        self._retry_agenda = Agenda(self.retries)
+        self._delay_agenda = DelayAgenda(self.delays, self.scheduled, self._scheduler.wall_clock)
         self._due: list[Entry] = []  # Taken, and on their way.
         self._at: i64 = 0
         self._due_bytes: i64 = 0
@@ -46,21 +52,31 @@ class Waiting:
         self._looks = True
         self._timer = Timer(self._scheduler, self.look_again)
         self._pause = Pause(queue)
+        self._on_step: Callable[[], None] = self._note_wall_step
+        if self.scheduled.ready:
+            self._scheduler.wall_clock.listeners[self._on_step] = None
 
     def count(self) -> i64:
-        return self.retries.ready + self.delays.ready + len(self._due) - self._at
+        ready = self.retries.ready + self.delays.ready + self.scheduled.ready
+        return ready + len(self._due) - self._at
 
     def size(self) -> i64:
-        return self.retries.ready_bytes + self.delays.ready_bytes + self._due_bytes
+        size = self.retries.ready_bytes + self.delays.ready_bytes + self.scheduled.ready_bytes
+        return size + self._due_bytes
 
     def is_behind(self) -> bool:
         """Whether a message is due that is not yet ready."""
         return self._at < len(self._due) or self._soonest_ms <= self._scheduler.now_ms
 
     def hold(self, lane: Lane, message: Message, due_ms: i64, deliveries: i32) -> Entry:
-        if due_ms < self._soonest_ms:
-            self._soonest_ms = due_ms
-            self._timer.set_by(time_to_look(due_ms, self._scheduler.now_ms))
+        """`due_ms` is on the lane's own clock."""
+        steady_ms = due_ms
+        if lane is self.scheduled:
+            steady_ms -= self._scheduler.wall_clock.ahead_ms
+            self._scheduler.wall_clock.listeners[self._on_step] = None
+        if steady_ms < self._soonest_ms:
+            self._soonest_ms = steady_ms
+            self._timer.set_by(time_to_look(steady_ms, self._scheduler.now_ms))
         return lane.push(message, due_ms, self._queue.keeps(message), deliveries)
 
     def look_again(self) -> None:
@@ -96,7 +112,7 @@ class Waiting:
         for entry in self._due[self._at :]:
             entry.lane.settle(entry)
         self._due, self._at, self._due_bytes = [], 0, 0
-        for lane in (self.retries, self.delays):
+        for lane in self.lanes:
             if lane.ready:
                 lane.purge()
         self.look_again()
@@ -104,6 +120,13 @@ class Waiting:
     def stop(self) -> None:
         self._timer.retire()
         self._pause.stop()
+        self._scheduler.wall_clock.listeners.pop(self._on_step, None)
+        self._on_step = do_nothing
+
+    def _note_wall_step(self) -> None:
+        if self.scheduled.ready:
+            self._soonest_ms = 0
+            self.look_again()
 
     def _may_release(self) -> bool:
         """Whether the disk, the other copies and the dead letters have kept up."""
@@ -119,16 +142,18 @@ class Waiting:
     def _take_due(self) -> i64:
         now_ms = self._scheduler.now_ms
         self._due, self._at, self._is_light = [], 0, False
-        self._soonest_ms = NEVER
-        look_ms: i64 = NEVER
+        retries, delays = self._retry_agenda, self._delay_agenda
+        retry_ms = retries.take_due(now_ms, self._due, _BATCH_COUNT, _BATCH_BYTES)
+        count_max = i64(len(self._due)) + _BATCH_COUNT
+        delay_ms = delays.take_due(now_ms, self._due, count_max, _BATCH_BYTES)
+        self._soonest_ms = min(retry_ms, delay_ms)
+        look_ms = min(
+            i64(NEVER) if retries.awaits_read else retry_ms,
+            i64(NEVER) if delays.awaits_read else delay_ms,
+        )
         segments: i64 = 0
-        for agenda in self._agendas:
-            count_max = i64(len(self._due)) + _BATCH_COUNT
-            next_ms = agenda.take_due(now_ms, self._due, count_max, _BATCH_BYTES)
-            self._soonest_ms = min(self._soonest_ms, next_ms)
-            if not agenda.awaits_read:
-                look_ms = min(look_ms, next_ms)
-            segments += 0 if agenda.lane.shelf is None else len(agenda.lane.shelf.segments)
+        for lane in self.lanes:
+            segments += 0 if lane.shelf is None else len(lane.shelf.segments)
         for entry in self._due:
             self._due_bytes += i64(entry.size)
         self._looks = look_ms < now_ms
@@ -142,7 +167,7 @@ class Waiting:
     def _release(self, entry: Entry, message: Message) -> i64:
         queue, exchange = self._queue, self._queue.delayed_exchange
         message.scan()  # One that was read back has not been.
-        if entry.position < entry.lane.delivered_until and entry.deadline_ms < self._began_ms:
+        if entry.position < entry.lane.delivered_until and steady_deadline(entry) < self._began_ms:
             self._flag_as_redelivered(entry, message)
         if exchange is None:
             intake.enqueue_due(queue, entry, message)
@@ -153,7 +178,7 @@ class Waiting:
     def _flag_as_redelivered(self, entry: Entry, message: Message) -> None:
         """It may have been released and delivered already, and a crash has undone the release."""
         queue, exchange = self._queue, self._queue.delayed_exchange
-        targets = [queue] if entry.lane is self.delays else []  # A retry has its count.
+        targets = [] if entry.lane is self.retries else [queue]  # A retry has its count.
         if exchange is not None:
             targets = []
             with suppress(RefusalError):

@@ -9,6 +9,7 @@ from leveret.broker.inspection.bodies import BodyPieces
 from leveret.broker.queue import Queue
 from leveret.message.message import BodyFile, Message
 from leveret.runtime.scheduler import NEVER, Procedure
+from leveret.storage.delay_agenda import steady_deadline
 from leveret.storage.entry import Entry
 from leveret.storage.errors import DamageError
 from leveret.storage.lane import Lane
@@ -27,7 +28,7 @@ class Sighting:
     size: int  # Of the whole body.
     redelivered: bool
     deliveries: int
-    deadline_ms: int | None  # When it expires, or when a delayed one is due.
+    deadline_ms: int | None  # The time of day at which it expires, or a delayed one is due.
 
 
 class Browse:
@@ -55,8 +56,11 @@ class Browse:
         entries: list[Entry] = []
         if delayed:
             waiting = queue.waiting
-            for lane in [] if waiting is None else [waiting.retries, waiting.delays]:
-                yield from find_soonest(lane, offset + count, entries)
+            for lane in [] if waiting is None else waiting.lanes:
+                soonest: list[Entry] = []
+                yield from find_soonest(lane, offset + count, soonest)
+                entries += soonest
+            entries.sort(key=steady_deadline)
         elif isinstance(queue.order, Origins):
             yield from self._merge_by_age(lanes, offset + count, entries)
         else:
@@ -111,13 +115,14 @@ class Browse:
             yield from self._read_file(message.file, pieces)
             shown.body = b"".join(pieces)[: self._body_bytes_max]
         self._bytes += shown.weight()
+        ahead_ms = self._queue.scheduler.wall_clock.ahead_ms
         self.found.append(
             Sighting(
                 shown,
                 message.size(),
                 entry.position < entry.lane.delivered_until or entry.deliveries > 0,
                 entry.deliveries,
-                None if entry.deadline_ms == NEVER else entry.deadline_ms,
+                None if entry.deadline_ms == NEVER else steady_deadline(entry) + ahead_ms,
             )
         )
 

@@ -49,7 +49,7 @@ class Cancellation:
 
     def _run(self) -> Procedure:
         waiting = self._waiting
-        for lane in [] if waiting is None else [waiting.retries, waiting.delays]:
+        for lane in [] if waiting is None else waiting.lanes:
             yield from take_matching(lane, self._encoded_id, self._matches, self._discard)
         self.was_cut_short = waiting is not None and self._queue.waiting is not waiting
         committed = self._queue.barrier()

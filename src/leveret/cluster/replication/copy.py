@@ -142,7 +142,7 @@ class StoredCopy:
 
     def add(self, operations: Operations, is_deferred: bool) -> None:
         if not is_deferred:
-            apply_operations(self.backlog, operations.data, operations.files)
+            self._apply(operations)
             return
         self._deferred.append(operations)
         for file_id in operations.files.values():
@@ -158,7 +158,7 @@ class StoredCopy:
         if not live.is_within_reach(self.backlog):
             return False
         for operations in (*self._deferred, remainder.operations):
-            apply_operations(self.backlog, operations.data, operations.files)
+            self._apply(operations)
         self.forget_deferred()
         live.settle_the_rest(self.backlog)
         self._reach(remainder.index)
@@ -166,8 +166,12 @@ class StoredCopy:
         return True
 
     def apply(self, index: int, operations: Operations) -> None:
-        apply_operations(self.backlog, operations.data, operations.files, operations.shared)
+        self._apply(operations)
         self._reach(index)
+
+    def _apply(self, operations: Operations) -> None:
+        data, files, shared = operations.data, operations.files, operations.shared
+        apply_operations(self.backlog, data, files, shared, operations.clock_ahead_ms)
 
     def _report_syncs(self) -> None:
         while self._syncs and self._syncs[0][0].done:

@@ -138,6 +138,8 @@ class Home:
         receipt.due_ms = 0
         if flags & frames.HAS_WAIT:
             receipt.due_ms = self._broker.scheduler.now_ms + (flags >> frames.LOW_BITS)
+        elif flags & frames.HAS_WALL_TIME:
+            receipt.due_ms = ~(flags >> frames.LOW_BITS)
         if not accept_offer(queue, message, flags, receipt):
             answer.refusal = precondition_failed(f"{queue.description()} is full")
 

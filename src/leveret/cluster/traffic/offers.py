@@ -6,6 +6,7 @@ from mypy_extensions import i64
 
 from leveret.broker import intake
 from leveret.broker.discards import NODE_DOWN
+from leveret.broker.due_times import steady_due_time
 from leveret.broker.queue import Queue
 from leveret.broker.receipt import Receipt
 from leveret.cluster.traffic import frames
@@ -68,8 +69,11 @@ class Offers:
         batch.cost += cost
         self._cost += cost
         ingress.cost += cost
-        if due_ms:
-            wait_ms = max(due_ms - self._queue.scheduler.now_ms, i64(0))
+        if due_ms < 0 and ingress.takes_wall_times:
+            flags |= frames.HAS_WALL_TIME | (~due_ms << frames.LOW_BITS)
+        elif due_ms:
+            scheduler = self._queue.scheduler
+            wait_ms = max(steady_due_time(due_ms, scheduler) - scheduler.now_ms, i64(0))
             flags |= frames.HAS_WAIT | (wait_ms << frames.LOW_BITS)
         ingress.sender.send_message(frames.OFFER, batch.key, batch.number, flags, message, None)
 

@@ -175,14 +175,22 @@ class RetainedCopies:
         return [topic for topic, stamp in offer if stamp > self._stamp_of(topic)]
 
     def _on_changes(self, node: str, changes: _Changes) -> object:
-        for vhost, record in changes:
+        for vhost, record in self._on_own_clock(node, changes):
             realm = self._realm(vhost)
             if realm is not None and realm.is_running():
                 realm.retained.merge(record)
         return self._runtime.wait(self._runtime.broker.state.committed())
 
     async def _on_relay(self, node: str, relay: tuple[list[str], _Changes]) -> None:
-        await self._tell_all(relay[0], "retained.changes", relay[1])
+        await self._tell_all(relay[0], "retained.changes", self._on_own_clock(node, relay[1]))
+
+    def _on_own_clock(self, node: str, changes: _Changes) -> _Changes:
+        """Convert the deadlines that came from that node."""
+        ahead_ms = self._runtime.broker.scheduler.peer_clocks.ahead_ms(node)
+        for _, record in changes:
+            if record.deadline_ms:
+                record.deadline_ms -= ahead_ms
+        return changes
 
     def _stamp_of(self, topic: _Topic) -> int:
         realm = self._realm(topic[0])
