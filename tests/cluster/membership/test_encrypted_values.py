@@ -18,6 +18,7 @@ from tests.cluster.membership.plain_keys import (
     kept_keys,
     put_keys,
 )
+from tests.cluster.restore.snapshots import Snapshot
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.leveret_only
@@ -163,6 +164,29 @@ def test_plain_keys_are_encrypted_once_all_members_run_and_no_write_undoes_that(
         assert definitions(n2) == before
         assert plain_keys(etcd) == []
         assert "user/eve" not in etcd.values()
+
+
+def test_a_snapshot_from_before_the_switch_is_encrypted_again_by_running_nodes(tmp_path):
+    with Cluster(tmp_path, size=0) as cluster:
+        etcd, n1, n2 = cluster.etcd, cluster.add(), cluster.add()
+        put_keys(etcd, kept_keys())
+        n1.start()
+        snapshot = Snapshot(cluster)
+        n2.start()
+        n1.wait_for_log(SWITCHED)
+        assert api_of(n1).status("DELETE", "users/ann") == 204
+        api_of(n1).put("users/bob", password="his", tags="management")
+        before = definitions(n1)
+
+        snapshot.restore(bump=True)
+        wait_until(lambda: (n1.log() + n2.log()).count(SWITCHED) == 2)
+        assert plain_keys(etcd) == []
+        assert shows_no_secret(etcd)
+        assert [key for key in etcd.values() if key.startswith("user/")] == [
+            "user/bob",
+            "user/guest",
+        ]
+        assert definitions(n1) == definitions(n2) == before
 
 
 def test_the_secret_is_changed_by_a_node_that_has_seen_every_value(tmp_path):
