@@ -54,7 +54,8 @@ class Description:
             assert not answer.body
         elif schema := content[answer.headers["Content-Type"]].get("schema"):
             is_whole = "columns=" not in query and "disable_stats=true" not in query
-            assert not list(self._flaws(answer.json, schema, is_whole, target))
+            flaws = self._flaws(answer.json, schema, is_whole, target)
+            assert not [f for f in flaws if "unknown=null" not in query or " is None," not in f]
 
     def _flaws(self, value, schema, is_whole, where):
         """Stricter than JSON Schema in one way: a field that is not described is a flaw."""

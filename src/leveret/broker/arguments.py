@@ -31,7 +31,8 @@ class Arguments:
         self._subject = subject
 
     def invalid(self, name: str, problem: str) -> RefusalError:
-        return precondition_failed(f"invalid arg '{name}' for {self._subject}: {problem}")
+        detail = f"invalid arg '{name}' for {self._subject}: {problem}"
+        return precondition_failed(detail).at(f"arguments.{name}")
 
     def integer(self, name: str) -> int | None:
         value = self.fields.get(name)
@@ -39,7 +40,8 @@ class Arguments:
             return None
         number = decode_value(value)
         if not is_integer(value) or not isinstance(number, int):
-            raise self.invalid(name, f'"expected integer, got {type_name(value)}"')
+            refusal = self.invalid(name, f'"expected integer, got {type_name(value)}"')
+            raise refusal.because("wrong_type", expected="integer")
         return number
 
     def number(self, name: str) -> float | None:
@@ -48,23 +50,25 @@ class Arguments:
             return None
         number = decode_value(value)
         if isinstance(number, bool) or not isinstance(number, int | float | Decimal):
-            raise self.invalid(name, f'"expected number, got {type_name(value)}"')
+            refusal = self.invalid(name, f'"expected number, got {type_name(value)}"')
+            raise refusal.because("wrong_type", expected="number")
         if not math.isfinite(number):
             raise self.invalid(name, "it must be finite")
         return float(number)
 
     def count(self, name: str, zero_allowed: bool = True) -> int | None:
         number = self.integer(name)
-        if number is not None and number < 0:
-            raise self.invalid(name, f"{{value_negative,{number}}}")
-        if number == 0 and not zero_allowed:
-            raise self.invalid(name, "{value_zero,0}")
+        least = 0 if zero_allowed else 1
+        if number is not None and number < least:
+            problem = f"{{value_negative,{number}}}" if number else "{value_zero,0}"
+            raise self.invalid(name, problem).because("too_small", min=least)
         return number
 
     def duration_ms(self, name: str, zero_allowed: bool = True) -> int | None:
         number = self.count(name, zero_allowed)
         if number is not None and number > TTL_MS_MAX:
-            raise self.invalid(name, f"{{value_too_large,{number}}}")
+            refusal = self.invalid(name, f"{{value_too_large,{number}}}")
+            raise refusal.because("too_large", max=TTL_MS_MAX)
         return number
 
     def flag(self, name: str, default: bool) -> bool:
@@ -79,21 +83,25 @@ class Arguments:
         """The first choice is the default. `{}` in `problem` stands for the value."""
         value = self.text(name)
         if value is not None and value not in choices:
-            raise self.invalid(name, problem.format(value))
+            refusal = self.invalid(name, problem.format(value))
+            raise refusal.because("not_a_choice", choices=", ".join(choices))
         return choices[0] if value is None else value
 
     def short_text(self, name: str) -> str | None:
         value = self.text(name)
         if value is not None and len(self.fields[name]) > 5 + 255:
-            raise self.invalid(name, "it is longer than 255 bytes")
+            raise self.invalid(name, "it is longer than 255 bytes").because(
+                "too_long", bytes_max=255
+            )
         return value
 
     def exchange_name(self, name: str) -> str | None:
         value = self.fields.get(name)
         if value is not None and type_name(value) != "longstr":
-            raise precondition_failed(
+            refusal = precondition_failed(
                 f"invalid type '{type_name(value)}' for arg '{name}' in {self._subject}"
             )
+            raise refusal.because("wrong_type", expected="string").at(f"arguments.{name}")
         return self.short_text(name)
 
     def hint_at_misspellings(self, known: tuple[str, ...], log: LimitedLog) -> None:
@@ -112,7 +120,10 @@ class Arguments:
         if value is None:
             return None
         if type_name(value) != expected:
-            raise self.invalid(name, f"{{unacceptable_type,{type_name(value)}}}")
+            refusal = self.invalid(name, f"{{unacceptable_type,{type_name(value)}}}")
+            raise refusal.because(
+                "wrong_type", expected="boolean" if expected == "bool" else "string"
+            )
         return decode_value(value)
 
 
@@ -137,7 +148,7 @@ def require_same_arguments(
 def _inequivalent(subject: str, name: str, received: str, current: str) -> RefusalError:
     return precondition_failed(
         f"inequivalent arg '{name}' for {subject}: received {received} but current is {current}"
-    )
+    ).because("exists_differently", property=name)
 
 
 def _shown(value: object) -> str:

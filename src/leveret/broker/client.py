@@ -37,7 +37,7 @@ class Client:
         if not user.may_enter(vhost.name):
             raise RefusalError(
                 Code.NOT_ALLOWED, f"access to vhost '{vhost.name}' refused for user '{user.name}'"
-            )
+            ).because("outside_vhost", name=vhost.name)
         if vhost.broker.paused is not None and not user.is_local_operator:
             raise RefusalError(Code.CONNECTION_FORCED, vhost.broker.paused)
         vhost.require_open()
@@ -94,7 +94,8 @@ class Client:
             name = "amq.default"
         if not self.user.may(right, self.vhost.name, name):
             subject = describe(kind, name, self.vhost.name)
-            raise access_refused(f"access to {subject} refused for user '{self.user.name}'")
+            refusal = access_refused(f"access to {subject} refused for user '{self.user.name}'")
+            raise refusal.because("access_refused", right=right, kind=kind, name=name)
 
     def topic_permission(self, exchange: Exchange) -> TopicPermission | None:
         """With none, every routing key is allowed."""
@@ -114,7 +115,7 @@ class Client:
             raise access_refused(
                 f"access to topic '{key}' in {exchange.description} refused for user"
                 f" '{self.user.name}'"
-            )
+            ).because("access_refused", right=right, kind="topic", name=key)
 
     def recheck_consumers(self) -> None:
         """End the sessions that consume what the user may no longer read."""

@@ -29,12 +29,15 @@ def with_default_type(arguments: bytes, default: str, current: Queue | None) -> 
 
 def require_not_default(exchange_name: str) -> None:
     if not exchange_name:
-        raise access_refused("operation not permitted on the default exchange")
+        raise access_refused("operation not permitted on the default exchange").because(
+            "reserved_name"
+        )
 
 
 def require_unreserved(kind: str, name: str) -> None:
     if name.startswith(RESERVED_PREFIX):
-        raise access_refused(f"{kind} name '{name}' contains reserved prefix 'amq.*'")
+        refusal = access_refused(f"{kind} name '{name}' contains reserved prefix 'amq.*'")
+        raise refusal.because("reserved_name").at("name")
 
 
 def require_valid_flags(
@@ -47,13 +50,14 @@ def require_valid_flags(
 ) -> None:
     """A quorum queue and the parking queue must last."""
     flaws = (
-        ("auto-delete", auto_delete),
-        ("exclusive-owner", exclusive),
-        ("non-durable", not durable),
+        ("auto-delete", "auto_delete", auto_delete),
+        ("exclusive-owner", "exclusive", exclusive),
+        ("non-durable", "durable", not durable),
     )
-    for flaw, present in flaws:
+    for flaw, field, present in flaws:
         if present and (options.quorum or name == PARKED_QUEUE):
-            raise precondition_failed(f"invalid property '{flaw}' for {subject}")
+            refusal = precondition_failed(f"invalid property '{flaw}' for {subject}")
+            raise refusal.because("must_be_durable").at(field)
 
 
 def require_same_queue(
@@ -74,4 +78,4 @@ def locked(queue: Queue) -> RefusalError:
         f"cannot obtain exclusive access to locked {queue.description()}. It could be originally"
         " declared on another connection or the exclusive property value does not match that of"
         " the original declaration.",
-    )
+    ).because("exclusive_queue", name=queue.name)

@@ -1,5 +1,7 @@
 """A client's mistakes, with RabbitMQ's codes and texts. Each protocol words its own reply."""
 
+from __future__ import annotations
+
 from enum import IntEnum
 
 
@@ -25,6 +27,26 @@ class RefusalError(Exception):
         super().__init__(f"{code.name} - {detail}")
         self.code = code
         self.detail = detail
+        # For the HTTP API, whose clients may word a refusal themselves. Each may be empty.
+        self.cause = ""
+        self.parameters: dict[str, str | int] = {}
+        self.field = ""
+
+    def because(self, cause: str, **parameters: str | int) -> RefusalError:
+        """Give it a stable name for its cause, and the values that a sentence about it needs."""
+        self.cause, self.parameters = cause, parameters
+        return self
+
+    def at(self, field: str) -> RefusalError:
+        """Name the field that is at fault, or the one that encloses the field already named."""
+        self.field = ".".join([name for name in (field, self.field) if name])
+        return self
+
+    def reworded(self, detail: str) -> RefusalError:
+        """Return a failed precondition with another text, and the same cause and field."""
+        refusal = precondition_failed(detail).at(self.field)
+        refusal.cause, refusal.parameters = self.cause, dict(self.parameters)
+        return refusal
 
     def ends_connection(self) -> bool:
         """Otherwise it ends only the channel."""
@@ -43,6 +65,10 @@ def not_found(detail: str) -> RefusalError:
     return RefusalError(Code.NOT_FOUND, detail)
 
 
+def no_such(kind: str, name: str, vhost: str) -> RefusalError:
+    return not_found(f"no {describe(kind, name, vhost)}").because("not_found", kind=kind, name=name)
+
+
 def refusal_in(failure: Exception) -> RefusalError:
     """What a client is told of a `Pending` that has failed."""
     if isinstance(failure, RefusalError):
@@ -56,4 +82,5 @@ def describe(kind: str, name: str, vhost: str) -> str:
 
 def require_name(kind: str, name: str) -> None:
     if not 1 <= len(name.encode(errors="replace")) <= 255:
-        raise precondition_failed(f"a {kind} name must have from 1 to 255 bytes")
+        refusal = precondition_failed(f"a {kind} name must have from 1 to 255 bytes").at("name")
+        raise refusal.because("too_long", bytes_max=255) if name else refusal.because("required")

@@ -36,9 +36,11 @@ def make_matcher(types: ExchangeTypes, exchange_type: str, arguments: Arguments)
     if exchange_type == DELAYED:
         exchange_type = arguments.text(DELAYED_TYPE) or ""
         if exchange_type not in types:
-            raise arguments.invalid(DELAYED_TYPE, "it must be an existing exchange type")
+            refusal = arguments.invalid(DELAYED_TYPE, "it must be an existing exchange type")
+            raise refusal.because("not_a_choice", choices=", ".join(types))
     if exchange_type not in types:
-        raise RefusalError(Code.COMMAND_INVALID, f"unknown exchange type '{exchange_type}'")
+        refusal = RefusalError(Code.COMMAND_INVALID, f"unknown exchange type '{exchange_type}'")
+        raise refusal.because("not_a_choice", choices=", ".join([*types, DELAYED])).at("type")
     return types[exchange_type](arguments)
 
 

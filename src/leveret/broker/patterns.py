@@ -5,7 +5,7 @@ import time
 
 import regex
 
-from leveret.broker.errors import precondition_failed
+from leveret.broker.errors import RefusalError, precondition_failed
 
 PATTERN_LENGTH_MAX = 8192
 _UNROLLED_LENGTH_MAX = 32_768
@@ -40,18 +40,17 @@ class Pattern:
     def __init__(self, text: str) -> None:
         self.text = text
         if len(text) > PATTERN_LENGTH_MAX:
-            raise precondition_failed(f"a pattern may have {PATTERN_LENGTH_MAX} characters")
+            refusal = precondition_failed(f"a pattern may have {PATTERN_LENGTH_MAX} characters")
+            raise refusal.because("too_long", bytes_max=PATTERN_LENGTH_MAX)
         self._source = source = _QUOTED.sub(_unquote, text)
         if _UNREADABLE.search(source):
-            raise precondition_failed(
-                f"the pattern '{text}' has a comment, the flag x or V1, or an unknown class"
-            )
+            raise _invalid(text, "has a comment, the flag x or V1, or an unknown class")
         if _unrolled_length(source) > _UNROLLED_LENGTH_MAX:
-            raise precondition_failed(f"the pattern '{text}' has repeats that multiply too far")
+            raise _invalid(text, "has repeats that multiply too far")
         try:
             self._compiled = regex.compile(source, cache_pattern=False)
         except (regex.error, RecursionError, ValueError, KeyError) as error:
-            raise precondition_failed(f"the pattern '{text}' is not valid: {error}") from None
+            raise _invalid(text, f"is not valid: {error}") from None
 
     def search(self, name: str) -> bool:
         """The engine's clock counts other threads too, so a timeout may be none of its doing."""
@@ -96,6 +95,19 @@ def _choices(literal: re.Match[str]) -> list[str]:
 
 def _shortest(clues: list[Clue]) -> int:
     return min(len(text) for text, _ in clues)
+
+
+def pattern_in(field: str, text: str) -> Pattern:
+    """Compile a pattern, and name the field that holds it in a refusal."""
+    try:
+        return Pattern(text)
+    except RefusalError as refusal:
+        raise refusal.at(field) from None
+
+
+def _invalid(text: str, problem: str) -> RefusalError:
+    refusal = precondition_failed(f"the pattern '{text}' {problem}")
+    return refusal.because("invalid_pattern", problem=problem.removeprefix("is not valid: "))
 
 
 def _unquote(match: re.Match[str]) -> str:

@@ -11,7 +11,7 @@ from leveret.broker.arguments import Arguments
 from leveret.broker.errors import RefusalError, precondition_failed, require_name
 from leveret.broker.exchange import ALTERNATE, Exchange
 from leveret.broker.features.backoff import require_ordered_bounds
-from leveret.broker.patterns import Pattern, PatternTooSlowError
+from leveret.broker.patterns import PatternTooSlowError, pattern_in
 from leveret.broker.policy_index import PolicyIndex
 from leveret.broker.queue_options import QueueOptions
 from leveret.broker.records import PolicyRecord
@@ -74,12 +74,14 @@ class Policy:
         require_name("policy", record.name)
         kinds = _KINDS.get(record.apply_to)
         if kinds is None or (record.operator and "exchanges" in kinds and record.apply_to != "all"):
-            raise precondition_failed(f"a policy cannot apply to '{record.apply_to}'")
+            raise precondition_failed(f"a policy cannot apply to '{record.apply_to}'").at(
+                "apply-to"
+            )
         if not -(1 << 63) <= record.priority < 1 << 63:
-            raise precondition_failed("a policy's priority must fit in 64 bits")
+            raise precondition_failed("a policy's priority must fit in 64 bits").at("priority")
         self.record = record
         self.kinds = kinds
-        self.pattern = Pattern(record.pattern)
+        self.pattern = pattern_in("pattern", record.pattern)
         self.rank = -record.priority, record.name  # The lowest that matches applies.
         _require_valid_definition(record)
 
@@ -87,37 +89,51 @@ class Policy:
 def _require_valid_definition(record: PolicyRecord) -> None:
     known = _OPERATOR_KEYS if record.operator else _KEYS
     if not record.definition:
-        raise precondition_failed("a policy's definition may not be empty")
+        refusal = precondition_failed("a policy's definition may not be empty")
+        raise refusal.because("required").at("definition")
     fields: Fields = {"x-dead-letter-exchange": encode_value("")}  # An argument may supply it.
     for key, value in record.definition.items():
         if key not in known:
             kind = "operator policy" if record.operator else "policy"
-            raise precondition_failed(f"'{key}' is not a recognised {kind} setting")
+            refusal = precondition_failed(f"'{key}' is not a recognised {kind} setting")
+            raise refusal.because("unknown_key", key=key).at(f"definition.{key}")
         try:
             fields[key if key == ALTERNATE else f"x-{key}"] = encode_value(value)
         except (OverflowError, RecursionError, TypeError, ValueError):
-            raise precondition_failed(f"the value of '{key}' is out of range") from None
+            refusal = precondition_failed(f"the value of '{key}' is out of range")
+            raise refusal.at(f"definition.{key}") from None
     try:
         arguments = Arguments(join_table(fields), f"policy '{record.name}'")
         arguments.exchange_name(ALTERNATE)
         QueueOptions(arguments)
         require_ordered_bounds(arguments)
-    except RefusalError as refusal:
-        raise precondition_failed(refusal.detail.replace("arg 'x-", "key '", 1)) from None
+    except RefusalError as error:
+        refusal = error.reworded(error.detail.replace("arg 'x-", "key '", 1))
+        refusal.field = error.field.removeprefix("arguments.").removeprefix("x-")
+        raise refusal.at("definition") from None
 
 
 def require_valid_mirroring(definition: dict[str, Any]) -> None:
     """For a policy that is being set. One that an earlier release has stored must still load."""
     mode, given = definition.get("ha-mode"), definition.get("ha-params")
     if mode not in ("all", "exactly", "nodes") and definition.keys() & {"ha-mode", "ha-params"}:
-        raise precondition_failed("'ha-mode' must be 'all', 'exactly' or 'nodes'")
+        refusal = precondition_failed("'ha-mode' must be 'all', 'exactly' or 'nodes'")
+        raise refusal.because("not_a_choice", choices="all, exactly, nodes").at(
+            "definition.ha-mode"
+        )
     if mode == "all" and given is not None:
-        raise precondition_failed("the 'ha-mode' 'all' takes no 'ha-params'")
+        raise _bad_params("'all' takes no")
     if mode == "exactly" and not (type(given) is int and given > 0):
-        raise precondition_failed("the 'ha-mode' 'exactly' takes a count above 0 in 'ha-params'")
+        raise _bad_params("'exactly' takes a count above 0 in").because("too_small", min=1)
     is_names = isinstance(given, list) and given and all(isinstance(name, str) for name in given)
     if mode == "nodes" and not is_names:
-        raise precondition_failed("the 'ha-mode' 'nodes' takes a list of names in 'ha-params'")
+        raise _bad_params("'nodes' takes a list of names in").because(
+            "wrong_type", expected="array"
+        )
+
+
+def _bad_params(rule: str) -> RefusalError:
+    return precondition_failed(f"the 'ha-mode' {rule} 'ha-params'").at("definition.ha-params")
 
 
 class Effect:

@@ -61,14 +61,16 @@ class QueueOptions:
         if queue_type == "stream":
             raise arguments.invalid(
                 "x-queue-type", "Leveret has no stream queues; use 'classic' or 'quorum'"
-            )
+            ).because("not_a_choice", choices="classic, quorum")
         self.quorum = queue_type == "quorum"
         self.expires_ms = arguments.duration_ms("x-expires", False)
         self.message_ttl_ms = arguments.duration_ms("x-message-ttl")
         self.dead_letter_exchange = arguments.exchange_name("x-dead-letter-exchange")
         self.dead_letter_key = arguments.short_text("x-dead-letter-routing-key")
         if self.dead_letter_key is not None and self.dead_letter_exchange is None:
-            raise arguments.invalid("x-dead-letter-routing-key", "routing_key_but_no_dlx_defined")
+            raise arguments.invalid(
+                "x-dead-letter-routing-key", "routing_key_but_no_dlx_defined"
+            ).because("needs_other", other="x-dead-letter-exchange")
         strategy = arguments.choice(
             "x-dead-letter-strategy", ("at-most-once", "at-least-once"), "invalid_dlx_strategy"
         )
@@ -81,7 +83,10 @@ class QueueOptions:
         )
         self.priority_max = arguments.count("x-max-priority") or 0
         if self.priority_max > _PRIORITY_MAX:
-            raise arguments.invalid("x-max-priority", f"{{max_value_exceeded,{self.priority_max}}}")
+            problem = f"{{max_value_exceeded,{self.priority_max}}}"
+            raise arguments.invalid("x-max-priority", problem).because(
+                "too_large", max=_PRIORITY_MAX
+            )
         self.single_active_consumer = arguments.flag("x-single-active-consumer", False)
         self.consumer_timeout_ms = arguments.duration_ms("x-consumer-timeout", False)
         limit = arguments.integer("x-delivery-limit")

@@ -146,7 +146,9 @@ def bind(
     end: Destination = vhost.queue(destination, client) if to_queue else vhost.exchange(destination)
     limit = vhost.broker.limits.bindings_max
     if len(exchange.bindings) >= limit and vhost.binding(exchange, end, key, arguments) is None:
-        raise precondition_failed(f"{exchange.description} may have {limit} bindings")
+        raise precondition_failed(f"{exchange.description} may have {limit} bindings").because(
+            "limit_reached", kind="binding", limit=limit
+        )
     return vhost.bind(exchange, end, key, arguments)
 
 
@@ -173,7 +175,7 @@ def _require_room(vhost: VirtualHost, kind: str, name: str, count: int, limit: i
         raise precondition_failed(
             f"cannot declare {kind} '{name}': {kind} limit in vhost '{vhost.name}' ({limit})"
             " is reached"
-        )
+        ).because("limit_reached", kind=kind, limit=limit)
 
 
 def _require_may_bind(

@@ -24,7 +24,7 @@ from leveret.broker.errors import (
     RefusalError,
     access_refused,
     describe,
-    not_found,
+    no_such,
     precondition_failed,
 )
 from leveret.broker.exchange import ALTERNATE, DELAYED, Exchange, make_matcher
@@ -124,7 +124,7 @@ class VirtualHost:
     def queue(self, name: str, client: Client) -> Queue:
         queue = self.queues.get(name)
         if queue is None:
-            raise not_found(f"no {describe('queue', name, self.name)}")
+            raise no_such("queue", name, self.name)
         if queue.owner not in (None, client) and not client.user.is_local_operator:
             raise locked(queue)
         return queue
@@ -195,9 +195,9 @@ class VirtualHost:
         self, queue: Queue, if_unused: bool = False, if_empty: bool = False
     ) -> Pending | None:
         if if_empty and queue.ready() + queue.delayed():
-            raise precondition_failed(f"{queue.description()} not empty")
+            raise precondition_failed(f"{queue.description()} not empty").because("not_empty")
         if if_unused and queue.consumers.all:
-            raise precondition_failed(f"{queue.description()} in use")
+            raise precondition_failed(f"{queue.description()} in use").because("in_use")
         if self.broker.registry is not None:
             return self.broker.registry.delete_queue(queue, if_empty)
         return self.removals.remove(queue)
@@ -221,7 +221,7 @@ class VirtualHost:
     def exchange(self, name: str) -> Exchange:
         exchange = self.exchanges.get(name)
         if exchange is None:
-            raise not_found(f"no {describe('exchange', name, self.name)}")
+            raise no_such("exchange", name, self.name)
         return exchange
 
     def declare_exchange(
@@ -269,14 +269,16 @@ class VirtualHost:
     def delete_exchange(self, name: str, if_unused: bool) -> Pending | None:
         if name.startswith(RESERVED_PREFIX):
             subject = describe("exchange", name, self.name)
-            raise access_refused(f"deletion of system {subject} not allowed")
+            raise access_refused(f"deletion of system {subject} not allowed").because(
+                "reserved_name"
+            )
         exchange = self.exchanges.get(name)
         self.removals.require_gone(False, name)
         if exchange is None:
             return self.last_removal()
         room = exchange.waiting_room
         if if_unused and (exchange.bindings or (room is not None and room.unreleased())):
-            raise precondition_failed(f"{exchange.description} in use")
+            raise precondition_failed(f"{exchange.description} in use").because("in_use")
         if self.broker.registry is not None:
             return self.broker.registry.delete_exchange(self, exchange, if_unused)
         return self.removals.remove(exchange)

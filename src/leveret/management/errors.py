@@ -1,9 +1,10 @@
 """Refusals, with the statuses and bodies that RabbitMQ's API gives them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
-from msgspec import Raw, Struct
+from msgspec import UNSET, Raw, Struct, UnsetType
 
 from leveret.broker.errors import Code, RefusalError
 
@@ -11,8 +12,13 @@ _T = TypeVar("_T")
 
 
 class Problem(Struct):
+    """`reason` is in English. To word it otherwise, use `code` and `parameters` if it has them."""
+
     error: str
     reason: str
+    code: str | UnsetType = UNSET
+    parameters: dict[str, str | int] | UnsetType = UNSET
+    field: str | UnsetType = UNSET  # Its path in the request's body, with dots between names.
 
 
 class ApiError(Exception):
@@ -23,6 +29,16 @@ class ApiError(Exception):
         self.status = status
         self.body = body
         self.headers = headers or {}
+
+    def because(self, code: str, **parameters: str | int) -> "ApiError":
+        assert isinstance(self.body, Problem)
+        self.body.code, self.body.parameters = code, parameters
+        return self
+
+    def at(self, field: str) -> "ApiError":
+        assert isinstance(self.body, Problem)
+        self.body.field = field
+        return self
 
 
 class ElsewhereError(ApiError):
@@ -54,7 +70,7 @@ def unavailable(reason: str) -> ApiError:
 
 
 def node_down(node: str) -> ApiError:
-    return unavailable(f"node '{node}' is down or inaccessible")
+    return unavailable(f"node '{node}' is down or inaccessible").because("node_down", node=node)
 
 
 def found(value: _T | None) -> _T:
@@ -63,7 +79,23 @@ def found(value: _T | None) -> _T:
     return value
 
 
+@contextmanager
+def in_field(field: str) -> Iterator[None]:
+    """Attribute any refusal in the block to that field of the request."""
+    try:
+        yield
+    except RefusalError as refusal:
+        raise refusal.at(field) from None
+
+
 def from_refusal(refusal: RefusalError) -> ApiError:
+    error = _by_reply_code(refusal)
+    if refusal.cause or refusal.field:
+        error.because(refusal.cause or "invalid", **refusal.parameters)
+    return error.at(refusal.field) if refusal.field else error
+
+
+def _by_reply_code(refusal: RefusalError) -> ApiError:
     if refusal.code in (Code.ACCESS_REFUSED, Code.NOT_ALLOWED):
         return not_authorised(refusal.detail)
     if refusal.code == Code.NOT_FOUND:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from leveret.broker.errors import precondition_failed
+from leveret.management.json_faults import invalid_value, not_json, syntax_fault
 from leveret.message.table import (
     Timestamp,
     decode_table,
@@ -36,13 +37,16 @@ def to_json(value: object) -> bytes:
 def from_json(text: bytes | bytearray | msgspec.Raw, shape: type[_T]) -> _T:
     encoding = json.detect_encoding(bytes(memoryview(text)[:4]))  # PowerShell saves UTF-16.
     try:
-        return msgspec.json.decode(text if encoding == "utf-8" else str(text, encoding), type=shape)
+        text = text if encoding == "utf-8" else str(text, encoding).encode()
+        return msgspec.json.decode(text, type=shape)
     except msgspec.ValidationError as error:
-        raise precondition_failed(str(error)) from None
+        raise invalid_value(error, shape) from None
     except msgspec.DecodeError as error:
-        raise precondition_failed(f"not_json: {error}") from None
+        offset, problem = syntax_fault(error, bytes(text))
+        raise not_json(bytes(text)[:offset].decode(errors="ignore"), problem) from None
     except UnicodeDecodeError:
-        raise precondition_failed("not_json: the text is not UTF-8") from None
+        before = str(text, encoding, "replace").partition("\ufffd")[0]
+        raise not_json(before, "the text is not UTF-8") from None
     except RecursionError:
         raise precondition_failed(f"values may be nested {DEPTH_MAX} deep") from None
 
@@ -55,13 +59,14 @@ def require_shallow(value: object, depth: int = 0) -> None:
             require_shallow(inner, depth + 1)
 
 
-def require_short(what: str, text: str) -> str:
+def require_short(what: str, text: str, field: str = "") -> str:
     if len(to_bytes(text)) > 255:
-        raise precondition_failed(f"{what} may have 255 bytes")
+        refusal = precondition_failed(f"{what} may have 255 bytes")
+        raise refusal.because("too_long", bytes_max=255).at(field)
     return text
 
 
-def to_table(fields: Table | tuple[()] | None) -> bytes:
+def to_table(fields: Table | tuple[()] | None, field: str = "arguments") -> bytes:
     """Erlang writes an empty table as `[]`, and some tools as `null`."""
     if not fields:
         return b""
@@ -69,11 +74,14 @@ def to_table(fields: Table | tuple[()] | None) -> bytes:
     try:
         table = encode_table(fields)
     except OverflowError:
-        raise precondition_failed("an integer in a table must fit in 64 bits") from None
+        refusal = precondition_failed("an integer in a table must fit in 64 bits")
+        raise refusal.because("too_large", max=(1 << 63) - 1).at(field) from None
     except ValueError:
-        raise precondition_failed("a name in a table may have 255 bytes") from None
+        refusal = precondition_failed("a name in a table may have 255 bytes")
+        raise refusal.because("too_long", bytes_max=255).at(field) from None
     if len(table) > TABLE_BYTES_MAX:
-        raise precondition_failed(f"a table may have {TABLE_BYTES_MAX} bytes")
+        refusal = precondition_failed(f"a table may have {TABLE_BYTES_MAX} bytes")
+        raise refusal.because("too_long", bytes_max=TABLE_BYTES_MAX).at(field)
     return table
 
 

@@ -13,9 +13,10 @@ from leveret.management.context import Context
 from leveret.management.definitions.importing import import_definitions
 from leveret.management.errors import ApiError, ElsewhereError, Problem, from_refusal
 from leveret.management.handling.call import Asked, Call, Shared
+from leveret.management.handling.conditions import conditions_met, etag_header
 from leveret.management.handling.listing import Listing, list_chunks, narrowed
 from leveret.management.http import bodies, guard
-from leveret.management.http.routing import Router, Stored, Stream
+from leveret.management.http.routing import Router, Stored, Stream, without_marks
 from leveret.management.http.sockets import HttpSocket, Sockets
 from leveret.management.routes import ROUTES
 from leveret.runtime.logs import LimitedLog
@@ -97,32 +98,39 @@ class Service:
             guard.require_own_origin(request, self._context.host_names)
         if request.method in ("GET", "HEAD") and request.rel_url.raw_path in _REDIRECTS:
             return bodies.redirection(_REDIRECTS[request.rel_url.raw_path])
-        route, path = self._router.find(request.method, request.rel_url.raw_path)
+        raw_path, has_marks = request.rel_url.raw_path, request.query.get("names") == "marked"
+        route, path = self._router.find(request.method, raw_path, has_marks)
         user = broker.users.local_operator
         if not is_private:
             user = await guard.identify(shared, request, route)
         query, reason = list(request.query.items()), request.headers.get("X-Reason")
-        asked = Asked(request.rel_url.raw_path, query, reason, request)
+        asked = Asked(without_marks(raw_path) if has_marks else raw_path, query, reason, request)
         call = Call(shared, asked, route, path, user)
         guard.require_right(call)
         async with bodies.request_body(request, route, shared.large_bodies) as body:
             guard.require_right(call)  # Reading the body may have taken long.
-            try:
-                answer = await self._run(call, body)
-            except ElsewhereError as elsewhere:
-                if shared.relay is None:
-                    raise
-                answer = await shared.relay.forward(call, elsewhere.nodes, body)
+            call.body = body[0] if body else None
+            etag = etag_header(call)  # First, so that it is never newer than the answer.
+            async with conditions_met(call):
+                answer = await self._run_or_forward(call, body)
         if isinstance(answer, Listing):
             if call.relay is not None and answer.involves_others():
                 answer = Stream[object](call.relay.list_chunks(call, answer))
             else:
-                answer = Stream[object](list_chunks(call, answer))
+                answer = Stream[object](list_chunks(call, answer), etag)
         if isinstance(answer, Stream):
             return await bodies.stream_response(request, answer, route.media_type)
         if answer is None or isinstance(answer, Stored):
             return bodies.empty_response(answer)
-        return bodies.json_response(narrowed(call, answer))
+        return bodies.json_response(narrowed(call, answer), headers=etag)
+
+    async def _run_or_forward(self, call: Call, body: list[object]) -> object:
+        try:
+            return await self._run(call, body)
+        except ElsewhereError as elsewhere:
+            if self.shared.relay is None:
+                raise
+            return await self.shared.relay.forward(call, elsewhere.nodes, body)
 
     async def _run(self, call: Call, body: list[object]) -> object:
         self._broker.scheduler.read_clock()

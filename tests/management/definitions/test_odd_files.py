@@ -62,11 +62,12 @@ VALUES = st.recursive(
 
 @given(VALUES, st.binary(max_size=4) | TEXT.map(str.encode))
 def test_a_repair_changes_no_value_and_gives_json_or_a_position(value, tail):
-    from leveret.management.definitions.syntax import NotJsonError, to_strict_json
+    from leveret.broker.errors import RefusalError
+    from leveret.management.definitions.syntax import to_strict_json
 
     text = b"/* '\" */ [%s, // ]\n]" % json.dumps(value, ensure_ascii=False).encode()
     assert json.loads(to_strict_json(text)) == [value]
-    with suppress(NotJsonError):
+    with suppress(RefusalError):
         json.loads(to_strict_json(text[: -len(tail)] + tail))
 
 

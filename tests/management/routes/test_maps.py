@@ -27,7 +27,10 @@ def test_the_map_has_every_way_or_those_of_one_queue_or_exchange(api, vhost, ope
     by_name = {("", "default", "alone"), ("alone", "dead_letter", "mail")}
     assert (ways(whole), whole["truncated"]) == (of_events | of_mail | by_name, False)
     assert ways(api.get(f"map/{vhost}?exchange=events")) == of_events
-    assert ways(api.get(f"map/{vhost}?queue=mail")) == of_mail
+    assert ways(api.get(f"map/{vhost}?queue=mail")) == of_mail | {("alone", "dead_letter", "mail")}
+    assert ("events", "alternate", "amq.fanout") in ways(
+        api.get(f"map/{vhost}?exchange=amq.fanout")
+    )
     assert api.status("GET", f"map/{vhost}?queue=absent") == 404
     assert api.status("GET", f"map/{vhost}?queue=mail&exchange=events") == 400
 

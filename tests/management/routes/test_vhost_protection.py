@@ -16,7 +16,8 @@ def test_the_routes_protect_and_other_changes_keep_it(api, vhost, new_user):
     assert new_user("policymaker", vhost).status("DELETE", path) == 401
     answer = api.send("DELETE", f"vhosts/{vhost}")
     assert answer.status == 412
-    assert answer.json == {"error": "precondition_failed", "reason": REASON.format(vhost)}
+    as_in_rabbitmq = {"error": "precondition_failed", "reason": REASON.format(vhost)}
+    assert answer.json == as_in_rabbitmq | {"code": "protected", "parameters": {}}
     shown = api.get(f"vhosts/{vhost}")
     assert shown["protected_from_deletion"] is shown["metadata"]["protected_from_deletion"] is True
     api.delete(path)

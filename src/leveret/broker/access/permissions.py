@@ -6,7 +6,7 @@ from typing import Final
 from msgspec.structs import replace
 
 from leveret.broker.errors import RefusalError
-from leveret.broker.patterns import Pattern, PatternTooSlowError
+from leveret.broker.patterns import PatternTooSlowError, pattern_in
 from leveret.broker.records import PermissionRecord, TopicPermissionRecord
 
 CONFIGURE: Final = "configure"
@@ -18,9 +18,9 @@ _VARIABLE = re.compile(r"\{(username|vhost|client_id)\}")
 
 
 class _Rule:
-    def __init__(self, text: str) -> None:
+    def __init__(self, right: str, text: str) -> None:
         # An empty pattern would match everything. RabbitMQ takes it to mean nothing.
-        self._pattern = None if text == ".*" else Pattern(text or "^$")
+        self._pattern = None if text == ".*" else pattern_in(right, text or "^$")
         self._decisions: dict[str, bool] = {}
 
     def allows(self, name: str) -> bool:
@@ -43,7 +43,9 @@ class Permission:
 
     def __init__(self, record: PermissionRecord) -> None:
         self.record = record
-        self._rules = {right: _Rule(getattr(record, right)) for right in (CONFIGURE, WRITE, READ)}
+        self._rules = {
+            right: _Rule(right, getattr(record, right)) for right in (CONFIGURE, WRITE, READ)
+        }
 
     def allows(self, right: str, name: str) -> bool:
         return self._rules[right].allows(name)
@@ -63,7 +65,9 @@ class TopicPermission:
             patterns = {key: text.replace(r"\.", "[./]") for key, text in patterns.items()}
         patterns["client_id"] = re.escape("{client_id}" if client_id is None else client_id)
         self._rules = {
-            right: _Rule(_VARIABLE.sub(lambda found: patterns[found[1]], getattr(record, right)))
+            right: _Rule(
+                right, _VARIABLE.sub(lambda found: patterns[found[1]], getattr(record, right))
+            )
             for right in (WRITE, READ)
         }
         used = _VARIABLE.findall(f"{record.write} {record.read}")

@@ -42,7 +42,7 @@ def read_backoff(arguments: Arguments) -> Backoff | None:
     min_ms, max_ms = arguments.duration_ms(_MIN), arguments.duration_ms(_MAX)
     multiplier = arguments.number(_MULTIPLIER)
     if multiplier is not None and multiplier < 1:
-        raise arguments.invalid(_MULTIPLIER, "it must be at least 1")
+        raise arguments.invalid(_MULTIPLIER, "it must be at least 1").because("too_small", min=1)
     if not min_ms or kind == "disabled":
         return None
     return Backoff(kind, min_ms, WAIT_MS_MAX if max_ms is None else max_ms, multiplier)
@@ -52,4 +52,5 @@ def require_ordered_bounds(arguments: Arguments) -> None:
     """Only where both were written together: a policy's maximum may cap an argument's minimum."""
     min_ms, max_ms = arguments.duration_ms(_MIN), arguments.duration_ms(_MAX)
     if min_ms is not None and max_ms is not None and max_ms < min_ms:
-        raise arguments.invalid(_MAX, f"{max_ms} is less than the minimum, {min_ms}")
+        refusal = arguments.invalid(_MAX, f"{max_ms} is less than the minimum, {min_ms}")
+        raise refusal.because("too_small", min=min_ms)

@@ -19,7 +19,11 @@ def key_in_header(message: Message, name: bytes) -> bytes:
 def require_valid_key(message: Message, name: bytes) -> None:
     value = header(message.properties, name)
     if len(value) and value[0] not in b"VSx" and not is_integer(value):
-        raise precondition_failed(
-            f"invalid header '{name[1:].decode()}': expected a string or an integer,"
-            f" got {type_name(value)}"
+        raise (
+            precondition_failed(
+                f"invalid header '{name[1:].decode()}': expected a string or an integer,"
+                f" got {type_name(value)}"
+            )
+            .because("wrong_type", expected="string")
+            .at(f"properties.headers.{name[1:].decode()}")
         )

@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+from leveret.broker.errors import RefusalError
 from leveret.cli.api import ApiError
 from leveret.cli.ctl.output import Value
 from leveret.cli.ctl.portability import obstacles
@@ -91,6 +92,9 @@ def _import(call: Call) -> None:
         definitions = parse_json(to_strict_json(text))
     except OSError as error:
         raise CommandError(f"cannot read {name}: {cause(error)}", Status.BAD_DATA) from None
+    except RefusalError as refusal:
+        fault = refusal.detail.removeprefix("not_json: ")
+        raise CommandError(f"{name} is not valid JSON: {fault}", Status.BAD_DATA) from None
     except (ValueError, RecursionError) as error:
         raise CommandError(f"{name} is not valid JSON: {error}", Status.BAD_DATA) from None
     if not isinstance(definitions, dict):

@@ -37,7 +37,7 @@ from leveret.message.table import to_bytes, to_text
 
 # A node that falls silent loses its link sooner. This is for one that is merely very slow.
 _SHARE_SECONDS = 20
-_PRESENTATION = ("columns", "disable_stats", "sort", "sort_reverse", "page", "page_size")
+_PRESENTATION = ("columns", "disable_stats", "sort", "sort_reverse", "page", "page_size", "unknown")
 
 _T = TypeVar("_T")
 

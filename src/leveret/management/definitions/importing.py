@@ -6,7 +6,7 @@ As in RabbitMQ, a queue or an exchange that exists stays as it is; anything else
 import logging
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TypeVar, cast
+from typing import TypeVar
 
 from msgspec.structs import astuple, replace
 
@@ -18,7 +18,7 @@ from leveret.broker.records import PermissionRecord, PolicyRecord, TopicPermissi
 from leveret.broker.vhost import VirtualHost
 from leveret.management.definitions import changes
 from leveret.management.definitions.plan import NewBinding, NewExchange, NewQueue, Plan
-from leveret.management.definitions.syntax import NotJsonError, to_strict_json
+from leveret.management.definitions.syntax import to_strict_json
 from leveret.management.handling.call import Shared
 from leveret.runtime.pending import NotYetError, Pending
 
@@ -36,7 +36,7 @@ async def import_definitions(
     broker = shared.context.broker
     async with shared.importing:
         plan = Plan(broker, importer, only_vhost)
-        await plan.read(await _strict_json(shared, text), shared.pacer)
+        await plan.read(await shared.context.off_loop(partial(to_strict_json, text)), shared.pacer)
         await _apply_settings(shared, plan, importer)
         await _apply_parameters(shared, plan.parameters)
         await _apply_policies(shared, plan.policies.values())
@@ -53,16 +53,6 @@ async def import_definitions(
         )
     for warning in plan.warnings:
         broker.hint_log.warning("In the imported definitions, %s.", warning)
-
-
-async def _strict_json(shared: Shared, text: bytes | bytearray) -> bytes:
-    job = shared.context.broker.scheduler.offload(partial(to_strict_json, text))
-    await shared.context.wait(job.finished)
-    if isinstance(job.error, NotJsonError):
-        raise precondition_failed(f"not_json: {job.error}")
-    if job.error is not None:
-        raise job.error
-    return cast(bytes, job.result)
 
 
 async def _apply_settings(shared: Shared, plan: Plan, importer: User) -> None:

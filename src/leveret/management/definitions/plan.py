@@ -14,7 +14,7 @@ from leveret.broker.arguments import Arguments
 from leveret.broker.binding import Binding
 from leveret.broker.broker import Broker, require_valid_vhost
 from leveret.broker.declarations import RESERVED_PREFIX, require_valid_flags
-from leveret.broker.errors import RefusalError, describe, precondition_failed
+from leveret.broker.errors import RefusalError, describe, no_such, precondition_failed
 from leveret.broker.exchange import Exchange, make_matcher
 from leveret.broker.parameters import CLUSTER_NAME
 from leveret.broker.policies import Policy
@@ -112,17 +112,21 @@ class Plan:
                     add(from_json(raw, shape))
                 except RefusalError as refusal:
                     entry = f"{section}[{index}]{file.label_of(raw)}"
-                    raise precondition_failed(f"{entry}: {refusal.detail}") from None
+                    named = refusal.reworded(f"{entry}: {refusal.detail}")
+                    cause = refusal.cause or "invalid"
+                    raise named.because(cause, **refusal.parameters, entry=entry) from None
 
     def _vhost(self, named: str | None) -> VhostRecord:
         name = self._only_vhost or named
         if name is None:
             raise precondition_failed(
                 "it names no vhost; import one vhost's file at /api/definitions/{vhost}"
-            )
+            ).because("needs_vhost")
         record = self._vhost_if_any(name)
         if record is None:
-            raise precondition_failed(f"no vhost '{name}'")
+            raise precondition_failed(f"no vhost '{name}'").because(
+                "not_found", kind="vhost", name=name
+            )
         return record
 
     def _vhost_if_any(self, name: str) -> VhostRecord | None:
@@ -133,7 +137,9 @@ class Plan:
 
     def _user(self, name: str) -> str:
         if name not in self.users and name not in self._broker.users.by_name:
-            raise precondition_failed(f"no user '{name}'")
+            raise precondition_failed(f"no user '{name}'").because(
+                "not_found", kind="user", name=name
+            )
         return name
 
     def _add_vhost(self, entry: file.VhostEntry) -> None:
@@ -226,7 +232,7 @@ class Plan:
         if 0 <= vhost.queues_max < total and vhost.name not in self._limited_by_file:
             raise precondition_failed(
                 f"queue limit in vhost '{vhost.name}' ({vhost.queues_max}) is reached"
-            )
+            ).because("limit_reached", kind="queue", limit=vhost.queues_max)
 
     def _add_exchange(self, entry: file.ExchangeEntry) -> None:
         if entry.name in BUILT_IN_EXCHANGES:
@@ -237,7 +243,7 @@ class Plan:
             return
         vhost = self._vhost(entry.vhost).name
         if entry.type is None:
-            raise precondition_failed("it names no type")
+            raise precondition_failed("it names no type").because("required").at("type")
         flags = (
             file.flag(entry.durable, True),
             file.flag(entry.auto_delete),
@@ -262,7 +268,7 @@ class Plan:
             is_queue = kind == "queue"
             if not (self._has_queue(vhost, name) if is_queue else self._exchange(vhost, name)):
                 if not name.startswith(RESERVED_PREFIX):
-                    raise precondition_failed(f"no {describe(kind, name, vhost)}")
+                    raise no_such(kind, name, vhost)
                 self.left_out += 1
                 return
         key, table = entry.key(), to_table(entry.arguments)

@@ -41,7 +41,10 @@ def limit_fields(names: dict[str, str], limits: Limits) -> dict[str, Any]:
     given = dict(limits or {})
     for name in given:
         if name not in names:
-            raise precondition_failed(f"'{name}' is not a limit; there are {' and '.join(names)}")
+            refusal = precondition_failed(
+                f"'{name}' is not a limit; there are {' and '.join(names)}"
+            )
+            raise refusal.because("unknown_key", key=name).at(name)
     return {names[name]: max(value, UNLIMITED) for name, value in given.items()}
 
 
@@ -122,7 +125,8 @@ class PolicyBody(Struct, kw_only=True):
         require_valid_mirroring(self.definition)
         priority = int(self.priority)
         if priority != self.priority:
-            raise precondition_failed("a policy's priority must be a whole number")
+            refusal = precondition_failed("a policy's priority must be a whole number")
+            raise refusal.because("wrong_type", expected="integer").at("priority")
         # RabbitMQ's policies take any duration, and people write a huge one for "never".
         definition = self.definition | {
             key: min(value, TTL_MS_MAX)
@@ -154,7 +158,7 @@ class BindingBody(Struct, kw_only=True):
     arguments: Arguments = None
 
     def key(self) -> str:
-        return require_short("a routing key", self.routing_key or "")
+        return require_short("a routing key", self.routing_key or "", "routing_key")
 
 
 def is_set(flag: Flag) -> bool:

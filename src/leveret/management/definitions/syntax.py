@@ -10,6 +10,8 @@ from collections.abc import Iterator
 
 import msgspec
 
+from leveret.management.json_faults import not_json, syntax_fault
+
 _COMMENT = rb"//[^\n]*+|/\*.*?(?:\*/|\Z)"
 _CLOSING = rb"(?:\s|%s)*+[\]}]" % _COMMENT
 _ESCAPE = rb'\\["\\/bfnrt]|\\u[0-9a-fA-F]{4}'
@@ -24,18 +26,14 @@ _IN_STRING = re.compile(rb"""(%s)|\\?(')|([\\"\x00-\x1f])""" % _ESCAPE)
 _FOREIGN_CONSTANT = re.compile(rb"NaN|Infinity|True|False|None")
 
 
-class NotJsonError(ValueError):
-    """Says where and what the fault is. It quotes no string, since the file holds secrets."""
-
-
 def to_strict_json(data: bytes | bytearray) -> bytes:
-    """An empty file stands for an empty object."""
+    """An empty file stands for an empty object. A refusal gives the place of the fault."""
     encoding = json.detect_encoding(bytes(data[:4]))  # PowerShell saves UTF-16.
     try:
         text = data.decode(encoding).encode()
     except UnicodeDecodeError as error:
         before = error.object[: error.start].decode(encoding, "replace")
-        raise NotJsonError(f"{_position(before)}: the text is not UTF-8") from None
+        raise not_json(before, "the text is not UTF-8") from None
     if not text or _fault(text) is None:
         return text or b"{}"
     strict = b"".join(piece for _, piece in _pieces(text))
@@ -47,7 +45,7 @@ def to_strict_json(data: bytes | bytearray) -> bytes:
             text = text[: start + offset]
             break
         offset -= len(piece)
-    raise NotJsonError(f"{_position(text.decode(errors='ignore'))}: {problem}")
+    raise not_json(text.decode(errors="ignore"), problem)
 
 
 def _pieces(text: bytes) -> Iterator[tuple[int, bytes]]:
@@ -70,15 +68,7 @@ def _fault(text: bytes) -> tuple[int, str] | None:
     except RecursionError:
         return 0, "values are nested too deeply"
     except msgspec.DecodeError as error:
-        found = re.fullmatch(r"JSON is malformed: (.*) \(byte (\d+)\)", str(error))
-        if found is None:
-            return len(text), "the text ends too early"
-        offset = int(found[2])
+        offset, problem = syntax_fault(error, text)
         constant = _FOREIGN_CONSTANT.match(text, offset)
-        return offset, f"JSON has no {constant[0].decode()}" if constant else found[1]
+        return offset, f"JSON has no {constant[0].decode()}" if constant else problem
     return None
-
-
-def _position(before: str) -> str:
-    line, column = before.count("\n") + 1, len(before) - before.rfind("\n")
-    return f"line {line}, column {column}"

@@ -43,6 +43,8 @@ class Shared:
         self.sampler = Sampler(context, self.pacer)
         self.tokens = Tokens()
         self.importing = asyncio.Lock()
+        self.conditional_changes = asyncio.Lock()
+        self.user_changes = asyncio.Lock()  # So that two cannot each remove the last but one.
         self.large_bodies = asyncio.Semaphore(_LARGE_BODIES_AT_ONCE)
         self.browsing = asyncio.Semaphore(_LARGE_BODIES_AT_ONCE)
         self.relay: Relay | None = None  # In a cluster.
@@ -102,6 +104,7 @@ class Call:
         self.query = dict(reversed(asked.query))  # The first of a name counts.
         self.path = path  # The values of the route's `{variables}`.
         self.user = user
+        self.body: object = None  # Once it has been read.
         self.is_relayed = asked.request is None
         is_alone = self.is_relayed or self.query.get("scope") == "node"
         self.relay = None if is_alone else shared.relay  # If it answers for the whole cluster.
@@ -146,6 +149,10 @@ class Call:
 
     def flag(self, name: str) -> bool:
         return self.query.get(name) == "true"
+
+    def wants_nulls(self) -> bool:
+        """Whether a figure that is not known should be null. Typed clients need a number."""
+        return self.query.get("unknown") == "null"
 
     def integer(self, name: str, default: int) -> int:
         return whole_number(name, self.query[name]) if name in self.query else default

@@ -77,7 +77,8 @@ async def _file_field(request: web.BaseRequest) -> Callable[[int], Awaitable[byt
 
 def _too_large(route: Route) -> ApiError:
     reason = f"the body may have {route.body_bytes_max} bytes"
-    return ApiError(413, Problem("payload_too_large", reason))
+    error = ApiError(413, Problem("payload_too_large", reason))
+    return error.because("too_long", bytes_max=route.body_bytes_max)
 
 
 def json_response(

@@ -28,6 +28,7 @@ _LACKS = {
     Right.MANAGEMENT: "Not management user",
     Right.POLICYMAKER: "User not authorised to access object",
     Right.MONITORING: "Not monitor user",
+    Right.POLICYMAKER_OR_MONITORING: "Not monitor user",
     Right.ADMINISTRATOR: "Not administrator user",
 }
 _PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-IP", "Via")
@@ -99,6 +100,13 @@ async def _log_in(shared: Shared, request: web.BaseRequest, is_known: bool) -> U
     return login.user
 
 
+def keep_session(call: Call, record: UserRecord) -> None:
+    """Let the request's token outlast the change that it is about to make to its own user."""
+    token = None if call.is_relayed else bearer_token(call.request)
+    if token is not None and record.name == call.user.name:
+        call.shared.tokens.extend_to(token, record.password_hash)
+
+
 def require_tag(user: User, right: Right) -> None:
     if right is not Right.ANYONE and not user.has_tag(*right.value):
         raise not_authorised(_LACKS[right])
@@ -111,6 +119,7 @@ def require_right(call: Call) -> None:
     if "vhost" in call.path and route.checks_vhost:
         if call.path["vhost"] not in call.broker.vhosts:
             unknown = ApiError(404, Problem("not_found", "vhost_not_found"))
+            unknown.because("not_found", kind="vhost", name=call.path["vhost"])
             raise unknown if route.method in ("PUT", "POST") else missing()
         if not user.has_tag(ADMINISTRATOR) and not user.may_enter(call.path["vhost"]):
             raise outside_vhost()

@@ -1,8 +1,9 @@
 """What a route is. Routing, the check of rights and the OpenAPI description all read this."""
 
 import inspect
+import re
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, Generic, TypeVar
 from urllib.parse import unquote
@@ -11,6 +12,8 @@ from leveret.broker.access import users
 from leveret.management.errors import ApiError, Problem, bad_request, missing
 
 JSON = "application/json"
+DRY_RUN_PREFIX = "/api/dry-run/"
+NAME_MARK = "~"
 BODY_BYTES_MAX = 256 << 10
 
 Handler = Callable[..., Awaitable[object]]
@@ -26,6 +29,7 @@ class Right(Enum):
     MANAGEMENT = (users.MANAGEMENT, users.POLICYMAKER, users.MONITORING, users.ADMINISTRATOR)
     POLICYMAKER = (users.POLICYMAKER, users.ADMINISTRATOR)
     MONITORING = (users.MONITORING, users.ADMINISTRATOR)
+    POLICYMAKER_OR_MONITORING = (users.POLICYMAKER, users.MONITORING, users.ADMINISTRATOR)
     ADMINISTRATOR = (users.ADMINISTRATOR,)
 
 
@@ -69,6 +73,17 @@ class Route:
     checks_vhost: bool = True
     body_bytes_max: int = BODY_BYTES_MAX
     media_type: str = JSON
+    # Gives the definition at the path, or None, for `ETag`, `If-Match` and `If-None-Match`.
+    version: Callable[[Any], object] | None = None
+    has_dry_run: bool = False  # Then its handler also serves the path under `DRY_RUN_PREFIX`.
+
+    def is_dry_run(self) -> bool:
+        return self.has_dry_run and self.path.startswith(DRY_RUN_PREFIX)
+
+    def with_dry_run(self) -> list["Route"]:
+        """A dry run has a path of its own, so that a broker that knows none answers 404."""
+        path = DRY_RUN_PREFIX + self.path.removeprefix("/api/")
+        return [self, replace(self, path=path)] if self.has_dry_run else [self]
 
     def body_type(self) -> Any:
         return self.handler.__annotations__.get("body")
@@ -92,7 +107,7 @@ class Routes(list[Route]):
 
         def register(handler: _H) -> _H:
             method, path = target.split()
-            self.append(Route(method, path, right, handler, **options))
+            self.extend(Route(method, path, right, handler, **options).with_dry_run())
             return handler
 
         return register
@@ -106,8 +121,13 @@ class Router:
             segments = route.segments()
             self._by_length.setdefault(len(segments), []).append((segments, route))
 
-    def find(self, method: str, raw_path: str) -> tuple[Route, dict[str, str]]:
-        """The path is split before it is decoded, since names may hold slashes."""
+    def find(
+        self, method: str, raw_path: str, has_marks: bool = False
+    ) -> tuple[Route, dict[str, str]]:
+        """The path is split before it is decoded, since names may hold slashes.
+
+        With `has_marks`, a segment that begins with `NAME_MARK` is the name that follows the mark.
+        """
         try:
             given = [
                 unquote(part, errors="strict") for part in raw_path.removesuffix("/").split("/")[1:]
@@ -117,7 +137,7 @@ class Router:
             raise bad_request("the path is not UTF-8") from None
         allowed = set()
         for segments, route in self._by_length.get(len(given), []):
-            values = _match(segments, given)
+            values = _match(segments, given, NAME_MARK if has_marks else "")
             if values is not None:
                 if route.method == ("GET" if method == "HEAD" else method):
                     return route, values
@@ -128,11 +148,15 @@ class Router:
         raise ApiError(405, Problem("method_not_allowed", f"Use {methods}"), {"Allow": methods})
 
 
-def _match(segments: list[str], given: list[str]) -> dict[str, str] | None:
+def without_marks(raw_path: str) -> str:
+    return re.sub(f"/({NAME_MARK}|%7[Ee])", "/", raw_path)
+
+
+def _match(segments: list[str], given: list[str], mark: str) -> dict[str, str] | None:
     values = {}
     for segment, text in zip(segments, given, strict=True):
         if segment[0] == "{":
-            values[segment[1:-1]] = text
+            values[segment[1:-1]] = text.removeprefix(mark)
         elif segment != text:
             return None
     return values

@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from leveret.broker.access.users import User
 
@@ -14,7 +14,7 @@ _TOKENS_MAX = 10_000
 @dataclass(frozen=True)
 class _Grant:
     user: User
-    password_hash: str
+    password_hashes: tuple[str, ...]  # It holds while the user has one of these.
     is_loopback: bool
     expires_at_ms: int
 
@@ -32,7 +32,7 @@ class Tokens:
         elif len(self._grants) >= _TOKENS_MAX:
             del self._grants[next(iter(self._grants))]
         token = secrets.token_urlsafe(32)
-        grant = _Grant(user, user.record.password_hash, is_loopback, expires_at_ms)
+        grant = _Grant(user, (user.record.password_hash,), is_loopback, expires_at_ms)
         self._grants[_digest(token)] = grant
         return token
 
@@ -44,7 +44,13 @@ class Tokens:
         # A login that only loopback may make, such as guest's, must not be carried elsewhere.
         if grant.is_loopback and not is_loopback:
             return None
-        return grant.user if grant.user.record.password_hash == grant.password_hash else None
+        return grant.user if grant.user.record.password_hash in grant.password_hashes else None
+
+    def extend_to(self, token: str, password_hash: str) -> None:
+        """Let a token hold under the password that its user is about to be given, too."""
+        if (grant := self._grants.get(_digest(token))) is not None:
+            hashes = grant.user.record.password_hash, password_hash
+            self._grants[_digest(token)] = replace(grant, password_hashes=hashes)
 
     def revoke(self, token: str) -> None:
         self._grants.pop(_digest(token), None)

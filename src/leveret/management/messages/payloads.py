@@ -59,7 +59,7 @@ class Head(Struct):
 
 def new_message(exchange: str, key: str, properties: Properties) -> Message:
     require_short("an exchange name", exchange)
-    require_short("a routing key", key)
+    require_short("a routing key", key, "routing_key")
     return Message(make_address(exchange, key), encode_properties(properties), b"")
 
 
@@ -76,12 +76,13 @@ def encode_properties(properties: Properties) -> bytes:
     named = {name: value for name, value in asdict(properties).items() if value is not UNSET}
     for name, value in named.items():
         if isinstance(value, str):
-            require_short(name, value)
+            require_short(name, value, f"properties.{name}")
     if named.get("timestamp") and named["timestamp"] >> 64:
-        raise precondition_failed("timestamp must fit in 64 bits")
+        refusal = precondition_failed("timestamp must fit in 64 bits")
+        raise refusal.because("too_large", max=(1 << 64) - 1).at("properties.timestamp")
     if named.get("headers") is not None:
         named["headers"] = dict(named["headers"])
-        to_table(named["headers"])  # Refuses what a table cannot hold.
+        to_table(named["headers"], "properties.headers")  # Refuses what a table cannot hold.
     encoded = named_properties.encode_properties(named)
     if len(encoded) > TABLE_BYTES_MAX:
         raise precondition_failed(f"the properties may have {TABLE_BYTES_MAX} bytes")

@@ -68,10 +68,12 @@ class RequestSession:
         """Whether it was routed. Returns when a confirm would be sent."""
         call, store = self._call, self._broker.store
         if len(body) > self._broker.limits.body_bytes_max:
-            raise precondition_failed(
+            refusal = precondition_failed(
                 f"message size {len(body)} is larger than configured max size"
                 f" {self._broker.limits.body_bytes_max}"
             )
+            bytes_max = self._broker.limits.body_bytes_max
+            raise refusal.because("too_long", bytes_max=bytes_max).at("payload")
         message.scan()
         writer = None
         if len(body) > store.limits.inline_body_bytes_max:
@@ -122,7 +124,7 @@ class RequestSession:
     def _require_open_gate(self) -> None:
         gate = self._broker.gate
         if gate.alarm is not None:
-            raise unavailable(f"the broker is {gate.alarm}")
+            raise unavailable(f"the broker is {gate.alarm}").because("alarm")
         if gate.is_closed():
             raise NotYetError(gate.changed())
 

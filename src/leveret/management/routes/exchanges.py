@@ -28,6 +28,11 @@ def exchange_in_path(call: Call) -> exchange.Exchange:
     return found(call.vhost().exchanges.get(exchange_name(call.path["name"])))
 
 
+def _version(call: Call) -> int | None:
+    of = call.vhost().exchanges.get(exchange_name(call.path["name"]))
+    return None if of is None else of.id
+
+
 @routes.add("GET /api/exchanges/{vhost}", Right.MANAGEMENT)
 @routes.add("GET /api/exchanges", Right.MANAGEMENT)
 async def list_exchanges(call: Call) -> Listing[Exchange]:
@@ -55,7 +60,7 @@ async def get_exchange(call: Call) -> ExchangeInFull:
     return ExchangeInFull(**asdict(view), incoming=[], outgoing=[])
 
 
-@routes.add("PUT /api/exchanges/{vhost}/{name}", Right.MANAGEMENT)
+@routes.add("PUT /api/exchanges/{vhost}/{name}", Right.MANAGEMENT, version=_version)
 async def put_exchange(call: Call, body: ExchangeBody) -> Stored:
     """Declare an exchange."""
     name = exchange_name(new_name("exchange", call.path["name"]))

@@ -103,7 +103,7 @@ def served_here(call: Call, queue: Queue) -> Queue:
     """The rest of the request runs at its home."""
     call.require_at(node_of(call, queue))
     if queue.remote is not None:
-        raise unavailable(f"{queue.description()} has no leader")
+        raise unavailable(f"{queue.description()} has no leader").because("no_leader")
     return queue
 
 

@@ -16,6 +16,7 @@ from leveret.management.http.routing import Right, Routes
 from leveret.management.json_codec import Table, from_table
 from leveret.management.routes.exchanges import exchange_name
 from leveret.management.statistics.readings import consumer_count
+from leveret.management.views.copies import is_served_here
 from leveret.management.views.topology import destination_type, queue_type
 
 NODES_MAX = 150
@@ -34,8 +35,9 @@ class MapNode(Struct):
     kind: str
     name: str
     type: str
-    messages: int = 0
-    consumers: int = 0
+    messages: int | None = 0
+    consumers: int | None = 0
+    internal: bool = False
 
 
 class MapEdge(Struct):
@@ -64,6 +66,9 @@ class _Step(Struct, frozen=True):
     arguments: bytes = b""
 
 
+_Fallbacks = dict[Destination, list[_Step]]  # The alternate and dead-letter routes into each node.
+
+
 class _FullError(Exception):
     pass
 
@@ -71,8 +76,9 @@ class _FullError(Exception):
 class _Drawing:
     """Every look at the broker adds a node or an edge, or repeats one, so the work is bounded."""
 
-    def __init__(self, vhost: VirtualHost) -> None:
+    def __init__(self, vhost: VirtualHost, fallbacks: _Fallbacks) -> None:
         self._vhost = vhost
+        self._fallbacks = fallbacks
         self.indexes: dict[Destination, int] = {}
         self.steps: dict[_Step, None] = {}
 
@@ -109,29 +115,50 @@ class _Drawing:
                 self.spread([queue])
 
     def _into(self, node: Destination) -> Iterator[_Step]:
-        return (_Step(b.source, node, "binding", b.key, b.arguments) for b in node.inbound)
+        yield from self._fallbacks.get(node, ())
+        yield from (_Step(b.source, node, "binding", b.key, b.arguments) for b in node.inbound)
 
     def _out_of(self, node: Destination) -> Iterator[_Step]:
-        exchanges, queues = self._vhost.exchanges, self._vhost.queues
+        if (fallback := _fallback_of(self._vhost, node)) is not None:
+            yield fallback
         if isinstance(node, Exchange):
-            if node.alternate and node.alternate in exchanges:
-                yield _Step(node, exchanges[node.alternate], "alternate")
             for each in node.bindings.values():
                 yield _Step(node, each.destination, "binding", each.key, each.arguments)
-        elif isinstance(node, Queue):
-            name, key = node.options.dead_letter_exchange, node.options.dead_letter_key
-            if name == "" and key is not None and key in queues:
-                yield _Step(node, queues[key], "dead_letter")
-            elif name and name in exchanges:
-                yield _Step(node, exchanges[name], "dead_letter", key or "")
 
 
-def _node(of: Destination) -> MapNode:
+def _fallback_of(vhost: VirtualHost, node: Destination) -> _Step | None:
+    """An exchange's step to its alternate, or the step that a queue's dead letters take."""
+    exchanges, queues = vhost.exchanges, vhost.queues
+    if isinstance(node, Exchange) and node.alternate is not None and node.alternate in exchanges:
+        return _Step(node, exchanges[node.alternate], "alternate")
+    if isinstance(node, Queue):
+        name, key = node.options.dead_letter_exchange, node.options.dead_letter_key
+        if name == "" and key is not None and key in queues:
+            return _Step(node, queues[key], "dead_letter")
+        if name and name in exchanges:
+            return _Step(node, exchanges[name], "dead_letter", key or "")
+    return None
+
+
+async def _fallbacks(call: Call) -> _Fallbacks:
+    vhost, into = call.vhost(), _Fallbacks()
+    nodes: list[Destination] = [*vhost.exchanges.values(), *vhost.queues.values()]
+    async for batch in call.pacer.batches(nodes):
+        for step in filter(None, [_fallback_of(vhost, node) for node in batch]):
+            steps = into.setdefault(step.destination, [])
+            if len(steps) <= EDGES_MAX:
+                steps.append(step)
+    return into
+
+
+def _node(call: Call, of: Destination) -> MapNode:
     kind = destination_type(of)
+    if isinstance(of, Queue) and call.wants_nulls() and not is_served_here(of):
+        return MapNode(kind, of.name, queue_type(of), None, None)
     if isinstance(of, Queue):
         return MapNode(kind, of.name, queue_type(of), of.ready(), consumer_count(of))
     assert isinstance(of, Exchange)
-    return MapNode(kind, of.name, of.type)
+    return MapNode(kind, of.name, of.type, internal=of.internal)
 
 
 def _focus(call: Call) -> Destination | None:
@@ -160,10 +187,13 @@ async def get_map(call: Call) -> Map:
     """Exchanges, queues and the ways between them: all, or what leads to and from one of them."""
     if call.is_relayed:  # The node that draws it wants the figures of these.
         asked = map(call.vhost().queues.get, call.all_values(_FIGURES_OF))
-        return Map([_node(queue) for queue in asked if queue is not None], [], False)
+        return Map(
+            [_node(call, queue) for queue in asked if queue and is_served_here(queue)], [], False
+        )
     leading = await _leading_exchanges(call)
+    fallbacks = await _fallbacks(call)
     vhost, focus = call.vhost(), _focus(call)
-    drawing, is_truncated = _Drawing(vhost), False
+    drawing, is_truncated = _Drawing(vhost, fallbacks), False
     try:
         if focus is None:
             drawing.spread(leading)
@@ -195,4 +225,4 @@ async def _nodes(call: Call, drawn: list[Destination]) -> list[MapNode]:
         for node in share.nodes
         if remote.get(node.name) == home
     }
-    return [known.get((node.kind, node.name), node) for node in map(_node, drawn)]
+    return [known.get((node.kind, node.name), node) for node in (_node(call, of) for of in drawn)]

@@ -9,7 +9,7 @@ from msgspec import Meta, Raw, Struct, field
 
 from leveret.broker import subscription, topology
 from leveret.broker.errors import Code, RefusalError
-from leveret.management.errors import bad_request
+from leveret.management.errors import bad_request, in_field
 from leveret.management.handling.call import Call, whole_number
 from leveret.management.http.routing import BODY_BYTES_MAX, Flush, Right, Routes, Stream
 from leveret.management.json_codec import from_json
@@ -89,7 +89,7 @@ async def _payload(call: Call, body: Publication) -> bytes:
         decode = partial(binascii.a2b_base64, strict_mode=True)
         return b"".join([decode(text[at : at + PIECE_BYTES]) async for at in starts])
     except ValueError:
-        raise bad_request("payload is not base 64") from None
+        raise bad_request("payload is not base 64").because("invalid").at("payload") from None
 
 
 @routes.add(
@@ -102,14 +102,15 @@ async def publish(call: Call, body: Publication) -> Routed:
     if len(body.properties) > BODY_BYTES_MAX:
         raise bad_request(f"properties may have {BODY_BYTES_MAX} bytes")
     is_empty = bytes(body.properties) in (b"[]", b"null")
-    properties = Properties() if is_empty else from_json(body.properties, Properties)
+    with in_field("properties"):
+        properties = Properties() if is_empty else from_json(body.properties, Properties)
     message = new_message(exchange_name(call.path["name"]), body.routing_key, properties)
     async with open_session(call) as session:
         try:
             return Routed(await session.publish(message, await _payload(call, body)))
         except RefusalError as refusal:
             if refusal.code == Code.NOT_FOUND:  # RabbitMQ's status for this one route.
-                raise bad_request(f"404 {refusal}") from None
+                raise refusal.reworded(f"404 {refusal}") from None
             raise
 
 

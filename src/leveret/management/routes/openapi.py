@@ -9,6 +9,7 @@ from leveret import __version__
 from leveret.management.errors import Problem
 from leveret.management.handling.listing import PAGE_SIZE_MAX, Listing, Page
 from leveret.management.http.routing import JSON, Right, Route, Stored, Stream, Upload
+from leveret.management.impact.report import Grown, Impact
 from leveret.management.json_codec import Table
 from leveret.management.routes.health import Healthy, Unhealthy
 from leveret.management.statistics.history import Details
@@ -36,6 +37,11 @@ _PARAMETERS = {
     "enable_queue_totals": ("boolean", "With `disable_stats`, keep the three message counts."),
     "if-unused": ("boolean", "Refuse if it has consumers, or bindings from it."),
     "if-empty": ("boolean", "Refuse if it has ready messages."),
+    "unknown": ("string", "With `null`, a figure that is not known is null, in place of 0."),
+    "at_most": ("string", "That of a dry run. Refuse with 409 if one of its totals has grown."),
+    "strict": ("boolean", "Refuse a file that is not meant for this scope, or has a misspelling."),
+    "report": ("boolean", "Also say what became of the message in each queue."),
+    "typed": ("boolean", "Add `typed_headers`."),
     "memory": ("boolean", "Add the field `memory`."),
     "offset": ("integer", "How many messages to pass over."),
     "count": ("integer", "How many messages to show; 10 by default."),
@@ -105,7 +111,8 @@ def describe(routes: list[Route]) -> Table:
 def _operation(route: Route, schemas: _Schemas) -> Table:
     operation: Table = {
         "operationId": re.sub(r"\W+", "_", f"{route.method.lower()} {route.path}").strip("_"),
-        "summary": route.summary(),
+        "summary": ("Only say what this would do: " if route.is_dry_run() else "")
+        + route.summary(),
         "tags": [route.handler.__module__.rpartition(".")[2]],
         "security": [{"basic": []}, {"bearer": []}, *([{}] if route.right is Right.ANYONE else [])],
         "x-user-tags": list(route.right.value),
@@ -135,6 +142,8 @@ def _query_parameter(name: str) -> Table:
 
 def _query(route: Route) -> list[str]:
     answer, names = route.answer_type(), list(route.query)
+    if route.has_dry_run and not route.is_dry_run() and Impact in get_args(answer):
+        names.append("at_most")
     if get_origin(answer) is Listing:
         names += _LIST_PARAMETERS
         answer = get_args(answer)[0]
@@ -149,6 +158,14 @@ def _responses(route: Route, schemas: _Schemas) -> Table:
 
     answer = route.answer_type()
     responses = {"default": with_json("Refused", schemas.of_answer(Problem))}
+    if route.has_dry_run:
+        if route.is_dry_run() or Impact in get_args(answer):
+            responses["200"] = with_json("What it removes", schemas.of_answer(Impact))
+        if route.is_dry_run():
+            return responses
+        responses["409"] = with_json("More than `at_most`", schemas.of_answer(Grown))
+        answer = next(kind for kind in get_args(answer) if kind is not Impact)
+        answer = None if answer is type(None) else answer
     if answer is Stored:
         responses["201"] = {"description": "Created"}
     if answer in (Stored, None):

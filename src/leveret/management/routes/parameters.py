@@ -36,6 +36,11 @@ def _is_operators(call: Call) -> bool:
     return call.route.path.startswith("/api/operator-policies")
 
 
+def _policy_version(call: Call) -> Policy | None:
+    policy = call.vhost().policies.by_name.get((_is_operators(call), call.path["name"]))
+    return None if policy is None else policy_view(policy.record)
+
+
 @routes.add("GET /api/operator-policies/{vhost}", Right.MANAGEMENT)
 @routes.add("GET /api/operator-policies", Right.MANAGEMENT)
 @routes.add("GET /api/policies/{vhost}", Right.MANAGEMENT)
@@ -45,16 +50,20 @@ async def list_policies(call: Call) -> Listing[Policy]:
     return listed(policies_in(call.vhosts(), _is_operators(call)))
 
 
-@routes.add("GET /api/operator-policies/{vhost}/{name}", Right.ADMINISTRATOR)
-@routes.add("GET /api/policies/{vhost}/{name}", Right.POLICYMAKER)
+@routes.add(
+    "GET /api/operator-policies/{vhost}/{name}", Right.ADMINISTRATOR, version=_policy_version
+)
+@routes.add("GET /api/policies/{vhost}/{name}", Right.POLICYMAKER, version=_policy_version)
 async def get_policy(call: Call) -> Policy:
     """One policy."""
     key = _is_operators(call), call.path["name"]
     return policy_view(found(call.vhost().policies.by_name.get(key)).record)
 
 
-@routes.add("PUT /api/operator-policies/{vhost}/{name}", Right.ADMINISTRATOR)
-@routes.add("PUT /api/policies/{vhost}/{name}", Right.POLICYMAKER)
+@routes.add(
+    "PUT /api/operator-policies/{vhost}/{name}", Right.ADMINISTRATOR, version=_policy_version
+)
+@routes.add("PUT /api/policies/{vhost}/{name}", Right.POLICYMAKER, version=_policy_version)
 async def put_policy(call: Call, body: PolicyBody) -> Stored:
     """Create or replace a policy. It has taken effect when this answers."""
     vhost, name, operator = call.vhost(), call.path["name"], _is_operators(call)
@@ -63,8 +72,10 @@ async def put_policy(call: Call, body: PolicyBody) -> Stored:
     return Stored(is_new)
 
 
-@routes.add("DELETE /api/operator-policies/{vhost}/{name}", Right.ADMINISTRATOR)
-@routes.add("DELETE /api/policies/{vhost}/{name}", Right.POLICYMAKER)
+@routes.add(
+    "DELETE /api/operator-policies/{vhost}/{name}", Right.ADMINISTRATOR, version=_policy_version
+)
+@routes.add("DELETE /api/policies/{vhost}/{name}", Right.POLICYMAKER, version=_policy_version)
 async def delete_policy(call: Call) -> None:
     """Delete a policy."""
     policy = await get_policy(call)
@@ -82,7 +93,8 @@ def _require_unmasked(value: object) -> None:
     """Or one that was read, changed and put back would lose its password unnoticed."""
     text = to_json(value).decode()
     if f":{MASK}@" in text or f"password={MASK}" in text:
-        raise bad_request(f"{MASK} only stands for a password; give the real one")
+        error = bad_request(f"{MASK} only stands for a password; give the real one")
+        raise error.because("masked_password")
 
 
 def _parameters(call: Call) -> list[Parameter]:
@@ -92,6 +104,22 @@ def _parameters(call: Call) -> list[Parameter]:
         if call.path.get("component") in (None, parameter.component)
         and call.path.get("name") in (None, parameter.name)
     ]
+
+
+def _parameter_version(call: Call) -> Parameter | None:
+    """As the user is shown it, or its tag would let them test guesses at a password."""
+    return next(iter(_parameters(call)), None)
+
+
+def _with_stored_passwords(call: Call, value: object) -> object:
+    """Put back each URI that the user was shown masked and has left as it was, if it is theirs."""
+    path = call.path
+    record = call.broker.parameters.by_key.get((path["vhost"], path["component"], path["name"]))
+    stored = None if record is None or record.set_by != call.user.name else changes.value_of(record)
+    if not (isinstance(stored, dict) and isinstance(value, dict)):
+        return value
+    shown = without_passwords(stored)
+    return value | {key: stored[key] for key in stored.keys() & value if value[key] == shown[key]}
 
 
 def _require_may_change(call: Call) -> None:
@@ -109,26 +137,27 @@ async def list_parameters(call: Call) -> Listing[Parameter]:
     return listed(_parameters(call))
 
 
-@routes.add(f"GET {_PARAMETER}", Right.POLICYMAKER)
+@routes.add(f"GET {_PARAMETER}", Right.POLICYMAKER, version=_parameter_version)
 async def get_parameter(call: Call) -> Parameter:
     """One parameter."""
     return found(next(iter(_parameters(call)), None))
 
 
-@routes.add(f"PUT {_PARAMETER}", Right.POLICYMAKER)
+@routes.add(f"PUT {_PARAMETER}", Right.POLICYMAKER, version=_parameter_version)
 async def put_parameter(call: Call, body: ParameterBody) -> Stored:
     """Store a parameter. A shovel's is checked, and starts it. Nothing runs a federation's."""
     _require_may_change(call)
     path, is_new = call.path, not _parameters(call)
-    parameter = changes.read_parameter(path["vhost"], path["component"], path["name"], body.value)
-    _require_unmasked(body.value)
+    value = _with_stored_passwords(call, body.value)
+    parameter = changes.read_parameter(path["vhost"], path["component"], path["name"], value)
+    _require_unmasked(value)
     if isinstance(parameter, ParameterRecord):
         parameter = call.broker.parameters.admit(parameter, call.user, call.broker.vhosts)
     await call.wait(changes.put_parameter(call.broker, parameter))
     return Stored(is_new)
 
 
-@routes.add(f"DELETE {_PARAMETER}", Right.POLICYMAKER)
+@routes.add(f"DELETE {_PARAMETER}", Right.POLICYMAKER, version=_parameter_version)
 async def delete_parameter(call: Call) -> None:
     """Delete a parameter."""
     _require_may_change(call)

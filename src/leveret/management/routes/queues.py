@@ -17,7 +17,7 @@ from leveret.management.json_codec import from_table, to_table
 from leveret.management.statistics.readings import consumer_count, lengths_of, queues_in
 from leveret.management.statistics.shares import with_shares
 from leveret.management.views.clients import consumer_views, is_listed_here
-from leveret.management.views.copies import node_of, queue_state
+from leveret.management.views.copies import is_served_here, node_of, queue_state
 from leveret.management.views.diagnosis import diagnosis_of
 from leveret.management.views.stats import MessageStats, message_figures
 from leveret.management.views.topology import (
@@ -25,6 +25,7 @@ from leveret.management.views.topology import (
     QueueInFull,
     queue_type,
     queue_view,
+    with_nulls,
 )
 
 _Fields = dict[str, Callable[[queue.Queue], object]]
@@ -43,13 +44,12 @@ _TOTALS: _Fields = {
     "messages_ready": lambda of: of.ready(),
     "messages_unacknowledged": lambda of: lengths_of(of)[1],
 }
-_QUICK: _Fields = {
-    **_DEFINITION,
+_FIGURES: _Fields = {
     **_TOTALS,
     "messages_delayed": lambda of: of.delayed(),
     "consumers": consumer_count,
 }
-_LIST_QUERY = ("enable_queue_totals", "needs_attention")
+_LIST_QUERY = ("enable_queue_totals", "needs_attention", "unknown")
 
 routes = Routes()
 
@@ -68,6 +68,11 @@ def queue_in_path(call: Call) -> queue.Queue:
     return found(call.vhost().queues.get(call.path["name"]))
 
 
+def _version(call: Call) -> int | None:
+    of = call.vhost().queues.get(call.path["name"])
+    return None if of is None else of.id
+
+
 @routes.add("GET /api/queues/{vhost}", Right.MANAGEMENT, query=_LIST_QUERY)
 @routes.add("GET /api/queues", Right.MANAGEMENT, query=_LIST_QUERY)
 async def list_queues(call: Call) -> Listing[Queue]:
@@ -76,14 +81,23 @@ async def list_queues(call: Call) -> Listing[Queue]:
     brief = [*_DEFINITION, *placed, *(_TOTALS if call.flag("enable_queue_totals") else ())]
     return Listing(
         queues_in(call.vhosts()),
-        queue_view,
+        lambda call, of: with_nulls(call, queue_view(call, of)),
         order=lambda of: by_names(of.vhost.name, of.name),
-        quick=_QUICK | placed | _rates(call),
+        quick=_DEFINITION | _figures(call) | placed | _rates(call),
         columns=brief if call.flag("disable_stats") else None,
         keeps=partial(_needs_attention, call) if call.flag("needs_attention") else None,
         text=lambda of: of.name,
         home=partial(node_of, call),
     )
+
+
+def _figures(call: Call) -> _Fields:
+    def if_known(read: Callable[[queue.Queue], object], of: queue.Queue) -> object:
+        return read(of) if is_served_here(of) else None
+
+    if not call.wants_nulls():
+        return _FIGURES
+    return {name: partial(if_known, read) for name, read in _FIGURES.items()}
 
 
 def _needs_attention(call: Call, of: queue.Queue) -> bool:
@@ -119,10 +133,10 @@ async def get_queue(call: Call) -> QueueInFull:
             whole.exclusive_consumer_tag = consumer.consumer_tag
         if consumer.activity_status == "single_active":
             whole.single_active_consumer_tag = consumer.consumer_tag
-    return whole
+    return with_nulls(call, whole)
 
 
-@routes.add("PUT /api/queues/{vhost}/{name}", Right.MANAGEMENT)
+@routes.add("PUT /api/queues/{vhost}/{name}", Right.MANAGEMENT, version=_version)
 async def put_queue(call: Call, body: PlacedQueueBody) -> Stored:
     """Declare a queue."""
     name = new_name("queue", call.path["name"])
@@ -131,7 +145,8 @@ async def put_queue(call: Call, body: PlacedQueueBody) -> Stored:
     is_new = name not in call.vhost().queues
     if is_new and body.node and call.context.cluster is not None:
         if body.node not in call.members():
-            raise bad_request(f"no node '{body.node}' in the cluster")
+            error = bad_request(f"no node '{body.node}' in the cluster")
+            raise error.because("not_found", kind="node", name=body.node).at("node")
         call.require_at(body.node)
 
     declared = await call.attempt(

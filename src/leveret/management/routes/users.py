@@ -1,13 +1,16 @@
 """Users, their limits and their permissions."""
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType, to_builtins
 from msgspec.structs import replace
 
 from leveret.broker.access import users
+from leveret.broker.access.permissions import CONFIGURE, READ, WRITE
 from leveret.broker.records import UNLIMITED, PermissionRecord, TopicPermissionRecord
 from leveret.management.definitions import changes
+from leveret.management.definitions.administrators import require_administrator_left
 from leveret.management.definitions.schemas import (
     USER_LIMITS,
+    LimitValue,
     PermissionBody,
     TopicPermissionBody,
     UserBody,
@@ -16,7 +19,9 @@ from leveret.management.definitions.schemas import (
 )
 from leveret.management.errors import bad_request, found, not_authorised
 from leveret.management.handling.call import Call
+from leveret.management.handling.conditions import require_conditions
 from leveret.management.handling.listing import Listing, listed
+from leveret.management.http.guard import keep_session
 from leveret.management.http.routing import Right, Routes, Stored
 from leveret.management.json_codec import require_short
 from leveret.management.routes.vhosts import LimitBody
@@ -31,12 +36,28 @@ from leveret.management.views.definitions import (
 )
 from leveret.runtime.pending import Pending
 
+_TOPICS = "/api/topic-permissions/{vhost}/{user}"
+
 routes = Routes()
 
 
 class Identity(Struct):
     name: str
     tags: tuple[str, ...]
+
+
+class Rights(Struct):
+    vhost: str
+    configure: bool
+    write: bool
+    read: bool
+
+
+class UserLimitsBody(Struct, rename="kebab", forbid_unknown_fields=True):
+    """A negative value lifts a limit. One that is left out stays as it is."""
+
+    max_connections: LimitValue | UnsetType = UNSET
+    max_channels: LimitValue | UnsetType = UNSET
 
 
 class UserNames(Struct):
@@ -60,14 +81,59 @@ def _grantee(call: Call) -> tuple[users.User, str]:
     user = call.broker.users.by_name.get(call.path["user"])
     vhost = call.broker.vhosts.get(call.path["vhost"])
     if user is None or vhost is None or vhost.deletion is not None:
-        raise bad_request("vhost_or_user_not_found")
+        kind = "user" if user is None else "vhost"
+        error = bad_request("vhost_or_user_not_found")
+        raise error.because("not_found", kind=kind, name=call.path[kind]).at(kind)
     return user, vhost.name
+
+
+def _stored(call: Call) -> list[users.User]:
+    """The user in the path, or nobody."""
+    user = call.broker.users.by_name.get(call.path["user"])
+    return [] if user is None else [user]
+
+
+def _user_version(call: Call) -> User | None:
+    return next(map(user_view, _stored(call)), None)
+
+
+def _limits_version(call: Call) -> dict[str, int] | None:
+    return next((limits_of(user.record) for user in _stored(call)), None)
+
+
+def _permission_version(call: Call) -> Permission | None:
+    return next(permissions_of(_stored(call), call.path["vhost"]), None)
+
+
+def _topics_version(call: Call) -> list[TopicPermission] | None:
+    """`If-None-Match` asks only that the exchange in the body has none yet."""
+    every = list(topic_permissions_of(_stored(call), call.path["vhost"]))
+    if isinstance(call.body, TopicPermissionBody) and "If-Match" not in call.request.headers:
+        return [each for each in every if each.exchange == call.body.exchange] or None
+    return every or None
 
 
 @routes.add("GET /api/whoami", Right.MANAGEMENT)
 async def who_am_i(call: Call) -> Identity:
     """The user who asks."""
     return Identity(call.user.name, call.user.record.tags)
+
+
+@routes.add("GET /api/whoami/permissions", Right.MANAGEMENT, query=("name",))
+async def list_own_rights(call: Call) -> list[Rights]:
+    """In each of the user's virtual hosts, their rights to `name`, or without it to anything."""
+
+    def may(right: str, vhost: str) -> bool:
+        permission = call.user.permissions.get(vhost)
+        if "name" in call.query or permission is None:
+            return call.user.may(right, vhost, call.query.get("name", ""))
+        return getattr(permission.record, right) not in ("", "^$")
+
+    entered = filter(call.user.may_enter, sorted(call.broker.vhosts))
+    return [
+        Rights(vhost, may(CONFIGURE, vhost), may(WRITE, vhost), may(READ, vhost))
+        async for vhost in call.pacer.each(entered)
+    ]
 
 
 @routes.add("GET /api/users", Right.ADMINISTRATOR)
@@ -82,43 +148,53 @@ async def list_users_without_permissions(call: Call) -> Listing[User]:
     return listed(user_view(user) for user in _users(call) if not user.permissions)
 
 
-@routes.add("GET /api/users/{user}", Right.ADMINISTRATOR)
+@routes.add("GET /api/users/{user}", Right.ADMINISTRATOR, version=_user_version)
 async def get_user(call: Call) -> User:
     """One user."""
     return user_view(_user(call))
 
 
-@routes.add("PUT /api/users/{user}", Right.ADMINISTRATOR)
+@routes.add("PUT /api/users/{user}", Right.ADMINISTRATOR, version=_user_version)
 async def put_user(call: Call, body: UserBody) -> Stored:
     """Create a user, or replace their password and tags."""
     hashed = await changes.hash_password(call.context, body.password)
-    current = call.broker.users.by_name.get(call.path["user"])
-    record = replace(body.record(call.path["user"], current.record if current else None), **hashed)
-    await call.wait(changes.put_user(call.broker, record, body.password))
+    async with call.shared.user_changes:
+        require_conditions(call)
+        name, everyone = call.path["user"], call.broker.users
+        current = everyone.by_name.get(name)
+        record = replace(body.record(name, current.record if current else None), **hashed)
+        require_administrator_left(everyone, call.user, {name: record})
+        keep_session(call, record)
+        await call.wait(changes.put_user(call.broker, record, body.password))
     return Stored(current is None)
 
 
-@routes.add("DELETE /api/users/{user}", Right.ADMINISTRATOR)
+@routes.add("DELETE /api/users/{user}", Right.ADMINISTRATOR, version=_user_version)
 async def delete_user(call: Call) -> None:
     """Delete a user, and close their connections."""
-    await call.wait(call.broker.users.delete(_user(call)))
+    async with call.shared.user_changes:
+        user = _user(call)
+        require_administrator_left(call.broker.users, call.user, {user.name: None})
+        await call.wait(call.broker.users.delete(user))
 
 
 @routes.add("POST /api/users/bulk-delete", Right.ADMINISTRATOR)
 async def delete_users(call: Call, body: UserNames) -> None:
     """Delete several users; none, if one of them does not exist."""
     everyone = call.broker.users
-    for name in body.users:
-        if name not in everyone.by_name:
-            raise bad_request(f"no user '{name}'")
-    deleted = Pending(True)
-    async for name in call.pacer.each(body.users):
-        if name in everyone.by_name:
-            deleted = deleted.joined(everyone.delete(everyone.by_name[name]))
-    await call.wait(deleted)
+    async with call.shared.user_changes:
+        for name in body.users:
+            if name not in everyone.by_name:
+                raise bad_request(f"no user '{name}'").because("not_found", kind="user", name=name)
+        require_administrator_left(everyone, call.user, dict.fromkeys(body.users))
+        deleted = Pending(True)
+        async for name in call.pacer.each(body.users):
+            if name in everyone.by_name:
+                deleted = deleted.joined(everyone.delete(everyone.by_name[name]))
+        await call.wait(deleted)
 
 
-@routes.add("GET /api/user-limits/{user}", Right.MANAGEMENT)
+@routes.add("GET /api/user-limits/{user}", Right.MANAGEMENT, version=_limits_version)
 @routes.add("GET /api/user-limits", Right.MANAGEMENT)
 async def list_user_limits(call: Call) -> Listing[UserLimits]:
     """The users who have limits. Without the monitoring tag, only the user who asks."""
@@ -127,6 +203,13 @@ async def list_user_limits(call: Call) -> Listing[UserLimits]:
     shown = _users(call) if call.monitors() else [call.user]
     every = (UserLimits(user.name, limits_of(user.record)) for user in shown)
     return listed(limits for limits in every if limits.value)
+
+
+@routes.add("PUT /api/user-limits/{user}", Right.ADMINISTRATOR, version=_limits_version)
+async def put_user_limits(call: Call, body: UserLimitsBody) -> None:
+    """Set several limits: all of them, or none if one is refused."""
+    fields = limit_fields(USER_LIMITS, to_builtins(body))
+    await call.wait(call.broker.users.put(replace(_user(call).record, **fields)))
 
 
 @routes.add("PUT /api/user-limits/{user}/{name}", Right.ADMINISTRATOR)
@@ -150,13 +233,18 @@ async def list_permissions(call: Call) -> Listing[Permission]:
     return listed(permissions_of(_users(call), call.path.get("vhost")))
 
 
-@routes.add("GET /api/permissions/{vhost}/{user}", Right.ADMINISTRATOR)
+@routes.add("GET /api/permissions/{vhost}/{user}", Right.ADMINISTRATOR, version=_permission_version)
 async def get_permission(call: Call) -> Permission:
     """What a user may do in a virtual host."""
     return found(next(permissions_of([_user(call)], call.path["vhost"]), None))
 
 
-@routes.add("PUT /api/permissions/{vhost}/{user}", Right.ADMINISTRATOR, checks_vhost=False)
+@routes.add(
+    "PUT /api/permissions/{vhost}/{user}",
+    Right.ADMINISTRATOR,
+    version=_permission_version,
+    checks_vhost=False,
+)
 async def put_permission(call: Call, body: PermissionBody) -> Stored:
     """Set what a user may do in a virtual host. It reaches their open connections."""
     user, vhost = _grantee(call)
@@ -166,7 +254,9 @@ async def put_permission(call: Call, body: PermissionBody) -> Stored:
     return Stored(is_new)
 
 
-@routes.add("DELETE /api/permissions/{vhost}/{user}", Right.ADMINISTRATOR)
+@routes.add(
+    "DELETE /api/permissions/{vhost}/{user}", Right.ADMINISTRATOR, version=_permission_version
+)
 async def delete_permission(call: Call) -> None:
     """Shut a user out of a virtual host."""
     permission = await get_permission(call)
@@ -181,25 +271,25 @@ async def list_topic_permissions(call: Call) -> Listing[TopicPermission]:
     return listed(topic_permissions_of(_users(call), call.path.get("vhost")))
 
 
-@routes.add("GET /api/topic-permissions/{vhost}/{user}", Right.ADMINISTRATOR)
+@routes.add(f"GET {_TOPICS}", Right.ADMINISTRATOR, version=_topics_version)
 async def get_topic_permissions(call: Call) -> list[TopicPermission]:
     """A user's topic permissions in a virtual host, one for each exchange."""
     return found(list(topic_permissions_of([_user(call)], call.path["vhost"])) or None)
 
 
-@routes.add("PUT /api/topic-permissions/{vhost}/{user}", Right.ADMINISTRATOR, checks_vhost=False)
+@routes.add(f"PUT {_TOPICS}", Right.ADMINISTRATOR, version=_topics_version, checks_vhost=False)
 async def put_topic_permission(call: Call, body: TopicPermissionBody) -> Stored:
     """Set which routing keys a user may use with a topic exchange."""
     user, vhost = _grantee(call)
-    exchange = require_short("an exchange name", body.exchange)
+    exchange = require_short("an exchange name", body.exchange, "exchange")
     is_new = (vhost, exchange) not in user.topic_permissions
     record = TopicPermissionRecord(0, user.name, vhost, exchange, body.write, body.read)
     await call.wait(call.broker.users.set_topic_permission(record))
     return Stored(is_new)
 
 
-@routes.add("DELETE /api/topic-permissions/{vhost}/{user}/{exchange}", Right.ADMINISTRATOR)
-@routes.add("DELETE /api/topic-permissions/{vhost}/{user}", Right.ADMINISTRATOR)
+@routes.add(f"DELETE {_TOPICS}/{{exchange}}", Right.ADMINISTRATOR)
+@routes.add(f"DELETE {_TOPICS}", Right.ADMINISTRATOR, version=_topics_version)
 async def delete_topic_permissions(call: Call) -> None:
     """Remove a user's topic permissions in a virtual host: all, or that for one exchange."""
     permissions = await get_topic_permissions(call)

@@ -1,6 +1,6 @@
 """Virtual hosts and their limits."""
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType, to_builtins
 from msgspec.structs import replace
 
 from leveret.broker.records import UNLIMITED, VhostRecord
@@ -18,7 +18,13 @@ from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, listed
 from leveret.management.http.routing import Right, Routes, Stored
 from leveret.management.statistics.shares import with_shares
-from leveret.management.views.definitions import VHOST_SUMS, Vhost, vhost_view
+from leveret.management.views.definitions import (
+    VHOST_SUMS,
+    Metadata,
+    Vhost,
+    metadata_of,
+    vhost_view,
+)
 
 routes = Routes()
 
@@ -29,9 +35,26 @@ class LimitBody(Struct):
     value: LimitValue
 
 
+class VhostLimitsBody(Struct, rename="kebab", forbid_unknown_fields=True):
+    """A negative value lifts a limit. One that is left out stays as it is."""
+
+    max_connections: LimitValue | UnsetType = UNSET
+    max_queues: LimitValue | UnsetType = UNSET
+
+
 class VhostLimits(Struct):
     vhost: str
     value: dict[str, int]
+
+
+def _version(call: Call) -> Metadata | None:
+    vhost = call.broker.vhosts.get(call.path["vhost"])
+    return None if vhost is None else metadata_of(vhost.record)
+
+
+def _limits_version(call: Call) -> dict[str, int] | None:
+    vhost = call.broker.vhosts.get(call.path["vhost"])
+    return None if vhost is None else limits_of(vhost.record)
 
 
 @routes.add("GET /api/vhosts", Right.MANAGEMENT)
@@ -42,14 +65,14 @@ async def list_vhosts(call: Call) -> Listing[Vhost]:
     return Listing(views, lambda _, view: view, order=lambda view: view.name, sums=VHOST_SUMS)
 
 
-@routes.add("GET /api/vhosts/{vhost}", Right.ADMINISTRATOR)
+@routes.add("GET /api/vhosts/{vhost}", Right.ADMINISTRATOR, version=_version)
 async def get_vhost(call: Call) -> Vhost:
     """One virtual host."""
     view = await vhost_view(call, call.vhost())
     return with_shares(view, (await call.gather(Vhost)).values(), VHOST_SUMS)
 
 
-@routes.add("PUT /api/vhosts/{vhost}", Right.ADMINISTRATOR, checks_vhost=False)
+@routes.add("PUT /api/vhosts/{vhost}", Right.ADMINISTRATOR, version=_version, checks_vhost=False)
 async def put_vhost(call: Call, body: VhostBody | None) -> Stored:
     """Create or change a virtual host. Its creator gets every right in it."""
     body = body or VhostBody()
@@ -61,7 +84,7 @@ async def put_vhost(call: Call, body: VhostBody | None) -> Stored:
     return Stored(current is None)
 
 
-@routes.add("DELETE /api/vhosts/{vhost}", Right.ADMINISTRATOR)
+@routes.add("DELETE /api/vhosts/{vhost}", Right.ADMINISTRATOR, version=_version)
 async def delete_vhost(call: Call) -> None:
     """Delete a virtual host with all that is in it, and close its connections."""
     vhost = call.vhost()
@@ -69,7 +92,7 @@ async def delete_vhost(call: Call) -> None:
         reason = (
             f"Refusing to delete virtual host '{vhost.name}' because it is protected from deletion"
         )
-        raise ApiError(412, Problem("precondition_failed", reason))
+        raise ApiError(412, Problem("precondition_failed", reason)).because("protected")
     await call.wait(call.broker.delete_vhost(vhost))
 
 
@@ -93,12 +116,21 @@ async def start_vhost(call: Call) -> None:
     call.require_at(call.path["node"])
 
 
-@routes.add("GET /api/vhost-limits/{vhost}", Right.MANAGEMENT, checks_vhost=False)
+@routes.add(
+    "GET /api/vhost-limits/{vhost}", Right.MANAGEMENT, version=_limits_version, checks_vhost=False
+)
 @routes.add("GET /api/vhost-limits", Right.MANAGEMENT)
 async def list_vhost_limits(call: Call) -> Listing[VhostLimits]:
     """The virtual hosts that have limits."""
     every = (VhostLimits(vhost.name, limits_of(vhost.record)) for vhost in call.watched_vhosts())
     return listed(limits for limits in every if limits.value)
+
+
+@routes.add("PUT /api/vhost-limits/{vhost}", Right.ADMINISTRATOR, version=_limits_version)
+async def put_vhost_limits(call: Call, body: VhostLimitsBody) -> None:
+    """Set several limits: all of them, or none if one is refused."""
+    fields = limit_fields(VHOST_LIMITS, to_builtins(body))
+    await call.wait(call.broker.put_vhost(replace(call.vhost().record, **fields)))
 
 
 @routes.add("PUT /api/vhost-limits/{vhost}/{name}", Right.ADMINISTRATOR)

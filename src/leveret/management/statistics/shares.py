@@ -21,6 +21,8 @@ def with_shares(own: _S, shares: Iterable[_S], fields: Iterable[str]) -> _S:
 
 
 def _added(one: Any, other: Any) -> Any:
+    if one is None:  # It is not known.
+        return None
     if isinstance(one, Details):
         return _added_details(one, other)
     if isinstance(one, Struct):

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from leveret.broker.inspection.diagnosis import Finding, finding
 from leveret.broker.queue import Queue
+from leveret.broker.vhost import VirtualHost
 from leveret.management.handling.call import Call
+from leveret.management.statistics.readings import queues_in
 
 if TYPE_CHECKING:
     from leveret.cluster.replication.protocol.group import Group
@@ -38,6 +40,27 @@ def node_of(call: Call, queue: Queue) -> str:
     """The node that answers for it. During an election all still name the same one."""
     group = group_of(call, queue)
     return queue.home if group is None else group.leader or group.nodes[0]
+
+
+def is_served_here(queue: Queue) -> bool:
+    """Whether this node has its messages, and so can count them."""
+    return queue.remote is None and queue.loss is None
+
+
+def is_countable(call: Call, queue: Queue) -> bool:
+    """Whether any node has its messages and can be asked, as far as this one knows."""
+    cluster, group = call.context.cluster, group_of(call, queue)
+    if queue.remote is None or cluster is None:
+        return is_served_here(queue)
+    node = queue.home if group is None else group.leader
+    return bool(node) and node != call.node and cluster.maintenance.is_up(node or "")
+
+
+async def count_unknown(call: Call, vhosts: list[VirtualHost]) -> int:
+    """Count the queues that the sums over these virtual hosts must leave out."""
+    if call.context.cluster is None or call.is_relayed:
+        return 0
+    return await call.pacer.total(queues_in(vhosts), lambda queue: not is_countable(call, queue))
 
 
 def copies_of(call: Call, queue: Queue) -> Copies:

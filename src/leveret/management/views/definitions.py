@@ -26,6 +26,7 @@ from leveret.management.statistics.readings import (
     waiting_rooms_in,
 )
 from leveret.management.views import stats
+from leveret.management.views.copies import count_unknown
 
 
 class Metadata(Struct):
@@ -45,6 +46,7 @@ class Vhost(stats.Lengths, kw_only=True):
     tracing: bool = False
     cluster_state: dict[str, str]
     messages_delayed: int
+    queues_unknown: int = 0
     message_stats: stats.MessageStats
     discards: dict[str, int]
     recv_oct: int
@@ -125,6 +127,7 @@ async def vhost_view(call: Call, vhost: VirtualHost) -> Vhost:
         metadata=metadata_of(record),
         cluster_state=dict.fromkeys(call.others, "nodedown") | {call.node: state},
         messages_delayed=delayed,
+        queues_unknown=await count_unknown(call, [vhost]),
         message_stats=stats.MessageStats(*stats.message_figures(call, [vhost], counts)),
         discards=stats.by_cause(vhost.discards.by_cause),
         **stats.octet_figures(call, vhost, octets_of(vhost.clients)),

@@ -22,6 +22,7 @@ from leveret.management.statistics.history import (
 )
 from leveret.management.views import stats
 from leveret.management.views.clients import consumers_on
+from leveret.management.views.copies import count_unknown
 
 PRODUCT = "Leveret"
 RATES_MODE = "basic"
@@ -120,7 +121,7 @@ class Overview(Versions, kw_only=True):
     exchange_types: list[Capability]
     message_stats: stats.TotalMessageStats
     churn_rates: stats.Churn
-    queue_totals: stats.Lengths
+    queue_totals: stats.QueueTotals
     object_totals: ObjectTotals
     listeners: list[Listener]
     contexts: list[WebContext]
@@ -185,6 +186,8 @@ async def overview(call: Call) -> Overview:
     counts = broker.counts() if call.monitors() else Counts()
     for vhost in [] if call.monitors() else vhosts:
         counts.add(broker.counts_of(vhost))
+    totals = stats.QueueTotals(*stats.length_figures(call, keys, lengths))
+    totals.queues_unknown = await count_unknown(call, vhosts)
     return Overview(
         erlang_full_version=f"No Erlang; Python {platform.python_version()}",
         cluster_name=broker.parameters.cluster_name(),
@@ -198,7 +201,7 @@ async def overview(call: Call) -> Overview:
         exchange_types=_exchange_types(call),
         message_stats=stats.TotalMessageStats(*stats.message_figures(call, keys, counts.values())),
         churn_rates=stats.Churn(*stats.churn_figures(call)),
-        queue_totals=stats.Lengths(*stats.length_figures(call, keys, lengths)),
+        queue_totals=totals,
         object_totals=ObjectTotals(
             connections=len(clients),
             channels=sum([len(client.sessions) for client in clients]),

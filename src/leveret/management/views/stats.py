@@ -75,6 +75,10 @@ class Lengths(Struct):
     messages_details: Details
 
 
+class QueueTotals(Lengths):
+    queues_unknown: int = 0
+
+
 class Churn(Struct):
     connection_created: int
     connection_created_details: Details

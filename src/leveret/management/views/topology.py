@@ -2,10 +2,11 @@
 
 import hashlib
 from base64 import urlsafe_b64encode
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from leveret.broker import binding, exchange, queue
 from leveret.broker.counts import Counts
@@ -28,7 +29,7 @@ from leveret.management.views.clients import (
     connection_summary,
     is_listed_here,
 )
-from leveret.management.views.copies import copies_of, node_of, queue_state
+from leveret.management.views.copies import copies_of, is_countable, node_of, queue_state
 from leveret.management.views.diagnosis import Finding, diagnosis_of
 from leveret.message.table import join_table, split_table
 
@@ -100,6 +101,15 @@ class Queue(stats.Lengths, kw_only=True):
     message_bytes_paged_out: int = 0
 
 
+_Q = TypeVar("_Q", bound=Queue)
+_UNKNOWN = dict.fromkeys(
+    name
+    for name in Queue.__struct_fields__
+    if name.startswith(("messages", "message_bytes")) or name in ("memory", "consumers")
+    if not name.endswith("_details")
+)
+
+
 class QueueInFull(Queue, kw_only=True):
     consumer_details: list[Consumer]
     incoming: list[Table]
@@ -123,7 +133,7 @@ class Exchange(Struct, kw_only=True):
     arguments: Table
     policy: str
     user_who_performed_action: str = ""
-    messages_delayed: int
+    messages_delayed: int | None
     message_stats: ExchangeStats
 
 
@@ -204,11 +214,19 @@ def queue_view(call: Call, of: queue.Queue) -> Queue:
     )
 
 
+def with_nulls(call: Call, view: _Q) -> _Q:
+    """If the request asks for it, show null for the figures of a queue that no node serves."""
+    is_known = view.leader and view.state != "down"
+    return replace(view, **_UNKNOWN) if call.wants_nulls() and not is_known else view
+
+
 def exchange_view(call: Call, placed: tuple[VirtualHost, exchange.Exchange]) -> Exchange:
     vhost, of = placed
     figures: list[Any] = call.sampler.exchanges.figures(
         [of], (of.publish_in, of.publish_out), call.now_ms(), call.message_span
     )
+    room = of.waiting_room
+    is_unknown = call.wants_nulls() and room is not None and not is_countable(call, room)
     return Exchange(
         name=of.name,
         vhost=vhost.name,
@@ -218,7 +236,7 @@ def exchange_view(call: Call, placed: tuple[VirtualHost, exchange.Exchange]) -> 
         internal=of.internal,
         arguments=from_table(of.arguments),
         policy=_policy_name(of),
-        messages_delayed=delayed_in(of),
+        messages_delayed=None if is_unknown else delayed_in(of),
         message_stats=ExchangeStats(*figures),
     )
 

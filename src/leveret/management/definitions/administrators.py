@@ -1,0 +1,29 @@
+"""Keeps the last administrator from being locked out over HTTP."""
+
+from collections.abc import Mapping
+
+from leveret.broker.access.users import ADMINISTRATOR, User, Users
+from leveret.broker.errors import precondition_failed
+from leveret.broker.records import UserRecord
+
+
+def require_administrator_left(
+    users: Users, asker: User, changes: Mapping[str, UserRecord | None]
+) -> None:
+    """Refuse changes after which no administrator could log in. None stands for a deletion.
+
+    The local operator, and an administrator whom a plugin lets in, can undo any change to users.
+    """
+    if asker.is_local_operator or (
+        asker.name not in users.by_name and asker.has_tag(ADMINISTRATOR)
+    ):
+        return
+    kept = (user.record for name, user in users.by_name.items() if name not in changes)
+    if not any(map(_administers, changes.values())) and not any(map(_administers, kept)):
+        raise precondition_failed(
+            "no administrator with a password would be left, so nobody could manage the broker"
+        ).because("last_administrator")
+
+
+def _administers(record: UserRecord | None) -> bool:
+    return record is not None and ADMINISTRATOR in record.tags and bool(record.password_hash)
