@@ -119,7 +119,7 @@ def by_shovel(broker):
 
 
 def by_a_plugin_that_swallows_it(broker):
-    with suppress(OSError):
+    with suppress(AssertionError, OSError):
         Api.of(broker).status("GET", "swallow/%2F")
 
 
