@@ -94,11 +94,11 @@ class TrustsWhoeverAnswers(Recovery):
 
 
 class TrustsAnyList(Recovery):
-    """It goes by its own last list, even if another node has a later one."""
+    """It goes by a list even if a node on it has restarted, and forgotten a later one."""
 
     def has_heard_enough(self, holdings):
-        own = self._last_listed
-        return super().has_heard_enough(holdings) or (own and own.nodes <= holdings.keys())
+        lists = [each.last_listed.nodes for each in holdings.values() if each.last_listed]
+        return super().has_heard_enough(holdings) or any(map(set(holdings).issuperset, lists))
 
 
 class ReusesEpochs(Recovery):

@@ -5,7 +5,12 @@ import pytest
 from tests.cluster.replication.protocol.broken import RECOVERY_BUILDS
 from tests.cluster.replication.protocol.oracle import Violation
 from tests.cluster.replication.protocol.restores import Restores
-from tests.cluster.replication.protocol.scripts import listed, seconds_until_confirm, started
+from tests.cluster.replication.protocol.scripts import (
+    listed,
+    seconds_until,
+    seconds_until_confirm,
+    started,
+)
 
 
 def test_no_seed_breaks_a_promise():
@@ -14,7 +19,7 @@ def test_no_seed_breaks_a_promise():
         Restores(seed).play()
 
 
-@pytest.mark.parametrize("name", RECOVERY_BUILDS)
+@pytest.mark.parametrize("name", ["recover-from-any", "reuse-epochs"])
 def test_one_of_the_first_seeds_catches(name):
     def play():
         for seed in range(3000):
@@ -51,3 +56,28 @@ def test_copies_that_kept_running_do_not_wait_for_one_that_they_had_dropped():
     world.run(1)
     assert listed(world) == "bc"
     assert seconds_until_confirm(world) < 1
+
+
+def a_restarted_node_has_forgotten_who_took_over(build):
+    world = started(0, build, by_majority=False, messages=1)
+    world.crash("c")
+    seconds_until(world, lambda: listed(world) == "ab")
+    world.run(0.1)
+    world.isolate("a")
+    world.restart("c")
+    seconds_until(world, lambda: listed(world) == "bc")
+    world.crash("b")
+    seconds_until(world, lambda: listed(world) == "c")
+    seconds_until_confirm(world)
+    world.crash("c")
+    world.restore_snapshot(0)
+    world.restart("b")
+    world.relink("a")
+    world.restore_etcd("a")
+    world.run(5)
+
+
+def test_a_list_counts_only_if_all_on_it_have_kept_running():
+    a_restarted_node_has_forgotten_who_took_over(None)
+    with pytest.raises(Violation, match="a listed copy"):
+        a_restarted_node_has_forgotten_who_took_over(RECOVERY_BUILDS["recover-by-old-list"])
