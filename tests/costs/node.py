@@ -15,6 +15,7 @@ class CountingNode(ManualNode):
         super().__init__(StorageLimits(reserve_bytes=16, **limits))
         self.client = Client(self)
         self.files_opened = 0  # A read opens its file once, on another thread.
+        self.bytes_read = 0
         self._open, self.disk.open = self.disk.open, self._count_and_open
 
     def __enter__(self):
@@ -30,10 +31,10 @@ class CountingNode(ManualNode):
     def ready(self, name):
         return self.broker.vhosts["/"].queues[name].ready()
 
-    def send(self, frames):
+    def send(self, frames, per_read=_FRAMES_PER_READ):
         """Leaves what the broker answers unread."""
-        for start in range(0, len(frames), _FRAMES_PER_READ):
-            self.client.feed(b"".join(frames[start : start + _FRAMES_PER_READ]))
+        for start in range(0, len(frames), per_read):
+            self.client.feed(b"".join(frames[start : start + per_read]))
             self.host.settle()
 
     def cast(self, methods):
@@ -46,4 +47,12 @@ class CountingNode(ManualNode):
 
     def _count_and_open(self, name, create=False):
         self.files_opened += not create
-        return self._open(name, create)
+        file = self._open(name, create)
+        read = file.read
+
+        def count_and_read(offset, length):
+            self.bytes_read += length
+            return read(offset, length)
+
+        file.read = count_and_read
+        return file

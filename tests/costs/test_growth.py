@@ -3,6 +3,8 @@
 import pytest
 from pika import spec
 
+from leveret.broker.access.passwords import SHA256
+from leveret.broker.records import ParameterRecord, PermissionRecord, UserRecord, VhostRecord
 from leveret.consistent_hash.matcher import ConsistentHashMatcher
 from tests.broker.model.client import message_frames
 from tests.costs.node import CountingNode
@@ -39,7 +41,44 @@ def delete_hash_exchange(count):
         return count_lines(lambda: node.client.call(1, spec.Exchange.Delete(exchange="hash")))
 
 
-@pytest.mark.parametrize(("scenario", "size"), [(expire_at_once, 6000)])
+def roll_back_acks(count):
+    with CountingNode() as node:
+        node.declare("q")
+        node.send([message_frames(1, "q", b"")] * count)
+        node.cast([spec.Basic.Consume(queue="q"), spec.Tx.Select()])
+        pairs = [(spec.Basic.Ack(tag), spec.Tx.Rollback()) for tag in range(1, count + 1)]
+        lines = count_lines(lambda: node.cast([method for pair in pairs for method in pair]))
+        assert node.broker.vhosts["/"].queues["q"].unacked == count
+        node.cast([spec.Basic.Ack(count, multiple=True), spec.Tx.Commit()])
+        assert node.broker.vhosts["/"].queues["q"].unacked == 0
+        return lines
+
+
+def delete_tenants(count):
+    with CountingNode() as node:
+        broker, names = node.broker, [f"t{number}" for number in range(count)]
+        for name in names:
+            broker.put_vhost(VhostRecord(0, name))
+            broker.users.put(UserRecord(0, name, "", SHA256, ()))
+            broker.users.set_permission(PermissionRecord(0, name, name, "", "", ""))
+            broker.parameters.put(ParameterRecord(0, name, "note", "n", b"1"))
+            broker.state.put(name, "plugin", b"key", b"value")
+
+        def delete():
+            for name in names:
+                broker.delete_vhost(broker.vhosts[name])
+            node.host.settle()
+
+        lines = count_lines(delete)
+        assert not any(broker.users.by_name[name].permissions for name in names)
+        assert not broker.parameters.by_key
+        assert broker.state.is_empty()
+        return lines
+
+
+@pytest.mark.parametrize(
+    ("scenario", "size"), [(expire_at_once, 6000), (roll_back_acks, 50), (delete_tenants, 40)]
+)
 def test_the_cost_of_each_does_not_grow_with_their_number(scenario, size):
     assert growth(scenario, size) < GROWTH_MAX
 

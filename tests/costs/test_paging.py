@@ -6,8 +6,9 @@ import pytest
 from pika import spec
 
 from leveret.storage.limits import KIB, MIB
-from tests.broker.model.client import message_frames
+from tests.broker.model.client import Client, message_frames
 from tests.costs.node import CountingNode
+from tests.support.wire import method_frame
 
 pytestmark = pytest.mark.leveret_only
 
@@ -68,3 +69,20 @@ def test_messages_requeued_at_random_share_reads():
         reads = node.reads_of(lambda: node.cast([spec.Basic.Reject(tag) for tag in some]))
         assert sorted(bodies(node)) == sorted(BODIES[tag - 1] for tag in some)
         assert 0 < reads < len(some) / MESSAGES_PER_READ_MIN
+
+
+def test_messages_rejected_at_random_are_dead_lettered_in_that_order_and_share_blocks():
+    numbers = range(1, 12_001)
+    tags = Random(0).sample(numbers, len(numbers))
+    sizes = {"segment_bytes": 256 * KIB, "read_ahead_bytes": 16 * KIB}  # In their usual ratio.
+    with CountingNode(message_memory_bytes=256 * KIB, **sizes) as node:
+        node.declare("dead")
+        node.declare("q", dead_letter_exchange="", dead_letter_routing_key="dead")
+        node.send([message_frames(1, "q", b"%d" % number) for number in numbers])
+        consume(node, "q", auto_ack=False)
+        stored = node.bytes_read
+        node.send([method_frame(1, spec.Basic.Reject(tag, False)) for tag in tags], len(tags))
+        assert 0 < node.bytes_read - stored < 8 * stored
+        assert node.ready("dead") == len(tags)
+        first = Client(node)
+        assert [int(first.get(1, "dead").body) for _ in range(100)] == tags[:100]

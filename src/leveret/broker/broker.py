@@ -213,10 +213,8 @@ class Broker:
         yield from [client.close() for client in list(vhost.clients)]
         yield from vhost.empty()
         yield from self.state.forget_vhost(vhost.name)
-        for user in self.users.by_name.values():
-            self.users.forget_vhost_of(user, vhost.name)
-        for key in [key for key in self.parameters.by_key if key[0] == vhost.name]:
-            self.parameters.remove(key)
+        self.users.forget_vhost(vhost.name)
+        self.parameters.forget_vhost(vhost.name)
         del self.vhosts[vhost.name]
         for tell in self.on_vhost_deleted:
             tell(vhost)

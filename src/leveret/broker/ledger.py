@@ -60,13 +60,7 @@ class Ledger:
             index = low + tag - self.tags[low]  # Unless tags are missing between the two.
             if index < high and self.tags[index] == tag:
                 return index + 1
-        while low < high:
-            middle = (low + high) >> 1
-            if self.tags[middle] <= tag:
-                low = middle + 1
-            else:
-                high = middle
-        return low
+        return self._search(tag, low)
 
     def remove(self, index: i64) -> Entry | None:
         entry = self.entries[index]
@@ -87,8 +81,18 @@ class Ledger:
             self._rebuild([])
 
     def restore(self, claims: list[Claim]) -> None:
-        if claims:
-            self._rebuild(sorted(claims, key=_tag_of, reverse=True))
+        """Make claimed deliveries outstanding again, in their holes if those are still there."""
+        missing: list[Claim] = []
+        for claim in claims:
+            index = self._search(claim.tag, 0) - 1
+            if index >= 0 and self.tags[index] == claim.tag:
+                self.entries[index] = claim.entry
+                self.start = min(self.start, index)
+                self.count += 1
+            else:
+                missing.append(claim)
+        if missing:
+            self._rebuild(sorted(missing, key=_tag_of, reverse=True))
 
     def has_older(self, owner: Subscription, tag: i64) -> bool:
         """Whether `owner` has a delivery outstanding with this tag or a lower one."""
@@ -96,6 +100,17 @@ class Ledger:
             if self.owners[index] is owner and self.entries[index] is not None:
                 return True
         return False
+
+    def _search(self, tag: i64, low: i64) -> i64:
+        """The first index from `low` whose tag is above this one."""
+        high: i64 = len(self.tags)
+        while low < high:
+            middle = (low + high) >> 1
+            if self.tags[middle] <= tag:
+                low = middle + 1
+            else:
+                high = middle
+        return low
 
     def _rebuild(self, highest_first: list[Claim]) -> None:
         tags, entries, owners, start = self.tags, self.entries, self.owners, self.start

@@ -42,6 +42,7 @@ class Parameters:
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
         self.by_key: dict[tuple[str, str, str], ParameterRecord] = {}  # vhost, component, name
+        self._keys_by_vhost: dict[str, dict[tuple[str, str, str], None]] = {}
         self.default_cluster_name = broker.options.node_name
         self.components: dict[str, Component] = {}
 
@@ -56,7 +57,9 @@ class Parameters:
         return record
 
     def restore(self, record: ParameterRecord) -> None:
-        self.by_key[record.vhost, record.component, record.name] = record
+        key = record.vhost, record.component, record.name
+        self.by_key[key] = record
+        self._keys_by_vhost.setdefault(record.vhost, {})[key] = None
 
     def put(self, record: ParameterRecord) -> Pending:
         """The record's id is ignored."""
@@ -80,9 +83,15 @@ class Parameters:
 
     def remove(self, key: tuple[str, str, str]) -> Pending:
         record = self.by_key.pop(key)
+        del self._keys_by_vhost[record.vhost][key]
         committed = self._broker.definitions.remove(record.id)
         self._tell_component(record)
         return committed
+
+    def forget_vhost(self, vhost: str) -> None:
+        for key in list(self._keys_by_vhost.get(vhost, ())):
+            self.remove(key)
+        self._keys_by_vhost.pop(vhost, None)
 
     def cluster_name(self) -> str:
         record = self.by_key.get(("", "", CLUSTER_NAME))

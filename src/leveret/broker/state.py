@@ -22,17 +22,18 @@ _REMOVALS_PER_TURN = 1024
 class State:
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
-        self._tables: dict[tuple[str, str], dict[bytes, StateRecord]] = {}
+        self._tables: dict[str, dict[str, dict[bytes, StateRecord]]] = {}  # By vhost and owner.
 
     def restore(self, record: StateRecord) -> None:
-        self._tables.setdefault((record.vhost, record.owner), {})[record.key] = record
+        tables = self._tables.setdefault(record.vhost, {})
+        tables.setdefault(record.owner, {})[record.key] = record
 
     def of(self, vhost: str, owner: str) -> Mapping[bytes, StateRecord]:
         """By key. Ask again after a change."""
-        return self._tables.get((vhost, owner), {})
+        return self._tables.get(vhost, {}).get(owner, {})
 
     def is_empty(self) -> bool:
-        return not any(self._tables.values())
+        return not any(any(tables.values()) for tables in self._tables.values())
 
     def put(self, vhost: str, owner: str, key: bytes, value: bytes) -> None:
         if vhost not in self._broker.vhosts:
@@ -45,7 +46,7 @@ class State:
 
     def delete(self, vhost: str, owner: str, key: bytes) -> None:
         """A key that is absent is no error."""
-        record = self._tables.get((vhost, owner), {}).pop(key, None)
+        record = self._tables.get(vhost, {}).get(owner, {}).pop(key, None)
         if record is not None:
             self._broker.definitions.write(record.id, None)
 
@@ -54,8 +55,9 @@ class State:
         return self._broker.store.journal.committed()
 
     def forget_vhost(self, vhost: str) -> Procedure:
-        while owners := [owner for name, owner in self._tables if name == vhost]:
-            for count, record in enumerate(self._tables.pop((vhost, owners[0])).values(), 1):
+        while tables := self._tables.get(vhost):
+            for count, record in enumerate(tables.popitem()[1].values(), 1):
                 self._broker.definitions.write(record.id, None)
                 if count % _REMOVALS_PER_TURN == 0:
                     yield None
+        self._tables.pop(vhost, None)

@@ -12,7 +12,7 @@ Users rely on the outcome from release to release: the hashes and their constant
 import struct
 from array import array
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from hashlib import blake2b, shake_128
 from math import inf, log1p
 from operator import itemgetter
@@ -55,7 +55,7 @@ class _Tier:
     """
 
     def __init__(self) -> None:
-        self.rings = [_Ring() for _ in range(_RINGS)]
+        self.rings: defaultdict[int, _Ring] = defaultdict(_Ring)
         self.weights: dict[bytes, int] = {}
         self.removed: set[bytes] = set()
         self.heaviest = 0  # No weight is above this.

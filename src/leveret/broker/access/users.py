@@ -62,16 +62,21 @@ class Users:
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
         self.by_name: dict[str, User] = {}
+        # By virtual host: who has a permission there, or with an exchange a topic permission.
+        self._granted: dict[str, dict[tuple[User, str | None], None]] = {}
         self.local_operator = User(UserRecord(0, "", "", "", (ADMINISTRATOR, IMPERSONATOR)), True)
 
     def restore(self, record: UserRecord | PermissionRecord | TopicPermissionRecord) -> None:
         if isinstance(record, UserRecord):
             self.by_name[record.name] = User(record)
         elif isinstance(record, PermissionRecord):
-            self.by_name[record.user].permissions[record.vhost] = Permission(record)
+            user = self.by_name[record.user]
+            user.permissions[record.vhost] = Permission(record)
+            self._granted.setdefault(record.vhost, {})[user, None] = None
         else:
-            topic_permissions = self.by_name[record.user].topic_permissions
-            topic_permissions[record.vhost, record.exchange] = TopicPermission(record)
+            user = self.by_name[record.user]
+            user.topic_permissions[record.vhost, record.exchange] = TopicPermission(record)
+            self._granted.setdefault(record.vhost, {})[user, record.exchange] = None
 
     def put(self, record: UserRecord) -> Pending:
         """Create or change a user. The record's id is ignored."""
@@ -123,8 +128,10 @@ class Users:
     def remove(self, user: User) -> Pending:
         for client in list(user.clients):
             client.shut_down(f"user '{user.name}' is deleted")
-        for vhost in {*user.permissions, *(vhost for vhost, _ in user.topic_permissions)}:
-            self.forget_vhost_of(user, vhost)
+        for vhost in list(user.permissions):
+            self.remove_permission(user, vhost)
+        for vhost, exchange in list(user.topic_permissions):
+            self.remove_topic_permission(user, vhost, exchange)
         del self.by_name[user.name]
         user.record = replace(user.record, tags=())  # A request of theirs may still be under way.
         return self._broker.definitions.remove(user.record.id)
@@ -133,12 +140,13 @@ class Users:
         user = self.by_name[record.user]
         current = user.permissions.get(record.vhost)
         record = replace(record, id=self._new_id() if current is None else current.record.id)
-        user.permissions[record.vhost] = Permission(record)
+        self.restore(record)
         self._recheck(user, record.vhost)
         return self._broker.definitions.add(record)
 
     def remove_permission(self, user: User, vhost: str) -> Pending:
         record = user.permissions.pop(vhost).record
+        del self._granted[vhost][user, None]
         self._recheck(user, vhost)
         return self._broker.definitions.remove(record.id)
 
@@ -146,20 +154,23 @@ class Users:
         user, key = self.by_name[record.user], (record.vhost, record.exchange)
         current = user.topic_permissions.get(key)
         record = replace(record, id=self._new_id() if current is None else current.record.id)
-        user.topic_permissions[key] = TopicPermission(record)
+        self.restore(record)
         self._recheck(user, record.vhost)
         return self._broker.definitions.add(record)
 
     def remove_topic_permission(self, user: User, vhost: str, exchange: str) -> Pending:
         record = user.topic_permissions.pop((vhost, exchange)).record
+        del self._granted[vhost][user, exchange]
         self._recheck(user, vhost)
         return self._broker.definitions.remove(record.id)
 
-    def forget_vhost_of(self, user: User, vhost: str) -> None:
-        if vhost in user.permissions:
-            self.remove_permission(user, vhost)
-        for key in [key for key in user.topic_permissions if key[0] == vhost]:
-            self.remove_topic_permission(user, *key)
+    def forget_vhost(self, vhost: str) -> None:
+        for user, exchange in list(self._granted.get(vhost, ())):
+            if exchange is None:
+                self.remove_permission(user, vhost)
+            else:
+                self.remove_topic_permission(user, vhost, exchange)
+        self._granted.pop(vhost, None)
 
     def _new_id(self) -> int:
         return self._broker.store.new_id()
