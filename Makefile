@@ -7,7 +7,7 @@ VENV := .venv$(if $(filter 0,$(COMPILE)),-interpreted)
 INSTALL := $(VENV)/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 SOURCES := $(shell find src -type f -not -name '*.pyc' -not -path '*.egg-info/*') pyproject.toml setup.py constraints.txt
 
-.PHONY: run cluster test lint bench bounds simulate simulate-copies simulate-replication faults installs clean
+.PHONY: run cluster test lint bench bounds growth simulate simulate-copies simulate-replication faults installs clean
 
 run: $(VENV)/.leveret
 	@exec $(VENV)/bin/leveret serve $(ARGS)
@@ -29,6 +29,9 @@ bench: $(VENV)/.leveret $(VENV)/.test
 
 bounds: $(VENV)/.leveret $(VENV)/.test
 	$(VENV)/bin/python -m benchmarks.bounds $(ARGS)
+
+growth: $(VENV)/.leveret $(VENV)/.test
+	$(VENV)/bin/python -m benchmarks.growth $(ARGS)
 
 simulate: $(VENV)/.leveret $(VENV)/.test
 	$(VENV)/bin/python -m tests.storage.simulation $(or $(ARGS),--seeds 20000)
