@@ -72,7 +72,7 @@ def has_letters_to_send(queue: Queue) -> bool:
 
 def count_as_deleted(queue: Queue) -> None:
     """Count the messages of a deleted replicated queue, before its copy is taken away."""
-    if queue.remote is None:
+    if queue.remote is None and not queue.backlog.dropped:
         queue.discards().count(QUEUE_DELETED, _messages_in(queue) + queue.unacked)
 
 

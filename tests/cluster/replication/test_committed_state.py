@@ -1,12 +1,11 @@
 """Nothing that a client or another queue can see comes from state that is not committed."""
 
-import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 from pika import spec
 
-from tests.cluster.clients import DELAYED, api_of, dead_letters_to, durable, fresh
+from tests.cluster.clients import DELAYED, dead_letters_to, durable, fresh
 from tests.cluster.copies import all_running, wait_until_in_sync
 from tests.cluster.harness import Cluster
 from tests.support.messaging import (
@@ -14,13 +13,12 @@ from tests.support.messaging import (
     Inbox,
     depth,
     drain,
+    get,
     numbered,
     publish,
     round_trip,
-    take,
     wait_for_depth,
 )
-from tests.support.waiting import wait_until
 from tests.support.wire import method_frame, publish_frames
 
 pytestmark = pytest.mark.leveret_only
@@ -33,7 +31,6 @@ DROPPING = [
     {"x-message-ttl": 0},
     {"x-message-ttl": 1},
 ]
-TTL_MS = 5000
 
 
 @pytest.fixture(scope="module")
@@ -103,63 +100,56 @@ def test_nothing_leaves_a_queue_that_no_majority_has(cluster, on):
     assert sorted(inboxes[-1].wait_for_bodies(4)) == [*numbered(3), b"due"]
 
 
-def test_a_deposed_leader_does_nothing_with_its_stale_copy(cluster, on):
-    old, other, _ = cluster.nodes
-    founder, channel, exchange = on(old), on(other), fresh()
-    dead = durable(founder)
-    expiring = durable(founder, QUORUM | dead_letters_to(dead))
-    keyed, backlog = durable(founder, QUORUM | KEYS), durable(founder, QUORUM)
-    founder.exchange_declare(exchange, durable=True, **DELAYED)
-    founder.queue_bind(dead, exchange)
-    wait_until_in_sync(cluster)
-    publisher, getter, purger = on.wire(old), on.wire(old), on.wire(old)
-    purged = durable(founder, QUORUM)
-    publisher.call(1, spec.Confirm.Select())
-    publish(founder, keyed, b"first", headers={"x-deduplication-header": "key"})
-    publish(founder, backlog, b"done")
-    later = {"headers": {"x-delay": 2 * TTL_MS}, "message_id": "m"}
-    publish(founder, "", b"cancelled", exchange=exchange, **later)
-    due_at = time.monotonic() + 2 * TTL_MS / 1000
-    publish(founder, expiring, *numbered(10), expiration=str(2 * TTL_MS))
-    with frozen(old):
-        for queue, count in ((expiring, 10), (keyed, 1), (backlog, 1)):
-            channel.basic_ack(take(channel, queue, count)[-1].tag, multiple=True)
-        api_of(other).delete(f"exchanges/%2F/{exchange}/delayed/m")
-        publish(channel, purged, b"unwanted")
-        key = spec.BasicProperties(delivery_mode=2, headers={"x-deduplication-header": "key"})
-        publisher.send(publish_frames(keyed, b"second", b"".join(key.encode())))
-        getter.send(method_frame(1, spec.Basic.Get(queue=backlog)))
-        purger.send(method_frame(1, spec.Queue.Purge(queue=purged)))
-        wait_until(lambda: time.monotonic() > due_at)
-    answers = [answer_on(wire) for wire in (publisher, getter, purger)]
+@contextmanager
+def deposed(cluster, node, fault):
+    with frozen(node) if fault == "frozen" else nullcontext():
+        if fault == "cut off":
+            cluster.isolate(node)
+        yield
 
-    wait_until_in_sync(cluster)
-    channel = on.when_reached(other, dead)
-    if isinstance(answers[0], spec.Basic.Ack):
-        assert drain(channel, keyed) == [b"second"]
-    assert not isinstance(answers[1], spec.Basic.GetOk)
-    if isinstance(answers[2], spec.Queue.PurgeOk):
-        assert depth(channel, purged) == 0
-    assert drain(channel, dead) == []
+
+@pytest.mark.parametrize("fault", ["frozen", "cut off"])
+def test_a_deposed_leader_does_nothing_with_its_stale_copy(tmp_path, on, fault):
+    with Cluster(tmp_path, proxied=True) as cluster:
+        old, other, _ = cluster.nodes
+        founder, channel = on(old), on(other)
+        dead = durable(founder)
+        dying = durable(founder, QUORUM | dead_letters_to(dead))
+        keyed, backlog, purged = (durable(founder, QUORUM | KEYS) for _ in range(3))
+        wait_until_in_sync(cluster)
+        publisher, getter, purger, rejecter = (on.wire(old) for _ in range(4))
+        publisher.call(1, spec.Confirm.Select())
+        publish(founder, keyed, b"first", headers={"x-deduplication-header": "key"})
+        for queue in (backlog, dying):
+            publish(founder, queue, b"done")
+        tag = rejecter.call(1, spec.Basic.Get(queue=dying)).delivery_tag
+
+        with deposed(cluster, old, fault):
+            for queue in (dying, keyed, backlog):
+                channel.basic_ack(get(channel, queue).tag)
+            publish(channel, purged, b"unwanted")
+            key = spec.BasicProperties(headers={"x-deduplication-header": "key"})
+            publisher.send(publish_frames(keyed, b"second", b"".join(key.encode())))
+            getter.send(method_frame(1, spec.Basic.Get(queue=backlog)))
+            purger.send(method_frame(1, spec.Queue.Purge(queue=purged)))
+            rejecter.send(method_frame(1, spec.Basic.Reject(tag, requeue=False)))
+        confirm, got, purge = [answer_on(wire) for wire in (publisher, getter, purger)]
+        cluster.heal()
+
+        channel = on.when_reached(other, dead)
+        faults = {
+            "confirmed and dropped": isinstance(confirm, spec.Basic.Ack)
+            and drain(channel, keyed) != [b"second"],
+            "delivered again": isinstance(got, spec.Basic.GetOk),
+            "not purged": isinstance(purge, spec.Queue.PurgeOk) and depth(channel, purged) > 0,
+            "dead-lettered after its ack": drain(channel, dead) != [],
+        }
+        assert [name for name, has_happened in faults.items() if has_happened] == []
 
 
 def answer_on(wire):
-    """A thawed node may also close the connection."""
+    """The deposed node may also close the connection."""
     try:
         return wire.read_method()
     except (ConnectionError, EOFError):
         return None
-
-
-def test_a_leader_that_is_cut_off_stops_delivering(tmp_path, on):
-    with Cluster(tmp_path, lease=5, proxied=True) as cluster:
-        old, other, _ = cluster.nodes
-        stale, channel = on(old), on(other)
-        queue = durable(stale, QUORUM)
-        wait_until_in_sync(cluster)
-        publish(stale, queue, b"once")
-        wire = on.wire(old)
-        cluster.isolate(old)
-        assert drain(channel, queue) == [b"once"]
-        wire.send(method_frame(1, spec.Basic.Get(queue=queue)))
-        assert not isinstance(answer_on(wire), spec.Basic.GetOk)

@@ -19,6 +19,7 @@ from tests.support.messaging import (
     depth,
     drain,
     drain_messages,
+    get,
     numbered,
     publish,
     queue_exists,
@@ -94,7 +95,9 @@ def test_the_messages_of_a_deleted_replicated_queue_are_counted(nodes, on):
     channel, before = on(nodes[0]), deleted()
     queue = durable(channel, QUORUM)
     publish(channel, queue, *numbered(3))
+    get(channel, queue)
     channel.queue_delete(queue)
+    channel.close()
     wait_until(lambda: deleted() == before + 3)
 
 
