@@ -133,3 +133,23 @@ def test_an_auto_delete_exchange_stays_until_its_leader_has_no_message(cluster, 
     wait_until(lambda: api_of(other).get("exchanges/%2F/later").get("messages_delayed") == 1)
     api_of(other).delete("exchanges/%2F/later/delayed/m")
     wait_until(lambda: not exchange_exists(channel.connection, "later"))
+
+
+def test_an_auto_deletion_that_timed_out_takes_no_later_consumers_queue(cluster, on):
+    home = cluster.nodes[0]
+    channel, wire = on(home), on.wire(home)
+    channel.queue_declare("auto", durable=True, auto_delete=True)
+    inbox = Inbox(channel, "auto")
+    cluster.cut(cluster.nodes, [cluster.etcd])
+    inbox.cancel()  # It is answered when the deletion has timed out.
+    wire.cast(1, spec.Basic.Consume(queue="auto"))
+    channel.exchange_declare("amq.direct", passive=True)
+
+    cluster.network.heal(hides_closes=True)
+
+    answer = wire.read_method()
+    if isinstance(answer, spec.Basic.ConsumeOk):  # The deletion was overtaken.
+        channel.queue_declare("after all that it had to write", durable=True)
+        assert queue_exists(channel.connection, "auto")
+    else:
+        assert answer.reply_code == 404

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from leveret.cluster.definitions.registry import ClusterRegistry
 
 _RETRY_SECONDS = 1.0
+_LEADER_POLL_SECONDS = 0.02
 _CASCADE_DEPTH_AWAITED = 8
 
 
@@ -42,6 +44,20 @@ class Exchanges:
             self._members.handle(topic, int, partial(self._on_delete, if_unused), in_step=True)
 
     async def delete(self, vhost: VirtualHost, exchange: Exchange, if_unused: bool) -> None:
+        """With `if_unused`, a delayed exchange needs a leader. This waits a lease for one."""
+        room, deadline = exchange.waiting_room, time.monotonic() + self._members.timing.lease
+        while not exchange.deleted:
+            try:
+                return await self._try_to_delete(vhost, exchange, if_unused)
+            except (RefusalError, PeerDownError) as error:
+                is_unserved = isinstance(error, PeerDownError) or error.code == Code.NOT_FOUND
+                if not (
+                    is_unserved and room and room.is_replicated and time.monotonic() < deadline
+                ):
+                    raise
+            await asyncio.sleep(_LEADER_POLL_SECONDS)
+
+    async def _try_to_delete(self, vhost: VirtualHost, exchange: Exchange, if_unused: bool) -> None:
         room = exchange.waiting_room
         if room is None:
             await self._delete(vhost, exchange, self._plan(vhost, exchange, if_unused))
@@ -90,8 +106,13 @@ class Exchanges:
             await self._delete_here(self._served(room_id), if_unused)
         return self._members.mirror.revision
 
-    def _count_waiting(self, peer: Peer, room_id: int) -> int:
-        return self._served(room_id).unreleased() if room_id in self._traffic.everything else 0
+    async def _count_waiting(self, peer: Peer, room_id: int) -> int:
+        """For a node of an earlier release. It does not ask again, so a new leader is awaited."""
+        room = self._traffic.everything.get(room_id)
+        deadline = time.monotonic() + self._members.timing.answer
+        while room and not room.deleted and room.remote and time.monotonic() < deadline:
+            await asyncio.sleep(_LEADER_POLL_SECONDS)
+        return 0 if room is None or room.deleted else self._served(room_id).unreleased()
 
     def _served(self, room_id: int) -> Queue:
         room = self._traffic.everything[room_id]
@@ -132,7 +153,7 @@ class Exchanges:
         # A running node that this one does not hear may have bound a temporary queue to it.
         if all(peer.is_introduced for peer in self._members.peers.values() if peer.is_live):
             with contextlib.suppress(RefusalError, PeerDownError):
-                await self.delete(vhost, exchange, True)
+                await self._try_to_delete(vhost, exchange, True)
         if self._is_due(vhost, exchange):
             self._members.spawn(self._try_later(vhost, exchange))
         else:

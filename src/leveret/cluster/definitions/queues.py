@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from leveret.broker.ending import close, reopen
+from leveret.broker.errors import Code, RefusalError
 from leveret.broker.queue import Queue
 from leveret.cluster.definitions.proposer import Plan
 from leveret.cluster.links.handshake import TRAFFIC
@@ -29,6 +30,7 @@ class QueueDeletions:
         self._members = registry.members
         self._traffic = traffic
         self._retrying: set[Queue] = set()
+        self._unasked: set[Queue] = set()  # Those being deleted by auto-delete or `x-expires`.
         self._members.handle("queue.delete", int, self._on_delete, in_step=True)
         traffic.delete_leaderless = self._delete_leaderless
 
@@ -60,7 +62,11 @@ class QueueDeletions:
         if queue.is_replicated and not self._is_in_touch():
             self._try_later(queue, was_in_touch=False)
             return None
-        return self.delete(queue, False)
+        is_first = queue.doom is None
+        deletion = self.delete(queue, False)
+        if is_first and queue.doom is not None:
+            self._unasked.add(queue)
+        return deletion
 
     def in_this_epoch(self, queue: Queue, plan: Plan) -> Plan:
         """Bind a plan to the epoch in which this node serves the queue now."""
@@ -72,7 +78,7 @@ class QueueDeletions:
         ended = queue.doom = self._registry.proposer.start(self._after(close(queue), deletion))
         if if_empty:
             _seal(queue, True)
-        ended.then(partial(self._after_deletion, queue))
+        ended.then(partial(self._after_deletion, queue, ended))
         return ended
 
     async def _after(self, closed: Pending, deletion: Coroutine[Any, Any, None]) -> None:
@@ -98,11 +104,25 @@ class QueueDeletions:
             await registry.wait(ending)
         await registry.wait(registry.settled())
 
-    def _after_deletion(self, queue: Queue) -> None:
-        queue.doom = None
+    def _after_deletion(self, queue: Queue, ended: Pending) -> None:
+        was_unasked, failure, queue.doom = queue in self._unasked, ended.failure, None
+        self._unasked.discard(queue)
         if queue.deleted or self._registry.broker.stopping:
             return
         reopen(queue)
+        if (
+            was_unasked
+            and isinstance(failure, RefusalError)
+            and failure.code == Code.INTERNAL_ERROR
+        ):
+            # It timed out and may yet go through, so no consumer may come until it cannot.
+            proposer, plan = (
+                self._registry.proposer,
+                partial(self._registry.plans.touch_queue, queue),
+            )
+            queue.doom = proposer.start(proposer.insist(plan))
+            queue.doom.then(partial(self._after_deletion, queue, queue.doom))
+            return
         if queue.is_sealed and queue.loss is None:
             self._members.spawn(self._unseal(queue))
         self._try_later(queue, was_in_touch=True)

@@ -32,7 +32,7 @@ from leveret.cluster.definitions.records import (
 from leveret.cluster.definitions.registry import ClusterRegistry
 from leveret.cluster.errors import ClusterError
 from leveret.cluster.etcd.operations import Change, Entry, Put
-from leveret.cluster.membership.records import NODE
+from leveret.cluster.membership.records import NODE, NodeRecord, read
 from leveret.cluster.restore.history import History
 from leveret.runtime.pending import Pending
 
@@ -55,11 +55,11 @@ class Reconciler:
         broker, members = self._broker, self._members
         if not members.is_founder:
             await self._history.check_at_start(is_etcd_restored)
-        is_forgotten = NODE + members.name not in self._mirror.entries
+        listed = self._mirror.entries.get(NODE + members.name)
         if not members.is_founder and not broker.record.cluster:
             self._require_empty()
             broker.record = replace(broker.record, joined_at=self._mirror.revision)
-        elif is_forgotten:
+        elif listed is None:
             self._require_nothing_to_lose()
         revision = self._mirror.revision  # Lower than the record's if etcd has been restored.
         broker.record = replace(
@@ -73,7 +73,8 @@ class Reconciler:
         except RefusalError as refusal:
             raise ClusterError(refusal.detail) from None
         # Such a node has missed orders, so what etcd lacks has most likely been deleted.
-        has_missed_orders = is_forgotten or self._registry.backups.is_backup()
+        was_replaced = listed is None or read(listed, NodeRecord).disk_id != f"{broker.id:x}"
+        has_missed_orders = was_replaced or self._registry.backups.is_backup()
         orphans = self._registry.orphans
         for queue in orphans.find(*self._differences(), not has_missed_orders):
             await orphans.put_back(queue, orphans.needs(queue, not has_missed_orders))

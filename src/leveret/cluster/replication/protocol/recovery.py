@@ -7,6 +7,7 @@ were last listed have kept running: they would know if another had taken over.
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -29,7 +30,7 @@ class Recovery:
         self._around = replica.around
         self._last_listed = last_listed
         self._holdings: dict[str, Holding] = {}
-        self._ask_at = 0.0
+        self._asked_at: dict[str, float] = {}
         self._syncing: Copy | None = None
         self._synced: list[Copy] = []
 
@@ -54,10 +55,7 @@ class Recovery:
             self._syncing = copy
             copy.sync(partial(self._synced.append, copy))
         others = [node for node in around.all_nodes() if node != around.node]
-        if around.now() >= self._ask_at:
-            self._ask_at = around.now() + self._replica.timing.poll
-            for node in others:
-                around.send(node, Poll(self._replica.group.epoch))
+        self._ask(others)
         holdings = {node: self._holdings[node] for node in others if node in self._holdings}
         holdings[around.node] = self.holding()
         best = max(holdings, key=lambda node: (holdings[node].index, node))
@@ -77,6 +75,15 @@ class Recovery:
             if each.revision == newest
             for node in each.nodes
         )
+
+    def _ask(self, nodes: list[str]) -> None:
+        """One that has answered is asked again now and then, since its copy may be lost."""
+        now, timing = self._around.now(), self._replica.timing
+        for node in nodes:
+            period = timing.resign / 2 if node in self._holdings else timing.poll
+            if self._around.is_up(node) and now >= self._asked_at.get(node, -math.inf) + period:
+                self._asked_at[node] = now
+                self._around.send(node, Poll(self._replica.group.epoch))
 
     def _claim(self, copy: Copy, holdings: dict[str, Holding]) -> None:
         """The minimum stays, so nothing is committed until enough copies have caught up."""
