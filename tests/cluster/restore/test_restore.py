@@ -3,8 +3,9 @@
 import shutil
 
 import pytest
+from msgspec.structs import replace
 
-from leveret.broker.records import decode_record
+from leveret.broker.records import decode_record, encode_record
 from tests.cluster.clients import DELAYED, api_of, code_of
 from tests.cluster.copies import groups, wait_until_in_sync
 from tests.cluster.harness import Cluster
@@ -131,7 +132,7 @@ def test_a_former_leader_that_starts_first_overwrites_no_newer_copy(cluster, on,
     channel = on(others[0])
     publish(channel, "mirrored", *numbered(110)[10:], delivery_mode=2)
     for name in ("unheard of", "declared twice"):
-        channel.queue_declare(name, durable=True)
+        channel.queue_declare(name, durable=True, arguments=MIRRORED if bump else {})
         publish(channel, name, b"earlier", delivery_mode=2)
     kill(*others)
 
@@ -148,7 +149,7 @@ def test_a_former_leader_that_starts_first_overwrites_no_newer_copy(cluster, on,
     assert drain(channel, "mirrored") == numbered(110)
     assert drain(channel, "unheard of") == [b"earlier"]
     assert drain(channel, "declared twice") == [b"later"]
-    (renamed,) = [name for name in api_of(old).names("queues") if ".recovered-" in name]
+    (renamed,) = wait_until(lambda: [n for n in api_of(old).names("queues") if ".recovered-" in n])
     assert renamed.startswith("declared twice.")
     assert drain(channel, renamed) == [b"earlier"]
 
@@ -205,6 +206,12 @@ def test_keys_that_vanish_or_go_back_delete_no_message(cluster, on):
     wait_until_in_sync(cluster)
     assert [depth(channel, kind) for kind in KINDS] == [2, 2, 2]
     assert api.get("exchanges/%2F/later")["messages_delayed"] == 1
+
+    later = decode_record(etcd.values()["ex/%2F/later"])
+    etcd.ask("kv/put", key=PREFIX + b"ex/%2F/later", value=encode_record(replace(later, id=1)))
+    renamed = f"later.recovered-{later.id:x}"
+    wait_until(lambda: f"ex/%2F/{renamed}" in etcd.values())
+    wait_until(lambda: api.get(f"exchanges/%2F/{renamed}").get("messages_delayed") == 1)
 
 
 def test_an_order_deletes_a_queue_though_it_is_written_as_the_last_release_did(cluster, on):
