@@ -1,5 +1,6 @@
 """Messages in one queue. At the larger size most of them are on disk."""
 
+import time
 from functools import partial
 from random import Random
 
@@ -99,6 +100,11 @@ def expiry(rig, size):
     with rig.measure("publish and dead-letter, by random TTLs"):
         client.send_all(frames)
         client.wait_for_ready("dead", size)
+    client = _filled(rig, 0)
+    client.send_all([message("q", ttl_ms=3_600_000)] * (size // 5))
+    with rig.measure("expire fifty, one at a time, behind others", FIXED):
+        client.send_all([message("q", ttl_ms=20 * number) for number in range(1, 51)])
+        time.sleep(1.1)
 
 
 def delays(rig, size):

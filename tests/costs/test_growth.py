@@ -1,5 +1,7 @@
 """Ten times the work runs about ten times as many lines."""
 
+from random import Random
+
 import pytest
 from pika import spec
 
@@ -22,6 +24,16 @@ def expire_at_once(count):
         node.host.jump(2000)
         lines = count_lines(node.host.settle)
         assert node.ready("q") == 0
+        return lines
+
+
+def expire_one_by_one(count):
+    with CountingNode() as node:
+        node.declare("q")
+        waits_ms = Random(0).sample(range(10, 10 * count + 1, 10), count)
+        node.send([message_frames(1, "q", b"", expiration=str(each)) for each in waits_ms])
+        lines = count_lines(lambda: node.host.advance(5 * count + 5))
+        assert node.ready("q") == count // 2
         return lines
 
 
@@ -77,7 +89,8 @@ def delete_tenants(count):
 
 
 @pytest.mark.parametrize(
-    ("scenario", "size"), [(expire_at_once, 6000), (roll_back_acks, 50), (delete_tenants, 40)]
+    ("scenario", "size"),
+    [(expire_at_once, 6000), (expire_one_by_one, 200), (roll_back_acks, 50), (delete_tenants, 40)],
 )
 def test_the_cost_of_each_does_not_grow_with_their_number(scenario, size):
     assert growth(scenario, size) < GROWTH_MAX

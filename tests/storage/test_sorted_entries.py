@@ -1,4 +1,4 @@
-"""The chunked list of a lane's returned entries, against a dictionary."""
+"""A lane's entries in memory, by position and by deadline, against plain collections."""
 
 from contextlib import closing
 from random import Random
@@ -68,3 +68,27 @@ def test_a_search_for_overdue_entries_finds_those_that_returned_behind_it(lane):
             lane.put_back(held.pop())
     assert next_ms == 50
     assert sorted(expired) == [entry for entry in entries if entry.deadline_ms == 5]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_exactly_the_overdue_entries_expire_while_others_come_go_and_return(lane, seed):
+    random, ready, held = Random(seed), set(), []
+    spread_ms = random.choice([3, 100, 2000])
+    for now_ms in range(1, 600):
+        for _ in range(2000 if now_ms == 1 else random.choice([0, 0, 5, 60])):
+            ready.add(push(lane, random.choice([NEVER, now_ms + random.randrange(spread_ms)])))
+        for _ in range(min(random.choice([0, 3, 40]), len(ready))):
+            held.append(take(lane))
+            ready.remove(held[-1])
+        for _ in range(random.randint(0, len(held))):
+            entry = held.pop(random.randrange(len(held)))
+            lane.put_back(entry)
+            ready.add(entry)
+        expired, next_ms = [], 0
+        while next_ms < now_ms:
+            next_ms = lane.take_expired(now_ms, expired, len(expired) + random.choice([1, 50]))
+        assert sorted(expired) == sorted(each for each in ready if each.deadline_ms < now_ms)
+        ready.difference_update(expired)
+        assert all(next_ms <= each.deadline_ms for each in ready)
+        for entry in expired:
+            lane.settle(entry)

@@ -20,6 +20,7 @@ from leveret.runtime.scheduler import NEVER
 from leveret.storage.deadlines import wake_overdue
 from leveret.storage.entry import READY, SETTLED, TAKEN, Entry, index_of
 from leveret.storage.lane_keys import is_served
+from leveret.storage.overdue import OverdueSearch
 from leveret.storage.shelf import Shelf
 from leveret.storage.sorted_entries import SortedEntries
 
@@ -64,7 +65,7 @@ class Lane:
         self.front = SortedEntries()
         self._refill_at: i64 = 0
         self._deadline_ms: i64 = NEVER  # No ready entry in memory is due before this.
-        self._sweep_from: i64 = 0  # The position at which the last search for overdue ones stopped.
+        self._overdue: OverdueSearch | None = None
 
     def push(self, message: Message, deadline_ms: i64, durable: bool, deliveries: i32) -> Entry:
         size = message.size()
@@ -178,7 +179,7 @@ class Lane:
         if not entry.weight:
             self._rest(entry)
             return
-        self._deadline_ms = min(self._deadline_ms, entry.deadline_ms)
+        self._note_deadline(entry)
         if self.fresh_at < len(self.fresh) and self.fresh[self.fresh_at].position <= entry.position:
             return  # It was withdrawn, and still stands where it stood.
         self.front.add(entry)
@@ -196,7 +197,9 @@ class Lane:
         """Take ready entries that are overdue, wherever they stand. Returns the next deadline."""
         taken_from: i64 = len(due)
         if self._deadline_ms < now_ms:
-            self._find_overdue(now_ms, due, count_max)
+            if self._overdue is None:
+                self._overdue = OverdueSearch()
+            self._deadline_ms = self._overdue.find(self, now_ms, due, count_max)
         soonest = self._deadline_ms
         if self.shelf is not None:
             soonest = min(soonest, wake_overdue(self.shelf, now_ms, due, count_max))
@@ -345,6 +348,7 @@ class Lane:
         """Every message is ready again. Whoever still has a taken entry can do nothing with it."""
         self.era = i16((i64(self.era) + 1) & 0x7FFF)
         self.agenda = None
+        self._overdue = None
         for entry in self.front.to_list():
             if entry.state == READY and entry.position < self.stored_until:
                 self._rest(entry)
@@ -415,8 +419,14 @@ class Lane:
         if entry.deadline_ms != NEVER:
             if self.agenda is not None:
                 self.agenda.add(entry)
-            elif entry.deadline_ms < self._deadline_ms:
-                self._deadline_ms = entry.deadline_ms
+            else:
+                self._note_deadline(entry)
+
+    def _note_deadline(self, entry: Entry) -> None:
+        if entry.deadline_ms < self._deadline_ms:
+            self._deadline_ms = entry.deadline_ms
+        if self._overdue is not None:
+            self._overdue.note_ready(entry)
 
     def _release(self, entry: Entry) -> None:
         self.weight -= i64(entry.weight)
@@ -444,28 +454,6 @@ class Lane:
                 self._forget(entries[index])
             index += 1
 
-    def _find_overdue(self, now_ms: i64, due: list[Entry], count_max: i64) -> None:
-        """Add the overdue entries in memory to `due`, until it has `count_max`.
-
-        A search goes on where the last one stopped, so that a mass expiry takes one pass.
-        """
-        soonest: i64 = NEVER
-        for low, high in ((self._sweep_from, i64(NEVER)), (i64(0), self._sweep_from)):
-            entries = self.in_memory_from(max(low, self.expires_from))
-            while entries and entries[0].position < high:
-                for entry in entries:
-                    if entry.state != READY or entry.position >= high:
-                        continue
-                    if entry.deadline_ms >= now_ms:
-                        soonest = min(soonest, entry.deadline_ms)
-                    elif len(due) < count_max:
-                        due.append(entry)
-                    else:
-                        self._sweep_from = entry.position
-                        return
-                entries = self.in_memory_from(entries[-1].position + 1)
-        self._deadline_ms, self._sweep_from = soonest, 0
-
     def _log_settled(self, first: i64, end: i64) -> None:
         log = self.backlog.log
         if log is not None:
@@ -483,6 +471,7 @@ class Lane:
         if not self.weight:
             self.fresh.clear()
             self.fresh_at = 0
+            self._overdue = None
             if self.front.count:
                 self.front.clear()
 
