@@ -105,4 +105,6 @@ def _require_near(name: bytes, wait_ms: i64) -> i64:
 
 
 def _invalid(name: bytes, problem: str) -> RefusalError:
-    return precondition_failed(f"invalid header '{name[1:].decode()}': {problem}")
+    shown = name[1:].decode()
+    refusal = precondition_failed(f"invalid header '{shown}': {problem}")
+    return refusal.because("invalid_duration", max=WAIT_MS_MAX).at(f"properties.headers.{shown}")

@@ -85,6 +85,12 @@ class Policy:
         self.rank = -record.priority, record.name  # The lowest that matches applies.
         _require_valid_definition(record)
 
+    def matches(self, target: Queue | Exchange) -> bool:
+        """Whether it would apply there if no other policy outranked it."""
+        alone = PolicyIndex()
+        alone.add(self)
+        return alone.may_match(_kind_of(target), target.name)
+
 
 def _require_valid_definition(record: PolicyRecord) -> None:
     known = _OPERATOR_KEYS if record.operator else _KEYS
@@ -175,6 +181,10 @@ def _queue_kind(is_quorum: bool) -> str:
     return "quorum_queues" if is_quorum else "classic_queues"
 
 
+def _kind_of(target: Queue | Exchange) -> str:
+    return "exchanges" if isinstance(target, Exchange) else _queue_kind(target.options.quorum)
+
+
 class Policies:
     """Those of one virtual host. Of each kind, only the match of highest priority applies."""
 
@@ -227,16 +237,26 @@ class Policies:
         effect = self._effect(_queue_kind(is_quorum), name)
         return {} if effect is None else effect.definition
 
+    def as_if(self, put: list[Policy], deleted: PolicyRecord | None) -> Policies:
+        """Return a copy with these changes, which is only for asking `effect_on`."""
+        kept = self.by_name | {(each.record.operator, each.record.name): each for each in put}
+        copy = Policies(self._vhost)
+        for key, policy in kept.items():
+            if deleted is None or key != (deleted.operator, deleted.name):
+                copy._add(policy)
+        return copy
+
+    def effect_on(self, target: Queue | Exchange) -> Effect | None:
+        return self._effect(_kind_of(target), target.name) if target.name else None
+
     def apply_to_queue(self, queue: Queue) -> None:
-        effect = self._effect(_queue_kind(queue.options.quorum), queue.name)
+        effect = self.effect_on(queue)
         if effect is not queue.policy:
             queue.policy = effect
             queue.configure(queue.declared_options if effect is None else effect.options_for(queue))
 
     def apply_to_exchange(self, exchange: Exchange) -> None:
-        exchange.policy = effect = (
-            self._effect("exchanges", exchange.name) if exchange.name else None
-        )
+        exchange.policy = effect = self.effect_on(exchange)
         exchange.alternate = exchange.declared_alternate
         if exchange.alternate is None and effect is not None:
             exchange.alternate = effect.definition.get(ALTERNATE)

@@ -33,6 +33,7 @@ from leveret.message.message import (
     HAS_DUE_TIME,
     HAS_ODD_KEY,
     HAS_USER_ID,
+    TTL_MS_MAX,
     Message,
 )
 from leveret.message.properties import EXPIRATION, REPLY_TO, USER_ID, Properties
@@ -69,7 +70,7 @@ class Publisher:
         """Takes a scanned message, and may still amend it. The list must not be changed."""
         queues = self._find_queues(message)
         if message.notable & HAS_ODD_KEY:
-            _require_valid_keys(message, queues)
+            require_valid_keys(message, queues)
         return queues
 
     def publish(self, message: Message, mandatory: bool) -> None:
@@ -147,8 +148,7 @@ class Publisher:
     def _enter(self, name: str) -> Exchange:
         self._client.require(WRITE, "exchange", name)
         exchange = self._vhost.exchange(name)
-        if exchange.internal:
-            raise access_refused(f"cannot publish to internal {exchange.description}")
+        require_not_internal(exchange)
         self._checks_topics = self._client.topic_permission(exchange) is not None
         self._exchange, self._version = exchange, self._vhost.router.version
         self._address_prefix, self._address, self._route = short_string(name), b"", []
@@ -159,26 +159,47 @@ class Publisher:
         if message.notable & HAS_USER_ID:
             claimed, actual = properties.text(USER_ID), self._client.user.name
             if claimed != actual and not self._client.user.has_tag(IMPERSONATOR):
-                raise precondition_failed(
-                    f"user_id property set to '{claimed}' but authenticated user was '{actual}'"
+                raise (
+                    precondition_failed(
+                        f"user_id property set to '{claimed}' but authenticated user was '{actual}'"
+                    )
+                    .because("not_a_choice", choices=actual)
+                    .at("properties.user_id")
                 )
         if message.notable & HAS_BAD_EXPIRATION:
             expiration = properties.text(EXPIRATION) or ""
-            raise precondition_failed(f"invalid expiration '{expiration}': {_flaw_in(expiration)}")
+            refusal = precondition_failed(
+                f"invalid expiration '{expiration}': {_flaw_in(expiration)}"
+            )
+            raise refusal.because("invalid_duration", max=TTL_MS_MAX).at("properties.expiration")
         if message.notable & HAS_DIRECT_REPLY_TO:
             if self._reply_queue is None or self._reply_queue.deleted:
-                raise precondition_failed("fast reply consumer does not exist")
+                raise precondition_failed("fast reply consumer does not exist").at(
+                    "properties.reply_to"
+                )
             properties.set_text(REPLY_TO, self._reply_queue.name)
         if message.notable & HAS_COPIES:
-            message.blind_copies = _take_blind_copies(properties)
+            message.blind_copies = take_blind_copies(properties)
         if message.notable & HAS_DEATHS:
             mark_as_republished(message)
         message.properties = properties.encode()
-        if message.notable & HAS_COPIES and len(copy_keys(message)) > _COPY_KEYS_MAX:
-            raise precondition_failed(f"CC and BCC may have {_COPY_KEYS_MAX} keys together")
+        if message.notable & HAS_COPIES:
+            require_few_copies(message)
 
 
-def _require_valid_keys(message: Message, queues: list[Queue]) -> None:
+def require_not_internal(exchange: Exchange) -> None:
+    if exchange.internal:
+        refusal = access_refused(f"cannot publish to internal {exchange.description}")
+        raise refusal.because("internal_exchange", name=exchange.name)
+
+
+def require_few_copies(message: Message) -> None:
+    if len(copy_keys(message)) > _COPY_KEYS_MAX:
+        refusal = precondition_failed(f"CC and BCC may have {_COPY_KEYS_MAX} keys together")
+        raise refusal.at("properties.headers.CC")
+
+
+def require_valid_keys(message: Message, queues: list[Queue]) -> None:
     """To any other queue these are headers like all others."""
     for queue in queues:
         if queue.options.has_groups:
@@ -187,13 +208,17 @@ def _require_valid_keys(message: Message, queues: list[Queue]) -> None:
             require_valid_key(message, DEDUPLICATION_KEY)
 
 
-def _take_blind_copies(properties: Properties) -> bytes:
+def take_blind_copies(properties: Properties) -> bytes:
     headers = properties.headers()
     for name in ("CC", "BCC"):
         if name in headers and type_name(headers[name]) != "array":
-            raise precondition_failed(
-                f'invalid message: {{unacceptable_type_in_header,"{name}",'
-                f"{type_name(headers[name])}}}"
+            raise (
+                precondition_failed(
+                    f'invalid message: {{unacceptable_type_in_header,"{name}",'
+                    f"{type_name(headers[name])}}}"
+                )
+                .because("wrong_type", expected="array")
+                .at(f"properties.headers.{name}")
             )
     blind_copies = headers.pop("BCC", b"")
     if blind_copies:

@@ -6,8 +6,8 @@ A call that changes a stored definition returns what its answer must wait for.
 from leveret.broker.access.permissions import CONFIGURE, READ, WRITE
 from leveret.broker.binding import Destination
 from leveret.broker.client import Client
-from leveret.broker.declarations import require_not_default, require_unreserved
-from leveret.broker.errors import precondition_failed
+from leveret.broker.declarations import RESERVED_PREFIX, require_not_default, require_unreserved
+from leveret.broker.errors import access_refused, describe, precondition_failed
 from leveret.broker.exchange import ALTERNATE
 from leveret.broker.queue import Queue
 from leveret.broker.vhost import VirtualHost
@@ -36,9 +36,16 @@ def declare_exchange(
 
 
 def delete_exchange(client: Client, name: str, if_unused: bool) -> Pending | None:
+    require_may_delete_exchange(client, name)
+    return client.vhost.delete_exchange(name, if_unused)
+
+
+def require_may_delete_exchange(client: Client, name: str) -> None:
     require_not_default(name)
     client.require(CONFIGURE, "exchange", name)
-    return client.vhost.delete_exchange(name, if_unused)
+    if name.startswith(RESERVED_PREFIX):
+        subject = describe("exchange", name, client.vhost.name)
+        raise access_refused(f"deletion of system {subject} not allowed").because("reserved_name")
 
 
 def declare_queue(
@@ -117,9 +124,12 @@ def purge_queue(client: Client, name: str) -> tuple[int, Pending | None]:
 
 
 def delete_queue(
-    client: Client, name: str, if_unused: bool, if_empty: bool
+    client: Client, name: str, if_unused: bool, if_empty: bool, seals: bool = False
 ) -> tuple[int, Pending | None]:
-    """Also returns how many messages it had. One that is absent is no error."""
+    """Also returns how many messages it had. One that is absent is no error.
+
+    If it `seals`, the queue takes no more messages while a cluster agrees on the deletion.
+    """
     vhost = client.vhost
     client.require(CONFIGURE, "queue", name)
     count = None if vhost.broker.peers is None else vhost.broker.peers.recall(client, name)
@@ -134,14 +144,14 @@ def delete_queue(
         return queue.remote.delete(client, if_unused, if_empty), None
     queue.require_fate_known()
     count = queue.settled_count() + queue.delayed()
-    return count, vhost.delete_queue(queue, if_unused, if_empty)
+    return count, vhost.delete_queue(queue, if_unused, if_empty, seals)
 
 
 def bind(
     client: Client, source: str, destination: str, to_queue: bool, key: str, arguments: bytes
 ) -> Pending | None:
     vhost = client.vhost
-    _require_may_bind(client, source, destination, to_queue, key)
+    require_may_bind(client, source, destination, to_queue, key)
     exchange = vhost.exchange(source)
     end: Destination = vhost.queue(destination, client) if to_queue else vhost.exchange(destination)
     limit = vhost.broker.limits.bindings_max
@@ -157,7 +167,7 @@ def unbind(
 ) -> Pending | None:
     """A binding that is absent is no error."""
     vhost = client.vhost
-    _require_may_bind(client, source, destination, to_queue, key)
+    require_may_bind(client, source, destination, to_queue, key)
     exchange = vhost.exchanges.get(source)
     end: Destination | None = (vhost.queues if to_queue else vhost.exchanges).get(destination)
     binding = (
@@ -178,7 +188,7 @@ def _require_room(vhost: VirtualHost, kind: str, name: str, count: int, limit: i
         ).because("limit_reached", kind=kind, limit=limit)
 
 
-def _require_may_bind(
+def require_may_bind(
     client: Client, source: str, destination: str, to_queue: bool, key: str
 ) -> None:
     require_not_default(source)

@@ -11,7 +11,6 @@ from leveret.broker.arguments import Arguments
 from leveret.broker.binding import Binding, Destination, Matcher
 from leveret.broker.counts import Counts
 from leveret.broker.declarations import (
-    RESERVED_PREFIX,
     locked,
     require_same_queue,
     require_unreserved,
@@ -22,7 +21,6 @@ from leveret.broker.discards import Discards
 from leveret.broker.errors import (
     Code,
     RefusalError,
-    access_refused,
     describe,
     no_such,
     precondition_failed,
@@ -192,14 +190,14 @@ class VirtualHost:
         return queue
 
     def delete_queue(
-        self, queue: Queue, if_unused: bool = False, if_empty: bool = False
+        self, queue: Queue, if_unused: bool = False, if_empty: bool = False, seals: bool = False
     ) -> Pending | None:
         if if_empty and queue.ready() + queue.delayed():
             raise precondition_failed(f"{queue.description()} not empty").because("not_empty")
         if if_unused and queue.consumers.all:
             raise precondition_failed(f"{queue.description()} in use").because("in_use")
         if self.broker.registry is not None:
-            return self.broker.registry.delete_queue(queue, if_empty)
+            return self.broker.registry.delete_queue(queue, if_empty or seals)
         return self.removals.remove(queue)
 
     def expire_queue(self, queue: Queue) -> None:
@@ -267,11 +265,6 @@ class VirtualHost:
         return exchange.committed
 
     def delete_exchange(self, name: str, if_unused: bool) -> Pending | None:
-        if name.startswith(RESERVED_PREFIX):
-            subject = describe("exchange", name, self.name)
-            raise access_refused(f"deletion of system {subject} not allowed").because(
-                "reserved_name"
-            )
         exchange = self.exchanges.get(name)
         self.removals.require_gone(False, name)
         if exchange is None:

@@ -1,6 +1,6 @@
 """Refusals, with the statuses and bodies that RabbitMQ's API gives them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -77,6 +77,14 @@ def found(value: _T | None) -> _T:
     if value is None:
         raise missing()
     return value
+
+
+def is_allowed(check: Callable[[], object]) -> bool:
+    try:
+        check()
+    except RefusalError:
+        return False
+    return True
 
 
 @contextmanager

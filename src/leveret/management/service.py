@@ -10,7 +10,7 @@ from leveret.broker.errors import RefusalError
 from leveret.broker.faults import call_guarded, stop_if_fatal
 from leveret.management.console.files import ConsoleFiles, is_console_path
 from leveret.management.context import Context
-from leveret.management.definitions.importing import import_definitions
+from leveret.management.definitions.importing import import_at_start
 from leveret.management.errors import ApiError, ElsewhereError, Problem, from_refusal
 from leveret.management.handling.call import Asked, Call, Shared
 from leveret.management.handling.conditions import conditions_met, etag_header
@@ -74,7 +74,7 @@ class Service:
 
     async def import_definitions(self, text: bytes) -> None:
         """Raises `RefusalError`, naming the entry, and then has changed nothing."""
-        await import_definitions(self.shared, text, self._broker.users.local_operator, None)
+        await import_at_start(self.shared, text)
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         socket = cast(HttpSocket, request.protocol)

@@ -13,7 +13,14 @@ from leveret.plugin.runtime import Runtime
 
 _T = TypeVar("_T")
 
-RightName = Literal["anyone", "management", "policymaker", "monitoring", "administrator"]
+RightName = Literal[
+    "anyone",
+    "management",
+    "policymaker",
+    "monitoring",
+    "policymaker_or_monitoring",
+    "administrator",
+]
 
 
 class Registry(Protocol):

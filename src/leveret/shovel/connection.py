@@ -29,6 +29,7 @@ class Connection(asyncio.Protocol):
 
     def __init__(self, uri: Uri, role: str, name: str) -> None:
         self.uri = uri
+        self.declared: list[str] = []  # The queues that were missing, and were declared on it.
         password = GUEST if uri.password is None else uri.password
         heartbeat_seconds = uri.heartbeat_seconds if uri.host else 0
         self.client = Client(uri.user or GUEST, password, uri.vhost, heartbeat_seconds)

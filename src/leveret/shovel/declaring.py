@@ -109,6 +109,7 @@ async def _ensure_queue(
             raise
         await connection.reopen_channel()
         await _declare(connection, queue, table, is_exclusive=False)
+        connection.declared.append(queue)
 
 
 async def _look_up(connection: Connection, queue: str) -> bytes:

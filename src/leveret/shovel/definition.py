@@ -7,7 +7,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 from leveret.broker.errors import precondition_failed
+from leveret.management.errors import in_field
 from leveret.management.json_codec import from_json, require_short, to_table
+from leveret.management.json_faults import invalid_value
 from leveret.message.properties import Values, split_properties
 from leveret.shovel.uri import Uri, parse_uri
 from leveret.wire.named_properties import encode_properties
@@ -116,7 +118,8 @@ def parse_definition(text: bytes) -> Definition:
     value = _read(text)
     source, destination = _end(value, "src"), _end(value, "dest")
     if source.queue is None and source.exchange is None:
-        raise precondition_failed("Must specify 'src-exchange' or 'src-queue'")
+        refusal = precondition_failed("Must specify 'src-exchange' or 'src-queue'")
+        raise refusal.because("required").at("src-queue")
     if value.ack_mode not in ("on-confirm", "on-publish", "no-ack"):
         raise precondition_failed("ack-mode must be on-confirm, on-publish or no-ack")
     properties = msgspec.structs.asdict(value.dest_publish_properties or _Properties())
@@ -126,7 +129,7 @@ def parse_definition(text: bytes) -> Definition:
     return Definition(
         source=source,
         destination=destination,
-        consumer_arguments=to_table(value.src_consumer_args),
+        consumer_arguments=to_table(value.src_consumer_args, "src-consumer-args"),
         consumer_tag=require_short("src-consumer-name", value.src_consumer_name),
         prefetch=min(value.src_prefetch_count or PREFETCH_MAX, PREFETCH_MAX),
         delete_after=value.src_delete_after,
@@ -147,7 +150,7 @@ def _read(text: bytes) -> _Value:
     try:
         return msgspec.convert(legacy | given, _Value)
     except msgspec.ValidationError as error:
-        raise precondition_failed(str(error)) from None
+        raise invalid_value(error, _Value) from None
 
 
 def _end(value: _Value, side: str) -> End:
@@ -155,11 +158,13 @@ def _end(value: _Value, side: str) -> End:
         return getattr(value, f"{side}_{key}")
 
     texts = [given("uri")] if isinstance(given("uri"), str) else given("uri")
+    with in_field(f"{side}-uri"):
+        uris = [parse_uri(text, f"{side}-uri") for text in texts]
     end = End(
         side,
-        [parse_uri(text, f"{side}-uri") for text in texts],
+        uris,
         given("queue"),
-        to_table(given("queue_args")),
+        to_table(given("queue_args"), f"{side}-queue-args"),
         given("predeclared"),
         given("exchange"),
         given("exchange_key"),
@@ -167,5 +172,5 @@ def _end(value: _Value, side: str) -> End:
     if end.queue is not None and end.exchange is not None:
         raise precondition_failed(f"Cannot specify '{side}-exchange' and '{side}-queue'")
     for key, name in end.names().items():
-        require_short(key, name)
+        require_short(key, name, key)
     return end

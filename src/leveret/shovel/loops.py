@@ -13,7 +13,7 @@ def require_no_loop(definition: Definition) -> None:
         raise precondition_failed(
             f"it would move each message from the {kind} '{source.queue or source.exchange}' back"
             " into it, for ever; change the destination, or set src-delete-after"
-        )
+        ).because("shovel_loop")
 
 
 def _feeds(destination: End, source: End) -> bool:

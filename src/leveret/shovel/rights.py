@@ -34,7 +34,8 @@ def require_allowed(definition: Definition, set_by: str | None) -> None:
             problem = "log in as guest"
         else:
             continue
-        raise precondition_failed(f"only an administrator's {end.side}-uri may {problem}")
+        key = f"{end.side}-uri"
+        raise precondition_failed(f"only an administrator's {key} may {problem}").at(key)
 
 
 def require_rights(
@@ -48,7 +49,8 @@ def require_rights(
     set_by = record.set_by or ""
     for end, uri in _uris(definition):
         if not uri.host and uri.vhost not in vhosts:
-            raise precondition_failed(f"{end.side}-uri: no vhost '{uri.vhost}'")
+            refusal = precondition_failed(f"{end.side}-uri: no vhost '{uri.vhost}'")
+            raise refusal.because("not_found", kind="vhost", name=uri.vhost).at(f"{end.side}-uri")
         if not set_by or not is_trusted(uri):
             continue
         if acting_user(broker, uri, set_by) is not setter:
@@ -79,7 +81,7 @@ def _require_own_queue(client: Client, name: str) -> None:
         for right in (WRITE, READ) if name in client.vhost.queues else (CONFIGURE, WRITE, READ):
             client.require(right, "queue", name)
     except RefusalError as refusal:
-        raise precondition_failed(f"{refusal.detail}; {OWN_QUEUE_RIGHTS}") from None
+        raise refusal.reworded(f"{refusal.detail}; {OWN_QUEUE_RIGHTS}") from None
 
 
 def _uris(definition: Definition) -> Iterator[tuple[End, Uri]]:

@@ -2,6 +2,7 @@
 
 import time
 from functools import partial
+from typing import Literal
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
@@ -12,9 +13,11 @@ from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, by_names
 from leveret.plugin import Registry
 from leveret.shovel.service import COMPONENT, Shovels
-from leveret.shovel.worker import STARTING, Worker
+from leveret.shovel.worker import STARTING, TERMINATED, Worker
 
 _ONE = "/api/shovels/vhost/{vhost}/{name}"
+
+Health = Literal["starting", "running", "held_up", "stopped"]
 
 
 class Shovel(Struct):
@@ -26,6 +29,9 @@ class Shovel(Struct):
     timestamp: str
     blocked_status: str
     forwarded: int
+    # Unlike `state`, it tells one that is connected but cannot move messages from one that can.
+    health: Health = "held_up"
+    declared: list[str] = []  # The queues that it did not find, and has declared.
     remaining: int | UnsetType = UNSET
     reason: str | UnsetType = UNSET
     src_protocol: str = "amqp091"
@@ -83,9 +89,9 @@ def add_routes(registry: Registry, shovels: Shovels) -> None:
         record = named(call)
         await call.wait(call.broker.parameters.delete((record.vhost, COMPONENT, record.name)))
 
-    registry.add_route("GET /api/shovels", list_shovels, "monitoring")
-    registry.add_route("GET /api/shovels/{vhost}", list_shovels, "monitoring")
-    registry.add_route(f"GET {_ONE}", get_shovel, "monitoring")
+    registry.add_route("GET /api/shovels", list_shovels, "policymaker_or_monitoring")
+    registry.add_route("GET /api/shovels/{vhost}", list_shovels, "policymaker_or_monitoring")
+    registry.add_route(f"GET {_ONE}", get_shovel, "policymaker_or_monitoring")
     registry.add_route(f"DELETE {_ONE}/restart", restart_shovel, "policymaker")
     registry.add_route(f"DELETE {_ONE}", delete_shovel, "policymaker")
 
@@ -101,6 +107,14 @@ def _waiting_view(node: str, record: ParameterRecord) -> Shovel:
     )
 
 
+def _health(worker: Worker) -> Health:
+    if worker.state == TERMINATED:
+        return "stopped"
+    if worker.reason:
+        return "held_up"
+    return "starting" if worker.state == STARTING else "running"
+
+
 def _view(node: str, worker: Worker) -> Shovel:
     progress = worker.progress
     shovel = Shovel(
@@ -112,6 +126,8 @@ def _view(node: str, worker: Worker) -> Shovel:
         timestamp=_timestamp(worker.since),
         blocked_status="blocked" if progress.is_blocked else "running",
         forwarded=progress.forwarded,
+        health=_health(worker),
+        declared=list(worker.declared.values()),
         remaining=UNSET if progress.remaining is None else progress.remaining,
         reason=worker.reason or UNSET,
     )

@@ -10,9 +10,11 @@ from functools import partial
 from leveret.broker.access.users import User
 from leveret.broker.errors import RefusalError, precondition_failed
 from leveret.broker.records import ParameterRecord
+from leveret.management.impact.components import Use
+from leveret.management.impact.survey import Survey
 from leveret.plugin import Runtime
 from leveret.runtime.logs import LimitedLog
-from leveret.shovel import rights
+from leveret.shovel import impact, rights
 from leveret.shovel.connecting import Surroundings
 from leveret.shovel.declaring import own_queue_of
 from leveret.shovel.definition import Definition, parse_definition
@@ -88,14 +90,23 @@ class Shovels:
         if not self._is_running:
             return
         if len(self.workers) >= SHOVELS_MAX and (record.vhost, record.name) not in self.workers:
-            raise precondition_failed(f"a broker may have {SHOVELS_MAX} shovels")
+            refusal = precondition_failed(f"a broker may have {SHOVELS_MAX} shovels")
+            raise refusal.because("limit_reached", kind="shovel", limit=SHOVELS_MAX)
         try:
             definition = parse_definition(record.value_json)
             rights.require_allowed(definition, record.set_by)
             rights.require_rights(self._broker, definition, setter, record, vhosts)
             require_no_loop(definition)
         except RefusalError as refusal:
-            raise precondition_failed(f"Validation failed: {refusal.detail}") from None
+            raise refusal.reworded(f"Validation failed: {refusal.detail}").at("value") from None
+
+    def uses(self, record: ParameterRecord) -> list[Use]:
+        return impact.uses(record)
+
+    async def survey_change(
+        self, survey: Survey, current: ParameterRecord | None, new: ParameterRecord | None
+    ) -> None:
+        await impact.survey_change(survey, current, new)
 
     def changed(self, vhost: str, name: str) -> None:
         record = self._broker.parameters.by_key.get((vhost, COMPONENT, name))

@@ -62,7 +62,7 @@ def parse_uri(text: str, key: str) -> Uri:
         raise precondition_failed(
             f"{key} must look like amqp://user:password@host:port/vhost, amqps://... or amqp://,"
             " with special characters percent-encoded"
-        )
+        ).because("invalid_uri")
     query, vhost = dict(parse_qsl(parts.query)), unquote(parts.path[1:]) or "/"
     mechanism = query.get("auth_mechanism", "plain").lower()
     if len(vhost.encode()) > 255:

@@ -41,6 +41,7 @@ class Worker:
         self.reason: str | None = None
         self.progress = Progress(surroundings.held_bytes_max, self._report)
         self.shown: dict[str, str] = {}  # Its two ends, under their keys in the parameter.
+        self.declared: dict[str, str] = {}  # By side, the queues that it did not find.
         self._surroundings = surroundings
         self._broker = surroundings.runtime.broker
         self._logged = "", 0.0  # A reason, and when.
@@ -80,12 +81,14 @@ class Worker:
             await self.on_connected()
         own_queue = declaring.own_queue_of(definition, self.record, self._broker)
         queue = await declaring.declare_source(source, definition.source, own_queue)
+        self._note_declared(source, definition.source)
         transfer = Transfer(source, definition, self.progress)
         while True:
             is_ready = False
             try:
                 async with self._connected(definition.destination) as destination:
                     await declaring.declare_destination(destination, definition.destination)
+                    self._note_declared(destination, definition.destination)
                     is_ready = True
                     await self._move(definition, transfer, source, queue, destination)
                 return
@@ -131,6 +134,10 @@ class Worker:
         async with connected(end, self.record, self._surroundings) as connection:
             self.shown[f"{end.side}-uri"] = connection.uri.shown
             yield connection
+
+    def _note_declared(self, connection: Connection, end: End) -> None:
+        if end.queue is not None and end.queue in connection.declared:
+            self.declared[end.side] = end.queue
 
     async def _pause(self, definition: Definition, problem: str) -> None:
         self._enter(STARTING, problem)

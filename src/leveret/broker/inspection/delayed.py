@@ -35,14 +35,17 @@ def readable_waiting_room(client: Client, exchange_name: str) -> Queue:
 class Cancellation:
     """Discards every waiting message with that id. Once `done` is, that is durable.
 
-    Unless it `was_cut_short`, because this node has stopped leading the queue.
+    Unless it `was_cut_short`, because this node has stopped leading the queue. Beyond
+    `count_max` it only counts them, in `matched`.
     """
 
-    def __init__(self, queue: Queue, message_id: str) -> None:
+    def __init__(self, queue: Queue, message_id: str, count_max: int | None = None) -> None:
         queue.require_undamaged()
         self._queue = queue
         self._encoded_id = short_string(message_id)
         self._waiting = queue.waiting  # Another leader, or another time as one, has another.
+        self._count_max = count_max
+        self.matched = 0
         self.cancelled = 0
         self.was_cut_short = False
         self.done = queue.scheduler.spawn(self._run())
@@ -61,7 +64,10 @@ class Cancellation:
             return False
         if self._queue.waiting is not self._waiting:
             return False
-        return text_property(message.properties, MESSAGE_ID) == self._encoded_id[1:]
+        if text_property(message.properties, MESSAGE_ID) != self._encoded_id[1:]:
+            return False
+        self.matched += 1
+        return self._count_max is None or self.cancelled < self._count_max
 
     def _discard(self, entry: Entry) -> None:
         self._queue.settle(entry)

@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass
 
+from leveret.broker import publisher
 from leveret.broker.binding import Binding
+from leveret.broker.due_times import take_due_time
 from leveret.broker.exchange import Exchange
 from leveret.broker.queue import Queue
+from leveret.broker.receipt import Receipt
 from leveret.broker.vhost import VirtualHost
-from leveret.message.message import HAS_DELAY, Message
+from leveret.message.message import HAS_COPIES, HAS_DELAY, HAS_DUE_TIME, HAS_ODD_KEY, Message
+from leveret.message.properties import Properties
 
 
 @dataclass(frozen=True)
@@ -20,11 +24,31 @@ class Hop:
 def explain(
     vhost: VirtualHost, exchange: Exchange, message: Message
 ) -> tuple[list[Queue], list[Hop]]:
-    """Takes a scanned message. It is routed exactly as a publish would be, and goes nowhere."""
-    message.notable &= ~HAS_DELAY  # Where it would go when due.
+    """Route a scanned message as a publish would be, or refuse it likewise. It goes nowhere.
+
+    Rights are not checked. The route is the one that it would take once no exchange delays it.
+    """
+    queues_now(vhost, exchange, message)
+    message.notable &= ~HAS_DELAY
     steps: list[tuple[Exchange, Queue | Exchange, Binding | None]] = []
     queues = vhost.router.route(exchange, message, steps)
     return queues, [
         Hop(source, destination, binding, binding is None and isinstance(destination, Exchange))
         for source, destination, binding in dict.fromkeys(steps)
     ]
+
+
+def queues_now(vhost: VirtualHost, exchange: Exchange, message: Message) -> list[Queue]:
+    """Return the queues, and the waiting rooms of delayed exchanges, that a publish would enter."""
+    publisher.require_not_internal(exchange)
+    if message.notable & HAS_COPIES:
+        properties = Properties(message.properties)
+        message.blind_copies = publisher.take_blind_copies(properties)
+        message.properties = properties.encode()
+        publisher.require_few_copies(message)
+    queues = vhost.router.route(exchange, message)
+    if message.notable & HAS_ODD_KEY:
+        publisher.require_valid_keys(message, queues)
+    if message.notable & HAS_DUE_TIME:
+        take_due_time(message, Receipt(), vhost.broker.scheduler.now_ms)
+    return queues

@@ -27,14 +27,32 @@ _PER_TURN = 256
 _PARKING_HEADERS = ["x-parked-reason", PARKED_AT, PARKED_FOR_GOOD, intake.PARKED_BY]
 
 
+def ends_of_move(
+    client: Client, source: str, destination: str | None
+) -> tuple[Queue, Queue | None]:
+    """Refuse a move that the client may not make."""
+    queue = readable_queue(client, source)
+    queue.require_undamaged()
+    client.require(WRITE, "exchange", "")  # The right that a publish straight to a queue needs.
+    return queue, None if destination is None else client.vhost.queue(destination, client)
+
+
+def exchange_that_parked(queue: Queue, message: Message) -> str | None:
+    if queue.name != PARKED_QUEUE:
+        return None
+    name = decode_value(Properties(message.properties).headers().get(intake.PARKED_BY, b"V"))
+    return name if isinstance(name, str) else None
+
+
 class Move:
     """Moves up to `count` of the messages that are ready now, from the head.
 
     With no `destination`, each goes to the queue in its newest `x-death`, or is routed again by
     the delayed exchange that parked it. With `origin`, only those of that queue or exchange move.
-    Those that cannot move keep their place.
+    Those that cannot move keep their place. A target that is full or down ends a move to a
+    `destination`. Without one, it is sent no more, and the others' messages still move.
 
-    Once `done` is, all is durable. `problem` says why it ended early, if it did.
+    Once `done` is, all is durable. `problem` says why some did not move, if it was not by choice.
     """
 
     def __init__(
@@ -46,18 +64,16 @@ class Move:
         origin: str | None = None,
     ) -> None:
         self._client = client
-        self._source = readable_queue(client, source)
-        self._source.require_undamaged()
-        # The right that a publish straight to a queue needs.
-        client.require(WRITE, "exchange", "")
-        self._destination = None if destination is None else client.vhost.queue(destination, client)
+        self._source, self._destination = ends_of_move(client, source, destination)
         self._origin = origin
         self._lane, self._era = self._source.lane, self._source.lane.era
         self._skipped: list[Entry] = []
-        self._sent: list[tuple[Entry, Pending]] = []  # To other nodes, with their answers.
+        self._sent: list[tuple[Entry, list[Queue], Pending]] = []  # With the answers to come.
         self.moved = 0
         self.skipped = 0
         self.problem: RefusalError | None = None
+        self.blocked: dict[str, None] = {}  # The targets that were full or down.
+        self._is_halted = False
         wanted = self._source.ready() if count is None else count
         self._ended = Pending()
         self._source.borrowers.append(self._ended)
@@ -68,7 +84,7 @@ class Move:
         looks = source.ready()
         receipt = Receipt(True)
         receipt.spares = True
-        while looks and self.moved + len(self._sent) < wanted and self.problem is None:
+        while looks and self.moved + len(self._sent) < wanted and not self._is_halted:
             if source.deleted or broker.stopping or self._is_deposed():
                 break
             try:
@@ -98,14 +114,16 @@ class Move:
         committed = source.backlog.committed()
         yield broker.store.journal.committed().joined(committed)
         if committed.failure is not None or self._is_deposed():
-            self.problem = not_found(f"{source.description()} has changed its leader")
+            self.problem = not_found(f"{source.description()} has changed its leader").because(
+                "no_leader"
+            )
 
     def _is_deposed(self) -> bool:
         return self._source.lane is not self._lane or self._lane.era != self._era
 
     def _conclude_sent(self) -> Procedure:
         sent, self._sent = self._sent, []
-        for entry, answer in sent:
+        for entry, targets, answer in sent:
             if not answer.done:
                 yield answer
             if answer.failure is None:
@@ -113,14 +131,22 @@ class Move:
                     self._source.settle(entry)
                 self.moved += 1
             else:
-                self._skipped.append(entry)
-                self.problem = self.problem or refusal_in(answer.failure)
+                self._hold_back(entry, targets, refusal_in(answer.failure))
+
+    def _hold_back(self, entry: Entry, blocked: list[Queue], obstacle: RefusalError) -> None:
+        self._skipped.append(entry)
+        self.problem = self.problem or obstacle
+        self.blocked |= dict.fromkeys(target.name for target in blocked)
+        if self._destination is None:
+            self.skipped += 1
+        else:
+            self._is_halted = True
 
     def _step(self, receipt: Receipt) -> bool:
         """False if the source has run empty."""
         gate = self._client.vhost.broker.gate
         if gate.alarm is not None:
-            raise precondition_failed(f"the broker is {gate.alarm}")
+            raise precondition_failed(f"the broker is {gate.alarm}").because("alarm")
         if gate.is_closed():
             raise NotYetError(gate.changed())
         if self.skipped >= SKIPPED_MAX:
@@ -132,25 +158,26 @@ class Move:
         assert entry.message is not None
         receipt.reset(1)
         targets, message = self._targets_of(entry.message)
-        if not targets:
+        if not targets or any(target.name in self.blocked for target in targets):
             entry.lane.lighten(entry)
             self._skipped.append(entry)
             self.skipped += 1
             return True
         for target in targets:
             if obstacle := self._obstacle(target, message):
-                self._skipped.append(entry)
-                raise obstacle
+                self._hold_back(entry, [target], obstacle)
+                return True
         self._send(entry, message, targets, receipt)
         return True
 
     def _obstacle(self, target: Queue, message: Message) -> RefusalError | None:
         if target.remote is not None and not target.remote.is_reachable():
-            return not_found(f"home node '{target.home}' of {target.description()} is down")
+            refusal = not_found(f"home node '{target.home}' of {target.description()} is down")
+            return refusal.because("node_down", node=target.home)
         if target.is_sealed:
             return not_found(f"{target.description()} is down, or is being deleted")
         if target is not self._source and intake.is_full_for(target, message.size()):
-            return precondition_failed(f"{target.description()} is full")
+            return precondition_failed(f"{target.description()} is full").because("queue_full")
         return None
 
     def _send(self, entry: Entry, message: Message, targets: list[Queue], receipt: Receipt) -> None:
@@ -166,11 +193,11 @@ class Move:
             self.moved += 1
         else:
             entry.lane.lighten(entry)
-            self._sent.append((entry, receipt.commit))
+            self._sent.append((entry, targets, receipt.commit))
 
     def _targets_of(self, parked: Message) -> tuple[list[Queue], Message]:
         died_in, address = last_death(parked)
-        held_by = self._exchange_that_parked(parked)
+        held_by = exchange_that_parked(self._source, parked)
         if self._origin not in (None, died_in if held_by is None else held_by):
             return [], parked
         message = without_headers(parked, _PARKING_HEADERS)
@@ -180,13 +207,9 @@ class Move:
             return self._route_again(held_by, message), message
         target = None if died_in is None else self._client.vhost.queues.get(died_in)
         message.address = address
-        return [] if target is None or target.deleted else [target], message
-
-    def _exchange_that_parked(self, message: Message) -> str | None:
-        if self._source.name != PARKED_QUEUE:
-            return None
-        name = decode_value(Properties(message.properties).headers().get(intake.PARKED_BY, b"V"))
-        return name if isinstance(name, str) else None
+        return [] if target is None or target.deleted or target is self._source else [
+            target
+        ], message
 
     def _route_again(self, name: str, message: Message) -> list[Queue]:
         """Its `x-delay` has been negated, so it does not wait again."""

@@ -58,7 +58,7 @@ class Proxy(Remote):
             raise not_found(
                 f"home node '{self._queue.home}' of {self._queue.description()} is down or"
                 " inaccessible"
-            )
+            ).because("node_down", node=self._queue.home)
         return ingress
 
     def forward(self, message: Message, receipt: Receipt) -> None:

@@ -7,11 +7,13 @@ cannot give its share is left out. An answer is pulled a part at a time, so no n
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
 
 from leveret.broker.errors import RefusalError
+from leveret.broker.inspection.contents import Contents, contents_of
 from leveret.broker.subscription import Subscription
 from leveret.cluster.errors import PeerDownError
 from leveret.cluster.membership.peer import Peer
@@ -32,6 +34,7 @@ from leveret.management.handling.call import Asked, Call, Shared
 from leveret.management.handling.listing import Listing, list_chunks, narrowed
 from leveret.management.http import guard
 from leveret.management.http.routing import Router, Stored, Stream
+from leveret.management.impact import census
 from leveret.management.json_codec import from_json, to_json
 from leveret.message.table import to_bytes, to_text
 
@@ -59,6 +62,22 @@ class Relay:
         cluster.members.handle(
             STANDBY_TOPIC, type(None), lambda peer, _: cluster.traffic.standby_feeds(peer.name)
         )
+        cluster.members.handle(
+            census.CONTENTS_TOPIC, list[int], partial(_contents, cluster), in_step=True
+        )
+        cluster.members.handle(
+            census.FOOTPRINT_TOPIC,
+            census.Whose,
+            lambda _, whose: census.own_footprint(shared.context.broker, whose),
+        )
+
+    async def ask(self, node: str, topic: str, question: object, kind: type[_T]) -> _T | None:
+        """Return None if the node is down, too slow, or of a release that lacks the topic."""
+        try:
+            async with asyncio.timeout(_SHARE_SECONDS):
+                return await self._members.call(node, topic, question, kind)
+        except (PeerDownError, RefusalError, TimeoutError):
+            return None
 
     def others(self) -> list[str]:
         return sorted(self._members.peers)
@@ -85,10 +104,7 @@ class Relay:
         }
 
     async def _standby_feeds(self, home: str) -> set[int]:
-        try:
-            return await self._members.call(home, STANDBY_TOPIC, None, set[int])
-        except (PeerDownError, RefusalError):
-            return set()
+        return await self.ask(home, STANDBY_TOPIC, None, set[int]) or set()
 
     async def forward(self, call: Call, nodes: Sequence[str], body: list[object]) -> object:
         """The answer of the first that does not say 404."""
@@ -208,6 +224,11 @@ class Relay:
         async with contextlib.aclosing(parts):
             async for part in parts:
                 yield part
+
+
+def _contents(cluster: ClusterNode, peer: Peer, ids: list[int]) -> list[Contents | None]:
+    queues = map(cluster.traffic.everything.get, ids)
+    return [None if queue is None else contents_of(queue) for queue in queues]
 
 
 async def _only(data: bytes) -> AsyncGenerator[bytes, None]:

@@ -28,6 +28,13 @@ def flag(value: object, default: bool = False) -> bool:
     return default if value is None else value in (True, "true", "True")
 
 
+SECTIONS = (
+    "vhosts", "users", "permissions", "topic_permissions", "global_parameters", "parameters",
+    "policies", "queues", "exchanges", "bindings",
+)  # fmt: skip
+BROKER_SECTIONS = SECTIONS[:5]  # One virtual host's file has none of these.
+
+
 class File(Struct):
     """In the order in which entries are checked. Each stays undecoded until its turn."""
 
@@ -42,6 +49,7 @@ class File(Struct):
     exchanges: list[Raw] | None = None
     bindings: list[Raw] | None = None
     rabbit_version: Any = None
+    original_vhost_name: Any = None
 
     def implied_hashing(self, configured: str) -> str:
         """Before 3.6, RabbitMQ had only MD5, and did not name it."""
@@ -153,6 +161,21 @@ class BindingEntry(schemas.BindingBody, kw_only=True):
     destination: str
     destination_type: Literal["queue", "exchange"]
     vhost: str | None = None
+
+
+class _Placed(Struct):
+    vhost: Any = None
+
+
+def vhost_of(raw: Raw) -> str | None:
+    """Return the virtual host that an entry names, if any."""
+    named = from_json(raw, _Placed).vhost if is_entry(raw) else None
+    return named if isinstance(named, str) else None
+
+
+def is_entry(raw: Raw) -> bool:
+    """Others, such as a string that serves as a comment, are passed over."""
+    return memoryview(raw)[0] == ord("{")
 
 
 class _Label(Struct):

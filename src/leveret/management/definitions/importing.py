@@ -18,6 +18,7 @@ from leveret.broker.records import PermissionRecord, PolicyRecord, TopicPermissi
 from leveret.broker.vhost import VirtualHost
 from leveret.management.definitions import changes
 from leveret.management.definitions.plan import NewBinding, NewExchange, NewQueue, Plan
+from leveret.management.definitions.scope import unknown_sections
 from leveret.management.definitions.syntax import to_strict_json
 from leveret.management.handling.call import Shared
 from leveret.runtime.pending import NotYetError, Pending
@@ -29,23 +30,48 @@ _T = TypeVar("_T")
 _log = logging.getLogger("leveret.definitions")
 
 
-async def import_definitions(
-    shared: Shared, text: bytes | bytearray, importer: User, only_vhost: str | None
-) -> None:
-    """Raises `RefusalError`, naming the entry, and then has changed nothing."""
+async def import_at_start(shared: Shared, text: bytes) -> None:
+    """Raises `RefusalError`, naming the entry, and then has changed nothing.
+
+    A file with no section only gets a warning, since a broker that started with it must again.
+    """
     broker = shared.context.broker
     async with shared.importing:
-        plan = Plan(broker, importer, only_vhost)
-        await plan.read(await shared.context.off_loop(partial(to_strict_json, text)), shared.pacer)
-        await _apply_settings(shared, plan, importer)
-        await _apply_parameters(shared, plan.parameters)
-        await _apply_policies(shared, plan.policies.values())
-        await _apply_topology(shared, plan)
-        # Last, or a shovel would declare its queues before the file does, without their arguments.
-        await _apply_parameters(shared, plan.component_parameters)
-        await shared.context.wait(broker.store.journal.committed())
+        plan = Plan(broker, broker.users.local_operator, None)
+        await read_file(shared, plan, text, requires_section=False)
+        await hash_passwords(shared, plan)
+        await apply_plan(shared, plan, broker.users.local_operator)
     if not text:
         _log.warning("An imported definitions file is empty.")
+
+
+async def read_file(
+    shared: Shared, plan: Plan, text: bytes | bytearray, requires_section: bool
+) -> None:
+    strict_json = await shared.context.off_loop(partial(to_strict_json, text))
+    plan.omissions += unknown_sections(strict_json, requires_section, plan.is_strict)
+    await plan.read(strict_json, shared.pacer)
+
+
+async def hash_passwords(shared: Shared, plan: Plan) -> None:
+    async for name, (user, password) in shared.pacer.each(list(plan.users.items())):
+        hashed = await changes.hash_password(shared.context, password)
+        plan.users[name] = replace(user, **hashed), password
+
+
+async def apply_plan(shared: Shared, plan: Plan, importer: User) -> None:
+    """Its passwords must have been hashed."""
+    broker = shared.context.broker
+    await _apply_settings(shared, plan, importer)
+    await _apply_parameters(shared, plan.parameters)
+    await _apply_policies(shared, plan.policies.values())
+    await _apply_topology(shared, plan)
+    # Last, or a shovel would declare its queues before the file does, without their arguments.
+    await _apply_parameters(shared, plan.component_parameters)
+    await shared.context.wait(broker.store.journal.committed())
+    for omission in plan.omissions:
+        if omission.code == "unknown_section":
+            broker.hint_log.warning("An import ignores the key %r.", omission.parameters["key"])
     if plan.left_out:
         _log.warning(
             "Left out %d imported entries with the reserved prefix 'amq.', or bindings of such.",
@@ -56,15 +82,11 @@ async def import_definitions(
 
 
 async def _apply_settings(shared: Shared, plan: Plan, importer: User) -> None:
-    context, broker = shared.context, shared.context.broker
+    broker = shared.context.broker
     await _make_all(
         shared, plan.vhosts.values(), lambda it: changes.put_vhost(broker, it, importer)
     )
-    users = [
-        (replace(user, **await changes.hash_password(context, password)), password)
-        async for user, password in shared.pacer.each(plan.users.values())
-    ]
-    await _make_all(shared, users, lambda it: changes.put_user(broker, *it))
+    await _make_all(shared, plan.users.values(), lambda it: changes.put_user(broker, *it))
     await _make_all(shared, plan.permissions, partial(_permit, broker))
 
 

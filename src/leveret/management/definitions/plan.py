@@ -13,7 +13,7 @@ from leveret.broker.access.users import ADMINISTRATOR, User, require_valid_user
 from leveret.broker.arguments import Arguments
 from leveret.broker.binding import Binding
 from leveret.broker.broker import Broker, require_valid_vhost
-from leveret.broker.declarations import RESERVED_PREFIX, require_valid_flags
+from leveret.broker.declarations import RESERVED_PREFIX, require_same_queue, require_valid_flags
 from leveret.broker.errors import RefusalError, describe, no_such, precondition_failed
 from leveret.broker.exchange import Exchange, make_matcher
 from leveret.broker.parameters import CLUSTER_NAME
@@ -28,11 +28,14 @@ from leveret.broker.records import (
     VhostRecord,
 )
 from leveret.broker.vhost import BUILT_IN_EXCHANGES
-from leveret.management.definitions import file, schemas
+from leveret.management.definitions import file, schemas, scope
 from leveret.management.definitions.changes import Parameter, read_parameter
 from leveret.management.definitions.schemas import new_name
+from leveret.management.errors import is_allowed
 from leveret.management.handling.pacing import Pacer
 from leveret.management.http.routing import BODY_BYTES_MAX
+from leveret.management.impact.components import drains_another_vhost
+from leveret.management.impact.report import LISTED_MAX, Note, note
 from leveret.management.json_codec import from_json, require_short, to_table
 
 _ALGORITHMS = (passwords.ARGON2, passwords.SHA256, passwords.SHA512, passwords.MD5)
@@ -62,9 +65,17 @@ class NewBinding(Struct, gc=False):
 
 
 class Plan:
-    """With `only_vhost`, the entries go there whatever they say, and the rest is ignored."""
+    """With `only_vhost`, the entries go there whatever they say, and the rest is ignored.
 
-    def __init__(self, broker: Broker, importer: User, only_vhost: str | None) -> None:
+    A strict one takes only a file of one virtual host there, and none of its shovels that would
+    drain another.
+    """
+
+    def __init__(
+        self, broker: Broker, importer: User, only_vhost: str | None, is_strict: bool = False
+    ) -> None:
+        self.is_strict = is_strict
+        self._origin: str | None = None  # The virtual host that the file comes from.
         self._importer = importer
         self._broker = broker
         self._only_vhost = only_vhost
@@ -82,6 +93,8 @@ class Plan:
         self.bindings: list[NewBinding] = []
         self.left_out = 0
         self.warnings: list[str] = []
+        self.omissions: list[Note] = []  # Further things that the file has, and the plan has not.
+        self.existing: Counter[str] = Counter()  # By section, the queues and exchanges that stay.
 
     async def read(self, text: bytes, pacer: Pacer) -> None:
         content = from_json(text, file.File)
@@ -95,6 +108,8 @@ class Plan:
         ]
         if self._only_vhost is not None:
             sections = []
+            self.omissions += scope.sections_out_of_scope(content)
+            self._origin = await scope.sole_vhost(content, pacer) if self.is_strict else None
         sections += [
             ("parameters", file.ParameterEntry, self._add_parameter),
             ("policies", file.PolicyEntry, self._add_policy),
@@ -104,7 +119,7 @@ class Plan:
         ]
         for section, shape, add in sections:
             async for index, raw in pacer.each(enumerate(getattr(content, section) or [])):
-                if memoryview(raw)[0] != ord("{"):  # Such as a string that serves as a comment.
+                if not file.is_entry(raw):
                     continue
                 if len(raw) > BODY_BYTES_MAX:
                     raise precondition_failed(f"{section}[{index}] has over {BODY_BYTES_MAX} bytes")
@@ -195,7 +210,9 @@ class Plan:
     def _add_parameter(self, entry: file.ParameterEntry) -> None:
         vhost = self._vhost(entry.vhost).name
         parameter = read_parameter(vhost, entry.component, entry.name, entry.value)
-        if isinstance(parameter, ParameterRecord):
+        if isinstance(parameter, ParameterRecord) and self._is_foreign(parameter):
+            self.omissions.append(note("foreign_shovel", shovel=parameter.name))
+        elif isinstance(parameter, ParameterRecord):
             vhosts = ChainMap[str, Any](self.vhosts, self._broker.vhosts)
             admitted = self._broker.parameters.admit(parameter, self._importer, vhosts)
             self.component_parameters.append(admitted)
@@ -204,6 +221,11 @@ class Plan:
         else:
             self.parameters.append(parameter)
             self._limited_by_file.add(vhost)
+
+    def _is_foreign(self, record: ParameterRecord) -> bool:
+        if not self.is_strict or self._only_vhost in (None, self._origin):
+            return False
+        return drains_another_vhost(self._broker, record, self._origin)
 
     def _add_policy(self, entry: file.PolicyEntry) -> None:
         record = entry.record(self._vhost(entry.vhost).name, entry.name, False)
@@ -223,6 +245,16 @@ class Plan:
         if not self._has_queue(vhost.name, name):
             self.queues[vhost.name, name] = queue
             self._count_against_limit(vhost)
+        elif (vhost.name, name) not in self.queues:
+            current = self._broker.vhosts[vhost.name].queues[name]
+            flags = queue.durable, None, queue.auto_delete
+            is_same = is_allowed(lambda: require_same_queue(current, *flags, table))
+            self._note_existing("queue", name, is_same)
+
+    def _note_existing(self, kind: str, name: str, is_same: bool) -> None:
+        self.existing[f"{kind}s"] += 1
+        if not is_same and len(self.omissions) < LISTED_MAX:
+            self.omissions.append(note("kept_as_is", kind=kind, name=name))
 
     def _count_against_limit(self, vhost: VhostRecord) -> None:
         """A limit that comes with the file is for later queues: its own may already exceed it."""
@@ -250,9 +282,14 @@ class Plan:
             file.flag(entry.internal),
         )
         exchange = NewExchange(entry.type, *flags, to_table(entry.given_arguments()))
-        self._stand_in(vhost, name, exchange)
+        stand_in = self._stand_in(vhost, name, exchange)
         if self._exchange(vhost, name) is None:
             self.exchanges[vhost, name] = exchange
+        elif (vhost, name) not in self.exchanges:
+            current = self._broker.vhosts[vhost].exchanges[name]
+            self._note_existing(
+                "exchange", name, is_allowed(lambda: current.require_same(stand_in))
+            )
 
     def _add_binding(self, entry: file.BindingEntry) -> None:
         vhost, to_queue = self._vhost(entry.vhost).name, entry.destination_type == "queue"

@@ -21,6 +21,7 @@ from leveret.management.errors import ElsewhereError, bad_request, found, outsid
 from leveret.management.handling.pacing import Pacer
 from leveret.management.http.routing import Route
 from leveret.management.http.tokens import Tokens
+from leveret.management.messages.moves import Moves
 from leveret.management.statistics.history import TOTAL_HISTORY_SECONDS, Span
 from leveret.management.statistics.sampler import Sampler
 from leveret.runtime.pending import NotYetError, Pending
@@ -42,6 +43,7 @@ class Shared:
         self.pacer = Pacer(context.broker.scheduler)
         self.sampler = Sampler(context, self.pacer)
         self.tokens = Tokens()
+        self.moves = Moves()
         self.importing = asyncio.Lock()
         self.conditional_changes = asyncio.Lock()
         self.user_changes = asyncio.Lock()  # So that two cannot each remove the last but one.

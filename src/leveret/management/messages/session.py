@@ -1,7 +1,7 @@
 """A request that publishes or gets: a session that lasts as long as the request."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,6 +12,7 @@ from leveret.broker.session import Outlet, Session
 from leveret.broker.subscription import Subscription
 from leveret.management.errors import unavailable
 from leveret.management.handling.call import Call
+from leveret.management.messages.outcomes import Observation, Outcome
 from leveret.message.message import BodyFile, Message
 from leveret.runtime.pending import NotYetError
 from leveret.storage.bodies import Bodies, BodyWriter
@@ -63,6 +64,10 @@ class RequestSession:
         self.client = call.client()
         self._session = Session(self.client, self._tray, 1)
         self._session.publisher.receipt.wants_commit = True
+        # If it is set, a publish calls it to learn its queues, and notes what they did.
+        self.foresee: Callable[[], list[Queue]] | None = None
+        self.outcomes: list[Outcome] = []
+        self.is_held = False
 
     async def publish(self, message: Message, body: bytes) -> bool:
         """Whether it was routed. Returns when a confirm would be sent."""
@@ -94,7 +99,9 @@ class RequestSession:
         await call.wait(receipt.pause)
         await call.wait(receipt.commit)
         if receipt.refused:
-            raise precondition_failed("Unable to publish message. Check queue limits.")
+            raise precondition_failed("Unable to publish message. Check queue limits.").because(
+                "publish_refused"
+            )
         self._session.counts.confirm += 1
         return receipt.copies > 0
 
@@ -135,7 +142,11 @@ class RequestSession:
 
     def _publish(self, message: Message) -> None:
         self._require_open_gate()
-        self._session.publisher.publish(message, True)
+        publisher = self._session.publisher
+        observation = Observation([] if self.foresee is None else self.foresee())
+        publisher.publish(message, True)
+        is_delayed = publisher.receipt.due_ms > self._broker.scheduler.now_ms
+        self.outcomes, self.is_held = observation.outcomes(message, is_delayed), observation.is_held
 
 
 @contextlib.asynccontextmanager

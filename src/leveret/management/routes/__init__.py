@@ -16,6 +16,7 @@ from leveret.management.routes import (
     members,
     messages,
     metrics,
+    moves,
     node,
     parameters,
     plugins,
@@ -30,6 +31,7 @@ from leveret.management.routes.openapi import describe
 _MODULES = (
     node, health, vhosts, users, parameters, exchanges, queues, bindings, messages, clients,
     inspection, delayed, definitions, backup, metrics, plugins, maps, tokens, members, replicas,
+    moves,
 )  # fmt: skip
 
 ROUTES = Routes(route for module in _MODULES for route in module.routes)

@@ -5,13 +5,20 @@ from urllib.parse import quote, unquote
 
 from leveret.broker import topology
 from leveret.broker.binding import Destination
+from leveret.broker.client import Client
 from leveret.broker.queue import Queue
 from leveret.broker.vhost import VirtualHost
 from leveret.management.definitions.schemas import BindingBody
-from leveret.management.errors import found
+from leveret.management.errors import found, is_allowed
 from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, by_names
 from leveret.management.http.routing import Right, Routes, Stored
+from leveret.management.impact.acting import carry_out
+from leveret.management.impact.removal import (
+    survey_removal,
+)
+from leveret.management.impact.report import Impact
+from leveret.management.impact.survey import Survey
 from leveret.management.json_codec import to_table
 from leveret.management.routes.exchanges import exchange_name
 from leveret.management.routes.queues import queue_in_path
@@ -53,10 +60,24 @@ def _order(link: Link) -> str:
     return by_names(link.vhost.name, link.source(), link.destination().name, link.key())
 
 
+def _require_may_unbind(call: Call, link: Link) -> None:
+    client, end = Client(link.vhost, call.user), link.destination()
+    topology.require_may_bind(client, link.source(), end.name, isinstance(end, Queue), link.key())
+    if isinstance(end, Queue):
+        link.vhost.queue(end.name, client)  # Refuses another connection's exclusive queue.
+
+
+def _view(call: Call, link: Link) -> Binding:
+    view = binding_view(call, link)
+    if call.flag("rights"):
+        view.may_unbind = is_allowed(lambda: _require_may_unbind(call, link))
+    return view
+
+
 def _listing(links: Iterator[Link]) -> Listing[Binding]:
     return Listing(
         links,
-        binding_view,
+        _view,
         _order,
         quick={
             "source": Link.source,
@@ -79,8 +100,8 @@ async def _link_in_path(call: Call) -> Link:
     return found(once_escaped)
 
 
-@routes.add("GET /api/bindings/{vhost}", Right.MANAGEMENT, query=("explicit",))
-@routes.add("GET /api/bindings", Right.MANAGEMENT, query=("explicit",))
+@routes.add("GET /api/bindings/{vhost}", Right.MANAGEMENT, query=("explicit", "rights"))
+@routes.add("GET /api/bindings", Right.MANAGEMENT, query=("explicit", "rights"))
 async def list_bindings(call: Call) -> Listing[Binding]:
     """Bindings, those of the default exchange included."""
     sources = ((vhost, name) for vhost in call.vhosts() for name in list(vhost.exchanges))
@@ -141,12 +162,18 @@ async def get_binding(call: Call) -> Binding:
     return binding_view(call, await _link_in_path(call))
 
 
-@routes.add(f"DELETE {_TO_EXCHANGE}/{{props}}", Right.MANAGEMENT)
-@routes.add(f"DELETE {_TO_QUEUE}/{{props}}", Right.MANAGEMENT)
-async def unbind(call: Call) -> None:
+@routes.add(f"DELETE {_TO_EXCHANGE}/{{props}}", Right.MANAGEMENT, has_dry_run=True)
+@routes.add(f"DELETE {_TO_QUEUE}/{{props}}", Right.MANAGEMENT, has_dry_run=True)
+async def unbind(call: Call) -> Impact | None:
     """Remove a binding, by its `properties_key`."""
     link = await _link_in_path(call)
-    committed = await call.attempt(
-        lambda: topology.unbind(call.client(), *_ends(call), link.key(), link.arguments())
+
+    async def examine(survey: Survey) -> None:
+        _require_may_unbind(call, link)
+        await survey_removal(survey, link.vhost, [link.of])
+
+    return await carry_out(
+        call,
+        examine,
+        lambda: topology.unbind(call.client(), *_ends(call), link.key(), link.arguments()),
     )
-    await call.wait(committed)

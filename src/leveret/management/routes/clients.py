@@ -1,21 +1,31 @@
 """Connections, channels and consumers. Without the monitoring tag, a user sees only their own."""
 
+from collections import Counter
 from itertools import chain
 
 from msgspec.structs import asdict
 
 from leveret.broker.access.users import ADMINISTRATOR
 from leveret.broker.client import Client
+from leveret.broker.subscription import Subscription
 from leveret.management.errors import ElsewhereError, found, not_authorised
 from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, all_of, by_names
 from leveret.management.http.routing import Right, Routes
+from leveret.management.impact.acting import carry_out
+from leveret.management.impact.census import footprint_of
+from leveret.management.impact.removal import (
+    survey_departure,
+)
+from leveret.management.impact.report import Impact
+from leveret.management.routes.queues import queue_in_path
 from leveret.management.statistics.readings import sessions_of
 from leveret.management.views.clients import (
     Channel,
     ChannelInFull,
     Connection,
     Consumer,
+    Holder,
     channel_name,
     channel_view,
     connection_name,
@@ -24,7 +34,9 @@ from leveret.management.views.clients import (
     consumer_views,
     consumers_on,
     given_name,
+    holder_view,
 )
+from leveret.runtime.pending import Pending
 
 routes = Routes()
 
@@ -64,7 +76,10 @@ async def list_connections(call: Call) -> Listing[Connection]:
         await _clients(call),
         connection_view,
         order=lambda client: (client.vhost.name, connection_name(client)),
-        quick={"name": connection_name},
+        quick={
+            "name": connection_name,
+            "display_name": lambda client: given_name(client) or connection_name(client),
+        },
         is_spread=True,
     )
 
@@ -76,19 +91,33 @@ async def get_connection(call: Call) -> Connection:
 
 
 @routes.add("DELETE /api/connections/username/{user}", Right.MANAGEMENT)
-@routes.add("DELETE /api/connections/{name}", Right.MANAGEMENT)
 async def close_connections(call: Call) -> None:
     """Close them, with the reason in `X-Reason`. Only an administrator may close another's."""
-    reason = "Closed via management plugin" if call.asked.reason is None else call.asked.reason
     closings = []
     async for client in call.pacer.each(await _clients(call)):
         _require_own_unless(call, call.user.has_tag(ADMINISTRATOR), client.user.name)
-        client.shut_down(reason)
-        closings.append(client.close())
+        closings.append(_close(call, client))
     for closed in closings:
         await call.wait(closed)
-    if "user" in call.path:
-        await call.gather(type(None))
+    await call.gather(type(None))
+
+
+@routes.add("DELETE /api/connections/{name}", Right.MANAGEMENT, has_dry_run=True)
+async def close_connection(call: Call) -> Impact | None:
+    """Close it, with the reason in `X-Reason`. Only an administrator may close another's."""
+    client = await _named(call, call.path["name"])
+    _require_own_unless(call, call.user.has_tag(ADMINISTRATOR), client.user.name)
+    return await carry_out(
+        call,
+        lambda survey: survey_departure(survey, [footprint_of([client])], disconnects=True),
+        lambda: _close(call, client),
+    )
+
+
+def _close(call: Call, client: Client) -> Pending:
+    reason = call.asked.reason
+    client.shut_down("Closed via management plugin" if reason is None else reason)
+    return client.close()
 
 
 @routes.add("GET /api/connections/{name}/channels", Right.MANAGEMENT)
@@ -132,5 +161,26 @@ async def list_consumers(call: Call) -> Listing[Consumer]:
             channel_name(each.session),
             given_name(each.session.client),
         ),
+        is_spread=True,
+    )
+
+
+@routes.add("GET /api/queues/{vhost}/{name}/holders", Right.MANAGEMENT)
+async def list_holders(call: Call) -> Listing[Holder]:
+    """Who holds a queue's unacknowledged messages: consumers, cancelled ones too, and gets."""
+    queue, held = queue_in_path(call), Counter[Subscription]()
+    async for session in call.pacer.each(sessions_of(queue.vhost.clients if queue.unacked else ())):
+        deliveries = zip(list(session.ledger.entries), list(session.ledger.owners), strict=True)
+        gets = []  # Several subscriptions may stand for one session's gets.
+        async for batch in call.pacer.batches(deliveries):
+            owners = [owner for entry, owner in batch if entry is not None and owner.queue is queue]
+            held.update(owner for owner in owners if owner.tag is not None)
+            gets += [owner for owner in owners if owner.tag is None]
+        if gets:
+            held[gets[0]] = len(gets)
+    return Listing(
+        list(held),
+        lambda call, owner: holder_view(call, owner, held[owner]),
+        order=lambda owner: (channel_name(owner.session), owner.tag or ""),
         is_spread=True,
     )

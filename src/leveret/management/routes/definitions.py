@@ -2,12 +2,20 @@
 
 import re
 
-from leveret.management.definitions.exporting import Export, VhostExport, export_chunks
-from leveret.management.definitions.importing import import_definitions
-from leveret.management.handling.call import Call
-from leveret.management.http.routing import Right, Routes, Stream, Upload
+from msgspec.structs import replace
 
-_FILE_BYTES_MAX = 128 << 20
+from leveret.management.definitions import importing
+from leveret.management.definitions.administrators import require_administrator_left
+from leveret.management.definitions.exporting import Export, VhostExport, export_chunks
+from leveret.management.definitions.plan import Plan
+from leveret.management.handling.call import Call
+from leveret.management.http.guard import keep_session
+from leveret.management.http.routing import Right, Routes, Stream, Upload
+from leveret.management.impact.acting import carry_out
+from leveret.management.impact.imports import survey_import
+from leveret.management.impact.report import Impact
+
+_IMPORT = {"body_bytes_max": 128 << 20, "query": ("strict",), "has_dry_run": True}
 
 routes = Routes()
 
@@ -30,9 +38,25 @@ async def export_vhost(call: Call) -> Stream[VhostExport]:
     return Stream(export_chunks(call, call.vhost()), _download(call))
 
 
-@routes.add("POST /api/definitions/{vhost}", Right.ADMINISTRATOR, body_bytes_max=_FILE_BYTES_MAX)
-@routes.add("POST /api/all-configuration", Right.ADMINISTRATOR, body_bytes_max=_FILE_BYTES_MAX)
-@routes.add("POST /api/definitions", Right.ADMINISTRATOR, body_bytes_max=_FILE_BYTES_MAX)
-async def import_file(call: Call, body: Upload) -> None:
+@routes.add("POST /api/definitions/{vhost}", Right.ADMINISTRATOR, **_IMPORT)
+@routes.add("POST /api/all-configuration", Right.ADMINISTRATOR, **_IMPORT)
+@routes.add("POST /api/definitions", Right.ADMINISTRATOR, **_IMPORT)
+async def import_file(call: Call, body: Upload) -> Impact | None:
     """Merge a definitions file into what there is. An invalid one changes nothing."""
-    await import_definitions(call.shared, body.text, call.user, call.path.get("vhost"))
+    shared, is_real = call.shared, not call.route.is_dry_run()
+    async with shared.importing, shared.user_changes:
+        plan = Plan(call.broker, call.user, call.path.get("vhost"), call.flag("strict"))
+        await importing.read_file(shared, plan, body.text, requires_section=True)
+        users = {  # A password stands for the hash that it will have.
+            name: replace(user, password_hash=password or user.password_hash)
+            for name, (user, password) in plan.users.items()
+        }
+        require_administrator_left(call.broker.users, call.user, users)
+        if is_real:  # It takes long, so it goes before the count.
+            await importing.hash_passwords(shared, plan)
+        impact = await carry_out(call, lambda survey: survey_import(survey, plan), lambda: None)
+        if is_real:
+            if call.user.name in plan.users:
+                keep_session(call, plan.users[call.user.name][0])
+            await importing.apply_plan(shared, plan, call.user)
+        return impact

@@ -7,6 +7,9 @@ from leveret.broker.queue import Queue
 from leveret.management.errors import missing, unavailable
 from leveret.management.handling.call import Call
 from leveret.management.http.routing import Right, Routes, Stream
+from leveret.management.impact.acting import carry_out
+from leveret.management.impact.report import Impact
+from leveret.management.impact.survey import Share, Survey, loss_in
 from leveret.management.json_codec import require_short
 from leveret.management.routes.exchanges import exchange_in_path
 from leveret.management.routes.inspection import (
@@ -16,6 +19,7 @@ from leveret.management.routes.inspection import (
     seen_chunks,
     served_here,
 )
+from leveret.runtime.pending import Pending
 
 routes = Routes()
 
@@ -32,16 +36,20 @@ async def list_delayed_in_exchange(call: Call) -> Stream[list[SeenMessage]]:
     return Stream(seen_chunks(call, _waiting_room_in_path(call), True))
 
 
-@routes.add("DELETE /api/queues/{vhost}/{name}/delayed/{message_id}", Right.MANAGEMENT)
-async def cancel_delayed_in_queue(call: Call) -> None:
+@routes.add(
+    "DELETE /api/queues/{vhost}/{name}/delayed/{message_id}", Right.MANAGEMENT, has_dry_run=True
+)
+async def cancel_delayed_in_queue(call: Call) -> Impact | None:
     """Discard the waiting messages that have this `message_id`. 404 if there is none."""
-    await _cancel(call, readable_queue_in_path)
+    return await _cancel(call, readable_queue_in_path)
 
 
-@routes.add("DELETE /api/exchanges/{vhost}/{name}/delayed/{message_id}", Right.MANAGEMENT)
-async def cancel_delayed_in_exchange(call: Call) -> None:
+@routes.add(
+    "DELETE /api/exchanges/{vhost}/{name}/delayed/{message_id}", Right.MANAGEMENT, has_dry_run=True
+)
+async def cancel_delayed_in_exchange(call: Call) -> Impact | None:
     """Discard the held messages that have this `message_id`. 404 if there is none."""
-    await _cancel(call, _waiting_room_in_path)
+    return await _cancel(call, _waiting_room_in_path)
 
 
 def _waiting_room_in_path(call: Call) -> Queue:
@@ -49,17 +57,35 @@ def _waiting_room_in_path(call: Call) -> Queue:
     return served_here(call, room)
 
 
-async def _cancel(call: Call, queue_of: Callable[[Call], Queue]) -> None:
-    message_id = call.path["message_id"]
-    require_short("a message id", message_id)
+async def _cancel(call: Call, queue_of: Callable[[Call], Queue]) -> Impact | None:
+    message_id = require_short("a message id", call.path["message_id"])
     if not message_id:
         raise missing()
-    queue = queue_of(call)
-    cancellation = Cancellation(queue, message_id)
-    await call.wait(cancellation.done)
+    queue, scans = queue_of(call), list[Cancellation]()
+
+    def scan(count_max: int | None) -> Pending:
+        scans.append(Cancellation(queue, message_id, count_max))
+        return scans[-1].done
+
+    async def examine(survey: Survey) -> None:
+        await call.wait(scan(0))
+        count = _require_complete(queue, scans[0]).matched
+        survey.losses.append(loss_in(queue, Share(count, delayed=count)))
+
+    impact = await carry_out(call, examine, lambda: scan(scans[0].matched if scans else None))
+    last = _require_complete(queue, scans[-1])
+    if impact is not None and not call.route.is_dry_run():  # Some may have come due meanwhile.
+        impact.totals.messages = last.cancelled
+        impact.losses = [loss_in(queue, Share(last.cancelled, delayed=last.cancelled))]
+    return impact
+
+
+def _require_complete(queue: Queue, scan: Cancellation) -> Cancellation:
     if queue.backlog.damage is not None:
         raise unavailable(f"{queue.description()} is damaged: {queue.backlog.damage}")
-    if cancellation.was_cut_short:
-        raise unavailable(f"{queue.description()} has lost its leader; ask again")
-    if not cancellation.cancelled:
+    if scan.was_cut_short:
+        error = unavailable(f"{queue.description()} has lost its leader; ask again")
+        raise error.because("no_leader")
+    if not scan.matched:
         raise missing()
+    return scan

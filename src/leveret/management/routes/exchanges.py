@@ -8,6 +8,12 @@ from leveret.management.errors import found
 from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, by_names
 from leveret.management.http.routing import Right, Routes, Stored
+from leveret.management.impact.acting import act_at_home, carry_out
+from leveret.management.impact.removal import (
+    survey_removal,
+)
+from leveret.management.impact.report import Impact
+from leveret.management.impact.survey import Survey
 from leveret.management.json_codec import to_table
 from leveret.management.statistics.readings import delayed_in
 from leveret.management.statistics.shares import with_shares
@@ -76,9 +82,19 @@ async def put_exchange(call: Call, body: ExchangeBody) -> Stored:
     return Stored(is_new)
 
 
-@routes.add("DELETE /api/exchanges/{vhost}/{name}", Right.MANAGEMENT, query=("if-unused",))
-async def delete_exchange(call: Call) -> None:
+@routes.add(
+    "DELETE /api/exchanges/{vhost}/{name}", Right.MANAGEMENT, query=("if-unused",), has_dry_run=True
+)
+async def delete_exchange(call: Call) -> Impact | None:
     """Delete an exchange."""
-    name, if_unused = exchange_in_path(call).name, call.flag("if-unused")
-    committed = await call.attempt(lambda: topology.delete_exchange(call.client(), name, if_unused))
-    await call.wait(committed)
+    doomed, if_unused = exchange_in_path(call), call.flag("if-unused")
+    if doomed.waiting_room is not None:
+        act_at_home(call, doomed.waiting_room)
+
+    async def examine(survey: Survey) -> None:
+        topology.require_may_delete_exchange(call.client(), doomed.name)
+        await survey_removal(survey, call.vhost(), [doomed])
+
+    return await carry_out(
+        call, examine, lambda: topology.delete_exchange(call.client(), doomed.name, if_unused)
+    )

@@ -1,20 +1,25 @@
-"""Looking at, moving and tracing messages."""
+"""Looking at and tracing messages."""
 
 from collections.abc import AsyncGenerator
 from functools import partial
-from typing import Annotated, Literal
+from typing import Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from leveret.broker import topology
-from leveret.broker.inspection.browse import Browse
+from leveret.broker.access.permissions import WRITE
+from leveret.broker.client import Client
+from leveret.broker.errors import RefusalError
+from leveret.broker.exchange import Exchange
+from leveret.broker.inspection.browse import Browse, Sighting
 from leveret.broker.inspection.explain import explain
-from leveret.broker.inspection.move import Move
 from leveret.broker.queue import Queue
+from leveret.broker.queue_options import DROP_HEAD
 from leveret.management.definitions.schemas import Arguments
-from leveret.management.errors import unavailable
+from leveret.management.errors import Problem, from_refusal, is_allowed, unavailable
 from leveret.management.handling.call import Call
 from leveret.management.http.routing import Right, Routes, Stream
+from leveret.management.impact.census import Census
 from leveret.management.json_codec import Table, from_table
 from leveret.management.messages.payloads import (
     Encoding,
@@ -25,14 +30,14 @@ from leveret.management.messages.payloads import (
     new_message,
     pieces_of,
 )
+from leveret.management.messages.typed_values import Typed, typed_fields
 from leveret.management.routes.exchanges import exchange_in_path
 from leveret.management.routes.queues import queue_in_path
-from leveret.management.views.copies import node_of
+from leveret.management.views.copies import is_countable, node_of
 from leveret.management.views.topology import destination_type
-from leveret.message.table import encode_value
+from leveret.message.headers import copy_keys
 
-BROWSE_QUERY = ("offset", "count", "truncate", "encoding")
-
+BROWSE_QUERY = ("offset", "count", "truncate", "encoding", "typed")
 
 routes = Routes()
 
@@ -41,32 +46,15 @@ class _SeenHead(Head):
     delivery_count: int
     expires_at: int
     due_at: int
+    typed_headers: Typed | UnsetType = UNSET
+    typed_properties: Typed | UnsetType = UNSET
 
 
-class SeenMessage(_SeenHead):
+class SeenMessage(_SeenHead, kw_only=True):
     """`expires_at` and `due_at` are in milliseconds since 1970, or 0 for none."""
 
     payload: str
     payload_encoding: Literal["string", "base64"]
-
-
-class MoveRequest(Struct, forbid_unknown_fields=True):
-    """Without a `destination`, each message goes back to the queue that it last died in.
-
-    A delayed message that was parked for want of a route is routed again by its exchange.
-    """
-
-    destination: str | None = None
-    count: Annotated[int, Meta(ge=0)] | None = None
-    origin: str | None = None
-
-
-class Moved(Struct):
-    """`problem` says why the move ended early, if it did."""
-
-    moved: int
-    skipped: int
-    problem: str
 
 
 class Probe(Struct):
@@ -83,10 +71,20 @@ class Hop(Struct):
     arguments: Table
 
 
+class Obstacle(Struct):
+    queue: str
+    code: Literal["full", "down"]
+
+
 class Explanation(Struct):
+    """With a `refusal` the publish would go nowhere. With `obstacles` it would get a nack."""
+
     routed: bool
     queues: list[str]
     hops: list[Hop]
+    refusal: Problem | None
+    obstacles: list[Obstacle]
+    may_publish: bool  # By the rights of the user who asks.
 
 
 @routes.add("GET /api/queues/{vhost}/{name}/messages", Right.MANAGEMENT, query=BROWSE_QUERY)
@@ -107,24 +105,34 @@ def served_here(call: Call, queue: Queue) -> Queue:
     return queue
 
 
+async def browse(
+    call: Call, queue: Queue, offset: int, count: int, bytes_max: int, delayed: bool = False
+) -> list[Sighting]:
+    """The caller must hold `Shared.browsing` for as long as it keeps the result."""
+    if queue.deleted or queue.remote is not None:  # While the caller waited its turn.
+        raise unavailable(f"{queue.description()} has gone from this node")
+    look = Browse(queue, offset, count, bytes_max, delayed)
+    await call.wait(look.done)
+    if look.damage is not None:
+        raise unavailable(f"{queue.description()} is damaged: {look.damage}")
+    return look.found
+
+
 async def seen_chunks(call: Call, queue: Queue, delayed: bool) -> AsyncGenerator[bytes, None]:
     bytes_max = call.integer("truncate", 50_000)
     encoding: Encoding = "base64" if call.query.get("encoding") == "base64" else "auto"
     async with call.shared.browsing:
-        if queue.deleted or queue.remote is not None:  # While this waited its turn.
-            raise unavailable(f"{queue.description()} has gone from this node")
         window = call.integer("offset", 0), call.integer("count", 10)
-        browse = Browse(queue, *window, bytes_max, delayed)
-        await call.wait(browse.done)
-        if browse.damage is not None:
-            raise unavailable(f"{queue.description()} is damaged: {browse.damage}")
+        sightings = await browse(call, queue, *window, bytes_max, delayed)
         yield b"["
-        async for index, seen in call.pacer.each(enumerate(browse.found)):
+        async for index, seen in call.pacer.each(enumerate(sightings)):
             message, deadline_ms = seen.message, seen.deadline_ms or 0
             times = (0, deadline_ms) if delayed else (deadline_ms, 0)
             head = _SeenHead(
                 *head_of(message, seen.size), seen.redelivered, seen.deliveries, *times
             )
+            if call.flag("typed"):
+                head.typed_headers, head.typed_properties = typed_fields(message.properties)
             pieces = partial(pieces_of, call, message.body)
             yield b"," if index else b""
             async for chunk in message_chunks(head, pieces, seen.size, len(message.body), encoding):
@@ -132,25 +140,20 @@ async def seen_chunks(call: Call, queue: Queue, delayed: bool) -> AsyncGenerator
     yield b"]"
 
 
-@routes.add("POST /api/queues/{vhost}/{name}/move", Right.MANAGEMENT)
-async def move_messages(call: Call, body: MoveRequest) -> Moved:
-    """Move ready messages to another queue, or back to where they died. No crash loses one."""
-    source = readable_queue_in_path(call).name
-    move = Move(call.client(), source, body.destination, body.count, body.origin)
-    await call.wait(move.done)
-    return Moved(move.moved, move.skipped, "" if move.problem is None else move.problem.detail)
-
-
 @routes.add("POST /api/exchanges/{vhost}/{name}/explain", Right.MANAGEMENT)
 async def explain_route(call: Call, body: Probe) -> Explanation:
     """Which queues a message with this key and these headers would reach, and by which way."""
     exchange, headers = exchange_in_path(call), dict(body.headers or {})
-    blind_copies = headers.pop("BCC", None)
     message = new_message(exchange.name, body.routing_key, Properties(headers=headers))
-    if isinstance(blind_copies, list):
-        message.blind_copies = encode_value([key for key in blind_copies if isinstance(key, str)])
     message.scan()
-    queues, steps = explain(call.vhost(), exchange, message)
+    keys = [body.routing_key, *copy_keys(message)]
+    may_publish = is_allowed(lambda: _require_may_publish(call.client(), exchange, keys))
+    try:
+        queues, steps = explain(call.vhost(), exchange, message)
+    except RefusalError as refusal:
+        problem = from_refusal(refusal).body
+        assert isinstance(problem, Problem)
+        return Explanation(False, [], [], problem, [], may_publish)
     hops = [
         Hop(
             source=step.source.name,
@@ -162,4 +165,22 @@ async def explain_route(call: Call, body: Probe) -> Explanation:
         )
         async for step in call.pacer.each(steps)
     ]
-    return Explanation(bool(queues), [queue.name for queue in queues], hops)
+    names, obstacles = [queue.name for queue in queues], await _obstacles(call, queues)
+    return Explanation(bool(queues), names, hops, None, obstacles, may_publish)
+
+
+def _require_may_publish(client: Client, exchange: Exchange, keys: list[str]) -> None:
+    client.require(WRITE, "exchange", exchange.name)
+    for key in keys:
+        client.require_topic(WRITE, exchange, key)
+
+
+async def _obstacles(call: Call, queues: list[Queue]) -> list[Obstacle]:
+    census, found = Census(call), []
+    await census.ask([queue for queue in queues if queue.options.overflow != DROP_HEAD])
+    async for queue in call.pacer.each(queues):
+        if not is_countable(call, queue):
+            found.append(Obstacle(queue.name, "down"))
+        elif (contents := census.contents(queue)) is not None and contents.refuses:
+            found.append(Obstacle(queue.name, "full"))
+    return found

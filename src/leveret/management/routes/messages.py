@@ -5,14 +5,17 @@ from collections.abc import AsyncGenerator
 from functools import partial
 from typing import Annotated, Literal
 
-from msgspec import Meta, Raw, Struct, field
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType, field
 
 from leveret.broker import subscription, topology
 from leveret.broker.errors import Code, RefusalError
+from leveret.broker.inspection.explain import queues_now
+from leveret.broker.queue import Queue
 from leveret.management.errors import bad_request, in_field
 from leveret.management.handling.call import Call, whole_number
 from leveret.management.http.routing import BODY_BYTES_MAX, Flush, Right, Routes, Stream
 from leveret.management.json_codec import from_json
+from leveret.management.messages.outcomes import Outcome, deciding_node
 from leveret.management.messages.payloads import (
     PIECE_BYTES,
     Encoding,
@@ -53,7 +56,11 @@ class Publication(Struct):
 
 
 class Routed(Struct):
+    """With `report=true` it has the others. `held` says that a delayed exchange keeps it."""
+
     routed: bool
+    queues: list[Outcome] | UnsetType = UNSET
+    held: bool | UnsetType = UNSET
 
 
 class GetRequest(Struct):
@@ -95,6 +102,7 @@ async def _payload(call: Call, body: Publication) -> bytes:
 @routes.add(
     "POST /api/exchanges/{vhost}/{name}/publish",
     Right.MANAGEMENT,
+    query=("report",),
     body_bytes_max=_PUBLISH_BYTES_MAX,
 )
 async def publish(call: Call, body: Publication) -> Routed:
@@ -106,12 +114,31 @@ async def publish(call: Call, body: Publication) -> Routed:
         properties = Properties() if is_empty else from_json(body.properties, Properties)
     message = new_message(exchange_name(call.path["name"]), body.routing_key, properties)
     async with open_session(call) as session:
+        if call.flag("report"):
+            session.foresee = partial(_queues_for, call, body.routing_key, properties)
+            node = deciding_node(session.foresee())
+            if node and not call.is_relayed and len(body.payload) <= BODY_BYTES_MAX:
+                call.require_at(node)
         try:
-            return Routed(await session.publish(message, await _payload(call, body)))
+            is_routed = await session.publish(message, await _payload(call, body))
         except RefusalError as refusal:
             if refusal.code == Code.NOT_FOUND:  # RabbitMQ's status for this one route.
                 raise refusal.reworded(f"404 {refusal}") from None
             raise
+    if not call.flag("report"):
+        return Routed(is_routed)
+    return Routed(is_routed, session.outcomes, session.is_held)
+
+
+def _queues_for(call: Call, key: str, properties: Properties) -> list[Queue]:
+    """Empty for a message that the publish itself is about to refuse."""
+    vhost, name = call.vhost(), exchange_name(call.path["name"])
+    probe = new_message(name, key, properties)
+    probe.scan()
+    try:
+        return queues_now(vhost, vhost.exchange(name), probe)
+    except RefusalError:
+        return []
 
 
 @routes.add("POST /api/queues/{vhost}/{name}/get", Right.MANAGEMENT)

@@ -41,7 +41,8 @@ _PARAMETERS = {
     "at_most": ("string", "That of a dry run. Refuse with 409 if one of its totals has grown."),
     "strict": ("boolean", "Refuse a file that is not meant for this scope, or has a misspelling."),
     "report": ("boolean", "Also say what became of the message in each queue."),
-    "typed": ("boolean", "Add `typed_headers`."),
+    "typed": ("boolean", "Add `typed_headers` and `typed_properties`."),
+    "rights": ("boolean", "Add `may_unbind`."),
     "memory": ("boolean", "Add the field `memory`."),
     "offset": ("integer", "How many messages to pass over."),
     "count": ("integer", "How many messages to show; 10 by default."),
@@ -142,7 +143,7 @@ def _query_parameter(name: str) -> Table:
 
 def _query(route: Route) -> list[str]:
     answer, names = route.answer_type(), list(route.query)
-    if route.has_dry_run and not route.is_dry_run() and Impact in get_args(answer):
+    if _takes_at_most(route):
         names.append("at_most")
     if get_origin(answer) is Listing:
         names += _LIST_PARAMETERS
@@ -159,11 +160,11 @@ def _responses(route: Route, schemas: _Schemas) -> Table:
     answer = route.answer_type()
     responses = {"default": with_json("Refused", schemas.of_answer(Problem))}
     if route.has_dry_run:
-        if route.is_dry_run() or Impact in get_args(answer):
-            responses["200"] = with_json("What it removes", schemas.of_answer(Impact))
+        responses["200"] = with_json("What it removes", schemas.of_answer(Impact))
         if route.is_dry_run():
             return responses
-        responses["409"] = with_json("More than `at_most`", schemas.of_answer(Grown))
+        if _takes_at_most(route):
+            responses["409"] = with_json("More than `at_most`", schemas.of_answer(Grown))
         answer = next(kind for kind in get_args(answer) if kind is not Impact)
         answer = None if answer is type(None) else answer
     if answer is Stored:
@@ -182,6 +183,12 @@ def _responses(route: Route, schemas: _Schemas) -> Table:
     if answer is Healthy:
         responses["503"] = with_json("The check failed", schemas.of_answer(Unhealthy))
     return responses
+
+
+def _takes_at_most(route: Route) -> bool:
+    """It then answers with the impact, in place of 201 or 204."""
+    is_plain = {Stored, type(None)} & set(get_args(route.answer_type()))
+    return route.has_dry_run and not route.is_dry_run() and bool(is_plain)
 
 
 def _is_struct(shape: Any) -> bool:

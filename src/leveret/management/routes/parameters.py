@@ -5,7 +5,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from leveret.broker.access.users import ADMINISTRATOR
-from leveret.broker.records import ParameterRecord
+from leveret.broker.records import ParameterRecord, PolicyRecord
 from leveret.management.definitions import changes
 from leveret.management.definitions.schemas import ParameterBody, PolicyBody
 from leveret.management.errors import bad_request, found
@@ -13,6 +13,11 @@ from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, listed
 from leveret.management.http.guard import require_tag
 from leveret.management.http.routing import Right, Routes, Stored
+from leveret.management.impact.acting import carry_out
+from leveret.management.impact.components import survey_parameter
+from leveret.management.impact.policies import survey_policies, survey_reach
+from leveret.management.impact.report import Impact
+from leveret.management.impact.survey import Survey
 from leveret.management.json_codec import to_json
 from leveret.management.redaction import MASK, without_passwords
 from leveret.management.views.definitions import (
@@ -24,6 +29,7 @@ from leveret.management.views.definitions import (
     policies_in,
     policy_view,
 )
+from leveret.runtime.pending import Pending
 
 _PARAMETER = "/api/parameters/{component}/{vhost}/{name}"
 
@@ -61,25 +67,63 @@ async def get_policy(call: Call) -> Policy:
 
 
 @routes.add(
-    "PUT /api/operator-policies/{vhost}/{name}", Right.ADMINISTRATOR, version=_policy_version
+    "PUT /api/operator-policies/{vhost}/{name}",
+    Right.ADMINISTRATOR,
+    version=_policy_version,
+    has_dry_run=True,
 )
-@routes.add("PUT /api/policies/{vhost}/{name}", Right.POLICYMAKER, version=_policy_version)
-async def put_policy(call: Call, body: PolicyBody) -> Stored:
+@routes.add(
+    "PUT /api/policies/{vhost}/{name}", Right.POLICYMAKER, version=_policy_version, has_dry_run=True
+)
+async def put_policy(call: Call, body: PolicyBody) -> Impact | Stored:
     """Create or replace a policy. It has taken effect when this answers."""
     vhost, name, operator = call.vhost(), call.path["name"], _is_operators(call)
     is_new = (operator, name) not in vhost.policies.by_name
-    await call.wait(changes.put_parameter(call.broker, body.record(vhost.name, name, operator)))
-    return Stored(is_new)
+    return await _put(call, body.record(vhost.name, name, operator)) or Stored(is_new)
+
+
+async def _put(call: Call, parameter: changes.Parameter) -> Impact | None:
+    async def examine(survey: Survey) -> None:
+        if isinstance(parameter, PolicyRecord):
+            await survey_reach(survey, call.vhost(), parameter)
+            await survey_policies(survey, call.vhost(), put=[parameter])
+        elif isinstance(parameter, ParameterRecord):
+            key = parameter.vhost, parameter.component, parameter.name
+            await survey_parameter(survey, key, parameter)
+
+    def put() -> Pending:
+        call.vhost()  # It may have gone during the survey.
+        return changes.put_parameter(call.broker, parameter)
+
+    return await carry_out(call, examine, put)
 
 
 @routes.add(
-    "DELETE /api/operator-policies/{vhost}/{name}", Right.ADMINISTRATOR, version=_policy_version
+    "DELETE /api/operator-policies/{vhost}/{name}",
+    Right.ADMINISTRATOR,
+    version=_policy_version,
+    has_dry_run=True,
 )
-@routes.add("DELETE /api/policies/{vhost}/{name}", Right.POLICYMAKER, version=_policy_version)
-async def delete_policy(call: Call) -> None:
+@routes.add(
+    "DELETE /api/policies/{vhost}/{name}",
+    Right.POLICYMAKER,
+    version=_policy_version,
+    has_dry_run=True,
+)
+async def delete_policy(call: Call) -> Impact | None:
     """Delete a policy."""
-    policy = await get_policy(call)
-    await call.wait(call.vhost().policies.delete(_is_operators(call), policy.name))
+    return await _delete_policy(call, _is_operators(call))
+
+
+async def _delete_policy(call: Call, operator: bool) -> Impact | None:
+    def doomed() -> PolicyRecord:
+        return found(call.vhost().policies.by_name.get((operator, call.path["name"]))).record
+
+    return await carry_out(
+        call,
+        lambda survey: survey_policies(survey, call.vhost(), doomed=doomed()),
+        lambda: call.vhost().policies.delete(operator, doomed().name),
+    )
 
 
 def _as_shown(call: Call, parameter: _P) -> _P:
@@ -143,8 +187,8 @@ async def get_parameter(call: Call) -> Parameter:
     return found(next(iter(_parameters(call)), None))
 
 
-@routes.add(f"PUT {_PARAMETER}", Right.POLICYMAKER, version=_parameter_version)
-async def put_parameter(call: Call, body: ParameterBody) -> Stored:
+@routes.add(f"PUT {_PARAMETER}", Right.POLICYMAKER, version=_parameter_version, has_dry_run=True)
+async def put_parameter(call: Call, body: ParameterBody) -> Impact | Stored:
     """Store a parameter. A shovel's is checked, and starts it. Nothing runs a federation's."""
     _require_may_change(call)
     path, is_new = call.path, not _parameters(call)
@@ -153,21 +197,25 @@ async def put_parameter(call: Call, body: ParameterBody) -> Stored:
     _require_unmasked(value)
     if isinstance(parameter, ParameterRecord):
         parameter = call.broker.parameters.admit(parameter, call.user, call.broker.vhosts)
-    await call.wait(changes.put_parameter(call.broker, parameter))
-    return Stored(is_new)
+    return await _put(call, parameter) or Stored(is_new)
 
 
-@routes.add(f"DELETE {_PARAMETER}", Right.POLICYMAKER, version=_parameter_version)
-async def delete_parameter(call: Call) -> None:
+@routes.add(f"DELETE {_PARAMETER}", Right.POLICYMAKER, version=_parameter_version, has_dry_run=True)
+async def delete_parameter(call: Call) -> Impact | None:
     """Delete a parameter."""
     _require_may_change(call)
     doomed, broker = await get_parameter(call), call.broker
     if doomed.component == changes.LIMITS_COMPONENT:
-        await call.wait(changes.put_parameter(broker, changes.VhostLimits(doomed.vhost, {})))
-    elif doomed.component == changes.OPERATOR_POLICY_COMPONENT:
-        await call.wait(call.vhost().policies.delete(True, doomed.name))
-    else:
-        await call.wait(broker.parameters.delete((doomed.vhost, doomed.component, doomed.name)))
+        return await _put(call, changes.VhostLimits(doomed.vhost, {}))
+    if doomed.component == changes.OPERATOR_POLICY_COMPONENT:
+        return await _delete_policy(call, operator=True)
+    key = doomed.vhost, doomed.component, doomed.name
+
+    def delete() -> Pending:
+        found(broker.parameters.by_key.get(key))  # It may have gone during the survey.
+        return broker.parameters.delete(key)
+
+    return await carry_out(call, lambda survey: survey_parameter(survey, key, None), delete)
 
 
 @routes.add("GET /api/global-parameters", Right.POLICYMAKER)

@@ -8,11 +8,19 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from leveret.broker import queue, topology
+from leveret.broker.access.permissions import CONFIGURE
 from leveret.management.definitions.schemas import QueueBody, is_set, new_name
 from leveret.management.errors import bad_request, found
 from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, by_names
 from leveret.management.http.routing import Right, Routes, Stored
+from leveret.management.impact.acting import act_at_home, bounds_messages, carry_out
+from leveret.management.impact.removal import (
+    purged,
+    survey_removal,
+)
+from leveret.management.impact.report import Impact
+from leveret.management.impact.survey import Survey
 from leveret.management.json_codec import from_table, to_table
 from leveret.management.statistics.readings import consumer_count, lengths_of, queues_in
 from leveret.management.statistics.shares import with_shares
@@ -156,22 +164,42 @@ async def put_queue(call: Call, body: PlacedQueueBody) -> Stored:
     return Stored(is_new)
 
 
-@routes.add("DELETE /api/queues/{vhost}/{name}", Right.MANAGEMENT, query=("if-unused", "if-empty"))
-async def delete_queue(call: Call) -> None:
+@routes.add(
+    "DELETE /api/queues/{vhost}/{name}",
+    Right.MANAGEMENT,
+    query=("if-unused", "if-empty"),
+    has_dry_run=True,
+)
+async def delete_queue(call: Call) -> Impact | None:
     """Delete a queue."""
-    name, conditions = queue_in_path(call).name, (call.flag("if-unused"), call.flag("if-empty"))
-    _, committed = await call.attempt(
-        lambda: topology.delete_queue(call.client(), name, *conditions)
+    doomed = queue_in_path(call)
+    name, flags = (
+        doomed.name,
+        (call.flag("if-unused"), call.flag("if-empty"), bounds_messages(call)),
     )
-    await call.wait(committed)
+    act_at_home(call, doomed)
+
+    async def examine(survey: Survey) -> None:
+        client = call.client()
+        client.require(CONFIGURE, "queue", name)
+        await survey_removal(survey, client.vhost, [client.vhost.queue(name, client)])
+
+    return await carry_out(
+        call, examine, lambda: topology.delete_queue(call.client(), name, *flags)[1]
+    )
 
 
-@routes.add("DELETE /api/queues/{vhost}/{name}/contents", Right.MANAGEMENT)
-async def purge_queue(call: Call) -> None:
+@routes.add("DELETE /api/queues/{vhost}/{name}/contents", Right.MANAGEMENT, has_dry_run=True)
+async def purge_queue(call: Call) -> Impact | None:
     """Discard a queue's ready messages."""
     name = queue_in_path(call).name
-    _, committed = await call.attempt(lambda: topology.purge_queue(call.client(), name))
-    await call.wait(committed)
+    act_at_home(call, queue_in_path(call))
+
+    async def examine(survey: Survey) -> None:
+        emptied = await call.attempt(lambda: topology.readable_queue(call.client(), name))
+        survey.measures[emptied] = purged
+
+    return await carry_out(call, examine, lambda: topology.purge_queue(call.client(), name)[1])
 
 
 @routes.add("POST /api/queues/{vhost}/{name}/actions", Right.ADMINISTRATOR)

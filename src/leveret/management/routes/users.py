@@ -23,6 +23,11 @@ from leveret.management.handling.conditions import require_conditions
 from leveret.management.handling.listing import Listing, listed
 from leveret.management.http.guard import keep_session
 from leveret.management.http.routing import Right, Routes, Stored
+from leveret.management.impact.acting import carry_out
+from leveret.management.impact.removal import (
+    survey_user_removal,
+)
+from leveret.management.impact.report import Impact
 from leveret.management.json_codec import require_short
 from leveret.management.routes.vhosts import LimitBody
 from leveret.management.views.definitions import (
@@ -169,13 +174,19 @@ async def put_user(call: Call, body: UserBody) -> Stored:
     return Stored(current is None)
 
 
-@routes.add("DELETE /api/users/{user}", Right.ADMINISTRATOR, version=_user_version)
-async def delete_user(call: Call) -> None:
+@routes.add(
+    "DELETE /api/users/{user}", Right.ADMINISTRATOR, version=_user_version, has_dry_run=True
+)
+async def delete_user(call: Call) -> Impact | None:
     """Delete a user, and close their connections."""
     async with call.shared.user_changes:
         user = _user(call)
         require_administrator_left(call.broker.users, call.user, {user.name: None})
-        await call.wait(call.broker.users.delete(user))
+        return await carry_out(
+            call,
+            lambda survey: survey_user_removal(survey, user),
+            lambda: call.broker.users.delete(_user(call)),
+        )
 
 
 @routes.add("POST /api/users/bulk-delete", Right.ADMINISTRATOR)
@@ -255,12 +266,21 @@ async def put_permission(call: Call, body: PermissionBody) -> Stored:
 
 
 @routes.add(
-    "DELETE /api/permissions/{vhost}/{user}", Right.ADMINISTRATOR, version=_permission_version
+    "DELETE /api/permissions/{vhost}/{user}",
+    Right.ADMINISTRATOR,
+    version=_permission_version,
+    has_dry_run=True,
 )
-async def delete_permission(call: Call) -> None:
+async def delete_permission(call: Call) -> Impact | None:
     """Shut a user out of a virtual host."""
-    permission = await get_permission(call)
-    await call.wait(call.broker.users.clear_permission(_user(call), permission.vhost))
+    vhost = (await get_permission(call)).vhost
+    return await carry_out(
+        call,
+        lambda survey: survey_user_removal(survey, _user(call), vhost),
+        lambda: call.broker.users.clear_permission(
+            _user(call), found(_permission_version(call)).vhost
+        ),
+    )
 
 
 @routes.add("GET /api/vhosts/{vhost}/topic-permissions", Right.ADMINISTRATOR)

@@ -17,6 +17,11 @@ from leveret.management.errors import ApiError, Problem, bad_request
 from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, listed
 from leveret.management.http.routing import Right, Routes, Stored
+from leveret.management.impact.acting import carry_out
+from leveret.management.impact.removal import (
+    survey_vhost_removal,
+)
+from leveret.management.impact.report import Impact
 from leveret.management.statistics.shares import with_shares
 from leveret.management.views.definitions import (
     VHOST_SUMS,
@@ -84,8 +89,8 @@ async def put_vhost(call: Call, body: VhostBody | None) -> Stored:
     return Stored(current is None)
 
 
-@routes.add("DELETE /api/vhosts/{vhost}", Right.ADMINISTRATOR, version=_version)
-async def delete_vhost(call: Call) -> None:
+@routes.add("DELETE /api/vhosts/{vhost}", Right.ADMINISTRATOR, version=_version, has_dry_run=True)
+async def delete_vhost(call: Call) -> Impact | None:
     """Delete a virtual host with all that is in it, and close its connections."""
     vhost = call.vhost()
     if vhost.record.protected_from_deletion:
@@ -93,7 +98,11 @@ async def delete_vhost(call: Call) -> None:
             f"Refusing to delete virtual host '{vhost.name}' because it is protected from deletion"
         )
         raise ApiError(412, Problem("precondition_failed", reason)).because("protected")
-    await call.wait(call.broker.delete_vhost(vhost))
+    return await carry_out(
+        call,
+        lambda survey: survey_vhost_removal(survey, vhost),
+        lambda: call.broker.delete_vhost(vhost),
+    )
 
 
 @routes.add("POST /api/vhosts/{vhost}/deletion/protection", Right.ADMINISTRATOR)

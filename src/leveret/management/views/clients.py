@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeGuard
+from typing import Literal, TypeGuard
 
 from msgspec import Struct
 
@@ -93,6 +93,13 @@ class Consumer(Struct):
     messages_unacknowledged: int
     consumer_timeout: int
     arguments: Table
+
+
+class Holder(Struct):
+    via: Literal["consumer", "get", "cancelled"]
+    consumer_tag: str
+    messages: int
+    channel_details: ChannelSummary
 
 
 class Channel(Struct, kw_only=True):
@@ -235,22 +242,12 @@ def _consumer_view(
     on_standby: set[Subscription], call: Call, subscription: Subscription
 ) -> Consumer:
     session, queue = subscription.session, subscription.queue
-    peer = connection_summary(session.client)
     is_active = subscription.ring is not None and subscription not in on_standby
     sole = "single_active" if is_active else "waiting"
     return Consumer(
         consumer_tag=subscription.tag or "",
         queue=QueueName(queue.name, queue.vhost.name),
-        channel_details=ChannelSummary(
-            name=channel_name(session),
-            number=session.number,
-            connection_name=peer.name,
-            user_provided_name=given_name(session.client),
-            node=call.node,
-            peer_host=peer.peer_host,
-            peer_port=peer.peer_port,
-            user=session.client.user.name,
-        ),
+        channel_details=_channel_summary(call, session),
         active=is_active,
         activity_status=sole if queue.options.single_active_consumer else "up",
         ack_required=not subscription.auto_ack,
@@ -259,4 +256,26 @@ def _consumer_view(
         messages_unacknowledged=subscription.unacked,
         consumer_timeout=subscription.timeout_ms(),
         arguments=from_table(subscription.arguments),
+    )
+
+
+def holder_view(call: Call, owner: Subscription, messages: int) -> Holder:
+    channel = _channel_summary(call, owner.session)
+    if owner.tag is None:
+        return Holder("get", "", messages, channel)
+    is_consuming = owner.session.subscriptions.get(owner.tag) is owner
+    return Holder("consumer" if is_consuming else "cancelled", owner.tag, messages, channel)
+
+
+def _channel_summary(call: Call, session: Session) -> ChannelSummary:
+    peer = connection_summary(session.client)
+    return ChannelSummary(
+        name=channel_name(session),
+        number=session.number,
+        connection_name=peer.name,
+        user_provided_name=given_name(session.client),
+        node=call.node,
+        peer_host=peer.peer_host,
+        peer_port=peer.peer_port,
+        user=session.client.user.name,
     )

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
 from leveret.broker.inspection.diagnosis import Finding, finding
 from leveret.broker.queue import Queue
 from leveret.broker.vhost import VirtualHost
 from leveret.management.handling.call import Call
-from leveret.management.statistics.readings import queues_in
+from leveret.management.statistics.readings import queues_in, waiting_rooms_in
 
 if TYPE_CHECKING:
     from leveret.cluster.replication.protocol.group import Group
@@ -60,7 +61,8 @@ async def count_unknown(call: Call, vhosts: list[VirtualHost]) -> int:
     """Count the queues that the sums over these virtual hosts must leave out."""
     if call.context.cluster is None or call.is_relayed:
         return 0
-    return await call.pacer.total(queues_in(vhosts), lambda queue: not is_countable(call, queue))
+    holders = chain(queues_in(vhosts), waiting_rooms_in(vhosts))
+    return await call.pacer.total(holders, lambda queue: not is_countable(call, queue))
 
 
 def copies_of(call: Call, queue: Queue) -> Copies:

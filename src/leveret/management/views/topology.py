@@ -5,7 +5,7 @@ from base64 import urlsafe_b64encode
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
 from leveret.broker import binding, exchange, queue
@@ -150,6 +150,7 @@ class Binding(Struct):
     routing_key: str
     arguments: Table
     properties_key: str
+    may_unbind: bool | UnsetType = UNSET  # With `rights=true`.
 
 
 def queue_type(of: queue.Queue) -> str:

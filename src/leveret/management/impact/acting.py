@@ -1,0 +1,76 @@
+"""Carries out a destructive request: as it is, as a dry run, or only if it has not grown."""
+
+from collections.abc import Awaitable, Callable
+
+from leveret.broker.queue import Queue
+from leveret.management.errors import ApiError, bad_request
+from leveret.management.handling.call import Call, whole_number
+from leveret.management.impact.report import Grown, Impact, Totals
+from leveret.management.impact.survey import Survey
+from leveret.management.views.copies import is_countable, node_of
+from leveret.runtime.pending import Pending
+
+
+async def carry_out(
+    call: Call, examine: Callable[[Survey], Awaitable[None]], act: Callable[[], Pending | None]
+) -> Impact | None:
+    """Make the broker call `act`, unless this is a dry run, or `examine` finds over `at_most`.
+
+    Returns None for a request that is neither a dry run nor bounded. `examine` must refuse
+    what `act` would. This node's queues are counted in the same step as `act`, at each attempt.
+    """
+    if not call.route.is_dry_run() and not is_bounded(call):
+        await call.wait(await call.attempt(act))
+        return None
+    bounds, survey = _bounds(call), Survey(call)
+    await examine(survey)
+    await survey.census.ask(list(survey.measures))
+    if call.route.is_dry_run():
+        return await call.attempt(survey.impact)
+
+    def act_within_bounds() -> tuple[Impact, Pending | None]:
+        impact = survey.impact()
+        _require_within(impact, bounds)
+        return impact, act()
+
+    impact, done = await call.attempt(act_within_bounds)
+    await call.wait(done)
+    return impact
+
+
+def is_bounded(call: Call) -> bool:
+    return "at_most" in call.query
+
+
+def bounds_messages(call: Call) -> bool:
+    return "messages" in _bounds(call)
+
+
+def act_at_home(call: Call, queue: Queue) -> None:
+    """Have the queue's node take over a bounded request, so that no message slips in between."""
+    if is_bounded(call) and not call.is_relayed and is_countable(call, queue):
+        call.require_at(node_of(call, queue))
+
+
+def _bounds(call: Call) -> dict[str, int]:
+    bounds = {}
+    for pair in filter(None, call.query.get("at_most", "").split(",")):
+        name, _, count = pair.partition(":")
+        if name not in Totals.__struct_fields__:
+            raise bad_request(f"at_most has no total '{name}'; give it as a dry run does")
+        bounds[name] = whole_number(f"{name} in at_most", count)
+    return bounds
+
+
+def _require_within(impact: Impact, bounds: dict[str, int]) -> None:
+    totals = impact.totals
+    grown = [
+        f"{name} from {most} to {getattr(totals, name)}"
+        for name, most in bounds.items()
+        if getattr(totals, name) > most
+    ]
+    if "messages" in bounds and "unknown" not in bounds and totals.unknown:
+        grown.append("some queues cannot be counted")
+    if grown:
+        reason = f"Nothing was done, since what it would remove has grown: {', '.join(grown)}"
+        raise ApiError(409, Grown("conflict", reason, "grown", {}, impact=impact))

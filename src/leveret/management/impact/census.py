@@ -1,0 +1,87 @@
+"""Asks each node for what only it knows: its queues' contents, and what its clients keep alive."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from leveret.broker.broker import Broker
+from leveret.broker.client import Client
+from leveret.broker.inspection.contents import Contents, contents_of
+from leveret.broker.queue import Queue
+from leveret.management.handling.call import Call
+from leveret.management.statistics.readings import sessions_of
+from leveret.management.views.clients import consumers_on
+from leveret.management.views.copies import node_of
+
+CONTENTS_TOPIC = "management.contents"
+FOOTPRINT_TOPIC = "management.footprint"
+
+_QUEUES_PER_QUESTION = 1024
+
+
+class Census:
+    """This node's queues are counted anew at each look. Other nodes' are counted by `ask`."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._elsewhere: dict[Queue, Contents | None] = {}
+
+    async def ask(self, queues: Iterable[Queue]) -> None:
+        by_node: dict[str, list[Queue]] = {}
+        async for queue in self._call.pacer.each(queues):
+            if queue.remote is not None:
+                by_node.setdefault(node_of(self._call, queue), []).append(queue)
+        await asyncio.gather(*map(self._ask_node, by_node, by_node.values()))
+
+    def contents(self, queue: Queue) -> Contents | None:
+        """Return None if no node has said."""
+        return contents_of(queue) if queue.remote is None else self._elsewhere.get(queue)
+
+    async def _ask_node(self, node: str, queues: list[Queue]) -> None:
+        relay = self._call.shared.relay
+        async for batch in self._call.pacer.batches(queues, _QUEUES_PER_QUESTION):
+            ids, shape = [queue.id for queue in batch], list[Contents | None]
+            answers = None if relay is None else await relay.ask(node, CONTENTS_TOPIC, ids, shape)
+            if answers is None:
+                return
+            self._elsewhere.update(zip(batch, answers, strict=True))
+
+
+class Whose(Struct):
+    """A user's connections: all, or those in one virtual host."""
+
+    user: str
+    vhost: str | None = None
+
+
+class Footprint(Struct):
+    """What some connections keep alive. Queues are given by their ids."""
+
+    connections: int
+    exclusive_queues: list[int]
+    consumers: dict[int, int]
+
+
+def footprint_of(clients: list[Client]) -> Footprint:
+    consumers = (each for session in sessions_of(clients) for each in consumers_on(session))
+    exclusive = [queue.id for client in clients for queue in client.exclusive_queues]
+    return Footprint(len(clients), exclusive, dict(Counter(each.queue.id for each in consumers)))
+
+
+def own_footprint(broker: Broker, whose: Whose) -> Footprint:
+    user = broker.users.by_name.get(whose.user)
+    clients = () if user is None else user.clients
+    return footprint_of([each for each in clients if whose.vhost in (None, each.vhost.name)])
+
+
+async def footprints(call: Call, whose: Whose) -> dict[str, Footprint | None]:
+    """Return that of each node that is up. None is for one that did not answer."""
+    relay, cluster = call.shared.relay, call.context.cluster
+    found: dict[str, Footprint | None] = {}
+    if relay is not None and cluster is not None:
+        nodes = list(filter(cluster.maintenance.is_up, relay.others()))
+        questions = [relay.ask(node, FOOTPRINT_TOPIC, whose, Footprint) for node in nodes]
+        found = dict(zip(nodes, await asyncio.gather(*questions), strict=True))
+    return found | {call.node: own_footprint(call.broker, whose)}

@@ -1,0 +1,147 @@
+"""Surveys a change of policies: where they would apply, and what their limits would drop."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+
+from leveret.broker.exchange import ALTERNATE, Exchange
+from leveret.broker.inspection.contents import Contents
+from leveret.broker.inspection.reach import Reach, dead_letter_targets
+from leveret.broker.policies import Effect, Policies, Policy
+from leveret.broker.queue import Queue
+from leveret.broker.queue_options import DROP_HEAD, QueueOptions
+from leveret.broker.records import PolicyRecord
+from leveret.broker.vhost import VirtualHost
+from leveret.management.impact import report
+from leveret.management.impact.removal import deleted, note_broken_route
+from leveret.management.impact.survey import Share, Survey
+
+_NAMES_SHOWN = 20
+_NO_LIMIT = 1 << 64
+
+
+async def survey_policies(
+    survey: Survey,
+    vhost: VirtualHost,
+    put: Sequence[PolicyRecord] = (),
+    doomed: PolicyRecord | None = None,
+) -> None:
+    pacer = survey.call.pacer
+    new = [Policy(record) async for record in pacer.each(put)]
+    change, heirs = _Change(survey, vhost, vhost.policies.as_if(new, doomed)), Counter[str]()
+    survey.totals.policies += doomed is not None
+    async for target in pacer.each(_targets(vhost)):
+        effect = change.policies.effect_on(target)
+        if _definition(effect) != _definition(target.policy):
+            change.examine(target, effect)
+        if doomed is not None and _winner(target.policy, doomed.operator) == doomed.name:
+            heirs[_winner(effect, doomed.operator)] += 1
+    for name, count in heirs.items():
+        if name:
+            survey.note("policy_takes_over", policy=name, count=count)
+    await change.note_expiring()
+
+
+async def survey_reach(survey: Survey, vhost: VirtualHost, record: PolicyRecord) -> None:
+    """Find where this policy would apply, and where it matches but another one wins."""
+    policy, reach = Policy(record), report.Reach()
+    policies, rivals = vhost.policies.as_if([policy], None), set[str]()
+    async for target in survey.call.pacer.each(_targets(vhost)):
+        winner = _winner(policies.effect_on(target), record.operator)
+        if winner == record.name:
+            reach.queues += isinstance(target, Queue)
+            reach.exchanges += isinstance(target, Exchange)
+            reach.names += [target.name][: _NAMES_SHOWN - len(reach.names)]
+        elif winner and policy.matches(target):
+            reach.outranked += 1
+            rivals.add(winner)
+    reach.outranked_by = sorted(rivals)[:_NAMES_SHOWN]
+    survey.reach = reach
+
+
+class _Change:
+    def __init__(self, survey: Survey, vhost: VirtualHost, policies: Policies) -> None:
+        self.policies = policies
+        self._survey = survey
+        self._reach = Reach(vhost)
+        self._expiring: dict[Queue, int] = {}
+
+    def examine(self, target: Queue | Exchange, effect: Effect | None) -> None:
+        if isinstance(target, Queue):
+            self._examine_queue(target, _options_under(effect, target))
+        elif target.alternate and target.declared_alternate is None:
+            name = _definition(effect).get(ALTERNATE)
+            if name != target.alternate and not (name and self._reach.queues(str(name), None)):
+                note_broken_route(self._survey, target, target.alternate)
+
+    async def note_expiring(self) -> None:
+        """A queue that nobody consumes is taken to be unused."""
+        survey = self._survey
+        await survey.census.ask(list(self._expiring))
+        async for queue, expires_ms in survey.call.pacer.each(self._expiring.items()):
+            contents = survey.census.contents(queue)
+            if contents is None or not contents.consumers:
+                survey.note("queue_will_expire", queue=queue.name, milliseconds=expires_ms)
+                survey.totals.queues += 1
+                survey.measures[queue] = lambda each: deleted(each)._replace(estimated=True)
+
+    def _examine_queue(self, queue: Queue, new: QueueOptions) -> None:
+        old = queue.options
+        targets = dead_letter_targets(self._reach, queue, new)
+        if not targets and dead_letter_targets(self._reach, queue, old):
+            name = old.dead_letter_exchange or old.dead_letter_key or ""
+            note_broken_route(self._survey, queue, name)
+        if new.expires_ms is not None and new.expires_ms < (old.expires_ms or _NO_LIMIT):
+            self._expiring[queue] = new.expires_ms
+        if any(now < before for now, before in zip(_limits(new), _limits(old), strict=True)):
+            is_kept = new.dead_letter_exchange is not None and (
+                bool(targets) or new.parks or new.retries_dead_letters
+            )
+            is_unsure = any(map(self._drops_overflow, targets))
+            measure = partial(_overflow, *_limits(new), is_kept and not is_unsure, is_unsure)
+            self._survey.measures[queue] = measure
+
+    def _drops_overflow(self, queue: Queue) -> bool:
+        options = _options_under(self.policies.effect_on(queue), queue)
+        return min(_limits(options)) < _NO_LIMIT
+
+
+def _overflow(
+    length_max: int, bytes_max: int, is_dead_lettered: bool, is_unsure: bool, contents: Contents
+) -> Share:
+    """What a limit in bytes drops is estimated from the mean size."""
+    count, size = contents.ready + contents.delayed, contents.waiting_bytes
+    by_length = max(count - length_max, 0)
+    by_bytes = count - bytes_max * count // size if size > bytes_max else 0
+    dropped = max(by_length, by_bytes)
+    return Share(
+        None if contents.is_moving else dropped,
+        delayed=max(dropped - contents.ready, 0),
+        dead_lettered=is_dead_lettered,
+        estimated=is_unsure or by_bytes > 0,
+    )
+
+
+def _limits(options: QueueOptions) -> tuple[int, int]:
+    """The length and the bytes beyond which it drops messages that it already has."""
+    if options.overflow != DROP_HEAD:
+        return _NO_LIMIT, _NO_LIMIT
+    length, size = options.length_max, options.bytes_max
+    return _NO_LIMIT if length is None else length, _NO_LIMIT if size is None else size
+
+
+def _targets(vhost: VirtualHost) -> list[Queue | Exchange]:
+    return [*vhost.queues.values(), *vhost.exchanges.values()]
+
+
+def _options_under(effect: Effect | None, queue: Queue) -> QueueOptions:
+    return queue.declared_options if effect is None else effect.options_for(queue)
+
+
+def _definition(effect: Effect | None) -> dict[str, object]:
+    return {} if effect is None else effect.definition
+
+
+def _winner(effect: Effect | None, operator: bool) -> str:
+    record = effect and (effect.operator_policy if operator else effect.policy)
+    return record.name if record else ""

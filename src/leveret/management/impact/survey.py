@@ -1,0 +1,93 @@
+"""Collects what one request would remove, and reports it with the counts of the moment."""
+
+import heapq
+from collections.abc import Callable
+from typing import NamedTuple
+
+from msgspec.structs import asdict, replace
+
+from leveret.broker.inspection.contents import Contents
+from leveret.broker.queue import Queue
+from leveret.management.handling.call import Call
+from leveret.management.impact.census import Census
+from leveret.management.impact.report import (
+    LISTED_MAX,
+    Impact,
+    Imported,
+    Loss,
+    Named,
+    Note,
+    Reach,
+    Severity,
+    Totals,
+    note,
+)
+
+
+class Share(NamedTuple):
+    """What a request takes from one queue. `messages` is None if that cannot be told."""
+
+    messages: int | None
+    unacknowledged: int = 0
+    delayed: int = 0
+    dead_lettered: bool = False
+    estimated: bool = False
+    consumers: int = 0
+
+
+class Survey:
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.census = Census(call)
+        self.totals = Totals()  # Without what `measures` and `losses` add.
+        self.measures: dict[Queue, Callable[[Contents], Share]] = {}
+        self.losses: list[Loss] = []  # Those that no measure gives.
+        self.reach: Reach | None = None
+        self.imported: Imported | None = None
+        self._removed: list[Named] = []
+        self._notes: dict[Severity, list[Note]] = {"warning": [], "info": []}
+
+    def note(self, code: str, **parameters: str | int) -> None:
+        new = note(code, **parameters)
+        if len(self._notes[new.severity]) < LISTED_MAX and new not in self._notes[new.severity]:
+            self._notes[new.severity].append(new)
+
+    def note_removed(self, vhost: str, kind: str, name: str) -> None:
+        if len(self._removed) < LISTED_MAX:
+            self._removed.append(Named(vhost, kind, name))
+
+    def impact(self) -> Impact:
+        """Report without yielding, so that the request can act on just what was counted."""
+        totals, losses = replace(self.totals), list(self.losses)
+        for queue, measure in self.measures.items():
+            contents = self.census.contents(queue)
+            share = Share(None) if contents is None else measure(contents)
+            totals.consumers += share.consumers
+            if share.messages != 0:
+                losses.append(loss_in(queue, share))
+        for loss in losses:
+            if loss.messages is None:
+                totals.unknown += 1
+            elif loss.dead_lettered:
+                totals.dead_lettered += loss.messages
+            else:
+                totals.messages += loss.messages
+        return Impact(
+            totals=totals,
+            at_most=",".join(f"{name}:{count}" for name, count in asdict(totals).items()),
+            losses=heapq.nsmallest(LISTED_MAX, losses, key=_gravest_first),
+            removed=self._removed,
+            notes=[*self._notes["warning"], *self._notes["info"]][:LISTED_MAX],
+            reach=self.reach,
+            imported=self.imported,
+        )
+
+
+def loss_in(queue: Queue, share: Share) -> Loss:
+    exchange = queue.delayed_exchange
+    kind, name = ("queue", queue.name) if exchange is None else ("exchange", exchange.name)
+    return Loss(queue.vhost.name, kind, name, *share[:5])
+
+
+def _gravest_first(loss: Loss) -> tuple[bool, int, str]:
+    return loss.messages is not None, -(loss.messages or 0), loss.name

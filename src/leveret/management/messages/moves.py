@@ -1,0 +1,43 @@
+"""The recent moves that were given an id, so that one whose answer was lost is not made twice."""
+
+from msgspec import Struct
+
+from leveret.broker.inspection.move import Move
+
+_KEPT_MAX = 1000
+
+Key = tuple[str, str, str, str]  # The user, the virtual host, the queue and the id.
+
+
+class Moved(Struct):
+    """`problem` says why some did not move. `blocked` are the targets that were full or down."""
+
+    moved: int
+    skipped: int
+    problem: str
+    problem_code: str
+    blocked: list[str]
+    done: bool
+
+
+def progress_of(move: Move | Moved) -> Moved:
+    if isinstance(move, Moved):
+        return move
+    problem = move.problem
+    texts = ("", "") if problem is None else (problem.detail, problem.cause or "refused")
+    return Moved(move.moved, move.skipped, *texts, list(move.blocked), move.done.done)
+
+
+class Moves:
+    def __init__(self) -> None:
+        self.by_key: dict[Key, Move | Moved] = {}  # The oldest first.
+
+    def remember(self, key: Key, move: Move) -> None:
+        def keep_only_result() -> None:
+            if key in self.by_key:
+                self.by_key[key] = progress_of(move)
+
+        if len(self.by_key) >= _KEPT_MAX:
+            del self.by_key[next(iter(self.by_key))]
+        self.by_key[key] = move
+        move.done.then(keep_only_result)

@@ -1,0 +1,162 @@
+"""Moving messages, and what to know before: where dead letters came from, and what is at risk."""
+
+from collections import Counter
+from typing import Annotated, Literal
+
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from leveret.broker.inspection.browse import DEPTH_MAX
+from leveret.broker.inspection.move import Move, ends_of_move, exchange_that_parked
+from leveret.broker.inspection.reach import Reach, dead_letter_targets
+from leveret.broker.intake import is_atomic_move
+from leveret.broker.queue import Queue
+from leveret.management.errors import bad_request, found
+from leveret.management.handling.call import Call
+from leveret.management.http.routing import Right, Routes
+from leveret.management.impact.acting import is_bounded
+from leveret.management.impact.census import Census
+from leveret.management.impact.report import LISTED_MAX, Impact
+from leveret.management.impact.survey import Survey
+from leveret.management.json_codec import require_short
+from leveret.management.messages.moves import Key, Moved, progress_of
+from leveret.management.routes.inspection import browse, readable_queue_in_path
+from leveret.message.headers import last_death
+from leveret.message.message import Message
+
+_QUEUE = "/api/queues/{vhost}/{name}"
+
+routes = Routes()
+
+
+class MoveRequest(Struct, forbid_unknown_fields=True):
+    """Without a `destination`, each message goes back to the queue that it last died in.
+
+    A delayed message that was parked for want of a route is routed again by its exchange. A
+    request with the `id` of an earlier one moves nothing, and gets that one's answer.
+    """
+
+    destination: str | None = None
+    count: Annotated[int, Meta(ge=0)] | None = None
+    origin: str | None = None
+    id: str | UnsetType = UNSET
+
+
+class Origin(Struct):
+    """With `cycles`, messages that were sent back would only come here again."""
+
+    name: str
+    kind: Literal["queue", "exchange"]
+    messages: int
+    state: Literal["ok", "missing", "cycles"] = "ok"
+
+
+class DeadLetters(Struct):
+    """`complete` says that all ready messages were examined."""
+
+    examined: int
+    complete: bool
+    origins: list[Origin]
+
+
+@routes.add(f"POST {_QUEUE}/move", Right.MANAGEMENT, has_dry_run=True)
+async def move_messages(call: Call, body: MoveRequest) -> Moved | Impact:
+    """Move ready messages to another queue, or back to where they died."""
+    source = readable_queue_in_path(call).name
+    if is_bounded(call):
+        raise bad_request("a move takes no at_most; bound it with 'count'")
+    if call.route.is_dry_run():
+        return await _risks(call, body)
+    key = None if body.id is UNSET else _key(call, require_short("an id", body.id, "id"))
+    move = None if key is None else call.shared.moves.by_key.get(key)
+    if move is None:
+        move = Move(call.client(), source, body.destination, body.count, body.origin)
+        if key is not None:
+            call.shared.moves.remember(key, move)
+    if isinstance(move, Move):
+        await call.wait(move.done)
+    return progress_of(move)
+
+
+@routes.add(f"GET {_QUEUE}/moves/{{id}}", Right.MANAGEMENT)
+async def get_move(call: Call) -> Moved:
+    """How far the user's move with this id has come. 404 if the queue's node knows of none."""
+    readable_queue_in_path(call)
+    return progress_of(found(call.shared.moves.by_key.get(_key(call, call.path["id"]))))
+
+
+@routes.add(f"GET {_QUEUE}/dead-letters", Right.MANAGEMENT)
+async def count_dead_letters(call: Call) -> DeadLetters:
+    """Where the dead letters among the first 10,000 ready messages would be sent back to."""
+    queue = readable_queue_in_path(call)
+    messages = await _first_messages(call, queue)
+    origins, census, reach = await _origins(call, queue, messages), Census(call), Reach(queue.vhost)
+    targets = queue.vhost.queues
+    await census.ask([targets[each.name] for each in origins if each.name in targets])
+    for origin in origins:
+        target = targets.get(origin.name)
+        if origin.kind == "exchange":
+            exchange = queue.vhost.exchanges.get(origin.name)
+            origin.state = "missing" if exchange is None or exchange.waiting_room is None else "ok"
+        elif target is None:
+            origin.state = "missing"
+        elif target is queue or _only_expires_into(queue, target, census, reach):
+            origin.state = "cycles"
+    return DeadLetters(len(messages), len(messages) >= queue.ready(), origins)
+
+
+def _key(call: Call, move_id: str) -> Key:
+    return call.user.name, call.path["vhost"], call.path["name"], move_id
+
+
+async def _first_messages(call: Call, queue: Queue) -> list[Message]:
+    """Without their bodies."""
+    async with call.shared.browsing:
+        return [seen.message for seen in await browse(call, queue, 0, DEPTH_MAX, 0)]
+
+
+async def _origins(call: Call, queue: Queue, messages: list[Message]) -> list[Origin]:
+    counts = Counter[tuple[str, Literal["queue", "exchange"]]]()
+    async for message in call.pacer.each(messages):
+        if (exchange := exchange_that_parked(queue, message)) is not None:
+            counts[exchange, "exchange"] += 1
+        elif (died_in := last_death(message)[0]) is not None:
+            counts[died_in, "queue"] += 1
+    return [Origin(*origin, count) for origin, count in counts.most_common(LISTED_MAX)]
+
+
+def _only_expires_into(queue: Queue, origin: Queue, census: Census, reach: Reach) -> bool:
+    contents = census.contents(origin)
+    if origin.options.message_ttl_ms is None or contents is None or contents.consumers:
+        return False
+    return queue in dead_letter_targets(reach, origin, origin.options)
+
+
+async def _risks(call: Call, body: MoveRequest) -> Impact:
+    source, destination = ends_of_move(call.client(), call.path["name"], body.destination)
+    survey, messages = Survey(call), await _first_messages(call, source)
+    targets = [destination]
+    if destination is None:
+        origins = [each.name for each in await _origins(call, source, messages)]
+        targets = [source.vhost.queues.get(name) for name in origins if body.origin in (None, name)]
+    # Those beyond the look are all persistent, or may not be.
+    is_unsure = len(messages) < source.ready() and (
+        source.options.quorum
+        or source.is_replicated
+        or _persistent_bytes(source) < source.ready_bytes()
+    )
+    has_transient = is_unsure or not all(message.persistent for message in messages)
+    for target in filter(None, targets):
+        options = target.options
+        if not target.stored:
+            survey.note("destination_not_durable", queue=target.name)
+        elif has_transient and not (options.quorum or target.is_replicated):
+            survey.note("transient_messages")
+        if target.auto_delete or options.expires_ms or options.message_ttl_ms is not None:
+            survey.note("destination_expires", queue=target.name)
+        if not is_atomic_move(source, target):
+            survey.note("may_duplicate")
+    return survey.impact()
+
+
+def _persistent_bytes(queue: Queue) -> int:
+    return sum(lane.durable_bytes for lane in queue.backlog.lanes.values())
