@@ -78,7 +78,8 @@ class Policy:
                 "apply-to"
             )
         if not -(1 << 63) <= record.priority < 1 << 63:
-            raise precondition_failed("a policy's priority must fit in 64 bits").at("priority")
+            refusal = precondition_failed("a policy's priority must fit in 64 bits")
+            raise refusal.because("too_large", max=(1 << 63) - 1).at("priority")
         self.record = record
         self.kinds = kinds
         self.pattern = pattern_in("pattern", record.pattern)
@@ -128,7 +129,7 @@ def require_valid_mirroring(definition: dict[str, Any]) -> None:
             "definition.ha-mode"
         )
     if mode == "all" and given is not None:
-        raise _bad_params("'all' takes no")
+        raise _bad_params("'all' takes no").because("excludes_other", other="ha-mode")
     if mode == "exactly" and not (type(given) is int and given > 0):
         raise _bad_params("'exactly' takes a count above 0 in").because("too_small", min=1)
     is_names = isinstance(given, list) and given and all(isinstance(name, str) for name in given)

@@ -66,6 +66,7 @@ def test_the_last_administrator_stays(tmp_path):
             ("PUT", "users/guest", demoted),
             ("PUT", "users/guest", {"tags": "administrator"}),
             ("DELETE", "users/guest"),
+            ("POST", "definitions", {"users": [{"name": "guest", **demoted}]}),
             ("POST", "users/bulk-delete", {"users": ["locked", "guest"]}),
         ]:
             assert api.send(*request).json["code"] == "last_administrator", request

@@ -19,7 +19,7 @@ add_routes(
 )
 OPEN = {"/api/auth", "/api/openapi.json", "/metrics"}
 # What a user with only the management tag may change, given the right to the object.
-SELF_SERVICE = re.compile(r"/api/((queues|exchanges|bindings|connections)/|token$)")
+SELF_SERVICE = re.compile(r"/api/(dry-run/)?((queues|exchanges|bindings|connections)/|token$)")
 BODY = {
     "type": "direct", "routing_key": "", "payload": "", "count": 1, "ackmode": "ack_requeue_true",
 }  # fmt: skip
@@ -47,6 +47,7 @@ def path_of(api, managed, vhost, new_user, open_channel):
     api.put(f"parameters/shovel/{vhost}/it", value=shovel | {"src-uri": inside, "dest-uri": inside})
     wait_until(lambda: api.get(f"shovels/vhost/{vhost}/it")["state"] == "terminated")
     api.put("global-parameters/it", value=1)
+    api.post(f"queues/{vhost}/it/move", count=0, id="it")
     api.put(f"topic-permissions/{vhost}/{user}", exchange="it", write="", read="")
     api.put(f"user-limits/{user}/max-channels", value=9)
     api.put(f"vhost-limits/{vhost}/max-queues", value=9)
@@ -59,9 +60,8 @@ def path_of(api, managed, vhost, new_user, open_channel):
 
     def fill(route):
         named = {"connections": connection, "channels": f"{connection} (1)"}
-        given = values | {
-            "name": named.get(route.segments()[-1 if route.path in OPEN else 1], "it")
-        }
+        kind = route.path.removeprefix("/api/").removeprefix("dry-run/").partition("/")[0]
+        given = values | {"name": named.get(kind, "it")}
         return route.path.format(**{n: escaped(given.get(n, "it")) for n in route.variables()})
 
     return fill
@@ -133,8 +133,11 @@ def test_a_user_without_rights_to_the_objects_cannot_touch_them(api, new_user, v
     touching = [
         route
         for route in ROUTES
-        if re.match("/api/(queues|exchanges|bindings|aliveness)", route.path)
-        and (route.method != "GET" or re.search("/messages|aliveness", route.path))
+        if re.match("/api/(dry-run/)?(queues|exchanges|bindings|aliveness)", route.path)
+        and (
+            route.method != "GET"
+            or re.search("/messages|/dead-letters|/moves/|aliveness", route.path)
+        )
         and not route.path.endswith(("/explain", "/move"))
     ]
     user = new_user("policymaker,monitoring", vhost, "", "", "")

@@ -50,5 +50,5 @@ def queues_now(vhost: VirtualHost, exchange: Exchange, message: Message) -> list
     if message.notable & HAS_ODD_KEY:
         publisher.require_valid_keys(message, queues)
     if message.notable & HAS_DUE_TIME:
-        take_due_time(message, Receipt(), vhost.broker.scheduler.now_ms)
+        take_due_time(message, Receipt(), vhost.broker.scheduler)
     return queues

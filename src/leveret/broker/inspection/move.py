@@ -8,7 +8,7 @@ committed it. So a crash or a change of leader may double it.
 from leveret.broker import delivery, intake
 from leveret.broker.access.permissions import WRITE
 from leveret.broker.client import Client
-from leveret.broker.errors import RefusalError, not_found, precondition_failed, refusal_in
+from leveret.broker.errors import Code, RefusalError, not_found, precondition_failed, refusal_in
 from leveret.broker.features.origins import PARKED_AT, PARKED_FOR_GOOD, PARKED_QUEUE
 from leveret.broker.queue import Queue
 from leveret.broker.receipt import Receipt
@@ -131,7 +131,10 @@ class Move:
                     self._source.settle(entry)
                 self.moved += 1
             else:
-                self._hold_back(entry, targets, refusal_in(answer.failure))
+                refusal = refusal_in(answer.failure)
+                if refusal.code == Code.PRECONDITION_FAILED:  # A cause does not cross a link.
+                    refusal = refusal.reworded(refusal.detail).because("queue_full")
+                self._hold_back(entry, targets, refusal)
 
     def _hold_back(self, entry: Entry, blocked: list[Queue], obstacle: RefusalError) -> None:
         self._skipped.append(entry)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from leveret.broker.errors import RefusalError
 from leveret.cli.api import ApiError
+from leveret.cli.ctl.impact import DRY_RUN
 from leveret.cli.ctl.output import Value
 from leveret.cli.ctl.portability import obstacles
 from leveret.cli.ctl.verb import Call, Item, Verb, parse_json
@@ -102,12 +103,20 @@ def _import(call: Call) -> None:
     # The export of a single virtual host does not name it.
     is_of_one_vhost = call["vhost_is_given"] and "vhosts" not in definitions
     path = call.path("definitions/{vhost}" if is_of_one_vhost else "definitions")
+    # With `at_most`, even an empty one, the answer says what was left out.
+    query = {"at_most": "", **({"strict": "true"} if is_of_one_vhost else {})}
     try:
-        call.api.send("POST", path, definitions)
+        impact = call.change("POST", path, definitions, **query)
     except ApiError as error:
-        if error.http_status != 400 or is_of_one_vhost or "vhosts" in definitions:
+        lacks_vhost = (
+            error.http_status == 400 and "vhost" in str(error).partition("definitions file")[0]
+        )
+        if not lacks_vhost or is_of_one_vhost or "vhosts" in definitions:
             raise
         raise CommandError(f"{error} (for the export of one virtual host, give -p)") from None
+    for omission in impact["imported"]["left_out"] if impact else ():
+        if omission["severity"] == "warning":
+            tell(f"Warning: {omission['sentence']}")
 
 
 VERBS = [
@@ -123,6 +132,6 @@ VERBS = [
         "Add what a definitions file holds; - is standard input",
         'Importing definitions in JSON from a file at "{file}" ...',
         _import,
-        {"format": "json", "skip_if_unchanged": False},  # A repeated import changes nothing.
+        {"format": "json", "skip_if_unchanged": False, **DRY_RUN},  # A repeat changes nothing.
     ),
 ]

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from leveret.cli.api import ApiError, open_api
 from leveret.cli.ctl import grammar, output
+from leveret.cli.ctl.impact import DryRunEnded
 from leveret.cli.ctl.node import require_node
 from leveret.cli.ctl.verb import Call, Listing, Verb
 from leveret.cli.errors import CommandError, Status, cause
@@ -49,10 +50,12 @@ def _run(words: list[str]) -> None:
     if values["node"] and verb.banner:  # A verb without one needs no running broker.
         require_node(call, verb)
     is_for_people = values["formatter"] not in ("json", "csv") and values.get("file") != "-"
-    if verb.banner and is_for_people and not values["quiet"]:
+    if verb.banner and is_for_people and not values["quiet"] and not values.get("dry_run"):
         _announce(verb, values | {"where": call.api.where})
     try:
         answer = verb.run(call)
+    except DryRunEnded as ended:
+        answer = ended.answer
     except ApiError as error:
         answer = _explain(verb, call, error)
     except (KeyError, TypeError, AttributeError) as error:

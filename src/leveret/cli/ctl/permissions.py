@@ -1,5 +1,6 @@
 """Permissions and topic permissions."""
 
+from leveret.cli.ctl.impact import DRY_RUN
 from leveret.cli.ctl.verb import Call, Listing, Verb, deleting, putting
 from leveret.cli.errors import Status
 
@@ -24,6 +25,7 @@ VERBS = [
         "Shut a user out of a virtual host",
         'Clearing permissions for user "{username}" in vhost "{vhost}" ...',
         deleting(_PERMISSIONS),
+        DRY_RUN,
         if_absent=_ALREADY_CLEAR,
     ),
     Verb(

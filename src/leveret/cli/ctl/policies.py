@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from leveret.cli.ctl.impact import DRY_RUN
 from leveret.cli.ctl.output import Table, json_text
 from leveret.cli.ctl.verb import Call, Derived, Listing, Verb, deleting
 from leveret.cli.errors import Status
@@ -33,13 +34,14 @@ def _policy_verbs(kind: str, title: str, titles: str) -> list[Verb]:
             f'Setting {title} "{{name}}" for pattern "{{pattern}}" to "{{definition}}" '
             'with priority "{priority}" for vhost "{vhost}" ...',
             partial(_set_policy, collection + "/{name}"),
-            {"priority": "0", "apply_to": "all"},
+            {"priority": "0", "apply_to": "all", **DRY_RUN},
         ),
         Verb(
             f"clear_{kind} name",
             f"Remove one {words}",
             f'Clearing {words} "{{name}}" on vhost "{{vhost}}" ...',
             deleting(collection + "/{name}"),
+            DRY_RUN,
             if_absent=_NO_PARAMETER,
         ),
         Verb(
@@ -74,12 +76,14 @@ VERBS = [
         'Setting runtime parameter "{name}" for component "{component}" to "{value}" '
         'in vhost "{vhost}" ...',
         lambda call: call.put(_PARAMETER, {"value": call.json("value")}),
+        DRY_RUN,
     ),
     Verb(
         "clear_parameter component name",
         "Remove a runtime parameter",
         'Clearing runtime parameter "{name}" for component "{component}" on vhost "{vhost}" ...',
         deleting(_PARAMETER),
+        DRY_RUN,
         if_absent=_NO_PARAMETER,
     ),
     Verb(

@@ -2,6 +2,7 @@
 
 from leveret.cli.api import ApiError
 from leveret.cli.ctl.connections import pid_in
+from leveret.cli.ctl.impact import DRY_RUN
 from leveret.cli.ctl.output import Value, field_table, message, word_list
 from leveret.cli.ctl.verb import Call, Derived, Listing, Verb, deleting
 from leveret.cli.errors import CommandError, Status
@@ -62,9 +63,9 @@ _BINDINGS = Listing(
 
 def _delete_queue(call: Call) -> Value:
     ready = call.get(_QUEUE).get("messages_ready", 0)
-    conditions = [f"if-{state}=true" for state in ("empty", "unused") if call[f"if_{state}"]]
+    conditions = {f"if-{state}": "true" for state in ("empty", "unused") if call[f"if_{state}"]}
     try:
-        call.api.send("DELETE", f"{call.path(_QUEUE)}?{'&'.join(conditions)}")
+        call.change("DELETE", call.path(_QUEUE), None, **conditions)
     except ApiError as error:
         if error.http_status == 400 and conditions:
             raise CommandError(str(error), Status.USAGE) from None
@@ -97,6 +98,7 @@ VERBS = [
         "Discard a queue's ready messages",
         "Purging queue '{queue}' in vhost '{vhost}' ...",
         deleting(_QUEUE + "/contents"),
+        DRY_RUN,
         if_absent=("Queue not found", Status.UNAVAILABLE),
     ),
     Verb(
@@ -104,7 +106,7 @@ VERBS = [
         "Delete a queue and its messages",
         "Deleting queue '{queue}' on vhost '{vhost}' ...",
         _delete_queue,
-        {"if_empty": False, "if_unused": False},
+        {"if_empty": False, "if_unused": False, **DRY_RUN},
         if_absent=("Queue not found", Status.USAGE),
     ),
 ]

@@ -4,6 +4,7 @@ import getpass
 import os
 import sys
 
+from leveret.cli.ctl.impact import DRY_RUN
 from leveret.cli.ctl.output import Value, message, word_list
 from leveret.cli.ctl.verb import Call, Derived, Item, Listing, Verb, deleting
 from leveret.cli.errors import CommandError, Status
@@ -88,7 +89,11 @@ VERBS = [
         {"pre_hashed_password": False},
     ),
     Verb(
-        "delete_user username", "Delete a user", 'Deleting user "{username}" ...', deleting(_USER)
+        "delete_user username",
+        "Delete a user",
+        'Deleting user "{username}" ...',
+        deleting(_USER),
+        DRY_RUN,
     ),
     Verb(
         "change_password username [password]",

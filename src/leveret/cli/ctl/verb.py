@@ -4,8 +4,10 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlencode
 
 from leveret.cli.api import Api, api_path
+from leveret.cli.ctl.impact import DryRunEnded
 from leveret.cli.ctl.output import Answer, Table
 from leveret.cli.errors import CommandError, Status
 
@@ -34,10 +36,21 @@ class Call:
         return self.api.get(self.path(template))
 
     def put(self, template: str, body: object, **more: str) -> None:
-        self.api.send("PUT", self.path(template, **more), body)
+        self.change("PUT", self.path(template, **more), body)
 
     def delete(self, template: str, **more: str) -> None:
-        self.api.send("DELETE", self.path(template, **more))
+        self.change("DELETE", self.path(template, **more))
+
+    def change(self, method: str, path: str, body: object = None, **query: str) -> Any:
+        """Send a request as `--dry-run` and `--at-most` ask, and return its answer, if any."""
+        if self.values.get("at_most") is not None:
+            query["at_most"] = self["at_most"]
+        path += f"?{urlencode(query)}" if query else ""
+        if self.values.get("dry_run"):
+            raise DryRunEnded(self.api.ask(method, f"dry-run/{path}", body))
+        with self.api.stream(method, path, body) as response:
+            text = response.read()
+        return parse_json(text) if text and "at_most" in query else None
 
     def json(self, name: str) -> Any:
         try:
@@ -127,6 +140,7 @@ class Listing:
         if self.others:  # These objects are large, and there may be very many.
             sources = [reader.source for reader in readers] + [source for source, _ in filters]
             path += "?columns=" + ",".join(dict.fromkeys(sources))
+            path += "&unknown=null" if self.template.startswith("queues") else ""
             path += "&scope=node" if call.values.get("local") else ""
         rows = [
             # RabbitMQ writes an object that has none of the columns as [].

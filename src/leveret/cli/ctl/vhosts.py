@@ -1,6 +1,7 @@
 """Virtual hosts."""
 
 from leveret.cli.api import ApiError
+from leveret.cli.ctl.impact import DRY_RUN
 from leveret.cli.ctl.output import Value, word_list
 from leveret.cli.ctl.users import tags_in
 from leveret.cli.ctl.verb import Call, Derived, Item, Listing, Verb, deleting
@@ -69,6 +70,7 @@ VERBS = [
         "Delete a virtual host and all that is in it",
         'Deleting vhost "{vhost}" ...',
         _delete,
+        DRY_RUN,
     ),
     Verb(
         "update_vhost_metadata vhost",

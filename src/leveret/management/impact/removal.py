@@ -52,7 +52,10 @@ async def survey_removal(
         if isinstance(each, Binding):
             survey.totals.bindings += 1
             unbound[each.source] += 1
-            if each.source.auto_delete and unbound[each.source] == len(each.source.bindings):
+            is_unused = each.source.auto_delete and unbound[each.source] == len(
+                each.source.bindings
+            )
+            if is_unused and not await _holds_messages(survey, each.source):
                 work.append((each.source, True))
             continue
         _count(survey, vhost, each, is_cascade)
@@ -128,6 +131,15 @@ async def survey_departure(survey: Survey, leaving: list[Footprint], disconnects
     survey.totals.consumers += consumers.total()
     for vhost, queues in doomed.items():
         await survey_removal(survey, vhost, queues, are_cascades=True)
+
+
+async def _holds_messages(survey: Survey, exchange: Exchange) -> bool:
+    """An auto-delete exchange stays for as long as it delays a message."""
+    if exchange.waiting_room is None:
+        return False
+    await survey.census.ask([exchange.waiting_room])
+    contents = survey.census.contents(exchange.waiting_room)
+    return contents is not None and contents.delayed + contents.letters > 0
 
 
 def _count(survey: Survey, vhost: VirtualHost, end: Destination, is_cascade: bool) -> None:

@@ -1,6 +1,6 @@
 """The recent moves that were given an id, so that one whose answer was lost is not made twice."""
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from leveret.broker.inspection.move import Move
 
@@ -15,9 +15,10 @@ class Moved(Struct):
     moved: int
     skipped: int
     problem: str
-    problem_code: str
-    blocked: list[str]
-    done: bool
+    # Only of a move with an id:
+    problem_code: str | UnsetType = UNSET
+    blocked: list[str] | UnsetType = UNSET
+    done: bool | UnsetType = UNSET
 
 
 def progress_of(move: Move | Moved) -> Moved:

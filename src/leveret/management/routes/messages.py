@@ -96,7 +96,7 @@ async def _payload(call: Call, body: Publication) -> bytes:
         decode = partial(binascii.a2b_base64, strict_mode=True)
         return b"".join([decode(text[at : at + PIECE_BYTES]) async for at in starts])
     except ValueError:
-        raise bad_request("payload is not base 64").because("invalid").at("payload") from None
+        raise bad_request("payload is not base 64").because("not_base64").at("payload") from None
 
 
 @routes.add(

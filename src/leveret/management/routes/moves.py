@@ -74,7 +74,8 @@ async def move_messages(call: Call, body: MoveRequest) -> Moved | Impact:
             call.shared.moves.remember(key, move)
     if isinstance(move, Move):
         await call.wait(move.done)
-    return progress_of(move)
+    result = progress_of(move)
+    return Moved(result.moved, result.skipped, result.problem) if key is None else result
 
 
 @routes.add(f"GET {_QUEUE}/moves/{{id}}", Right.MANAGEMENT)

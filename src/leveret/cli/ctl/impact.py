@@ -1,0 +1,42 @@
+"""What a dry run says, as lines of text."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from leveret.cli.ctl.output import Value
+from leveret.cli.text import printable
+
+# The options of a verb whose route has a dry run.
+DRY_RUN: dict[str, str | bool | None] = {"dry_run": False, "at_most": None}
+
+_COUNTED_APART = ("messages", "unknown", "dead_lettered", "routes")
+
+
+class DryRunEnded(Exception):
+    """Ends a verb at the request that would have changed something."""
+
+    def __init__(self, impact: dict[str, Any]) -> None:
+        self.answer = Value("\n".join(map(printable, _lines(impact))), impact)
+
+
+def _lines(impact: dict[str, Any]) -> Iterator[str]:
+    totals = impact["totals"]
+    unknown = f", and an unknown number in {totals['unknown']} more" if totals["unknown"] else ""
+    yield f"Dry run. Messages that would be lost: {totals['messages']}{unknown}"
+    if totals["dead_lettered"]:
+        yield f"Messages that would be dead-lettered: {totals['dead_lettered']}"
+    for loss in impact["losses"]:
+        count = "unknown" if loss["messages"] is None else loss["messages"]
+        yield f"  {loss['kind']} '{loss['name']}': {'about ' if loss['estimated'] else ''}{count}"
+    removed = [f"{name} {n}" for name, n in totals.items() if n and name not in _COUNTED_APART]
+    if removed:
+        yield f"Would be removed: {', '.join(removed)}"
+    yield from (f"  {each['kind']} '{each['name']}'" for each in impact["removed"])
+    if reach := impact["reach"]:
+        counts = (f"{name} {reach[name]}" for name in ("queues", "exchanges", "outranked"))
+        yield f"Would apply to: {', '.join(counts)}"
+    imported = impact["imported"] or {"sections": {}, "left_out": []}
+    for section, counts in imported["sections"].items():
+        yield f"{section}: " + ", ".join(f"{count} {fate}" for fate, count in counts.items())
+    yield from (note["sentence"] for note in (*imported["left_out"], *impact["notes"]))
+    yield f"To refuse if that has grown, give --at-most {impact['at_most']}"
