@@ -13,6 +13,7 @@ class Receipt:
         self.is_move = is_move  # The broker's own, which is never taken for a duplicate.
         self.is_owed = False  # The sender keeps it until it has landed, and accounts for a refusal.
         self.spares = False  # Its home must refuse it rather than drop another to make room.
+        self.follows = False  # Its home must refuse it if it has refused the one before.
         self.due_ms: i64 = 0  # When the publisher wants it delivered: see `take_due_time`.
         self.wants_commit = False  # Asking for a commit hastens the sync.
         self.copies: i64 = 0  # How many queues it was routed to.

@@ -100,11 +100,13 @@ class Courier:
             if work >= work_max:
                 break
             del self._awake[target]
+            if not self._targets.has(target):  # Its lane may be another target's by now.
+                continue
             work += self._take_answers(target)
             if target not in self._sleeping:
                 work += self._send_ready(target, work_max - work)
             self._await_answer(target)
-        if not self.count and self._targets.by_id:
+        if self._targets.is_prune_due() or (not self.count and self._targets.by_id):
             self._targets.prune()
         return work
 
@@ -138,10 +140,8 @@ class Courier:
     def _send_ready(self, target: TargetLane, work_max: i64) -> i64:
         source, lane = self._queue, target.lane
         queue = self._find(target) if lane.ready else None
-        # Of messages that are sent one behind the other, a later one could pass one that failed.
-        may_fail = target.is_failing or (
-            queue is not None and queue.options.refuses_when_full() and source.retries_letters()
-        )
+        # A later burst could pass a message that has failed.
+        may_fail = target.is_failing or (queue is not None and self._retries_when_full(queue))
         if may_fail and target.sent:
             return 0
         window: i64 = _BURST_BYTES if may_fail else _WINDOW_BYTES
@@ -157,6 +157,9 @@ class Courier:
             lane.take(entry)
             self._offer(target, queue, entry, message)
         return work
+
+    def _retries_when_full(self, queue: Queue) -> bool:
+        return queue.options.refuses_when_full() and self._queue.retries_letters()
 
     def _may_send(self, target: TargetLane, work: i64) -> bool:
         has_room = self._sent_weight < _SENT_BYTES_MAX
@@ -179,6 +182,7 @@ class Courier:
             self._note_failure(target, entry, message, TARGET_DOWN)
             return
         if remote is not None:
+            receipt.follows = len(target.sent) > 0 and self._retries_when_full(queue)
             remote.forward(message, receipt)
         elif (source.retries_letters() and refuses(queue, 1, message.size())) or not try_offer(
             queue, message, receipt

@@ -72,16 +72,20 @@ class TargetLanes:
     def open(self, queue_id: i64, name: str) -> TargetLane:
         target = self.by_id.get(queue_id)
         if target is None:
-            if len(self.by_id) >= self._prune_at:
-                self.prune()
             while target_lane_key(self._next_number) in self._by_key:
                 self._next_number += 1
             target = self._add(target_lane_key(self._next_number), queue_id, name)
             self._store(target)
         return target
 
+    def has(self, target: TargetLane) -> bool:
+        return self.by_id.get(target.queue_id) is target
+
+    def is_prune_due(self) -> bool:
+        return len(self.by_id) >= self._prune_at
+
     def prune(self) -> None:
-        """Forget the targets for which no message waits."""
+        """Forget the targets for which no message waits. Each taken message must be in `sent`."""
         self.by_id = {key: target for key, target in self.by_id.items() if target.count()}
         self._by_key = {target.lane.key: target for target in self.by_id.values()}
         self._next_number, self._prune_at = 0, 2 * len(self.by_id) + _IDLE_LANES_KEPT

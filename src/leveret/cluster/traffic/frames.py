@@ -59,6 +59,8 @@ HAS_WAIT: Final = 8  # Sent as a duration, since clocks differ.
 HAS_WALL_TIME: Final = 128  # In place of a wait, the time of day at which it is due.
 SPARES: Final = 16
 IS_NEW: Final = 64  # If the home does not know the queue, that is no sign of a deletion.
+# An offer that is owed has no wait, so the bit is free. Earlier releases ignore it.
+FOLLOWS: Final = IS_OWED | 1 << LOW_BITS  # Refuse it if the offer before it was refused.
 
 IS_EXCLUSIVE: Final = 1
 IS_AT_WORK: Final = 2  # The consumer has not settled all that an earlier leader gave it.

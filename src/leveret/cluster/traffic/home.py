@@ -54,6 +54,7 @@ class Home:
         self._answers: dict[int, _Answer] = {}
         self._recent_answer: _Answer | None = None
         self._recent_queue: Queue | None = None
+        self._has_refused = False  # The last offer, because its queue was full.
         self._supplies: dict[int, Supply] = {}
         self._stagings: dict[int, Staging] = {}
 
@@ -140,7 +141,9 @@ class Home:
             receipt.due_ms = self._broker.scheduler.now_ms + (flags >> frames.LOW_BITS)
         elif flags & frames.HAS_WALL_TIME:
             receipt.due_ms = ~(flags >> frames.LOW_BITS)
-        if not accept_offer(queue, message, flags, receipt):
+        would_overtake = self._has_refused and flags & frames.FOLLOWS == frames.FOLLOWS
+        self._has_refused = would_overtake or not accept_offer(queue, message, flags, receipt)
+        if self._has_refused:
             answer.refusal = precondition_failed(f"{queue.description()} is full")
 
     def _answer_when_due(self, answer: _Answer) -> None:

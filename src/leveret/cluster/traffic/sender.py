@@ -36,7 +36,7 @@ def flags_of(receipt: Receipt) -> i64:
     if receipt.is_move:
         flags |= frames.IS_MOVE
     if receipt.is_owed:
-        flags |= frames.IS_OWED
+        flags |= frames.FOLLOWS if receipt.follows else frames.IS_OWED
     if receipt.spares:
         flags |= frames.SPARES
     return flags
