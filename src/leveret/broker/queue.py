@@ -32,7 +32,7 @@ from leveret.broker.features.origins import PARKED_QUEUE
 from leveret.broker.features.waiting import Waiting
 from leveret.broker.queue_options import REJECT_PUBLISH_DLX, QueueOptions
 from leveret.broker.remote import Remote
-from leveret.message.headers import DELIVERY_LIMIT
+from leveret.message.headers import DELIVERY_LIMIT, EXPIRED
 from leveret.message.message import NO_TTL, Message
 from leveret.runtime.pending import NotYetError, Pending
 from leveret.runtime.scheduler import NEVER, Timer
@@ -507,6 +507,8 @@ class Queue(Destination):
     def expire(self) -> None:
         if self.delayed() or self.letters_under_way():
             self.open_keep_alive().has_expired = True
+        elif self.expiry is not None and self.moves_on(EXPIRED) and self.expiry.is_behind():
+            self.renew_lease()  # Messages that expired before the queue are dead-lettered first.
         elif not self.vhost.broker.stopping:
             self.vhost.expire_queue(self)
 

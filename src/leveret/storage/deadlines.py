@@ -50,6 +50,14 @@ def is_being_read(segment: Segment) -> bool:
     return segment.timetable is not None and segment.timetable.building
 
 
+def has_overdue(shelf: Shelf, now_ms: i64) -> bool:
+    """Whether a resting message may be past its deadline."""
+    return any(
+        segment.resting and next_deadline(shelf, segment, now_ms) < now_ms
+        for segment in shelf.segments
+    )
+
+
 def pop_soonest(shelf: Shelf, segment: Segment, due: list[Entry]) -> None:
     """Use up the timetable's first row. Its message is added to `due`, if that can expire."""
     timetable = segment.timetable

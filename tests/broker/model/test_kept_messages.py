@@ -6,6 +6,7 @@ import pytest
 from pika import spec
 
 from leveret.broker.inspection.diagnosis import diagnose
+from leveret.storage.limits import StorageLimits
 from tests.broker.model.client import Client, message_frames
 from tests.support.manual import TINY_STORAGE, ManualNode
 
@@ -207,3 +208,56 @@ def test_a_parked_delayed_message_does_not_expire(scene):
     scene.publish("", b"unrouted", exchange="x", headers={"x-delay": 10}, expiration="50")
     scene.node.host.advance(1000)
     assert scene.drain(PARKED) == [b"unrouted"]
+
+
+def test_a_lane_that_changes_its_target_sends_nothing_to_the_earlier_one():
+    scene = Scene(ManualNode(StorageLimits()))
+    scene.dead_letter_by_key()
+    earlier, later = [f"earlier{number}" for number in range(62)], ["a", "b", "c"]
+    for name in ["stuck", *earlier]:
+        scene.add_target(name, FULL | {"x-max-length": 1})
+        scene.publish(name, b"filler", b"waits", exchange="in")
+    for body in (b"filler", b"waits"):
+        assert [scene.drain(name) for name in earlier] == [[body]] * len(earlier)
+        scene.node.host.advance(300)
+    for name in later:
+        scene.publish(name, name.encode(), exchange="in")
+        scene.add_target(name, FULL | {"x-max-length": 1})
+        scene.publish(name, b"filler")
+
+    scene.node.host.jump(1500)  # Those letters are routed in the turn of a retry.
+    scene.node.host.settle()
+
+    assert [scene.drain(name) for name in earlier] == [[]] * len(earlier)
+    assert [scene.drain(name) for name in later] == [[b"filler"]] * len(later)
+    scene.node.host.advance(300)
+    assert [scene.drain(name) for name in later] == [[b"a"], [b"b"], [b"c"]]
+    scene.node.close()
+
+
+@pytest.mark.parametrize("count", [1, 100])
+def test_a_queue_that_expires_late_first_dead_letters_what_expired_before_it(scene, count):
+    scene.declare("target")
+    route = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "target"}
+    scene.declare("delay", route | {"x-message-ttl": 1000, "x-expires": 3000})
+    bodies = [b"%d" % number for number in range(count)]
+    scene.publish("delay", *bodies)
+    scene.node.host.jump(5000)
+    scene.node.host.settle()
+    assert scene.drain("target") == bodies
+    scene.node.host.advance(3010)
+    assert "delay" not in scene.vhost.queues
+
+
+@pytest.mark.parametrize("pause_ms", [0, 1])
+def test_messages_that_expire_on_disk_are_dead_lettered_in_order(scene, pause_ms):
+    scene.declare("target")
+    route = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "target"}
+    scene.declare("delay", route | {"x-message-ttl": 1000})
+    bodies = [b"%d" % number for number in range(200)]
+    for body in bodies:
+        scene.publish("delay", body)
+        scene.node.host.advance(pause_ms)
+    scene.node.host.jump(1001)
+    scene.node.host.settle()
+    assert scene.drain("target") == bodies

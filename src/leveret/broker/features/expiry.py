@@ -8,8 +8,9 @@ from mypy_extensions import i64
 
 from leveret.message.headers import EXPIRED
 from leveret.runtime.scheduler import NEVER, Scheduler, Timer
-from leveret.storage.deadlines import time_to_look
+from leveret.storage.deadlines import has_overdue, time_to_look
 from leveret.storage.entry import Entry
+from leveret.storage.lane import Lane
 
 if TYPE_CHECKING:
     from leveret.broker.queue import Queue
@@ -20,6 +21,24 @@ _ENTRIES_PER_MS: Final = 8192
 
 def _deadline_of(entry: Entry) -> int:
     return entry.deadline_ms
+
+
+def _take_overdue_head(lane: Lane, now_ms: i64, expired: list[Entry], count_max: i64) -> bool:
+    """Take overdue messages from the head of a lane that is partly on disk, in order.
+
+    Otherwise those in memory would overtake those on disk. Returns False if more may follow.
+    """
+    if lane.shelf is None or not has_overdue(lane.shelf, now_ms):
+        return True
+    while lane.ready:
+        head = lane.peek()
+        if head is None or len(expired) >= count_max:
+            return False
+        if head.deadline_ms >= now_ms or head.position < lane.expires_from:
+            break
+        lane.take(head)
+        expired.append(head)
+    return True
 
 
 @final
@@ -48,14 +67,26 @@ class Expiry:
     def is_overdue(self) -> bool:
         return self._soonest_ms < self._queue.expiry_ms()
 
+    def is_behind(self) -> bool:
+        """Whether a message may be past its deadline, and not yet have been expired."""
+        now_ms = self._scheduler.now_ms
+        return self._soonest_ms < now_ms or any(
+            lane.served and lane.shelf is not None and has_overdue(lane.shelf, now_ms)
+            for lane in self._queue.backlog.lanes.values()
+        )
+
     def sweep(self, count_max: i64) -> i64:
         """Returns the work done. While `due` is still set, there is more."""
         now_ms = self._queue.expiry_ms()
         expired: list[Entry] = []
         soonest: i64 = NEVER
         in_memory: i64 = 0
+        keeps_order = self._queue.moves_on(EXPIRED)
         for lane in self._queue.backlog.lanes.values():
             if lane.ready and lane.served:
+                if keeps_order and not _take_overdue_head(lane, now_ms, expired, count_max):
+                    soonest = 0
+                    continue
                 soonest = min(soonest, lane.take_expired(now_ms, expired, count_max))
                 in_memory += lane.in_memory()
         expired.sort(key=_deadline_of)
