@@ -224,6 +224,7 @@ class Channel:
         self._expects = _HEADER
 
     def _passes_hold(self, address: bytes) -> bool:
+        """Whether a publish may go on while the gate is held, since it needs no binding."""
         if not self._broker.gate.admits_by_queue_name() or not address.startswith(b"\0"):
             return False
         return routing_key_in(address) in self.vhost.queues

@@ -161,7 +161,7 @@ class Client:
             self.break_off(error)
 
     def break_off(self, error: BaseException) -> None:
-        """Its protocol has raised. That ends this client, unless it cut a change short."""
+        """End this client, since its protocol has raised. A fatal error is raised again."""
         if stop_if_fatal(self.vhost.broker.scheduler, error):
             raise error
         self.writable = False

@@ -28,7 +28,7 @@ class Consumer(ABC):
         self.priority = priority
         self.exclusive = exclusive
         self.unacked: i64 = 0
-        # It stands for a client of another node, and counts a delivery once that client has it.
+        # True for a client of another node, whose deliveries count only once it has them.
         self.counts_own_deliveries = False
         self.ring: Ring | None = None  # Set while it is entitled to messages.
         self.next: Consumer | None = None  # Set while it is in its ring.
@@ -101,7 +101,7 @@ class Consumers:
         self._single_active = single_active
         # A plain dict finds its first key slowly after many deletions.
         self.all: dict[Consumer, None] = OrderedDict() if single_active else {}
-        self._active: Consumer | None = None  # Also after its cancel, while it has deliveries.
+        self._active: Consumer | None = None  # Stays after its cancel, until it has settled.
         self._is_place_kept = False
         self._rings: dict[int, Ring] = {}  # By priority.
         self._heap: list[Ring] = []  # Has every ring that is not empty.
@@ -122,11 +122,14 @@ class Consumers:
             self._entitle(consumer)
 
     def keep_place(self) -> None:
-        """Let none become the single active consumer until `fill_place`. There must be none yet."""
+        """Put off choosing the single active consumer until `fill_place`.
+
+        None may be active yet.
+        """
         self._is_place_kept = True
 
     def fill_place(self, consumer: Consumer | None) -> None:
-        """Make that consumer the single active one, or else the oldest, if the place is kept."""
+        """End `keep_place`, and make that consumer the active one, or else the oldest."""
         if self._is_place_kept:
             self._is_place_kept = False
             if consumer is not None:
@@ -159,7 +162,7 @@ class Consumers:
             self._activate_oldest()
 
     def note_stalled(self, consumer: Consumer) -> None:
-        """Note that a consumer has no room because of its socket, and so may have slack."""
+        """Note that a consumer's socket is full, so that `next_with_slack` considers it."""
         if self._stalled is None:
             self._stalled = OrderedDict()
         self._stalled[consumer] = True

@@ -91,7 +91,11 @@ def dispatch_before_dropping(queue: Queue, receipt: Receipt | None) -> bool:
 
 
 def _take_next(queue: Queue) -> Entry | None:
-    """Take the next message. None if it must first be read, be committed or make way."""
+    """Take the next message, expiring or dead-lettering those that may not be delivered.
+
+    Returns None if there is none, or if it must wait for a read, a commit, the leader's lease or
+    earlier dead letters.
+    """
     while queue.ready() and queue.can_expel(True) and queue.holds_lease():
         entry = _take_head(queue) if queue.groups is None else queue.groups.take()
         if entry is None:

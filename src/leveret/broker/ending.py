@@ -13,13 +13,14 @@ from leveret.runtime.scheduler import Procedure
 from leveret.storage.backlog import Backlog
 
 _POLL_MS: Final = 5
-_PATIENCE_MS: Final = 10_000
+_STALL_MS_MAX: Final = 10_000
 
 
 def close(queue: Queue) -> Pending:
-    """Stop making dead letters, and forward or park those that are made. It fails if that stalls.
+    """Stop making dead letters, and forward or park those that the queue still holds.
 
     A cluster does this before it agrees on a deletion, which takes the queue's copies away at once.
+    The result fails if the letters stop moving.
     """
     closed, queue.is_closing = Pending(), True
     queue.retry_letters()
@@ -39,7 +40,7 @@ def _await_letters(queue: Queue, closed: Pending) -> Procedure:
     while has_letters_to_send(queue) and queue.backlog is backlog:
         if queue.letters_under_way() != left:
             left, progress_ms = queue.letters_under_way(), scheduler.now_ms
-        elif scheduler.now_ms - progress_ms > _PATIENCE_MS:
+        elif scheduler.now_ms - progress_ms > _STALL_MS_MAX:
             closed.fail(
                 precondition_failed(
                     f"{queue.description()} holds {left} dead letters that can be neither forwarded"

@@ -38,7 +38,7 @@ class RefusalError(Exception):
         return self
 
     def at(self, field: str) -> RefusalError:
-        """Name the field that is at fault, or the one that encloses the field already named."""
+        """Name the field that is at fault. A name given earlier is taken to lie within it."""
         self.field = ".".join([name for name in (field, self.field) if name])
         return self
 

@@ -112,7 +112,7 @@ def stop_if_fatal(scheduler: Scheduler, error: BaseException) -> bool:
 
 
 def call_guarded(scheduler: Scheduler, call: Callable[[], _T]) -> _T:
-    """Call into the broker for code that may swallow what it raises, such as a plugin's."""
+    """Call into the broker, and stop it on a fatal error before the caller can swallow that."""
     if scheduler.failure is not None:
         raise RefusalError(Code.INTERNAL_ERROR, "the broker has stopped; see its log")
     try:

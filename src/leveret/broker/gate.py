@@ -51,6 +51,7 @@ class Gate:
         self._reassess()
 
     def set_held(self, is_held: bool, trusts_queue_names: bool) -> None:
+        """Stop or resume routing, as `cluster.membership.hold` decides."""
         self.is_held, self._trusts_queue_names = is_held, trusts_queue_names
         self._reassess()
 

@@ -132,7 +132,7 @@ def is_atomic_move(source: Queue, target: Queue) -> bool:
 
 
 def needs_courier(source: Queue, target: Queue) -> bool:
-    """Whether a message must wait in its source, as when earlier ones for that target do."""
+    """Whether a message must wait in its source queue instead of moving at once."""
     courier = source.courier
     is_behind_others = courier is not None and courier.has_messages_for(target)
     return is_behind_others or target.is_sealed or not is_atomic_move(source, target)
@@ -185,7 +185,7 @@ def _hold(queue: Queue, message: Message, receipt: Receipt) -> Entry:
             lane = waiting.retries
     due_ms = steady_due_time(receipt.due_ms, scheduler)
     is_scheduled = receipt.due_ms < 0 and due_ms > earliest_ms and lane is waiting.delays
-    # An earlier release would not deliver from that lane, if it came to lead.
+    # A leader that runs an earlier release would never deliver from `scheduled`.
     if is_scheduled and not (queue.is_replicated and scheduler.peer_clocks.may_be_outdated()):
         return waiting.hold(waiting.scheduled, message, ~receipt.due_ms, 0)
     return waiting.hold(lane, message, max(due_ms, earliest_ms), 0)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def parked_bytes(queue: Queue) -> int:
-    """What the ready messages of a parking queue take, with their headers."""
+    """The size of a parking queue's ready messages, with their headers."""
     return queue.order.size() if isinstance(queue.order, Origins) else 0
 
 
@@ -58,7 +58,10 @@ class Parking:
             enqueue(queue, labelled, self._receipt)
 
     def park_refused(self, room: Queue, message: Message, full: Queue) -> None:
-        """Park a due message as if it had died in the full queue, which alone gets it back."""
+        """Park a due message that a full queue has refused.
+
+        It is marked as having died in that queue, so that a `move` returns it only there.
+        """
         now_ms = room.scheduler.wall_ms()
         letter = dead_letter(message, full.name, MAXLEN, message.exchange(), None, now_ms)
         self.park(room, letter, TARGET_FULL)

@@ -1,4 +1,4 @@
-"""Policies by the text that their patterns require, so that a name is tried on few of them."""
+"""Indexes policies by the literal text in their patterns, so that few are tried on a name."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class PolicyIndex:
                 del self._tables[len(text), is_prefix]
 
     def candidates(self, kind: str, name: str) -> Iterator[Policy]:
-        """Those that may match, the highest priority first."""
+        """Yield the policies that may match that name, the highest priority first."""
         found: dict[tuple[str, bool], list[Policy]] = {}
         for (length, is_prefix), table in self._tables.items():
             for start in range(1 if is_prefix else len(name) - length + 1):

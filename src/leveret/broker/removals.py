@@ -93,7 +93,10 @@ class Removals:
         yield from commits
 
     def _send_letters(self, queue: Queue, to_the_end: bool) -> Procedure:
-        """Wait for a deleted queue's dead letters. Unless `to_the_end`, only while they move."""
+        """Wait until a deleted queue has sent its dead letters.
+
+        Unless `to_the_end`, stop waiting as soon as one of them is stuck.
+        """
         self._sending[queue] = None
         while queue in self._sending and has_letters_to_send(queue):
             if not to_the_end and queue.holds_stuck_letters():
@@ -102,7 +105,7 @@ class Removals:
         self._sending.pop(queue, None)
 
     def _drop_when_sent(self, queue: Queue) -> Procedure:
-        """Keep the letters of a queue that is not stored, while its name is free again."""
+        """Drop a deleted transient queue once its letters have left. Its name is free already."""
         yield from self._send_letters(queue, True)
         drop(queue)
 

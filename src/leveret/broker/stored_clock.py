@@ -45,6 +45,7 @@ class StoredClock:
         self._timer.set(self._scheduler.now_ms + _SAVE_MS)
 
     def _save_at_once(self) -> None:
+        """Like `_save`, but ask for a sync."""
         self._definitions.add(self._record())
 
     def _record(self) -> ClockRecord:

@@ -10,7 +10,7 @@ from leveret.storage.lane import Lane
 
 @final
 class Unseen:
-    """The ready messages that are no redeliveries, although later ones have been delivered."""
+    """Remembers which ready messages no client has had, although later ones were delivered."""
 
     def __init__(self) -> None:
         self._positions: dict[Lane, set[int]] = {}
@@ -18,14 +18,14 @@ class Unseen:
     def add(self, entry: Entry) -> None:
         self._positions.setdefault(entry.lane, set()).add(entry.position)
 
-    def is_redelivery(self, lane: Lane, position: i64, seems_one: bool) -> bool:
-        """Return the true flag of a message that is being delivered, and forget the message."""
+    def is_redelivery(self, lane: Lane, position: i64, is_flagged: bool) -> bool:
+        """Return the `redelivered` flag of a message that is being delivered, and forget it."""
         positions = self._positions.get(lane)
         if positions is None:
-            return seems_one
-        if not seems_one:  # The lane has moved on, so the rest have expired or were dropped.
+            return is_flagged
+        if not is_flagged:  # The lane has moved on, so the rest have expired or were dropped.
             del self._positions[lane]
         elif position in positions:
             positions.remove(position)
             return False
-        return seems_one
+        return is_flagged

@@ -31,7 +31,7 @@ class _Bindings:
 
     def __init__(self) -> None:
         self._rows: dict[Binding, tuple[int, int, Binding]] = {}
-        self._heap: list[tuple[int, int, Binding]] = []  # Any but the first may have been removed.
+        self._heap: list[tuple[int, int, Binding]] = []  # May hold removed rows, but not first.
 
     def __len__(self) -> int:
         return len(self._rows)

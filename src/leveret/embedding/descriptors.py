@@ -32,7 +32,7 @@ class PortSockets:
 
 
 def shut_down(sockets: dict[int, int]) -> None:
-    """End those that are still open, for every process that has a copy."""
+    """Shut down the sockets that are still open, for every process that has a copy."""
     for descriptor, inode in sockets.items():
         with suppress(OSError):
             if os.fstat(descriptor).st_ino == inode:
@@ -41,7 +41,11 @@ def shut_down(sockets: dict[int, int]) -> None:
 
 
 def release_in_child(listeners: Iterable[Listener], lock: Path) -> None:
-    """After a fork. Each number stays taken, since objects that the child inherited name it."""
+    """Release a forked child's copies of the broker's sockets and lock.
+
+    Each descriptor is pointed at the null device and not closed, since objects that the child
+    inherited still use its number.
+    """
     sockets = PortSockets(listeners)
     descriptors = [*sockets.listening, *sockets.accepted]
     for descriptor in map(int, os.listdir("/dev/fd")):

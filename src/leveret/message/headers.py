@@ -39,7 +39,7 @@ def with_headers(message: Message, added: Fields) -> Message:
 
 
 def without_headers(message: Message, names: list[str]) -> Message:
-    """A scanned copy, for a user's move to another queue. It counts as republished."""
+    """Return a scanned copy without those headers. It counts as republished."""
     properties = Properties(message.properties)
     headers = properties.headers()
     if any(name in headers for name in names):

@@ -83,7 +83,7 @@ class Flights:
         return packet_id
 
     def stop_expiry(self, queue: Queue, position: i64, is_kept: bool) -> None:
-        """A message whose PUBLISH has been sent no longer expires (MQTT-4.3.3-7, MQTT-4.4.0-1)."""
+        """Keep a message from expiring once it has been sent (MQTT-4.3.3-7, MQTT-4.4.0-1)."""
         if exempt_through(queue, position, is_kept):
             self._output.hold_until(self._kept.committed())
 

@@ -30,7 +30,7 @@ class Message:
 
     @cached_property
     def body(self) -> bytes | None:
-        """None if it has more than 1 MiB."""
+        """The body, or None if it has more than 1 MiB."""
         file = self._message.file
         if file is None:
             return self._message.body

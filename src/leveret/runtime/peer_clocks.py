@@ -22,7 +22,7 @@ class PeerClocks:
     def __init__(self, wall_clock: WallClock) -> None:
         self._wall_clock = wall_clock
         self._ahead_ms: dict[str, int] = {}
-        # Whether a member may still run a release that has a single clock.
+        # Whether a member may still run an earlier release.
         self.may_be_outdated: Callable[[], bool] = _never
 
     def note(self, node: str, reading_ms: int, from_ms: int, to_ms: int) -> None:
@@ -36,11 +36,15 @@ class PeerClocks:
         self._ahead_ms[node] = known if is_borne_out else least
 
     def note_outdated(self, node: str) -> None:
+        """Note that the node runs an earlier release, which does not report its clock."""
         self._ahead_ms.pop(node, None)
 
     def is_outdated(self, node: str) -> bool:
         return node not in self._ahead_ms
 
     def ahead_ms(self, node: str) -> i64:
-        """What to subtract from that node's deadlines. An outdated one keeps the time of day."""
+        """What to subtract from that node's deadlines.
+
+        An earlier release gives its deadlines as times of day.
+        """
         return self._ahead_ms.get(node, self._wall_clock.ahead_ms)

@@ -60,12 +60,15 @@ class Scheduler:
         return self.now_ms + self.wall_clock.ahead_ms
 
     def note_wall_step(self, step_ms: i64) -> None:
-        """Called by the host when the time of day has been set forward or back."""
+        """Note that the time of day has been set forward or back. The host calls this."""
         self.wall_clock.ahead_ms += step_ms
         self._after_step.schedule()
 
     def set_clock(self, now_ms: i64) -> None:
-        """Continue from that reading. Only at the start, before any deadline is in use."""
+        """Set the broker's clock, and shift its timers.
+
+        Call it only at the start, before any deadline is in use.
+        """
         change_ms = now_ms - self.now_ms
         self.now_ms = now_ms
         self._ahead_of_host_ms += change_ms
@@ -88,7 +91,10 @@ class Scheduler:
                 self.on_failure(error)
 
     def run_turn(self) -> None:
-        """Raises `failure`, also one that a task has caught."""
+        """Fire the timers that are due, and run each phase's tasks.
+
+        Raises `failure` once that is set, even if a task has caught it.
+        """
         self._turn_requested = True
         self.read_clock()
         if self._wake_ms <= self.now_ms:

@@ -25,7 +25,7 @@ def memory_limit(process: Path = Path("/proc/self")) -> int | None:
 
 
 def _folders(process: Path) -> Iterator[tuple[str, Path]]:
-    """The folder of its cgroup, and of each ancestor that is mounted."""
+    """Yield the folders of the process's cgroup and its mounted ancestors, with their types."""
     groups: dict[str, PurePosixPath] = {}
     for line in _read(process / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
@@ -47,7 +47,7 @@ def _unescape(field: str) -> str:
 
 
 def _read(path: Path) -> str:
-    """Empty where the system or the cgroup has no such file."""
+    """The file's text, or nothing if it is missing or unreadable."""
     with suppress(FileNotFoundError, PermissionError):
         return os.fsdecode(path.read_bytes())
     return ""

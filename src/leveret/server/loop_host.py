@@ -31,7 +31,7 @@ def _wall_ahead_ns() -> int:
 
 
 def _as_exception(error: BaseException) -> BaseException:
-    """Raised as they are, a `SystemExit` or a cancellation would pass for a clean stop."""
+    """Wrap a `SystemExit` or a cancellation, which would otherwise pass for a clean stop."""
     if isinstance(error, Exception):
         return error
     wrapped = RuntimeError(f"the broker was interrupted by {type(error).__name__}")
@@ -43,7 +43,7 @@ class LoopHost:
     def __init__(self, ahead_ms: int = 0) -> None:
         self._loop = asyncio.get_running_loop()
         self._epoch_ns = self._wall_ahead_ns = _wall_ahead_ns()
-        self._watches_wall = False
+        self._watches_wall = False  # Until there is a scheduler to tell.
         self.ahead_ms = ahead_ms  # Of both clocks, because a test has advanced them.
         self._threads = ThreadPoolExecutor(_THREADS, "leveret")
         self._alarm_clock: asyncio.TimerHandle | None = None
@@ -58,7 +58,10 @@ class LoopHost:
         self._watches_wall = True
 
     def now_ms(self) -> int:
-        """Also looks for a step of the time of day. The broker asks at least once a second."""
+        """Read the clock, and report any step of the time of day to the scheduler.
+
+        The broker calls this at least once a second.
+        """
         monotonic_ns = time.monotonic_ns()
         if not -_STEP_NS_MIN < time.time_ns() - monotonic_ns - self._wall_ahead_ns < _STEP_NS_MIN:
             self._measure_step()
@@ -102,7 +105,7 @@ class LoopHost:
             raise self.failure.result()
 
     def watch_loop(self) -> None:
-        """Also look at the exceptions of tasks and callbacks that nobody catches."""
+        """Stop the broker on a fatal exception that no task or callback catches."""
         self._loop.set_exception_handler(self._handle_uncaught)
 
     def is_halted(self) -> bool:

@@ -1,4 +1,4 @@
-"""Environment variables, each of which has a form `NAME_FILE` that keeps a secret out of them."""
+"""Reads an environment variable `NAME`, or the file that `NAME_FILE` names."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,7 @@ _CHARACTERS_MAX = 1 << 16
 
 
 class VariableError(ValueError):
-    """One line that names the variable, and never its value."""
+    """A variable cannot be read. The text names it, and never gives its value."""
 
 
 def read_variable(environment: Mapping[str, str], name: str) -> str | None:

@@ -33,12 +33,15 @@ def row_checksum(key: str, value: bytes) -> int:
 
 
 def _digest(count: int, total: int) -> bytes:
-    """The sum of no rows is stored as SQL gives it."""
+    """Encode the count of rows and the sum of their checksums.
+
+    An empty sum is `None`, as SQL gives it and as existing catalogs have it.
+    """
     return f"{count} {total if count else None}".encode()
 
 
 def _batches(keys: list[str]) -> Iterator[tuple[str, list[str]]]:
-    """As many keys as one statement takes, after their placeholders."""
+    """Yield the placeholders and the keys for each statement."""
     for start in range(0, len(keys), _ROWS_PER_STATEMENT):
         some = keys[start : start + _ROWS_PER_STATEMENT]
         yield ",".join("?" * len(some)), some
@@ -71,7 +74,10 @@ class Catalog:
             raise DamageError(CATALOG, 0, str(error)) from error
 
     def commit(self, changes: Changes) -> None:
-        """Durable when it returns. A full disk or quota is an `OSError`, and changes nothing."""
+        """Write the changes atomically and durably.
+
+        A full disk or quota raises `OSError`, and changes nothing.
+        """
         for attempt in range(1, _ATTEMPTS + 1):
             try:
                 return self._commit(changes)
@@ -138,7 +144,7 @@ class Catalog:
         return int(self._database.execute(f"PRAGMA {name}").fetchone()[0])
 
     def _digest_without(self, keys: list[str]) -> tuple[int, int]:
-        """The count and the sum of the other rows' checksums, without reading those rows."""
+        """The count and the sum of checksums of all rows but these, without a scan."""
         execute = self._database.execute
         stored = execute("SELECT value FROM catalog WHERE key = ?", [DIGEST_KEY]).fetchone()
         if stored is None or stored[0] == _digest(0, 0):

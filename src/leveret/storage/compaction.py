@@ -30,7 +30,10 @@ class _Usage:
 
 @final
 class Compaction:
-    """Keeps running totals, so that a pass looks only at the segments that have changed."""
+    """Rewrites the segments that have the largest share of dead bytes.
+
+    It keeps running totals, so a pass looks only at the segments that have changed.
+    """
 
     def __init__(self, limits: StorageLimits, space: Space) -> None:
         self._limits = limits
@@ -51,7 +54,10 @@ class Compaction:
         segment.report_size_to = None
 
     def run(self) -> Procedure:
-        """Act only when dead bytes come near the live ones: a drained segment needs no rewrite."""
+        """Make one pass, if the dead bytes have come near the live ones.
+
+        Until then it is cheaper to wait, since a drained segment needs no rewrite.
+        """
         self._recount()
         allowed: i64 = self._limits.dead_bytes_allowed
         excess = self._dead - (self._length - self._dead) * 2 // 3 - allowed
@@ -87,7 +93,7 @@ class Compaction:
             usage.grade = _NO_CANDIDATE
 
     def _sparsest(self, dead_bytes: i64) -> list[Segment]:
-        """As many candidates as it takes to free that much."""
+        """Choose enough segments to free that many bytes, the sparsest first."""
         chosen: list[Segment] = []
         for candidates in reversed(self._candidates):
             for segment in candidates:

@@ -13,7 +13,7 @@ from leveret.storage.lane_keys import WALL_CLOCK_LANE
 
 
 def steady_deadline(entry: Entry) -> int:
-    """The entry's deadline on the broker's clock, as the time of day stands now."""
+    """The entry's deadline on the broker's clock. A time of day is converted."""
     lane = entry.lane
     if lane.key != WALL_CLOCK_LANE:
         return entry.deadline_ms
@@ -22,7 +22,10 @@ def steady_deadline(entry: Entry) -> int:
 
 @final
 class DelayAgenda:
-    """Messages in `delays` are due after a duration, and those in `scheduled` at a time of day."""
+    """Gives the delayed messages of two lanes in order of due time.
+
+    Those in `delays` are due after a duration, and those in `scheduled` at a time of day.
+    """
 
     def __init__(self, delays: Lane, scheduled: Lane, wall_clock: WallClock) -> None:
         self._delays = Agenda(delays)

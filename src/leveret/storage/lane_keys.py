@@ -9,7 +9,7 @@ OUTBOX_LANE: Final = 256  # Dead letters that wait to be forwarded.
 # In these three, an entry's deadline is when it is due.
 DELAY_LANE: Final = 1 << 32
 RETRY_LANE: Final = DELAY_LANE + 1
-WALL_CLOCK_LANE: Final = DELAY_LANE + 5  # Its deadlines are times of day, and no other's are.
+WALL_CLOCK_LANE: Final = DELAY_LANE + 5  # The only lane whose deadlines are times of day.
 WAITING_LANES: Final = (DELAY_LANE, RETRY_LANE, WALL_CLOCK_LANE)
 KEY_LANES: Final = (DELAY_LANE + 2, DELAY_LANE + 3)  # Records of de-duplication keys.
 TARGET_NAMES_LANE: Final = DELAY_LANE + 4  # Records of which queue each target lane is for.
@@ -17,8 +17,8 @@ RECORD_LANES: Final = (*KEY_LANES, TARGET_NAMES_LANE)  # These hold no messages.
 RETRIED_LANES: Final = DELAY_LANE + 256  # Plus the priority: messages whose retry is due.
 ORIGIN_LANES: Final = 1 << 56  # Those of the parking queue start here.
 
-# A target lane holds routed messages for one other queue. The first ones have the keys that every
-# release leaves alone, so that any copy can lead during an upgrade.
+# A target lane holds routed messages for one other queue. The first ones have keys that earlier
+# releases store but never deliver from, so that any copy can lead during an upgrade.
 _FIRST_TARGET_LANE: Final = WALL_CLOCK_LANE + 1
 _FURTHER_TARGET_LANES: Final = 1 << 40
 

@@ -13,10 +13,11 @@ _HANDOFF_MS: Final = 250
 
 @final
 class LeaderLease:
-    """Lasts a short time from the sending of the last entry that every copy in sync has taken.
+    """The time during which a leader may deliver without asking its followers.
 
-    A copy that has been elected takes no entry of the earlier epoch, and waits for the lease that
-    it may have granted. So two leaders do not deliver at once.
+    It lasts a short time from the sending of the last entry that every copy in sync has taken. A
+    copy that has been elected takes no entry of the earlier epoch, and waits out the lease that it
+    may have granted. So two leaders do not deliver at once.
     """
 
     def __init__(self, scheduler: Scheduler, followed_ms: i64, begun: Callable[[], None]) -> None:

@@ -35,7 +35,10 @@ LANE_ENTRY_BYTES: Final = 33
 
 @final
 class Log:
-    """An entry that is cut short stops the broker, even if a caller swallows the exception."""
+    """Writes the journal's entries.
+
+    An exception in the middle of one stops the broker, even if a caller swallows it.
+    """
 
     def __init__(self, scheduler: Scheduler, journal: Journal) -> None:
         self._scheduler = scheduler

@@ -97,9 +97,10 @@ def apply_operations(
     shared: SharedMessages | None = None,
     clock_ahead_ms: i64 = 0,
 ) -> None:
-    """`files` gives the id here of each body file. The changes enter this node's journal.
+    """Apply a leader's operations to a copy, and journal them on this node.
 
-    `clock_ahead_ms` is how far the clock of the node that made them is ahead of this one's.
+    `files` maps the leader's id of each body file to this node's. `clock_ahead_ms` is how far the
+    leader's clock is ahead of this node's.
     """
     bodies, journal = backlog.store.bodies, backlog.store.log
     backlog.followed_ms = backlog.store.scheduler.now_ms
@@ -142,7 +143,10 @@ def apply_operations(
 
 
 def _with_claims_moved(record: Message, change_ms: int) -> Message:
-    """A record of de-duplication keys. A key that holds for a time has that as a positive claim."""
+    """Copy a record of de-duplication keys, shifting the times at which they lapse.
+
+    Those times are the positive claims. A negative claim names a message.
+    """
     moved = record.amended(record.address, record.properties)
     moved.body = b"".join(
         [

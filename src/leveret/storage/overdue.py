@@ -20,7 +20,7 @@ _HEAP_SLACK: Final = 64
 
 @final
 class OverdueSearch:
-    """A scan of the lane puts the entries that are due soonest in a heap, which serves until then.
+    """Keeps the entries that are due soonest in a heap, and scans the lane when that runs out.
 
     So a message that is consumed long before its deadline never enters a heap.
     """
@@ -61,7 +61,7 @@ class OverdueSearch:
         return self._horizon_ms
 
     def _scan(self, lane: Lane, now_ms: i64, due: list[Entry], count_max: i64) -> i64:
-        """A scan goes on where the last one stopped, so that a mass expiry takes one pass."""
+        """Like `find`, by a scan. It resumes the last one, so a mass expiry takes one pass."""
         later: list[Entry] = []
         for low, high in ((self._scan_from, i64(NEVER)), (i64(0), self._scan_from)):
             entries = lane.in_memory_from(max(low, lane.expires_from))

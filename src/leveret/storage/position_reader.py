@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def add_extent(ranges: list[tuple[i64, i64]], segment: Segment, extent: i64) -> i64:
-    """Add an extent to ranges of earlier ones, joining neighbours. Returns its length in bytes."""
+    """Append an extent to ascending ranges, joining neighbours. Returns its length in bytes."""
     if ranges and ranges[-1][1] == extent:
         ranges[-1] = (ranges[-1][0], extent + 1)
     else:

@@ -42,7 +42,7 @@ class Segment:
         self.resting: i64 = 0
         self.sealed = False  # Takes no more records.
         self.changed = False  # Its row in the catalog is out of date.
-        # Where it lists itself when `changed` is set, and when its dead bytes next change.
+        # It adds itself to these: when `changed` is set, and when its dead bytes next change.
         self.report_change_to: dict[Segment, None] | None = None
         self.report_size_to: dict[Segment, None] | None = None
         self.unsynced = False

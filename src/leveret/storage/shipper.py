@@ -90,7 +90,7 @@ class Shipper:
         return self._sealed[-1].committed if self._sealed else Pending(True)
 
     def barrier(self) -> Pending:
-        """Return a commit that is sent after this call, so it proves that this copy leads."""
+        """Return the commit of an entry sent after this call, which proves that this copy leads."""
         if self._open is None:
             log_index(self._backlog, self._backlog.index + 1)
         return self.committed()

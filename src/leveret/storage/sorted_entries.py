@@ -19,7 +19,7 @@ class SortedEntries:
 
     def __init__(self) -> None:
         self.count: i64 = 0
-        self.chunks: list[list[Entry]] = []  # None is empty.
+        self.chunks: list[list[Entry]] = []  # No chunk is empty.
         self._start: i64 = 0  # The first chunk's entries before this index have been removed.
         self._prune_at: i64 = _PRUNE_AT_MIN
 

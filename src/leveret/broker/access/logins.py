@@ -108,7 +108,7 @@ class Logins:
         return login
 
     def without_name(self, password: bytes, endpoint: Endpoint) -> Login:
-        """A client that names no user is guest, by default with guest's usual password."""
+        """Log in a client that names no user as guest, unless `anonymous_login` is off."""
         if self._broker.options.anonymous_login:
             return self.with_password(GUEST, password or GUEST.encode(), endpoint)
         login = Login("", b"", endpoint, self._scheduler.now_ms)

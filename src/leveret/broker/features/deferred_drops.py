@@ -26,7 +26,7 @@ class DeferredDrops:
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
         self._commits: deque[tuple[Pending, int]] = deque()  # Each with the time it was awaited.
-        self.since_ms: i64 = NEVER  # The queue's clock for expiry stands at this time.
+        self.since_ms: i64 = NEVER  # No deadline after this time counts as passed.
 
     def is_active(self) -> bool:
         return self.since_ms != NEVER

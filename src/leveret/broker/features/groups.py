@@ -369,7 +369,7 @@ class Groups:
         shelf.load_only(resting, bytes_max)
 
     def _forecast(self, count: i64) -> list[int]:
-        """The next tickets to go, if each is acknowledged at once."""
+        """Return the tickets that would be delivered next if each were acknowledged at once."""
         offers = self._offers
         tickets: list[int] = []
         # A heap of tickets. Each has its index in `_offers`, or else in its group's `later`.

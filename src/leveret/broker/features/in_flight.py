@@ -16,9 +16,10 @@ _OWNER: Final = "queue.expires_from"
 
 
 def exempt_through(queue: Queue, position: i64, is_kept: bool) -> bool:
-    """Let no message up to that position expire. True if that made a change in the journal.
+    """Let no message up to that position expire. Returns whether that was journaled.
 
-    After a restart, the position of a message that is not kept may be another's.
+    It is journaled only if the message `is_kept` on disk, since after a restart the position of a
+    transient one may be another's.
     """
     if position < queue.lane.expires_from:
         return False

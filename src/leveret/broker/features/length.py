@@ -33,14 +33,14 @@ class LengthLimit:
         self.overflow = overflow
         self.drops_head = overflow == DROP_HEAD
         self._trimmed: Pending | None = None
-        self._consumer_room: i64 = 0  # At least so much, since the queue was last updated.
+        self._consumer_room: i64 = 0  # A lower bound, cached until the queue's next update.
         self._is_all_room_counted = False
 
     def refuses(self, messages: i64, size: i64) -> bool:
         return not self.drops_head and self.is_passed_by(messages, size)
 
     def refuses_after_commit(self, messages: i64, size: i64) -> bool:
-        """Like `refuses`, but leave out what consumers will take once it is committed."""
+        """Like `refuses`, but leave out the messages that consumers will take after the commit."""
         queue, ready = self._queue, self._queue.ready()
         if self._consumer_room < ready and not self._is_all_room_counted:
             self._consumer_room = queue.consumers.room(2 * ready)

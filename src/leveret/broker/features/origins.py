@@ -134,7 +134,7 @@ class Origins(LaneOrder):
     def bytes_allowed(self) -> i64:
         """The size that the queue may reach without bringing on the disk alarm.
 
-        It is never asked to shrink: if something else fills the disk, it only stops growing.
+        If something else fills the disk, the queue stops growing but does not shrink.
         """
         room_bytes: i64 = self._backlog.store.space.room_bytes
         if room_bytes != self._disk_room_bytes:

@@ -25,6 +25,7 @@ _ADDRESS_BUCKETS: Final = 1 << 16
 
 
 def work_of_moving(queue: Queue, moved: Message) -> i64:
+    """The cost of routing and enqueuing that message, against a turn's budget."""
     size = len(moved.body) + 64 * len(moved.properties)
     return _WORK_PER_MOVE + (size >> 10) + queue.vhost.router.take_work()
 
@@ -39,8 +40,9 @@ class OutboxScan:
         self._pause = Pause(queue)
         self._timer = Timer(queue.scheduler, self._retry)
         self._position: i64 = 0
-        self._version: i64 = -1  # Of the router, when the first letter of this pass had no route.
-        self._passed_over: dict[int, int] = {}  # Likewise for each address, by its hash.
+        # The router's version when the first letter of this pass had no route.
+        self._version: i64 = -1
+        self._passed_over: dict[int, int] = {}  # The same for each address, by its hash.
         self.is_stuck = False  # A letter had no route, and the outbox has not emptied since.
 
     def start_again(self) -> None:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 @final
 class Pause:
-    """Holds up a queue's moves for a read, the disk or a hold on routing, and then wakes it."""
+    """Makes a queue's moves wait for a read, the disk or a held gate, and then wakes it."""
 
     def __init__(self, queue: Queue) -> None:
         self._queue = queue

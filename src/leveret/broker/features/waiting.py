@@ -69,7 +69,10 @@ class Waiting:
         return self._at < len(self._due) or self._soonest_ms <= self._scheduler.now_ms
 
     def hold(self, lane: Lane, message: Message, due_ms: i64, deliveries: i32) -> Entry:
-        """`due_ms` is on the lane's own clock."""
+        """Keep a message in a waiting lane until `due_ms`.
+
+        That is a time of day for `scheduled`, and on the broker's clock for the other lanes.
+        """
         steady_ms = due_ms
         if lane is self.scheduled:
             steady_ms -= self._scheduler.wall_clock.ahead_ms
