@@ -54,7 +54,10 @@ async def forget_node(cluster: ClusterNode, node: str) -> None:
 
 
 def _plan_deletion(cluster: ClusterNode, queue: Queue, node: str) -> Proposal | None:
-    """The queue may have gained a copy elsewhere while earlier ones were deleted."""
+    """Plan to delete a queue, if that node still has its only copy.
+
+    It may have gained another while earlier queues were deleted.
+    """
     is_lost = _holders(cluster, queue) == {node} and not has_stale_copy(cluster, queue, node)
     return cluster.registry.plans.delete_queue(queue) if is_lost else None
 

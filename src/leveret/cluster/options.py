@@ -18,7 +18,7 @@ class Timing:
 
     @property
     def beat(self) -> float:
-        """Between heartbeats on a link, of which a grace period must hold several."""
+        """The time between heartbeats on a link. Several must fit in a grace period."""
         return min(self.heartbeat, self.grace / 4)
 
     @property

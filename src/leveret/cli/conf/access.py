@@ -1,4 +1,4 @@
-"""Who may log in. A key that narrows that becomes a setting, or stops the translation."""
+"""Translates the keys that decide who may log in. One that cannot be kept is an error."""
 
 import re
 from collections import defaultdict
@@ -50,7 +50,10 @@ def translate_access(draft: Draft) -> None:
 
 
 def _require_internal_backend(source: Source) -> None:
-    """Backends are tried in turn, so others beside the internal one only add users."""
+    """Refuse backends under which RabbitMQ would not let its own users in as they are.
+
+    Backends are tried in turn, so others beside the internal one only add users.
+    """
     backends: dict[str, list[str]] = defaultdict(list)  # The keys of each, by its number.
     for key in source.matching("auth_backends.*"):
         backends[key.split(".")[1]].append(key)
@@ -122,6 +125,7 @@ def _default_user(draft: Draft) -> None:
 
 
 def _literal(draft: Draft, key: str) -> str | None:
+    """Take a value as it is written, with a note if its quotes may surprise."""
     text = draft.source.take(key, str)
     if text is not None and word(text) != text:
         draft.notes.append(f"The double quotes are part of {key}, as in RabbitMQ.")
@@ -151,7 +155,7 @@ def _loopback_users(draft: Draft) -> None:
 
 
 def _anonymous_logins(draft: Draft) -> None:
-    """In Leveret an anonymous client can only be guest."""
+    """Turn anonymous logins off unless they are as guest, the only kind that Leveret has."""
     source = draft.source
     keys = source.matching(
         "anonymous_login_*", "mqtt.default_user", "mqtt.default_pass",
@@ -178,7 +182,7 @@ def _topic_exchanges(draft: Draft) -> None:
 
 
 def _origins(draft: Draft) -> None:
-    """Both protocols share one list, which gets the origins that each of them allows."""
+    """Set `websocket_origins` to the origins that both MQTT and STOMP allow."""
     source, lists = draft.source, []
     for plugin in ("web_mqtt", "web_stomp"):
         if keys := source.matching(f"{plugin}.allow_origins.*"):

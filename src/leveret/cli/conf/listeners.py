@@ -1,4 +1,4 @@
-"""Ports and addresses. No listener gets a wider address than it has in RabbitMQ."""
+"""Translates ports and addresses. No listener gets a wider address than in RabbitMQ."""
 
 from leveret.cli.conf.draft import Draft
 from leveret.cli.conf.other_files import is_disabled
@@ -53,7 +53,7 @@ def _amqp(draft: Draft) -> None:
 
 
 def _listener(source: Source, prefix: str) -> str:
-    """Of several, the one that most clients can reach: not loopback, and not IPv6."""
+    """The key of the listener that most clients can reach: not loopback, and not IPv6."""
 
     def rank(key: str) -> tuple[bool, bool]:
         host = (source.peek(key, endpoint) or ("", 0))[0] or ""

@@ -22,6 +22,7 @@ _FILES = {
 
 
 def require_no_overruling(draft: Draft) -> None:
+    """Refuse if one of those files may decide who gets in."""
     for name, (comment, patterns) in _FILES.items():
         for path in _beside(draft.source, name):
             text = comment.sub(r"\1", read_text(path))

@@ -127,7 +127,7 @@ class Source:
         )
 
     def _expanded(self, text: str, path: Path, depth: int) -> str:
-        """`$(<file)` is that file's text. `$(name)` is that key's value, or else that variable."""
+        """Replace `$(<file)` by that file's text, and `$(name)` by that key or else variable."""
 
         def referred(match: re.Match[str]) -> str:
             if entry := self.entries.get(match[1]):
@@ -148,7 +148,7 @@ class Source:
 
 
 def _with_conf_d(paths: list[Path]) -> list[Path]:
-    """A directory stands for its .conf files, and rabbitmq.conf is followed by those of conf.d."""
+    """List the files to read: a directory's .conf files, and conf.d after rabbitmq.conf."""
     files: list[Path] = []
     named = {path.resolve() for path in paths}
     for path in paths:

@@ -1,4 +1,4 @@
-"""Certificates: the server's, which of the clients' are taken, and where one logs in."""
+"""Translates the keys for the server's certificate and for those of clients."""
 
 from leveret.cli.conf.draft import Draft
 from leveret.cli.conf.listeners import TLS_PORTS
@@ -21,7 +21,7 @@ def translate_tls(draft: Draft) -> None:
     if source.take("ssl_options.verify", _VERIFY) == "verify_peer":
         _client_certificates(draft)
         _certificate_logins(draft)
-    _require_same_demands(draft)
+    _require_same_client_checks(draft)
 
 
 def _server_certificate(draft: Draft) -> None:
@@ -63,7 +63,7 @@ def _require_plain_verification(source: Source, prefix: str) -> None:
 
 
 def _certificate_logins(draft: Draft) -> None:
-    """In RabbitMQ a verified certificate is a login only where that has been turned on."""
+    """Let a certificate log in only in the protocols where RabbitMQ has that turned on."""
     source = draft.source
     mechanisms = source.matching("auth_mechanisms.*")
     external = [key for key in mechanisms if source.peek(key, word) == "EXTERNAL"]
@@ -84,8 +84,11 @@ def _certificate_logins(draft: Draft) -> None:
         raise source.refusal(key, "a device could connect with another's client id")
 
 
-def _require_same_demands(draft: Draft) -> None:
-    """RabbitMQ's HTTP and WebSocket listeners have TLS options of their own."""
+def _require_same_client_checks(draft: Draft) -> None:
+    """Refuse if an HTTP or WebSocket listener checks certificates as Leveret would not.
+
+    In RabbitMQ those listeners have TLS options of their own.
+    """
     source = draft.source
     for prefix, name in (
         ("management.ssl", "https_port"),

@@ -57,7 +57,7 @@ def whole_number(text: str) -> int:
 
 
 def count(most: int, convert: Callable[[str], int] = whole_number) -> Callable[[str], int]:
-    """A number or "infinity", which is cut down to `most`."""
+    """Make a converter for a number or "infinity", which caps its result at `most`."""
     return lambda text: (
         most if word(text) in ("infinity", "undefined") else min(convert(text), most)
     )

@@ -74,7 +74,7 @@ class _Pipe(Output):
 
 
 class _UnixSocket(Output):
-    """What ksh and Node.js give a child process in place of a pipe. Holds one message at a time."""
+    """A Unix socket, which ksh and Node.js give a child process in place of a pipe."""
 
     batch_max = 1
 

@@ -44,7 +44,10 @@ class Exchanges:
             self._members.handle(topic, int, partial(self._on_delete, if_unused), in_step=True)
 
     async def delete(self, vhost: VirtualHost, exchange: Exchange, if_unused: bool) -> None:
-        """With `if_unused`, a delayed exchange needs a leader. This waits a lease for one."""
+        """Delete an exchange on every node.
+
+        With `if_unused`, a delayed exchange needs a leader, for which this waits up to a lease.
+        """
         room, deadline = exchange.waiting_room, time.monotonic() + self._members.timing.lease
         while not exchange.deleted:
             try:
@@ -87,7 +90,7 @@ class Exchanges:
                 await self._registry.wait(attempt)
 
     async def _ask_to_delete(self, exchange: Exchange, room: Queue) -> None:
-        """Only the node that serves the waiting messages knows that there are none."""
+        """Have the leader delete an unused delayed exchange, since only it knows what waits."""
         members, plan = self._members, self._plan(room.vhost, exchange, True)
         try:
             revision = await members.call(room.home, "exchange.delete_unused", room.id, int)
@@ -107,7 +110,10 @@ class Exchanges:
         return self._members.mirror.revision
 
     async def _count_waiting(self, peer: Peer, room_id: int) -> int:
-        """For a node of an earlier release. It does not ask again, so a new leader is awaited."""
+        """Count a delayed exchange's messages for a node of an earlier release.
+
+        That node does not ask again, so this waits for a change of leader to end.
+        """
         room = self._traffic.everything.get(room_id)
         deadline = time.monotonic() + self._members.timing.answer
         while room and not room.deleted and room.remote and time.monotonic() < deadline:

@@ -137,9 +137,9 @@ class Plans:
         return Proposal([self._unchanged(key)], [Delete(key)]) if is_held else None
 
     def as_leader(self, queue: Queue, epoch: int, plan: Plan) -> Proposal | None:
-        """Make a plan that rests on what this node saw while it served the queue in that epoch.
+        """Make a plan, but refuse it unless this node still leads the queue in that epoch.
 
-        Another leader may have had messages and consumers since, so a later epoch refuses it.
+        Another leader may have had messages and consumers that this node never saw.
         """
         proposal = plan()
         if proposal is not None and not self._still_leads(queue, epoch):

@@ -30,7 +30,7 @@ class QueueDeletions:
         self._members = registry.members
         self._traffic = traffic
         self._retrying: set[Queue] = set()
-        self._unasked: set[Queue] = set()  # Those being deleted by auto-delete or `x-expires`.
+        self._automatic: set[Queue] = set()  # Those being deleted by auto-delete or `x-expires`.
         self._members.handle("queue.delete", int, self._on_delete, in_step=True)
         traffic.delete_leaderless = self._delete_leaderless
 
@@ -65,7 +65,7 @@ class QueueDeletions:
         is_first = queue.doom is None
         deletion = self.delete(queue, False)
         if is_first and queue.doom is not None:
-            self._unasked.add(queue)
+            self._automatic.add(queue)
         return deletion
 
     def in_this_epoch(self, queue: Queue, plan: Plan) -> Plan:
@@ -105,21 +105,19 @@ class QueueDeletions:
         await registry.wait(registry.settled())
 
     def _after_deletion(self, queue: Queue, ended: Pending) -> None:
-        was_unasked, failure, queue.doom = queue in self._unasked, ended.failure, None
-        self._unasked.discard(queue)
+        was_automatic, failure, queue.doom = queue in self._automatic, ended.failure, None
+        self._automatic.discard(queue)
         if queue.deleted or self._registry.broker.stopping:
             return
         reopen(queue)
         if (
-            was_unasked
+            was_automatic
             and isinstance(failure, RefusalError)
             and failure.code == Code.INTERNAL_ERROR
         ):
             # It timed out and may yet go through, so no consumer may come until it cannot.
-            proposer, plan = (
-                self._registry.proposer,
-                partial(self._registry.plans.touch_queue, queue),
-            )
+            proposer = self._registry.proposer
+            plan = partial(self._registry.plans.touch_queue, queue)
             queue.doom = proposer.start(proposer.insist(plan))
             queue.doom.then(partial(self._after_deletion, queue, queue.doom))
             return
@@ -134,7 +132,7 @@ class QueueDeletions:
             _seal(queue, False)
 
     def _epoch_of(self, queue: Queue) -> int:
-        """A queue that becomes replicated while it is served begins in epoch 0."""
+        """The queue's epoch. An unreplicated one has 0, in which it begins if it gains copies."""
         group = self._registry.groups.get(queue.id)
         return 0 if group is None else group.epoch
 

@@ -72,7 +72,8 @@ class Reconciler:
                 await members.mark_ready()
         except RefusalError as refusal:
             raise ClusterError(refusal.detail) from None
-        # Such a node has missed orders, so what etcd lacks has most likely been deleted.
+        # A node that was replaced, or runs on a backup, has missed orders to drop queues. So what
+        # etcd lacks has most likely been deleted.
         was_replaced = listed is None or read(listed, NodeRecord).disk_id != f"{broker.id:x}"
         has_missed_orders = was_replaced or self._registry.backups.is_backup()
         orphans = self._registry.orphans
@@ -84,7 +85,7 @@ class Reconciler:
         position = self._history.position()
         self._mirror.subscribe(self._on_revision)
         self._history.watch()
-        await self._make(gone, wanted, Pending(True), not has_missed_orders)
+        await self._apply_keeping_messages(gone, wanted, Pending(True), not has_missed_orders)
         self._save(position)
         self._mark_lost_queues()
         self._caught_up.set()
@@ -182,7 +183,7 @@ class Reconciler:
         gone = [each for each in all_definitions(self._broker) if each[0] not in entries]
         return gone, [_keyed(entry) for entry in entries.values() if _is_definition(entry)]
 
-    async def _make(
+    async def _apply_keeping_messages(
         self, gone: list[Keyed], present: list[Keyed], agreed: Pending, with_copies: bool = True
     ) -> None:
         """Apply changes, except those that would delete messages without an order."""
@@ -234,7 +235,7 @@ class Reconciler:
         if broker.stopping:
             return
         if gone or present:
-            await self._make(
+            await self._apply_keeping_messages(
                 gone, present, registry.proposer.start(self._members.barrier(revision))
             )
         self._save(self._history.position() | {"revision": revision})

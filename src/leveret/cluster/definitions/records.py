@@ -76,13 +76,13 @@ def current_setting(broker: Broker, like: Setting) -> Setting | None:
 
 
 def queues_and_rooms(vhost: VirtualHost) -> list[Queue]:
-    """Its queues, and those in which the messages of its delayed exchanges wait."""
+    """A virtual host's queues, and the waiting rooms of its delayed exchanges."""
     rooms = [each.waiting_room for each in vhost.exchanges.values() if each.waiting_room]
     return [*vhost.queues.values(), *rooms]
 
 
 def settings_in(vhost: VirtualHost, users: list[User]) -> list[Setting]:
-    """Its own record, its policies, and the permissions that those users have in it."""
+    """A virtual host's record, its policies, and those users' permissions in it."""
     records: list[Setting] = [policy.record for policy in vhost.policies.by_name.values()]
     for user in users:
         records += [each.record for name, each in user.permissions.items() if name == vhost.name]

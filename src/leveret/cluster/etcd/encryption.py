@@ -45,6 +45,7 @@ def is_encrypted(value: bytes) -> bool:
 
 
 def writers_revision(value: bytes) -> int:
+    """The newest revision of etcd that the writer of an encrypted value knew of."""
     return int.from_bytes(value[len(_MAGIC) : _HEADER_BYTES])
 
 

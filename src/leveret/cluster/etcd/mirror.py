@@ -202,7 +202,7 @@ class Mirror:
             self._watch.cancel()  # The next goes to the member that has just answered.
 
     async def _write_progress(self) -> bool:
-        """False if etcd refuses, as when it is full."""
+        """Write a key, so that the watch gets an event. False if etcd refuses, as when full."""
         try:
             await self._etcd.txn([], [Put(_PROGRESS, b"")])
         except EtcdUnavailableError:

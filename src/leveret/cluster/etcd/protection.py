@@ -31,11 +31,11 @@ class Protection:
         self.plain_while: Compare | None = None
         self.before_admitting: Callable[[Writes], None] = lambda writes: None
         self.known: Mapping[str, Entry] = {}  # The mirror's entries: the last good values.
-        # The values in this node's data directory, which stand in for those at its start.
+        # The values in this node's data directory: the last good ones until the mirror loads.
         self.own_values: Callable[[], Mapping[str, bytes]] = dict
         self.plain: set[str] = set()  # Keys whose plain value was accepted.
         self.rejected: dict[str, int] = {}  # With the revision of the value.
-        self._deleted: OrderedDict[str, int] = OrderedDict()  # With that of the last value.
+        self._deleted: OrderedDict[str, int] = OrderedDict()  # With the last value's revision.
 
     def encrypt(self, operation: Operation, revision: int) -> Operation:
         """Encrypt the value, if it is one to protect. `revision` is the newest that is known."""
@@ -46,7 +46,7 @@ class Protection:
         return replace(operation, value=value)
 
     def compares_for(self, operations: list[Operation]) -> list[Compare]:
-        """Return what keeps a delayed plain write from landing after the switch to encryption."""
+        """Return the compares that fail a plain write if it lands after encryption began."""
         if self.plain_while is None or not any(map(_is_protected, operations)):
             return []
         return [self.plain_while]
@@ -65,7 +65,7 @@ class Protection:
         return is_encrypted(entry.value) and self._decrypt(entry) is not None
 
     def admit(self, writes: Writes) -> Writes:
-        """Turn what etcd holds into what the mirror is to hold."""
+        """Decrypt writes for the mirror, and replace rejected values with the last good ones."""
         self.before_admitting(writes)
         admitted, refused = dict(writes), []
         for key, stored in writes.items():

@@ -55,7 +55,7 @@ class Greeting(Struct, tag=True):
 
 class Proof(Struct, tag=True):
     mac: bytes
-    clock_ms: int | None = None  # The prover's, for its deadlines. An earlier release has none.
+    clock_ms: int | None = None  # The sender's clock. An earlier release sends none.
 
 
 class Refusal(Struct, tag=True):
@@ -67,7 +67,7 @@ class Keys:
     """Whoever reads etcd or the wire pays one Argon2 hash for each guess at the secret."""
 
     verifier: bytes  # Kept in etcd.
-    plain_verifier: bytes  # In its place, until the cluster encrypts its values in etcd.
+    plain_verifier: bytes  # Kept there instead, until the cluster encrypts its values.
     link: bytes
     values: bytes
 
@@ -170,7 +170,7 @@ def _read_clock(stream: Stream) -> int:
 
 
 def _compare_clocks(stream: Stream, node: str, proof: Proof, sent_ms: int) -> None:
-    """The proof answers what was sent at `sent_ms`."""
+    """Record the peer's clock from its proof, which answers what was sent at `sent_ms`."""
     if proof.clock_ms is None:
         stream.scheduler.peer_clocks.note_outdated(node)
     else:

@@ -32,7 +32,7 @@ class Cover:
         self._offers.append((revision, asked_at))
 
     def interrupt(self) -> None:
-        """The other may confirm changes without this node before its next offer."""
+        """Note a break in the offers, during which changes may be confirmed without this node."""
         self.latest()
         self._first_revision = None
 

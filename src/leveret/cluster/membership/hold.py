@@ -46,7 +46,10 @@ class Hold:
         self._warn_at = math.inf
 
     def review(self, now: float, view: list[Peer], is_paused: bool) -> None:
-        """`view` has the nodes that this one, or a majority with it, takes to be running."""
+        """Decide which publishes must wait now, and tell `on_change` if that is new.
+
+        `view` has the nodes that this one, or a majority with it, takes to be running.
+        """
         grace = self._timing.grace
         possible = [peer for peer in self._peers.values() if self._may_be_running(peer)]
         echoed_at = _echoed_at(possible, now)
@@ -77,7 +80,10 @@ class Hold:
             self._tasks.tell(self.on_change, held)
 
     def _may_be_running(self, peer: Peer) -> bool:
-        """A node whose lease was revoked by mistake takes a new one at once, if it has etcd."""
+        """Whether the peer may be changing bindings, even if its lease has just ended.
+
+        A node whose lease was revoked by mistake takes a new one at once, if it has etcd.
+        """
         if peer.has_left:
             return False
         return peer.may_be_routing() or self._lease.cover.since() < peer.lease_ended_at + peer.grace

@@ -86,5 +86,5 @@ class Peer:
         return is_recent and not self.has_withdrawn and not self.is_dead
 
     def grace_ends_at(self) -> float:
-        """When it has stopped routing, if it only seems dead. See `Hold`."""
+        """The time by which it has stopped routing, even if it only seems dead. See `Hold`."""
         return max(self.lease_ended_at, self.heard_at if self.is_dead else -math.inf) + self.grace

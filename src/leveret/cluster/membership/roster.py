@@ -132,7 +132,7 @@ class Roster:
         self._set_timer()
 
     def _set_timer(self) -> None:
-        """For a deadline that comes before the next heartbeat's review."""
+        """Schedule a review for any deadline that comes before the next heartbeat."""
         if self._timer is not None:
             self._timer.cancel()
         now = time.monotonic()
@@ -177,7 +177,10 @@ class Roster:
                 peer.control.write_out()
 
     def _judge_death(self, peer: Peer) -> None:
-        """A process that ends closes its links and its port. So does a firewall: see `Hold`."""
+        """Decide whether a peer's process has ended, by its closed links and port.
+
+        A firewall that resets connections looks the same, which `Hold` makes safe.
+        """
         is_heard = any(peer.name in other.said.hears for other in self.peers.values())
         is_dead = peer.hung_up and peer.refuses and not is_heard
         if is_dead and not peer.is_dead and peer.live is not None:

@@ -42,7 +42,7 @@ _log = logging.getLogger("leveret.cluster")
 
 
 class Switchover:
-    """Made once the secret has been checked, and before the mirror loads."""
+    """Takes the steps above. It is made after the secret's check, and before the mirror loads."""
 
     def __init__(self, name: str, keys: Keys, etcd: Etcd, mirror: Mirror) -> None:
         self._name = name
@@ -55,7 +55,8 @@ class Switchover:
         self._verifier = b""
 
     async def keep(self, peers: dict[str, Peer], changed: Signal) -> None:
-        if not self._protection.is_required and peers and not _are_able(peers):
+        """Take the next step whenever there is one, for as long as the node runs."""
+        if not self._protection.is_required and peers and not _are_ready_to_switch(peers):
             _log.warning(
                 "Users' password hashes and other secrets are unencrypted in etcd until every"
                 " member of the cluster runs this release, or has been forgotten."
@@ -68,6 +69,7 @@ class Switchover:
             await asyncio.sleep(_RETRY_SECONDS)
 
     def _follow_steps(self, writes: Writes) -> None:
+        """Tell `Protection` which steps these writes show to have been taken."""
         protection = self._protection
         if SECRET in writes:
             self._verifier = _verifier_in(writes[SECRET])
@@ -86,7 +88,7 @@ class Switchover:
             return True
         if self._protection.is_required:
             return self._has_plain_format or self._verifier != self._keys.verifier
-        return _are_able(peers) and all(self._name < name for name in peers)
+        return _are_ready_to_switch(peers) and all(self._name < name for name in peers)
 
     async def _take_step(self) -> None:
         etcd, entries, protection = self._etcd, self._mirror.entries, self._protection
@@ -103,7 +105,7 @@ class Switchover:
             await rewrite(etcd, revisions, self._value_of)
         else:
             unchanged = [Unchanged(key, entries[key].mod_revision) for key in (CLUSTER, SECRET)]
-            await discard_history(etcd, self._mirror.revision)  # Nobody would after a crash.
+            await discard_history(etcd, self._mirror.revision)  # A crash could skip it later.
             outcome = await etcd.txn(unchanged, [put(SECRET, SecretRecord(self._keys.verifier))])
             if outcome.succeeded:
                 await discard_history(etcd, outcome.revision)  # The former verifier.
@@ -114,8 +116,11 @@ class Switchover:
         return None if entry is None else entry.value
 
 
-def _are_able(peers: dict[str, Peer]) -> bool:
-    """One that requires encryption knows better than etcd, so the steps are left to it."""
+def _are_ready_to_switch(peers: dict[str, Peer]) -> bool:
+    """Whether every peer can read encrypted values, and none requires them yet.
+
+    One that requires them knows better than etcd, so the steps are left to it.
+    """
     return all(peer.said.encryption == "able" for peer in peers.values())
 
 

@@ -50,7 +50,7 @@ class Founding:
             self._members.spawn(self._convert(queue))
 
     def offer_own_messages(self, queue: Queue) -> None:
-        """If it is served here without a copy, its messages become one that may be the newest."""
+        """Turn an unreplicated queue of this node into a copy, which may prove the newest."""
         if queue.remote is None and queue.id not in self._broker.copies:
             copy = StoredCopy.create(self._broker, queue.id, queue.vhost.record.id, queue.id)
             self._replication.keep_idle(copy)

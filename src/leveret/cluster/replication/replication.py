@@ -183,7 +183,10 @@ class Replication:
         return Proposal([unchanged], [Put(outdated.key, msgspec.json.encode(group))])
 
     def _end(self, queue_id: int) -> None:
-        """Its group's key is gone. That deletes no copy, unless the queue has been deleted."""
+        """End a queue's replication, since its group's key is gone from etcd.
+
+        Unless the queue has been deleted, the key is put back and the copies stay.
+        """
         queue = self.traffic.everything.get(queue_id)
         if queue is not None and not queue.deleted and queue.vhost.deletion is None:
             self.registry.orphans.put_back_group(queue)

@@ -32,11 +32,14 @@ class Backups:
         self._key = keys.starts_key(registry.members.name)
 
     def is_backup(self) -> bool:
-        """Whether this is the first start on one. Ask before `count_start`."""
+        """Whether this is the first start on a backup. Ask before `count_start`."""
         return self._is_marked() or self._starts_in_etcd() > self._broker.record.starts
 
     async def count_start(self) -> None:
-        """Call this once the copies of replicated queues know whether they are from a backup."""
+        """Count this start on the disk and in etcd, and remove a backup's mark.
+
+        Call it once the copies of replicated queues know whether they are from a backup.
+        """
         broker, proposer = self._broker, self._registry.proposer
         count = max(broker.record.starts, self._starts_in_etcd()) + 1
         broker.record = replace(broker.record, starts=count)

@@ -1,9 +1,9 @@
 """Notices that etcd has gone back to a snapshot, and has it repaired before anything acts on it.
 
 etcd's revision cannot show a restore, since the restore may raise it. So every change also writes
-the key `changed`, and each node stores the revision of the last one that it has applied. A node
-that has missed nothing but what the snapshot lacks cannot tell by that. It assumes a restore if an
-operator says so, or if etcd has compacted revisions that no change accounts for.
+the key `changed`, and each node stores the revision of the last one that it has applied. That shows
+nothing to a node that was down from the snapshot until the restore. Such a node assumes a restore
+if an operator says so, or if etcd has compacted revisions that no change accounts for.
 """
 
 import asyncio
@@ -36,7 +36,7 @@ _log = logging.getLogger("leveret.cluster")
 
 
 class Gap(Struct, frozen=True):
-    """The last time that etcd may have lost changes."""
+    """A record in etcd of its latest restore, in which it may have lost changes."""
 
     number: int = 0  # A later gap has a higher one, even if the snapshot lacks the earlier gap.
     revision: int = 0  # etcd's, when it was found.
@@ -52,7 +52,10 @@ class History:
         self._mirror = members.mirror
 
     async def check_at_start(self, is_declared: bool) -> None:
-        """`is_declared` if an operator has said that etcd was restored."""
+        """Repair etcd if it has been restored since this node last ran.
+
+        `is_declared` is true if an operator has said that it was.
+        """
         deadline = time.monotonic() + self._members.timing.lease
         while self._broker.record.cluster:
             try:
@@ -63,7 +66,7 @@ class History:
             await asyncio.sleep(_QUIET_SECONDS)
 
     def watch(self) -> None:
-        """Check whenever the watch begins anew."""
+        """From now on, check for a restore whenever the mirror's watch begins anew."""
         self._mirror.repair_if_restored = self._check_while_running
         self._members.spawn(self._follow_revisions())
 
@@ -104,7 +107,7 @@ class History:
                     broker.definitions.write(broker.id, broker.record)
 
     async def _check(self, own: Position, revision: int, is_declared: bool) -> bool:
-        """Whether there is a gap since `own`. If so, it has been repaired."""
+        """Repair etcd if it has been restored since `own`. Returns whether it had been."""
         outcome = await self._etcd.get(keys.GAP, keys.CHANGED)
         gap, changed_at = _gap_in(outcome.entries[0]), _revision_of(outcome.entries[1])
         is_open = gap.number > 0 and not gap.repaired_at
@@ -121,6 +124,8 @@ class History:
         return True
 
     async def _has_unexplained_revisions(self, known: int, is_running: bool) -> bool:
+        """Whether etcd has compacted revisions past `known` that no change accounts for."""
+
         async def is_compacted_beyond(revision: int) -> bool:
             revision += _STRAY_REVISIONS_MAX
             return revision < self._etcd.newest_revision and await self._etcd.is_compacted(revision)
@@ -147,7 +152,7 @@ class History:
         return True
 
     async def _repair(self, own: Position, number_min: int) -> None:
-        """Several nodes may try at once. One that is interrupted waits for the other to end."""
+        """Try until the repair is done. If another node is writing its own, wait for that."""
         while not await self._try_to_repair(own, number_min):
             before = None
             while before != (before := (await self._etcd.get(keys.GAP)).entries):
@@ -183,7 +188,7 @@ class History:
         return bool(await self._write(last, gap, written_at))
 
     async def _write(self, batch: Batch, gap: Gap, written_at: int) -> int:
-        """The revision of the write, or 0 if another node has written meanwhile."""
+        """Write a batch and the gap. Returns the revision, or 0 if another node wrote first."""
         outcome = await self._etcd.txn(
             [*batch.compares, Unchanged(keys.GAP, written_at)], [*batch.changes, put(keys.GAP, gap)]
         )
@@ -191,7 +196,7 @@ class History:
 
 
 def _in_batches(proposals: list[Proposal]) -> list[Batch]:
-    """At least one, which may be empty."""
+    """Pack proposals into transactions. There is at least one, which may be empty."""
     batches = [Batch()]
     for proposal in proposals:
         if not batches[-1].add(proposal):

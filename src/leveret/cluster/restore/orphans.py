@@ -115,7 +115,7 @@ class Orphans:
         return needed
 
     async def put_back(self, queue: Queue, needed: list[Keyed]) -> None:
-        """Write those that etcd lacks, and a group for a replicated queue that has none."""
+        """Write the `needed` definitions that etcd lacks, and the queue's group if that is gone."""
         _log.warning("etcd has lost %r, which has messages here. It is back.", queue.description())
         for key, record in needed:
             await self._registry.proposer.insist(partial(self._plan, queue, key, record))
@@ -144,28 +144,29 @@ class Orphans:
         return proposal
 
     def _is_kept(self, queue: Queue, with_copies: bool) -> bool:
+        """Whether the queue has messages here, and no order to drop them."""
         is_over = queue.deleted or queue.vhost.deletion is not None
-        if is_over or self._is_ordered(queue.id) or self._is_ordered(queue.vhost.record.id):
+        if is_over or self._has_drop_order(queue.id) or self._has_drop_order(queue.vhost.record.id):
             return False
         copies = self._broker.copies.get(queue.id, []) if with_copies else []
         backlogs = [self._broker.store.backlogs.get(copy.backlog_id) for copy in copies]
         return any(map(has_messages, [queue.backlog, *backlogs]))
 
-    def _is_ordered(self, record_id: int) -> bool:
+    def _has_drop_order(self, record_id: int) -> bool:
         return keys.drop_key(self._members.name, record_id) in self._entries
 
     def _adopt_id(self, record: VhostRecord) -> None:
-        """A virtual host whose name another has taken becomes that one, with its queues."""
+        """Merge this node's virtual host into one of the same name that was made meanwhile."""
         vhost = self._broker.vhosts.get(record.name)
         if vhost is None or vhost.deletion is not None or vhost.record.id == record.id:
             return
-        if not self._is_ordered(vhost.record.id):
+        if not self._has_drop_order(vhost.record.id):
             self._broker.definitions.write(vhost.record.id, None)
             vhost.record = replace(vhost.record, id=record.id)
             self._broker.definitions.write(record.id, vhost.record)
 
     def _follow_renaming(self, record: QueueRecord | ExchangeRecord) -> None:
-        """Another node that has a copy of it may have been the first to rename it."""
+        """Give a queue the name that it has in etcd, if another node has renamed its copy."""
         queue = self._everything.get(record.id)
         if queue is not None and not queue.deleted and _named(self._broker, record) is None:
             _rename(queue, record.name)
@@ -198,7 +199,10 @@ def _is_renamed(entry: Entry, binding: BindingRecord) -> bool:
 
 
 def _rename(queue: Queue, name: str) -> None:
-    """Bindings to it go, since publishers mean whatever has its former name."""
+    """Rename a queue or a delayed exchange, and remove the bindings to it.
+
+    Publishers that use those bindings mean whatever has its former name.
+    """
     vhost, exchange = queue.vhost, queue.delayed_exchange
     write = vhost.broker.definitions.write
     _log.warning("%r is now called %r: another has its name.", queue.description(), name)

@@ -49,7 +49,7 @@ def stored_view(broker: Broker) -> View:
 
 
 def assumed_group(queue: Queue, cluster_size: int) -> Group:
-    """For a replicated queue of which etcd has no group. It lists no copy."""
+    """Make up a group, with no copy in sync, for a replicated queue that has none in etcd."""
     wish = wish_of(queue)
     minimum = min(wish.copies, cluster_size) // 2 + 1 if wish and wish.is_quorum else 1
     return Group(EPOCHS_SKIPPED, "", "", (queue.home,), {}, minimum, 0)
@@ -59,8 +59,9 @@ class Repair:
     def __init__(
         self, entries: Mapping[str, Entry], view: View | None, is_whole: bool, repaired_at: int
     ) -> None:
-        """`view` is None if it is no newer than the entries. Only a running node's `is_whole`.
+        """Compare etcd's `entries` with a node's `view`, which is None if it is no newer.
 
+        The view `is_whole` if it is from a running node's mirror, and not from a data directory.
         `repaired_at` is the revision at which an earlier repair of the same gap ended, or 0.
         """
         self._entries = entries
@@ -77,13 +78,14 @@ class Repair:
         )
 
     def proposals(self, stored: Mapping[str, Entry]) -> list[Proposal]:
-        """The writes, in an order that running nodes can follow. A queue's includes its group.
+        """The writes, in an order that running nodes can follow.
 
-        `stored` has the entries too whose values are not authentic.
+        A queue is written together with its group. `stored` is what etcd holds, including the
+        values that are not authentic.
         """
         if self._view is not None:
-            self._take_definitions(self._view)
-            self._take_orders(self._view)
+            self._restore_definitions(self._view)
+            self._restore_drop_orders(self._view)
         self._reset_groups(self._view or {})
         changes, units = self._changes, []
         for key in sorted(
@@ -95,9 +97,9 @@ class Repair:
         units += [[key] for key in changes if key not in taken]
         return [self._proposal(unit, stored) for unit in units]
 
-    def _take_definitions(self, view: View) -> None:
+    def _restore_definitions(self, view: View) -> None:
         kinds = (*keys.DEFINITIONS, NODE)
-        ordered = {
+        dropped_ids = {
             keys.queue_id_in(key)
             for key, entry in self._entries.items()
             if key.startswith(keys.DROPS) and not self._is_old(entry)
@@ -106,7 +108,7 @@ class Repair:
             entry = self._entries.get(key)
             if key.startswith(kinds) and (entry is None or self._is_outdated(entry, value)):
                 record = _record_of(key, value)
-                if record is None or record.id not in ordered:
+                if record is None or record.id not in dropped_ids:
                     self._changes[key] = value
         for key, entry in self._entries.items():
             if key.startswith(kinds) and key not in view and self._is_old(entry):
@@ -123,8 +125,11 @@ class Repair:
             return not any(key in self._entries for key in _state_keys(old))
         return not isinstance(old, BindingRecord)
 
-    def _take_orders(self, view: View) -> None:
-        """An order may be lost, or may have been withdrawn, as for a forgotten node's return."""
+    def _restore_drop_orders(self, view: View) -> None:
+        """Bring back lost orders to drop messages, and remove those that had been withdrawn.
+
+        An operator withdraws them to let a forgotten node return.
+        """
         alive = {record.id for record in self._owners()}
         for key, entry in self._entries.items():
             is_order = key.startswith(keys.DROPS) and self._is_old(entry)
@@ -136,7 +141,7 @@ class Repair:
                 self._changes[key] = value
 
     def _reset_groups(self, view: View) -> None:
-        """Any list of copies in sync may be out of date, unless it was made since the restore."""
+        """Empty each list of copies in sync that is from before the restore."""
         wanted = {key for record in self._owners() for key in _state_keys(record)}
         for key in [key for key in {*self._entries, *view} if key.startswith(keys.STATES)]:
             entry = self._entries.get(key)
@@ -152,7 +157,7 @@ class Repair:
                     self._changes[key] = value
 
     def _owners(self) -> Iterator[VhostRecord | QueueRecord | ExchangeRecord]:
-        """All that can have messages once the changes so far are made."""
+        """The virtual hosts, queues and exchanges that exist after the changes so far."""
         for key in {*self._entries, *self._changes}:
             value = self._changes[key] if key in self._changes else self._value_of(key)
             record = None if value is None else _record_of(key, value)
@@ -160,7 +165,10 @@ class Repair:
                 yield record
 
     def _rank(self, key: str) -> tuple[int, int]:
-        """Deletions come last, or an auto-delete exchange might be unbound for a moment."""
+        """Sort a write after those that it needs.
+
+        Deletions come last, or an auto-delete exchange might be unbound for a moment.
+        """
         value = self._changes[key]
         record = _record_of(key, value or self._value_of(key))
         return (0, 0) if record is None else (1 + (value is None), restore_order(record))
@@ -174,6 +182,7 @@ class Repair:
         return proposal
 
     def _is_old(self, entry: Entry) -> bool:
+        """Whether the entry is not a client's change since an earlier repair."""
         return not self._repaired_at or entry.mod_revision <= self._repaired_at
 
     def _value_of(self, key: str) -> bytes:

@@ -21,7 +21,10 @@ def delivered_positions(queue: Queue) -> list[tuple[int, int]]:
 
 @final
 class DeliveredPositions:
-    """What former leaders have reported. Without a report, a whole lane is flagged."""
+    """Keeps what former leaders have reported. Without a report, a whole lane is flagged.
+
+    A report's `key` is the queue's id plus the epoch, as in the frames between nodes.
+    """
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
@@ -33,7 +36,7 @@ class DeliveredPositions:
         expiry.set(self._scheduler.now_ms + _KEPT_MS)
 
     def apply(self, key: int, backlog: Backlog) -> None:
-        """Use the report of that key, which must be of the epoch just before this node's."""
+        """Set the lanes' first undelivered positions. `key` must be of the previous epoch."""
         for lane in backlog.lanes.values():
             position = self._positions.get((key, lane.key))
             if position is not None:

@@ -140,6 +140,7 @@ class RemoteFeed(Feed):
             self._grant(0)
 
     def report_passed(self) -> None:
+        """Tell the home which deliveries the client has been given."""
         self._is_report_due = False
         if self._unsettled and not self.ended:  # Otherwise its settlements tell the home.
             self.ingress.sender.send(frames.PASSED, self.number, self._passed, 0)
@@ -223,8 +224,7 @@ class RemoteFeed(Feed):
         A consumer at the queue's home keeps those in its socket's buffer, too.
         """
         options = consumer.queue.options
-        has_limit = options.length_max is not None or options.bytes_max is not None
-        if options.message_ttl_ms == 0 or (has_limit and options.overflow == DROP_HEAD):
+        if options.message_ttl_ms == 0 or (options.is_limited() and options.overflow == DROP_HEAD):
             return True
         return any(message.ttl_ms == 0 for message, _, _ in self._inbox)
 
@@ -322,7 +322,7 @@ class RemoteFeed(Feed):
         self.ingress.sender.send(frames.CREDIT, self.number, size, self._prefetch)
 
     def _prefetch_of(self, consumer: Subscription) -> i64:
-        """Return the home's limit, which leaves out what an earlier leader's deliveries take."""
+        """The prefetch to ask of the home, less what an earlier leader's deliveries take up."""
         own, shared = consumer.prefetch, self.session.shared_prefetch
         if consumer.auto_ack or not own + shared:
             return 0

@@ -137,9 +137,10 @@ class Supply:
         return self._client.close()
 
     def abandon(self, peer_reports: bool) -> None:
-        """Close it after the loss of the link, which leaves open what the client was given last.
+        """Close the feed after the loss of the link.
 
-        Those deliveries are flagged as redelivered. They count only if the peer never reports.
+        Nobody knows whether the client got the last deliveries, so they are flagged as redelivered.
+        They count toward a limit only if the peer runs a release that does not report them.
         """
         if peer_reports and self._queue.counts_deliveries:
             self._take_back(self._passed, True)
@@ -159,7 +160,7 @@ class Supply:
             if entry is None:
                 continue
             if not entry.is_stale():
-                if may_be_seen:  # A queue with groups has only the count to go by otherwise.
+                if may_be_seen:  # In a queue with groups, a delivery has not moved this on.
                     entry.lane.delivered_until = max(entry.lane.delivered_until, entry.position + 1)
                 elif ledger.tags[index] not in redeliveries:
                     self._mark_undelivered(entry)

@@ -182,7 +182,7 @@ class Traffic(Peers):
         self._unlist(queue)
         backlog, consumers = queue.backlog, _take_consumers(queue)
         if backlog.shipper is not None:
-            _spare_last_deliveries(queue)
+            _keep_within_delivery_limit(queue)
         proxy = Proxy(queue, self._route(queue.home))
         live_elsewhere(queue, proxy)
         copies = self.broker.copies.get(queue.id, [])
@@ -227,7 +227,7 @@ def _take_consumers(queue: Queue) -> list[Subscription]:
     return consumers
 
 
-def _spare_last_deliveries(queue: Queue) -> None:
+def _keep_within_delivery_limit(queue: Queue) -> None:
     """Keep a hand-over from dead-lettering the messages that consumers are still working on."""
     limit = queue.options.delivery_limit
     if limit is not None and queue.unacked:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 # Each epoch numbers its entries and its messages from above whatever any copy may have. So a
 # position names the same message on every copy, even one that was never committed.
 EPOCH_GAP = 1 << 32
-# After a restore of etcd, which has forgotten the epochs since its snapshot.
+# A restored etcd has forgotten the epochs since its snapshot, so this many are passed over.
 EPOCHS_SKIPPED = 1 << 20
 
 
@@ -27,6 +27,7 @@ class Group(Struct, frozen=True):
         return not self.in_sync
 
     def unproven(self) -> "Group":
+        """This group as it must be after a restore of etcd: no leader, and no copy in sync."""
         if self.is_unproven:
             return self
         return replace(self, epoch=self.epoch + EPOCHS_SKIPPED, leader="", boot_id="", in_sync={})

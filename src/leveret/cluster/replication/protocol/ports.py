@@ -89,7 +89,7 @@ class Surroundings(Protocol):
         """Call `Replica.tick` about every 50 ms, until it returns False."""
 
     def all_nodes(self) -> list[str]:
-        """Those of the cluster, whether or not they run or have a copy."""
+        """Every node of the cluster, whether or not it runs or has a copy."""
 
     def is_up(self, node: str) -> bool:
         """Whether there is a link. `Replica.on_link` is called when that changes."""

@@ -77,7 +77,7 @@ class Recovery:
         )
 
     def _ask(self, nodes: list[str]) -> None:
-        """One that has answered is asked again now and then, since its copy may be lost."""
+        """Poll those nodes. One that has answered is polled less often: it may lose its copy."""
         now, timing = self._around.now(), self._replica.timing
         for node in nodes:
             period = timing.resign / 2 if node in self._holdings else timing.poll
@@ -86,7 +86,10 @@ class Recovery:
                 self._around.send(node, Poll(self._replica.group.epoch))
 
     def _claim(self, copy: Copy, holdings: dict[str, Holding]) -> None:
-        """The minimum stays, so nothing is committed until enough copies have caught up."""
+        """Propose this node as the leader, with that copy as the only one in sync.
+
+        The minimum stays, so nothing is committed until enough copies have caught up.
+        """
         group, around = self._replica.group, self._around
         holders = [node for node, holding in sorted(holdings.items()) if holding.index >= 0]
         fence = max(holding.fence for holding in holdings.values())

@@ -258,7 +258,10 @@ class Replica:
                 copy.discard()
 
     def _last_listed(self) -> LastListed | None:
-        """None if it may be incomplete: an earlier process of this node may have listed others."""
+        """The nodes that were listed as in sync just before a restore of etcd.
+
+        None if that is not certain, as when an earlier process of this node may have listed others.
+        """
         group = self.group
         if group.is_unproven or (group.leader == self.around.node and not self._is_named()):
             return None
