@@ -2,14 +2,14 @@
 
 import logging
 import time
+from functools import partial
 
 from msgspec.structs import replace
 
 from leveret.broker.broker import Broker
-from leveret.broker.records import encode_record
 from leveret.cluster.census import Census
 from leveret.cluster.definitions.reconciler import Reconciler
-from leveret.cluster.definitions.records import all_definitions
+from leveret.cluster.definitions.records import encoded_definitions
 from leveret.cluster.definitions.registry import ClusterRegistry
 from leveret.cluster.membership.hold import Held
 from leveret.cluster.membership.members import Members
@@ -56,7 +56,7 @@ class ClusterNode:
         members, broker = self.members, self._broker
         await self._loop.wait(broker.store.journal.committed())  # The id of a new directory.
         if broker.record.cluster:  # A new directory's `guest` is not the cluster's.
-            members.etcd.protection.own_values = self._own_values
+            members.etcd.protection.own_values = partial(encoded_definitions, broker)
             members.etcd.protection.is_required = broker.record.requires_encryption
         await members.open(broker.id, broker.record.cluster, broker.record.revision)
         broker.parameters.default_cluster_name = self._cluster_name
@@ -91,9 +91,6 @@ class ClusterNode:
         standing = self.members.roster.standing
         if standing.paused is None and time.monotonic() >= standing.review_at:
             standing.review()
-
-    def _own_values(self) -> dict[str, bytes]:
-        return {key: encode_record(record) for key, record in all_definitions(self._broker)}
 
     def _record_encryption(self) -> None:
         """Keep the switch to encrypted values on this disk, where no write to etcd can undo it."""

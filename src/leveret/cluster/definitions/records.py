@@ -17,6 +17,7 @@ from leveret.broker.records import (
     TopicPermissionRecord,
     UserRecord,
     VhostRecord,
+    encode_record,
 )
 from leveret.broker.vhost import VirtualHost
 from leveret.cluster.definitions.keys import binding_key, key_of
@@ -90,6 +91,11 @@ def settings_in(vhost: VirtualHost, users: list[User]) -> list[Setting]:
             each.record for at, each in user.topic_permissions.items() if at[0] == vhost.name
         ]
     return [vhost.record, *records]
+
+
+def encoded_definitions(broker: Broker) -> dict[str, bytes]:
+    """The plain value of each key that this node's definitions have in etcd."""
+    return {key: encode_record(record) for key, record in all_definitions(broker)}
 
 
 def all_definitions(broker: Broker) -> Iterator[tuple[str, Definition]]:

@@ -17,12 +17,11 @@ from leveret.broker.records import (
     Record,
     VhostRecord,
     decode_record,
-    encode_record,
     restore_order,
 )
 from leveret.cluster.definitions import keys
 from leveret.cluster.definitions.batches import Proposal
-from leveret.cluster.definitions.records import all_definitions, queues_and_rooms
+from leveret.cluster.definitions.records import encoded_definitions, queues_and_rooms
 from leveret.cluster.etcd.operations import Delete, Entry, Put, Unchanged
 from leveret.cluster.membership.records import NODE
 from leveret.cluster.replication.protocol.group import EPOCHS_SKIPPED, Group
@@ -39,7 +38,7 @@ def running_view(entries: Mapping[str, Entry]) -> View:
 
 def stored_view(broker: Broker) -> View:
     """What a node that is starting knows from its data directory."""
-    view = {key: encode_record(record) for key, record in all_definitions(broker)}
+    view = encoded_definitions(broker)
     for vhost in broker.vhosts.values():
         for queue in queues_and_rooms(vhost):
             if queue.id in broker.copies or wish_of(queue) is not None:
