@@ -1,6 +1,7 @@
 """What a user does in the console, in the words that they see."""
 
 import json
+import re
 from urllib.parse import urlencode
 
 from playwright.sync_api import expect
@@ -49,6 +50,28 @@ class Console:
     def submit(self, verb):
         self.click(verb, self.dialog)
         expect(self.dialog).to_be_hidden()
+
+    def choose_import(self, file, scope):
+        card = self.main.get_by_role("region", name="Import")
+        card.get_by_label("Scope").select_option(scope)
+        card.get_by_label("Definitions file").set_input_files(file)
+        self.click("Import…")
+
+    def expect_ready(self, verb):
+        expect(self.dialog.get_by_role("button", name=verb, exact=True)).to_be_enabled()
+
+    def expect_in_dialog(self, *texts):
+        for text in texts:
+            expect(self.dialog).to_contain_text(text)
+
+    def expect_fault(self, label, text):
+        """The field has the focus, and the error is what describes it."""
+        expect(self.field(label)).to_have_accessible_description(re.compile(re.escape(text)))
+        expect(self.field(label)).to_have_attribute("aria-invalid", "true")
+        expect(self.field(label)).to_be_focused()
+
+    def expect_note(self, text):
+        expect(self.page.locator(".toast")).to_contain_text(text)
 
     def tile(self, label):
         return self.main.locator(f".tiles div:has(dt:text-is('{label}')) dd")

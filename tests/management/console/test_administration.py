@@ -14,7 +14,7 @@ pytestmark = pytest.mark.leveret_only
 
 def test_a_vhost_and_its_user_are_made_changed_and_deleted(console, api):
     odd = escaped(ODD)
-    console.page.problems.allow("status of 404")
+    console.page.problems.allow("status of (404|412)")
     console.visit("vhosts")
     console.click("New virtual host")
     console.fill({"Name": ODD, "Tags": "a, b"})
@@ -70,7 +70,7 @@ def test_a_policy_says_what_it_would_cut_and_keeps_its_other_keys(console, api, 
     console.click("New policy")
     console.choose("Add a key", "max-length")
     console.fill({"Name": "cap", "Pattern": "^ord", "max-length": "2"})
-    expect(console.dialog).to_contain_text("matches 1 queue now. At least 3 messages are beyond")
+    console.expect_in_dialog("applies to 1 queue now", "3 messages will be lost")
     console.submit("Save policy")
     assert [each["messages"] for each in api.get(f"queues/{vhost}")] == [5, 2]
 

@@ -10,6 +10,7 @@ import pytest
 from leveret.broker import policies
 from leveret.broker.inspection.diagnosis import SENTENCES
 from leveret.management import console
+from leveret.management.impact import report
 
 pytestmark = pytest.mark.leveret_only
 
@@ -80,3 +81,10 @@ def test_every_text_is_written_where_it_can_be_found():
 def test_every_finding_has_a_title_and_every_policy_key_an_explanation():
     assert [code for code in SENTENCES if f"{code}: t(" not in SOURCE] == []
     assert [key for key in policies._QUEUE_KEYS if f'"x-{key}"' not in SOURCE] == []
+
+
+def test_every_refusal_and_every_note_of_the_api_has_a_sentence():
+    python = "".join(path.read_text() for path in STATIC.parents[2].rglob("*.py"))
+    codes = set(re.findall(r'(?:because|_failed)\(\s*"(\w+)"', python)) | set(report.SENTENCES)
+    assert len(codes) > 50
+    assert [code for code in sorted(codes) if not re.search(rf"\n  {code}: ", SOURCE)] == []

@@ -35,7 +35,7 @@ def test_a_queue_is_declared_filled_purged_and_deleted(console, api, vhost):
     console.fill({"Name": ODD, "x-message-ttl": "-1", "Key": "id", "Value": str(2**62 + 1)})
     console.dialog.locator(".own select").select_option("number")
     console.click("Create queue", console.dialog)
-    expect(console.dialog.get_by_role("alert")).to_contain_text("invalid arg 'x-message-ttl'")
+    console.expect_fault("x-message-ttl", "It must be at least 0.")
     console.fill({"x-message-ttl": "5400000"})
     expect(console.dialog).to_contain_text("1 hr 30 min · A message expires")
     console.submit("Create queue")
@@ -87,7 +87,7 @@ def test_a_list_is_searched_sorted_and_paged_in_its_address(console, api, vhost)
 
     api.put(f"queues/{vhost}/%2E%2E")
     console.visit("queues", vhost, "..")
-    console.expect_text("A browser cannot use the name")
+    expect(console.tile("Ready")).to_have_text("0")
 
 
 def test_bodies_are_shown_as_they_are_and_stay_in_the_queue(console, api, vhost, open_channel):

@@ -1,12 +1,14 @@
 // The limits of a user or a virtual host.
 import { change } from "../lib/api.js";
+import { useDraft } from "../lib/form.js";
 import { count } from "../lib/format.js";
 import { t } from "../lib/i18n.js";
 import { useApi } from "../lib/polling.js";
+import { useStored } from "../lib/stored.js";
 import { html } from "../lib/ui.js";
 import { Button, Card, Facts, Loaded } from "../parts/basics.js";
 import { Dialog, openDialog } from "../parts/dialog.js";
-import { TextField, useForm } from "../parts/fields.js";
+import { TextField } from "../parts/fields.js";
 
 const TITLES = {
   "max-connections": t("Connections"),
@@ -14,19 +16,27 @@ const TITLES = {
   "max-queues": t("Queues"),
 };
 
-function EditLimits({ source, names, limits }) {
-  const [form, field] = useForm(Object.fromEntries(names.map((n) => [n, String(limits[n] ?? "")])));
+const limitsIn = (list) => list?.[0]?.value ?? {};
+
+function EditLimits({ source, names, shown }) {
+  const stored = useStored(source);
+  const limits = stored.value ? limitsIn(stored.value) : shown;
+  const byName = (valueOf) => Object.fromEntries(names.map((name) => [name, valueOf(name)]));
+  const [form, field, draft] = useDraft(
+    source,
+    byName((name) => String(limits[name] ?? "")),
+  );
   async function save() {
-    for (const name of names) {
-      await change("PUT", `${source}/${name}`, { value: form[name] ? Number(form[name]) : -1 });
-    }
+    const body = byName((name) => (form[name] ? Number(form[name]) : -1));
+    await stored.save((headers) => change("PUT", source, body, { headers }));
     return t("The limits were saved.");
   }
   return html`
-    <${Dialog} title=${t("Limits")} verb=${t("Save limits")} onSubmit=${save}>
+    <${Dialog} title=${t("Limits")} verb=${t("Save limits")} draft=${draft} isReady=${stored.isReady}
+      obstacle=${stored.error} onSubmit=${save}>
       ${names.map(
         (name) => html`
-        <${TextField} type="number" min="0" label=${TITLES[name]} placeholder=${t("No limit")} ...${field(name)} />`,
+        <${TextField} type="number" min="0" max=${Number.MAX_SAFE_INTEGER} label=${TITLES[name]} placeholder=${t("No limit")} ...${field(name)} />`,
       )}
       <small>${t("At a limit, new ones are refused. Those that exist stay.")}</small>
     <//>`;
@@ -34,9 +44,9 @@ function EditLimits({ source, names, limits }) {
 
 export function Limits({ source, names }) {
   const answer = useApi(source);
-  const limits = answer.data?.[0]?.value ?? {};
+  const limits = limitsIn(answer.data);
   const edit = html`<${Button} tone="small" disabled=${!answer.data}
-    onClick=${() => openDialog(EditLimits, { source, names, limits })}>${t("Set limits")}<//>`;
+    onClick=${() => openDialog(EditLimits, { source, names, shown: limits })}>${t("Set limits")}<//>`;
   const facts = names.map((name) => [
     TITLES[name],
     name in limits ? count(limits[name]) : t("No limit"),

@@ -1,13 +1,17 @@
 // Setting and deleting a policy or an operator policy.
-import { change, path, requireNew } from "../lib/api.js";
-import { t } from "../lib/i18n.js";
+import { path } from "../lib/api.js";
+import { useDraft } from "../lib/form.js";
+import { t, visible } from "../lib/i18n.js";
+import { useImpact, withLosses } from "../lib/impact.js";
 import { policyKeys } from "../lib/known-arguments.js";
-import { useApi } from "../lib/polling.js";
+import { fieldError } from "../lib/refusals.js";
+import { useStored } from "../lib/stored.js";
 import { html } from "../lib/ui.js";
 import { Notice } from "../parts/basics.js";
-import { askFirst, Dialog } from "../parts/dialog.js";
-import { SelectField, TextField, useForm, useSettled, VhostField } from "../parts/fields.js";
-import { TableEditor, toRows, toTable } from "../parts/table-editor.js";
+import { Dialog } from "../parts/dialog.js";
+import { NameField, SelectField, TextField, VhostField } from "../parts/fields.js";
+import { Impact, inWords, Removal } from "../parts/impact.js";
+import { draftTable, TableEditor, toRows, toTable } from "../parts/table-editor.js";
 
 export const TARGETS = new Map([
   ["queues", t("Queues")],
@@ -16,103 +20,105 @@ export const TARGETS = new Map([
   ["exchanges", t("Exchanges")],
   ["all", t("Queues and exchanges")],
 ]);
-const DISCARDING_KEYS = ["max-length", "max-length-bytes", "expires"];
+const DISCARDING_KEYS = ["max-length", "max-length-bytes", "expires", "message-ttl"];
+// What the preview asks about until the form has a name and a key.
+const UNNAMED = "…";
+const NO_LIMIT = { "max-length": Number.MAX_SAFE_INTEGER };
 
 export const policyList = (isOperators) => (isOperators ? "operator-policies" : "policies");
 
-/** How many queues the pattern matches, and what a length limit would cut from the longest. */
-function Reach({ form: { vhost, pattern, rows } }) {
-  const name = `(?-i:${useSettled(pattern)})`; // The list would ignore case, which a policy does not.
-  const { data, error } = useApi(
-    path`queues/${vhost}`,
-    {
-      name,
-      use_regex: true,
-      columns: "messages_ready",
-      sort: "messages_ready",
-      sort_reverse: true,
-      page: 1,
-      page_size: 500,
-    },
-    { every: 0 },
-  );
-  if (!data)
-    return html`<small>${error?.message.includes("not valid") && t("The pattern is not valid.")}</small>`;
-  const limit = parseInt(rows.find((row) => row.name === "max-length")?.text);
-  const count = data.items.reduce(
-    (sum, queue) => sum + Math.max(queue.messages_ready - limit, 0),
-    0,
-  );
-  return html`
-    <p>
-      ${t("The pattern matches {count} {count|queue|queues} now.", { count: data.filtered_count })}${" "}
-      ${count > 0 && html`<b>${t("At least {count} {count|message is|messages are} beyond this length limit.", { count })}</b>`}
-    </p>`;
+const policyPath = ({ vhost, name }, isOperators) =>
+  path`${policyList(isOperators)}/${vhost}/${name}`;
+
+/** Where a policy applies, and where it matches but loses to another. */
+function reachText({ queues, exchanges, outranked, outranked_by: winners }) {
+  const things = [
+    queues > 0 && t("{count} {count|queue|queues}", { count: queues }),
+    exchanges > 0 && t("{count} {count|exchange|exchanges}", { count: exchanges }),
+  ].filter(Boolean);
+  const applies = things.length
+    ? t("It applies to {things} now.", { things: inWords(things) })
+    : t("It applies to nothing now.");
+  if (!outranked) return applies;
+  const policies = inWords(winners.map((name) => t("“{name}”", { name })));
+  return `${applies} ${t("For {count} that it matches, it loses to {policies}.", { count: outranked, policies })}`;
 }
+
+const toneOf = ({ queues, exchanges, outranked }, usual) =>
+  outranked || queues + exchanges === 0 ? "warning" : usual;
+
+const Reach = ({ reach }) => html`
+  <${Notice} tone=${toneOf(reach, "info")}>
+    ${reachText(reach)}
+    ${reach.names.length > 0 && html`<small class="name">${reach.names.map(visible).join(", ")}</small>`}
+  <//>`;
 
 export function EditPolicy({ vhost, policy, isOperators }) {
   const known = policyKeys(isOperators);
-  const [form, field] = useForm({
+  const stored = useStored(policy && policyPath(policy, isOperators));
+  const current = stored.value ?? policy;
+  const subject = [policyList(isOperators), policy?.vhost ?? vhost, policy?.name];
+  const [form, field, draft] = useDraft(subject, {
     vhost,
     name: "",
     pattern: "",
     priority: 0,
     "apply-to": "queues",
-    ...policy,
-    rows: toRows(policy?.definition ?? {}, known),
+    ...current,
+    definition: toRows(current?.definition ?? {}, known),
   });
   const targets = [...TARGETS].filter(([name]) => !isOperators || name !== "exchanges");
-  async function save() {
-    const list = path`${policyList(isOperators)}/${form.vhost}`;
-    const definition = toTable(form.rows);
-    if (!policy) await requireNew(list, form.name);
-    await change("PUT", list + path`/${form.name}`, {
-      definition,
+  const definition = draftTable(form, "definition");
+  const target = form.vhost && policyPath({ ...form, name: form.name || UNNAMED }, isOperators);
+  const impact = useImpact("PUT", definition && target, {
+    body: {
+      definition: form.definition.length ? definition : NO_LIMIT,
       pattern: form.pattern,
-      priority: Number(form.priority),
+      priority: typeof form.priority === "string" ? Number(form.priority) : form.priority,
       "apply-to": form["apply-to"],
-    });
-    return t("The policy “{name}” is in effect.", form);
+    },
+  });
+  async function save() {
+    toTable(form, "definition"); // For its error, if there is one.
+    if (!form.definition.length)
+      throw fieldError("definition", t("A policy needs at least one key."));
+    const done = await stored.save(impact.commit, form.name);
+    const text = `${t("The policy “{name}” was saved.", form)} ${reachText(done.reach)}`;
+    return [withLosses(text, done), toneOf(done.reach, "good")];
   }
   const title = isOperators ? t("New operator policy") : t("New policy");
   return html`
-    <${Dialog} title=${policy ? t("Edit “{name}”", policy) : title} verb=${t("Save policy")} onSubmit=${save}>
+    <${Dialog} title=${policy ? t("Edit “{name}”", policy) : title} verb=${t("Save policy")} draft=${draft}
+      isDangerous=${impact.destroys} isReady=${stored.isReady} obstacle=${stored.error} onSubmit=${save}>
       ${
         !policy &&
         html`
         <div class="beside">
-          <${TextField} required label=${t("Name")} ...${field("name")} />
+          <${NameField} required label=${t("Name")} ...${field("name")} />
           <${VhostField} ...${field("vhost")} />
         </div>`
       }
       <${TextField} label=${t("Pattern")} ...${field("pattern")}
+        warning=${impact.error?.field === "pattern" && impact.error.message}
         help=${t("A regular expression that names must contain, such as ^orders. An empty one matches every name.")} />
       <div class="beside">
         <${SelectField} label=${t("Applies to")} options=${targets} ...${field("apply-to")} />
         <${TextField} required type="number" label=${t("Priority")} ...${field("priority")}
           help=${t("Of the policies that match, only the highest applies.")} />
       </div>
-      <${TableEditor} label=${t("Definition")} addLabel=${t("Add a key")} known=${known} ...${field("rows")} />
-      ${form.vhost && form["apply-to"] !== "exchanges" && html`<${Reach} form=${form} />`}
+      <${TableEditor} label=${t("Definition")} addLabel=${t("Add a key")} known=${known} ...${field("definition")} />
+      ${impact.data && html`<${Reach} reach=${impact.data.reach} />`}
+      <${Impact} isQuiet answer=${impact} own="policies" />
       ${
-        form.rows.some((row) => DISCARDING_KEYS.includes(row.name)) &&
+        form.definition.some((row) => DISCARDING_KEYS.includes(row.name)) &&
         html`
-        <${Notice} tone="warning">
-          ${t("It takes effect at once: matching queues can lose what is beyond a limit, or expire.")}
-        <//>`
+        <small>${t("It takes effect at once: matching queues can lose what is beyond a limit, or expire.")}</small>`
       }
     <//>`;
 }
 
-export const deletePolicy = (policy, isOperators) =>
-  askFirst({
-    title: t("Delete the policy “{name}”?", policy),
-    text: t(
-      "What it applies to falls back at once to the next policy that matches, or to its own arguments.",
-    ),
-    verb: t("Delete policy"),
-    async onSubmit() {
-      await change("DELETE", path`${policyList(isOperators)}/${policy.vhost}/${policy.name}`);
-      return t("The policy “{name}” was deleted.", policy);
-    },
-  });
+export const DeletePolicy = ({ policy, isOperators }) => html`
+  <${Removal} target=${policyPath(policy, isOperators)} own="policies" verb=${t("Delete policy")}
+    title=${t("Delete the policy “{name}”?", policy)} done=${t("The policy “{name}” was deleted.", policy)}>
+    <p>${t("What it applies to falls back at once to the next policy that matches, or to its own arguments.")}</p>
+  <//>`;

@@ -1,48 +1,38 @@
-// Declaring, emptying, moving and deleting a queue.
-import { change, path, queuePath, requireNew } from "../lib/api.js";
+// Declaring, emptying and deleting a queue.
+import { queuePath } from "../lib/api.js";
+import { useDraft } from "../lib/form.js";
 import { t } from "../lib/i18n.js";
 import { QUEUE_ARGUMENTS } from "../lib/known-arguments.js";
-import { useApi } from "../lib/polling.js";
 import { go, href } from "../lib/router.js";
+import { create } from "../lib/stored.js";
 import { html } from "../lib/ui.js";
 import { usePlaces } from "../lib/user.js";
-import { Loaded, Notice } from "../parts/basics.js";
-import { Dialog, Loss } from "../parts/dialog.js";
-import {
-  CheckField,
-  NameField,
-  SelectField,
-  TextField,
-  useForm,
-  VhostField,
-} from "../parts/fields.js";
+import { Dialog } from "../parts/dialog.js";
+import { CheckField, NameField, SelectField, VhostField } from "../parts/fields.js";
+import { Removal } from "../parts/impact.js";
 import { TableEditor, toTable } from "../parts/table-editor.js";
+
+export { MoveMessages } from "./move.js";
 
 const TYPES = [["", t("The virtual host's default")], "classic", "quorum"];
 
-/** Asked for anew, because the count in a question must be that of the moment. */
-const useCounts = (queue) => useApi(queuePath(queue));
-
-const waitingIn = (queue) => queue.messages_ready + queue.messages_delayed;
-
 export function NewQueue({ vhost }) {
-  const [form, field] = useForm({
+  const [form, field, draft] = useDraft(["queue", vhost], {
     vhost,
     name: "",
     type: "",
     node: "",
     durable: true,
-    autoDelete: false,
-    rows: [],
+    auto_delete: false,
+    arguments: [],
   });
   const { nodes } = usePlaces();
   async function declare() {
     const type = form.type && { "x-queue-type": form.type };
-    const table = { ...type, ...toTable(form.rows) };
-    await requireNew(path`queues/${form.vhost}`, form.name);
-    await change("PUT", queuePath(form), {
+    const table = { ...type, ...toTable(form, "arguments") };
+    await create(queuePath(form), form.name, {
       durable: form.durable,
-      auto_delete: form.autoDelete,
+      auto_delete: form.auto_delete,
       arguments: table,
       node: form.node || null,
     });
@@ -50,9 +40,9 @@ export function NewQueue({ vhost }) {
     return t("The queue “{name}” was created.", form);
   }
   return html`
-    <${Dialog} title=${t("New queue")} verb=${t("Create queue")} onSubmit=${declare}>
+    <${Dialog} title=${t("New queue")} verb=${t("Create queue")} draft=${draft} onSubmit=${declare}>
       <div class="beside">
-        <${TextField} required label=${t("Name")} ...${field("name")} />
+        <${NameField} required label=${t("Name")} ...${field("name")} />
         <${VhostField} ...${field("vhost")} />
       </div>
       <${SelectField} label=${t("Type")} options=${TYPES} ...${field("type")}
@@ -64,91 +54,20 @@ export function NewQueue({ vhost }) {
       }
       <${CheckField} label=${t("Durable")} ...${field("durable")}
         help=${t("The queue and its persistent messages outlive a restart.")} />
-      <${CheckField} label=${t("Auto-delete")} ...${field("autoDelete")}
+      <${CheckField} label=${t("Auto-delete")} ...${field("auto_delete")}
         help=${t("The queue is deleted, with its messages, when its last consumer goes.")} />
       <${TableEditor} label=${t("Arguments")} addLabel=${t("Add an argument")}
-        known=${QUEUE_ARGUMENTS} ...${field("rows")} />
+        known=${QUEUE_ARGUMENTS} ...${field("arguments")} />
     <//>`;
 }
 
-export function PurgeQueue({ queue }) {
-  const answer = useCounts(queue);
-  async function purge() {
-    await change("DELETE", `${queuePath(queue)}/contents`);
-    return t("The queue “{name}” was purged.", queue);
-  }
-  return html`
-    <${Dialog} isDangerous title=${t("Purge the queue “{name}”?", queue)} verb=${t("Purge queue")}
-      isReady=${Boolean(answer.data)} onSubmit=${purge}>
-      <${Loaded} answer=${answer}>${(now) => html`
-        <${Loss} count=${waitingIn(now)} />
-        <p>${t("Nothing is dead-lettered. Unacknowledged messages stay with their consumers.")}</p>`}
-      <//>
-    <//>`;
-}
+export const PurgeQueue = ({ queue }) => html`
+  <${Removal} target="${queuePath(queue)}/contents" title=${t("Purge the queue “{name}”?", queue)}
+    verb=${t("Purge queue")} done=${t("The queue “{name}” was purged.", queue)}>
+    <p>${t("Nothing is dead-lettered. Unacknowledged messages stay with their consumers.")}</p>
+  <//>`;
 
-export function DeleteQueue({ queue }) {
-  const answer = useCounts(queue);
-  const lost = (now) => waitingIn(now) + now.messages_unacknowledged;
-  async function remove() {
-    // If it was shown as empty, a message that has come since must not be lost unannounced.
-    const query = { "if-empty": lost(answer.data) === 0 };
-    await change("DELETE", queuePath(queue), undefined, { query });
-    go(href(["queues"], { vhost: queue.vhost }));
-    return t("The queue “{name}” was deleted.", queue);
-  }
-  return html`
-    <${Dialog} isDangerous title=${t("Delete the queue “{name}”?", queue)} verb=${t("Delete queue")}
-      isReady=${Boolean(answer.data)} onSubmit=${remove}>
-      <${Loaded} answer=${answer}>${(now) => html`
-        <${Loss} count=${lost(now)} />
-        <p>${
-          now.consumers
-            ? t("Its bindings go too, and {count} {count|consumer is|consumers are} cancelled.", {
-                count: now.consumers,
-              })
-            : t("Its bindings go too.")
-        }</p>`}
-      <//>
-    <//>`;
-}
-
-export function MoveMessages({ queue, sendsBack }) {
-  const answer = useCounts(queue);
-  const [form, field] = useForm({ destination: "", origin: "", count: "" });
-  const queues = path`queues/${queue.vhost}`;
-  async function move() {
-    const { moved, skipped, problem } = await change("POST", `${queuePath(queue)}/move`, {
-      destination: sendsBack ? null : form.destination,
-      origin: form.origin || null,
-      count: form.count ? Number(form.count) : null,
-    });
-    const done = t("Moved {moved} {moved|message|messages}.", { moved });
-    if (problem) throw new Error(`${done} ${t("Then it stopped: {problem}", { problem })}`);
-    const left = t("{skipped} stayed, having died elsewhere, in a queue that is gone, or never.", {
-      skipped,
-    });
-    if (skipped && !moved) throw new Error(`${done} ${left}`);
-    return skipped ? `${done} ${left}` : done;
-  }
-  return html`
-    <${Dialog} title=${sendsBack ? t("Send dead letters back") : t("Move messages")}
-      verb=${sendsBack ? t("Send back") : t("Move")} isReady=${Boolean(answer.data)} onSubmit=${move}>
-      <${Loaded} answer=${answer}>${(now) => html`
-        <${Notice}>
-          ${t(
-            "This moves up to {count} {count|message|messages} out of “{name}”. None is lost, even in a crash.",
-            { count: Math.min(now.messages_ready, form.count || Infinity), name: queue.name },
-          )}
-        <//>`}
-      <//>
-      ${
-        sendsBack
-          ? html`<${NameField} source=${queues} label=${t("Only those that died in")} ...${field("origin")}
-            placeholder=${t("Any queue")} help=${t("Each goes back to the queue that it last died in.")} />`
-          : html`<${NameField} required source=${queues} label=${t("To the queue")} ...${field("destination")} />`
-      }
-      <${TextField} type="number" min="1" label=${t("How many")} placeholder=${t("All")} ...${field("count")}
-        help=${t("They are taken from the head of the queue.")} />
-    <//>`;
-}
+export const DeleteQueue = ({ queue }) => html`
+  <${Removal} target=${queuePath(queue)} own="queues" title=${t("Delete the queue “{name}”?", queue)}
+    verb=${t("Delete queue")} done=${t("The queue “{name}” was deleted.", queue)}
+    leadsTo=${href(["queues"], { vhost: queue.vhost })} />`;

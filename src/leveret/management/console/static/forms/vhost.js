@@ -1,33 +1,36 @@
 // Creating, changing and deleting a virtual host.
-import { change, path, requireNew } from "../lib/api.js";
-import { t } from "../lib/i18n.js";
-import { useApi } from "../lib/polling.js";
+import { change, path } from "../lib/api.js";
+import { useDraft, useForm } from "../lib/form.js";
+import { t, visible } from "../lib/i18n.js";
 import { go, href } from "../lib/router.js";
+import { useStored } from "../lib/stored.js";
 import { html } from "../lib/ui.js";
-import { Loaded } from "../parts/basics.js";
-import { Dialog, Loss } from "../parts/dialog.js";
-import { SelectField, TextField, useForm } from "../parts/fields.js";
+import { Dialog } from "../parts/dialog.js";
+import { NameField, SelectField, TextField } from "../parts/fields.js";
+import { Removal } from "../parts/impact.js";
 
 export function EditVhost({ current }) {
-  const [form, field] = useForm({
-    name: current?.name ?? "",
-    description: current?.description ?? "",
-    tags: current?.tags.join(", ") ?? "",
-    default_queue_type: current?.default_queue_type || "classic",
+  const stored = useStored(current && path`vhosts/${current.name}`);
+  const vhost = stored.value ?? current;
+  const [form, field, draft] = useDraft(["vhost", current?.name], {
+    name: vhost?.name ?? "",
+    description: vhost?.description ?? "",
+    tags: vhost?.tags.join(", ") ?? "",
+    default_queue_type: vhost?.default_queue_type || "classic",
   });
   async function save() {
     const { name, ...body } = form;
-    if (!current) await requireNew("vhosts", name);
-    await change("PUT", path`vhosts/${name}`, body);
+    await stored.save((headers) => change("PUT", path`vhosts/${name}`, body, { headers }), name);
     if (!current) go(href(["vhosts", name]));
     return t("The virtual host “{name}” was saved.", form);
   }
   return html`
     <${Dialog} title=${current ? t("Edit “{name}”", current) : t("New virtual host")}
-      verb=${t("Save virtual host")} onSubmit=${save}>
+      verb=${t("Save virtual host")} draft=${draft} isReady=${stored.isReady} obstacle=${stored.error}
+      onSubmit=${save}>
       ${
         !current &&
-        html`<${TextField} required label=${t("Name")} ...${field("name")}
+        html`<${NameField} required label=${t("Name")} ...${field("name")}
         help=${t("It has its own queues, exchanges and permissions. You get every permission in it.")} />`
       }
       <${TextField} label=${t("Description")} ...${field("description")} />
@@ -38,18 +41,11 @@ export function EditVhost({ current }) {
 }
 
 export function DeleteVhost({ name }) {
-  const answer = useApi(path`vhosts/${name}`);
-  const [form, field] = useForm({ typed: "" });
-  async function remove() {
-    await change("DELETE", path`vhosts/${name}`);
-    go(href(["vhosts"]));
-    return t("The virtual host “{name}” was deleted.", { name });
-  }
+  const [{ typed }, field] = useForm({ typed: "" });
   return html`
-    <${Dialog} isDangerous title=${t("Delete the virtual host “{name}”?", { name })}
-      verb=${t("Delete virtual host")} isReady=${Boolean(answer.data) && form.typed === name} onSubmit=${remove}>
-      <${Loaded} answer=${answer}>${(now) => html`<${Loss} count=${now.messages + now.messages_delayed} />`}<//>
-      <p>${t("All its queues, exchanges, policies and permissions go too, and its connections are closed.")}</p>
+    <${Removal} target=${path`vhosts/${name}`} isReady=${[name, visible(name)].includes(typed)}
+      title=${t("Delete the virtual host “{name}”?", { name })} verb=${t("Delete virtual host")}
+      done=${t("The virtual host “{name}” was deleted.", { name })} leadsTo=${href(["vhosts"])}>
       <${TextField} label=${t("Type its name to confirm")} ...${field("typed")} />
     <//>`;
 }

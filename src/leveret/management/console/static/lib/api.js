@@ -2,6 +2,7 @@
 import { toBase64 } from "./bytes.js";
 import { t } from "./i18n.js";
 import { parseJson, toJson } from "./json.js";
+import { refusalText } from "./refusals.js";
 import { queryString } from "./router.js";
 import { SavedStore, Store } from "./store.js";
 
@@ -11,32 +12,35 @@ export const unreachableSince = new Store(null);
 /** Rises with each change that this console makes, so that every view reads again. */
 export const revision = new Store(0);
 
+// Names that a browser would resolve, or that a route has as a fixed word, and the mark itself.
+const NEEDS_MARK = /^(~|(\.\.?|without-permissions|bulk-delete|username|quorum)$)/;
+
+/** A refusal, with the API's `code`, `field`, `parameters` and English `reason`. */
 export class ApiError extends Error {
   /** With no answer from the broker, `status` is 0. */
-  constructor(status, code, reason) {
-    super(reason);
-    Object.assign(this, { status, code });
+  constructor(status, problem, message = refusalText(problem, status)) {
+    super(message);
+    Object.assign(this, { code: problem.error }, problem, { status });
   }
 }
 
+const segment = (name) => (NEEDS_MARK.test(name) ? "~" : "") + encodeURIComponent(name);
+
 /** A template tag that escapes each name put in it. */
 export function path(parts, ...names) {
-  return String.raw(parts, ...names.map(encodeURIComponent));
+  return String.raw(parts, ...names.map(segment));
 }
 
 export const exchangeInPath = (name) => name || "amq.default";
 export const queuePath = ({ vhost, name }) => path`queues/${vhost}/${name}`;
 export const exchangePath = ({ vhost, name }) => path`exchanges/${vhost}/${exchangeInPath(name)}`;
 /** The list of one virtual host, or of all. */
-export const within = (list, vhost) => (vhost ? `${list}/${encodeURIComponent(vhost)}` : list);
+export const within = (list, vhost) => (vhost ? `${list}/${segment(vhost)}` : list);
 
 export async function send(method, target, { query, body, headers, signal } = {}) {
-  // A browser resolves these itself, even if escaped, and would reach another object.
-  if (target.split("/").some((name) => name === "." || name === "..")) {
-    throw new ApiError(400, "", t("A browser cannot use the name “.” or “..”. Use leveretctl."));
-  }
+  const names = target.includes("/~") && "marked";
   const token = session.value;
-  const response = await fetch(`api/${target}${queryString(query)}`, {
+  const response = await fetch(`api/${target}${queryString({ ...query, names })}`, {
     method,
     signal,
     body: body === undefined || body instanceof Blob ? body : toJson(body),
@@ -52,13 +56,13 @@ export async function send(method, target, { query, body, headers, signal } = {}
     hasSessionExpired.set(true);
     session.set("");
   }
-  throw new ApiError(response.status, problem?.error, problem?.reason ?? `HTTP ${response.status}`);
+  throw new ApiError(response.status, { reason: `HTTP ${response.status}`, ...problem });
 }
 
 function unreachable(cause) {
   if (cause?.name === "AbortError") throw cause;
   unreachableSince.set(unreachableSince.value ?? Date.now());
-  throw new ApiError(0, "", t("The broker cannot be reached."));
+  throw new ApiError(0, {}, t("The broker cannot be reached."));
 }
 
 export async function ask(method, target, options) {
@@ -68,19 +72,25 @@ export async function ask(method, target, options) {
 
 export const get = (target, query) => ask("GET", target, { query });
 
+/** One object, and the version that a change of it can be made to depend on. */
+export async function read(target, signal) {
+  const response = await send("GET", target, { signal });
+  const value = parseJson(await response.text().catch(unreachable));
+  // A proxy that compresses the answer weakens its tag.
+  return { value, version: response.headers.get("ETag")?.replace(/^W\//, "") };
+}
+
 export async function change(method, target, body, options) {
   try {
     return await ask(method, target, { body, ...options });
+  } catch (failure) {
+    if (failure.status !== 0) throw failure;
+    const doubt = t(
+      "No answer came, so it is not known whether this was done. Check before you repeat it.",
+    );
+    throw new ApiError(0, {}, doubt);
   } finally {
     revision.set(revision.value + 1);
-  }
-}
-
-/** A PUT would silently replace it. */
-export async function requireNew(list, name) {
-  const similar = await get(list, { name, columns: "name" });
-  if (similar.some((each) => each.name === name)) {
-    throw new Error(t("“{name}” already exists.", { name }));
   }
 }
 

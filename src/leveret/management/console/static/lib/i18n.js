@@ -50,6 +50,6 @@ function fill(text, values) {
     const value = values[name];
     if (one !== undefined) return value === 1 ? one : other;
     if (text[at - 1] === "“") return visible(value);
-    return typeof value === "number" ? value.toLocaleString(locale) : value;
+    return ["number", "bigint"].includes(typeof value) ? value.toLocaleString(locale) : value;
   });
 }

@@ -301,7 +301,14 @@ export const BINDING_ARGUMENTS = [
   ],
 ];
 
-export const MESSAGE_HEADERS = [
+const DELAY = argument(
+  "x-delay",
+  "duration",
+  t("Delay"),
+  t("An x-delayed-message exchange holds the message for this long."),
+);
+
+export const messageHeaders = (isDelayedExchange) => [
   [
     t("Headers"),
     [
@@ -311,12 +318,7 @@ export const MESSAGE_HEADERS = [
         t("Deliver after"),
         t("The message is routed now, and stays invisible for this long."),
       ),
-      argument(
-        "x-delay",
-        "duration",
-        t("Delay"),
-        t("An x-delayed-message exchange holds the message for this long."),
-      ),
+      isDelayedExchange && DELAY,
       argument(
         "x-group-id",
         "text",
@@ -329,7 +331,7 @@ export const MESSAGE_HEADERS = [
         t("De-duplication key"),
         t("A de-duplicating queue takes only the first message with this key."),
       ),
-    ],
+    ].filter(Boolean),
   ],
 ];
 
@@ -354,6 +356,33 @@ export const MESSAGE_PROPERTIES = [
       ),
       argument("expiration", "text", t("Expiration"), t("Milliseconds until the message expires.")),
       argument("type", "text", t("Type"), t("The application's name for this kind of message.")),
+    ],
+  ],
+];
+
+export const SHOVEL_KEYS = [
+  [
+    t("Shovels"),
+    [
+      argument(
+        "ack-mode",
+        "choice",
+        t("Acknowledgement"),
+        t("Only on-confirm waits for the destination. The others can lose messages."),
+        { choices: ["on-confirm", "on-publish", "no-ack"] },
+      ),
+      argument(
+        "src-prefetch-count",
+        "count",
+        t("Prefetch"),
+        t("How many messages may be under way."),
+      ),
+      argument(
+        "reconnect-delay",
+        "number",
+        t("Reconnect delay"),
+        t("In seconds. With 0 it gives up at the first failure."),
+      ),
     ],
   ],
 ];

@@ -1,11 +1,12 @@
 import { hasSessionExpired, logIn } from "../lib/api.js";
+import { useAction, useForm } from "../lib/form.js";
 import { t } from "../lib/i18n.js";
 import { useStore } from "../lib/store.js";
-import { html, useLayoutEffect, useRef } from "../lib/ui.js";
+import { html, useLayoutEffect, useRef, useState } from "../lib/ui.js";
 import { Button, Notice } from "../parts/basics.js";
-import { useAction } from "../parts/dialog.js";
-import { TextField, useForm } from "../parts/fields.js";
+import { TextField } from "../parts/fields.js";
 import { Preferences } from "../parts/preferences.js";
+import { latestNote } from "../parts/toast.js";
 
 function explain(error, name) {
   if (error.status === 403) {
@@ -15,7 +16,7 @@ function explain(error, name) {
     );
   }
   if (error.status !== 401) return error.message;
-  if (error.code === "not_authorised")
+  if (error.error === "not_authorised")
     return t("This user has no tag that allows the console, such as management.");
   const hint =
     name === "guest"
@@ -26,8 +27,12 @@ function explain(error, name) {
 
 export function Login() {
   const [form, field] = useForm({ name: "", password: "" });
-  const { run, isBusy, error } = useAction(() => logIn(form.name, form.password));
+  const { props, isBusy, error } = useAction(() => logIn(form.name, form.password));
   const hasExpired = useStore(hasSessionExpired);
+  // What the user did last may be what has ended their session.
+  const latest = useStore(latestNote);
+  const [note, setNote] = useState();
+  useLayoutEffect(() => setNote(latest ?? note), [latest]);
   const element = useRef();
   useLayoutEffect(() => {
     document.title = `${t("Log in")} · Leveret`;
@@ -35,8 +40,9 @@ export function Login() {
   }, []);
   return html`
     <main class="login">
-      <form class="card" ref=${element} onSubmit=${run}>
+      <form class="card" ref=${element} ...${props}>
         <h1 class="brand"><img src="static/icon.svg" alt="" />Leveret</h1>
+        ${hasExpired && note && html`<${Notice} tone=${note.tone}>${note.text}<//>`}
         ${hasExpired && !error && html`<${Notice}>${t("Your session has ended. Log in again to go on.")}<//>`}
         <${TextField} required autocomplete="username" label=${t("User name")} ...${field("name")} />
         <${TextField} required type="password" autocomplete="current-password" label=${t("Password")}

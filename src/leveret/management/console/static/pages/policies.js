@@ -1,6 +1,6 @@
-import { deletePolicy, EditPolicy, policyList, TARGETS } from "../forms/policy.js";
+import { DeletePolicy, EditPolicy, policyList, TARGETS } from "../forms/policy.js";
 import { within } from "../lib/api.js";
-import { t } from "../lib/i18n.js";
+import { t, visible } from "../lib/i18n.js";
 import { useRoute } from "../lib/router.js";
 import { html } from "../lib/ui.js";
 import { useUser } from "../lib/user.js";
@@ -17,7 +17,11 @@ export function Policies({ tab }) {
   const user = useUser();
   const mayChange = isOperators ? user.administers : user.makesPolicies;
   const columns = [
-    { title: t("Name"), sort: "name", cell: (policy) => html`<b class="name">${policy.name}</b>` },
+    {
+      title: t("Name"),
+      sort: "name",
+      cell: (policy) => html`<b class="name">${visible(policy.name)}</b>`,
+    },
     VHOST_COLUMN,
     { title: t("Pattern"), sort: "pattern", cell: (policy) => code(policy.pattern) },
     { title: t("Applies to"), sort: "apply-to", cell: targetOf, isMinor: true },
@@ -26,7 +30,7 @@ export function Policies({ tab }) {
     mayChange &&
       actionsColumn((policy) => [
         [t("Edit…"), () => openDialog(EditPolicy, { policy, isOperators })],
-        [t("Delete…"), () => deletePolicy(policy, isOperators)],
+        [t("Delete…"), () => openDialog(DeletePolicy, { policy, isOperators })],
       ]),
   ];
   const about = isOperators
@@ -42,10 +46,7 @@ export function Policies({ tab }) {
         ${isOperators ? t("New operator policy") : t("New policy")}<//>`
     }>
       <${Tabs} base=${["policies"]} query=${{ vhost: useRoute().query.vhost }} current=${tab}
-        tabs=${[
-          ["", t("Policies")],
-          ["operator", t("Operator policies")],
-        ]} />
+        tabs=${[["", t("Policies")], ["operator", t("Operator policies")]]} />
       <${List} source=${(vhost) => within(policyList(isOperators), vhost)} columns=${columns} keyOf=${byName}
         empty=${html`<${Empty} icon="policies" title=${t("No policies")}>${about}<//>`} />
     <//>`;

@@ -1,10 +1,10 @@
-import { deleteShovel, NewShovel, restartShovel } from "../forms/shovel.js";
+import { DeleteShovel, EditShovel, restartShovel } from "../forms/shovel.js";
 import { within } from "../lib/api.js";
-import { t } from "../lib/i18n.js";
+import { t, visible } from "../lib/i18n.js";
 import { html } from "../lib/ui.js";
 import { useUser } from "../lib/user.js";
 import { Badge, Empty, Page } from "../parts/basics.js";
-import { NewButton } from "../parts/dialog.js";
+import { NewButton, openDialog } from "../parts/dialog.js";
 import { byName, List } from "../parts/list.js";
 import { actionsColumn, figureColumn, NODE_COLUMN, VHOST_COLUMN } from "../parts/table.js";
 
@@ -12,51 +12,70 @@ const STATES = {
   running: ["good", t("Running")],
   starting: ["info", t("Starting")],
   retrying: ["warning", t("Retrying")],
+  held_up: ["warning", t("Held up")],
   blocked: ["warning", t("Blocked")],
-  terminated: ["error", t("Stopped")],
+  stopped: ["error", t("Stopped")],
+  // It reads a queue that it had to create, whose name may be mistyped.
+  doubtful: ["warning", t("Check its source")],
 };
 
-function stateOf({ state, reason, blocked_status: flow }) {
-  if (state === "starting" && reason) return "retrying";
-  return state === "running" && flow === "blocked" ? flow : state;
+const hasCreatedSource = ({ declared, src_queue: source }) => declared.includes(source);
+
+function stateOf(shovel) {
+  const { health, state, blocked_status: flow, forwarded } = shovel;
+  if (state === "running" && flow === "blocked") return flow;
+  if (health === "held_up" && state === "starting") return "retrying";
+  return health === "running" && !forwarded && hasCreatedSource(shovel) ? "doubtful" : health;
 }
 
 function status(shovel) {
-  const [tone, title] = STATES[stateOf(shovel)] ?? ["", shovel.state];
-  return html`<${Badge} tone=${tone}>${title}<//><small class="name">${shovel.reason}</small>`;
+  const state = stateOf(shovel);
+  const [tone, title] = STATES[state] ?? ["", shovel.state];
+  const remark =
+    state === "doubtful"
+      ? t("There was no queue “{name}”, so it created an empty one.", { name: shovel.src_queue })
+      : shovel.reason;
+  return html`<${Badge} tone=${tone}>${title}<//><small class="name">${remark}</small>`;
 }
 
-const withoutLogin = (uri) => String(uri).replace(/\/\/.*@/s, "//").split("?")[0];
+const withoutLogin = (uri) =>
+  String(uri)
+    .replace(/\/\/.*@/s, "//")
+    .split("?")[0];
 
-/** Of a shovel's status, or of its parameter, which is all that a policymaker may see. */
 const end = (side) => (shovel) => {
-  const read = (key) => shovel[`${side}_${key}`] ?? shovel.value?.[`${side}-${key}`] ?? "";
+  const read = (key) => shovel[`${side}_${key}`] ?? "";
   return html`
-    <span class="name">${read("queue") || read("exchange")}</span>${" "}
+    <span class="name">${visible(read("queue") || read("exchange"))}</span>${" "}
     ${!read("queue") && read("exchange") && html`<${Badge} tone="outline">${t("Exchange")}<//>`}
     <small class="name">${[read("uri")].flat().map(withoutLogin).join(", ")}</small>`;
 };
 
 export function Shovels() {
-  const { monitors, makesPolicies } = useUser();
+  const { makesPolicies } = useUser();
   const columns = [
-    { title: t("Name"), sort: "name", cell: (shovel) => html`<b class="name">${shovel.name}</b>` },
+    {
+      title: t("Name"),
+      sort: "name",
+      cell: (shovel) => html`<b class="name">${visible(shovel.name)}</b>`,
+    },
     VHOST_COLUMN,
     NODE_COLUMN,
-    { title: t("Source"), cell: end("src"), isMinor: monitors },
-    { title: t("Destination"), cell: end("dest"), isMinor: monitors },
-    monitors && { title: t("Status"), sort: "state", cell: status },
-    monitors && figureColumn(t("Moved"), "forwarded"),
+    { title: t("Source"), cell: end("src"), isMinor: true },
+    { title: t("Destination"), cell: end("dest"), isMinor: true },
+    { title: t("Status"), sort: "health", cell: status },
+    figureColumn(t("Moved"), "forwarded"),
     makesPolicies &&
       actionsColumn((shovel) => [
+        [t("Edit…"), () => openDialog(EditShovel, { shovel })],
         [t("Restart…"), () => restartShovel(shovel)],
-        [t("Delete…"), () => deleteShovel(shovel)],
+        [t("Delete…"), () => openDialog(DeleteShovel, { shovel })],
       ]),
   ];
   return html`
     <${Page} title=${t("Shovels")}
-      actions=${makesPolicies && html`<${NewButton} form=${NewShovel}>${t("New shovel")}<//>`}>
-      <${List} source=${(vhost) => within(monitors ? "shovels" : "parameters/shovel", vhost)}
+      actions=${makesPolicies && html`<${NewButton} form=${EditShovel}>${t("New shovel")}<//>`}>
+      <${List} source=${(vhost) => within("shovels", vhost)}
         columns=${columns} keyOf=${byName}
         absent=${html`<${Empty} icon="plugins" title=${t("The shovel plugin is not loaded")} />`}
         empty=${html`<${Empty} icon="shovels" title=${t("No shovels")}>

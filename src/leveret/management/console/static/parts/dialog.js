@@ -1,88 +1,112 @@
-// One modal dialog at a time, and the short notes that say what was done.
+// One modal dialog at a time.
+import { session } from "../lib/api.js";
+import { fault, useAction } from "../lib/form.js";
 import { t } from "../lib/i18n.js";
 import { useRoute } from "../lib/router.js";
 import { Store, useStore } from "../lib/store.js";
-import { html, useId, useLayoutEffect, useRef, useState } from "../lib/ui.js";
+import { html, useEffect, useId, useLayoutEffect, useRef } from "../lib/ui.js";
+import { useUser } from "../lib/user.js";
 import { Button, IconButton, Notice } from "./basics.js";
+import { announce, Toast } from "./toast.js";
 
-const TOAST_MS = 6000;
+export { announce };
 
 const opened = new Store(null);
-const toast = new Store(null);
+// The form that a session's end has closed, until the next login.
+let interrupted = null;
 
 export const closeDialog = () => opened.set(null);
 // With a key of its own, no dialog inherits the state of the one before.
 export const openDialog = (Component, props) =>
-  opened.set(html`<${Component} key=${Symbol()} ...${props} />`);
-addEventListener("hashchange", closeDialog);
-
-export function announce(text, tone = "good") {
-  const note = { text, tone };
-  toast.set(note);
-  setTimeout(() => toast.value === note && toast.set(null), TOAST_MS);
-}
+  opened.set({ Component, props: { key: Symbol(), ...props } });
+addEventListener("hashchange", () => {
+  interrupted = null;
+  closeDialog();
+});
 
 export function Overlays() {
-  const note = useStore(toast);
-  return html`
-    ${useStore(opened)}
-    <div class="toast" aria-live="polite">
-      ${note && html`<${Notice} tone=${note.tone}>${note.text}<//>`}
-    </div>`;
+  const dialog = useStore(opened);
+  const { name } = useUser();
+  useEffect(() => {
+    if (!name || !interrupted) return;
+    const { user, Component, props } = interrupted;
+    interrupted = null;
+    if (user === name) openDialog(Component, props);
+  }, [name]);
+  return html`${dialog && html`<${dialog.Component} ...${dialog.props} />`}<${Toast} />`;
 }
 
-/** Runs an action for a form, and keeps whether it is under way and how it failed. */
-export function useAction(action) {
-  const [{ isBusy, error }, setState] = useState({});
-  async function run(event) {
-    event?.preventDefault();
-    if (isBusy) return;
-    setState({ isBusy: true });
-    try {
-      await action();
-      setState({});
-    } catch (failure) {
-      setState({ error: failure });
-    }
-  }
-  return { run, isBusy, error };
-}
+const Restored = ({ draft }) => html`
+  <${Notice} action=${html`<${Button} tone="small" onClick=${draft.startOver}>${t("Start over")}<//>`}>
+    ${t("What you had typed was kept.")}
+  <//>`;
 
-/** `onSubmit` gives the note to show. If it throws, the dialog stays and says why. */
-export function Dialog({ title, verb, onSubmit, isDangerous, isReady = true, children }) {
+// Neither the second click of a double click nor a held key confirms what the first has brought up.
+const ignoreRepeat = (event) =>
+  (event.detail > 1 || (event.repeat && event.key === "Enter")) && event.preventDefault();
+
+/**
+ * `onSubmit` gives the note to show: a text, or a text and its tone. If it throws, the dialog stays
+ * and says why. `obstacle` is an error that is known beforehand. Only Cancel and success discard
+ * the `draft`.
+ */
+export function Dialog({ title, verb, onSubmit, isDangerous, isReady = true, ...more }) {
+  const { draft, obstacle, children } = more;
   const element = useRef();
   const heading = useId();
   const own = useRef(opened.value).current;
+  const user = useRef(useUser().name).current;
   const close = () => opened.value === own && closeDialog();
-  const { run, isBusy, error } = useAction(async () => {
+  function finish() {
+    draft?.discard();
+    close();
+  }
+  function putAside() {
+    if (opened.value === own && draft?.isKept()) {
+      announce(t("What you typed is kept until you open this form again."), "info");
+    }
+    close();
+  }
+  const { props, isBusy, error } = useAction(async () => {
     try {
-      announce(await onSubmit());
-      close();
+      announce(...[await onSubmit()].flat());
+      finish();
     } catch (failure) {
-      if (opened.value === own) throw failure;
-      announce(failure.message, "error"); // It was closed meanwhile.
+      if (opened.value === own && session.value) throw failure;
+      const isLoggedOut = failure.status === 401 && !session.value;
+      const text = isLoggedOut ? t("The last change was not made.") : failure.message;
+      announce(text, "error"); // The dialog was closed meanwhile.
     }
   });
   useLayoutEffect(() => {
     const dialog = element.current;
+    const token = session.value;
     dialog.showModal();
     // Enter must never destroy anything by habit.
-    dialog.querySelector(".body :is(input, select, textarea), .cancel").focus();
-    return () => dialog.close(); // Which gives the focus back.
+    dialog.querySelector(".body :is(input, select, textarea):enabled, .cancel").focus();
+    return () => {
+      if (draft?.isKept() && session.value !== token) {
+        interrupted = { ...own, user };
+        announce(t("What you typed is kept until you open this form again."), "info");
+      }
+      fault.set(null);
+      dialog.close(); // Which gives the focus back.
+    };
   }, []);
+  const problem = error ?? obstacle;
   return html`
-    <dialog ref=${element} aria-labelledby=${heading} onClose=${close}>
-      <form onSubmit=${run}>
+    <dialog ref=${element} aria-labelledby=${heading} onClose=${putAside}>
+      <form ...${props} onKeyDown=${(event) => event.target.matches("textarea") || ignoreRepeat(event)}>
         <header>
           <h2 id=${heading} class="name">${title}</h2>
-          <${IconButton} icon="close" label=${t("Close")} onClick=${close} />
+          <${IconButton} icon="close" label=${t("Close")} onClick=${putAside} />
         </header>
-        <div class="body">${children}</div>
-        ${error && html`<${Notice} tone="error"><span class="name">${error.message}</span><//>`}
+        <div class="body">${draft?.isRestored && html`<${Restored} draft=${draft} />`}${children}</div>
+        ${problem && html`<${Notice} tone="error"><span class="name">${problem.message}</span><//>`}
         <footer>
-          <${Button} tone="cancel" onClick=${close}>${t("Cancel")}<//>
+          <${Button} tone="cancel" onClick=${finish}>${t("Cancel")}<//>
           <${Button} type="submit" tone=${isDangerous ? "danger filled" : "filled"}
-            disabled=${!isReady} aria-busy=${isBusy}>${verb}<//>
+            disabled=${!isReady} aria-busy=${isBusy} onClick=${ignoreRepeat}>${verb}<//>
         </footer>
       </form>
     </dialog>`;
@@ -100,12 +124,3 @@ export function NewButton({ form, tone = "filled", children, ...props }) {
   return html`<${Button} icon="add" tone=${tone} onClick=${() => openDialog(form, { vhost, ...props })}>
     ${children}<//>`;
 }
-
-export const Loss = ({ count }) => html`
-  <${Notice} tone=${count ? "warning" : "info"}>
-    ${
-      count
-        ? t("{count} {count|message|messages} will be lost. This cannot be undone.", { count })
-        : t("It holds no message that would be lost.")
-    }
-  <//>`;

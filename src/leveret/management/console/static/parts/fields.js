@@ -1,18 +1,10 @@
-// Labelled inputs, each with a line that explains it.
-import { t } from "../lib/i18n.js";
+// Labelled inputs, each with a line that explains it, and with its error.
+import { fault } from "../lib/form.js";
+import { t, visible } from "../lib/i18n.js";
 import { useApi } from "../lib/polling.js";
+import { useStore } from "../lib/store.js";
 import { html, useEffect, useId, useLayoutEffect, useState } from "../lib/ui.js";
 import { usualVhost, useVhostNames } from "../lib/user.js";
-
-/** Gives the values, and a function from a value's name to the props of its field. */
-export function useForm(initial) {
-  const [values, setValues] = useState(initial);
-  const field = (name) => ({
-    value: values[name],
-    onChange: (value) => setValues((earlier) => ({ ...earlier, [name]: value })),
-  });
-  return [values, field];
-}
 
 /** What has been typed, once the typing pauses. */
 export function useSettled(text) {
@@ -24,21 +16,52 @@ export function useSettled(text) {
   return settled;
 }
 
-function Field({ label, help, children }) {
+/** Gives the props of the input for the field `name`, and the line that shows its error. */
+export function useInput(name) {
   const id = useId();
+  const { id: blamed, message } = useStore(fault) ?? {};
+  const isInvalid = blamed === id;
+  const props = {
+    id,
+    "data-field": name,
+    "aria-invalid": isInvalid || undefined,
+    "aria-describedby": `${id}-fault ${id}-help`,
+  };
+  const line =
+    isInvalid && html`<small id="${id}-fault" class="fault name" role="alert">${message}</small>`;
+  return [props, line];
+}
+
+function Field({ name, label, help, warning, children }) {
+  const [props, faultLine] = useInput(name);
   return html`
     <div class="field">
-      <label for=${id}>${label}</label>
-      ${children({ id, "aria-describedby": help ? `${id}-help` : undefined })}
-      ${help && html`<small id="${id}-help">${help}</small>`}
+      <label for=${props.id}>${label}</label>
+      ${children(props)}
+      ${faultLine || (warning && html`<small class="doubt name" role="status">${warning}</small>`)}
+      ${help && html`<small id="${props.id}-help">${help}</small>`}
     </div>`;
 }
 
-export const TextField = ({ label, help, onChange, tag = "input", ...rest }) => html`
-  <${Field} label=${label} help=${help}>
-    ${(ids) => html`<${tag} spellcheck=${false} autocomplete="off" autocapitalize="off"
-      onInput=${(event) => onChange(event.target.value)} ...${ids} ...${rest} />`}
+export const TextField = ({
+  name,
+  label,
+  help,
+  warning,
+  value = "",
+  onChange,
+  tag = "input",
+  ...rest
+}) => html`
+  <${Field} ...${{ name, label, help, warning }}>
+    ${(
+      props,
+    ) => html`<${tag} spellcheck=${false} autocomplete="off" autocapitalize="off" value=${value}
+      onInput=${(event) => onChange(event.target.value)} ...${props} ...${rest} />`}
   <//>`;
+
+export const FileField = ({ name, label, ...rest }) => html`
+  <${Field} name=${name} label=${label}>${(props) => html`<input type="file" ...${props} ...${rest} />`}<//>`;
 
 /** An option is a value, or a value and its title. */
 export const Select = ({ options, onChange, ...rest }) => html`
@@ -46,22 +69,23 @@ export const Select = ({ options, onChange, ...rest }) => html`
     ${options
       .map((option) => [option].flat())
       .map(
-        ([value, title = value]) => html`
+        ([value, title = visible(value)]) => html`
       <option key=${value} value=${value}>${title}</option>`,
       )}
   </select>`;
 
-export const SelectField = ({ label, help, ...rest }) => html`
-  <${Field} label=${label} help=${help}>${(ids) => html`<${Select} ...${ids} ...${rest} />`}<//>`;
+export const SelectField = ({ name, label, help, ...rest }) => html`
+  <${Field} ...${{ name, label, help }}>${(props) => html`<${Select} ...${props} ...${rest} />`}<//>`;
 
-export function CheckField({ label, help, value, onChange, ...rest }) {
-  const id = useId();
+export function CheckField({ name, label, help, value, onChange, ...rest }) {
+  const [props, faultLine] = useInput(name);
   return html`
     <div class="check">
-      <input type="checkbox" id=${id} checked=${value} aria-describedby=${help && `${id}-help`}
-        onChange=${(event) => onChange(event.target.checked)} ...${rest} />
-      <label for=${id}>${label}</label>
-      ${help && html`<small id="${id}-help">${help}</small>`}
+      <input type="checkbox" checked=${value} onChange=${(event) => onChange(event.target.checked)}
+        ...${props} ...${rest} />
+      <label for=${props.id}>${label}</label>
+      ${faultLine}
+      ${help && html`<small id="${props.id}-help">${help}</small>`}
     </div>`;
 }
 
@@ -69,13 +93,17 @@ export function VhostField({ value, onChange, ...rest }) {
   const names = useVhostNames();
   useLayoutEffect(() => {
     if (!value && names?.length) onChange(usualVhost(names));
-  }, [names]);
-  return html`<${SelectField} required label=${t("Virtual host")} value=${value}
+  }, [names, value]);
+  return html`<${SelectField} required label=${t("Virtual host")} value=${value} data-kind="vhost"
     options=${names ?? (value ? [value] : [])} onChange=${onChange} ...${rest} />`;
 }
 
-/** Suggests the names in one of the API's lists that hold what has been typed. */
-export function NameField({ source, ...rest }) {
+const strayCharacters = (name = "") =>
+  visible(name) !== name &&
+  t("Stray spaces or invisible characters are part of this name: “{name}”.", { name });
+
+/** The name of a `kind` of object. It suggests those in the API's list `source`, if there is one. */
+export function NameField({ source, kind, warning, ...rest }) {
   const id = useId();
   const search = useSettled(rest.value);
   const { data } = useApi(
@@ -84,8 +112,12 @@ export function NameField({ source, ...rest }) {
     { every: 0 },
   );
   return html`
-    <${TextField} list=${id} ...${rest} />
-    <datalist id=${id}>
-      ${data?.items.map(({ name }) => name && html`<option value=${name} />`)}
-    </datalist>`;
+    <${TextField} list=${source ? id : undefined} data-kind=${kind}
+      warning=${warning || strayCharacters(rest.value)} ...${rest} />
+    ${
+      source &&
+      html`<datalist id=${id}>
+        ${data?.items.map(({ name }) => name && html`<option value=${name} label=${visible(name)} />`)}
+      </datalist>`
+    }`;
 }

@@ -2,9 +2,10 @@
 import { t } from "../lib/i18n.js";
 import { parseJson, toJson } from "../lib/json.js";
 import { findArgument } from "../lib/known-arguments.js";
+import { fieldError } from "../lib/refusals.js";
 import { html, useLayoutEffect, useRef } from "../lib/ui.js";
 import { IconButton } from "./basics.js";
-import { Select } from "./fields.js";
+import { Select, useInput } from "./fields.js";
 import { inPlainUnits } from "./values.js";
 
 const OTHER = "?";
@@ -29,18 +30,29 @@ export function newRow(name, known, value) {
 }
 
 export const toRows = (table, known) =>
-  Object.entries(table).map(([name, value]) => newRow(name, known, value));
+  Object.entries(table).map(([name, value]) => ({ ...newRow(name, known, value), id: `=${name}` }));
 
-export function toTable(rows) {
+/** The table that the rows in one field of a form stand for. */
+export function toTable(form, name) {
   const table = new Map();
-  for (const row of rows) {
-    if (table.has(row.name)) throw new Error(t("“{name}” is given twice.", row));
-    table.set(row.name, valueOf(row));
+  for (const row of form[name]) {
+    const field = `${name}.${row.name}`;
+    if (table.has(row.name)) throw fieldError(field, t("“{name}” is given twice.", row));
+    table.set(row.name, valueOf(row, field));
   }
   return Object.fromEntries(table);
 }
 
-function valueOf({ name, kind, text }) {
+/** The table, or null while a row is not valid. */
+export function draftTable(form, name) {
+  try {
+    return toTable(form, name);
+  } catch {
+    return null;
+  }
+}
+
+function valueOf({ kind, text }, field) {
   if (kind === "text" || kind === "choice") return text;
   const isNumeric = kind === "number" || WHOLE_KINDS.includes(kind);
   try {
@@ -49,25 +61,26 @@ function valueOf({ name, kind, text }) {
   } catch {
     // It is reported below.
   }
-  throw new Error(
-    isNumeric ? t("“{name}” must be a number.", { name }) : t("“{name}” must be JSON.", { name }),
-  );
+  throw fieldError(field, isNumeric ? t("It must be a number.") : t("This is not valid JSON."));
 }
 
-function ValueInput({ row: { name, about, kind, text }, onChange }) {
+function ValueInput({ row: { name, about, kind, text }, onChange, ...rest }) {
   const label = about ? name : t("Value");
   const choices = kind === "boolean" ? ["true", "false"] : about?.choices;
   if (choices) {
-    return html`<${Select} aria-label=${label} value=${text} options=${choices} onChange=${onChange} />`;
+    return html`<${Select} aria-label=${label} value=${text} onChange=${onChange}
+      options=${[...new Set([...choices, text])]} ...${rest} />`;
   }
   return html`<input aria-label=${label} value=${text} spellcheck=${false} autocomplete="off"
     required=${kind !== "text"} placeholder=${about ? UNITS[kind] : label}
     inputmode=${WHOLE_KINDS.includes(kind) ? "numeric" : undefined}
-    onInput=${(event) => onChange(event.target.value)} />`;
+    onInput=${(event) => onChange(event.target.value)} ...${rest} />`;
 }
 
-function Row({ row, onChange, onRemove }) {
+function Row({ table, row, onChange, onRemove }) {
   const { about, name, kind, text } = row;
+  const [valueProps, valueFault] = useInput(`${table}.${name}`);
+  const [keyProps, keyFault] = useInput();
   const plain = inPlainUnits(kind, Number(text));
   const retype = (chosen) => onChange({ kind: chosen, text: chosen === "boolean" ? "true" : text });
   return html`
@@ -77,18 +90,20 @@ function Row({ row, onChange, onRemove }) {
           ? html`<code class="name">${name}</code>`
           : html`
         <div class="own">
-          <input required aria-label=${t("Key")} placeholder=${t("Key")} value=${name}
+          <input required aria-label=${t("Key")} placeholder=${t("Key")} value=${name} ...${keyProps}
             spellcheck=${false} onInput=${(event) => onChange({ name: event.target.value })} />
           <${Select} aria-label=${t("Type")} value=${kind} options=${KINDS} onChange=${retype} />
         </div>`
       }
-      <${ValueInput} row=${row} onChange=${(typed) => onChange({ text: typed })} />
+      <${ValueInput} row=${row} onChange=${(typed) => onChange({ text: typed })} ...${valueProps} />
       <${IconButton} icon="close" label=${t("Remove {name}", { name })} onClick=${onRemove} />
-      ${about && html`<small>${plain && html`<b>${plain}</b> · `}${about.help}</small>`}
+      ${keyFault || valueFault}
+      ${about && html`<small id="${valueProps.id}-help">${plain && html`<b>${plain}</b> · `}${about.help}</small>`}
     </div>`;
 }
 
-export function TableEditor({ label, addLabel, known, value: rows, onChange }) {
+export function TableEditor({ name: table, label, addLabel, known, value: rows, onChange }) {
+  const [props, faultLine] = useInput(table);
   const element = useRef();
   const choice = useRef();
   const wantsFocus = useRef(false);
@@ -119,10 +134,10 @@ export function TableEditor({ label, addLabel, known, value: rows, onChange }) {
     <fieldset class="editor" ref=${element}>
       <legend>${label}</legend>
       ${rows.map(
-        (row) => html`<${Row} key=${row.id} row=${row}
+        (row) => html`<${Row} key=${row.id} table=${table} row=${row}
         onChange=${(changes) => edit(row, changes)} onRemove=${() => remove(row)} />`,
       )}
-      <select ref=${choice} aria-label=${addLabel} onChange=${add} onKeyDown=${openList}>
+      <select ref=${choice} aria-label=${addLabel} onChange=${add} onKeyDown=${openList} ...${props}>
         <option value="">${addLabel}…</option>
         ${known.map(
           ([title, group]) => html`
@@ -135,5 +150,6 @@ export function TableEditor({ label, addLabel, known, value: rows, onChange }) {
         )}
         <option value=${OTHER}>${t("Other…")}</option>
       </select>
+      ${faultLine}
     </fieldset>`;
 }

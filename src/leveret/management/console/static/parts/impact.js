@@ -1,0 +1,134 @@
+// What a change would destroy, as the broker's dry run tells it.
+import { count, exchangeLabel } from "../lib/format.js";
+import { locale, t, visible } from "../lib/i18n.js";
+import { useImpact, withLosses } from "../lib/impact.js";
+import { noteText } from "../lib/notes.js";
+import { go } from "../lib/router.js";
+import { html } from "../lib/ui.js";
+import { Notice } from "./basics.js";
+import { Dialog } from "./dialog.js";
+import { CheckField } from "./fields.js";
+
+const LINES_MAX = 8;
+
+export const inWords = (items) => new Intl.ListFormat(locale).format(items);
+
+const REMOVED = {
+  queues: (values) => t("{count} {count|queue|queues}", values),
+  exchanges: (values) => t("{count} {count|exchange|exchanges}", values),
+  bindings: (values) => t("{count} {count|binding|bindings}", values),
+  policies: (values) => t("{count} {count|policy|policies}", values),
+  shovels: (values) => t("{count} {count|shovel|shovels}", values),
+  permissions: (values) => t("{count} {count|permission|permissions}", values),
+  consumers: (values) => t("{count} {count|consumer|consumers}", values),
+  connections: (values) => t("{count} {count|connection|connections}", values),
+};
+
+const NAMED = {
+  queue: (name) => t("The queue “{name}”", { name }),
+  exchange: (name) => t("The exchange “{name}”", { name: exchangeLabel(name) }),
+  node: (name) => t("The node “{name}”", { name }),
+  shovel: (name) => t("The shovel “{name}”", { name }),
+};
+
+/** A list whose rest is folded away. */
+export function Lines({ lines }) {
+  const list = (some) => html`<ul>${some.map((line) => html`<li class="name">${line}</li>`)}</ul>`;
+  const rest = lines.slice(LINES_MAX);
+  return html`
+    ${lines.length > 0 && list(lines.slice(0, LINES_MAX))}
+    ${rest.length > 0 && html`<details><summary>${t("More")}</summary>${list(rest)}</details>`}`;
+}
+
+function lossLine(loss, hasVhost) {
+  const { vhost, kind, name, messages, unacknowledged, delayed } = loss;
+  const amount = messages === null ? t("unknown") : count(messages);
+  const parts = [
+    loss.estimated ? t("about {amount}", { amount }) : amount,
+    unacknowledged > 0 && t("{count} unacknowledged", { count: unacknowledged }),
+    delayed > 0 && t("{count} delayed", { count: delayed }),
+    loss.dead_lettered && t("dead-lettered"),
+  ].filter(Boolean);
+  const details = parts.length > 1 ? ` (${parts.slice(1).join(", ")})` : "";
+  return `${hasVhost ? `${visible(vhost)} · ` : ""}${NAMED[kind](name)}: ${parts[0]}${details}`;
+}
+
+function Losses({ impact: { totals, losses }, isQuiet }) {
+  const { messages, unknown, dead_lettered: moved } = totals;
+  const sentences = [
+    messages > 0 &&
+      (unknown
+        ? t("At least {count} {count|message|messages} will be lost.", { count: messages })
+        : t("{count} {count|message|messages} will be lost.", { count: messages })),
+    unknown > 0 &&
+      t("The number of messages that would be lost in {count} {count|queue|queues} is unknown.", {
+        count: unknown,
+      }),
+    moved > 0 && t("{count} {count|message|messages} will be dead-lettered.", { count: moved }),
+  ].filter(Boolean);
+  if (!sentences.length) return !isQuiet && html`<${Notice}>${t("No message would be lost.")}<//>`;
+  const hasVhosts = losses.some(({ vhost }) => vhost !== losses[0].vhost);
+  return html`
+    <${Notice} tone="warning">
+      <b>${sentences.join(" ")}</b> ${t("This cannot be undone.")}
+      <${Lines} lines=${losses.map((loss) => lossLine(loss, hasVhosts))} />
+    <//>`;
+}
+
+function Removed({ impact: { totals, removed }, own }) {
+  const others = Object.entries(REMOVED).flatMap(([total, word]) => {
+    const amount = totals[total] - (total === own ? 1 : 0);
+    return amount > 0 ? [word({ count: amount })] : [];
+  });
+  return (
+    others.length > 0 &&
+    html`<div>
+      <p>${t("This also removes {things}.", { things: inWords(others) })}</p>
+      <${Lines} lines=${removed.map(({ kind, name }) => NAMED[kind](name))} />
+    </div>`
+  );
+}
+
+export const Notes = ({ notes }) =>
+  ["warning", "info"].map((tone) => {
+    const lines = notes.filter(({ severity }) => severity === tone).map(noteText);
+    const content = lines.length > 1 ? html`<${Lines} lines=${lines} />` : lines[0];
+    return content && html`<${Notice} tone=${tone}><div class="name">${content}</div><//>`;
+  });
+
+/**
+ * Takes the result of `useImpact`. `own` is the total that counts the object itself. If `isQuiet`,
+ * it says nothing when nothing is lost.
+ */
+export function Impact({ answer: { data, arrivals }, own, isQuiet }) {
+  return (
+    data &&
+    html`
+    <${Losses} impact=${data} isQuiet=${isQuiet} />
+    <${Removed} impact=${data} own=${own} />
+    <${Notes} notes=${data.notes} />
+    ${
+      arrivals &&
+      html`<${CheckField} label=${t("Include messages that arrive meanwhile")} ...${arrivals}
+        help=${t("For a queue that keeps growing. More may then be lost than is shown.")} />`
+    }`
+  );
+}
+
+/** Asks before `target` is deleted. `done` says that it was, and `leadsTo` is the next address. */
+export function Removal({ target, own, isQuiet, headers, done, leadsTo, ...more }) {
+  const { isReady = true, children, ...dialog } = more;
+  const answer = useImpact("DELETE", target);
+  async function remove() {
+    const impact = await answer.commit(headers);
+    if (leadsTo) go(leadsTo);
+    return withLosses(done, impact);
+  }
+  return html`
+    <${Dialog} isDangerous isReady=${isReady && Boolean(answer.data)} obstacle=${answer.error}
+      onSubmit=${remove} ...${dialog}>
+      ${!answer.data && !answer.error && html`<div class="loading" role="status">${t("Loading…")}</div>`}
+      <${Impact} answer=${answer} own=${own} isQuiet=${isQuiet} />
+      ${children}
+    <//>`;
+}
