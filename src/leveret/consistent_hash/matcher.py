@@ -20,6 +20,7 @@ from leveret.message.table import decode_value, is_integer, to_bytes
 from leveret.plugin import precondition_failed
 
 _PROPERTIES = {"correlation_id": CORRELATION_ID, "message_id": MESSAGE_ID, "timestamp": TIMESTAMP}
+_PROPERTY_FIELD = "arguments.hash-property"
 _INTEGER = re.compile(r"[+-]?[0-9]+")
 _STEPS_PER_HASH = 16
 
@@ -59,9 +60,11 @@ class ConsistentHashMatcher(Matcher):
         self._header = arguments.text("hash-header")
         name = arguments.text("hash-property")
         if name is not None and self._header is not None:
-            raise precondition_failed("hash-header and hash-property are mutually exclusive")
+            refusal = precondition_failed("hash-header and hash-property are mutually exclusive")
+            raise refusal.because("excludes_other", other="hash-header").at(_PROPERTY_FIELD)
         if name is not None and name not in _PROPERTIES:
-            raise precondition_failed(f"Unsupported property: {name}")
+            refusal = precondition_failed(f"Unsupported property: {name}").at(_PROPERTY_FIELD)
+            raise refusal.because("not_a_choice", choices=", ".join(_PROPERTIES))
         self._property = None if name is None else _PROPERTIES[name]
         self._rings = Rings()
         self._bindings: dict[bytes, _Bindings] = {}  # By destination.
@@ -120,7 +123,9 @@ def _name_of(binding: Binding) -> bytes:
 def _weight_in(key: str) -> int:
     if not _INTEGER.fullmatch(key):
         shown = f'<<"{key}">>' if key else "<<>>"
-        raise precondition_failed(f"The binding key must be an integer: {shown}")
+        refusal = precondition_failed(f"The binding key must be an integer: {shown}")
+        raise refusal.because("wrong_type", expected="integer").at("routing_key")
     if int(key) <= 0:
-        raise precondition_failed("The binding key must be greater than 0")
+        refusal = precondition_failed("The binding key must be greater than 0")
+        raise refusal.because("too_small", min=1).at("routing_key")
     return int(key)

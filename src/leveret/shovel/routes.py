@@ -30,7 +30,7 @@ class Shovel(Struct):
     blocked_status: str
     forwarded: int
     # Unlike `state`, it tells one that is connected but cannot move messages from one that can.
-    health: Health = "held_up"
+    health: Health | UnsetType = UNSET
     declared: list[str] = []  # The queues that it did not find, and has declared.
     remaining: int | UnsetType = UNSET
     reason: str | UnsetType = UNSET
@@ -103,7 +103,16 @@ def _timestamp(seconds: float) -> str:
 def _waiting_view(node: str, record: ParameterRecord) -> Shovel:
     since, reason = _timestamp(time.time()), f"node '{node}' is down or paused"
     return Shovel(
-        node, record.vhost, record.name, "dynamic", STARTING, since, "running", 0, reason=reason
+        node,
+        record.vhost,
+        record.name,
+        "dynamic",
+        STARTING,
+        since,
+        "running",
+        0,
+        health="held_up",
+        reason=reason,
     )
 
 

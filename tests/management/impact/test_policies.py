@@ -53,6 +53,15 @@ def test_a_new_policy_drops_just_what_its_dry_run_said(api, vhost, kind, definit
     assert sum(discards.values()) == expected.get("messages", 0)
 
 
+def test_dead_letters_that_push_others_out_count_as_lost(api, vhost):
+    fill(api, vhost, "q", 5)
+    fill(api, vhost, "q.dead", 0)
+    definition = {"max-length": 1, "dead-letter-exchange": "", "dead-letter-routing-key": "q.dead"}
+    for pattern, total in [("^q$", "dead_lettered"), ("^q", "messages")]:
+        shown = dry_run(api, "PUT", f"policies/{vhost}/p", policy(definition, pattern))
+        assert (totals(shown), shown["losses"][0]["estimated"]) == ({total: 4}, total == "messages")
+
+
 def test_a_queue_that_would_expire_and_a_route_that_would_go_are_named(api, vhost):
     fill(api, vhost, "q", 2)
     fill(api, vhost, "dead", 0)

@@ -54,6 +54,18 @@ def test_a_form_is_told_which_field_is_wrong(api, vhost, path, body, code, field
     assert cause(api.send("PUT", path.format(vhost), body))[:2] == (code, field)
 
 
+@pytest.mark.parametrize(
+    ("kind", "body", "field"),
+    [
+        ("headers", {"arguments": {"x-match": "some"}}, "arguments.x-match"),
+        ("x-consistent-hash", {"routing_key": "a"}, "routing_key"),
+    ],
+)
+def test_a_binding_is_told_what_its_exchange_refuses(api, vhost, kind, body, field):
+    api.put(f"exchanges/{vhost}/x", type=kind)
+    assert cause(api.send("POST", f"bindings/{vhost}/e/x/e/amq.topic", body))[1] == field
+
+
 def test_a_missing_right_and_a_missing_object_are_named(api, vhost, new_user):
     reader = new_user("management", vhost, configure="")
     wanted = {"right": "configure", "kind": "queue", "name": "q"}

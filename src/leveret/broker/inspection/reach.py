@@ -11,7 +11,10 @@ from leveret.broker.vhost import VirtualHost
 from leveret.message.message import Message, make_address
 
 _KEYS_TRIED = 32
+_BY_KEY = ("direct", "topic")
 _NO_PROPERTIES = bytes(2)
+
+Route = tuple[str, str | None]  # An exchange and a routing key. None stands for any key.
 
 
 class Reach:
@@ -20,15 +23,17 @@ class Reach:
     def __init__(self, vhost: VirtualHost, gone: Collection[Destination | Binding] = ()) -> None:
         self._vhost = vhost
         self._gone = gone
-        self._known: dict[tuple[str, str | None], list[Queue]] = {}
+        self._known: dict[Route, frozenset[Queue]] = {}
+        self._keyless: set[str] = set()  # The exchanges from which no key matters.
 
-    def queues(self, exchange: str, key: str | None) -> list[Queue]:
+    def queues(self, exchange: str, key: str | None) -> frozenset[Queue]:
         """Return those that a message with this key can reach, or with None one with any key."""
-        if (exchange, key) not in self._known:
-            self._known[exchange, key] = self._search(exchange, key)
-        return self._known[exchange, key]
+        route = exchange, None if exchange in self._keyless else key
+        if route not in self._known:
+            self._known[route] = self._search(*route)
+        return self._known[route]
 
-    def _search(self, name: str, key: str | None) -> list[Queue]:
+    def _search(self, name: str, key: str | None) -> frozenset[Queue]:
         seen: dict[Destination, None] = {}
         unvisited: list[Destination | None] = [self._vhost.exchanges.get(name)]
         while unvisited:
@@ -36,13 +41,15 @@ class Reach:
             if node is not None and node not in seen and node not in self._gone:
                 seen[node] = None
                 unvisited += self._next(node, key) if isinstance(node, Exchange) else ()
-        return [node for node in seen if isinstance(node, Queue)]
+        if not any(isinstance(node, Exchange) and node.routes_as in _BY_KEY for node in seen):
+            self._keyless.add(name)
+        return frozenset(node for node in seen if isinstance(node, Queue))
 
     def _next(self, exchange: Exchange, key: str | None) -> list[Destination | None]:
         if not exchange.name:
             return [None if key is None else self._vhost.queues.get(key)]
         bindings: Iterable[Binding] = exchange.bindings.values()
-        is_exact = key is not None and exchange.routes_as in ("direct", "topic")
+        is_exact = key is not None and exchange.routes_as in _BY_KEY
         if key is not None and is_exact:
             bindings = found = list[Binding]()
             exchange.matcher.match(key, Message(make_address("", key), _NO_PROPERTIES, b""), found)
@@ -53,15 +60,12 @@ class Reach:
         return ends
 
 
-def dead_letter_keys(queue: Queue, options: QueueOptions) -> list[str | None]:
-    """Return the routing keys that its dead letters are likely to have. None stands for any."""
-    if options.dead_letter_key is not None:
-        return [options.dead_letter_key]
-    return [None, queue.name, *(binding.key for binding in islice(queue.inbound, _KEYS_TRIED))]
-
-
-def dead_letter_targets(reach: Reach, queue: Queue, options: QueueOptions) -> set[Queue]:
-    """Return the queues that its dead letters may reach under these options."""
+def dead_letter_routes(queue: Queue, options: QueueOptions) -> list[Route]:
+    """Return the routes that its dead letters are likely to take under these options."""
     exchange = options.dead_letter_exchange
-    keys = [] if exchange is None else dead_letter_keys(queue, options)
-    return {target for key in keys for target in reach.queues(exchange or "", key)}
+    if exchange is None:
+        return []
+    if options.dead_letter_key is not None:
+        return [(exchange, options.dead_letter_key)]
+    bound = [binding.key for binding in islice(queue.inbound, _KEYS_TRIED)]
+    return [(exchange, key) for key in (None, queue.name, *bound)]

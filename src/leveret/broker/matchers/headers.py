@@ -11,7 +11,7 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from leveret.broker.binding import Binding, Matcher
-from leveret.broker.errors import precondition_failed
+from leveret.broker.errors import RefusalError, precondition_failed
 from leveret.message.lookup import headers_end, headers_start
 from leveret.message.message import Message
 from leveret.message.table import (
@@ -127,12 +127,17 @@ def _mode(value: bytes | None) -> str:
         return "all"
     mode = decode_value(value)
     if not isinstance(mode, str):
-        raise precondition_failed(
+        raise _invalid_mode(
             f"Invalid x-match field type {type_name(value)} (value {mode}); expected longstr"
         )
     if mode not in _MODES:
-        raise precondition_failed(
+        raise _invalid_mode(
             f'Invalid x-match field value <<"{mode}">>;'
             " expected all, any, all-with-x, or any-with-x"
         )
     return mode
+
+
+def _invalid_mode(detail: str) -> RefusalError:
+    refusal = precondition_failed(detail).at("arguments.x-match")
+    return refusal.because("not_a_choice", choices=", ".join(_MODES))

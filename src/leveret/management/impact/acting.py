@@ -5,9 +5,10 @@ from collections.abc import Awaitable, Callable
 from leveret.broker.queue import Queue
 from leveret.management.errors import ApiError, bad_request
 from leveret.management.handling.call import Call, whole_number
+from leveret.management.impact.census import Census
 from leveret.management.impact.report import Grown, Impact, Totals
 from leveret.management.impact.survey import Survey
-from leveret.management.views.copies import is_countable, node_of
+from leveret.management.views.copies import node_of
 from leveret.runtime.pending import Pending
 
 
@@ -46,10 +47,16 @@ def bounds_messages(call: Call) -> bool:
     return "messages" in _bounds(call)
 
 
-def act_at_home(call: Call, queue: Queue) -> None:
-    """Have the queue's node take over a bounded request, so that no message slips in between."""
-    if is_bounded(call) and not call.is_relayed and is_countable(call, queue):
-        call.require_at(node_of(call, queue))
+async def act_at_home(call: Call, queue: Queue) -> None:
+    """Have the queue's node take over a bounded request, so that no message slips in between.
+
+    One that gives no count is down, or runs a release that would ignore the bound.
+    """
+    if is_bounded(call) and not call.is_relayed and queue.remote is not None:
+        census = Census(call)
+        await census.ask([queue])
+        if census.contents(queue) is not None:
+            call.require_at(node_of(call, queue))
 
 
 def _bounds(call: Call) -> dict[str, int]:

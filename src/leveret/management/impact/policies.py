@@ -6,7 +6,7 @@ from functools import partial
 
 from leveret.broker.exchange import ALTERNATE, Exchange
 from leveret.broker.inspection.contents import Contents
-from leveret.broker.inspection.reach import Reach, dead_letter_targets
+from leveret.broker.inspection.reach import Reach, dead_letter_routes
 from leveret.broker.policies import Effect, Policies, Policy
 from leveret.broker.queue import Queue
 from leveret.broker.queue_options import DROP_HEAD, QueueOptions
@@ -65,6 +65,7 @@ class _Change:
         self._survey = survey
         self._reach = Reach(vhost)
         self._expiring: dict[Queue, int] = {}
+        self._limited: dict[frozenset[Queue], bool] = {}
 
     def examine(self, target: Queue | Exchange, effect: Effect | None) -> None:
         if isinstance(target, Queue):
@@ -72,7 +73,7 @@ class _Change:
         elif target.alternate and target.declared_alternate is None:
             name = _definition(effect).get(ALTERNATE)
             if name != target.alternate and not (name and self._reach.queues(str(name), None)):
-                note_broken_route(self._survey, target, target.alternate)
+                note_broken_route(self._survey, target)
 
     async def note_expiring(self) -> None:
         """A queue that nobody consumes is taken to be unused."""
@@ -87,23 +88,27 @@ class _Change:
 
     def _examine_queue(self, queue: Queue, new: QueueOptions) -> None:
         old = queue.options
-        targets = dead_letter_targets(self._reach, queue, new)
-        if not targets and dead_letter_targets(self._reach, queue, old):
-            name = old.dead_letter_exchange or old.dead_letter_key or ""
-            note_broken_route(self._survey, queue, name)
+        targets = self._dead_letter_targets(queue, new)
+        if not any(targets) and any(self._dead_letter_targets(queue, old)):
+            note_broken_route(self._survey, queue)
         if new.expires_ms is not None and new.expires_ms < (old.expires_ms or _NO_LIMIT):
             self._expiring[queue] = new.expires_ms
         if any(now < before for now, before in zip(_limits(new), _limits(old), strict=True)):
-            is_kept = new.dead_letter_exchange is not None and (
-                bool(targets) or new.parks or new.retries_dead_letters
-            )
-            is_unsure = any(map(self._drops_overflow, targets))
-            measure = partial(_overflow, *_limits(new), is_kept and not is_unsure, is_unsure)
+            has_place = bool(targets) and (all(targets) or new.parks or new.retries_dead_letters)
+            is_kept = has_place and not any(map(self._has_limited, targets))
+            measure = partial(_overflow, *_limits(new), is_kept, any(targets) and not is_kept)
             self._survey.measures[queue] = measure
 
-    def _drops_overflow(self, queue: Queue) -> bool:
-        options = _options_under(self.policies.effect_on(queue), queue)
-        return min(_limits(options)) < _NO_LIMIT
+    def _dead_letter_targets(self, queue: Queue, options: QueueOptions) -> list[frozenset[Queue]]:
+        """Return those of each route that its dead letters may take."""
+        return [self._reach.queues(*route) for route in dead_letter_routes(queue, options)]
+
+    def _has_limited(self, queues: frozenset[Queue]) -> bool:
+        """Whether dead letters could push messages out of one of these in turn."""
+        if queues not in self._limited:
+            options = (_options_under(self.policies.effect_on(each), each) for each in queues)
+            self._limited[queues] = any(min(_limits(each)) < _NO_LIMIT for each in options)
+        return self._limited[queues]
 
 
 def _overflow(

@@ -7,7 +7,7 @@ from leveret.broker.access.users import ADMINISTRATOR, User
 from leveret.broker.binding import Binding, Destination
 from leveret.broker.exchange import Exchange
 from leveret.broker.inspection.contents import Contents
-from leveret.broker.inspection.reach import Reach, dead_letter_keys
+from leveret.broker.inspection.reach import Reach, Route, dead_letter_routes
 from leveret.broker.queue import Queue
 from leveret.broker.vhost import BUILT_IN_EXCHANGES, VirtualHost
 from leveret.management.impact.census import Footprint, Whose, footprints
@@ -165,26 +165,24 @@ async def _survey_routes(
 ) -> None:
     before, after = Reach(vhost), Reach(vhost, gone)
 
-    def breaks(exchange: str, keys: list[str | None]) -> bool:
-        return vhost.exchanges.get(exchange) in gone or any(
-            before.queues(exchange, key) and not after.queues(exchange, key) for key in keys
-        )
+    def breaks(route: Route) -> bool:
+        is_gone = vhost.exchanges.get(route[0]) in gone
+        return is_gone or (bool(before.queues(*route)) and not after.queues(*route))
 
     everything: list[Destination] = [*vhost.exchanges.values(), *vhost.queues.values()]
     async for each in survey.call.pacer.each(everything):
         if each in gone:
             continue
-        if isinstance(each, Exchange) and each.alternate and breaks(each.alternate, [None]):
-            note_broken_route(survey, each, each.alternate)
-        elif isinstance(each, Queue):
-            target = each.options.dead_letter_exchange
-            if target is not None and breaks(target, dead_letter_keys(each, each.options)):
-                note_broken_route(survey, each, target or each.options.dead_letter_key or "")
+        if (isinstance(each, Exchange) and each.alternate and breaks((each.alternate, None))) or (
+            isinstance(each, Queue) and any(map(breaks, dead_letter_routes(each, each.options)))
+        ):
+            note_broken_route(survey, each)
 
 
-def note_broken_route(survey: Survey, source: Destination, target: str) -> None:
+def note_broken_route(survey: Survey, source: Queue | Exchange) -> None:
     survey.totals.routes += 1
     if isinstance(source, Queue):
+        target = source.options.dead_letter_exchange or source.options.dead_letter_key or ""
         survey.note("dead_letter_route_lost", queue=source.name, target=target)
     else:
-        survey.note("alternate_route_lost", exchange=source.name, target=target)
+        survey.note("alternate_route_lost", exchange=source.name, target=source.alternate or "")

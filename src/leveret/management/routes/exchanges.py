@@ -89,7 +89,7 @@ async def delete_exchange(call: Call) -> Impact | None:
     """Delete an exchange."""
     doomed, if_unused = exchange_in_path(call), call.flag("if-unused")
     if doomed.waiting_room is not None:
-        act_at_home(call, doomed.waiting_room)
+        await act_at_home(call, doomed.waiting_room)
 
     async def examine(survey: Survey) -> None:
         topology.require_may_delete_exchange(call.client(), doomed.name)

@@ -7,7 +7,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from leveret.broker.inspection.browse import DEPTH_MAX
 from leveret.broker.inspection.move import Move, ends_of_move, exchange_that_parked
-from leveret.broker.inspection.reach import Reach, dead_letter_targets
+from leveret.broker.inspection.reach import Reach, dead_letter_routes
 from leveret.broker.intake import is_atomic_move
 from leveret.broker.queue import Queue
 from leveret.management.errors import bad_request, found
@@ -129,7 +129,9 @@ def _only_expires_into(queue: Queue, origin: Queue, census: Census, reach: Reach
     contents = census.contents(origin)
     if origin.options.message_ttl_ms is None or contents is None or contents.consumers:
         return False
-    return queue in dead_letter_targets(reach, origin, origin.options)
+    return any(
+        queue in reach.queues(*route) for route in dead_letter_routes(origin, origin.options)
+    )
 
 
 async def _risks(call: Call, body: MoveRequest) -> Impact:

@@ -177,7 +177,7 @@ async def delete_queue(call: Call) -> Impact | None:
         doomed.name,
         (call.flag("if-unused"), call.flag("if-empty"), bounds_messages(call)),
     )
-    act_at_home(call, doomed)
+    await act_at_home(call, doomed)
 
     async def examine(survey: Survey) -> None:
         client = call.client()
@@ -193,7 +193,7 @@ async def delete_queue(call: Call) -> Impact | None:
 async def purge_queue(call: Call) -> Impact | None:
     """Discard a queue's ready messages."""
     name = queue_in_path(call).name
-    act_at_home(call, queue_in_path(call))
+    await act_at_home(call, queue_in_path(call))
 
     async def examine(survey: Survey) -> None:
         emptied = await call.attempt(lambda: topology.readable_queue(call.client(), name))
