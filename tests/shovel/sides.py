@@ -16,11 +16,11 @@ from tests.support.waiting import wait_until
 class Side:
     """A virtual host with the queue "q"."""
 
-    def __init__(self, broker, vhost):
+    def __init__(self, broker, vhost, api=None):
         self.broker, self.vhost = broker, vhost
         self.inside = f"amqp:///{vhost}"
         self.uri = broker.url + vhost
-        self.api = Api.of(broker)
+        self.api = api or Api.of(broker)
         self.api.put(f"vhosts/{vhost}")
         self._connect()
         self.channel.queue_declare("q", durable=True)
