@@ -9,6 +9,7 @@ from leveret.broker.inspection.diagnosis import diagnose
 from leveret.storage.limits import StorageLimits
 from tests.broker.model.client import Client, message_frames
 from tests.support.manual import TINY_STORAGE, ManualNode
+from tests.support.wire import method_frame
 
 PARKED = "leveret.parked"
 AT_LEAST_ONCE = {"x-dead-letter-strategy": "at-least-once", "x-message-ttl": 0}
@@ -261,3 +262,14 @@ def test_messages_that_expire_on_disk_are_dead_lettered_in_order(scene, pause_ms
     scene.node.host.jump(1001)
     scene.node.host.settle()
     assert scene.drain("target") == bodies
+
+
+def test_a_retry_that_is_still_on_disk_keeps_an_auto_delete_queue(scene):
+    scene.declare("q", {"x-delayed-retry-min": 5000}, auto_delete=True)
+    bodies = [b"%d" % number for number in range(50)]
+    scene.publish("q", *bodies)
+    scene.call(spec.Basic.Consume(queue="q", consumer_tag="c"))
+    methods = spec.Basic.Nack(5, multiple=True), spec.Basic.Cancel("c")
+    scene.client.send(*[method_frame(1, method) for method in methods])
+    scene.node.host.advance(5500)
+    assert scene.drain("q") == bodies[:5]

@@ -55,11 +55,13 @@ class QueueDeletions:
         """Delete a queue by auto-delete or `x-expires`. None if that is put off.
 
         A replicated queue may be in use on a node that its leader is out of touch with: consumers
-        there are not cancelled, but wait for a leader.
+        there are not cancelled, but wait for a leader. Nor does a stored queue expire while the
+        clients of such a node cannot reach it.
         """
         if queue.remote is not None:
             return None
-        if queue.is_replicated and not self._is_in_touch():
+        may_be_wanted = queue.is_replicated or (queue.stored and not queue.auto_delete)
+        if may_be_wanted and not self._is_in_touch():
             self._try_later(queue, was_in_touch=False)
             return None
         is_first = queue.doom is None
