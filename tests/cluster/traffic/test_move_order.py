@@ -1,10 +1,11 @@
-"""The order of dead letters that a queue on another node refuses."""
+"""Dead letters reach a queue on another node once each, and in order."""
 
 import pytest
 
-from tests.cluster.clients import dead_letters_to, durable
+from tests.cluster.clients import api_of, dead_letters_to, durable
+from tests.cluster.copies import wait_until_in_sync
 from tests.cluster.harness import Cluster
-from tests.support.messaging import QUORUM, drain
+from tests.support.messaging import QUORUM, Inbox, drain, wait_on
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.leveret_only
@@ -13,9 +14,14 @@ AT_LEAST_ONCE = {"x-dead-letter-strategy": "at-least-once", "x-message-ttl": 0}
 
 
 @pytest.fixture(scope="module")
-def nodes(tmp_path_factory):
+def cluster(tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("cluster"), size=2) as cluster:
-        yield cluster.nodes
+        yield cluster
+
+
+@pytest.fixture
+def nodes(cluster):
+    return cluster.nodes
 
 
 @pytest.mark.parametrize("kind", [{}, QUORUM], ids=["classic", "quorum"])
@@ -27,3 +33,22 @@ def test_a_small_letter_does_not_overtake_a_large_one_that_did_not_fit(nodes, on
     received = []
     wait_until(lambda: received.extend(drain(channel, target)) or len(received) >= 3)
     assert received == bodies
+
+
+@pytest.mark.parametrize("order", ["promote", "drain"])
+def test_a_hand_over_repeats_no_dead_letter(cluster, nodes, on, order):
+    target = durable(on(nodes[1]))
+    source = durable(on(nodes[0]), QUORUM | dead_letters_to(target) | {"x-message-ttl": 1})
+    wait_until_in_sync(cluster, copies=2)
+    flood = on.flood(nodes[1], source)
+    for old, new in [nodes, nodes[::-1]] * 3:
+        flood.wait_for(flood.confirmed)
+        if order == "promote":
+            api_of(old).post(f"queues/%2F/{source}/promote", node=new.name)
+        else:
+            api_of(old).post(f"nodes/{old.name}/drain")
+            api_of(old).post(f"nodes/{old.name}/revive")
+    flood.stop()
+    inbox = Inbox(on(nodes[1]), target, auto_ack=True)
+    wait_on(inbox.channel, lambda: b"%d" % flood.sent in inbox.bodies)
+    flood.assert_kept_in(inbox.bodies)

@@ -42,6 +42,7 @@ _FANOUTS_MAX: Final = 1 << 16
 _RETRY_MS: Final = 200
 _RETRIES_PER_MS: Final = 20
 _ANSWER_AWAITED_MS: Final = 5000  # By a source that is being deleted.
+_HAND_OVER_WAIT_MS: Final = 1000
 _WORK_PER_MESSAGE: Final = 4
 _PARKING_ID: Final = 0  # Whichever queue has that name.
 # Stored as an entry's count of deliveries: the target may take the message for a duplicate.
@@ -60,6 +61,7 @@ class Courier:
         self.size: i64 = sum([target.lane.ready_bytes for target in self._awake])
         self._sent_weight: i64 = 0
         self._fanouts: i64 = 0
+        self._paused_until_ms: i64 = 0  # For a hand-over, which may not come.
         self._pause = Pause(queue)
         self._timer = Timer(queue.scheduler, self.retry_now)
         queue.mark_changed()
@@ -93,6 +95,16 @@ class Courier:
         for target in self._targets.by_id.values():
             self._wake(target)
 
+    def prepare_hand_over(self) -> bool:
+        """Stop sending for a while, and return whether the queue can change its leader now.
+
+        The next leader would repeat what awaits an answer. That is waited for only briefly.
+        """
+        now_ms = self._queue.scheduler.now_ms
+        if now_ms >= self._paused_until_ms:
+            self._paused_until_ms = now_ms + 2 * _HAND_OVER_WAIT_MS
+        return not self._sent_weight or now_ms >= self._paused_until_ms - _HAND_OVER_WAIT_MS
+
     def run(self, work_max: i64) -> i64:
         """Settle what the targets have answered, and send what may go. Returns the work done."""
         work: i64 = 0
@@ -103,7 +115,9 @@ class Courier:
             if not self._targets.has(target):  # Its lane may be another target's by now.
                 continue
             work += self._take_answers(target)
-            if target not in self._sleeping:
+            if self._queue.scheduler.now_ms < self._paused_until_ms:
+                self._timer.set_by(self._paused_until_ms)
+            elif target not in self._sleeping:
                 work += self._send_ready(target, work_max - work)
             self._await_answer(target)
         if self._targets.is_prune_due() or (not self.count and self._targets.by_id):

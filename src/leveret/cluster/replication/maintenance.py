@@ -153,7 +153,7 @@ class Maintenance:
         leader = post.replica.leader
         assert leader is not None
         able = [node for node in post.replica.group.nodes if leader.can_hand_over_to(node)]
-        if able and leader.is_serving:
+        if able and leader.is_serving and _prepare_hand_over(post.queue):
             leader.hand_over(able[post.queue.id % len(able)])
         return bool(able)
 
@@ -238,6 +238,9 @@ class Maintenance:
     async def _on_hand_over(self, peer: Peer | None, order: _Order) -> None:
         post, leader = await self._leading(order)
         if order.node != self._members.name:
+            while not _prepare_hand_over(post.queue):
+                await asyncio.sleep(_POLL_SECONDS)
+                post, leader = await self._leading(order)
             if not leader.can_hand_over_to(order.node):
                 raise precondition_failed(f"node '{order.node}' has no copy that is in sync")
             leader.hand_over(order.node)
@@ -283,3 +286,7 @@ class Maintenance:
             replication.swap(queue, wider, entry.mod_revision, do_nothing)
             await self._until(lambda: own in self.group_of(queue).nodes)
         return replication.posts[queue_id]
+
+
+def _prepare_hand_over(queue: Queue) -> bool:
+    return queue.courier is None or queue.courier.prepare_hand_over()
