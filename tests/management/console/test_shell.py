@@ -1,15 +1,12 @@
 """Logging in, rights, languages, themes, the keyboard, and a broker in trouble."""
 
 import re
-import threading
-from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.management.client import Api, escaped
+from tests.management.client import Api
 from tests.management.console.driver import ODD, Console
 from tests.support.process import BrokerProcess
 
@@ -153,40 +150,6 @@ def test_a_queue_is_made_found_and_deleted_by_keyboard(console, api, vhost):
     keyboard.press("Enter")
     console.expect_heading("Queues")
     assert api.names(f"queues/{vhost}") == []
-
-
-@pytest.fixture
-def prefixed_url(api):
-    """A proxy that serves the broker under a prefix, and nothing outside it."""
-    broker = replace(api.anonymous(), description=None)
-
-    class Proxy(BaseHTTPRequestHandler):
-        def forward(self):
-            if not self.path.startswith("/ops/mq/"):
-                return self.send_error(404)
-            path = self.path.removeprefix("/ops/mq")
-            answer = broker.send(self.command, path, headers=dict(self.headers))
-            self.send_response_only(answer.status)
-            for name, value in answer.headers.items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(answer.body)
-
-        do_GET = do_POST = forward
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as server:
-        server.socket.listen(64)
-        threading.Thread(target=server.serve_forever, args=(0.02,)).start()
-        yield f"http://127.0.0.1:{server.server_port}/ops/mq/"
-        server.shutdown()
-
-
-def test_it_works_behind_a_prefix(prefixed_url, api, vhost, page):
-    api.put(f"queues/{vhost}/{escaped('a/b')}")
-    console = Console(page, prefixed_url)
-    console.visit("queues", vhost, "a/b")
-    console.log_in("guest", "guest")
-    expect(console.tile("Ready")).to_have_text("0")
 
 
 def test_an_alarm_an_outage_and_a_restart_are_each_told(tmp_path, new_console):

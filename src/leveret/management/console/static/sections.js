@@ -27,6 +27,8 @@ const inVhost = (All, One) => (vhost, name, tab) =>
 
 const section = (name, title, view, more) => ({ name, title, view, ...more });
 const isScoped = true;
+// Monitoring sees the clients of every virtual host, and the rest only where it may enter.
+const OF_CLIENTS = { isScoped, showsAllHosts: true };
 const administers = (user) => user.administers;
 
 export const SECTIONS = [
@@ -49,8 +51,8 @@ export const SECTIONS = [
   [
     t("Clients"),
     [
-      section("connections", t("Connections"), named(Connections, Connection), { isScoped }),
-      section("channels", t("Channels"), named(Channels, Channel), { isScoped }),
+      section("connections", t("Connections"), named(Connections, Connection), OF_CLIENTS),
+      section("channels", t("Channels"), named(Channels, Channel), OF_CLIENTS),
       section("consumers", t("Consumers"), tabbed(Consumers), { isScoped }),
     ],
   ],

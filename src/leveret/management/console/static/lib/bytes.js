@@ -6,11 +6,13 @@ export const utf8 = (text) => new TextEncoder().encode(text);
 
 export const toBase64 = (text) => btoa(String.fromCharCode(...utf8(text)));
 
-export function bytesOf({ payload, payload_encoding }) {
-  if (payload_encoding === "string") return utf8(payload);
-  const characters = atob(payload);
+export function fromBase64(text) {
+  const characters = atob(text);
   return new Uint8Array(characters.length).map((_, at) => characters.charCodeAt(at));
 }
+
+export const bytesOf = ({ payload, payload_encoding }) =>
+  payload_encoding === "string" ? utf8(payload) : fromBase64(payload);
 
 const hex = (number, digits) => number.toString(16).padStart(digits, "0");
 

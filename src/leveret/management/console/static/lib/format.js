@@ -1,18 +1,25 @@
 // Figures as people read them.
-import { locale, t } from "./i18n.js";
+import { locale, t, visible } from "./i18n.js";
 
 const numbers = (options) => new Intl.NumberFormat(locale, options).format;
 const whole = numbers({ maximumFractionDigits: 0 });
 const tenths = numbers({ maximumFractionDigits: 1 });
-const moments = new Intl.DateTimeFormat(locale, { dateStyle: "medium", timeStyle: "medium" });
+const moments = new Intl.DateTimeFormat(locale, { dateStyle: "medium", timeStyle: "long" });
 
 const BYTE_UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
 const TIME_UNITS = { day: 86_400_000, hour: 3_600_000, minute: 60_000, second: 1000 };
 
-export const count = (value) => whole(value ?? 0);
+// The API gives null for a figure that it cannot know, such as that of a queue that is down.
+const orUnknown = (format) => (value) => (value === null ? t("Unknown") : format(value ?? 0));
+
+export const count = orUnknown(whole);
+/** A sum that leaves out the messages of `unknown` queues. */
+export const atLeast = (sum, unknown) =>
+  unknown ? (sum ? `≥ ${whole(sum)}` : count(null)) : whole(sum);
 export const compact = numbers({ notation: "compact", maximumSignificantDigits: 3 });
-export const rate = (value) =>
-  t("{amount}/s", { amount: (Math.abs(value) < 100 ? tenths : whole)(value ?? 0) });
+export const rate = orUnknown((value) =>
+  t("{amount}/s", { amount: (Math.abs(value) < 100 ? tenths : whole)(value) }),
+);
 export const byteRate = (value) => t("{amount}/s", { amount: bytes(value) });
 export const clock = new Intl.DateTimeFormat(locale, { timeStyle: "medium", hourCycle: "h23" })
   .format;
@@ -22,11 +29,11 @@ export function moment(ms) {
   return Number.isNaN(date.getTime()) ? String(ms) : moments.format(date);
 }
 
-export function bytes(value) {
-  const size = Number(value ?? 0);
+export const bytes = orUnknown((value) => {
+  const size = Number(value);
   const power = Math.min(Math.floor(Math.log2(Math.max(size, 1)) / 10), BYTE_UNITS.length - 1);
   return `${(power ? tenths : whole)(size / 1024 ** power)} ${BYTE_UNITS[power]}`;
-}
+});
 
 /** In its two largest units. */
 export function duration(value) {
@@ -45,4 +52,4 @@ export function duration(value) {
 
 export const roughDuration = (ms) => duration(Math.max(Math.round(ms / 1000), 1) * 1000);
 export const yesOrNo = (flag) => (flag ? t("Yes") : t("No"));
-export const exchangeLabel = (name) => name || t("(default)");
+export const exchangeLabel = (name) => (name ? visible(name) : t("(default)"));

@@ -9,6 +9,8 @@ const INTERVAL_MS = 2000;
 const PATIENCE_MS = 30_000;
 // After a slow answer it waits this many times as long, so that watching never loads the broker.
 const REST_FACTOR = 10;
+// Unless asked for null, these give 0 for the figures of a queue that is down.
+const COUNTS_MESSAGES = /^(queues|exchanges|map)\b/;
 
 export const isPaused = new Store(false);
 const isHidden = new Store(document.hidden);
@@ -17,10 +19,12 @@ document.addEventListener("visibilitychange", () => isHidden.set(document.hidden
 /**
  * Gives `{data, error, isStale}`. While another query of the same target is on its way, or the
  * broker is away, the earlier data stays. With no target it asks nothing; with `every: 0`, once.
+ * A change of `again` makes it ask at once, even while updates are paused.
  */
-export function useApi(target, query, { every = INTERVAL_MS, body } = {}) {
+export function useApi(target, given, { every = INTERVAL_MS, body, again } = {}) {
+  const query = COUNTS_MESSAGES.test(target) ? { ...given, unknown: "null" } : given;
   const [answer, setAnswer] = useState({});
-  const request = `${target}${queryString(query)} ${toJson(body)}`;
+  const request = `${target}${queryString(query)} ${toJson(body)} ${again}`;
   const isResting = [useStore(isPaused), useStore(isHidden)].some(Boolean);
   const repeats = every > 0 && !isResting;
 

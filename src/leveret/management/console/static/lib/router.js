@@ -1,4 +1,5 @@
 // A view's address is in the fragment, so the server has one page, under whatever prefix.
+import { noteArrival } from "./position.js";
 import { Store, useStore } from "./store.js";
 
 export function queryString(query = {}) {
@@ -9,7 +10,7 @@ export function queryString(query = {}) {
 export const href = (segments, query) =>
   `#/${segments.map(encodeURIComponent).join("/")}${queryString(query)}`;
 
-function read() {
+function parse() {
   const [, path, query] = location.hash.match(/^#?\/?([^?]*)\??(.*)$/s);
   try {
     const segments = path.replace(/\/$/, "").split("/").map(decodeURIComponent);
@@ -18,6 +19,9 @@ function read() {
     return { segments: [path], query: {} };
   }
 }
+
+// `entry` tells one entry of the history from another.
+const read = () => ({ ...parse(), entry: noteArrival() });
 
 const route = new Store(read());
 addEventListener("hashchange", () => route.set(read()));
@@ -32,6 +36,6 @@ export function go(address) {
 /** Changes how the view is searched, sorted or paged, and adds nothing to the history. */
 export function setQuery(changes) {
   const { segments, query } = route.value;
-  history.replaceState(null, "", href(segments, { ...query, ...changes }));
+  history.replaceState(history.state, "", href(segments, { ...query, ...changes }));
   route.set(read());
 }

@@ -5,19 +5,41 @@ import { t } from "../lib/i18n.js";
 import { href } from "../lib/router.js";
 import { classes, html, useLayoutEffect, useMemo, useRef } from "../lib/ui.js";
 import { Icon } from "../parts/icon.js";
-import { COLUMN_GAP, layOut, NODE_HEIGHT, NODE_WIDTH } from "./layout.js";
+import { sharedLabel } from "./labels.js";
+import { layOut, NODE_HEIGHT, NODE_WIDTH } from "./layout.js";
 
-const LABEL_LENGTH_MAX = 15;
+const GAP_MIN = 116; // Between columns, where the labels stand.
+const LETTER_WIDTH = 7;
 const BACKWARD_SHIFT = 12; // Keeps a line back apart from a line forth between the same boxes.
 const ZOOM_MIN = 0.7;
 
-function Line({ route: { edge, slots, isBackward } }) {
+/** Lays the graph out with room between its columns for the longest label. */
+function arrange(graph) {
+  const bySource = Map.groupBy(graph.edges, (edge) => edge.from);
+  const byEnd = Map.groupBy(layOut(graph, GAP_MIN).routes, endOf);
+  const labels = new Map(
+    [...byEnd].map(([end, routes]) => [
+      end,
+      sharedLabel(
+        routes.map(({ edge }) => edge),
+        bySource,
+      ),
+    ]),
+  );
+  const longest = Math.max(0, ...[...labels.values()].map((label) => label?.text.length ?? 0));
+  const gap = Math.max(GAP_MIN, (longest + 2) * LETTER_WIDTH);
+  return { ...layOut(graph, gap), labels, gap };
+}
+
+const endOf = ({ edge, isBackward }) => (isBackward ? edge.id : edge.to);
+
+function Line({ route: { edge, slots, isBackward }, gap }) {
   const y = (slot) => slot.y + (isBackward && slot.height === NODE_HEIGHT ? BACKWARD_SHIFT : 0);
   const [first, ...rest] = slots;
   const last = slots.at(-1);
   const start = `M${first.x + NODE_WIDTH} ${y(first)}`;
   const curves = rest.map((slot, index) => {
-    const [bend, level] = [slot.x - COLUMN_GAP * 0.7, slot.x - COLUMN_GAP * 0.35];
+    const [bend, level] = [slot.x - gap + GAP_MIN * 0.3, slot.x - gap + GAP_MIN * 0.65];
     const end = slot.x + (slot === last ? 0 : NODE_WIDTH);
     return `C${bend} ${y(slots[index])} ${bend} ${y(slot)} ${level} ${y(slot)}H${end}`;
   });
@@ -28,33 +50,25 @@ function Line({ route: { edge, slots, isBackward } }) {
     </g>`;
 }
 
-/** All the lines that end at one box share a label there, which names the lit keys if any are. */
-function Label({ routes }) {
-  const edges = routes.map((route) => route.edge);
-  const lit = edges.flatMap((edge) => [...edge.lit]);
-  const all = [...new Set(edges.flatMap((edge) => [...edge.labels]))].filter(Boolean);
-  const shown = lit.length ? lit.filter(Boolean) : all;
-  if (!shown.length) return null;
-  const more = shown.length > 1 ? ` +${shown.length - 1}` : "";
-  const [letters, room] = [[...shown[0]], LABEL_LENGTH_MAX - more.length];
-  const text = letters.length > room ? `${letters.slice(0, room - 1).join("")}…` : shown[0];
-  const [{ slots, isBackward }] = routes;
+function Label({ label: { text, title, isLit }, route: { slots, isBackward } }) {
   const end = slots.at(-1);
   return html`
-    <text class=${classes(lit.length && "lit")} x=${end.x - 9} y=${end.y + (isBackward ? 26 : -6)}>
-      ${text + more}<title>${all.join("\n")}</title>
+    <text class=${classes(isLit && "lit")} x=${end.x - 9} y=${end.y + (isBackward ? 26 : -6)}>
+      ${text}<title>${title}</title>
     </text>`;
 }
 
+function aboutOf({ kind, type, messages, consumers, internal }) {
+  if (kind !== "queue" || !type) return internal ? `${type} · ${t("Internal")}` : type;
+  if (messages === null) return t("Out of reach");
+  return t("{ready} ready · {count} {count|consumer|consumers}", {
+    ready: compact(messages),
+    count: consumers,
+  });
+}
+
 function Box({ vhost, node, place }) {
-  const { kind, name, type, messages, consumers } = node;
-  const about =
-    kind === "queue" && type
-      ? t("{ready} ready · {count} {count|consumer|consumers}", {
-          ready: compact(messages),
-          count: consumers,
-        })
-      : type;
+  const { kind, name } = node;
   const style = {
     left: `${place.x}px`,
     top: `${place.y - NODE_HEIGHT / 2}px`,
@@ -65,14 +79,14 @@ function Box({ vhost, node, place }) {
     <a class=${classes("node", kind, node.isLit && "lit")} style=${style} title=${name}
       href=${href([`${kind}s`, vhost, exchangeInPath(name)])}>
       <${Icon} name="${kind}s" />
-      <span><b>${exchangeLabel(name)}</b><small>${about}</small></span>
+      <span><b>${exchangeLabel(name)}</b><small>${aboutOf(node)}</small></span>
     </a>`;
 }
 
 export function Drawing({ vhost, graph, probeKey }) {
-  const { places, routes, width, height } = useMemo(() => layOut(graph), [graph]);
+  const { places, routes, labels, gap, width, height } = useMemo(() => arrange(graph), [graph]);
   const frame = useRef();
-  const byEnd = Map.groupBy(routes, ({ edge, isBackward }) => (isBackward ? edge.id : edge.to));
+  const labelled = [...Map.groupBy(routes, endOf)].filter(([end]) => labels.get(end));
   const litLast = routes.toSorted((a, b) => a.edge.lit.size - b.edge.lit.size);
   useLayoutEffect(() => {
     const holder = frame.current;
@@ -100,8 +114,8 @@ export function Drawing({ vhost, graph, probeKey }) {
     <div class=${classes("map", probeKey && "probed")} ref=${frame}>
       <div style=${{ width: `${width}px`, height: `${height}px` }}>
         <svg width=${width} height=${height} aria-hidden="true">
-          ${litLast.map((route) => html`<${Line} key=${route.edge.id} route=${route} />`)}
-          ${[...byEnd].map(([id, ending]) => html`<${Label} key=${id} routes=${ending} />`)}
+          ${litLast.map((route) => html`<${Line} key=${route.edge.id} route=${route} gap=${gap} />`)}
+          ${labelled.map(([end, [route]]) => html`<${Label} key=${end} label=${labels.get(end)} route=${route} />`)}
         </svg>
         ${[...graph.nodes].map(
           ([id, node]) => html`

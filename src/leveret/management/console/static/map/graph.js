@@ -1,5 +1,5 @@
 // The API's map, and the way that a probe would take, as one graph.
-import { t } from "../lib/i18n.js";
+import { t, visible } from "../lib/i18n.js";
 import { toJson } from "../lib/json.js";
 import { pairsText } from "../parts/values.js";
 
@@ -11,7 +11,10 @@ const nodeId = (kind, name) => `${kind}:${name}`;
 function labelOf({ via, routing_key: key, arguments: table }) {
   if (via === "alternate") return t("alternate");
   if (via === "dead_letter") return t("dead letters");
-  return [key, ...pairsText(table)].filter(Boolean).join(", ");
+  const { "x-match": match, ...headers } = table;
+  return [visible(key), ...pairsText(headers), ...pairsText(match ? { "x-match": match } : {})]
+    .filter(Boolean)
+    .join(", ");
 }
 
 /** Bindings with the same two ends share an edge. Hops that the map had no room for are added. */

@@ -3,7 +3,6 @@
 
 export const NODE_WIDTH = 184;
 export const NODE_HEIGHT = 46;
-export const COLUMN_GAP = 116;
 const SLOT_HEIGHT = 10;
 const ROW_GAP = 14;
 const MARGIN = 16;
@@ -53,7 +52,7 @@ function placeRows(columns) {
 }
 
 /** Gives each node's left and middle, and the slots that each edge runs through, left to right. */
-export function layOut({ nodes, edges }) {
+export function layOut({ nodes, edges }, gap) {
   const ids = [...nodes.keys()];
   const order = forwardOrder(ids, edges);
   const rank = new Map(order.map((id, index) => [id, index]));
@@ -67,7 +66,7 @@ export function layOut({ nodes, edges }) {
   const columnOf = columnsOf(order, spans);
   const columns = [];
   function newSlot(column, height) {
-    const slot = { column, height, x: MARGIN + column * (NODE_WIDTH + COLUMN_GAP), after: [] };
+    const slot = { column, height, x: MARGIN + column * (NODE_WIDTH + gap), after: [] };
     (columns[column] ??= []).push(slot);
     return slot;
   }
@@ -85,6 +84,6 @@ export function layOut({ nodes, edges }) {
     return { edge, isBackward, slots };
   });
   const height = placeRows(columns);
-  const width = 2 * MARGIN + columns.length * (NODE_WIDTH + COLUMN_GAP) - COLUMN_GAP;
+  const width = 2 * MARGIN + columns.length * (NODE_WIDTH + gap) - gap;
   return { places, routes, width, height };
 }

@@ -1,7 +1,9 @@
 import { NewBinding, unbind } from "../forms/binding.js";
 import { within } from "../lib/api.js";
 import { t } from "../lib/i18n.js";
+import { useRoute } from "../lib/router.js";
 import { html } from "../lib/ui.js";
+import { useHasRight } from "../lib/user.js";
 import { Badge, Empty, Page } from "../parts/basics.js";
 import { NewButton } from "../parts/dialog.js";
 import { exchangeLink, queueLink } from "../parts/links.js";
@@ -14,7 +16,7 @@ const destinationOf = ({ vhost, destination, destination_type: kind }) =>
     ? queueLink(vhost, destination)
     : html`${exchangeLink(vhost, destination)} <${Badge} tone="outline">${t("Exchange")}<//>`;
 
-export const bindingColumns = ({ hasSource, hasDestination }) => [
+const columnsOf = ({ hasSource, hasDestination }) => [
   hasSource && {
     title: t("Source"),
     sort: "source",
@@ -28,13 +30,20 @@ export const bindingColumns = ({ hasSource, hasDestination }) => [
     cell: (row) => html`<${Pairs} table=${row.arguments} />`,
     isMinor: true,
   },
-  actionsColumn((row) => [row.source && [t("Unbind…"), () => unbind(row)]]),
+  actionsColumn((row) => [row.source && row.may_unbind && [t("Unbind…"), () => unbind(row)]]),
 ];
 
-export const Bindings = () => html`
-  <${Page} title=${t("Bindings")} actions=${html`<${NewButton} form=${NewBinding}>${t("New binding")}<//>`}>
-    <${List} source=${(vhost) => within("bindings", vhost)} query=${{ explicit: true }}
-      columns=${bindingColumns({ hasSource: true, hasDestination: true })}
-      empty=${html`<${Empty} icon="bindings" title=${t("No bindings")}>
-        ${t("A binding tells an exchange where to route. The default exchange reaches every queue by its name, without one.")}<//>`} />
-  <//>`;
+export const BindingList = ({ hasSource, hasDestination, query, ...rest }) => html`
+  <${List} columns=${columnsOf({ hasSource, hasDestination })} query=${{ ...query, rights: true }} ...${rest} />`;
+
+export function Bindings() {
+  const { vhost } = useRoute().query;
+  const mayBind = [useHasRight("read", vhost), useHasRight("write", vhost)].every(Boolean);
+  return html`
+    <${Page} title=${t("Bindings")}
+      actions=${mayBind && html`<${NewButton} form=${NewBinding}>${t("New binding")}<//>`}>
+      <${BindingList} source=${(name) => within("bindings", name)} query=${{ explicit: true }} hasSource hasDestination
+        empty=${html`<${Empty} icon="bindings" title=${t("No bindings")}>
+          ${t("A binding tells an exchange where to route. The default exchange reaches every queue by its name, without one.")}<//>`} />
+    <//>`;
+}

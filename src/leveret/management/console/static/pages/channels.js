@@ -7,7 +7,7 @@ import { html } from "../lib/ui.js";
 import { Card, Empty, Facts, Features, Loaded, Page, Tiles } from "../parts/basics.js";
 import { RatesChart, useSamples } from "../parts/chart.js";
 import { channelLink, connectionLink, userLink, vhostLink } from "../parts/links.js";
-import { byName, List } from "../parts/list.js";
+import { List } from "../parts/list.js";
 import { figureColumn, NODE_COLUMN, rateColumn, VHOST_COLUMN } from "../parts/table.js";
 import { ConsumerTable, prefetchText } from "./consumers.js";
 
@@ -28,7 +28,7 @@ const COLUMNS = [
 ];
 
 export const ChannelList = ({ source, title }) => html`
-  <${List} title=${title} source=${source} columns=${COLUMNS} keyOf=${byName}
+  <${List} title=${title} source=${source} columns=${COLUMNS} showsAllHosts
     empty=${html`<${Empty} icon="channels" title=${t("No open channels")} />`} />`;
 
 export const Channels = () => html`
@@ -51,7 +51,10 @@ export function Channel({ name }) {
           <${RatesChart} stats=${channel.message_stats} />
           <${Card} title=${t("Details")}>
             <${Facts} facts=${[
-              [t("Connection"), connectionLink(channel.connection_details.name)],
+              [
+                t("Connection"),
+                connectionLink({ ...channel.connection_details, user: channel.user }),
+              ],
               [t("Virtual host"), vhostLink(channel.vhost)],
               [t("User"), userLink(channel.user)],
               [t("Prefetch of each consumer"), prefetchText(channel.prefetch_count)],

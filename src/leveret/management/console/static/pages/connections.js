@@ -1,16 +1,17 @@
-import { change, path } from "../lib/api.js";
+import { CloseConnection } from "../forms/connection.js";
+import { path } from "../lib/api.js";
 import { byteRate, bytes, duration, moment } from "../lib/format.js";
 import { t } from "../lib/i18n.js";
 import { useApi } from "../lib/polling.js";
-import { go, href } from "../lib/router.js";
+import { href } from "../lib/router.js";
 import { html } from "../lib/ui.js";
 import { useUser } from "../lib/user.js";
 import { Badge, Button, Card, Empty, Facts, Loaded, Page } from "../parts/basics.js";
 import { Chart, line, useSamples } from "../parts/chart.js";
-import { Dialog, openDialog } from "../parts/dialog.js";
+import { openDialog } from "../parts/dialog.js";
 import { connectionLink, userLink, vhostLink } from "../parts/links.js";
-import { byName, List } from "../parts/list.js";
-import { figureColumn, NODE_COLUMN, VHOST_COLUMN } from "../parts/table.js";
+import { List } from "../parts/list.js";
+import { figureColumn, NODE_COLUMN, RATE, VHOST_COLUMN } from "../parts/table.js";
 import { Values } from "../parts/values.js";
 import { ChannelList } from "./channels.js";
 
@@ -28,48 +29,28 @@ function state(connection) {
 const protocol = (row) =>
   html`${row.protocol} ${row.ssl && html`<${Badge} tone="outline">TLS<//>`}`;
 
-const naming = ({ name, user_provided_name: given }) =>
-  html`${connectionLink(name, given || name)}${given && html`<small>${name}</small>`}`;
+const naming = ({ name, user, user_provided_name: given }) =>
+  html`${connectionLink({ name, user }, given || name)}${given && html`<small>${name}</small>`}`;
 
 const COLUMNS = [
-  { title: t("Connection"), sort: "name", cell: naming },
+  { title: t("Connection"), sort: "display_name", cell: naming },
   VHOST_COLUMN,
   NODE_COLUMN,
   { title: t("User"), sort: "user", cell: (row) => userLink(row.user), isMinor: true },
   { title: t("Protocol"), sort: "protocol", cell: protocol, isMinor: true },
   { title: t("Status"), sort: "state", cell: state },
   figureColumn(t("Channels"), "channels", { isMinor: true }),
-  figureColumn(t("From client"), "recv_oct_details.rate", { format: byteRate, isMinor: true }),
-  figureColumn(t("To client"), "send_oct_details.rate", { format: byteRate, isMinor: true }),
+  figureColumn(t("From client"), "recv_oct_details.rate", { ...RATE, format: byteRate }),
+  figureColumn(t("To client"), "send_oct_details.rate", { ...RATE, format: byteRate }),
 ];
 
 export const Connections = () => html`
   <${Page} title=${t("Connections")}>
     <${List} source=${(vhost) => (vhost ? path`vhosts/${vhost}/connections` : "connections")}
-      columns=${COLUMNS} keyOf=${byName}
+      columns=${COLUMNS} showsAllHosts
       empty=${html`<${Empty} icon="connections" title=${t("No connections")}>
         ${t("Clients of every protocol appear here while they are connected.")}<//>`} />
   <//>`;
-
-function CloseConnection({ name }) {
-  const source = path`connections/${name}`;
-  const channels = useApi(`${source}/channels`, { columns: "messages_unacknowledged" });
-  const unacked = (all) => all.reduce((sum, each) => sum + each.messages_unacknowledged, 0);
-  async function close() {
-    await change("DELETE", source, undefined, {
-      headers: { "X-Reason": "Closed from the web console" },
-    });
-    go(href(["connections"]));
-    return t("The connection was closed.");
-  }
-  return html`
-    <${Dialog} isDangerous title=${t("Close this connection?")} verb=${t("Close connection")}
-      isReady=${Boolean(channels.data)} onSubmit=${close}>
-      <${Loaded} answer=${channels}>${(all) => html`
-        <p>${t("{count} unacknowledged {count|message is|messages are} requeued. Its exclusive queues are deleted, with their messages. The client may connect again.", { count: unacked(all) })}</p>`}
-      <//>
-    <//>`;
-}
 
 function Particulars({ connection }) {
   const { capabilities, ...properties } = connection.client_properties;

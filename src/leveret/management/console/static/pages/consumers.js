@@ -1,6 +1,7 @@
-import { within } from "../lib/api.js";
+import { queuePath, within } from "../lib/api.js";
 import { count } from "../lib/format.js";
 import { t } from "../lib/i18n.js";
+import { useApi } from "../lib/polling.js";
 import { html } from "../lib/ui.js";
 import { Card, Empty, Features, Page } from "../parts/basics.js";
 import { channelLink, queueLink } from "../parts/links.js";
@@ -42,22 +43,50 @@ const COLUMNS = [
   figureColumn(t("Prefetch"), "prefetch_count", { format: prefetchText, isMinor: true }),
 ];
 
+const HOLDER_COLUMNS = [
+  { title: t("Channel"), cell: (row) => channelLink(row.channel_details) },
+  {
+    title: t("Taken by"),
+    cell: ({ via, consumer_tag: tag }) =>
+      via === "get" ? code("basic.get") : html`${t("A cancelled consumer")} ${code(tag)}`,
+  },
+  figureColumn(t("Unacked"), "messages"),
+];
+
+/** The channels that hold a queue's messages, and have no consumer to show for them. */
+export function OtherHolders({ queue }) {
+  const { data = [] } = useApi(queue.messages_unacknowledged > 0 && `${queuePath(queue)}/holders`);
+  const others = data.filter(({ via }) => via !== "consumer");
+  return (
+    others.length > 0 &&
+    html`
+    <${Card} isFlush title=${t("Held without a consumer")}>
+      <p class="faint">${t("These messages return to the queue when their channel closes.")}</p>
+      <${FirstRows} columns=${HOLDER_COLUMNS} rows=${others} />
+    <//>`
+  );
+}
+
+const FirstRows = ({ columns, rows }) => html`
+  <${Table} columns=${columns} rows=${rows.slice(0, ROWS_MAX)} />
+  ${
+    rows.length > ROWS_MAX &&
+    html`
+    <footer class="pager">${t("{first}–{last} of {total}", { first: 1, last: ROWS_MAX, total: rows.length })}</footer>`
+  }`;
+
 const NoConsumers = () => html`<${Empty} icon="consumers" title=${t("No consumers")}>
   ${t("A consumer appears here while a client is subscribed to a queue.")}<//>`;
 
-export const ConsumerTable = ({ title, consumers }) => html`
-  <${Card} isFlush title=${title}>
-    ${
-      consumers.length
-        ? html`<${Table} columns=${COLUMNS} rows=${consumers.slice(0, ROWS_MAX)} />`
-        : html`<${NoConsumers} />`
-    }
-    ${
-      consumers.length > ROWS_MAX &&
-      html`
-      <footer class="pager">${t("{first}–{last} of {total}", { first: 1, last: ROWS_MAX, total: consumers.length })}</footer>`
-    }
-  <//>`;
+/** Those that hold the most come first, if there are more than are shown. */
+export function ConsumerTable({ title, consumers }) {
+  const byUnacked = (a, b) => b.messages_unacknowledged - a.messages_unacknowledged;
+  const rows = consumers.length > ROWS_MAX ? consumers.toSorted(byUnacked) : consumers;
+  return html`
+    <${Card} isFlush title=${title}>
+      ${rows.length ? html`<${FirstRows} columns=${COLUMNS} rows=${rows} />` : html`<${NoConsumers} />`}
+    <//>`;
+}
 
 export const Consumers = () => html`
   <${Page} title=${t("Consumers")}>

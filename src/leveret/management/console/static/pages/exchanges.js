@@ -6,8 +6,9 @@ import { count, exchangeLabel, yesOrNo } from "../lib/format.js";
 import { t } from "../lib/i18n.js";
 import { EXCHANGE_TYPES, exchangeArguments } from "../lib/known-arguments.js";
 import { useApi } from "../lib/polling.js";
-import { href } from "../lib/router.js";
+import { href, useRoute } from "../lib/router.js";
 import { html } from "../lib/ui.js";
+import { useHasRight, useRights } from "../lib/user.js";
 import {
   Badge,
   Button,
@@ -23,11 +24,12 @@ import { Chart, line, useSamples } from "../parts/chart.js";
 import { NewButton, openDialog } from "../parts/dialog.js";
 import { Icon } from "../parts/icon.js";
 import { exchangeLink, policyLink, vhostLink } from "../parts/links.js";
-import { byName, List } from "../parts/list.js";
+import { List } from "../parts/list.js";
 import { DelayedMessages } from "../parts/message-list.js";
+import { NoPermission, NotReadable, OutOfReach } from "../parts/obstacles.js";
 import { rateColumn, VHOST_COLUMN } from "../parts/table.js";
 import { Values } from "../parts/values.js";
-import { bindingColumns } from "./bindings.js";
+import { BindingList } from "./bindings.js";
 
 const features = (exchange) =>
   html`<${Features} titles=${[
@@ -36,6 +38,7 @@ const features = (exchange) =>
     exchange.internal && t("Internal"),
     "alternate-exchange" in exchange.arguments && t("Alternate exchange"),
     exchange.messages_delayed > 0 && t("{count} delayed", { count: exchange.messages_delayed }),
+    exchange.messages_delayed === null && t("Delayed messages out of reach"),
   ]} />`;
 
 const COLUMNS = [
@@ -47,14 +50,19 @@ const COLUMNS = [
   rateColumn(t("Out"), "publish_out"),
 ];
 
-export const Exchanges = () => html`
-  <${Page} title=${t("Exchanges")} actions=${html`<${NewButton} form=${NewExchange}>${t("New exchange")}<//>`}>
-    <${List} source=${(vhost) => within("exchanges", vhost)} columns=${COLUMNS} keyOf=${byName}
-      empty=${html`<${Empty} icon="exchanges" title=${t("No exchanges")} />`} />
-  <//>`;
+export function Exchanges() {
+  const mayDeclare = useHasRight("configure", useRoute().query.vhost);
+  return html`
+    <${Page} title=${t("Exchanges")}
+      actions=${mayDeclare && html`<${NewButton} form=${NewExchange}>${t("New exchange")}<//>`}>
+      <${List} source=${(vhost) => within("exchanges", vhost)} columns=${COLUMNS}
+        empty=${html`<${Empty} icon="exchanges" title=${t("No exchanges")} />`} />
+    <//>`;
+}
 
-function Summary({ exchange }) {
+function Summary({ exchange, rights }) {
   const { vhost, name, message_stats: stats } = exchange;
+  const mayBind = useHasRight("write", vhost) && rights.read;
   const source = exchangePath(exchange);
   const lines = [
     line(stats, "publish_in", t("In"), "blue"),
@@ -81,28 +89,36 @@ function Summary({ exchange }) {
     ${
       name &&
       html`
-      <${List} title=${t("Bindings from this exchange")} source="${source}/bindings/source"
-        columns=${bindingColumns({ hasDestination: true })}
+      <${BindingList} title=${t("Bindings from this exchange")} source="${source}/bindings/source" hasDestination
         empty=${html`<${Empty} icon="bindings" title=${t("No bindings")}>${t("Until it has one, it routes nothing.")}<//>`}
-        actions=${html`<${NewButton} tone="small" form=${NewBinding} vhost=${vhost} source=${name}>
-          ${t("New binding")}<//>`} />
-      <${List} title=${t("Bindings to this exchange")} source="${source}/bindings/destination" prefix="to_"
-        columns=${bindingColumns({ hasSource: true })}
+        actions=${
+          mayBind &&
+          html`<${NewButton} tone="small" form=${NewBinding} vhost=${vhost} source=${name}>
+          ${t("New binding")}<//>`
+        } />
+      <${BindingList} title=${t("Bindings to this exchange")} source="${source}/bindings/destination" prefix="to_" hasSource
         empty=${html`<p class="faint">${t("No other exchange routes to this one.")}</p>`} />`
     }`;
 }
 
+function Delayed({ exchange, rights }) {
+  if (!rights.read) return html`<${NotReadable} />`;
+  if (exchange.messages_delayed === null) return html`<${OutOfReach} />`;
+  return html`<${DelayedMessages} holder=${exchange} source=${exchangePath(exchange)} />`;
+}
+
 export function Exchange({ vhost, name, tab }) {
-  const source = exchangePath({ vhost, name });
-  const answer = useApi(source, useSamples("msg_rates"));
-  const exchange = answer.data;
+  const answer = useApi(exchangePath({ vhost, name }), useSamples("msg_rates"), { again: tab });
+  const rights = useRights(vhost, name);
+  const exchange = rights && answer.data;
   const publish = () => openDialog(Publish, { vhost, exchange: exchange.name });
   const actions =
     exchange &&
     html`
-    ${!exchange.internal && html`<${Button} icon="send" onClick=${publish}>${t("Publish…")}<//>`}
+    ${rights.write && !exchange.internal && html`<${Button} icon="send" onClick=${publish}>${t("Publish…")}<//>`}
     <a class="button" href=${href(["map"], { vhost, exchange: name })}><${Icon} name="map" />${t("Map")}</a>
     ${
+      rights.configure &&
       !name.startsWith("amq.") &&
       html`
       <${Button} tone="danger" onClick=${() => openDialog(DeleteExchange, { exchange })}>${t("Delete…")}<//>`
@@ -111,8 +127,10 @@ export function Exchange({ vhost, name, tab }) {
     <${Page} title=${exchangeLabel(exchange?.name ?? name)} actions=${actions}
       parent=${[href(["exchanges"], { vhost }), t("Exchanges in “{vhost}”", { vhost })]}
       summary=${exchange && html`<${Badge}>${exchange.type}<//>${features(exchange)}`}>
-      <${Loaded} answer=${answer}>${() => html`
+      <${Loaded} answer=${{ ...answer, data: exchange }}>${() => html`
+        <${NoPermission} vhost=${vhost} />
         ${
+          rights.read &&
           exchange.type === "x-delayed-message" &&
           html`
           <${Tabs} base=${["exchanges", vhost, name]} current=${tab}
@@ -121,11 +139,7 @@ export function Exchange({ vhost, name, tab }) {
               ["delayed", t("Delayed"), count(exchange.messages_delayed)],
             ]} />`
         }
-        ${
-          tab === "delayed"
-            ? html`<${DelayedMessages} holder=${exchange} source=${source} />`
-            : html`<${Summary} exchange=${exchange} />`
-        }`}
+        <${tab === "delayed" ? Delayed : Summary} exchange=${exchange} rights=${rights} />`}
       <//>
     <//>`;
 }

@@ -3,8 +3,9 @@ import { exchangeLabel } from "../lib/format.js";
 import { t } from "../lib/i18n.js";
 import { parseJson } from "../lib/json.js";
 import { useApi } from "../lib/polling.js";
+import { refusalText } from "../lib/refusals.js";
 import { href, setQuery, useRoute } from "../lib/router.js";
-import { html, useMemo } from "../lib/ui.js";
+import { html, useEffect, useMemo, useState } from "../lib/ui.js";
 import { usualVhost, useVhostNames } from "../lib/user.js";
 import { Drawing } from "../map/drawing.js";
 import { buildGraph } from "../map/graph.js";
@@ -26,20 +27,41 @@ function headersOf(text) {
   }
 }
 
+const queueLinks = (vhost, names) => html`
+  ${names.slice(0, QUEUES_NAMED).map((name, index) => html`${index ? ", " : " "}${queueLink(vhost, name)}`)}
+  ${names.length > QUEUES_NAMED && "…"}`;
+
 function Verdict({ vhost, answer: { data, error }, areHeadersValid }) {
   if (!areHeadersValid)
     return html`<${Notice} tone="warning">${t("The headers must be a JSON object.")}<//>`;
   if (error) return html`<${Notice} tone="error">${error.message}<//>`;
   if (!data)
     return html`<${Notice}>${t("Type a routing key to light up its path. Nothing is published.")}<//>`;
-  const { queues } = data;
-  if (!queues.length)
-    return html`<${Notice} tone="warning">${t("This message would reach no queue.")}<//>`;
+  const { queues, refusal, obstacles, may_publish: mayPublish } = data;
+  if (refusal) {
+    return html`<${Notice} tone="error">
+      ${t("The broker would refuse this message.")} ${refusalText(refusal)}<//>`;
+  }
+  const blocked = (code, text) => {
+    const names = obstacles.filter((each) => each.code === code).map(({ queue }) => queue);
+    return names.length > 0 && html`<p>${text}${queueLinks(vhost, names)}</p>`;
+  };
+  const reached = t("This message would reach {count} {count|queue|queues}:", {
+    count: queues.length,
+  });
+  const routed = t("This message is routed to {count} {count|queue|queues}:", {
+    count: queues.length,
+  });
   return html`
-    <${Notice} tone="good">
-      ${t("This message would reach {count} {count|queue|queues}:", { count: queues.length })}
-      ${queues.slice(0, QUEUES_NAMED).map((name, index) => html`${index ? ", " : " "}${queueLink(vhost, name)}`)}
-      ${queues.length > QUEUES_NAMED && "…"}
+    <${Notice} tone=${queues.length && !obstacles.length ? "good" : "warning"}>
+      ${
+        queues.length
+          ? html`<p>${obstacles.length ? routed : reached}${queueLinks(vhost, queues)}</p>`
+          : html`<p>${t("This message would reach no queue.")}</p>`
+      }
+      ${blocked("full", t("It would be refused by what is full:"))}
+      ${blocked("down", t("It would be refused by what is down:"))}
+      ${!mayPublish && html`<p>${t("Your own user may not publish it.")}</p>`}
     <//>`;
 }
 
@@ -55,7 +77,8 @@ function busiest({ nodes, edges }) {
 
 function Explorer({ vhost, map }) {
   const { query } = useRoute();
-  const from = query.from ?? query.exchange ?? busiest(map);
+  const [suggested] = useState(() => busiest(map));
+  const from = query.from ?? query.exchange ?? suggested;
   const exchanges = map.nodes
     .filter((node) => node.kind === "exchange")
     .map((node) => exchangeInPath(node.name));
@@ -66,14 +89,15 @@ function Explorer({ vhost, map }) {
   const headers = headersOf(query.headers);
   const isProbing = headers && Boolean(query.from || query.key || query.headers);
   const body = { routing_key: query.key ?? "", headers };
-  const answer = useApi(
-    isProbing && path`exchanges/${vhost}/${from}/explain`,
-    {},
-    { body, every: 0 },
-  );
+  const answer = useApi(isProbing && path`exchanges/${vhost}/${from}/explain`, {}, { body });
+  const probe = answer.data?.refusal ? undefined : answer.data;
+  // The address must ask the same question for another user, or after the bindings have changed.
+  useEffect(() => {
+    if (isProbing && !(query.from && query.vhost)) setQuery({ vhost, from });
+  }, [isProbing, query.from, query.vhost]);
   const graph = useMemo(
-    () => buildGraph(map, answer.data && { exchange: nameOf(from), hops: answer.data.hops }),
-    [map, answer.data],
+    () => buildGraph(map, probe && { exchange: nameOf(from), hops: probe.hops }),
+    [map, probe],
   );
   return html`
     <div class="toolbar probe">
@@ -94,7 +118,7 @@ function Explorer({ vhost, map }) {
       </div>
     </div>
     <${Verdict} vhost=${vhost} answer=${answer} areHeadersValid=${Boolean(headers)} />
-    <${Drawing} vhost=${vhost} graph=${graph} probeKey=${answer.data && answer.request} />
+    <${Drawing} vhost=${vhost} graph=${graph} probeKey=${probe && answer.request} />
     <footer class="map-legend">
       <span><i />${t("Binding")}</span>
       <span><i class="default" />${t("By name, or alternate")}</span>
@@ -107,7 +131,7 @@ export function RoutingMap() {
   const vhosts = useVhostNames();
   const vhost = query.vhost ?? usualVhost(vhosts);
   const { exchange, queue } = query;
-  const answer = useApi(vhost && path`map/${vhost}`, { exchange, queue }, { every: 5000 });
+  const answer = useApi(vhost && path`map/${vhost}`, { exchange, queue });
   const focus = queue ?? exchange;
   const nothing = html`<${Empty} icon="map" title=${t("Nothing to draw yet")}>
     ${t("Queues, exchanges and the bindings between them appear here.")}<//>`;
@@ -135,7 +159,7 @@ export function RoutingMap() {
             ? nothing
             : html`
           <${Loaded} answer=${answer}>
-            ${(map) => (map.nodes.length ? html`<${Explorer} vhost=${vhost} map=${map} />` : nothing)}
+            ${(map) => (map.nodes.length ? html`<${Explorer} key=${focus} vhost=${vhost} map=${map} />` : nothing)}
           <//>`
         }
       <//>

@@ -1,11 +1,12 @@
-import { bytes, count, roughDuration } from "../lib/format.js";
-import { findingText, t } from "../lib/i18n.js";
+import { atLeast, bytes, count, roughDuration } from "../lib/format.js";
+import { t, visible } from "../lib/i18n.js";
 import { useApi } from "../lib/polling.js";
 import { href } from "../lib/router.js";
 import { classes, html } from "../lib/ui.js";
 import { useUser } from "../lib/user.js";
 import { Badge, Badges, Card, Empty, Facts, Loaded, Notice, Page, Tiles } from "../parts/basics.js";
 import { LengthsChart, RatesChart, useSamples } from "../parts/chart.js";
+import { sentenceOf } from "../parts/diagnosis.js";
 import { Icon } from "../parts/icon.js";
 import { queueLink } from "../parts/links.js";
 import { DiscardCounts } from "./discards.js";
@@ -41,8 +42,8 @@ function Attention() {
     <li key="${vhost}/${name}" class=${finding.severity}>
       <${Icon} name=${finding.severity} />
       <div>
-        ${queueLink(vhost, name)}${vhost !== "/" && html` <span class="faint name">${vhost}</span>`}
-        <small class="name">${findingText(finding)}</small>
+        ${queueLink(vhost, name)}${vhost !== "/" && html` <span class="faint name">${visible(vhost)}</span>`}
+        <small class="name">${sentenceOf(finding)}</small>
       </div>
     </li>`;
   return html`
@@ -71,7 +72,7 @@ function Node({ node, listeners }) {
       ]
     : [];
   if (!node.running) {
-    return html`<${Badge} tone="error">${t("Down")}<//><${Facts} facts=${inCluster} />`;
+    return html`<${Facts} facts=${[[t("Status"), html`<${Badge} tone="error">${t("Down")}<//>`], ...inCluster]} />`;
   }
   const usage = (used, most) => t("{used} of {most}", { used, most });
   const [free, least] = [node.disk_free, node.disk_free_limit].map(Number);
@@ -96,14 +97,16 @@ function Node({ node, listeners }) {
     ]} />`;
 }
 
-function Nodes({ listeners }) {
-  const card = (node) => html`
+const isInTrouble = (node) =>
+  !node.running || Boolean(node.paused) || node.mem_alarm || node.disk_free_alarm;
+
+const Nodes = ({ nodes, listeners }) =>
+  nodes.map(
+    (node) => html`
     <${Card} key=${node.name} title=${t("Node {name}", node)}>
       <${Node} node=${node} listeners=${listeners} />
-    <//>`;
-  const answer = useApi("nodes", {}, { every: 5000 });
-  return html`<${Loaded} answer=${answer}>${(nodes) => nodes.map(card)}<//>`;
-}
+    <//>`,
+  );
 
 function Discarded() {
   const answer = useApi("discards", { columns: "total" });
@@ -113,26 +116,38 @@ function Discarded() {
     <//>`;
 }
 
-function Delayed() {
+function Delayed({ unknown }) {
   const vhosts = useApi("vhosts", { columns: "messages_delayed" }, { every: 5000 }).data;
   const total = vhosts?.reduce((sum, vhost) => sum + vhost.messages_delayed, 0);
-  return html`<a href=${longestQueues("messages_delayed")}>${vhosts ? count(total) : "…"}</a>`;
+  return html`<a href=${longestQueues("messages_delayed")}>${vhosts ? atLeast(total, unknown) : "…"}</a>`;
 }
 
 function Figures({ overview }) {
   const { queue_totals: totals, message_stats: stats, object_totals: objects } = overview;
   const { monitors } = useUser();
+  const nodes = useApi(monitors && "nodes", {}, { every: 5000 });
+  const troubled = nodes.data?.filter(isInTrouble) ?? [];
+  const cards = (some) => html`<${Nodes} nodes=${some} listeners=${overview.listeners} />`;
+  const unknown = totals.queues_unknown;
   const total = (name) => html`<a href=${href([name])}>${count(objects[name])}</a>`;
-  const length = (name) => html`<a href=${longestQueues(name)}>${count(totals[name])}</a>`;
+  const length = (name) =>
+    html`<a href=${longestQueues(name)}>${atLeast(totals[name], unknown)}</a>`;
   return html`
+    ${troubled.length > 0 && html`<div class="columns">${cards(troubled)}</div>`}
     <${Tiles} tiles=${[
       [t("Ready"), length("messages_ready")],
       [t("Unacknowledged"), length("messages_unacknowledged")],
-      [t("Delayed"), html`<${Delayed} />`],
+      [t("Delayed"), html`<${Delayed} unknown=${unknown} />`],
       [t("Queues"), total("queues")],
       [t("Connections"), total("connections")],
       [t("Consumers"), total("consumers")],
     ]} />
+    ${
+      unknown > 0 &&
+      html`<p class="faint">
+        ${t("These figures leave out {unknown} {unknown|queue that is|queues that are} out of reach.", { unknown })}
+      </p>`
+    }
     <div class="columns">
       <${RatesChart} stats=${stats} hasHour=${monitors} />
       <${LengthsChart} totals=${totals} hasHour=${monitors} />
@@ -140,7 +155,10 @@ function Figures({ overview }) {
     <div class="columns">
       <${Attention} />
       <div class="stack">
-        ${monitors && html`<${Nodes} listeners=${overview.listeners} />`}
+        ${
+          monitors &&
+          html`<${Loaded} answer=${nodes}>${(all) => cards(all.filter((node) => !isInTrouble(node)))}<//>`
+        }
         <${Discarded} />
       </div>
     </div>`;

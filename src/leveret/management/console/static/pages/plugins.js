@@ -1,7 +1,7 @@
 import { t } from "../lib/i18n.js";
 import { html } from "../lib/ui.js";
 import { Badge, Empty, Features, Page } from "../parts/basics.js";
-import { byName, List } from "../parts/list.js";
+import { List } from "../parts/list.js";
 import { figureColumn } from "../parts/table.js";
 
 const naming = (plugin) =>
@@ -30,6 +30,6 @@ const COLUMNS = [
 
 export const Plugins = () => html`
   <${Page} title=${t("Plugins")} summary=${t("The broker's settings say which plugins are loaded.")}>
-    <${List} source="plugins" columns=${COLUMNS} keyOf=${byName}
+    <${List} source="plugins" columns=${COLUMNS}
       empty=${html`<${Empty} icon="plugins" title=${t("No plugin is loaded")} />`} />
   <//>`;

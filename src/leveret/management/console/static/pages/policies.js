@@ -6,7 +6,7 @@ import { html } from "../lib/ui.js";
 import { useUser } from "../lib/user.js";
 import { Empty, Page, Tabs } from "../parts/basics.js";
 import { NewButton, openDialog } from "../parts/dialog.js";
-import { byName, List } from "../parts/list.js";
+import { List } from "../parts/list.js";
 import { actionsColumn, figureColumn, VHOST_COLUMN } from "../parts/table.js";
 import { code, Pairs } from "../parts/values.js";
 
@@ -47,7 +47,7 @@ export function Policies({ tab }) {
     }>
       <${Tabs} base=${["policies"]} query=${{ vhost: useRoute().query.vhost }} current=${tab}
         tabs=${[["", t("Policies")], ["operator", t("Operator policies")]]} />
-      <${List} source=${(vhost) => within(policyList(isOperators), vhost)} columns=${columns} keyOf=${byName}
+      <${List} source=${(vhost) => within(policyList(isOperators), vhost)} columns=${columns}
         empty=${html`<${Empty} icon="policies" title=${t("No policies")}>${about}<//>`} />
     <//>`;
 }

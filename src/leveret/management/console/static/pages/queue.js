@@ -1,13 +1,15 @@
 import { NewBinding } from "../forms/binding.js";
+import { MoveMessages } from "../forms/move.js";
 import { Publish } from "../forms/publish.js";
-import { DeleteQueue, MoveMessages, PurgeQueue } from "../forms/queue.js";
+import { DeleteQueue, PurgeQueue } from "../forms/queue.js";
 import { queuePath } from "../lib/api.js";
 import { bytes, count, yesOrNo } from "../lib/format.js";
 import { t } from "../lib/i18n.js";
 import { policyKeys, QUEUE_ARGUMENTS } from "../lib/known-arguments.js";
 import { useApi } from "../lib/polling.js";
-import { href } from "../lib/router.js";
+import { href, useRoute } from "../lib/router.js";
 import { html } from "../lib/ui.js";
+import { useHasRight, useRights } from "../lib/user.js";
 import { Button, Card, Empty, Facts, Loaded, Page, Tabs, Tiles } from "../parts/basics.js";
 import { LengthsChart, RatesChart, useSamples } from "../parts/chart.js";
 import { Copies } from "../parts/copies.js";
@@ -15,35 +17,64 @@ import { Findings, QueueStatus, Remark } from "../parts/diagnosis.js";
 import { NewButton, openDialog } from "../parts/dialog.js";
 import { Icon } from "../parts/icon.js";
 import { connectionLink, policyLink, vhostLink } from "../parts/links.js";
-import { List } from "../parts/list.js";
 import { DelayedMessages, ReadyMessages } from "../parts/message-list.js";
+import { NoPermission, NotReadable, OutOfReach } from "../parts/obstacles.js";
+import { SendBack } from "../parts/send-back.js";
 import { Values } from "../parts/values.js";
-import { bindingColumns } from "./bindings.js";
-import { ConsumerTable } from "./consumers.js";
+import { BindingList } from "./bindings.js";
+import { ConsumerTable, OtherHolders } from "./consumers.js";
 import { DiscardCounts } from "./discards.js";
 import { QueueFeatures } from "./queues.js";
 
-const CONSUMER_FINDINGS = ["prefetch_full", "consumer_not_reading", "groups_blocked"];
+const CONSUMER_FINDINGS = [
+  "prefetch_full",
+  "consumer_not_reading",
+  "consumer_not_acknowledging",
+  "groups_blocked",
+];
 
-const SendBack = ({ queue }) => html`
-  <${Button} icon="back" tone="filled" onClick=${() => openDialog(MoveMessages, { queue, sendsBack: true })}>
-    ${t("Send back…")}<//>`;
+const isKnown = (queue) => queue.messages_ready !== null;
+const holdersOf = ({ vhost, name }) => href(["queues", vhost, name, "consumers"]);
+
+/** What the user may do with the queue, once that is known. An exclusive one is closed to all. */
+function useAllowed(vhost, name, queue) {
+  const own = useRights(vhost, name);
+  const byName = useRights(vhost, "amq.default");
+  const readsAny = useHasRight("read", vhost);
+  if (!queue || !own || !byName) return undefined;
+  const isShared = !queue.exclusive;
+  return {
+    publish: byName.write,
+    read: isShared && own.read,
+    move: isShared && own.read && byName.write,
+    bind: isShared && own.write && readsAny,
+    delete: isShared && own.configure,
+  };
+}
 
 function Summary({ queue }) {
-  const owner = queue.owner_pid_details.name;
+  const owner = queue.owner_pid_details;
+  const unacked = count(queue.messages_unacknowledged);
   return html`
     <${Tiles} tiles=${[
       [t("Ready"), count(queue.messages_ready)],
-      [t("Unacknowledged"), count(queue.messages_unacknowledged)],
+      [
+        t("Unacknowledged"),
+        queue.messages_unacknowledged ? html`<a href=${holdersOf(queue)}>${unacked}</a>` : unacked,
+      ],
       [t("Delayed"), count(queue.messages_delayed)],
       queue.groups_held > 0 && [t("Behind their group"), count(queue.messages_behind_groups)],
       [t("Consumers"), count(queue.consumers)],
       [t("Size"), bytes(queue.message_bytes)],
     ]} />
-    <div class="columns">
-      <${RatesChart} stats=${queue.message_stats} />
-      <${LengthsChart} totals=${queue} />
-    </div>
+    ${
+      isKnown(queue) &&
+      html`
+      <div class="columns">
+        <${RatesChart} stats=${queue.message_stats} />
+        <${LengthsChart} totals=${queue} />
+      </div>`
+    }
     <div class="columns">
       <${Card} title=${t("Settings")}>
         <${Facts} facts=${[
@@ -54,7 +85,7 @@ function Summary({ queue }) {
           [t("Type"), queue.type],
           [t("Durable"), yesOrNo(queue.durable)],
           [t("Auto-delete"), yesOrNo(queue.auto_delete)],
-          [t("Exclusive to"), owner && connectionLink(owner)],
+          [t("Exclusive to"), owner.name && connectionLink(owner)],
           [t("Policy"), policyLink(queue.vhost, queue.policy)],
           [t("Operator policy"), policyLink(queue.vhost, queue.operator_policy, true)],
           [t("Messages in memory"), bytes(queue.memory)],
@@ -64,69 +95,80 @@ function Summary({ queue }) {
         <${Values} title=${t("Arguments")} table=${queue.arguments} known=${QUEUE_ARGUMENTS} />
         <${Values} title=${t("From policies")} table=${queue.effective_policy_definition} known=${policyKeys()} />
       <//>
-      <${Card} title=${t("Discards")}><${DiscardCounts} byCause=${queue.discards} /><//>
+      ${isKnown(queue) && html`<${Card} title=${t("Discards")}><${DiscardCounts} byCause=${queue.discards} /><//>`}
     </div>`;
 }
 
-function Tab({ queue, tab }) {
+function Tab({ queue, tab, may }) {
   const source = queuePath(queue);
   const isOfferedAbove = queue.diagnosis.some(({ code }) => code === "parked");
+  const showsMessages = tab === "messages" || tab === "delayed";
+  if (showsMessages && !may.read) return html`<${NotReadable} isExclusive=${queue.exclusive} />`;
+  if ((showsMessages || tab === "consumers") && !isKnown(queue)) return html`<${OutOfReach} />`;
   switch (tab) {
     case "messages":
-      return html`<${ReadyMessages} queue=${queue} source=${source}
-        sendBack=${!isOfferedAbove && html`<${SendBack} queue=${queue} />`} />`;
+      return html`<${ReadyMessages} queue=${queue} source=${source} maySendBack=${may.move && !isOfferedAbove} />`;
     case "delayed":
       return html`<${DelayedMessages} holder=${queue} source=${source} />`;
     case "consumers":
-      return html`<${ConsumerTable} consumers=${queue.consumer_details} />`;
+      return html`<${OtherHolders} queue=${queue} /><${ConsumerTable} consumers=${queue.consumer_details} />`;
     case "bindings":
-      return html`<${List} title=${t("Bindings to this queue")} source="${source}/bindings"
-        columns=${bindingColumns({ hasSource: true })} empty=${html`<${Empty} title=${t("No bindings")} />`}
-        actions=${html`<${NewButton} tone="small" form=${NewBinding} vhost=${queue.vhost}
-          destination=${queue.name}>${t("New binding")}<//>`} />`;
+      return html`<${BindingList} title=${t("Bindings to this queue")} source="${source}/bindings" hasSource
+        empty=${html`<${Empty} title=${t("No bindings")} />`}
+        actions=${
+          may.bind &&
+          html`<${NewButton} tone="small" form=${NewBinding} vhost=${queue.vhost}
+            destination=${queue.name}>${t("New binding")}<//>`
+        } />`;
     default:
       return html`<${Summary} queue=${queue} />`;
   }
 }
 
-export function Queue({ vhost, name, tab }) {
-  const answer = useApi(queuePath({ vhost, name }), useSamples("msg_rates", "lengths"));
-  const queue = answer.data;
-  const base = ["queues", vhost, name];
+function Actions({ queue, may }) {
+  const { vhost, name } = queue;
   const open = (form) => () => openDialog(form, { queue });
-  const actions =
-    queue &&
-    html`
-    <${Button} icon="send" onClick=${() => openDialog(Publish, { vhost, queue: name })}>${t("Publish…")}<//>
-    <${Button} onClick=${open(MoveMessages)}>${t("Move…")}<//>
+  const publish = () => openDialog(Publish, { vhost, queue: name });
+  return html`
+    ${may.publish && html`<${Button} icon="send" onClick=${publish}>${t("Publish…")}<//>`}
+    ${may.move && html`<${Button} onClick=${open(MoveMessages)}>${t("Move…")}<//>`}
     <a class="button" href=${href(["map"], { vhost, queue: name })}><${Icon} name="map" />${t("Map")}</a>
-    <${Button} tone="danger" onClick=${open(PurgeQueue)}>${t("Purge…")}<//>
-    <${Button} tone="danger" onClick=${open(DeleteQueue)}>${t("Delete…")}<//>`;
+    ${may.read && html`<${Button} tone="danger" onClick=${open(PurgeQueue)}>${t("Purge…")}<//>`}
+    ${may.delete && html`<${Button} tone="danger" onClick=${open(DeleteQueue)}>${t("Delete…")}<//>`}`;
+}
+
+export function Queue({ vhost, name, tab }) {
+  const again = `${tab} ${useRoute().query.offset}`; // So that its counts suit a list that is read now.
+  const answer = useApi(queuePath({ vhost, name }), useSamples("msg_rates", "lengths"), { again });
+  const queue = answer.data;
+  const may = useAllowed(vhost, name, queue);
   function actionOf({ code }) {
-    if (code === "parked") return html`<${SendBack} queue=${queue} />`;
-    const isAboutConsumers = CONSUMER_FINDINGS.includes(code) && tab !== "consumers";
-    return (
-      isAboutConsumers &&
-      html`<a href=${href([...base, "consumers"])}>${t("See its consumers")}</a>`
-    );
+    if (code === "parked") return may.move && html`<${SendBack} queue=${queue} again=${tab} />`;
+    const text =
+      code === "held_without_consumer"
+        ? t("See who holds them")
+        : CONSUMER_FINDINGS.includes(code) && t("See its consumers");
+    return text && tab !== "consumers" && html`<a href=${holdersOf(queue)}>${text}</a>`;
   }
   return html`
-    <${Page} title=${name} parent=${[href(["queues"], { vhost }), t("Queues in “{vhost}”", { vhost })]} actions=${actions}
+    <${Page} title=${name} parent=${[href(["queues"], { vhost }), t("Queues in “{vhost}”", { vhost })]}
+      actions=${may && html`<${Actions} queue=${queue} may=${may} />`}
       summary=${
         queue &&
         html`<${QueueStatus} queue=${queue} /><${QueueFeatures} queue=${queue} />
         <${Remark} findings=${queue.diagnosis} />`
       }>
-      <${Loaded} answer=${answer}>${() => html`
+      <${Loaded} answer=${{ ...answer, data: may }}>${() => html`
+        <${NoPermission} vhost=${vhost} />
         <${Findings} findings=${queue.diagnosis} actionOf=${actionOf} />
-        <${Tabs} base=${base} current=${tab} tabs=${[
+        <${Tabs} base=${["queues", vhost, name]} current=${tab} tabs=${[
           ["", t("Overview")],
-          ["messages", t("Messages"), count(queue.messages_ready)],
-          ["delayed", t("Delayed"), count(queue.messages_delayed)],
+          may.read && ["messages", t("Messages"), count(queue.messages_ready)],
+          may.read && ["delayed", t("Delayed"), count(queue.messages_delayed)],
           ["consumers", t("Consumers"), count(queue.consumers)],
           ["bindings", t("Bindings")],
         ]} />
-        <${Tab} queue=${queue} tab=${tab} />`}
+        <${Tab} queue=${queue} tab=${tab} may=${may} />`}
       <//>
     <//>`;
 }

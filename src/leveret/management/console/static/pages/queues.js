@@ -3,12 +3,13 @@ import { within } from "../lib/api.js";
 import { t } from "../lib/i18n.js";
 import { setQuery, useRoute } from "../lib/router.js";
 import { html } from "../lib/ui.js";
+import { useHasRight } from "../lib/user.js";
 import { Choices, Empty, Features, Page } from "../parts/basics.js";
 import { placeOf } from "../parts/copies.js";
 import { QueueStatus } from "../parts/diagnosis.js";
 import { NewButton } from "../parts/dialog.js";
 import { queueLink } from "../parts/links.js";
-import { byName, List } from "../parts/list.js";
+import { List } from "../parts/list.js";
 import { figureColumn, NODE_COLUMN, rateColumn, VHOST_COLUMN } from "../parts/table.js";
 
 // A feature shows if its key is there, as an argument or from a policy.
@@ -41,7 +42,7 @@ const naming = (queue) =>
 const COLUMNS = [
   { title: t("Name"), sort: "name", cell: naming },
   VHOST_COLUMN,
-  { ...NODE_COLUMN, cell: placeOf },
+  { ...NODE_COLUMN, sort: "leader", cell: placeOf },
   { title: t("Status"), cell: (queue) => html`<${QueueStatus} queue=${queue} />` },
   figureColumn(t("Ready"), "messages_ready"),
   figureColumn(t("Unacked"), "messages_unacknowledged", { isMinor: true }),
@@ -52,20 +53,18 @@ const COLUMNS = [
 ];
 
 export function Queues() {
-  const { attention } = useRoute().query;
+  const { attention, vhost } = useRoute().query;
+  const mayDeclare = useHasRight("configure", vhost);
   const filters = html`<${Choices} label=${t("Show")} value=${Boolean(attention)}
-    options=${[
-      [false, t("All")],
-      [true, t("Needs attention")],
-    ]}
+    options=${[[false, t("All")], [true, t("Needs attention")]]}
     onChange=${(isOn) => setQuery({ attention: isOn, page: "" })} />`;
   const empty = attention
     ? html`<${Empty} icon="good" title=${t("No queue needs attention")} />`
     : html`<${Empty} icon="queues" title=${t("No queues yet")}>
         ${t("A queue holds messages until a consumer takes them. Create one here, or declare it from a client.")}<//>`;
   return html`
-    <${Page} title=${t("Queues")} actions=${html`<${NewButton} form=${NewQueue}>${t("New queue")}<//>`}>
-      <${List} source=${(vhost) => within("queues", vhost)} query=${{ needs_attention: Boolean(attention) }}
-        columns=${COLUMNS} keyOf=${byName} filters=${filters} empty=${empty} />
+    <${Page} title=${t("Queues")} actions=${mayDeclare && html`<${NewButton} form=${NewQueue}>${t("New queue")}<//>`}>
+      <${List} source=${(name) => within("queues", name)} query=${{ needs_attention: Boolean(attention) }}
+        columns=${COLUMNS} filters=${filters} empty=${empty} />
     <//>`;
 }

@@ -5,7 +5,7 @@ import { html } from "../lib/ui.js";
 import { useUser } from "../lib/user.js";
 import { Badge, Empty, Page } from "../parts/basics.js";
 import { NewButton, openDialog } from "../parts/dialog.js";
-import { byName, List } from "../parts/list.js";
+import { List } from "../parts/list.js";
 import { actionsColumn, figureColumn, NODE_COLUMN, VHOST_COLUMN } from "../parts/table.js";
 
 const STATES = {
@@ -76,7 +76,7 @@ export function Shovels() {
     <${Page} title=${t("Shovels")}
       actions=${makesPolicies && html`<${NewButton} form=${EditShovel}>${t("New shovel")}<//>`}>
       <${List} source=${(vhost) => within("shovels", vhost)}
-        columns=${columns} keyOf=${byName}
+        columns=${columns}
         absent=${html`<${Empty} icon="plugins" title=${t("The shovel plugin is not loaded")} />`}
         empty=${html`<${Empty} icon="shovels" title=${t("No shovels")}>
           ${t("A shovel moves messages from one broker to another without losing any, such as out of a live RabbitMQ.")}<//>`} />

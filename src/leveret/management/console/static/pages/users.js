@@ -9,7 +9,7 @@ import { html } from "../lib/ui.js";
 import { Button, Empty, Features, Loaded, Page } from "../parts/basics.js";
 import { NewButton, openDialog } from "../parts/dialog.js";
 import { userLink } from "../parts/links.js";
-import { byName, List } from "../parts/list.js";
+import { List } from "../parts/list.js";
 import { Pairs } from "../parts/values.js";
 import { PermissionsOf } from "./permissions.js";
 
@@ -22,7 +22,7 @@ const COLUMNS = [
 
 export const Users = () => html`
   <${Page} title=${t("Users")} actions=${html`<${NewButton} form=${EditUser}>${t("New user")}<//>`}>
-    <${List} source="users" columns=${COLUMNS} keyOf=${byName}
+    <${List} source="users" columns=${COLUMNS}
       empty=${html`<${Empty} icon="users" title=${t("No users")} />`} />
   <//>`;
 

@@ -10,8 +10,8 @@ import { Button, Card, Empty, Features, Loaded, Page } from "../parts/basics.js"
 import { LengthsChart, RatesChart, useSamples } from "../parts/chart.js";
 import { NewButton, openDialog } from "../parts/dialog.js";
 import { vhostLink } from "../parts/links.js";
-import { byName, List } from "../parts/list.js";
-import { figureColumn, rateColumn } from "../parts/table.js";
+import { List } from "../parts/list.js";
+import { rateColumn, sumColumn } from "../parts/table.js";
 import { DiscardCounts } from "./discards.js";
 import { PermissionsOf } from "./permissions.js";
 
@@ -21,8 +21,8 @@ const naming = ({ name, description }) =>
 const COLUMNS = [
   { title: t("Name"), sort: "name", cell: naming },
   { title: t("Tags"), cell: (vhost) => html`<${Features} titles=${vhost.tags} />`, isMinor: true },
-  figureColumn(t("Ready"), "messages_ready"),
-  figureColumn(t("Unacked"), "messages_unacknowledged"),
+  sumColumn(t("Ready"), "messages_ready"),
+  sumColumn(t("Unacked"), "messages_unacknowledged"),
   rateColumn(t("Publish"), "publish"),
   rateColumn(t("Deliver"), "deliver_get"),
 ];
@@ -30,7 +30,7 @@ const COLUMNS = [
 export const Vhosts = () => html`
   <${Page} title=${t("Virtual hosts")}
     actions=${useUser().administers && html`<${NewButton} form=${EditVhost}>${t("New virtual host")}<//>`}>
-    <${List} source="vhosts" columns=${COLUMNS} keyOf=${byName}
+    <${List} source="vhosts" columns=${COLUMNS}
       empty=${html`<${Empty} icon="vhosts" title=${t("No virtual hosts")}>
         ${t("A user can enter a virtual host only with a permission in it.")}<//>`} />
   <//>`;

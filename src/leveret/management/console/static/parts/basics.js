@@ -1,5 +1,5 @@
 // The small pieces that every page is made of.
-import { t } from "../lib/i18n.js";
+import { t, visible } from "../lib/i18n.js";
 import { href } from "../lib/router.js";
 import { classes, html, useEffect } from "../lib/ui.js";
 import { Icon } from "./icon.js";
@@ -20,7 +20,7 @@ export const Badges = ({ children }) => html`<span class="badges">${children}</s
 /** Those of the titles that are not false or empty. */
 export const Features = ({ titles }) => html`
   <${Badges}>
-    ${[...new Set(titles.filter(Boolean))].map((title) => html`<${Badge} tone="outline">${title}<//>`)}
+    ${[...new Set(titles.filter(Boolean))].map((title) => html`<${Badge} tone="outline">${visible(title)}<//>`)}
   <//>`;
 
 export const Notice = ({ tone = "info", action, children }) => html`
@@ -46,7 +46,7 @@ export const Card = ({ title, actions, isFlush, children }) => html`
 /** `parent` is the address and the title of the list that it belongs to. */
 export function Page({ title, parent, summary, actions, children }) {
   useEffect(() => {
-    document.title = `${title} · Leveret`;
+    document.title = `${visible(title)} · Leveret`;
   }, [title]);
   return html`
     <header class="page-head">
@@ -56,7 +56,7 @@ export function Page({ title, parent, summary, actions, children }) {
           html`
           <a class="parent" href=${parent[0]}><${Icon} name="previous" />${parent[1]}</a>`
         }
-        <h1 class="name">${title}</h1>
+        <h1 class="name">${visible(title)}</h1>
       </div>
       <div class="actions">${actions}</div>
       ${summary && html`<div class="summary">${summary}</div>`}
@@ -104,14 +104,16 @@ export const Facts = ({ facts }) => html`
       )}
   </dl>`;
 
+export const Forbidden = ({ children }) =>
+  html`<${Empty} icon="permissions" title=${t("You may not see this")}>${children}<//>`;
+
 export function Failure({ error }) {
   if (error.status === 404) {
     return html`<${Empty} icon="search" title=${t("Not found")}>
       ${t("It does not exist, or it has been deleted.")}<//>`;
   }
   if (error.status === 401 || error.status === 403) {
-    return html`<${Empty} icon="permissions" title=${t("You may not see this")}>
-      ${error.message}<//>`;
+    return html`<${Forbidden}>${error.message}<//>`;
   }
   return html`<${Empty} icon="error" title=${t("This could not be loaded")}>${error.message}<//>`;
 }

@@ -1,5 +1,5 @@
 // Charts of the samples that the API keeps, so one is full as soon as it is opened.
-import { clock, compact, count, rate } from "../lib/format.js";
+import { atLeast, clock, compact, count, rate } from "../lib/format.js";
 import { t } from "../lib/i18n.js";
 import { setQuery, useRoute } from "../lib/router.js";
 import { useStore } from "../lib/store.js";
@@ -155,5 +155,6 @@ export function LengthsChart({ totals, hasHour }) {
     line(totals, "messages_ready", t("Ready"), "amber"),
     line(totals, "messages_unacknowledged", t("Unacknowledged"), "blue"),
   ];
-  return html`<${Chart} title=${t("Queued messages")} lines=${lines} hasHour=${hasHour} />`;
+  return html`<${Chart} title=${t("Queued messages")} lines=${lines} hasHour=${hasHour}
+    format=${(sum) => atLeast(sum, totals.queues_unknown)} />`;
 }

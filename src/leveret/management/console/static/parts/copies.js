@@ -20,5 +20,5 @@ export function Copies({ queue }) {
 export function placeOf(queue) {
   if (queue.members.length < 2) return queue.node;
   const counts = { synced: queue.in_sync.length, total: queue.members.length };
-  return html`${queue.leader}<small>${t("{synced} of {total} in sync", counts)}</small>`;
+  return html`${queue.leader || t("No leader")}<small>${t("{synced} of {total} in sync", counts)}</small>`;
 }

@@ -1,5 +1,5 @@
 // What the broker says is wrong with a queue.
-import { findingText, t } from "../lib/i18n.js";
+import { findingText, t, visible } from "../lib/i18n.js";
 import { html } from "../lib/ui.js";
 import { Badge, Notice } from "./basics.js";
 
@@ -8,6 +8,7 @@ const TITLES = {
   home_down: t("Down"),
   disk_replaced: t("Down"),
   no_leader: t("No leader"),
+  etcd_restored: t("No leader"),
   minority: t("Too few copies"),
   unprotected: t("Unprotected"),
   catching_up: t("Catching up"),
@@ -20,6 +21,8 @@ const TITLES = {
   full_refusing: t("Full"),
   no_consumer: t("No consumer"),
   prefetch_full: t("Prefetch full"),
+  consumer_not_acknowledging: t("Not acknowledging"),
+  held_without_consumer: t("Held without a consumer"),
   consumer_not_reading: t("Consumer not reading"),
   groups_blocked: t("Group blocked"),
   groups_busy: t("Busy"),
@@ -29,10 +32,13 @@ const TITLES = {
   only_delayed: t("Nothing due"),
 };
 
+/** The broker's English sentence quotes names as they are, stray spaces included. */
+export const sentenceOf = (finding) => findingText(finding).replace(/(?<=\s')[^']*(?=')/g, visible);
+
 export function QueueStatus({ queue }) {
   const finding = queue.diagnosis[0];
   if (finding) {
-    return html`<${Badge} tone=${finding.severity} title=${findingText(finding)}>
+    return html`<${Badge} tone=${finding.severity} title=${sentenceOf(finding)}>
       ${TITLES[finding.code] ?? finding.code}<//>`;
   }
   if (queue.state !== "running") return html`<${Badge} tone="error">${queue.state}<//>`;
@@ -44,7 +50,7 @@ export function QueueStatus({ queue }) {
 /** What is merely so comes and goes with the load, and must not push the page about. */
 export function Remark({ findings }) {
   const remark = findings.find(({ severity }) => severity === "info");
-  return remark && html`<span>${findingText(remark)}</span>`;
+  return remark && html`<span>${sentenceOf(remark)}</span>`;
 }
 
 export const Findings = ({ findings, actionOf }) =>
@@ -53,6 +59,6 @@ export const Findings = ({ findings, actionOf }) =>
     .map(
       (finding) => html`
     <${Notice} tone=${finding.severity} action=${actionOf(finding)}>
-      <span class="name">${findingText(finding)}</span>
+      <span class="name">${sentenceOf(finding)}</span>
     <//>`,
     );

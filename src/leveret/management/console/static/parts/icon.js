@@ -27,6 +27,8 @@ const PATHS = {
   refresh: "M20 4v5h-5M20 9a8.5 8.5 0 1 0 .3 5",
   previous: "M15 5l-7 7 7 7",
   next: "M9 5l7 7-7 7",
+  ascending: "M12 19V5M6 11l6-6 6 6",
+  descending: "M12 5v14M6 13l6 6 6-6",
   leave: "M10 4H4v16h6M9 12h12M17 8l4 4-4 4",
   warning: "M12 3l10 18H2zM12 10v5M12 18v.01",
   error: `${RING}M12 7v6M12 16.5v.01`,

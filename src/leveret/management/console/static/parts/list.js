@@ -1,10 +1,13 @@
 // A list that the broker searches, sorts and pages, so its length costs the browser nothing.
-import { t } from "../lib/i18n.js";
+import { t, visible } from "../lib/i18n.js";
 import { useApi } from "../lib/polling.js";
 import { setQuery, useRoute } from "../lib/router.js";
+import { isNarrow } from "../lib/screen.js";
+import { useStore } from "../lib/store.js";
 import { html, useEffect, useState } from "../lib/ui.js";
-import { usePlaces } from "../lib/user.js";
+import { usePlaces, useVhostNames } from "../lib/user.js";
 import { Card, Empty, IconButton, Loaded } from "./basics.js";
+import { Select } from "./fields.js";
 import { Icon } from "./icon.js";
 import { Table } from "./table.js";
 
@@ -26,15 +29,36 @@ export function LazyInput({ value = "", onSettle, ...rest }) {
     onInput=${(event) => setTyped(event.target.value)} ...${rest} />`;
 }
 
+/** It stays in view, and keeps the focus, while a turn of the page scrolls to the list's start. */
 export function Pager({ first, last, total, onTurn, hasNext = last < total }) {
+  const turning = (step, isPossible) => ({
+    "aria-disabled": !isPossible, // A button that is really disabled would lose the focus.
+    onClick({ currentTarget }) {
+      if (!isPossible) return;
+      onTurn(step);
+      const list = currentTarget.closest(".card");
+      if (list.getBoundingClientRect().top < 0) list.scrollIntoView();
+    },
+  });
   return html`
     <footer class="pager">
       <span>${t("{first}–{last} of {total}", { first, last, total })}</span>
-      <${IconButton} icon="previous" label=${t("Previous page")} disabled=${first <= 1}
-        onClick=${() => onTurn(-1)} />
-      <${IconButton} icon="next" label=${t("Next page")} disabled=${!hasNext}
-        onClick=${() => onTurn(1)} />
+      <${IconButton} icon="previous" label=${t("Previous page")} ...${turning(-1, first > 1)} />
+      <${IconButton} icon="next" label=${t("Next page")} ...${turning(1, hasNext)} />
     </footer>`;
+}
+
+/** For a narrow screen, which does not show every column's heading. */
+function SortMenu({ columns, order: { sort = "", isReversed }, onSort }) {
+  const sortable = columns.filter((column) => column?.sort);
+  const options = [["", t("Sort by…")], ...sortable.map((column) => [column.sort, column.title])];
+  const choose = (field) => onSort(field, sortable.find((each) => each.sort === field)?.isFigure);
+  return html`
+    <div class="actions">
+      <${Select} aria-label=${t("Sort by")} value=${sort} options=${options} onChange=${choose} />
+      <${IconButton} icon=${isReversed ? "descending" : "ascending"} label=${t("Reverse the order")}
+        aria-pressed=${isReversed} onClick=${() => onSort(sort, !isReversed)} />
+    </div>`;
 }
 
 function VhostFilter({ names, value = "" }) {
@@ -44,7 +68,7 @@ function VhostFilter({ names, value = "" }) {
       <option value="">${t("All virtual hosts")}</option>
       ${[...new Set([...names, value].filter(Boolean))].map(
         (name) => html`
-        <option value=${name}>${name}</option>`,
+        <option value=${name}>${visible(name)}</option>`,
       )}
     </select>`;
 }
@@ -52,18 +76,18 @@ function VhostFilter({ names, value = "" }) {
 /**
  * `source` is the API's path, or a function from the chosen virtual host to it. The state is in
  * the address, under names that start with `prefix`, which tells the lists of one page apart.
- * `absent` is for a list that only a plugin provides.
+ * `absent` is for a list that only a plugin provides, and `showsAllHosts` for one of clients.
  */
 export function List({
   source,
   query,
   columns,
-  keyOf,
   empty,
   absent,
   filters,
   title,
   actions,
+  showsAllHosts,
   prefix = "",
 }) {
   const state = useRoute().query;
@@ -86,11 +110,17 @@ export function List({
   useEffect(() => {
     if (isBeyondTheEnd) set({ page: "" });
   }, [isBeyondTheEnd]);
-  const { vhosts = [], nodes } = usePlaces();
+  const { nodes } = usePlaces();
+  const vhosts = useVhostNames({ all: showsAllHosts }) ?? [];
   const hasManyVhosts = vhosts.length > 1;
   const shown = columns
     .filter((each) => !each?.isVhost || (hasManyVhosts && !state.vhost))
     .filter((each) => !each?.isNode || nodes.length > 1);
+  const sorting = {
+    order: { sort, isReversed: Boolean(reverse) },
+    onSort: (field, isReversed) => set({ sort: field, reverse: isReversed, page: "" }),
+  };
+  const hasSortMenu = useStore(isNarrow) && answer.data?.total_count > 1;
 
   function content({ items, filtered_count: total, page: number }) {
     if (!items.length && search) {
@@ -99,9 +129,7 @@ export function List({
     if (!items.length) return empty;
     const first = (number - 1) * PAGE_SIZE + 1;
     return html`
-      <${Table} columns=${shown} rows=${items} keyOf=${keyOf} isStale=${answer.isStale}
-        order=${{ sort, isReversed: Boolean(reverse) }}
-        onSort=${(field, isReversed) => set({ sort: field, reverse: isReversed, page: "" })} />
+      <${Table} columns=${shown} rows=${items} isStale=${answer.isStale} ...${sorting} />
       ${
         (!title || total > PAGE_SIZE) &&
         html`
@@ -114,7 +142,7 @@ export function List({
   return html`
     <${Card} isFlush title=${title} actions=${actions}>
       ${
-        (!title || search || answer.data?.total_count > 10) &&
+        (!title || search || hasSortMenu || answer.data?.total_count > 10) &&
         html`
         <div class="toolbar">
           <label class="search">
@@ -130,10 +158,9 @@ export function List({
             <${VhostFilter} names=${vhosts} value=${state.vhost} />`
           }
           ${filters}
+          ${hasSortMenu && html`<${SortMenu} columns=${shown} ...${sorting} />`}
         </div>`
       }
       <${Loaded} answer=${isBeyondTheEnd ? {} : answer}>${content}<//>
     <//>`;
 }
-
-export const byName = (row) => `${row.vhost}\n${row.name}`;

@@ -1,15 +1,18 @@
 // Pages through ready or delayed messages. Looking takes none, and changes none.
-import { change, get, revision } from "../lib/api.js";
+import { CancelDelayed } from "../forms/delayed.js";
+import { get, revision } from "../lib/api.js";
 import { bytesOf } from "../lib/bytes.js";
+import { clock } from "../lib/format.js";
 import { t } from "../lib/i18n.js";
 import { toJson } from "../lib/json.js";
 import { useApi } from "../lib/polling.js";
 import { setQuery, useRoute } from "../lib/router.js";
-import { html, useEffect } from "../lib/ui.js";
-import { Button, Card, Empty, Loaded } from "./basics.js";
-import { askFirst } from "./dialog.js";
+import { html, useEffect, useMemo, useState } from "../lib/ui.js";
+import { Button, Card, Empty, Loaded, Notice } from "./basics.js";
+import { openDialog } from "./dialog.js";
 import { Pager } from "./list.js";
-import { deathsOf, Message } from "./message.js";
+import { Message } from "./message.js";
+import { SendBack } from "./send-back.js";
 
 const PAGE_SIZE = 20;
 const DEPTH_MAX = 10_000; // As far as the API looks.
@@ -31,13 +34,34 @@ async function wholeBody(source, offset, seen) {
   return body;
 }
 
+/**
+ * Reads a page once, so that a message does not vanish while it is being looked at. Only an empty
+ * list follows the live `total`. `seen` is when it was read, and how many there were in all.
+ */
+function useSnapshot(source, offset, total) {
+  const [again, setAgain] = useState(0);
+  const query = { offset, count: PAGE_SIZE, truncate: SHOWN_BYTES, typed: true };
+  const answer = useApi(source, query, { every: 0, again });
+  const { data, error } = answer;
+  const seen = useMemo(() => {
+    const last = offset + (data?.length ?? 0);
+    const isEnd = data?.length < PAGE_SIZE;
+    return { at: Date.now(), live: total, total: isEnd ? last : Math.max(total, last) };
+  }, [data, error]);
+  const hasChanged = !answer.isStale && total !== seen.live && total !== seen.total;
+  const isEmpty = data ? !data.length : Boolean(error);
+  useEffect(() => {
+    if (hasChanged && isEmpty) setAgain(again + 1);
+  }, [hasChanged, isEmpty]);
+  return { answer, seen, isOutdated: hasChanged && Boolean(data?.length) };
+}
+
 function MessageList({ vhost, source, total, note, empty, actionsFor, actionOf }) {
   const offset = Math.min(
     Math.max(parseInt(useRoute().query.offset) || 0, 0),
     DEPTH_MAX - PAGE_SIZE,
   );
-  // It is read once, so that a message does not vanish while it is being looked at.
-  const answer = useApi(source, { offset, count: PAGE_SIZE, truncate: SHOWN_BYTES }, { every: 0 });
+  const { answer, seen, isOutdated } = useSnapshot(source, offset, total);
   const isBeyondTheEnd = offset > 0 && answer.data?.length === 0 && !answer.isStale;
   useEffect(() => {
     if (isBeyondTheEnd) setQuery({ offset: "" });
@@ -54,7 +78,7 @@ function MessageList({ vhost, source, total, note, empty, actionsFor, actionOf }
             fetchWhole=${() => wholeBody(source, offset + index, message)} />`,
         )}
       </div>
-      <${Pager} first=${offset + 1} last=${last} total=${Math.max(total, last)}
+      <${Pager} first=${offset + 1} last=${last} total=${seen.total}
         hasNext=${messages.length === PAGE_SIZE && last < Math.min(total, DEPTH_MAX)}
         onTurn=${(step) => setQuery({ offset: Math.max(offset + step * PAGE_SIZE, 0) || "" })} />`;
   }
@@ -62,36 +86,32 @@ function MessageList({ vhost, source, total, note, empty, actionsFor, actionOf }
     <${Card} isFlush>
       <h2 class="unseen">${t("Messages")}</h2>
       <div class="toolbar">
-        <p>${note}</p>
-        ${actionsFor?.(answer.data ?? [])}
+        <p>${note} ${answer.data && t("Read at {time}.", { time: clock(seen.at) })}</p>
+        ${answer.data?.length > 0 && actionsFor?.(seen.total)}
         <${Button} icon="refresh" onClick=${() => revision.set(revision.value + 1)}>${t("Refresh")}<//>
       </div>
+      ${
+        isOutdated &&
+        html`<${Notice} tone="warning">
+          ${t("This list is out of date: there {then|was|were} {then} when it was read, and there {now|is|are} {now} now.", { then: seen.total, now: total })}<//>`
+      }
       <${Loaded} answer=${answer}>${content}<//>
     <//>`;
 }
 
-export function ReadyMessages({ queue, source, sendBack }) {
+export function ReadyMessages({ queue, source, maySendBack }) {
   const empty = html`<${Empty} icon="queues" title=${t("No message is ready")}>
     ${t("Messages that are with a consumer, or not yet due, are not shown here.")}<//>`;
   return html`<${MessageList} vhost=${queue.vhost} source="${source}/messages" empty=${empty}
     total=${queue.messages_ready}
     note=${t("In the order of delivery. Looking does not consume, requeue or reorder anything.")}
-    actionsFor=${(messages) => messages.some((each) => deathsOf(each).length) && sendBack} />`;
+    actionsFor=${(total) => maySendBack && html`<${SendBack} queue=${queue} again=${total} />`} />`;
 }
 
 export function DelayedMessages({ holder, source }) {
   function cancelButton({ properties: { message_id: id } }) {
     if (!id) return html`<small>${t("Only a message with a message_id can be cancelled.")}</small>`;
-    const cancel = () =>
-      askFirst({
-        title: t("Cancel the delayed message “{id}”?", { id }),
-        text: t("Every waiting message with this ID is discarded, and will never be delivered."),
-        verb: t("Discard message"),
-        async onSubmit() {
-          await change("DELETE", `${source}/delayed/${encodeURIComponent(id)}`);
-          return t("The message was cancelled.");
-        },
-      });
+    const cancel = () => openDialog(CancelDelayed, { source, id });
     return html`<${Button} tone="danger small" onClick=${cancel}>${t("Cancel delivery")}<//>`;
   }
   const empty = html`<${Empty} icon="delayed" title=${t("No message is waiting")}>

@@ -1,14 +1,15 @@
 // One message: a line in a list, which opens to its body, its properties and its history.
 import { bytesOf, hexDump, saveFile, toHex } from "../lib/bytes.js";
 import { bytes, moment, roughDuration } from "../lib/format.js";
-import { t } from "../lib/i18n.js";
+import { t, visible } from "../lib/i18n.js";
 import { isJson, prettyTokens } from "../lib/json.js";
 import { html, useMemo, useState } from "../lib/ui.js";
 import { Badge, Badges, Button, Choices, Facts } from "./basics.js";
-import { announce } from "./dialog.js";
 import { Icon } from "./icon.js";
 import { exchangeLink, queueLink } from "./links.js";
-import { code, Values, valueText } from "./values.js";
+import { announce } from "./toast.js";
+import { TypedValue, untyped } from "./typed-value.js";
+import { code, valueText } from "./values.js";
 
 const CONTROL_CHARACTERS = /[\0-\x08\x0e-\x1a\x1c-\x1f]/;
 const HISTORY_HEADERS = /^x-(death$|(first|last)-death-|parked-)/;
@@ -31,7 +32,7 @@ const isText = (message) =>
   message.payload_encoding === "string" && !CONTROL_CHARACTERS.test(message.payload);
 
 /** The newest first. A client can write this header too, so it may hold anything. */
-export function deathsOf(message) {
+function deathsOf(message) {
   const deaths = message.properties.headers?.["x-death"];
   return Array.isArray(deaths) ? deaths.filter((death) => typeof death?.queue === "string") : [];
 }
@@ -61,7 +62,7 @@ function History({ vhost, message }) {
           <small>
             ${typeof death.exchange === "string" && html`${exchangeLink(vhost, death.exchange)} → `}
             ${queueLink(vhost, death.queue)}
-            ${[death["routing-keys"] ?? []].flat().map((key) => html` · ${code(key)}`)}
+            ${[death["routing-keys"] ?? []].flat().map((key) => html` · ${code(typeof key === "string" ? key : valueText(key))}`)}
           </small>
         </li>`,
       )}
@@ -106,8 +107,21 @@ function Body({ message, fetchWhole }) {
     }`;
 }
 
+const typedFact = ([name, typed]) => [
+  code(name),
+  html`<${TypedValue} name=${name} typed=${typed} />`,
+];
+
+// A property has one type, which is worth telling only if the value is no plain text or number.
+const propertyFact = ([name, typed]) =>
+  ["string", "integer"].includes(typed.type)
+    ? [code(name), code(typed.value)]
+    : typedFact([name, typed]);
+
 function Particulars({ vhost, message }) {
-  const { headers = {}, ...properties } = message.properties;
+  const { headers: plain = {}, ...rest } = message.properties;
+  const headers = message.typed_headers ?? untyped(plain);
+  const properties = message.typed_properties ?? untyped(rest);
   const hasHistory = deathsOf(message).length > 0 || "x-parked-reason" in headers;
   const own = Object.entries(headers).filter(
     ([name]) => !hasHistory || !HISTORY_HEADERS.test(name),
@@ -119,9 +133,9 @@ function Particulars({ vhost, message }) {
       [t("Due"), message.due_at > 0 && moment(message.due_at)],
       [t("Expires"), message.expires_at > 0 && moment(message.expires_at)],
       [t("Deliveries"), message.delivery_count || ""],
-      ...Object.entries(properties).map(([name, value]) => [code(name), code(value)]),
+      ...Object.entries(properties).map(propertyFact),
     ]} />
-    <${Values} title=${t("Headers")} table=${Object.fromEntries(own)} />
+    ${own.length > 0 && html`<h3>${t("Headers")}</h3><${Facts} facts=${own.map(typedFact)} />`}
     ${hasHistory && html`<${History} vhost=${vhost} message=${message} />`}`;
 }
 
@@ -135,7 +149,7 @@ export function Message({ vhost, message, position, startsOpen, action, fetchWho
       <summary>
         <${Icon} name="next" />
         <span class="position">${position}</span>
-        <code class="key">${message.routing_key}</code>
+        <code class="key">${visible(message.routing_key)}</code>
         <code class="preview">${isText(message) ? start.payload : toHex(bytesOf(start))}</code>
         <${Badges}>
           ${Boolean(wait) && html`<${Badge} tone="info">${t("Due in {wait}", { wait })}<//>`}

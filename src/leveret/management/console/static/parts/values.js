@@ -1,16 +1,22 @@
 // Tables of arguments, headers and properties.
 import { bytes, duration } from "../lib/format.js";
-import { toJson } from "../lib/json.js";
+import { visible } from "../lib/i18n.js";
+import { isJson, toJson } from "../lib/json.js";
 import { findArgument } from "../lib/known-arguments.js";
 import { html } from "../lib/ui.js";
 import { Badges, Facts } from "./basics.js";
 
-export const valueText = (value) => (typeof value === "string" && value ? value : toJson(value));
+/** A value of any type. A text is quoted if it could be taken for another value, as "5" for 5. */
+export function valueText(value) {
+  const isPlain = typeof value === "string" && value && !isJson(value) && visible(value) === value;
+  return isPlain ? value : visible(toJson(value));
+}
 
-export const code = (value) => html`<code class="name">${valueText(value)}</code>`;
+/** For what is always a text, such as a key or a pattern. */
+export const code = (text) => html`<code class="name">${text === "" ? '""' : visible(text)}</code>`;
 
 export const pairsText = (table) =>
-  Object.entries(table).map(([name, value]) => `${name}: ${valueText(value)}`);
+  Object.entries(table).map(([name, value]) => `${visible(name)}: ${valueText(value)}`);
 
 export const Pairs = ({ table }) => html`
   <${Badges}>${pairsText(table).map((text) => html`<code class="pair name">${text}</code>`)}<//>`;
@@ -27,7 +33,7 @@ export function Values({ title, table, known = [] }) {
     const plain = inPlainUnits(about?.kind, value);
     return [
       code(name),
-      html`${code(value)}${plain && ` (${plain})`}${about && html`<small>${about.help}</small>`}`,
+      html`${code(valueText(value))}${plain && ` (${plain})`}${about && html`<small>${about.help}</small>`}`,
     ];
   });
   return facts.length > 0 && html`<h3>${title}</h3><${Facts} facts=${facts} />`;
