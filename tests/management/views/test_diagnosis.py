@@ -6,6 +6,7 @@ from tests.support.process import BrokerProcess
 from tests.support.waiting import wait_until
 
 HOUR_MS = 3_600_000
+NEVER_ACKING = {"consumer_not_acknowledging": {"messages": 5, "consumers": 1}}
 TO_NOWHERE = {"x-dead-letter-exchange": "amq.direct"}
 
 
@@ -75,7 +76,8 @@ def test_a_queue_that_is_polled_does_not_lack_a_consumer(api, vhost, findings):
     ("arguments", "prefetch", "stuck", "moving"),
     [
         ({}, 2, {"prefetch_full": {"messages": 2}}, {"consumers_busy": {}}),
-        ({}, 0, {"not_acknowledging": {"messages": 5}}, {}),
+        ({}, 0, NEVER_ACKING, {}),
+        ({}, 9, NEVER_ACKING, {}),
         ({"x-message-groups": True}, 0, {"groups_blocked": {"messages": 4}}, {"groups_busy": {}}),
     ],
 )
@@ -90,6 +92,23 @@ def test_a_consumer_is_stuck_until_it_acknowledges(
     channel.basic_ack(delivery.delivery_tag)
     channel.queue_declare("q", passive=True)
     assert findings() == moving
+
+
+def test_a_consumer_that_never_acknowledges_is_found_among_others(
+    api, vhost, findings, open_channel
+):
+    fill(api, vhost, 0, {})
+    open_channel().basic_consume("q", print)
+    open_channel().basic_consume("q", print, auto_ack=True)
+    fill(api, vhost, 10, {})
+    assert findings() == NEVER_ACKING
+    assert api.names(f"queues/{vhost}?needs_attention=true") == ["q"]
+
+
+def test_messages_that_a_get_holds_need_attention(api, vhost, findings, open_channel):
+    fill(api, vhost, 1, {})
+    open_channel().basic_get("q")
+    assert findings() == {"held_without_consumer": {"messages": 1}}
 
 
 def test_a_consumer_that_does_not_read(api, vhost, findings, open_channel):

@@ -12,6 +12,7 @@ from leveret.broker.features.origins import PARKED_QUEUE
 from leveret.broker.parking import parked_bytes, parked_bytes_max
 from leveret.broker.queue import Queue
 from leveret.broker.queue_options import DROP_HEAD, KNOWN_ARGUMENTS
+from leveret.broker.session import Session
 from leveret.broker.subscription import Subscription
 from leveret.message.table import split_table
 
@@ -41,6 +42,10 @@ SENTENCES: dict[str, tuple[Severity, str]] = {
         "error",
         "It has no leader. Publishes wait, and are then refused. Only a copy that was in sync can"
         " take over: {nodes}.",
+    ),
+    "etcd_restored": (
+        "error",
+        "etcd was restored, so its copies must be compared before one leads. It awaits: {nodes}.",
     ),
     "minority": (
         "error",
@@ -83,6 +88,15 @@ SENTENCES: dict[str, tuple[Severity, str]] = {
         "warning",
         "A consumer has stopped reading from its connection, and no other has room.",
     ),
+    "consumer_not_acknowledging": (
+        "warning",
+        "It has {messages} held by consumers that have acknowledged nothing lately.",
+    ),
+    "held_without_consumer": (
+        "warning",
+        "It has {messages} held by basic.get or by a cancelled consumer, and not acknowledged"
+        " lately.",
+    ),
     "groups_blocked": (
         "warning",
         "It has {messages} waiting behind an earlier message of the same group, which is"
@@ -118,8 +132,8 @@ class Finding(Struct):
     sentence: str
 
 
-def diagnose(queue: Queue, is_moving: Callable[[Queue], bool]) -> list[Finding]:
-    """The gravest first. `is_moving` says whether consumers have lately finished any message."""
+def diagnose(queue: Queue, is_moving: Callable[[Queue | Session], bool]) -> list[Finding]:
+    """The gravest first. `is_moving` says if a queue or a session lately finished a message."""
     if queue.remote is not None:  # Only its home can tell.
         return []
     if queue.loss is not None:
@@ -128,7 +142,13 @@ def diagnose(queue: Queue, is_moving: Callable[[Queue], bool]) -> list[Finding]:
         return [finding("stopped", reason=str(queue.backlog.damage))]
     if not (queue.arguments or queue.policy or queue.ready() or queue.unacked or queue.delayed()):
         return []
-    found = [*_of_settings(queue), *_of_flow(queue, is_moving)]
+    flow = list(_of_flow(queue, is_moving))
+    if queue.unacked and all(
+        each.severity == "info" or each.code == "no_consumer" for each in flow
+    ):
+        holders = list(_of_holders(queue, is_moving))
+        flow = [each for each in flow if not holders or each.code != "not_acknowledging"] + holders
+    found = [*_of_settings(queue), *flow]
     return sorted(found, key=lambda each: each.severity == "info")
 
 
@@ -208,3 +228,24 @@ def _of_consumers(queue: Queue, is_moving: bool) -> Iterator[Finding]:
         yield finding("prefetch_full", messages=queue.unacked)
     else:
         yield finding("consumer_not_reading")
+
+
+def _of_holders(queue: Queue, is_moving: Callable[[Queue | Session], bool]) -> Iterator[Finding]:
+    """Find those that hold messages up without ever reaching a prefetch limit.
+
+    A consumer with a limit that has acknowledged before may just have a long task.
+    """
+
+    def is_stuck(consumer: Subscription) -> bool:
+        session = consumer.session
+        is_unlimited = not (consumer.prefetch or session.shared_prefetch)
+        is_idle = not (is_moving(queue) and is_moving(session))
+        return not session.counts.ack or (is_unlimited and is_idle)
+
+    some = list(islice(queue.consumers.all, _CONSUMERS_CHECKED))
+    holding = [each for each in some if isinstance(each, Subscription) and each.unacked]
+    if stuck := [each.unacked for each in holding if is_stuck(each)]:
+        yield finding("consumer_not_acknowledging", messages=sum(stuck), consumers=len(stuck))
+    others = queue.unacked - sum(each.unacked for each in some)
+    if others > 0 and len(some) == len(queue.consumers.all) and not is_moving(queue):
+        yield finding("held_without_consumer", messages=others)

@@ -99,7 +99,9 @@ class Exchanges:
                 raise
             # That node runs an earlier release, and can only count.
             if await members.call(room.home, "exchange.waiting", room.id, int):
-                raise precondition_failed(f"{exchange.description} in use") from None
+                raise precondition_failed(f"{exchange.description} in use").because(
+                    "in_use"
+                ) from None
             await self._delete(room.vhost, exchange, plan)
         else:
             await members.applied(revision)
@@ -134,7 +136,7 @@ class Exchanges:
         deletion = room.doom
         if deletion is None:
             if if_unused and (exchange.bindings or room.unreleased()):
-                raise precondition_failed(f"{exchange.description} in use")
+                raise precondition_failed(f"{exchange.description} in use").because("in_use")
             plan = self._deletions.in_this_epoch(room, self._plan(room.vhost, exchange, if_unused))
             agreement = self._delete(room.vhost, exchange, plan)
             deletion = self._deletions.begin(room, agreement, if_unused)

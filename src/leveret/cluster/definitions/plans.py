@@ -81,7 +81,8 @@ class Plans:
         if isinstance(record, VhostRecord):
             vhost = cast(VhostRecord, decode_record(entry.value))
             if vhost.protected_from_deletion:
-                raise precondition_failed(f"vhost '{record.name}' is protected from deletion")
+                refusal = precondition_failed(f"vhost '{record.name}' is protected from deletion")
+                raise refusal.because("protected")
             kinds, nodes = (
                 (*keys.IN_VHOST, keys.NAMES, keys.STATES),
                 (self._members.name, *self._members.peers),
@@ -190,7 +191,7 @@ class Plans:
         compares: list[Compare] = [Unchanged(entry.key, entry.mod_revision)]
         if if_unused:
             if exchange.bindings:
-                raise precondition_failed(f"{exchange.description} in use")
+                raise precondition_failed(f"{exchange.description} in use").because("in_use")
             compares.append(NoneNewer(keys.within("bind/", vhost.name), self._mirror.revision))
         changes: list[Put | Delete] = [
             Delete(entry.key),

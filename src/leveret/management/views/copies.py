@@ -103,7 +103,10 @@ def copy_findings(call: Call, queue: Queue) -> Iterator[Finding]:
         return
     copies = copies_of(call, queue)
     counts = {"in_sync": len(copies.in_sync), "members": len(copies.members)}
-    if queue_state(call, queue) == "minority":
+    if group.is_unproven and (cluster := call.context.cluster) is not None:
+        absent = [node for node in call.members() if not cluster.maintenance.is_up(node)]
+        yield finding("etcd_restored", nodes=", ".join(absent or call.members()))
+    elif queue_state(call, queue) == "minority":
         yield finding("minority", **counts, needed=copies.needed)
     elif not copies.leader:
         yield finding("no_leader", nodes=", ".join(sorted(set(group.in_sync.values()))))

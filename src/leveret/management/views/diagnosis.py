@@ -5,6 +5,7 @@ from functools import partial
 from leveret.broker.counts import COUNT_NAMES
 from leveret.broker.inspection.diagnosis import Finding, diagnose
 from leveret.broker.queue import Queue
+from leveret.broker.session import Session
 from leveret.management.handling.call import Call
 from leveret.management.views.copies import copy_findings
 
@@ -22,9 +23,9 @@ def diagnosis_of(call: Call, queue: Queue) -> list[Finding]:
     return sorted(found, key=lambda each: gravest_first(each.severity))
 
 
-def _is_moving(call: Call, queue: Queue) -> bool:
-    counts = queue.counts.values()
+def _is_moving(call: Call, taker: Queue | Session) -> bool:
+    counts = taker.counts.values()
     if not any(counts[index] for index in _FINISHED):
         return False
-    earlier = call.sampler.messages.earlier(queue)
+    earlier = call.sampler.messages.earlier(taker)
     return any(counts[index] != earlier[index] for index in _FINISHED)
