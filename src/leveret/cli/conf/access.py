@@ -26,7 +26,8 @@ _SWITCHES = {
 
 def translate_access(draft: Draft) -> None:
     source = draft.source
-    _require_internal_backend(source)
+    for prefix in ("auth_backends.", "http_dispatch.auth_backends."):
+        _require_internal_backend(source, prefix)
     _require_passwords(source)
     for pattern, reason in _SWITCHES.items():
         for key in source.matching(pattern):
@@ -49,14 +50,14 @@ def translate_access(draft: Draft) -> None:
             raise source.refusal(key, "no such file is here, and it may narrow who gets in")
 
 
-def _require_internal_backend(source: Source) -> None:
+def _require_internal_backend(source: Source, prefix: str) -> None:
     """Refuse backends under which RabbitMQ would not let its own users in as they are.
 
     Backends are tried in turn, so others beside the internal one only add users.
     """
     backends: dict[str, list[str]] = defaultdict(list)  # The keys of each, by its number.
-    for key in source.matching("auth_backends.*"):
-        backends[key.split(".")[1]].append(key)
+    for key in source.matching(f"{prefix}*"):
+        backends[key.removeprefix(prefix).partition(".")[0]].append(key)
     has_internal = False
     for keys in backends.values():
         foreign = [key for key in keys if not _is_internal(source, key)]
@@ -66,7 +67,7 @@ def _require_internal_backend(source: Source) -> None:
         elif any(key.endswith(".authn") for key in keys if key not in foreign):
             raise source.refusal(foreign[0], "users would get their permissions from Leveret")
     if backends and not has_internal:
-        keys = source.matching("auth_backends.*")
+        keys = source.matching(f"{prefix}*")
         raise source.refusal(
             next(key for key in keys if not _is_internal(source, key)),
             "RabbitMQ asks another backend, where Leveret would let in its own users",
@@ -116,6 +117,9 @@ def _default_user(draft: Draft) -> None:
     if draft.has("default_user") and not draft.has("default_pass"):
         draft.settings["default_pass"] = "guest"
         draft.notes.append('default_pass is "guest", as in RabbitMQ. Choose another.')
+    own = f"default_users.{draft.settings.get('default_user', 'guest')}."
+    if key := next((key for key in source.entries if key.startswith(own)), None):
+        raise source.refusal(key, "Leveret's first user has default_pass and every permission")
     tags = source.matching("default_user_tags.*")
     if tags and not source.take("default_user_tags.administrator", boolean):
         raise source.refusal(tags[0], "Leveret's first user is an administrator")
