@@ -17,6 +17,7 @@ class NodeRecord(msgspec.Struct, frozen=True, tag="node"):
     revision: int = 0  # It has seen etcd at this revision.
     last_gap: int = 0  # The number of the last gap in etcd's history that it knows of.
     changed_at: int = 0  # The revision of the last change in etcd that it has applied.
+    writers: dict[str, int] = {}  # By node: the revision of the last such change that it made.
     members: dict[str, bytes] = {}  # The `node/` keys as they were then.
     starts: int = 0  # How often it has joined that cluster.
     requires_encryption: bool = False  # It no longer takes users and the like from etcd if plain.

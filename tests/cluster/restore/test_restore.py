@@ -259,3 +259,17 @@ def test_a_plain_copy_of_a_data_directory_is_known_as_a_backup(tmp_path, on):
         other.start()
 
         assert drain(on(other), "mirrored") == [b"confirmed"]
+
+
+def test_other_programs_writes_and_a_compaction_are_not_taken_for_a_restore(cluster, on):
+    channel = on(cluster.nodes[0])
+    channel.queue_declare("quorum", durable=True, arguments=QUORUM)
+    for _ in range(100):
+        cluster.etcd.ask("kv/put", key=b"another program's")
+    cluster.etcd.compact()
+
+    cluster.etcd.stop()
+    cluster.etcd.start()
+
+    channel.queue_declare("after all have read the keys again", durable=True)
+    assert "gap" not in cluster.etcd.values()

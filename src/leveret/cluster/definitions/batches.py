@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from dataclasses import dataclass
 
-from leveret.cluster.definitions.keys import CHANGED, NOTE_CHANGE
+from leveret.cluster.definitions import keys
 from leveret.cluster.errors import EtcdError
 from leveret.cluster.etcd.operations import (
     OPERATIONS_MAX,
@@ -92,11 +92,11 @@ class Batcher:
             if not askers:
                 break
             # Nothing is written to an etcd that has been restored, until it is repaired.
-            last = self._members.mirror.entries.get(CHANGED)
-            is_current = NotOlder(CHANGED, 0 if last is None else last.mod_revision)
+            last = self._members.mirror.entries.get(keys.CHANGED)
+            is_current = NotOlder(keys.CHANGED, 0 if last is None else last.mod_revision)
             try:
                 outcome = await self._members.etcd.txn(
-                    [*batch.compares, is_current], [*batch.changes, NOTE_CHANGE]
+                    [*batch.compares, is_current], [*batch.changes, *self._notes_for(batch)]
                 )
             except EtcdError as error:
                 for asker in [asker for asker in askers if not asker.done()]:
@@ -105,6 +105,13 @@ class Batcher:
                 for asker in [asker for asker in askers if not asker.done()]:
                     asker.set_result(outcome)
         self._senders -= 1
+
+    def _notes_for(self, batch: Batch) -> list[Put]:
+        """Return the writes by which a node can tell later that etcd has lost this batch."""
+        kinds = (*keys.DEFINITIONS, keys.STATES)
+        if not any(change.key.startswith(kinds) for change in batch.changes):
+            return [keys.NOTE_CHANGE]
+        return [keys.NOTE_CHANGE, Put(keys.changed_by_key(self._members.name), b"")]
 
     def _next_batch(self) -> tuple[Batch, list[asyncio.Future[Outcome]]]:
         batch, askers = Batch(), list[asyncio.Future[Outcome]]()

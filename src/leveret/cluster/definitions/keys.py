@@ -26,7 +26,8 @@ NAMES = "name/"  # A leased claim on the name of a queue that is not stored.
 STATES = "state/"  # Who leads a replicated queue, and which copies are in sync.
 DROPS = "drop/"  # An order to a node to delete the messages of a queue or a virtual host.
 CHANGED = "changed"  # Written by every change, so that a node can tell if etcd has lost some.
-GAP = "gap"  # When etcd was last restored, and how far that has been repaired.
+CHANGED_BY = "changed/"  # The same for each node. It stays when the node is forgotten.
+GAP = "gap"  # When etcd was restored, and how far that has been repaired.
 NOTE_CHANGE = Put(CHANGED, b"")
 
 
@@ -69,6 +70,10 @@ def queue_id_in(state: str) -> int:
 
 def starts_key(node: str) -> str:
     return _path("starts/", node)
+
+
+def changed_by_key(node: str) -> str:
+    return _path(CHANGED_BY, node)
 
 
 def drops_for(node: str) -> str:

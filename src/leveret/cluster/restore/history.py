@@ -1,47 +1,39 @@
 """Notices that etcd has gone back to a snapshot, and has it repaired before anything acts on it.
 
 etcd's revision cannot show a restore, since the restore may raise it. So every change also writes
-the key `changed`, and each node stores the revision of the last one that it has applied. That shows
-nothing to a node that was down from the snapshot until the restore. Such a node assumes a restore
-if an operator says so, or if etcd has compacted revisions that no change accounts for.
+the keys `changed` and `changed/NODE`, and each node stores the revisions at which it last saw them.
+That shows nothing to a node that was down from the snapshot until the restore. Such a node assumes
+a restore if an operator says so, or if etcd has compacted revisions that no change accounts for.
 """
 
 import asyncio
+import contextlib
 import logging
 import time
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from leveret.broker.broker import Broker
 from leveret.cluster.definitions import keys
 from leveret.cluster.definitions.batches import Batch, Proposal
-from leveret.cluster.errors import ClusterError, EtcdError, LinkError
-from leveret.cluster.etcd.operations import Entry, Unchanged
+from leveret.cluster.errors import ClusterError, EtcdError, EtcdUnavailableError, LinkError
+from leveret.cluster.etcd.client import CompactedError
+from leveret.cluster.etcd.operations import Unchanged
 from leveret.cluster.links.handshake import PROBE
+from leveret.cluster.membership.hold import Held
 from leveret.cluster.membership.members import Members
 from leveret.cluster.membership.peer import Peer
-from leveret.cluster.membership.records import NODE, put, read
-from leveret.cluster.restore.repair import Repair, running_view, stored_view
+from leveret.cluster.membership.records import NODE, put
+from leveret.cluster.restore.forks import forked_queues, set_aside
+from leveret.cluster.restore.gaps import Gaps, Position, position_of, revision_of, writers_in
+from leveret.cluster.restore.repair import ClientChanges, Repair, running_view, stored_view
 
 _STRAY_REVISIONS_MAX = 32  # Leases that end, and nodes that register, change no definition.
 _FOLLOW_SECONDS = 60
 _QUIET_SECONDS = 0.2
-
-# How recent a view of the keys is: the last gap that it knows of, the revision of its last change,
-# and whether it is whole, which one that was read from a data directory is not.
-Position = tuple[int, int, bool]
+_KEYS_LOGGED_MAX = 20
 
 _log = logging.getLogger("leveret.cluster")
-
-
-class Gap(Struct, frozen=True):
-    """A record in etcd of its latest restore, in which it may have lost changes."""
-
-    number: int = 0  # A later gap has a higher one, even if the snapshot lacks the earlier gap.
-    revision: int = 0  # etcd's, when it was found.
-    newest: Position = (0, 0, True)  # Of the snapshot, or of the node that last repaired it.
-    repaired_at: int = 0  # Keys of later revisions are newer than any node's view. 0 until then.
 
 
 class History:
@@ -72,28 +64,32 @@ class History:
 
     def position(self) -> dict[str, object]:
         """The fields of the node's record that say which keys the mirror has now."""
-        entries, members = self._mirror.entries, self._members
-        nodes = [entries.get(NODE + name) for name in (members.name, *members.peers)]
+        own = position_of(self._mirror.entries, self._nodes())
+        nodes = [self._mirror.entries.get(NODE + name) for name in self._nodes()]
         return {
-            "last_gap": _gap_in(entries.get(keys.GAP)).number,
-            "changed_at": _revision_of(entries.get(keys.CHANGED)),
+            "last_gap": own.gap,
+            "changed_at": own.changed_at,
+            "writers": own.writers,
             "members": {entry.key: entry.value for entry in nodes if entry is not None},
         }
 
+    def _nodes(self) -> list[str]:
+        return [self._members.name, *self._members.peers]
+
     async def _check_stored(self, is_declared: bool) -> None:
-        broker, record = self._broker, self._broker.record
-        if await self._check(
-            (record.last_gap, record.changed_at, False), record.revision, is_declared
-        ):
+        broker, record, entries = self._broker, self._broker.record, self._mirror.entries
+        own = Position(record.last_gap, record.changed_at, record.writers, is_whole=False)
+        if await self._check(own, record.revision, is_declared):
             await self._mirror.applied((await self._etcd.get(keys.GAP)).revision)
+            gap = Gaps.from_entry(entries.get(keys.GAP)).first_after(own)
+            for queue in forked_queues(broker, entries, gap.forked_by(own)):
+                set_aside(queue, gap.number)
             # Otherwise later queues, at revisions that are used again, seem older than this disk.
-            found_at = _gap_in(self._mirror.entries.get(keys.GAP)).revision
-            broker.record = replace(broker.record, joined_at=min(record.joined_at, found_at))
+            broker.record = replace(broker.record, joined_at=min(record.joined_at, gap.revision))
 
     async def _check_while_running(self) -> bool:
-        entries = self._mirror.entries
-        known = _gap_in(entries.get(keys.GAP)).number, _revision_of(entries.get(keys.CHANGED))
-        return await self._check((*known, True), self._mirror.revision, False)
+        own = position_of(self._mirror.entries, self._nodes())
+        return await self._check(own, self._mirror.revision, False)
 
     async def _follow_revisions(self) -> None:
         """Keep up with a shared etcd's revision, so that a compaction is not taken for a gap."""
@@ -108,20 +104,28 @@ class History:
 
     async def _check(self, own: Position, revision: int, is_declared: bool) -> bool:
         """Repair etcd if it has been restored since `own`. Returns whether it had been."""
-        outcome = await self._etcd.get(keys.GAP, keys.CHANGED)
-        gap, changed_at = _gap_in(outcome.entries[0]), _revision_of(outcome.entries[1])
-        is_open = gap.number > 0 and not gap.repaired_at
-        if gap.number > own[0] or (is_open and gap.number == own[0]):
-            await self._repair(own, gap.number)
+        marks = map(keys.changed_by_key, own.writers)
+        outcome = await self._etcd.get(keys.GAP, keys.CHANGED, *marks)
+        entries = {entry.key: entry for entry in outcome.entries if entry is not None}
+        gaps, now = Gaps.from_entry(entries.get(keys.GAP)), position_of(entries, [*own.writers])
+        if gaps.number > own.gap or (gaps.is_open and gaps.number == own.gap):
+            await self._repair(own, gaps.number)
         elif (
             is_declared
-            or own[:2] > (gap.number, changed_at)
-            or await self._has_unexplained_revisions(max(revision, changed_at), own[2])
+            or own.has_more_than(now)
+            or await self._has_unexplained_revisions(max(revision, now.changed_at), own.is_whole)
         ):
-            await self._repair(own, max(gap.number, own[0]) + 1)
+            await self._repair(own, max(gaps.number, own.gap) + 1)
         else:
             return False
         return True
+
+    def _is_in_touch(self) -> bool:
+        """Whether others still wait for this node, so that it cannot have missed a change."""
+        standing = self._members.roster.standing
+        if standing.paused is None:
+            standing.review()  # The process may just have been thawed.
+        return standing.paused is None and standing.hold.held is Held.NOTHING
 
     async def _has_unexplained_revisions(self, known: int, is_running: bool) -> bool:
         """Whether etcd has compacted revisions past `known` that no change accounts for."""
@@ -130,7 +134,7 @@ class History:
             revision += _STRAY_REVISIONS_MAX
             return revision < self._etcd.newest_revision and await self._etcd.is_compacted(revision)
 
-        if not await is_compacted_beyond(known):
+        if (is_running and self._is_in_touch()) or not await is_compacted_beyond(known):
             return False
         _, entries = await self._etcd.load()  # Nodes of an earlier release do not write `changed`.
         kinds = (*keys.DEFINITIONS, keys.STATES)
@@ -162,35 +166,71 @@ class History:
         revision, stored = await self._etcd.load_stored()
         authentic = filter(None, map(self._etcd.protection.read, stored.values()))
         entries = {entry.key: entry for entry in authentic}
-        gap = _gap_in(entries.get(keys.GAP))
-        if gap.number < number_min:
-            snapshot = gap.number, _revision_of(entries.get(keys.CHANGED)), True
-            gap = Gap(max(number_min, time.time_ns() // 1_000_000), revision, snapshot)
-        is_ahead = own > gap.newest
-        if gap.repaired_at and not is_ahead:
+        gaps = Gaps.from_entry(entries.get(keys.GAP))
+        if gaps.number < number_min:
+            gaps = gaps.with_new(number_min, revision, position_of(entries, writers_in(entries)))
+        gap = gaps.first_after(own)
+        if own.is_whole and forked_queues(self._broker, entries, gap.forked_by(own)):
+            raise ClusterError(
+                "etcd has been restored, and another node has led queues from older copies since;"
+                " start this node again, and it keeps its messages in queues of their own"
+            )
+        is_ahead = gap.lacks(own)
+        if not gaps.is_open and not is_ahead:
             return True
         _log.warning(
             "etcd may have been restored from a snapshot. Replicated queues compare copies.%s",
             " This node writes back its newer definitions." if is_ahead else "",
         )
-        view = None
+        view, clients = None, ClientChanges()
         if is_ahead:
-            view = running_view(self._mirror.entries) if own[2] else stored_view(self._broker)
-        repair = Repair(entries, view, own[2], gap.repaired_at)
-        written_at = _revision_of(entries.get(keys.GAP))
+            view = running_view(self._mirror.entries) if own.is_whole else stored_view(self._broker)
+            last_change = revision_of(entries.get(keys.CHANGED))
+            clients = await self._client_changes(gaps, gap.restored_at(own), last_change)
+        repair = Repair(entries, view, own.is_whole, clients, gaps.is_open)
+        written_at = revision_of(entries.get(keys.GAP))
         for batch in _in_batches(repair.proposals(stored)):
-            if not (written_at := await self._write(batch, gap, written_at)):
+            if not (written_at := await self._write(batch, gaps, written_at)):
                 return False
-        repaired_at = gap.repaired_at if repair.has_later_changes() else written_at
+            gaps = gaps.with_repair_at(written_at)
+        if repair.left_out:
+            _log.warning(
+                "%d definitions are not written back, since they may have been deleted after the"
+                " restore: %s.",
+                len(repair.left_out),
+                ", ".join(repr(key[:200]) for key in repair.left_out[:_KEYS_LOGGED_MAX]),
+            )
         last = Batch()
         last.add(Proposal([], [keys.NOTE_CHANGE]))
-        gap = replace(gap, newest=max(own, gap.newest), repaired_at=repaired_at)
-        return bool(await self._write(last, gap, written_at))
+        gaps = gaps.repaired(written_at, own if is_ahead else None)
+        return bool(await self._write(last, gaps, written_at))
 
-    async def _write(self, batch: Batch, gap: Gap, written_at: int) -> int:
-        """Write a batch and the gap. Returns the revision, or 0 if another node wrote first."""
+    async def _client_changes(self, gaps: Gaps, after: int, last_change: int) -> ClientChanges:
+        """Find what clients have changed since `after`. Deletions are read from etcd's history."""
+        repairs, deleted = frozenset(gaps.repair_revisions), set[str]()
+        if not 0 < after < last_change:
+            return ClientChanges(after, repairs)
+        try:
+            async with (
+                contextlib.aclosing(self._etcd.watch(after)) as revisions,
+                asyncio.timeout(self._members.timing.lease),
+            ):
+                async for revision, writes in revisions:
+                    if revision not in repairs:
+                        deleted.update(key for key, entry in writes.items() if entry is None)
+                    if revision >= last_change:
+                        break
+        except CompactedError:
+            return ClientChanges(after, repairs, None)
+        except TimeoutError:
+            raise EtcdUnavailableError("it did not send its history in time") from None
+        return ClientChanges(after, repairs, deleted)
+
+    async def _write(self, batch: Batch, gaps: Gaps, written_at: int) -> int:
+        """Write a batch and the gaps. Returns the revision, or 0 if another node wrote first."""
         outcome = await self._etcd.txn(
-            [*batch.compares, Unchanged(keys.GAP, written_at)], [*batch.changes, put(keys.GAP, gap)]
+            [*batch.compares, Unchanged(keys.GAP, written_at)],
+            [*batch.changes, put(keys.GAP, gaps)],
         )
         return outcome.revision if outcome.succeeded else 0
 
@@ -203,11 +243,3 @@ def _in_batches(proposals: list[Proposal]) -> list[Batch]:
             batches.append(Batch())
             batches[-1].add(proposal)
     return batches
-
-
-def _gap_in(entry: Entry | None) -> Gap:
-    return Gap() if entry is None else read(entry, Gap)
-
-
-def _revision_of(entry: Entry | None) -> int:
-    return 0 if entry is None else entry.mod_revision

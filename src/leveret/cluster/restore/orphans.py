@@ -55,6 +55,11 @@ def has_messages(backlog: Backlog | None) -> bool:
     return any(key not in KEY_LANES and not lane.is_empty() for key, lane in lanes.items())
 
 
+def recovered_name(name: str, record_id: int) -> str:
+    stem = name.encode(errors="ignore")[:_KEPT_NAME_BYTES_MAX].decode(errors="ignore")
+    return f"{stem}.recovered-{record_id:x}"
+
+
 class Orphans:
     def __init__(self, registry: ClusterRegistry) -> None:
         self._registry = registry
@@ -78,8 +83,7 @@ class Orphans:
             if isinstance(record, QueueRecord | ExchangeRecord):
                 rival = _named(self._broker, record)
                 if rival and rival.id != record.id and self._is_kept(rival, with_copies):
-                    stem = record.name.encode(errors="ignore")[:_KEPT_NAME_BYTES_MAX]
-                    _rename(rival, f"{stem.decode(errors='ignore')}.recovered-{rival.id:x}")
+                    _rename(rival, recovered_name(record.name, rival.id))
                     found[rival] = None
         for key, record in gone:
             if isinstance(record, QueueRecord | ExchangeRecord):

@@ -4,7 +4,8 @@ None of them orders messages deleted: a node that still has those of a queue who
 here puts the key back.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import dataclass
 
 import msgspec
 
@@ -30,6 +31,7 @@ from leveret.cluster.replication.shapes import wish_of
 View = dict[str, bytes]  # Values by key.
 
 _REPAIRED = (*keys.DEFINITIONS, keys.STATES, keys.DROPS, NODE)
+_ACCESS = ("user/", "perm/", "topicperm/")
 
 
 def running_view(entries: Mapping[str, Entry]) -> View:
@@ -54,27 +56,46 @@ def assumed_group(queue: Queue, cluster_size: int) -> Group:
     return Group(EPOCHS_SKIPPED, "", "", (queue.home,), {}, minimum, 0)
 
 
+@dataclass(frozen=True)
+class ClientChanges:
+    """What clients have changed since the restore, which a repair leaves as it is."""
+
+    after: int = 0  # The revision after which they were made. 0 if there can be none yet.
+    repair_revisions: frozenset[int] = frozenset()  # Later ones that are not theirs.
+    deleted: Set[str] | None = frozenset()  # None if etcd has compacted that history.
+
+    def has_written(self, entry: Entry) -> bool:
+        is_later = 0 < self.after < entry.mod_revision
+        return is_later and entry.mod_revision not in self.repair_revisions
+
+    def may_have_deleted(self, key: str, record: Record | None) -> bool:
+        """Whether they deleted the key, its user or its virtual host. In doubt, access is gone."""
+        if self.deleted is None:
+            return key.startswith(_ACCESS)
+        user, vhost = getattr(record, "user", ""), getattr(record, "vhost", "")
+        return not self.deleted.isdisjoint([key, keys.user_key(user), keys.vhost_key(vhost)])
+
+
 class Repair:
     def __init__(
-        self, entries: Mapping[str, Entry], view: View | None, is_whole: bool, repaired_at: int
+        self,
+        entries: Mapping[str, Entry],
+        view: View | None,
+        is_whole: bool,
+        clients: ClientChanges,
+        is_first: bool,
     ) -> None:
         """Compare etcd's `entries` with a node's `view`, which is None if it is no newer.
 
-        The view `is_whole` if it is from a running node's mirror, and not from a data directory.
-        `repaired_at` is the revision at which an earlier repair of the same gap ended, or 0.
+        `is_first` unless an earlier repair has emptied the lists of copies in sync.
         """
         self._entries = entries
         self._view = view
         self._is_whole = is_whole
-        self._repaired_at = repaired_at
+        self._clients = clients
+        self._is_first = is_first
         self._changes: dict[str, bytes | None] = {}
-
-    def has_later_changes(self) -> bool:
-        """Whether clients have changed definitions since the earlier repair."""
-        return any(
-            key.startswith(keys.DEFINITIONS) and not self._is_old(entry)
-            for key, entry in self._entries.items()
-        )
+        self.left_out: list[str] = []  # Keys of the view that clients may have deleted.
 
     def proposals(self, stored: Mapping[str, Entry]) -> list[Proposal]:
         """The writes, in an order that running nodes can follow.
@@ -107,7 +128,9 @@ class Repair:
             entry = self._entries.get(key)
             if key.startswith(kinds) and (entry is None or self._is_outdated(entry, value)):
                 record = _record_of(key, value)
-                if record is None or record.id not in dropped_ids:
+                if entry is None and self._clients.may_have_deleted(key, record):
+                    self.left_out.append(key)
+                elif record is None or record.id not in dropped_ids:
                     self._changes[key] = value
         for key, entry in self._entries.items():
             if key.startswith(kinds) and key not in view and self._is_old(entry):
@@ -147,8 +170,8 @@ class Repair:
             if key not in wanted:
                 if entry is not None:
                     self._changes[key] = None
-            elif entry is None or not self._repaired_at:
-                is_seen = entry is None or (self._is_whole and key in view)
+            elif entry is None or self._is_first:
+                is_seen = entry is None or (self._is_whole and key in view and self._is_old(entry))
                 group = msgspec.json.decode(
                     view[key] if is_seen else self._value_of(key), type=Group
                 )
@@ -181,8 +204,7 @@ class Repair:
         return proposal
 
     def _is_old(self, entry: Entry) -> bool:
-        """Whether the entry is not a client's change since an earlier repair."""
-        return not self._repaired_at or entry.mod_revision <= self._repaired_at
+        return not self._clients.has_written(entry)
 
     def _value_of(self, key: str) -> bytes:
         entry = self._entries.get(key)
