@@ -70,6 +70,7 @@ def serve(tmp_path, translate):
         "http_dispatch.auth_backends.1.authn = internal\nhttp_dispatch.auth_backends.1.authz = x",
         OPEN_GUEST + "default_users.guest.password = another",
         VERIFIED + "auth_mechanisms.1 = EXTERNAL",
+        "management.tcp.port = 15672\nprometheus.tcp.ip = 127.0.0.1",
         "default_pass = encrypted:hush",
         "default_pass = 'any_tag:hush'",
         "default_user = $(TAGGED)",

@@ -79,6 +79,11 @@ def _http(draft: Draft) -> None:
     addresses = source.matching("management.tcp.ip", "management.listener.ip", "management.ssl.ip")
     key = min(addresses, key=lambda key: _is_every(source.peek(key, word)), default="")
     _bind(draft, "http_bind", source.take(key, word), key)
+    bind = str(draft.settings["http_bind"])
+    for metrics_key in source.matching("prometheus.tcp.ip", "prometheus.ssl.ip"):
+        if _is_wider(bind, source.peek(metrics_key, word)):
+            reason = f"/metrics shares http_bind, so its totals would be open on {bind}"
+            raise source.refusal(metrics_key, reason)
     draft.leave_out("management.*.ip", "HTTP and HTTPS share http_bind")
     has_plain = draft.has("http_port") or source.matching("management.tcp.*")
     if draft.has("https_port") and not has_plain and not draft.has("tls_only"):
