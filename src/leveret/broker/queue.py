@@ -268,7 +268,7 @@ class Queue(Destination):
     def delete_as_unused(self) -> Pending | None:
         """Delete an auto-delete queue, unless a message that is not yet due keeps it alive."""
         exits, has_retries = self.exits, self.options.backoff is not None
-        if not self.delayed() and not (has_retries and exits is not None and exits.returning):
+        if not self.delayed() and not (has_retries and exits is not None and exits.returning > 0):
             return self.vhost.delete_unused_queue(self)
         self.open_keep_alive().is_unused = True
         self.renew_lease()

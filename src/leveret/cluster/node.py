@@ -22,6 +22,7 @@ from leveret.runtime.scheduler import Procedure
 
 _PARTING_SECONDS = 1
 _DRAIN_SECONDS = 5
+_POLL_MS = 5
 
 _log = logging.getLogger("leveret.cluster")
 
@@ -102,6 +103,9 @@ class ClusterNode:
     def _part(self) -> Procedure:
         yield from [client.close() for client in list(self._broker.clients)]
         yield None
+        couriers = [each.courier for each in self.traffic.queues.values() if each.courier]
+        while couriers := [each for each in couriers if not each.prepare_hand_over()]:
+            yield self._broker.scheduler.sleep(_POLL_MS)
 
     def _admits_earlier_releases(self) -> bool:
         """Whether the cluster's keys still have the format that an earlier release can join."""

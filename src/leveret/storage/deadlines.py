@@ -53,7 +53,7 @@ def is_being_read(segment: Segment) -> bool:
 def has_overdue(shelf: Shelf, now_ms: i64) -> bool:
     """Whether a resting message may be past its deadline."""
     return any(
-        segment.resting and next_deadline(shelf, segment, now_ms) < now_ms
+        segment.resting > 0 and next_deadline(shelf, segment, now_ms) < now_ms
         for segment in shelf.segments
     )
 

@@ -1,12 +1,14 @@
 """Dead letters reach a queue on another node once each, and in order."""
 
 import pytest
+from pika import spec
 
-from tests.cluster.clients import api_of, dead_letters_to, durable
+from tests.cluster.clients import PERSISTENT, api_of, dead_letters_to, durable
 from tests.cluster.copies import wait_until_in_sync
 from tests.cluster.harness import Cluster
-from tests.support.messaging import QUORUM, Inbox, drain, wait_on
+from tests.support.messaging import QUORUM, Inbox, depth, drain, numbered, publish, wait_on
 from tests.support.waiting import wait_until
+from tests.support.wire import publish_frames
 
 pytestmark = pytest.mark.leveret_only
 
@@ -52,3 +54,18 @@ def test_a_hand_over_repeats_no_dead_letter(cluster, nodes, on, order):
     inbox = Inbox(on(nodes[1]), target, auto_ack=True)
     wait_on(inbox.channel, lambda: b"%d" % flood.sent in inbox.bodies)
     flood.assert_kept_in(inbox.bodies)
+
+
+@pytest.mark.parametrize("kind", [{}, QUORUM], ids=["classic", "quorum"])
+def test_a_clean_stop_repeats_no_dead_letter(nodes, on, kind):
+    home, other = nodes
+    target, bodies = durable(on(other)), numbered(5000)
+    source = durable(on(home), kind | dead_letters_to(target) | {"x-message-ttl": 500})
+    wire, watcher = on.wire(home), on(other)
+    wire.send(*[publish_frames(source, body, PERSISTENT) for body in bodies[:-1]])
+    wire.call(1, spec.Queue.Declare(queue=source, passive=True))
+    wait_until(lambda: depth(watcher, target))
+    home.stop()
+    home.start()
+    publish(on.when_reached(home, source), source, bodies[-1])
+    assert Inbox(on(other), target, auto_ack=True).wait_for_bodies(len(bodies)) == bodies

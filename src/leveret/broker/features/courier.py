@@ -96,11 +96,13 @@ class Courier:
             self._wake(target)
 
     def prepare_hand_over(self) -> bool:
-        """Stop sending for a while, and return whether the queue can change its leader now.
+        """Stop sending for a while, and return whether the queue can stop being served now.
 
-        The next leader would repeat what awaits an answer. That is waited for only briefly.
+        The next leader or start would repeat what awaits an answer. The wait for it is short.
         """
         now_ms = self._queue.scheduler.now_ms
+        for target in list(self._targets.by_id.values()):
+            self._take_answers(target)  # A node that is stopping no longer calls `run`.
         if now_ms >= self._paused_until_ms:
             self._paused_until_ms = now_ms + 2 * _HAND_OVER_WAIT_MS
         return not self._sent_weight or now_ms >= self._paused_until_ms - _HAND_OVER_WAIT_MS
