@@ -216,5 +216,5 @@ def test_a_queue_whose_letters_have_no_safe_place_is_not_deleted(tmp_path, on):
         with refused(406, "1 dead letters that can be neither forwarded nor parked"):
             channel.queue_delete(source)
         other.start()
-        channel = on(home)
+        channel = on.when_reached(home, PARKED)
         wait_until(lambda: b"kept" in drain(channel, PARKED))
