@@ -38,7 +38,12 @@ class Parking:
         self.parked = 0
 
     def queue(self) -> Queue | None:
-        """Declares it if need be. None while a cluster is agreeing on that."""
+        """Return the parking queue, and declare it if need be.
+
+        None while a cluster is agreeing on that, and once the virtual host is being deleted.
+        """
+        if self._vhost.deletion is not None:
+            return None
         queue = self._vhost.queues.get(PARKED_QUEUE)
         try:
             return queue or self._vhost.declare_queue(PARKED_QUEUE, True, None, False, b"")

@@ -65,7 +65,8 @@ class Removals:
             # The broker itself declares the parking queue, and cannot wait to.
             may_wait = destination.name != PARKED_QUEUE
             if may_wait and isinstance(destination, Queue) and has_letters_to_send(destination):
-                yield from self._send_letters(destination, destination.stored)
+                is_alone = self._vhost.broker.peers is None  # Then parking is always possible.
+                yield from self._send_letters(destination, destination.stored or is_alone)
             bindings = list(destination.inbound)
             if isinstance(destination, Exchange):
                 bindings.extend(destination.bindings.values())

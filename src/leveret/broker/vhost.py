@@ -101,7 +101,7 @@ class VirtualHost:
 
     def empty(self) -> Procedure:
         """Remove everything, for the deletion of the virtual host."""
-        while self.queues or self.exchanges or self.removals.ending:  # Letters may be parked anew.
+        while self.queues or self.exchanges or self.removals.ending:
             everything: list[Destination] = [*self.queues.values(), *self.exchanges.values()]
             for count, destination in enumerate(everything, 1):
                 if not destination.deleted:
