@@ -20,6 +20,40 @@ def button(console, name):
     return console.main.get_by_role("button", name=name)
 
 
+def test_a_consumer_that_never_acknowledges_needs_attention(console, api, vhost, open_channel):
+    channel = open_channel(client_properties={"connection_name": "hoarder"})
+    channel.queue_declare("jobs")
+    channel.basic_consume("jobs", print)
+    api.publish(vhost, "jobs")
+    console.visit("queues", vhost=vhost, attention="true")
+    expect(console.rows).to_contain_text("Not acknowledging")
+    console.follow("jobs")
+    console.follow("See its consumers")
+    expect(console.rows).to_contain_text("hoarder")
+
+
+def test_messages_without_a_consumer_lead_to_their_holder(console, api, vhost, open_channel):
+    getter, quitter = (
+        open_channel(client_properties={"connection_name": name}) for name in ("getter", "quitter")
+    )
+    getter.queue_declare("jobs")
+    for _ in range(3):
+        api.publish(vhost, "jobs")
+    getter.basic_get("jobs")
+    received = []
+    tag = quitter.basic_consume("jobs", lambda *delivery: received.append(delivery))
+    while len(received) < 2:
+        quitter.connection.process_data_events(1)
+    quitter.basic_cancel(tag)
+    console.visit("queues", vhost, "jobs")
+    console.follow("See who holds them")
+    expect(console.rows.filter(has_text="getter")).to_contain_text("basic.get1")
+    holder = console.rows.filter(has_text="quitter")
+    expect(holder).to_contain_text(f"A cancelled consumer {tag}2")
+    holder.get_by_role("link").click()
+    expect(console.tile("Unacknowledged")).to_have_text("2")
+
+
 def test_a_list_of_messages_never_contradicts_the_count_in_silence(console, api, vhost):
     api.put(f"queues/{vhost}/q")
     console.visit("queues", vhost, "q", "messages")

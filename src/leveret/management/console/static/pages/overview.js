@@ -2,13 +2,14 @@ import { atLeast, bytes, count, roughDuration } from "../lib/format.js";
 import { t, visible } from "../lib/i18n.js";
 import { useApi } from "../lib/polling.js";
 import { href } from "../lib/router.js";
-import { classes, html } from "../lib/ui.js";
+import { classes, html, useRef } from "../lib/ui.js";
 import { useUser } from "../lib/user.js";
 import { Badge, Badges, Card, Empty, Facts, Loaded, Notice, Page, Tiles } from "../parts/basics.js";
 import { LengthsChart, RatesChart, useSamples } from "../parts/chart.js";
 import { sentenceOf } from "../parts/diagnosis.js";
 import { Icon } from "../parts/icon.js";
 import { queueLink } from "../parts/links.js";
+import { useRowFocus } from "../parts/row-focus.js";
 import { DiscardCounts } from "./discards.js";
 
 const ATTENTION_MAX = 6;
@@ -22,6 +23,12 @@ const COLUMNS = [
 ].join();
 
 const longestQueues = (sort) => href(["queues"], { sort, reverse: true });
+
+function Entries({ children }) {
+  const list = useRef();
+  useRowFocus(list);
+  return html`<ul class="attention" ref=${list}>${children}</ul>`;
+}
 
 function Attention() {
   const answer = useApi("queues", {
@@ -50,7 +57,7 @@ function Attention() {
     <${Card} title=${t("Needs attention")} actions=${more}>
       <${Loaded} answer=${answer}>${({ items }) =>
         items.length
-          ? html`<ul class="attention">${items.map(entry)}</ul>`
+          ? html`<${Entries}>${items.map(entry)}<//>`
           : html`<${Empty} icon="good" title=${t("No queue needs attention")} />`}
       <//>
     <//>`;
