@@ -124,4 +124,7 @@ def test_too_few_copies_and_no_leader_are_told(tmp_path, new_console):
         expect(console.tile("Ready")).to_have_text("2")
         api.post("nodes/n1/drain")
         console.expect_text("This node has been drained")
+        cluster.etcd.stop()
+        second.freeze()
+        console.expect_text("This node is cut off from its cluster")
         console.page.close()

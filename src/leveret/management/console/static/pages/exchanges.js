@@ -108,7 +108,8 @@ function Delayed({ exchange, rights }) {
 }
 
 export function Exchange({ vhost, name, tab }) {
-  const answer = useApi(exchangePath({ vhost, name }), useSamples("msg_rates"), { again: tab });
+  const again = `${tab} ${useRoute().query.offset}`;
+  const answer = useApi(exchangePath({ vhost, name }), useSamples("msg_rates"), { again });
   const rights = useRights(vhost, name);
   const exchange = rights && answer.data;
   const publish = () => openDialog(Publish, { vhost, exchange: exchange.name });

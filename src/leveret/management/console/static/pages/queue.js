@@ -58,10 +58,7 @@ function Summary({ queue }) {
   return html`
     <${Tiles} tiles=${[
       [t("Ready"), count(queue.messages_ready)],
-      [
-        t("Unacknowledged"),
-        queue.messages_unacknowledged ? html`<a href=${holdersOf(queue)}>${unacked}</a>` : unacked,
-      ],
+      [t("Unacknowledged"), html`<a href=${holdersOf(queue)}>${unacked}</a>`],
       [t("Delayed"), count(queue.messages_delayed)],
       queue.groups_held > 0 && [t("Behind their group"), count(queue.messages_behind_groups)],
       [t("Consumers"), count(queue.consumers)],

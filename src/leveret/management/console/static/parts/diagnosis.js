@@ -58,7 +58,7 @@ export const Findings = ({ findings, actionOf }) =>
     .filter(({ severity }) => severity !== "info")
     .map(
       (finding) => html`
-    <${Notice} tone=${finding.severity} action=${actionOf(finding)}>
+    <${Notice} key=${finding.code + (finding.parameters.argument ?? "")} tone=${finding.severity} action=${actionOf(finding)}>
       <span class="name">${sentenceOf(finding)}</span>
     <//>`,
     );

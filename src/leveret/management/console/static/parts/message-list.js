@@ -36,32 +36,38 @@ async function wholeBody(source, offset, seen) {
 
 /**
  * Reads a page once, so that a message does not vanish while it is being looked at. Only an empty
- * list follows the live `total`. `seen` is when it was read, and how many there were in all.
+ * list follows the live count. `seen` is when it was read, and how many there were in all.
  */
-function useSnapshot(source, offset, total) {
-  const [again, setAgain] = useState(0);
+function useSnapshot({ holder, source, list, counter }, offset) {
+  const [readings, setReadings] = useState(0);
+  const once = { every: 0, again: `${readings} ${offset}` };
   const query = { offset, count: PAGE_SIZE, truncate: SHOWN_BYTES, typed: true };
-  const answer = useApi(source, query, { every: 0, again });
+  const answer = useApi(`${source}/${list}`, query, once);
+  const counted = useApi(source, { columns: counter }, once).data;
   const { data, error } = answer;
   const seen = useMemo(() => {
     const last = offset + (data?.length ?? 0);
-    const isEnd = data?.length < PAGE_SIZE;
-    return { at: Date.now(), live: total, total: isEnd ? last : Math.max(total, last) };
-  }, [data, error]);
-  const hasChanged = !answer.isStale && total !== seen.live && total !== seen.total;
+    const total = data?.length < PAGE_SIZE ? last : Math.max((counted ?? holder)[counter], last);
+    return { at: Date.now(), total, holder };
+  }, [data, error, counted]);
+  // A count from before the list was read says nothing against it.
+  const hasChanged = !answer.isStale && holder !== seen.holder && holder[counter] !== seen.total;
   const isEmpty = data ? !data.length : Boolean(error);
   useEffect(() => {
-    if (hasChanged && isEmpty) setAgain(again + 1);
+    if (hasChanged && isEmpty) setReadings(readings + 1);
   }, [hasChanged, isEmpty]);
   return { answer, seen, isOutdated: hasChanged && Boolean(data?.length) };
 }
 
-function MessageList({ vhost, source, total, note, empty, actionsFor, actionOf }) {
+/** `holder` is the queue or exchange at `source`, whose field `counter` counts those in `list`. */
+function MessageList(props) {
+  const { holder, source, list, counter, note, empty, actionsFor, actionOf } = props;
+  const total = holder[counter];
   const offset = Math.min(
     Math.max(parseInt(useRoute().query.offset) || 0, 0),
     DEPTH_MAX - PAGE_SIZE,
   );
-  const { answer, seen, isOutdated } = useSnapshot(source, offset, total);
+  const { answer, seen, isOutdated } = useSnapshot(props, offset);
   const isBeyondTheEnd = offset > 0 && answer.data?.length === 0 && !answer.isStale;
   useEffect(() => {
     if (isBeyondTheEnd) setQuery({ offset: "" });
@@ -73,9 +79,9 @@ function MessageList({ vhost, source, total, note, empty, actionsFor, actionOf }
       <div aria-busy=${answer.isStale}>
         ${messages.map(
           (message, index) => html`
-          <${Message} key=${toJson([offset + index, message])} vhost=${vhost} message=${message}
+          <${Message} key=${toJson([offset + index, message])} vhost=${holder.vhost} message=${message}
             position=${offset + index + 1} startsOpen=${index === 0} action=${actionOf?.(message)}
-            fetchWhole=${() => wholeBody(source, offset + index, message)} />`,
+            fetchWhole=${() => wholeBody(`${source}/${list}`, offset + index, message)} />`,
         )}
       </div>
       <${Pager} first=${offset + 1} last=${last} total=${seen.total}
@@ -102,8 +108,8 @@ function MessageList({ vhost, source, total, note, empty, actionsFor, actionOf }
 export function ReadyMessages({ queue, source, maySendBack }) {
   const empty = html`<${Empty} icon="queues" title=${t("No message is ready")}>
     ${t("Messages that are with a consumer, or not yet due, are not shown here.")}<//>`;
-  return html`<${MessageList} vhost=${queue.vhost} source="${source}/messages" empty=${empty}
-    total=${queue.messages_ready}
+  return html`<${MessageList} holder=${queue} source=${source} list="messages"
+    counter="messages_ready" empty=${empty}
     note=${t("In the order of delivery. Looking does not consume, requeue or reorder anything.")}
     actionsFor=${(total) => maySendBack && html`<${SendBack} queue=${queue} again=${total} />`} />`;
 }
@@ -116,7 +122,7 @@ export function DelayedMessages({ holder, source }) {
   }
   const empty = html`<${Empty} icon="delayed" title=${t("No message is waiting")}>
     ${t("Messages appear here while they wait for a delay or a retry.")}<//>`;
-  return html`<${MessageList} vhost=${holder.vhost} source="${source}/delayed" empty=${empty}
-    total=${holder.messages_delayed} actionOf=${cancelButton}
+  return html`<${MessageList} holder=${holder} source=${source} list="delayed"
+    counter="messages_delayed" empty=${empty} actionOf=${cancelButton}
     note=${t("In the order in which they are due.")} />`;
 }
