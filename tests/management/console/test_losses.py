@@ -58,6 +58,12 @@ def test_what_a_down_node_holds_is_unknown(tmp_path, new_console):
         console.click("Delete…")
         console.expect_in_dialog("in 1 queue is unknown", "The queue “far”: unknown")
         expect(console.dialog).not_to_contain_text("No message")
+        console.page.problems.allow("status of (404|503)")
+        console.visit("queues", "shop", "far")
+        console.click("Delete…")
+        console.expect_in_dialog("The queue “far”: unknown")
+        console.click("Delete queue", console.dialog)
+        console.expect_in_dialog("The node “n2” is down")
         console.page.close()
 
 
@@ -109,6 +115,17 @@ def test_a_policy_that_would_take_over_is_counted(console, api, vhost):
     console.expect_in_dialog("5 messages will be lost", "“strict” takes over")
     console.submit("Delete policy")
     assert ready(api, vhost, "q") == 2
+
+
+def test_a_long_form_keeps_its_losses_in_view(api, vhost, new_console):
+    api.put(f"queues/{vhost}/q")
+    fill(api, vhost, "q", 3)
+    api.put(f"policies/{vhost}/p", pattern="q", definition={"max-length": 9, "park": False})
+    console = new_console(viewport={"width": 360, "height": 560})
+    console.visit("policies", vhost=vhost)
+    console.click("Edit…")
+    console.fill({"max-length": "1", "Pattern": "^q"})
+    expect(console.dialog.get_by_text("2 messages will be lost")).to_be_in_viewport(ratio=1)
 
 
 def test_a_move_promises_no_more_than_its_destination_keeps(console, api, vhost):

@@ -108,6 +108,22 @@ def test_a_policymaker_sees_why_a_shovel_moves_nothing(new_console, new_user, ap
     assert "ordres" not in api.names(f"queues/{vhost}")
 
 
+def test_sending_back_names_a_full_queue_and_goes_on(console, api, vhost):
+    api.put(f"queues/{vhost}/dead")
+    arguments = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
+    for name in ("full", "free"):
+        api.put(f"queues/{vhost}/{name}", arguments=arguments | {"x-max-length": 1})
+        api.publish(vhost, name)
+        api.take(vhost, name, ackmode="reject_requeue_false")
+    api.publish(vhost, "full")
+    console.visit("queues", vhost, "dead", "messages")
+    console.click("Send back…")
+    console.expect_in_dialog("1 died in “full”", "1 died in “free”")
+    console.click("Send back", console.dialog)
+    console.expect_in_dialog("Moved 1 message", "“full” could not take", "up to 1 message")
+    assert [queue["messages"] for queue in api.get(f"queues/{vhost}")] == [1, 1, 1]
+
+
 def lose_the_answer(route):
     route.fetch()
     route.abort()

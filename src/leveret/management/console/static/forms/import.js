@@ -7,7 +7,7 @@ import { SECTION_TITLES } from "../lib/notes.js";
 import { html } from "../lib/ui.js";
 import { Facts, Notice } from "../parts/basics.js";
 import { Dialog, openDialog } from "../parts/dialog.js";
-import { Impact, Notes } from "../parts/impact.js";
+import { Notes, SideEffects, warningOf } from "../parts/impact.js";
 
 const query = { strict: true };
 
@@ -41,12 +41,12 @@ function ConfirmImport({ name, vhost, body, first }) {
     ? t("Import “{name}” into “{vhost}”?", { name, vhost })
     : t("Import “{name}”?", { name });
   return html`
-    <${Dialog} title=${title} verb=${t("Import")} isDangerous=${answer.destroys} onSubmit=${upload}>
+    <${Dialog} title=${title} verb=${t("Import")} ...${warningOf(answer)} onSubmit=${upload}>
       <${Facts} facts=${facts} />
       <${Notice} tone=${sum(imported, "replaced") ? "warning" : "info"}>
-        ${t("Users, permissions and policies of the same names are overwritten. Queues and exchanges that exist stay as they are, and nothing is deleted.")}
+        ${t("What exists under the same name is overwritten, but queues and exchanges keep their settings. What the file does not name stays.")}
       <//>
-      <${Impact} isQuiet answer=${answer} />
+      <${SideEffects} answer=${answer} />
       <${Notes} notes=${imported.left_out} />
     <//>`;
 }

@@ -10,7 +10,7 @@ import { html } from "../lib/ui.js";
 import { Notice } from "../parts/basics.js";
 import { Dialog } from "../parts/dialog.js";
 import { NameField, SelectField, TextField, VhostField } from "../parts/fields.js";
-import { Impact, inWords, Removal } from "../parts/impact.js";
+import { inWords, Removal, SideEffects, warningOf } from "../parts/impact.js";
 import { draftTable, TableEditor, toRows, toTable } from "../parts/table-editor.js";
 
 export const TARGETS = new Map([
@@ -89,7 +89,7 @@ export function EditPolicy({ vhost, policy, isOperators }) {
   const title = isOperators ? t("New operator policy") : t("New policy");
   return html`
     <${Dialog} title=${policy ? t("Edit “{name}”", policy) : title} verb=${t("Save policy")} draft=${draft}
-      isDangerous=${impact.destroys} isReady=${stored.isReady} obstacle=${stored.error} onSubmit=${save}>
+      ...${warningOf(impact)} isReady=${stored.isReady} obstacle=${stored.error} onSubmit=${save}>
       ${
         !policy &&
         html`
@@ -108,7 +108,7 @@ export function EditPolicy({ vhost, policy, isOperators }) {
       </div>
       <${TableEditor} label=${t("Definition")} addLabel=${t("Add a key")} known=${known} ...${field("definition")} />
       ${impact.data && html`<${Reach} reach=${impact.data.reach} />`}
-      <${Impact} isQuiet answer=${impact} own="policies" />
+      <${SideEffects} answer=${impact} own="policies" />
       ${
         form.definition.some((row) => DISCARDING_KEYS.includes(row.name)) &&
         html`

@@ -8,7 +8,7 @@ import { useNamed, useStored } from "../lib/stored.js";
 import { html } from "../lib/ui.js";
 import { askFirst, Dialog } from "../parts/dialog.js";
 import { CheckField, NameField, SelectField, TextField, VhostField } from "../parts/fields.js";
-import { Impact, Removal } from "../parts/impact.js";
+import { Removal, SideEffects, warningOf } from "../parts/impact.js";
 import { draftTable, TableEditor, toRows, toTable } from "../parts/table-editor.js";
 import { KINDS } from "./binding.js";
 
@@ -135,7 +135,7 @@ export function EditShovel({ vhost, shovel }) {
   return html`
     <${Dialog} title=${shovel ? t("Edit “{name}”", shovel) : t("New shovel")} draft=${draft}
       verb=${shovel ? t("Save shovel") : t("Create shovel")} isReady=${stored.isReady}
-      isDangerous=${impact.destroys} obstacle=${stored.error} onSubmit=${save}>
+      ...${warningOf(impact)} obstacle=${stored.error} onSubmit=${save}>
       ${
         !shovel &&
         html`
@@ -157,7 +157,7 @@ export function EditShovel({ vhost, shovel }) {
           help=${t("Move only what the source holds at the start, then delete the shovel.")} />
         <${TableEditor} label=${t("Further settings")} addLabel=${t("Add a key")} known=${SHOVEL_KEYS} ...${field("value")} />`
       }
-      <${Impact} isQuiet answer=${impact} own="shovels" />
+      <${SideEffects} answer=${impact} own="shovels" />
     <//>`;
 }
 

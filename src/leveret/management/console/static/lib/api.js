@@ -48,7 +48,7 @@ export async function send(method, target, { query, body, headers, signal } = {}
     headers: { Authorization: `Bearer ${token}`, "X-Requested-With": "fetch", ...headers },
   }).catch(unreachable);
   const problem = response.ok ? null : await response.json().catch(() => null);
-  if (problem === null && response.status >= 500) unreachable(); // A proxy's own answer.
+  if (response.status >= 500 && !problem?.reason) unreachable(); // A proxy's own answer.
   unreachableSince.set(null);
   if (response.ok) return response;
   const isOver = problem?.error === "not_authorized" || problem?.reason === "Not management user";

@@ -48,7 +48,9 @@ export function useStored(target, { key = target, exists } = {}) {
 /** The item of that name in one of the API's lists, or null. It is undefined until that is known. */
 export function useNamed(list, name, columns = "name") {
   const find = async (signal) => {
-    const similar = await ask("GET", list, { query: { name, columns }, signal });
+    const whole = `^${name.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")}$`;
+    const query = { name: whole, use_regex: true, columns };
+    const similar = await ask("GET", list, { query, signal }); // It ignores case.
     return similar.find((each) => each.name === name) ?? null;
   };
   return useRequest(list && name && `${list} ${name}`, find, { delayMs: TYPING_MS }).data;

@@ -7,7 +7,7 @@ import { Store, useStore } from "../lib/store.js";
 import { html, useEffect, useId, useLayoutEffect, useRef } from "../lib/ui.js";
 import { useUser } from "../lib/user.js";
 import { Button, IconButton, Notice } from "./basics.js";
-import { announce, Toast } from "./toast.js";
+import { announce, latestNote, Toast } from "./toast.js";
 
 export { announce };
 
@@ -17,8 +17,10 @@ let interrupted = null;
 
 export const closeDialog = () => opened.set(null);
 // With a key of its own, no dialog inherits the state of the one before.
-export const openDialog = (Component, props) =>
+export function openDialog(Component, props) {
+  latestNote.set(null);
   opened.set({ Component, props: { key: Symbol(), ...props } });
+}
 addEventListener("hashchange", () => {
   interrupted = null;
   closeDialog();
@@ -47,11 +49,11 @@ const ignoreRepeat = (event) =>
 
 /**
  * `onSubmit` gives the note to show: a text, or a text and its tone. If it throws, the dialog stays
- * and says why. `obstacle` is an error that is known beforehand. Only Cancel and success discard
- * the `draft`.
+ * and says why. `obstacle` is an error that is known beforehand, and `pinned` a notice that does not
+ * scroll away. Only Cancel and success discard the `draft`.
  */
 export function Dialog({ title, verb, onSubmit, isDangerous, isReady = true, ...more }) {
-  const { draft, obstacle, children } = more;
+  const { draft, obstacle, pinned, children } = more;
   const element = useRef();
   const heading = useId();
   const own = useRef(opened.value).current;
@@ -102,6 +104,7 @@ export function Dialog({ title, verb, onSubmit, isDangerous, isReady = true, ...
           <${IconButton} icon="close" label=${t("Close")} onClick=${putAside} />
         </header>
         <div class="body">${draft?.isRestored && html`<${Restored} draft=${draft} />`}${children}</div>
+        ${pinned}
         ${problem && html`<${Notice} tone="error"><span class="name">${problem.message}</span><//>`}
         <footer>
           <${Button} tone="cancel" onClick=${finish}>${t("Cancel")}<//>

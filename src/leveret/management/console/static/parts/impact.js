@@ -53,7 +53,10 @@ function lossLine(loss, hasVhost) {
   return `${hasVhost ? `${visible(vhost)} · ` : ""}${NAMED[kind](name)}: ${parts[0]}${details}`;
 }
 
-function Losses({ impact: { totals, losses }, isQuiet }) {
+/** The messages that would be lost. If `isQuiet`, it says nothing when there are none. */
+export function Losses({ impact, isQuiet }) {
+  if (!impact) return null;
+  const { totals, losses } = impact;
   const { messages, unknown, dead_lettered: moved } = totals;
   const sentences = [
     messages > 0 &&
@@ -96,15 +99,11 @@ export const Notes = ({ notes }) =>
     return content && html`<${Notice} tone=${tone}><div class="name">${content}</div><//>`;
   });
 
-/**
- * Takes the result of `useImpact`. `own` is the total that counts the object itself. If `isQuiet`,
- * it says nothing when nothing is lost.
- */
-export function Impact({ answer: { data, arrivals }, own, isQuiet }) {
+/** All of `useImpact`'s result but the losses. `own` is the total that counts the object itself. */
+export function SideEffects({ answer: { data, arrivals }, own }) {
   return (
     data &&
     html`
-    <${Losses} impact=${data} isQuiet=${isQuiet} />
     <${Removed} impact=${data} own=${own} />
     <${Notes} notes=${data.notes} />
     ${
@@ -114,6 +113,10 @@ export function Impact({ answer: { data, arrivals }, own, isQuiet }) {
     }`
   );
 }
+
+/** The props of a form's dialog that keep its losses in view, however long the form is. */
+export const warningOf = ({ data, destroys }) =>
+  destroys && { isDangerous: true, pinned: html`<${Losses} impact=${data} />` };
 
 /** Asks before `target` is deleted. `done` says that it was, and `leadsTo` is the next address. */
 export function Removal({ target, own, isQuiet, headers, done, leadsTo, ...more }) {
@@ -128,7 +131,8 @@ export function Removal({ target, own, isQuiet, headers, done, leadsTo, ...more 
     <${Dialog} isDangerous isReady=${isReady && Boolean(answer.data)} obstacle=${answer.error}
       onSubmit=${remove} ...${dialog}>
       ${!answer.data && !answer.error && html`<div class="loading" role="status">${t("Loading…")}</div>`}
-      <${Impact} answer=${answer} own=${own} isQuiet=${isQuiet} />
+      <${Losses} impact=${answer.data} isQuiet=${isQuiet} />
+      <${SideEffects} answer=${answer} own=${own} />
       ${children}
     <//>`;
 }
