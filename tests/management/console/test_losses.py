@@ -104,6 +104,16 @@ def test_a_binding_is_told_by_its_arguments_and_removed_whatever_its_key(console
     assert api.get(f"bindings/{vhost}/e/amq.topic/q/q") == []
 
 
+def test_every_delayed_message_with_the_id_is_counted(console, api, vhost):
+    api.put(f"queues/{vhost}/q")
+    fill(api, vhost, "q", 3, message_id=".", headers={"x-deliver-after": 3_600_000})
+    console.visit("queues", vhost, "q", "delayed")
+    console.click("Cancel delivery", console.main.locator("details").first)
+    console.expect_in_dialog("3 messages will be lost")
+    console.submit("Discard message")
+    console.expect_note("3 messages were discarded")
+
+
 def test_a_policy_that_would_take_over_is_counted(console, api, vhost):
     api.put(f"queues/{vhost}/q")
     for name, priority, length in (("wide", 2, 100), ("strict", 1, 2)):
@@ -115,6 +125,15 @@ def test_a_policy_that_would_take_over_is_counted(console, api, vhost):
     console.expect_in_dialog("5 messages will be lost", "“strict” takes over")
     console.submit("Delete policy")
     assert ready(api, vhost, "q") == 2
+
+
+def test_closing_a_connection_counts_its_exclusive_queues(console, api, vhost, open_channel):
+    channel = open_channel()
+    channel.queue_declare("mine", exclusive=True)
+    channel.basic_publish("", "mine", b"")
+    console.visit("connections", *api.names(f"vhosts/{vhost}/connections"))
+    console.click("Close…")
+    console.expect_in_dialog("1 message will be lost", "The queue “mine”")
 
 
 def test_a_long_form_keeps_its_losses_in_view(api, vhost, new_console):

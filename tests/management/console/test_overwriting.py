@@ -32,6 +32,15 @@ def test_a_permission_starts_from_what_the_user_has(console, api, vhost, new_use
     assert [api.get(path)[right] for right in RIGHTS] == ["", "^b", "^mine"]
 
 
+def test_a_form_offers_only_hosts_in_which_it_can_succeed(new_console, new_user, api, vhost):
+    user = new_user("management", vhost)
+    api.put(f"permissions/%2F/{user.credentials[0]}", configure="", write="", read=".*")
+    console = new_console(user)
+    console.visit("queues")
+    console.click("New queue")
+    expect(console.field("Virtual host").locator("option")).to_have_text([vhost])
+
+
 def test_a_stale_form_brings_back_no_tag_and_no_user(console, api, new_user):
     console.page.problems.allow("status of (404|412)")
     name = new_user("management,administrator").credentials[0]

@@ -52,7 +52,7 @@ export function NewBinding({ vhost, source = "", destination = "" }) {
     <${Dialog} title=${t("New binding")} verb=${t("Bind")} draft=${draft} onSubmit=${bind}>
       <div class="beside">
         <${NameField} required source=${exchanges} kind="exchange" label=${t("From the exchange")} ...${field("source")} />
-        <${VhostField} ...${field("vhost")} />
+        <${VhostField} right="write" ...${field("vhost")} />
       </div>
       <div class="beside">
         <${NameField} required kind=${form.destination_type} label=${t("Destination")} ...${field("destination")}

@@ -50,7 +50,7 @@ export function NewExchange({ vhost }) {
     <${Dialog} title=${t("New exchange")} verb=${t("Create exchange")} draft=${draft} onSubmit=${declare}>
       <div class="beside">
         <${NameField} required label=${t("Name")} ...${field("name")} />
-        <${VhostField} ...${field("vhost")} />
+        <${VhostField} right="configure" ...${field("vhost")} />
       </div>
       <${SelectField} label=${t("Type")} help=${about} ...${field("type")} onChange=${chooseType}
         options=${types?.map((each) => each.name) ?? [form.type]} />

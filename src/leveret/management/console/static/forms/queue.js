@@ -12,8 +12,6 @@ import { CheckField, NameField, SelectField, VhostField } from "../parts/fields.
 import { Removal } from "../parts/impact.js";
 import { TableEditor, toTable } from "../parts/table-editor.js";
 
-export { MoveMessages } from "./move.js";
-
 const TYPES = [["", t("The virtual host's default")], "classic", "quorum"];
 
 export function NewQueue({ vhost }) {
@@ -43,7 +41,7 @@ export function NewQueue({ vhost }) {
     <${Dialog} title=${t("New queue")} verb=${t("Create queue")} draft=${draft} onSubmit=${declare}>
       <div class="beside">
         <${NameField} required label=${t("Name")} ...${field("name")} />
-        <${VhostField} ...${field("vhost")} />
+        <${VhostField} right="configure" ...${field("vhost")} />
       </div>
       <${SelectField} label=${t("Type")} options=${TYPES} ...${field("type")}
         help=${t("A quorum queue is always durable, stores every message on disk and counts deliveries. In a cluster it has three copies.")} />

@@ -9,8 +9,6 @@ import { useUser } from "../lib/user.js";
 import { Button, IconButton, Notice } from "./basics.js";
 import { announce, latestNote, Toast } from "./toast.js";
 
-export { announce };
-
 const opened = new Store(null);
 // The form that a session's end has closed, until the next login.
 let interrupted = null;

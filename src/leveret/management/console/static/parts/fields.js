@@ -89,8 +89,9 @@ export function CheckField({ name, label, help, value, onChange, ...rest }) {
     </div>`;
 }
 
-export function VhostField({ value, onChange, ...rest }) {
-  const names = useVhostNames();
+/** With `right`, it offers only the hosts in which the user has that right to anything. */
+export function VhostField({ right, value, onChange, ...rest }) {
+  const names = useVhostNames({ right });
   useLayoutEffect(() => {
     if (!value && names?.length) onChange(usualVhost(names));
   }, [names, value]);
