@@ -45,8 +45,8 @@ def take_due_time(message: Message, receipt: Receipt, scheduler: Scheduler) -> M
     return message
 
 
-def steady_due_time(due_ms: i64, scheduler: Scheduler) -> i64:
-    """A receipt's due time on the broker's clock, as the time of day stands now."""
+def due_on_broker_clock(due_ms: i64, scheduler: Scheduler) -> i64:
+    """Convert a receipt's due time, which may be a wall-clock time, to the broker's clock."""
     if due_ms >= 0:
         return due_ms
     return max(~due_ms - scheduler.wall_clock.ahead_ms, scheduler.now_ms)

@@ -8,7 +8,7 @@ from mypy_extensions import i32, i64
 
 from leveret.broker.delivery import INLINE_WORK, dispatch_before_dropping
 from leveret.broker.discards import DUPLICATE, REFUSED
-from leveret.broker.due_times import as_delayed, delay_of, steady_due_time
+from leveret.broker.due_times import as_delayed, delay_of, due_on_broker_clock
 from leveret.broker.errors import RefusalError
 from leveret.broker.features.deferred_drops import SHORT_TTL_MS
 from leveret.broker.features.origins import PARKED_QUEUE
@@ -170,7 +170,10 @@ def has_room_for_keys(queue: Queue, count: i64) -> bool:
 
 def _must_wait(queue: Queue, due_ms: i64) -> bool:
     scheduler = queue.scheduler
-    if steady_due_time(due_ms, scheduler) > scheduler.now_ms or queue.delayed_exchange is not None:
+    if (
+        due_on_broker_clock(due_ms, scheduler) > scheduler.now_ms
+        or queue.delayed_exchange is not None
+    ):
         return True
     return queue.waiting is not None and queue.waiting.is_behind()  # It must not overtake those.
 
@@ -183,7 +186,7 @@ def _hold(queue: Queue, message: Message, receipt: Receipt) -> Entry:
         message, earliest_ms = as_delayed(message, delay_ms), earliest_ms + delay_ms
         if receipt.is_move:  # So that it is not taken for a duplicate when it is routed.
             lane = waiting.retries
-    due_ms = steady_due_time(receipt.due_ms, scheduler)
+    due_ms = due_on_broker_clock(receipt.due_ms, scheduler)
     is_scheduled = receipt.due_ms < 0 and due_ms > earliest_ms and lane is waiting.delays
     # A leader that runs an earlier release would never deliver from `scheduled`.
     if is_scheduled and not (queue.is_replicated and scheduler.peer_clocks.may_be_outdated()):

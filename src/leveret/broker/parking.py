@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, final
 
 from leveret.broker.discards import NOT_PARKED
 from leveret.broker.errors import RefusalError
-from leveret.broker.features.origins import PARKED_AT, PARKED_FOR_GOOD, PARKED_QUEUE, Origins
+from leveret.broker.features.origins import PARKED_AT, PARKED_AT_LEAST_ONCE, PARKED_QUEUE, Origins
 from leveret.broker.intake import PARKED_BY, TARGET_FULL, enqueue, needs_courier
 from leveret.broker.queue import Queue
 from leveret.broker.receipt import Receipt
@@ -78,7 +78,7 @@ class Parking:
         if origin.delayed_exchange is not None and reason != TARGET_FULL:
             added[PARKED_BY] = encode_value(origin.delayed_exchange.name)
         if origin.options.retries_dead_letters:
-            added[PARKED_FOR_GOOD] = encode_value(True)
+            added[PARKED_AT_LEAST_ONCE] = encode_value(True)
         parked = with_headers(letter, added)
         parked.persistent = letter.persistent or origin.keeps(letter)
         self.parked += 1

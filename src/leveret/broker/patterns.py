@@ -27,7 +27,7 @@ _LITERAL = re.compile(rf"(?:({_PLAIN})|\((?:\?:)?({_PLAIN}+(?:\|{_PLAIN}+)*)\))(
 _NOT_LITERAL = re.compile(r"\(\?[^:!=]|\(\*|\\(?![dwsbDWSBAZz])\w|\{(?!\d+(?:,\d*)?\})")
 _CHOICES_MAX = 64
 
-Clue = tuple[str, bool]  # Text that a name contains, and whether the name starts with it.
+RequiredText = tuple[str, bool]  # Text that a name contains, and whether the name starts with it.
 
 
 class PatternTooSlowError(Exception):
@@ -65,11 +65,11 @@ class Pattern:
             except MemoryError:
                 raise PatternTooSlowError(self.text) from None
 
-    def clues(self) -> set[Clue]:
-        """Every name that matches fits one of these. An empty text fits any name."""
+    def required_texts(self) -> set[RequiredText]:
+        """Return texts of which every matching name has at least one. A text may be empty."""
         if _NOT_LITERAL.search(self._source):
             return {("", True)}
-        found: set[Clue] = set()
+        found: set[RequiredText] = set()
         best = run = [("", True)]  # Of the present alternative of the whole pattern.
         source, at, depth, is_anchored = self._source + "|", 0, 0, False
         while token := _TOKEN.match(source, at):
@@ -93,8 +93,8 @@ def _choices(literal: re.Match[str]) -> list[str]:
     return [re.sub(r"\\(.)", r"\1", text) for text in texts]
 
 
-def _shortest(clues: list[Clue]) -> int:
-    return min(len(text) for text, _ in clues)
+def _shortest(texts: list[RequiredText]) -> int:
+    return min(len(text) for text, _ in texts)
 
 
 def pattern_in(field: str, text: str) -> Pattern:

@@ -19,12 +19,12 @@ class PolicyIndex:
         self._tables: dict[tuple[int, bool], dict[str, list[Policy]]] = {}
 
     def add(self, policy: Policy) -> None:
-        for text, is_prefix in policy.pattern.clues():
+        for text, is_prefix in policy.pattern.required_texts():
             table = self._tables.setdefault((len(text), is_prefix), {})
             insort(table.setdefault(text, []), policy, key=_rank)
 
     def remove(self, policy: Policy) -> None:
-        for text, is_prefix in policy.pattern.clues():
+        for text, is_prefix in policy.pattern.required_texts():
             table = self._tables[len(text), is_prefix]
             table[text].remove(policy)
             if not table[text]:

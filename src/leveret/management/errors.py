@@ -12,7 +12,7 @@ _T = TypeVar("_T")
 
 
 class Problem(Struct):
-    """`reason` is in English. To word it otherwise, use `code` and `parameters` if it has them."""
+    """The body of a refusal. `reason` is in English; `code` and `parameters` allow translation."""
 
     error: str
     reason: str
@@ -80,6 +80,7 @@ def found(value: _T | None) -> _T:
 
 
 def is_allowed(check: Callable[[], object]) -> bool:
+    """Whether `check` runs without raising a refusal."""
     try:
         check()
     except RefusalError:

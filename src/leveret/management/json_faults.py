@@ -1,4 +1,4 @@
-"""msgspec's complaints about a JSON document, as refusals with a cause and a field or a place."""
+"""Turns msgspec's decoding errors into refusals with a code, and a field or a line and column."""
 
 import re
 from typing import Literal, get_args, get_origin
@@ -39,7 +39,10 @@ def syntax_fault(error: msgspec.DecodeError, text: bytes) -> tuple[int, str]:
 
 
 def not_json(before: str, problem: str) -> RefusalError:
-    """`before` is the text up to the fault. None of it is quoted, since it may hold secrets."""
+    """Return the refusal of a syntax error that follows the text `before`.
+
+    None of the text is quoted, since it may hold secrets.
+    """
     line, column = before.count("\n") + 1, len(before) - before.rfind("\n")
     refusal = precondition_failed(f"not_json: line {line}, column {column}: {problem}")
     return refusal.because("not_json", line=line, column=column, problem=problem)

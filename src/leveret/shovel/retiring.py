@@ -67,10 +67,12 @@ class Retirement:
         self._source = source = former.definition.source
         # Another user's shovel of the same name has no claim to these messages.
         is_same_user = current is not None and current.record.set_by == former.record.set_by
-        self._heir = current if is_same_user else None
-        if self._heir and self._heir.places() == former.places():
+        self._successor = current if is_same_user else None
+        if self._successor and self._successor.places() == former.places():
             # The former password may no longer work.
-            self._source = replace(source, uris=self._heir.definition.source.uris + source.uris)
+            self._source = replace(
+                source, uris=self._successor.definition.source.uris + source.uris
+            )
         self._lock = asyncio.Lock()
         self._is_done = False
         self._problem = ""
@@ -123,9 +125,9 @@ class Retirement:
             return False
         if not messages:
             return await self._delete()
-        heir, destination = self._heir, self._former.definition.destination
-        if heir and heir.definition.destination.is_like(destination):
-            await self._drain(heir)
+        successor, destination = self._successor, self._former.definition.destination
+        if successor and successor.definition.destination.is_like(destination):
+            await self._drain(successor)
             return False
         self._log_kept(f"is kept unbound, with {messages} messages")
         return True
@@ -146,10 +148,10 @@ class Retirement:
                 source, former_source, self._queue
             )
 
-    async def _drain(self, heir: Version) -> None:
+    async def _drain(self, successor: Version) -> None:
         source = replace(self._source, queue=self._queue, is_predeclared=True)
-        definition = replace(heir.definition, source=source, delete_after="queue-length")
-        worker = Worker(heir.record, self._surroundings)
+        definition = replace(successor.definition, source=source, delete_after="queue-length")
+        worker = Worker(successor.record, self._surroundings)
         moving = asyncio.create_task(worker.run(definition))
         try:
             forwarded = -1

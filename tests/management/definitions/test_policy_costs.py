@@ -91,8 +91,8 @@ def test_a_name_that_matches_has_the_text_by_which_its_pattern_is_indexed(pieces
         pattern = Pattern("".join(pieces))
     except RefusalError:
         return
-    clues = pattern.clues()
+    texts = pattern.required_texts()
     for name in filter(pattern.search, names):
         assert any(
-            name.startswith(text) if is_prefix else text in name for text, is_prefix in clues
+            name.startswith(text) if is_prefix else text in name for text, is_prefix in texts
         )

@@ -16,7 +16,7 @@ from leveret.storage.lane_keys import MAIN_LANE, ORIGIN_LANES
 
 PARKED_QUEUE: Final = "leveret.parked"
 PARKED_AT: Final = "x-parked-at"  # Microseconds since the epoch; no two are equal.
-PARKED_FOR_GOOD: Final = "x-parked-at-least-once"  # Such a message is never dropped.
+PARKED_AT_LEAST_ONCE: Final = "x-parked-at-least-once"  # Such a message is never dropped.
 
 _KEPT_LANES: Final = 2 * ORIGIN_LANES  # The lanes of those messages start here.
 _NO_LIMIT: Final = 1 << 61
@@ -95,7 +95,7 @@ class Origins(LaneOrder):
         headers = Properties(message.properties).headers()
         origin = headers.get("x-last-death-queue")
         if origin is not None:
-            first = _KEPT_LANES if PARKED_FOR_GOOD in headers else ORIGIN_LANES
+            first = _KEPT_LANES if PARKED_AT_LEAST_ONCE in headers else ORIGIN_LANES
             key = first + int.from_bytes(blake2b(origin, digest_size=7).digest(), "big")
         self._oldest.include(key)
         if key < _KEPT_LANES:

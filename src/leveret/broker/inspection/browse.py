@@ -28,7 +28,7 @@ class Sighting:
     size: int  # Of the whole body.
     redelivered: bool
     deliveries: int
-    deadline_ms: int | None  # The time of day at which it expires, or a delayed one is due.
+    deadline_ms: int | None  # Wall-clock time at which it expires or, if delayed, is due.
 
 
 class Browse:

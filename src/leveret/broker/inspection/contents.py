@@ -8,16 +8,16 @@ from leveret.broker.queue import Queue
 class Contents(Struct):
     ready: int
     delayed: int
-    waiting_bytes: int  # Of those two.
+    waiting_bytes: int  # Of the ready and the delayed messages.
     unacked: int
     letters: int  # Dead letters and due messages that have yet to reach their targets.
     consumers: int
-    refuses: bool  # A publish, because it is full.
+    refuses: bool  # It is full, and would refuse a publish.
     is_moving: bool  # A move holds some of its messages, and those are in no count.
 
 
 def contents_of(queue: Queue) -> Contents | None:
-    """Return None unless this node has its messages."""
+    """Count what a queue holds. Return None unless this node has its messages."""
     if queue.remote is not None or queue.loss is not None:
         return None
     returning = 0 if queue.exits is None else queue.exits.returning

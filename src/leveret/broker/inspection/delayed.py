@@ -33,10 +33,10 @@ def readable_waiting_room(client: Client, exchange_name: str) -> Queue:
 
 
 class Cancellation:
-    """Discards every waiting message with that id. Once `done` is, that is durable.
+    """Discards the waiting messages with that id: `count_max` at most, if that is given.
 
-    Unless it `was_cut_short`, because this node has stopped leading the queue. Beyond
-    `count_max` it only counts them, in `matched`.
+    `matched` counts all that have the id. When `done` resolves the discards are durable, unless
+    this node has stopped leading the queue, which sets `was_cut_short`.
     """
 
     def __init__(self, queue: Queue, message_id: str, count_max: int | None = None) -> None:

@@ -21,7 +21,7 @@ Severity = Literal["error", "warning", "info"]
 _SPELLINGS_CHECKED = 16
 _LIKENESS_MIN = 0.88
 _CONSUMERS_CHECKED = 1000
-_PARKED_BYTES_NOTED = 1 << 30
+_PARKED_BYTES_WARNING = 1 << 30
 
 SENTENCES: dict[str, tuple[Severity, str]] = {
     "stopped": (
@@ -133,7 +133,10 @@ class Finding(Struct):
 
 
 def diagnose(queue: Queue, is_moving: Callable[[Queue | Session], bool]) -> list[Finding]:
-    """The gravest first. `is_moving` says if a queue or a session lately finished a message."""
+    """Return what is wrong with a queue, the gravest finding first.
+
+    `is_moving` says whether a queue or a session has lately finished a message.
+    """
     if queue.remote is not None:  # Only its home can tell.
         return []
     if queue.loss is not None:
@@ -194,7 +197,7 @@ def _of_flow(queue: Queue, is_moving: Callable[[Queue], bool]) -> Iterator[Findi
     ready, options = queue.ready(), queue.options
     if queue.name == PARKED_QUEUE and ready:
         size, size_max = parked_bytes(queue), parked_bytes_max(queue)
-        if size >= min(size_max // 4, _PARKED_BYTES_NOTED):
+        if size >= min(size_max // 4, _PARKED_BYTES_WARNING):
             megabytes, megabytes_max = round(size / 1e6), round(size_max / 1e6)
             yield finding("parking_filling", megabytes=megabytes, megabytes_max=megabytes_max)
         yield finding("parked", messages=ready)
@@ -231,9 +234,9 @@ def _of_consumers(queue: Queue, is_moving: bool) -> Iterator[Finding]:
 
 
 def _of_holders(queue: Queue, is_moving: Callable[[Queue | Session], bool]) -> Iterator[Finding]:
-    """Find those that hold messages up without ever reaching a prefetch limit.
+    """Report consumers and gets that hold messages without ever reaching a prefetch limit.
 
-    A consumer with a limit that has acknowledged before may just have a long task.
+    A consumer that has a limit and has acknowledged before is left out: its task may just be long.
     """
 
     def is_stuck(consumer: Subscription) -> bool:

@@ -24,9 +24,10 @@ class Hop:
 def explain(
     vhost: VirtualHost, exchange: Exchange, message: Message
 ) -> tuple[list[Queue], list[Hop]]:
-    """Route a scanned message as a publish would be, or refuse it likewise. It goes nowhere.
+    """Return the queues that a scanned message would reach and the hops there, without sending it.
 
-    Rights are not checked. The route is the one that it would take once no exchange delays it.
+    It raises the refusal that a publish would get, but checks no permissions. Past a delayed
+    exchange, the route is the one that the message would take once it is due.
     """
     queues_now(vhost, exchange, message)
     message.notable &= ~HAS_DELAY
@@ -39,7 +40,10 @@ def explain(
 
 
 def queues_now(vhost: VirtualHost, exchange: Exchange, message: Message) -> list[Queue]:
-    """Return the queues, and the waiting rooms of delayed exchanges, that a publish would enter."""
+    """Return the queues that a publish would enter at once, or raise its refusal.
+
+    For a delayed exchange, that is the internal queue in which its messages wait.
+    """
     publisher.require_not_internal(exchange)
     if message.notable & HAS_COPIES:
         properties = Properties(message.properties)

@@ -9,7 +9,7 @@ from leveret.broker import delivery, intake
 from leveret.broker.access.permissions import WRITE
 from leveret.broker.client import Client
 from leveret.broker.errors import Code, RefusalError, not_found, precondition_failed, refusal_in
-from leveret.broker.features.origins import PARKED_AT, PARKED_FOR_GOOD, PARKED_QUEUE
+from leveret.broker.features.origins import PARKED_AT, PARKED_AT_LEAST_ONCE, PARKED_QUEUE
 from leveret.broker.queue import Queue
 from leveret.broker.receipt import Receipt
 from leveret.broker.topology import readable_queue
@@ -24,13 +24,13 @@ from leveret.storage.entry import Entry
 SKIPPED_MAX = 100_000
 
 _PER_TURN = 256
-_PARKING_HEADERS = ["x-parked-reason", PARKED_AT, PARKED_FOR_GOOD, intake.PARKED_BY]
+_PARKING_HEADERS = ["x-parked-reason", PARKED_AT, PARKED_AT_LEAST_ONCE, intake.PARKED_BY]
 
 
 def ends_of_move(
     client: Client, source: str, destination: str | None
 ) -> tuple[Queue, Queue | None]:
-    """Refuse a move that the client may not make."""
+    """Return the source and the destination queue, if the client may move between them."""
     queue = readable_queue(client, source)
     queue.require_undamaged()
     client.require(WRITE, "exchange", "")  # The right that a publish straight to a queue needs.
@@ -38,6 +38,7 @@ def ends_of_move(
 
 
 def exchange_that_parked(queue: Queue, message: Message) -> str | None:
+    """Return the delayed exchange that parked this message for want of a route, if one did."""
     if queue.name != PARKED_QUEUE:
         return None
     name = decode_value(Properties(message.properties).headers().get(intake.PARKED_BY, b"V"))
@@ -50,9 +51,9 @@ class Move:
     With no `destination`, each goes to the queue in its newest `x-death`, or is routed again by
     the delayed exchange that parked it. With `origin`, only those of that queue or exchange move.
     Those that cannot move keep their place. A target that is full or down ends a move to a
-    `destination`. Without one, it is sent no more, and the others' messages still move.
+    `destination`. When sending back, that target is skipped, and the others still get theirs.
 
-    Once `done` is, all is durable. `problem` says why some did not move, if it was not by choice.
+    When `done` resolves, the move is durable. `problem` says what kept some messages from moving.
     """
 
     def __init__(
@@ -68,7 +69,7 @@ class Move:
         self._origin = origin
         self._lane, self._era = self._source.lane, self._source.lane.era
         self._skipped: list[Entry] = []
-        self._sent: list[tuple[Entry, list[Queue], Pending]] = []  # With the answers to come.
+        self._sent: list[tuple[Entry, list[Queue], Pending]] = []  # Awaiting their confirms.
         self.moved = 0
         self.skipped = 0
         self.problem: RefusalError | None = None
@@ -132,7 +133,7 @@ class Move:
                 self.moved += 1
             else:
                 refusal = refusal_in(answer.failure)
-                if refusal.code == Code.PRECONDITION_FAILED:  # A cause does not cross a link.
+                if refusal.code == Code.PRECONDITION_FAILED:  # Other nodes send no cause.
                     refusal = refusal.reworded(refusal.detail).because("queue_full")
                 self._hold_back(entry, targets, refusal)
 
@@ -210,9 +211,9 @@ class Move:
             return self._route_again(held_by, message), message
         target = None if died_in is None else self._client.vhost.queues.get(died_in)
         message.address = address
-        return [] if target is None or target.deleted or target is self._source else [
-            target
-        ], message
+        if target is None or target.deleted or target is self._source:
+            return [], message
+        return [target], message
 
     def _route_again(self, name: str, message: Message) -> list[Queue]:
         """Its `x-delay` has been negated, so it does not wait again."""

@@ -18,16 +18,19 @@ Route = tuple[str, str | None]  # An exchange and a routing key. None stands for
 
 
 class Reach:
-    """It remembers its answers, so it is for one look at the topology."""
+    """Finds the queues that an exchange can route to, as if what is in `gone` were deleted.
+
+    It caches its answers, so make a new one after the topology has changed.
+    """
 
     def __init__(self, vhost: VirtualHost, gone: Collection[Destination | Binding] = ()) -> None:
         self._vhost = vhost
         self._gone = gone
         self._known: dict[Route, frozenset[Queue]] = {}
-        self._keyless: set[str] = set()  # The exchanges from which no key matters.
+        self._keyless: set[str] = set()  # Exchanges whose answer does not depend on the key.
 
     def queues(self, exchange: str, key: str | None) -> frozenset[Queue]:
-        """Return those that a message with this key can reach, or with None one with any key."""
+        """Return the queues that a message with this key can reach. None stands for any key."""
         route = exchange, None if exchange in self._keyless else key
         if route not in self._known:
             self._known[route] = self._search(*route)
@@ -61,7 +64,7 @@ class Reach:
 
 
 def dead_letter_routes(queue: Queue, options: QueueOptions) -> list[Route]:
-    """Return the routes that its dead letters are likely to take under these options."""
+    """Return the routes that a queue's dead letters are likely to take under these options."""
     exchange = options.dead_letter_exchange
     if exchange is None:
         return []

@@ -13,7 +13,7 @@ _COUNTED_APART = ("messages", "unknown", "dead_lettered", "routes")
 
 
 class DryRunEnded(Exception):
-    """Ends a verb at the request that would have changed something."""
+    """Stops a verb at its first changing request, and carries the dry run's answer to print."""
 
     def __init__(self, impact: dict[str, Any]) -> None:
         self.answer = Value("\n".join(map(printable, _lines(impact))), impact)

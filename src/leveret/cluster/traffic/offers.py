@@ -6,7 +6,7 @@ from mypy_extensions import i64
 
 from leveret.broker import intake
 from leveret.broker.discards import NODE_DOWN
-from leveret.broker.due_times import steady_due_time
+from leveret.broker.due_times import due_on_broker_clock
 from leveret.broker.queue import Queue
 from leveret.broker.receipt import Receipt
 from leveret.cluster.traffic import frames
@@ -73,7 +73,7 @@ class Offers:
             flags |= frames.HAS_WALL_TIME | (~due_ms << frames.LOW_BITS)
         elif due_ms:
             scheduler = self._queue.scheduler
-            wait_ms = max(steady_due_time(due_ms, scheduler) - scheduler.now_ms, i64(0))
+            wait_ms = max(due_on_broker_clock(due_ms, scheduler) - scheduler.now_ms, i64(0))
             flags |= frames.HAS_WAIT | (wait_ms << frames.LOW_BITS)
         ingress.sender.send_message(frames.OFFER, batch.key, batch.number, flags, message, None)
 

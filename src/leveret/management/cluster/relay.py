@@ -67,12 +67,12 @@ class Relay:
         )
         cluster.members.handle(
             census.FOOTPRINT_TOPIC,
-            census.Whose,
-            lambda _, whose: census.own_footprint(shared.context.broker, whose),
+            census.ClientFilter,
+            lambda _, wanted: census.own_footprint(shared.context.broker, wanted),
         )
 
     async def ask(self, node: str, topic: str, question: object, kind: type[_T]) -> _T | None:
-        """Return None if the node is down, too slow, or of a release that lacks the topic."""
+        """Return a node's answer, or None if it is down, too slow, or too old for the topic."""
         try:
             async with asyncio.timeout(_SHARE_SECONDS):
                 return await self._members.call(node, topic, question, kind)

@@ -10,9 +10,10 @@ from leveret.broker.records import UserRecord
 def require_administrator_left(
     users: Users, asker: User, changes: Mapping[str, UserRecord | None]
 ) -> None:
-    """Refuse changes after which no administrator could log in. None stands for a deletion.
+    """Refuse changes to users after which no administrator could log in.
 
-    The local operator, and an administrator whom a plugin lets in, can undo any change to users.
+    In `changes`, None stands for a deletion. The local operator and an administrator whom a plugin
+    authenticates are exempt, since they can undo any such change.
     """
     if asker.is_local_operator or (
         asker.name not in users.by_name and asker.has_tag(ADMINISTRATOR)

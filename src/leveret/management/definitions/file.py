@@ -78,7 +78,7 @@ class VhostEntry(Struct):
         return from_json(b'{"limits":%s}' % bytes(self.limits), _Limited).limits
 
     def all_metadata(self) -> schemas.VhostMetadata:
-        """Each field stands in the entry itself, or else in its `metadata`."""
+        """Return the metadata, taking each field from the entry itself or else from `metadata`."""
         fields = dict.fromkeys(schemas.VhostMetadata.__struct_fields__) | dict(self.metadata or {})
         for name in schemas.VhostMetadata.__struct_fields__:
             if getattr(self, name) not in (None, "undefined"):
@@ -130,14 +130,14 @@ class _Declaration(Struct, kw_only=True):
     arguments: schemas.Arguments | Literal[""] = None
 
     def given_arguments(self) -> Table:
-        """Without those that a template has left null."""
+        """Return the arguments, without those that a template has left null."""
         fields = dict(self.arguments or {})
         return {name: value for name, value in fields.items() if value is not None}
 
 
 class QueueEntry(_Declaration, kw_only=True):
     def typed_arguments(self, default_type: str) -> Table:
-        """With the queue's type, and with numbers and booleans that were written as text."""
+        """Return the arguments with `x-queue-type`, and with quoted numbers and booleans parsed."""
         fields = self.given_arguments()
         for name, value in fields.items():
             if name in _FLAG_ARGUMENTS and value in ("true", "false"):
@@ -174,7 +174,7 @@ def vhost_of(raw: Raw) -> str | None:
 
 
 def is_entry(raw: Raw) -> bool:
-    """Others, such as a string that serves as a comment, are passed over."""
+    """Whether a list item is a JSON object. An import skips others, such as comment strings."""
     return memoryview(raw)[0] == ord("{")
 
 

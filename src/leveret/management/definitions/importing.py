@@ -31,9 +31,10 @@ _log = logging.getLogger("leveret.definitions")
 
 
 async def import_at_start(shared: Shared, text: bytes) -> None:
-    """Raises `RefusalError`, naming the entry, and then has changed nothing.
+    """Import a definitions file as the broker starts.
 
-    A file with no section only gets a warning, since a broker that started with it must again.
+    An invalid file changes nothing, and raises a `RefusalError` that names the entry. A file with
+    no known section only gets a warning, so that a broker that used to start with it still does.
     """
     broker = shared.context.broker
     async with shared.importing:
@@ -60,7 +61,7 @@ async def hash_passwords(shared: Shared, plan: Plan) -> None:
 
 
 async def apply_plan(shared: Shared, plan: Plan, importer: User) -> None:
-    """Its passwords must have been hashed."""
+    """Make the changes in a plan, which must have been through `hash_passwords`."""
     broker = shared.context.broker
     await _apply_settings(shared, plan, importer)
     await _apply_parameters(shared, plan.parameters)
@@ -124,7 +125,7 @@ async def _apply_parameters(shared: Shared, parameters: list[changes.Parameter])
 
 
 async def _apply_policies(shared: Shared, records: Iterable[PolicyRecord]) -> None:
-    """The highest priority first, so that no limit applies for a moment where it is outranked."""
+    """Set policies from the highest priority down, so that no outranked limit applies briefly."""
     ranked = sorted(records, key=lambda record: (-record.priority, record.name))
     await _make_all(shared, ranked, partial(_put_policy, shared.context.broker))
 

@@ -65,10 +65,11 @@ class NewBinding(Struct, gc=False):
 
 
 class Plan:
-    """With `only_vhost`, the entries go there whatever they say, and the rest is ignored.
+    """The changes that a definitions file asks for, checked before any is made.
 
-    A strict one takes only a file of one virtual host there, and none of its shovels that would
-    drain another.
+    With `only_vhost`, entries go to that virtual host whichever they name, and broker-wide sections
+    are ignored. With `is_strict` too, a file of several virtual hosts is refused, and shovels that
+    would drain another virtual host are left out.
     """
 
     def __init__(
@@ -93,8 +94,8 @@ class Plan:
         self.bindings: list[NewBinding] = []
         self.left_out = 0
         self.warnings: list[str] = []
-        self.omissions: list[Note] = []  # Further things that the file has, and the plan has not.
-        self.existing: Counter[str] = Counter()  # By section, the queues and exchanges that stay.
+        self.omissions: list[Note] = []  # What else in the file is ignored, for the dry run.
+        self.existing: Counter[str] = Counter()  # How many queues and exchanges exist already.
 
     async def read(self, text: bytes, pacer: Pacer) -> None:
         content = from_json(text, file.File)

@@ -49,7 +49,10 @@ def limit_fields(names: dict[str, str], limits: Limits) -> dict[str, Any]:
 
 
 def plain_queue_type(name: str | None) -> str | None:
-    """RabbitMQ also writes a type as the name of its module, and none as "undefined"."""
+    """Return a queue type's short name, or None if none is given.
+
+    RabbitMQ also writes a type as the name of its module, and a missing one as "undefined".
+    """
     if not name or name == "undefined":
         return None
     return name.removeprefix("rabbit_").removesuffix("_queue")

@@ -22,10 +22,10 @@ _LIKENESS_MIN = 0.8
 
 
 def unknown_sections(text: bytes, requires_section: bool, is_strict: bool) -> list[Note]:
-    """Return a note for each top-level key that an import ignores, unless that refuses the file.
+    """Return a note for each top-level key that an import ignores.
 
-    A file with such keys and no section is no definitions file. A strict import also refuses one
-    that is empty, or has a key that is close to a section's name.
+    With `requires_section`, refuse a file that has such keys and no section. With `is_strict`, also
+    refuse one that is empty, or has a key that looks like a misspelt section.
     """
     keys = from_json(text, dict[str, Raw])
     unknown = (key for key in keys if key not in SECTIONS and not _HEADING.fullmatch(key))

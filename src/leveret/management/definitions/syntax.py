@@ -27,7 +27,10 @@ _FOREIGN_CONSTANT = re.compile(rb"NaN|Infinity|True|False|None")
 
 
 def to_strict_json(data: bytes | bytearray) -> bytes:
-    """An empty file stands for an empty object. A refusal gives the place of the fault."""
+    """Return the file as strict JSON in UTF-8, or refuse it with the line and column at fault.
+
+    An empty file stands for an empty object.
+    """
     encoding = json.detect_encoding(bytes(data[:4]))  # PowerShell saves UTF-16.
     try:
         text = data.decode(encoding).encode()
@@ -49,7 +52,7 @@ def to_strict_json(data: bytes | bytearray) -> bytes:
 
 
 def _pieces(text: bytes) -> Iterator[tuple[int, bytes]]:
-    """Where each piece of the text starts, and its strict form."""
+    """Yield the offset and the strict form of each piece of the text."""
     for match in _PIECE.finditer(text):
         if match["string"]:
             yield match.start(), b'"%s"' % _IN_STRING.sub(_escaped, match[0][1:-1])

@@ -46,7 +46,8 @@ class Shared:
         self.moves = Moves()
         self.importing = asyncio.Lock()
         self.conditional_changes = asyncio.Lock()
-        self.user_changes = asyncio.Lock()  # So that two cannot each remove the last but one.
+        # So that two requests cannot each remove one of the last two administrators.
+        self.user_changes = asyncio.Lock()
         self.large_bodies = asyncio.Semaphore(_LARGE_BODIES_AT_ONCE)
         self.browsing = asyncio.Semaphore(_LARGE_BODIES_AT_ONCE)
         self.relay: Relay | None = None  # In a cluster.
@@ -153,7 +154,7 @@ class Call:
         return self.query.get(name) == "true"
 
     def wants_nulls(self) -> bool:
-        """Whether a figure that is not known should be null. Typed clients need a number."""
+        """Whether the request asks for null, in place of 0, for a figure that is not known."""
         return self.query.get("unknown") == "null"
 
     def integer(self, name: str, default: int) -> int:

@@ -17,7 +17,11 @@ def etag_header(call: Call) -> dict[str, str]:
 
 @contextlib.asynccontextmanager
 async def conditions_met(call: Call) -> AsyncIterator[None]:
-    """Run conditional changes one at a time, since in a cluster a change shows only at its end."""
+    """Run the block only if the request's `If-Match` and `If-None-Match` hold.
+
+    Conditional requests run one at a time, since in a cluster a change is visible only once it has
+    been agreed.
+    """
     if not _is_conditional(call):
         yield
         return
@@ -27,7 +31,10 @@ async def conditions_met(call: Call) -> AsyncIterator[None]:
 
 
 def require_conditions(call: Call) -> None:
-    """Refuse with 412. A handler calls this again if it waits before it makes its change."""
+    """Refuse with 412 if `If-Match` or `If-None-Match` does not hold.
+
+    A handler that waits before it makes its change calls this again.
+    """
     if not _is_conditional(call):
         return
     headers, current = call.request.headers, _entity_tag(call)
@@ -53,7 +60,7 @@ def _entity_tag(call: Call) -> str | None:
 
 
 def _is_among(tag: str | None, header: str) -> bool:
-    """A weak tag counts too, since a proxy that compresses an answer weakens its tag."""
+    """Whether the header lists the tag. A weak one counts, as compressing proxies weaken tags."""
     listed = {each.strip().removeprefix("W/") for each in header.split(",")}
     return tag is not None and bool(listed & {tag, "*"})
 

@@ -101,7 +101,7 @@ async def _log_in(shared: Shared, request: web.BaseRequest, is_known: bool) -> U
 
 
 def keep_session(call: Call, record: UserRecord) -> None:
-    """Let the request's token outlast the change that it is about to make to its own user."""
+    """Keep the request's token valid when the request changes its own user's password."""
     token = None if call.is_relayed else bearer_token(call.request)
     if token is not None and record.name == call.user.name:
         call.shared.tokens.extend_to(token, record.password_hash)

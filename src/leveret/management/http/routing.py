@@ -81,7 +81,11 @@ class Route:
         return self.has_dry_run and self.path.startswith(DRY_RUN_PREFIX)
 
     def with_dry_run(self) -> list["Route"]:
-        """A dry run has a path of its own, so that a broker that knows none answers 404."""
+        """Return this route, and the route of its dry run if it has one.
+
+        A dry run has a path of its own, so that a broker without dry runs answers 404 and does
+        nothing.
+        """
         path = DRY_RUN_PREFIX + self.path.removeprefix("/api/")
         return [self, replace(self, path=path)] if self.has_dry_run else [self]
 
@@ -124,9 +128,10 @@ class Router:
     def find(
         self, method: str, raw_path: str, has_marks: bool = False
     ) -> tuple[Route, dict[str, str]]:
-        """The path is split before it is decoded, since names may hold slashes.
+        """Return the route for a request, and the values of its path's variables.
 
-        With `has_marks`, a segment that begins with `NAME_MARK` is the name that follows the mark.
+        The path is split before it is decoded, since names may hold slashes. With `has_marks`, a
+        segment that begins with `NAME_MARK` is always a name, and the mark is not part of it.
         """
         try:
             given = [

@@ -14,7 +14,7 @@ _TOKENS_MAX = 10_000
 @dataclass(frozen=True)
 class _Grant:
     user: User
-    password_hashes: tuple[str, ...]  # It holds while the user has one of these.
+    password_hashes: tuple[str, ...]  # The token is valid while the user has one of these.
     is_loopback: bool
     expires_at_ms: int
 
@@ -47,7 +47,7 @@ class Tokens:
         return grant.user if grant.user.record.password_hash in grant.password_hashes else None
 
     def extend_to(self, token: str, password_hash: str) -> None:
-        """Let a token hold under the password that its user is about to be given, too."""
+        """Keep a token valid under the password that its user is about to be given."""
         if (grant := self._grants.get(_digest(token))) is not None:
             hashes = grant.user.record.password_hash, password_hash
             self._grants[_digest(token)] = replace(grant, password_hashes=hashes)

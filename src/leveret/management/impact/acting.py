@@ -1,4 +1,4 @@
-"""Carries out a destructive request: as it is, as a dry run, or only if it has not grown."""
+"""Carries out a destructive request: plainly, as a dry run, or within the bounds of `at_most`."""
 
 from collections.abc import Awaitable, Callable
 
@@ -15,10 +15,11 @@ from leveret.runtime.pending import Pending
 async def carry_out(
     call: Call, examine: Callable[[Survey], Awaitable[None]], act: Callable[[], Pending | None]
 ) -> Impact | None:
-    """Make the broker call `act`, unless this is a dry run, or `examine` finds over `at_most`.
+    """Run `act`, unless this is a dry run or what `examine` finds exceeds `at_most`.
 
-    Returns None for a request that is neither a dry run nor bounded. `examine` must refuse
-    what `act` would. This node's queues are counted in the same step as `act`, at each attempt.
+    Return the impact, or None if the request is neither a dry run nor bounded. `examine` must
+    refuse whatever `act` would. This node's queues are counted in the same step as `act`, at each
+    attempt.
     """
     if not call.route.is_dry_run() and not is_bounded(call):
         await call.wait(await call.attempt(act))
@@ -48,9 +49,9 @@ def bounds_messages(call: Call) -> bool:
 
 
 async def act_at_home(call: Call, queue: Queue) -> None:
-    """Have the queue's node take over a bounded request, so that no message slips in between.
+    """Forward a bounded request to the queue's node, so that no message arrives after the count.
 
-    One that gives no count is down, or runs a release that would ignore the bound.
+    A node that gives no count is not asked: it is down, or its release would ignore the bound.
     """
     if is_bounded(call) and not call.is_relayed and queue.remote is not None:
         census = Census(call)

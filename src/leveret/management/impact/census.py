@@ -22,7 +22,11 @@ _QUEUES_PER_QUESTION = 1024
 
 
 class Census:
-    """This node's queues are counted anew at each look. Other nodes' are counted by `ask`."""
+    """Counts the messages in queues on any node.
+
+    A queue on this node is counted at each call of `contents`. One on another node keeps the count
+    that `ask` fetched.
+    """
 
     def __init__(self, call: Call) -> None:
         self._call = call
@@ -36,7 +40,7 @@ class Census:
         await asyncio.gather(*map(self._ask_node, by_node, by_node.values()))
 
     def contents(self, queue: Queue) -> Contents | None:
-        """Return None if no node has said."""
+        """Return what a queue holds, or None if its node has not answered."""
         return contents_of(queue) if queue.remote is None else self._elsewhere.get(queue)
 
     async def _ask_node(self, node: str, queues: list[Queue]) -> None:
@@ -49,15 +53,15 @@ class Census:
             self._elsewhere.update(zip(batch, answers, strict=True))
 
 
-class Whose(Struct):
-    """A user's connections: all, or those in one virtual host."""
+class ClientFilter(Struct):
+    """Selects a user's connections: all, or those in one virtual host."""
 
     user: str
     vhost: str | None = None
 
 
 class Footprint(Struct):
-    """What some connections keep alive. Queues are given by their ids."""
+    """The exclusive queues and the consumers of some connections, by queue id."""
 
     connections: int
     exclusive_queues: list[int]
@@ -70,18 +74,18 @@ def footprint_of(clients: list[Client]) -> Footprint:
     return Footprint(len(clients), exclusive, dict(Counter(each.queue.id for each in consumers)))
 
 
-def own_footprint(broker: Broker, whose: Whose) -> Footprint:
-    user = broker.users.by_name.get(whose.user)
+def own_footprint(broker: Broker, wanted: ClientFilter) -> Footprint:
+    user = broker.users.by_name.get(wanted.user)
     clients = () if user is None else user.clients
-    return footprint_of([each for each in clients if whose.vhost in (None, each.vhost.name)])
+    return footprint_of([each for each in clients if wanted.vhost in (None, each.vhost.name)])
 
 
-async def footprints(call: Call, whose: Whose) -> dict[str, Footprint | None]:
-    """Return that of each node that is up. None is for one that did not answer."""
+async def footprints(call: Call, wanted: ClientFilter) -> dict[str, Footprint | None]:
+    """Return the footprint on each node that is up, or None for a node that did not answer."""
     relay, cluster = call.shared.relay, call.context.cluster
     found: dict[str, Footprint | None] = {}
     if relay is not None and cluster is not None:
         nodes = list(filter(cluster.maintenance.is_up, relay.others()))
-        questions = [relay.ask(node, FOOTPRINT_TOPIC, whose, Footprint) for node in nodes]
+        questions = [relay.ask(node, FOOTPRINT_TOPIC, wanted, Footprint) for node in nodes]
         found = dict(zip(nodes, await asyncio.gather(*questions), strict=True))
-    return found | {call.node: own_footprint(call.broker, whose)}
+    return found | {call.node: own_footprint(call.broker, wanted)}

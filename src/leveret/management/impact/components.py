@@ -20,6 +20,8 @@ class Use(NamedTuple):
 
 @runtime_checkable
 class Surveyed(Protocol):
+    """A component, such as the shovel plugin, that can say what its parameters affect."""
+
     def uses(self, record: ParameterRecord) -> list[Use]: ...
 
     async def survey_change(
@@ -44,10 +46,10 @@ def all_uses(broker: Broker) -> Iterator[tuple[ParameterRecord, Use]]:
 
 
 def drains_another_vhost(broker: Broker, record: ParameterRecord, origin: str | None) -> bool:
-    """Whether a parameter copied from the virtual host `origin` still reads that one's source.
+    """Whether a shovel, copied from the virtual host `origin`, would take another's messages.
 
-    It does if it reads from there or from any other virtual host of this broker, or if its
-    namesake in another virtual host reads the same.
+    It would if it reads from `origin` or from any other virtual host of this broker, or if a shovel
+    of the same name in another virtual host reads from the same remote source.
     """
     sources = {use for use in uses_of(broker, record) if use.is_source}
     for use in sources:

@@ -18,12 +18,12 @@ from leveret.management.impact.report import LISTED_MAX, Imported, SectionCounts
 from leveret.management.impact.survey import Survey
 
 # An entry's section, whether it exists already, and whether that would stay as it is.
-_Fate = tuple[str, bool, bool]
+_EntryStatus = tuple[str, bool, bool]
 
 
 async def survey_import(survey: Survey, plan: Plan) -> None:
     call, sections = survey.call, defaultdict[str, SectionCounts](SectionCounts)
-    async for section, exists, is_same in call.pacer.each(_fates(call.broker, plan)):
+    async for section, exists, is_same in call.pacer.each(_statuses(call.broker, plan)):
         counts = sections[section]
         counts.created += not exists
         counts.replaced += exists and not is_same
@@ -64,7 +64,7 @@ async def _survey_parameters(survey: Survey, plan: Plan) -> None:
                 survey.note("shovel_starts", shovel=record.name)
 
 
-def _fates(broker: Broker, plan: Plan) -> Iterator[_Fate]:
+def _statuses(broker: Broker, plan: Plan) -> Iterator[_EntryStatus]:
     users = broker.users.by_name
     for name, record in plan.vhosts.items():
         yield _compared("vhosts", record, broker.vhosts.get(name))
@@ -79,7 +79,7 @@ def _fates(broker: Broker, plan: Plan) -> Iterator[_Fate]:
             topics = holder and holder.topic_permissions.get((right.vhost, right.exchange))
             yield _compared("topic_permissions", right, topics)
     for parameter in (*plan.parameters, *plan.component_parameters, *plan.policies.values()):
-        yield _fate_of_parameter(broker, parameter)
+        yield _parameter_status(broker, parameter)
     yield from (("queues", False, False) for _ in plan.queues)
     yield from (("exchanges", False, False) for _ in plan.exchanges)
     for binding in plan.bindings:
@@ -87,13 +87,13 @@ def _fates(broker: Broker, plan: Plan) -> Iterator[_Fate]:
         yield "bindings", exists, exists
 
 
-def _compared(section: str, new: Setting, current: object) -> _Fate:
-    """`current` is None, or has a `record`."""
+def _compared(section: str, new: Setting, current: object) -> _EntryStatus:
+    """Compare an entry with the `record` of the object that it would replace, if there is one."""
     record: Setting | None = getattr(current, "record", None)
     return section, record is not None, record is not None and replace(new, id=record.id) == record
 
 
-def _fate_of_parameter(broker: Broker, new: Parameter) -> _Fate:
+def _parameter_status(broker: Broker, new: Parameter) -> _EntryStatus:
     vhost = broker.vhosts.get(new.vhost)
     if isinstance(new, PolicyRecord):
         policy = vhost and vhost.policies.by_name.get((new.operator, new.name))

@@ -14,7 +14,7 @@ from leveret.broker.records import PolicyRecord
 from leveret.broker.vhost import VirtualHost
 from leveret.management.impact import report
 from leveret.management.impact.removal import deleted, note_broken_route
-from leveret.management.impact.survey import Share, Survey
+from leveret.management.impact.survey import QueueLoss, Survey
 
 _NAMES_SHOWN = 20
 _NO_LIMIT = 1 << 64
@@ -26,17 +26,18 @@ async def survey_policies(
     put: Sequence[PolicyRecord] = (),
     doomed: PolicyRecord | None = None,
 ) -> None:
+    """Survey setting the policies in `put` and deleting the policy `doomed`."""
     pacer = survey.call.pacer
     new = [Policy(record) async for record in pacer.each(put)]
-    change, heirs = _Change(survey, vhost, vhost.policies.as_if(new, doomed)), Counter[str]()
+    change, successors = _Change(survey, vhost, vhost.policies.as_if(new, doomed)), Counter[str]()
     survey.totals.policies += doomed is not None
     async for target in pacer.each(_targets(vhost)):
         effect = change.policies.effect_on(target)
         if _definition(effect) != _definition(target.policy):
             change.examine(target, effect)
         if doomed is not None and _winner(target.policy, doomed.operator) == doomed.name:
-            heirs[_winner(effect, doomed.operator)] += 1
-    for name, count in heirs.items():
+            successors[_winner(effect, doomed.operator)] += 1
+    for name, count in successors.items():
         if name:
             survey.note("policy_takes_over", policy=name, count=count)
     await change.note_expiring()
@@ -44,7 +45,7 @@ async def survey_policies(
 
 async def survey_reach(survey: Survey, vhost: VirtualHost, record: PolicyRecord) -> None:
     """Find where this policy would apply, and where it matches but another one wins."""
-    policy, reach = Policy(record), report.Reach()
+    policy, reach = Policy(record), report.PolicyReach()
     policies, rivals = vhost.policies.as_if([policy], None), set[str]()
     async for target in survey.call.pacer.each(_targets(vhost)):
         winner = _winner(policies.effect_on(target), record.operator)
@@ -60,6 +61,8 @@ async def survey_reach(survey: Survey, vhost: VirtualHost, record: PolicyRecord)
 
 
 class _Change:
+    """Adds to a survey what the changed policies would do to each queue and exchange."""
+
     def __init__(self, survey: Survey, vhost: VirtualHost, policies: Policies) -> None:
         self.policies = policies
         self._survey = survey
@@ -76,7 +79,7 @@ class _Change:
                 note_broken_route(self._survey, target)
 
     async def note_expiring(self) -> None:
-        """A queue that nobody consumes is taken to be unused."""
+        """Count as lost each queue that would expire sooner than now, and has no consumer."""
         survey = self._survey
         await survey.census.ask(list(self._expiring))
         async for queue, expires_ms in survey.call.pacer.each(self._expiring.items()):
@@ -100,7 +103,7 @@ class _Change:
             self._survey.measures[queue] = measure
 
     def _dead_letter_targets(self, queue: Queue, options: QueueOptions) -> list[frozenset[Queue]]:
-        """Return those of each route that its dead letters may take."""
+        """Return the queues at the end of each route that this queue's dead letters may take."""
         return [self._reach.queues(*route) for route in dead_letter_routes(queue, options)]
 
     def _has_limited(self, queues: frozenset[Queue]) -> bool:
@@ -113,13 +116,13 @@ class _Change:
 
 def _overflow(
     length_max: int, bytes_max: int, is_dead_lettered: bool, is_unsure: bool, contents: Contents
-) -> Share:
-    """What a limit in bytes drops is estimated from the mean size."""
+) -> QueueLoss:
+    """Return what these length limits would drop, estimating bytes from the mean message size."""
     count, size = contents.ready + contents.delayed, contents.waiting_bytes
     by_length = max(count - length_max, 0)
     by_bytes = count - bytes_max * count // size if size > bytes_max else 0
     dropped = max(by_length, by_bytes)
-    return Share(
+    return QueueLoss(
         None if contents.is_moving else dropped,
         delayed=max(dropped - contents.ready, 0),
         dead_lettered=is_dead_lettered,
@@ -128,7 +131,7 @@ def _overflow(
 
 
 def _limits(options: QueueOptions) -> tuple[int, int]:
-    """The length and the bytes beyond which it drops messages that it already has."""
+    """Return the length and the bytes beyond which a queue drops messages that it already has."""
     if options.overflow != DROP_HEAD:
         return _NO_LIMIT, _NO_LIMIT
     length, size = options.length_max, options.bytes_max

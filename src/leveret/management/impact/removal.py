@@ -10,23 +10,27 @@ from leveret.broker.inspection.contents import Contents
 from leveret.broker.inspection.reach import Reach, Route, dead_letter_routes
 from leveret.broker.queue import Queue
 from leveret.broker.vhost import BUILT_IN_EXCHANGES, VirtualHost
-from leveret.management.impact.census import Footprint, Whose, footprints
+from leveret.management.impact.census import ClientFilter, Footprint, footprints
 from leveret.management.impact.components import all_uses, component_of
 from leveret.management.impact.report import Loss
-from leveret.management.impact.survey import Share, Survey
+from leveret.management.impact.survey import QueueLoss, Survey
 from leveret.management.statistics.readings import queues_in
 from leveret.management.views.topology import destination_type
 
 
-def purged(contents: Contents) -> Share:
+def purged(contents: Contents) -> QueueLoss:
+    """Return what purging a queue loses."""
     count = contents.ready + contents.delayed
-    return Share(None if contents.is_moving else count, delayed=contents.delayed)
+    return QueueLoss(None if contents.is_moving else count, delayed=contents.delayed)
 
 
-def deleted(contents: Contents) -> Share:
-    """Dead letters that it holds may still be forwarded or parked, so with any it is a bound."""
+def deleted(contents: Contents) -> QueueLoss:
+    """Return what deleting a queue loses.
+
+    With dead letters in it the count is an upper bound, since they may yet be forwarded or parked.
+    """
     count = contents.ready + contents.delayed + contents.unacked + contents.letters
-    return Share(
+    return QueueLoss(
         None if contents.is_moving else count,
         unacknowledged=contents.unacked,
         delayed=contents.delayed,
@@ -45,7 +49,7 @@ async def survey_removal(
     pacer, gone = survey.call.pacer, set[Destination | Binding]()
     unbound = Counter[Exchange]()
     work = [(each, are_cascades) for each in doomed]
-    async for each, is_cascade in pacer.each(work):  # It grows meanwhile.
+    async for each, is_cascade in pacer.each(work):  # The loop appends to `work`.
         if each in gone:
             continue
         gone.add(each)
@@ -102,7 +106,7 @@ async def survey_user_removal(survey: Survey, user: User, vhost: str | None = No
             vhost is None or (use.address, use.vhost) == ("", vhost)
         ):
             _note_dependent(survey, record.vhost, record.name, user.name)
-    by_node = await footprints(call, Whose(user.name, vhost))
+    by_node = await footprints(call, ClientFilter(user.name, vhost))
     survey.losses += [Loss("", "node", node, None) for node in by_node if by_node[node] is None]
     await survey_departure(survey, list(filter(None, by_node.values())), vhost is None)
 
@@ -134,7 +138,7 @@ async def survey_departure(survey: Survey, leaving: list[Footprint], disconnects
 
 
 async def _holds_messages(survey: Survey, exchange: Exchange) -> bool:
-    """An auto-delete exchange stays for as long as it delays a message."""
+    """Whether a delayed exchange holds messages, which keep it from being auto-deleted."""
     if exchange.waiting_room is None:
         return False
     await survey.census.ask([exchange.waiting_room])

@@ -76,7 +76,7 @@ SENTENCES: dict[str, tuple[Severity, str]] = {
 
 
 class Note(Struct):
-    """`sentence` is in English. To word it otherwise, use `code` and `parameters`."""
+    """A consequence of a request. `sentence` is in English; the rest allows translation."""
 
     code: str
     severity: Severity
@@ -85,7 +85,7 @@ class Note(Struct):
 
 
 class Totals(Struct):
-    """`unknown` counts the queues whose loss is not known, and is not part of `messages`."""
+    """How much a request removes. `unknown` counts the losses that `messages` must leave out."""
 
     messages: int = 0
     unknown: int = 0
@@ -108,7 +108,7 @@ class Named(Struct):
 
 
 class Loss(Named):
-    """`messages` is null if that is not known. It includes `unacknowledged` and `delayed`."""
+    """The messages lost in one place, `unacknowledged` and `delayed` included. Null if unknown."""
 
     messages: int | None
     unacknowledged: int = 0
@@ -117,8 +117,8 @@ class Loss(Named):
     estimated: bool = False
 
 
-class Reach(Struct):
-    """Where a policy applies. `outranked` counts what it matches, but loses to another policy."""
+class PolicyReach(Struct):
+    """Where a policy applies. `outranked` counts the matches on which another policy wins."""
 
     queues: int = 0
     exchanges: int = 0
@@ -139,14 +139,17 @@ class Imported(Struct):
 
 
 class Impact(Struct):
-    """`removed` is what goes along with the object itself. Each list has 100 items at most."""
+    """What a request removes.
+
+    `removed` is what goes along with the object itself. Each list has 100 items at most.
+    """
 
     totals: Totals
     at_most: str
     losses: list[Loss]
     removed: list[Named]
     notes: list[Note]
-    reach: Reach | None
+    reach: PolicyReach | None
     imported: Imported | None
 
 

@@ -17,14 +17,14 @@ from leveret.management.impact.report import (
     Loss,
     Named,
     Note,
-    Reach,
+    PolicyReach,
     Severity,
     Totals,
     note,
 )
 
 
-class Share(NamedTuple):
+class QueueLoss(NamedTuple):
     """What a request takes from one queue. `messages` is None if that cannot be told."""
 
     messages: int | None
@@ -36,13 +36,19 @@ class Share(NamedTuple):
 
 
 class Survey:
+    """The effects of one request, as they are being collected.
+
+    `measures` has a function for each affected queue, from its contents to its loss. They run only
+    in `impact`, so that the counts are as recent as can be.
+    """
+
     def __init__(self, call: Call) -> None:
         self.call = call
         self.census = Census(call)
         self.totals = Totals()  # Without what `measures` and `losses` add.
-        self.measures: dict[Queue, Callable[[Contents], Share]] = {}
+        self.measures: dict[Queue, Callable[[Contents], QueueLoss]] = {}
         self.losses: list[Loss] = []  # Those that no measure gives.
-        self.reach: Reach | None = None
+        self.reach: PolicyReach | None = None
         self.imported: Imported | None = None
         self._removed: list[Named] = []
         self._notes: dict[Severity, list[Note]] = {"warning": [], "info": []}
@@ -57,14 +63,14 @@ class Survey:
             self._removed.append(Named(vhost, kind, name))
 
     def impact(self) -> Impact:
-        """Report without yielding, so that the request can act on just what was counted."""
+        """Return the report. It never awaits, so the caller can act on just what was counted."""
         totals, losses = replace(self.totals), list(self.losses)
         for queue, measure in self.measures.items():
             contents = self.census.contents(queue)
-            share = Share(None) if contents is None else measure(contents)
-            totals.consumers += share.consumers
-            if share.messages != 0:
-                losses.append(loss_in(queue, share))
+            lost = QueueLoss(None) if contents is None else measure(contents)
+            totals.consumers += lost.consumers
+            if lost.messages != 0:
+                losses.append(loss_in(queue, lost))
         for loss in losses:
             if loss.messages is None:
                 totals.unknown += 1
@@ -83,10 +89,10 @@ class Survey:
         )
 
 
-def loss_in(queue: Queue, share: Share) -> Loss:
+def loss_in(queue: Queue, lost: QueueLoss) -> Loss:
     exchange = queue.delayed_exchange
     kind, name = ("queue", queue.name) if exchange is None else ("exchange", exchange.name)
-    return Loss(queue.vhost.name, kind, name, *share[:5])
+    return Loss(queue.vhost.name, kind, name, *lost[:5])
 
 
 def _gravest_first(loss: Loss) -> tuple[bool, int, str]:

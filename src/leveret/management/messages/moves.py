@@ -10,7 +10,10 @@ Key = tuple[str, str, str, str]  # The user, the virtual host, the queue and the
 
 
 class Moved(Struct):
-    """`problem` says why some did not move. `blocked` are the targets that were full or down."""
+    """The result of a move.
+
+    `problem` says why some messages did not move. `blocked` are the targets that were full or down.
+    """
 
     moved: int
     skipped: int

@@ -12,14 +12,21 @@ Fate = Literal["queued", "delayed", "duplicate", "dropped", "unknown"]
 
 
 class Outcome(Struct):
-    """`dropped` is by a TTL or a length limit of 0. `unknown` may be a duplicate."""
+    """What one queue did with a message.
+
+    `dropped` is by a TTL or a length limit of 0. With `unknown`, a queue on another node may have
+    discarded it.
+    """
 
     name: str
     outcome: Fate
 
 
 class Observation:
-    """It must be made just before the publish, and read just after, with no turn in between."""
+    """Tells what queues did with a message, by comparing their counters around the publish.
+
+    Create it just before the publish and read it just after, with no await in between.
+    """
 
     def __init__(self, queues: list[Queue]) -> None:
         self.is_held = any(queue.delayed_exchange is not None for queue in queues)

@@ -64,8 +64,8 @@ class RequestSession:
         self.client = call.client()
         self._session = Session(self.client, self._tray, 1)
         self._session.publisher.receipt.wants_commit = True
-        # If it is set, a publish calls it to learn its queues, and notes what they did.
-        self.foresee: Callable[[], list[Queue]] | None = None
+        # If this is set, a publish asks it for the message's queues, and fills in `outcomes`.
+        self.find_queues: Callable[[], list[Queue]] | None = None
         self.outcomes: list[Outcome] = []
         self.is_held = False
 
@@ -143,7 +143,7 @@ class RequestSession:
     def _publish(self, message: Message) -> None:
         self._require_open_gate()
         publisher = self._session.publisher
-        observation = Observation([] if self.foresee is None else self.foresee())
+        observation = Observation([] if self.find_queues is None else self.find_queues())
         publisher.publish(message, True)
         is_delayed = publisher.receipt.due_ms > self._broker.scheduler.now_ms
         self.outcomes, self.is_held = observation.outcomes(message, is_delayed), observation.is_held

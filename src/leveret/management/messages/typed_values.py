@@ -24,7 +24,7 @@ Kind = Literal[
 
 
 class TypedValue(Struct):
-    """A `binary` is in base 64, and stands for a string that is not UTF-8 too."""
+    """A value with its AMQP type. `binary` is in base 64, and also holds text that is not UTF-8."""
 
     type: Kind
     value: Any

@@ -14,9 +14,7 @@ from leveret.management.handling.listing import Listing, all_of, by_names
 from leveret.management.http.routing import Right, Routes
 from leveret.management.impact.acting import carry_out
 from leveret.management.impact.census import footprint_of
-from leveret.management.impact.removal import (
-    survey_departure,
-)
+from leveret.management.impact.removal import survey_departure
 from leveret.management.impact.report import Impact
 from leveret.management.routes.queues import queue_in_path
 from leveret.management.statistics.readings import sessions_of

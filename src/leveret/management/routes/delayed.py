@@ -9,7 +9,7 @@ from leveret.management.handling.call import Call
 from leveret.management.http.routing import Right, Routes, Stream
 from leveret.management.impact.acting import carry_out
 from leveret.management.impact.report import Impact
-from leveret.management.impact.survey import Share, Survey, loss_in
+from leveret.management.impact.survey import QueueLoss, Survey, loss_in
 from leveret.management.json_codec import require_short
 from leveret.management.routes.exchanges import exchange_in_path
 from leveret.management.routes.inspection import (
@@ -58,6 +58,11 @@ def _waiting_room_in_path(call: Call) -> Queue:
 
 
 async def _cancel(call: Call, queue_of: Callable[[Call], Queue]) -> Impact | None:
+    """Cancel the messages with the id in the path.
+
+    A dry run or a bounded request first scans only to count. A bounded one then discards no more
+    than that count.
+    """
     message_id = require_short("a message id", call.path["message_id"])
     if not message_id:
         raise missing()
@@ -70,13 +75,13 @@ async def _cancel(call: Call, queue_of: Callable[[Call], Queue]) -> Impact | Non
     async def examine(survey: Survey) -> None:
         await call.wait(scan(0))
         count = _require_complete(queue, scans[0]).matched
-        survey.losses.append(loss_in(queue, Share(count, delayed=count)))
+        survey.losses.append(loss_in(queue, QueueLoss(count, delayed=count)))
 
     impact = await carry_out(call, examine, lambda: scan(scans[0].matched if scans else None))
     last = _require_complete(queue, scans[-1])
     if impact is not None and not call.route.is_dry_run():  # Some may have come due meanwhile.
         impact.totals.messages = last.cancelled
-        impact.losses = [loss_in(queue, Share(last.cancelled, delayed=last.cancelled))]
+        impact.losses = [loss_in(queue, QueueLoss(last.cancelled, delayed=last.cancelled))]
     return impact
 
 

@@ -9,9 +9,7 @@ from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, by_names
 from leveret.management.http.routing import Right, Routes, Stored
 from leveret.management.impact.acting import act_at_home, carry_out
-from leveret.management.impact.removal import (
-    survey_removal,
-)
+from leveret.management.impact.removal import survey_removal
 from leveret.management.impact.report import Impact
 from leveret.management.impact.survey import Survey
 from leveret.management.json_codec import to_table

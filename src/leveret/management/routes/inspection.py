@@ -77,7 +77,7 @@ class Obstacle(Struct):
 
 
 class Explanation(Struct):
-    """With a `refusal` the publish would go nowhere. With `obstacles` it would get a nack."""
+    """Where a message would go. A `refusal` means nowhere, and `obstacles` mean a nack."""
 
     routed: bool
     queues: list[str]
@@ -108,7 +108,10 @@ def served_here(call: Call, queue: Queue) -> Queue:
 async def browse(
     call: Call, queue: Queue, offset: int, count: int, bytes_max: int, delayed: bool = False
 ) -> list[Sighting]:
-    """The caller must hold `Shared.browsing` for as long as it keeps the result."""
+    """Read a range of a queue's messages without consuming them.
+
+    The caller must hold `Shared.browsing` for as long as it keeps the result.
+    """
     if queue.deleted or queue.remote is not None:  # While the caller waited its turn.
         raise unavailable(f"{queue.description()} has gone from this node")
     look = Browse(queue, offset, count, bytes_max, delayed)

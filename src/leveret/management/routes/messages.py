@@ -56,7 +56,10 @@ class Publication(Struct):
 
 
 class Routed(Struct):
-    """With `report=true` it has the others. `held` says that a delayed exchange keeps it."""
+    """The answer to a publish.
+
+    `queues` and `held` need `report=true`. `held` says that a delayed exchange keeps the message.
+    """
 
     routed: bool
     queues: list[Outcome] | UnsetType = UNSET
@@ -115,8 +118,8 @@ async def publish(call: Call, body: Publication) -> Routed:
     message = new_message(exchange_name(call.path["name"]), body.routing_key, properties)
     async with open_session(call) as session:
         if call.flag("report"):
-            session.foresee = partial(_queues_for, call, body.routing_key, properties)
-            node = deciding_node(session.foresee())
+            session.find_queues = partial(_queues_for, call, body.routing_key, properties)
+            node = deciding_node(session.find_queues())
             if node and not call.is_relayed and len(body.payload) <= BODY_BYTES_MAX:
                 call.require_at(node)
         try:
@@ -131,7 +134,7 @@ async def publish(call: Call, body: Publication) -> Routed:
 
 
 def _queues_for(call: Call, key: str, properties: Properties) -> list[Queue]:
-    """Empty for a message that the publish itself is about to refuse."""
+    """Return the queues that a message would enter, or none if the publish will be refused."""
     vhost, name = call.vhost(), exchange_name(call.path["name"])
     probe = new_message(name, key, properties)
     probe.scan()

@@ -1,4 +1,4 @@
-"""Moving messages, and what to know before: where dead letters came from, and what is at risk."""
+"""Moving messages, the risks of a move, and where a queue's dead letters came from."""
 
 from collections import Counter
 from typing import Annotated, Literal
@@ -42,7 +42,7 @@ class MoveRequest(Struct, forbid_unknown_fields=True):
 
 
 class Origin(Struct):
-    """With `cycles`, messages that were sent back would only come here again."""
+    """Where some dead letters died. With `cycles`, sending them back would only return them."""
 
     name: str
     kind: Literal["queue", "exchange"]
@@ -51,7 +51,7 @@ class Origin(Struct):
 
 
 class DeadLetters(Struct):
-    """`complete` says that all ready messages were examined."""
+    """A queue's dead letters by origin. `complete` says that all ready messages were examined."""
 
     examined: int
     complete: bool
@@ -110,7 +110,7 @@ def _key(call: Call, move_id: str) -> Key:
 
 
 async def _first_messages(call: Call, queue: Queue) -> list[Message]:
-    """Without their bodies."""
+    """Return as many ready messages as browsing reaches, without their bodies."""
     async with call.shared.browsing:
         return [seen.message for seen in await browse(call, queue, 0, DEPTH_MAX, 0)]
 
@@ -126,6 +126,7 @@ async def _origins(call: Call, queue: Queue, messages: list[Message]) -> list[Or
 
 
 def _only_expires_into(queue: Queue, origin: Queue, census: Census, reach: Reach) -> bool:
+    """Whether `origin` has a TTL and no consumer, and dead-letters into `queue`."""
     contents = census.contents(origin)
     if origin.options.message_ttl_ms is None or contents is None or contents.consumers:
         return False
@@ -141,7 +142,7 @@ async def _risks(call: Call, body: MoveRequest) -> Impact:
     if destination is None:
         origins = [each.name for each in await _origins(call, source, messages)]
         targets = [source.vhost.queues.get(name) for name in origins if body.origin in (None, name)]
-    # Those beyond the look are all persistent, or may not be.
+    # Whether some of the messages that were not examined may be transient.
     is_unsure = len(messages) < source.ready() and (
         source.options.quorum
         or source.is_replicated

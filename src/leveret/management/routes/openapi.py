@@ -38,7 +38,7 @@ _PARAMETERS = {
     "if-unused": ("boolean", "Refuse if it has consumers, or bindings from it."),
     "if-empty": ("boolean", "Refuse if it has ready messages."),
     "unknown": ("string", "With `null`, a figure that is not known is null, in place of 0."),
-    "at_most": ("string", "That of a dry run. Refuse with 409 if one of its totals has grown."),
+    "at_most": ("string", "The `at_most` of a dry run. Refuse with 409 if a total has grown."),
     "strict": ("boolean", "Refuse a file that is not meant for this scope, or has a misspelling."),
     "report": ("boolean", "Also say what became of the message in each queue."),
     "typed": ("boolean", "Add `typed_headers` and `typed_properties`."),
@@ -186,7 +186,7 @@ def _responses(route: Route, schemas: _Schemas) -> Table:
 
 
 def _takes_at_most(route: Route) -> bool:
-    """It then answers with the impact, in place of 201 or 204."""
+    """Whether a route takes `at_most`, and then answers with its impact in place of 201 or 204."""
     is_plain = {Stored, type(None)} & set(get_args(route.answer_type()))
     return route.has_dry_run and not route.is_dry_run() and bool(is_plain)
 

@@ -151,12 +151,12 @@ def _parameters(call: Call) -> list[Parameter]:
 
 
 def _parameter_version(call: Call) -> Parameter | None:
-    """As the user is shown it, or its tag would let them test guesses at a password."""
+    """Return the parameter as the user sees it, so that its ETag cannot confirm a password."""
     return next(iter(_parameters(call)), None)
 
 
 def _with_stored_passwords(call: Call, value: object) -> object:
-    """Put back each URI that the user was shown masked and has left as it was, if it is theirs."""
+    """Restore the password in each URI that is sent back masked, if this user had set it."""
     path = call.path
     record = call.broker.parameters.by_key.get((path["vhost"], path["component"], path["name"]))
     stored = None if record is None or record.set_by != call.user.name else changes.value_of(record)

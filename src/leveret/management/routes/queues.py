@@ -15,10 +15,7 @@ from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, by_names
 from leveret.management.http.routing import Right, Routes, Stored
 from leveret.management.impact.acting import act_at_home, bounds_messages, carry_out
-from leveret.management.impact.removal import (
-    purged,
-    survey_removal,
-)
+from leveret.management.impact.removal import purged, survey_removal
 from leveret.management.impact.report import Impact
 from leveret.management.impact.survey import Survey
 from leveret.management.json_codec import from_table, to_table
@@ -173,10 +170,8 @@ async def put_queue(call: Call, body: PlacedQueueBody) -> Stored:
 async def delete_queue(call: Call) -> Impact | None:
     """Delete a queue."""
     doomed = queue_in_path(call)
-    name, flags = (
-        doomed.name,
-        (call.flag("if-unused"), call.flag("if-empty"), bounds_messages(call)),
-    )
+    name = doomed.name
+    flags = call.flag("if-unused"), call.flag("if-empty"), bounds_messages(call)
     await act_at_home(call, doomed)
 
     async def examine(survey: Survey) -> None:

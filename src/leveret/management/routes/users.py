@@ -24,9 +24,7 @@ from leveret.management.handling.listing import Listing, listed
 from leveret.management.http.guard import keep_session
 from leveret.management.http.routing import Right, Routes, Stored
 from leveret.management.impact.acting import carry_out
-from leveret.management.impact.removal import (
-    survey_user_removal,
-)
+from leveret.management.impact.removal import survey_user_removal
 from leveret.management.impact.report import Impact
 from leveret.management.json_codec import require_short
 from leveret.management.routes.vhosts import LimitBody
@@ -59,7 +57,7 @@ class Rights(Struct):
 
 
 class UserLimitsBody(Struct, rename="kebab", forbid_unknown_fields=True):
-    """A negative value lifts a limit. One that is left out stays as it is."""
+    """Limits to set together. A negative value lifts one, and one left out stays as it is."""
 
     max_connections: LimitValue | UnsetType = UNSET
     max_channels: LimitValue | UnsetType = UNSET
@@ -93,7 +91,7 @@ def _grantee(call: Call) -> tuple[users.User, str]:
 
 
 def _stored(call: Call) -> list[users.User]:
-    """The user in the path, or nobody."""
+    """Return the user in the path as a list, which is empty if there is no such user."""
     user = call.broker.users.by_name.get(call.path["user"])
     return [] if user is None else [user]
 
@@ -111,7 +109,11 @@ def _permission_version(call: Call) -> Permission | None:
 
 
 def _topics_version(call: Call) -> list[TopicPermission] | None:
-    """`If-None-Match` asks only that the exchange in the body has none yet."""
+    """Return the topic permissions that a condition is checked against.
+
+    That is all of the user's in the virtual host. For a PUT without `If-Match` it is only the one
+    for the exchange in the body, so that `If-None-Match` can add another exchange's.
+    """
     every = list(topic_permissions_of(_stored(call), call.path["vhost"]))
     if isinstance(call.body, TopicPermissionBody) and "If-Match" not in call.request.headers:
         return [each for each in every if each.exchange == call.body.exchange] or None
@@ -126,7 +128,7 @@ async def who_am_i(call: Call) -> Identity:
 
 @routes.add("GET /api/whoami/permissions", Right.MANAGEMENT, query=("name",))
 async def list_own_rights(call: Call) -> list[Rights]:
-    """In each of the user's virtual hosts, their rights to `name`, or without it to anything."""
+    """The user's rights in each of their virtual hosts: to `name`, or else to anything."""
 
     def may(right: str, vhost: str) -> bool:
         permission = call.user.permissions.get(vhost)

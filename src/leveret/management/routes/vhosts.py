@@ -18,9 +18,7 @@ from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, listed
 from leveret.management.http.routing import Right, Routes, Stored
 from leveret.management.impact.acting import carry_out
-from leveret.management.impact.removal import (
-    survey_vhost_removal,
-)
+from leveret.management.impact.removal import survey_vhost_removal
 from leveret.management.impact.report import Impact
 from leveret.management.statistics.shares import with_shares
 from leveret.management.views.definitions import (
@@ -41,7 +39,7 @@ class LimitBody(Struct):
 
 
 class VhostLimitsBody(Struct, rename="kebab", forbid_unknown_fields=True):
-    """A negative value lifts a limit. One that is left out stays as it is."""
+    """Limits to set together. A negative value lifts one, and one left out stays as it is."""
 
     max_connections: LimitValue | UnsetType = UNSET
     max_queues: LimitValue | UnsetType = UNSET

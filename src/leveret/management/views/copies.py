@@ -44,12 +44,12 @@ def node_of(call: Call, queue: Queue) -> str:
 
 
 def is_served_here(queue: Queue) -> bool:
-    """Whether this node has its messages, and so can count them."""
+    """Whether this node has the queue's messages, and so can count them."""
     return queue.remote is None and queue.loss is None
 
 
 def is_countable(call: Call, queue: Queue) -> bool:
-    """Whether any node has its messages and can be asked, as far as this one knows."""
+    """Whether a node that is up has the queue's messages, as far as this node knows."""
     cluster, group = call.context.cluster, group_of(call, queue)
     if queue.remote is None or cluster is None:
         return is_served_here(queue)
@@ -80,7 +80,7 @@ def queue_state(call: Call, queue: Queue) -> str:
     if queue.backlog.damage is not None:
         return "stopped"
     if not queue.is_replicated:
-        return "running" if queue.remote is None and queue.loss is None else "down"
+        return "running" if is_served_here(queue) else "down"
     copies = copies_of(call, queue)
     if 0 < len(copies.in_sync) < copies.needed:
         return "minority"

@@ -102,7 +102,7 @@ class Queue(stats.Lengths, kw_only=True):
 
 
 _Q = TypeVar("_Q", bound=Queue)
-_UNKNOWN = dict.fromkeys(
+_NULL_FIGURES = dict.fromkeys(
     name
     for name in Queue.__struct_fields__
     if name.startswith(("messages", "message_bytes")) or name in ("memory", "consumers")
@@ -218,7 +218,7 @@ def queue_view(call: Call, of: queue.Queue) -> Queue:
 def with_nulls(call: Call, view: _Q) -> _Q:
     """If the request asks for it, show null for the figures of a queue that no node serves."""
     is_known = view.leader and view.state != "down"
-    return replace(view, **_UNKNOWN) if call.wants_nulls() and not is_known else view
+    return replace(view, **_NULL_FIGURES) if call.wants_nulls() and not is_known else view
 
 
 def exchange_view(call: Call, placed: tuple[VirtualHost, exchange.Exchange]) -> Exchange:
