@@ -59,7 +59,7 @@ function Navigation() {
 const findSection = (name) =>
   SECTIONS.flatMap(([, sections]) => sections).find((section) => section.name === name);
 
-/** A list of a virtual host that has been deleted, or closed to the user, becomes that of all. */
+/** Switches a list to all virtual hosts if its own has been deleted, or closed to the user. */
 function useExistingHost(section, areHostsFresh) {
   const { vhost } = useRoute().query;
   const canShow = useHostCheck();
@@ -108,7 +108,7 @@ function focusSearch(event) {
   search?.focus();
 }
 
-/** On a narrow screen the menu covers the page, which the keyboard must then not reach. */
+/** The state of the menu on a narrow screen. While it covers the page, the page is inert. */
 function useMenu(main, entry) {
   const [isWanted, setOpen] = useState(false);
   const isOpen = useStore(isMenuFolded) && isWanted;

@@ -51,7 +51,7 @@ function ConfirmImport({ name, vhost, body, first }) {
     <//>`;
 }
 
-/** Throws the broker's refusal of a bad file, and otherwise asks. */
+/** Opens the dialog that confirms an import, or throws the broker's refusal of the file. */
 export async function askToImport(file, vhost) {
   // A copy, so that what is imported is what was checked.
   const bytes = await file.arrayBuffer().catch(() => {

@@ -16,16 +16,16 @@ import { Dialog } from "../parts/dialog.js";
 import { NameField, TextField } from "../parts/fields.js";
 import { Lines, Notes } from "../parts/impact.js";
 
-const ASKING_MS = 1000;
-const SILENCES_MAX = 10;
+const POLL_MS = 1000;
+const FAILURES_MAX = 10;
 
 const newId = () => toHex(crypto.getRandomValues(new Uint8Array(16))).replaceAll(" ", "");
 
 const isNotDurable = ({ code }) => code === "destination_not_durable";
 
-/** Asks how a move has ended whose answer was lost. */
+/** Polls a move whose answer was lost, until it has ended. */
 async function outcomeOf(target) {
-  for (let silences = 0; silences < SILENCES_MAX; ) {
+  for (let failures = 0; failures < FAILURES_MAX; ) {
     try {
       const move = await get(target);
       if (move.done) return move;
@@ -37,9 +37,9 @@ async function outcomeOf(target) {
           ),
         );
       }
-      silences += 1;
+      failures += 1;
     }
-    await new Promise((resolve) => setTimeout(resolve, ASKING_MS));
+    await new Promise((resolve) => setTimeout(resolve, POLL_MS));
   }
   throw new ApiError(
     0,
@@ -48,7 +48,7 @@ async function outcomeOf(target) {
   );
 }
 
-/** Gives the note of a move that did all that it could, and throws that of any other. */
+/** Gives the success message of a move, or throws if it met a problem or moved nothing. */
 function report({ moved, skipped, problem, problem_code: code, blocked }, warning) {
   const text = [
     t("Moved {moved} {moved|message|messages}.", { moved }),
@@ -78,7 +78,7 @@ function Origins({ source }) {
   return lines.length > 0 && html`<div><${Lines} lines=${lines} /></div>`;
 }
 
-function Forecast({ name, count, notes }) {
+function Risks({ name, count, notes }) {
   const isSafe = notes?.every(
     ({ code, severity }) => severity !== "warning" && code !== "transient_messages",
   );
@@ -99,14 +99,12 @@ export function MoveMessages({ queue, sendsBack }) {
   const queues = path`queues/${queue.vhost}`;
   const initial = { destination: "", origin: "", count: "" };
   const [form, field, draft] = useDraft([sendsBack ? "send back" : "move", source], initial);
-  const counts = useApi(source, { columns: "messages_ready", unknown: "null" });
+  const counts = useApi(source, { columns: "messages_ready" });
   const upTo = (ready) => ready && Math.min(ready, Number(form.count) || Infinity);
   const route = { destination: sendsBack ? null : form.destination, origin: form.origin || null };
   const destination = useNamed(queues, route.destination);
-  const foresee = (signal) => dryRun("POST", `${source}/move`, { body: route, signal });
-  const forecast = useRequest((sendsBack || destination) && toJson(route), foresee, {
-    delayMs: 250,
-  });
+  const askRisks = (signal) => dryRun("POST", `${source}/move`, { body: route, signal });
+  const risks = useRequest((sendsBack || destination) && toJson(route), askRisks);
   const [unanswered, setUnanswered] = useState(); // The ID of a move whose end is not known.
 
   async function follow(id) {
@@ -127,10 +125,11 @@ export function MoveMessages({ queue, sendsBack }) {
     if (route.destination === queue.name) {
       throw fieldError("destination", t("The messages are in this queue already."));
     }
-    const impact = forecast.data ?? (await foresee());
-    if (!forecast.data) {
-      forecast.put(impact);
-      requireHarmless(impact, isNotDurable); // That loses nothing yet, so it is enough to say it after.
+    const impact = risks.data ?? (await askRisks());
+    if (!risks.data) {
+      risks.put(impact);
+      // A destination that is not durable loses nothing yet, so that warning can follow the move.
+      requireHarmless(impact, isNotDurable);
     }
     const id = newId();
     const body = { ...route, id, count: upTo(counts.data.messages_ready) };
@@ -160,7 +159,7 @@ export function MoveMessages({ queue, sendsBack }) {
         unanswered
           ? html`<${Notice} tone="warning">${t("The answer to this move was lost. The broker is asked how it ended, and nothing is moved twice.")}<//>`
           : html`<${Loaded} answer=${counts}>${(now) => html`
-            <${Forecast} name=${queue.name} count=${upTo(now.messages_ready)} notes=${forecast.data?.notes} />`}<//>`
+            <${Risks} name=${queue.name} count=${upTo(now.messages_ready)} notes=${risks.data?.notes} />`}<//>`
       }
     <//>`;
 }

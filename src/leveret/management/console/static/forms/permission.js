@@ -50,7 +50,7 @@ export function EditPermission({ given, isTopic }) {
   const [who, whoField, whoDraft] = useDraft(["who", ...subject], { vhost, user, exchange });
   const stored = usePermission(who, isTopic);
   const rights = isTopic ? TOPIC_RIGHTS : RIGHTS;
-  // It starts from what the user may do now. With no topic permission, that is everything.
+  // The form starts from the user's present rights. No topic permission means that all is allowed.
   const now = (name) => (stored.value === null ? (isTopic ? ".*" : "") : stored.value?.[name]);
   const each = (valueOf) => Object.fromEntries(rights.map(([name]) => [name, valueOf(name)]));
   const [form, field, draft] = useDraft(subject, each(now));

@@ -21,7 +21,7 @@ export const TARGETS = new Map([
   ["all", t("Queues and exchanges")],
 ]);
 const DISCARDING_KEYS = ["max-length", "max-length-bytes", "expires", "message-ttl"];
-// What the preview asks about until the form has a name and a key.
+// Placeholders for the dry run, until the form has a name and a definition.
 const UNNAMED = "…";
 const NO_LIMIT = { "max-length": Number.MAX_SAFE_INTEGER };
 

@@ -29,7 +29,7 @@ const naming = (queues) =>
     ? t("{count} {count|queue|queues}", { count: queues.length })
     : queues.map((queue) => t("“{name}”", queue)).join(", ");
 
-/** Gives the note for a message that some queue may have kept, and throws that of any other. */
+/** Says what became of a published message, or throws if no queue can have kept it. */
 function report({ routed, held, queues }) {
   if (!routed) throw new Error(t("No queue is bound for this message, so it went nowhere."));
   const groups = Object.entries(Object.groupBy(queues, ({ outcome }) => outcome));

@@ -119,7 +119,7 @@ export function EditShovel({ vhost, shovel }) {
     (form["dest-name"] || !needsDestination);
   const impact = useImpact("PUT", isWhole && shovelPath(form), {
     body: { value: valueOf(form, current, others) },
-    // That a destination is created is usual.
+    // Creating the destination queue is normal, and needs no second confirmation.
     isExpected: ({ code, parameters }) =>
       code === "shovel_creates_queue" && parameters.queue === form["dest-name"],
   });

@@ -12,7 +12,8 @@ export const unreachableSince = new Store(null);
 /** Rises with each change that this console makes, so that every view reads again. */
 export const revision = new Store(0);
 
-// Names that a browser would resolve, or that a route has as a fixed word, and the mark itself.
+// Names that need the "~" of `names=marked`: those that start with it, "." and "..", which a
+// browser would resolve, and the fixed words of routes.
 const NEEDS_MARK = /^(~|(\.\.?|without-permissions|bulk-delete|username|quorum)$)/;
 
 /** A refusal, with the API's `code`, `field`, `parameters` and English `reason`. */
@@ -72,7 +73,7 @@ export async function ask(method, target, options) {
 
 export const get = (target, query) => ask("GET", target, { query });
 
-/** One object, and the version that a change of it can be made to depend on. */
+/** Reads one object, and its ETag as `version`. */
 export async function read(target, signal) {
   const response = await send("GET", target, { signal });
   const value = parseJson(await response.text().catch(unreachable));

@@ -14,8 +14,9 @@ const drafts = new Map();
 export const fault = new Store(null);
 
 /**
- * Lays the edits over `initial`, which may change. An edit ends when the value that it replaced
- * changes, so that no form overwrites a value that it has not shown.
+ * Gives `initial` with the user's edits applied, and a function that gives each field's props. An
+ * edit is dropped when its value in `initial` changes, so that no form overwrites a value that it
+ * has not shown.
  */
 function bind(initial, edits, setEdits) {
   const holds = ([name, { base }]) => base === undefined || base === toJson(initial[name]);
@@ -48,7 +49,7 @@ export function useDraft(subject, initial) {
     setEdits((earlier) => {
       const later = update(earlier);
       drafts.delete(key);
-      // A form chooses a virtual host by itself.
+      // A virtual host alone is no draft, since the form fills that in by itself.
       if (Object.keys(later).some((name) => name !== "vhost")) drafts.set(key, later);
       if (drafts.size > DRAFTS_MAX) drafts.delete(drafts.keys().next().value);
       return later;
@@ -66,7 +67,7 @@ export function useDraft(subject, initial) {
   return [...bind(initial, edits, keep), draft];
 }
 
-/** One draft for a form whose later values depend on its earlier ones. */
+/** Combines drafts into one, for a form whose later fields depend on its earlier ones. */
 export const joined = (...parts) => ({
   isRestored: parts.some((part) => part.isRestored),
   isKept: () => parts.some((part) => part.isKept()),
@@ -74,8 +75,8 @@ export const joined = (...parts) => ({
   startOver: () => parts.forEach((part) => part.startOver()),
 });
 
-/** The browser's own sentence would be in its language, not the page's. */
-function flawOf({ validity, min, max, type }) {
+/** Says why an input is invalid. The browser's own text would not be in the page's language. */
+function validationText({ validity, min, max, type }) {
   if (validity.badInput || validity.stepMismatch) return t("It must be a whole number.");
   if (validity.rangeUnderflow) return t("It must be at least {min}.", { min: Number(min) });
   if (validity.rangeOverflow) return t("It must be at most {max}.", { max: Number(max) });
@@ -94,7 +95,7 @@ function inputFor(form, { field, parameters }) {
   );
 }
 
-function blame(input, message) {
+function showFault(input, message) {
   fault.set({ id: input.id, message });
   input.focus();
   requestAnimationFrame(() => input.parentElement?.scrollIntoView({ block: "nearest" }));
@@ -114,7 +115,7 @@ export function useAction(action) {
     const invalid = form.querySelector(":is(input, select, textarea):invalid");
     if (invalid) {
       setState({});
-      return blame(invalid, flawOf(invalid));
+      return showFault(invalid, validationText(invalid));
     }
     setState({ isBusy: true });
     try {
@@ -122,7 +123,7 @@ export function useAction(action) {
       setState({});
     } catch (failure) {
       const input = inputFor(form, failure);
-      if (input) blame(input, failure.message);
+      if (input) showFault(input, failure.message);
       setState({ error: input ? undefined : failure });
     }
   }

@@ -2,8 +2,8 @@
 import { SavedStore } from "./store.js";
 
 export const LANGUAGES = { en: "English", zh: "简体中文" };
-// Controls, format characters and spaces but the plain one. A joiner after an emoji is part of it.
-const SHAPELESS = /(?! |(?<=[\p{Emoji_Presentation}\ufe0f])\u200d)[\p{Cc}\p{Cf}\p{Z}]/gu;
+// Control and format characters, and every space but U+0020. Emoji keep their joiners.
+const INVISIBLE = /(?! |(?<=[\p{Emoji_Presentation}\ufe0f])\u200d)[\p{Cc}\p{Cf}\p{Z}]/gu;
 export const chosenLanguage = new SavedStore("language");
 
 const languageOf = (tag) => tag.split("-")[0].toLowerCase();
@@ -37,12 +37,12 @@ export function findingText({ code, parameters, sentence }) {
   return text === undefined ? sentence : fill(text, parameters);
 }
 
-/** Marks what would make a name look like another: stray spaces, and characters with no shape. */
+/** Marks what would make a name look like another: stray spaces, and invisible characters. */
 export function visible(name) {
   const escaped = (character) => `\\u{${character.codePointAt(0).toString(16)}}`;
   return String(name)
     .replace(/^ +| +$| {2,}/g, (spaces) => "␣".repeat(spaces.length))
-    .replace(SHAPELESS, escaped);
+    .replace(INVISIBLE, escaped);
 }
 
 function fill(text, values) {

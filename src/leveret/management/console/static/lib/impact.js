@@ -5,7 +5,6 @@ import { toJson } from "./json.js";
 import { useRequest } from "./request.js";
 import { useState } from "./ui.js";
 
-const TYPING_MS = 250;
 const MESSAGE_TOTALS = /^(messages|dead_lettered):/;
 
 export const dryRun = (method, target, options) => ask(method, `dry-run/${target}`, options);
@@ -13,7 +12,7 @@ export const dryRun = (method, target, options) => ask(method, `dry-run/${target
 const removedBy = ({ totals }) => totals.messages + totals.dead_lettered;
 const destroys = (impact) => removedBy(impact) > 0 || impact.totals.unknown > 0;
 
-/** For a form that was sent before its dry run had answered: throws if there is a warning to read. */
+/** Throws if a dry run has a loss or a warning. It is for one that the user has not yet seen. */
 export function requireHarmless(impact, isExpected = () => false) {
   const warns = impact.notes.some((note) => note.severity === "warning" && !isExpected(note));
   if (warns || destroys(impact)) {
@@ -22,14 +21,15 @@ export function requireHarmless(impact, isExpected = () => false) {
 }
 
 /**
- * Runs the request dry, once for each target and body; with no target, not at all. The count stays
- * as it was shown, so that it cannot change under a click. `commit` makes the real request, and
- * gives what that removed. `first` is the answer of a dry run that was made already.
+ * Makes a request's dry run, once for each target and body, and not without a target. The counts
+ * are never refreshed, so they cannot change under a click. `commit` makes the real request,
+ * bounded by those counts, and gives what it removed. `first` is the answer of a dry run that was
+ * made already.
  */
 export function useImpact(method, target, { body, query, first, isExpected } = {}) {
   const load = (signal) => dryRun(method, target, { body, query, signal });
   const key = target && `${target} ${toJson(body)}`;
-  const { data, error, put } = useRequest(key, load, { delayMs: TYPING_MS, first });
+  const { data, error, put } = useRequest(key, load, { first });
   const [hasGrown, setGrown] = useState(false);
   const [takesArrivals, setTakesArrivals] = useState(false);
 
@@ -58,7 +58,7 @@ export function useImpact(method, target, { body, query, first, isExpected } = {
   return { data, error, commit, arrivals, destroys: Boolean(data && destroys(data)) };
 }
 
-/** A note for what was done, with what it cost. */
+/** Adds to the success message `done` how many messages were discarded or dead-lettered. */
 export function withLosses(done, { totals: { messages, unknown, dead_lettered: moved } }) {
   const costs = [
     messages > 0 && t("{count} {count|message was|messages were} discarded.", { count: messages }),

@@ -1,4 +1,4 @@
-// What a dry run remarks on, as sentences in the page's language.
+// The notes of a dry run, as sentences in the page's language.
 import { duration } from "./format.js";
 import { t } from "./i18n.js";
 

@@ -9,7 +9,7 @@ const INTERVAL_MS = 2000;
 const PATIENCE_MS = 30_000;
 // After a slow answer it waits this many times as long, so that watching never loads the broker.
 const REST_FACTOR = 10;
-// Unless asked for null, these give 0 for the figures of a queue that is down.
+// These routes are asked for `unknown=null`, or they would give 0 for a queue that is down.
 const COUNTS_MESSAGES = /^(queues|exchanges|map)\b/;
 
 export const isPaused = new Store(false);

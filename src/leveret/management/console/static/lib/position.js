@@ -1,7 +1,7 @@
 // Remembers the scroll position and the focused link of each entry in the browser's history.
 // The browser's own restoration comes too early, while the page is still loading its data.
 
-const OWN_MOVES = ["wheel", "touchstart", "pointerdown", "keydown"];
+const USER_INPUT = ["wheel", "touchstart", "pointerdown", "keydown"];
 
 const positions = new Map();
 let entry = identify();
@@ -21,7 +21,10 @@ const position = () => ({
   link: document.activeElement?.closest("main a")?.getAttribute("href"),
 });
 
-/** Call it once the address has changed, and before the page does. Gives the entry's id. */
+/**
+ * Saves the position in the history entry that is being left, and gives the new entry's id. Call it
+ * after the address has changed, and before the page does.
+ */
 export function noteArrival() {
   const arrived = identify();
   if (arrived !== entry) positions.set(entry, position());
@@ -35,7 +38,7 @@ export function restorePosition() {
   const { top, link } = positions.get(entry) ?? {};
   if (top === undefined) return false;
   const { signal } = (restoring = new AbortController());
-  for (const name of OWN_MOVES) addEventListener(name, () => restoring.abort(), { signal });
+  for (const name of USER_INPUT) addEventListener(name, () => restoring.abort(), { signal });
   const changes = new MutationObserver(attempt);
   changes.observe(document.body, {
     childList: true,

@@ -1,11 +1,14 @@
 // One request for a form, whose answer must not change while the user decides.
 import { useEffect, useRef, useState } from "./ui.js";
 
+const TYPING_MS = 250;
+
 /**
- * Calls `load(signal)` once for each `key`, and not for an empty one. Gives `{data, error}` of the
- * present key alone, `reload`, and `put`, which replaces the data.
+ * Calls `load(signal)` once for each `key` that is not empty: at once for the first, and for later
+ * ones when the typing pauses. Gives `{data, error}` of the present key, `reload`, and `put`, which
+ * replaces the data. `first` is the first key's data, if the caller has it already.
  */
-export function useRequest(key, load, { delayMs = 0, first } = {}) {
+export function useRequest(key, load, { first } = {}) {
   const [answer, setAnswer] = useState(first ? { key, data: first } : {});
   const isFirst = useRef(true);
   async function reload(signal) {
@@ -16,7 +19,7 @@ export function useRequest(key, load, { delayMs = 0, first } = {}) {
     if (!signal?.aborted) setAnswer({ key, ...result });
   }
   useEffect(() => {
-    const delay = isFirst.current ? 0 : delayMs;
+    const delay = isFirst.current ? 0 : TYPING_MS;
     isFirst.current = false;
     if (!key || answer.key === key) return;
     const ending = new AbortController();

@@ -3,10 +3,8 @@ import { ask, change, read } from "./api.js";
 import { t } from "./i18n.js";
 import { useRequest } from "./request.js";
 
-const TYPING_MS = 250;
-
 /** The headers of a PUT that must not replace anything. */
-export const ONLY_NEW = { "If-None-Match": "*" };
+const ONLY_NEW = { "If-None-Match": "*" };
 
 /** Names the object in a refusal to replace it. */
 function withName(error, name) {
@@ -22,12 +20,12 @@ export const create = (target, name, body) =>
 /**
  * Reads the object at `target` as a form opens; with no target, the form is for a new one.
  * `save(request, name)` calls `request` with the headers that make the broker refuse a stale form.
- * `exists` may say first that there is no such object yet.
+ * If the object may not exist yet, give `exists`, which is asked before it is read.
  */
 export function useStored(target, { key = target, exists } = {}) {
   const load = async (signal) =>
     !exists || (await exists(signal)) ? read(target, signal) : { value: null };
-  const { data, error, reload } = useRequest(target && key, load, { delayMs: TYPING_MS });
+  const { data, error, reload } = useRequest(target && key, load);
   async function save(request, name) {
     try {
       return await request(data?.version ? { "If-Match": data.version } : ONLY_NEW);
@@ -45,7 +43,7 @@ export function useStored(target, { key = target, exists } = {}) {
   return { value: data?.value, error, isReady: !target || Boolean(data), save };
 }
 
-/** The item of that name in one of the API's lists, or null. It is undefined until that is known. */
+/** Finds a name in one of the API's lists: the item, null if absent, undefined while asking. */
 export function useNamed(list, name, columns = "name") {
   const find = async (signal) => {
     const whole = `^${name.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")}$`;
@@ -53,5 +51,5 @@ export function useNamed(list, name, columns = "name") {
     const similar = await ask("GET", list, { query, signal }); // It ignores case.
     return similar.find((each) => each.name === name) ?? null;
   };
-  return useRequest(list && name && `${list} ${name}`, find, { delayMs: TYPING_MS }).data;
+  return useRequest(list && name && `${list} ${name}`, find).data;
 }

@@ -21,8 +21,9 @@ function useShared(store, target, query, again) {
 }
 
 /**
- * Keeps up to date what the hooks below tell, and reads the hosts anew when `again` changes.
- * Gives an answer as `useApi` does, and whether the hosts have been read since that change.
+ * Polls the user, their permissions and their virtual hosts for the hooks below, and reads the last
+ * two at once when `again` changes. Gives `{data, error}` as `useApi` does, and `areHostsFresh`,
+ * which says that they have been read since that change.
  */
 export function useSession(again) {
   const user = useShared(identity, "whoami");
@@ -53,8 +54,9 @@ export function usePlaces() {
 }
 
 /**
- * The virtual hosts whose contents the user may see. With `right`, those in which they have it to
- * anything. With `all`, also those in which monitoring sees only the clients and the totals.
+ * The virtual hosts whose contents the user may see. With `right`, only those in which they have
+ * that right to something. With `all`, also those whose clients and totals the monitoring tag
+ * shows.
  */
 export function useVhostNames({ all, right } = {}) {
   const seen = useStore(places)?.map(({ name }) => name);

@@ -1,7 +1,7 @@
 // Shortens the labels of bindings, and keeps what tells them from the others of their exchange.
 
 const LENGTH_MAX = 32;
-// A label's key and arguments, and then its words. Each pattern keeps the separators.
+// How a label is split: first into its key and arguments, then into words. Separators are kept.
 const PIECES = [/(, )/, /([^\p{L}\p{N}*#]+)/u];
 
 const fits = (text) => [...text].length <= LENGTH_MAX;

@@ -53,7 +53,7 @@ const HOLDER_COLUMNS = [
   figureColumn(t("Unacked"), "messages"),
 ];
 
-/** The channels that hold a queue's messages, and have no consumer to show for them. */
+/** The channels that hold a queue's messages through basic.get or a cancelled consumer. */
 export function OtherHolders({ queue }) {
   const { data = [] } = useApi(queue.messages_unacknowledged > 0 && `${queuePath(queue)}/holders`);
   const others = data.filter(({ via }) => via !== "consumer");
@@ -78,7 +78,7 @@ const FirstRows = ({ columns, rows }) => html`
 const NoConsumers = () => html`<${Empty} icon="consumers" title=${t("No consumers")}>
   ${t("A consumer appears here while a client is subscribed to a queue.")}<//>`;
 
-/** Those that hold the most come first, if there are more than are shown. */
+/** A table of consumers. If it cannot show all, it shows those that hold the most messages. */
 export function ConsumerTable({ title, consumers }) {
   const byUnacked = (a, b) => b.messages_unacknowledged - a.messages_unacknowledged;
   const rows = consumers.length > ROWS_MAX ? consumers.toSorted(byUnacked) : consumers;

@@ -29,7 +29,7 @@ export function Login() {
   const [form, field] = useForm({ name: "", password: "" });
   const { props, isBusy, error } = useAction(() => logIn(form.name, form.password));
   const hasExpired = useStore(hasSessionExpired);
-  // What the user did last may be what has ended their session.
+  // Show the result of the last action, such as an import, since that may have ended the session.
   const latest = useStore(latestNote);
   const [note, setNote] = useState();
   useLayoutEffect(() => setNote(latest ?? note), [latest]);

@@ -36,7 +36,7 @@ const CONSUMER_FINDINGS = [
 const isKnown = (queue) => queue.messages_ready !== null;
 const holdersOf = ({ vhost, name }) => href(["queues", vhost, name, "consumers"]);
 
-/** What the user may do with the queue, once that is known. An exclusive one is closed to all. */
+/** What the user may do with the queue, once known. An exclusive one takes only publishes. */
 function useAllowed(vhost, name, queue) {
   const own = useRights(vhost, name);
   const byName = useRights(vhost, "amq.default");
@@ -135,7 +135,8 @@ function Actions({ queue, may }) {
 }
 
 export function Queue({ vhost, name, tab }) {
-  const again = `${tab} ${useRoute().query.offset}`; // So that its counts suit a list that is read now.
+  // Read the counts again with each page of messages, so that the two agree.
+  const again = `${tab} ${useRoute().query.offset}`;
   const answer = useApi(queuePath({ vhost, name }), useSamples("msg_rates", "lengths"), { again });
   const queue = answer.data;
   const may = useAllowed(vhost, name, queue);

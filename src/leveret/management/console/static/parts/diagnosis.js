@@ -32,7 +32,7 @@ const TITLES = {
   only_delayed: t("Nothing due"),
 };
 
-/** The broker's English sentence quotes names as they are, stray spaces included. */
+/** A finding's sentence, with stray spaces marked in the names that it quotes. */
 export const sentenceOf = (finding) => findingText(finding).replace(/(?<=\s')[^']*(?=')/g, visible);
 
 export function QueueStatus({ queue }) {

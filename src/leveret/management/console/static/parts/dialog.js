@@ -41,14 +41,14 @@ const Restored = ({ draft }) => html`
     ${t("What you had typed was kept.")}
   <//>`;
 
-// Neither the second click of a double click nor a held key confirms what the first has brought up.
+// A double click or a held Enter must not confirm a warning that its first press brought up.
 const ignoreRepeat = (event) =>
   (event.detail > 1 || (event.repeat && event.key === "Enter")) && event.preventDefault();
 
 /**
- * `onSubmit` gives the note to show: a text, or a text and its tone. If it throws, the dialog stays
- * and says why. `obstacle` is an error that is known beforehand, and `pinned` a notice that does not
- * scroll away. Only Cancel and success discard the `draft`.
+ * A modal form. `onSubmit` gives the message to show afterwards: a text, or a text and its tone. If
+ * it throws, the dialog stays and says why. `obstacle` is an error that is known beforehand, and
+ * `pinned` a notice that does not scroll away. Only Cancel and success discard the `draft`.
  */
 export function Dialog({ title, verb, onSubmit, isDangerous, isReady = true, ...more }) {
   const { draft, obstacle, pinned, children } = more;

@@ -19,8 +19,8 @@ export function useSettled(text) {
 /** Gives the props of the input for the field `name`, and the line that shows its error. */
 export function useInput(name) {
   const id = useId();
-  const { id: blamed, message } = useStore(fault) ?? {};
-  const isInvalid = blamed === id;
+  const { id: faultyId, message } = useStore(fault) ?? {};
+  const isInvalid = faultyId === id;
   const props = {
     id,
     "data-field": name,
@@ -89,7 +89,7 @@ export function CheckField({ name, label, help, value, onChange, ...rest }) {
     </div>`;
 }
 
-/** With `right`, it offers only the hosts in which the user has that right to anything. */
+/** Chooses a virtual host. With `right`, it offers only those where the user has that right. */
 export function VhostField({ right, value, onChange, ...rest }) {
   const names = useVhostNames({ right });
   useLayoutEffect(() => {

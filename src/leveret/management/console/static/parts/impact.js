@@ -31,7 +31,7 @@ const NAMED = {
   shovel: (name) => t("The shovel “{name}”", { name }),
 };
 
-/** A list whose rest is folded away. */
+/** A list that shows its first lines, and the rest behind “More”. */
 export function Lines({ lines }) {
   const list = (some) => html`<ul>${some.map((line) => html`<li class="name">${line}</li>`)}</ul>`;
   const rest = lines.slice(LINES_MAX);
@@ -54,7 +54,7 @@ function lossLine(loss, hasVhost) {
 }
 
 /** The messages that would be lost. If `isQuiet`, it says nothing when there are none. */
-export function Losses({ impact, isQuiet }) {
+function Losses({ impact, isQuiet }) {
   if (!impact) return null;
   const { totals, losses } = impact;
   const { messages, unknown, dead_lettered: moved } = totals;
@@ -99,7 +99,10 @@ export const Notes = ({ notes }) =>
     return content && html`<${Notice} tone=${tone}><div class="name">${content}</div><//>`;
   });
 
-/** All of `useImpact`'s result but the losses. `own` is the total that counts the object itself. */
+/**
+ * Shows what else a change removes, and the dry run's notes. `answer` is from `useImpact`. `own`
+ * names the total that includes the object itself, which is not listed.
+ */
 export function SideEffects({ answer: { data, arrivals }, own }) {
   return (
     data &&
@@ -118,7 +121,10 @@ export function SideEffects({ answer: { data, arrivals }, own }) {
 export const warningOf = ({ data, destroys }) =>
   destroys && { isDangerous: true, pinned: html`<${Losses} impact=${data} />` };
 
-/** Asks before `target` is deleted. `done` says that it was, and `leadsTo` is the next address. */
+/**
+ * The dialog that deletes `target`, after showing its dry run. `done` is the success message, and
+ * `leadsTo` the address to go to afterwards.
+ */
 export function Removal({ target, own, isQuiet, headers, done, leadsTo, ...more }) {
   const { isReady = true, children, ...dialog } = more;
   const answer = useImpact("DELETE", target);

@@ -29,7 +29,7 @@ export function LazyInput({ value = "", onSettle, ...rest }) {
     onInput=${(event) => setTyped(event.target.value)} ...${rest} />`;
 }
 
-/** It stays in view, and keeps the focus, while a turn of the page scrolls to the list's start. */
+/** The buttons that turn pages. They keep the focus while the list scrolls to its start. */
 export function Pager({ first, last, total, onTurn, hasNext = last < total }) {
   const turning = (step, isPossible) => ({
     "aria-disabled": !isPossible, // A button that is really disabled would lose the focus.
@@ -48,7 +48,7 @@ export function Pager({ first, last, total, onTurn, hasNext = last < total }) {
     </footer>`;
 }
 
-/** For a narrow screen, which does not show every column's heading. */
+/** Chooses the order on a narrow screen, which does not show every column's heading. */
 function SortMenu({ columns, order: { sort = "", isReversed }, onSort }) {
   const sortable = columns.filter((column) => column?.sort);
   const options = [["", t("Sort by…")], ...sortable.map((column) => [column.sort, column.title])];

@@ -50,7 +50,7 @@ function useSnapshot({ holder, source, list, counter }, offset) {
     const total = data?.length < PAGE_SIZE ? last : Math.max((counted ?? holder)[counter], last);
     return { at: Date.now(), total, holder };
   }, [data, error, counted]);
-  // A count from before the list was read says nothing against it.
+  // Only a count that arrived after the list was read can show that the list is out of date.
   const hasChanged = !answer.isStale && holder !== seen.holder && holder[counter] !== seen.total;
   const isEmpty = data ? !data.length : Boolean(error);
   useEffect(() => {

@@ -5,7 +5,7 @@ import { html } from "../lib/ui.js";
 import { useMayEnter } from "../lib/user.js";
 import { Card, Empty, Forbidden, Notice } from "./basics.js";
 
-/** Only an administrator gets to see an object in a virtual host without a permission there. */
+/** Tells an administrator who has no permission in this virtual host that they can only look. */
 export const NoPermission = ({ vhost }) =>
   !useMayEnter(vhost) &&
   html`

@@ -1,14 +1,14 @@
 // Keeps the keyboard's place in a table or a list whose rows move, come and go.
 import { useLayoutEffect } from "../lib/ui.js";
 
-/** Takes a ref of the rows' parent. A browser drops the focus of a row that is merely moved. */
+/** Restores the focus, which a browser drops when a row moves. `body` is a ref of their parent. */
 export function useRowFocus(body) {
   const focused = body.current?.contains(document.activeElement) && document.activeElement;
   const index = focused && [...body.current.children].findIndex((row) => row.contains(focused));
   useLayoutEffect(() => {
     if (!focused || focused === document.activeElement) return;
     if (focused.isConnected) return focused.focus({ preventScroll: true });
-    // The row in its place, and not that row's button: Enter must not act on another object.
+    // Focus the row that took its place, not its button, so that Enter acts on no other object.
     const rows = body.current.children;
     const row = rows[Math.min(index, rows.length - 1)];
     row.tabIndex = -1;

@@ -7,7 +7,7 @@ import { html } from "../lib/ui.js";
 import { Button } from "./basics.js";
 import { openDialog } from "./dialog.js";
 
-/** The broker reads the queue to answer, so this asks once, and again when `again` changes. */
+/** The Send back button. Its request reads the queue, so it repeats only when `again` changes. */
 export function SendBack({ queue, again }) {
   const source = `${queuePath(queue)}/dead-letters`;
   const origins = useApi(source, {}, { every: 0, again }).data?.origins ?? [];

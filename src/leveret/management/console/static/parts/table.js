@@ -10,7 +10,7 @@ import { Button } from "./basics.js";
 import { vhostLink } from "./links.js";
 import { useRowFocus } from "./row-focus.js";
 
-// Whichever of these a row has say what it is about, while its figures and its place change.
+// The fields that identify a row while its figures and its position change.
 const NAMING_FIELDS = [
   ...["vhost", "name", "user", "exchange", "cause"],
   ...["source", "destination_type", "destination", "properties_key"],
@@ -94,7 +94,7 @@ function Heading({ column, order, onSort }) {
     </th>`;
 }
 
-/** What a narrow screen has no columns for. */
+/** Shows under a row's name the values whose columns a narrow screen hides. */
 function Folded({ row, columns, sort }) {
   const hasVhost = columns.some((column) => column.isVhost) && row.vhost !== "/";
   const folded = columns.filter(

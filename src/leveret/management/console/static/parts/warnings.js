@@ -55,7 +55,7 @@ function Notices() {
 
 export function Warnings() {
   const element = useRef();
-  // They stay in view, so the browser must scroll what gets the focus past them.
+  // The banners are sticky. The style sheet needs their height to scroll the focus clear of them.
   useLayoutEffect(() => {
     const resizing = new ResizeObserver(([{ contentRect }]) =>
       document.documentElement.style.setProperty("--warnings-height", `${contentRect.height}px`),
