@@ -1,8 +1,13 @@
 """An import says what it takes and leaves out, and refuses a file that is meant for elsewhere."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
+from tests.management.client import Api
 from tests.management.impact.asking import confirm, dry_run, fill, notes, totals
+from tests.support.process import BrokerProcess
+from tests.support.waiting import wait_until
 
 
 @pytest.mark.parametrize(
@@ -89,3 +94,19 @@ def test_an_import_that_replaces_the_password_keeps_its_own_session(api, new_use
     assert notes(done.json["notes"]) == [("own_password",)]
     assert api.anonymous().status("GET", "whoami", None, token) == 200
     assert user.status("GET", "whoami") == 401
+
+
+def test_a_long_import_applies_its_limits_right_after_it_has_counted(tmp_path):
+    policy = {"name": "p", "pattern": "q", "definition": {"max-length": 1}}
+    file = {
+        "vhosts": [{"name": "new"}],
+        "global_parameters": [{"name": str(number), "value": 1} for number in range(1000)],
+        "policies": [policy | {"vhost": vhost} for vhost in ("/", "new")],
+    }
+    with BrokerProcess(tmp_path, password_hashing="sha256") as broker, ThreadPoolExecutor() as pool:
+        api = Api.of(broker)
+        answer = pool.submit(api.post, "definitions?at_most=messages:0", **file)
+        wait_until(lambda: "new" in api.names("vhosts"))
+        assert api.names("policies/%2F") == ["p"]
+        answer.result()
+        assert api.names("policies/new") == ["p"]

@@ -89,3 +89,17 @@ def test_a_policy_applies_only_where_it_fits_and_wins(api, vhost, more, names, o
     reach = dry_run(api, "PUT", f"policies/{vhost}/p", policy({"park": True}, **more))["reach"]
     assert (reach["names"], reach["queues"] + reach["exchanges"]) == (names, len(names))
     assert (reach["outranked"], reach["outranked_by"]) == (outranked, ["rival"][:outranked])
+
+
+def test_held_dead_letters_count_if_they_would_be_neither_retried_nor_parked(api, vhost):
+    path = f"policies/{vhost}/p"
+    lossy = {"dead-letter-exchange": "absent", "overflow": "reject-publish", "park": False}
+    api.put(path, pattern="q", definition=lossy | {"dead-letter-strategy": "at-least-once"})
+    fill(api, vhost, "q", 4, arguments={"x-queue-type": "quorum"})
+    api.take(vhost, "q", ackmode="reject_requeue_false")
+    wait_until(lambda: api.get(f"queues/{vhost}/q")["messages_dlx"] == 4)
+    assert dry_run(api, "DELETE", path)["totals"]["messages"] == 0  # They would be parked.
+    body = {"pattern": "q", "definition": lossy}
+    assert totals(dry_run(api, "PUT", path, body)) == {"messages": 4}
+    api.put(path, **body)
+    wait_until(lambda: api.get(f"queues/{vhost}/q")["discards"]["not_parked"] == 4)

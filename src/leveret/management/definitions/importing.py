@@ -63,9 +63,12 @@ async def hash_passwords(shared: Shared, plan: Plan) -> None:
 async def apply_plan(shared: Shared, plan: Plan, importer: User) -> None:
     """Make the changes in a plan, which must have been through `hash_passwords`."""
     broker = shared.context.broker
+    policies, existing = plan.policies.values(), set(broker.vhosts)
+    # First, since what their limits drop has just been counted, and queues may be growing.
+    await _apply_policies(shared, (each for each in policies if each.vhost in existing))
     await _apply_settings(shared, plan, importer)
     await _apply_parameters(shared, plan.parameters)
-    await _apply_policies(shared, plan.policies.values())
+    await _apply_policies(shared, (each for each in policies if each.vhost not in existing))
     await _apply_topology(shared, plan)
     # Last, or a shovel would declare its queues before the file does, without their arguments.
     await _apply_parameters(shared, plan.component_parameters)

@@ -1,7 +1,7 @@
 """Surveys a change of policies: where they would apply, and what their limits would drop."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from leveret.broker.exchange import ALTERNATE, Exchange
@@ -101,6 +101,9 @@ class _Change:
             is_kept = has_place and not any(map(self._has_limited, targets))
             measure = partial(_overflow, *_limits(new), is_kept, any(targets) and not is_kept)
             self._survey.measures[queue] = measure
+        if old.retries_dead_letters and not (new.retries_dead_letters or new.parks):
+            overflow = self._survey.measures.get(queue, lambda _: QueueLoss(0))
+            self._survey.measures[queue] = partial(_with_held_letters, overflow)
 
     def _dead_letter_targets(self, queue: Queue, options: QueueOptions) -> list[frozenset[Queue]]:
         """Return the queues at the end of each route that this queue's dead letters may take."""
@@ -128,6 +131,14 @@ def _overflow(
         dead_lettered=is_dead_lettered,
         estimated=is_unsure or by_bytes > 0,
     )
+
+
+def _with_held_letters(measure: Callable[[Contents], QueueLoss], contents: Contents) -> QueueLoss:
+    """Add the dead letters that await a target. Some may yet find one, so it is an estimate."""
+    loss = measure(contents)
+    if loss.messages is None or not contents.letters:
+        return loss
+    return QueueLoss(loss.messages + contents.letters, delayed=loss.delayed, estimated=True)
 
 
 def _limits(options: QueueOptions) -> tuple[int, int]:
