@@ -143,6 +143,8 @@ def test_a_former_leader_that_starts_first_overwrites_no_newer_copy(cluster, on,
     channel.queue_declare("declared twice", durable=True)
     publish(channel, "declared twice", b"later", delivery_mode=2)
     assert cluster.groups()["mirrored"].leader == ""
+    finding = api_of(old).get("queues/%2F/mirrored")["diagnosis"][0]
+    assert (finding["code"], finding["parameters"]) == ("etcd_restored", {"nodes": "n2, n3"})
     start(cluster, others, is_told=not bump)
 
     channel = on.when_reached(old, "unheard of")

@@ -5,7 +5,17 @@ import pytest
 from tests.cli.commands import Ctl
 from tests.cluster.harness import Cluster
 from tests.management.client import Api
-from tests.management.impact.asking import confirm, dry_run, fill, length, notes, removed, totals
+from tests.management.impact.asking import (
+    DELAYING,
+    HOUR_MS,
+    confirm,
+    dry_run,
+    fill,
+    length,
+    notes,
+    removed,
+    totals,
+)
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.leveret_only
@@ -75,6 +85,26 @@ def test_a_duplicate_is_reported_from_another_node(api):
     }
     answers = [api.post(f"exchanges/{V}/amq.default/publish?report=true", **body) for _ in range(2)]
     assert [answer["queues"][0]["outcome"] for answer in answers] == ["queued", "duplicate"]
+
+
+def test_what_a_publish_pushed_out_is_reported_from_another_node(api):
+    fill(api, V, "q", 1, node="n2", arguments={"x-max-length": 1})
+    body = {"routing_key": "q", "payload": "", "properties": {}}
+    answer = api.post(f"exchanges/{V}/amq.default/publish?report=true", **body)
+    assert answer["queues"] == [{"name": "q", "outcome": "queued", "pushed_out": 1}]
+
+
+def test_refusals_that_the_cluster_decides_have_their_codes(cluster, api):
+    other = Api.of(cluster.nodes[1])
+    other.put(f"exchanges/{V}/later", durable=True, **DELAYING)
+    other.publish(V, "", exchange="later", headers={"x-delay": HOUR_MS})
+    other.put("vhosts/kept", protected_from_deletion=True)
+    other.put(f"exchanges/{V}/bound", durable=True)
+    other.post(f"bindings/{V}/e/bound/e/amq.direct")
+    for name in ("later", "bound"):
+        assert api.send("DELETE", f"exchanges/{V}/{name}?if-unused=true").json["code"] == "in_use"
+        api.delete(f"exchanges/{V}/{name}")
+    assert api.send("DELETE", "vhosts/kept").json["code"] == "protected"
 
 
 def test_sending_back_across_nodes_passes_a_full_target_and_can_be_asked_about(cluster, api):

@@ -88,6 +88,20 @@ def test_a_duplicate_is_not_published_and_x_delay_is_not_ignored(console, api, v
     console.expect_note("It waits in “q” until it is due")
 
 
+def test_a_publish_tells_of_the_messages_that_it_pushed_out(console, api, vhost):
+    api.put(f"queues/{vhost}/q", arguments={"x-max-length-bytes": 2})
+    api.publish(vhost, "q", "ab")
+    console.visit("queues", vhost, "q")
+    console.click("Publish…")
+    console.fill({"Body": "c"})
+    console.submit("Publish message")
+    console.expect_note("“q” was full, and dropped or dead-lettered 1 older message")
+    console.click("Publish…")
+    console.fill({"Body": "too long"})
+    console.click("Publish message", console.dialog)
+    console.expect_in_dialog("It was dropped at once by “q”", "1 older message")
+
+
 def test_a_policymaker_sees_why_a_shovel_moves_nothing(new_console, new_user, api, vhost):
     api.put(f"queues/{vhost}/orders")
     api.put(f"queues/{vhost}/full", arguments={"x-max-length": 0, "x-overflow": "reject-publish"})
@@ -106,6 +120,9 @@ def test_a_policymaker_sees_why_a_shovel_moves_nothing(new_console, new_user, ap
     expect(console.rows).to_contain_text(["Check its source", "ordres", "Held up"])
     expect(console.main).not_to_contain_text("Running")
     assert "ordres" not in api.names(f"queues/{vhost}")
+    chinese = new_console(locale="zh-CN")
+    chinese.visit("shovels", vhost=vhost)
+    expect(chinese.rows.locator("summary")).to_contain_text(["队列或交换机不存在", "目标拒收"])
 
 
 def test_sending_back_names_a_full_queue_and_goes_on(console, api, vhost):
@@ -129,14 +146,20 @@ def lose_the_answer(route):
     route.abort()
 
 
-def test_a_lost_answer_is_not_taken_for_a_failure(console, api, vhost):
-    console.page.problems.allow("net::ERR_FAILED")
+def lose_it_between_nodes(route):
+    route.fetch()
+    route.fulfill(status=503, json={"reason": "down", "code": "node_down"})
+
+
+@pytest.mark.parametrize("lose", [lose_the_answer, lose_it_between_nodes])
+def test_a_lost_answer_is_not_taken_for_a_failure(console, api, vhost, lose):
+    console.page.problems.allow("net::ERR_FAILED|status of 503")
     for name in ("from", "to"):
         api.put(f"queues/{vhost}/{name}", durable=True)
     for _ in range(3):
         api.publish(vhost, "from")
-    console.page.route(lambda url: url.endswith("/move") and "dry-run" not in url, lose_the_answer)
-    console.page.route("**/publish?*", lose_the_answer)
+    console.page.route(lambda url: url.endswith("/move") and "dry-run" not in url, lose)
+    console.page.route("**/publish?*", lose)
     console.visit("queues", vhost, "from")
     console.click("Move…")
     console.fill({"To the queue": "to", "How many": "2"})

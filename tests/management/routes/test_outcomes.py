@@ -34,6 +34,22 @@ def test_a_publish_says_what_became_of_it_in_each_queue(api, vhost):
 
 
 @pytest.mark.parametrize(
+    ("limit", "payload", "outcome", "left"),
+    [
+        ({"x-max-length": 4}, "", ("queued", 0), 4),
+        ({"x-max-length": 3}, "", ("queued", 1), 3),
+        ({"x-max-length-bytes": 30}, "x" * 20, ("queued", 2), 2),
+        ({"x-max-length-bytes": 30}, "x" * 31, ("dropped", 3), 0),
+    ],
+)
+def test_a_publish_says_what_a_limit_dropped_for_it(api, vhost, limit, payload, outcome, left):
+    fill(api, vhost, "q", 3, arguments=limit)
+    body = {"routing_key": "q", "payload": payload, "properties": {}}
+    (queue,) = api.post(f"exchanges/{vhost}/amq.default/publish?report=true", **body)["queues"]
+    assert ((queue["outcome"], queue["pushed_out"]), length(api, vhost, "q")) == (outcome, left)
+
+
+@pytest.mark.parametrize(
     ("exchange", "headers", "code"),
     [
         ("inner", {}, "internal_exchange"),

@@ -95,6 +95,8 @@ class Exchanges:
         try:
             revision = await members.call(room.home, "exchange.delete_unused", room.id, int)
         except RefusalError as refusal:
+            if refusal.code == Code.PRECONDITION_FAILED:  # A link does not carry the cause.
+                refusal.because("in_use")
             if refusal.code != Code.NOT_IMPLEMENTED:
                 raise
             # That node runs an earlier release, and can only count.

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from leveret.broker.discards import DUPLICATE
 from leveret.broker.queue import Queue
+from leveret.broker.queue_options import DROP_HEAD
 from leveret.message.message import Message
 
 Fate = Literal["queued", "delayed", "duplicate", "dropped", "unknown"]
@@ -14,12 +15,14 @@ Fate = Literal["queued", "delayed", "duplicate", "dropped", "unknown"]
 class Outcome(Struct):
     """What one queue did with a message.
 
-    `dropped` is by a TTL or a length limit of 0. With `unknown`, a queue on another node may have
-    discarded it.
+    `dropped` is by a TTL of 0, or a limit that it exceeds by itself. With `unknown`, a queue on
+    another node may have discarded it. `pushed_out` counts the other messages that the queue
+    dropped or dead-lettered to stay within its limit, and is null if that is not known.
     """
 
     name: str
     outcome: Fate
+    pushed_out: int | None = 0
 
 
 class Observation:
@@ -31,41 +34,59 @@ class Observation:
     def __init__(self, queues: list[Queue]) -> None:
         self.is_held = any(queue.delayed_exchange is not None for queue in queues)
         self._before = {
-            queue: (_duplicates(queue), queue.ready() + queue.delayed() + _taken(queue))
+            queue: (_duplicates(queue), _accepted(queue))
             for queue in queues
             if queue.delayed_exchange is None
         }
 
     def outcomes(self, message: Message, is_delayed: bool) -> list[Outcome]:
-        return [Outcome(each.name, self._fate(each, message, is_delayed)) for each in self._before]
+        return [self._outcome(each, message, is_delayed) for each in self._before]
+
+    def _outcome(self, queue: Queue, message: Message, is_delayed: bool) -> Outcome:
+        fate = self._fate(queue, message, is_delayed)
+        if not _drops_head(queue):
+            return Outcome(queue.name, fate)
+        if queue.remote is not None:
+            return Outcome(queue.name, fate, None)
+        expected = self._before[queue][1] + (fate in ("queued", "delayed"))
+        return Outcome(queue.name, fate, max(expected - _accepted(queue), 0))
 
     def _fate(self, queue: Queue, message: Message, is_delayed: bool) -> Fate:
         options = queue.options
-        keeps_none = 0 in (options.length_max, options.message_ttl_ms, message.ttl_ms)
+        is_too_large = options.bytes_max is not None and message.size() > options.bytes_max
+        may_drop = is_too_large or 0 in (options.length_max, options.message_ttl_ms, message.ttl_ms)
         duplicates, count = self._before[queue]
-        if queue.remote is not None and (options.deduplicates or keeps_none):
+        if queue.remote is not None and (options.deduplicates or may_drop):
             return "unknown"
         if _duplicates(queue) > duplicates:
             return "duplicate"
-        if keeps_none and queue.ready() + queue.delayed() + _taken(queue) <= count:
+        if may_drop and _accepted(queue) <= count:
             return "dropped"
         return "delayed" if is_delayed else "queued"
 
 
 def deciding_node(queues: list[Queue]) -> str | None:
-    """Return the node of all the queues that may discard the message at once, if they share one."""
+    """Return the node of all the queues that may discard the message at once, if they share one.
+
+    With no such queue, return that of those that may drop other messages for it.
+    """
     homes = {
         queue.home
         for queue in queues
         if queue.options.deduplicates
         or 0 in (queue.options.length_max, queue.options.message_ttl_ms)
-    }
+    } or {queue.home for queue in queues if _drops_head(queue)}
     return homes.pop() if len(homes) == 1 else None
+
+
+def _drops_head(queue: Queue) -> bool:
+    return queue.options.is_limited() and queue.options.overflow == DROP_HEAD
 
 
 def _duplicates(queue: Queue) -> int:
     return queue.discarded_by_cause().get(DUPLICATE, 0)
 
 
-def _taken(queue: Queue) -> int:
-    return queue.counts.deliver + queue.counts.deliver_no_ack
+def _accepted(queue: Queue) -> int:
+    """Count the messages that wait, and all that were ever delivered."""
+    return queue.ready() + queue.delayed() + queue.counts.deliver + queue.counts.deliver_no_ack

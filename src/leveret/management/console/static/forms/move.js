@@ -1,5 +1,5 @@
 // Moving messages to another queue, or sending dead letters back.
-import { ApiError, change, get, path, queuePath, revision } from "../lib/api.js";
+import { ApiError, change, get, isInDoubt, path, queuePath, revision } from "../lib/api.js";
 import { toHex } from "../lib/bytes.js";
 import { useDraft } from "../lib/form.js";
 import { t } from "../lib/i18n.js";
@@ -134,7 +134,7 @@ export function MoveMessages({ queue, sendsBack }) {
     const id = newId();
     const body = { ...route, id, count: upTo(counts.data.messages_ready) };
     const outcome = await change("POST", `${source}/move`, body).catch((failure) => {
-      if (failure.status === 0) return follow(id);
+      if (isInDoubt(failure)) return follow(id);
       throw failure;
     });
     return report(outcome, impact.notes.find(isNotDurable));

@@ -24,6 +24,14 @@ const OUTCOMES = {
     t("It is not known whether it was kept by {queues}, or was a duplicate.", values),
 };
 
+const displacement = ({ name, pushed_out: count }) =>
+  count === null
+    ? t("If “{name}” was full, it has dropped or dead-lettered its oldest messages.", { name })
+    : t("“{name}” was full, and dropped or dead-lettered {count} older {count|message|messages}.", {
+        name,
+        count,
+      });
+
 const naming = (queues) =>
   queues.length > NAMES_MAX
     ? t("{count} {count|queue|queues}", { count: queues.length })
@@ -35,10 +43,12 @@ function report({ routed, held, queues }) {
   const groups = Object.entries(Object.groupBy(queues, ({ outcome }) => outcome));
   const sentences = groups.map(([outcome, some]) => OUTCOMES[outcome]({ queues: naming(some) }));
   if (held) sentences.push(t("An exchange holds it until it is due."));
+  const displaced = queues.filter((queue) => queue.pushed_out || queue.pushed_out === null);
+  sentences.push(...displaced.slice(0, NAMES_MAX).map(displacement));
   const isKept = ({ outcome }) => outcome === "queued" || outcome === "delayed";
   if (held || !queues.length || queues.some(isKept)) {
     const text = [t("The message was published."), ...sentences].join(" ");
-    return [text, queues.every(isKept) ? "good" : "warning"];
+    return [text, queues.every(isKept) && !displaced.length ? "good" : "warning"];
   }
   if (queues.some(({ outcome }) => outcome === "unknown")) return [sentences.join(" "), "warning"];
   throw new Error(sentences.join(" "));

@@ -81,15 +81,20 @@ export async function read(target, signal) {
   return { value, version: response.headers.get("ETag")?.replace(/^W\//, "") };
 }
 
+/** Whether a change may have been made although it failed: a node or etcd can fail after it acts. */
+export const isInDoubt = ({ status, code }) => status === 0 || (status >= 500 && code !== "alarm");
+
 export async function change(method, target, body, options) {
   try {
     return await ask(method, target, { body, ...options });
   } catch (failure) {
-    if (failure.status !== 0) throw failure;
+    if (!isInDoubt(failure)) throw failure;
     const doubt = t(
       "No answer came, so it is not known whether this was done. Check before you repeat it.",
     );
-    throw new ApiError(0, {}, doubt);
+    throw Object.assign(failure, {
+      message: failure.status ? `${failure.message} ${doubt}` : doubt,
+    });
   } finally {
     revision.set(revision.value + 1);
   }

@@ -1,6 +1,7 @@
 import { DeleteShovel, EditShovel, restartShovel } from "../forms/shovel.js";
 import { within } from "../lib/api.js";
-import { t, visible } from "../lib/i18n.js";
+import { language, t, visible } from "../lib/i18n.js";
+import { shovelReasonText } from "../lib/shovel-reasons.js";
 import { html } from "../lib/ui.js";
 import { useUser } from "../lib/user.js";
 import { Badge, Empty, Page } from "../parts/basics.js";
@@ -28,13 +29,19 @@ function stateOf(shovel) {
   return health === "running" && !forwarded && hasCreatedSource(shovel) ? "doubtful" : health;
 }
 
+/** In another language than the broker's, its own words are folded away. */
+const explained = (reason) =>
+  reason && language !== "en"
+    ? html`<details><summary>${shovelReasonText(reason)}</summary>${reason}</details>`
+    : reason;
+
 function status(shovel) {
   const state = stateOf(shovel);
   const [tone, title] = STATES[state] ?? ["", shovel.state];
   const remark =
     state === "doubtful"
       ? t("There was no queue “{name}”, so it created an empty one.", { name: shovel.src_queue })
-      : shovel.reason;
+      : explained(shovel.reason);
   return html`<${Badge} tone=${tone}>${title}<//><small class="name">${remark}</small>`;
 }
 
