@@ -56,7 +56,7 @@ def test_what_a_down_node_holds_is_unknown(tmp_path, new_console):
         console = new_console(api)
         console.visit("vhosts", "shop")
         console.click("Delete…")
-        console.expect_in_dialog("in 1 queue is unknown", "The queue “far”: unknown")
+        console.expect_in_dialog("For 1 of these", "is unknown", "The queue “far”: unknown")
         expect(console.dialog).not_to_contain_text("No message")
         console.page.problems.allow("status of (404|503)")
         console.visit("queues", "shop", "far")

@@ -165,3 +165,19 @@ def test_a_virtual_host_takes_all_that_is_in_it(api, vhost, open_channel):
         ["queues", "exchanges", "bindings", "connections", "permissions", "policies"], 1
     )
     assert totals(dry_run(api, "DELETE", f"vhosts/{vhost}")) == each | {"messages": 3}
+
+
+def test_a_dry_run_is_refused_for_the_conditions_that_the_deletion_is(api, vhost, open_channel):
+    def codes(path):
+        answers = (api.send("DELETE", prefix + path) for prefix in ("dry-run/", ""))
+        return [(answer.status, answer.json["code"]) for answer in answers]
+
+    fill(api, vhost, "full", 1)
+    fill(api, vhost, "used", 0)
+    open_channel().basic_consume("used", print)
+    api.put(f"exchanges/{vhost}/e")
+    api.post(f"bindings/{vhost}/e/e/q/used")
+    assert codes(f"queues/{vhost}/full?if-empty=true") == [(400, "not_empty")] * 2
+    assert codes(f"queues/{vhost}/used?if-unused=true") == [(400, "in_use")] * 2
+    assert codes(f"exchanges/{vhost}/e?if-unused=true") == [(400, "in_use")] * 2
+    assert dry_run(api, "DELETE", f"queues/{vhost}/full?if-unused=true")["totals"]["messages"] == 1

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from leveret.broker.access.users import ADMINISTRATOR, User
 from leveret.broker.binding import Binding, Destination
+from leveret.broker.errors import precondition_failed
 from leveret.broker.exchange import Exchange
 from leveret.broker.inspection.contents import Contents
 from leveret.broker.inspection.reach import Reach, Route, dead_letter_routes
@@ -37,6 +38,22 @@ def deleted(contents: Contents) -> QueueLoss:
         estimated=contents.letters > 0,
         consumers=contents.consumers,
     )
+
+
+async def require_deletable(
+    survey: Survey, doomed: Queue | Exchange, if_unused: bool, if_empty: bool = False
+) -> None:
+    """Refuse as a deletion with these conditions would, as far as the contents are known."""
+    if isinstance(doomed, Exchange):
+        if if_unused and (doomed.bindings or await _holds_messages(survey, doomed)):
+            raise precondition_failed(f"{doomed.description} in use").because("in_use")
+    elif if_unused or if_empty:
+        await survey.census.ask([doomed])
+        contents = survey.census.contents(doomed)
+        if contents and if_empty and contents.ready + contents.delayed:
+            raise precondition_failed(f"{doomed.description()} not empty").because("not_empty")
+        if contents and if_unused and contents.consumers:
+            raise precondition_failed(f"{doomed.description()} in use").because("in_use")
 
 
 async def survey_removal(

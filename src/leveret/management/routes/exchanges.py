@@ -9,7 +9,7 @@ from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, by_names
 from leveret.management.http.routing import Right, Routes, Stored
 from leveret.management.impact.acting import act_at_home, carry_out
-from leveret.management.impact.removal import survey_removal
+from leveret.management.impact.removal import require_deletable, survey_removal
 from leveret.management.impact.report import Impact
 from leveret.management.impact.survey import Survey
 from leveret.management.json_codec import to_table
@@ -91,6 +91,7 @@ async def delete_exchange(call: Call) -> Impact | None:
 
     async def examine(survey: Survey) -> None:
         topology.require_may_delete_exchange(call.client(), doomed.name)
+        await require_deletable(survey, doomed, if_unused)
         await survey_removal(survey, call.vhost(), [doomed])
 
     return await carry_out(

@@ -15,7 +15,7 @@ from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, by_names
 from leveret.management.http.routing import Right, Routes, Stored
 from leveret.management.impact.acting import act_at_home, bounds_messages, carry_out
-from leveret.management.impact.removal import purged, survey_removal
+from leveret.management.impact.removal import purged, require_deletable, survey_removal
 from leveret.management.impact.report import Impact
 from leveret.management.impact.survey import Survey
 from leveret.management.json_codec import from_table, to_table
@@ -177,7 +177,9 @@ async def delete_queue(call: Call) -> Impact | None:
     async def examine(survey: Survey) -> None:
         client = call.client()
         client.require(CONFIGURE, "queue", name)
-        await survey_removal(survey, client.vhost, [client.vhost.queue(name, client)])
+        queue = client.vhost.queue(name, client)
+        await require_deletable(survey, queue, *flags[:2])
+        await survey_removal(survey, client.vhost, [queue])
 
     return await carry_out(
         call, examine, lambda: topology.delete_queue(call.client(), name, *flags)[1]

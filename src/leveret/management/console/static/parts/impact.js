@@ -64,7 +64,7 @@ function Losses({ impact, isQuiet }) {
         ? t("At least {count} {count|message|messages} will be lost.", { count: messages })
         : t("{count} {count|message|messages} will be lost.", { count: messages })),
     unknown > 0 &&
-      t("The number of messages that would be lost in {count} {count|queue|queues} is unknown.", {
+      t("For {count} of these, the number of messages that would be lost is unknown.", {
         count: unknown,
       }),
     moved > 0 && t("{count} {count|message|messages} will be dead-lettered.", { count: moved }),
