@@ -81,7 +81,7 @@ def test_the_only_administrator_stays_one(tmp_path, new_console):
         console = new_console(api)
         console.page.problems.allow("status of 400")
         console.visit("users", "guest")
-        console.click("Edit…")
+        console.main.get_by_role("button", name="Edit…").first.click()  # Not the permission's.
         console.field("administrator").uncheck()
         console.click("Save user", console.dialog)
         console.expect_in_dialog("No administrator would be left")
