@@ -217,9 +217,20 @@ def _expire_unless_taken(queue: Queue, entry: Entry, receipt: Receipt | None) ->
         return
     if dispatch_before_dropping(queue, receipt):
         queue.defer_drops()
-    elif not ttl_ms and entry.state == READY and not queue.is_closing:
+    elif not ttl_ms and entry.state == READY and not _must_expire_later(queue, entry):
         entry.lane.withdraw(entry)
         queue.expel(entry, EXPIRED)
+
+
+def _must_expire_later(queue: Queue, entry: Entry) -> bool:
+    """Whether the queue is closing, or the dead letter would overtake that of an older message.
+
+    A replicated queue has overdue messages while it waits for its lease.
+    """
+    if queue.is_closing or queue.backlog.shipper is None or not queue.moves_on(EXPIRED):
+        return queue.is_closing
+    head = entry.lane.peek()
+    return head is None or (head is not entry and head.deadline_ms <= entry.deadline_ms)
 
 
 def _make_room(queue: Queue, receipt: Receipt | None) -> bool:

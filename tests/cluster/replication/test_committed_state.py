@@ -1,5 +1,6 @@
 """Nothing that a client or another queue can see comes from state that is not committed."""
 
+import time
 from contextlib import contextmanager, nullcontext
 
 import pytest
@@ -19,6 +20,7 @@ from tests.support.messaging import (
     round_trip,
     wait_for_depth,
 )
+from tests.support.waiting import wait_until
 from tests.support.wire import method_frame, publish_frames
 
 pytestmark = pytest.mark.leveret_only
@@ -98,6 +100,21 @@ def test_nothing_leaves_a_queue_that_no_majority_has(cluster, on):
     for inbox in inboxes[:-1]:
         assert inbox.wait_for_bodies(3) == numbered(3)
     assert sorted(inboxes[-1].wait_for_bodies(4)) == [*numbered(3), b"due"]
+
+
+def test_a_ttl_of_0_overtakes_no_message_that_awaits_the_lease_to_expire(cluster, on):
+    leader, *followers = cluster.nodes
+    channel, unconfirmed = on(leader), on(leader, confirms=False)
+    dead = durable(channel)
+    queue = durable(channel, QUORUM | dead_letters_to(dead))
+    wait_until_in_sync(cluster)
+    publish(channel, queue, b"first", expiration="600")
+    overdue_at = time.monotonic() + 0.7
+    with frozen(*followers):
+        wait_until(lambda: time.monotonic() > overdue_at)
+        publish(unconfirmed, queue, b"second", b"third", expiration="0")
+        round_trip(unconfirmed)
+    assert Inbox(channel, dead).wait_for_bodies(3) == [b"first", b"second", b"third"]
 
 
 @contextmanager
