@@ -58,7 +58,7 @@ INLINED = (
     "channel", "confirms", "connection", "consumers", "content", "counts", "delivery", "entry",
     "frames", "gate", "intake", "journal", "lane", "ledger", "log", "memory", "message", "outlet",
     "output", "properties", "publisher", "queue", "receipt", "record", "repeats", "routing",
-    "sorted_entries", "store", "subscription", "topic",
+    "sorted_entries", "store", "subscription", "topic", "updating",
 )  # fmt: skip
 UNOPTIMISED = """#ifdef __clang__
 #define UNOPTIMISED __attribute__((optnone))

@@ -199,7 +199,7 @@ class Policies:
         self._last_pass = Pending(True)
 
     def restore(self, record: PolicyRecord) -> None:
-        """Before any queue is restored."""
+        """Add a stored policy. Call this before any queue is restored."""
         restored = PolicyIndex()
         restored.add(self._add(Policy(record)))
         for exchange in self._vhost.exchanges.values():

@@ -1,7 +1,7 @@
 """A queue: its lanes, its consumers, and whichever features its arguments turn on.
 
 `intake` brings messages in and `delivery` hands them out. `fittings` turns the features on and off,
-and `ending` takes a queue out of service.
+`updating` runs them, and `ending` takes a queue out of service.
 """
 
 from __future__ import annotations
@@ -15,7 +15,6 @@ from leveret.broker import fittings
 from leveret.broker.binding import Destination
 from leveret.broker.consumers import Consumer, Consumers
 from leveret.broker.counts import Counts
-from leveret.broker.delivery import dispatch, dispatch_before_dropping
 from leveret.broker.discards import PURGED, QUEUE_DELETED, Discards
 from leveret.broker.errors import access_refused, describe, not_found, precondition_failed
 from leveret.broker.exchange import Exchange
@@ -32,6 +31,7 @@ from leveret.broker.features.origins import PARKED_QUEUE
 from leveret.broker.features.waiting import Waiting
 from leveret.broker.queue_options import REJECT_PUBLISH_DLX, QueueOptions
 from leveret.broker.remote import Remote
+from leveret.broker.updating import run_features
 from leveret.message.headers import DELIVERY_LIMIT, EXPIRED
 from leveret.message.message import NO_TTL, Message
 from leveret.runtime.pending import NotYetError, Pending
@@ -106,7 +106,7 @@ class Queue(Destination):
         self.lease: Timer | None = None
         self._discards: Discards | None = None
         self._started = False
-        self._changed = False
+        self.is_changed = False
 
     def start(self) -> None:
         """Once it has its policies, so that none of what they keep is let go."""
@@ -364,54 +364,19 @@ class Queue(Destination):
         return self.barrier() if self.stored else None
 
     def mark_changed(self) -> None:
-        if not self._changed:
-            self._changed = True
+        if not self.is_changed:
+            self.is_changed = True
             self.vhost.broker.dispatcher.add(self)
 
     def update(self, work_max: i64) -> i64:
         """Do what changes have made due: moves, expiry, trimming, deliveries. Returns the work."""
-        self._changed = False
+        self.is_changed = False
         if self.remote is not None:
             return self.remote.update(work_max)
         if self.backlog.damage is not None:
             self._stop_if_damaged()
             return 0
-        work: i64 = 0
-        exits, expiry, limit, groups = self.exits, self.expiry, self.limit, self.groups
-        if exits is not None:
-            work += exits.run(work_max)
-        if self.courier is not None:
-            work += self.courier.run(work_max)
-        if groups is not None:
-            groups.find_holds()
-        if (
-            self.waiting is not None
-            and not self.deleted
-            and (groups is None or groups.knows_holds())
-        ):
-            work += self.waiting.run(work_max)
-        deferred, is_deferring = self.deferred_drops, False
-        if deferred is not None and deferred.is_active():
-            is_awaited = dispatch_before_dropping(self, None)
-            if not is_awaited or (self.holds_lease() and not self._changed):
-                deferred.note_offered(is_awaited)
-            is_deferring = deferred.is_active()
-        if expiry is not None and expiry.due and self.can_expel() and self.holds_lease():
-            work += expiry.sweep(1 + work_max // 2)
-        if limit is not None:
-            limit.forget_consumer_room()
-            work += limit.trim(i64(0) if is_deferring else work_max)
-        if not self.deleted and (limit is None or not limit.needs_trim()):
-            work += dispatch(self, work_max)
-        if groups is not None:
-            work += groups.take_work()
-        if work >= work_max:
-            self.mark_changed()
-        if work and (exits is not None or groups is not None or self.courier is not None):
-            self.backlog.wake_readers()
-        if self.keep_alive is not None:
-            self.keep_alive.review()
-        return work
+        return run_features(self, work_max)
 
     def renew_lease(self) -> None:
         expires_ms = self.options.expires_ms

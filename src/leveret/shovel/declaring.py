@@ -29,7 +29,7 @@ def own_queue_of(definition: Definition, record: ParameterRecord, broker: Broker
 
 
 def own_queue_for(owner: str | int, definition: Definition, record: ParameterRecord) -> str | None:
-    """Its name when the shovel belongs to that cluster, or to that single broker."""
+    """Name the queue that a shovel of that cluster or single broker keeps at its source."""
     source = definition.source
     if source.queue is not None or not definition.awaits_confirms:
         return None
@@ -65,7 +65,7 @@ async def queue_length(source: Connection, queue: str) -> int:
 
 
 async def queue_counts(source: Connection, queue: str) -> tuple[int, int] | None:
-    """Its ready messages and its consumers. None if it does not exist."""
+    """Count a queue's ready messages and its consumers. None if it does not exist."""
     try:
         _, messages, consumers = methods.QUEUE_DECLARE_OK.decode(await _look_up(source, queue))
     except ClientError as error:

@@ -188,7 +188,7 @@ class Retirement:
         self._on_done()
 
     def _log_kept(self, outcome: str) -> None:
-        """Not through the limited log, since nothing else tells of this queue."""
+        """Log that the queue stays. The line is never rate-limited, as nothing else says so."""
         record = self._former.record
         names = self._queue, self._source.uris[0].shown, record.name, record.vhost
         _log.warning("The queue %r at %r, of the shovel %r in vhost %r, %s.", *names, outcome)

@@ -84,7 +84,7 @@ class Standing:
             self._tasks.tell(self.on_pause, reason)
 
     def _vouched_at(self, peer: Peer) -> float:
-        """Since when that peer is known to wait for this node before it confirms a change."""
+        """The time from which that peer is known to wait for this node to apply each change."""
         return since if (since := peer.cover.since()) > self._withdrew_at else -math.inf
 
     def _view(self) -> list[Peer]:

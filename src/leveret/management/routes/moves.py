@@ -29,7 +29,7 @@ routes = Routes()
 
 
 class MoveRequest(Struct, forbid_unknown_fields=True):
-    """Without a `destination`, each message goes back to the queue that it last died in.
+    """A move. Without a `destination`, each message returns to the queue that it last died in.
 
     A delayed message that was parked for want of a route is routed again by its exchange. A
     request with the `id` of an earlier one moves nothing, and gets that one's answer.

@@ -216,7 +216,7 @@ def queue_view(call: Call, of: queue.Queue) -> Queue:
 
 
 def with_nulls(call: Call, view: _Q) -> _Q:
-    """If the request asks for it, show null for the figures of a queue that no node serves."""
+    """Show null for the figures of a queue that no node serves, if the request asks for that."""
     is_known = view.leader and view.state != "down"
     return replace(view, **_NULL_FIGURES) if call.wants_nulls() and not is_known else view
 
