@@ -197,7 +197,7 @@ SCENARIOS = {
     "expiry": (expiry, 30_000),
     "delays": (delays, 30_000),
     "deduplication": (deduplication, 30_000),
-    "priorities": (priorities, 30_000),
+    "priorities": (priorities, 200_000),  # Both sizes are paged out.
     "groups": (partial(groups, 0), 50_000),
     "groups-by-priority": (partial(groups, 9), 50_000),
     "transactions": (transactions, 5000),

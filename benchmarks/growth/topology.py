@@ -98,4 +98,5 @@ SCENARIOS = {
     "queues": (queues, 1000),
     "exchanges": (exchanges, 1000),
     **{kind.removeprefix("x-"): (partial(bindings, kind), 1000) for kind in EXCHANGES},
+    "fanout": (partial(bindings, "fanout"), 400),  # Neither size is paged out.
 }
