@@ -15,7 +15,7 @@ run: $(VENV)/.leveret
 cluster: $(VENV)/.leveret
 	@LEVERET=$(VENV)/bin/leveret exec scripts/cluster
 
-test: $(VENV)/.leveret $(VENV)/.test tests/stomp/browser/node_modules
+test: $(VENV)/.leveret $(VENV)/.test tests/protocols/stomp/browser/node_modules
 	$(VENV)/bin/pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
 
 lint: $(VENV)/.leveret $(VENV)/.lint
@@ -52,7 +52,7 @@ clean:
 	rm -rf .venv .venv-interpreted build
 
 # Tests that lack a program, such as npm, chromium or etcd, are skipped.
-tests/stomp/browser/node_modules: tests/stomp/browser/package.json
+tests/protocols/stomp/browser/node_modules: tests/protocols/stomp/browser/package.json
 	-npm install --silent --no-audit --no-fund --prefix $(@D) && touch $@
 
 $(VENV)/bin/pip:

@@ -112,7 +112,7 @@ def require_nothing_left(broker):
     vhost = broker.vhosts["/"]
     assert not vhost.reply_queues, "a reply queue outlives its consumer"
     for queue in vhost.queues.values():
-        assert queue.owner is None, "an exclusive queue outlives its connection"
+        assert queue.exclusive_owner is None, "an exclusive queue outlives its connection"
         assert not queue.consumers.all, "a consumer outlives its connection"
         assert queue.backlog.damage is None, "a sound disk is reported as damaged"
     if not any(backlog.ready for backlog in broker.store.backlogs.values()):

@@ -10,11 +10,11 @@ from functools import cache
 from random import Random
 
 from fuzz import traffic
-from leveret.storage.batch import HEADER_BYTES, BatchReader, batch_header
-from leveret.storage.catalog import Catalog
+from leveret.storage.catalog.database import Catalog
+from leveret.storage.catalog.rows import STATE_KEY, decode_state
 from leveret.storage.errors import StorageError
+from leveret.storage.journal.batch import HEADER_BYTES, BatchReader, batch_header
 from leveret.storage.layout import JOURNAL, file_name
-from leveret.storage.rows import STATE_KEY, decode_state
 from leveret.storage.store import Store
 from tests.support.manual import TINY_STORAGE, ManualHost, ManualNode, ManualSocket
 from tests.support.memory_disk import MemoryDisk

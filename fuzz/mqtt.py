@@ -11,9 +11,9 @@ from random import Random
 from types import SimpleNamespace
 
 from fuzz.frames import LIMITS, converse, require_nothing_left
-from tests.mqtt import packets
-from tests.mqtt.manual import Link, MqttNode
-from tests.mqtt.packets import DISCONNECT, PINGREQ, PUBACK, PUBCOMP, V5, V31, V311, Will
+from tests.protocols.mqtt import packets
+from tests.protocols.mqtt.manual import Link, MqttNode
+from tests.protocols.mqtt.packets import DISCONNECT, PINGREQ, PUBACK, PUBCOMP, V5, V31, V311, Will
 from tests.support.manual import TINY_STORAGE
 
 _FROM_THE_START, _OLD_VERSION, _SLOW_READER, _RESTART, _LASTING, _OLDEST = 1, 2, 4, 8, 16, 32
@@ -133,4 +133,6 @@ def _require_nothing_left(node):
     assert not node.queues, "a queue outlives its session"
     assert node.realms.session_budget.used == 0, "the budget of sessions leaks"
     for kind in ("session", "received", "sent", "share", "will"):
-        assert not broker.state.of("/", f"mqtt.{kind}"), f"a {kind} row outlives its session"
+        assert not broker.plugin_state.records_of("/", f"mqtt.{kind}"), (
+            f"a {kind} row outlives its session"
+        )

@@ -8,9 +8,9 @@ from contextlib import closing
 from random import Random
 
 from fuzz.frames import LIMITS, converse, require_nothing_left
-from leveret.stomp.connection import StompConnection
-from leveret.stomp.frames import frame_end
-from tests.stomp.client import frame, frames_in
+from leveret.protocols.stomp.connection import StompConnection
+from leveret.protocols.stomp.frames import frame_end
+from tests.protocols.stomp.client import frame, frames_in
 from tests.support.manual import ManualNode, ManualSocket
 
 _FROM_THE_START, _TWO_CLIENTS, _SLOW_READER, _RESTART = 1, 2, 4, 8

@@ -13,9 +13,9 @@ from fuzz import traffic
 from leveret.broker.arguments import Arguments
 from leveret.broker.binding import Binding, Destination
 from leveret.broker.errors import RefusalError
-from leveret.broker.exchange import Exchange
-from leveret.broker.matchers.headers import HeadersMatcher
-from leveret.broker.queue_options import QueueOptions, require_same_options
+from leveret.broker.queue.options import QueueOptions, require_same_options
+from leveret.broker.routing.exchange import Exchange
+from leveret.broker.routing.headers import HeadersMatcher
 from leveret.message import headers
 from leveret.message.message import Message, make_address
 from leveret.message.properties import EXPIRATION, Properties
@@ -98,11 +98,11 @@ def _check_properties(encoded):
     except MalformedError:
         return False
     assert Properties(encoded).encode() == encoded
-    headers.copy_keys(message)
+    headers.cc_routing_keys(message)
     headers.queues_in_cycle(message)
     headers.with_headers(message, {"k": b"V"}).scan()
     for queue, reason, key in (("a", headers.EXPIRED, None), ("b", headers.REJECTED, "k")):
-        message = headers.dead_letter(message, queue, reason, "", key, 1000)
+        message = headers.make_dead_letter(message, queue, reason, "", key, 1000)
         assert Properties(message.properties).text(EXPIRATION) is None
         cycle = headers.queues_in_cycle(message)
         assert cycle[:1] == ([] if reason == headers.REJECTED else [queue])

@@ -9,10 +9,10 @@ from pika.exceptions import AMQPError
 
 pytest.register_assert_rewrite(
     "tests.support",
-    "tests.broker.model",
+    "tests.broker.queue.model",
     "tests.management.client",
-    "tests.repair.steps",
-    "tests.stomp.client",
+    "tests.storage.repair.steps",
+    "tests.protocols.stomp.client",
 )
 
 from tests.cluster.harness import Cluster  # noqa: E402

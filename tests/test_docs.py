@@ -17,7 +17,7 @@ import pika
 import pytest
 
 from leveret import Broker
-from leveret.cli.ctl.grammar import VERBS
+from leveret.cli.ctl.parser import VERBS
 from leveret.cli.main import main
 from leveret.embedding import BrokerControl
 from leveret.server.settings import load_settings, misspelt_variables

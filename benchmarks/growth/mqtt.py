@@ -1,9 +1,9 @@
 """MQTT's subscriptions, sessions and retained messages."""
 
 from benchmarks.growth.rig import PATIENCE_SECONDS
-from tests.mqtt import packets
-from tests.mqtt.clients import Raw, dial
-from tests.mqtt.packets import V5
+from tests.protocols.mqtt import packets
+from tests.protocols.mqtt.clients import Raw, dial
+from tests.protocols.mqtt.packets import V5
 
 _PIPELINED = 200
 

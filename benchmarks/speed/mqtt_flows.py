@@ -8,8 +8,8 @@ import socket
 import uuid
 
 from benchmarks.speed.flows import Flow, Peer, dial
-from tests.mqtt import packets
-from tests.mqtt.packets import PUBACK, V311
+from tests.protocols.mqtt import packets
+from tests.protocols.mqtt.packets import PUBACK, V311
 
 BODY = b"x" * 256
 _ACK = packets.ack(PUBACK, 1)

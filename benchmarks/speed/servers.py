@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import trustme
 
 from leveret.cli.address import AMQP_PORTS, parse_address
-from leveret.cli.perf.network import Network
+from leveret.cli.perf.connections import Network
 from leveret.cli.perf.run import describe_broker
 from tests.cluster.harness import Cluster
 from tests.support.process import BrokerProcess

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from leveret.cli.ctl.grammar import VERBS
+from leveret.cli.ctl.parser import VERBS
 
 pytestmark = pytest.mark.leveret_only
 

@@ -2,7 +2,7 @@ import pytest
 
 from tests.cluster.clients import Clients
 from tests.cluster.etcd import EtcdProcess
-from tests.cluster.inside import Parts
+from tests.cluster.in_process import Parts
 from tests.cluster.proxy import Network
 
 

@@ -11,7 +11,7 @@ import pika
 
 from leveret.broker.records import decode_record
 from leveret.cluster.links.handshake import MAGIC
-from leveret.cluster.replication.protocol.group import Group
+from leveret.cluster.replica_group import ReplicaGroup
 from tests.cluster.etcd import EtcdProcess, free_port
 from tests.cluster.proxy import Network
 from tests.support.process import BrokerProcess
@@ -158,7 +158,7 @@ class Cluster:
         states = self.etcd.values("/leveret/default/state/%2F/")
         queues = map(decode_record, self.etcd.values("/leveret/default/q/%2F/").values())
         return {
-            queue.name: msgspec.json.decode(states[f"{queue.id:x}"], type=Group)
+            queue.name: msgspec.json.decode(states[f"{queue.id:x}"], type=ReplicaGroup)
             for queue in queues
             if f"{queue.id:x}" in states
         }

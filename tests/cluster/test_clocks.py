@@ -12,8 +12,8 @@ from leveret import Broker
 from leveret.embedding import BrokerControl
 from tests.cluster.harness import SECRET, Cluster
 from tests.management.client import Api
-from tests.mqtt.clients import Raw
-from tests.mqtt.packets import PUBLISH
+from tests.protocols.mqtt.clients import Raw
+from tests.protocols.mqtt.packets import PUBLISH
 from tests.support.waiting import DEADLINE_S, wait_until
 
 pytestmark = pytest.mark.leveret_only

@@ -3,7 +3,7 @@
 from pika import spec
 
 from leveret.storage.limits import StorageLimits
-from tests.broker.model.client import Client
+from tests.broker.queue.model.client import Client
 from tests.support.manual import ManualNode
 from tests.support.wire import method_frame
 

@@ -7,8 +7,8 @@ from pika import spec
 
 from leveret.broker.access.passwords import SHA256
 from leveret.broker.records import ParameterRecord, PermissionRecord, UserRecord, VhostRecord
-from leveret.consistent_hash.matcher import ConsistentHashMatcher
-from tests.broker.model.client import message_frames
+from leveret.plugins.consistent_hash.matcher import ConsistentHashMatcher
+from tests.broker.queue.model.client import message_frames
 from tests.costs.node import CountingNode
 from tests.support.steps import count_lines, growth, run_interpreted
 
@@ -74,7 +74,7 @@ def delete_tenants(count):
             broker.users.put(UserRecord(0, name, "", SHA256, ()))
             broker.users.set_permission(PermissionRecord(0, name, name, "", "", ""))
             broker.parameters.put(ParameterRecord(0, name, "note", "n", b"1"))
-            broker.state.put(name, "plugin", b"key", b"value")
+            broker.plugin_state.put(name, "plugin", b"key", b"value")
 
         def delete():
             for name in names:
@@ -84,7 +84,7 @@ def delete_tenants(count):
         lines = count_lines(delete)
         assert not any(broker.users.by_name[name].permissions for name in names)
         assert not broker.parameters.by_key
-        assert broker.state.is_empty()
+        assert broker.plugin_state.is_empty()
         return lines
 
 

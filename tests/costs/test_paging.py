@@ -6,7 +6,7 @@ import pytest
 from pika import spec
 
 from leveret.storage.limits import KIB, MIB
-from tests.broker.model.client import Client, message_frames
+from tests.broker.queue.model.client import Client, message_frames
 from tests.costs.node import CountingNode
 from tests.support.wire import method_frame
 

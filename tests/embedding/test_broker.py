@@ -13,7 +13,7 @@ from leveret.embedding import BrokerControl, SettingError, StartError
 from leveret.storage.errors import StorageError
 from leveret.storage.layout import BODIES
 from tests.management.client import Api
-from tests.server.test_tls import Authority
+from tests.server.network.test_tls import Authority
 
 pytestmark = pytest.mark.leveret_only
 

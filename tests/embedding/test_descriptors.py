@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from leveret import Broker
-from tests.server.test_tls import Authority
+from tests.server.network.test_tls import Authority
 from tests.support.waiting import DEADLINE_S
 
 pytestmark = pytest.mark.leveret_only

@@ -6,7 +6,7 @@ from pika import spec
 from leveret.message import headers
 from leveret.message.message import (
     HAS_BAD_EXPIRATION,
-    HAS_COPIES,
+    HAS_CC,
     HAS_USER_ID,
     NO_TTL,
     TTL_MS_MAX,
@@ -55,7 +55,7 @@ def scanned(data):
 
 
 def expire(message, queue="a"):
-    return headers.dead_letter(message, queue, "expired", "dead", None, 5000)
+    return headers.make_dead_letter(message, queue, "expired", "dead", None, 5000)
 
 
 @seeded
@@ -66,7 +66,7 @@ def test_scan_finds_what_the_broker_acts_on(properties):
     assert message.priority == properties.get("priority", 0)
     assert message.ttl_ms == int(properties.get("expiration", NO_TTL))
     has_copies = bool({"CC", "BCC"} & properties.get("headers", {}).keys())
-    assert message.notable == HAS_COPIES * has_copies | HAS_USER_ID * ("user_id" in properties)
+    assert message.scan_flags == HAS_CC * has_copies | HAS_USER_ID * ("user_id" in properties)
 
 
 @seeded
@@ -91,7 +91,7 @@ def test_cut_or_padded_properties_are_refused(properties):
     "text", ["", "+", "-1", "1.5", " 1", "1e3", str(TTL_MS_MAX + 1), "9" * 255]
 )
 def test_bad_expiration_is_noted(text):
-    assert scanned(encoded(expiration=text)).notable == HAS_BAD_EXPIRATION
+    assert scanned(encoded(expiration=text)).scan_flags == HAS_BAD_EXPIRATION
 
 
 @seeded

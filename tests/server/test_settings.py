@@ -37,7 +37,7 @@ def defaults():
     found = msgspec.structs.asdict(Settings())
     del found["plugin"]
     for plugin in BUILT_IN_PLUGINS:
-        if shape := getattr(import_module(f"leveret.{plugin}.plugin"), "Settings", None):
+        if shape := getattr(import_module(BUILT_IN_PLUGINS[plugin]), "Settings", None):
             table = msgspec.structs.asdict(shape())
             found |= {f"plugin.{plugin}.{key}": value for key, value in table.items()}
     return found

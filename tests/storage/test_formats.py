@@ -6,11 +6,11 @@ import pytest
 
 from leveret.storage.layout import FORMAT_VERSION
 from tests.management.client import Api
-from tests.mqtt.clients import Raw, dial
-from tests.repair.steps import repair
+from tests.protocols.mqtt.clients import Raw, dial
 from tests.storage.releases.archives import unpack, version_of
 from tests.storage.releases.format_1 import LARGE, NOW_INVALID, ORDERS
 from tests.storage.releases.format_2 import FOR_EVER
+from tests.storage.repair.steps import repair
 from tests.support.files import flip
 from tests.support.messaging import drain, get, try_get
 from tests.support.running import bodies_in, leveret, store

@@ -5,8 +5,8 @@ from contextlib import closing
 import pytest
 from pika import spec
 
-from leveret.storage.catalog import Catalog
-from tests.broker.model.client import Client, message_frames
+from leveret.storage.catalog.database import Catalog
+from tests.broker.queue.model.client import Client, message_frames
 from tests.support.manual import ManualNode
 from tests.support.memory_disk import MemoryDisk
 
@@ -52,7 +52,7 @@ def publish(client, count):
 
 
 def checkpoint(node):
-    node.broker.scheduler.spawn(node.broker.store.checkpoint_afresh())
+    node.broker.scheduler.spawn(node.broker.store.next_checkpoint())
     node.host.advance(2000)
 
 
@@ -63,7 +63,7 @@ def backlog(node):
     client.call(1, spec.Queue.Declare(queue="q", durable=True))
     publish(client, 400)
     checkpoint(node)
-    middle = node.broker.vhosts["/"].queues["q"].lane.shelf.segments[10:-10]
+    middle = node.broker.vhosts["/"].queues["q"].subqueue.segment_list.segments[10:-10]
     assert len(middle) >= 30
     return client, middle
 

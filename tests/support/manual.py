@@ -3,10 +3,10 @@
 from collections import deque
 from random import Random
 
-from leveret.amqp.connection import Connection
 from leveret.broker.broker import Broker
 from leveret.broker.endpoint import Endpoint
 from leveret.broker.limits import BrokerLimits
+from leveret.protocols.amqp091.connection import Connection
 from leveret.runtime.scheduler import NEVER, Scheduler
 from leveret.storage.limits import StorageLimits
 from leveret.storage.store import Store

@@ -16,10 +16,10 @@ from leveret.message.table import (
     split_table,
     type_name,
 )
-from leveret.runtime.logs import LimitedLog
+from leveret.runtime.rate_limited_log import RateLimitedLog
 
 _SPELLINGS_CHECKED: Final = 16
-_LIKENESS_MIN: Final = 0.88
+_SIMILARITY_MIN: Final = 0.88
 
 
 @final
@@ -56,7 +56,7 @@ class Arguments:
             raise self.invalid(name, "it must be finite")
         return float(number)
 
-    def count(self, name: str, zero_allowed: bool = True) -> int | None:
+    def non_negative_integer(self, name: str, zero_allowed: bool = True) -> int | None:
         number = self.integer(name)
         least = 0 if zero_allowed else 1
         if number is not None and number < least:
@@ -65,7 +65,7 @@ class Arguments:
         return number
 
     def duration_ms(self, name: str, zero_allowed: bool = True) -> int | None:
-        number = self.count(name, zero_allowed)
+        number = self.non_negative_integer(name, zero_allowed)
         if number is not None and number > TTL_MS_MAX:
             refusal = self.invalid(name, f"{{value_too_large,{number}}}")
             raise refusal.because("too_large", max=TTL_MS_MAX)
@@ -104,10 +104,12 @@ class Arguments:
             raise refusal.because("wrong_type", expected="string").at(f"arguments.{name}")
         return self.short_text(name)
 
-    def hint_at_misspellings(self, known: tuple[str, ...], log: LimitedLog) -> None:
+    def warn_of_misspellings(self, known: tuple[str, ...], log: RateLimitedLog) -> None:
         unknown = [name for name in self.fields if name not in known]
         for name in unknown[:_SPELLINGS_CHECKED]:
-            for likely in get_close_matches(name, known, 1, _LIKENESS_MIN) if log.is_open() else []:
+            for likely in (
+                get_close_matches(name, known, 1, _SIMILARITY_MIN) if log.would_log() else []
+            ):
                 log.warning(
                     "The argument %r of %r does nothing. Did you mean %r?",
                     name,
@@ -129,7 +131,9 @@ class Arguments:
 
 def require_same(subject: str, name: str, received: object, current: object) -> None:
     if received != current:
-        raise _inequivalent(subject, name, f"'{_shown(received)}'", f"'{_shown(current)}'")
+        raise _inequivalent(
+            subject, name, f"'{_format_value(received)}'", f"'{_format_value(current)}'"
+        )
 
 
 def require_same_arguments(
@@ -139,10 +143,10 @@ def require_same_arguments(
         new, old = received.get(name), current.get(name)
         if new is not None and old is not None:
             if comparable(new) != comparable(old):
-                shown = [f"'{_shown(decode_value(value))}'" for value in (new, old)]
+                shown = [f"'{_format_value(decode_value(value))}'" for value in (new, old)]
                 raise _inequivalent(subject, name, shown[0], shown[1])
         elif new is not None or old is not None:
-            raise _inequivalent(subject, name, _shown_with_type(new), _shown_with_type(old))
+            raise _inequivalent(subject, name, _format_typed_value(new), _format_typed_value(old))
 
 
 def _inequivalent(subject: str, name: str, received: str, current: str) -> RefusalError:
@@ -151,11 +155,11 @@ def _inequivalent(subject: str, name: str, received: str, current: str) -> Refus
     ).because("exists_differently", property=name)
 
 
-def _shown(value: object) -> str:
+def _format_value(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _shown_with_type(value: bytes | None) -> str:
+def _format_typed_value(value: bytes | None) -> str:
     if value is None:
         return "none"
-    return f"the value '{_shown(decode_value(value))}' of type '{type_name(value)}'"
+    return f"the value '{_format_value(decode_value(value))}' of type '{type_name(value)}'"

@@ -9,11 +9,11 @@ from mypy_extensions import i64, mypyc_attr
 
 from leveret.message.message import Message
 from leveret.message.table import comparable, split_table
-from leveret.runtime.pending import Pending
+from leveret.runtime.future import Future
 
 if TYPE_CHECKING:
-    from leveret.broker.exchange import Exchange
-    from leveret.broker.policies import Effect
+    from leveret.broker.definitions.policies import EffectivePolicy
+    from leveret.broker.routing.exchange import Exchange
 
 
 class Destination:
@@ -24,10 +24,10 @@ class Destination:
         self.name = name
         self.stored = stored  # It outlives a restart.
         self.deleted = False
-        self.committed: Pending | None = None  # Of its definition.
-        self.policy: Effect | None = None
-        self.inbound: dict[Binding, None] = {}
-        self.visit: i64 = 0  # The last routing that reached it.
+        self.committed: Future | None = None  # Of its definition.
+        self.policy: EffectivePolicy | None = None
+        self.inbound_bindings: dict[Binding, None] = {}
+        self.last_routing_id: i64 = 0  # The last routing that reached it.
 
 
 @final
@@ -40,7 +40,7 @@ class Binding:
         self.destination = destination
         self.key = key
         self.arguments = arguments
-        self.committed: Pending | None = None
+        self.committed: Future | None = None
 
     def is_stored(self) -> bool:
         return self.source.stored and self.destination.stored

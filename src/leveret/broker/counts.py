@@ -40,7 +40,7 @@ class Counts:
         self.ack: i64 = 0
         self.publish_confirm: i64 = 0  # Those publishes that asked for a confirm.
 
-    def note_delivery(self, pulled: bool, auto_ack: bool, redelivered: bool) -> None:
+    def count_delivery(self, pulled: bool, auto_ack: bool, redelivered: bool) -> None:
         if pulled and auto_ack:
             self.get_no_ack += 1
         elif pulled:

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 
 @dataclass(slots=True)
-class Tls:
+class TlsInfo:
     version: str
     cipher: str
     subject: str = ""  # These three describe the client's certificate, if it showed one.
@@ -20,7 +20,7 @@ class Endpoint:
     host: str
     port: int
     is_loopback: bool
-    tls: Tls | None = None
+    tls: TlsInfo | None = None
     certificate_name: str | None = None  # The user that a verified certificate stands for.
     received_bytes: int = 0
     sent_bytes: int = 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import IntEnum
 
 
-class Code(IntEnum):
+class ReplyCode(IntEnum):
     CONNECTION_FORCED = 320
     ACCESS_REFUSED = 403
     NOT_FOUND = 404
@@ -23,7 +23,7 @@ class Code(IntEnum):
 
 
 class RefusalError(Exception):
-    def __init__(self, code: Code, detail: str) -> None:
+    def __init__(self, code: ReplyCode, detail: str) -> None:
         super().__init__(f"{code.name} - {detail}")
         self.code = code
         self.detail = detail
@@ -42,7 +42,7 @@ class RefusalError(Exception):
         self.field = ".".join([name for name in (field, self.field) if name])
         return self
 
-    def reworded(self, detail: str) -> RefusalError:
+    def with_detail(self, detail: str) -> RefusalError:
         """Return a failed precondition with another text, and the same cause and field."""
         refusal = precondition_failed(detail).at(self.field)
         refusal.cause, refusal.parameters = self.cause, dict(self.parameters)
@@ -54,26 +54,26 @@ class RefusalError(Exception):
 
 
 def precondition_failed(detail: str) -> RefusalError:
-    return RefusalError(Code.PRECONDITION_FAILED, detail)
+    return RefusalError(ReplyCode.PRECONDITION_FAILED, detail)
 
 
 def access_refused(detail: str) -> RefusalError:
-    return RefusalError(Code.ACCESS_REFUSED, detail)
+    return RefusalError(ReplyCode.ACCESS_REFUSED, detail)
 
 
 def not_found(detail: str) -> RefusalError:
-    return RefusalError(Code.NOT_FOUND, detail)
+    return RefusalError(ReplyCode.NOT_FOUND, detail)
 
 
 def no_such(kind: str, name: str, vhost: str) -> RefusalError:
     return not_found(f"no {describe(kind, name, vhost)}").because("not_found", kind=kind, name=name)
 
 
-def refusal_in(failure: Exception) -> RefusalError:
+def as_refusal(failure: Exception) -> RefusalError:
     """What a client is told of a `Pending` that has failed."""
     if isinstance(failure, RefusalError):
         return failure
-    return RefusalError(Code.INTERNAL_ERROR, type(failure).__name__)
+    return RefusalError(ReplyCode.INTERNAL_ERROR, type(failure).__name__)
 
 
 def describe(kind: str, name: str, vhost: str) -> str:

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from fnmatch import translate
 from typing import Final, TypeVar
 
-from leveret.broker.errors import Code, RefusalError
-from leveret.runtime.pending import NotYetError
+from leveret.broker.errors import RefusalError, ReplyCode
+from leveret.runtime.future import NotYetError
 from leveret.runtime.scheduler import Scheduler
 from leveret.storage.errors import StorageError
 
@@ -23,14 +23,14 @@ CHANGING: Final = (
     "broker.*",
     "cluster.definitions.applier:*",
     "cluster.definitions.reconciler:*",
-    "cluster.definitions.temporary:*",
+    "cluster.definitions.transient_queues:*",
     "cluster.replication.*",
-    "cluster.traffic.*",
-    "mqtt.realm:*",
-    "mqtt.retained:*",
-    "mqtt.sessions:*",
-    "mqtt.wills:*",
-    "runtime.pending:*",
+    "cluster.forwarding.*",
+    "protocols.mqtt.realm:*",
+    "protocols.mqtt.retained:*",
+    "protocols.mqtt.sessions:*",
+    "protocols.mqtt.wills:*",
+    "runtime.future:*",
     "runtime.scheduler:*",
     "storage.*",
 )
@@ -47,49 +47,49 @@ CHECKING: Final = (
     "broker.arguments:*",
     "broker.binding:*",
     "broker.broker:put_vhost",
-    "broker.client:__init__",
-    "broker.client:require",
-    "broker.declarations:*",
-    "broker.due_times:*",
+    "broker.session.client:__init__",
+    "broker.session.client:require_permission",
+    "broker.definitions.declarations:*",
+    "broker.queue.due_times:*",
     "broker.errors:*",
-    "broker.exchange:*",
+    "broker.routing.exchange:*",
     "broker.faults:*",
-    "broker.features.backoff:*",
-    "broker.features.keys:*",
+    "broker.queue.backoff:*",
+    "broker.queue.message_keys:*",
     "broker.inspection.bodies:*",
     "broker.inspection.browse:*",
     "broker.inspection.delayed:*",
     "broker.inspection.diagnosis:*",
     "broker.inspection.explain:*",
-    "broker.ledger:find",
-    "broker.matchers.*:match",
-    "broker.matchers.headers:_follow",
-    "broker.matchers.headers:_relevant_headers",
-    "broker.parameters:admit",
-    "broker.parameters:put",
+    "broker.session.unacked:find",
+    "broker.routing.*:match",
+    "broker.routing.headers:_follow",
+    "broker.routing.headers:_relevant_headers",
+    "broker.definitions.parameters:validate",
+    "broker.definitions.parameters:put",
     "broker.patterns:*",
-    "broker.policies:__init__",
-    "broker.policies:put",
-    "broker.publisher:*",
-    "broker.queue_options:*",
-    "broker.routing:*",
-    "broker.session:consume",
-    "broker.session:get",
-    "broker.session:settle",
-    "broker.topology:*",
-    "broker.transaction:add_publish",
-    "broker.vhost:bind",
-    "broker.vhost:binding",
-    "broker.vhost:declare_*",
-    "broker.vhost:exchange",
-    "broker.vhost:make_matcher",
-    "broker.vhost:queue",
-    "broker.vhost:read_options",
+    "broker.definitions.policies:__init__",
+    "broker.definitions.policies:put",
+    "broker.session.publisher:*",
+    "broker.queue.options:*",
+    "broker.routing.router:*",
+    "broker.session.session:consume",
+    "broker.session.session:get",
+    "broker.session.session:settle",
+    "broker.session.topology:*",
+    "broker.session.transaction:add_publish",
+    "broker.definitions.vhost:bind",
+    "broker.definitions.vhost:find_binding",
+    "broker.definitions.vhost:declare_*",
+    "broker.definitions.vhost:exchange",
+    "broker.definitions.vhost:make_matcher",
+    "broker.definitions.vhost:queue",
+    "broker.definitions.vhost:parse_queue_options",
     "cluster.replication.maintenance:*",
-    "cluster.replication.replication_link:*",
-    "cluster.traffic.home:receive",
-    "cluster.traffic.traffic_link:*",
-    "runtime.pending:then",
+    "cluster.replication.link:*",
+    "cluster.forwarding.server.peer_server:receive",
+    "cluster.forwarding.link:*",
+    "runtime.future:then",
 )
 
 
@@ -114,7 +114,7 @@ def stop_if_fatal(scheduler: Scheduler, error: BaseException) -> bool:
 def call_guarded(scheduler: Scheduler, call: Callable[[], _T]) -> _T:
     """Call into the broker, and stop it on a fatal error before the caller can swallow that."""
     if scheduler.failure is not None:
-        raise RefusalError(Code.INTERNAL_ERROR, "the broker has stopped; see its log")
+        raise RefusalError(ReplyCode.INTERNAL_ERROR, "the broker has stopped; see its log")
     try:
         return call()
     except BaseException as error:

@@ -17,7 +17,7 @@ _TOKEN = re.compile(
     rf"\\.|\[\^?+\]?+(?:\\.|{_POSIX_CLASS}|[^\]\\])*+\]?|\{{(\d+)(,\d*)?\}}|.", re.DOTALL
 )
 # Comments, verbose mode and the engine's richer classes could hide a bracket from those tokens.
-_UNREADABLE = re.compile(rf"\(\?(?:#|[a-zA-Z0-9]*(?:x|V1))|(?!{_POSIX_CLASS})\[:[^\]\[]*:\]")
+_UNSUPPORTED = re.compile(rf"\(\?(?:#|[a-zA-Z0-9]*(?:x|V1))|(?!{_POSIX_CLASS})\[:[^\]\[]*:\]")
 # PCRE's quotation, which Java's Pattern.quote writes. Other escapes are matched to be skipped.
 _QUOTED = re.compile(r"\\Q(.*?)(?:\\E|\Z)|\\.", re.DOTALL)
 _PLAIN = r"(?:[\w:/@-]|\\[^\w\s])"
@@ -43,7 +43,7 @@ class Pattern:
             refusal = precondition_failed(f"a pattern may have {PATTERN_LENGTH_MAX} characters")
             raise refusal.because("too_long", bytes_max=PATTERN_LENGTH_MAX)
         self._source = source = _QUOTED.sub(_unquote, text)
-        if _UNREADABLE.search(source):
+        if _UNSUPPORTED.search(source):
             raise _invalid(text, "has a comment, the flag x or V1, or an unknown class")
         if _unrolled_length(source) > _UNROLLED_LENGTH_MAX:
             raise _invalid(text, "has repeats that multiply too far")
@@ -97,7 +97,7 @@ def _shortest(texts: list[RequiredText]) -> int:
     return min(len(text) for text, _ in texts)
 
 
-def pattern_in(field: str, text: str) -> Pattern:
+def compile_pattern(field: str, text: str) -> Pattern:
     """Compile a pattern, and name the field that holds it in a refusal."""
     try:
         return Pattern(text)

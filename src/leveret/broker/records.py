@@ -104,7 +104,7 @@ class StateRecord(msgspec.Struct, frozen=True, gc=False, tag="state"):
     value: bytes
 
 
-class CopyRecord(msgspec.Struct, frozen=True, tag="copy"):
+class ReplicaRecord(msgspec.Struct, frozen=True, tag="copy"):
     """This node's copy of a replicated queue, or of a delayed exchange's messages."""
 
     id: int
@@ -158,13 +158,13 @@ Record = (
     | PolicyRecord
     | ParameterRecord
     | StateRecord
-    | CopyRecord
+    | ReplicaRecord
     | QueueRecord
     | ExchangeRecord
     | BindingRecord
 )
 
-Setting = (
+AdminRecord = (
     VhostRecord
     | UserRecord
     | PermissionRecord
@@ -184,7 +184,7 @@ _IDENTITY: Final[dict[type, tuple[str, ...]]] = {
     PolicyRecord: ("vhost", "name", "operator"),
     ParameterRecord: ("vhost", "component", "name"),
     StateRecord: ("vhost", "owner", "key"),
-    CopyRecord: ("id",),
+    ReplicaRecord: ("id",),
     QueueRecord: ("vhost", "name"),
     ExchangeRecord: ("vhost", "name"),
     BindingRecord: ("vhost", "source", "destination", "to_queue", "key", "arguments"),

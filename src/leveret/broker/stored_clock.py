@@ -2,7 +2,7 @@
 
 from typing import Final, final
 
-from leveret.broker.definitions import Definitions
+from leveret.broker.record_store import RecordStore
 from leveret.broker.records import ClockRecord
 from leveret.runtime.scheduler import Scheduler, Timer
 
@@ -12,7 +12,7 @@ _SAVE_MS: Final = 60_000
 
 @final
 class StoredClock:
-    def __init__(self, scheduler: Scheduler, definitions: Definitions) -> None:
+    def __init__(self, scheduler: Scheduler, definitions: RecordStore) -> None:
         self._scheduler = scheduler
         self._definitions = definitions
         self._timer = Timer(scheduler, self._save, steady=True)
@@ -38,7 +38,7 @@ class StoredClock:
     def stop(self) -> None:
         self._scheduler.wall_clock.listeners.pop(self._save_at_once, None)
         self._save()
-        self._timer.retire()
+        self._timer.close()
 
     def _save(self) -> None:
         self._definitions.write(_RECORD_ID, self._record())

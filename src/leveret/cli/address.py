@@ -6,8 +6,8 @@ import ssl
 from dataclasses import dataclass, field
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from leveret.cli.errors import CommandError, Status, cause
-from leveret.cli.settings import variable
+from leveret.cli.errors import CommandError, ExitStatus, cause
+from leveret.cli.settings import read_secret_variable
 
 API_PORTS = {"http": 15672, "https": 15671}
 AMQP_PORTS = {"amqp": 5672, "amqps": 5671}
@@ -52,10 +52,10 @@ def parse_address(url: str, ports: dict[str, int], ca_file: str | None) -> Addre
         raise CommandError(
             f"the URL must look like {plain}://user:password@host:port/ or {secure}://..., "
             "with special characters percent-encoded",
-            Status.USAGE,
+            ExitStatus.USAGE,
         )
     if ca_file and parts.scheme == plain:
-        raise CommandError(f"--ca-file needs a URL that starts with {secure}://", Status.USAGE)
+        raise CommandError(f"--ca-file needs a URL that starts with {secure}://", ExitStatus.USAGE)
     return Address(
         scheme=parts.scheme,
         host=parts.hostname,
@@ -72,7 +72,7 @@ def parse_address(url: str, ports: dict[str, int], ca_file: str | None) -> Addre
 
 def _credential(in_url: str | None, name: str) -> str:
     if in_url is None:
-        return variable(name) or "guest"
+        return read_secret_variable(name) or "guest"
     return unquote(in_url, errors="surrogateescape")
 
 
@@ -80,7 +80,9 @@ def _trust(ca_file: str | None) -> ssl.SSLContext:
     try:
         context = ssl.create_default_context(cafile=ca_file or None)
     except OSError as error:
-        raise CommandError(f"cannot load {ca_file}: {cause(error)}", Status.BAD_CONFIG) from None
+        raise CommandError(
+            f"cannot load {ca_file}: {cause(error)}", ExitStatus.BAD_CONFIG
+        ) from None
     # From Python 3.13 on, the default refuses many a private authority that other clients take.
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     return context

@@ -13,8 +13,8 @@ from typing import Any
 from urllib.parse import quote
 
 from leveret.cli.address import API_PORTS, parse_address
-from leveret.cli.errors import CommandError, Status, cause
-from leveret.cli.settings import find_settings, variable
+from leveret.cli.errors import CommandError, ExitStatus, cause
+from leveret.cli.settings import find_settings, read_secret_variable
 from leveret.storage.layout import CONTROL_SOCKET
 
 _ERROR_BYTES_MAX = 1 << 16
@@ -32,21 +32,21 @@ class Api:
     def __init__(
         self, where: str, connect: Callable[[], socket.socket], root: str, headers: dict[str, str]
     ) -> None:
-        self.where = where
+        self.description = where
         self._connect = connect
         self._root = root
         self._headers = headers
 
     def get(self, path: str) -> Any:
-        return self.ask("GET", path)
+        return self.request_json("GET", path)
 
-    def ask(self, method: str, path: str, body: object = None) -> Any:
+    def request_json(self, method: str, path: str, body: object = None) -> Any:
         with self.stream(method, path, body) as response:
             text = response.read()
         try:
             return json.loads(text)
         except ValueError:
-            raise CommandError(f"{self.where} is not a broker's HTTP API") from None
+            raise CommandError(f"{self.description} is not a broker's HTTP API") from None
 
     def find(self, path: str) -> Any:
         """None if it does not exist."""
@@ -82,19 +82,19 @@ class Api:
                     yield response
             except TimeoutError:
                 raise CommandError(
-                    f"{self.where} did not answer in time", Status.TIMED_OUT
+                    f"{self.description} did not answer in time", ExitStatus.TIMED_OUT
                 ) from None
             except OSError as error:
-                raise CommandError(f"lost {self.where}: {cause(error)}") from None
+                raise CommandError(f"lost {self.description}: {cause(error)}") from None
             except HTTPException:
-                raise CommandError(f"{self.where} gave no complete HTTP answer") from None
+                raise CommandError(f"{self.description} gave no complete HTTP answer") from None
 
     def _reason(self, response: HTTPResponse) -> str:
         try:
             reason = str(json.loads(response.read(_ERROR_BYTES_MAX))["reason"]).strip()
             reason = reason.replace("\n\n", ": ")
         except (ValueError, KeyError, TypeError):
-            reason = f"{self.where} answered {response.status} {response.reason}"
+            reason = f"{self.description} answered {response.status} {response.reason}"
         if response.status == 401:
             return f"access refused: {reason}"
         return reason
@@ -107,7 +107,7 @@ def api_path(template: str, names: Mapping[str, Any]) -> str:
         if segment.startswith("{"):
             name = segment.format_map(names)
             if not name:
-                raise CommandError(f"the {segment.strip('{}')} cannot be empty", Status.USAGE)
+                raise CommandError(f"the {segment.strip('{}')} cannot be empty", ExitStatus.USAGE)
             segment = quote(name, safe="", errors="surrogateescape")
         segments.append(segment)
     return "/".join(segments)
@@ -122,16 +122,16 @@ def open_api(
 ) -> Api:
     """An option beats a variable, and among variables the URL wins."""
     if url is not None and (data_dir or config):
-        raise CommandError("give --url, or --data-dir or --config, but not both", Status.USAGE)
+        raise CommandError("give --url, or --data-dir or --config, but not both", ExitStatus.USAGE)
     if url is None and not (data_dir or config):
-        url = variable("LEVERET_API_URL")
+        url = read_secret_variable("LEVERET_API_URL")
     if url is None:
         path = find_settings(config, {"data_dir": data_dir}).data_path() / CONTROL_SOCKET
         where = f"the broker in {path.parent}"
-        return Api(where, partial(_connect_privately, path, timeout_s), "/api/", {})
+        return Api(where, partial(_connect_to_control_socket, path, timeout_s), "/api/", {})
     address = parse_address(url, API_PORTS, ca_file)
     if not address.host.isascii():
-        raise CommandError("write the URL's host in its ASCII form", Status.USAGE)
+        raise CommandError("write the URL's host in its ASCII form", ExitStatus.USAGE)
     login = os.fsencode(f"{address.user}:{address.password}")
     headers = {
         "Host": str(address).partition("://")[2],
@@ -141,8 +141,8 @@ def open_api(
     return Api(str(address), partial(address.connect, timeout_s), prefix + "/api/", headers)
 
 
-def _connect_privately(path: Path, timeout_s: float | None) -> socket.socket:
-    from leveret.server.control import short_path
+def _connect_to_control_socket(path: Path, timeout_s: float | None) -> socket.socket:
+    from leveret.server.control_socket import short_path
 
     private = socket.socket(socket.AF_UNIX)
     try:

@@ -24,7 +24,7 @@ def back_up(api: Api, destination: Path) -> int:
     """Returns the number of bytes copied."""
     try:
         target = Path(os.path.realpath(destination))
-        _require_vacant(target)
+        _require_empty(target)
         draft = Path(tempfile.mkdtemp(prefix=f".{target.name}.", dir=target.parent))  # Mode 0700.
         try:
             size = _download(api, draft)
@@ -46,7 +46,7 @@ def other_nodes(api: Api) -> list[str]:
         return []
 
 
-def _require_vacant(target: Path) -> None:
+def _require_empty(target: Path) -> None:
     if target.exists() and any(target.iterdir()):
         raise CommandError(f"{target} is not empty")
     if target.is_mount():

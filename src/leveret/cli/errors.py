@@ -3,7 +3,7 @@
 from enum import IntEnum
 
 
-class Status(IntEnum):
+class ExitStatus(IntEnum):
     """The exit statuses of `leveretctl`. They are rabbitmqctl's, which took them from sysexits."""
 
     OK = 0
@@ -19,7 +19,7 @@ class Status(IntEnum):
 class CommandError(Exception):
     """One line for the operator. `leveret` exits with 1 for any, `leveretctl` with `status`."""
 
-    def __init__(self, message: str, status: Status = Status.UNAVAILABLE) -> None:
+    def __init__(self, message: str, status: ExitStatus = ExitStatus.UNAVAILABLE) -> None:
         super().__init__(message)
         self.status = status
 

@@ -11,7 +11,7 @@ from leveret.cli.options import ca_file_option, config_option, data_dir_option
 from leveret.cli.perf.command import perf
 from leveret.cli.pipes.commands import consume, publish
 from leveret.cli.settings import find_settings
-from leveret.cli.text import printable, tell
+from leveret.cli.text import print_notice, printable
 from leveret.server.build import version_line
 
 DAMAGED_STATUS = 3  # 1 is for an error and 2 for wrong usage.
@@ -88,12 +88,12 @@ def check(config: Path | None, data_dir: str | None, repair: bool) -> None:
     Without --repair it changes nothing. The status is 0 if the directory is sound or has been
     repaired, 3 if it is damaged, and 1 if it could not be checked.
     """
-    from leveret.repair import operations
     from leveret.storage.errors import StorageError
+    from leveret.storage.repair import commands
 
     path = find_settings(config, {"data_dir": data_dir}).data_path()
     try:
-        outcome = operations.repair(path) if repair else operations.check(path)
+        outcome = commands.repair(path) if repair else commands.check(path)
     except (OSError, StorageError) as error:
         verb = "repair" if repair else "check"
         raise click.ClickException(
@@ -138,7 +138,9 @@ def backup(
     size = back_up(api, destination)
     click.echo(printable(f"Copied {size:,} bytes to {destination}"))
     if others := other_nodes(api):
-        tell(f"The messages on the cluster's other nodes are not in it: {', '.join(others)}.")
+        print_notice(
+            f"The messages on the cluster's other nodes are not in it: {', '.join(others)}."
+        )
 
 
 @main.command("import-config")
@@ -155,6 +157,6 @@ def import_config(files: tuple[Path, ...]) -> None:
     translation = Translation(list(files))
     click.echo(translation.toml().encode(errors="replace"), nl=False)
     for key, reason in translation.left_out().items():
-        tell(f"Left out {key}: {reason}.")
+        print_notice(f"Left out {key}: {reason}.")
     for note in translation.notes:
-        tell(f"Note: {note}")
+        print_notice(f"Note: {note}")

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from leveret.cli.errors import CommandError, Status
+from leveret.cli.errors import CommandError, ExitStatus
 from leveret.server.variables import VariableError, read_variable
 
 if TYPE_CHECKING:
@@ -18,16 +18,16 @@ def find_settings(config: Path | str | None, options: dict[str, str | None]) -> 
     try:
         return load_settings(Path(file) if file else None, os.environ, options)
     except SettingError as error:
-        raise CommandError(str(error), Status.BAD_CONFIG) from None
+        raise CommandError(str(error), ExitStatus.BAD_CONFIG) from None
 
 
-def variable(name: str) -> str | None:
+def read_secret_variable(name: str) -> str | None:
     """A variable that may hold a secret, from the environment or from the file of `NAME_FILE`."""
     try:
         return read_variable(os.environ, name)
     except VariableError as error:
-        raise CommandError(str(error), Status.BAD_CONFIG) from None
+        raise CommandError(str(error), ExitStatus.BAD_CONFIG) from None
 
 
 def default_amqp_url() -> str:
-    return variable("LEVERET_AMQP_URL") or "amqp://127.0.0.1/"
+    return read_secret_variable("LEVERET_AMQP_URL") or "amqp://127.0.0.1/"

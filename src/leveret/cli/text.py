@@ -17,6 +17,6 @@ def compact_json(value: object, sort_keys: bool = False) -> str:
     return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
-def tell(line: str) -> None:
+def print_notice(line: str) -> None:
     """On standard error, which keeps it out of a pipeline."""
     print(printable(line), file=sys.stderr, flush=True)

@@ -7,15 +7,15 @@ class ClusterError(Exception):
     """This node cannot be in the cluster. One line that tells the operator what to put right."""
 
 
-class EtcdError(Exception):
+class MetadataError(Exception):
     """etcd refused a request, and changed nothing."""
 
 
-class LeaseEndedError(EtcdError):
+class LeaseEndedError(MetadataError):
     """The request named a lease that etcd no longer has."""
 
 
-class EtcdUnavailableError(EtcdError):
+class MetadataUnavailableError(MetadataError):
     """No answer came. A write that `may_have_applied` can still take effect at any later time."""
 
     def __init__(self, problem: str, may_have_applied: bool = False) -> None:
@@ -23,7 +23,7 @@ class EtcdUnavailableError(EtcdError):
         self.may_have_applied = may_have_applied
 
 
-class EtcdTlsError(EtcdUnavailableError):
+class MetadataTlsError(MetadataUnavailableError):
     """No member could be reached, and waiting will not help."""
 
 
@@ -39,7 +39,7 @@ class PeerDownError(Exception):
         self.name = name
 
 
-def describe(error: BaseException) -> str:
+def describe_socket_error(error: BaseException) -> str:
     """A failure of a socket, in a few words."""
     if isinstance(error, ssl.SSLError):
         reason = getattr(error, "verify_message", None) or error.reason or str(error)

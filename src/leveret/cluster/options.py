@@ -8,40 +8,40 @@ class Timing:
     lease: int = 10
 
     @property
-    def heartbeat(self) -> float:
+    def retry_interval(self) -> float:
         return self.lease / 20
 
     @property
-    def grace(self) -> float:
+    def grace_period(self) -> float:
         """How long changes of definitions still wait for a node that seems to have been killed."""
         return min(self.lease / 4, 1)
 
     @property
-    def beat(self) -> float:
+    def heartbeat_interval(self) -> float:
         """The time between heartbeats on a link. Several must fit in a grace period."""
-        return min(self.heartbeat, self.grace / 4)
+        return min(self.retry_interval, self.grace_period / 4)
 
     @property
-    def renewal(self) -> float:
+    def renewal_interval(self) -> float:
         return self.lease / 5
 
     @property
-    def silence(self) -> float:
+    def silence_timeout(self) -> float:
         """After this long, a peer's links are aborted."""
         return self.lease * 0.4
 
     @property
-    def lag(self) -> float:
+    def lag_max(self) -> float:
         """After this long behind a revision that it knows of, a node pauses."""
         return self.lease / 2
 
     @property
-    def trust(self) -> float:
+    def trusted_lease(self) -> float:
         """How long a node relies on what others count as a whole lease. Clocks drift."""
         return self.lease * 0.9
 
     @property
-    def answer(self) -> float:
+    def request_timeout(self) -> float:
         """After this long, another member of etcd is asked."""
         return max(self.lease / 5, 1)
 

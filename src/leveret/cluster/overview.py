@@ -4,27 +4,27 @@ import hashlib
 from collections.abc import Callable
 
 from leveret.cluster.membership.members import Members
-from leveret.cluster.membership.records import NODE, NodeRecord, read
+from leveret.cluster.membership.records import NODE_PREFIX, NodeRecord, read_json
 
 
 def address_of(members: Members, node: str) -> str:
-    entry = members.mirror.entries.get(NODE + node)
+    entry = members.mirror.entries.get(NODE_PREFIX + node)
     if entry is None:
         return ""
-    record = read(entry, NodeRecord)
+    record = read_json(entry, NodeRecord)
     return (
         f"[{record.host}]:{record.port}" if ":" in record.host else f"{record.host}:{record.port}"
     )
 
 
-def unreached(members: Members) -> list[str]:
+def unreachable_nodes(members: Members) -> list[str]:
     """The nodes that seem to run, and have no link with this one."""
     return [node for node in _live_peers(members) if not members.peers[node].is_up]
 
 
 def _working_nodes(members: Members) -> list[str]:
     """By their leases, so that two nodes agree on it even if they cannot reach each other."""
-    return _live_peers(members) + ([members.name] if members.paused is None else [])
+    return _live_peers(members) + ([members.local_name] if members.pause_reason is None else [])
 
 
 def node_for(members: Members, key: str) -> str | None:
@@ -44,7 +44,7 @@ def watch_working_nodes(members: Members, changed: Callable[[], None]) -> None:
             known[:] = _working_nodes(members)
             changed()
 
-    members.roster.on_review.append(review)
+    members.monitor.on_review.append(review)
 
 
 def _live_peers(members: Members) -> list[str]:

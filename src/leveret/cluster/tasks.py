@@ -5,13 +5,13 @@ from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
-from leveret.runtime.pending import Pending
+from leveret.runtime.future import Future
 from leveret.runtime.scheduler import Scheduler
 
 _T = TypeVar("_T")
 
 
-class Loop(Protocol):
+class BrokerHost(Protocol):
     """What runs the broker."""
 
     scheduler: Scheduler
@@ -23,14 +23,14 @@ class Loop(Protocol):
 
     def is_halted(self) -> bool: ...
 
-    async def wait(self, pending: Pending, seconds: float | None = None) -> None: ...
+    async def wait(self, pending: Future, seconds: float | None = None) -> None: ...
 
 
 class Tasks:
     """A fault in a task or a callback stops the broker, as one in a turn does."""
 
-    def __init__(self, loop: Loop) -> None:
-        self.loop = loop
+    def __init__(self, loop: BrokerHost) -> None:
+        self.host = loop
         self._running: set[asyncio.Task[Any]] = set()
 
     def spawn(self, coroutine: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
@@ -39,10 +39,10 @@ class Tasks:
         task.add_done_callback(self._finished)
         return task
 
-    def tell(self, callbacks: Iterable[Callable[..., object]], *arguments: object) -> None:
-        self.loop.scheduler.read_clock()
+    def notify(self, callbacks: Iterable[Callable[..., object]], *arguments: object) -> None:
+        self.host.scheduler.read_clock()
         for callback in callbacks:
-            self.loop.guard(partial(callback, *arguments))
+            self.host.guard(partial(callback, *arguments))
 
     async def cancel(self) -> None:
         while self._running:
@@ -54,7 +54,7 @@ class Tasks:
     def _finished(self, task: asyncio.Task[Any]) -> None:
         self._running.discard(task)
         if not task.cancelled() and (error := task.exception()) is not None:
-            self.loop.fail(error)
+            self.host.fail(error)
 
 
 class Signal:

@@ -21,7 +21,7 @@ def fingerprint(certificate: bytes) -> bytes:
     return hashlib.sha256(certificate).digest()
 
 
-class Credentials:
+class TlsContextLoader:
     def __init__(self, files: TlsFiles, is_server: bool = False, checks_host: bool = False) -> None:
         self._files = files
         self._is_server = is_server

@@ -20,8 +20,8 @@ _DEFAULTS: dict[str, object] = {
 }
 
 # Now, so that the first start is as quick as the others.
-for _name in BUILT_IN_PLUGINS:
-    importlib.import_module(f"leveret.{_name}.plugin")
+for _module in BUILT_IN_PLUGINS.values():
+    importlib.import_module(_module)
 
 
 class Broker:
@@ -57,7 +57,7 @@ class Broker:
     @property
     def ports(self) -> dict[str, int]:
         """By protocol, such as "amqp", "amqp/ssl", "mqtt" or "http/web-stomp"."""
-        return {each.protocol: each.port for each in self._entered().conditions.former_listeners}
+        return {each.protocol: each.port for each in self._entered().options.former_listeners}
 
     @property
     def data_dir(self) -> Path:
@@ -122,5 +122,5 @@ class Broker:
         return self._instance
 
     def _listener(self, *protocols: str) -> Listener:
-        listening = {each.protocol: each for each in self._entered().conditions.former_listeners}
+        listening = {each.protocol: each for each in self._entered().options.former_listeners}
         return next(listening[protocol] for protocol in protocols if protocol in listening)

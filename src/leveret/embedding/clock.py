@@ -14,7 +14,7 @@ _EXACT_STEPS = 20_000
 _COARSE_STEPS = 1000
 
 
-async def settle(node: Node, seconds: float = _PATIENCE_SECONDS) -> bool:
+async def wait_until_idle(node: Node, seconds: float = _PATIENCE_SECONDS) -> bool:
     """Until what clients have sent so far has had its effect. False if it gave up."""
     deadline = time.monotonic() + seconds
     quiet, spins, received = 0, 0, -1
@@ -34,7 +34,7 @@ async def advance(node: Node, duration_ms: int) -> None:
     """
     host, scheduler = node.host, node.host.scheduler
     left, steps = duration_ms + _GRACE_MS, 0
-    gets_idle = await settle(node)
+    gets_idle = await wait_until_idle(node)
     while left:
         scheduler.read_clock()
         steps += 1
@@ -44,4 +44,6 @@ async def advance(node: Node, duration_ms: int) -> None:
             step = left = max(left - _GRACE_MS, 0)
         host.skip(step)
         left -= step
-        gets_idle = await settle(node, _PATIENCE_SECONDS if gets_idle else 0.001) and gets_idle
+        gets_idle = (
+            await wait_until_idle(node, _PATIENCE_SECONDS if gets_idle else 0.001) and gets_idle
+        )

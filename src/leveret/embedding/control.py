@@ -8,13 +8,13 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
 
+from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.faults import call_guarded
-from leveret.broker.inspection.browse import BYTES_MAX, Browse, Sighting
-from leveret.broker.queue import Queue
+from leveret.broker.inspection.browse import BYTES_MAX, Browse, BrowsedMessage
+from leveret.broker.queue.queue import Queue
 from leveret.broker.records import PermissionRecord, VhostRecord
-from leveret.broker.vhost import VirtualHost
 from leveret.embedding.broker import Broker
-from leveret.embedding.clock import advance, settle
+from leveret.embedding.clock import advance, wait_until_idle
 from leveret.plugin import Message
 from leveret.server.node import Node
 
@@ -93,9 +93,9 @@ class BrokerControl:
             if not exchange:
                 return self._queue(node, queue)
             found = self._vhost(node).exchanges.get(exchange)
-            if found is None or found.waiting_room is None:
+            if found is None or found.delay_queue is None:
                 raise LookupError(f"there is no delayed exchange {exchange!r}")
-            return found.waiting_room
+            return found.delay_queue
 
         return self._browse(holder, count, True)
 
@@ -113,15 +113,15 @@ class BrokerControl:
 
     def block_publishers(self) -> None:
         """As a memory alarm does, in the whole broker."""
-        self._do(lambda node: node.broker.gate.set_low_on_memory(True))
+        self._do(lambda node: node.broker.flow_control.set_low_on_memory(True))
 
     def unblock_publishers(self) -> None:
-        self._do(lambda node: node.broker.gate.set_low_on_memory(False))
+        self._do(lambda node: node.broker.flow_control.set_low_on_memory(False))
 
     @contextlib.contextmanager
     def stopped(self) -> Iterator[None]:
         """The broker is down within the block. It comes back on its ports, with durable data."""
-        self._thread.call(settle(self._instance.node()))
+        self._thread.call(wait_until_idle(self._instance.node()))
         self._thread.call(self._instance.stop())
         try:
             yield
@@ -146,10 +146,10 @@ class BrokerControl:
         node = self._instance.node()
 
         async def run() -> _T:
-            await settle(node)
+            await wait_until_idle(node)
             node.host.scheduler.read_clock()
             result = call_guarded(node.host.scheduler, partial(action, node))
-            await settle(node)
+            await wait_until_idle(node)
             return result
 
         return self._thread.call(run())
@@ -187,7 +187,7 @@ class BrokerControl:
         return len(sockets)
 
 
-def _queued(sighting: Sighting) -> QueuedMessage:
+def _queued(sighting: BrowsedMessage) -> QueuedMessage:
     view, body = Message(sighting.message), sighting.message.body
     return QueuedMessage(
         body, view.exchange, view.routing_key, view.headers, view.properties, sighting.redelivered

@@ -13,7 +13,7 @@ import psutil
 from msgspec import structs
 
 from leveret.embedding.descriptors import PortSockets, release_in_child, shut_down
-from leveret.server.node import Conditions, Node, run_node
+from leveret.server.node import Node, NodeOptions, run_node
 from leveret.server.settings import Settings
 from leveret.storage.layout import LOCK
 
@@ -27,7 +27,7 @@ _running: set["Instance"] = set()
 def _leave_brokers_to_parent() -> None:
     while _running:
         instance = _running.pop()
-        release_in_child(instance.conditions.former_listeners, instance.settings.data_path() / LOCK)
+        release_in_child(instance.options.former_listeners, instance.settings.data_path() / LOCK)
 
 
 os.register_at_fork(after_in_child=_leave_brokers_to_parent)
@@ -38,11 +38,11 @@ class Instance:
 
     def __init__(self, settings: Settings, is_temporary: bool, owns_loop: bool) -> None:
         self.settings = settings
-        self.conditions = Conditions(_GOODBYE_SECONDS, owns_loop=owns_loop)
+        self.options = NodeOptions(_GOODBYE_SECONDS, owns_loop=owns_loop)
         self._is_temporary = is_temporary
         self._temporary_dir: str | None = None
         self._node: Node | None = None
-        self._life: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[None] | None = None
         self._stopping: asyncio.Future[None] | None = None
 
     def node(self) -> Node:
@@ -57,14 +57,14 @@ class Instance:
         loop = asyncio.get_running_loop()
         ready, self._stopping = loop.create_future(), loop.create_future()
         # In a task of its own, so that a caller's cancellation cannot cut a stop in half.
-        self._life = asyncio.create_task(self._live(ready, self._stopping), name="leveret")
-        await asyncio.wait([ready, self._life], return_when=asyncio.FIRST_COMPLETED)
+        self._task = asyncio.create_task(self._run(ready, self._stopping), name="leveret")
+        await asyncio.wait([ready, self._task], return_when=asyncio.FIRST_COMPLETED)
         if not ready.done():
             await self.stop()
 
     async def stop(self) -> None:
         """Raises what kept it from starting, or made it fail."""
-        life, stopping, self._life = self._life, self._stopping, None
+        life, stopping, self._task = self._task, self._stopping, None
         if life is None or stopping is None:
             return
         stopping.set_result(None)
@@ -84,17 +84,17 @@ class Instance:
             with contextlib.suppress(FileNotFoundError):
                 shutil.rmtree(self._temporary_dir)
 
-    async def _live(self, ready: asyncio.Future[None], stopping: asyncio.Future[None]) -> None:
+    async def _run(self, ready: asyncio.Future[None], stopping: asyncio.Future[None]) -> None:
         accepted: dict[int, int] = {}
         _running.add(self)
         try:
-            async with run_node(self.settings, self.conditions) as node:
+            async with run_node(self.settings, self.options) as node:
                 self._node, failure = node, node.host.failure
-                self.conditions = replace(self.conditions, former_listeners=tuple(node.listeners))
+                self.options = replace(self.options, former_listeners=tuple(node.listeners))
                 ready.set_result(None)
                 either: list[asyncio.Future[Any]] = [stopping, failure]
                 await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-                self.conditions = replace(self.conditions, clock_ahead_ms=node.host.ahead_ms)
+                self.options = replace(self.options, clock_ahead_ms=node.host.ahead_ms)
                 with contextlib.suppress(OSError, psutil.Error):  # Stopping must not depend on it.
                     sockets = PortSockets(node.listeners)
                     accepted = sockets.accepted

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from leveret.server.plugins.faults import run_despite_exits
+from leveret.server.plugin_faults import run_despite_exits
 
 _T = TypeVar("_T")
 

@@ -13,7 +13,7 @@ from msgspec import Struct
 from leveret.broker.broker import Broker
 from leveret.broker.endpoint import Endpoint
 from leveret.management.http.routing import Route
-from leveret.runtime.pending import Pending
+from leveret.runtime.future import Future
 
 if TYPE_CHECKING:
     from leveret.cluster.node import ClusterNode
@@ -53,7 +53,7 @@ class Context:
     """Handlers run on the broker's loop, and call it directly."""
 
     broker: Broker
-    wait: Callable[[Pending], Awaitable[None]]  # Raises if the broker fails first.
+    wait: Callable[[Future], Awaitable[None]]  # Raises if the broker fails first.
     describe: Callable[[asyncio.BaseTransport], Endpoint | None]  # None if the peer has gone.
     listeners: list[Listener]  # Grows as the server starts.
     host_names: frozenset[str]  # By which the operator says that this server is reached.

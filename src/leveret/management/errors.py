@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from msgspec import UNSET, Raw, Struct, UnsetType
 
-from leveret.broker.errors import Code, RefusalError
+from leveret.broker.errors import RefusalError, ReplyCode
 
 _T = TypeVar("_T")
 
@@ -105,10 +105,13 @@ def from_refusal(refusal: RefusalError) -> ApiError:
 
 
 def _by_reply_code(refusal: RefusalError) -> ApiError:
-    if refusal.code in (Code.ACCESS_REFUSED, Code.NOT_ALLOWED):
+    if refusal.code in (ReplyCode.ACCESS_REFUSED, ReplyCode.NOT_ALLOWED):
         return not_authorised(refusal.detail)
-    if refusal.code == Code.NOT_FOUND:
+    if refusal.code == ReplyCode.NOT_FOUND:
         return ApiError(404, Problem("not_found", refusal.detail))
-    if refusal.code in (Code.CONNECTION_FORCED, Code.INTERNAL_ERROR):  # A cluster is in trouble.
+    if refusal.code in (
+        ReplyCode.CONNECTION_FORCED,
+        ReplyCode.INTERNAL_ERROR,
+    ):  # A cluster is in trouble.
         return unavailable(refusal.detail)
     return bad_request(refusal.detail)

@@ -19,7 +19,7 @@ from leveret.management.http import bodies, guard
 from leveret.management.http.routing import Router, Stored, Stream, without_marks
 from leveret.management.http.sockets import HttpSocket, Sockets
 from leveret.management.routes import ROUTES
-from leveret.runtime.logs import LimitedLog
+from leveret.runtime.rate_limited_log import RateLimitedLog
 
 _CONNECTIONS_MAX = 1024
 _GOODBYE_SECONDS = 0.5
@@ -38,7 +38,7 @@ class Service:
         self._sockets = Sockets(min(_CONNECTIONS_MAX, context.connections_max // 2))
         # A change that has begun is finished, even if its client has gone.
         self._server = web.Server(self._handle, handler_cancellation=False)
-        self._log = LimitedLog(context.broker.scheduler, "leveret.http")
+        self._log = RateLimitedLog(context.broker.scheduler, "leveret.http")
         self._sampling: asyncio.Task[None] | None = None
         if context.cluster is not None:
             from leveret.management.cluster.relay import Relay

@@ -35,7 +35,7 @@ _KEY_HISTORY_BYTES_MAX: Final = 16 << 10
 def with_headers(message: Message, added: Fields) -> Message:
     properties = Properties(message.properties)
     properties.set_headers(properties.headers() | added)
-    return message.amended(message.address, properties.encode())
+    return message.copy_with(message.address, properties.encode())
 
 
 def without_headers(message: Message, names: list[str]) -> Message:
@@ -44,7 +44,7 @@ def without_headers(message: Message, names: list[str]) -> Message:
     headers = properties.headers()
     if any(name in headers for name in names):
         properties.set_headers({name: headers[name] for name in headers if name not in names})
-    copy = message.amended(message.address, properties.encode())
+    copy = message.copy_with(message.address, properties.encode())
     copy.scan()
     if "x-death" in headers:
         mark_as_republished(copy)
@@ -57,7 +57,7 @@ def mark_as_republished(message: Message) -> None:
     How many of the oldest entries to leave out is kept as an integer after the BCC array, which is
     stored and sent to other nodes with the message. Readers of that array pass over an integer.
     """
-    message.blind_copies = _with_earlier_deaths(_bcc_array(message), _ALL_DEATHS)
+    message.bcc = _with_earlier_deaths(_bcc_array(message), _ALL_DEATHS)
 
 
 def last_death(message: Message) -> tuple[str | None, bytes]:
@@ -76,13 +76,13 @@ def last_death(message: Message) -> tuple[str | None, bytes]:
     return None, message.address
 
 
-def copy_keys(message: Message) -> list[str]:
+def cc_routing_keys(message: Message) -> list[str]:
     """The routing keys in CC and BCC."""
     visible = Properties(message.properties).headers().get("CC", b"")
-    return list(dict.fromkeys(_strings_in(visible) + _strings_in(message.blind_copies)))
+    return list(dict.fromkeys(_strings_in(visible) + _strings_in(message.bcc)))
 
 
-def dead_letter(
+def make_dead_letter(
     message: Message, queue: str, reason: str, exchange: str, key: str | None, now_ms: int
 ) -> Message:
     """The message as it leaves `queue` for `exchange`: `x-death` added, `expiration` removed."""
@@ -115,8 +115,8 @@ def dead_letter(
         headers.pop("CC", None)
     properties.set_headers(headers)
     address = make_address(exchange, message.routing_key() if key is None else key)
-    letter = message.amended(address, properties.encode())
-    letter.blind_copies = _with_earlier_deaths(_bcc_array(message) if key is None else b"", earlier)
+    letter = message.copy_with(address, properties.encode())
+    letter.bcc = _with_earlier_deaths(_bcc_array(message) if key is None else b"", earlier)
     letter.scan()
     return letter
 
@@ -143,13 +143,13 @@ def _deaths(headers: Fields) -> list[Fields]:
 
 
 def _bcc_array(message: Message) -> bytes:
-    hidden = message.blind_copies
+    hidden = message.bcc
     return hidden[: 5 + int(read_u32_be(hidden, 1))] if hidden.startswith(b"A") else b""
 
 
 def _earlier_deaths(message: Message) -> int:
     """How many of the oldest `x-death` entries it had already when it was last published."""
-    value = message.blind_copies[len(_bcc_array(message)) :]
+    value = message.bcc[len(_bcc_array(message)) :]
     count = decode_value(value) if len(value) else None
     return count if isinstance(count, int) else 0
 

@@ -8,7 +8,7 @@ from mypy_extensions import i64, u16, u32
 
 from leveret.message.message import Message
 from leveret.message.properties import HEADERS, skip_property
-from leveret.message.repeats import is_repeat
+from leveret.message.scan_cache import slice_equals
 from leveret.message.table import skip_value
 
 
@@ -31,7 +31,7 @@ def header_offset(properties: bytes, name: bytes) -> i64:
     at, end = headers_start(properties), headers_end(properties)
     while at < end:
         value_at = at + 1 + properties[at]
-        if is_repeat(properties, at, value_at, name):
+        if slice_equals(properties, at, value_at, name):
             return value_at
         at = skip_value(properties, value_at, end, 1)
     return 0
@@ -56,7 +56,7 @@ def with_header(message: Message, name: bytes, value: bytes) -> Message:
     while at < end:
         value_at = at + 1 + properties[at]
         stop = skip_value(properties, value_at, end, 1)
-        if is_repeat(properties, at, value_at, name):
+        if slice_equals(properties, at, value_at, name):
             fields.write(properties[kept_from:at])
             kept_from = stop
         at = stop
@@ -75,8 +75,12 @@ def with_header(message: Message, name: bytes, value: bytes) -> Message:
 
 def with_properties(message: Message, properties: bytes) -> Message:
     """A copy that needs no scan, for properties that differ in nothing that a scan notes."""
-    copy = message.amended(message.address, properties)
-    copy.priority, copy.ttl_ms, copy.notable = message.priority, message.ttl_ms, message.notable
+    copy = message.copy_with(message.address, properties)
+    copy.priority, copy.ttl_ms, copy.scan_flags = (
+        message.priority,
+        message.ttl_ms,
+        message.scan_flags,
+    )
     return copy
 
 

@@ -21,13 +21,13 @@ TTL_MS_MAX: Final = 315_360_000_000
 NO_TTL: Final = -1
 
 # What `Message.scan` found that the broker must look at more closely.
-HAS_COPIES: Final = 1
+HAS_CC: Final = 1
 HAS_USER_ID: Final = 2
 HAS_DIRECT_REPLY_TO: Final = 4
 HAS_BAD_EXPIRATION: Final = 8
 HAS_DUE_TIME: Final = 16
 HAS_DELAY: Final = 32
-HAS_ODD_KEY: Final = 64  # A group id or a de-duplication key that is not a string.
+HAS_NON_STRING_KEY: Final = 64  # A group id or a de-duplication key that is not a string.
 HAS_DEATHS: Final = 128
 
 # The names of headers, as short strings.
@@ -60,13 +60,13 @@ class Message:
 
     __slots__ = (
         "address",
-        "blind_copies",
+        "bcc",
         "body",
         "file",
-        "notable",
         "persistent",
         "priority",
         "properties",
+        "scan_flags",
         "ttl_ms",
     )
 
@@ -77,17 +77,17 @@ class Message:
         self.file: BodyFile | None = None
         # For dead-lettering, and hidden from consumers: the value of a removed BCC header, and
         # then what `headers.mark_as_republished` adds.
-        self.blind_copies = b""
+        self.bcc = b""
         self.persistent = False
         self.priority: i64 = 0
         self.ttl_ms: i64 = NO_TTL
-        self.notable: i64 = 0
+        self.scan_flags: i64 = 0
 
     def size(self) -> i64:
         file = self.file
         return i64(len(self.body)) if file is None else file.size
 
-    def weight(self) -> i64:
+    def memory_bytes(self) -> i64:
         """Roughly the memory that it takes."""
         return i64(len(self.body)) + len(self.properties) + len(self.address) + _OBJECT_BYTES
 
@@ -97,10 +97,10 @@ class Message:
     def routing_key(self) -> str:
         return routing_key_in(self.address)
 
-    def amended(self, address: bytes, properties: bytes) -> "Message":
+    def copy_with(self, address: bytes, properties: bytes) -> "Message":
         """Another message with the same body."""
         copy = Message(address, properties, self.body)
-        copy.file, copy.blind_copies = self.file, self.blind_copies
+        copy.file, copy.bcc = self.file, self.bcc
         copy.persistent = self.persistent
         return copy
 
@@ -118,31 +118,31 @@ class Message:
         while flags:
             if flags & 0x8000:
                 stop = skip_property(encoded, which, at)
-                self._note(which, at, stop)
+                self._scan_property(which, at, stop)
                 at = stop
             flags = (flags << 1) & 0xFFFF
             which += 1
         if at != end:
             raise MalformedError("a content header has bytes after its last property")
-        if len(self.blind_copies):
-            self.notable |= HAS_COPIES
+        if len(self.bcc):
+            self.scan_flags |= HAS_CC
 
-    def _note(self, which: i64, at: i64, stop: i64) -> None:
+    def _scan_property(self, which: i64, at: i64, stop: i64) -> None:
         encoded = self.properties
         if which == DELIVERY_MODE:
             self.persistent = encoded[at] == 2
         elif which == HEADERS:
-            self.notable |= _scan_headers(encoded, at + 4, stop)
+            self.scan_flags |= _scan_headers(encoded, at + 4, stop)
         elif which == PRIORITY:
             self.priority = encoded[at]
         elif which == EXPIRATION:
             self.ttl_ms = _parse_ttl(encoded, at + 1, stop)
             if self.ttl_ms == NO_TTL:
-                self.notable |= HAS_BAD_EXPIRATION
+                self.scan_flags |= HAS_BAD_EXPIRATION
         elif which == USER_ID:
-            self.notable |= HAS_USER_ID
+            self.scan_flags |= HAS_USER_ID
         elif which == REPLY_TO and encoded[at:stop] == _DIRECT_REPLY_TO:
-            self.notable |= HAS_DIRECT_REPLY_TO
+            self.scan_flags |= HAS_DIRECT_REPLY_TO
 
 
 def make_address(exchange: str, routing_key: str) -> bytes:
@@ -166,7 +166,7 @@ def _scan_headers(encoded: bytes, at: i64, end: i64) -> i64:
         if length == 2 or length == 3:
             name = encoded[at + 1 : value_at]
             if name == b"CC" or name == b"BCC":
-                notable |= HAS_COPIES
+                notable |= HAS_CC
         elif length >= 7 and encoded[at + 1] == ord("x"):
             notable |= _scan_extension(encoded, at, length)
         at = stop
@@ -188,7 +188,7 @@ def _scan_extension(encoded: bytes, at: i64, length: i64) -> i64:
     if (length == 10 or length == 22) and encoded[value_at] != ord("S"):
         name = encoded[at:value_at]
         if name in (GROUP_ID, DEDUPLICATION_KEY):
-            return HAS_ODD_KEY
+            return HAS_NON_STRING_KEY
     return 0
 
 

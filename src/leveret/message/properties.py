@@ -35,7 +35,7 @@ PERSISTENT: Final = b"\x02"
 SHORT_BYTES_MAX: Final = 255
 
 # By place, without their lengths: text, the fields of a table, or a big-endian number.
-Values = dict[int, bytes]
+PropertyValues = dict[int, bytes]
 
 
 def skip_property(encoded: bytes, which: i64, at: i64) -> i64:
@@ -55,8 +55,8 @@ def skip_property(encoded: bytes, which: i64, at: i64) -> i64:
     return stop
 
 
-def split_properties(encoded: bytes) -> Values:
-    values: Values = {}
+def split_properties(encoded: bytes) -> PropertyValues:
+    values: PropertyValues = {}
     flags = i64(read_u16_be(encoded, 0))
     at: i64 = 2
     for which in range(i64(PROPERTY_COUNT)):
@@ -67,7 +67,7 @@ def split_properties(encoded: bytes) -> Values:
     return values
 
 
-def join_properties(values: Values) -> bytes:
+def join_properties(values: PropertyValues) -> bytes:
     flags: i64 = 0
     out = BytesWriter()
     for place in sorted(values):

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from leveret.message import message as stored
-from leveret.wire.named_properties import decode_properties
+from leveret.protocols.common.named_properties import decode_properties
 
 
 class Message:

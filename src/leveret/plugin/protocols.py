@@ -5,7 +5,7 @@ from typing import Protocol
 
 from leveret.plugin.channels import Channel
 from leveret.plugin.runtime import Runtime
-from leveret.wire.link import Link
+from leveret.protocols.common.link import Link
 
 __all__ = ["Connection", "Link", "Peer", "Ports"]
 

@@ -6,11 +6,11 @@ from typing import Protocol, TypeVar
 
 from leveret.broker.access.users import User
 from leveret.broker.broker import Broker
-from leveret.broker.client import Client
-from leveret.broker.vhost import VirtualHost
+from leveret.broker.definitions.vhost import VirtualHost
+from leveret.broker.session.client import Client
 from leveret.plugin.channels import Channel
 from leveret.plugin.peers import Peers
-from leveret.runtime.pending import Pending
+from leveret.runtime.future import Future
 
 _T = TypeVar("_T")
 
@@ -19,7 +19,7 @@ class _BrokerAccess(Protocol):
     @property
     def broker(self) -> Broker: ...
 
-    async def wait(self, pending: Pending | None) -> None:
+    async def wait(self, pending: Future | None) -> None:
         """For what a broker call returned, such as the sync of a declaration."""
 
     async def attempt(self, action: Callable[[], _T]) -> _T:

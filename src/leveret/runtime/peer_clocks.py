@@ -25,7 +25,7 @@ class PeerClocks:
         # Whether a member may still run an earlier release.
         self.may_be_outdated: Callable[[], bool] = _never
 
-    def note(self, node: str, reading_ms: int, from_ms: int, to_ms: int) -> None:
+    def record_reading(self, node: str, reading_ms: int, from_ms: int, to_ms: int) -> None:
         """Record what that node's clock read, at some moment between two readings of ours.
 
         An estimate errs towards later deadlines, and stands for as long as readings bear it out.

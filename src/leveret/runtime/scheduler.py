@@ -8,9 +8,9 @@ from typing import Any, Final, final
 
 from mypy_extensions import i64
 
+from leveret.runtime.future import Future, do_nothing
 from leveret.runtime.host import Host
 from leveret.runtime.peer_clocks import PeerClocks
-from leveret.runtime.pending import Pending, do_nothing
 from leveret.runtime.wall_clock import WallClock
 
 NEVER: Final = 1 << 61
@@ -27,7 +27,7 @@ _TIMERS_PER_TURN: Final = 512
 _SLICE_MS: Final = 4
 
 # A procedure yields what it waits for, or None to let others have a turn.
-Procedure = Iterator[Pending | None]
+Procedure = Iterator[Future | None]
 
 
 @final
@@ -44,13 +44,13 @@ class Scheduler:
         self.jobs_running = 0
         self.failure: BaseException | None = None  # Once set, no task or timer runs again.
         self.on_failure: Callable[[BaseException], None] | None = None
-        self._phases: list[list[Task]] = [[] for _ in range(SYNC + 1)]
+        self._phases: list[list[PhaseTask]] = [[] for _ in range(SYNC + 1)]
         self._turn_requested = False
         self._timers: list[tuple[int, int, Timer]] = []
         self._timers_set = 0
         self._stale_timers = 0
         self._wake_ms: i64 = NEVER
-        self._after_step = Task(self, WORK, self.wall_clock.tell_listeners)
+        self._after_step = PhaseTask(self, WORK, self.wall_clock.notify_listeners)
 
     def read_clock(self) -> None:
         self.now_ms = i64(self._host.now_ms()) + self._ahead_of_host_ms
@@ -59,7 +59,7 @@ class Scheduler:
         """The time of day. Use it for what a user sees or names, and never for a duration."""
         return self.now_ms + self.wall_clock.ahead_ms
 
-    def note_wall_step(self, step_ms: i64) -> None:
+    def on_wall_clock_step(self, step_ms: i64) -> None:
         """Note that the time of day has been set forward or back. The host calls this."""
         self.wall_clock.ahead_ms += step_ms
         self._after_step.schedule()
@@ -78,7 +78,7 @@ class Scheduler:
         for timer in self._live_timers():
             timer.set(timer.when_ms + change_ms)
 
-    def has_overrun(self, began_ms: i64) -> bool:
+    def has_used_time_slice(self, began_ms: i64) -> bool:
         """For work on the loop whose cost cannot be counted, such as a write that may block."""
         self.read_clock()
         return self.now_ms - began_ms >= _SLICE_MS
@@ -118,12 +118,12 @@ class Scheduler:
         self._host.offload(job.run, job.finish)
         return job
 
-    def spawn(self, procedure: Procedure) -> Pending:
+    def spawn(self, procedure: Procedure) -> Future:
         """Run the first step of `procedure` now, and the others in later turns."""
         return _Runner(self, procedure).start()
 
-    def sleep(self, duration_ms: i64) -> Pending:
-        elapsed = Pending()
+    def sleep(self, duration_ms: i64) -> Future:
+        elapsed = Future()
         Timer(self, elapsed.resolve).set(self.now_ms + duration_ms)
         return elapsed
 
@@ -131,7 +131,7 @@ class Scheduler:
         """Of the timers that are not steady."""
         return min([NEVER] + [timer.when_ms for timer in self._live_timers() if not timer.steady])
 
-    def skip(self, duration_ms: i64) -> None:
+    def on_clock_advanced(self, duration_ms: i64) -> None:
         """The host's clock has been put forward by that much. Steady timers do not feel it."""
         self.read_clock()
         for timer in self._live_timers():
@@ -143,7 +143,7 @@ class Scheduler:
     def is_idle(self) -> bool:
         return not self._turn_requested and not self.jobs_running
 
-    def add_task(self, task: Task) -> None:
+    def add_task(self, task: PhaseTask) -> None:
         self._phases[task.phase].append(task)
         self._request_turn()
 
@@ -193,7 +193,7 @@ class Scheduler:
 
 
 @final
-class Task:
+class PhaseTask:
     """An action that runs once in its phase, however often it was scheduled."""
 
     def __init__(self, scheduler: Scheduler, phase: i64, action: Callable[[], None]) -> None:
@@ -211,7 +211,7 @@ class Task:
         self._scheduled = False
         self._action()
 
-    def retire(self) -> None:
+    def close(self) -> None:
         """Never run again. This frees the action's owner without the cycle collector."""
         self._action = do_nothing
 
@@ -235,7 +235,7 @@ class Timer:
             self.when_ms = when_ms
             self.ticket = self._scheduler.add_timer(self)
 
-    def set_by(self, when_ms: i64) -> None:
+    def set_if_sooner(self, when_ms: i64) -> None:
         """Fire at `when_ms`, unless already set to fire sooner."""
         if when_ms < self.when_ms:
             self.set(when_ms)
@@ -245,7 +245,7 @@ class Timer:
             self.ticket, self.when_ms = 0, NEVER
             self._scheduler.drop_timer()
 
-    def retire(self) -> None:
+    def close(self) -> None:
         """Never fire again. This frees the action's owner without the cycle collector."""
         self.cancel()
         self._action = do_nothing
@@ -260,7 +260,7 @@ class Job:
     def __init__(self, scheduler: Scheduler, work: Callable[[], Any]) -> None:
         self._scheduler = scheduler
         self._work = work
-        self.finished = Pending()
+        self.finished = Future()
         self.result: Any = None
         self.error: Exception | None = None
 
@@ -281,9 +281,9 @@ class _Runner:
     def __init__(self, scheduler: Scheduler, procedure: Procedure) -> None:
         self._scheduler = scheduler
         self._procedure = procedure
-        self._ended = Pending()
+        self._ended = Future()
 
-    def start(self) -> Pending:
+    def start(self) -> Future:
         self._step()
         return self._ended
 
@@ -291,7 +291,7 @@ class _Runner:
         for awaited in self._procedure:
             if awaited is not None and awaited.done:
                 continue
-            resume = Task(self._scheduler, WORK, self._step)
+            resume = PhaseTask(self._scheduler, WORK, self._step)
             if awaited is None:
                 resume.schedule()
             else:

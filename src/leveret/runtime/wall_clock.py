@@ -16,6 +16,6 @@ class WallClock:
         self.ahead_ms: i64 = 0  # Of the broker's clock. Negative if it is behind.
         self.listeners: dict[Callable[[], None], None] = {}  # Called in the turn after a step.
 
-    def tell_listeners(self) -> None:
+    def notify_listeners(self) -> None:
         for listener in list(self.listeners):
             listener()

@@ -1,7 +1,7 @@
 from leveret import __version__
-from leveret.runtime import pending
+from leveret.runtime import future
 
 
 def version_line() -> str:
-    compiled = not pending.__file__.endswith(".py")
+    compiled = not future.__file__.endswith(".py")
     return f"leveret {__version__} ({'compiled' if compiled else 'interpreted'})"

@@ -14,7 +14,7 @@ from leveret.cluster.node import ClusterNode
 from leveret.cluster.options import ClusterOptions, EtcdOptions, Timing, TlsFiles
 from leveret.server.errors import StartError, StoppedWhileStartingError
 from leveret.server.loop_host import LoopHost
-from leveret.server.origins import is_loopback
+from leveret.server.network.origins import is_loopback
 from leveret.server.settings import Settings, split_address
 
 _SECRET_LENGTH_ADVISED = 16
@@ -34,7 +34,7 @@ def cluster_node(settings: Settings, broker: Broker, host: LoopHost) -> Iterator
         _log.warning("The cluster's secret is short enough to guess. Try: openssl rand -hex 16")
     try:
         node = ClusterNode(cluster_options(settings), broker, host)
-        with contextlib.closing(node.members.door):
+        with contextlib.closing(node.members.listener):
             yield node
     except ClusterError as error:
         raise StartError(str(error)) from None

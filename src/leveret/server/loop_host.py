@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from leveret.broker.faults import stop_if_fatal
-from leveret.runtime.pending import Pending
+from leveret.runtime.future import Future
 from leveret.runtime.scheduler import Scheduler
 
 _THREADS = 12  # More than storage ever keeps busy, so that a sync never waits for a thread.
@@ -46,7 +46,7 @@ class LoopHost:
         self._watches_wall = False  # Until there is a scheduler to tell.
         self.ahead_ms = ahead_ms  # Of both clocks, because a test has advanced them.
         self._threads = ThreadPoolExecutor(_THREADS, "leveret")
-        self._alarm_clock: asyncio.TimerHandle | None = None
+        self._wake_timer: asyncio.TimerHandle | None = None
         self._halted = False
         # Set if the core raises. Its state is then not to be trusted, so nothing more runs.
         self.failure: asyncio.Future[BaseException] = self._loop.create_future()
@@ -69,7 +69,7 @@ class LoopHost:
 
     def skip(self, duration_ms: int) -> None:
         self.ahead_ms += duration_ms
-        self.scheduler.skip(duration_ms)
+        self.scheduler.on_clock_advanced(duration_ms)
 
     def request_turn(self) -> None:
         self._loop.call_soon(self.guard, self.scheduler.run_turn)
@@ -77,10 +77,10 @@ class LoopHost:
     def wake_at(self, when_ms: int) -> None:
         if self._halted:
             return
-        if self._alarm_clock is not None:
-            self._alarm_clock.cancel()
+        if self._wake_timer is not None:
+            self._wake_timer.cancel()
         seconds = min((when_ms - self.now_ms()) / 1000, _SLEEP_SECONDS_MAX)
-        self._alarm_clock = self._loop.call_later(seconds, self._wake, when_ms)
+        self._wake_timer = self._loop.call_later(seconds, self._wake, when_ms)
 
     def offload(self, work: Callable[[], None], finish: Callable[[], None]) -> None:
         self._threads.submit(self._work, work, finish)
@@ -111,7 +111,7 @@ class LoopHost:
     def is_halted(self) -> bool:
         return self._halted
 
-    async def wait(self, pending: Pending, seconds: float | None = None) -> None:
+    async def wait(self, pending: Future, seconds: float | None = None) -> None:
         """Raises if it fails, or the broker does first."""
         done: asyncio.Future[None] = self._loop.create_future()
         resolve = partial(done.set_result, None)
@@ -120,15 +120,15 @@ class LoopHost:
         try:
             await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            pending.forget(resolve)
+            pending.remove_callback(resolve)
         self.raise_failure()
-        if pending.failure is not None:
-            raise pending.failure
+        if pending.error is not None:
+            raise pending.error
 
     def close(self) -> None:
         self._halted = True
-        if self._alarm_clock is not None:
-            self._alarm_clock.cancel()
+        if self._wake_timer is not None:
+            self._wake_timer.cancel()
         self._threads.shutdown(cancel_futures=True)
 
     def _measure_step(self) -> None:
@@ -138,7 +138,7 @@ class LoopHost:
             self._wall_ahead_ns += step_ms * 1_000_000
             if abs(step_ms) >= 1000:
                 _log.info("The time of day has been stepped by %+.0f s.", step_ms / 1000)
-            self.scheduler.note_wall_step(step_ms)
+            self.scheduler.on_wall_clock_step(step_ms)
 
     def _handle_uncaught(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         error = context.get("exception")
@@ -147,7 +147,7 @@ class LoopHost:
 
     def _wake(self, when_ms: int) -> None:
         if self.now_ms() < when_ms:  # The loop's timers may be a little early.
-            self._alarm_clock = self._loop.call_later(0.001, self.wake_at, when_ms)
+            self._wake_timer = self._loop.call_later(0.001, self.wake_at, when_ms)
         else:
             self.guard(self.scheduler.run_turn)
 

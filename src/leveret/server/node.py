@@ -15,18 +15,18 @@ from leveret.broker.broker import Broker
 from leveret.broker.errors import RefusalError
 from leveret.management.context import Context, Listener
 from leveret.management.service import Service
-from leveret.server.client_socket import Sockets
 from leveret.server.errors import StartError
-from leveret.server.listeners import Listeners
 from leveret.server.loop_host import LoopHost
-from leveret.server.memory_alarm import MemoryAlarm
+from leveret.server.memory.alarm import MemoryAlarm
+from leveret.server.network.client_socket import Sockets
+from leveret.server.network.listeners import Listeners
+from leveret.server.network.tls import Certificates
+from leveret.server.network.websocket import WebSockets
 from leveret.server.plugins.loading import load_plugins
 from leveret.server.plugins.registry import Plugin
 from leveret.server.plugins.running import RunningPlugins
 from leveret.server.ports import PortOpener
 from leveret.server.settings import Settings
-from leveret.server.tls import Certificates
-from leveret.server.websocket import WebSockets
 from leveret.storage.disk import LocalDisk
 from leveret.storage.errors import DamageError, StorageError
 from leveret.storage.layout import CONTROL_SOCKET
@@ -50,7 +50,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Conditions:
+class NodeOptions:
     """How a broker within another program differs from a process of its own."""
 
     goodbye_seconds: float = _GOODBYE_SECONDS  # For clients to answer, when it stops.
@@ -61,7 +61,7 @@ class Conditions:
 
 
 @contextlib.asynccontextmanager
-async def run_node(settings: Settings, conditions: Conditions) -> AsyncIterator[Node]:
+async def run_node(settings: Settings, conditions: NodeOptions) -> AsyncIterator[Node]:
     """Opens the AMQP port last, when all else is ready. Leaving the block stops it cleanly."""
     certificates = amqp_tls = https_tls = None
     if settings.tls_certificate:
@@ -75,7 +75,7 @@ async def run_node(settings: Settings, conditions: Conditions) -> AsyncIterator[
         plugins = load_plugins(settings, host.scheduler)
         running = RunningPlugins(plugins)
         broker, cluster = _open_broker(settings, host, plugins, resources)
-        alarm = MemoryAlarm(host.scheduler, broker.gate, settings.memory_alarm_bytes)
+        alarm = MemoryAlarm(host.scheduler, broker.flow_control, settings.memory_alarm_bytes)
         alarm.check()
         descriptors_max = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         listeners = Listeners(
@@ -122,7 +122,7 @@ async def run_node(settings: Settings, conditions: Conditions) -> AsyncIterator[
             await running.start()
             service.open_to_peers()
             resources.callback((settings.data_path() / CONTROL_SOCKET).unlink, missing_ok=True)
-            await listeners.listen_privately(settings.data_path(), service.private_protocol)
+            await listeners.listen_on_control_socket(settings.data_path(), service.private_protocol)
             former = {each.protocol: each.port for each in conditions.former_listeners}
             opener = PortOpener(
                 settings, listeners, sockets, websockets, amqp_tls, https_tls, former
@@ -169,8 +169,8 @@ def _open_broker(
 
             cluster = resources.enter_context(cluster_node(settings, broker, host))
         broker.start()
-        if cluster is None and broker.record.cluster:
-            name = broker.record.name
+        if cluster is None and broker.node_record.cluster:
+            name = broker.node_record.name
             raise StorageError(f"it belongs to the node {name!r} of a cluster; give it --etcd")
     except (OSError, StorageError) as error:
         problem = error.strerror if isinstance(error, OSError) else str(error)

@@ -4,15 +4,15 @@ import ssl
 from dataclasses import dataclass
 from functools import partial
 
-from leveret.amqp.connection import Connection
 from leveret.management.service import Service
-from leveret.server.client_socket import ClientSocket, Protocol, Sockets
-from leveret.server.listeners import Listeners, ProtocolFactory
+from leveret.protocols.amqp091.connection import Connection
+from leveret.server.network.client_socket import ClientSocket, ServedProtocol, Sockets
+from leveret.server.network.listeners import Listeners, ProtocolFactory
+from leveret.server.network.websocket import WebSockets
 from leveret.server.plugins.registry import Plugin
 from leveret.server.settings import Settings
-from leveret.server.websocket import WebSockets
 
-_AMQP = Protocol("amqp", Connection)
+_AMQP = ServedProtocol("amqp", Connection)
 _WITHOUT_OPTION = ("amqps_port", "https_port", "plugin.")
 
 
@@ -41,9 +41,9 @@ class PortOpener:
         if not settings.tls_only:
             await self._listen("amqp", "amqp_port", amqp, None)
 
-    async def _open_for(self, plugin: str, protocol: Protocol) -> None:
+    async def _open_for(self, plugin: str, protocol: ServedProtocol) -> None:
         name, plain = protocol.name, partial(ClientSocket, self.sockets, protocol)
-        web = self.websockets.around(
+        web = self.websockets.wrap(
             plain, protocol.websocket_subprotocols, protocol.websocket_message_end
         )
         kinds = (name, f"{name}/ssl", f"http/web-{name}", f"https/web-{name}")

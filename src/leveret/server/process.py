@@ -13,11 +13,12 @@ from typing import Any
 
 import uvloop
 
-from leveret.server import collector, logs
+from leveret.server import logs
 from leveret.server.build import version_line
 from leveret.server.errors import StoppedWhileStartingError
-from leveret.server.node import Conditions, run_node
-from leveret.server.plugins.faults import run_despite_exits
+from leveret.server.memory import garbage_collector
+from leveret.server.node import NodeOptions, run_node
+from leveret.server.plugin_faults import run_despite_exits
 from leveret.server.settings import Settings, misspelt_variables
 
 _DESCRIPTORS_WANTED = 1 << 20
@@ -49,8 +50,8 @@ async def _serve(settings: Settings) -> None:
     asked_to_stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, asked_to_stop.set)
-    async with run_node(settings, Conditions(asked_to_stop=asked_to_stop)) as node:
-        collector.keep_pauses_short()
+    async with run_node(settings, NodeOptions(asked_to_stop=asked_to_stop)) as node:
+        garbage_collector.keep_pauses_short()
         _log.info("%s keeps its data in %s", version_line(), settings.data_path().absolute())
         for listener in node.listeners:
             _log.info("Listening at %s", listener.url())

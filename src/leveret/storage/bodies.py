@@ -8,10 +8,10 @@ from zlib_ng.zlib_ng import crc32
 
 from leveret.message.message import BodyFile
 from leveret.storage.disk import Disk, opened
+from leveret.storage.disk_space import DiskSpace
 from leveret.storage.errors import DamageError
-from leveret.storage.garbage import Garbage
+from leveret.storage.file_remover import FileRemover
 from leveret.storage.layout import BODIES, file_name
-from leveret.storage.space import Space
 
 _CHUNK_HEADER_BYTES: Final = 8  # Length, and a CRC-32 seeded with the file's id and the offset.
 _READ_BYTES: Final = 1 << 19
@@ -23,20 +23,20 @@ def _chunk_header(file_id: int, offset: int, chunk: bytes | memoryview) -> bytes
 
 
 @final
-class Bodies:
+class BodyFiles:
     """A file lives while a queue, a transaction or a socket holds it."""
 
-    def __init__(self, disk: Disk, space: Space, garbage: Garbage, random: Random) -> None:
+    def __init__(self, disk: Disk, space: DiskSpace, garbage: FileRemover, random: Random) -> None:
         self._disk = disk
         self._space = space
-        self._garbage = garbage
+        self._file_remover = garbage
         self._random = random
         self.files: dict[int, BodyFile] = {}
 
     def create(self, size: i64) -> "BodyWriter":
         """The caller holds the new file."""
         file = BodyFile(self._random.getrandbits(62), size)
-        self.hold(file)
+        self.retain(file)
         return BodyWriter(self._disk, self._space, file)
 
     def find(self, file_id: i64, size: i64) -> BodyFile:
@@ -46,7 +46,7 @@ class Bodies:
             file.journaled = True
         return file
 
-    def hold(self, file: BodyFile) -> None:
+    def retain(self, file: BodyFile) -> None:
         file.references += 1
         self.files[file.id] = file
 
@@ -54,12 +54,12 @@ class Bodies:
         file.references -= 1
         if not file.references:
             del self.files[file.id]
-            self._garbage.discard(file_name(BODIES, file.id), file.journaled)
+            self._file_remover.remove(file_name(BODIES, file.id), file.journaled)
 
 
 @final
 class BodyWriter:
-    def __init__(self, disk: Disk, space: Space, file: BodyFile) -> None:
+    def __init__(self, disk: Disk, space: DiskSpace, file: BodyFile) -> None:
         self._disk = disk
         self._space = space
         self.file = file
@@ -72,7 +72,7 @@ class BodyWriter:
             with opened(self._disk, file_name(BODIES, self.file.id), True) as file:
                 file.write(self._offset, framed)
         except OSError as error:
-            self._space.endure(error)
+            self._space.handle_write_error(error)
             return False
         self._offset += len(framed)
         return True
@@ -91,7 +91,7 @@ class BodyReader:
     def next_range(self) -> tuple[int, int]:
         return self._offset, _READ_BYTES
 
-    def take(self, data: bytes) -> bytes:
+    def decode(self, data: bytes) -> bytes:
         """The whole chunks in what was read from `next_range`."""
         chunks: list[memoryview] = []
         at = 0

@@ -4,8 +4,8 @@ Recovery starts from the catalog and replays the journal from `journal_start`. A
 that point forward, in this order:
 
 1. Start a new journal file. The definitions are taken as of this moment.
-2. For each lane that changed, a few per turn: store its live messages, and take its rows with
-   the index of the queue's log. Replay skips the lane's entries up to that index.
+2. For each subqueue that changed, a few per turn: store its live messages, and take its rows with
+   the index of the queue's log. Replay skips the subqueue's entries up to that index.
 3. Wait until the journal is durable past the last of those moments. So replay completes any
    batch of which the rows hold a part.
 4. Sync the segments, then commit the rows, then remove the old journal files. While the journal
@@ -19,25 +19,25 @@ from typing import TYPE_CHECKING, Final, final
 
 from mypy_extensions import i64
 
-from leveret.runtime.pending import Pending
+from leveret.runtime.future import Future
 from leveret.runtime.scheduler import Procedure
-from leveret.storage.catalog import Changes
-from leveret.storage.disk import Disk
-from leveret.storage.lane import Lane
-from leveret.storage.lane_keys import WALL_CLOCK_LANE
-from leveret.storage.layout import JOURNAL, SEGMENTS, file_name
-from leveret.storage.rows import (
+from leveret.storage.catalog.database import Changes
+from leveret.storage.catalog.rows import (
     DEFINITION_PREFIX,
     STATE_KEY,
-    LaneRow,
     SegmentRow,
     StateRow,
+    SubqueueRow,
     encode,
-    lane_key,
-    segment_key,
+    segment_row_key,
+    subqueue_row_key,
 )
-from leveret.storage.segment import finish_row
-from leveret.storage.space import RETRY_MS, sync_file, sync_folder
+from leveret.storage.disk import Disk
+from leveret.storage.disk_space import RETRY_MS, sync_file, sync_folder
+from leveret.storage.layout import JOURNAL, SEGMENTS, file_name
+from leveret.storage.queue.subqueue import Subqueue
+from leveret.storage.segments.segment import finish_row
+from leveret.storage.subqueue_keys import WALL_CLOCK_SUBQUEUE
 
 if TYPE_CHECKING:
     from leveret.storage.store import Store
@@ -49,21 +49,21 @@ _SYNC_THREADS: Final = 4
 
 
 @final
-class Checkpoints:
+class Checkpointer:
     def __init__(self, store: Store) -> None:
         self._store = store
         self.salt = 0
         self.journal_start: i64 = 0
         self.journal_files: list[int] = []
-        self.running = Pending(True)
+        self.running = Future(True)
         self._definitions: Changes = {}
         self._new_definitions: set[str] = set()
-        self._lanes: list[Lane] = []
+        self._subqueues: list[Subqueue] = []
         self._retired: list[str] = []
         self._spare_journal: str | None = None
 
-    def include(self, lane: Lane) -> None:
-        self._lanes.append(lane)
+    def include(self, subqueue: Subqueue) -> None:
+        self._subqueues.append(subqueue)
 
     def define(self, key: str, value: bytes | None, is_new: bool = False) -> None:
         if value is None and key in self._new_definitions:  # The catalog need never hear of it.
@@ -84,13 +84,13 @@ class Checkpoints:
 
     def drop_spare_journal(self) -> None:
         if self._spare_journal is not None:
-            self._store.garbage.discard(self._spare_journal, False)
+            self._store.file_remover.remove(self._spare_journal, False)
             self._spare_journal = None
 
     def state(self, journal_start: i64, stopped_cleanly: bool) -> Changes:
         return {STATE_KEY: encode(StateRow(self.salt, journal_start, stopped_cleanly))}
 
-    def start(self, last: bool = False) -> Pending:
+    def start(self, last: bool = False) -> Future:
         if self.running.done:
             self.running = self._store.scheduler.spawn(self._run(last))
         return self.running
@@ -102,87 +102,95 @@ class Checkpoints:
             yield store.journal.held_open
         is_full = store.journal.sealed_offset - self.journal_start >= store.limits.checkpoint_bytes
         reuses_files = is_full and not last
-        if not reuses_files or store.garbage.is_held():  # A backup may be reading it.
+        if not reuses_files or store.file_remover.is_paused():  # A backup may be reading it.
             self.drop_spare_journal()
         start = store.journal.start_file(self._spare_journal)
         self._spare_journal = None
-        store.log.freeze()
+        store.writer.freeze()
         changes, self._definitions = self._definitions, {}
         self._new_definitions = set()
-        lanes, self._lanes = self._lanes, []
+        subqueues, self._subqueues = self._subqueues, []
         obsolete, self._retired = self._retired, []
         unsynced: list[str] = []
-        yield from self._take_rows(lanes, changes, unsynced)
+        yield from self._take_rows(subqueues, changes, unsynced)
         yield store.journal.committed()
         yield from self._sync_segments(unsynced)
         changes.update(self.state(start, last))
-        yield from store.space.persist(partial(store.catalog.commit, changes))
+        yield from store.space.write_with_retry(partial(store.catalog.commit, changes))
         obsolete.extend([file_name(JOURNAL, old) for old in self.journal_files if old != start])
         self.journal_start, self.journal_files = start, [start]
         if reuses_files:
             self._spare_journal = obsolete.pop()
         for name in obsolete:
-            store.garbage.discard(name, False)
+            store.file_remover.remove(name, False)
 
-    def _take_rows(self, lanes: list[Lane], changes: Changes, unsynced: list[str]) -> Procedure:
+    def _take_rows(
+        self, subqueues: list[Subqueue], changes: Changes, unsynced: list[str]
+    ) -> Procedure:
         scheduler = self._store.scheduler
         began_ms, steps = scheduler.now_ms, 0
-        for lane in lanes:
-            for awaited in self._take_lane(lane, changes, unsynced):
+        for subqueue in subqueues:
+            for awaited in self._take_subqueue(subqueue, changes, unsynced):
                 steps += 1
                 if (
                     awaited is not None
                     or steps >= _STEPS_PER_TURN
-                    or scheduler.has_overrun(began_ms)
+                    or scheduler.has_used_time_slice(began_ms)
                 ):
                     yield awaited
                     scheduler.read_clock()
                     began_ms, steps = scheduler.now_ms, 0
 
-    def _take_lane(self, lane: Lane, changes: Changes, unsynced: list[str]) -> Procedure:
+    def _take_subqueue(
+        self, subqueue: Subqueue, changes: Changes, unsynced: list[str]
+    ) -> Procedure:
         """Yields after each step, wherever the turn may end."""
         scheduler = self._store.scheduler
         weight_max: i64 = _WEIGHT_PER_STEP
-        while lane.has_unstored_durable():
-            weight_max += _WEIGHT_PER_STEP >> 4  # Growing, to overtake the lane's publishers.
-            now_ms = scheduler.wall_ms() if lane.key == WALL_CLOCK_LANE else scheduler.now_ms
-            if not lane.store(weight_max, now_ms + _DUE_SOON_MS):
+        while subqueue.has_unstored_durable():
+            weight_max += _WEIGHT_PER_STEP >> 4  # Growing, to overtake the subqueue's publishers.
+            now_ms = (
+                scheduler.wall_ms() if subqueue.key == WALL_CLOCK_SUBQUEUE else scheduler.now_ms
+            )
+            if not subqueue.write_to_segments(weight_max, now_ms + _DUE_SOON_MS):
                 yield scheduler.sleep(RETRY_MS)
-            elif lane.has_unstored_durable():
+            elif subqueue.has_unstored_durable():
                 yield None
-        rows = self._cut(lane, changes)
+        rows = self._cut(subqueue, changes)
         yield None
         for row, needs_sync in rows:
-            key = segment_key(row.queue_id, row.lane, row.first)
+            key = segment_row_key(row.queue_id, row.subqueue, row.first)
             changes[key] = encode(row) if finish_row(row) else None
             if needs_sync and changes[key] is not None:
                 unsynced.append(file_name(SEGMENTS, row.file_id))
             yield None
 
-    def _cut(self, lane: Lane, changes: Changes) -> list[tuple[SegmentRow, bool]]:
-        """Take the lane as it is at this instant."""
-        self._store.log.freeze()
-        lane.dirty = False
-        backlog = lane.backlog
-        row = LaneRow(
+    def _cut(self, subqueue: Subqueue, changes: Changes) -> list[tuple[SegmentRow, bool]]:
+        """Take the subqueue as it is at this instant."""
+        self._store.writer.freeze()
+        subqueue.dirty = False
+        backlog = subqueue.backlog
+        row = SubqueueRow(
             queue_id=backlog.id,
-            lane=lane.key,
+            subqueue=subqueue.key,
             index=backlog.index,
-            next_position=lane.next_position,
-            delivered_until=lane.delivered_until,
-            durable_bytes=lane.durable_bytes,
+            next_position=subqueue.next_position,
+            delivered_until=subqueue.delivered_until,
+            durable_bytes=subqueue.durable_bytes,
         )
-        changes[lane_key(backlog.id, lane.key)] = None if lane.dropped else encode(row)
-        for first in lane.removed_segments:
-            changes[segment_key(backlog.id, lane.key, first)] = None
-        lane.removed_segments = []
+        changes[subqueue_row_key(backlog.id, subqueue.key)] = (
+            None if subqueue.dropped else encode(row)
+        )
+        for first in subqueue.removed_segments:
+            changes[segment_row_key(backlog.id, subqueue.key, first)] = None
+        subqueue.removed_segments = []
         rows: list[tuple[SegmentRow, bool]] = []
-        if lane.shelf is not None:
-            for segment in lane.shelf.changed:
-                rows.append((segment.row(backlog.id, lane.key), segment.unsynced))
+        if subqueue.segment_list is not None:
+            for segment in subqueue.segment_list.changed:
+                rows.append((segment.row(backlog.id, subqueue.key), segment.unsynced))
                 segment.changed = segment.unsynced = False
-                segment.catalogued = True
-            lane.shelf.changed.clear()
+                segment.in_catalog = True
+            subqueue.segment_list.changed.clear()
         return rows
 
     def _sync_segments(self, names: list[str]) -> Procedure:
@@ -191,10 +199,12 @@ class Checkpoints:
         store = self._store
         shares = [names[first::_SYNC_THREADS] for first in range(min(len(names), _SYNC_THREADS))]
         yield from [
-            store.scheduler.spawn(store.space.persist(partial(_sync_files, store.disk, share)))
+            store.scheduler.spawn(
+                store.space.write_with_retry(partial(_sync_files, store.disk, share))
+            )
             for share in shares
         ]
-        yield from store.space.persist(partial(sync_folder, store.disk, SEGMENTS))
+        yield from store.space.write_with_retry(partial(sync_folder, store.disk, SEGMENTS))
 
 
 def _sync_files(disk: Disk, names: list[str]) -> None:

@@ -7,14 +7,14 @@ from typing import Final, final
 
 from leveret.runtime.scheduler import Job, Scheduler
 from leveret.storage.disk import Disk, opened
+from leveret.storage.disk_space import RETRY_MS, lacks_descriptors
 from leveret.storage.errors import DamageError
-from leveret.storage.space import RETRY_MS, lacks_descriptors
 
 _READS_IN_FLIGHT: Final = 3
 
 
 @final
-class Read:
+class ReadRequest:
     """`use` gets the bytes of each (offset, length). If it finds damage, that goes to `fail`."""
 
     def __init__(
@@ -35,20 +35,20 @@ class Read:
 
 
 @final
-class Reader:
+class DiskReader:
     def __init__(self, scheduler: Scheduler, disk: Disk) -> None:
         self._scheduler = scheduler
         self._disk = disk
-        self._urgent: deque[Read] = deque()
-        self._background: deque[Read] = deque()
+        self._urgent: deque[ReadRequest] = deque()
+        self._background: deque[ReadRequest] = deque()
         self._in_flight = 0
         self._background_busy = False
 
-    def submit(self, read: Read) -> None:
+    def submit(self, read: ReadRequest) -> None:
         self._urgent.append(read)
         self._start_reads()
 
-    def submit_background(self, read: Read) -> None:
+    def submit_background(self, read: ReadRequest) -> None:
         """For whole segments: one at a time, so that consumers do not wait behind them."""
         self._background.append(read)
         self._start_reads()
@@ -61,12 +61,12 @@ class Reader:
             self._in_flight += 1
             self._start(self._urgent.popleft(), False)
 
-    def _start(self, read: Read, background: bool) -> None:
+    def _start(self, read: ReadRequest, background: bool) -> None:
         job = self._scheduler.offload(partial(read.perform, self._disk))
         # Between turns, so that whoever waits for it runs before the next spill can undo it.
         job.finished.then(partial(self._finish, read, background, job))
 
-    def _finish(self, read: Read, background: bool, job: Job) -> None:
+    def _finish(self, read: ReadRequest, background: bool, job: Job) -> None:
         error = job.error
         if error is not None and lacks_descriptors(error):
             self._scheduler.sleep(RETRY_MS).then(partial(self._start, read, background))

@@ -8,24 +8,24 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from leveret.runtime.pending import Pending, do_nothing
+from leveret.runtime.future import Future, do_nothing
 from leveret.runtime.scheduler import Procedure, Scheduler, Timer
-from leveret.storage.backlog import Backlog
-from leveret.storage.bodies import Bodies
-from leveret.storage.catalog import Catalog
-from leveret.storage.checkpoint import Checkpoints
-from leveret.storage.compaction import Compaction
+from leveret.storage.bodies import BodyFiles
+from leveret.storage.catalog.database import Catalog
+from leveret.storage.checkpoint import Checkpointer
 from leveret.storage.disk import Disk
-from leveret.storage.garbage import Garbage
-from leveret.storage.journal import Journal
+from leveret.storage.disk_space import DiskSpace
+from leveret.storage.file_remover import FileRemover
+from leveret.storage.journal.journal import Journal
+from leveret.storage.journal.writer import JournalWriter
 from leveret.storage.limits import StorageLimits
-from leveret.storage.log import Log
-from leveret.storage.memory import Memory
-from leveret.storage.reader import Reader
+from leveret.storage.queue.backlog import Backlog
+from leveret.storage.queue.memory import MemoryBudget
+from leveret.storage.reader import DiskReader
 from leveret.storage.recovery import Recovery
-from leveret.storage.sharing import Sharing
-from leveret.storage.shelf import Shelf
-from leveret.storage.space import Space
+from leveret.storage.replica.sharing import MessageSharing
+from leveret.storage.segments.compaction import Compaction
+from leveret.storage.segments.segment_list import SegmentList
 
 _TICK_MS: Final = 1000
 
@@ -42,23 +42,23 @@ class Store:
         # Called whenever `is_congested` or `space.low` may have changed.
         self.on_pressure: Callable[[], None] = do_nothing
         self.backlogs: dict[int, Backlog] = {}
-        self.shelves: dict[Shelf, None] = {}  # Those that have segments.
+        self.segment_lists: dict[SegmentList, None] = {}  # Those that have segments.
         self.segment_count: i64 = 0
         self.uncommitted_bytes: i64 = 0  # Of the replicated queues that this node leads.
         self.catalog = Catalog(disk)
-        self.space = Space(scheduler, disk, limits, self._reassess)
+        self.space = DiskSpace(scheduler, disk, limits, self._reassess)
         self.journal = Journal(scheduler, disk, self.space, limits, self._reassess)
-        self.log = Log(scheduler, self.journal)
-        self.sharing = Sharing(self.journal)
-        self.garbage = Garbage(scheduler, disk, self.space, self.journal)
-        self.bodies = Bodies(disk, self.space, self.garbage, random)
-        self.reader = Reader(scheduler, disk)
-        self.memory = Memory(scheduler, limits.message_memory_bytes, self._reassess)
-        self.checkpoints = Checkpoints(self)
+        self.writer = JournalWriter(scheduler, self.journal)
+        self.sharing = MessageSharing(self.journal)
+        self.file_remover = FileRemover(scheduler, disk, self.space, self.journal)
+        self.bodies = BodyFiles(disk, self.space, self.file_remover, random)
+        self.reader = DiskReader(scheduler, disk)
+        self.memory = MemoryBudget(scheduler, limits.message_memory_bytes, self._reassess)
+        self.checkpointer = Checkpointer(self)
         self.compaction = Compaction(limits, self.space)
         self._journal_offset_max: i64 = 0
         self._offset_at_tick: i64 = 0
-        self._checking_space = self._compacting = Pending(True)
+        self._checking_space = self._compacting = Future(True)
         self._ticker = Timer(scheduler, self._tick, steady=True)
 
     def recover(self) -> dict[str, bytes]:
@@ -69,7 +69,7 @@ class Store:
         self._tick()
         return recovery.definitions
 
-    def stop(self) -> Pending:
+    def stop(self) -> Future:
         """Make a last checkpoint. Nothing may change after this call."""
         self.space.stopping = True
         self._ticker.cancel()
@@ -88,19 +88,19 @@ class Store:
         backlog = self.backlogs.get(queue_id)
         if backlog is None:
             backlog = self.backlogs[queue_id] = Backlog(self, queue_id, durable)
-            backlog.log = self.log if durable else None
+            backlog.log = self.writer if durable else None
         return backlog
 
     def define(self, key: str, value: bytes | None, is_new: bool = False) -> None:
         """Set or remove a definition, in order with the queues' own entries."""
-        self.log.define(key, value)
-        self.checkpoints.define(key, value, is_new)
+        self.writer.define(key, value)
+        self.checkpointer.define(key, value, is_new)
 
-    def checkpoint_afresh(self) -> Procedure:
+    def next_checkpoint(self) -> Procedure:
         """Ends after a checkpoint that has begun since. While stopping, the last one must do."""
-        yield self.checkpoints.running
+        yield self.checkpointer.running
         if not self.space.stopping:
-            yield self.checkpoints.start()
+            yield self.checkpointer.start()
 
     def is_congested(self) -> bool:
         """Whether the disk has fallen so far behind that new messages should wait."""
@@ -118,7 +118,7 @@ class Store:
         )
 
     def _reassess(self) -> None:
-        limits, journal, checkpoints = self.limits, self.journal, self.checkpoints
+        limits, journal, checkpoints = self.limits, self.journal, self.checkpointer
         checkpoint_bytes: i64 = limits.checkpoint_bytes
         self._journal_offset_max = min(
             journal.synced_offset + limits.unsynced_bytes_max,
@@ -129,8 +129,8 @@ class Store:
         self.on_pressure()
 
     def _checkpoint(self) -> None:
-        if self.checkpoints.running.done and not self.space.stopping:
-            self.checkpoints.start().then(self._reassess)
+        if self.checkpointer.running.done and not self.space.stopping:
+            self.checkpointer.start().then(self._reassess)
 
     def _tick(self) -> None:
         self._ticker.set(self.scheduler.now_ms + _TICK_MS)
@@ -139,12 +139,12 @@ class Store:
         if self._compacting.done:
             self._compacting = self.scheduler.spawn(self.compaction.run())
         offset = self.journal.sealed_offset
-        size = max(offset, self.journal.padded_offset) - self.checkpoints.journal_start
+        size = max(offset, self.journal.padded_offset) - self.checkpointer.journal_start
         is_quiet = offset - self._offset_at_tick < self.limits.idle_checkpoint_bytes // 8
         self._offset_at_tick = offset
-        if is_quiet or self.space.low:
-            self.checkpoints.drop_spare_journal()
-        if self.checkpoints.frees_files() or (
+        if is_quiet or self.space.is_low:
+            self.checkpointer.drop_spare_journal()
+        if self.checkpointer.frees_files() or (
             is_quiet and size >= self.limits.idle_checkpoint_bytes
         ):
             self._checkpoint()
@@ -152,7 +152,7 @@ class Store:
     def _stop(self) -> Procedure:
         yield self._compacting
         yield self._checking_space
-        yield self.checkpoints.running
-        yield self.checkpoints.start(True)
+        yield self.checkpointer.running
+        yield self.checkpointer.start(True)
         yield None  # For the garbage to be collected.
-        yield self.garbage.removing
+        yield self.file_remover.removing

@@ -16,7 +16,7 @@ from leveret.cli.conf.translation import Translation
 from leveret.cli.errors import CommandError
 from tests.cli.commands import LEVERET, failure, run
 from tests.management.client import Api
-from tests.server.test_tls import Authority, connect
+from tests.server.network.test_tls import Authority, connect
 from tests.support.process import BrokerProcess
 from tests.support.waiting import DEADLINE_S
 

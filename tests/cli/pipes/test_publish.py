@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from leveret.amqp.client import Confirm
-from leveret.cli.pipes.publish import Outcomes
+from leveret.cli.pipes.publish import ConfirmTracker
+from leveret.client.protocol import Confirm
 from tests.cli.commands import failure, output, run, running
 from tests.support.messaging import drain, get
 from tests.support.waiting import DEADLINE_S
@@ -57,10 +57,10 @@ def test_a_failure_ends_a_publisher_whose_input_stays_open(command, name):
 
 
 def test_confirms_are_counted_in_any_order():
-    outcomes = Outcomes()
+    outcomes = ConfirmTracker()
     outcomes.sent = 6
     for tag, is_multiple, is_ack in [(2, False, True), (5, False, False), (4, True, False)]:
-        outcomes.note(Confirm(tag, is_multiple, is_ack))
+        outcomes.on_confirm(Confirm(tag, is_multiple, is_ack))
     assert outcomes.failures() == "6 sent, 4 refused by the broker, 1 not confirmed"
 
 

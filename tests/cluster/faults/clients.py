@@ -6,16 +6,16 @@ import socket
 import threading
 import time
 
-from leveret.amqp import methods
-from leveret.amqp.client import (
+from leveret.client.protocol import (
     Cancelled,
-    Client,
     ClientError,
+    ClientProtocol,
     Confirm,
     Delivery,
     Opened,
     encode_properties,
 )
+from leveret.protocols.amqp091 import methods
 from tests.cluster.faults.history import body_of
 
 _PERSISTENT = encode_properties({"delivery_mode": 2})
@@ -55,7 +55,7 @@ class _Worker:
                 with socket.create_connection(address, 1) as link:
                     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     link.setblocking(False)
-                    self._converse(link, Client("guest", "guest", "/", 0))
+                    self._converse(link, ClientProtocol("guest", "guest", "/", 0))
             except (OSError, ClientError) as error:
                 if self._is_open:
                     self.losses.append(str(error))

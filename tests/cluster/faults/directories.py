@@ -10,7 +10,7 @@ from hashlib import blake2b
 from pathlib import Path
 from random import Random
 
-from leveret.broker.records import CopyRecord, decode_record
+from leveret.broker.records import ReplicaRecord, decode_record
 from leveret.storage import layout
 from leveret.storage.bodies import BodyReader
 from leveret.storage.disk import LocalDisk
@@ -37,22 +37,22 @@ def copies_in(node):
             return {
                 record.id: _summary(host, folder, store.backlog(record.backlog_id, True))
                 for record in records
-                if isinstance(record, CopyRecord)
+                if isinstance(record, ReplicaRecord)
             }
 
 
 def _summary(host, folder, backlog):
     count, digest = 0, blake2b(digest_size=8)
-    for key, lane in sorted(backlog.lanes.items()):
-        while (entry := lane.peek()) or host.settle() or (entry := lane.peek()):
+    for key, subqueue in sorted(backlog.subqueues.items()):
+        while (entry := subqueue.peek()) or host.settle() or (entry := subqueue.peek()):
             message = entry.message
             digest.update(b"%d %d " % (key, entry.position))
             digest.update(message.address + message.properties + message.body)
             if message.file is not None:
                 reader = BodyReader(message.file)
-                digest.update(reader.take((folder / reader.name).read_bytes()))
-            lane.take(entry)
-            lane.settle(entry)
+                digest.update(reader.decode((folder / reader.name).read_bytes()))
+            subqueue.take(entry)
+            subqueue.settle(entry)
             count += 1
     assert backlog.damage is None, backlog.damage
     return count, digest.hexdigest()

@@ -6,9 +6,9 @@ import time
 import pytest
 
 from leveret.cluster.errors import ClusterError
-from leveret.cluster.etcd.operations import Delete, Put
+from leveret.cluster.metadata.operations import Delete, Put
 from tests.cluster.harness import SECRET
-from tests.cluster.inside import Recorder, on_loop, until
+from tests.cluster.in_process import Recorder, on_loop, until
 
 pytestmark = pytest.mark.leveret_only
 
@@ -27,7 +27,7 @@ async def three(parts, network, lease=LEASE):
     members = [parts.member(name, lease, network) for name in "abc"]
     recorders = [Recorder(member) for member in members]
     await parts.linked(*members)
-    await until(lambda: all(peer.streams for each in members for peer in each.peers.values()))
+    await until(lambda: all(peer.data_links for each in members for peer in each.peers.values()))
     for recorder in recorders:
         recorder.events.clear()
     return members, recorders
@@ -100,7 +100,7 @@ async def test_a_copy_is_refused_while_the_node_answers_and_else_replaces_it(par
     with pytest.raises(ClusterError, match="with a copy of this data directory"):
         await parts.join(parts.member("a"))
     network.block([("etcd", "a")])
-    a.door.close()
+    a.listener.close()
     await parts.join(parts.member("a"))
     network.heal()
     assert "another process has joined" in str(await parts.hosts[a].failure)
@@ -113,7 +113,7 @@ async def test_another_disk_gets_a_name_only_when_its_holder_has_ended(parts, ne
         await parts.member("a").open(2)
 
     network.block(both_ways("a", "etcd", "b"))
-    old.door.close()
+    old.listener.close()
     new = parts.member("a")
     await new.open(2)
     assert "live/a" not in new.mirror.entries
@@ -141,7 +141,7 @@ async def test_a_forgotten_node_stops_and_is_dropped(parts):
 async def test_a_lease_that_ends_is_replaced_and_nothing_is_disturbed(parts):
     (a, b, _), (at_a, at_b, _) = await three(parts, None, lease=10)
     old = a.lease.id
-    await b.etcd.revoke(old)
+    await b.etcd.revoke_lease(old)
     await until(lambda: at_a.events)
     await b.barrier(await change(b))
     assert b.mirror.entries["live/a"].lease == a.lease.id != old
@@ -189,7 +189,7 @@ async def test_a_change_is_confirmed_only_when_a_node_that_is_cut_off_has_paused
     (a, b, c), (at_a, _, at_c) = await three(parts, network)
     network.block(blocked)
     await a.barrier(await change(a))
-    c.roster.standing.review()  # As before any input from a client.
+    c.monitor.routing_lease.review()  # As before any input from a client.
     assert "k" not in c.mirror.entries
     assert c.paused
     assert at_c.events.count("lost") == 2
@@ -199,7 +199,7 @@ async def test_a_change_is_confirmed_only_when_a_node_that_is_cut_off_has_paused
     network.heal()
     await until(lambda: not c.paused)
     assert "k" in c.mirror.entries
-    await until(lambda: all(peer.streams and peer.is_live for peer in c.peers.values()))
+    await until(lambda: all(peer.data_links and peer.is_live for peer in c.peers.values()))
     assert (a.paused, b.paused, "pause" in at_a.events) == (None, None, False)
 
 

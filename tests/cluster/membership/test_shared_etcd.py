@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from leveret.cluster.etcd.operations import Put
-from tests.cluster.inside import on_loop, until
+from leveret.cluster.metadata.operations import Put
+from tests.cluster.in_process import on_loop, until
 
 pytestmark = pytest.mark.leveret_only
 
@@ -30,7 +30,7 @@ async def add_keys(parts, members):
     for batch in range(5):
         outcome = await client.txn([], [Put(f"{batch}/{number}", b"") for number in range(128)])
     for member in members:
-        await member.applied(outcome.revision)
+        await member.wait_applied(outcome.revision)
 
 
 @pytest.mark.parametrize("names", ["a", "abc"])

@@ -7,8 +7,8 @@ import pytest
 from pika import spec
 
 from tests.cluster.clients import DELAYED, dead_letters_to, durable, fresh
-from tests.cluster.copies import all_running, wait_until_in_sync
 from tests.cluster.harness import Cluster
+from tests.cluster.replicas import all_running, wait_until_in_sync
 from tests.support.messaging import (
     QUORUM,
     Inbox,

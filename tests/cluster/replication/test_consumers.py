@@ -3,8 +3,8 @@
 import pytest
 
 from tests.cluster.clients import api_of, dead_letters_to, durable
-from tests.cluster.copies import all_running, wait_until_in_sync
 from tests.cluster.harness import Cluster
+from tests.cluster.replicas import all_running, wait_until_in_sync
 from tests.support.messaging import (
     QUORUM,
     Inbox,

@@ -4,8 +4,8 @@ import pytest
 from pika import spec
 
 from tests.cluster.clients import DELAYED, api_of
-from tests.cluster.copies import all_running, groups, wait_until_in_sync
 from tests.cluster.harness import Cluster
+from tests.cluster.replicas import all_running, groups, wait_until_in_sync
 from tests.support.messaging import (
     HOUR_MS,
     QUORUM,

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.cluster.copies import all_running, groups, wait_until_in_sync
 from tests.cluster.harness import Cluster
+from tests.cluster.replicas import all_running, groups, wait_until_in_sync
 from tests.management.client import Api
 from tests.support.messaging import (
     HOUR_MS,

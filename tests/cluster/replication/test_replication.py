@@ -8,9 +8,9 @@ import pytest
 from pika.exceptions import NackError
 
 from tests.cluster.clients import DELAYED
-from tests.cluster.copies import groups
 from tests.cluster.faults.directories import copies_in
 from tests.cluster.harness import Cluster
+from tests.cluster.replicas import groups
 from tests.management.client import Api
 from tests.support.messaging import (
     HOUR_MS,

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.cluster.clients import api_of
-from tests.cluster.copies import wait_until_in_sync
 from tests.cluster.harness import Cluster
+from tests.cluster.replicas import wait_until_in_sync
 from tests.cluster.restore.snapshots import Snapshot
 from tests.cluster.restore.test_restore import MIRRORED, kill, start
 from tests.support.messaging import QUORUM, drain, numbered, publish

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from leveret.broker.records import decode_record, encode_record
 from tests.cluster.clients import DELAYED, api_of, code_of
-from tests.cluster.copies import groups, wait_until_in_sync
 from tests.cluster.harness import Cluster
+from tests.cluster.replicas import groups, wait_until_in_sync
 from tests.cluster.restore.snapshots import Snapshot
 from tests.support.messaging import HOUR_MS, QUORUM, depth, drain, numbered, publish
 from tests.support.waiting import wait_until

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from leveret.broker import policies
+from leveret.broker.definitions import policies
 from leveret.broker.inspection.diagnosis import SENTENCES
 from leveret.management import console
 from leveret.management.impact import report

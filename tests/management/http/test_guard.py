@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from leveret.server.control import short_path
+from leveret.server.control_socket import short_path
 from tests.management.client import basic
 from tests.support.waiting import DEADLINE_S
 

@@ -7,8 +7,8 @@ import pytest
 
 from leveret.management import routes as built_in
 from leveret.management.http.routing import Right
+from leveret.plugins.shovel.routes import add_routes
 from leveret.server.plugins.routes import make_route
-from leveret.shovel.routes import add_routes
 from tests.management.client import escaped
 from tests.support.waiting import wait_until
 

@@ -14,8 +14,8 @@ import websocket
 from pika.exceptions import ChannelClosedByBroker
 
 from tests.management.client import Api
+from tests.server.network.test_tls import Authority
 from tests.server.plugins.lines import Lines
-from tests.server.test_tls import Authority
 from tests.support.process import BrokerProcess
 from tests.support.waiting import DEADLINE_S, wait_until
 

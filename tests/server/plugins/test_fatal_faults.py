@@ -19,9 +19,9 @@ from leveret import Broker
 from leveret.embedding import BrokerControl
 from tests.cluster.harness import SECRET, Cluster
 from tests.management.client import Api
-from tests.mqtt.clients import Raw
+from tests.protocols.mqtt.clients import Raw
+from tests.protocols.stomp.client import Stomp, frame
 from tests.server.plugins.lines import Lines
-from tests.stomp.client import Stomp, frame
 from tests.support.process import BrokerProcess
 from tests.support.waiting import DEADLINE_S, wait_until
 

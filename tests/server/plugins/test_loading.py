@@ -32,7 +32,7 @@ async def answer_opaquely(request) -> Opaque:
 def test_the_built_in_ones_are_where_their_entry_points_say():
     declared = distribution("leveret").entry_points.select(group="leveret.plugins")
     assert {entry.name: entry.value for entry in declared} == {
-        name: f"leveret.{name}.plugin:setup" for name in BUILT_IN_PLUGINS
+        name: f"{module}:setup" for name, module in BUILT_IN_PLUGINS.items()
     }
 
 

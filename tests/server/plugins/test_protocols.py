@@ -1,7 +1,7 @@
 import pytest
 
-from leveret.broker.client import Client
-from leveret.broker.session import Outlet, Session
+from leveret.broker.session.client import Client
+from leveret.broker.session.session import DeliverySink, Session
 from leveret.embedding import BrokerControl, QueueState
 from tests.management.client import Api, escaped
 from tests.server.plugins.lines import Lines
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.leveret_only
 GIVEN_BACK = QueueState(ready=1, unacked=0, consumers=0)
 
 
-class Raw(Outlet):
+class Raw(DeliverySink):
     """On the broker's own objects. It consumes `q`, and fails in the method that a line names."""
 
     def __init__(self, broker, link):
@@ -46,7 +46,7 @@ class Raw(Outlet):
     def return_unroutable(self, message):
         pass
 
-    def cancelled(self, subscription):
+    def on_consumer_cancelled(self, subscription):
         self._check("cancelled")
 
     def fail(self, refusal):

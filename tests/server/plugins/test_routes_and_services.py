@@ -7,7 +7,7 @@ import pytest
 from leveret import Broker
 from leveret.embedding import BrokerControl, QueueState
 from leveret.plugin import RefusalError
-from leveret.runtime.pending import Pending
+from leveret.runtime.future import Future
 from tests.management.client import Api
 from tests.support.waiting import wait_until
 
@@ -91,7 +91,7 @@ def test_a_service_that_fails_ends_alone_and_gives_back_what_it_held(start, open
 
 def test_waiting_for_what_has_failed_already_raises(start):
     async def wait_late(runtime):
-        failed = Pending()
+        failed = Future()
         failed.fail(ZeroDivisionError())
         await runtime.wait(failed)
 

@@ -2,7 +2,7 @@
 
 from contextlib import closing
 
-from tests.mqtt.clients import Raw, dial
+from tests.protocols.mqtt.clients import Raw, dial
 from tests.storage.releases import format_1
 from tests.storage.releases.archives import pack
 from tests.support.messaging import get

@@ -76,10 +76,10 @@ class Admin:
         if queue is None:
             return True
         may_retry = KINDS[name].retry_ms or KINDS[name].is_governed
-        return has_requeued_all(queue) and not (may_retry and self._node.store.space.scarce)
+        return has_requeued_all(queue) and not (may_retry and self._node.store.space.is_critical)
 
     def _ask(self, channel, request, moment, stored):
         channel.call(request, lambda _: stored and self._oracle.history.promise(moment))
         self._node.run_until(self._client.is_heard, "the broker to read a socket")
         # A deletion counts as heard only once the queue has sent its last dead letters.
-        self._node.run_until(lambda: not self._node.vhost.removals.ending, "a queue to end")
+        self._node.run_until(lambda: not self._node.vhost.removals.in_progress, "a queue to end")

@@ -5,8 +5,8 @@ from collections import deque, namedtuple
 
 from pika import spec
 
-from leveret.amqp.connection import Connection
 from leveret.broker.endpoint import Endpoint
+from leveret.protocols.amqp091.connection import Connection
 from tests.storage.simulation.errors import require
 from tests.support import wire
 

@@ -1,7 +1,7 @@
 """Takes every message out of a broker, which must then be left holding nothing."""
 
-from leveret.storage.lane_keys import KEY_LANES
 from leveret.storage.layout import BODIES, JOURNAL, SEGMENTS
+from leveret.storage.subqueue_keys import DEDUPLICATION_SUBQUEUES
 from tests.storage.simulation.errors import require
 from tests.storage.simulation.queues import HOUR_MS, SINKS
 
@@ -19,8 +19,14 @@ def drain(node):
     store = node.store
 
     def holds_only_keys():
-        lanes = [lane for backlog in store.backlogs.values() for lane in backlog.lanes.values()]
-        is_drained = all(lane.is_empty() or lane.key in KEY_LANES for lane in lanes)
+        subqueues = [
+            subqueue
+            for backlog in store.backlogs.values()
+            for subqueue in backlog.subqueues.values()
+        ]
+        is_drained = all(
+            subqueue.is_empty() or subqueue.key in DEDUPLICATION_SUBQUEUES for subqueue in subqueues
+        )
         return is_undamaged() and is_drained and node.is_caught_up()
 
     def is_undamaged():
@@ -29,7 +35,9 @@ def drain(node):
         return True
 
     def is_empty():
-        holds_some = store.memory.used or store.shelves or node.broker.deduplication_keys.used
+        holds_some = (
+            store.memory.used or store.segment_lists or node.broker.deduplication_budget.used
+        )
         return is_undamaged() and not holds_some and channel.is_answered() and node.is_caught_up()
 
     if any(queue.deduplication for queue in node.vhost.queues.values()):
@@ -49,15 +57,15 @@ def _check_nothing_is_left(node):
         lambda: sum(disk.sizes(JOURNAL).values()) < store.limits.idle_checkpoint_bytes,
         "the journal to be freed",
     )
-    rooms = [exchange for exchange in node.vhost.exchanges.values() if exchange.waiting_room]
+    rooms = [exchange for exchange in node.vhost.exchanges.values() if exchange.delay_queue]
     left = {
         "memory": store.memory.used,
         "segments": store.segment_count,
         "bodies": len(store.bodies.files),
-        "unacked": broker.unacked.used,
-        "transactions": broker.transactions.used,
-        "half-sent": broker.half_sent.used,
-        "unsent": broker.unsent.used,
+        "unacked": broker.unacked_budget.used,
+        "transactions": broker.transaction_budget.used,
+        "half-sent": broker.partial_body_budget.used,
+        "unsent": broker.output_budget.used,
         "backlogs without a queue": len(store.backlogs) - len(node.vhost.queues) - len(rooms),
         "open files": disk.open_files - 1,
     }
@@ -67,7 +75,9 @@ def _check_nothing_is_left(node):
         left[f"waiting messages of {name}"] = queue.delayed()
         left[f"waiting bytes of {name}"] = queue.delayed_bytes()
         left[f"held groups of {name}"] = queue.groups and queue.groups.held()
-        lanes = queue.backlog.lanes.values()
-        left[f"durable bytes of {name}"] = sum(abs(lane.durable_bytes) for lane in lanes)
+        subqueues = queue.backlog.subqueues.values()
+        left[f"durable bytes of {name}"] = sum(
+            abs(subqueue.durable_bytes) for subqueue in subqueues
+        )
     left = {what: amount for what, amount in left.items() if amount}
     require(not left, "an empty broker still counts something", left)

@@ -161,7 +161,7 @@ class FeatureWorkload(Workload):
             return
         copy, queue = self._random.choice(copies), self._node.vhost.queues[name]
         if copy.message.delay_header == "x-delay" and not copy.first_seen:
-            queue = self._node.vhost.exchanges[DELAYED_EXCHANGE].waiting_room
+            queue = self._node.vhost.exchanges[DELAYED_EXCHANGE].delay_queue
         was_excused, copy.excused = copy.excused, True
         cancellation = Cancellation(queue, str(copy.message.number))
         self._node.run_until(lambda: cancellation.done.done, "a cancellation")

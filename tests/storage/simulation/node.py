@@ -4,7 +4,7 @@ from random import Random
 
 from leveret.broker.broker import Broker
 from leveret.broker.limits import BrokerLimits
-from leveret.runtime.pending import NotYetError
+from leveret.runtime.future import NotYetError
 from leveret.storage.errors import DamageError
 from leveret.storage.store import Store
 from tests.storage.simulation.client import Client
@@ -18,7 +18,7 @@ _GOODBYE_MS = 1000
 def has_requeued_all(queue):
     """True also on a full disk, for which a count does not wait."""
     try:
-        return queue.settled_count() >= 0
+        return queue.ready_count() >= 0
     except NotYetError:
         return False
 
@@ -70,7 +70,7 @@ class Node:
 
     def has_moved_all(self):
         """Whether every requeue that it has heard of is in the journal."""
-        is_held_up = self.store.space.scarce or self.store.journal.held_open is not None
+        is_held_up = self.store.space.is_critical or self.store.journal.held_open is not None
         return not is_held_up and all(map(has_requeued_all, self.vhost.queues.values()))
 
     def run_until(self, done, awaited):

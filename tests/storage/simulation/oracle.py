@@ -3,12 +3,12 @@
 from collections import defaultdict
 
 from tests.storage.simulation.copies import Copy, key_of
+from tests.storage.simulation.delivery_order import Turns, check_not_early
 from tests.storage.simulation.errors import require
 from tests.storage.simulation.history import LONG_AGO, History, Moment
 from tests.storage.simulation.keys import Keys
 from tests.storage.simulation.queues import KINDS, PARKED, SINKS
 from tests.storage.simulation.topology import Topology
-from tests.storage.simulation.turns import Turns, check_not_early
 
 ACK, REJECT, REQUEUE = "ack", "reject", "requeue"
 
@@ -281,5 +281,5 @@ class Oracle:
         elif copy.message.delay_header == "x-deliver-at" and delivery.queue == copy.origin.name:
             is_exempt = copy.may_be_out_of_order or _was_retried(copy, delivery)
             if not is_exempt:
-                lane = "due", copy.group or (delivery.queue, _priority(copy))
-                self.turns.check_due_order(copy, newest_seen.setdefault(lane, []))
+                subqueue = "due", copy.group or (delivery.queue, _priority(copy))
+                self.turns.check_due_order(copy, newest_seen.setdefault(subqueue, []))

@@ -1,7 +1,7 @@
 """Counts the paths that a run reaches, so that a test can tell it reaches them all."""
 
-from leveret.storage.lane_keys import DELAY_LANE, KEY_LANES, RETRY_LANE
 from leveret.storage.layout import BODIES, CATALOG, JOURNAL, SEGMENTS
+from leveret.storage.subqueue_keys import DEDUPLICATION_SUBQUEUES, DELAY_SUBQUEUE, RETRY_SUBQUEUE
 
 PATHS = (
     "spill",
@@ -43,8 +43,8 @@ FEATURE_PATHS = (
 )
 
 
-def _rests(lane):
-    return lane and lane.shelf and lane.shelf.resting
+def _rests(subqueue):
+    return subqueue and subqueue.segment_list and subqueue.segment_list.paged_out
 
 
 class PathWatcher:
@@ -59,7 +59,7 @@ class PathWatcher:
         if self.node is None:
             self._count("journal tail cut", (operation, folder) == ("truncate", JOURNAL))
         elif operation == "write":
-            is_checkpointing = not self.node.store.checkpoints.running.done
+            is_checkpointing = not self.node.store.checkpointer.running.done
             is_spill = folder == SEGMENTS and not is_checkpointing and self._is_over_budget()
             self._count("spill", is_spill)
             self._count("checkpoint", name == CATALOG)
@@ -79,35 +79,39 @@ class PathWatcher:
         sessions = [session for client in node.broker.clients for session in client.sessions]
         commits = any(each.transaction and not each.transaction.applying.done for each in sessions)
         self._count("commit over several turns", commits)
-        self._count("removal over several turns", not commits and node.vhost.removals.ending)
-        self._count("checkpoint beside an open batch", not node.store.checkpoints.running.done)
+        self._count("removal over several turns", not commits and node.vhost.removals.in_progress)
+        self._count("checkpoint beside an open batch", not node.store.checkpointer.running.done)
 
     def look(self):
         node = self.node
-        for shelf in node.store.shelves:
+        for shelf in node.store.segment_lists:
             for segment in shelf.segments:
-                self._count("timetable", segment.timetable and not segment.timetable.building)
+                self._count(
+                    "timetable", segment.deadline_index and not segment.deadline_index.building
+                )
                 file_id = self._file_ids.get(segment, segment.file_id)
                 self._count("compaction", file_id != segment.file_id)
                 self._file_ids[segment] = segment.file_id
         queues = node.vhost.queues.values()
-        self._count("held dead letter", any(queue.held_letters() for queue in queues))
+        self._count("held dead letter", any(queue.outgoing_count() for queue in queues))
         for queue in queues:
-            lanes = queue.backlog.lanes
-            self._count("delay on disk", _rests(lanes.get(DELAY_LANE)))
-            self._count("retry on disk", _rests(lanes.get(RETRY_LANE)))
-            self._count("keys on disk", _rests(lanes.get(KEY_LANES[0])))
-            self._count("keys copied", KEY_LANES[1] in lanes)
+            subqueues = queue.backlog.subqueues
+            self._count("delay on disk", _rests(subqueues.get(DELAY_SUBQUEUE)))
+            self._count("retry on disk", _rests(subqueues.get(RETRY_SUBQUEUE)))
+            self._count("keys on disk", _rests(subqueues.get(DEDUPLICATION_SUBQUEUES[0])))
+            self._count("keys copied", DEDUPLICATION_SUBQUEUES[1] in subqueues)
             self._count(
-                "group on disk", queue.groups and queue.groups.behind and _rests(queue.lane)
+                "group on disk",
+                queue.groups and queue.groups.behind and _rests(queue.main_subqueue),
             )
         for exchange in node.vhost.exchanges.values():
-            room = exchange.waiting_room
+            room = exchange.delay_queue
             self._count(
-                "delayed exchange on disk", room and _rests(room.backlog.lanes.get(DELAY_LANE))
+                "delayed exchange on disk",
+                room and _rests(room.backlog.subqueues.get(DELAY_SUBQUEUE)),
             )
         self._count("parked letter", node.vhost.parking.parked)
-        self._count("publishers blocked", node.store.space.low)
+        self._count("publishers blocked", node.store.space.is_low)
 
     def _is_over_budget(self):
         store = self.node.store

@@ -14,7 +14,7 @@ def _hasten(entries):
 
 
 def store_keys_in_a_later_batch(node, _is_first):
-    writes = node.store.journal._last_words
+    writes = node.store.journal._final_writes
     while writes:
         node.host.call_later(200, writes.pop())
 
@@ -35,7 +35,7 @@ def keep_keys_after_settling(node, _is_first):
 
 def forget_holds_at_restart(node, is_first):
     for groups in _each(node, "groups") if is_first else ():
-        groups._holding_lanes.clear()
+        groups._holding_subqueues.clear()
 
 
 def let_go_of_groups_at_delivery(node, _is_first):
@@ -54,19 +54,19 @@ def stop_looking_past_a_held_group(node, _is_first):
 
 def release_delays_early(node, _is_first):
     for waiting in _each(node, "waiting"):
-        _hasten(waiting.delays.fresh)
+        _hasten(waiting.delays.tail)
         waiting._looks = True
 
 
 def forget_waits_at_restart(node, is_first):
     for waiting in _each(node, "waiting") if is_first else ():
-        for entry in waiting.retries.fresh:
+        for entry in waiting.retries.tail:
             entry.deadline_ms = 0
 
 
 def release_delays_out_of_order(node, _is_first):
     for waiting in _each(node, "waiting"):
-        for entry in waiting.delays.fresh[:1]:
+        for entry in waiting.delays.tail[:1]:
             entry.deadline_ms = max(entry.deadline_ms, node.host.now_ms() // 500 * 500 + 100)
 
 

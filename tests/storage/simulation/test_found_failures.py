@@ -8,7 +8,7 @@ from pika import spec
 
 from tests.storage.simulation.drain import drain
 from tests.storage.simulation.errors import Crash
-from tests.storage.simulation.scene import LARGE_BODY, Scene
+from tests.storage.simulation.scenario import LARGE_BODY, Scenario
 
 POWER_CUTS = range(8)  # Each seed loses a different part of what is unsynced.
 
@@ -16,7 +16,7 @@ POWER_CUTS = range(8)  # Each seed loses a different part of what is unsynced.
 @pytest.mark.parametrize("operations", range(14))
 def test_a_kill_in_the_first_start_leaves_nothing_unsynced_for_good(operations):
     for seed in POWER_CUTS:
-        scene = Scene(seed)
+        scene = Scenario(seed)
         scene.disk.crash_after(operations)
         with suppress(Crash):
             scene.start()
@@ -27,7 +27,7 @@ def test_a_kill_in_the_first_start_leaves_nothing_unsynced_for_good(operations):
 
 @pytest.mark.parametrize("seed", POWER_CUTS)
 def test_a_checkpoint_that_a_kill_left_unsynced_is_not_rolled_back_later(seed):
-    scene = Scene(seed).start("plain")
+    scene = Scenario(seed).start("plain")
     scene.publish("plain", b"kept")
     scene.disk.crash_after(0, ("sync", "catalog"))
     with pytest.raises(Crash):
@@ -38,7 +38,7 @@ def test_a_checkpoint_that_a_kill_left_unsynced_is_not_rolled_back_later(seed):
 
 
 def test_a_get_that_waits_for_the_disk_leaves_the_loop_idle():
-    scene = Scene().start("rejecting", "dead")
+    scene = Scenario().start("rejecting", "dead")
     scene.publish("rejecting")
     scene.call(spec.Basic.Get(queue="rejecting"))
     scene.channel.cast(spec.Basic.Reject(1, requeue=False))
@@ -53,7 +53,7 @@ def test_a_get_that_waits_for_the_disk_leaves_the_loop_idle():
 
 
 def test_a_rejection_that_a_clean_stop_cuts_short_comes_back_flagged():
-    scene = Scene().start("rejecting", "dead")
+    scene = Scenario().start("rejecting", "dead")
     scene.publish("rejecting")
     scene.checkpoint()
     scene.call(spec.Basic.Get(queue="rejecting"))
@@ -64,7 +64,7 @@ def test_a_rejection_that_a_clean_stop_cuts_short_comes_back_flagged():
 
 
 def test_a_commit_waits_for_an_ack_that_only_extends_the_last_journal_entry():
-    scene = Scene().start("plain")
+    scene = Scenario().start("plain")
     transactional = scene.open_channel()
     transactional.call(spec.Tx.Select())
     for channel in (scene.channel, transactional):
@@ -81,7 +81,7 @@ def test_a_commit_waits_for_an_ack_that_only_extends_the_last_journal_entry():
 
 @pytest.mark.parametrize(("exchange", "header"), [("", "x-deliver-after"), ("later", "x-delay")])
 def test_a_delayed_message_whose_release_a_crash_undoes_comes_back_flagged(exchange, header):
-    scene = Scene().start("plain")
+    scene = Scenario().start("plain")
     arguments = {"x-delayed-type": "fanout"}
     scene.call(
         spec.Exchange.Declare(0, "later", "x-delayed-message", False, True, arguments=arguments)
@@ -101,7 +101,7 @@ def test_a_delayed_message_whose_release_a_crash_undoes_comes_back_flagged(excha
 
 
 def test_a_get_that_waits_for_the_scan_of_groups_leaves_the_loop_idle():
-    scene = Scene().start("grouped")
+    scene = Scenario().start("grouped")
     scene.publish("grouped", headers={"x-group-id": "a"})
     scene.checkpoint()
     scene.disk.lacks_descriptors = True
@@ -114,7 +114,7 @@ def test_a_get_that_waits_for_the_scan_of_groups_leaves_the_loop_idle():
 
 def test_a_deletion_that_a_crash_undoes_has_forgotten_no_key():
     keyed = {"x-deduplication-header": "key"}
-    scene = Scene().start("unique", "dead")
+    scene = Scenario().start("unique", "dead")
     scene.publish("unique", b"rejected")
     scene.checkpoint()
     scene.call(spec.Basic.Get(queue="unique"))
@@ -132,7 +132,7 @@ def test_a_deletion_that_a_crash_undoes_has_forgotten_no_key():
 
 
 def test_keys_that_lapse_while_the_journal_waits_are_not_stored_afterwards():
-    scene = Scene().start("once-briefly")
+    scene = Scenario().start("once-briefly")
     scene.wait(10)
     scene.disk.sync_ms = lambda: 3000  # The journal waits for a body file's sync.
     scene.send(scene.channel, "once-briefly", LARGE_BODY)

@@ -2,15 +2,15 @@
 
 import pytest
 
+from leveret.storage.backup import BackupSnapshot
 from leveret.storage.layout import JOURNAL
-from leveret.storage.snapshot import Snapshot
 from tests.storage.simulation.errors import Crash
-from tests.storage.simulation.scene import LIMITS, Scene
+from tests.storage.simulation.scenario import LIMITS, Scenario
 
 
 @pytest.fixture
 def scene():
-    scene = Scene().start("plain")
+    scene = Scenario().start("plain")
     scene.renames, scene.published = [], []
 
     def watch(operation, name, _extent):
@@ -38,13 +38,13 @@ def test_old_batches_in_a_reused_file_are_not_replayed(scene):
 
 def test_no_file_is_reused_under_a_backup(scene):
     publish_until(scene, lambda: scene.renames)
-    snapshot = Snapshot(scene.node.store)
+    snapshot = BackupSnapshot(scene.node.store)
     scene.node.run_until(lambda: snapshot.taken.done, "a snapshot")
 
     def contents():
         return {name: scene.disk.peek(name)[:size] for name, size in snapshot.lengths.items()}
 
-    before, checkpoints = contents(), scene.node.store.checkpoints
+    before, checkpoints = contents(), scene.node.store.checkpointer
     goal = checkpoints.journal_start + 4 * LIMITS.checkpoint_bytes
     publish_until(scene, lambda: checkpoints.journal_start > goal)
     assert contents() == before
@@ -61,7 +61,7 @@ def test_a_clean_stop_leaves_no_old_batch_behind(scene):
 
 def test_a_long_file_that_a_crash_left_behind_is_freed(scene):
     publish_until(scene, lambda: scene.renames)
-    checkpoints = scene.node.store.checkpoints
+    checkpoints = scene.node.store.checkpointer
     scene.node.run_until(lambda: checkpoints.running.done, "the checkpoint")
     scene.disk.crash_after(0, ("write", "catalog"))
     with pytest.raises(Crash):

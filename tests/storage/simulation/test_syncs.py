@@ -5,14 +5,14 @@ import pytest
 from leveret.storage.errors import StorageError
 from leveret.storage.layout import JOURNAL
 from tests.storage.simulation.queues import KINDS
-from tests.storage.simulation.scene import LARGE_BODY, Scene
+from tests.storage.simulation.scenario import LARGE_BODY, Scenario
 
 SLOW_MS = 50
 PROMPT_MS = 2
 
 
 def slow_scene(*queues):
-    scene = Scene()
+    scene = Scenario()
     scene.disk.sync_ms = lambda: SLOW_MS
     return scene.start(*queues)
 
@@ -48,7 +48,7 @@ def test_a_slow_disk_delays_confirms_and_nothing_else():
 
 
 def test_a_disk_that_turns_slow_holds_the_loop_for_one_sync_only():
-    scene = Scene().start("plain")
+    scene = Scenario().start("plain")
     while not scene.disk.syncs["journal on the loop"]:
         scene.publish("plain")
     scene.disk.sync_ms = lambda: SLOW_MS
@@ -59,7 +59,7 @@ def test_a_disk_that_turns_slow_holds_the_loop_for_one_sync_only():
 
 
 def test_tiny_syncs_seldom_lengthen_the_journal_and_its_padding_is_no_damage():
-    scene = Scene().start("plain")
+    scene = Scenario().start("plain")
     lengths = []
     for _ in range(100):
         scene.publish("plain")
@@ -81,7 +81,7 @@ def test_a_durable_declare_holds_up_no_other_channel():
 @pytest.mark.parametrize("sync_ms", [0.1, SLOW_MS])
 @pytest.mark.parametrize("gap_ms", [0, 1, 30, 101, 120, 500])
 def test_an_unconfirmed_persistent_message_is_synced_within_200_ms(sync_ms, gap_ms):
-    scene = Scene().start("plain")
+    scene = Scenario().start("plain")
     scene.disk.sync_ms = lambda: sync_ms
     channel, journal = scene.open_channel(), scene.node.store.journal
     scene.send(channel, "plain", b"first")
@@ -112,7 +112,7 @@ def publish_until_stopped(scene, confirmed):
     ],
 )
 def test_a_failed_sync_stops_the_broker_and_is_not_retried(site):
-    scene, confirmed = Scene().start("plain"), []
+    scene, confirmed = Scenario().start("plain"), []
     scene.disk.failing_sync = site
     scene.disk.syncs.clear()
     with pytest.raises(StorageError, match="could not"):
@@ -123,7 +123,7 @@ def test_a_failed_sync_stops_the_broker_and_is_not_retried(site):
 
 
 def test_a_failed_sync_confirms_nothing():
-    scene = Scene().start("plain")
+    scene = Scenario().start("plain")
     scene.disk.failing_sync = JOURNAL
     confirms = scene.send(scene.channel, "plain")
     with pytest.raises(StorageError, match="could not sync the journal"):
@@ -133,7 +133,7 @@ def test_a_failed_sync_confirms_nothing():
 
 @pytest.mark.parametrize("site", ["journal", "journal folder", "catalog", "root folder"])
 def test_a_failed_sync_in_recovery_stops_the_start(site):
-    scene = Scene()
+    scene = Scenario()
     scene.disk.failing_sync = f"{site} in recovery"
     with pytest.raises(StorageError, match="could not"):
         scene.start()

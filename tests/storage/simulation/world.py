@@ -191,7 +191,7 @@ class World:
                 )
                 self._work(node, 30)
         except Crash as crash:
-            in_checkpoint = not node.store.checkpoints.running.done
+            in_checkpoint = not node.store.checkpointer.running.done
             self._note("crash in a checkpoint" if in_checkpoint else "crash", crash)
         if node.store.journal.held_open is not None:
             self._note("crash with a batch held open")

@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING
 from leveret.broker.access.passwords import hash_password, is_slow, verify_password
 from leveret.broker.access.users import GUEST, User
 from leveret.broker.endpoint import Endpoint
-from leveret.runtime.logs import LimitedLog
-from leveret.runtime.pending import Pending
+from leveret.runtime.future import Future
+from leveret.runtime.rate_limited_log import RateLimitedLog
 from leveret.runtime.scheduler import Procedure
 
 if TYPE_CHECKING:
@@ -33,11 +33,11 @@ _NAME_LENGTH_MAX = 255
 _WAIT_MS_MAX = 10_000  # By then the client's handshake has timed out.
 
 _Source = tuple[str, str]  # A user's name, and the host that claims it.
-Conclude = Callable[[User | None], None]
+LoginCallback = Callable[[User | None], None]
 
 
 @dataclass(slots=True)
-class InsideEndpoint(Endpoint):
+class InternalEndpoint(Endpoint):
     """Of a connection that the broker makes to itself, for a user whom it has checked already."""
 
     user: User | None = None
@@ -51,20 +51,20 @@ class Login:
         self.password = password
         self.endpoint = endpoint
         self.source: _Source = name, endpoint.peer_host
-        self.began_ms = began_ms
+        self.started_ms = began_ms
         self.user: User | None = None
-        self.decided = Pending()
+        self.decided = Future()
         self.abandoned = False  # Set when its client has gone.
 
 
-class NewHash:
+class HashRequest:
     """Once `made` is done, `value` is the hash."""
 
     def __init__(self, algorithm: str, password: bytes) -> None:
         self.algorithm = algorithm
         self.password = password
         self.value = ""
-        self.made = Pending()
+        self.finished = Future()
 
 
 class Logins:
@@ -73,13 +73,13 @@ class Logins:
         self._scheduler = broker.scheduler
         self._guest_loopback_only = guest_loopback_only
         self._key = os.urandom(32)
-        self._log = LimitedLog(broker.scheduler, "leveret.login")
+        self._log = RateLimitedLog(broker.scheduler, "leveret.login")
         self._waiting: dict[_Source, deque[Login]] = {}  # In the order of their turns.
         self._failures: dict[_Source, tuple[int, int]] = {}  # How many in a row, and the last time.
-        self._to_hash: deque[NewHash] = deque()
-        self._hashing = Pending(True)
+        self._hash_requests: deque[HashRequest] = deque()
+        self._hashing = Future(True)
         # Is given the logins of unknown users, and later calls its second argument with the user.
-        self.ask_elsewhere: Callable[[Login, Conclude], None] | None = None
+        self.external_backend: Callable[[Login, LoginCallback], None] | None = None
         self.outcomes: Counter[tuple[str, bool]] = Counter()  # By protocol, and whether accepted.
 
     @property
@@ -88,11 +88,11 @@ class Logins:
 
     def with_password(self, name: str, password: bytes, endpoint: Endpoint) -> Login:
         login = Login(name, password, endpoint, self._scheduler.now_ms)
-        if isinstance(endpoint, InsideEndpoint):
+        if isinstance(endpoint, InternalEndpoint):
             login.user = endpoint.user
             login.decided.resolve()
-        elif self.ask_elsewhere is not None and name not in self._broker.users.by_name:
-            self.ask_elsewhere(login, partial(self._conclude, login))
+        elif self.external_backend is not None and name not in self._broker.users.by_name:
+            self.external_backend(login, partial(self._on_backend_answer, login))
         elif not self._decide_quickly(login):
             self._waiting.setdefault(login.source, deque()).append(login)
             self._start_hashing()
@@ -107,7 +107,7 @@ class Logins:
             self._refuse(login, f"a certificate over {endpoint.protocol}, by tls_login_protocols,")
         return login
 
-    def without_name(self, password: bytes, endpoint: Endpoint) -> Login:
+    def anonymous(self, password: bytes, endpoint: Endpoint) -> Login:
         """Log in a client that names no user as guest, unless `anonymous_login` is off."""
         if self._broker.options.anonymous_login:
             return self.with_password(GUEST, password or GUEST.encode(), endpoint)
@@ -115,15 +115,15 @@ class Logins:
         self._refuse(login, "a client that names no user")
         return login
 
-    def new_hash(self, algorithm: str, password: bytes) -> NewHash:
-        wanted = NewHash(algorithm, password)
-        self._to_hash.append(wanted)
+    def request_hash(self, algorithm: str, password: bytes) -> HashRequest:
+        wanted = HashRequest(algorithm, password)
+        self._hash_requests.append(wanted)
         self._start_hashing()
         return wanted
 
-    def remember(self, user: User, password: bytes) -> None:
+    def cache_password(self, user: User, password: bytes) -> None:
         """This is the user's password."""
-        user.known_password = self._digest(password)
+        user.password_digest = self._digest(password)
 
     def _digest(self, password: bytes) -> bytes:
         return hashlib.blake2s(password, key=self._key).digest()
@@ -132,8 +132,8 @@ class Logins:
         user = self._broker.users.by_name.get(login.name)
         if user is None or not user.record.password_hash:
             is_right = False
-        elif user.known_password is not None:
-            is_right = hmac.compare_digest(user.known_password, self._digest(login.password))
+        elif user.password_digest is not None:
+            is_right = hmac.compare_digest(user.password_digest, self._digest(login.password))
         elif is_slow(user.record.hashing_algorithm):
             return False
         else:
@@ -144,7 +144,7 @@ class Logins:
         self._decide(login, user, is_right)
         return True
 
-    def _conclude(self, login: Login, user: User | None) -> None:
+    def _on_backend_answer(self, login: Login, user: User | None) -> None:
         self._scheduler.read_clock()
         # Meanwhile the name may have been given to one of the broker's own users.
         self._decide(login, None if login.name in self._broker.users.by_name else user, True)
@@ -170,7 +170,7 @@ class Logins:
     def _refuse(self, login: Login, who: str) -> None:
         self.outcomes[login.endpoint.protocol, False] += 1
         self._log.warning("Refused the login of %s from %s.", who, login.endpoint.peer())
-        may_exist = self.ask_elsewhere is not None and len(login.name) <= _NAME_LENGTH_MAX
+        may_exist = self.external_backend is not None and len(login.name) <= _NAME_LENGTH_MAX
         if may_exist or login.name in self._broker.users.by_name:
             count = self._recent_failures(login) + 1
             self._failures.pop(login.source, None)
@@ -185,27 +185,27 @@ class Logins:
 
     def _answer_late(self, login: Login) -> None:
         # Counted from the start, so that the delay does not tell which users exist.
-        remaining_ms = login.began_ms + REFUSAL_DELAY_MS - self._scheduler.now_ms
+        remaining_ms = login.started_ms + REFUSAL_DELAY_MS - self._scheduler.now_ms
         self._scheduler.sleep(max(remaining_ms, 0)).then(login.decided.resolve)
 
     def _start_hashing(self) -> None:
         if self._hashing.done:
-            self._hashing = self._scheduler.spawn(self._hash_in_turn())
+            self._hashing = self._scheduler.spawn(self._run_hash_jobs())
 
-    def _hash_in_turn(self) -> Procedure:
-        while self._waiting or self._to_hash:
-            if self._to_hash:
-                yield from self._make(self._to_hash.popleft())
+    def _run_hash_jobs(self) -> Procedure:
+        while self._waiting or self._hash_requests:
+            if self._hash_requests:
+                yield from self._compute_hash(self._hash_requests.popleft())
             if self._waiting:
                 yield from self._verify_next(next(iter(self._waiting)))
 
-    def _make(self, wanted: NewHash) -> Procedure:
+    def _compute_hash(self, wanted: HashRequest) -> Procedure:
         job = self._scheduler.offload(partial(hash_password, wanted.algorithm, wanted.password))
         yield job.finished
         if job.error is not None:
             raise job.error
         wanted.value, wanted.password = job.result, b""
-        wanted.made.resolve()
+        wanted.finished.resolve()
 
     def _verify_next(self, source: _Source) -> Procedure:
         name, logins = source[0], self._waiting.pop(source)
@@ -215,7 +215,7 @@ class Logins:
         if self._decide_quickly(login):
             return
         user = self._broker.users.by_name[name]
-        if login.abandoned or self._scheduler.now_ms - login.began_ms > _WAIT_MS_MAX:
+        if login.abandoned or self._scheduler.now_ms - login.started_ms > _WAIT_MS_MAX:
             self._refuse(login, f"{name!r}, who left or waited too long behind other attempts,")
             return
         record = user.record
@@ -230,5 +230,5 @@ class Logins:
             job.result and current is user and user.record.password_hash == record.password_hash
         )
         if is_right:
-            self.remember(user, login.password)
+            self.cache_password(user, login.password)
         self._decide(login, current, is_right)

@@ -6,7 +6,7 @@ from typing import Final
 from msgspec.structs import replace
 
 from leveret.broker.errors import RefusalError
-from leveret.broker.patterns import PatternTooSlowError, pattern_in
+from leveret.broker.patterns import PatternTooSlowError, compile_pattern
 from leveret.broker.records import PermissionRecord, TopicPermissionRecord
 
 CONFIGURE: Final = "configure"
@@ -20,7 +20,7 @@ _VARIABLE = re.compile(r"\{(username|vhost|client_id)\}")
 class _Rule:
     def __init__(self, right: str, text: str) -> None:
         # An empty pattern would match everything. RabbitMQ takes it to mean nothing.
-        self._pattern = None if text == ".*" else pattern_in(right, text or "^$")
+        self._pattern = None if text == ".*" else compile_pattern(right, text or "^$")
         self._decisions: dict[str, bool] = {}
 
     def allows(self, name: str) -> bool:

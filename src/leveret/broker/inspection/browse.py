@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 
 from leveret.broker.errors import precondition_failed
-from leveret.broker.features.order import serving_order
-from leveret.broker.features.origins import Origins, parked_at
-from leveret.broker.inspection.bodies import BodyPieces
-from leveret.broker.queue import Queue
+from leveret.broker.inspection.bodies import BodyChunks
+from leveret.broker.queue.features.order import serving_order
+from leveret.broker.queue.features.parking_order import ParkingOrder, parked_at
+from leveret.broker.queue.queue import Queue
 from leveret.message.message import BodyFile, Message
 from leveret.runtime.scheduler import NEVER, Procedure
-from leveret.storage.delay_agenda import steady_deadline
-from leveret.storage.entry import Entry
+from leveret.storage.entry import QueueEntry
 from leveret.storage.errors import DamageError
-from leveret.storage.lane import Lane
-from leveret.storage.search import find_soonest
-from leveret.storage.seek import glance, is_stored
+from leveret.storage.queue.delay_queue import due_time_ms
+from leveret.storage.queue.scan import find_soonest
+from leveret.storage.queue.seek import is_stored, preview_first
+from leveret.storage.queue.subqueue import Subqueue
 
 DEPTH_MAX = 10_000
 BYTES_MAX = 32 << 20
@@ -23,7 +23,7 @@ _FETCH_BYTES = 1 << 20
 
 
 @dataclass(slots=True)
-class Sighting:
+class BrowsedMessage:
     message: Message  # Its body is in memory, and may be cut short.
     size: int  # Of the whole body.
     redelivered: bool
@@ -46,39 +46,45 @@ class Browse:
         self._queue = queue
         self._body_bytes_max = min(body_bytes_max, BYTES_MAX)
         self._bytes = 0
-        self.found: list[Sighting] = []
+        self.found: list[BrowsedMessage] = []
         self.damage: DamageError | None = None
         self.done = queue.vhost.broker.scheduler.spawn(self._run(offset, count, delayed))
 
     def _run(self, offset: int, count: int, delayed: bool) -> Procedure:
         queue = self._queue
-        lanes = [lane for lane in queue.backlog.lanes.values() if lane.ready and lane.served]
-        entries: list[Entry] = []
+        subqueues = [
+            subqueue
+            for subqueue in queue.backlog.subqueues.values()
+            if subqueue.ready and subqueue.is_deliverable
+        ]
+        entries: list[QueueEntry] = []
         if delayed:
-            waiting = queue.waiting
-            for lane in [] if waiting is None else waiting.lanes:
-                soonest: list[Entry] = []
-                yield from find_soonest(lane, offset + count, soonest)
+            waiting = queue.delays
+            for subqueue in [] if waiting is None else waiting.subqueues:
+                soonest: list[QueueEntry] = []
+                yield from find_soonest(subqueue, offset + count, soonest)
                 entries += soonest
-            entries.sort(key=steady_deadline)
-        elif isinstance(queue.order, Origins):
-            yield from self._merge_by_age(lanes, offset + count, entries)
+            entries.sort(key=due_time_ms)
+        elif isinstance(queue.order, ParkingOrder):
+            yield from self._merge_by_age(subqueues, offset + count, entries)
         else:
-            for lane in sorted(lanes, key=serving_order):
-                entries += glance(lane, offset + count - len(entries))
+            for subqueue in sorted(subqueues, key=serving_order):
+                entries += preview_first(subqueue, offset + count - len(entries))
         entries = entries[offset : offset + count]
         for index, entry in enumerate(entries):
             yield from self._fetch(entries, index)
             if self.damage is not None or self._bytes >= BYTES_MAX:
                 return
             if entry.message is not None:
-                yield from self._note(entry, entry.message)
+                yield from self._add_result(entry, entry.message)
                 entry.message = None
 
-    def _merge_by_age(self, lanes: list[Lane], depth: int, oldest: list[Entry]) -> Procedure:
-        aged: list[tuple[int, Entry]] = []
-        for lane in lanes:
-            entries = glance(lane, depth)
+    def _merge_by_age(
+        self, subqueues: list[Subqueue], depth: int, oldest: list[QueueEntry]
+    ) -> Procedure:
+        aged: list[tuple[int, QueueEntry]] = []
+        for subqueue in subqueues:
+            entries = preview_first(subqueue, depth)
             for index, entry in enumerate(entries):
                 yield from self._fetch(entries, index)
                 if entry.message is not None:
@@ -94,7 +100,7 @@ class Browse:
             yield None
         oldest.extend(entry for _, entry in aged)
 
-    def _fetch(self, entries: list[Entry], index: int) -> Procedure:
+    def _fetch(self, entries: list[QueueEntry], index: int) -> Procedure:
         entry = entries[index]
         while entry.message is None and is_stored(entry) and self.damage is None:
             wanted, size = [], 0
@@ -105,8 +111,8 @@ class Browse:
             yield self._queue.backlog.fetch(wanted)
             self.damage = self._queue.backlog.damage
 
-    def _note(self, entry: Entry, message: Message) -> Procedure:
-        shown = message.amended(message.address, message.properties)
+    def _add_result(self, entry: QueueEntry, message: Message) -> Procedure:
+        shown = message.copy_with(message.address, message.properties)
         shown.file, shown.body = None, message.body[: self._body_bytes_max]
         if message.file is not None:
             if not message.file.references:
@@ -114,24 +120,24 @@ class Browse:
             pieces: list[bytes] = []
             yield from self._read_file(message.file, pieces)
             shown.body = b"".join(pieces)[: self._body_bytes_max]
-        self._bytes += shown.weight()
+        self._bytes += shown.memory_bytes()
         ahead_ms = self._queue.scheduler.wall_clock.ahead_ms
         self.found.append(
-            Sighting(
+            BrowsedMessage(
                 shown,
                 message.size(),
-                entry.position < entry.lane.delivered_until or entry.deliveries > 0,
+                entry.position < entry.subqueue.delivered_until or entry.deliveries > 0,
                 entry.deliveries,
-                None if entry.deadline_ms == NEVER else steady_deadline(entry) + ahead_ms,
+                None if entry.deadline_ms == NEVER else due_time_ms(entry) + ahead_ms,
             )
         )
 
     def _read_file(self, file: BodyFile, pieces: list[bytes]) -> Procedure:
-        bodies, body, size = self._queue.vhost.broker.store.bodies, BodyPieces(file, self._queue), 0
-        bodies.hold(file)
+        bodies, body, size = self._queue.vhost.broker.store.bodies, BodyChunks(file, self._queue), 0
+        bodies.retain(file)
         while body.has_more() and size < self._body_bytes_max:
             yield body.read()
-            pieces.append(body.piece)
-            size += len(body.piece)
+            pieces.append(body.chunk)
+            size += len(body.chunk)
         self.damage = self.damage or body.damage
         bodies.release(file)

@@ -2,10 +2,10 @@
 
 from msgspec import Struct
 
-from leveret.broker.queue import Queue
+from leveret.broker.queue.queue import Queue
 
 
-class Contents(Struct):
+class QueueContents(Struct):
     ready: int
     delayed: int
     waiting_bytes: int  # Of the ready and the delayed messages.
@@ -16,18 +16,18 @@ class Contents(Struct):
     is_moving: bool  # A move holds some of its messages, and those are in no count.
 
 
-def contents_of(queue: Queue) -> Contents | None:
+def contents_of(queue: Queue) -> QueueContents | None:
     """Count what a queue holds. Return None unless this node has its messages."""
-    if queue.remote is not None or queue.loss is not None:
+    if queue.remote is not None or queue.down_reason is not None:
         return None
-    returning = 0 if queue.exits is None else queue.exits.returning
-    return Contents(
+    returning = 0 if queue.dead_letterer is None else queue.dead_letterer.returning
+    return QueueContents(
         ready=queue.ready() + returning,
         delayed=queue.delayed(),
         waiting_bytes=queue.ready_bytes() + queue.delayed_bytes(),
         unacked=queue.unacked,
-        letters=queue.held_letters(),
+        letters=queue.outgoing_count(),
         consumers=len(queue.consumers.all),
         refuses=queue.limit is not None and queue.limit.refuses(1, 0),
-        is_moving=bool(queue.borrowers),
+        is_moving=bool(queue.active_moves),
     )

@@ -1,30 +1,32 @@
 """Reaching the messages that wait in a queue or a delayed exchange, and cancelling them."""
 
 from leveret.broker.access.permissions import READ
-from leveret.broker.client import Client
 from leveret.broker.discards import CANCELLED
 from leveret.broker.errors import access_refused, precondition_failed
-from leveret.broker.exchange import DELAYED, Exchange
-from leveret.broker.queue import Queue
+from leveret.broker.queue.queue import Queue
+from leveret.broker.routing.exchange import DELAYED_EXCHANGE_TYPE, Exchange
+from leveret.broker.session.client import Client
 from leveret.message.lookup import text_property
 from leveret.message.message import Message
 from leveret.message.properties import MESSAGE_ID
 from leveret.message.table import short_string
 from leveret.runtime.scheduler import Procedure
-from leveret.storage.entry import Entry
-from leveret.storage.search import take_matching
+from leveret.storage.entry import QueueEntry
+from leveret.storage.queue.scan import take_matching
 
 
-def waiting_room_of(exchange: Exchange) -> Queue:
-    if exchange.waiting_room is None:
-        raise precondition_failed(f"{exchange.description} is not of type '{DELAYED}'")
-    return exchange.waiting_room
+def delay_queue_of(exchange: Exchange) -> Queue:
+    if exchange.delay_queue is None:
+        raise precondition_failed(
+            f"{exchange.description} is not of type '{DELAYED_EXCHANGE_TYPE}'"
+        )
+    return exchange.delay_queue
 
 
-def readable_waiting_room(client: Client, exchange_name: str) -> Queue:
-    client.require(READ, "exchange", exchange_name)
+def readable_delay_queue(client: Client, exchange_name: str) -> Queue:
+    client.require_permission(READ, "exchange", exchange_name)
     exchange = client.vhost.exchange(exchange_name)
-    room = waiting_room_of(exchange)
+    room = delay_queue_of(exchange)
     if client.topic_permission(exchange) is not None:
         raise access_refused(
             f"user '{client.user.name}' may read only some topics of {exchange.description}"
@@ -43,33 +45,33 @@ class Cancellation:
         queue.require_undamaged()
         self._queue = queue
         self._encoded_id = short_string(message_id)
-        self._waiting = queue.waiting  # Another leader, or another time as one, has another.
+        self._waiting = queue.delays  # Another leader, or another time as one, has another.
         self._count_max = count_max
         self.matched = 0
         self.cancelled = 0
-        self.was_cut_short = False
+        self.was_interrupted = False
         self.done = queue.scheduler.spawn(self._run())
 
     def _run(self) -> Procedure:
         waiting = self._waiting
-        for lane in [] if waiting is None else waiting.lanes:
-            yield from take_matching(lane, self._encoded_id, self._matches, self._discard)
-        self.was_cut_short = waiting is not None and self._queue.waiting is not waiting
+        for subqueue in [] if waiting is None else waiting.subqueues:
+            yield from take_matching(subqueue, self._encoded_id, self._matches, self._discard)
+        self.was_interrupted = waiting is not None and self._queue.delays is not waiting
         committed = self._queue.barrier()
         yield committed
-        self.was_cut_short = self.was_cut_short or committed.failure is not None
+        self.was_interrupted = self.was_interrupted or committed.error is not None
 
     def _matches(self, message: Message) -> bool:
         if self._queue.deleted or self._queue.vhost.broker.stopping:
             return False
-        if self._queue.waiting is not self._waiting:
+        if self._queue.delays is not self._waiting:
             return False
         if text_property(message.properties, MESSAGE_ID) != self._encoded_id[1:]:
             return False
         self.matched += 1
         return self._count_max is None or self.cancelled < self._count_max
 
-    def _discard(self, entry: Entry) -> None:
+    def _discard(self, entry: QueueEntry) -> None:
         self._queue.settle(entry)
         self._queue.discards().count(CANCELLED)
         self.cancelled += 1

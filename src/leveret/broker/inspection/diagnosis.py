@@ -8,18 +8,18 @@ from typing import Literal
 
 from msgspec import Struct
 
-from leveret.broker.features.origins import PARKED_QUEUE
-from leveret.broker.parking import parked_bytes, parked_bytes_max
-from leveret.broker.queue import Queue
-from leveret.broker.queue_options import DROP_HEAD, KNOWN_ARGUMENTS
-from leveret.broker.session import Session
-from leveret.broker.subscription import Subscription
+from leveret.broker.queue.features.parking_order import PARKED_QUEUE
+from leveret.broker.queue.options import DROP_HEAD, KNOWN_ARGUMENTS
+from leveret.broker.queue.parking import parked_bytes, parked_bytes_max
+from leveret.broker.queue.queue import Queue
+from leveret.broker.session.session import Session
+from leveret.broker.session.subscription import Subscription
 from leveret.message.table import split_table
 
 Severity = Literal["error", "warning", "info"]
 
 _SPELLINGS_CHECKED = 16
-_LIKENESS_MIN = 0.88
+_SIMILARITY_MIN = 0.88
 _CONSUMERS_CHECKED = 1000
 _PARKED_BYTES_WARNING = 1 << 30
 
@@ -139,19 +139,19 @@ def diagnose(queue: Queue, is_moving: Callable[[Queue | Session], bool]) -> list
     """
     if queue.remote is not None:  # Only its home can tell.
         return []
-    if queue.loss is not None:
-        return [finding("disk_replaced", node=queue.home)]
+    if queue.down_reason is not None:
+        return [finding("disk_replaced", node=queue.owner_node)]
     if queue.backlog.damage is not None:
         return [finding("stopped", reason=str(queue.backlog.damage))]
     if not (queue.arguments or queue.policy or queue.ready() or queue.unacked or queue.delayed()):
         return []
-    flow = list(_of_flow(queue, is_moving))
+    flow = list(_flow_findings(queue, is_moving))
     if queue.unacked and all(
         each.severity == "info" or each.code == "no_consumer" for each in flow
     ):
-        holders = list(_of_holders(queue, is_moving))
+        holders = list(_unacked_findings(queue, is_moving))
         flow = [each for each in flow if not holders or each.code != "not_acknowledging"] + holders
-    found = [*_of_settings(queue), *flow]
+    found = [*_argument_findings(queue), *flow]
     return sorted(found, key=lambda each: each.severity == "info")
 
 
@@ -164,7 +164,7 @@ def finding(code: str, **parameters: str | int) -> Finding:
     )
 
 
-def _of_settings(queue: Queue) -> Iterator[Finding]:
+def _argument_findings(queue: Queue) -> Iterator[Finding]:
     options = queue.options
     for name in islice(split_table(queue.arguments), _SPELLINGS_CHECKED + len(KNOWN_ARGUMENTS)):
         if name not in KNOWN_ARGUMENTS and (likely := _likely_argument(name)):
@@ -172,15 +172,15 @@ def _of_settings(queue: Queue) -> Iterator[Finding]:
     exchange = options.dead_letter_exchange
     if exchange is not None and exchange not in queue.vhost.exchanges:
         yield finding("dead_letter_exchange_missing", exchange=exchange)
-    if queue.holds_stuck_letters():
-        yield finding("dead_letters_held", messages=queue.held_letters())
+    if queue.has_stuck_outgoing():
+        yield finding("dead_letters_held", messages=queue.outgoing_count())
     if _is_full(queue):
         yield finding("full_dropping" if options.overflow == DROP_HEAD else "full_refusing")
 
 
 @lru_cache(maxsize=256)  # Many queues share one misspelling, and the search is slow.
 def _likely_argument(name: str) -> str | None:
-    return next(iter(get_close_matches(name, KNOWN_ARGUMENTS, 1, _LIKENESS_MIN)), None)
+    return next(iter(get_close_matches(name, KNOWN_ARGUMENTS, 1, _SIMILARITY_MIN)), None)
 
 
 def _is_full(queue: Queue) -> bool:
@@ -193,7 +193,7 @@ def _is_full(queue: Queue) -> bool:
     return is_too_long or (bytes_max is not None and size + size // count > bytes_max)
 
 
-def _of_flow(queue: Queue, is_moving: Callable[[Queue], bool]) -> Iterator[Finding]:
+def _flow_findings(queue: Queue, is_moving: Callable[[Queue], bool]) -> Iterator[Finding]:
     ready, options = queue.ready(), queue.options
     if queue.name == PARKED_QUEUE and ready:
         size, size_max = parked_bytes(queue), parked_bytes_max(queue)
@@ -202,7 +202,7 @@ def _of_flow(queue: Queue, is_moving: Callable[[Queue], bool]) -> Iterator[Findi
             yield finding("parking_filling", megabytes=megabytes, megabytes_max=megabytes_max)
         yield finding("parked", messages=ready)
     elif ready and queue.consumers.all:
-        yield from _of_consumers(queue, is_moving(queue))
+        yield from _consumer_findings(queue, is_moving(queue))
     elif ready and options.message_ttl_ms is not None and options.dead_letter_exchange is not None:
         yield finding("waiting_to_expire")
     elif ready and not is_moving(queue):  # Or a client drains it with `basic.get`.
@@ -213,7 +213,7 @@ def _of_flow(queue: Queue, is_moving: Callable[[Queue], bool]) -> Iterator[Findi
         yield finding("only_delayed", messages=queue.delayed())
 
 
-def _of_consumers(queue: Queue, is_moving: bool) -> Iterator[Finding]:
+def _consumer_findings(queue: Queue, is_moving: bool) -> Iterator[Finding]:
     some = islice(queue.consumers.all, _CONSUMERS_CHECKED)
     entitled = [consumer for consumer in some if consumer.ring is not None]
     if any(consumer.next is not None for consumer in entitled):
@@ -233,7 +233,9 @@ def _of_consumers(queue: Queue, is_moving: bool) -> Iterator[Finding]:
         yield finding("consumer_not_reading")
 
 
-def _of_holders(queue: Queue, is_moving: Callable[[Queue | Session], bool]) -> Iterator[Finding]:
+def _unacked_findings(
+    queue: Queue, is_moving: Callable[[Queue | Session], bool]
+) -> Iterator[Finding]:
     """Report consumers and gets that hold messages without ever reaching a prefetch limit.
 
     A consumer that has a limit and has acknowledged before is left out: its task may just be long.

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from leveret.broker import publisher
 from leveret.broker.binding import Binding
-from leveret.broker.due_times import take_due_time
-from leveret.broker.exchange import Exchange
-from leveret.broker.queue import Queue
-from leveret.broker.receipt import Receipt
-from leveret.broker.vhost import VirtualHost
-from leveret.message.message import HAS_COPIES, HAS_DELAY, HAS_DUE_TIME, HAS_ODD_KEY, Message
+from leveret.broker.definitions.vhost import VirtualHost
+from leveret.broker.queue.due_times import take_due_time
+from leveret.broker.queue.queue import Queue
+from leveret.broker.queue.receipt import Receipt
+from leveret.broker.routing.exchange import Exchange
+from leveret.broker.session import publisher
+from leveret.message.message import HAS_CC, HAS_DELAY, HAS_DUE_TIME, HAS_NON_STRING_KEY, Message
 from leveret.message.properties import Properties
 
 
@@ -21,7 +21,7 @@ class Hop:
     is_alternate: bool
 
 
-def explain(
+def trace_route(
     vhost: VirtualHost, exchange: Exchange, message: Message
 ) -> tuple[list[Queue], list[Hop]]:
     """Return the queues that a scanned message would reach and the hops there, without sending it.
@@ -29,8 +29,8 @@ def explain(
     It raises the refusal that a publish would get, but checks no permissions. Past a delayed
     exchange, the route is the one that the message would take once it is due.
     """
-    queues_now(vhost, exchange, message)
-    message.notable &= ~HAS_DELAY
+    immediate_targets(vhost, exchange, message)
+    message.scan_flags &= ~HAS_DELAY
     steps: list[tuple[Exchange, Queue | Exchange, Binding | None]] = []
     queues = vhost.router.route(exchange, message, steps)
     return queues, [
@@ -39,20 +39,20 @@ def explain(
     ]
 
 
-def queues_now(vhost: VirtualHost, exchange: Exchange, message: Message) -> list[Queue]:
+def immediate_targets(vhost: VirtualHost, exchange: Exchange, message: Message) -> list[Queue]:
     """Return the queues that a publish would enter at once, or raise its refusal.
 
     For a delayed exchange, that is the internal queue in which its messages wait.
     """
     publisher.require_not_internal(exchange)
-    if message.notable & HAS_COPIES:
+    if message.scan_flags & HAS_CC:
         properties = Properties(message.properties)
-        message.blind_copies = publisher.take_blind_copies(properties)
+        message.bcc = publisher.take_blind_copies(properties)
         message.properties = properties.encode()
         publisher.require_few_copies(message)
     queues = vhost.router.route(exchange, message)
-    if message.notable & HAS_ODD_KEY:
+    if message.scan_flags & HAS_NON_STRING_KEY:
         publisher.require_valid_keys(message, queues)
-    if message.notable & HAS_DUE_TIME:
+    if message.scan_flags & HAS_DUE_TIME:
         take_due_time(message, Receipt(), vhost.broker.scheduler)
     return queues

@@ -5,21 +5,31 @@ One that leaves the node, or a replicated queue, or enters one, stays taken unti
 committed it. So a crash or a change of leader may double it.
 """
 
-from leveret.broker import delivery, intake
 from leveret.broker.access.permissions import WRITE
-from leveret.broker.client import Client
-from leveret.broker.errors import Code, RefusalError, not_found, precondition_failed, refusal_in
-from leveret.broker.features.origins import PARKED_AT, PARKED_AT_LEAST_ONCE, PARKED_QUEUE
-from leveret.broker.queue import Queue
-from leveret.broker.receipt import Receipt
-from leveret.broker.topology import readable_queue
+from leveret.broker.errors import (
+    RefusalError,
+    ReplyCode,
+    as_refusal,
+    not_found,
+    precondition_failed,
+)
+from leveret.broker.queue import delivery, intake
+from leveret.broker.queue.features.parking_order import (
+    PARKED_AT,
+    PARKED_AT_LEAST_ONCE,
+    PARKED_QUEUE,
+)
+from leveret.broker.queue.queue import Queue
+from leveret.broker.queue.receipt import Receipt
+from leveret.broker.session.client import Client
+from leveret.broker.session.topology import readable_queue
 from leveret.message.headers import last_death, without_headers
 from leveret.message.message import Message
 from leveret.message.properties import Properties
 from leveret.message.table import decode_value
-from leveret.runtime.pending import NotYetError, Pending
+from leveret.runtime.future import Future, NotYetError
 from leveret.runtime.scheduler import Procedure
-from leveret.storage.entry import Entry
+from leveret.storage.entry import QueueEntry
 
 SKIPPED_MAX = 100_000
 
@@ -27,13 +37,15 @@ _PER_TURN = 256
 _PARKING_HEADERS = ["x-parked-reason", PARKED_AT, PARKED_AT_LEAST_ONCE, intake.PARKED_BY]
 
 
-def ends_of_move(
+def resolve_move(
     client: Client, source: str, destination: str | None
 ) -> tuple[Queue, Queue | None]:
     """Return the source and the destination queue, if the client may move between them."""
     queue = readable_queue(client, source)
     queue.require_undamaged()
-    client.require(WRITE, "exchange", "")  # The right that a publish straight to a queue needs.
+    client.require_permission(
+        WRITE, "exchange", ""
+    )  # The right that a publish straight to a queue needs.
     return queue, None if destination is None else client.vhost.queue(destination, client)
 
 
@@ -65,34 +77,39 @@ class Move:
         origin: str | None = None,
     ) -> None:
         self._client = client
-        self._source, self._destination = ends_of_move(client, source, destination)
+        self._source, self._destination = resolve_move(client, source, destination)
         self._origin = origin
-        self._lane, self._era = self._source.lane, self._source.lane.era
-        self._skipped: list[Entry] = []
-        self._sent: list[tuple[Entry, list[Queue], Pending]] = []  # Awaiting their confirms.
+        self._subqueue, self._era = (
+            self._source.main_subqueue,
+            self._source.main_subqueue.generation,
+        )
+        self._skipped: list[QueueEntry] = []
+        self._unconfirmed: list[
+            tuple[QueueEntry, list[Queue], Future]
+        ] = []  # Awaiting their confirms.
         self.moved = 0
         self.skipped = 0
         self.problem: RefusalError | None = None
         self.blocked: dict[str, None] = {}  # The targets that were full or down.
         self._is_halted = False
         wanted = self._source.ready() if count is None else count
-        self._ended = Pending()
-        self._source.borrowers.append(self._ended)
+        self._ended = Future()
+        self._source.active_moves.append(self._ended)
         self.done = client.vhost.broker.scheduler.spawn(self._run(wanted))
 
     def _run(self, wanted: int) -> Procedure:
         broker, source = self._client.vhost.broker, self._source
         looks = source.ready()
         receipt = Receipt(True)
-        receipt.spares = True
-        while looks and self.moved + len(self._sent) < wanted and not self._is_halted:
-            if source.deleted or broker.stopping or self._is_deposed():
+        receipt.refuse_if_full = True
+        while looks and self.moved + len(self._unconfirmed) < wanted and not self._is_halted:
+            if source.deleted or broker.stopping or self._has_lost_leadership():
                 break
             try:
-                if not self._step(receipt):
-                    if not self._sent:
+                if not self._move_next(receipt):
+                    if not self._unconfirmed:
                         break
-                    yield from self._conclude_sent()  # Their groups may have more behind them.
+                    yield from self._await_confirms()  # Their groups may have more behind them.
                     continue
             except NotYetError as delay:
                 yield delay.pending
@@ -103,41 +120,46 @@ class Move:
             looks -= 1
             if receipt.pause is not None or looks % _PER_TURN == 0:
                 yield receipt.pause
-                yield from self._conclude_sent()
-        yield from self._conclude_sent()
+                yield from self._await_confirms()
+        yield from self._await_confirms()
         for number, entry in enumerate(self._skipped, 1):
-            if not self._is_deposed():
+            if not self._has_lost_leadership():
                 source.put_back(entry)
             if number % (16 * _PER_TURN) == 0:
                 yield None
-        source.borrowers.remove(self._ended)
+        source.active_moves.remove(self._ended)
         self._ended.resolve()
         committed = source.backlog.committed()
-        yield broker.store.journal.committed().joined(committed)
-        if committed.failure is not None or self._is_deposed():
+        yield broker.store.journal.committed().join(committed)
+        if committed.error is not None or self._has_lost_leadership():
             self.problem = not_found(f"{source.description()} has changed its leader").because(
                 "no_leader"
             )
 
-    def _is_deposed(self) -> bool:
-        return self._source.lane is not self._lane or self._lane.era != self._era
+    def _has_lost_leadership(self) -> bool:
+        return (
+            self._source.main_subqueue is not self._subqueue
+            or self._subqueue.generation != self._era
+        )
 
-    def _conclude_sent(self) -> Procedure:
-        sent, self._sent = self._sent, []
+    def _await_confirms(self) -> Procedure:
+        sent, self._unconfirmed = self._unconfirmed, []
         for entry, targets, answer in sent:
             if not answer.done:
                 yield answer
-            if answer.failure is None:
-                if not self._is_deposed():
+            if answer.error is None:
+                if not self._has_lost_leadership():
                     self._source.settle(entry)
                 self.moved += 1
             else:
-                refusal = refusal_in(answer.failure)
-                if refusal.code == Code.PRECONDITION_FAILED:  # Other nodes send no cause.
-                    refusal = refusal.reworded(refusal.detail).because("queue_full")
-                self._hold_back(entry, targets, refusal)
+                refusal = as_refusal(answer.error)
+                if refusal.code == ReplyCode.PRECONDITION_FAILED:  # Other nodes send no cause.
+                    refusal = refusal.with_detail(refusal.detail).because("queue_full")
+                self._skip_blocked(entry, targets, refusal)
 
-    def _hold_back(self, entry: Entry, blocked: list[Queue], obstacle: RefusalError) -> None:
+    def _skip_blocked(
+        self, entry: QueueEntry, blocked: list[Queue], obstacle: RefusalError
+    ) -> None:
         self._skipped.append(entry)
         self.problem = self.problem or obstacle
         self.blocked |= dict.fromkeys(target.name for target in blocked)
@@ -146,13 +168,13 @@ class Move:
         else:
             self._is_halted = True
 
-    def _step(self, receipt: Receipt) -> bool:
+    def _move_next(self, receipt: Receipt) -> bool:
         """False if the source has run empty."""
-        gate = self._client.vhost.broker.gate
+        gate = self._client.vhost.broker.flow_control
         if gate.alarm is not None:
             raise precondition_failed(f"the broker is {gate.alarm}").because("alarm")
-        if gate.is_closed():
-            raise NotYetError(gate.changed())
+        if gate.blocks_publishers():
+            raise NotYetError(gate.next_change())
         if self.skipped >= SKIPPED_MAX:
             raise precondition_failed(f"{SKIPPED_MAX} messages could not be moved")
         readable_queue(self._client, self._source.name)  # The right may have been withdrawn.
@@ -163,30 +185,34 @@ class Move:
         receipt.reset(1)
         targets, message = self._targets_of(entry.message)
         if not targets or any(target.name in self.blocked for target in targets):
-            entry.lane.lighten(entry)
+            entry.subqueue.release_message(entry)
             self._skipped.append(entry)
             self.skipped += 1
             return True
         for target in targets:
-            if obstacle := self._obstacle(target, message):
-                self._hold_back(entry, [target], obstacle)
+            if obstacle := self._refusal_by(target, message):
+                self._skip_blocked(entry, [target], obstacle)
                 return True
         self._send(entry, message, targets, receipt)
         return True
 
-    def _obstacle(self, target: Queue, message: Message) -> RefusalError | None:
+    def _refusal_by(self, target: Queue, message: Message) -> RefusalError | None:
         if target.remote is not None and not target.remote.is_reachable():
-            refusal = not_found(f"home node '{target.home}' of {target.description()} is down")
-            return refusal.because("node_down", node=target.home)
+            refusal = not_found(
+                f"home node '{target.owner_node}' of {target.description()} is down"
+            )
+            return refusal.because("node_down", node=target.owner_node)
         if target.is_sealed:
             return not_found(f"{target.description()} is down, or is being deleted")
         if target is not self._source and intake.is_full_for(target, message.size()):
             return precondition_failed(f"{target.description()} is full").because("queue_full")
         return None
 
-    def _send(self, entry: Entry, message: Message, targets: list[Queue], receipt: Receipt) -> None:
+    def _send(
+        self, entry: QueueEntry, message: Message, targets: list[Queue], receipt: Receipt
+    ) -> None:
         is_atomic = all(intake.is_atomic_move(self._source, target) for target in targets)
-        receipt.is_owed = receipt.wants_commit = not is_atomic
+        receipt.sender_keeps_copy = receipt.wants_commit = not is_atomic
         for target in targets:
             if target.remote is None:
                 intake.enqueue(target, message, receipt)
@@ -196,8 +222,8 @@ class Move:
             self._source.settle(entry)
             self.moved += 1
         else:
-            entry.lane.lighten(entry)
-            self._sent.append((entry, targets, receipt.commit))
+            entry.subqueue.release_message(entry)
+            self._unconfirmed.append((entry, targets, receipt.commit))
 
     def _targets_of(self, parked: Message) -> tuple[list[Queue], Message]:
         died_in, address = last_death(parked)
@@ -219,7 +245,7 @@ class Move:
         """Its `x-delay` has been negated, so it does not wait again."""
         vhost = self._client.vhost
         exchange = vhost.exchanges.get(name)
-        if exchange is None or exchange.waiting_room is None:
+        if exchange is None or exchange.delay_queue is None:
             return []
         try:
             return vhost.router.route(exchange, message)

@@ -4,8 +4,8 @@ import re
 from collections import defaultdict
 
 from leveret.cli.conf.draft import Draft
-from leveret.cli.conf.source import Source
-from leveret.cli.conf.values import boolean, one_of, word
+from leveret.cli.conf.reader import RabbitConf
+from leveret.cli.conf.values import boolean, one_of, unquoted
 from leveret.cli.errors import CommandError
 
 _LOCAL_IMPORTS = (
@@ -25,7 +25,7 @@ _SWITCHES = {
 
 
 def translate_access(draft: Draft) -> None:
-    source = draft.source
+    source = draft.conf
     for prefix in ("auth_backends.", "http_dispatch.auth_backends."):
         _require_internal_backend(source, prefix)
     _require_passwords(source)
@@ -50,7 +50,7 @@ def translate_access(draft: Draft) -> None:
             raise source.refusal(key, "no such file is here, and it may narrow who gets in")
 
 
-def _require_internal_backend(source: Source, prefix: str) -> None:
+def _require_internal_backend(source: RabbitConf, prefix: str) -> None:
     """Refuse backends under which RabbitMQ would not let its own users in as they are.
 
     Backends are tried in turn, so others beside the internal one only add users.
@@ -74,30 +74,30 @@ def _require_internal_backend(source: Source, prefix: str) -> None:
         )
 
 
-def _is_internal(source: Source, key: str) -> bool:
+def _is_internal(source: RabbitConf, key: str) -> bool:
     def backend(key: str) -> str:
-        return (source.peek(key, word) or "").removeprefix("rabbit_auth_backend_")
+        return (source.peek(key, unquoted) or "").removeprefix("rabbit_auth_backend_")
 
     cached = source.matching("auth_cache.cached_backend*") if backend(key) == "cache" else []
     return all(backend(each) == "internal" for each in cached or [key])
 
 
-def _require_passwords(source: Source) -> None:
-    keys = {key: source.peek(key, word) for key in source.matching("auth_mechanisms.*")}
+def _require_passwords(source: RabbitConf) -> None:
+    keys = {key: source.peek(key, unquoted) for key in source.matching("auth_mechanisms.*")}
     if keys and not {"PLAIN", "AMQPLAIN"} & set(keys.values()):
         raise source.refusal(next(iter(keys)), "Leveret would take passwords too")
     source.used.update(key for key in keys if keys[key] in ("PLAIN", "AMQPLAIN"))
 
 
 def _definitions(draft: Draft) -> None:
-    source, key = draft.source, "definitions.import_backend"
-    if source.take(key, word) not in _LOCAL_IMPORTS:
+    source, key = draft.conf, "definitions.import_backend"
+    if source.take(key, unquoted) not in _LOCAL_IMPORTS:
         raise source.refusal(key, "Leveret loads only local files, and would create guest instead")
     keys = source.matching(
         "load_definitions", "definitions.local.path", "management.load_definitions"
     )
     for key in keys:
-        path = source.take(key, word)
+        path = source.take(key, unquoted)
         if draft.settings.get("definitions", path) != path:
             raise source.refusal(key, f"Leveret loads one path, and {keys[0]} names another")
         draft.set("definitions", path, key)
@@ -106,7 +106,7 @@ def _definitions(draft: Draft) -> None:
 
 
 def _default_user(draft: Draft) -> None:
-    source = draft.source
+    source = draft.conf
     for name in ("default_user", "default_pass"):
         draft.set(name, _literal(draft, name), name)
     if _TAGGED.match(str(draft.settings.get("default_pass", ""))):
@@ -130,16 +130,16 @@ def _default_user(draft: Draft) -> None:
 
 def _literal(draft: Draft, key: str) -> str | None:
     """Take a value as it is written, with a note if its quotes may surprise."""
-    text = draft.source.take(key, str)
-    if text is not None and word(text) != text:
+    text = draft.conf.take(key, str)
+    if text is not None and unquoted(text) != text:
         draft.notes.append(f"The double quotes are part of {key}, as in RabbitMQ.")
-    elif text is not None and draft.source.entries[key].was_quoted:
+    elif text is not None and draft.conf.entries[key].was_quoted:
         draft.notes.append(f"The quotes around {key} are dropped; RabbitMQ 3.10 kept them.")
     return text
 
 
 def _loopback_users(draft: Draft) -> None:
-    source = draft.source
+    source = draft.conf
     is_off = source.take("loopback_users", one_of("none"))
     for key in source.matching("loopback_users.*"):
         is_confined = source.take(key, boolean)
@@ -160,7 +160,7 @@ def _loopback_users(draft: Draft) -> None:
 
 def _anonymous_logins(draft: Draft) -> None:
     """Turn anonymous logins off unless they are as guest, the only kind that Leveret has."""
-    source = draft.source
+    source = draft.conf
     keys = source.matching(
         "anonymous_login_*", "mqtt.default_user", "mqtt.default_pass",
         "stomp.default_user", "stomp.default_pass",
@@ -175,9 +175,9 @@ def _anonymous_logins(draft: Draft) -> None:
 
 
 def _topic_exchanges(draft: Draft) -> None:
-    source = draft.source
+    source = draft.conf
     for name, key in (("mqtt", "mqtt.exchange"), ("stomp", "stomp.default_topic_exchange")):
-        if source.peek(key, word) == "amq.topic":
+        if source.peek(key, unquoted) == "amq.topic":
             source.used.add(key)
         elif key in source.entries and any(name in setting for setting in draft.settings):
             raise source.refusal(
@@ -187,10 +187,10 @@ def _topic_exchanges(draft: Draft) -> None:
 
 def _origins(draft: Draft) -> None:
     """Set `websocket_origins` to the origins that both MQTT and STOMP allow."""
-    source, lists = draft.source, []
+    source, lists = draft.conf, []
     for plugin in ("web_mqtt", "web_stomp"):
         if keys := source.matching(f"{plugin}.allow_origins.*"):
-            lists.append([source.take(key, word) or "" for key in keys])
+            lists.append([source.take(key, unquoted) or "" for key in keys])
     origins = {origin for each in lists for origin in each}
     shared = [one for one in sorted(origins) if all(one in each or "*" in each for each in lists)]
     if shared:

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from leveret.cli.conf.source import Source
+from leveret.cli.conf.reader import RabbitConf
 from leveret.cli.errors import CommandError
 from leveret.server.settings import Settings
 
@@ -10,8 +10,8 @@ Value = str | int | bool | list[str]
 
 
 class Draft:
-    def __init__(self, source: Source) -> None:
-        self.source = source
+    def __init__(self, source: RabbitConf) -> None:
+        self.conf = source
         self.settings: dict[str, Value] = {}
         self.mqtt: dict[str, int] = {}  # The table [plugin.mqtt].
         self.notes: list[str] = []
@@ -25,7 +25,7 @@ class Draft:
             msgspec.convert({name: value}, Settings)
         except msgspec.ValidationError as error:
             problem = str(error).partition(" - at ")[0]
-            place = self.source.entries[key].place
+            place = self.conf.entries[key].place
             raise CommandError(f"{place}: {key} does not fit {name}: {problem}") from None
         self.settings[name] = value
 
@@ -33,4 +33,4 @@ class Draft:
         return any(name in self.settings for name in names)
 
     def leave_out(self, pattern: str, reason: str) -> None:
-        self.reasons |= dict.fromkeys(self.source.matching(pattern), reason)
+        self.reasons |= dict.fromkeys(self.conf.matching(pattern), reason)

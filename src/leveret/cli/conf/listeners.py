@@ -2,8 +2,8 @@
 
 from leveret.cli.conf.draft import Draft
 from leveret.cli.conf.other_files import is_disabled
-from leveret.cli.conf.source import Source
-from leveret.cli.conf.values import boolean, endpoint, one_of, port, word
+from leveret.cli.conf.reader import RabbitConf
+from leveret.cli.conf.values import boolean, endpoint, one_of, port, unquoted
 
 TLS_PORTS = (
     "amqps_port", "https_port", "mqtts_port", "stomps_port", "web_mqtts_port", "web_stomps_port",
@@ -29,7 +29,7 @@ def _bind(draft: Draft, name: str, host: str | None, key: str) -> None:
 
 
 def _amqp(draft: Draft) -> None:
-    source = draft.source
+    source = draft.conf
     plain_key, tls_key = (_listener(source, f"listeners.{kind}") for kind in ("tcp", "ssl"))
     plain, secure = source.take(plain_key, endpoint), source.take(tls_key, endpoint)
     if "listeners.tcp" not in source.entries:
@@ -52,7 +52,7 @@ def _amqp(draft: Draft) -> None:
             draft.notes.append(f"The address of {tls_key} is not kept: TLS uses bind too.")
 
 
-def _listener(source: Source, prefix: str) -> str:
+def _listener(source: RabbitConf, prefix: str) -> str:
     """The key of the listener that most clients can reach: not loopback, and not IPv6."""
 
     def rank(key: str) -> tuple[bool, bool]:
@@ -65,7 +65,7 @@ def _listener(source: Source, prefix: str) -> str:
 
 
 def _http(draft: Draft) -> None:
-    source = draft.source
+    source = draft.conf
     if not source.matching("management.*") or is_disabled(source, "management"):
         draft.leave_out("management.*", "its plugin is not enabled")
         draft.notes.append("The HTTP API stays on loopback. To open it, set http_bind.")
@@ -77,11 +77,11 @@ def _http(draft: Draft) -> None:
     for name, key in keys.items():
         draft.set(name, source.take(key, port), key)
     addresses = source.matching("management.tcp.ip", "management.listener.ip", "management.ssl.ip")
-    key = min(addresses, key=lambda key: _is_every(source.peek(key, word)), default="")
-    _bind(draft, "http_bind", source.take(key, word), key)
+    key = min(addresses, key=lambda key: _is_every(source.peek(key, unquoted)), default="")
+    _bind(draft, "http_bind", source.take(key, unquoted), key)
     bind = str(draft.settings["http_bind"])
     for metrics_key in source.matching("prometheus.tcp.ip", "prometheus.ssl.ip"):
-        if _is_wider(bind, source.peek(metrics_key, word)):
+        if _is_wider(bind, source.peek(metrics_key, unquoted)):
             reason = f"/metrics shares http_bind, so its totals would be open on {bind}"
             raise source.refusal(metrics_key, reason)
     draft.leave_out("management.*.ip", "HTTP and HTTPS share http_bind")
@@ -91,13 +91,13 @@ def _http(draft: Draft) -> None:
 
 
 def _protocol(draft: Draft, name: str) -> None:
-    source, web = draft.source, f"web_{name}"
+    source, web = draft.conf, f"web_{name}"
     for kind, secure in (("tcp", ""), ("ssl", "s")):
         _protocol_port(draft, name, secure, _listener(source, f"{name}.listeners.{kind}"), None)
         older = [] if secure else [f"{web}.port"]
-        if source.peek(f"{web}.{kind}.listener", word) != "none":
+        if source.peek(f"{web}.{kind}.listener", unquoted) != "none":
             key = source.first(f"{web}.{kind}.listener", f"{web}.{kind}.port", *older)
-            _protocol_port(draft, web, secure, key, source.peek(f"{web}.{kind}.ip", word))
+            _protocol_port(draft, web, secure, key, source.peek(f"{web}.{kind}.ip", unquoted))
     for plugin in (name, web):
         keys = ("listeners.tcp*", "tcp.port", "tcp.listener", "port")
         is_given = source.first(*[f"{plugin}.{key}" for key in keys])
@@ -106,18 +106,18 @@ def _protocol(draft: Draft, name: str) -> None:
 
 
 def _protocol_port(draft: Draft, plugin: str, secure: str, key: str, host: str | None) -> None:
-    given, name = draft.source.peek(key, endpoint), f"{plugin}{secure}_port"
+    given, name = draft.conf.peek(key, endpoint), f"{plugin}{secure}_port"
     if given is None:
         return
     host, bind = given[0] or host, str(draft.settings.get("bind", "127.0.0.1"))
-    if is_disabled(draft.source, plugin):
+    if is_disabled(draft.conf, plugin):
         draft.reasons[key] = "its plugin is not enabled"
     elif draft.has("tls_only") and not secure:
         draft.reasons[key] = "tls_only closes every plain port"
     elif _is_wider(bind, host):
         draft.reasons[key] = f"it is on {host}, and {name} would open it on {bind}"
     else:
-        draft.source.used.add(key)
+        draft.conf.used.add(key)
         draft.set(name, given[1], key)
         if (host or _EVERY_INTERFACE) not in (bind, "::"):
             draft.notes.append(f"The address of {key} is not kept: {name} uses bind too.")

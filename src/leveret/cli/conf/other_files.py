@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from leveret.cli.conf.draft import Draft
-from leveret.cli.conf.source import Source, read_text
+from leveret.cli.conf.reader import RabbitConf, read_text
 from leveret.cli.errors import CommandError
 
 _ERLANG_COMMENT = re.compile(r'("(?:[^"\\]|\\.)*")|%.*')
@@ -21,10 +21,10 @@ _FILES = {
 }
 
 
-def require_no_overruling(draft: Draft) -> None:
+def require_no_overrides(draft: Draft) -> None:
     """Refuse if one of those files may decide who gets in."""
     for name, (comment, patterns) in _FILES.items():
-        for path in _beside(draft.source, name):
+        for path in _beside(draft.conf, name):
             text = comment.sub(r"\1", read_text(path))
             if found := next(filter(None, (each.search(text) for each in patterns)), None):
                 raise CommandError(
@@ -35,13 +35,13 @@ def require_no_overruling(draft: Draft) -> None:
                 draft.notes.append(f"{path} is not translated.")
 
 
-def is_disabled(source: Source, plugin: str) -> bool:
+def is_disabled(source: RabbitConf, plugin: str) -> bool:
     """Whether `enabled_plugins` is there, and names neither the plugin nor one that needs it."""
     texts = [read_text(path) for path in _beside(source, "enabled_plugins")]
     return bool(texts) and all(plugin not in _ERLANG_COMMENT.sub("", text) for text in texts)
 
 
-def _beside(source: Source, name: str) -> list[Path]:
+def _beside(source: RabbitConf, name: str) -> list[Path]:
     folders = [path.absolute().parent for path in source.files]
     homes = [each.parent if each.name.endswith("conf.d") else each for each in folders]
     return [home / name for home in dict.fromkeys(homes) if (home / name).exists()]

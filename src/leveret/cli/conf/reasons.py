@@ -48,7 +48,7 @@ _REASONS = {
 }
 
 
-def usual_reason(key: str) -> str:
+def default_reason(key: str) -> str:
     for patterns, reason in _REASONS.items():
         if any(fnmatchcase(key, pattern) for pattern in patterns.split()):
             return reason

@@ -2,15 +2,15 @@
 
 from leveret.cli.conf.draft import Draft
 from leveret.cli.conf.listeners import TLS_PORTS
-from leveret.cli.conf.source import Source
-from leveret.cli.conf.values import boolean, one_of, word
+from leveret.cli.conf.reader import RabbitConf
+from leveret.cli.conf.values import boolean, one_of, unquoted
 from leveret.cli.errors import CommandError
 
 _VERIFY = one_of("verify_peer", "verify_none")
 
 
 def translate_tls(draft: Draft) -> None:
-    source = draft.source
+    source = draft.conf
     if not draft.has(*TLS_PORTS):
         for pattern in ("ssl_*", "management.ssl.*"):
             draft.leave_out(pattern, "no TLS listener uses it")
@@ -25,7 +25,7 @@ def translate_tls(draft: Draft) -> None:
 
 
 def _server_certificate(draft: Draft) -> None:
-    source = draft.source
+    source = draft.conf
     key = source.first(
         "ssl_options.certfile",
         "management.ssl.certfile",
@@ -34,29 +34,29 @@ def _server_certificate(draft: Draft) -> None:
     )
     if not key:
         raise CommandError("a TLS listener needs ssl_options.certfile, which is missing")
-    draft.set("tls_certificate", source.take(key, word), key)
+    draft.set("tls_certificate", source.take(key, unquoted), key)
     key = key.removesuffix("certfile") + "keyfile"
-    draft.set("tls_key", source.take(key, word), key)
+    draft.set("tls_key", source.take(key, unquoted), key)
     for key, name in (("certfile", "tls_certificate"), ("keyfile", "tls_key")):
         for other in source.matching(f"*.ssl.{key}"):
-            if source.peek(other, word) == draft.settings.get(name):
+            if source.peek(other, unquoted) == draft.settings.get(name):
                 source.used.add(other)
     if not draft.has("amqps_port", "https_port"):
         draft.notes.append("tls_certificate opens amqps_port and https_port too.")
 
 
 def _client_certificates(draft: Draft) -> None:
-    source, key = draft.source, "ssl_options.cacertfile"
+    source, key = draft.conf, "ssl_options.cacertfile"
     if key not in source.entries:
         raise CommandError(f"ssl_options.verify = verify_peer needs {key}, which is missing")
-    draft.set("tls_client_ca", source.take(key, word), key)
+    draft.set("tls_client_ca", source.take(key, unquoted), key)
     if source.take("ssl_options.fail_if_no_peer_cert", boolean):
         draft.settings["tls_client_certificate"] = "required"
     _require_plain_verification(source, "ssl_options")
 
 
-def _require_plain_verification(source: Source, prefix: str) -> None:
-    if source.take(key := f"{prefix}.crl_check", word) not in (None, "false"):
+def _require_plain_verification(source: RabbitConf, prefix: str) -> None:
+    if source.take(key := f"{prefix}.crl_check", unquoted) not in (None, "false"):
         raise source.refusal(key, "Leveret reads no revocation list, so revoked ones would pass")
     if key := source.first(f"{prefix}.depth"):
         raise source.refusal(key, "Leveret takes a client's chain of any length")
@@ -64,17 +64,17 @@ def _require_plain_verification(source: Source, prefix: str) -> None:
 
 def _certificate_logins(draft: Draft) -> None:
     """Let a certificate log in only in the protocols where RabbitMQ has that turned on."""
-    source = draft.source
+    source = draft.conf
     mechanisms = source.matching("auth_mechanisms.*")
-    external = [key for key in mechanisms if source.peek(key, word) == "EXTERNAL"]
+    external = [key for key in mechanisms if source.peek(key, unquoted) == "EXTERNAL"]
     source.used.update(external)
     protocols = ["amqp"] if external else []
     protocols += [
         name for name in ("mqtt", "stomp") if source.take(f"{name}.ssl_cert_login", boolean)
     ]
     key = "ssl_cert_login_from"
-    if source.peek(key, word) in (None, "distinguished_name", "common_name"):
-        draft.set("tls_login_from", source.take(key, word), key)
+    if source.peek(key, unquoted) in (None, "distinguished_name", "common_name"):
+        draft.set("tls_login_from", source.take(key, unquoted), key)
     else:
         draft.leave_out(key, "only a subject or common name can log in, so no certificate will")
         protocols = []
@@ -89,7 +89,7 @@ def _require_same_client_checks(draft: Draft) -> None:
 
     In RabbitMQ those listeners have TLS options of their own.
     """
-    source = draft.source
+    source = draft.conf
     for prefix, name in (
         ("management.ssl", "https_port"),
         ("management.listener.ssl_opts", "https_port"),
@@ -100,7 +100,7 @@ def _require_same_client_checks(draft: Draft) -> None:
             continue
         key, is_web = f"{prefix}.fail_if_no_peer_cert", name != "https_port"
         verifies = source.peek(f"{prefix}.verify", _VERIFY) == "verify_peer"
-        authority = source.peek(f"{prefix}.cacertfile", word) if verifies else None
+        authority = source.peek(f"{prefix}.cacertfile", unquoted) if verifies else None
         is_same = is_web and verifies and authority == draft.settings.get("tls_client_ca")
         is_shared = is_same and draft.has("tls_client_certificate")
         if verifies and source.peek(key, boolean) and not is_shared:

@@ -10,11 +10,11 @@ from pathlib import Path
 from leveret.cli.conf.access import translate_access
 from leveret.cli.conf.draft import Draft
 from leveret.cli.conf.listeners import translate_listeners
-from leveret.cli.conf.other_files import require_no_overruling
-from leveret.cli.conf.reasons import usual_reason
-from leveret.cli.conf.source import Source
+from leveret.cli.conf.other_files import require_no_overrides
+from leveret.cli.conf.reader import RabbitConf
+from leveret.cli.conf.reasons import default_reason
 from leveret.cli.conf.tls import translate_tls
-from leveret.cli.conf.values import boolean, count, fraction, one_of, port, size, word
+from leveret.cli.conf.values import boolean, count, fraction, one_of, port, size, unquoted
 from leveret.cli.errors import CommandError
 from leveret.server.settings import SettingError, Settings, settings_from_keywords
 
@@ -34,11 +34,11 @@ _SIZES = {
 
 class Translation:
     def __init__(self, paths: list[Path]) -> None:
-        self._draft = draft = Draft(Source(paths))
+        self._draft = draft = Draft(RabbitConf(paths))
         self.settings, self.notes = draft.settings, draft.notes
-        if not draft.source.entries:
+        if not draft.conf.entries:
             self.notes.append("No key is set, so this matches only RabbitMQ's defaults.")
-        require_no_overruling(draft)
+        require_no_overrides(draft)
         translate_listeners(draft)
         translate_tls(draft)
         translate_access(draft)
@@ -55,9 +55,9 @@ class Translation:
         return f"{text}\n[plugin.mqtt]\n{_table(self._draft.mqtt)}" if self._draft.mqtt else text
 
     def left_out(self) -> dict[str, str]:
-        source = self._draft.source
+        source = self._draft.conf
         return {
-            key: self._draft.reasons.get(key) or usual_reason(key)
+            key: self._draft.reasons.get(key) or default_reason(key)
             for key in source.entries
             if key not in source.used
         }
@@ -70,14 +70,14 @@ def _table(values: Mapping[str, object]) -> str:
 
 def _hashing(draft: Draft) -> None:
     key = "password_hashing_module"
-    module = (draft.source.peek(key, word) or "").removeprefix("rabbit_password_hashing_")
+    module = (draft.conf.peek(key, unquoted) or "").removeprefix("rabbit_password_hashing_")
     if module in ("sha256", "sha512"):
         draft.settings["password_hashing"] = module
-        draft.source.used.add(key)
+        draft.conf.used.add(key)
 
 
 def _logs(draft: Draft) -> None:
-    source, outputs = draft.source, ["log.file", "log.console"]
+    source, outputs = draft.conf, ["log.file", "log.console"]
     if source.take("log.console", boolean):
         outputs.reverse()
     key = source.first(*[f"{output}.level" for output in (*outputs, "log.default")])
@@ -88,7 +88,7 @@ def _logs(draft: Draft) -> None:
 
 
 def _sizes(draft: Draft) -> None:
-    source = draft.source
+    source = draft.conf
     for key, name in _SIZES.items():
         draft.set(name, source.take(key, size), key)
     key = "total_memory_available_override_value"
@@ -101,7 +101,7 @@ def _sizes(draft: Draft) -> None:
 
 
 def _mqtt(draft: Draft) -> None:
-    source = draft.source
+    source = draft.conf
     seconds = source.take("mqtt.max_session_expiry_interval_seconds", count(_FOR_EVER_SECONDS))
     if seconds is None:  # Its name until RabbitMQ 3.12.
         ms = source.take("mqtt.subscription_ttl", count(_FOR_EVER_SECONDS * 1000))
@@ -112,13 +112,13 @@ def _mqtt(draft: Draft) -> None:
     if (retained := source.take(key, count(_RETAINED_BYTES_MAX, size))) is not None:
         draft.mqtt["retained_bytes_max"] = retained
     for key in ("mqtt.vhost", "stomp.default_vhost"):
-        if source.peek(key, word) == draft.settings.get("default_vhost", "/"):
+        if source.peek(key, unquoted) == draft.settings.get("default_vhost", "/"):
             source.used.add(key)
         draft.leave_out(key, "a client that names no virtual host enters default_vhost")
 
 
 def _cluster(draft: Draft) -> None:
     key = "distribution.listener.interface"
-    draft.set("cluster_bind", draft.source.take(key, word), key)
+    draft.set("cluster_bind", draft.conf.take(key, unquoted), key)
     key = "distribution.listener.port_range.min"
-    draft.set("cluster_port", draft.source.take(key, port), key)
+    draft.set("cluster_port", draft.conf.take(key, port), key)

@@ -7,13 +7,13 @@ from decimal import Decimal
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgtp])(i?)(b?)|b)?", re.IGNORECASE | re.ASCII)
 
 
-def word(text: str) -> str:
+def unquoted(text: str) -> str:
     """RabbitMQ would keep double quotes, but no path, address or number is meant to have them."""
     return text[1:-1] if len(text) > 2 and text[0] == text[-1] == '"' else text
 
 
 def boolean(text: str) -> bool:
-    truth = {"true": True, "on": True, "false": False, "off": False}.get(word(text).lower())
+    truth = {"true": True, "on": True, "false": False, "off": False}.get(unquoted(text).lower())
     if truth is None:
         raise ValueError("must be true or false")
     return truth
@@ -21,16 +21,16 @@ def boolean(text: str) -> bool:
 
 def one_of(*choices: str) -> Callable[[str], str]:
     def choose(text: str) -> str:
-        if word(text).lower() not in choices:
+        if unquoted(text).lower() not in choices:
             raise ValueError(f"must be one of {', '.join(choices)}")
-        return word(text).lower()
+        return unquoted(text).lower()
 
     return choose
 
 
 def size(text: str) -> int:
     """As in RabbitMQ, 1MB is 1000², while 1MiB, 1Mi and 1M are 1024²."""
-    match = _SIZE.fullmatch(word(text))
+    match = _SIZE.fullmatch(unquoted(text))
     if match is None or ("." in match[1] and not match[2]):
         raise ValueError("must be a size such as 50000000, 50MB or 2GiB")
     number, prefix, binary, byte = match.groups()
@@ -39,31 +39,31 @@ def size(text: str) -> int:
 
 
 def port(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,5}", word(text)) or int(word(text)) > 65535:
+    if not re.fullmatch(r"[0-9]{1,5}", unquoted(text)) or int(unquoted(text)) > 65535:
         raise ValueError("must have a port from 0 to 65535")
-    return int(word(text))
+    return int(unquoted(text))
 
 
 def endpoint(text: str) -> tuple[str | None, int]:
     """5672, 10.0.0.5:5672, ::1:5672 or [::1]:5672."""
-    host, _, number = word(text).rpartition(":")
+    host, _, number = unquoted(text).rpartition(":")
     return host.strip("[]") or None, port(number)
 
 
 def whole_number(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,20}", word(text)):
+    if not re.fullmatch(r"[0-9]{1,20}", unquoted(text)):
         raise ValueError("must be a whole number, or infinity")
-    return int(word(text))
+    return int(unquoted(text))
 
 
 def count(most: int, convert: Callable[[str], int] = whole_number) -> Callable[[str], int]:
     """Make a converter for a number or "infinity", which caps its result at `most`."""
     return lambda text: (
-        most if word(text) in ("infinity", "undefined") else min(convert(text), most)
+        most if unquoted(text) in ("infinity", "undefined") else min(convert(text), most)
     )
 
 
 def fraction(text: str) -> float:
-    if not re.fullmatch(r"0?\.[0-9]+|[01](\.0+)?", word(text)):
+    if not re.fullmatch(r"0?\.[0-9]+|[01](\.0+)?", unquoted(text)):
         raise ValueError("must be a number from 0 to 1")
-    return float(word(text))
+    return float(unquoted(text))

@@ -7,12 +7,12 @@ import sys
 from typing import Any, NoReturn
 
 from leveret.cli.api import ApiError, open_api
-from leveret.cli.ctl import grammar, output
-from leveret.cli.ctl.impact import DryRunEnded
-from leveret.cli.ctl.node import require_node
-from leveret.cli.ctl.verb import Call, Listing, Verb
-from leveret.cli.errors import CommandError, Status, cause
-from leveret.cli.text import printable, tell
+from leveret.cli.ctl import output, parser
+from leveret.cli.ctl.dry_run import DryRunEnded
+from leveret.cli.ctl.verb import Invocation, Listing, Verb
+from leveret.cli.ctl.verbs.node import require_node
+from leveret.cli.errors import CommandError, ExitStatus, cause
+from leveret.cli.text import print_notice, printable
 from leveret.management.redaction import without_passwords
 
 # Of an unknown virtual host, rabbitmqctl lists nothing with these, and succeeds.
@@ -23,49 +23,49 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())
-    status: int = Status.OK
+    status: int = ExitStatus.OK
     try:
         _run(sys.argv[1:])
         print(end="", flush=True)  # Harmless even without a standard output.
     except CommandError as error:
-        tell(f"Error: {error}")
+        print_notice(f"Error: {error}")
         status = error.status
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes once more as it exits.
         if not isinstance(error, BrokenPipeError):
-            tell(f"Error: {cause(error)}")
-            status = Status.UNAVAILABLE
+            print_notice(f"Error: {cause(error)}")
+            status = ExitStatus.UNAVAILABLE
     sys.exit(status)
 
 
 def _run(words: list[str]) -> None:
-    verb, values = grammar.parse(words)
+    verb, values = parser.parse(words)
     if verb is None or values["help"]:
-        print(grammar.help_text(verb))
+        print(parser.help_text(verb))
         return
     target = (values[name] for name in ("url", "ca_file", "data_dir", "config", "timeout"))
-    call = Call(open_api(*target), values)
+    call = Invocation(open_api(*target), values)
     if values["node"] and verb.banner:  # A verb without one needs no running broker.
         require_node(call, verb)
     is_for_people = values["formatter"] not in ("json", "csv") and values.get("file") != "-"
     if verb.banner and is_for_people and not values["quiet"] and not values.get("dry_run"):
-        _announce(verb, values | {"where": call.api.where})
+        _print_banner(verb, values | {"where": call.api.description})
     try:
         answer = verb.run(call)
     except DryRunEnded as ended:
         answer = ended.answer
     except ApiError as error:
-        answer = _explain(verb, call, error)
+        answer = _explain_not_found(verb, call, error)
     except (KeyError, TypeError, AttributeError) as error:
-        raise CommandError(f"unexpected answer from {call.api.where}: {error!r}") from None
+        raise CommandError(f"unexpected answer from {call.api.description}: {error!r}") from None
     with_headers = not (values["silent"] or values["no_table_headers"])
     for line in output.lines(answer, values["formatter"], with_headers):
         print(line)
 
 
-def _announce(verb: Verb, values: dict[str, Any]) -> None:
+def _print_banner(verb: Verb, values: dict[str, Any]) -> None:
     shown = {
         name: printable(", ".join(value) if isinstance(value, list) else str(value))
         for name, value in values.items()
@@ -81,31 +81,31 @@ def _announce(verb: Verb, values: dict[str, Any]) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
-def _explain(verb: Verb, call: Call, error: ApiError) -> output.Answer:
+def _explain_not_found(verb: Verb, call: Invocation, error: ApiError) -> output.Answer:
     """The API says only "not found". Asks what is missing, and raises unless that is harmless."""
     if error.http_status not in (400, 404):
         raise error
     is_listing = verb.name.startswith("list_")
     user = call.values.get("username") or call.values.get("user")
     if user and verb.name != "add_user" and _is_absent(call, "users/{name}", user):
-        status = Status.UNAVAILABLE if is_listing else Status.NO_USER
+        status = ExitStatus.UNAVAILABLE if is_listing else ExitStatus.NO_USER
         raise CommandError(f'User "{user}" does not exist', status)
-    needs_vhost = grammar.is_within_vhost(verb) and verb.name != "add_vhost"
+    needs_vhost = parser.is_within_vhost(verb) and verb.name != "add_vhost"
     if needs_vhost and _is_absent(call, "vhosts/{name}", call["vhost"]):
         problem = f"Virtual host '{call['vhost']}' does not exist"
         if isinstance(verb.run, Listing) and verb.name in _LENIENT_LISTINGS:
-            tell(f"Warning: {problem}")
+            print_notice(f"Warning: {problem}")
             return output.Table([], [])
         is_bad_data = is_listing or "vhost" in verb.arguments
-        raise CommandError(problem, Status.BAD_DATA if is_bad_data else Status.UNAVAILABLE)
-    if error.http_status != 404 or verb.if_absent is None:
+        raise CommandError(problem, ExitStatus.BAD_DATA if is_bad_data else ExitStatus.UNAVAILABLE)
+    if error.http_status != 404 or verb.if_not_found is None:
         raise error
-    if verb.if_absent[1] != Status.OK:
-        raise CommandError(*verb.if_absent)
+    if verb.if_not_found[1] != ExitStatus.OK:
+        raise CommandError(*verb.if_not_found)
     return None
 
 
-def _is_absent(call: Call, template: str, name: str) -> bool:
+def _is_absent(call: Invocation, template: str, name: str) -> bool:
     try:
         return call.api.find(call.path(template, name=name)) is None
     except ApiError:  # This user may not ask.

@@ -7,9 +7,9 @@ from typing import Any
 from urllib.parse import urlencode
 
 from leveret.cli.api import Api, api_path
-from leveret.cli.ctl.impact import DryRunEnded
+from leveret.cli.ctl.dry_run import DryRunEnded
 from leveret.cli.ctl.output import Answer, Table
-from leveret.cli.errors import CommandError, Status
+from leveret.cli.errors import CommandError, ExitStatus
 
 Item = dict[str, Any]  # One object from the HTTP API.
 
@@ -22,7 +22,7 @@ def parse_json(text: str | bytes) -> Any:
 
 
 @dataclass(frozen=True)
-class Call:
+class Invocation:
     api: Api
     values: dict[str, Any]  # Arguments and options by name. None for one that was not given.
 
@@ -47,7 +47,7 @@ class Call:
             query["at_most"] = self["at_most"]
         path += f"?{urlencode(query)}" if query else ""
         if self.values.get("dry_run"):
-            raise DryRunEnded(self.api.ask(method, f"dry-run/{path}", body))
+            raise DryRunEnded(self.api.request_json(method, f"dry-run/{path}", body))
         with self.api.stream(method, path, body) as response:
             text = response.read()
         return parse_json(text) if text and "at_most" in query else None
@@ -63,7 +63,7 @@ class Call:
             return int(self[name])
         except ValueError:
             option = name.replace("_", "-")
-            raise CommandError(f"--{option} must be a whole number", Status.USAGE) from None
+            raise CommandError(f"--{option} must be a whole number", ExitStatus.USAGE) from None
 
 
 @dataclass(frozen=True)
@@ -78,9 +78,9 @@ class Verb:
     usage: str
     summary: str
     banner: str
-    run: Callable[[Call], Answer]
+    run: Callable[[Invocation], Answer]
     options: Mapping[str, str | bool | None] = field(default_factory=dict)
-    if_absent: tuple[str, Status] | None = None
+    if_not_found: tuple[str, ExitStatus] | None = None
 
     @property
     def name(self) -> str:
@@ -91,16 +91,16 @@ class Verb:
         return self.usage.split()[1:]
 
 
-def deleting(template: str) -> Callable[[Call], None]:
+def deleting(template: str) -> Callable[[Invocation], None]:
     return lambda call: call.delete(template)
 
 
-def putting(template: str, *fields: str) -> Callable[[Call], None]:
+def putting(template: str, *fields: str) -> Callable[[Invocation], None]:
     return lambda call: call.put(template, {name: call[name] for name in fields})
 
 
 @dataclass(frozen=True)
-class Derived:
+class DerivedColumn:
     """A column that is not simply the API's field of the same name."""
 
     source: str
@@ -114,7 +114,7 @@ class Listing:
     template: str
     default: str
     others: str = ""
-    derived: Mapping[str, Derived] = field(default_factory=dict)
+    derived: Mapping[str, DerivedColumn] = field(default_factory=dict)
     has_headers: bool = True
     # By option: a further field to fetch, and whether its value keeps the row.
     filters: Mapping[str, tuple[str, Callable[[Any], bool]]] = field(default_factory=dict)
@@ -128,13 +128,13 @@ class Listing:
             raise CommandError(
                 f"info key(s) {', '.join(unknown)} are not supported; "
                 f"choose from {', '.join(self.choices())}",
-                Status.USAGE,
+                ExitStatus.USAGE,
             )
         return asked or self.default.split()
 
-    def __call__(self, call: Call) -> Table:
+    def __call__(self, call: Invocation) -> Table:
         columns = self.columns(call.values.get("column", []))
-        readers = [self.derived.get(name) or Derived(name) for name in columns]
+        readers = [self.derived.get(name) or DerivedColumn(name) for name in columns]
         path = call.path(self.template)
         filters = [each for option, each in self.filters.items() if call[option]]
         if self.others:  # These objects are large, and there may be very many.

@@ -5,17 +5,17 @@ import time
 from collections.abc import Iterator
 
 from leveret.cli.errors import CommandError
-from leveret.cli.perf.network import Link
-from leveret.cli.perf.stage import Stage
+from leveret.cli.perf.connections import Link
+from leveret.cli.perf.context import RunContext
 from leveret.cli.perf.summary import Summary
-from leveret.perf.ledger import Ledger
-from leveret.perf.topology import declare_queue, delete_queue, digits
+from leveret.client.perf.topology import declare_queue, delete_queue, digits
+from leveret.client.perf.tracker import MessageTracker
 
 
-class Churn:
-    def __init__(self, stage: Stage) -> None:
+class ChurnRun:
+    def __init__(self, stage: RunContext) -> None:
         self._stage = stage
-        self._ledger = Ledger(stage.workload)
+        self._ledger = MessageTracker(stage.workload)
         self._begun = self._done = 0
         self._stop_ns = 0
         self.leftovers: set[str] = set()  # Queues that may be there.
@@ -47,7 +47,7 @@ class Churn:
         while waiting:
             network.exchange()
             now_ns = time.monotonic_ns()
-            self._stage.meter.look(now_ns)
+            self._stage.meter.tick(now_ns)
             for worker in [worker for worker, link in waiting.items() if not link.awaited]:
                 moved_ns = now_ns
                 waiting.pop(worker).replies.clear()

@@ -12,8 +12,8 @@ from leveret.cli.errors import CommandError
 from leveret.cli.options import ca_file_option
 from leveret.cli.pipes.commands import table_field
 from leveret.cli.settings import default_amqp_url
-from leveret.cli.text import tell
-from leveret.perf.workload import EXCHANGE_TYPES, Workload, WorkloadError
+from leveret.cli.text import print_notice
+from leveret.client.perf.workload import EXCHANGE_TYPES, Workload, WorkloadError
 
 FAILED_CHECK_STATUS = 3  # 1 is for an error and 2 for wrong usage.
 
@@ -211,7 +211,7 @@ def perf(
     options |= {name: dict(options[name]) for name in ("headers", "queue_arguments")}
     urls = url, producer_url or url, consumer_url or url
     addresses = [parse_address(each, AMQP_PORTS, ca_file) for each in urls]
-    show = (lambda _: None) if quiet else tell if as_json else click.echo
+    show = (lambda _: None) if quiet else print_notice if as_json else click.echo
     meter = Meter(show, None if broker_pid is None else BrokerGauge(broker_pid))
     try:
         workload = Workload(**options)

@@ -7,9 +7,9 @@ from contextlib import suppress
 import psutil
 
 from leveret.cli.errors import CommandError
-from leveret.cli.perf.summary import Summary, percentiles_us, show_percentiles
-from leveret.perf.histogram import Histogram
-from leveret.perf.ledger import Ledger
+from leveret.cli.perf.summary import Summary, format_percentiles, percentiles_us
+from leveret.client.perf.histogram import Histogram
+from leveret.client.perf.tracker import MessageTracker
 
 _SECOND_NS = 10**9
 _LIMITING_CPU_SHARE = 0.9
@@ -39,25 +39,27 @@ class Meter:
         self.show = show
         self._gauge = gauge
 
-    def start(self, count: Callable[[], dict[str, int]], ledger: Ledger, warmup_s: float) -> int:
+    def start(
+        self, count: Callable[[], dict[str, int]], ledger: MessageTracker, warmup_s: float
+    ) -> int:
         """Returns the time. It takes over the ledger's latencies as it goes."""
-        self._count, self._ledger = count, ledger
+        self._count, self._tracker = count, ledger
         self._started_ns = self._shown_ns = time.monotonic_ns()
         self._shown = count()
         self._warm_ns: int | None = self._started_ns + int(warmup_s * 1e9) if warmup_s else None
         self._measure_from(self._started_ns)
         return self._started_ns
 
-    def look(self, now_ns: int) -> None:
+    def tick(self, now_ns: int) -> None:
         if self._warm_ns is not None and now_ns >= self._warm_ns:
             self._warm_ns = None
-            self._take_latencies()
+            self._collect_latencies()
             self._measure_from(now_ns)
         if self._whole_seconds(now_ns) > self._whole_seconds(self._shown_ns):
             self._show_line(now_ns)
 
     def finish(self, summary: Summary, end_ns: int) -> None:
-        self._take_latencies()
+        self._collect_latencies()
         summary.seconds = seconds = max(end_ns - self._from_ns, 1) / 1e9
         summary.counts = self._count()
         measured = {what: count - self._before[what] for what, count in summary.counts.items()}
@@ -88,13 +90,13 @@ class Meter:
         self._gauge.read()
         return self._gauge.cpu_s
 
-    def _take_latencies(self) -> Histogram:
+    def _collect_latencies(self) -> Histogram:
         """Returns the latest: of deliveries, or without any of confirms."""
-        ledger = self._ledger
+        ledger = self._tracker
         deliveries, ledger.latency_ns = ledger.latency_ns, Histogram()
         confirms, ledger.confirm_latency_ns = ledger.confirm_latency_ns, Histogram()
-        self._latency_ns.absorb(deliveries)
-        self._confirm_latency_ns.absorb(confirms)
+        self._latency_ns.merge(deliveries)
+        self._confirm_latency_ns.merge(confirms)
         return confirms if deliveries.percentile(100) is None else deliveries
 
     def _show_line(self, now_ns: int) -> None:
@@ -102,8 +104,10 @@ class Meter:
         cells = [f"{self._whole_seconds(now_ns):4} s"]
         for what, count in counts.items():
             cells.append(f"{what} {(count - self._shown[what]) / seconds:9,.0f}/s")
-        if latency := percentiles_us(self._take_latencies()):
-            cells.append(show_percentiles({name: latency[name] for name in ("p50", "p99", "max")}))
+        if latency := percentiles_us(self._collect_latencies()):
+            cells.append(
+                format_percentiles({name: latency[name] for name in ("p50", "p99", "max")})
+            )
         self._shown, self._shown_ns = counts, now_ns
         self._broker_cpu_s()
         self.show("  ".join(cells))

@@ -8,16 +8,16 @@ from pathlib import Path
 
 from leveret.cli.address import Address
 from leveret.cli.errors import CommandError
-from leveret.cli.perf.churn import Churn
+from leveret.cli.perf.churn import ChurnRun
+from leveret.cli.perf.connections import Network
+from leveret.cli.perf.context import RunContext
+from leveret.cli.perf.messages import MessageRun
 from leveret.cli.perf.meter import Meter
-from leveret.cli.perf.network import Network
-from leveret.cli.perf.stage import Stage
 from leveret.cli.perf.summary import Summary
-from leveret.cli.perf.traffic import Traffic
-from leveret.cli.text import printable, tell
+from leveret.cli.text import print_notice, printable
+from leveret.client.perf.topology import Request, Topology, delete_queue
+from leveret.client.perf.workload import Workload
 from leveret.message.table import MalformedError, decode_table
-from leveret.perf.topology import Request, Topology, delete_queue
-from leveret.perf.workload import Workload
 
 _ANSWER_S_MIN = 10.0
 
@@ -33,15 +33,15 @@ def run(
         broker = describe_broker(admin.client.server_properties)
         meter.show(printable(f"{broker} at {admin.address}, with names like {topology.name}"))
         silence_s = timeout_s + workload.delay_s()
-        stage = Stage(workload, topology, network, meter, silence_s, admin, *addresses[1:])
-        churn = Churn(stage)
+        stage = RunContext(workload, topology, network, meter, silence_s, admin, *addresses[1:])
+        churn = ChurnRun(stage)
         try:
-            summary = churn.run() if workload.churn else Traffic(stage).run()
+            summary = churn.run() if workload.churn else MessageRun(stage).run()
         finally:
             leftovers = map(delete_queue, churn.leftovers)
             _clean_up(stage, leftovers if workload.churn else topology.tear_down())
     summary.broker = printable(broker)
-    summary.ok = not summary.error and not summary.faults()
+    summary.ok = not summary.error and not summary.failed_checks()
     return summary
 
 
@@ -78,7 +78,7 @@ def describe_broker(server_properties: bytes) -> str:
     return f"{properties.get('product', 'A broker')} {version}".strip()
 
 
-def _clean_up(stage: Stage, deletions: Iterable[Request]) -> None:
+def _clean_up(stage: RunContext, deletions: Iterable[Request]) -> None:
     network, admin = stage.network, stage.admin
     for link in list(network.links.values()):
         if link is not admin or link.awaited:
@@ -88,7 +88,7 @@ def _clean_up(stage: Stage, deletions: Iterable[Request]) -> None:
             admin = network.connect(admin.address, stage.topology.name)
         network.carry_out(admin, deletions)
     except CommandError as error:
-        tell(f"Anything named {stage.topology.name}* could not be removed: {error}")
+        print_notice(f"Anything named {stage.topology.name}* could not be removed: {error}")
     else:
         with suppress(CommandError):
             network.hang_up([admin])

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from leveret.perf.histogram import Histogram
+from leveret.client.perf.histogram import Histogram
 
 Percentiles = dict[str, int]
 
@@ -42,7 +42,7 @@ class Summary:
     broker_cpu_us: float | None = None
     broker_memory_mb: float | None = None
 
-    def faults(self) -> dict[str, int]:
+    def failed_checks(self) -> dict[str, int]:
         counts = {
             "lost": self.lost,
             "duplicated": self.duplicated,
@@ -59,9 +59,9 @@ class Summary:
         for what, count in self.counts.items():
             rows[what.capitalize()] = f"{self.rates[what]:,.0f}/s, {count:,} in all"
         if self.latency_us:
-            rows["Latency"] = show_percentiles(self.latency_us)
+            rows["Latency"] = format_percentiles(self.latency_us)
         if self.confirm_latency_us:
-            rows["Until confirmed"] = show_percentiles(self.confirm_latency_us)
+            rows["Until confirmed"] = format_percentiles(self.confirm_latency_us)
         if self.behind_schedule:
             rows["Behind"] = f"{self.behind_schedule:,} were due and not sent: --rate was not met"
         if self.blocked_seconds:
@@ -77,7 +77,7 @@ class Summary:
         return "\n".join(f"{name:16} {value}" for name, value in rows.items())
 
     def _verdict(self) -> str | None:
-        if faults := self.faults():
+        if faults := self.failed_checks():
             return "FAILED: " + ", ".join(f"{count:,} {fault}" for fault, count in faults.items())
         if self.error:
             return "not finished"
@@ -89,5 +89,5 @@ class Summary:
         return f"every message arrived once{order}"
 
 
-def show_percentiles(microseconds: Percentiles) -> str:
+def format_percentiles(microseconds: Percentiles) -> str:
     return ", ".join(f"{name} {us / 1000:,.3f}" for name, us in microseconds.items()) + " ms"

@@ -107,8 +107,8 @@ def publish(
     The status is 0 only if the broker has confirmed every message, and each reached a queue.
     """
     from leveret.cli.pipes import publish as publishing
-    from leveret.cli.pipes.connection import connect
-    from leveret.wire.named_properties import encode_properties
+    from leveret.cli.pipes.session import connect
+    from leveret.protocols.common.named_properties import encode_properties
 
     if sys.stdin is None:  # The socket would take its descriptor.
         raise click.ClickException("standard input is closed")
@@ -122,7 +122,7 @@ def publish(
     with connect(url, ca_file) as connection:
         if declare:
             connection.declare_queue(routing_key)
-        publishing.publish(connection, envelope, publishing.Bodies(whole, text))
+        publishing.publish(connection, envelope, publishing.BodyReader(whole, text))
 
 
 @click.command()
@@ -165,9 +165,9 @@ def consume(
 
     A message leaves the queue only once it is synced to the file, or read from the pipe.
     """
-    from leveret.cli.pipes.connection import connect
     from leveret.cli.pipes.consume import Consumer, Format
     from leveret.cli.pipes.output import open_output
+    from leveret.cli.pipes.session import connect
 
     if sys.stdout is None:  # The socket would take its descriptor.
         raise click.ClickException("standard output is closed")

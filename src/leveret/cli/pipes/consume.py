@@ -11,14 +11,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal
 
-from leveret.amqp import methods
-from leveret.amqp.client import Cancelled, Delivery
 from leveret.cli.errors import CommandError
-from leveret.cli.pipes.connection import Connection
 from leveret.cli.pipes.output import STDOUT, Output
+from leveret.cli.pipes.session import Connection
 from leveret.cli.text import compact_json, printable
+from leveret.client.protocol import Cancelled, Delivery
 from leveret.message.table import MalformedError, Timestamp, to_text
-from leveret.wire.named_properties import decode_properties
+from leveret.protocols.amqp091 import methods
+from leveret.protocols.common.named_properties import decode_properties
 
 Format = Literal["lines", "raw", "json"]
 

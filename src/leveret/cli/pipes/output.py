@@ -31,7 +31,7 @@ class Output:
         """Raises `BrokenPipeError` if nobody will read all of it."""
         try:
             _write(data)
-            self._await_safety()
+            self._wait_until_safe()
         except BrokenPipeError:
             raise
         except OSError as error:
@@ -40,12 +40,12 @@ class Output:
     def close(self) -> None:
         pass
 
-    def _await_safety(self) -> None:
+    def _wait_until_safe(self) -> None:
         pass
 
 
 class _File(Output):
-    def _await_safety(self) -> None:
+    def _wait_until_safe(self) -> None:
         flush_to_media(STDOUT)
 
 
@@ -63,7 +63,7 @@ class _Pipe(Output):
     def close(self) -> None:
         _resize_pipe(self._usual_bytes)
 
-    def _await_safety(self) -> None:
+    def _wait_until_safe(self) -> None:
         while True:
             ((_, events),) = self._poll.poll()
             if not any(fcntl.ioctl(STDOUT, termios.FIONREAD, bytes(4))):
@@ -84,7 +84,7 @@ class _UnixSocket(Output):
     def close(self) -> None:
         self._end.close()
 
-    def _await_safety(self) -> None:
+    def _wait_until_safe(self) -> None:
         pause_s = _PAUSE_S / 64
         while any(fcntl.ioctl(STDOUT, termios.TIOCOUTQ, bytes(4))):
             time.sleep(pause_s)

@@ -6,11 +6,11 @@ import os
 import re
 from dataclasses import dataclass
 
-from leveret.amqp import methods
-from leveret.amqp.client import Blocked, Confirm, Returned
 from leveret.cli.errors import CommandError, cause
-from leveret.cli.pipes.connection import Connection, Signalled
-from leveret.cli.text import tell
+from leveret.cli.pipes.session import Connection, Signalled
+from leveret.cli.text import print_notice
+from leveret.client.protocol import Blocked, Confirm, Returned
+from leveret.protocols.amqp091 import methods
 
 _STDIN = 0
 _READ_BYTES = 1 << 16
@@ -28,7 +28,7 @@ class Envelope:
     properties: bytes
 
 
-class Outcomes:
+class ConfirmTracker:
     """Confirms may come in any order."""
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class Outcomes:
     def unconfirmed(self) -> int:
         return self.sent - self._settled_through - len(self._settled_ahead)
 
-    def note(self, confirm: Confirm) -> None:
+    def on_confirm(self, confirm: Confirm) -> None:
         before = self.unconfirmed()
         if confirm.is_multiple:
             self._settled_through = max(self._settled_through, confirm.tag or self.sent)
@@ -62,7 +62,7 @@ class Outcomes:
         return failed and f"{self.sent} sent, {failed}"
 
 
-class Bodies:
+class BodyReader:
     """Cuts standard input into messages."""
 
     def __init__(self, is_whole: bool, is_text: bool) -> None:
@@ -71,7 +71,7 @@ class Bodies:
         self._text = io.IncrementalNewlineDecoder(utf8, translate=True) if is_text else None
         self._may_warn = not (is_whole or is_text)
         self._is_whole = is_whole
-        self._begun = bytearray()
+        self._buffer = bytearray()
 
     def read(self) -> list[bytes]:
         try:
@@ -79,18 +79,20 @@ class Bodies:
         except OSError as error:
             raise CommandError(f"cannot read standard input: {cause(error)}") from None
         if self._may_warn and _FOREIGN_TEXT.match(data):
-            tell("Warning: carriage returns and byte order marks are sent too; --text drops them.")
+            print_notice(
+                "Warning: carriage returns and byte order marks are sent too; --text drops them."
+            )
         self._may_warn, self.has_ended = False, not data
         data = self._normalised(data)
-        self._begun += data
-        if len(self._begun) > _BODY_BYTES_MAX:
+        self._buffer += data
+        if len(self._buffer) > _BODY_BYTES_MAX:
             raise CommandError(f"a message has more than {_BODY_BYTES_MAX} bytes")
         if self._is_whole:
-            return [bytes(self._begun)] if self.has_ended else []
+            return [bytes(self._buffer)] if self.has_ended else []
         if b"\n" not in data and not self.has_ended:
             return []
-        *lines, rest = bytes(self._begun).split(b"\n")
-        self._begun[:] = rest
+        *lines, rest = bytes(self._buffer).split(b"\n")
+        self._buffer[:] = rest
         if rest and self.has_ended:
             lines.append(rest)
         return lines if self._text is None else [line for line in lines if line.strip()]
@@ -102,14 +104,14 @@ class Bodies:
             raise CommandError("the input is not UTF-8, which --text needs") from None
 
 
-def publish(connection: Connection, envelope: Envelope, bodies: Bodies) -> None:
+def publish(connection: Connection, envelope: Envelope, bodies: BodyReader) -> None:
     """Reads no further after a failure, since the input may never end."""
     connection.call(methods.CONFIRM_SELECT, False)
-    outcomes = Outcomes()
+    outcomes = ConfirmTracker()
     try:
-        _pump(connection, envelope, bodies, outcomes)
+        _publish_input(connection, envelope, bodies, outcomes)
     except (CommandError, Signalled) as error:
-        _note_events(connection, outcomes)
+        _handle_events(connection, outcomes)
         if failures := outcomes.failures():
             reason = "interrupted" if isinstance(error, Signalled) else error
             raise CommandError(f"{reason} ({failures})") from None
@@ -120,7 +122,9 @@ def publish(connection: Connection, envelope: Envelope, bodies: Bodies) -> None:
         raise CommandError(failures)
 
 
-def _pump(connection: Connection, envelope: Envelope, bodies: Bodies, outcomes: Outcomes) -> None:
+def _publish_input(
+    connection: Connection, envelope: Envelope, bodies: BodyReader, outcomes: ConfirmTracker
+) -> None:
     client = connection.client
     while True:
         is_over = bodies.has_ended or outcomes.returned or outcomes.refused
@@ -139,15 +143,15 @@ def _pump(connection: Connection, envelope: Envelope, bodies: Bodies, outcomes: 
                 batch,
             )
             outcomes.sent += len(batch)
-        _note_events(connection, outcomes)
+        _handle_events(connection, outcomes)
 
 
-def _note_events(connection: Connection, outcomes: Outcomes) -> None:
+def _handle_events(connection: Connection, outcomes: ConfirmTracker) -> None:
     for event in connection.take_events():
         match event:
             case Confirm():
-                outcomes.note(event)
+                outcomes.on_confirm(event)
             case Returned():
                 outcomes.returned += 1
             case Blocked(reason):
-                tell(f"Waiting, because the broker blocks publishers: {reason}")
+                print_notice(f"Waiting, because the broker blocks publishers: {reason}")

@@ -5,18 +5,18 @@ from collections import deque
 from dataclasses import dataclass
 
 from leveret.cluster.definitions import keys
-from leveret.cluster.errors import EtcdError
-from leveret.cluster.etcd.operations import (
+from leveret.cluster.errors import MetadataError
+from leveret.cluster.membership.members import Members
+from leveret.cluster.metadata.operations import (
     OPERATIONS_MAX,
     TXN_BYTES_MAX,
     Compare,
     Delete,
     NoneNewer,
     NotOlder,
-    Outcome,
     Put,
+    TxnResult,
 )
-from leveret.cluster.membership.members import Members
 
 PROPOSAL_OPERATIONS_MAX = OPERATIONS_MAX - 2  # A few are added to every transaction.
 
@@ -74,12 +74,12 @@ class Batch:
 class Batcher:
     def __init__(self, members: Members) -> None:
         self._members = members
-        self._waiting: deque[tuple[Proposal, bool, asyncio.Future[Outcome]]] = deque()
+        self._waiting: deque[tuple[Proposal, bool, asyncio.Future[TxnResult]]] = deque()
         self._senders = 0
 
-    def submit(self, proposal: Proposal, may_share: bool) -> asyncio.Future[Outcome]:
+    def submit(self, proposal: Proposal, may_share: bool) -> asyncio.Future[TxnResult]:
         """One that shares a transaction may fail by another's fault."""
-        outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+        outcome: asyncio.Future[TxnResult] = asyncio.get_running_loop().create_future()
         self._waiting.append((proposal, may_share, outcome))
         if self._senders < _TRANSACTIONS_AT_ONCE:
             self._senders += 1
@@ -95,10 +95,10 @@ class Batcher:
             last = self._members.mirror.entries.get(keys.CHANGED)
             is_current = NotOlder(keys.CHANGED, 0 if last is None else last.mod_revision)
             try:
-                outcome = await self._members.etcd.txn(
-                    [*batch.compares, is_current], [*batch.changes, *self._notes_for(batch)]
+                outcome = await self._members.metadata.txn(
+                    [*batch.compares, is_current], [*batch.changes, *self._change_markers(batch)]
                 )
-            except EtcdError as error:
+            except MetadataError as error:
                 for asker in [asker for asker in askers if not asker.done()]:
                     asker.set_exception(error)
             else:
@@ -106,15 +106,15 @@ class Batcher:
                     asker.set_result(outcome)
         self._senders -= 1
 
-    def _notes_for(self, batch: Batch) -> list[Put]:
+    def _change_markers(self, batch: Batch) -> list[Put]:
         """Return the writes by which a node can tell later that etcd has lost this batch."""
         kinds = (*keys.DEFINITIONS, keys.STATES)
         if not any(change.key.startswith(kinds) for change in batch.changes):
-            return [keys.NOTE_CHANGE]
-        return [keys.NOTE_CHANGE, Put(keys.changed_by_key(self._members.name), b"")]
+            return [keys.MARK_CHANGED]
+        return [keys.MARK_CHANGED, Put(keys.changed_by_key(self._members.local_name), b"")]
 
-    def _next_batch(self) -> tuple[Batch, list[asyncio.Future[Outcome]]]:
-        batch, askers = Batch(), list[asyncio.Future[Outcome]]()
+    def _next_batch(self) -> tuple[Batch, list[asyncio.Future[TxnResult]]]:
+        batch, askers = Batch(), list[asyncio.Future[TxnResult]]()
         while self._waiting:
             proposal, may_share, asker = self._waiting[0]
             if asker.done():  # It has given up.

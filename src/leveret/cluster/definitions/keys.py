@@ -6,17 +6,17 @@ from urllib.parse import quote
 
 from leveret.broker.binding import Binding, Destination
 from leveret.broker.records import (
+    AdminRecord,
     ExchangeRecord,
     ParameterRecord,
     PermissionRecord,
     PolicyRecord,
     QueueRecord,
-    Setting,
     TopicPermissionRecord,
     UserRecord,
     VhostRecord,
 )
-from leveret.cluster.etcd.operations import Put
+from leveret.cluster.metadata.operations import Put
 from leveret.message.table import comparable, split_table
 
 # These go on with the name of a virtual host.
@@ -28,7 +28,7 @@ DROPS = "drop/"  # An order to a node to delete the messages of a queue or a vir
 CHANGED = "changed"  # Written by every change, so that a node can tell if etcd has lost some.
 CHANGED_BY = "changed/"  # The same for each node. It stays when the node is forgotten.
 GAP = "gap"  # When etcd was restored, and how far that has been repaired.
-NOTE_CHANGE = Put(CHANGED, b"")
+MARK_CHANGED = Put(CHANGED, b"")
 
 
 @lru_cache(maxsize=1024)
@@ -64,7 +64,7 @@ def state_key(vhost: str, queue_id: int) -> str:
     return _path(STATES, vhost, f"{queue_id:x}")
 
 
-def queue_id_in(state: str) -> int:
+def queue_id_of_state_key(state: str) -> int:
     return int(state.rpartition("/")[2], 16)
 
 
@@ -76,19 +76,19 @@ def changed_by_key(node: str) -> str:
     return _path(CHANGED_BY, node)
 
 
-def drops_for(node: str) -> str:
+def drops_prefix(node: str) -> str:
     return _path(DROPS, node, "")
 
 
 def drop_key(node: str, record_id: int) -> str:
-    return f"{drops_for(node)}{record_id:x}"
+    return f"{drops_prefix(node)}{record_id:x}"
 
 
-def within(kind: str, vhost: str) -> str:
+def vhost_prefix(kind: str, vhost: str) -> str:
     return _path(kind, vhost, "")
 
 
-def key_of(record: Setting | QueueRecord | ExchangeRecord) -> str:
+def key_of(record: AdminRecord | QueueRecord | ExchangeRecord) -> str:
     match record:
         case VhostRecord():
             return vhost_key(record.name)
@@ -109,8 +109,8 @@ def key_of(record: Setting | QueueRecord | ExchangeRecord) -> str:
             return exchange_key(record.vhost, record.name)
 
 
-def bindings_to(vhost: str, destination: Destination) -> str:
-    return _path("bind/", vhost, _end(destination), "")
+def bindings_prefix(vhost: str, destination: Destination) -> str:
+    return _path("bind/", vhost, _destination_id(destination), "")
 
 
 def binding_key(vhost: str, binding: Binding) -> str:
@@ -118,10 +118,12 @@ def binding_key(vhost: str, binding: Binding) -> str:
     fields = split_table(binding.arguments)
     arguments = [(name, _plain(comparable(fields[name]))) for name in sorted(fields)]
     digest = blake2b(ascii((binding.key, arguments)).encode(), digest_size=16).hexdigest()
-    return f"{bindings_to(vhost, binding.destination)}{_end(binding.source)}/{digest}"
+    return (
+        f"{bindings_prefix(vhost, binding.destination)}{_destination_id(binding.source)}/{digest}"
+    )
 
 
-def _end(end: Destination) -> str:
+def _destination_id(end: Destination) -> str:
     return f"{end.id:x}" if end.id else end.name  # A built-in exchange has no id.
 
 

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.records import QueueRecord
-from leveret.broker.vhost import VirtualHost
 from leveret.cluster.membership.members import Members
 from leveret.message.table import decode_value, split_table
 
@@ -16,15 +16,18 @@ _BALANCED = ("balanced", "min-masters", "least-leaders", "random")
 class Placement:
     def __init__(self, members: Members, homes: dict[str, int]) -> None:
         self._members = members
-        self._homes = homes
-        self.coming: Counter[str] = Counter()  # Queues that are being declared, by node.
+        self._queue_counts = homes
+        self.pending_declares: Counter[str] = Counter()  # Queues that are being declared, by node.
 
-    def home_for(self, vhost: VirtualHost, record: QueueRecord) -> str:
-        own = self._members.name
+    def choose_node(self, vhost: VirtualHost, record: QueueRecord) -> str:
+        own = self._members.local_name
         if _locator(vhost, record) not in _BALANCED:
             return own
         others = sorted(name for name, peer in self._members.peers.items() if peer.is_serving)
-        return min([own, *others], key=lambda node: self._homes.get(node, 0) + self.coming[node])
+        return min(
+            [own, *others],
+            key=lambda node: self._queue_counts.get(node, 0) + self.pending_declares[node],
+        )
 
 
 def policy_for(vhost: VirtualHost, record: QueueRecord) -> Mapping[str, Any]:

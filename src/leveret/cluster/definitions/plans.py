@@ -6,45 +6,45 @@ import msgspec
 from msgspec.structs import replace
 
 from leveret.broker.binding import Binding, Destination
-from leveret.broker.errors import Code, RefusalError, describe, not_found, precondition_failed
-from leveret.broker.exchange import DELAYED, Exchange
-from leveret.broker.queue import Queue
+from leveret.broker.definitions.vhost import VirtualHost
+from leveret.broker.errors import RefusalError, ReplyCode, describe, not_found, precondition_failed
+from leveret.broker.queue.queue import Queue
 from leveret.broker.records import (
+    AdminRecord,
     ExchangeRecord,
     PermissionRecord,
     QueueRecord,
-    Setting,
     TopicPermissionRecord,
     UserRecord,
     VhostRecord,
     decode_record,
     encode_record,
 )
-from leveret.broker.vhost import VirtualHost
+from leveret.broker.routing.exchange import DELAYED_EXCHANGE_TYPE, Exchange
 from leveret.cluster.definitions import keys
 from leveret.cluster.definitions.batches import PROPOSAL_OPERATIONS_MAX, Proposal
-from leveret.cluster.definitions.proposer import Plan, Proposer, TooSoonError
-from leveret.cluster.definitions.records import binding_record, exchange_record
-from leveret.cluster.etcd.operations import (
+from leveret.cluster.definitions.local_records import binding_record, exchange_record
+from leveret.cluster.definitions.proposer import Plan, Proposer, RetryLaterError
+from leveret.cluster.membership.members import Members
+from leveret.cluster.metadata.operations import (
     Compare,
+    CreatedAt,
     Delete,
     Entry,
     NoneNewer,
     Put,
-    SameLife,
     Unchanged,
 )
-from leveret.cluster.membership.members import Members
-from leveret.cluster.replication.protocol.group import Group
+from leveret.cluster.replica_group import ReplicaGroup
 
 
-def claimant(claim: Entry | None, boot_id: str) -> int:
+def claimed_queue_id(claim: Entry | None, boot_id: str) -> int:
     """The id of the queue that a name is claimed for. 0 unless the claim is of that boot."""
     queue_id, _, owner = ("" if claim is None else claim.value.decode()).partition(" ")
     return int(queue_id, 16) if owner == boot_id else 0
 
 
-def is_full(vhost: VirtualHost) -> bool:
+def is_at_queue_limit(vhost: VirtualHost) -> bool:
     return 0 <= vhost.record.queues_max <= len(vhost.queues)
 
 
@@ -54,7 +54,7 @@ class Plans:
         self._mirror = members.mirror
         self._unchanged = proposer.unchanged
 
-    def put_setting(self, record: Setting) -> Proposal | None:
+    def put_admin_record(self, record: AdminRecord) -> Proposal | None:
         """The record's id counts only if it is new."""
         key = keys.key_of(record)
         entry = self._mirror.entries.get(key)
@@ -70,7 +70,7 @@ class Plans:
             compares.append(self._alive(keys.user_key(record.user), f"user '{record.user}'"))
         return Proposal(compares, [Put(key, encode_record(record))])
 
-    def delete_setting(self, record: Setting) -> Proposal | None:
+    def delete_admin_record(self, record: AdminRecord) -> Proposal | None:
         """A user with very many permissions takes several."""
         key = keys.key_of(record)
         entry = self._mirror.entries.get(key)
@@ -85,9 +85,9 @@ class Plans:
                 raise refusal.because("protected")
             kinds, nodes = (
                 (*keys.IN_VHOST, keys.NAMES, keys.STATES),
-                (self._members.name, *self._members.peers),
+                (self._members.local_name, *self._members.peers),
             )
-            changes += [Delete(keys.within(kind, record.name), prefix=True) for kind in kinds]
+            changes += [Delete(keys.vhost_prefix(kind, record.name), prefix=True) for kind in kinds]
             changes += [Put(keys.drop_key(node, vhost.id), b"") for node in nodes]
         elif isinstance(record, UserRecord):
             rights, user = ("perm/", "topicperm/"), keys.escaped(record.name)
@@ -95,7 +95,7 @@ class Plans:
             theirs = [
                 Delete(entry.key)
                 for kind in rights
-                for entry in self._mirror.under(kind)
+                for entry in self._mirror.with_prefix(kind)
                 if entry.key.split("/")[2] == user
             ]
             changes = [*theirs, *changes][:PROPOSAL_OPERATIONS_MAX]
@@ -105,7 +105,7 @@ class Plans:
         self, vhost: VirtualHost, record: QueueRecord, state: Put | None, is_counted: bool
     ) -> Proposal | None:
         proposal = self._free_name(vhost, record.name)
-        if proposal is None or (is_counted and is_full(vhost)):
+        if proposal is None or (is_counted and is_at_queue_limit(vhost)):
             return None
         proposal.changes.extend([] if state is None else [state])
         proposal.changes.append(Put(keys.key_of(record), encode_record(record)))
@@ -134,7 +134,7 @@ class Plans:
         return claim is not None and claim.value.startswith(f"{queue_id:x} ".encode())
 
     def release_name(self, key: str, queue_id: int) -> Proposal | None:
-        is_held = claimant(self._mirror.entries.get(key), self._members.boot_id) == queue_id
+        is_held = claimed_queue_id(self._mirror.entries.get(key), self._members.boot_id) == queue_id
         return Proposal([self._unchanged(key)], [Delete(key)]) if is_held else None
 
     def as_leader(self, queue: Queue, epoch: int, plan: Plan) -> Proposal | None:
@@ -163,8 +163,8 @@ class Plans:
             [self._unchanged(entry.key), self._same_group(queue)],
             [
                 Delete(entry.key),
-                Delete(keys.bindings_to(queue.vhost.name, queue), prefix=True),
-                *self._drops(queue),
+                Delete(keys.bindings_prefix(queue.vhost.name, queue), prefix=True),
+                *self._drop_orders(queue),
             ],
         )
 
@@ -173,9 +173,9 @@ class Plans:
     ) -> Proposal | None:
         current = vhost.exchanges.get(exchange.name)
         if current is not None:
-            current.require_same(exchange)
+            current.require_equivalent(exchange)
             return None
-        home = self._members.name if exchange.type == DELAYED else ""
+        home = self._members.local_name if exchange.type == DELAYED_EXCHANGE_TYPE else ""
         record = replace(exchange_record(vhost.name, exchange), home=home)
         key = keys.key_of(record)
         compares = [self._vhost_alive(vhost), Unchanged(key, 0)]
@@ -192,14 +192,16 @@ class Plans:
         if if_unused:
             if exchange.bindings:
                 raise precondition_failed(f"{exchange.description} in use").because("in_use")
-            compares.append(NoneNewer(keys.within("bind/", vhost.name), self._mirror.revision))
+            compares.append(
+                NoneNewer(keys.vhost_prefix("bind/", vhost.name), self._mirror.revision)
+            )
         changes: list[Put | Delete] = [
             Delete(entry.key),
-            Delete(keys.bindings_to(vhost.name, exchange), prefix=True),
+            Delete(keys.bindings_prefix(vhost.name, exchange), prefix=True),
         ]
-        if exchange.waiting_room is not None:
-            compares.append(self._same_group(exchange.waiting_room))
-            changes += self._drops(exchange.waiting_room)
+        if exchange.delay_queue is not None:
+            compares.append(self._same_group(exchange.delay_queue))
+            changes += self._drop_orders(exchange.delay_queue)
         return Proposal(compares, changes)
 
     def touch_exchange(self, vhost: VirtualHost, exchange: Exchange) -> Proposal:
@@ -208,9 +210,9 @@ class Plans:
         if entry is None:
             raise not_found(f"no {exchange.description}")
         # Only a delayed exchange's record can change. Others need not contend with each other.
-        is_fixed = exchange.waiting_room is None
+        is_fixed = exchange.delay_queue is None
         same = (
-            SameLife(entry.key, entry.create_revision) if is_fixed else self._unchanged(entry.key)
+            CreatedAt(entry.key, entry.create_revision) if is_fixed else self._unchanged(entry.key)
         )
         return Proposal([same], [Put(entry.key, entry.value)])
 
@@ -229,7 +231,7 @@ class Plans:
             if entry is None:
                 kind = "queue" if isinstance(end, Queue) else "exchange"
                 raise not_found(f"no {describe(kind, end.name, vhost.name)}")
-            compares.append(SameLife(entry.key, entry.create_revision))
+            compares.append(CreatedAt(entry.key, entry.create_revision))
         key = keys.binding_key(vhost.name, binding)
         if key in self._mirror.entries:
             return None
@@ -248,12 +250,16 @@ class Plans:
         state = self._mirror.entries.get(keys.state_key(queue.vhost.name, queue.id))
         if state is None:
             return queue.remote is None
-        group, own = msgspec.json.decode(state.value, type=Group), self._members
-        return (group.epoch, group.leader, group.boot_id) == (epoch, own.name, own.boot_id)
+        group, own = msgspec.json.decode(state.value, type=ReplicaGroup), self._members
+        return (group.epoch, group.leader, group.boot_id) == (epoch, own.local_name, own.boot_id)
 
-    def _drops(self, queue: Queue) -> list[Put | Delete]:
+    def _drop_orders(self, queue: Queue) -> list[Put | Delete]:
         """Any node may have a copy of a replicated queue, or be about to."""
-        nodes = [self._members.name, *self._members.peers] if queue.is_replicated else [queue.home]
+        nodes = (
+            [self._members.local_name, *self._members.peers]
+            if queue.is_replicated
+            else [queue.owner_node]
+        )
         orders = [Put(keys.drop_key(node, queue.id), b"") for node in nodes]
         return [Delete(keys.state_key(queue.vhost.name, queue.id)), *orders]
 
@@ -264,8 +270,8 @@ class Plans:
         key, claim_key = keys.queue_key(vhost.name, name), keys.name_key(vhost.name, name)
         claim = self._mirror.entries.get(claim_key)
         # One of this node's own is left over. Another's queue is about to be announced, or gone.
-        if claim is not None and not claimant(claim, self._members.boot_id):
-            raise TooSoonError
+        if claim is not None and not claimed_queue_id(claim, self._members.boot_id):
+            raise RetryLaterError
         return Proposal(
             [self._vhost_alive(vhost), Unchanged(key, 0), self._unchanged(claim_key)], []
         )
@@ -282,5 +288,5 @@ class Plans:
     def _alive(self, key: str, description: str) -> Compare:
         entry = self._mirror.entries.get(key)
         if entry is None:
-            raise RefusalError(Code.NOT_FOUND, f"no {description}")
-        return SameLife(key, entry.create_revision)
+            raise RefusalError(ReplyCode.NOT_FOUND, f"no {description}")
+        return CreatedAt(key, entry.create_revision)

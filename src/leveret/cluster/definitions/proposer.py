@@ -8,19 +8,19 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from leveret.broker.errors import Code, RefusalError, precondition_failed
+from leveret.broker.errors import RefusalError, ReplyCode, precondition_failed
 from leveret.broker.faults import stop_if_fatal
 from leveret.cluster.definitions.batches import Batcher, Proposal
 from leveret.cluster.errors import (
     ClusterError,
-    EtcdError,
-    EtcdUnavailableError,
     LeaseEndedError,
+    MetadataError,
+    MetadataUnavailableError,
     PeerDownError,
 )
-from leveret.cluster.etcd.operations import Change, Unchanged
 from leveret.cluster.membership.members import Members
-from leveret.runtime.pending import Pending
+from leveret.cluster.metadata.operations import Change, Unchanged
+from leveret.runtime.future import Future
 from leveret.runtime.scheduler import Scheduler
 from leveret.storage.errors import StorageError
 
@@ -31,7 +31,7 @@ _SHARED_ATTEMPTS = 2
 _log = logging.getLogger("leveret.cluster")
 
 
-class TooSoonError(Exception):
+class RetryLaterError(Exception):
     """A plan cannot be made until word has come from another node."""
 
 
@@ -44,12 +44,12 @@ class Proposer:
         self._members = members
         self._scheduler = scheduler
         self.batcher = Batcher(members)
-        self._seen = 0
-        members.mirror.subscribe(self._note_revision)
+        self._seen_revision = 0
+        members.mirror.subscribe(self._on_revision)
 
-    def start(self, work: Coroutine[Any, Any, object]) -> Pending:
+    def start(self, work: Coroutine[Any, Any, object]) -> Future:
         """Done when it is, and failed if it is refused."""
-        ended = Pending()
+        ended = Future()
         self._members.spawn(self._run(work)).add_done_callback(partial(self._end, work, ended))
         return ended
 
@@ -58,12 +58,12 @@ class Proposer:
         entry = self._members.mirror.entries.get(key)
         return Unchanged(key, 0 if entry is None else entry.mod_revision)
 
-    async def caught_up(self) -> None:
+    async def wait_until_applied(self) -> None:
         """Until the broker's state and the mirror's entries are of the same revision."""
-        while self._members.mirror.revision < self._seen:
-            await self._members.applied(self._seen)
+        while self._members.mirror.revision < self._seen_revision:
+            await self._members.wait_applied(self._seen_revision)
 
-    async def agree(self, plan: Plan) -> bool:
+    async def propose(self, plan: Plan) -> bool:
         """Plan again until a proposal goes through. False if there was nothing left to do.
 
         A proposal that timed out may still be applied. So each must compare what it changes, and
@@ -72,46 +72,46 @@ class Proposer:
         patience = self._members.timing.lease
         try:
             async with asyncio.timeout(patience):
-                return await self._agree(plan)
+                return await self._propose(plan)
         except TimeoutError:
             raise RefusalError(
-                Code.INTERNAL_ERROR,
+                ReplyCode.INTERNAL_ERROR,
                 f"the cluster could not agree on the change within {patience:g} s; is etcd up?",
             ) from None
-        except EtcdError as error:
+        except MetadataError as error:
             raise precondition_failed(f"etcd refused the change: {error}") from None
 
-    async def insist(self, plan: Plan) -> None:
+    async def propose_until_done(self, plan: Plan) -> None:
         """For as long as it takes. The plan must give None once the change is no longer wanted."""
         while True:
             try:
-                await self.agree(plan)
+                await self.propose(plan)
             except RefusalError:
-                await asyncio.sleep(self._members.timing.heartbeat)
+                await asyncio.sleep(self._members.timing.retry_interval)
             else:
                 return
 
-    def _note_revision(self, revision: int, changes: list[Change]) -> None:
-        self._seen = revision
+    def _on_revision(self, revision: int, changes: list[Change]) -> None:
+        self._seen_revision = revision
 
-    async def _agree(self, plan: Plan) -> bool:
+    async def _propose(self, plan: Plan) -> bool:
         members, attempts = self._members, count()
         while True:
-            await self.caught_up()
+            await self.wait_until_applied()
             try:
                 proposal = plan()
                 if proposal is None:
                     return False
                 outcome = await self.batcher.submit(proposal, next(attempts) < _SHARED_ATTEMPTS)
-            except TooSoonError:
+            except RetryLaterError:
                 await asyncio.sleep(_RETRY_SECONDS)
             except LeaseEndedError:  # A node can serve before it has its next one.
-                members.lease.due.fire()
+                members.lease.renewal_due.fire()
                 await asyncio.sleep(_RETRY_SECONDS)
-            except EtcdUnavailableError:
+            except MetadataUnavailableError:
                 await asyncio.sleep(_UNAVAILABLE_RETRY_SECONDS)
             else:
-                await members.applied(outcome.revision)
+                await members.wait_applied(outcome.revision)
                 if outcome.succeeded:
                     return True
 
@@ -121,32 +121,32 @@ class Proposer:
         except RefusalError as refusal:
             return refusal
         except PeerDownError as error:
-            return RefusalError(Code.NOT_FOUND, f"the queue's home is out of reach: {error}")
+            return RefusalError(ReplyCode.NOT_FOUND, f"the queue's home is out of reach: {error}")
         except (ClusterError, StorageError):
             raise
         except Exception as error:  # As on a single node, a fault in a check stops nothing.
             if stop_if_fatal(self._scheduler, error):
                 raise
             _log.exception("A fault in Leveret on a change of definitions.")
-            return RefusalError(Code.INTERNAL_ERROR, "a fault in the broker; see its log")
+            return RefusalError(ReplyCode.INTERNAL_ERROR, "a fault in the broker; see its log")
         return None
 
     def _end(
         self,
         work: Coroutine[Any, Any, object],
-        ended: Pending,
+        ended: Future,
         task: asyncio.Task[RefusalError | None],
     ) -> None:
         """Also when it was cancelled, or a client that waits for it would hold up the stop."""
         work.close()
         self._scheduler.read_clock()
         if task.cancelled():
-            ended.fail(RefusalError(Code.CONNECTION_FORCED, "this node is stopping"))
+            ended.fail(RefusalError(ReplyCode.CONNECTION_FORCED, "this node is stopping"))
         elif task.exception() is None:
             ended.fail(task.result())
 
 
-class Turns:
+class SerialChanges:
     """Changes that are made one at a time, in the order in which they came."""
 
     def __init__(self) -> None:
@@ -154,7 +154,7 @@ class Turns:
         self._outage: RefusalError | None = None  # The last that timed out.
 
     @contextlib.asynccontextmanager
-    async def take(self) -> AsyncIterator[None]:
+    async def lock(self) -> AsyncIterator[None]:
         earlier = self._outage
         async with self._lock:
             if self._outage is not None and self._outage is not earlier:
@@ -163,20 +163,20 @@ class Turns:
             try:
                 yield
             except RefusalError as refusal:
-                if refusal.code == Code.INTERNAL_ERROR:
+                if refusal.code == ReplyCode.INTERNAL_ERROR:
                     self._outage = refusal
                 raise
 
 
-class Shared:
+class CoalescedTask:
     """Work of which one run serves everybody who asked before it began."""
 
     def __init__(self, proposer: Proposer, work: Callable[[], Awaitable[None]]) -> None:
         self._proposer = proposer
         self._work = work
-        self._next: Pending | None = None
+        self._next: Future | None = None
 
-    def next(self) -> Pending:
+    def request(self) -> Future:
         if self._next is None:
             self._next = self._proposer.start(self._run())
         return self._next

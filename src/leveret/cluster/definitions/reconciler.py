@@ -10,7 +10,7 @@ from typing import Any, cast
 from msgspec.structs import replace
 
 from leveret.broker.errors import RefusalError
-from leveret.broker.queue import Queue
+from leveret.broker.queue.queue import Queue
 from leveret.broker.records import (
     BindingRecord,
     ExchangeRecord,
@@ -22,19 +22,19 @@ from leveret.broker.records import (
     encode_record,
 )
 from leveret.cluster.definitions import keys
-from leveret.cluster.definitions.applier import Keyed
+from leveret.cluster.definitions.applier import KeyedDefinition
 from leveret.cluster.definitions.batches import Proposal
-from leveret.cluster.definitions.records import (
+from leveret.cluster.definitions.local_records import (
     Definition,
     all_definitions,
-    queues_and_rooms,
+    queues_and_delay_queues,
 )
 from leveret.cluster.definitions.registry import ClusterRegistry
 from leveret.cluster.errors import ClusterError
-from leveret.cluster.etcd.operations import Change, Entry, Put
-from leveret.cluster.membership.records import NODE, NodeRecord, read
-from leveret.cluster.restore.history import History
-from leveret.runtime.pending import Pending
+from leveret.cluster.membership.records import NODE_PREFIX, NodeRecord, read_json
+from leveret.cluster.metadata.operations import Change, Entry, Put
+from leveret.cluster.restore.detector import RestoreDetector
+from leveret.runtime.future import Future
 
 _UPLOADS_AT_ONCE = 1024
 
@@ -47,7 +47,7 @@ class Reconciler:
         self._broker = registry.broker
         self._members = registry.members
         self._mirror = registry.members.mirror
-        self._history = History(registry.broker, registry.members)
+        self._history = RestoreDetector(registry.broker, registry.members)
         self._caught_up = asyncio.Event()
 
     async def catch_up(self, is_etcd_restored: bool) -> None:
@@ -55,17 +55,17 @@ class Reconciler:
         broker, members = self._broker, self._members
         if not members.is_founder:
             await self._history.check_at_start(is_etcd_restored)
-        listed = self._mirror.entries.get(NODE + members.name)
-        if not members.is_founder and not broker.record.cluster:
+        listed = self._mirror.entries.get(NODE_PREFIX + members.local_name)
+        if not members.is_founder and not broker.node_record.cluster:
             self._require_empty()
-            broker.record = replace(broker.record, joined_at=self._mirror.revision)
+            broker.node_record = replace(broker.node_record, joined_at=self._mirror.revision)
         elif listed is None:
             self._require_nothing_to_lose()
         revision = self._mirror.revision  # Lower than the record's if etcd has been restored.
-        broker.record = replace(
-            broker.record, cluster=members.uuid, name=members.name, revision=revision
+        broker.node_record = replace(
+            broker.node_record, cluster=members.uuid, name=members.local_name, revision=revision
         )
-        await self._registry.wait(broker.definitions.add(broker.record))
+        await self._registry.wait(broker.record_store.add(broker.node_record))
         try:
             if members.is_founder:
                 await self._upload()
@@ -74,25 +74,29 @@ class Reconciler:
             raise ClusterError(refusal.detail) from None
         # A node that was replaced, or runs on a backup, has missed orders to drop queues. So what
         # etcd lacks has most likely been deleted.
-        was_replaced = listed is None or read(listed, NodeRecord).disk_id != f"{broker.id:x}"
+        was_replaced = listed is None or read_json(listed, NodeRecord).disk_id != f"{broker.id:x}"
         has_missed_orders = was_replaced or self._registry.backups.is_backup()
         orphans = self._registry.orphans
         for queue in orphans.find(*self._differences(), not has_missed_orders):
-            await orphans.put_back(queue, orphans.needs(queue, not has_missed_orders))
-        await self._registry.proposer.caught_up()
+            await orphans.write_back(
+                queue, orphans.required_definitions(queue, not has_missed_orders)
+            )
+        await self._registry.proposer.wait_until_applied()
         gone, wanted = self._differences()
-        drops = [entry.key for entry in self._mirror.under(keys.drops_for(members.name))]
+        drops = [
+            entry.key for entry in self._mirror.with_prefix(keys.drops_prefix(members.local_name))
+        ]
         position = self._history.position()
         self._mirror.subscribe(self._on_revision)
         self._history.watch()
-        await self._apply_keeping_messages(gone, wanted, Pending(True), not has_missed_orders)
+        await self._apply_keeping_messages(gone, wanted, Future(True), not has_missed_orders)
         self._save(position)
         self._mark_lost_queues()
         self._caught_up.set()
         broker.registry = self._registry
-        self._obey_drops(drops)
+        self._acknowledge_drops(drops)
 
-    async def tidy(self) -> None:
+    async def remove_leftovers(self) -> None:
         """After it has entered. Removes what an earlier run of the cluster has left in etcd."""
         is_first = not any(peer.is_live for peer in self._members.peers.values())
         for vhost in list(self._broker.vhosts.values()) if is_first else []:
@@ -101,7 +105,11 @@ class Reconciler:
                     await self._registry.wait(
                         self._registry.delete_exchange(vhost, exchange, False)
                     )
-        loose = [entry.key for entry in self._mirror.under("bind/") if self._has_lost_an_end(entry)]
+        loose = [
+            entry.key
+            for entry in self._mirror.with_prefix("bind/")
+            if self._is_dangling_binding(entry)
+        ]
         self._registry.proposer.start(self._registry.delete_keys(loose))
         await self._registry.backups.count_start()
 
@@ -112,22 +120,23 @@ class Reconciler:
             for queue in [queue for queue in vhost.queues.values() if queue.remote is None]:
                 entry = entries.get(keys.queue_key(vhost.name, queue.name))
                 is_older = (
-                    entry is not None and entry.create_revision <= self._broker.record.joined_at
+                    entry is not None
+                    and entry.create_revision <= self._broker.node_record.joined_at
                 )
                 if is_older and keys.state_key(vhost.name, queue.id) not in entries:
-                    queue.loss = (
-                        f"its messages were on an earlier disk of node '{queue.home}';"
+                    queue.down_reason = (
+                        f"its messages were on an earlier disk of node '{queue.owner_node}';"
                         " delete it, or bring that disk back"
                     )
                     queue.is_sealed, queue.takes_all = True, False
-                    _log.error("%r is down: %s.", queue.description(), queue.loss)
+                    _log.error("%r is down: %s.", queue.description(), queue.down_reason)
 
     def _require_empty(self) -> None:
         records = [record for _, record in all_definitions(self._broker)]
         kinds = [type(record) for record in records]
         seeded = (VhostRecord, UserRecord, PermissionRecord)
         is_as_seeded = len(set(kinds)) == len(kinds) and set(kinds) <= set(seeded)
-        if not is_as_seeded or not self._broker.state.is_empty():
+        if not is_as_seeded or not self._broker.plugin_state.is_empty():
             queues = kinds.count(QueueRecord)
             raise ClusterError(
                 f"the data directory has data of its own ({len(records)} definitions, {queues} of"
@@ -136,9 +145,9 @@ class Reconciler:
 
     def _require_nothing_to_lose(self) -> None:
         """A node that was forgotten may return, but not at the cost of its messages."""
-        name, doomed = self._members.name, 0
+        name, doomed = self._members.local_name, 0
         for vhost in self._broker.vhosts.values():
-            for queue in queues_and_rooms(vhost):
+            for queue in queues_and_delay_queues(vhost):
                 if queue.remote is None and self._was_taken_away(queue):
                     doomed += _messages_in(queue)
         if doomed:
@@ -149,11 +158,11 @@ class Reconciler:
 
     def _was_taken_away(self, queue: Queue) -> bool:
         entries, exchange = self._mirror.entries, queue.delayed_exchange
-        if keys.drop_key(queue.home, queue.id) in entries:
+        if keys.drop_key(queue.owner_node, queue.id) in entries:
             return True
         entry = exchange and entries.get(keys.exchange_key(queue.vhost.name, exchange.name))
         record = cast(ExchangeRecord, decode_record(entry.value)) if entry else None
-        return record is not None and record.id == queue.id and record.home != queue.home
+        return record is not None and record.id == queue.id and record.home != queue.owner_node
 
     async def _upload(self) -> None:
         """It can be run again after a crash."""
@@ -166,8 +175,8 @@ class Reconciler:
         for start in range(0, len(items), _UPLOADS_AT_ONCE):
             await asyncio.gather(*map(self._put, items[start : start + _UPLOADS_AT_ONCE]))
 
-    async def _put(self, keyed: Keyed) -> None:
-        await self._registry.proposer.agree(
+    async def _put(self, keyed: KeyedDefinition) -> None:
+        await self._registry.proposer.propose(
             partial(self._plan_put, keyed[0], encode_record(keyed[1]))
         )
 
@@ -177,35 +186,39 @@ class Reconciler:
             return None
         return Proposal([self._registry.proposer.unchanged(key)], [Put(key, value)])
 
-    def _differences(self) -> tuple[list[Keyed], list[Keyed]]:
+    def _differences(self) -> tuple[list[KeyedDefinition], list[KeyedDefinition]]:
         """The definitions that only this node has, and all that etcd has."""
         entries = self._mirror.entries
         gone = [each for each in all_definitions(self._broker) if each[0] not in entries]
         return gone, [_keyed(entry) for entry in entries.values() if _is_definition(entry)]
 
     async def _apply_keeping_messages(
-        self, gone: list[Keyed], present: list[Keyed], agreed: Pending, with_copies: bool = True
+        self,
+        gone: list[KeyedDefinition],
+        present: list[KeyedDefinition],
+        agreed: Future,
+        with_copies: bool = True,
     ) -> None:
         """Apply changes, except those that would delete messages without an order."""
         registry, kept = self._registry, set[str]()
         for _, record in present:  # A queue that is put back has the id that it had.
-            former = registry.everything.get(record.id)
+            former = registry.queues_by_id.get(record.id)
             if former is not None and former.deleted:
-                await registry.applier.removal_ended(former)
+                await registry.applier.wait_for_removal(former)
         for queue in registry.orphans.find(gone, present, with_copies):
-            needed = registry.orphans.needs(queue, True)
+            needed = registry.orphans.required_definitions(queue, True)
             kept.update(key for key, _ in needed)
-            self._members.spawn(registry.orphans.put_back(queue, needed))
+            self._members.spawn(registry.orphans.write_back(queue, needed))
         await registry.applier.apply(
             [each for each in gone if each[0] not in kept], present, agreed
         )
 
     def _save(self, fields: dict[str, Any]) -> None:
         broker = self._broker
-        broker.record = replace(broker.record, **fields)
-        broker.definitions.write(broker.id, broker.record)
+        broker.node_record = replace(broker.node_record, **fields)
+        broker.record_store.write(broker.id, broker.node_record)
 
-    def _has_lost_an_end(self, entry: Entry) -> bool:
+    def _is_dangling_binding(self, entry: Entry) -> bool:
         record = cast(BindingRecord, decode_record(entry.value))
         ends = entry.key.split("/")[2:4]
         names = (record.destination, record.source)
@@ -220,7 +233,7 @@ class Reconciler:
     def _on_revision(self, revision: int, changes: list[Change]) -> Awaitable[None] | None:
         gone = [_keyed(c.old) for c in changes if c.new is None and c.old and _is_definition(c.old)]
         present = [_keyed(c.new) for c in changes if c.new and _is_definition(c.new)]
-        mine = keys.drops_for(self._members.name)
+        mine = keys.drops_prefix(self._members.local_name)
         drops = [change.key for change in changes if change.new and change.key.startswith(mine)]
         is_change = any(change.key == keys.CHANGED for change in changes)
         if gone or present or drops or is_change:
@@ -228,7 +241,11 @@ class Reconciler:
         return None
 
     async def _apply(
-        self, revision: int, gone: list[Keyed], present: list[Keyed], drops: list[str]
+        self,
+        revision: int,
+        gone: list[KeyedDefinition],
+        present: list[KeyedDefinition],
+        drops: list[str],
     ) -> None:
         await self._caught_up.wait()
         broker, registry = self._broker, self._registry
@@ -239,11 +256,11 @@ class Reconciler:
                 gone, present, registry.proposer.start(self._members.barrier(revision))
             )
         self._save(self._history.position() | {"revision": revision})
-        self._obey_drops(drops)
+        self._acknowledge_drops(drops)
 
-    def _obey_drops(self, orders: list[str]) -> None:
+    def _acknowledge_drops(self, orders: list[str]) -> None:
         async def acknowledge() -> None:
-            await self._registry.applier.removals_ended()
+            await self._registry.applier.wait_for_removals()
             await self._registry.delete_keys(orders)
 
         if orders:
@@ -251,12 +268,12 @@ class Reconciler:
 
 
 def _messages_in(queue: Queue) -> int:
-    return queue.ready() + queue.delayed() + queue.held_letters()
+    return queue.ready() + queue.delayed() + queue.outgoing_count()
 
 
 def _is_definition(entry: Entry) -> bool:
     return entry.key.startswith(keys.DEFINITIONS)
 
 
-def _keyed(entry: Entry) -> Keyed:
+def _keyed(entry: Entry) -> KeyedDefinition:
     return entry.key, cast(Definition, decode_record(entry.value))

@@ -16,11 +16,11 @@ from typing import Any, Final
 import msgspec
 from msgspec import Raw, Struct
 
-from leveret.broker.errors import Code, RefusalError
+from leveret.broker.errors import RefusalError, ReplyCode
 from leveret.broker.faults import stop_if_fatal
 from leveret.cluster.errors import LinkError, PeerDownError
-from leveret.cluster.etcd.mirror import Mirror
-from leveret.cluster.links.stream import Stream
+from leveret.cluster.links.connection import PeerConnection
+from leveret.cluster.metadata.mirror import MetadataMirror
 from leveret.cluster.tasks import Signal, Tasks
 
 MESSAGE_BYTES_MAX: Final = 16 << 20
@@ -34,7 +34,7 @@ _BATCH_BYTES = 64 << 10
 _log = logging.getLogger("leveret.cluster")
 
 
-class Kind(IntEnum):
+class FrameKind(IntEnum):
     SEND = 0
     CALL = 1
     NEXT = 2  # Asks for a further part of a streamed answer.
@@ -45,7 +45,7 @@ class Kind(IntEnum):
 
 
 class Frame(Struct, array_like=True):
-    kind: Kind
+    kind: FrameKind
     call: int
     topic: str
     revision: int  # That the sender had applied.
@@ -66,26 +66,26 @@ def encode(message: object) -> Raw:
     body = msgspec.msgpack.encode(message)
     if len(body) > MESSAGE_BYTES_MAX:
         raise RefusalError(
-            Code.RESOURCE_ERROR,
+            ReplyCode.RESOURCE_ERROR,
             f"a message between nodes has {len(body)} bytes, over {MESSAGE_BYTES_MAX}",
         )
     return Raw(body)
 
 
-NOTHING: Final = encode(None)
+EMPTY_BODY: Final = encode(None)
 
 
 class ControlLink:
     def __init__(
         self,
-        stream: Stream,
+        stream: PeerConnection,
         name: str,
         peer: object,  # What the handlers are given.
         topics: dict[str, Topic],
-        mirror: Mirror,
+        mirror: MetadataMirror,
         tasks: Tasks,
     ) -> None:
-        self.stream = stream
+        self.connection = stream
         self._name, self._peer = name, peer
         self._topics = topics
         self._mirror = mirror
@@ -103,38 +103,38 @@ class ControlLink:
         self._releasing: asyncio.Task[None] | None = None
 
     def send(self, topic: str, body: Raw) -> None:
-        self._put(Kind.SEND, 0, body, topic)
+        self._put(FrameKind.SEND, 0, body, topic)
 
     async def call(self, topic: str, body: Raw) -> Raw:
-        return (await self._ask(Kind.CALL, next(self._numbers), body, topic)).body
+        return (await self._ask(FrameKind.CALL, next(self._numbers), body, topic)).body
 
-    async def parts(self, topic: str, body: Raw) -> AsyncGenerator[Raw]:
+    async def call_stream(self, topic: str, body: Raw) -> AsyncGenerator[Raw]:
         """Each is made when it is asked for, so neither end holds more than one."""
         number = next(self._numbers)
         try:
-            frame = await self._ask(Kind.CALL, number, body, topic)
-            while frame.kind is Kind.PART:
+            frame = await self._ask(FrameKind.CALL, number, body, topic)
+            while frame.kind is FrameKind.PART:
                 yield frame.body
-                frame = await self._ask(Kind.NEXT, number, NOTHING)
+                frame = await self._ask(FrameKind.NEXT, number, EMPTY_BODY)
         finally:
-            self._put(Kind.CANCEL, number, NOTHING)
+            self._put(FrameKind.CANCEL, number, EMPTY_BODY)
 
-    async def room(self) -> None:
-        await self._room.until(lambda: not self._is_full or self.stream.is_lost)
+    async def wait_writable(self) -> None:
+        await self._room.until(lambda: not self._is_full or self.connection.is_lost)
 
-    def write_out(self) -> None:
+    def flush(self) -> None:
         parts, self._output, self._output_bytes = self._output, [], 0
         if parts:
-            unsent = self.stream.write(parts)
+            unsent = self.connection.write(parts)
             self._is_full = unsent > 0
             if unsent > _BACKLOG_BYTES_MAX:
                 _log.warning("Closed the link with node %r: it does not read.", self._name)
-                self.stream.abort()
+                self.connection.abort()
 
     def feed(self, data: bytes) -> None:
         buffer, at = self._input, 0
         buffer += data
-        while len(buffer) - at >= 4 and not self.stream.is_lost:
+        while len(buffer) - at >= 4 and not self.connection.is_lost:
             size = int.from_bytes(buffer[at : at + 4])
             if size > _FRAME_BYTES_MAX:
                 raise LinkError(f"it sent a frame of {size} bytes")
@@ -162,8 +162,8 @@ class ControlLink:
         self._streams.clear()  # The loop closes a generator that is dropped.
         self._room.fire()
 
-    async def _ask(self, kind: Kind, number: int, body: Raw, topic: str = "") -> Frame:
-        if self.stream.is_lost:
+    async def _ask(self, kind: FrameKind, number: int, body: Raw, topic: str = "") -> Frame:
+        if self.connection.is_lost:
             raise PeerDownError(self._name)
         self._calls[number] = waiter = asyncio.get_running_loop().create_future()
         self._put(kind, number, body, topic)
@@ -173,33 +173,35 @@ class ControlLink:
             del self._calls[number]
         if frame is None:
             raise PeerDownError(self._name)
-        if frame.kind is Kind.REFUSAL:
+        if frame.kind is FrameKind.REFUSAL:
             raise RefusalError(*_decode_refusal(frame.body))
         return frame
 
-    def _put(self, kind: Kind, number: int, body: Raw, topic: str = "") -> None:
-        if self.stream.is_lost:
+    def _put(self, kind: FrameKind, number: int, body: Raw, topic: str = "") -> None:
+        if self.connection.is_lost:
             return
         frame = msgspec.msgpack.encode(Frame(kind, number, topic, self._mirror.changed_at, body))
         if not self._output:
-            asyncio.get_running_loop().call_soon(self.write_out)
+            asyncio.get_running_loop().call_soon(self.flush)
         self._output.append(len(frame).to_bytes(4) + frame)
         self._output_bytes += len(frame)
         if self._output_bytes > _BATCH_BYTES:
-            self.write_out()
+            self.flush()
 
     def _receive(self, frame: Frame) -> None:
-        if frame.kind >= Kind.ANSWER:
+        if frame.kind >= FrameKind.ANSWER:
             if (waiter := self._calls.get(frame.call)) is not None and not waiter.done():
                 waiter.set_result(frame)
-        elif frame.kind is Kind.CANCEL:
+        elif frame.kind is FrameKind.CANCEL:
             if self._streams.pop(frame.call, None) is None and self._held:
                 self._hold(frame)  # Behind its call.
-        elif frame.kind is Kind.NEXT:
+        elif frame.kind is FrameKind.NEXT:
             if frame.call in self._streams:
                 self._tasks.spawn(self._answer_part(frame.call, self._streams[frame.call]))
         elif (topic := self._topics.get(frame.topic)) is None:  # It runs a later release.
-            refusal = RefusalError(Code.NOT_IMPLEMENTED, f"a node does not know {frame.topic!r}")
+            refusal = RefusalError(
+                ReplyCode.NOT_IMPLEMENTED, f"a node does not know {frame.topic!r}"
+            )
             self._refuse(frame.call, refusal)
         elif topic.in_step and (self._held or frame.revision > self._mirror.revision):
             self._hold(frame)
@@ -216,13 +218,13 @@ class ControlLink:
 
     async def _release_held(self) -> None:
         for released in count(1):
-            if not self._held or self._tasks.loop.is_halted():
+            if not self._held or self._tasks.host.is_halted():
                 break
-            await self._mirror.applied(self._held[0].revision)
+            await self._mirror.wait_applied(self._held[0].revision)
             frame = self._held.popleft()
             self._held_bytes -= len(frame.body) + _HELD_OVERHEAD_BYTES
-            self._tasks.loop.scheduler.read_clock()
-            if frame.kind is Kind.CANCEL:
+            self._tasks.host.scheduler.read_clock()
+            if frame.kind is FrameKind.CANCEL:
                 self._streams.pop(frame.call, None)
             else:
                 self._handle(frame)
@@ -240,7 +242,7 @@ class ControlLink:
             elif inspect.isawaitable(result):
                 self._tasks.spawn(self._answer_later(frame.call, result))
             elif frame.call:
-                self._put(Kind.ANSWER, frame.call, encode(result))
+                self._put(FrameKind.ANSWER, frame.call, encode(result))
         except Exception as error:
             self._refuse(frame.call, error)
 
@@ -248,31 +250,31 @@ class ControlLink:
         try:
             result = await answer
             if number:
-                self._put(Kind.ANSWER, number, encode(result))
+                self._put(FrameKind.ANSWER, number, encode(result))
         except Exception as error:
             self._refuse(number, error)
 
     async def _answer_part(self, number: int, parts: AsyncGenerator[object]) -> None:
         try:
-            self._put(Kind.PART, number, encode(await anext(parts)))
+            self._put(FrameKind.PART, number, encode(await anext(parts)))
         except StopAsyncIteration:
-            self._put(Kind.ANSWER, number, NOTHING)
+            self._put(FrameKind.ANSWER, number, EMPTY_BODY)
         except Exception as error:
             self._refuse(number, error)
 
     def _refuse(self, number: int, error: Exception) -> None:
-        if stop_if_fatal(self._tasks.loop.scheduler, error):
+        if stop_if_fatal(self._tasks.host.scheduler, error):
             return
         if not isinstance(error, RefusalError):
             _log.error("A fault in Leveret on a message of node %r.", self._name, exc_info=error)
-            error = RefusalError(Code.INTERNAL_ERROR, "a fault on another node; see its log")
+            error = RefusalError(ReplyCode.INTERNAL_ERROR, "a fault on another node; see its log")
             if not number:
-                self.stream.abort()  # On the next link the peer sends all of its state again.
+                self.connection.abort()  # On the next link the peer sends all of its state again.
         if number:
             detail = error.detail.encode(errors="surrogateescape")
-            self._put(Kind.REFUSAL, number, encode((error.code, detail)))
+            self._put(FrameKind.REFUSAL, number, encode((error.code, detail)))
 
 
-def _decode_refusal(body: Raw) -> tuple[Code, str]:
-    code, detail = msgspec.msgpack.decode(body, type=tuple[Code, bytes])
+def _decode_refusal(body: Raw) -> tuple[ReplyCode, str]:
+    code, detail = msgspec.msgpack.decode(body, type=tuple[ReplyCode, bytes])
     return code, detail.decode(errors="surrogateescape")

@@ -23,13 +23,13 @@ from argon2.low_level import Type, hash_secret_raw
 from msgspec import Struct
 
 from leveret.cluster.errors import LinkError
-from leveret.cluster.links.cipher import Cipher
-from leveret.cluster.links.stream import Stream
+from leveret.cluster.links.connection import PeerConnection
+from leveret.cluster.links.ephemeral_tls import EphemeralTls
 
 VERSION: Final = 1
 MAGIC: Final = b"LEVERET\n"
 CONTROL: Final = "control"
-TRAFFIC: Final = "traffic"
+FORWARDING: Final = "traffic"
 REPLICATION: Final = "replication"
 PROBE: Final = "probe"  # Only finds out who is there.
 
@@ -63,7 +63,7 @@ class Refusal(Struct, tag=True):
 
 
 @dataclass(frozen=True, repr=False)
-class Keys:
+class ClusterKeys:
     """Whoever reads etcd or the wire pays one Argon2 hash for each guess at the secret."""
 
     verifier: bytes  # Kept in etcd.
@@ -72,7 +72,7 @@ class Keys:
     values: bytes
 
     @classmethod
-    def derive(cls, secret: str, cluster: str) -> "Keys":
+    def derive(cls, secret: str, cluster: str) -> "ClusterKeys":
         password = secret.encode(errors="surrogateescape")
         root = hash_secret_raw(password, cluster.encode(), 2, 19 << 10, 1, 32, Type.ID)
         purposes = b"encrypted verifier", b"verifier", b"link", b"values"
@@ -80,17 +80,17 @@ class Keys:
 
 
 @dataclass
-class Identity:
+class NodeIdentity:
     cluster: str
     name: str
     boot_id: str
     disk_id: str = ""
     key: bytes = b""
     booted_at: int = 0
-    cipher: Cipher | None = None  # Unless the operator has given certificates.
+    ephemeral_tls: EphemeralTls | None = None  # Unless the operator has given certificates.
 
-    async def introduce(
-        self, stream: Stream, fingerprint: bytes, receiver: str, purpose: str
+    async def handshake_as_dialer(
+        self, stream: PeerConnection, fingerprint: bytes, receiver: str, purpose: str
     ) -> Greeting:
         """As the dialer. Returns the listener's greeting."""
         stream.write([MAGIC])
@@ -99,8 +99,8 @@ class Identity:
         self._require_meant_for_us(greeting)
         if (greeting.sender, greeting.purpose) != (receiver, purpose):
             raise LinkError(f"it is node {greeting.sender!r}")
-        if self.cipher and _agree_on_tls(own, greeting):
-            await stream.start_tls(self.cipher.as_dialer, is_listener=False)
+        if self.ephemeral_tls and _agree_on_tls(own, greeting):
+            await stream.start_tls(self.ephemeral_tls.as_dialer, is_listener=False)
             fingerprint = stream.peer_fingerprint
         sent_ms = _read_clock(stream)
         _send(stream, Proof(self._mac("dialer", ours + theirs, fingerprint), sent_ms))
@@ -108,8 +108,11 @@ class Identity:
         _compare_clocks(stream, greeting.sender, proof, sent_ms)
         return greeting
 
-    async def admit(
-        self, stream: Stream, fingerprint: bytes, require_welcome: Callable[[Greeting], None]
+    async def handshake_as_listener(
+        self,
+        stream: PeerConnection,
+        fingerprint: bytes,
+        require_welcome: Callable[[Greeting], None],
     ) -> Greeting:
         """As the listener. Returns the dialer's greeting."""
         if await stream.read(len(MAGIC)) != MAGIC:
@@ -120,9 +123,9 @@ class Identity:
             sent_ms = _read_clock(stream)
             ours = _send(stream, own := self._greeting(stream, greeting.purpose, greeting.sender))
             expected = stream.peer_fingerprint
-            if self.cipher and _agree_on_tls(own, greeting):
-                await stream.start_tls(self.cipher.as_listener, is_listener=True)
-                expected = fingerprint = self.cipher.fingerprint
+            if self.ephemeral_tls and _agree_on_tls(own, greeting):
+                await stream.start_tls(self.ephemeral_tls.as_listener, is_listener=True)
+                expected = fingerprint = self.ephemeral_tls.fingerprint
             proof = await self._verify(stream, "dialer", theirs + ours, expected)
             require_welcome(greeting)
         except LinkError as error:
@@ -132,9 +135,9 @@ class Identity:
         _send(stream, Proof(self._mac("listener", theirs + ours, fingerprint), _read_clock(stream)))
         return greeting
 
-    def _greeting(self, stream: Stream, purpose: str, receiver: str) -> Greeting:
+    def _greeting(self, stream: PeerConnection, purpose: str, receiver: str) -> Greeting:
         us = self.name, receiver, self.boot_id, self.booted_at
-        tls = self.cipher is not None, not stream.endpoint.is_loopback
+        tls = self.ephemeral_tls is not None, not stream.endpoint.is_loopback
         return Greeting(VERSION, self.cluster, purpose, *us, os.urandom(_NONCE_BYTES), *tls)
 
     def _require_meant_for_us(self, greeting: Greeting) -> None:
@@ -149,7 +152,7 @@ class Identity:
 
     async def _verify(
         self,
-        stream: Stream,
+        stream: PeerConnection,
         role: Literal["dialer", "listener"],
         greetings: bytes,
         fingerprint: bytes,
@@ -164,31 +167,33 @@ class Identity:
         return hmac.digest(self.key, role.encode() + greetings + fingerprint, "sha256")
 
 
-def _read_clock(stream: Stream) -> int:
+def _read_clock(stream: PeerConnection) -> int:
     stream.scheduler.read_clock()
     return stream.scheduler.now_ms
 
 
-def _compare_clocks(stream: Stream, node: str, proof: Proof, sent_ms: int) -> None:
+def _compare_clocks(stream: PeerConnection, node: str, proof: Proof, sent_ms: int) -> None:
     """Record the peer's clock from its proof, which answers what was sent at `sent_ms`."""
     if proof.clock_ms is None:
         stream.scheduler.peer_clocks.note_outdated(node)
     else:
-        stream.scheduler.peer_clocks.note(node, proof.clock_ms, sent_ms, _read_clock(stream))
+        stream.scheduler.peer_clocks.record_reading(
+            node, proof.clock_ms, sent_ms, _read_clock(stream)
+        )
 
 
 def _agree_on_tls(one: Greeting, other: Greeting) -> bool:
     return one.offers_tls and other.offers_tls and (one.is_remote or other.is_remote)
 
 
-def _send(stream: Stream, piece: Struct) -> bytes:
+def _send(stream: PeerConnection, piece: Struct) -> bytes:
     body = msgspec.msgpack.encode(piece)
     framed = len(body).to_bytes(2) + body
     stream.write([framed])
     return framed
 
 
-async def _receive(stream: Stream, kind: type[_S]) -> tuple[_S, bytes]:
+async def _receive(stream: PeerConnection, kind: type[_S]) -> tuple[_S, bytes]:
     head = await stream.read(2)
     if (size := int.from_bytes(head)) > _PIECE_BYTES_MAX:
         raise LinkError("it is no Leveret node")

@@ -5,11 +5,11 @@ import time
 
 from msgspec import Struct
 
-from leveret.cluster.etcd.operations import Entry
+from leveret.cluster.links.connection import PeerConnection
 from leveret.cluster.links.control import ControlLink
-from leveret.cluster.links.stream import Stream
-from leveret.cluster.membership.cover import Cover
+from leveret.cluster.membership.lease_grant import LeaseGrant
 from leveret.cluster.membership.records import NodeRecord
+from leveret.cluster.metadata.operations import Entry
 from leveret.cluster.options import Timing
 from leveret.cluster.tasks import Signal
 
@@ -30,30 +30,30 @@ class Heartbeat(Struct):
 
 
 class Peer:
-    def __init__(self, name: str, record: NodeRecord, cover: Cover) -> None:
+    def __init__(self, name: str, record: NodeRecord, cover: LeaseGrant) -> None:
         self.name = name
         self.record = record
         self.timing = Timing(record.lease_seconds)  # The slower of its own and ours.
         self.boot_id = ""
         self.is_gone = True  # Nothing of that boot is kept here.
         self.booted_at = 0
-        self.live: Entry | None = None
+        self.live_entry: Entry | None = None
         self.control: ControlLink | None = None
-        self.streams: dict[str, Stream] = {}  # For traffic and replication, by purpose.
-        self.said = Heartbeat()  # The last on this link.
+        self.data_links: dict[str, PeerConnection] = {}  # For traffic and replication, by purpose.
+        self.heartbeat = Heartbeat()  # The last on this link.
         self.revision = 0
-        self.cover = cover
+        self.grant = cover
         self.heard_at = -math.inf
         self.seen_live_at = -math.inf
         self.lease_ended_at = time.monotonic()  # At the latest.
-        self.grace = self.timing.grace
+        self.grace_period = self.timing.grace_period
         self.has_withdrawn = False
         self.has_left = False  # It has said that it stops.
-        self.is_introduced = False  # What it sends on a new link has been handled.
-        self.hung_up = False  # Its end closed the last link.
-        self.refuses = False  # Nothing listens on its port.
+        self.has_initial_state = False  # What it sends on a new link has been handled.
+        self.closed_last_link = False  # Its end closed the last link.
+        self.refuses_connections = False  # Nothing listens on its port.
         self.is_dead = False
-        self.problem = ""  # Why it could not be dialled.
+        self.dial_error = ""  # Why it could not be dialled.
         self.redial = Signal()
 
     @property
@@ -62,17 +62,17 @@ class Peer:
 
     @property
     def is_live(self) -> bool:
-        return self.live is not None
+        return self.live_entry is not None
 
     @property
     def is_serving(self) -> bool:
-        return self.is_introduced and not self.said.is_paused
+        return self.has_initial_state and not self.heartbeat.is_paused
 
     @property
     def alarm(self) -> str | None:
-        return self.said.alarm
+        return self.heartbeat.alarm
 
-    def last_sign_at(self) -> float:
+    def last_seen_at(self) -> float:
         return max(self.heard_at, self.seen_live_at)
 
     def may_be_routing(self) -> bool:
@@ -87,4 +87,7 @@ class Peer:
 
     def grace_ends_at(self) -> float:
         """The time by which it has stopped routing, even if it only seems dead. See `Hold`."""
-        return max(self.lease_ended_at, self.heard_at if self.is_dead else -math.inf) + self.grace
+        return (
+            max(self.lease_ended_at, self.heard_at if self.is_dead else -math.inf)
+            + self.grace_period
+        )

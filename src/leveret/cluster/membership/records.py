@@ -6,14 +6,14 @@ import msgspec
 from msgspec import Struct
 
 from leveret.cluster.errors import ClusterError
-from leveret.cluster.etcd.operations import Entry, Put
+from leveret.cluster.metadata.operations import Entry, Put
 
 FORMAT: Final = 2
 PLAIN_FORMAT: Final = 1  # No value is encrypted.
-CLUSTER: Final = "cluster"
-SECRET: Final = "secret"
-NODE: Final = "node/"
-LIVE: Final = "live/"
+CLUSTER_KEY: Final = "cluster"
+SECRET_KEY: Final = "secret"
+NODE_PREFIX: Final = "node/"
+LIVE_PREFIX: Final = "live/"
 
 _R = TypeVar("_R", bound=Struct)
 
@@ -43,11 +43,11 @@ class LiveRecord(Struct, frozen=True):
     boot_id: str
 
 
-def put(key: str, record: Struct, lease: int = 0) -> Put:
+def put_json(key: str, record: Struct, lease: int = 0) -> Put:
     return Put(key, msgspec.json.encode(record), lease)
 
 
-def read(entry: Entry, kind: type[_R]) -> _R:
+def read_json(entry: Entry, kind: type[_R]) -> _R:
     try:
         return msgspec.json.decode(entry.value, type=kind)
     except (ValueError, msgspec.DecodeError) as error:

@@ -6,19 +6,19 @@ import time
 from hmac import compare_digest
 
 from leveret.cluster.errors import ClusterError
-from leveret.cluster.etcd.client import Etcd
-from leveret.cluster.etcd.encryption import ValueCipher
-from leveret.cluster.etcd.operations import Entry, Unchanged
-from leveret.cluster.links.handshake import Keys
+from leveret.cluster.links.handshake import ClusterKeys
 from leveret.cluster.membership.records import (
     PLAIN_FORMAT,
-    SECRET,
+    SECRET_KEY,
     ClusterRecord,
     SecretRecord,
-    put,
-    read,
+    put_json,
+    read_json,
 )
-from leveret.cluster.membership.rewriting import discard_history, rewrite
+from leveret.cluster.metadata.client import MetadataClient
+from leveret.cluster.metadata.encryption import ValueCipher
+from leveret.cluster.metadata.operations import Entry, Unchanged
+from leveret.cluster.metadata.rewriting import discard_history, rewrite
 from leveret.cluster.options import ClusterOptions
 
 _RETRY_SECONDS = 0.2
@@ -26,9 +26,9 @@ _RETRY_SECONDS = 0.2
 _log = logging.getLogger("leveret.cluster")
 
 
-def check_secret(etcd: Etcd, keys: Keys, secret: Entry) -> None:
+def check_secret(etcd: MetadataClient, keys: ClusterKeys, secret: Entry) -> None:
     """Raise ClusterError unless the keys are the cluster's. Then use them for etcd's values."""
-    verifier = read(secret, SecretRecord).verifier
+    verifier = read_json(secret, SecretRecord).verifier
     is_current = compare_digest(verifier, keys.verifier)
     if not is_current and not compare_digest(verifier, keys.plain_verifier):
         raise ClusterError("wrong secret: LEVERET_CLUSTER_SECRET is not the cluster's")
@@ -37,7 +37,11 @@ def check_secret(etcd: Etcd, keys: Keys, secret: Entry) -> None:
 
 
 async def change_secret(
-    etcd: Etcd, options: ClusterOptions, cluster: ClusterRecord, keys: Keys, known_revision: int
+    etcd: MetadataClient,
+    options: ClusterOptions,
+    cluster: ClusterRecord,
+    keys: ClusterKeys,
+    known_revision: int,
 ) -> None:
     """Write the verifier that an operator has deleted, or wait until another node has.
 
@@ -46,11 +50,13 @@ async def change_secret(
     """
     protection, cipher = etcd.protection, ValueCipher(keys.values)
     if cluster.format == PLAIN_FORMAT and known_revision and not protection.is_required:
-        await etcd.txn([Unchanged(SECRET, 0)], [put(SECRET, SecretRecord(keys.plain_verifier))])
+        await etcd.txn(
+            [Unchanged(SECRET_KEY, 0)], [put_json(SECRET_KEY, SecretRecord(keys.plain_verifier))]
+        )
         return
     protection.cipher = cipher
     deadline = time.monotonic() + min(options.timing.lease, options.etcd_wait_seconds)
-    while SECRET not in (stored := (await etcd.load_stored())[1]):
+    while SECRET_KEY not in (stored := (await etcd.load_raw())[1]):
         outdated = {
             key: entry.mod_revision
             for key, entry in stored.items()
@@ -58,9 +64,9 @@ async def change_secret(
         }
         unseen = [key for key, revision in outdated.items() if revision > known_revision]
         if not unseen or (known_revision and options.accepts_restored_etcd):
-            if await rewrite(etcd, outdated, protection.own_values().get):
-                verifier = put(SECRET, SecretRecord(keys.verifier))
-                outcome = await etcd.txn([Unchanged(SECRET, 0)], [verifier])
+            if await rewrite(etcd, outdated, protection.local_values().get):
+                verifier = put_json(SECRET_KEY, SecretRecord(keys.verifier))
+                outcome = await etcd.txn([Unchanged(SECRET_KEY, 0)], [verifier])
                 _log.info("The cluster has a new secret.")
                 await discard_history(etcd, outcome.revision)
         elif time.monotonic() < deadline:

@@ -9,17 +9,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from leveret.broker.errors import RefusalError, not_found, precondition_failed
-from leveret.broker.queue import Queue
+from leveret.broker.queue.queue import Queue
 from leveret.cluster.definitions.keys import state_key
 from leveret.cluster.errors import PeerDownError
 from leveret.cluster.membership.peer import Peer
-from leveret.cluster.replication.copy import StoredCopy
-from leveret.cluster.replication.post import Post
-from leveret.cluster.replication.protocol.group import EPOCH_GAP, Group, Shape
+from leveret.cluster.replica_group import EPOCH_GAP, ReplicaGroup, TargetPlacement
+from leveret.cluster.replication.placement import replication_policy_of
 from leveret.cluster.replication.protocol.leader import Leader
+from leveret.cluster.replication.replica_host import ReplicaHost
 from leveret.cluster.replication.replication import Replication
-from leveret.cluster.replication.shapes import wish_of
-from leveret.runtime.pending import do_nothing
+from leveret.cluster.replication.stored_replica import StoredReplica
+from leveret.runtime.future import do_nothing
 
 _POLL_SECONDS = 0.02
 _HAND_OVERS_AT_ONCE = 64
@@ -46,16 +46,16 @@ class Maintenance:
 
     def is_up(self, node: str) -> bool:
         peer = self._members.peers.get(node)
-        return node == self._members.name if peer is None else peer.is_up
+        return node == self._members.local_name if peer is None else peer.is_up
 
     def is_draining(self, node: str) -> bool:
         return node in self._replication.draining
 
-    def wants_several_copies(self, queue: Queue) -> bool:
-        group, wish = self._replication.groups.get(queue.id), wish_of(queue)
+    def wants_several_replicas(self, queue: Queue) -> bool:
+        group, wish = self._replication.groups.get(queue.id), replication_policy_of(queue)
         return group is not None and wish is not None and (group.size or wish.copies) > 1
 
-    def group_of(self, queue: Queue) -> Group:
+    def group_of(self, queue: Queue) -> ReplicaGroup:
         group = self._replication.groups.get(queue.id)
         if group is None:
             raise precondition_failed(f"{queue.description()} is not replicated")
@@ -63,7 +63,7 @@ class Maintenance:
 
     def critical_queues(self) -> list[Queue]:
         """Those that have several copies, and could commit nothing if this node stopped."""
-        own, everything = self._members.name, self._replication.traffic.everything
+        own, everything = self._members.local_name, self._replication.traffic.all_queues
         return [
             everything[queue_id]
             for queue_id, group in self._replication.groups.items()
@@ -73,13 +73,13 @@ class Maintenance:
             and len(self._up_in_sync(group) - {own}) < group.minimum
         ]
 
-    async def add_copy(self, queue: Queue, node: str) -> None:
+    async def add_replica(self, queue: Queue, node: str) -> None:
         """It returns once the node is a member. Its copy then catches up."""
         self._require_node(node)
         self._require_quorum(queue)
         await self._order(self.group_of(queue).leader, "replication.add", queue, node)
 
-    async def remove_copy(self, queue: Queue, node: str) -> None:
+    async def remove_replica(self, queue: Queue, node: str) -> None:
         self._require_quorum(queue)
         group = self.group_of(queue)
         if node not in group.nodes:
@@ -139,7 +139,7 @@ class Maintenance:
         self._replication.set_draining(True)
         deadline = time.monotonic() + seconds
         while True:
-            leading = [post for post in self._replication.posts.values() if post.replica.leader]
+            leading = [post for post in self._replication.hosts.values() if post.member.leader]
             moving = [post for post in leading if self._give_away(post)]
             if not moving or time.monotonic() > deadline:
                 return [post.queue for post in leading]
@@ -149,23 +149,23 @@ class Maintenance:
     def revive(self) -> None:
         self._replication.set_draining(False)
 
-    def _give_away(self, post: Post) -> bool:
-        leader = post.replica.leader
+    def _give_away(self, post: ReplicaHost) -> bool:
+        leader = post.member.leader
         assert leader is not None
-        able = [node for node in post.replica.group.nodes if leader.can_hand_over_to(node)]
+        able = [node for node in post.member.group.nodes if leader.can_hand_over_to(node)]
         if able and leader.is_serving and _prepare_hand_over(post.queue):
             leader.hand_over(able[post.queue.id % len(able)])
         return bool(able)
 
-    def _up_in_sync(self, group: Group) -> set[str]:
+    def _up_in_sync(self, group: ReplicaGroup) -> set[str]:
         return set(filter(self.is_up, group.in_sync.values()))
 
-    def _able_to_lead(self, group: Group) -> set[str]:
+    def _able_to_lead(self, group: ReplicaGroup) -> set[str]:
         return self._up_in_sync(group) - self._replication.draining
 
     async def _confirms_its_copy(self, node: str, queue: Queue) -> bool:
         """A node that is listed may have come back with an empty disk, or on a backup."""
-        if node == self._members.name:
+        if node == self._members.local_name:
             return self._has_listed_copy(None, queue.id)
         try:
             return await self._members.call(node, "replication.has_listed_copy", queue.id, bool)
@@ -173,8 +173,8 @@ class Maintenance:
             return False
 
     def _has_listed_copy(self, peer: Peer | None, queue_id: int) -> bool:
-        post = self._replication.posts.get(queue_id)
-        copy = None if post is None else post.replica.listed_copy()
+        post = self._replication.hosts.get(queue_id)
+        copy = None if post is None else post.member.listed_copy()
         return copy is not None and not copy.is_restored
 
     def _require_quorum(self, queue: Queue) -> None:
@@ -182,13 +182,13 @@ class Maintenance:
             raise precondition_failed(f"the copies of {queue.description()} follow its policy")
 
     def _require_node(self, node: str) -> None:
-        if node != self._members.name and node not in self._members.peers:
+        if node != self._members.local_name and node not in self._members.peers:
             raise not_found(f"no node '{node}' in the cluster")
 
     async def _order(self, to: str, topic: str, queue: Queue, node: str) -> None:
         order = _Order(queue.id, node)
         try:
-            if to == self._members.name:
+            if to == self._members.local_name:
                 await self._handlers[topic](None, order)
             else:
                 await self._members.call(to, topic, order, type(None))
@@ -206,25 +206,25 @@ class Maintenance:
             await asyncio.sleep(_POLL_SECONDS)
         self._replication.broker.scheduler.read_clock()
 
-    async def _leading(self, order: _Order) -> tuple[Post, Leader]:
+    async def _leading(self, order: _Order) -> tuple[ReplicaHost, Leader]:
         def serving() -> Leader | None:
-            post = self._replication.posts.get(order.queue_id)
-            leader = post and post.replica.leader
+            post = self._replication.hosts.get(order.queue_id)
+            leader = post and post.member.leader
             return leader if leader and leader.is_serving else None
 
         await self._until(serving)
         leader = serving()
         assert leader is not None
-        return self._replication.posts[order.queue_id], leader
+        return self._replication.hosts[order.queue_id], leader
 
     async def _reshape(self, order: _Order, is_added: bool) -> None:
         post, _ = await self._leading(order)
-        nodes = [node for node in post.replica.group.nodes if node != order.node]
+        nodes = [node for node in post.member.group.nodes if node != order.node]
         nodes += [order.node] if is_added else []
-        post.ordered_shape = Shape(tuple(nodes), True, len(nodes))
-        post.replica.review()
+        post.ordered_shape = TargetPlacement(tuple(nodes), True, len(nodes))
+        post.member.review()
         try:
-            await self._until(lambda: (order.node in post.replica.group.nodes) == is_added)
+            await self._until(lambda: (order.node in post.member.group.nodes) == is_added)
         except RefusalError:
             post.ordered_shape = None  # Or it would happen when nobody expects it any more.
             raise
@@ -237,22 +237,22 @@ class Maintenance:
 
     async def _on_hand_over(self, peer: Peer | None, order: _Order) -> None:
         post, leader = await self._leading(order)
-        if order.node != self._members.name:
+        if order.node != self._members.local_name:
             while not _prepare_hand_over(post.queue):
                 await asyncio.sleep(_POLL_SECONDS)
                 post, leader = await self._leading(order)
             if not leader.can_hand_over_to(order.node):
                 raise precondition_failed(f"node '{order.node}' has no copy that is in sync")
             leader.hand_over(order.node)
-            await self._until(lambda: post.replica.group.epoch > leader.epoch)
+            await self._until(lambda: post.member.group.epoch > leader.epoch)
 
     async def _on_force(self, peer: Peer | None, order: _Order) -> None:
-        replication, own = self._replication, self._members.name
-        replica = (await self._join(order.queue_id)).replica
+        replication, own = self._replication, self._members.local_name
+        replica = (await self._join(order.queue_id)).member
         replica.follower.end_session()
         newest = max(replica.copies, key=lambda each: each.index, default=None)
         copy = replica.listed_copy() or newest or replica.create_copy()
-        assert isinstance(copy, StoredCopy)
+        assert isinstance(copy, StoredReplica)
         if copy.backlog.damage is not None:
             raise precondition_failed(
                 "its copy is damaged; run 'leveret check --repair' there first"
@@ -268,15 +268,15 @@ class Maintenance:
                 epoch = max(group.epoch, replica.fence()) + 1
                 floor = max(group.floor, copy.reach()) + EPOCH_GAP
                 lead = epoch, own, self._members.boot_id, group.nodes
-                replica.propose(Group(*lead, {copy.id: own}, 1, floor, group.size, epoch))
+                replica.propose(ReplicaGroup(*lead, {copy.id: own}, 1, floor, group.size, epoch))
             return group.forced_epoch != before
 
         await self._until(has_happened)
 
-    async def _join(self, queue_id: int) -> Post:
+    async def _join(self, queue_id: int) -> ReplicaHost:
         """No leader is there to add this node to the members."""
-        replication, own = self._replication, self._members.name
-        queue = replication.traffic.everything.get(queue_id)
+        replication, own = self._replication, self._members.local_name
+        queue = replication.traffic.all_queues.get(queue_id)
         if queue is None:
             raise not_found("the queue was deleted")
         group = self.group_of(queue)
@@ -285,8 +285,8 @@ class Maintenance:
             wider = replace(group, nodes=(*group.nodes, own))
             replication.swap(queue, wider, entry.mod_revision, do_nothing)
             await self._until(lambda: own in self.group_of(queue).nodes)
-        return replication.posts[queue_id]
+        return replication.hosts[queue_id]
 
 
 def _prepare_hand_over(queue: Queue) -> bool:
-    return queue.courier is None or queue.courier.prepare_hand_over()
+    return queue.forwarder is None or queue.forwarder.prepare_hand_over()

@@ -1,14 +1,14 @@
 """Opens a queue on the copy that leads, and takes it off again."""
 
-from leveret.broker.features.deduplication import Deduplication
-from leveret.broker.queue import Queue
-from leveret.cluster.traffic.traffic import Traffic
+from leveret.broker.queue.features.deduplication import Deduplication
+from leveret.broker.queue.queue import Queue
+from leveret.cluster.forwarding.forwarding import Forwarding
 from leveret.runtime.scheduler import Procedure
-from leveret.storage.backlog import Backlog
+from leveret.storage.queue.backlog import Backlog
 
 
 class Serving:
-    def __init__(self, traffic: Traffic, queue: Queue) -> None:
+    def __init__(self, traffic: Forwarding, queue: Queue) -> None:
         self._traffic = traffic
         self._queue = queue
         self._term = 0
@@ -22,8 +22,8 @@ class Serving:
         queue, backlog = self._queue, self._queue.backlog
         if queue.remote is None and not backlog.dropped:
             self._traffic.follow(queue, "", 0, True)
-            for lane in backlog.lanes.values():
-                lane.begin_era()
+            for subqueue in backlog.subqueues.values():
+                subqueue.requeue_all()
 
     def _open(self, backlog: Backlog, epoch: int) -> Procedure:
         queue, term = self._queue, self._term
@@ -32,9 +32,11 @@ class Serving:
             return term == self._term and not queue.deleted and not queue.vhost.broker.stopping
 
         if queue.remote is not None and is_wanted():
-            for lane in backlog.lanes.values():
-                lane.begin_era()
-                lane.delivered_until = lane.next_position  # The last leader may have delivered any.
+            for subqueue in backlog.subqueues.values():
+                subqueue.requeue_all()
+                subqueue.delivered_until = (
+                    subqueue.next_position
+                )  # The last leader may have delivered any.
             if queue.options.deduplicates:
                 keys = Deduplication(queue, backlog)
                 for awaited in keys.load():
@@ -44,6 +46,6 @@ class Serving:
                         return
                 queue.deduplication = keys
         if is_wanted():
-            assert backlog.shipper is not None
-            backlog.shipper.on_commit = queue.note_commit
+            assert backlog.replicator is not None
+            backlog.replicator.on_commit = queue.on_commit
             self._traffic.lead(queue, backlog, epoch)

@@ -13,13 +13,13 @@ import msgspec
 from msgspec.structs import replace
 
 from leveret.broker.broker import Broker
-from leveret.broker.queue import Queue
-from leveret.broker.restoring import restore_queue
+from leveret.broker.definitions.restore import restore_queue
+from leveret.broker.queue.queue import Queue
 from leveret.cluster.definitions import keys
-from leveret.cluster.definitions.records import queue_record
-from leveret.cluster.etcd.operations import Entry
-from leveret.cluster.replication.copy import StoredCopy
-from leveret.cluster.replication.protocol.group import Group
+from leveret.cluster.definitions.local_records import queue_record
+from leveret.cluster.metadata.operations import Entry
+from leveret.cluster.replica_group import ReplicaGroup
+from leveret.cluster.replication.stored_replica import StoredReplica
 from leveret.cluster.restore.orphans import has_messages, recovered_name
 
 _log = logging.getLogger("leveret.cluster")
@@ -30,10 +30,10 @@ def forked_queues(broker: Broker, entries: Mapping[str, Entry], nodes: set[str])
 
     def is_forked(queue: Queue) -> bool:
         state = entries.get(keys.state_key(queue.vhost.name, queue.id))
-        group = None if state is None else msgspec.json.decode(state.value, type=Group)
+        group = None if state is None else msgspec.json.decode(state.value, type=ReplicaGroup)
         if group is None or group.minimum > 1 or nodes.isdisjoint(group.nodes):
             return False
-        copies = broker.copies.get(queue.id, [])
+        copies = broker.replica_records.get(queue.id, [])
         return any(has_messages(broker.store.backlogs.get(copy.backlog_id)) for copy in copies)
 
     queues = [queue for vhost in broker.vhosts.values() for queue in vhost.queues.values()]
@@ -54,11 +54,11 @@ def set_aside(queue: Queue, gap_number: int) -> None:
         queue.description(),
         name,
     )
-    copies = [replace(copy, queue_id=new_id) for copy in broker.copies.pop(queue.id)]
-    broker.copies[new_id] = copies
+    copies = [replace(copy, queue_id=new_id) for copy in broker.replica_records.pop(queue.id)]
+    broker.replica_records[new_id] = copies
     record = replace(queue_record(queue), id=new_id, name=name)
-    broker.definitions.write(new_id, record)
+    broker.record_store.write(new_id, record)
     restore_queue(vhost, record, True, None)
     for copy in copies:
-        broker.definitions.write(copy.id, copy)
-    StoredCopy.create(broker, queue.id, vhost.record.id)  # So that it stays replicated here.
+        broker.record_store.write(copy.id, copy)
+    StoredReplica.create(broker, queue.id, vhost.record.id)  # So that it stays replicated here.

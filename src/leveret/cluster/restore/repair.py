@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import msgspec
 
 from leveret.broker.broker import Broker
-from leveret.broker.queue import Queue
+from leveret.broker.queue.queue import Queue
 from leveret.broker.records import (
     BindingRecord,
     ExchangeRecord,
@@ -22,15 +22,15 @@ from leveret.broker.records import (
 )
 from leveret.cluster.definitions import keys
 from leveret.cluster.definitions.batches import Proposal
-from leveret.cluster.definitions.records import encoded_definitions, queues_and_rooms
-from leveret.cluster.etcd.operations import Delete, Entry, Put, Unchanged
-from leveret.cluster.membership.records import NODE
-from leveret.cluster.replication.protocol.group import EPOCHS_SKIPPED, Group
-from leveret.cluster.replication.shapes import wish_of
+from leveret.cluster.definitions.local_records import encoded_definitions, queues_and_delay_queues
+from leveret.cluster.membership.records import NODE_PREFIX
+from leveret.cluster.metadata.operations import Delete, Entry, Put, Unchanged
+from leveret.cluster.replica_group import EPOCHS_SKIPPED, ReplicaGroup
+from leveret.cluster.replication.placement import replication_policy_of
 
 View = dict[str, bytes]  # Values by key.
 
-_REPAIRED = (*keys.DEFINITIONS, keys.STATES, keys.DROPS, NODE)
+_REPAIRED = (*keys.DEFINITIONS, keys.STATES, keys.DROPS, NODE_PREFIX)
 _ACCESS = ("user/", "perm/", "topicperm/")
 
 
@@ -42,18 +42,18 @@ def stored_view(broker: Broker) -> View:
     """What a node that is starting knows from its data directory."""
     view = encoded_definitions(broker)
     for vhost in broker.vhosts.values():
-        for queue in queues_and_rooms(vhost):
-            if queue.id in broker.copies or wish_of(queue) is not None:
-                group = assumed_group(queue, len(broker.record.members))
+        for queue in queues_and_delay_queues(vhost):
+            if queue.id in broker.replica_records or replication_policy_of(queue) is not None:
+                group = assumed_group(queue, len(broker.node_record.members))
                 view[keys.state_key(vhost.name, queue.id)] = msgspec.json.encode(group)
-    return view | broker.record.members
+    return view | broker.node_record.members
 
 
-def assumed_group(queue: Queue, cluster_size: int) -> Group:
+def assumed_group(queue: Queue, cluster_size: int) -> ReplicaGroup:
     """Make up a group, with no copy in sync, for a replicated queue that has none in etcd."""
-    wish = wish_of(queue)
+    wish = replication_policy_of(queue)
     minimum = min(wish.copies, cluster_size) // 2 + 1 if wish and wish.is_quorum else 1
-    return Group(EPOCHS_SKIPPED, "", "", (queue.home,), {}, minimum, 0)
+    return ReplicaGroup(EPOCHS_SKIPPED, "", "", (queue.owner_node,), {}, minimum, 0)
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class ClientChanges:
         return not self.deleted.isdisjoint([key, keys.user_key(user), keys.vhost_key(vhost)])
 
 
-class Repair:
+class RepairPlan:
     def __init__(
         self,
         entries: Mapping[str, Entry],
@@ -118,9 +118,9 @@ class Repair:
         return [self._proposal(unit, stored) for unit in units]
 
     def _restore_definitions(self, view: View) -> None:
-        kinds = (*keys.DEFINITIONS, NODE)
+        kinds = (*keys.DEFINITIONS, NODE_PREFIX)
         dropped_ids = {
-            keys.queue_id_in(key)
+            keys.queue_id_of_state_key(key)
             for key, entry in self._entries.items()
             if key.startswith(keys.DROPS) and not self._is_old(entry)
         }
@@ -155,11 +155,11 @@ class Repair:
         alive = {record.id for record in self._owners()}
         for key, entry in self._entries.items():
             is_order = key.startswith(keys.DROPS) and self._is_old(entry)
-            if is_order and keys.queue_id_in(key) in alive:
+            if is_order and keys.queue_id_of_state_key(key) in alive:
                 self._changes[key] = None
         for key, value in view.items():
             is_lost = key.startswith(keys.DROPS) and key not in self._entries
-            if is_lost and keys.queue_id_in(key) not in alive:
+            if is_lost and keys.queue_id_of_state_key(key) not in alive:
                 self._changes[key] = value
 
     def _reset_groups(self, view: View) -> None:
@@ -173,9 +173,11 @@ class Repair:
             elif entry is None or self._is_first:
                 is_seen = entry is None or (self._is_whole and key in view and self._is_old(entry))
                 group = msgspec.json.decode(
-                    view[key] if is_seen else self._value_of(key), type=Group
+                    view[key] if is_seen else self._value_of(key), type=ReplicaGroup
                 )
-                if (value := msgspec.json.encode(group.unproven())) != self._value_of(key):
+                if (value := msgspec.json.encode(group.reset_for_recovery())) != self._value_of(
+                    key
+                ):
                     self._changes[key] = value
 
     def _owners(self) -> Iterator[VhostRecord | QueueRecord | ExchangeRecord]:

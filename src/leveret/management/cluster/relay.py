@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 import msgspec
 
 from leveret.broker.errors import RefusalError
-from leveret.broker.inspection.contents import Contents, contents_of
-from leveret.broker.subscription import Subscription
+from leveret.broker.inspection.contents import QueueContents, contents_of
+from leveret.broker.session.subscription import Subscription
 from leveret.cluster.errors import PeerDownError
+from leveret.cluster.forwarding.client.remote_consumer import PeerConsumer
 from leveret.cluster.membership.peer import Peer
 from leveret.cluster.node import ClusterNode
-from leveret.cluster.traffic.feed import RemoteFeed
 from leveret.management.cluster import lists, metrics
 from leveret.management.cluster.errands import (
     PART_BYTES,
@@ -60,7 +60,7 @@ class Relay:
         self.is_ready = False  # To answer for others.
         cluster.members.handle(TOPIC, Errand, self._serve)
         cluster.members.handle(
-            STANDBY_TOPIC, type(None), lambda peer, _: cluster.traffic.standby_feeds(peer.name)
+            STANDBY_TOPIC, type(None), lambda peer, _: cluster.traffic.standby_consumers(peer.name)
         )
         cluster.members.handle(
             census.CONTENTS_TOPIC, list[int], partial(_contents, cluster), in_step=True
@@ -93,14 +93,15 @@ class Relay:
 
     async def on_standby(self, consumers: list[Subscription]) -> set[Subscription]:
         """Of consumers of other nodes' queues, those that wait behind a single active one."""
-        homes = sorted({consumer.queue.home for consumer in consumers})
+        homes = sorted({consumer.queue.owner_node for consumer in consumers})
         feeds = dict(
             zip(homes, await asyncio.gather(*map(self._standby_feeds, homes)), strict=True)
         )
         return {
             each
             for each in consumers
-            if isinstance(each.feed, RemoteFeed) and each.feed.number in feeds[each.queue.home]
+            if isinstance(each.remote_consumer, PeerConsumer)
+            and each.remote_consumer.number in feeds[each.queue.owner_node]
         }
 
     async def _standby_feeds(self, home: str) -> set[int]:
@@ -180,7 +181,9 @@ class Relay:
     async def _parts(
         self, node: str, errand: Errand, seconds: float | None
     ) -> AsyncGenerator[Part, None]:
-        async with contextlib.aclosing(self._members.stream(node, TOPIC, errand, Part)) as parts:
+        async with contextlib.aclosing(
+            self._members.call_stream(node, TOPIC, errand, Part)
+        ) as parts:
             is_over = False
             while not is_over:
                 try:
@@ -203,7 +206,7 @@ class Relay:
 
     async def _answer(self, errand: Errand) -> AsyncGenerator[Part, None]:
         if not self.is_ready:
-            raise unavailable(f"node '{self._members.name}' is starting or stopping")
+            raise unavailable(f"node '{self._members.local_name}' is starting or stopping")
         route, path = self._router.find(errand.method, errand.path)
         query = [(to_text(name), to_text(value)) for name, value in errand.query]
         reason = None if errand.reason is None else to_text(errand.reason)
@@ -226,8 +229,8 @@ class Relay:
                 yield part
 
 
-def _contents(cluster: ClusterNode, peer: Peer, ids: list[int]) -> list[Contents | None]:
-    queues = map(cluster.traffic.everything.get, ids)
+def _contents(cluster: ClusterNode, peer: Peer, ids: list[int]) -> list[QueueContents | None]:
+    queues = map(cluster.traffic.all_queues.get, ids)
     return [None if queue is None else contents_of(queue) for queue in queues]
 
 

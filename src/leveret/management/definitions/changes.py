@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from leveret.broker.access.users import User
 from leveret.broker.broker import Broker
+from leveret.broker.definitions.parameters import require_valid_parameter
+from leveret.broker.definitions.policies import Policy
 from leveret.broker.errors import precondition_failed, require_name
-from leveret.broker.parameters import require_valid_parameter
-from leveret.broker.policies import Policy
 from leveret.broker.records import (
     UNLIMITED,
     ParameterRecord,
@@ -27,7 +27,7 @@ from leveret.management.definitions.schemas import (
     limit_fields,
 )
 from leveret.management.json_codec import from_json, require_shallow, to_json
-from leveret.runtime.pending import Pending
+from leveret.runtime.future import Future
 
 # RabbitMQ keeps these two as parameters, and so they appear in its lists and exports.
 LIMITS_COMPONENT = "vhost-limits"
@@ -49,13 +49,13 @@ class VhostLimits:
 Parameter = ParameterRecord | PolicyRecord | VhostLimits
 
 
-def put_vhost(broker: Broker, record: VhostRecord, creator: User) -> Pending:
+def put_vhost(broker: Broker, record: VhostRecord, creator: User) -> Future:
     """Whoever creates one gets every right in it."""
     is_new = record.name not in broker.vhosts
     committed = broker.put_vhost(record)
     if is_new and broker.users.by_name.get(creator.name) is creator:
         full = PermissionRecord(0, creator.name, record.name, ".*", ".*", ".*")
-        committed = committed.joined(broker.users.set_permission(full))
+        committed = committed.join(broker.users.set_permission(full))
     return committed
 
 
@@ -64,15 +64,15 @@ async def hash_password(context: Context, password: str | None) -> dict[str, str
     if not password:
         return {}
     broker = context.broker
-    new_hash = broker.logins.new_hash(broker.options.hashing_algorithm, password.encode())
-    await context.wait(new_hash.made)
+    new_hash = broker.logins.request_hash(broker.options.hashing_algorithm, password.encode())
+    await context.wait(new_hash.finished)
     return {"password_hash": new_hash.value, "hashing_algorithm": new_hash.algorithm}
 
 
-def put_user(broker: Broker, record: UserRecord, password: str | None) -> Pending:
+def put_user(broker: Broker, record: UserRecord, password: str | None) -> Future:
     committed = broker.users.put(record)
     if password and broker.registry is None:  # In a cluster it has not changed yet.
-        broker.logins.remember(broker.users.by_name[record.name], password.encode())
+        broker.logins.cache_password(broker.users.by_name[record.name], password.encode())
     return committed
 
 
@@ -95,7 +95,7 @@ def read_parameter(vhost: str, component: str, name: str, value: object) -> Para
     return record
 
 
-def put_parameter(broker: Broker, parameter: Parameter) -> Pending:
+def put_parameter(broker: Broker, parameter: Parameter) -> Future:
     if isinstance(parameter, VhostLimits):
         return broker.put_vhost(parameter.applied_to(broker.vhosts[parameter.vhost].record))
     if parameter.vhost:

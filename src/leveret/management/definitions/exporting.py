@@ -7,8 +7,8 @@ from msgspec.structs import asdict
 
 from leveret import RABBITMQ_LEVEL
 from leveret.broker.binding import Destination
-from leveret.broker.declarations import RESERVED_PREFIX
-from leveret.broker.vhost import VirtualHost
+from leveret.broker.definitions.declarations import RESERVED_PREFIX
+from leveret.broker.definitions.vhost import VirtualHost
 from leveret.management.handling.call import Call
 from leveret.management.handling.listing import array_chunks
 from leveret.management.json_codec import Table, from_table, to_json
@@ -117,7 +117,7 @@ class _Topology:
     def queues(self) -> Iterator[ExportedQueue | None]:
         for vhost, label in self._vhosts.items():
             for queue in list(vhost.queues.values()):
-                if queue.owner is not None or queue.name.startswith(RESERVED_PREFIX):
+                if queue.exclusive_owner is not None or queue.name.startswith(RESERVED_PREFIX):
                     yield None
                     continue
                 self._written.add(queue)

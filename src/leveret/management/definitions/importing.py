@@ -13,15 +13,15 @@ from msgspec.structs import astuple, replace
 from leveret.broker.access.users import User
 from leveret.broker.binding import Destination
 from leveret.broker.broker import Broker
+from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.errors import precondition_failed
 from leveret.broker.records import PermissionRecord, PolicyRecord, TopicPermissionRecord
-from leveret.broker.vhost import VirtualHost
 from leveret.management.definitions import changes
 from leveret.management.definitions.plan import NewBinding, NewExchange, NewQueue, Plan
 from leveret.management.definitions.scope import unknown_sections
 from leveret.management.definitions.syntax import to_strict_json
 from leveret.management.handling.call import Shared
-from leveret.runtime.pending import NotYetError, Pending
+from leveret.runtime.future import Future, NotYetError
 
 _CHANGES_AT_ONCE = 512
 
@@ -95,23 +95,23 @@ async def _apply_settings(shared: Shared, plan: Plan, importer: User) -> None:
 
 
 async def _make_all(
-    shared: Shared, items: Iterable[_T], make: Callable[[_T], Pending | None]
+    shared: Shared, items: Iterable[_T], make: Callable[[_T], Future | None]
 ) -> None:
     """Many are begun before any is awaited, so that they share a sync, or a write to etcd."""
     async for batch in shared.pacer.batches(items, _CHANGES_AT_ONCE):
-        made, begun = Pending(True), []
+        made, begun = Future(True), []
         async for item in shared.pacer.each(batch):
             try:
-                made = made.joined(make(item) or made)
+                made = made.join(make(item) or made)
             except NotYetError:
                 begun.append(item)
         for item in begun:
             later = await shared.attempt(partial(make, item))
-            made = made.joined(later or made)
+            made = made.join(later or made)
         await shared.context.wait(made)
 
 
-def _permit(broker: Broker, permission: PermissionRecord | TopicPermissionRecord) -> Pending:
+def _permit(broker: Broker, permission: PermissionRecord | TopicPermissionRecord) -> Future:
     _open_vhost(broker, permission.vhost)
     if permission.user not in broker.users.by_name:
         raise precondition_failed(f"user '{permission.user}' was deleted during the import")
@@ -133,7 +133,7 @@ async def _apply_policies(shared: Shared, records: Iterable[PolicyRecord]) -> No
     await _make_all(shared, ranked, partial(_put_policy, shared.context.broker))
 
 
-def _put_policy(broker: Broker, record: PolicyRecord) -> Pending | None:
+def _put_policy(broker: Broker, record: PolicyRecord) -> Future | None:
     policies = _open_vhost(broker, record.vhost).policies
     current = policies.by_name.get((record.operator, record.name))
     is_in_force = current is not None and replace(current.record, id=record.id) == record
@@ -157,12 +157,12 @@ def _declare_queue(broker: Broker, vhost_name: str, name: str, queue: NewQueue) 
 
 def _declare_exchange(
     broker: Broker, vhost_name: str, name: str, exchange: NewExchange
-) -> Pending | None:
+) -> Future | None:
     vhost = _open_vhost(broker, vhost_name)
     return None if name in vhost.exchanges else vhost.declare_exchange(name, *astuple(exchange))
 
 
-def _bind(broker: Broker, binding: NewBinding) -> Pending | None:
+def _bind(broker: Broker, binding: NewBinding) -> Future | None:
     vhost = _open_vhost(broker, binding.vhost)
     source = vhost.exchanges.get(binding.source)
     ends = vhost.queues if binding.to_queue else vhost.exchanges

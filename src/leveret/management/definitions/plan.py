@@ -13,12 +13,16 @@ from leveret.broker.access.users import ADMINISTRATOR, User, require_valid_user
 from leveret.broker.arguments import Arguments
 from leveret.broker.binding import Binding
 from leveret.broker.broker import Broker, require_valid_vhost
-from leveret.broker.declarations import RESERVED_PREFIX, require_same_queue, require_valid_flags
+from leveret.broker.definitions.declarations import (
+    RESERVED_PREFIX,
+    require_same_queue,
+    require_valid_flags,
+)
+from leveret.broker.definitions.parameters import CLUSTER_NAME
+from leveret.broker.definitions.policies import Policy
+from leveret.broker.definitions.vhost import BUILT_IN_EXCHANGES
 from leveret.broker.errors import RefusalError, describe, no_such, precondition_failed
-from leveret.broker.exchange import Exchange, make_matcher
-from leveret.broker.parameters import CLUSTER_NAME
-from leveret.broker.policies import Policy
-from leveret.broker.queue_options import QueueOptions
+from leveret.broker.queue.options import QueueOptions
 from leveret.broker.records import (
     ParameterRecord,
     PermissionRecord,
@@ -27,7 +31,7 @@ from leveret.broker.records import (
     UserRecord,
     VhostRecord,
 )
-from leveret.broker.vhost import BUILT_IN_EXCHANGES
+from leveret.broker.routing.exchange import Exchange, make_matcher
 from leveret.management.definitions import file, schemas, scope
 from leveret.management.definitions.changes import Parameter, read_parameter
 from leveret.management.definitions.schemas import new_name
@@ -128,7 +132,7 @@ class Plan:
                     add(from_json(raw, shape))
                 except RefusalError as refusal:
                     entry = f"{section}[{index}]{file.label_of(raw)}"
-                    named = refusal.reworded(f"{entry}: {refusal.detail}")
+                    named = refusal.with_detail(f"{entry}: {refusal.detail}")
                     cause = refusal.cause or "invalid"
                     raise named.because(cause, **refusal.parameters, entry=entry) from None
 
@@ -215,7 +219,7 @@ class Plan:
             self.omissions.append(note("foreign_shovel", shovel=parameter.name))
         elif isinstance(parameter, ParameterRecord):
             vhosts = ChainMap[str, Any](self.vhosts, self._broker.vhosts)
-            admitted = self._broker.parameters.admit(parameter, self._importer, vhosts)
+            admitted = self._broker.parameters.validate(parameter, self._importer, vhosts)
             self.component_parameters.append(admitted)
         elif isinstance(parameter, PolicyRecord):
             self.policies[vhost, True, entry.name] = parameter
@@ -289,7 +293,7 @@ class Plan:
         elif (vhost, name) not in self.exchanges:
             current = self._broker.vhosts[vhost].exchanges[name]
             self._note_existing(
-                "exchange", name, is_allowed(lambda: current.require_same(stand_in))
+                "exchange", name, is_allowed(lambda: current.require_equivalent(stand_in))
             )
 
     def _add_binding(self, entry: file.BindingEntry) -> None:

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from aiohttp import web
 
 from leveret.broker.access.users import ADMINISTRATOR, MONITORING, User
-from leveret.broker.client import Client
+from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.errors import RefusalError
 from leveret.broker.faults import call_guarded
-from leveret.broker.vhost import VirtualHost
+from leveret.broker.session.client import Client
 from leveret.management.context import Context
 from leveret.management.errors import ElsewhereError, bad_request, found, outside_vhost
 from leveret.management.handling.pacing import Pacer
@@ -24,7 +24,7 @@ from leveret.management.http.tokens import Tokens
 from leveret.management.messages.moves import Moves
 from leveret.management.statistics.history import TOTAL_HISTORY_SECONDS, Span
 from leveret.management.statistics.sampler import Sampler
-from leveret.runtime.pending import NotYetError, Pending
+from leveret.runtime.future import Future, NotYetError
 
 if TYPE_CHECKING:
     from leveret.management.cluster.relay import Relay
@@ -180,8 +180,8 @@ class Call:
         client.asked = self._questions  # An attempt must find the answer that the last asked for.
         return client
 
-    async def wait(self, pending: Pending | None) -> None:
-        if pending is not None and (not pending.done or pending.failure is not None):
+    async def wait(self, pending: Future | None) -> None:
+        if pending is not None and (not pending.done or pending.error is not None):
             await self.context.wait(pending)
             self.broker.scheduler.read_clock()
 
@@ -191,9 +191,9 @@ class Call:
     def _visible_vhosts(self, sees_all: bool) -> list[VirtualHost]:
         if "vhost" not in self.path:
             vhosts = sorted(self.broker.vhosts.items())
-            return [vhost for name, vhost in vhosts if sees_all or self.user.may_enter(name)]
+            return [vhost for name, vhost in vhosts if sees_all or self.user.can_access_vhost(name)]
         vhost = self.vhost()
-        if not sees_all and not self.user.may_enter(vhost.name):
+        if not sees_all and not self.user.can_access_vhost(vhost.name):
             raise outside_vhost()
         return [vhost]
 

@@ -121,7 +121,7 @@ def require_right(call: Call) -> None:
             unknown = ApiError(404, Problem("not_found", "vhost_not_found"))
             unknown.because("not_found", kind="vhost", name=call.path["vhost"])
             raise unknown if route.method in ("PUT", "POST") else missing()
-        if not user.has_tag(ADMINISTRATOR) and not user.may_enter(call.path["vhost"]):
+        if not user.has_tag(ADMINISTRATOR) and not user.can_access_vhost(call.path["vhost"]):
             raise outside_vhost()
 
 

@@ -2,18 +2,18 @@
 
 from collections.abc import Awaitable, Callable
 
-from leveret.broker.queue import Queue
+from leveret.broker.queue.queue import Queue
 from leveret.management.errors import ApiError, bad_request
 from leveret.management.handling.call import Call, whole_number
 from leveret.management.impact.census import Census
 from leveret.management.impact.report import Grown, Impact, Totals
 from leveret.management.impact.survey import Survey
 from leveret.management.views.copies import node_of
-from leveret.runtime.pending import Pending
+from leveret.runtime.future import Future
 
 
 async def carry_out(
-    call: Call, examine: Callable[[Survey], Awaitable[None]], act: Callable[[], Pending | None]
+    call: Call, examine: Callable[[Survey], Awaitable[None]], act: Callable[[], Future | None]
 ) -> Impact | None:
     """Run `act`, unless this is a dry run or what `examine` finds exceeds `at_most`.
 
@@ -30,7 +30,7 @@ async def carry_out(
     if call.route.is_dry_run():
         return await call.attempt(survey.impact)
 
-    def act_within_bounds() -> tuple[Impact, Pending | None]:
+    def act_within_bounds() -> tuple[Impact, Future | None]:
         impact = survey.impact()
         _require_within(impact, bounds)
         return impact, act()

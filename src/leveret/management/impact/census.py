@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from leveret.broker.broker import Broker
-from leveret.broker.client import Client
-from leveret.broker.inspection.contents import Contents, contents_of
-from leveret.broker.queue import Queue
+from leveret.broker.inspection.contents import QueueContents, contents_of
+from leveret.broker.queue.queue import Queue
+from leveret.broker.session.client import Client
 from leveret.management.handling.call import Call
 from leveret.management.statistics.readings import sessions_of
 from leveret.management.views.clients import consumers_on
@@ -30,7 +30,7 @@ class Census:
 
     def __init__(self, call: Call) -> None:
         self._call = call
-        self._elsewhere: dict[Queue, Contents | None] = {}
+        self._elsewhere: dict[Queue, QueueContents | None] = {}
 
     async def ask(self, queues: Iterable[Queue]) -> None:
         by_node: dict[str, list[Queue]] = {}
@@ -39,14 +39,14 @@ class Census:
                 by_node.setdefault(node_of(self._call, queue), []).append(queue)
         await asyncio.gather(*map(self._ask_node, by_node, by_node.values()))
 
-    def contents(self, queue: Queue) -> Contents | None:
+    def contents(self, queue: Queue) -> QueueContents | None:
         """Return what a queue holds, or None if its node has not answered."""
         return contents_of(queue) if queue.remote is None else self._elsewhere.get(queue)
 
     async def _ask_node(self, node: str, queues: list[Queue]) -> None:
         relay = self._call.shared.relay
         async for batch in self._call.pacer.batches(queues, _QUEUES_PER_QUESTION):
-            ids, shape = [queue.id for queue in batch], list[Contents | None]
+            ids, shape = [queue.id for queue in batch], list[QueueContents | None]
             answers = None if relay is None else await relay.ask(node, CONTENTS_TOPIC, ids, shape)
             if answers is None:
                 return

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from leveret.broker.access.users import ADMINISTRATOR
 from leveret.broker.binding import Destination
 from leveret.broker.broker import Broker
-from leveret.broker.records import ParameterRecord, PermissionRecord, PolicyRecord, Setting
+from leveret.broker.records import AdminRecord, ParameterRecord, PermissionRecord, PolicyRecord
 from leveret.management.definitions.changes import Parameter, VhostLimits
 from leveret.management.definitions.plan import NewBinding, Plan
 from leveret.management.definitions.schemas import limits_of
@@ -87,9 +87,9 @@ def _statuses(broker: Broker, plan: Plan) -> Iterator[_EntryStatus]:
         yield "bindings", exists, exists
 
 
-def _compared(section: str, new: Setting, current: object) -> _EntryStatus:
+def _compared(section: str, new: AdminRecord, current: object) -> _EntryStatus:
     """Compare an entry with the `record` of the object that it would replace, if there is one."""
-    record: Setting | None = getattr(current, "record", None)
+    record: AdminRecord | None = getattr(current, "record", None)
     return section, record is not None, record is not None and replace(new, id=record.id) == record
 
 
@@ -114,4 +114,4 @@ def _has_binding(broker: Broker, new: NewBinding) -> bool:
     end: Destination | None = (vhost.queues if new.to_queue else vhost.exchanges).get(
         new.destination
     )
-    return bool(source and end and vhost.binding(source, end, new.key, new.arguments))
+    return bool(source and end and vhost.find_binding(source, end, new.key, new.arguments))

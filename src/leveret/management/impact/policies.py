@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from leveret.broker.exchange import ALTERNATE, Exchange
-from leveret.broker.inspection.contents import Contents
-from leveret.broker.inspection.reach import Reach, dead_letter_routes
-from leveret.broker.policies import Effect, Policies, Policy
-from leveret.broker.queue import Queue
-from leveret.broker.queue_options import DROP_HEAD, QueueOptions
+from leveret.broker.definitions.policies import EffectivePolicy, Policies, Policy
+from leveret.broker.definitions.vhost import VirtualHost
+from leveret.broker.inspection.contents import QueueContents
+from leveret.broker.inspection.reachability import Reachability, dead_letter_routes
+from leveret.broker.queue.options import DROP_HEAD, QueueOptions
+from leveret.broker.queue.queue import Queue
 from leveret.broker.records import PolicyRecord
-from leveret.broker.vhost import VirtualHost
+from leveret.broker.routing.exchange import ALTERNATE_EXCHANGE_ARGUMENT, Exchange
 from leveret.management.impact import report
 from leveret.management.impact.removal import deleted, note_broken_route
 from leveret.management.impact.survey import QueueLoss, Survey
@@ -29,10 +29,10 @@ async def survey_policies(
     """Survey setting the policies in `put` and deleting the policy `doomed`."""
     pacer = survey.call.pacer
     new = [Policy(record) async for record in pacer.each(put)]
-    change, successors = _Change(survey, vhost, vhost.policies.as_if(new, doomed)), Counter[str]()
+    change, successors = _Change(survey, vhost, vhost.policies.preview(new, doomed)), Counter[str]()
     survey.totals.policies += doomed is not None
     async for target in pacer.each(_targets(vhost)):
-        effect = change.policies.effect_on(target)
+        effect = change.policies.effective_policy(target)
         if _definition(effect) != _definition(target.policy):
             change.examine(target, effect)
         if doomed is not None and _winner(target.policy, doomed.operator) == doomed.name:
@@ -46,9 +46,9 @@ async def survey_policies(
 async def survey_reach(survey: Survey, vhost: VirtualHost, record: PolicyRecord) -> None:
     """Find where this policy would apply, and where it matches but another one wins."""
     policy, reach = Policy(record), report.PolicyReach()
-    policies, rivals = vhost.policies.as_if([policy], None), set[str]()
+    policies, rivals = vhost.policies.preview([policy], None), set[str]()
     async for target in survey.call.pacer.each(_targets(vhost)):
-        winner = _winner(policies.effect_on(target), record.operator)
+        winner = _winner(policies.effective_policy(target), record.operator)
         if winner == record.name:
             reach.queues += isinstance(target, Queue)
             reach.exchanges += isinstance(target, Exchange)
@@ -66,15 +66,15 @@ class _Change:
     def __init__(self, survey: Survey, vhost: VirtualHost, policies: Policies) -> None:
         self.policies = policies
         self._survey = survey
-        self._reach = Reach(vhost)
+        self._reach = Reachability(vhost)
         self._expiring: dict[Queue, int] = {}
         self._limited: dict[frozenset[Queue], bool] = {}
 
-    def examine(self, target: Queue | Exchange, effect: Effect | None) -> None:
+    def examine(self, target: Queue | Exchange, effect: EffectivePolicy | None) -> None:
         if isinstance(target, Queue):
             self._examine_queue(target, _options_under(effect, target))
         elif target.alternate and target.declared_alternate is None:
-            name = _definition(effect).get(ALTERNATE)
+            name = _definition(effect).get(ALTERNATE_EXCHANGE_ARGUMENT)
             if name != target.alternate and not (name and self._reach.queues(str(name), None)):
                 note_broken_route(self._survey, target)
 
@@ -97,11 +97,13 @@ class _Change:
         if new.expires_ms is not None and new.expires_ms < (old.expires_ms or _NO_LIMIT):
             self._expiring[queue] = new.expires_ms
         if any(now < before for now, before in zip(_limits(new), _limits(old), strict=True)):
-            has_place = bool(targets) and (all(targets) or new.parks or new.retries_dead_letters)
+            has_place = bool(targets) and (
+                all(targets) or new.parks or new.dead_letters_at_least_once
+            )
             is_kept = has_place and not any(map(self._has_limited, targets))
             measure = partial(_overflow, *_limits(new), is_kept, any(targets) and not is_kept)
             self._survey.measures[queue] = measure
-        if old.retries_dead_letters and not (new.retries_dead_letters or new.parks):
+        if old.dead_letters_at_least_once and not (new.dead_letters_at_least_once or new.parks):
             overflow = self._survey.measures.get(queue, lambda _: QueueLoss(0))
             self._survey.measures[queue] = partial(_with_held_letters, overflow)
 
@@ -112,13 +114,19 @@ class _Change:
     def _has_limited(self, queues: frozenset[Queue]) -> bool:
         """Whether dead letters could push messages out of one of these in turn."""
         if queues not in self._limited:
-            options = (_options_under(self.policies.effect_on(each), each) for each in queues)
+            options = (
+                _options_under(self.policies.effective_policy(each), each) for each in queues
+            )
             self._limited[queues] = any(min(_limits(each)) < _NO_LIMIT for each in options)
         return self._limited[queues]
 
 
 def _overflow(
-    length_max: int, bytes_max: int, is_dead_lettered: bool, is_unsure: bool, contents: Contents
+    length_max: int,
+    bytes_max: int,
+    is_dead_lettered: bool,
+    is_unsure: bool,
+    contents: QueueContents,
 ) -> QueueLoss:
     """Return what these length limits would drop, estimating bytes from the mean message size."""
     count, size = contents.ready + contents.delayed, contents.waiting_bytes
@@ -133,7 +141,9 @@ def _overflow(
     )
 
 
-def _with_held_letters(measure: Callable[[Contents], QueueLoss], contents: Contents) -> QueueLoss:
+def _with_held_letters(
+    measure: Callable[[QueueContents], QueueLoss], contents: QueueContents
+) -> QueueLoss:
     """Add the dead letters that await a target. Some may yet find one, so it is an estimate."""
     loss = measure(contents)
     if loss.messages is None or not contents.letters:
@@ -153,14 +163,14 @@ def _targets(vhost: VirtualHost) -> list[Queue | Exchange]:
     return [*vhost.queues.values(), *vhost.exchanges.values()]
 
 
-def _options_under(effect: Effect | None, queue: Queue) -> QueueOptions:
+def _options_under(effect: EffectivePolicy | None, queue: Queue) -> QueueOptions:
     return queue.declared_options if effect is None else effect.options_for(queue)
 
 
-def _definition(effect: Effect | None) -> dict[str, object]:
+def _definition(effect: EffectivePolicy | None) -> dict[str, object]:
     return {} if effect is None else effect.definition
 
 
-def _winner(effect: Effect | None, operator: bool) -> str:
+def _winner(effect: EffectivePolicy | None, operator: bool) -> str:
     record = effect and (effect.operator_policy if operator else effect.policy)
     return record.name if record else ""

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 
 from leveret.broker.access.users import ADMINISTRATOR, User
 from leveret.broker.binding import Binding, Destination
+from leveret.broker.definitions.vhost import BUILT_IN_EXCHANGES, VirtualHost
 from leveret.broker.errors import precondition_failed
-from leveret.broker.exchange import Exchange
-from leveret.broker.inspection.contents import Contents
-from leveret.broker.inspection.reach import Reach, Route, dead_letter_routes
-from leveret.broker.queue import Queue
-from leveret.broker.vhost import BUILT_IN_EXCHANGES, VirtualHost
+from leveret.broker.inspection.contents import QueueContents
+from leveret.broker.inspection.reachability import Reachability, Route, dead_letter_routes
+from leveret.broker.queue.queue import Queue
+from leveret.broker.routing.exchange import Exchange
 from leveret.management.impact.census import ClientFilter, Footprint, footprints
 from leveret.management.impact.components import all_uses, component_of
 from leveret.management.impact.report import Loss
@@ -19,13 +19,13 @@ from leveret.management.statistics.readings import queues_in
 from leveret.management.views.topology import destination_type
 
 
-def purged(contents: Contents) -> QueueLoss:
+def purged(contents: QueueContents) -> QueueLoss:
     """Return what purging a queue loses."""
     count = contents.ready + contents.delayed
     return QueueLoss(None if contents.is_moving else count, delayed=contents.delayed)
 
 
-def deleted(contents: Contents) -> QueueLoss:
+def deleted(contents: QueueContents) -> QueueLoss:
     """Return what deleting a queue loses.
 
     With dead letters in it the count is an upper bound, since they may yet be forwarded or parked.
@@ -81,7 +81,7 @@ async def survey_removal(
             continue
         _count(survey, vhost, each, is_cascade)
         outbound = each.bindings.values() if isinstance(each, Exchange) else ()
-        work += [(binding, True) for binding in (*each.inbound, *outbound)]
+        work += [(binding, True) for binding in (*each.inbound_bindings, *outbound)]
     await _survey_routes(survey, vhost, gone)
     async for record, use in pacer.each(all_uses(survey.call.broker)):
         end = (vhost.queues if use.kind == "queue" else vhost.exchanges).get(use.name)
@@ -93,10 +93,12 @@ async def survey_vhost_removal(survey: Survey, vhost: VirtualHost) -> None:
     broker, pacer, totals = survey.call.broker, survey.call.pacer, survey.totals
     everything: list[Destination] = [*vhost.queues.values(), *vhost.exchanges.values()]
     async for each in pacer.each(everything):
-        totals.bindings += len(each.inbound)
+        totals.bindings += len(each.inbound_bindings)
         if isinstance(each, Queue) or each.name not in BUILT_IN_EXCHANGES:
             _count(survey, vhost, each, True)
-    totals.connections = len(vhost.clients) + broker.clients_elsewhere.get(("vhost", vhost.name), 0)
+    totals.connections = len(vhost.clients) + broker.peer_connection_counts.get(
+        ("vhost", vhost.name), 0
+    )
     totals.policies = len(vhost.policies.by_name)
     users = list(broker.users.by_name.values())
     totals.permissions = await pacer.total(users, lambda user: vhost.name in user.permissions)
@@ -156,10 +158,10 @@ async def survey_departure(survey: Survey, leaving: list[Footprint], disconnects
 
 async def _holds_messages(survey: Survey, exchange: Exchange) -> bool:
     """Whether a delayed exchange holds messages, which keep it from being auto-deleted."""
-    if exchange.waiting_room is None:
+    if exchange.delay_queue is None:
         return False
-    await survey.census.ask([exchange.waiting_room])
-    contents = survey.census.contents(exchange.waiting_room)
+    await survey.census.ask([exchange.delay_queue])
+    contents = survey.census.contents(exchange.delay_queue)
     return contents is not None and contents.delayed + contents.letters > 0
 
 
@@ -171,20 +173,20 @@ def _count(survey: Survey, vhost: VirtualHost, end: Destination, is_cascade: boo
         survey.measures[end] = deleted
     elif isinstance(end, Exchange):
         survey.totals.exchanges += 1
-        if end.waiting_room is not None:
-            survey.measures[end.waiting_room] = deleted
+        if end.delay_queue is not None:
+            survey.measures[end.delay_queue] = deleted
 
 
 def _note_dependent(survey: Survey, vhost: str, shovel: str, name: str) -> None:
     user = survey.call.user
-    if user.has_tag(ADMINISTRATOR) or user.may_enter(vhost):
+    if user.has_tag(ADMINISTRATOR) or user.can_access_vhost(vhost):
         survey.note("shovel_affected", shovel=shovel, name=name)
 
 
 async def _survey_routes(
     survey: Survey, vhost: VirtualHost, gone: set[Destination | Binding]
 ) -> None:
-    before, after = Reach(vhost), Reach(vhost, gone)
+    before, after = Reachability(vhost), Reachability(vhost, gone)
 
     def breaks(route: Route) -> bool:
         is_gone = vhost.exchanges.get(route[0]) in gone
@@ -203,7 +205,7 @@ async def _survey_routes(
 def note_broken_route(survey: Survey, source: Queue | Exchange) -> None:
     survey.totals.routes += 1
     if isinstance(source, Queue):
-        target = source.options.dead_letter_exchange or source.options.dead_letter_key or ""
+        target = source.options.dead_letter_exchange or source.options.dead_letter_routing_key or ""
         survey.note("dead_letter_route_lost", queue=source.name, target=target)
     else:
         survey.note("alternate_route_lost", exchange=source.name, target=source.alternate or "")

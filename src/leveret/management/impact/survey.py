@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
 
-from leveret.broker.inspection.contents import Contents
-from leveret.broker.queue import Queue
+from leveret.broker.inspection.contents import QueueContents
+from leveret.broker.queue.queue import Queue
 from leveret.management.handling.call import Call
 from leveret.management.impact.census import Census
 from leveret.management.impact.report import (
@@ -46,7 +46,7 @@ class Survey:
         self.call = call
         self.census = Census(call)
         self.totals = Totals()  # Without what `measures` and `losses` add.
-        self.measures: dict[Queue, Callable[[Contents], QueueLoss]] = {}
+        self.measures: dict[Queue, Callable[[QueueContents], QueueLoss]] = {}
         self.losses: list[Loss] = []  # Those that no measure gives.
         self.reach: PolicyReach | None = None
         self.imported: Imported | None = None

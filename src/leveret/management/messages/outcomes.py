@@ -5,8 +5,8 @@ from typing import Literal
 from msgspec import Struct
 
 from leveret.broker.discards import DUPLICATE
-from leveret.broker.queue import Queue
-from leveret.broker.queue_options import DROP_HEAD
+from leveret.broker.queue.options import DROP_HEAD
+from leveret.broker.queue.queue import Queue
 from leveret.message.message import Message
 
 Fate = Literal["queued", "delayed", "duplicate", "dropped", "unknown"]
@@ -71,11 +71,11 @@ def deciding_node(queues: list[Queue]) -> str | None:
     With no such queue, return that of those that may drop other messages for it.
     """
     homes = {
-        queue.home
+        queue.owner_node
         for queue in queues
         if queue.options.deduplicates
         or 0 in (queue.options.length_max, queue.options.message_ttl_ms)
-    } or {queue.home for queue in queues if _drops_head(queue)}
+    } or {queue.owner_node for queue in queues if _drops_head(queue)}
     return homes.pop() if len(homes) == 1 else None
 
 

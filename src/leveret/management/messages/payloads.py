@@ -19,7 +19,7 @@ from leveret.management.json_codec import (
     to_table,
 )
 from leveret.message.message import Message, make_address
-from leveret.wire import named_properties
+from leveret.protocols.common import named_properties
 
 PIECE_BYTES = 256 << 10
 

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from functools import partial
 
 from leveret.broker.errors import RefusalError, precondition_failed
-from leveret.broker.inspection.bodies import BodyPieces
-from leveret.broker.queue import Queue
-from leveret.broker.session import Outlet, Session
-from leveret.broker.subscription import Subscription
+from leveret.broker.inspection.bodies import BodyChunks
+from leveret.broker.queue.queue import Queue
+from leveret.broker.session.session import DeliverySink, Session
+from leveret.broker.session.subscription import Subscription
 from leveret.management.errors import unavailable
 from leveret.management.handling.call import Call
 from leveret.management.messages.outcomes import Observation, Outcome
 from leveret.message.message import BodyFile, Message
-from leveret.runtime.pending import NotYetError
-from leveret.storage.bodies import Bodies, BodyWriter
-from leveret.storage.space import RETRY_MS
+from leveret.runtime.future import NotYetError
+from leveret.storage.bodies import BodyFiles, BodyWriter
+from leveret.storage.disk_space import RETRY_MS
 
 _CHUNK_BYTES = 128 << 10
 
@@ -29,17 +29,17 @@ class Delivery:
     remaining: int
 
 
-class _Tray(Outlet):
+class _Tray(DeliverySink):
     """Keeps the latest delivery, and holds its file until the next."""
 
-    def __init__(self, bodies: Bodies) -> None:
+    def __init__(self, bodies: BodyFiles) -> None:
         self._bodies = bodies
         self.delivery: Delivery | None = None
 
     def deliver(self, to: Subscription, tag: int, message: Message, redelivered: bool) -> None:
         if message.file is not None:
-            self._bodies.hold(message.file)
-        self.delivery = Delivery(message, redelivered, to.queue, to.remaining())
+            self._bodies.retain(message.file)
+        self.delivery = Delivery(message, redelivered, to.queue, to.ready_count())
 
     def clear(self) -> None:
         if self.delivery is not None and self.delivery.message.file is not None:
@@ -49,7 +49,7 @@ class _Tray(Outlet):
     def return_unroutable(self, message: Message) -> None:
         """The receipt says so too."""
 
-    def cancelled(self, subscription: Subscription) -> None:
+    def on_consumer_cancelled(self, subscription: Subscription) -> None:
         """A request has no consumer."""
 
     def fail(self, refusal: RefusalError) -> None:
@@ -117,23 +117,23 @@ class RequestSession:
 
     async def read(self, file: BodyFile, source: Queue) -> AsyncIterator[bytes]:
         """The body of the latest delivery."""
-        body = BodyPieces(file, source)
+        body = BodyChunks(file, source)
         while body.has_more():
             await self._call.wait(body.read())
             if body.damage is not None:
                 raise unavailable(f"a message in {source.description()} is damaged")
-            yield body.piece
+            yield body.chunk
 
     async def close(self) -> None:
         self._tray.clear()
         await self._call.wait(self.client.close())
 
     def _require_open_gate(self) -> None:
-        gate = self._broker.gate
+        gate = self._broker.flow_control
         if gate.alarm is not None:
             raise unavailable(f"the broker is {gate.alarm}").because("alarm")
-        if gate.is_closed():
-            raise NotYetError(gate.changed())
+        if gate.blocks_publishers():
+            raise NotYetError(gate.next_change())
 
     def _write(self, writer: BodyWriter, chunk: bytes) -> None:
         self._require_open_gate()

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from leveret.message.table import Timestamp, to_bytes
-from leveret.wire.named_properties import decode_properties
+from leveret.protocols.common.named_properties import decode_properties
 
 Kind = Literal[
     "string",

@@ -3,8 +3,8 @@
 from collections.abc import AsyncIterator
 
 from leveret import RABBITMQ_LEVEL, __version__
-from leveret.broker.gate import LOW_ON_MEMORY
-from leveret.broker.queue import Queue
+from leveret.broker.flow_control import LOW_ON_MEMORY
+from leveret.broker.queue.queue import Queue
 from leveret.management.handling.call import Call
 from leveret.management.prometheus.text import family, labels, lines
 from leveret.management.statistics.readings import (
@@ -87,7 +87,7 @@ def _replicated(call: Call) -> list[Queue]:
     """With the waiting rooms of delayed exchanges."""
     assert call.context.cluster is not None
     traffic = call.context.cluster.traffic
-    return [traffic.everything[queue_id] for queue_id in traffic.replicated]
+    return [traffic.all_queues[queue_id] for queue_id in traffic.replicated_ids]
 
 
 _AMQP = labels(protocol="amqp091")
@@ -97,7 +97,7 @@ async def _node_rows(call: Call) -> list[tuple[str, str, float]]:
     broker, context, churn = call.broker, call.context, call.broker.churn
     used = await read_resources(context)
     consumers = await call.pacer.total(sessions_of(broker.clients), lambda s: len(s.subscriptions))
-    disk_free_min, alarm = broker.store.limits.disk_free_bytes_min, broker.gate.local_alarm
+    disk_free_min, alarm = broker.store.limits.disk_free_bytes_min, broker.flow_control.local_alarm
     queues = await call.pacer.total(queues_in(broker.vhosts.values()), lambda q: q.remote is None)
     return [
         ("connections", "Open connections", len(broker.clients)),
@@ -124,7 +124,7 @@ async def _node_rows(call: Call) -> list[tuple[str, str, float]]:
         ("process_open_tcp_sockets", "Sockets of messaging clients", used.sockets),
         ("process_max_tcp_sockets", "Limit on sockets", context.connections_max),
         ("alarms_memory_used_watermark", "1 in a memory alarm", int(alarm == LOW_ON_MEMORY)),
-        ("alarms_free_disk_space_watermark", "1 in a disk alarm", int(broker.store.space.low)),
+        ("alarms_free_disk_space_watermark", "1 in a disk alarm", int(broker.store.space.is_low)),
         ("erlang_uptime_seconds", "Uptime", (call.now_ms() - context.started_at_ms) / 1000),
     ]
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from leveret.broker.client import Client
-from leveret.broker.features.origins import PARKED_QUEUE
-from leveret.broker.parking import parked_bytes, parked_bytes_max
-from leveret.broker.queue import Queue
-from leveret.broker.vhost import WAITING_ROOM_PREFIX, VirtualHost
+from leveret.broker.definitions.vhost import DELAY_QUEUE_PREFIX, VirtualHost
+from leveret.broker.queue.features.parking_order import PARKED_QUEUE
+from leveret.broker.queue.parking import parked_bytes, parked_bytes_max
+from leveret.broker.queue.queue import Queue
+from leveret.broker.session.client import Client
 from leveret.management.prometheus.text import labels
 from leveret.management.statistics.readings import (
     behind_groups,
@@ -72,7 +72,7 @@ _QUEUE_METRICS = [
         ("queue_messages_unacked_bytes", "Bodies of unsettled ones", lambda q: q.unacked_bytes),
         ("queue_messages_bytes", "Bodies of both", lambda q: q.ready_bytes() + q.unacked_bytes),
         ("queue_process_memory_bytes", "Memory that messages take", queue_memory),
-        ("queue_dead_letters_held", "Dead letters awaiting a target", lambda q: q.held_letters()),
+        ("queue_dead_letters_held", "Dead letters awaiting a target", lambda q: q.outgoing_count()),
         ("queue_groups_held", "Groups with a message out or awaiting a retry", groups_held),
         ("queue_messages_behind_groups", "Messages behind others of their group", behind_groups),
         ("queue_deduplication_keys", "De-duplication keys remembered", remembered_keys),
@@ -103,7 +103,7 @@ _PARKING_METRICS = _metrics(
 _CHANNEL_METRICS = _metrics(
     "channel_metrics",
     ("channel_consumers", "Consumers on channels", lambda s: len(s.subscriptions)),
-    ("channel_messages_unacked", "Deliveries not settled", lambda s: s.ledger.count),
+    ("channel_messages_unacked", "Deliveries not settled", lambda s: s.unacked.count),
     ("channel_messages_unconfirmed", "Publishes not yet confirmed", lambda s: s.unconfirmed),
     ("channel_prefetch", "Prefetch limit shared by a channel", lambda s: s.shared_prefetch),
     ("consumer_prefetch", "Prefetch limit for each consumer", lambda s: s.prefetch),
@@ -126,7 +126,7 @@ GROUPS = (
     Group(
         lambda vhosts: own(waiting_rooms_in(vhosts)),
         lambda room: labels(
-            vhost=room.vhost.name, exchange=room.name.removeprefix(WAITING_ROOM_PREFIX)
+            vhost=room.vhost.name, exchange=room.name.removeprefix(DELAY_QUEUE_PREFIX)
         ),
         _WAITING_ROOM_METRICS,
     ),

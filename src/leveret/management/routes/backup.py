@@ -7,9 +7,9 @@ from functools import partial
 from leveret.management.errors import unavailable
 from leveret.management.handling.call import Call
 from leveret.management.http.routing import Right, Routes, Stream
+from leveret.storage.backup import BackupSnapshot
 from leveret.storage.disk import Disk, opened
 from leveret.storage.layout import BACKUP_END_MARK, CATALOG, RESTORED_MARK
-from leveret.storage.snapshot import Snapshot
 
 _READ_BYTES = 1 << 20
 
@@ -23,7 +23,7 @@ async def back_up(call: Call) -> Stream[bytes]:
 
 
 async def _archive(call: Call) -> AsyncGenerator[bytes, None]:
-    snapshot, disk = Snapshot(call.broker.store), call.broker.store.disk
+    snapshot, disk = BackupSnapshot(call.broker.store), call.broker.store.disk
     try:
         await call.wait(snapshot.taken)
         if snapshot.error is not None:

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from urllib.parse import quote, unquote
 
-from leveret.broker import topology
 from leveret.broker.binding import Destination
-from leveret.broker.client import Client
-from leveret.broker.queue import Queue
-from leveret.broker.vhost import VirtualHost
+from leveret.broker.definitions.vhost import VirtualHost
+from leveret.broker.queue.queue import Queue
+from leveret.broker.session import topology
+from leveret.broker.session.client import Client
 from leveret.management.definitions.schemas import BindingBody
 from leveret.management.errors import found, is_allowed
 from leveret.management.handling.call import Call
@@ -38,7 +38,7 @@ def _links_from(vhost: VirtualHost, name: str) -> Iterator[Link]:
 def _links_to(vhost: VirtualHost, end: Destination | None) -> Iterator[Link]:
     if isinstance(end, Queue):
         yield Link(vhost, end)
-    yield from (Link(vhost, each) for each in list(end.inbound if end else ()))
+    yield from (Link(vhost, each) for each in list(end.inbound_bindings if end else ()))
 
 
 def _ends(call: Call) -> tuple[str, str, bool]:
@@ -147,7 +147,9 @@ async def bind(call: Call, body: BindingBody) -> Stored:
     vhost = call.vhost()
     start = vhost.exchanges[source]
     end: Destination = vhost.queues[destination] if to_queue else vhost.exchanges[destination]
-    stored = vhost.binding(start, end, key, arguments)  # In a cluster, a new one is yet to come.
+    stored = vhost.find_binding(
+        start, end, key, arguments
+    )  # In a cluster, a new one is yet to come.
     await call.wait(committed)
     props = properties_key(key, arguments if stored is None else stored.arguments)
     return Stored(True, f"{quote(destination, safe='')}/{quote(props, safe='')}")

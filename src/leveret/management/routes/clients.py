@@ -6,8 +6,8 @@ from itertools import chain
 from msgspec.structs import asdict
 
 from leveret.broker.access.users import ADMINISTRATOR
-from leveret.broker.client import Client
-from leveret.broker.subscription import Subscription
+from leveret.broker.session.client import Client
+from leveret.broker.session.subscription import Subscription
 from leveret.management.errors import ElsewhereError, found, not_authorised
 from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, all_of, by_names
@@ -34,7 +34,7 @@ from leveret.management.views.clients import (
     given_name,
     holder_view,
 )
-from leveret.runtime.pending import Pending
+from leveret.runtime.future import Future
 
 routes = Routes()
 
@@ -112,7 +112,7 @@ async def close_connection(call: Call) -> Impact | None:
     )
 
 
-def _close(call: Call, client: Client) -> Pending:
+def _close(call: Call, client: Client) -> Future:
     reason = call.asked.reason
     client.shut_down("Closed via management plugin" if reason is None else reason)
     return client.close()
@@ -168,7 +168,9 @@ async def list_holders(call: Call) -> Listing[Holder]:
     """Who holds a queue's unacknowledged messages: consumers, cancelled ones too, and gets."""
     queue, held = queue_in_path(call), Counter[Subscription]()
     async for session in call.pacer.each(sessions_of(queue.vhost.clients if queue.unacked else ())):
-        deliveries = zip(list(session.ledger.entries), list(session.ledger.owners), strict=True)
+        deliveries = zip(
+            list(session.unacked.entries), list(session.unacked.subscriptions), strict=True
+        )
         gets = []  # Several subscriptions may stand for one session's gets.
         async for batch in call.pacer.batches(deliveries):
             owners = [owner for entry, owner in batch if entry is not None and owner.queue is queue]

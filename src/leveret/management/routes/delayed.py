@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from leveret.broker.inspection.delayed import Cancellation, readable_waiting_room
-from leveret.broker.queue import Queue
+from leveret.broker.inspection.delayed import Cancellation, readable_delay_queue
+from leveret.broker.queue.queue import Queue
 from leveret.management.errors import missing, unavailable
 from leveret.management.handling.call import Call
 from leveret.management.http.routing import Right, Routes, Stream
@@ -19,7 +19,7 @@ from leveret.management.routes.inspection import (
     seen_chunks,
     served_here,
 )
-from leveret.runtime.pending import Pending
+from leveret.runtime.future import Future
 
 routes = Routes()
 
@@ -53,7 +53,7 @@ async def cancel_delayed_in_exchange(call: Call) -> Impact | None:
 
 
 def _waiting_room_in_path(call: Call) -> Queue:
-    room = readable_waiting_room(call.client(), exchange_in_path(call).name)
+    room = readable_delay_queue(call.client(), exchange_in_path(call).name)
     return served_here(call, room)
 
 
@@ -68,7 +68,7 @@ async def _cancel(call: Call, queue_of: Callable[[Call], Queue]) -> Impact | Non
         raise missing()
     queue, scans = queue_of(call), list[Cancellation]()
 
-    def scan(count_max: int | None) -> Pending:
+    def scan(count_max: int | None) -> Future:
         scans.append(Cancellation(queue, message_id, count_max))
         return scans[-1].done
 
@@ -88,7 +88,7 @@ async def _cancel(call: Call, queue_of: Callable[[Call], Queue]) -> Impact | Non
 def _require_complete(queue: Queue, scan: Cancellation) -> Cancellation:
     if queue.backlog.damage is not None:
         raise unavailable(f"{queue.description()} is damaged: {queue.backlog.damage}")
-    if scan.was_cut_short:
+    if scan.was_interrupted:
         error = unavailable(f"{queue.description()} has lost its leader; ask again")
         raise error.because("no_leader")
     if not scan.matched:

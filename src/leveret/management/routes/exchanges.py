@@ -2,7 +2,8 @@
 
 from msgspec.structs import asdict
 
-from leveret.broker import exchange, topology
+from leveret.broker.routing import exchange
+from leveret.broker.session import topology
 from leveret.management.definitions.schemas import ExchangeBody, is_set, new_name
 from leveret.management.errors import found
 from leveret.management.handling.call import Call
@@ -16,7 +17,7 @@ from leveret.management.json_codec import to_table
 from leveret.management.statistics.readings import delayed_in
 from leveret.management.statistics.shares import with_shares
 from leveret.management.views.topology import Exchange, ExchangeInFull, exchange_view
-from leveret.runtime.pending import Pending
+from leveret.runtime.future import Future
 
 _SUMS = ("messages_delayed", "message_stats")
 
@@ -71,7 +72,7 @@ async def put_exchange(call: Call, body: ExchangeBody) -> Stored:
     flags = is_set(body.durable), is_set(body.auto_delete), is_set(body.internal)
     arguments = to_table(body.arguments)
 
-    def declare() -> tuple[bool, Pending | None]:
+    def declare() -> tuple[bool, Future | None]:
         is_new = name not in call.vhost().exchanges
         return is_new, topology.declare_exchange(call.client(), name, body.type, *flags, arguments)
 
@@ -86,8 +87,8 @@ async def put_exchange(call: Call, body: ExchangeBody) -> Stored:
 async def delete_exchange(call: Call) -> Impact | None:
     """Delete an exchange."""
     doomed, if_unused = exchange_in_path(call), call.flag("if-unused")
-    if doomed.waiting_room is not None:
-        await act_at_home(call, doomed.waiting_room)
+    if doomed.delay_queue is not None:
+        await act_at_home(call, doomed.delay_queue)
 
     async def examine(survey: Survey) -> None:
         topology.require_may_delete_exchange(call.client(), doomed.name)

@@ -2,8 +2,8 @@
 
 from msgspec import UNSET, Struct, UnsetType
 
-from leveret.broker import topology
-from leveret.broker.gate import LOW_ON_DISK
+from leveret.broker.flow_control import LOW_ON_DISK
+from leveret.broker.session import topology
 from leveret.management.errors import ApiError, bad_request
 from leveret.management.handling.call import Call, whole_number
 from leveret.management.http.certificates import expiry_times
@@ -43,7 +43,7 @@ class Unhealthy(Struct):
 
 
 def _require_no_alarm(call: Call, is_local: bool = False) -> None:
-    gate, cluster = call.broker.gate, call.context.cluster
+    gate, cluster = call.broker.flow_control, call.context.cluster
     by_node = {call.node: gate.local_alarm}
     if cluster is not None and not is_local:
         by_node |= {name: peer.alarm for name, peer in cluster.members.peers.items()}
@@ -57,8 +57,8 @@ def _require_no_alarm(call: Call, is_local: bool = False) -> None:
 
 
 def _require_in_service(call: Call) -> None:
-    if call.broker.paused is not None:
-        raise ApiError(503, Unhealthy(call.broker.paused))
+    if call.broker.pause_reason is not None:
+        raise ApiError(503, Unhealthy(call.broker.pause_reason))
     if call.context.cluster is not None and call.context.cluster.maintenance.is_draining(call.node):
         raise ApiError(503, Unhealthy(f"Node '{call.node}' has been drained"))
 

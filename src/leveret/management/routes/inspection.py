@@ -6,15 +6,15 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from leveret.broker import topology
 from leveret.broker.access.permissions import WRITE
-from leveret.broker.client import Client
 from leveret.broker.errors import RefusalError
-from leveret.broker.exchange import Exchange
-from leveret.broker.inspection.browse import Browse, Sighting
-from leveret.broker.inspection.explain import explain
-from leveret.broker.queue import Queue
-from leveret.broker.queue_options import DROP_HEAD
+from leveret.broker.inspection.browse import Browse, BrowsedMessage
+from leveret.broker.inspection.explain import trace_route
+from leveret.broker.queue.options import DROP_HEAD
+from leveret.broker.queue.queue import Queue
+from leveret.broker.routing.exchange import Exchange
+from leveret.broker.session import topology
+from leveret.broker.session.client import Client
 from leveret.management.definitions.schemas import Arguments
 from leveret.management.errors import Problem, from_refusal, is_allowed, unavailable
 from leveret.management.handling.call import Call
@@ -35,7 +35,7 @@ from leveret.management.routes.exchanges import exchange_in_path
 from leveret.management.routes.queues import queue_in_path
 from leveret.management.views.copies import is_countable, node_of
 from leveret.management.views.topology import destination_type
-from leveret.message.headers import copy_keys
+from leveret.message.headers import cc_routing_keys
 
 BROWSE_QUERY = ("offset", "count", "truncate", "encoding", "typed")
 
@@ -107,7 +107,7 @@ def served_here(call: Call, queue: Queue) -> Queue:
 
 async def browse(
     call: Call, queue: Queue, offset: int, count: int, bytes_max: int, delayed: bool = False
-) -> list[Sighting]:
+) -> list[BrowsedMessage]:
     """Read a range of a queue's messages without consuming them.
 
     The caller must hold `Shared.browsing` for as long as it keeps the result.
@@ -149,10 +149,10 @@ async def explain_route(call: Call, body: Probe) -> Explanation:
     exchange, headers = exchange_in_path(call), dict(body.headers or {})
     message = new_message(exchange.name, body.routing_key, Properties(headers=headers))
     message.scan()
-    keys = [body.routing_key, *copy_keys(message)]
+    keys = [body.routing_key, *cc_routing_keys(message)]
     may_publish = is_allowed(lambda: _require_may_publish(call.client(), exchange, keys))
     try:
-        queues, steps = explain(call.vhost(), exchange, message)
+        queues, steps = trace_route(call.vhost(), exchange, message)
     except RefusalError as refusal:
         problem = from_refusal(refusal).body
         assert isinstance(problem, Problem)
@@ -173,9 +173,9 @@ async def explain_route(call: Call, body: Probe) -> Explanation:
 
 
 def _require_may_publish(client: Client, exchange: Exchange, keys: list[str]) -> None:
-    client.require(WRITE, "exchange", exchange.name)
+    client.require_permission(WRITE, "exchange", exchange.name)
     for key in keys:
-        client.require_topic(WRITE, exchange, key)
+        client.require_topic_permission(WRITE, exchange, key)
 
 
 async def _obstacles(call: Call, queues: list[Queue]) -> list[Obstacle]:

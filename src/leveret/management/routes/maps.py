@@ -7,9 +7,9 @@ from typing import Literal
 from msgspec import Struct
 
 from leveret.broker.binding import Destination
-from leveret.broker.exchange import Exchange
-from leveret.broker.queue import Queue
-from leveret.broker.vhost import VirtualHost
+from leveret.broker.definitions.vhost import VirtualHost
+from leveret.broker.queue.queue import Queue
+from leveret.broker.routing.exchange import Exchange
 from leveret.management.errors import bad_request, found
 from leveret.management.handling.call import Call
 from leveret.management.http.routing import Right, Routes
@@ -116,7 +116,9 @@ class _Drawing:
 
     def _into(self, node: Destination) -> Iterator[_Step]:
         yield from self._fallbacks.get(node, ())
-        yield from (_Step(b.source, node, "binding", b.key, b.arguments) for b in node.inbound)
+        yield from (
+            _Step(b.source, node, "binding", b.key, b.arguments) for b in node.inbound_bindings
+        )
 
     def _out_of(self, node: Destination) -> Iterator[_Step]:
         if (fallback := _fallback_of(self._vhost, node)) is not None:
@@ -132,7 +134,7 @@ def _fallback_of(vhost: VirtualHost, node: Destination) -> _Step | None:
     if isinstance(node, Exchange) and node.alternate is not None and node.alternate in exchanges:
         return _Step(node, exchanges[node.alternate], "alternate")
     if isinstance(node, Queue):
-        name, key = node.options.dead_letter_exchange, node.options.dead_letter_key
+        name, key = node.options.dead_letter_exchange, node.options.dead_letter_routing_key
         if name == "" and key is not None and key in queues:
             return _Step(node, queues[key], "dead_letter")
         if name and name in exchanges:
@@ -216,7 +218,9 @@ async def get_map(call: Call) -> Map:
 
 
 async def _nodes(call: Call, drawn: list[Destination]) -> list[MapNode]:
-    remote = {of.name: of.home for of in drawn if isinstance(of, Queue) and of.remote is not None}
+    remote = {
+        of.name: of.owner_node for of in drawn if isinstance(of, Queue) and of.remote is not None
+    }
     names = [(_FIGURES_OF, name) for name in remote]
     shares = await call.gather(Map, sorted(set(remote.values())), names)
     known = {

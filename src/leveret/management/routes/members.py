@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from leveret.broker.queue import Queue
+from leveret.broker.queue.queue import Queue
 from leveret.management.errors import bad_request, missing
 from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, by_names, listed
@@ -29,12 +29,12 @@ async def list_holdings(call: Call) -> Listing[Holding]:
     node, cluster = member_in_path(call), call.context.cluster
     if cluster is None:
         return listed([])
-    from leveret.cluster.forgetting import has_stale_copy, held_by
+    from leveret.cluster.forget_node import has_stale_replica, queues_only_on
 
     def view(call: Call, queue: Queue) -> Holding:
-        return holding_view(call, queue, has_stale_copy(cluster, queue, node))
+        return holding_view(call, queue, has_stale_replica(cluster, queue, node))
 
-    held = held_by(cluster, node)
+    held = queues_only_on(cluster, node)
     return Listing(held, view, order=lambda queue: by_names(queue.vhost.name, queue.name))
 
 
@@ -56,6 +56,6 @@ async def forget_node(call: Call) -> None:
     node, cluster = member_in_path(call), call.context.cluster
     if cluster is None:
         raise bad_request(f"node '{node}' is not in a cluster")
-    from leveret.cluster import forgetting
+    from leveret.cluster import forget_node
 
-    await forgetting.forget_node(cluster, node)
+    await forget_node.forget_node(cluster, node)

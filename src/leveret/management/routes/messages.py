@@ -7,10 +7,10 @@ from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType, field
 
-from leveret.broker import subscription, topology
-from leveret.broker.errors import Code, RefusalError
-from leveret.broker.inspection.explain import queues_now
-from leveret.broker.queue import Queue
+from leveret.broker.errors import RefusalError, ReplyCode
+from leveret.broker.inspection.explain import immediate_targets
+from leveret.broker.queue.queue import Queue
+from leveret.broker.session import subscription, topology
 from leveret.management.errors import bad_request, in_field
 from leveret.management.handling.call import Call, whole_number
 from leveret.management.http.routing import BODY_BYTES_MAX, Flush, Right, Routes, Stream
@@ -125,8 +125,8 @@ async def publish(call: Call, body: Publication) -> Routed:
         try:
             is_routed = await session.publish(message, await _payload(call, body))
         except RefusalError as refusal:
-            if refusal.code == Code.NOT_FOUND:  # RabbitMQ's status for this one route.
-                raise refusal.reworded(f"404 {refusal}") from None
+            if refusal.code == ReplyCode.NOT_FOUND:  # RabbitMQ's status for this one route.
+                raise refusal.with_detail(f"404 {refusal}") from None
             raise
     if not call.flag("report"):
         return Routed(is_routed)
@@ -139,7 +139,7 @@ def _queues_for(call: Call, key: str, properties: Properties) -> list[Queue]:
     probe = new_message(name, key, properties)
     probe.scan()
     try:
-        return queues_now(vhost, vhost.exchange(name), probe)
+        return immediate_targets(vhost, vhost.exchange(name), probe)
     except RefusalError:
         return []
 

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator
 
-from leveret.broker.vhost import VirtualHost
+from leveret.broker.definitions.vhost import VirtualHost
 from leveret.management.handling.call import Call
 from leveret.management.http.routing import Right, Routes, Stream
 from leveret.management.prometheus import node, objects, text

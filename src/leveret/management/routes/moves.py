@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from leveret.broker.inspection.browse import DEPTH_MAX
-from leveret.broker.inspection.move import Move, ends_of_move, exchange_that_parked
-from leveret.broker.inspection.reach import Reach, dead_letter_routes
-from leveret.broker.intake import is_atomic_move
-from leveret.broker.queue import Queue
+from leveret.broker.inspection.move import Move, exchange_that_parked, resolve_move
+from leveret.broker.inspection.reachability import Reachability, dead_letter_routes
+from leveret.broker.queue.intake import is_atomic_move
+from leveret.broker.queue.queue import Queue
 from leveret.management.errors import bad_request, found
 from leveret.management.handling.call import Call
 from leveret.management.http.routing import Right, Routes
@@ -90,14 +90,18 @@ async def count_dead_letters(call: Call) -> DeadLetters:
     """Where the dead letters among the first 10,000 ready messages would be sent back to."""
     queue = readable_queue_in_path(call)
     messages = await _first_messages(call, queue)
-    origins, census, reach = await _origins(call, queue, messages), Census(call), Reach(queue.vhost)
+    origins, census, reach = (
+        await _origins(call, queue, messages),
+        Census(call),
+        Reachability(queue.vhost),
+    )
     targets = queue.vhost.queues
     await census.ask([targets[each.name] for each in origins if each.name in targets])
     for origin in origins:
         target = targets.get(origin.name)
         if origin.kind == "exchange":
             exchange = queue.vhost.exchanges.get(origin.name)
-            origin.state = "missing" if exchange is None or exchange.waiting_room is None else "ok"
+            origin.state = "missing" if exchange is None or exchange.delay_queue is None else "ok"
         elif target is None:
             origin.state = "missing"
         elif target is queue or _only_expires_into(queue, target, census, reach):
@@ -125,7 +129,7 @@ async def _origins(call: Call, queue: Queue, messages: list[Message]) -> list[Or
     return [Origin(*origin, count) for origin, count in counts.most_common(LISTED_MAX)]
 
 
-def _only_expires_into(queue: Queue, origin: Queue, census: Census, reach: Reach) -> bool:
+def _only_expires_into(queue: Queue, origin: Queue, census: Census, reach: Reachability) -> bool:
     """Whether `origin` has a TTL and no consumer, and dead-letters into `queue`."""
     contents = census.contents(origin)
     if origin.options.message_ttl_ms is None or contents is None or contents.consumers:
@@ -136,7 +140,7 @@ def _only_expires_into(queue: Queue, origin: Queue, census: Census, reach: Reach
 
 
 async def _risks(call: Call, body: MoveRequest) -> Impact:
-    source, destination = ends_of_move(call.client(), call.path["name"], body.destination)
+    source, destination = resolve_move(call.client(), call.path["name"], body.destination)
     survey, messages = Survey(call), await _first_messages(call, source)
     targets = [destination]
     if destination is None:
@@ -163,4 +167,4 @@ async def _risks(call: Call, body: MoveRequest) -> Impact:
 
 
 def _persistent_bytes(queue: Queue) -> int:
-    return sum(lane.durable_bytes for lane in queue.backlog.lanes.values())
+    return sum(subqueue.durable_bytes for subqueue in queue.backlog.subqueues.values())

@@ -4,7 +4,7 @@ import asyncio
 
 from msgspec import Struct
 
-from leveret.broker.parameters import CLUSTER_NAME
+from leveret.broker.definitions.parameters import CLUSTER_NAME
 from leveret.management.definitions import changes
 from leveret.management.errors import bad_request
 from leveret.management.handling.call import Call

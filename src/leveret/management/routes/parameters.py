@@ -29,7 +29,7 @@ from leveret.management.views.definitions import (
     policies_in,
     policy_view,
 )
-from leveret.runtime.pending import Pending
+from leveret.runtime.future import Future
 
 _PARAMETER = "/api/parameters/{component}/{vhost}/{name}"
 
@@ -91,7 +91,7 @@ async def _put(call: Call, parameter: changes.Parameter) -> Impact | None:
             key = parameter.vhost, parameter.component, parameter.name
             await survey_parameter(survey, key, parameter)
 
-    def put() -> Pending:
+    def put() -> Future:
         call.vhost()  # It may have gone during the survey.
         return changes.put_parameter(call.broker, parameter)
 
@@ -196,7 +196,7 @@ async def put_parameter(call: Call, body: ParameterBody) -> Impact | Stored:
     parameter = changes.read_parameter(path["vhost"], path["component"], path["name"], value)
     _require_unmasked(value)
     if isinstance(parameter, ParameterRecord):
-        parameter = call.broker.parameters.admit(parameter, call.user, call.broker.vhosts)
+        parameter = call.broker.parameters.validate(parameter, call.user, call.broker.vhosts)
     return await _put(call, parameter) or Stored(is_new)
 
 
@@ -211,7 +211,7 @@ async def delete_parameter(call: Call) -> Impact | None:
         return await _delete_policy(call, operator=True)
     key = doomed.vhost, doomed.component, doomed.name
 
-    def delete() -> Pending:
+    def delete() -> Future:
         found(broker.parameters.by_key.get(key))  # It may have gone during the survey.
         return broker.parameters.delete(key)
 

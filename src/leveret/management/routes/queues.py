@@ -7,8 +7,9 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from leveret.broker import queue, topology
 from leveret.broker.access.permissions import CONFIGURE
+from leveret.broker.queue import queue
+from leveret.broker.session import topology
 from leveret.management.definitions.schemas import QueueBody, is_set, new_name
 from leveret.management.errors import bad_request, found
 from leveret.management.handling.call import Call
@@ -41,7 +42,7 @@ _DEFINITION: _Fields = {
     "type": queue_type,
     "durable": lambda of: of.durable,
     "auto_delete": lambda of: of.auto_delete,
-    "exclusive": lambda of: of.owner is not None,
+    "exclusive": lambda of: of.exclusive_owner is not None,
     "arguments": lambda of: from_table(of.arguments),
 }
 _TOTALS: _Fields = {
@@ -176,7 +177,7 @@ async def delete_queue(call: Call) -> Impact | None:
 
     async def examine(survey: Survey) -> None:
         client = call.client()
-        client.require(CONFIGURE, "queue", name)
+        client.require_permission(CONFIGURE, "queue", name)
         queue = client.vhost.queue(name, client)
         await require_deletable(survey, queue, *flags[:2])
         await survey_removal(survey, client.vhost, [queue])

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Literal
 from msgspec import Struct
 
 from leveret.broker.errors import RefusalError
-from leveret.broker.inspection.delayed import waiting_room_of
+from leveret.broker.inspection.delayed import delay_queue_of
 from leveret.broker.patterns import Pattern, PatternTooSlowError
-from leveret.broker.queue import Queue
+from leveret.broker.queue.queue import Queue
 from leveret.management.errors import bad_request
 from leveret.management.handling.call import Call
 from leveret.management.http.routing import Right, Routes
@@ -96,13 +96,13 @@ async def _change_each(
 @routes.add("POST /api/queues/quorum/{vhost}/{name}/replicas/add", Right.ADMINISTRATOR)
 async def add_member(call: Call, body: Member) -> None:
     """Give a quorum queue a copy on that node. The copy then catches up."""
-    await _operations(call).add_copy(queue_in_path(call), body.node)
+    await _operations(call).add_replica(queue_in_path(call), body.node)
 
 
 @routes.add("DELETE /api/queues/quorum/{vhost}/{name}/replicas/delete", Right.ADMINISTRATOR)
 async def delete_member(call: Call, body: Member) -> None:
     """Remove a quorum queue's copy on that node."""
-    await _operations(call).remove_copy(queue_in_path(call), body.node)
+    await _operations(call).remove_replica(queue_in_path(call), body.node)
 
 
 @routes.add("POST /api/queues/quorum/replicas/on/{node}/grow", Right.ADMINISTRATOR)
@@ -116,7 +116,7 @@ async def grow(call: Call, body: Growth) -> list[Outcome]:
         return queue.options.quorum and is_lacking
 
     matching = await _replicated(call, body.vhost_pattern, body.queue_pattern)
-    return await _change_each(call, list(filter(is_chosen, matching)), operations.add_copy, node)
+    return await _change_each(call, list(filter(is_chosen, matching)), operations.add_replica, node)
 
 
 @routes.add("DELETE /api/queues/quorum/replicas/on/{node}/shrink", Right.ADMINISTRATOR)
@@ -125,7 +125,7 @@ async def shrink(call: Call) -> list[Outcome]:
     node, operations = member_in_path(call), _operations(call)
     quorum = [queue for queue in await _replicated(call) if queue.options.quorum]
     chosen = [queue for queue in quorum if node in copies_of(call, queue).members]
-    return await _change_each(call, chosen, operations.remove_copy, node)
+    return await _change_each(call, chosen, operations.remove_replica, node)
 
 
 @routes.add("POST /api/queues/{vhost}/{name}/promote", Right.ADMINISTRATOR)
@@ -137,7 +137,7 @@ async def promote_in_queue(call: Call, body: Promotion) -> None:
 @routes.add("POST /api/exchanges/{vhost}/{name}/promote", Right.ADMINISTRATOR)
 async def promote_in_exchange(call: Call, body: Promotion) -> None:
     """Make that node the leader of the messages that a delayed exchange holds."""
-    await _promote(call, waiting_room_of(exchange_in_path(call)), body)
+    await _promote(call, delay_queue_of(exchange_in_path(call)), body)
 
 
 async def _promote(call: Call, queue: Queue, body: Promotion) -> None:

@@ -37,7 +37,7 @@ from leveret.management.views.definitions import (
     topic_permissions_of,
     user_view,
 )
-from leveret.runtime.pending import Pending
+from leveret.runtime.future import Future
 
 _TOPICS = "/api/topic-permissions/{vhost}/{user}"
 
@@ -133,10 +133,10 @@ async def list_own_rights(call: Call) -> list[Rights]:
     def may(right: str, vhost: str) -> bool:
         permission = call.user.permissions.get(vhost)
         if "name" in call.query or permission is None:
-            return call.user.may(right, vhost, call.query.get("name", ""))
+            return call.user.has_permission(right, vhost, call.query.get("name", ""))
         return getattr(permission.record, right) not in ("", "^$")
 
-    entered = filter(call.user.may_enter, sorted(call.broker.vhosts))
+    entered = filter(call.user.can_access_vhost, sorted(call.broker.vhosts))
     return [
         Rights(vhost, may(CONFIGURE, vhost), may(WRITE, vhost), may(READ, vhost))
         async for vhost in call.pacer.each(entered)
@@ -200,10 +200,10 @@ async def delete_users(call: Call, body: UserNames) -> None:
             if name not in everyone.by_name:
                 raise bad_request(f"no user '{name}'").because("not_found", kind="user", name=name)
         require_administrator_left(everyone, call.user, dict.fromkeys(body.users))
-        deleted = Pending(True)
+        deleted = Future(True)
         async for name in call.pacer.each(body.users):
             if name in everyone.by_name:
-                deleted = deleted.joined(everyone.delete(everyone.by_name[name]))
+                deleted = deleted.join(everyone.delete(everyone.by_name[name]))
         await call.wait(deleted)
 
 
@@ -316,8 +316,8 @@ async def delete_topic_permissions(call: Call) -> None:
     """Remove a user's topic permissions in a virtual host: all, or that for one exchange."""
     permissions = await get_topic_permissions(call)
     doomed = [each for each in permissions if call.path.get("exchange") in (None, each.exchange)]
-    cleared = Pending(True)
+    cleared = Future(True)
     for each in found(doomed or None):
         later = call.broker.users.clear_topic_permission(_user(call), each.vhost, each.exchange)
-        cleared = cleared.joined(later)
+        cleared = cleared.join(later)
     await call.wait(cleared)

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import psutil
 
 from leveret.broker.broker import Broker
-from leveret.broker.client import Client
 from leveret.broker.counts import COUNT_NAMES
-from leveret.broker.exchange import Exchange
-from leveret.broker.queue import Queue
-from leveret.broker.session import Session
-from leveret.broker.vhost import VirtualHost
+from leveret.broker.definitions.vhost import VirtualHost
+from leveret.broker.queue.queue import Queue
+from leveret.broker.routing.exchange import Exchange
+from leveret.broker.session.client import Client
+from leveret.broker.session.session import Session
 from leveret.management.context import Context
 from leveret.management.handling.pacing import Pacer
 from leveret.management.statistics.history import Reading
@@ -74,12 +74,12 @@ def remembered_keys(queue: Queue) -> int:
 
 
 def delayed_in(exchange: Exchange) -> int:
-    return 0 if exchange.waiting_room is None else exchange.waiting_room.unreleased()
+    return 0 if exchange.delay_queue is None else exchange.delay_queue.unreleased()
 
 
 def waiting_rooms_in(vhosts: Iterable[VirtualHost]) -> Iterator[Queue]:
     for vhost in list(vhosts):
-        rooms = [exchange.waiting_room for exchange in vhost.exchanges.values()]
+        rooms = [exchange.delay_queue for exchange in vhost.exchanges.values()]
         yield from [room for room in rooms if room is not None]
 
 

@@ -59,7 +59,7 @@ class Sampler:
             broker.counts().values(),
             readings.churn_of(broker),
             sum(broker.discards.by_cause.values()),
-            broker.unacked.used,
+            broker.unacked_budget.used,
             broker.store.memory.used,
             broker.store.journal.sealed_offset,
             sum(vhost.router.version for vhost in broker.vhosts.values()),
@@ -71,7 +71,7 @@ class Sampler:
         messages.record(broker, scheduler.now_ms, broker.counts().values(), is_total=True)
         all_ready = all_unacked = 0
         async for vhost in pacer.each(list(broker.vhosts.values())):
-            messages.record(vhost, scheduler.now_ms, broker.counts_of(vhost).values())
+            messages.record(vhost, scheduler.now_ms, broker.vhost_counts(vhost).values())
             ready = unacked = 0
             async for queue in pacer.each(readings.own(list(vhost.queues.values()))):
                 length = readings.lengths_of(queue)

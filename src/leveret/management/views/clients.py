@@ -6,10 +6,10 @@ from typing import Literal, TypeGuard
 
 from msgspec import Struct
 
-from leveret.broker.client import Client
-from leveret.broker.endpoint import Endpoint, Tls
-from leveret.broker.session import Session
-from leveret.broker.subscription import Subscription
+from leveret.broker.endpoint import Endpoint, TlsInfo
+from leveret.broker.session.client import Client
+from leveret.broker.session.session import Session
+from leveret.broker.session.subscription import Subscription
 from leveret.management.handling.call import Call
 from leveret.management.json_codec import Table, from_table
 from leveret.management.statistics.history import Details
@@ -17,7 +17,7 @@ from leveret.management.statistics.readings import octets_of
 from leveret.management.views.stats import MessageStats, message_figures, octet_figures
 from leveret.message.table import decode_value, split_table
 
-_NO_TLS = Tls("", "")
+_NO_TLS = TlsInfo("", "")
 _NO_ENDPOINT = Endpoint("", 0, "", 0, False)
 
 
@@ -163,7 +163,7 @@ def connection_view(call: Call, client: Client) -> Connection:
         user_who_performed_action=client.user.name,
         user_provided_name=given_name(client),
         node=call.node,
-        state="running" if call.broker.gate.alarm is None else alarmed,
+        state="running" if call.broker.flow_control.alarm is None else alarmed,
         protocol=endpoint.protocol,
         auth_mechanism=endpoint.mechanism,
         host=endpoint.host,
@@ -203,7 +203,7 @@ def channel_view(call: Call, session: Session) -> Channel:
         consumer_count=len(session.subscriptions),
         prefetch_count=session.prefetch,
         global_prefetch_count=session.shared_prefetch,
-        messages_unacknowledged=session.ledger.count,
+        messages_unacknowledged=session.unacked.count,
         messages_unconfirmed=session.unconfirmed,
         messages_uncommitted=publishes,
         acks_uncommitted=acks,
@@ -229,7 +229,9 @@ async def consumer_viewer(
     unsure: list[Subscription] = []
     if (relay := call.shared.relay) is not None:
         async for batch in call.pacer.batches(consumers):
-            unsure += [c for c in batch if c.feed and c.queue.options.single_active_consumer]
+            unsure += [
+                c for c in batch if c.remote_consumer and c.queue.options.single_active_consumer
+            ]
     return partial(_consumer_view, await relay.on_standby(unsure) if relay and unsure else set())
 
 

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
+from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.inspection.diagnosis import Finding, finding
-from leveret.broker.queue import Queue
-from leveret.broker.vhost import VirtualHost
+from leveret.broker.queue.queue import Queue
 from leveret.management.handling.call import Call
 from leveret.management.statistics.readings import queues_in, waiting_rooms_in
 
 if TYPE_CHECKING:
-    from leveret.cluster.replication.protocol.group import Group
+    from leveret.cluster.replica_group import ReplicaGroup
 
 
 class Copies(NamedTuple):
@@ -32,7 +32,7 @@ class Copies(NamedTuple):
         return len(self.in_sync) > self.needed
 
 
-def group_of(call: Call, queue: Queue) -> Group | None:
+def group_of(call: Call, queue: Queue) -> ReplicaGroup | None:
     cluster = call.context.cluster
     return None if cluster is None else cluster.replication.groups.get(queue.id)
 
@@ -40,12 +40,12 @@ def group_of(call: Call, queue: Queue) -> Group | None:
 def node_of(call: Call, queue: Queue) -> str:
     """The node that answers for it. During an election all still name the same one."""
     group = group_of(call, queue)
-    return queue.home if group is None else group.leader or group.nodes[0]
+    return queue.owner_node if group is None else group.leader or group.nodes[0]
 
 
 def is_served_here(queue: Queue) -> bool:
     """Whether this node has the queue's messages, and so can count them."""
-    return queue.remote is None and queue.loss is None
+    return queue.remote is None and queue.down_reason is None
 
 
 def is_countable(call: Call, queue: Queue) -> bool:
@@ -53,7 +53,7 @@ def is_countable(call: Call, queue: Queue) -> bool:
     cluster, group = call.context.cluster, group_of(call, queue)
     if queue.remote is None or cluster is None:
         return is_served_here(queue)
-    node = queue.home if group is None else group.leader
+    node = queue.owner_node if group is None else group.leader
     return bool(node) and node != call.node and cluster.maintenance.is_up(node or "")
 
 
@@ -69,8 +69,8 @@ def copies_of(call: Call, queue: Queue) -> Copies:
     """Of a queue that this node answers for, or whose node has not answered."""
     group, cluster, is_here = group_of(call, queue), call.context.cluster, queue.remote is None
     if group is None or cluster is None:
-        online = [queue.home] if is_here and queue.loss is None else []
-        return Copies(queue.home, [queue.home], online, online, 1)
+        online = [queue.owner_node] if is_here and queue.down_reason is None else []
+        return Copies(queue.owner_node, [queue.owner_node], online, online, 1)
     online = sorted(filter(cluster.maintenance.is_up, group.nodes))
     in_sync = [node for node in online if node in group.in_sync.values()]
     return Copies(call.node if is_here else "", sorted(group.nodes), online, in_sync, group.minimum)
@@ -92,18 +92,18 @@ def is_unprotected(call: Call, queue: Queue) -> bool:
     copies, cluster = copies_of(call, queue), call.context.cluster
     if cluster is None or not copies.is_available() or copies.has_spare():
         return False
-    return cluster.maintenance.wants_several_copies(queue)
+    return cluster.maintenance.wants_several_replicas(queue)
 
 
 def copy_findings(call: Call, queue: Queue) -> Iterator[Finding]:
     group = group_of(call, queue)
     if group is None:
         if queue.remote is not None:
-            yield finding("home_down", node=queue.home)
+            yield finding("home_down", node=queue.owner_node)
         return
     copies = copies_of(call, queue)
     counts = {"in_sync": len(copies.in_sync), "members": len(copies.members)}
-    if group.is_unproven and (cluster := call.context.cluster) is not None:
+    if group.needs_recovery and (cluster := call.context.cluster) is not None:
         absent = [node for node in call.members() if not cluster.maintenance.is_up(node)]
         yield finding("etcd_restored", nodes=", ".join(absent or call.members()))
     elif queue_state(call, queue) == "minority":

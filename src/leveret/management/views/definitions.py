@@ -8,8 +8,8 @@ from msgspec import UNSET, Struct, UnsetType, field
 
 from leveret.broker.access import users
 from leveret.broker.broker import Broker
+from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.records import PolicyRecord, VhostRecord
-from leveret.broker.vhost import VirtualHost
 from leveret.management.definitions.changes import (
     LIMITS_COMPONENT,
     OPERATOR_POLICY_COMPONENT,
@@ -115,7 +115,7 @@ async def vhost_view(call: Call, vhost: VirtualHost) -> Vhost:
     lengths = await lengths_in(call.pacer, [vhost])
     holders = chain(queues_in([vhost]), waiting_rooms_in([vhost]))
     delayed = await call.pacer.total(holders, lambda queue: queue.delayed())
-    record, counts = vhost.record, call.broker.counts_of(vhost).values()
+    record, counts = vhost.record, call.broker.vhost_counts(vhost).values()
     state = "running" if vhost.deletion is None else "stopped"
     return Vhost(
         *stats.length_figures(call, [vhost], lengths),

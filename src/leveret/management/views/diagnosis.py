@@ -4,8 +4,8 @@ from functools import partial
 
 from leveret.broker.counts import COUNT_NAMES
 from leveret.broker.inspection.diagnosis import Finding, diagnose
-from leveret.broker.queue import Queue
-from leveret.broker.session import Session
+from leveret.broker.queue.queue import Queue
+from leveret.broker.session.session import Session
 from leveret.management.handling.call import Call
 from leveret.management.views.copies import copy_findings
 

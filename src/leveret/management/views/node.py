@@ -9,8 +9,8 @@ from msgspec.structs import fields
 
 from leveret import RABBITMQ_LEVEL, __version__
 from leveret.broker.counts import Counts
-from leveret.broker.exchange import DELAYED
-from leveret.broker.gate import LOW_ON_MEMORY
+from leveret.broker.flow_control import LOW_ON_MEMORY
+from leveret.broker.routing.exchange import DELAYED_EXCHANGE_TYPE
 from leveret.management.handling.call import Call
 from leveret.management.json_codec import Table
 from leveret.management.statistics import readings
@@ -185,7 +185,7 @@ async def overview(call: Call) -> Overview:
     keys: list[object] = [broker] if call.monitors() else [*vhosts]
     counts = broker.counts() if call.monitors() else Counts()
     for vhost in [] if call.monitors() else vhosts:
-        counts.add(broker.counts_of(vhost))
+        counts.add(broker.vhost_counts(vhost))
     totals = stats.QueueTotals(*stats.length_figures(call, keys, lengths))
     totals.queues_unknown = await count_unknown(call, vhosts)
     return Overview(
@@ -229,9 +229,9 @@ async def node_view(call: Call) -> Node:
         uptime=call.now_ms() - context.started_at_ms,
         processors=os.cpu_count() or 0,
         mem_limit=context.memory_bytes_max(),
-        mem_alarm=broker.gate.local_alarm == LOW_ON_MEMORY,
+        mem_alarm=broker.flow_control.local_alarm == LOW_ON_MEMORY,
         disk_free_limit=broker.store.limits.disk_free_bytes_min,
-        disk_free_alarm=broker.store.space.low,
+        disk_free_alarm=broker.store.space.is_low,
         fd_total=context.descriptors_max,
         sockets_total=context.connections_max,
         db_dir=str(context.data_dir),
@@ -243,7 +243,7 @@ async def node_view(call: Call) -> Node:
         ra_open_file_metrics={"ra_log_wal": 0, "ra_log_segment_writer": 0},
         metrics_gc_queue_length=dict.fromkeys(_FOREIGN_QUEUES, 0),
         memory=memory_breakdown(call, used.memory_bytes) if call.flag("memory") else UNSET,
-        paused=broker.paused or "",
+        paused=broker.pause_reason or "",
         **await _place_in_cluster(call, call.node),
     )
 
@@ -259,14 +259,14 @@ async def _place_in_cluster(call: Call, node: str) -> dict[str, Any]:
     cluster = call.context.cluster
     if cluster is None:
         return {"queues": sum([len(vhost.queues) for vhost in call.broker.vhosts.values()])}
-    from leveret.cluster.overview import address_of, unreached
+    from leveret.cluster.overview import address_of, unreachable_nodes
 
     queues = readings.queues_in(call.broker.vhosts.values())
     return {
-        "queues": await call.pacer.total(queues, lambda queue: queue.home == node),
+        "queues": await call.pacer.total(queues, lambda queue: queue.owner_node == node),
         "being_drained": cluster.maintenance.is_draining(node),
         "cluster_address": address_of(cluster.members, node),
-        "partitions": tuple(unreached(cluster.members) if node == call.node else ()),
+        "partitions": tuple(unreachable_nodes(cluster.members) if node == call.node else ()),
     }
 
 
@@ -283,7 +283,7 @@ def memory_breakdown(call: Call, resident_bytes: int) -> Table:
 
 def _exchange_types(call: Call) -> list[Capability]:
     described = {name: f"AMQP {name} exchange" for name in call.broker.exchange_types}
-    described[DELAYED] = "Delays a message by its header x-delay"
+    described[DELAYED_EXCHANGE_TYPE] = "Delays a message by its header x-delay"
     for plugin in call.context.plugins():
         described |= plugin.exchange_types
     return [Capability(*pair) for pair in sorted(described.items())]

@@ -8,9 +8,11 @@ from urllib.parse import quote
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
-from leveret.broker import binding, exchange, queue
+from leveret.broker import binding
 from leveret.broker.counts import Counts
-from leveret.broker.vhost import VirtualHost
+from leveret.broker.definitions.vhost import VirtualHost
+from leveret.broker.queue import queue
+from leveret.broker.routing import exchange
 from leveret.management.handling.call import Call
 from leveret.management.json_codec import Table, from_table
 from leveret.management.statistics.history import Details
@@ -158,7 +160,7 @@ def queue_type(of: queue.Queue) -> str:
 
 
 def queue_memory(of: queue.Queue) -> int:
-    return sum([lane.weight for lane in of.backlog.lanes.values()])
+    return sum([subqueue.memory_bytes for subqueue in of.backlog.subqueues.values()])
 
 
 def queue_view(call: Call, of: queue.Queue) -> Queue:
@@ -189,8 +191,8 @@ def queue_view(call: Call, of: queue.Queue) -> Queue:
         state=queue_state(call, of),
         durable=of.durable,
         auto_delete=of.auto_delete,
-        exclusive=of.owner is not None,
-        owner_pid_details=connection_summary(of.owner),
+        exclusive=of.exclusive_owner is not None,
+        owner_pid_details=connection_summary(of.exclusive_owner),
         arguments=from_table(of.arguments),
         policy=_policy_name(of),
         operator_policy=effect.operator_policy.name if effect and effect.operator_policy else "",
@@ -202,8 +204,10 @@ def queue_view(call: Call, of: queue.Queue) -> Queue:
         message_bytes=of.ready_bytes() + unacked_bytes,
         message_bytes_ready=of.ready_bytes(),
         message_bytes_unacknowledged=unacked_bytes,
-        message_bytes_persistent=sum([lane.durable_bytes for lane in of.backlog.lanes.values()]),
-        messages_dlx=of.held_letters(),
+        message_bytes_persistent=sum(
+            [subqueue.durable_bytes for subqueue in of.backlog.subqueues.values()]
+        ),
+        messages_dlx=of.outgoing_count(),
         messages_delayed=of.delayed(),
         message_bytes_delayed=of.delayed_bytes(),
         messages_behind_groups=behind_groups(of),
@@ -226,7 +230,7 @@ def exchange_view(call: Call, placed: tuple[VirtualHost, exchange.Exchange]) -> 
     figures: list[Any] = call.sampler.exchanges.figures(
         [of], (of.publish_in, of.publish_out), call.now_ms(), call.message_span
     )
-    room = of.waiting_room
+    room = of.delay_queue
     is_unknown = call.wants_nulls() and room is not None and not is_countable(call, room)
     return Exchange(
         name=of.name,

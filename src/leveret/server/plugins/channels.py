@@ -8,20 +8,20 @@ from functools import partial
 from typing import Any
 
 from leveret import plugin
-from leveret.broker import topology
-from leveret.broker.client import Client
 from leveret.broker.errors import RefusalError, precondition_failed
 from leveret.broker.faults import call_guarded
-from leveret.broker.inspection.bodies import BodyPieces
-from leveret.broker.session import Outlet, Session
-from leveret.broker.subscription import ABANDON, ACK, REJECT, REQUEUE, Subscription
+from leveret.broker.inspection.bodies import BodyChunks
+from leveret.broker.session import topology
+from leveret.broker.session.client import Client
+from leveret.broker.session.session import DeliverySink, Session
+from leveret.broker.session.subscription import ACK, REJECT, REQUEUE, REQUEUE_ON_CLOSE, Subscription
 from leveret.management.json_codec import require_short
 from leveret.message.message import BodyFile, Message, make_address
 from leveret.message.table import encode_table
-from leveret.runtime.pending import NotYetError
-from leveret.wire.assembly import PIECE_BYTES_MAX, Assembly
-from leveret.wire.named_properties import encode_properties
-from leveret.wire.properties import PROPERTY_BYTES_MAX
+from leveret.protocols.common.body_assembler import PIECE_BYTES_MAX, BodyAssembler
+from leveret.protocols.common.named_properties import encode_properties
+from leveret.protocols.common.properties import PROPERTY_BYTES_MAX
+from leveret.runtime.future import NotYetError
 
 _PREFETCH_MAX = 65_535
 
@@ -61,7 +61,7 @@ class _Inbox:
         self.changed.set()
 
 
-class _Inboxes(Outlet):
+class _Inboxes(DeliverySink):
     def __init__(self, client: Client) -> None:
         self._client = client
         self.open: dict[Subscription, _Inbox] = {}
@@ -69,14 +69,14 @@ class _Inboxes(Outlet):
 
     def deliver(self, to: Subscription, tag: int, message: Message, redelivered: bool) -> None:
         if message.file is not None:
-            self._client.vhost.broker.store.bodies.hold(message.file)
+            self._client.vhost.broker.store.bodies.retain(message.file)
         self.open[to].waiting.append((tag, message, redelivered))
         self.open[to].changed.set()
 
     def return_unroutable(self, message: Message) -> None:
         """`publish` says so."""
 
-    def cancelled(self, subscription: Subscription) -> None:
+    def on_consumer_cancelled(self, subscription: Subscription) -> None:
         self.open[subscription].end()
 
     def fail(self, refusal: RefusalError) -> None:
@@ -132,7 +132,7 @@ class Channel:
         encoded = encode_properties({"delivery_mode": 2} | properties, PROPERTY_BYTES_MAX)
         message = Message(address, encoded, b"")
         message.scan()
-        body, assembly = bytes(body), Assembly(self._broker, len(body))
+        body, assembly = bytes(body), BodyAssembler(self._broker, len(body))
         try:
             for at in range(0, len(body) or 1, PIECE_BYTES_MAX):
                 await asyncio.sleep(0)  # Or a loop of publishes would never let others run.
@@ -188,8 +188,8 @@ class Channel:
     def _publish(self, message: Message) -> None:
         self._require_open()
         self._client.has_published = True
-        if self._broker.gate.is_closed():
-            raise NotYetError(self._broker.gate.changed())
+        if self._broker.flow_control.blocks_publishers():
+            raise NotYetError(self._broker.flow_control.next_change())
         self._session.publisher.publish(message, True)
 
     def _subscribe(self, queue: str, prefetch: int) -> Subscription:
@@ -203,7 +203,7 @@ class Channel:
         while inbox.waiting:
             tag = self._take(inbox)
             if self._client.is_open():
-                self._session.settle(tag, False, ABANDON)
+                self._session.settle(tag, False, REQUEUE_ON_CLOSE)
 
     def _if_small(self, body: bytes, file: BodyFile) -> bytes | None:
         return body if file.size <= self._broker.store.limits.inline_body_bytes_max else None
@@ -215,10 +215,10 @@ class Channel:
         return tag
 
     async def _read(self, file: BodyFile, subscription: Subscription) -> bytes:
-        body, pieces = BodyPieces(file, subscription.queue), []
+        body, pieces = BodyChunks(file, subscription.queue), []
         while body.has_more():
             await self._runtime.wait(body.read())
-            pieces.append(body.piece)
+            pieces.append(body.chunk)
         if body.damage is not None:
             raise precondition_failed(f"a message in {subscription.queue.description()} is damaged")
         return b"".join(pieces)

@@ -9,7 +9,7 @@ from leveret.broker.binding import Binding, Matcher
 from leveret.broker.errors import precondition_failed
 from leveret.message.message import BodyFile, Message
 from leveret.message.table import decode_table, decode_value
-from leveret.server.plugins.faults import FAULTS, Faults
+from leveret.server.plugin_faults import PLUGIN_ERRORS, FaultReporter
 from leveret.storage.bodies import BodyReader
 from leveret.storage.disk import opened
 from leveret.storage.errors import DamageError
@@ -63,7 +63,7 @@ class DecodingMatcher(Matcher):
         try:
             with opened(store.disk, reader.name) as source:
                 while reader.remaining:
-                    pieces.append(reader.take(source.read(*reader.next_range())))
+                    pieces.append(reader.decode(source.read(*reader.next_range())))
         except (OSError, DamageError) as error:
             raise precondition_failed(f"cannot read the body to route it: {error}") from None
         return b"".join(pieces)
@@ -71,7 +71,7 @@ class DecodingMatcher(Matcher):
 
 class GuardedMatcher(Matcher):
     def __init__(
-        self, make: Callable[[Arguments], Matcher], faults: Faults, arguments: Arguments
+        self, make: Callable[[Arguments], Matcher], faults: FaultReporter, arguments: Arguments
     ) -> None:
         self._faults = faults
         self._bindings: set[Binding] = set()
@@ -79,7 +79,7 @@ class GuardedMatcher(Matcher):
             self._matcher = make(arguments)
             self._reads_keys = bool(self._matcher.reads_keys())
             self._reads_headers = bool(self._matcher.reads_headers())
-        except FAULTS as error:
+        except PLUGIN_ERRORS as error:
             raise faults.refusal("to make an exchange", error) from None
 
     def reads_keys(self) -> bool:
@@ -91,7 +91,7 @@ class GuardedMatcher(Matcher):
     def add(self, binding: Binding) -> None:
         try:
             self._matcher.add(binding)
-        except FAULTS as error:
+        except PLUGIN_ERRORS as error:
             raise self._faults.refusal("to add a binding", error) from None
         self._bindings.add(binding)
 
@@ -100,8 +100,8 @@ class GuardedMatcher(Matcher):
         self._bindings.discard(binding)
         try:
             self._matcher.remove(binding)
-        except FAULTS as error:
-            self._faults.note("to remove a binding", error)
+        except PLUGIN_ERRORS as error:
+            self._faults.report("to remove a binding", error)
 
     def match(self, key: str, message: Message, found: list[Binding]) -> int:
         proposed: list[Binding] = []
@@ -109,5 +109,5 @@ class GuardedMatcher(Matcher):
             steps = self._matcher.match(key, message, proposed) or 1
             found += filter(self._bindings.__contains__, proposed)
             return int(steps) & 0xFFFFFF
-        except FAULTS as error:
+        except PLUGIN_ERRORS as error:
             raise self._faults.refusal("to route a message", error) from None

@@ -8,12 +8,12 @@ from difflib import get_close_matches
 from typing import Any
 
 from leveret import __version__
-from leveret.broker.exchange import BUILT_IN_TYPES, DELAYED
+from leveret.broker.routing.exchange import BUILT_IN_EXCHANGE_TYPES, DELAYED_EXCHANGE_TYPE
 from leveret.management.routes import ROUTES
 from leveret.management.routes.openapi import describe
 from leveret.runtime.scheduler import Scheduler
 from leveret.server.errors import StartError
-from leveret.server.plugins.faults import FAULTS, summary
+from leveret.server.plugin_faults import PLUGIN_ERRORS, summarize
 from leveret.server.plugins.registry import Plugin
 from leveret.server.plugins.routes import pattern_of
 from leveret.server.settings import BUILT_IN_PLUGINS, SettingError, Settings
@@ -27,7 +27,10 @@ def load_plugins(settings: Settings, scheduler: Scheduler) -> list[Plugin]:
     plugins = [Plugin(name, settings, scheduler) for name in settings.plugin_names()]
     for name in sorted(settings.plugin.keys() - settings.plugin_names()):
         _log.warning("The table plugin.%s does nothing: 'plugins' does not name it.", name)
-    exchange_types, routes = {*BUILT_IN_TYPES, DELAYED}, set(map(pattern_of, ROUTES))
+    exchange_types, routes = (
+        {*BUILT_IN_EXCHANGE_TYPES, DELAYED_EXCHANGE_TYPE},
+        set(map(pattern_of, ROUTES)),
+    )
     for plugin in plugins:
         with starting(plugin):
             _find(plugin)(plugin)
@@ -44,10 +47,10 @@ def starting(plugin: Plugin) -> Iterator[None]:
     """A fault in the block stops the start, with the plugin's name."""
     try:
         yield
-    except FAULTS as error:
+    except PLUGIN_ERRORS as error:
         is_ours = isinstance(error, SettingError | StartError)
         _log.debug("The plugin %r did not load.", plugin.name, exc_info=True)
-        problem = error if is_ours else summary(error)
+        problem = error if is_ours else summarize(error)
         raise StartError(f"cannot load the plugin {plugin.name!r}: {problem}") from error
 
 
@@ -56,7 +59,7 @@ def _find(plugin: Plugin) -> Any:
     # Looking through every installed package would slow every start. Nor can one take these names.
     if plugin.name in BUILT_IN_PLUGINS:
         plugin.package, plugin.version = "leveret", __version__
-        return importlib.import_module(f"leveret.{plugin.name}.plugin").setup
+        return importlib.import_module(BUILT_IN_PLUGINS[plugin.name]).setup
     from importlib.metadata import entry_points
 
     installed = entry_points(group=GROUP)

@@ -2,27 +2,27 @@
 
 import asyncio
 
-from leveret.broker.access.logins import Conclude, Login
+from leveret.broker.access.logins import Login, LoginCallback
 from leveret.broker.access.permissions import Permission
 from leveret.broker.access.users import User
 from leveret.broker.errors import RefusalError, require_name
 from leveret.broker.records import PermissionRecord, UserRecord
 from leveret.message.table import to_text
 from leveret.plugin import Account, Authenticator, Credentials
-from leveret.server.plugins.faults import FAULTS, Faults, pass_on_cancellation
+from leveret.server.plugin_faults import PLUGIN_ERRORS, FaultReporter, reraise_if_cancelled
 
 _ASKED_AT_ONCE = 64
 _WAITING_MAX = 4096
 _ANSWER_SECONDS = 8.0  # A client's handshake ends after 10.
 
 
-class BackEnds:
-    def __init__(self, chain: list[tuple[Authenticator, Faults]]) -> None:
+class AuthBackends:
+    def __init__(self, chain: list[tuple[Authenticator, FaultReporter]]) -> None:
         self._chain = chain
         self._turns = asyncio.Semaphore(_ASKED_AT_ONCE)
         self.tasks: set[asyncio.Task[None]] = set()
 
-    def ask(self, login: Login, conclude: Conclude) -> None:
+    def ask(self, login: Login, conclude: LoginCallback) -> None:
         if len(self.tasks) >= _WAITING_MAX:
             conclude(None)
             return
@@ -30,7 +30,7 @@ class BackEnds:
         self.tasks.add(task)
         task.add_done_callback(self.tasks.discard)
 
-    async def _decide(self, login: Login, conclude: Conclude) -> None:
+    async def _decide(self, login: Login, conclude: LoginCallback) -> None:
         user, asked = None, None
         credentials = Credentials(login.name, to_text(login.password), login.endpoint.peer_host)
         try:
@@ -44,10 +44,10 @@ class BackEnds:
                         break
         except RefusalError:
             pass  # No later back end is asked.
-        except FAULTS as error:
-            pass_on_cancellation(error)
+        except PLUGIN_ERRORS as error:
+            reraise_if_cancelled(error)
             if asked is not None:
-                asked.note("to check a login", error, may_quote=False)
+                asked.report("to check a login", error, may_quote=False)
         finally:
             conclude(user)
 

@@ -9,12 +9,12 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from leveret.broker.errors import Code, RefusalError, not_found
+from leveret.broker.errors import RefusalError, ReplyCode, not_found
 from leveret.cluster.errors import PeerDownError
 from leveret.cluster.membership.members import Members
 from leveret.cluster.membership.peer import Peer
-from leveret.cluster.overview import unreached
-from leveret.server.plugins.faults import FAULTS, pass_on_cancellation
+from leveret.cluster.overview import unreachable_nodes
+from leveret.server.plugin_faults import PLUGIN_ERRORS, reraise_if_cancelled
 
 if TYPE_CHECKING:
     from leveret.server.plugins.runtime import PluginRuntime
@@ -28,13 +28,13 @@ class PluginPeers:
         self._runtime = runtime
         self._members = members
         self._prefix = f"plugin.{plugin_name}."
-        self.name = members.name
+        self.name = members.local_name
         # Each node that is reachable, with the calls that wait for it.
         self._calls: dict[str, set[asyncio.Timeout]] = {}
         self._watchers: list[tuple[_Watcher, _Watcher]] = []
         members.on_up.append(lambda _: self._review())
         members.on_down.append(lambda _: self._review())
-        members.roster.on_review.append(self._review)
+        members.monitor.on_review.append(self._review)
         self._review()
 
     def members(self) -> list[str]:
@@ -44,7 +44,7 @@ class PluginPeers:
         return list(self._calls)
 
     def unreached(self) -> list[str]:
-        return unreached(self._members)
+        return unreachable_nodes(self._members)
 
     def handle(self, topic: str, kind: type[_T], handler: Callable[[str, _T], object]) -> None:
         def guarded(peer: Peer, message: _T) -> object:
@@ -61,7 +61,7 @@ class PluginPeers:
                 raise PeerDownError(node)
             async with limit:
                 calls.add(limit)
-                await self._members.drained(node)
+                await self._members.wait_writable(node)
                 return await self._members.call(node, self._prefix + topic, message, answer)
         except (PeerDownError, TimeoutError):
             raise not_found(str(PeerDownError(node))) from None
@@ -94,9 +94,9 @@ class PluginPeers:
     async def _run(self, work: Coroutine[Any, Any, object]) -> None:
         try:
             await work
-        except FAULTS as error:
-            pass_on_cancellation(error)
-            self._runtime.note("in work with other nodes", error)
+        except PLUGIN_ERRORS as error:
+            reraise_if_cancelled(error)
+            self._runtime.report_fault("in work with other nodes", error)
 
     async def _await(self, topic: str, answer: Awaitable[object]) -> object:
         with self._refusing_faults(topic):
@@ -108,8 +108,8 @@ class PluginPeers:
             yield
         except RefusalError:
             raise
-        except FAULTS as error:
-            pass_on_cancellation(error)
-            self._runtime.note(f"to handle {topic!r} from another node", error)
+        except PLUGIN_ERRORS as error:
+            reraise_if_cancelled(error)
+            self._runtime.report_fault(f"to handle {topic!r} from another node", error)
             detail = f"a fault in a plugin on node '{self.name}'; see its log"
-            raise RefusalError(Code.INTERNAL_ERROR, detail) from None
+            raise RefusalError(ReplyCode.INTERNAL_ERROR, detail) from None

@@ -15,9 +15,9 @@ from leveret.broker.errors import require_name
 from leveret.management.http.routing import Handler, Route
 from leveret.plugin import Authenticator, ExchangeType, Ports, Runtime
 from leveret.runtime.scheduler import Scheduler
-from leveret.server.client_socket import Connect, Protocol
+from leveret.server.network.client_socket import Connect, ServedProtocol
+from leveret.server.plugin_faults import PLUGIN_ERRORS, FaultReporter
 from leveret.server.plugins.exchanges import DecodingMatcher, GuardedMatcher
-from leveret.server.plugins.faults import FAULTS, Faults
 from leveret.server.plugins.routes import make_route
 from leveret.server.plugins.runtime import PluginRuntime
 from leveret.server.plugins.streams import Serve, StreamConnection
@@ -36,12 +36,12 @@ class Plugin:
         self.name = name
         self.package = ""
         self.version = ""
-        self.faults = Faults(name, scheduler)
+        self.faults = FaultReporter(name, scheduler)
         self.ports = Ports(*[port for _, port in settings.ports_of(name)])
         self.exchange_types: dict[str, Callable[[Arguments], Matcher]] = {}
         self.descriptions: dict[str, str] = {}  # Of those.
         self.authenticators: list[Authenticator] = []
-        self.protocol: Protocol | None = None
+        self.protocol: ServedProtocol | None = None
         self.routes: list[Route] = []
         self.services: list[Callable[[Runtime], Awaitable[None]]] = []
         self.services_failed = 0
@@ -110,7 +110,7 @@ class Plugin:
             raise ValueError(f"{name!r} cannot name a protocol")
         if websocket_message_end is not None:
             websocket_message_end = partial(_message_end, websocket_message_end, self.faults)
-        self.protocol = Protocol(
+        self.protocol = ServedProtocol(
             name, connect, tuple(websocket_subprotocols), websocket_message_end, self.faults
         )
 
@@ -141,13 +141,15 @@ class Plugin:
             raise SettingError("a port is set for it, but it adds no protocol")
 
 
-def _message_end(find: Callable[[bytes, int], int], faults: Faults, data: bytes, start: int) -> int:
+def _message_end(
+    find: Callable[[bytes, int], int], faults: FaultReporter, data: bytes, start: int
+) -> int:
     """It is called within a turn. After a fault, all that is left goes as one message."""
     try:
         end = int(find(data, start))
         if end <= start:
             raise ValueError("a frame must end after its start")
-    except FAULTS as error:
-        faults.note("to find the end of a frame", error, may_quote=False)
+    except PLUGIN_ERRORS as error:
+        faults.report("to find the end of a frame", error, may_quote=False)
         return len(data)
     return end

@@ -12,7 +12,7 @@ from leveret.management.errors import ApiError, Problem
 from leveret.management.handling.call import Call
 from leveret.management.http.routing import Handler, Right, Route
 from leveret.plugin import Channel
-from leveret.server.plugins.faults import FAULTS, pass_on_cancellation
+from leveret.server.plugin_faults import PLUGIN_ERRORS, reraise_if_cancelled
 from leveret.server.plugins.runtime import PluginRuntime
 
 _TARGET = re.compile(r"(GET|PUT|POST|PATCH|DELETE) ((?:/(?:[\w.~-]+|\{\w+\}))+)")
@@ -54,9 +54,9 @@ def make_route(
             return await handler(_Request(call, runtime()), *body)
         except (ApiError, RefusalError):
             raise
-        except FAULTS as error:
-            pass_on_cancellation(error)
-            runtime().note(f"to answer {target}", error, may_quote=False)
+        except PLUGIN_ERRORS as error:
+            reraise_if_cancelled(error)
+            runtime().report_fault(f"to answer {target}", error, may_quote=False)
             raise ApiError(500, Problem("internal_server_error", "See the broker's log")) from None
 
     guarded.__annotations__ = _shapes(handler)

@@ -8,9 +8,9 @@ from leveret.management.context import PluginStatus
 from leveret.management.handling.call import Shared
 from leveret.plugin import Runtime
 from leveret.server.loop_host import LoopHost
-from leveret.server.plugins.faults import FAULTS, pass_on_cancellation
+from leveret.server.plugin_faults import PLUGIN_ERRORS, reraise_if_cancelled
 from leveret.server.plugins.loading import starting
-from leveret.server.plugins.logins import BackEnds
+from leveret.server.plugins.logins import AuthBackends
 from leveret.server.plugins.registry import Plugin
 from leveret.server.plugins.runtime import PluginRuntime
 
@@ -25,12 +25,12 @@ class RunningPlugins:
         self._chain = [
             (each, plugin.faults) for plugin in plugins for each in plugin.authenticators
         ]
-        self._back_ends = BackEnds(self._chain)
+        self._back_ends = AuthBackends(self._chain)
         self._prepared: list[Plugin] = []
 
     def prepare(self, host: LoopHost, shared: Shared) -> None:
         if self._chain:
-            shared.context.broker.logins.ask_elsewhere = self._back_ends.ask
+            shared.context.broker.logins.external_backend = self._back_ends.ask
         for plugin in self._plugins:
             plugin.runtime = PluginRuntime(host, shared, plugin.faults, plugin.name)
             self._prepared.append(plugin)
@@ -75,7 +75,7 @@ class RunningPlugins:
 async def _serve(plugin: Plugin, run: Callable[[Runtime], Awaitable[None]]) -> None:
     try:
         await run(plugin.runtime)
-    except FAULTS as error:
-        pass_on_cancellation(error)
+    except PLUGIN_ERRORS as error:
+        reraise_if_cancelled(error)
         plugin.services_failed += 1
-        plugin.runtime.note("in a service, which has ended", error)
+        plugin.runtime.report_fault("in a service, which has ended", error)

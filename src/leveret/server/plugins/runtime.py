@@ -7,19 +7,19 @@ from typing import Any, TypeVar
 
 from leveret import plugin
 from leveret.broker.access.users import User
-from leveret.broker.client import Client
 from leveret.broker.errors import not_found
+from leveret.broker.session.client import Client
 from leveret.management.handling.call import Shared
-from leveret.runtime.pending import Pending
+from leveret.runtime.future import Future
 from leveret.server.loop_host import LoopHost
+from leveret.server.plugin_faults import PLUGIN_ERRORS, FaultReporter
 from leveret.server.plugins.channels import Channel
-from leveret.server.plugins.faults import FAULTS, Faults
 
 _T = TypeVar("_T")
 
 
 class PluginRuntime:
-    def __init__(self, host: LoopHost, shared: Shared, faults: Faults, name: str) -> None:
+    def __init__(self, host: LoopHost, shared: Shared, faults: FaultReporter, name: str) -> None:
         self._host = host
         self._shared = shared
         self._faults = faults
@@ -31,8 +31,8 @@ class PluginRuntime:
 
             self.peers = PluginPeers(self, shared.context.cluster.members, name)
 
-    async def wait(self, pending: Pending | None) -> None:
-        if pending is not None and (not pending.done or pending.failure is not None):
+    async def wait(self, pending: Future | None) -> None:
+        if pending is not None and (not pending.done or pending.error is not None):
             await self._host.wait(pending)
         self.broker.scheduler.read_clock()
 
@@ -54,8 +54,8 @@ class PluginRuntime:
         if not self._host.is_halted():
             try:
                 call()
-            except FAULTS as error:
-                self.note("in a callback", error)
+            except PLUGIN_ERRORS as error:
+                self.report_fault("in a callback", error)
 
     def node_for(self, key: str) -> str | None:
         cluster = self._shared.context.cluster
@@ -72,8 +72,8 @@ class PluginRuntime:
 
             watch_working_nodes(cluster.members, lambda: self.guard(callback))
 
-    def note(self, doing: str, error: BaseException, may_quote: bool = True) -> None:
-        self._faults.note(doing, error, may_quote)
+    def report_fault(self, doing: str, error: BaseException, may_quote: bool = True) -> None:
+        self._faults.report(doing, error, may_quote)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """It is cancelled when the broker stops."""

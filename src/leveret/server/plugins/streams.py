@@ -6,12 +6,12 @@ from typing import Any, cast
 
 from leveret import plugin
 from leveret.broker.access.logins import Login
-from leveret.broker.client import Client
 from leveret.broker.errors import RefusalError, access_refused, not_found
+from leveret.broker.session.client import Client
 from leveret.message.table import to_bytes
-from leveret.runtime.pending import do_nothing
+from leveret.runtime.future import do_nothing
+from leveret.server.plugin_faults import PLUGIN_ERRORS, reraise_if_cancelled
 from leveret.server.plugins.channels import Channel
-from leveret.server.plugins.faults import FAULTS, pass_on_cancellation
 from leveret.server.plugins.runtime import PluginRuntime
 
 Serve = Callable[[plugin.Peer], Awaitable[None]]
@@ -122,11 +122,11 @@ class StreamConnection:
             await serve(self)
         except RefusalError as refusal:
             self.runtime.broker.connection_log.warning("Closed %s: %r", peer, str(refusal))
-        except FAULTS as error:
-            pass_on_cancellation(error)
+        except PLUGIN_ERRORS as error:
+            reraise_if_cancelled(error)
             is_gone = self._is_lost and isinstance(error, EOFError | ConnectionError)
             if not is_gone:
-                self.runtime.note(f"in the connection of {peer}", error, may_quote=False)
+                self.runtime.report_fault(f"in the connection of {peer}", error, may_quote=False)
 
     def _end(self, _: object) -> None:
         if self._login is not None:

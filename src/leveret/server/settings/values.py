@@ -12,7 +12,12 @@ from leveret.broker.limits import BrokerLimits
 from leveret.broker.options import DEFAULT_VHOST, BrokerOptions
 from leveret.storage.limits import MIB, StorageLimits
 
-BUILT_IN_PLUGINS = ("consistent_hash", "mqtt", "shovel", "stomp")
+BUILT_IN_PLUGINS = {
+    "consistent_hash": "leveret.plugins.consistent_hash.plugin",
+    "mqtt": "leveret.protocols.mqtt.plugin",
+    "shovel": "leveret.plugins.shovel.plugin",
+    "stomp": "leveret.protocols.stomp.plugin",
+}
 PROTOCOL_PLUGINS = ("mqtt", "stomp")  # Their ports are settings of their own.
 PORT_KEYS = ("port", "tls_port", "websocket_port", "websocket_tls_port")
 

@@ -4,14 +4,14 @@ from msgspec.structs import replace
 
 from leveret.cluster.replication.protocol.follower import Follower
 from leveret.cluster.replication.protocol.leader import Leader
+from leveret.cluster.replication.protocol.member import GroupMember
 from leveret.cluster.replication.protocol.recovery import Recovery
-from leveret.cluster.replication.protocol.replica import Replica
 from tests.cluster.replication.protocol.storage import ModelCopy
 from tests.cluster.replication.protocol.world import Build
 
 
 def _with(leader=Leader, follower=Follower, recovery=Recovery):
-    class BrokenReplica(Replica):
+    class BrokenReplica(GroupMember):
         def new_leader(self, copy):
             return leader(self, copy)
 

@@ -6,9 +6,9 @@ and often just after etcd has changed, since that is where the races are.
 
 from random import Random
 
-from leveret.cluster.replication.protocol.replica import Timing
+from leveret.cluster.replication.protocol.member import Timing
 from tests.cluster.replication.protocol.oracle import require
-from tests.cluster.replication.protocol.storage import LANES
+from tests.cluster.replication.protocol.storage import SUBQUEUES
 from tests.cluster.replication.protocol.world import World
 
 TIMING = Timing(follower=0.3, resign=1.2, poll=0.1, resend=0.1)  # Short, to spend few ticks.
@@ -67,7 +67,7 @@ class Chaos(World):
             roll, places = rng.random(), self.oracle.committed_places(process.served)
             if roll < 0.55 or not places:
                 for _ in range(rng.choice([1, 1, 3])):
-                    self.publish(process, rng.choice(LANES))
+                    self.publish(process, rng.choice(SUBQUEUES))
             elif roll < 0.75:
                 self.settle(process, [rng.choice(places)])
             elif roll < 0.98:

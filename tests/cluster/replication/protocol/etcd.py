@@ -40,7 +40,7 @@ class Etcd:
     def restore(self, revision):
         """To a snapshot, as it is once a node has repaired it. No node acts on it before that."""
         self.compacted = self.revision + 1
-        self.put(self.history[revision].unproven())
+        self.put(self.history[revision].reset_for_recovery())
 
     def notify(self, process):
         self._clock.after(self._clock.delay(0.002), process, self._show, process)

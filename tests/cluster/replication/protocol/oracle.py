@@ -1,6 +1,6 @@
 """The promises. Each is checked at every step that changes something that it depends on."""
 
-from leveret.cluster.replication.protocol.group import EPOCH_GAP
+from leveret.cluster.replica_group import EPOCH_GAP
 
 
 class Violation(AssertionError):
@@ -73,7 +73,7 @@ class Oracle:
         self._is_recovering = self._is_recovering and len(nodes) < new.minimum
         require(len(nodes) == len(new.in_sync), "a node is listed twice")
         require(len(nodes) >= new.minimum or self._is_recovering, "too few nodes are listed")
-        is_recovered = old.is_unproven and new.in_sync
+        is_recovered = old.needs_recovery and new.in_sync
         require(not is_recovered or new.epoch > max(self._leaders, default=0), "an epoch is reused")
         require(nodes <= set(new.nodes), "a listed copy is outside the group")
         require(not new.leader or new.leader in nodes, "the leader is not listed")
@@ -99,8 +99,10 @@ class Oracle:
         # A half-built copy that was promoted can hold what a deposed leader took and never
         # confirmed, ahead of what its successor took earlier. Then only each epoch has an order.
         span = EPOCH_GAP if self._is_half_built else 1 << 64
-        order = [(lane, at // span, self._enqueued[lane, at][1]) for lane, at in sorted(live)]
-        require(order == sorted(order), "a lane is out of order")
+        order = [
+            (subqueue, at // span, self._enqueued[subqueue, at][1]) for subqueue, at in sorted(live)
+        ]
+        require(order == sorted(order), "a subqueue is out of order")
         require(len(set(live.values())) == len(live), "a message is there twice")
 
     def _check_listed(self):

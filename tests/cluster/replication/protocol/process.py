@@ -1,7 +1,7 @@
 """One run of one node, from its start to its crash: the surroundings of a real `Replica`."""
 
 from leveret.cluster.replication.protocol.messages import Entry, Final, Part
-from leveret.cluster.replication.protocol.throttle import Throttle
+from leveret.cluster.replication.protocol.throttle import CatchUpThrottle
 from tests.cluster.replication.protocol.oracle import Violation, require
 from tests.cluster.replication.protocol.storage import EMPTY
 
@@ -20,14 +20,14 @@ class Process:
         self.revision = -1
         self.replica = None  # None until etcd has shown that the queue concerns this node.
         self.served = None
-        self.throttle = Throttle()
+        self.throttle = CatchUpThrottle()
         self._copies = self.disk.durable.items()
         self._links = {}
         self._is_ticking = False
 
     def see(self, group, revision):
         world, self.revision = self.world, revision
-        is_concerned = self.node in group.nodes or group.is_unproven
+        is_concerned = self.node in group.nodes or group.needs_recovery
         if self.replica is not None:
             self.replica.on_group(group, revision)
             if not is_concerned and not self.replica.copies:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from leveret.cluster.replication.protocol.messages import Operations, Remainder
 
-LANES = (0, 1)
+SUBQUEUES = (0, 1)
 
 
 class State(NamedTuple):
@@ -12,14 +12,14 @@ class State(NamedTuple):
 
     fence: int
     index: int
-    live: dict  # By (lane, position): the message.
-    ends: tuple  # By lane: the next position.
+    live: dict  # By (subqueue, position): the message.
+    ends: tuple  # By subqueue: the next position.
 
     def changed(self, index, enqueued, settled=()):
         live, ends = dict(self.live), list(self.ends)
-        for (lane, position), message in enqueued:
-            assert position >= ends[lane], "a lane grew elsewhere than at its end"
-            live[lane, position], ends[lane] = message, position + 1
+        for (subqueue, position), message in enqueued:
+            assert position >= ends[subqueue], "a subqueue grew elsewhere than at its end"
+            live[subqueue, position], ends[subqueue] = message, position + 1
         for place in settled:
             live.pop(place, None)
         return State(self.fence, index, live, tuple(ends))
@@ -131,7 +131,9 @@ class ModelCopy:
         if self._turn is None:
             self._turn = [], []
             self._world.clock.after(0.0002, self._process, self._end_turn)
-        enqueued = [((lane, self.state.ends[lane]), message) for lane, message in enqueue]
+        enqueued = [
+            ((subqueue, self.state.ends[subqueue]), message) for subqueue, message in enqueue
+        ]
         self._world.oracle.on_enqueue(enqueued)
         self._set(self.state.changed(self.index, enqueued, settle))
         self._turn[0].extend(enqueued)
@@ -220,7 +222,7 @@ class ModelCopy:
 
     def _read(self, cursors, use):
         part = self._beyond(cursors)[: self._world.part_size]
-        for (lane, position), _ in part:
-            cursors[lane] = position + 1
+        for (subqueue, position), _ in part:
+            cursors[subqueue] = position + 1
         self._world.reached["a part"] += 1
         use(Operations(part))

@@ -1,6 +1,6 @@
 """Faults that a seed or a review has found, and guards that no seed reaches."""
 
-from leveret.cluster.replication.protocol.throttle import PART_BYTES, Throttle
+from leveret.cluster.replication.protocol.throttle import PART_BYTES, CatchUpThrottle
 from tests.cluster.replication.protocol.scripts import (
     listed,
     load,
@@ -184,7 +184,7 @@ def test_a_hand_over_waits_for_the_changes_of_its_own_turn():
 
 
 def test_parts_that_hold_up_commits_go_before_those_of_other_queues():
-    throttle, woken = Throttle(), []
+    throttle, woken = CatchUpThrottle(), []
     while throttle.take("b", PART_BYTES, lambda: woken.append("new copy"), is_urgent=False):
         pass
     assert not throttle.take("b", PART_BYTES, lambda: woken.append("listed copy"), is_urgent=True)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from leveret.cluster.replication.protocol.group import EPOCH_GAP, Group, Shape
-from leveret.cluster.replication.protocol.replica import Replica, Timing
+from leveret.cluster.replica_group import EPOCH_GAP, ReplicaGroup, TargetPlacement
+from leveret.cluster.replication.protocol.member import GroupMember, Timing
 from tests.cluster.replication.protocol.clock import Clock
 from tests.cluster.replication.protocol.etcd import Etcd
 from tests.cluster.replication.protocol.network import Network
@@ -17,7 +17,7 @@ from tests.cluster.replication.protocol.storage import EMPTY, Disk, ModelCopy
 
 
 class Build(NamedTuple):
-    replica: type = Replica
+    replica: type = GroupMember
     copy: type = ModelCopy
 
 
@@ -32,7 +32,7 @@ class World:
         self.clock = Clock(seed)
         self.ids = count(1)
         self.reached = Counter()
-        self.shape = Shape(tuple(names[:copies]), by_majority)
+        self.shape = TargetPlacement(tuple(names[:copies]), by_majority)
         self.has_been_mirrored = not by_majority
         self.part_size = 2
         self.overloaded, self.drained, self.leaseless = set(), set(), set()
@@ -46,7 +46,7 @@ class World:
         in_sync = {next(self.ids): node for node in nodes}
         minimum = self.shape.minimum_for(copies)
         epoch = min(1, copies - 1)  # A queue that is converted begins alone, at 0.
-        group = Group(epoch, first.node, first.boot_id, nodes, in_sync, minimum, EPOCH_GAP)
+        group = ReplicaGroup(epoch, first.node, first.boot_id, nodes, in_sync, minimum, EPOCH_GAP)
         self.etcd = Etcd(self, group)
         for copy_id, node in in_sync.items():
             self.disks[node].durable[copy_id] = EMPTY
@@ -76,9 +76,9 @@ class World:
 
     # Clients
 
-    def publish(self, process, lane=0):
+    def publish(self, process, subqueue=0):
         message = 1 << next(self._messages)
-        process.served.change(enqueue=[(lane, message)])
+        process.served.change(enqueue=[(subqueue, message)])
         return message
 
     def settle(self, process, places):
@@ -93,7 +93,7 @@ class World:
     # Operators
 
     def reshape(self, nodes, by_majority=True):
-        self.shape = Shape(tuple(nodes), by_majority)
+        self.shape = TargetPlacement(tuple(nodes), by_majority)
         self.has_been_mirrored |= not by_majority
         self.review_all()
 

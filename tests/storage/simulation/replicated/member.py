@@ -4,10 +4,10 @@ from functools import partial
 
 from pika import spec
 
-from leveret.cluster.replication.copy import StoredCopy
+from leveret.cluster.forwarding.forwarding import Forwarding
 from leveret.cluster.replication.protocol.messages import Operations
 from leveret.cluster.replication.serving import Serving
-from leveret.cluster.traffic.traffic import Traffic
+from leveret.cluster.replication.stored_replica import StoredReplica
 from leveret.storage.layout import BODIES, SEGMENTS
 from tests.storage.simulation.disk import SimulatedDisk
 from tests.storage.simulation.errors import Crash, require
@@ -72,8 +72,8 @@ class Member:
         if not self.lives:
             self._declare()
         self.serving = Serving(self.traffic, self.queue)
-        records = self.node.broker.copies.get(self.queue.id, [])
-        self.copies = {record.id: StoredCopy(self.node.broker, record) for record in records}
+        records = self.node.broker.replica_records.get(self.queue.id, [])
+        self.copies = {record.id: StoredReplica(self.node.broker, record) for record in records}
         for copy_id, fence in self._synced_fences.items():
             require(copy_id in self.copies, "a synced copy is gone")
             require(self.copies[copy_id].fence >= fence, "a synced fence has fallen")
@@ -96,7 +96,7 @@ class Member:
 
     def create_copy(self, backlog_id=0):
         queue = self.queue
-        copy = StoredCopy.create(self.node.broker, queue.id, queue.vhost.record.id, backlog_id)
+        copy = StoredReplica.create(self.node.broker, queue.id, queue.vhost.record.id, backlog_id)
         self.copies[copy.id], self._fates[copy.id] = copy, []
         self.note_change(copy)
         return copy
@@ -111,8 +111,8 @@ class Member:
         self._fates[copy.id].append((copy.index, contents))
         store, reached = self.node.store, self._world.reached
         reached["body files"] |= bool(store.bodies.files)
-        reached["checkpoints"] |= not store.checkpoints.running.done
-        reached["compaction"] |= store.checkpoints.frees_files()
+        reached["checkpoints"] |= not store.checkpointer.running.done
+        reached["compaction"] |= store.checkpointer.frees_files()
         return contents
 
     def check_untouched(self, copy):
@@ -173,8 +173,8 @@ class Member:
         require(self._syncs_told == self._syncs_asked, "a sync was never reported")
 
     def _join(self, broker):
-        self.traffic = Traffic(broker)
-        self.traffic.hold_ms = HOUR_MS
+        self.traffic = Forwarding(broker)
+        self.traffic.leader_timeout_ms = HOUR_MS
 
     def _declare(self):
         client = self.node.connect()

@@ -5,36 +5,36 @@ from random import Random
 import pytest
 from pika import spec
 
-from leveret.broker import delivery
 from leveret.broker.inspection.delayed import Cancellation
-from leveret.cluster.replication.copy import StoredCopy
-from leveret.cluster.replication.protocol.group import EPOCH_GAP
+from leveret.broker.queue import delivery
+from leveret.cluster.forwarding.forwarding import Forwarding
+from leveret.cluster.replica_group import EPOCH_GAP
 from leveret.cluster.replication.protocol.messages import Operations
 from leveret.cluster.replication.serving import Serving
-from leveret.cluster.traffic.traffic import Traffic
+from leveret.cluster.replication.stored_replica import StoredReplica
 from leveret.message.message import Message, make_address
 from leveret.runtime.scheduler import NEVER
-from leveret.storage.lane_keys import ORIGIN_LANES
-from leveret.storage.live_set import LiveSet, describe_live
-from leveret.storage.operations import OperationWriter, settle_range
+from leveret.storage.replica.live_set import LiveSet, encode_live_set
+from leveret.storage.replica.operations import OperationWriter, settle_range
+from leveret.storage.subqueue_keys import FIRST_PARKING_SUBQUEUE
 from tests.storage.simulation.queues import HOUR_MS
 from tests.storage.simulation.replicated.contents import contents_of
-from tests.storage.simulation.scene import LARGE_BODY, Scene
+from tests.storage.simulation.scenario import LARGE_BODY, Scenario
 
 MESSAGE = Message(make_address("", ""), bytes(2), b"body")
 
 
-class Lead(Scene):
+class Lead(Scenario):
     """One queue whose only copy is here."""
 
     def __init__(self, name):
         super().__init__()
-        self.start(name, prepare=Traffic)
+        self.start(name, prepare=Forwarding)
         self.queue = self.node.vhost.queues[name]
         self.serving = Serving(self.node.broker.peers, self.queue)
 
     def convert(self):
-        self.copy = StoredCopy.create(self.node.broker, self.queue.id, 0, self.queue.id)
+        self.copy = StoredReplica.create(self.node.broker, self.queue.id, 0, self.queue.id)
         return self.copy
 
     def lead(self):
@@ -55,7 +55,7 @@ def test_transient_messages_are_durable_once_their_queue_is_a_synced_copy():
     for body in bodies:
         scene.publish("plain", body, persistent=False)
         if body == b"spilled":
-            scene.queue.lane.store(NEVER)
+            scene.queue.main_subqueue.write_to_segments(NEVER)
     scene.call(spec.Basic.Get(queue="plain"))
     scene.convert().sync(lambda: synced.append(True))
     scene.node.run_until(lambda: synced, "a sync")
@@ -97,20 +97,20 @@ def test_a_new_leader_reads_its_keys_off_the_loop_before_it_serves(is_deposed):
         scene.step_down()
     scene.wait(100)
     assert (scene.queue.remote is not None) == is_deposed
-    assert scene.node.broker.deduplication_keys.used == (0 if is_deposed else 40)
+    assert scene.node.broker.deduplication_budget.used == (0 if is_deposed else 40)
 
 
-def test_a_lane_is_not_dropped_before_its_last_settle_is_committed():
+def test_a_subqueue_is_not_dropped_before_its_last_settle_is_committed():
     scene = Lead("plain")
     backlog = scene.convert().backlog
     scene.lead()
-    lane = backlog.lane(ORIGIN_LANES)
-    lane.push(MESSAGE, NEVER, True, 0)
+    subqueue = backlog.subqueue(FIRST_PARKING_SUBQUEUE)
+    subqueue.push(MESSAGE, NEVER, True, 0)
     scene.wait(10)
-    lane.purge()
-    assert not backlog.can_drop(lane)
+    subqueue.purge()
+    assert not backlog.can_drop(subqueue)
     scene.wait(10)
-    assert backlog.can_drop(lane)
+    assert backlog.can_drop(subqueue)
 
 
 def test_a_cancellation_takes_nothing_from_a_copy_that_has_stopped_leading():
@@ -127,7 +127,7 @@ def test_a_cancellation_takes_nothing_from_a_copy_that_has_stopped_leading():
     assert (cancellation.cancelled, len(contents_of(backlog, scene.disk))) == (0, 1)
 
 
-def test_a_former_leader_takes_older_messages_for_a_lane_that_it_never_had():
+def test_a_former_leader_takes_older_messages_for_a_subqueue_that_it_never_had():
     scene, writer = Lead("plain"), OperationWriter()
     copy = scene.convert()
     scene.lead()
@@ -166,26 +166,26 @@ def test_a_part_counts_the_body_files_that_go_with_it():
 
 @pytest.mark.parametrize("seed", range(4))
 def test_scattered_positions_are_reconciled_across_pages(seed):
-    random, store = Random(seed), Scene().start().node.store
+    random, store = Random(seed), Scenario().start().node.store
     leader, follower = store.backlog(1, True), store.backlog(2, True)
     live, start = set(), random.choice([0, EPOCH_GAP - 5000])
     for backlog in (leader, follower):
-        backlog.raise_floor(start)
+        backlog.raise_position_floor(start)
         for _ in range(20_000):
-            backlog.lane(0).push(MESSAGE, NEVER, True, 0)
-        backlog.lane(0).store(random.randrange(8 << 20))
+            backlog.subqueue(0).push(MESSAGE, NEVER, True, 0)
+        backlog.subqueue(0).store(random.randrange(8 << 20))
     position = start
     while position < start + 20_000:
         end = min(position + random.choice([1, 1, 2, 30, 30, 9000 * (seed % 2)]), start + 20_000)
         if random.random() < 0.5:
             live.update(range(position, end))
         else:
-            settle_range(leader.lane(0), position, end, 0)
+            settle_range(leader.subqueue(0), position, end, 0)
         position = end
-    described = describe_live(leader)
+    described = encode_live_set(leader)
     assert len(described) < 3000
-    assert LiveSet(described).is_within_reach(follower)
-    LiveSet(described).settle_the_rest(follower)
-    follower.lane(0).durable_bytes = len(live) * len(MESSAGE.body)
+    assert LiveSet(described).can_catch_up(follower)
+    LiveSet(described).settle_surplus(follower)
+    follower.subqueue(0).durable_bytes = len(live) * len(MESSAGE.body)
     assert {place[1] for place in contents_of(follower, store.disk)} == live
     assert follower.index <= leader.index

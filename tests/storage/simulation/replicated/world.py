@@ -6,7 +6,7 @@ from functools import partial
 from itertools import count
 from random import Random
 
-from leveret.cluster.replication.protocol.group import EPOCH_GAP
+from leveret.cluster.replica_group import EPOCH_GAP
 from tests.storage.simulation.errors import require
 from tests.storage.simulation.host import Clock, SimulatedHost
 from tests.storage.simulation.queues import FEATURED, KINDS, ORIGINS, PARKED

@@ -9,15 +9,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from leveret.cluster.replication.protocol.interfaces import Copy
 from leveret.cluster.replication.protocol.messages import Poll, Standing
-from leveret.cluster.replication.protocol.ports import Copy
 
 if TYPE_CHECKING:
-    from leveret.cluster.replication.protocol.replica import Replica
+    from leveret.cluster.replication.protocol.member import GroupMember
 
 
 class Election:
-    def __init__(self, replica: Replica) -> None:
+    def __init__(self, replica: GroupMember) -> None:
         self._replica = replica
         self._around = replica.around
         self._began_at = self._asked_at = self._around.now()

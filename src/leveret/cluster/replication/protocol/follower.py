@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING
 
+from leveret.cluster.replication.protocol.interfaces import Copy
 from leveret.cluster.replication.protocol.messages import (
     Ack,
     Entry,
@@ -17,10 +18,9 @@ from leveret.cluster.replication.protocol.messages import (
     Ready,
     Took,
 )
-from leveret.cluster.replication.protocol.ports import Copy
 
 if TYPE_CHECKING:
-    from leveret.cluster.replication.protocol.replica import Replica
+    from leveret.cluster.replication.protocol.member import GroupMember
 
 
 def _session_of(hello: Hello) -> tuple[int, int]:
@@ -28,7 +28,7 @@ def _session_of(hello: Hello) -> tuple[int, int]:
 
 
 class Follower:
-    def __init__(self, replica: Replica) -> None:
+    def __init__(self, replica: GroupMember) -> None:
         self._replica = replica
         self._around = replica.around
         self.copy: Copy | None = None  # The one that the session fills.
@@ -59,7 +59,7 @@ class Follower:
         return epoch < self._replica.highest_epoch()
 
     def on_group(self) -> None:
-        if self._session[0] < self._replica.group.epoch or self._replica.group.is_unproven:
+        if self._session[0] < self._replica.group.epoch or self._replica.group.needs_recovery:
             self.end_session()
         early, self._early = self._early, None
         if early is not None:
@@ -91,7 +91,11 @@ class Follower:
     def _on_hello(self, node: str, hello: Hello) -> None:
         replica, group = self._replica, self._replica.group
         replica.hear_of(hello.epoch, hello.revision)
-        if hello.epoch > group.epoch or self._around.node not in group.nodes or group.is_unproven:
+        if (
+            hello.epoch > group.epoch
+            or self._around.node not in group.nodes
+            or group.needs_recovery
+        ):
             if self._early is None or _session_of(self._early[1]) < _session_of(hello):
                 self._early = node, hello
             return

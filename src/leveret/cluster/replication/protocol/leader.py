@@ -5,20 +5,20 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING
 
-from leveret.cluster.replication.protocol.group import Group, Shape
+from leveret.cluster.replica_group import ReplicaGroup, TargetPlacement
+from leveret.cluster.replication.protocol.follower_session import FollowerSession
+from leveret.cluster.replication.protocol.interfaces import Copy
 from leveret.cluster.replication.protocol.messages import Ack, FromFollower, Operations, Ready, Took
-from leveret.cluster.replication.protocol.ports import Copy
-from leveret.cluster.replication.protocol.regrouping import is_complete, next_group
-from leveret.cluster.replication.protocol.session import Session
+from leveret.cluster.replication.protocol.reconfiguration import is_complete, next_group
 
 if TYPE_CHECKING:
-    from leveret.cluster.replication.protocol.replica import Replica
+    from leveret.cluster.replication.protocol.member import GroupMember
 
 _PATIENCE_WHILE_BUSY = 4  # Times the usual. It ends before a leader would resign.
 
 
 class Leader:
-    def __init__(self, replica: Replica, copy: Copy) -> None:
+    def __init__(self, replica: GroupMember, copy: Copy) -> None:
         self.replica = replica
         self.around = replica.around
         self.throttle = replica.throttle
@@ -29,7 +29,7 @@ class Leader:
         self.is_serving = False
         self._floor = replica.group.floor  # The marker's index is this or more.
         self._appended = self._synced = -1
-        self._sessions: dict[str, Session] = {}
+        self._sessions: dict[str, FollowerSession] = {}
         self._session_count = 0
         self._failing_since: dict[str, float] = {}  # Those that have given up and not acked since.
         self._retry_at: dict[str, float] = {}
@@ -70,7 +70,7 @@ class Leader:
         session = self._sessions.get(node)
         return session.acked if session is not None and session.copy_id == copy_id else -1
 
-    def has_caught_up(self, session: Session) -> bool:
+    def has_caught_up(self, session: FollowerSession) -> bool:
         """The marker vouches for what earlier epochs have committed."""
         return session.acked >= max(self.commit, self._floor)
 
@@ -204,10 +204,10 @@ class Leader:
         if not could_speak or self._successor is not None:
             self.review()
 
-    def _followers(self, group: Group) -> list[str]:
+    def _followers(self, group: ReplicaGroup) -> list[str]:
         return [node for node in group.nodes if node != self.around.node]
 
-    def _is_stalled(self, session: Session) -> bool:
+    def _is_stalled(self, session: FollowerSession) -> bool:
         """A node that stores for other queues may only have a long line to work through."""
         now, patience = self.around.now(), self.replica.timing.follower
         is_busy = now - self.throttle.progress_at[session.node] <= patience
@@ -231,9 +231,9 @@ class Leader:
             is_free = is_due and node not in self._sessions and self.around.is_up(node)
             if is_free and (node in counted.values() or not self.around.is_overloaded(node)):
                 self._session_count += 1
-                self._sessions[node] = Session(self, node, self._session_count)
+                self._sessions[node] = FollowerSession(self, node, self._session_count)
 
-    def _next_group(self, shape: Shape) -> Group:
+    def _next_group(self, shape: TargetPlacement) -> ReplicaGroup:
         caught_up = {
             session.copy_id: node
             for node, session in self._sessions.items()

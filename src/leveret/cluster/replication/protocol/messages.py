@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-Cursors = dict[int, int]  # By lane: a copy has been sent all that is before this position.
+Cursors = dict[int, int]  # By subqueue: a copy has been sent all that is before this position.
 
 
 class Operations(Struct, array_like=True):

@@ -13,18 +13,18 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from leveret.cluster.replication.protocol.group import EPOCH_GAP, EPOCHS_SKIPPED
+from leveret.cluster.replica_group import EPOCH_GAP, EPOCHS_SKIPPED
+from leveret.cluster.replication.protocol.interfaces import Copy
 from leveret.cluster.replication.protocol.messages import Holding, LastListed, Poll, Standing
-from leveret.cluster.replication.protocol.ports import Copy
 
 if TYPE_CHECKING:
-    from leveret.cluster.replication.protocol.replica import Replica
+    from leveret.cluster.replication.protocol.member import GroupMember
 
 _FLOORS_SKIPPED = 1024  # A node that has been forgotten may have begun later epochs.
 
 
 class Recovery:
-    def __init__(self, replica: Replica, last_listed: LastListed | None) -> None:
+    def __init__(self, replica: GroupMember, last_listed: LastListed | None) -> None:
         """`last_listed` is None unless this process knew the group just before the restore."""
         self._replica = replica
         self._around = replica.around

@@ -7,7 +7,7 @@ PART_BYTES = 2 << 20  # What a part counts for, since it is read only once there
 _BYTES_MAX = 6 * PART_BYTES
 
 
-class Throttle:
+class CatchUpThrottle:
     """What all queues share of the way to each node: room for catching up, and signs of work."""
 
     def __init__(self) -> None:

@@ -1,1 +1,0 @@
-"""What a queue holds only when its arguments ask for it."""

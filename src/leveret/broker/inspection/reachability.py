@@ -1,0 +1,74 @@
+"""Which queues an exchange can lead to, as things are or once some of them are gone."""
+
+from collections.abc import Collection, Iterable
+from itertools import islice
+
+from leveret.broker.binding import Binding, Destination
+from leveret.broker.definitions.vhost import VirtualHost
+from leveret.broker.queue.options import QueueOptions
+from leveret.broker.queue.queue import Queue
+from leveret.broker.routing.exchange import Exchange
+from leveret.message.message import Message, make_address
+
+_KEYS_TRIED = 32
+_BY_KEY = ("direct", "topic")
+_NO_PROPERTIES = bytes(2)
+
+Route = tuple[str, str | None]  # An exchange and a routing key. None stands for any key.
+
+
+class Reachability:
+    """Finds the queues that an exchange can route to, as if what is in `gone` were deleted.
+
+    It caches its answers, so make a new one after the topology has changed.
+    """
+
+    def __init__(self, vhost: VirtualHost, gone: Collection[Destination | Binding] = ()) -> None:
+        self._vhost = vhost
+        self._deleted = gone
+        self._cache: dict[Route, frozenset[Queue]] = {}
+        self._keyless: set[str] = set()  # Exchanges whose answer does not depend on the key.
+
+    def queues(self, exchange: str, key: str | None) -> frozenset[Queue]:
+        """Return the queues that a message with this key can reach. None stands for any key."""
+        route = exchange, None if exchange in self._keyless else key
+        if route not in self._cache:
+            self._cache[route] = self._search(*route)
+        return self._cache[route]
+
+    def _search(self, name: str, key: str | None) -> frozenset[Queue]:
+        seen: dict[Destination, None] = {}
+        unvisited: list[Destination | None] = [self._vhost.exchanges.get(name)]
+        while unvisited:
+            node = unvisited.pop()
+            if node is not None and node not in seen and node not in self._deleted:
+                seen[node] = None
+                unvisited += self._successors(node, key) if isinstance(node, Exchange) else ()
+        if not any(isinstance(node, Exchange) and node.routing_type in _BY_KEY for node in seen):
+            self._keyless.add(name)
+        return frozenset(node for node in seen if isinstance(node, Queue))
+
+    def _successors(self, exchange: Exchange, key: str | None) -> list[Destination | None]:
+        if not exchange.name:
+            return [None if key is None else self._vhost.queues.get(key)]
+        bindings: Iterable[Binding] = exchange.bindings.values()
+        is_exact = key is not None and exchange.routing_type in _BY_KEY
+        if key is not None and is_exact:
+            bindings = found = list[Binding]()
+            exchange.matcher.match(key, Message(make_address("", key), _NO_PROPERTIES, b""), found)
+        ends: list[Destination | None] = [b.destination for b in bindings if b not in self._deleted]
+        is_matched = ends and (is_exact or exchange.routing_type == "fanout")
+        if exchange.alternate is not None and not is_matched:
+            ends.append(self._vhost.exchanges.get(exchange.alternate))
+        return ends
+
+
+def dead_letter_routes(queue: Queue, options: QueueOptions) -> list[Route]:
+    """Return the routes that a queue's dead letters are likely to take under these options."""
+    exchange = options.dead_letter_exchange
+    if exchange is None:
+        return []
+    if options.dead_letter_routing_key is not None:
+        return [(exchange, options.dead_letter_routing_key)]
+    bound = [binding.key for binding in islice(queue.inbound_bindings, _KEYS_TRIED)]
+    return [(exchange, key) for key in (None, queue.name, *bound)]

@@ -1,0 +1,285 @@
+"""A queue's consumers, and the choice of the one that gets the next message."""
+
+from __future__ import annotations
+
+import heapq
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from itertools import islice
+from typing import TYPE_CHECKING, Final, final
+
+from mypy_extensions import i64
+
+from leveret.broker.queue.undelivered import Undelivered
+from leveret.message.message import Message
+from leveret.storage.entry import QueueEntry
+
+if TYPE_CHECKING:
+    from leveret.broker.queue.queue import Queue
+
+UNLIMITED: Final = 1 << 40
+
+
+class Consumer(ABC):
+    """All that a queue knows of whoever takes its messages."""
+
+    def __init__(self, queue: Queue, priority: i64, exclusive: bool) -> None:
+        self.queue = queue
+        self.priority = priority
+        self.exclusive = exclusive
+        self.unacked: i64 = 0
+        # True for a client of another node, whose deliveries count only once it has them.
+        self.counts_own_deliveries = False
+        self.ring: Ring | None = None  # Set while it is entitled to messages.
+        self.next: Consumer | None = None  # Set while it is in its ring.
+        self.previous: Consumer | None = None
+
+    @abstractmethod
+    def credit(self) -> i64:
+        """How many messages it can take now. After answering 0, it must `resume` itself."""
+
+    @abstractmethod
+    def spare_bytes(self) -> i64:
+        """How many bytes it can take without room, to save a message from being dropped."""
+
+    @abstractmethod
+    def deliver(self, entry: QueueEntry, message: Message, redelivered: bool) -> None:
+        """The entry is now the consumer's, to settle or to give back."""
+
+    @abstractmethod
+    def revoke(self) -> None:
+        """The queue has been deleted or stopped, and has let go of this consumer."""
+
+    def resume(self) -> None:
+        ring = self.ring
+        if ring is not None and self.next is None:
+            ring.append(self)
+            if not ring.is_in_heap:
+                self.queue.consumers.push_ring(ring)
+            self.queue.mark_changed()
+
+
+@final
+class Ring:
+    """The consumers of one priority that may have room, in the order of their turns."""
+
+    def __init__(self, priority: i64) -> None:
+        self.priority = priority
+        self.head: Consumer | None = None
+        self.members = 0
+        self.is_in_heap = False
+
+    def __lt__(self, other: Ring) -> bool:
+        """Whether it is served first."""
+        return self.priority > other.priority
+
+    def append(self, consumer: Consumer) -> None:
+        head = self.head
+        if head is None:
+            self.head = consumer.next = consumer.previous = consumer
+        else:
+            last = head.previous
+            assert last is not None
+            consumer.previous, consumer.next = last, head
+            last.next = head.previous = consumer
+
+    def remove(self, consumer: Consumer) -> None:
+        following, preceding = consumer.next, consumer.previous
+        if following is None or preceding is None:
+            return
+        preceding.next, following.previous = following, preceding
+        if self.head is consumer:
+            self.head = None if following is consumer else following
+        consumer.next = consumer.previous = None
+
+
+@final
+class Consumers:
+    """A queue's consumers. No operation looks at all of them."""
+
+    def __init__(self, single_active: bool) -> None:
+        self._single_active = single_active
+        # A plain dict finds its first key slowly after many deletions.
+        self.all: dict[Consumer, None] = OrderedDict() if single_active else {}
+        self._active: Consumer | None = None  # Stays after its cancel, until it has settled.
+        self._is_place_kept = False
+        self._rings: dict[int, Ring] = {}  # By priority.
+        self._heap: list[Ring] = []  # Has every ring that is not empty.
+        # Those that have waited for their socket, each with whether it may have slack.
+        self._stalled: OrderedDict[Consumer, bool] | None = None
+        self.undelivered: Undelivered | None = None
+
+    def admits(self, exclusive: bool) -> bool:
+        if exclusive:
+            return not self.all and not self._single_active
+        return len(self.all) != 1 or not next(iter(self.all)).exclusive
+
+    def add(self, consumer: Consumer) -> None:
+        self.all[consumer] = None
+        if self._single_active:
+            self._activate_oldest()
+        else:
+            self._entitle(consumer)
+
+    def reserve_active(self) -> None:
+        """Put off choosing the single active consumer until `fill_place`.
+
+        None may be active yet.
+        """
+        self._is_place_kept = True
+
+    def release_active(self, consumer: Consumer | None) -> None:
+        """End `keep_place`, and make that consumer the active one, or else the oldest."""
+        if self._is_place_kept:
+            self._is_place_kept = False
+            if consumer is not None:
+                self.all = OrderedDict.fromkeys([consumer, *self.all])
+            self._activate_oldest()
+
+    def remove(self, consumer: Consumer) -> None:
+        del self.all[consumer]
+        if self._stalled is not None:
+            self._stalled.pop(consumer, None)
+        ring, consumer.ring = consumer.ring, None
+        if ring is None:
+            return
+        ring.remove(consumer)
+        ring.members -= 1
+        if not ring.members:
+            del self._rings[ring.priority]
+            if len(self._heap) > 2 * len(self._rings):
+                self._heap = sorted([kept for kept in self._heap if kept.members])
+        if not consumer.unacked:
+            self.on_drained(consumer)
+
+    def on_drained(self, consumer: Consumer) -> None:
+        """Note that a consumer has been removed, and that its deliveries are settled or requeued.
+
+        Only now may another become the single active one, or it would overtake those deliveries.
+        """
+        if consumer is self._active:
+            self._active = None
+            self._activate_oldest()
+
+    def on_stalled(self, consumer: Consumer) -> None:
+        """Note that a consumer's socket is full, so that `next_with_slack` considers it."""
+        if self._stalled is None:
+            self._stalled = OrderedDict()
+        self._stalled[consumer] = True
+        self._stalled.move_to_end(consumer, last=False)
+
+    def push_ring(self, ring: Ring) -> None:
+        ring.is_in_heap = True
+        heapq.heappush(self._heap, ring)
+
+    def next_with_credit(self) -> Consumer | None:
+        heap = self._heap
+        while heap:
+            ring = heap[0]
+            consumer = ring.head
+            if consumer is None:
+                if len(heap) == 1:  # The usual only ring stays, which saves a push for each ack.
+                    break
+                ring.is_in_heap = False
+                heapq.heappop(heap)
+            elif consumer.credit():
+                return consumer
+            else:
+                ring.remove(consumer)
+        return None
+
+    def next_with_spare_bytes(self) -> Consumer | None:
+        """Return a consumer that can take a message which would otherwise be dropped.
+
+        Slack can return without notice, so each call retries one consumer that had none.
+        """
+        consumer, stalled = self.next_with_credit(), self._stalled
+        if consumer is not None or stalled is None:
+            return consumer
+        while stalled:
+            consumer = next(iter(stalled))
+            if consumer.spare_bytes() > 0:
+                stalled[consumer] = True
+                return consumer
+            was_retried, stalled[consumer] = not stalled[consumer], False
+            stalled.move_to_end(consumer)
+            if was_retried:
+                break
+        return None
+
+    def rotate_past(self, consumer: Consumer) -> None:
+        ring = consumer.ring
+        assert ring is not None
+        ring.head = consumer.next
+
+    def credit(self, wanted: i64) -> i64:
+        """Return how many of that many messages the consumers could take now."""
+        room: i64 = 0
+        counted: list[Consumer] = []
+        while room < wanted:
+            consumer = self.next_with_credit()
+            if consumer is None:
+                break
+            assert consumer.ring is not None
+            room += consumer.credit()
+            consumer.ring.remove(consumer)
+            counted.append(consumer)
+        for each in reversed(counted):  # Each gets its turn back.
+            assert each.ring is not None
+            each.resume()
+            each.ring.head = each
+        return min(room, wanted)
+
+    def _activate_oldest(self) -> None:
+        if self._active is None and self.all and not self._is_place_kept:
+            self._active = next(iter(self.all))
+            self._entitle(self._active)
+
+    def _entitle(self, consumer: Consumer) -> None:
+        ring = self._rings.get(consumer.priority)
+        if ring is None:
+            ring = self._rings[consumer.priority] = Ring(consumer.priority)
+        ring.members += 1
+        consumer.ring = ring
+        consumer.resume()
+
+
+@final
+class Waitlist:
+    """Consumers that lack room for one shared reason, such as a full socket."""
+
+    def __init__(self) -> None:
+        self._waiting: OrderedDict[Consumer, None] = OrderedDict()
+
+    def add(self, consumer: Consumer) -> None:
+        self._waiting[consumer] = None
+
+    def remove(self, consumer: Consumer) -> None:
+        self._waiting.pop(consumer, None)
+
+    def count(self) -> i64:
+        return len(self._waiting)
+
+    def release_oldest(self, count: i64) -> None:
+        for consumer in list(islice(self._waiting, count)):
+            del self._waiting[consumer]
+            consumer.resume()
+
+    def release(self) -> None:
+        if self._waiting:
+            waiting, self._waiting = self._waiting, OrderedDict()
+            for consumer in waiting:
+                consumer.resume()
+
+
+@final
+class Throttle:
+    """Holds back the consumers of many sessions at once."""
+
+    def __init__(self) -> None:
+        self.is_closed = False
+        self.waiting = Waitlist()
+
+    def open(self) -> None:
+        self.is_closed = False
+        self.waiting.release()

@@ -1,0 +1,139 @@
+"""What a queue's arguments ask for."""
+
+from typing import Final, final
+
+from leveret.broker.arguments import Arguments, require_same_arguments
+from leveret.broker.errors import RefusalError
+from leveret.broker.queue.backoff import BACKOFF_ARGUMENTS, read_backoff
+from leveret.message.table import Fields, encode_value, join_table, split_table
+
+DROP_HEAD: Final = "drop-head"
+REJECT_PUBLISH: Final = "reject-publish"
+REJECT_PUBLISH_DLX: Final = "reject-publish-dlx"
+
+_PRIORITY_MAX: Final = 255
+
+# A queue that was stored in format 1 may have these with any value, since they did nothing then.
+_FORMERLY_UNKNOWN: Final = (
+    *BACKOFF_ARGUMENTS,
+    "x-message-deduplication",
+    "x-deduplication-property",
+    "x-cache-ttl",
+    "x-message-groups",
+)
+# A redeclare must agree on these.
+_COMPARED: Final = (
+    "x-expires",
+    "x-message-ttl",
+    "x-dead-letter-exchange",
+    "x-dead-letter-routing-key",
+    "x-dead-letter-strategy",
+    "x-max-length",
+    "x-max-length-bytes",
+    "x-max-priority",
+    "x-overflow",
+    "x-single-active-consumer",
+    "x-delivery-limit",
+    "x-consumer-timeout",
+    "x-park",
+    *_FORMERLY_UNKNOWN,
+)
+# These tune RabbitMQ's own storage or placement, and change nothing here.
+_IGNORED: Final = (
+    "x-queue-mode",
+    "x-queue-version",
+    "x-queue-master-locator",
+    "x-queue-leader-locator",
+    "x-max-in-memory-length",
+    "x-max-in-memory-bytes",
+    "x-quorum-initial-group-size",
+    "x-ha-policy",
+)
+KNOWN_ARGUMENTS: Final = ("x-queue-type", *_COMPARED, *_IGNORED)
+
+
+@final
+class QueueOptions:
+    def __init__(self, arguments: Arguments) -> None:
+        queue_type = arguments.choice(
+            "x-queue-type", ("classic", "quorum", "stream"), "\"unsupported queue type '{}'\""
+        )
+        if queue_type == "stream":
+            raise arguments.invalid(
+                "x-queue-type", "Leveret has no stream queues; use 'classic' or 'quorum'"
+            ).because("not_a_choice", choices="classic, quorum")
+        self.quorum = queue_type == "quorum"
+        self.expires_ms = arguments.duration_ms("x-expires", False)
+        self.message_ttl_ms = arguments.duration_ms("x-message-ttl")
+        self.dead_letter_exchange = arguments.exchange_name("x-dead-letter-exchange")
+        self.dead_letter_routing_key = arguments.short_text("x-dead-letter-routing-key")
+        if self.dead_letter_routing_key is not None and self.dead_letter_exchange is None:
+            raise arguments.invalid(
+                "x-dead-letter-routing-key", "routing_key_but_no_dlx_defined"
+            ).because("needs_other", other="x-dead-letter-exchange")
+        strategy = arguments.choice(
+            "x-dead-letter-strategy", ("at-most-once", "at-least-once"), "invalid_dlx_strategy"
+        )
+        self.dead_letters_at_least_once = strategy == "at-least-once"
+        self.parks = arguments.flag("x-park", True)
+        self.length_max = arguments.non_negative_integer("x-max-length")
+        self.bytes_max = arguments.non_negative_integer("x-max-length-bytes")
+        self.overflow = arguments.choice(
+            "x-overflow", (DROP_HEAD, REJECT_PUBLISH, REJECT_PUBLISH_DLX), "invalid_overflow"
+        )
+        self.priority_max = arguments.non_negative_integer("x-max-priority") or 0
+        if self.priority_max > _PRIORITY_MAX:
+            problem = f"{{max_value_exceeded,{self.priority_max}}}"
+            raise arguments.invalid("x-max-priority", problem).because(
+                "too_large", max=_PRIORITY_MAX
+            )
+        self.single_active_consumer = arguments.flag("x-single-active-consumer", False)
+        self.consumer_timeout_ms = arguments.duration_ms("x-consumer-timeout", False)
+        limit = arguments.integer("x-delivery-limit")
+        # RabbitMQ 4 takes a negative limit to mean none.
+        self.delivery_limit = None if limit is None or limit < 0 else limit
+        self.backoff = read_backoff(arguments)
+        self.deduplicates = arguments.flag("x-message-deduplication", False)
+        source = arguments.choice(
+            "x-deduplication-property", ("header", "message_id"), "'{}' is not 'message_id'"
+        )
+        self.deduplicates_by_id = source == "message_id"
+        self.cache_ttl_ms = arguments.duration_ms("x-cache-ttl", False)
+        self.has_groups = arguments.flag("x-message-groups", False)
+        self.counts_deliveries = (
+            self.quorum
+            or self.delivery_limit is not None
+            or self.backoff is not None
+            or self.has_groups
+        )
+
+    def is_limited(self) -> bool:
+        return self.length_max is not None or self.bytes_max is not None
+
+    def refuses_when_full(self) -> bool:
+        return self.is_limited() and self.overflow != DROP_HEAD
+
+
+def usable_arguments(stored: bytes) -> bytes:
+    """A stored queue's arguments, less any that this version would have refused."""
+    fields = split_table(stored)
+    for name in [name for name in _FORMERLY_UNKNOWN if name in fields]:
+        try:
+            QueueOptions(Arguments(join_table({name: fields[name]}), ""))
+        except RefusalError:
+            del fields[name]
+            stored = join_table(fields)
+    return stored
+
+
+def require_same_options(subject: str, received: bytes, current: bytes) -> None:
+    if received == current:
+        return
+    new, old = split_table(received), split_table(current)
+    if _queue_type(new) != _queue_type(old):
+        require_same_arguments(subject, ["x-queue-type"], new, old)
+    require_same_arguments(subject, _COMPARED, new, old)
+
+
+def _queue_type(fields: Fields) -> bytes:
+    return fields.get("x-queue-type", encode_value("classic"))

@@ -1,0 +1,236 @@
+"""A session's way in: checks a message, routes it and offers it to its queues."""
+
+from __future__ import annotations
+
+import re
+from functools import partial
+from typing import TYPE_CHECKING, Final, final
+
+from mypy_extensions import i64
+
+from leveret.broker.access.permissions import WRITE
+from leveret.broker.access.users import IMPERSONATOR
+from leveret.broker.counts import Counts
+from leveret.broker.discards import UNROUTABLE
+from leveret.broker.errors import access_refused, precondition_failed
+from leveret.broker.queue.due_times import take_due_time
+from leveret.broker.queue.intake import publish_to_queue
+from leveret.broker.queue.message_keys import require_valid_key
+from leveret.broker.queue.queue import Queue
+from leveret.broker.queue.receipt import Receipt
+from leveret.broker.routing.exchange import Exchange
+from leveret.broker.routing.router import ROUTING_HEADER_FLAGS, delay_queue_for
+from leveret.broker.session.client import Client
+from leveret.message.headers import cc_routing_keys, mark_as_republished
+from leveret.message.message import (
+    DEDUPLICATION_KEY,
+    DIRECT_REPLY_TO,
+    GROUP_ID,
+    HAS_BAD_EXPIRATION,
+    HAS_CC,
+    HAS_DEATHS,
+    HAS_DIRECT_REPLY_TO,
+    HAS_DUE_TIME,
+    HAS_NON_STRING_KEY,
+    HAS_USER_ID,
+    TTL_MS_MAX,
+    Message,
+)
+from leveret.message.properties import EXPIRATION, REPLY_TO, USER_ID, Properties
+from leveret.message.table import short_string, type_name
+from leveret.runtime.future import NotYetError
+
+if TYPE_CHECKING:
+    from leveret.broker.session.session import DeliverySink
+
+_TO_ADMIT: Final = HAS_CC | HAS_USER_ID | HAS_DIRECT_REPLY_TO | HAS_BAD_EXPIRATION | HAS_DEATHS
+_COPY_KEYS_MAX: Final = 4096
+_LEADING_INTEGER: Final = re.compile(r"([+-]?[0-9]+)(.*)", re.DOTALL)
+
+
+@final
+class Publisher:
+    def __init__(self, client: Client, outlet: DeliverySink, counts: Counts) -> None:
+        self._counts = counts
+        self._client = client
+        self._vhost = client.vhost
+        self._outlet = outlet
+        self.receipt = Receipt()
+        self._reply_queue: Queue | None = None
+        # The last route, for a publisher that repeats its exchange and key.
+        self._address = b""
+        self._route: list[Queue] = []
+        # The last exchange, to which the user may write while the router's version stands.
+        self._exchange: Exchange | None = None
+        self._address_prefix = b""  # Its name, as an address begins with it.
+        self._checks_topics = False
+        self._version: i64 = -1
+
+    def route(self, message: Message) -> list[Queue]:
+        """Takes a scanned message, and may still amend it. The list must not be changed."""
+        queues = self._find_queues(message)
+        if message.scan_flags & HAS_NON_STRING_KEY:
+            require_valid_keys(message, queues)
+        return queues
+
+    def publish(self, message: Message, mandatory: bool) -> None:
+        """`receipt` says what became of it."""
+        queues = self.route(message)
+        receipt = self.receipt
+        receipt.reset(len(queues))
+        sent = message
+        if message.scan_flags & HAS_DUE_TIME:
+            sent = take_due_time(message, receipt, self._vhost.broker.scheduler)
+        self.count_publish(len(queues))
+        for queue in queues:
+            publish_to_queue(queue, sent, receipt)
+        if not queues:
+            self.handle_unroutable(message, mandatory)
+
+    def count_publish(self, copies: i64) -> None:
+        self._counts.publish += 1
+        self._counts.routed += copies
+
+    def handle_unroutable(self, message: Message, mandatory: bool) -> None:
+        if mandatory:
+            self._counts.return_unroutable += 1
+            self._client.call_protocol(partial(self._outlet.return_unroutable, message))
+        else:
+            self._counts.drop_unroutable += 1
+            self._vhost.discards.count(UNROUTABLE)
+
+    def open_reply_queue(self, auto_ack: bool) -> Queue:
+        """A hidden queue that lasts as long as its one consumer."""
+        queue = self._reply_queue
+        if queue is not None and queue.consumers.all:
+            raise precondition_failed("reply consumer already set")
+        if not auto_ack:
+            raise precondition_failed("reply consumer cannot acknowledge")
+        if queue is None or queue.deleted:
+            name = self._vhost.broker.generate_name(DIRECT_REPLY_TO + ".")
+            queue = self._reply_queue = self._vhost.declare_reply_queue(name)
+        if queue.committed is not None and not queue.committed.done:
+            raise NotYetError(queue.committed)  # A reply may come through any node.
+        return queue
+
+    def close(self) -> None:
+        if self._reply_queue is not None and not self._reply_queue.deleted:
+            self._vhost.delete_queue(self._reply_queue)
+
+    def _find_queues(self, message: Message) -> list[Queue]:
+        router, exchange = self._vhost.router, self._exchange
+        if message.scan_flags & _TO_ADMIT:
+            self._admit(message)
+        if exchange is None or router.version != self._version:
+            exchange = self._enter(message.exchange())
+        elif message.address is self._address and not message.scan_flags & ROUTING_HEADER_FLAGS:
+            exchange.publish_in += 1
+            exchange.publish_out += len(self._route)
+            return self._route
+        elif not message.address.startswith(self._address_prefix):
+            exchange = self._enter(message.exchange())
+        if self._checks_topics:
+            copies = cc_routing_keys(message) if message.scan_flags & HAS_CC else []
+            for key in [message.routing_key(), *copies]:
+                self._client.require_topic_permission(WRITE, exchange, key)
+        room = delay_queue_for(exchange, message)
+        if room is not None and not room.deleted:
+            exchange.publish_in += 1
+            exchange.publish_out += 1
+            return [room]
+        queues = router.route(exchange, message)
+        exchange.publish_in += 1
+        exchange.publish_out += len(queues)
+        if router.is_cacheable:
+            self._address, self._route = message.address, queues
+        return queues
+
+    def _enter(self, name: str) -> Exchange:
+        self._client.require_permission(WRITE, "exchange", name)
+        exchange = self._vhost.exchange(name)
+        require_not_internal(exchange)
+        self._checks_topics = self._client.topic_permission(exchange) is not None
+        self._exchange, self._version = exchange, self._vhost.router.version
+        self._address_prefix, self._address, self._route = short_string(name), b"", []
+        return exchange
+
+    def _admit(self, message: Message) -> None:
+        properties = Properties(message.properties)
+        if message.scan_flags & HAS_USER_ID:
+            claimed, actual = properties.text(USER_ID), self._client.user.name
+            if claimed != actual and not self._client.user.has_tag(IMPERSONATOR):
+                raise (
+                    precondition_failed(
+                        f"user_id property set to '{claimed}' but authenticated user was '{actual}'"
+                    )
+                    .because("not_a_choice", choices=actual)
+                    .at("properties.user_id")
+                )
+        if message.scan_flags & HAS_BAD_EXPIRATION:
+            expiration = properties.text(EXPIRATION) or ""
+            refusal = precondition_failed(
+                f"invalid expiration '{expiration}': {_flaw_in(expiration)}"
+            )
+            raise refusal.because("invalid_duration", max=TTL_MS_MAX).at("properties.expiration")
+        if message.scan_flags & HAS_DIRECT_REPLY_TO:
+            if self._reply_queue is None or self._reply_queue.deleted:
+                raise precondition_failed("fast reply consumer does not exist").at(
+                    "properties.reply_to"
+                )
+            properties.set_text(REPLY_TO, self._reply_queue.name)
+        if message.scan_flags & HAS_CC:
+            message.bcc = take_blind_copies(properties)
+        if message.scan_flags & HAS_DEATHS:
+            mark_as_republished(message)
+        message.properties = properties.encode()
+        if message.scan_flags & HAS_CC:
+            require_few_copies(message)
+
+
+def require_not_internal(exchange: Exchange) -> None:
+    if exchange.internal:
+        refusal = access_refused(f"cannot publish to internal {exchange.description}")
+        raise refusal.because("internal_exchange", name=exchange.name)
+
+
+def require_few_copies(message: Message) -> None:
+    if len(cc_routing_keys(message)) > _COPY_KEYS_MAX:
+        refusal = precondition_failed(f"CC and BCC may have {_COPY_KEYS_MAX} keys together")
+        raise refusal.at("properties.headers.CC")
+
+
+def require_valid_keys(message: Message, queues: list[Queue]) -> None:
+    """To any other queue these are headers like all others."""
+    for queue in queues:
+        if queue.options.has_groups:
+            require_valid_key(message, GROUP_ID)
+        if queue.options.deduplicates and not queue.options.deduplicates_by_id:
+            require_valid_key(message, DEDUPLICATION_KEY)
+
+
+def take_blind_copies(properties: Properties) -> bytes:
+    headers = properties.headers()
+    for name in ("CC", "BCC"):
+        if name in headers and type_name(headers[name]) != "array":
+            raise (
+                precondition_failed(
+                    f'invalid message: {{unacceptable_type_in_header,"{name}",'
+                    f"{type_name(headers[name])}}}"
+                )
+                .because("wrong_type", expected="array")
+                .at(f"properties.headers.{name}")
+            )
+    blind_copies = headers.pop("BCC", b"")
+    if blind_copies:
+        properties.set_headers(headers)
+    return blind_copies
+
+
+def _flaw_in(expiration: str) -> str:
+    match = _LEADING_INTEGER.fullmatch(expiration)
+    if match is None:
+        return "no_integer"
+    if match[2]:
+        return f'{{leftover_string,"{match[2]}"}}'
+    number = int(match[1])
+    return f"{{value_too_large,{number}}}" if number > 0 else f"{{value_negative,{number}}}"

@@ -1,0 +1,134 @@
+"""The nodes of a cluster."""
+
+import sys
+
+from leveret.cli.api import ApiError
+from leveret.cli.ctl.output import Value
+from leveret.cli.ctl.verb import Invocation, Item, Verb
+from leveret.cli.ctl.verbs.node import (
+    alarms_of,
+    describe_alarm,
+    describe_listener,
+    listener_of,
+    report,
+)
+from leveret.cli.errors import CommandError, ExitStatus
+from leveret.cli.text import print_notice, printable
+
+_HOLDINGS_SHOWN = 50
+_KINDS = {"queue": "the queue", "exchange": "the messages that wait in the exchange"}
+
+
+def _cluster_status(call: Invocation) -> Value:
+    """The JSON has rabbitmqctl's keys. Every node counts as a disk node."""
+    overview, nodes = call.get("overview"), call.get("nodes")
+    running = [node for node in nodes if node["running"]]
+    listeners = [listener_of(item) for item in overview["listeners"]]
+    status: Item = {
+        "cluster_name": overview["cluster_name"],
+        "disk_nodes": [node["name"] for node in nodes],
+        "ram_nodes": [],
+        "running_nodes": [node["name"] for node in running],
+        "paused_nodes": {node["name"]: node["paused"] for node in running if node["paused"]},
+        "maintenance_status": {
+            node["name"]: "under maintenance" if node["being_drained"] else "not under maintenance"
+            for node in running
+        },
+        "queues": {node["name"]: node["queues"] for node in nodes},
+        "versions": {
+            node["name"]: {
+                "rabbitmq_name": overview["product_name"],
+                "rabbitmq_version": overview["rabbitmq_version"],
+                "product_version": node["applications"][0]["version"],
+            }
+            for node in running
+        },
+        "alarms": [alarm for node in running for alarm in alarms_of(node)],
+        "partitions": {node["name"]: node["partitions"] for node in running if node["partitions"]},
+        "listeners": {
+            node["name"]: [each for each in listeners if each["node"] == node["name"]]
+            for node in running
+        },
+    }
+    return report(_sections(status, listeners), status)
+
+
+def _sections(status: Item, listeners: list[Item]) -> dict[str, list[str]]:
+    return {
+        "Basics": [f"Cluster name: {status['cluster_name']}"],
+        "Disk Nodes": status["disk_nodes"],
+        "Running Nodes": status["running_nodes"],
+        "Paused Nodes": list(status["paused_nodes"].values()),
+        "Queues": [f"Node: {node}, queues: {count}" for node, count in status["queues"].items()],
+        "Versions": [
+            f"{node}: {version['rabbitmq_name']} {version['product_version']}"
+            for node, version in status["versions"].items()
+        ],
+        "Maintenance status": [
+            f"Node: {node}, status: {state}" for node, state in status["maintenance_status"].items()
+        ],
+        "Alarms": list(map(describe_alarm, status["alarms"])),
+        "Network Partitions": [
+            f"Node {node} cannot communicate with {', '.join(others)}"
+            for node, others in status["partitions"].items()
+        ],
+        "Listeners": [f"Node: {each['node']}, {describe_listener(each)}" for each in listeners],
+    }
+
+
+def _forget(call: Invocation) -> None:
+    if call.get("nodes/{member}")["running"]:
+        raise CommandError(
+            f"node '{call['member']}' is running; stop it first", ExitStatus.UNAVAILABLE
+        )
+    _print_losses(call.get(f"nodes/{{member}}/holdings?page=1&page_size={_HOLDINGS_SHOWN}"))
+    confirm(call, f"Forget node '{call['member']}' for good?")
+    try:
+        call.delete("nodes/{member}")
+    except ApiError as error:
+        raise CommandError(str(error), ExitStatus.UNAVAILABLE) from None
+
+
+def _print_losses(page: Item) -> None:
+    if not page["items"]:
+        print_notice("No message is on that node alone, so none would be lost.")
+        return
+    print_notice("These would be lost, with every message in them:")
+    for item in page["items"]:
+        note = ", but for a stale copy that force_promote can use" * item["has_stale_copy"]
+        print_notice(f"  {describe_queue(item)}{note}")
+    if more := page["filtered_count"] - len(page["items"]):
+        print_notice(f"  and {more:,} more")
+
+
+def describe_queue(item: Item) -> str:
+    return f"{_KINDS[item['kind']]} '{item['name']}' in vhost '{item['vhost']}'"
+
+
+def confirm(call: Invocation, question: str) -> None:
+    if call["yes"]:
+        return
+    print(printable(question), "[yes/no] ", end="", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline()
+    if not sys.stdin.isatty() or not answer:
+        print(file=sys.stderr)
+    if answer.strip().lower() not in ("y", "yes"):
+        raise CommandError("nothing was changed; answer 'yes', or give --yes", ExitStatus.USAGE)
+
+
+VERBS = [
+    Verb(
+        "cluster_status",
+        "Show the nodes, and which of them run",
+        "Cluster status of {where} ...",
+        _cluster_status,
+    ),
+    Verb(
+        "forget_cluster_node member",
+        "Remove a stopped node, and delete its queues",
+        "Removing node {member} from the cluster",
+        _forget,
+        {"yes": False},
+        if_not_found=("The node is not in the cluster", ExitStatus.UNAVAILABLE),
+    ),
+]

@@ -1,0 +1,186 @@
+"""The broker as a whole."""
+
+import socket
+import time
+
+from leveret import __version__
+from leveret.cli.api import ApiError
+from leveret.cli.ctl.output import Value, message
+from leveret.cli.ctl.verb import Invocation, Item, Listing, Verb, putting
+from leveret.cli.errors import CommandError, ExitStatus
+from leveret.cli.text import print_notice, printable
+
+_POLL_S = 0.05
+_PURPOSES = {
+    "amqp": "AMQP 0-9-1",
+    "amqp/ssl": "AMQP 0-9-1 over TLS",
+    "http": "HTTP API",
+    "https": "HTTP API over TLS (HTTPS)",
+}
+
+
+def require_node(call: Invocation, verb: Verb) -> None:
+    """`-n` chooses rabbitmqctl's broker. To ignore it could purge a queue on the wrong one."""
+    wanted = call["node"]
+    reached = call.get("overview?scope=node&columns=node")["node"]
+    (name, _, host), (own_name, _, own_host) = wanted.partition("@"), reached.partition("@")
+    shorter, longer = sorted([host.lower(), (own_host or socket.gethostname()).lower()], key=len)
+    is_same_host = host in ("", "localhost") or f"{longer}.".startswith(f"{shorter}.")
+    if name in (own_name, "rabbit") and is_same_host:
+        return
+    problem = (
+        f"{call.api.description} is node '{reached}', not '{wanted}'; -n chooses no broker, so "
+        "leave it out, or give --url or --data-dir"
+    )
+    if not verb.name.startswith("list_") and not verb.name.endswith("status"):
+        raise CommandError(problem)
+    print_notice(f"Warning: {problem}")
+
+
+def _status(call: Invocation) -> Value:
+    overview = call.get("overview?scope=node")
+    node = call.api.get(call.path("nodes/{name}", name=overview["node"]))
+    status = {
+        "node": node["name"],
+        "pid": int(node["os_pid"]),
+        "uptime": node["uptime"] // 1000,
+        "product_name": overview["product_name"],
+        "product_version": overview["product_version"],
+        "rabbitmq_version": overview["rabbitmq_version"],
+        "data_directory": node["db_dir"],
+        "alarms": alarms_of(node),
+        "memory": {"strategy": "rss", "total": {"rss": node["mem_used"]}},
+        "vm_memory_high_watermark_limit": node["mem_limit"],
+        "file_descriptors": {
+            "total_used": node["fd_used"],
+            "total_limit": node["fd_total"],
+            "sockets_used": node["sockets_used"],
+            "sockets_limit": node["sockets_total"],
+        },
+        "disk_free": node["disk_free"],
+        "disk_free_limit": node["disk_free_limit"],
+        "totals": {
+            "connection_count": overview["object_totals"]["connections"],
+            "queue_count": node.get("queues", overview["object_totals"]["queues"]),
+            "virtual_host_count": len(call.api.get("vhosts?columns=name&scope=node")),
+        },
+        "listeners": [listener_of(item) for item in overview["listeners"]],
+    }
+    return report(_sections(status), status)
+
+
+def report(sections: dict[str, list[str]], data: Item) -> Value:
+    blocks = [
+        f"{title}\n\n" + "\n".join(map(printable, lines or ["(none)"]))
+        for title, lines in sections.items()
+    ]
+    return Value("\n\n".join(blocks), data)
+
+
+def alarms_of(node: Item) -> list[Item]:
+    alarms = {"memory": node["mem_alarm"], "disk": node["disk_free_alarm"]}
+    return [
+        {"node": node["name"], "resource": resource, "type": "resource_limit"}
+        for resource, is_raised in alarms.items()
+        if is_raised
+    ]
+
+
+def describe_alarm(alarm: Item) -> str:
+    kind = "Memory" if alarm["resource"] == "memory" else "Free disk space"
+    return f"{kind} alarm on node {alarm['node']}"
+
+
+def listener_of(item: Item) -> Item:
+    return {
+        "node": item["node"],
+        "interface": item["ip_address"],
+        "port": item["port"],
+        "protocol": item["protocol"],
+        "purpose": _PURPOSES.get(item["protocol"], item["protocol"].upper()),
+    }
+
+
+def describe_listener(listener: Item, first_word: str = "interface") -> str:
+    rest = "{interface}, port: {port}, protocol: {protocol}, purpose: {purpose}"
+    return f"{first_word}: {rest.format_map(listener)}"
+
+
+def _sections(status: Item) -> dict[str, list[str]]:
+    def gb(count: int) -> str:
+        return f"{round(count / 1e9, 4)} gb"
+
+    files, totals = status["file_descriptors"], status["totals"]
+    return {
+        "Runtime": [
+            f"OS PID: {status['pid']}",
+            f"Uptime (seconds): {status['uptime']}",
+            f"Product name: {status['product_name']}",
+            f"Product version: {status['product_version']}",
+            f"RabbitMQ version: {status['rabbitmq_version']}",
+            f"Node name: {status['node']}",
+        ],
+        "Data directory": [f"Node data directory: {status['data_directory']}"],
+        "Alarms": list(map(describe_alarm, status["alarms"])),
+        "Memory": [
+            f"Total memory used: {gb(status['memory']['total']['rss'])}",
+            f"Memory high watermark setting: {gb(status['vm_memory_high_watermark_limit'])}",
+        ],
+        "File Descriptors": [
+            f"Total: {files['total_used']}, limit: {files['total_limit']}",
+            f"Sockets: {files['sockets_used']}, limit: {files['sockets_limit']}",
+        ],
+        "Free Disk Space": [
+            f"Low free disk space watermark: {gb(status['disk_free_limit'])}",
+            f"Free disk space: {gb(status['disk_free'])}",
+        ],
+        "Totals": [
+            f"Connection count: {totals['connection_count']}",
+            f"Queue count: {totals['queue_count']}",
+            f"Virtual host count: {totals['virtual_host_count']}",
+        ],
+        "Listeners": [describe_listener(item, "Interface") for item in status["listeners"]],
+    }
+
+
+def _ping(call: Invocation) -> Value:
+    call.get("cluster-name")
+    return message("Ping succeeded")
+
+
+def _await_startup(call: Invocation) -> None:
+    """The API answers a moment before the AMQP port opens."""
+    deadline = time.monotonic() + call["timeout"]
+    while True:
+        try:
+            listeners = call.get("overview?scope=node").get("listeners")  # Not shown to every user.
+            if listeners is None or any(item["protocol"].startswith("amqp") for item in listeners):
+                return
+            problem = "it does not listen for AMQP yet"
+        except ApiError:
+            raise
+        except CommandError as error:
+            problem = str(error)
+        if time.monotonic() >= deadline:
+            raise CommandError(f"gave up waiting: {problem}", ExitStatus.TIMED_OUT)
+        time.sleep(_POLL_S)
+
+
+VERBS = [
+    Verb("status", "Show alarms, resources and listeners", "Status of {where} ...", _status),
+    Verb("ping", "Check that the broker answers", "Will ping {where} ...", _ping),
+    Verb("await_startup", "Wait until the broker accepts clients", "", _await_startup),
+    Verb(
+        "set_cluster_name name",
+        "Set the name that clients and dashboards see",
+        "Setting cluster name to {name} ...",
+        putting("cluster-name", "name"),
+    ),
+    Verb(
+        "list_feature_flags [column...]",
+        "List feature flags",
+        "Listing feature flags ...",
+        Listing("feature-flags", "name state", "desc doc_url provided_by stability"),
+    ),
+    Verb("version", "Show the version of this command", "", lambda _: message(__version__)),
+]

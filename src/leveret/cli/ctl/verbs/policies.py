@@ -1,0 +1,136 @@
+"""Policies, operator policies and runtime parameters."""
+
+from functools import partial
+
+from leveret.cli.ctl.dry_run import DRY_RUN
+from leveret.cli.ctl.output import Table, json_text
+from leveret.cli.ctl.verb import DerivedColumn, Invocation, Listing, Verb, deleting
+from leveret.cli.errors import ExitStatus
+
+_PARAMETER = "parameters/{component}/{vhost}/{name}"
+_GLOBAL_PARAMETER = "global-parameters/{name}"
+_SHOVEL = "shovels/vhost/{vhost}/{name}"
+_NO_SHOVEL = ("Shovel does not exist", ExitStatus.UNAVAILABLE)
+_NO_PARAMETER = ("Parameter does not exist", ExitStatus.UNAVAILABLE)
+
+
+def _set_policy(template: str, call: Invocation) -> None:
+    policy = {
+        "pattern": call["pattern"],
+        "definition": call.json("definition"),
+        "priority": call.number("priority"),
+        "apply-to": call["apply_to"],
+    }
+    call.put(template, policy)
+
+
+def _policy_verbs(kind: str, title: str, titles: str) -> list[Verb]:
+    kinds = kind.replace("policy", "policies")
+    words, collection = kind.replace("_", " "), kinds.replace("_", "-") + "/{vhost}"
+    return [
+        Verb(
+            f"set_{kind} name pattern definition",
+            f"Add or replace one {words}",
+            f'Setting {title} "{{name}}" for pattern "{{pattern}}" to "{{definition}}" '
+            'with priority "{priority}" for vhost "{vhost}" ...',
+            partial(_set_policy, collection + "/{name}"),
+            {"priority": "0", "apply_to": "all", **DRY_RUN},
+        ),
+        Verb(
+            f"clear_{kind} name",
+            f"Remove one {words}",
+            f'Clearing {words} "{{name}}" on vhost "{{vhost}}" ...',
+            deleting(collection + "/{name}"),
+            DRY_RUN,
+            if_not_found=_NO_PARAMETER,
+        ),
+        Verb(
+            f"list_{kinds}",
+            f"List {kinds.replace('_', ' ')}",
+            f'Listing {titles} for vhost "{{vhost}}" ...',
+            Listing(
+                collection,
+                "vhost name pattern apply-to definition priority",
+                derived={"definition": DerivedColumn("definition", json_text)},
+            ),
+        ),
+    ]
+
+
+def _list_parameters(call: Invocation) -> Table:
+    call.get("policies/{vhost}")  # Fails for an unknown virtual host, and needs the same tag.
+    rows: list[list[object]] = [
+        [item["component"], item["name"], json_text(item["value"])]
+        for item in call.get("parameters")
+        if item["vhost"] == call["vhost"]
+    ]
+    return Table(["component", "name", "value"], rows)
+
+
+VERBS = [
+    *_policy_verbs("policy", "policy", "policies"),
+    *_policy_verbs("operator_policy", "operator policy override", "operator policy overrides"),
+    Verb(
+        "set_parameter component name value",
+        "Set a runtime parameter",
+        'Setting runtime parameter "{name}" for component "{component}" to "{value}" '
+        'in vhost "{vhost}" ...',
+        lambda call: call.put(_PARAMETER, {"value": call.json("value")}),
+        DRY_RUN,
+    ),
+    Verb(
+        "clear_parameter component name",
+        "Remove a runtime parameter",
+        'Clearing runtime parameter "{name}" for component "{component}" on vhost "{vhost}" ...',
+        deleting(_PARAMETER),
+        DRY_RUN,
+        if_not_found=_NO_PARAMETER,
+    ),
+    Verb(
+        "list_parameters",
+        "List runtime parameters",
+        'Listing runtime parameters for vhost "{vhost}" ...',
+        _list_parameters,
+    ),
+    Verb(
+        "shovel_status",
+        "Show the shovels of every virtual host",
+        "Listing shovels ...",
+        Listing("shovels", "vhost name type state src_uri dest_uri forwarded reason"),
+    ),
+    Verb(
+        "restart_shovel name",
+        "Restart a shovel",
+        'Restarting shovel "{name}" in vhost "{vhost}" ...',
+        deleting(_SHOVEL + "/restart"),
+        if_not_found=_NO_SHOVEL,
+    ),
+    Verb(
+        "delete_shovel name",
+        "Delete a shovel",
+        'Deleting shovel "{name}" in vhost "{vhost}" ...',
+        deleting(_SHOVEL),
+        if_not_found=_NO_SHOVEL,
+    ),
+    Verb(
+        "set_global_parameter name value",
+        "Set a global parameter",
+        'Setting global runtime parameter "{name}" to "{value}" ...',
+        lambda call: call.put(_GLOBAL_PARAMETER, {"value": call.json("value")}),
+    ),
+    Verb(
+        "clear_global_parameter name",
+        "Remove a global parameter",
+        'Clearing global runtime parameter "{name}" ...',
+        deleting(_GLOBAL_PARAMETER),
+        if_not_found=_NO_PARAMETER,
+    ),
+    Verb(
+        "list_global_parameters",
+        "List global parameters",
+        "Listing global runtime parameters ...",
+        Listing(
+            "global-parameters", "name value", derived={"value": DerivedColumn("value", json_text)}
+        ),
+    ),
+]

@@ -1,0 +1,186 @@
+"""Replicated queues, with the verbs of rabbitmq-queues and rabbitmq-upgrade."""
+
+from collections import Counter
+from urllib.parse import urlencode
+
+from leveret.cli.ctl.output import Table, Value, message
+from leveret.cli.ctl.verb import Invocation, Item, Verb
+from leveret.cli.ctl.verbs.cluster import confirm, describe_queue
+from leveret.cli.errors import CommandError, ExitStatus
+from leveret.cli.text import print_notice
+
+_MEMBERS = "queues/quorum/{vhost}/{queue}/replicas"
+_ON_NODE = "queues/quorum/replicas/on/{member}"
+_PATTERNS = {"vhost_pattern": "", "queue_pattern": ""}
+_NO_QUEUE = ("Queue or node not found", ExitStatus.UNAVAILABLE)
+_NO_NODE = ("The node is not in the cluster", ExitStatus.UNAVAILABLE)
+
+
+def _add_member(call: Invocation) -> None:
+    call.api.send("POST", call.path(f"{_MEMBERS}/add"), {"node": call["member"]})
+
+
+def _delete_member(call: Invocation) -> None:
+    call.api.send("DELETE", call.path(f"{_MEMBERS}/delete"), {"node": call["member"]})
+
+
+def _grow(call: Invocation) -> Table:
+    body = {name: call[name] for name in (*_PATTERNS, "strategy")}
+    return _outcomes(call.api.request_json("POST", call.path(f"{_ON_NODE}/grow"), body))
+
+
+def _shrink(call: Invocation) -> Table:
+    return _outcomes(call.api.request_json("DELETE", call.path(f"{_ON_NODE}/shrink")))
+
+
+def _outcomes(outcomes: list[Item]) -> Table:
+    failed = [each for each in outcomes if each["problem"]]
+    for each in failed:
+        print_notice(f"Queue '{each['name']}' in vhost '{each['vhost']}': {each['problem']}")
+    if failed:
+        raise CommandError(f"{len(failed)} of {len(outcomes)} queues could not be changed")
+    rows: list[list[object]] = [[o["vhost"], o["name"], o["size"], "ok"] for o in outcomes]
+    return Table(["vhost", "name", "size", "result"], rows)
+
+
+def _quorum_status(call: Invocation) -> Table:
+    queue = call.get("queues/{vhost}/{queue}")
+
+    def role(node: str) -> str:
+        if node not in queue["online"]:
+            return "down"
+        if node not in queue["in_sync"]:
+            return "catching_up" if queue["leader"] else "stale"
+        return "leader" if node == queue["leader"] else "follower"
+
+    return Table(["node", "state"], [[node, role(node)] for node in queue["members"]])
+
+
+def _rebalance(call: Invocation) -> Table:
+    query = {name: call[name] for name in _PATTERNS} | {"type": call["type"] or "all"}
+    call.api.send("POST", f"rebalance/queues?{urlencode(query)}")
+    queues = call.api.get("queues?columns=leader,members")
+    led = Counter(each["leader"] for each in queues if each["leader"] and len(each["members"]) > 1)
+    return Table(["node", "leads"], [[node, count] for node, count in sorted(led.items())])
+
+
+def _node_path(call: Invocation, action: str) -> str:
+    node = call["member"] or call.get("overview?scope=node")["node"]
+    return call.path(f"nodes/{{member}}/{action}", member=node)
+
+
+def _drain(call: Invocation) -> None:
+    for kept in call.api.request_json("POST", _node_path(call, "drain")):
+        print_notice(f"Warning: no other node can take {describe_queue(kept)}")
+
+
+def _revive(call: Invocation) -> None:
+    call.api.send("POST", _node_path(call, "revive"))
+
+
+def _check_quorum(call: Invocation) -> Value:
+    call.get("health/checks/node-is-quorum-critical")
+    return message("No quorum queue would stop with this node")
+
+
+def _check_mirrors(call: Invocation) -> Value:
+    call.get("health/checks/node-is-mirror-sync-critical")
+    return message("No mirrored queue would stop with this node")
+
+
+def _force_promote(call: Invocation) -> None:
+    node = call["member"]
+    path = call.path("exchanges/{vhost}/{queue}" if call["exchange"] else "queues/{vhost}/{queue}")
+    if node in call.api.get(path).get("in_sync", ()):
+        print_notice(
+            f"Node '{node}' was in sync, so it has every confirmed message unless it lost its disk."
+        )
+        print_notice("Until the others catch up, new messages are confirmed from its disk alone.")
+    else:
+        print_notice(
+            f"The copy on node '{node}' may be stale or empty. What it lacks is lost for good,"
+        )
+        print_notice("even if the other nodes return, and what was acknowledged since comes back.")
+    confirm(call, f"Make '{node}' the leader of '{call['queue']}'?")
+    call.api.send("POST", f"{path}/promote", {"node": node, "force": True})
+
+
+VERBS = [
+    Verb(
+        "quorum_status queue",
+        "Show the copies of a queue",
+        "Status of queue {queue} in vhost {vhost} ...",
+        _quorum_status,
+        if_not_found=("Queue not found", ExitStatus.UNAVAILABLE),
+    ),
+    Verb(
+        "add_member queue member",
+        "Give a quorum queue a copy on a node",
+        "Adding a copy of queue {queue} in vhost {vhost} on node {member} ...",
+        _add_member,
+        if_not_found=_NO_QUEUE,
+    ),
+    Verb(
+        "delete_member queue member",
+        "Remove a quorum queue's copy on a node",
+        "Deleting the copy of queue {queue} in vhost {vhost} on node {member} ...",
+        _delete_member,
+        if_not_found=_NO_QUEUE,
+    ),
+    Verb(
+        "grow member strategy",
+        "Add a node to 'all' quorum queues, or those of 'even' size",
+        "Growing {strategy} quorum queues on {member} ...",
+        _grow,
+        _PATTERNS,
+        if_not_found=_NO_NODE,
+    ),
+    Verb(
+        "shrink member",
+        "Remove a node from all quorum queues",
+        "Shrinking quorum queues on {member} ...",
+        _shrink,
+        if_not_found=_NO_NODE,
+    ),
+    Verb(
+        "rebalance [type]",
+        "Even out the leaders of 'all', 'quorum' or 'classic' queues",
+        "Re-balancing leaders ...",
+        _rebalance,
+        _PATTERNS,
+    ),
+    Verb(
+        "drain [member]",
+        "Hand a node's queues over to others",
+        "Draining ...",
+        _drain,
+        if_not_found=_NO_NODE,
+    ),
+    Verb(
+        "revive [member]",
+        "Let a drained node lead again",
+        "Reviving ...",
+        _revive,
+        if_not_found=_NO_NODE,
+    ),
+    Verb(
+        "check_if_node_is_quorum_critical",
+        "Fail if a quorum queue needs this node",
+        "Checking if {where} is critical for any quorum queue ...",
+        _check_quorum,
+    ),
+    Verb(
+        "check_if_node_is_mirror_sync_critical",
+        "Fail if a mirrored queue needs this node",
+        "Checking if {where} is critical for any mirrored queue ...",
+        _check_mirrors,
+    ),
+    Verb(
+        "force_promote queue member",
+        "Let a node lead a queue that is down, and accept the loss",
+        "Forcing node {member} to lead {queue} in vhost {vhost} ...",
+        _force_promote,
+        {"yes": False, "exchange": False},
+        if_not_found=_NO_QUEUE,
+    ),
+]

@@ -1,0 +1,136 @@
+"""Users and their passwords."""
+
+import getpass
+import os
+import sys
+
+from leveret.cli.ctl.dry_run import DRY_RUN
+from leveret.cli.ctl.output import Value, message, word_list
+from leveret.cli.ctl.verb import DerivedColumn, Invocation, Item, Listing, Verb, deleting
+from leveret.cli.errors import CommandError, ExitStatus
+
+_USER = "users/{username}"
+
+
+def tags_in(tags: str | list[str] | None) -> list[str]:
+    """RabbitMQ before 3.9 gives them as one string."""
+    return [tag for tag in tags.split(",") if tag] if isinstance(tags, str) else tags or []
+
+
+def _password(call: Invocation) -> str:
+    if call["password"] is not None:
+        return str(call["password"])
+    try:
+        password = getpass.getpass() if sys.stdin.isatty() else sys.stdin.readline().rstrip("\r\n")
+    except (EOFError, UnicodeDecodeError):
+        password = ""
+    if not password:
+        raise CommandError("Password is not provided via argument or stdin", ExitStatus.BAD_DATA)
+    return password
+
+
+def _add(call: Invocation) -> Value | None:
+    password = _password(call)
+    if call.api.find(call.path(_USER)) is not None:
+        raise CommandError(f'User "{call["username"]}" already exists', ExitStatus.EXISTS)
+    if call["pre_hashed_password"]:
+        secret = {"password_hash": password, "hashing_algorithm": "rabbit_password_hashing_sha256"}
+    else:
+        secret = {"password": password} if password else {"password_hash": ""}
+    call.put(_USER, secret | {"tags": ""})
+    if call["quiet"] or call["formatter"] == "json":
+        return None
+    return message(
+        "Done. Don't forget to grant the user permissions to some virtual hosts! "
+        "See 'leveretctl help set_permissions' to learn more."
+    )
+
+
+def _replace_secret(call: Invocation, secret: Item) -> None:
+    call.put(_USER, secret | {"tags": ",".join(tags_in(call.get(_USER)["tags"]))})
+
+
+def _change_password(call: Invocation) -> None:
+    password = _password(call)
+    _replace_secret(call, {"password": password} if password else {"password_hash": ""})
+
+
+def _set_tags(call: Invocation) -> None:
+    user = call.get(_USER)  # A PUT without the hash would clear the password.
+    secret = {name: user[name] for name in ("password_hash", "hashing_algorithm")}
+    call.put(_USER, secret | {"tags": ",".join(call["tag"])})
+
+
+def _authenticate(call: Invocation) -> Value:
+    """Checks the hash here, because a login to the API would also need a management tag."""
+    from leveret.broker.access.passwords import require_valid_hash, verify_password
+    from leveret.broker.errors import RefusalError
+
+    password = os.fsencode(_password(call))
+    if user := call.api.find(call.path(_USER)):
+        algorithm, password_hash = user["hashing_algorithm"], user["password_hash"]
+        try:
+            require_valid_hash(algorithm, password_hash)
+        except RefusalError as refusal:
+            raise CommandError(refusal.detail) from None
+        if verify_password(algorithm, password_hash, password):
+            return message("Success")
+    raise CommandError(
+        f'failed to authenticate user "{call["username"]}": invalid credentials',
+        ExitStatus.BAD_DATA,
+    )
+
+
+VERBS = [
+    Verb(
+        "add_user username [password]",
+        "Add a user, who has no permissions yet",
+        'Adding user "{username}" ...',
+        _add,
+        {"pre_hashed_password": False},
+    ),
+    Verb(
+        "delete_user username",
+        "Delete a user",
+        'Deleting user "{username}" ...',
+        deleting(_USER),
+        DRY_RUN,
+    ),
+    Verb(
+        "change_password username [password]",
+        "Set a user's password",
+        'Changing password for user "{username}" ...',
+        _change_password,
+    ),
+    Verb(
+        "clear_password username",
+        "Stop a user from logging in with a password",
+        'Clearing password for user "{username}" ...',
+        lambda call: _replace_secret(call, {"password_hash": ""}),
+    ),
+    Verb(
+        "authenticate_user username [password]",
+        "Check a password",
+        'Authenticating user "{username}" ...',
+        _authenticate,
+    ),
+    Verb(
+        "set_user_tags username [tag...]",
+        "Replace a user's tags",
+        'Setting tags for user "{username}" to [{tag}] ...',
+        _set_tags,
+    ),
+    Verb(
+        "list_users",
+        "List users and their tags",
+        "Listing users ...",
+        Listing(
+            "users",
+            "user tags",
+            derived={
+                "user": DerivedColumn("name"),
+                "tags": DerivedColumn("tags", lambda tags: word_list(tags_in(tags))),
+            },
+        ),
+    ),
+]

@@ -1,0 +1,73 @@
+"""Who publishes next, and how much.
+
+At a set rate a message is stamped with the time at which it was due, not the one at which it could
+be sent. A broker that holds publishers up is therefore charged for all that waited meanwhile.
+"""
+
+from typing import Final, final
+
+from mypy_extensions import i64
+
+from leveret.client.perf.publisher import Publisher
+from leveret.client.perf.tracker import MessageTracker
+from leveret.client.perf.workload import Workload
+
+NEVER_NS: Final = 1 << 61
+
+_UNLIMITED: Final = 1 << 60
+
+
+@final
+class Pacer:
+    def __init__(
+        self, workload: Workload, ledger: MessageTracker, publishers: list[Publisher], start_ns: i64
+    ) -> None:
+        self._tracker = ledger
+        self._publishers = publishers
+        self._start_ns = start_ns
+        self._count: i64 = workload.count or _UNLIMITED
+        self._interval_ns: float = 1e9 / workload.rate if workload.rate else 0.0
+        self._in_flight_max: i64 = _UNLIMITED
+        if workload.consumers and not workload.backlog:
+            self._in_flight_max = workload.in_flight_max
+        # Topping up after each delivery would measure publishing one by one, whatever was meant.
+        self._refill: i64 = 0 if workload.rate else workload.in_flight_max // 4
+        self._next: i64 = 0
+
+    def overdue(self, now_ns: i64) -> i64:
+        """How many should have been published by now, and have not."""
+        due = self._count
+        if self._interval_ns > 0.0:
+            due = min(due, i64(int(float(now_ns - self._start_ns) / self._interval_ns)) + 1)
+        return due - self._tracker.published
+
+    def publish(self, now_ns: i64) -> i64:
+        """Gives each publisher a turn. Returns when to call again, if no answer comes before."""
+        ledger, overdue = self._tracker, self.overdue(now_ns)
+        members: i64 = len(self._publishers)
+        first, has_more = self._next, False
+        is_full = self._in_flight_max - ledger.in_flight() < self._refill
+        for step in range(members):
+            if overdue <= 0:
+                break
+            position = (first + step) % members
+            publisher = self._publishers[position]
+            free = i64(0) if is_full else self._in_flight_max - ledger.in_flight()
+            room = min(overdue, publisher.capacity((free + ledger.fan_out - 1) // ledger.fan_out))
+            if room <= 0:
+                continue
+            count = min(room, publisher.batch_size)
+            publisher.publish(count, self._next_due_ns(now_ns), i64(int(self._interval_ns)))
+            has_more = has_more or count < room
+            overdue -= count
+            self._next = position + 1
+        if has_more:
+            return now_ns
+        if overdue <= 0:
+            return self._next_due_ns(now_ns)
+        return NEVER_NS
+
+    def _next_due_ns(self, now_ns: i64) -> i64:
+        if self._interval_ns > 0.0:
+            return self._start_ns + i64(int(float(self._tracker.published) * self._interval_ns))
+        return now_ns

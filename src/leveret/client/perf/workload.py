@@ -1,0 +1,138 @@
+"""What a run is to do, and which combinations make no sense."""
+
+import time
+from contextlib import suppress
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Literal
+
+DELAYED_EXCHANGE = "x-delayed-message"
+EXCHANGE_TYPES = ("default", "direct", "fanout", "topic", "headers", DELAYED_EXCHANGE)
+
+_IN_FLIGHT = 10_000
+_IN_FLIGHT_BYTES = 20_000_000
+_PREBUILT_BYTES_MAX = 1 << 30
+_PAIRS_MAX = 2_000_000
+_FOR_CHURN = ("churn", "producers", "duration", "warmup", "count", "quorum", "queue_arguments")
+
+
+class WorkloadError(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Each field is the option of the same name. A limit of 0 is no limit."""
+
+    producers: int = 1
+    consumers: int = 1
+    channels: int = 1
+    queues: int = 1
+    size: int = 256
+    duration: float = 10
+    warmup: float = 0
+    count: int = 0
+    rate: float = 0
+    in_flight: int = 0  # 0 chooses it by the size.
+    backlog: bool = False
+    persistent: bool = False
+    mandatory: bool = False
+    confirm: int = 0
+    tx: int = 0
+    ack: Literal["auto", "shuffled"] | int = "auto"
+    prefetch: int = 1000
+    get: bool = False
+    exchange_type: str = "default"
+    keys: int = 1
+    idle_queues: int = 0
+    idle_bindings: int = 0
+    quorum: bool = False
+    priority: int = 0
+    ttl: int | None = None
+    changing_headers: bool = False
+    headers: dict[str, object] = field(default_factory=dict)
+    queue_arguments: dict[str, object] = field(default_factory=dict)
+    churn: Literal["connections", "queues", "durable-queues"] | None = None
+
+    def __post_init__(self) -> None:
+        publishers, subscribers = self.producers * self.channels, self.consumers * self.channels
+        direct_bindings = self.keys * self.queues if self.routes_by_whole_key else 0
+        has_key_header = any("{key}" in str(value) for value in self.headers.values())
+        problems = {
+            "give --confirm or --tx, but not both": self.confirm and self.tx,
+            "--ack cannot be more than --prefetch, or deliveries would stop": (
+                isinstance(self.ack, int) and 0 < self.prefetch < self.ack
+            ),
+            "--backlog needs --count and a consumer": (
+                self.backlog and not (self.count and self.consumers)
+            ),
+            "--warmup does not go with --count, which is measured whole": (
+                self.warmup and self.count
+            ),
+            "--keys needs an --exchange-type, or {key} in a --header": (
+                self.keys > 1 and self.exchange_type == "default" and not has_key_header
+            ),
+            "--idle-bindings needs an --exchange-type that looks at keys or headers": (
+                self.idle_bindings and not self.is_selective
+            ),
+            "a headers exchange routes by the header queue, so --header cannot set it": (
+                self.exchange_type == "headers" and "queue" in self.headers
+            ),
+            "a quorum queue cannot be declared with --priority": self.quorum and self.priority,
+            f"--size times --channels can be at most {_PREBUILT_BYTES_MAX:,}": (
+                self.size * self.channels > _PREBUILT_BYTES_MAX
+            ),
+            f"--keys times --queues can be at most {_PAIRS_MAX:,}, as each is a binding": (
+                direct_bindings > _PAIRS_MAX
+            ),
+            f"at most {_PAIRS_MAX:,} pairs of a producer and a consumer can share queues": (
+                publishers * max(subscribers, self.queues) * self.fan_out // self.queues
+                > _PAIRS_MAX
+            ),
+        }
+        for problem, applies in problems.items():
+            if applies:
+                raise WorkloadError(problem)
+        for each in fields(self) if self.churn else ():
+            default = {} if each.default is MISSING else each.default
+            if each.name not in _FOR_CHURN and getattr(self, each.name) != default:
+                raise WorkloadError(f"--{each.name.replace('_', '-')} does not go with --churn")
+
+    @property
+    def fan_out(self) -> int:
+        """How many queues each message reaches."""
+        return self.queues if self.exchange_type == "fanout" else 1
+
+    @property
+    def is_selective(self) -> bool:
+        return self.exchange_type not in ("default", "fanout")
+
+    @property
+    def routes_by_whole_key(self) -> bool:
+        return self.exchange_type in ("direct", DELAYED_EXCHANGE)
+
+    @property
+    def in_flight_max(self) -> int:
+        by_size = min(_IN_FLIGHT, _IN_FLIGHT_BYTES // self.size)
+        return self.in_flight or max(by_size, self.producers * self.channels)
+
+    @property
+    def promises_order(self) -> bool:
+        """What an argument or an `x-` header does to the order is not known here."""
+        return not (
+            self.priority
+            or self.queue_arguments
+            or any(name.startswith("x-") for name in self.headers)
+        )
+
+    def delay_s(self) -> float:
+        """How long its headers ask the broker to hold a message."""
+        starts_ms = {"x-delay": 0, "x-deliver-after": 0, "x-deliver-at": 1000 * time.time()}
+        waits_ms = [0.0]
+        for name, start_ms in starts_ms.items():
+            with suppress(KeyError, ValueError):
+                waits_ms.append(float(str(self.headers[name])) - start_ms)
+        return max(waits_ms) / 1000
+
+    def queues_of(self, member: int, members: int) -> range:
+        """The queues are dealt out to publishing channels, and again to consuming ones."""
+        return range(member % self.queues, self.queues, members)

@@ -1,0 +1,330 @@
+"""A small AMQP client with one channel. Bytes go in and events come out; the caller has the socket.
+
+It conducts the handshake by itself. After `Opened`, each `request` is answered by one `Reply`.
+"""
+
+import struct
+from dataclasses import dataclass, field
+
+from leveret import __version__
+from leveret.broker.errors import RefusalError, ReplyCode
+from leveret.message.message import make_address
+from leveret.message.table import MalformedError, encode_table, to_bytes, to_text
+from leveret.protocols.amqp091 import methods
+from leveret.protocols.amqp091.frames import (
+    BASIC_CLASS,
+    BODY,
+    FRAME_END,
+    HEADER,
+    HEARTBEAT,
+    HEARTBEAT_FRAME,
+    METHOD,
+    OVERHEAD_BYTES,
+    PREFIX_BYTES,
+    PROTOCOL_HEADER,
+)
+from leveret.protocols.amqp091.methods import Method
+from leveret.protocols.common.named_properties import decode_properties as decode_properties
+from leveret.protocols.common.named_properties import encode_properties as encode_properties
+
+_CHANNEL = 1
+_FRAME_BYTES_MAX = 131072
+_PREFIX = struct.Struct(">BHI")
+_CONTENT_HEADER = struct.Struct(">HHQ")
+_END = bytes([FRAME_END])
+_PUBLISH = methods.PUBLISH_ID.to_bytes(4, "big") + b"\0\0"
+_HEADER_START = struct.Struct(">BHIHHQ")
+_ACK = Method(60, 80, "qb")
+_CAPABILITIES = ("authentication_failure_close", "connection.blocked", "consumer_cancel_notify")
+
+
+class ClientError(Exception):
+    """The connection or its channel has ended. The text is the broker's, if it gave one."""
+
+    def __init__(self, text: str, code: int = 0) -> None:
+        super().__init__(text)
+        self.code = code
+
+
+@dataclass(slots=True)
+class Opened:
+    pass
+
+
+@dataclass(slots=True)
+class Reply:
+    method_id: int
+    payload: bytes = field(default=b"", compare=False)
+
+
+@dataclass(slots=True)
+class Delivery:
+    tag: int
+    is_redelivered: bool
+    address: bytes  # The exchange and the routing key, as two short strings.
+    properties: bytes = b""
+    body: bytes = b""
+    size: int = 0  # If it is more than `body` has, the body follows as `BodyPart`s.
+
+    def exchange_and_key(self) -> tuple[str, str]:
+        key_at = 1 + self.address[0]
+        return to_text(self.address[1:key_at]), to_text(self.address[key_at + 1 :])
+
+
+@dataclass(slots=True)
+class BodyPart:
+    data: bytes
+
+
+@dataclass(slots=True)
+class Returned:
+    """A mandatory message reached no queue. Its confirm follows."""
+
+    address: bytes
+    body: bytes = b""  # Empty if it is too large to be delivered whole.
+
+
+@dataclass(slots=True)
+class Confirm:
+    tag: int
+    is_multiple: bool
+    is_ack: bool
+
+
+@dataclass(slots=True)
+class Blocked:
+    reason: str
+
+
+@dataclass(slots=True)
+class Unblocked:
+    pass
+
+
+@dataclass(slots=True)
+class Flow:
+    """The broker awaits `channel.flow-ok`, which must not come in the middle of a body."""
+
+    is_active: bool
+
+
+@dataclass(slots=True)
+class Cancelled:
+    """By the broker."""
+
+
+Event = (
+    Opened
+    | Reply
+    | Delivery
+    | BodyPart
+    | Returned
+    | Confirm
+    | Blocked
+    | Unblocked
+    | Flow
+    | Cancelled
+)
+
+
+def _frame(kind: int, payload: bytes) -> bytes:
+    return _PREFIX.pack(kind, _CHANNEL, len(payload)) + payload + _END
+
+
+class ClientProtocol:
+    """The caller sends `output`, and deletes from it what has left."""
+
+    def __init__(self, user: str, password: str, vhost: str, heartbeat_s: int | None) -> None:
+        self.output = bytearray(PROTOCOL_HEADER)
+        self.heartbeat_s = heartbeat_s  # None takes the broker's, once it is known.
+        self.is_open = False
+        self.name = ""  # Of the connection, as the broker lists it.
+        self.mechanism = "PLAIN"  # Or EXTERNAL.
+        self.whole_body_bytes_max = 1 << 64
+        self.channels_max = 1  # More are for a caller that opens and reads them by itself.
+        self.server_properties = b""
+        self._has_channel = True
+        self._login = to_bytes(f"\0{user}\0{password}")
+        self._vhost = vhost
+        self.frame_bytes_max = _FRAME_BYTES_MAX
+        self._input = b""
+        self._incoming: Delivery | Returned | None = None
+        self._body_parts: list[bytes] = []
+        self._body_bytes_left = 0
+        self._is_streaming = False
+        self._last_publish = b"", False, b""  # The last address and flag, with their frame.
+
+    def request(self, method: Method, *values: object) -> None:
+        """Does nothing once the broker has closed the channel."""
+        if self._has_channel:
+            self.output += method.frame(_CHANNEL, *values)
+
+    def publish(
+        self, exchange: str, key: str, is_mandatory: bool, properties: bytes, bodies: list[bytes]
+    ) -> None:
+        address = make_address(exchange, key)
+        for body in bodies:
+            self.begin_publish(address, is_mandatory, properties, len(body))
+            self.send_body(body)
+
+    def begin_publish(self, address: bytes, mandatory: bool, properties: bytes, size: int) -> None:
+        """Only `send_body` and `beat` may follow, until the body is whole."""
+        room, taken = self.frame_bytes_max - OVERHEAD_BYTES, _CONTENT_HEADER.size + len(properties)
+        if taken > room:
+            problem = f"the properties do not fit in a frame of {room} bytes"
+            raise ClientError(problem, ReplyCode.PRECONDITION_FAILED)
+        last_address, last_mandatory, method = self._last_publish
+        if address != last_address or mandatory != last_mandatory:
+            method = _frame(METHOD, _PUBLISH + address + bytes([mandatory]))
+            self._last_publish = address, mandatory, method
+        header = _HEADER_START.pack(HEADER, _CHANNEL, taken, BASIC_CLASS, 0, size)
+        self.output += method + header + properties + _END
+
+    def send_body(self, data: bytes) -> None:
+        room = self.frame_bytes_max - OVERHEAD_BYTES
+        for at in range(0, len(data), room):
+            self.output += _frame(BODY, data[at : at + room])
+
+    def ack(self, tag: int) -> None:
+        self.request(_ACK, tag, False)
+
+    def ack_through(self, tag: int) -> None:
+        self.request(_ACK, tag, True)
+
+    def open_channel(self) -> None:
+        """Again, after the broker has closed it. `Opened` follows."""
+        self._has_channel = True
+        self.request(methods.CHANNEL_OPEN, "")
+
+    def send_heartbeat(self) -> None:
+        self.output += HEARTBEAT_FRAME
+
+    def close(self) -> None:
+        self.is_open = False
+        self.output += methods.CONNECTION_CLOSE.frame(0, 200, "Goodbye", 0, 0)
+
+    def feed(self, data: bytes, events: list[Event]) -> None:
+        """Appends to `events`, so that what came before a `ClientError` is not lost."""
+        data, at = self._input + data, 0
+        try:
+            while len(data) - at >= OVERHEAD_BYTES:
+                kind, _, size = _PREFIX.unpack_from(data, at)
+                if kind not in (METHOD, HEADER, BODY, HEARTBEAT) or size > 2 * _FRAME_BYTES_MAX:
+                    raise MalformedError
+                end = at + PREFIX_BYTES + size
+                if end >= len(data):
+                    break
+                if data[end] != FRAME_END:
+                    raise MalformedError
+                payload, at = data[at + PREFIX_BYTES : end], end + 1
+                if kind == HEARTBEAT:
+                    continue
+                event = self._method(payload) if kind == METHOD else self._content(kind, payload)
+                if event is not None:
+                    events.append(event)
+        except (MalformedError, RefusalError, IndexError, struct.error):
+            self.is_open = False
+            raise ClientError("the server does not speak AMQP 0-9-1") from None
+        finally:
+            self._input = data[at:]
+
+    def _content(self, kind: int, payload: bytes) -> Event | None:
+        message = self._incoming
+        if message is None:
+            raise MalformedError
+        if kind == HEADER and not self._body_bytes_left:
+            left = _CONTENT_HEADER.unpack_from(payload)[2]
+            self._is_streaming = left > self.whole_body_bytes_max
+            if isinstance(message, Delivery):
+                message.properties, message.size = payload[_CONTENT_HEADER.size :], left
+        elif kind == BODY and self._body_bytes_left >= max(len(payload), 1):
+            left = self._body_bytes_left - len(payload)
+        else:
+            raise MalformedError
+        self._body_bytes_left = left
+        if not left:
+            self._incoming = None
+        if self._is_streaming:
+            if kind == HEADER:
+                return message
+            return BodyPart(payload) if payload and isinstance(message, Delivery) else None
+        if kind == BODY and payload:
+            self._body_parts.append(payload)
+        if left:
+            return None
+        message.body = b"".join(self._body_parts)
+        self._body_parts.clear()
+        return message
+
+    def _method(self, payload: bytes) -> Event | None:
+        method_id = int.from_bytes(payload[:4], "big")
+        if self._incoming is not None and method_id >> 16 == BASIC_CLASS:
+            raise MalformedError
+        match method_id:
+            case methods.DELIVER_ID:  # By hand: a routing key need not be UTF-8.
+                at = 5 + payload[4]
+                tag = int.from_bytes(payload[at : at + 8], "big")
+                self._incoming = Delivery(tag, payload[at + 8] != 0, payload[at + 9 :])
+            case methods.ACK_ID | methods.NACK_ID:
+                tag, is_multiple = _ACK.decode(payload)
+                return Confirm(tag, is_multiple, method_id == methods.ACK_ID)
+            case methods.RETURN_ID:
+                self._incoming = Returned(payload[7 + payload[6] :])
+            case methods.BASIC_CANCEL.id:
+                return Cancelled()
+            case methods.CONNECTION_BLOCKED.id:
+                return Blocked(methods.CONNECTION_BLOCKED.decode(payload)[0])
+            case methods.CONNECTION_UNBLOCKED.id:
+                return Unblocked()
+            case methods.CHANNEL_FLOW.id:
+                (is_active,) = methods.CHANNEL_FLOW.decode(payload)
+                return Flow(is_active)
+            case methods.CONNECTION_START.id:
+                self.server_properties, mechanisms = methods.CONNECTION_START.decode(payload)[2:4]
+                self._log_in(mechanisms)
+            case methods.CONNECTION_TUNE.id:
+                self._tune(*methods.CONNECTION_TUNE.decode(payload))
+            case methods.CONNECTION_OPEN_OK.id:
+                self.is_open = True
+                self.open_channel()
+            case methods.CHANNEL_OPEN_OK.id:
+                return Opened()
+            case methods.CHANNEL_CLOSE.id | methods.CONNECTION_CLOSE.id:
+                if method_id == methods.CHANNEL_CLOSE.id:
+                    self.request(methods.CHANNEL_CLOSE_OK)
+                else:
+                    self.is_open = False
+                    self.output += methods.CONNECTION_CLOSE_OK.frame(0)
+                self._has_channel = False
+                text = payload[7 : 7 + payload[6]].decode(errors="replace")
+                raise ClientError(text, int.from_bytes(payload[4:6], "big"))
+            case _:
+                return Reply(method_id, payload)
+        return None
+
+    def _log_in(self, mechanisms: bytes) -> None:
+        is_plain = self.mechanism == "PLAIN"
+        if self.mechanism.encode() not in mechanisms.split():
+            what = "passwords" if is_plain else "this certificate"
+            raise ClientError(f"the broker does not take {what} (the mechanism {self.mechanism})")
+        properties: dict[str, object] = {
+            "product": "Leveret client",
+            "version": __version__,
+            "capabilities": dict.fromkeys(_CAPABILITIES, True),
+        }
+        if self.name:
+            properties["connection_name"] = self.name
+        answer = encode_table(properties), self.mechanism, self._login if is_plain else b"", "en_US"
+        self.output += methods.CONNECTION_START_OK.frame(0, *answer)
+
+    def _tune(self, channels_max: int, frame_bytes_max: int, heartbeat_s: int) -> None:
+        if 0 < channels_max < self.channels_max:
+            raise ClientError(f"the broker allows {channels_max} channels on a connection")
+        if OVERHEAD_BYTES < frame_bytes_max < _FRAME_BYTES_MAX:
+            self.frame_bytes_max = frame_bytes_max
+        if self.heartbeat_s is None:
+            self.heartbeat_s = heartbeat_s
+        self.output += methods.CONNECTION_TUNE_OK.frame(
+            0, self.channels_max, self.frame_bytes_max, self.heartbeat_s
+        )
+        self.output += methods.CONNECTION_OPEN.frame(0, self._vhost, "", False)

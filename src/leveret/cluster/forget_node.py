@@ -1,0 +1,67 @@
+"""Removing from the cluster a node that will not come back."""
+
+from functools import partial
+
+from leveret.broker.errors import not_found, precondition_failed
+from leveret.broker.queue.queue import Queue
+from leveret.cluster.definitions.batches import Proposal
+from leveret.cluster.definitions.keys import starts_key
+from leveret.cluster.definitions.local_records import exchange_record
+from leveret.cluster.membership.records import NODE_PREFIX
+from leveret.cluster.node import ClusterNode
+
+
+def queues_only_on(cluster: ClusterNode, node: str) -> list[Queue]:
+    """The stored queues and the waiting rooms that have no copy in sync on any other node."""
+    return [
+        queue
+        for queue in cluster.traffic.all_queues.values()
+        if queue.stored and not queue.deleted and _holders(cluster, queue) == {node}
+    ]
+
+
+def has_stale_replica(cluster: ClusterNode, queue: Queue, node: str) -> bool:
+    """Whether one that the node holds has a member elsewhere, which an operator can promote."""
+    group, members = cluster.replication.groups.get(queue.id), cluster.members
+    others = {members.local_name, *members.peers} - {node}
+    return group is not None and not others.isdisjoint(group.nodes)
+
+
+async def forget_node(cluster: ClusterNode, node: str) -> None:
+    """Queues that were on it alone are deleted. Such a delayed exchange stays, but empty.
+
+    The groups of replicated queues shed the node by themselves.
+    """
+    members, registry = cluster.members, cluster.registry
+    plans, agree = registry.plans, registry.proposer.propose
+    if node != members.local_name and node not in members.peers:
+        raise not_found(f"no node '{node}' in the cluster")
+    if node == members.local_name or members.peers[node].is_live:
+        raise precondition_failed(f"node '{node}' is running; stop it first")
+    for queue in queues_only_on(cluster, node):
+        exchange = queue.delayed_exchange
+        if has_stale_replica(cluster, queue, node):
+            continue
+        if exchange is None:
+            await agree(partial(_plan_deletion, cluster, queue, node))
+        elif queue.id in cluster.replication.groups:
+            await cluster.maintenance.force_promote(queue, members.local_name)
+        else:
+            record = exchange_record(queue.vhost.name, exchange)
+            await agree(partial(plans.move_exchange, record, members.local_name))
+    await registry.delete_keys([NODE_PREFIX + node, starts_key(node)])
+    await registry.wait(registry.settled())
+
+
+def _plan_deletion(cluster: ClusterNode, queue: Queue, node: str) -> Proposal | None:
+    """Plan to delete a queue, if that node still has its only copy.
+
+    It may have gained another while earlier queues were deleted.
+    """
+    is_lost = _holders(cluster, queue) == {node} and not has_stale_replica(cluster, queue, node)
+    return cluster.registry.plans.delete_queue(queue) if is_lost else None
+
+
+def _holders(cluster: ClusterNode, queue: Queue) -> set[str]:
+    group = cluster.replication.groups.get(queue.id)
+    return {queue.owner_node} if group is None else set(group.in_sync.values())

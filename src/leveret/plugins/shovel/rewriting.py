@@ -1,0 +1,67 @@
+"""Where a message goes, and what is added to it. Whatever is not named stays byte for byte."""
+
+import time
+
+from leveret.client.protocol import Delivery
+from leveret.message.message import make_address
+from leveret.message.properties import HEADERS, split_properties
+from leveret.message.table import (
+    encode_value,
+    join_array,
+    join_table,
+    short_string,
+    split_array,
+    split_table,
+)
+from leveret.plugins.shovel.definition import Definition
+from leveret.protocols.common.properties import join_within_limits
+
+_COPY_KEYS = b"\x02CCA"  # How that header starts.
+
+
+class Rewriter:
+    def __init__(self, definition: Definition, origin: dict[str, str]) -> None:
+        """`origin` names the shovel and its two ends."""
+        end = definition.destination
+        self._definition = definition
+        self._exchange = None if end.exchange is None else short_string(end.exchange)
+        self._key = None if end.key is None else short_string(end.key)
+        self._address = None if end.queue is None else make_address("", end.queue)
+        self._hop = encode_value(origin)
+        self._adds_headers = definition.adds_forward_header or definition.adds_timestamp_header
+        self._changes_properties = self._adds_headers or bool(definition.properties)
+
+    def rewrite(self, message: Delivery) -> None:
+        """Raises `MalformedError` or `RefusalError`."""
+        if self._address is not None:
+            message.address = self._address
+        else:
+            address, key_at = message.address, 1 + message.address[0]
+            message.address = (self._exchange or address[:key_at]) + (self._key or address[key_at:])
+        hides_copies = self._address is not None and _COPY_KEYS in message.properties
+        if self._changes_properties or hides_copies:
+            values = split_properties(message.properties) | self._definition.properties
+            if hides_copies and HEADERS in values:
+                values[HEADERS] = _with_copy_keys_renamed(values[HEADERS])
+            if self._adds_headers:
+                values[HEADERS] = self._with_headers(values.get(HEADERS, b""))
+            message.properties = join_within_limits(values)
+
+    def _with_headers(self, table: bytes) -> bytes:
+        headers = split_table(table)
+        if self._definition.adds_forward_header:
+            earlier = headers.get("x-shovelled", b"")
+            hops = split_array(earlier) if earlier.startswith(b"A") else []
+            headers["x-shovelled"] = join_array([self._hop, *hops])
+        if self._definition.adds_timestamp_header:
+            headers["x-shovelled-timestamp"] = encode_value(int(time.time()))
+        return join_table(headers)
+
+
+def _with_copy_keys_renamed(table: bytes) -> bytes:
+    """The default exchange would give a copy to each queue that has one of them as its name."""
+    headers = split_table(table)
+    if "CC" not in headers:
+        return table
+    headers["x-shovelled-cc"] = headers.pop("CC")
+    return join_table(headers)

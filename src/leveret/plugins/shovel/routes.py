@@ -1,0 +1,144 @@
+"""The routes of RabbitMQ's shovel management plugin."""
+
+import time
+from functools import partial
+from typing import Literal
+
+import msgspec
+from msgspec import UNSET, Struct, UnsetType
+
+from leveret.broker.records import ParameterRecord
+from leveret.management.errors import found
+from leveret.management.handling.call import Call
+from leveret.management.handling.listing import Listing, by_names
+from leveret.plugin import Registry
+from leveret.plugins.shovel.service import COMPONENT, ShovelService
+from leveret.plugins.shovel.worker import STARTING, TERMINATED, Worker
+
+_ONE = "/api/shovels/vhost/{vhost}/{name}"
+
+Health = Literal["starting", "running", "held_up", "stopped"]
+
+
+class Shovel(Struct):
+    node: str
+    vhost: str
+    name: str
+    type: str
+    state: str
+    timestamp: str
+    blocked_status: str
+    forwarded: int
+    # Unlike `state`, it tells one that is connected but cannot move messages from one that can.
+    health: Health | UnsetType = UNSET
+    declared: list[str] = []  # The queues that it did not find, and has declared.
+    remaining: int | UnsetType = UNSET
+    reason: str | UnsetType = UNSET
+    src_protocol: str = "amqp091"
+    src_uri: str | UnsetType = UNSET
+    src_queue: str | UnsetType = UNSET
+    src_exchange: str | UnsetType = UNSET
+    src_exchange_key: str | UnsetType = UNSET
+    dest_protocol: str = "amqp091"
+    dest_uri: str | UnsetType = UNSET
+    dest_queue: str | UnsetType = UNSET
+    dest_exchange: str | UnsetType = UNSET
+    dest_exchange_key: str | UnsetType = UNSET
+
+
+def add_routes(registry: Registry, shovels: ShovelService) -> None:
+    def named(call: Call) -> ParameterRecord:
+        key = call.path["vhost"], COMPONENT, call.path["name"]
+        return found(call.broker.parameters.by_key.get(key))
+
+    def node_of(call: Call, record: ParameterRecord) -> str:
+        return shovels.node_of(record) or call.node
+
+    def view(call: Call, record: ParameterRecord) -> Shovel:
+        worker = shovels.workers.get((record.vhost, record.name))
+        if worker is None:
+            return _waiting_view(node_of(call, record), record)
+        return _view(call.node, worker)
+
+    async def list_shovels(call: Call) -> Listing[Shovel]:
+        """Shovels, and what holds each up."""
+        vhosts = {vhost.name for vhost in call.vhosts()}
+        return Listing(
+            [record for record in shovels.records() if record.vhost in vhosts],
+            view,
+            order=lambda record: by_names(record.vhost, record.name),
+            home=partial(node_of, call),
+        )
+
+    async def get_shovel(call: Call) -> Shovel:
+        """One shovel."""
+        record = named(call)
+        node = node_of(call, record)
+        theirs = await call.gather(Shovel, [node] if node in call.others else [])
+        return theirs.get(node) or view(call, record)
+
+    async def restart_shovel(call: Call) -> None:
+        """Close a shovel's connections, and start it anew."""
+        record = named(call)
+        call.require_at(node_of(call, record))
+        if call.broker.pause_reason is None:
+            shovels.restart(record)
+
+    async def delete_shovel(call: Call) -> None:
+        """Delete a shovel's parameter."""
+        record = named(call)
+        await call.wait(call.broker.parameters.delete((record.vhost, COMPONENT, record.name)))
+
+    registry.add_route("GET /api/shovels", list_shovels, "policymaker_or_monitoring")
+    registry.add_route("GET /api/shovels/{vhost}", list_shovels, "policymaker_or_monitoring")
+    registry.add_route(f"GET {_ONE}", get_shovel, "policymaker_or_monitoring")
+    registry.add_route(f"DELETE {_ONE}/restart", restart_shovel, "policymaker")
+    registry.add_route(f"DELETE {_ONE}", delete_shovel, "policymaker")
+
+
+def _timestamp(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(seconds))
+
+
+def _waiting_view(node: str, record: ParameterRecord) -> Shovel:
+    since, reason = _timestamp(time.time()), f"node '{node}' is down or paused"
+    return Shovel(
+        node,
+        record.vhost,
+        record.name,
+        "dynamic",
+        STARTING,
+        since,
+        "running",
+        0,
+        health="held_up",
+        reason=reason,
+    )
+
+
+def _health(worker: Worker) -> Health:
+    if worker.state == TERMINATED:
+        return "stopped"
+    if worker.reason:
+        return "held_up"
+    return "starting" if worker.state == STARTING else "running"
+
+
+def _view(node: str, worker: Worker) -> Shovel:
+    progress = worker.progress
+    shovel = Shovel(
+        node=node,
+        vhost=worker.record.vhost,
+        name=worker.record.name,
+        type="dynamic",
+        state=worker.state,
+        timestamp=_timestamp(worker.since),
+        blocked_status="blocked" if progress.is_blocked else "running",
+        forwarded=progress.forwarded,
+        health=_health(worker),
+        declared=list(worker.declared.values()),
+        remaining=UNSET if progress.remaining is None else progress.remaining,
+        reason=worker.reason or UNSET,
+    )
+    ends = {key.replace("-", "_"): text for key, text in worker.status_fields.items()}
+    return msgspec.structs.replace(shovel, **ends)

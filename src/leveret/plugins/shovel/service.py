@@ -1,0 +1,245 @@
+"""Keeps one worker for each parameter of the component "shovel"; in a cluster, on one node."""
+
+import asyncio
+import itertools
+import logging
+import traceback
+from collections.abc import Container
+from functools import partial
+
+from leveret.broker.access.users import User
+from leveret.broker.errors import RefusalError, precondition_failed
+from leveret.broker.records import ParameterRecord
+from leveret.management.impact.components import Use
+from leveret.management.impact.survey import Survey
+from leveret.plugin import Runtime
+from leveret.plugins.shovel import impact, validation
+from leveret.plugins.shovel.buffer_queues import BufferQueues
+from leveret.plugins.shovel.cleanup import QueueCleanup, ShovelVersion
+from leveret.plugins.shovel.connecting import ShovelContext
+from leveret.plugins.shovel.declaring import buffer_queue_of
+from leveret.plugins.shovel.definition import Definition, parse_definition
+from leveret.plugins.shovel.loops import require_no_loop
+from leveret.plugins.shovel.worker import Worker, runnable_definition
+from leveret.runtime.rate_limited_log import RateLimitedLog
+
+COMPONENT = "shovel"
+SHOVELS_MAX = 4096
+
+# What shovels hold of messages is shared out evenly, within these bounds for each.
+_HELD_BYTES = 64 << 20
+_HELD_BYTES_EACH_MIN = 64 << 10
+_HELD_BYTES_EACH_MAX = 8 << 20
+_RETRY_SECONDS = 1
+# Several nodes may know of a former queue. The one that runs the shovel should empty it alone.
+_HEAD_START_SECONDS = 5
+_STOP_SECONDS = (2.5, 0.1, 0.1, 0.1)  # After each, a cancellation cuts one more goodbye short.
+
+_Key = tuple[str, str]  # The vhost and the name.
+
+_log = logging.getLogger("leveret.shovel")
+
+
+class ShovelService:
+    def __init__(self) -> None:
+        self.workers: dict[_Key, Worker] = {}
+        self._tasks: dict[_Key, asyncio.Task[None]] = {}
+        self._cleanups: dict[_Key, dict[QueueCleanup, asyncio.Task[None]]] = {}
+        self._stopping: dict[asyncio.Task[None], _Key] = {}
+        self._is_running = False
+
+    def prepare(self, runtime: Runtime) -> None:
+        self._runtime, self._broker = runtime, runtime.broker
+        log = RateLimitedLog(self._broker.scheduler, _log.name)
+        self._context = ShovelContext(runtime, log, self._held_bytes_max, itertools.count(1))
+        self._buffer_queues = BufferQueues(self._context)
+        self._buffer_queues.restore(self.records())
+        self._broker.parameters.components[COMPONENT] = self
+        runtime.on_nodes_changed(self._reassign)
+
+    def records(self) -> list[ParameterRecord]:
+        return [
+            each for each in self._broker.parameters.by_key.values() if each.component == COMPONENT
+        ]
+
+    def node_of(self, record: ParameterRecord) -> str:
+        """Empty if no node can run it."""
+        return self._runtime.node_for(f"{COMPONENT}\0{record.vhost}\0{record.name}") or ""
+
+    async def run(self, runtime: Runtime) -> None:
+        self._is_running = True
+        for key in list(self._buffer_queues.by_shovel):
+            self._start_cleanups(key)
+        self._reassign()
+        try:
+            await asyncio.Future()
+        finally:
+            self._is_running = False
+            for key in list(self.workers):
+                self._stop(key)
+            for key in list(self._cleanups):
+                self._stop_cleanups(key)
+            for seconds in _STOP_SECONDS:
+                if self._stopping:
+                    await asyncio.wait(list(self._stopping), timeout=seconds)
+                for task in self._stopping:
+                    task.cancel()
+
+    def check(self, record: ParameterRecord, setter: User, vhosts: Container[str]) -> None:
+        """No shovel in the file that is imported at the start keeps the broker from starting."""
+        if not self._is_running:
+            return
+        if len(self.workers) >= SHOVELS_MAX and (record.vhost, record.name) not in self.workers:
+            refusal = precondition_failed(f"a broker may have {SHOVELS_MAX} shovels")
+            raise refusal.because("limit_reached", kind="shovel", limit=SHOVELS_MAX)
+        try:
+            definition = parse_definition(record.value_json)
+            validation.require_allowed(definition, record.set_by)
+            validation.require_rights(self._broker, definition, setter, record, vhosts)
+            require_no_loop(definition)
+        except RefusalError as refusal:
+            raise refusal.with_detail(f"Validation failed: {refusal.detail}").at("value") from None
+
+    def uses(self, record: ParameterRecord) -> list[Use]:
+        return impact.uses(record)
+
+    async def survey_change(
+        self, survey: Survey, current: ParameterRecord | None, new: ParameterRecord | None
+    ) -> None:
+        await impact.survey_change(survey, current, new)
+
+    def on_changed(self, vhost: str, name: str) -> None:
+        record = self._broker.parameters.by_key.get((vhost, COMPONENT, name))
+        worker = self.workers.get((vhost, name))
+        if record is None or not self._runs_here(record):
+            self._stop((vhost, name))
+            self._start_cleanups((vhost, name))
+        elif worker is None or worker.record != record or (vhost, name) not in self._tasks:
+            self._stop((vhost, name))
+            self._start_cleanups((vhost, name))
+            self.restart(record)
+
+    def restart(self, record: ParameterRecord) -> None:
+        if not self._is_running:
+            return
+        key = record.vhost, record.name
+        self._stop(key)
+        worker = self.workers[key] = Worker(record, self._context)
+        if len(self.workers) > SHOVELS_MAX:
+            worker.terminate(f"a broker may have {SHOVELS_MAX} shovels")
+            return
+        try:
+            definition = runnable_definition(record)
+        except RefusalError as refusal:
+            worker.terminate(refusal.detail)
+            return
+        version = ShovelVersion(
+            record, definition, buffer_queue_of(definition, record, self._broker)
+        )
+        worker.on_connected = partial(self._prepare_buffer_queue, version)
+        work = self._work(worker, definition, self._stopping_tasks(key))
+        self._tasks[key] = asyncio.create_task(work)
+
+    def _runs_here(self, record: ParameterRecord) -> bool:
+        return self.node_of(record) == self._broker.options.node_name
+
+    def _reassign(self) -> None:
+        for record in self.records():
+            if not self._runs_here(record):
+                self._stop((record.vhost, record.name))
+            elif (record.vhost, record.name) not in self.workers:
+                self.restart(record)
+
+    def _stop(self, key: _Key) -> None:
+        self.workers.pop(key, None)
+        if task := self._tasks.pop(key, None):
+            self._track_stopping(task, key)
+            task.cancel()
+
+    def _start_cleanups(self, key: _Key) -> None:
+        """Clean up the queues that a shovel no longer uses, by its present definition."""
+
+        async def retire(retirement: QueueCleanup, earlier: set[asyncio.Task[None]]) -> None:
+            if earlier:
+                await asyncio.wait(earlier)
+            if record is not None and not self._runs_here(record):
+                await asyncio.sleep(_HEAD_START_SECONDS)
+            await retirement.run()
+            del tasks[retirement]
+            if not tasks:
+                del self._cleanups[key]
+
+        self._stop_cleanups(key)
+        record = self._broker.parameters.by_key.get((key[0], COMPONENT, key[1]))
+        current = None if record is None else self._buffer_queues.version_of(record)
+        if not self._is_running or (record is not None and current is None):
+            return  # A definition that cannot run says nothing about the queue that it wants.
+        tasks = {
+            each: asyncio.create_task(retire(each, self._stopping_tasks(key)))
+            for each in self._buffer_queues.cleanups(key, current)
+        }
+        if tasks:
+            self._cleanups[key] = tasks
+
+    def _stop_cleanups(self, key: _Key) -> None:
+        for task in self._cleanups.pop(key, {}).values():
+            self._track_stopping(task, key)
+            task.cancel()
+
+    async def _prepare_buffer_queue(self, version: ShovelVersion) -> None:
+        """Store it before it is declared, and first move the older messages of a former one."""
+        if version.queue is None:
+            return
+        key = version.record.vhost, version.record.name
+        self._buffer_queues.remember(version)
+        await self._runtime.wait(self._broker.plugin_state.committed())
+        for retirement in list(self._cleanups.get(key, {})):
+            if retirement.is_rename():
+                self.workers[key].reason = "it first moves what waits in its former queue"
+                await retirement.attempt()
+
+    def _track_stopping(self, task: asyncio.Task[None], key: _Key) -> None:
+        self._stopping[task] = key
+        task.add_done_callback(self._stopping.pop)
+
+    def _stopping_tasks(self, key: _Key) -> set[asyncio.Task[None]]:
+        return {task for task, its_key in self._stopping.items() if its_key == key}
+
+    async def _work(
+        self, worker: Worker, definition: Definition, earlier: set[asyncio.Task[None]]
+    ) -> None:
+        vhost, name = key = worker.record.vhost, worker.record.name
+        if earlier:  # They must have given their messages back, or the order would suffer.
+            await asyncio.wait(earlier)
+        try:
+            has_finished = await worker.run(definition)
+        except Exception as error:
+            # Without the error's text, which may quote a URI.
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            _log.error("A shovel failed. Traceback:\n%s%s", frames, type(error).__name__)
+            worker.terminate("a fault in Leveret; see the broker's log")
+            has_finished = False
+        if self.workers.get(key) is not worker:
+            return
+        del self._tasks[key]
+        if has_finished:
+            count = worker.progress.forwarded
+            _log.info("The shovel %r in vhost %r moved %d messages, and ends.", name, vhost, count)
+            self._runtime.guard(lambda: self._delete(worker))
+
+    def _delete(self, worker: Worker) -> None:
+        """A cluster cannot while etcd is away."""
+
+        def ended() -> None:
+            if deleted.error is not None:
+                again = partial(self._runtime.guard, partial(self._delete, worker))
+                asyncio.get_running_loop().call_later(_RETRY_SECONDS, again)
+
+        vhost, name = worker.record.vhost, worker.record.name
+        if self.workers.get((vhost, name)) is worker:
+            deleted = self._broker.parameters.delete((vhost, COMPONENT, name))
+            deleted.then(ended)
+
+    def _held_bytes_max(self) -> int:
+        share = _HELD_BYTES // (len(self.workers) or 1)
+        return min(max(share, _HELD_BYTES_EACH_MIN), _HELD_BYTES_EACH_MAX)

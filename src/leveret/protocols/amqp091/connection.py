@@ -1,0 +1,289 @@
+"""One AMQP connection: bytes in, frames to their channels, and its opening and closing."""
+
+from collections import deque
+from typing import Final, final
+
+from librt.strings import read_u16_be, read_u32_be
+from mypy_extensions import i64
+
+from leveret.broker.access.logins import Login
+from leveret.broker.broker import Broker
+from leveret.broker.errors import RefusalError, ReplyCode
+from leveret.broker.session.client import Client
+from leveret.protocols.amqp091 import methods
+from leveret.protocols.amqp091.channel import Channel
+from leveret.protocols.amqp091.content import IncompleteContent
+from leveret.protocols.amqp091.frames import (
+    BODY,
+    FRAME_END,
+    HEADER,
+    HEARTBEAT,
+    HEARTBEAT_FRAME,
+    METHOD,
+    OVERHEAD_BYTES,
+    PREFIX_BYTES,
+    PROTOCOL_HEADER,
+    frame_error,
+    unexpected_frame,
+    without_octets,
+)
+from leveret.protocols.amqp091.handshake import Handshake, Peer
+from leveret.protocols.amqp091.methods import close_frame
+from leveret.protocols.common.connection import (
+    CLOSED,
+    CLOSING,
+    OPEN,
+    WORK_PER_REQUEST,
+    WORK_PER_TURN,
+    BaseConnection,
+    DisconnectError,
+)
+from leveret.protocols.common.link import Link
+
+_SILENT_HALF_INTERVALS_MAX: Final = 5
+_HELD_BYTES_MAX: Final = 256 << 10
+_HELD_FRAME_OVERHEAD: Final = 48
+_CLOSE_OK_FRAME: Final = methods.CONNECTION_CLOSE_OK.frame(0)
+_CLOSE_METHOD: Final = b"\x00\x0a\x00\x32"
+
+
+@final
+class Connection(BaseConnection):
+    def __init__(self, broker: Broker, link: Link) -> None:
+        super().__init__(broker, link)
+        self.output.heartbeat = HEARTBEAT_FRAME
+        self.peer = Peer()
+        self.incomplete_content = IncompleteContent()
+        self.channels: dict[int, Channel] = {}
+        self.waiting: dict[Channel, None] = {}  # Channels that wait, or hold frames.
+        self._recent: Channel | None = None
+        self._held_bytes: i64 = 0
+        self._failed_method: i64 = 0
+        self._handshake: Handshake | None = Handshake(broker, link.endpoint, self.output, self.peer)
+
+    # Called by its channels
+
+    def fail_method(self, refusal: RefusalError, method_id: i64) -> None:
+        self._failed_method = method_id
+        self.fail(refusal)
+
+    def log_refusal(self, what: str, refusal: RefusalError) -> None:
+        # A quoted frame may hold a password.
+        super().log_refusal(what, RefusalError(refusal.code, without_octets(refusal.detail)))
+
+    def hold(self, channel: Channel, frame: bytes, first: bool) -> None:
+        if channel.held is None:
+            channel.held = deque()
+        channel.held.insert(0 if first else len(channel.held), frame)
+        self._held_bytes += len(frame) + _HELD_FRAME_OVERHEAD
+
+    def remove_channel(self, channel: Channel) -> None:
+        del self.channels[channel.number]
+        self._recent = None
+
+    # Input
+
+    def finish_login(self, login: Login) -> None:
+        assert self._handshake is not None
+        self._handshake.finish_login(login)
+
+    def is_waiting(self) -> bool:
+        return len(self.waiting) > 0
+
+    def parse(self) -> bool:
+        if self.waiting:
+            self._run_held_frames()
+        if self._handshake is not None and not self._read_protocol_header(self._handshake):
+            return True
+        source = self.input
+        needed: i64 = PREFIX_BYTES
+        while self.state <= OPEN and source.ensure(needed):
+            data, at = source.data, source.offset
+            end: i64 = len(data)
+            needed = PREFIX_BYTES
+            while at + PREFIX_BYTES <= end and self.state <= OPEN:
+                kind: i64 = data[at]
+                size = i64(read_u32_be(data, at + 3))
+                # Like RabbitMQ, this forgives a client that does not count the framing's 8 bytes.
+                if size > self.peer.frame_bytes_max:
+                    allowed = self.peer.frame_bytes_max - OVERHEAD_BYTES
+                    raise frame_error(kind, b"", f"{{frame_too_large,{size},{allowed}}}")
+                stop = at + PREFIX_BYTES + size
+                if stop >= end:
+                    needed = size + OVERHEAD_BYTES
+                    break
+                if (
+                    self.work >= WORK_PER_TURN
+                    or self._held_bytes > _HELD_BYTES_MAX
+                    or (kind == METHOD and self._must_pause(data, at, size))
+                ):
+                    source.offset = at
+                    return False
+                self._take_frame(kind, data, at, stop)
+                at = stop + 1
+            source.offset = at
+        return True
+
+    def _must_pause(self, data: bytes, at: i64, size: i64) -> bool:
+        if self.output.is_backed_up():
+            return True
+        if self.login is not None:
+            return True
+        # What a client sent before `connection.close` is not to be dropped by it.
+        return (
+            len(self.waiting) > 0
+            and size >= 4
+            and i64(read_u32_be(data, at + PREFIX_BYTES)) == methods.CONNECTION_CLOSE.id
+        )
+
+    def _take_frame(self, kind: i64, data: bytes, start: i64, stop: i64) -> None:
+        at = start + PREFIX_BYTES
+        if data[stop] != FRAME_END:
+            raise frame_error(kind, data[at:stop], f"{{invalid_frame_end_marker,{data[stop]}}}")
+        number = i64(read_u16_be(data, start + 1))
+        if not (
+            kind == BODY
+            or (kind == METHOD and stop - at >= 4)
+            or (kind == HEADER and stop - at >= 12)
+        ):
+            if kind != HEARTBEAT or stop > at:
+                raise frame_error(kind, data[at:stop], "unknown_frame")
+            if number:
+                raise unexpected_frame(kind, b"")
+            return
+        channel = self._recent
+        if channel is None or channel.number != number:
+            channel = self._recent = self.channels.get(number)
+        if channel is None:
+            self._take_channelless(kind, number, data[at:stop])
+        elif channel.holds_frames:
+            self.hold(channel, data[start : stop + 1], False)
+        else:
+            channel.receive(kind, data, at, stop)
+
+    def _run_held_frames(self) -> None:
+        for channel in list(self.waiting):
+            held = channel.held
+            while held and channel.awaited is None and self.state == OPEN:
+                if self.work >= WORK_PER_TURN or self.output.is_backed_up():
+                    return
+                frame = held.popleft()
+                self._held_bytes -= len(frame) + _HELD_FRAME_OVERHEAD
+                channel.holds_frames = False
+                self._take_frame(frame[0], frame, 0, len(frame) - 1)
+                channel.holds_frames = True
+            if channel.awaited is None:
+                channel.holds_frames, channel.held = False, None
+                self.waiting.pop(channel, None)
+
+    def _read_protocol_header(self, handshake: Handshake) -> bool:
+        if handshake.expected is None:
+            source = self.input
+            for count in range(1, len(PROTOCOL_HEADER) + 1):
+                if not source.ensure(count):
+                    return False
+                if source.data[source.offset + count - 1] != PROTOCOL_HEADER[count - 1]:
+                    self.output.send(PROTOCOL_HEADER)
+                    raise DisconnectError("it does not speak AMQP 0-9-1")
+            source.offset += len(PROTOCOL_HEADER)
+            handshake.start()
+        return True
+
+    def _take_channelless(self, kind: i64, number: i64, payload: bytes) -> None:
+        """A frame on channel 0, or on a channel that is not open."""
+        self.work += WORK_PER_REQUEST
+        client = self.client
+        if (client is None and number) or (kind != METHOD and not number):
+            raise unexpected_frame(kind, payload)
+        if kind != METHOD:
+            raise RefusalError(
+                ReplyCode.UNEXPECTED_FRAME, "expected method frame, got non method frame instead"
+            )
+        method_id = i64(read_u32_be(payload, 0))
+        try:
+            if not number and method_id == methods.CONNECTION_CLOSE.id:
+                self._close_as_asked()
+            elif client is None:
+                self._shake_hands(method_id, payload)
+            elif number:
+                self._open_channel(client, number, method_id)
+            elif method_id == methods.CONNECTION_UPDATE_SECRET.id:
+                # A password does not expire, so there is nothing to renew. RabbitMQ agrees.
+                methods.CONNECTION_UPDATE_SECRET.decode(payload)
+                self.output.send(methods.CONNECTION_UPDATE_SECRET_OK.frame(0))
+            else:
+                raise RefusalError(
+                    ReplyCode.CHANNEL_ERROR, "unexpected method in connection state running"
+                )
+        except RefusalError as refusal:
+            self.fail_method(refusal, method_id)
+
+    def _shake_hands(self, method_id: i64, payload: bytes) -> None:
+        handshake = self._handshake
+        assert handshake is not None
+        client = handshake.receive(method_id, payload)
+        if handshake.login is not None:
+            self.await_login(handshake.login)
+        if client is not None:
+            self.open(client)
+            self._handshake = None
+            self.output.send(methods.CONNECTION_OPEN_OK.frame(0, ""))
+            interval_ms = 1000 * self.link.endpoint.heartbeat_seconds
+            self.heartbeats.expect_input(interval_ms // 2, _SILENT_HALF_INTERVALS_MAX)
+            self.heartbeats.send_heartbeats(interval_ms)
+
+    def _open_channel(self, client: Client, number: i64, method_id: i64) -> None:
+        if method_id != methods.CHANNEL_OPEN.id:
+            raise RefusalError(ReplyCode.CHANNEL_ERROR, "expected 'channel.open'")
+        count = len(self.channels)
+        if count >= self.link.endpoint.channels_max:
+            detail = (
+                f"number of channels opened ({count}) has reached the negotiated channel_max"
+                f" ({count})"
+            )
+            self.fail(RefusalError(ReplyCode.NOT_ALLOWED, detail))
+            return
+        self.channels[number] = Channel(self, client, number)
+        self.output.send(methods.CHANNEL_OPEN_OK.frame(number, b""))
+
+    def send_blocked(self, alarm: str | None) -> None:
+        if self.peer.has_capability("connection.blocked"):
+            self.output.send(
+                methods.CONNECTION_UNBLOCKED.frame(0)
+                if alarm is None
+                else methods.CONNECTION_BLOCKED.frame(0, alarm)
+            )
+
+    # Closing
+
+    def refuse(self, refusal: RefusalError) -> None:
+        self.end(CLOSING)
+        self.start_close_timeout()
+        self.output.send(close_frame(0, refusal, self._failed_method))
+
+    def on_input_while_closing(self, data: bytes) -> None:
+        """The frames may have lost their bounds, so this looks for the answer among the bytes."""
+        if _CLOSE_OK_FRAME in data:
+            self.state = CLOSED
+            self.output.close()
+        elif _CLOSE_METHOD in data:  # The client's own close crossed ours.
+            self.state = CLOSED
+            self._send_close_ok()
+
+    def release(self) -> None:
+        for channel in [*self.channels.values(), *self.waiting]:
+            channel.end()
+        self.channels, self.waiting, self._recent, self._held_bytes = {}, {}, None, 0
+
+    def _close_as_asked(self) -> None:
+        self.dispatch()
+        self.end(CLOSED)
+        if self.client is None:
+            self._send_close_ok()
+        else:
+            self.client.close().then(self._send_close_ok)
+
+    def _send_close_ok(self) -> None:
+        """The client closes the socket. Some take an end that comes first for a failure."""
+        self.output.send(_CLOSE_OK_FRAME)
+        self.start_close_timeout()

@@ -1,0 +1,101 @@
+"""The frames that a channel sends unasked: deliveries, returns and cancellations."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Final, final
+
+from librt.strings import BytesWriter, write_i64_be, write_u32_be
+from mypy_extensions import i64, u8, u32
+
+from leveret.broker.errors import RefusalError
+from leveret.broker.session.session import DeliverySink
+from leveret.broker.session.subscription import Subscription
+from leveret.message.message import Message
+from leveret.protocols.amqp091.content import body_frames
+from leveret.protocols.amqp091.frames import (
+    BASIC_CLASS,
+    BODY,
+    HEADER,
+    METHOD,
+    OVERHEAD_BYTES,
+    begin_frame,
+    end_frame,
+    next_frame,
+)
+from leveret.protocols.amqp091.methods import BASIC_CANCEL, DELIVER_ID, GET_OK_ID, RETURN_ID
+from leveret.protocols.common.output_buffer import COPIED_BODY_BYTES_MAX
+from leveret.storage.queue.backlog import Backlog
+
+if TYPE_CHECKING:
+    from leveret.protocols.amqp091.connection import Connection
+
+_NO_ROUTE: Final = b"\x01\x38\x08NO_ROUTE"  # Reply code 312, and its text.
+
+
+@final
+class ChannelSink(DeliverySink):
+    def __init__(self, connection: Connection, number: i64) -> None:
+        self._connection = connection
+        self._output = connection.output
+        self._number = number
+        self._frame_bytes = connection.peer.frame_bytes_max - OVERHEAD_BYTES
+        self._copied_bytes_max = min(self._frame_bytes, i64(COPIED_BODY_BYTES_MAX))
+
+    def deliver(self, to: Subscription, tag: i64, message: Message, redelivered: bool) -> None:
+        output = self._output
+        out = output.begin()
+        size = 13 + i64(len(message.address))
+        if to.tag is None:
+            begin_frame(out, METHOD, self._number, size + 4)
+            write_u32_be(out, u32(GET_OK_ID))
+        else:
+            begin_frame(out, METHOD, self._number, size + len(to.encoded_tag))
+            write_u32_be(out, u32(DELIVER_ID))
+            out.write(to.encoded_tag)
+        write_i64_be(out, tag)
+        out.append(u8(1) if redelivered else u8(0))
+        out.write(message.address)
+        if to.tag is None:
+            write_u32_be(out, u32(to.ready_count()))
+        self._send_content(out, message, to.queue.backlog)
+        if not output.wants_deliveries():
+            to.session.client.writable = False
+
+    def spare_buffer_bytes(self) -> i64:
+        return self._output.spare_bytes()
+
+    def return_unroutable(self, message: Message) -> None:
+        out = self._output.begin()
+        begin_frame(out, METHOD, self._number, 4 + len(_NO_ROUTE) + len(message.address))
+        write_u32_be(out, u32(RETURN_ID))
+        out.write(_NO_ROUTE)
+        out.write(message.address)
+        self._send_content(out, message, None)
+
+    def on_consumer_cancelled(self, subscription: Subscription) -> None:
+        if self._connection.peer.has_capability("consumer_cancel_notify"):
+            frame = BASIC_CANCEL.frame(self._number, subscription.tag, True)
+            self._connection.channels[self._number].notify(frame)
+
+    def fail(self, refusal: RefusalError) -> None:
+        channel = self._connection.channels.get(self._number)
+        if channel is not None and channel.session.sink is self:
+            channel.fail(refusal, 0)
+
+    def _send_content(self, out: BytesWriter, message: Message, source: Backlog | None) -> None:
+        """Ends the method frame."""
+        body = message.body
+        next_frame(out, HEADER, self._number, 12 + len(message.properties))
+        write_u32_be(out, u32(BASIC_CLASS << 16))
+        write_i64_be(out, message.size())
+        out.write(message.properties)
+        if 0 < len(body) <= self._copied_bytes_max:
+            next_frame(out, BODY, self._number, len(body))
+            out.write(body)
+            end_frame(out)
+            return
+        end_frame(out)
+        if message.size():
+            framing = partial(body_frames, self._number, self._frame_bytes)
+            self._output.send_framed_body(message, source, framing)

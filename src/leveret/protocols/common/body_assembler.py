@@ -1,0 +1,89 @@
+"""Bodies that arrive in pieces."""
+
+from typing import Final, final
+
+from mypy_extensions import i64
+
+from leveret.broker.broker import Broker
+from leveret.message.message import Message
+from leveret.runtime.future import NotYetError
+from leveret.storage.bodies import BodyWriter
+from leveret.storage.disk_space import RETRY_MS
+
+PIECE_BYTES_MAX: Final = 128 << 10
+_PIECES_MAX: Final = 512
+
+
+@final
+class BodyAssembler:
+    """Gathers one body: in memory if it is small and the budget allows, otherwise in a file."""
+
+    def __init__(self, broker: Broker, announced: i64) -> None:
+        """With 0 announced, the size is known only at the end."""
+        self._broker = broker
+        self.size: i64 = 0
+        self.remaining = announced
+        self._reserved: i64 = 0
+        self._pieces: list[bytes | memoryview] = []
+        self._joined = 0  # How many of the pieces are made of many.
+        self._writer: BodyWriter | None = None
+        self._reserve(announced)
+
+    def add(self, data: bytes, at: i64, end: i64) -> None:
+        """Takes up to `PIECE_BYTES_MAX`. After `NotYetError`, offer the same bytes again."""
+        if self._writer is None and self.size + end - at > self._reserved:
+            self._reserve(self.size + end - at)
+        writer, pieces = self._writer, self._pieces
+        if writer is None:
+            if len(pieces) - self._joined == _PIECES_MAX:
+                pieces[self._joined :] = [b"".join(pieces[self._joined :])]
+                self._joined += 1
+            # A view saves a copy, but keeps all of `data` in memory.
+            is_most = 4 * (end - at) > len(data)
+            pieces.append(memoryview(data)[at:end] if is_most else data[at:end])
+        else:
+            if pieces:
+                self._spill(writer)
+            self._write(writer, memoryview(data)[at:end])
+        self.size += end - at
+        self.remaining -= end - at
+
+    def complete(self, message: Message) -> None:
+        if self._writer is None:
+            message.body = b"".join(self._pieces)
+        else:
+            message.file = self._writer.file
+            message.file.size = self.size
+
+    def release(self) -> None:
+        """Once whoever needs the body holds it."""
+        self._broker.partial_body_budget.used -= self._reserved
+        if self._writer is not None:
+            self._broker.store.bodies.release(self._writer.file)
+
+    def _reserve(self, size: i64) -> None:
+        broker, more = self._broker, size - self._reserved
+        if (
+            size <= broker.store.limits.inline_body_bytes_max
+            and broker.partial_body_budget.has_room(more)
+        ):
+            broker.partial_body_budget.used += more
+            self._reserved = size
+        else:
+            self._writer = broker.store.bodies.create(size)
+
+    def _spill(self, writer: BodyWriter) -> None:
+        gathered = memoryview(b"".join(self._pieces))
+        while len(gathered):
+            self._pieces[:] = [gathered]
+            self._write(writer, gathered[:PIECE_BYTES_MAX])
+            gathered = gathered[PIECE_BYTES_MAX:]
+        self._pieces.clear()
+        self._broker.partial_body_budget.used -= self._reserved
+        self._reserved = 0
+
+    def _write(self, writer: BodyWriter, piece: memoryview) -> None:
+        if self._broker.store.space.is_low:
+            raise NotYetError(self._broker.flow_control.next_change())
+        if not writer.write(piece):
+            raise NotYetError(self._broker.scheduler.sleep(RETRY_MS))

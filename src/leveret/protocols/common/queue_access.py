@@ -1,0 +1,12 @@
+"""Taking up a subscriber's queue that is found by its name, and may have been another user's."""
+
+from leveret.broker.access.permissions import READ
+from leveret.broker.queue.queue import Queue
+from leveret.broker.session.client import Client
+
+
+def require_readable_sources(client: Client, queue: Queue) -> None:
+    """Every subscriber may read such queues, so what they are bound to must decide."""
+    for binding in queue.inbound_bindings:
+        client.require_permission(READ, "exchange", binding.source.name)
+        client.require_topic_permission(READ, binding.source, binding.key)

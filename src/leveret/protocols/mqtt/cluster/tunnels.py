@@ -1,0 +1,179 @@
+"""Carries a connection's bytes between the node that has its socket and the node of its session.
+
+Each end has at most one piece on its way. The other answers when it has room for the next.
+"""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from msgspec import Struct, to_builtins
+
+from leveret.broker.endpoint import Endpoint, TlsInfo
+from leveret.broker.errors import RefusalError
+from leveret.plugin import Connection, Link, Peers
+
+_PIECE_BYTES_MAX = 256 << 10
+_CLOSE_SECONDS = 3
+
+
+class Opening(Struct):
+    tunnel: bytes
+    endpoint: dict[str, Any]  # Its fields, less the function that cuts it.
+
+
+class Piece(Struct):
+    tunnel: bytes
+    data: bytes  # Nothing for the end.
+
+
+class End:
+    """A `Link` whose peer is the other end."""
+
+    connection: Connection
+
+    def __init__(self, tunnels: "Tunnels", node: str, tunnel: bytes, endpoint: Endpoint) -> None:
+        self._tunnels = tunnels
+        self.node = node
+        self.tunnel = tunnel
+        self.endpoint = endpoint
+        self._unsent = bytearray()
+        self._is_closing = self._is_aborted = self._is_lost = False
+        self._has_news = asyncio.Event()
+        self._may_read = asyncio.Event()
+        self._may_read.set()
+
+    def write(self, parts: list[bytes | memoryview]) -> int:
+        for part in parts:
+            self._unsent += part
+        self._has_news.set()
+        return len(self._unsent)
+
+    def set_reading(self, reading: bool) -> None:
+        if reading or self._is_lost:
+            self._may_read.set()
+        else:
+            self._may_read.clear()
+
+    def close(self) -> None:
+        self._is_closing = True
+        self._has_news.set()
+
+    def abort(self) -> None:
+        """Its last piece may be waiting for room that never comes."""
+        if not self._is_aborted and not self._is_lost:
+            self._is_aborted = True
+            self._tunnels.peers.spawn(self._finish())
+
+    def receive(self, data: bytes) -> "asyncio.Future[bool] | None":
+        if not data:
+            self.lose()
+            return None
+        self.endpoint.received_bytes += len(data)
+        self.connection.feed(data)
+        return None if self._may_read.is_set() else asyncio.ensure_future(self._may_read.wait())
+
+    def lose(self) -> None:
+        if not self._is_lost:
+            self._is_lost = True
+            del self._tunnels.ends[self.node, self.tunnel]
+            self._has_news.set()
+            self._may_read.set()
+            self.connection.lost()
+            self.endpoint.abort = None
+            del self.connection  # It refers to this end.
+
+    async def pump(self, opening: Opening | None) -> None:
+        try:
+            with contextlib.suppress(RefusalError):
+                if opening is not None:
+                    await self._tunnels.peers.call(self.node, "open", opening, type(None))
+                await self._send_all()
+        except asyncio.CancelledError:
+            if not self._is_lost:
+                self.connection.shut_down("its node is stopping")
+            self.lose()
+            raise
+        await self._finish()
+
+    async def _send_all(self) -> None:
+        while not self._is_lost and (self._unsent or not self._is_closing):
+            if not self._unsent:
+                self._has_news.clear()
+                await self._has_news.wait()
+                continue
+            data = bytes(self._unsent[:_PIECE_BYTES_MAX])
+            await self._tunnels.peers.call(self.node, "piece", Piece(self.tunnel, data), object)
+            del self._unsent[: len(data)]
+            self.endpoint.sent_bytes += len(data)
+            if not self._unsent and not self._is_lost:
+                self.connection.drained()
+
+    async def _finish(self) -> None:
+        if not self._is_lost:
+            self.lose()
+            with contextlib.suppress(RefusalError):
+                await self._tunnels.peers.call(self.node, "piece", Piece(self.tunnel, b""), object)
+
+
+class Relay:
+    """A `Connection` that writes what it is fed to another link."""
+
+    def __init__(self, source: Link, target: Link) -> None:
+        self._source = source
+        self._target = target
+
+    def feed(self, data: bytes) -> None:
+        if self._target.write([data]):
+            self._source.set_reading(False)
+
+    def drained(self) -> None:
+        self._target.set_reading(True)
+
+    def lost(self) -> None:
+        self._target.close()
+        asyncio.get_running_loop().call_later(_CLOSE_SECONDS, self._target.abort)
+
+    def shut_down(self, reason: str) -> None:
+        self._source.abort()
+
+
+class Tunnels:
+    def __init__(self, peers: Peers, serve: Callable[[Link], Connection]) -> None:
+        self.peers = peers
+        self._serve = serve
+        self.ends: dict[tuple[str, bytes], End] = {}
+        peers.handle("open", Opening, self._on_open)
+        peers.handle("piece", Piece, self._on_piece)
+
+    def open(self, node: str, socket: Link) -> Connection:
+        """Returns what the socket is to feed from now on."""
+        end = self._add(node, secrets.token_bytes(12), replace(socket.endpoint, abort=None))
+        end.connection = Relay(end, socket)
+        self.peers.spawn(
+            end.pump(Opening(end.tunnel, to_builtins(end.endpoint, builtin_types=[bytes])))
+        )
+        return Relay(socket, end)
+
+    def lose_all_to(self, node: str) -> None:
+        for end in [end for end in self.ends.values() if end.node == node]:
+            end.lose()
+
+    def _add(self, node: str, tunnel: bytes, endpoint: Endpoint) -> End:
+        end = self.ends[node, tunnel] = End(self, node, tunnel, endpoint)
+        return end
+
+    def _on_open(self, node: str, opening: Opening) -> None:
+        fields = opening.endpoint
+        fields["tls"] = fields["tls"] and TlsInfo(**fields["tls"])
+        end = self._add(node, opening.tunnel, Endpoint(**fields))
+        end.endpoint.received_bytes, end.endpoint.abort = 0, end.abort
+        end.connection = self._serve(end)
+        self.peers.spawn(end.pump(None))
+
+    def _on_piece(self, node: str, piece: Piece) -> object:
+        end = self.ends.get((node, piece.tunnel))
+        return None if end is None else end.receive(piece.data)

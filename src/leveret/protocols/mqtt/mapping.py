@@ -1,0 +1,198 @@
+"""What MQTT says of a message, as AMQP properties and back. The names are RabbitMQ's."""
+
+from typing import Final, final
+
+from mypy_extensions import i64
+
+from leveret.broker.errors import RefusalError
+from leveret.message import properties as amqp
+from leveret.message.message import TTL_MS_MAX, Message
+from leveret.message.properties import (
+    DELIVERY_MODE,
+    EXPIRATION,
+    HEADERS,
+    SHORT_BYTES_MAX,
+    PropertyValues,
+    split_properties,
+)
+from leveret.message.properties import Properties as Amendable
+from leveret.message.table import (
+    Fields,
+    Timestamp,
+    decode_value,
+    encode_value,
+    is_integer,
+    join_table,
+    long_string,
+    split_table,
+    to_bytes,
+)
+from leveret.protocols.common.properties import join_within_limits
+from leveret.protocols.mqtt.codes import DUP, RETAIN
+from leveret.protocols.mqtt.fields import STRING_BYTES_MAX, VARINT_MAX, is_text
+from leveret.protocols.mqtt.properties import (
+    CONTENT_TYPE,
+    CORRELATION_DATA,
+    FORWARDED,
+    MESSAGE_EXPIRY,
+    PAYLOAD_FORMAT,
+    RESPONSE_TOPIC,
+    Properties,
+    number,
+    string,
+    user_property,
+)
+from leveret.protocols.mqtt.topics import key_of, topic_of
+
+_OURS: Final = "x-mqtt-"
+_QOS: Final = "x-mqtt-publish-qos"
+_DUP: Final = "x-mqtt-dup"
+_RETAIN: Final = "x-mqtt-retain"
+_IS_TEXT: Final = "x-mqtt-payload-is-utf8"
+# The properties as MQTT encodes them, when AMQP's cannot say exactly the same.
+_EXACT: Final = "x-mqtt-properties"
+# On a retained message's copy for a new subscription: that subscription's identifier, or 0.
+_REPLAYED: Final = "x-mqtt-retained-for"
+_RESPONSE_TOPIC: Final = "x-reply-to-topic"
+_CORRELATION: Final = "x-correlation-id"
+_RESERVED: Final = frozenset([_RESPONSE_TOPIC, _CORRELATION, "CC", "BCC"])
+_TRUE: Final = encode_value(True)
+
+
+def to_amqp(flags: i64, properties: Properties) -> bytes:
+    """`flags` are those of a PUBLISH."""
+    qos = flags >> 1 & 3
+    values: PropertyValues = {DELIVERY_MODE: b"\x02" if qos else b"\x01"}
+    headers: Fields = {_QOS: b"b" + bytes([qos]), _DUP: encode_value(flags & DUP != 0)}
+    if flags & RETAIN:
+        headers[_RETAIN] = _TRUE
+    if MESSAGE_EXPIRY in properties.numbers:
+        values[EXPIRATION] = b"%d" % min(1000 * properties.numbers[MESSAGE_EXPIRY], TTL_MS_MAX)
+    if PAYLOAD_FORMAT in properties.numbers:
+        headers[_IS_TEXT] = encode_value(properties.numbers[PAYLOAD_FORMAT] == 1)
+    is_exact = True
+    for which, value in properties.strings.items():
+        fits = len(value) <= SHORT_BYTES_MAX
+        if which == RESPONSE_TOPIC:
+            headers[_RESPONSE_TOPIC] = _text_field(key_of(value))
+        elif which == CORRELATION_DATA and fits and is_text(value):
+            values[amqp.CORRELATION_ID] = value
+        elif which == CORRELATION_DATA:
+            headers[_CORRELATION] = _text_field(value)
+        elif fits:
+            values[amqp.CONTENT_TYPE] = value
+        else:
+            is_exact = False
+    for encoded_name, value in properties.user:
+        name = encoded_name.decode()
+        if len(encoded_name) > SHORT_BYTES_MAX or name in headers or _is_reserved(name):
+            is_exact = False
+        else:
+            headers[name] = _text_field(value)
+    if not is_exact:
+        headers[_EXACT] = encode_value(properties.forwarded())
+    values[HEADERS] = join_table(headers)
+    return join_within_limits(values)
+
+
+def as_replayed(properties: bytes, qos_max: i64, subscription_id: i64) -> bytes:
+    """For the copy of a retained message that a new subscription gets."""
+    amended = Amendable(properties)
+    headers = amended.headers()
+    headers[_QOS] = b"b" + bytes([min(qos_max, _integer(headers, _QOS, 2, 2))])
+    headers[_REPLAYED] = encode_value(int(subscription_id))
+    amended.set_headers(headers)
+    return amended.encode()
+
+
+@final
+class Description:
+    """What a subscriber is told of a message with those properties, whoever published it."""
+
+    def __init__(self) -> None:
+        self._properties = b""
+        self.qos: i64 = 2  # Without a QoS of its own, a message gets that of the subscription.
+        self.retain = False
+        self.replayed_for: i64 = -1
+        self.expires = False
+        self.forwarded = b""  # Encoded for version 5.
+
+    def update(self, message: Message, is_v5: bool) -> None:
+        encoded = message.properties
+        if encoded == self._properties:
+            return
+        self._properties = encoded
+        if not is_v5 and b"x-mqtt-" not in encoded:
+            self.qos, self.retain, self.replayed_for = 2, False, -1
+            return
+        values = split_properties(encoded)
+        headers = split_table(values.get(HEADERS, b""))
+        self.qos = _integer(headers, _QOS, 2, 2)
+        self.retain = headers.get(_RETAIN) == _TRUE
+        self.replayed_for = _integer(headers, _REPLAYED, VARINT_MAX, -1)
+        if is_v5:
+            self.expires = EXPIRATION in values
+            self.forwarded = _exact(headers) or _translate(values, headers)
+
+
+def _exact(headers: Fields) -> bytes:
+    """Checked again, since any AMQP client can write that header."""
+    if _EXACT not in headers:
+        return b""
+    try:
+        properties = Properties(headers[_EXACT][5:], FORWARDED)
+        key_of(properties.strings.get(RESPONSE_TOPIC, b"/"))
+    except RefusalError:
+        return b""
+    return properties.forwarded()
+
+
+def _translate(values: PropertyValues, headers: Fields) -> bytes:
+    parts: list[bytes] = []
+    if _IS_TEXT in headers:
+        parts.append(number(PAYLOAD_FORMAT, int(headers[_IS_TEXT] == _TRUE)))
+    content_type = values.get(amqp.CONTENT_TYPE)
+    if content_type is not None and is_text(content_type):
+        parts.append(string(CONTENT_TYPE, content_type))
+    response_key = _bytes_in(headers, _RESPONSE_TOPIC)
+    if response_key is not None and is_text(topic := topic_of(response_key)):
+        parts.append(string(RESPONSE_TOPIC, topic))
+    correlation = values.get(amqp.CORRELATION_ID, _bytes_in(headers, _CORRELATION))
+    if correlation is not None:
+        parts.append(string(CORRELATION_DATA, correlation))
+    for name, field in headers.items():
+        value = None if _is_reserved(name) else _as_text(field)
+        if value is not None and is_text(value) and is_text(to_bytes(name)):
+            parts.append(user_property(to_bytes(name), value))
+    return b"".join(parts)
+
+
+def _as_text(field: bytes) -> bytes | None:
+    """None for a table, an array or binary data."""
+    if field.startswith(b"S"):
+        return field[5:]
+    if field[0] in b"FAx":
+        return None
+    value = decode_value(field)
+    if isinstance(value, Timestamp):
+        value = value.seconds
+    return b"" if value is None else str(value).lower().encode()
+
+
+def _bytes_in(headers: Fields, name: str) -> bytes | None:
+    field = headers.get(name, b"V")
+    return field[5:] if field[0] in b"Sx" and len(field) - 5 <= STRING_BYTES_MAX else None
+
+
+def _integer(headers: Fields, name: str, highest: int, default: int) -> int:
+    field = headers.get(name, b"V")
+    value = decode_value(field) if is_integer(field) else None
+    return value if isinstance(value, int) and 0 <= value <= highest else default
+
+
+def _is_reserved(name: str) -> bool:
+    return name.startswith(_OURS) or name in _RESERVED
+
+
+def _text_field(value: bytes) -> bytes:
+    return b"S" + long_string(value)

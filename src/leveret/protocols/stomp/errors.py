@@ -1,0 +1,27 @@
+"""A client's mistakes in STOMP itself. The titles are RabbitMQ's."""
+
+from typing import Final
+
+from leveret.broker.errors import RefusalError, ReplyCode
+from leveret.message.table import to_text
+
+_QUOTED_BYTES_MAX: Final = 300
+
+
+class StompError(RefusalError):
+    def __init__(self, title: str, detail: str) -> None:
+        super().__init__(ReplyCode.COMMAND_INVALID, detail)
+        self.title = title
+
+
+def malformed(detail: str) -> StompError:
+    return StompError("Malformed frame", detail)
+
+
+def invalid_header(name: bytes, problem: str) -> StompError:
+    return StompError("Invalid header", f"{quoted(name)} {problem}")
+
+
+def quoted(text: bytes) -> str:
+    more = "..." if len(text) > _QUOTED_BYTES_MAX else ""
+    return f"'{to_text(text[:_QUOTED_BYTES_MAX])}{more}'"

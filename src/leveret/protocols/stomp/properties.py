@@ -1,0 +1,142 @@
+"""Between a frame's headers and a message's properties."""
+
+from typing import Final
+
+from librt.strings import BytesWriter, write_u32_be
+from mypy_extensions import i64, u8, u32
+
+from leveret.message.properties import (
+    APP_ID,
+    CONTENT_ENCODING,
+    CONTENT_TYPE,
+    CORRELATION_ID,
+    DELIVERY_MODE,
+    EXPIRATION,
+    HEADERS,
+    MESSAGE_ID,
+    PERSISTENT,
+    PRIORITY,
+    REPLY_TO,
+    SHORT_BYTES_MAX,
+    TIMESTAMP,
+    TYPE,
+    USER_ID,
+    PropertyValues,
+    split_properties,
+)
+from leveret.message.table import Timestamp, decode_value, skip_value
+from leveret.protocols.common.properties import join_within_limits
+from leveret.protocols.stomp.destinations import REPLY_QUEUE
+from leveret.protocols.stomp.errors import invalid_header
+from leveret.protocols.stomp.escaping import escape_name, escape_value
+from leveret.protocols.stomp.head import Head, short_value, whole_number
+
+_PLACES: Final = {
+    b"content-type": CONTENT_TYPE,
+    b"content-encoding": CONTENT_ENCODING,
+    b"persistent": DELIVERY_MODE,
+    b"priority": PRIORITY,
+    b"correlation-id": CORRELATION_ID,
+    b"reply-to": REPLY_TO,
+    b"expiration": EXPIRATION,
+    b"amqp-message-id": MESSAGE_ID,
+    b"timestamp": TIMESTAMP,
+    b"type": TYPE,
+    b"user-id": USER_ID,
+    b"app-id": APP_ID,
+}
+_NAMES: Final = {which: name for name, which in _PLACES.items()}
+# A publisher's header must not pass for one of these, even to a client that keeps the last of two.
+_VOUCHED_FOR: Final = frozenset(
+    b"ack content-length destination message-id redelivered subscription user-id".split()
+)
+_PRIORITY_MAX: Final = 255
+_TIMESTAMP_MAX: Final = (1 << 62) - 1
+
+
+def properties_of(head: Head, reply_queue: bytes | None) -> bytes:
+    """Of a SEND. `reply_queue` takes the place of its reply-to."""
+    values: PropertyValues = {}
+    table = BytesWriter()
+    for name, value in head.headers.items():
+        which = _PLACES.get(name)
+        if which is None:
+            if name != b"destination" and name != b"transaction":
+                _write_field(table, name, value)
+        elif which == DELIVERY_MODE:
+            if head.flag(name, False):
+                values[which] = PERSISTENT
+        elif which == PRIORITY:
+            values[which] = bytes([whole_number(name, value, _PRIORITY_MAX)])
+        elif which == TIMESTAMP:
+            values[which] = int(whole_number(name, value, _TIMESTAMP_MAX)).to_bytes(8, "big")
+        else:
+            values[which] = short_value(name, value)
+    if reply_queue is not None:
+        values[REPLY_TO] = reply_queue
+    if len(table):
+        values[HEADERS] = table.getvalue()
+    return join_within_limits(values)
+
+
+def header_lines(properties: bytes, version: i64) -> bytes:
+    """For a MESSAGE."""
+    out = BytesWriter()
+    values = split_properties(properties)
+    for which, value in values.items():
+        name = _NAMES.get(which)
+        if name is not None and (which != DELIVERY_MODE or value == PERSISTENT):
+            _write_line(out, name, escape_value(_property_text(which, value), version))
+    table = values.get(HEADERS, b"")
+    at: i64 = 0
+    while at < len(table):
+        value_at = at + 1 + table[at]
+        stop = skip_value(table, value_at, len(table), 1)
+        name, text = table[at + 1 : value_at], _field_text(table, value_at, stop)
+        is_taken = name in _VOUCHED_FOR or _PLACES.get(name, -1) in values
+        if text is not None and len(name) and not is_taken:
+            _write_line(out, escape_name(name, version), escape_value(text, version))
+        at = stop
+    return out.getvalue()
+
+
+def _write_field(table: BytesWriter, name: bytes, value: bytes) -> None:
+    if name == b"message-id":
+        raise invalid_header(name, "is not allowed on 'SEND'; use 'amqp-message-id'")
+    if len(name) > SHORT_BYTES_MAX:
+        raise invalid_header(name, f"is a name of more than {SHORT_BYTES_MAX} bytes")
+    table.append(u8(len(name)))
+    table.write(name)
+    table.append(u8(ord("S")))
+    write_u32_be(table, u32(len(value)))
+    table.write(value)
+
+
+def _write_line(out: BytesWriter, name: bytes, value: bytes) -> None:
+    out.write(name)
+    out.append(u8(ord(":")))
+    out.write(value)
+    out.append(u8(ord("\n")))
+
+
+def _property_text(which: int, value: bytes) -> bytes:
+    if which == DELIVERY_MODE:
+        return b"true"
+    if which in (PRIORITY, TIMESTAMP):
+        return b"%d" % int.from_bytes(value, "big")
+    if which == REPLY_TO and not value.startswith(b"/"):
+        return REPLY_QUEUE + value
+    return value
+
+
+def _field_text(table: bytes, at: i64, end: i64) -> bytes | None:
+    """None for a table, an array, a void, or binary data, on which a strict client would fail."""
+    letter = table[at]
+    if letter in b"Sx":
+        text = table[at + 5 : end]
+        is_binary = letter == ord("x") and text.decode(errors="ignore").encode() != text
+        return None if is_binary else text
+    if letter in b"FAV":
+        return None
+    value = decode_value(table[at:end])
+    return str(value.seconds if isinstance(value, Timestamp) else value).lower().encode()

@@ -1,0 +1,154 @@
+"""The queues that SEND and SUBSCRIBE declare, with RabbitMQ's names and defaults."""
+
+import re
+from base64 import urlsafe_b64encode
+from hashlib import md5
+from typing import Final, final
+
+from leveret.broker.access.permissions import CONFIGURE
+from leveret.broker.queue.options import KNOWN_ARGUMENTS
+from leveret.broker.queue.queue import Queue
+from leveret.broker.session import topology
+from leveret.broker.session.client import Client
+from leveret.message.properties import SHORT_BYTES_MAX
+from leveret.message.table import encode_table, to_bytes, to_text
+from leveret.protocols.common.agreement import require_agreed
+from leveret.protocols.common.queue_access import require_readable_sources
+from leveret.protocols.stomp.destinations import Destination
+from leveret.protocols.stomp.errors import StompError, quoted
+from leveret.protocols.stomp.head import Head, text_of
+from leveret.runtime.future import Future
+
+_CONSUMER_ARGUMENTS: Final = frozenset([b"x-priority", b"x-consumer-timeout"])
+_QUEUE_ARGUMENTS: Final = frozenset([to_bytes(name) for name in KNOWN_ARGUMENTS]).difference(
+    _CONSUMER_ARGUMENTS
+)
+# These are text even when they look like a number or a flag.
+_NAMING_ARGUMENTS: Final = (b"x-dead-letter-exchange", b"x-dead-letter-routing-key")
+_FLAGS: Final = (b"durable", b"auto-delete", b"exclusive")
+_NUMBER: Final = re.compile(rb"-?[0-9]{1,18}(\.[0-9]{1,18})?")
+_SUBSCRIPTION_PREFIX: Final = "stomp-subscription-"
+_REMEMBERED_MAX: Final = 4096
+
+
+@final
+class Queues:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._declared: dict[str, int] = {}  # Their ids. As in RabbitMQ, the first use counts.
+        # Of the SUBSCRIBE that is under way.
+        self._own: Queue | None = None
+        self._is_own_new = False
+        self._bound: Future | None = None
+
+    def declare_shared(self, name: str, head: Head) -> bool:
+        """For /queue/NAME. False if this connection has done so before."""
+        client = self._client
+        queue = client.vhost.queues.get(name)
+        if queue is not None and self._declared.get(name) == queue.id:
+            return False
+        arguments = _arguments(head, _QUEUE_ARGUMENTS)
+        is_plain = not arguments and not any(flag in head.headers for flag in _FLAGS)
+        if queue is not None and queue.stored and is_plain:
+            # Whoever asks for nothing special need not repeat the arguments that it was made with.
+            client.require_permission(CONFIGURE, "queue", name)
+            queue.restart_idle_timer()
+        else:
+            # On a SEND, `persistent` is about the message.
+            durable = head.flag(b"durable", True) if head.is_send else is_durable(head, True)
+            exclusive = head.flag(b"exclusive", not durable)
+            auto_delete = head.flag(b"auto-delete", not durable)
+            queue = self._declare(name, durable, exclusive, auto_delete, arguments)
+        require_agreed(client.vhost.broker, queue.committed)  # Or its home may not know it yet.
+        if len(self._declared) >= _REMEMBERED_MAX:
+            self._declared.clear()
+        self._declared[name] = queue.id
+        return True
+
+    def bind_own(self, destination: Destination, head: Head) -> Queue:
+        """A subscriber's queue for /topic or /exchange. Follow it with `keep_own` or `drop_own`.
+
+        After `NotYetError`, from here or from the consume, the same call goes on where it was.
+        """
+        if self._own is None:
+            self._own = self._declare_own(destination, head)
+        if self._bound is None:
+            require_agreed(self._client.vhost.broker, self._own.committed)
+            exchange, key = destination.exchange, destination.key
+            bound = topology.bind(self._client, exchange, self._own.name, True, key, b"")
+            self._bound = bound or Future(True)
+        require_agreed(self._client.vhost.broker, self._bound)
+        return self._own
+
+    def keep_own(self) -> None:
+        self._own, self._bound, self._is_own_new = None, None, False
+
+    def drop_own(self) -> None:
+        """Its subscription has failed, and only the going of a consumer would delete it."""
+        queue = self._own
+        if queue is not None and self._is_own_new and not queue.vhost.broker.stopping:
+            is_unused = not queue.deleted and not queue.consumers.all
+            if is_unused:
+                queue.vhost.delete_queue(queue)
+        self.keep_own()
+
+    def _declare_own(self, destination: Destination, head: Head) -> Queue:
+        durable, auto_delete = is_durable(head, False), head.flag(b"auto-delete", True)
+        exclusive = head.flag(b"exclusive", False)
+        name = text_of(b"x-queue-name", head.headers.get(b"x-queue-name", b""))
+        if not name and durable:
+            name = _durable_name(to_bytes(destination.key), head.required(b"id"))
+        elif not name:
+            exclusive = exclusive or not auto_delete  # Or it would fill for ever, unread.
+        queue = self._client.vhost.queues.get(name)
+        if queue is None:
+            self._is_own_new = True
+        elif name.startswith(_SUBSCRIPTION_PREFIX):  # Its name tells neither exchange nor user.
+            require_readable_sources(self._client, queue)
+        arguments = _arguments(head, _QUEUE_ARGUMENTS)
+        return self._declare(name, durable, exclusive, auto_delete, arguments)
+
+    def _declare(
+        self, name: str, durable: bool, exclusive: bool, auto_delete: bool, arguments: bytes
+    ) -> Queue:
+        if len(to_bytes(name)) > SHORT_BYTES_MAX or "\n" in name or "\r" in name:
+            raise StompError(
+                "Invalid destination",
+                f"{quoted(to_bytes(name))} is not one line of at most {SHORT_BYTES_MAX} bytes",
+            )
+        return topology.declare_queue(
+            self._client, name, durable, exclusive, auto_delete, arguments, _SUBSCRIPTION_PREFIX
+        )
+
+
+def is_durable(head: Head, default: bool) -> bool:
+    """Of a SUBSCRIBE or an UNSUBSCRIBE, where `persistent` is an older word for it."""
+    return head.flag(b"durable", head.flag(b"persistent", default))
+
+
+def consumer_arguments(head: Head) -> bytes:
+    return _arguments(head, _CONSUMER_ARGUMENTS)
+
+
+def _arguments(head: Head, names: frozenset[bytes]) -> bytes:
+    """The broker refuses a value of the wrong type, and says which."""
+    given = [name for name in head.headers if name in names]
+    return encode_table({to_text(name): _typed(name, head.headers[name]) for name in given})
+
+
+def _typed(name: bytes, value: bytes) -> object:
+    if name not in _NAMING_ARGUMENTS:
+        if value.lower() in (b"true", b"false"):
+            return value.lower() == b"true"
+        if _NUMBER.fullmatch(value):
+            return float(value) if b"." in value else int(value)
+    return to_text(value)
+
+
+def _durable_name(key: bytes, subscription_id: bytes) -> str:
+    """RabbitMQ hashes this pair as an Erlang term. So an imported subscription finds its queue."""
+    term = b"\x83h\x02"
+    for text in (key, subscription_id):
+        term += b"k" + len(text).to_bytes(2, "big") + text if text else b"j"
+    digest = md5(term, usedforsecurity=False).digest()
+    return _SUBSCRIPTION_PREFIX + urlsafe_b64encode(digest).decode().rstrip("=")

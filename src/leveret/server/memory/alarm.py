@@ -1,0 +1,65 @@
+"""The last line behind the broker's budgets: blocks publishers while the process is too large."""
+
+import ctypes
+import logging
+
+import psutil
+
+from leveret.broker.flow_control import FlowControl
+from leveret.runtime.scheduler import Scheduler, Timer
+from leveret.server.memory import cgroups
+
+_CHECK_MS = 500
+_DEFAULT_SHARE = 0.6
+_CHECKS_PER_LIMIT = 20  # A container can be resized while it runs.
+
+_log = logging.getLogger("leveret.memory")
+
+
+def _default_limit() -> int:
+    available = psutil.virtual_memory().total
+    return int(min(available, cgroups.memory_limit() or available) * _DEFAULT_SHARE)
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps all that lies below its highest block in use, so the alarm might never end."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
+
+
+class MemoryAlarm:
+    def __init__(self, scheduler: Scheduler, gate: FlowControl, limit_bytes: int) -> None:
+        self._scheduler = scheduler
+        self._gate = gate
+        self.limit_bytes = limit_bytes or _default_limit()
+        self._is_default = not limit_bytes
+        self._checks = 0
+        self._process = psutil.Process()
+        self._raised = False
+        self._timer = Timer(scheduler, self.check, steady=True)
+
+    def check(self) -> None:
+        self._timer.set(self._scheduler.now_ms + _CHECK_MS)
+        self._checks += 1
+        try:
+            if self._is_default and self._checks % _CHECKS_PER_LIMIT == 0:
+                self.limit_bytes = _default_limit()
+            used = self._process.memory_info().rss
+            if used > self.limit_bytes:
+                _return_freed_memory()
+                used = self._process.memory_info().rss
+        except OSError:  # No file descriptor to spare just now.
+            return
+        if (used > self.limit_bytes) != self._raised:
+            self._raised = not self._raised
+            if self._raised:
+                _log.warning(
+                    "The broker uses %d bytes of memory, over its limit of %d:"
+                    " publishers are blocked, consumers go on.",
+                    used,
+                    self.limit_bytes,
+                )
+            else:
+                _log.info("Memory is back under its limit.")
+            self._gate.set_low_on_memory(self._raised)

@@ -1,0 +1,147 @@
+"""Listening sockets, and the cap on the connections that they accept."""
+
+import asyncio
+import contextlib
+import errno
+import functools
+import ipaddress
+import os
+import socket
+import ssl
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from leveret.broker.endpoint import Endpoint
+from leveret.management.context import Listener
+from leveret.runtime.rate_limited_log import RateLimitedLog
+from leveret.server.control_socket import short_path
+from leveret.server.errors import StartError
+from leveret.server.network.tls import Certificates, describe_tls
+from leveret.storage.layout import CONTROL_SOCKET
+
+_BACKLOG = 4096
+_DESCRIPTORS_KEPT = 64  # For storage, listeners, the control socket and the loop.
+_TLS_HANDSHAKE_SECONDS = 10
+_TLS_SHUTDOWN_SECONDS = 3
+
+ProtocolFactory = Callable[[], asyncio.Protocol]
+
+
+class _Refused(asyncio.Protocol):
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        transport.close()
+
+
+class Listeners:
+    def __init__(
+        self,
+        descriptors_max: int,
+        log: RateLimitedLog,
+        login_from: str,
+        certificates: Certificates | None,
+    ) -> None:
+        self._certificates = certificates
+        self._log = log
+        self._login_from = login_from
+        self._servers: list[asyncio.Server] = []
+        self.connections_max = max(descriptors_max - _DESCRIPTORS_KEPT, descriptors_max // 4)
+        self.listening: list[Listener] = []
+
+    async def listen(
+        self,
+        protocol: str,
+        address: str,
+        port: int,
+        setting: str,
+        factory: ProtocolFactory,
+        tls: ssl.SSLContext | None,
+    ) -> Listener:
+        loop = asyncio.get_running_loop()
+        try:
+            server = await loop.create_server(
+                lambda: factory() if self._has_descriptors() else _Refused(),
+                **_bind_arguments(address, port),
+                backlog=_BACKLOG,
+                ssl=tls,
+                ssl_handshake_timeout=_TLS_HANDSHAKE_SECONDS if tls else None,
+                ssl_shutdown_timeout=_TLS_SHUTDOWN_SECONDS if tls else None,
+            )
+        except (OSError, UnicodeError) as error:
+            problem = _describe_listen_error(error, setting)
+            raise StartError(f"cannot listen on {address}:{port}: {problem}") from error
+        self._servers.append(server)
+        self.listening.append(Listener(protocol, *server.sockets[0].getsockname()[:2]))
+        return self.listening[-1]
+
+    async def listen_on_control_socket(self, data_dir: Path, factory: ProtocolFactory) -> None:
+        """On the socket in the data directory, which only the broker's own user can open."""
+        path = data_dir / CONTROL_SOCKET
+        listening = socket.socket(socket.AF_UNIX)
+        try:
+            path.unlink(missing_ok=True)
+            with short_path(path) as address:
+                listening.bind(address)
+            path.chmod(0o600)  # Nobody can connect before it listens.
+        except OSError as error:
+            listening.close()
+            raise StartError(f"cannot listen on {path}: {error.strerror or error}") from error
+        loop = asyncio.get_running_loop()
+        self._servers.append(await loop.create_unix_server(factory, sock=listening))
+
+    def close(self) -> None:
+        for server in self._servers:
+            server.close()
+
+    def describe(self, transport: asyncio.BaseTransport) -> Endpoint | None:
+        """None if the peer has gone already, or its certificate is no longer trusted."""
+        peer, own = transport.get_extra_info("peername"), transport.get_extra_info("sockname")
+        if not isinstance(peer, tuple) or not isinstance(own, tuple):
+            return None
+        endpoint = Endpoint(peer[0], peer[1], own[0], own[1], _is_loopback(peer[0]))
+        connection = transport.get_extra_info("ssl_object")
+        if connection is not None:
+            if self._certificates is not None and not self._certificates.still_trusts(connection):
+                return None
+            describe_tls(endpoint, connection, self._login_from)
+        return endpoint
+
+    def _has_descriptors(self) -> bool:
+        """A new descriptor takes the lowest free number, so that number shows how many are open."""
+        with contextlib.suppress(OSError):
+            lowest_free = os.dup(self._servers[0].sockets[0].fileno())
+            os.close(lowest_free)
+            if lowest_free < self.connections_max + _DESCRIPTORS_KEPT // 2:
+                return True
+        self._log.warning(
+            "Refused a connection: the limit on open files allows %d. Raise it with ulimit -n.",
+            self.connections_max,
+        )
+        return False
+
+
+@functools.lru_cache(1024)
+def _is_loopback(host: str) -> bool:
+    address = ipaddress.ip_address(host)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def _bind_arguments(address: str, port: int) -> dict[str, Any]:
+    """A number needs no look-up, for which uvloop would start threads that never end."""
+    try:
+        family = socket.AF_INET if ipaddress.ip_address(address).version == 4 else socket.AF_INET6
+    except ValueError:
+        return {"host": address, "port": port}
+    place = socket.getaddrinfo(address, port, family, socket.SOCK_STREAM)[0][4]
+    bound = socket.create_server(place, family=family, backlog=_BACKLOG)
+    # asyncio turns off Nagle's algorithm only where the protocol is named.
+    return {"sock": socket.socket(family, bound.type, socket.IPPROTO_TCP, bound.detach())}
+
+
+def _describe_listen_error(error: OSError | UnicodeError, setting: str) -> str:
+    code = error.errno if isinstance(error, OSError) else None
+    if code is None or isinstance(error, socket.gaierror):
+        return "no such address"
+    if code == errno.EADDRINUSE:
+        return f"the port is already in use; choose another with {setting}"
+    return os.strerror(code)

@@ -1,0 +1,127 @@
+"""TLS: the server's certificate, which is reloaded when its files change, and the client's."""
+
+import contextlib
+import hashlib
+import logging
+import os
+import re
+import ssl
+from typing import Any
+
+from leveret.broker.endpoint import Endpoint, TlsInfo
+from leveret.server.settings import SettingError, Settings
+
+_SHORT_NAMES = {
+    "commonName": "CN",
+    "countryName": "C",
+    "domainComponent": "DC",
+    "emailAddress": "EMAILADDRESS",
+    "localityName": "L",
+    "organizationName": "O",
+    "organizationalUnitName": "OU",
+    "stateOrProvinceName": "ST",
+    "streetAddress": "STREET",
+    "surname": "SN",
+    "userId": "UID",
+}
+_NEEDS_ESCAPE = re.compile(r'[,+"\\<>;]|\A[ #]| \Z')  # RFC 4514, section 2.4.
+
+_log = logging.getLogger("leveret.tls")
+
+
+class Certificates:
+    """`context` is for a listener. Each handshake switches to the files as they are then."""
+
+    def __init__(self, settings: Settings, asks_for_client_certificate: bool) -> None:
+        self._settings = settings
+        self._asks = asks_for_client_certificate and bool(settings.tls_client_ca)
+        self._stamp = self._read_stamp()
+        self.context = self._current = self._load()
+        self.context.sni_callback = self._switch
+        self._verified: set[bytes] = set()  # Client certificates, since the files were loaded.
+
+    def still_trusts(self, connection: ssl.SSLObject) -> bool:
+        """A resumed session skips verification, and may date from before the files changed.
+
+        Aborting its connection makes OpenSSL forget it, so the client's next try is verified.
+        """
+        certificate = connection.getpeercert(binary_form=True)
+        if certificate is None:
+            return True
+        digest = hashlib.sha256(certificate).digest()
+        if not connection.session_reused:
+            self._verified.add(digest)
+        return digest in self._verified
+
+    def _switch(self, connection: ssl.SSLObject, name: str | None, _: ssl.SSLContext) -> None:
+        stamp = self._read_stamp()
+        if stamp != self._stamp:
+            self._stamp = stamp
+            try:
+                self._current, self._verified = self._load(), set()
+                _log.info("Reloaded the TLS certificate.")
+            except SettingError as error:  # Perhaps only one of the files is new so far.
+                _log.warning("Keeping the old TLS certificate: %s", error)
+        connection.context = self._current
+
+    def _read_stamp(self) -> list[tuple[int, int, int]]:
+        settings, stamp = self._settings, []
+        for path in filter(
+            None, (settings.tls_certificate, settings.tls_key, settings.tls_client_ca)
+        ):
+            with contextlib.suppress(OSError):
+                status = os.stat(path)
+                stamp.append((status.st_ino, status.st_ctime_ns, status.st_size))
+        return stamp
+
+    def _load(self) -> ssl.SSLContext:
+        settings = self._settings
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.minimum_version = ssl.TLSVersion.TLSv1_2
+        # Unlike a cached session, a ticket could not be made void.
+        context.options |= ssl.OP_NO_TICKET
+        context.num_tickets = 0
+        what = f"{settings.tls_certificate} with its key"
+        try:
+            context.load_cert_chain(
+                settings.tls_certificate, settings.tls_key or None, _no_password
+            )
+            if self._asks:
+                what = settings.tls_client_ca
+                context.load_verify_locations(settings.tls_client_ca)
+                is_required = settings.tls_client_certificate == "required"
+                context.verify_mode = ssl.CERT_REQUIRED if is_required else ssl.CERT_OPTIONAL
+        except ssl.SSLError as error:
+            problem = (error.reason or "").replace("_", " ").lower() or "not in PEM format"
+            raise SettingError(f"cannot load {what}: {problem}") from None
+        except OSError as error:
+            raise SettingError(f"cannot load {what}: {error.strerror}") from None
+        return context
+
+
+def _no_password() -> str:
+    raise SettingError("the TLS key is encrypted; give one without a passphrase")
+
+
+def describe_tls(endpoint: Endpoint, connection: ssl.SSLObject, login_from: str) -> None:
+    cipher = connection.cipher()
+    endpoint.tls = tls = TlsInfo(connection.version() or "", cipher[0] if cipher else "")
+    certificate: dict[str, Any] | None = connection.getpeercert()  # Only a verified one is given.
+    if not certificate:
+        return
+    subject = certificate.get("subject", ())
+    tls.subject, tls.issuer = (
+        _distinguished_name(subject),
+        _distinguished_name(certificate["issuer"]),
+    )
+    tls.validity = f"{certificate['notBefore']} - {certificate['notAfter']}"
+    common_names = [value for part in subject for key, value in part if key == "commonName"]
+    name = ",".join(common_names) if login_from == "common_name" else tls.subject
+    endpoint.certificate_name = name or None
+
+
+def _distinguished_name(parts: tuple[tuple[tuple[str, str], ...], ...]) -> str:
+    def attribute(key: str, value: str) -> str:
+        return _SHORT_NAMES.get(key, key) + "=" + _NEEDS_ESCAPE.sub(r"\\\g<0>", value)
+
+    return ",".join("+".join(attribute(*pair) for pair in part) for part in reversed(parts))

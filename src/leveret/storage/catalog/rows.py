@@ -1,0 +1,59 @@
+"""What a checkpoint keeps in the catalog."""
+
+from typing import Final
+
+import msgspec
+
+STATE_KEY: Final = "state"
+DEFINITION_PREFIX: Final = "definition/"
+SUBQUEUE_PREFIX: Final = "lane/"
+SEGMENT_PREFIX: Final = "segment/"
+
+
+class StateRow(msgspec.Struct):
+    salt: int
+    journal_start: int  # Recovery replays from this offset.
+    stopped_cleanly: bool
+
+
+class SubqueueRow(msgspec.Struct):
+    queue_id: int
+    subqueue: int = msgspec.field(name="lane")
+    index: int  # The queue's entries up to this one are part of these rows.
+    next_position: int
+    delivered_until: int
+    durable_bytes: int
+
+
+class SegmentRow(msgspec.Struct):
+    queue_id: int
+    subqueue: int = msgspec.field(name="lane")
+    first: int
+    span: int
+    file_id: int
+    length: int  # How much of the file is synced.
+    records: int
+    inline_bytes: int
+    live_inline_bytes: int
+    earliest_deadline_ms: int
+    live: bytes  # One bit per position, the first in the highest place.
+    extents: list[int]
+    deliveries: dict[int, int]  # By slot, where the record's own count is out of date.
+    bodies: dict[int, tuple[int, int]]  # By slot: the id and size of a body file.
+
+
+def subqueue_row_key(queue_id: int, subqueue: int) -> str:
+    return f"{SUBQUEUE_PREFIX}{queue_id:x}/{subqueue:x}"
+
+
+def segment_row_key(queue_id: int, subqueue: int, first: int) -> str:
+    return f"{SEGMENT_PREFIX}{queue_id:x}/{subqueue:x}/{first:016x}"
+
+
+def encode(row: StateRow | SubqueueRow | SegmentRow) -> bytes:
+    return msgspec.msgpack.encode(row)
+
+
+decode_state: Final = msgspec.msgpack.Decoder(StateRow).decode
+decode_subqueue: Final = msgspec.msgpack.Decoder(SubqueueRow).decode
+decode_segment: Final = msgspec.msgpack.Decoder(SegmentRow).decode

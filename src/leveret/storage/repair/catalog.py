@@ -1,0 +1,113 @@
+"""Reads the catalog, or as much of it as can be read. Always from a copy: SQLite writes to open."""
+
+import sqlite3
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from leveret.storage.catalog.database import DIGEST_KEY, Catalog, row_checksum
+from leveret.storage.catalog.rows import (
+    DEFINITION_PREFIX,
+    SEGMENT_PREFIX,
+    STATE_KEY,
+    SUBQUEUE_PREFIX,
+    SubqueueRow,
+    decode_segment,
+    decode_subqueue,
+    encode,
+    subqueue_row_key,
+)
+from leveret.storage.disk import LocalDisk
+from leveret.storage.errors import DamageError
+from leveret.storage.layout import BODIES, CATALOG, CATALOG_JOURNAL, JOURNAL, SEGMENTS
+from leveret.storage.repair.catalog_pages import readable_rows
+from leveret.storage.repair.directory import Directory
+from leveret.storage.repair.report import Report, pluralize
+
+
+@dataclass
+class Rows:
+    values: dict[str, bytes] = field(default_factory=dict)  # In order of key.
+    names_every_segment: bool = True
+    made_up: set[str] = field(default_factory=set)  # Keys of subqueue rows that are only a guess.
+
+
+def read_catalog(directory: Directory, report: Report) -> Rows:
+    with TemporaryDirectory(prefix="leveret-check-") as scratch:
+        copy, blank = Path(scratch, "copy"), Path(scratch, "blank")
+        with closing(LocalDisk(copy)) as disk:
+            for name in (CATALOG, CATALOG_JOURNAL):
+                directory.copy(name, copy / name)
+            try:
+                values = _load(disk)
+            except DamageError as damage:
+                return _salvage(copy / CATALOG, blank, damage, report)
+    if values or _is_new(directory):
+        return Rows(values)
+    problem = "it is empty" if (directory.path / CATALOG).exists() else "the file is missing"
+    report.add(DamageError(CATALOG, 0, problem), "all definitions that it held are lost")
+    return Rows({}, names_every_segment=False)
+
+
+def _is_new(directory: Directory) -> bool:
+    files = directory.numbered(SEGMENTS) or directory.numbered(BODIES)
+    return not files and directory.numbered(JOURNAL) in ({}, {0: 0})
+
+
+def _load(disk: LocalDisk) -> dict[str, bytes]:
+    with closing(Catalog(disk)) as catalog:
+        values = catalog.load()
+    # Damage to free pages shows in no row, but would stop a later checkpoint.
+    with closing(disk.connect_catalog()) as database:
+        try:
+            (verdict,) = database.execute("PRAGMA integrity_check(1)").fetchone()
+        except sqlite3.Error as error:
+            verdict = str(error)
+    if verdict != "ok":
+        raise DamageError(CATALOG, 0, verdict.splitlines()[-1])
+    return values
+
+
+def _salvage(copy: Path, blank: Path, damage: DamageError, report: Report) -> Rows:
+    values: dict[str, bytes] = {}
+    spoiled: set[str] = set()
+    for raw_key, value, checksum in readable_rows(copy, blank):
+        key = raw_key.decode(errors="replace") if isinstance(raw_key, bytes) else ""
+        if isinstance(value, bytes) and row_checksum(key, value) == checksum:
+            values[key] = value
+        else:
+            spoiled.add(key)
+    digest = values.pop(DIGEST_KEY, None)
+    finding = report.add(damage)
+    if digest is None:
+        finding.effects.append(f"{pluralize(len(values), 'row')} can be read, of an unknown number")
+        names_every_segment = False
+    else:
+        total = int(digest.split()[0])
+        finding.effects.append(f"{len(values)} of its {pluralize(total, 'row')} can be read")
+        others = [key for key in spoiled if key.startswith((DEFINITION_PREFIX, SUBQUEUE_PREFIX))]
+        names_every_segment = len(values) + len(others) + (STATE_KEY in spoiled) == total
+    if definitions := sum(key.startswith(DEFINITION_PREFIX) for key in spoiled):
+        finding.effects.append(
+            f"{pluralize(definitions, 'definition')} of a queue, exchange or binding lost"
+        )
+    if not names_every_segment:
+        finding.effects.append("any other row may have held a queue, an exchange or a binding")
+    made_up = _restore_subqueues(values)
+    return Rows(dict(sorted(values.items())), names_every_segment, made_up)
+
+
+def _restore_subqueues(values: dict[str, bytes]) -> set[str]:
+    """Make up the row of each subqueue that has lost it, from the subqueue's segments. Returns the keys."""
+    made_up: set[str] = set()
+    for key in [key for key in values if key.startswith(SEGMENT_PREFIX)]:
+        segment = decode_segment(values[key])
+        owner, end = (
+            subqueue_row_key(segment.queue_id, segment.subqueue),
+            segment.first + segment.span,
+        )
+        if owner not in values or decode_subqueue(values[owner]).next_position < end:
+            values[owner] = encode(SubqueueRow(segment.queue_id, segment.subqueue, 0, end, end, 0))
+            made_up.add(owner)
+    return made_up

@@ -1,0 +1,28 @@
+"""Changes to the delivery counts of a whole subqueue."""
+
+from mypy_extensions import i32, i64
+
+from leveret.storage.entry import SETTLED, QueueEntry
+from leveret.storage.queue.subqueue import Subqueue
+
+
+def cap_delivery_counts(subqueue: Subqueue, count_max: int) -> None:
+    """Lower every count above `count_max` to it, and log that.
+
+    Entries whose messages are in segments keep their old count, so they must not be used again.
+    """
+    positions = [
+        entry.position
+        for entry in subqueue.tail
+        if entry.state != SETTLED and int(entry.deliveries) > count_max
+    ]
+    for segment in [] if subqueue.segment_list is None else subqueue.segment_list.segments:
+        for slot in range(segment.counted_slots()):
+            if int(segment.deliveries(slot, 0)) > count_max and segment.flags(slot):
+                positions.append(segment.first + slot)
+    for position in positions:
+        capped = QueueEntry(subqueue, i64(position), 0, 0)
+        capped.deliveries = i32(count_max)
+        subqueue.replay_deliveries(capped.position, capped.deliveries)
+        if subqueue.backlog.log is not None:
+            subqueue.backlog.log.deliver(capped)

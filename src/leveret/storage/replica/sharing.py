@@ -1,0 +1,62 @@
+"""Keeps one copy of a message that a journal batch ships to many replicated queues."""
+
+from typing import Final, final
+
+from librt.strings import BytesWriter
+from mypy_extensions import i64
+
+from leveret.message.message import Message
+from leveret.storage.journal.journal import Journal
+from leveret.storage.message_codec import write_message
+from leveret.storage.replica.operations import NOT_SHARED, SharedMessages
+
+_SHARED_BYTES_MIN: Final = 256  # A smaller one costs about as much as its place in a queue.
+
+
+@final
+class SharedMessagePool:
+    """The messages that one batch repeats."""
+
+    def __init__(self) -> None:
+        self._offsets: dict[Message, int] = {}
+        self._out = BytesWriter()
+        self._sealed: SharedMessages | None = None
+
+    def offset_of(self, message: Message) -> i64:
+        """NOT_SHARED at first sight, since most messages go to one queue."""
+        if len(message.body) + len(message.properties) < _SHARED_BYTES_MIN:
+            return NOT_SHARED
+        offset = self._offsets.get(message)
+        if offset is None:
+            offset = self._offsets[message] = NOT_SHARED
+        elif offset == NOT_SHARED:
+            offset = self._offsets[message] = len(self._out)
+            write_message(self._out, message)
+        return offset
+
+    def seal(self) -> SharedMessages:
+        if self._sealed is None:
+            self._sealed = SharedMessages(self._out.getvalue())
+        return self._sealed
+
+
+@final
+class MessageSharing:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self.is_allowed = True  # Not while a node's release cannot read shared messages.
+        self._is_open = False
+        self._pool: SharedMessagePool | None = None
+
+    def join(self) -> SharedMessagePool | None:
+        """None for the first queue of the open batch, so that a lone one pays nothing."""
+        if not self._is_open:
+            self._is_open = True
+            self._journal.when_sealed(self._close)
+            return None
+        if self._pool is None:
+            self._pool = SharedMessagePool()
+        return self._pool if self.is_allowed else None
+
+    def _close(self) -> None:
+        self._is_open, self._pool = False, None

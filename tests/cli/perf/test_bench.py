@@ -1,0 +1,68 @@
+"""`make bench` runs and draws. A second Leveret stands in for RabbitMQ."""
+
+import json
+import re
+import shutil
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks.speed import servers, tables
+from benchmarks.speed.__main__ import DOCS, main
+from benchmarks.speed.workloads import GROUPS, Perf
+from leveret.cli.perf.command import perf
+from leveret.client.perf.workload import Workload
+
+pytestmark = pytest.mark.leveret_only
+
+
+def test_it_measures_two_brokers_and_writes_the_page(broker_url, tmp_path):
+    pytest.importorskip("matplotlib")
+    shutil.copy(DOCS / "performance.md", tmp_path)
+    options = ["--rabbitmq", broker_url, "--docs", str(tmp_path), "--seconds", "0.1", "--update"]
+    assert main(["tls", "declare", *options]) == 0
+    rows = json.loads((tmp_path / "performance.json").read_text())["workloads"]
+    assert "rabbitmq" not in rows["tls"]
+    better = tables.times(rows["declare"]["leveret"]["rate"] / rows["declare"]["rabbitmq"]["rate"])
+    page = (tmp_path / "performance.md").read_text()
+    assert re.search(rf"\| `declare` \|.*{better}", page)
+    assert "| `transient` |" not in page
+    assert {"declare", better} <= set(
+        ElementTree.parse(tmp_path / "performance.svg").getroot().itertext()
+    )
+
+
+def test_a_loss_is_shown_as_one():
+    def row(ours, theirs, figure):
+        figures = {"rate": 1, "broker_cpu_us": 1, "tool_cpu_share": 0.5}
+        sides = {"leveret": figures | {figure: ours}, "rabbitmq": figures | {figure: theirs}}
+        return {"rounds": 1} | sides
+
+    rows = {"large": row(900, 1000, "rate"), "latency": row(100, 300, "p99_us")}
+    blocks = tables.blocks({"setting": {}, "workloads": rows})
+    assert blocks["losses"] == "Of 2 workloads compared, RabbitMQ won `large`."
+    assert f"| 900 | 1,000 | **{tables.times(0.9)}, slower** |" in blocks["standard"]
+    assert f"| {tables.times(3)} |" in blocks["standard"]
+
+
+def test_the_page_has_the_recorded_figures():
+    page = (DOCS / "performance.md").read_text()
+    assert tables.fill_in(page, json.loads((DOCS / "performance.json").read_text())) == page
+    assert all(f"<!-- {group.name} -->" in page for group in GROUPS)
+
+
+def test_every_workload_is_one_that_the_tool_takes():
+    workloads = [each for group in GROUPS for each in group.workloads]
+    assert len({each.name for each in workloads}) == len(workloads)
+    for each in workloads:
+        if isinstance(each, Perf):
+            given = perf.make_context("perf", each.options.split()).params
+            given |= {name: dict(given[name]) for name in ("headers", "queue_arguments")}
+            fields = Workload.__dataclass_fields__.keys() - {"duration"}
+            Workload(**{name: given[name] for name in fields})
+
+
+def test_a_missing_rabbitmq_is_explained(monkeypatch):
+    monkeypatch.setattr(servers, "find_rabbitmq", lambda: None)
+    with pytest.raises(SystemExit, match="RabbitMQ is not installed"):
+        main(["transient"])

@@ -1,0 +1,164 @@
+"""What a node holds for a link, for clients that do not read, and for a leader."""
+
+from functools import partial
+
+import pytest
+from msgspec.structs import replace
+
+from leveret.broker.definitions.restore import restore_queue
+from leveret.broker.errors import RefusalError
+from leveret.broker.limits import BrokerLimits
+from leveret.broker.queue import intake
+from leveret.broker.queue.receipt import Receipt
+from leveret.broker.records import QueueRecord
+from leveret.cluster.forwarding.forwarding import Forwarding
+from leveret.cluster.forwarding.server.staged_transaction import StagedTransaction
+from leveret.message.message import Message, make_address
+from leveret.message.table import encode_table
+from tests.cluster.pair import link, two_nodes
+
+pytestmark = pytest.mark.leveret_only
+
+KIB, MIB = 1 << 10, 1 << 20
+
+
+class Remote:
+    """A queue at its home, and consumers on another node."""
+
+    def __init__(self):
+        home, self.ingress = two_nodes(prepare=Forwarding)
+        self.queue = restore_queue(home.vhost, QueueRecord(1, "/", "q", False, b""), False, None)
+        restore_queue(self.ingress.vhost, QueueRecord(1, "/", "q", False, b"", "home"), False, None)
+        self.traffic = self.ingress.broker.peers
+        ends = partial(home.broker.peers.connect, "ingress"), partial(self.traffic.connect, "home")
+        self.deliveries, _ = link(home.host, *ends)
+        self.received = []
+
+    def connect(self, consumers):
+        client = self.ingress.connect()
+        channel = client.open_channel()
+        channel.on_delivery = lambda delivery: self.received.append(delivery.body[0])
+        for _ in range(consumers):
+            channel.consume("q", auto_ack=True)
+        self.ingress.run_until(channel.is_answered, "the consumers")
+        self.ingress.host.run_for(10)
+        return client
+
+    def fill(self, count, size):
+        for number in range(count):
+            message = Message(make_address("", "q"), bytes(2), bytes([number]) * size)
+            intake.enqueue(self.queue, message, Receipt())
+        self.ingress.host.run_for(2000)
+
+    def assert_all_arrive(self, count):
+        self.ingress.run_until(lambda: len(self.received) >= count, "every message")
+        assert sorted(self.received) == list(range(count))
+
+
+def test_a_link_that_is_not_read_leaves_the_backlog_at_home():
+    remote = Remote()
+    remote.connect(consumers=80)  # The credit of each is good for one message of any size.
+    remote.deliveries.is_stopped = True
+
+    remote.fill(80, MIB)
+
+    assert remote.queue.ready() == 16
+    remote.deliveries.resume()
+    remote.assert_all_arrive(80)
+
+
+def test_the_inboxes_of_all_clients_that_do_not_read_share_one_limit():
+    remote = Remote()
+    inboxes = remote.traffic.inboxes
+    inboxes.limit = 256 * KIB
+    clients = [remote.connect(consumers=10) for _ in range(4)]
+    for client in clients:
+        client.connection.client.set_writable(False)
+
+    remote.fill(200, 16 * KIB)
+
+    assert 0 < inboxes.used <= inboxes.limit + len(clients) * 17 * KIB
+    assert remote.queue.ready() >= 180
+    for client in clients:
+        client.connection.client.set_writable(True)
+    remote.assert_all_arrive(200)
+    assert inboxes.used == 0
+
+
+def test_what_many_queues_have_held_is_sent_to_their_leader_a_little_at_a_time():
+    home, ingress = two_nodes(prepare=Forwarding)
+    traffic, receipt, queues = ingress.broker.peers, Receipt(), []
+    messages = [Message(make_address("", ""), bytes(2), bytes(size)) for size in (1, MIB)]
+    for number in range(1, 21):
+        record = QueueRecord(number, "/", str(number), False, b"")
+        queues.append(restore_queue(home.vhost, record, False, None))
+        traffic.follow(restore_queue(ingress.vhost, record, False, None), "home", 0, True)
+    for message in messages:
+        for queue in ingress.vhost.queues.values():
+            intake.publish_to_queue(queue, message, receipt)
+
+    ends = partial(traffic.connect, "home"), partial(home.broker.peers.connect, "ingress")
+    offers, _ = link(home.host, *ends)
+
+    home.host.run_until(lambda: all(queue.ready() == 2 for queue in queues), "the messages")
+    assert offers.largest_write < 10 * MIB
+
+
+def test_a_healthy_queue_does_not_lift_the_pause_that_another_has_set():
+    home, ingress = two_nodes(prepare=Forwarding)
+    for number, node in enumerate(("lagging", "healthy"), 1):
+        record = QueueRecord(number, "/", node, False, b"")
+        restore_queue(home.vhost, record, False, None)
+        restore_queue(ingress.vhost, replace(record, home=node), False, None)
+    pipes = {
+        node: link(
+            home.host,
+            partial(ingress.broker.peers.connect, node),
+            partial(home.broker.peers.connect, f"to {node}"),
+        )[0]
+        for node in ("lagging", "healthy")
+    }
+    pipes["lagging"].is_stopped = True
+    receipt = Receipt()
+    for _ in range(5):
+        message = Message(make_address("", ""), bytes(2), bytes(MIB))
+        for queue in ingress.vhost.queues.values():
+            intake.publish_to_queue(queue, message, receipt)
+
+    home.host.run_for(1000)
+
+    assert home.vhost.queues["healthy"].ready() == 5
+    assert not receipt.pause.done
+    pipes["lagging"].resume()
+    home.host.run_until(lambda: receipt.pause.done, "the pause to end")
+
+
+def test_a_move_that_was_held_for_a_leader_pushes_no_message_out():
+    node, _ = two_nodes(prepare=Forwarding)
+    record = QueueRecord(1, "/", "q", False, encode_table({"x-max-length": 1}))
+    queue, traffic = restore_queue(node.vhost, record, False, None), node.broker.peers
+    backlog = queue.backlog
+    backlog.index = 1  # As a copy that has stored something.
+    intake.enqueue(queue, Message(make_address("", "q"), bytes(2), b"resident"), Receipt())
+    traffic.follow(queue, "", 0, True)
+    receipt = Receipt(is_move=True)
+    receipt.refuse_if_full = receipt.sender_keeps_copy = receipt.wants_commit = True
+    queue.remote.forward(Message(make_address("", "q"), bytes(2), b"moved"), receipt)
+
+    traffic.lead(queue, backlog, 1)
+
+    assert "full" in str(receipt.commit.error)
+    assert queue.main_subqueue.peek().message.body == b"resident"
+
+
+def test_each_copy_of_a_staged_fan_out_counts_toward_the_limit():
+    limits = BrokerLimits(transaction_operations_max=3)
+    node, _ = two_nodes(prepare=Forwarding, broker_limits=limits)
+    staging = StagedTransaction(node.broker.peers.served, set())
+    message = Message(make_address("", ""), bytes(2), b"")
+    for number in range(1, 5):
+        restore_queue(node.vhost, QueueRecord(number, "/", str(number), False, b""), False, None)
+        staging.offer(number, False, message)
+
+    with pytest.raises(RefusalError, match="may hold 3 operations"):
+        staging.commit()

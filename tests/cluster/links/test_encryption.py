@@ -1,0 +1,135 @@
+"""Links between hosts, with no certificates configured. Here no address counts as loopback."""
+
+import asyncio
+import contextlib
+import os
+from contextlib import closing
+from socket import create_connection
+
+import pytest
+
+from leveret import Broker
+from leveret.cluster.errors import LinkError
+from leveret.cluster.links import connection as stream
+from leveret.cluster.links.ephemeral_tls import EphemeralTls
+from leveret.cluster.links.handshake import MAGIC, PROBE, Proof
+from tests.cluster.harness import Cluster
+from tests.cluster.in_process import Recorder, on_loop, until
+from tests.cluster.links.test_links import connect, framed, greeting, read_piece
+from tests.management.client import Api
+from tests.protocols.mqtt.clients import Raw, dial
+from tests.support.messaging import QUORUM, publish
+from tests.support.waiting import DEADLINE_S
+
+pytestmark = pytest.mark.leveret_only
+
+QUEUED, TUNNELLED, RETAINED = SECRETS = b"card 4111 1111", b"door is open", b"key under the mat"
+
+
+@pytest.fixture
+def apart(monkeypatch):
+    monkeypatch.setattr(stream, "is_loopback", lambda _: False)
+
+
+@pytest.mark.parametrize("is_apart", [True, False])
+def test_messages_can_be_read_on_the_wire_only_within_a_host(tmp_path, request, is_apart):
+    """The second node runs in this process. That it finds the first remote is enough."""
+    if is_apart:
+        request.getfixturevalue("apart")
+    with Cluster(tmp_path, size=1, proxied=True, mqtt_port=0) as cluster:
+        cluster.network.recording = seen = bytearray()
+        first, settings = cluster.nodes[0], cluster.add().settings
+        with Broker(**settings | {"etcd": [settings["etcd"]]}) as second:
+            with first.connect() as connection:
+                (channel := connection.channel()).confirm_delivery()
+                channel.queue_declare("payments", durable=True, arguments=QUORUM)
+                publish(channel, "payments", QUEUED)
+            asked = {"count": 1, "ackmode": "ack_requeue_false", "encoding": "auto"}
+            (got,) = Api(second.http_url).post("queues/%2F/payments/get", **asked)
+            assert got["payload"] == QUEUED.decode()
+
+            with closing(Raw(dial(first)).connect("device", lasting=True)) as at_home:
+                at_home.subscribe("door")
+                at_home.publish("key", RETAINED, retain=True)
+            elsewhere = create_connection(("127.0.0.1", second.ports["mqtt"]), DEADLINE_S)
+            with closing(Raw(elsewhere).connect("device", lasting=True)) as tunnelled:
+                tunnelled.publish("door", TUNNELLED)
+                assert tunnelled.payloads(1) == [TUNNELLED]
+    assert [secret in seen for secret in SECRETS] == [not is_apart] * 3
+
+
+@on_loop
+async def test_an_encrypted_link_pushes_back_and_comes_back(parts, apart):
+    a, b = parts.member("a"), parts.member("b")
+    at_a, at_b = Recorder(a, first_words=b"hello"), Recorder(b)
+    await parts.linked(a, b)
+    await until(lambda: at_b.received == b"hello")
+    assert at_a.link.peer_fingerprint
+    data = os.urandom(8 << 20)
+    at_a.link.set_reading(False)
+    while not at_b.link.write([data]):
+        await asyncio.sleep(0)
+    at_a.link.set_reading(True)
+    await until(lambda: at_b.was_drained and len(at_a.received) == at_b.link.endpoint.sent_bytes)
+    assert at_a.received == data * (len(at_a.received) // len(data))
+
+    at_b.link.abort()
+    await until(lambda: at_b.received == b"hello" * 2)
+
+
+@pytest.mark.parametrize("is_dialer", [True, False])
+@on_loop
+async def test_a_node_that_offers_no_tls_is_still_linked(parts, apart, is_dialer):
+    """As one of the earlier release is, during an upgrade."""
+    a, b = parts.member("a"), parts.member("b")
+    (a if is_dialer else b)._identity.ephemeral_tls = None
+    await parts.linked(a, b)
+    assert not a.peers["b"].control.connection.peer_fingerprint
+
+
+@pytest.mark.parametrize("strikes_out", [False, True])
+@on_loop
+async def test_a_proxy_can_neither_end_tls_nor_keep_it_from_starting(parts, apart, strikes_out):
+    a, b = await parts.linked(parts.member("a"), parts.member("b"))
+    proofs = []
+
+    async def relay(reader, writer):
+        far_reader, far_writer = await connect(parts, b)
+        far_writer.write(await reader.readexactly(len(MAGIC)))
+        ways = [(reader, far_writer), (far_reader, writer)]
+        with contextlib.closing(writer):
+            for source, sink in ways:
+                piece = await read_piece(source)
+                sink.write(framed(piece | {"offers_tls": False} if strikes_out else piece))
+            if not strikes_out:
+                own = EphemeralTls()
+                await writer.start_tls(own.as_listener)
+                await far_writer.start_tls(own.as_dialer)
+            for source, sink in ways:
+                proofs.append(await read_piece(source))
+                sink.write(framed(proofs[-1]))
+
+    async with await asyncio.start_server(relay, "127.0.0.1", 0) as server:
+        with pytest.raises(LinkError, match="something between them"):
+            await a.listener.dial(*server.sockets[0].getsockname(), "b", PROBE)
+    assert [piece["type"] for piece in proofs] == ["Proof", "Refusal"]
+
+
+@on_loop
+async def test_nothing_that_came_before_tls_counts_after_it(parts, apart):
+    (a,) = await parts.linked(parts.member("a"))
+    reader, writer = await connect(parts, a)
+    offer = greeting(a, offers_tls=True)
+    writer.write(MAGIC + framed(offer) + framed(Proof(bytes(32))))
+    assert (await read_piece(reader))["offers_tls"]
+    assert "malformed" in (await read_piece(reader))["reason"]
+
+
+@pytest.mark.parametrize("address", ["127.0.0.9", "::1", "::ffff:127.0.0.1"])
+def test_loopback(address):
+    assert stream.is_loopback(address)
+
+
+@pytest.mark.parametrize("address", ["192.0.2.7", "::ffff:192.0.2.7", "::ffff:1", "fe80::1%eth0"])
+def test_beyond_loopback(address):
+    assert not stream.is_loopback(address)

@@ -1,0 +1,290 @@
+"""The client and the mirror, against each way in which etcd's gateway is known to surprise."""
+
+import asyncio
+import ssl
+from contextlib import ExitStack
+
+import pytest
+import trustme
+
+from leveret.cluster.errors import (
+    ClusterError,
+    MetadataError,
+    MetadataTlsError,
+    MetadataUnavailableError,
+)
+from leveret.cluster.metadata.operations import (
+    OPERATIONS_MAX,
+    TXN_BYTES_MAX,
+    CreatedAt,
+    Delete,
+    Get,
+    NoneNewer,
+    Put,
+    Unchanged,
+)
+from leveret.cluster.options import TlsFiles
+from tests.cluster.etcd import EtcdProcess, etcd_members, free_port
+from tests.cluster.in_process import on_loop, until
+
+pytestmark = pytest.mark.leveret_only
+
+_BLOCKED = [("client", "etcd"), ("etcd", "client")]
+
+
+def through(network, etcd):
+    return f"http://127.0.0.1:{network.proxy('etcd', etcd.port, lambda _: 'client')}"
+
+
+async def write(client, *operations):
+    return (await client.txn([], operations)).revision
+
+
+@on_loop
+async def test_every_compare_can_fail_and_can_pass(parts):
+    client = parts.client()
+    created = await write(client, Put("d/k", b"1"))
+    changed = await write(client, Put("d/k", b"2"))
+    cases = [
+        (Unchanged("d/k", changed), Unchanged("d/k", created)),
+        (Unchanged("none", 0), Unchanged("d/k", 0)),
+        (CreatedAt("d/k", created), CreatedAt("d/k", changed)),
+        (NoneNewer("d/", changed), NoneNewer("d/", created)),
+    ]
+    for true, false in cases:
+        failed = await client.txn([true, false], [Put("out", b"")], [Get("out"), Get("d/k")])
+        assert not failed.succeeded
+        assert failed.entries == [None, ("d/k", b"2", created, changed, 0)]
+        passed = await client.txn([true], [Put("out", b""), Get("out")])
+        assert passed.succeeded
+        assert passed.entries[0].mod_revision == passed.revision
+        await write(client, Delete("out"))
+
+
+@on_loop
+async def test_the_limits_of_a_transaction_are_refusals(parts):
+    client = parts.client()
+    puts = [Put(f"k{number}", b"") for number in range(OPERATIONS_MAX + 1)]
+    await write(client, *puts[:-1])
+    before = await write(client, Put("large", bytes(TXN_BYTES_MAX)))
+    for operations, cause in [
+        (puts, "too many operations"),
+        ([Put("large", bytes(1_600_000))], "too large"),
+        ([Put("large", bytes(3_000_000))], "larger than max"),
+        ([Put("k", b"1"), Put("k", b"2")], "duplicate key"),
+    ]:
+        with pytest.raises(MetadataError, match=cause) as caught:
+            await write(client, *operations)
+        assert not isinstance(caught.value, MetadataUnavailableError)
+    assert parts.etcd.revision() == before
+
+
+@on_loop
+async def test_a_write_that_timed_out_is_unknown_and_is_not_repeated(parts, network):
+    client = parts.client(through(network, parts.etcd), parts.etcd.url, lease=1)
+    network.block(_BLOCKED)
+    with pytest.raises(MetadataUnavailableError) as caught:
+        await write(client, Put("late", b"1"))
+    assert caught.value.may_have_applied
+    assert (await client.get("late")).entries == [None]
+
+    network.heal(hides_closes=True)
+    await until(lambda: parts.etcd.values(parts.prefix) == {"late": b"1"})
+
+
+@on_loop
+async def test_a_member_that_refuses_is_passed_over(parts):
+    nobody = f"http://127.0.0.1:{free_port()}"
+    assert await write(parts.client(nobody, parts.etcd.url), Put("k", b""))
+    with pytest.raises(MetadataUnavailableError, match="connection refused") as caught:
+        await write(parts.client(nobody), Put("k", b""))
+    assert not caught.value.may_have_applied
+
+
+@on_loop
+async def test_renewing_a_lease_that_has_ended_says_so(parts):
+    client = parts.client()
+    lease = await client.grant(60)
+    await write(client, Put("leased", b"", lease))
+    assert (await client.get("leased")).entries[0].lease == lease
+    assert await client.renew(lease)
+    await client.revoke(lease)
+    await client.revoke(lease)
+    assert not await client.renew(lease)
+    assert (await client.get("leased")).entries == [None]
+
+
+@on_loop
+async def test_the_mirror_loads_pages_and_gives_whole_revisions_of_any_size(parts):
+    client = parts.client()
+    await asyncio.gather(
+        *[write(client, *[Put(f"{a}/{b}", b"") for b in range(128)]) for a in range(17)]
+    )
+    mirror = await parts.mirror(client)
+    assert len(mirror.entries) == 17 * 128
+    large, odd = bytes(range(256)) * 5000, "ü/\udcff \n"
+    await write(client, Put("large", large), Put(odd, b"x"), Delete("0/0"))
+    await mirror.wait_applied(await write(client, Delete("1/", prefix=True)))
+    assert mirror.seen == [
+        {"large": large, odd: b"x", "0/0": None},
+        {f"1/{b}": None for b in range(128)},
+    ]
+
+
+@on_loop
+async def test_a_revision_is_applied_only_when_its_subscribers_have_finished(parts):
+    client, release = parts.client(), asyncio.Event()
+    mirror = await parts.mirror(client)
+    mirror.subscribe(lambda *_: release.wait())
+    first, second = await write(client, Put("a", b"")), await write(client, Put("b", b""))
+    applied = asyncio.ensure_future(mirror.wait_applied(second))
+    await until(lambda: mirror.seen)
+    await asyncio.sleep(0.15)
+    assert mirror.revision < first
+    assert mirror.seen == [{"a": b""}]
+    release.set()
+    await applied
+    assert mirror.seen == [{"a": b""}, {"b": b""}]
+
+
+@on_loop
+async def test_a_revision_from_outside_the_prefix_is_reached_too(parts):
+    client = parts.client()
+    changed = await write(client, Put("k", b""))
+    mirror = await parts.mirror(client)
+    parts.etcd.ask("kv/put", key=parts.prefix[:-1].encode() + b"0", value=b"")
+    await mirror.wait_applied(parts.etcd.revision())
+    assert (mirror.seen, mirror.changed_at, mirror.lag_seconds()) == ([], changed, 0)
+
+
+@pytest.mark.parametrize("later_writes", [0, 3])
+@on_loop
+async def test_compaction_during_a_broken_watch_loses_no_deletion(parts, network, later_writes):
+    direct = parts.client()
+    mirror = await parts.mirror(parts.client(through(network, parts.etcd)), lease=1)
+    await mirror.wait_applied(await write(direct, Put("doomed", b""), Put("kept", b"")))
+    network.block(_BLOCKED)
+    network.reset()
+    await write(direct, Delete("doomed"))
+    for number in range(later_writes):
+        await write(direct, Put("new", b"%d" % number))
+    parts.etcd.compact()
+    network.heal()
+    await until(lambda: len(mirror.seen) > 1)
+    assert mirror.seen[1:] == [{"doomed": None} | ({"new": b"2"} if later_writes else {})]
+
+
+@on_loop
+async def test_a_resumed_watch_repeats_nothing(parts, network):
+    direct = parts.client()
+    mirror = await parts.mirror(parts.client(through(network, parts.etcd)), lease=1)
+    await mirror.wait_applied(await write(direct, Put("a", b"")))
+    network.reset()
+    await mirror.wait_applied(await write(direct, Put("b", b"")))
+    assert mirror.seen == [{"a": b""}, {"b": b""}]
+
+
+@on_loop
+async def test_a_watch_on_a_silent_member_moves_to_another(parts, network):
+    direct = parts.client()
+    client = parts.client(through(network, parts.etcd), parts.etcd.url, lease=1)
+    mirror = await parts.mirror(client, lease=1)
+    await mirror.wait_applied(await write(direct, Put("a", b"")))
+    network.block(_BLOCKED)
+    await mirror.wait_applied(await write(direct, Delete("a")))
+    assert mirror.seen == [{"a": b""}, {"a": None}]
+
+
+@on_loop
+async def test_one_member_may_die_and_a_watch_without_quorum_ends(parts, tmp_path):
+    with ExitStack() as stack:
+        members = etcd_members(tmp_path, 3)
+        for member in members:
+            stack.callback(member.stop)
+        for member in members:
+            member.wait_until_ready()
+        client = parts.client(*[member.url for member in members], lease=1)
+        mirror = await parts.mirror(client, lease=1)
+        members[0].stop()
+        while "k" not in mirror.entries:
+            try:
+                await mirror.wait_applied(await write(client, Put("k", b"")))
+            except MetadataUnavailableError:
+                await asyncio.sleep(0.05)
+
+        watch = parts.client(members[2].url).watch(mirror.revision - 1)
+        await anext(watch)
+        members[1].stop()
+        with pytest.raises(MetadataUnavailableError, match="no leader"):
+            _ = [revision async for revision, _ in watch]
+
+
+@on_loop
+async def test_an_etcd_that_went_back_or_was_replaced_is_final(parts, tmp_path):
+    errors = []
+    with EtcdProcess(tmp_path) as etcd:
+        same = parts.client(etcd.url, on_replaced=errors.append)
+        other = parts.client(etcd.url, parts.etcd.url, on_replaced=errors.append)
+        await other.get("k")
+        await write(same, Put("k", b""))
+        etcd.stop()
+        with pytest.raises(ClusterError, match="another etcd cluster"):
+            await other.get("k")
+        etcd.wipe()
+        etcd.start()
+        with pytest.raises(ClusterError, match="gone back from revision 2 to 1"):
+            await same.get("k")
+        with pytest.raises(ClusterError):
+            await write(same, Put("k", b""))
+        assert etcd.revision() == 1
+    assert len(errors) == 2
+
+
+@on_loop
+async def test_tls_and_a_password(parts, tmp_path):
+    authority, paths = trustme.CA(), {}
+    for name, pem in {
+        "ca": authority.cert_pem,
+        "other_ca": trustme.CA().cert_pem,
+        "server": authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem,
+        "client": authority.issue_cert("node.test").private_key_and_cert_chain_pem,
+        "named": authority.issue_cert("a.test", common_name="a").private_key_and_cert_chain_pem,
+    }.items():
+        paths[name] = str(tmp_path / f"{name}.pem")
+        pem.write_to_path(paths[name])
+    context = ssl.create_default_context(cafile=paths["ca"])
+    context.load_cert_chain(paths["client"])
+    arguments = [f"--{kind}-file={paths['server']}" for kind in ("cert", "key")]
+    arguments += [f"--trusted-ca-file={paths['ca']}", "--client-cert-auth", "--bcrypt-cost=4"]
+
+    with EtcdProcess(tmp_path, arguments=arguments, tls=context) as etcd:
+
+        def client(ca="ca", certificate="client", password="right"):
+            files = TlsFiles(paths[ca], paths.get(certificate, ""))
+            return parts.client(etcd.url, tls=files, user="node", password=password)
+
+        early = client()
+        await write(early, Put("before logins", b""))
+        span = {"key": parts.prefix.encode(), "range_end": parts.prefix[:-1].encode() + b"0"}
+        for name in ("root", "node"):
+            etcd.ask("auth/user/add", name=name, password="right")
+            etcd.ask("auth/role/add", name=name)
+            etcd.ask("auth/user/grant", user=name, role=name)
+        etcd.ask("auth/role/grant", name="node", perm={"permType": "READWRITE", **span})
+        etcd.ask("auth/enable")
+
+        mirror = await parts.mirror(early, lease=1)
+        await mirror.wait_applied(await write(early, Put("after", b"")))
+        root = etcd.ask("auth/authenticate", name="root", password="right")["token"]
+        etcd.ask("auth/user/changepw", root, name="node", password="right")  # Voids its tokens.
+        await mirror.wait_applied(await write(early, Put("new token", b"", await early.grant(60))))
+        assert list(mirror.entries) == ["before logins", "after", "new token"]
+
+        with pytest.raises(MetadataError, match="invalid user ID or password"):
+            await client(password="wrong").get("k")
+        with pytest.raises(MetadataTlsError, match="TLS: unable to get local issuer"):
+            await client(ca="other_ca").get("k")
+        with pytest.raises(MetadataUnavailableError):
+            await client(certificate=None).get("k")
+        with pytest.raises(MetadataError, match="CommonName"):
+            await client(certificate="named").get("k")

@@ -1,0 +1,68 @@
+import uuid
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import pytest
+
+from tests.plugins.shovel.sides import Relay, Side
+from tests.support.process import BrokerProcess
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent == Path(__file__).parent:
+            item.add_marker("leveret_only")
+
+
+@pytest.fixture(scope="package")
+def brokers(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("shovel")
+    with (
+        BrokerProcess(directory / "near", password_hashing="sha256") as near,
+        BrokerProcess(directory / "far", password_hashing="sha256") as far,
+    ):
+        yield near, far
+    for broker in (near, far):
+        assert "Traceback" not in broker.log(), broker.log()
+
+
+def own_vhost(broker):
+    with closing(Side(broker, f"v{uuid.uuid4().hex[:10]}")) as side:
+        yield side
+    side.api.send("DELETE", f"vhosts/{side.vhost}")
+
+
+@pytest.fixture
+def near(brokers):
+    """The broker that runs the shovel."""
+    yield from own_vhost(brokers[0])
+
+
+@pytest.fixture
+def far(brokers):
+    yield from own_vhost(brokers[1])
+
+
+@pytest.fixture
+def relay(far):
+    with closing(Relay(far)) as relay:
+        yield relay
+
+
+@pytest.fixture
+def new_side(tmp_path):
+    """Starts a broker for this test alone, which keeps its port across restarts."""
+    with ExitStack() as stack:
+
+        def start(name, **settings):
+            broker = BrokerProcess(tmp_path / name, password_hashing="sha256", **settings)
+            stack.callback(lambda: _require_no_fault(broker))
+            broker.settings["amqp_port"] = stack.enter_context(broker).port
+            return stack.enter_context(closing(Side(broker, "v")))
+
+        yield start
+
+
+def _require_no_fault(broker):
+    assert "Traceback" not in broker.log(), broker.log()
