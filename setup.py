@@ -15,6 +15,7 @@ from pathlib import Path
 
 from setuptools import setup
 
+SOURCE = Path("src/leveret")
 COMPILED_PACKAGES = [
     "broker",
     "client/perf",
@@ -51,18 +52,78 @@ INTERPRETED = (
 )
 # Every message passes through these modules, whose many small functions are worth inlining.
 INLINED = (
-    "channel", "confirms", "connection", "consumers", "content", "counts", "delivery", "entry",
-    "flow_control", "frames", "intake", "journal", "memory", "message", "message_codec", "outlet",
-    "output_buffer", "properties", "publisher", "queue", "receipt", "router", "scan_cache", "sink",
-    "sorted_entries", "store", "subqueue", "subscription", "topic", "tracker", "unacked",
-    "updating", "writer",
-)  # fmt: skip
+    "broker/counts.py",
+    "broker/flow_control.py",
+    "broker/queue/consumers.py",
+    "broker/queue/delivery.py",
+    "broker/queue/intake.py",
+    "broker/queue/queue.py",
+    "broker/queue/receipt.py",
+    "broker/queue/updating.py",
+    "broker/routing/router.py",
+    "broker/routing/topic.py",
+    "broker/session/publisher.py",
+    "broker/session/subscription.py",
+    "broker/session/unacked.py",
+    "client/perf/publisher.py",
+    "client/perf/tracker.py",
+    "cluster/forwarding/frames.py",
+    "message/message.py",
+    "message/properties.py",
+    "message/scan_cache.py",
+    "protocols/amqp091/channel.py",
+    "protocols/amqp091/confirms.py",
+    "protocols/amqp091/connection.py",
+    "protocols/amqp091/content.py",
+    "protocols/amqp091/frames.py",
+    "protocols/amqp091/sink.py",
+    "protocols/common/connection.py",
+    "protocols/common/output_buffer.py",
+    "protocols/common/properties.py",
+    "protocols/mqtt/connection.py",
+    "protocols/mqtt/outlet.py",
+    "protocols/mqtt/properties.py",
+    "protocols/stomp/connection.py",
+    "protocols/stomp/frames.py",
+    "protocols/stomp/outlet.py",
+    "protocols/stomp/properties.py",
+    "storage/entry.py",
+    "storage/journal/journal.py",
+    "storage/journal/writer.py",
+    "storage/message_codec.py",
+    "storage/queue/memory.py",
+    "storage/queue/sorted_entries.py",
+    "storage/queue/subqueue.py",
+    "storage/store.py",
+)
 UNOPTIMISED = """#ifdef __clang__
 #define UNOPTIMISED __attribute__((optnone))
 #else
 #define UNOPTIMISED __attribute__((optimize("O0")))
 #endif
 """
+
+
+def compiled_modules() -> list[str]:
+    """Return the modules to compile, as paths below SOURCE.
+
+    A stale name in the lists above is an error, since it would cost speed without any other sign.
+    """
+    candidates = [
+        path.relative_to(SOURCE).as_posix()
+        for package in COMPILED_PACKAGES
+        for path in sorted((SOURCE / package).rglob("*.py"))
+        if path.name != "__init__.py"
+    ]
+    compiled = [path for path in candidates if not path.startswith(INTERPRETED)]
+    stale = [name for name in INLINED if name not in compiled] + [
+        name
+        for name in (*COMPILED_PACKAGES, *INTERPRETED)
+        if not any(path.startswith(name) for path in candidates)
+    ]
+    if stale:
+        raise SystemExit(f"setup.py names modules that are gone or not compiled: {stale}")
+    return compiled
 
 
 def can_compile(scratch: str) -> bool:
@@ -76,6 +137,7 @@ def can_compile(scratch: str) -> bool:
 
 
 def extensions(scratch: str) -> list:
+    modules = [str(SOURCE / path) for path in compiled_modules()]
     building = {"bdist_wheel", "build_ext"} & set(sys.argv)
     if not building or os.environ.get("LEVERET_COMPILE") == "0":
         return []
@@ -84,14 +146,6 @@ def extensions(scratch: str) -> list:
         return []
     from mypyc.build import mypycify
 
-    root = Path("src/leveret")
-    modules = [
-        str(path)
-        for package in COMPILED_PACKAGES
-        for path in sorted((root / package).rglob("*.py"))
-        if path.name != "__init__.py"
-        and not path.relative_to(root).as_posix().startswith(INTERPRETED)
-    ]
     # The rest of the package is read for its types only, and its dependencies are not installed.
     arguments = ["--follow-imports=silent", f"--cache-dir={scratch}/mypy", *modules]
     generated = os.environ.get("LEVERET_BUILD_DIR") or f"{scratch}/c"
@@ -110,12 +164,16 @@ def extensions(scratch: str) -> list:
 
 
 def mark_hot_and_cold(source: Path) -> None:
-    """Top levels run once, and no coroutine runs for each message: sparing them saves minutes."""
+    """Mark the generated C functions of INLINED as inline, and those that seldom run as -O0.
+
+    Top levels run once, and no coroutine runs for each message. Not optimising them saves minutes.
+    """
     cold = re.compile(r"^\w.*(__top_level__|__mypyc_generator_helper__)\(.*\{$", re.MULTILINE)
     text = cold.sub(r"UNOPTIMISED \g<0>", source.read_text())
-    hot = re.compile(
-        rf"^(?!UNOPT)\w[^(\n]*CPyDef_(\w+___)?({'|'.join(INLINED)})___.*\{{$", re.MULTILINE
-    )
+    # mypyc prefixes a function with the shortest suffix of its module's name that is unique.
+    paths = [path.removesuffix(".py").split("/") for path in INLINED]
+    prefixes = "|".join("___".join(parts[start:]) for parts in paths for start in range(len(parts)))
+    hot = re.compile(rf"^(?!UNOPT)\w[^(\n]*CPyDef_({prefixes})___.*\{{$", re.MULTILINE)
     source.write_text(UNOPTIMISED + hot.sub(r"inline \g<0>", text))
 
 

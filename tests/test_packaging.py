@@ -1,19 +1,37 @@
-"""What the build names is there. packaging/check_installs.py tries the installs themselves."""
+"""Tests of setup.py's lists of modules. packaging/check_installs.py tries the installs."""
 
-import ast
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
+# Runs setup.py up to its call of setuptools, which the test environment need not have.
+RUN_SETUP = """
+import runpy, sys, types
+sys.modules["setuptools"] = types.SimpleNamespace(setup=dict)
+runpy.run_path("setup.py")
+"""
+
+
+def run_setup(tree):
+    command = [sys.executable, "-c", RUN_SETUP]
+    return subprocess.run(command, cwd=tree, capture_output=True, text=True, check=False)
 
 
 def test_setup_names_no_module_that_has_gone():
-    """One that was renamed would silently be left interpreted, or be compiled by mistake."""
-    lists = {
-        node.targets[0].id: ast.literal_eval(node.value)
-        for node in ast.parse((ROOT / "setup.py").read_text()).body
-        if isinstance(node, ast.Assign)
-    }
-    compiled, interpreted = tuple(lists["COMPILED_PACKAGES"]), lists["INTERPRETED"]
-    named = [*compiled, *interpreted]
-    assert [name for name in named if not (ROOT / "src/leveret" / name).exists()] == []
-    assert [name for name in interpreted if not name.startswith(compiled)] == []
+    result = run_setup(ROOT)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("module", ["message/message.py", "runtime/host.py"])
+def test_renaming_an_inlined_or_interpreted_module_fails_the_build(tmp_path, module):
+    shutil.copy(ROOT / "setup.py", tmp_path)
+    shutil.copytree(ROOT / "src", tmp_path / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    path = tmp_path / "src/leveret" / module
+    path.rename(path.with_name("renamed.py"))
+    result = run_setup(tmp_path)
+    assert result.returncode == 1
+    assert module in result.stderr

@@ -1,0 +1,1 @@
+"""The built-in plugins that are not protocols."""
