@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from enum import IntEnum
 
+from leveret.runtime.future import OperationError
+
 
 class ReplyCode(IntEnum):
     CONNECTION_FORCED = 320
@@ -22,7 +24,7 @@ class ReplyCode(IntEnum):
     INTERNAL_ERROR = 541
 
 
-class RefusalError(Exception):
+class RefusalError(OperationError):
     def __init__(self, code: ReplyCode, detail: str) -> None:
         super().__init__(f"{code.name} - {detail}")
         self.code = code

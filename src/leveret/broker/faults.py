@@ -12,7 +12,7 @@ from fnmatch import translate
 from typing import Final, TypeVar
 
 from leveret.broker.errors import RefusalError, ReplyCode
-from leveret.runtime.future import NotYetError
+from leveret.runtime.future import NotYetError, OperationError
 from leveret.runtime.scheduler import Scheduler
 from leveret.storage.errors import StorageError
 
@@ -41,7 +41,8 @@ CHECKING: Final = (
     "broker.access.logins:with_*",
     "broker.access.passwords:*",
     "broker.access.permissions:*",
-    "broker.access.users:may*",
+    "broker.access.users:can_access_vhost",
+    "broker.access.users:has_permission",
     "broker.access.users:put",
     "broker.access.users:set_*",
     "broker.arguments:*",
@@ -89,7 +90,12 @@ CHECKING: Final = (
     "cluster.replication.link:*",
     "cluster.forwarding.server.peer_server:receive",
     "cluster.forwarding.link:*",
+    "runtime.future:__await__",
+    "runtime.future:next_turn",
+    "runtime.future:result",
     "runtime.future:then",
+    "runtime.future:wait*",
+    "runtime.scheduler:spawn",
 )
 
 
@@ -123,15 +129,18 @@ def call_guarded(scheduler: Scheduler, call: Callable[[], _T]) -> _T:
 
 
 def _interrupted_a_change(error: BaseException) -> bool:
-    if isinstance(error, RefusalError | NotYetError):  # They are raised before any change.
+    if isinstance(error, OperationError | NotYetError):  # They are raised before any change.
         return False
     # The first entry is the function that has caught it, which goes on.
     entry = None if error.__traceback__ is None else error.__traceback__.tb_next
+    is_in_core_coroutine = False
     while entry is not None:
         code = entry.tb_frame.f_code
         name = f"{entry.tb_frame.f_globals.get('__name__')}:{code.co_name}"
-        # A coroutine only waits for changes, and may be cancelled or time out while it does.
-        is_function = code.co_name.isidentifier() and not code.co_flags & inspect.CO_COROUTINE
+        is_in_core_coroutine = is_in_core_coroutine or name.startswith("leveret.runtime.runner:")
+        # A coroutine of asyncio only waits for changes, and may be cancelled while it does.
+        only_waits = code.co_flags & inspect.CO_COROUTINE and not is_in_core_coroutine
+        is_function = code.co_name.isidentifier() and not only_waits
         if is_function and _CHANGING.match(name) and not _CHECKING.match(name):
             return True
         entry = entry.tb_next

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Iterator
-from typing import Any, Final, final
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any, Final, cast, final
 
 from mypy_extensions import i64
+from typing_extensions import TypeVar
 
 from leveret.runtime.future import Future, do_nothing
 from leveret.runtime.host import Host
 from leveret.runtime.peer_clocks import PeerClocks
+from leveret.runtime.runner import Runner
 from leveret.runtime.wall_clock import WallClock
+
+_T = TypeVar("_T", default=None)
 
 NEVER: Final = 1 << 61
 
@@ -118,9 +122,28 @@ class Scheduler:
         self._host.offload(job.run, job.finish)
         return job
 
-    def spawn(self, procedure: Procedure) -> Future:
-        """Run the first step of `procedure` now, and the others in later turns."""
-        return _Runner(self, procedure).start()
+    def run_in_thread(self, work: Callable[[], _T]) -> Future[_T]:
+        """Run blocking work on another thread. It must touch nothing that the loop changes."""
+        job = _ThreadJob(self, work)
+        self.jobs_running += 1
+        self._host.offload(job.run, job.finish)
+        return job.future
+
+    def spawn(self, coroutine: Coroutine[Any, Any, _T] | Procedure) -> Future[_T]:
+        """Run a coroutine until its first wait, and the rest of it in later turns.
+
+        An `OperationError` fails the returned future. Any other exception is raised: to the caller
+        if the coroutine has not waited yet, and otherwise in a turn, where it stops the broker.
+        """
+        if not hasattr(coroutine, "__await__"):
+            return cast(Any, _Runner(self, coroutine).start())  # type: ignore[no-any-return]
+        runner = Runner(cast(Any, coroutine), self.call_soon)
+        runner.step()
+        return runner.future
+
+    def call_soon(self, action: Callable[[], None]) -> None:
+        """Call `action` in the next `WORK` phase."""
+        PhaseTask(self, WORK, action).schedule()
 
     def sleep(self, duration_ms: i64) -> Future:
         elapsed = Future()
@@ -274,6 +297,32 @@ class Job:
         self._scheduler.jobs_running -= 1
         self._scheduler.read_clock()
         self.finished.resolve()
+
+
+@final
+class _ThreadJob:
+    """Carries the outcome of blocking work from its thread to the loop."""
+
+    def __init__(self, scheduler: Scheduler, work: Callable[[], Any]) -> None:
+        self.future: Future[Any] = Future()
+        self._scheduler = scheduler
+        self._work = work
+        self._value: object = None
+        self._error: Exception | None = None
+
+    def run(self) -> None:
+        try:
+            self._value = self._work()
+        except Exception as error:
+            self._error = error
+
+    def finish(self) -> None:
+        self._scheduler.jobs_running -= 1
+        self._scheduler.read_clock()
+        if self._error is None:
+            self.future.set_result(self._value)
+        else:
+            self.future.fail(self._error)
 
 
 @final
