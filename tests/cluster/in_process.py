@@ -8,8 +8,10 @@ from dataclasses import replace
 
 import uvloop
 
+from leveret.cluster.environment import Environment
 from leveret.cluster.membership.members import Members
 from leveret.cluster.metadata.client import MetadataClient
+from leveret.cluster.metadata.etcd.store import EtcdStore
 from leveret.cluster.metadata.mirror import MetadataMirror
 from leveret.cluster.options import ClusterOptions, EtcdOptions, Timing
 from leveret.cluster.tasks import Tasks
@@ -51,8 +53,8 @@ class Parts:
 
     def client(self, *urls, lease=10, on_replaced=lambda error: None, **options):
         etcd_options = EtcdOptions(urls or (self.etcd.url,), self.prefix, **options)
-        client = MetadataClient(etcd_options, Timing(lease), on_replaced)
-        self.resources.push_async_callback(client.gateway.close)
+        client = MetadataClient(EtcdStore(etcd_options, Timing(lease)), on_replaced)
+        self.resources.push_async_callback(client.close)
         return client
 
     async def mirror(self, client, lease=10):
@@ -77,14 +79,15 @@ class Parts:
         etcd = EtcdOptions((f"http://127.0.0.1:{etcd_port}",), self.prefix)
         options = ClusterOptions(etcd, name, SECRET, "127.0.0.1", 0, "127.0.0.1")
         host = self._host()
-        member = Members(replace(options, timing=Timing(lease), **changes), host)
+        options = replace(options, timing=Timing(lease), **changes)
+        member = Members(options, host, Environment(EtcdStore(options.etcd, options.timing)))
         self.hosts[member] = host
         self.resources.push_async_callback(member.leave)
         return member
 
     async def join(self, *members):
         async def join_one(member):
-            await member.open(int.from_bytes(member.name.encode()))
+            await member.open(int.from_bytes(member.local_name.encode()))
             if member.is_founder:
                 await member.mark_ready()
             await member.enter()
@@ -106,14 +109,14 @@ class Parts:
 class Recorder:
     """Notes what a member tells of, and stands in for the lines on its traffic links."""
 
-    def __init__(self, member, first_words=b"", purpose="traffic"):
+    def __init__(self, member, first_words=b"", purpose="forwarding"):
         self.events, self.received, self.was_drained, self.link = [], bytearray(), False, None
         self._first_words = first_words
         for kind in ("up", "down", "gone"):
             getattr(member, f"on_{kind}").append(functools.partial(self._note, kind))
         member.on_lease_replaced.append(lambda: self.events.append("lease"))
         member.on_pause.append(lambda _: self.events.append("pause"))
-        getattr(member, f"carry_{purpose}")(self._connect)
+        getattr(member, f"serve_{purpose}")(self._connect)
 
     def feed(self, data):
         self.received += data

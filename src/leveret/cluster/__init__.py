@@ -1,1 +1,1 @@
-"""Several brokers that act as one."""
+"""Joins several brokers into a cluster. `node.py` assembles the parts for one node."""

@@ -1,38 +1,44 @@
+"""The errors of the cluster, its metadata store and its links."""
+
 import os
 import socket
 import ssl
 
 
 class ClusterError(Exception):
-    """This node cannot be in the cluster. One line that tells the operator what to put right."""
+    """This node cannot be in the cluster. The text tells the operator what to fix, in one line."""
 
 
 class MetadataError(Exception):
-    """etcd refused a request, and changed nothing."""
+    """A request to the metadata store failed. This class itself means that nothing changed."""
 
 
 class LeaseEndedError(MetadataError):
-    """The request named a lease that etcd no longer has."""
+    """The request named a lease that has expired or been revoked."""
+
+
+class CompactedError(MetadataError):
+    """The store has discarded the history that a watch asked for."""
 
 
 class MetadataUnavailableError(MetadataError):
-    """No answer came. A write that `may_have_applied` can still take effect at any later time."""
+    """The store did not answer. A write that `may_have_applied` can take effect at any time."""
 
-    def __init__(self, problem: str, may_have_applied: bool = False) -> None:
+    def __init__(self, problem: str, *, may_have_applied: bool = False) -> None:
         super().__init__(problem)
         self.may_have_applied = may_have_applied
 
 
 class MetadataTlsError(MetadataUnavailableError):
-    """No member could be reached, and waiting will not help."""
+    """TLS failed with every server of the store, so retrying will not help."""
 
 
 class LinkError(Exception):
-    """A link could not be opened, or its other end broke the protocol."""
+    """A link to a peer could not be opened, or the peer broke the protocol."""
 
 
 class PeerDownError(Exception):
-    """The link is down. A call may or may not have been handled."""
+    """The link to a peer is down. The peer may or may not have handled the call."""
 
     def __init__(self, name: str) -> None:
         super().__init__(f"node '{name}' is down")
@@ -40,7 +46,7 @@ class PeerDownError(Exception):
 
 
 def describe_socket_error(error: BaseException) -> str:
-    """A failure of a socket, in a few words."""
+    """Return a few words that tell an operator why a socket failed."""
     if isinstance(error, ssl.SSLError):
         reason = getattr(error, "verify_message", None) or error.reason or str(error)
         return f"TLS: {reason.replace('_', ' ').lower()}"

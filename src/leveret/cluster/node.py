@@ -1,7 +1,6 @@
 """A broker as one node of a cluster."""
 
 import logging
-import time
 from functools import partial
 
 from msgspec.structs import replace
@@ -11,6 +10,7 @@ from leveret.cluster.connection_counts import ConnectionCounts
 from leveret.cluster.definitions.local_records import encoded_definitions
 from leveret.cluster.definitions.reconciler import Reconciler
 from leveret.cluster.definitions.registry import ClusterRegistry
+from leveret.cluster.environment import Environment
 from leveret.cluster.forwarding.forwarding import Forwarding
 from leveret.cluster.membership.members import Members
 from leveret.cluster.membership.publish_hold import HoldScope
@@ -30,14 +30,16 @@ _log = logging.getLogger("leveret.cluster")
 class ClusterNode:
     """Made before `Broker.start`. It joins before any port opens, and leaves after clients have."""
 
-    def __init__(self, options: ClusterOptions, broker: Broker, loop: BrokerHost) -> None:
+    def __init__(
+        self, options: ClusterOptions, broker: Broker, loop: BrokerHost, environment: Environment
+    ) -> None:
         self._broker = broker
         self._loop = loop
         self._has_joined = False
         self._is_etcd_restored = options.accepts_restored_etcd
         self._cluster_name = options.etcd.prefix.strip("/").replace("/", "@", 1)
         self._remote_alarm: str | None = None
-        self.members = members = Members(options, loop)
+        self.members = members = Members(options, loop, environment)
         broker.dispatcher.halted = True
         broker.scheduler.peer_clocks.may_be_outdated = self._admits_earlier_releases
         self.traffic = traffic = Forwarding(broker)
@@ -91,9 +93,7 @@ class ClusterNode:
 
     def pause_if_overdue(self) -> None:
         """Before a client's input is read: a process that thaws may get that before any timer."""
-        standing = self.members.monitor.routing_lease
-        if standing.pause_reason is None and time.monotonic() >= standing.review_at:
-            standing.review()
+        self.members.routing_lease.review_if_overdue()
 
     def _record_encryption(self) -> None:
         """Keep the switch to encrypted values on this disk, where no write to etcd can undo it."""

@@ -1,19 +1,22 @@
+"""The settings of a cluster node."""
+
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class Timing:
-    """Every period follows from the lease. All are in seconds."""
+    """The cluster's intervals and timeouts, in seconds. All derive from the lease's length."""
 
     lease: int = 10
 
     @property
     def retry_interval(self) -> float:
+        """How long to wait before retrying a request, or checking a condition again."""
         return self.lease / 20
 
     @property
     def grace_period(self) -> float:
-        """How long changes of definitions still wait for a node that seems to have been killed."""
+        """How long a change of definitions still waits for a node that seems to be dead."""
         return min(self.lease / 4, 1)
 
     @property
@@ -23,31 +26,34 @@ class Timing:
 
     @property
     def renewal_interval(self) -> float:
+        """The time between renewals of a healthy node's lease."""
         return self.lease / 5
 
     @property
     def silence_timeout(self) -> float:
-        """After this long, a peer's links are aborted."""
+        """How long a peer may be silent before its links are closed."""
         return self.lease * 0.4
 
     @property
     def lag_max(self) -> float:
-        """After this long behind a revision that it knows of, a node pauses."""
+        """How long a node may lag behind a change that it knows of before it pauses."""
         return self.lease / 2
 
     @property
     def trusted_lease(self) -> float:
-        """How long a node relies on what others count as a whole lease. Clocks drift."""
+        """The part of a lease that its holder relies on. The rest allows for clock drift."""
         return self.lease * 0.9
 
     @property
     def request_timeout(self) -> float:
-        """After this long, another member of etcd is asked."""
+        """How long one server of the metadata store has to answer before the next is asked."""
         return max(self.lease / 5, 1)
 
 
 @dataclass(frozen=True)
 class TlsFiles:
+    """The paths of the PEM files for one side of a TLS connection."""
+
     ca: str = ""
     certificate: str = ""
     key: str = ""
@@ -55,6 +61,8 @@ class TlsFiles:
 
 @dataclass(frozen=True)
 class EtcdOptions:
+    """How to reach etcd, and the prefix of the cluster's keys there."""
+
     urls: tuple[str, ...]
     prefix: str
     tls: TlsFiles = TlsFiles()
@@ -64,13 +72,15 @@ class EtcdOptions:
 
 @dataclass(frozen=True)
 class ClusterOptions:
+    """A node's name, secret, addresses and timing."""
+
     etcd: EtcdOptions
     node_name: str
     secret: str = field(repr=False)
     bind: str
     port: int
     advertised_host: str
-    advertised_port: int = 0  # 0 stands for the one that it listens on.
+    advertised_port: int = 0  # 0 means the port that the node listens on.
     tls: TlsFiles | None = None
     timing: Timing = Timing()
     etcd_wait_seconds: int = 60

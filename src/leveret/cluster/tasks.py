@@ -1,6 +1,7 @@
-"""How the cluster's coroutines and callbacks run beside the broker."""
+"""Runs the cluster's asyncio tasks and callbacks on the broker's event loop."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -12,53 +13,65 @@ _T = TypeVar("_T")
 
 
 class BrokerHost(Protocol):
-    """What runs the broker."""
+    """What the cluster needs from whatever runs the broker: the server, or a simulation."""
 
     scheduler: Scheduler
 
+    def monotonic(self) -> float:
+        """Return a fresh reading of a monotonic clock, in seconds. It is never 0.
+
+        `loop.time()` will not do: uvloop caches it, so it is stale after the process was frozen.
+        """
+
     def guard(self, call: Callable[[], object]) -> None:
-        """Call into the broker, unless that has failed. If the call raises, it fails."""
+        """Call into the broker unless it has stopped, and stop it if the call raises."""
 
-    def fail(self, error: BaseException) -> None: ...
+    def fail(self, error: BaseException) -> None:
+        """Stop the broker because of an error."""
 
-    def is_halted(self) -> bool: ...
+    def is_halted(self) -> bool:
+        """Return whether the broker has stopped."""
 
-    async def wait(self, pending: Future, seconds: float | None = None) -> None: ...
+    async def wait(self, future: Future[Any], seconds: float | None = None) -> None:
+        """Wait at most `seconds` for a future. Raise if it fails, or if the broker stops first."""
 
 
 class Tasks:
-    """A fault in a task or a callback stops the broker, as one in a turn does."""
+    """A node's background tasks. An exception in a task or a callback stops the broker."""
 
-    def __init__(self, loop: BrokerHost) -> None:
-        self.host = loop
-        self._running: set[asyncio.Task[Any]] = set()
+    def __init__(self, host: BrokerHost) -> None:
+        self.host = host
+        self.now = host.monotonic
+        self._running: dict[asyncio.Task[Any], None] = {}  # An ordered set.
 
     def spawn(self, coroutine: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
         task = asyncio.create_task(coroutine)
-        self._running.add(task)
-        task.add_done_callback(self._finished)
+        self._running[task] = None
+        task.add_done_callback(self._on_task_done)
         return task
 
     def notify(self, callbacks: Iterable[Callable[..., object]], *arguments: object) -> None:
+        """Call each callback with `arguments`, unless the broker has stopped."""
         self.host.scheduler.read_clock()
         for callback in callbacks:
             self.host.guard(partial(callback, *arguments))
 
     async def cancel(self) -> None:
+        """Cancel all tasks, and wait until they have ended."""
         while self._running:
             for task in self._running:
                 task.cancel()
-            # A cancellation can be lost, as when it meets the end of a `wait_for`.
+            # A cancellation can be lost, as when it coincides with the end of a `wait_for`.
             await asyncio.wait(self._running, timeout=0.1)
 
-    def _finished(self, task: asyncio.Task[Any]) -> None:
-        self._running.discard(task)
+    def _on_task_done(self, task: asyncio.Task[Any]) -> None:
+        del self._running[task]
         if not task.cancelled() and (error := task.exception()) is not None:
             self.host.fail(error)
 
 
 class Signal:
-    """Wakes whoever waits for a condition, to look at it again."""
+    """A condition variable without a lock: `fire` wakes the tasks that are waiting right now."""
 
     def __init__(self) -> None:
         self._event = asyncio.Event()
@@ -68,12 +81,12 @@ class Signal:
         self._event.clear()
 
     async def wait(self, seconds: float | None = None) -> None:
-        try:
+        """Wait for the next `fire`, or until `seconds` have passed."""
+        with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await self._event.wait()
-        except TimeoutError:
-            return
 
     async def until(self, condition: Callable[[], object]) -> None:
+        """Wait until `condition` holds. It is checked now, and after each `fire`."""
         while not condition():
             await self._event.wait()

@@ -1,4 +1,4 @@
-"""TLS towards etcd and between nodes. Each new connection uses the files as they are then."""
+"""Loads the operator's certificates, for TLS to etcd and between nodes."""
 
 import contextlib
 import hashlib
@@ -18,33 +18,40 @@ _log = logging.getLogger("leveret.cluster")
 
 
 def fingerprint(certificate: bytes) -> bytes:
+    """Return the SHA-256 hash of a certificate in DER format."""
     return hashlib.sha256(certificate).digest()
 
 
 class TlsContextLoader:
-    def __init__(self, files: TlsFiles, is_server: bool = False, checks_host: bool = False) -> None:
+    """Builds an `SSLContext` from PEM files, and rebuilds it when they change."""
+
+    def __init__(
+        self, files: TlsFiles, *, is_server: bool = False, checks_host: bool = False
+    ) -> None:
         self._files = files
         self._is_server = is_server
         self._checks_host = checks_host
-        self.fingerprint = b""  # Of our own certificate.
-        self._stamp = self._read_stamp()
+        self.fingerprint = b""  # Of this node's own certificate.
+        self._file_versions = self._read_file_versions()
         self._context = self._load()
 
     def context(self) -> ssl.SSLContext:
-        if (stamp := self._read_stamp()) != self._stamp:
-            self._stamp = stamp
+        """Return the context for a new connection. Files that fail to load keep the old one."""
+        if (versions := self._read_file_versions()) != self._file_versions:
+            self._file_versions = versions
             try:
                 self._context = self._load()
             except ClusterError as error:  # Perhaps only one of the files is new so far.
                 _log.warning("Keeping the old TLS certificate: %s", error)
         return self._context
 
-    def _read_stamp(self) -> list[tuple[int, int]]:
-        stamp = []
+    def _read_file_versions(self) -> list[tuple[int, int]]:
+        versions = []
         for path in astuple(self._files):
             with contextlib.suppress(OSError):
-                stamp.append(((status := os.stat(path)).st_ino, status.st_ctime_ns))
-        return stamp
+                status = os.stat(path)
+                versions.append((status.st_ino, status.st_ctime_ns))
+        return versions
 
     def _load(self) -> ssl.SSLContext:
         files = self._files
@@ -53,21 +60,21 @@ class TlsContextLoader:
         context.minimum_version = ssl.TLSVersion.TLSv1_2
         context.check_hostname = self._checks_host
         context.verify_mode = ssl.CERT_REQUIRED
-        what = files.ca
+        loading = files.ca
         try:
             if files.ca:
                 context.load_verify_locations(files.ca)
             else:
                 context.load_default_certs()
             if files.certificate:
-                what = f"{files.certificate} with {files.key or 'its key'}"
+                loading = f"{files.certificate} with {files.key or 'its key'}"
                 # Without a password, OpenSSL would ask the terminal for one.
                 context.load_cert_chain(files.certificate, files.key or None, password=b"")
                 first = _CERTIFICATE.findall(Path(files.certificate).read_text("latin-1"))[0]
                 self.fingerprint = fingerprint(ssl.PEM_cert_to_DER_cert(first))
         except (ssl.SSLError, IndexError):
             problem = "it must be in PEM format, and a key must match and have no passphrase"
-            raise ClusterError(f"cannot load {what}: {problem}") from None
+            raise ClusterError(f"cannot load {loading}: {problem}") from None
         except OSError as error:
-            raise ClusterError(f"cannot load {what}: {error.strerror}") from None
+            raise ClusterError(f"cannot load {loading}: {error.strerror}") from None
         return context

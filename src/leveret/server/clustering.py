@@ -9,7 +9,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from leveret.broker.broker import Broker
+from leveret.cluster.environment import Environment
 from leveret.cluster.errors import ClusterError
+from leveret.cluster.metadata.etcd.store import EtcdStore
 from leveret.cluster.node import ClusterNode
 from leveret.cluster.options import ClusterOptions, EtcdOptions, Timing, TlsFiles
 from leveret.server.errors import StartError, StoppedWhileStartingError
@@ -33,7 +35,9 @@ def cluster_node(settings: Settings, broker: Broker, host: LoopHost) -> Iterator
     if len(settings.cluster_secret) < _SECRET_LENGTH_ADVISED:
         _log.warning("The cluster's secret is short enough to guess. Try: openssl rand -hex 16")
     try:
-        node = ClusterNode(cluster_options(settings), broker, host)
+        options = cluster_options(settings)
+        store = EtcdStore(options.etcd, options.timing)
+        node = ClusterNode(options, broker, host, Environment(store))
         with contextlib.closing(node.members.listener):
             yield node
     except ClusterError as error:

@@ -67,6 +67,9 @@ class LoopHost:
             self._measure_step()
         return (self._epoch_ns + monotonic_ns) // 1_000_000 + self.ahead_ms
 
+    def monotonic(self) -> float:
+        return time.monotonic()
+
     def skip(self, duration_ms: int) -> None:
         self.ahead_ms += duration_ms
         self.scheduler.on_clock_advanced(duration_ms)

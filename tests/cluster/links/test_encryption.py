@@ -10,7 +10,7 @@ import pytest
 
 from leveret import Broker
 from leveret.cluster.errors import LinkError
-from leveret.cluster.links import connection as stream
+from leveret.cluster.links import connection as peer_connection
 from leveret.cluster.links.ephemeral_tls import EphemeralTls
 from leveret.cluster.links.handshake import MAGIC, PROBE, Proof
 from tests.cluster.harness import Cluster
@@ -28,7 +28,7 @@ QUEUED, TUNNELLED, RETAINED = SECRETS = b"card 4111 1111", b"door is open", b"ke
 
 @pytest.fixture
 def apart(monkeypatch):
-    monkeypatch.setattr(stream, "is_loopback", lambda _: False)
+    monkeypatch.setattr(peer_connection, "is_loopback", lambda _: False)
 
 
 @pytest.mark.parametrize("is_apart", [True, False])
@@ -77,49 +77,55 @@ async def test_an_encrypted_link_pushes_back_and_comes_back(parts, apart):
     await until(lambda: at_b.received == b"hello" * 2)
 
 
-@pytest.mark.parametrize("is_dialer", [True, False])
 @on_loop
-async def test_a_node_that_offers_no_tls_is_still_linked(parts, apart, is_dialer):
-    """As one of the earlier release is, during an upgrade."""
-    a, b = parts.member("a"), parts.member("b")
-    (a if is_dialer else b)._identity.ephemeral_tls = None
-    await parts.linked(a, b)
-    assert not a.peers["b"].control.connection.peer_fingerprint
+async def test_a_remote_node_that_will_not_start_tls_is_refused(parts, apart):
+    a, b = await parts.linked(parts.member("a"), parts.member("b"))
+    a._identity.ephemeral_tls = None
+    for source, target in ((a, b), (b, a)):
+        with pytest.raises(LinkError):
+            await source.dialer.dial("127.0.0.1", target.listener.port, target.local_name, PROBE)
 
 
-@pytest.mark.parametrize("strikes_out", [False, True])
+@pytest.mark.parametrize("alters_greetings", [False, True])
 @on_loop
-async def test_a_proxy_can_neither_end_tls_nor_keep_it_from_starting(parts, apart, strikes_out):
+async def test_a_proxy_can_neither_end_tls_nor_keep_it_from_starting(
+    parts, monkeypatch, alters_greetings
+):
     a, b = await parts.linked(parts.member("a"), parts.member("b"))
     proofs = []
+    # The dialer sees a remote address, and starts TLS. The listener sees loopback, and starts TLS
+    # only if the dialer's greeting reaches it unaltered.
+    is_loopback = iter([False, True])
+    monkeypatch.setattr(peer_connection, "is_loopback", lambda _: next(is_loopback))
 
     async def relay(reader, writer):
+        magic = await reader.readexactly(len(MAGIC))
         far_reader, far_writer = await connect(parts, b)
-        far_writer.write(await reader.readexactly(len(MAGIC)))
-        ways = [(reader, far_writer), (far_reader, writer)]
+        far_writer.write(magic)
+        directions = [(reader, far_writer), (far_reader, writer)]
         with contextlib.closing(writer):
-            for source, sink in ways:
-                piece = await read_piece(source)
-                sink.write(framed(piece | {"offers_tls": False} if strikes_out else piece))
-            if not strikes_out:
-                own = EphemeralTls()
-                await writer.start_tls(own.as_listener)
-                await far_writer.start_tls(own.as_dialer)
-            for source, sink in ways:
+            for source, sink in directions:
+                message = await read_piece(source)
+                sink.write(framed(message | {"is_remote": False} if alters_greetings else message))
+            own = EphemeralTls()
+            await writer.start_tls(own.listener_credentials[0])
+            if not alters_greetings:
+                await far_writer.start_tls(own.dialer_context)
+            for source, sink in directions:
                 proofs.append(await read_piece(source))
                 sink.write(framed(proofs[-1]))
 
     async with await asyncio.start_server(relay, "127.0.0.1", 0) as server:
         with pytest.raises(LinkError, match="something between them"):
-            await a.listener.dial(*server.sockets[0].getsockname(), "b", PROBE)
-    assert [piece["type"] for piece in proofs] == ["Proof", "Refusal"]
+            await a.dialer.dial(*server.sockets[0].getsockname(), "b", PROBE)
+    assert [message["type"] for message in proofs] == ["Proof", "Refusal"]
 
 
 @on_loop
 async def test_nothing_that_came_before_tls_counts_after_it(parts, apart):
     (a,) = await parts.linked(parts.member("a"))
     reader, writer = await connect(parts, a)
-    offer = greeting(a, offers_tls=True)
+    offer = greeting(a)
     writer.write(MAGIC + framed(offer) + framed(Proof(bytes(32))))
     assert (await read_piece(reader))["offers_tls"]
     assert "malformed" in (await read_piece(reader))["reason"]
@@ -127,9 +133,9 @@ async def test_nothing_that_came_before_tls_counts_after_it(parts, apart):
 
 @pytest.mark.parametrize("address", ["127.0.0.9", "::1", "::ffff:127.0.0.1"])
 def test_loopback(address):
-    assert stream.is_loopback(address)
+    assert peer_connection.is_loopback(address)
 
 
 @pytest.mark.parametrize("address", ["192.0.2.7", "::ffff:192.0.2.7", "::ffff:1", "fe80::1%eth0"])
 def test_beyond_loopback(address):
-    assert not stream.is_loopback(address)
+    assert not peer_connection.is_loopback(address)

@@ -12,7 +12,7 @@ import trustme
 
 from leveret.broker.errors import RefusalError, ReplyCode, not_found
 from leveret.cluster.errors import ClusterError, LinkError, PeerDownError
-from leveret.cluster.links.control import MESSAGE_BYTES_MAX
+from leveret.cluster.links.control_frames import MESSAGE_BYTES_MAX
 from leveret.cluster.links.handshake import CONTROL, MAGIC, PROBE, VERSION, Greeting, Proof
 from leveret.cluster.links.listener import HANDSHAKES_MAX
 from leveret.cluster.metadata.operations import Put
@@ -46,7 +46,9 @@ async def rest_of(reader):
 
 
 def greeting(member, **changes):
-    honest = Greeting(VERSION, member.uuid, PROBE, "x", member.name, "boot", 1, os.urandom(32))
+    honest = Greeting(
+        VERSION, member.uuid, PROBE, "x", member.local_name, "boot", 1, os.urandom(32), True, False
+    )
     return msgspec.structs.replace(honest, **changes)
 
 
@@ -94,9 +96,9 @@ async def test_calls_sends_and_streams(parts, caplog):
         assert (caught.value.code, detail in caught.value.detail) == (code, True)
     assert "ZeroDivisionError" in caplog.text
 
-    assert [part async for part in a.stream("b", "count", 3, int)] == [0, 1, 2]
+    assert [part async for part in a.call_stream("b", "count", 3, int)] == [0, 1, 2]
     made.clear()
-    async with contextlib.aclosing(a.stream("b", "count", 1000, int)) as numbers:
+    async with contextlib.aclosing(a.call_stream("b", "count", 1000, int)) as numbers:
         assert await anext(numbers) == 0
     await until(lambda: "closed" in made)
     assert made == [0, "closed"]
@@ -124,7 +126,7 @@ async def test_a_message_in_step_waits_for_its_senders_revision(parts, network):
     b.handle("ping", type(None), lambda *_: None)
     await parts.linked(a, b)
     network.block([("etcd", "b")])
-    await a.wait_applied((await a.etcd.txn([], [Put("k", b"")])).revision)
+    await a.wait_applied((await a.metadata.txn([], [Put("k", b"")])).revision)
     a.send("b", "step", 1)
     a.send("b", "step", 2)
     flushed = asyncio.ensure_future(a.flush())
@@ -164,7 +166,7 @@ async def test_replication_has_a_stream_of_its_own(parts):
     await until(lambda: copies[1].received == b"copies" * 2)
     assert "lost" not in traffic[1].events
     await a.leave()
-    await until(lambda: not b.peers["a"].streams)
+    await until(lambda: not b.peers["a"].data_links)
 
 
 @pytest.mark.parametrize("garbage", [b"\xff\xff\xff\xff", b"\0\0\0\2\xc1\xc1"])
@@ -212,7 +214,7 @@ async def test_a_proof_is_good_for_one_connection_and_one_role(parts):
                     sink.write(framed(change(step, pieces)))
 
         async with await asyncio.start_server(relay, "127.0.0.1", 0) as server:
-            stream, _ = await a.listener.dial(*server.sockets[0].getsockname(), "b", PROBE)
+            stream, _ = await a.dialer.dial(*server.sockets[0].getsockname(), "b", PROBE)
         stream.drop()
         return pieces
 
@@ -282,7 +284,7 @@ async def test_links_over_tls(parts, tmp_path):
     at_a, _ = Recorder(a), Recorder(b, first_words=bytes(1 << 20))
     await parts.linked(a, b)
     await until(lambda: len(at_a.received) == 1 << 20)
-    assert a.peers["b"].streams["traffic"].peer_fingerprint
+    assert a.peers["b"].data_links["traffic"].peer_fingerprint
 
     with pytest.raises(ClusterError, match="has a certificate for its links"):
         await parts.join(parts.member("plain"))
@@ -292,7 +294,7 @@ async def test_links_over_tls(parts, tmp_path):
     files("a", issuer=trustme.CA())
     for one, other in ((a, b), (b, a)):
         with pytest.raises(LinkError):
-            await one.listener.dial("127.0.0.1", other.listener.port, other.name, PROBE)
+            await one.dialer.dial("127.0.0.1", other.listener.port, other.local_name, PROBE)
     files("a")
-    stream, _ = await a.listener.dial("127.0.0.1", b.listener.port, "b", PROBE)
+    stream, _ = await a.dialer.dial("127.0.0.1", b.listener.port, "b", PROBE)
     stream.drop()

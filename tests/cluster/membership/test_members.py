@@ -6,6 +6,7 @@ import time
 import pytest
 
 from leveret.cluster.errors import ClusterError
+from leveret.cluster.links.handshake import FORWARDING
 from leveret.cluster.metadata.operations import Delete, Put
 from tests.cluster.harness import SECRET
 from tests.cluster.in_process import Recorder, on_loop, until
@@ -16,7 +17,7 @@ LEASE = 2
 
 
 async def change(member, key="k"):
-    return (await member.etcd.txn([], [Put(key, b"")])).revision
+    return (await member.metadata.txn([], [Put(key, b"")])).revision
 
 
 def both_ways(name, *others):
@@ -131,7 +132,7 @@ async def test_another_disk_gets_a_name_only_when_its_holder_has_ended(parts, ne
 async def test_a_forgotten_node_stops_and_is_dropped(parts):
     a, b = await parts.linked(parts.member("a"), parts.member("b"))
     at_a = Recorder(a)
-    await a.etcd.txn([], [Delete("node/b"), Delete("live/b")])
+    await a.metadata.txn([], [Delete("node/b"), Delete("live/b")])
     assert "removed from the cluster" in str(await parts.hosts[b].failure)
     await until(lambda: not a.peers)
     assert at_a.events == ["down b", "gone b"]
@@ -141,7 +142,7 @@ async def test_a_forgotten_node_stops_and_is_dropped(parts):
 async def test_a_lease_that_ends_is_replaced_and_nothing_is_disturbed(parts):
     (a, b, _), (at_a, at_b, _) = await three(parts, None, lease=10)
     old = a.lease.id
-    await b.etcd.revoke_lease(old)
+    await b.metadata.revoke_lease(old)
     await until(lambda: at_a.events)
     await b.barrier(await change(b))
     assert b.mirror.entries["live/a"].lease == a.lease.id != old
@@ -191,16 +192,16 @@ async def test_a_change_is_confirmed_only_when_a_node_that_is_cut_off_has_paused
     await a.barrier(await change(a))
     c.monitor.routing_lease.review()  # As before any input from a client.
     assert "k" not in c.mirror.entries
-    assert c.paused
+    assert c.pause_reason
     assert at_c.events.count("lost") == 2
 
     await until(lambda: not a.peers["c"].may_be_routing())
     await a.flush()
     network.heal()
-    await until(lambda: not c.paused)
+    await until(lambda: not c.pause_reason)
     assert "k" in c.mirror.entries
     await until(lambda: all(peer.data_links and peer.is_live for peer in c.peers.values()))
-    assert (a.paused, b.paused, "pause" in at_a.events) == (None, None, False)
+    assert (a.pause_reason, b.pause_reason, "pause" in at_a.events) == (None, None, False)
 
 
 @on_loop
@@ -213,9 +214,9 @@ async def test_without_etcd_nodes_route_while_they_all_hear_each_other(parts, ne
     assert [recorder.events for recorder in recorders] == [[], [], []]
 
     network.block(both_ways("c", "a", "b"))
-    await until(lambda: a.paused and b.paused and c.paused)
+    await until(lambda: a.pause_reason and b.pause_reason and c.pause_reason)
     network.unblock(both_ways("c", "a", "b"))
-    await until(lambda: not (a.paused or b.paused or c.paused))
+    await until(lambda: not (a.pause_reason or b.pause_reason or c.pause_reason))
     network.heal()
     await until(lambda: len(parts.etcd.values(parts.prefix + "live/")) == 3)
     assert [recorder.events.count("pause") for recorder in recorders] == [1, 1, 1]
@@ -230,9 +231,10 @@ async def test_a_stall_of_ones_own_loop_is_no_silence_of_a_peer(parts):
 
 
 @on_loop
-async def test_a_traffic_link_that_is_stuck_is_replaced(parts):
+async def test_a_forwarding_link_that_is_stuck_is_replaced(parts):
     (a, b, _), (at_a, at_b, _) = await three(parts, None)
-    b.peers["a"].streams["traffic"]._transport.pause_reading()  # As if a firewall had forgotten it.
-    a.peers["b"].streams["traffic"].write([b"lost on the way"])
+    # It is as if a firewall had forgotten the connection.
+    b.peers["a"].data_links[FORWARDING]._transport.pause_reading()
+    a.peers["b"].data_links[FORWARDING].write([b"lost on the way"])
     await until(lambda: "connect a" in at_b.events and "connect b" in at_a.events)
     assert at_b.events == ["lost", "connect a"]

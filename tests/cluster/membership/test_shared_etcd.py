@@ -54,16 +54,16 @@ async def test_nodes_that_depend_on_etcd_alone_scan_nothing_either(parts, networ
     revision = write_elsewhere(parts)
     await until(lambda: min(a.mirror.revision, b.mirror.revision) >= revision)
     assert SCAN not in network.recording
-    assert (a.paused, b.paused) == (None, None)
+    assert (a.pause_reason, b.pause_reason) == (None, None)
 
 
 @on_loop
 async def test_a_stuck_watch_is_noticed_when_a_node_joins_unheard(parts, network):
     (a,) = await parts.linked(parts.member("a", 2, network))
     a.mirror._watch.cancel()
-    follow, a.mirror._follow = a.mirror._follow, asyncio.Event().wait
+    watch, a.mirror._watch_until_error = a.mirror._watch_until_error, asyncio.Event().wait
     await asyncio.sleep(0.01)
-    a.mirror._follow = follow
+    a.mirror._watch_until_error = watch
     network.block([("b", "a")])
     await parts.join(parts.member("b", 2, network))
     await until(lambda: "b" in a.peers)

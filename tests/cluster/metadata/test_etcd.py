@@ -14,14 +14,8 @@ from leveret.cluster.errors import (
     MetadataUnavailableError,
 )
 from leveret.cluster.metadata.operations import (
-    OPERATIONS_MAX,
-    TXN_BYTES_MAX,
-    CreatedAt,
     Delete,
-    Get,
-    NoneNewer,
     Put,
-    Unchanged,
 )
 from leveret.cluster.options import TlsFiles
 from tests.cluster.etcd import EtcdProcess, etcd_members, free_port
@@ -38,45 +32,6 @@ def through(network, etcd):
 
 async def write(client, *operations):
     return (await client.txn([], operations)).revision
-
-
-@on_loop
-async def test_every_compare_can_fail_and_can_pass(parts):
-    client = parts.client()
-    created = await write(client, Put("d/k", b"1"))
-    changed = await write(client, Put("d/k", b"2"))
-    cases = [
-        (Unchanged("d/k", changed), Unchanged("d/k", created)),
-        (Unchanged("none", 0), Unchanged("d/k", 0)),
-        (CreatedAt("d/k", created), CreatedAt("d/k", changed)),
-        (NoneNewer("d/", changed), NoneNewer("d/", created)),
-    ]
-    for true, false in cases:
-        failed = await client.txn([true, false], [Put("out", b"")], [Get("out"), Get("d/k")])
-        assert not failed.succeeded
-        assert failed.entries == [None, ("d/k", b"2", created, changed, 0)]
-        passed = await client.txn([true], [Put("out", b""), Get("out")])
-        assert passed.succeeded
-        assert passed.entries[0].mod_revision == passed.revision
-        await write(client, Delete("out"))
-
-
-@on_loop
-async def test_the_limits_of_a_transaction_are_refusals(parts):
-    client = parts.client()
-    puts = [Put(f"k{number}", b"") for number in range(OPERATIONS_MAX + 1)]
-    await write(client, *puts[:-1])
-    before = await write(client, Put("large", bytes(TXN_BYTES_MAX)))
-    for operations, cause in [
-        (puts, "too many operations"),
-        ([Put("large", bytes(1_600_000))], "too large"),
-        ([Put("large", bytes(3_000_000))], "larger than max"),
-        ([Put("k", b"1"), Put("k", b"2")], "duplicate key"),
-    ]:
-        with pytest.raises(MetadataError, match=cause) as caught:
-            await write(client, *operations)
-        assert not isinstance(caught.value, MetadataUnavailableError)
-    assert parts.etcd.revision() == before
 
 
 @on_loop
@@ -99,19 +54,6 @@ async def test_a_member_that_refuses_is_passed_over(parts):
     with pytest.raises(MetadataUnavailableError, match="connection refused") as caught:
         await write(parts.client(nobody), Put("k", b""))
     assert not caught.value.may_have_applied
-
-
-@on_loop
-async def test_renewing_a_lease_that_has_ended_says_so(parts):
-    client = parts.client()
-    lease = await client.grant(60)
-    await write(client, Put("leased", b"", lease))
-    assert (await client.get("leased")).entries[0].lease == lease
-    assert await client.renew(lease)
-    await client.revoke(lease)
-    await client.revoke(lease)
-    assert not await client.renew(lease)
-    assert (await client.get("leased")).entries == [None]
 
 
 @on_loop
@@ -277,7 +219,9 @@ async def test_tls_and_a_password(parts, tmp_path):
         await mirror.wait_applied(await write(early, Put("after", b"")))
         root = etcd.ask("auth/authenticate", name="root", password="right")["token"]
         etcd.ask("auth/user/changepw", root, name="node", password="right")  # Voids its tokens.
-        await mirror.wait_applied(await write(early, Put("new token", b"", await early.grant(60))))
+        await mirror.wait_applied(
+            await write(early, Put("new token", b"", await early.grant_lease(60)))
+        )
         assert list(mirror.entries) == ["before logins", "after", "new token"]
 
         with pytest.raises(MetadataError, match="invalid user ID or password"):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import time
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -48,14 +47,14 @@ class ExchangeDeletions:
 
         With `if_unused`, a delayed exchange needs a leader, for which this waits up to a lease.
         """
-        room, deadline = exchange.delay_queue, time.monotonic() + self._members.timing.lease
+        room, deadline = exchange.delay_queue, self._members.now() + self._members.timing.lease
         while not exchange.deleted:
             try:
                 return await self._try_to_delete(vhost, exchange, if_unused)
             except (RefusalError, PeerDownError) as error:
                 is_unserved = isinstance(error, PeerDownError) or error.code == ReplyCode.NOT_FOUND
                 if not (
-                    is_unserved and room and room.is_replicated and time.monotonic() < deadline
+                    is_unserved and room and room.is_replicated and self._members.now() < deadline
                 ):
                     raise
             await asyncio.sleep(_LEADER_POLL_SECONDS)
@@ -121,8 +120,8 @@ class ExchangeDeletions:
         That node does not ask again, so this waits for a change of leader to end.
         """
         room = self._traffic.all_queues.get(room_id)
-        deadline = time.monotonic() + self._members.timing.request_timeout
-        while room and not room.deleted and room.remote and time.monotonic() < deadline:
+        deadline = self._members.now() + self._members.timing.request_timeout
+        while room and not room.deleted and room.remote and self._members.now() < deadline:
             await asyncio.sleep(_LEADER_POLL_SECONDS)
         return 0 if room is None or room.deleted else self._served(room_id).unreleased()
 

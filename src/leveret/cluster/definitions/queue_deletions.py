@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import Coroutine
 from contextlib import closing
 from functools import partial
@@ -144,7 +143,7 @@ class QueueDeletions:
 
     def _can_reach_all_peers(self) -> bool:
         """Whether every running node has heard from this one lately, and can reach its queues."""
-        now, members = time.monotonic(), self._members
+        now, members = self._members.now(), self._members
         return members.pause_reason is None and all(
             FORWARDING in peer.data_links
             and now - peer.heartbeat.echo < peer.timing.silence_timeout

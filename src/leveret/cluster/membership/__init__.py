@@ -1,1 +1,6 @@
-"""Which nodes there are, which of them answer, and whether this one may serve."""
+"""Tracks which nodes are in the cluster, which are reachable, and whether this one may route.
+
+`members.py` is the interface for the rest of the node. A peer is *live* while it has a lease in the
+metadata store, and *up* while this node has a control link to it. One run of a node's process is a
+*boot*.
+"""

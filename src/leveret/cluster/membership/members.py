@@ -1,16 +1,18 @@
-"""The cluster as the rest of a node sees it: etcd's keys, the other nodes, and barriers."""
+"""The cluster as the rest of a node sees it: its metadata, the other nodes, and barriers."""
 
 import asyncio
 import contextlib
-import secrets
-import time
 from collections.abc import AsyncGenerator, Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
+from leveret.cluster.environment import Environment
 from leveret.cluster.errors import PeerDownError
-from leveret.cluster.links.control import EMPTY_BODY, ControlLink, Topic, encode
+from leveret.cluster.links.control import ControlLink, Topic
+from leveret.cluster.links.control_frames import EMPTY_BODY, encode
+from leveret.cluster.links.dialer import PeerDialer
+from leveret.cluster.links.ephemeral_tls import EphemeralTls
 from leveret.cluster.links.handshake import FORWARDING, REPLICATION, NodeIdentity
 from leveret.cluster.links.listener import PeerListener
 from leveret.cluster.membership.joining import ClusterJoiner
@@ -29,199 +31,236 @@ _T = TypeVar("_T")
 
 
 class Members:
-    """Its life is `open`, then `enter`, then `leave`, which must follow even if those fail."""
+    """This node's membership of the cluster, and its way to send messages to the other nodes.
 
-    def __init__(self, options: ClusterOptions, loop: BrokerHost) -> None:
+    Call `open`, then `enter`, and finally `leave`, which is needed even if the others fail.
+    """
+
+    def __init__(self, options: ClusterOptions, host: BrokerHost, environment: Environment) -> None:
         self.local_name = options.node_name
-        self.boot_id = secrets.token_hex(8)
+        self.boot_id = environment.random.randbytes(8).hex()
         self.timing = timing = options.timing
-        self.is_founder = False  # Then it must import its definitions, and `mark_ready`.
-        self._identity = identity = NodeIdentity("", self.local_name, self.boot_id)
-        self._tasks = tasks = Tasks(loop)
+        self.is_founder = False  # The founder must upload its definitions, and then `mark_ready`.
+        self._tasks = tasks = Tasks(host)
         self.spawn = tasks.spawn
-        self.metadata = MetadataClient(options.etcd, timing, loop.fail)
-        self.listener = PeerListener(options, identity, tasks)
-        self.mirror = MetadataMirror(self.metadata, timing, tasks)
-        self.lease = NodeLease(identity, self.metadata, self.mirror, timing, tasks)
-        self._admission = ClusterJoiner(
-            options, identity, self.listener, self.metadata, self.mirror
+        self.now = tasks.now  # The monotonic time in seconds. The cluster reads no other clock.
+        self._identity = identity = NodeIdentity(
+            self.local_name, self.boot_id, ephemeral_tls=None if options.tls else EphemeralTls()
         )
-        self.monitor = PeerMonitor(
-            self.local_name, self.listener, self.metadata, self.mirror, self.lease, timing, tasks
+        self.metadata = metadata = MetadataClient(environment.store, on_replaced=host.fail)
+        self.mirror = mirror = MetadataMirror(metadata, timing, tasks)
+        self.lease = NodeLease(identity, metadata, mirror, timing, tasks)
+        self.dialer = PeerDialer(options, identity, environment.network, host)
+        self.listener = PeerListener(options, identity, environment.network, tasks)
+        self._joiner = ClusterJoiner(
+            options,
+            environment,
+            identity=identity,
+            port=self.listener.port,
+            dialer=self.dialer,
+            metadata=metadata,
+            mirror=mirror,
+            now=tasks.now,
         )
-        self.peers = self.monitor.peers
+        self.monitor = monitor = PeerMonitor(
+            options,
+            dialer=self.dialer,
+            metadata=metadata,
+            mirror=mirror,
+            lease=self.lease,
+            tasks=tasks,
+        )
+        self.peers = monitor.peers
+        self.routing_lease = monitor.routing_lease
+        self._link_context = monitor.link_context
 
-        self.on_up = (
-            self.monitor.link_context.on_up
-        )  # Each new link. Send all state before returning.
-        self.on_down = self.monitor.link_context.on_down
-        self.on_gone = (
-            self.monitor.link_context.on_gone
-        )  # Neither live nor up, or it has a new boot id.
+        # A control link has opened. Send the peer all the state that it needs before returning.
+        self.on_up = self._link_context.on_up
+        self.on_down = self._link_context.on_down  # The control link has ended.
+        # The peer's process is gone: it is neither live nor up, or it has restarted.
+        self.on_gone = self._link_context.on_gone
+        self.on_review = monitor.on_review  # Anything about the peers may have changed.
         self.on_lease_replaced = self.lease.on_replaced
-        self.on_pause = self.monitor.routing_lease.on_pause
-        self.on_resume = self.monitor.routing_lease.on_resume
-        self.handle(HEARTBEAT, Heartbeat, self.monitor.on_heartbeat)
-        self.handle(
-            INITIAL_STATE_SENT, type(None), self.monitor.on_initial_state_sent, in_step=True
-        )
-        self.handle(_FLUSH, type(None), lambda _peer, _nothing: None, in_step=True)
+        self.on_pause = self.routing_lease.on_pause
+        self.on_resume = self.routing_lease.on_resume
+        self.handle(HEARTBEAT, Heartbeat, monitor.on_heartbeat)
+        self.handle(INITIAL_STATE_SENT, type(None), monitor.on_initial_state_sent, in_step=True)
+        self.handle(_FLUSH, type(None), lambda _peer, _body: None, in_step=True)
 
     @property
     def uuid(self) -> str:
+        """The cluster's UUID."""
         return self._identity.cluster
 
     @property
     def pause_reason(self) -> str | None:
-        """Why this node may not route."""
-        return self.monitor.routing_lease.pause_reason
+        """Why this node may not route, or None if it may."""
+        return self.routing_lease.pause_reason
+
+    # Joining and leaving
 
     async def open(self, disk_id: int, known_uuid: str = "", known_revision: int = 0) -> None:
-        """Until the mirror is loaded and the cluster is ready, or this node is to make it so."""
+        """Find or found the cluster, and load the mirror. Other nodes do not see this one yet.
+
+        `known_uuid` and `known_revision` are what the data directory has recorded, if anything.
+        """
         self._identity.disk_id = f"{disk_id:x}"
-        self.is_founder = await self._admission.open(known_uuid, known_revision)
-        self.monitor.watch_member_keys()
+        self.is_founder = await self._joiner.open(known_uuid, known_revision)
+        self.monitor.table.watch_member_keys()
 
     async def mark_ready(self) -> None:
-        await self._admission.mark_ready()
+        """Let other nodes join, once the founder has uploaded its definitions."""
+        await self._joiner.mark_ready()
         self.is_founder = False
 
     async def enter(self) -> None:
-        """Until this node may route, and has links with the live nodes that can be reached."""
-        self.lease.id, self._identity.booted_at = await self._admission.register()
+        """Register this node, and wait until it may route and has links to the reachable nodes."""
+        self.lease.id, self._identity.booted_at = await self._joiner.register()
         self.spawn(self.lease.keep_alive())
         await self.wait_applied(self._identity.booted_at)
-        self.monitor.start()
+        self.monitor.start(self.listener)
         await self.monitor.changed.until(lambda: self.pause_reason is None)
-        deadline = time.monotonic() + self.timing.silence_timeout
-        await self.monitor.changed.until(lambda: self._has_met_all() or time.monotonic() > deadline)
-        self.spawn(self._admission.encryption_upgrade.run(self.peers, self.monitor.changed))
+        deadline = self.now() + self.timing.silence_timeout
+        await self.monitor.changed.until(lambda: self._has_all_links() or self.now() > deadline)
+        self.spawn(self._joiner.encryption_upgrade.run(self.peers, self.monitor.changed))
 
     async def leave(self) -> None:
-        if self.monitor.routing_lease.has_left:
+        """Close the links and give up the lease. A second call does nothing."""
+        if self.routing_lease.has_left:
             return
         try:
+            self.listener.close()
             await self.monitor.leave()
             await self._tasks.cancel()
             await self.lease.revoke()
         finally:
-            await self.metadata.gateway.close()
+            await self.metadata.close()
+
+    # Barriers
 
     async def wait_applied(self, revision: int) -> None:
+        """Wait until this node has applied `revision`."""
         await self.mirror.wait_applied(revision)
 
     async def barrier(self, revision: int) -> None:
-        """Until no node routes without that revision. See `Standing` for why a lease is enough."""
+        """Wait until every node that routes has applied `revision`.
+
+        After a lease, a node that has not applied it has paused. `RoutingLease` explains why.
+        """
         await self.wait_applied(revision)
-        revision, began_at = min(revision, self.mirror.changed_at), time.monotonic()
+        revision, began_at = min(revision, self.mirror.changed_at), self.now()
         await self.monitor.changed.until(
             lambda: all(
                 peer.revision >= revision
                 or not peer.may_be_routing()
-                or time.monotonic() > began_at + peer.timing.lease
+                or self.now() > began_at + peer.timing.lease
                 for peer in self.peers.values()
             )
         )
 
     async def flush(self) -> None:
-        """Until every node that may be routing has handled what was sent to it so far.
+        """Wait until every node that may be routing has handled the messages sent to it so far.
 
-        A peer that has been out of reach for a lease is left out. It gets no traffic link until it
-        has handled what `on_up` sends.
+        A peer that has been unreachable for a lease is skipped. That is safe, because it gets no
+        data link until it has handled what `on_up` sends.
         """
         await asyncio.gather(*[self._flush_to(peer) for peer in self.peers.values()])
+
+    # Messages
 
     def handle(
         self,
         topic: str,
-        kind: type[_T],
+        message_type: type[_T],
         handler: Callable[[Peer, _T], object],
+        *,
         in_step: bool = False,
     ) -> None:
-        """The handler gives a result, an awaitable of one, or an async generator for `stream`.
+        """Register the handler of a topic on the control link.
 
-        Messages `in_step` keep their order among themselves, and each waits until this node has
-        applied the revision that its sender had.
+        The handler returns a result, an awaitable of one, or an async generator for `call_stream`.
+        With `in_step`, a message waits until this node has applied the metadata that its sender
+        had, and stays in order with the other messages of such topics.
         """
-        assert topic not in self.monitor.link_context.topics
-        decode = msgspec.msgpack.Decoder(kind).decode
-        self.monitor.link_context.topics[topic] = Topic(decode, handler, in_step)
+        assert topic not in self._link_context.topics
+        decode = msgspec.msgpack.Decoder(message_type).decode
+        self._link_context.topics[topic] = Topic(decode, handler, in_step)
 
-    def serve_forwarding(self, connect: ReceiverFactory) -> None:
-        """`connect` is given each new stream to a peer, once the last one's receiver was `lost`."""
-        self.monitor.link_context.receiver_factories[FORWARDING] = connect
+    def serve_forwarding(self, factory: ReceiverFactory) -> None:
+        """Pass each new forwarding link to `factory`, after the last one's receiver was `lost`."""
+        self._link_context.receiver_factories[FORWARDING] = factory
 
-    def serve_replication(self, connect: ReceiverFactory) -> None:
-        self.monitor.link_context.receiver_factories[REPLICATION] = connect
+    def serve_replication(self, factory: ReceiverFactory) -> None:
+        """Pass each new replication link to `factory`, after the last one's receiver was `lost`."""
+        self._link_context.receiver_factories[REPLICATION] = factory
 
-    def send(self, name: str, topic: str, message: object) -> None:
-        """It is dropped if the link is down."""
+    def send(self, node: str, topic: str, message: object) -> None:
+        """Send a message that gets no reply. It is dropped if the link is down."""
         with contextlib.suppress(PeerDownError):
-            self._link(name).send(topic, encode(message))
+            self._control_link(node).send(topic, encode(message))
 
     def broadcast(self, topic: str, message: object) -> None:
+        """Send a message to every peer that is up."""
         body = encode(message)
         for peer in self.peers.values():
             if peer.control is not None:
                 peer.control.send(topic, body)
 
-    async def wait_writable(self, name: str) -> None:
-        """For whoever sends much: until the link has room, or is down."""
+    async def wait_writable(self, node: str) -> None:
+        """Wait until the link to `node` has room for more messages, or is down."""
         with contextlib.suppress(PeerDownError):
-            await self._link(name).wait_writable()
+            await self._control_link(node).wait_writable()
 
-    async def call(self, name: str, topic: str, message: object, kind: type[_T]) -> _T:
-        """Raises the handler's RefusalError, or PeerDownError."""
-        answer = await self._link(name).call(topic, encode(message))
-        return msgspec.msgpack.decode(answer, type=kind)
+    async def call(self, node: str, topic: str, message: object, reply_type: type[_T]) -> _T:
+        """Return the result of a peer's handler. Raise its `RefusalError`, or `PeerDownError`."""
+        reply = await self._control_link(node).call(topic, encode(message))
+        return msgspec.msgpack.decode(reply, type=reply_type)
 
     async def call_stream(
-        self, name: str, topic: str, message: object, kind: type[_T]
+        self, node: str, topic: str, message: object, part_type: type[_T]
     ) -> AsyncGenerator[_T]:
-        async with contextlib.aclosing(
-            self._link(name).call_stream(topic, encode(message))
-        ) as parts:
+        """Yield what a peer's handler yields. It raises as `call` does."""
+        parts = self._control_link(node).call_stream(topic, encode(message))
+        async with contextlib.aclosing(parts):
             async for part in parts:
-                yield msgspec.msgpack.decode(part, type=kind)
+                yield msgspec.msgpack.decode(part, type=part_type)
 
-    def _link(self, name: str) -> ControlLink:
-        peer = self.peers.get(name)
+    def _control_link(self, node: str) -> ControlLink:
+        peer = self.peers.get(node)
         if peer is None or peer.control is None:
-            raise PeerDownError(name)
+            raise PeerDownError(node)
         return peer.control
 
-    def _has_met_all(self) -> bool:
-        return not any(
-            (
-                not peer.has_initial_state
-                or not peer.heartbeat.sent_at
-                or contact.missing_data_link()
-            )
-            for contact in self.monitor.links.values()
-            if (peer := contact.peer).is_live and not peer.refuses_connections
+    def _has_all_links(self) -> bool:
+        """Return whether every live peer that accepts connections is fully linked."""
+        return all(
+            peer.has_initial_state and peer.heartbeat.sent_at and not links.missing_data_link()
+            for links in self.monitor.table.links.values()
+            if (peer := links.peer).is_live and not peer.refuses_connections
         )
 
     async def _flush_to(self, peer: Peer) -> None:
-        def is_awaited() -> bool:
-            is_recent = time.monotonic() - peer.last_seen_at() < peer.timing.lease
+        def must_wait() -> bool:
+            is_recent = self.now() - peer.last_seen_at() < peer.timing.lease
             is_member = self.peers.get(peer.name) is peer
             return is_member and is_recent and peer.may_be_routing() and not peer.has_withdrawn
 
-        while is_awaited():
+        while must_wait():
             if peer.control is None:
                 await self.monitor.changed.wait()
                 continue
-            answer: asyncio.Task[Any] = self.spawn(_is_answered(peer.control))
+            round_trip = self.spawn(_round_trip(peer.control))
             try:
-                while is_awaited() and not answer.done():
-                    await asyncio.wait([answer], timeout=self.timing.retry_interval)
-                if answer.done() and not answer.cancelled() and answer.result():
+                while must_wait() and not round_trip.done():
+                    await asyncio.wait([round_trip], timeout=self.timing.retry_interval)
+                if round_trip.done() and not round_trip.cancelled() and round_trip.result():
                     return
             finally:
-                answer.cancel()
+                round_trip.cancel()
 
 
-async def _is_answered(link: ControlLink) -> bool:
+async def _round_trip(link: ControlLink) -> bool:
+    """Wait until the peer has handled all earlier messages. Return False if the link ends first."""
     try:
         await link.call(_FLUSH, EMPTY_BODY)
     except PeerDownError:

@@ -1,9 +1,11 @@
-"""This node's `live/` key. It is renewed from the main loop, so a node that hangs loses it."""
+"""Keeps this node's `live/` key in the metadata store, under a lease.
+
+The lease is renewed from the broker's event loop, so a node that hangs loses it.
+"""
 
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Callable
 
 from leveret.cluster.errors import ClusterError, MetadataError
@@ -19,7 +21,7 @@ from leveret.cluster.membership.records import (
 )
 from leveret.cluster.metadata.client import MetadataClient
 from leveret.cluster.metadata.mirror import MetadataMirror
-from leveret.cluster.metadata.operations import Entry, Get, NoneNewer, Unchanged
+from leveret.cluster.metadata.operations import Entry, Get, NoneNewer, TxnResult, Unchanged
 from leveret.cluster.options import Timing
 from leveret.cluster.tasks import Signal, Tasks
 
@@ -27,120 +29,127 @@ _log = logging.getLogger("leveret.cluster")
 
 
 class NodeLease:
+    """Renews this node's lease, and takes a new one if it has ended."""
+
     def __init__(
         self,
         identity: NodeIdentity,
-        etcd: MetadataClient,
+        metadata: MetadataClient,
         mirror: MetadataMirror,
         timing: Timing,
         tasks: Tasks,
     ) -> None:
         self._identity = identity
-        self._etcd = etcd
+        self._metadata = metadata
         self._mirror = mirror
         self._timing = timing
         self._tasks = tasks
-        self._key = LIVE_PREFIX + identity.name
+        self._live_key = LIVE_PREFIX + identity.name
+        self._node_key = NODE_PREFIX + identity.name
         self.id = 0
         self.grant = LeaseGrant(mirror)
         self.problem: str | None = None  # Why the last renewal failed.
-        self.on_replaced: list[Callable[[], None]] = []
+        self.on_replaced: list[Callable[[], None]] = []  # The lease ended, and there is a new one.
         self.on_renewed: list[Callable[[], None]] = []
         self.renewal_due = Signal()
         self._is_needed = True
 
     def set_needed(self, is_needed: bool) -> None:
-        """Say whether routing depends on renewals, because not all nodes echo heartbeats."""
+        """Say whether routing depends on renewals, because not all peers echo heartbeats."""
         if is_needed and not self._is_needed:
             self.renewal_due.fire()
         self._is_needed = is_needed
 
     async def keep_alive(self) -> None:
+        """Renew the lease until cancelled, but give it up while the mirror lags too far."""
+        timing = self._timing
         while True:
             try:
-                if self._mirror.lag_seconds() > self._timing.lag_max:
+                if self._mirror.lag_seconds() > timing.lag_max:
                     await self._give_up()
                 else:
                     await self._renew()
-                    self._note(None)
+                    self._set_problem(None)
             except MetadataError as error:
-                self._note(str(error))
-            is_sound = self.problem is None and self._key in self._mirror.entries
-            is_relaxed = is_sound and not self._is_needed
-            await self.renewal_due.wait(
-                self._timing.renewal_interval if is_relaxed else self._timing.heartbeat_interval
-            )
+                self._set_problem(str(error))
+            is_healthy = self.problem is None and self._live_key in self._mirror.entries
+            is_urgent = self._is_needed or not is_healthy
+            interval = timing.heartbeat_interval if is_urgent else timing.renewal_interval
+            await self.renewal_due.wait(interval)
 
     async def revoke(self) -> None:
-        """If etcd does not answer, the lease runs out by itself."""
+        """End the lease. If the store does not answer soon, leave it to expire."""
         with contextlib.suppress(MetadataError, ClusterError, TimeoutError):
             async with asyncio.timeout(self._timing.request_timeout):
                 await self._give_up()
 
     def require_registered(self, node: Entry | None) -> Entry:
+        """Return this node's `node/` entry. Raise `ClusterError` if it is gone or another's."""
         if node is None:
             raise ClusterError(f"node {self._identity.name!r} has been removed from the cluster")
         if read_json(node, NodeRecord).disk_id != self._identity.disk_id:
-            raise self._replaced()
+            raise self._replaced_error()
         return node
 
-    def _replaced(self) -> ClusterError:
+    def _replaced_error(self) -> ClusterError:
         return ClusterError(f"another process has joined as node {self._identity.name!r}")
 
     async def _give_up(self) -> None:
         self.grant = LeaseGrant(self._mirror)
         if self.id:
-            await self._etcd.revoke_lease(self.id)
+            await self._metadata.revoke_lease(self.id)
 
     async def _renew(self) -> None:
         if self.problem is not None:
-            # If only etcd's answers are lost, renewals would keep a paused node live for ever.
-            await self._etcd.get(self._key)
-        asked_at = time.monotonic()
-        lease = self.id
-        if not await self._etcd.renew_lease(lease):
+            # Check first that answers arrive. If only they are lost, blind renewals would keep a
+            # paused node live for ever.
+            await self._metadata.get(self._live_key)
+        asked_at, lease = self._tasks.now(), self.id
+        if not await self._metadata.renew_lease(lease):
             self.grant = LeaseGrant(self._mirror)
-            lease = await self._etcd.grant_lease(self._timing.lease)
-        node_key = NODE_PREFIX + self._identity.name
-        reads = [Get(self._key), Get(node_key)]
-        outcome = await self._etcd.txn(
-            [NoneNewer(LIVE_PREFIX, self._mirror.revision)], reads, reads
-        )
-        # While the nodes that it knows of are all that run, their heartbeats tell of every change.
-        # Then a newer revision is another program's, and not worth the cost of making sure.
-        if self._is_needed or not outcome.succeeded:
-            self._mirror.catch_up_to(outcome.revision)
-        found = outcome.entries[1]
-        if found != self._mirror.entries.get(node_key):  # If etcd was restored, that is repaired.
-            await self._mirror.wait_applied(outcome.revision)
-            found = self._mirror.entries.get(node_key)
-        node = self.require_registered(found)
-        if outcome.entries[0] is None:
-            self.grant = LeaseGrant(self._mirror)
-            outcome = await self._etcd.txn(
-                [Unchanged(node.key, node.mod_revision), Unchanged(self._key, 0)],
-                [put_json(self._key, LiveRecord(self._identity.boot_id), lease), Get(self._key)],
-                [Get(self._key)],
-            )
-        live = outcome.entries[0]
+            lease = await self._metadata.grant_lease(self._timing.lease)
+        result = await self._read_or_create_live_key(lease)
+        live = result.entries[0]
         if live is None:
             return
         if read_json(live, LiveRecord).boot_id != self._identity.boot_id:
             if live.mod_revision > self._identity.booted_at:
-                raise self._replaced()
-            await self._etcd.revoke_lease(
-                live.lease
-            )  # An earlier process's, in a snapshot of etcd.
+                raise self._replaced_error()
+            # A restored snapshot has brought back the key of an earlier boot.
+            await self._metadata.revoke_lease(live.lease)
             return
         if live.lease != self.id:
             self.id = live.lease
             _log.info("This node's lease in etcd had ended. It has a new one.")
             self._tasks.notify(self.on_replaced)
-        if live.lease == lease:  # Otherwise a write that had timed out has been applied.
-            self.grant.extend(outcome.revision, asked_at)
+        if live.lease == lease:  # Otherwise an earlier write, which timed out, has been applied.
+            self.grant.extend(result.revision, asked_at)
             self._tasks.notify(self.on_renewed)
 
-    def _note(self, problem: str | None) -> None:
+    async def _read_or_create_live_key(self, lease: int) -> TxnResult:
+        """Return a result whose first entry is the `live/` key, put under `lease` if absent."""
+        mirror, live_key, node_key = self._mirror, self._live_key, self._node_key
+        reads = [Get(live_key), Get(node_key)]
+        result = await self._metadata.txn([NoneNewer(LIVE_PREFIX, mirror.revision)], reads, reads)
+        # While no unknown node runs, the peers' heartbeats tell of every change. A newer revision
+        # is then another program's, and not worth the cost of making sure.
+        if self._is_needed or not result.succeeded:
+            mirror.catch_up_to(result.revision)
+        live, node = result.entries
+        if node != mirror.entries.get(node_key):
+            await mirror.wait_applied(result.revision)  # This repairs a restored store first.
+            node = mirror.entries.get(node_key)
+        node = self.require_registered(node)
+        if live is not None:
+            return result
+        self.grant = LeaseGrant(mirror)
+        return await self._metadata.txn(
+            [Unchanged(node_key, node.mod_revision), Unchanged(live_key, 0)],
+            [put_json(live_key, LiveRecord(self._identity.boot_id), lease), Get(live_key)],
+            [Get(live_key)],
+        )
+
+    def _set_problem(self, problem: str | None) -> None:
         if problem is not None and self.problem is None:
             _log.warning("Cannot reach etcd, so definitions cannot change: %s.", problem)
         elif problem is None and self.problem is not None:

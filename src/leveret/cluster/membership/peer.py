@@ -1,7 +1,7 @@
-"""What this node knows of another."""
+"""What this node knows about another node."""
 
 import math
-import time
+from collections.abc import Callable
 
 from msgspec import Struct
 
@@ -15,57 +15,76 @@ from leveret.cluster.tasks import Signal
 
 
 class Heartbeat(Struct):
-    revision: int = 0  # That the sender has applied.
+    """A node's state, which it sends on each control link at intervals and when it changes."""
+
+    revision: int = 0  # The last revision that the sender has applied.
     changed_at: int = 0  # The last of those revisions that changed a key of the cluster.
-    sent_at: float = 0  # By its own clock. 0 while it has withdrawn: nobody need wait for it.
-    echo: float = 0  # The last `sent_at` that it has heard from the receiver.
+    # The sender's clock. 0 means that it has withdrawn: it is paused, and nobody need wait for it.
+    sent_at: float = 0
+    echo: float = 0  # The last `sent_at` that the sender has heard from the receiver.
     is_paused: bool = True
     alarm: str | None = None
-    hears: dict[str, int] = {}  # The nodes that it has a link with, and their revisions.
-    sent_bytes: dict[str, int] = {}  # On each of its streams to the receiver.
-    # An earlier release sends none of these.
-    grace: float = 0  # It stops routing within this time of being cut off.
+    hears: dict[str, int] = {}  # The nodes that the sender has a link with, and their revisions.
+    sent_bytes: dict[str, int] = {}  # On each of its data links to the receiver, by purpose.
+    # b2f73c3 sends none of the following.
+    grace: float = 0  # The sender stops routing within this time of being cut off.
     is_leaving: bool = False
-    encryption: str = ""  # Of values in etcd: "able", or "required" once it rejects plain ones.
+    encryption: str = ""  # Of stored values: "able", or "required" once it rejects plain ones.
 
 
 class Peer:
-    def __init__(self, name: str, record: NodeRecord, cover: LeaseGrant) -> None:
+    """Another member of the cluster, whether it is running or not."""
+
+    def __init__(
+        self, name: str, record: NodeRecord, grant: LeaseGrant, now: Callable[[], float]
+    ) -> None:
         self.name = name
+        self._now = now
+
+        # From the metadata store
         self.record = record
-        self.timing = Timing(record.lease_seconds)  # The slower of its own and ours.
-        self.boot_id = ""
-        self.is_gone = True  # Nothing of that boot is kept here.
-        self.booted_at = 0
+        self.timing = Timing(record.lease_seconds)  # The slower of the peer's and this node's.
         self.live_entry: Entry | None = None
-        self.control: ControlLink | None = None
-        self.data_links: dict[str, PeerConnection] = {}  # For traffic and replication, by purpose.
-        self.heartbeat = Heartbeat()  # The last on this link.
-        self.revision = 0
-        self.grant = cover
-        self.heard_at = -math.inf
         self.seen_live_at = -math.inf
-        self.lease_ended_at = time.monotonic()  # At the latest.
+        self.lease_ended_at = now()  # Its lease ended no later than this.
+
+        # Its latest boot
+        self.boot_id = ""
+        self.booted_at = 0  # The revision at which that boot registered.
+        self.is_gone = True  # That boot has ended, and this node keeps no state of it.
+
+        # The links
+        self.control: ControlLink | None = None
+        self.data_links: dict[str, PeerConnection] = {}  # By purpose: forwarding or replication.
+        self.has_initial_state = False  # All that it sends on a new link has been handled here.
+        self.closed_last_link = False
+        self.refuses_connections = False
+        self.is_dead = False  # Its process seems to have ended, judging by the two flags above.
+        self.dial_error = ""
+        self.redial = Signal()
+
+        # From its heartbeats
+        self.heartbeat = Heartbeat()  # The last one on the current link.
+        self.heard_at = -math.inf
+        self.revision = 0  # It has applied at least this one.
+        self.grant = grant
         self.grace_period = self.timing.grace_period
         self.has_withdrawn = False
-        self.has_left = False  # It has said that it stops.
-        self.has_initial_state = False  # What it sends on a new link has been handled.
-        self.closed_last_link = False  # Its end closed the last link.
-        self.refuses_connections = False  # Nothing listens on its port.
-        self.is_dead = False
-        self.dial_error = ""  # Why it could not be dialled.
-        self.redial = Signal()
+        self.has_left = False  # It has said that it is stopping.
 
     @property
     def is_up(self) -> bool:
+        """Whether this node has a control link to the peer."""
         return self.control is not None
 
     @property
     def is_live(self) -> bool:
+        """Whether the peer has a lease in the metadata store."""
         return self.live_entry is not None
 
     @property
     def is_serving(self) -> bool:
+        """Whether the peer is up, has sent its initial state, and is not paused."""
         return self.has_initial_state and not self.heartbeat.is_paused
 
     @property
@@ -73,21 +92,20 @@ class Peer:
         return self.heartbeat.alarm
 
     def last_seen_at(self) -> float:
+        """Return when the peer last sent a heartbeat or took a new lease."""
         return max(self.heard_at, self.seen_live_at)
 
     def may_be_routing(self) -> bool:
-        """Whether a change must reach it before the change is confirmed."""
+        """Return whether a change must reach the peer before the change is confirmed."""
         if self.is_live:
             return True
-        now = time.monotonic()
+        now = self._now()
         if not self.has_left and now < self.grace_ends_at():
             return True
         is_recent = now - self.heard_at < self.timing.lease
         return is_recent and not self.has_withdrawn and not self.is_dead
 
     def grace_ends_at(self) -> float:
-        """The time by which it has stopped routing, even if it only seems dead. See `Hold`."""
-        return (
-            max(self.lease_ended_at, self.heard_at if self.is_dead else -math.inf)
-            + self.grace_period
-        )
+        """Return by when the peer stops routing, even if it only seems dead. See `PublishHold`."""
+        died_at = self.heard_at if self.is_dead else -math.inf
+        return max(self.lease_ended_at, died_at) + self.grace_period

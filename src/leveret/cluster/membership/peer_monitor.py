@@ -1,35 +1,26 @@
-"""The other nodes: who they are by etcd's keys, and how they are by their heartbeats."""
+"""Exchanges heartbeats with the other nodes, and decides which of them are dead."""
 
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from leveret.cluster.errors import ClusterError, LinkError, MetadataError
+from leveret.cluster.errors import MetadataError
 from leveret.cluster.links.connection import PeerConnection
-from leveret.cluster.links.control import encode
-from leveret.cluster.links.handshake import PROBE, Greeting
-from leveret.cluster.links.listener import NotReadyError, PeerListener
-from leveret.cluster.membership.lease_grant import LeaseGrant
+from leveret.cluster.links.control_frames import encode
+from leveret.cluster.links.dialer import PeerDialer
+from leveret.cluster.links.listener import PeerListener
 from leveret.cluster.membership.node_lease import NodeLease
 from leveret.cluster.membership.peer import Heartbeat, Peer
-from leveret.cluster.membership.peer_links import LinkContext, PeerLinks
-from leveret.cluster.membership.records import (
-    CLUSTER_KEY,
-    LIVE_PREFIX,
-    NODE_PREFIX,
-    LiveRecord,
-    NodeRecord,
-    read_json,
-)
+from leveret.cluster.membership.peer_links import LinkContext
+from leveret.cluster.membership.peer_table import PeerTable
 from leveret.cluster.membership.routing_lease import RoutingLease
 from leveret.cluster.metadata.client import MetadataClient
 from leveret.cluster.metadata.mirror import MetadataMirror
-from leveret.cluster.metadata.operations import Change, Entry
-from leveret.cluster.options import Timing
+from leveret.cluster.metadata.operations import Entry
+from leveret.cluster.options import ClusterOptions
 from leveret.cluster.tasks import Signal, Tasks
 
 HEARTBEAT = "members.heartbeat"
@@ -38,77 +29,79 @@ _log = logging.getLogger("leveret.cluster")
 
 
 class PeerMonitor:
+    """The failure detector. `review` re-evaluates the peers and this node's routing lease."""
+
     def __init__(
         self,
-        name: str,
-        door: PeerListener,
-        etcd: MetadataClient,
+        options: ClusterOptions,
+        *,
+        dialer: PeerDialer,
+        metadata: MetadataClient,
         mirror: MetadataMirror,
         lease: NodeLease,
-        timing: Timing,
         tasks: Tasks,
     ) -> None:
-        self._name = name
-        self._etcd = etcd
+        self._metadata = metadata
         self._mirror = mirror
         self._lease = lease
-        self._timing = timing
+        self._timing = options.timing
         self._tasks = tasks
         self.peers: dict[str, Peer] = {}
-        self.links: dict[str, PeerLinks] = {}
-        self.routing_lease = RoutingLease(lease, mirror, self.peers, timing, tasks)
+        self.routing_lease = RoutingLease(lease, mirror, self.peers, options.timing, tasks)
         self.link_context = LinkContext(
-            name, door, mirror, self.routing_lease, tasks, self.review_soon
+            local_name=options.node_name,
+            dialer=dialer,
+            mirror=mirror,
+            routing_lease=self.routing_lease,
+            tasks=tasks,
+            on_change=self.review_soon,
         )
-        self.changed = Signal()  # Also at every heartbeat, so that waiters can watch the time.
+        self.table = PeerTable(self.peers, self.link_context, lease, options.timing)
+        self._links = self.table.links
+        # Fires after each review. One comes with every heartbeat, so waiters can watch the time.
+        self.changed = Signal()
         self.local_alarm: Callable[[], str | None] = lambda: None
         self.on_review: list[Callable[[], None]] = []
-        self._is_started = False
         self._is_review_due = False
-        self._timer: asyncio.TimerHandle | None = None
-        self._told: dict[str, object] = {}  # The news in the last heartbeat to each.
-        self._complaints: dict[str, str] = {}
-        self.routing_lease.on_pause.append(self._drop_streams)
+        self._review_timer: asyncio.TimerHandle | None = None
+        self._last_sent: dict[str, object] = {}  # By peer: the urgent part of the last heartbeat.
+        self._logged_dial_errors: dict[str, str] = {}
+        self.routing_lease.on_pause.append(self._drop_data_links)
 
-    def watch_member_keys(self) -> None:
-        present = self._mirror.with_prefix(NODE_PREFIX) + self._mirror.with_prefix(LIVE_PREFIX)
-        self._apply(self._mirror.revision, [Change(entry.key, None, entry) for entry in present])
-        self._mirror.subscribe(self._apply)
-
-    def start(self) -> None:
-        self._is_started = True
+    def start(self, listener: PeerListener) -> None:
+        """Open the links, and start sending heartbeats."""
         self._mirror.on_advance.append(self.review_soon)
         self._lease.on_renewed.append(self.review_soon)
-        self.link_context.listener.open(self._require_welcome, self._take)
-        for contact in self.links.values():
-            contact.start()
-        self._tasks.spawn(self._keep_beating())
+        self.table.start(listener)
+        self._tasks.spawn(self._keep_sending_heartbeats())
 
     async def leave(self) -> None:
-        """What has been written to the links is still sent, if the peer reads it soon."""
+        """Tell the peers that this node stops, and close the links after a short time to flush."""
         self.routing_lease.leave()
-        self.link_context.listener.close()
-        self._beat(always=True)
-        for contact in self.links.values():
-            contact.stop_dialling()
+        self._send_heartbeats(only_if_changed=False)
+        for links in self._links.values():
+            links.stop_dialling()
         peers = self.peers.values()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._timing.request_timeout / 2):
-                await _close([each for peer in peers for each in peer.data_links.values()])
+                await _close([link for peer in peers for link in peer.data_links.values()])
                 await _close([peer.control.connection for peer in peers if peer.control])
-        for contact in self.links.values():
-            contact.drop_links()
+        for links in self._links.values():
+            links.drop_links()
 
-    def on_heartbeat(self, peer: Peer, beat: Heartbeat) -> None:
-        if beat.is_paused != peer.heartbeat.is_paused:
+    def on_heartbeat(self, peer: Peer, heartbeat: Heartbeat) -> None:
+        if heartbeat.is_paused != peer.heartbeat.is_paused:
             peer.redial.fire()
-        peer.heartbeat, peer.heard_at, peer.has_withdrawn = beat, time.monotonic(), not beat.sent_at
-        peer.grace_period = beat.grace or peer.timing.lease
-        peer.has_left = beat.is_leaving if beat.grace else peer.has_withdrawn
-        self._mirror.expect_change(beat.changed_at)
-        if beat.echo:
-            peer.grant.extend(beat.changed_at, beat.echo)
-        for name, revision in (beat.hears | {peer.name: beat.revision}).items():
+        peer.heartbeat, peer.heard_at = heartbeat, self._tasks.now()
+        peer.has_withdrawn = not heartbeat.sent_at
+        if heartbeat.grace:
+            peer.grace_period, peer.has_left = heartbeat.grace, heartbeat.is_leaving
+        else:  # b2f73c3 has no grace period, and only withdraws when it leaves.
+            peer.grace_period, peer.has_left = peer.timing.lease, peer.has_withdrawn
+        self._mirror.expect_change(heartbeat.changed_at)
+        if heartbeat.echo:
+            peer.grant.extend(heartbeat.changed_at, heartbeat.echo)
+        for name, revision in (heartbeat.hears | {peer.name: heartbeat.revision}).items():
             if (other := self.peers.get(name)) is not None:
                 other.revision = max(other.revision, revision)
         self.review_soon()
@@ -118,174 +111,110 @@ class PeerMonitor:
         self.review_soon()
 
     def review_soon(self) -> None:
-        if self._is_started and not self._is_review_due:
+        if self.table.is_started and not self._is_review_due:
             self._is_review_due = True
             asyncio.get_running_loop().call_soon(self._tasks.host.guard, self.review)
 
     def review(self) -> None:
+        """Decide which peers are dead or gone and whether this node may route, and report it."""
         self._is_review_due = False
         if self.routing_lease.has_left:
             return
-        for contact in self.links.values():
-            peer = contact.peer
-            self._judge_death(peer)
-            if not peer.is_live and not peer.is_up:
-                contact.end_boot()
+        for links in self._links.values():
+            self._check_if_dead(links.peer)
+            if not links.peer.is_live and not links.peer.is_up:
+                links.end_boot()
         self.routing_lease.review()
-        self._beat(always=False)
-        for contact in self.links.values():
-            if contact.missing_data_link():
-                contact.peer.redial.fire()
+        self._send_heartbeats(only_if_changed=True)
+        for links in self._links.values():
+            if links.missing_data_link():
+                links.peer.redial.fire()
         self._tasks.notify(self.on_review)
         self.changed.fire()
-        self._set_timer()
+        self._set_review_timer()
 
-    def _set_timer(self) -> None:
+    def _set_review_timer(self) -> None:
         """Schedule a review for any deadline that comes before the next heartbeat."""
-        if self._timer is not None:
-            self._timer.cancel()
-        now = time.monotonic()
-        deadlines = [peer.grace_ends_at() for peer in self.peers.values()]
-        at = min([self.routing_lease.review_at, *(each for each in deadlines if each > now)])
-        if at < now + self._timing.heartbeat_interval:
-            self._timer = asyncio.get_running_loop().call_later(at - now, self.review_soon)
+        if self._review_timer is not None:
+            self._review_timer.cancel()
+        now = self._tasks.now()
+        grace_ends = [peer.grace_ends_at() for peer in self.peers.values()]
+        delay = min([self.routing_lease.review_at, *(at for at in grace_ends if at > now)]) - now
+        if delay < self._timing.heartbeat_interval:
+            self._review_timer = asyncio.get_running_loop().call_later(delay, self.review_soon)
 
-    async def _keep_beating(self) -> None:
-        period = self._timing.heartbeat_interval
+    async def _keep_sending_heartbeats(self) -> None:
+        interval = self._timing.heartbeat_interval
         while not self.routing_lease.has_left and not self._tasks.host.is_halted():
             self.review()
-            self._beat(always=True)
-            await asyncio.sleep(period)
-            # However late this is, it counts as one period: our own stall is no peer's silence.
-            for contact in self.links.values():
-                contact.check_silence(period)
-                self._complain_of(contact.peer)
+            self._send_heartbeats(only_if_changed=False)
+            await asyncio.sleep(interval)
+            # A late wake-up counts as one interval, since this node's stall is no peer's silence.
+            for links in self._links.values():
+                links.check_silence(interval)
+                self._warn_if_unreachable(links.peer)
 
-    def _beat(self, always: bool) -> None:
-        """News goes at once, since barriers wait for it."""
-        standing, linked = self.routing_lease, [peer for peer in self.peers.values() if peer.is_up]
-        beat = Heartbeat(
-            self._mirror.revision,
-            self._mirror.changed_at,
-            standing.heartbeat_timestamp(),
-            is_paused=standing.pause_reason is not None,
+    def _send_heartbeats(self, *, only_if_changed: bool) -> None:
+        """Send a heartbeat to each linked peer. Changes go at once, since barriers await them."""
+        routing_lease = self.routing_lease
+        linked = [peer for peer in self.peers.values() if peer.is_up]
+        shared = Heartbeat(
+            revision=self._mirror.revision,
+            changed_at=self._mirror.changed_at,
+            sent_at=routing_lease.heartbeat_timestamp(),
+            is_paused=routing_lease.pause_reason is not None,
             alarm=self.local_alarm(),
             hears={peer.name: peer.revision for peer in linked},
             grace=self._timing.grace_period,
-            is_leaving=standing.has_left,
-            encryption="required" if self._etcd.protection.is_required else "able",
+            is_leaving=routing_lease.has_left,
+            encryption="required" if self._metadata.protection.is_required else "able",
         )
-        news = beat.revision, not beat.sent_at, beat.is_paused, beat.alarm, list(beat.hears)
+        state = shared.revision, not shared.sent_at, shared.is_paused, shared.alarm, [*shared.hears]
+        last_sent, self._last_sent = self._last_sent, {}
         for peer in linked:
-            told = news, peer.control, not peer.heartbeat.sent_at
-            if peer.control is not None and (always or self._told.get(peer.name) != told):
-                self._told[peer.name] = told
-                sent = {
-                    purpose: each.endpoint.sent_bytes for purpose, each in peer.data_links.items()
-                }
-                own = replace(beat, echo=peer.heartbeat.sent_at, sent_bytes=sent)
-                peer.control.send(HEARTBEAT, encode(own))
-                peer.control.flush()
+            urgent = self._last_sent[peer.name] = state, peer.control, not peer.heartbeat.sent_at
+            if peer.control is None or (only_if_changed and last_sent.get(peer.name) == urgent):
+                continue
+            sent = {purpose: link.endpoint.sent_bytes for purpose, link in peer.data_links.items()}
+            heartbeat = replace(shared, echo=peer.heartbeat.sent_at, sent_bytes=sent)
+            peer.control.send(HEARTBEAT, encode(heartbeat))
+            peer.control.flush()
 
-    def _judge_death(self, peer: Peer) -> None:
-        """Decide whether a peer's process has ended, by its closed links and port.
+    def _check_if_dead(self, peer: Peer) -> None:
+        """Revoke the lease of a peer that has closed its link and its port, and that nobody hears.
 
-        A firewall that resets connections looks the same, which `Hold` makes safe.
+        A firewall that resets connections looks the same, which `PublishHold` makes safe.
         """
         is_heard = any(peer.name in other.heartbeat.hears for other in self.peers.values())
         is_dead = peer.closed_last_link and peer.refuses_connections and not is_heard
         if is_dead and not peer.is_dead and peer.live_entry is not None:
-            self._tasks.spawn(self._revoke(peer, peer.live_entry))
+            self._tasks.spawn(self._revoke_lease(peer, peer.live_entry))
         peer.is_dead = is_dead
 
-    async def _revoke(self, peer: Peer, live: Entry) -> None:
-        while peer.is_dead and peer.live_entry is live:
+    async def _revoke_lease(self, peer: Peer, live_entry: Entry) -> None:
+        while peer.is_dead and peer.live_entry is live_entry:
             try:
-                return await self._etcd.revoke_lease(live.lease)
+                return await self._metadata.revoke_lease(live_entry.lease)
             except MetadataError:
                 await asyncio.sleep(self._timing.retry_interval)
 
-    def _complain_of(self, peer: Peer) -> None:
-        is_overdue = time.monotonic() - peer.last_seen_at() > peer.timing.lease
+    def _warn_if_unreachable(self, peer: Peer) -> None:
+        is_overdue = self._tasks.now() - peer.last_seen_at() > peer.timing.lease
         problem = peer.dial_error if peer.is_live and is_overdue and not peer.is_dead else ""
-        if problem and problem != self._complaints.get(peer.name):
+        if problem and problem != self._logged_dial_errors.get(peer.name):
             _log.warning(
                 "Node %r is running, but cannot be reached at %s:%d: %s.",
                 *(peer.name, peer.record.host, peer.record.port, problem),
             )
-        self._complaints[peer.name] = problem
+        self._logged_dial_errors[peer.name] = problem
 
-    def _drop_streams(self, _: str) -> None:
-        for contact in self.links.values():
-            contact.drop_data_links()
-
-    def _require_welcome(self, greeting: Greeting) -> None:
-        if greeting.purpose == PROBE:
-            return
-        if greeting.sender in self.links:
-            self.links[greeting.sender].check_greeting(greeting)
-        elif greeting.booted_at > self._mirror.revision:
-            self._mirror.catch_up_to(greeting.booted_at)
-            raise NotReadyError("this node has not heard of it yet")
-        else:
-            raise LinkError(f"node {greeting.sender!r} is not in the cluster")
-
-    def _take(self, stream: PeerConnection, greeting: Greeting) -> None:
-        if greeting.purpose == PROBE:
-            stream.close()
-        else:
-            self.links[greeting.sender].attach(stream, greeting)
-
-    def _apply(self, _: int, changes: list[Change]) -> None:
-        for key, _old, new in changes:
-            if key == CLUSTER_KEY and new is None:
-                raise ClusterError("the cluster has been deleted from etcd")
-            if key.startswith(NODE_PREFIX):
-                self._apply_node(key.removeprefix(NODE_PREFIX), new)
-        for key, _old, new in changes:
-            if key.startswith(LIVE_PREFIX):
-                self._apply_live(key.removeprefix(LIVE_PREFIX), new)
-
-    def _apply_node(self, name: str, entry: Entry | None) -> None:
-        if name == self._name:
-            if self._is_started:
-                self._lease.require_registered(entry)
-        elif entry is None:
-            del self.peers[name]
-            contact = self.links.pop(name)
-            contact.stop_dialling()
-            contact.end_boot()
-            self._told.pop(name, None)
-        else:
-            record = read_json(entry, NodeRecord)
-            if name not in self.peers:
-                self.peers[name] = Peer(name, record, LeaseGrant(self._mirror))
-                self.links[name] = PeerLinks(self.peers[name], self.link_context)
-                if self._is_started:
-                    self.links[name].start()
-            peer = self.peers[name]
-            peer.record, peer.timing = record, Timing(max(record.lease_seconds, self._timing.lease))
-
-    def _apply_live(self, name: str, entry: Entry | None) -> None:
-        if name == self._name:
-            self._lease.renewal_due.fire()
-        elif (peer := self.peers.get(name)) is not None:
-            peer.live_entry = entry
-            if entry is None:
-                peer.lease_ended_at = time.monotonic()
-            else:
-                self.links[name].on_boot_seen(
-                    read_json(entry, LiveRecord).boot_id, entry.mod_revision
-                )
-                peer.seen_live_at = time.monotonic()
-                peer.closed_last_link = peer.refuses_connections = peer.is_dead = peer.has_left = (
-                    False
-                )
-                peer.redial.fire()
+    def _drop_data_links(self, _pause_reason: str) -> None:
+        for links in self._links.values():
+            links.drop_data_links()
 
 
-async def _close(streams: list[PeerConnection]) -> None:
-    for stream in streams:
-        stream.close()
-    for stream in streams:
-        await stream.wait_closed()
+async def _close(connections: list[PeerConnection]) -> None:
+    for connection in connections:
+        connection.close()
+    for connection in connections:
+        await connection.wait_closed()

@@ -1,13 +1,13 @@
-"""Makes publishers wait while other nodes may take this one for killed.
+"""Makes publishers wait while other nodes may believe that this node is dead.
 
-A firewall that resets connections makes a running node look like a killed one. The others then
-revoke its lease, and confirm changes without it after `Timing.grace`. So this node routes only
-within that time of sending either of these:
+A firewall that resets connections makes a running node look like one that was killed. The others
+then revoke its lease, and confirm changes without it after `Timing.grace_period`. So this node
+routes only within that time of sending either of these:
 
-- a renewal that found its `live/` key in etcd, or
-- a heartbeat that every node that may be running has echoed.
+- a renewal that found its `live/` key in the metadata store, or
+- a heartbeat that every node which may be running has echoed.
 
-`Standing` covers the much longer time after which others give up on a node that is only silent.
+`RoutingLease` covers the much longer time after which others give up on a node that is only silent.
 """
 
 import logging
@@ -20,21 +20,27 @@ from leveret.cluster.membership.peer import Peer
 from leveret.cluster.options import Timing
 from leveret.cluster.tasks import Tasks
 
-_TRUSTED_SHARE = 0.9  # Of the grace period. Clocks drift.
-_SHARE_UNTIL_ETCD_IS_ASKED = 0.6  # An echo takes up to two heartbeats, which is half of it.
+# Both are fractions of the grace period.
+_TRUSTED_FRACTION = 0.9  # The rest allows for clock drift.
+_FRACTION_BEFORE_RENEWING = 0.6  # An echo can take two heartbeats, which is half the period.
 
 _log = logging.getLogger("leveret.cluster")
 
 
 class HoldScope(Enum):
+    """Which publishes must wait."""
+
     NOTHING = auto()
-    # A majority has lost etcd and takes the rest for killed, but those may be adding bindings.
-    # They cannot delete a queue that is served here, so its name still leads to it.
+    # This node is in a majority that has lost the store, and believes the other nodes dead. Those
+    # may be adding bindings. But they cannot delete a queue that is served here, so a publish by
+    # the queue's name is still routed correctly.
     ALL_BUT_BY_QUEUE_NAME = auto()
     ALL = auto()
 
 
 class PublishHold:
+    """Tracks which publishes must wait, and reports each change to `on_change`."""
+
     def __init__(
         self, lease: NodeLease, peers: dict[str, Peer], timing: Timing, tasks: Tasks
     ) -> None:
@@ -47,29 +53,27 @@ class PublishHold:
         self.on_change: list[Callable[[HoldScope], None]] = []
         self._warn_at = math.inf
 
-    def review(self, now: float, view: list[Peer], is_paused: bool) -> None:
-        """Decide which publishes must wait now, and tell `on_change` if that is new.
+    def review(self, now: float, running: list[Peer], *, is_paused: bool) -> None:
+        """Decide which publishes must wait now.
 
-        `view` has the nodes that this one, or a majority with it, takes to be running.
+        `running` has the peers that this node, or a majority with it, believes to be running.
         """
         grace = self._timing.grace_period
-        possible = [peer for peer in self._peers.values() if self._may_be_running(peer)]
-        echoed_at = _echoed_at(possible, now)
-        ask_etcd_at = echoed_at + _SHARE_UNTIL_ETCD_IS_ASKED * grace
-        self._lease.set_needed(is_paused or ask_etcd_at <= now)
+        echoed_at = _echoed_by_all(filter(self._may_be_running, self._peers.values()), now)
+        renew_at = echoed_at + _FRACTION_BEFORE_RENEWING * grace
+        self._lease.set_needed(is_paused or renew_at <= now)
 
-        safe_until = (
-            max(echoed_at, self._lease.grant.continuously_granted_at()) + _TRUSTED_SHARE * grace
-        )
-        view_safe_until = _echoed_at(view, now) + _TRUSTED_SHARE * grace
-        deadlines = ask_etcd_at, safe_until, view_safe_until
+        renewed_at = self._lease.grant.continuously_granted_at()
+        safe_until = max(echoed_at, renewed_at) + _TRUSTED_FRACTION * grace
+        names_safe_until = _echoed_by_all(running, now) + _TRUSTED_FRACTION * grace
+        deadlines = renew_at, safe_until, names_safe_until
         self.review_at = min([at for at in deadlines if at > now], default=math.inf)
         if safe_until > now:
-            held = HoldScope.NOTHING
+            scope = HoldScope.NOTHING
         else:
-            held = HoldScope.ALL_BUT_BY_QUEUE_NAME if view_safe_until > now else HoldScope.ALL
+            scope = HoldScope.ALL_BUT_BY_QUEUE_NAME if names_safe_until > now else HoldScope.ALL
 
-        if held is HoldScope.NOTHING or is_paused:
+        if scope is HoldScope.NOTHING or is_paused:
             self._warn_at = math.inf
         elif self.scope is HoldScope.NOTHING:
             self._warn_at = now + self._timing.request_timeout
@@ -79,22 +83,21 @@ class PublishHold:
                 "Publishers wait: this node hears from neither etcd nor all other nodes, so it may"
                 " be missing new bindings."
             )
-        if held is not self.scope:
-            self.scope = held
-            self._tasks.notify(self.on_change, held)
+        if scope is not self.scope:
+            self.scope = scope
+            self._tasks.notify(self.on_change, scope)
 
     def _may_be_running(self, peer: Peer) -> bool:
-        """Whether the peer may be changing bindings, even if its lease has just ended.
+        """Return whether the peer may be changing bindings, even if its lease has just ended.
 
-        A node whose lease was revoked by mistake takes a new one at once, if it has etcd.
+        A node whose lease was revoked by mistake takes a new one at once, if it reaches the store.
         """
         if peer.has_left:
             return False
-        return (
-            peer.may_be_routing()
-            or self._lease.grant.granted_at() < peer.lease_ended_at + peer.grace_period
-        )
+        new_lease_by = peer.lease_ended_at + peer.grace_period
+        return peer.may_be_routing() or self._lease.grant.granted_at() < new_lease_by
 
 
-def _echoed_at(peers: Iterable[Peer], now: float) -> float:
+def _echoed_by_all(peers: Iterable[Peer], now: float) -> float:
+    """Return when the newest heartbeat was sent that all of these peers have echoed."""
     return min([peer.grant.continuously_granted_at() for peer in peers], default=now)

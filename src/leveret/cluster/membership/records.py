@@ -1,4 +1,4 @@
-"""The keys that say what the cluster is and who is in it. Their values are JSON."""
+"""The keys in the metadata store that describe the cluster and its nodes. Their values are JSON."""
 
 from typing import Final, Literal, TypeVar
 
@@ -9,16 +9,19 @@ from leveret.cluster.errors import ClusterError
 from leveret.cluster.metadata.operations import Entry, Put
 
 FORMAT: Final = 2
-PLAIN_FORMAT: Final = 1  # No value is encrypted.
+PLAIN_FORMAT: Final = 1  # That of b2f73c3, which encrypts no value.
+
 CLUSTER_KEY: Final = "cluster"
 SECRET_KEY: Final = "secret"
 NODE_PREFIX: Final = "node/"
 LIVE_PREFIX: Final = "live/"
 
-_R = TypeVar("_R", bound=Struct)
+_Record = TypeVar("_Record", bound=Struct)
 
 
 class ClusterRecord(Struct, frozen=True):
+    """The value of `cluster`. It is "importing" while the founder uploads its definitions."""
+
     uuid: str
     format: int
     state: Literal["importing", "ready"]
@@ -26,10 +29,14 @@ class ClusterRecord(Struct, frozen=True):
 
 
 class SecretRecord(Struct, frozen=True):
+    """The value of `secret`, against which a starting node checks its own secret."""
+
     verifier: bytes
 
 
 class NodeRecord(Struct, frozen=True):
+    """The value of `node/NAME`, which exists until the node is forgotten."""
+
     host: str
     port: int
     disk_id: str
@@ -38,7 +45,7 @@ class NodeRecord(Struct, frozen=True):
 
 
 class LiveRecord(Struct, frozen=True):
-    """Under the node's lease."""
+    """The value of `live/NAME`, which exists for as long as the node's lease."""
 
     boot_id: str
 
@@ -47,8 +54,9 @@ def put_json(key: str, record: Struct, lease: int = 0) -> Put:
     return Put(key, msgspec.json.encode(record), lease)
 
 
-def read_json(entry: Entry, kind: type[_R]) -> _R:
+def read_json(entry: Entry, record_type: type[_Record]) -> _Record:
+    """Decode an entry's value. Raise `ClusterError` if it is malformed."""
     try:
-        return msgspec.json.decode(entry.value, type=kind)
+        return msgspec.json.decode(entry.value, type=record_type)
     except (ValueError, msgspec.DecodeError) as error:
         raise ClusterError(f"the key {entry.key!r} in etcd cannot be read: {error}") from None

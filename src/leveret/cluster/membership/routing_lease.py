@@ -1,19 +1,20 @@
-"""Whether this node may route, which it may only with every binding that has been confirmed.
+"""Decides whether this node may route messages, or must pause.
 
-A change is confirmed once each node has applied it that is live, or was heard within a lease. So
+Invariant: a node routes only if it has every binding that has been confirmed to a client.
+
+A change is confirmed once every node has applied it that is live, or was heard within a lease. So
 this node is safe for nearly a lease from the moment that it sent either of these:
 
-- a renewal that etcd granted, or
-- a heartbeat that every node of its last view has echoed,
+- a renewal that the metadata store granted, or
+- a heartbeat that every node which may be routing has echoed,
 
-provided that it has applied the revision in the answer. The second keeps messages flowing while
-etcd is down. For the same reason a barrier need never wait longer than a lease.
-It waits less for a node that seems killed, which `PublishHold` makes safe.
+provided that it has applied the revision in the answer. The second keeps messages flowing while the
+store is down. For the same reason, a barrier never needs to wait longer than a lease. It waits less
+for a node that seems to be dead, which `PublishHold` makes safe.
 """
 
 import logging
 import math
-import time
 from collections.abc import Callable
 
 from leveret.cluster.membership.node_lease import NodeLease
@@ -29,6 +30,8 @@ _log = logging.getLogger("leveret.cluster")
 
 
 class RoutingLease:
+    """This node's permission to route. Without it, the node is paused."""
+
     def __init__(
         self,
         lease: NodeLease,
@@ -44,7 +47,7 @@ class RoutingLease:
         self._tasks = tasks
         self.pause_reason: str | None = _STARTING
         self.publish_hold = PublishHold(lease, peers, timing, tasks)
-        self.review_at = -math.inf  # It must be reviewed by then, before anything is routed.
+        self.review_at = -math.inf  # From this time on, `review` must run before any routing.
         self.on_pause: list[Callable[[str], None]] = []
         self.on_resume: list[Callable[[], None]] = []
         self.has_left = False
@@ -54,32 +57,38 @@ class RoutingLease:
         self.has_left, self.pause_reason = True, "it is stopping"
 
     def heartbeat_timestamp(self) -> float:
-        """For a heartbeat. A node that is paused and stuck withdraws, and holds up no barrier."""
-        now = time.monotonic()
+        """Return the `sent_at` of a heartbeat: the time, or 0 to withdraw.
+
+        A node that is paused and cannot catch up withdraws, so that no barrier waits for it.
+        """
+        now = self._tasks.now()
         is_stuck = self.has_left or self._mirror.lag_seconds() > self._timing.retry_interval
         if self.pause_reason is None or not is_stuck:
             return now
         self._withdrew_at = now
         return 0
 
+    def review_if_overdue(self) -> None:
+        if self.pause_reason is None and self._tasks.now() >= self.review_at:
+            self.review()
+
     def review(self) -> None:
-        now, view = time.monotonic(), self._view()
-        leased_at = self._lease.grant.granted_at()
-        safe_until = leased_at + self._timing.trusted_lease
-        unheard = []
-        if self.pause_reason != _STARTING:
-            vouched = {peer.name: self._vouched_at(peer) for peer in view}
-            unheard = [
-                name for name, at in vouched.items() if at + self._timing.trusted_lease <= now
-            ]
-            safe_until = max(leased_at, min([now, *vouched.values()])) + self._timing.trusted_lease
+        """Pause or resume the node, according to the grants that it holds now."""
+        now, running = self._tasks.now(), self._running_peers()
+        trusted = self._timing.trusted_lease
+        granted_at, unheard = self._lease.grant.granted_at(), []
+        if self.pause_reason != _STARTING:  # Only the store can let a node start.
+            peer_grants = {peer.name: self._granted_by(peer) for peer in running}
+            unheard = [name for name, at in peer_grants.items() if at + trusted <= now]
+            granted_at = max(granted_at, min([now, *peer_grants.values()]))
+        expires_at = granted_at + trusted
         reason = None
         if self._mirror.lag_seconds() > self._timing.lag_max:
             reason = "it has fallen behind etcd"
-        elif safe_until <= now:
+        elif expires_at <= now:
             reason = f"it has heard from neither etcd nor {', '.join(map(repr, unheard))}"
-        self.publish_hold.review(now, view, reason is not None)
-        self.review_at = math.inf if reason else min(safe_until, self.publish_hold.review_at)
+        self.publish_hold.review(now, running, is_paused=reason is not None)
+        self.review_at = math.inf if reason else min(expires_at, self.publish_hold.review_at)
         if reason is None and self.pause_reason is not None:
             if self.pause_reason != _STARTING:
                 _log.info("This node is in step with the cluster again, and takes clients.")
@@ -90,13 +99,16 @@ class RoutingLease:
             self.pause_reason = reason
             self._tasks.notify(self.on_pause, reason)
 
-    def _vouched_at(self, peer: Peer) -> float:
-        """The time from which that peer is known to wait for this node to apply each change."""
-        return since if (since := peer.grant.granted_at()) > self._withdrew_at else -math.inf
+    def _granted_by(self, peer: Peer) -> float:
+        """Return the time of the peer's latest grant. A withdrawal voids earlier grants."""
+        granted_at = peer.grant.granted_at()
+        return granted_at if granted_at > self._withdrew_at else -math.inf
 
-    def _view(self) -> list[Peer]:
-        view = [peer for peer in self._peers.values() if peer.may_be_routing()]
-        # A node that died too shortly before etcd went is still in the view. A firewall can feign
-        # such a death, so only a majority believes in it.
-        running = [peer for peer in view if not peer.is_dead]
-        return running if 2 * (len(running) + 1) > len(view) + 1 else view
+    def _running_peers(self) -> list[Peer]:
+        """Return the peers that must echo this node's heartbeats."""
+        routing = [peer for peer in self._peers.values() if peer.may_be_routing()]
+        # A node that died just before the store went down still has its lease. A firewall can
+        # make a node look dead too, so only a majority may leave dead nodes out.
+        alive = [peer for peer in routing if not peer.is_dead]
+        is_majority = 2 * (len(alive) + 1) > len(routing) + 1
+        return alive if is_majority else routing

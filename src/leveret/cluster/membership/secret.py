@@ -1,8 +1,8 @@
-"""Checks a starting node's secret against etcd, or makes it the cluster's new one."""
+"""Checks a starting node's secret against the cluster's, or makes it the cluster's new secret."""
 
 import asyncio
 import logging
-import time
+from collections.abc import Callable
 from hmac import compare_digest
 
 from leveret.cluster.errors import ClusterError
@@ -18,6 +18,7 @@ from leveret.cluster.membership.records import (
 from leveret.cluster.metadata.client import MetadataClient
 from leveret.cluster.metadata.encryption import ValueCipher
 from leveret.cluster.metadata.operations import Entry, Unchanged
+from leveret.cluster.metadata.protection import ValueProtection
 from leveret.cluster.metadata.rewriting import discard_history, rewrite
 from leveret.cluster.options import ClusterOptions
 
@@ -26,50 +27,56 @@ _RETRY_SECONDS = 0.2
 _log = logging.getLogger("leveret.cluster")
 
 
-def check_secret(etcd: MetadataClient, keys: ClusterKeys, secret: Entry) -> None:
-    """Raise ClusterError unless the keys are the cluster's. Then use them for etcd's values."""
+def check_secret(protection: ValueProtection, keys: ClusterKeys, secret: Entry) -> None:
+    """Raise `ClusterError` unless `keys` are the cluster's, and then use them for stored values."""
     verifier = read_json(secret, SecretRecord).verifier
-    is_current = compare_digest(verifier, keys.verifier)
-    if not is_current and not compare_digest(verifier, keys.plain_verifier):
+    is_encrypted = compare_digest(verifier, keys.verifier)
+    if not is_encrypted and not compare_digest(verifier, keys.plain_verifier):
         raise ClusterError("wrong secret: LEVERET_CLUSTER_SECRET is not the cluster's")
-    etcd.protection.cipher = ValueCipher(keys.values)
-    etcd.protection.is_required |= is_current
+    protection.cipher = ValueCipher(keys.values)
+    protection.is_required |= is_encrypted
 
 
 async def change_secret(
-    etcd: MetadataClient,
+    metadata: MetadataClient,
     options: ClusterOptions,
     cluster: ClusterRecord,
     keys: ClusterKeys,
     known_revision: int,
+    now: Callable[[], float],
 ) -> None:
     """Write the verifier that an operator has deleted, or wait until another node has.
 
-    The former secret is not needed: this node encrypts the values in its own data directory. So it
-    must have seen them all. `known_revision` is 0 if it has never been in the cluster.
+    The former secret is not needed, because this node encrypts the values in its own data
+    directory. So it must have seen them all. `known_revision` is 0 for a node that is new.
     """
-    protection, cipher = etcd.protection, ValueCipher(keys.values)
+
+    async def write_verifier(verifier: bytes) -> int:
+        write = put_json(SECRET_KEY, SecretRecord(verifier))
+        return (await metadata.txn([Unchanged(SECRET_KEY, 0)], [write])).revision
+
+    protection = metadata.protection
     if cluster.format == PLAIN_FORMAT and known_revision and not protection.is_required:
-        await etcd.txn(
-            [Unchanged(SECRET_KEY, 0)], [put_json(SECRET_KEY, SecretRecord(keys.plain_verifier))]
-        )
+        await write_verifier(keys.plain_verifier)
         return
-    protection.cipher = cipher
-    deadline = time.monotonic() + min(options.timing.lease, options.etcd_wait_seconds)
-    while SECRET_KEY not in (stored := (await etcd.load_raw())[1]):
+    protection.cipher = ValueCipher(keys.values)
+    deadline = now() + min(options.timing.lease, options.etcd_wait_seconds)
+    while True:
+        _, entries = await metadata.load_raw()
+        if SECRET_KEY in entries:
+            return
         outdated = {
             key: entry.mod_revision
-            for key, entry in stored.items()
+            for key, entry in entries.items()
             if not protection.is_authentic(entry)
         }
         unseen = [key for key, revision in outdated.items() if revision > known_revision]
         if not unseen or (known_revision and options.accepts_restored_etcd):
-            if await rewrite(etcd, outdated, protection.local_values().get):
-                verifier = put_json(SECRET_KEY, SecretRecord(keys.verifier))
-                outcome = await etcd.txn([Unchanged(SECRET_KEY, 0)], [verifier])
+            if await rewrite(metadata, outdated, protection.local_values().get):
+                revision = await write_verifier(keys.verifier)
                 _log.info("The cluster has a new secret.")
-                await discard_history(etcd, outcome.revision)
-        elif time.monotonic() < deadline:
+                await discard_history(metadata, revision)
+        elif now() < deadline:
             await asyncio.sleep(_RETRY_SECONDS)
         else:
             raise ClusterError(

@@ -1,1 +1,5 @@
-"""A client of etcd's JSON gateway, and this node's copy of the cluster's keys."""
+"""The key-value store in which a cluster's nodes agree, and each node's copy of its contents.
+
+From the top: `mirror` (the copy), `client` (encryption and rollback checks), `store` (the
+interface) and `etcd` (an implementation).
+"""

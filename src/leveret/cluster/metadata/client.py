@@ -1,48 +1,31 @@
-"""The calls that Leveret makes of etcd, all within the cluster's prefix."""
+"""A node's access to the metadata store, with encryption and a check for rollbacks."""
 
 import contextlib
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from itertools import groupby
-from typing import Any
 
-from leveret.cluster.errors import ClusterError, LeaseEndedError, MetadataError
-from leveret.cluster.metadata.etcd.gateway import Gateway
-from leveret.cluster.metadata.etcd.replies import KeyValue, Reply
-from leveret.cluster.metadata.operations import (
-    Compare,
-    Entry,
-    Get,
-    Keyspace,
-    NoneNewer,
-    Operation,
-    TxnResult,
-    Writes,
-)
+from leveret.cluster.errors import ClusterError
+from leveret.cluster.metadata.operations import Compare, Entry, Get, Operation, TxnResult, Writes
 from leveret.cluster.metadata.protection import ValueProtection
-from leveret.cluster.options import EtcdOptions, Timing
-
-_KEYS_PER_PAGE = 2000
-_SCAN_SECONDS = 10
-_COMPACTED = "has been compacted"
-
-
-class CompactedError(MetadataError):
-    """etcd no longer has the history that a watch asked for."""
+from leveret.cluster.metadata.store import MetadataStore
 
 
 class MetadataClient:
-    """Each call is one attempt. A ClusterError, which is final, is also given to `on_replaced`."""
+    """Wraps a `MetadataStore`, whose methods are documented there.
 
-    def __init__(
-        self, options: EtcdOptions, timing: Timing, on_replaced: Callable[[ClusterError], None]
-    ) -> None:
-        self._keys = Keyspace(options.prefix)
-        self._timing = timing
+    If the store turns out to have been replaced or rolled back, the client passes a `ClusterError`
+    to `on_replaced`, and raises it from that call and from every later one.
+    """
+
+    def __init__(self, store: MetadataStore, on_replaced: Callable[[ClusterError], None]) -> None:
+        self._store = store
         self._on_replaced = on_replaced
-        self._replaced: ClusterError | None = None
-        self.gateway = Gateway(options, timing.request_timeout / 2)
+        self._replaced_error: ClusterError | None = None
         self.protection = ValueProtection()
-        self.newest_revision = 0
+        self.newest_revision = 0  # The highest revision that any answer has shown.
+
+    @property
+    def endpoint(self) -> str:
+        return self._store.endpoint
 
     async def txn(
         self,
@@ -50,149 +33,99 @@ class MetadataClient:
         then: Sequence[Operation],
         otherwise: Sequence[Operation] = (),
     ) -> TxnResult:
-        """No key may be written twice in one branch."""
-        compares = [*compares, *self.protection.compares_for([*then, *otherwise])]
-        then = [self.protection.encrypt(each, self.newest_revision) for each in then]
-        otherwise = [self.protection.encrypt(each, self.newest_revision) for each in otherwise]
-        body = {
-            "compare": [self._keys.compare(compare) for compare in compares],
-            "success": [self._keys.operation(operation) for operation in then],
-            "failure": [self._keys.operation(operation) for operation in otherwise],
-        }
-        if all(isinstance(operation, Get) for operation in (*then, *otherwise)):
-            reply = await self._read("kv/txn", body, self._timing.request_timeout)
-        else:
-            floor = self.newest_revision
-            with self._same_etcd():
-                reply = await self.gateway.write("kv/txn", body, 2 * self._timing.request_timeout)
-                self._note_revision(reply, floor)
-        found = [each.response_range for each in reply.responses if each.response_range]
-        read = self.protection.read
-        entries = [read(self._entry(each.kvs[0])) if each.kvs else None for each in found]
-        return TxnResult(reply.succeeded, reply.header.revision, entries)
+        """Run a transaction, encrypting the values that it writes and decrypting those it reads."""
+        protection, known = self.protection, self.newest_revision
+        with self._same_store():
+            result = await self._store.txn(
+                [*compares, *protection.compares_for([*then, *otherwise])],
+                [protection.encrypt(operation, known) for operation in then],
+                [protection.encrypt(operation, known) for operation in otherwise],
+            )
+            self._check_revision(result.revision, known)
+        entries = [entry and protection.read(entry) for entry in result.entries]
+        return result._replace(entries=entries)
 
     async def get(self, *keys: str) -> TxnResult:
+        """Read some keys at one revision."""
         return await self.txn((), [Get(key) for key in keys])
 
     async def load(self) -> tuple[int, dict[str, Entry]]:
-        """Every key as of one revision, decrypted."""
-        revision, stored = await self.load_raw()
-        entries = filter(None, map(self.protection.read, stored.values()))
-        return revision, {entry.key: entry for entry in entries}
+        """Return the current revision and all entries, decrypted."""
+        revision, raw = await self.load_raw()
+        return revision, self.protection.read_all(raw)
 
     async def load_raw(self) -> tuple[int, dict[str, Entry]]:
-        """Every key as of one revision, with the values as etcd holds them."""
-        entries: dict[str, Entry] = {}
-        page = self._keys.span("", True) | {"limit": _KEYS_PER_PAGE}
-        while True:
-            reply = await self._read("kv/range", page, _SCAN_SECONDS)
-            page.setdefault("revision", reply.header.revision)
-            entries.update((entry.key, entry) for entry in map(self._entry, reply.kvs))
-            if not reply.more:
-                return page["revision"], entries
-            page["key"] = reply.kvs[-1].key + b"\0"
+        """Return the current revision and all entries, with their values as stored."""
+        known = self.newest_revision
+        with self._same_store():
+            revision, entries = await self._store.read_all()
+            self._check_revision(revision, known)
+        return revision, entries
+
+    async def unchanged_through(self, revision: int, key_count: int) -> int | None:
+        """Return the current revision, or None if a key has changed since `revision`.
+
+        `key_count` is the number of keys at `revision`. A lower count reveals a deletion.
+        """
+        known = self.newest_revision
+        with self._same_store():
+            current, count = await self._store.count_keys(unwritten_since=revision)
+            self._check_revision(current, known)
+        return current if count == key_count else None
+
+    async def watch(self, after: int) -> AsyncGenerator[tuple[int, Writes]]:
+        """Yield each later revision and its writes, with their values as stored."""
+        with self._same_store():
+            async with contextlib.aclosing(self._store.watch(after)) as revisions:
+                async for revision, writes in revisions:
+                    self.newest_revision = max(self.newest_revision, revision)
+                    yield revision, writes
 
     async def compact(self, revision: int) -> None:
-        """Discard the history of all of etcd's keys before that revision."""
-        try:
-            with self._same_etcd():
-                request = {"revision": revision, "physical": True}
-                await self.gateway.read("kv/compaction", request, _SCAN_SECONDS)
-        except MetadataError as error:
-            if _COMPACTED not in str(error):
-                raise
+        with self._same_store():
+            await self._store.compact(revision)
 
     async def is_compacted(self, revision: int) -> bool:
-        """Whether etcd has discarded its history up to a later revision than this one."""
-        try:
-            request = self._keys.span("") | {"revision": revision}
-            await self._read("kv/range", request, self._timing.request_timeout)
-        except MetadataError as error:
-            if _COMPACTED in str(error):
-                return True
-            raise
-        return False
-
-    async def unchanged_through(self, revision: int, count: int) -> int | None:
-        """etcd's revision now, if the keys are still the `count` that they were at that one."""
-        body = {
-            "compare": [self._keys.compare(NoneNewer("", revision))],
-            "success": [{"request_range": self._keys.span("", True) | {"count_only": True}}],
-        }
-        reply = await self._read("kv/txn", body, _SCAN_SECONDS)
-        counted = reply.responses[0].response_range if reply.succeeded else None
-        return reply.header.revision if counted and counted.count == count else None
-
-    async def watch(self, applied: int) -> AsyncGenerator[tuple[int, Writes]]:
-        """Each later revision, with the values as etcd holds them. It ends only by raising."""
-        # Not from the next one: if that is the compacted revision, etcd 3.4 drops its deletions.
-        request = self._keys.span("", True) | {"start_revision": applied}
-        replies = self.gateway.stream("watch", {"create_request": request})
-        with self._same_etcd():
-            async with contextlib.aclosing(replies):
-                async for reply in replies:
-                    if reply.compact_revision:
-                        raise CompactedError(f"revision {applied} has been compacted")
-                    if reply.canceled:
-                        self.gateway.forget_login()
-                        raise MetadataError(reply.cancel_reason or "the watch was cancelled")
-                    for revision, events in groupby(reply.events, lambda e: e.kv.mod_revision):
-                        self.newest_revision = max(self.newest_revision, revision)
-                        writes: Writes = {}
-                        for event in events:
-                            entry = self._entry(event.kv)
-                            writes[entry.key] = None if event.type == "DELETE" else entry
-                        if revision > applied:
-                            yield revision, writes
+        with self._same_store():
+            return await self._store.is_compacted(revision)
 
     async def grant_lease(self, seconds: int) -> int:
-        return (await self._lease_call("lease/grant", {"TTL": seconds})).lease_id
+        with self._same_store():
+            return await self._store.grant_lease(seconds)
 
     async def renew_lease(self, lease: int) -> bool:
-        """False if the lease has ended, which etcd shows only by giving it no time to live."""
-        return (await self._lease_call("lease/keepalive", {"ID": str(lease)})).ttl > 0
+        with self._same_store():
+            return await self._store.renew_lease(lease)
 
     async def revoke_lease(self, lease: int) -> None:
-        """One that has ended is no error."""
-        with contextlib.suppress(LeaseEndedError):
-            await self._lease_call("lease/revoke", {"ID": str(lease)})
+        with self._same_store():
+            await self._store.revoke_lease(lease)
 
-    async def _lease_call(self, path: str, body: dict[str, Any]) -> Reply:
-        """The revision in its answer is one member's, which may be behind, so it is not noted."""
-        with self._same_etcd():
-            return await self.gateway.read(path, body, self._timing.request_timeout)
+    async def close(self) -> None:
+        await self._store.close()
 
-    async def _read(self, path: str, body: dict[str, Any], seconds: float) -> Reply:
-        floor = self.newest_revision
-        with self._same_etcd():
-            reply = await self.gateway.read(path, body, seconds)
-            self._note_revision(reply, floor)
-        return reply
-
-    def _note_revision(self, reply: Reply, floor: int) -> None:
-        """Reads are linearizable, so none is older than what was seen before it was sent."""
-        if reply.header.revision < floor:
-            raise ClusterError(rollback_message(floor, reply.header.revision))
-        self.newest_revision = max(self.newest_revision, reply.header.revision)
+    def _check_revision(self, answered: int, known_when_sent: int) -> None:
+        """Raise if an answer is older than its request, which a linearizable store rules out."""
+        if answered < known_when_sent:
+            raise ClusterError(rollback_message(known_when_sent, answered))
+        self.newest_revision = max(self.newest_revision, answered)
 
     @contextlib.contextmanager
-    def _same_etcd(self) -> Iterator[None]:
-        if self._replaced is not None:
-            raise self._replaced
+    def _same_store(self) -> Iterator[None]:
+        """Make the first `ClusterError` final, so that nothing is written to the wrong store."""
+        if self._replaced_error is not None:
+            raise self._replaced_error
         try:
             yield
         except ClusterError as error:
-            self._replaced = error
+            self._replaced_error = error
             self._on_replaced(error)
             raise
 
-    def _entry(self, kv: KeyValue) -> Entry:
-        key = self._keys.relative(kv.key)
-        return Entry(key, kv.value, kv.create_revision, kv.mod_revision, kv.lease)
 
-
-def rollback_message(known: int, now: int) -> str:
+def rollback_message(known: int, current: int) -> str:
+    """Return what to tell the operator when the store's revision has gone backwards."""
     return (
-        f"etcd has gone back from revision {known} to {now}, as if it was emptied or restored from"
-        " a backup. This node's data is untouched; see 'If etcd is lost' in the manual"
+        f"etcd has gone back from revision {known} to {current}, as if it was emptied or restored"
+        " from a backup. This node's data is untouched; see 'If etcd is lost' in the manual"
     )

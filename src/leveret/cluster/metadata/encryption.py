@@ -1,9 +1,9 @@
-"""Encrypts and authenticates a value for one key of etcd, with AES-256-GCM.
+"""Encrypts and authenticates one value of the metadata store, with AES-256-GCM.
 
     0xC1, version (1 byte), revision (8), nonce (12), ciphertext, tag (16)
 
-No MessagePack begins with 0xC1, so a plain value is never taken for one of these. The revision is
-the newest that the writer knew of. It and the key's name are authenticated too.
+No MessagePack begins with 0xC1, so a plain value is never taken for an encrypted one. The revision
+is the newest that the writer knew of. It and the value's key are authenticated too.
 """
 
 import os
@@ -12,7 +12,7 @@ from typing import Final
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-# Their values hold secrets, grant rights, or decide who gets a message.
+# The values under these prefixes hold secrets, grant rights, or decide who gets a message.
 ENCRYPTED_PREFIXES: Final = ("user/", "perm/", "topicperm/", "param/", "policy/", "bind/")
 
 _MAGIC = b"\xc1\x01"
@@ -21,12 +21,14 @@ _NONCE_BYTES = 12
 
 
 class ValueCipher:
-    def __init__(self, key: bytes) -> None:
-        self._aead = AESGCM(key)
+    """Encrypts and decrypts values with a key that derives from the cluster's secret."""
+
+    def __init__(self, secret_key: bytes) -> None:
+        self._aead = AESGCM(secret_key)
 
     def encrypt(self, key: str, plain: bytes, revision: int) -> bytes:
         header, nonce = _MAGIC + revision.to_bytes(8), os.urandom(_NONCE_BYTES)
-        return header + nonce + self._aead.encrypt(nonce, plain, _associated(header, key))
+        return header + nonce + self._aead.encrypt(nonce, plain, _associated_data(header, key))
 
     def decrypt(self, key: str, value: bytes) -> bytes | None:
         """Return the plain value, or None if it was not encrypted for this key and secret."""
@@ -35,7 +37,7 @@ class ValueCipher:
         if len(nonce) < _NONCE_BYTES:
             return None
         try:
-            return self._aead.decrypt(nonce, ciphertext, _associated(header, key))
+            return self._aead.decrypt(nonce, ciphertext, _associated_data(header, key))
         except InvalidTag:
             return None
 
@@ -45,9 +47,9 @@ def is_encrypted(value: bytes) -> bool:
 
 
 def writers_revision(value: bytes) -> int:
-    """The newest revision of etcd that the writer of an encrypted value knew of."""
+    """Return the newest revision that the writer of an encrypted value knew of."""
     return int.from_bytes(value[len(_MAGIC) : _HEADER_BYTES])
 
 
-def _associated(header: bytes, key: str) -> bytes:
+def _associated_data(header: bytes, key: str) -> bytes:
     return header + key.encode(errors="surrogateescape")

@@ -1,110 +1,128 @@
-"""This node's copy of every key of the cluster, kept by one watch.
+"""This node's copy of every key in the metadata store, kept current by one watch.
 
-`entries` is always what etcd held at one revision, decrypted. A silent watch may be idle or stuck,
-and etcd's revision also grows by writes outside the prefix, which no watch shows. So whoever learns
-of a newer revision says so, and if the watch does not bring it soon, etcd is asked. That costs
-etcd a scan of the keys. With many keys, one is written instead, whose event ends the doubt.
+Invariant: `entries` is what the store held at one revision, decrypted.
+
+A silent watch may be idle or stuck. The store's revision also grows by other programs' writes,
+which the watch never shows. So whoever learns of a newer revision tells the mirror. If the watch
+does not bring that revision soon, the mirror asks the store whether any key has changed. That makes
+the store scan the keys, so with many keys the mirror writes one instead and waits for its event.
 """
 
 import asyncio
 import contextlib
 import heapq
 import logging
-import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from itertools import count
+from typing import NamedTuple
 
-from leveret.cluster.errors import MetadataError, MetadataUnavailableError
-from leveret.cluster.metadata.client import CompactedError, MetadataClient
+from leveret.cluster.errors import CompactedError, MetadataError, MetadataUnavailableError
+from leveret.cluster.metadata.client import MetadataClient
 from leveret.cluster.metadata.operations import Change, Entry, Put, Writes
 from leveret.cluster.options import Timing
 from leveret.cluster.tasks import Signal, Tasks
 
+# Takes a revision and its changes. The mirror does not advance until an awaitable result is done.
 Subscriber = Callable[[int, list[Change]], Awaitable[None] | None]
 
-_SLICE_SECONDS = 0.005
-_PATIENCE_SECONDS = 0.05
-_EXPECTATIONS_MAX = 1024
+_SLICE_SECONDS = 0.005  # How long the watch may keep the event loop busy.
+_WATCH_WAIT_SECONDS = 0.05  # How long the watch may be silent before the store is asked.
+_EXPECTED_CHANGES_MAX = 1024
 _SCANNED_KEYS_MAX = 500
-_PROGRESS = "progress"
+_PROGRESS_KEY = "progress"
 
 _log = logging.getLogger("leveret.cluster")
 
 
+class _ExpectedChange(NamedTuple):
+    """A revision that is known to change keys, and has not been applied here yet."""
+
+    revision: int
+    heard_at: float
+
+
 class MetadataMirror:
-    def __init__(self, etcd: MetadataClient, timing: Timing, tasks: Tasks) -> None:
-        self._etcd = etcd
+    """Holds the store's entries, and passes each revision's changes to subscribers in order."""
+
+    def __init__(self, client: MetadataClient, timing: Timing, tasks: Tasks) -> None:
+        self._client = client
         self._timing = timing
         self._tasks = tasks
         self.entries: dict[str, Entry] = {}
-        etcd.protection.last_good = self.entries
-        self.revision = 0  # Every subscriber has dealt with it.
-        self.changed_at = 0  # From that revision to this one, the entries are the same.
+        client.protection.last_good = self.entries
+        self.revision = 0  # The last revision that every subscriber has finished with.
+        self.changed_at = 0  # The last revision, up to `revision`, that changed an entry.
         self.on_advance: list[Callable[[], None]] = []
-        # Called whenever etcd may have been restored unseen. True asks for all keys to be reread.
+        # Runs before each new watch, since the store may have been restored from a snapshot while
+        # there was none. If it returns True, all keys are read again.
         self.repair_if_restored: Callable[[], Awaitable[bool]] | None = None
         self._subscribers: list[Subscriber] = []
-        self._waiters: list[tuple[int, int, asyncio.Future[None]]] = []
-        self._order = count()
-        self._expected: deque[tuple[int, float]] = deque()  # Rising, each with when it was heard.
-        self._wanted = 0
+        self._waiters: list[tuple[int, int, asyncio.Future[None]]] = []  # A heap, by revision.
+        self._waiter_numbers = count()
+        self._expected: deque[_ExpectedChange] = deque()  # In the order of their revisions.
+        self._target_revision = 0
         self._fell_behind = Signal()
-        self._is_busy = False
+        self._is_busy = False  # A slow reload or subscriber must not pass for a stuck watch.
         self._watch: asyncio.Task[None] | None = None
-        self._watched_url = ""
+        self._watched_endpoint = ""
 
     async def start(self) -> None:
+        """Load all keys, and start following the store."""
         await self._reload()
         self._tasks.spawn(self._keep_watching())
-        self._tasks.spawn(self._keep_checking())
+        self._tasks.spawn(self._check_silent_watches())
 
     def subscribe(self, subscriber: Subscriber) -> None:
-        """To each later revision, or to the whole difference after a reload."""
+        """Call `subscriber` for each later revision. A reload is passed as a single revision."""
         self._subscribers.append(subscriber)
 
     def with_prefix(self, prefix: str) -> list[Entry]:
-        """It looks at every key."""
+        """Return the entries whose keys start with `prefix`. This scans every key."""
         return [entry for key, entry in self.entries.items() if key.startswith(prefix)]
 
     def catch_up_to(self, revision: int) -> None:
-        """etcd has reached it, perhaps by writes that are none of the cluster's."""
-        if revision > max(self._wanted, self.revision):
-            self._wanted = revision
+        """Start catching up to a revision that the store has reached, perhaps by others' writes."""
+        if revision > max(self._target_revision, self.revision):
+            self._target_revision = revision
             self._fell_behind.fire()
 
     def expect_change(self, revision: int) -> None:
-        """It has changed the cluster's keys, so this node lags until it has applied it."""
+        """Start catching up to a revision that changed keys. The mirror lags until it has."""
         self.catch_up_to(revision)
         expected = self._expected
-        if revision > (expected[-1][0] if expected else self.revision):
-            heard_at = expected.pop()[1] if len(expected) >= _EXPECTATIONS_MAX else time.monotonic()
-            expected.append((revision, heard_at))
+        if revision > (expected[-1].revision if expected else self.revision):
+            is_full = len(expected) >= _EXPECTED_CHANGES_MAX
+            heard_at = expected.pop().heard_at if is_full else self._tasks.now()
+            expected.append(_ExpectedChange(revision, heard_at))
 
     def lag_seconds(self) -> float:
-        """For how long it has known of a change that it has not applied."""
-        return time.monotonic() - self._expected[0][1] if self._expected else 0
+        """Return for how long the mirror has known of a change that it has not applied."""
+        return self._tasks.now() - self._expected[0].heard_at if self._expected else 0
 
     async def wait_applied(self, revision: int) -> None:
+        """Wait until every subscriber has finished with `revision`."""
         if revision > self.revision:
             self.catch_up_to(revision)
             waiter = asyncio.get_running_loop().create_future()
-            heapq.heappush(self._waiters, (revision, next(self._order), waiter))
+            heapq.heappush(self._waiters, (revision, next(self._waiter_numbers), waiter))
             await waiter
+
+    # Following the watch
 
     async def _keep_watching(self) -> None:
         while True:
-            self._watch = self._tasks.spawn(self._follow())
+            self._watch = self._tasks.spawn(self._watch_until_error())
             await asyncio.wait([self._watch])
             if not self._watch.cancelled():
                 await asyncio.sleep(self._timing.retry_interval / 2)
 
-    async def _follow(self) -> None:
+    async def _watch_until_error(self) -> None:
         try:
             try:
                 if await self._was_restored():
                     await self._reload()
-                await self._apply_watched()
+                await self._apply_watched_revisions()
             except CompactedError as error:
                 _log.info("Reading all of the cluster's keys from etcd again: %s.", error)
                 await self._reload()
@@ -118,32 +136,34 @@ class MetadataMirror:
         finally:
             self._is_busy = False
 
-    async def _apply_watched(self) -> None:
-        rest_at, self._watched_url = 0.0, self._etcd.gateway.url
-        async with contextlib.aclosing(self._etcd.watch(self.revision)) as revisions:
+    async def _apply_watched_revisions(self) -> None:
+        yield_at, self._watched_endpoint = 0.0, self._client.endpoint
+        async with contextlib.aclosing(self._client.watch(self.revision)) as revisions:
             async for revision, writes in revisions:
                 if revision > self.revision:
-                    await self._apply(revision, self._etcd.protection.decrypt_writes(writes))
-                if time.monotonic() > rest_at:
+                    await self._apply(revision, self._client.protection.decrypt_writes(writes))
+                if self._tasks.now() > yield_at:
                     await asyncio.sleep(0)
-                    rest_at = time.monotonic() + _SLICE_SECONDS
+                    yield_at = self._tasks.now() + _SLICE_SECONDS
 
     async def _reload(self) -> None:
+        """Read all keys, and apply the difference from `entries` as one revision."""
         self._is_busy = True
         try:
-            revision, stored = await self._etcd.load_raw()
+            revision, raw = await self._client.load_raw()
         finally:
             self._is_busy = False
-        deleted: Writes = dict.fromkeys({*self.entries, *self._etcd.protection.rejected})
-        writes = self._etcd.protection.decrypt_writes(deleted | stored)
-        news = {key: entry for key, entry in writes.items() if entry != self.entries.get(key)}
-        await self._apply(revision, news)
+        protection = self._client.protection
+        deletions: Writes = dict.fromkeys([*self.entries, *protection.rejected])
+        writes = protection.decrypt_writes(deletions | raw)
+        changed = {key: entry for key, entry in writes.items() if entry != self.entries.get(key)}
+        await self._apply(revision, changed)
 
     async def _apply(self, revision: int, writes: Writes) -> None:
         changes = []
         for key, new in writes.items():
             old = self.entries.get(key)
-            if key != _PROGRESS and (old or new):
+            if key != _PROGRESS_KEY and (old or new):
                 changes.append(Change(key, old, new))
             if new is None:
                 self.entries.pop(key, None)
@@ -162,54 +182,62 @@ class MetadataMirror:
 
     def _advance(self, revision: int) -> None:
         self.revision = revision
-        while self._expected and self._expected[0][0] <= revision:
+        while self._expected and self._expected[0].revision <= revision:
             self._expected.popleft()
         while self._waiters and self._waiters[0][0] <= revision:
-            if not (waiter := heapq.heappop(self._waiters)[2]).done():
+            _, _, waiter = heapq.heappop(self._waiters)
+            if not waiter.done():
                 waiter.set_result(None)
         self._tasks.notify(self.on_advance)
 
-    async def _keep_checking(self) -> None:
+    # Telling an idle watch from a stuck one
+
+    async def _check_silent_watches(self) -> None:
         while True:
-            await self._fell_behind.until(lambda: self._wanted > self.revision)
+            await self._fell_behind.until(lambda: self._target_revision > self.revision)
             revision = self.revision
-            await asyncio.sleep(_PATIENCE_SECONDS)
+            await asyncio.sleep(_WATCH_WAIT_SECONDS)
             try:
-                if self._stands_at(revision):
-                    await self._etcd.get("")  # Gives up on a frozen member sooner than a scan may.
-                if self._stands_at(revision):
-                    await self._check(revision)
+                if self._is_idle_at(revision):
+                    # A small read times out on a frozen server sooner than a scan does.
+                    await self._client.get("")
+                if self._is_idle_at(revision):
+                    await self._advance_or_restart_watch(revision)
             except MetadataError:
                 await asyncio.sleep(self._timing.retry_interval)
 
-    async def _check(self, revision: int) -> None:
-        now = None
-        if len(self.entries) <= _SCANNED_KEYS_MAX or not await self._write_progress():
-            hidden = self._etcd.protection.rejected.keys() - self.entries.keys()
-            now = await self._etcd.unchanged_through(revision, len(self.entries) + len(hidden))
-        if now is not None and await self._etcd.is_compacted(revision):
-            now = None  # The watch must begin again: a restored etcd can look unchanged.
-        if now is not None:
-            if now > revision and self._stands_at(revision):
-                self._advance(now)
+    async def _advance_or_restart_watch(self, revision: int) -> None:
+        """Skip ahead if no key has changed since `revision`. Otherwise the watch must deliver."""
+        current = await self._current_revision_if_unchanged(revision)
+        if current is not None:
+            if current > revision and self._is_idle_at(revision):
+                self._advance(current)
             return
         self.expect_change(revision + 1)
-        has_failed = self._watched_url != self._etcd.gateway.url
+        has_failed_over = self._watched_endpoint != self._client.endpoint
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(0 if has_failed else self._timing.request_timeout / 2):
+            async with asyncio.timeout(0 if has_failed_over else self._timing.request_timeout / 2):
                 await self.wait_applied(revision + 1)
-        if self._stands_at(revision) and self._watch is not None:
-            self._watch.cancel()  # The next goes to the member that has just answered.
+        if self._is_idle_at(revision) and self._watch is not None:
+            self._watch.cancel()  # The next watch goes to the server that has just answered.
 
-    async def _write_progress(self) -> bool:
-        """Write a key, so that the watch gets an event. False if etcd refuses, as when full."""
+    async def _current_revision_if_unchanged(self, revision: int) -> int | None:
+        if len(self.entries) > _SCANNED_KEYS_MAX and await self._write_progress_key():
+            return None
+        hidden = self._client.protection.rejected.keys() - self.entries.keys()
+        current = await self._client.unchanged_through(revision, len(self.entries) + len(hidden))
+        # A restored store can look unchanged. After a compaction, only a new watch can tell.
+        return None if current is None or await self._client.is_compacted(revision) else current
+
+    async def _write_progress_key(self) -> bool:
+        """Write a key, so that the watch gets an event. Return False if the store refuses."""
         try:
-            await self._etcd.txn([], [Put(_PROGRESS, b"")])
+            await self._client.txn([], [Put(_PROGRESS_KEY, b"")])
         except MetadataUnavailableError:
             raise
-        except MetadataError:
+        except MetadataError:  # The store may be full.
             return False
         return True
 
-    def _stands_at(self, revision: int) -> bool:
+    def _is_idle_at(self, revision: int) -> bool:
         return self.revision == revision and not self._is_busy

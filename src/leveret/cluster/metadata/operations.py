@@ -1,41 +1,46 @@
-"""What a transaction is made of. Keys are relative to the cluster's prefix.
-
-The gateway ignores a field that it does not know, so a misspelt compare lets the write through.
-Hence these types, and no dictionary outside this module.
-"""
+"""The entries of the metadata store, and the compares and operations of its transactions."""
 
 from dataclasses import dataclass
-from typing import Any, Final, NamedTuple, assert_never
+from typing import Final, NamedTuple
 
-OPERATIONS_MAX: Final = 128  # Of compares, and of each branch. These two are etcd's defaults.
+# Both limits are etcd's defaults.
+OPERATIONS_MAX: Final = 128  # It applies to the compares, and to each branch.
 TXN_BYTES_MAX: Final = 1_500_000
 
 
 class Entry(NamedTuple):
+    """A key and its value, with the revisions that created and last wrote it."""
+
     key: str
     value: bytes
     create_revision: int
     mod_revision: int
-    lease: int
+    lease: int  # The key is deleted when this lease ends. 0 means that it has none.
 
 
-Writes = dict[str, Entry | None]  # None stands for a deletion.
+Writes = dict[str, Entry | None]  # The new entry for each key, or None for a deletion.
 
 
 class Change(NamedTuple):
+    """A key before and after a write. None means that the key was absent."""
+
     key: str
     old: Entry | None
     new: Entry | None
 
 
 class TxnResult(NamedTuple):
-    succeeded: bool
-    revision: int
-    entries: list[Entry | None]  # One for each Get of the branch that was taken.
+    """The outcome of a transaction."""
+
+    succeeded: bool  # Whether every compare held.
+    revision: int  # The store's revision after the transaction.
+    entries: list[Entry | None]  # One for each `Get` of the branch that ran.
 
 
 @dataclass(frozen=True, slots=True)
 class Put:
+    """Writes a key, optionally under a lease."""
+
     key: str
     value: bytes
     lease: int = 0
@@ -43,24 +48,30 @@ class Put:
 
 @dataclass(frozen=True, slots=True)
 class Delete:
+    """Deletes a key, or with `prefix` every key that starts with it."""
+
     key: str
     prefix: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Get:
+    """Reads a key. It sees the earlier writes of its transaction."""
+
     key: str
 
 
 @dataclass(frozen=True, slots=True)
 class Unchanged:
+    """Holds if the key was last written at `mod_revision`. 0 requires the key to be absent."""
+
     key: str
-    mod_revision: int  # 0 says that the key is absent.
+    mod_revision: int
 
 
 @dataclass(frozen=True, slots=True)
 class CreatedAt:
-    """The key may have changed, but has not been deleted since."""
+    """Holds if the key was created at `create_revision`, and has not been deleted since."""
 
     key: str
     create_revision: int
@@ -68,7 +79,7 @@ class CreatedAt:
 
 @dataclass(frozen=True, slots=True)
 class NoneNewer:
-    """No key under the prefix was written after that revision. It does not notice deletions."""
+    """Holds if no key with the prefix was written after `revision`. Deletions go unnoticed."""
 
     prefix: str
     revision: int
@@ -76,7 +87,7 @@ class NoneNewer:
 
 @dataclass(frozen=True, slots=True)
 class NotOlder:
-    """The key was last written at that revision or later. An absent key counts as revision 0."""
+    """Holds if the key was last written at `mod_revision` or later. An absent key counts as 0."""
 
     key: str
     mod_revision: int
@@ -84,49 +95,3 @@ class NotOlder:
 
 Operation = Put | Delete | Get
 Compare = Unchanged | CreatedAt | NoneNewer | NotOlder
-
-
-class Keyspace:
-    """Words keys, compares and operations for the gateway."""
-
-    def __init__(self, prefix: str) -> None:
-        self._prefix = prefix.encode()
-
-    def absolute(self, key: str) -> bytes:
-        return self._prefix + key.encode(errors="surrogateescape")
-
-    def relative(self, key: bytes) -> str:
-        return key[len(self._prefix) :].decode(errors="surrogateescape")
-
-    def span(self, key: str, is_prefix: bool = False) -> dict[str, Any]:
-        start = self.absolute(key)
-        if not is_prefix:
-            return {"key": start}
-        stem = start.rstrip(b"\xff")
-        return {"key": start, "range_end": stem[:-1] + bytes([stem[-1] + 1])}
-
-    def compare(self, compare: Compare) -> dict[str, Any]:
-        match compare:
-            case Unchanged(key, revision):
-                return self.span(key) | _test("MOD", "EQUAL", revision)
-            case CreatedAt(key, revision):
-                return self.span(key) | _test("CREATE", "EQUAL", revision)
-            case NoneNewer(prefix, revision):
-                return self.span(prefix, True) | _test("MOD", "LESS", revision + 1)
-            case NotOlder(key, revision):
-                return self.span(key) | _test("MOD", "GREATER", revision - 1)
-        assert_never(compare)
-
-    def operation(self, operation: Operation) -> dict[str, Any]:
-        match operation:
-            case Put(key, value, lease):
-                return {"request_put": self.span(key) | {"value": value, "lease": str(lease)}}
-            case Delete(key, is_prefix):
-                return {"request_delete_range": self.span(key, is_prefix)}
-            case Get(key):
-                return {"request_range": self.span(key)}
-        assert_never(operation)
-
-
-def _test(target: str, result: str, revision: int) -> dict[str, str]:
-    return {"target": target, "result": result, f"{target.lower()}_revision": str(revision)}

@@ -1,6 +1,6 @@
-"""Encrypts values on their way to etcd, and rejects those from etcd that no node wrote.
+"""Encrypts values on their way to the metadata store, and rejects those that no node wrote.
 
-The rest of a node sees only plain values. In place of a rejected one it sees the last good value
+The rest of a node sees only plain values. In place of a rejected value it sees the last good value
 of that key, or no key.
 """
 
@@ -8,6 +8,7 @@ import logging
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import TypeGuard
 
 from leveret.cluster.metadata.encryption import (
     ENCRYPTED_PREFIXES,
@@ -24,25 +25,26 @@ _log = logging.getLogger("leveret.cluster")
 
 
 class ValueProtection:
+    """Decides which values are encrypted, and which stored values can be trusted."""
+
     def __init__(self) -> None:
-        self.cipher: ValueCipher | None = None  # Until the secret has been checked.
-        self.is_required = False  # Plain values are rejected.
-        # Values are written plain, for nodes of an earlier release, as long as this holds.
+        self.cipher: ValueCipher | None = None  # Set once the node's secret has been checked.
+        self.is_required = False  # Whether plain values are rejected.
+        # While this compare holds, values are written plain, since b2f73c3 cannot decrypt them.
         self.plain_while: Compare | None = None
         self.before_decrypting: Callable[[Writes], None] = lambda writes: None
-        self.last_good: Mapping[str, Entry] = {}  # The mirror's entries: the last good values.
-        # The values in this node's data directory: the last good ones until the mirror loads.
+        self.last_good: Mapping[str, Entry] = {}  # The mirror's entries.
+        # Returns the values in this node's data directory, which stand in until the mirror loads.
         self.local_values: Callable[[], Mapping[str, bytes]] = dict
         self.plain_keys: set[str] = set()  # Keys whose plain value was accepted.
-        self.rejected: dict[str, int] = {}  # With the revision of the value.
-        self._deleted: OrderedDict[str, int] = OrderedDict()  # With the last value's revision.
+        self.rejected: dict[str, int] = {}  # By key: the revision of the rejected value.
+        self._deleted: OrderedDict[str, int] = OrderedDict()  # By key: its last value's revision.
 
-    def encrypt(self, operation: Operation, revision: int) -> Operation:
-        """Encrypt the value, if it is one to protect. `revision` is the newest that is known."""
+    def encrypt(self, operation: Operation, newest_revision: int) -> Operation:
+        """Return the operation, with its value encrypted if it puts a protected key."""
         if self.cipher is None or self.plain_while is not None or not _is_protected(operation):
             return operation
-        assert isinstance(operation, Put)
-        value = self.cipher.encrypt(operation.key, operation.value, revision)
+        value = self.cipher.encrypt(operation.key, operation.value, newest_revision)
         return replace(operation, value=value)
 
     def compares_for(self, operations: list[Operation]) -> list[Compare]:
@@ -51,80 +53,89 @@ class ValueProtection:
             return []
         return [self.plain_while]
 
-    def read(self, stored: Entry) -> Entry | None:
+    def read(self, raw: Entry) -> Entry | None:
         """Return the entry with its plain value, or else with the last good one, if any."""
-        if (entry := self._decrypt(stored)) is not None:
+        if (entry := self._decrypt(raw)) is not None:
             return entry
-        known = self.last_good.get(stored.key)
-        return None if known is None else stored._replace(value=known.value)
+        last_good = self.last_good.get(raw.key)
+        return None if last_good is None else raw._replace(value=last_good.value)
 
-    def is_authentic(self, entry: Entry) -> bool:
-        """Whether the value needs no protection, or is encrypted with this node's secret."""
-        if not entry.key.startswith(ENCRYPTED_PREFIXES):
+    def read_all(self, raw: Mapping[str, Entry]) -> dict[str, Entry]:
+        """Return the entries that `read` gives a value for."""
+        return {entry.key: entry for entry in map(self.read, raw.values()) if entry is not None}
+
+    def is_authentic(self, raw: Entry) -> bool:
+        """Return whether the value needs no protection, or is encrypted with this node's secret."""
+        if not raw.key.startswith(ENCRYPTED_PREFIXES):
             return True
-        return is_encrypted(entry.value) and self._decrypt(entry) is not None
+        return is_encrypted(raw.value) and self._decrypt(raw) is not None
 
     def decrypt_writes(self, writes: Writes) -> Writes:
         """Decrypt writes for the mirror, and replace rejected values with the last good ones."""
         self.before_decrypting(writes)
-        admitted, refused = dict(writes), []
-        for key, stored in writes.items():
+        decrypted, untrusted = dict(writes), []
+        for key, raw in writes.items():
             if self.cipher is None or not key.startswith(ENCRYPTED_PREFIXES):
                 continue
             self.plain_keys.discard(key)
-            if stored is None:
-                self._note_deletion(key, self.last_good.get(key))
-            elif (entry := self._accept(stored, self.last_good.get(key))) is None:
-                refused.append(stored)
+            if raw is None:
+                self._record_deletion(key)
+            elif (entry := self._decrypt_unless_replayed(raw)) is None:
+                untrusted.append(raw)
             else:
-                admitted[key] = entry
+                decrypted[key] = entry
                 self.rejected.pop(key, None)
                 self._deleted.pop(key, None)
-                if not is_encrypted(stored.value):
+                if not is_encrypted(raw.value):
                     self.plain_keys.add(key)
-        if refused:
-            admitted |= self._reject(refused)
-        return admitted
+        if untrusted:
+            decrypted |= self._reject(untrusted)
+        return decrypted
 
-    def _decrypt(self, entry: Entry) -> Entry | None:
-        """Return the entry with its plain value, or None if that is not authentic."""
-        if self.cipher is None or not entry.key.startswith(ENCRYPTED_PREFIXES):
-            return entry
-        if not is_encrypted(entry.value):
-            return None if self.is_required else entry
-        value = self.cipher.decrypt(entry.key, entry.value)
-        return None if value is None else entry._replace(value=value)
+    def _decrypt(self, raw: Entry) -> Entry | None:
+        """Return the entry with its plain value, or None if the value is not authentic."""
+        if self.cipher is None or not raw.key.startswith(ENCRYPTED_PREFIXES):
+            return raw
+        if not is_encrypted(raw.value):
+            return None if self.is_required else raw
+        value = self.cipher.decrypt(raw.key, raw.value)
+        return None if value is None else raw._replace(value=value)
 
-    def _accept(self, stored: Entry, old: Entry | None) -> Entry | None:
-        if self.rejected.get(stored.key) == stored.mod_revision:
+    def _decrypt_unless_replayed(self, raw: Entry) -> Entry | None:
+        if self.rejected.get(raw.key) == raw.mod_revision:
             return None
-        # A node knows of the value that it replaces. So one that predates it has been put back.
-        replaced = self._deleted.get(stored.key, 0) if old is None else old.mod_revision
-        is_replay = writers_revision(stored.value) < replaced < stored.mod_revision
-        return None if is_encrypted(stored.value) and is_replay else self._decrypt(stored)
+        # A node knows of the value that it replaces. So if the writer knew only of an earlier
+        # revision, someone has put an old value back.
+        old = self.last_good.get(raw.key)
+        replaced_revision = self._deleted.get(raw.key, 0) if old is None else old.mod_revision
+        is_replay = writers_revision(raw.value) < replaced_revision < raw.mod_revision
+        return None if is_encrypted(raw.value) and is_replay else self._decrypt(raw)
 
-    def _reject(self, refused: list[Entry]) -> Writes:
-        known = self.last_good
-        own = {} if known else self.local_values()
-        kept: Writes = {}
-        for entry in refused:
-            value = known[entry.key].value if entry.key in known else own.get(entry.key)
-            kept[entry.key] = None if value is None else entry._replace(value=value)
+    def _reject(self, untrusted: list[Entry]) -> Writes:
+        """Log and remember untrusted entries, and return what stands in for them."""
+        last_good = self.last_good
+        local = {} if last_good else self.local_values()
+        substitutes: Writes = {}
+        for entry in untrusted:
+            value = last_good[entry.key].value if entry.key in last_good else local.get(entry.key)
+            substitutes[entry.key] = None if value is None else entry._replace(value=value)
             self.rejected[entry.key] = entry.mod_revision
         _log.warning(
             "Rejected %d values in etcd that are plain, altered or outdated: %s.",
-            len(refused),
-            ", ".join(repr(entry.key[:200]) for entry in refused[:_KEYS_LOGGED_MAX]),
+            len(untrusted),
+            ", ".join(repr(entry.key[:200]) for entry in untrusted[:_KEYS_LOGGED_MAX]),
         )
-        return kept
+        return substitutes
 
-    def _note_deletion(self, key: str, old: Entry | None) -> None:
+    def _record_deletion(self, key: str) -> None:
+        """Remember a deleted key's last revision, so that a replay of its value is noticed."""
         self.rejected.pop(key, None)
-        if old is not None and not key.startswith("bind/"):  # Those would crowd out the users.
+        old = self.last_good.get(key)
+        if old is not None and not key.startswith("bind/"):  # Bindings would crowd out the users.
             self._deleted[key] = old.mod_revision
             if len(self._deleted) > _DELETIONS_MAX:
                 self._deleted.popitem(last=False)
 
 
-def _is_protected(operation: Operation) -> bool:
+def _is_protected(operation: Operation) -> TypeGuard[Put]:
     return isinstance(operation, Put) and operation.key.startswith(ENCRYPTED_PREFIXES)

@@ -1,4 +1,4 @@
-"""Replaces values in etcd with encrypted ones, and discards what they replace."""
+"""Replaces values in the metadata store with encrypted ones, and discards the old values."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -19,27 +19,32 @@ _log = logging.getLogger("leveret.cluster")
 
 
 async def rewrite(
-    etcd: MetadataClient, revisions: Mapping[str, int], value_of: Callable[[str], bytes | None]
+    client: MetadataClient, revisions: Mapping[str, int], value_of: Callable[[str], bytes | None]
 ) -> bool:
-    """Write each key anew, or delete it if it has no value. False if one had changed meanwhile."""
+    """Write each key of `revisions` again, or delete it if it has no value.
+
+    Return False if a key is no longer at its given revision. Its batch is then left unwritten.
+    """
     batches: list[tuple[list[Compare], list[Operation]]] = []
-    size = 0
+    compares: list[Compare] = []
+    writes: list[Operation] = []
+    batch_bytes = 0
     for key, revision in revisions.items():
         value = value_of(key)
-        cost = 2 * len(key.encode(errors="surrogateescape")) + len(value or b"")
-        size += cost
-        if not batches or len(batches[-1][0]) >= OPERATIONS_MAX // 2 or size > TXN_BYTES_MAX // 2:
-            batches.append(([], []))
-            size = cost
-        batches[-1][0].append(Unchanged(key, revision))
-        batches[-1][1].append(Delete(key) if value is None else Put(key, value))
-    return all([(await etcd.txn(*batch)).succeeded for batch in batches])
+        write_bytes = 2 * len(key.encode(errors="surrogateescape")) + len(value or b"")
+        batch_bytes += write_bytes
+        if not batches or len(writes) >= OPERATIONS_MAX // 2 or batch_bytes > TXN_BYTES_MAX // 2:
+            compares, writes, batch_bytes = [], [], write_bytes
+            batches.append((compares, writes))
+        compares.append(Unchanged(key, revision))
+        writes.append(Delete(key) if value is None else Put(key, value))
+    return all([(await client.txn(*batch)).succeeded for batch in batches])
 
 
-async def discard_history(etcd: MetadataClient, revision: int) -> None:
-    """Compact etcd, so that nobody can read what the keys held before that revision."""
+async def discard_history(client: MetadataClient, revision: int) -> None:
+    """Compact the store, so that nobody can read what the keys held before `revision`."""
     try:
-        await etcd.compact(revision)
+        await client.compact(revision)
     except MetadataUnavailableError:
         raise
     except MetadataError as error:

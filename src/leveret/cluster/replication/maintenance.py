@@ -1,7 +1,6 @@
 """What an operator can do with replicated queues, from any node."""
 
 import asyncio
-import time
 from collections import Counter
 from collections.abc import Callable
 
@@ -137,11 +136,11 @@ class Maintenance:
     async def drain(self, seconds: float) -> list[Queue]:
         """Give away every queue that this node leads, and take none. Returns those that stay."""
         self._replication.set_draining(True)
-        deadline = time.monotonic() + seconds
+        deadline = self._members.now() + seconds
         while True:
             leading = [post for post in self._replication.hosts.values() if post.member.leader]
             moving = [post for post in leading if self._give_away(post)]
-            if not moving or time.monotonic() > deadline:
+            if not moving or self._members.now() > deadline:
                 return [post.queue for post in leading]
             await asyncio.sleep(_POLL_SECONDS)
             self._replication.broker.scheduler.read_clock()
@@ -199,9 +198,9 @@ class Maintenance:
         await self._replication.registry.wait(self._replication.registry.settled())
 
     async def _until(self, condition: Callable[[], object]) -> None:
-        deadline = time.monotonic() + self._members.timing.lease
+        deadline = self._members.now() + self._members.timing.lease
         while not condition():
-            if time.monotonic() > deadline:
+            if self._members.now() > deadline:
                 raise precondition_failed("the change has not happened yet; see the queue's state")
             await asyncio.sleep(_POLL_SECONDS)
         self._replication.broker.scheduler.read_clock()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -47,7 +46,7 @@ class ReplicaHost:
         self.member = GroupMember(self, copies, group, revision, throttle, timing, queue.id)
 
     def now(self) -> float:
-        return time.monotonic()
+        return self._members.now()
 
     def request_ticks(self) -> None:
         self._replication.request_ticks(self)

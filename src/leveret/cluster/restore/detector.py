@@ -9,20 +9,22 @@ a restore if an operator says so, or if etcd has compacted revisions that no cha
 import asyncio
 import contextlib
 import logging
-import time
 
 from msgspec.structs import replace
 
 from leveret.broker.broker import Broker
 from leveret.cluster.definitions import keys
 from leveret.cluster.definitions.batches import Batch, Proposal
-from leveret.cluster.errors import ClusterError, LinkError, MetadataError, MetadataUnavailableError
-from leveret.cluster.links.handshake import PROBE
+from leveret.cluster.errors import (
+    ClusterError,
+    CompactedError,
+    MetadataError,
+    MetadataUnavailableError,
+)
 from leveret.cluster.membership.members import Members
 from leveret.cluster.membership.peer import Peer
 from leveret.cluster.membership.publish_hold import HoldScope
 from leveret.cluster.membership.records import NODE_PREFIX, put_json
-from leveret.cluster.metadata.client import CompactedError
 from leveret.cluster.metadata.operations import Unchanged
 from leveret.cluster.restore.forks import forked_queues, set_aside
 from leveret.cluster.restore.repair import ClientChanges, RepairPlan, running_view, stored_view
@@ -54,12 +56,12 @@ class RestoreDetector:
 
         `is_declared` is true if an operator has said that it was.
         """
-        deadline = time.monotonic() + self._members.timing.lease
+        deadline = self._members.now() + self._members.timing.lease
         while self._broker.node_record.cluster:
             try:
                 return await self._check_stored(is_declared)
             except MetadataError as error:
-                if time.monotonic() > deadline:
+                if self._members.now() > deadline:
                     raise ClusterError(f"cannot tell whether etcd was restored: {error}") from None
             await asyncio.sleep(_QUIET_SECONDS)
 
@@ -157,14 +159,7 @@ class RestoreDetector:
         return not any(await asyncio.gather(*map(self._answers, peers)))
 
     async def _answers(self, peer: Peer) -> bool:
-        try:
-            stream, _ = await self._members.listener.dial(
-                peer.record.host, peer.record.port, peer.name, PROBE
-            )
-        except (ConnectionRefusedError, LinkError):
-            return False
-        stream.drop()
-        return True
+        return await self._members.dialer.probe(peer.record.host, peer.record.port, peer.name)
 
     async def _repair(self, own: Position, number_min: int) -> None:
         """Try until the repair is done. If another node is writing its own, wait for that."""
@@ -179,7 +174,11 @@ class RestoreDetector:
         entries = {entry.key: entry for entry in authentic}
         gaps = RollbackLog.from_entry(entries.get(keys.GAP))
         if gaps.number < number_min:
-            gaps = gaps.with_new(number_min, revision, position_of(entries, writers_in(entries)))
+            gaps = gaps.with_new(
+                max(number_min, self._broker.scheduler.wall_ms()),
+                revision,
+                position_of(entries, writers_in(entries)),
+            )
         gap = gaps.first_after(own)
         if own.is_whole and forked_queues(self._broker, entries, gap.forked_by(own)):
             raise ClusterError(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Mapping
 from urllib.parse import unquote
 
@@ -90,8 +89,7 @@ class RollbackLog(Struct, frozen=True):
         """Return the first gap that a node has missed, or else the last one."""
         return next((gap for gap in self.gaps if gap.number > own.gap), self.gaps[-1])
 
-    def with_new(self, number_min: int, revision: int, found: Position) -> RollbackLog:
-        number = max(number_min, time.time_ns() // 1_000_000)
+    def with_new(self, number: int, revision: int, found: Position) -> RollbackLog:
         gaps = [*self.gaps, Rollback(number, revision, found)][-_GAPS_MAX:]
         return RollbackLog(gaps, [at for at in self.repair_revisions if at > gaps[0].revision])
 

@@ -1,0 +1,1 @@
+"""The metadata store on etcd, reached through etcd's JSON gateway."""

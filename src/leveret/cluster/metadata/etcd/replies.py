@@ -1,17 +1,26 @@
-"""The gateway's JSON. It leaves out whatever is false or zero, and gives 64-bit numbers as text."""
+"""Decodes the replies of etcd's JSON gateway.
+
+The gateway leaves out every field that is false or zero, and sends 64-bit numbers as text.
+"""
 
 from typing import Any
 
 import msgspec
 from msgspec import Struct, field
 
+_GRPC_UNKNOWN = 2
+
 
 class Header(Struct):
+    """Says which etcd cluster answered, and at which revision."""
+
     cluster_id: str = ""
     revision: int = 0
 
 
 class KeyValue(Struct):
+    """One entry, with its key in full."""
+
     key: bytes
     value: bytes = b""
     create_revision: int = 0
@@ -20,22 +29,28 @@ class KeyValue(Struct):
 
 
 class Range(Struct):
+    """The result of reading a range of keys."""
+
     kvs: list[KeyValue] = []
     more: bool = False
     count: int = 0
 
 
 class Response(Struct):
+    """The result of one operation of a transaction. Only reads are decoded."""
+
     response_range: Range | None = None
 
 
 class Event(Struct):
+    """One write that a watch reports."""
+
     kv: KeyValue
     type: str = "PUT"
 
 
 class Reply(Range):
-    """The fields of every answer that is asked for."""
+    """Any reply. It has the fields of every kind of request that Leveret makes."""
 
     header: Header = field(default_factory=Header)
     succeeded: bool = False
@@ -48,7 +63,7 @@ class Reply(Range):
     cancel_reason: str = ""
     compact_revision: int = 0
 
-    result: "Reply | None" = None  # A stream wraps each answer, or an error, in one of these.
+    result: "Reply | None" = None  # A stream wraps each reply in `result` or `error`.
     error: str | dict[str, Any] = ""
     code: int = 0
     message: str = ""
@@ -58,10 +73,11 @@ _decoder = msgspec.json.Decoder(Reply, strict=False)
 
 
 def parse(text: bytes | bytearray) -> Reply:
-    """An error has its gRPC `code` and its `message`, in whichever shape it came."""
+    """Decode a reply. An error of any shape is returned as a gRPC `code` and a `message`."""
     reply = _decoder.decode(text)
     if isinstance(error := reply.error, dict):
         code = error.get("grpc_code") or error.get("code")
-        return Reply(code=code if isinstance(code, int) else 2, message=str(error.get("message")))
+        message = str(error.get("message"))
+        return Reply(code=code if isinstance(code, int) else _GRPC_UNKNOWN, message=message)
     reply.message = reply.message or error
     return reply.result or reply

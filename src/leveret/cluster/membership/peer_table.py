@@ -1,0 +1,109 @@
+"""Keeps one `Peer` for each other node in the metadata store, and gives each its incoming links."""
+
+from leveret.cluster.errors import ClusterError, LinkError
+from leveret.cluster.links.connection import PeerConnection
+from leveret.cluster.links.handshake import PROBE, Greeting
+from leveret.cluster.links.listener import NotReadyError, PeerListener
+from leveret.cluster.membership.lease_grant import LeaseGrant
+from leveret.cluster.membership.node_lease import NodeLease
+from leveret.cluster.membership.peer import Peer
+from leveret.cluster.membership.peer_links import LinkContext, PeerLinks
+from leveret.cluster.membership.records import (
+    CLUSTER_KEY,
+    LIVE_PREFIX,
+    NODE_PREFIX,
+    LiveRecord,
+    NodeRecord,
+    read_json,
+)
+from leveret.cluster.metadata.operations import Change, Entry
+from leveret.cluster.options import Timing
+
+
+class PeerTable:
+    """Fills `peers` and `links` from the `node/` and `live/` keys."""
+
+    def __init__(
+        self, peers: dict[str, Peer], context: LinkContext, lease: NodeLease, timing: Timing
+    ) -> None:
+        self.peers = peers
+        self.links: dict[str, PeerLinks] = {}
+        self._context = context
+        self._mirror = context.mirror
+        self._now = context.tasks.now
+        self._lease = lease
+        self._timing = timing
+        self.is_started = False
+
+    def watch_member_keys(self) -> None:
+        """Add the nodes that the mirror has now, and follow later changes."""
+        mirror = self._mirror
+        present = mirror.with_prefix(NODE_PREFIX) + mirror.with_prefix(LIVE_PREFIX)
+        self._on_revision(mirror.revision, [Change(entry.key, None, entry) for entry in present])
+        mirror.subscribe(self._on_revision)
+
+    def start(self, listener: PeerListener) -> None:
+        """Start accepting and dialling links."""
+        self.is_started = True
+        listener.open(self._check_greeting, self._on_incoming_link)
+        for links in self.links.values():
+            links.start_dialling()
+
+    def _check_greeting(self, greeting: Greeting) -> None:
+        if greeting.purpose == PROBE:
+            return
+        if greeting.sender in self.links:
+            self.links[greeting.sender].check_greeting(greeting)
+        elif greeting.booted_at > self._mirror.revision:
+            self._mirror.catch_up_to(greeting.booted_at)
+            raise NotReadyError("this node has not heard of it yet")
+        else:
+            raise LinkError(f"node {greeting.sender!r} is not in the cluster")
+
+    def _on_incoming_link(self, connection: PeerConnection, greeting: Greeting) -> None:
+        if greeting.purpose == PROBE:
+            connection.close()
+        else:
+            self.links[greeting.sender].attach(connection, greeting)
+
+    def _on_revision(self, _revision: int, changes: list[Change]) -> None:
+        for key, _old, new in changes:
+            if key == CLUSTER_KEY and new is None:
+                raise ClusterError("the cluster has been deleted from etcd")
+            if key.startswith(NODE_PREFIX):
+                self._on_node_key(key.removeprefix(NODE_PREFIX), new)
+        for key, _old, new in changes:  # A `live/` key needs its peer, so these come second.
+            if key.startswith(LIVE_PREFIX):
+                self._on_live_key(key.removeprefix(LIVE_PREFIX), new)
+
+    def _on_node_key(self, name: str, entry: Entry | None) -> None:
+        if name == self._context.local_name:
+            if self.is_started:
+                self._lease.require_registered(entry)
+        elif entry is None:
+            del self.peers[name]
+            links = self.links.pop(name)
+            links.stop_dialling()
+            links.end_boot()
+        else:
+            record = read_json(entry, NodeRecord)
+            if name not in self.peers:
+                self.peers[name] = Peer(name, record, LeaseGrant(self._mirror), self._now)
+                self.links[name] = PeerLinks(self.peers[name], self._context)
+                if self.is_started:
+                    self.links[name].start_dialling()
+            peer = self.peers[name]
+            peer.record, peer.timing = record, Timing(max(record.lease_seconds, self._timing.lease))
+
+    def _on_live_key(self, name: str, entry: Entry | None) -> None:
+        if name == self._context.local_name:
+            self._lease.renewal_due.fire()
+        elif (peer := self.peers.get(name)) is not None:
+            peer.live_entry = entry
+            if entry is None:
+                peer.lease_ended_at = self._now()
+                return
+            self.links[name].on_boot_seen(read_json(entry, LiveRecord).boot_id, entry.mod_revision)
+            peer.seen_live_at = self._now()
+            peer.closed_last_link = peer.refuses_connections = peer.is_dead = peer.has_left = False
+            peer.redial.fire()
