@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar
 
 from msgspec import Struct
 
@@ -53,7 +53,7 @@ class Context:
     """Handlers run on the broker's loop, and call it directly."""
 
     broker: Broker
-    wait: Callable[[Future], Awaitable[None]]  # Raises if the broker fails first.
+    wait: Callable[[Future[object]], Awaitable[None]]  # Raises if the broker fails first.
     describe: Callable[[asyncio.BaseTransport], Endpoint | None]  # None if the peer has gone.
     listeners: list[Listener]  # Grows as the server starts.
     host_names: frozenset[str]  # By which the operator says that this server is reached.
@@ -68,8 +68,6 @@ class Context:
     cluster: ClusterNode | None = None
 
     async def off_loop(self, work: Callable[[], _T]) -> _T:
-        job = self.broker.scheduler.offload(work)
-        await self.wait(job.finished)
-        if job.error is not None:
-            raise job.error
-        return cast(_T, job.result)
+        job = self.broker.scheduler.run_in_thread(work)
+        await self.wait(job)
+        return job.result()

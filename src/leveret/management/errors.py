@@ -7,6 +7,7 @@ from typing import TypeVar
 from msgspec import UNSET, Raw, Struct, UnsetType
 
 from leveret.broker.errors import RefusalError, ReplyCode
+from leveret.runtime.future import OperationError
 
 _T = TypeVar("_T")
 
@@ -21,7 +22,7 @@ class Problem(Struct):
     field: str | UnsetType = UNSET  # Its path in the request's body, with dots between names.
 
 
-class ApiError(Exception):
+class ApiError(OperationError):
     def __init__(
         self, status: int, body: Struct | Raw, headers: dict[str, str] | None = None
     ) -> None:

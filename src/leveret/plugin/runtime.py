@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
-from typing import Protocol, TypeVar
+from typing import Any, Protocol
 
 from leveret.broker.access.users import User
 from leveret.broker.broker import Broker
@@ -12,8 +12,6 @@ from leveret.plugin.channels import Channel
 from leveret.plugin.peers import Peers
 from leveret.runtime.future import Future
 
-_T = TypeVar("_T")
-
 
 class _BrokerAccess(Protocol):
     @property
@@ -22,8 +20,8 @@ class _BrokerAccess(Protocol):
     async def wait(self, pending: Future | None) -> None:
         """For what a broker call returned, such as the sync of a declaration."""
 
-    async def attempt(self, action: Callable[[], _T]) -> _T:
-        """Make a broker call, again and again while it raises `NotYetError`."""
+    async def attempt(self, action: Callable[[], Any]) -> Any:
+        """Make a broker call and return its result. A coroutine is run to its end."""
 
 
 class Runtime(_BrokerAccess, Protocol):

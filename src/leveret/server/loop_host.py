@@ -114,7 +114,7 @@ class LoopHost:
     def is_halted(self) -> bool:
         return self._halted
 
-    async def wait(self, pending: Future, seconds: float | None = None) -> None:
+    async def wait(self, pending: Future[object], seconds: float | None = None) -> None:
         """Raises if it fails, or the broker does first."""
         done: asyncio.Future[None] = self._loop.create_future()
         resolve = partial(done.set_result, None)

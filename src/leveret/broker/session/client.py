@@ -5,7 +5,7 @@ from __future__ import annotations
 import traceback
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Final, final
+from typing import TYPE_CHECKING, Any, Final, TypeVar, final
 
 from mypy_extensions import i64
 
@@ -16,14 +16,14 @@ from leveret.broker.errors import RefusalError, ReplyCode, access_refused, descr
 from leveret.broker.faults import stop_if_fatal
 from leveret.broker.queue.consumers import Waitlist
 from leveret.broker.routing.exchange import Exchange
-from leveret.runtime.future import Future, do_nothing
-from leveret.runtime.scheduler import Procedure
+from leveret.runtime.future import Future, NotYetError, do_nothing, next_turn, wait_all
 
 if TYPE_CHECKING:
     from leveret.broker.definitions.vhost import VirtualHost
     from leveret.broker.queue.queue import Queue
     from leveret.broker.session.session import Session
 
+_T = TypeVar("_T")
 _DELETIONS_PER_TURN: Final = 256
 
 
@@ -128,6 +128,21 @@ class Client:
             except RefusalError as refusal:
                 self.call_protocol(partial(session.sink.fail, refusal))
 
+    async def retry(self, call: Callable[[], _T]) -> _T:
+        """Make a call again for as long as it raises `NotYetError`."""
+        while True:
+            try:
+                return call()
+            except NotYetError as delay:
+                pending = delay.pending
+            has_waited = False
+            try:
+                await (next_turn() if pending.done else pending.wait())
+                has_waited = True
+            finally:
+                if not has_waited:
+                    self.forget_asked(pending)
+
     def note_asked(self, key: object, note: object, answered: Future) -> None:
         """For a call that is about to raise `NotYetError`, and must find `note` when made again."""
         self.asked.setdefault(key, []).append((note, answered))
@@ -194,24 +209,24 @@ class Client:
         if not self.asked[key]:
             del self.asked[key]
 
-    def _end_broken(self) -> Procedure:
-        yield None  # A queue may be in the middle of delivering to it.
+    async def _end_broken(self) -> None:
+        await next_turn()  # A queue may be in the middle of delivering to it.
         self.shut_down("a fault in its protocol; see the broker's log")
-        yield self.close()
-        yield None  # For its last words to leave.
+        await self.close()
+        await next_turn()  # For its last words to leave.
         if self.endpoint is not None and self.endpoint.abort is not None:
             self.endpoint.abort()
 
-    def _close(self) -> Procedure:
-        yield from [session.close() for session in list(self.sessions)]
+    async def _close(self) -> None:
+        await wait_all([session.close() for session in list(self.sessions)])
         deletions: list[Future | None] = []
         for count, queue in enumerate(list(self.exclusive_queues), 1):
             if not queue.deleted:
                 deletions.append(self.vhost.delete_queue(queue))
             if count % _DELETIONS_PER_TURN == 0:
-                yield None
+                await next_turn()
         if not self.vhost.broker.stopping:  # In a cluster, every node must have heard.
-            yield from [deletion for deletion in deletions if deletion is not None]
+            await wait_all(deletions)
         self.on_alarm, self._on_shut_down = do_nothing, _ignore_reason
         if self.endpoint is not None:
             broker = self.vhost.broker

@@ -20,8 +20,7 @@ from leveret.broker.session.topology import readable_queue
 from leveret.broker.session.transaction import Transaction
 from leveret.broker.session.unacked import Settlement, UnackedDeliveries
 from leveret.message.message import DIRECT_REPLY_TO, Message
-from leveret.runtime.future import Future
-from leveret.runtime.scheduler import Procedure
+from leveret.runtime.future import Future, next_turn, wait_all
 
 _SETTLEMENTS_PER_TURN: Final = 8192
 _CONSUMERS_PER_CLIENT_MAX: Final = 1 << 17
@@ -120,6 +119,27 @@ class Session:
         self._awaiting_acks.add(subscription)
         return 0
 
+    async def subscribe(
+        self,
+        queue_name: str,
+        tag: str = "",
+        *,
+        auto_ack: bool = False,
+        exclusive: bool = False,
+        arguments: bytes = b"",
+    ) -> Subscription:
+        """Start a consumer. An empty tag asks for a generated one.
+
+        Deliveries start at the next dispatch, so a caller that awaits this can answer first.
+        """
+        return await self.client.retry(
+            lambda: self.consume(queue_name, tag, auto_ack, exclusive, arguments)
+        )
+
+    async def get_message(self, queue_name: str, *, auto_ack: bool = False) -> bool:
+        """Deliver one message through the sink. Return False if the queue has none."""
+        return await self.client.retry(lambda: self.get(queue_name, auto_ack))
+
     def consume(
         self, queue_name: str, tag: str, auto_ack: bool, exclusive: bool, table: bytes
     ) -> Subscription:
@@ -139,6 +159,7 @@ class Session:
             queue, table = self.publisher.open_reply_queue(auto_ack), b""
         else:
             queue = readable_queue(self.client, queue_name)
+            queue.require_known_to_owner()
         arguments = Arguments(table, queue.description())
         priority = arguments.integer("x-priority") or 0
         timeout_ms = arguments.duration_ms("x-consumer-timeout", False) or 0
@@ -163,7 +184,7 @@ class Session:
             return queue.remote.remove_consumer(subscription)
         deletion = queue.remove_consumer(subscription)
         # The cancel stands, even if the queue's deletion must be tried again later.
-        return None if deletion is None else self._broker.scheduler.spawn(iter([deletion]))
+        return None if deletion is None else self._broker.scheduler.spawn(deletion.wait())
 
     def remove_subscription(self, subscription: Subscription) -> None:
         assert subscription.tag is not None
@@ -176,6 +197,7 @@ class Session:
     def get(self, queue_name: str, auto_ack: bool) -> bool:
         """Deliver one message through the outlet. False if the queue has none."""
         queue = readable_queue(self.client, queue_name)
+        queue.require_known_to_owner()
         if not auto_ack and self._holds_too_many():
             raise precondition_failed(
                 f"the broker's limit of {self.unacked_budget.limit} unacknowledged messages"
@@ -247,20 +269,18 @@ class Session:
             self._closed = self._broker.scheduler.spawn(self._close())
         return self._closed
 
-    def _close(self) -> Procedure:
+    async def _close(self) -> None:
         cancels = [self.cancel(tag) for tag in reversed(list(self.subscriptions))]
         if self.transaction is not None:
-            yield self.transaction.applying
+            await self.transaction.applying.wait()
             self.transaction.rollback()
         if self._settling is not None:
-            yield self._settling
-        yield from self._conclude_through(self.last_tag, REQUEUE_ON_CLOSE)
+            await self._settling
+        await self._conclude_through(self.last_tag, REQUEUE_ON_CLOSE)
         closes = [feed.close() for feed in list(self.remote_consumers)]
         if self._broker.peers is not None and not self._broker.stopping:
             # What its client does next, through any node, must find all this done.
-            yield from [
-                each for each in (*closes, *cancels, self._feeds_closed) if each is not None
-            ]
+            await wait_all([*closes, *cancels, self._feeds_closed])
         self.publisher.close()
         self._puller = self.transaction = None
         del self.client.sessions[self]
@@ -273,19 +293,19 @@ class Session:
     def _shared_free(self) -> i64:
         return self.shared_prefetch - self.consumer_unacked
 
-    def _offer_unused_room(self) -> Procedure:
+    async def _offer_unused_room(self) -> None:
         """Resume ever more consumers while the shared prefetch has room.
 
         One that was resumed for that room may have found its queue empty.
         """
         count: i64 = 1
-        yield None
+        await next_turn()
         while self._awaiting_acks.count() and self._shared_free() > 0:
             if self._holds_too_many():
                 return
             self._awaiting_acks.release_oldest(count)
             count = min(2 * count, i64(_SETTLEMENTS_PER_TURN))
-            yield None
+            await next_turn()
 
     def _holds_too_many(self) -> bool:
         return (
@@ -293,11 +313,11 @@ class Session:
             and self.unacked.count >= self._broker.limits.unacked_share
         )
 
-    def _conclude_through(self, tag: i64, outcome: i64) -> Procedure:
+    async def _conclude_through(self, tag: i64, outcome: i64) -> None:
         ledger = self.unacked
         while ledger.index_after(tag) - ledger.start > _SETTLEMENTS_PER_TURN:
             self._conclude(ledger.start, ledger.start + _SETTLEMENTS_PER_TURN, outcome)
-            yield None
+            await next_turn()
         self._conclude(ledger.start, ledger.index_after(tag), outcome)
 
     def _conclude(self, first: i64, end: i64, outcome: i64) -> None:

@@ -21,8 +21,7 @@ from leveret.broker.session.subscription import ACK, REJECT, REQUEUE
 from leveret.broker.session.unacked import Settlement
 from leveret.message.headers import REJECTED
 from leveret.message.message import HAS_DUE_TIME, Message
-from leveret.runtime.future import Future, NotYetError
-from leveret.runtime.scheduler import Procedure
+from leveret.runtime.future import Future, NotYetError, next_turn
 from leveret.storage.entry import QueueEntry
 
 if TYPE_CHECKING:
@@ -87,8 +86,11 @@ class Transaction:
         """How many publishes, and how many acks or rejects."""
         return len(self.publishes), len(self.settlements)
 
-    def commit(self) -> Future:
-        """Done when all of it is durable."""
+    async def commit(self) -> Future:
+        """Start the commit. Return a future that is done when all of it is durable."""
+        return await self.session.client.retry(self._commit)
+
+    def _commit(self) -> Future:
         peers = self._broker.peers
         if peers is None or not self._needs_other_nodes():
             return self.commit_locally()
@@ -133,9 +135,10 @@ class Transaction:
         if is_moved:
             raise precondition_failed("a queue of the transaction has changed its leader")
 
-    def _apply(self, is_large: bool, committed: Future) -> Procedure:
+    async def _apply(self, is_large: bool, committed: Future) -> None:
         journal = self._broker.store.journal
-        self._broker.store.writer.freeze()  # A settle that extends an entry leaves the offset alone.
+        # Otherwise a settlement could extend the last entry, and leave the offset as it is.
+        self._broker.store.writer.freeze()
         offset_before = journal.end_offset()
         if is_large:
             journal.hold_batch_open()
@@ -159,7 +162,7 @@ class Transaction:
                 work += self._settle(self.settlements[index], moved[index])
             if is_large and work >= work_max:
                 work = 0
-                yield None
+                await next_turn()
         self.session.resume_consumers()
         self._clear()
         changed = journal.end_offset() != offset_before or receipt.commit is not None

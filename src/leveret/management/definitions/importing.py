@@ -106,7 +106,12 @@ async def _make_all(
             except NotYetError:
                 begun.append(item)
         for item in begun:
-            later = await shared.attempt(partial(make, item))
+            while True:
+                try:
+                    later = shared.perform(partial(make, item))
+                    break
+                except NotYetError as delay:
+                    await delay.pending.wait()
             made = made.join(later or made)
         await shared.context.wait(made)
 

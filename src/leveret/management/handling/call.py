@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -13,7 +12,6 @@ from aiohttp import web
 
 from leveret.broker.access.users import ADMINISTRATOR, MONITORING, User
 from leveret.broker.definitions.vhost import VirtualHost
-from leveret.broker.errors import RefusalError
 from leveret.broker.faults import call_guarded
 from leveret.broker.session.client import Client
 from leveret.management.context import Context
@@ -24,7 +22,7 @@ from leveret.management.http.tokens import Tokens
 from leveret.management.messages.moves import Moves
 from leveret.management.statistics.history import TOTAL_HISTORY_SECONDS, Span
 from leveret.management.statistics.sampler import Sampler
-from leveret.runtime.future import Future, NotYetError
+from leveret.runtime.future import Future
 
 if TYPE_CHECKING:
     from leveret.management.cluster.relay import Relay
@@ -64,17 +62,32 @@ class Shared:
     def login_protocols(self) -> list[str]:
         return sorted({protocol for protocol, _ in self.logins()})
 
-    async def attempt(self, action: Callable[[], _T]) -> _T:
-        """Make a broker call, again and again while it says not yet."""
+    def perform(self, action: Callable[[], _T]) -> _T:
+        """Make a call into the broker, after the dispatching that it could observe."""
         broker = self.context.broker
-        while True:
-            call_guarded(broker.scheduler, broker.dispatcher.run)
-            try:
-                return call_guarded(broker.scheduler, action)
-            except NotYetError as delay:
-                with contextlib.suppress(RefusalError):  # The next attempt says what it means.
-                    await self.context.wait(delay.pending)
-                broker.scheduler.read_clock()
+        call_guarded(broker.scheduler, broker.dispatcher.run)
+        return call_guarded(broker.scheduler, action)
+
+    async def run(self, operation: Coroutine[Any, Any, _T]) -> _T:
+        """Run a coroutine of the broker's core. It is cancelled if the calling task is."""
+        scheduler = self.context.broker.scheduler
+        future: Future[_T] | None = None
+        try:
+            future = self.perform(lambda: scheduler.spawn(operation))
+            if not future.done:
+                await self.context.wait(future)
+                scheduler.read_clock()
+            return future.result()
+        finally:
+            if future is None:
+                operation.close()
+            else:
+                future.cancel()
+
+    async def attempt(self, action: Callable[[], Any]) -> Any:
+        """Make a plugin's call into the broker, which may or may not be a coroutine."""
+        result = self.perform(action)
+        return await self.run(result) if isinstance(result, Coroutine) else result
 
 
 @dataclass(frozen=True)
@@ -112,7 +125,6 @@ class Call:
         is_alone = self.is_relayed or self.query.get("scope") == "node"
         self.relay = None if is_alone else shared.relay  # If it answers for the whole cluster.
         self.others = [] if self.relay is None else self.relay.others()
-        self._questions: dict[object, list[Any]] = {}
         self.message_span = self._span("msg_rates")
         self.length_span = self._span("lengths")
         self.data_span = self._span("data_rates")
@@ -176,16 +188,20 @@ class Call:
 
     def client(self) -> Client:
         """The user at work in the path's virtual host, with the rights of a connection."""
-        client = Client(self.vhost(), self.user)
-        client.asked = self._questions  # An attempt must find the answer that the last asked for.
-        return client
+        return Client(self.vhost(), self.user)
 
     async def wait(self, pending: Future | None) -> None:
         if pending is not None and (not pending.done or pending.error is not None):
             await self.context.wait(pending)
             self.broker.scheduler.read_clock()
 
-    async def attempt(self, action: Callable[[], _T]) -> _T:
+    def perform(self, action: Callable[[], _T]) -> _T:
+        return self.shared.perform(action)
+
+    async def run(self, operation: Coroutine[Any, Any, _T]) -> _T:
+        return await self.shared.run(operation)
+
+    async def attempt(self, action: Callable[[], Any]) -> Any:
         return await self.shared.attempt(action)
 
     def _visible_vhosts(self, sees_all: bool) -> list[VirtualHost]:

@@ -9,7 +9,9 @@ from leveret.management.impact.census import Census
 from leveret.management.impact.report import Grown, Impact, Totals
 from leveret.management.impact.survey import Survey
 from leveret.management.views.copies import node_of
-from leveret.runtime.future import Future
+from leveret.runtime.future import Future, do_nothing
+
+Check = Callable[[], None]  # It raises if the request must not be carried out.
 
 
 async def carry_out(
@@ -18,25 +20,41 @@ async def carry_out(
     """Run `act`, unless this is a dry run or what `examine` finds exceeds `at_most`.
 
     Return the impact, or None if the request is neither a dry run nor bounded. `examine` must
-    refuse whatever `act` would. This node's queues are counted in the same step as `act`, at each
-    attempt.
+    refuse whatever `act` would. This node's queues are counted in the same step as `act`.
     """
+
+    async def act_at_once(check: Check) -> Future | None:
+        def check_and_act() -> Future | None:
+            check()
+            return act()
+
+        return call.perform(check_and_act)
+
+    return await carry_out_after_waits(call, examine, act_at_once)
+
+
+async def carry_out_after_waits(
+    call: Call,
+    examine: Callable[[Survey], Awaitable[None]],
+    act: Callable[[Check], Awaitable[Future | None]],
+) -> Impact | None:
+    """Do as `carry_out`, for an `act` that may wait. It calls the check just before it acts."""
     if not call.route.is_dry_run() and not is_bounded(call):
-        await call.wait(await call.attempt(act))
+        await call.wait(await act(do_nothing))
         return None
     bounds, survey = _bounds(call), Survey(call)
     await examine(survey)
     await survey.census.ask(list(survey.measures))
     if call.route.is_dry_run():
-        return await call.attempt(survey.impact)
+        return call.perform(survey.impact)
+    impact: Impact | None = None
 
-    def act_within_bounds() -> tuple[Impact, Future | None]:
+    def require_within_bounds() -> None:
+        nonlocal impact
         impact = survey.impact()
         _require_within(impact, bounds)
-        return impact, act()
 
-    impact, done = await call.attempt(act_within_bounds)
-    await call.wait(done)
+    await call.wait(await act(require_within_bounds))
     return impact
 
 

@@ -14,7 +14,6 @@ from leveret.management.errors import unavailable
 from leveret.management.handling.call import Call
 from leveret.management.messages.outcomes import Observation, Outcome
 from leveret.message.message import BodyFile, Message
-from leveret.runtime.future import NotYetError
 from leveret.storage.bodies import BodyFiles, BodyWriter
 from leveret.storage.disk_space import RETRY_MS
 
@@ -89,8 +88,9 @@ class RequestSession:
         try:
             if writer is not None:
                 async for at in call.pacer.each(range(0, len(body), _CHUNK_BYTES)):
-                    await call.attempt(partial(self._write, writer, body[at : at + _CHUNK_BYTES]))
-            await call.attempt(partial(self._publish, message))
+                    await self._write(writer, body[at : at + _CHUNK_BYTES])
+            await self._await_flow_control()
+            call.perform(partial(self._publish, message))
         finally:
             if writer is not None:
                 store.bodies.release(writer.file)
@@ -107,7 +107,7 @@ class RequestSession:
 
     async def get(self, queue: str, auto_ack: bool) -> Delivery | None:
         self._tray.clear()
-        await self._call.attempt(partial(self._session.get, queue, auto_ack))
+        await self._call.run(self._session.get_message(queue, auto_ack=auto_ack))
         return self._tray.delivery
 
     async def settle_all(self, outcome: int) -> None:
@@ -128,20 +128,21 @@ class RequestSession:
         self._tray.clear()
         await self._call.wait(self.client.close())
 
-    def _require_open_gate(self) -> None:
-        gate = self._broker.flow_control
-        if gate.alarm is not None:
-            raise unavailable(f"the broker is {gate.alarm}").because("alarm")
-        if gate.blocks_publishers():
-            raise NotYetError(gate.next_change())
+    async def _await_flow_control(self) -> None:
+        """Wait while publishers are blocked, but refuse the request during an alarm."""
+        flow_control = self._broker.flow_control
+        while flow_control.blocks_publishers():
+            if flow_control.alarm is not None:
+                raise unavailable(f"the broker is {flow_control.alarm}").because("alarm")
+            await self._call.wait(flow_control.next_change())
 
-    def _write(self, writer: BodyWriter, chunk: bytes) -> None:
-        self._require_open_gate()
-        if not writer.write(chunk):
-            raise NotYetError(self._broker.scheduler.sleep(RETRY_MS))
+    async def _write(self, writer: BodyWriter, chunk: bytes) -> None:
+        await self._await_flow_control()
+        while not self._call.perform(partial(writer.write, chunk)):
+            await self._call.wait(self._broker.scheduler.sleep(RETRY_MS))
+            await self._await_flow_control()
 
     def _publish(self, message: Message) -> None:
-        self._require_open_gate()
         publisher = self._session.publisher
         observation = Observation([] if self.find_queues is None else self.find_queues())
         publisher.publish(message, True)

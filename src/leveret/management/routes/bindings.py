@@ -6,7 +6,7 @@ from urllib.parse import quote, unquote
 from leveret.broker.binding import Destination
 from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.queue.queue import Queue
-from leveret.broker.session import topology
+from leveret.broker.session import exchange_operations
 from leveret.broker.session.client import Client
 from leveret.management.definitions.schemas import BindingBody
 from leveret.management.errors import found, is_allowed
@@ -60,7 +60,9 @@ def _order(link: Link) -> str:
 
 def _require_may_unbind(call: Call, link: Link) -> None:
     client, end = Client(link.vhost, call.user), link.destination()
-    topology.require_may_bind(client, link.source(), end.name, isinstance(end, Queue), link.key())
+    exchange_operations.require_may_bind(
+        client, link.source(), end.name, link.key(), to_queue=isinstance(end, Queue)
+    )
     if isinstance(end, Queue):
         link.vhost.queue(end.name, client)  # Refuses another connection's exclusive queue.
 
@@ -140,16 +142,16 @@ async def bind(call: Call, body: BindingBody) -> Stored:
     """Bind. `Location` ends in the binding's `properties_key`, escaped for a URL."""
     source, destination, to_queue = _ends(call)
     key, arguments = body.key(), to_table(body.arguments)
-    committed = await call.attempt(
-        lambda: topology.bind(call.client(), source, destination, to_queue, key, arguments)
+    committed = call.perform(
+        lambda: exchange_operations.bind(
+            call.client(), source, destination, key, arguments, to_queue=to_queue
+        )
     )
     # One that was there already may have the same arguments in other integer types.
     vhost = call.vhost()
     start = vhost.exchanges[source]
     end: Destination = vhost.queues[destination] if to_queue else vhost.exchanges[destination]
-    stored = vhost.find_binding(
-        start, end, key, arguments
-    )  # In a cluster, a new one is yet to come.
+    stored = vhost.find_binding(start, end, key, arguments)  # In a cluster, a new one is to come.
     await call.wait(committed)
     props = properties_key(key, arguments if stored is None else stored.arguments)
     return Stored(True, f"{quote(destination, safe='')}/{quote(props, safe='')}")
@@ -167,6 +169,7 @@ async def get_binding(call: Call) -> Binding:
 async def unbind(call: Call) -> Impact | None:
     """Remove a binding, by its `properties_key`."""
     link = await _link_in_path(call)
+    source, destination, to_queue = _ends(call)
 
     async def examine(survey: Survey) -> None:
         _require_may_unbind(call, link)
@@ -175,5 +178,7 @@ async def unbind(call: Call) -> Impact | None:
     return await carry_out(
         call,
         examine,
-        lambda: topology.unbind(call.client(), *_ends(call), link.key(), link.arguments()),
+        lambda: exchange_operations.unbind(
+            call.client(), source, destination, link.key(), link.arguments(), to_queue=to_queue
+        ),
     )

@@ -3,13 +3,13 @@
 from msgspec.structs import asdict
 
 from leveret.broker.routing import exchange
-from leveret.broker.session import topology
+from leveret.broker.session import exchange_operations
 from leveret.management.definitions.schemas import ExchangeBody, is_set, new_name
 from leveret.management.errors import found
 from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, by_names
 from leveret.management.http.routing import Right, Routes, Stored
-from leveret.management.impact.acting import act_at_home, carry_out
+from leveret.management.impact.acting import Check, act_at_home, carry_out_after_waits
 from leveret.management.impact.removal import require_deletable, survey_removal
 from leveret.management.impact.report import Impact
 from leveret.management.impact.survey import Survey
@@ -69,15 +69,17 @@ async def get_exchange(call: Call) -> ExchangeInFull:
 async def put_exchange(call: Call, body: ExchangeBody) -> Stored:
     """Declare an exchange."""
     name = exchange_name(new_name("exchange", call.path["name"]))
-    flags = is_set(body.durable), is_set(body.auto_delete), is_set(body.internal)
-    arguments = to_table(body.arguments)
-
-    def declare() -> tuple[bool, Future | None]:
-        is_new = name not in call.vhost().exchanges
-        return is_new, topology.declare_exchange(call.client(), name, body.type, *flags, arguments)
-
-    is_new, committed = await call.attempt(declare)
-    await call.wait(committed)
+    arguments, is_new = to_table(body.arguments), name not in call.vhost().exchanges
+    declare = exchange_operations.declare_exchange(
+        call.client(),
+        name,
+        body.type,
+        durable=is_set(body.durable),
+        auto_delete=is_set(body.auto_delete),
+        internal=is_set(body.internal),
+        arguments=arguments,
+    )
+    await call.wait(await call.run(declare))
     return Stored(is_new)
 
 
@@ -91,10 +93,15 @@ async def delete_exchange(call: Call) -> Impact | None:
         await act_at_home(call, doomed.delay_queue)
 
     async def examine(survey: Survey) -> None:
-        topology.require_may_delete_exchange(call.client(), doomed.name)
+        exchange_operations.require_may_delete_exchange(call.client(), doomed.name)
         await require_deletable(survey, doomed, if_unused)
         await survey_removal(survey, call.vhost(), [doomed])
 
-    return await carry_out(
-        call, examine, lambda: topology.delete_exchange(call.client(), doomed.name, if_unused)
-    )
+    async def delete(check: Check) -> Future | None:
+        return await call.run(
+            exchange_operations.delete_exchange(
+                call.client(), doomed.name, if_unused=if_unused, check=check
+            )
+        )
+
+    return await carry_out_after_waits(call, examine, delete)

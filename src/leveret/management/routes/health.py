@@ -3,7 +3,7 @@
 from msgspec import UNSET, Struct, UnsetType
 
 from leveret.broker.flow_control import LOW_ON_DISK
-from leveret.broker.session import topology
+from leveret.broker.session import queue_operations
 from leveret.management.errors import ApiError, bad_request
 from leveret.management.handling.call import Call, whole_number
 from leveret.management.http.certificates import expiry_times
@@ -75,13 +75,12 @@ async def check_aliveness(call: Call) -> Healthy:
         name = f"{name}-{call.node}"
         arguments = encode_table({"x-queue-leader-locator": "client-local"})
 
-    def declare() -> None:
-        client = call.client()
-        if name not in client.vhost.queues:
-            topology.declare_queue(client, name, False, False, False, arguments)
-        topology.readable_queue(client, name)
-
-    await call.attempt(declare)
+    client = call.client()
+    if name not in client.vhost.queues:
+        await call.run(queue_operations.declare_queue(client, name, arguments=arguments))
+    queue = queue_operations.readable_queue(client, name)
+    if queue.is_unknown_to_owner():
+        await call.wait(queue.committed)
     async with open_session(call) as session:
         await session.publish(Message(make_address("", name), bytes(2), b""), b"test_message")
         if await session.get(name, auto_ack=True) is None:

@@ -13,7 +13,7 @@ from leveret.broker.inspection.explain import trace_route
 from leveret.broker.queue.options import DROP_HEAD
 from leveret.broker.queue.queue import Queue
 from leveret.broker.routing.exchange import Exchange
-from leveret.broker.session import topology
+from leveret.broker.session import queue_operations
 from leveret.broker.session.client import Client
 from leveret.management.definitions.schemas import Arguments
 from leveret.management.errors import Problem, from_refusal, is_allowed, unavailable
@@ -94,7 +94,9 @@ async def browse_messages(call: Call) -> Stream[list[SeenMessage]]:
 
 
 def readable_queue_in_path(call: Call) -> Queue:
-    return served_here(call, topology.readable_queue(call.client(), queue_in_path(call).name))
+    return served_here(
+        call, queue_operations.readable_queue(call.client(), queue_in_path(call).name)
+    )
 
 
 def served_here(call: Call, queue: Queue) -> Queue:

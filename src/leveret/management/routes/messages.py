@@ -10,7 +10,7 @@ from msgspec import UNSET, Meta, Raw, Struct, UnsetType, field
 from leveret.broker.errors import RefusalError, ReplyCode
 from leveret.broker.inspection.explain import immediate_targets
 from leveret.broker.queue.queue import Queue
-from leveret.broker.session import subscription, topology
+from leveret.broker.session import queue_operations, subscription
 from leveret.management.errors import bad_request, in_field
 from leveret.management.handling.call import Call, whole_number
 from leveret.management.http.routing import BODY_BYTES_MAX, Flush, Right, Routes, Stream
@@ -154,7 +154,7 @@ async def _gotten_chunks(call: Call, body: GetRequest) -> AsyncGenerator[bytes, 
     name, count = queue_in_path(call).name, min(_number("count", body.count), _GET_COUNT_MAX)
     bytes_max = _WHOLE if body.truncate is None else _number("truncate", body.truncate)
     async with open_session(call) as session:
-        topology.readable_queue(session.client, name)
+        queue_operations.readable_queue(session.client, name)
         yield b"["
         async for index in call.pacer.each(range(count)):
             try:

@@ -9,13 +9,18 @@ from msgspec.structs import asdict
 
 from leveret.broker.access.permissions import CONFIGURE
 from leveret.broker.queue import queue
-from leveret.broker.session import topology
+from leveret.broker.session import queue_operations
 from leveret.management.definitions.schemas import QueueBody, is_set, new_name
 from leveret.management.errors import bad_request, found
 from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, by_names
 from leveret.management.http.routing import Right, Routes, Stored
-from leveret.management.impact.acting import act_at_home, bounds_messages, carry_out
+from leveret.management.impact.acting import (
+    Check,
+    act_at_home,
+    bounds_messages,
+    carry_out_after_waits,
+)
 from leveret.management.impact.removal import purged, require_deletable, survey_removal
 from leveret.management.impact.report import Impact
 from leveret.management.impact.survey import Survey
@@ -33,6 +38,7 @@ from leveret.management.views.topology import (
     queue_view,
     with_nulls,
 )
+from leveret.runtime.future import Future
 
 _Fields = dict[str, Callable[[queue.Queue], object]]
 
@@ -155,8 +161,10 @@ async def put_queue(call: Call, body: PlacedQueueBody) -> Stored:
             raise error.because("not_found", kind="node", name=body.node).at("node")
         call.require_at(body.node)
 
-    declared = await call.attempt(
-        lambda: topology.declare_queue(call.client(), name, durable, False, auto_delete, arguments)
+    declared = await call.run(
+        queue_operations.declare_queue(
+            call.client(), name, durable=durable, auto_delete=auto_delete, arguments=arguments
+        )
     )
     await call.wait(declared.committed)
     return Stored(is_new)
@@ -172,19 +180,25 @@ async def delete_queue(call: Call) -> Impact | None:
     """Delete a queue."""
     doomed = queue_in_path(call)
     name = doomed.name
-    flags = call.flag("if-unused"), call.flag("if-empty"), bounds_messages(call)
+    if_unused, if_empty, seal = call.flag("if-unused"), call.flag("if-empty"), bounds_messages(call)
     await act_at_home(call, doomed)
 
     async def examine(survey: Survey) -> None:
         client = call.client()
         client.require_permission(CONFIGURE, "queue", name)
         queue = client.vhost.queue(name, client)
-        await require_deletable(survey, queue, *flags[:2])
+        await require_deletable(survey, queue, if_unused, if_empty)
         await survey_removal(survey, client.vhost, [queue])
 
-    return await carry_out(
-        call, examine, lambda: topology.delete_queue(call.client(), name, *flags)[1]
-    )
+    async def delete(check: Check) -> Future | None:
+        _, commit = await call.run(
+            queue_operations.delete_queue(
+                call.client(), name, if_unused=if_unused, if_empty=if_empty, seal=seal, check=check
+            )
+        )
+        return commit
+
+    return await carry_out_after_waits(call, examine, delete)
 
 
 @routes.add("DELETE /api/queues/{vhost}/{name}/contents", Right.MANAGEMENT, has_dry_run=True)
@@ -194,10 +208,13 @@ async def purge_queue(call: Call) -> Impact | None:
     await act_at_home(call, queue_in_path(call))
 
     async def examine(survey: Survey) -> None:
-        emptied = await call.attempt(lambda: topology.readable_queue(call.client(), name))
-        survey.measures[emptied] = purged
+        survey.measures[queue_operations.readable_queue(call.client(), name)] = purged
 
-    return await carry_out(call, examine, lambda: topology.purge_queue(call.client(), name)[1])
+    async def purge(check: Check) -> Future | None:
+        _, commit = await call.run(queue_operations.purge_queue(call.client(), name, check=check))
+        return commit
+
+    return await carry_out_after_waits(call, examine, purge)
 
 
 @routes.add("POST /api/queues/{vhost}/{name}/actions", Right.ADMINISTRATOR)

@@ -1,18 +1,21 @@
-"""One channel: its frames in order, the publishing of messages, and its closing.
+"""One channel: its frames in order, its publishes, and its closing.
 
-When a call cannot answer at once, the channel holds its later frames until it has. Other channels
-of the connection go on.
+A channel handles one request at a time. While a request or its reply waits, the channel holds its
+later frames, and the connection's other channels go on. A request that still waits when the channel
+ends is cancelled, and so is never carried out for a client that has gone.
 """
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Final, final
+from collections.abc import Coroutine
+from typing import Any, Final, final
 
 from librt.strings import read_i64_be, read_u16_be, read_u32_be
 from mypy_extensions import i64
 
+from leveret.broker.broker import Broker
 from leveret.broker.errors import RefusalError, ReplyCode, as_refusal, precondition_failed
 from leveret.broker.session.client import Client
 from leveret.broker.session.session import Session
@@ -21,7 +24,8 @@ from leveret.message.message import Message, make_address, routing_key_in
 from leveret.message.scan_cache import ScanCache, slice_equals
 from leveret.message.table import MalformedError
 from leveret.protocols.amqp091 import methods
-from leveret.protocols.amqp091.confirms import Confirms
+from leveret.protocols.amqp091.content import IncompleteContent
+from leveret.protocols.amqp091.context import ChannelContext, Handler, Reply
 from leveret.protocols.amqp091.frames import (
     BASIC_CLASS,
     BODY,
@@ -30,68 +34,87 @@ from leveret.protocols.amqp091.frames import (
     PREFIX_BYTES,
     malformed,
 )
+from leveret.protocols.amqp091.handshake import Peer
 from leveret.protocols.amqp091.messaging import MESSAGING_HANDLERS
 from leveret.protocols.amqp091.methods import ACK_ID, PUBLISH_ID, Method, close_frame, undecodable
 from leveret.protocols.amqp091.sink import ChannelSink
 from leveret.protocols.amqp091.topology import TOPOLOGY_HANDLERS
 from leveret.protocols.common.body_assembler import BodyAssembler
-from leveret.protocols.common.connection import WORK_PER_REQUEST
-from leveret.runtime.future import Future, NotYetError
+from leveret.protocols.common.connection import WORK_PER_REQUEST, BaseConnection
+from leveret.protocols.common.link import Link
+from leveret.runtime.future import Future
 
-if TYPE_CHECKING:
-    from leveret.protocols.amqp091.connection import Connection
+# A channel's state is the type of frame that it expects: METHOD, HEADER, BODY, or this one.
+_CLOSE_OK: Final = 4  # The broker has sent `channel.close`, and ignores all other frames.
 
-# The states of a channel: which frame it expects.
-_METHOD: Final = METHOD
-_HEADER: Final = HEADER
-_BODY: Final = BODY
-_CLOSE_OK: Final = 4  # We have sent `channel.close`, and ignore all else.
-
-_EXPECTED: Final = {
-    _METHOD: "expected method frame, got non method frame instead",
-    _HEADER: "expected content header for class 60, got non content header frame instead",
-    _BODY: "expected content body, got non content body frame instead",
+_UNEXPECTED_TEXTS: Final = {
+    METHOD: "expected method frame, got non method frame instead",
+    HEADER: "expected content header for class 60, got non content header frame instead",
+    BODY: "expected content body, got non content body frame instead",
 }
-_HANDLERS: Final[dict[int, tuple[Method, Callable[..., None]]]] = {
+_HANDLERS: Final[dict[int, tuple[Method, Handler]]] = {
     method.id: (method, handler) for method, handler in TOPOLOGY_HANDLERS + MESSAGING_HANDLERS
 }
 _NO_ADDRESS: Final = make_address("", "")
 _MANDATORY: Final = 1
 _IMMEDIATE: Final = 2
+_HELD_FRAME_OVERHEAD: Final = 48  # The memory that a held frame takes besides its bytes.
+
+
+class ChannelOwner(BaseConnection):
+    """The part of a connection that its channels use."""
+
+    def __init__(self, broker: Broker, link: Link) -> None:
+        super().__init__(broker, link)
+        self.peer = Peer()
+        self.incomplete_content = IncompleteContent()
+        self.waiting: dict[Channel, None] = {}  # The channels that wait, or still hold frames.
+        self.held_bytes: i64 = 0
+
+    @abstractmethod
+    def fail_method(self, refusal: RefusalError, method_id: i64) -> None:
+        """Close the connection, and name the method that caused it."""
+
+    @abstractmethod
+    def remove_channel(self, channel: Channel) -> None:
+        """Free the number of a channel that has closed."""
 
 
 @final
 class Channel:
-    def __init__(self, connection: Connection, client: Client, number: i64) -> None:
-        self.connection = connection
+    """Turns the frames of one channel into calls to its session."""
+
+    def __init__(self, connection: ChannelOwner, client: Client, number: i64) -> None:
         self.number = number
-        self.client = client
-        self.vhost = client.vhost
-        self.session = Session(client, ChannelSink(connection, number), number)
-        self.confirms: Confirms | None = None
-        self.last_queue_name = ""
+        self._connection = connection
+        self._vhost = client.vhost
+        self._sink = ChannelSink(connection.output, connection.peer, number)
+        self._session = Session(client, self._sink, number)
+        self._sink.listen(self._notify, self._fail_unprompted)
+        self._context = ChannelContext(connection, connection.peer, self._session)
+        self._expects: i64 = METHOD
+        self._has_ended = False
+        # Waiting.
+        self.awaited: Future[object] | None = None
         self.holds_frames = False
-        self.awaited: Future | None = None
         self.held: deque[bytes] | None = None
-        self._reply = b""  # To send once `awaited` is done.
+        # The request in progress.
+        self._method_id: i64 = 0
         self._is_answering = False
-        self._notices = b""
-        self._in_method = False
-        self._method_id: i64 = 0  # Of the last request.
-        self._broker = client.vhost.broker
-        self._expects: i64 = _METHOD
-        self._ended = False
+        self._request: Future[Reply | None] | None = None  # Its handler, if that is waiting.
+        self._reply: Reply | None = None  # Its reply, if that is waiting.
+        self._notices = b""  # Frames that must follow its reply.
         # The publish in progress.
         self._address = _NO_ADDRESS
-        self._scanner = ScanCache()
+        self._scan_cache = ScanCache()
         self._flags: i64 = 0
         self._message: Message | None = None
         self._body_size: i64 = 0
-        self._assembly: BodyAssembler | None = None
+        self._assembler: BodyAssembler | None = None
 
     def receive(self, kind: i64, data: bytes, at: i64, end: i64) -> None:
-        """Take one frame, whose payload is `data[at:end]`."""
-        method_id: i64 = 0 if self._expects == _METHOD else PUBLISH_ID
+        """Handle one frame, whose payload is `data[at:end]`."""
+        method_id: i64 = 0 if self._expects == METHOD else PUBLISH_ID
         try:
             if kind != self._expects:
                 self._on_unexpected(kind, data, at)
@@ -105,107 +128,109 @@ class Channel:
                     self._on_publish(data, at, end)
                 elif method_id == ACK_ID and end - at == 13:
                     tag, multiple = read_i64_be(data, at + 4), data[at + 12] & 1 != 0
-                    self.settle(tag, multiple, ACK)
+                    self._wait_for(self._context.settle(tag, multiple, ACK))
                 else:
                     self._on_method(method_id, data[at:end])
-        except NotYetError as delay:
-            self.wait_for(delay.pending)
-            self.connection.hold(self, data[at - PREFIX_BYTES : end + 1], True)
         except MalformedError as error:
-            self.connection.fail_method(malformed(error), method_id)
+            self._connection.fail_method(malformed(error), method_id)
         except RefusalError as refusal:
-            self.fail(refusal, method_id)
+            self._fail(refusal, method_id)
 
-    def settle(self, tag: i64, multiple: bool, outcome: i64) -> None:
-        ledger = self.session.unacked
-        outstanding = ledger.count
-        self.wait_for(self.session.settle(tag, multiple, outcome))
-        self.connection.work += outstanding - ledger.count
+    def hold(self, frame: bytes) -> deque[bytes]:
+        """Keep a whole frame until the channel has stopped waiting. Return all that are held."""
+        if self.held is None:
+            self.held = deque()
+        self.held.append(frame)
+        self._connection.held_bytes += len(frame) + _HELD_FRAME_OVERHEAD
+        return self.held
 
-    def reply(self, frame: bytes, after: Future | None = None) -> None:
-        if after is None or (after.done and after.error is None):
-            self.connection.output.send(frame)
-        else:
-            self._reply, self._is_answering = frame, True
-            self.wait_for(after)
-
-    def notify(self, frame: bytes) -> None:
-        """Send it after the reply that is being made: `delete-ok` precedes the cancel it causes."""
-        self._notices += frame
-        if not self._in_method and not self._reply:
-            self._send_notices()
-
-    def wait_for(self, pending: Future | None) -> None:
-        if pending is not None:
-            self.awaited, self.holds_frames = pending, True
-            self.connection.waiting[self] = None
-            pending.then(self._wake)
-
-    def fail(self, refusal: RefusalError, method_id: i64) -> None:
-        if refusal.ends_connection():
-            self.connection.fail_method(refusal, method_id)
-        elif not self._ended:
-            self.connection.log_refusal(f"channel {self.number}", refusal)
-            self.end()
-            self._expects = _CLOSE_OK
-            self.connection.output.send(close_frame(self.number, refusal, method_id))
+    def take_held(self) -> bytes:
+        """Remove and return the oldest held frame."""
+        assert self.held is not None
+        frame = self.held.popleft()
+        self._connection.held_bytes -= len(frame) + _HELD_FRAME_OVERHEAD
+        return frame
 
     def end(self) -> Future:
-        """Stop publishing and consuming. Done when its messages are back in their queues."""
-        self._ended, self._reply, self._notices = True, b"", b""
-        self._is_answering = False
+        """Stop publishing and consuming. The future is done when its messages are requeued."""
+        request = self._request
+        self._has_ended, self._is_answering = True, False
+        self._request, self._reply, self._notices = None, None, b""
         if self.awaited is not None:
-            self.session.client.forget_asked(self.awaited)
             self.awaited.remove_callback(self._wake)
             self._wake()
-        if self.confirms is not None:
-            self.confirms.stop()
-            self.confirms = None
+        if request is not None:
+            request.cancel()
+        if self._context.confirms is not None:
+            self._context.confirms.stop()
+            self._context.confirms = None
+        self._sink.stop_listening()
         self._drop_message()
-        return self.session.close()
+        return self._session.close()
 
-    def _wake(self) -> None:
-        failure = None if self.awaited is None else self.awaited.error
-        self.awaited = None
-        was_answering, self._is_answering = self._is_answering, False
-        if was_answering and failure is not None:
-            self.fail(as_refusal(failure), self._method_id)
-        elif self._reply:
-            self.connection.output.send(self._reply)
-            self._reply = b""
-            self._send_notices()
-        self.connection.wake()
+    def _fail(self, refusal: RefusalError, method_id: i64) -> None:
+        """Close the channel, or the whole connection if the reply code calls for that."""
+        if refusal.ends_connection():
+            self._connection.fail_method(refusal, method_id)
+        elif not self._has_ended:
+            self._connection.log_refusal(f"channel {self.number}", refusal)
+            self.end()
+            self._expects = _CLOSE_OK
+            self._connection.output.send(close_frame(self.number, refusal, method_id))
 
-    def _send_notices(self) -> None:
-        notices, self._notices = self._notices, b""
-        if notices:
-            self.connection.output.send(notices)
+    def _fail_unprompted(self, refusal: RefusalError) -> None:
+        self._fail(refusal, 0)
 
     def _on_unexpected(self, kind: i64, data: bytes, at: i64) -> None:
         if self._expects != _CLOSE_OK:
-            raise RefusalError(ReplyCode.UNEXPECTED_FRAME, _EXPECTED[self._expects])
+            raise RefusalError(ReplyCode.UNEXPECTED_FRAME, _UNEXPECTED_TEXTS[self._expects])
         method_id = i64(read_u32_be(data, at)) if kind == METHOD else 0
         if method_id == methods.CHANNEL_CLOSE_OK.id:
-            self.connection.remove_channel(self)
-        elif method_id == methods.CHANNEL_CLOSE.id:  # It crossed ours.
-            self.reply(methods.CHANNEL_CLOSE_OK.frame(self.number))
+            self._connection.remove_channel(self)
+        elif method_id == methods.CHANNEL_CLOSE.id:  # The client's close crossed the broker's.
+            self._connection.output.send(methods.CHANNEL_CLOSE_OK.frame(self.number))
+
+    # Waiting
+
+    def _wait_for(self, future: Future[object] | None) -> None:
+        """Hold the channel's later frames until `future` is done."""
+        if future is not None:
+            self.awaited, self.holds_frames = future, True
+            self._connection.waiting[self] = None
+            future.then(self._wake)
+
+    def _postpone(self, future: Future, data: bytes, at: i64, end: i64) -> None:
+        """Apply back-pressure: handle the current frame only once `future` is done."""
+        self._wait_for(future)
+        self.hold(data[at - PREFIX_BYTES : end + 1]).rotate(1)  # It goes before all the others.
+
+    def _wake(self) -> None:
+        request, reply = self._request, self._reply
+        self.awaited = self._request = self._reply = None
+        if request is not None:
+            self._on_request_done(request)
+        elif reply is not None:
+            self._answer(reply)
+        self._connection.wake()
+
+    # Requests
 
     def _on_method(self, method_id: i64, payload: bytes) -> None:
-        self.connection.work += WORK_PER_REQUEST + (len(payload) >> 4)
-        self.connection.dispatch()
+        self._connection.work += WORK_PER_REQUEST + (len(payload) >> 4)
+        self._connection.dispatch()
         known = _HANDLERS.get(method_id)
         if known is not None:
-            self._in_method, self._method_id = True, method_id
-            try:
-                known[1](self, *known[0].decode(payload))
-            finally:
-                self._in_method = False
-            if not self._reply:
-                self._send_notices()
+            method, handler = known
+            self._is_answering, self._method_id = True, method_id
+            result = handler(self._context, *method.decode(payload))
+            if result is not None and not isinstance(result, Reply):
+                self._run(result)
+            elif not self._has_ended:
+                self._answer(result)
         elif method_id == methods.CHANNEL_CLOSE.id:
             ended = self.end()
-            self.connection.remove_channel(self)
-            self.reply(methods.CHANNEL_CLOSE_OK.frame(self.number), ended)
+            self._connection.remove_channel(self)
+            self._answer(Reply(methods.CHANNEL_CLOSE_OK.frame(self.number), ended))
         elif method_id == methods.CHANNEL_OPEN.id:
             raise RefusalError(ReplyCode.CHANNEL_ERROR, "second 'channel.open' seen")
         elif method_id == ACK_ID:
@@ -213,12 +238,54 @@ class Channel:
         else:
             raise RefusalError(ReplyCode.COMMAND_INVALID, "unimplemented method")
 
+    def _run(self, handler: Coroutine[Any, Any, Reply | None]) -> None:
+        request = self._connection.broker.scheduler.spawn(handler)
+        if self._has_ended:
+            request.cancel()
+        elif request.done:
+            self._on_request_done(request)
+        else:
+            self._request = request
+            self._wait_for(request)
+
+    def _on_request_done(self, request: Future[Reply | None]) -> None:
+        if request.error is None:
+            self._answer(request.result())
+        else:
+            self._fail(as_refusal(request.error), self._method_id)
+
+    def _answer(self, reply: Reply | None) -> None:
+        """Send the reply as soon as it is due, and then the notices that waited for it."""
+        if reply is not None:
+            after = reply.after
+            if after is not None and not after.done:
+                self._reply = reply
+                self._wait_for(after)
+                return
+            if after is not None and after.error is not None:
+                self._fail(as_refusal(after.error), self._method_id)
+                return
+            if len(reply.frame):
+                self._connection.output.send(reply.frame)
+        self._is_answering = False
+        if len(self._notices):
+            self._connection.output.send(self._notices)
+            self._notices = b""
+
+    def _notify(self, frame: bytes) -> None:
+        """Send a frame after any reply in progress: `delete-ok` precedes the cancel it causes."""
+        if self._is_answering:
+            self._notices += frame
+        else:
+            self._connection.output.send(frame)
+
+    # Publishes
+
     def _on_publish(self, data: bytes, at: i64, end: i64) -> None:
-        try:
-            self.connection.admit_publish()
-        except NotYetError:
-            if not self._passes_hold(data[at + 6 : end - 1]):
-                raise
+        blocked = self._connection.admit_publish()
+        if blocked is not None and not self._needs_no_binding(data[at + 6 : end - 1]):
+            self._postpone(blocked, data, at, end)
+            return
         if not slice_equals(data, at + 6, end - 1, self._address):
             address = data[at + 6 : end - 1]
             key_at: i64 = 1 + address[0] if address else 0
@@ -228,82 +295,87 @@ class Channel:
         self._flags = data[end - 1]
         if self._flags & _IMMEDIATE:
             raise RefusalError(ReplyCode.NOT_IMPLEMENTED, "immediate=true")
-        self._expects = _HEADER
+        self._expects = HEADER
 
-    def _passes_hold(self, address: bytes) -> bool:
-        """Whether a publish may go on while the gate is held, since it needs no binding."""
-        if not self._broker.flow_control.allows_routing_by_queue_name() or not address.startswith(
-            b"\0"
-        ):
-            return False
-        return routing_key_in(address) in self.vhost.queues
+    def _needs_no_binding(self, address: bytes) -> bool:
+        """Return whether a publish names a known queue, and may pass while routing is paused."""
+        return (
+            self._connection.broker.flow_control.allows_routing_by_queue_name()
+            and address.startswith(b"\0")
+            and routing_key_in(address) in self._vhost.queues
+        )
 
     def _on_header(self, data: bytes, at: i64, end: i64) -> None:
-        class_id = i64(read_u16_be(data, at))
+        connection, class_id = self._connection, i64(read_u16_be(data, at))
         if class_id != BASIC_CLASS:
             raise RefusalError(
                 ReplyCode.UNEXPECTED_FRAME,
                 f"expected content header for class 60, got one for class {class_id} instead",
             )
         size = read_i64_be(data, at + 4)
-        if not 0 <= size <= self.connection.body_bytes_max:
+        if not 0 <= size <= connection.body_bytes_max:
             raise precondition_failed(
                 f"message size {int(size) % (1 << 64)} is larger than configured max size"
-                f" {self.connection.body_bytes_max}"
+                f" {connection.body_bytes_max}"
             )
-        message = self._scanner.new_message(self._address, data, at + 12, end)
+        message = self._scan_cache.new_message(self._address, data, at + 12, end)
         if size:
-            self.connection.incomplete_content.add(size, len(message.properties))
-            self._message, self._body_size, self._expects = message, size, _BODY
+            connection.incomplete_content.add(size, len(message.properties))
+            self._message, self._body_size, self._expects = message, size, BODY
         else:
             self._publish(message)
 
     def _on_body(self, data: bytes, at: i64, end: i64) -> None:
-        message, assembly = self._message, self._assembly
+        message, assembler = self._message, self._assembler
         assert message is not None
-        if assembly is None and end - at == self._body_size <= self.connection.inline_bytes_max:
+        if assembler is None and end - at == self._body_size <= self._connection.inline_bytes_max:
             message.body = data[at:end]
             self._publish(self._take_message(message))
             return
-        if end - at > (self._body_size if assembly is None else assembly.remaining):
-            raise RefusalError(ReplyCode.UNEXPECTED_FRAME, _EXPECTED[_BODY])
-        if assembly is None:
-            assembly = self._assembly = BodyAssembler(self._broker, self._body_size)
+        if end - at > (self._body_size if assembler is None else assembler.remaining):
+            raise RefusalError(ReplyCode.UNEXPECTED_FRAME, _UNEXPECTED_TEXTS[BODY])
+        if assembler is None:
+            assembler = self._assembler = BodyAssembler(self._connection.broker, self._body_size)
         if end > at:
-            self.connection.work += WORK_PER_REQUEST
-            assembly.add(data, at, end)
-        if not assembly.remaining:
-            assembly.complete(message)
+            self._connection.work += WORK_PER_REQUEST
+            blocked = assembler.add(data, at, end)
+            if blocked is not None:
+                self._postpone(blocked, data, at, end)
+                return
+        if not assembler.remaining:
+            assembler.complete(message)
             self._publish(self._take_message(message))
             self._drop_message()
 
     def _take_message(self, message: Message) -> Message:
-        self.connection.incomplete_content.remove(self._body_size, len(message.properties))
+        self._connection.incomplete_content.remove(self._body_size, len(message.properties))
         self._message = None
         return message
 
     def _drop_message(self) -> None:
         if self._message is not None:
             self._take_message(self._message)
-        if self._assembly is not None:
-            self._assembly.release()
-            self._assembly = None
+        if self._assembler is not None:
+            self._assembler.release()
+            self._assembler = None
 
     def _publish(self, message: Message) -> None:
-        self._expects = _METHOD
-        session, mandatory = self.session, self._flags & _MANDATORY != 0
+        self._expects = METHOD
+        connection, session = self._connection, self._session
+        mandatory = self._flags & _MANDATORY != 0
         if session.transaction is not None:
             session.transaction.add_publish(message, mandatory)
-            self.connection.work += 1 + self.vhost.router.take_work()
+            connection.work += 1 + self._vhost.router.take_work()
             return
         session.publisher.publish(message, mandatory)
         receipt = session.publisher.receipt
-        self.connection.work += 1 + receipt.copies + self.vhost.router.take_work()
-        if self.confirms is not None:
-            self.confirms.add(receipt)
+        connection.work += 1 + receipt.copies + self._vhost.router.take_work()
+        confirms = self._context.confirms
+        if confirms is not None:
+            confirms.add(receipt)
             if receipt.commit is not None:
                 # Ending the turn sooner lets one batch be synced while the next is read.
-                self.connection.work += len(message.body) >> 7
+                connection.work += len(message.body) >> 7
         if receipt.pause is not None:
-            self.wait_for(receipt.pause)
-        self.connection.dispatch_if_due()
+            self._wait_for(receipt.pause)
+        connection.dispatch_if_due()

@@ -1,6 +1,5 @@
 """One AMQP connection: bytes in, frames to their channels, and its opening and closing."""
 
-from collections import deque
 from typing import Final, final
 
 from librt.strings import read_u16_be, read_u32_be
@@ -11,8 +10,7 @@ from leveret.broker.broker import Broker
 from leveret.broker.errors import RefusalError, ReplyCode
 from leveret.broker.session.client import Client
 from leveret.protocols.amqp091 import methods
-from leveret.protocols.amqp091.channel import Channel
-from leveret.protocols.amqp091.content import IncompleteContent
+from leveret.protocols.amqp091.channel import Channel, ChannelOwner
 from leveret.protocols.amqp091.frames import (
     BODY,
     FRAME_END,
@@ -27,7 +25,7 @@ from leveret.protocols.amqp091.frames import (
     unexpected_frame,
     without_octets,
 )
-from leveret.protocols.amqp091.handshake import Handshake, Peer
+from leveret.protocols.amqp091.handshake import Handshake
 from leveret.protocols.amqp091.methods import close_frame
 from leveret.protocols.common.connection import (
     CLOSED,
@@ -35,29 +33,23 @@ from leveret.protocols.common.connection import (
     OPEN,
     WORK_PER_REQUEST,
     WORK_PER_TURN,
-    BaseConnection,
     DisconnectError,
 )
 from leveret.protocols.common.link import Link
 
 _SILENT_HALF_INTERVALS_MAX: Final = 5
 _HELD_BYTES_MAX: Final = 256 << 10
-_HELD_FRAME_OVERHEAD: Final = 48
 _CLOSE_OK_FRAME: Final = methods.CONNECTION_CLOSE_OK.frame(0)
 _CLOSE_METHOD: Final = b"\x00\x0a\x00\x32"
 
 
 @final
-class Connection(BaseConnection):
+class Connection(ChannelOwner):
     def __init__(self, broker: Broker, link: Link) -> None:
         super().__init__(broker, link)
         self.output.heartbeat = HEARTBEAT_FRAME
-        self.peer = Peer()
-        self.incomplete_content = IncompleteContent()
         self.channels: dict[int, Channel] = {}
-        self.waiting: dict[Channel, None] = {}  # Channels that wait, or hold frames.
         self._recent: Channel | None = None
-        self._held_bytes: i64 = 0
         self._failed_method: i64 = 0
         self._handshake: Handshake | None = Handshake(broker, link.endpoint, self.output, self.peer)
 
@@ -70,12 +62,6 @@ class Connection(BaseConnection):
     def log_refusal(self, what: str, refusal: RefusalError) -> None:
         # A quoted frame may hold a password.
         super().log_refusal(what, RefusalError(refusal.code, without_octets(refusal.detail)))
-
-    def hold(self, channel: Channel, frame: bytes, first: bool) -> None:
-        if channel.held is None:
-            channel.held = deque()
-        channel.held.insert(0 if first else len(channel.held), frame)
-        self._held_bytes += len(frame) + _HELD_FRAME_OVERHEAD
 
     def remove_channel(self, channel: Channel) -> None:
         del self.channels[channel.number]
@@ -114,7 +100,7 @@ class Connection(BaseConnection):
                     break
                 if (
                     self.work >= WORK_PER_TURN
-                    or self._held_bytes > _HELD_BYTES_MAX
+                    or self.held_bytes > _HELD_BYTES_MAX
                     or (kind == METHOD and self._must_pause(data, at, size))
                 ):
                     source.offset = at
@@ -157,18 +143,16 @@ class Connection(BaseConnection):
         if channel is None:
             self._take_channelless(kind, number, data[at:stop])
         elif channel.holds_frames:
-            self.hold(channel, data[start : stop + 1], False)
+            channel.hold(data[start : stop + 1])
         else:
             channel.receive(kind, data, at, stop)
 
     def _run_held_frames(self) -> None:
         for channel in list(self.waiting):
-            held = channel.held
-            while held and channel.awaited is None and self.state == OPEN:
+            while channel.held and channel.awaited is None and self.state == OPEN:
                 if self.work >= WORK_PER_TURN or self.output.is_backed_up():
                     return
-                frame = held.popleft()
-                self._held_bytes -= len(frame) + _HELD_FRAME_OVERHEAD
+                frame = channel.take_held()
                 channel.holds_frames = False
                 self._take_frame(frame[0], frame, 0, len(frame) - 1)
                 channel.holds_frames = True
@@ -273,7 +257,7 @@ class Connection(BaseConnection):
     def release(self) -> None:
         for channel in [*self.channels.values(), *self.waiting]:
             channel.end()
-        self.channels, self.waiting, self._recent, self._held_bytes = {}, {}, None, 0
+        self.channels, self.waiting, self._recent, self.held_bytes = {}, {}, None, 0
 
     def _close_as_asked(self) -> None:
         self.dispatch()

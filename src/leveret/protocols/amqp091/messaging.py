@@ -1,9 +1,6 @@
-"""The methods that consume, settle, confirm and commit."""
+"""The handlers of the methods that consume, settle, confirm and commit."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 from leveret.broker.errors import RefusalError, ReplyCode, precondition_failed
 from leveret.broker.session.subscription import REJECT, REQUEUE, REQUEUE_FAILED
@@ -11,25 +8,22 @@ from leveret.broker.session.transaction import Transaction
 from leveret.message.table import short_string
 from leveret.protocols.amqp091 import methods
 from leveret.protocols.amqp091.confirms import Confirms
+from leveret.protocols.amqp091.context import ChannelContext, Handler, Reply
 from leveret.protocols.amqp091.methods import Method
-from leveret.protocols.amqp091.topology import queue_name
-
-if TYPE_CHECKING:
-    from leveret.protocols.amqp091.channel import Channel
 
 
-def _flow(channel: Channel, active: bool) -> None:
+def _flow(channel: ChannelContext, active: bool) -> Reply:
     if not active:
         raise RefusalError(ReplyCode.NOT_IMPLEMENTED, "active=false")
-    channel.reply(methods.CHANNEL_FLOW_OK.frame(channel.number, True))
+    return Reply(methods.CHANNEL_FLOW_OK.frame(channel.number, True))
 
 
-def _request_access(channel: Channel, *ignored: object) -> None:
-    """From AMQP 0-8. Some clients still send it."""
-    channel.reply(methods.ACCESS_REQUEST_OK.frame(channel.number, 1))
+def _request_access(channel: ChannelContext, *ignored: object) -> Reply:
+    """Answer `access.request`, a method of AMQP 0-8 that some clients still send."""
+    return Reply(methods.ACCESS_REQUEST_OK.frame(channel.number, 1))
 
 
-def _qos(channel: Channel, prefetch_size: int, count: int, is_global: bool) -> None:
+def _qos(channel: ChannelContext, prefetch_size: int, count: int, is_global: bool) -> Reply:
     if prefetch_size:
         raise RefusalError(ReplyCode.NOT_IMPLEMENTED, f"prefetch_size!=0 ({prefetch_size})")
     if is_global:
@@ -37,12 +31,12 @@ def _qos(channel: Channel, prefetch_size: int, count: int, is_global: bool) -> N
     else:
         # Celery raises its prefetch this way for each ETA task that it holds, unless the broker
         # is named RabbitMQ.
-        channel.session.set_prefetch(count, channel.connection.peer.product == "py-amqp")
-    channel.reply(methods.BASIC_QOS_OK.frame(channel.number))
+        channel.session.set_prefetch(count, channel.peer.product == "py-amqp")
+    return Reply(methods.BASIC_QOS_OK.frame(channel.number))
 
 
-def _consume(
-    channel: Channel,
+async def _consume(
+    channel: ChannelContext,
     name: str,
     tag: str,
     no_local: bool,
@@ -50,89 +44,92 @@ def _consume(
     exclusive: bool,
     no_wait: bool,
     arguments: bytes,
-) -> None:
-    consumer = channel.session.consume(queue_name(channel, name), tag, no_ack, exclusive, arguments)
-    assert consumer.tag is not None
-    consumer.encoded_tag = short_string(consumer.tag)
-    if not no_wait:
-        channel.reply(methods.BASIC_CONSUME_OK.frame(channel.number, consumer.tag))
+) -> Reply | None:
+    subscription = await channel.session.subscribe(
+        channel.queue_name(name), tag, auto_ack=no_ack, exclusive=exclusive, arguments=arguments
+    )
+    assert subscription.tag is not None
+    subscription.encoded_tag = short_string(subscription.tag)
+    if no_wait:
+        return None
+    return Reply(methods.BASIC_CONSUME_OK.frame(channel.number, subscription.tag))
 
 
-def _cancel(channel: Channel, tag: str, no_wait: bool) -> None:
-    committed = channel.session.cancel(tag)
-    if not no_wait:
-        channel.reply(methods.BASIC_CANCEL_OK.frame(channel.number, tag), committed)
+def _cancel(channel: ChannelContext, tag: str, no_wait: bool) -> Reply | None:
+    cancelled = channel.session.cancel(tag)
+    return None if no_wait else Reply(methods.BASIC_CANCEL_OK.frame(channel.number, tag), cancelled)
 
 
-def _ignore_cancel_ok(channel: Channel, tag: str) -> None:
-    """Some clients answer the broker's `basic.cancel`, although it says no-wait."""
+def _ignore_cancel_ok(channel: ChannelContext, tag: str) -> None:
+    """Ignore the answer that some clients give to the broker's no-wait `basic.cancel`."""
 
 
-def _get(channel: Channel, name: str, no_ack: bool) -> None:
-    if not channel.session.get(queue_name(channel, name), no_ack):
-        channel.reply(methods.BASIC_GET_EMPTY.frame(channel.number, ""))
+async def _get(channel: ChannelContext, name: str, no_ack: bool) -> Reply | None:
+    if await channel.session.get_message(channel.queue_name(name), auto_ack=no_ack):
+        return None  # The sink has sent `basic.get-ok`.
+    return Reply(methods.BASIC_GET_EMPTY.frame(channel.number, ""))
 
 
-def _reject(channel: Channel, tag: int, requeue: bool) -> None:
+def _reject(channel: ChannelContext, tag: int, requeue: bool) -> None:
     channel.settle(tag, False, REQUEUE_FAILED if requeue else REJECT)
 
 
-def _nack(channel: Channel, tag: int, multiple: bool, requeue: bool) -> None:
-    channel.settle(tag, multiple, REQUEUE if requeue else REJECT)
+def _nack(channel: ChannelContext, tag: int, multiple: bool, requeue: bool) -> Reply | None:
+    settling = channel.settle(tag, multiple, REQUEUE if requeue else REJECT)
+    return None if settling is None else Reply(b"", settling)
 
 
-def _recover_async(channel: Channel, requeue: bool) -> None:
+def _recover_async(channel: ChannelContext, requeue: bool) -> Reply:
     if not requeue:
         raise RefusalError(ReplyCode.NOT_IMPLEMENTED, "requeue=false")
-    channel.wait_for(channel.session.settle_through(channel.session.last_tag, REQUEUE))
+    return Reply(b"", channel.session.settle_through(channel.session.last_tag, REQUEUE))
 
 
-def _recover(channel: Channel, requeue: bool) -> None:
-    _recover_async(channel, requeue)
-    channel.reply(methods.BASIC_RECOVER_OK.frame(channel.number), channel.awaited)
+def _recover(channel: ChannelContext, requeue: bool) -> Reply:
+    requeued = _recover_async(channel, requeue).after
+    return Reply(methods.BASIC_RECOVER_OK.frame(channel.number), requeued)
 
 
-def _select_confirms(channel: Channel, no_wait: bool) -> None:
-    if channel.session.transaction is not None:
+def _select_confirms(channel: ChannelContext, no_wait: bool) -> Reply | None:
+    session, connection = channel.session, channel.connection
+    if session.transaction is not None:
         raise precondition_failed("cannot switch from tx to confirm mode")
     if channel.confirms is None:
-        scheduler = channel.vhost.broker.scheduler
-        channel.confirms = Confirms(scheduler, channel.connection.output, channel.session)
-        channel.session.publisher.receipt.wants_commit = True
-    if not no_wait:
-        channel.reply(methods.CONFIRM_SELECT_OK.frame(channel.number))
+        channel.confirms = Confirms(connection.broker.scheduler, connection.output, session)
+        session.publisher.receipt.wants_commit = True
+    return None if no_wait else Reply(methods.CONFIRM_SELECT_OK.frame(channel.number))
 
 
-def _select_transactions(channel: Channel) -> None:
+def _select_transactions(channel: ChannelContext) -> Reply:
     if channel.confirms is not None:
         raise precondition_failed("cannot switch from confirm to tx mode")
     channel.session.begin_transactions()
-    channel.reply(methods.TX_SELECT_OK.frame(channel.number))
+    return Reply(methods.TX_SELECT_OK.frame(channel.number))
 
 
-def _commit(channel: Channel) -> None:
+async def _commit(channel: ChannelContext) -> Reply:
     transaction = _transaction(channel)
     channel.connection.work += transaction.operations
-    committed = transaction.commit()
-    channel.reply(methods.TX_COMMIT_OK.frame(channel.number), committed)
+    committed = await transaction.commit()
+    return Reply(methods.TX_COMMIT_OK.frame(channel.number), committed)
 
 
-def _rollback(channel: Channel) -> None:
+def _rollback(channel: ChannelContext) -> Reply:
     transaction = _transaction(channel)
-    if transaction.operations:  # Putting a tag back costs as much as there are outstanding.
+    if transaction.operations:  # Putting a tag back may rebuild the list of unacked deliveries.
         channel.connection.work += transaction.operations + channel.session.unacked.count
     transaction.rollback()
-    channel.reply(methods.TX_ROLLBACK_OK.frame(channel.number))
+    return Reply(methods.TX_ROLLBACK_OK.frame(channel.number))
 
 
-def _transaction(channel: Channel) -> Transaction:
+def _transaction(channel: ChannelContext) -> Transaction:
     transaction = channel.session.transaction
     if transaction is None:
         raise precondition_failed("channel is not transactional")
     return transaction
 
 
-MESSAGING_HANDLERS: Final[list[tuple[Method, Callable[..., None]]]] = [
+MESSAGING_HANDLERS: Final[list[tuple[Method, Handler]]] = [
     (methods.CHANNEL_FLOW, _flow),
     (methods.ACCESS_REQUEST, _request_access),
     (methods.BASIC_QOS, _qos),

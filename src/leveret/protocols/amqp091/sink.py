@@ -1,9 +1,8 @@
 """The frames that a channel sends unasked: deliveries, returns and cancellations."""
 
-from __future__ import annotations
-
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Final, final
+from typing import Final, final
 
 from librt.strings import BytesWriter, write_i64_be, write_u32_be
 from mypy_extensions import i64, u8, u32
@@ -23,24 +22,33 @@ from leveret.protocols.amqp091.frames import (
     end_frame,
     next_frame,
 )
+from leveret.protocols.amqp091.handshake import Peer
 from leveret.protocols.amqp091.methods import BASIC_CANCEL, DELIVER_ID, GET_OK_ID, RETURN_ID
-from leveret.protocols.common.output_buffer import COPIED_BODY_BYTES_MAX
+from leveret.protocols.common.output_buffer import COPIED_BODY_BYTES_MAX, OutputBuffer
 from leveret.storage.queue.backlog import Backlog
-
-if TYPE_CHECKING:
-    from leveret.protocols.amqp091.connection import Connection
 
 _NO_ROUTE: Final = b"\x01\x38\x08NO_ROUTE"  # Reply code 312, and its text.
 
 
 @final
 class ChannelSink(DeliverySink):
-    def __init__(self, connection: Connection, number: i64) -> None:
-        self._connection = connection
-        self._output = connection.output
+    """Writes the frames that a session sends to its client."""
+
+    def __init__(self, output: OutputBuffer, peer: Peer, number: i64) -> None:
+        self._output = output
+        self._peer = peer
         self._number = number
-        self._frame_bytes = connection.peer.frame_bytes_max - OVERHEAD_BYTES
+        self._notify: Callable[[bytes], None] | None = None
+        self._fail: Callable[[RefusalError], None] | None = None
+        self._frame_bytes = peer.frame_bytes_max - OVERHEAD_BYTES
         self._copied_bytes_max = min(self._frame_bytes, i64(COPIED_BODY_BYTES_MAX))
+
+    def listen(self, notify: Callable[[bytes], None], fail: Callable[[RefusalError], None]) -> None:
+        """Pass cancellations and failures to the channel, which orders them with its replies."""
+        self._notify, self._fail = notify, fail
+
+    def stop_listening(self) -> None:
+        self._notify = self._fail = None
 
     def deliver(self, to: Subscription, tag: i64, message: Message, redelivered: bool) -> None:
         output = self._output
@@ -74,14 +82,12 @@ class ChannelSink(DeliverySink):
         self._send_content(out, message, None)
 
     def on_consumer_cancelled(self, subscription: Subscription) -> None:
-        if self._connection.peer.has_capability("consumer_cancel_notify"):
-            frame = BASIC_CANCEL.frame(self._number, subscription.tag, True)
-            self._connection.channels[self._number].notify(frame)
+        if self._notify is not None and self._peer.has_capability("consumer_cancel_notify"):
+            self._notify(BASIC_CANCEL.frame(self._number, subscription.tag, True))
 
     def fail(self, refusal: RefusalError) -> None:
-        channel = self._connection.channels.get(self._number)
-        if channel is not None and channel.session.sink is self:
-            channel.fail(refusal, 0)
+        if self._fail is not None:
+            self._fail(refusal)
 
     def _send_content(self, out: BytesWriter, message: Message, source: Backlog | None) -> None:
         """Ends the method frame."""

@@ -1,44 +1,37 @@
-"""The methods that declare, bind, purge and delete."""
+"""The handlers of the methods that declare, bind, purge and delete."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 from leveret.broker.definitions.declarations import require_not_default_exchange
 from leveret.broker.errors import describe, not_found
-from leveret.broker.session import topology
+from leveret.broker.session import exchange_operations, queue_operations
 from leveret.message.message import DIRECT_REPLY_TO
 from leveret.protocols.amqp091 import methods
+from leveret.protocols.amqp091.context import ChannelContext, Handler, Reply
 from leveret.protocols.amqp091.methods import Method
+from leveret.protocols.common.agreement import in_effect
 from leveret.runtime.future import Future
-
-if TYPE_CHECKING:
-    from leveret.protocols.amqp091.channel import Channel
-
-
-def queue_name(channel: Channel, name: str) -> str:
-    """An empty name means the queue last declared on this channel."""
-    if not name and not channel.last_queue_name:
-        raise not_found("no previously declared queue")
-    return name or channel.last_queue_name
 
 
 def _one_line(name: str) -> str:
+    """Strip line breaks from a name, as RabbitMQ does."""
     return name.replace("\r", "").replace("\n", "")
 
 
-def _answer(
-    channel: Channel, no_wait: bool, after: Future | None, method: Method, *values: object
-) -> None:
-    if not no_wait:
-        channel.reply(method.frame(channel.number, *values), after)
-    elif after is not None and channel.vhost.broker.peers is not None:
-        channel.reply(b"", after)  # In a cluster, it takes effect only then.
+def _reply(
+    channel: ChannelContext, no_wait: bool, commit: Future | None, method: Method, *fields: object
+) -> Reply:
+    """Return the reply to a change of definitions.
+
+    Under no-wait nothing is sent, but the channel's later frames must still find the change made.
+    """
+    if no_wait:
+        return Reply(b"", in_effect(channel.connection.broker, commit))
+    return Reply(method.frame(channel.number, *fields), commit)
 
 
-def _declare_exchange(
-    channel: Channel,
+async def _declare_exchange(
+    channel: ChannelContext,
     name: str,
     exchange_type: str,
     passive: bool,
@@ -47,41 +40,52 @@ def _declare_exchange(
     internal: bool,
     no_wait: bool,
     arguments: bytes,
-) -> None:
+) -> Reply:
     name = _one_line(name)
     if passive:
         require_not_default_exchange(name)
-        committed = channel.vhost.exchange(name).committed
+        commit = channel.client.vhost.exchange(name).committed
     else:
-        committed = topology.declare_exchange(
-            channel.client, name, exchange_type, durable, auto_delete, internal, arguments
+        commit = await exchange_operations.declare_exchange(
+            channel.client,
+            name,
+            exchange_type,
+            durable=durable,
+            auto_delete=auto_delete,
+            internal=internal,
+            arguments=arguments,
         )
-    _answer(channel, no_wait, committed, methods.EXCHANGE_DECLARE_OK)
+    return _reply(channel, no_wait, commit, methods.EXCHANGE_DECLARE_OK)
 
 
-def _delete_exchange(channel: Channel, name: str, if_unused: bool, no_wait: bool) -> None:
-    committed = topology.delete_exchange(channel.client, _one_line(name), if_unused)
-    _answer(channel, no_wait, committed, methods.EXCHANGE_DELETE_OK)
+async def _delete_exchange(
+    channel: ChannelContext, name: str, if_unused: bool, no_wait: bool
+) -> Reply:
+    name = _one_line(name)
+    commit = await exchange_operations.delete_exchange(channel.client, name, if_unused=if_unused)
+    return _reply(channel, no_wait, commit, methods.EXCHANGE_DELETE_OK)
 
 
 def _bind_exchange(
-    channel: Channel, destination: str, source: str, key: str, no_wait: bool, arguments: bytes
-) -> None:
-    start, end = _one_line(source), _one_line(destination)
-    committed = topology.bind(channel.client, start, end, False, key, arguments)
-    _answer(channel, no_wait, committed, methods.EXCHANGE_BIND_OK)
+    channel: ChannelContext, target: str, source: str, key: str, no_wait: bool, arguments: bytes
+) -> Reply:
+    commit = exchange_operations.bind(
+        channel.client, _one_line(source), _one_line(target), key, arguments, to_queue=False
+    )
+    return _reply(channel, no_wait, commit, methods.EXCHANGE_BIND_OK)
 
 
 def _unbind_exchange(
-    channel: Channel, destination: str, source: str, key: str, no_wait: bool, arguments: bytes
-) -> None:
-    start, end = _one_line(source), _one_line(destination)
-    committed = topology.unbind(channel.client, start, end, False, key, arguments)
-    _answer(channel, no_wait, committed, methods.EXCHANGE_UNBIND_OK)
+    channel: ChannelContext, target: str, source: str, key: str, no_wait: bool, arguments: bytes
+) -> Reply:
+    commit = exchange_operations.unbind(
+        channel.client, _one_line(source), _one_line(target), key, arguments, to_queue=False
+    )
+    return _reply(channel, no_wait, commit, methods.EXCHANGE_UNBIND_OK)
 
 
-def _declare_queue(
-    channel: Channel,
+async def _declare_queue(
+    channel: ChannelContext,
     name: str,
     passive: bool,
     durable: bool,
@@ -89,58 +93,71 @@ def _declare_queue(
     auto_delete: bool,
     no_wait: bool,
     arguments: bytes,
-) -> None:
-    vhost, name = channel.vhost, _one_line(name)
-    if name.startswith(DIRECT_REPLY_TO):  # A responder's way to ask whether the caller is there.
+) -> Reply:
+    client, vhost, name = channel.client, channel.client.vhost, _one_line(name)
+    if name.startswith(DIRECT_REPLY_TO):  # This is how a responder asks if the caller is there.
         if name != DIRECT_REPLY_TO and name not in vhost.reply_queues:
             raise not_found(f"no {describe('queue', name, vhost.name)}")
-        _answer(channel, no_wait, None, methods.QUEUE_DECLARE_OK, name, 0, 1)
-        return
-    if passive:
-        queue = vhost.queue(name, channel.client)
-    else:
-        queue = topology.declare_queue(
-            channel.client, name, durable, exclusive, auto_delete, arguments
-        )
-    channel.last_queue_name = queue.name
-    counts = topology.count_queue(channel.client, queue) if name or passive else (0, 0)
-    _answer(channel, no_wait, queue.committed, methods.QUEUE_DECLARE_OK, queue.name, *counts)
+        return _reply(channel, no_wait, None, methods.QUEUE_DECLARE_OK, name, 0, 1)
+    counts: tuple[int, int] | None = None
+    while counts is None:  # The queue may be deleted while it is being counted.
+        if passive:
+            queue = vhost.queue(name, client)
+        else:
+            queue = await queue_operations.declare_queue(
+                client,
+                name,
+                durable=durable,
+                exclusive=exclusive,
+                auto_delete=auto_delete,
+                arguments=arguments,
+            )
+        channel.last_queue_name = queue.name
+        counts = await queue_operations.count_queue(client, queue) if name or passive else (0, 0)
+    return _reply(channel, no_wait, queue.committed, methods.QUEUE_DECLARE_OK, queue.name, *counts)
 
 
 def _bind_queue(
-    channel: Channel, name: str, source: str, key: str, no_wait: bool, arguments: bytes
-) -> None:
-    name, key = _binding_of(channel, name, key)
-    committed = topology.bind(channel.client, _one_line(source), name, True, key, arguments)
-    _answer(channel, no_wait, committed, methods.QUEUE_BIND_OK)
+    channel: ChannelContext, name: str, source: str, key: str, no_wait: bool, arguments: bytes
+) -> Reply:
+    name, key = _queue_and_key(channel, name, key)
+    commit = exchange_operations.bind(
+        channel.client, _one_line(source), name, key, arguments, to_queue=True
+    )
+    return _reply(channel, no_wait, commit, methods.QUEUE_BIND_OK)
 
 
-def _unbind_queue(channel: Channel, name: str, source: str, key: str, arguments: bytes) -> None:
-    name, key = _binding_of(channel, name, key)
-    committed = topology.unbind(channel.client, _one_line(source), name, True, key, arguments)
-    _answer(channel, False, committed, methods.QUEUE_UNBIND_OK)
+def _unbind_queue(
+    channel: ChannelContext, name: str, source: str, key: str, arguments: bytes
+) -> Reply:
+    name, key = _queue_and_key(channel, name, key)
+    commit = exchange_operations.unbind(
+        channel.client, _one_line(source), name, key, arguments, to_queue=True
+    )
+    return Reply(methods.QUEUE_UNBIND_OK.frame(channel.number), commit)
 
 
-def _purge_queue(channel: Channel, name: str, no_wait: bool) -> None:
-    count, committed = topology.purge_queue(channel.client, queue_name(channel, name))
-    _answer(channel, no_wait, committed, methods.QUEUE_PURGE_OK, count)
+async def _purge_queue(channel: ChannelContext, name: str, no_wait: bool) -> Reply:
+    count, commit = await queue_operations.purge_queue(channel.client, channel.queue_name(name))
+    return _reply(channel, no_wait, commit, methods.QUEUE_PURGE_OK, count)
 
 
-def _delete_queue(
-    channel: Channel, name: str, if_unused: bool, if_empty: bool, no_wait: bool
-) -> None:
-    name = queue_name(channel, _one_line(name))
-    count, committed = topology.delete_queue(channel.client, name, if_unused, if_empty)
-    _answer(channel, no_wait, committed, methods.QUEUE_DELETE_OK, count)
+async def _delete_queue(
+    channel: ChannelContext, name: str, if_unused: bool, if_empty: bool, no_wait: bool
+) -> Reply:
+    count, commit = await queue_operations.delete_queue(
+        channel.client, channel.queue_name(_one_line(name)), if_unused=if_unused, if_empty=if_empty
+    )
+    return _reply(channel, no_wait, commit, methods.QUEUE_DELETE_OK, count)
 
 
-def _binding_of(channel: Channel, name: str, key: str) -> tuple[str, str]:
-    """With neither a queue nor a key, both are the name of the last queue."""
-    queue = queue_name(channel, _one_line(name))
-    return queue, key if name or key else queue
+def _queue_and_key(channel: ChannelContext, name: str, key: str) -> tuple[str, str]:
+    """Return a binding's queue and key. If both are empty, both are the last queue's name."""
+    queue_name = channel.queue_name(_one_line(name))
+    return queue_name, key if name or key else queue_name
 
 
-TOPOLOGY_HANDLERS: Final[list[tuple[Method, Callable[..., None]]]] = [
+TOPOLOGY_HANDLERS: Final[list[tuple[Method, Handler]]] = [
     (methods.EXCHANGE_DECLARE, _declare_exchange),
     (methods.EXCHANGE_DELETE, _delete_exchange),
     (methods.EXCHANGE_BIND, _bind_exchange),

@@ -6,7 +6,7 @@ from mypy_extensions import i64
 
 from leveret.broker.broker import Broker
 from leveret.message.message import Message
-from leveret.runtime.future import NotYetError
+from leveret.runtime.future import Future
 from leveret.storage.bodies import BodyWriter
 from leveret.storage.disk_space import RETRY_MS
 
@@ -29,8 +29,11 @@ class BodyAssembler:
         self._writer: BodyWriter | None = None
         self._reserve(announced)
 
-    def add(self, data: bytes, at: i64, end: i64) -> None:
-        """Takes up to `PIECE_BYTES_MAX`. After `NotYetError`, offer the same bytes again."""
+    def add(self, data: bytes, at: i64, end: i64) -> Future | None:
+        """Append `data[at:end]`, which may have up to `PIECE_BYTES_MAX` bytes.
+
+        If the disk has no room, append nothing and return what to wait for before trying again.
+        """
         if self._writer is None and self.size + end - at > self._reserved:
             self._reserve(self.size + end - at)
         writer, pieces = self._writer, self._pieces
@@ -42,11 +45,13 @@ class BodyAssembler:
             is_most = 4 * (end - at) > len(data)
             pieces.append(memoryview(data)[at:end] if is_most else data[at:end])
         else:
-            if pieces:
-                self._spill(writer)
-            self._write(writer, memoryview(data)[at:end])
+            blocked = self._move_to_file(writer) if pieces else None
+            blocked = blocked or self._write(writer, memoryview(data)[at:end])
+            if blocked is not None:
+                return blocked
         self.size += end - at
         self.remaining -= end - at
+        return None
 
     def complete(self, message: Message) -> None:
         if self._writer is None:
@@ -72,18 +77,20 @@ class BodyAssembler:
         else:
             self._writer = broker.store.bodies.create(size)
 
-    def _spill(self, writer: BodyWriter) -> None:
+    def _move_to_file(self, writer: BodyWriter) -> Future | None:
         gathered = memoryview(b"".join(self._pieces))
         while len(gathered):
             self._pieces[:] = [gathered]
-            self._write(writer, gathered[:PIECE_BYTES_MAX])
+            blocked = self._write(writer, gathered[:PIECE_BYTES_MAX])
+            if blocked is not None:
+                return blocked
             gathered = gathered[PIECE_BYTES_MAX:]
         self._pieces.clear()
         self._broker.partial_body_budget.used -= self._reserved
         self._reserved = 0
+        return None
 
-    def _write(self, writer: BodyWriter, piece: memoryview) -> None:
+    def _write(self, writer: BodyWriter, piece: memoryview) -> Future | None:
         if self._broker.store.space.is_low:
-            raise NotYetError(self._broker.flow_control.next_change())
-        if not writer.write(piece):
-            raise NotYetError(self._broker.scheduler.sleep(RETRY_MS))
+            return self._broker.flow_control.next_change()
+        return None if writer.write(piece) else self._broker.scheduler.sleep(RETRY_MS)

@@ -17,7 +17,7 @@ from leveret.protocols.common.heartbeats import Heartbeats
 from leveret.protocols.common.input_buffer import InputBuffer
 from leveret.protocols.common.link import Link
 from leveret.protocols.common.output_buffer import OutputBuffer
-from leveret.runtime.future import NotYetError
+from leveret.runtime.future import Future
 from leveret.runtime.scheduler import WORK, PhaseTask, Timer
 
 # The states of a connection, in the only order in which they come.
@@ -128,14 +128,14 @@ class BaseConnection(ABC):
         self.client, self.state = client, OPEN
         self._deadline.cancel()
 
-    def admit_publish(self) -> None:
-        """Raises `NotYetError` while publishers must wait."""
+    def admit_publish(self) -> Future | None:
+        """Return None if the client may publish, or else what to wait for before asking again."""
         client = self.client
         if client is not None and not client.has_published:
             client.has_published = True
             self._alarm_changed()
-        if self.broker.flow_control.blocks_publishers():
-            raise NotYetError(self.broker.flow_control.next_change())
+        flow_control = self.broker.flow_control
+        return flow_control.next_change() if flow_control.blocks_publishers() else None
 
     def dispatch(self) -> None:
         """Let what its frames have done so far take effect."""

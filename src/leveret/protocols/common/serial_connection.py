@@ -1,16 +1,18 @@
 """A connection without channels: one request at a time, and replies in the same order."""
 
 from abc import abstractmethod
+from collections.abc import Coroutine
+from typing import Any
 
 from leveret.broker.broker import Broker
-from leveret.broker.errors import as_refusal
+from leveret.broker.errors import RefusalError, as_refusal
 from leveret.broker.queue.receipt import Receipt
 from leveret.broker.session.session import Session
 from leveret.message.message import Message
 from leveret.protocols.common.connection import CLOSED, OPEN, WORK_PER_TURN, BaseConnection
 from leveret.protocols.common.link import Link
 from leveret.protocols.common.reply_queue import ReplyQueue
-from leveret.runtime.future import Future, NotYetError
+from leveret.runtime.future import Future
 
 
 class SerialConnection(BaseConnection):
@@ -18,26 +20,21 @@ class SerialConnection(BaseConnection):
         super().__init__(broker, link)
         self.replies = ReplyQueue(self.output, self._reply_failed)
         self._awaited: Future | None = None
+        self._request: Future | None = None  # The request that is waiting, if any.
 
     @abstractmethod
     def handle_next(self) -> bool:
-        """Act on the next frame of `input`, or piece of a body. False if it has not all come.
+        """Handle the next frame of `input`, or piece of a body. Return False if it is incomplete.
 
-        After `NotYetError` it is called again, so it moves `input.at` only once it has acted.
+        To apply back-pressure, call `wait_for` and leave the frame in `input`.
         """
 
     def parse(self) -> bool:
-        try:
-            return self._take_all()
-        except NotYetError as delay:
-            self.wait_for(delay.pending)
-            return False
-
-    def _take_all(self) -> bool:
         while self.state <= OPEN:
             if (
                 self.work >= WORK_PER_TURN
                 or self._awaited is not None
+                or self._request is not None
                 or self.login is not None
                 or self.output.is_backed_up()
                 or self.replies.is_full()
@@ -49,7 +46,7 @@ class SerialConnection(BaseConnection):
         return True
 
     def is_waiting(self) -> bool:
-        return self._awaited is not None and self.state <= OPEN
+        return (self._awaited is not None or self._request is not None) and self.state <= OPEN
 
     def wait_for(self, pending: Future | None) -> None:
         """Take no input until it is done. This replaces an earlier wait."""
@@ -57,6 +54,24 @@ class SerialConnection(BaseConnection):
             self._stop_waiting()
             self._awaited = pending
             pending.then(self._go_on)
+
+    def run_request(self, handler: Coroutine[Any, Any, None]) -> None:
+        """Run a request that may wait, and take no input until it has ended.
+
+        The request is cancelled if the connection ends first.
+        """
+        request = self.broker.scheduler.spawn(handler)
+        if self.state > OPEN:
+            request.cancel()
+        elif request.done:
+            request.result()  # This raises its refusal, if any.
+        else:
+            self._request = request
+            request.then(self._on_request_done)
+
+    def on_request_refused(self, refusal: RefusalError) -> None:
+        """Handle the refusal of a request that had waited."""
+        self.fail(refusal)
 
     def publish(self, session: Session, message: Message) -> Receipt:
         """After `admit_publish`. The message is scanned."""
@@ -81,6 +96,16 @@ class SerialConnection(BaseConnection):
     def release(self) -> None:
         self.replies.release()
         self._stop_waiting()
+        request, self._request = self._request, None
+        if request is not None:
+            request.cancel()
+
+    def _on_request_done(self) -> None:
+        request, self._request = self._request, None
+        if request is not None:
+            if request.error is not None:
+                self.on_request_refused(as_refusal(request.error))
+            self.wake()
 
     def _stop_waiting(self) -> None:
         if self._awaited is not None:

@@ -11,7 +11,6 @@ from leveret.broker.broker import Broker
 from leveret.broker.errors import RefusalError, ReplyCode, access_refused
 from leveret.broker.session.client import Client
 from leveret.message.table import encode_table
-from leveret.protocols.common.agreement import agreed
 from leveret.protocols.common.connection import CLOSED, WORK_PER_REQUEST
 from leveret.protocols.common.link import Link
 from leveret.protocols.common.serial_connection import SerialConnection
@@ -34,7 +33,6 @@ from leveret.protocols.mqtt.publishing import too_large
 from leveret.protocols.mqtt.realm import Realms
 from leveret.protocols.mqtt.topics import word_of
 from leveret.runtime.future import Future
-from leveret.runtime.scheduler import Procedure
 
 # Of any packet but PUBLISH, and of the part of a PUBLISH before its payload.
 _WHOLE_BYTES_MAX: Final = 128 << 10
@@ -56,14 +54,10 @@ class MqttConnection(SerialConnection):
         self._handshake = Handshake()
         self._vhost_name = broker.options.default_vhost
         self._conversation: Conversation | None = None
-        self._request: Procedure | None = None  # One that takes several steps.
         self._lingers = False
 
     def handle_next(self) -> bool:
         conversation = self._conversation
-        if self._request is not None:
-            self._advance(self._request)
-            return True
         if conversation is not None and conversation.publishing.assembly is not None:
             return conversation.publishing.take_piece(conversation.publishing.assembly)
         source = self.input
@@ -92,6 +86,10 @@ class MqttConnection(SerialConnection):
         if conversation is None:
             self._on_connect(Reader(data, at, end))
         elif is_publish:
+            blocked = conversation.publishing.admit(first_byte & 0x0F)
+            if blocked is not None:
+                self.wait_for(blocked)
+                return True
             end = conversation.publishing.on_publish(first_byte & 0x0F, data, at, end, size)
         elif first_byte == codes.PUBACK and size == 2 and read_u16_be(data, at):
             self.work += 1
@@ -104,10 +102,7 @@ class MqttConnection(SerialConnection):
     def finish_login(self, login: Login) -> None:
         if login.user is None:
             raise MqttError(codes.BAD_CREDENTIALS, "the login was refused; see the broker's log")
-        self._request = self._enter(login.user)
-
-    def is_waiting(self) -> bool:
-        return super().is_waiting() or self._request is not None
+        self.run_request(self._enter(login.user))
 
     def refuse(self, refusal: RefusalError) -> None:
         is_stop = refusal.code == ReplyCode.CONNECTION_FORCED and self.broker.stopping
@@ -119,7 +114,7 @@ class MqttConnection(SerialConnection):
     def release(self) -> None:
         super().release()
         self._end_claim()
-        conversation, self._conversation, self._request = self._conversation, None, None
+        conversation, self._conversation = self._conversation, None
         if conversation is not None:
             conversation.end()
 
@@ -144,15 +139,6 @@ class MqttConnection(SerialConnection):
         if size > limit:
             raise too_large(size, limit)
 
-    def _advance(self, request: Procedure) -> None:
-        for awaited in request:
-            self.wait_for(awaited)
-            break
-        else:
-            self._request = None
-        if self._conversation is not None:
-            self.work += self._conversation.subscribing.take_work()
-
     def _on_other(self, conversation: Conversation, first_byte: i64, reader: Reader) -> None:
         if self._handshake.version == V31 and first_byte & 2:
             first_byte &= ~codes.DUP  # There, any packet that awaits an answer may be repeated.
@@ -162,9 +148,11 @@ class MqttConnection(SerialConnection):
         self.work += WORK_PER_REQUEST + ((reader.end - reader.at) >> 4)
         self.dispatch()
         if first_byte == codes.SUBSCRIBE:
-            self._request = conversation.subscribing.subscribe(reader)
+            self.run_request(conversation.subscribing.subscribe(reader))
+            self.work += conversation.subscribing.take_work()
         elif first_byte == codes.UNSUBSCRIBE:
-            self._request = conversation.subscribing.unsubscribe(reader)
+            self.run_request(conversation.subscribing.unsubscribe(reader))
+            self.work += conversation.subscribing.take_work()
         elif first_byte == codes.PINGREQ:
             reader.require_end()
             self.output.send(_PINGRESP)
@@ -213,7 +201,7 @@ class MqttConnection(SerialConnection):
         else:
             self.await_login(logins.with_password(name or "", password or b"", endpoint))
 
-    def _enter(self, user: User) -> Procedure:
+    async def _enter(self, user: User) -> None:
         handshake, endpoint = self._handshake, self.link.endpoint
         name = handshake.client_id or self.broker.generate_name("leveret-")
         is_claimed = False
@@ -226,16 +214,14 @@ class MqttConnection(SerialConnection):
             client, realm = Client(vhost, user), self._realms.of(vhost)
             if self._claim is not None and handshake.client_id and not is_claimed:
                 is_claimed = True
-                yield from agreed(self.broker, self._claim.make(realm, name))
+                await self._claim.make(realm, name)
                 continue
             kept = realm.sessions.get(name)
             if kept is not None and kept.is_held_against(user):
                 raise access_refused(f"the session of client id '{name}' is another user's")
             if kept is None or kept.evict is None:
                 break
-            closed = kept.evict()
-            if not closed.done:
-                yield closed
+            await kept.evict()
         client.client_id = word_of(name)
         endpoint.heartbeat_seconds = handshake.keep_alive_seconds
         endpoint.client_properties = encode_table({"client_id": name, "product": "MQTT client"})
@@ -246,7 +232,7 @@ class MqttConnection(SerialConnection):
         tick_ms = 1000 * handshake.keep_alive_seconds // _TICKS_PER_KEEP_ALIVE
         self.heartbeats.expect_input(tick_ms, _TICKS_PER_KEEP_ALIVE * 3 // 2)
         self._end_claim()
-        yield from self._conversation.begin(self._give_way)
+        await self._conversation.begin(self._give_way)
 
     def _end_claim(self) -> None:
         if self._claim is not None:
@@ -270,10 +256,10 @@ class MqttConnection(SerialConnection):
             self._lingers = reason != codes.SHUTTING_DOWN
         self.close_with(last_words, None)
 
-    def _close_when_quiet(self) -> Procedure:
+    async def _close_when_quiet(self) -> None:
         """A client that is still sending would get a reset, and never read its DISCONNECT."""
         received_bytes = -1
         while received_bytes != self.link.endpoint.received_bytes and not self.link_lost:
             received_bytes = self.link.endpoint.received_bytes
-            yield self.broker.scheduler.sleep(_QUIET_MS)
+            await self.broker.scheduler.sleep(_QUIET_MS)
         self.output.close()

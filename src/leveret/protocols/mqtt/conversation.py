@@ -31,7 +31,6 @@ from leveret.protocols.mqtt.subscribing import Subscribing
 from leveret.protocols.mqtt.subscriptions import Subscriptions
 from leveret.protocols.mqtt.wills import Will
 from leveret.runtime.future import Future
-from leveret.runtime.scheduler import Procedure
 
 
 @final
@@ -65,12 +64,13 @@ class Conversation:
         self.publishing = Publishing(connection, kept, session, self._subscriptions, handshake)
         self.has_begun = False
 
-    def begin(self, evict: Callable[[], Future]) -> Procedure:
+    async def begin(self, evict: Callable[[], Future]) -> None:
         kept, handshake, realm = self._kept, self._handshake, self._realm
         known_queues = kept.queues()
         kept.occupy(evict)
-        yield from self._subscriptions.clear(kept.is_lasting and not handshake.clean_start)
-        self._subscriptions.open()  # From here it does not wait, so no delivery precedes CONNACK.
+        await self._subscriptions.clear(kept.is_lasting and not handshake.clean_start)
+        # Its queues are local, so nothing waits from here on, and no delivery precedes CONNACK.
+        await self._subscriptions.open()
         if handshake.will is not None:
             realm.require_room_for(handshake.will)
         kept.attach(self._expiry_seconds)
@@ -92,7 +92,7 @@ class Conversation:
         self.flights.resume(
             mailbox.queue if mailbox is not None and mailbox.queue in known_queues else None
         )
-        yield from self._subscriptions.rejoin()
+        await self._subscriptions.rejoin()
 
     def on_disconnect(self, reader: Reader) -> None:
         is_v5, record = self._handshake.is_v5, self._kept.record

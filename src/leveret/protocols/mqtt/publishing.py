@@ -36,7 +36,7 @@ from leveret.protocols.mqtt.properties import IN_PUBLISH, TOPIC_ALIAS, Propertie
 from leveret.protocols.mqtt.sessions import MqttSession
 from leveret.protocols.mqtt.subscriptions import Subscriptions
 from leveret.protocols.mqtt.topics import address_of, key_of, topic_too_long
-from leveret.runtime.future import NotYetError
+from leveret.runtime.future import Future
 
 RECEIVE_MAX: Final = 16_384
 ALIASES_MAX: Final = 256
@@ -74,12 +74,17 @@ class Publishing:
         self._packet_id: i64 = 0
         self.assembly: BodyAssembler | None = None
 
+    def admit(self, flags: i64) -> Future | None:
+        """Return None if a PUBLISH may go on, or else what to wait for before asking again."""
+        blocked = self._connection.admit_publish()
+        is_stored_retained = flags & RETAIN != 0 and flags & 6 != 0
+        if blocked is None and is_stored_retained and not self._kept.realm.retained.is_caught_up():
+            return self._connection.broker.scheduler.sleep(_CATCH_UP_POLL_MS)
+        return blocked
+
     def on_publish(self, flags: i64, data: bytes, at: i64, end: i64, size: i64) -> i64:
         """`data[at:end]` starts the `size` bytes after its length. Returns where it stopped."""
         connection = self._connection
-        connection.admit_publish()
-        if flags & RETAIN and flags & 6 and not self._kept.realm.retained.is_caught_up():
-            raise NotYetError(connection.broker.scheduler.sleep(_CATCH_UP_POLL_MS))
         reader = self._reader
         reader.data, reader.at, reader.end = data, at, end
         topic = reader.binary()
@@ -104,7 +109,10 @@ class Publishing:
         if not source.ensure(min(assembly.remaining, i64(PIECE_BYTES_MAX // 8))):
             return False
         count = min(min(assembly.remaining, i64(PIECE_BYTES_MAX)), len(source.data) - source.offset)
-        assembly.add(source.data, source.offset, source.offset + count)
+        blocked = assembly.add(source.data, source.offset, source.offset + count)
+        if blocked is not None:
+            self._connection.wait_for(blocked)
+            return True
         source.offset += count
         self._connection.work += WORK_PER_REQUEST
         if not assembly.remaining:

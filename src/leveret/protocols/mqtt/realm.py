@@ -19,7 +19,8 @@ from leveret.protocols.mqtt.retained import Retained
 from leveret.protocols.mqtt.sessions import SESSION_BYTES, MqttSession, shared_queue_name
 from leveret.protocols.mqtt.topics import EXCHANGE, Filter
 from leveret.protocols.mqtt.wills import Will, weight_of_will
-from leveret.runtime.scheduler import Procedure, Scheduler, Timer
+from leveret.runtime.future import wait_all
+from leveret.runtime.scheduler import Scheduler, Timer
 
 # Clients that make up an id for each connection, and ask for a lasting session, leave these.
 _IDLE_SESSIONS_MAX: Final = 10_000
@@ -205,13 +206,13 @@ class Realm:
         else:
             self.neighbours.release_share(self, name)
 
-    def _delete_in_the_end(self, queue: Queue) -> Procedure:
+    async def _delete_in_the_end(self, queue: Queue) -> None:
         self.ending_queues.add(queue)
-        yield self.vhost.delete_queue(queue)
+        await wait_all([self.vhost.delete_queue(queue)])
         while not queue.deleted and self.is_running():
-            yield self.broker.scheduler.sleep(_SWEEP_MS)
+            await self.broker.scheduler.sleep(_SWEEP_MS)
             if not queue.deleted and self.is_running():
-                yield self.vhost.delete_queue(queue)
+                await wait_all([self.vhost.delete_queue(queue)])
         self.ending_queues.discard(queue)
 
 

@@ -29,7 +29,7 @@ from leveret.protocols.mqtt.records import MessageRecord
 from leveret.protocols.mqtt.sessions import MqttSession
 from leveret.protocols.mqtt.subscriptions import Subscriptions
 from leveret.protocols.mqtt.topics import EXCHANGE, TOPIC_BYTES_MAX, Filter, address_of
-from leveret.runtime.scheduler import Procedure
+from leveret.runtime.future import next_turn
 
 _FILTERS_MAX: Final = 10_000  # In one packet.
 _WORK_PER_RETAINED: Final = 12
@@ -61,7 +61,7 @@ class Subscribing:
         self._work: i64 = 0
         self._replayed_bytes: i64 = 0  # Since its queues were last seen empty.
 
-    def subscribe(self, reader: Reader) -> Procedure:
+    async def subscribe(self, reader: Reader) -> None:
         packet_id = reader.packet_id()
         numbers = read_properties(reader, self._handshake.is_v5, IN_SUBSCRIBE).numbers
         identifier = numbers.get(SUBSCRIPTION_ID, 0) << ID_SHIFT
@@ -78,11 +78,11 @@ class Subscribing:
                 if wanted.group:
                     # QoS 2 would tie a message to one member for as long as it is absent.
                     options -= int(options & QOS_BITS == 2)
-                    yield from self._subscriptions.join(text, wanted, options)
+                    await self._subscriptions.join(text, wanted, options)
                     is_stored = True
                 else:
                     is_new = not self._subscriptions.has(wanted)
-                    yield from self._subscriptions.add(wanted, options)
+                    await self._subscriptions.add(wanted, options)
                     handling = asked & _HANDLING_BITS
                     if handling == _ALWAYS or (handling == _IF_NEW and is_new):
                         replays.append((wanted.key, options))
@@ -91,17 +91,17 @@ class Subscribing:
                 reasons.append(self._failure(refusal))
                 detail = refusal.detail
             if self._has_spent(WORK_PER_REQUEST + len(text)):
-                yield None
+                await next_turn()
         neighbours = self._kept.realm.neighbours
         if replays and neighbours is not None:
-            yield neighbours.gather_retained()  # Those that were routed before it was bound.
+            await neighbours.gather_retained().wait()  # Those routed before it was bound.
         self._answer(codes.SUBACK, packet_id, bytes(reasons), detail, is_stored)
         if not any([mailbox.queue.ready() for mailbox in self._subscriptions.own.values()]):
             self._replayed_bytes = 0
         for key, options in replays:
-            yield from self._replay(key, options)
+            await self._replay(key, options)
 
-    def unsubscribe(self, reader: Reader) -> Procedure:
+    async def unsubscribe(self, reader: Reader) -> None:
         packet_id = reader.packet_id()
         read_properties(reader, self._handshake.is_v5, IN_UNSUBSCRIBE)
         reasons = bytearray()
@@ -110,12 +110,12 @@ class Subscribing:
                 unwanted = Filter(text)
                 existed = self._subscriptions.holds(text, unwanted)
                 if existed:
-                    yield from self._subscriptions.remove(text, unwanted)
+                    await self._subscriptions.remove(text, unwanted)
                 reasons.append(codes.SUCCESS if existed else codes.NO_SUBSCRIPTION_EXISTED)
             except RefusalError as refusal:
                 reasons.append(self._failure(refusal))
             if self._has_spent(WORK_PER_REQUEST + len(text)):
-                yield None
+                await next_turn()
         told = bytes(reasons) if self._handshake.is_v5 else b""
         self._answer(codes.UNSUBACK, packet_id, told, "", self._kept.is_lasting)
 
@@ -124,8 +124,12 @@ class Subscribing:
         return work
 
     def _has_spent(self, work: i64) -> bool:
+        """Count work. Return True, and start a new count, when it adds up to a turn's share."""
         self._work += work
-        return self._work >= WORK_PER_TURN
+        if self._work < WORK_PER_TURN:
+            return False
+        self._work = 0
+        return True
 
     def _read_filters(self, reader: Reader, has_options: bool) -> list[tuple[bytes, int]]:
         filters: list[tuple[bytes, int]] = []
@@ -165,7 +169,7 @@ class Subscribing:
         else:
             self._output.send(packet(kind, start + reasons))
 
-    def _replay(self, key: str, options: int) -> Procedure:
+    async def _replay(self, key: str, options: int) -> None:
         """Retained messages go through the queue, which keeps their order, QoS and expiry."""
         retained, gate = self._kept.realm.retained, self._broker.flow_control
         queue = self._subscriptions.own[min(options & QOS_BITS, 1)].queue
@@ -175,9 +179,9 @@ class Subscribing:
             if len(found) and self._may_read(found):
                 self._offer(queue, retained.get(found), options)
                 while gate.is_disk_behind():
-                    yield gate.next_change()
+                    await gate.next_change()
             if self._has_spent(search.take_work()):
-                yield None
+                await next_turn()
 
     def _may_read(self, key: bytes) -> bool:
         permission = self._client.topic_permission(self._client.vhost.exchange(EXCHANGE))

@@ -1,6 +1,6 @@
 """A connected client's subscriptions, as queues, bindings and consumers.
 
-On a single node none of these procedures waits, so each is atomic.
+On a single node none of these coroutines waits, so each is atomic.
 """
 
 from typing import Final, final
@@ -11,11 +11,11 @@ from leveret.broker.access.permissions import CONFIGURE, READ, WRITE
 from leveret.broker.binding import Binding
 from leveret.broker.errors import RefusalError, ReplyCode, precondition_failed
 from leveret.broker.queue.queue import Queue
-from leveret.broker.session import topology
+from leveret.broker.session import queue_operations
 from leveret.broker.session.session import Session
 from leveret.broker.session.subscription import Subscription
 from leveret.message.table import encode_table
-from leveret.protocols.common.agreement import agreed
+from leveret.protocols.common.agreement import in_effect
 from leveret.protocols.common.queue_access import require_readable_sources
 from leveret.protocols.mqtt.codes import QUOTA_EXCEEDED, MqttError, unavailable
 from leveret.protocols.mqtt.mailboxes import (
@@ -28,8 +28,6 @@ from leveret.protocols.mqtt.mailboxes import (
 from leveret.protocols.mqtt.outlet import MqttOutlet
 from leveret.protocols.mqtt.sessions import MqttSession, queue_name, shared_queue_name
 from leveret.protocols.mqtt.topics import EXCHANGE, Filter
-from leveret.runtime.future import NotYetError
-from leveret.runtime.scheduler import Procedure
 
 _SUBSCRIPTIONS_MAX: Final = 10_000
 _SHARES_MAX: Final = 256
@@ -55,7 +53,7 @@ class Subscriptions:
         self._shares: dict[bytes, Subscription] = {}  # By filter.
         self.skips_own = False  # Whether any has had the option No Local.
 
-    def clear(self, keeps_queues: bool) -> Procedure:
+    async def clear(self, keeps_queues: bool) -> None:
         """Delete the queues of an earlier session."""
         for qos in (0, 1):
             name = queue_name(self._kept.client_id, qos)
@@ -65,9 +63,9 @@ class Subscriptions:
                 if not is_ending:
                     self._client.require_permission(CONFIGURE, "queue", name)
                     self._vhost.queue(name, self._client)
-                yield from agreed(self._broker, self._vhost.delete_queue(queue))
+                await in_effect(self._broker, self._vhost.delete_queue(queue))
 
-    def open(self) -> None:
+    async def open(self) -> None:
         """Consume the session's queues. One may also be there from imported definitions."""
         found = [self._vhost.queues.get(queue_name(self._kept.client_id, qos)) for qos in (0, 1)]
         for queue in found:
@@ -75,12 +73,12 @@ class Subscriptions:
                 require_readable_sources(self._client, queue)  # Whose it is, is not known.
         for qos, queue in enumerate(found):
             if queue is not None:
-                self._adopt(queue, qos)
+                await self._adopt(queue, qos)
 
-    def rejoin(self) -> Procedure:
+    async def rejoin(self) -> None:
         for text, options in list(self._kept.record.shares.items()):
             try:
-                yield from self._consume_share(text, Filter(text), options)
+                await self._consume_share(text, Filter(text), options)
             except RefusalError as refusal:
                 if refusal.code != ReplyCode.ACCESS_REFUSED:
                     raise
@@ -90,7 +88,7 @@ class Subscriptions:
     def has(self, wanted: Filter) -> bool:
         return wanted.key in self._bindings
 
-    def add(self, wanted: Filter, options: int) -> Procedure:
+    async def add(self, wanted: Filter, options: int) -> None:
         qos = min(options & QOS_BITS, 1)
         earlier = self._bindings.get(wanted.key)
         if earlier is None and len(self._bindings) >= _SUBSCRIPTIONS_MAX:
@@ -99,18 +97,18 @@ class Subscriptions:
         self._require_rights(name, wanted.key)
         if qos not in self.own:
             arguments = b"" if self._broker.registry is None else _ON_THIS_NODE
-            yield from self._declare(name, self._kept.is_lasting, arguments)
-            self._consume_own(self._vhost.queue(name, self._client), qos)
+            await self._declare(name, self._kept.is_lasting, arguments)
+            await self._consume_own(self._vhost.queue(name, self._client), qos)
         mailbox = self.own[qos]
         binding = Binding(0, self._exchange, mailbox.queue, wanted.key, binding_arguments(options))
-        yield from self._bind(mailbox, binding, options)
+        await self._bind(mailbox, binding, options)
         self._note(mailbox, binding, options)
         if earlier is not None:
             earlier[0].remove(earlier[1])
             if earlier[1].identity() != binding.identity():
-                yield from self._unbind(earlier[1])
+                await self._unbind(earlier[1])
 
-    def join(self, text: bytes, wanted: Filter, options: int) -> Procedure:
+    async def join(self, text: bytes, wanted: Filter, options: int) -> None:
         shares = self._kept.record.shares
         is_new = text not in shares
         if is_new and len(shares) >= _SHARES_MAX:
@@ -121,7 +119,7 @@ class Subscriptions:
         shares[text] = options
         self._kept.save()
         try:
-            yield from self._consume_share(text, wanted, options)
+            await self._consume_share(text, wanted, options)
         except RefusalError:
             self._leave(text)
             raise
@@ -129,13 +127,13 @@ class Subscriptions:
     def holds(self, text: bytes, unwanted: Filter) -> bool:
         return text in self._shares if unwanted.group else self.has(unwanted)
 
-    def remove(self, text: bytes, unwanted: Filter) -> Procedure:
+    async def remove(self, text: bytes, unwanted: Filter) -> None:
         """One that it `holds`."""
         if unwanted.group:
             self._leave(text)
             return
         mailbox, binding = self._bindings[unwanted.key]
-        yield from self._unbind(binding)
+        await self._unbind(binding)
         del self._bindings[unwanted.key]
         mailbox.remove(binding)
 
@@ -146,10 +144,10 @@ class Subscriptions:
         self._client.require_permission(READ, "queue", name)
         self._client.require_permission(WRITE, "queue", name)
 
-    def _adopt(self, queue: Queue, qos: int) -> None:
+    async def _adopt(self, queue: Queue, qos: int) -> None:
         if queue.options.priority_max or not queue.stored:
             raise precondition_failed(f"{queue.description()} must be durable, without priorities")
-        mailbox = self._consume_own(queue, qos)
+        mailbox = await self._consume_own(queue, qos)
         for binding in list(queue.inbound_bindings):
             if binding.source is not self._exchange or binding.key in self._bindings:
                 continue
@@ -163,53 +161,43 @@ class Subscriptions:
                 mailbox.add(binding, options)
                 self._note(mailbox, binding, options)
 
-    def _declare(self, name: str, lasts: bool, arguments: bytes) -> Procedure:
-        while True:
-            try:
-                topology.declare_queue(self._client, name, lasts, not lasts, False, arguments)
-                return
-            except NotYetError as delay:
-                awaited = delay.pending
-            yield awaited
+    async def _declare(self, name: str, lasts: bool, arguments: bytes) -> None:
+        await queue_operations.declare_queue(
+            self._client, name, durable=lasts, exclusive=not lasts, arguments=arguments
+        )
 
-    def _consume_own(self, queue: Queue, qos: int) -> Mailbox:
+    async def _consume_own(self, queue: Queue, qos: int) -> Mailbox:
         if queue.remote is not None or queue.pending_delete is not None:
             raise unavailable(f"{queue.description()} is on another node, or is being deleted")
-        mailbox = self.own[qos] = Mailbox(queue, qos, False)
-        try:
-            self._consume(mailbox)
-        except RefusalError:
-            del self.own[qos]
-            raise
+        subscription = await self._consume(queue, qos, is_shared=False)
+        mailbox = self.own[qos] = self._outlet.mailboxes[subscription]
         if queue.id not in self._kept.record.queue_ids:
             self._kept.record.queue_ids = [int(each.id) for each in [*self._kept.queues(), queue]]
             self._kept.save()
         return mailbox
 
-    def _consume_share(self, text: bytes, wanted: Filter, options: int) -> Procedure:
+    async def _consume_share(self, text: bytes, wanted: Filter, options: int) -> None:
         name = shared_queue_name(wanted)
         self._require_rights(name, wanted.key)
         self._stop_consuming(text)
         while text not in self._shares:
             if name not in self._vhost.queues:
-                yield from self._declare(name, True, b"")
-            mailbox = Mailbox(self._vhost.queue(name, self._client), options & QOS_BITS, True)
-            binding = Binding(0, self._exchange, mailbox.queue, wanted.key, b"")
+                await self._declare(name, True, b"")
+            queue = self._vhost.queue(name, self._client)
             try:
-                self._shares[text] = self._consume(mailbox)
-            except NotYetError as delay:
-                awaited = delay.pending
-            else:
-                yield from self._bind(mailbox, binding, options)
-                return
-            yield awaited
-
-    def _consume(self, mailbox: Mailbox) -> Subscription:
-        self._session.set_prefetch(i64(_SHARED_PREFETCH) if mailbox.is_shared else i64(0), False)
-        subscription = self._session.consume(
-            mailbox.queue.name, "", not mailbox.plain_qos, False, b""
+                self._shares[text] = await self._consume(queue, options & QOS_BITS, is_shared=True)
+            except RefusalError:
+                if not queue.deleted:  # If its last member has just left, it is declared anew.
+                    raise
+        mailbox = self._outlet.mailboxes[self._shares[text]]
+        await self._bind(
+            mailbox, Binding(0, self._exchange, mailbox.queue, wanted.key, b""), options
         )
-        self._outlet.mailboxes[subscription] = mailbox
+
+    async def _consume(self, queue: Queue, qos: int, *, is_shared: bool) -> Subscription:
+        self._session.set_prefetch(i64(_SHARED_PREFETCH) if is_shared else i64(0), False)
+        subscription = await self._session.subscribe(queue.name, auto_ack=not qos)
+        self._outlet.mailboxes[subscription] = Mailbox(subscription.queue, qos, is_shared)
         return subscription
 
     def _stop_consuming(self, text: bytes) -> None:
@@ -218,22 +206,22 @@ class Subscriptions:
             self._session.cancel(subscription.tag)
             del self._outlet.mailboxes[subscription]
 
-    def _bind(self, mailbox: Mailbox, binding: Binding, options: int) -> Procedure:
+    async def _bind(self, mailbox: Mailbox, binding: Binding, options: int) -> None:
         """The mailbox knows of it first: messages may come before every node has it."""
         mailbox.add(binding, options)
         try:
             change = self._vhost.bind(self._exchange, mailbox.queue, binding.key, binding.arguments)
-            yield from agreed(self._broker, change)
+            await in_effect(self._broker, change)
         except RefusalError:
             mailbox.remove(binding)
             raise
 
-    def _unbind(self, like: Binding) -> Procedure:
+    async def _unbind(self, like: Binding) -> None:
         binding = self._vhost.find_binding(
             self._exchange, like.destination, like.key, like.arguments
         )
         if binding is not None:
-            yield from agreed(self._broker, self._vhost.unbind(binding))
+            await in_effect(self._broker, self._vhost.unbind(binding))
 
     def _note(self, mailbox: Mailbox, binding: Binding, options: int) -> None:
         self._bindings[binding.key] = mailbox, binding

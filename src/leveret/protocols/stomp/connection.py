@@ -1,6 +1,7 @@
 """One STOMP connection: its frames in order, its login, and its ERROR frames."""
 
-from typing import Final, final
+from collections.abc import Coroutine
+from typing import Any, Final, final
 
 from mypy_extensions import i64
 
@@ -32,6 +33,7 @@ class StompConnection(SerialConnection):
         self._reader = Reader(self.body_bytes_max)
         self._handshake: Handshake | None = None
         self._conversation: Conversation | None = None
+        self._request_receipt: bytes | None = None
         self._failed_receipt: bytes | None = None
 
     def parse(self) -> bool:
@@ -59,11 +61,21 @@ class StompConnection(SerialConnection):
             if reader.is_last_piece and self._handshake is not None:
                 self.await_login(self._handshake.begin_login())
         elif head.is_send:
-            conversation.send(head, reader, source)
+            if not conversation.send(head, reader, source):
+                return True
         elif reader.is_last_piece and not conversation.request(head):
             return True
         reader.advance(source)
         return True
+
+    def run_frame(self, head: Head, handler: Coroutine[Any, Any, None]) -> None:
+        """Run the handler of a frame that may wait. An ERROR for it names the frame's receipt."""
+        self._request_receipt = head.receipt
+        self.run_request(handler)
+
+    def on_request_refused(self, refusal: RefusalError) -> None:
+        self._failed_receipt = self._request_receipt
+        self.fail(refusal)
 
     def finish_login(self, login: Login) -> None:
         handshake, self._handshake = self._handshake, None

@@ -12,7 +12,7 @@ from leveret.broker.session.client import Client
 from leveret.broker.session.session import Session
 from leveret.broker.session.subscription import ACK, REJECT, REQUEUE, Subscription
 from leveret.message.message import Message
-from leveret.protocols.common.agreement import require_agreed, require_done
+from leveret.protocols.common.agreement import in_effect
 from leveret.protocols.common.connection import WORK_PER_REQUEST
 from leveret.protocols.common.input_buffer import InputBuffer
 from leveret.protocols.stomp.errors import StompError, quoted
@@ -25,7 +25,6 @@ from leveret.protocols.stomp.reader import Reader
 from leveret.protocols.stomp.receipts import Receipts
 from leveret.protocols.stomp.subscriptions import Subscriptions
 from leveret.protocols.stomp.transactions import Transactions
-from leveret.runtime.future import Future
 
 if TYPE_CHECKING:
     from leveret.protocols.stomp.connection import StompConnection
@@ -44,26 +43,33 @@ class Conversation:
         self.subscriptions = Subscriptions(self._session, queues, self._version, id_prefix)
         self._publishing = Publishing(client, queues, self.subscriptions)
         self._transactions = Transactions(self._session)
-        self._unsubscribing: Future | None = None
         self._receipts = Receipts(connection.broker, connection.replies, self._version)
 
-    def send(self, head: Head, reader: Reader, source: InputBuffer) -> None:
-        """For each piece of the body."""
+    def send(self, head: Head, reader: Reader, source: InputBuffer) -> bool:
+        """Handle one piece of the body of a SEND. Return False if it must be handled later."""
         connection, publishing = self._connection, self._publishing
-        if not reader.taken_bytes:
-            connection.admit_publish()
-        if publishing.prepare(head):
-            self._receipts.may_have_stored = True
+        blocked = None if reader.taken_bytes else connection.admit_publish()
+        if blocked is None:
+            declare = publishing.prepare(head)
+            if declare is not None:
+                self._receipts.may_have_stored = True
+                connection.work += WORK_PER_REQUEST
+                connection.run_frame(head, declare)
+                return False
+            blocked = publishing.store_piece(head, reader, source)
+        if blocked is not None:
+            connection.wait_for(blocked)
+            return False
+        if not reader.is_last_piece:
             connection.work += WORK_PER_REQUEST
-        message = publishing.take_piece(head, reader, source)
-        if message is None:
-            connection.work += WORK_PER_REQUEST
-            return
+            return True
+        message = publishing.take_message(reader, source)
         if publishing.transaction_name is not None:
             self._send_in_transaction(publishing.transaction_name, message, head.receipt)
         else:
             self._publish(message, head.receipt)
         publishing.release()
+        return True
 
     def request(self, head: Head) -> bool:
         """Any frame but SEND. False if it has more to do, and must be called again."""
@@ -75,18 +81,18 @@ class Conversation:
         connection.work += WORK_PER_REQUEST
         connection.dispatch()
         if command == b"SUBSCRIBE":
-            self._subscribe(head)
+            connection.run_frame(head, self._subscribe(head))
         elif command == b"UNSUBSCRIBE":
-            self._unsubscribe(head)
+            connection.run_frame(head, self._unsubscribe(head))
         elif command == b"BEGIN":
             self._transactions.begin(head)
             self._answer(head)
         elif command == b"COMMIT":
-            self._commit(head)
+            connection.run_frame(head, self._commit(head))
         elif command == b"ABORT":
             self._abort(head)
         elif command == b"DISCONNECT":
-            self._disconnect(head)
+            connection.run_frame(head, self._disconnect(head))
         elif command in (b"CONNECT", b"STOMP"):
             raise StompError("Illegal command", "This connection has already logged in")
         else:
@@ -150,46 +156,44 @@ class Conversation:
             self._answer(head)
         return is_done
 
-    def _subscribe(self, head: Head) -> None:
+    async def _subscribe(self, head: Head) -> None:
         connection = self._connection
         if head.receipt is not None:  # It is to follow the earlier ones, and precede the messages.
-            self._receipts.await_other_nodes()
-            require_done(connection.replies.emptied())
-        self.subscriptions.subscribe(head)
+            await self._receipts.await_other_nodes()
+            await connection.replies.emptied()
+        await self.subscriptions.subscribe(head)
         self._receipts.may_have_stored = True
         if head.receipt is not None:
             connection.output.hold_until(self._receipts.sync_here())
             self._answer(head)
 
-    def _unsubscribe(self, head: Head) -> None:
+    async def _unsubscribe(self, head: Head) -> None:
         connection = self._connection
-        if self._unsubscribing is None:
-            self._unsubscribing = self.subscriptions.unsubscribe(head)
-        if self._unsubscribing is None:
+        unsubscribed = self.subscriptions.unsubscribe(head)
+        if unsubscribed is None:
             detail = "UNSUBSCRIBE must refer to an existing subscription."
             about = {} if head.receipt is None else {b"receipt-id": head.receipt}
             connection.report(StompError("No subscription found", detail), about)
             return
-        require_agreed(connection.broker, self._unsubscribing)
-        self._unsubscribing, self._receipts.may_have_stored = None, True
+        await in_effect(connection.broker, unsubscribed)
+        self._receipts.may_have_stored = True
         self._answer(head)
 
-    def _commit(self, head: Head) -> None:
+    async def _commit(self, head: Head) -> None:
         connection, name = self._connection, head.required(b"transaction")
         within = self._transactions.find(name)
         transaction = within.transaction
-        if within.committed is None:
-            connection.work += transaction.operations
-            within.committed = transaction.commit()
-            # If the session ends now, it waits for the commit and undoes what has failed.
-            self._session.transaction = transaction
-        require_done(transaction.applying)
+        connection.work += transaction.operations
+        # If the session ends from here on, it waits for the commit and undoes what has failed.
+        self._session.transaction, within.is_committing = transaction, True
+        committed = await transaction.commit()
+        await transaction.applying
         self._session.transaction = None
         self._transactions.remove(name)
         if len(within.receipts):
-            self._receipts.begin(within.committed).write(within.receipts.getvalue())
+            self._receipts.begin(committed).write(within.receipts.getvalue())
         else:
-            connection.replies.send(b"", within.committed)
+            connection.replies.send(b"", committed)
         self._answer(head)
 
     def _abort(self, head: Head) -> None:
@@ -203,10 +207,10 @@ class Conversation:
         transaction.rollback()
         self._answer(head)
 
-    def _disconnect(self, head: Head) -> None:
+    async def _disconnect(self, head: Head) -> None:
         last_words = BytesWriter()
         if head.receipt is not None:
-            self._receipts.await_other_nodes()
+            await self._receipts.await_other_nodes()
             write_receipt(last_words, head.receipt, self._version)
         self._connection.close_with(last_words.getvalue(), self._receipts.sync_here())
 

@@ -1,6 +1,7 @@
 """Makes a message of each SEND."""
 
-from typing import Final, final
+from collections.abc import Coroutine
+from typing import Any, Final, final
 
 from mypy_extensions import i64
 
@@ -14,6 +15,7 @@ from leveret.protocols.stomp.properties import properties_of
 from leveret.protocols.stomp.queues import Queues
 from leveret.protocols.stomp.reader import Reader
 from leveret.protocols.stomp.subscriptions import Subscriptions
+from leveret.runtime.future import Future
 
 _DESTINATIONS_KEPT: Final = 128
 
@@ -35,38 +37,43 @@ class Publishing:
         self._properties = b""
         self.transaction_name: bytes | None = None
 
-    def prepare(self, head: Head) -> bool:
-        """Before each piece of its body. True if that may have declared a queue."""
+    def prepare(self, head: Head) -> Coroutine[Any, Any, None] | None:
+        """Work out the message's address and properties, before each piece of its body.
+
+        If a queue must be declared first, return the request that does so.
+        """
         if head is self._head and self._version == self._router.version:
-            return False
-        before = self._router.version
+            return None
         destination = self._destination(head.required(b"destination"))
         reply_to, reply_queue = head.headers.get(b"reply-to"), None
         if reply_to is not None and reply_to.startswith(TEMP_QUEUE):
-            reply_queue = self._subscriptions.temporary_queue(reply_to)
+            reply_queue = self._subscriptions.find_temporary_queue(reply_to)
+            if reply_queue is None:
+                return self._subscriptions.open_temporary_queue(reply_to)
         self._head, self._properties = None, properties_of(head, reply_queue)
-        is_first = destination.kind == QUEUE and self._queues.declare_shared(destination.key, head)
+        if destination.kind == QUEUE and not self._queues.is_declared(destination.key):
+            return self._queues.declare_shared(destination.key, head)
         self._head, self._version, self._address = head, self._router.version, destination.address
         self.transaction_name = head.headers.get(b"transaction")
-        return is_first or before != self._version
+        return None
 
-    def take_piece(self, head: Head, reader: Reader, source: InputBuffer) -> Message | None:
-        """The message, once it is whole. Call `release` when it has been published."""
-        data, at, end = source.data, source.offset, reader.piece_end
-        assembly = self._assembly
-        if assembly is None and reader.is_last_piece and end - at <= self._inline_bytes_max:
-            message = Message(self._address, self._properties, data[at:end])
-        else:
-            if assembly is None:
-                assembly = self._assembly = BodyAssembler(
-                    self._broker, max(head.body_bytes, i64(0))
-                )
-            if end > at:
-                assembly.add(data, at, end)
-            if not reader.is_last_piece:
+    def store_piece(self, head: Head, reader: Reader, source: InputBuffer) -> Future | None:
+        """Keep a piece of a large body. If the disk has no room, return what to wait for."""
+        at, end, assembly = source.offset, reader.piece_end, self._assembly
+        if assembly is None:
+            if reader.is_last_piece and end - at <= self._inline_bytes_max:
                 return None
+            assembly = self._assembly = BodyAssembler(self._broker, max(head.body_bytes, i64(0)))
+        return assembly.add(source.data, at, end) if end > at else None
+
+    def take_message(self, reader: Reader, source: InputBuffer) -> Message:
+        """Return the message, after its last piece. Call `release` once it is published."""
+        if self._assembly is None:
+            body = source.data[source.offset : reader.piece_end]
+            message = Message(self._address, self._properties, body)
+        else:
             message = Message(self._address, self._properties, b"")
-            assembly.complete(message)
+            self._assembly.complete(message)
         message.scan()
         return message
 

@@ -8,16 +8,15 @@ from typing import Final, final
 from leveret.broker.access.permissions import CONFIGURE
 from leveret.broker.queue.options import KNOWN_ARGUMENTS
 from leveret.broker.queue.queue import Queue
-from leveret.broker.session import topology
+from leveret.broker.session import exchange_operations, queue_operations
 from leveret.broker.session.client import Client
 from leveret.message.properties import SHORT_BYTES_MAX
 from leveret.message.table import encode_table, to_bytes, to_text
-from leveret.protocols.common.agreement import require_agreed
+from leveret.protocols.common.agreement import in_effect
 from leveret.protocols.common.queue_access import require_readable_sources
 from leveret.protocols.stomp.destinations import Destination
 from leveret.protocols.stomp.errors import StompError, quoted
 from leveret.protocols.stomp.head import Head, text_of
-from leveret.runtime.future import Future
 
 _CONSUMER_ARGUMENTS: Final = frozenset([b"x-priority", b"x-consumer-timeout"])
 _QUEUE_ARGUMENTS: Final = frozenset([to_bytes(name) for name in KNOWN_ARGUMENTS]).difference(
@@ -36,17 +35,20 @@ class Queues:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._declared: dict[str, int] = {}  # Their ids. As in RabbitMQ, the first use counts.
-        # Of the SUBSCRIBE that is under way.
-        self._own: Queue | None = None
-        self._is_own_new = False
-        self._bound: Future | None = None
+        # The subscriber's queue that the current SUBSCRIBE has created, if any.
+        self._new_own: Queue | None = None
 
-    def declare_shared(self, name: str, head: Head) -> bool:
-        """For /queue/NAME. False if this connection has done so before."""
+    def is_declared(self, name: str) -> bool:
+        """Return whether this connection has declared /queue/NAME, and that queue still exists."""
+        queue = self._client.vhost.queues.get(name)
+        return queue is not None and self._declared.get(name) == queue.id
+
+    async def declare_shared(self, name: str, head: Head) -> None:
+        """Declare the queue of /queue/NAME, unless this connection has done so before."""
+        if self.is_declared(name):
+            return
         client = self._client
         queue = client.vhost.queues.get(name)
-        if queue is not None and self._declared.get(name) == queue.id:
-            return False
         arguments = _arguments(head, _QUEUE_ARGUMENTS)
         is_plain = not arguments and not any(flag in head.headers for flag in _FLAGS)
         if queue is not None and queue.stored and is_plain:
@@ -58,41 +60,38 @@ class Queues:
             durable = head.flag(b"durable", True) if head.is_send else is_durable(head, True)
             exclusive = head.flag(b"exclusive", not durable)
             auto_delete = head.flag(b"auto-delete", not durable)
-            queue = self._declare(name, durable, exclusive, auto_delete, arguments)
-        require_agreed(client.vhost.broker, queue.committed)  # Or its home may not know it yet.
+            queue = await self._declare(name, durable, exclusive, auto_delete, arguments)
+        await in_effect(client.vhost.broker, queue.committed)  # Or its owner may not know it yet.
         if len(self._declared) >= _REMEMBERED_MAX:
             self._declared.clear()
         self._declared[name] = queue.id
-        return True
 
-    def bind_own(self, destination: Destination, head: Head) -> Queue:
-        """A subscriber's queue for /topic or /exchange. Follow it with `keep_own` or `drop_own`.
+    async def bind_own(self, destination: Destination, head: Head) -> Queue:
+        """Declare and bind a subscriber's queue for /topic or /exchange.
 
-        After `NotYetError`, from here or from the consume, the same call goes on where it was.
+        Follow it with `keep_own` or `drop_own`.
         """
-        if self._own is None:
-            self._own = self._declare_own(destination, head)
-        if self._bound is None:
-            require_agreed(self._client.vhost.broker, self._own.committed)
-            exchange, key = destination.exchange, destination.key
-            bound = topology.bind(self._client, exchange, self._own.name, True, key, b"")
-            self._bound = bound or Future(True)
-        require_agreed(self._client.vhost.broker, self._bound)
-        return self._own
+        client = self._client
+        queue = await self._declare_own(destination, head)
+        await in_effect(client.vhost.broker, queue.committed)
+        bound = exchange_operations.bind(
+            client, destination.exchange, queue.name, destination.key, b"", to_queue=True
+        )
+        await in_effect(client.vhost.broker, bound)
+        return queue
 
     def keep_own(self) -> None:
-        self._own, self._bound, self._is_own_new = None, None, False
+        self._new_own = None
 
     def drop_own(self) -> None:
-        """Its subscription has failed, and only the going of a consumer would delete it."""
-        queue = self._own
-        if queue is not None and self._is_own_new and not queue.vhost.broker.stopping:
+        """Delete the queue of a failed SUBSCRIBE, which auto-delete would never remove."""
+        queue, self._new_own = self._new_own, None
+        if queue is not None and not queue.vhost.broker.stopping:
             is_unused = not queue.deleted and not queue.consumers.all
             if is_unused:
                 queue.vhost.delete_queue(queue)
-        self.keep_own()
 
-    def _declare_own(self, destination: Destination, head: Head) -> Queue:
+    async def _declare_own(self, destination: Destination, head: Head) -> Queue:
         durable, auto_delete = is_durable(head, False), head.flag(b"auto-delete", True)
         exclusive = head.flag(b"exclusive", False)
         name = text_of(b"x-queue-name", head.headers.get(b"x-queue-name", b""))
@@ -100,15 +99,19 @@ class Queues:
             name = _durable_name(to_bytes(destination.key), head.required(b"id"))
         elif not name:
             exclusive = exclusive or not auto_delete  # Or it would fill for ever, unread.
-        queue = self._client.vhost.queues.get(name)
-        if queue is None:
-            self._is_own_new = True
-        elif name.startswith(_SUBSCRIPTION_PREFIX):  # Its name tells neither exchange nor user.
-            require_readable_sources(self._client, queue)
+        existing = self._client.vhost.queues.get(name)
+        is_adopted = name.startswith(_SUBSCRIPTION_PREFIX)  # It tells neither exchange nor user.
+        if existing is not None and is_adopted:
+            require_readable_sources(self._client, existing)
         arguments = _arguments(head, _QUEUE_ARGUMENTS)
-        return self._declare(name, durable, exclusive, auto_delete, arguments)
+        queue = await self._declare(name, durable, exclusive, auto_delete, arguments)
+        if existing is None:
+            self._new_own = queue
+        if queue is not existing and is_adopted:  # Another client may have declared it meanwhile.
+            require_readable_sources(self._client, queue)
+        return queue
 
-    def _declare(
+    async def _declare(
         self, name: str, durable: bool, exclusive: bool, auto_delete: bool, arguments: bytes
     ) -> Queue:
         if len(to_bytes(name)) > SHORT_BYTES_MAX or "\n" in name or "\r" in name:
@@ -116,8 +119,14 @@ class Queues:
                 "Invalid destination",
                 f"{quoted(to_bytes(name))} is not one line of at most {SHORT_BYTES_MAX} bytes",
             )
-        return topology.declare_queue(
-            self._client, name, durable, exclusive, auto_delete, arguments, _SUBSCRIPTION_PREFIX
+        return await queue_operations.declare_queue(
+            self._client,
+            name,
+            durable=durable,
+            exclusive=exclusive,
+            auto_delete=auto_delete,
+            arguments=arguments,
+            prefix=_SUBSCRIPTION_PREFIX,
         )
 
 

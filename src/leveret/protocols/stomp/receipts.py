@@ -12,7 +12,6 @@ from mypy_extensions import i64
 from leveret.broker.broker import Broker
 from leveret.broker.errors import RefusalError
 from leveret.broker.queue.remote import RemoteConsumer
-from leveret.protocols.common.agreement import require_done
 from leveret.protocols.common.reply_queue import ReplyQueue
 from leveret.protocols.stomp.frames import write_receipt
 from leveret.runtime.future import Future
@@ -64,10 +63,10 @@ class Receipts:
             self._replies.send(b"", self.sync_here())
         return self._replies.begin(self._owed if after is None else self._owed.join(after))
 
-    def await_other_nodes(self) -> None:
+    async def await_other_nodes(self) -> None:
         """For a frame whose receipt cannot be put off once it has been acted on."""
         self._sync_feeds()
-        require_done(self._owed)
+        await self._owed
 
     def sync_here(self) -> Future | None:
         if not self.may_have_stored:

@@ -6,11 +6,11 @@ from mypy_extensions import i64
 
 from leveret.broker.access.permissions import CONFIGURE
 from leveret.broker.queue.remote import RemoteConsumer
-from leveret.broker.session import topology
+from leveret.broker.session import queue_operations
 from leveret.broker.session.session import Session
 from leveret.broker.session.subscription import Subscription
 from leveret.message.table import to_bytes
-from leveret.protocols.common.agreement import require_agreed
+from leveret.protocols.common.agreement import in_effect
 from leveret.protocols.stomp.destinations import QUEUE, TEMP_QUEUE, TOPIC, Destination
 from leveret.protocols.stomp.errors import StompError, invalid_header, quoted
 from leveret.protocols.stomp.escaping import header_line
@@ -45,11 +45,10 @@ class Subscriptions:
         self._cumulative: dict[Subscription, int] = {}
         self._cumulative_max = _FORGOTTEN_AT_ONCE_MIN
         self.work: i64 = 0  # For its owner to take.
-        self.feed: RemoteConsumer | None = (
-            None  # Through which the last `settle` went to another node.
-        )
+        # Through which the last `settle` went to another node.
+        self.feed: RemoteConsumer | None = None
 
-    def subscribe(self, head: Head) -> None:
+    async def subscribe(self, head: Head) -> None:
         session, headers = self._session, head.headers
         destination, tag = Destination(head.required(b"destination")), _tag_in(head)
         mode = headers.get(b"ack", b"auto")
@@ -66,12 +65,12 @@ class Subscriptions:
         prefetch = whole_number(b"prefetch-count", count, _PREFETCH_MAX)
         name = destination.key
         if destination.exchange:
-            name = self._queues.bind_own(destination, head).name
+            name = (await self._queues.bind_own(destination, head)).name
         elif destination.kind == QUEUE:
-            self._queues.declare_shared(name, head)
+            await self._queues.declare_shared(name, head)
         session.prefetch = prefetch
         try:
-            subscription = self._consume(name, tag, mode == b"auto", consumer_arguments(head))
+            subscription = await self._consume(name, tag, mode == b"auto", consumer_arguments(head))
         finally:
             session.prefetch = 0
         self._queues.keep_own()
@@ -99,16 +98,17 @@ class Subscriptions:
     def forget(self, subscription: Subscription) -> None:
         self._topics.discard(subscription.tag or "")
 
-    def temporary_queue(self, reply_to: bytes) -> bytes:
-        """The name of the queue behind it, which is made and subscribed to on its first use."""
-        tag = _BY_ID + text_of(b"reply-to", short_value(b"reply-to", reply_to))
-        subscription = self._session.subscriptions.get(tag)
-        if subscription is None:
-            queue = topology.declare_queue(self._session.client, "", False, True, True, b"")
-            subscription = self._consume(queue.name, tag, True, b"")
-        queue = subscription.queue
-        require_agreed(queue.vhost.broker, queue.committed)  # A reply may come through any node.
-        return to_bytes(queue.name)
+    def find_temporary_queue(self, reply_to: bytes) -> bytes | None:
+        """Return the name of the queue behind a /temp-queue/ address, if it has been opened."""
+        subscription = self._session.subscriptions.get(_temporary_tag(reply_to))
+        return None if subscription is None else to_bytes(subscription.queue.name)
+
+    async def open_temporary_queue(self, reply_to: bytes) -> None:
+        """Declare the queue behind a /temp-queue/ address, and subscribe to it."""
+        client = self._session.client
+        queue = await queue_operations.declare_queue(client, "", exclusive=True, auto_delete=True)
+        await self._consume(queue.name, _temporary_tag(reply_to), True, b"")
+        await in_effect(client.vhost.broker, queue.committed)  # A reply may come through any node.
 
     def settle(self, head: Head, outcome: i64) -> bool:
         """False if it has more to do, and must be called again."""
@@ -161,8 +161,10 @@ class Subscriptions:
             raise head.missing(name)
         raise invalid_header(name, f"is {quoted(ack_id)}, which this connection was never sent")
 
-    def _consume(self, name: str, tag: str, auto_ack: bool, arguments: bytes) -> Subscription:
-        subscription = self._session.consume(name, tag, auto_ack, False, arguments)
+    async def _consume(self, name: str, tag: str, auto_ack: bool, arguments: bytes) -> Subscription:
+        subscription = await self._session.subscribe(
+            name, tag, auto_ack=auto_ack, arguments=arguments
+        )
         known_as = id_of(subscription)
         line = b"" if known_as is None else header_line(b"subscription", known_as, self._version)
         subscription.encoded_tag = b"MESSAGE\n" + line + b"message-id:" + self._id_prefix
@@ -189,6 +191,10 @@ def _is_quick_run(owner: Subscription, end: i64) -> bool:
     session = owner.session
     is_alone = owner.unacked == session.consumer_unacked
     return is_alone and end - session.unacked.start < _SCANNED_PER_STEP
+
+
+def _temporary_tag(reply_to: bytes) -> str:
+    return _BY_ID + text_of(b"reply-to", short_value(b"reply-to", reply_to))
 
 
 def _tag_in(head: Head) -> str:

@@ -10,7 +10,6 @@ from leveret.broker.session.transaction import Transaction
 from leveret.protocols.stomp.errors import StompError, quoted
 from leveret.protocols.stomp.frames import write_receipt
 from leveret.protocols.stomp.head import Head, short_value
-from leveret.runtime.future import Future
 
 TRANSACTIONS_MAX: Final = 256
 _RECEIPT_BYTES_MAX: Final = 8 << 20
@@ -21,7 +20,7 @@ class Open:
     def __init__(self, session: Session) -> None:
         self.transaction = Transaction(session)
         self.receipts = BytesWriter()  # Of its SENDs, which are not stored before the commit.
-        self.committed: Future | None = None
+        self.is_committing = False
 
 
 @final
@@ -57,7 +56,7 @@ class Transactions:
 
     def roll_all_back(self) -> None:
         for each in self._open.values():
-            if each.committed is None:  # Otherwise its session sees to it.
+            if not each.is_committing:  # Otherwise its session sees to it.
                 each.transaction.rollback()
         self._open = {}
 

@@ -11,7 +11,7 @@ from leveret import plugin
 from leveret.broker.errors import RefusalError, precondition_failed
 from leveret.broker.faults import call_guarded
 from leveret.broker.inspection.bodies import BodyChunks
-from leveret.broker.session import topology
+from leveret.broker.session import exchange_operations, queue_operations
 from leveret.broker.session.client import Client
 from leveret.broker.session.session import DeliverySink, Session
 from leveret.broker.session.subscription import ACK, REJECT, REQUEUE, REQUEUE_ON_CLOSE, Subscription
@@ -21,7 +21,7 @@ from leveret.message.table import encode_table
 from leveret.protocols.common.body_assembler import PIECE_BYTES_MAX, BodyAssembler
 from leveret.protocols.common.named_properties import encode_properties
 from leveret.protocols.common.properties import PROPERTY_BYTES_MAX
-from leveret.runtime.future import NotYetError
+from leveret.runtime.future import Future
 
 _PREFETCH_MAX = 65_535
 
@@ -101,7 +101,9 @@ class Channel:
     async def declare_queue(self, name: str, arguments: dict[str, Any] | None = None) -> None:
         table = encode_table(arguments or {})
         name = require_short("a queue's name", name)
-        declare = partial(topology.declare_queue, self._client, name, True, False, False, table)
+        declare = partial(
+            queue_operations.declare_queue, self._client, name, durable=True, arguments=table
+        )
         await self._runtime.wait((await self._runtime.attempt(declare)).committed)
 
     async def declare_exchange(
@@ -109,7 +111,12 @@ class Channel:
     ) -> None:
         name, table = require_short("an exchange's name", name), encode_table(arguments or {})
         declare = partial(
-            topology.declare_exchange, self._client, name, exchange_type, True, False, False, table
+            exchange_operations.declare_exchange,
+            self._client,
+            name,
+            exchange_type,
+            durable=True,
+            arguments=table,
         )
         await self._runtime.wait(await self._runtime.attempt(declare))
 
@@ -117,7 +124,9 @@ class Channel:
         self, queue: str, exchange: str, key: str = "", arguments: dict[str, Any] | None = None
     ) -> None:
         key, table = require_short("a key", key), encode_table(arguments or {})
-        bind = partial(topology.bind, self._client, exchange, queue, True, key, table)
+        bind = partial(
+            exchange_operations.bind, self._client, exchange, queue, key, table, to_queue=True
+        )
         await self._runtime.wait(await self._runtime.attempt(bind))
 
     async def publish(
@@ -137,25 +146,22 @@ class Channel:
             for at in range(0, len(body) or 1, PIECE_BYTES_MAX):
                 await asyncio.sleep(0)  # Or a loop of publishes would never let others run.
                 end = min(at + PIECE_BYTES_MAX, len(body))
-                await runtime.attempt(partial(assembly.add, body, at, end))
+                await runtime.attempt(partial(self._add_piece, assembly, body, at, end))
             assembly.complete(message)
-            await runtime.attempt(partial(self._publish, message))
+            copies, refused, pause, commit = await runtime.attempt(partial(self._publish, message))
         finally:
             assembly.release()
-        receipt = self._session.publisher.receipt  # The next publish uses it again.
-        copies, refused, commit = receipt.copies, receipt.refused, receipt.commit
-        await runtime.wait(receipt.pause)
+        await runtime.wait(pause)
         await runtime.wait(commit)
         if refused:
             raise precondition_failed("a queue is full or down, and has refused the message")
-        return copies > 0
+        return bool(copies)
 
     async def consume(self, queue: str, prefetch: int = 32) -> AsyncIterator[plugin.Delivery]:
         if not 1 <= prefetch <= _PREFETCH_MAX:
             raise ValueError(f"prefetch must be from 1 to {_PREFETCH_MAX}")
         session, inbox = self._session, _Inbox()
-        subscription = await self._runtime.attempt(partial(self._subscribe, queue, prefetch))
-        self._inboxes.open[subscription] = inbox
+        subscription = await self._runtime.attempt(partial(self._subscribe, queue, prefetch, inbox))
         try:
             while not inbox.ended:
                 if not inbox.waiting:
@@ -185,17 +191,27 @@ class Channel:
         if not self._client.is_open():
             raise self._inboxes.failure or precondition_failed("the channel is closed")
 
-    def _publish(self, message: Message) -> None:
+    async def _add_piece(self, assembly: BodyAssembler, body: bytes, at: int, end: int) -> None:
+        while (blocked := assembly.add(body, at, end)) is not None:
+            await blocked
+
+    async def _publish(self, message: Message) -> tuple[int, bool, Future | None, Future | None]:
+        """Publish once flow control allows it. Return the copies, refused, pause and commit."""
         self._require_open()
         self._client.has_published = True
-        if self._broker.flow_control.blocks_publishers():
-            raise NotYetError(self._broker.flow_control.next_change())
+        while self._broker.flow_control.blocks_publishers():
+            await self._broker.flow_control.next_change()
+            self._require_open()
         self._session.publisher.publish(message, True)
+        receipt = self._session.publisher.receipt  # The next publish uses it again.
+        return receipt.copies, receipt.refused, receipt.pause, receipt.commit
 
-    def _subscribe(self, queue: str, prefetch: int) -> Subscription:
+    async def _subscribe(self, queue: str, prefetch: int, inbox: _Inbox) -> Subscription:
         self._require_open()
         self._session.set_prefetch(prefetch, False)
-        return self._session.consume(queue, "", False, False, b"")
+        subscription = await self._session.subscribe(queue)
+        self._inboxes.open[subscription] = inbox  # In the same step, before any delivery.
+        return subscription
 
     def _unsubscribe(self, subscription: Subscription) -> None:
         self._session.cancel(subscription.tag or "")

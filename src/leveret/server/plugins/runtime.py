@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Coroutine
-from typing import Any, TypeVar
+from typing import Any
 
 from leveret import plugin
 from leveret.broker.access.users import User
@@ -14,8 +14,6 @@ from leveret.runtime.future import Future
 from leveret.server.loop_host import LoopHost
 from leveret.server.plugin_faults import PLUGIN_ERRORS, FaultReporter
 from leveret.server.plugins.channels import Channel
-
-_T = TypeVar("_T")
 
 
 class PluginRuntime:
@@ -36,7 +34,7 @@ class PluginRuntime:
             await self._host.wait(pending)
         self.broker.scheduler.read_clock()
 
-    async def attempt(self, action: Callable[[], _T]) -> _T:
+    async def attempt(self, action: Callable[[], Any]) -> Any:
         self.broker.scheduler.read_clock()
         return await self._shared.attempt(action)
 

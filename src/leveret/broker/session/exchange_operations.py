@@ -1,0 +1,113 @@
+"""Declaring, deleting and binding exchanges for a client, with its permissions checked.
+
+Each operation returns the future of its commit, which a reply to the client must wait for. One
+that may have to wait before it acts is a coroutine, and checks everything again after a wait.
+"""
+
+from collections.abc import Callable
+
+from leveret.broker.access.permissions import CONFIGURE, READ, WRITE
+from leveret.broker.binding import Destination
+from leveret.broker.definitions.declarations import RESERVED_PREFIX, require_not_default_exchange
+from leveret.broker.errors import access_refused, describe, precondition_failed
+from leveret.broker.routing.exchange import ALTERNATE_EXCHANGE_ARGUMENT
+from leveret.broker.session.client import Client
+from leveret.broker.session.declare_checks import require_below_limit, require_may_forward
+from leveret.runtime.future import Future, do_nothing
+
+
+async def declare_exchange(
+    client: Client,
+    name: str,
+    exchange_type: str,
+    *,
+    durable: bool = False,
+    auto_delete: bool = False,
+    internal: bool = False,
+    arguments: bytes = b"",
+) -> Future | None:
+    """Create an exchange, or check that an equivalent one exists."""
+    require_not_default_exchange(name)
+    vhost = client.vhost
+
+    def attempt() -> Future | None:
+        client.require_permission(CONFIGURE, "exchange", name)
+        if name not in vhost.exchanges:
+            require_may_forward(client, "exchange", name, arguments, ALTERNATE_EXCHANGE_ARGUMENT)
+            limit = vhost.broker.limits.exchanges_max
+            require_below_limit(vhost.name, "exchange", name, len(vhost.exchanges), limit)
+        return vhost.declare_exchange(
+            name, exchange_type, durable, auto_delete, internal, arguments
+        )
+
+    return await client.retry(attempt)
+
+
+async def delete_exchange(
+    client: Client, name: str, *, if_unused: bool = False, check: Callable[[], None] = do_nothing
+) -> Future | None:
+    """Delete an exchange. `check` runs in the same step as the deletion, and may refuse it."""
+
+    def attempt() -> Future | None:
+        check()
+        require_may_delete_exchange(client, name)
+        return client.vhost.delete_exchange(name, if_unused)
+
+    return await client.retry(attempt)
+
+
+def bind(
+    client: Client, source: str, destination: str, key: str, arguments: bytes, *, to_queue: bool
+) -> Future | None:
+    """Bind a queue or an exchange to the exchange `source`."""
+    vhost = client.vhost
+    require_may_bind(client, source, destination, key, to_queue=to_queue)
+    exchange = vhost.exchange(source)
+    target: Destination = (
+        vhost.queue(destination, client) if to_queue else vhost.exchange(destination)
+    )
+    limit = vhost.broker.limits.bindings_max
+    is_full = len(exchange.bindings) >= limit
+    if is_full and vhost.find_binding(exchange, target, key, arguments) is None:
+        refusal = precondition_failed(f"{exchange.description} may have {limit} bindings")
+        raise refusal.because("limit_reached", kind="binding", limit=limit)
+    return vhost.bind(exchange, target, key, arguments)
+
+
+def unbind(
+    client: Client, source: str, destination: str, key: str, arguments: bytes, *, to_queue: bool
+) -> Future | None:
+    """Remove a binding. It is no error if the binding does not exist."""
+    vhost = client.vhost
+    require_may_bind(client, source, destination, key, to_queue=to_queue)
+    exchange = vhost.exchanges.get(source)
+    target: Destination | None = (vhost.queues if to_queue else vhost.exchanges).get(destination)
+    binding = None
+    if exchange is not None and target is not None:
+        binding = vhost.find_binding(exchange, target, key, arguments)
+    if binding is None:
+        return vhost.last_removal()
+    if to_queue:
+        vhost.queue(destination, client)  # This refuses another connection's exclusive queue.
+    return vhost.unbind(binding)
+
+
+def require_may_delete_exchange(client: Client, name: str) -> None:
+    require_not_default_exchange(name)
+    client.require_permission(CONFIGURE, "exchange", name)
+    if name.startswith(RESERVED_PREFIX):
+        subject = describe("exchange", name, client.vhost.name)
+        raise access_refused(f"deletion of system {subject} not allowed").because("reserved_name")
+
+
+def require_may_bind(
+    client: Client, source: str, destination: str, key: str, *, to_queue: bool
+) -> None:
+    require_not_default_exchange(source)
+    if not to_queue:
+        require_not_default_exchange(destination)
+    client.require_permission(WRITE, "queue" if to_queue else "exchange", destination)
+    client.require_permission(READ, "exchange", source)
+    exchange = client.vhost.exchanges.get(source)
+    if exchange is not None:
+        client.require_topic_permission(READ, exchange, key)

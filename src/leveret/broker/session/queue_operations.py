@@ -1,0 +1,98 @@
+"""Declaring, counting, purging and deleting queues for a client, with its permissions checked.
+
+An operation may have to wait before it acts, such as for the queue's owner node. After every such
+wait it looks the queue up and checks the client's permissions again.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+from leveret.broker.access.permissions import CONFIGURE
+from leveret.broker.definitions.declarations import require_unreserved_name
+from leveret.broker.queue.queue import Queue
+from leveret.broker.session import topology
+from leveret.broker.session.client import Client
+from leveret.broker.session.declare_checks import require_below_limit, require_may_forward
+from leveret.runtime.future import Future, do_nothing
+
+
+async def declare_queue(
+    client: Client,
+    name: str,
+    *,
+    durable: bool = False,
+    exclusive: bool = False,
+    auto_delete: bool = False,
+    arguments: bytes = b"",
+    prefix: str = "amq.gen-",
+) -> Queue:
+    """Return the queue of that name, and create it if there is none.
+
+    An empty name asks for a generated one that starts with `prefix`. A reply to the client must
+    wait for the queue's `committed`.
+    """
+    require_unreserved_name("queue", name)
+    vhost, is_generated = client.vhost, not name
+    name = name or vhost.broker.generate_name(prefix)
+
+    def attempt() -> Queue:
+        client.require_permission(CONFIGURE, "queue", name)
+        if name not in vhost.queues:
+            require_may_forward(client, "queue", name, arguments, "x-dead-letter-exchange")
+            for limit in (vhost.record.queues_max, vhost.broker.limits.queues_max):
+                require_below_limit(vhost.name, "queue", name, len(vhost.queues), limit)
+        return vhost.declare_queue(
+            name, durable, client if exclusive else None, auto_delete, arguments, is_generated
+        )
+
+    return await client.retry(attempt)
+
+
+def readable_queue(client: Client, name: str) -> Queue:
+    """Return the queue of that name, if the client may get, consume, purge or browse it."""
+    return topology.readable_queue(client, name)
+
+
+async def count_queue(client: Client, queue: Queue) -> tuple[int, int] | None:
+    """Return the numbers of ready messages and of consumers, and restart the idle timer.
+
+    Return None if the queue is deleted meanwhile.
+    """
+    return await client.retry(
+        lambda: None if queue.deleted else topology.count_queue(client, queue)
+    )
+
+
+async def purge_queue(
+    client: Client, name: str, *, check: Callable[[], None] = do_nothing
+) -> tuple[int, Future | None]:
+    """Discard a queue's ready messages. Return their number, and the future of the commit.
+
+    `check` runs in the same step as the purge, and may refuse it.
+    """
+    return await client.retry(partial(_checked, check, partial(topology.purge_queue, client, name)))
+
+
+async def delete_queue(
+    client: Client,
+    name: str,
+    *,
+    if_unused: bool = False,
+    if_empty: bool = False,
+    seal: bool = False,
+    check: Callable[[], None] = do_nothing,
+) -> tuple[int, Future | None]:
+    """Delete a queue. Return how many messages it had, and the future of the commit.
+
+    It is no error if the queue does not exist. With `seal`, the queue takes no more messages while
+    a cluster agrees on the deletion. `check` runs in the same step as the deletion, and may refuse.
+    """
+    delete = partial(topology.delete_queue, client, name, if_unused, if_empty, seal)
+    return await client.retry(partial(_checked, check, delete))
+
+
+def _checked(
+    check: Callable[[], None], act: Callable[[], tuple[int, Future | None]]
+) -> tuple[int, Future | None]:
+    check()
+    return act()
