@@ -2,6 +2,7 @@
 
 from msgspec import UNSET, Struct, UnsetType
 
+from leveret.broker.errors import RefusalError, ReplyCode
 from leveret.broker.flow_control import LOW_ON_DISK
 from leveret.broker.session import queue_operations
 from leveret.management.errors import ApiError, bad_request
@@ -77,7 +78,12 @@ async def check_aliveness(call: Call) -> Healthy:
 
     client = call.client()
     if name not in client.vhost.queues:
-        await call.run(queue_operations.declare_queue(client, name, arguments=arguments))
+        try:
+            await call.run(queue_operations.declare_queue(client, name, arguments=arguments))
+        except RefusalError as refusal:
+            # While this waited, another client may have declared it with other arguments.
+            if refusal.code != ReplyCode.PRECONDITION_FAILED or name not in client.vhost.queues:
+                raise
     queue = queue_operations.readable_queue(client, name)
     if queue.is_unknown_to_owner():
         await call.wait(queue.committed)

@@ -6,6 +6,7 @@ from hashlib import md5
 from typing import Final, final
 
 from leveret.broker.access.permissions import CONFIGURE
+from leveret.broker.errors import RefusalError
 from leveret.broker.queue.options import KNOWN_ARGUMENTS
 from leveret.broker.queue.queue import Queue
 from leveret.broker.session import exchange_operations, queue_operations
@@ -60,7 +61,14 @@ class Queues:
             durable = head.flag(b"durable", True) if head.is_send else is_durable(head, True)
             exclusive = head.flag(b"exclusive", not durable)
             auto_delete = head.flag(b"auto-delete", not durable)
-            queue = await self._declare(name, durable, exclusive, auto_delete, arguments)
+            try:
+                queue = await self._declare(name, durable, exclusive, auto_delete, arguments)
+            except RefusalError:
+                # While this waited, another client may have declared it with other arguments.
+                queue = client.vhost.queues.get(name)
+                if queue is None or not queue.stored or not is_plain:
+                    raise
+                client.require_permission(CONFIGURE, "queue", name)
         await in_effect(client.vhost.broker, queue.committed)  # Or its owner may not know it yet.
         if len(self._declared) >= _REMEMBERED_MAX:
             self._declared.clear()
