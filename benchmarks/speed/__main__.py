@@ -17,6 +17,7 @@ from pathlib import Path
 from benchmarks.speed import machine, servers, tables
 from benchmarks.speed.workloads import GROUPS, SCALE, WARMUP_SECONDS, MeasurementError
 from leveret.cli.errors import CommandError
+from leveret.client.errors import ClientError
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -164,7 +165,7 @@ def main(arguments=None):
         from benchmarks.speed import chart  # Now, so that a missing library costs no run.
     try:
         results, has_passed = measure(plan, options)
-    except CommandError as error:
+    except (ClientError, CommandError) as error:
         sys.exit(str(error))
     if is_writing:
         page, record = options.docs / "performance.md", options.docs / "performance.json"

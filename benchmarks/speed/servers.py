@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 
 import trustme
 
-from leveret.cli.address import AMQP_PORTS, parse_address
-from leveret.cli.perf.connections import Network
+from leveret.cli.address import parse_amqp_address
+from leveret.cli.perf.connections import ConnectionPool
 from leveret.cli.perf.run import describe_broker
 from tests.cluster.harness import Cluster
 from tests.support.process import BrokerProcess
@@ -38,10 +38,10 @@ class Server:
 
     def name(self):
         """Its product and version, as it gives them."""
-        with closing(Network(timeout_s=10)) as network:
-            link = network.connect(parse_address(self.url, AMQP_PORTS, None), "benchmark")
-            network.hang_up([link])
-        return describe_broker(link.client.server_properties)
+        with closing(ConnectionPool(timeout_s=10)) as pool:
+            connection = pool.connect(parse_amqp_address(self.url, None), "benchmark")
+            pool.close_connections([connection])
+        return describe_broker(connection.protocol.server_properties)
 
 
 def find_rabbitmq():

@@ -13,8 +13,9 @@ from typing import Any
 from urllib.parse import quote
 
 from leveret.cli.address import API_PORTS, parse_address
-from leveret.cli.errors import CommandError, ExitStatus, cause
+from leveret.cli.errors import CommandError, ExitStatus
 from leveret.cli.settings import find_settings, read_secret_variable
+from leveret.client.errors import ClientError, describe_os_error
 from leveret.storage.layout import CONTROL_SOCKET
 
 _ERROR_BYTES_MAX = 1 << 16
@@ -71,8 +72,8 @@ class Api:
         encoded = None if body is None else json.dumps(body).encode()
         sent = {**self._headers, "Content-Type": "application/json", **headers}
         with closing(HTTPConnection("localhost")) as connection:
-            connection.sock = self._connect()
             try:
+                connection.sock = self._connect()
                 # A server that refuses a large request may hang up first. Its answer says why.
                 with suppress(BrokenPipeError, ConnectionResetError):
                     connection.request(method, self._root + path, encoded, sent)
@@ -80,12 +81,14 @@ class Api:
                     if response.status >= 300:
                         raise ApiError(self._reason(response), response.status)
                     yield response
+            except ClientError as error:
+                raise CommandError(str(error)) from None
             except TimeoutError:
                 raise CommandError(
                     f"{self.description} did not answer in time", ExitStatus.TIMED_OUT
                 ) from None
             except OSError as error:
-                raise CommandError(f"lost {self.description}: {cause(error)}") from None
+                raise CommandError(f"lost {self.description}: {describe_os_error(error)}") from None
             except HTTPException:
                 raise CommandError(f"{self.description} gave no complete HTTP answer") from None
 
@@ -130,14 +133,14 @@ def open_api(
         where = f"the broker in {path.parent}"
         return Api(where, partial(_connect_to_control_socket, path, timeout_s), "/api/", {})
     address = parse_address(url, API_PORTS, ca_file)
-    if not address.host.isascii():
+    if not address.uri.host.isascii():
         raise CommandError("write the URL's host in its ASCII form", ExitStatus.USAGE)
-    login = os.fsencode(f"{address.user}:{address.password}")
+    login = os.fsencode(f"{address.uri.user}:{address.uri.password}")
     headers = {
         "Host": str(address).partition("://")[2],
         "Authorization": "Basic " + base64.b64encode(login).decode(),
     }
-    prefix = quote(os.fsencode(address.path), safe="/%").rstrip("/").removesuffix("/api")
+    prefix = quote(os.fsencode(address.uri.path), safe="/%").rstrip("/").removesuffix("/api")
     return Api(str(address), partial(address.connect, timeout_s), prefix + "/api/", headers)
 
 
@@ -160,5 +163,5 @@ def _connect_to_control_socket(path: Path, timeout_s: float | None) -> socket.so
             raise CommandError(
                 f"no permission to open {path}; run this as the broker's user, or use --url"
             ) from None
-        raise CommandError(f"cannot open {path}: {cause(error)}") from None
+        raise CommandError(f"cannot open {path}: {describe_os_error(error)}") from None
     return private

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import IO
 
 from leveret.cli.api import Api
-from leveret.cli.errors import CommandError, cause
+from leveret.cli.errors import CommandError
+from leveret.client.errors import describe_os_error
 from leveret.storage.disk import flush_to_media, sync_directory
 from leveret.storage.layout import BACKUP_END_MARK, CATALOG, FOLDERS, RESTORED_MARK
 
@@ -33,7 +34,7 @@ def back_up(api: Api, destination: Path) -> int:
             shutil.rmtree(draft, ignore_errors=True)
         sync_directory(target.parent)
     except OSError as error:
-        raise CommandError(f"cannot back up to {destination}: {cause(error)}") from None
+        raise CommandError(f"cannot back up to {destination}: {describe_os_error(error)}") from None
     return size
 
 
@@ -91,4 +92,4 @@ def _save(source: IO[bytes], path: Path) -> None:
     except (ConnectionError, TimeoutError):
         raise  # The stream's, not the disk's.
     except OSError as error:
-        raise CommandError(f"cannot copy {path}: {cause(error)}") from None
+        raise CommandError(f"cannot copy {path}: {describe_os_error(error)}") from None

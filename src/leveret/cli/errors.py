@@ -22,13 +22,3 @@ class CommandError(Exception):
     def __init__(self, message: str, status: ExitStatus = ExitStatus.UNAVAILABLE) -> None:
         super().__init__(message)
         self.status = status
-
-
-def cause(error: Exception) -> str:
-    """A system or TLS error, without its number."""
-    if problem := getattr(error, "verify_message", None):
-        return f"its certificate is not trusted: {problem}"
-    if hasattr(error, "library"):  # An ssl.SSLError, whose text is meant for a C programmer.
-        reason = getattr(error, "reason", None) or "the connection ended"
-        return "TLS: " + reason.replace("_", " ").lower()
-    return getattr(error, "strerror", None) or str(error) or type(error).__name__

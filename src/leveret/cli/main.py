@@ -12,6 +12,7 @@ from leveret.cli.perf.command import perf
 from leveret.cli.pipes.commands import consume, publish
 from leveret.cli.settings import find_settings
 from leveret.cli.text import print_notice, printable
+from leveret.client.errors import ClientError
 from leveret.server.build import version_line
 
 DAMAGED_STATUS = 3  # 1 is for an error and 2 for wrong usage.
@@ -23,7 +24,7 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except CommandError as error:
+        except (ClientError, CommandError) as error:
             raise click.ClickException(printable(str(error))) from None
 
 

@@ -1,200 +1,177 @@
-"""The socket, the heartbeats and the deadlines around the AMQP client."""
+"""A client connection for code that runs on an asyncio event loop."""
 
 import asyncio
 import contextlib
 import os
 import ssl
-from collections.abc import Callable
 from typing import cast
 
-from leveret.broker.access.users import GUEST
-from leveret.client.protocol import ClientError, ClientProtocol, Event, Opened, Reply
+from leveret.client.connection import (
+    CLOSE_TIMEOUT_S,
+    TICKS_PER_HEARTBEAT,
+    Connection,
+    ignore_events,
+)
+from leveret.client.errors import ClientError
 from leveret.client.uri import Uri
 from leveret.protocols.amqp091 import methods
 from leveret.protocols.amqp091.methods import Method
 
-WHOLE_BODY_BYTES_MAX = 1 << 20
-
-_ANSWER_SECONDS = 60.0
-_GOODBYE_SECONDS = 5.0
-_SILENT_TICKS_MAX = 5  # Two to a heartbeat.
+_REPLY_TIMEOUT_S = 60.0
 
 
-def ignore(events: list[Event]) -> None:
-    pass
+class AsyncConnection(Connection, asyncio.Protocol):
+    """A connection that awaits one reply at a time.
 
+    The listener is also called, with no events, when the transport becomes writable again.
+    """
 
-class Connection(asyncio.Protocol):
-    """Every failure is a `ClientError` that names the broker."""
-
-    def __init__(self, uri: Uri, role: str, name: str) -> None:
-        self.uri = uri
-        self.declared: list[str] = []  # The queues that were missing, and were declared on it.
-        password = GUEST if uri.password is None else uri.password
-        heartbeat_seconds = uri.heartbeat_seconds if uri.host else 0
-        self.client = ClientProtocol(uri.user or GUEST, password, uri.vhost, heartbeat_seconds)
-        self.client.name, self.client.whole_body_bytes_max = name, WHOLE_BODY_BYTES_MAX
-        if uri.is_external:
-            self.client.mechanism = "EXTERNAL"
-        # Is also called, with no events, when the socket has room again.
-        self.listener: Callable[[list[Event]], None] = ignore
-        self.is_writable = True
-        self._loop = asyncio.get_running_loop()
-        self.failure: asyncio.Future[ClientError] = self._loop.create_future()
+    def __init__(self, uri: Uri, *, name: str, role: str) -> None:
+        """`role`, such as "source", begins the text of every error, and the URI follows it."""
+        super().__init__(uri, name)
         self._role = role
-        self._transport: asyncio.Transport | None = None
-        self._answer: asyncio.Future[bytes | ClientError] = self._loop.create_future()
-        self._awaited_id = methods.CHANNEL_OPEN_OK.id
-        self._ticker: asyncio.TimerHandle | None = None
-        self._silent_ticks = 0
+        self._loop = asyncio.get_running_loop()
+        self.failed: asyncio.Future[None] = (
+            self._loop.create_future()
+        )  # Done once `failure` is set.
+        self._reply: asyncio.Future[bytes | ClientError] = self._loop.create_future()
+        self._heartbeat_timer: asyncio.TimerHandle | None = None
         self._is_reading = True
 
-    async def dial(self) -> None:
+    async def connect(self) -> None:
+        """Open a TCP or TLS socket to the URI's host, and begin the handshake."""
         uri = self.uri
         try:
-            async with asyncio.timeout(uri.connect_seconds):
+            async with asyncio.timeout(uri.connect_timeout_s):
                 tls = await asyncio.to_thread(uri.load_tls) if uri.is_secure else None
-                name = uri.server_name() if tls else None
+                server_name = uri.server_name() if tls else None
                 await self._loop.create_connection(
-                    lambda: self, uri.host, uri.port, ssl=tls, server_hostname=name
+                    lambda: self, uri.host, uri.port, ssl=tls, server_hostname=server_name
                 )
         except (OSError, ValueError) as error:
-            raise self.error(f"cannot connect: {_cause(error)}") from None
+            raise self.error(f"cannot connect: {_describe(error)}") from None
 
-    async def opened(self) -> None:
-        await self._await_answer(self.uri.connect_seconds)
-        self._tick()
+    async def wait_until_open(self) -> None:
+        """Wait for the handshake to finish, and start the heartbeats."""
+        await self._wait_for_reply(self.uri.connect_timeout_s)
+        self._schedule_heartbeat_tick()
 
     async def call(self, method: Method, *values: object) -> bytes:
-        """The payload of the answer."""
-        self.client.request(method, *values)
-        return await self._expect(method.id + 1, _ANSWER_SECONDS)
+        """Send a request, and return the payload of its reply."""
+        self._begin_call()
+        self.send_request(method, *values)
+        return await self._wait_for_reply(_REPLY_TIMEOUT_S)
 
     async def reopen_channel(self) -> None:
-        """After a call was refused."""
-        self.client.open_channel()
-        await self._expect(methods.CHANNEL_OPEN_OK.id, _ANSWER_SECONDS)
+        """Open the channel again after the broker has refused a call."""
+        self._begin_call()
+        self.protocol.open_channel()
+        self.expected_replies.append(methods.CHANNEL_OPEN_OK.id)
+        self.flush()
+        await self._wait_for_reply(_REPLY_TIMEOUT_S)
 
     async def close(self) -> None:
-        """The broker's answer shows that it has seen all that was sent."""
-        self.listener = ignore
+        """Close with the closing handshake if that is possible, and otherwise abort."""
+        self.listener = ignore_events
         try:
-            if self.client.is_open and self._transport is not None:
+            if self.protocol.is_open and self.is_connected:
                 self.set_reading(True)
-                self.client.close()
+                self._begin_call()
+                self.send_close()
                 with contextlib.suppress(ClientError):
-                    await self._expect(methods.CONNECTION_CLOSE_OK.id, _GOODBYE_SECONDS)
+                    await self._wait_for_reply(CLOSE_TIMEOUT_S)
         finally:
-            self._drop(self.error("it is closed"))
-
-    def flush(self) -> None:
-        output = self.client.output
-        if output and self._transport is not None:
-            self._transport.write(bytes(output))
-        output.clear()
+            self._fail_and_abort(self.error("it is closed"))
 
     def set_reading(self, is_reading: bool) -> None:
         if is_reading != self._is_reading and self._transport is not None:
             self._is_reading = is_reading
-            (self._transport.resume_reading if is_reading else self._transport.pause_reading)()
+            transport = cast(asyncio.Transport, self._transport)
+            (transport.resume_reading if is_reading else transport.pause_reading)()
 
     def error(self, problem: str, code: int = 0) -> ClientError:
-        return ClientError(f"{self._role} {self.uri.shown}: {problem}", code)
+        """Return an error that names this connection's broker."""
+        return ClientError(f"{self._role} {self.uri.redacted}: {problem}", code)
 
     def fail(self, error: ClientError) -> None:
-        """It can still be closed properly."""
-        if not self.failure.done():
-            self.failure.set_result(error)
+        super().fail(error)
+        if not self.failed.done():
+            self.failed.set_result(None)
+
+    def raise_failure(self) -> None:
+        """Raise the connection's failure, if there is one."""
+        if self.failure is not None:
+            raise _copy(self.failure)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-        self.flush()
-
-    def data_received(self, data: bytes) -> None:
-        self._silent_ticks = 0
-        events: list[Event] = []
-        refusal = None
-        try:
-            self.client.feed(data, events)
-        except ClientError as error:
-            refusal = self.error(str(error), error.code)
-        for event in events if not self._answer.done() else ():
-            if isinstance(event, Opened):
-                event = Reply(methods.CHANNEL_OPEN_OK.id)
-            if isinstance(event, Reply) and event.method_id == self._awaited_id:
-                self._answer.set_result(event.payload)
-                break
-        if refusal is not None:
-            self._take_refusal(refusal)
-        self.listener(events)
-        self.flush()
-
-    def pause_writing(self) -> None:
-        self.is_writable = False
+        self._start(cast(asyncio.Transport, transport))
 
     def resume_writing(self) -> None:
         if not self.is_writable:
-            self.is_writable = True
+            super().resume_writing()
             self._loop.call_soon(lambda: self.listener([]))
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._drop(self.error(f"the connection was lost: {_cause(exc) if exc else 'it hung up'}"))
+    def _begin_call(self) -> None:
+        self.expected_replies.clear()  # A cancelled call may have left its reply outstanding.
+        if not self.is_connected:
+            self.raise_failure()
+        self._reply = self._loop.create_future()
 
-    def _take_refusal(self, refusal: ClientError) -> None:
-        if not self.client.is_open:
-            self.flush()
-            self._drop(refusal)
-        elif self._answer.done():
-            self.fail(refusal)
-        else:
-            self._answer.set_result(refusal)
+    async def _wait_for_reply(self, timeout_s: float) -> bytes:
+        await asyncio.wait([self._reply], timeout=timeout_s)
+        if not self._reply.done():
+            self._fail_and_abort(self.error(f"it did not answer in {timeout_s:g} s"))
+        reply = self._reply.result()
+        if isinstance(reply, ClientError):
+            raise _copy(reply)
+        return reply
 
-    async def _expect(self, method_id: int, seconds: float) -> bytes:
-        if self._transport is None:
-            raise _copy(self.failure.result())
-        self._answer, self._awaited_id = self._loop.create_future(), method_id
-        self.flush()
-        return await self._await_answer(seconds)
+    def _schedule_heartbeat_tick(self) -> None:
+        if self.protocol.heartbeat_s and self.is_connected:
+            delay_s = self.protocol.heartbeat_s / TICKS_PER_HEARTBEAT
+            self._heartbeat_timer = self._loop.call_later(delay_s, self._on_heartbeat_tick)
 
-    async def _await_answer(self, seconds: float) -> bytes:
-        await asyncio.wait([self._answer], timeout=seconds)
-        if not self._answer.done():
-            self._drop(self.error(f"it did not answer in {seconds:g} s"))
-        answer = self._answer.result()
-        if isinstance(answer, ClientError):
-            raise _copy(answer)
-        return answer
+    def _on_heartbeat_tick(self) -> None:
+        if not self._is_reading:  # The broker's heartbeats may be waiting unread.
+            self._silent_ticks = 0
+        super()._on_heartbeat_tick()
+        self._schedule_heartbeat_tick()
 
-    def _tick(self) -> None:
-        if not self.client.heartbeat_s or self._transport is None:
-            return
-        self._silent_ticks = self._silent_ticks + 1 if self._is_reading else 0
-        if self._silent_ticks > _SILENT_TICKS_MAX:
-            self._drop(self.error("its heartbeats have stopped"))
-            return
-        if self.is_writable:
-            self.client.send_heartbeat()
-            self.flush()
-        self._ticker = self._loop.call_later(self.client.heartbeat_s / 2, self._tick)
+    def _fail_and_abort(self, error: ClientError) -> None:
+        if not self._reply.done():
+            self._reply.set_result(error)
+        if self._heartbeat_timer is not None:
+            self._heartbeat_timer.cancel()
+            self._heartbeat_timer = None
+        super()._fail_and_abort(error)
 
-    def _drop(self, error: ClientError) -> None:
-        transport, self._transport = self._transport, None
-        self.fail(error)
-        if not self._answer.done():
-            self._answer.set_result(error)
-        if self._ticker is not None:
-            self._ticker.cancel()
-            self._ticker = None
-        if transport is not None:
-            transport.abort()
+    def _on_reply(self, payload: bytes) -> None:
+        self._reply.set_result(payload)
+
+    def _on_channel_closed(self, error: ClientError) -> None:
+        if self._reply.done():
+            self.fail(error)
+        else:  # Only the call has failed, and its caller may reopen the channel.
+            self.expected_replies.clear()
+            self._reply.set_result(error)
+
+    def _broker_error(self, error: ClientError) -> ClientError:
+        return self.error(str(error), error.code)
+
+    def _lost_error(self, cause: Exception | None) -> ClientError:
+        return self.error(f"the connection was lost: {_describe(cause) if cause else 'it hung up'}")
+
+    def _silence_error(self) -> ClientError:
+        return self.error("its heartbeats have stopped")
 
 
 def _copy(error: ClientError) -> ClientError:
-    """Raising the one that is kept would tie it, and all its frames, to the connection."""
+    """Copy a stored error. Raising the original would tie its traceback to the connection."""
     return ClientError(str(error), error.code)
 
 
-def _cause(error: BaseException) -> str:
+def _describe(error: Exception) -> str:
+    """Describe an error from asyncio. The console matches these phrases to translate them."""
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"its certificate is not trusted: {error.verify_message}"
     if isinstance(error, ssl.SSLError):

@@ -1,15 +1,28 @@
-"""A small AMQP client with one channel. Bytes go in and events come out; the caller has the socket.
+"""The client's side of AMQP 0-9-1, for one channel. Bytes go in and events come out.
 
-It conducts the handshake by itself. After `Opened`, each `request` is answered by one `Reply`.
+The handshake runs by itself and ends with `Opened`. After that, each request gets one `Reply`.
 """
 
 import struct
-from dataclasses import dataclass, field
 
 from leveret import __version__
 from leveret.broker.errors import RefusalError, ReplyCode
+from leveret.client.errors import ClientError
+from leveret.client.events import (
+    Blocked,
+    BodyPart,
+    Cancelled,
+    Confirm,
+    Delivery,
+    Event,
+    Flow,
+    Opened,
+    Reply,
+    Returned,
+    Unblocked,
+)
 from leveret.message.message import make_address
-from leveret.message.table import MalformedError, encode_table, to_bytes, to_text
+from leveret.message.table import MalformedError, encode_table, to_bytes
 from leveret.protocols.amqp091 import methods
 from leveret.protocols.amqp091.frames import (
     BASIC_CLASS,
@@ -24,8 +37,6 @@ from leveret.protocols.amqp091.frames import (
     PROTOCOL_HEADER,
 )
 from leveret.protocols.amqp091.methods import Method
-from leveret.protocols.common.named_properties import decode_properties as decode_properties
-from leveret.protocols.common.named_properties import encode_properties as encode_properties
 
 _CHANNEL = 1
 _FRAME_BYTES_MAX = 131072
@@ -38,137 +49,65 @@ _ACK = Method(60, 80, "qb")
 _CAPABILITIES = ("authentication_failure_close", "connection.blocked", "consumer_cancel_notify")
 
 
-class ClientError(Exception):
-    """The connection or its channel has ended. The text is the broker's, if it gave one."""
-
-    def __init__(self, text: str, code: int = 0) -> None:
-        super().__init__(text)
-        self.code = code
-
-
-@dataclass(slots=True)
-class Opened:
-    pass
-
-
-@dataclass(slots=True)
-class Reply:
-    method_id: int
-    payload: bytes = field(default=b"", compare=False)
-
-
-@dataclass(slots=True)
-class Delivery:
-    tag: int
-    is_redelivered: bool
-    address: bytes  # The exchange and the routing key, as two short strings.
-    properties: bytes = b""
-    body: bytes = b""
-    size: int = 0  # If it is more than `body` has, the body follows as `BodyPart`s.
-
-    def exchange_and_key(self) -> tuple[str, str]:
-        key_at = 1 + self.address[0]
-        return to_text(self.address[1:key_at]), to_text(self.address[key_at + 1 :])
-
-
-@dataclass(slots=True)
-class BodyPart:
-    data: bytes
-
-
-@dataclass(slots=True)
-class Returned:
-    """A mandatory message reached no queue. Its confirm follows."""
-
-    address: bytes
-    body: bytes = b""  # Empty if it is too large to be delivered whole.
-
-
-@dataclass(slots=True)
-class Confirm:
-    tag: int
-    is_multiple: bool
-    is_ack: bool
-
-
-@dataclass(slots=True)
-class Blocked:
-    reason: str
-
-
-@dataclass(slots=True)
-class Unblocked:
-    pass
-
-
-@dataclass(slots=True)
-class Flow:
-    """The broker awaits `channel.flow-ok`, which must not come in the middle of a body."""
-
-    is_active: bool
-
-
-@dataclass(slots=True)
-class Cancelled:
-    """By the broker."""
-
-
-Event = (
-    Opened
-    | Reply
-    | Delivery
-    | BodyPart
-    | Returned
-    | Confirm
-    | Blocked
-    | Unblocked
-    | Flow
-    | Cancelled
-)
-
-
 def _frame(kind: int, payload: bytes) -> bytes:
     return _PREFIX.pack(kind, _CHANNEL, len(payload)) + payload + _END
 
 
 class ClientProtocol:
-    """The caller sends `output`, and deletes from it what has left."""
+    """The state of one connection and its channel. The caller sends what is in `output`."""
 
-    def __init__(self, user: str, password: str, vhost: str, heartbeat_s: int | None) -> None:
+    def __init__(
+        self,
+        user: str,
+        password: str,
+        vhost: str,
+        heartbeat_s: int | None,
+        *,
+        mechanism: str = "PLAIN",
+        connection_name: str = "",
+    ) -> None:
         self.output = bytearray(PROTOCOL_HEADER)
-        self.heartbeat_s = heartbeat_s  # None takes the broker's, once it is known.
+        self.heartbeat_s = heartbeat_s  # None is replaced by the broker's proposal.
         self.is_open = False
-        self.name = ""  # Of the connection, as the broker lists it.
-        self.mechanism = "PLAIN"  # Or EXTERNAL.
-        self.whole_body_bytes_max = 1 << 64
-        self.channels_max = 1  # More are for a caller that opens and reads them by itself.
+        self.whole_body_bytes_max = 1 << 64  # A larger body is reported in parts.
+        self.channels_max = 1  # A caller that asks for more must open and read them itself.
+        self.frame_bytes_max = _FRAME_BYTES_MAX
         self.server_properties = b""
+        self._mechanism = mechanism
+        self._connection_name = connection_name
         self._has_channel = True
         self._login = to_bytes(f"\0{user}\0{password}")
         self._vhost = vhost
-        self.frame_bytes_max = _FRAME_BYTES_MAX
         self._input = b""
         self._incoming: Delivery | Returned | None = None
         self._body_parts: list[bytes] = []
         self._body_bytes_left = 0
         self._is_streaming = False
-        self._last_publish = b"", False, b""  # The last address and flag, with their frame.
+        self._last_publish = b"", False, b""  # The address, mandatory flag and method frame.
 
-    def request(self, method: Method, *values: object) -> None:
-        """Does nothing once the broker has closed the channel."""
+    def take_output(self) -> bytearray:
+        output, self.output = self.output, bytearray()
+        return output
+
+    def request(self, method: Method, *values: object, channel: int = _CHANNEL) -> None:
+        """Write a method frame, unless the broker has closed the channel."""
         if self._has_channel:
-            self.output += method.frame(_CHANNEL, *values)
+            self.output += method.frame(channel, *values)
 
     def publish(
         self, exchange: str, key: str, is_mandatory: bool, properties: bytes, bodies: list[bytes]
     ) -> None:
+        """Write one message for each of `bodies`."""
         address = make_address(exchange, key)
         for body in bodies:
             self.begin_publish(address, is_mandatory, properties, len(body))
             self.send_body(body)
 
     def begin_publish(self, address: bytes, mandatory: bool, properties: bytes, size: int) -> None:
-        """Only `send_body` and `beat` may follow, until the body is whole."""
+        """Write a message's method and header frames.
+
+        Only `send_body` and `send_heartbeat` may follow until `size` bytes of body are written.
+        """
         room, taken = self.frame_bytes_max - OVERHEAD_BYTES, _CONTENT_HEADER.size + len(properties)
         if taken > room:
             problem = f"the properties do not fit in a frame of {room} bytes"
@@ -192,7 +131,7 @@ class ClientProtocol:
         self.request(_ACK, tag, True)
 
     def open_channel(self) -> None:
-        """Again, after the broker has closed it. `Opened` follows."""
+        """Open the channel, at first or after the broker has closed it. `Opened` follows."""
         self._has_channel = True
         self.request(methods.CHANNEL_OPEN, "")
 
@@ -204,7 +143,10 @@ class ClientProtocol:
         self.output += methods.CONNECTION_CLOSE.frame(0, 200, "Goodbye", 0, 0)
 
     def feed(self, data: bytes, events: list[Event]) -> None:
-        """Appends to `events`, so that what came before a `ClientError` is not lost."""
+        """Parse bytes from the broker, and raise `ClientError` if it refuses or misbehaves.
+
+        Events are appended to `events`, so that those before an error are not lost.
+        """
         data, at = self._input + data, 0
         try:
             while len(data) - at >= OVERHEAD_BYTES:
@@ -219,7 +161,10 @@ class ClientProtocol:
                 payload, at = data[at + PREFIX_BYTES : end], end + 1
                 if kind == HEARTBEAT:
                     continue
-                event = self._method(payload) if kind == METHOD else self._content(kind, payload)
+                if kind == METHOD:
+                    event = self._on_method(payload)
+                else:
+                    event = self._on_content(kind, payload)
                 if event is not None:
                     events.append(event)
         except (MalformedError, RefusalError, IndexError, struct.error):
@@ -228,7 +173,7 @@ class ClientProtocol:
         finally:
             self._input = data[at:]
 
-    def _content(self, kind: int, payload: bytes) -> Event | None:
+    def _on_content(self, kind: int, payload: bytes) -> Event | None:
         message = self._incoming
         if message is None:
             raise MalformedError
@@ -256,12 +201,12 @@ class ClientProtocol:
         self._body_parts.clear()
         return message
 
-    def _method(self, payload: bytes) -> Event | None:
+    def _on_method(self, payload: bytes) -> Event | None:
         method_id = int.from_bytes(payload[:4], "big")
         if self._incoming is not None and method_id >> 16 == BASIC_CLASS:
             raise MalformedError
         match method_id:
-            case methods.DELIVER_ID:  # By hand: a routing key need not be UTF-8.
+            case methods.DELIVER_ID:  # Decoded by hand, as a routing key need not be UTF-8.
                 at = 5 + payload[4]
                 tag = int.from_bytes(payload[at : at + 8], "big")
                 self._incoming = Delivery(tag, payload[at + 8] != 0, payload[at + 9 :])
@@ -303,19 +248,21 @@ class ClientProtocol:
         return None
 
     def _log_in(self, mechanisms: bytes) -> None:
-        is_plain = self.mechanism == "PLAIN"
-        if self.mechanism.encode() not in mechanisms.split():
+        is_plain = self._mechanism == "PLAIN"
+        if self._mechanism.encode() not in mechanisms.split():
             what = "passwords" if is_plain else "this certificate"
-            raise ClientError(f"the broker does not take {what} (the mechanism {self.mechanism})")
+            raise ClientError(f"the broker does not take {what} (the mechanism {self._mechanism})")
         properties: dict[str, object] = {
             "product": "Leveret client",
             "version": __version__,
             "capabilities": dict.fromkeys(_CAPABILITIES, True),
         }
-        if self.name:
-            properties["connection_name"] = self.name
-        answer = encode_table(properties), self.mechanism, self._login if is_plain else b"", "en_US"
-        self.output += methods.CONNECTION_START_OK.frame(0, *answer)
+        if self._connection_name:
+            properties["connection_name"] = self._connection_name
+        response = self._login if is_plain else b""
+        self.output += methods.CONNECTION_START_OK.frame(
+            0, encode_table(properties), self._mechanism, response, "en_US"
+        )
 
     def _tune(self, channels_max: int, frame_bytes_max: int, heartbeat_s: int) -> None:
         if 0 < channels_max < self.channels_max:

@@ -1,96 +1,149 @@
-"""An AMQP URI, with RabbitMQ's query parameters. No error quotes one: it may hold a password."""
+"""AMQP URIs, with RabbitMQ's query parameters.
+
+A URI may hold a password, so no error and no `repr` quotes one.
+"""
 
 import ssl
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from leveret.broker.errors import precondition_failed
 
-_PORTS = {"amqp": 5672, "amqps": 5671}
-_FILES = ("cacertfile", "certfile", "keyfile")
-_HEARTBEAT_SECONDS = 10
-_CONNECT_MS = 30_000
+AMQP_PORTS = {"amqp": 5672, "amqps": 5671}
+DEFAULT_CREDENTIAL = "guest"  # Both the user and the password.
+HEARTBEAT_S_MAX = 65535
+VHOST_BYTES_MAX = 255
+
+_FILE_PARAMETERS = ("cacertfile", "certfile", "keyfile")
+_HEARTBEAT_S = 10
+_CONNECT_TIMEOUT_MS = 30_000
 
 
 @dataclass(frozen=True)
 class Uri:
-    shown: str  # Without its credentials and its query.
-    host: str  # Empty for this broker.
+    """Where a broker is, and how to log in to it."""
+
+    redacted: str  # The URI without its credentials and its query.
+    scheme: str
+    host: str  # Empty for the broker that this process runs.
     port: int
-    is_secure: bool
+    path: str  # Still percent-encoded.
     vhost: str
     user: str | None
     password: str | None = field(repr=False)
-    heartbeat_seconds: int
-    connect_seconds: float
-    is_external: bool  # It logs in by its certificate.
     query: dict[str, str] = field(repr=False)
+    heartbeat_s: int | None = None  # None accepts the broker's proposal.
+    connect_timeout_s: float = _CONNECT_TIMEOUT_MS / 1000
+    mechanism: str = "PLAIN"  # Or EXTERNAL, which logs in with a certificate.
+
+    @property
+    def is_secure(self) -> bool:
+        return self.scheme in ("amqps", "https") and bool(self.host)
 
     def names_files(self) -> bool:
-        return any(name in self.query for name in _FILES)
+        return any(name in self.query for name in _FILE_PARAMETERS)
 
     def server_name(self) -> str:
+        """Return the name to request with SNI and to verify in the broker's certificate."""
         name = self.query.get("server_name_indication", "disable")
         return self.host if name == "disable" else name
 
     def load_tls(self) -> ssl.SSLContext:
-        """Blocks. Raises `OSError` or `ValueError`."""
+        """Build the TLS context that the query describes.
+
+        This reads files, so it blocks. It raises `OSError` or `ValueError`.
+        """
         query = self.query
-        context = ssl.create_default_context(cafile=query.get("cacertfile"))
-        # From Python 3.13 on, the default refuses many a private authority that others take.
-        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        context = default_tls_context(query.get("cacertfile"))
         if query.get("verify") == "verify_none":
             context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        if "certfile" in query:  # Given no password at all, OpenSSL would ask the terminal.
-            context.load_cert_chain(
-                query["certfile"], query.get("keyfile"), query.get("password", "")
-            )
+        if "certfile" in query:
+            passphrase = query.get("password", "")  # Given None, OpenSSL would ask the terminal.
+            context.load_cert_chain(query["certfile"], query.get("keyfile"), passphrase)
         return context
 
 
-def parse_uri(text: str, key: str) -> Uri:
+def default_tls_context(ca_file: str | None) -> ssl.SSLContext:
+    """Return a context that trusts the authorities in `ca_file`, or else the system's."""
+    context = ssl.create_default_context(cafile=ca_file)
+    # From Python 3.13 on, strict checking refuses many private authorities that other clients take.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return context
+
+
+def split_uri(text: str, default_ports: Mapping[str, int]) -> Uri | None:
+    """Split a URI into its parts, without interpreting its query.
+
+    Return None if it is malformed, or if its scheme is not a key of `default_ports`.
+    """
     try:
         parts = urlsplit(text)
         port = parts.port
-        # An unescaped / ? or # in a password would turn the start of it into the host.
-        is_valid = "@" not in parts.path + parts.query + parts.fragment
-        is_valid &= parts.scheme in _PORTS and text.lower().startswith(f"{parts.scheme}://")
-        is_valid &= "/" not in parts.path[1:] and (port is None or bool(parts.hostname))
     except ValueError:
-        is_valid = False
-    if not is_valid:
+        return None
+    # An unescaped / ? or # in a password would turn the start of that password into the host.
+    if parts.scheme not in default_ports or "@" in parts.path + parts.query + parts.fragment:
+        return None
+    if port is not None and not parts.hostname:
+        return None
+    return Uri(
+        redacted=f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}",
+        scheme=parts.scheme,
+        host=parts.hostname or "",
+        port=default_ports[parts.scheme] if port is None else port,
+        path=parts.path,
+        vhost=_unquote(parts.path[1:]) or "/",
+        user=parts.username and _unquote(parts.username),
+        password=parts.password and _unquote(parts.password),
+        query=dict(parse_qsl(parts.query)),
+    )
+
+
+def parse_uri(text: str, key: str) -> Uri:
+    """Parse the URI in a runtime parameter, with all of RabbitMQ's query parameters.
+
+    Raise a `RefusalError` that names `key` if the URI is invalid.
+    """
+    uri = split_uri(text, AMQP_PORTS)
+    if uri is None or "/" in uri.path[1:] or not text.lower().startswith(f"{uri.scheme}://"):
         raise precondition_failed(
             f"{key} must look like amqp://user:password@host:port/vhost, amqps://... or amqp://,"
             " with special characters percent-encoded"
         ).because("invalid_uri")
-    query, vhost = dict(parse_qsl(parts.query)), unquote(parts.path[1:]) or "/"
+    query, vhost = uri.query, _as_utf8(uri.vhost)
     mechanism = query.get("auth_mechanism", "plain").lower()
-    if len(vhost.encode()) > 255:
-        raise precondition_failed(f"the vhost in {key} may have 255 bytes")
+    if len(vhost.encode()) > VHOST_BYTES_MAX:
+        raise precondition_failed(f"the vhost in {key} may have {VHOST_BYTES_MAX} bytes")
     if mechanism not in ("plain", "amqplain", "external"):
         raise precondition_failed(f"auth_mechanism in {key} must be plain or external")
     if query.get("verify", "verify_peer") not in ("verify_peer", "verify_none"):
         raise precondition_failed(f"verify in {key} must be verify_peer or verify_none")
-    is_secure = parts.scheme == "amqps" and bool(parts.hostname)
-    if not is_secure and (mechanism == "external" or any(name in query for name in _FILES)):
+    if not uri.is_secure and (mechanism == "external" or uri.names_files()):
         raise precondition_failed(f"{key} names a certificate, which needs amqps:// and a host")
-    return Uri(
-        shown=f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}",
-        host=parts.hostname or "",
-        port=_PORTS[parts.scheme] if port is None else port,
-        is_secure=is_secure,
+
+    def number(name: str, *, default: int, maximum: int) -> int:
+        digits = query.get(name, str(default))
+        if digits.isascii() and digits.isdigit() and len(digits) < 12 and int(digits) <= maximum:
+            return int(digits)
+        raise precondition_failed(f"{name} in {key} must be a whole number up to {maximum}")
+
+    heartbeat_s = number("heartbeat", default=_HEARTBEAT_S, maximum=HEARTBEAT_S_MAX)
+    timeout_ms = number("connection_timeout", default=0, maximum=10**9) or _CONNECT_TIMEOUT_MS
+    return replace(
+        uri,
         vhost=vhost,
-        user=unquote(parts.username) if parts.username else None,
-        password=parts.password and unquote(parts.password, errors="surrogateescape"),
-        heartbeat_seconds=_number(query, "heartbeat", key, _HEARTBEAT_SECONDS, 65535),
-        connect_seconds=(_number(query, "connection_timeout", key, 0, 10**9) or _CONNECT_MS) / 1000,
-        is_external=mechanism == "external",
-        query=query,
+        user=_as_utf8(uri.user) if uri.user else None,
+        heartbeat_s=heartbeat_s if uri.host else 0,  # Without a socket, nothing can go silent.
+        connect_timeout_s=timeout_ms / 1000,
+        mechanism="EXTERNAL" if mechanism == "external" else "PLAIN",
     )
 
 
-def _number(query: dict[str, str], name: str, key: str, default: int, most: int) -> int:
-    text = query.get(name, str(default))
-    if not (text.isascii() and text.isdigit() and len(text) < 12 and int(text) <= most):
-        raise precondition_failed(f"{name} in {key} must be a whole number up to {most}")
-    return int(text)
+def _unquote(text: str) -> str:
+    return unquote(text, errors="surrogateescape")
+
+
+def _as_utf8(name: str) -> str:
+    """Replace bytes that are not UTF-8, since the name may be shown in JSON."""
+    return name.encode(errors="surrogateescape").decode(errors="replace")

@@ -1,1 +1,1 @@
-"""The built-in plugins that are not protocols."""
+"""The built-in plugins other than protocols."""

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from leveret.cli.pipes.publish import ConfirmTracker
-from leveret.client.protocol import Confirm
+from leveret.client.events import Confirm
 from tests.cli.commands import failure, output, run, running
 from tests.support.messaging import drain, get
 from tests.support.waiting import DEADLINE_S

@@ -8,7 +8,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TypeVar
 
-from leveret.cli.errors import CommandError, cause
+from leveret.cli.errors import CommandError
+from leveret.client.errors import describe_os_error
 
 _T = TypeVar("_T")
 
@@ -43,7 +44,7 @@ def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
-        raise CommandError(f"cannot read {path}: {cause(error)}") from None
+        raise CommandError(f"cannot read {path}: {describe_os_error(error)}") from None
     except UnicodeDecodeError:
         raise CommandError(f"{path} is not UTF-8 text") from None
 
@@ -167,4 +168,4 @@ def _conf_files(folder: Path) -> list[Path]:
     try:
         return sorted(path for path in folder.iterdir() if path.suffix == ".conf")
     except OSError as error:
-        raise CommandError(f"cannot read {folder}: {cause(error)}") from None
+        raise CommandError(f"cannot read {folder}: {describe_os_error(error)}") from None

@@ -11,8 +11,9 @@ from leveret.cli.ctl import output, parser
 from leveret.cli.ctl.dry_run import DryRunEnded
 from leveret.cli.ctl.verb import Invocation, Listing, Verb
 from leveret.cli.ctl.verbs.node import require_node
-from leveret.cli.errors import CommandError, ExitStatus, cause
+from leveret.cli.errors import CommandError, ExitStatus
 from leveret.cli.text import print_notice, printable
+from leveret.client.errors import describe_os_error
 from leveret.management.redaction import without_passwords
 
 # Of an unknown virtual host, rabbitmqctl lists nothing with these, and succeeds.
@@ -35,7 +36,7 @@ def main() -> NoReturn:
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes once more as it exits.
         if not isinstance(error, BrokenPipeError):
-            print_notice(f"Error: {cause(error)}")
+            print_notice(f"Error: {describe_os_error(error)}")
             status = ExitStatus.UNAVAILABLE
     sys.exit(status)
 

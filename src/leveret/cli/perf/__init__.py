@@ -1,1 +1,1 @@
-"""`leveret perf`: the options, sockets and report around `leveret.perf`."""
+"""`leveret perf`: the options, connections and report around `leveret.client.perf`."""

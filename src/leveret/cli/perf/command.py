@@ -1,4 +1,4 @@
-"""The options of `perf`. What it runs is imported only when it does."""
+"""The options of `leveret perf`. The code that runs it is imported only when it is called."""
 
 import json
 import math
@@ -20,13 +20,15 @@ FAILED_CHECK_STATUS = 3  # 1 is for an error and 2 for wrong usage.
 _PREFIX_BYTES_MAX = 200
 
 
-def _whole(*names: str, least: int, most: int, help: str, **more: Any) -> Callable[..., Any]:
-    """Its default is the workload's."""
+def _integer_option(
+    *names: str, least: int, most: int, help: str, **more: Any
+) -> Callable[..., Any]:
+    """Declare an integer option whose default is that of the `Workload` field with its name."""
     default = getattr(Workload, names[0].removeprefix("--").replace("-", "_"))
     shown = f"  [default: {default}]" if default else ""
     return click.option(
         *names,
-        type=_within(int, least, most),
+        type=_number_between(int, least, most),
         default=default,
         metavar="N",
         help=help + shown,
@@ -34,7 +36,7 @@ def _whole(*names: str, least: int, most: int, help: str, **more: Any) -> Callab
     )
 
 
-def _within(kind: type[float], least: float, most: float) -> Callable[[str], float]:
+def _number_between(kind: type[float], least: float, most: float) -> Callable[[str], float]:
     def convert(text: str) -> float:
         try:
             number = kind(text)
@@ -48,16 +50,16 @@ def _within(kind: type[float], least: float, most: float) -> Callable[[str], flo
     return convert
 
 
-def _ack(text: str) -> str | float:
+def _parse_ack(text: str) -> str | float:
     if text in ("auto", "shuffled"):
         return text
     try:
-        return _within(int, 0, 65535)("1" if text == "each" else text) or "auto"
+        return _number_between(int, 0, 65535)("1" if text == "each" else text) or "auto"
     except ValueError:
         raise ValueError("write auto, each, shuffled, or a number up to 65,535") from None
 
 
-def _prefix(text: str) -> str:
+def _parse_prefix(text: str) -> str:
     if len(text.encode()) > _PREFIX_BYTES_MAX:
         raise ValueError(f"it has more than {_PREFIX_BYTES_MAX} bytes")
     return text
@@ -65,33 +67,33 @@ def _prefix(text: str) -> str:
 
 @click.command(context_settings={"allow_extra_args": True})
 @click.argument("url", default=default_amqp_url)
-@_whole("--producers", least=1, most=10_000, help="Connections that publish.")
-@_whole("--consumers", least=0, most=10_000, help="Connections that consume.")
-@_whole("--channels", least=1, most=65535, help="On each of those connections.")
-@_whole("--queues", least=1, most=1_000_000, help="Shared out among the channels.")
-@_whole("--size", least=16, most=512 << 20, help="Bytes in a body.")
+@_integer_option("--producers", least=1, most=10_000, help="Connections that publish.")
+@_integer_option("--consumers", least=0, most=10_000, help="Connections that consume.")
+@_integer_option("--channels", least=1, most=65535, help="On each of those connections.")
+@_integer_option("--queues", least=1, most=1_000_000, help="Shared out among the channels.")
+@_integer_option("--size", least=16, most=512 << 20, help="Bytes in a body.")
 @click.option(
     "--duration",
-    type=_within(float, 0, 10**8),
+    type=_number_between(float, 0, 10**8),
     metavar="SECONDS",
     help="0 is until Ctrl-C.  [default: 10, without --count]",
 )
-@_whole("--count", least=0, most=10**12, help="Stop after this many messages in all.")
+@_integer_option("--count", least=0, most=10**12, help="Stop after this many messages in all.")
 @click.option(
     "--warmup",
-    type=_within(float, 0, 10**8),
+    type=_number_between(float, 0, 10**8),
     default=0,
     metavar="SECONDS",
     help="Run this long before measuring.",
 )
 @click.option(
     "--rate",
-    type=_within(float, 0, 10**9),
+    type=_number_between(float, 0, 10**9),
     default=0,
     metavar="N",
     help="Messages a second in all.  [default: as many as it can]",
 )
-@_whole(
+@_integer_option(
     "--in-flight",
     least=0,
     most=10_000_000,
@@ -100,7 +102,7 @@ def _prefix(text: str) -> str:
 @click.option("--backlog", is_flag=True, help="Publish the whole --count, and only then consume.")
 @click.option("--persistent", is_flag=True, help="Mark the messages persistent.")
 @click.option("--mandatory", is_flag=True, help="Have unroutable messages returned.")
-@_whole(
+@_integer_option(
     "--confirm",
     "--confirms",
     least=0,
@@ -109,16 +111,16 @@ def _prefix(text: str) -> str:
     is_flag=False,
     flag_value="1000",
 )
-@_whole("--tx", least=0, most=1_000_000, help="Publish in transactions of this many.")
+@_integer_option("--tx", least=0, most=1_000_000, help="Publish in transactions of this many.")
 @click.option(
     "--ack",
     "--acks",
-    type=_ack,
+    type=_parse_ack,
     default="auto",
     metavar="HOW",
     help="auto, each, a number for every Nth, or shuffled.  [default: auto]",
 )
-@_whole("--prefetch", least=0, most=65535, help="Of each consumer. 0 is no limit.")
+@_integer_option("--prefetch", least=0, most=65535, help="Of each consumer. 0 is no limit.")
 @click.option("--get", is_flag=True, help="Poll with basic.get.")
 @click.option(
     "--exchange-type",
@@ -128,12 +130,18 @@ def _prefix(text: str) -> str:
     metavar="TYPE",
     help=f"{', '.join(EXCHANGE_TYPES)}.",
 )
-@_whole("--keys", least=1, most=10**8, help="Routing keys, taken in turn.")
-@_whole("--idle-queues", least=0, most=1_000_000, help="Further queues, bound and never reached.")
-@_whole("--idle-bindings", least=0, most=1_000_000, help="Further bindings that never match.")
+@_integer_option("--keys", least=1, most=10**8, help="Routing keys, taken in turn.")
+@_integer_option(
+    "--idle-queues", least=0, most=1_000_000, help="Further queues, bound and never reached."
+)
+@_integer_option(
+    "--idle-bindings", least=0, most=1_000_000, help="Further bindings that never match."
+)
 @click.option("--quorum", is_flag=True, help="Declare quorum queues.")
-@_whole("--priority", least=0, most=255, help="Take the priorities from 0 to N in turn.")
-@_whole("--ttl", least=0, most=(1 << 32) - 1, help="Milliseconds until each message expires.")
+@_integer_option("--priority", least=0, most=255, help="Take the priorities from 0 to N in turn.")
+@_integer_option(
+    "--ttl", least=0, most=(1 << 32) - 1, help="Milliseconds until each message expires."
+)
 @click.option("--changing-headers", is_flag=True, help="Give each message headers of its own.")
 @click.option(
     "-H",
@@ -163,21 +171,21 @@ def _prefix(text: str) -> str:
 @ca_file_option
 @click.option(
     "--prefix",
-    type=_prefix,
+    type=_parse_prefix,
     default="leveret-perf",
     metavar="TEXT",
     help="Starts every name.  [default: leveret-perf]",
 )
 @click.option(
     "--timeout",
-    type=_within(float, 0.1, 10**6),
+    type=_number_between(float, 0.1, 10**6),
     default=10,
     metavar="SECONDS",
     help="Give up when nothing moves for this long.  [default: 10]",
 )
 @click.option(
     "--broker-pid",
-    type=_within(int, 1, 1 << 30),
+    type=_number_between(int, 1, 1 << 30),
     metavar="PID",
     help="Report this process's CPU and memory.",
 )
@@ -200,22 +208,25 @@ def perf(
     URL is amqp[s]://user:password@host:port/vhost, and by default this machine's. It uses queues
     of its own, and removes them. The status is 3 if the check fails.
     """
-    from leveret.cli.address import AMQP_PORTS, parse_address
+    from leveret.cli.address import parse_amqp_address
     from leveret.cli.perf.meter import BrokerGauge, Meter
     from leveret.cli.perf.run import run
 
-    if click.get_current_context().args:  # click would quote them, with any password.
+    if click.get_current_context().args:  # click's own error would quote them, and any password.
         raise click.UsageError("give one URL, and all else as options")
     if options["duration"] is None:
         options["duration"] = 0 if options["count"] else Workload.duration
     options |= {name: dict(options[name]) for name in ("headers", "queue_arguments")}
-    urls = url, producer_url or url, consumer_url or url
-    addresses = [parse_address(each, AMQP_PORTS, ca_file) for each in urls]
+    addresses = {
+        "admin_address": parse_amqp_address(url, ca_file),
+        "producer_address": parse_amqp_address(producer_url or url, ca_file),
+        "consumer_address": parse_amqp_address(consumer_url or url, ca_file),
+    }
     show = (lambda _: None) if quiet else print_notice if as_json else click.echo
     meter = Meter(show, None if broker_pid is None else BrokerGauge(broker_pid))
     try:
         workload = Workload(**options)
-        summary = run(workload, addresses, prefix, timeout, meter)
+        summary = run(workload, meter, **addresses, prefix=prefix, timeout_s=timeout)
     except WorkloadError as error:
         raise click.UsageError(str(error)) from None
     as_data = asdict(summary) | {"workload": asdict(workload)}

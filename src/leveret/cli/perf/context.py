@@ -1,27 +1,30 @@
-"""What either kind of run is given."""
+"""What a message run and a churn run are both given."""
 
 from dataclasses import dataclass
 
-from leveret.cli.address import Address
-from leveret.cli.perf.connections import Link, Network
+from leveret.cli.perf.connections import ConnectionPool, PerfConnection
 from leveret.cli.perf.meter import Meter
 from leveret.client.perf.pacer import NEVER_NS
 from leveret.client.perf.topology import Topology
 from leveret.client.perf.workload import Workload
+from leveret.client.sockets import Address
 
 
 @dataclass(frozen=True)
 class RunContext:
+    """The workload of a run, and the means to carry it out."""
+
     workload: Workload
     topology: Topology
-    network: Network
+    pool: ConnectionPool
     meter: Meter
-    timeout_s: float  # For messages. The network has its own, for answers.
-    admin: Link  # It declares and counts.
+    stall_timeout_s: float  # How long messages may stand still. Replies have the pool's timeout.
+    admin: PerfConnection  # Declares queues and counts their messages.
     producer_address: Address
     consumer_address: Address
 
     def stop_ns(self, start_ns: int) -> int:
+        """Return when a run that starts at `start_ns` must stop."""
         workload = self.workload
         if not workload.duration:
             return NEVER_NS

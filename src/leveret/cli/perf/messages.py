@@ -1,244 +1,258 @@
-"""A run of messages: publish, wait for what is on its way, and account for the rest."""
+"""A run that sends messages: it publishes, waits for those in flight, and accounts for the rest."""
 
 import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from leveret.cli.address import Address
-from leveret.cli.errors import CommandError
-from leveret.cli.perf.connections import TICK_NS, InterruptedWaitError, Link
+from leveret.cli.perf.connections import PerfConnection
 from leveret.cli.perf.context import RunContext
 from leveret.cli.perf.summary import Summary
 from leveret.cli.text import print_notice
+from leveret.client.errors import ClientError
 from leveret.client.perf.consumer import Consumer
 from leveret.client.perf.pacer import NEVER_NS, Pacer
 from leveret.client.perf.publisher import Publisher
 from leveret.client.perf.template import TemplateBuilder
 from leveret.client.perf.tracker import MessageTracker
+from leveret.client.sockets import TICK_NS, Address
 from leveret.protocols.amqp091 import methods
 
 
 class MessageRun:
-    def __init__(self, stage: RunContext) -> None:
-        self._stage, self._workload, self._network = stage, stage.workload, stage.network
-        self._ledger = MessageTracker(stage.workload)
+    """Connects the producers and consumers of a workload, and runs them to the end."""
+
+    def __init__(self, context: RunContext) -> None:
+        self._context, self._workload, self._pool = context, context.workload, context.pool
+        self._tracker = MessageTracker(context.workload)
         self._summary = Summary()
         self._publishers: list[Publisher] = []
-        self._consumers: dict[Consumer, Link] = {}
-        self._producer_links: list[Link] = []
-        self._wants_answers = bool(stage.workload.confirm or stage.workload.tx)
-        self._progress = 0
-        self._progress_ns = self._looked_ns = self._end_ns = 0
-        self._blocked_for: str | None = None
-        self._is_cut_short = False
+        self._consumers: dict[Consumer, PerfConnection] = {}
+        self._producer_connections: list[PerfConnection] = []
+        self._consumer_connections: list[PerfConnection] = []
+        self._wants_answers = bool(context.workload.confirm or context.workload.tx)
+        self._progress = 0  # A sum of counts that changes whenever a message moves.
+        self._progress_ns = self._last_tick_ns = self._end_ns = 0
+        self._blocked_reason: str | None = None
+        self._has_stalled = False
 
     def run(self) -> Summary:
-        stage, summary = self._stage, self._summary
-        self._network.carry_out(stage.admin, stage.topology.set_up())
+        context, summary = self._context, self._summary
+        self._pool.send_all(context.admin, context.topology.set_up())
         self._connect_producers()
         self._connect_consumers()
         if not self._workload.backlog:
             self._start_consumers()
-        start_ns = stage.meter.start(self._counts, self._ledger, self._workload.warmup)
-        self._progress_ns = self._looked_ns = start_ns
+        start_ns = context.meter.start(self._counts, self._tracker, self._workload.warmup)
+        self._progress_ns = self._last_tick_ns = start_ns
         try:
             try:
                 self._publish(start_ns)
                 self._drain()
             finally:
-                stage.meter.finish(summary, self._end_ns or time.monotonic_ns())
-            self._find_the_missing()
-        except CommandError as error:
+                context.meter.finish(summary, self._end_ns or time.monotonic_ns())
+            self._count_lost_messages()
+        except ClientError as error:
             summary.error = str(error)
-        with suppress(CommandError):
-            self._network.hang_up([*self._producer_links, *set(self._consumers.values())])
-        self._enter_faults()
-        if self._is_cut_short and not (summary.error or summary.failed_checks()):
-            summary.error = f"publishing stood still after {self._ledger.published:,} messages"
+        with suppress(ClientError):
+            self._pool.close_connections(self._producer_connections + self._consumer_connections)
+        self._record_failed_checks()
+        if self._has_stalled and not (summary.error or summary.failed_checks()):
+            summary.error = f"publishing stood still after {self._tracker.published:,} messages"
         return summary
 
-    def _connect(self, address: Address, role: str, index: int) -> Link:
-        name = f"{self._stage.topology.name} {role} {index + 1}"
-        return self._network.connect(address, name, self._workload.channels)
+    def _connect(self, address: Address, role: str, index: int) -> PerfConnection:
+        name = f"{self._context.topology.name} {role} {index + 1}"
+        return self._pool.connect(address, name, self._workload.channels)
 
     def _connect_producers(self) -> None:
-        stage, workload, ledger = self._stage, self._workload, self._ledger
-        templates = TemplateBuilder(workload, stage.topology)
-        seats = math.ceil(workload.consumers * workload.channels / workload.queues)
-        members = 1 if workload.fan_out > 1 else workload.producers * workload.channels
+        workload, tracker = self._workload, self._tracker
+        templates = TemplateBuilder(workload, self._context.topology)
+        consumers_per_queue = math.ceil(workload.consumers * workload.channels / workload.queues)
+        sharers = 1 if workload.fan_out > 1 else workload.producers * workload.channels
         for index in range(workload.producers):
-            link = self._connect(stage.producer_address, "producer", index)
-            self._producer_links.append(link)
-            for number in range(1, workload.channels + 1):
-                queues = workload.queues_of(len(self._publishers) % members, members)
-                template = templates.build(number, link.client.frame_bytes_max, queues)
-                account = ledger.add_publisher(queues, seats)
-                publisher = Publisher(link.line.output, number, workload, template, ledger, account)
+            connection = self._connect(self._context.producer_address, "producer", index)
+            self._producer_connections.append(connection)
+            fast_path = connection.fast_path
+            for channel in range(1, workload.channels + 1):
+                queues = workload.queues_of(len(self._publishers) % sharers, sharers)
+                template = templates.build(channel, connection.protocol.frame_bytes_max, queues)
+                record = tracker.add_publisher(queues, consumers_per_queue)
+                publisher = Publisher(
+                    fast_path.output, channel, workload, template, tracker, record
+                )
                 self._publishers.append(publisher)
-                link.line.channels.append(publisher)
+                fast_path.channels.append(publisher)
                 if workload.confirm:
-                    link.request((methods.CONFIRM_SELECT, (False,)), number)
+                    connection.send_request(methods.CONFIRM_SELECT, False, channel=channel)
                 elif workload.tx:
-                    link.request((methods.TX_SELECT, ()), number)
-            self._network.await_answers(link)
+                    connection.send_request(methods.TX_SELECT, channel=channel)
+            self._pool.wait_for_replies(connection)
 
     def _connect_consumers(self) -> None:
-        workload, ledger = self._workload, self._ledger
+        workload, tracker, prefetch = self._workload, self._tracker, self._workload.prefetch
         for index in range(workload.consumers):
-            link = self._connect(self._stage.consumer_address, "consumer", index)
-            for number in range(1, workload.channels + 1):
-                member = len(self._consumers)
-                consumer = Consumer(link.line.output, number, workload, ledger, member)
-                self._consumers[consumer] = link
-                link.line.channels.append(consumer)
-                link.request((methods.BASIC_QOS, (0, workload.prefetch, False)), number)
-            self._network.await_answers(link)
+            connection = self._connect(self._context.consumer_address, "consumer", index)
+            self._consumer_connections.append(connection)
+            output = connection.fast_path.output
+            for channel in range(1, workload.channels + 1):
+                consumer = Consumer(output, channel, workload, tracker, len(self._consumers))
+                self._consumers[consumer] = connection
+                connection.fast_path.channels.append(consumer)
+                connection.send_request(methods.BASIC_QOS, 0, prefetch, False, channel=channel)
+            self._pool.wait_for_replies(connection)
 
     def _start_consumers(self) -> None:
-        for consumer, link in self._consumers.items():
-            link.awaited += consumer.start(self._stage.topology)
-        for link in self._consumers.values():
-            self._network.await_answers(link)
+        for consumer, connection in self._consumers.items():
+            subscriptions = consumer.start(self._context.topology)
+            connection.expected_replies += [methods.BASIC_CONSUME_OK.id] * subscriptions
+        for connection in self._consumer_connections:
+            self._pool.wait_for_replies(connection)
 
     def _counts(self) -> dict[str, int]:
-        ledger = self._ledger
-        counts = {"published": ledger.published}
+        tracker = self._tracker
+        counts = {"published": tracker.published}
         if self._wants_answers:
-            counts["confirmed"] = ledger.answered - ledger.nacked
+            counts["confirmed"] = tracker.answered - tracker.nacked
         if self._consumers:
-            counts["received"] = ledger.received
+            counts["received"] = tracker.received
         return counts
 
     def _publish(self, start_ns: int) -> None:
-        network, ledger = self._network, self._ledger
-        pacer = Pacer(self._workload, ledger, self._publishers, start_ns)
-        stop_ns, count = self._stage.stop_ns(start_ns), self._workload.count or math.inf
+        pool, tracker = self._pool, self._tracker
+        pacer = Pacer(self._workload, tracker, self._publishers, start_ns)
+        stop_ns, count = self._context.stop_ns(start_ns), self._workload.count or math.inf
         now_ns = start_ns
-        while now_ns < stop_ns and int(ledger.published) < count and not network.interruptions:
-            network.exchange(pacer.publish(now_ns))
+        while now_ns < stop_ns and int(tracker.published) < count and not pool.interruptions:
+            pool.poll(pacer.publish(now_ns))
             now_ns = time.monotonic_ns()
-            if now_ns - self._looked_ns >= TICK_NS:
+            if now_ns - self._last_tick_ns >= TICK_NS:
                 if pacer.overdue(now_ns) <= 0:
                     self._progress_ns = now_ns
-                # A run by the clock outlasts a stall, so as to measure it.
+                # A run with a duration sits out a stall, in order to measure it.
                 may_give_up = self._workload.count and stop_ns == NEVER_NS
-                if not self._look(now_ns) and may_give_up and not self._moves_when_asked():
-                    self._is_cut_short = True
+                if not self._tick(now_ns) and may_give_up and not self._resumes_when_probed():
+                    self._has_stalled = True
                     break
         if self._workload.rate:
-            # Those of the last tick may only have missed this loop's last turn.
+            # Messages that fell due in the last tick may merely have missed the last iteration.
             self._summary.behind_schedule = max(0, pacer.overdue(now_ns - TICK_NS))
-        if network.interruptions:
-            network.interruptions -= 1
+        if pool.interruptions:
+            pool.interruptions -= 1
             print_notice("Waiting for the messages that are on their way. Ctrl-C again gives up.")
         for publisher in self._publishers:
             publisher.commit()
 
     def _drain(self) -> None:
+        """Wait for the outstanding confirms and deliveries."""
         self._progress_ns = stopped_ns = time.monotonic_ns()
         is_done = self._wait_until(self._has_published_all)
         if self._workload.backlog and is_done:
             self._start_consumers()
         if self._consumers and is_done:
-            is_done = self._wait_until(lambda: not self._ledger.in_flight())
+            is_done = self._wait_until(lambda: not self._tracker.in_flight())
         self._end_ns = time.monotonic_ns() if is_done else max(stopped_ns, self._progress_ns)
         for consumer in self._consumers:
             consumer.ack_all()
 
     def _has_published_all(self) -> bool:
         if self._wants_answers:
-            return self._ledger.answered == self._ledger.published
-        outputs = [link.line.output for link in self._producer_links]
-        return not any(output.is_backed_up for output in outputs)
+            return self._tracker.answered == self._tracker.published
+        return self._producers_are_writable()
+
+    def _producers_are_writable(self) -> bool:
+        return all(connection.is_writable for connection in self._producer_connections)
 
     def _wait_until(self, condition: Callable[[], bool]) -> bool:
-        """Returns False if nothing has moved for the timeout."""
+        """Poll until `condition` holds. Return False if messages stall for the whole timeout."""
         while not condition():
-            if self._network.interruptions:
-                self._network.interruptions = 0
-                raise InterruptedWaitError
-            self._network.exchange()
+            self._pool.check_interrupt()
+            self._pool.poll()
             now_ns = time.monotonic_ns()
-            is_silent = now_ns - self._looked_ns >= TICK_NS and not self._look(now_ns)
-            if is_silent and not self._moves_when_asked():
+            has_stalled = now_ns - self._last_tick_ns >= TICK_NS and not self._tick(now_ns)
+            if has_stalled and not self._resumes_when_probed():
                 return False
         return True
 
-    def _moves_when_asked(self) -> bool:
-        """A broker that has only stalled delivers what it holds before it answers a question."""
-        producers = self._producer_links
-        if any(link.blocked_for is not None or link.line.output.is_backed_up for link in producers):
-            return False
-        for links in (producers, set(self._consumers.values())):
-            for link in links:
-                link.request((methods.BASIC_QOS, (0, self._workload.prefetch, False)))
-            for link in links:
-                self._network.await_answers(link)
-        return self._look(time.monotonic_ns())
+    def _resumes_when_probed(self) -> bool:
+        """Make a round trip on every connection, and return whether messages have moved since.
 
-    def _look(self, now_ns: int) -> bool:
-        """Once in a tick. Returns whether anything has moved within the timeout."""
-        self._stage.meter.tick(now_ns)
-        self._note_blocking(now_ns)
-        self._looked_ns, ledger = now_ns, self._ledger
-        progress = ledger.published + ledger.answered + ledger.settled
+        A broker that has merely stalled sends what it holds before it replies to a later request.
+        """
+        if self._find_blocked_reason() is not None or not self._producers_are_writable():
+            return False
+        for connections in (self._producer_connections, self._consumer_connections):
+            for connection in connections:
+                connection.send_request(methods.BASIC_QOS, 0, self._workload.prefetch, False)
+            for connection in connections:
+                self._pool.wait_for_replies(connection)
+        return self._tick(time.monotonic_ns())
+
+    def _tick(self, now_ns: int) -> bool:
+        """Do the periodic work, and return whether any message has moved within the timeout."""
+        self._context.meter.tick(now_ns)
+        self._report_blocking(now_ns)
+        self._last_tick_ns, tracker = now_ns, self._tracker
+        progress = tracker.published + tracker.answered + tracker.settled
         if progress != self._progress:
             self._progress, self._progress_ns = progress, now_ns
-        else:  # The broker may be waiting for an ack that is held back.
+        else:  # The broker may be waiting for an ack that a consumer holds back.
             for consumer in self._consumers:
                 consumer.ack_all()
-        return now_ns - self._progress_ns < self._stage.timeout_s * 1e9
+        return now_ns - self._progress_ns < self._context.stall_timeout_s * 1e9
 
-    def _note_blocking(self, now_ns: int) -> None:
-        reasons = (link.blocked_for for link in self._producer_links)
-        reason = next((each for each in reasons if each is not None), None)
+    def _find_blocked_reason(self) -> str | None:
+        reasons = (connection.blocked_reason for connection in self._producer_connections)
+        return next((reason for reason in reasons if reason is not None), None)
+
+    def _report_blocking(self, now_ns: int) -> None:
+        reason = self._find_blocked_reason()
         if reason is not None:
-            self._summary.blocked_seconds += (now_ns - self._looked_ns) / 1e9
-        if reason != self._blocked_for:
-            self._blocked_for = reason
+            self._summary.blocked_seconds += (now_ns - self._last_tick_ns) / 1e9
+        if reason != self._blocked_reason:
+            self._blocked_reason = reason
             print_notice(
                 "Unblocked." if reason is None else f"The broker blocks publishers: {reason}"
             )
 
-    def _find_the_missing(self) -> None:
-        """A message is lost only if the broker has taken it, and holds it in no queue."""
-        ledger, summary, network = self._ledger, self._summary, self._network
-        silence = f"nothing has moved for {self._stage.timeout_s:g} s"
-        if not self._has_published_all() or ledger.in_flight():
-            for link in self._producer_links:
-                link.refuse_if_blocked()
-        if any(link.line.output.is_backed_up for link in self._producer_links):
-            raise CommandError(f"{silence}: the broker has stopped reading")
+    def _count_lost_messages(self) -> None:
+        """Count the messages that the broker accepted, did not deliver, and holds in no queue."""
+        tracker, summary = self._tracker, self._summary
+        stall = f"nothing has moved for {self._context.stall_timeout_s:g} s"
+        if not self._has_published_all() or tracker.in_flight():
+            for connection in self._producer_connections:
+                connection.require_unblocked()
+        if not self._producers_are_writable():
+            raise ClientError(f"{stall}: the broker has stopped reading")
         if self._wants_answers:
-            summary.unconfirmed = ledger.published - ledger.answered
+            summary.unconfirmed = tracker.published - tracker.answered
         if not self._consumers:
-            network.hang_up(self._producer_links)
-            summary.lost = self._missing_from_queues()
-        elif ledger.in_flight() and (queued := self._queued()):
-            raise CommandError(f"{silence}, though the queues hold {queued:,} messages")
+            self._pool.close_connections(self._producer_connections)
+            summary.lost = self._count_missing_from_queues()
+        elif tracker.in_flight() and (queued := self._count_queued()):
+            raise ClientError(f"{stall}, though the queues hold {queued:,} messages")
         else:
-            summary.lost = ledger.in_flight()
+            summary.lost = tracker.in_flight()
 
-    def _queued(self) -> int:
-        replies = self._network.replies(self._stage.admin, self._stage.topology.count_messages())
-        return sum(methods.QUEUE_DECLARE_OK.decode(reply.payload)[1] for reply in replies)
+    def _count_queued(self) -> int:
+        replies = self._pool.call_all(self._context.admin, self._context.topology.count_messages())
+        return sum(methods.QUEUE_DECLARE_OK.decode(payload)[1] for payload in replies)
 
-    def _missing_from_queues(self) -> int:
-        """A broker may answer a count before it has enqueued all that it took."""
-        missing, since = math.inf, time.monotonic()
-        while (now_missing := int(self._ledger.in_flight()) - self._queued()) > 0:
-            if now_missing < missing:
-                missing, since = now_missing, time.monotonic()
-            elif time.monotonic() - since > self._stage.timeout_s:
-                return now_missing
-            self._network.exchange()
+    def _count_missing_from_queues(self) -> int:
+        """Count again until the result settles: a broker may count before it has enqueued all."""
+        fewest_missing, since = math.inf, time.monotonic()
+        while (missing := int(self._tracker.in_flight()) - self._count_queued()) > 0:
+            if missing < fewest_missing:
+                fewest_missing, since = missing, time.monotonic()
+            elif time.monotonic() - since > self._context.stall_timeout_s:
+                return missing
+            self._pool.poll()
         return 0
 
-    def _enter_faults(self) -> None:
-        ledger, summary = self._ledger, self._summary
-        summary.nacked, summary.returned = ledger.nacked, ledger.returned
-        summary.unexpected = ledger.unexpected
+    def _record_failed_checks(self) -> None:
+        tracker, summary = self._tracker, self._summary
+        summary.nacked, summary.returned = tracker.nacked, tracker.returned
+        summary.unexpected = tracker.unexpected
         if self._consumers:
-            summary.duplicated = ledger.duplicated
-            summary.out_of_order = ledger.out_of_order if self._workload.promises_order else None
+            summary.duplicated = tracker.duplicated
+            summary.out_of_order = tracker.out_of_order if self._workload.promises_order else None

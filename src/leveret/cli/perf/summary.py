@@ -16,7 +16,10 @@ def percentiles_us(nanoseconds: Histogram) -> Percentiles | None:
 
 @dataclass
 class Summary:
-    """The counts are of the whole run. Rates, latencies and CPU leave out the warm-up."""
+    """The figures of a run.
+
+    Counts cover all of it, while rates, latencies and CPU leave out the warm-up.
+    """
 
     broker: str = ""
     ok: bool = False
@@ -28,7 +31,7 @@ class Summary:
     counts: dict[str, int] = field(default_factory=dict)
     latency_us: Percentiles | None = None
     confirm_latency_us: Percentiles | None = None
-    lost: int | None = None  # None is "not checked".
+    lost: int | None = None  # None means that this was not checked.
     duplicated: int | None = None
     out_of_order: int | None = None
     unexpected: int = 0
@@ -43,6 +46,7 @@ class Summary:
     broker_memory_mb: float | None = None
 
     def failed_checks(self) -> dict[str, int]:
+        """Return how many messages failed each check, for the checks that any failed."""
         counts = {
             "lost": self.lost,
             "duplicated": self.duplicated,
@@ -52,12 +56,12 @@ class Summary:
             "returned": self.returned,
             "never confirmed": self.unconfirmed,
         }
-        return {fault: count for fault, count in counts.items() if count}
+        return {check: count for check, count in counts.items() if count}
 
     def text(self) -> str:
         rows = {"Broker": self.broker, "Measured": f"{self.seconds:.2f} s"}
-        for what, count in self.counts.items():
-            rows[what.capitalize()] = f"{self.rates[what]:,.0f}/s, {count:,} in all"
+        for unit, count in self.counts.items():
+            rows[unit.capitalize()] = f"{self.rates[unit]:,.0f}/s, {count:,} in all"
         if self.latency_us:
             rows["Latency"] = format_percentiles(self.latency_us)
         if self.confirm_latency_us:
@@ -77,8 +81,8 @@ class Summary:
         return "\n".join(f"{name:16} {value}" for name, value in rows.items())
 
     def _verdict(self) -> str | None:
-        if faults := self.failed_checks():
-            return "FAILED: " + ", ".join(f"{count:,} {fault}" for fault, count in faults.items())
+        if failed := self.failed_checks():
+            return "FAILED: " + ", ".join(f"{count:,} {check}" for check, count in failed.items())
         if self.error:
             return "not finished"
         if self.lost is None:

@@ -1,4 +1,4 @@
-"""The options of `publish` and `consume`. What they run is imported only when they do."""
+"""The options of `publish` and `consume`. The code that runs them is imported only when called."""
 
 import json
 import os
@@ -20,12 +20,14 @@ _TEXT_PROPERTIES = (
 
 
 def short_text(text: str) -> str:
+    """Check that an option's value fits in an AMQP short string."""
     if len(os.fsencode(text)) > 255:
         raise ValueError("it has more than 255 bytes")
     return text
 
 
 def table_field(text: str) -> tuple[str, object]:
+    """Parse NAME=TEXT or NAME:=JSON into the name and value of a table field."""
     from leveret.message.table import encode_value
 
     name, equals, value = text.partition("=")
@@ -110,7 +112,7 @@ def publish(
     from leveret.cli.pipes.session import connect
     from leveret.protocols.common.named_properties import encode_properties
 
-    if sys.stdin is None:  # The socket would take its descriptor.
+    if sys.stdin is None:  # The socket would be given that descriptor number.
         raise click.ClickException("standard input is closed")
     if declare and (exchange or not routing_key):
         raise click.UsageError("--declare needs the name of a queue, and no --exchange")
@@ -119,10 +121,10 @@ def publish(
     properties["expiration"] = None if expiration is None else str(expiration)
     encoded = encode_properties(properties)
     envelope = publishing.Envelope(exchange, routing_key, not allow_unroutable, encoded)
-    with connect(url, ca_file) as connection:
+    with connect(url, ca_file) as session:
         if declare:
-            connection.declare_queue(routing_key)
-        publishing.publish(connection, envelope, publishing.BodyReader(whole, text))
+            session.declare_queue(routing_key)
+        publishing.publish(session, envelope, publishing.BodyReader(is_whole=whole, is_text=text))
 
 
 @click.command()
@@ -169,12 +171,14 @@ def consume(
     from leveret.cli.pipes.output import open_output
     from leveret.cli.pipes.session import connect
 
-    if sys.stdout is None:  # The socket would take its descriptor.
+    if sys.stdout is None:  # The socket would be given that descriptor number.
         raise click.ClickException("standard output is closed")
     if as_json and raw:
         raise click.UsageError("give --json or --raw, but not both")
     style: Format = "json" if as_json else "raw" if raw else "lines"
-    with connect(url, ca_file) as connection, closing(open_output(ack_early)) as output:
+    with connect(url, ca_file) as session, closing(open_output(ack_early=ack_early)) as output:
         if declare:
-            connection.declare_queue(queue)
-        Consumer(connection, queue, output, style, count, prefetch).run(idle_timeout)
+            session.declare_queue(queue)
+        Consumer(session, queue, output, style=style, count=count, prefetch=prefetch).run(
+            idle_timeout
+        )

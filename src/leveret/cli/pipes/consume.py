@@ -1,7 +1,7 @@
-"""From a queue to standard output. A message is acknowledged only once it is safe there.
+"""`leveret consume`: prints a queue's messages, and acknowledges each only once it is safe.
 
 The broker sends at most the acknowledged messages plus the prefetch. So that it sends no more than
-a count, the last acknowledgements wait until the consumer is cancelled.
+`--count`, the last acknowledgements wait until the consumer is cancelled.
 """
 
 import base64
@@ -13,9 +13,10 @@ from typing import Literal
 
 from leveret.cli.errors import CommandError
 from leveret.cli.pipes.output import STDOUT, Output
-from leveret.cli.pipes.session import Connection
+from leveret.cli.pipes.session import Session
 from leveret.cli.text import compact_json, printable
-from leveret.client.protocol import Cancelled, Delivery
+from leveret.client.events import Cancelled, Delivery
+from leveret.client.sockets import NO_DEADLINE_NS
 from leveret.message.table import MalformedError, Timestamp, to_text
 from leveret.protocols.amqp091 import methods
 from leveret.protocols.common.named_properties import decode_properties
@@ -26,13 +27,13 @@ _CONSUMER_TAG = "leveret-consume"
 
 
 def _as_json(delivery: Delivery) -> bytes:
-    """With the field names of the HTTP API's `get`."""
+    """Render a delivery as a JSON line, with the field names of the HTTP API's `get`."""
     try:
         payload, encoding = delivery.body.decode(), "string"
     except UnicodeDecodeError:
         payload, encoding = base64.b64encode(delivery.body).decode(), "base64"
     try:
-        properties = _plain(decode_properties(delivery.properties))
+        properties = _to_json_value(decode_properties(delivery.properties))
     except MalformedError as error:
         raise CommandError(f"cannot decode a message's properties: {error}") from None
     exchange, routing_key = delivery.exchange_and_key()
@@ -47,12 +48,12 @@ def _as_json(delivery: Delivery) -> bytes:
     return compact_json(line).encode() + b"\n"
 
 
-def _plain(value: object) -> object:
+def _to_json_value(value: object) -> object:
     match value:
         case dict():
-            return {name: _plain(item) for name, item in value.items()}
+            return {name: _to_json_value(item) for name, item in value.items()}
         case list():
-            return [_plain(item) for item in value]
+            return [_to_json_value(item) for item in value]
         case Timestamp():
             return value.seconds
         case bytes():
@@ -77,53 +78,57 @@ def _renderer(style: Format) -> Callable[[Delivery], bytes]:
 
 
 class Consumer:
+    """Consumes one queue, and writes its messages to the output."""
+
     def __init__(
         self,
-        connection: Connection,
+        session: Session,
         queue: str,
         output: Output,
+        *,
         style: Format,
         count: int | None,
         prefetch: int,
     ) -> None:
-        self._connection = connection
+        self._session = session
         self._queue = queue
         self._output = output
         self._render = _renderer(style)
         self._count = count
         self._prefetch = min(prefetch, count or prefetch)
-        self._printed = self._acked = 0  # Also delivery tags, which count from 1.
+        self._printed = self._acked = 0  # Both are also delivery tags, which count from 1.
 
     def run(self, idle_s: float | None) -> None:
-        connection = self._connection
-        connection.call(methods.BASIC_QOS, 0, self._prefetch, False)
+        session = self._session
+        session.call(methods.BASIC_QOS, 0, self._prefetch, False)
         flags = [False] * 4
-        connection.call(methods.BASIC_CONSUME, self._queue, _CONSUMER_TAG, *flags, b"")
+        session.call(methods.BASIC_CONSUME, self._queue, _CONSUMER_TAG, *flags, b"")
         try:
             with suppress(BrokenPipeError):
                 self._print_until_done(idle_s)
-                connection.call(methods.BASIC_CANCEL, _CONSUMER_TAG, False)
-                self._print_arrivals()  # Any that were already on their way.
+                session.call(methods.BASIC_CANCEL, _CONSUMER_TAG, False)
+                self._print_arrivals()  # Some may already have been in flight.
         finally:
-            connection.client.request(methods.BASIC_CANCEL, _CONSUMER_TAG, True)
+            session.protocol.request(methods.BASIC_CANCEL, _CONSUMER_TAG, True)
             self._ack_through(self._printed)
 
     def _print_until_done(self, idle_s: float | None) -> None:
-        busy_at = time.monotonic()
+        idle_ns = NO_DEADLINE_NS if idle_s is None else int(idle_s * 1e9)
+        deadline_ns = time.monotonic_ns() + idle_ns
         while self._count is None or self._printed < self._count:
-            if not self._connection.events:
-                left_s = None if idle_s is None else busy_at + idle_s - time.monotonic()
-                if left_s is not None and left_s <= 0:
+            if not self._session.events:
+                if time.monotonic_ns() >= deadline_ns:
                     return
-                self._connection.wait(left_s)
+                self._session.poll(deadline_ns)
             if self._print_arrivals():
-                busy_at = time.monotonic()
+                deadline_ns = time.monotonic_ns() + idle_ns
 
     def _print_arrivals(self) -> bool:
-        events = self._connection.take_events()
+        """Print the deliveries that have arrived, and return whether there were any."""
+        events = self._session.take_events()
         deliveries = [event for event in events if isinstance(event, Delivery)]
         if self._count is not None:
-            del deliveries[self._count - self._printed :]  # From a broker that ignores prefetch.
+            del deliveries[self._count - self._printed :]  # A broker may ignore the prefetch.
         for first in range(0, len(deliveries), self._output.batch_max):
             self._print(deliveries[first : first + self._output.batch_max])
         if any(isinstance(event, Cancelled) for event in events):
@@ -132,7 +137,7 @@ class Consumer:
 
     def _print(self, deliveries: list[Delivery]) -> None:
         data = b"".join(map(self._render, deliveries))
-        with self._connection.unattended():
+        with self._session.blocking():
             self._output.deliver(data)
             self._printed += len(deliveries)
         allowed = self._printed if self._count is None else self._count - self._prefetch
@@ -140,5 +145,5 @@ class Consumer:
 
     def _ack_through(self, tag: int) -> None:
         if tag > self._acked:
-            self._connection.client.ack_through(tag)
+            self._session.protocol.ack_through(tag)
             self._acked = tag

@@ -1,7 +1,7 @@
-"""Standard output, written so that its messages may then be acknowledged.
+"""Writes to standard output, and waits until the messages are safe to acknowledge.
 
-A write alone keeps nothing: a power cut empties the page cache, and what is in a pipe goes with
-its reader.
+A write alone is not enough: a power cut empties the page cache, and the contents of a pipe are lost
+when its reader exits.
 """
 
 import fcntl
@@ -15,7 +15,8 @@ import termios
 import time
 from contextlib import suppress
 
-from leveret.cli.errors import CommandError, cause
+from leveret.cli.errors import CommandError
+from leveret.client.errors import describe_os_error
 from leveret.storage.disk import flush_to_media
 
 STDOUT = 1
@@ -23,19 +24,24 @@ _PAUSE_S = 0.001
 
 
 class Output:
-    """A terminal, a network socket or a device, of which no more can be known."""
+    """An output that can promise nothing beyond the write: a terminal, network socket or device."""
 
     batch_max = sys.maxsize  # How many messages one `deliver` should carry.
 
     def deliver(self, data: bytes) -> None:
-        """Raises `BrokenPipeError` if nobody will read all of it."""
+        """Write `data` and wait until it is safe.
+
+        Raise `BrokenPipeError` if the reader has gone.
+        """
         try:
             _write(data)
             self._wait_until_safe()
         except BrokenPipeError:
             raise
         except OSError as error:
-            raise CommandError(f"cannot write to standard output: {cause(error)}") from None
+            raise CommandError(
+                f"cannot write to standard output: {describe_os_error(error)}"
+            ) from None
 
     def close(self) -> None:
         pass
@@ -45,23 +51,28 @@ class Output:
 
 
 class _File(Output):
+    """A regular file, where a message is safe once it is synced."""
+
     def _wait_until_safe(self) -> None:
         flush_to_media(STDOUT)
 
 
 class _Pipe(Output):
-    """Holds one message at a time, since a reader such as `head` takes more than it uses."""
+    """A pipe, where a message is safe once it has been read.
+
+    It holds one message at a time, since a reader such as `head` reads more than it uses.
+    """
 
     batch_max = 1
 
     def __init__(self) -> None:
         self._poll = select.poll()
         self._poll.register(STDOUT, select.POLLOUT)
-        # Nothing signals an empty pipe, but one of a single page is writable only then.
-        self._usual_bytes = _resize_pipe(mmap.PAGESIZE)
+        # No event signals an empty pipe, but a pipe of one page is writable only when it is empty.
+        self._original_bytes = _resize_pipe(mmap.PAGESIZE)
 
     def close(self) -> None:
-        _resize_pipe(self._usual_bytes)
+        _resize_pipe(self._original_bytes)
 
     def _wait_until_safe(self) -> None:
         while True:
@@ -78,11 +89,11 @@ class _UnixSocket(Output):
 
     batch_max = 1
 
-    def __init__(self, end: socket.socket) -> None:
-        self._end = end
+    def __init__(self, duplicate: socket.socket) -> None:
+        self._socket = duplicate
 
     def close(self) -> None:
-        self._end.close()
+        self._socket.close()
 
     def _wait_until_safe(self) -> None:
         pause_s = _PAUSE_S / 64
@@ -90,21 +101,22 @@ class _UnixSocket(Output):
             time.sleep(pause_s)
             pause_s = min(2 * pause_s, _PAUSE_S)
         # A reader that leaves empties the socket too, and sets this error if bytes were unread.
-        if self._end.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+        if self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
             raise BrokenPipeError
 
 
-def open_output(acks_early: bool) -> Output:
-    if acks_early:
+def open_output(*, ack_early: bool) -> Output:
+    """Return the `Output` that suits the kind of file behind standard output."""
+    if ack_early:
         return Output()
     mode = os.fstat(STDOUT).st_mode
     if stat.S_ISFIFO(mode):
         return _Pipe()
     if stat.S_ISSOCK(mode) and sys.platform == "linux":
-        end = socket.socket(fileno=os.dup(STDOUT))
-        if end.family == socket.AF_UNIX:
-            return _UnixSocket(end)
-        end.close()
+        duplicate = socket.socket(fileno=os.dup(STDOUT))
+        if duplicate.family == socket.AF_UNIX:
+            return _UnixSocket(duplicate)
+        duplicate.close()
     return _File() if stat.S_ISREG(mode) else Output()
 
 
@@ -118,7 +130,7 @@ def _write(data: bytes) -> None:
 
 
 def _resize_pipe(size: int) -> int:
-    """Returns the size that it had. It may keep that one."""
+    """Try to resize the pipe behind standard output, and return its former size."""
     former = size
     if sys.platform == "linux":
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""From standard input to an exchange, without waiting for one confirm before the next message."""
+"""`leveret publish`: sends standard input to an exchange, with many confirms outstanding."""
 
 import codecs
 import io
@@ -6,22 +6,24 @@ import os
 import re
 from dataclasses import dataclass
 
-from leveret.cli.errors import CommandError, cause
-from leveret.cli.pipes.session import Connection, Signalled
+from leveret.cli.errors import CommandError
+from leveret.cli.pipes.session import Session, Signalled
 from leveret.cli.text import print_notice
-from leveret.client.protocol import Blocked, Confirm, Returned
+from leveret.client.errors import ClientError, describe_os_error
+from leveret.client.events import Blocked, Confirm, Returned
 from leveret.protocols.amqp091 import methods
 
 _STDIN = 0
 _READ_BYTES = 1 << 16
 _UNCONFIRMED_MAX = 20_000
-_UNSENT_BYTES_MAX = 1 << 20
-_BODY_BYTES_MAX = 512 << 20  # No broker takes more.
-_FOREIGN_TEXT = re.compile(rb"\xef\xbb\xbf|[^\n]*\r")  # How a file from Windows begins.
+_BODY_BYTES_MAX = 512 << 20  # No broker accepts a larger body.
+_WINDOWS_TEXT = re.compile(rb"\xef\xbb\xbf|[^\n]*\r")  # A byte order mark, or a CR in line 1.
 
 
 @dataclass(frozen=True)
 class Envelope:
+    """The address and properties that every message of one command shares."""
+
     exchange: str
     routing_key: str
     is_mandatory: bool
@@ -29,43 +31,46 @@ class Envelope:
 
 
 class ConfirmTracker:
-    """Confirms may come in any order."""
+    """Counts what became of the published messages. Confirms may arrive in any order."""
 
     def __init__(self) -> None:
         self.sent = self.returned = self.refused = 0
-        self._settled_through = 0
-        self._settled_ahead: set[int] = set()
+        self._confirmed_through = 0
+        self._confirmed_ahead: set[int] = set()
 
     def unconfirmed(self) -> int:
-        return self.sent - self._settled_through - len(self._settled_ahead)
+        return self.sent - self._confirmed_through - len(self._confirmed_ahead)
 
     def on_confirm(self, confirm: Confirm) -> None:
         before = self.unconfirmed()
         if confirm.is_multiple:
-            self._settled_through = max(self._settled_through, confirm.tag or self.sent)
-            self._settled_ahead = {t for t in self._settled_ahead if t > self._settled_through}
-        elif confirm.tag > self._settled_through:
-            self._settled_ahead.add(confirm.tag)
-        while self._settled_through + 1 in self._settled_ahead:
-            self._settled_through += 1
-            self._settled_ahead.remove(self._settled_through)
+            self._confirmed_through = max(self._confirmed_through, confirm.tag or self.sent)
+            self._confirmed_ahead = {
+                tag for tag in self._confirmed_ahead if tag > self._confirmed_through
+            }
+        elif confirm.tag > self._confirmed_through:
+            self._confirmed_ahead.add(confirm.tag)
+        while self._confirmed_through + 1 in self._confirmed_ahead:
+            self._confirmed_through += 1
+            self._confirmed_ahead.remove(self._confirmed_through)
         if not confirm.is_ack:
             self.refused += before - self.unconfirmed()
 
     def failures(self) -> str:
+        """Describe the messages that failed, or return an empty string if none did."""
         counts = {
             "reached no queue": self.returned,
             "refused by the broker": self.refused,
             "not confirmed": self.unconfirmed(),
         }
-        failed = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
+        failed = ", ".join(f"{count} {outcome}" for outcome, count in counts.items() if count)
         return failed and f"{self.sent} sent, {failed}"
 
 
 class BodyReader:
-    """Cuts standard input into messages."""
+    """Splits standard input into message bodies."""
 
-    def __init__(self, is_whole: bool, is_text: bool) -> None:
+    def __init__(self, *, is_whole: bool, is_text: bool) -> None:
         self.has_ended = False
         utf8 = codecs.getincrementaldecoder("utf-8-sig")()
         self._text = io.IncrementalNewlineDecoder(utf8, translate=True) if is_text else None
@@ -74,11 +79,12 @@ class BodyReader:
         self._buffer = bytearray()
 
     def read(self) -> list[bytes]:
+        """Read standard input once, and return the bodies that are now complete."""
         try:
             data = os.read(_STDIN, _READ_BYTES)
         except OSError as error:
-            raise CommandError(f"cannot read standard input: {cause(error)}") from None
-        if self._may_warn and _FOREIGN_TEXT.match(data):
+            raise CommandError(f"cannot read standard input: {describe_os_error(error)}") from None
+        if self._may_warn and _WINDOWS_TEXT.match(data):
             print_notice(
                 "Warning: carriage returns and byte order marks are sent too; --text drops them."
             )
@@ -104,54 +110,55 @@ class BodyReader:
             raise CommandError("the input is not UTF-8, which --text needs") from None
 
 
-def publish(connection: Connection, envelope: Envelope, bodies: BodyReader) -> None:
-    """Reads no further after a failure, since the input may never end."""
-    connection.call(methods.CONFIRM_SELECT, False)
-    outcomes = ConfirmTracker()
+def publish(session: Session, envelope: Envelope, reader: BodyReader) -> None:
+    """Publish all of the input, and raise unless every message is routed and confirmed.
+
+    Reading stops at the first failure, since the input may never end.
+    """
+    session.call(methods.CONFIRM_SELECT, False)
+    confirms = ConfirmTracker()
     try:
-        _publish_input(connection, envelope, bodies, outcomes)
-    except (CommandError, Signalled) as error:
-        _handle_events(connection, outcomes)
-        if failures := outcomes.failures():
+        _publish_input(session, envelope, reader, confirms)
+    except (ClientError, CommandError, Signalled) as error:
+        _handle_events(session, confirms)
+        if failures := confirms.failures():
             reason = "interrupted" if isinstance(error, Signalled) else error
             raise CommandError(f"{reason} ({failures})") from None
-        if outcomes.sent and isinstance(error, CommandError):
-            raise CommandError(f"{error} ({outcomes.sent} sent and confirmed)") from None
+        if confirms.sent and not isinstance(error, Signalled):
+            raise CommandError(f"{error} ({confirms.sent} sent and confirmed)") from None
         raise
-    if failures := outcomes.failures():
+    if failures := confirms.failures():
         raise CommandError(failures)
 
 
 def _publish_input(
-    connection: Connection, envelope: Envelope, bodies: BodyReader, outcomes: ConfirmTracker
+    session: Session, envelope: Envelope, reader: BodyReader, confirms: ConfirmTracker
 ) -> None:
-    client = connection.client
     while True:
-        is_over = bodies.has_ended or outcomes.returned or outcomes.refused
-        if is_over and not outcomes.unconfirmed():
+        is_over = reader.has_ended or confirms.returned or confirms.refused
+        if is_over and not confirms.unconfirmed():
             return
-        is_full = (
-            outcomes.unconfirmed() > _UNCONFIRMED_MAX or len(client.output) > _UNSENT_BYTES_MAX
-        )
-        if connection.wait(descriptor=None if is_over or is_full else _STDIN):
-            batch = bodies.read()
-            client.publish(
+        is_full = confirms.unconfirmed() > _UNCONFIRMED_MAX or not session.connection.is_writable
+        if session.poll(descriptor=None if is_over or is_full else _STDIN):
+            batch = reader.read()
+            session.protocol.publish(
                 envelope.exchange,
                 envelope.routing_key,
                 envelope.is_mandatory,
                 envelope.properties,
                 batch,
             )
-            outcomes.sent += len(batch)
-        _handle_events(connection, outcomes)
+            confirms.sent += len(batch)
+            session.connection.flush()
+        _handle_events(session, confirms)
 
 
-def _handle_events(connection: Connection, outcomes: ConfirmTracker) -> None:
-    for event in connection.take_events():
+def _handle_events(session: Session, confirms: ConfirmTracker) -> None:
+    for event in session.take_events():
         match event:
             case Confirm():
-                outcomes.on_confirm(event)
+                confirms.on_confirm(event)
             case Returned():
-                outcomes.returned += 1
+                confirms.returned += 1
             case Blocked(reason):
                 print_notice(f"Waiting, because the broker blocks publishers: {reason}")

@@ -1,1 +1,1 @@
-"""The load that `leveret perf` makes, and its accounts. It has no socket and no clock."""
+"""The load generator of `leveret perf`, and its checks. It has no socket and no clock."""

@@ -1,4 +1,4 @@
-"""A channel that takes messages, enters them in the ledger, and acknowledges them."""
+"""A channel that receives messages, reports them to the tracker, and acknowledges them."""
 
 import random
 from typing import Final, final
@@ -16,25 +16,25 @@ from leveret.protocols.amqp091.frames import FRAME_END
 
 _SHUFFLED_MAX: Final = 100
 _ACK: Final = methods.Method(60, 80, "qb")
-_BEFORE_TAG: Final = 11
-_ZERO: Final = 48
+_ACK_TAG_OFFSET: Final = 11
+_ASCII_ZERO: Final = 48
 
 
 @final
 class Consumer(ChannelHandler):
-    """Its consumer tag for each queue is that queue's digits."""
+    """Consumes or polls its share of the queues. Each queue's consumer tag is its `digits`."""
 
     def __init__(
         self,
         output: OutputBuffer,
-        number: i64,
+        channel: i64,
         workload: Workload,
-        ledger: MessageTracker,
+        tracker: MessageTracker,
         index: int,
     ) -> None:
         super().__init__(output)
-        self._number = number
-        self._tracker = ledger
+        self._channel = channel
+        self._tracker = tracker
         self._size: i64 = workload.size
         self._queues = list(workload.queues_of(index, workload.consumers * workload.channels))
         self._queue: i64 = self._queues[0]
@@ -44,7 +44,7 @@ class Consumer(ChannelHandler):
         self._uses_get: bool = workload.get
         self._gets: list[bytes] = []
         self._gets_sent: i64 = 0
-        self._ack_start = _ACK.frame(number, 0, False)[:_BEFORE_TAG]
+        self._ack_start = _ACK.frame(channel, 0, False)[:_ACK_TAG_OFFSET]
         self._acks_every: i64 = workload.ack if isinstance(workload.ack, int) else 0
         self._unacked: i64 = 0
         self._last_complete_tag: i64 = 0
@@ -55,16 +55,16 @@ class Consumer(ChannelHandler):
             self._shuffle = random.Random(index).sample(range(count), count)
 
     def start(self, topology: Topology) -> int:
-        """Returns how many `consume-ok` are to come."""
+        """Subscribe or begin polling, and return how many `consume-ok` replies to expect."""
         is_auto = not self._acks_every and not self._shuffle
         for queue in self._queues:
             tag = digits(queue)
             name = topology.queue_name(tag)
             if self._uses_get:
-                self._gets.append(methods.BASIC_GET.frame(self._number, name, is_auto))
+                self._gets.append(methods.BASIC_GET.frame(self._channel, name, is_auto))
             else:
                 flags = False, is_auto, False, False
-                frame = methods.BASIC_CONSUME.frame(self._number, name, tag, *flags, b"")
+                frame = methods.BASIC_CONSUME.frame(self._channel, name, tag, *flags, b"")
                 self.output.writer().write(frame)
         if self._uses_get:
             self._get()
@@ -76,7 +76,7 @@ class Consumer(ChannelHandler):
             if len(self._queues) > 1:
                 self._queue = 0
                 for digit_at in range(at + 1, tag_at):
-                    self._queue = 10 * self._queue + data[digit_at] - _ZERO
+                    self._queue = 10 * self._queue + data[digit_at] - _ASCII_ZERO
                 if not self._queues[0] <= self._queue <= self._queues[-1]:
                     raise MalformedError
             at = tag_at
@@ -90,13 +90,13 @@ class Consumer(ChannelHandler):
         return True
 
     def on_message(self, now_ns: i64) -> None:
-        ledger = self._tracker
+        tracker = self._tracker
         if self.body_bytes != self._size or not 0 <= self.sent_ns <= now_ns:
             self.message_id = -1
-        if ledger.record_delivery(
+        if tracker.record_delivery(
             self.message_id, self._queue, self._index_in_queue, self._is_redelivered
         ):
-            ledger.latency_ns.record(now_ns - self.sent_ns, 1)
+            tracker.latency_ns.record(now_ns - self.sent_ns, 1)
         if self._acks_every:
             self._unacked += 1
             self._last_complete_tag = self._tag
@@ -110,6 +110,7 @@ class Consumer(ChannelHandler):
             self._get()
 
     def ack_all(self) -> None:
+        """Acknowledge every delivery whose ack has been held back."""
         if self._unacked:
             self._ack(self._last_complete_tag, self._unacked > 1)
             self._unacked = 0

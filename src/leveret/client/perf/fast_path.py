@@ -1,9 +1,9 @@
-"""One connection's traffic: frames in, parsed by offset, and frames out.
+"""The compiled path of one connection: it parses frames by offset, and buffers the output.
 
-Only what comes with every message is read here. All else is handed back, for `amqp.client`.
+Only the frames that come with every message are handled here. All others are returned to the
+caller, for the client's general parser.
 """
 
-from collections import deque
 from typing import Final, final
 
 from librt.strings import BytesWriter, read_i64_be, read_u16_be, read_u32_be
@@ -25,25 +25,29 @@ _FRAME_BYTES_MAX: Final = 1 << 18
 
 @final
 class OutputBuffer:
-    def __init__(self, written: list["OutputBuffer"]) -> None:
-        self.chunks: deque[bytes | memoryview] = deque()  # The shell takes these after `seal`.
-        self.is_backed_up = False  # The shell has more than its socket takes.
+    """Collects the frames that a connection's channels write."""
+
+    def __init__(self, dirty_buffers: list["OutputBuffer"]) -> None:
+        self.chunks: list[bytes] = []  # The connection takes these after `flush`.
+        self.is_backed_up = False  # The socket has not yet accepted all earlier output.
         self._writer = BytesWriter()
-        self._dirty = written
+        self._dirty = dirty_buffers
         self._is_dirty = False
 
     def writer(self) -> BytesWriter:
+        """Return the writer for new frames, and add this buffer to the list of dirty buffers."""
         if not self._is_dirty:
             self._is_dirty = True
             self._dirty.append(self)
         return self._writer
 
     def write_shared(self, data: bytes) -> None:
-        """Sends it without a copy, after what has been written since `begin`."""
+        """Queue `data` without copying it. `writer` must have been called since the last flush."""
         self._end_chunk()
         self.chunks.append(data)
 
     def flush(self) -> None:
+        """Move all that has been written to `chunks`."""
         self._end_chunk()
         self._is_dirty = False
 
@@ -54,7 +58,7 @@ class OutputBuffer:
 
 
 class ChannelHandler:
-    """Of each body that comes, it keeps only the size and the stamp."""
+    """Receives one channel's frames. Of each body it keeps only the size and the stamp."""
 
     def __init__(self, output: OutputBuffer) -> None:
         self.output = output
@@ -65,10 +69,11 @@ class ChannelHandler:
         self._stamp = b""
 
     def on_method(self, method_id: i64, data: bytes, at: i64, now_ns: i64) -> bool:
-        """Its fields start at `at`. Returns whether it is one for this channel to read."""
+        """Handle a method whose fields start at `at`, or return False to leave it to the caller."""
         raise NotImplementedError
 
     def on_message(self, now_ns: i64) -> None:
+        """Handle a message whose body is complete."""
         raise NotImplementedError
 
     def on_header(self, body_bytes: i64) -> None:
@@ -82,7 +87,7 @@ class ChannelHandler:
         self._bytes_left -= size
         if seen >= STAMP_BYTES:
             return
-        if seen or size < STAMP_BYTES:  # A broker may cut a body anywhere.
+        if seen or size < STAMP_BYTES:  # A broker may split a body anywhere, even in the stamp.
             self._stamp = self._stamp[:seen] + data[at : at + min(size, i64(STAMP_BYTES))]
             if len(self._stamp) < STAMP_BYTES:
                 return
@@ -97,19 +102,23 @@ class ChannelHandler:
 
 @final
 class FrameParser:
-    def __init__(self, written: list[OutputBuffer]) -> None:
-        """`output` joins `written` whenever it gets something to send."""
-        self.output = OutputBuffer(written)
-        self.channels: list[ChannelHandler] = []  # From number 1 on.
-        self._partial_frame = b""  # The start of a frame that a read has cut.
-        self._skipping: ChannelHandler | None = (
-            None  # A body frame is passed over, not put together.
-        )
+    """Splits a connection's input into frames, and passes each to its channel's handler."""
+
+    def __init__(self, dirty_buffers: list[OutputBuffer]) -> None:
+        """`output` adds itself to `dirty_buffers` whenever it has something to send."""
+        self.output = OutputBuffer(dirty_buffers)
+        self.channels: list[ChannelHandler] = []  # The first is channel 1.
+        self._partial_frame = b""  # The start of a frame whose rest has not arrived.
+        # The rest of a partial body frame is skipped as it arrives, and never reassembled.
+        self._skipping: ChannelHandler | None = None
         self._bytes_to_skip: i64 = 0
 
     def feed(self, data: bytes, now_ns: i64) -> bytes:
-        """Returns the frames that are not for it. Raises `MalformedError` or `IndexError`."""
-        others = b""
+        """Parse input, and return the frames that no channel handled.
+
+        Invalid input raises `MalformedError` or `IndexError`.
+        """
+        other_frames = b""
         at: i64 = 0
         if self._skipping is not None:
             at = self._skip_body(self._skipping, data, now_ns)
@@ -133,10 +142,10 @@ class FrameParser:
             if data[stop] != FRAME_END:
                 raise MalformedError
             if channel is None or not _dispatch_frame(channel, kind, data, start, size, now_ns):
-                others += data[at : stop + 1]
+                other_frames += data[at : stop + 1]
             at = stop + 1
         self._partial_frame = data[at:]
-        return others
+        return other_frames
 
     def _skip_body(self, channel: ChannelHandler, data: bytes, now_ns: i64) -> i64:
         stop = self._bytes_to_skip
@@ -153,6 +162,7 @@ class FrameParser:
 def _dispatch_frame(
     channel: ChannelHandler, kind: i64, data: bytes, at: i64, size: i64, now_ns: i64
 ) -> bool:
+    """Pass a whole frame to its channel, and return whether the channel handled it."""
     if kind == METHOD:
         return channel.on_method(i64(read_u32_be(data, at)), data, at + 4, now_ns)
     if kind == HEADER:

@@ -1,4 +1,4 @@
-"""Latencies to within 1%, in a few thousand counters however many there are."""
+"""A latency histogram that is accurate to 1%, and needs only a few thousand counters."""
 
 from typing import Final, final
 
@@ -9,10 +9,13 @@ _SIGNIFICANT_BITS: Final = 8
 
 @final
 class Histogram:
+    """Counts values in buckets whose width grows with the value."""
+
     def __init__(self) -> None:
-        self._counts: dict[int, int] = {}  # By the highest value of each bucket.
+        self._counts: dict[int, int] = {}  # Keyed by the highest value of each bucket.
         self._highest: i64 = 0
-        self._recent: i64 = 0  # What was sent together and came together is filed together.
+        # A batch of messages shares one latency, so a run of equal values is counted at once.
+        self._recent: i64 = 0
         self._repeats: i64 = 0
 
     def record(self, value: i64, count: i64) -> None:
@@ -28,7 +31,7 @@ class Histogram:
             self._counts[bucket] = self._counts.get(bucket, 0) + count
 
     def percentile(self, percent: float) -> int | None:
-        """Never below the true one. None if nothing was recorded."""
+        """Return a percentile, never below the true one, or None if nothing was recorded."""
         self._flush_recent()
         total, seen = sum(self._counts.values()), 0
         for bucket in sorted(self._counts):
@@ -42,9 +45,9 @@ class Histogram:
             return
         value = self._recent
         self._highest = max(self._highest, value)
-        blur: i64 = 0
-        while value >> _SIGNIFICANT_BITS > blur:
-            blur = 2 * blur + 1
-        bucket = int(value | blur)
+        low_bits: i64 = 0
+        while value >> _SIGNIFICANT_BITS > low_bits:
+            low_bits = 2 * low_bits + 1
+        bucket = int(value | low_bits)
         self._counts[bucket] = self._counts.get(bucket, 0) + int(self._repeats)
         self._repeats = 0

@@ -1,7 +1,7 @@
-"""Who publishes next, and how much.
+"""Decides which publisher sends next, and how many messages.
 
-At a set rate a message is stamped with the time at which it was due, not the one at which it could
-be sent. A broker that holds publishers up is therefore charged for all that waited meanwhile.
+At a set rate, a message is stamped with the time at which it was due, not the time at which it
+could be sent. A broker that stalls publishers is therefore charged for all that waited meanwhile.
 """
 
 from typing import Final, final
@@ -19,10 +19,16 @@ _UNLIMITED: Final = 1 << 60
 
 @final
 class Pacer:
+    """Keeps the publishers to the rate, the count and the limit on messages in flight."""
+
     def __init__(
-        self, workload: Workload, ledger: MessageTracker, publishers: list[Publisher], start_ns: i64
+        self,
+        workload: Workload,
+        tracker: MessageTracker,
+        publishers: list[Publisher],
+        start_ns: i64,
     ) -> None:
-        self._tracker = ledger
+        self._tracker = tracker
         self._publishers = publishers
         self._start_ns = start_ns
         self._count: i64 = workload.count or _UNLIMITED
@@ -30,30 +36,30 @@ class Pacer:
         self._in_flight_max: i64 = _UNLIMITED
         if workload.consumers and not workload.backlog:
             self._in_flight_max = workload.in_flight_max
-        # Topping up after each delivery would measure publishing one by one, whatever was meant.
+        # Refilling the window after each delivery would make every run publish one at a time.
         self._refill: i64 = 0 if workload.rate else workload.in_flight_max // 4
         self._next: i64 = 0
 
     def overdue(self, now_ns: i64) -> i64:
-        """How many should have been published by now, and have not."""
+        """Return how many messages are due by now and have not been published."""
         due = self._count
         if self._interval_ns > 0.0:
             due = min(due, i64(int(float(now_ns - self._start_ns) / self._interval_ns)) + 1)
         return due - self._tracker.published
 
     def publish(self, now_ns: i64) -> i64:
-        """Gives each publisher a turn. Returns when to call again, if no answer comes before."""
-        ledger, overdue = self._tracker, self.overdue(now_ns)
-        members: i64 = len(self._publishers)
+        """Let each publisher send a batch. Return when to call again if no input arrives sooner."""
+        tracker, overdue = self._tracker, self.overdue(now_ns)
+        publisher_count: i64 = len(self._publishers)
         first, has_more = self._next, False
-        is_full = self._in_flight_max - ledger.in_flight() < self._refill
-        for step in range(members):
+        is_full = self._in_flight_max - tracker.in_flight() < self._refill
+        for step in range(publisher_count):
             if overdue <= 0:
                 break
-            position = (first + step) % members
+            position = (first + step) % publisher_count
             publisher = self._publishers[position]
-            free = i64(0) if is_full else self._in_flight_max - ledger.in_flight()
-            room = min(overdue, publisher.capacity((free + ledger.fan_out - 1) // ledger.fan_out))
+            free = i64(0) if is_full else self._in_flight_max - tracker.in_flight()
+            room = min(overdue, publisher.capacity((free + tracker.fan_out - 1) // tracker.fan_out))
             if room <= 0:
                 continue
             count = min(room, publisher.batch_size)

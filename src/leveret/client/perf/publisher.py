@@ -1,4 +1,4 @@
-"""A channel that publishes from a template, and reads the broker's answers."""
+"""A channel that publishes from a template, and handles confirms, commits and returns."""
 
 from collections import deque
 from typing import Final, final
@@ -18,7 +18,7 @@ from leveret.client.perf.workload import Workload
 from leveret.message.table import MalformedError
 from leveret.protocols.amqp091 import methods
 
-# What a template leaves open.
+# The kinds of slot in a template, which are filled in anew for each message.
 QUEUE: Final = 0
 KEY: Final = 1
 NUMBER: Final = 2
@@ -31,7 +31,10 @@ _FOUR_DIGITS: Final = [b"%04d" % number for number in range(10_000)]
 
 @final
 class Template:
-    """A message is a piece before each slot, the last piece, the stamp, and the rest."""
+    """An encoded publish with gaps.
+
+    A message consists of a piece before each slot, the last piece, the stamp, and `rest`.
+    """
 
     def __init__(self, pieces: list[bytes], slots: bytes, rest: bytes, size: i64) -> None:
         self.pieces = pieces
@@ -42,74 +45,77 @@ class Template:
 
 @final
 class Publisher(ChannelHandler):
+    """Publishes on one channel. A message is "answered" by a confirm, a nack or a commit."""
+
     def __init__(
         self,
         output: OutputBuffer,
-        number: i64,
+        channel: i64,
         workload: Workload,
         template: Template,
-        ledger: MessageTracker,
-        account: PublisherRecord,
+        tracker: MessageTracker,
+        record: PublisherRecord,
     ) -> None:
         super().__init__(output)
         self.batch_size: i64 = max(1, _WRITE_BYTES // workload.channels // int(template.size))
-        self._number = number
+        self._channel = channel
         self._template = template
-        self._tracker = ledger
-        self._record = account
+        self._tracker = tracker
+        self._record = record
         self._keys: i64 = workload.keys
         self._priorities: i64 = workload.priority + 1
         self._unanswered_max: i64 = workload.confirm or workload.tx
-        self._commit = methods.TX_COMMIT.frame(number) if workload.tx else None
+        self._commit = methods.TX_COMMIT.frame(channel) if workload.tx else None
         self._is_committing = False
         self._is_paused = False
         self._answered: i64 = 0
         self._confirms = SeenNumbers()
-        self._batches: deque[tuple[int, int]] = deque()  # Where each ends, and when it was due.
+        # For each unanswered batch: the number after its last message, and when it was due.
+        self._batches: deque[tuple[int, int]] = deque()
 
     def capacity(self, in_flight_room: i64) -> i64:
-        """How many it may publish now."""
+        """Return how many messages may be published now."""
         if self.output.is_backed_up or self._is_committing or self._is_paused:
             return 0
         if not self._unanswered_max:
             return in_flight_room
         unanswered = self._record.published - self._answered
-        if self._commit is not None and unanswered:  # Nothing of it arrives until all is sent.
+        if self._commit is not None and unanswered:  # A begun transaction must be finished.
             return self._unanswered_max - unanswered
         return min(in_flight_room, self._unanswered_max - unanswered)
 
     def publish(self, count: i64, due_ns: i64, interval_ns: i64) -> None:
-        account, template, out = self._record, self._template, self.output.writer()
+        record, template, out = self._record, self._template, self.output.writer()
         pieces, slots, rest = template.pieces, template.slots, template.rest
         slot_count: i64 = len(slots)
         before_stamp = pieces[slot_count]
-        identity = (account.index << NUMBER_BITS) + account.published
+        first_id = (record.index << NUMBER_BITS) + record.published
         for step in range(count):
             for slot in range(slot_count):
                 out.write(pieces[slot])
-                self._fill(out, slots[slot], account.published + step, step)
+                self._fill_slot(out, slots[slot], record.published + step, step)
             out.write(before_stamp)
             write_i64_be(out, due_ns + step * interval_ns)
-            write_i64_be(out, identity + step)
+            write_i64_be(out, first_id + step)
             if len(rest) < _SHARED_BYTES_MIN:
                 out.write(rest)
             else:
                 self.output.write_shared(rest)
-        account.published += count
+        record.published += count
         self._tracker.published += count
         if self._unanswered_max:
-            self._batches.append((int(account.published), int(due_ns)))
-            if account.published - self._answered == self._unanswered_max:
+            self._batches.append((int(record.published), int(due_ns)))
+            if record.published - self._answered == self._unanswered_max:
                 self.commit()
 
     def commit(self) -> None:
-        """Does nothing outside a transaction."""
+        """Commit the open transaction, if there is one."""
         is_begun = self._record.published > self._answered and not self._is_committing
         if self._commit is not None and is_begun:
             self._is_committing = True
             self.output.writer().write(self._commit)
 
-    def _fill(self, out: BytesWriter, kind: i64, number: i64, step: i64) -> None:
+    def _fill_slot(self, out: BytesWriter, kind: i64, number: i64, step: i64) -> None:
         streams = self._record.streams
         if kind == QUEUE:
             _write_eight_digits(out, streams[number % len(streams)].queue)
@@ -131,22 +137,23 @@ class Publisher(ChannelHandler):
             self._record_answers(self._record.published - self._answered, now_ns)
         elif method_id == methods.CHANNEL_FLOW.id:
             self._is_paused = data[at] & 1 == 0
-            answer = methods.CHANNEL_FLOW_OK.frame(self._number, not self._is_paused)
+            answer = methods.CHANNEL_FLOW_OK.frame(self._channel, not self._is_paused)
             self.output.writer().write(answer)
         else:
             return method_id == methods.RETURN_ID
         return True
 
     def on_message(self, now_ns: i64) -> None:
-        account, number = self._record, self.message_id & NUMBER_MASK
-        if self.message_id >> NUMBER_BITS == account.index and number < account.published:
+        """Handle a message that the broker has returned as unroutable."""
+        record, number = self._record, self.message_id & NUMBER_MASK
+        if self.message_id >> NUMBER_BITS == record.index and number < record.published:
             self._tracker.returned += 1
-            self._tracker.record_refusal(account, number)
+            self._tracker.record_refusal(record, number)
         else:
             self._tracker.unexpected += 1
 
     def _confirm(self, tag: i64, is_multiple: bool, is_nack: bool) -> i64:
-        """Returns how many messages that answers. They may be answered in any order."""
+        """Handle an ack or nack, in any order, and return how many messages it newly answers."""
         if is_multiple and not tag:
             tag = self._record.published
         if not 0 < tag <= self._record.published:
@@ -155,7 +162,7 @@ class Publisher(ChannelHandler):
             return self._answer(tag - 1, is_nack)
         count: i64 = 0
         if self._confirms.skipped:
-            for earlier in [each for each in self._confirms.skipped if each < tag]:
+            for earlier in [gap for gap in self._confirms.skipped if gap < tag]:
                 count += self._answer(earlier, is_nack)
         for number in range(self._confirms.next, tag):
             count += self._answer(number, is_nack)
@@ -170,7 +177,7 @@ class Publisher(ChannelHandler):
         return 1
 
     def _record_answers(self, count: i64, now_ns: i64) -> None:
-        """They are timed as if the oldest messages were answered first."""
+        """Count answers and record their latency, as if the oldest were answered first."""
         self._tracker.answered += count
         reached = self._answered + count
         while self._answered < reached and self._batches:

@@ -1,4 +1,4 @@
-"""A publish, encoded once and cut wherever one message differs from the next."""
+"""Encodes a publish once, and cuts it wherever one message differs from the next."""
 
 import re
 import struct
@@ -9,7 +9,6 @@ from leveret.client.perf.publisher import KEY, NUMBER, PRIORITY, QUEUE, Template
 from leveret.client.perf.topology import Topology, digits
 from leveret.client.perf.tracker import STAMP_BYTES
 from leveret.client.perf.workload import Workload, WorkloadError
-from leveret.client.protocol import encode_properties
 from leveret.protocols.amqp091.content import body_frames
 from leveret.protocols.amqp091.frames import (
     BASIC_CLASS,
@@ -19,8 +18,9 @@ from leveret.protocols.amqp091.frames import (
     PREFIX_BYTES,
 )
 from leveret.protocols.amqp091.methods import Method
+from leveret.protocols.common.named_properties import encode_properties
 
-# Each is as long as the digits that take its place. No argument of a command can hold a NUL.
+# Each placeholder is as long as the digits that replace it. Its NUL cannot occur in an option.
 _PLACEHOLDERS = {QUEUE: "{queue}\0", KEY: "{key}\0\0\0", NUMBER: "{number}\0\0\0\0"}
 _PUBLISH = Method(60, 40, "_ssbb")
 _CONTENT_HEADER = struct.Struct(">BHIHHQ")
@@ -28,6 +28,8 @@ _CONTENT_HEADER = struct.Struct(">BHIHHQ")
 
 @dataclass
 class TemplateBuilder:
+    """Builds the template of each publishing channel."""
+
     workload: Workload
     topology: Topology
 
@@ -41,8 +43,8 @@ class TemplateBuilder:
         head = self._head(channel, room, queue, 0) + body_prefix
         slots = [
             (found.start(), found.end(), kind)
-            for kind, mark in _PLACEHOLDERS.items()
-            for found in re.finditer(re.escape(mark.encode()), head)
+            for kind, placeholder in _PLACEHOLDERS.items()
+            for found in re.finditer(re.escape(placeholder.encode()), head)
         ]
         if self.workload.priority:
             other = self._head(channel, room, queue, 1)
@@ -56,11 +58,12 @@ class TemplateBuilder:
         return Template([*pieces, head[at:]], bytes(kinds), body_rest, len(head) + len(body_rest))
 
     def _frame_body(self, channel: int, room: int) -> tuple[bytes, bytes]:
-        """What comes before the stamp, and after it."""
+        """Return the bytes of the body frames before the stamp, and those after it."""
         framed = b"".join(body_frames(channel, room, bytes(self.workload.size)))
         return framed[:PREFIX_BYTES], framed[PREFIX_BYTES + STAMP_BYTES :]
 
     def _head(self, channel: int, room: int, queue: str, priority: int) -> bytes:
+        """Encode the method and header frames."""
         workload, topology = self.workload, self.topology
         key = _PLACEHOLDERS[KEY] if workload.keys > 1 else digits(0)
         properties = self._properties(queue, key, priority)

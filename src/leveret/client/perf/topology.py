@@ -1,4 +1,4 @@
-"""The names and declarations of one run. Every name is new, so nothing of a user's is touched."""
+"""The names and declarations of one run. Every name is new, so no user's queue is touched."""
 
 import secrets
 from collections.abc import Iterator
@@ -12,30 +12,28 @@ Request = tuple[Method, tuple[object, ...]]
 
 
 def digits(number: int) -> str:
+    """Format the number of a queue or key with a fixed width, so that a template can fill it in."""
     return f"{number:08}"
 
 
 def declare_queue(
-    name: str, is_durable: bool, arguments: bytes = b"", no_wait: bool = True
+    name: str, arguments: bytes = b"", *, is_durable: bool, no_wait: bool = True
 ) -> Request:
-    """One that is not durable is exclusive: it goes with its connection, as RabbitMQ 4 asks."""
-    return methods.QUEUE_DECLARE, (
-        name,
-        False,
-        is_durable,
-        not is_durable,
-        False,
-        no_wait,
-        arguments,
-    )
+    """Build a `queue.declare`. A transient queue is also exclusive, as RabbitMQ 4 requires."""
+    passive, exclusive, auto_delete = False, not is_durable, False
+    flags = passive, is_durable, exclusive, auto_delete, no_wait
+    return methods.QUEUE_DECLARE, (name, *flags, arguments)
 
 
-def delete_queue(name: str, no_wait: bool = True) -> Request:
+def delete_queue(name: str, *, no_wait: bool = True) -> Request:
     return methods.QUEUE_DELETE, (name, False, False, no_wait)
 
 
 class Topology:
-    """A queue and a key are given as their `digits`, so that a template can stand in for them."""
+    """Names the exchange, queues and keys of a run.
+
+    Queues and keys are passed as their `digits`.
+    """
 
     def __init__(self, workload: Workload, prefix: str) -> None:
         self.name = f"{prefix}-{secrets.token_hex(4)}"
@@ -65,7 +63,7 @@ class Topology:
         return encode_table(arguments | workload.queue_arguments)
 
     def set_up(self) -> Iterator[Request]:
-        """These ask for no answer, and nor do those of `tear_down`."""
+        """Yield the `no-wait` requests that declare the exchange, queues and bindings."""
         workload, kind = self._workload, self._workload.exchange_type
         if self.exchange:
             inner = encode_table({"x-delayed-type": "direct"} if kind == DELAYED_EXCHANGE else {})
@@ -73,22 +71,22 @@ class Topology:
             yield methods.EXCHANGE_DECLARE, (self.exchange, kind, *flags, inner)
         arguments = self.queue_arguments()
         for queue in map(digits, self._queues):
-            yield declare_queue(self.queue_name(queue), True, arguments)
+            yield declare_queue(self.queue_name(queue), arguments, is_durable=True)
             if self.exchange:
                 for key in range(workload.keys if workload.routes_by_whole_key else 1):
                     yield self._bind(self.queue_name(queue), queue, digits(key))
         yield from self._idle_declarations()
 
     def _idle_declarations(self) -> Iterator[Request]:
-        """Their bindings are for numbers that no message has."""
+        """Yield the idle queues and bindings, whose numbers no message carries."""
         workload = self._workload
         idle = range(workload.queues, workload.queues + workload.idle_queues)
         for queue in map(digits, idle):
-            yield declare_queue(self.queue_name(queue), False)
+            yield declare_queue(self.queue_name(queue), is_durable=False)
             if workload.is_selective:
                 yield self._bind(self.queue_name(queue), queue, digits(0))
         if workload.idle_bindings:
-            yield declare_queue(self.queue_name("idle"), False)
+            yield declare_queue(self.queue_name("idle"), is_durable=False)
             for queue in map(digits, range(idle.stop, idle.stop + workload.idle_bindings)):
                 yield self._bind(self.queue_name("idle"), queue, digits(0))
 
@@ -101,10 +99,12 @@ class Topology:
         return methods.QUEUE_BIND, (name, self.exchange, binding_key, True, arguments)
 
     def count_messages(self) -> Iterator[Request]:
+        """Yield a passive declare for each queue, whose reply has its message count."""
         for queue in map(digits, self._queues):
             yield methods.QUEUE_DECLARE, (self.queue_name(queue), True, *[False] * 4, b"")
 
     def tear_down(self) -> Iterator[Request]:
+        """Yield the `no-wait` requests that delete the durable queues and the exchange."""
         for queue in map(digits, self._queues):
             yield delete_queue(self.queue_name(queue))
         if self.exchange:

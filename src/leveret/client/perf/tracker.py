@@ -1,7 +1,8 @@
-"""What became of each message.
+"""Tracks what became of each message: delivered, duplicated, reordered, refused or lost.
 
-A body starts with its stamp: when it was meant to be sent, its publisher, and its number there.
-Only the gaps among the numbers are kept, so memory follows what is in flight.
+A body starts with a stamp: the time at which the message was due, its publisher, and its number
+from that publisher. Only the gaps among the numbers are kept, so memory grows with what is in
+flight and not with the length of the run.
 """
 
 from typing import Final, final
@@ -12,20 +13,20 @@ from leveret.client.perf.histogram import Histogram
 from leveret.client.perf.workload import Workload
 
 STAMP_BYTES: Final = 16
-NUMBER_BITS: Final = 40  # The publisher has the rest of 64.
+NUMBER_BITS: Final = 40  # The publisher's index takes the rest of a 64-bit message id.
 NUMBER_MASK: Final = (1 << NUMBER_BITS) - 1
 
 
 @final
 class SeenNumbers:
-    """Which of 0, 1, 2 and so on have been seen."""
+    """The set of the numbers 0, 1, 2 and so on that have been seen, stored as its gaps."""
 
     def __init__(self) -> None:
         self.next: i64 = 0
         self.skipped: set[int] = set()
 
     def add(self, number: i64) -> bool:
-        """Returns whether it is new."""
+        """Add a number, and return whether it is new."""
         if number >= self.next:
             while self.next < number:
                 self.skipped.add(self.next)
@@ -40,18 +41,18 @@ class SeenNumbers:
 
 @final
 class QueueStream:
-    """From one publisher through one queue."""
+    """The messages of one publisher that pass through one queue."""
 
-    def __init__(self, queue: i64, seats: int) -> None:
+    def __init__(self, queue: i64, consumers_per_queue: int) -> None:
         self.queue = queue
         self.settled = SeenNumbers()
-        self.refused: i64 = 0  # These are not awaited, but may come all the same.
-        self.latest_by_consumer: list[int] = [-1] * seats  # At each consumer of the queue.
+        self.refused: i64 = 0  # Nacked or returned messages, which may arrive all the same.
+        self.latest_by_consumer: list[int] = [-1] * consumers_per_queue  # The highest number seen.
 
 
 @final
 class PublisherRecord:
-    """One publisher's messages. They take its streams in turn, or with fan-out all of them."""
+    """One publisher's messages. They use its streams in turn, or all of them with fan-out."""
 
     def __init__(self, index: i64, streams: list[QueueStream]) -> None:
         self.index = index
@@ -61,6 +62,8 @@ class PublisherRecord:
 
 @final
 class MessageTracker:
+    """The counts and latencies of a whole run."""
+
     def __init__(self, workload: Workload) -> None:
         self.fan_out: i64 = workload.fan_out
         self.published: i64 = 0
@@ -68,7 +71,7 @@ class MessageTracker:
         self.nacked: i64 = 0
         self.returned: i64 = 0
         self.received: i64 = 0
-        self.settled: i64 = 0  # Copies that have come, or that the broker has said will not.
+        self.settled: i64 = 0  # Copies that have arrived, or that the broker has refused.
         self.duplicated: i64 = 0
         self.out_of_order: i64 = 0
         self.unexpected: i64 = 0  # Damaged, in the wrong queue, or not of this run.
@@ -78,20 +81,23 @@ class MessageTracker:
         self._has_consumers: bool = workload.consumers > 0
         self._publishers: list[PublisherRecord] = []
 
-    def add_publisher(self, queues: range, seats: int) -> PublisherRecord:
-        account = PublisherRecord(
-            len(self._publishers), [QueueStream(queue, seats) for queue in queues]
+    def add_publisher(self, queues: range, consumers_per_queue: int) -> PublisherRecord:
+        record = PublisherRecord(
+            len(self._publishers), [QueueStream(queue, consumers_per_queue) for queue in queues]
         )
-        self._publishers.append(account)
-        return account
+        self._publishers.append(record)
+        return record
 
     def in_flight(self) -> i64:
+        """Return how many copies are still expected to arrive."""
         return self.published * self.fan_out - self.settled
 
-    def record_delivery(self, identity: i64, queue: i64, seat: i64, is_redelivered: bool) -> bool:
-        """Returns whether this copy was awaited."""
+    def record_delivery(
+        self, message_id: i64, queue: i64, consumer_index: i64, is_redelivered: bool
+    ) -> bool:
+        """Count a delivery, and return whether it was expected."""
         self.received += 1
-        index, number = identity >> NUMBER_BITS, identity & NUMBER_MASK
+        index, number = message_id >> NUMBER_BITS, message_id & NUMBER_MASK
         if not 0 <= index < len(self._publishers) or number >= self._publishers[index].published:
             self.unexpected += 1
             return False
@@ -112,18 +118,18 @@ class MessageTracker:
             return False
         self.settled += 1
         if self._promises_order and not is_redelivered:
-            if number < stream.latest_by_consumer[seat]:
+            if number < stream.latest_by_consumer[consumer_index]:
                 self.out_of_order += 1
             else:
-                stream.latest_by_consumer[seat] = number
+                stream.latest_by_consumer[consumer_index] = number
         return True
 
-    def record_refusal(self, account: PublisherRecord, number: i64) -> None:
-        """The broker has nacked or returned it."""
-        if not self._has_consumers:  # Nothing would ever fill the gaps.
+    def record_refusal(self, record: PublisherRecord, number: i64) -> None:
+        """Stop expecting a message that the broker has nacked or returned."""
+        if not self._has_consumers:  # No delivery would ever fill the gaps in `settled`.
             self.settled += self.fan_out
             return
-        streams = account.streams
+        streams = record.streams
         if self.fan_out == 1:
             count: i64 = len(streams)
             streams, number = [streams[number % count]], number // count

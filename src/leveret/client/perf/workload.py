@@ -1,4 +1,4 @@
-"""What a run is to do, and which combinations make no sense."""
+"""Describes what a run is to do, and rejects combinations of options that make no sense."""
 
 import time
 from contextlib import suppress
@@ -12,16 +12,16 @@ _IN_FLIGHT = 10_000
 _IN_FLIGHT_BYTES = 20_000_000
 _PREBUILT_BYTES_MAX = 1 << 30
 _PAIRS_MAX = 2_000_000
-_FOR_CHURN = ("churn", "producers", "duration", "warmup", "count", "quorum", "queue_arguments")
+_CHURN_OPTIONS = ("churn", "producers", "duration", "warmup", "count", "quorum", "queue_arguments")
 
 
 class WorkloadError(ValueError):
-    pass
+    """The options of a run do not go together."""
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Each field is the option of the same name. A limit of 0 is no limit."""
+    """The options of a run. Each field is the option of the same name, and a limit of 0 is none."""
 
     producers: int = 1
     consumers: int = 1
@@ -32,7 +32,7 @@ class Workload:
     warmup: float = 0
     count: int = 0
     rate: float = 0
-    in_flight: int = 0  # 0 chooses it by the size.
+    in_flight: int = 0  # 0 derives the limit from the message size.
     backlog: bool = False
     persistent: bool = False
     mandatory: bool = False
@@ -92,18 +92,19 @@ class Workload:
         for problem, applies in problems.items():
             if applies:
                 raise WorkloadError(problem)
-        for each in fields(self) if self.churn else ():
-            default = {} if each.default is MISSING else each.default
-            if each.name not in _FOR_CHURN and getattr(self, each.name) != default:
-                raise WorkloadError(f"--{each.name.replace('_', '-')} does not go with --churn")
+        for option in fields(self) if self.churn else ():
+            default = {} if option.default is MISSING else option.default
+            if option.name not in _CHURN_OPTIONS and getattr(self, option.name) != default:
+                raise WorkloadError(f"--{option.name.replace('_', '-')} does not go with --churn")
 
     @property
     def fan_out(self) -> int:
-        """How many queues each message reaches."""
+        """The number of queues that each message reaches."""
         return self.queues if self.exchange_type == "fanout" else 1
 
     @property
     def is_selective(self) -> bool:
+        """Whether the exchange has bindings that match only some messages."""
         return self.exchange_type not in ("default", "fanout")
 
     @property
@@ -117,7 +118,7 @@ class Workload:
 
     @property
     def promises_order(self) -> bool:
-        """What an argument or an `x-` header does to the order is not known here."""
+        """Whether order can be checked. A queue argument or an `x-` header may change it."""
         return not (
             self.priority
             or self.queue_arguments
@@ -125,7 +126,7 @@ class Workload:
         )
 
     def delay_s(self) -> float:
-        """How long its headers ask the broker to hold a message."""
+        """Return how long the headers ask the broker to delay each message."""
         starts_ms = {"x-delay": 0, "x-deliver-after": 0, "x-deliver-at": 1000 * time.time()}
         waits_ms = [0.0]
         for name, start_ms in starts_ms.items():
@@ -133,6 +134,6 @@ class Workload:
                 waits_ms.append(float(str(self.headers[name])) - start_ms)
         return max(waits_ms) / 1000
 
-    def queues_of(self, member: int, members: int) -> range:
-        """The queues are dealt out to publishing channels, and again to consuming ones."""
-        return range(member % self.queues, self.queues, members)
+    def queues_of(self, index: int, sharers: int) -> range:
+        """Return the queues of channel `index`, when they are dealt out to `sharers` channels."""
+        return range(index % self.queues, self.queues, sharers)

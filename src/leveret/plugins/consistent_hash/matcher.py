@@ -1,4 +1,4 @@
-"""The exchange type: what of a message is hashed, and what a binding weighs."""
+"""The consistent-hash exchange: which part of a message is hashed, and what a binding weighs."""
 
 import heapq
 import re
@@ -26,13 +26,15 @@ _STEPS_PER_HASH = 16
 
 
 class _Bindings:
-    """The bindings to one destination. Only the heaviest counts, and of equals the oldest."""
+    """The bindings to one destination. Only the heaviest counts, or the oldest of equal ones."""
 
     __slots__ = ("_heap", "_rows")
 
     def __init__(self) -> None:
         self._rows: dict[Binding, tuple[int, int, Binding]] = {}
-        self._heap: list[tuple[int, int, Binding]] = []  # May hold removed rows, but not first.
+        self._heap: list[
+            tuple[int, int, Binding]
+        ] = []  # Removed rows stay until they reach the top.
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -56,6 +58,8 @@ class _Bindings:
 
 
 class ConsistentHashMatcher(Matcher):
+    """Routes each message to one destination, with odds in proportion to the binding keys."""
+
     def __init__(self, arguments: Arguments) -> None:
         self._header = arguments.text("hash-header")
         name = arguments.text("hash-property")
@@ -67,35 +71,35 @@ class ConsistentHashMatcher(Matcher):
             raise refusal.because("not_a_choice", choices=", ".join(_PROPERTIES))
         self._property = None if name is None else _PROPERTIES[name]
         self._rings = HashRings()
-        self._bindings: dict[bytes, _Bindings] = {}  # By destination.
+        self._bindings: dict[bytes, _Bindings] = {}  # Keyed by destination.
         self._serials = count()
 
     def reads_keys(self) -> bool:
-        """Keys in CC and BCC bring no further copies."""
+        """Return False, so that keys in `CC` and `BCC` produce no further copies."""
         return False
 
     def reads_headers(self) -> bool:
         return self._header is not None or self._property is not None
 
     def add(self, binding: Binding) -> None:
-        name, weight = _name_of(binding), _weight_in(binding.key)
+        name, weight = _destination_name(binding), _parse_weight(binding.key)
         self._bindings.setdefault(name, _Bindings()).add(binding, weight, next(self._serials))
-        self._reweigh(name)
+        self._update_weight(name)
 
     def remove(self, binding: Binding) -> None:
-        name = _name_of(binding)
+        name = _destination_name(binding)
         self._bindings[name].remove(binding)
-        self._reweigh(name)
+        self._update_weight(name)
         if not self._bindings[name]:
             del self._bindings[name]
 
     def match(self, key: str, message: Message, found: list[Binding]) -> int:
         if not self._bindings:
             return 1
-        found.append(self._bindings[self._rings.owner(self._hashed(key, message))].heaviest())
+        found.append(self._bindings[self._rings.owner(self._hash_input(key, message))].heaviest())
         return _STEPS_PER_HASH + 4 * self._rings.steps + self._rings.points_inserted
 
-    def _reweigh(self, name: bytes) -> None:
+    def _update_weight(self, name: bytes) -> None:
         weight = self._bindings[name].weight()
         if weight != self._rings.weights.get(name):
             if name in self._rings.weights:
@@ -103,8 +107,8 @@ class ConsistentHashMatcher(Matcher):
             if weight:
                 self._rings.add(name, weight)
 
-    def _hashed(self, key: str, message: Message) -> bytes:
-        """Messages that lack the value all go one way, as in RabbitMQ."""
+    def _hash_input(self, key: str, message: Message) -> bytes:
+        """Return the bytes to hash. Messages that lack the value all go one way, as in RabbitMQ."""
         if self._property is not None:
             return split_properties(message.properties).get(self._property, b"")
         if self._header is None:
@@ -115,12 +119,12 @@ class ConsistentHashMatcher(Matcher):
         return value[5:] if value[0] in b"Sx" else value
 
 
-def _name_of(binding: Binding) -> bytes:
+def _destination_name(binding: Binding) -> bytes:
     kind = b"exchange " if isinstance(binding.destination, Exchange) else b"queue "
     return kind + to_bytes(binding.destination.name)
 
 
-def _weight_in(key: str) -> int:
+def _parse_weight(key: str) -> int:
     if not _INTEGER.fullmatch(key):
         shown = f'<<"{key}">>' if key else "<<>>"
         refusal = precondition_failed(f"The binding key must be an integer: {shown}")

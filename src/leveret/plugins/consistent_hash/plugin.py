@@ -1,3 +1,5 @@
+"""The entry point of the consistent-hash exchange."""
+
 from leveret.plugin import Registry
 from leveret.plugins.consistent_hash.matcher import ConsistentHashMatcher
 

@@ -1,10 +1,10 @@
-"""Which of some weighted names a key belongs to.
+"""Weighted consistent hashing: assigns each key to one of a set of weighted names.
 
-Every name has one point on each of many rings. A key has a position on a few of them, and belongs
-to the name with the least `-log(1 - distance) / weight`, measured clockwise from any of those
-positions. That is a race of exponential variables, so a name's share is its share of the weight. A
-name's score does not depend on the others, so keys move only to a name that comes, and only from
-one that goes. Cost does not depend on weights.
+Every name has one point on each of many rings. A key has a position on a few of the rings, and
+belongs to the name with the least `-log(1 - distance) / weight`, measured clockwise from any of
+those positions. Those scores are exponentially distributed, so a name's share of the keys is its
+share of the weight. A name's score does not depend on the others, so keys move only to a name that
+is added, and only from one that is removed. The cost does not depend on the weights.
 
 Users rely on the outcome from release to release: the hashes and their constants must not change.
 """
@@ -30,10 +30,12 @@ _INSERTS_PER_SORT = 8  # Inserting a point costs about as much as sorting this m
 
 
 class _Ring:
+    """The points of one ring, and the name at each."""
+
     def __init__(self) -> None:
-        self.points = array("I")  # In order.
+        self.points = array("I")  # Sorted.
         self.names: list[bytes] = []
-        self.serial = 0  # Of the last name that it has taken in.
+        self.serial = 0  # Of the newest name that has been inserted.
 
     def insert(self, new: list[tuple[int, bytes]]) -> None:
         if len(new) * _INSERTS_PER_SORT > len(self.points):
@@ -48,10 +50,11 @@ class _Ring:
 
 
 class _Tier:
-    """Names of like weight, so that a search can stop after the nearest few.
+    """The rings of names with similar weights, so that a search can stop after the nearest few.
 
-    A ring takes new names in when a key next comes to it. So a start with many bindings sorts each
-    ring once, and not all in one turn. The points of a removed name stay, and searches skip them.
+    New names are inserted into a ring when a key next lands on it. So a start with many bindings
+    sorts each ring once, and not all in one turn. A removed name's points stay, and searches skip
+    them.
     """
 
     def __init__(self) -> None:
@@ -60,8 +63,9 @@ class _Tier:
         self.removed: set[bytes] = set()
         self.heaviest = 0  # No weight is above this.
         self.serial = 0
-        self._rounded_weights: Counter[int] = Counter()  # So that there are few to compare.
-        self._new: dict[bytes, tuple[int, bytes]] = {}  # Serial and points, while a ring lacks it.
+        self._rounded_weights: Counter[int] = Counter()  # Rounded, so that there are few.
+        # The serial and the points of each name that some ring still lacks.
+        self._new: dict[bytes, tuple[int, bytes]] = {}
         self._rings_behind = 0
 
     def add(self, name: bytes, weight: int) -> None:
@@ -89,7 +93,7 @@ class _Tier:
         return tier
 
     def update_ring(self, number: int) -> int:
-        """Says how many names that ring has taken in."""
+        """Insert the names that a ring lacks, and return how many there were."""
         ring, new = self.rings[number], []
         for name, (serial, points) in reversed(self._new.items()):
             if serial <= ring.serial:
@@ -104,9 +108,11 @@ class _Tier:
 
 
 class HashRings:
+    """A set of weighted names, and the look-up of a key's owner."""
+
     def __init__(self) -> None:
         self.weights: dict[bytes, int] = {}
-        # Of the last search.
+        # The cost of the last search.
         self.steps = 0
         self.points_inserted = 0
         self._tiers: dict[int, _Tier] = {}
@@ -127,7 +133,10 @@ class HashRings:
             self._tiers[level] = tier.without_removed()
 
     def owner(self, key: bytes) -> bytes:
-        """There must be a name. Of equal scores, the lesser name wins."""
+        """Return the name that owns `key`; the set must not be empty.
+
+        A tie goes to the lesser name.
+        """
         owner, least, steps = b"", inf, 0
         *positions, number = _PROBES_OF_KEY.unpack(
             blake2b(key, digest_size=_PROBES_OF_KEY.size).digest()
@@ -141,7 +150,7 @@ class HashRings:
                     self.points_inserted += tier.update_ring(number)
                 points, names, weights = ring.points, ring.names, tier.weights
                 first = bisect_left(points, position)
-                for at in range(first - len(points), first):  # Once around.
+                for at in range(first - len(points), first):  # Go once around the ring.
                     steps += 1
                     reach = -log1p((points[at] - position) % _CIRCLE / -_CIRCLE)
                     if reach / tier.heaviest > least:

@@ -1,7 +1,7 @@
-"""Cleans up a shovel's own queue once the shovel is deleted, or has another source or queue.
+"""Cleans up a buffer queue once its shovel is deleted, or has another source or queue.
 
-The queue is unbound, so that it stops growing, and is deleted only when it is empty. What it holds
-goes to the destination if the shovel still has the same one. Otherwise the queue is kept.
+The queue is unbound, so that it stops growing, and is deleted only when it is empty. Its messages
+go to the destination if the shovel still has the same one. Otherwise the queue is kept.
 """
 
 import asyncio
@@ -14,8 +14,8 @@ from dataclasses import dataclass, replace
 
 from leveret.broker.errors import RefusalError, ReplyCode
 from leveret.broker.records import ParameterRecord
-from leveret.client.async_connection import Connection
-from leveret.client.protocol import ClientError
+from leveret.client.async_connection import AsyncConnection
+from leveret.client.errors import ClientError
 from leveret.plugins.shovel import declaring
 from leveret.plugins.shovel.connecting import ShovelContext, connected
 from leveret.plugins.shovel.definition import Definition
@@ -26,14 +26,16 @@ _RETRY_SECONDS_MIN = 0.1
 _RETRY_SECONDS_MAX = 30.0
 _GIVE_UP_SECONDS = 7 * 86_400
 _IDLE_SECONDS = 60.0
-_DESTINATION = re.compile("(the )?destination ")  # How such a reason begins.
+_DESTINATION_REASON = re.compile(
+    "(the )?destination "
+)  # Begins a reason that blames the destination.
 
 _log = logging.getLogger("leveret.shovel")
 
 
 @dataclass(frozen=True)
 class ShovelVersion:
-    """A shovel as it was defined at one time, and its own queue then."""
+    """A shovel as it was defined at one time, with the name of its buffer queue at that time."""
 
     record: ParameterRecord
     definition: Definition
@@ -50,19 +52,21 @@ class ShovelVersion:
 
 
 class QueueCleanup:
+    """The clean-up of one former buffer queue."""
+
     def __init__(
         self,
         former: ShovelVersion,
         current: ShovelVersion | None,
-        surroundings: ShovelContext,
+        context: ShovelContext,
         on_done: Callable[[], None],
     ) -> None:
         """`current` is None if the shovel is deleted."""
         assert former.queue is not None
         self._queue = former.queue
         self._former, self._current = former, current
-        self._surroundings = surroundings
-        self._broker = surroundings.runtime.broker
+        self._context = context
+        self._broker = context.runtime.broker
         self._on_done = on_done
         self._source = source = former.definition.source
         # Another user's shovel of the same name has no claim to these messages.
@@ -75,10 +79,10 @@ class QueueCleanup:
             )
         self._lock = asyncio.Lock()
         self._is_done = False
-        self._problem = ""
+        self._last_problem = ""
 
     def is_rename(self) -> bool:
-        """Whether the shovel still takes the same messages, as after founding a cluster."""
+        """Return whether only the queue's name has changed, as it does on founding a cluster."""
         former, current = self._former, self._current
         if current is None:
             return False
@@ -88,6 +92,7 @@ class QueueCleanup:
         )
 
     async def run(self) -> None:
+        """Try again with a growing delay, until the clean-up is done or a week has passed."""
         seconds, began = _RETRY_SECONDS_MIN, time.monotonic()
         while not await self.attempt():
             if time.monotonic() > began + _GIVE_UP_SECONDS:
@@ -98,7 +103,7 @@ class QueueCleanup:
             seconds = min(2 * seconds, _RETRY_SECONDS_MAX)
 
     async def attempt(self) -> bool:
-        """True if nothing is left to do."""
+        """Try the clean-up once, and return whether it is done."""
         async with self._lock:
             # A node that has paused may not know the shovel's latest definition.
             if self._is_done or self._broker.pause_reason is not None:
@@ -107,16 +112,17 @@ class QueueCleanup:
                 if self._has_lost_its_vhost() or await self._clean_up():
                     self._finish()
             except (ClientError, RefusalError) as error:
-                if str(error) != self._problem:
-                    self._problem = str(error)
+                if str(error) != self._last_problem:
+                    self._last_problem = str(error)
                     predicate = "cannot yet clean up its former queue %r: %r"
-                    self._surroundings.warn(self._former.record, predicate, self._queue, str(error))
+                    self._context.warn(self._former.record, predicate, self._queue, str(error))
             return self._is_done
 
     def _has_lost_its_vhost(self) -> bool:
         return not any(uri.host or uri.vhost in self._broker.vhosts for uri in self._source.uris)
 
     async def _clean_up(self) -> bool:
+        """Unbind the queue, then delete, drain or keep it. Return whether that is the end."""
         async with self._connected() as source:
             if await declaring.queue_counts(source, self._queue) is None:
                 return True
@@ -124,7 +130,7 @@ class QueueCleanup:
                 return True
             await source.call(methods.QUEUE_UNBIND, self._queue, *self._former.binding(), b"")
             messages, consumers = await declaring.queue_counts(source, self._queue) or (0, 0)
-        if consumers:  # A connection that has yet to end may give messages back.
+        if consumers:  # A consumer that has not yet disconnected may still requeue messages.
             return False
         if not messages:
             return await self._delete()
@@ -135,33 +141,35 @@ class QueueCleanup:
         self._log_kept(f"is kept unbound, with {messages} messages")
         return True
 
-    async def _bind_current_queue(self, former_source: Connection) -> bool:
-        """Bind it before the former is unbound, if both take the same messages from an exchange.
+    async def _bind_current_queue(self, former_source: AsyncConnection) -> bool:
+        """Bind the current queue before the former is unbound, if both have the same binding.
 
-        True if they are one queue, which two different URIs lead to.
+        Return True if they turn out to be one queue that two different URIs lead to.
         """
         current = self._current
         if current is None or current.queue is None or current.binding() != self._former.binding():
             return False
         end = current.definition.source
-        async with connected(end, current.record, self._surroundings) as source:
-            await declaring.declare_source(source, end, current.queue)
+        async with connected(end, current.record, self._context) as source:
+            await declaring.bind_source_exchange(source, end, current.queue)
             is_same_name = current.queue == self._queue
             return is_same_name and await declaring.is_same_vhost(
                 source, former_source, self._queue
             )
 
     async def _drain(self, successor: ShovelVersion) -> None:
+        """Move the former queue's messages to the destination with a temporary worker."""
         source = replace(self._source, queue=self._queue, is_predeclared=True)
         definition = replace(successor.definition, source=source, delete_after="queue-length")
-        worker = Worker(successor.record, self._surroundings)
+        worker = Worker(successor.record, self._context)
         moving = asyncio.create_task(worker.run(definition))
         try:
             forwarded = -1
-            # It may wait for messages that have expired since it counted them, or for a queue that
-            # is gone. So it ends when it stands still, unless the destination is the cause.
+            # The worker may wait for messages that have expired since it counted them, or for a
+            # queue that is gone. So stop it when it stalls, unless the destination is the cause.
             while not moving.done() and (
-                worker.progress.forwarded > forwarded or _DESTINATION.match(worker.reason or "")
+                worker.progress.forwarded > forwarded
+                or _DESTINATION_REASON.match(worker.reason or "")
             ):
                 forwarded = worker.progress.forwarded
                 await asyncio.wait([moving], timeout=_IDLE_SECONDS)
@@ -170,21 +178,22 @@ class QueueCleanup:
             await asyncio.wait([moving])
 
     async def _delete(self) -> bool:
+        """Delete the queue if it is unused and empty, and return whether it was."""
         try:
             async with self._connected() as source:
                 await source.call(methods.QUEUE_DELETE, self._queue, True, True, False)
         except ClientError as error:
             if error.code != ReplyCode.NOT_IMPLEMENTED:
                 raise
-            # RabbitMQ's quorum queues know neither if-unused nor if-empty.
+            # RabbitMQ's quorum queues support neither if-unused nor if-empty.
             async with self._connected() as source:
                 if await declaring.queue_counts(source, self._queue) != (0, 0):
                     return False
                 await source.call(methods.QUEUE_DELETE, self._queue, False, False, False)
         return True
 
-    def _connected(self) -> contextlib.AbstractAsyncContextManager[Connection]:
-        return connected(self._source, self._former.record, self._surroundings)
+    def _connected(self) -> contextlib.AbstractAsyncContextManager[AsyncConnection]:
+        return connected(self._source, self._former.record, self._context)
 
     def _finish(self) -> None:
         self._is_done = True
@@ -193,5 +202,5 @@ class QueueCleanup:
     def _log_kept(self, outcome: str) -> None:
         """Log that the queue stays. The line is never rate-limited, as nothing else says so."""
         record = self._former.record
-        names = self._queue, self._source.uris[0].shown, record.name, record.vhost
+        names = self._queue, self._source.uris[0].redacted, record.name, record.vhost
         _log.warning("The queue %r at %r, of the shovel %r in vhost %r, %s.", *names, outcome)

@@ -1,4 +1,4 @@
-"""Opens a connection to one end of a shovel, with the rights of whoever defined it."""
+"""Opens a connection to one end of a shovel, with the rights of the user who defined it."""
 
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -7,23 +7,28 @@ from dataclasses import dataclass
 from leveret.broker.access.logins import InternalEndpoint
 from leveret.broker.endpoint import Endpoint
 from leveret.broker.records import ParameterRecord
-from leveret.client.async_connection import Connection
-from leveret.client.protocol import ClientError
+from leveret.client.async_connection import AsyncConnection
+from leveret.client.errors import ClientError
 from leveret.plugin import Runtime
 from leveret.plugins.shovel import validation
 from leveret.plugins.shovel.definition import ShovelEnd
 from leveret.plugins.shovel.local_transport import LocalTransport
 from leveret.runtime.rate_limited_log import RateLimitedLog
 
+_WHOLE_BODY_BYTES_MAX = 1 << 20  # A larger body is passed on in parts, and is not kept.
+
 
 @dataclass(frozen=True)
 class ShovelContext:
+    """What all the shovels of a broker share."""
+
     runtime: Runtime
     log: RateLimitedLog
-    held_bytes_max: Callable[[], int]
-    port_numbers: Iterator[int]  # They stand for the ports of connections to this broker.
+    held_bytes_max: Callable[[], int]  # One shovel's share of the memory for messages.
+    port_numbers: Iterator[int]  # Stand-ins for the peer ports of connections to this broker.
 
     def warn(self, record: ParameterRecord, predicate: str, *values: object) -> None:
+        """Log a rate-limited warning that begins with the shovel's name."""
         self.runtime.broker.scheduler.read_clock()
         self.log.warning(
             "The shovel %r in vhost %r " + predicate, record.name, record.vhost, *values
@@ -32,15 +37,16 @@ class ShovelContext:
 
 @contextlib.asynccontextmanager
 async def connected(
-    end: ShovelEnd, record: ParameterRecord, surroundings: ShovelContext
-) -> AsyncIterator[Connection]:
-    """A connection by the first URI that works."""
+    end: ShovelEnd, record: ParameterRecord, context: ShovelContext
+) -> AsyncIterator[AsyncConnection]:
+    """Connect to the first of the end's URIs that works, and close the connection afterwards."""
     role, problems = "source" if end.side == "src" else "destination", []
     for uri in end.uris:
-        connection = Connection(uri, role, f"Shovel {record.name}")
+        connection = AsyncConnection(uri, name=f"Shovel {record.name}", role=role)
+        connection.protocol.whole_body_bytes_max = _WHOLE_BODY_BYTES_MAX
         try:
             try:
-                await _open(connection, record.set_by or "", surroundings)
+                await _open(connection, record.set_by or "", context)
             except ClientError as error:
                 problems.append(str(error))
                 continue
@@ -51,17 +57,17 @@ async def connected(
     raise ClientError("; ".join(problems))
 
 
-async def _open(connection: Connection, set_by: str, surroundings: ShovelContext) -> None:
-    uri, broker = connection.uri, surroundings.runtime.broker
+async def _open(connection: AsyncConnection, set_by: str, context: ShovelContext) -> None:
+    uri, broker = connection.uri, context.runtime.broker
     if uri.host:
-        await connection.dial()
+        await connection.connect()
     else:
-        place = "shovel", next(surroundings.port_numbers), broker.options.node_name, 0, True
-        endpoint = Endpoint(*place)
+        addresses = "shovel", next(context.port_numbers), broker.options.node_name, 0, True
+        endpoint = Endpoint(*addresses)
         if validation.is_passwordless_local(uri):
             user = validation.acting_user(broker, uri, set_by)
             if user is None:
                 raise connection.error("the user whose rights it has does not exist")
-            endpoint = InternalEndpoint(*place, user=user)
-        LocalTransport(surroundings.runtime, endpoint, connection)
-    await connection.opened()
+            endpoint = InternalEndpoint(*addresses, user=user)
+        LocalTransport(context.runtime, endpoint, connection)
+    await connection.wait_until_open()

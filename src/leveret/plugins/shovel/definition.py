@@ -1,4 +1,4 @@
-"""A shovel's parameter, in RabbitMQ's keys, and what it means."""
+"""Parses a shovel's parameter, which has RabbitMQ's keys."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -28,11 +28,13 @@ _Count = Annotated[int, Meta(ge=0)]
 _Octet = Annotated[int, Meta(ge=0, le=255)]
 _Name = Annotated[str, Meta(min_length=1)]
 _Uris = str | Annotated[list[str], Meta(min_length=1)]
-_Table = dict[str, Any] | tuple[()]  # Erlang writes an empty one as `[]`.
+_Table = dict[str, Any] | tuple[()]  # Erlang exports an empty table as `[]`.
 _DeleteAfter = Literal["never", "queue-length"] | _Count
 
 
 class _Properties(Struct, forbid_unknown_fields=True):
+    """The value of `dest-publish-properties`."""
+
     content_type: str | None = None
     content_encoding: str | None = None
     delivery_mode: _Octet | None = None
@@ -49,6 +51,8 @@ class _Properties(Struct, forbid_unknown_fields=True):
 
 
 class _Value(Struct, rename="kebab", forbid_unknown_fields=True):
+    """The JSON value of the parameter."""
+
     src_uri: _Uris
     dest_uri: _Uris
     src_protocol: str = "amqp091"
@@ -76,6 +80,8 @@ class _Value(Struct, rename="kebab", forbid_unknown_fields=True):
 
 @dataclass(frozen=True)
 class ShovelEnd:
+    """The source or the destination of a shovel."""
+
     side: str  # "src" or "dest".
     uris: list[Uri]
     queue: str | None
@@ -85,21 +91,23 @@ class ShovelEnd:
     key: str | None
 
     def addresses(self) -> list[tuple[str, int, str]]:
-        """The host, port and virtual host of each URI."""
+        """Return the host, port and virtual host of each URI."""
         return [(uri.host, uri.port if uri.host else 0, uri.vhost) for uri in self.uris]
 
     def has_same_target(self, other: "ShovelEnd") -> bool:
-        """Whether both name the same queue, or exchange and key, at the same addresses."""
+        """Return whether both name the same queue, or exchange and key, at the same addresses."""
         return self.addresses() == other.addresses() and self.names() == other.names()
 
     def names(self) -> dict[str, str]:
-        """Under their keys in the parameter."""
+        """Return the queue, exchange and key that are set, keyed as in the parameter."""
         names = {"queue": self.queue, "exchange": self.exchange, "exchange-key": self.key}
         return {f"{self.side}-{key}": name for key, name in names.items() if name is not None}
 
 
 @dataclass(frozen=True)
 class Definition:
+    """A shovel's settings, checked and encoded."""
+
     source: ShovelEnd
     destination: ShovelEnd
     consumer_arguments: bytes
@@ -110,13 +118,13 @@ class Definition:
     adds_timestamp_header: bool
     properties: PropertyValues
     awaits_confirms: bool
-    reconnect_seconds: float  # 0 for never.
+    reconnect_seconds: float  # With 0, the shovel never reconnects.
 
 
 def parse_definition(text: bytes) -> Definition:
-    """Raises `RefusalError`, which names the key."""
-    value = _read(text)
-    source, destination = _end(value, "src"), _end(value, "dest")
+    """Parse a parameter's JSON value, or raise a `RefusalError` that names the invalid key."""
+    value = _decode(text)
+    source, destination = _parse_end(value, "src"), _parse_end(value, "dest")
     if source.queue is None and source.exchange is None:
         refusal = precondition_failed("Must specify 'src-exchange' or 'src-queue'")
         raise refusal.because("required").at("src-queue")
@@ -141,9 +149,9 @@ def parse_definition(text: bytes) -> Definition:
     )
 
 
-def _read(text: bytes) -> _Value:
+def _decode(text: bytes) -> _Value:
     given = from_json(text, dict[str, Any])
-    for key in ("src-protocol", "dest-protocol"):  # First, since another brings its own keys.
+    for key in ("src-protocol", "dest-protocol"):  # First, as other protocols have other keys.
         if given.get(key, "amqp091") not in ("amqp091", "local"):
             raise precondition_failed(f"{key} must be amqp091: Leveret's shovels speak no other")
     legacy = {new: given.pop(old) for old, new in _LEGACY_KEYS.items() if old in given}
@@ -153,7 +161,7 @@ def _read(text: bytes) -> _Value:
         raise invalid_value(error, _Value) from None
 
 
-def _end(value: _Value, side: str) -> ShovelEnd:
+def _parse_end(value: _Value, side: str) -> ShovelEnd:
     def given(key: str) -> Any:
         return getattr(value, f"{side}_{key}")
 

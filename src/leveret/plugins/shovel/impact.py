@@ -1,4 +1,4 @@
-"""What follows from setting, changing or deleting a shovel, for dry runs."""
+"""Works out, for dry runs, the effects of setting, changing or deleting a shovel."""
 
 import contextlib
 
@@ -13,6 +13,7 @@ from leveret.plugins.shovel.definition import Definition, ShovelEnd, parse_defin
 
 
 def uses(record: ParameterRecord) -> list[Use]:
+    """List the queues and exchanges that a shovel reads from and writes to."""
     definition = _definition_of(record)
     ends = () if definition is None else (definition.source, definition.destination)
     return [
@@ -31,6 +32,7 @@ def uses(record: ParameterRecord) -> list[Use]:
 async def survey_change(
     survey: Survey, current: ParameterRecord | None, new: ParameterRecord | None
 ) -> None:
+    """Add to `survey` the effects of replacing `current` with `new`. Either may be None."""
     before, after = _definition_of(current), _definition_of(new)
     survey.totals.shovels += new is None
     if current is not None and before is not None and before != after:
@@ -47,8 +49,8 @@ async def _survey_stop(
     source = before.source
     if not before.awaits_confirms:
         survey.note("shovel_may_lose")
-    own_name = buffer_queue_of(before, record, survey.call.broker)
-    if source.queue is None and own_name is None:  # Its queue ends with its connection.
+    buffer_name = buffer_queue_of(before, record, survey.call.broker)
+    if source.queue is None and buffer_name is None:  # A temporary queue dies with the shovel.
         survey.losses.append(Loss(record.vhost, "shovel", record.name, None))
     if after is not None and after.source.has_same_target(source):
         return
@@ -56,21 +58,21 @@ async def _survey_stop(
         survey.note("shovel_source_keeps", queue=source.queue)
         return
     survey.note("shovel_stops_collecting", exchange=source.exchange or "")
-    if own_name is None or (
+    if buffer_name is None or (
         after is not None and after.destination.has_same_target(before.destination)
     ):
-        return  # In the latter case it still moves what its former queue holds.
-    own = _local_queue(survey, source, own_name)
-    await survey.census.ask([] if own is None else [own])
-    contents = None if own is None else survey.census.contents(own)
+        return  # With the same destination, the former queue's messages are still moved.
+    buffer_queue = _local_queue(survey, source, buffer_name)
+    await survey.census.ask([] if buffer_queue is None else [buffer_queue])
+    contents = None if buffer_queue is None else survey.census.contents(buffer_queue)
     if contents is None:
-        survey.note("shovel_queue_remote", queue=own_name)
+        survey.note("shovel_queue_remote", queue=buffer_name)
     elif messages := contents.ready + contents.unacked:
-        survey.note("shovel_queue_kept", queue=own_name, messages=messages)
+        survey.note("shovel_queue_kept", queue=buffer_name, messages=messages)
 
 
 def _local_queue(survey: Survey, end: ShovelEnd, name: str) -> Queue | None:
-    """Found by its name, which no other broker uses, even if the URI names a host."""
+    """Find a buffer queue here. Its name is unique, so it is found even if the URI names a host."""
     vhost = survey.call.broker.vhosts.get(end.uris[0].vhost)
     return None if vhost is None else vhost.queues.get(name)
 

@@ -1,4 +1,4 @@
-"""An AMQP connection to this broker that needs no socket, so no port need be open."""
+"""An in-process transport to this broker's AMQP server, so that a shovel needs no open port."""
 
 import asyncio
 from collections import deque
@@ -12,12 +12,12 @@ _BYTES_PER_TURN = 256 << 10
 
 
 class _Pipe:
-    """One direction. It hands over in a later callback, so neither side is entered twice."""
+    """One direction of the transport. It delivers in a later callback, so no side is re-entered."""
 
-    def __init__(self, receive: Callable[[bytes], None], emptied: Callable[[], None]) -> None:
+    def __init__(self, receive: Callable[[bytes], None], on_empty: Callable[[], None]) -> None:
         self.size = 0
         self._receive = receive
-        self._emptied = emptied
+        self._on_empty = on_empty
         self._parts: deque[bytes | memoryview] = deque()
         self._is_reading = True
         self._scheduled: asyncio.Handle | None = None
@@ -27,9 +27,9 @@ class _Pipe:
         self.size += sum(map(len, parts))
         self.set_reading(self._is_reading)
 
-    def set_reading(self, is_read: bool) -> None:
-        self._is_reading = is_read
-        if is_read and self._parts and self._scheduled is None:
+    def set_reading(self, is_reading: bool) -> None:
+        self._is_reading = is_reading
+        if is_reading and self._parts and self._scheduled is None:
             self._scheduled = asyncio.get_running_loop().call_soon(self._deliver)
 
     def _deliver(self) -> None:
@@ -46,11 +46,11 @@ class _Pipe:
             self._receive(b"".join(taken))
             self.set_reading(self._is_reading)
             if not self._parts:
-                self._emptied()
+                self._on_empty()
 
 
 class LocalTransport(asyncio.Transport):
-    """The shovel's end. Closing it is as abrupt as aborting it."""
+    """The shovel's end of the transport. Closing it is the same as aborting it."""
 
     def __init__(self, runtime: Runtime, endpoint: Endpoint, protocol: asyncio.Protocol) -> None:
         super().__init__()
@@ -76,7 +76,7 @@ class LocalTransport(asyncio.Transport):
 
 
 class _BrokerLink:
-    """The broker's end."""
+    """The broker's end of the transport: the `Link` of its AMQP connection."""
 
     def __init__(self, runtime: Runtime, endpoint: Endpoint, protocol: asyncio.Protocol) -> None:
         self.endpoint = endpoint
@@ -118,10 +118,11 @@ class _BrokerLink:
             connection, self._connection = self._connection, None
             self._runtime.guard(connection.lost)
             self.protocol.connection_lost(None)
-            # Pipes that lead nowhere: the old ones refer to this, and would await the collector.
+            # The old pipes refer to this object, so replacing them breaks a reference cycle.
             self.to_broker = self.to_shovel = _Pipe(lambda _: None, lambda: None)
 
     def _call(self, action: Callable[[Connection], None]) -> None:
+        """Call into the broker's connection, and abort if the call raises."""
         connection, has_returned = self._connection, False
 
         def call() -> None:

@@ -1,3 +1,5 @@
+"""The entry point of the shovel plugin."""
+
 from leveret.plugin import Registry
 from leveret.plugins.shovel.routes import add_routes
 from leveret.plugins.shovel.service import ShovelService

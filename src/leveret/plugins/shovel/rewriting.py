@@ -1,8 +1,8 @@
-"""Where a message goes, and what is added to it. Whatever is not named stays byte for byte."""
+"""Sets a message's new address and properties. All else is passed on byte for byte."""
 
 import time
 
-from leveret.client.protocol import Delivery
+from leveret.client.events import Delivery
 from leveret.message.message import make_address
 from leveret.message.properties import HEADERS, split_properties
 from leveret.message.table import (
@@ -16,12 +16,14 @@ from leveret.message.table import (
 from leveret.plugins.shovel.definition import Definition
 from leveret.protocols.common.properties import join_within_limits
 
-_COPY_KEYS = b"\x02CCA"  # How that header starts.
+_CC_HEADER_START = b"\x02CCA"  # The encoded name and type of the `CC` header.
 
 
 class Rewriter:
+    """Applies a shovel's `dest-` settings to each message."""
+
     def __init__(self, definition: Definition, origin: dict[str, str]) -> None:
-        """`origin` names the shovel and its two ends."""
+        """`origin` names the shovel and its two ends, for the `x-shovelled` header."""
         end = definition.destination
         self._definition = definition
         self._exchange = None if end.exchange is None else short_string(end.exchange)
@@ -32,17 +34,17 @@ class Rewriter:
         self._changes_properties = self._adds_headers or bool(definition.properties)
 
     def rewrite(self, message: Delivery) -> None:
-        """Raises `MalformedError` or `RefusalError`."""
+        """Change `message` in place, or raise `MalformedError` or `RefusalError`."""
         if self._address is not None:
             message.address = self._address
         else:
             address, key_at = message.address, 1 + message.address[0]
             message.address = (self._exchange or address[:key_at]) + (self._key or address[key_at:])
-        hides_copies = self._address is not None and _COPY_KEYS in message.properties
-        if self._changes_properties or hides_copies:
+        renames_cc = self._address is not None and _CC_HEADER_START in message.properties
+        if self._changes_properties or renames_cc:
             values = split_properties(message.properties) | self._definition.properties
-            if hides_copies and HEADERS in values:
-                values[HEADERS] = _with_copy_keys_renamed(values[HEADERS])
+            if renames_cc and HEADERS in values:
+                values[HEADERS] = _with_cc_renamed(values[HEADERS])
             if self._adds_headers:
                 values[HEADERS] = self._with_headers(values.get(HEADERS, b""))
             message.properties = join_within_limits(values)
@@ -58,8 +60,8 @@ class Rewriter:
         return join_table(headers)
 
 
-def _with_copy_keys_renamed(table: bytes) -> bytes:
-    """The default exchange would give a copy to each queue that has one of them as its name."""
+def _with_cc_renamed(table: bytes) -> bytes:
+    """Rename the `CC` header, or the default exchange would copy the message to those queues."""
     headers = split_table(table)
     if "CC" not in headers:
         return table

@@ -15,7 +15,7 @@ from leveret.plugin import Registry
 from leveret.plugins.shovel.service import COMPONENT, ShovelService
 from leveret.plugins.shovel.worker import STARTING, TERMINATED, Worker
 
-_ONE = "/api/shovels/vhost/{vhost}/{name}"
+_SHOVEL_PATH = "/api/shovels/vhost/{vhost}/{name}"
 
 Health = Literal["starting", "running", "held_up", "stopped"]
 
@@ -29,9 +29,9 @@ class Shovel(Struct):
     timestamp: str
     blocked_status: str
     forwarded: int
-    # Unlike `state`, it tells one that is connected but cannot move messages from one that can.
+    # Unlike `state`, this shows when a shovel is connected but cannot move messages.
     health: Health | UnsetType = UNSET
-    declared: list[str] = []  # The queues that it did not find, and has declared.
+    declared: list[str] = []  # The queues that the shovel did not find, and has declared.
     remaining: int | UnsetType = UNSET
     reason: str | UnsetType = UNSET
     src_protocol: str = "amqp091"
@@ -47,7 +47,7 @@ class Shovel(Struct):
 
 
 def add_routes(registry: Registry, shovels: ShovelService) -> None:
-    def named(call: Call) -> ParameterRecord:
+    def find_record(call: Call) -> ParameterRecord:
         key = call.path["vhost"], COMPONENT, call.path["name"]
         return found(call.broker.parameters.by_key.get(key))
 
@@ -57,7 +57,7 @@ def add_routes(registry: Registry, shovels: ShovelService) -> None:
     def view(call: Call, record: ParameterRecord) -> Shovel:
         worker = shovels.workers.get((record.vhost, record.name))
         if worker is None:
-            return _waiting_view(node_of(call, record), record)
+            return _unavailable_view(node_of(call, record), record)
         return _view(call.node, worker)
 
     async def list_shovels(call: Call) -> Listing[Shovel]:
@@ -72,35 +72,35 @@ def add_routes(registry: Registry, shovels: ShovelService) -> None:
 
     async def get_shovel(call: Call) -> Shovel:
         """One shovel."""
-        record = named(call)
+        record = find_record(call)
         node = node_of(call, record)
-        theirs = await call.gather(Shovel, [node] if node in call.others else [])
-        return theirs.get(node) or view(call, record)
+        remote_views = await call.gather(Shovel, [node] if node in call.others else [])
+        return remote_views.get(node) or view(call, record)
 
     async def restart_shovel(call: Call) -> None:
         """Close a shovel's connections, and start it anew."""
-        record = named(call)
+        record = find_record(call)
         call.require_at(node_of(call, record))
         if call.broker.pause_reason is None:
             shovels.restart(record)
 
     async def delete_shovel(call: Call) -> None:
         """Delete a shovel's parameter."""
-        record = named(call)
+        record = find_record(call)
         await call.wait(call.broker.parameters.delete((record.vhost, COMPONENT, record.name)))
 
     registry.add_route("GET /api/shovels", list_shovels, "policymaker_or_monitoring")
     registry.add_route("GET /api/shovels/{vhost}", list_shovels, "policymaker_or_monitoring")
-    registry.add_route(f"GET {_ONE}", get_shovel, "policymaker_or_monitoring")
-    registry.add_route(f"DELETE {_ONE}/restart", restart_shovel, "policymaker")
-    registry.add_route(f"DELETE {_ONE}", delete_shovel, "policymaker")
+    registry.add_route(f"GET {_SHOVEL_PATH}", get_shovel, "policymaker_or_monitoring")
+    registry.add_route(f"DELETE {_SHOVEL_PATH}/restart", restart_shovel, "policymaker")
+    registry.add_route(f"DELETE {_SHOVEL_PATH}", delete_shovel, "policymaker")
 
 
 def _timestamp(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(seconds))
 
 
-def _waiting_view(node: str, record: ParameterRecord) -> Shovel:
+def _unavailable_view(node: str, record: ParameterRecord) -> Shovel:
     since, reason = _timestamp(time.time()), f"node '{node}' is down or paused"
     return Shovel(
         node,

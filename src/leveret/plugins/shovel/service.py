@@ -1,4 +1,4 @@
-"""Keeps one worker for each parameter of the component "shovel"; in a cluster, on one node."""
+"""Keeps one worker running for each shovel parameter. In a cluster, one node runs each shovel."""
 
 import asyncio
 import itertools
@@ -19,21 +19,21 @@ from leveret.plugins.shovel.cleanup import QueueCleanup, ShovelVersion
 from leveret.plugins.shovel.connecting import ShovelContext
 from leveret.plugins.shovel.declaring import buffer_queue_of
 from leveret.plugins.shovel.definition import Definition, parse_definition
-from leveret.plugins.shovel.loops import require_no_loop
-from leveret.plugins.shovel.worker import Worker, runnable_definition
+from leveret.plugins.shovel.worker import Worker
 from leveret.runtime.rate_limited_log import RateLimitedLog
 
 COMPONENT = "shovel"
 SHOVELS_MAX = 4096
 
-# What shovels hold of messages is shared out evenly, within these bounds for each.
+# Shovels share this much memory for messages evenly, within the two bounds that follow.
 _HELD_BYTES = 64 << 20
 _HELD_BYTES_EACH_MIN = 64 << 10
 _HELD_BYTES_EACH_MAX = 8 << 20
 _RETRY_SECONDS = 1
-# Several nodes may know of a former queue. The one that runs the shovel should empty it alone.
+# Several nodes may know of a former queue. The others wait, so that the shovel's node drains it.
 _HEAD_START_SECONDS = 5
-_STOP_SECONDS = (2.5, 0.1, 0.1, 0.1)  # After each, a cancellation cuts one more goodbye short.
+# After each of these waits, another cancellation cuts one more closing handshake short.
+_STOP_SECONDS = (2.5, 0.1, 0.1, 0.1)
 
 _Key = tuple[str, str]  # The vhost and the name.
 
@@ -41,6 +41,8 @@ _log = logging.getLogger("leveret.shovel")
 
 
 class ShovelService:
+    """Starts and stops workers and queue clean-ups as the parameters and the nodes change."""
+
     def __init__(self) -> None:
         self.workers: dict[_Key, Worker] = {}
         self._tasks: dict[_Key, asyncio.Task[None]] = {}
@@ -53,17 +55,19 @@ class ShovelService:
         log = RateLimitedLog(self._broker.scheduler, _log.name)
         self._context = ShovelContext(runtime, log, self._held_bytes_max, itertools.count(1))
         self._buffer_queues = BufferQueues(self._context)
-        self._buffer_queues.restore(self.records())
+        self._buffer_queues.restore()
         self._broker.parameters.components[COMPONENT] = self
         runtime.on_nodes_changed(self._reassign)
 
     def records(self) -> list[ParameterRecord]:
         return [
-            each for each in self._broker.parameters.by_key.values() if each.component == COMPONENT
+            record
+            for record in self._broker.parameters.by_key.values()
+            if record.component == COMPONENT
         ]
 
     def node_of(self, record: ParameterRecord) -> str:
-        """Empty if no node can run it."""
+        """Return the node that should run a shovel, or an empty string if none can."""
         return self._runtime.node_for(f"{COMPONENT}\0{record.vhost}\0{record.name}") or ""
 
     async def run(self, runtime: Runtime) -> None:
@@ -86,7 +90,11 @@ class ShovelService:
                     task.cancel()
 
     def check(self, record: ParameterRecord, setter: User, vhosts: Container[str]) -> None:
-        """No shovel in the file that is imported at the start keeps the broker from starting."""
+        """Refuse an invalid shovel.
+
+        Nothing is refused before the service runs, so that a definitions file cannot keep the
+        broker from starting.
+        """
         if not self._is_running:
             return
         if len(self.workers) >= SHOVELS_MAX and (record.vhost, record.name) not in self.workers:
@@ -96,7 +104,7 @@ class ShovelService:
             definition = parse_definition(record.value_json)
             validation.require_allowed(definition, record.set_by)
             validation.require_rights(self._broker, definition, setter, record, vhosts)
-            require_no_loop(definition)
+            validation.require_no_loop(definition)
         except RefusalError as refusal:
             raise refusal.with_detail(f"Validation failed: {refusal.detail}").at("value") from None
 
@@ -109,6 +117,7 @@ class ShovelService:
         await impact.survey_change(survey, current, new)
 
     def on_changed(self, vhost: str, name: str) -> None:
+        """Bring a shovel's worker in line with its parameter, which has been set or deleted."""
         record = self._broker.parameters.by_key.get((vhost, COMPONENT, name))
         worker = self.workers.get((vhost, name))
         if record is None or not self._runs_here(record):
@@ -129,7 +138,7 @@ class ShovelService:
             worker.terminate(f"a broker may have {SHOVELS_MAX} shovels")
             return
         try:
-            definition = runnable_definition(record)
+            definition = validation.runnable_definition(record)
         except RefusalError as refusal:
             worker.terminate(refusal.detail)
             return
@@ -144,6 +153,7 @@ class ShovelService:
         return self.node_of(record) == self._broker.options.node_name
 
     def _reassign(self) -> None:
+        """Run exactly the shovels that are assigned to this node."""
         for record in self.records():
             if not self._runs_here(record):
                 self._stop((record.vhost, record.name))
@@ -159,13 +169,13 @@ class ShovelService:
     def _start_cleanups(self, key: _Key) -> None:
         """Clean up the queues that a shovel no longer uses, by its present definition."""
 
-        async def retire(retirement: QueueCleanup, earlier: set[asyncio.Task[None]]) -> None:
+        async def clean_up(cleanup: QueueCleanup, earlier: set[asyncio.Task[None]]) -> None:
             if earlier:
                 await asyncio.wait(earlier)
             if record is not None and not self._runs_here(record):
                 await asyncio.sleep(_HEAD_START_SECONDS)
-            await retirement.run()
-            del tasks[retirement]
+            await cleanup.run()
+            del tasks[cleanup]
             if not tasks:
                 del self._cleanups[key]
 
@@ -175,8 +185,8 @@ class ShovelService:
         if not self._is_running or (record is not None and current is None):
             return  # A definition that cannot run says nothing about the queue that it wants.
         tasks = {
-            each: asyncio.create_task(retire(each, self._stopping_tasks(key)))
-            for each in self._buffer_queues.cleanups(key, current)
+            cleanup: asyncio.create_task(clean_up(cleanup, self._stopping_tasks(key)))
+            for cleanup in self._buffer_queues.cleanups(key, current)
         }
         if tasks:
             self._cleanups[key] = tasks
@@ -187,34 +197,34 @@ class ShovelService:
             task.cancel()
 
     async def _prepare_buffer_queue(self, version: ShovelVersion) -> None:
-        """Store it before it is declared, and first move the older messages of a former one."""
+        """Store a buffer queue's name before it is declared, and first drain any predecessor."""
         if version.queue is None:
             return
         key = version.record.vhost, version.record.name
         self._buffer_queues.remember(version)
         await self._runtime.wait(self._broker.plugin_state.committed())
-        for retirement in list(self._cleanups.get(key, {})):
-            if retirement.is_rename():
+        for cleanup in list(self._cleanups.get(key, {})):
+            if cleanup.is_rename():
                 self.workers[key].reason = "it first moves what waits in its former queue"
-                await retirement.attempt()
+                await cleanup.attempt()
 
     def _track_stopping(self, task: asyncio.Task[None], key: _Key) -> None:
         self._stopping[task] = key
         task.add_done_callback(self._stopping.pop)
 
     def _stopping_tasks(self, key: _Key) -> set[asyncio.Task[None]]:
-        return {task for task, its_key in self._stopping.items() if its_key == key}
+        return {task for task, task_key in self._stopping.items() if task_key == key}
 
     async def _work(
         self, worker: Worker, definition: Definition, earlier: set[asyncio.Task[None]]
     ) -> None:
         vhost, name = key = worker.record.vhost, worker.record.name
-        if earlier:  # They must have given their messages back, or the order would suffer.
+        if earlier:  # Earlier workers must have requeued their messages, to keep the order.
             await asyncio.wait(earlier)
         try:
             has_finished = await worker.run(definition)
         except Exception as error:
-            # Without the error's text, which may quote a URI.
+            # The error's text is left out, since it may quote a URI.
             frames = "".join(traceback.format_tb(error.__traceback__))
             _log.error("A shovel failed. Traceback:\n%s%s", frames, type(error).__name__)
             worker.terminate("a fault in Leveret; see the broker's log")
@@ -228,9 +238,9 @@ class ShovelService:
             self._runtime.guard(lambda: self._delete(worker))
 
     def _delete(self, worker: Worker) -> None:
-        """A cluster cannot while etcd is away."""
+        """Delete a finished shovel's parameter, trying again while a cluster's etcd is away."""
 
-        def ended() -> None:
+        def retry_on_error() -> None:
             if deleted.error is not None:
                 again = partial(self._runtime.guard, partial(self._delete, worker))
                 asyncio.get_running_loop().call_later(_RETRY_SECONDS, again)
@@ -238,7 +248,7 @@ class ShovelService:
         vhost, name = worker.record.vhost, worker.record.name
         if self.workers.get((vhost, name)) is worker:
             deleted = self._broker.parameters.delete((vhost, COMPONENT, name))
-            deleted.then(ended)
+            deleted.then(retry_on_error)
 
     def _held_bytes_max(self) -> int:
         share = _HELD_BYTES // (len(self.workers) or 1)

@@ -1,12 +1,13 @@
-"""The messages of one connection to the source, on their way to the destination.
+"""Moves the messages of one source connection to the destination.
 
 A message is acknowledged only when the destination has confirmed it and has not returned it. Until
-then it stays in memory, and is sent again from there: handing it back would count against the
-source's delivery limit, and could change its place. Only a large body is not kept, but passed on
-in parts.
+then it stays in memory, and is sent again from there: requeueing it would count against the
+source's delivery limit, and could change its position. Only a large body is not kept, but is passed
+on in parts.
 
-`_waiting`, `_unconfirmed` and `_refused` are each in the source's order, and all that waits is
-later than the rest. So an acknowledgement may cover everything before the earliest of the rest.
+`_unsent`, `_unconfirmed` and `_refused` are each in the source's order, and every unsent message is
+later than those in the other two. So a multiple ack may cover everything before the earliest
+message that is unconfirmed or refused.
 """
 
 import asyncio
@@ -20,12 +21,13 @@ from operator import attrgetter
 from typing import Any
 
 from leveret.broker.errors import RefusalError, ReplyCode
-from leveret.client.async_connection import Connection, ignore
-from leveret.client.protocol import (
+from leveret.client.async_connection import AsyncConnection
+from leveret.client.connection import ignore_events
+from leveret.client.errors import ClientError
+from leveret.client.events import (
     Blocked,
     BodyPart,
     Cancelled,
-    ClientError,
     Confirm,
     Delivery,
     Event,
@@ -38,20 +40,20 @@ from leveret.plugins.shovel.definition import Definition
 from leveret.plugins.shovel.rewriting import Rewriter
 from leveret.protocols.amqp091 import methods
 
-_OBJECT_BYTES = 512  # A delivery, its address and its place in a list.
+_OBJECT_BYTES = 512  # The overhead of a delivery in memory.
 _WRITE_BYTES = 256 << 10
 _RETRY_SECONDS_MIN = 0.02
 _RETRY_SECONDS_MAX = 1.0
 _SEND_SINGLY_SECONDS = 10.0
-_WIND_DOWN_SECONDS = 2.0
+_STOP_SECONDS = 2.0
 
 
 @dataclass
 class Progress:
-    """What outlasts a transfer."""
+    """The counts and state of a shovel that outlast its connections."""
 
     held_bytes_max: Callable[[], int]
-    report: Callable[[str | None], None]  # What holds it up.
+    report: Callable[[str | None], None]  # Is given the reason for a hold-up, or None.
     forwarded: int = 0
     remaining: int | None = None
     is_blocked: bool = False
@@ -60,27 +62,28 @@ class Progress:
 
 
 class Transfer:
-    def __init__(self, source: Connection, definition: Definition, progress: Progress) -> None:
+    """Consumes from one source connection, and publishes on successive destination connections."""
+
+    def __init__(self, source: AsyncConnection, definition: Definition, progress: Progress) -> None:
         self.is_consuming = False
         self.rewriter: Rewriter | None = None
         self._source = source
         self._definition = definition
         self._progress = progress
-        self._deliveries_left: int | None = None  # How many more deliveries.
+        self._deliveries_left: int | None = None  # None is no limit.
         self._consumer_tag = definition.consumer_tag or "shovel"
-        self._source_error: str | None = (
-            None  # It ends the source once all before it has been moved.
-        )
+        # This fails the source connection, but only once every earlier message has been moved.
+        self._source_error: str | None = None
         self._skips_parts = False
         self._unsent: deque[Delivery | BodyPart] = deque()
         self._unconfirmed: OrderedDict[int, Delivery] = OrderedDict()
         self._refused: list[Delivery] = []
         self._returned: set[int] = set()
         self._held_bytes = 0
-        self._destination: Connection | None = None
+        self._destination: AsyncConnection | None = None
         self._published = 0
-        self._body_bytes_left = 0  # Of the body that is being passed on.
-        self._flow_answers: list[bool] = []
+        self._body_bytes_left = 0  # Of the large body that is being sent in parts.
+        self._flow_replies: list[bool] = []
         self._is_stopping = False
         self._singly_until = 0.0
         self._retry: asyncio.TimerHandle | None = None
@@ -88,6 +91,7 @@ class Transfer:
         self._finished = asyncio.Event()
 
     async def consume(self, queue: str) -> None:
+        """Start the consumer at the source."""
         definition, source = self._definition, self._source
         self.is_consuming = True
         self._deliveries_left = self._progress.remaining
@@ -99,8 +103,11 @@ class Transfer:
         flags, arguments = [False] * 4, definition.consumer_arguments
         await source.call(methods.BASIC_CONSUME, queue, self._consumer_tag, *flags, arguments)
 
-    async def run(self, destination: Connection) -> None:
-        """Returns when no message remains to be moved. Raises if either connection fails."""
+    async def run(self, destination: AsyncConnection) -> None:
+        """Publish to `destination` until no message remains, or raise if a connection fails.
+
+        When cancelled, it briefly waits for outstanding confirms, so that no message is repeated.
+        """
         self._destination, self._published = destination, 0
         destination.listener = self._on_destination_events
         if self._progress.sends_singly:
@@ -110,7 +117,7 @@ class Transfer:
         except asyncio.CancelledError:
             self._is_stopping = True
             with contextlib.suppress(ClientError, TimeoutError):
-                async with asyncio.timeout(_WIND_DOWN_SECONDS):
+                async with asyncio.timeout(_STOP_SECONDS):
                     await self._advance_until_finished(destination)
             raise
         except ClientError as error:
@@ -119,31 +126,31 @@ class Transfer:
         finally:
             self._detach(destination)
 
-    async def _advance_until_finished(self, destination: Connection) -> None:
+    async def _advance_until_finished(self, destination: AsyncConnection) -> None:
         self._advance()
-        at_rest = asyncio.ensure_future(self._finished.wait())
-        failures = [self._source.failure, destination.failure]
-        either: list[asyncio.Future[Any]] = [at_rest, *failures]
+        finished = asyncio.ensure_future(self._finished.wait())
+        any_of: list[asyncio.Future[Any]] = [finished, self._source.failed, destination.failed]
         try:
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(any_of, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            at_rest.cancel()
-        for failure in failures:
-            if failure.done() and not (self._finished.is_set() and failure is destination.failure):
-                raise ClientError(str(failure.result()), failure.result().code)
+            finished.cancel()
+        self._source.raise_failure()
+        if not self._finished.is_set():
+            destination.raise_failure()
 
-    def _detach(self, destination: Connection) -> None:
-        destination.listener = ignore
-        # No goodbye may come in the middle of a body, and a broker that blocks would read none.
+    def _detach(self, destination: AsyncConnection) -> None:
+        """Let go of the destination, and keep its unconfirmed messages for the next one."""
+        destination.listener = ignore_events
+        # `connection.close` may not interrupt a body, and a broker that blocks would not read it.
         if self._body_bytes_left or (
             self._progress.is_blocked and self._definition.awaits_confirms
         ):
-            destination.client.is_open = False
+            destination.abort()
         if self._retry is not None:
             self._retry.cancel()
         self._refused += self._unconfirmed.values()
         self._unconfirmed.clear()
-        self._flow_answers.clear()
+        self._flow_replies.clear()
         self._destination, self._retry, self._body_bytes_left = None, None, 0
         self._progress.is_blocked = False
         self._resend_refused(destination.error("a large message must be fetched again"))
@@ -166,7 +173,7 @@ class Transfer:
         try:
             self.rewriter.rewrite(message)
         except (MalformedError, RefusalError, IndexError) as error:
-            self._deliveries_left = 0  # Or a later acknowledgement would cover this one.
+            self._deliveries_left = 0  # A later multiple ack would cover this message.
             self._source_error, self._skips_parts = f"cannot change a message: {error}", True
             return
         self._unsent.append(message)
@@ -174,7 +181,7 @@ class Transfer:
         if self._deliveries_left is not None:
             self._deliveries_left -= 1
             if not self._deliveries_left:
-                self._source.client.request(methods.BASIC_CANCEL, self._consumer_tag, False)
+                self._source.protocol.request(methods.BASIC_CANCEL, self._consumer_tag, False)
 
     def _on_destination_events(self, events: list[Event]) -> None:
         destination, moved = self._destination, list[Delivery]()
@@ -184,7 +191,7 @@ class Transfer:
                 case Confirm():
                     self._on_confirm(event, moved)
                 case Returned(address, body):
-                    # It has no number, so any like it that are under way count as returned too.
+                    # A return has no tag, so every equal message in flight counts as returned.
                     self._returned.add(hash((address, body)))
                     if self._definition.destination.queue is not None:
                         destination.fail(destination.error("the queue is gone"))
@@ -193,7 +200,7 @@ class Transfer:
                 case Unblocked():
                     self._set_blocked(None)
                 case Flow(is_active):
-                    self._flow_answers.append(is_active)
+                    self._flow_replies.append(is_active)
                     self._set_blocked(None if is_active else "the destination stopped the flow")
         self._acknowledge(moved)
         self._advance()
@@ -203,6 +210,7 @@ class Transfer:
         self._progress.report(reason)
 
     def _on_confirm(self, confirm: Confirm, moved: list[Delivery]) -> None:
+        """Add the confirmed messages to `moved`, and nacked or returned ones to `_refused`."""
         unconfirmed, returned = self._unconfirmed, self._returned
         answered = []
         if confirm.is_multiple:
@@ -218,24 +226,25 @@ class Transfer:
                 moved.append(message)
                 continue
             if not self._refused:
-                self._progress.report(_refusal_of(message, confirm.is_ack))
+                self._progress.report(_refusal_of(message, is_returned=confirm.is_ack))
             self._refused.append(message)
 
     def _acknowledge(self, moved: list[Delivery]) -> None:
-        if not moved or self._source.failure.done():
+        """Acknowledge messages at the source, with one multiple ack where that is safe."""
+        if not moved or self._source.failed.done():
             return
-        progress, client = self._progress, self._source.client
-        rest = [*self._refused, *islice(self._unconfirmed.values(), 1)]
-        earliest = min((message.tag for message in rest), default=1 << 64)
+        progress, protocol = self._progress, self._source.protocol
+        pending = [*self._refused, *islice(self._unconfirmed.values(), 1)]
+        earliest = min((message.tag for message in pending), default=1 << 64)
         through = 0
         for message in moved:
             self._held_bytes -= len(message.body) + len(message.properties) + _OBJECT_BYTES
             if message.tag > earliest:
-                client.ack(message.tag)
+                protocol.ack(message.tag)
             elif message.tag > through:
                 through = message.tag
         if through:
-            client.ack_through(through)
+            protocol.ack_through(through)
         progress.forwarded += len(moved)
         if progress.remaining is not None:
             progress.remaining -= len(moved)
@@ -244,8 +253,9 @@ class Transfer:
             progress.report(None)
 
     def _advance(self) -> None:
+        """Send what can be sent, and pause the source if too many bytes are held."""
         destination, source, progress = self._destination, self._source, self._progress
-        if destination is not None and not (destination.failure.done() or source.failure.done()):
+        if destination is not None and not (destination.failed.done() or source.failed.done()):
             if self._refused and not self._unconfirmed and not self._body_bytes_left:
                 self._retry_later(destination)
             try:
@@ -264,35 +274,35 @@ class Transfer:
         if progress.remaining == 0 or (self._is_stopping and not self._unconfirmed):
             self._finished.set()
 
-    def _send(self, destination: Connection) -> None:
-        client, waiting, unconfirmed = destination.client, self._unsent, self._unconfirmed
+    def _send(self, destination: AsyncConnection) -> None:
+        protocol, unsent, unconfirmed = destination.protocol, self._unsent, self._unconfirmed
         progress, mandatory = self._progress, self._definition.awaits_confirms
         if progress.sends_singly and time.monotonic() > self._singly_until:
             progress.sends_singly = False
         is_held_up = bool(self._refused or self._retry or self._is_stopping or progress.is_blocked)
         goes_singly = progress.sends_singly and mandatory
-        while waiting and destination.is_writable:
-            message = waiting[0]
+        while unsent and destination.is_writable:
+            message = unsent[0]
             if isinstance(message, BodyPart):
-                client.send_body(message.data)
+                protocol.send_body(message.data)
                 self._body_bytes_left -= len(message.data)
                 self._held_bytes -= len(message.data) + _OBJECT_BYTES
             elif is_held_up or (goes_singly and unconfirmed):
                 break
             else:
-                client.begin_publish(message.address, mandatory, message.properties, message.size)
-                client.send_body(message.body)
+                protocol.begin_publish(message.address, mandatory, message.properties, message.size)
+                protocol.send_body(message.body)
                 self._body_bytes_left = message.size - len(message.body)
                 self._published += 1
                 unconfirmed[self._published] = message
-            waiting.popleft()
-            if len(client.output) > _WRITE_BYTES:
+            unsent.popleft()
+            if len(protocol.output) > _WRITE_BYTES:
                 destination.flush()
-        while self._flow_answers and not self._body_bytes_left:
-            client.request(methods.CHANNEL_FLOW_OK, self._flow_answers.pop(0))
+        while self._flow_replies and not self._body_bytes_left:
+            protocol.request(methods.CHANNEL_FLOW_OK, self._flow_replies.pop(0))
         destination.flush()
 
-    def _retry_later(self, destination: Connection) -> None:
+    def _retry_later(self, destination: AsyncConnection) -> None:
         def resume() -> None:
             self._retry = None
             self._advance()
@@ -302,10 +312,14 @@ class Transfer:
         self._retry = asyncio.get_running_loop().call_later(self._retry_seconds, resume)
         self._retry_seconds = min(2 * self._retry_seconds, _RETRY_SECONDS_MAX)
 
-    def _resend_refused(self, if_not_kept: ClientError) -> None:
+    def _resend_refused(self, error_if_not_kept: ClientError) -> None:
+        """Put refused messages back in front of the unsent ones.
+
+        If one had a body too large to keep, fail the source instead, so that it is delivered again.
+        """
         self._returned.clear()
         if any(message.size > len(message.body) for message in self._refused):
-            self._source.fail(if_not_kept)
+            self._source.fail(error_if_not_kept)
             self._is_stopping = True
             self._unsent.clear()
         else:
@@ -317,7 +331,7 @@ class Transfer:
         self._singly_until = time.monotonic() + _SEND_SINGLY_SECONDS
 
 
-def _refusal_of(message: Delivery, is_returned: bool) -> str:
+def _refusal_of(message: Delivery, *, is_returned: bool) -> str:
     exchange, key = message.exchange_and_key()
     what = "has no queue for" if is_returned else "refuses"
     return f"the destination {what} a message to exchange '{exchange}' with key '{key}'"

@@ -1,8 +1,9 @@
-"""A shovel does no more than whoever defined it could.
+"""Checks that a shovel does no more than the user who defined it could, and is not a loop.
 
-An administrator can grant themself any right, so theirs has all, and outlives them. Another's acts
-as that user, with the rights of the moment. Nor may it borrow what the broker's process has: its
-files, or its place on loopback, from which `guest` is let in.
+An administrator can grant themself any right, so an administrator's shovel has every right, and
+outlives that user. Anyone else's shovel acts as its user, with that user's current rights. Nor may
+it use the privileges of the broker's process: its files, or its loopback address, from which
+`guest` may log in.
 """
 
 from collections.abc import Container, Iterator
@@ -15,12 +16,20 @@ from leveret.broker.records import ParameterRecord
 from leveret.broker.session.client import Client
 from leveret.client.uri import Uri
 from leveret.plugins.shovel.declaring import BUFFER_QUEUE_RIGHTS, buffer_queue_of
-from leveret.plugins.shovel.definition import Definition, ShovelEnd
+from leveret.plugins.shovel.definition import Definition, ShovelEnd, parse_definition
+
+
+def runnable_definition(record: ParameterRecord) -> Definition:
+    """Parse a shovel's parameter, and raise `RefusalError` if the shovel may not run."""
+    definition = parse_definition(record.value_json)
+    require_allowed(definition, record.set_by)
+    require_no_loop(definition)
+    return definition
 
 
 def require_allowed(definition: Definition, set_by: str | None) -> None:
-    """What does not depend on the rights of the moment."""
-    if set_by is None:
+    """Refuse URIs that only an administrator may use. `set_by` is empty for an administrator."""
+    if set_by is None:  # Stored in data format 1. It must not pass for an administrator's.
         raise precondition_failed(
             "it was stored before Leveret ran shovels, so it is not known whose rights it has;"
             " set it again to start it"
@@ -45,7 +54,11 @@ def require_rights(
     record: ParameterRecord,
     vhosts: Container[str],
 ) -> None:
-    """Refuses now what would fail later. It would not, once an administrator had imported it."""
+    """Refuse a shovel that needs a missing vhost, or a permission that `setter` lacks now.
+
+    Such a shovel would fail at run time, but not once an administrator had exported and imported
+    it.
+    """
     set_by = record.set_by or ""
     for end, uri in _uris(definition):
         if not uri.host and uri.vhost not in vhosts:
@@ -59,20 +72,19 @@ def require_rights(
         if end is definition.source:
             kind = "exchange" if end.queue is None else "queue"
             client.require_permission(READ, kind, end.queue or end.exchange or "")
-            if own_queue := buffer_queue_of(definition, record, broker):
-                _require_buffer_queue_rights(client, own_queue)
+            if buffer_queue := buffer_queue_of(definition, record, broker):
+                _require_buffer_queue_rights(client, buffer_queue)
         elif end.queue is not None or end.exchange is not None:
             client.require_permission(WRITE, "exchange", end.exchange or "")
 
 
 def acting_user(broker: Broker, uri: Uri, set_by: str) -> User | None:
-    """For a trusted URI. None if the broker has no such user."""
+    """Return the user whom a passwordless local URI acts as, or None if there is no such user."""
     name = uri.user or set_by
     return broker.users.by_name.get(name) if name else broker.users.local_operator
 
 
 def is_passwordless_local(uri: Uri) -> bool:
-    """Whether it gets in with no password."""
     return not uri.host and uri.password is None
 
 
@@ -86,3 +98,34 @@ def _require_buffer_queue_rights(client: Client, name: str) -> None:
 
 def _uris(definition: Definition) -> Iterator[tuple[ShovelEnd, Uri]]:
     return ((end, uri) for end in (definition.source, definition.destination) for uri in end.uris)
+
+
+def require_no_loop(definition: Definition) -> None:
+    """Refuse a shovel that would move the same messages for ever.
+
+    With `src-delete-after` a loop ends, and is useful for rotating a queue or amending its
+    messages.
+    """
+    source, destination = definition.source, definition.destination
+    is_endless = definition.delete_after == "never"
+    if is_endless and source.addresses() == destination.addresses() and _feeds(destination, source):
+        kind = "exchange" if source.queue is None else "queue"
+        raise precondition_failed(
+            f"it would move each message from the {kind} '{source.queue or source.exchange}' back"
+            " into it, for ever; change the destination, or set src-delete-after"
+        ).because("shovel_loop")
+
+
+def _feeds(destination: ShovelEnd, source: ShovelEnd) -> bool:
+    """Return whether the destination is the source, whatever the bindings are.
+
+    A message keeps its own exchange or key where the destination names none.
+    """
+    if source.queue is not None:
+        queue = destination.key if destination.exchange == "" else destination.queue
+        return queue == source.queue
+    return (
+        destination.queue is None
+        and destination.exchange in (None, source.exchange)
+        and destination.key in (None, source.key or "")
+    )

@@ -1,4 +1,4 @@
-"""One shovel's life: connecting, trying again, and saying how it stands."""
+"""Runs one shovel: connects both ends, reconnects after failures, and keeps its status."""
 
 import asyncio
 import contextlib
@@ -7,96 +7,90 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 from leveret.broker.errors import RefusalError
 from leveret.broker.records import ParameterRecord
-from leveret.client.async_connection import Connection
-from leveret.client.protocol import ClientError
-from leveret.plugins.shovel import declaring, validation
+from leveret.client.async_connection import AsyncConnection
+from leveret.client.errors import ClientError
+from leveret.plugins.shovel import declaring
 from leveret.plugins.shovel.connecting import ShovelContext, connected
-from leveret.plugins.shovel.definition import Definition, ShovelEnd, parse_definition
-from leveret.plugins.shovel.loops import require_no_loop
+from leveret.plugins.shovel.definition import Definition, ShovelEnd
 from leveret.plugins.shovel.rewriting import Rewriter
 from leveret.plugins.shovel.transfer import Progress, Transfer
 from leveret.protocols.amqp091 import methods
 
-STARTING = "starting"  # Also while it waits to try again.
+STARTING = "starting"  # Also the state while a shovel waits to reconnect.
 RUNNING = "running"
 TERMINATED = "terminated"
 
 _RECONNECT_SECONDS_MIN = 0.05
-_QUIET_SECONDS = 300  # Before the same reason is logged again.
-
-
-def runnable_definition(record: ParameterRecord) -> Definition:
-    """Raises `RefusalError` if the shovel may not run."""
-    definition = parse_definition(record.value_json)
-    validation.require_allowed(definition, record.set_by)
-    require_no_loop(definition)
-    return definition
+_LOG_REPEAT_SECONDS = 300  # The same reason is logged at most this often.
 
 
 class Worker:
-    def __init__(self, record: ParameterRecord, surroundings: ShovelContext) -> None:
+    """One running shovel."""
+
+    def __init__(self, record: ParameterRecord, context: ShovelContext) -> None:
         self.record = record
         self.state = STARTING
         self.since = time.time()
         self.reason: str | None = None
-        self.progress = Progress(surroundings.held_bytes_max, self._report)
-        self.status_fields: dict[str, str] = {}  # Its two ends, under their keys in the parameter.
-        self.declared: dict[str, str] = {}  # By side, the queues that it did not find.
-        self._context = surroundings
-        self._broker = surroundings.runtime.broker
-        self._logged = "", 0.0  # A reason, and when.
-        # Is awaited on each connection to the source, before anything is declared there.
+        self.progress = Progress(context.held_bytes_max, self._report)
+        self.status_fields: dict[str, str] = {}  # Both ends, keyed as in the parameter.
+        self.declared: dict[str, str] = {}  # The queues that it had to declare, by side.
+        self._context = context
+        self._broker = context.runtime.broker
+        self._logged = "", 0.0  # The last reason that was logged, and when.
+        # This is awaited on each connection to the source, before anything is declared there.
         self.on_connected: Callable[[], Awaitable[None]] | None = None
 
     async def run(self, definition: Definition) -> bool:
-        """True if it has moved all that it was to move. False if it has given up."""
+        """Run the shovel.
+
+        Return True once it has moved all that it should, or False if it gives up.
+        """
         try:
             return await self._run(definition)
         finally:
-            self.progress.report = lambda reason: None  # Breaks a cycle.
+            self.progress.report = lambda reason: None  # This breaks a reference cycle.
 
     def terminate(self, reason: str) -> None:
         self._set_state(TERMINATED, reason)
 
     async def _run(self, definition: Definition) -> bool:
         for end in (definition.source, definition.destination):
-            self.status_fields |= end.names() | {f"{end.side}-uri": end.uris[0].shown}
+            self.status_fields |= end.names() | {f"{end.side}-uri": end.uris[0].redacted}
         if isinstance(definition.delete_after, int):
             self.progress.remaining = definition.delete_after
         while True:
             try:
                 async with self._connected(definition.source) as source:
-                    await self._serve(definition, source)
+                    await self._serve_source(definition, source)
                 return True
-            except (ClientError, RefusalError) as error:  # The latter for an undecodable answer.
+            except (ClientError, RefusalError) as error:  # An undecodable reply is a refusal.
                 problem = str(error)
             if not definition.reconnect_seconds:
                 self.terminate(problem)
                 return False
             await self._wait_to_reconnect(definition, problem)
 
-    async def _serve(self, definition: Definition, source: Connection) -> None:
-        """The source outlasts a connection to the destination, with the messages in hand."""
+    async def _serve_source(self, definition: Definition, source: AsyncConnection) -> None:
+        """Move messages from one source connection, reconnecting to the destination as needed."""
         if self.on_connected is not None:
             await self.on_connected()
-        own_queue = declaring.buffer_queue_of(definition, self.record, self._broker)
-        queue = await declaring.declare_source(source, definition.source, own_queue)
-        self._record_declared(source, definition.source)
+        queue = await self._declare_source(source, definition)
         transfer = Transfer(source, definition, self.progress)
         while True:
             is_ready = False
             try:
                 async with self._connected(definition.destination) as destination:
-                    await declaring.declare_destination(destination, definition.destination)
-                    self._record_declared(destination, definition.destination)
+                    await self._declare_destination(destination, definition.destination)
                     is_ready = True
                     await self._move(definition, transfer, source, queue, destination)
                 return
             except ClientError as error:
-                # For an outage they go back, where others can see and take them. No other takes
-                # an exchange's, and their queue may end with the connection.
-                gives_back = transfer.is_consuming and not is_ready and definition.source.queue
-                if gives_back or source.failure.done() or not definition.reconnect_seconds:
+                # If the destination stays away, close the source too, so that its messages are
+                # requeued for other consumers. An exchange's messages are kept: no one else would
+                # consume them, and their queue may end with the connection.
+                requeues = transfer.is_consuming and not is_ready and definition.source.queue
+                if requeues or source.failed.done() or not definition.reconnect_seconds:
                     raise
                 problem = str(error)
             await self._wait_to_reconnect(definition, problem)
@@ -105,9 +99,9 @@ class Worker:
         self,
         definition: Definition,
         transfer: Transfer,
-        source: Connection,
+        source: AsyncConnection,
         queue: str,
-        destination: Connection,
+        destination: AsyncConnection,
     ) -> None:
         origin = {
             "shovelled-by": self._broker.parameters.cluster_name(),
@@ -130,14 +124,32 @@ class Worker:
         await transfer.run(destination)
 
     @contextlib.asynccontextmanager
-    async def _connected(self, end: ShovelEnd) -> AsyncIterator[Connection]:
+    async def _connected(self, end: ShovelEnd) -> AsyncIterator[AsyncConnection]:
         async with connected(end, self.record, self._context) as connection:
-            self.status_fields[f"{end.side}-uri"] = connection.uri.shown
+            self.status_fields[f"{end.side}-uri"] = connection.uri.redacted
             yield connection
 
-    def _record_declared(self, connection: Connection, end: ShovelEnd) -> None:
-        if end.queue is not None and end.queue in connection.declared:
-            self.declared[end.side] = end.queue
+    async def _declare_source(self, source: AsyncConnection, definition: Definition) -> str:
+        """Make sure that the queue to consume exists, and return its name."""
+        end = definition.source
+        if end.queue is not None:
+            await self._ensure_queue(source, end, end.queue)
+            return end.queue
+        buffer_queue = declaring.buffer_queue_of(definition, self.record, self._broker)
+        return await declaring.bind_source_exchange(source, end, buffer_queue)
+
+    async def _declare_destination(self, destination: AsyncConnection, end: ShovelEnd) -> None:
+        """Make sure that the destination exists, before any message is taken from the source."""
+        if end.queue is not None:
+            await self._ensure_queue(destination, end, end.queue)
+        elif end.exchange:
+            await declaring.require_exchange(destination, end.exchange)
+
+    async def _ensure_queue(self, connection: AsyncConnection, end: ShovelEnd, queue: str) -> None:
+        if await declaring.ensure_queue(
+            connection, queue, end.queue_arguments, is_predeclared=end.is_predeclared
+        ):
+            self.declared[end.side] = queue
 
     async def _wait_to_reconnect(self, definition: Definition, problem: str) -> None:
         self._set_state(STARTING, problem)
@@ -149,9 +161,10 @@ class Worker:
         self._report(reason)
 
     def _report(self, reason: str | None) -> None:
+        """Record what holds the shovel up, or None if nothing does, and log a new reason."""
         self.reason, now = reason, time.monotonic()
         if reason is not None and (
-            reason != self._logged[0] or now > self._logged[1] + _QUIET_SECONDS
+            reason != self._logged[0] or now > self._logged[1] + _LOG_REPEAT_SECONDS
         ):
             self._logged = reason, now
             state = "not running" if self.state == TERMINATED else "held up"

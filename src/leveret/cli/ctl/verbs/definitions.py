@@ -11,8 +11,9 @@ from leveret.cli.ctl.dry_run import DRY_RUN
 from leveret.cli.ctl.output import Value
 from leveret.cli.ctl.verb import Invocation, Item, Verb, parse_json
 from leveret.cli.ctl.verbs.portability import incompatibilities
-from leveret.cli.errors import CommandError, ExitStatus, cause
+from leveret.cli.errors import CommandError, ExitStatus
 from leveret.cli.text import print_notice
+from leveret.client.errors import describe_os_error
 from leveret.management.definitions.syntax import to_strict_json
 
 _RABBITMQ_HASHING = "rabbit_password_hashing_"
@@ -32,7 +33,7 @@ def _export(call: Invocation) -> Value | None:
             _write_privately(Path(call["file"]), text + "\n")
         except OSError as error:
             raise CommandError(
-                f"cannot write {call['file']}: {cause(error)}", ExitStatus.BAD_DATA
+                f"cannot write {call['file']}: {describe_os_error(error)}", ExitStatus.BAD_DATA
             ) from None
     _warn_of_foreign_hashes(definitions.get("users", []))
     _warn_of_incompatibilities(definitions)
@@ -94,7 +95,9 @@ def _import(call: Invocation) -> None:
             raise CommandError(f"{name} is empty", ExitStatus.BAD_DATA)
         definitions = parse_json(to_strict_json(text))
     except OSError as error:
-        raise CommandError(f"cannot read {name}: {cause(error)}", ExitStatus.BAD_DATA) from None
+        raise CommandError(
+            f"cannot read {name}: {describe_os_error(error)}", ExitStatus.BAD_DATA
+        ) from None
     except RefusalError as refusal:
         fault = refusal.detail.removeprefix("not_json: ")
         raise CommandError(f"{name} is not valid JSON: {fault}", ExitStatus.BAD_DATA) from None
