@@ -11,6 +11,7 @@ from leveret.broker.limits import BrokerLimits
 from leveret.broker.queue import intake
 from leveret.broker.queue.receipt import Receipt
 from leveret.broker.records import QueueRecord
+from leveret.broker.session.client import Client
 from leveret.cluster.forwarding.forwarding import Forwarding
 from leveret.cluster.forwarding.server.staged_transaction import StagedTransaction
 from leveret.message.message import Message, make_address
@@ -69,7 +70,7 @@ def test_a_link_that_is_not_read_leaves_the_backlog_at_home():
 
 def test_the_inboxes_of_all_clients_that_do_not_read_share_one_limit():
     remote = Remote()
-    inboxes = remote.traffic.inboxes
+    inboxes = remote.traffic.limits.inboxes
     inboxes.limit = 256 * KIB
     clients = [remote.connect(consumers=10) for _ in range(4)]
     for client in clients:
@@ -92,7 +93,7 @@ def test_what_many_queues_have_held_is_sent_to_their_leader_a_little_at_a_time()
     for number in range(1, 21):
         record = QueueRecord(number, "/", str(number), False, b"")
         queues.append(restore_queue(home.vhost, record, False, None))
-        traffic.follow(restore_queue(ingress.vhost, record, False, None), "home", 0, True)
+        traffic.follow(restore_queue(ingress.vhost, record, False, None), "home", 0)
     for message in messages:
         for queue in ingress.vhost.queues.values():
             intake.publish_to_queue(queue, message, receipt)
@@ -140,7 +141,7 @@ def test_a_move_that_was_held_for_a_leader_pushes_no_message_out():
     backlog = queue.backlog
     backlog.index = 1  # As a copy that has stored something.
     intake.enqueue(queue, Message(make_address("", "q"), bytes(2), b"resident"), Receipt())
-    traffic.follow(queue, "", 0, True)
+    traffic.follow(queue, "", 0)
     receipt = Receipt(is_move=True)
     receipt.refuse_if_full = receipt.sender_keeps_copy = receipt.wants_commit = True
     queue.remote.forward(Message(make_address("", "q"), bytes(2), b"moved"), receipt)
@@ -154,11 +155,13 @@ def test_a_move_that_was_held_for_a_leader_pushes_no_message_out():
 def test_each_copy_of_a_staged_fan_out_counts_toward_the_limit():
     limits = BrokerLimits(transaction_operations_max=3)
     node, _ = two_nodes(prepare=Forwarding, broker_limits=limits)
-    staging = StagedTransaction(node.broker.peers.served, set())
+    staging = StagedTransaction(
+        node.broker.peers.served, lambda _: Client(node.vhost, node.broker.users.local_operator)
+    )
     message = Message(make_address("", ""), bytes(2), b"")
     for number in range(1, 5):
         restore_queue(node.vhost, QueueRecord(number, "/", str(number), False, b""), False, None)
-        staging.offer(number, False, message)
+        staging.publish(number, message, is_replicated=False)
 
     with pytest.raises(RefusalError, match="may hold 3 operations"):
-        staging.commit()
+        node.broker.scheduler.spawn(staging.commit()).result()

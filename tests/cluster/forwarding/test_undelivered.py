@@ -181,8 +181,8 @@ def test_a_lost_link_counts_what_the_client_was_given(by_get):
 def test_a_lost_link_to_a_node_that_reports_nothing_counts_everything():
     pair = Pair(LIMITED)
     pair.home.host.run_for(100)
-    pair.deliveries.sender.home.peer_revision = 0
-    pair.requests.sender.ingress.peer_revision = 0
+    pair.deliveries.sender.writer.peer_revision = 0
+    pair.requests.sender.writer.peer_revision = 0
     Reader(pair.ingress).consume()
     written = pair.requests.written_bytes
     pair.fill([0])

@@ -1,4 +1,4 @@
-"""How far a leader had delivered when it stopped, so that the next flags only true redeliveries."""
+"""Tells a new leader how far the old one had delivered, so that it flags only true redeliveries."""
 
 from functools import partial
 from typing import Final, final
@@ -25,26 +25,26 @@ def delivered_positions(queue: Queue) -> list[tuple[int, int]]:
 
 @final
 class DeliveredPositions:
-    """Keeps what former leaders have reported. Without a report, a whole subqueue is flagged.
+    """Keeps former leaders' reports. Without one, a whole subqueue is flagged as redelivered.
 
-    A report's `key` is the queue's id plus the epoch, as in the frames between nodes.
+    A `queue_key` is the queue's id plus the reporting leader's epoch.
     """
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._positions: dict[tuple[int, int], int] = {}  # By queue id plus epoch, and subqueue.
+        self._positions: dict[tuple[int, int], int] = {}  # By queue key and subqueue key.
 
-    def note(self, key: int, subqueue: int, position: int) -> None:
-        self._positions[key, subqueue] = position
-        expiry = Timer(self._scheduler, partial(self._forget, key, subqueue), steady=True)
+    def record(self, queue_key: int, subqueue_key: int, position: int) -> None:
+        self._positions[queue_key, subqueue_key] = position
+        expiry = Timer(self._scheduler, partial(self._forget, queue_key, subqueue_key), steady=True)
         expiry.set(self._scheduler.now_ms + _KEPT_MS)
 
-    def apply(self, key: int, backlog: Backlog) -> None:
-        """Set the subqueues' first undelivered positions. `key` must be of the previous epoch."""
+    def apply(self, queue_key: int, backlog: Backlog) -> None:
+        """Set each subqueue's first undelivered position from the previous epoch's report."""
         for subqueue in backlog.subqueues.values():
-            position = self._positions.get((key, subqueue.key))
+            position = self._positions.get((queue_key, subqueue.key))
             if position is not None:
                 subqueue.delivered_until = position
 
-    def _forget(self, key: int, subqueue: int) -> None:
-        self._positions.pop((key, subqueue), None)
+    def _forget(self, queue_key: int, subqueue_key: int) -> None:
+        self._positions.pop((queue_key, subqueue_key), None)

@@ -1,14 +1,15 @@
-"""All the traffic between this node and the others."""
+"""Keeps this node's forwarding links, and decides for each queue whether it is local or remote.
+
+When a replicated queue changes its leader, `cluster/replication` calls `lead` on the new leader and
+`follow` everywhere else. The `Queue` stays the same object, so bindings and consumers stay too.
+"""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Final, final
 
-from mypy_extensions import i64
-
 from leveret.broker.broker import Broker
 from leveret.broker.errors import RefusalError, ReplyCode
-from leveret.broker.limits import Budget
 from leveret.broker.queue.ending import become_remote
 from leveret.broker.queue.queue import Queue
 from leveret.broker.queue.remote import Peers
@@ -16,22 +17,22 @@ from leveret.broker.session.client import Client
 from leveret.broker.session.subscription import Subscription
 from leveret.broker.session.transaction import Transaction
 from leveret.cluster.forwarding import frames
+from leveret.cluster.forwarding.client.address import Route
+from leveret.cluster.forwarding.client.credit import ClientLimits
 from leveret.cluster.forwarding.client.distributed_commit import DistributedCommit
-from leveret.cluster.forwarding.client.failover import Failover
-from leveret.cluster.forwarding.client.peer_client import PeerClient, Question
-from leveret.cluster.forwarding.client.queue_proxy import QueueProxy
+from leveret.cluster.forwarding.client.queue_proxy import Asked, QueueProxy
 from leveret.cluster.forwarding.delivered_positions import DeliveredPositions, delivered_positions
 from leveret.cluster.forwarding.link import ForwardingLink
 from leveret.cluster.forwarding.server.consumer_proxy import LinkSink
+from leveret.cluster.forwarding.server.served_queues import ServedQueues
 from leveret.protocols.common.link import Link
 from leveret.runtime.future import Future
 from leveret.storage.queue.backlog import Backlog
 from leveret.storage.replica.delivery_counts import cap_delivery_counts
 
-_WINDOW_BYTES: Final = 128 << 20
-_INBOX_BYTES: Final = 64 << 20
-_HELD_BYTES: Final = 64 << 20
-_PLACE_KEPT_MS: Final = 1000  # For a single active consumer to find the new leader.
+NO_LEADER: Final = ""
+
+_ACTIVE_CONSUMER_RESERVED_MS: Final = 1000  # For a single active consumer to find the new leader.
 
 
 def _ignore(queue: Queue) -> None:
@@ -39,185 +40,44 @@ def _ignore(queue: Queue) -> None:
 
 
 @final
-class Route:
-    """The way to one node. It outlasts its links."""
-
-    def __init__(self) -> None:
-        self.link: ForwardingLink | None = None
-        self.ingress: PeerClient | None = None
-
-
-@final
 class Forwarding(Peers):
+    """Forwarding on one node. Make it before the broker starts, so that it sees every queue."""
+
     def __init__(self, broker: Broker) -> None:
-        """Before the broker starts, so that it sees every queue."""
         self.broker = broker
-        self.local_queues: dict[int, Queue] = {}  # Those that live here, by id.
-        self.queue_counts: dict[str, int] = {}  # How many queues each node has.
-        self.all_queues: dict[int, Queue] = {}  # And those that live elsewhere.
-        self.replicated_ids: set[int] = set()  # The ids of those that may move.
-        self._led: dict[int, Queue] = {}  # By id plus epoch.
-        self._keys: dict[int, int] = {}  # Of those, by id.
-        self.on_options: Callable[[Queue], None] = _ignore
-        self.delete_leaderless: Callable[[Queue], Future]  # Set by whoever changes definitions.
-        self.leader_timeout_ms = 30_000  # How long a publish waits for a leader.
-        self.held = Budget(_HELD_BYTES)
-        self.windows = Budget(_WINDOW_BYTES)  # The credit that feeds have beyond their least.
-        self.inboxes = Budget(_INBOX_BYTES)  # What has arrived for clients that do not read.
-        self.delivered = DeliveredPositions(broker.scheduler)
+        self.limits = ClientLimits()
+        self.served = ServedQueues()
+        self.all_queues: dict[int, Queue] = {}  # Local and remote ones, by id.
+        self.local_queues = self.served.by_id
+        self.replicated_ids = self.served.replicated_ids
+        self.queue_counts: dict[str, int] = {}  # How many queues each node owns.
+        self.on_options: Callable[[Queue], None] = _ignore  # Set by `cluster/replication`.
+        self.delete_leaderless: Callable[[Queue], Future]  # Set by `cluster/definitions`.
+        self._delivered_positions = DeliveredPositions(broker.scheduler)
+        self._links: dict[str, ForwardingLink] = {}
         self._routes: dict[str, Route] = {}
         broker.peers = self
 
+    # Links
+
     def connect(self, node: str, link: Link) -> ForwardingLink:
-        """It takes the place of any other link to that node."""
-        route = self._route(node)
-        if route.link is not None:
-            route.link.abort()
-        route.link = ForwardingLink(self, node, link)
-        route.ingress = route.link.ingress
-        return route.link
-
-    def disconnect(self, link: ForwardingLink) -> None:
-        route = self._route(link.ingress.node)
-        route.link = route.ingress = None
-
-    def served(self, key: int) -> Queue | None:
-        return self.local_queues.get(key) or self._led.get(key)
+        """Start forwarding over a new link to a node, in place of any earlier one."""
+        if node in self._links:
+            self._links[node].abort()
+        forwarding_link = self._links[node] = ForwardingLink(
+            self.broker, node, link, self.served, self._delivered_positions, self._on_link_lost
+        )
+        self._route(node).peer = forwarding_link.client
+        return forwarding_link
 
     def standby_consumers(self, node: str) -> list[int]:
-        link = self._route(node).link
-        return [] if link is None else link.home.standby_feeds()
+        """Return the ids of a node's consumers that wait here behind a single active consumer."""
+        link = self._links.get(node)
+        return [] if link is None else link.server.standby_consumers()
 
-    def adopt(self, queue: Queue) -> None:
-        self.queue_counts[queue.owner_node] = self.queue_counts.get(queue.owner_node, 0) + 1
-        self.all_queues[queue.id] = queue
-        if queue.id in self.broker.replica_records:  # Only its replica may change that.
-            self.follow(queue, "", 0, True)
-        elif queue.owner_node == self.broker.options.node_name:
-            self.local_queues[queue.id] = queue
-        else:
-            self._make_proxy(queue)
-
-    def on_options_changed(self, queue: Queue) -> None:
-        self.on_options(queue)
-
-    def forget(self, queue: Queue) -> None:
-        self.queue_counts[queue.owner_node] -= 1
-        del self.all_queues[queue.id]
-        self.replicated_ids.discard(queue.id)
-        self._unlist(queue)
-        proxy, queue.remote = queue.remote, None  # Which breaks their cycle.
-        if isinstance(proxy, QueueProxy) and proxy.failover is not None:
-            proxy.failover.stop()
-            proxy.failover = None
-
-    def follow(self, queue: Queue, leader: str, epoch: int, is_worth_waiting: bool) -> None:
-        """A replicated queue is not served here. With no leader, its clients wait for one."""
-        queue.is_replicated = True
-        self.replicated_ids.add(queue.id)
-        proxy = queue.remote if isinstance(queue.remote, QueueProxy) else self._make_proxy(queue)
-        key, route = queue.id + epoch, self._route(leader)
-        failover = proxy.failover
-        if failover is None:
-            failover = proxy.failover = Failover(proxy, queue, self)
-            failover.keep_leader(proxy.route.ingress if proxy.feeds else None)
-        failover.is_worth_waiting = is_worth_waiting
-        if key != proxy.key or route is not proxy.route:
-            proxy.key, proxy.route = key, route
-            proxy.detach()
-        self._set_home(queue, leader or queue.owner_node)
-
-    def lead(self, queue: Queue, backlog: Backlog, epoch: int) -> None:
-        """Its consumers and its held publishes go on here."""
-        queue.is_replicated = True
-        self.replicated_ids.add(queue.id)
-        self._set_home(queue, self.broker.options.node_name)
-        self.local_queues[queue.id] = self._led[queue.id + epoch] = queue
-        self._keys[queue.id] = queue.id + epoch
-        proxy = queue.remote
-        if not isinstance(proxy, QueueProxy):
-            return
-        proxy.detach()
-        consumers = _take_consumers(queue)
-        self.delivered.apply(queue.id + epoch - 1, backlog)
-        queue.open(backlog)
-        if queue.options.single_active_consumer and queue.ready():
-            queue.consumers.reserve_active()
-            queue.scheduler.sleep(_PLACE_KEPT_MS).then(
-                partial(queue.consumers.release_active, None)
-            )
-        for consumer in consumers:
-            consumer.remote_consumer = None
-            if queue.consumers.admits(consumer.exclusive):
-                queue.consumers.add(consumer)
-                if consumer.unacked:
-                    queue.consumers.release_active(consumer)
-            else:
-                consumer.revoke()
-        queue.restart_idle_timer()
-        if proxy.failover is not None:
-            proxy.failover.offer_here()
-            proxy.failover = None
-
-    def commit(self, transaction: Transaction, ended: Future) -> None:
-        self.broker.scheduler.spawn(DistributedCommit(transaction, ended).run())
-
-    def recall(self, client: Client, name: str) -> int | None:
-        answer = client.take_answered((frames.DELETE, name))
-        if not isinstance(answer, Question):
-            return None
-        failure, queue = answer.answered.error, client.vhost.queues.get(name)
-        if failure is None:
-            return int(answer.first)
-        is_unserved = isinstance(failure, RefusalError) and failure.code == ReplyCode.NOT_FOUND
-        if not is_unserved or (queue is not None and not queue.is_replicated):
-            raise failure
-        proxy = (
-            None
-            if queue is None or answer.era != i64(queue.main_subqueue.generation)
-            else queue.remote
-        )
-        if isinstance(proxy, QueueProxy):
-            proxy.detach()
-        return None  # Its next leader is asked.
-
-    def _make_proxy(self, queue: Queue) -> QueueProxy:
-        """Consumers of this node stay. Those of others are told, and find the queue anew."""
-        if queue.id in self._keys:
-            self._report_delivered(queue, self._keys[queue.id])
-        self._unlist(queue)
-        backlog, consumers = queue.backlog, _take_consumers(queue)
-        if backlog.replicator is not None:
-            _keep_within_delivery_limit(queue)
-        proxy = QueueProxy(queue, self._route(queue.owner_node))
-        become_remote(queue, proxy)
-        copies = self.broker.replica_records.get(queue.id, [])
-        if not any(copy.backlog_id == backlog.id for copy in copies) and not backlog.index:
-            backlog.store.backlogs.pop(backlog.id, None)  # It never held anything.
-            backlog.subqueues = {}  # Which breaks their cycle.
-        for consumer in consumers:
-            if isinstance(consumer.session.sink, LinkSink):
-                consumer.revoke()
-            else:
-                queue.consumers.add(consumer)
-        return proxy
-
-    def _report_delivered(self, queue: Queue, key: int) -> None:
-        peers = [route.ingress for route in self._routes.values() if route.ingress is not None]
-        for subqueue, position in delivered_positions(queue):
-            self.delivered.note(key, subqueue, position)  # This node may lead the next epoch too.
-            for peer in peers:
-                if peer.peer_revision >= frames.REVISION_WITH_DELIVERED:
-                    peer.sender.send(frames.DELIVERED, key, subqueue, position)
-
-    def _unlist(self, queue: Queue) -> None:
-        self.local_queues.pop(queue.id, None)
-        self._led.pop(self._keys.pop(queue.id, 0), None)
-
-    def _set_home(self, queue: Queue, node: str) -> None:
-        self.queue_counts[queue.owner_node] -= 1
-        self.queue_counts[node] = self.queue_counts.get(node, 0) + 1
-        queue.owner_node = node
+    def _on_link_lost(self, node: str) -> None:
+        del self._links[node]
+        self._route(node).peer = None
 
     def _route(self, node: str) -> Route:
         route = self._routes.get(node)
@@ -225,12 +85,142 @@ class Forwarding(Peers):
             route = self._routes[node] = Route()
         return route
 
+    # Calls from the broker
 
-def _take_consumers(queue: Queue) -> list[Subscription]:
-    consumers = [each for each in queue.consumers.all if isinstance(each, Subscription)]
-    for consumer in reversed(consumers):
-        queue.consumers.remove(consumer)
-    return consumers
+    def adopt(self, queue: Queue) -> None:
+        self._count_queue(queue.owner_node, 1)
+        self.all_queues[queue.id] = queue
+        if queue.id in self.broker.replica_records:  # Only replication may say who leads it.
+            self.follow(queue, NO_LEADER, 0)
+        elif queue.owner_node == self.broker.options.node_name:
+            self.served.add(queue)
+        else:
+            self._make_remote(queue)
+
+    def on_options_changed(self, queue: Queue) -> None:
+        self.on_options(queue)
+
+    def forget(self, queue: Queue) -> None:
+        self._count_queue(queue.owner_node, -1)
+        del self.all_queues[queue.id]
+        self.replicated_ids.discard(queue.id)
+        self.served.remove(queue)
+        proxy, queue.remote = queue.remote, None  # This breaks their reference cycle.
+        if isinstance(proxy, QueueProxy):
+            proxy.close()
+
+    def commit(self, transaction: Transaction, ended: Future) -> None:
+        ended.follow(self.broker.scheduler.spawn(DistributedCommit(transaction).run()))
+
+    def recall(self, client: Client, name: str) -> int | None:
+        asked = client.take_answered(("delete", name))
+        if not isinstance(asked, Asked):
+            return None
+        error, queue = asked.request.error, client.vhost.queues.get(name)
+        if error is None:
+            return int(asked.request.result().value)
+        is_unserved = isinstance(error, RefusalError) and error.code == ReplyCode.NOT_FOUND
+        if not is_unserved or (queue is not None and not queue.is_replicated):
+            raise error
+        if queue is not None and asked.generation == queue.main_subqueue.generation:
+            proxy = queue.remote
+            if isinstance(proxy, QueueProxy):
+                proxy.on_leader_lost()
+        return None  # Its next leader is asked.
+
+    # Changes of leader
+
+    def follow(self, queue: Queue, leader: str, epoch: int, *, has_successor: bool = True) -> None:
+        """Forward a replicated queue's operations to its leader. With `NO_LEADER`, they wait.
+
+        Without a successor the leader has the only replica, so nobody waits while it is down.
+        """
+        queue.is_replicated = True
+        self.replicated_ids.add(queue.id)
+        proxy = queue.remote if isinstance(queue.remote, QueueProxy) else self._make_remote(queue)
+        proxy.follow(self._route(leader), epoch, has_successor=has_successor)
+        self._set_owner(queue, leader or queue.owner_node)
+
+    def lead(self, queue: Queue, backlog: Backlog, epoch: int) -> None:
+        """Serve a replicated queue from this node's replica, with its consumers and publishes."""
+        queue.is_replicated = True
+        self.replicated_ids.add(queue.id)
+        self._set_owner(queue, self.broker.options.node_name)
+        self.served.add_led(queue, epoch)
+        proxy = queue.remote
+        if not isinstance(proxy, QueueProxy):
+            return
+        proxy.on_leader_lost()
+        subscriptions = _remove_subscriptions(queue)
+        self._delivered_positions.apply(queue.id + epoch - 1, backlog)
+        queue.open(backlog)
+        consumers = queue.consumers
+        if queue.options.single_active_consumer and queue.ready():
+            consumers.reserve_active()
+            reserved = queue.scheduler.sleep(_ACTIVE_CONSUMER_RESERVED_MS)
+            reserved.then(partial(consumers.release_active, None))
+        for subscription in subscriptions:
+            subscription.remote_consumer = None
+            if consumers.admits(subscription.exclusive):
+                consumers.add(subscription)
+                if subscription.unacked:  # It was the active consumer under the last leader.
+                    consumers.release_active(subscription)
+            else:
+                subscription.revoke()
+        queue.restart_idle_timer()
+        proxy.publish_held_locally()
+
+    def _make_remote(self, queue: Queue) -> QueueProxy:
+        """Put a proxy behind a queue. Consumers of other nodes are cancelled, and resubscribe."""
+        led_key = self.served.remove(queue)
+        if led_key is not None:
+            self._report_delivered_positions(queue, led_key)
+        backlog, subscriptions = queue.backlog, _remove_subscriptions(queue)
+        if backlog.replicator is not None:
+            _keep_within_delivery_limit(queue)
+        route, store = self._route(queue.owner_node), self.broker.store
+        proxy = QueueProxy(queue, route, self.limits, store.bodies, self._delete_leaderless)
+        become_remote(queue, proxy)
+        records = self.broker.replica_records.get(queue.id, [])
+        if not any(record.backlog_id == backlog.id for record in records) and not backlog.index:
+            store.backlogs.pop(backlog.id, None)  # It never held anything.
+            backlog.subqueues = {}  # This breaks their reference cycle.
+        for subscription in subscriptions:
+            if isinstance(subscription.session.sink, LinkSink):
+                subscription.revoke()
+            else:
+                queue.consumers.add(subscription)
+        return proxy
+
+    def _delete_leaderless(self, queue: Queue) -> Future:
+        return self.delete_leaderless(queue)
+
+    def _report_delivered_positions(self, queue: Queue, queue_key: int) -> None:
+        """Tell every node that may lead the next epoch, this one too, what has been delivered."""
+        for subqueue_key, position in delivered_positions(queue):
+            self._delivered_positions.record(queue_key, subqueue_key, position)
+            for link in self._links.values():
+                if link.writer.peer_knows_reports():
+                    out = link.writer.begin()
+                    frames.write_delivered_position(out, queue_key, subqueue_key, position)
+
+    def _set_owner(self, queue: Queue, node: str) -> None:
+        self._count_queue(queue.owner_node, -1)
+        self._count_queue(node, 1)
+        queue.owner_node = node
+
+    def _count_queue(self, node: str, change: int) -> None:
+        self.queue_counts[node] = self.queue_counts.get(node, 0) + change
+
+
+def _remove_subscriptions(queue: Queue) -> list[Subscription]:
+    """Take the clients' consumers off a queue, and return them in their order."""
+    subscriptions = [
+        consumer for consumer in queue.consumers.all if isinstance(consumer, Subscription)
+    ]
+    for subscription in reversed(subscriptions):
+        queue.consumers.remove(subscription)
+    return subscriptions
 
 
 def _keep_within_delivery_limit(queue: Queue) -> None:

@@ -1,138 +1,117 @@
-"""The frames that this node sends to one other."""
+"""The output of a forwarding link, which its client side and its server side share."""
 
 from typing import Final, final
 
-from librt.strings import BytesWriter, write_i64_be, write_u32_be
-from mypy_extensions import i64, u8, u32
+from librt.strings import BytesWriter
+from mypy_extensions import i64
 
 from leveret.broker.broker import Broker
-from leveret.broker.errors import RefusalError
 from leveret.broker.queue.consumers import Throttle
-from leveret.broker.queue.receipt import Receipt
 from leveret.cluster.forwarding import frames
 from leveret.message.message import Message
-from leveret.message.table import to_bytes
 from leveret.protocols.common.link import Link
 from leveret.protocols.common.output_buffer import OutputBuffer
 from leveret.runtime.scheduler import STORE, PhaseTask
-from leveret.storage.message_codec import message_length, write_message
 from leveret.storage.queue.backlog import Backlog
 
-_RUN_MAX: Final = 4096
-# Every feed may be sent one message whatever its size, and there may be very many feeds. Offers
-# alone stay below these, so they cannot starve deliveries.
-_BACKLOG_BYTES_MAX: Final = 64 << 20
-_BACKLOG_BYTES_EASED: Final = 48 << 20
+_MESSAGE_OVERHEAD_BYTES: Final = 320
+_SETTLEMENTS_PER_FRAME_MAX: Final = 4096
+# Each consumer's credit allows one message of any size, and there may be very many consumers, so
+# deliveries also stop at this limit. Publishes alone stay below it, and cannot starve deliveries.
+_STOP_DELIVERIES_BYTES: Final = 64 << 20
+_RESUME_DELIVERIES_BYTES: Final = 48 << 20
 
 
-def cost_of(message: Message) -> i64:
-    return message.size() + len(message.properties) + frames.MESSAGE_OVERHEAD
-
-
-def flags_of(receipt: Receipt) -> i64:
-    flags: i64 = 0
-    if receipt.wants_commit:
-        flags |= frames.WANTS_COMMIT
-    if receipt.is_move:
-        flags |= frames.IS_MOVE
-    if receipt.sender_keeps_copy:
-        flags |= frames.FOLLOWS if receipt.refuse_after_refusal else frames.IS_OWED
-    if receipt.refuse_if_full:
-        flags |= frames.SPARES
-    return flags
-
-
-def _write_header(out: BytesWriter, kind: i64, tail: i64, a: i64, b: i64, c: i64) -> None:
-    out.append(u8(kind))
-    write_u32_be(out, u32(tail))
-    write_i64_be(out, a)
-    write_i64_be(out, b)
-    write_i64_be(out, c)
-
-
-def _as_piece(piece: bytes) -> list[bytes | memoryview]:
-    header = BytesWriter()
-    _write_header(header, frames.PIECE, len(piece), 0, 0, 0)
-    return [header.getvalue(), piece]
+def credit_cost(message: Message) -> i64:
+    """Return the bytes of credit that a message uses. Both ends of a link must agree on this."""
+    return message.size() + len(message.properties) + _MESSAGE_OVERHEAD_BYTES
 
 
 @final
 class FrameWriter:
+    """Buffers the frames for one peer. It merges settlements, and sends a fan-out's body once."""
+
     def __init__(self, broker: Broker, link: Link) -> None:
-        self.throttle = Throttle()
-        self.output = OutputBuffer(broker, link, self._eased)
+        self.throttle = Throttle()  # Stops all deliveries to the peer while too much is unsent.
+        self.output = OutputBuffer(broker, link, self._on_flushed)
+        self.peer_revision: i64 = 0
         self.turn: i64 = 0  # Rises after each turn in which a message was sent.
-        self._message: Message | None = None
-        # Settlements in a row, which one frame will cover.
-        self._run_feed: i64 = 0
-        self._run_first: i64 = 0
+        self._last_message: Message | None = None
+        # A run of settlements with consecutive tags and one outcome, which one frame will cover.
+        self._run_consumer_id: i64 = 0
+        self._run_first_tag: i64 = 0
         self._run_count: i64 = 0
         self._run_outcome: i64 = 0
-        self._task = PhaseTask(broker.scheduler, STORE, self._end_turn)
+        self._end_of_turn = PhaseTask(broker.scheduler, STORE, self._on_end_of_turn)
 
-    def send(self, kind: i64, a: i64, b: i64, c: i64, tail: bytes = b"") -> None:
-        self._begin(kind, len(tail), a, b, c).write(tail)
+    def begin(self) -> BytesWriter:
+        """Return the buffer for the next frame, which one of the `frames.write_*` then fills."""
+        self._write_settlements()
+        return self.output.begin()
 
-    def send_refusal(self, question: i64, refusal: RefusalError) -> None:
-        self.send(frames.REFUSAL, question, int(refusal.code), 0, to_bytes(refusal.detail))
+    def prepare_message(self, message: Message, source: Backlog | None) -> Message | None:
+        """Return the payload for a frame that carries `message`: None if the peer just got it.
 
-    def send_message(
-        self, kind: i64, a: i64, b: i64, c: i64, message: Message, source: Backlog | None
-    ) -> None:
-        """`source` is told of a damaged body file."""
-        if message is self._message:
-            self._begin(kind, 0, a, b, c)
-            return
-        if self._message is None:
-            self._task.schedule()
-        self._message = message
+        Call this before `begin`, since a body file goes first. `source` is told if that is damaged.
+        """
+        if message is self._last_message:
+            return None
+        if self._last_message is None:
+            self._end_of_turn.schedule()
+        self._last_message = message
         if message.file is not None:
-            self._begin(frames.FILE, 0, message.size(), 0, 0)
-            self.output.send_framed_body(message, source, _as_piece)
-        write_message(self._begin(kind, message_length(message), a, b, c), message)
+            frames.write_body_start(self.begin(), message.size())
+            self.output.send_framed_body(message, source, frames.frame_body_chunk)
+        return message
 
-    def throttle_if_behind(self) -> None:
-        if self.output.unsent_bytes() > _BACKLOG_BYTES_MAX:
-            self.throttle.is_closed = True
-
-    def settle(self, feed: i64, tag: i64, outcome: i64) -> None:
+    def settle(self, consumer_id: i64, tag: i64, outcome: i64) -> None:
+        """Send a settlement, in the same frame as the one before if it continues that."""
         if not (
-            0 < self._run_count < _RUN_MAX
-            and feed == self._run_feed
+            0 < self._run_count < _SETTLEMENTS_PER_FRAME_MAX
+            and consumer_id == self._run_consumer_id
             and outcome == self._run_outcome
-            and tag == self._run_first + self._run_count
+            and tag == self._run_first_tag + self._run_count
         ):
-            self._end_run()
-            self._run_feed, self._run_first, self._run_outcome = feed, tag, outcome
-            self._task.schedule()
+            self._write_settlements()
+            self._run_consumer_id = consumer_id
+            self._run_first_tag = tag
+            self._run_outcome = outcome
+            self._end_of_turn.schedule()
         self._run_count += 1
 
-    def stop(self) -> None:
-        """The link is gone. Whatever is sent from now on is thrown away."""
-        self._task.close()
-        self._message = None
+    def peer_knows_reports(self) -> bool:
+        """Return whether the peer sends and reads reports of deliveries. b2f73c3 does not."""
+        return self.peer_revision >= frames.REVISION_WITH_REPORTS
+
+    def throttle_if_behind(self) -> None:
+        if self.output.unsent_bytes() > _STOP_DELIVERIES_BYTES:
+            self.throttle.is_closed = True
+
+    def close(self) -> None:
+        """Discard all frames, including later ones, since the link is lost."""
+        self._end_of_turn.close()
+        self._last_message = None
         self.output.discard()
 
-    def _eased(self) -> None:
-        if self.throttle.is_closed and self.output.unsent_bytes() < _BACKLOG_BYTES_EASED:
+    def _on_flushed(self) -> None:
+        if self.throttle.is_closed and self.output.unsent_bytes() < _RESUME_DELIVERIES_BYTES:
             self.throttle.open()
 
-    def _begin(self, kind: i64, tail: i64, a: i64, b: i64, c: i64) -> BytesWriter:
-        self._end_run()
-        out = self.output.begin()
-        _write_header(out, kind, tail, a, b, c)
-        return out
-
-    def _end_run(self) -> None:
-        if self._run_count:
-            packed = (self._run_count << frames.LOW_BITS) | self._run_outcome
+    def _write_settlements(self) -> None:
+        count = self._run_count
+        if count:
             self._run_count = 0
-            out = self.output.begin()
-            _write_header(out, frames.SETTLE, 0, self._run_feed, self._run_first, packed)
+            frames.write_settle(
+                self.output.begin(),
+                self._run_consumer_id,
+                self._run_first_tag,
+                count,
+                self._run_outcome,
+            )
 
-    def _end_turn(self) -> None:
-        self._end_run()
-        if self._message is not None and self._message.file is not None:
-            self._begin(frames.FORGET, 0, 0, 0, 0)
-        self._message = None
+    def _on_end_of_turn(self) -> None:
+        self._write_settlements()
+        if self._last_message is not None and self._last_message.file is not None:
+            frames.write_release_message(self.begin())
+        self._last_message = None
         self.turn += 1

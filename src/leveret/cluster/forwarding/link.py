@@ -1,167 +1,121 @@
-"""The traffic link to one other node, and the frames that arrive on it.
+"""The forwarding link to one other node.
 
-It is never left unread for more than a turn, or one slow queue would hold up all. Credit bounds
-what the other side can send.
+The link is never left unread for more than a turn, or one slow queue would hold up all the others.
+Credit bounds what the peer can send instead.
 """
 
-from __future__ import annotations
+from collections.abc import Callable
+from typing import Final, final
 
-from typing import TYPE_CHECKING, Final, final
-
-from librt.strings import read_i64_be, read_u32_be
 from mypy_extensions import i64
 
+from leveret.broker.broker import Broker
 from leveret.cluster.forwarding import frames
 from leveret.cluster.forwarding.client.peer_client import PeerClient
+from leveret.cluster.forwarding.delivered_positions import DeliveredPositions
 from leveret.cluster.forwarding.frame_writer import FrameWriter
+from leveret.cluster.forwarding.frames import FrameDecoder
+from leveret.cluster.forwarding.message_reader import MessageReader
 from leveret.cluster.forwarding.server.peer_server import PeerServer
-from leveret.message.message import Message
+from leveret.cluster.forwarding.server.served_queues import ServedQueues
 from leveret.message.table import MalformedError
 from leveret.protocols.common.connection import WORK_PER_TURN
 from leveret.protocols.common.input_buffer import InputBuffer
 from leveret.protocols.common.link import Link
 from leveret.runtime.scheduler import WORK, PhaseTask
-from leveret.storage.bodies import BodyWriter
-from leveret.storage.message_codec import read_message
 
-if TYPE_CHECKING:
-    from leveret.cluster.forwarding.forwarding import Forwarding
-
-_CHUNK_BYTES: Final = 256 << 10
-_WORK_PER_QUESTION: Final = 16
+_WORK_PER_REQUEST: Final = 16
 
 
 @final
 class ForwardingLink:
-    def __init__(self, traffic: Forwarding, node: str, link: Link) -> None:
-        self._traffic = traffic
-        self._broker = traffic.broker
+    """Reads a peer's frames, within a budget for each turn, and hands them to the link's sides."""
+
+    def __init__(
+        self,
+        broker: Broker,
+        node: str,
+        link: Link,
+        queues: ServedQueues,
+        delivered_positions: DeliveredPositions,
+        on_lost: Callable[[str], None],
+    ) -> None:
+        self._broker = broker
         self._link = link
-        self._sender = FrameWriter(traffic.broker, link)
-        self.ingress = PeerClient(traffic, node, self._sender)
-        self.home = PeerServer(traffic, self._sender)
+        self._on_lost = on_lost
+        self.writer = FrameWriter(broker, link)
+        self.client = PeerClient(broker.scheduler, node, self.writer, delivered_positions)
+        self.server = PeerServer(broker, queues, self.writer)
+        self._messages = MessageReader(broker.store.bodies)
+        self._decoder = FrameDecoder(self.client, self.server, self._messages)
         self._input = InputBuffer()
         self._work: i64 = 0
-        self._reading = True
-        self._message: Message | None = None  # None also if the disk had no room for its body.
-        self._writer: BodyWriter | None = None
-        self._awaits_file = False
-        self._resume = PhaseTask(traffic.broker.scheduler, WORK, self._next_turn)
-        self._sender.send(frames.FORGET, frames.REVISION, 0, 0)
+        self._is_reading = True
+        self._resume = PhaseTask(broker.scheduler, WORK, self._on_next_turn)
+        frames.write_revision(self.writer.begin())
 
     def feed(self, data: bytes) -> None:
-        if self.ingress.is_up:
+        """Handle bytes from the socket."""
+        if self.client.is_up:
             self._input.add(data)
-            self._pump()
+            self._read_frames()
 
     def drained(self) -> None:
-        self._sender.output.drained()
+        """Resume writing, since the socket's buffer has emptied."""
+        self.writer.output.drained()
 
     def lost(self) -> None:
-        if self.ingress.is_up:
-            self._traffic.disconnect(self)
+        """End all that is under way on the link, since its socket has closed."""
+        if self.client.is_up:
+            self._on_lost(self.client.node)
             self._resume.close()
-            self._sender.stop()
-            self._forget()
+            self.writer.close()
+            self._messages.release()
             self._input = InputBuffer()
-            self.ingress.end()
-            self.home.end()
+            self.client.on_link_lost()
+            self.server.on_link_lost()
 
     def abort(self) -> None:
         self._link.abort()
         self.lost()
 
-    def _next_turn(self) -> None:
+    def _on_next_turn(self) -> None:
         self._work = 0
-        self._pump()
+        self._read_frames()
 
-    def _pump(self) -> None:
-        began = self._work
+    def _read_frames(self) -> None:
+        work_before = self._work
         try:
-            while self._work < WORK_PER_TURN and self.ingress.is_up and self._take_next():
+            while self._work < WORK_PER_TURN and self.client.is_up and self._read_frame():
                 pass
         except MalformedError as error:
-            self._broker.connection_log.warning("Dropped node %r: %s.", self.ingress.node, error)
+            self._broker.connection_log.warning("Dropped node %r: %s.", self.client.node, error)
             self.abort()
-        if not self.ingress.is_up:
+        if not self.client.is_up:
             return
-        self.home.answer_offers()
-        self._broker.dispatcher.run(self._work - began)
-        reading = self._work < WORK_PER_TURN
-        if not reading:
+        self.server.confirm_publishes()
+        self._broker.dispatcher.run(self._work - work_before)
+        is_reading = self._work < WORK_PER_TURN
+        if not is_reading:
             self._resume.schedule()
-        if reading != self._reading:
-            self._reading = reading
-            self._link.set_reading(reading)
+        if is_reading != self._is_reading:
+            self._is_reading = is_reading
+            self._link.set_reading(is_reading)
 
-    def _take_next(self) -> bool:
+    def _read_frame(self) -> bool:
+        """Handle the next frame. Return False if it has not arrived in full."""
         source = self._input
         if not source.ensure(frames.HEADER_BYTES):
             return False
-        length = i64(read_u32_be(source.data, source.offset + 1))
-        if length > frames.TAIL_BYTES_MAX:
-            raise MalformedError(f"it sent a frame of {length} bytes")
-        if not source.ensure(frames.HEADER_BYTES + length):
+        payload_bytes = frames.payload_length(source.data, source.offset)
+        if not source.ensure(frames.HEADER_BYTES + payload_bytes):
             return False
-        data, at = source.data, source.offset
-        tail_at = at + frames.HEADER_BYTES
-        source.offset = tail_at + length
-        kind: i64 = data[at]
-        a, b, c = read_i64_be(data, at + 5), read_i64_be(data, at + 13), read_i64_be(data, at + 21)
-        self._work += 1 + (length >> 8)
-        if kind == frames.OFFER:
-            self.home.offer(a, b, c, self._take_message(data, tail_at, length))
-        elif kind == frames.DELIVER:
-            self.ingress.deliver(a, b, c, self._take_message(data, tail_at, length))
-        elif kind == frames.SETTLE:
-            self._work += c >> frames.LOW_BITS
-            self.home.settle(a, b, c >> frames.LOW_BITS, c & frames.LOW_MASK)
-        elif kind == frames.STAGE_OFFER:
-            self.home.staging(a).offer(b, c != 0, self._take_message(data, tail_at, length))
-        else:
-            self._take_other(kind, a, b, c, data[tail_at : tail_at + length])
+        data, offset = source.data, source.offset
+        source.offset = offset + frames.HEADER_BYTES + payload_bytes
+        if frames.is_request(data, offset):
+            # A request must see the effects of the frames before it, however they were batched.
+            self._work += _WORK_PER_REQUEST
+            self._broker.dispatcher.run(self._work)
+        operations = self._decoder.decode(data, offset, payload_bytes)
+        self._work += operations + (payload_bytes >> 8)
         return True
-
-    def _take_other(self, kind: i64, a: i64, b: i64, c: i64, tail: bytes) -> None:
-        if kind == frames.FILE:
-            self._forget()
-            self._writer, self._awaits_file = self._broker.store.bodies.create(a), True
-        elif kind == frames.PIECE:
-            self._write_piece(tail)
-        elif kind == frames.FORGET:
-            self._forget()
-            if a:
-                self.ingress.peer_revision = self.home.peer_revision = a
-        elif kind < frames.OFFER:
-            self.ingress.receive(kind, a, b, c, tail)
-        else:
-            if kind >= frames.COUNT:  # Batching must not show.
-                self._work += _WORK_PER_QUESTION
-                self._broker.dispatcher.run(self._work)
-            self.home.receive(kind, a, b, c, tail)
-
-    def _take_message(self, data: bytes, at: i64, length: i64) -> Message | None:
-        if not length:
-            return self._message
-        message = read_message(data, at, self._broker.store.bodies)
-        if not self._awaits_file:
-            self._forget()
-        elif self._writer is None:
-            self._awaits_file = False
-            return None
-        else:
-            message.file, self._awaits_file = self._writer.file, False
-        persistent = message.persistent  # A parked message may be, whatever its properties say.
-        message.scan()
-        self._message, message.persistent = message, persistent
-        return message
-
-    def _write_piece(self, piece: bytes) -> None:
-        for at in range(0, len(piece), _CHUNK_BYTES):
-            if self._writer is not None and not self._writer.write(piece[at : at + _CHUNK_BYTES]):
-                self._forget()
-
-    def _forget(self) -> None:
-        if self._writer is not None:
-            self._broker.store.bodies.release(self._writer.file)
-        self._message = self._writer = None

@@ -43,7 +43,7 @@ class Replication:
         self.traffic = traffic
         lease = members.timing.lease
         self.timing = Timing(follower=lease / 5, resign=lease)
-        traffic.leader_timeout_ms = round(3000 * lease)
+        traffic.limits.leader_timeout_ms = round(3000 * lease)
         self.throttle = CatchUpThrottle()
         self.groups = registry.groups
         self.hosts: dict[
@@ -163,7 +163,7 @@ class Replication:
             post.member.on_group(group, entry.mod_revision)
         if queue.remote is not None or not is_named:
             leader = "" if group.leader == own else group.leader
-            self.traffic.follow(queue, leader, group.epoch, group.nodes != (leader,))
+            self.traffic.follow(queue, leader, group.epoch, has_successor=group.nodes != (leader,))
         if post is not None and is_new:
             post.member.discard_spare_copies()
             if self._is_running:

@@ -2,7 +2,7 @@
 
 from leveret.broker.queue.features.deduplication import Deduplication
 from leveret.broker.queue.queue import Queue
-from leveret.cluster.forwarding.forwarding import Forwarding
+from leveret.cluster.forwarding.forwarding import NO_LEADER, Forwarding
 from leveret.runtime.scheduler import Procedure
 from leveret.storage.queue.backlog import Backlog
 
@@ -21,7 +21,7 @@ class Serving:
         self._term += 1
         queue, backlog = self._queue, self._queue.backlog
         if queue.remote is None and not backlog.dropped:
-            self._traffic.follow(queue, "", 0, True)
+            self._traffic.follow(queue, NO_LEADER, 0)
             for subqueue in backlog.subqueues.values():
                 subqueue.requeue_all()
 

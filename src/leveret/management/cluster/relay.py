@@ -101,7 +101,7 @@ class Relay:
             each
             for each in consumers
             if isinstance(each.remote_consumer, PeerConsumer)
-            and each.remote_consumer.number in feeds[each.queue.owner_node]
+            and each.remote_consumer.id in feeds[each.queue.owner_node]
         }
 
     async def _standby_feeds(self, home: str) -> set[int]:

@@ -174,7 +174,7 @@ class Member:
 
     def _join(self, broker):
         self.traffic = Forwarding(broker)
-        self.traffic.leader_timeout_ms = HOUR_MS
+        self.traffic.limits.leader_timeout_ms = HOUR_MS
 
     def _declare(self):
         client = self.node.connect()

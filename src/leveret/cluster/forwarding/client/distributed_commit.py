@@ -1,12 +1,12 @@
-"""The commit of a transaction that involves other nodes.
+"""Commits a transaction that involves other nodes.
 
-One whose queues are unreplicated and share a node is sent there whole, and is atomic. Any other
-commits its publishes everywhere first, and only then its settlements. So a failure in between may
-repeat a message, and never loses one.
+A transaction whose queues are unreplicated and share one owner is sent there whole, and is atomic.
+Any other commits its publishes everywhere first, and only then its settlements. So a failure in
+between may repeat a message, and never loses one.
 """
 
 from collections.abc import Callable
-from typing import Final, final
+from typing import Final, TypeVar, final
 
 from mypy_extensions import i64
 
@@ -18,154 +18,164 @@ from leveret.cluster.forwarding import frames
 from leveret.cluster.forwarding.client.peer_client import PeerClient
 from leveret.cluster.forwarding.client.queue_proxy import QueueProxy
 from leveret.cluster.forwarding.client.remote_consumer import PeerConsumer
+from leveret.cluster.forwarding.handlers import Reply
 from leveret.message.message import Message
-from leveret.runtime.future import Future, NotYetError
-from leveret.runtime.scheduler import Procedure
+from leveret.runtime.future import Future, NotYetError, next_turn, wait_all
 
-_WEIGHT_PER_TURN: Final = 2 << 20
-_WEIGHT_PER_CLAIM: Final = 256
+_STAGED_BYTES_PER_TURN: Final = 2 << 20
+_BYTES_PER_SETTLEMENT: Final = 256
 
-_Offer = tuple[int, bool, Message]  # The queue, and whether it is replicated.
+_T = TypeVar("_T")
 
 
 @final
-class _Part:
-    def __init__(self) -> None:
-        self.offers: list[_Offer] = []
-        self.claims: list[tuple[int, Settlement]] = []  # Each after the number of its feed.
+class _RemotePart:
+    """The publishes and settlements of a transaction that concern one other node."""
+
+    def __init__(self, peer: PeerClient) -> None:
+        self.peer = peer
+        self.publishes: list[tuple[int, bool, Message]] = []  # Queue key, is replicated, message.
+        self.settlements: list[tuple[int, Settlement]] = []  # Consumer id, settlement.
+
+    async def stage_publishes(self, transaction_id: i64) -> None:
+        writer = self.peer.writer
+        staged_bytes: i64 = 0
+        for queue_key, is_replicated, message in self.publishes:
+            payload = writer.prepare_message(message, None)
+            frames.write_stage_publish(
+                writer.begin(), transaction_id, queue_key, is_replicated, payload
+            )
+            staged_bytes += message.memory_bytes()
+            if staged_bytes > _STAGED_BYTES_PER_TURN:
+                staged_bytes = 0
+                await next_turn()
+
+    async def stage_settlements(self, transaction_id: i64) -> None:
+        for count, (consumer_id, settlement) in enumerate(self.settlements, 1):
+            tag, outcome = settlement.entry.position, settlement.outcome
+            frames.write_stage_settle(
+                self.peer.writer.begin(), transaction_id, consumer_id, tag, outcome
+            )
+            if count % (_STAGED_BYTES_PER_TURN // _BYTES_PER_SETTLEMENT) == 0:
+                await next_turn()
 
 
 @final
 class DistributedCommit:
-    def __init__(self, transaction: Transaction, ended: Future) -> None:
+    """One commit of a transaction, across this node and others."""
+
+    def __init__(self, transaction: Transaction) -> None:
         self._transaction = transaction
-        self._ended = ended
-        self._parts: dict[PeerClient, _Part] = {}
+        self._parts: dict[PeerClient, _RemotePart] = {}
         self._has_local_part = False
 
-    def run(self) -> Procedure:
+    async def run(self) -> None:
         transaction = self._transaction
+        await _retry(self._split_by_node)
+        is_atomic = (
+            len(self._parts) == 1
+            and not self._has_local_part
+            and not any(queue.is_replicated for queue in transaction.queues())
+        )
+        transaction.require_room()
+        await self._commit_remotely(publishes=True, settlements=is_atomic)
+        # The local publishes are committed without the settlements, which must come last.
+        settlements, transaction.settlements = transaction.settlements, []
         try:
-            yield from _patiently(self._split)
-            is_atomic = len(self._parts) == 1 and not self._has_local_part
-            is_atomic = is_atomic and not any(queue.is_replicated for queue in transaction.queues())
-            transaction.require_room()
-            yield from self._send(True, is_atomic)
-            claims, transaction.settlements = transaction.settlements, []
-            try:
-                yield from self._commit_here()
-            finally:
-                transaction.settlements = [] if is_atomic else claims
-                if is_atomic:
-                    self._return_credit()
-            yield from self._commit_here()
-            try:
-                yield from self._send(False, True)
-            finally:
-                self._return_credit()
-        except RefusalError as refusal:
-            self._ended.fail(refusal)
-        else:
-            self._ended.resolve()
+            await self._commit_locally()
+        finally:
+            if is_atomic:
+                self._release_remote_settlements()
+            else:
+                transaction.settlements = settlements
+        await self._commit_locally()
+        try:
+            await self._commit_remotely(publishes=False, settlements=True)
+        finally:
+            self._release_remote_settlements()
 
-    def _split(self) -> None:
+    def _split_by_node(self) -> None:
         transaction, self._parts, self._has_local_part = self._transaction, {}, False
         transaction.committed_remotely.clear()
         for publish in transaction.publishes:
             for queue in [queue for queue in publish.queues if not queue.deleted]:
-                if isinstance(queue.remote, QueueProxy):
+                proxy = queue.remote
+                if isinstance(proxy, QueueProxy):
                     queue.require_known_to_owner()
-                    part = self._part(queue.remote.require_ingress())
-                    part.offers.append((queue.remote.key, queue.is_replicated, publish.message))
+                    part, queue_key = self._part(proxy.require_owner()), proxy.address.queue_key
+                    part.publishes.append((queue_key, queue.is_replicated, publish.message))
                     transaction.committed_remotely.add(queue)
                 else:
                     self._has_local_part = True
-        for claim in transaction.settlements:
-            feed = claim.subscription.remote_consumer
-            if claim.entry.is_stale() or (
-                isinstance(feed, PeerConsumer) and not feed.ingress.is_up
-            ):
+        for settlement in transaction.settlements:
+            consumer = settlement.subscription.remote_consumer
+            is_link_lost = isinstance(consumer, PeerConsumer) and not consumer.peer.is_up
+            if settlement.entry.is_stale() or is_link_lost:
                 raise precondition_failed(
                     f"a message that it settles was requeued, since the link to the home of"
-                    f" {claim.subscription.queue.description()} was lost"
+                    f" {settlement.subscription.queue.description()} was lost"
                 )
-            if isinstance(feed, PeerConsumer):
-                self._part(feed.ingress).claims.append((feed.number, claim))
+            if isinstance(consumer, PeerConsumer):
+                self._part(consumer.peer).settlements.append((consumer.id, settlement))
             else:
                 self._has_local_part = True
 
-    def _part(self, ingress: PeerClient) -> _Part:
-        part = self._parts.get(ingress)
+    def _part(self, peer: PeerClient) -> _RemotePart:
+        part = self._parts.get(peer)
         if part is None:
-            part = self._parts[ingress] = _Part()
+            part = self._parts[peer] = _RemotePart(peer)
         return part
 
-    def _send(self, with_offers: bool, with_claims: bool) -> Procedure:
-        answers: list[tuple[PeerClient, Future]] = []
-        for part in self._parts.values() if with_claims else ():
-            if any(claim.entry.is_stale() for _, claim in part.claims):
+    async def _commit_remotely(self, *, publishes: bool, settlements: bool) -> None:
+        """Stage and commit the chosen halves of the transaction on every other node at once."""
+        if settlements:
+            self._require_same_leaders()
+        commits: dict[PeerClient, Future[Reply]] = {}
+        for peer, part in self._parts.items():
+            if (publishes and part.publishes) or (settlements and part.settlements):
+                transaction_id = peer.new_id()
+                if publishes:
+                    await part.stage_publishes(transaction_id)
+                if settlements:
+                    await part.stage_settlements(transaction_id)
+                request_id = peer.new_id()
+                frames.write_commit(peer.writer.begin(), request_id, transaction_id)
+                commits[peer] = peer.reply_to(request_id)
+        await wait_all(commits.values())
+        for peer, commit in commits.items():
+            if commit.error is not None and not peer.is_up:
+                detail = f"{peer.link_lost_error().detail}; the commit may or may not have happened"
+                raise RefusalError(ReplyCode.INTERNAL_ERROR, detail)
+            commit.result()
+
+    def _require_same_leaders(self) -> None:
+        for part in self._parts.values():
+            if any(settlement.entry.is_stale() for _, settlement in part.settlements):
                 raise RefusalError(
                     ReplyCode.INTERNAL_ERROR,
                     "a queue has changed its leader; the commit is partial",
                 )
-        for ingress, part in self._parts.items():
-            offers = part.offers if with_offers else []
-            claims = part.claims if with_claims else []
-            if offers or claims:
-                number = ingress.new_number()
-                yield from _stage(ingress, number, offers, claims)
-                answers.append((ingress, ingress.ask(frames.COMMIT, number, 0).answered))
-        yield from [answer for _, answer in answers]
-        for ingress, answer in answers:
-            if answer.error is not None and not ingress.is_up:
-                detail = f"{ingress.loss().detail}; the commit may or may not have happened"
-                raise RefusalError(ReplyCode.INTERNAL_ERROR, detail)
-            if answer.error is not None:
-                raise answer.error
 
-    def _commit_here(self) -> Procedure:
-        commits: list[Future] = []
-        yield from _patiently(lambda: commits.append(self._transaction.commit_locally()))
-        yield commits[0]
-        if commits[0].error is not None:
-            raise commits[0].error
+    async def _commit_locally(self) -> None:
+        await (await _retry(self._transaction.commit_locally))
 
-    def _return_credit(self) -> None:
+    def _release_remote_settlements(self) -> None:
+        """Give the consumers back the prefetch credit of what their queues' owners have settled."""
         session = self._transaction.session
         for part in self._parts.values():
-            claims, part.claims = part.claims, []
-            for _, claim in claims:
-                if claim.outcome == ACK:
+            settlements, part.settlements = part.settlements, []
+            for _, settlement in settlements:
+                if settlement.outcome == ACK:
                     session.counts.ack += 1
-                claim.subscription.settle(claim.entry, REQUEUE_ON_CLOSE)
+                # This outcome sends the owner nothing.
+                settlement.subscription.settle(settlement.entry, REQUEUE_ON_CLOSE)
         session.resume_consumers()
 
 
-def _patiently(call: Callable[[], None]) -> Procedure:
+async def _retry(call: Callable[[], _T]) -> _T:
     while True:
         try:
-            call()
+            return call()
         except NotYetError as delay:
-            yield delay.pending
-        else:
-            return
-
-
-def _stage(
-    ingress: PeerClient, number: i64, offers: list[_Offer], claims: list[tuple[int, Settlement]]
-) -> Procedure:
-    sender = ingress.sender
-    weight: i64 = 0
-    for key, is_replicated, message in offers:
-        sender.send_message(frames.STAGE_OFFER, number, key, int(is_replicated), message, None)
-        weight += message.memory_bytes()
-        if weight > _WEIGHT_PER_TURN:
-            weight = 0
-            yield None
-    for feed, claim in claims:
-        packed = (claim.entry.position << frames.LOW_BITS) | claim.outcome
-        sender.send(frames.STAGE_SETTLE, number, feed, packed)
-        weight += _WEIGHT_PER_CLAIM
-        if weight > _WEIGHT_PER_TURN:
-            weight = 0
-            yield None
+            pending = delay.pending
+        await pending.wait()

@@ -1,274 +1,310 @@
-"""Following a replicated queue from leader to leader.
+"""Follows a replicated queue from leader to leader, on behalf of this node's clients.
 
-Publishes are held until their leader has committed them. Those that it has not are sent again, in
-order, to the next. So a failover may repeat a message, and loses none.
+Every publish is held here until a leader has committed it. When the leader is lost, this node asks
+the one that etcd names next whether it serves yet, and then resends what is held, in order. So a
+failover may repeat a message, and loses none.
 """
 
-from __future__ import annotations
-
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Final, final
+from typing import Final, final
 
 from mypy_extensions import i64
 
 from leveret.broker.discards import NODE_DOWN
 from leveret.broker.errors import RefusalError, ReplyCode, not_found, precondition_failed
-from leveret.broker.queue.queue import Queue
 from leveret.broker.queue.receipt import Receipt
 from leveret.cluster.forwarding import frames
-from leveret.cluster.forwarding.client.peer_client import (
-    QUEUE_CREDIT_BYTES,
-    Batch,
-    PeerClient,
-    Question,
-)
-from leveret.cluster.forwarding.client.publishes import accept_offer
-from leveret.cluster.forwarding.frame_writer import cost_of, flags_of
+from leveret.cluster.forwarding.client.address import QueueAddress
+from leveret.cluster.forwarding.client.credit import QUEUE_CREDIT_BYTES, ClientLimits
+from leveret.cluster.forwarding.client.peer_client import Batch, PeerClient
+from leveret.cluster.forwarding.client.publishes import Publishes, copy_options
+from leveret.cluster.forwarding.frame_writer import credit_cost
+from leveret.cluster.forwarding.handlers import PublishFields, Reply
+from leveret.cluster.forwarding.local_publish import publish_locally
 from leveret.message.message import Message
-from leveret.runtime.future import Future, NotYetError
+from leveret.runtime.future import Future
 from leveret.runtime.scheduler import Timer
+from leveret.storage.bodies import BodyFiles
 
-if TYPE_CHECKING:
-    from leveret.cluster.forwarding.client.queue_proxy import QueueProxy
-    from leveret.cluster.forwarding.forwarding import Forwarding
-
-_GRACE_MS: Final = 200  # For a leader that has given way to answer what it has committed.
+_GRACE_MS: Final = 200  # For a leader that has handed over to confirm what it has committed.
 _RETRY_MS_MIN: Final = 5
 _RETRY_MS_MAX: Final = 250
-_OFFERS_MAX: Final = 4096
+_HELD_BATCH_PUBLISHES_MAX: Final = 4096
 
 
 @final
-class _Held:
-    """Publishes that are confirmed or refused together."""
+class _HeldPublish(PublishFields):
+    """A message and its options, kept to be resent."""
 
-    def __init__(self, since_ms: i64, is_owed: bool) -> None:
-        self.is_owed = is_owed  # Their senders keep them, and try again.
+    def __init__(self, message: Message, receipt: Receipt) -> None:
+        super().__init__()
+        copy_options(receipt, self)
+        self.is_replicated = True
+        self.message = message
+        self.due_ms = receipt.due_ms
+
+
+@final
+class _HeldBatch:
+    """Publishes that are confirmed or refused together, by whichever leader commits them."""
+
+    def __init__(self, since_ms: i64, sender_keeps_copy: bool) -> None:
         self.since_ms = since_ms
-        self.offers: list[tuple[Message, i64, i64]] = []  # With flags and due time.
-        self.accepted: i64 = 0  # So many of the first were committed by an earlier leader.
-        self.cost: i64 = 0
-        self.batch: Batch | None = None  # While a leader has them.
+        self.sender_keeps_copy = sender_keeps_copy
+        self.publishes: list[_HeldPublish] = []
+        self.accepted: i64 = 0  # How many of the first publishes an earlier leader has committed.
+        self.size_bytes: i64 = 0
+        self.in_flight: Batch | None = None  # While a leader has the publishes.
         self.committed = Future()
+
+    def uncommitted(self) -> list[_HeldPublish]:
+        return self.publishes[self.accepted :]
+
+    def can_extend(self, leader: PeerClient | None) -> bool:
+        if leader is None:
+            return len(self.publishes) < _HELD_BATCH_PUBLISHES_MAX
+        return self.in_flight is not None and leader.can_extend(self.in_flight)
 
 
 @final
 class Failover:
-    def __init__(self, proxy: QueueProxy, queue: Queue, traffic: Forwarding) -> None:
-        self._proxy = proxy
-        self._queue = queue
-        self._traffic = traffic
-        self._scheduler = queue.scheduler
-        self.is_worth_waiting = True  # Not for a leader that is down and has the only copy.
-        self._leader: PeerClient | None = None  # Once it has said that it serves.
-        self._question: Question | None = None
-        self._held: dict[_Held, None] = {}
-        self._open: _Held | None = None
-        self._cost: i64 = 0
-        self._awaited: Future | None = None
-        self._sought_ms: i64 = 0  # Since when a leader has been wanted in vain, or 0.
-        self._retry = Timer(self._scheduler, self.seek, steady=True)
-        self._deadline = Timer(self._scheduler, self._give_up_on_the_old, steady=True)
+    """Finds a replicated queue's leader, and holds publishes until one has committed them."""
 
-    def keep_leader(self, ingress: PeerClient | None) -> None:
-        """A queue that has just become replicated is still served where it was."""
-        self._leader = ingress
+    def __init__(
+        self,
+        address: QueueAddress,
+        publishes: Publishes,
+        limits: ClientLimits,
+        bodies: BodyFiles,
+        leader: PeerClient | None,
+        on_leader_lost: Callable[[], None],
+        on_leader_found: Callable[[PeerClient], None],
+    ) -> None:
+        """`on_leader_lost` must call `forget_leader`."""
+        self._address = address
+        self._queue = address.queue
+        self._publishes = publishes
+        self._limits = limits
+        self._bodies = bodies
+        self._scheduler = address.queue.scheduler
+        self._on_leader_lost = on_leader_lost
+        self._on_leader_found = on_leader_found
+        self._leader = leader  # Set once the node has said that it serves the queue.
+        self._leader_check: Future[Reply] | None = None
+        self._leader_found: Future | None = None  # What requests wait for.
+        self._searching_since_ms: i64 = 0  # 0 unless a leader is wanted and missing.
+        self._held: dict[_HeldBatch, None] = {}  # The oldest is first.
+        self._open_batch: _HeldBatch | None = None
+        self._held_bytes: i64 = 0
+        self._retry = Timer(self._scheduler, self._find_leader, steady=True)
+        self._timeout = Timer(self._scheduler, self._on_timeout, steady=True)
 
-    def require_leader(self) -> PeerClient | None:
-        """Raises `NotYetError` while one may soon be found."""
-        leader = self._current_leader()
-        if leader is None:
-            if self._awaited is None:
-                self._awaited = Future()
-            awaited = self._awaited
-            self.seek()
-            if self._scheduler.now_ms - self._sought_ms < self._traffic.leader_timeout_ms // 2:
-                self._deadline.set_if_sooner(self._sought_ms + self._traffic.leader_timeout_ms // 2)
-                raise NotYetError(awaited)
-        return leader
-
-    def delete_without_leader(self) -> Question:
-        """As if the leader had been asked, and had found no message."""
-        question = Question(0)
-        question.answered = self._traffic.delete_leaderless(self._queue)
-        return question
-
-    def forward(self, message: Message, receipt: Receipt) -> None:
-        leader, held = self._current_leader(), self._open
-        if (
-            held is None
-            or held.is_owed != receipt.sender_keeps_copy
-            or not _takes_more(held, leader)
-        ):
-            held = self._open = _Held(self._scheduler.now_ms, receipt.sender_keeps_copy)
+    def publish(self, message: Message, receipt: Receipt) -> None:
+        """Hold a message, and send it if there is a leader."""
+        leader, held = self.leader(), self._open_batch
+        keeps_copy = receipt.sender_keeps_copy
+        if held is None or held.sender_keeps_copy != keeps_copy or not held.can_extend(leader):
+            held = self._open_batch = _HeldBatch(self._scheduler.now_ms, keeps_copy)
             self._held[held] = None
-            self._deadline.set_if_sooner(held.since_ms + self._traffic.leader_timeout_ms)
-        flags, cost = flags_of(receipt) | frames.IS_REPLICATED, cost_of(message)
-        held.offers.append((message, flags, receipt.due_ms))
-        held.cost += cost
-        self._count(cost)
+            self._timeout.set_if_sooner(held.since_ms + self._limits.leader_timeout_ms)
+        publish, size = _HeldPublish(message, receipt), credit_cost(message)
+        held.publishes.append(publish)
+        held.size_bytes += size
+        self._add_held_bytes(size)
         if message.file is not None:
-            self._queue.backlog.store.bodies.retain(message.file)
+            self._bodies.retain(message.file)
         if receipt.wants_commit:
             receipt.add_commit(held.committed)
-            if self._proxy.offers.may_refuse(receipt):
-                self._open = None  # So that it has an answer of its own.
+            if self._publishes.may_be_refused(receipt):
+                self._open_batch = None  # A refusal must not nack the publishes after it.
         if leader is None:
-            self.seek()
+            self._find_leader()
         else:
-            self._proxy.offers.send(
-                leader, self._batch_of(held, leader), message, flags, receipt.due_ms
-            )
-        if self._cost > QUEUE_CREDIT_BYTES or not self._traffic.held.has_room(0):
+            batch = self._in_flight(held, leader)
+            self._publishes.send(leader, batch, message, publish, publish.due_ms)
+        is_full = self._held_bytes > QUEUE_CREDIT_BYTES
+        if (is_full or not self._limits.held_publishes.has_room(0)) and self._held:
             receipt.add_pause(next(iter(self._held)).committed)
 
-    def note_detached(self) -> None:
-        self._leader = self._open = self._question = None
-        self._retry.set(self._scheduler.now_ms)
-
-    def seek(self) -> None:
-        """Ask the leader whether it serves, if anything waits for it."""
-        is_wanted = self._held or self._awaited is not None or self._queue.consumers.all
-        if not is_wanted:
-            self._sought_ms = 0  # Whoever comes next waits afresh.
-        if self._leader is not None or self._question is not None or not is_wanted:
-            return
-        self._sought_ms = self._sought_ms or self._scheduler.now_ms
-        ingress = self._proxy.route.ingress
-        if ingress is None:
-            self._try_later()
-            if not self.is_worth_waiting:
-                self._refuse(list(self._held))
-        else:
-            question = self._question = ingress.ask(frames.ATTACH, self._proxy.key, 0)
-            question.answered.then(partial(self._on_attach, ingress, question))
-
-    def offer_here(self) -> None:
-        """This node leads now."""
+    def publish_held_locally(self) -> None:
+        """Publish what is held to the queue itself, since this node has become its leader."""
         for held in list(self._held):
             receipt, is_refused = Receipt(), False
             receipt.wants_commit = True
-            for message, flags, due_ms in held.offers[held.accepted :]:
-                receipt.due_ms = due_ms
-                is_refused = not accept_offer(self._queue, message, flags, receipt) or is_refused
-            self._let_go(held)
+            for publish in held.uncommitted():
+                receipt.due_ms = publish.due_ms
+                if not publish_locally(self._queue, publish.message, publish, receipt):
+                    is_refused = True
+            self._release(held)
             commit = receipt.commit or Future(True)
-            commit.then(partial(_pass_on, commit, held.committed, is_refused))
-        self.stop()
+            if is_refused:
+                commit.then(partial(held.committed.fail, precondition_failed("the queue is full")))
+            else:
+                held.committed.follow(commit)
+        self.close()
 
-    def stop(self) -> None:
+    def close(self) -> None:
+        """Stop for good. A publish that is still held counts as made just before a deletion."""
         self._retry.close()
-        self._deadline.close()
-        self._question = None
+        self._timeout.close()
+        self._leader_check = None
         for held in list(self._held):
-            self._finish(held, not_found("the queue was deleted") if held.is_owed else None)
-        self._wake()
+            self._finish(
+                held, not_found("the queue was deleted") if held.sender_keeps_copy else None
+            )
+        self._wake_requests()
 
-    def _current_leader(self) -> PeerClient | None:
+    # Finding the leader
+
+    def leader(self) -> PeerClient | None:
+        """Return the link to the leader, if that is known to serve the queue."""
         if self._leader is not None and not self._leader.is_up:
-            self._proxy.detach()
+            self._on_leader_lost()
         return self._leader
 
-    def _batch_of(self, held: _Held, leader: PeerClient) -> Batch:
-        if held.batch is None:
-            batch = held.batch = leader.open_batch(self._proxy.offers, self._proxy.key)
-            batch.committed.then(partial(self._on_answer, held, batch, leader))
-        return held.batch
+    def wait_for_leader(self) -> Future | None:
+        """Return what a request must wait for. None if there is a leader, or no more hope of one.
 
-    def _on_answer(self, held: _Held, batch: Batch, leader: PeerClient) -> None:
-        if held.batch is not batch or held not in self._held:
+        A request waits half as long as a publish does.
+        """
+        if self.leader() is not None:
+            return None
+        found = self._leader_found = self._leader_found or Future()
+        self._find_leader()
+        give_up_ms = self._searching_since_ms + self._limits.leader_timeout_ms // 2
+        if self._scheduler.now_ms >= give_up_ms:
+            return None
+        self._timeout.set_if_sooner(give_up_ms)
+        return found
+
+    def forget_leader(self) -> None:
+        """Stop using the leader, and look for the next."""
+        self._leader = self._open_batch = self._leader_check = None
+        self._retry.set(self._scheduler.now_ms)
+
+    def _find_leader(self) -> None:
+        """Ask the node that etcd names whether it serves the queue, if anything waits for that."""
+        if not (self._held or self._leader_found is not None or self._queue.consumers.all):
+            self._searching_since_ms = 0  # Whoever comes next gets the full wait.
             return
-        held.batch, failure = None, batch.failure
-        if failure is None or failure.code != ReplyCode.NOT_FOUND:
-            self._finish(held, failure)
+        if self._leader is not None or self._leader_check is not None:
             return
+        self._searching_since_ms = self._searching_since_ms or self._scheduler.now_ms
+        peer = self._address.route.peer
+        if peer is None:
+            self._retry_later()
+            if not self._address.has_successor:
+                self._refuse(list(self._held))
+        else:
+            request_id = peer.new_id()
+            frames.write_check_leader(peer.writer.begin(), request_id, self._address.queue_key)
+            check = self._leader_check = peer.reply_to(request_id)
+            check.then(partial(self._on_leader_checked, peer, check))
+
+    def _on_leader_checked(self, peer: PeerClient, check: Future[Reply]) -> None:
+        if check is not self._leader_check:
+            return
+        if self._held and not peer.resend_credit.restored.done:
+            peer.resend_credit.restored.then(partial(self._on_leader_checked, peer, check))
+            return
+        self._leader_check = None
+        if check.error is not None or not peer.is_up or self._awaits_old_leader():
+            self._retry_later()
+            return
+        self._leader, self._open_batch, self._searching_since_ms = peer, None, 0
+        for held in self._held:
+            self._resend(held, peer)
+        self._on_leader_found(peer)
+        self._wake_requests()
+
+    def _awaits_old_leader(self) -> bool:
+        """Return whether the old leader may yet confirm a batch, which a resend would duplicate."""
+        is_early = self._scheduler.now_ms - self._searching_since_ms < _GRACE_MS
+        return is_early and any(held.in_flight is not None for held in self._held)
+
+    def _retry_later(self) -> None:
+        now_ms = self._scheduler.now_ms
+        backoff_ms = _RETRY_MS_MIN + (now_ms - self._searching_since_ms) // 8
+        self._retry.set_if_sooner(now_ms + min(backoff_ms, i64(_RETRY_MS_MAX)))
+
+    def _wake_requests(self) -> None:
+        found, self._leader_found = self._leader_found, None
+        if found is not None:
+            found.resolve()
+
+    # Held publishes
+
+    def _in_flight(self, held: _HeldBatch, leader: PeerClient) -> Batch:
+        batch = held.in_flight
+        if batch is None:
+            batch = self._publishes.open_batch(leader, sender_keeps_copy=held.sender_keeps_copy)
+            held.in_flight = batch
+            batch.committed.then(partial(self._on_answered, held, batch, leader))
+        return batch
+
+    def _resend(self, held: _HeldBatch, leader: PeerClient) -> None:
+        held.in_flight, output = None, leader.writer.output
+        batch, unsent_before = self._in_flight(held, leader), output.unsent_bytes()
+        for publish in held.uncommitted():
+            self._publishes.send(leader, batch, publish.message, publish, publish.due_ms)
+        batch.resent_bytes = output.unsent_bytes() - unsent_before
+        leader.resend_credit.spend(batch.resent_bytes)
+
+    def _on_answered(self, held: _HeldBatch, batch: Batch, leader: PeerClient) -> None:
+        if held.in_flight is not batch or held not in self._held:
+            return
+        held.in_flight, refusal = None, batch.refusal
+        if refusal is None or refusal.code != ReplyCode.NOT_FOUND:
+            self._finish(held, refusal)
+            return
+        # The node no longer leads the queue, or the link is lost. The rest waits for the next.
         held.accepted += batch.accepted
         if self._leader is leader:
-            self._proxy.detach()
+            self._on_leader_lost()
 
-    def _on_attach(self, ingress: PeerClient, question: Question) -> None:
-        if question is not self._question:
-            return
-        if self._held and not ingress.room_to_resend.done:
-            ingress.room_to_resend.then(partial(self._on_attach, ingress, question))
-            return
-        self._question = None
-        is_early = self._scheduler.now_ms - self._sought_ms < _GRACE_MS
-        if (
-            question.answered.error is not None
-            or not ingress.is_up
-            or (is_early and any(held.batch is not None for held in self._held))
-        ):
-            self._try_later()
-            return
-        self._leader, self._open, self._sought_ms = ingress, None, 0
-        for held in self._held:
-            self._resend(held, ingress)
-        self._proxy.subscribe_again(ingress)
-        self._wake()
-
-    def _resend(self, held: _Held, leader: PeerClient) -> None:
-        held.batch, output = None, leader.sender.output
-        batch, before = self._batch_of(held, leader), output.unsent_bytes()
-        for message, flags, due_ms in held.offers[held.accepted :]:
-            self._proxy.offers.send(leader, batch, message, flags, due_ms)
-        leader.note_resent(batch, output.unsent_bytes() - before)
-
-    def _try_later(self) -> None:
-        now_ms = self._scheduler.now_ms
-        pause_ms = min(_RETRY_MS_MIN + (now_ms - self._sought_ms) // 8, i64(_RETRY_MS_MAX))
-        self._retry.set_if_sooner(now_ms + pause_ms)
-
-    def _give_up_on_the_old(self) -> None:
-        before_ms = self._scheduler.now_ms - self._traffic.leader_timeout_ms
-        # Moves that come later fail with the first, or they would overtake it.
-        ends_moves = any(held.is_owed and held.since_ms <= before_ms for held in self._held)
+    def _on_timeout(self) -> None:
+        """Refuse the publishes that have waited too long, and let requests give up."""
+        timeout_ms = self._limits.leader_timeout_ms
+        cutoff_ms = self._scheduler.now_ms - timeout_ms
+        # Later moves fail with the first, or they would overtake it when their senders retry.
+        fails_moves = any(
+            held.sender_keeps_copy and held.since_ms <= cutoff_ms for held in self._held
+        )
         self._refuse(
             [
                 held
                 for held in self._held
-                if held.since_ms <= before_ms or (held.is_owed and ends_moves)
+                if held.since_ms <= cutoff_ms or (held.sender_keeps_copy and fails_moves)
             ]
         )
         if self._held:
-            self._deadline.set(next(iter(self._held)).since_ms + self._traffic.leader_timeout_ms)
-        self._wake()
+            self._timeout.set(next(iter(self._held)).since_ms + timeout_ms)
+        self._wake_requests()
 
-    def _refuse(self, some: list[_Held]) -> None:
-        for held in some:
-            if not held.is_owed:
-                self._queue.discards().count(NODE_DOWN, i64(len(held.offers)) - held.accepted)
+    def _refuse(self, batches: list[_HeldBatch]) -> None:
+        for held in batches:
+            if not held.sender_keeps_copy:
+                self._queue.discards().count(NODE_DOWN, i64(len(held.uncommitted())))
             self._finish(held, not_found(f"{self._queue.description()} has no leader that commits"))
 
-    def _finish(self, held: _Held, failure: RefusalError | None) -> None:
-        self._let_go(held)
-        held.committed.fail(failure)
+    def _finish(self, held: _HeldBatch, refusal: RefusalError | None) -> None:
+        self._release(held)
+        if refusal is None:
+            held.committed.resolve()
+        else:
+            held.committed.fail(refusal)
 
-    def _let_go(self, held: _Held) -> None:
+    def _release(self, held: _HeldBatch) -> None:
         del self._held[held]
-        if held is self._open:
-            self._open = None
-        self._count(-held.cost)
-        for message, _, _ in held.offers:
-            if message.file is not None:
-                self._queue.backlog.store.bodies.release(message.file)
-        held.offers = []
+        if held is self._open_batch:
+            self._open_batch = None
+        self._add_held_bytes(-held.size_bytes)
+        for publish in held.publishes:
+            if publish.message.file is not None:
+                self._bodies.release(publish.message.file)
+        held.publishes = []
 
-    def _count(self, cost: i64) -> None:
-        self._cost += cost
-        self._traffic.held.used += cost
-
-    def _wake(self) -> None:
-        awaited, self._awaited = self._awaited, None
-        if awaited is not None:
-            awaited.resolve()
-
-
-def _takes_more(held: _Held, leader: PeerClient | None) -> bool:
-    if leader is None:
-        return len(held.offers) < _OFFERS_MAX
-    return held.batch is not None and held.batch.turn == leader.sender.turn
-
-
-def _pass_on(commit: Future, to: Future, is_refused: bool) -> None:
-    to.fail(precondition_failed("the queue is full") if is_refused else commit.error)
+    def _add_held_bytes(self, size: i64) -> None:
+        self._held_bytes += size
+        self._limits.held_publishes.used += size

@@ -1,190 +1,232 @@
-"""What this node has under way at one other: offers, questions and feeds."""
+"""Matches one peer's answers and deliveries with what this node has under way there."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Final, final
+from abc import abstractmethod
+from typing import final
 
 from mypy_extensions import i64
 
+from leveret.broker.discards import NODE_DOWN
 from leveret.broker.errors import RefusalError, ReplyCode
-from leveret.cluster.forwarding import frames
+from leveret.broker.queue.queue import Queue
+from leveret.broker.queue.remote import RemoteConsumer
+from leveret.cluster.forwarding.client.credit import LINK_CREDIT_BYTES, RESEND_CREDIT_BYTES, Credit
+from leveret.cluster.forwarding.delivered_positions import DeliveredPositions
 from leveret.cluster.forwarding.frame_writer import FrameWriter
+from leveret.cluster.forwarding.handlers import ClientHandler, Reply
 from leveret.message.message import Message
-from leveret.message.table import MalformedError, to_text
-from leveret.runtime.future import Future
-from leveret.runtime.scheduler import NEVER, STORE, PhaseTask
-
-if TYPE_CHECKING:
-    from leveret.cluster.forwarding.client.publishes import Offers
-    from leveret.cluster.forwarding.client.remote_consumer import PeerConsumer
-    from leveret.cluster.forwarding.forwarding import Forwarding
-
-QUEUE_CREDIT_BYTES: Final = 4 << 20
-LINK_CREDIT_BYTES: Final = 32 << 20
-# Many queues may have held the same messages for a leader, and each sends them anew.
-_RESENT_BYTES_MAX: Final = 8 << 20
+from leveret.message.table import MalformedError
+from leveret.runtime.future import Future, failed
+from leveret.runtime.scheduler import NEVER, STORE, PhaseTask, Scheduler
 
 
-@final
-class Question:
-    def __init__(self, number: i64) -> None:
-        self.number = number
-        self.answered = Future()
-        self.answered_at_ms: i64 = 0
-        self.era: i64 = 0  # Of the queue that it is about, when it was asked.
-        self.first: i64 = 0
-        self.second: i64 = 0
+class DeliveryReceiver(RemoteConsumer):
+    """A consumer of this node, as its link to the queue's owner sees it."""
+
+    def __init__(self, consumer_id: i64) -> None:
+        super().__init__()
+        self.id = consumer_id
+
+    @abstractmethod
+    def on_delivery(self, message: Message | None, deadline_ms: i64, redelivered: bool) -> None:
+        """Take a delivery. `message` is None if this node's disk had no room for its body."""
+
+    @abstractmethod
+    def on_cancelled(self) -> None:
+        """React to the owner's cancelling of the consumer."""
+
+    @abstractmethod
+    def on_link_lost(self) -> None:
+        """End the consumer. The owner requeues its unacked deliveries, so acks mean nothing."""
+
+    @abstractmethod
+    def report_deliveries(self) -> None:
+        """Tell the owner which deliveries the client has been given."""
 
 
 @final
 class Batch:
-    """Offers to one queue, which are confirmed or refused together."""
+    """Publishes to one queue in one turn, which are confirmed or refused together."""
 
-    def __init__(self, number: i64, offers: Offers, key: i64, turn: i64) -> None:
-        self.number = number
-        self.offers = offers
-        self.key = key  # By which the home knows the queue.
+    def __init__(
+        self,
+        batch_id: i64,
+        queue: Queue,
+        queue_key: i64,
+        queue_credit: Credit,
+        turn: i64,
+        sender_keeps_copy: bool,
+    ) -> None:
+        self.id = batch_id
+        self.queue = queue
+        self.queue_key = queue_key
+        self.queue_credit = queue_credit
         self.turn = turn
+        self.sender_keeps_copy = sender_keeps_copy
         self.unanswered: i64 = 0
         self.accepted: i64 = 0
-        self.cost: i64 = 0
+        self.credit_bytes: i64 = 0
         self.resent_bytes: i64 = 0
-        self.failure: RefusalError | None = None
+        self.refusal: RefusalError | None = None
         self.committed = Future()
 
 
 @final
-class PeerClient:
-    def __init__(self, traffic: Forwarding, node: str, sender: FrameWriter) -> None:
-        self.traffic = traffic
+class PeerClient(ClientHandler):
+    """The client side of one link. `ClientHandler` describes each frame that it handles."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        node: str,
+        writer: FrameWriter,
+        delivered_positions: DeliveredPositions,
+    ) -> None:
         self.node = node
-        self.sender = sender
+        self.writer = writer
         self.is_up = True
-        clocks = traffic.broker.scheduler.peer_clocks
-        self.takes_wall_times = not clocks.is_outdated(node)
-        self._clock_ahead_ms = clocks.ahead_ms(node)
-        self.peer_revision: i64 = 0
-        self.cost: i64 = 0  # Of the offers that are not answered.
-        self.feeds: dict[int, PeerConsumer] = {}
-        self._recent_feed: PeerConsumer | None = None
-        self._numbers: i64 = 0
-        self._questions: dict[int, Question] = {}
+        self.credit = Credit(LINK_CREDIT_BYTES)
+        self.resend_credit = Credit(RESEND_CREDIT_BYTES)
+        # A node of b2f73c3 reports no clock, and understands a due time only as a delay.
+        self.knows_wall_times = not scheduler.peer_clocks.is_outdated(node)
+        self._clock_ahead_ms = scheduler.peer_clocks.ahead_ms(node)
+        self._delivered_positions = delivered_positions
+        self._last_id: i64 = 0
+        self._requests: dict[int, Future[Reply]] = {}
         self._batches: dict[int, Batch] = {}
-        self._eased: Future | None = None
-        self._resent_bytes: i64 = 0
-        self.room_to_resend = Future(True)
-        self._unreported: list[PeerConsumer] = []
-        self._reporting = PhaseTask(traffic.broker.scheduler, STORE, self._report)
+        self._consumers: dict[int, DeliveryReceiver] = {}
+        self._last_consumer: DeliveryReceiver | None = None
+        self._reports_due: list[DeliveryReceiver] = []
+        self._end_of_turn = PhaseTask(scheduler, STORE, self._report_deliveries)
 
-    def new_number(self) -> i64:
-        self._numbers += 1
-        return self._numbers
+    def new_id(self) -> i64:
+        """Return an id for a request, a batch, a consumer or a transaction on this link."""
+        self._last_id += 1
+        return self._last_id
 
-    def ask(self, kind: i64, b: i64, c: i64, tail: bytes = b"") -> Question:
-        question = Question(self.new_number())
-        if self.is_up:
-            self._questions[question.number] = question
-            self.sender.send(kind, question.number, b, c, tail)
-        else:
-            self._conclude(question, self.loss())
-        return question
-
-    def open_batch(self, offers: Offers, key: i64) -> Batch:
-        batch = Batch(self.new_number(), offers, key, self.sender.turn)
-        self._batches[batch.number] = batch
-        return batch
-
-    def eased(self) -> Future:
-        """Done when the link has credit again."""
-        if self._eased is None:
-            self._eased = Future()
-        return self._eased
-
-    def note_resent(self, batch: Batch, size: i64) -> None:
-        batch.resent_bytes = size
-        self._resent_bytes += size
-        if self._resent_bytes > _RESENT_BYTES_MAX and self.room_to_resend.done:
-            self.room_to_resend = Future()
-
-    def loss(self) -> RefusalError:
+    def link_lost_error(self) -> RefusalError:
         return RefusalError(ReplyCode.NOT_FOUND, f"the link to node '{self.node}' was lost")
 
-    def deliver(self, number: i64, deadline_ms: i64, packed: i64, message: Message | None) -> None:
-        feed = self._recent_feed
-        if feed is None or feed.number != number:
-            feed = self._recent_feed = self.feeds.get(number)
-        if feed is not None:
-            feed.remaining = packed >> 1
+    def on_revision(self, revision: i64) -> None:
+        self.writer.peer_revision = revision
+
+    def on_delivered_position(self, queue_key: i64, subqueue_key: i64, position: i64) -> None:
+        self._delivered_positions.record(queue_key, subqueue_key, position)
+
+    def on_link_lost(self) -> None:
+        """Fail all that is not answered. Any of it may or may not have happened."""
+        self.is_up = False
+        self._end_of_turn.close()
+        self._reports_due = []
+        for consumer in list(self._consumers.values()):
+            consumer.on_link_lost()
+        for batch in list(self._batches.values()):
+            if not batch.queue.is_replicated and not batch.sender_keeps_copy:  # Nobody resends.
+                batch.queue.discards().count(NODE_DOWN, batch.unanswered)
+            batch.refusal = self.link_lost_error()
+            self._close_batch(batch)
+        requests, self._requests = self._requests, {}
+        for request in requests.values():
+            request.fail(self.link_lost_error())
+
+    # Requests
+
+    def reply_to(self, request_id: i64) -> Future[Reply]:
+        """Return the future of a request that has just been written. It fails with a refusal."""
+        if not self.is_up:
+            return failed(self.link_lost_error())
+        request: Future[Reply] = Future()
+        self._requests[request_id] = request
+        return request
+
+    def on_reply(self, request_id: i64, reply: Reply) -> None:
+        self._take_request(request_id).set_result(reply)
+
+    def on_refusal(self, request_id: i64, refusal: RefusalError) -> None:
+        self._take_request(request_id).fail(refusal)
+
+    def _take_request(self, request_id: i64) -> Future[Reply]:
+        request = self._requests.pop(request_id, None)
+        if request is None:
+            raise MalformedError(f"it answered the unknown request {request_id}")
+        return request
+
+    # Publishes
+
+    def open_batch(
+        self, queue: Queue, queue_key: i64, queue_credit: Credit, *, sender_keeps_copy: bool
+    ) -> Batch:
+        turn = self.writer.turn
+        batch = Batch(self.new_id(), queue, queue_key, queue_credit, turn, sender_keeps_copy)
+        self._batches[batch.id] = batch
+        return batch
+
+    def can_extend(self, batch: Batch) -> bool:
+        """Return whether another publish may join a batch, which lasts for one turn."""
+        return batch.turn == self.writer.turn and not batch.committed.done
+
+    def on_confirm(self, batch_id: i64, count: i64, refusal: RefusalError | None) -> None:
+        batch = self._batches.get(batch_id)
+        if batch is None:
+            raise MalformedError(f"it confirmed the unknown batch {batch_id}")
+        batch.unanswered -= count
+        if refusal is None:
+            batch.accepted += count
+        else:
+            batch.refusal = refusal
+        if not batch.unanswered:
+            self._close_batch(batch)
+
+    def _close_batch(self, batch: Batch) -> None:
+        del self._batches[batch.id]
+        batch.queue_credit.give_back(batch.credit_bytes)
+        self.credit.give_back(batch.credit_bytes)
+        self.resend_credit.give_back(batch.resent_bytes)
+        if batch.refusal is None:
+            batch.committed.resolve()
+        else:
+            batch.committed.fail(batch.refusal)
+        batch.queue_credit.wake_if_restored()
+        self.resend_credit.wake_if_restored()
+        self.credit.wake_if_restored()
+
+    # Consumers
+
+    def add_consumer(self, consumer: DeliveryReceiver) -> None:
+        self._consumers[consumer.id] = consumer
+
+    def remove_consumer(self, consumer: DeliveryReceiver) -> None:
+        self._consumers.pop(consumer.id, None)
+        self._last_consumer = None
+
+    def on_deliver(
+        self,
+        consumer_id: i64,
+        deadline_ms: i64,
+        ready_count: i64,
+        redelivered: bool,
+        message: Message | None,
+    ) -> None:
+        consumer = self._last_consumer
+        if consumer is None or consumer.id != consumer_id:
+            consumer = self._last_consumer = self._consumers.get(consumer_id)
+        if consumer is not None:
+            consumer.remaining = ready_count
             if deadline_ms != NEVER:
                 deadline_ms -= self._clock_ahead_ms
-            feed.arrive(message, deadline_ms, packed & 1 != 0)
+            consumer.on_delivery(message, deadline_ms, redelivered)
 
-    def report_later(self, feed: PeerConsumer) -> None:
-        """Have the feed tell its home, at the end of this turn, what its client was given."""
-        self._unreported.append(feed)
-        self._reporting.schedule()
-        self.sender.output.begin()  # So that the link is written before the client's socket.
+    def on_consumer_cancelled(self, consumer_id: i64) -> None:
+        consumer = self._consumers.get(consumer_id)
+        if consumer is not None:
+            consumer.on_cancelled()
 
-    def forget_feed(self, feed: PeerConsumer) -> None:
-        self.feeds.pop(feed.number, None)
-        self._recent_feed = None
+    def report_at_end_of_turn(self, consumer: DeliveryReceiver) -> None:
+        """Have a consumer report its deliveries at the end of this turn."""
+        self._reports_due.append(consumer)
+        self._end_of_turn.schedule()
+        self.writer.output.begin()  # So that the link is written before the client's socket.
 
-    def receive(self, kind: i64, a: i64, b: i64, c: i64, tail: bytes) -> None:
-        if kind == frames.REVOKE:
-            if a in self.feeds:
-                self.feeds[a].revoke()
-        elif kind == frames.DELIVERED:
-            self.traffic.delivered.note(a, b, c)
-        elif kind == frames.ANSWER and a in self._batches:
-            batch = self._batches[a]
-            batch.unanswered -= b
-            if c:
-                batch.failure = RefusalError(ReplyCode(c), to_text(tail))
-            else:
-                batch.accepted += b
-            if not batch.unanswered:
-                self._close(batch)
-        elif kind == frames.REPLY and a in self._questions:
-            question = self._questions.pop(a)
-            question.first, question.second = b, c
-            self._conclude(question, None)
-        elif kind == frames.REFUSAL and a in self._questions:
-            self._conclude(self._questions.pop(a), RefusalError(ReplyCode(b), to_text(tail)))
-        else:
-            raise MalformedError(f"it sent an unexpected frame of kind {kind}")
-
-    def end(self) -> None:
-        """What was not answered may or may not have happened, and counts as failed."""
-        self.is_up = False
-        self._reporting.close()
-        self._unreported = []
-        for feed in list(self.feeds.values()):
-            feed.lose()
-        for batch in list(self._batches.values()):
-            batch.failure = self.loss()
-            self._close(batch)
-        questions, self._questions = self._questions, {}
-        for question in questions.values():
-            self._conclude(question, self.loss())
-
-    def _report(self) -> None:
-        feeds, self._unreported = self._unreported, []
-        for feed in feeds:
-            feed.report_passed()
-
-    def _conclude(self, question: Question, failure: RefusalError | None) -> None:
-        question.answered_at_ms = self.traffic.broker.scheduler.now_ms
-        question.answered.fail(failure)
-
-    def _close(self, batch: Batch) -> None:
-        del self._batches[batch.number]
-        self.cost -= batch.cost
-        self._resent_bytes -= batch.resent_bytes
-        batch.offers.note_closed(batch, self.is_up)
-        batch.committed.fail(batch.failure)
-        if batch.resent_bytes and self._resent_bytes <= _RESENT_BYTES_MAX // 2:
-            self.room_to_resend.resolve()
-        eased = self._eased
-        if eased is not None and self.cost <= LINK_CREDIT_BYTES // 2:
-            self._eased = None
-            eased.resolve()
+    def _report_deliveries(self) -> None:
+        consumers, self._reports_due = self._reports_due, []
+        for consumer in consumers:
+            consumer.report_deliveries()

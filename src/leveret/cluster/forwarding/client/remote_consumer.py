@@ -1,334 +1,339 @@
-"""Deliveries from another node, on their way to one consumer or to one session's `get`s.
+"""Passes the deliveries from another node to one consumer, or to one session's `get`s.
 
-To their home they are all unacknowledged, even for a consumer that does not acknowledge, until this
-node has passed them on. So what is in flight when a consumer goes is not lost. Credit in bytes
-bounds the inbox. It grows while the client keeps up, out of a budget for the whole node.
-Since a client may have many consumers, what arrives beyond its share of all inboxes is given back.
-So is an inbox from which the client has taken nothing for a while.
+To the queue's owner every delivery is unacknowledged until this node has passed it on, even for an
+auto-ack consumer. So what is in flight when a consumer goes away is not lost.
+
+A delivery for which the client has no room waits in an inbox. The consumer pauses, and gives its
+inbox back to the owner for other consumers, if the client's inboxes are over their limit or the
+client has stopped reading.
 """
 
-from __future__ import annotations
-
-from collections import deque
-from typing import TYPE_CHECKING, Final, final
+from collections.abc import Callable
+from functools import partial
+from typing import Final, final
 
 from mypy_extensions import i64
 
 from leveret.broker.errors import RefusalError, ReplyCode, not_found
 from leveret.broker.queue.options import DROP_HEAD
-from leveret.broker.queue.remote import RemoteConsumer
 from leveret.broker.session.session import Session
 from leveret.broker.session.subscription import REQUEUE_ON_CLOSE, Subscription
 from leveret.cluster.forwarding import frames
-from leveret.cluster.forwarding.client.peer_client import PeerClient, Question
-from leveret.cluster.forwarding.frame_writer import cost_of
+from leveret.cluster.forwarding.client.address import QueueAddress
+from leveret.cluster.forwarding.client.credit import ClientLimits
+from leveret.cluster.forwarding.client.inbox import CreditWindow, Inbox
+from leveret.cluster.forwarding.client.peer_client import DeliveryReceiver, PeerClient
+from leveret.cluster.forwarding.handlers import Reply
 from leveret.message.message import Message
 from leveret.runtime.future import Future, NotYetError
 from leveret.runtime.scheduler import Timer
+from leveret.storage.bodies import BodyFiles
 from leveret.storage.entry import QueueEntry
 
-if TYPE_CHECKING:
-    from leveret.cluster.forwarding.client.queue_proxy import QueueProxy
-
-_WINDOW_BYTES_MIN: Final = 64 << 10
-_WINDOW_BYTES_MAX: Final = 4 << 20
-_INBOX_BYTES_PER_CLIENT: Final = 16 << 20
-_REST_MS: Final = 500  # After giving back for lack of space, lest the same come again at once.
-_STALLED_MS: Final = 3000
+_OVERFLOW_PAUSE_MS: Final = 500  # Without it, the messages given back would return at once.
+_STALL_MS: Final = 3000
 
 
 @final
-class PeerConsumer(RemoteConsumer):
-    def __init__(
-        self, proxy: QueueProxy, ingress: PeerClient, session: Session, number: i64
-    ) -> None:
-        super().__init__()
-        self._proxy = proxy
-        self.ingress = ingress
-        self._broker = ingress.traffic.broker
-        self.session = session
-        self.number = number
-        self._key = proxy.key
-        self.question: Question | None = None  # A consume or a get, until its answer is taken.
-        self._consumer: Subscription | None = None
-        self._is_cancelled = False
-        self._pause: Future | None = None  # While it has no credit. Done once the home knows.
-        self._inbox: deque[tuple[Message, int, bool]] = deque()
-        self._passed: i64 = 0  # The home's tag of the last delivery that the client was given.
-        self._unsettled: i64 = 0
-        self._window: i64 = _WINDOW_BYTES_MIN
-        self._spent: i64 = 0
-        self._prefetch: i64 = 0  # As the home was last told.
-        self._is_report_due = False
-        self._stall: Timer | None = None  # Once a delivery has had to wait.
-        self._progress_ms: i64 = 0
-        ingress.feeds[number] = self
-        session.remote_consumers[self] = proxy.feeds[self] = None
+class PeerConsumer(DeliveryReceiver):
+    """This node's end of a `ConsumerProxy`. It lasts until all its deliveries are settled."""
 
-    def take_answer(self) -> Question:
-        question = self.question
-        assert question is not None
-        if not question.answered.done:
-            raise NotYetError(question.answered)
-        self.question = None
-        if question.answered.error is not None:
-            raise question.answered.error
+    def __init__(
+        self,
+        peer: PeerClient,
+        address: QueueAddress,
+        session: Session,
+        limits: ClientLimits,
+        bodies: BodyFiles,
+        on_leader_lost: Callable[[], None],
+        on_ended: "Callable[[PeerConsumer], None]",
+    ) -> None:
+        super().__init__(peer.new_id())
+        self.peer = peer
+        self.session = session
+        self._writer = peer.writer
+        self._address = address
+        self._queue_key = address.queue_key
+        self._scheduler = address.queue.scheduler
+        self._on_leader_lost = on_leader_lost
+        self._on_ended = on_ended
+        self.request: Future[Reply] | None = None  # A consume or a get, until its reply is taken.
+        self._subscription: Subscription | None = None
+        self._is_cancelled = False
+        self._pause: Future | None = None  # Set while there is no credit. Done when it may resume.
+        self._inbox = Inbox(session.client, limits.inboxes, bodies)
+        self._window = CreditWindow(limits.windows)
+        self._delivered_tag: i64 = 0  # The owner's tag of the last delivery given to the client.
+        self._unsettled: i64 = 0
+        self._sent_prefetch: i64 = 0
+        self._is_report_due = False
+        self._stall_timer: Timer | None = None  # Made when a delivery first has to wait.
+        self._last_progress_ms: i64 = 0
+        peer.add_consumer(self)
+        session.remote_consumers[self] = None
+
+    # Starting
+
+    def request_consume(self, subscription: Subscription) -> Future[Reply]:
+        """Ask the owner to start the consumer. Call `start` once it has."""
+        frames.write_consume(
+            self._writer.begin(),
+            self.id,
+            self._queue_key,
+            exclusive=subscription.exclusive,
+            has_unacked=subscription.unacked > 0,
+            arguments=subscription.arguments,
+        )
+        self.request = self.peer.reply_to(self.id)
+        return self.request
+
+    def take_reply(self) -> None:
+        """Raise the refusal of the consume or the get, if there is one."""
+        request = self.request
+        assert request is not None
+        if not request.done:
+            raise NotYetError(_when_answered(request))
+        self.request = None
+        request.result()
         if self._is_cancelled:
             raise not_found("the queue was deleted")
-        return question
 
-    def begin(self, consumer: Subscription) -> None:
-        self._consumer, consumer.remote_consumer = consumer, self
+    def start(self, subscription: Subscription) -> None:
+        """Begin to deliver to a subscription, by granting the first credit."""
+        self._subscription, subscription.remote_consumer = subscription, self
         self._pause = Future(True)
-        self.pass_on()
+        self.deliver_waiting()
 
-    def pull(self, puller: Subscription) -> bool:
-        puller.remote_consumer = self
-        if self.question is None:
-            self.question = self.ingress.ask(frames.GET, self._key, self.number)
+    def get(self, subscription: Subscription) -> bool:
+        """Fetch one message and deliver it. Return False if the queue has none."""
+        subscription.remote_consumer = self
+        if self.request is None:
+            request_id = self.peer.new_id()
+            frames.write_get(self._writer.begin(), request_id, self._queue_key, self.id)
+            self.request = self.peer.reply_to(request_id)
         try:
-            self.take_answer()
+            self.take_reply()
         except RefusalError:
             self._close_if_idle()
             raise
-        if not self._inbox:
+        if not self._inbox.deliveries:
             self._close_if_idle()
             return False
-        self._pass_first(puller)
+        self._deliver_from_inbox(subscription)
         return True
 
-    def arrive(self, message: Message | None, deadline_ms: i64, redelivered: bool) -> None:
-        consumer = self._consumer
+    # Deliveries
+
+    def on_delivery(self, message: Message | None, deadline_ms: i64, redelivered: bool) -> None:
+        subscription, inbox = self._subscription, self._inbox
         if self._is_cancelled or self._pause is not None:
-            return
-        if consumer is not None and consumer.ring is None:
-            return  # This node has seen its queue deleted. The home is about to say so.
+            return  # The owner takes it back when it reads the cancel or the pause.
+        if subscription is not None and subscription.ring is None:
+            return  # This node has seen the queue deleted, and the owner is about to say so.
         if message is None:
-            self._stop_arrivals()
+            self._stop_deliveries()
             refusal = RefusalError(ReplyCode.RESOURCE_ERROR, "this node's disk is full")
-            self.session.client.call_protocol(lambda: self.session.sink.fail(refusal))
-        elif consumer is not None and not self._inbox and consumer.credit():
-            self._pass(consumer, message, deadline_ms, redelivered)
-        elif consumer is not None and self._shares_no_room():
-            self._give_back(Future(True))
-        elif consumer is not None and self._has_no_space():
-            self._narrow()
-            self._give_back(self._broker.scheduler.sleep(_REST_MS))
+            self.session.client.call_protocol(partial(self.session.sink.fail, refusal))
+        elif subscription is None:  # For a get, whose reply follows.
+            inbox.add(message, deadline_ms, redelivered)
+        elif not inbox.deliveries and subscription.credit():
+            self._deliver(subscription, message, deadline_ms, redelivered)
+        elif 0 < self.session.shared_prefetch <= self.session.consumer_unacked:
+            self._pause_until(Future(True))  # The channel's other consumers have used its prefetch.
+        elif inbox.is_over_limit():
+            self._window.shrink()
+            self._pause_until(self._scheduler.sleep(_OVERFLOW_PAUSE_MS))
         else:
-            self._count_inbox(cost_of(message))
-            if message.file is not None:
-                self._broker.store.bodies.retain(message.file)
-            self._inbox.append((message, deadline_ms, redelivered))
-            if consumer is not None and len(self._inbox) == 1:
+            inbox.add(message, deadline_ms, redelivered)
+            if len(inbox.deliveries) == 1:
                 self._watch_for_stall()
 
-    def pass_on(self) -> i64:
-        """As much as the consumer has room for. Returns how many."""
-        consumer, before = self._consumer, self._passed
-        if consumer is None:  # It waits for a new leader.
+    def deliver_waiting(self) -> i64:
+        """Deliver from the inbox while the client has room, and end a pause. Return how many."""
+        subscription, tag_before = self._subscription, self._delivered_tag
+        if subscription is None:  # It waits for a new leader.
             return 0
-        while consumer.credit() and self._inbox:
-            self._pass_first(consumer)
+        while subscription.credit() and self._inbox.deliveries:
+            self._deliver_from_inbox(subscription)
         if self._pause is None:
             self.on_prefetch_changed()
-        elif self._pause.done and consumer.credit():
-            self._pause, self._spent = None, 0
-            self._grant(self._window)
-        return self._passed - before
+        elif self._pause.done and subscription.credit():
+            self._pause = None
+            self._send_credit(self._window.open())
+        return self._delivered_tag - tag_before
 
-    def on_prefetch_changed(self) -> None:
-        consumer, is_paused = self._consumer, self._pause is not None
-        if consumer is not None and not is_paused and self._prefetch != self._prefetch_of(consumer):
-            self._grant(0)
-
-    def report_passed(self) -> None:
-        """Tell the home which deliveries the client has been given."""
+    def report_deliveries(self) -> None:
         self._is_report_due = False
-        if self._unsettled and not self.ended:  # Otherwise its settlements tell the home.
-            self.ingress.sender.send(frames.PASSED, self.number, self._passed, 0)
+        if self._unsettled and not self.ended:  # Otherwise the settlements have told the owner.
+            frames.write_delivery_report(self._writer.begin(), self.id, self._delivered_tag)
 
     def conclude(self, entry: QueueEntry, outcome: i64) -> None:
-        """ABANDON tells the home nothing: it knows already, or will at the close."""
         self._unsettled -= 1
+        # The owner requeues by itself when the consumer is closed.
         if not self.ended and outcome != REQUEUE_ON_CLOSE:
-            self.ingress.sender.settle(self.number, entry.position, outcome)
-        if not self._unsettled and self._consumer is None:
+            self._writer.settle(self.id, entry.position, outcome)
+        if not self._unsettled and self._subscription is None:
             self._close_if_idle()
 
     def sync(self) -> Future:
-        return self.ingress.ask(
-            frames.SYNC, self._key, int(self._proxy.failover is not None)
-        ).answered
+        request_id, is_replicated = self.peer.new_id(), self._address.is_replicated
+        frames.write_sync(
+            self._writer.begin(), request_id, self._queue_key, is_replicated=is_replicated
+        )
+        return self._scheduler.spawn(_discard_reply(self.peer.reply_to(request_id)))
+
+    def _deliver_from_inbox(self, subscription: Subscription) -> None:
+        delivery = self._inbox.deliveries.popleft()
+        self._last_progress_ms = self._scheduler.now_ms
+        self._deliver(subscription, delivery.message, delivery.deadline_ms, delivery.redelivered)
+        self._inbox.release(delivery)
+
+    def _deliver(
+        self, subscription: Subscription, message: Message, deadline_ms: i64, redelivered: bool
+    ) -> None:
+        self._delivered_tag += 1
+        self._unsettled += 1
+        queue = subscription.queue
+        if (
+            not self._is_report_due
+            and not subscription.auto_ack
+            and queue.options.counts_deliveries
+            and self._writer.peer_knows_reports()
+        ):
+            self._is_report_due = True
+            self.peer.report_at_end_of_turn(self)
+        # The entry only stands in for the owner's, so its position holds the owner's tag.
+        entry = QueueEntry(queue.main_subqueue, self._delivered_tag, message.size(), deadline_ms)
+        subscription.deliver(entry, message, redelivered)
+        if self._subscription is not None and self._window.spend(message):
+            self._send_credit(self._window.renew(may_grow=not self._inbox.deliveries))
+
+    # Credit
+
+    def on_prefetch_changed(self) -> None:
+        subscription = self._subscription
+        if subscription is None or self._pause is not None:
+            return
+        if self._sent_prefetch != self._prefetch_at_owner(subscription):
+            self._send_credit(0)
+
+    def _send_credit(self, credit_bytes: i64) -> None:
+        assert self._subscription is not None
+        self._sent_prefetch = self._prefetch_at_owner(self._subscription)
+        frames.write_credit(self._writer.begin(), self.id, credit_bytes, self._sent_prefetch)
+
+    def _prefetch_at_owner(self, subscription: Subscription) -> i64:
+        """Return the prefetch count, less the unacked deliveries from an earlier leader."""
+        own, shared = subscription.prefetch, self.session.shared_prefetch
+        if subscription.auto_ack or not own + shared:
+            return 0
+        limit = min(own, shared) if own and shared else own + shared
+        return max(limit - (subscription.unacked - self._unsettled), i64(1))
+
+    def _pause_until(self, earliest: Future) -> None:
+        """Give the inbox back to the owner, and grant no more credit before `earliest`."""
+        self._inbox.clear()
+        request_id = self.peer.new_id()
+        frames.write_pause(self._writer.begin(), request_id, self.id, self._delivered_tag)
+        paused = self.peer.reply_to(request_id)
+        self._pause = _when_answered(paused).join(earliest)
+        self._pause.then(partial(self._resume, paused))
+
+    def _resume(self, paused: Future[Reply]) -> None:
+        if paused.error is None:  # Skip the tags of the deliveries that the owner took back.
+            self._delivered_tag = max(self._delivered_tag, paused.result().value)
+        if self._subscription is not None:
+            self._subscription.resume()
+
+    def _watch_for_stall(self) -> None:
+        if self._stall_timer is None:
+            self._stall_timer = Timer(self._scheduler, self._pause_if_stalled, steady=True)
+        self._last_progress_ms = self._scheduler.now_ms
+        self._stall_timer.set_if_sooner(self._last_progress_ms + _STALL_MS)
+
+    def _pause_if_stalled(self) -> None:
+        if self._subscription is None or self._stall_timer is None or not self._inbox.deliveries:
+            return
+        if self._scheduler.now_ms < self._last_progress_ms + _STALL_MS:
+            self._stall_timer.set(self._last_progress_ms + _STALL_MS)
+        elif not self._owner_would_drop_inbox():
+            self._window.shrink()
+            self._pause_until(Future(True))
+
+    def _owner_would_drop_inbox(self) -> bool:
+        """Return whether a TTL of 0 or a length limit would discard messages that are given back.
+
+        A consumer on the owner's node would keep those too, in its socket's buffer.
+        """
+        options = self._address.queue.options
+        if options.message_ttl_ms == 0 or (options.is_limited() and options.overflow == DROP_HEAD):
+            return True
+        return any(delivery.message.ttl_ms == 0 for delivery in self._inbox.deliveries)
+
+    # Ending
 
     def cancel(self) -> Future:
-        """What was passed on stays outstanding. The home takes back the rest."""
-        self._stop_arrivals()
-        self._consumer = None
+        """Cancel the consumer. What its client has been given can still be settled."""
+        self._stop_deliveries()
+        self._subscription = None
         if not self._unsettled or self.ended:
             return self.close()
-        return self._answered(self.ingress.ask(frames.CANCEL, self.number, self._passed))
-
-    def revoke(self) -> None:
-        """The home has let go of the consumer."""
-        if self._proxy.fails_over():
-            self._proxy.detach()
-            return
-        consumer = self._consumer
-        self._stop_arrivals()
-        self._consumer = None
-        if consumer is not None and consumer in consumer.queue.consumers.all:
-            consumer.queue.consumers.remove(consumer)
-            consumer.revoke()
-        if self.question is None and not self.ended:
-            self.cancel()
-
-    def lose(self) -> None:
-        """With the link. The home has requeued what was outstanding, so its acks mean nothing."""
-        if not self.ended:
-            self._end()
-            self.revoke()
+        request_id = self.peer.new_id()
+        frames.write_cancel(self._writer.begin(), request_id, self.id, self._delivered_tag)
+        return _when_answered(self.peer.reply_to(request_id))
 
     def close(self) -> Future:
         if self.ended:
             return Future(True)
         self._end()
-        self._consumer = None
-        return self._answered(self.ingress.ask(frames.CLOSE, self.number, self._passed))
+        self._subscription = None
+        request_id = self.peer.new_id()
+        frames.write_close(self._writer.begin(), request_id, self.id, self._delivered_tag)
+        return _when_answered(self.peer.reply_to(request_id))
 
-    def _shares_no_room(self) -> bool:
-        return 0 < self.session.shared_prefetch <= self.session.consumer_unacked
-
-    def _has_no_space(self) -> bool:
-        own = self.session.client.remote_buffered_bytes
-        return own > _INBOX_BYTES_PER_CLIENT or (
-            own > 0 and not self.ingress.traffic.inboxes.has_room(0)
-        )
-
-    def _watch_for_stall(self) -> None:
-        if self._stall is None:
-            self._stall = Timer(self._broker.scheduler, self._give_back_if_stalled, steady=True)
-        self._progress_ms = self._broker.scheduler.now_ms
-        self._stall.set_if_sooner(self._progress_ms + _STALLED_MS)
-
-    def _give_back_if_stalled(self) -> None:
-        consumer = self._consumer
-        if consumer is None or self._stall is None or not self._inbox:
+    def on_cancelled(self) -> None:
+        if self._address.can_fail_over():
+            self._on_leader_lost()
             return
-        if self._broker.scheduler.now_ms < self._progress_ms + _STALLED_MS:
-            self._stall.set(self._progress_ms + _STALLED_MS)
-        elif not self._may_be_dropped_at_home(consumer):
-            self._narrow()
-            self._give_back(Future(True))
+        subscription = self._subscription
+        self._stop_deliveries()
+        self._subscription = None
+        if subscription is not None and subscription in subscription.queue.consumers.all:
+            subscription.queue.consumers.remove(subscription)
+            subscription.revoke()
+        if self.request is None and not self.ended:
+            self.cancel()
 
-    def _may_be_dropped_at_home(self, consumer: Subscription) -> bool:
-        """Whether the inbox has messages that a TTL of 0 or a length limit would discard.
-
-        A consumer at the queue's home keeps those in its socket's buffer, too.
-        """
-        options = consumer.queue.options
-        if options.message_ttl_ms == 0 or (options.is_limited() and options.overflow == DROP_HEAD):
-            return True
-        return any(message.ttl_ms == 0 for message, _, _ in self._inbox)
-
-    def _count_inbox(self, cost: i64) -> None:
-        self.session.client.remote_buffered_bytes += cost
-        self.ingress.traffic.inboxes.used += cost
-
-    def _give_back(self, rest: Future) -> None:
-        """Let other consumers have these. It asks for no more until `rest` is done."""
-        self._empty_inbox()
-        question = self.ingress.ask(frames.PAUSE, self.number, self._passed)
-        pause = self._pause = self._answered(question).join(rest)
-
-        def paused() -> None:
-            self._passed = max(self._passed, question.first)
-            if self._consumer is not None:
-                self._consumer.resume()
-
-        pause.then(paused)
-
-    def _answered(self, question: Question) -> Future:
-        """A lost link serves as well."""
-        return self._broker.scheduler.spawn(iter([question.answered]))
+    def on_link_lost(self) -> None:
+        if not self.ended:
+            self._end()
+            self.on_cancelled()
 
     def _close_if_idle(self) -> None:
-        if not self._unsettled and self.question is None and not self.ended:
+        if not self._unsettled and self.request is None and not self.ended:
             self.session.on_remote_consumer_closing(self.close())
 
     def _end(self) -> None:
         self.ended = True
-        self._stop_arrivals()
-        self.ingress.forget_feed(self)
-        self._proxy.forget_feed(self)
+        self._stop_deliveries()
+        self.peer.remove_consumer(self)
+        self._on_ended(self)
         del self.session.remote_consumers[self]
 
-    def _stop_arrivals(self) -> None:
+    def _stop_deliveries(self) -> None:
         self._is_cancelled = True
-        if self._stall is not None:
-            self._stall.close()
-        self._narrow()
-        self._empty_inbox()
-
-    def _narrow(self) -> None:
-        self.ingress.traffic.windows.used -= self._window - _WINDOW_BYTES_MIN
-        self._window = _WINDOW_BYTES_MIN
-
-    def _empty_inbox(self) -> None:
-        for message, _, _ in self._inbox:
-            self._count_inbox(-cost_of(message))
-            if message.file is not None:
-                self._broker.store.bodies.release(message.file)
+        if self._stall_timer is not None:
+            self._stall_timer.close()
+        self._window.shrink()
         self._inbox.clear()
 
-    def _pass_first(self, to: Subscription) -> None:
-        message, deadline_ms, redelivered = self._inbox.popleft()
-        self._progress_ms = self._broker.scheduler.now_ms
-        self._count_inbox(-cost_of(message))
-        self._pass(to, message, deadline_ms, redelivered)
-        if message.file is not None:
-            self._broker.store.bodies.release(message.file)
 
-    def _pass(
-        self, to: Subscription, message: Message, deadline_ms: i64, redelivered: bool
-    ) -> None:
-        self._passed += 1
-        self._unsettled += 1
-        if (
-            not self._is_report_due
-            and not to.auto_ack
-            and to.queue.options.counts_deliveries
-            and self.ingress.peer_revision >= frames.REVISION_WITH_PASSED
-        ):
-            self._is_report_due = True
-            self.ingress.report_later(self)
-        to.deliver(
-            QueueEntry(to.queue.main_subqueue, self._passed, message.size(), deadline_ms),
-            message,
-            redelivered,
-        )
-        if self._consumer is not None:
-            self._spent += cost_of(message)
-            if self._spent > self._window >> 2:
-                self._renew()
+def _when_answered(request: Future[Reply]) -> Future:
+    """Return a future that succeeds once a request is answered, or its link is lost."""
+    answered = Future()
+    request.then(answered.resolve)
+    return answered
 
-    def _renew(self) -> None:
-        windows, more = self.ingress.traffic.windows, self._spent
-        if not self._inbox and self._window < _WINDOW_BYTES_MAX and windows.has_room(self._window):
-            windows.used += self._window
-            more += self._window
-            self._window *= 2
-        self._spent = 0
-        self._grant(more)
 
-    def _grant(self, size: i64) -> None:
-        assert self._consumer is not None
-        self._prefetch = self._prefetch_of(self._consumer)
-        self.ingress.sender.send(frames.CREDIT, self.number, size, self._prefetch)
-
-    def _prefetch_of(self, consumer: Subscription) -> i64:
-        """The prefetch to ask of the home, less what an earlier leader's deliveries take up."""
-        own, shared = consumer.prefetch, self.session.shared_prefetch
-        if consumer.auto_ack or not own + shared:
-            return 0
-        limit = min(own, shared) if own and shared else own + shared
-        return max(limit - (consumer.unacked - self._unsettled), i64(1))
+async def _discard_reply(request: Future[Reply]) -> None:
+    await request

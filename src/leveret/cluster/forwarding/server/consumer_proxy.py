@@ -1,6 +1,7 @@
-"""The home's end of a feed: a session of its own, whose outlet is the link.
+"""Consumes from a queue of this node on behalf of a consumer on another node.
 
-A delivery counts toward a delivery limit only once the ingress says that its client has it.
+A delivery that has been sent may never reach a client. So it counts toward a delivery limit, and
+makes the message a redelivery, only once the peer reports that its client has it.
 """
 
 from collections import deque
@@ -16,161 +17,174 @@ from leveret.broker.session.client import Client
 from leveret.broker.session.session import DeliverySink, Session
 from leveret.broker.session.subscription import ACK, Subscription
 from leveret.cluster.forwarding import frames
-from leveret.cluster.forwarding.frame_writer import FrameWriter, cost_of
+from leveret.cluster.forwarding.frame_writer import FrameWriter, credit_cost
 from leveret.message.message import Message
 from leveret.runtime.future import Future
 from leveret.storage.entry import QueueEntry
 
-_TAG: Final = "remote"
-_SLACK_BYTES: Final = 4 << 20
+_CONSUMER_TAG: Final = "remote"
+_OVERDRAFT_BYTES: Final = 4 << 20  # Beyond the credit, for messages that would else be dropped.
 
 
 @final
 class LinkSink(DeliverySink):
-    def __init__(self, sender: FrameWriter, feed: i64) -> None:
-        self._sender = sender
-        self._feed = feed
-        self.credit: i64 = 0
-        self.is_open = False  # The ingress has granted its first credit.
-        self.redeliveries: deque[int] = deque()  # Their tags, until the client has them.
+    """Sends one consumer's deliveries over the link, while it has credit."""
+
+    def __init__(self, writer: FrameWriter, consumer_id: i64) -> None:
+        self._writer = writer
+        self._consumer_id = consumer_id
+        self.credit_bytes: i64 = 0
+        self.is_open = False  # The peer has granted credit since the start or the last pause.
+        self.redelivered_tags: deque[int] = deque()  # Until the client has those deliveries.
 
     def deliver(self, to: Subscription, tag: i64, message: Message, redelivered: bool) -> None:
-        packed = to.queue.ready() << 1
         if redelivered:
-            packed |= 1
-            self.redeliveries.append(tag)
-        self._sender.send_message(
-            frames.DELIVER, self._feed, to.deadline_ms, packed, message, to.queue.backlog
+            self.redelivered_tags.append(tag)
+        writer, queue = self._writer, to.queue
+        payload = writer.prepare_message(message, queue.backlog)
+        frames.write_deliver(
+            writer.begin(), self._consumer_id, to.deadline_ms, queue.ready(), redelivered, payload
         )
-        self._sender.throttle_if_behind()
-        self.credit -= cost_of(message)
-        if self.credit <= 0:
+        writer.throttle_if_behind()
+        self.credit_bytes -= credit_cost(message)
+        if self.credit_bytes <= 0:
             to.session.client.writable = False
 
     def spare_buffer_bytes(self) -> i64:
         if not self.is_open:
             return 0
-        return min(self.credit + _SLACK_BYTES, self._sender.output.spare_bytes())
+        return min(self.credit_bytes + _OVERDRAFT_BYTES, self._writer.output.spare_bytes())
 
     def return_unroutable(self, message: Message) -> None:
-        """Nothing is routed here."""
+        """Do nothing, since a proxy never publishes."""
 
     def on_consumer_cancelled(self, subscription: Subscription) -> None:
-        self._sender.send(frames.REVOKE, self._feed, 0, 0)
+        frames.write_consumer_cancelled(self._writer.begin(), self._consumer_id)
 
     def fail(self, refusal: RefusalError) -> None:
-        """Only a consumer timeout does this, and the ingress keeps the same one."""
+        """Ignore a consumer timeout, since the consumer's own node enforces the same one."""
 
 
 @final
 class ConsumerProxy:
-    def __init__(self, sender: FrameWriter, feed: i64, queue: Queue) -> None:
-        self._queue = queue
-        self._outlet = LinkSink(sender, feed)
-        self._client = Client(queue.vhost, queue.vhost.broker.users.local_operator)
-        self._client.writable = False
-        self.session = Session(self._client, self._outlet, 0)
-        self.session.throttle = sender.throttle
-        self._passed: i64 = 0  # The last tag that the client is known to have been given.
+    """An ordinary session with one consumer, or with `get`s, whose sink is the link."""
 
-    def consume(self, exclusive: bool, is_at_work: bool, arguments: bytes) -> None:
+    def __init__(self, writer: FrameWriter, consumer_id: i64, queue: Queue, client: Client) -> None:
+        self._writer = writer
+        self._queue = queue
+        self._sink = LinkSink(writer, consumer_id)
+        self._client = client
+        self._client.writable = False
+        self.session = Session(client, self._sink, 0)
+        self.session.throttle = writer.throttle
+        self._delivered_tag: i64 = 0  # The last that the client is known to have.
+
+    def consume(self, arguments: bytes, *, exclusive: bool, has_unacked: bool) -> None:
         self._require_open()
-        consumer = self.session.consume(self._queue.name, _TAG, False, exclusive, arguments)
-        if is_at_work:
+        consumer = self.session.consume(
+            self._queue.name, _CONSUMER_TAG, False, exclusive, arguments
+        )
+        if has_unacked:  # It was the single active consumer under the last leader, and stays so.
             self._queue.consumers.release_active(consumer)
 
     def get(self) -> None:
         self._require_open()
         self.session.get(self._queue.name, False)
 
-    def grant(self, size: i64, prefetch: i64) -> None:
-        self._outlet.credit += size
-        self._outlet.is_open = True
+    def is_on_standby(self) -> bool:
+        """Return whether the consumer waits behind a single active consumer."""
+        return any(consumer.ring is None for consumer in self.session.subscriptions.values())
+
+    def add_credit(self, credit_bytes: i64, prefetch: i64) -> None:
+        self._sink.credit_bytes += credit_bytes
+        self._sink.is_open = True
         if prefetch != self.session.prefetch:
             self.session.set_prefetch(prefetch, True)
-        self._client.set_writable(self._outlet.credit > 0)
+        self._client.set_writable(self._sink.credit_bytes > 0)
 
-    def settle(self, first: i64, count: i64, outcome: i64) -> None:
-        session, ledger = self.session, self.session.unacked
-        last = first + count - 1
-        if outcome != ACK:
-            self.note_passed(last)
-        if ledger.find(first) == ledger.start:
-            session.settle(last, True, outcome)
+    def settle(self, first_tag: i64, count: i64, outcome: i64) -> None:
+        session, unacked = self.session, self.session.unacked
+        last_tag = first_tag + count - 1
+        if outcome != ACK:  # An acked message is gone, so counting its delivery would be wasted.
+            self.mark_delivered(last_tag)
+        if unacked.find(first_tag) == unacked.start:
+            session.settle(last_tag, True, outcome)
         else:
-            for tag in range(first, first + count):
+            for tag in range(first_tag, first_tag + count):
                 session.settle(tag, False, outcome)
-        self.note_passed(last)
+        self.mark_delivered(last_tag)
 
-    def note_passed(self, passed: i64) -> None:
-        """Count the deliveries up to that tag, which the client has been given."""
-        if passed <= self._passed:
+    def mark_delivered(self, delivered_tag: i64) -> None:
+        """Count the deliveries up to a tag, which the client has been given."""
+        if delivered_tag <= self._delivered_tag:
             return
-        ledger, redeliveries = self.session.unacked, self._outlet.redeliveries
+        unacked, redelivered_tags = self.session.unacked, self._sink.redelivered_tags
         if self._queue.counts_deliveries:
-            for index in range(ledger.index_after(self._passed), ledger.index_after(passed)):
-                entry = ledger.entries[index]
+            start = unacked.index_after(self._delivered_tag)
+            for index in range(start, unacked.index_after(delivered_tag)):
+                entry = unacked.entries[index]
                 if entry is not None and not entry.is_stale() and not entry.subqueue.dropped:
                     entry.subqueue.count_delivery(entry)
-        while redeliveries and redeliveries[0] <= passed:
-            redeliveries.popleft()
-        self._passed = passed
+        while redelivered_tags and redelivered_tags[0] <= delivered_tag:
+            redelivered_tags.popleft()
+        self._delivered_tag = delivered_tag
 
     def stop_deliveries(self) -> None:
-        self._outlet.is_open = False
+        self._sink.is_open = False
         self._client.set_writable(False)
 
-    def pause(self, passed: i64) -> int:
-        """Deliveries after the tag `passed` have reached no client. Returns the last tag used."""
+    def pause(self, delivered_tag: i64) -> i64:
+        """Take back the credit, and the deliveries after a tag. Return the last tag used."""
         self.stop_deliveries()
-        self._outlet.credit = 0
-        self._take_back(passed, False)
+        self._sink.credit_bytes = 0
+        self._take_back(delivered_tag, may_have_arrived=False)
         return self.session.last_tag
 
-    def cancel(self, passed: i64) -> Future | None:
-        self.pause(passed)
-        return self.session.cancel(_TAG)
+    def cancel(self, delivered_tag: i64) -> Future | None:
+        """Cancel the consumer. The deliveries up to the tag can still be settled."""
+        self.pause(delivered_tag)
+        return self.session.cancel(_CONSUMER_TAG)
 
-    def close(self, passed: i64) -> Future:
-        self._take_back(passed, False)
-        self.session.counts = Counts()  # The ingress has counted them.
+    def close(self, delivered_tag: i64) -> Future:
+        """End the session, and requeue all that is not settled."""
+        self._take_back(delivered_tag, may_have_arrived=False)
+        self.session.counts = Counts()  # The client's node has counted these.
         return self._client.close()
 
-    def abandon(self, peer_reports: bool) -> None:
-        """Close the feed after the loss of the link.
+    def abandon(self) -> None:
+        """Close the session after the loss of the link.
 
         Nobody knows whether the client got the last deliveries, so they are flagged as redelivered.
-        They count toward a limit only if the peer runs a release that does not report them.
+        They count toward a limit only if the peer runs b2f73c3, which does not report them.
         """
-        if peer_reports and self._queue.counts_deliveries:
-            self._take_back(self._passed, True)
+        if self._writer.peer_knows_reports() and self._queue.counts_deliveries:
+            self._take_back(self._delivered_tag, may_have_arrived=True)
         self.close(self.session.last_tag)
 
     def _require_open(self) -> None:
         if self._queue.deleted or not self._client.is_open():
             raise not_found(f"no {self._queue.description()}")
 
-    def _take_back(self, passed: i64, may_be_seen: bool) -> None:
-        """Return the deliveries after that tag to their places, uncounted."""
-        self.note_passed(passed)
-        ledger, redeliveries = self.session.unacked, set(self._outlet.redeliveries)
-        self._outlet.redeliveries.clear()
-        for index in range(i64(len(ledger.entries)) - 1, ledger.index_after(passed) - 1, -1):
-            entry = ledger.remove(index)
+    def _take_back(self, delivered_tag: i64, *, may_have_arrived: bool) -> None:
+        """Return the deliveries after a tag to their places in the queue, uncounted."""
+        self.mark_delivered(delivered_tag)
+        unacked, redelivered_tags = self.session.unacked, set(self._sink.redelivered_tags)
+        self._sink.redelivered_tags.clear()
+        first_index = unacked.index_after(delivered_tag)
+        for index in range(i64(len(unacked.entries)) - 1, first_index - 1, -1):
+            entry = unacked.remove(index)
             if entry is None:
                 continue
             if not entry.is_stale():
-                if may_be_seen:  # In a queue with groups, a delivery has not moved this on.
-                    entry.subqueue.delivered_until = max(
-                        entry.subqueue.delivered_until, entry.position + 1
-                    )
-                elif ledger.tags[index] not in redeliveries:
-                    self._mark_undelivered(entry)
+                if may_have_arrived:
+                    _flag_as_redelivered(entry)
+                elif unacked.tags[index] not in redelivered_tags:
+                    self._clear_redelivered_flag(entry)
                 self._queue.put_back(entry)
-            ledger.subscriptions[index].return_credit(entry)
-        ledger.compact()
+            unacked.subscriptions[index].return_credit(entry)
+        unacked.compact()
 
-    def _mark_undelivered(self, entry: QueueEntry) -> None:
+    def _clear_redelivered_flag(self, entry: QueueEntry) -> None:
         subqueue, consumers = entry.subqueue, self._queue.consumers
         if subqueue.delivered_until == entry.position + 1:
             subqueue.delivered_until -= 1
@@ -178,3 +192,8 @@ class ConsumerProxy:
             if consumers.undelivered is None:
                 consumers.undelivered = Undelivered()
             consumers.undelivered.add(entry)
+
+
+def _flag_as_redelivered(entry: QueueEntry) -> None:
+    """Flag a message. The delivery itself has done so, except in a queue with groups."""
+    entry.subqueue.delivered_until = max(entry.subqueue.delivered_until, entry.position + 1)

@@ -1,260 +1,275 @@
-"""What this node does for one other, with the queues that live here."""
+"""Carries out what one other node asks of the queues that this node owns.
 
-from __future__ import annotations
+The peer has checked its client's rights, so everything here runs as the local operator.
+"""
 
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import TYPE_CHECKING, Final, final
+from typing import Any, TypeVar, final
 
 from mypy_extensions import i64
 
-from leveret.broker.errors import (
-    RefusalError,
-    ReplyCode,
-    as_refusal,
-    not_found,
-    precondition_failed,
-)
+from leveret.broker.broker import Broker
+from leveret.broker.errors import as_refusal, not_found
 from leveret.broker.queue.queue import Queue
-from leveret.broker.queue.receipt import Receipt
 from leveret.broker.session import topology
 from leveret.broker.session.client import Client
 from leveret.cluster.forwarding import frames
-from leveret.cluster.forwarding.client.publishes import accept_offer
 from leveret.cluster.forwarding.frame_writer import FrameWriter
+from leveret.cluster.forwarding.handlers import PublishFields, Reply, ServerHandler
 from leveret.cluster.forwarding.server.consumer_proxy import ConsumerProxy
+from leveret.cluster.forwarding.server.publish_receiver import PublishReceiver
+from leveret.cluster.forwarding.server.served_queues import ServedQueues
 from leveret.cluster.forwarding.server.staged_transaction import StagedTransaction
 from leveret.message.message import Message
-from leveret.message.table import MalformedError, to_bytes
 from leveret.runtime.future import Future, NotYetError
-from leveret.runtime.scheduler import Procedure
 
-if TYPE_CHECKING:
-    from leveret.cluster.forwarding.forwarding import Forwarding
-
-_NEEDS_QUEUE: Final = frames.IS_OWED | frames.IS_REPLICATED | frames.IS_NEW
-
-# Two numbers, and what the reply must wait for.
-Reply = tuple[int, int, Future | None]
+_T = TypeVar("_T")
 
 
 @final
-class _Answer:
-    """For the offers of one batch that have arrived together."""
+class PeerServer(ServerHandler):
+    """The server side of one link. `ServerHandler` describes each frame that it handles."""
 
-    def __init__(self, batch: i64) -> None:
-        self.batch = batch
-        self.count: i64 = 0
-        self.receipt = Receipt()
-        self.refusal: RefusalError | None = None
+    def __init__(self, broker: Broker, queues: ServedQueues, writer: FrameWriter) -> None:
+        self._broker = broker
+        self._queues = queues
+        self._writer = writer
+        self._publishes = PublishReceiver(broker, queues, writer)
+        self._consumers: dict[int, ConsumerProxy] = {}
+        self._transactions: dict[int, StagedTransaction] = {}
+        self._requests: dict[int, Future[Reply]] = {}  # Those that are not answered yet.
 
-
-@final
-class PeerServer:
-    def __init__(self, traffic: Forwarding, sender: FrameWriter) -> None:
-        self._traffic = traffic
-        self._broker = traffic.broker
-        self._sender = sender
-        self._is_up = True
-        self.peer_revision: i64 = 0
-        self._answers: dict[int, _Answer] = {}
-        self._recent_answer: _Answer | None = None
-        self._recent_queue: Queue | None = None
-        self._has_refused = False  # The last offer, because its queue was full.
-        self._supplies: dict[int, ConsumerProxy] = {}
-        self._stagings: dict[int, StagedTransaction] = {}
-
-    def offer(self, queue_id: i64, batch: i64, flags: i64, message: Message | None) -> None:
-        answer, queue = self._recent_answer, self._recent_queue
-        if answer is None or answer.batch != batch:
-            answer = self._recent_answer = self._answers.get(batch) or _Answer(batch)
-            self._answers[batch] = answer
-            queue = self._recent_queue = self._traffic.served(queue_id)
-        answer.count += 1
-        if message is None:
-            answer.refusal = RefusalError(ReplyCode.RESOURCE_ERROR, "the disk of its home is full")
-        elif queue is not None and not queue.deleted:
-            self._enqueue(queue, message, flags, answer)
-        # To a publisher, a deletion is as if it had come just after.
-        elif flags & _NEEDS_QUEUE or queue_id in self._traffic.replicated_ids:
-            answer.refusal = not_found("the queue is not there")
-
-    def answer_offers(self) -> None:
-        if self._answers:
-            answers, self._answers = self._answers, {}
-            self._recent_answer = self._recent_queue = None
-            for answer in answers.values():
-                self._answer_when_due(answer)
-
-    def settle(self, feed: i64, first: i64, count: i64, outcome: i64) -> None:
-        supply = self._supplies.get(feed)
-        if supply is not None:
-            supply.settle(first, count, outcome)
-
-    def standby_feeds(self) -> list[int]:
-        """Those whose consumer waits behind a single active one."""
+    def standby_consumers(self) -> list[int]:
+        """Return the ids of the consumers that wait behind a single active consumer."""
         return [
-            feed
-            for feed, supply in self._supplies.items()
-            if any(each.ring is None for each in supply.session.subscriptions.values())
+            consumer_id for consumer_id, proxy in self._consumers.items() if proxy.is_on_standby()
         ]
 
-    def staging(self, number: i64) -> StagedTransaction:
-        staging = self._stagings.get(number)
-        if staging is None:
-            staging = self._stagings[number] = StagedTransaction(
-                self._traffic.served, self._traffic.replicated_ids
-            )
-        return staging
+    def on_link_lost(self) -> None:
+        """Drop the peer's requests, and requeue all that its clients had not settled."""
+        self._publishes.on_link_lost()
+        for request in list(self._requests.values()):
+            request.cancel()
+        self._broker.scheduler.spawn(self._abandon_all())
 
-    def receive(self, kind: i64, a: i64, b: i64, c: i64, tail: bytes) -> None:
-        if kind == frames.CREDIT:
-            if a in self._supplies:
-                self._supplies[a].grant(b, c)
-        elif kind == frames.PASSED:
-            if a in self._supplies:
-                self._supplies[a].note_passed(b)
-        elif kind == frames.STAGE_SETTLE:
-            if b in self._supplies:
-                self._supplies[b].note_passed(c >> frames.LOW_BITS)
-            self.staging(a).settle(self._supplies.get(b), c >> frames.LOW_BITS, c & frames.LOW_MASK)
-        elif kind in (frames.CONSUME, frames.GET):
-            self._begin_taking(kind == frames.GET, a, b, c, tail)
-        elif frames.COUNT <= kind <= frames.SYNC:
-            self._broker.scheduler.spawn(self._reply(a, partial(self._act, kind, b, c)))
-        else:
-            raise MalformedError(f"it sent an unexpected frame of kind {kind}")
+    # Publishes
 
-    def end(self) -> None:
-        """Whatever its clients had not settled goes to other consumers."""
-        self._is_up = False
-        self._broker.scheduler.spawn(self._end())
-
-    def _end(self) -> Procedure:
-        for staging in list(self._stagings.values()):
-            yield from staging.abandon()
-        for supply in self._supplies.values():
-            supply.stop_deliveries()  # First, or one would get what another gives back.
-        for supply in self._supplies.values():
-            supply.abandon(self.peer_revision >= frames.REVISION_WITH_PASSED)
-        self._supplies, self._stagings = {}, {}
-
-    def _enqueue(self, queue: Queue, message: Message, flags: i64, answer: _Answer) -> None:
-        receipt = answer.receipt
-        receipt.wants_commit = flags & frames.WANTS_COMMIT != 0 or queue.is_replicated
-        receipt.due_ms = 0
-        if flags & frames.HAS_WAIT:
-            receipt.due_ms = self._broker.scheduler.now_ms + (flags >> frames.LOW_BITS)
-        elif flags & frames.HAS_WALL_TIME:
-            receipt.due_ms = ~(flags >> frames.LOW_BITS)
-        would_overtake = self._has_refused and flags & frames.FOLLOWS == frames.FOLLOWS
-        self._has_refused = would_overtake or not accept_offer(queue, message, flags, receipt)
-        if self._has_refused:
-            answer.refusal = precondition_failed(f"{queue.description()} is full")
-
-    def _answer_when_due(self, answer: _Answer) -> None:
-        """The answer returns credit, so it also waits for whatever would hold up a publisher."""
-        gate, receipt = self._broker.flow_control, answer.receipt
-        awaited = gate.next_change() if gate.is_disk_behind() else None
-        for pending in (receipt.commit, receipt.pause):
-            if pending is not None and not pending.done:
-                awaited = pending
-        if awaited is None:
-            refusal = answer.refusal
-            if receipt.commit is not None and receipt.commit.error is not None:
-                refusal = as_refusal(receipt.commit.error)
-            code, detail = (0, "") if refusal is None else (int(refusal.code), refusal.detail)
-            self._sender.send(frames.ANSWER, answer.batch, answer.count, code, to_bytes(detail))
-        elif self._is_up:
-            awaited.then(partial(self._answer_when_due, answer))
-
-    def _reply(self, question: i64, act: Callable[[], Reply]) -> Procedure:
-        while self._is_up:
-            try:
-                first, second, awaited = act()
-            except NotYetError as delay:
-                yield delay.pending
-                continue
-            except RefusalError as refusal:
-                self._sender.send_refusal(question, refusal)
-                return
-            if awaited is not None:
-                yield awaited
-            if awaited is not None and awaited.error is not None:
-                self._sender.send_refusal(question, as_refusal(awaited.error))
-            else:
-                self._sender.send(frames.REPLY, question, first, second)
-            return
-
-    def _act(self, kind: i64, b: i64, c: i64) -> Reply:
-        if kind == frames.SYNC:
-            synced = self._traffic.served(b)
-            if synced is None and (c or b in self._traffic.replicated_ids):
-                raise not_found("the queue has changed its leader")
-            return 0, 0, (synced.backlog if synced else self._broker.store.journal).committed()
-        if kind == frames.COMMIT:
-            return 0, 0, self._commit(b)
-        if kind == frames.CANCEL:
-            supply = self._supplies.get(b)
-            return 0, 0, None if supply is None else supply.cancel(c)
-        if kind == frames.PAUSE:
-            return self._supplies[b].pause(c) if b in self._supplies else 0, 0, None
-        if kind == frames.CLOSE:
-            supply = self._supplies.pop(b, None)
-            return 0, 0, None if supply is None else supply.close(c)
-        queue = self._traffic.served(b)
-        if queue is None or queue.deleted:
-            if kind == frames.DELETE and not c & frames.IS_REPLICATED:
-                if queue is None and b in self._traffic.replicated_ids:
-                    raise not_found("the queue has changed its leader")
-                return 0, 0, None
-            raise not_found("the queue was deleted")
-        if kind == frames.ATTACH:
-            return 0, 0, None
-        return self._manage(kind, queue, c)
-
-    def _manage(self, kind: i64, queue: Queue, conditions: i64) -> Reply:
-        client = Client(queue.vhost, self._broker.users.local_operator)  # The ingress has checked.
-        if kind == frames.COUNT:
-            ready, consumers = topology.count_queue(client, queue)
-            return ready, consumers, queue.committed
-        if kind == frames.PURGE:
-            count, committed = topology.purge_queue(client, queue.name)
-        else:
-            if_unused, if_empty = conditions & frames.IF_UNUSED, conditions & frames.IF_EMPTY
-            count, committed = topology.delete_queue(
-                client, queue.name, if_unused != 0, if_empty != 0
-            )
-        return count, 0, committed
-
-    def _begin_taking(
-        self, is_get: bool, question: i64, queue_id: i64, c: i64, tail: bytes
+    def on_publish(
+        self, queue_key: i64, batch_id: i64, fields: PublishFields, message: Message | None
     ) -> None:
-        """The supply is made at once, so that a close that overtakes a wait finds it."""
-        feed, queue = c if is_get else question, self._traffic.served(queue_id)
-        if queue is None or queue.deleted or queue.vhost.deletion is not None:
-            self._sender.send_refusal(question, not_found("the queue was deleted"))
-            return
-        supply = self._supplies.get(feed) or ConsumerProxy(self._sender, feed, queue)
-        self._supplies[feed] = supply
+        self._publishes.receive(queue_key, batch_id, fields, message)
 
-        def take() -> Reply:
-            if is_get:
-                supply.get()
-            else:
-                supply.consume(c & frames.IS_EXCLUSIVE != 0, c & frames.IS_AT_WORK != 0, tail)
-            return 0, 0, None
+    def confirm_publishes(self) -> None:
+        """Confirm the publishes received so far, each batch as soon as it is committed."""
+        self._publishes.confirm_received()
 
-        self._broker.scheduler.spawn(self._reply(question, take))
+    # Consumers
 
-    def _commit(self, number: i64) -> Future:
+    def on_consume(
+        self, request_id: i64, queue_key: i64, exclusive: bool, has_unacked: bool, arguments: bytes
+    ) -> None:
+        self._serve(
+            request_id, self._consume(request_id, queue_key, exclusive, has_unacked, arguments)
+        )
+
+    def on_get(self, request_id: i64, queue_key: i64, consumer_id: i64) -> None:
+        self._serve(request_id, self._get(queue_key, consumer_id))
+
+    def on_credit(self, consumer_id: i64, credit_bytes: i64, prefetch: i64) -> None:
+        proxy = self._consumers.get(consumer_id)
+        if proxy is not None:
+            proxy.add_credit(credit_bytes, prefetch)
+
+    def on_settle(self, consumer_id: i64, first_tag: i64, count: i64, outcome: i64) -> None:
+        proxy = self._consumers.get(consumer_id)
+        if proxy is not None:
+            proxy.settle(first_tag, count, outcome)
+
+    def on_delivery_report(self, consumer_id: i64, delivered_tag: i64) -> None:
+        proxy = self._consumers.get(consumer_id)
+        if proxy is not None:
+            proxy.mark_delivered(delivered_tag)
+
+    def on_pause(self, request_id: i64, consumer_id: i64, delivered_tag: i64) -> None:
+        proxy = self._consumers.get(consumer_id)
+        last_tag = i64(0) if proxy is None else proxy.pause(delivered_tag)
+        frames.write_reply(self._writer.begin(), request_id, Reply(last_tag))
+
+    def on_cancel(self, request_id: i64, consumer_id: i64, delivered_tag: i64) -> None:
+        proxy = self._consumers.get(consumer_id)
+        self._serve(request_id, _after(None if proxy is None else proxy.cancel(delivered_tag)))
+
+    def on_close(self, request_id: i64, consumer_id: i64, delivered_tag: i64) -> None:
+        proxy = self._consumers.pop(consumer_id, None)
+        self._serve(request_id, _after(None if proxy is None else proxy.close(delivered_tag)))
+
+    async def _consume(
+        self, consumer_id: i64, queue_key: i64, exclusive: bool, has_unacked: bool, arguments: bytes
+    ) -> Reply:
+        proxy = self._open_consumer(queue_key, consumer_id)
+        await _retry(
+            partial(proxy.consume, arguments, exclusive=exclusive, has_unacked=has_unacked)
+        )
+        return Reply()
+
+    async def _get(self, queue_key: i64, consumer_id: i64) -> Reply:
+        await _retry(self._open_consumer(queue_key, consumer_id).get)
+        return Reply()
+
+    def _open_consumer(self, queue_key: i64, consumer_id: i64) -> ConsumerProxy:
+        """Return a consumer's proxy. It is made before any wait, so that a CLOSE can find it."""
+        queue = self._require_queue(queue_key)
+        if queue.vhost.deletion is not None:
+            raise not_found("the queue was deleted")
+        proxy = self._consumers.get(consumer_id)
+        if proxy is None:
+            proxy = ConsumerProxy(self._writer, consumer_id, queue, self._operator_in(queue))
+            self._consumers[consumer_id] = proxy
+        return proxy
+
+    # Transactions
+
+    def on_stage_publish(
+        self, transaction_id: i64, queue_key: i64, is_replicated: bool, message: Message | None
+    ) -> None:
+        self._transaction(transaction_id).publish(queue_key, message, is_replicated=is_replicated)
+
+    def on_stage_settle(
+        self, transaction_id: i64, consumer_id: i64, tag: i64, outcome: i64
+    ) -> None:
+        proxy = self._consumers.get(consumer_id)
+        if proxy is not None:
+            proxy.mark_delivered(tag)
+            self._transaction(transaction_id).settle(proxy.session, tag, outcome)
+
+    def on_commit(self, request_id: i64, transaction_id: i64) -> None:
+        self._serve(request_id, self._commit(transaction_id))
+
+    async def _commit(self, transaction_id: i64) -> Reply:
+        committed = self._broker.scheduler.spawn(self._transaction(transaction_id).commit())
+        committed.then(partial(self._forget_transaction, transaction_id))
+        return await _after(committed)
+
+    def _transaction(self, transaction_id: i64) -> StagedTransaction:
+        transaction = self._transactions.get(transaction_id)
+        if transaction is None:
+            transaction = StagedTransaction(self._queues, self._operator_in)
+            self._transactions[transaction_id] = transaction
+        return transaction
+
+    def _forget_transaction(self, transaction_id: i64) -> None:
+        self._transactions.pop(transaction_id, None)
+
+    # Requests about a queue
+
+    def on_count(self, request_id: i64, queue_key: i64) -> None:
+        self._serve(request_id, _retry_reply(partial(self._count, queue_key)))
+
+    def on_purge(self, request_id: i64, queue_key: i64) -> None:
+        self._serve(request_id, _retry_reply(partial(self._purge, queue_key)))
+
+    def on_delete(
+        self, request_id: i64, queue_key: i64, if_unused: bool, if_empty: bool, is_replicated: bool
+    ) -> None:
+        delete = partial(self._delete, queue_key, if_unused, if_empty, is_replicated)
+        self._serve(request_id, _retry_reply(delete))
+
+    def on_check_leader(self, request_id: i64, queue_key: i64) -> None:
+        self._serve(request_id, self._check_leader(queue_key))
+
+    def on_sync(self, request_id: i64, queue_key: i64, is_replicated: bool) -> None:
+        self._serve(request_id, self._sync(queue_key, is_replicated))
+
+    def _count(self, queue_key: i64) -> tuple[Reply, Future | None]:
+        queue = self._require_queue(queue_key)
+        ready, consumers = topology.count_queue(self._operator_in(queue), queue)
+        return Reply(ready, consumers), queue.committed
+
+    def _purge(self, queue_key: i64) -> tuple[Reply, Future | None]:
+        queue = self._require_queue(queue_key)
+        count, committed = topology.purge_queue(self._operator_in(queue), queue.name)
+        return Reply(count), committed
+
+    def _delete(
+        self, queue_key: i64, if_unused: bool, if_empty: bool, is_replicated: bool
+    ) -> tuple[Reply, Future | None]:
+        queue = self._queues.find(queue_key)
+        if queue is None and not is_replicated and queue_key in self._queues.replicated_ids:
+            raise not_found("the queue has changed its leader")
+        if (queue is None or queue.deleted) and not is_replicated:
+            return Reply(), None  # Deleting a queue that is gone is no error.
+        queue = self._require_queue(queue_key)
+        client = self._operator_in(queue)
+        count, committed = topology.delete_queue(client, queue.name, if_unused, if_empty)
+        return Reply(count), committed
+
+    async def _check_leader(self, queue_key: i64) -> Reply:
+        self._require_queue(queue_key)
+        return Reply()
+
+    async def _sync(self, queue_key: i64, is_replicated: bool) -> Reply:
+        queue = self._queues.find(queue_key)
+        if queue is not None:
+            return await _after(queue.backlog.committed())
+        if is_replicated or queue_key in self._queues.replicated_ids:
+            raise not_found("the queue has changed its leader")
+        return await _after(self._broker.store.journal.committed())
+
+    # Shared steps
+
+    def _serve(self, request_id: i64, work: Coroutine[Any, Any, Reply]) -> None:
+        """Run a request, and answer with its reply or its refusal."""
+        request = self._requests[request_id] = self._broker.scheduler.spawn(work)
+        request.then(partial(self._answer, request_id))
+
+    def _answer(self, request_id: i64) -> None:
+        request = self._requests.pop(request_id)
+        if request.error is None:
+            frames.write_reply(self._writer.begin(), request_id, request.result())
+        else:
+            frames.write_refusal(self._writer.begin(), request_id, as_refusal(request.error))
+
+    def _require_queue(self, queue_key: i64) -> Queue:
+        queue = self._queues.find(queue_key)
+        if queue is None or queue.deleted:
+            raise not_found("the queue was deleted")
+        return queue
+
+    def _operator_in(self, queue: Queue) -> Client:
+        """Return a new client with all rights in a queue's virtual host."""
+        return Client(queue.vhost, self._broker.users.local_operator)
+
+    async def _abandon_all(self) -> None:
+        for transaction in list(self._transactions.values()):
+            await transaction.abandon()
+        # All stop first, or one consumer would be sent what another gives back.
+        for proxy in self._consumers.values():
+            proxy.stop_deliveries()
+        for proxy in self._consumers.values():
+            proxy.abandon()
+        self._consumers, self._transactions = {}, {}
+
+
+async def _after(future: Future | None) -> Reply:
+    """Return an empty reply once a future has succeeded, or raise its error as a refusal."""
+    if future is not None:
+        await future.wait()
+        if future.error is not None:
+            raise as_refusal(future.error)
+    return Reply()
+
+
+async def _retry(call: Callable[[], _T]) -> _T:
+    while True:
         try:
-            committed = self.staging(number).commit()
-        except RefusalError:
-            del self._stagings[number]
-            raise
-        committed.then(lambda: self._forget_staging(number))
-        return committed
+            return call()
+        except NotYetError as delay:
+            pending = delay.pending
+        await pending.wait()
 
-    def _forget_staging(self, number: i64) -> None:
-        self._stagings.pop(number, None)
+
+async def _retry_reply(call: Callable[[], tuple[Reply, Future | None]]) -> Reply:
+    reply, committed = await _retry(call)
+    await _after(committed)
+    return reply

@@ -6,29 +6,33 @@ from typing import final
 from mypy_extensions import i64
 
 from leveret.broker.counts import Counts
-from leveret.broker.errors import RefusalError, ReplyCode, precondition_failed
+from leveret.broker.errors import RefusalError, ReplyCode, as_refusal, precondition_failed
 from leveret.broker.queue.queue import Queue
 from leveret.broker.session.client import Client
 from leveret.broker.session.null_sink import NullSink
 from leveret.broker.session.session import Session
 from leveret.broker.session.transaction import Transaction
-from leveret.cluster.forwarding.server.consumer_proxy import ConsumerProxy
+from leveret.cluster.forwarding.server.served_queues import ServedQueues
 from leveret.message.message import Message
-from leveret.runtime.future import Future
-from leveret.runtime.scheduler import Procedure
+from leveret.runtime.future import NotYetError
 
 
 @final
 class StagedTransaction:
-    def __init__(self, served: Callable[[int], Queue | None], replicated: set[int]) -> None:
-        self._served = served
-        self._replicated = replicated  # The other node may not have heard of one yet.
+    """Collects publishes and settlements in a local transaction, until the peer commits it.
+
+    Staging frames get no answer, so a refusal is kept and raised by the commit.
+    """
+
+    def __init__(self, queues: ServedQueues, new_client: Callable[[Queue], Client]) -> None:
+        self._queues = queues
+        self._new_client = new_client
         self._transaction: Transaction | None = None
         self._refusal: RefusalError | None = None
 
-    def offer(self, key: i64, is_replicated: bool, message: Message | None) -> None:
-        queue = self._served(key)
-        if queue is None and (is_replicated or key in self._replicated):
+    def publish(self, queue_key: i64, message: Message | None, *, is_replicated: bool) -> None:
+        queue = self._queues.find(queue_key)
+        if queue is None and (is_replicated or queue_key in self._queues.replicated_ids):
             self._refusal = precondition_failed("a queue of the transaction has changed its leader")
         if message is None:
             self._refusal = RefusalError(
@@ -41,45 +45,51 @@ class StagedTransaction:
         except RefusalError as refusal:
             self._refusal = refusal
 
-    def settle(self, supply: ConsumerProxy | None, tag: i64, outcome: i64) -> None:
-        if supply is None or self._refusal is not None:
+    def settle(self, session: Session, tag: i64, outcome: i64) -> None:
+        """Stage the settlement of a delivery that a `ConsumerProxy`'s session has made."""
+        if self._refusal is not None:
             return
-        session = supply.session
         try:
-            session.transaction = self._open(
-                session.unacked.subscriptions[session.unacked.find(tag)].queue
-            )
+            subscription = session.unacked.subscriptions[session.unacked.find(tag)]
+            session.transaction = self._open(subscription.queue)
             session.settle(tag, False, outcome)
         except RefusalError as refusal:
             self._refusal = refusal
         session.transaction = None
 
-    def commit(self) -> Future:
-        transaction = self._transaction
+    async def commit(self) -> None:
+        """Commit what was staged, or roll it back and raise the refusal."""
         try:
             if self._refusal is not None:
                 raise self._refusal
-            committed = Future(True) if transaction is None else transaction.commit_locally()
-        except RefusalError:
+            while self._transaction is not None:
+                try:
+                    committed = self._transaction.commit_locally()
+                except NotYetError as delay:
+                    pending = delay.pending
+                else:
+                    await committed.wait()
+                    if committed.error is not None:
+                        raise as_refusal(committed.error)
+                    return
+                await pending.wait()
+        finally:
             self._close()
-            raise
-        committed.then(self._close)
-        return committed
 
-    def abandon(self) -> Procedure:
+    async def abandon(self) -> None:
+        """Roll back after the loss of the link. A commit that has begun ends first."""
         if self._transaction is not None:
-            yield self._transaction.applying
+            await self._transaction.applying.wait()
         self._close()
 
     def _open(self, queue: Queue) -> Transaction:
         if self._transaction is None:
-            client = Client(queue.vhost, queue.vhost.broker.users.local_operator)
-            self._transaction = Transaction(Session(client, NullSink(), 0))
+            self._transaction = Transaction(Session(self._new_client(queue), NullSink(), 0))
         return self._transaction
 
     def _close(self) -> None:
         transaction, self._transaction = self._transaction, None
         if transaction is not None:
             transaction.rollback()
-            transaction.session.counts = Counts()  # The ingress has counted them.
+            transaction.session.counts = Counts()  # The client's node has counted these.
             transaction.session.client.close()

@@ -1,0 +1,36 @@
+"""The queues that this node serves to the others."""
+
+from typing import final
+
+from leveret.broker.queue.queue import Queue
+
+
+@final
+class ServedQueues:
+    """Finds a queue of this node by the key in a frame: its id, or its id plus its epoch."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[int, Queue] = {}
+        # All replicated queues, wherever they are led. A peer may not know yet that one is.
+        self.replicated_ids: set[int] = set()
+        self._led_by_key: dict[int, Queue] = {}
+        self._key_by_id: dict[int, int] = {}
+
+    def find(self, queue_key: int) -> Queue | None:
+        return self.by_id.get(queue_key) or self._led_by_key.get(queue_key)
+
+    def add(self, queue: Queue) -> None:
+        self.by_id[queue.id] = queue
+
+    def add_led(self, queue: Queue, epoch: int) -> None:
+        """Serve a replicated queue, as its leader in that epoch."""
+        self.by_id[queue.id] = self._led_by_key[queue.id + epoch] = queue
+        self._key_by_id[queue.id] = queue.id + epoch
+
+    def remove(self, queue: Queue) -> int | None:
+        """Stop serving a queue. Return its key if this node was its leader."""
+        self.by_id.pop(queue.id, None)
+        queue_key = self._key_by_id.pop(queue.id, None)
+        if queue_key is not None:
+            del self._led_by_key[queue_key]
+        return queue_key
