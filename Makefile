@@ -7,7 +7,7 @@ VENV := .venv$(if $(filter 0,$(COMPILE)),-interpreted)
 INSTALL := $(VENV)/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 SOURCES := $(shell find src -type f -not -name '*.pyc' -not -path '*.egg-info/*') pyproject.toml setup.py constraints.txt
 
-.PHONY: run cluster test lint bench bounds growth simulate simulate-copies simulate-replication faults installs clean
+.PHONY: run cluster test lint bench bounds growth simulate simulate-cluster simulate-copies simulate-replication faults installs clean
 
 run: $(VENV)/.leveret
 	@exec $(VENV)/bin/leveret serve $(ARGS)
@@ -35,6 +35,9 @@ growth: $(VENV)/.leveret $(VENV)/.test
 
 simulate: $(VENV)/.leveret $(VENV)/.test
 	$(VENV)/bin/python -m tests.storage.simulation $(or $(ARGS),--seeds 20000)
+
+simulate-cluster: $(VENV)/.leveret $(VENV)/.test
+	$(VENV)/bin/python -m tests.cluster.simulation $(or $(ARGS),--seeds 20000 --jobs 2)
 
 simulate-copies: $(VENV)/.leveret $(VENV)/.test
 	$(VENV)/bin/python -m tests.storage.simulation.replicated $(or $(ARGS),--seeds 2000)

@@ -1,0 +1,58 @@
+"""Run a range of seeds and print those that fail, or print the trace of one seed."""
+
+import argparse
+import multiprocessing
+import sys
+import time
+from collections import Counter
+from functools import partial
+
+from tests.cluster.simulation.faults import FAULTS
+from tests.cluster.simulation.feature import all_features
+from tests.cluster.simulation.world import Focus, simulate
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.cluster.simulation", description=__doc__)
+    parser.add_argument("--seeds", type=int, default=100, help="how many seeds to run")
+    parser.add_argument("--first", type=int, default=0, help="the seed to start at")
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes to use")
+    parser.add_argument("--seed", type=int, help="run only this seed, and print its trace")
+    parser.add_argument("--features", nargs="*", choices=all_features(), help="use exactly these")
+    parser.add_argument("--faults", nargs="*", choices=FAULTS, help="inject exactly these")
+    options = parser.parse_args()
+    focus = Focus(options.features, options.faults)
+    if options.seed is None:
+        return _run_range(range(options.first, options.first + options.seeds), focus, options.jobs)
+    failure = simulate(options.seed, focus, print).failure
+    print(failure or "Every promise was kept.")
+    return 1 if failure else 0
+
+
+def _run_range(seeds, focus, jobs):
+    failures, cpu_seconds, totals, seeds_with = 0, 0.0, Counter(), Counter()
+    with multiprocessing.Pool(jobs) as pool:
+        for seed, failure, reached, seconds in pool.imap(partial(_run_seed, focus), seeds, 5):
+            if failure:
+                failures += 1
+                print(f"seed {seed}: {failure}", flush=True)
+            totals.update(reached)
+            seeds_with.update(reached.keys())
+            cpu_seconds += seconds
+    print(f"\n{'Exercised':<40}{'times':>10}{'seeds':>8}")
+    for name in sorted(totals):
+        print(f"{name:<40}{totals[name]:>10}{seeds_with[name]:>8}")
+    print(
+        f"\n{failures} of {len(seeds)} seeds failed. CPU per seed: {cpu_seconds / len(seeds):.3f} s."
+    )
+    return 1 if failures else 0
+
+
+def _run_seed(focus, seed):
+    began = time.process_time()
+    result = simulate(seed, focus)
+    return seed, result.failure, result.reached, time.process_time() - began
+
+
+if __name__ == "__main__":
+    sys.exit(main())

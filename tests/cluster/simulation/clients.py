@@ -1,0 +1,355 @@
+"""Publishers and consumers. They act at random, reconnect after failures, and write the history."""
+
+import asyncio
+import re
+from collections import deque
+from contextlib import suppress
+
+from pika import spec
+
+from tests.cluster.simulation.connection import ClosedError, Connection
+from tests.cluster.simulation.history import (
+    NEVER,
+    Delivery,
+    Disruption,
+    Message,
+    Outcome,
+    Subscription,
+    require,
+)
+
+LABEL = re.compile(rb"<message (\d+)>")
+
+_MESSAGES_MAX = 90  # Of all publishers. A run's cost grows with them.
+_DELIVERIES_MAX = 4  # Of one message, after which consumers stop requeueing it.
+
+
+class Publisher:
+    """Publishes through one node, with confirms or in transactions."""
+
+    def __init__(self, world, name, node, *, is_transactional=False):
+        self._world = world
+        self._name = name
+        self._node = node
+        self._random = world.random_for(name)
+        self._is_transactional = is_transactional
+        self._unconfirmed = {}  # By delivery tag.
+        self._last_tag = 0
+        self._all_answered = None
+        self.connection = None
+
+    async def run(self):
+        """Publish bursts along random routes until the workload ends."""
+        world, random = self._world, self._random
+        while world.is_busy:
+            with suppress(ClosedError), await self.connect():
+                while world.is_busy and len(world.history.messages) < _MESSAGES_MAX:
+                    count = random.choice([1, 1, 2, 3, 6])
+                    await self.send([self._random_message() for _ in range(count)])
+                    await world.pause(random, 0.7)
+                await self.answered()
+                return
+            await world.pause(random, 1.0)
+
+    async def connect(self):
+        self._unconfirmed, self._last_tag = {}, 0
+        self.connection = Connection(self._world, self._node, self._name, self._on_event)
+        select = spec.Tx.Select() if self._is_transactional else spec.Confirm.Select()
+        await self.connection.call(select)
+        return self.connection
+
+    def new_message(self, exchange, routing_key, targets, body_bytes):
+        messages = self._world.history.messages
+        route = exchange, routing_key, targets
+        messages.append(Message(len(messages), self.connection, *route, body_bytes))
+        return messages[-1]
+
+    async def send(self, messages):
+        """Publish the messages, and end their transaction if there is one."""
+        world = self._world
+        for message in messages:
+            properties = spec.BasicProperties(headers=message.headers, **message.properties)
+            self.connection.publish(message.exchange, message.routing_key, properties, message.body)
+            if world.is_traced:
+                route = f"{message.exchange!r} with key {message.routing_key!r}"
+                extras = message.headers | message.properties
+                world.trace(self._name, f"publishes {message} to {route}, {extras}")
+            if not self._is_transactional:
+                self._last_tag += 1
+                self._unconfirmed[self._last_tag] = message
+                message.sent_at = world.clock.now
+        if self._is_transactional:
+            await self._end_transaction(messages)
+
+    async def answered(self):
+        """Wait until every publish is confirmed or nacked, or the connection ends."""
+        if self._unconfirmed:
+            self._all_answered = self._world.loop.create_future()
+            either = [self._all_answered, self.connection.closed]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+
+    def _random_message(self):
+        random, world = self._random, self._world
+        message = self.new_message(*random.choice(world.routes), random.choice([0, 30, 300]))
+        for feature in world.features:
+            if any(queue in feature.queues for queue in message.targets):
+                feature.prepare(message)
+        return message
+
+    async def _end_transaction(self, messages):
+        if self._random.random() < 0.15:
+            self._world.trace(self._name, "rolls back")
+            await self.connection.call(spec.Tx.Rollback())
+            return
+        committed = self.connection.call(spec.Tx.Commit())
+        for message in messages:
+            message.sent_at = self._world.clock.now
+        await committed
+        self._world.reached["transactions"] += 1
+        for message in messages:
+            self._record_answer(message, is_confirmed=True)
+
+    def _on_event(self, method, _properties, _body):
+        if isinstance(method, spec.Basic.Return):
+            return  # Its confirm follows, so only the deletion of its queues can account for it.
+        last = method.delivery_tag
+        require(last in self._unconfirmed, "{} got a second answer for tag {}", self._name, last)
+        for tag in [tag for tag in self._unconfirmed if tag <= last] if method.multiple else [last]:
+            message = self._unconfirmed.pop(tag)
+            self._record_answer(message, is_confirmed=isinstance(method, spec.Basic.Ack))
+        if not self._unconfirmed and self._all_answered and not self._all_answered.done():
+            self._all_answered.set_result(None)
+
+    def _record_answer(self, message, *, is_confirmed):
+        world = self._world
+        message.answered_at, message.is_confirmed = world.clock.now, is_confirmed
+        world.reached["confirms" if is_confirmed else "nacks"] += 1
+        world.trace(self._name, f"{message} is {'confirmed' if is_confirmed else 'nacked'}")
+
+
+class Consumer:
+    """Takes one queue's messages through one node, on one connection after another."""
+
+    def __init__(self, world, name, node, queue):
+        self._world = world
+        self._name = name
+        self._node = node
+        self._queue = queue
+        self._random = world.random_for(name)
+        self._connection = self._subscription = self._arrival = None
+        self._unsettled = deque()
+        self._is_cancelled = False
+
+    async def run(self):
+        """Consume or poll, settle at random and leave at random, until the workload ends."""
+        world, random, queue = self._world, self._random, self._queue
+        if random.random() < 0.3 and not queue.auto_delete:
+            await world.pause(random, 1.0)
+        while world.is_busy and queue.deleted_at == NEVER:
+            is_polling = random.random() < 0.15
+            auto_ack = queue.allows_auto_ack and random.random() < 0.5
+            is_transactional = not auto_ack and random.random() < 0.3
+            with suppress(ClosedError), self._connect(auto_ack, is_polling, is_transactional):
+                if is_transactional:
+                    await self._connection.call(spec.Tx.Select())
+                await (self._poll() if is_polling else self._consume())
+            await world.pause(random, 0.5)
+
+    async def drain(self, is_wanted=lambda: True):
+        """Ack every message at once, for as long as that is wanted."""
+        while is_wanted():
+            with suppress(ClosedError), self._connect():
+                await self._subscribe(prefetch=0)
+                while await self._next_delivery(NEVER):
+                    self._settle(self._unsettled.popleft(), Outcome.ACK)
+            await asyncio.sleep(0.25)
+
+    def _connect(self, auto_ack=False, is_polling=False, is_transactional=False):
+        world, queue = self._world, self._queue
+        name = f"{self._name}.{len(queue.subscriptions)}"
+        modes = auto_ack, is_polling, is_transactional
+        subscription = Subscription(queue, self._node.name, name, world.clock.now, *modes)
+        queue.subscriptions.append(subscription)
+        self._subscription, self._unsettled, self._is_cancelled = subscription, deque(), False
+        self._connection = Connection(
+            world,
+            self._node,
+            name,
+            on_event=lambda *event: self._on_event(subscription, *event),
+            on_end=lambda: self._on_end(subscription),
+        )
+        return self._connection
+
+    async def _subscribe(self, prefetch):
+        subscription = self._subscription
+        self._world.trace(subscription.name, f"consumes on {self._node.name}, prefetch {prefetch}")
+        if prefetch:
+            self._connection.call(spec.Basic.Qos(prefetch_count=prefetch))
+        await self._connection.call(
+            spec.Basic.Consume(0, self._queue.name, "tag", no_ack=subscription.auto_ack)
+        )
+        subscription.accepted_at = self._world.clock.now
+
+    async def _consume(self):
+        world, random = self._world, self._random
+        await self._subscribe(prefetch=random.choice([0, 1, 2, 5]))
+        leave_at = world.clock.now + random.choice([0.1, 1, NEVER, NEVER]) * random.random()
+        while world.is_busy and await self._next_delivery(leave_at):
+            if random.random() < 0.04:
+                self._stop_reading()
+                await world.pause(random, 1.0)
+                if random.random() < 0.5:
+                    break
+                self._connection.socket.read_again()
+            await self._work()
+        await self._leave()
+
+    async def _poll(self):
+        world, random = self._world, self._random
+        get = spec.Basic.Get(0, self._queue.name, self._subscription.auto_ack)
+        while world.is_busy and random.random() < 0.9:
+            reply = await self._connection.call(get)
+            world.reached["gets"] += 1
+            if isinstance(reply, spec.Basic.GetEmpty):
+                await world.pause(random, 0.5)
+            else:
+                await self._work()
+        await self._close()
+
+    async def _work(self):
+        """Settle some of the deliveries, perhaps after holding them for a while."""
+        world, random, subscription = self._world, self._random, self._subscription
+        if random.random() < 0.3:
+            await world.pause(random, random.choice([0.01, 0.1, 1.0]))
+        settled = []
+        while self._unsettled and (not settled or random.random() < 0.8):
+            settled.append(self._unsettled.popleft())
+            if not subscription.auto_ack:
+                self._settle(settled[-1], self._choose_outcome(settled[-1]))
+        if subscription.is_transactional:
+            await self._connection.call(spec.Tx.Commit())
+            world.trace(subscription.name, "has committed")
+            for delivery in settled:
+                delivery.committed_at = world.clock.now
+
+    def _choose_outcome(self, delivery):
+        if self._queue.takes_dead_letters:
+            return Outcome.ACK
+        may_requeue = len(delivery.copy.deliveries) < _DELIVERIES_MAX
+        reject = 3 if self._queue.dead_letter_targets else 0.3
+        return self._random.choices(list(Outcome), [6, reject, 2 * may_requeue])[0]
+
+    def _settle(self, delivery, outcome):
+        requeue = outcome is Outcome.REQUEUE
+        if outcome is Outcome.ACK:
+            self._connection.send(spec.Basic.Ack(delivery.tag))
+        elif self._random.random() < 0.5:
+            self._connection.send(spec.Basic.Nack(delivery.tag, requeue=requeue))
+        else:
+            self._connection.send(spec.Basic.Reject(delivery.tag, requeue))
+        self._record_outcome(delivery, outcome)
+
+    def _record_outcome(self, delivery, outcome):
+        world = self._world
+        delivery.outcome, delivery.settled_at = outcome, world.clock.now
+        delivery.settle_sequence = next(world.sequence)
+        world.trace(delivery.subscription.name, f"{outcome.value} of {delivery.copy.message}")
+
+    def _stop_reading(self):
+        subscription = self._subscription
+        subscription.stalled_at = min(subscription.stalled_at, self._world.clock.now)
+        self._world.reached["consumers that stop reading"] += 1
+        self._world.trace(subscription.name, "stops reading")
+        self._connection.socket.stop_reading()
+
+    async def _leave(self):
+        """Cancel and close, only close, or just drop the connection."""
+        world, random, subscription = self._world, self._random, self._subscription
+        subscription.left_at = min(subscription.left_at, world.clock.now)
+        way = random.random()
+        if way < 0.15:
+            world.trace(subscription.name, "drops its connection")
+            subscription.closing_at = min(subscription.closing_at, world.clock.now)
+            return
+        if way < 0.7:
+            world.trace(subscription.name, "cancels")
+            cancelled = self._connection.call(spec.Basic.Cancel("tag"))
+            await asyncio.sleep(0.01)
+            self._connection.socket.read_again()
+            await cancelled
+            if self._unsettled and random.random() < 0.5:
+                await self._work()
+        await self._close()
+
+    async def _close(self):
+        subscription, now = self._subscription, self._world.clock.now
+        closed = self._connection.call(spec.Channel.Close(200, "", 0, 0))
+        subscription.left_at, subscription.closing_at = min(subscription.left_at, now), now
+        self._world.trace(subscription.name, "closes its channel")
+        self._connection.socket.read_again()
+        await closed
+        subscription.has_closed_cleanly = True
+
+    async def _next_delivery(self, deadline):
+        """Wait until a delivery is unsettled. Return False if it is time to leave instead."""
+        world = self._world
+        if not self._unsettled and not self._is_cancelled:
+            self._arrival = world.alarm(deadline - world.clock.now)
+            await self._arrival
+        return bool(self._unsettled) and not self._is_cancelled and world.clock.now < deadline
+
+    def _wake(self):
+        if self._arrival is not None and not self._arrival.done():
+            self._arrival.set_result(None)
+
+    def _on_end(self, subscription):
+        world, now = self._world, self._world.clock.now
+        subscription.ended_at = now
+        subscription.left_at = min(subscription.left_at, now)
+        subscription.closing_at = min(subscription.closing_at, now)
+        if not subscription.has_closed_cleanly:
+            world.record_disruption(Disruption.CONSUMER_LOST, queue=self._queue)
+        if subscription is self._subscription:
+            self._is_cancelled = True
+            self._wake()
+
+    def _on_event(self, subscription, method, properties, body):
+        world, is_current = self._world, subscription is self._subscription
+        if isinstance(method, spec.Basic.Cancel):
+            world.trace(subscription.name, "is cancelled by the broker")
+            subscription.left_at = min(subscription.left_at, world.clock.now)
+            self._is_cancelled |= is_current
+        else:
+            delivery = self._record_delivery(subscription, method, properties.headers or {}, body)
+            if subscription.auto_ack:
+                self._record_outcome(delivery, Outcome.ACK)
+            if is_current:
+                self._unsettled.append(delivery)
+        if is_current:
+            self._wake()
+
+    def _record_delivery(self, subscription, method, headers, body):
+        world, history = self._world, self._world.history
+        label = LABEL.match(body)
+        message = label and history.messages[int(label[1])]
+        require(message and body == message.body, "{} got a damaged body", subscription)
+        source_name = headers.get("x-last-death-queue")
+        source = history.queues[source_name].copy_of(message) if source_name else None
+        copy = self._queue.copy_of(message, source)
+        if source and not copy.deliveries:
+            copy.death_reason = headers["x-last-death-reason"]
+            source.dead_letters.append(copy)
+            world.reached[f"dead letters: {copy.death_reason}"] += 1
+        if "x-parked-reason" in headers:
+            world.reached[f"parked: {headers['x-parked-reason']}"] += 1
+        frame = method.delivery_tag, world.clock.now, method.redelivered, headers
+        delivery = Delivery(next(world.sequence), copy, subscription, *frame)
+        copy.deliveries.append(delivery)
+        history.deliveries.append(delivery)
+        world.reached["redeliveries" if method.redelivered else "deliveries"] += 1
+        if world.is_traced:
+            shown = ("x-delivery-count", "x-last-death-reason", "x-parked-reason")
+            notes = [f"{name} {headers[name]}" for name in shown if name in headers]
+            notes += ["redelivered"] * method.redelivered
+            world.trace(subscription.name, ", ".join([f"gets {copy}", *notes]))
+        return delivery

@@ -1,0 +1,1 @@
+"""One file for each feature. `feature.py`, beside this folder, has their interface."""

@@ -1,0 +1,30 @@
+"""Transient messages, which only an unreplicated queue may lose, and only when its node stops."""
+
+from tests.cluster.simulation.feature import Feature
+from tests.cluster.simulation.history import Disruption
+
+
+class Transient(Feature):
+    is_on_every_queue = True
+
+    async def set_up(self):
+        for queue in self.history.queues.values():
+            if queue.takes_dead_letters:
+                queue.features.append(self)
+
+    def prepare(self, message):
+        if self.random.random() < 0.4:
+            message.properties["delivery_mode"] = 1
+
+    def explains_absence(self, copy):
+        queue, message = copy.queue, copy.message
+        return (
+            message.properties["delivery_mode"] == 1
+            and not queue.is_replicated
+            and any(
+                disruption.kind is Disruption.NODE_DOWN
+                and queue.node in disruption.nodes
+                and disruption.start > message.sent_at
+                for disruption in self.history.disruptions
+            )
+        )

@@ -1,0 +1,287 @@
+"""What the clients sent and saw, and what went wrong meanwhile. The checks read only this.
+
+Times are those of the simulation's clock, in seconds. What never happened has the time `NEVER`. A
+client's action has the time at which it was sent, and a broker's the time at which it was written.
+"""
+
+from dataclasses import dataclass, field
+from enum import Enum
+from math import inf
+
+NEVER = inf
+SLACK = 0.03  # The longest that a message takes through a healthy cluster, without a sync.
+PARKING_QUEUE = "leveret.parked"
+
+
+class ViolationError(Exception):
+    """The cluster has broken a promise."""
+
+
+def require(condition, problem, *subjects):
+    """Raise ViolationError unless the condition holds. The subjects fill the problem's `{}`."""
+    if not condition:
+        raise ViolationError(problem.format(*subjects))
+
+
+class Outcome(Enum):
+    """How a client settled a delivery."""
+
+    ACK = "ack"
+    REJECT = "reject"  # Without requeue.
+    REQUEUE = "requeue"
+
+
+class Disruption(Enum):
+    """An event after which the promises allow a message to be repeated or flagged."""
+
+    NODE_DOWN = "node down"
+    LINK_LOST = "link lost"
+    LEADER_CHANGE = "leader change"
+    HAND_OVER = "hand-over"  # A change of leader in a cluster that has had no other fault.
+    CONSUMER_LOST = "consumer lost"
+
+
+@dataclass(eq=False, repr=False)
+class Queue:
+    """A durable queue: how it is declared, and what became of it."""
+
+    name: str
+    kind: str  # "classic", "mirrored" or "quorum".
+    node: str  # Where it is declared.
+    arguments: dict = field(default_factory=dict)
+    auto_delete: bool = False
+    features: list = field(default_factory=list)
+    takes_dead_letters: bool = False
+    dead_letter_targets: list = field(default_factory=list)
+    may_discard: bool = False  # A feature may refuse a message, or remove one undelivered.
+    allows_auto_ack: bool = False
+    consumer_count: int = 0
+    bound_at: float = 0  # Since then, publishes to the fanout exchange must reach it.
+    delete_sent_at: float = NEVER
+    is_deleted_if_empty: bool = False
+    deleted_at: float = NEVER
+    lost_all_replicas: bool = False  # With a disk.
+    subscriptions: list = field(default_factory=list)
+    copies: dict = field(default_factory=dict)
+
+    def __repr__(self):
+        return f"{self.kind} queue {self.name!r}"
+
+    @property
+    def is_replicated(self):
+        return self.kind != "classic"
+
+    def copy_of(self, message, source=None):
+        """Return this queue's copy of a message. A dead letter has the copy that died as source."""
+        if (message, source) not in self.copies:
+            self.copies[message, source] = Copy(self, message, source)
+        return self.copies[message, source]
+
+    def delivered_copies(self):
+        """Return the copies that were delivered, in the order of their first deliveries."""
+        delivered = [copy for copy in self.copies.values() if copy.deliveries]
+        return sorted(delivered, key=lambda copy: copy.deliveries[0].sequence)
+
+
+@dataclass(eq=False, repr=False)
+class Message:
+    """One publish. Its number is in its body."""
+
+    number: int
+    channel: object
+    exchange: str
+    routing_key: str
+    targets: list
+    body_bytes: int
+    headers: dict = field(default_factory=dict)
+    properties: dict = field(default_factory=lambda: {"delivery_mode": 2})
+    delay: float = 0
+    is_held_by_exchange: bool = False
+    sent_at: float = NEVER  # In a transaction, when its commit was.
+    answered_at: float = NEVER
+    is_confirmed: bool = False
+
+    def __repr__(self):
+        return f"message {self.number}"
+
+    @property
+    def body(self):
+        label = b"<message %d>" % self.number
+        return label + (b"%d," % self.number * self.body_bytes)[: self.body_bytes]
+
+    @property
+    def confirmed_at(self):
+        return self.answered_at if self.is_confirmed else NEVER
+
+
+@dataclass(eq=False, repr=False)
+class Copy:
+    """One message in one queue."""
+
+    queue: Queue
+    message: Message
+    source: "Copy | None"
+    death_reason: str = ""  # Why its source was dead-lettered.
+    deliveries: list = field(default_factory=list)
+    dead_letters: list = field(default_factory=list)  # Those that were delivered.
+
+    def __repr__(self):
+        origin = f" (dead-lettered by {self.source.queue.name!r})" if self.source else ""
+        return f"{self.message}{origin} in {self.queue}"
+
+    @property
+    def ready_from(self):
+        """The earliest time at which it can have become ready."""
+        return self.message.sent_at + self.message.delay
+
+    @property
+    def ready_by(self):
+        """The latest time at which it was both enqueued and due, if that is known."""
+        if self.source or self.message.is_held_by_exchange:
+            return NEVER
+        return self.message.confirmed_at + self.message.delay
+
+    def removed_from(self):
+        """Return the earliest time at which a client acked or rejected it."""
+        final = [delivery for delivery in self.deliveries if delivery.is_final]
+        return min((delivery.settled_at for delivery in final), default=NEVER)
+
+
+@dataclass(eq=False, repr=False)
+class Subscription:
+    """A consumer, or a channel's series of `basic.get`."""
+
+    queue: Queue
+    node: str
+    name: str
+    started_at: float
+    auto_ack: bool = False
+    is_polling: bool = False
+    is_transactional: bool = False
+    accepted_at: float = NEVER
+    stalled_at: float = NEVER  # When its client first stopped reading.
+    left_at: float = NEVER  # When it was cancelled or closed, by either side.
+    closing_at: float = NEVER  # When its channel began to close.
+    ended_at: float = NEVER  # When its connection had ended.
+    has_closed_cleanly: bool = False
+
+    def __repr__(self):
+        return f"{self.name} on {self.node}"
+
+
+@dataclass(eq=False, repr=False)
+class Delivery:
+    """A `basic.deliver` or a `basic.get-ok`."""
+
+    sequence: int
+    copy: Copy
+    subscription: Subscription
+    tag: int
+    at: float
+    redelivered: bool
+    headers: dict
+    outcome: Outcome | None = None
+    settle_sequence: int = 0
+    settled_at: float = NEVER
+    committed_at: float = NEVER  # Of the transaction that settled it.
+
+    def __repr__(self):
+        return f"the delivery to {self.subscription} at {self.at:.4f}"
+
+    @property
+    def is_final(self):
+        return self.outcome in (Outcome.ACK, Outcome.REJECT)
+
+    @property
+    def held_until(self):
+        """Until then the client has neither settled it nor begun to close its channel."""
+        return min(self.settled_at, self.subscription.closing_at)
+
+
+@dataclass
+class Period:
+    """The time of a fault or a disruption, and the nodes or the queue that it concerns."""
+
+    kind: object
+    start: float
+    end: float = NEVER
+    nodes: tuple = ()
+    queue: Queue | None = None
+
+    def overlaps(self, start, end):
+        return self.start <= end and start <= self.end
+
+
+class History:
+    """All queues, messages, deliveries and faults of one run."""
+
+    def __init__(self):
+        self.queues = {}
+        self.messages = []
+        self.deliveries = []
+        self.faults = []
+        self.disruptions = []
+        self.recovered_at = NEVER  # When the cluster was whole again, after the last fault.
+
+    def disruptions_of(self, queue, start, end):
+        """Return the kind of each disruption that may have touched the queue in that time."""
+        return [
+            disruption.kind
+            for disruption in self.disruptions
+            if disruption.queue in (None, queue) and disruption.overlaps(start, end)
+        ]
+
+    def has_fault(self, start, end):
+        return any(fault.overlaps(start, end) for fault in self.faults)
+
+    def left_queue_from(self, delivery):
+        """Return the earliest time at which the queue can have handed out that delivery.
+
+        A fault, or a client that does not read, can hold it up on its way for any time.
+        """
+        subscription = delivery.subscription
+        start, end = subscription.started_at, delivery.at
+        periods = self.faults + self.disruptions
+        hold_ups = [period.start for period in periods if period.overlaps(start, end)]
+        return max(start, min(end, subscription.stalled_at, *hold_ups) - SLACK)
+
+    def may_be_doubled(self, copy):
+        """Return whether the promises allow the message to have entered the queue twice.
+
+        A publish that a leader has not confirmed is sent again to the next leader. Dead letters
+        and the messages of a delayed exchange move at least once.
+        """
+        message = copy.message
+        if copy.source or message.is_held_by_exchange:
+            start, end = message.sent_at, NEVER
+            kinds = [period.kind for period in self.disruptions if period.overlaps(start, end)]
+        elif copy.queue.is_replicated:
+            kinds = self.disruptions_of(copy.queue, message.sent_at, message.answered_at)
+        else:
+            return False
+        return any(kind is not Disruption.CONSUMER_LOST for kind in kinds)
+
+    def removed_by(self, copy):
+        """Return a time by which an ack or a reject had surely removed the copy for good.
+
+        Only a commit proves that. Without one, nothing must have gone wrong since the delivery.
+        """
+        if self.may_be_doubled(copy):
+            return NEVER
+        times = [NEVER]
+        for delivery in copy.deliveries:
+            if delivery.is_final and delivery.subscription.is_transactional:
+                times.append(delivery.committed_at)
+            elif delivery.is_final:
+                start, end = self.left_queue_from(delivery), delivery.settled_at + SLACK
+                is_disrupted = self.disruptions_of(copy.queue, start, copy.queue.deleted_at)
+                if not is_disrupted and not self.has_fault(start, end):
+                    times.append(end)
+        return min(times)
+
+    def fingerprint(self):
+        """Return all that the clients saw, with exact times, for comparing two runs."""
+        return [
+            *((message.answered_at, message.is_confirmed) for message in self.messages),
+            *((repr(d.copy), repr(d.subscription), d.at, d.redelivered) for d in self.deliveries),
+        ]

@@ -1,0 +1,386 @@
+"""A real broker on a simulated machine. This is the adapter to Leveret's internal interfaces.
+
+`Node` is what lasts: a machine and its disk. `_Process` is one run of the broker on it, assembled
+as the server does it, but without the HTTP API and the plugins.
+"""
+
+import asyncio
+import hashlib
+from contextlib import suppress
+from functools import partial
+from random import Random
+
+from leveret.broker.broker import Broker
+from leveret.broker.endpoint import Endpoint
+from leveret.broker.limits import BrokerLimits
+from leveret.broker.options import BrokerOptions
+from leveret.cluster.environment import Environment
+from leveret.cluster.errors import ClusterError
+from leveret.cluster.links.handshake import ClusterKeys
+from leveret.cluster.links.network import IncomingConnection, Network, ServerSocket
+from leveret.cluster.node import ClusterNode
+from leveret.cluster.options import ClusterOptions, EtcdOptions, Timing
+from leveret.protocols.amqp091.connection import Connection
+from leveret.runtime.scheduler import Scheduler
+from leveret.server.network.client_socket import ClientSocket, ServedProtocol, Sockets
+from leveret.storage.limits import StorageLimits
+from leveret.storage.store import Store
+from tests.cluster.simulation.clients import LABEL
+from tests.cluster.simulation.history import Disruption
+from tests.cluster.simulation.loop import EventLoop
+from tests.cluster.simulation.metadata import StoreConnection
+from tests.storage.simulation.disk import SimulatedDisk
+
+_AMQP = ServedProtocol("amqp", Connection)
+_CLUSTER_PORT = 25672
+_EPOCH_SECONDS = 1_800_000_000
+_RESTART_SECONDS = 0.3
+# The default reserve and padding would only make the simulated disk copy zeros.
+_STORAGE_LIMITS = {"reserve_bytes": 2048, "unpadded_bytes": 1 << 30}
+
+
+class Node:
+    """A machine with its disk, and the broker that runs on it, if one does."""
+
+    def __init__(self, world, name):
+        self.name = name
+        self.world = world
+        self.random = world.random_for(f"node {name}")
+        self.machine = world.network.add_machine(name)
+        self.clock_ahead = 0  # Of the other nodes' time of day, in seconds.
+        self.is_told_of_restore = False  # The setting `etcd_restored`, for its next start.
+        self.lock = asyncio.Lock()  # Held by the fault that stops or freezes it.
+        self.written_at = {}  # When the disk first got each message, by its number.
+        self.sync_seconds = self.random.choice([0.0001, 0.001, 0.004])
+        self.disk = _Disk(self)
+        self.boots = 0
+        self._process = None
+
+    def __repr__(self):
+        return f"node {self.name}"
+
+    @property
+    def is_serving(self):
+        return self._process is not None and self._process.is_serving()
+
+    @property
+    def is_linked_with_all(self):
+        return self.is_serving and self._process.is_linked_with_all()
+
+    def start(self):
+        if not self.machine.has_power:
+            self.machine.has_power = True
+            self.world.network.retransmit()
+        self._process = _Process(self)
+        self.world.processes.append(self._process)
+
+    def kill(self):
+        """End the process at once. What it has written stays in the page cache."""
+        process, self._process = self._process, None
+        if process is not None:
+            self.world.record_disruption(Disruption.NODE_DOWN, nodes=(self.name,))
+            process.kill()
+            self.machine.end_process()
+            self.disk.end_process()
+
+    def cut_power(self):
+        self.machine.has_power = False
+        self.boots += 1
+        self.kill()
+        self.disk.cut_power()
+
+    def replace_disk(self):
+        self.disk = _Disk(self)
+
+    async def stop(self):
+        """Stop as on SIGTERM."""
+        if self._process is not None and self._process.has_joined:
+            await self._process.run(self._process.stop)
+        self.kill()
+
+    def freeze(self):
+        if self._process is not None:
+            self._process.loop.freeze()
+
+    def thaw(self):
+        if self._process is not None and self._process.loop.is_frozen:
+            self._process.loop.thaw(self.random)
+
+    async def drain(self):
+        """Hand over all queues that this node leads, and then be willing to lead again."""
+        if self.is_serving:
+            await self._process.run(self._process.drain)
+
+    def accept_client(self, socket):
+        if self._process is not None and self._process.has_joined:
+            self._process.accept_client(socket)
+        else:
+            socket.close()
+
+    def message_memory_bytes(self):
+        return self._process.broker.store.memory.used if self.is_serving else 0
+
+    def on_exit(self, process, error):
+        """Start again after an exit that the manual describes, as a service manager would."""
+        if process is not self._process:
+            return
+        kinds = [fault.kind for fault in self.world.history.faults]
+        has_cause = any(kind.startswith(("store_full", "store_rollback")) for kind in kinds)
+        if not isinstance(error, ClusterError) or not has_cause:
+            self.world.fail(error)
+            return
+        self.world.trace(self.name, f"exits: {error}")
+        self.world.reached["exits for a full or restored store"] += 1
+        self.kill()
+        self.world.loop.create_task(self._restart())
+
+    async def _restart(self):
+        await asyncio.sleep(_RESTART_SECONDS)
+        async with self.lock:
+            if self._process is None:
+                self.start()
+
+
+class _Process:
+    """One run of a broker. It is also the host that gives the broker time, turns and threads."""
+
+    def __init__(self, node):
+        self._node = node
+        self._clock = node.world.clock
+        self._random = Random(node.random.getrandbits(64))
+        self._epoch_ms = (_EPOCH_SECONDS + node.clock_ahead) * 1000
+        self._wake_timer = None
+        self._is_halted = False
+        self._clients = {}  # The broker's protocol object for each socket.
+        self._calls = []
+        self.has_joined = False
+        step, origin = node.random.choice([0.00005, 0.0002, 0.0005]), node.random.uniform(1, 1000)
+        self.loop = node.machine.loop = EventLoop(self._clock, node.name, self.fail, step, origin)
+        self._main = self.loop.create_task(self._start())
+        self._main.add_done_callback(lambda task: task.result())
+
+    # For the node
+
+    def is_serving(self):
+        return (
+            self.has_joined
+            and not self.loop.is_frozen
+            and self.cluster.members.pause_reason is None
+        )
+
+    def is_linked_with_all(self):
+        peers = self.cluster.members.peers.values()
+        return all(peer.is_serving and len(peer.data_links) == 2 for peer in peers)
+
+    def accept_client(self, socket):
+        self._clients[socket] = ClientSocket(self._sockets, _AMQP)
+        socket.attach(self.loop, self._clients[socket])
+
+    def kill(self):
+        self._is_halted = True
+        self.loop.kill()
+        for socket in self._clients:
+            socket.close()
+        for ended in self._calls:
+            _resolve(ended)
+
+    async def run(self, procedure):
+        """Run a coroutine function in this process, until it returns or the process ends."""
+        ended = self._node.world.loop.create_future()
+        self._calls.append(ended)
+
+        def on_done(task):
+            _resolve(ended)
+            task.result()
+
+        self.loop.create_task(procedure()).add_done_callback(on_done)
+        await ended
+
+    async def drain(self):
+        await self.cluster.maintenance.drain(2)
+        self.cluster.maintenance.revive()
+
+    async def stop(self):
+        self.has_joined = False
+        self.broker.begin_stopping()
+        await self.wait(self.broker.store.journal.committed(), 1)
+        for client in self._clients.values():
+            client.shut_down("shutdown")
+        await asyncio.sleep(0.01)
+        await self.cluster.leave()
+        await self.wait(self.broker.stop())
+
+    async def _start(self):
+        node, world = self._node, self._node.world
+        self.scheduler = Scheduler(self)
+        self.scheduler.on_failure = self.fail
+        self.scheduler.boot_id, self.scheduler.booted_at_ms = f"boot {node.boots}", self._epoch_ms
+        limits = StorageLimits(**_STORAGE_LIMITS | world.storage_limits)
+        node.disk.recovering = True
+        store = Store(self.scheduler, node.disk, limits, self._random)
+        options = BrokerOptions(node_name=node.name)
+        self.broker = Broker(self.scheduler, store, BrokerLimits(), self._random, options)
+        self.cluster = ClusterNode(self._cluster_options(), self.broker, self, self._environment())
+        self.broker.start()
+        node.disk.recovering = False
+        self._sockets = Sockets(self, self.broker, self._describe)
+        self._sockets.before_input = self.cluster.pause_if_overdue
+        await self.cluster.join()
+        self.has_joined, node.is_told_of_restore = True, False
+
+    def _cluster_options(self):
+        node = self._node
+        return ClusterOptions(
+            etcd=EtcdOptions(urls=(), prefix="/leveret/simulation/"),
+            node_name=node.name,
+            secret="secret",
+            bind=node.machine.address,
+            port=_CLUSTER_PORT,
+            advertised_host=node.machine.address,
+            timing=Timing(node.world.lease),
+            accepts_restored_etcd=node.is_told_of_restore,
+        )
+
+    def _environment(self):
+        world, machine = self._node.world, self._node.machine
+        return Environment(
+            store=StoreConnection(world.metadata, world.network, machine),
+            network=_Network(world.network, machine),
+            random=self._random,
+            derive_keys=_derive_keys_quickly,
+        )
+
+    def _describe(self, _transport):
+        return Endpoint("127.0.0.1", 50_000, self._node.machine.address, 5672, is_loopback=True)
+
+    # For the broker
+
+    def now_ms(self):
+        return self._epoch_ms + int(self._clock.now * 1000)
+
+    def monotonic(self):
+        return self.loop.time()
+
+    def request_turn(self):
+        self.loop.call_soon(self._run_turn)
+
+    def wake_at(self, when_ms):
+        if self._wake_timer is not None:
+            self._wake_timer.cancel()
+        seconds = (when_ms - self._epoch_ms) / 1000 - self._clock.now
+        self._wake_timer = self.loop.call_later(seconds, self._run_turn)
+
+    def offload(self, work, finish):
+        def run():
+            self.loop.call_later(self._node.disk.time(work), self.guard, finish)
+
+        self.loop.call_later(0.0002 * self._random.random(), run)
+
+    def guard(self, call):
+        if not self._is_halted:
+            try:
+                call()
+            except Exception as error:
+                self.fail(error)
+
+    def fail(self, error):
+        if not self._is_halted:
+            self._is_halted = True
+            self._clock.call_later(0, self._node.on_exit, self, error)
+
+    def is_halted(self):
+        return self._is_halted
+
+    async def wait(self, future, seconds=None):
+        done = self.loop.create_future()
+        future.then(partial(_resolve, done))
+        await asyncio.wait([done], timeout=seconds)
+        return future.result() if future.done else None
+
+    def _run_turn(self):
+        if not self._is_halted:
+            self.scheduler.run_turn()
+
+
+class _Disk(SimulatedDisk):
+    """The disk of the storage simulation. It also notes when each message first reaches it."""
+
+    def __init__(self, node):
+        super().__init__(self, node.random)
+        self._node = node
+        self.sync_ms = lambda: node.sync_seconds * 1000
+        self.job_ms = None  # While a thread works, for how long syncs have blocked it.
+
+    def block(self, duration_ms):
+        if self.job_ms is not None:
+            self.job_ms += duration_ms
+
+    def time(self, work):
+        """Do a thread's work, and return how many seconds it would have taken."""
+        self.job_ms = 0.0
+        work()
+        seconds, self.job_ms = self.job_ms / 1000, None
+        return seconds
+
+    def open(self, name, create=False):
+        return _WatchedFile(super().open(name, create), self._node)
+
+
+class _WatchedFile:
+    def __init__(self, file, node):
+        self._file = file
+        self._node = node
+
+    def __getattr__(self, name):
+        return getattr(self._file, name)
+
+    def write(self, offset, data):
+        self._file.write(offset, data)
+        for number in LABEL.findall(data):
+            self._node.written_at.setdefault(int(number), self._node.world.clock.now)
+
+
+class _Network(Network, ServerSocket):
+    """The simulated network as one process sees it, with the one port that it listens on."""
+
+    def __init__(self, network, machine):
+        self._network = network
+        self._machine = machine
+
+    def bind(self, address, port):
+        self.address, self.port = address, port
+        return self
+
+    def listen(self, on_accept):
+        self._machine.accept = lambda socket: on_accept(_Incoming(socket))
+
+    def close(self):
+        self._machine.accept = None
+
+    async def connect(self, host, port, protocol, tls):
+        (await self._network.connect(self._machine, host, port)).attach(protocol)
+
+
+class _Incoming(IncomingConnection):
+    def __init__(self, socket):
+        self._socket = socket
+        self.host = socket.peer.machine.address
+
+    async def attach(self, protocol, tls):
+        socket, self._socket = self._socket, None
+        socket.attach(protocol)
+
+    def release(self):
+        if self._socket is not None:
+            self._socket.close()
+
+
+def _derive_keys_quickly(secret, cluster):
+    return ClusterKeys(
+        *(hashlib.sha256(f"{secret}{cluster}{n}".encode()).digest() for n in range(4))
+    )
+
+
+def _resolve(future):
+    with suppress(asyncio.InvalidStateError):
+        future.set_result(None)
