@@ -42,9 +42,8 @@ def _run_range(seeds, focus, jobs):
     print(f"\n{'Exercised':<40}{'times':>10}{'seeds':>8}")
     for name in sorted(totals):
         print(f"{name:<40}{totals[name]:>10}{seeds_with[name]:>8}")
-    print(
-        f"\n{failures} of {len(seeds)} seeds failed. CPU per seed: {cpu_seconds / len(seeds):.3f} s."
-    )
+    print(f"\nA seed took {cpu_seconds / len(seeds):.3f} s of CPU.")
+    print(f"{failures} of {len(seeds)} seeds failed.")
     return 1 if failures else 0
 
 

@@ -66,7 +66,7 @@ class Fault:
             world.history.faults.append(period)
             world.reached[f"fault: {self.kind}"] += 1
             world.trace("FAULT", f"{self.kind} {' '.join(names)} {details}")
-            yield
+            yield period
             world.trace("FAULT", f"{self.kind} {' '.join(names)} ends")
             period.end = world.clock.now + 0.05 + SLACK  # Stalled packets are sent again by then.
             world.stir()

@@ -107,7 +107,7 @@ class Message:
     @property
     def body(self):
         label = b"<message %d>" % self.number
-        return label + (b"%d," % self.number * self.body_bytes)[: self.body_bytes]
+        return label + b"%03d," % self.number * (self.body_bytes // 4)
 
     @property
     def confirmed_at(self):

@@ -132,7 +132,7 @@ class Node:
         self.world.trace(self.name, f"exits: {error}")
         self.world.reached["exits for a full or restored store"] += 1
         self.kill()
-        self.world.loop.create_task(self._restart())
+        self.world.spawn(self._restart())
 
     async def _restart(self):
         await asyncio.sleep(_RESTART_SECONDS)

@@ -113,7 +113,7 @@ class World:
     def run(self):
         handler = _LogHandler(self)
         with handler.installed():
-            self._spawn(self._play())
+            self.spawn(self._play())
             self.clock.run_until(self._ended, _EVENTS_MAX)
         error = self._ended.result() if self._ended.done() else ViolationError("the cluster spins")
         failure = "" if error is None else _describe(error, self.is_traced)
@@ -131,6 +131,11 @@ class World:
     def fail(self, error):
         if not self._ended.done():
             self._ended.set_result(error)
+
+    def spawn(self, coroutine):
+        task = self.loop.create_task(coroutine)
+        task.add_done_callback(lambda task: task.cancelled() or task.result())
+        return task
 
     def alarm(self, seconds):
         """Return a future that is done after that long, or as soon as the clients should finish."""
@@ -253,11 +258,6 @@ class World:
                 feature.configure(queue)
         return features
 
-    def _spawn(self, coroutine):
-        task = self.loop.create_task(coroutine)
-        task.add_done_callback(lambda task: task.cancelled() or task.result())
-        return task
-
     async def _play(self):
         await self._start_cluster()
         clients = self._start_clients()
@@ -299,7 +299,7 @@ class World:
                 name = f"{queue.name}/c{number}"
                 clients[name] = Consumer(self, name, random.choice(nodes), queue)
         clients |= {type(feature).__name__: feature for feature in self.features}
-        return {name: self._spawn(client.run()) for name, client in clients.items()}
+        return {name: self.spawn(client.run()) for name, client in clients.items()}
 
     async def _inject_faults(self):
         random, kinds = self.random_for("faults"), self._focus.faults
@@ -310,7 +310,7 @@ class World:
         for number, kind in enumerate(kinds):
             await asyncio.sleep(random.choice([0.02, 0.1, 0.4]))
             self.take_snapshot()
-            running.append(self._spawn(Fault(self, kind, self.random_for(f"fault {number}")).run()))
+            running.append(self.spawn(Fault(self, kind, self.random_for(f"fault {number}")).run()))
             if random.random() < 0.4:
                 await asyncio.wait(running, timeout=2 * self.lease)
         await self._wait_until(lambda: _find_unfinished(dict(enumerate(running))), growth=1)
@@ -331,7 +331,7 @@ class World:
                 if name not in drained and not queue.lost_all_replicas:
                     drained.add(name)
                     node = self.nodes[self._random.choice(_NODE_NAMES)]
-                    self._spawn(Consumer(self, f"{name}/drain", node, queue).drain())
+                    self.spawn(Consumer(self, f"{name}/drain", node, queue).drain())
             missing = accounting.missing_copies(history)
             return missing and f"{missing[0]} was lost, of {len(missing)} in all"
 

@@ -19,7 +19,12 @@ def check(history, queue):
 def entered_before(history, first, second):
     """Return whether the first copy surely became ready before the second."""
     if first.source or second.source:
-        return _rejected_before(first.source, second.source)
+        one, other = first.source, second.source
+        if first.death_reason == second.death_reason == "rejected":
+            return _rejected_before(one, other)
+        if first.death_reason == second.death_reason == "expired":
+            return _expired_before(history, one, other)
+        return False
     one, other = first.message, second.message
     if first.queue.may_discard and history.may_be_doubled(first):
         return False  # The queue may have dropped the original, and kept the repeat.
@@ -67,6 +72,16 @@ def _rejected_before(first, second):
         one.subscription is other.subscription
         and one.outcome is other.outcome is Outcome.REJECT
         and one.settle_sequence < other.settle_sequence
-        and {letter.death_reason for letter in first.dead_letters} == {"rejected"}
-        and {letter.death_reason for letter in second.dead_letters} == {"rejected"}
+    )
+
+
+def _expired_before(history, first, second):
+    """Return whether both only waited out the same TTL in one queue, in this order."""
+    return (
+        first.queue is second.queue
+        and not (first.deliveries or second.deliveries)
+        and not first.queue.subscriptions
+        and first.message.properties == second.message.properties
+        and not (first.message.delay or second.message.delay)
+        and entered_before(history, first, second)
     )
