@@ -1,1 +1,1 @@
-"""Time, turns and background jobs, without an event loop."""
+"""Time, turns, futures and background work for the core, independent of any event loop."""

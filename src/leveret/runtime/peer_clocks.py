@@ -19,6 +19,8 @@ def _never() -> bool:
 
 @final
 class PeerClocks:
+    """An estimate, for each other node, of how far its clock is ahead of this one's."""
+
     def __init__(self, wall_clock: WallClock) -> None:
         self._wall_clock = wall_clock
         self._ahead_ms: dict[str, int] = {}
@@ -26,25 +28,26 @@ class PeerClocks:
         self.may_be_outdated: Callable[[], bool] = _never
 
     def record_reading(self, node: str, reading_ms: int, from_ms: int, to_ms: int) -> None:
-        """Record what that node's clock read, at some moment between two readings of ours.
+        """Record what a node's clock read, at some moment between two readings of this one's.
 
-        An estimate errs towards later deadlines, and stands for as long as readings bear it out.
+        The estimate errs towards later deadlines, and is kept for as long as readings agree with
+        it.
         """
         least, most = reading_ms - to_ms, reading_ms - from_ms
         known = self._ahead_ms.get(node, 0)
-        is_borne_out = least - _TOLERANCE_MS <= known <= most + _TOLERANCE_MS
-        self._ahead_ms[node] = known if is_borne_out else least
+        still_fits = least - _TOLERANCE_MS <= known <= most + _TOLERANCE_MS
+        self._ahead_ms[node] = known if still_fits else least
 
     def note_outdated(self, node: str) -> None:
-        """Note that the node runs an earlier release, which does not report its clock."""
+        """Record that a node runs b2f73c3, which does not report its clock."""
         self._ahead_ms.pop(node, None)
 
     def is_outdated(self, node: str) -> bool:
         return node not in self._ahead_ms
 
     def ahead_ms(self, node: str) -> i64:
-        """What to subtract from that node's deadlines.
+        """Return what to subtract from a node's deadlines to convert them to this clock.
 
-        An earlier release gives its deadlines as times of day.
+        A node of b2f73c3 gives its deadlines as times of day.
         """
         return self._ahead_ms.get(node, self._wall_clock.ahead_ms)

@@ -1,4 +1,4 @@
-"""Log lines that clients can cause, at a rate that they cannot raise."""
+"""A log for lines that clients can cause, so that no client can flood it."""
 
 import logging
 from typing import Final, final
@@ -11,6 +11,8 @@ _LINES_PER_WINDOW: Final = 10
 
 @final
 class RateLimitedLog:
+    """Writes a few warnings in each time window, and counts those that it leaves out."""
+
     def __init__(self, scheduler: Scheduler, name: str) -> None:
         self._scheduler = scheduler
         self._logger = logging.getLogger(name)
@@ -18,11 +20,11 @@ class RateLimitedLog:
         self._lines = 0
 
     def would_log(self) -> bool:
-        """Whether the next line would be written."""
+        """Return whether the next line would be written."""
         return self._lines < _LINES_PER_WINDOW or self._scheduler.now_ms >= self._window_ends_ms
 
     def warning(self, text: str, *values: object) -> None:
-        """Give a client's text as %r, so that it cannot forge a line."""
+        """Log a warning. Format a client's text with %r, so that it cannot forge a line."""
         if self._scheduler.now_ms >= self._window_ends_ms:
             if self._lines > _LINES_PER_WINDOW:
                 text += f" ({self._lines - _LINES_PER_WINDOW} lines of this kind were left out.)"

@@ -1,4 +1,8 @@
-"""Work is settled once per turn, in phases, so that one write or sync serves many messages."""
+"""The scheduler: turns and their phases, timers, coroutines and work on threads.
+
+A turn is one iteration of the event loop. Work is batched per turn and runs in phases, so that one
+write or sync serves many messages.
+"""
 
 from __future__ import annotations
 
@@ -20,13 +24,13 @@ _T = TypeVar("_T", default=None)
 NEVER: Final = 1 << 61
 
 WORK: Final = 0  # Resume whatever waited, or ran out of its share of the last turn.
-DISPATCH: Final = 1  # Offer messages to consumers.
-STORE: Final = 2  # Write the journal, and spill to segments.
-OUTPUT: Final = 3  # One write per socket.
-SYNC: Final = 4  # After OUTPUT, so that no delivery waits for a sync.
+DISPATCH: Final = 1  # Deliver messages to consumers.
+STORE: Final = 2  # Write the journal, and page messages out to segments.
+OUTPUT: Final = 3  # Write to each socket once.
+SYNC: Final = 4  # Sync the journal. This follows OUTPUT, so that no delivery waits for it.
 
 # A sync made on the loop releases confirms, which should leave in the same turn.
-_TURN: Final = (WORK, DISPATCH, STORE, OUTPUT, SYNC, STORE, OUTPUT)
+_PHASES_OF_A_TURN: Final = (WORK, DISPATCH, STORE, OUTPUT, SYNC, STORE, OUTPUT)
 _TIMERS_PER_TURN: Final = 512
 _SLICE_MS: Final = 4
 
@@ -36,6 +40,8 @@ Procedure = Iterator[Future | None]
 
 @final
 class Scheduler:
+    """Runs the core's deferred work, and keeps the clock that the core reads."""
+
     def __init__(self, host: Host) -> None:
         self._host = host
         # The time stands still between calls to `read_clock`, so a batch sees one instant.
@@ -43,30 +49,32 @@ class Scheduler:
         self._ahead_of_host_ms: i64 = 0
         self.wall_clock = WallClock()
         self.peer_clocks = PeerClocks(self.wall_clock)
-        self.boot_id = ""  # Of the machine, if the host knows it.
+        self.boot_id = ""  # The machine's boot id, if the host knows it.
         self.booted_at_ms: i64 = 0
-        self.jobs_running = 0
+        self.jobs_running = 0  # On other threads.
         self.failure: BaseException | None = None  # Once set, no task or timer runs again.
         self.on_failure: Callable[[BaseException], None] | None = None
         self._phases: list[list[PhaseTask]] = [[] for _ in range(SYNC + 1)]
         self._turn_requested = False
+        # A heap of (due time, entry number, timer). A cancelled timer leaves a stale entry.
         self._timers: list[tuple[int, int, Timer]] = []
         self._timers_set = 0
         self._stale_timers = 0
         self._wake_ms: i64 = NEVER
-        self._after_step = PhaseTask(self, WORK, self.wall_clock.notify_listeners)
+        self._notify_wall_step = PhaseTask(self, WORK, self.wall_clock.notify_listeners)
 
     def read_clock(self) -> None:
+        """Bring `now_ms` up to date."""
         self.now_ms = i64(self._host.now_ms()) + self._ahead_of_host_ms
 
     def wall_ms(self) -> i64:
-        """The time of day. Use it for what a user sees or names, and never for a duration."""
+        """Return the time of day. Use it for what a user sees or names, never for a duration."""
         return self.now_ms + self.wall_clock.ahead_ms
 
     def on_wall_clock_step(self, step_ms: i64) -> None:
-        """Note that the time of day has been set forward or back. The host calls this."""
+        """Record that the time of day has been set forward or back. The host calls this."""
         self.wall_clock.ahead_ms += step_ms
-        self._after_step.schedule()
+        self._notify_wall_step.schedule()
 
     def set_clock(self, now_ms: i64) -> None:
         """Set the broker's clock, and shift its timers.
@@ -83,7 +91,10 @@ class Scheduler:
             timer.set(timer.when_ms + change_ms)
 
     def has_used_time_slice(self, began_ms: i64) -> bool:
-        """For work on the loop whose cost cannot be counted, such as a write that may block."""
+        """Return whether work that began then should yield to others.
+
+        This is for work on the loop whose cost cannot be counted, such as a write that may block.
+        """
         self.read_clock()
         return self.now_ms - began_ms >= _SLICE_MS
 
@@ -103,7 +114,7 @@ class Scheduler:
         self.read_clock()
         if self._wake_ms <= self.now_ms:
             self._fire_timers()
-        for phase in _TURN:
+        for phase in _PHASES_OF_A_TURN:
             tasks = self._phases[phase]
             if tasks:
                 self._phases[phase] = []
@@ -146,16 +157,17 @@ class Scheduler:
         PhaseTask(self, WORK, action).schedule()
 
     def sleep(self, duration_ms: i64) -> Future:
+        """Return a future that is done after that long."""
         elapsed = Future()
         Timer(self, elapsed.resolve).set(self.now_ms + duration_ms)
         return elapsed
 
     def next_due_ms(self) -> i64:
-        """Of the timers that are not steady."""
+        """Return when the next timer fires, ignoring steady ones."""
         return min([NEVER] + [timer.when_ms for timer in self._live_timers() if not timer.steady])
 
     def on_clock_advanced(self, duration_ms: i64) -> None:
-        """The host's clock has been put forward by that much. Steady timers do not feel it."""
+        """Catch up after a test has put the host's clock forward. Steady timers ignore that."""
         self.read_clock()
         for timer in self._live_timers():
             if timer.steady:
@@ -171,15 +183,17 @@ class Scheduler:
         self._request_turn()
 
     def add_timer(self, timer: Timer) -> int:
+        """Enter a timer in the heap, and return the number that identifies this entry."""
         self._timers_set += 1
         heapq.heappush(self._timers, (timer.when_ms, self._timers_set, timer))
         self._wake_by(timer.when_ms)
         return self._timers_set
 
     def drop_timer(self) -> None:
+        """Count a heap entry as stale, and rebuild the heap once many are."""
         self._stale_timers += 1
         if self._stale_timers > 64 + len(self._timers) // 2:
-            self._timers = [row for row in self._timers if row[1] == row[2].ticket]
+            self._timers = [entry for entry in self._timers if entry[1] == entry[2].entry_number]
             heapq.heapify(self._timers)
             self._stale_timers = 0
 
@@ -188,7 +202,7 @@ class Scheduler:
             raise self.failure
 
     def _live_timers(self) -> list[Timer]:
-        return [row[2] for row in self._timers if row[1] == row[2].ticket]
+        return [entry[2] for entry in self._timers if entry[1] == entry[2].entry_number]
 
     def _request_turn(self) -> None:
         if not self._turn_requested:
@@ -203,8 +217,8 @@ class Scheduler:
     def _fire_timers(self) -> None:
         fired = 0
         while self._timers and self._timers[0][0] <= self.now_ms and fired < _TIMERS_PER_TURN:
-            _, ticket, timer = heapq.heappop(self._timers)
-            if ticket == timer.ticket:
+            _, entry_number, timer = heapq.heappop(self._timers)
+            if entry_number == timer.entry_number:
                 fired += 1
                 self._require_running()
                 timer.fire()
@@ -217,7 +231,7 @@ class Scheduler:
 
 @final
 class PhaseTask:
-    """An action that runs once in its phase, however often it was scheduled."""
+    """An action that runs once in the next phase of its kind, however often it was scheduled."""
 
     def __init__(self, scheduler: Scheduler, phase: i64, action: Callable[[], None]) -> None:
         self._scheduler = scheduler
@@ -235,28 +249,34 @@ class PhaseTask:
         self._action()
 
     def close(self) -> None:
-        """Never run again. This frees the action's owner without the cycle collector."""
+        """Stop the task for good. This frees the action's owner without the cycle collector."""
         self._action = do_nothing
 
 
 @final
 class Timer:
-    """A steady one measures real time, as heartbeats must, even when a test advances the clock."""
+    """Calls an action at a time on the broker's clock. It can be set again and again.
+
+    A steady timer measures real time, as heartbeats must, even when a test advances the clock.
+    """
 
     def __init__(
-        self, scheduler: Scheduler, action: Callable[[], None], steady: bool = False
+        self, scheduler: Scheduler, action: Callable[[], None], *, steady: bool = False
     ) -> None:
         self.steady = steady
         self._scheduler = scheduler
         self._action = action
         self.when_ms: i64 = NEVER
-        self.ticket = 0  # Tells the scheduler's current row for this timer from stale ones.
+        self.entry_number = (
+            0  # Identifies this timer's current entry in the heap. 0 if it has none.
+        )
 
     def set(self, when_ms: i64) -> None:
+        """Fire at `when_ms`, in place of any earlier setting. `NEVER` only cancels."""
         self.cancel()
         if when_ms < NEVER:
             self.when_ms = when_ms
-            self.ticket = self._scheduler.add_timer(self)
+            self.entry_number = self._scheduler.add_timer(self)
 
     def set_if_sooner(self, when_ms: i64) -> None:
         """Fire at `when_ms`, unless already set to fire sooner."""
@@ -264,17 +284,17 @@ class Timer:
             self.set(when_ms)
 
     def cancel(self) -> None:
-        if self.ticket:
-            self.ticket, self.when_ms = 0, NEVER
+        if self.entry_number:
+            self.entry_number, self.when_ms = 0, NEVER
             self._scheduler.drop_timer()
 
     def close(self) -> None:
-        """Never fire again. This frees the action's owner without the cycle collector."""
+        """Stop the timer for good. This frees the action's owner without the cycle collector."""
         self.cancel()
         self._action = do_nothing
 
     def fire(self) -> None:
-        self.ticket, self.when_ms = 0, NEVER
+        self.entry_number, self.when_ms = 0, NEVER
         self._action()
 
 

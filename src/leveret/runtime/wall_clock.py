@@ -12,8 +12,10 @@ from mypy_extensions import i64
 
 @final
 class WallClock:
+    """The offset of the time of day from the broker's clock, and who to tell when it changes."""
+
     def __init__(self) -> None:
-        self.ahead_ms: i64 = 0  # Of the broker's clock. Negative if it is behind.
+        self.ahead_ms: i64 = 0  # Negative if the time of day is behind the broker's clock.
         self.listeners: dict[Callable[[], None], None] = {}  # Called in the turn after a step.
 
     def notify_listeners(self) -> None:

@@ -1,1 +1,1 @@
-"""AMQP 0-9-1: bytes to broker calls and back, without sockets."""
+"""AMQP 0-9-1: turns bytes into calls on broker sessions and back, without sockets."""

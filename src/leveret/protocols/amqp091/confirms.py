@@ -1,4 +1,4 @@
-"""Publisher confirms. All take this one path, so they leave in order, a turn's worth at a time."""
+"""Publisher confirms. All take this one path, so they leave in order, batched per turn."""
 
 from collections import deque
 from typing import final
@@ -17,7 +17,7 @@ from leveret.runtime.scheduler import STORE, PhaseTask, Scheduler
 
 @final
 class _Run:
-    """Publishes in a row that wait for one commit."""
+    """Consecutive publishes that wait for the same commit."""
 
     def __init__(self, first: i64, commit: Future) -> None:
         self.first = first
@@ -27,17 +27,20 @@ class _Run:
 
 @final
 class Confirms:
+    """Numbers a channel's publishes, and acks or nacks each one once its outcome is known."""
+
     def __init__(self, scheduler: Scheduler, output: OutputBuffer, session: Session) -> None:
         self._output = output
         self._session = session
-        self._published: i64 = 0
-        self._answered: i64 = 0
+        self._published: i64 = 0  # The last sequence number given out.
+        self._answered: i64 = 0  # The last one acked or nacked.
         self._runs: deque[_Run] = deque()
         self._newest: _Run | None = None
         self._refused: deque[int] = deque()
         self._task = PhaseTask(scheduler, STORE, self.flush)
 
     def add(self, receipt: Receipt) -> None:
+        """Give the latest publish its sequence number, and arrange for its confirm."""
         self._published += 1
         self._session.unconfirmed += 1
         self._session.counts.publish_confirm += 1
@@ -57,6 +60,7 @@ class Confirms:
         self._runs.append(self._newest)
 
     def flush(self) -> None:
+        """Confirm every publish up to the first whose commit is not done."""
         while self._runs and self._runs[0].commit.done:
             run = self._runs.popleft()
             if run.commit.error is not None:
@@ -65,11 +69,12 @@ class Confirms:
         self._answer_through(self._runs[0].first - 1 if self._runs else self._published)
 
     def stop(self) -> None:
-        """Answer what can be answered now, and nothing later."""
+        """Send the confirms that are due, and none later."""
         self.flush()
         self._task.close()
 
     def _answer_through(self, through: i64) -> None:
+        """Ack the publishes up to that sequence number, and nack the refused ones among them."""
         while self._refused and self._refused[0] <= through:
             refused: i64 = self._refused.popleft()
             self._answer(ACK_ID, refused - 1)
@@ -77,6 +82,7 @@ class Confirms:
         self._answer(ACK_ID, through)
 
     def _answer(self, method_id: i64, through: i64) -> None:
+        """Send one ack or nack for all unanswered publishes up to that sequence number."""
         if through > self._answered:
             out = self._output.begin()
             begin_frame(out, METHOD, self._session.number, 13)

@@ -1,4 +1,4 @@
-"""One AMQP connection: bytes in, frames to their channels, and its opening and closing."""
+"""One AMQP connection: splits its input into frames, and passes each to its channel."""
 
 from typing import Final, final
 
@@ -45,18 +45,20 @@ _CLOSE_METHOD: Final = b"\x00\x0a\x00\x32"
 
 @final
 class Connection(ChannelOwner):
+    """Parses frames, opens and closes channels, and handles the methods of channel 0."""
+
     def __init__(self, broker: Broker, link: Link) -> None:
         super().__init__(broker, link)
         self.output.heartbeat = HEARTBEAT_FRAME
         self.channels: dict[int, Channel] = {}
-        self._recent: Channel | None = None
-        self._failed_method: i64 = 0
+        self._last_channel: Channel | None = None
+        self._failed_method_id: i64 = 0
         self._handshake: Handshake | None = Handshake(broker, link.endpoint, self.output, self.peer)
 
     # Called by its channels
 
     def fail_method(self, refusal: RefusalError, method_id: i64) -> None:
-        self._failed_method = method_id
+        self._failed_method_id = method_id
         self.fail(refusal)
 
     def log_refusal(self, what: str, refusal: RefusalError) -> None:
@@ -65,7 +67,7 @@ class Connection(ChannelOwner):
 
     def remove_channel(self, channel: Channel) -> None:
         del self.channels[channel.number]
-        self._recent = None
+        self._last_channel = None
 
     # Input
 
@@ -105,24 +107,25 @@ class Connection(ChannelOwner):
                 ):
                     source.offset = at
                     return False
-                self._take_frame(kind, data, at, stop)
+                self._on_frame(kind, data, at, stop)
                 at = stop + 1
             source.offset = at
         return True
 
     def _must_pause(self, data: bytes, at: i64, size: i64) -> bool:
+        """Return whether the method frame at `at` must wait in the input."""
         if self.output.is_backed_up():
             return True
         if self.login is not None:
             return True
-        # What a client sent before `connection.close` is not to be dropped by it.
+        # `connection.close` must not overtake the frames that channels still hold.
         return (
             len(self.waiting) > 0
             and size >= 4
             and i64(read_u32_be(data, at + PREFIX_BYTES)) == methods.CONNECTION_CLOSE.id
         )
 
-    def _take_frame(self, kind: i64, data: bytes, start: i64, stop: i64) -> None:
+    def _on_frame(self, kind: i64, data: bytes, start: i64, stop: i64) -> None:
         at = start + PREFIX_BYTES
         if data[stop] != FRAME_END:
             raise frame_error(kind, data[at:stop], f"{{invalid_frame_end_marker,{data[stop]}}}")
@@ -137,30 +140,32 @@ class Connection(ChannelOwner):
             if number:
                 raise unexpected_frame(kind, b"")
             return
-        channel = self._recent
+        channel = self._last_channel
         if channel is None or channel.number != number:
-            channel = self._recent = self.channels.get(number)
+            channel = self._last_channel = self.channels.get(number)
         if channel is None:
-            self._take_channelless(kind, number, data[at:stop])
+            self._on_connection_frame(kind, number, data[at:stop])
         elif channel.holds_frames:
             channel.hold(data[start : stop + 1])
         else:
             channel.receive(kind, data, at, stop)
 
     def _run_held_frames(self) -> None:
+        """Handle the held frames of the channels that have stopped waiting."""
         for channel in list(self.waiting):
             while channel.held and channel.awaited is None and self.state == OPEN:
                 if self.work >= WORK_PER_TURN or self.output.is_backed_up():
                     return
                 frame = channel.take_held()
                 channel.holds_frames = False
-                self._take_frame(frame[0], frame, 0, len(frame) - 1)
+                self._on_frame(frame[0], frame, 0, len(frame) - 1)
                 channel.holds_frames = True
             if channel.awaited is None:
                 channel.holds_frames, channel.held = False, None
                 self.waiting.pop(channel, None)
 
     def _read_protocol_header(self, handshake: Handshake) -> bool:
+        """Check the protocol header and start the handshake. Return False if it is incomplete."""
         if handshake.expected is None:
             source = self.input
             for count in range(1, len(PROTOCOL_HEADER) + 1):
@@ -173,8 +178,8 @@ class Connection(ChannelOwner):
             handshake.start()
         return True
 
-    def _take_channelless(self, kind: i64, number: i64, payload: bytes) -> None:
-        """A frame on channel 0, or on a channel that is not open."""
+    def _on_connection_frame(self, kind: i64, number: i64, payload: bytes) -> None:
+        """Handle a frame on channel 0, or on a channel that is not open."""
         self.work += WORK_PER_REQUEST
         client = self.client
         if (client is None and number) or (kind != METHOD and not number):
@@ -186,9 +191,9 @@ class Connection(ChannelOwner):
         method_id = i64(read_u32_be(payload, 0))
         try:
             if not number and method_id == methods.CONNECTION_CLOSE.id:
-                self._close_as_asked()
+                self._on_close()
             elif client is None:
-                self._shake_hands(method_id, payload)
+                self._on_handshake_method(method_id, payload)
             elif number:
                 self._open_channel(client, number, method_id)
             elif method_id == methods.CONNECTION_UPDATE_SECRET.id:
@@ -202,7 +207,7 @@ class Connection(ChannelOwner):
         except RefusalError as refusal:
             self.fail_method(refusal, method_id)
 
-    def _shake_hands(self, method_id: i64, payload: bytes) -> None:
+    def _on_handshake_method(self, method_id: i64, payload: bytes) -> None:
         handshake = self._handshake
         assert handshake is not None
         client = handshake.receive(method_id, payload)
@@ -243,23 +248,23 @@ class Connection(ChannelOwner):
     def refuse(self, refusal: RefusalError) -> None:
         self.end(CLOSING)
         self.start_close_timeout()
-        self.output.send(close_frame(0, refusal, self._failed_method))
+        self.output.send(close_frame(0, refusal, self._failed_method_id))
 
     def on_input_while_closing(self, data: bytes) -> None:
-        """The frames may have lost their bounds, so this looks for the answer among the bytes."""
+        """Search the bytes for the client's answer, since the frame boundaries may be lost."""
         if _CLOSE_OK_FRAME in data:
             self.state = CLOSED
             self.output.close()
-        elif _CLOSE_METHOD in data:  # The client's own close crossed ours.
+        elif _CLOSE_METHOD in data:  # The client's own close crossed the broker's.
             self.state = CLOSED
             self._send_close_ok()
 
     def release(self) -> None:
         for channel in [*self.channels.values(), *self.waiting]:
             channel.end()
-        self.channels, self.waiting, self._recent, self.held_bytes = {}, {}, None, 0
+        self.channels, self.waiting, self._last_channel, self.held_bytes = {}, {}, None, 0
 
-    def _close_as_asked(self) -> None:
+    def _on_close(self) -> None:
         self.dispatch()
         self.end(CLOSED)
         if self.client is None:
@@ -268,6 +273,9 @@ class Connection(ChannelOwner):
             self.client.close().then(self._send_close_ok)
 
     def _send_close_ok(self) -> None:
-        """The client closes the socket. Some take an end that comes first for a failure."""
+        """Send `close-ok`, and leave it to the client to close the socket.
+
+        Some clients take it for a failure if the broker closes first.
+        """
         self.output.send(_CLOSE_OK_FRAME)
         self.start_close_timeout()

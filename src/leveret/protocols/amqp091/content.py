@@ -1,4 +1,4 @@
-"""A message's content frames: what is half received, and how a body is cut for sending."""
+"""Content frames: the limit on incomplete messages, and the cutting of a body into frames."""
 
 from typing import Final, final
 
@@ -14,7 +14,7 @@ _PROPERTY_BYTES_MAX: Final = 4 << 20
 
 @final
 class IncompleteContent:
-    """What one connection has announced in content headers and not yet completed."""
+    """Counts the bytes that a connection's content headers have announced for unfinished bodies."""
 
     def __init__(self) -> None:
         self._body_bytes: i64 = 0
@@ -36,6 +36,7 @@ class IncompleteContent:
 
 
 def body_frames(channel: i64, frame_bytes: int, body: bytes) -> list[bytes | memoryview]:
+    """Return the body frames for `body`, as parts to write. The body is not copied."""
     parts: list[bytes | memoryview] = []
     view = memoryview(body)
     between = BytesWriter()

@@ -17,7 +17,7 @@ HEARTBEAT: Final = 8
 FRAME_END: Final = 0xCE
 
 PREFIX_BYTES: Final = 7  # Type, channel and size.
-OVERHEAD_BYTES: Final = 8
+OVERHEAD_BYTES: Final = 8  # The prefix and the end marker.
 BASIC_CLASS: Final = 60
 HEARTBEAT_FRAME: Final = b"\x08\x00\x00\x00\x00\x00\x00\xce"
 
@@ -26,6 +26,7 @@ _OCTETS_SHOWN: Final = 16
 
 
 def begin_frame(out: BytesWriter, kind: i64, channel: i64, size: i64) -> None:
+    """Write a frame's type, channel and payload size."""
     out.append(u8(kind))
     write_u16_be(out, u16(channel))
     write_u32_be(out, u32(size))
@@ -41,13 +42,14 @@ def end_frame(out: BytesWriter) -> None:
 
 
 def show_octets(data: bytes) -> str:
-    """As Erlang prints a binary, which is how RabbitMQ's reply texts do."""
+    """Format bytes as Erlang prints a binary, extent is how RabbitMQ's reply texts show them."""
     if data and all(32 <= octet < 127 for octet in data):
         return f'<<"{data.decode()}">>'
     return f"<<{','.join([str(octet) for octet in data])}>>"
 
 
 def without_octets(text: str) -> str:
+    """Return a reply text with the bytes that it quotes left out."""
     start, stop = text.find("<<"), text.rfind(">>")
     return text if start < 0 else f"{text[:start]}<<...>>{text[max(start, stop + 2) :]}"
 
@@ -57,7 +59,7 @@ def frame_error(kind: i64, payload: bytes, problem: str) -> RefusalError:
 
 
 def malformed(error: MalformedError) -> RefusalError:
-    """RabbitMQ answers a field type that it does not know with 541."""
+    """Return the refusal for a malformed field. RabbitMQ answers an unknown type with 541."""
     code = (
         ReplyCode.INTERNAL_ERROR if isinstance(error, UnknownTypeError) else ReplyCode.FRAME_ERROR
     )
@@ -69,5 +71,5 @@ def unexpected_frame(kind: i64, payload: bytes) -> RefusalError:
 
 
 def _show_frame(kind: i64, payload: bytes) -> str:
-    which = "all" if len(payload) <= _OCTETS_SHOWN else f"first {_OCTETS_SHOWN}"
-    return f"type {kind}, {which} octets = {show_octets(payload[:_OCTETS_SHOWN])}"
+    extent = "all" if len(payload) <= _OCTETS_SHOWN else f"first {_OCTETS_SHOWN}"
+    return f"type {kind}, {extent} octets = {show_octets(payload[:_OCTETS_SHOWN])}"

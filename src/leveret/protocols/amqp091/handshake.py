@@ -1,4 +1,4 @@
-"""From `connection.start` to `connection.open-ok`."""
+"""The opening of a connection, from `connection.start` to `connection.open-ok`."""
 
 import platform
 from typing import Final, final
@@ -50,7 +50,7 @@ _SERVER_PROPERTIES: Final = encode_table(
 
 @final
 class Peer:
-    """What the client said of itself, and the limits agreed with it."""
+    """What the client has said about itself, and the frame size agreed with it."""
 
     def __init__(self) -> None:
         self.product = ""
@@ -70,6 +70,8 @@ class Peer:
 
 @final
 class Handshake:
+    """Takes a client through the login, the tuning and the choice of a virtual host."""
+
     def __init__(
         self, broker: Broker, endpoint: Endpoint, output: OutputBuffer, peer: Peer
     ) -> None:
@@ -78,10 +80,11 @@ class Handshake:
         self._output = output
         self._peer = peer
         self.expected: Method | None = None  # None until the protocol header has come.
-        self.login: Login | None = None  # While it is being checked.
+        self.login: Login | None = None  # Set while a login is being checked.
         self._user: User | None = None
 
     def start(self) -> None:
+        """Send `connection.start`."""
         self.expected = methods.CONNECTION_START_OK
         name = encode_table({"cluster_name": self._broker.parameters.cluster_name()})
         mechanisms = b"AMQPLAIN PLAIN"
@@ -91,7 +94,7 @@ class Handshake:
         self._output.send(methods.CONNECTION_START.frame(0, 0, 9, properties, mechanisms, b"en_US"))
 
     def receive(self, method_id: i64, payload: bytes) -> Client | None:
-        """Returns the client once it has asked to open a virtual host that it may enter."""
+        """Handle a method. Return the client once it has opened a virtual host that it may use."""
         expected = self.expected
         if expected is None or method_id != expected.id:
             raise DisconnectError(f"method {method_id >> 16}.{method_id & 0xFFFF} is out of turn")
@@ -105,6 +108,7 @@ class Handshake:
         return self._open(fields[0])
 
     def finish_login(self, login: Login) -> None:
+        """Send `connection.tune`, or refuse the connection if the login has failed."""
         self.login, self._user = None, login.user
         if login.user is None:
             if not self._peer.has_capability("authentication_failure_close"):
@@ -151,9 +155,10 @@ class Handshake:
 
 
 def _credentials(mechanism: str, response: bytes) -> tuple[str, bytes]:
+    """Return the user name and the password in a SASL response."""
     if mechanism == "PLAIN":
         parts = response.split(b"\0")
-        if len(parts) == 3 and parts[0] in (b"", parts[1]):  # RFC 4616: acting only as oneself.
+        if len(parts) == 3 and parts[0] in (b"", parts[1]):  # RFC 4616: no acting as another.
             return to_text(parts[1]), parts[2]
     elif mechanism == "AMQPLAIN":
         try:

@@ -1,7 +1,8 @@
 """The methods of AMQP 0-9-1 with RabbitMQ's extensions, and a codec driven by their layouts.
 
-A layout has one letter for each field: `o`ctet, s`h`ort, `l`ong, `q`uad, `b`it, `s`hort string,
-long `S`tring and `T`able, which stays encoded. `_` is a reserved short, and has no value.
+A layout has one letter for each field: `o` octet, `h` short, `l` long, `q` long long, `b` bit, `s`
+short string, `S` long string, and `T` table, which stays encoded. `_` is a reserved short, and has
+no value.
 """
 
 from typing import Any, Final, final
@@ -19,13 +20,15 @@ _TEXT_BYTES_MAX: Final = 255
 
 @final
 class Method:
+    """One method's id and layout, by which it is decoded and encoded."""
+
     def __init__(self, class_id: int, method_id: int, layout: str) -> None:
         self.id: i64 = class_id << 16 | method_id
         self._layout = layout
         self._widths = bytes([_WIDTHS.get(letter, 0) for letter in layout])
 
     def decode(self, payload: bytes) -> list[Any]:
-        """The fields in a method frame's payload."""
+        """Return the fields in a method frame's payload."""
         values: list[Any] = []
         at: i64 = 4
         bit: i64 = 0
@@ -54,6 +57,7 @@ class Method:
         return values
 
     def frame(self, channel: i64, *values: Any) -> bytes:
+        """Return the whole frame for this method with these fields."""
         fields = BytesWriter()
         write_u32_be(fields, u32(self.id))
         remaining = list(reversed(values))
@@ -82,7 +86,7 @@ class Method:
 
 
 def _read_number(payload: bytes, at: i64, width: i64) -> i64:
-    """A quad over 2^63 comes out negative."""
+    """Read a big-endian integer. An 8-byte one of 2^63 or more comes out negative."""
     number: i64 = payload[at]
     if width == 8 and number > 127:
         number -= 256
@@ -92,6 +96,7 @@ def _read_number(payload: bytes, at: i64, width: i64) -> i64:
 
 
 def _checked(letter: str, field: bytes) -> str | bytes:
+    """Validate a string or a table, and decode it if it is a short string."""
     try:
         if letter == "s":
             return field.decode()
@@ -109,7 +114,7 @@ def undecodable(payload: bytes) -> RefusalError:
 
 
 def close_frame(channel: i64, refusal: RefusalError, method_id: i64) -> bytes:
-    """`connection.close` on channel 0, and `channel.close` on any other."""
+    """Return `connection.close` for channel 0, and `channel.close` for any other."""
     text = str(refusal).encode(errors="replace")
     if len(text) > _TEXT_BYTES_MAX:
         text = text[: _TEXT_BYTES_MAX - 3] + b"..."

@@ -1,4 +1,4 @@
-"""The frames that a channel sends unasked: deliveries, returns and cancellations."""
+"""The frames that a session sends to its client: deliveries, returns and cancellations."""
 
 from collections.abc import Callable
 from functools import partial
@@ -32,7 +32,7 @@ _NO_ROUTE: Final = b"\x01\x38\x08NO_ROUTE"  # Reply code 312, and its text.
 
 @final
 class ChannelSink(DeliverySink):
-    """Writes the frames that a session sends to its client."""
+    """Writes what one channel's session sends as AMQP frames."""
 
     def __init__(self, output: OutputBuffer, peer: Peer, number: i64) -> None:
         self._output = output
@@ -50,25 +50,27 @@ class ChannelSink(DeliverySink):
     def stop_listening(self) -> None:
         self._notify = self._fail = None
 
-    def deliver(self, to: Subscription, tag: i64, message: Message, redelivered: bool) -> None:
+    def deliver(
+        self, subscription: Subscription, tag: i64, message: Message, redelivered: bool
+    ) -> None:
         output = self._output
         out = output.begin()
         size = 13 + i64(len(message.address))
-        if to.tag is None:
+        if subscription.tag is None:
             begin_frame(out, METHOD, self._number, size + 4)
             write_u32_be(out, u32(GET_OK_ID))
         else:
-            begin_frame(out, METHOD, self._number, size + len(to.encoded_tag))
+            begin_frame(out, METHOD, self._number, size + len(subscription.encoded_tag))
             write_u32_be(out, u32(DELIVER_ID))
-            out.write(to.encoded_tag)
+            out.write(subscription.encoded_tag)
         write_i64_be(out, tag)
         out.append(u8(1) if redelivered else u8(0))
         out.write(message.address)
-        if to.tag is None:
-            write_u32_be(out, u32(to.ready_count()))
-        self._send_content(out, message, to.queue.backlog)
+        if subscription.tag is None:
+            write_u32_be(out, u32(subscription.ready_count()))
+        self._send_content(out, message, subscription.queue.backlog)
         if not output.wants_deliveries():
-            to.session.client.writable = False
+            subscription.session.client.writable = False
 
     def spare_buffer_bytes(self) -> i64:
         return self._output.spare_bytes()
@@ -90,7 +92,7 @@ class ChannelSink(DeliverySink):
             self._fail(refusal)
 
     def _send_content(self, out: BytesWriter, message: Message, source: Backlog | None) -> None:
-        """Ends the method frame."""
+        """End the method frame, and send the message's content header and body."""
         body = message.body
         next_frame(out, HEADER, self._number, 12 + len(message.properties))
         write_u32_be(out, u32(BASIC_CLASS << 16))

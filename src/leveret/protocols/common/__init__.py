@@ -1,1 +1,1 @@
-"""What every protocol needs between its socket and the broker."""
+"""What every protocol needs between its socket and the broker: buffers, heartbeats, pacing."""

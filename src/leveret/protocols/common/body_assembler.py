@@ -1,4 +1,4 @@
-"""Bodies that arrive in pieces."""
+"""Putting together a message body that arrives in pieces."""
 
 from typing import Final, final
 
@@ -19,13 +19,13 @@ class BodyAssembler:
     """Gathers one body: in memory if it is small and the budget allows, otherwise in a file."""
 
     def __init__(self, broker: Broker, announced: i64) -> None:
-        """With 0 announced, the size is known only at the end."""
+        """Expect a body of `announced` bytes. With 0, its size is known only at its end."""
         self._broker = broker
         self.size: i64 = 0
         self.remaining = announced
         self._reserved: i64 = 0
         self._pieces: list[bytes | memoryview] = []
-        self._joined = 0  # How many of the pieces are made of many.
+        self._joined = 0  # How many of the first pieces were each joined from many small ones.
         self._writer: BodyWriter | None = None
         self._reserve(announced)
 
@@ -42,8 +42,8 @@ class BodyAssembler:
                 pieces[self._joined :] = [b"".join(pieces[self._joined :])]
                 self._joined += 1
             # A view saves a copy, but keeps all of `data` in memory.
-            is_most = 4 * (end - at) > len(data)
-            pieces.append(memoryview(data)[at:end] if is_most else data[at:end])
+            is_most_of_data = 4 * (end - at) > len(data)
+            pieces.append(memoryview(data)[at:end] if is_most_of_data else data[at:end])
         else:
             blocked = self._move_to_file(writer) if pieces else None
             blocked = blocked or self._write(writer, memoryview(data)[at:end])
@@ -54,6 +54,7 @@ class BodyAssembler:
         return None
 
     def complete(self, message: Message) -> None:
+        """Attach the finished body to its message."""
         if self._writer is None:
             message.body = b"".join(self._pieces)
         else:
@@ -61,12 +62,13 @@ class BodyAssembler:
             message.file.size = self.size
 
     def release(self) -> None:
-        """Once whoever needs the body holds it."""
+        """Free the body's memory budget or file. Call this once the message is published."""
         self._broker.partial_body_budget.used -= self._reserved
         if self._writer is not None:
             self._broker.store.bodies.release(self._writer.file)
 
     def _reserve(self, size: i64) -> None:
+        """Reserve memory for a body of that size, or else open a file for it."""
         broker, more = self._broker, size - self._reserved
         if (
             size <= broker.store.limits.inline_body_bytes_max

@@ -1,7 +1,7 @@
 """A connection of any protocol: its states, the pacing of its input, and its closing.
 
-It stops reading its socket while it has used up its share of a turn, while it waits for the
-broker, or while its client reads no replies. So what a client can make it buffer is bounded.
+A connection stops reading its socket while it has used up its share of a turn, while it waits for
+the broker, or while its client reads no replies. That bounds what a client can make it buffer.
 """
 
 from abc import ABC, abstractmethod
@@ -23,51 +23,52 @@ from leveret.runtime.scheduler import WORK, PhaseTask, Timer
 # The states of a connection, in the only order in which they come.
 OPENING: Final = 0
 OPEN: Final = 1
-CLOSING: Final = 2  # It has said that it closes, and waits for the client's answer.
+CLOSING: Final = 2  # The broker has sent its close, and waits for the client's answer.
 CLOSED: Final = 3
 
 WORK_PER_TURN: Final = 8192  # One unit is about the cost of routing or queueing a message.
-WORK_PER_REQUEST: Final = 32  # For anything but a publish or an ack.
+WORK_PER_REQUEST: Final = 32  # The cost of any request but a publish or an ack.
 
-
-_WARM_WORK: Final = 1024
+_WORK_PER_DISPATCH: Final = 1024
 _HANDSHAKE_MS: Final = 10_000
 _CLOSE_MS: Final = 3000
 
 
 class DisconnectError(Exception):
-    """Drop the socket, and tell only the log why."""
+    """Raised to drop the socket without telling the client why. The reason is logged."""
 
 
 class BaseConnection(ABC):
+    """The base class of every protocol's connection. A subclass parses the input and replies."""
+
     def __init__(self, broker: Broker, link: Link) -> None:
         self.broker = broker
         self.link = link
         self.state: i64 = OPENING
         self.client: Client | None = None
-        self.login: Login | None = None  # While it is being checked, no input is taken.
+        self.login: Login | None = None  # No input is taken while a login is being checked.
         self.input = InputBuffer()
-        self.work: i64 = 0
+        self.work: i64 = 0  # Counts toward `WORK_PER_TURN`.
         self.body_bytes_max: i64 = broker.limits.body_bytes_max
         self.inline_bytes_max: i64 = broker.store.limits.inline_body_bytes_max
         self.link_lost = False
         self._work_dispatched: i64 = 0
         self._is_blocked = False
-        self.output = OutputBuffer(broker, link, self._output_eased)
+        self.output = OutputBuffer(broker, link, self._on_output_flushed)
         self.heartbeats = Heartbeats(broker.scheduler, self.output, self.on_heartbeat_timeout)
         self._resume = PhaseTask(broker.scheduler, WORK, self._next_turn)
-        self._deadline = Timer(broker.scheduler, self._deadline_passed, steady=True)
+        self._deadline = Timer(broker.scheduler, self._on_deadline, steady=True)
         self._deadline.set(broker.scheduler.now_ms + _HANDSHAKE_MS)
 
     # What a protocol supplies
 
     @abstractmethod
     def parse(self) -> bool:
-        """Act on `input`, as far as it may. True if it stopped for want of more."""
+        """Handle as much of `input` as is allowed. Return True if more input is needed."""
 
     @abstractmethod
     def finish_login(self, login: Login) -> None:
-        """`login.user` is None if it was refused."""
+        """Go on with the handshake. `login.user` is None if the login was refused."""
 
     @abstractmethod
     def refuse(self, refusal: RefusalError) -> None:
@@ -75,17 +76,21 @@ class BaseConnection(ABC):
 
     @abstractmethod
     def release(self) -> None:
-        """It ends, whatever the cause. Its client is closed next. Break reference cycles here."""
+        """Free what the protocol holds, and break its reference cycles.
+
+        This is called once when the connection ends, for whatever cause, before its client is
+        closed.
+        """
 
     @abstractmethod
     def is_waiting(self) -> bool:
-        """Whether input that has arrived waits for the broker."""
+        """Return whether input that has arrived is waiting for the broker."""
 
     def on_input_while_closing(self, data: bytes) -> None:  # noqa: B027
-        """What arrives while it is `CLOSING`."""
+        """Handle bytes that arrive in the state `CLOSING`."""
 
     def send_blocked(self, alarm: str | None) -> None:  # noqa: B027
-        """An alarm has begun or ceased to block this publisher."""
+        """Tell a publisher that an alarm has begun to block it, or with None has ceased to."""
 
     # Called by the socket
 
@@ -93,23 +98,27 @@ class BaseConnection(ABC):
         self.heartbeats.silent_ticks = 0
         self.work += len(data) >> 8
         self.input.add(data)
-        self._pump()
+        self._process_input()
 
     def drained(self) -> None:
         self.output.drained()
 
     def lost(self) -> None:
-        """Frames that arrived whole are still acted on, unless an alarm blocks them."""
+        """Handle the end of the socket.
+
+        Frames that arrived whole are still handled, unless an alarm blocks them.
+        """
         self.link_lost = True
         self._deadline.close()
         self.output.discard()
-        self._output_eased()
-        self._pump()
+        self._on_output_flushed()
+        self._process_input()
 
     def shut_down(self, reason: str) -> None:
         self.fail(RefusalError(ReplyCode.CONNECTION_FORCED, reason))
 
     def fail(self, refusal: RefusalError) -> None:
+        """Log a refusal, and close the connection with it."""
         if self.state <= OPEN:
             if refusal.code != ReplyCode.CONNECTION_FORCED:
                 self.log_refusal("the connection", refusal)
@@ -118,13 +127,13 @@ class BaseConnection(ABC):
     # Called by the protocol
 
     def await_login(self, login: Login) -> None:
-        """`finish_login` follows."""
+        """Take no more input until the login is decided, and then call `finish_login`."""
         self.login = login
         login.decided.then(self.wake)
 
     def open(self, client: Client) -> None:
-        """The handshake is over. This refuses a client that is past a limit on connections."""
-        client.connect(self.link.endpoint, self._alarm_changed, self.shut_down)
+        """Finish the handshake. This refuses a client that is past a limit on connections."""
+        client.connect(self.link.endpoint, self._on_alarm_changed, self.shut_down)
         self.client, self.state = client, OPEN
         self._deadline.cancel()
 
@@ -133,22 +142,23 @@ class BaseConnection(ABC):
         client = self.client
         if client is not None and not client.has_published:
             client.has_published = True
-            self._alarm_changed()
+            self._on_alarm_changed()
         flow_control = self.broker.flow_control
         return flow_control.next_change() if flow_control.blocks_publishers() else None
 
     def dispatch(self) -> None:
-        """Let what its frames have done so far take effect."""
+        """Dispatch changed queues, for about as much work as this connection has caused."""
         if self.work > self._work_dispatched:
             self.broker.dispatcher.run(self.work - self._work_dispatched)
             self._work_dispatched = self.work
 
     def dispatch_if_due(self) -> None:
-        """Messages cost less to deliver before they have left the processor's cache."""
-        if self.work - self._work_dispatched >= _WARM_WORK:
+        """Dispatch during a long read, while its messages are still in the CPU's cache."""
+        if self.work - self._work_dispatched >= _WORK_PER_DISPATCH:
             self.dispatch()
 
     def wake(self) -> None:
+        """Go on with the input in the next turn."""
         self._resume.schedule()
 
     def log_refusal(self, what: str, refusal: RefusalError) -> None:
@@ -157,12 +167,13 @@ class BaseConnection(ABC):
         )
 
     def disconnect(self, reason: str) -> None:
+        """Close the socket without telling the client why."""
         self.broker.connection_log.warning("Dropped %s: %s.", self.link.endpoint.peer(), reason)
         self.end(CLOSED)
         self.close_link()
 
     def end(self, state: i64) -> None:
-        """Take no more requests, and give back what it holds. The socket stays open."""
+        """Take no more requests, and free what the connection holds. The socket stays open."""
         was_live, self.state = self.state <= OPEN, state
         if not was_live:
             return
@@ -179,12 +190,12 @@ class BaseConnection(ABC):
         self._resume.schedule()
 
     def close_link(self) -> None:
-        """After all that was sent so far."""
+        """Close the socket after all that was sent so far."""
         self.output.close()
         self.start_close_timeout()
 
     def start_close_timeout(self) -> None:
-        """Cut the socket if it is still open in a few seconds."""
+        """Abort the socket if it is still open in a few seconds."""
         if not self.link_lost:
             self._deadline.set(self.broker.scheduler.now_ms + _CLOSE_MS)
 
@@ -192,42 +203,45 @@ class BaseConnection(ABC):
 
     def _next_turn(self) -> None:
         self.work = self._work_dispatched = 0
-        self._pump()
+        self._process_input()
 
-    def _pump(self) -> None:
-        starved = False
+    def _process_input(self) -> None:
+        """Handle the input, and then decide whether the socket should be read."""
+        needs_input = False
         try:
             login = self.login
             if login is not None and login.decided.done and self.state == OPENING:
                 self.login = None
                 self.finish_login(login)
             if self.state <= OPEN:
-                starved = self.parse()
+                needs_input = self.parse()
         except RefusalError as refusal:
             self.fail(refusal)
         except DisconnectError as reason:
             self.disconnect(str(reason))
         if self.state >= CLOSING:
-            late = self.input.take_all()
+            unread = self.input.take_all()
             if self.state == CLOSING:
-                self.on_input_while_closing(late)
-            starved = True
+                self.on_input_while_closing(unread)
+            needs_input = True
         self.dispatch()
         if self.work >= WORK_PER_TURN:
-            starved = False
+            needs_input = False
             self._resume.schedule()
         if self.link_lost:
-            if (starved and not self.is_waiting()) or self.broker.flow_control.alarm is not None:
+            if (
+                needs_input and not self.is_waiting()
+            ) or self.broker.flow_control.alarm is not None:
                 self.end(CLOSED)
                 self._resume.close()
                 self.output.release()
-        elif starved != self.heartbeats.is_reading:
-            self.heartbeats.is_reading = starved
-            self.link.set_reading(starved)
+        elif needs_input != self.heartbeats.is_reading:
+            self.heartbeats.is_reading = needs_input
+            self.link.set_reading(needs_input)
 
     # Events
 
-    def _output_eased(self) -> None:
+    def _on_output_flushed(self) -> None:
         if self.client is not None:
             self.client.set_writable(self.output.wants_deliveries() and not self.link_lost)
         if self.state == OPEN and (
@@ -235,7 +249,7 @@ class BaseConnection(ABC):
         ):
             self._resume.schedule()
 
-    def _alarm_changed(self) -> None:
+    def _on_alarm_changed(self) -> None:
         alarm = self.broker.flow_control.alarm
         is_publisher = self.client is not None and self.client.has_published
         if is_publisher and self.state == OPEN and self._is_blocked != (alarm is not None):
@@ -247,7 +261,7 @@ class BaseConnection(ABC):
         self.disconnect("it missed its heartbeats")
         self.link.abort()
 
-    def _deadline_passed(self) -> None:
+    def _on_deadline(self) -> None:
         if self.state == OPENING:
             self.disconnect(f"it did not finish its handshake in {_HANDSHAKE_MS // 1000} s")
         self.link.abort()

@@ -1,4 +1,4 @@
-"""What a connection needs of its socket."""
+"""The interface that a connection needs of its socket."""
 
 from typing import Protocol
 
@@ -6,14 +6,21 @@ from leveret.broker.endpoint import Endpoint
 
 
 class Link(Protocol):
+    """A client's socket: plain TCP, TLS or a WebSocket."""
+
     endpoint: Endpoint
 
     def write(self, parts: list[bytes | memoryview]) -> int:
-        """Returns how many bytes still wait. When none is left, the connection is `drained`."""
+        """Send bytes, and return how many are still buffered.
 
-    def set_reading(self, reading: bool) -> None: ...
+        If any are, the connection's `drained` is called once they have been sent.
+        """
+
+    def set_reading(self, reading: bool) -> None:
+        """Pause or resume reading from the socket."""
 
     def close(self) -> None:
-        """After what has been written. The connection's `lost` follows."""
+        """Close the socket after what has been written. The connection's `lost` follows."""
 
-    def abort(self) -> None: ...
+    def abort(self) -> None:
+        """Close the socket at once, and drop what is buffered."""

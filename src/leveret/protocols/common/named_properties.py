@@ -1,4 +1,4 @@
-"""A message's properties as Python values, under AMQP's names."""
+"""Converting a message's properties to and from Python values, under AMQP's names."""
 
 from collections.abc import Mapping
 from typing import Any, Final
@@ -22,31 +22,31 @@ _NUMBER_BYTES: Final = {DELIVERY_MODE: 1, PRIORITY: 1, TIMESTAMP: 8}
 
 
 def encode_properties(named: Mapping[str, Any], bytes_max: int = 1 << 32) -> bytes:
-    """One that is None is left out."""
+    """Encode properties by name. A property whose value is None is left out."""
     values: PropertyValues = {}
     for name, value in named.items():
         if name not in PROPERTY_NAMES:
             raise TypeError(f"{name!r} is not one of the properties {', '.join(PROPERTY_NAMES)}")
-        which = PROPERTY_NAMES.index(name)
+        index = PROPERTY_NAMES.index(name)
         if value is None:
             continue
-        if which == HEADERS:
-            values[which] = encode_table(value)
-        elif which in _NUMBER_BYTES:
-            values[which] = int(value).to_bytes(_NUMBER_BYTES[which], "big")
+        if index == HEADERS:
+            values[index] = encode_table(value)
+        elif index in _NUMBER_BYTES:
+            values[index] = int(value).to_bytes(_NUMBER_BYTES[index], "big")
         else:
-            values[which] = to_bytes(value)
+            values[index] = to_bytes(value)
     return join_within_limits(values, bytes_max)
 
 
 def decode_properties(encoded: bytes) -> dict[str, Any]:
-    """Raises `MalformedError`."""
+    """Return encoded properties by name. Raise `MalformedError` if they are invalid."""
     named: dict[str, Any] = {}
-    for which, value in split_properties(encoded).items():
-        if which == HEADERS:
-            named[PROPERTY_NAMES[which]] = decode_table(value)
-        elif which in _NUMBER_BYTES:
-            named[PROPERTY_NAMES[which]] = int.from_bytes(value, "big")
+    for index, value in split_properties(encoded).items():
+        if index == HEADERS:
+            named[PROPERTY_NAMES[index]] = decode_table(value)
+        elif index in _NUMBER_BYTES:
+            named[PROPERTY_NAMES[index]] = int.from_bytes(value, "big")
         else:
-            named[PROPERTY_NAMES[which]] = to_text(value)
+            named[PROPERTY_NAMES[index]] = to_text(value)
     return named

@@ -1,4 +1,9 @@
-"""A connection's frames on their way out: one write per turn."""
+"""A connection's outgoing frames, written to its socket once per turn.
+
+Everything leaves in the order in which it was added. Besides bytes, the buffer can hold a body
+file, which is read a piece at a time as the socket drains, and a future, which holds back all that
+follows it.
+"""
 
 from collections import deque
 from collections.abc import Callable
@@ -18,17 +23,20 @@ from leveret.storage.errors import DamageError
 from leveret.storage.queue.backlog import Backlog
 from leveret.storage.reader import ReadRequest
 
-# How much of deliveries a client is sent per turn; less while many sockets are backed up.
+# The bytes of deliveries that a client is sent per turn. Less while many sockets are backed up.
 _BURST_BYTES: Final = 1 << 20
 _SMALL_BURST_BYTES: Final = 16 << 10
-# A client that reads none of its replies is not read either, past this.
-_BACKLOG_BYTES_MAX: Final = 4 << 20
+# Past this much unsent output, the broker stops reading from the client.
+_UNSENT_BYTES_MAX: Final = 4 << 20
 
-_PIECE_BYTES: Final = 48 << 10  # Then the buffer is reused, rather than grown beyond the cache.
-_SLACK_BYTES: Final = 16 << 20
-_STREAM_WEIGHT: Final = 64 << 10
+_PIECE_BYTES: Final = (
+    48 << 10
+)  # Past this the writer is reused, so that it stays in the CPU's cache.
+_SPARE_BYTES_MAX: Final = 16 << 20
+# How many bytes a queued body file and a queued future count as.
+_FILE_BODY_WEIGHT: Final = 64 << 10
 _HOLD_WEIGHT: Final = 512
-COPIED_BODY_BYTES_MAX: Final = 16 << 10
+COPIED_BODY_BYTES_MAX: Final = 16 << 10  # A larger body is sent by reference.
 
 # Turns a body, or a piece of one, into what is sent for it.
 Framing = Callable[[bytes], list[bytes | memoryview]]
@@ -39,8 +47,8 @@ def _unframed(piece: bytes) -> list[bytes | memoryview]:
 
 
 @final
-class _Stream:
-    """A body file, in its place among the frames."""
+class _FileBody:
+    """A body that is sent from its file, a piece at a time."""
 
     def __init__(self, file: BodyFile, source: Backlog | None, framing: Framing) -> None:
         self.framing = framing
@@ -50,34 +58,36 @@ class _Stream:
         self.piece = b""
 
 
-_Part = bytes | memoryview | _Stream | Future
+_Part = bytes | memoryview | _FileBody | Future
 
 
 @final
 class OutputBuffer:
-    def __init__(self, broker: Broker, link: Link, eased: Callable[[], None]) -> None:
+    """Collects a connection's frames, and tells the broker how much more the socket can take."""
+
+    def __init__(self, broker: Broker, link: Link, on_flushed: Callable[[], None]) -> None:
         self._broker = broker
         self._link = link
-        self._eased = eased
+        self._on_flushed = on_flushed
         self.heartbeat = b""  # What the protocol sends to show that it is alive.
-        self._sent = False  # Anything but a heartbeat, since `keep_alive` was last called.
+        self._has_sent = False  # Since `keep_alive` was last called.
         self._buffer = BytesWriter()
-        self._queued: deque[_Part] = deque()  # Comes before `_buffer`.
+        self._queued: deque[_Part] = deque()  # These parts leave before `_buffer`.
         self._last_hold: Future | None = None
         self._queued_bytes: i64 = 0
-        self._streams = 0
-        self._in_link: i64 = 0
-        self._seen_in_link = 0
+        self._file_bodies = 0
+        self._link_bytes: i64 = 0  # Written to the link, but not yet sent.
+        self._link_bytes_seen = 0
         self._burst_bytes: i64 = _BURST_BYTES
         self._closing = False
         self._discarding = False
         self._task = PhaseTask(broker.scheduler, OUTPUT, self._flush)
 
     def begin(self) -> BytesWriter:
-        """Where to write the next frames."""
+        """Return the writer for the next frames. It is valid until the next call to this buffer."""
         if not len(self._buffer):
             self._task.schedule()
-            self._sent = True
+            self._has_sent = True
             self._burst_bytes = (
                 _BURST_BYTES if self._broker.output_budget.has_room(0) else _SMALL_BURST_BYTES
             )
@@ -91,68 +101,76 @@ class OutputBuffer:
         self.begin().write(frames)
 
     def send_body(self, message: Message, source: Backlog | None) -> None:
-        """As it is. Call `begin` anew for what follows. `source` is told of a damaged file."""
+        """Send a body unframed, after something that was written through `begin`.
+
+        If the body's file turns out to be damaged, that is reported to `source`.
+        """
         if message.file is None and len(message.body) <= COPIED_BODY_BYTES_MAX:
             self._buffer.write(message.body)
         else:
             self.send_framed_body(message, source, _unframed)
 
     def send_framed_body(self, message: Message, source: Backlog | None, framing: Framing) -> None:
-        """Without a copy. Like `send_body`, it follows something written after `begin`."""
+        """Send a body as `send_body` does, but cut into frames and without copying it."""
         if message.file is None:
             for part in framing(message.body):
                 self._queue(part, len(part))
         else:
             self._broker.store.bodies.retain(message.file)
-            self._queue(_Stream(message.file, source, framing), _STREAM_WEIGHT)
-            self._streams += 1
+            self._queue(_FileBody(message.file, source, framing), _FILE_BODY_WEIGHT)
+            self._file_bodies += 1
 
-    def hold_until(self, pending: Future | None) -> None:
-        """What is written from now on leaves only once it is done. Call `begin` anew.
+    def hold_until(self, future: Future | None) -> None:
+        """Hold back everything that is written from now on until `future` is done.
 
-        If it fails, nothing more leaves, and the socket is cut.
+        If the future fails, nothing more is sent and the socket is aborted.
         """
-        if pending is None or pending is self._last_hold:
+        if future is None or future is self._last_hold:
             return
-        if not pending.done or pending.error is not None:
-            self._last_hold = pending
-            self._queue(pending, _HOLD_WEIGHT)
-            pending.then(self._task.schedule)
+        if not future.done or future.error is not None:
+            self._last_hold = future
+            self._queue(future, _HOLD_WEIGHT)
+            future.then(self._task.schedule)
 
     def keep_alive(self) -> None:
-        if not self._sent and len(self.heartbeat) and self.wants_deliveries():
+        """Send a heartbeat, unless something else has been sent since the last call."""
+        if not self._has_sent and len(self.heartbeat) and self.wants_deliveries():
             self.send(self.heartbeat)
-        self._sent = False
+        self._has_sent = False
 
     def wants_deliveries(self) -> bool:
+        """Return whether the client can be given another delivery in this turn."""
         return (
             len(self._buffer) + self._queued_bytes < self._burst_bytes
-            and not self._in_link
-            and not self._streams
+            and not self._link_bytes
+            and not self._file_bodies
         )
 
     def spare_bytes(self) -> i64:
+        """Return how much more can be buffered for deliveries that would otherwise be dropped."""
         if (
             self._closing
             or self._discarding
-            or not self._broker.output_budget.has_room(-_SLACK_BYTES)
+            or not self._broker.output_budget.has_room(-_SPARE_BYTES_MAX)
         ):
             return 0
-        return _SLACK_BYTES - self.unsent_bytes()
+        return _SPARE_BYTES_MAX - self.unsent_bytes()
 
     def has_progressed(self) -> bool:
-        """Whether the socket has taken any of what waits in it, since the last call."""
-        before, self._seen_in_link = self._seen_in_link, self._link.write([])
-        return not self._seen_in_link or self._seen_in_link != before
+        """Return whether the socket has sent any of its buffered bytes since the last call."""
+        before, self._link_bytes_seen = self._link_bytes_seen, self._link.write([])
+        return not self._link_bytes_seen or self._link_bytes_seen != before
 
     def is_backed_up(self) -> bool:
-        return self.unsent_bytes() > _BACKLOG_BYTES_MAX
+        """Return whether so much is unsent that the connection should stop reading."""
+        return self.unsent_bytes() > _UNSENT_BYTES_MAX
 
     def unsent_bytes(self) -> i64:
-        return len(self._buffer) + self._queued_bytes + self._in_link
+        return len(self._buffer) + self._queued_bytes + self._link_bytes
 
     def drained(self) -> None:
-        self._set_in_link(0)
+        """Go on writing, since the socket has sent all that it had."""
+        self._set_link_bytes(0)
         self._task.schedule()
 
     def close(self) -> None:
@@ -161,30 +179,31 @@ class OutputBuffer:
         self._task.schedule()
 
     def discard(self) -> None:
-        """The socket is gone."""
+        """Throw away all output from now on, since the socket is gone."""
         self._discarding = True
-        self._set_in_link(0)
+        self._set_link_bytes(0)
         self._task.schedule()
 
     def release(self) -> None:
-        """After `discard`, when nothing more will be sent."""
-        self._eased = do_nothing
+        """Free what the buffer holds. Call this after `discard`, when nothing more is sent."""
+        self._on_flushed = do_nothing
         self._task.close()
         self._flush()
 
     def _queue(self, part: _Part, size: i64) -> None:
-        self._cut()
+        self._queue_buffer()
         self._queued.append(part)
         self._queued_bytes += size
 
-    def _cut(self) -> None:
+    def _queue_buffer(self) -> None:
+        """Move the written bytes to the queue, so that something else can follow them."""
         if len(self._buffer):
             self._queued.append(self._buffer.getvalue())
             self._queued_bytes += len(self._buffer)
             self._buffer = BytesWriter()  # A new one, so that an idle connection holds little.
 
     def _flush(self) -> None:
-        self._cut()
+        self._queue_buffer()
         parts: list[bytes | memoryview] = []
         while self._queued:
             part = self._queued[0]
@@ -196,50 +215,50 @@ class OutputBuffer:
                     parts, self._discarding = [], True
                     self._link.abort()
                 self._queued_bytes -= _HOLD_WEIGHT
-            elif not isinstance(part, _Stream):
+            elif not isinstance(part, _FileBody):
                 parts.append(part)
                 self._queued_bytes -= len(part)
             elif not self._advance(part, parts):
                 break
             self._queued.popleft()
         if parts and not self._discarding:
-            self._set_in_link(self._link.write(parts))
+            self._set_link_bytes(self._link.write(parts))
         if self._closing and not self._queued and not self._discarding:
             self._link.close()
-        self._eased()
+        self._on_flushed()
 
-    def _advance(self, stream: _Stream, parts: list[bytes | memoryview]) -> bool:
-        """True once the whole body is in `parts`."""
-        reader = stream.reader
-        if stream.piece:
-            if self._in_link:
+    def _advance(self, body: _FileBody, parts: list[bytes | memoryview]) -> bool:
+        """Add a body's next piece to `parts`. Return True once all of the body has been added."""
+        reader = body.reader
+        if body.piece:
+            if self._link_bytes:
                 return False
-            parts.extend(stream.framing(stream.piece))
-            stream.piece = b""
+            parts.extend(body.framing(body.piece))
+            body.piece = b""
         if reader.remaining and not self._discarding:
-            if not stream.reading:
-                stream.reading = True
-                use, fail = partial(self._use_piece, stream), partial(self._fail_stream, stream)
+            if not body.reading:
+                body.reading = True
+                use, fail = partial(self._on_piece_read, body), partial(self._on_damage, body)
                 self._broker.store.reader.submit(
                     ReadRequest(reader.name, [reader.next_range()], use, fail)
                 )
             return False
         self._broker.store.bodies.release(reader.file)
-        self._queued_bytes -= _STREAM_WEIGHT
-        self._streams -= 1
+        self._queued_bytes -= _FILE_BODY_WEIGHT
+        self._file_bodies -= 1
         return True
 
-    def _use_piece(self, stream: _Stream, pieces: list[bytes]) -> None:
-        stream.piece, stream.reading = stream.reader.decode(pieces[0]), False
+    def _on_piece_read(self, body: _FileBody, pieces: list[bytes]) -> None:
+        body.piece, body.reading = body.reader.decode(pieces[0]), False
         self._task.schedule()
 
-    def _fail_stream(self, stream: _Stream, damage: DamageError) -> None:
-        """Half a message cannot be taken back, except by ending the connection."""
+    def _on_damage(self, body: _FileBody, damage: DamageError) -> None:
+        """Abort the connection, since half a message cannot be taken back in any other way."""
         if not self._discarding:
-            if stream.source is not None:
-                stream.source.report_damage(damage)
+            if body.source is not None:
+                body.source.report_damage(damage)
             self._link.abort()
 
-    def _set_in_link(self, size: i64) -> None:
-        self._broker.output_budget.used += size - self._in_link
-        self._in_link = size
+    def _set_link_bytes(self, size: i64) -> None:
+        self._broker.output_budget.used += size - self._link_bytes
+        self._link_bytes = size

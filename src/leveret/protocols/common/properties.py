@@ -1,4 +1,4 @@
-"""The limits on properties that another protocol, a plugin or a shovel has put together."""
+"""The limits on properties that MQTT, STOMP, a plugin or a shovel has put together."""
 
 from typing import Final
 
@@ -6,11 +6,12 @@ from leveret.broker.errors import precondition_failed
 from leveret.message.properties import PropertyValues, join_properties
 from leveret.message.table import MalformedError
 
-# They must fit in one AMQP frame, also once dead-lettering has added to them.
+# Properties must fit in one AMQP frame, even after dead-lettering has added to them.
 PROPERTY_BYTES_MAX: Final = 96 << 10
 
 
 def join_within_limits(values: PropertyValues, bytes_max: int = PROPERTY_BYTES_MAX) -> bytes:
+    """Encode properties, and refuse them if they are malformed or too large."""
     try:
         encoded = join_properties(values)
     except MalformedError as error:

@@ -1,4 +1,4 @@
-"""Taking up a subscriber's queue that is found by its name, and may have been another user's."""
+"""The check for a subscriber's queue that is found by name, and may have been another user's."""
 
 from leveret.broker.access.permissions import READ
 from leveret.broker.queue.queue import Queue
@@ -6,7 +6,10 @@ from leveret.broker.session.client import Client
 
 
 def require_readable_sources(client: Client, queue: Queue) -> None:
-    """Every subscriber may read such queues, so what they are bound to must decide."""
+    """Require read permission on everything that the queue is bound to.
+
+    Every subscriber may read such queues by name, so their bindings must decide.
+    """
     for binding in queue.inbound_bindings:
         client.require_permission(READ, "exchange", binding.source.name)
         client.require_topic_permission(READ, binding.source, binding.key)

@@ -1,4 +1,4 @@
-"""Replies that leave in the order of their requests, each only after what it reports is on disk."""
+"""Replies that leave in the order of their requests, each once what it reports is durable."""
 
 from collections import deque
 from collections.abc import Callable
@@ -21,6 +21,8 @@ def _ignore(failure: Exception) -> None:
 
 @final
 class _Batch:
+    """Consecutive replies that wait for the same future."""
+
     def __init__(self, after: Future) -> None:
         self.after = after
         self.frames = BytesWriter()
@@ -28,16 +30,21 @@ class _Batch:
 
 @final
 class ReplyQueue:
-    def __init__(self, output: OutputBuffer, failed: Callable[[Exception], None]) -> None:
+    """Holds a reply until its future has succeeded and all earlier replies have left.
+
+    If a future fails, its reply and all later ones are dropped, and `on_failure` is called.
+    """
+
+    def __init__(self, output: OutputBuffer, on_failure: Callable[[Exception], None]) -> None:
         self._output = output
-        self._failed = failed
+        self._on_failure = on_failure
         self._batches: deque[_Batch] = deque()
         self._newest: _Batch | None = None
         self._older_bytes: i64 = 0
         self._emptied: Future | None = None
 
     def begin(self, after: Future | None) -> BytesWriter:
-        """Where to write a reply that must follow `after`, and all earlier replies."""
+        """Return the writer for a reply that must follow `after` and all earlier replies."""
         newest = self._newest
         if after is not None and after.done and after.error is not None:
             raise as_refusal(after.error)
@@ -49,35 +56,36 @@ class ReplyQueue:
             self._older_bytes += len(newest.frames) + _BATCH_OVERHEAD
         newest = self._newest = _Batch(after)
         self._batches.append(newest)
-        after.then(self._release)
+        after.then(self._send_due)
         return newest.frames
 
     def send(self, frames: bytes, after: Future | None) -> None:
         self.begin(after).write(frames)
 
     def release(self) -> None:
-        self._failed = _ignore
+        """Stop reporting failures, which breaks the reference cycle with the connection."""
+        self._on_failure = _ignore
 
     def is_full(self) -> bool:
         newest = self._newest
         return newest is not None and self._older_bytes + len(newest.frames) > _WAITING_BYTES_MAX
 
     def emptied(self) -> Future:
-        """Done when no reply waits."""
+        """Return a future that is done when no reply waits."""
         if self._newest is None:
             return Future(True)
         if self._emptied is None:
             self._emptied = Future()
         return self._emptied
 
-    def _release(self) -> None:
+    def _send_due(self) -> None:
         while self._batches and self._batches[0].after.done:
             batch = self._batches.popleft()
             failure = batch.after.error
             if failure is not None:  # A later reply would vouch for this request too.
                 self._batches.clear()
                 self._newest, self._older_bytes = None, 0
-                self._failed(failure)
+                self._on_failure(failure)
                 break
             self._output.send(batch.frames.getvalue())
             if batch is self._newest:

@@ -16,9 +16,11 @@ from leveret.runtime.future import Future
 
 
 class SerialConnection(BaseConnection):
+    """The base class of the MQTT and STOMP connections."""
+
     def __init__(self, broker: Broker, link: Link) -> None:
         super().__init__(broker, link)
-        self.replies = ReplyQueue(self.output, self._reply_failed)
+        self.replies = ReplyQueue(self.output, self._on_reply_failed)
         self._awaited: Future | None = None
         self._request: Future | None = None  # The request that is waiting, if any.
 
@@ -39,7 +41,7 @@ class SerialConnection(BaseConnection):
                 or self.output.is_backed_up()
                 or self.replies.is_full()
             ):
-                # With nothing to hold back it goes on reading, and so notices a client that leaves.
+                # With no input buffered, reading goes on, so that a closed socket is noticed.
                 return not self.input.ensure(1)
             if not self.handle_next():
                 break
@@ -48,12 +50,12 @@ class SerialConnection(BaseConnection):
     def is_waiting(self) -> bool:
         return (self._awaited is not None or self._request is not None) and self.state <= OPEN
 
-    def wait_for(self, pending: Future | None) -> None:
-        """Take no input until it is done. This replaces an earlier wait."""
-        if pending is not None:
+    def wait_for(self, future: Future | None) -> None:
+        """Take no input until `future` is done. This replaces an earlier wait."""
+        if future is not None:
             self._stop_waiting()
-            self._awaited = pending
-            pending.then(self._go_on)
+            self._awaited = future
+            future.then(self._on_wait_over)
 
     def run_request(self, handler: Coroutine[Any, Any, None]) -> None:
         """Run a request that may wait, and take no input until it has ended.
@@ -74,7 +76,7 @@ class SerialConnection(BaseConnection):
         self.fail(refusal)
 
     def publish(self, session: Session, message: Message) -> Receipt:
-        """After `admit_publish`. The message is scanned."""
+        """Publish a scanned message that `admit_publish` has allowed, and apply back-pressure."""
         session.publisher.publish(message, False)
         receipt = session.publisher.receipt
         self.work += 1 + receipt.copies + session.client.vhost.router.take_work()
@@ -85,12 +87,15 @@ class SerialConnection(BaseConnection):
             self.wait_for(receipt.pause)
         return receipt
 
-    def close_with(self, last_words: bytes, after: Future | None) -> None:
-        """Send them after `after`, the replies that are due and the end of its client."""
+    def close_with(self, last_frame: bytes, after: Future | None) -> None:
+        """End the connection, send a last frame and close the socket.
+
+        The frame follows `after`, all earlier replies, and the requeueing of the client's messages.
+        """
         self.end(CLOSED)
         self.replies.send(b"", None if self.client is None else self.client.close())
         if after is None or after.error is None:
-            self.replies.send(last_words, after)
+            self.replies.send(last_frame, after)
         self.replies.emptied().then(self.close_link)
 
     def release(self) -> None:
@@ -109,12 +114,12 @@ class SerialConnection(BaseConnection):
 
     def _stop_waiting(self) -> None:
         if self._awaited is not None:
-            self._awaited.remove_callback(self._go_on)
+            self._awaited.remove_callback(self._on_wait_over)
             self._awaited = None
 
-    def _reply_failed(self, failure: Exception) -> None:
+    def _on_reply_failed(self, failure: Exception) -> None:
         self.fail(as_refusal(failure))
 
-    def _go_on(self) -> None:
+    def _on_wait_over(self) -> None:
         self._awaited = None
         self.wake()
