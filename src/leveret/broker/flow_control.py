@@ -1,4 +1,4 @@
-"""Makes publishers wait: for the disk, for an alarm to end, or for bindings to be up to date."""
+"""Decides when publishers must wait: for the disk, for an alarm, or for up-to-date bindings."""
 
 from collections.abc import Callable
 from typing import Final, final
@@ -12,16 +12,17 @@ LOW_ON_MEMORY: Final = "low on memory"
 
 @final
 class FlowControl:
-    def __init__(self, store: Store, alarm_changed: Callable[[], None]) -> None:
+    """The node-wide conditions that block publishers."""
+
+    def __init__(self, store: Store, on_alarm_changed: Callable[[], None]) -> None:
         self._store = store
-        self._alarm_changed = alarm_changed
-        self.alarm: str | None = None
+        self._on_alarm_changed = on_alarm_changed
+        self.alarm: str | None = None  # Of this node, or else of another.
         self._low_on_memory = False
         self.local_alarm: str | None = None
         self._remote_alarm: str | None = None
-        self.is_routing_paused = (
-            False  # This node of a cluster may be missing bindings, and must not route.
-        )
+        # True while this node of a cluster may be missing bindings, and so must not route.
+        self.is_routing_paused = False
         self._trusts_queue_names = False
         self._changed: Future | None = None
         store.on_pressure = self._reassess
@@ -30,15 +31,18 @@ class FlowControl:
         return self.alarm is not None or self.is_routing_paused or self._store.is_congested()
 
     def allows_routing_by_queue_name(self) -> bool:
-        """Whether a publish to a known queue through the default exchange may pass a hold."""
+        """Return whether a publish to a known queue by name may pass while routing is paused."""
         return self._trusts_queue_names and self.alarm is None and not self._store.is_congested()
 
     def is_disk_behind(self) -> bool:
-        """Moves between queues wait for this alone, not for an alarm: consumers depend on them."""
+        """Return whether even moves between queues must wait.
+
+        Moves do not wait for an alarm, since consumers depend on them.
+        """
         return self._store.space.is_critical or self._store.is_congested()
 
     def next_change(self) -> Future:
-        """Done when it is worth asking again."""
+        """Return a future that is done when a blocked publisher should ask again."""
         if self._changed is None:
             self._changed = Future()
         return self._changed
@@ -48,13 +52,13 @@ class FlowControl:
         self._reassess()
 
     def set_remote_alarm(self, alarm: str | None) -> None:
-        """That of another node, which blocks publishers here too."""
+        """Set or clear the alarm of another node, which blocks publishers here too."""
         self._remote_alarm = alarm
         self._reassess()
 
-    def set_routing_paused(self, is_held: bool, trusts_queue_names: bool) -> None:
-        """Stop or resume routing, as `cluster.membership.hold` decides."""
-        self.is_routing_paused, self._trusts_queue_names = is_held, trusts_queue_names
+    def set_routing_paused(self, is_paused: bool, trusts_queue_names: bool) -> None:
+        """Pause or resume routing, as a cluster node's routing lease requires."""
+        self.is_routing_paused, self._trusts_queue_names = is_paused, trusts_queue_names
         self._reassess()
 
     def _reassess(self) -> None:
@@ -64,7 +68,7 @@ class FlowControl:
         self.local_alarm, alarm = alarm, alarm or self._remote_alarm
         if alarm != self.alarm:
             self.alarm = alarm
-            self._alarm_changed()
+            self._on_alarm_changed()
         elif self.is_disk_behind():
             return
         changed, self._changed = self._changed, None

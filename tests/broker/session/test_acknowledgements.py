@@ -1,3 +1,5 @@
+"""Delivery tags, and acking, rejecting and requeueing deliveries."""
+
 import pytest
 from pika import spec
 

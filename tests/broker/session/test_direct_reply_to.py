@@ -1,3 +1,5 @@
+"""Requests and replies through the pseudo-queue `amq.rabbitmq.reply-to`."""
+
 import pytest
 
 from tests.support.messaging import Inbox, closes_channel, get, publish, queue_exists

@@ -1,3 +1,5 @@
+"""The limits of `basic.qos`, per consumer and per channel."""
+
 import pytest
 from pika import spec
 

@@ -28,7 +28,7 @@ def own_broker(tmp_path_factory):
 
 @pytest.fixture
 def broker(own_broker):
-    """One without queues."""
+    """A broker of its own, with no queues."""
     api = Api.of(own_broker)
     for name in api.names("queues"):
         api.delete(f"queues/%2F/{name}")

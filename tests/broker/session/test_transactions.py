@@ -1,3 +1,5 @@
+"""Commits and rollbacks of publishes and settlements."""
+
 import pytest
 
 from tests.support.messaging import (

@@ -1,3 +1,5 @@
+"""Opening and closing channels, and the order of their methods."""
+
 import pytest
 from pika import spec
 from pika.exceptions import ChannelClosedByBroker

@@ -1,3 +1,5 @@
+"""Opening and closing connections: logins, tuning and heartbeats."""
+
 from contextlib import closing
 
 import pytest
