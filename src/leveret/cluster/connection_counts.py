@@ -1,9 +1,11 @@
-"""How many connections the other nodes have, so that a limit on them holds for the cluster.
+"""Shares each node's connection counts, so that a limit on connections holds for the cluster.
 
-Nobody waits for a count to arrive. Connections made at one moment on two nodes can pass a limit.
+Nobody waits for a count to arrive, so simultaneous connections on two nodes can exceed a limit.
 """
 
 import asyncio
+
+from msgspec import Struct
 
 from leveret.broker.broker import Broker
 from leveret.broker.session.client import Client
@@ -13,55 +15,65 @@ from leveret.message.table import to_bytes, to_text
 
 _TOPIC = "census.connections"
 
-_Subject = tuple[str, str]  # "vhost" or "user", and its name.
-_Counts = list[tuple[str, bytes, int]]  # A name need not be UTF-8.
+_Counts = dict[tuple[str, str], int]  # By "vhost" or "user", and its name.
+
+
+class _Count(Struct, array_like=True):
+    """The number of connections that one virtual host or user has on the sender."""
+
+    kind: str
+    name: bytes  # It need not be UTF-8.
+    connections: int
 
 
 class ConnectionCounts:
+    """Broadcasts this node's counts, and sums the peers' into `Broker.peer_connection_counts`."""
+
     def __init__(self, broker: Broker, members: Members) -> None:
         self._broker = broker
         self._members = members
-        self._unsent: dict[_Subject, int] = {}
-        self._theirs: dict[str, dict[_Subject, int]] = {}  # By node.
-        broker.on_clients_changed.append(self._note)
-        members.handle(_TOPIC, _Counts, self._hear)
-        members.on_up.append(self._tell_all)
-        members.on_down.append(self._forget)
+        self._unsent: _Counts = {}
+        self._by_peer: dict[str, _Counts] = {}
+        broker.on_clients_changed.append(self._on_client_changed)
+        members.handle(_TOPIC, list[_Count], self._on_counts)
+        members.on_up.append(self._send_all)
+        members.on_down.append(self._forget_peer)
 
-    def _note(self, client: Client) -> None:
+    def _on_client_changed(self, client: Client) -> None:
         if not self._unsent:
-            asyncio.get_running_loop().call_soon(self._send)
-        self._unsent |= _counts_with(client)
+            asyncio.get_running_loop().call_soon(self._broadcast_changes)
+        self._unsent |= _counts_for(client)
 
-    def _send(self) -> None:
+    def _broadcast_changes(self) -> None:
         unsent, self._unsent = self._unsent, {}
-        self._members.broadcast(_TOPIC, _packed(unsent))
+        self._members.broadcast(_TOPIC, _as_message(unsent))
 
-    def _tell_all(self, peer: Peer) -> None:
-        counts: dict[_Subject, int] = {}
+    def _send_all(self, peer: Peer) -> None:
+        counts: _Counts = {}
         for client in self._broker.clients:
-            counts |= _counts_with(client)
-        self._members.send(peer.name, _TOPIC, _packed(counts))
+            counts |= _counts_for(client)
+        self._members.send(peer.name, _TOPIC, _as_message(counts))
 
-    def _hear(self, peer: Peer, counts: _Counts) -> None:
-        known, totals = self._theirs.setdefault(peer.name, {}), self._broker.peer_connection_counts
-        for kind, name, count in counts:
-            subject = kind, to_text(name)
-            totals[subject] = totals.get(subject, 0) + count - known.get(subject, 0)
-            known[subject] = count
+    def _on_counts(self, peer: Peer, counts: list[_Count]) -> None:
+        known, totals = self._by_peer.setdefault(peer.name, {}), self._broker.peer_connection_counts
+        for count in counts:
+            key = count.kind, to_text(count.name)
+            totals[key] = totals.get(key, 0) + count.connections - known.get(key, 0)
+            known[key] = count.connections
             for table in (known, totals):
-                if not table[subject]:
-                    del table[subject]
+                if not table[key]:
+                    del table[key]
 
-    def _forget(self, peer: Peer) -> None:
-        self._hear(peer, _packed(dict.fromkeys(self._theirs.get(peer.name, {}), 0)))
-        del self._theirs[peer.name]
-
-
-def _packed(counts: dict[_Subject, int]) -> _Counts:
-    return [(kind, to_bytes(name), count) for (kind, name), count in counts.items()]
+    def _forget_peer(self, peer: Peer) -> None:
+        self._on_counts(peer, _as_message(dict.fromkeys(self._by_peer.get(peer.name, {}), 0)))
+        del self._by_peer[peer.name]
 
 
-def _counts_with(client: Client) -> dict[_Subject, int]:
+def _as_message(counts: _Counts) -> list[_Count]:
+    return [_Count(kind, to_bytes(name), count) for (kind, name), count in counts.items()]
+
+
+def _counts_for(client: Client) -> _Counts:
+    """Return the current counts of a client's virtual host and user."""
     vhost, user = client.vhost, client.user
     return {("vhost", vhost.name): len(vhost.clients), ("user", user.name): len(user.clients)}

@@ -1,4 +1,4 @@
-"""Removing from the cluster a node that will not come back."""
+"""Removes a node that will not come back from the cluster."""
 
 from functools import partial
 
@@ -12,28 +12,29 @@ from leveret.cluster.node import ClusterNode
 
 
 def queues_only_on(cluster: ClusterNode, node: str) -> list[Queue]:
-    """The stored queues and the waiting rooms that have no copy in sync on any other node."""
+    """Return the stored queues, including delayed exchanges, that are in sync only on `node`."""
     return [
         queue
         for queue in cluster.traffic.all_queues.values()
-        if queue.stored and not queue.deleted and _holders(cluster, queue) == {node}
+        if queue.stored and not queue.deleted and _in_sync_nodes(cluster, queue) == {node}
     ]
 
 
 def has_stale_replica(cluster: ClusterNode, queue: Queue, node: str) -> bool:
-    """Whether one that the node holds has a member elsewhere, which an operator can promote."""
+    """Return whether a queue on `node` has a replica elsewhere, which an operator can promote."""
     group, members = cluster.replication.groups.get(queue.id), cluster.members
     others = {members.local_name, *members.peers} - {node}
     return group is not None and not others.isdisjoint(group.nodes)
 
 
 async def forget_node(cluster: ClusterNode, node: str) -> None:
-    """Queues that were on it alone are deleted. Such a delayed exchange stays, but empty.
+    """Remove a stopped node from the cluster, and delete the queues that existed only on it.
 
-    The groups of replicated queues shed the node by themselves.
+    A delayed exchange that existed only on the node stays, but loses its messages. The leaders of
+    replicated queues drop the node from their groups by themselves.
     """
     members, registry = cluster.members, cluster.registry
-    plans, agree = registry.plans, registry.proposer.propose
+    plans, propose = registry.plans, registry.proposer.propose
     if node != members.local_name and node not in members.peers:
         raise not_found(f"no node '{node}' in the cluster")
     if node == members.local_name or members.peers[node].is_live:
@@ -43,25 +44,27 @@ async def forget_node(cluster: ClusterNode, node: str) -> None:
         if has_stale_replica(cluster, queue, node):
             continue
         if exchange is None:
-            await agree(partial(_plan_deletion, cluster, queue, node))
+            await propose(partial(_plan_deletion, cluster, queue, node))
         elif queue.id in cluster.replication.groups:
             await cluster.maintenance.force_promote(queue, members.local_name)
         else:
             record = exchange_record(queue.vhost.name, exchange)
-            await agree(partial(plans.move_exchange, record, members.local_name))
+            await propose(partial(plans.move_exchange, record, members.local_name))
     await registry.delete_keys([NODE_PREFIX + node, starts_key(node)])
     await registry.wait(registry.settled())
 
 
 def _plan_deletion(cluster: ClusterNode, queue: Queue, node: str) -> Proposal | None:
-    """Plan to delete a queue, if that node still has its only copy.
+    """Plan to delete a queue, if `node` still has its only replica.
 
-    It may have gained another while earlier queues were deleted.
+    The queue may have gained another while earlier queues were deleted.
     """
-    is_lost = _holders(cluster, queue) == {node} and not has_stale_replica(cluster, queue, node)
+    is_lost = _in_sync_nodes(cluster, queue) == {node} and not has_stale_replica(
+        cluster, queue, node
+    )
     return cluster.registry.plans.delete_queue(queue) if is_lost else None
 
 
-def _holders(cluster: ClusterNode, queue: Queue) -> set[str]:
+def _in_sync_nodes(cluster: ClusterNode, queue: Queue) -> set[str]:
     group = cluster.replication.groups.get(queue.id)
     return {queue.owner_node} if group is None else set(group.in_sync.values())

@@ -1,4 +1,4 @@
-"""A broker as one node of a cluster."""
+"""Makes a broker one node of a cluster, by assembling the parts of this package around it."""
 
 import logging
 from functools import partial
@@ -18,9 +18,9 @@ from leveret.cluster.options import ClusterOptions
 from leveret.cluster.replication.maintenance import Maintenance
 from leveret.cluster.replication.replication import Replication
 from leveret.cluster.tasks import BrokerHost
-from leveret.runtime.scheduler import Procedure
+from leveret.runtime.future import next_turn, wait_all
 
-_PARTING_SECONDS = 1
+_CLOSE_CLIENTS_SECONDS = 1
 _DRAIN_SECONDS = 5
 _POLL_MS = 5
 
@@ -28,48 +28,55 @@ _log = logging.getLogger("leveret.cluster")
 
 
 class ClusterNode:
-    """Made before `Broker.start`. It joins before any port opens, and leaves after clients have."""
+    """The cluster's parts on one node.
+
+    Create it before `Broker.start`, call `join` before any client port opens, and call `leave`
+    after the clients have been told to go.
+    """
 
     def __init__(
-        self, options: ClusterOptions, broker: Broker, loop: BrokerHost, environment: Environment
+        self, options: ClusterOptions, broker: Broker, host: BrokerHost, environment: Environment
     ) -> None:
         self._broker = broker
-        self._loop = loop
+        self._host = host
         self._has_joined = False
         self._is_etcd_restored = options.accepts_restored_etcd
         self._cluster_name = options.etcd.prefix.strip("/").replace("/", "@", 1)
         self._remote_alarm: str | None = None
-        self.members = members = Members(options, loop, environment)
-        broker.dispatcher.halted = True
-        broker.scheduler.peer_clocks.may_be_outdated = self._admits_earlier_releases
-        self.traffic = traffic = Forwarding(broker)
+        self.members = members = Members(options, host, environment)
+        self._protection = members.metadata.protection
+        broker.dispatcher.halted = True  # Until the node has joined.
+        broker.scheduler.peer_clocks.may_be_outdated = self._may_have_b2f73c3_nodes
+        self.traffic = forwarding = Forwarding(broker)
         ConnectionCounts(broker, members)
-        members.serve_forwarding(traffic.connect)
-        self.registry = ClusterRegistry(broker, members, traffic, loop.wait)
-        self.replication = Replication(self.registry, traffic)
+        members.serve_forwarding(forwarding.connect)
+        self.registry = ClusterRegistry(broker, members, forwarding, host.wait)
+        self.replication = Replication(self.registry, forwarding)
         self.maintenance = Maintenance(self.replication)
         members.on_pause.append(self._pause)
         members.on_resume.append(self._resume)
-        members.monitor.routing_lease.publish_hold.on_change.append(self._hold)
+        members.routing_lease.publish_hold.on_change.append(self._hold_publishes)
         members.monitor.local_alarm = lambda: broker.flow_control.local_alarm
-        members.monitor.on_review.append(self._share_alarms)
+        members.on_review.append(self._follow_peer_alarms)
 
     async def join(self) -> None:
-        """Raises ClusterError if this node is refused."""
+        """Found or join the cluster, and start serving. Raise `ClusterError` if it refuses."""
         members, broker = self.members, self._broker
-        await self._loop.wait(broker.store.journal.committed())  # The id of a new directory.
-        if broker.node_record.cluster:  # A new directory's `guest` is not the cluster's.
-            members.metadata.protection.local_values = partial(encoded_definitions, broker)
-            members.metadata.protection.is_required = broker.node_record.requires_encryption
-        await members.open(broker.id, broker.node_record.cluster, broker.node_record.revision)
+        # The id of a new data directory must be durable before the cluster learns of it.
+        await self._host.wait(broker.store.journal.committed())
+        record = broker.node_record
+        if record.cluster:  # A new directory's values, such as `guest`, are not the cluster's.
+            self._protection.local_values = partial(encoded_definitions, broker)
+            self._protection.is_required = record.requires_encryption
+        await members.open(broker.id, record.cluster, record.revision)
         broker.parameters.default_cluster_name = self._cluster_name
-        definitions = Reconciler(self.registry)
-        await definitions.catch_up(self._is_etcd_restored)
-        members.monitor.on_review.append(self._record_encryption)
+        reconciler = Reconciler(self.registry)
+        await reconciler.catch_up(self._is_etcd_restored)
+        members.on_review.append(self._record_encryption)
         self.replication.catch_up()
         await members.enter()
         self.replication.start()
-        await definitions.remove_leftovers()
+        await reconciler.remove_leftovers()
         self._has_joined = True
         if members.pause_reason is None:
             self._resume()
@@ -79,12 +86,13 @@ class ClusterNode:
         )
 
     async def leave(self) -> None:
-        """A second call does nothing."""
-        if self.members.monitor.routing_lease.has_left:
+        """Hand over the queues that this node leads, and leave. A second call does nothing."""
+        if self.members.routing_lease.has_left:
             return
         try:
-            if not self._loop.is_halted():  # So that their last acks and deletions are passed on.
-                await self._loop.wait(self._broker.scheduler.spawn(self._part()), _PARTING_SECONDS)
+            if not self._host.is_halted():
+                closing = self._broker.scheduler.spawn(self._close_clients())
+                await self._host.wait(closing, _CLOSE_CLIENTS_SECONDS)
                 if self._has_joined:
                     await self.maintenance.drain(_DRAIN_SECONDS)
         finally:
@@ -92,29 +100,31 @@ class ClusterNode:
             await self.members.leave()
 
     def pause_if_overdue(self) -> None:
-        """Before a client's input is read: a process that thaws may get that before any timer."""
+        """Pause the node if its routing lease has run out. Call it before reading a client's input.
+
+        A process that was frozen may see input before any of its timers fire.
+        """
         self.members.routing_lease.review_if_overdue()
 
     def _record_encryption(self) -> None:
-        """Keep the switch to encrypted values on this disk, where no write to etcd can undo it."""
+        """Record on disk that values must be encrypted, where no write to the store can undo it."""
         broker = self._broker
-        if (
-            self.members.metadata.protection.is_required
-            and not broker.node_record.requires_encryption
-        ):
+        if self._protection.is_required and not broker.node_record.requires_encryption:
             broker.node_record = replace(broker.node_record, requires_encryption=True)
             broker.record_store.add(broker.node_record)
 
-    def _part(self) -> Procedure:
-        yield from [client.close() for client in list(self._broker.clients)]
-        yield None
-        couriers = [each.forwarder for each in self.traffic.local_queues.values() if each.forwarder]
-        while couriers := [each for each in couriers if not each.prepare_hand_over()]:
-            yield self._broker.scheduler.sleep(_POLL_MS)
+    async def _close_clients(self) -> None:
+        """Close all clients, and wait until their last acks and deletions have been passed on."""
+        await wait_all([client.close() for client in list(self._broker.clients)])
+        await next_turn()
+        queues = self.traffic.local_queues.values()
+        busy = [queue.forwarder for queue in queues if queue.forwarder]
+        while busy := [forwarder for forwarder in busy if not forwarder.prepare_hand_over()]:
+            await self._broker.scheduler.sleep(_POLL_MS)
 
-    def _admits_earlier_releases(self) -> bool:
-        """Whether the cluster's keys still have the format that an earlier release can join."""
-        return self.members.metadata.protection.plain_while is not None
+    def _may_have_b2f73c3_nodes(self) -> bool:
+        """Return whether the cluster's keys still have the format that b2f73c3 can join."""
+        return self._protection.plain_while is not None
 
     def _pause(self, reason: str) -> None:
         broker = self._broker
@@ -130,12 +140,13 @@ class ClusterNode:
             broker.dispatcher.halted = False
             broker.dispatcher.run()
 
-    def _hold(self, held: HoldScope) -> None:
+    def _hold_publishes(self, scope: HoldScope) -> None:
         self._broker.flow_control.set_routing_paused(
-            held is not HoldScope.NOTHING, held is HoldScope.ALL_BUT_BY_QUEUE_NAME
+            scope is not HoldScope.NOTHING, scope is HoldScope.ALL_BUT_BY_QUEUE_NAME
         )
 
-    def _share_alarms(self) -> None:
+    def _follow_peer_alarms(self) -> None:
+        """Block this node's publishers while any other node has a resource alarm."""
         peers = self.members.peers.values()
         alarm = next((f"{peer.alarm} on node '{peer.name}'" for peer in peers if peer.alarm), None)
         if alarm != self._remote_alarm:

@@ -1,4 +1,4 @@
-"""What operators and plugins are told of the cluster's nodes."""
+"""Answers the questions of operators and plugins about the cluster's nodes."""
 
 import hashlib
 from collections.abc import Callable
@@ -8,27 +8,25 @@ from leveret.cluster.membership.records import NODE_PREFIX, NodeRecord, read_jso
 
 
 def address_of(members: Members, node: str) -> str:
+    """Return the `host:port` of a node's cluster port, or "" if there is no such node."""
     entry = members.mirror.entries.get(NODE_PREFIX + node)
     if entry is None:
         return ""
     record = read_json(entry, NodeRecord)
-    return (
-        f"[{record.host}]:{record.port}" if ":" in record.host else f"{record.host}:{record.port}"
-    )
+    host = f"[{record.host}]" if ":" in record.host else record.host
+    return f"{host}:{record.port}"
 
 
 def unreachable_nodes(members: Members) -> list[str]:
-    """The nodes that seem to run, and have no link with this one."""
+    """Return the nodes that seem to be running, but have no link with this one."""
     return [node for node in _live_peers(members) if not members.peers[node].is_up]
 
 
-def _working_nodes(members: Members) -> list[str]:
-    """By their leases, so that two nodes agree on it even if they cannot reach each other."""
-    return _live_peers(members) + ([members.local_name] if members.pause_reason is None else [])
-
-
 def node_for(members: Members, key: str) -> str | None:
-    """Rendezvous hashing: when a node comes or goes, only its own keys move."""
+    """Return the working node that is responsible for `key`, or None if no node is working.
+
+    This is rendezvous hashing: when a node comes or goes, only its own keys move.
+    """
 
     def weight(node: str) -> bytes:
         return hashlib.sha256(f"{node}\0{key}".encode(errors="surrogatepass")).digest()
@@ -36,15 +34,22 @@ def node_for(members: Members, key: str) -> str | None:
     return max(_working_nodes(members), key=weight, default=None)
 
 
-def watch_working_nodes(members: Members, changed: Callable[[], None]) -> None:
+def watch_working_nodes(members: Members, on_change: Callable[[], None]) -> None:
+    """Call `on_change` whenever `node_for` may give other answers."""
     known = _working_nodes(members)
 
     def review() -> None:
-        if known != _working_nodes(members):
-            known[:] = _working_nodes(members)
-            changed()
+        nonlocal known
+        if known != (current := _working_nodes(members)):
+            known = current
+            on_change()
 
-    members.monitor.on_review.append(review)
+    members.on_review.append(review)
+
+
+def _working_nodes(members: Members) -> list[str]:
+    """Return the nodes that hold a lease. Two nodes agree on this even without a link."""
+    return _live_peers(members) + ([members.local_name] if members.pause_reason is None else [])
 
 
 def _live_peers(members: Members) -> list[str]:

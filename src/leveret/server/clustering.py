@@ -1,4 +1,4 @@
-"""From settings to a node of a cluster. A broker without `etcd` never imports this."""
+"""Builds a cluster node from the settings. A broker without `etcd` never imports this."""
 
 import asyncio
 import contextlib
@@ -27,7 +27,7 @@ _log = logging.getLogger("leveret.cluster")
 
 @contextlib.contextmanager
 def cluster_node(settings: Settings, broker: Broker, host: LoopHost) -> Iterator[ClusterNode]:
-    """A refusal, at the start or later, leaves the block as one line for the operator."""
+    """Create the node. A `ClusterError`, now or within the block, is raised as a `StartError`."""
     if not settings.cluster_secret:
         raise StartError(
             "a cluster needs a secret that its nodes share: set LEVERET_CLUSTER_SECRET"
@@ -45,7 +45,7 @@ def cluster_node(settings: Settings, broker: Broker, host: LoopHost) -> Iterator
 
 
 async def join(node: ClusterNode, host: LoopHost, asked_to_stop: asyncio.Event | None) -> None:
-    """That can take long, if etcd or the founder is away."""
+    """Join the cluster, unless asked to stop first. Waiting for etcd or the founder takes time."""
     joining = asyncio.create_task(node.join())
     stopping = asyncio.create_task((asked_to_stop or asyncio.Event()).wait())
     any_of: list[asyncio.Future[Any]] = [joining, stopping, host.failure]
@@ -98,7 +98,7 @@ def cluster_options(settings: Settings) -> ClusterOptions:
 
 
 def _default_bind(settings: Settings, advertised: str) -> str:
-    """Loopback only while nothing suggests that the cluster spans hosts."""
+    """Return the address to listen on: loopback only if the cluster seems to be on one host."""
     if not is_loopback(settings.bind):
         return settings.bind
     if advertised:
@@ -108,18 +108,19 @@ def _default_bind(settings: Settings, advertised: str) -> str:
 
 
 def _address_towards(urls: list[str]) -> str | None:
-    """This host's address on the way to the first member of etcd that is not on loopback."""
+    """Return this host's address on the route to the first member of etcd beyond loopback."""
     for url in map(urlsplit, urls):
         with contextlib.suppress(OSError, UnicodeError):
-            family, *_, place = socket.getaddrinfo(url.hostname, url.port or 2379)[0]
+            family, *_, target = socket.getaddrinfo(url.hostname, url.port or 2379)[0]
             with socket.socket(family, socket.SOCK_DGRAM) as probe:
-                probe.connect(place)  # It sends nothing, and only looks up the route.
+                probe.connect(target)  # This sends nothing, and only looks up the route.
                 if not is_loopback(address := str(probe.getsockname()[0])):
                     return address
     return None
 
 
 def _host_name() -> str:
+    """Return this host's name if it resolves, or else the loopback address."""
     try:
         socket.getaddrinfo(name := socket.gethostname(), None)
     except (OSError, UnicodeError):

@@ -1,1 +1,1 @@
-"""Keeps messages and definitions when etcd is restored from a snapshot."""
+"""Keeps messages and definitions when the metadata store, or a node, is restored from a backup."""

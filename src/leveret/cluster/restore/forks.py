@@ -1,12 +1,12 @@
-"""Keeps this node's copy of a queue that another node has led from an older copy.
+"""Keeps this node's replica of a queue that another node has led from an older replica.
 
-A node that has been down since a snapshot may not notice that etcd was restored from it. It then
-leads a mirrored queue alone, and each side has confirmed messages that the other lacks. Catching up
-would erase one side, so the copies that return become a queue of their own.
+A node that has been down since a snapshot may not notice that the store was restored from it. It
+then leads a mirrored queue alone, and each side has confirmed messages that the other lacks: the
+queue has forked. Catching up would erase one side, so the replicas that return become a new queue.
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from hashlib import blake2b
 
 import msgspec
@@ -19,8 +19,10 @@ from leveret.cluster.definitions import keys
 from leveret.cluster.definitions.local_records import queue_record
 from leveret.cluster.metadata.operations import Entry
 from leveret.cluster.replica_group import ReplicaGroup
-from leveret.cluster.replication.stored_replica import StoredReplica
-from leveret.cluster.restore.orphans import has_messages, recovered_name
+from leveret.cluster.restore.orphans import has_replica_with_messages, recovered_name
+
+# Creates an empty replica on this node, given the ids of its queue and its virtual host.
+CreateReplica = Callable[[int, int], object]
 
 _log = logging.getLogger("leveret.cluster")
 
@@ -33,32 +35,32 @@ def forked_queues(broker: Broker, entries: Mapping[str, Entry], nodes: set[str])
         group = None if state is None else msgspec.json.decode(state.value, type=ReplicaGroup)
         if group is None or group.minimum > 1 or nodes.isdisjoint(group.nodes):
             return False
-        copies = broker.replica_records.get(queue.id, [])
-        return any(has_messages(broker.store.backlogs.get(copy.backlog_id)) for copy in copies)
+        return has_replica_with_messages(broker, queue.id)
 
     queues = [queue for vhost in broker.vhosts.values() for queue in vhost.queues.values()]
     return list(filter(is_forked, queues))
 
 
-def set_aside(queue: Queue, gap_number: int) -> None:
-    """Give the queue's copies to a new queue, which is the same on every node that does this.
+def split_off_replicas(
+    broker: Broker, queue: Queue, rollback_number: int, create_replica: CreateReplica
+) -> None:
+    """Give the queue's local replicas to a new queue, which has the same id on every node.
 
-    Call it before the copies are opened. `Orphans` then writes the new queue to etcd.
+    Call this before the replicas are opened. `OrphanedQueues` then writes the queue to the store.
     """
-    vhost, broker = queue.vhost, queue.vhost.broker
-    digest = blake2b(f"{queue.id} {gap_number}".encode(), digest_size=7).digest()
+    digest = blake2b(f"{queue.id} {rollback_number}".encode(), digest_size=7).digest()
     new_id = int.from_bytes(digest)
     name = recovered_name(queue.name, new_id)
     _log.warning(
-        "%r was led from an older copy after etcd was restored. The messages here are now in %r.",
+        "%r was led from an older replica after etcd was restored. Its messages here are in %r.",
         queue.description(),
         name,
     )
-    copies = [replace(copy, queue_id=new_id) for copy in broker.replica_records.pop(queue.id)]
-    broker.replica_records[new_id] = copies
+    replicas = [replace(old, queue_id=new_id) for old in broker.replica_records.pop(queue.id)]
+    broker.replica_records[new_id] = replicas
     record = replace(queue_record(queue), id=new_id, name=name)
     broker.record_store.write(new_id, record)
-    restore_queue(vhost, record, True, None)
-    for copy in copies:
-        broker.record_store.write(copy.id, copy)
-    StoredReplica.create(broker, queue.id, vhost.record.id)  # So that it stays replicated here.
+    restore_queue(queue.vhost, record, True, None)
+    for replica in replicas:
+        broker.record_store.write(replica.id, replica)
+    create_replica(queue.id, queue.vhost.record.id)  # The old queue stays replicated here.

@@ -1,120 +1,141 @@
-"""The record in etcd of the times that it may have lost changes."""
+"""The record, kept in the metadata store, of each time that the store was rolled back.
+
+A rollback is a restore from a snapshot. It loses the changes since that snapshot, and their
+revisions may be used again. So revisions from either side of a rollback cannot be compared.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from urllib.parse import unquote
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from leveret.cluster.definitions import keys
 from leveret.cluster.membership.records import read_json
 from leveret.cluster.metadata.operations import Entry
 
-_GAPS_MAX = 32
+_ROLLBACKS_MAX = 32
 
 
 class Position(Struct, frozen=True):
-    """How recent a view of the keys is."""
+    """How recent one copy of the metadata is: the store's, a mirror's or a data directory's."""
 
-    gap: int = 0  # The number of the last gap that it knows of.
+    rollback: int = field(default=0, name="gap")  # The number of the last one that it knows of.
     changed_at: int = 0  # The revision of its last change.
-    # A vector clock: by node, the revision of the last definition or group that the node wrote.
+    # A vector clock. By node: the revision of the last definition or replica group that it wrote.
     writers: dict[str, int] = {}
-    is_whole: bool = True  # One that was read from a data directory is not.
+    # A data directory's copy is incomplete: it lacks replica groups and transient exchanges.
+    is_complete: bool = field(default=True, name="is_whole")
 
-    def rank(self) -> tuple[int, int, bool]:
-        return self.gap, self.changed_at, self.is_whole
+    def is_preferred_to(self, other: Position) -> bool:
+        """Return whether this copy is newer than the other, or as new and more complete."""
+        if self._is_later_than(other) or other._is_later_than(self):
+            return self._is_later_than(other)
+        return self.is_complete and not other.is_complete
 
-    def has_more_than(self, other: Position) -> bool:
-        """Whether this has a change that the other lacks, even if the other has later ones."""
-        is_later = (self.gap, self.changed_at) > (other.gap, other.changed_at)
-        return is_later or bool(self.writers_unknown_to(other))
+    def has_change_missing_from(self, other: Position) -> bool:
+        """Return whether this copy has a change that the other lacks, even if that is newer."""
+        return self._is_later_than(other) or bool(self.writers_ahead_of(other))
 
-    def writers_unknown_to(self, other: Position) -> set[str]:
-        """The nodes that have made a change which this has and the other lacks."""
-        if self.gap != other.gap:
-            return set()  # Revisions on either side of a gap cannot be compared.
+    def writers_ahead_of(self, other: Position) -> set[str]:
+        """Return the nodes that have made a change which this copy has and the other lacks."""
+        if self.rollback != other.rollback:
+            return set()
         return {node for node, at in self.writers.items() if at > other.writers.get(node, 0)}
+
+    def _is_later_than(self, other: Position) -> bool:
+        if self.rollback != other.rollback:
+            return self.rollback > other.rollback
+        return self.changed_at > other.changed_at
 
 
 class Rollback(Struct, frozen=True):
-    number: int  # A later gap has a higher one, even if the snapshot lacks the earlier gap.
-    revision: int  # etcd's, when it was found.
-    found: Position  # Of etcd's keys at that time.
-    written: Position | None = None  # Of the newest node that has written its definitions back.
-    repaired_at: int = 0  # The revision at which its first repair ended. 0 until then.
+    """One rollback of the store, and how far it has been repaired."""
 
-    def lacks(self, own: Position) -> bool:
-        """Whether a node at that position has definitions to write back."""
-        is_newest = self.written is None or own.rank() > self.written.rank()
-        return is_newest and own.has_more_than(self.found)
+    number: int  # A later rollback has a higher number, even if its snapshot lacks the earlier one.
+    revision: int  # The store's revision when the rollback was noticed.
+    found: Position  # The store's position at that time.
+    written: Position | None = None  # That of the newest node that has written its copy back.
+    repaired_at: int = 0  # The revision at which the first repair ended, or 0 until it has.
 
-    def forked_by(self, own: Position) -> set[str]:
-        """The nodes that used the restored etcd unawares, without changes that `own` has."""
-        is_lacking = own.writers_unknown_to(self.found)
-        return self.found.writers_unknown_to(own) & own.writers.keys() if is_lacking else set()
+    def needs_definitions_of(self, node: Position) -> bool:
+        """Return whether a node at that position has definitions to write back."""
+        is_newest = self.written is None or node.is_preferred_to(self.written)
+        return is_newest and node.has_change_missing_from(self.found)
 
-    def restored_at(self, own: Position) -> int:
-        """Return the revision after which clients' changes are newer than a node's view, or 0."""
-        if not self.forked_by(own):
+    def nodes_diverged_from(self, node: Position) -> set[str]:
+        """Return the nodes that wrote to the restored store while lacking changes of `node`."""
+        if not node.writers_ahead_of(self.found):
+            return set()
+        return self.found.writers_ahead_of(node) & node.writers.keys()
+
+    def client_changes_after(self, node: Position) -> int:
+        """Return the revision after which clients' changes are newer than a node's copy, or 0."""
+        if not self.nodes_diverged_from(node):
             return self.repaired_at
-        shared = [min(at, self.found.writers.get(node, 0)) for node, at in own.writers.items()]
+        shared = [min(at, self.found.writers.get(name, 0)) for name, at in node.writers.items()]
         return max(1, *shared)
 
 
 class RollbackLog(Struct, frozen=True):
-    """Earlier gaps are kept for the nodes that have been down since before them."""
+    """The recent rollbacks. Earlier ones are kept for nodes that have been down since then."""
 
-    gaps: list[Rollback] = []  # The oldest first.
-    repair_revisions: list[int] = []  # At these, a repair wrote and not a client.
+    rollbacks: list[Rollback] = field(default_factory=list, name="gaps")  # The oldest first.
+    repair_revisions: list[int] = []  # At these revisions a repair wrote, and not a client.
 
     @staticmethod
-    def from_entry(entry: Entry | None) -> RollbackLog:
+    def read(entries: Mapping[str, Entry]) -> RollbackLog:
+        entry = entries.get(keys.GAP)
         if entry is None:
             return RollbackLog()
-        stored = read_json(entry, RollbackLog)
-        return stored.with_repair_at(entry.mod_revision)
+        return read_json(entry, RollbackLog).with_repair_at(entry.mod_revision)
 
     @property
-    def number(self) -> int:
-        return self.gaps[-1].number if self.gaps else 0
+    def last_number(self) -> int:
+        return self.rollbacks[-1].number if self.rollbacks else 0
 
     @property
-    def is_open(self) -> bool:
-        return bool(self.gaps) and not self.gaps[-1].repaired_at
+    def is_unrepaired(self) -> bool:
+        """Whether no repair of the last rollback has finished yet."""
+        return bool(self.rollbacks) and not self.rollbacks[-1].repaired_at
 
-    def first_after(self, own: Position) -> Rollback:
-        """Return the first gap that a node has missed, or else the last one."""
-        return next((gap for gap in self.gaps if gap.number > own.gap), self.gaps[-1])
+    def first_after(self, node: Position) -> Rollback:
+        """Return the first rollback that a node has missed, or else the last one."""
+        missed = (rollback for rollback in self.rollbacks if rollback.number > node.rollback)
+        return next(missed, self.rollbacks[-1])
 
-    def with_new(self, number: int, revision: int, found: Position) -> RollbackLog:
-        gaps = [*self.gaps, Rollback(number, revision, found)][-_GAPS_MAX:]
-        return RollbackLog(gaps, [at for at in self.repair_revisions if at > gaps[0].revision])
+    def with_rollback(self, rollback: Rollback) -> RollbackLog:
+        kept = [*self.rollbacks, rollback][-_ROLLBACKS_MAX:]
+        return RollbackLog(kept, [at for at in self.repair_revisions if at > kept[0].revision])
 
     def with_repair_at(self, revision: int) -> RollbackLog:
         return replace(self, repair_revisions=[*self.repair_revisions, revision])
 
-    def repaired(self, revision: int, writer: Position | None) -> RollbackLog:
-        """`writer` is the position of the node, if it has written its definitions back."""
-        gaps = [replace(gap, repaired_at=gap.repaired_at or revision) for gap in self.gaps]
-        if writer is not None:
-            at = self.gaps.index(self.first_after(writer))
-            gaps[at] = replace(gaps[at], written=writer)
-        return replace(self, gaps=gaps)
+    def with_repair_finished(self, revision: int, written: Position | None) -> RollbackLog:
+        """Mark all rollbacks repaired. `written` is the position of any copy written back."""
+        repaired = [
+            replace(rollback, repaired_at=rollback.repaired_at or revision)
+            for rollback in self.rollbacks
+        ]
+        if written is not None:
+            index = self.rollbacks.index(self.first_after(written))
+            repaired[index] = replace(repaired[index], written=written)
+        return replace(self, rollbacks=repaired)
 
 
-def position_of(entries: Mapping[str, Entry], nodes: list[str]) -> Position:
-    """Return the position of these keys, with the changes of those nodes."""
+def position_of(entries: Mapping[str, Entry], writers: Iterable[str]) -> Position:
+    """Return the position of these entries, with a vector clock for the nodes in `writers`."""
     return Position(
-        RollbackLog.from_entry(entries.get(keys.GAP)).number,
-        revision_of(entries.get(keys.CHANGED)),
-        {node: revision_of(entries.get(keys.changed_by_key(node))) for node in nodes},
+        rollback=RollbackLog.read(entries).last_number,
+        changed_at=revision_of(entries.get(keys.CHANGED)),
+        writers={node: revision_of(entries.get(keys.changed_by_key(node))) for node in writers},
     )
 
 
 def writers_in(entries: Mapping[str, Entry]) -> list[str]:
+    """Return every node that has ever made a change, even one that has been forgotten."""
     prefix = keys.CHANGED_BY
     return [unquote(key.removeprefix(prefix)) for key in entries if key.startswith(prefix)]
 
