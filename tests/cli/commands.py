@@ -1,4 +1,4 @@
-"""Running the commands as a shell would."""
+"""Helpers that run the commands as a shell would."""
 
 import os
 import subprocess
@@ -21,7 +21,7 @@ def environment(**variables):
 
 
 def run(*words, stdin="", variables=None, **options):
-    """The output is text, unless `stdin` is bytes."""
+    """Run a command to its end. Its output is text, unless `stdin` is bytes."""
     return subprocess.run(
         [str(word) for word in words],
         input=stdin,
@@ -51,7 +51,7 @@ def output(result):
 
 
 def failure(result, status=1):
-    """The one line with which the command gave up."""
+    """Return the one line of error with which a command failed."""
     assert result.returncode == status, result
     (line,) = result.stderr.splitlines()
     assert line.startswith("Error: ")
@@ -59,7 +59,7 @@ def failure(result, status=1):
 
 
 class Ctl:
-    """leveretctl, aimed at one broker."""
+    """Runs leveretctl against one broker."""
 
     def __init__(self, *target):
         self._target = target
@@ -79,7 +79,7 @@ class Ctl:
 
 @contextmanager
 def web_server(body, status=200, headers=None):
-    """Gives every request the same answer. Yields its URL, and the paths that were asked for."""
+    """Run a server that gives every request one answer. Yield its URL and the requested paths."""
     paths = []
 
     class Handler(BaseHTTPRequestHandler):

@@ -1,3 +1,5 @@
+"""Fixtures for the tests of commands."""
+
 import pytest
 
 pytest.register_assert_rewrite("tests.cli.commands")
@@ -8,7 +10,7 @@ from tests.support.shared_broker import broker  # noqa: E402, F401
 
 @pytest.fixture
 def broker_url(broker):  # noqa: F811
-    """So that `channel`, `queue` and the like use this module's broker."""
+    """Point `channel`, `queue` and similar fixtures at this module's broker."""
     return broker.url
 
 

@@ -1,3 +1,5 @@
+"""`leveret backup` makes a whole copy or none."""
+
 import io
 import stat
 import tarfile

@@ -1,1 +1,1 @@
-"""The `leveret` command."""
+"""The `leveret` and `leveretctl` commands."""

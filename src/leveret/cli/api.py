@@ -1,4 +1,4 @@
-"""The HTTP API, through the private socket in the data directory or at a URL."""
+"""A client of the HTTP API, through the control socket in the data directory or at a URL."""
 
 import base64
 import json
@@ -22,7 +22,7 @@ _ERROR_BYTES_MAX = 1 << 16
 
 
 class ApiError(CommandError):
-    """The broker answered, and refused."""
+    """The broker answered with an error status."""
 
     def __init__(self, reason: str, http_status: int) -> None:
         super().__init__(reason)
@@ -30,10 +30,16 @@ class ApiError(CommandError):
 
 
 class Api:
+    """Makes requests to one broker's HTTP API, each on a new connection."""
+
     def __init__(
-        self, where: str, connect: Callable[[], socket.socket], root: str, headers: dict[str, str]
+        self,
+        description: str,
+        connect: Callable[[], socket.socket],
+        root: str,
+        headers: dict[str, str],
     ) -> None:
-        self.description = where
+        self.description = description  # Names the broker in messages.
         self._connect = connect
         self._root = root
         self._headers = headers
@@ -42,6 +48,7 @@ class Api:
         return self.request_json("GET", path)
 
     def request_json(self, method: str, path: str, body: object = None) -> Any:
+        """Make a request, and return its decoded JSON answer."""
         with self.stream(method, path, body) as response:
             text = response.read()
         try:
@@ -50,7 +57,7 @@ class Api:
             raise CommandError(f"{self.description} is not a broker's HTTP API") from None
 
     def find(self, path: str) -> Any:
-        """None if it does not exist."""
+        """Get a resource, or return None if it does not exist."""
         try:
             return self.get(path)
         except ApiError as error:
@@ -61,6 +68,7 @@ class Api:
     def send(
         self, method: str, path: str, body: object = None, headers: Mapping[str, str] = {}
     ) -> None:
+        """Make a request, and discard its answer."""
         with self.stream(method, path, body, headers) as response:
             response.read()
 
@@ -68,7 +76,10 @@ class Api:
     def stream(
         self, method: str, path: str, body: object = None, headers: Mapping[str, str] = {}
     ) -> Iterator[HTTPResponse]:
-        """Redirects are not followed, so the credentials go to no other host."""
+        """Make a request, and yield the open response.
+
+        Redirects are not followed, so the credentials go to no other host.
+        """
         encoded = None if body is None else json.dumps(body).encode()
         sent = {**self._headers, "Content-Type": "application/json", **headers}
         with closing(HTTPConnection("localhost")) as connection:
@@ -104,7 +115,7 @@ class Api:
 
 
 def api_path(template: str, names: Mapping[str, Any]) -> str:
-    """Fills each {field} of the template with one path segment."""
+    """Fill each {field} of a template with one percent-encoded path segment."""
     segments = []
     for segment in template.split("/"):
         if segment.startswith("{"):
@@ -117,21 +128,25 @@ def api_path(template: str, names: Mapping[str, Any]) -> str:
 
 
 def open_api(
+    *,
     url: str | None,
     ca_file: str | None,
     data_dir: str | None,
     config: Path | str | None,
     timeout_s: float | None,
 ) -> Api:
-    """An option beats a variable, and among variables the URL wins."""
+    """Choose the broker from the options and the environment.
+
+    An option beats a variable, and among the variables the URL wins.
+    """
     if url is not None and (data_dir or config):
         raise CommandError("give --url, or --data-dir or --config, but not both", ExitStatus.USAGE)
     if url is None and not (data_dir or config):
         url = read_secret_variable("LEVERET_API_URL")
     if url is None:
         path = find_settings(config, {"data_dir": data_dir}).data_path() / CONTROL_SOCKET
-        where = f"the broker in {path.parent}"
-        return Api(where, partial(_connect_to_control_socket, path, timeout_s), "/api/", {})
+        description = f"the broker in {path.parent}"
+        return Api(description, partial(_connect_to_control_socket, path, timeout_s), "/api/", {})
     address = parse_address(url, API_PORTS, ca_file)
     if not address.uri.host.isascii():
         raise CommandError("write the URL's host in its ASCII form", ExitStatus.USAGE)
@@ -147,13 +162,13 @@ def open_api(
 def _connect_to_control_socket(path: Path, timeout_s: float | None) -> socket.socket:
     from leveret.server.control_socket import short_path
 
-    private = socket.socket(socket.AF_UNIX)
+    control_socket = socket.socket(socket.AF_UNIX)
     try:
-        private.settimeout(timeout_s)
+        control_socket.settimeout(timeout_s)
         with short_path(path) as address:
-            private.connect(address)
+            control_socket.connect(address)
     except OSError as error:
-        private.close()
+        control_socket.close()
         if isinstance(error, FileNotFoundError | ConnectionRefusedError):
             raise CommandError(
                 f"no broker is running in {path.parent}; "
@@ -164,4 +179,4 @@ def _connect_to_control_socket(path: Path, timeout_s: float | None) -> socket.so
                 f"no permission to open {path}; run this as the broker's user, or use --url"
             ) from None
         raise CommandError(f"cannot open {path}: {describe_os_error(error)}") from None
-    return private
+    return control_socket

@@ -1,4 +1,4 @@
-"""Unpacks the broker's stream of its data directory. The copy appears whole or not at all."""
+"""`leveret backup`: downloads a broker's data directory. The copy appears whole or not at all."""
 
 import os
 import re
@@ -18,20 +18,20 @@ _DATA_FILE = re.compile(
     rf"{re.escape(CATALOG)}|{RESTORED_MARK}|({'|'.join(FOLDERS)})/[0-9a-f]{{16}}"
 )
 _CHUNK_BYTES = 1 << 20
-_CUT_SHORT = "the broker's answer ended early, so no copy was kept"
+_TRUNCATED_MESSAGE = "the broker's answer ended early, so no copy was kept"
 
 
 def back_up(api: Api, destination: Path) -> int:
-    """Returns the number of bytes copied."""
+    """Copy the broker's data to `destination`, and return the number of bytes copied."""
     try:
         target = Path(os.path.realpath(destination))
         _require_empty(target)
-        draft = Path(tempfile.mkdtemp(prefix=f".{target.name}.", dir=target.parent))  # Mode 0700.
+        staging = Path(tempfile.mkdtemp(prefix=f".{target.name}.", dir=target.parent))  # Mode 0700.
         try:
-            size = _download(api, draft)
-            draft.rename(target)  # Replaces an empty directory, and nothing else.
+            size = _download(api, staging)
+            staging.rename(target)  # This can replace an empty directory, and nothing else.
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(staging, ignore_errors=True)
         sync_directory(target.parent)
     except OSError as error:
         raise CommandError(f"cannot back up to {destination}: {describe_os_error(error)}") from None
@@ -39,7 +39,7 @@ def back_up(api: Api, destination: Path) -> int:
 
 
 def other_nodes(api: Api) -> list[str]:
-    """Of the broker's cluster, if it still answers."""
+    """List the other nodes of the broker's cluster, or none if the broker no longer answers."""
     try:
         own = api.get("overview?scope=node&columns=node")["node"]
         return [node["name"] for node in api.get("nodes?columns=name") if node["name"] != own]
@@ -54,33 +54,33 @@ def _require_empty(target: Path) -> None:
         raise CommandError(f"{target} is a mount point; name a new directory inside it")
 
 
-def _download(api: Api, draft: Path) -> int:
+def _download(api: Api, staging: Path) -> int:
     for folder in FOLDERS:
-        (draft / folder).mkdir(0o700)
+        (staging / folder).mkdir(0o700)
     with api.stream("GET", "backup") as response:
         try:
             with tarfile.open(fileobj=response, mode="r|", bufsize=1 << 16) as archive:
-                size = _unpack(archive, draft)
+                size = _unpack(archive, staging)
         except tarfile.TarError:
-            raise CommandError(_CUT_SHORT) from None
-        response.read(_CHUNK_BYTES)  # The padding, so that the broker sees a finished download.
+            raise CommandError(_TRUNCATED_MESSAGE) from None
+        response.read(_CHUNK_BYTES)  # Read the padding, so that the broker sees a whole download.
     for folder in (*FOLDERS, "."):
-        sync_directory(draft / folder)
+        sync_directory(staging / folder)
     return size
 
 
-def _unpack(archive: tarfile.TarFile, draft: Path) -> int:
+def _unpack(archive: tarfile.TarFile, staging: Path) -> int:
     size = 0
     for member in archive:
-        if member.name == BACKUP_END_MARK and (draft / CATALOG).exists():
+        if member.name == BACKUP_END_MARK and (staging / CATALOG).exists():
             return size
         if not member.isreg() or not _DATA_FILE.fullmatch(member.name):
             raise CommandError(f"the broker sent the unexpected '{member.name}'; no copy was kept")
         source = archive.extractfile(member)
         assert source is not None
-        _save(source, draft / member.name)
+        _save(source, staging / member.name)
         size += member.size
-    raise CommandError(_CUT_SHORT)
+    raise CommandError(_TRUNCATED_MESSAGE)
 
 
 def _save(source: IO[bytes], path: Path) -> None:
@@ -90,6 +90,6 @@ def _save(source: IO[bytes], path: Path) -> None:
             file.flush()
             flush_to_media(file.fileno())
     except (ConnectionError, TimeoutError):
-        raise  # The stream's, not the disk's.
+        raise  # These come from the download, not from the disk.
     except OSError as error:
         raise CommandError(f"cannot copy {path}: {describe_os_error(error)}") from None

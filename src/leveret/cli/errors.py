@@ -1,4 +1,4 @@
-"""How a command gives up."""
+"""The error that ends a command, and the exit statuses."""
 
 from enum import IntEnum
 
@@ -17,7 +17,10 @@ class ExitStatus(IntEnum):
 
 
 class CommandError(Exception):
-    """One line for the operator. `leveret` exits with 1 for any, `leveretctl` with `status`."""
+    """An error of one line for the operator.
+
+    `leveretctl` exits with `status`, and `leveret` with 1.
+    """
 
     def __init__(self, message: str, status: ExitStatus = ExitStatus.UNAVAILABLE) -> None:
         super().__init__(message)

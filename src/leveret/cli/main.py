@@ -17,10 +17,12 @@ from leveret.server.build import version_line
 
 DAMAGED_STATUS = 3  # 1 is for an error and 2 for wrong usage.
 
-_BACKUP_SILENCE_S = 300
+_BACKUP_TIMEOUT_S = 300  # For each read, not for the whole backup.
 
 
 class _Commands(click.Group):
+    """The group of subcommands, which prints their expected errors as one line."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -98,14 +100,14 @@ def check(config: Path | None, data_dir: str | None, repair: bool) -> None:
     except (OSError, StorageError) as error:
         verb = "repair" if repair else "check"
         raise click.ClickException(
-            f"cannot {verb} the data directory {path}: {_problem(error, path)}"
+            f"cannot {verb} the data directory {path}: {_describe_error(error, path)}"
         ) from None
     click.echo(outcome.text)
     if not outcome.is_sound:
         raise SystemExit(DAMAGED_STATUS)
 
 
-def _problem(error: Exception, path: Path) -> str:
+def _describe_error(error: Exception, path: Path) -> str:
     if not isinstance(error, OSError) or error.strerror is None:
         return str(error)
     if error.filename in (None, str(path)):
@@ -134,8 +136,11 @@ def backup(
     from leveret.cli.api import open_api
     from leveret.cli.backup import back_up, other_nodes
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that half a copy is removed.
-    api = open_api(url, ca_file, data_dir, config, _BACKUP_SILENCE_S)
+    # SIGTERM raises as Ctrl-C does, so that a partial copy is removed.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    api = open_api(
+        url=url, ca_file=ca_file, data_dir=data_dir, config=config, timeout_s=_BACKUP_TIMEOUT_S
+    )
     size = back_up(api, destination)
     click.echo(printable(f"Copied {size:,} bytes to {destination}"))
     if others := other_nodes(api):

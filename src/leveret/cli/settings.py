@@ -1,4 +1,4 @@
-"""The broker's settings, which every command finds as `serve` does."""
+"""Loads the broker's settings, which every command finds in the same way as `serve`."""
 
 import os
 from pathlib import Path
@@ -12,7 +12,8 @@ if TYPE_CHECKING:
 
 
 def find_settings(config: Path | str | None, options: dict[str, str | None]) -> "Settings":
-    from leveret.server.settings import SettingError, load_settings  # A URL needs none of this.
+    # This import is slow, and a command that is given a URL never needs it.
+    from leveret.server.settings import SettingError, load_settings
 
     file = config or os.environ.get("LEVERET_CONFIG")
     try:
@@ -22,7 +23,7 @@ def find_settings(config: Path | str | None, options: dict[str, str | None]) -> 
 
 
 def read_secret_variable(name: str) -> str | None:
-    """A variable that may hold a secret, from the environment or from the file of `NAME_FILE`."""
+    """Read the environment variable `name`, or the file that `<name>_FILE` names."""
     try:
         return read_variable(os.environ, name)
     except VariableError as error:

@@ -1,4 +1,4 @@
-"""Showing text that clients chose, so that it cannot steer a terminal or break a line."""
+"""Escapes text that clients chose, so that it cannot control a terminal or break a line."""
 
 import json
 import re
@@ -18,5 +18,5 @@ def compact_json(value: object, sort_keys: bool = False) -> str:
 
 
 def print_notice(line: str) -> None:
-    """On standard error, which keeps it out of a pipeline."""
+    """Print a line on standard error, which keeps it out of a pipeline."""
     print(printable(line), file=sys.stderr, flush=True)

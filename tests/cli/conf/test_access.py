@@ -1,4 +1,4 @@
-"""A translation lets in nobody whom RabbitMQ would refuse."""
+"""A translation admits nobody whom RabbitMQ would refuse."""
 
 import json
 import socket
@@ -30,7 +30,8 @@ VERIFIED = TLS + "ssl_options.verify = verify_peer\nssl_options.cacertfile = /ca
 def demanding(prefix):
     options = "port = 1", "verify = verify_peer", "cacertfile = /ca.pem"
     return (
-        "".join(f"{prefix}.{each}\n" for each in options) + f"{prefix}.fail_if_no_peer_cert = true"
+        "".join(f"{prefix}.{option}\n" for option in options)
+        + f"{prefix}.fail_if_no_peer_cert = true"
     )
 
 
@@ -47,7 +48,7 @@ def translate(tmp_path):
 
 @pytest.fixture
 def serve(tmp_path, translate):
-    """Gives a broker with the translated settings, but on free ports of loopback."""
+    """Give a function that starts a broker with translated settings, on free loopback ports."""
 
     def broker_for(text, others=None):
         translate(text, others)
@@ -103,7 +104,9 @@ def serve(tmp_path, translate):
     ],
     ids=lambda text: text.splitlines()[-1],
 )
-def test_it_stops_at_the_last_line_and_shows_no_secret(translate, monkeypatch, text):
+def test_an_unsafe_key_is_refused_with_its_line_and_without_its_secret(
+    translate, monkeypatch, text
+):
     monkeypatch.setenv("TAGGED", "encrypted:hush")
     monkeypatch.setenv("EMPTY", "")
     with pytest.raises(CommandError) as raised:
@@ -113,7 +116,7 @@ def test_it_stops_at_the_last_line_and_shows_no_secret(translate, monkeypatch, t
     assert "hush" not in str(raised.value)
 
 
-def test_the_command_prints_no_settings_when_it_stops(tmp_path):
+def test_the_command_prints_no_settings_after_a_refusal(tmp_path):
     (tmp_path / "rabbitmq.conf").write_text(OPEN_GUEST + "auth_backends.1 = http")
     result = run(*LEVERET, "import-config", tmp_path / "rabbitmq.conf")
     assert "asks another backend" in failure(result)
@@ -170,7 +173,7 @@ def test_what_narrows_access_is_kept(translate, text, name, value):
         ("", {"advanced.config": "% {auth_backends, []}\n[{ra, []}]."}, "bind", "0.0.0.0"),
     ],
 )
-def test_the_files_that_rabbitmq_would_read_count(translate, text, others, name, value):
+def test_every_file_that_rabbitmq_would_read_is_read(translate, text, others, name, value):
     assert translate(text, others).get(name) == value
 
 
@@ -183,7 +186,7 @@ def test_the_files_that_rabbitmq_would_read_count(translate, text, others, name,
         ("conf.d/loop.conf", "include *.conf", "nested 8 deep"),
     ],
 )
-def test_another_file_stops_it(translate, name, content, problem):
+def test_an_access_setting_in_another_file_is_refused(translate, name, content, problem):
     with pytest.raises(CommandError, match=problem):
         translate(OPEN_GUEST, {name: content})
 

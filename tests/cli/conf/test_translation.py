@@ -1,3 +1,5 @@
+"""`leveret import-config` turns each key into its setting, or says why it does not."""
+
 import tomllib
 
 import pytest
@@ -14,7 +16,7 @@ CERTIFICATE = "ssl_options.certfile = /c.pem\n"
 
 @pytest.fixture
 def translate(tmp_path):
-    """Returns the settings but for `bind`'s usual value, and the keys that were left out."""
+    """Return the settings, less the usual value of `bind`, and the keys that were left out."""
 
     def settings_and_left_out(text):
         (tmp_path / "rabbitmq.conf").write_text(text, newline="")
@@ -76,7 +78,7 @@ def test_a_later_file_wins_and_a_missing_one_is_an_error(tmp_path):
     ("text", "count"),
     [("7", 7), ("50MB", 50 * 10**6), ("50M", 50 << 20), ("2GiB", 2 << 30), ("1.5 gb", 15 * 10**8)],
 )
-def test_sizes(translate, text, count):
+def test_sizes_use_rabbitmqs_units(translate, text, count):
     assert translate(f"disk_free_limit.absolute = {text}") == ({"disk_free_bytes_min": count}, [])
 
 
@@ -140,7 +142,7 @@ def test_sizes(translate, text, count):
         ("definitions.local.path = /d.json", {"definitions": "/d.json"}),
     ],
 )
-def test_what_is_carried_over(translate, text, settings):
+def test_supported_keys_become_settings(translate, text, settings):
     assert translate(text) == (settings, [])
 
 
@@ -154,7 +156,7 @@ def test_what_is_carried_over(translate, text, settings):
         "include conf.d/*.conf",
     ],
 )
-def test_what_is_left_out(translate, line):
+def test_unsupported_keys_are_left_out(translate, line):
     assert translate(line) == ({}, [line.partition(" = ")[0]])
 
 
@@ -171,7 +173,7 @@ def test_what_is_left_out(translate, line):
         ("retained_message_store.max_size_bytes = 1000", {"retained_bytes_max": 1000}),
     ],
 )
-def test_the_settings_of_mqtt(translate, line, table):
+def test_mqtt_keys_become_plugin_settings(translate, line, table):
     assert translate(f"mqtt.{line}") == ({"plugin": {"mqtt": table}}, [])
 
 

@@ -1,3 +1,5 @@
+"""Fixtures for the tests of leveretctl."""
+
 import pika
 import pytest
 

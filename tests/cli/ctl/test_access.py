@@ -1,10 +1,12 @@
+"""leveretctl's verbs for users, virtual hosts, permissions and limits."""
+
 import pytest
 from pika.exceptions import ProbableAuthenticationError
 
 pytestmark = pytest.mark.leveret_only
 
 
-def test_the_life_of_a_user(ctl, log_in):
+def test_a_user_is_added_changed_and_deleted(ctl, log_in):
     ctl("add_user", "ann", stdin="first secret\r\n")
     assert ctl.failure(70, "add_user", "ann", "other") == 'User "ann" already exists'
     ctl("set_permissions", "ann", "^a", "", ".*")
@@ -44,7 +46,7 @@ def test_vhosts_and_permissions(ctl):
     assert "a/b" in ctl.failure(69, "set_permissions", *vhost, "guest", "", "", "")
 
 
-def test_limits(ctl):
+def test_limits_are_set_listed_and_cleared(ctl):
     ctl("set_user_limits", "guest", '{"max-connections": 50, "max-channels": 60}')
     ctl("clear_user_limits", "guest", "max-channels")
     assert ctl.rows("list_user_limits", "--global") == [["guest", '{"max-connections":50}']]

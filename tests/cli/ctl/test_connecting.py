@@ -38,11 +38,14 @@ def test_await_startup_waits_for_a_broker_in_a_deep_directory(tmp_path):
     assert "no broker is running" in ctl.failure(69, "ping")
 
 
-def test_a_socket_that_is_closed_to_this_user(broker):
-    api, own_id = open_api(None, None, str(broker.data_dir), None, DEADLINE_S), os.geteuid()
+def test_a_control_socket_without_permission_is_explained(broker):
+    api = open_api(
+        url=None, ca_file=None, data_dir=str(broker.data_dir), config=None, timeout_s=DEADLINE_S
+    )
+    own_id = os.geteuid()
     api.get("overview")
     broker.data_dir.chmod(0)
-    os.seteuid(own_id or 65534)  # Modes do not bind root.
+    os.seteuid(own_id or 65534)  # File modes do not restrict root.
     try:
         with pytest.raises(CommandError, match=r"no permission to open .*control\.sock"):
             api.get("overview")
@@ -51,7 +54,7 @@ def test_a_socket_that_is_closed_to_this_user(broker):
         broker.data_dir.chmod(0o700)
 
 
-def test_a_url_with_credentials_and_never_a_proxy(broker, ctl):
+def test_a_url_gives_the_login_and_no_proxy_is_used(broker, ctl):
     ctl("add_user", "ann", "p@ss/word")
     remote = Ctl("--url", broker.http_url)
     login = {"LEVERET_USER": "ann", "LEVERET_PASSWORD": "p@ss/word"}
@@ -89,13 +92,13 @@ def test_tls_needs_a_trusted_certificate(tmp_path):
         ((b'{"reason": "\\u001b[2J"}', 500), r"\x1b[2J"),
     ],
 )
-def test_a_server_that_is_no_broker(answer, problem):
+def test_a_server_that_is_not_a_broker_is_reported(answer, problem):
     with web_server(*answer) as (url, asked):
         assert problem in Ctl("--url", url + "/prefix").failure(69, "list_users")
     assert asked == ["/prefix/api/users"]
 
 
-def test_a_server_that_never_answers():
+def test_a_server_that_never_answers_times_out():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
         assert "in time" in Ctl("--url", url).failure(75, "ping", "-t", 0.2)
@@ -121,7 +124,7 @@ def test_help(ctl):
     assert "messages_ready" in ctl("help", "list_queues")
 
 
-def test_the_work_is_done_although_nobody_reads(broker, ctl):
+def test_a_verb_runs_even_if_its_output_is_closed(broker, ctl):
     reader, writer = os.pipe()
     os.close(reader)
     with running(*LEVERETCTL, "--data-dir", broker.data_dir, "add_vhost", "v", stdout=writer) as p:
@@ -131,7 +134,7 @@ def test_the_work_is_done_although_nobody_reads(broker, ctl):
 
 
 @pytest.mark.parametrize("words", [[*LEVERET[1:], "--help"], [*LEVERETCTL[1:], "ping"]])
-def test_the_commands_start_without_the_server(broker, words):
+def test_the_commands_do_not_import_the_server(broker, words):
     variables = {"LEVERET_DATA_DIR": broker.data_dir}
     result = run(sys.executable, "-X", "importtime", *words, variables=variables)
     imported = {line.split()[-1] for line in result.stderr.splitlines()}

@@ -1,3 +1,5 @@
+"""leveretctl exports and imports definitions."""
+
 import json
 import stat
 
@@ -8,7 +10,7 @@ from tests.cli.commands import SAMPLES
 pytestmark = pytest.mark.leveret_only
 
 
-def test_definitions_come_in_and_go_out(ctl, log_in, tmp_path):
+def test_definitions_are_imported_and_exported(ctl, log_in, tmp_path):
     saved_on_windows = tmp_path / "in.json"
     saved_on_windows.write_text((SAMPLES / "definitions.json").read_text(), encoding="utf-16")
     ctl("import_definitions", saved_on_windows)

@@ -1,3 +1,5 @@
+"""leveretctl's verbs for policies and parameters."""
+
 import pytest
 
 pytestmark = pytest.mark.leveret_only

@@ -1,3 +1,5 @@
+"""leveretctl's verbs for shovels."""
+
 import json
 
 import pytest
@@ -19,6 +21,6 @@ def test_a_shovel_is_shown_restarted_and_deleted(broker):
     value["dest-exchange"] = "amq.fanout"
     assert control("set_parameter", "shovel", "s", json.dumps(value)).returncode == 0
     assert control("restart_shovel", "s").returncode == 0
-    wait_until(lambda: [(each["name"], each["state"]) for each in shovels()] == [("s", "running")])
+    wait_until(lambda: [(item["name"], item["state"]) for item in shovels()] == [("s", "running")])
     assert [control("delete_shovel", "s").returncode for _ in range(2)] == [0, 69]
     assert shovels() == []

@@ -1,3 +1,5 @@
+"""leveretctl's verbs for queues, exchanges, bindings, connections and the node."""
+
 import json
 import socket
 
@@ -36,7 +38,7 @@ def test_list_queues_in_each_format(ctl, channel, new_queue):
     ]
 
 
-def test_names_cannot_steer_a_terminal(ctl, channel):
+def test_control_characters_in_names_are_escaped(ctl, channel):
     name = "a\tb\x1b[2J\x9b\u202e é/?#%"
     channel.queue_declare(name)
     assert ctl.rows("list_queues", "name") == [[r"a\tb\x1b[2J\x9b\u202e é/?#%"]]

@@ -1,4 +1,4 @@
-"""A loopback proxy that makes a sound broker look like a faulty one."""
+"""A loopback proxy that makes a healthy broker look like a faulty one."""
 
 import socket
 import struct
@@ -17,7 +17,7 @@ def is_method(frame, method_class):
 
 
 def _units(source):
-    """Single frames, but for a delivery, whose three are joined."""
+    """Yield frames one at a time, except that the three frames of a delivery are joined."""
 
     def read():
         prefix = source.read(7)
@@ -28,16 +28,17 @@ def _units(source):
 
 
 def changing(method_class, change):
-    """`change(number, unit)` gives what is sent in place of each one of that method."""
+    """Make a `tamper` that replaces each frame of one method with `change(number, frame)`."""
     numbers = count()
     return lambda unit: change(next(numbers), unit) if is_method(unit, method_class) else unit
 
 
 @contextmanager
 def proxy(broker_port, tamper, withheld=b""):
-    """Yields its URL. `tamper` may change all that the broker sends, or return None to hang up.
+    """Run the proxy, and yield its URL.
 
-    The broker is not shown the frame `withheld`.
+    `tamper` may change anything that the broker sends, or return None to hang up. The frame
+    `withheld` is not forwarded to the broker.
     """
 
     class Handler(BaseRequestHandler):

@@ -16,7 +16,7 @@ from leveret.client.perf.workload import Workload
 pytestmark = pytest.mark.leveret_only
 
 
-def test_it_measures_two_brokers_and_writes_the_page(broker_url, tmp_path):
+def test_the_benchmark_measures_two_brokers_and_writes_the_page(broker_url, tmp_path):
     pytest.importorskip("matplotlib")
     shutil.copy(DOCS / "performance.md", tmp_path)
     options = ["--rabbitmq", broker_url, "--docs", str(tmp_path), "--seconds", "0.1", "--update"]
@@ -32,7 +32,7 @@ def test_it_measures_two_brokers_and_writes_the_page(broker_url, tmp_path):
     )
 
 
-def test_a_loss_is_shown_as_one():
+def test_a_loss_is_shown_as_a_loss():
     def row(ours, theirs, figure):
         figures = {"rate": 1, "broker_cpu_us": 1, "tool_cpu_share": 0.5}
         sides = {"leveret": figures | {figure: ours}, "rabbitmq": figures | {figure: theirs}}
@@ -52,11 +52,11 @@ def test_the_page_has_the_recorded_figures():
 
 
 def test_every_workload_is_one_that_the_tool_takes():
-    workloads = [each for group in GROUPS for each in group.workloads]
-    assert len({each.name for each in workloads}) == len(workloads)
-    for each in workloads:
-        if isinstance(each, Perf):
-            given = perf.make_context("perf", each.options.split()).params
+    workloads = [workload for group in GROUPS for workload in group.workloads]
+    assert len({workload.name for workload in workloads}) == len(workloads)
+    for workload in workloads:
+        if isinstance(workload, Perf):
+            given = perf.make_context("perf", workload.options.split()).params
             given |= {name: dict(given[name]) for name in ("headers", "queue_arguments")}
             fields = Workload.__dataclass_fields__.keys() - {"duration"}
             Workload(**{name: given[name] for name in fields})

@@ -57,8 +57,8 @@ def faults(summary):
 
 
 def leftovers(broker):
-    listed = [each for kind in ("queues", "exchanges") for each in Api(broker.http_url).get(kind)]
-    return [each["name"] for each in listed if each["name"].startswith("leveret-perf")]
+    listed = [item for kind in ("queues", "exchanges") for item in Api(broker.http_url).get(kind)]
+    return [item["name"] for item in listed if item["name"].startswith("leveret-perf")]
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_churn(broker, what):
     assert leftovers(broker) == []
 
 
-def test_it_keeps_to_its_virtual_host_and_spares_a_queue_with_its_prefix(broker):
+def test_a_run_keeps_to_its_vhost_and_leaves_a_queue_with_its_prefix_alone(broker):
     api = Api(broker.http_url)
     api.put("vhosts/a%2Fb")
     api.put("permissions/a%2Fb/guest", configure="^orders", write=".*", read="^orders")

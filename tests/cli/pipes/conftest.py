@@ -1,3 +1,5 @@
+"""Fixtures for the tests of `leveret publish` and `leveret consume`."""
+
 import pytest
 
 from tests.cli.commands import LEVERET

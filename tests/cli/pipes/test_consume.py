@@ -1,3 +1,5 @@
+"""`leveret consume` prints messages, and acknowledges only those that are safe."""
+
 import json
 import os
 import pty
@@ -44,7 +46,7 @@ def test_an_idle_consumer_stops_and_acknowledges(command, channel, queue):
     assert depth(channel, queue) == 0
 
 
-def test_a_closed_pipe_ends_it_quietly_and_takes_nothing(command, channel, queue):
+def test_a_closed_pipe_ends_the_command_quietly_and_consumes_nothing(command, channel, queue):
     with running(*command("consume", queue)) as process:
         process.stdout.close()
         publish(channel, queue, b"unread")
@@ -60,7 +62,7 @@ def test_what_cannot_be_written_stays_in_the_queue(command, channel, queue):
     assert get(channel, queue).body == b"kept"
 
 
-def test_ctrl_c_ends_it_quietly_while_the_output_is_blocked(command, channel, queue):
+def test_ctrl_c_ends_the_command_quietly_while_the_output_is_blocked(command, channel, queue):
     publish(channel, queue, b"x" * 2_000_000)
     with running(*command("consume", queue)) as process:
         process.stdout.read(1)
@@ -105,7 +107,7 @@ def test_a_message_that_is_read_in_part_stays(command, channel, queue):
 
 
 @pytest.mark.parametrize("read", [b"0\n1\n", b"0\n1\n2"])
-def test_a_socket_s_reader_takes_only_what_it_has_read(command, channel, queue, read):
+def test_the_reader_of_a_socket_takes_only_what_it_has_read(command, channel, queue, read):
     publish(channel, queue, *numbered(50))
     ours, theirs = socket.socketpair()
     with ours, theirs, subprocess.Popen(command("consume", queue), stdout=theirs) as process:

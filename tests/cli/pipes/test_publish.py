@@ -1,3 +1,5 @@
+"""`leveret publish` succeeds only if every message is routed and confirmed."""
+
 import os
 
 import pytest

@@ -1,3 +1,5 @@
+"""What `publish` and `consume` share: the connection, its heartbeats and its errors."""
+
 import socket
 from contextlib import closing
 
@@ -36,7 +38,7 @@ def test_heartbeats_go_on_while_input_and_output_block(broker, command, channel,
         publisher.stdin.write(b"first\n")
         first_byte = consumer.stdout.read(1)
         wait_until(lambda: depth(channel, target))
-        # A later client, which is silent, shows when they would have been dropped.
+        # Once the broker drops this later, silent client, it would have dropped the commands too.
         with closing(Wire(broker.url)) as silent:
             silent.handshake(heartbeat=1).read_until_hang_up()
         assert publisher.communicate(b"second\n", DEADLINE_S) == (b"", b"")

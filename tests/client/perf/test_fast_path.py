@@ -1,4 +1,4 @@
-"""The parts with no socket, on a clock that the test moves."""
+"""The load generator's compiled parts, with no socket and on a clock that the test moves."""
 
 import math
 import struct
@@ -30,21 +30,21 @@ class Rig:
 
     def __init__(self, **options):
         workload = Workload(**options)
-        self.ledger, self.producer, self.consumer = (
+        self.tracker, self.producer, self.consumer = (
             MessageTracker(workload),
             FrameParser([]),
             FrameParser([]),
         )
         queues = range(workload.queues)
         template = TemplateBuilder(workload, Topology(workload, "test")).build(1, FRAME_MAX, queues)
-        account = self.ledger.add_publisher(queues, 1)
-        publisher = Publisher(self.producer.output, 1, workload, template, self.ledger, account)
+        record = self.tracker.add_publisher(queues, 1)
+        publisher = Publisher(self.producer.output, 1, workload, template, self.tracker, record)
         self.producer.channels.append(publisher)
-        self.consumer.channels.append(Consumer(self.consumer.output, 1, workload, self.ledger, 0))
-        self.pacer = Pacer(workload, self.ledger, [publisher], 0)
+        self.consumer.channels.append(Consumer(self.consumer.output, 1, workload, self.tracker, 0))
+        self.pacer = Pacer(workload, self.tracker, [publisher], 0)
 
     def publish(self, now_ns=0):
-        """Returns the method, properties and body of each message."""
+        """Let the publisher send, and return the method, properties and body of each message."""
         self.wake_ns = self.pacer.publish(now_ns)
         frames = sent(self.producer)
         triples = zip(frames[::3], frames[1::3], frames[2::3], strict=True)
@@ -54,10 +54,10 @@ class Rig:
         self.producer.feed(method_frame(1, method), 0)
 
 
-def sent(line):
-    line.output.flush()
-    data, frames = b"".join(line.output.chunks), []
-    line.output.chunks.clear()
+def sent(fast_path):
+    fast_path.output.flush()
+    data, frames = b"".join(fast_path.output.chunks), []
+    fast_path.output.chunks.clear()
     while data:
         length, decoded = pika.frame.decode_frame(data)
         data = data[length:]
@@ -77,7 +77,7 @@ def deliveries(messages, step=FRAME_MAX):
     )
 
 
-def test_what_should_change_with_each_message_does():
+def test_keys_priorities_and_headers_vary_from_message_to_message():
     options = {"exchange_type": "topic", "queues": 2, "keys": 3, "priority": 3, "ttl": 5}
     messages = Rig(count=6, changing_headers=True, headers={"k": "<{key}>"}, **options).publish()
     for number, (method, properties, body) in enumerate(messages):
@@ -101,7 +101,7 @@ def test_a_stall_is_charged_to_every_message_that_was_due():
         (n * MS, n) for n in range(1, 101)
     ]
     rig.consumer.feed(deliveries(late), 100 * MS)
-    assert 49 * MS <= rig.ledger.latency_ns.percentile(50) < 50 * MS
+    assert 49 * MS <= rig.tracker.latency_ns.percentile(50) < 50 * MS
 
 
 def test_what_is_in_flight_is_limited_and_topped_up_in_batches():
@@ -120,7 +120,7 @@ def test_confirms_may_come_in_any_order():
     rig.answer(spec.Basic.Ack(3))
     rig.answer(spec.Basic.Ack(3))
     rig.answer(spec.Basic.Nack(4, multiple=True))
-    assert (rig.ledger.answered, rig.ledger.nacked, rig.ledger.in_flight()) == (4, 3, 2)
+    assert (rig.tracker.answered, rig.tracker.nacked, rig.tracker.in_flight()) == (4, 3, 2)
     assert len(rig.publish()) == 4
 
 
@@ -130,33 +130,36 @@ def test_a_refused_message_is_neither_awaited_nor_a_duplicate_if_it_comes():
     returned = method_frame(1, spec.Basic.Return(312, "NO_ROUTE", "", ""))
     rig.producer.feed(returned + content(messages[0][2]), 0)
     rig.answer(spec.Basic.Nack(2))
-    assert (rig.ledger.returned, rig.ledger.in_flight()) == (1, 1)
+    assert (rig.tracker.returned, rig.tracker.in_flight()) == (1, 1)
     rig.consumer.feed(deliveries(messages[1:]), 0)
-    assert (rig.ledger.in_flight(), rig.ledger.duplicated, rig.ledger.out_of_order) == (0, 0, 0)
+    assert (rig.tracker.in_flight(), rig.tracker.duplicated, rig.tracker.out_of_order) == (0, 0, 0)
 
 
 def test_channel_flow_pauses_a_publisher():
     rig = Rig(count=1)
     rig.answer(spec.Channel.Flow(False))
     rig.pacer.publish(0)
-    assert [each.method for each in sent(rig.producer)] == [spec.Channel.FlowOk(False)]
+    assert [sent_frame.method for sent_frame in sent(rig.producer)] == [spec.Channel.FlowOk(False)]
     rig.answer(spec.Channel.Flow(True))
     rig.pacer.publish(0)
-    assert rig.ledger.published == 1
+    assert rig.tracker.published == 1
 
 
-def test_acks_are_as_asked():
+def test_each_ack_mode_sends_its_acks():
     def acks(**options):
         rig = Rig(count=10, **options)
         rig.consumer.feed(deliveries(rig.publish()), 0)
         rig.consumer.channels[0].ack_all()
-        return [(each.method.delivery_tag, each.method.multiple) for each in sent(rig.consumer)]
+        return [
+            (sent_frame.method.delivery_tag, sent_frame.method.multiple)
+            for sent_frame in sent(rig.consumer)
+        ]
 
-    each = [(tag, False) for tag in range(1, 11)]
+    one_by_one = [(tag, False) for tag in range(1, 11)]
     assert acks(ack="auto") == []
-    assert acks(ack=1) == each
+    assert acks(ack=1) == one_by_one
     assert acks(ack=4) == [(4, True), (8, True), (10, True)]
-    assert sorted(acks(ack="shuffled")) == each != acks(ack="shuffled")
+    assert sorted(acks(ack="shuffled")) == one_by_one != acks(ack="shuffled")
 
 
 @quick
@@ -166,8 +169,8 @@ def test_frames_and_reads_may_be_cut_anywhere(frame_bytes, read_bytes):
     data = other + deliveries(rig.publish(7), frame_bytes) + other
     reads = [data[at : at + read_bytes] for at in range(0, len(data), read_bytes)]
     assert b"".join(rig.consumer.feed(read, 12) for read in reads) == 2 * other
-    assert (rig.ledger.received, rig.ledger.in_flight()) == (3, 0)
-    assert rig.ledger.latency_ns.percentile(100) == 5
+    assert (rig.tracker.received, rig.tracker.in_flight()) == (3, 0)
+    assert rig.tracker.latency_ns.percentile(100) == 5
 
 
 @quick
@@ -179,7 +182,7 @@ def test_damaged_input_is_refused_or_counted(damage):
         data[at] = octet
     with suppress(MalformedError, IndexError):
         rig.consumer.feed(bytes(data), 0)
-    assert 0 <= rig.ledger.in_flight() <= 3
+    assert 0 <= rig.tracker.in_flight() <= 3
 
 
 @quick

@@ -1,3 +1,5 @@
+"""The consistent-hash exchange, as a client sees it."""
+
 from collections import Counter
 from contextlib import closing
 
@@ -19,7 +21,7 @@ TYPE = "x-consistent-hash"
 
 
 def places(channel, queues):
-    """Each body's queues."""
+    """Return the queues that each body has reached."""
     found = {}
     for queue in queues:
         for body in drain(channel, queue):
@@ -68,7 +70,7 @@ def test_a_header_or_property_replaces_the_key(
     assert len({queue for (queue,) in scatter(channel, exchange, queues, 20).values()}) == 1
 
 
-def test_copy_keys_bring_no_copies(channel, new_exchange, bound_queue):
+def test_cc_and_bcc_produce_no_copies(channel, new_exchange, bound_queue):
     exchange = new_exchange(TYPE)
     assert not is_routed(channel, "key", exchange)
     queues = [bound_queue(exchange, "1") for _ in range(3)]
@@ -92,7 +94,7 @@ def test_an_exchange_can_be_a_destination(channel, new_exchange, bound_queue):
         ("-1", "greater than 0"),
     ],
 )
-def test_a_key_that_is_no_weight(channel, new_exchange, queue, key, problem):
+def test_a_binding_key_that_is_not_a_weight_is_refused(channel, new_exchange, queue, key, problem):
     exchange = new_exchange(TYPE)
     with closes_channel(channel, 406, f"The binding key must be {problem}"):
         channel.queue_bind(queue, exchange, key)
@@ -108,20 +110,20 @@ def test_a_key_that_is_no_weight(channel, new_exchange, queue, key, problem):
         ),
     ],
 )
-def test_invalid_arguments(channel, name, arguments, problem):
+def test_invalid_arguments_are_refused(channel, name, arguments, problem):
     with closes_channel(channel, 406, problem):
         channel.exchange_declare(name, TYPE, arguments=arguments)
 
 
 @pytest.mark.leveret_only
-def test_an_argument_of_the_wrong_type(channel, name):
+def test_an_argument_of_the_wrong_type_is_refused(channel, name):
     problem = f"invalid arg 'hash-header' for {the_exchange(name)}: {{unacceptable_type,bool}}"
     with closes_channel(channel, 406, problem):
         channel.exchange_declare(name, TYPE, arguments={"hash-header": True})
 
 
 @pytest.mark.leveret_only
-def test_a_number_goes_where_its_digits_go(channel, new_exchange, bound_queue):
+def test_an_integer_header_hashes_like_its_digits(channel, new_exchange, bound_queue):
     exchange = new_exchange(TYPE, {"hash-header": "h"})
     queues = [bound_queue(exchange, "1") for _ in range(3)]
     for number in range(20):

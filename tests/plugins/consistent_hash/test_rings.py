@@ -1,3 +1,5 @@
+"""The hash rings share keys by weight, and move few of them when names change."""
+
 from collections import Counter
 from hashlib import sha256
 from random import Random

@@ -1,3 +1,5 @@
+"""Fixtures for the brokers at the two ends of a shovel."""
+
 import uuid
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -52,7 +54,7 @@ def relay(far):
 
 @pytest.fixture
 def new_side(tmp_path):
-    """Starts a broker for this test alone, which keeps its port across restarts."""
+    """Give a function that starts a broker for this test alone, on a port that it keeps."""
     with ExitStack() as stack:
 
         def start(name, **settings):

@@ -1,4 +1,4 @@
-"""The two ends of a shovel as a test sees them, and a network between them that can fail."""
+"""Helpers for the two ends of a shovel, and for a network between them that can fail."""
 
 import select
 import socket
@@ -14,7 +14,7 @@ from tests.support.waiting import wait_until
 
 
 class Side:
-    """A virtual host with the queue "q"."""
+    """One end of a shovel: a virtual host with the queue "q"."""
 
     def __init__(self, broker, vhost, api=None):
         self.broker, self.vhost = broker, vhost
@@ -41,7 +41,7 @@ class Side:
             channel.tx_commit()
 
     def counts(self, queue="q"):
-        """Ready, and unacknowledged."""
+        """Return a queue's numbers of ready and unacknowledged messages."""
         found = self.api.get(f"queues/{self.vhost}/{queue}")
         return found["messages_ready"], found["messages_unacknowledged"]
 
@@ -49,7 +49,7 @@ class Side:
         wait_until(lambda: self.counts(queue) == (ready, unacknowledged))
 
     def take(self, count, queue="q"):
-        """Waits for so many, and gives all that have come."""
+        """Wait for at least `count` messages, and return all that have arrived."""
         inbox = Inbox(self.channel, queue, auto_ack=True)
         messages = inbox.wait_for(count)
         inbox.cancel()
@@ -79,13 +79,15 @@ class Side:
 
 
 def value(source, destination, **keys):
-    """From "q" to "q" unless the keys say otherwise. None leaves a key out."""
+    """Build a shovel's value, from "q" to "q" unless `keys` say otherwise. None omits a key."""
     usual = {"src_uri": source, "dest_uri": destination, "reconnect_delay": 0.05}
     usual |= {f"{end}_queue": "q" for end in ("src", "dest") if f"{end}_exchange" not in keys}
     return {key.replace("_", "-"): v for key, v in (usual | keys).items() if v is not None}
 
 
 class Relay:
+    """A loopback TCP relay that a test can interrupt."""
+
     def __init__(self, side):
         self.is_up = True
         self.passes_answers = True
@@ -99,15 +101,15 @@ class Relay:
         self._thread.start()
 
     def cut(self):
-        """Until `is_up` is set again."""
+        """Drop every connection, and refuse new ones until `is_up` is set again."""
         self.is_up = False
         wait_until(lambda: not self._peers)
 
     def close(self):
         self._is_open = False
         self._thread.join()
-        for each in [self._listening, *self._peers]:
-            each.close()
+        for open_socket in [self._listening, *self._peers]:
+            open_socket.close()
 
     def _run(self):
         while self._is_open:

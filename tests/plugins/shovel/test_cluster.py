@@ -18,12 +18,12 @@ PERSISTENT = {"routing_key": "", "properties": {"delivery_mode": 2}, "payload_en
 
 
 def running_on(api):
-    return {each["name"]: each["node"] for each in api.get("shovels") if each["state"] == "running"}
+    return {item["name"]: item["node"] for item in api.get("shovels") if item["state"] == "running"}
 
 
 def wait_until_each_runs_once(api, nodes):
     def is_settled():
-        consumed = sorted(each["queue"]["name"] for each in api.get("consumers"))
+        consumed = sorted(item["queue"]["name"] for item in api.get("consumers"))
         placed = running_on(api)
         return consumed == list(placed) == NAMES and set(placed.values()) == nodes and placed
 
@@ -60,7 +60,7 @@ def test_each_shovel_runs_on_one_node_and_moves_when_that_dies(tmp_path):
         once = {"src-queue": "once", "src-delete-after": "queue-length"}
         api.put("parameters/shovel/%2F/once", value=ends | once)
         wait_until(lambda: api.names("shovels") == NAMES)
-        assert [each["payload"] for each in api.take("%2F", "out")] == ["first", "second", "third"]
+        assert [item["payload"] for item in api.take("%2F", "out")] == ["first", "second", "third"]
 
         api.put("queues/%2F/later", durable=True, arguments=ROOM_FOR_ONE)
         tap = {"src-exchange": "amq.fanout", "dest-queue": "later"}
@@ -74,7 +74,7 @@ def test_each_shovel_runs_on_one_node_and_moves_when_that_dies(tmp_path):
         wait_until(lambda: taken.extend(api.take("%2F", "later")) or "waits" in str(taken))
 
 
-def test_what_waits_is_moved_first_when_its_broker_founds_a_cluster(tmp_path, far):
+def test_buffered_messages_are_moved_first_when_the_broker_founds_a_cluster(tmp_path, far):
     with Cluster(tmp_path, size=0) as cluster:
         node = cluster.add()
         clustered = dict(node.settings)

@@ -1,3 +1,5 @@
+"""Defining a shovel: validation, rights and TLS."""
+
 import json
 import subprocess
 import sys
@@ -61,7 +63,7 @@ def policymaker(near):
         ({"src_protocol": "amqp10", "src_address": "a"}, "src-protocol must be amqp091"),
     ],
 )
-def test_an_invalid_one_is_refused_with_its_cause(near, keys, cause):
+def test_an_invalid_shovel_is_refused_with_its_cause(near, keys, cause):
     status, reason = put(near.api, near, value("amqp://", "amqp://", **keys)).refusal
     assert (status, cause in reason, "hush" in reason) == (400, True, False), reason
     assert near.api.get(f"parameters/shovel/{near.vhost}") == []
@@ -77,7 +79,7 @@ def test_the_status_names_the_cause_and_no_password_is_shown(near, far):
     assert "hush" not in str(status) + near.broker.log()
 
 
-def test_the_command_line_defines_one(near, far):
+def test_the_command_line_defines_a_shovel(near, far):
     far.fill([b"moved"])
     given = json.dumps(value(far.uri, near.inside))
     control = [sys.executable, "-m", "leveret.cli.ctl", "--data-dir", near.broker.data_dir]
@@ -105,7 +107,7 @@ def test_an_import_is_checked_and_declares_its_queues_first(near):
     near.api.delete(f"vhosts/{vhost}")
 
 
-def test_an_invalid_one_does_not_stop_the_start(tmp_path, new_side):
+def test_an_invalid_shovel_does_not_stop_the_start(tmp_path, new_side):
     parameters = [entry("v", "nonsense"), entry("v", value("amqp:///v", "amqp://"), "sound")]
     file = tmp_path / "definitions.json"
     file.write_text(json.dumps({"vhosts": [{"name": "v"}], "parameters": parameters}))
@@ -120,7 +122,7 @@ def test_an_invalid_one_does_not_stop_the_start(tmp_path, new_side):
         own.broker.settings.pop("definitions", None)
 
 
-def test_one_from_an_earlier_release_has_nobodys_rights():
+def test_a_shovel_stored_without_an_owner_does_not_run():
     text = json.dumps(value("amqp://", "amqp://")).encode()
     stored = {"type": "parameter", "id": 1, "vhost": "/", "component": "shovel", "name": "s"}
     record = decode_record(msgspec.msgpack.encode(stored | {"value_json": text}))
@@ -146,7 +148,7 @@ def test_a_policymaker_gains_no_rights(near, policymaker, keys, cause):
     assert (status, cause in reason) == (400, True), reason
 
 
-def test_a_policymakers_shovel_has_the_rights_of_the_moment(near, policymaker):
+def test_a_policymakers_shovel_has_that_users_current_rights(near, policymaker):
     name = policymaker.credentials[0]
     assert put(policymaker, near, value(near.inside, near.inside, dest_queue="to")).status == 201
     near.wait_for_reason("access to queue 'to'")

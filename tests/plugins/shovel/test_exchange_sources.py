@@ -1,4 +1,4 @@
-"""The queue in which an exchange's messages wait for a shovel."""
+"""The buffer queue of a shovel whose source is an exchange."""
 
 import re
 
@@ -14,7 +14,7 @@ TAP = {"src_exchange": "amq.direct", "src_exchange_key": "a"}
 
 def own_queues(side):
     queues = side.api.get(f"queues/{side.vhost}")
-    return {each["name"]: each["durable"] for each in queues if each["name"] != "q"}
+    return {queue["name"]: queue["durable"] for queue in queues if queue["name"] != "q"}
 
 
 def test_messages_wait_while_the_source_is_out_of_reach(near, far, relay):
@@ -27,7 +27,7 @@ def test_messages_wait_while_the_source_is_out_of_reach(near, far, relay):
     assert near.take_bodies(10) == numbered(10)
 
 
-def test_each_broker_has_its_own_and_finds_it_after_a_crash(far, new_side):
+def test_each_broker_has_its_own_queue_and_finds_it_after_a_crash(far, new_side):
     sides = [new_side("first"), new_side("second")]
     for side in sides:
         side.define(far.uri, side.inside, src_exchange="amq.fanout")
@@ -38,7 +38,7 @@ def test_each_broker_has_its_own_and_finds_it_after_a_crash(far, new_side):
     assert [side.take_bodies(10) for side in sides] == [numbered(10)] * 2
 
 
-def test_it_goes_with_its_shovel_or_its_binding(near, far):
+def test_the_queue_is_deleted_with_its_shovel_or_its_binding(near, far):
     seen = []
     for key in ("a", "b"):
         near.define(far.uri, near.inside, src_exchange="amq.direct", src_exchange_key=key)
@@ -49,13 +49,13 @@ def test_it_goes_with_its_shovel_or_its_binding(near, far):
     wait_until(lambda: not own_queues(far))
 
 
-def test_without_confirms_it_is_temporary(near, far):
+def test_without_confirms_the_queue_is_temporary(near, far):
     near.define(far.uri, near.inside, src_exchange="amq.fanout", ack_mode="no-ack")
     near.wait_until_running()
     assert list(own_queues(far).values()) == [False]
 
 
-def test_a_user_who_may_not_declare_it_is_refused_with_the_cause(near, far):
+def test_a_user_who_may_not_declare_the_queue_is_told_why(near, far):
     user, names = far.vhost, r"^amq\."
     far.api.put(f"users/{user}", password="secret", tags="")
     far.api.put(f"permissions/{far.vhost}/{user}", configure=names, write=names, read=names)
@@ -69,7 +69,7 @@ def test_a_user_who_may_not_declare_it_is_refused_with_the_cause(near, far):
     near.wait_until_running()
 
 
-def test_a_policymaker_without_that_right_is_refused_at_once(near):
+def test_a_policymaker_who_may_not_declare_the_queue_is_refused_at_once(near):
     user = near.vhost
     near.api.put(f"users/{user}", password="secret", tags="policymaker")
     near.api.put(f"permissions/{near.vhost}/{user}", configure="^amq", write=".*", read=".*")
@@ -79,7 +79,7 @@ def test_a_policymaker_without_that_right_is_refused_at_once(near):
     assert "access to queue 'shovel-s-" in answer.json["reason"]
 
 
-def test_it_never_expires(near, far):
+def test_the_queue_never_expires(near, far):
     near.define(far.uri, near.inside, src_exchange="amq.fanout")
     near.wait_until_running()
     [name] = own_queues(far)
@@ -87,7 +87,7 @@ def test_it_never_expires(near, far):
 
 
 def back_up(near, source, uri, **keys):
-    """Define a shovel whose destination refuses everything. Returns its queue, with 10 messages."""
+    """Define a shovel whose destination refuses everything. Return its queue, with 10 messages."""
     near.api.put(f"policies/{near.vhost}/full", pattern="^q$", definition=FULL)
     near.define(uri, near.inside, **TAP, **keys)
     near.wait_until_running()
@@ -112,7 +112,7 @@ def wait_until_kept(near, source, name):
 
 
 @pytest.mark.parametrize("where", ["far", "near"])
-def test_deleting_the_shovel_keeps_what_waits_and_defining_it_again_moves_that(near, far, where):
+def test_a_deleted_shovels_messages_are_kept_until_it_is_defined_again(near, far, where):
     source, uri = (far, far.uri) if where == "far" else (near, near.inside)
     name = back_up(near, source, uri)
     delete(near)
@@ -127,7 +127,7 @@ def test_deleting_the_shovel_keeps_what_waits_and_defining_it_again_moves_that(n
     [{"src_exchange_key": "b"}, {"src_exchange": "amq.topic"}],
     ids=str,
 )
-def test_what_waits_is_moved_when_the_binding_changes(near, far, change):
+def test_buffered_messages_move_when_the_binding_changes(near, far, change):
     name = back_up(near, far, far.uri)
     near.define(far.uri, near.inside, **TAP | change)
     make_room(near)
@@ -135,13 +135,13 @@ def test_what_waits_is_moved_when_the_binding_changes(near, far, change):
     wait_until(lambda: name not in own_queues(far))
 
 
-def test_what_waits_is_kept_when_the_destination_changes_too(near, far):
+def test_buffered_messages_are_kept_when_the_destination_changes_too(near, far):
     name = back_up(near, far, far.uri)
     near.define(far.uri, near.inside, src_exchange="amq.topic", dest_queue="other")
     wait_until_kept(near, far, name)
 
 
-def test_another_user_does_not_get_what_waits(near, far):
+def test_another_user_does_not_get_the_buffered_messages(near, far):
     name, user = back_up(near, far, far.uri), near.vhost
     near.api.put(f"users/{user}", password="secret", tags="policymaker")
     near.api.put(f"permissions/{near.vhost}/{user}", configure=".*", write=".*", read=".*")
@@ -150,7 +150,7 @@ def test_another_user_does_not_get_what_waits(near, far):
     wait_until_kept(near, far, name)
 
 
-def test_what_waits_is_moved_when_the_source_moves_and_the_old_one_returns(near, far, relay):
+def test_buffered_messages_move_when_a_former_source_returns(near, far, relay):
     back_up(near, far, relay.uri)
     relay.cut()
     near.define(near.inside, near.inside, **TAP)
@@ -190,7 +190,7 @@ def test_a_deletion_during_an_outage_is_finished_even_after_a_crash(new_side, fa
     wait_until_kept(near, far, name)
 
 
-def test_it_is_cleaned_up_when_its_exchange_is_gone(near, far):
+def test_the_queue_is_cleaned_up_when_its_exchange_is_gone(near, far):
     far.channel.exchange_declare("gone")
     near.define(far.uri, near.inside, src_exchange="gone")
     near.wait_until_running()

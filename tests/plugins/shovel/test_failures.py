@@ -1,3 +1,5 @@
+"""A shovel loses no message when a broker or the network fails, or a message is refused."""
+
 import psutil
 import pytest
 
@@ -21,7 +23,7 @@ def test_nothing_is_acknowledged_before_its_confirm(near, far, relay):
     assert far.take_bodies(35) == numbered(10) + numbered(25)
 
 
-def test_silence_is_noticed(near, far, relay):
+def test_missing_heartbeats_are_noticed(near, far, relay):
     near.define(f"{relay.uri}?heartbeat=1", near.inside, reconnect_delay=0)
     near.wait_until_running()
     relay.passes_answers = False
@@ -102,7 +104,7 @@ def test_a_message_that_closes_the_channel_holds_up_the_rest_until_it_is_let_in(
     assert bodies in ([b"before"] * copies + [b"signed", b"after"] for copies in (1, 2))
 
 
-def test_a_message_too_large_to_add_to_stays_and_repeats_no_other(near, far):
+def test_a_message_with_no_room_for_added_headers_stays_and_repeats_no_other(near, far):
     near.fill([b"before"])
     near.fill([b"large"], headers={"h": "x" * 100_000})
     near.fill([b"after"])

@@ -1,3 +1,5 @@
+"""A shovel moves each message once, in order and unchanged."""
+
 from random import Random
 
 import pytest
@@ -90,7 +92,7 @@ def test_between_exchanges_what_is_not_named_is_kept(near, far, keys, address):
 
 
 @pytest.mark.parametrize("prefix", ["dest_", ""])
-def test_added_headers_and_properties(near, far, prefix):
+def test_headers_and_properties_are_added(near, far, prefix):
     near.fill([b""], headers={"own": 1, "x-shovelled": [{"earlier": 1}]}, app_id="a", type="t")
     keys = {
         "add_forward_headers": True,
@@ -117,7 +119,7 @@ def test_added_headers_and_properties(near, far, prefix):
 
 
 @pytest.mark.parametrize(("after", "count"), [("queue-length", 30), (12, 12), (0, 0)])
-def test_it_deletes_itself_after_so_many(near, far, after, count):
+def test_a_shovel_deletes_itself_after_its_count(near, far, after, count):
     far.fill(numbered(30))
     near.define(far.uri, near.inside, src_delete_after=after, prefetch_count=5)
     near.wait_until_deleted()
@@ -153,7 +155,9 @@ def test_deleting_ends_its_connections(near, far, path):
 
     def names():
         connections = near.api.get("connections") + far.api.get("connections")
-        return [each["client_properties"].get("connection_name") for each in connections]
+        return [
+            connection["client_properties"].get("connection_name") for connection in connections
+        ]
 
     wait_until(lambda: names().count("Shovel s") == 2)
     near.api.delete(path.format(near.vhost))
@@ -166,7 +170,7 @@ def test_a_queue_may_be_its_own_destination_for_one_round(near):
     keys = {"delete_after": "queue-length", "publish_properties": {"app_id": "amended"}}
     near.define(near.inside, near.inside, **keys)
     near.wait_until_deleted()
-    taken = [(each.body, each.properties.app_id) for each in near.take(5)]
+    taken = [(message.body, message.properties.app_id) for message in near.take(5)]
     assert taken == [(body, "amended") for body in numbered(5)]
 
 
@@ -179,7 +183,7 @@ def test_an_exchange_may_be_its_own_destination_with_another_key(near):
     assert near.take_bodies(1) == [b"renamed"]
 
 
-def test_only_the_destination_queue_gets_a_message_with_copy_keys(near, far):
+def test_only_the_destination_queue_gets_a_message_with_a_cc_header(near, far):
     near.fill([b"once"], headers={"CC": ["other"]})
     far.channel.queue_declare("other")
     near.define(near.inside, far.uri)

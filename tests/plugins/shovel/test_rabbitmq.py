@@ -28,7 +28,7 @@ def rabbitmq(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def brokers(tmp_path_factory):
-    """Not the package's, since a whole broker's definitions are imported into it."""
+    """Start this module's own brokers, since a whole broker's definitions are imported."""
     with BrokerProcess(tmp_path_factory.mktemp("near"), password_hashing="sha256") as broker:
         yield [broker]
     assert "Traceback" not in broker.log(), broker.log()
@@ -36,7 +36,7 @@ def brokers(tmp_path_factory):
 
 @pytest.fixture
 def rabbit(rabbitmq, near):
-    """A virtual host of RabbitMQ with the name of the near one."""
+    """Create a virtual host in RabbitMQ with the same name as that of `near`."""
     with closing(Side(rabbitmq, near.vhost, rabbitmq.api)) as side:
         yield side
     side.api.delete(f"vhosts/{side.vhost}")

@@ -1,1 +1,1 @@
-"""`leveret import-config`: from rabbitmq.conf to Leveret's settings."""
+"""`leveret import-config`, which translates rabbitmq.conf into Leveret's settings."""

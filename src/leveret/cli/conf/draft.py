@@ -1,4 +1,4 @@
-"""The settings that a translation has so far, with what it has to say about them."""
+"""The state of a translation in progress."""
 
 import msgspec
 
@@ -10,12 +10,16 @@ Value = str | int | bool | list[str]
 
 
 class Draft:
-    def __init__(self, source: RabbitConf) -> None:
-        self.conf = source
+    """The settings that have been translated so far, with the notes for the operator."""
+
+    def __init__(self, conf: RabbitConf) -> None:
+        self.conf = conf
         self.settings: dict[str, Value] = {}
         self.mqtt: dict[str, int] = {}  # The table [plugin.mqtt].
         self.notes: list[str] = []
-        self.reasons: dict[str, str] = {}  # Why a key is left out, unless it is the usual reason.
+        self.reasons: dict[
+            str, str
+        ] = {}  # Why a key is left out, where the default reason is wrong.
 
     def set(self, name: str, value: Value | None, key: str) -> None:
         """Set `name` to the value that `key` gave, if it gave any."""
@@ -33,4 +37,5 @@ class Draft:
         return any(name in self.settings for name in names)
 
     def leave_out(self, pattern: str, reason: str) -> None:
+        """Record why the keys that match `pattern` have no setting."""
         self.reasons |= dict.fromkeys(self.conf.matching(pattern), reason)

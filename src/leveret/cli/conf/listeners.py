@@ -13,13 +13,13 @@ _EVERY_INTERFACE = "0.0.0.0"
 
 
 def translate_listeners(draft: Draft) -> None:
-    _amqp(draft)
-    _http(draft)
+    _translate_amqp(draft)
+    _translate_http(draft)
     for name in ("stomp", "mqtt"):
-        _protocol(draft, name)
+        _translate_protocol(draft, name)
 
 
-def _bind(draft: Draft, name: str, host: str | None, key: str) -> None:
+def _set_bind_address(draft: Draft, name: str, host: str | None, key: str) -> None:
     if host in (None, "::"):
         draft.notes.append(
             f'{name} is every IPv4 interface, as in RabbitMQ. For IPv6 instead, write "::".'
@@ -28,84 +28,86 @@ def _bind(draft: Draft, name: str, host: str | None, key: str) -> None:
     draft.set(name, host, key)
 
 
-def _amqp(draft: Draft) -> None:
-    source = draft.conf
-    plain_key, tls_key = (_listener(source, f"listeners.{kind}") for kind in ("tcp", "ssl"))
-    plain, secure = source.take(plain_key, endpoint), source.take(tls_key, endpoint)
-    if "listeners.tcp" not in source.entries:
+def _translate_amqp(draft: Draft) -> None:
+    conf = draft.conf
+    plain_key, tls_key = (_main_listener_key(conf, f"listeners.{kind}") for kind in ("tcp", "ssl"))
+    plain, secure = conf.take(plain_key, endpoint), conf.take(tls_key, endpoint)
+    if "listeners.tcp" not in conf.entries:
         host, number = plain or (None, None)
         draft.set("amqp_port", number, plain_key)
-        _bind(draft, "bind", host, plain_key)
+        _set_bind_address(draft, "bind", host, plain_key)
     elif secure:
         draft.settings["tls_only"] = True
-        _bind(draft, "bind", secure[0], tls_key)
+        _set_bind_address(draft, "bind", secure[0], tls_key)
         draft.notes.append("tls_only closes the plain HTTP port too; the API is on https_port.")
     else:
-        source.used.discard("listeners.tcp")
+        conf.used.discard("listeners.tcp")
         draft.leave_out("listeners.tcp", "AMQP cannot be turned off; it stays on loopback")
     if secure:
         bind = str(draft.settings["bind"])
         if _is_wider(bind, secure[0]):
-            raise source.refusal(tls_key, f"TLS shares bind, so it would be open on {bind}")
+            raise conf.refusal(tls_key, f"TLS shares bind, so it would be open on {bind}")
         draft.set("amqps_port", secure[1], tls_key)
         if (secure[0] or _EVERY_INTERFACE) not in (bind, "::"):
             draft.notes.append(f"The address of {tls_key} is not kept: TLS uses bind too.")
 
 
-def _listener(source: RabbitConf, prefix: str) -> str:
-    """The key of the listener that most clients can reach: not loopback, and not IPv6."""
+def _main_listener_key(conf: RabbitConf, prefix: str) -> str:
+    """Return the key of the listener that most clients can reach: not loopback, and not IPv6."""
 
     def rank(key: str) -> tuple[bool, bool]:
-        host = (source.peek(key, endpoint) or ("", 0))[0] or ""
+        host = (conf.peek(key, endpoint) or ("", 0))[0] or ""
         return _is_loopback(host), ":" in host
 
-    if source.take(prefix, one_of("none")):
+    if conf.take(prefix, one_of("none")):
         return ""
-    return min(source.matching(f"{prefix}.*"), key=rank, default="")
+    return min(conf.matching(f"{prefix}.*"), key=rank, default="")
 
 
-def _http(draft: Draft) -> None:
-    source = draft.conf
-    if not source.matching("management.*") or is_disabled(source, "management"):
+def _translate_http(draft: Draft) -> None:
+    conf = draft.conf
+    if not conf.matching("management.*") or is_disabled(conf, "management"):
         draft.leave_out("management.*", "its plugin is not enabled")
         draft.notes.append("The HTTP API stays on loopback. To open it, set http_bind.")
         return
     keys = {"http_port": "management.tcp.port", "https_port": "management.ssl.port"}
-    old_is_tls = source.take("management.listener.ssl", boolean)
+    old_is_tls = conf.take("management.listener.ssl", boolean)
     old_name = "https_port" if old_is_tls else "http_port"
-    keys[old_name] = source.first(keys[old_name], "management.listener.port")
+    keys[old_name] = conf.first(keys[old_name], "management.listener.port")
     for name, key in keys.items():
-        draft.set(name, source.take(key, port), key)
-    addresses = source.matching("management.tcp.ip", "management.listener.ip", "management.ssl.ip")
-    key = min(addresses, key=lambda key: _is_every(source.peek(key, unquoted)), default="")
-    _bind(draft, "http_bind", source.take(key, unquoted), key)
+        draft.set(name, conf.take(key, port), key)
+    addresses = conf.matching("management.tcp.ip", "management.listener.ip", "management.ssl.ip")
+    key = min(addresses, key=lambda key: _is_every_interface(conf.peek(key, unquoted)), default="")
+    _set_bind_address(draft, "http_bind", conf.take(key, unquoted), key)
     bind = str(draft.settings["http_bind"])
-    for metrics_key in source.matching("prometheus.tcp.ip", "prometheus.ssl.ip"):
-        if _is_wider(bind, source.peek(metrics_key, unquoted)):
+    for metrics_key in conf.matching("prometheus.tcp.ip", "prometheus.ssl.ip"):
+        if _is_wider(bind, conf.peek(metrics_key, unquoted)):
             reason = f"/metrics shares http_bind, so its totals would be open on {bind}"
-            raise source.refusal(metrics_key, reason)
+            raise conf.refusal(metrics_key, reason)
     draft.leave_out("management.*.ip", "HTTP and HTTPS share http_bind")
-    has_plain = draft.has("http_port") or source.matching("management.tcp.*")
+    has_plain = draft.has("http_port") or conf.matching("management.tcp.*")
     if draft.has("https_port") and not has_plain and not draft.has("tls_only"):
         draft.settings["https_only"] = True
 
 
-def _protocol(draft: Draft, name: str) -> None:
-    source, web = draft.conf, f"web_{name}"
+def _translate_protocol(draft: Draft, name: str) -> None:
+    conf, web = draft.conf, f"web_{name}"
     for kind, secure in (("tcp", ""), ("ssl", "s")):
-        _protocol_port(draft, name, secure, _listener(source, f"{name}.listeners.{kind}"), None)
+        _translate_port(
+            draft, name, secure, _main_listener_key(conf, f"{name}.listeners.{kind}"), None
+        )
         older = [] if secure else [f"{web}.port"]
-        if source.peek(f"{web}.{kind}.listener", unquoted) != "none":
-            key = source.first(f"{web}.{kind}.listener", f"{web}.{kind}.port", *older)
-            _protocol_port(draft, web, secure, key, source.peek(f"{web}.{kind}.ip", unquoted))
+        if conf.peek(f"{web}.{kind}.listener", unquoted) != "none":
+            key = conf.first(f"{web}.{kind}.listener", f"{web}.{kind}.port", *older)
+            _translate_port(draft, web, secure, key, conf.peek(f"{web}.{kind}.ip", unquoted))
     for plugin in (name, web):
         keys = ("listeners.tcp*", "tcp.port", "tcp.listener", "port")
-        is_given = source.first(*[f"{plugin}.{key}" for key in keys])
-        if source.matching(f"{plugin}.*") and not is_given:
+        is_given = conf.first(*[f"{plugin}.{key}" for key in keys])
+        if conf.matching(f"{plugin}.*") and not is_given:
             draft.notes.append(f"No default port is opened for {plugin}; set {plugin}_port.")
 
 
-def _protocol_port(draft: Draft, plugin: str, secure: str, key: str, host: str | None) -> None:
+def _translate_port(draft: Draft, plugin: str, secure: str, key: str, host: str | None) -> None:
     given, name = draft.conf.peek(key, endpoint), f"{plugin}{secure}_port"
     if given is None:
         return
@@ -124,11 +126,11 @@ def _protocol_port(draft: Draft, plugin: str, secure: str, key: str, host: str |
 
 
 def _is_wider(bind: str, host: str | None) -> bool:
-    """Whether `bind` can be reached from somewhere that `host` cannot."""
-    return not (_is_every(host) or host == bind or _is_loopback(bind))
+    """Return whether `bind` can be reached from somewhere that `host` cannot."""
+    return not (_is_every_interface(host) or host == bind or _is_loopback(bind))
 
 
-def _is_every(host: str | None) -> bool:
+def _is_every_interface(host: str | None) -> bool:
     return host in (None, _EVERY_INTERFACE, "::")
 
 

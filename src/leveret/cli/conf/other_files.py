@@ -1,4 +1,4 @@
-"""RabbitMQ's other files beside rabbitmq.conf. They are not translated, but can overrule it."""
+"""Checks RabbitMQ's other files, which are not translated but can override rabbitmq.conf."""
 
 import re
 from pathlib import Path
@@ -14,19 +14,21 @@ _ERLANG_ACCESS = re.compile(
     r"|ssl_|(?:tcp|ssl)_config|proxy_protocol|trust_store|allow_origins)\w*"
 )
 _SHELL_ACCESS = re.compile(r"\w*(?:NODE_IP_ADDRESS|DEFAULT_USER|DEFAULT_PASS|CONFIG_FILE)\w*")
+# For each file: the syntax of its comments, and the patterns of settings that affect access.
 _FILES = {
     "advanced.config": (_ERLANG_COMMENT, [_ERLANG_ACCESS]),
     "rabbitmq.config": (_ERLANG_COMMENT, [_ERLANG_ACCESS]),
-    "rabbitmq-env.conf": (_SHELL_COMMENT, [_SHELL_ACCESS, _ERLANG_ACCESS]),  # It has -rabbit too.
+    # This file can also hold Erlang settings, as -rabbit flags.
+    "rabbitmq-env.conf": (_SHELL_COMMENT, [_SHELL_ACCESS, _ERLANG_ACCESS]),
 }
 
 
 def require_no_overrides(draft: Draft) -> None:
-    """Refuse if one of those files may decide who gets in."""
+    """Refuse to translate if one of the other files may decide who can log in."""
     for name, (comment, patterns) in _FILES.items():
-        for path in _beside(draft.conf, name):
+        for path in _files_beside_conf(draft.conf, name):
             text = comment.sub(r"\1", read_text(path))
-            if found := next(filter(None, (each.search(text) for each in patterns)), None):
+            if found := next(filter(None, (pattern.search(text) for pattern in patterns)), None):
                 raise CommandError(
                     f"{path} sets {found[0]}, which may decide who gets in, and that file cannot "
                     "be translated. Copy rabbitmq.conf to another directory, and add the key there"
@@ -35,13 +37,19 @@ def require_no_overrides(draft: Draft) -> None:
                 draft.notes.append(f"{path} is not translated.")
 
 
-def is_disabled(source: RabbitConf, plugin: str) -> bool:
-    """Whether `enabled_plugins` is there, and names neither the plugin nor one that needs it."""
-    texts = [read_text(path) for path in _beside(source, "enabled_plugins")]
+def is_disabled(conf: RabbitConf, plugin: str) -> bool:
+    """Return whether `enabled_plugins` exists, and names neither the plugin nor its dependents."""
+    texts = [read_text(path) for path in _files_beside_conf(conf, "enabled_plugins")]
     return bool(texts) and all(plugin not in _ERLANG_COMMENT.sub("", text) for text in texts)
 
 
-def _beside(source: RabbitConf, name: str) -> list[Path]:
-    folders = [path.absolute().parent for path in source.files]
-    homes = [each.parent if each.name.endswith("conf.d") else each for each in folders]
-    return [home / name for home in dict.fromkeys(homes) if (home / name).exists()]
+def _files_beside_conf(conf: RabbitConf, name: str) -> list[Path]:
+    folders = [path.absolute().parent for path in conf.files]
+    config_dirs = [
+        folder.parent if folder.name.endswith("conf.d") else folder for folder in folders
+    ]
+    return [
+        config_dir / name
+        for config_dir in dict.fromkeys(config_dirs)
+        if (config_dir / name).exists()
+    ]

@@ -1,4 +1,4 @@
-"""Reading rabbitmq.conf as RabbitMQ does, and keeping account of which keys were used."""
+"""Reads rabbitmq.conf as RabbitMQ does, and records which of its keys have been used."""
 
 import os
 import re
@@ -13,14 +13,14 @@ from leveret.client.errors import describe_os_error
 
 _T = TypeVar("_T")
 
-_DEPTH_MAX = 8  # Of includes, and of values that refer to others.
+_DEPTH_MAX = 8  # For nested includes, and for values that refer to other values.
 _VALUE_LENGTH_MAX = 1 << 16
 
 # A line, or several if a value in triple quotes spans them.
 _LINE = re.compile(r"[^\n#=]*=[ \t]*'''(?s:.*?)'''.*|.+")
 _SETTING = re.compile(r"([\w.\\$-]+)\s*=\s*(.*)", re.DOTALL)
 _INCLUDE = re.compile(r"include[ \t]+([^\s#]+)\s*(?:#.*)?")
-# Only single quotes protect a #.
+# A # starts a comment, unless it is within single quotes.
 _VALUE = re.compile(
     r"(?:'''\n?(?P<long>(?s:.*?))\n?'''|'(?P<quoted>[^']*)'|(?P<bare>[^#]*?))\s*(?:#(?s:.*))?"
 )
@@ -30,6 +30,8 @@ _FILE_REFERENCE = re.compile(r"\$\(<\s*(.+?)\s*\)")
 
 @dataclass(frozen=True)
 class Entry:
+    """The value of one key, and where it was set."""
+
     value: str
     path: Path
     line: int
@@ -50,13 +52,16 @@ def read_text(path: Path) -> str:
 
 
 class RabbitConf:
-    """Later files and lines win. No message quotes a value, which may be a secret."""
+    """The keys of one or more files, of which later files and lines win.
+
+    No error quotes a value, which may be a secret.
+    """
 
     def __init__(self, paths: list[Path]) -> None:
         self.entries: dict[str, Entry] = {}
         self.used: set[str] = set()
         self.files = _with_conf_d(paths)
-        self.unmatched_includes: list[str] = []  # Their lines are among the keys.
+        self.unmatched_includes: list[str] = []  # Each is also a key of `entries`.
         for path in self.files:
             self._read(path, 0)
 
@@ -99,11 +104,14 @@ class RabbitConf:
         return [key for pattern in patterns for key in self.entries if fnmatchcase(key, pattern)]
 
     def first(self, *patterns: str) -> str:
-        """The first matching key. It is the empty key, which has no value, if none matches."""
+        """Return the first key that matches, or else the empty key, which has no value."""
         return next(iter(self.matching(*patterns)), "")
 
     def peek(self, key: str, convert: Callable[[str], _T]) -> _T | None:
-        """`convert` raises a `ValueError` that says what it wants."""
+        """Return a key's converted value, or None if it is unset, without marking the key as used.
+
+        `convert` raises a `ValueError` that says what the value must be.
+        """
         if (entry := self.entries.get(key)) is None:
             return None
         try:
@@ -117,11 +125,12 @@ class RabbitConf:
             raise CommandError(f"{entry.place}: {key} {error}") from None
 
     def take(self, key: str, convert: Callable[[str], _T]) -> _T | None:
+        """Return a key's converted value as `peek` does, and mark the key as used."""
         self.used.add(key)
         return self.peek(key, convert)
 
     def refusal(self, key: str, reason: str) -> CommandError:
-        """The error for a key without which Leveret might let in somebody whom RabbitMQ refuses."""
+        """Make the error for a key whose omission might admit someone whom RabbitMQ refuses."""
         return CommandError(
             f"{self.entries[key].place}: {key} cannot be carried over: {reason}. "
             "Remove it from a copy of the file if you accept that"
@@ -160,7 +169,7 @@ def _with_conf_d(paths: list[Path]) -> list[Path]:
             continue
         files.append(path)
         if path.name == "rabbitmq.conf" and (folder := path.with_name("conf.d")).is_dir():
-            files += [each for each in _conf_files(folder) if each.resolve() not in named]
+            files += [file for file in _conf_files(folder) if file.resolve() not in named]
     return files
 
 

@@ -1,8 +1,8 @@
-"""Why a key of rabbitmq.conf has no setting."""
+"""The reasons given for keys of rabbitmq.conf that have no setting in Leveret."""
 
 from fnmatch import fnmatchcase
 
-# The first that has a matching pattern applies.
+# Each key is a list of patterns, separated by spaces. The first match applies.
 _REASONS = {
     "include*": "no such file is here",
     "listeners.*": "there is one plain and one TLS listener",

@@ -10,23 +10,23 @@ _VERIFY = one_of("verify_peer", "verify_none")
 
 
 def translate_tls(draft: Draft) -> None:
-    source = draft.conf
+    conf = draft.conf
     if not draft.has(*TLS_PORTS):
         for pattern in ("ssl_*", "management.ssl.*"):
             draft.leave_out(pattern, "no TLS listener uses it")
         return
-    _server_certificate(draft)
-    if key := source.first("trust_store.*"):
-        raise source.refusal(key, "Leveret has no trust store, so others' certificates would pass")
-    if source.take("ssl_options.verify", _VERIFY) == "verify_peer":
-        _client_certificates(draft)
-        _certificate_logins(draft)
+    _translate_server_certificate(draft)
+    if key := conf.first("trust_store.*"):
+        raise conf.refusal(key, "Leveret has no trust store, so others' certificates would pass")
+    if conf.take("ssl_options.verify", _VERIFY) == "verify_peer":
+        _translate_client_certificates(draft)
+        _translate_certificate_logins(draft)
     _require_same_client_checks(draft)
 
 
-def _server_certificate(draft: Draft) -> None:
-    source = draft.conf
-    key = source.first(
+def _translate_server_certificate(draft: Draft) -> None:
+    conf = draft.conf
+    key = conf.first(
         "ssl_options.certfile",
         "management.ssl.certfile",
         "management.listener.ssl_opts.certfile",
@@ -34,54 +34,54 @@ def _server_certificate(draft: Draft) -> None:
     )
     if not key:
         raise CommandError("a TLS listener needs ssl_options.certfile, which is missing")
-    draft.set("tls_certificate", source.take(key, unquoted), key)
+    draft.set("tls_certificate", conf.take(key, unquoted), key)
     key = key.removesuffix("certfile") + "keyfile"
-    draft.set("tls_key", source.take(key, unquoted), key)
+    draft.set("tls_key", conf.take(key, unquoted), key)
     for key, name in (("certfile", "tls_certificate"), ("keyfile", "tls_key")):
-        for other in source.matching(f"*.ssl.{key}"):
-            if source.peek(other, unquoted) == draft.settings.get(name):
-                source.used.add(other)
+        for other in conf.matching(f"*.ssl.{key}"):
+            if conf.peek(other, unquoted) == draft.settings.get(name):
+                conf.used.add(other)
     if not draft.has("amqps_port", "https_port"):
         draft.notes.append("tls_certificate opens amqps_port and https_port too.")
 
 
-def _client_certificates(draft: Draft) -> None:
-    source, key = draft.conf, "ssl_options.cacertfile"
-    if key not in source.entries:
+def _translate_client_certificates(draft: Draft) -> None:
+    conf, key = draft.conf, "ssl_options.cacertfile"
+    if key not in conf.entries:
         raise CommandError(f"ssl_options.verify = verify_peer needs {key}, which is missing")
-    draft.set("tls_client_ca", source.take(key, unquoted), key)
-    if source.take("ssl_options.fail_if_no_peer_cert", boolean):
+    draft.set("tls_client_ca", conf.take(key, unquoted), key)
+    if conf.take("ssl_options.fail_if_no_peer_cert", boolean):
         draft.settings["tls_client_certificate"] = "required"
-    _require_plain_verification(source, "ssl_options")
+    _require_plain_verification(conf, "ssl_options")
 
 
-def _require_plain_verification(source: RabbitConf, prefix: str) -> None:
-    if source.take(key := f"{prefix}.crl_check", unquoted) not in (None, "false"):
-        raise source.refusal(key, "Leveret reads no revocation list, so revoked ones would pass")
-    if key := source.first(f"{prefix}.depth"):
-        raise source.refusal(key, "Leveret takes a client's chain of any length")
+def _require_plain_verification(conf: RabbitConf, prefix: str) -> None:
+    if conf.take(key := f"{prefix}.crl_check", unquoted) not in (None, "false"):
+        raise conf.refusal(key, "Leveret reads no revocation list, so revoked ones would pass")
+    if key := conf.first(f"{prefix}.depth"):
+        raise conf.refusal(key, "Leveret takes a client's chain of any length")
 
 
-def _certificate_logins(draft: Draft) -> None:
+def _translate_certificate_logins(draft: Draft) -> None:
     """Let a certificate log in only in the protocols where RabbitMQ has that turned on."""
-    source = draft.conf
-    mechanisms = source.matching("auth_mechanisms.*")
-    external = [key for key in mechanisms if source.peek(key, unquoted) == "EXTERNAL"]
-    source.used.update(external)
+    conf = draft.conf
+    mechanisms = conf.matching("auth_mechanisms.*")
+    external = [key for key in mechanisms if conf.peek(key, unquoted) == "EXTERNAL"]
+    conf.used.update(external)
     protocols = ["amqp"] if external else []
     protocols += [
-        name for name in ("mqtt", "stomp") if source.take(f"{name}.ssl_cert_login", boolean)
+        name for name in ("mqtt", "stomp") if conf.take(f"{name}.ssl_cert_login", boolean)
     ]
     key = "ssl_cert_login_from"
-    if source.peek(key, unquoted) in (None, "distinguished_name", "common_name"):
-        draft.set("tls_login_from", source.take(key, unquoted), key)
+    if conf.peek(key, unquoted) in (None, "distinguished_name", "common_name"):
+        draft.set("tls_login_from", conf.take(key, unquoted), key)
     else:
         draft.leave_out(key, "only a subject or common name can log in, so no certificate will")
         protocols = []
     draft.settings["tls_login_protocols"] = protocols or ["none"]
-    key = source.first("mqtt.ssl_cert_client_id_from")
+    key = conf.first("mqtt.ssl_cert_client_id_from")
     if key and draft.has("mqtts_port", "web_mqtts_port"):
-        raise source.refusal(key, "a device could connect with another's client id")
+        raise conf.refusal(key, "a device could connect with another's client id")
 
 
 def _require_same_client_checks(draft: Draft) -> None:
@@ -89,7 +89,7 @@ def _require_same_client_checks(draft: Draft) -> None:
 
     In RabbitMQ those listeners have TLS options of their own.
     """
-    source = draft.conf
+    conf = draft.conf
     for prefix, name in (
         ("management.ssl", "https_port"),
         ("management.listener.ssl_opts", "https_port"),
@@ -99,17 +99,17 @@ def _require_same_client_checks(draft: Draft) -> None:
         if not draft.has(name):
             continue
         key, is_web = f"{prefix}.fail_if_no_peer_cert", name != "https_port"
-        verifies = source.peek(f"{prefix}.verify", _VERIFY) == "verify_peer"
-        authority = source.peek(f"{prefix}.cacertfile", unquoted) if verifies else None
+        verifies = conf.peek(f"{prefix}.verify", _VERIFY) == "verify_peer"
+        authority = conf.peek(f"{prefix}.cacertfile", unquoted) if verifies else None
         is_same = is_web and verifies and authority == draft.settings.get("tls_client_ca")
         is_shared = is_same and draft.has("tls_client_certificate")
-        if verifies and source.peek(key, boolean) and not is_shared:
-            raise source.refusal(key, f"{name} would not demand a certificate of that authority")
+        if verifies and conf.peek(key, boolean) and not is_shared:
+            raise conf.refusal(key, f"{name} would not demand a certificate of that authority")
         if is_same:
-            _require_plain_verification(source, prefix)
+            _require_plain_verification(conf, prefix)
         protocols, protocol = draft.settings.get("tls_login_protocols"), prefix[4:-4]
         if is_web and not is_same and isinstance(protocols, list) and protocol in protocols:
-            raise source.refusal(
+            raise conf.refusal(
                 f"{protocol}.ssl_cert_login",
                 f"certificates that {prefix} does not verify would log in on {name} too",
             )

@@ -1,6 +1,6 @@
-"""Which key of rabbitmq.conf becomes which setting.
+"""Translates the keys of rabbitmq.conf into settings.
 
-The result lets in nobody whom RabbitMQ would refuse. Where that is not certain, there is no result.
+The result admits nobody whom RabbitMQ would refuse. Where that is not certain, translation fails.
 """
 
 import json
@@ -33,6 +33,8 @@ _SIZES = {
 
 
 class Translation:
+    """The settings that match some RabbitMQ configuration files, with notes on the differences."""
+
     def __init__(self, paths: list[Path]) -> None:
         self._draft = draft = Draft(RabbitConf(paths))
         self.settings, self.notes = draft.settings, draft.notes
@@ -42,7 +44,13 @@ class Translation:
         translate_listeners(draft)
         translate_tls(draft)
         translate_access(draft)
-        for translate in (_hashing, _logs, _sizes, _mqtt, _cluster):
+        for translate in (
+            _translate_hashing,
+            _translate_logs,
+            _translate_sizes,
+            _translate_mqtt,
+            _translate_cluster,
+        ):
             translate(draft)
         try:
             settings_from_keywords(self.settings, "the translation")
@@ -51,24 +59,29 @@ class Translation:
 
     def toml(self) -> str:
         names = [name for name in Settings.__struct_fields__ if name in self.settings]
-        text = _table({name: self.settings[name] for name in names})
-        return f"{text}\n[plugin.mqtt]\n{_table(self._draft.mqtt)}" if self._draft.mqtt else text
+        text = _toml_table({name: self.settings[name] for name in names})
+        return (
+            f"{text}\n[plugin.mqtt]\n{_toml_table(self._draft.mqtt)}" if self._draft.mqtt else text
+        )
 
     def left_out(self) -> dict[str, str]:
-        source = self._draft.conf
+        """Return each key that was not translated, with the reason."""
+        conf = self._draft.conf
         return {
             key: self._draft.reasons.get(key) or default_reason(key)
-            for key in source.entries
-            if key not in source.used
+            for key in conf.entries
+            if key not in conf.used
         }
 
 
-def _table(values: Mapping[str, object]) -> str:
-    lines = [f"{name} = {json.dumps(each, ensure_ascii=False)}\n" for name, each in values.items()]
-    return "".join(lines).replace("\x7f", "\\u007f")  # The one control that JSON leaves raw.
+def _toml_table(values: Mapping[str, object]) -> str:
+    lines = [
+        f"{name} = {json.dumps(value, ensure_ascii=False)}\n" for name, value in values.items()
+    ]
+    return "".join(lines).replace("\x7f", "\\u007f")  # TOML forbids this raw, unlike JSON.
 
 
-def _hashing(draft: Draft) -> None:
+def _translate_hashing(draft: Draft) -> None:
     key = "password_hashing_module"
     module = (draft.conf.peek(key, unquoted) or "").removeprefix("rabbit_password_hashing_")
     if module in ("sha256", "sha512"):
@@ -76,48 +89,48 @@ def _hashing(draft: Draft) -> None:
         draft.conf.used.add(key)
 
 
-def _logs(draft: Draft) -> None:
-    source, outputs = draft.conf, ["log.file", "log.console"]
-    if source.take("log.console", boolean):
+def _translate_logs(draft: Draft) -> None:
+    conf, outputs = draft.conf, ["log.file", "log.console"]
+    if conf.take("log.console", boolean):
         outputs.reverse()
-    key = source.first(*[f"{output}.level" for output in (*outputs, "log.default")])
-    draft.set("log_level", _LOG_LEVELS.get(source.take(key, one_of(*_LOG_LEVELS)) or ""), key)
-    key = source.first(*[f"{output}.formatter" for output in outputs])
-    if source.take(key, one_of("plaintext", "json")) == "json":
+    key = conf.first(*[f"{output}.level" for output in (*outputs, "log.default")])
+    draft.set("log_level", _LOG_LEVELS.get(conf.take(key, one_of(*_LOG_LEVELS)) or ""), key)
+    key = conf.first(*[f"{output}.formatter" for output in outputs])
+    if conf.take(key, one_of("plaintext", "json")) == "json":
         draft.settings["log_format"] = "json"
 
 
-def _sizes(draft: Draft) -> None:
-    source = draft.conf
+def _translate_sizes(draft: Draft) -> None:
+    conf = draft.conf
     for key, name in _SIZES.items():
-        draft.set(name, source.take(key, size), key)
+        draft.set(name, conf.take(key, size), key)
     key = "total_memory_available_override_value"
-    if not draft.has("memory_alarm_bytes") and (total := source.take(key, size)):
-        share = source.take("vm_memory_high_watermark.relative", fraction) or 0.6
+    if not draft.has("memory_alarm_bytes") and (total := conf.take(key, size)):
+        share = conf.take("vm_memory_high_watermark.relative", fraction) or 0.6
         draft.set("memory_alarm_bytes", int(total * share), key)
-    if keys := source.matching("web_*.ws_opts.max_frame_size"):
-        most = max(source.take(key, count(_WEBSOCKET_BYTES_MAX, size)) or 0 for key in keys)
+    if keys := conf.matching("web_*.ws_opts.max_frame_size"):
+        most = max(conf.take(key, count(_WEBSOCKET_BYTES_MAX, size)) or 0 for key in keys)
         draft.set("websocket_message_bytes_max", max(most, _WEBSOCKET_BYTES_MIN), keys[0])
 
 
-def _mqtt(draft: Draft) -> None:
-    source = draft.conf
-    seconds = source.take("mqtt.max_session_expiry_interval_seconds", count(_FOR_EVER_SECONDS))
-    if seconds is None:  # Its name until RabbitMQ 3.12.
-        ms = source.take("mqtt.subscription_ttl", count(_FOR_EVER_SECONDS * 1000))
+def _translate_mqtt(draft: Draft) -> None:
+    conf = draft.conf
+    seconds = conf.take("mqtt.max_session_expiry_interval_seconds", count(_FOR_EVER_SECONDS))
+    if seconds is None:  # Until RabbitMQ 3.12, the key had another name.
+        ms = conf.take("mqtt.subscription_ttl", count(_FOR_EVER_SECONDS * 1000))
         seconds = None if ms is None else -(-ms // 1000)
     if seconds is not None:
         draft.mqtt["session_expiry_seconds_max"] = max(seconds, 1)
     key = "mqtt.retained_message_store.max_size_bytes"
-    if (retained := source.take(key, count(_RETAINED_BYTES_MAX, size))) is not None:
+    if (retained := conf.take(key, count(_RETAINED_BYTES_MAX, size))) is not None:
         draft.mqtt["retained_bytes_max"] = retained
     for key in ("mqtt.vhost", "stomp.default_vhost"):
-        if source.peek(key, unquoted) == draft.settings.get("default_vhost", "/"):
-            source.used.add(key)
+        if conf.peek(key, unquoted) == draft.settings.get("default_vhost", "/"):
+            conf.used.add(key)
         draft.leave_out(key, "a client that names no virtual host enters default_vhost")
 
 
-def _cluster(draft: Draft) -> None:
+def _translate_cluster(draft: Draft) -> None:
     key = "distribution.listener.interface"
     draft.set("cluster_bind", draft.conf.take(key, unquoted), key)
     key = "distribution.listener.port_range.min"

@@ -1,4 +1,7 @@
-"""The kinds of value in rabbitmq.conf. Each raises a `ValueError` that says what it wants."""
+"""Converters for the values in rabbitmq.conf.
+
+Each raises a `ValueError` that says what it needs.
+"""
 
 import re
 from collections.abc import Callable
@@ -8,7 +11,7 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgtp])(i?)(b?)|b)?", re.IGNORECASE |
 
 
 def unquoted(text: str) -> str:
-    """RabbitMQ would keep double quotes, but no path, address or number is meant to have them."""
+    """Strip double quotes. RabbitMQ keeps them, but no path, address or number should have them."""
     return text[1:-1] if len(text) > 2 and text[0] == text[-1] == '"' else text
 
 
@@ -29,7 +32,7 @@ def one_of(*choices: str) -> Callable[[str], str]:
 
 
 def size(text: str) -> int:
-    """As in RabbitMQ, 1MB is 1000², while 1MiB, 1Mi and 1M are 1024²."""
+    """Parse a size. As in RabbitMQ, 1MB is 1000², while 1MiB, 1Mi and 1M are 1024²."""
     match = _SIZE.fullmatch(unquoted(text))
     if match is None or ("." in match[1] and not match[2]):
         raise ValueError("must be a size such as 50000000, 50MB or 2GiB")
@@ -45,7 +48,7 @@ def port(text: str) -> int:
 
 
 def endpoint(text: str) -> tuple[str | None, int]:
-    """5672, 10.0.0.5:5672, ::1:5672 or [::1]:5672."""
+    """Parse a port with an optional host: 5672, 10.0.0.5:5672, ::1:5672 or [::1]:5672."""
     host, _, number = unquoted(text).rpartition(":")
     return host.strip("[]") or None, port(number)
 

@@ -1,4 +1,4 @@
-"""What a dry run says, as lines of text."""
+"""Prints the result of a dry run."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +9,7 @@ from leveret.cli.text import printable
 # The options of a verb whose route has a dry run.
 DRY_RUN: dict[str, str | bool | None] = {"dry_run": False, "at_most": None}
 
-_COUNTED_APART = ("messages", "unknown", "dead_lettered", "routes")
+_REPORTED_SEPARATELY = ("messages", "unknown", "dead_lettered", "routes")
 
 
 class DryRunEnded(Exception):
@@ -28,15 +28,19 @@ def _lines(impact: dict[str, Any]) -> Iterator[str]:
     for loss in impact["losses"]:
         count = "unknown" if loss["messages"] is None else loss["messages"]
         yield f"  {loss['kind']} '{loss['name']}': {'about ' if loss['estimated'] else ''}{count}"
-    removed = [f"{name} {n}" for name, n in totals.items() if n and name not in _COUNTED_APART]
+    removed = [
+        f"{name} {count}"
+        for name, count in totals.items()
+        if count and name not in _REPORTED_SEPARATELY
+    ]
     if removed:
         yield f"Would be removed: {', '.join(removed)}"
-    yield from (f"  {each['kind']} '{each['name']}'" for each in impact["removed"])
+    yield from (f"  {removal['kind']} '{removal['name']}'" for removal in impact["removed"])
     if reach := impact["reach"]:
         counts = (f"{name} {reach[name]}" for name in ("queues", "exchanges", "outranked"))
         yield f"Would apply to: {', '.join(counts)}"
     imported = impact["imported"] or {"sections": {}, "left_out": []}
     for section, counts in imported["sections"].items():
-        yield f"{section}: " + ", ".join(f"{count} {fate}" for fate, count in counts.items())
+        yield f"{section}: " + ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
     yield from (note["sentence"] for note in (*imported["left_out"], *impact["notes"]))
     yield f"To refuse if that has grown, give --at-most {impact['at_most']}"

@@ -1,4 +1,4 @@
-"""Runs one verb, and turns what went wrong into one line and rabbitmqctl's exit status."""
+"""Runs one verb, and turns any failure into one line and rabbitmqctl's exit status."""
 
 import io
 import os
@@ -16,7 +16,7 @@ from leveret.cli.text import print_notice, printable
 from leveret.client.errors import describe_os_error
 from leveret.management.redaction import without_passwords
 
-# Of an unknown virtual host, rabbitmqctl lists nothing with these, and succeeds.
+# With these verbs and an unknown virtual host, rabbitmqctl lists nothing and succeeds.
 _LENIENT_LISTINGS = ("list_queues", "list_exchanges", "list_bindings", "list_consumers")
 
 
@@ -27,7 +27,7 @@ def main() -> NoReturn:
     status: int = ExitStatus.OK
     try:
         _run(sys.argv[1:])
-        print(end="", flush=True)  # Harmless even without a standard output.
+        print(end="", flush=True)  # Unlike `sys.stdout.flush`, this works if stdout is closed.
     except CommandError as error:
         print_notice(f"Error: {error}")
         status = error.status
@@ -46,9 +46,9 @@ def _run(words: list[str]) -> None:
     if verb is None or values["help"]:
         print(parser.help_text(verb))
         return
-    target = (values[name] for name in ("url", "ca_file", "data_dir", "config", "timeout"))
-    call = Invocation(open_api(*target), values)
-    if values["node"] and verb.banner:  # A verb without one needs no running broker.
+    target = {name: values[name] for name in ("url", "ca_file", "data_dir", "config")}
+    call = Invocation(open_api(**target, timeout_s=values["timeout"]), values)
+    if values["node"] and verb.banner:  # A verb with no banner needs no running broker.
         require_node(call, verb)
     is_for_people = values["formatter"] not in ("json", "csv") and values.get("file") != "-"
     if verb.banner and is_for_people and not values["quiet"] and not values.get("dry_run"):
@@ -62,7 +62,7 @@ def _run(words: list[str]) -> None:
     except (KeyError, TypeError, AttributeError) as error:
         raise CommandError(f"unexpected answer from {call.api.description}: {error!r}") from None
     with_headers = not (values["silent"] or values["no_table_headers"])
-    for line in output.lines(answer, values["formatter"], with_headers):
+    for line in output.lines(answer, values["formatter"], with_headers=with_headers):
         print(line)
 
 
@@ -83,7 +83,7 @@ def _print_banner(verb: Verb, values: dict[str, Any]) -> None:
 
 
 def _explain_not_found(verb: Verb, call: Invocation, error: ApiError) -> output.Answer:
-    """The API says only "not found". Asks what is missing, and raises unless that is harmless."""
+    """Find out what is missing, since the API says only "not found", and raise unless harmless."""
     if error.http_status not in (400, 404):
         raise error
     is_listing = verb.name.startswith("list_")
@@ -109,5 +109,5 @@ def _explain_not_found(verb: Verb, call: Invocation, error: ApiError) -> output.
 def _is_absent(call: Invocation, template: str, name: str) -> bool:
     try:
         return call.api.find(call.path(template, name=name)) is None
-    except ApiError:  # This user may not ask.
+    except ApiError:  # This user may not be allowed to look it up.
         return False

@@ -1,4 +1,4 @@
-"""What a verb answers, and rabbitmqctl's four ways to print it."""
+"""The answers that verbs return, and rabbitmqctl's four formats for printing them."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ class Value:
 
 @dataclass(frozen=True)
 class Table:
+    """An answer with rows and named columns."""
+
     columns: list[str]
     rows: list[list[object]]
     has_headers: bool = True
@@ -34,27 +36,33 @@ def word_list(words: list[str]) -> Value:
 
 
 def json_text(value: object) -> str:
-    """rabbitmqctl gives definitions and limits as text even in JSON, with sorted keys."""
+    """Encode JSON with sorted keys, as rabbitmqctl shows definitions and limits in any format."""
     return compact_json(value, sort_keys=True)
 
 
 def field_table(fields: dict[str, Any] | None) -> Value:
-    """As Erlang terms: pairs in text, and triples with the AMQP type in JSON."""
-    return Value(_term(fields or {}), _typed(fields or {})[1])
+    """Render an AMQP table as rabbitmqctl does: as pairs in text, and as typed triples in JSON."""
+    return Value(_erlang_term(fields or {}), _with_amqp_type(fields or {})[1])
 
 
-def _term(value: object) -> str:
+def _erlang_term(value: object) -> str:
     if isinstance(value, dict):
-        return "[" + ",".join(f"{{{_term(k)},{_term(v)}}}" for k, v in value.items()) + "]"
+        return (
+            "["
+            + ",".join(
+                f"{{{_erlang_term(name)},{_erlang_term(item)}}}" for name, item in value.items()
+            )
+            + "]"
+        )
     if isinstance(value, list):
-        return "[" + ",".join(map(_term, value)) + "]"
+        return "[" + ",".join(map(_erlang_term, value)) + "]"
     return "undefined" if value is None else compact_json(value)
 
 
-def _typed(value: object) -> tuple[str, object]:
+def _with_amqp_type(value: object) -> tuple[str, object]:
     match value:
         case dict():
-            return "table", [[name, *_typed(item)] for name, item in value.items()]
+            return "table", [[name, *_with_amqp_type(item)] for name, item in value.items()]
         case bool():
             return "bool", value
         case int():
@@ -63,7 +71,8 @@ def _typed(value: object) -> tuple[str, object]:
     return kinds.get(type(value), "void"), value
 
 
-def lines(answer: Answer, formatter: str, with_headers: bool) -> Iterator[str]:
+def lines(answer: Answer, formatter: str, *, with_headers: bool) -> Iterator[str]:
+    """Yield the lines that print an answer in the given format."""
     if isinstance(answer, Table):
         yield from FORMATTERS[formatter](answer, with_headers and answer.has_headers)
     elif formatter == "json":
@@ -96,13 +105,19 @@ def _csv(table: Table, with_headers: bool) -> Iterator[str]:
         yield ",".join('"' + cell.replace('"', '""') + '"' for cell in row)
 
 
+def _json_cell(cell: object) -> object:
+    if isinstance(cell, Value):
+        return cell.data
+    return "" if cell is None else cell
+
+
 def _json(table: Table, with_headers: bool) -> Iterator[str]:
     if not table.rows:
         yield "[]"
         return
     yield "["
     for index, row in enumerate(table.rows):
-        cells = [c.data if isinstance(c, Value) else "" if c is None else c for c in row]
+        cells = map(_json_cell, row)
         yield ("," if index else "") + compact_json(dict(zip(table.columns, cells, strict=True)))
     yield "]"
 

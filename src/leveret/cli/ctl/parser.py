@@ -1,4 +1,4 @@
-"""Reading a command line against the table of verbs, and explaining that table."""
+"""Parses a command line against the table of verbs, and generates the help from that table."""
 
 import getopt
 import textwrap
@@ -66,7 +66,10 @@ Options, before or after the verb:
 
 
 def parse(words: list[str]) -> tuple[Verb | None, dict[str, Any]]:
-    """With `help` among the values, the verb is the one to explain."""
+    """Return the verb, and its arguments and options by name.
+
+    If `help` is set among them, the verb is the one to explain, or None for the general help.
+    """
     given, arguments = _split(words)
     if arguments[:1] == ["help"]:
         given["help"] = True
@@ -75,14 +78,14 @@ def parse(words: list[str]) -> tuple[Verb | None, dict[str, Any]]:
         arguments = ["version"]
     if not arguments and not given.get("help"):
         raise _usage_error("no verb was given; see 'leveretctl help'")
-    verb = _find(arguments[0]) if arguments else None
+    verb = _find_verb(arguments[0]) if arguments else None
     if verb is None or given.get("help"):
         return verb, given
     values: dict[str, Any] = {**_COMMON_OPTIONS, **verb.options}
-    if foreign := given.keys() - values.keys():
-        raise _usage_error(f"{verb.name} has no option {_option_name(min(foreign))}")
+    if unknown := given.keys() - values.keys():
+        raise _usage_error(f"{verb.name} has no option {_option_name(min(unknown))}")
     values |= {"vhost": "/", "vhost_is_given": "vhost" in given} | given
-    values |= _bind(verb, arguments[1:])
+    values |= _bind_arguments(verb, arguments[1:])
     values["quiet"] |= values["silent"]
     values["timeout"] = _timeout_s(verb, values["timeout"])
     values["formatter"] = values["formatter"].lower().replace("-", "_")
@@ -94,11 +97,12 @@ def parse(words: list[str]) -> tuple[Verb | None, dict[str, Any]]:
 
 
 def _split(words: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """Separate the options from the positional arguments."""
     options = dict(_COMMON_OPTIONS)
     for verb in VERBS.values():
         options |= verb.options
     short = "".join(
-        k + ("" if options[name] is False else ":") for k, name in _SHORT_OPTIONS.items()
+        letter + ("" if options[name] is False else ":") for letter, name in _SHORT_OPTIONS.items()
     )
     long = [
         _option_name(name)[2:] + ("" if default is False else "=")
@@ -115,7 +119,7 @@ def _split(words: list[str]) -> tuple[dict[str, Any], list[str]]:
     return given, arguments
 
 
-def _find(name: str) -> Verb:
+def _find_verb(name: str) -> Verb:
     if verb := VERBS.get(name.replace("-", "_")):
         return verb
     from difflib import get_close_matches
@@ -125,7 +129,7 @@ def _find(name: str) -> Verb:
     raise _usage_error(f"Command '{name}' not found; {advice}")
 
 
-def _bind(verb: Verb, words: list[str]) -> dict[str, Any]:
+def _bind_arguments(verb: Verb, words: list[str]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for argument in verb.arguments:
         name = argument.strip("[.]")
@@ -184,7 +188,8 @@ def help_text(verb: Verb | None) -> str:
     if verb is None:
         blocks = ["Usage: leveretctl [OPTIONS] VERB [ARGUMENTS]"]
         for title, verbs in GROUPS.items():
-            blocks.append("\n".join([f"{title}:", *(f"  {v.name:28} {v.summary}" for v in verbs)]))
+            rows = [f"  {listed.name:28} {listed.summary}" for listed in verbs]
+            blocks.append("\n".join([f"{title}:", *rows]))
         blocks.append("'leveretctl help VERB' shows a verb's arguments.")
     else:
         blocks = [f"Usage: {_usage(verb)}", f"{verb.summary}."]

@@ -1,4 +1,4 @@
-"""A verb as a row of a table, and the pieces that most verbs are made of."""
+"""Defines a verb, and the building blocks that most verbs are made of."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -15,6 +15,8 @@ Item = dict[str, Any]  # One object from the HTTP API.
 
 
 def parse_json(text: str | bytes) -> Any:
+    """Parse strict JSON, which has no NaN or Infinity."""
+
     def refuse(constant: str) -> None:
         raise ValueError(f"{constant} is not a number")
 
@@ -23,23 +25,28 @@ def parse_json(text: str | bytes) -> Any:
 
 @dataclass(frozen=True)
 class Invocation:
+    """One run of a verb: its arguments and options, and the API to use.
+
+    A `template` is an API path whose {fields} are filled from those arguments and options.
+    """
+
     api: Api
-    values: dict[str, Any]  # Arguments and options by name. None for one that was not given.
+    values: dict[str, Any]  # Arguments and options by name. Those not given are None.
 
     def __getitem__(self, name: str) -> Any:
         return self.values[name]
 
-    def path(self, template: str, **more: str) -> str:
-        return api_path(template, self.values | more)
+    def path(self, template: str, **names: str) -> str:
+        return api_path(template, self.values | names)
 
     def get(self, template: str) -> Any:
         return self.api.get(self.path(template))
 
-    def put(self, template: str, body: object, **more: str) -> None:
-        self.change("PUT", self.path(template, **more), body)
+    def put(self, template: str, body: object, **names: str) -> None:
+        self.change("PUT", self.path(template, **names), body)
 
-    def delete(self, template: str, **more: str) -> None:
-        self.change("DELETE", self.path(template, **more))
+    def delete(self, template: str, **names: str) -> None:
+        self.change("DELETE", self.path(template, **names))
 
     def change(self, method: str, path: str, body: object = None, **query: str) -> Any:
         """Send a request as `--dry-run` and `--at-most` ask, and return its answer, if any."""
@@ -68,11 +75,12 @@ class Invocation:
 
 @dataclass(frozen=True)
 class Verb:
-    """`usage` is the name, then `required`, `[optional]` and `[repeated...]` arguments.
+    """One subcommand of `leveretctl`.
 
-    `options` has the default of each option: False for a flag. A verb that works within a virtual
-    host has {vhost} in its banner. `if_absent` is the outcome of a 404 that neither an unknown user
-    nor an unknown virtual host explains.
+    `usage` is the name, followed by `required`, `[optional]` and `[repeated...]` arguments.
+    `options` has the default of each option, which is False for a flag. A verb that works within a
+    virtual host has {vhost} in its `banner`. `if_not_found` is the outcome of a 404 that neither an
+    unknown user nor an unknown virtual host explains.
     """
 
     usage: str
@@ -92,10 +100,12 @@ class Verb:
 
 
 def deleting(template: str) -> Callable[[Invocation], None]:
+    """Make a verb's `run` that deletes the resource at `template`."""
     return lambda call: call.delete(template)
 
 
 def putting(template: str, *fields: str) -> Callable[[Invocation], None]:
+    """Make a verb's `run` that puts the named arguments to `template` as a JSON object."""
     return lambda call: call.put(template, {name: call[name] for name in fields})
 
 
@@ -109,20 +119,25 @@ class DerivedColumn:
 
 @dataclass(frozen=True)
 class Listing:
-    """Columns are separated by spaces."""
+    """A verb's `run` that prints an API collection as a table.
+
+    `default` names the columns that are shown unless others are asked for, and `others` names the
+    rest. Both are separated by spaces.
+    """
 
     template: str
     default: str
     others: str = ""
     derived: Mapping[str, DerivedColumn] = field(default_factory=dict)
     has_headers: bool = True
-    # By option: a further field to fetch, and whether its value keeps the row.
+    # For each filtering option: a further field to fetch, and a test of which rows to keep.
     filters: Mapping[str, tuple[str, Callable[[Any], bool]]] = field(default_factory=dict)
 
     def choices(self) -> list[str]:
         return sorted(f"{self.default} {self.others}".split())
 
     def columns(self, info_items: list[str]) -> list[str]:
+        """Return the columns that were asked for, or else the default ones."""
         asked = list(dict.fromkeys(" ".join(info_items).replace(",", " ").split()))
         if unknown := [name for name in asked if name not in self.choices()]:
             raise CommandError(
@@ -136,7 +151,7 @@ class Listing:
         columns = self.columns(call.values.get("column", []))
         readers = [self.derived.get(name) or DerivedColumn(name) for name in columns]
         path = call.path(self.template)
-        filters = [each for option, each in self.filters.items() if call[option]]
+        filters = [row_filter for option, row_filter in self.filters.items() if call[option]]
         if self.others:  # These objects are large, and there may be very many.
             sources = [reader.source for reader in readers] + [source for source, _ in filters]
             path += "?columns=" + ",".join(dict.fromkeys(sources))

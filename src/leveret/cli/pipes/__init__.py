@@ -1,1 +1,1 @@
-"""`leveret publish` and `leveret consume`: AMQP for shell pipelines."""
+"""`leveret publish` and `leveret consume`, which connect shell pipelines to a broker."""

@@ -1,0 +1,1 @@
+"""The verbs of `leveretctl`. Each module lists its own in `VERBS`."""

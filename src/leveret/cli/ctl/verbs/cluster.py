@@ -1,4 +1,4 @@
-"""The nodes of a cluster."""
+"""Verbs for the nodes of a cluster."""
 
 import sys
 
@@ -15,12 +15,12 @@ from leveret.cli.ctl.verbs.node import (
 from leveret.cli.errors import CommandError, ExitStatus
 from leveret.cli.text import print_notice, printable
 
-_HOLDINGS_SHOWN = 50
+_LOSSES_SHOWN = 50
 _KINDS = {"queue": "the queue", "exchange": "the messages that wait in the exchange"}
 
 
 def _cluster_status(call: Invocation) -> Value:
-    """The JSON has rabbitmqctl's keys. Every node counts as a disk node."""
+    """Report the cluster with rabbitmqctl's JSON keys. Every node counts as a disk node."""
     overview, nodes = call.get("overview"), call.get("nodes")
     running = [node for node in nodes if node["running"]]
     listeners = [listener_of(item) for item in overview["listeners"]]
@@ -46,7 +46,7 @@ def _cluster_status(call: Invocation) -> Value:
         "alarms": [alarm for node in running for alarm in alarms_of(node)],
         "partitions": {node["name"]: node["partitions"] for node in running if node["partitions"]},
         "listeners": {
-            node["name"]: [each for each in listeners if each["node"] == node["name"]]
+            node["name"]: [listener for listener in listeners if listener["node"] == node["name"]]
             for node in running
         },
     }
@@ -72,7 +72,9 @@ def _sections(status: Item, listeners: list[Item]) -> dict[str, list[str]]:
             f"Node {node} cannot communicate with {', '.join(others)}"
             for node, others in status["partitions"].items()
         ],
-        "Listeners": [f"Node: {each['node']}, {describe_listener(each)}" for each in listeners],
+        "Listeners": [
+            f"Node: {listener['node']}, {describe_listener(listener)}" for listener in listeners
+        ],
     }
 
 
@@ -81,7 +83,7 @@ def _forget(call: Invocation) -> None:
         raise CommandError(
             f"node '{call['member']}' is running; stop it first", ExitStatus.UNAVAILABLE
         )
-    _print_losses(call.get(f"nodes/{{member}}/holdings?page=1&page_size={_HOLDINGS_SHOWN}"))
+    _print_losses(call.get(f"nodes/{{member}}/holdings?page=1&page_size={_LOSSES_SHOWN}"))
     confirm(call, f"Forget node '{call['member']}' for good?")
     try:
         call.delete("nodes/{member}")
@@ -106,6 +108,7 @@ def describe_queue(item: Item) -> str:
 
 
 def confirm(call: Invocation, question: str) -> None:
+    """Ask the operator for confirmation unless `--yes` is given, and raise if it is refused."""
     if call["yes"]:
         return
     print(printable(question), "[yes/no] ", end="", file=sys.stderr, flush=True)

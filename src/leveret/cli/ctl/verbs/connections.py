@@ -1,4 +1,4 @@
-"""Connections, channels and consumers."""
+"""Verbs for connections, channels and consumers."""
 
 import re
 import time
@@ -11,7 +11,10 @@ from leveret.cli.text import print_notice
 
 
 def pid(name: str) -> str:
-    """Stands in for an Erlang process id. Like one, it has no spaces for a script to split at."""
+    """Make a stand-in for an Erlang process id.
+
+    Like one, it has no spaces for scripts to split at.
+    """
     return f"<{name.replace(' ', '')}>"
 
 
@@ -23,7 +26,7 @@ def _protocol(name: str | None) -> object:
     version = re.fullmatch(r"AMQP (\d+)-(\d+)-(\d+)", name or "")
     if version is None:
         return name
-    return Value("{" + ",".join(version.groups()) + "}", [int(n) for n in version.groups()])
+    return Value("{" + ",".join(version.groups()) + "}", list(map(int, version.groups())))
 
 
 _CONNECTIONS = Listing(
@@ -69,7 +72,7 @@ def _close(call: Invocation, connection: Item) -> None:
     try:
         call.api.send("DELETE", path, headers={"X-Reason": reason})
     except ApiError as error:
-        if error.http_status != 404:  # Otherwise it has just left by itself.
+        if error.http_status != 404:  # A 404 means that it has just closed by itself.
             raise
 
 
@@ -88,7 +91,11 @@ def _close_of_user(call: Invocation) -> None:
 
 def _close_all(call: Invocation) -> Value:
     limit, delay_ms = call.number("limit"), call.number("per_connection_delay")
-    chosen = [c for c in _open_connections(call) if call["global"] or c["vhost"] == call["vhost"]]
+    chosen = [
+        connection
+        for connection in _open_connections(call)
+        if call["global"] or connection["vhost"] == call["vhost"]
+    ]
     if limit > 0:
         del chosen[limit:]
     for connection in chosen:

@@ -1,4 +1,4 @@
-"""Exporting and importing definitions."""
+"""Verbs that export and import definitions."""
 
 import json
 import os
@@ -35,32 +35,35 @@ def _export(call: Invocation) -> Value | None:
             raise CommandError(
                 f"cannot write {call['file']}: {describe_os_error(error)}", ExitStatus.BAD_DATA
             ) from None
-    _warn_of_foreign_hashes(definitions.get("users", []))
+    _warn_of_unportable_hashes(definitions.get("users", []))
     _warn_of_incompatibilities(definitions)
     return Value(text, definitions) if call["file"] == "-" else None
 
 
 def _write_privately(path: Path, text: str) -> None:
-    """It holds password hashes. An earlier export is replaced whole or not at all."""
+    """Write a file that only its owner can read, since it holds password hashes.
+
+    An earlier export is replaced whole or not at all.
+    """
     import tempfile
 
     if path.exists() and not path.is_file():  # A pipe or a device.
         path.write_text(text)
         return
     path = path.resolve()
-    descriptor, draft = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)  # Mode 0600.
+    descriptor, temporary = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)  # Mode 0600.
     try:
         with open(descriptor, "w") as file:
             file.write(text)
             file.flush()
             os.fsync(descriptor)
-        os.replace(draft, path)
+        os.replace(temporary, path)
     except BaseException:
-        os.unlink(draft)
+        os.unlink(temporary)
         raise
 
 
-def _warn_of_foreign_hashes(users: list[Item]) -> None:
+def _warn_of_unportable_hashes(users: list[Item]) -> None:
     names = [
         user["name"]
         for user in users
@@ -137,6 +140,7 @@ VERBS = [
         "Add what a definitions file holds; - is standard input",
         'Importing definitions in JSON from a file at "{file}" ...',
         _import,
-        {"format": "json", "skip_if_unchanged": False, **DRY_RUN},  # A repeat changes nothing.
+        # --skip-if-unchanged is ignored, since a repeated import changes nothing anyway.
+        {"format": "json", "skip_if_unchanged": False, **DRY_RUN},
     ),
 ]

@@ -1,4 +1,4 @@
-"""The limits of users and of virtual hosts."""
+"""Verbs for the limits of users and of virtual hosts."""
 
 from leveret.cli.ctl.output import Answer, Table, Value, json_text
 from leveret.cli.ctl.verb import Invocation, Verb
@@ -10,8 +10,8 @@ _USER_LIMITS = ("max-connections", "max-channels")
 _VHOST_LIMITS = ("max-connections", "max-queues")
 
 
-def _wanted(call: Invocation, known: tuple[str, ...]) -> dict[str, int]:
-    """Checked as a whole, since each limit takes a request of its own."""
+def _parse_limits(call: Invocation, known: tuple[str, ...]) -> dict[str, int]:
+    """Parse and check all the limits first, since each then takes a request of its own."""
     limits = call.json("definition")
     if not isinstance(limits, dict) or not all(
         name in known and type(value) is int for name, value in limits.items()
@@ -20,12 +20,12 @@ def _wanted(call: Invocation, known: tuple[str, ...]) -> dict[str, int]:
     return limits
 
 
-def _current(call: Invocation, template: str) -> dict[str, int]:
+def _current_limits(call: Invocation, template: str) -> dict[str, int]:
     return {name: value for item in call.get(template) for name, value in item["value"].items()}
 
 
 def _set_for_user(call: Invocation) -> None:
-    for name, value in _wanted(call, _USER_LIMITS).items():
+    for name, value in _parse_limits(call, _USER_LIMITS).items():
         call.put(_USER_LIMIT, {"value": value}, limit=name)
 
 
@@ -38,7 +38,7 @@ def _clear_for_user(call: Invocation) -> None:
 
 
 def _replace_for_vhost(call: Invocation, limits: dict[str, int]) -> None:
-    dropped = _current(call, "vhost-limits/{vhost}").keys() - limits.keys()
+    dropped = _current_limits(call, "vhost-limits/{vhost}").keys() - limits.keys()
     for name, value in limits.items():
         call.put(_VHOST_LIMIT, {"value": value}, limit=name)
     for name in dropped:
@@ -48,7 +48,8 @@ def _replace_for_vhost(call: Invocation, limits: dict[str, int]) -> None:
 def _list_all(call: Invocation, owner: str) -> Table:
     items = call.get(f"{owner}-limits")
     return Table(
-        [owner, "limits"], [[i[owner], json_text(i["value"])] for i in items if i["value"]]
+        [owner, "limits"],
+        [[item[owner], json_text(item["value"])] for item in items if item["value"]],
     )
 
 
@@ -62,7 +63,7 @@ def _list_for_user(call: Invocation) -> Answer:
 def _list_for_vhost(call: Invocation) -> Answer:
     if call["global"]:
         return _list_all(call, "vhost")
-    limits = _current(call, "vhost-limits/{vhost}")
+    limits = _current_limits(call, "vhost-limits/{vhost}")
     text = json_text(limits)
     return Value(text, {"result": "ok", "value": text}) if limits else Table([], [])
 
@@ -91,7 +92,7 @@ VERBS = [
         "set_vhost_limits definition",
         "Replace a virtual host's max-connections and max-queues",
         'Setting vhost limits to "{definition}" for vhost "{vhost}" ...',
-        lambda call: _replace_for_vhost(call, _wanted(call, _VHOST_LIMITS)),
+        lambda call: _replace_for_vhost(call, _parse_limits(call, _VHOST_LIMITS)),
     ),
     Verb(
         "clear_vhost_limits",

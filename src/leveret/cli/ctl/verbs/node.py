@@ -1,4 +1,4 @@
-"""The broker as a whole."""
+"""Verbs for the broker as a whole."""
 
 import socket
 import time
@@ -20,7 +20,10 @@ _PURPOSES = {
 
 
 def require_node(call: Invocation, verb: Verb) -> None:
-    """`-n` chooses rabbitmqctl's broker. To ignore it could purge a queue on the wrong one."""
+    """Refuse a change if `-n` names another node than the one reached. Listings only warn.
+
+    `-n` chooses the broker in rabbitmqctl, so ignoring it could purge a queue on the wrong one.
+    """
     wanted = call["node"]
     reached = call.get("overview?scope=node&columns=node")["node"]
     (name, _, host), (own_name, _, own_host) = wanted.partition("@"), reached.partition("@")
@@ -70,6 +73,7 @@ def _status(call: Invocation) -> Value:
 
 
 def report(sections: dict[str, list[str]], data: Item) -> Value:
+    """Lay out titled sections as text, with `data` as the JSON form."""
     blocks = [
         f"{title}\n\n" + "\n".join(map(printable, lines or ["(none)"]))
         for title, lines in sections.items()
@@ -149,7 +153,7 @@ def _ping(call: Invocation) -> Value:
 
 
 def _await_startup(call: Invocation) -> None:
-    """The API answers a moment before the AMQP port opens."""
+    """Wait until the broker listens for AMQP, which is a moment after its API answers."""
     deadline = time.monotonic() + call["timeout"]
     while True:
         try:

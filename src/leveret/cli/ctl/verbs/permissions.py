@@ -1,4 +1,4 @@
-"""Permissions and topic permissions."""
+"""Verbs for permissions and topic permissions."""
 
 from leveret.cli.ctl.dry_run import DRY_RUN
 from leveret.cli.ctl.verb import Invocation, Listing, Verb, deleting, putting

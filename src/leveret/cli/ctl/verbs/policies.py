@@ -1,4 +1,4 @@
-"""Policies, operator policies and runtime parameters."""
+"""Verbs for policies, operator policies, runtime parameters and shovels."""
 
 from functools import partial
 
@@ -25,6 +25,7 @@ def _set_policy(template: str, call: Invocation) -> None:
 
 
 def _policy_verbs(kind: str, title: str, titles: str) -> list[Verb]:
+    """Make the set, clear and list verbs for policies or for operator policies."""
     kinds = kind.replace("policy", "policies")
     words, collection = kind.replace("_", " "), kinds.replace("_", "-") + "/{vhost}"
     return [

@@ -1,4 +1,4 @@
-"""What in an export's queues, exchanges and policies Leveret accepts and RabbitMQ may refuse."""
+"""Finds the settings in exported definitions that Leveret accepts and RabbitMQ may refuse."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,7 +13,7 @@ _NOT_FOR_TYPE = {
     "quorum": ("x-max-priority", "x-queue-mode", "x-queue-version", "x-queue-master-locator"),
 }  # fmt: skip
 # RabbitMQ 3.10 knows none of these policy keys. Some come with 4.3, and some with a plugin.
-_OUR_KEYS = (
+_LEVERET_KEYS = (
     "park", "delayed-retry-type", "delayed-retry-min", "delayed-retry-max",
     "delayed-retry-multiplier", "message-deduplication", "deduplication-property", "cache-ttl",
     "message-groups",
@@ -24,7 +24,7 @@ def _is_count(value: object) -> bool:
     return type(value) is int and value >= 0
 
 
-# By policy key. An argument has "x-" in front.
+# RabbitMQ's checks of values, by policy key. The matching queue argument has "x-" in front.
 _IS_VALID: dict[str, Callable[[Any], bool]] = {
     "queue-mode": lambda value: value in ("default", "lazy"),
     "queue-version": lambda value: _is_count(value) and value in (1, 2),
@@ -40,7 +40,7 @@ _IS_VALID: dict[str, Callable[[Any], bool]] = {
 
 
 def incompatibilities(definitions: Item) -> Iterator[str]:
-    """One phrase for each queue, exchange or policy that has any."""
+    """Yield a phrase for each queue, exchange or policy that RabbitMQ may refuse."""
     for queue in definitions.get("queues", []):
         arguments = queue.get("arguments") or {}
         kind = queue.get("type") or arguments.get("x-queue-type", "classic")
@@ -67,7 +67,9 @@ def _is_refused(queue_type: str, name: str, value: object) -> bool:
 
 def _refused_keys(definition: Item) -> list[str]:
     return [
-        key for key, value in definition.items() if key in _OUR_KEYS or _has_bad_value(key, value)
+        key
+        for key, value in definition.items()
+        if key in _LEVERET_KEYS or _has_bad_value(key, value)
     ]
 
 

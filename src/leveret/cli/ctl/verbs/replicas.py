@@ -1,4 +1,4 @@
-"""Replicated queues, with the verbs of rabbitmq-queues and rabbitmq-upgrade."""
+"""Verbs for replicated queues, named as in rabbitmq-queues and rabbitmq-upgrade."""
 
 from collections import Counter
 from urllib.parse import urlencode
@@ -34,12 +34,17 @@ def _shrink(call: Invocation) -> Table:
 
 
 def _outcomes(outcomes: list[Item]) -> Table:
-    failed = [each for each in outcomes if each["problem"]]
-    for each in failed:
-        print_notice(f"Queue '{each['name']}' in vhost '{each['vhost']}': {each['problem']}")
+    """Tabulate the outcome for each queue, or raise if any could not be changed."""
+    failed = [outcome for outcome in outcomes if outcome["problem"]]
+    for outcome in failed:
+        print_notice(
+            f"Queue '{outcome['name']}' in vhost '{outcome['vhost']}': {outcome['problem']}"
+        )
     if failed:
         raise CommandError(f"{len(failed)} of {len(outcomes)} queues could not be changed")
-    rows: list[list[object]] = [[o["vhost"], o["name"], o["size"], "ok"] for o in outcomes]
+    rows: list[list[object]] = [
+        [outcome["vhost"], outcome["name"], outcome["size"], "ok"] for outcome in outcomes
+    ]
     return Table(["vhost", "name", "size", "result"], rows)
 
 
@@ -60,8 +65,12 @@ def _rebalance(call: Invocation) -> Table:
     query = {name: call[name] for name in _PATTERNS} | {"type": call["type"] or "all"}
     call.api.send("POST", f"rebalance/queues?{urlencode(query)}")
     queues = call.api.get("queues?columns=leader,members")
-    led = Counter(each["leader"] for each in queues if each["leader"] and len(each["members"]) > 1)
-    return Table(["node", "leads"], [[node, count] for node, count in sorted(led.items())])
+    leader_counts = Counter(
+        queue["leader"] for queue in queues if queue["leader"] and len(queue["members"]) > 1
+    )
+    return Table(
+        ["node", "leads"], [[node, count] for node, count in sorted(leader_counts.items())]
+    )
 
 
 def _node_path(call: Invocation, action: str) -> str:

@@ -1,4 +1,4 @@
-"""Queues, exchanges and bindings."""
+"""Verbs for queues, exchanges and bindings."""
 
 from leveret.cli.api import ApiError
 from leveret.cli.ctl.dry_run import DRY_RUN

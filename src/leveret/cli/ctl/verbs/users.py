@@ -1,4 +1,4 @@
-"""Users and their passwords."""
+"""Verbs for users and their passwords."""
 
 import getpass
 import os
@@ -13,11 +13,12 @@ _USER = "users/{username}"
 
 
 def tags_in(tags: str | list[str] | None) -> list[str]:
-    """RabbitMQ before 3.9 gives them as one string."""
+    """Return tags as a list. RabbitMQ before 3.9 gives them as one string."""
     return [tag for tag in tags.split(",") if tag] if isinstance(tags, str) else tags or []
 
 
 def _password(call: Invocation) -> str:
+    """Return the password from the arguments, a prompt or standard input."""
     if call["password"] is not None:
         return str(call["password"])
     try:
@@ -62,7 +63,10 @@ def _set_tags(call: Invocation) -> None:
 
 
 def _authenticate(call: Invocation) -> Value:
-    """Checks the hash here, because a login to the API would also need a management tag."""
+    """Check a password against the stored hash.
+
+    A login to the API would not do, since that also needs a management tag.
+    """
     from leveret.broker.access.passwords import require_valid_hash, verify_password
     from leveret.broker.errors import RefusalError
 

@@ -1,4 +1,4 @@
-"""Virtual hosts."""
+"""Verbs for virtual hosts."""
 
 from leveret.cli.api import ApiError
 from leveret.cli.ctl.dry_run import DRY_RUN
@@ -13,7 +13,7 @@ _METADATA = ("description", "tags", "default_queue_type")
 
 
 def _amend(call: Invocation, vhost: Item, changes: Item) -> None:
-    """A PUT replaces all of the metadata."""
+    """Change some of a virtual host's metadata. A PUT replaces all of it, so the rest is resent."""
     kept = {name: vhost[name] for name in _METADATA if vhost.get(name) not in (None, "undefined")}
     body = kept | changes
     body["tags"] = ",".join(tags_in(body.get("tags")))
