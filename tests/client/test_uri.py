@@ -5,8 +5,7 @@ from urllib.parse import quote
 from hypothesis import given
 from hypothesis import strategies as st
 
-from leveret.broker.errors import RefusalError
-from leveret.client.uri import parse_uri
+from leveret.client.uri import UriError, parse_uri
 from tests.support.strategies import seeded
 
 
@@ -15,7 +14,7 @@ from tests.support.strategies import seeded
 def test_no_password_is_shown_however_badly_it_is_escaped(before, after):
     try:
         shown = repr(parse_uri(f"amqp://user:{before}hush{after}@host/v", "src-uri"))
-    except RefusalError as refusal:
+    except UriError as refusal:
         shown = str(refusal)
     assert "hush" not in shown
 

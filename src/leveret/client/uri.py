@@ -8,8 +8,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from leveret.broker.errors import precondition_failed
-
 AMQP_PORTS = {"amqp": 5672, "amqps": 5671}
 DEFAULT_CREDENTIAL = "guest"  # Both the user and the password.
 HEARTBEAT_S_MAX = 65535
@@ -18,6 +16,14 @@ VHOST_BYTES_MAX = 255
 _FILE_PARAMETERS = ("cacertfile", "certfile", "keyfile")
 _HEARTBEAT_S = 10
 _CONNECT_TIMEOUT_MS = 30_000
+
+
+class UriError(ValueError):
+    """A URI is invalid."""
+
+
+class MalformedUriError(UriError):
+    """A text does not have the form of a URI at all."""
 
 
 @dataclass(frozen=True)
@@ -103,30 +109,30 @@ def split_uri(text: str, default_ports: Mapping[str, int]) -> Uri | None:
 def parse_uri(text: str, key: str) -> Uri:
     """Parse the URI in a runtime parameter, with all of RabbitMQ's query parameters.
 
-    Raise a `RefusalError` that names `key` if the URI is invalid.
+    Raise a `UriError` that names `key` if the URI is invalid.
     """
     uri = split_uri(text, AMQP_PORTS)
     if uri is None or "/" in uri.path[1:] or not text.lower().startswith(f"{uri.scheme}://"):
-        raise precondition_failed(
+        raise MalformedUriError(
             f"{key} must look like amqp://user:password@host:port/vhost, amqps://... or amqp://,"
             " with special characters percent-encoded"
-        ).because("invalid_uri")
+        )
     query, vhost = uri.query, _as_utf8(uri.vhost)
     mechanism = query.get("auth_mechanism", "plain").lower()
     if len(vhost.encode()) > VHOST_BYTES_MAX:
-        raise precondition_failed(f"the vhost in {key} may have {VHOST_BYTES_MAX} bytes")
+        raise UriError(f"the vhost in {key} may have {VHOST_BYTES_MAX} bytes")
     if mechanism not in ("plain", "amqplain", "external"):
-        raise precondition_failed(f"auth_mechanism in {key} must be plain or external")
+        raise UriError(f"auth_mechanism in {key} must be plain or external")
     if query.get("verify", "verify_peer") not in ("verify_peer", "verify_none"):
-        raise precondition_failed(f"verify in {key} must be verify_peer or verify_none")
+        raise UriError(f"verify in {key} must be verify_peer or verify_none")
     if not uri.is_secure and (mechanism == "external" or uri.names_files()):
-        raise precondition_failed(f"{key} names a certificate, which needs amqps:// and a host")
+        raise UriError(f"{key} names a certificate, which needs amqps:// and a host")
 
     def number(name: str, *, default: int, maximum: int) -> int:
         digits = query.get(name, str(default))
         if digits.isascii() and digits.isdigit() and len(digits) < 12 and int(digits) <= maximum:
             return int(digits)
-        raise precondition_failed(f"{name} in {key} must be a whole number up to {maximum}")
+        raise UriError(f"{name} in {key} must be a whole number up to {maximum}")
 
     heartbeat_s = number("heartbeat", default=_HEARTBEAT_S, maximum=HEARTBEAT_S_MAX)
     timeout_ms = number("connection_timeout", default=0, maximum=10**9) or _CONNECT_TIMEOUT_MS

@@ -1,7 +1,13 @@
+"""Tells which build of Leveret is installed."""
+
+from importlib.util import find_spec
+
 from leveret import __version__
-from leveret.runtime import future
 
 
 def version_line() -> str:
-    compiled = not future.__file__.endswith(".py")
-    return f"leveret {__version__} ({'compiled' if compiled else 'interpreted'})"
+    """Return the version, and whether the core is compiled, without importing the core."""
+    spec = find_spec("leveret.runtime.scheduler")
+    assert spec is not None
+    build = "interpreted" if str(spec.origin).endswith(".py") else "compiled"
+    return f"leveret {__version__} ({build})"

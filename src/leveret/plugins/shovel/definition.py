@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from leveret.broker.errors import precondition_failed
-from leveret.client.uri import Uri, parse_uri
+from leveret.client.uri import MalformedUriError, Uri, UriError, parse_uri
 from leveret.management.errors import in_field
 from leveret.management.json_codec import from_json, require_short, to_table
 from leveret.management.json_faults import invalid_value
@@ -161,13 +161,22 @@ def _decode(text: bytes) -> _Value:
         raise invalid_value(error, _Value) from None
 
 
+def _parse_uri(text: str, key: str) -> Uri:
+    try:
+        return parse_uri(text, key)
+    except MalformedUriError as error:
+        raise precondition_failed(str(error)).because("invalid_uri") from None
+    except UriError as error:
+        raise precondition_failed(str(error)) from None
+
+
 def _parse_end(value: _Value, side: str) -> ShovelEnd:
     def given(key: str) -> Any:
         return getattr(value, f"{side}_{key}")
 
     texts = [given("uri")] if isinstance(given("uri"), str) else given("uri")
     with in_field(f"{side}-uri"):
-        uris = [parse_uri(text, f"{side}-uri") for text in texts]
+        uris = [_parse_uri(text, f"{side}-uri") for text in texts]
     end = ShovelEnd(
         side,
         uris,
