@@ -10,12 +10,14 @@ the code that runs meanwhile.
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable, Generator, Iterable
 from contextvars import Context
-from typing import Any, Final, Generic, cast, final
+from typing import TYPE_CHECKING, Any, Final, Generic, cast, final
 
 from typing_extensions import TypeVar
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 _T = TypeVar("_T")
 _Value_co = TypeVar("_Value_co", covariant=True, default=None)
@@ -188,13 +190,15 @@ class Suspension:
     def __init__(self, future: Future[object]) -> None:
         self.future = future
         self._asyncio_future_blocking = True
-        self._waiter: asyncio.Future[None] | None = None
+        self._waiter: Any = None  # An asyncio future, if a task of asyncio is waiting.
 
     def __await__(self) -> Generator[Any, None, None]:
         yield self
 
-    def get_loop(self) -> asyncio.AbstractEventLoop:
-        return asyncio.get_running_loop()
+    def get_loop(self) -> AbstractEventLoop:
+        from asyncio import get_running_loop  # Imported here, so that the commands start faster.
+
+        return get_running_loop()
 
     def add_done_callback(self, callback: Callable[[Any], None], *, context: Context) -> None:
         self._waiter = self.get_loop().create_future()
@@ -203,7 +207,7 @@ class Suspension:
 
     def cancel(self, msg: object = None) -> bool:
         self.future.remove_callback(self._wake)
-        return self._waiter is not None and self._waiter.cancel(msg)
+        return self._waiter is not None and bool(self._waiter.cancel(msg))
 
     def _wake(self) -> None:
         if self._waiter is not None and not self._waiter.done():
