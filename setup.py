@@ -28,14 +28,16 @@ COMPILED_PACKAGES = [
 # Protocols and msgspec structs cannot be compiled. What is off the hot path gains nothing.
 INTERPRETED = (
     "broker/access/",
+    "broker/definitions/admin_records.py",
     "broker/definitions/parameters.py",
-    "broker/definitions/plugin_state.py",
     "broker/definitions/policies.py",
-    "broker/definitions/registry.py",
+    "broker/definitions/policy.py",
+    "broker/effective_policy.py",
     "broker/endpoint.py",
     "broker/inspection/",
     "broker/options.py",
     "broker/patterns.py",
+    "broker/plugin_state.py",
     "broker/records.py",
     "client/perf/template.py",
     "client/perf/topology.py",

@@ -14,6 +14,7 @@ from leveret.broker.arguments import Arguments
 from leveret.broker.binding import Binding, Destination
 from leveret.broker.errors import RefusalError
 from leveret.broker.queue.options import QueueOptions, require_same_options
+from leveret.broker.records import ExchangeRecord
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.headers import HeadersMatcher
 from leveret.message import headers
@@ -81,7 +82,9 @@ def _use_table(table):
     with suppress(RefusalError):
         require_same_options("a queue", table, b"")
     try:
-        exchange = Exchange(1, "/", "x", "headers", False, False, False, table, HeadersMatcher())
+        exchange = Exchange(
+            ExchangeRecord(1, "/", "x", "headers", False, False, table), HeadersMatcher()
+        )
         binding = Binding(2, exchange, Destination(3, "a", False), "", table)
         exchange.matcher.add(binding)
     except RefusalError:

@@ -70,15 +70,15 @@ def delete_tenants(count):
     with CountingNode() as node:
         broker, names = node.broker, [f"t{number}" for number in range(count)]
         for name in names:
-            broker.put_vhost(VhostRecord(0, name))
-            broker.users.put(UserRecord(0, name, "", SHA256, ()))
-            broker.users.set_permission(PermissionRecord(0, name, name, "", "", ""))
-            broker.parameters.put(ParameterRecord(0, name, "note", "n", b"1"))
+            broker.put_definition(VhostRecord(0, name))
+            broker.put_definition(UserRecord(0, name, "", SHA256, ()))
+            broker.put_definition(PermissionRecord(0, name, name, "", "", ""))
+            broker.put_definition(ParameterRecord(0, name, "note", "n", b"1"))
             broker.plugin_state.put(name, "plugin", b"key", b"value")
 
         def delete():
             for name in names:
-                broker.delete_vhost(broker.vhosts[name])
+                broker.delete_definition(broker.vhosts[name].record)
             node.host.settle()
 
         lines = count_lines(delete)

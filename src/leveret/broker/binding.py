@@ -1,39 +1,57 @@
-"""Bindings, what they lead to, and the interface by which an exchange type matches them."""
+"""Bindings, their two ends, and the interface by which an exchange type matches them."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, final
+from collections.abc import Callable
+from typing import final
 
 from mypy_extensions import i64, mypyc_attr
 
+from leveret.broker.arguments import Arguments
+from leveret.broker.effective_policy import EffectivePolicy
 from leveret.message.message import Message
 from leveret.message.table import comparable, split_table
 from leveret.runtime.future import Future
 
-if TYPE_CHECKING:
-    from leveret.broker.definitions.policies import EffectivePolicy
-    from leveret.broker.routing.exchange import Exchange
-
 
 class Destination:
-    """A queue or an exchange."""
+    """What a binding can lead to. This is the base class of queues and exchanges."""
 
     def __init__(self, record_id: i64, name: str, stored: bool) -> None:
         self.id = record_id
         self.name = name
-        self.stored = stored  # It outlives a restart.
+        self.stored = stored  # Whether it survives a restart.
         self.deleted = False
-        self.committed: Future | None = None  # Of its definition.
+        self.committed: Future | None = None  # Done when its declaration is durable everywhere.
         self.policy: EffectivePolicy | None = None
         self.inbound_bindings: dict[Binding, None] = {}
-        self.last_routing_id: i64 = 0  # The last routing that reached it.
+        self.last_routing_id: i64 = 0  # Lets the router visit it only once for a message.
+
+
+class BindingSource(Destination):
+    """What a binding starts from: the part of an exchange that holds bindings."""
+
+    def __init__(
+        self, record_id: i64, name: str, stored: bool, vhost_name: str, matcher: Matcher
+    ) -> None:
+        super().__init__(record_id, name, stored)
+        self.vhost_name = vhost_name
+        self.matcher = matcher
+        self.bindings: dict[object, Binding] = {}  # By `Binding.identity()`.
 
 
 @final
 class Binding:
+    """A route from an exchange to a queue or to another exchange."""
+
     def __init__(
-        self, record_id: i64, source: Exchange, destination: Destination, key: str, arguments: bytes
+        self,
+        record_id: i64,
+        source: BindingSource,
+        destination: Destination,
+        key: str,
+        arguments: bytes,
     ) -> None:
         self.id = record_id
         self.source = source
@@ -46,33 +64,45 @@ class Binding:
         return self.source.stored and self.destination.stored
 
     def identity(self) -> object:
+        """Return a value that is equal for equivalent bindings of one exchange."""
         fields = split_table(self.arguments)
         arguments = tuple([(name, comparable(fields[name])) for name in sorted(fields)])
         return (self.destination, self.key, arguments)
 
+    def existing(self) -> Binding | None:
+        """Return the equivalent binding that the source exchange has, if it has one."""
+        return self.source.bindings.get(self.identity())
+
 
 @mypyc_attr(allow_interpreted_subclasses=True)
 class Matcher(ABC):
-    """An exchange type. It raises nothing but `RefusalError`, and `remove` not even that."""
+    """An exchange type: finds the bindings of one exchange that match a message.
+
+    Its methods may raise only `RefusalError`, and `remove` may raise nothing.
+    """
 
     def reads_keys(self) -> bool:
+        """Return whether the result can depend on the routing key."""
         return True
 
     def reads_headers(self) -> bool:
-        """If not, the same key always finds the same bindings."""
+        """Return whether the result can depend on headers. If not, routes can be cached by key."""
         return False
 
     @abstractmethod
     def add(self, binding: Binding) -> None:
-        """May refuse it, and then changes nothing."""
+        """Add a binding, or refuse it without changing anything."""
 
     @abstractmethod
     def remove(self, binding: Binding) -> None: ...
 
     @abstractmethod
     def match(self, key: str, message: Message, found: list[Binding]) -> i64:
-        """Add every matching binding; repeats do no harm.
+        """Append every matching binding to `found`. Repeats do no harm.
 
-        Returns how many steps that took beyond what it found, so that one client's costly routing
-        can be made to give way to others.
+        Return the number of steps taken, not counting the bindings found. The broker uses that to
+        make a client whose routing is costly give way to others.
         """
+
+
+ExchangeTypes = dict[str, Callable[[Arguments], Matcher]]  # A matcher factory for each type's name.

@@ -6,7 +6,6 @@ from leveret.broker.errors import not_found, precondition_failed
 from leveret.broker.queue.queue import Queue
 from leveret.cluster.definitions.batches import Proposal
 from leveret.cluster.definitions.keys import starts_key
-from leveret.cluster.definitions.local_records import exchange_record
 from leveret.cluster.membership.records import NODE_PREFIX
 from leveret.cluster.node import ClusterNode
 
@@ -48,10 +47,10 @@ async def forget_node(cluster: ClusterNode, node: str) -> None:
         elif queue.id in cluster.replication.groups:
             await cluster.maintenance.force_promote(queue, members.local_name)
         else:
-            record = exchange_record(queue.vhost.name, exchange)
+            record = exchange.to_record()
             await propose(partial(plans.move_exchange, record, members.local_name))
-    await registry.delete_keys([NODE_PREFIX + node, starts_key(node)])
-    await registry.wait(registry.settled())
+    await registry.proposer.delete_keys([NODE_PREFIX + node, starts_key(node)])
+    await registry.barrier.wait()
 
 
 def _plan_deletion(cluster: ClusterNode, queue: Queue, node: str) -> Proposal | None:

@@ -48,9 +48,9 @@ class ClusterNode:
         broker.dispatcher.halted = True  # Until the node has joined.
         broker.scheduler.peer_clocks.may_be_outdated = self._may_have_b2f73c3_nodes
         self.traffic = forwarding = Forwarding(broker)
-        ConnectionCounts(broker, members)
+        ConnectionCounts(broker.connections, members)
         members.serve_forwarding(forwarding.connect)
-        self.registry = ClusterRegistry(broker, members, forwarding, host.wait)
+        self.registry = broker.registry = ClusterRegistry(broker, members, forwarding, host.wait)
         self.replication = Replication(self.registry, forwarding)
         self.maintenance = Maintenance(self.replication)
         members.on_pause.append(self._pause)

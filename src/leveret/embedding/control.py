@@ -138,7 +138,7 @@ class BrokerControl:
         def delete(node: Node) -> None:
             if self.vhost in node.broker.vhosts:
                 self._drop_connections(node)
-                node.broker.delete_vhost(self._vhost(node))
+                node.broker.delete_definition(self._vhost(node).record)
 
         self._do(delete)
 
@@ -166,9 +166,9 @@ class BrokerControl:
     def _open_vhost(self, node: Node) -> None:
         broker, user = node.broker, self._instance.settings.default_user
         if self.vhost not in broker.vhosts:
-            broker.put_vhost(VhostRecord(0, self.vhost))
+            broker.put_definition(VhostRecord(0, self.vhost))
             if user in broker.users.by_name:
-                broker.users.set_permission(PermissionRecord(0, user, self.vhost, ".*", ".*", ".*"))
+                broker.put_definition(PermissionRecord(0, user, self.vhost, ".*", ".*", ".*"))
 
     def _vhost(self, node: Node) -> VirtualHost:
         return node.broker.vhosts[self.vhost]
@@ -180,7 +180,9 @@ class BrokerControl:
         return queues[name]
 
     def _drop_connections(self, node: Node) -> int:
-        endpoints = {id(client.endpoint) for client in self._vhost(node).clients}
+        endpoints = {
+            id(client.endpoint) for client in node.broker.connections.of_vhost(self._vhost(node))
+        }
         sockets = [socket for socket in node.sockets.open if id(socket.endpoint) in endpoints]
         for socket in sockets:
             socket.abort()

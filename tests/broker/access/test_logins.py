@@ -22,7 +22,7 @@ def node():
 
 def add_user(node, name, algorithm=passwords.ARGON2):
     password_hash = passwords.hash_password(algorithm, b"right")
-    node.broker.users.put(UserRecord(0, name, password_hash, algorithm))
+    node.broker.put_definition(UserRecord(0, name, password_hash, algorithm))
 
 
 def attempt(node, name, password, endpoint=LOOPBACK):
@@ -66,7 +66,7 @@ def test_a_verified_password_decides_later_attempts_without_hashing(node):
 
 
 def test_a_user_with_no_password_cannot_log_in_with_one(node):
-    node.broker.users.put(UserRecord(0, "by-certificate", "", passwords.SHA256))
+    node.broker.put_definition(UserRecord(0, "by-certificate", "", passwords.SHA256))
     login = attempt(node, "by-certificate", b"")
     node.host.advance(REFUSAL_DELAY_MS)
     assert (login.decided.done, login.user) == (True, None)

@@ -49,7 +49,7 @@ class Rig:
     def queue(self, name, arguments=None):
         number = len(self.node.vhost.queues) + 1
         record = QueueRecord(number, "/", name, False, encode_table(arguments or {}))
-        return restore_queue(self.node.vhost, record, False, None)
+        return restore_queue(self.node.vhost, record, durable=False)
 
     def consume(self, queue, tag, priority=0):
         table = encode_table({"x-priority": priority})

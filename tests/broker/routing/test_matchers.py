@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from leveret.broker.arguments import Arguments
 from leveret.broker.binding import Binding, Destination
+from leveret.broker.records import ExchangeRecord
 from leveret.broker.routing.exchange import BUILT_IN_EXCHANGE_TYPES, Exchange
 from leveret.message.message import Message, make_address
 from tests.support.strategies import pika_fields, seeded
@@ -46,7 +47,7 @@ class Bound:
 
     def __init__(self, exchange_type, keys_and_arguments):
         matcher = BUILT_IN_EXCHANGE_TYPES[exchange_type](Arguments(b"", "x"))
-        exchange = Exchange(0, "/", "x", exchange_type, False, False, False, b"", matcher)
+        exchange = Exchange(ExchangeRecord(0, "/", "x", exchange_type, False, False, b""), matcher)
         self._matcher = exchange.matcher
         self.bindings = {
             number: Binding(0, exchange, Destination(number, "q", False), key, pika_fields(table))

@@ -28,8 +28,10 @@ class Remote:
 
     def __init__(self):
         home, self.ingress = two_nodes(prepare=Forwarding)
-        self.queue = restore_queue(home.vhost, QueueRecord(1, "/", "q", False, b""), False, None)
-        restore_queue(self.ingress.vhost, QueueRecord(1, "/", "q", False, b"", "home"), False, None)
+        self.queue = restore_queue(home.vhost, QueueRecord(1, "/", "q", False, b""), durable=False)
+        restore_queue(
+            self.ingress.vhost, QueueRecord(1, "/", "q", False, b"", "home"), durable=False
+        )
         self.traffic = self.ingress.broker.peers
         ends = partial(home.broker.peers.connect, "ingress"), partial(self.traffic.connect, "home")
         self.deliveries, _ = link(home.host, *ends)
@@ -92,8 +94,8 @@ def test_what_many_queues_have_held_is_sent_to_their_leader_a_little_at_a_time()
     messages = [Message(make_address("", ""), bytes(2), bytes(size)) for size in (1, MIB)]
     for number in range(1, 21):
         record = QueueRecord(number, "/", str(number), False, b"")
-        queues.append(restore_queue(home.vhost, record, False, None))
-        traffic.follow(restore_queue(ingress.vhost, record, False, None), "home", 0)
+        queues.append(restore_queue(home.vhost, record, durable=False))
+        traffic.follow(restore_queue(ingress.vhost, record, durable=False), "home", 0)
     for message in messages:
         for queue in ingress.vhost.queues.values():
             intake.publish_to_queue(queue, message, receipt)
@@ -109,8 +111,8 @@ def test_a_healthy_queue_does_not_lift_the_pause_that_another_has_set():
     home, ingress = two_nodes(prepare=Forwarding)
     for number, node in enumerate(("lagging", "healthy"), 1):
         record = QueueRecord(number, "/", node, False, b"")
-        restore_queue(home.vhost, record, False, None)
-        restore_queue(ingress.vhost, replace(record, home=node), False, None)
+        restore_queue(home.vhost, record, durable=False)
+        restore_queue(ingress.vhost, replace(record, home=node), durable=False)
     pipes = {
         node: link(
             home.host,
@@ -137,7 +139,7 @@ def test_a_healthy_queue_does_not_lift_the_pause_that_another_has_set():
 def test_a_move_that_was_held_for_a_leader_pushes_no_message_out():
     node, _ = two_nodes(prepare=Forwarding)
     record = QueueRecord(1, "/", "q", False, encode_table({"x-max-length": 1}))
-    queue, traffic = restore_queue(node.vhost, record, False, None), node.broker.peers
+    queue, traffic = restore_queue(node.vhost, record, durable=False), node.broker.peers
     backlog = queue.backlog
     backlog.index = 1  # As a copy that has stored something.
     intake.enqueue(queue, Message(make_address("", "q"), bytes(2), b"resident"), Receipt())
@@ -160,7 +162,7 @@ def test_each_copy_of_a_staged_fan_out_counts_toward_the_limit():
     )
     message = Message(make_address("", ""), bytes(2), b"")
     for number in range(1, 5):
-        restore_queue(node.vhost, QueueRecord(number, "/", str(number), False, b""), False, None)
+        restore_queue(node.vhost, QueueRecord(number, "/", str(number), False, b""), durable=False)
         staging.publish(number, message, is_replicated=False)
 
     with pytest.raises(RefusalError, match="may hold 3 operations"):

@@ -63,8 +63,8 @@ class Pair:
         limits = StorageLimits(reserve_bytes=1024, message_memory_bytes=64 << 10)
         self.home, self.ingress = two_nodes(limits, prepare=Forwarding)
         record = partial(QueueRecord, 1, "/", "q", False, encode_table(arguments))
-        self.queue = restore_queue(self.home.vhost, record(), True, None)
-        restore_queue(self.ingress.vhost, record("home"), True, None)
+        self.queue = restore_queue(self.home.vhost, record())
+        restore_queue(self.ingress.vhost, record("home"))
         self.deliveries, self.requests = link(
             self.home.host,
             partial(self.home.broker.peers.connect, "ingress"),

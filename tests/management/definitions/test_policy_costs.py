@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import leveret
+from leveret.broker.definitions.declarations import QueueDeclaration
 from leveret.broker.errors import RefusalError
 from leveret.broker.patterns import Pattern
 from leveret.broker.records import PolicyRecord
@@ -72,10 +73,10 @@ def record(name, pattern, definition):
 def test_a_policy_for_other_queues_does_not_put_off_an_expiry():
     node = ManualNode()
     vhost = node.broker.vhosts["/"]
-    vhost.policies.put(record("brief", "^q", {"expires": 1000}))
-    vhost.declare_queue("q", True, None, False, b"")
+    node.broker.put_definition(record("brief", "^q", {"expires": 1000}))
+    vhost.get_or_create_queue(QueueDeclaration("q", durable=True))
     node.host.advance(600)
-    vhost.policies.put(record("other", "^other", {"max-length": 1}))
+    node.broker.put_definition(record("other", "^other", {"max-length": 1}))
     node.host.advance(600)
     assert "q" not in vhost.queues
     node.close()

@@ -118,6 +118,6 @@ def test_subscribing_again_and_again_without_reading_is_stopped(new_node):
 
 def test_they_go_with_their_virtual_host(node):
     node.connect("s", lasting=True).publish("t", retain=True)
-    node.broker.delete_vhost(node.broker.vhosts["/"])
+    node.broker.delete_definition(node.broker.vhosts["/"].record)
     node.wait(2)
     assert node.realms.retained_budget.used == node.realms.session_budget.used == 0

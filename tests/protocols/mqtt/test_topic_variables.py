@@ -14,7 +14,7 @@ GRANTED, NO_SUBSCRIBER, REFUSED = 1, 0x10, 0x87
 
 def limit_guest(node, write=OWN, read=OWN):
     record = TopicPermissionRecord(0, "guest", "/", "amq.topic", write, read)
-    node.broker.users.set_topic_permission(record)
+    node.broker.put_definition(record)
 
 
 @pytest.mark.parametrize("name", ["boiler", "v1.2", "a(b", "[a-z]*", "*", "é ü", "\\d", "{vhost}"])

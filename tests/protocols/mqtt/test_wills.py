@@ -4,6 +4,7 @@ import pytest
 
 from leveret.broker.access.permissions import Permission
 from leveret.broker.access.users import User
+from leveret.broker.definitions.declarations import QueueDeclaration
 from leveret.broker.records import PermissionRecord, UserRecord
 from leveret.message.table import encode_table
 from tests.protocols.mqtt import packets
@@ -19,7 +20,9 @@ pytestmark = pytest.mark.leveret_only
 
 def tap(vhost, name, length_max=100):
     arguments = encode_table({"x-max-length": length_max, "x-overflow": "reject-publish"})
-    queue = vhost.declare_queue(name, True, None, False, arguments)
+    queue = vhost.get_or_create_queue(
+        QueueDeclaration(name, durable=True, arguments=arguments)
+    ).result()
     vhost.bind(vhost.exchanges["amq.topic"], queue, "w", b"")
     return queue
 

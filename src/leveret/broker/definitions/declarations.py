@@ -1,8 +1,8 @@
-"""What a client may declare, and when a second declaration means the same queue."""
+"""The rules for declaring: which names and flags are allowed, and what a redeclare must repeat."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Final, final
 
 from leveret.broker.arguments import require_same
 from leveret.broker.errors import RefusalError, ReplyCode, access_refused, precondition_failed
@@ -17,21 +17,73 @@ if TYPE_CHECKING:
 RESERVED_PREFIX: Final = "amq."
 
 
-def with_default_queue_type(arguments: bytes, default: str, current: Queue | None) -> bytes:
-    """A queue that predates the default can still be redeclared as it was."""
-    if default != "quorum" or (current is not None and not current.options.quorum):
-        return arguments
-    fields = split_table(arguments)
-    if "x-queue-type" in fields:
-        return arguments
-    return join_table(fields | {"x-queue-type": encode_value("quorum")})
+@final
+class QueueDeclaration:
+    """A request to declare a queue."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        durable: bool,
+        exclusive_owner: Client | None = None,
+        auto_delete: bool = False,
+        arguments: bytes = b"",
+        is_server_named: bool = False,
+        ignore_limit: bool = False,
+    ) -> None:
+        self.name = name
+        self.durable = durable
+        self.exclusive_owner = exclusive_owner
+        self.auto_delete = auto_delete
+        self.arguments = arguments
+        self.is_server_named = is_server_named  # Then no other node can want the same name.
+        self.ignore_limit = ignore_limit  # Create it even if the vhost has `max-queues` already.
+
+    def is_stored(self) -> bool:
+        """Return whether the queue survives a restart, which an exclusive queue never does."""
+        return self.durable and self.exclusive_owner is None
+
+    def arguments_with_type(self, default_type: str, existing: Queue | None) -> bytes:
+        """Return the arguments with the virtual host's default queue type, where that applies.
+
+        A classic queue that is older than the default can still be redeclared as it was.
+        """
+        if default_type != "quorum" or not self.is_stored() or self.auto_delete:
+            return self.arguments
+        fields = split_table(self.arguments)
+        if "x-queue-type" in fields or (existing is not None and not existing.options.quorum):
+            return self.arguments
+        return join_table(fields | {"x-queue-type": encode_value("quorum")})
+
+    def require_valid_flags(self, subject: str, options: QueueOptions) -> None:
+        """Refuse a quorum queue or a parking queue that could disappear with its messages."""
+        if not options.quorum and self.name != PARKED_QUEUE:
+            return
+        for property_name, field, is_present in (
+            ("auto-delete", "auto_delete", self.auto_delete),
+            ("exclusive-owner", "exclusive", self.exclusive_owner is not None),
+            ("non-durable", "durable", not self.durable),
+        ):
+            if is_present:
+                refusal = precondition_failed(f"invalid property '{property_name}' for {subject}")
+                raise refusal.because("must_be_durable").at(field)
+
+    def require_equivalent(self, existing: Queue, arguments: bytes) -> None:
+        """Refuse a redeclare that differs from the queue. `arguments` include the default type."""
+        if existing.exclusive_owner is not self.exclusive_owner:
+            raise locked_queue_error(existing)
+        subject = existing.description()
+        if self.exclusive_owner is None:  # An exclusive queue is transient, whatever was asked.
+            require_same(subject, "durable", self.durable, existing.durable)
+        require_same(subject, "auto_delete", self.auto_delete, existing.auto_delete)
+        require_same_options(subject, arguments, existing.arguments)
 
 
 def require_not_default_exchange(exchange_name: str) -> None:
     if not exchange_name:
-        raise access_refused("operation not permitted on the default exchange").because(
-            "reserved_name"
-        )
+        refusal = access_refused("operation not permitted on the default exchange")
+        raise refusal.because("reserved_name")
 
 
 def require_unreserved_name(kind: str, name: str) -> None:
@@ -40,36 +92,12 @@ def require_unreserved_name(kind: str, name: str) -> None:
         raise refusal.because("reserved_name").at("name")
 
 
-def require_valid_flags(
-    subject: str,
-    name: str,
-    options: QueueOptions,
-    durable: bool,
-    exclusive: bool,
-    auto_delete: bool,
-) -> None:
-    """A quorum queue and the parking queue must last."""
-    flaws = (
-        ("auto-delete", "auto_delete", auto_delete),
-        ("exclusive-owner", "exclusive", exclusive),
-        ("non-durable", "durable", not durable),
-    )
-    for flaw, field, present in flaws:
-        if present and (options.quorum or name == PARKED_QUEUE):
-            refusal = precondition_failed(f"invalid property '{flaw}' for {subject}")
-            raise refusal.because("must_be_durable").at(field)
-
-
-def require_same_queue(
-    queue: Queue, durable: bool, owner: Client | None, auto_delete: bool, arguments: bytes
-) -> None:
-    if queue.exclusive_owner is not owner:
-        raise locked_queue_error(queue)
-    subject = queue.description()
-    if owner is None:  # An exclusive queue is never durable, whatever was asked.
-        require_same(subject, "durable", durable, queue.durable)
-    require_same(subject, "auto_delete", auto_delete, queue.auto_delete)
-    require_same_options(subject, arguments, queue.arguments)
+def require_below_limit(kind: str, name: str, vhost: str, *, count: int, limit: int) -> None:
+    """Refuse one more queue or exchange in a virtual host. A negative limit means none."""
+    if 0 <= limit <= count:
+        raise precondition_failed(
+            f"cannot declare {kind} '{name}': {kind} limit in vhost '{vhost}' ({limit}) is reached"
+        ).because("limit_reached", kind=kind, limit=limit)
 
 
 def locked_queue_error(queue: Queue) -> RefusalError:

@@ -1,22 +1,18 @@
 """Runtime parameters: named JSON values, global or of a component in a virtual host."""
 
-from __future__ import annotations
-
 from collections.abc import Container
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import msgspec
 
 from leveret.broker.access.users import ADMINISTRATOR, User
 from leveret.broker.errors import precondition_failed, require_name
 from leveret.broker.records import ParameterRecord
-from leveret.runtime.future import Future
-
-if TYPE_CHECKING:
-    from leveret.broker.broker import Broker
 
 CLUSTER_NAME = "cluster_name"
 VALUE_BYTES_MAX = 64 << 10
+
+_Key = tuple[str, str, str]  # The virtual host, the component and the name.
 
 
 def require_valid_parameter(record: ParameterRecord) -> None:
@@ -29,27 +25,28 @@ def require_valid_parameter(record: ParameterRecord) -> None:
 
 
 class ParameterComponent(Protocol):
-    """What gives meaning to the parameters of one name, such as "shovel"."""
+    """The plugin that acts on one kind of parameter, such as "shovel"."""
 
     def check(self, record: ParameterRecord, setter: User, vhosts: Container[str]) -> None:
-        """May refuse it. `vhosts` are those that will exist when it is stored."""
+        """Refuse an invalid parameter. `vhosts` are those that will exist when it is stored."""
 
     def on_changed(self, vhost: str, name: str) -> None:
-        """It has been set or deleted. This may be called inside a turn, and must not raise."""
+        """React to a parameter being set or deleted. This may run in a turn, so must not raise."""
 
 
 class Parameters:
-    def __init__(self, broker: Broker) -> None:
-        self._broker = broker
-        self.by_key: dict[tuple[str, str, str], ParameterRecord] = {}  # vhost, component, name
-        self._keys_by_vhost: dict[str, dict[tuple[str, str, str], None]] = {}
-        self.default_cluster_name = broker.options.node_name
+    """This node's runtime parameters. `AdminRecords` changes and stores them."""
+
+    def __init__(self, default_cluster_name: str) -> None:
+        self.default_cluster_name = default_cluster_name
+        self.by_key: dict[_Key, ParameterRecord] = {}
+        self._keys_by_vhost: dict[str, dict[_Key, None]] = {}
         self.components: dict[str, ParameterComponent] = {}
 
     def validate(
         self, record: ParameterRecord, setter: User, vhosts: Container[str]
     ) -> ParameterRecord:
-        """Has its component check it, and notes in it whose it is. Changes nothing."""
+        """Have its component check a parameter, and return it with `set_by` filled in."""
         set_by = "" if setter.has_tag(ADMINISTRATOR) else setter.name
         record = msgspec.structs.replace(record, set_by=set_by)
         if record.component in self.components:
@@ -57,41 +54,24 @@ class Parameters:
         return record
 
     def restore(self, record: ParameterRecord) -> None:
+        """Set a parameter without notifying its component."""
         key = record.vhost, record.component, record.name
         self.by_key[key] = record
         self._keys_by_vhost.setdefault(record.vhost, {})[key] = None
 
-    def put(self, record: ParameterRecord) -> Future:
-        """The record's id is ignored."""
-        require_valid_parameter(record)
-        registry = self._broker.registry
-        return self.apply(record) if registry is None else registry.put(record)
-
-    def delete(self, key: tuple[str, str, str]) -> Future:
-        registry = self._broker.registry
-        return self.remove(key) if registry is None else registry.delete(self.by_key[key])
-
-    def apply(self, record: ParameterRecord) -> Future:
-        """On this node, as is the next."""
-        current = self.by_key.get((record.vhost, record.component, record.name))
-        record_id = self._broker.store.new_id() if current is None else current.id
-        record = msgspec.structs.replace(record, id=record_id)
+    def put(self, record: ParameterRecord) -> None:
         self.restore(record)
-        committed = self._broker.record_store.add(record)
         self._notify_component(record)
-        return committed
 
-    def remove(self, key: tuple[str, str, str]) -> Future:
-        record = self.by_key.pop(key)
-        del self._keys_by_vhost[record.vhost][key]
-        committed = self._broker.record_store.remove(record.id)
+    def remove(self, record: ParameterRecord) -> None:
+        key = record.vhost, record.component, record.name
+        del self.by_key[key], self._keys_by_vhost[record.vhost][key]
+        if not self._keys_by_vhost[record.vhost]:
+            del self._keys_by_vhost[record.vhost]
         self._notify_component(record)
-        return committed
 
-    def remove_vhost(self, vhost: str) -> None:
-        for key in list(self._keys_by_vhost.get(vhost, ())):
-            self.remove(key)
-        self._keys_by_vhost.pop(vhost, None)
+    def records_in(self, vhost: str) -> list[ParameterRecord]:
+        return [self.by_key[key] for key in self._keys_by_vhost.get(vhost, ())]
 
     def cluster_name(self) -> str:
         record = self.by_key.get(("", "", CLUSTER_NAME))

@@ -1,19 +1,16 @@
 """Indexes policies by the literal text in their patterns, so that few are tried on a name."""
 
-from __future__ import annotations
-
 import heapq
 from bisect import insort
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
+from leveret.broker.definitions.policy import Policy
 from leveret.broker.patterns import PatternTooSlowError
-
-if TYPE_CHECKING:
-    from leveret.broker.definitions.policies import Policy
 
 
 class PolicyIndex:
+    """A set of policies that finds those whose required text occurs in a name."""
+
     def __init__(self) -> None:
         # By the text's length and whether it starts the name, and then by the text.
         self._tables: dict[tuple[int, bool], dict[str, list[Policy]]] = {}
@@ -44,7 +41,7 @@ class PolicyIndex:
                 yield policy
 
     def may_match(self, kind: str, name: str) -> bool:
-        """Whether any of the policies matches, or is too slow to tell."""
+        """Return whether any of the policies matches the name, or is too slow to tell."""
         try:
             return any(policy.pattern.search(name) for policy in self.candidates(kind, name))
         except PatternTooSlowError:

@@ -1,54 +1,113 @@
-"""Where a node of a cluster sends a change of definitions, in place of making it.
+"""The interface behind which a single node and a cluster differ.
 
-Each node makes the change once the cluster has agreed on it. The `Future` of a call is done when
-all have, and fails if the change is refused or no agreement can be had.
+`LocalRegistry` implements it for a single node, and `cluster.definitions` for a cluster.
 """
 
-from __future__ import annotations
+from abc import ABC, abstractmethod
 
-from typing import TYPE_CHECKING, Protocol
+from mypy_extensions import mypyc_attr
 
+from leveret.broker.binding import Binding
+from leveret.broker.definitions.declarations import QueueDeclaration
+from leveret.broker.queue.options import QueueOptions
+from leveret.broker.queue.queue import Queue
 from leveret.broker.records import AdminRecord, QueueRecord
+from leveret.broker.routing.exchange import Exchange
 from leveret.runtime.future import Future
 
-if TYPE_CHECKING:
-    from leveret.broker.binding import Binding
-    from leveret.broker.definitions.vhost import VirtualHost
-    from leveret.broker.queue.queue import Queue
-    from leveret.broker.routing.exchange import Exchange
-    from leveret.broker.session.client import Client
 
+@mypyc_attr(allow_interpreted_subclasses=True)
+class DefinitionRegistry(ABC):
+    """Carries out changes of definitions that have been checked, and places queues on nodes.
 
-class DefinitionRegistry(Protocol):
-    def put(self, record: AdminRecord) -> Future: ...
+    A returned future is done when the change is durable and every node has applied it. It fails if
+    the change is refused after all, or if the nodes cannot agree.
+    """
 
+    @abstractmethod
+    def in_effect(self, change: Future | None) -> Future:
+        """Return a future that is done when a change has taken effect, durable or not."""
+
+    @abstractmethod
+    def last_removal(self) -> Future:
+        """Return what a deletion of something absent must wait for: it may only just have gone."""
+
+    # Virtual hosts, users, permissions, policies and parameters
+
+    @abstractmethod
+    def put(self, record: AdminRecord) -> Future:
+        """Create or change a definition. The record's id is ignored."""
+
+    @abstractmethod
     def delete(self, record: AdminRecord) -> Future: ...
 
-    def declare_queue(
-        self, record: QueueRecord, durable: bool, owner: Client | None, is_generated: bool
-    ) -> Queue:
-        """Unless it can be made at once, this raises `NotYetError` until it exists."""
+    # Queues
 
-    def announce(self, queue: Queue) -> Future:
-        """Tell the others of a queue behind direct reply-to."""
+    @abstractmethod
+    def create_queue(
+        self, record: QueueRecord, declaration: QueueDeclaration, options: QueueOptions
+    ) -> Future:
+        """Choose an owner node for a new queue, and create the queue.
 
-    def delete_queue(self, queue: Queue, if_empty: bool) -> Future: ...
+        The future is done when this node has the queue, whose `committed` says the rest. It may
+        also succeed without the queue, as when another took the name first: look, and try again.
+        """
 
+    @abstractmethod
+    def announce_reply_queue(self, queue: Queue) -> Future | None:
+        """Let other nodes route to a new queue for direct reply-to."""
+
+    @abstractmethod
+    def delete_queue(self, queue: Queue, *, seal: bool) -> Future:
+        """Delete a queue. With `seal`, it refuses messages while that is being decided."""
+
+    @abstractmethod
     def delete_unused_queue(self, queue: Queue) -> Future | None:
-        """Delete a queue by auto-delete or `x-expires`. None if that is put off."""
+        """Delete an auto-delete queue that has no consumer. Return None if that is put off."""
 
-    def declare_exchange(self, vhost: VirtualHost, exchange: Exchange) -> Future: ...
+    @abstractmethod
+    def expire_queue(self, queue: Queue) -> None:
+        """Delete a queue whose `x-expires` has run out, or restart its idle timer."""
 
-    def delete_exchange(
-        self, vhost: VirtualHost, exchange: Exchange, if_unused: bool
-    ) -> Future: ...
+    # Exchanges and bindings
 
-    def bind(self, vhost: VirtualHost, binding: Binding) -> Future: ...
+    @abstractmethod
+    def create_exchange(self, exchange: Exchange) -> Future: ...
 
-    def unbind(self, vhost: VirtualHost, binding: Binding) -> Future: ...
+    @abstractmethod
+    def delete_exchange(self, exchange: Exchange, *, if_unused: bool) -> Future: ...
 
-    def note_unused(self, vhost: VirtualHost, exchange: Exchange) -> None:
-        """An auto-delete exchange has lost its last binding."""
+    @abstractmethod
+    def on_exchange_unused(self, exchange: Exchange) -> bool:
+        """Handle an auto-delete exchange that has lost its last binding.
 
-    def settled(self) -> Future:
-        """Done when every node has made the changes that this one has."""
+        Return True if the caller should remove the exchange now, along with that binding.
+        """
+
+    @abstractmethod
+    def bind(self, binding: Binding) -> Future:
+        """Add a binding unless an equivalent one exists. Its exchange may refuse it."""
+
+    @abstractmethod
+    def unbind(self, binding: Binding) -> Future: ...
+
+    # Placement
+
+    @abstractmethod
+    def allows_remote_queues(self) -> bool:
+        """Return whether a queue may be placed on another node, or replicated to one."""
+
+    def can_always_park(self) -> bool:
+        """Return whether a dead letter can be parked at any time, with no other node's help."""
+        return not self.allows_remote_queues()
+
+    @abstractmethod
+    def on_queue_started(self, queue: Queue) -> None:
+        """Let other nodes reach a queue of this node, or connect one of theirs to its owner."""
+
+    @abstractmethod
+    def on_queue_configured(self, queue: Queue) -> None:
+        """Review the replicas of a queue that is new, or whose policies have changed."""
+
+    @abstractmethod
+    def on_queue_dropped(self, queue: Queue) -> None: ...

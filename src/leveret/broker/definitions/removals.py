@@ -1,161 +1,190 @@
-"""Removing queues, exchanges and bindings, with whatever goes with them.
+"""Removes queues, exchanges and bindings from this node, with whatever depends on them.
 
-A queue or exchange is unlisted at once, but its end may take several turns: it can have dead
-letters on their way out, or very many bindings. The letters go first. Then its bindings and its
-record go in one journal batch, so after a crash it is whole or gone. Until then its name cannot be
-declared.
+A queue or exchange is unlisted at once, but the rest may take several turns: it can have dead
+letters on their way out, or very many bindings. The dead letters leave first. Then its bindings and
+its record are removed in one journal batch, so after a crash it is either whole or gone. Until then
+its name cannot be declared again.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, final
+from typing import Final, final
 
 from leveret.broker.binding import Binding, Destination
+from leveret.broker.context import BrokerContext
+from leveret.broker.definitions.registry import DefinitionRegistry
 from leveret.broker.queue.ending import drop, end, has_messages_to_move
 from leveret.broker.queue.features.parking_order import PARKED_QUEUE
 from leveret.broker.queue.queue import Queue
-from leveret.broker.routing.exchange import Exchange
-from leveret.runtime.future import Future, NotYetError
-from leveret.runtime.scheduler import Procedure
+from leveret.broker.routing.destinations import Destinations
+from leveret.broker.routing.exchange import Exchange, source_of
+from leveret.broker.routing.router import Router
+from leveret.runtime.future import Future, next_turn, wait_all
 
-if TYPE_CHECKING:
-    from leveret.broker.definitions.vhost import VirtualHost
+_REMOVALS_PER_TURN: Final = 256
+
+
+@final
+class _Cascade:
+    """The state of one removal, which may take auto-delete exchanges with it."""
+
+    def __init__(self) -> None:
+        self.unlisted: list[Destination] = []  # These still have their bindings and their record.
+        self.last_commit: Future | None = None
 
 
 @final
 class Removals:
-    def __init__(self, vhost: VirtualHost) -> None:
-        self._vhost = vhost
-        self.in_progress: dict[tuple[bool, str], Future] = {}  # By whether it is a queue, and name.
-        self._ends: dict[Destination, Future] = {}
-        self._sending: dict[Queue, None] = {}  # Those that wait for their dead letters to leave.
+    """The removals of one virtual host."""
 
-    def require_gone(self, is_queue: bool, name: str) -> None:
-        ending = self.in_progress.get((is_queue, name)) if self.in_progress else None
-        if ending is not None:
-            raise NotYetError(ending)
+    def __init__(
+        self,
+        context: BrokerContext,
+        registry: DefinitionRegistry,
+        destinations: Destinations,
+        router: Router,
+    ) -> None:
+        self._context = context
+        self._registry = registry
+        self._destinations = destinations
+        self._router = router
+        self.in_progress: dict[tuple[str, str], Future] = {}  # By "queue" or "exchange", and name.
+        self._removed: dict[Destination, Future] = {}
+        self._draining: dict[Queue, None] = {}  # Deleted queues that still send dead letters.
+
+    def pending(self, kind: str, name: str) -> Future | None:
+        """Return the removal that still holds the name of a "queue" or an "exchange"."""
+        return self.in_progress.get((kind, name)) if self.in_progress else None
+
+    async def wait_until_free(self, kind: str, name: str) -> None:
+        """Wait until no removal holds the name of a "queue" or an "exchange"."""
+        removal = self.pending(kind, name)
+        while removal is not None:
+            await removal.wait()
+            removal = self.pending(kind, name)
 
     def remove(self, destination: Destination) -> Future:
-        """Done when it is gone, and durably so."""
-        self._unlist(destination)
-        return self._start([destination], [])
+        """Remove a queue or an exchange. The future is done when that is durable."""
+        cascade = _Cascade()
+        self._unlist(destination, cascade)
+        return self._context.scheduler.spawn(self._finish(cascade))
 
     def unbind(self, binding: Binding) -> Future:
-        doomed: list[Destination] = []
-        commits: list[Future] = []
-        self._drop(binding, doomed, commits)
-        return self._start(doomed, commits)
+        cascade = _Cascade()
+        self._remove_binding(binding, cascade)
+        return self._context.scheduler.spawn(self._finish(cascade))
+
+    async def remove_all(self) -> None:
+        """Remove every queue and exchange, for the deletion of the virtual host."""
+        queues, exchanges = self._destinations.queues, self._destinations.exchanges
+        while queues or exchanges or self.in_progress:
+            destinations: list[Destination] = [*queues.values(), *exchanges.values()]
+            for count, destination in enumerate(destinations, 1):
+                if not destination.deleted:
+                    self.remove(destination)
+                if count % _REMOVALS_PER_TURN == 0:
+                    await next_turn()
+            await wait_all(self.in_progress.values())
 
     def abandon_dead_letters(self, name: str | None) -> None:
-        """So that the deleted queue of that name ends now, or with None all."""
-        for queue in list(self._sending):
+        """Stop waiting for the dead letters of one deleted durable queue, or with None of all."""
+        for queue in list(self._draining):
             if name is None or (queue.name == name and queue.stored):
-                del self._sending[queue]
+                del self._draining[queue]
                 queue.backlog.wake_readers()
 
-    def _start(self, doomed: list[Destination], commits: list[Future]) -> Future:
-        return self._vhost.broker.scheduler.spawn(self._run(doomed, commits))
-
-    def _run(self, doomed: list[Destination], commits: list[Future]) -> Procedure:
-        journal = self._vhost.broker.store.journal
-        per_turn = self._vhost.broker.limits.unbindings_per_turn
-        dropped, holds_batch = 0, False
-        while doomed:
-            destination = doomed.pop()
-            # The broker itself declares the parking queue, and cannot wait to.
-            may_wait = destination.name != PARKED_QUEUE
-            if may_wait and isinstance(destination, Queue) and has_messages_to_move(destination):
-                is_alone = self._vhost.broker.peers is None  # Then parking is always possible.
-                yield from self._send_letters(destination, destination.stored or is_alone)
-            bindings = list(destination.inbound_bindings)
-            if isinstance(destination, Exchange):
-                bindings.extend(destination.bindings.values())
-            while may_wait and len(bindings) > per_turn and not holds_batch:
-                yield journal.held_open or Future(True)
-                if journal.held_open is None:
-                    journal.hold_batch_open()
-                    holds_batch = True
-            while bindings:
-                self._drop(bindings.pop(), doomed, commits)
-                dropped += 1
-                if holds_batch and dropped % per_turn == 0:
-                    yield None
-            if isinstance(destination, Queue) and destination in self._sending:
-                self._vhost.broker.scheduler.spawn(self._drop_when_sent(destination))
-            elif isinstance(destination, Queue):
-                drop(destination)
-            elif isinstance(destination, Exchange) and destination.delay_queue is not None:
-                drop(destination.delay_queue)
-            if destination.stored and destination.id:  # Built-in exchanges have no record.
-                commits[:] = [self._vhost.broker.record_store.remove(destination.id)]
-            self._ends.pop(destination).resolve()
-        if holds_batch:
-            journal.release_batch()
-        yield from commits
-
-    def _send_letters(self, queue: Queue, to_the_end: bool) -> Procedure:
-        """Wait until a deleted queue has sent its dead letters.
-
-        Unless `to_the_end`, stop waiting as soon as one of them is stuck.
-        """
-        self._sending[queue] = None
-        while queue in self._sending and has_messages_to_move(queue):
-            if not to_the_end and queue.has_stuck_outgoing():
-                return
-            yield queue.backlog.next_progress()
-        self._sending.pop(queue, None)
-
-    def _drop_when_sent(self, queue: Queue) -> Procedure:
-        """Drop a deleted transient queue once its letters have left. Its name is free already."""
-        yield from self._send_letters(queue, True)
-        drop(queue)
-
-    def _note_ending(self, destination: Destination) -> None:
-        """In a cluster, a temporary queue may come and go before its namesake has ended."""
-        key = isinstance(destination, Queue), destination.name
-        own = self._ends[destination] = Future()
-        ending = self.in_progress[key] = self.in_progress.get(key, own).join(own)
-
-        def forget() -> None:
-            if self.in_progress.get(key) is ending:
-                del self.in_progress[key]
-
-        ending.then(forget)
-
-    def _unlist(self, destination: Destination) -> None:
-        vhost = self._vhost
+    def _unlist(self, destination: Destination, cascade: _Cascade) -> None:
+        cascade.unlisted.append(destination)
         destination.deleted = True
-        self._note_ending(destination)
-        vhost.router.version += 1
+        self._hold_name(destination)
+        self._router.invalidate_routes()
         if not isinstance(destination, Queue):
-            room = vhost.exchanges.pop(destination.name).delay_queue
-            if room is not None:
-                room.deleted = True
+            delay_queue = self._destinations.exchanges.pop(destination.name).delay_queue
+            if delay_queue is not None:
+                delay_queue.deleted = True
             return
-        if vhost.reply_queues.pop(destination.name, None) is None:
-            del vhost.queues[destination.name]
-            vhost.broker.churn.queue_deleted += destination.remote is None
+        if self._destinations.reply_queues.pop(destination.name, None) is None:
+            del self._destinations.queues[destination.name]
+            self._context.churn.queue_deleted += destination.remote is None
         if destination.exclusive_owner is not None:
             del destination.exclusive_owner.exclusive_queues[destination]
         end(destination)
 
-    def _drop(self, binding: Binding, doomed: list[Destination], commits: list[Future]) -> None:
-        source = binding.source
-        if binding not in binding.destination.inbound_bindings:
-            return  # It has gone with its other end.
-        del binding.destination.inbound_bindings[binding], source.bindings[binding.identity()]
-        source.matcher.remove(binding)
-        self._vhost.router.version += 1
-        if binding.is_stored():
-            commits[:] = [self._vhost.broker.record_store.remove(binding.id)]
-        if source.auto_delete and not source.bindings and not source.deleted:
-            registry, room = self._vhost.broker.registry, source.delay_queue
-            if registry is not None:
-                registry.note_unused(self._vhost, source)
-            elif self._vhost.broker.peers is not None:  # A node that is joining decides nothing.
+    def _hold_name(self, destination: Destination) -> None:
+        key = "queue" if isinstance(destination, Queue) else "exchange", destination.name
+        removed: Future = Future()
+        self._removed[destination] = removed
+        # In a cluster, a transient queue may come and go while an older namesake is being removed.
+        all_removed = self.in_progress[key] = self.in_progress.get(key, removed).join(removed)
+
+        def release_name() -> None:
+            if self.in_progress.get(key) is all_removed:
+                del self.in_progress[key]
+
+        all_removed.then(release_name)
+
+    async def _finish(self, cascade: _Cascade) -> None:
+        journal = self._context.store.journal
+        per_turn = self._context.limits.unbindings_per_turn
+        unbound, holds_batch = 0, False
+        while cascade.unlisted:
+            destination = cascade.unlisted.pop()
+            # The broker itself declares the parking queue, and cannot wait for its name.
+            may_wait = destination.name != PARKED_QUEUE
+            if may_wait and isinstance(destination, Queue) and has_messages_to_move(destination):
+                must_finish = destination.stored or self._registry.can_always_park()
+                await self._drain(destination, stop_if_stuck=not must_finish)
+            bindings = list(destination.inbound_bindings)
+            if isinstance(destination, Exchange):
+                bindings.extend(destination.bindings.values())
+            if may_wait and len(bindings) > per_turn and not holds_batch:
+                while journal.held_open is not None:
+                    await journal.held_open.wait()
+                journal.hold_batch_open()
+                holds_batch = True
+            while bindings:
+                self._remove_binding(bindings.pop(), cascade)
+                unbound += 1
+                if holds_batch and unbound % per_turn == 0:
+                    await next_turn()
+            self._drop_messages(destination)
+            if destination.stored and destination.id:  # A built-in exchange has no record.
+                cascade.last_commit = self._context.record_store.remove(destination.id)
+            self._removed.pop(destination).resolve()
+        if holds_batch:
+            journal.release_batch()
+        if cascade.last_commit is not None:
+            await cascade.last_commit.wait()
+
+    async def _drain(self, queue: Queue, *, stop_if_stuck: bool) -> None:
+        """Wait until a deleted queue has sent its dead letters."""
+        self._draining[queue] = None
+        while queue in self._draining and has_messages_to_move(queue):
+            if stop_if_stuck and queue.has_stuck_outgoing():
                 return
-            elif room is not None and room.unreleased():
-                room.open_keep_alive().is_unused = True
-            else:
-                self._unlist(source)
-                doomed.append(source)
+            await queue.backlog.next_progress().wait()
+        self._draining.pop(queue, None)
+
+    def _drop_messages(self, destination: Destination) -> None:
+        if isinstance(destination, Queue) and destination in self._draining:
+            self._context.scheduler.spawn(self._drop_when_drained(destination))
+        elif isinstance(destination, Queue):
+            drop(destination)
+        elif isinstance(destination, Exchange) and destination.delay_queue is not None:
+            drop(destination.delay_queue)
+
+    async def _drop_when_drained(self, queue: Queue) -> None:
+        """Drop a deleted transient queue once its dead letters have left. Its name is free."""
+        await self._drain(queue, stop_if_stuck=False)
+        drop(queue)
+
+    def _remove_binding(self, binding: Binding, cascade: _Cascade) -> None:
+        source, destination = source_of(binding), binding.destination
+        if binding not in destination.inbound_bindings:
+            return  # The removal of its other end has taken it.
+        del destination.inbound_bindings[binding], source.bindings[binding.identity()]
+        source.matcher.remove(binding)
+        self._router.invalidate_routes()
+        if binding.is_stored():
+            cascade.last_commit = self._context.record_store.remove(binding.id)
+        is_unused = source.auto_delete and not source.bindings and not source.deleted
+        if is_unused and self._registry.on_exchange_unused(source):
+            self._unlist(source, cascade)

@@ -26,7 +26,7 @@ class BodyChunks:
         """Once that is done, `piece` is the next, or `damage` is set."""
         reader, ended, self.chunk = self._reader, Future(), b""
         use, fail = partial(self._use, ended), partial(self._fail, ended)
-        store = self._source.vhost.broker.store
+        store = self._source.vhost.context.store
         store.reader.submit(ReadRequest(reader.name, [reader.next_range()], use, fail))
         return ended
 

@@ -48,7 +48,7 @@ class Browse:
         self._bytes = 0
         self.found: list[BrowsedMessage] = []
         self.damage: DamageError | None = None
-        self.done = queue.vhost.broker.scheduler.spawn(self._run(offset, count, delayed))
+        self.done = queue.vhost.context.scheduler.spawn(self._run(offset, count, delayed))
 
     def _run(self, offset: int, count: int, delayed: bool) -> Procedure:
         queue = self._queue
@@ -133,7 +133,11 @@ class Browse:
         )
 
     def _read_file(self, file: BodyFile, pieces: list[bytes]) -> Procedure:
-        bodies, body, size = self._queue.vhost.broker.store.bodies, BodyChunks(file, self._queue), 0
+        bodies, body, size = (
+            self._queue.vhost.context.store.bodies,
+            BodyChunks(file, self._queue),
+            0,
+        )
         bodies.retain(file)
         while body.has_more() and size < self._body_bytes_max:
             yield body.read()

@@ -62,7 +62,7 @@ class Cancellation:
         self.was_interrupted = self.was_interrupted or committed.error is not None
 
     def _matches(self, message: Message) -> bool:
-        if self._queue.deleted or self._queue.vhost.broker.stopping:
+        if self._queue.deleted or self._queue.vhost.context.stopping:
             return False
         if self._queue.delays is not self._waiting:
             return False

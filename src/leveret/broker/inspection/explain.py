@@ -54,5 +54,5 @@ def immediate_targets(vhost: VirtualHost, exchange: Exchange, message: Message) 
     if message.scan_flags & HAS_NON_STRING_KEY:
         publisher.require_valid_keys(message, queues)
     if message.scan_flags & HAS_DUE_TIME:
-        take_due_time(message, Receipt(), vhost.broker.scheduler)
+        take_due_time(message, Receipt(), vhost.context.scheduler)
     return queues

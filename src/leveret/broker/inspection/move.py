@@ -46,7 +46,7 @@ def resolve_move(
     client.require_permission(
         WRITE, "exchange", ""
     )  # The right that a publish straight to a queue needs.
-    return queue, None if destination is None else client.vhost.queue(destination, client)
+    return queue, None if destination is None else client.queue(destination)
 
 
 def exchange_that_parked(queue: Queue, message: Message) -> str | None:
@@ -95,7 +95,7 @@ class Move:
         wanted = self._source.ready() if count is None else count
         self._ended = Future()
         self._source.active_moves.append(self._ended)
-        self.done = client.vhost.broker.scheduler.spawn(self._run(wanted))
+        self.done = client.vhost.context.scheduler.spawn(self._run(wanted))
 
     def _run(self, wanted: int) -> Procedure:
         broker, source = self._client.vhost.broker, self._source
@@ -170,7 +170,7 @@ class Move:
 
     def _move_next(self, receipt: Receipt) -> bool:
         """False if the source has run empty."""
-        gate = self._client.vhost.broker.flow_control
+        gate = self._client.vhost.context.flow_control
         if gate.alarm is not None:
             raise precondition_failed(f"the broker is {gate.alarm}").because("alarm")
         if gate.blocks_publishers():

@@ -1,0 +1,1 @@
+"""Exchanges, a matcher for each built-in exchange type, and the router that follows bindings."""

@@ -11,6 +11,7 @@ from mypy_extensions import i64
 
 from leveret.broker.access.permissions import READ, TopicPermission
 from leveret.broker.access.users import User
+from leveret.broker.definitions.declarations import locked_queue_error
 from leveret.broker.endpoint import Endpoint
 from leveret.broker.errors import RefusalError, ReplyCode, access_refused, describe
 from leveret.broker.faults import stop_if_fatal
@@ -39,8 +40,8 @@ class Client:
                 ReplyCode.NOT_ALLOWED,
                 f"access to vhost '{vhost.name}' refused for user '{user.name}'",
             ).because("outside_vhost", name=vhost.name)
-        if vhost.broker.pause_reason is not None and not user.is_local_operator:
-            raise RefusalError(ReplyCode.CONNECTION_FORCED, vhost.broker.pause_reason)
+        if vhost.context.pause_reason is not None and not user.is_local_operator:
+            raise RefusalError(ReplyCode.CONNECTION_FORCED, vhost.context.pause_reason)
         vhost.require_open()
         self.vhost = vhost
         self.user = user
@@ -49,6 +50,7 @@ class Client:
         self._own_topic_permission: TopicPermission | None = None
         self.on_alarm: Callable[[], None] = do_nothing
         self._on_shut_down: Callable[[str], None] = _ignore_reason
+        self._on_closed: Callable[[], None] = do_nothing
         self.has_published = False
         self.sessions: dict[Session, None] = {}
         self.exclusive_queues: dict[Queue, None] = {}
@@ -62,31 +64,23 @@ class Client:
         self._is_broken = False
         self._closed: Future | None = None
 
-    def connect(
-        self, endpoint: Endpoint, on_alarm: Callable[[], None], on_shut_down: Callable[[str], None]
+    def attach(
+        self,
+        endpoint: Endpoint,
+        on_alarm: Callable[[], None],
+        on_shut_down: Callable[[str], None],
+        on_closed: Callable[[], None],
     ) -> None:
-        """List it as a connection, if the limits allow one more."""
-        vhost, user, broker = self.vhost, self.user, self.vhost.broker
-        in_vhost = len(vhost.clients) + broker.peer_connection_counts.get(("vhost", vhost.name), 0)
-        of_user = len(user.clients) + broker.peer_connection_counts.get(("user", user.name), 0)
-        if 0 <= vhost.record.connections_max <= in_vhost:
-            raise RefusalError(
-                ReplyCode.NOT_ALLOWED,
-                f"access to vhost '{vhost.name}' refused for user '{user.name}':"
-                f" connection limit ({vhost.record.connections_max}) is reached",
-            )
-        if 0 <= user.record.connections_max <= of_user:
-            raise RefusalError(
-                ReplyCode.NOT_ALLOWED,
-                f"Connection refused for user '{user.name}':"
-                f" user connection limit ({user.record.connections_max}) is reached",
-            )
-        endpoint.connected_at_ms = broker.scheduler.wall_ms()
-        self.endpoint, self.on_alarm, self._on_shut_down = endpoint, on_alarm, on_shut_down
-        broker.clients[self] = vhost.clients[self] = user.clients[self] = None
-        broker.churn.connection_created += 1
-        for tell in broker.on_clients_changed:
-            tell(self)
+        """Make this client a connection. Only `Connections.add` calls this."""
+        self.endpoint, self.on_alarm = endpoint, on_alarm
+        self._on_shut_down, self._on_closed = on_shut_down, on_closed
+
+    def queue(self, name: str) -> Queue:
+        """Return the queue of that name, unless it is exclusive to another connection."""
+        queue = self.vhost.queue(name)
+        if queue.exclusive_owner not in (None, self) and not self.user.is_local_operator:
+            raise locked_queue_error(queue)
+        return queue
 
     def require_permission(self, right: str, kind: str, name: str) -> None:
         """Refuse unless the user has that right to the queue or exchange of that name."""
@@ -178,12 +172,12 @@ class Client:
 
     def on_protocol_error(self, error: BaseException) -> None:
         """End this client, since its protocol has raised. A fatal error is raised again."""
-        if stop_if_fatal(self.vhost.broker.scheduler, error):
+        if stop_if_fatal(self.vhost.context.scheduler, error):
             raise error
         self.writable = False
         if not self._is_broken:
             self._is_broken = True
-            broker = self.vhost.broker
+            broker = self.vhost.context
             frames = "".join(traceback.format_tb(error.__traceback__))
             broker.connection_log.warning(
                 "A fault in its protocol ended a client of %r. Traceback:\n%s%s",
@@ -201,7 +195,7 @@ class Client:
         """Done when its messages are back in their queues, and its exclusive queues are gone."""
         if self._closed is None:
             self.writable = False
-            self._closed = self.vhost.broker.scheduler.spawn(self._close())
+            self._closed = self.vhost.context.scheduler.spawn(self._close())
         return self._closed
 
     def _forget_entry(self, key: object, entry: object) -> None:
@@ -225,12 +219,8 @@ class Client:
                 deletions.append(self.vhost.delete_queue(queue))
             if count % _DELETIONS_PER_TURN == 0:
                 await next_turn()
-        if not self.vhost.broker.stopping:  # In a cluster, every node must have heard.
+        if not self.vhost.context.stopping:  # In a cluster, every node must have heard.
             await wait_all(deletions)
         self.on_alarm, self._on_shut_down = do_nothing, _ignore_reason
-        if self.endpoint is not None:
-            broker = self.vhost.broker
-            del broker.clients[self], self.vhost.clients[self], self.user.clients[self]
-            broker.churn.connection_closed += 1
-            for tell in broker.on_clients_changed:
-                tell(self)
+        on_closed, self._on_closed = self._on_closed, do_nothing
+        on_closed()

@@ -8,11 +8,15 @@ from collections.abc import Callable
 
 from leveret.broker.access.permissions import CONFIGURE, READ, WRITE
 from leveret.broker.binding import Destination
-from leveret.broker.definitions.declarations import RESERVED_PREFIX, require_not_default_exchange
+from leveret.broker.definitions.declarations import (
+    RESERVED_PREFIX,
+    require_below_limit,
+    require_not_default_exchange,
+)
 from leveret.broker.errors import access_refused, describe, precondition_failed
 from leveret.broker.routing.exchange import ALTERNATE_EXCHANGE_ARGUMENT
 from leveret.broker.session.client import Client
-from leveret.broker.session.declare_checks import require_below_limit, require_may_forward
+from leveret.broker.session.declare_checks import require_may_forward
 from leveret.runtime.future import Future, do_nothing
 
 
@@ -25,48 +29,45 @@ async def declare_exchange(
     auto_delete: bool = False,
     internal: bool = False,
     arguments: bytes = b"",
-) -> Future | None:
+) -> Future:
     """Create an exchange, or check that an equivalent one exists."""
     require_not_default_exchange(name)
     vhost = client.vhost
-
-    def attempt() -> Future | None:
-        client.require_permission(CONFIGURE, "exchange", name)
-        if name not in vhost.exchanges:
-            require_may_forward(client, "exchange", name, arguments, ALTERNATE_EXCHANGE_ARGUMENT)
-            limit = vhost.broker.limits.exchanges_max
-            require_below_limit(vhost.name, "exchange", name, len(vhost.exchanges), limit)
-        return vhost.declare_exchange(
-            name, exchange_type, durable, auto_delete, internal, arguments
-        )
-
-    return await client.retry(attempt)
+    await vhost.removals.wait_until_free("exchange", name)
+    client.require_permission(CONFIGURE, "exchange", name)
+    if name not in vhost.exchanges:
+        require_may_forward(client, "exchange", name, arguments, ALTERNATE_EXCHANGE_ARGUMENT)
+        limit = vhost.context.limits.exchanges_max
+        require_below_limit("exchange", name, vhost.name, count=len(vhost.exchanges), limit=limit)
+    return vhost.declare_exchange(
+        name,
+        exchange_type,
+        durable=durable,
+        auto_delete=auto_delete,
+        internal=internal,
+        arguments=arguments,
+    )
 
 
 async def delete_exchange(
     client: Client, name: str, *, if_unused: bool = False, check: Callable[[], None] = do_nothing
-) -> Future | None:
+) -> Future:
     """Delete an exchange. `check` runs in the same step as the deletion, and may refuse it."""
-
-    def attempt() -> Future | None:
-        check()
-        require_may_delete_exchange(client, name)
-        return client.vhost.delete_exchange(name, if_unused)
-
-    return await client.retry(attempt)
+    await client.vhost.removals.wait_until_free("exchange", name)
+    check()
+    require_may_delete_exchange(client, name)
+    return client.vhost.delete_exchange(name, if_unused=if_unused)
 
 
 def bind(
     client: Client, source: str, destination: str, key: str, arguments: bytes, *, to_queue: bool
-) -> Future | None:
+) -> Future:
     """Bind a queue or an exchange to the exchange `source`."""
     vhost = client.vhost
     require_may_bind(client, source, destination, key, to_queue=to_queue)
     exchange = vhost.exchange(source)
-    target: Destination = (
-        vhost.queue(destination, client) if to_queue else vhost.exchange(destination)
-    )
-    limit = vhost.broker.limits.bindings_max
+    target: Destination = client.queue(destination) if to_queue else vhost.exchange(destination)
+    limit = vhost.context.limits.bindings_max
     is_full = len(exchange.bindings) >= limit
     if is_full and vhost.find_binding(exchange, target, key, arguments) is None:
         refusal = precondition_failed(f"{exchange.description} may have {limit} bindings")
@@ -76,7 +77,7 @@ def bind(
 
 def unbind(
     client: Client, source: str, destination: str, key: str, arguments: bytes, *, to_queue: bool
-) -> Future | None:
+) -> Future:
     """Remove a binding. It is no error if the binding does not exist."""
     vhost = client.vhost
     require_may_bind(client, source, destination, key, to_queue=to_queue)
@@ -86,9 +87,9 @@ def unbind(
     if exchange is not None and target is not None:
         binding = vhost.find_binding(exchange, target, key, arguments)
     if binding is None:
-        return vhost.last_removal()
+        return vhost.registry.last_removal()
     if to_queue:
-        vhost.queue(destination, client)  # This refuses another connection's exclusive queue.
+        client.queue(destination)  # This refuses another connection's exclusive queue.
     return vhost.unbind(binding)
 
 

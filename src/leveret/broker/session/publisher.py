@@ -80,7 +80,7 @@ class Publisher:
         receipt.reset(len(queues))
         sent = message
         if message.scan_flags & HAS_DUE_TIME:
-            sent = take_due_time(message, receipt, self._vhost.broker.scheduler)
+            sent = take_due_time(message, receipt, self._vhost.context.scheduler)
         self.count_publish(len(queues))
         for queue in queues:
             publish_to_queue(queue, sent, receipt)
@@ -107,7 +107,7 @@ class Publisher:
         if not auto_ack:
             raise precondition_failed("reply consumer cannot acknowledge")
         if queue is None or queue.deleted:
-            name = self._vhost.broker.generate_name(DIRECT_REPLY_TO + ".")
+            name = self._vhost.context.generate_name(DIRECT_REPLY_TO + ".")
             queue = self._reply_queue = self._vhost.declare_reply_queue(name)
         if queue.committed is not None and not queue.committed.done:
             raise NotYetError(queue.committed)  # A reply may come through any node.

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from functools import partial
 
 from leveret.broker.access.permissions import CONFIGURE
-from leveret.broker.definitions.declarations import require_unreserved_name
+from leveret.broker.definitions.declarations import QueueDeclaration, require_unreserved_name
 from leveret.broker.queue.queue import Queue
 from leveret.broker.session import topology
 from leveret.broker.session.client import Client
-from leveret.broker.session.declare_checks import require_below_limit, require_may_forward
+from leveret.broker.session.declare_checks import require_may_forward
 from leveret.runtime.future import Future, do_nothing
 
 
@@ -32,20 +32,21 @@ async def declare_queue(
     wait for the queue's `committed`.
     """
     require_unreserved_name("queue", name)
-    vhost, is_generated = client.vhost, not name
-    name = name or vhost.broker.generate_name(prefix)
-
-    def attempt() -> Queue:
-        client.require_permission(CONFIGURE, "queue", name)
-        if name not in vhost.queues:
-            require_may_forward(client, "queue", name, arguments, "x-dead-letter-exchange")
-            for limit in (vhost.record.queues_max, vhost.broker.limits.queues_max):
-                require_below_limit(vhost.name, "queue", name, len(vhost.queues), limit)
-        return vhost.declare_queue(
-            name, durable, client if exclusive else None, auto_delete, arguments, is_generated
-        )
-
-    return await client.retry(attempt)
+    vhost = client.vhost
+    declaration = QueueDeclaration(
+        name or vhost.context.generate_name(prefix),
+        durable=durable,
+        exclusive_owner=client if exclusive else None,
+        auto_delete=auto_delete,
+        arguments=arguments,
+        is_server_named=not name,
+    )
+    name = declaration.name
+    await vhost.removals.wait_until_free("queue", name)
+    client.require_permission(CONFIGURE, "queue", name)
+    if name not in vhost.queues:
+        require_may_forward(client, "queue", name, arguments, "x-dead-letter-exchange")
+    return await vhost.get_or_create_queue(declaration)
 
 
 def readable_queue(client: Client, name: str) -> Queue:

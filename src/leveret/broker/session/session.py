@@ -278,9 +278,10 @@ class Session:
             await self._settling
         await self._conclude_through(self.last_tag, REQUEUE_ON_CLOSE)
         closes = [feed.close() for feed in list(self.remote_consumers)]
-        if self._broker.peers is not None and not self._broker.stopping:
+        if not self._broker.stopping:
             # What its client does next, through any node, must find all this done.
-            await wait_all([*closes, *cancels, self._feeds_closed])
+            in_effect = [self.client.vhost.registry.in_effect(cancel) for cancel in cancels]
+            await wait_all([*closes, *in_effect, self._feeds_closed])
         self.publisher.close()
         self._puller = self.transaction = None
         del self.client.sessions[self]

@@ -168,7 +168,7 @@ class _Timeout:
     def __init__(self, subscription: Subscription, timeout_ms: int) -> None:
         self._subscription = subscription
         self._timeout_ms = timeout_ms
-        self._scheduler = subscription.queue.vhost.broker.scheduler
+        self._scheduler = subscription.queue.vhost.context.scheduler
         self._timer = Timer(self._scheduler, self._check)
         self._marks: deque[tuple[int, int]] = deque()  # A time, and the last tag delivered by then.
         self._check()

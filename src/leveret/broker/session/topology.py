@@ -12,7 +12,7 @@ from leveret.runtime.future import Future, NotYetError
 def readable_queue(client: Client, name: str) -> Queue:
     """For a get, a consume, a purge or a look at its messages."""
     client.require_permission(READ, "queue", name)
-    return client.vhost.queue(name, client)
+    return client.queue(name)
 
 
 def count_queue(client: Client, queue: Queue) -> tuple[int, int]:
@@ -51,13 +51,15 @@ def delete_queue(
     count = None if vhost.broker.peers is None else vhost.broker.peers.recall(client, name)
     if count is not None:
         return count, None
-    vhost.removals.require_gone(True, name)
+    removal = vhost.removals.pending("queue", name)
+    if removal is not None:
+        raise NotYetError(removal)
     if name not in vhost.queues:
-        return 0, vhost.last_removal()
-    queue = vhost.queue(name, client)
+        return 0, vhost.registry.last_removal()
+    queue = client.queue(name)
     if queue.remote is not None:
         queue.require_known_to_owner()
         return queue.remote.delete(client, if_unused, if_empty), None
     queue.require_no_pending_delete()
     count = queue.ready_count() + queue.delayed()
-    return count, vhost.delete_queue(queue, if_unused, if_empty, seals)
+    return count, vhost.delete_queue(queue, if_unused=if_unused, if_empty=if_empty, seal=seals)

@@ -277,7 +277,7 @@ class Transaction:
 def _has_room(queue: Queue, messages: list[Message]) -> bool:
     keys, count = queue.deduplication, len(messages)
     if keys is not None:
-        if not queue.may_refuse() and queue.vhost.broker.deduplication_budget.has_room(count):
+        if not queue.may_refuse() and queue.vhost.context.deduplication_budget.has_room(count):
             return True
         digests = [keys.digest_of(message) for message in messages]
         firsts = dict(zip(reversed(digests), reversed(messages), strict=True))

@@ -1,12 +1,12 @@
-"""Makes this node's definitions what etcd says. Applying a change twice does no harm.
+"""Applies changes from etcd to this node's definitions. Applying one twice does no harm.
 
-Every later change waits for the one in hand. So this must never wait for anything that needs a
-later change, or the dispatcher, which stands still while the node joins or is paused.
+Changes are applied one at a time. So nothing here may wait for anything that needs a later change,
+or that needs the dispatcher, which stands still while the node joins or is paused.
 """
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
@@ -20,94 +20,184 @@ from leveret.broker.records import (
     AdminRecord,
     BindingRecord,
     ExchangeRecord,
-    ParameterRecord,
-    PermissionRecord,
     PolicyRecord,
     QueueRecord,
-    TopicPermissionRecord,
-    UserRecord,
     VhostRecord,
     restore_order,
 )
 from leveret.broker.routing.exchange import Exchange
 from leveret.cluster.definitions.keys import binding_key
-from leveret.cluster.definitions.local_records import (
-    Definition,
-    current_admin_record,
-    resolve_binding,
-)
+from leveret.cluster.definitions.local_records import Definition, KeyedDefinition, resolve_binding
+from leveret.cluster.definitions.proposer import Wait
 from leveret.runtime.future import Future
-
-Wait = Callable[[Future], Awaitable[None]]
-KeyedDefinition = tuple[str, Definition]
 
 _CHANGES_PER_TURN = 128
 _DEAD_LETTER_WAIT_SECONDS = 0.5
 
 
 class Applier:
-    def __init__(self, broker: Broker, wait: Wait) -> None:
+    """Creates and removes definitions on this node, and tracks the removals that take time."""
+
+    def __init__(
+        self, broker: Broker, wait: Wait, *, on_queue_replaced: Callable[[Queue], None]
+    ) -> None:
         self._broker = broker
+        self._admin_records = broker.admin_records
         self._wait = wait
-        self._removals: set[Future] = set()
-        self._early_answers: dict[Future, VirtualHost] = {}
-        self._policy_passes: list[Future] = []  # Awaited last, so that they share one pass.
-        self.on_queue_replaced: list[Callable[[Queue], None]] = []
+        self._on_queue_replaced = on_queue_replaced
+        self._removals: dict[Future, None] = {}
+        self._early_answers: dict[Future, VirtualHost] = {}  # See `until_vhost_deleted`.
+        self._policy_changes: list[Future] = []  # Awaited last, so that they share one pass.
 
     async def apply(
-        self, gone: Iterable[KeyedDefinition], present: Iterable[KeyedDefinition], agreed: Future
+        self,
+        deleted: Iterable[KeyedDefinition],
+        present: Iterable[KeyedDefinition],
+        applied_everywhere: Future,
     ) -> None:
-        """`agreed` is done when every node has applied these changes."""
-        steps = [(False, *each) for each in sorted(gone, key=_rank)]
-        steps += [(True, *each) for each in sorted(present, key=_rank)]
+        """Apply one revision. New queues and exchanges get `applied_everywhere` as `committed`."""
+        steps = [(False, *keyed) for keyed in sorted(deleted, key=_dependency_order)]
+        steps += [(True, *keyed) for keyed in sorted(present, key=_dependency_order)]
         for count, (is_present, key, record) in enumerate(steps, 1):
             if is_present:
-                await self._put(key, record, agreed)
+                await self._put(key, record, applied_everywhere)
             else:
                 self._delete(key, record)
             if count % _CHANGES_PER_TURN == 0:
                 await asyncio.sleep(0)
                 self._broker.scheduler.read_clock()
-        while self._policy_passes:
-            await self._wait(self._policy_passes.pop())
+        while self._policy_changes:
+            await self._wait(self._policy_changes.pop())
 
     async def wait_for_removals(self) -> None:
-        """All that has been deleted so far is gone, and durably so."""
+        """Wait until all that has been deleted so far is durably gone from this node."""
         for removal in list(self._removals):
             await self._wait(removal)
 
     async def wait_for_removal(self, queue: Queue) -> None:
-        """Wait until a deleted queue, or the exchange of a deleted waiting room, is gone."""
-        exchange = queue.delayed_exchange
-        name = (exchange or queue).name
-        ending = queue.vhost.removals.in_progress.get((exchange is None, name))
-        if ending is not None:
-            await self._await_removal(queue.vhost, ending, name)
+        """Wait until a deleted queue, or the delayed exchange that it belongs to, is gone."""
+        vhost, exchange = queue.vhost, queue.delayed_exchange
+        kind, name = ("queue", queue.name) if exchange is None else ("exchange", exchange.name)
+        removal = vhost.removals.pending(kind, name)
+        if removal is not None:
+            await self._await_removal(vhost, removal, name)
 
     def until_vhost_deleted(self, vhost: VirtualHost, deletion: Future) -> Future:
-        """Done early if the virtual host is deleted, since that waits for its clients to close."""
+        """Return a future that ends as a queue's `deletion` does, or when its vhost is deleted.
+
+        Deleting a virtual host waits for its clients to close, and a closing client may wait for a
+        queue's deletion, which in turn waits for this applier.
+        """
         if vhost.deletion is not None:
             return Future(True)
-        stand_in = Future()
-        self._early_answers[stand_in] = vhost
+        answer: Future = Future()
+        self._early_answers[answer] = vhost
 
-        def end() -> None:
-            if self._early_answers.pop(stand_in, None) is not None:
-                stand_in.fail(deletion.error)
+        def finish() -> None:
+            if self._early_answers.pop(answer, None) is not None:
+                answer.follow(deletion)
 
-        deletion.then(end)
-        return stand_in
+        deletion.then(finish)
+        return answer
 
-    def _remove_vhost(self, vhost: VirtualHost) -> Future:
-        removal = self._broker.remove_vhost(vhost)
-        for stand_in in [each for each, its in self._early_answers.items() if its is vhost]:
-            del self._early_answers[stand_in]
-            stand_in.resolve()
+    async def _put(self, key: str, record: Definition, committed: Future) -> None:
+        if not isinstance(record, QueueRecord | ExchangeRecord | BindingRecord):
+            await self._put_admin_record(record)
+        elif (vhost := self._open_vhost(record.vhost)) is None:
+            return
+        elif isinstance(record, QueueRecord):
+            await self._put_queue(vhost, record, committed)
+        elif isinstance(record, ExchangeRecord):
+            await self._put_exchange(vhost, record, committed)
+        elif (binding := _binding_at(vhost, key, record)) and binding.existing() is None:
+            restore_binding(vhost, binding)
+            if binding.is_stored():
+                self._broker.record_store.write(record.id, record)
+
+    async def _put_admin_record(self, record: AdminRecord) -> None:
+        if isinstance(record, VhostRecord):
+            vhost = self._broker.vhosts.get(record.name)
+            if vhost is not None and (vhost.deletion is not None or vhost.record.id != record.id):
+                await self._await_removal(vhost, self._remove_admin_record(vhost.record))
+        elif not self._has_open_parents(record):
+            return
+        current = self._admin_records.current(record)
+        if current is None or replace(current, id=record.id) != record:
+            change = self._admin_records.apply(record)
+            if isinstance(record, PolicyRecord):
+                self._policy_changes.append(change)
+
+    async def _put_queue(self, vhost: VirtualHost, record: QueueRecord, committed: Future) -> None:
+        current = vhost.queues.get(record.name)
+        if current is not None and current.id == record.id:
+            return
+        if await self._free_name(vhost, "queue", record.name):
+            self._broker.record_store.write(record.id, record)
+            queue = restore_queue(vhost, record)
+            queue.committed = committed
+            self._broker.churn.queue_created += queue.remote is None
+
+    async def _put_exchange(
+        self, vhost: VirtualHost, record: ExchangeRecord, committed: Future
+    ) -> None:
+        current = vhost.exchanges.get(record.name)
+        if current is not None and current.id == record.id:
+            if not _move_delay_queue(vhost, current, record.home):
+                return
+        elif await self._free_name(vhost, "exchange", record.name):
+            restore_exchange(vhost, record).committed = committed
+        else:
+            return
+        if record.durable:
+            self._broker.record_store.write(record.id, record)
+
+    async def _free_name(self, vhost: VirtualHost, kind: str, name: str) -> bool:
+        """Remove the queue or exchange that has a name. Return False if the vhost is deleted."""
+        while vhost.deletion is None:
+            current = (vhost.queues if kind == "queue" else vhost.exchanges).get(name)
+            if current is not None:
+                self._track_removal(vhost.removals.remove(current))
+            if isinstance(current, Queue):
+                self._on_queue_replaced(current)
+            removal = vhost.removals.pending(kind, name)
+            if removal is None:
+                return True
+            await self._await_removal(vhost, removal, name)
+        return False
+
+    def _delete(self, key: str, record: Definition) -> None:
+        if not isinstance(record, QueueRecord | ExchangeRecord | BindingRecord):
+            if self._admin_records.current(record) is not None and self._has_open_parents(record):
+                self._track_removal(self._remove_admin_record(record))
+        elif (vhost := self._open_vhost(record.vhost)) is None:
+            return
+        elif isinstance(record, BindingRecord):
+            binding = _binding_at(vhost, key, record)
+            if binding is not None and (existing := binding.existing()):
+                vhost.removals.unbind(existing)
+        else:
+            is_queue = isinstance(record, QueueRecord)
+            current = (vhost.queues if is_queue else vhost.exchanges).get(record.name)
+            if current is not None and current.id == record.id:
+                self._track_removal(vhost.removals.remove(current))
+
+    def _remove_admin_record(self, record: AdminRecord) -> Future:
+        vhost = self._broker.vhosts[record.name] if isinstance(record, VhostRecord) else None
+        removal = self._admin_records.remove(record)
+        if vhost is not None:
+            for answer, its_vhost in list(self._early_answers.items()):
+                if its_vhost is vhost and self._early_answers.pop(answer, None) is not None:
+                    answer.resolve()
         return removal
+
+    def _track_removal(self, removal: Future) -> None:
+        self._removals[removal] = None
+        removal.then(lambda: self._removals.pop(removal, None))
 
     async def _await_removal(
         self, vhost: VirtualHost, removal: Future, name: str | None = None
     ) -> None:
+        """Wait for a removal, and give up on its dead letters if they do not leave soon."""
         while not removal.done:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_DEAD_LETTER_WAIT_SECONDS):
@@ -115,151 +205,36 @@ class Applier:
             self._broker.scheduler.read_clock()
             vhost.removals.abandon_dead_letters(name)
 
-    async def _free_name(self, vhost: VirtualHost, is_queue: bool, name: str) -> bool:
-        """Remove whatever has that name. False if the virtual host has gone meanwhile."""
-        while vhost.deletion is None:
-            current = (vhost.queues if is_queue else vhost.exchanges).get(name)
-            if current is not None:
-                self._track_removal(vhost.removals.remove(current))
-            if isinstance(current, Queue):
-                for tell in self.on_queue_replaced:
-                    tell(current)
-            ending = vhost.removals.in_progress.get((is_queue, name))
-            if ending is None:
-                return True
-            await self._await_removal(vhost, ending, name)
-        return False
-
-    def _track_removal(self, removal: Future) -> None:
-        self._removals.add(removal)
-        removal.then(lambda: self._removals.discard(removal))
-
     def _open_vhost(self, name: str) -> VirtualHost | None:
         vhost = self._broker.vhosts.get(name)
         return vhost if vhost is not None and vhost.deletion is None else None
 
-    async def _put(self, key: str, record: Definition, agreed: Future) -> None:
-        if not isinstance(record, QueueRecord | ExchangeRecord | BindingRecord):
-            await self._put_admin_record(record)
-        elif (vhost := self._open_vhost(record.vhost)) is None:
-            return
-        elif isinstance(record, QueueRecord):
-            await self._put_queue(vhost, record, agreed)
-        elif isinstance(record, ExchangeRecord):
-            await self._put_exchange(vhost, record, agreed)
-        elif (binding := _binding(vhost, key, record)) is not None and not _current(binding):
-            restore_binding(vhost, binding)
-            if binding.is_stored():
-                self._broker.record_store.write(record.id, record)
-
-    async def _put_admin_record(self, record: AdminRecord) -> None:
-        broker, current = self._broker, current_admin_record(self._broker, record)
-        if isinstance(record, VhostRecord):
-            vhost = broker.vhosts.get(record.name)
-            if vhost is not None and (vhost.deletion is not None or vhost.record.id != record.id):
-                await self._await_removal(vhost, self._remove_vhost(vhost))
-                current = None
-        elif not self._has_parents(record):
-            return
-        if current is not None and replace(current, id=record.id) == record:
-            return
-        match record:
-            case VhostRecord():
-                broker.apply_vhost(record)
-            case UserRecord():
-                broker.users.apply(record)
-            case PermissionRecord():
-                broker.users.apply_permission(record)
-            case TopicPermissionRecord():
-                broker.users.apply_topic_permission(record)
-            case PolicyRecord():
-                self._policy_passes.append(broker.vhosts[record.vhost].policies.apply(record))
-            case ParameterRecord():
-                broker.parameters.apply(record)
-
-    def _has_parents(self, record: AdminRecord) -> bool:
-        vhost, user = getattr(record, "vhost", ""), getattr(record, "user", None)
-        has_vhost = not vhost or self._open_vhost(vhost) is not None
-        return has_vhost and (user is None or user in self._broker.users.by_name)
-
-    async def _put_queue(self, vhost: VirtualHost, record: QueueRecord, agreed: Future) -> None:
-        current = vhost.queues.get(record.name)
-        if current is not None and current.id == record.id:
-            return
-        if await self._free_name(vhost, True, record.name):
-            self._broker.record_store.write(record.id, record)
-            queue = restore_queue(vhost, record, True, None)
-            queue.committed = agreed
-            self._broker.churn.queue_created += queue.remote is None
-
-    async def _put_exchange(
-        self, vhost: VirtualHost, record: ExchangeRecord, agreed: Future
-    ) -> None:
-        current = vhost.exchanges.get(record.name)
-        if current is not None and current.id == record.id:
-            if not _move_delay_queue(vhost, current, record.home):
-                return
-        elif await self._free_name(vhost, False, record.name):
-            restore_exchange(vhost, record).committed = agreed
-        else:
-            return
-        if record.durable:
-            self._broker.record_store.write(record.id, record)
-
-    def _delete(self, key: str, record: Definition) -> None:
-        if not isinstance(record, QueueRecord | ExchangeRecord | BindingRecord):
-            if current_admin_record(self._broker, record) is not None and self._has_parents(record):
-                self._track_removal(self._delete_admin_record(record))
-        elif (vhost := self._open_vhost(record.vhost)) is None:
-            return
-        elif isinstance(record, BindingRecord):
-            binding = _binding(vhost, key, record)
-            if binding is not None and (current := _current(binding)):
-                vhost.removals.unbind(current)
-        else:
-            is_queue = isinstance(record, QueueRecord)
-            found = (vhost.queues if is_queue else vhost.exchanges).get(record.name)
-            if found is not None and found.id == record.id:
-                self._track_removal(vhost.removals.remove(found))
-
-    def _delete_admin_record(self, record: AdminRecord) -> Future:
-        broker, users = self._broker, self._broker.users
-        match record:
-            case VhostRecord():
-                return self._remove_vhost(broker.vhosts[record.name])
-            case UserRecord():
-                return users.remove(users.by_name[record.name])
-            case PermissionRecord():
-                return users.remove_permission(users.by_name[record.user], record.vhost)
-            case TopicPermissionRecord():
-                user = users.by_name[record.user]
-                return users.remove_topic_permission(user, record.vhost, record.exchange)
-            case PolicyRecord():
-                return broker.vhosts[record.vhost].policies.remove(record.operator, record.name)
-            case ParameterRecord():
-                return broker.parameters.remove((record.vhost, record.component, record.name))
+    def _has_open_parents(self, record: AdminRecord) -> bool:
+        """Return whether the record's user exists, and its vhost is not being deleted."""
+        vhost = getattr(record, "vhost", "")
+        is_open = not vhost or self._open_vhost(vhost) is not None
+        return is_open and self._admin_records.missing_parent(record) is None
 
 
-def _rank(keyed: KeyedDefinition) -> int:
+def _dependency_order(keyed: KeyedDefinition) -> int:
     return restore_order(keyed[1])
 
 
-def _binding(vhost: VirtualHost, key: str, record: BindingRecord) -> Binding | None:
-    """None if either end is gone, even if another has taken its name."""
+def _binding_at(vhost: VirtualHost, key: str, record: BindingRecord) -> Binding | None:
+    """Return the binding for a key of etcd. None if an end is gone, even if its name is reused."""
     binding = resolve_binding(vhost, record)
     return binding if binding is not None and binding_key(vhost.name, binding) == key else None
 
 
-def _current(binding: Binding) -> Binding | None:
-    return binding.source.bindings.get(binding.identity())
+def _move_delay_queue(vhost: VirtualHost, exchange: Exchange, owner_node: str) -> bool:
+    """Give a delayed exchange whose node was forgotten an empty queue on `owner_node`.
 
-
-def _move_delay_queue(vhost: VirtualHost, exchange: Exchange, home: str) -> bool:
-    """After its node was forgotten. False if it stays."""
-    room = exchange.delay_queue
-    if room is None or room.owner_node == home or room.is_replicated:
+    Return False if its queue stays where it is.
+    """
+    queue = exchange.delay_queue
+    if queue is None or queue.owner_node == owner_node or queue.is_replicated:
         return False
-    room.deleted = True
-    drop(room)
-    vhost.add_delay_queue(exchange, home)
+    queue.deleted = True
+    drop(queue)
+    vhost.add_delay_queue(exchange, owner_node)
     return True

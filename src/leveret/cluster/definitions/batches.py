@@ -18,7 +18,7 @@ from leveret.cluster.metadata.operations import (
     TxnResult,
 )
 
-PROPOSAL_OPERATIONS_MAX = OPERATIONS_MAX - 2  # A few are added to every transaction.
+PROPOSAL_OPERATIONS_MAX = OPERATIONS_MAX - 2  # Leaves room for the change markers.
 
 _TRANSACTIONS_AT_ONCE = 8
 _OPERATION_BYTES = 2048  # Room for a key.
@@ -26,6 +26,8 @@ _OPERATION_BYTES = 2048  # Room for a key.
 
 @dataclass(frozen=True)
 class Proposal:
+    """Changes to etcd that are made only if all the compares hold."""
+
     compares: list[Compare]
     changes: list[Put | Delete]
 
@@ -42,10 +44,13 @@ class Batch:
         self._prefixes: tuple[str, ...] = ()
 
     def add(self, proposal: Proposal) -> bool:
-        """False if it does not fit. The first always does."""
+        """Add a proposal, and return whether it fitted. The first one always fits."""
         compares, changes = proposal.compares, proposal.changes
         written = {change.key for change in changes}
-        touched = written | {c.prefix if isinstance(c, NoneNewer) else c.key for c in compares}
+        touched = written | {
+            compare.prefix if isinstance(compare, NoneNewer) else compare.key
+            for compare in compares
+        }
         prefixes = (
             *[compare.prefix for compare in compares if isinstance(compare, NoneNewer)],
             *[change.key for change in changes if isinstance(change, Delete) and change.prefix],
@@ -72,26 +77,28 @@ class Batch:
 
 
 class Batcher:
+    """Packs waiting proposals into transactions, and keeps a few of those in flight."""
+
     def __init__(self, members: Members) -> None:
         self._members = members
         self._waiting: deque[tuple[Proposal, bool, asyncio.Future[TxnResult]]] = deque()
         self._senders = 0
 
-    def submit(self, proposal: Proposal, may_share: bool) -> asyncio.Future[TxnResult]:
-        """One that shares a transaction may fail by another's fault."""
-        outcome: asyncio.Future[TxnResult] = asyncio.get_running_loop().create_future()
-        self._waiting.append((proposal, may_share, outcome))
+    def submit(self, proposal: Proposal, may_share: bool) -> asyncio.Future[TxnResult]:  # SHIM
+        """Queue a proposal. If it may share a transaction, another's compare may fail it."""
+        result: asyncio.Future[TxnResult] = asyncio.get_running_loop().create_future()
+        self._waiting.append((proposal, may_share, result))
         if self._senders < _TRANSACTIONS_AT_ONCE:
             self._senders += 1
             self._members.spawn(self._send_waiting())
-        return outcome
+        return result
 
     async def _send_waiting(self) -> None:
         while self._waiting:
-            batch, askers = self._next_batch()
-            if not askers:
+            batch, results = self._next_batch()
+            if not results:
                 break
-            # Nothing is written to an etcd that has been restored, until it is repaired.
+            # This compare keeps writes out of an etcd that was restored, until it is repaired.
             last = self._members.mirror.entries.get(keys.CHANGED)
             is_current = NotOlder(keys.CHANGED, 0 if last is None else last.mod_revision)
             try:
@@ -99,11 +106,11 @@ class Batcher:
                     [*batch.compares, is_current], [*batch.changes, *self._change_markers(batch)]
                 )
             except MetadataError as error:
-                for asker in [asker for asker in askers if not asker.done()]:
-                    asker.set_exception(error)
+                for result in [result for result in results if not result.done()]:
+                    result.set_exception(error)
             else:
-                for asker in [asker for asker in askers if not asker.done()]:
-                    asker.set_result(outcome)
+                for result in [result for result in results if not result.done()]:
+                    result.set_result(outcome)
         self._senders -= 1
 
     def _change_markers(self, batch: Batch) -> list[Put]:
@@ -114,18 +121,18 @@ class Batcher:
         return [keys.MARK_CHANGED, Put(keys.changed_by_key(self._members.local_name), b"")]
 
     def _next_batch(self) -> tuple[Batch, list[asyncio.Future[TxnResult]]]:
-        batch, askers = Batch(), list[asyncio.Future[TxnResult]]()
+        batch, results = Batch(), list[asyncio.Future[TxnResult]]()
         while self._waiting:
-            proposal, may_share, asker = self._waiting[0]
-            if asker.done():  # It has given up.
+            proposal, may_share, result = self._waiting[0]
+            if result.done():  # Its caller has given up.
                 self._waiting.popleft()
                 continue
-            if (askers and not may_share) or not batch.add(proposal):
+            if (results and not may_share) or not batch.add(proposal):
                 break
-            askers.append(self._waiting.popleft()[2])
+            results.append(self._waiting.popleft()[2])
             if not may_share:
                 break
-        return batch, askers
+        return batch, results
 
 
 def _any_under(prefixes: tuple[str, ...], keys: set[str]) -> bool:

@@ -1,4 +1,4 @@
-"""Where each definition is kept in etcd. A value is the record as the journal holds it."""
+"""The keys in etcd of definitions. A key's value is the record, encoded as in the journal."""
 
 from functools import lru_cache
 from hashlib import blake2b
@@ -19,15 +19,15 @@ from leveret.broker.records import (
 from leveret.cluster.metadata.operations import Put
 from leveret.message.table import comparable, split_table
 
-# These go on with the name of a virtual host.
+# Each of these prefixes is followed by the name of a virtual host.
 IN_VHOST = ("perm/", "topicperm/", "policy/", "param/", "q/", "ex/", "bind/")
 DEFINITIONS = ("vhost/", "user/", *IN_VHOST)
 NAMES = "name/"  # A leased claim on the name of a queue that is not stored.
-STATES = "state/"  # Who leads a replicated queue, and which copies are in sync.
+STATES = "state/"  # Which node leads a replicated queue, and which replicas are in sync.
 DROPS = "drop/"  # An order to a node to delete the messages of a queue or a virtual host.
 CHANGED = "changed"  # Written by every change, so that a node can tell if etcd has lost some.
 CHANGED_BY = "changed/"  # The same for each node. It stays when the node is forgotten.
-GAP = "gap"  # When etcd was restored, and how far that has been repaired.
+GAP = "gap"  # Records that etcd was restored from a backup, and how far it is repaired.
 MARK_CHANGED = Put(CHANGED, b"")
 
 
@@ -110,22 +110,24 @@ def key_of(record: AdminRecord | QueueRecord | ExchangeRecord) -> str:
 
 
 def bindings_prefix(vhost: str, destination: Destination) -> str:
+    """Return the prefix of the keys of all bindings that lead to a queue or an exchange."""
     return _path("bind/", vhost, _destination_id(destination), "")
 
 
 def binding_key(vhost: str, binding: Binding) -> str:
-    """Ends are named by id, so a binding never passes to a later queue of the same name."""
+    """Return a binding's key. It names both ends by id, so no later namesake inherits it."""
     fields = split_table(binding.arguments)
-    arguments = [(name, _plain(comparable(fields[name]))) for name in sorted(fields)]
+    arguments = [(name, _normalized(comparable(fields[name]))) for name in sorted(fields)]
     digest = blake2b(ascii((binding.key, arguments)).encode(), digest_size=16).hexdigest()
     return (
         f"{bindings_prefix(vhost, binding.destination)}{_destination_id(binding.source)}/{digest}"
     )
 
 
-def _destination_id(end: Destination) -> str:
-    return f"{end.id:x}" if end.id else end.name  # A built-in exchange has no id.
+def _destination_id(destination: Destination) -> str:
+    return f"{destination.id:x}" if destination.id else destination.name  # A built-in has no id.
 
 
-def _plain(value: object) -> object:
+def _normalized(value: object) -> object:
+    """Return 1 for 1.0, since equal arguments must give the same key."""
     return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,4 +1,4 @@
-"""Which node a new queue lives on."""
+"""Chooses the owner node of a new queue, by its `queue-leader-locator`."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -14,26 +14,28 @@ _BALANCED = ("balanced", "min-masters", "least-leaders", "random")
 
 
 class Placement:
-    def __init__(self, members: Members, homes: dict[str, int]) -> None:
+    """Places a queue on the client's node, or if asked on the node with the fewest queues."""
+
+    def __init__(self, members: Members, queue_counts: dict[str, int]) -> None:
         self._members = members
-        self._queue_counts = homes
+        self._queue_counts = queue_counts
         self.pending_declares: Counter[str] = Counter()  # Queues that are being declared, by node.
 
     def choose_node(self, vhost: VirtualHost, record: QueueRecord) -> str:
-        own = self._members.local_name
+        local = self._members.local_name
         if _locator(vhost, record) not in _BALANCED:
-            return own
+            return local
         others = sorted(name for name, peer in self._members.peers.items() if peer.is_serving)
         return min(
-            [own, *others],
+            [local, *others],
             key=lambda node: self._queue_counts.get(node, 0) + self.pending_declares[node],
         )
 
 
 def policy_for(vhost: VirtualHost, record: QueueRecord) -> Mapping[str, Any]:
-    """That a queue will have once it exists."""
+    """Return the policy keys that will apply to a queue once it exists."""
     is_quorum = decode_value(split_table(record.arguments).get("x-queue-type", b"V")) == "quorum"
-    return vhost.policies.definition_for(is_quorum, record.name)
+    return vhost.policies.definition_for(record.name, is_quorum=is_quorum)
 
 
 def _locator(vhost: VirtualHost, record: QueueRecord) -> object:

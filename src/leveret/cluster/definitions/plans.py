@@ -1,4 +1,8 @@
-"""The transaction for each change of definitions. Each compares whatever it relies on."""
+"""The etcd transaction for each change of definitions.
+
+A plan reads the mirror of etcd, and compares in its transaction every key that it relied on. It
+returns None if there is nothing to do, so it is safe to run again after a timeout.
+"""
 
 from typing import cast
 
@@ -20,10 +24,9 @@ from leveret.broker.records import (
     decode_record,
     encode_record,
 )
-from leveret.broker.routing.exchange import DELAYED_EXCHANGE_TYPE, Exchange
+from leveret.broker.routing.exchange import DELAYED_EXCHANGE_TYPE, Exchange, binding_record
 from leveret.cluster.definitions import keys
 from leveret.cluster.definitions.batches import PROPOSAL_OPERATIONS_MAX, Proposal
-from leveret.cluster.definitions.local_records import binding_record, exchange_record
 from leveret.cluster.definitions.proposer import Plan, Proposer, RetryLaterError
 from leveret.cluster.membership.members import Members
 from leveret.cluster.metadata.operations import (
@@ -39,7 +42,7 @@ from leveret.cluster.replica_group import ReplicaGroup
 
 
 def claimed_queue_id(claim: Entry | None, boot_id: str) -> int:
-    """The id of the queue that a name is claimed for. 0 unless the claim is of that boot."""
+    """Return the id of the queue that a name is claimed for, or 0 unless that boot claimed it."""
     queue_id, _, owner = ("" if claim is None else claim.value.decode()).partition(" ")
     return int(queue_id, 16) if owner == boot_id else 0
 
@@ -49,13 +52,15 @@ def is_at_queue_limit(vhost: VirtualHost) -> bool:
 
 
 class Plans:
+    """Builds proposals. A `group` argument is the write that records a new replica group."""
+
     def __init__(self, members: Members, proposer: Proposer) -> None:
         self._members = members
         self._mirror = members.mirror
         self._unchanged = proposer.unchanged
 
     def put_admin_record(self, record: AdminRecord) -> Proposal | None:
-        """The record's id counts only if it is new."""
+        """Create or change a definition. One that exists keeps its id."""
         key = keys.key_of(record)
         entry = self._mirror.entries.get(key)
         if entry is not None:
@@ -71,7 +76,7 @@ class Plans:
         return Proposal(compares, [Put(key, encode_record(record))])
 
     def delete_admin_record(self, record: AdminRecord) -> Proposal | None:
-        """A user with very many permissions takes several."""
+        """Delete a definition. A user with very many permissions takes several proposals."""
         key = keys.key_of(record)
         entry = self._mirror.entries.get(key)
         if entry is None:
@@ -83,54 +88,50 @@ class Plans:
             if vhost.protected_from_deletion:
                 refusal = precondition_failed(f"vhost '{record.name}' is protected from deletion")
                 raise refusal.because("protected")
-            kinds, nodes = (
-                (*keys.IN_VHOST, keys.NAMES, keys.STATES),
-                (self._members.local_name, *self._members.peers),
-            )
+            kinds = (*keys.IN_VHOST, keys.NAMES, keys.STATES)
             changes += [Delete(keys.vhost_prefix(kind, record.name), prefix=True) for kind in kinds]
-            changes += [Put(keys.drop_key(node, vhost.id), b"") for node in nodes]
+            changes += [Put(keys.drop_key(node, vhost.id), b"") for node in self._all_nodes()]
         elif isinstance(record, UserRecord):
             rights, user = ("perm/", "topicperm/"), keys.escaped(record.name)
             compares += [NoneNewer(kind, self._mirror.revision) for kind in rights]
-            theirs = [
+            permissions = [
                 Delete(entry.key)
                 for kind in rights
                 for entry in self._mirror.with_prefix(kind)
                 if entry.key.split("/")[2] == user
             ]
-            changes = [*theirs, *changes][:PROPOSAL_OPERATIONS_MAX]
+            changes = [*permissions, *changes][:PROPOSAL_OPERATIONS_MAX]
         return Proposal(compares, changes)
 
     def declare_queue(
-        self, vhost: VirtualHost, record: QueueRecord, state: Put | None, is_counted: bool
+        self, vhost: VirtualHost, record: QueueRecord, group: Put | None, *, is_limited: bool
     ) -> Proposal | None:
+        """Create a stored queue. If `is_limited`, do so only below `max-queues`."""
         proposal = self._free_name(vhost, record.name)
-        if proposal is None or (is_counted and is_at_queue_limit(vhost)):
+        if proposal is None or (is_limited and is_at_queue_limit(vhost)):
             return None
-        proposal.changes.extend([] if state is None else [state])
+        proposal.changes.extend([] if group is None else [group])
         proposal.changes.append(Put(keys.key_of(record), encode_record(record)))
         if (claim := keys.name_key(vhost.name, record.name)) in self._mirror.entries:
             proposal.changes.append(Delete(claim))
-        if is_counted:  # Touching the virtual host makes every other node count again.
+        if is_limited:  # Touching the virtual host makes every other node count again.
             entry = self._mirror.entries[keys.vhost_key(vhost.name)]
             proposal.compares.append(self._unchanged(entry.key))
             proposal.changes.append(Put(entry.key, entry.value))
         return proposal
 
     def claim_name(self, vhost: VirtualHost, name: str, queue_id: int) -> Proposal | None:
-        proposal = (
-            None
-            if self.holds_name(vhost, name, queue_id)
-            else self._free_name(vhost, name, queue_id)
-        )
+        if self.holds_name(vhost.name, name, queue_id):
+            return None
+        proposal = self._free_name(vhost, name, queue_id)
         if proposal is not None:
             claim = f"{queue_id:x} {self._members.boot_id}".encode()
             key = keys.name_key(vhost.name, name)
             proposal.changes.append(Put(key, claim, self._members.lease.id))
         return proposal
 
-    def holds_name(self, vhost: VirtualHost, name: str, queue_id: int) -> bool:
-        claim = self._mirror.entries.get(keys.name_key(vhost.name, name))
+    def holds_name(self, vhost: str, name: str, queue_id: int) -> bool:
+        claim = self._mirror.entries.get(keys.name_key(vhost, name))
         return claim is not None and claim.value.startswith(f"{queue_id:x} ".encode())
 
     def release_name(self, key: str, queue_id: int) -> Proposal | None:
@@ -148,15 +149,15 @@ class Plans:
         return proposal
 
     def touch_queue(self, queue: Queue) -> Proposal | None:
-        """After it, no deletion that was proposed earlier can go through."""
-        entry = self._entry_of(queue.vhost, queue.delayed_exchange or queue)
+        """Rewrite a queue's key, so that no deletion that was proposed earlier can commit."""
+        entry = self._entry_of(queue.vhost.name, queue.delayed_exchange or queue)
         if entry is None:
             return None
         compares: list[Compare] = [self._unchanged(entry.key), self._same_group(queue)]
         return Proposal(compares, [Put(entry.key, entry.value)])
 
     def delete_queue(self, queue: Queue) -> Proposal | None:
-        entry = self._entry_of(queue.vhost, queue)
+        entry = self._entry_of(queue.vhost.name, queue)
         if entry is None:
             return None
         return Proposal(
@@ -169,22 +170,21 @@ class Plans:
         )
 
     def declare_exchange(
-        self, vhost: VirtualHost, exchange: Exchange, state: Put | None
+        self, vhost: VirtualHost, exchange: Exchange, group: Put | None
     ) -> Proposal | None:
         current = vhost.exchanges.get(exchange.name)
         if current is not None:
             current.require_equivalent(exchange)
             return None
-        home = self._members.local_name if exchange.type == DELAYED_EXCHANGE_TYPE else ""
-        record = replace(exchange_record(vhost.name, exchange), home=home)
+        owner_node = self._members.local_name if exchange.type == DELAYED_EXCHANGE_TYPE else ""
+        record = replace(exchange.to_record(), home=owner_node)
         key = keys.key_of(record)
         compares = [self._vhost_alive(vhost), Unchanged(key, 0)]
-        return Proposal(compares, [*filter(None, [state]), Put(key, encode_record(record))])
+        return Proposal(compares, [*filter(None, [group]), Put(key, encode_record(record))])
 
-    def delete_exchange(
-        self, vhost: VirtualHost, exchange: Exchange, if_unused: bool
-    ) -> Proposal | None:
-        """The bindings from it are left to be swept."""
+    def delete_exchange(self, exchange: Exchange, *, if_unused: bool) -> Proposal | None:
+        """Delete an exchange and the bindings to it. The caller deletes those from it later."""
+        vhost = exchange.vhost_name
         entry = self._entry_of(vhost, exchange)
         if entry is None:
             return None
@@ -192,21 +192,19 @@ class Plans:
         if if_unused:
             if exchange.bindings:
                 raise precondition_failed(f"{exchange.description} in use").because("in_use")
-            compares.append(
-                NoneNewer(keys.vhost_prefix("bind/", vhost.name), self._mirror.revision)
-            )
+            compares.append(NoneNewer(keys.vhost_prefix("bind/", vhost), self._mirror.revision))
         changes: list[Put | Delete] = [
             Delete(entry.key),
-            Delete(keys.bindings_prefix(vhost.name, exchange), prefix=True),
+            Delete(keys.bindings_prefix(vhost, exchange), prefix=True),
         ]
         if exchange.delay_queue is not None:
             compares.append(self._same_group(exchange.delay_queue))
             changes += self._drop_orders(exchange.delay_queue)
         return Proposal(compares, changes)
 
-    def touch_exchange(self, vhost: VirtualHost, exchange: Exchange) -> Proposal:
-        """It makes a node that is about to delete it as unused look again."""
-        entry = self._entry_of(vhost, exchange)
+    def touch_exchange(self, exchange: Exchange) -> Proposal:
+        """Rewrite an exchange's key, so that a node that is about to auto-delete it looks again."""
+        entry = self._entry_of(exchange.vhost_name, exchange)
         if entry is None:
             raise not_found(f"no {exchange.description}")
         # Only a delayed exchange's record can change. Others need not contend with each other.
@@ -216,18 +214,19 @@ class Plans:
         )
         return Proposal([same], [Put(entry.key, entry.value)])
 
-    def move_exchange(self, record: ExchangeRecord, home: str) -> Proposal | None:
+    def move_exchange(self, record: ExchangeRecord, owner_node: str) -> Proposal | None:
+        """Give a delayed exchange another owner node, unless its record has changed."""
         key = keys.key_of(record)
         entry = self._mirror.entries.get(key)
         if entry is None or decode_record(entry.value) != record:
             return None
-        moved = encode_record(replace(record, home=home))
+        moved = encode_record(replace(record, home=owner_node))
         return Proposal([self._unchanged(key)], [Put(key, moved)])
 
     def bind(self, vhost: VirtualHost, binding: Binding) -> Proposal | None:
         compares = [self._vhost_alive(vhost)]
         for end in [end for end in (binding.source, binding.destination) if end.id]:
-            entry = self._entry_of(vhost, end)
+            entry = self._entry_of(vhost.name, end)
             if entry is None:
                 kind = "queue" if isinstance(end, Queue) else "exchange"
                 raise not_found(f"no {describe(kind, end.name, vhost.name)}")
@@ -235,13 +234,8 @@ class Plans:
         key = keys.binding_key(vhost.name, binding)
         if key in self._mirror.entries:
             return None
-        value = encode_record(binding_record(vhost.name, binding))
+        value = encode_record(binding_record(binding))
         return Proposal([*compares, Unchanged(key, 0)], [Put(key, value)])
-
-    def delete_keys(self, doomed: list[str]) -> Proposal | None:
-        some = [key for key in doomed if key in self._mirror.entries]
-        compares: list[Compare] = [self._unchanged(key) for key in some]
-        return Proposal(compares, [Delete(key) for key in some]) if some else None
 
     def _same_group(self, queue: Queue) -> Unchanged:
         return self._unchanged(keys.state_key(queue.vhost.name, queue.id))
@@ -250,35 +244,37 @@ class Plans:
         state = self._mirror.entries.get(keys.state_key(queue.vhost.name, queue.id))
         if state is None:
             return queue.remote is None
-        group, own = msgspec.json.decode(state.value, type=ReplicaGroup), self._members
-        return (group.epoch, group.leader, group.boot_id) == (epoch, own.local_name, own.boot_id)
+        group = msgspec.json.decode(state.value, type=ReplicaGroup)
+        expected = epoch, self._members.local_name, self._members.boot_id
+        return (group.epoch, group.leader, group.boot_id) == expected
+
+    def _all_nodes(self) -> list[str]:
+        return [self._members.local_name, *self._members.peers]
 
     def _drop_orders(self, queue: Queue) -> list[Put | Delete]:
-        """Any node may have a copy of a replicated queue, or be about to."""
-        nodes = (
-            [self._members.local_name, *self._members.peers]
-            if queue.is_replicated
-            else [queue.owner_node]
-        )
+        """Return the writes that order nodes to delete a queue's messages."""
+        # Any node may have a replica of a replicated queue, or be about to get one.
+        nodes = self._all_nodes() if queue.is_replicated else [queue.owner_node]
         orders = [Put(keys.drop_key(node, queue.id), b"") for node in nodes]
         return [Delete(keys.state_key(queue.vhost.name, queue.id)), *orders]
 
     def _free_name(self, vhost: VirtualHost, name: str, for_id: int = 0) -> Proposal | None:
-        """With the compares that keep it free. None if a queue has it, other than `for_id`."""
+        """Return compares that hold while a name is free. None if a queue but `for_id` has it."""
         if name in vhost.queues and vhost.queues[name].id != for_id:
             return None
         key, claim_key = keys.queue_key(vhost.name, name), keys.name_key(vhost.name, name)
         claim = self._mirror.entries.get(claim_key)
-        # One of this node's own is left over. Another's queue is about to be announced, or gone.
+        # A claim by this node is a leftover. Another node's queue will soon be announced or gone.
         if claim is not None and not claimed_queue_id(claim, self._members.boot_id):
             raise RetryLaterError
         return Proposal(
             [self._vhost_alive(vhost), Unchanged(key, 0), self._unchanged(claim_key)], []
         )
 
-    def _entry_of(self, vhost: VirtualHost, end: Destination) -> Entry | None:
+    def _entry_of(self, vhost: str, end: Destination) -> Entry | None:
+        """Return the entry of a queue or an exchange, unless it is gone or a namesake has it."""
         key_of = keys.queue_key if isinstance(end, Queue) else keys.exchange_key
-        entry = self._mirror.entries.get(key_of(vhost.name, end.name))
+        entry = self._mirror.entries.get(key_of(vhost, end.name))
         return entry if entry is not None and decode_record(entry.value).id == end.id else None
 
     def _vhost_alive(self, vhost: VirtualHost) -> Compare:

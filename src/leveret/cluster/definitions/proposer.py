@@ -1,4 +1,4 @@
-"""Gets a change into etcd, and waits until this node has applied it."""
+"""Commits a change to etcd, and waits until this node has applied it."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ from typing import Any
 
 from leveret.broker.errors import RefusalError, ReplyCode, precondition_failed
 from leveret.broker.faults import stop_if_fatal
-from leveret.cluster.definitions.batches import Batcher, Proposal
+from leveret.cluster.definitions.batches import PROPOSAL_OPERATIONS_MAX, Batcher, Proposal
 from leveret.cluster.errors import (
     ClusterError,
     LeaseEndedError,
@@ -19,28 +19,33 @@ from leveret.cluster.errors import (
     PeerDownError,
 )
 from leveret.cluster.membership.members import Members
-from leveret.cluster.metadata.operations import Change, Unchanged
+from leveret.cluster.metadata.operations import Change, Delete, Unchanged
 from leveret.runtime.future import Future
 from leveret.runtime.scheduler import Scheduler
 from leveret.storage.errors import StorageError
 
 _RETRY_SECONDS = 0.02
 _UNAVAILABLE_RETRY_SECONDS = 0.2
-_SHARED_ATTEMPTS = 2
+_SHARED_ATTEMPTS = 2  # After these, a proposal gets a transaction of its own.
 
 _log = logging.getLogger("leveret.cluster")
 
 
 class RetryLaterError(Exception):
-    """A plan cannot be made until word has come from another node."""
+    """Raised by a plan that cannot be made until a message from another node has arrived."""
 
 
-# Looks at the present state, and says what to change. None if there is nothing to do.
+# Returns what to change in etcd, given the present state, or None if there is nothing to do.
 Plan = Callable[[], Proposal | None]
+# Waits for a future of the broker's. It raises if that fails, or if the broker stops first.
+Wait = Callable[[Future], Awaitable[None]]
 
 
 class Proposer:
-    def __init__(self, members: Members, scheduler: Scheduler) -> None:
+    """Runs plans with optimistic concurrency: if etcd has changed meanwhile, it plans again."""
+
+    def __init__(self, members: Members, scheduler: Scheduler, wait: Wait) -> None:
+        self.wait = wait
         self._members = members
         self._scheduler = scheduler
         self.batcher = Batcher(members)
@@ -48,41 +53,42 @@ class Proposer:
         members.mirror.subscribe(self._on_revision)
 
     def start(self, work: Coroutine[Any, Any, object]) -> Future:
-        """Done when it is, and failed if it is refused."""
-        ended = Future()
-        self._members.spawn(self._run(work)).add_done_callback(partial(self._end, work, ended))
-        return ended
+        """Run a coroutine as a task. Return a future for its end, which fails with its refusal."""
+        finished: Future = Future()
+        task = self._members.spawn(self._run(work))
+        task.add_done_callback(partial(self._on_task_done, work, finished))
+        return finished
 
     def unchanged(self, key: str) -> Unchanged:
-        """That the key is as this node sees it, present or absent."""
+        """Return a compare that holds while a key is as this node sees it, present or absent."""
         entry = self._members.mirror.entries.get(key)
         return Unchanged(key, 0 if entry is None else entry.mod_revision)
 
     async def wait_until_applied(self) -> None:
-        """Until the broker's state and the mirror's entries are of the same revision."""
+        """Wait until the broker's definitions and the mirror's entries have the same revision."""
         while self._members.mirror.revision < self._seen_revision:
             await self._members.wait_applied(self._seen_revision)
 
     async def propose(self, plan: Plan) -> bool:
-        """Plan again until a proposal goes through. False if there was nothing left to do.
+        """Commit what a plan proposes. Return False if it had nothing left to do.
 
         A proposal that timed out may still be applied. So each must compare what it changes, and
         each plan must recognise its own work.
         """
-        patience = self._members.timing.lease
+        timeout = self._members.timing.lease
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 return await self._propose(plan)
         except TimeoutError:
             raise RefusalError(
                 ReplyCode.INTERNAL_ERROR,
-                f"the cluster could not agree on the change within {patience:g} s; is etcd up?",
+                f"the cluster could not agree on the change within {timeout:g} s; is etcd up?",
             ) from None
         except MetadataError as error:
             raise precondition_failed(f"etcd refused the change: {error}") from None
 
     async def propose_until_done(self, plan: Plan) -> None:
-        """For as long as it takes. The plan must give None once the change is no longer wanted."""
+        """Propose with no time limit. The plan must return None once the change is unwanted."""
         while True:
             try:
                 await self.propose(plan)
@@ -90,6 +96,18 @@ class Proposer:
                 await asyncio.sleep(self._members.timing.retry_interval)
             else:
                 return
+
+    async def delete_keys(self, keys: list[str]) -> None:
+        """Delete any number of keys, in as many transactions as that takes."""
+        for start in range(0, len(keys), PROPOSAL_OPERATIONS_MAX):
+            chunk = keys[start : start + PROPOSAL_OPERATIONS_MAX]
+            await self.propose(partial(self._plan_deletes, chunk))
+
+    def _plan_deletes(self, keys: list[str]) -> Proposal | None:
+        present = [key for key in keys if key in self._members.mirror.entries]
+        if not present:
+            return None
+        return Proposal([self.unchanged(key) for key in present], [Delete(key) for key in present])
 
     def _on_revision(self, revision: int, changes: list[Change]) -> None:
         self._seen_revision = revision
@@ -102,10 +120,11 @@ class Proposer:
                 proposal = plan()
                 if proposal is None:
                     return False
-                outcome = await self.batcher.submit(proposal, next(attempts) < _SHARED_ATTEMPTS)
+                may_share = next(attempts) < _SHARED_ATTEMPTS
+                outcome = await self.batcher.submit(proposal, may_share=may_share)
             except RetryLaterError:
                 await asyncio.sleep(_RETRY_SECONDS)
-            except LeaseEndedError:  # A node can serve before it has its next one.
+            except LeaseEndedError:  # A node may serve clients before it has its next lease.
                 members.lease.renewal_due.fire()
                 await asyncio.sleep(_RETRY_SECONDS)
             except MetadataUnavailableError:
@@ -131,34 +150,37 @@ class Proposer:
             return RefusalError(ReplyCode.INTERNAL_ERROR, "a fault in the broker; see its log")
         return None
 
-    def _end(
+    def _on_task_done(
         self,
         work: Coroutine[Any, Any, object],
-        ended: Future,
+        finished: Future,
         task: asyncio.Task[RefusalError | None],
     ) -> None:
-        """Also when it was cancelled, or a client that waits for it would hold up the stop."""
         work.close()
         self._scheduler.read_clock()
-        if task.cancelled():
-            ended.fail(RefusalError(ReplyCode.CONNECTION_FORCED, "this node is stopping"))
+        if task.cancelled():  # A client that went on waiting would hold up the stop.
+            finished.fail(RefusalError(ReplyCode.CONNECTION_FORCED, "this node is stopping"))
         elif task.exception() is None:
-            ended.fail(task.result())
+            refusal = task.result()
+            if refusal is None:
+                finished.resolve()
+            else:
+                finished.fail(refusal)
 
 
 class SerialChanges:
-    """Changes that are made one at a time, in the order in which they came."""
+    """A first-come lock for changes. If one times out, those that wait behind it fail too."""
 
     def __init__(self) -> None:
         self._lock = asyncio.Lock()
-        self._outage: RefusalError | None = None  # The last that timed out.
+        self._outage: RefusalError | None = None  # The refusal of the last that timed out.
 
     @contextlib.asynccontextmanager
     async def lock(self) -> AsyncIterator[None]:
         earlier = self._outage
         async with self._lock:
             if self._outage is not None and self._outage is not earlier:
-                # Each in the line would wait as long again.
+                # Otherwise each waiter would take a whole timeout of its own.
                 raise RefusalError(self._outage.code, self._outage.detail)
             try:
                 yield
@@ -169,7 +191,7 @@ class SerialChanges:
 
 
 class CoalescedTask:
-    """Work of which one run serves everybody who asked before it began."""
+    """A task of which one run serves all the requests made before it began."""
 
     def __init__(self, proposer: Proposer, work: Callable[[], Awaitable[None]]) -> None:
         self._proposer = proposer

@@ -1,172 +1,189 @@
-"""Deleting queues. Its home does, since it alone knows whether one is empty or unused."""
+"""Deletes queues in a cluster. The owner node does, since only it knows if one is empty or unused.
 
-from __future__ import annotations
+A stored queue is frozen while etcd decides, so that what was checked stays true: it takes no new
+consumer and, if sealed, no message. A proposal that timed out may still be committed later. So the
+queue thaws only after its key has been rewritten, which makes such a proposal fail.
+"""
 
 import asyncio
 from collections.abc import Coroutine
 from contextlib import closing
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from leveret.broker.errors import RefusalError, ReplyCode
 from leveret.broker.queue.ending import close, reopen
 from leveret.broker.queue.queue import Queue
-from leveret.cluster.definitions.proposer import Plan
-from leveret.cluster.forwarding.forwarding import Forwarding
+from leveret.cluster.definitions.applier import Applier
+from leveret.cluster.definitions.barrier import ChangeBarrier
+from leveret.cluster.definitions.plans import Plans
+from leveret.cluster.definitions.proposer import Plan, Proposer
+from leveret.cluster.definitions.transient_queues import TransientQueues
 from leveret.cluster.links.handshake import FORWARDING
+from leveret.cluster.membership.members import Members
 from leveret.cluster.membership.peer import Peer
+from leveret.cluster.replica_group import ReplicaGroup
 from leveret.runtime.future import Future
-
-if TYPE_CHECKING:
-    from leveret.cluster.definitions.registry import ClusterRegistry
 
 _RETRY_SECONDS = 1.0
 
 
 class QueueDeletions:
-    def __init__(self, registry: ClusterRegistry, traffic: Forwarding) -> None:
-        self._registry = registry
-        self._members = registry.members
-        self._traffic = traffic
-        self._retrying: set[Queue] = set()
-        self._automatic: set[Queue] = set()  # Those being deleted by auto-delete or `x-expires`.
-        self._members.handle("queue.delete", int, self._on_delete, in_step=True)
-        traffic.delete_leaderless = self._delete_leaderless
+    """Deletes queues at a client's request, by auto-delete, and by `x-expires`."""
 
-    def delete(self, queue: Queue, if_empty: bool) -> Future:
-        """Until that is agreed it takes no consumer, and with `if_empty` no message."""
-        registry = self._registry
-        if queue.deleted or queue.vhost.deletion is not None:
+    def __init__(
+        self,
+        *,
+        members: Members,
+        proposer: Proposer,
+        plans: Plans,
+        barrier: ChangeBarrier,
+        applier: Applier,
+        transient_queues: TransientQueues,
+        local_queues: dict[int, Queue],
+        groups: dict[int, ReplicaGroup],
+    ) -> None:
+        self._members = members
+        self._proposer = proposer
+        self._plans = plans
+        self._barrier = barrier
+        self._applier = applier
+        self._transient_queues = transient_queues
+        self._local_queues = local_queues
+        self._groups = groups
+        self._retrying: set[Queue] = set()
+        self._automatic: set[Queue] = set()  # Being deleted by auto-delete or `x-expires`.
+        members.handle("queue.delete", int, self._on_peer_request, in_step=True)
+
+    def delete(self, queue: Queue, *, seal: bool) -> Future:
+        """Delete a queue. Meanwhile it takes no consumer, and with `seal` no message."""
+        vhost = queue.vhost
+        if queue.deleted or vhost.deletion is not None:
             return Future(True)
         if queue.remote is not None:
             call = self._members.call(queue.owner_node, "queue.delete", queue.id, type(None))
-            deletion = registry.proposer.start(call)
+            deletion = self._proposer.start(call)
         elif not queue.stored:
-            deletion = registry.transient_queues.delete(queue).join(registry.settled())
+            deletion = self._transient_queues.delete(queue).join(self._barrier.request())
         elif queue.pending_delete is not None:
             deletion = queue.pending_delete
         else:
-            plan = self.in_this_epoch(queue, partial(registry.plans.delete_queue, queue))
-            deletion = self.begin(queue, self._delete_stored(queue, plan), if_empty)
-        return registry.applier.until_vhost_deleted(queue.vhost, deletion)
+            plan = self.in_this_epoch(queue, partial(self._plans.delete_queue, queue))
+            deletion = self.begin(queue, self._delete_stored(queue, plan), seal=seal)
+        return self._applier.until_vhost_deleted(vhost, deletion)
+
+    def delete_leaderless(self, queue: Queue) -> Future:
+        """Delete a replicated queue that has no leader to ask."""
+        plan = partial(self._plans.delete_queue, queue)
+        deletion = self._proposer.start(self._delete_stored(queue, plan))
+        return self._applier.until_vhost_deleted(queue.vhost, deletion)
 
     def delete_unused(self, queue: Queue) -> Future | None:
-        """Delete a queue by auto-delete or `x-expires`. None if that is put off.
+        """Delete a queue by auto-delete or `x-expires`. Return None if that is put off.
 
-        A replicated queue may be in use on a node that its leader is out of touch with: consumers
-        there are not cancelled, but wait for a leader. Nor does a stored queue expire while the
-        clients of such a node cannot reach it.
+        A replicated queue may be in use on a node that its leader cannot reach: consumers there
+        are not cancelled, but wait for a leader. Nor does a stored queue expire while the clients
+        of such a node cannot reach it.
         """
         if queue.remote is not None:
             return None
         may_be_wanted = queue.is_replicated or (queue.stored and not queue.auto_delete)
         if may_be_wanted and not self._can_reach_all_peers():
-            self._try_later(queue, was_in_touch=False)
+            self._retry_later(queue, could_reach_peers=False)
             return None
         is_first = queue.pending_delete is None
-        deletion = self.delete(queue, False)
+        deletion = self.delete(queue, seal=False)
         if is_first and queue.pending_delete is not None:
             self._automatic.add(queue)
         return deletion
 
     def in_this_epoch(self, queue: Queue, plan: Plan) -> Plan:
-        """Bind a plan to the epoch in which this node serves the queue now."""
-        epoch = self._epoch_of(queue)
-        return partial(self._registry.plans.as_leader, queue, epoch, plan)
+        """Return a plan that is refused unless this node has led the queue ever since this call."""
+        return partial(self._plans.as_leader, queue, self._epoch_of(queue), plan)
 
-    def begin(self, queue: Queue, deletion: Coroutine[Any, Any, None], if_empty: bool) -> Future:
-        """Run the deletion of a stored queue, or of a delayed exchange, that this node serves."""
-        ended = queue.pending_delete = self._registry.proposer.start(
-            self._after(close(queue), deletion)
-        )
-        if if_empty:
+    def begin(self, queue: Queue, deletion: Coroutine[Any, Any, None], *, seal: bool) -> Future:
+        """Freeze a stored queue of this node, let its dead letters leave, and run `deletion`."""
+        finished = self._proposer.start(self._run_after(close(queue), deletion))
+        queue.pending_delete = finished
+        if seal:
             _seal(queue, True)
-        ended.then(partial(self._after_deletion, queue, ended))
-        return ended
+        finished.then(partial(self._on_finished, queue, finished))
+        return finished
 
-    async def _after(self, closed: Future, deletion: Coroutine[Any, Any, None]) -> None:
+    async def _run_after(self, drained: Future, deletion: Coroutine[Any, Any, None]) -> None:
         with closing(deletion):
-            await self._registry.wait(closed)
+            await self._proposer.wait(drained)
             await deletion
 
-    def _delete_leaderless(self, queue: Queue) -> Future:
-        plan = partial(self._registry.plans.delete_queue, queue)
-        deletion = self._registry.proposer.start(self._delete_stored(queue, plan))
-        return self._registry.applier.until_vhost_deleted(queue.vhost, deletion)
-
-    async def _on_delete(self, peer: Peer, queue_id: int) -> None:
-        queue = self._traffic.local_queues.get(queue_id)
+    async def _on_peer_request(self, peer: Peer, queue_id: int) -> None:
+        queue = self._local_queues.get(queue_id)
         if queue is not None:
-            await self._registry.wait(self.delete(queue, False))
+            await self._proposer.wait(self.delete(queue, seal=False))
 
     async def _delete_stored(self, queue: Queue, plan: Plan) -> None:
-        registry = self._registry
-        await registry.proposer.propose(plan)
-        ending = queue.vhost.removals.in_progress.get((True, queue.name))
-        if ending is not None:  # Its last dead letters are on their way.
-            await registry.wait(ending)
-        await registry.wait(registry.settled())
+        await self._proposer.propose(plan)
+        removal = queue.vhost.removals.pending("queue", queue.name)
+        if removal is not None:  # Its last dead letters are on their way.
+            await self._proposer.wait(removal)
+        await self._barrier.wait()
 
-    def _after_deletion(self, queue: Queue, ended: Future) -> None:
-        was_automatic, failure, queue.pending_delete = queue in self._automatic, ended.error, None
+    def _on_finished(self, queue: Queue, finished: Future) -> None:
+        """Put a queue back in service if its deletion has failed."""
+        was_automatic, error, queue.pending_delete = queue in self._automatic, finished.error, None
         self._automatic.discard(queue)
-        if queue.deleted or self._registry.broker.stopping:
+        if queue.deleted or queue.vhost.context.stopping:
             return
         reopen(queue)
-        if (
-            was_automatic
-            and isinstance(failure, RefusalError)
-            and failure.code == ReplyCode.INTERNAL_ERROR
-        ):
-            # It timed out and may yet go through, so no consumer may come until it cannot.
-            proposer = self._registry.proposer
-            plan = partial(self._registry.plans.touch_queue, queue)
-            queue.pending_delete = proposer.start(proposer.propose_until_done(plan))
-            queue.pending_delete.then(partial(self._after_deletion, queue, queue.pending_delete))
+        timed_out = isinstance(error, RefusalError) and error.code == ReplyCode.INTERNAL_ERROR
+        if was_automatic and timed_out:  # It may yet be committed, so no consumer may come.
+            queue.pending_delete = self._proposer.start(self._cancel_proposals(queue))
+            queue.pending_delete.then(partial(self._on_finished, queue, queue.pending_delete))
             return
         if queue.is_sealed and queue.down_reason is None:
             self._members.spawn(self._unseal(queue))
-        self._try_later(queue, was_in_touch=True)
+        self._retry_later(queue, could_reach_peers=True)
+
+    async def _cancel_proposals(self, queue: Queue) -> None:
+        await self._proposer.propose_until_done(partial(self._plans.touch_queue, queue))
 
     async def _unseal(self, queue: Queue) -> None:
-        """A deletion that timed out may yet go through, and it was meant for an empty queue."""
-        await self._registry.proposer.propose_until_done(
-            partial(self._registry.plans.touch_queue, queue)
-        )
+        """Let a queue take messages again, once no deletion meant for an empty queue can commit."""
+        await self._cancel_proposals(queue)
         if queue.pending_delete is None and not queue.deleted:
             _seal(queue, False)
 
     def _epoch_of(self, queue: Queue) -> int:
-        """The queue's epoch. An unreplicated one has 0, in which it begins if it gains copies."""
-        group = self._registry.groups.get(queue.id)
+        """Return the queue's epoch. Without replicas it is 0, as it still is when it gains some."""
+        group = self._groups.get(queue.id)
         return 0 if group is None else group.epoch
 
     def _can_reach_all_peers(self) -> bool:
-        """Whether every running node has heard from this one lately, and can reach its queues."""
-        now, members = self._members.now(), self._members
-        return members.pause_reason is None and all(
+        """Return whether each running node has lately heard this one, and can reach its queues."""
+        now = self._members.now()
+        return self._members.pause_reason is None and all(
             FORWARDING in peer.data_links
             and now - peer.heartbeat.echo < peer.timing.silence_timeout
-            for peer in members.peers.values()
+            for peer in self._members.peers.values()
             if peer.is_live and not peer.is_dead
         )
 
-    def _try_later(self, queue: Queue, was_in_touch: bool) -> None:
+    def _retry_later(self, queue: Queue, *, could_reach_peers: bool) -> None:
         queue.restart_idle_timer()
-        if queue.auto_delete and queue not in self._retrying:  # Nobody else would try again.
+        if queue.auto_delete and queue not in self._retrying:  # Nothing else would try again.
             self._retrying.add(queue)
-            retry = partial(self._retry, queue, self._epoch_of(queue), was_in_touch)
+            epoch = self._epoch_of(queue)
+            retry = partial(self._retry, queue, epoch, could_reach_peers=could_reach_peers)
             asyncio.get_running_loop().call_later(_RETRY_SECONDS, retry)
 
-    def _retry(self, queue: Queue, epoch: int, was_in_touch: bool) -> None:
+    def _retry(self, queue: Queue, epoch: int, *, could_reach_peers: bool) -> None:
         self._retrying.remove(queue)
-        is_served = queue.remote is None and self._epoch_of(queue) == epoch
-        if not is_served or queue.deleted or queue.consumers.all or self._registry.broker.stopping:
+        still_leads = queue.remote is None and self._epoch_of(queue) == epoch
+        if not still_leads or queue.deleted or queue.consumers.all or queue.vhost.context.stopping:
             return
-        if was_in_touch:
+        if could_reach_peers:
             queue.delete_as_unused()
         else:  # Consumers get a whole period to come back over a new link.
-            self._try_later(queue, self._can_reach_all_peers())
+            self._retry_later(queue, could_reach_peers=self._can_reach_all_peers())
 
 
 def _seal(queue: Queue, is_sealed: bool) -> None:

@@ -22,10 +22,10 @@ from leveret.broker.records import (
     encode_record,
 )
 from leveret.cluster.definitions import keys
-from leveret.cluster.definitions.applier import KeyedDefinition
 from leveret.cluster.definitions.batches import Proposal
 from leveret.cluster.definitions.local_records import (
     Definition,
+    KeyedDefinition,
     all_definitions,
     queues_and_delay_queues,
 )
@@ -93,7 +93,7 @@ class Reconciler:
         self._save(position)
         self._mark_lost_queues()
         self._caught_up.set()
-        broker.registry = self._registry
+        self._registry.has_caught_up = True
         self._acknowledge_drops(drops)
 
     async def remove_leftovers(self) -> None:
@@ -103,14 +103,14 @@ class Reconciler:
             for exchange in [each for each in vhost.exchanges.values() if not each.stored]:
                 with contextlib.suppress(RefusalError):
                     await self._registry.wait(
-                        self._registry.delete_exchange(vhost, exchange, False)
+                        self._registry.delete_exchange(exchange, if_unused=False)
                     )
         loose = [
             entry.key
             for entry in self._mirror.with_prefix("bind/")
             if self._is_dangling_binding(entry)
         ]
-        self._registry.proposer.start(self._registry.delete_keys(loose))
+        self._registry.proposer.start(self._registry.proposer.delete_keys(loose))
         await self._registry.backups.count_start()
 
     def _mark_lost_queues(self) -> None:
@@ -170,7 +170,7 @@ class Reconciler:
         stale = [
             e.key for e in self._mirror.entries.values() if _is_definition(e) and e.key not in own
         ]
-        await self._registry.delete_keys(stale)
+        await self._registry.proposer.delete_keys(stale)
         items = list(own.items())
         for start in range(0, len(items), _UPLOADS_AT_ONCE):
             await asyncio.gather(*map(self._put, items[start : start + _UPLOADS_AT_ONCE]))
@@ -261,7 +261,7 @@ class Reconciler:
     def _acknowledge_drops(self, orders: list[str]) -> None:
         async def acknowledge() -> None:
             await self._registry.applier.wait_for_removals()
-            await self._registry.delete_keys(orders)
+            await self._registry.proposer.delete_keys(orders)
 
         if orders:
             self._registry.proposer.start(acknowledge())

@@ -1,37 +1,42 @@
-"""Queues that are not stored, and their bindings: each node announces its own.
+"""Queues that are not stored, and their bindings. Each node announces its own to the others.
 
-They cost no write to etcd, but for a claim on a name that a client chose. They go when their node
-does. An announcement waits at its receiver for the revision of etcd that its sender had applied.
-Its handler must not wait, or a later message about the same queue would overtake it.
+They cost no write to etcd, except for a claim on a name that a client chose, and they go when their
+node does. An announcement waits at its receiver for the revision of etcd that its sender had
+applied. Its handler must not wait, or a later message about the same queue would overtake it.
 """
-
-from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from leveret.broker.binding import Binding
+from leveret.broker.broker import Broker
+from leveret.broker.definitions.declarations import QueueDeclaration
 from leveret.broker.definitions.restore import restore_binding, restore_queue
 from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.errors import not_found
 from leveret.broker.queue.queue import Queue
 from leveret.broker.records import BindingRecord, QueueRecord
+from leveret.broker.routing.exchange import binding_record
 from leveret.broker.session.client import Client
-from leveret.cluster.definitions.local_records import binding_record, queue_record, resolve_binding
+from leveret.cluster.definitions.local_records import queue_record, resolve_binding
 from leveret.cluster.definitions.name_claims import NameClaims
-from leveret.cluster.definitions.proposer import CoalescedTask
+from leveret.cluster.definitions.plans import Plans
+from leveret.cluster.definitions.proposer import CoalescedTask, Proposer
+from leveret.cluster.membership.members import Members
 from leveret.cluster.membership.peer import Peer
 from leveret.runtime.future import Future
 
-if TYPE_CHECKING:
-    from leveret.cluster.definitions.registry import ClusterRegistry
+# The topics of the messages between nodes.
+_QUEUE_EXISTS = "temporary.queue"
+_BINDING_CHANGED = "temporary.link"
+_QUEUE_DELETED = "temporary.gone"
+_ALL_QUEUE_IDS = "temporary.only"  # The sender has no transient queues but these.
 
 
 class BindingChange(Struct):
-    """A binding, with the ids of its ends."""
+    """A bind or an unbind. The ids tell its ends from later ones with the same names."""
 
     record: BindingRecord
     source_id: int
@@ -40,6 +45,8 @@ class BindingChange(Struct):
 
 
 class Announcement(Struct):
+    """Tells another node that a transient queue exists."""
+
     record: QueueRecord
     durable: bool = False
     exclusive: bool = False
@@ -47,154 +54,171 @@ class Announcement(Struct):
     binding_ids: list[int] = []  # Each follows as a `BindingChange`, so that no message is large.
 
 
-def binding_change(vhost: str, binding: Binding, exists: bool = True) -> BindingChange:
-    ends = binding.source.id, binding.destination.id
-    return BindingChange(binding_record(vhost, binding), *ends, exists)
+def binding_change(binding: Binding, *, exists: bool) -> BindingChange:
+    return BindingChange(binding_record(binding), binding.source.id, binding.destination.id, exists)
 
 
 class TransientQueues:
-    def __init__(self, registry: ClusterRegistry) -> None:
-        self._registry = registry
-        self._broker = registry.broker
-        self._members = members = registry.members
-        self._local: dict[int, Queue] = {}
-        self._flush = CoalescedTask(registry.proposer, members.flush)
-        self._claims = NameClaims(registry, self._local)
-        self._remote: dict[str, dict[int, Queue]] = {}  # By node.
-        members.handle("temporary.queue", Announcement, self._on_queue, in_step=True)
-        members.handle("temporary.link", BindingChange, self._on_link, in_step=True)
-        members.handle("temporary.gone", int, self._on_gone, in_step=True)
-        members.handle("temporary.only", list[int], self._on_only, in_step=True)
+    """The transient queues of this node, and those that other nodes have announced."""
+
+    def __init__(self, broker: Broker, members: Members, proposer: Proposer, plans: Plans) -> None:
+        self._broker = broker
+        self._members = members
+        self._plans = plans
+        self._local: dict[int, Queue] = {}  # By id.
+        self._remote: dict[str, dict[int, Queue]] = {}  # By node and id.
+        self._flush = CoalescedTask(proposer, members.flush)
+        # While a claim was lost, other nodes may have replaced the queue with a namesake.
+        self._claims = NameClaims(
+            members, proposer, plans, self._local, on_reacquired=self.announce, on_lost=self.delete
+        )
+        members.handle(_QUEUE_EXISTS, Announcement, self._on_queue_exists, in_step=True)
+        members.handle(_BINDING_CHANGED, BindingChange, self._on_binding_changed, in_step=True)
+        members.handle(_QUEUE_DELETED, int, self._on_queue_deleted, in_step=True)
+        members.handle(_ALL_QUEUE_IDS, list[int], self._keep_only, in_step=True)
         members.on_up.append(self._announce_all)
-        members.on_gone.append(partial(self._on_only, kept=[]))
-        self._broker.on_vhost_deleted.append(self._forget_deleted)
+        members.on_gone.append(partial(self._keep_only, queue_ids=[]))
+        broker.admin_records.on_vhost_deleted.append(self._on_vhost_deleted)
 
-    # This node's own
+    # The queues of this node
 
-    def create(self, record: QueueRecord, durable: bool, owner: Client | None) -> Queue:
-        queue = restore_queue(self._broker.vhosts[record.vhost], record, durable, owner)
+    def create(
+        self, vhost: VirtualHost, record: QueueRecord, declaration: QueueDeclaration
+    ) -> None:
+        """Create a queue whose name no other node can have."""
+        queue = restore_queue(
+            vhost, record, durable=declaration.durable, exclusive_owner=declaration.exclusive_owner
+        )
         self._broker.churn.queue_created += 1
         queue.committed = self.announce(queue)
-        return queue
 
-    async def create_named(self, record: QueueRecord, durable: bool, owner: Client | None) -> None:
-        """Unless a queue turns out to have that name."""
-        vhost = self._registry.vhost(record.vhost)
+    async def claim_and_create(
+        self, vhost: VirtualHost, record: QueueRecord, declaration: QueueDeclaration
+    ) -> None:
+        """Create a queue with a name that a client chose, unless another gets the name first."""
+        owner = declaration.exclusive_owner
 
         def create_if_wanted() -> None:
             is_wanted = vhost.deletion is None and (owner is None or owner.is_open())
             if is_wanted and record.name not in vhost.queues:
-                self.create(record, durable, owner)
+                self.create(vhost, record, declaration)
 
         await self._claims.acquire(vhost, record.name, record.id, create_if_wanted)
 
     def announce(self, queue: Queue) -> Future:
+        """Tell the other nodes of a queue. The future is done when they know of it."""
         self._local[queue.id] = queue
-        _describe(queue, self._members.broadcast)
+        _send_announcement(queue, self._members.broadcast)
         return self._flush.request()
 
     def delete(self, queue: Queue) -> Future:
-        """Done when it is gone from this node."""
+        """Delete a queue. The future is done when it is gone from this node."""
         removed = queue.vhost.removals.remove(queue)
         self.forget(queue)
         return removed
 
     def forget(self, queue: Queue) -> None:
+        """If a removed queue was this node's, tell the others and release its name."""
         if self._local.pop(queue.id, None) is not None:
-            self._members.broadcast("temporary.gone", queue.id)
-            self._claims.release(queue.vhost, queue.name, queue.id)
+            self._members.broadcast(_QUEUE_DELETED, queue.id)
+            self._claims.release(queue.vhost.name, queue.name, queue.id)
 
-    def change_binding(self, link: BindingChange) -> Binding | None:
-        """Bind or unbind a queue of this node. None if there was nothing to unbind."""
-        binding = self._apply_link(link)
+    def change_binding(self, change: BindingChange) -> Binding | None:
+        """Bind or unbind a queue of this node. Return None for an unbind whose ends are gone."""
+        binding = self._apply(change)
         if binding is not None:
-            self._members.broadcast("temporary.link", link)
-        elif link.exists:
-            raise not_found(
-                f"no exchange '{link.record.source}' or no queue '{link.record.destination}'"
-            )
+            self._members.broadcast(_BINDING_CHANGED, change)
+        elif change.exists:
+            record = change.record
+            raise not_found(f"no exchange '{record.source}' or no queue '{record.destination}'")
         return binding
 
     def _announce_all(self, peer: Peer) -> None:
         queues = [queue for queue in self._local.values() if not queue.deleted]
-        self._members.send(peer.name, "temporary.only", [queue.id for queue in queues])
+        self._members.send(peer.name, _ALL_QUEUE_IDS, [queue.id for queue in queues])
         for queue in queues:
-            _describe(queue, partial(self._members.send, peer.name))
+            _send_announcement(queue, partial(self._members.send, peer.name))
 
-    def _forget_deleted(self, vhost: VirtualHost) -> None:
+    def _on_vhost_deleted(self, vhost: VirtualHost) -> None:
         for queues in (self._local, *self._remote.values()):
             for queue in [queue for queue in queues.values() if queue.deleted]:
                 del queues[queue.id]
 
-    # Those of other nodes
+    # The queues of other nodes
 
-    def _on_queue(self, peer: Peer, announcement: Announcement) -> None:
+    def _on_queue_exists(self, peer: Peer, announcement: Announcement) -> None:
         known = self._remote.setdefault(peer.name, {})
         queue = known.get(announcement.record.id)
         if queue is None or queue.deleted:
-            queue = self._adopt(announcement)
+            queue = self._add_remote(announcement)
         if queue is not None:
-            known[queue.id], kept = queue, set(announcement.binding_ids)
-            for binding in [
-                binding for binding in queue.inbound_bindings if binding.id not in kept
-            ]:
-                queue.vhost.removals.unbind(binding)
+            known[queue.id], binding_ids = queue, set(announcement.binding_ids)
+            for binding in list(queue.inbound_bindings):
+                if binding.id not in binding_ids:
+                    queue.vhost.removals.unbind(binding)
 
-    def _adopt(self, announcement: Announcement) -> Queue | None:
+    def _add_remote(self, announcement: Announcement) -> Queue | None:
         record = announcement.record
         vhost = self._broker.vhosts.get(record.vhost)
         if vhost is None or vhost.deletion is not None:
             return None
         if announcement.is_reply_queue:
             return vhost.add_reply_queue(record.id, record.name, record.home)
-        rival = vhost.queues.get(record.name)
-        if rival is not None:
-            if not self._displaces(record, rival):
+        namesake = vhost.queues.get(record.name)
+        if namesake is not None:
+            if not self._replaces(record, namesake):
                 return None
-            self.delete(rival)
-        stranger = Client(vhost, self._broker.users.local_operator)
-        owner = stranger if announcement.exclusive else None
-        return restore_queue(vhost, record, announcement.durable, owner)
+            self.delete(namesake)
+        # A client of no connection stands in for the owner, and so locks out this node's clients.
+        owner = Client(vhost, self._broker.users.local_operator) if announcement.exclusive else None
+        return restore_queue(vhost, record, durable=announcement.durable, exclusive_owner=owner)
 
-    def _displaces(self, record: QueueRecord, rival: Queue) -> bool:
-        """Word from two nodes may arrive in either order. The claim says which is later."""
-        holds_name = partial(self._registry.plans.holds_name, rival.vhost, rival.name)
-        if rival.stored or holds_name(rival.id):
+    def _replaces(self, record: QueueRecord, namesake: Queue) -> bool:
+        """Return whether an announced queue is newer than the one that has its name here.
+
+        Announcements from two nodes may arrive in either order, so the claim in etcd decides.
+        """
+        holds_name = partial(self._plans.holds_name, record.vhost, record.name)
+        if namesake.stored or holds_name(namesake.id):
             return False
-        return rival.id not in self._local or holds_name(record.id)
+        return namesake.id not in self._local or holds_name(record.id)
 
-    def _on_link(self, peer: Peer, link: BindingChange) -> None:
-        self._apply_link(link)
+    def _on_binding_changed(self, peer: Peer, change: BindingChange) -> None:
+        self._apply(change)
 
-    def _apply_link(self, link: BindingChange) -> Binding | None:
-        """None if either end is gone."""
-        vhost = self._broker.vhosts.get(link.record.vhost)
-        binding = None if vhost is None else resolve_binding(vhost, link.record)
+    def _apply(self, change: BindingChange) -> Binding | None:
+        """Bind or unbind on this node. Return None if either end is gone."""
+        vhost = self._broker.vhosts.get(change.record.vhost)
+        binding = None if vhost is None else resolve_binding(vhost, change.record)
         if vhost is None or binding is None:
             return None
-        if (binding.source.id, binding.destination.id) != (link.source_id, link.queue_id):
+        if (binding.source.id, binding.destination.id) != (change.source_id, change.queue_id):
             return None
-        current = binding.source.bindings.get(binding.identity())
-        if current is None and link.exists:
+        existing = binding.existing()
+        if existing is None and change.exists:
             restore_binding(vhost, binding)
-        elif current is not None and not link.exists:
-            vhost.removals.unbind(current)
+        elif existing is not None and not change.exists:
+            vhost.removals.unbind(existing)
         return binding
 
-    def _on_gone(self, peer: Peer, queue_id: int) -> None:
+    def _on_queue_deleted(self, peer: Peer, queue_id: int) -> None:
         queue = self._remote.get(peer.name, {}).pop(queue_id, None)
         if queue is not None and not queue.deleted:
             queue.vhost.removals.remove(queue)
 
-    def _on_only(self, peer: Peer, kept: list[int]) -> None:
-        for queue_id in self._remote.get(peer.name, {}).keys() - set(kept):
-            self._on_gone(peer, queue_id)
+    def _keep_only(self, peer: Peer, queue_ids: list[int]) -> None:
+        for queue_id in sorted(self._remote.get(peer.name, {}).keys() - set(queue_ids)):
+            self._on_queue_deleted(peer, queue_id)
 
 
-def _describe(queue: Queue, send: Callable[[str, object], None]) -> None:
-    vhost = queue.vhost
-    flags = queue.durable, queue.exclusive_owner is not None, queue.name in vhost.reply_queues
-    binding_ids = [int(binding.id) for binding in queue.inbound_bindings]
-    send("temporary.queue", Announcement(queue_record(queue), *flags, binding_ids))
+def _send_announcement(queue: Queue, send: Callable[[str, object], None]) -> None:
+    announcement = Announcement(
+        queue_record(queue),
+        durable=queue.durable,
+        exclusive=queue.exclusive_owner is not None,
+        is_reply_queue=queue.name in queue.vhost.reply_queues,
+        binding_ids=[int(binding.id) for binding in queue.inbound_bindings],
+    )
+    send(_QUEUE_EXISTS, announcement)
     for binding in queue.inbound_bindings:
-        send("temporary.link", binding_change(vhost.name, binding))
+        send(_BINDING_CHANGED, binding_change(binding, exists=True))

@@ -60,7 +60,7 @@ def split_off_replicas(
     broker.replica_records[new_id] = replicas
     record = replace(queue_record(queue), id=new_id, name=name)
     broker.record_store.write(new_id, record)
-    restore_queue(queue.vhost, record, True, None)
+    restore_queue(queue.vhost, record)
     for replica in replicas:
         broker.record_store.write(replica.id, replica)
     create_replica(queue.id, queue.vhost.record.id)  # The old queue stays replicated here.

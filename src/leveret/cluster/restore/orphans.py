@@ -15,7 +15,6 @@ import msgspec
 from msgspec.structs import replace
 
 from leveret.broker.broker import Broker
-from leveret.broker.definitions.vhost import DELAY_QUEUE_PREFIX
 from leveret.broker.errors import describe
 from leveret.broker.queue.queue import Queue
 from leveret.broker.records import (
@@ -26,14 +25,14 @@ from leveret.broker.records import (
     decode_record,
     encode_record,
 )
+from leveret.broker.routing.destinations import DELAY_QUEUE_PREFIX
+from leveret.broker.routing.exchange import binding_record, source_of
 from leveret.cluster.definitions import keys
-from leveret.cluster.definitions.applier import KeyedDefinition
 from leveret.cluster.definitions.batches import Proposal
 from leveret.cluster.definitions.local_records import (
     Definition,
+    KeyedDefinition,
     admin_records_in,
-    binding_record,
-    exchange_record,
     is_transient_queue,
     queue_record,
     queues_and_delay_queues,
@@ -137,11 +136,9 @@ class OrphanedQueues:
             ]
         for binding in bindings:
             if binding.source.id and binding.source is not exchange:
-                source = exchange_record(vhost.name, binding.source)
+                source = source_of(binding).to_record()
                 required.append((keys.key_of(source), source))
-            required.append(
-                (keys.binding_key(vhost.name, binding), binding_record(vhost.name, binding))
-            )
+            required.append((keys.binding_key(vhost.name, binding), binding_record(binding)))
         return required
 
     async def write_back(self, queue: Queue, required: list[KeyedDefinition]) -> None:
@@ -230,7 +227,7 @@ def _queue_with_name_of(broker: Broker, record: QueueRecord | ExchangeRecord) ->
 def _record_of(queue: Queue) -> QueueRecord | ExchangeRecord:
     """Return the definition of a queue, or of the delayed exchange that it belongs to."""
     exchange = queue.delayed_exchange
-    return queue_record(queue) if exchange is None else exchange_record(queue.vhost.name, exchange)
+    return queue_record(queue) if exchange is None else exchange.to_record()
 
 
 def _key_of(queue: Queue) -> str:
@@ -248,7 +245,7 @@ def _rename(queue: Queue, name: str) -> None:
     Publishers that use those bindings mean the queue or exchange that has taken the old name.
     """
     vhost, exchange = queue.vhost, queue.delayed_exchange
-    write = vhost.broker.record_store.write
+    write = vhost.context.record_store.write
     _log.warning("%r is now called %r: another has its name.", queue.description(), name)
     for binding in list((exchange or queue).inbound_bindings):
         vhost.removals.unbind(binding)
@@ -261,7 +258,7 @@ def _rename(queue: Queue, name: str) -> None:
         exchange.description = describe("exchange", name, vhost.name)
         for binding in exchange.bindings.values():
             if binding.is_stored():
-                write(binding.id, binding_record(vhost.name, binding))
+                write(binding.id, binding_record(binding))
     vhost.router.version += 1
     if queue.stored:
         write(queue.id, _record_of(queue))

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.structs import replace
 
-from leveret.broker.access.users import User
+from leveret.broker.access.users import User, has_same_password
 from leveret.broker.broker import Broker
 from leveret.broker.definitions.parameters import require_valid_parameter
-from leveret.broker.definitions.policies import Policy
+from leveret.broker.definitions.policy import Policy
 from leveret.broker.errors import precondition_failed, require_name
 from leveret.broker.records import (
     UNLIMITED,
@@ -52,10 +52,10 @@ Parameter = ParameterRecord | PolicyRecord | VhostLimits
 def put_vhost(broker: Broker, record: VhostRecord, creator: User) -> Future:
     """Whoever creates one gets every right in it."""
     is_new = record.name not in broker.vhosts
-    committed = broker.put_vhost(record)
+    committed = broker.put_definition(record)
     if is_new and broker.users.by_name.get(creator.name) is creator:
         full = PermissionRecord(0, creator.name, record.name, ".*", ".*", ".*")
-        committed = committed.join(broker.users.set_permission(full))
+        committed = committed.join(broker.put_definition(full))
     return committed
 
 
@@ -64,15 +64,17 @@ async def hash_password(context: Context, password: str | None) -> dict[str, str
     if not password:
         return {}
     broker = context.broker
-    new_hash = broker.logins.request_hash(broker.options.hashing_algorithm, password.encode())
-    await context.wait(new_hash.finished)
-    return {"password_hash": new_hash.value, "hashing_algorithm": new_hash.algorithm}
+    algorithm = broker.options.hashing_algorithm
+    new_hash = broker.logins.request_hash(algorithm, password.encode())
+    await context.wait(new_hash)
+    return {"password_hash": new_hash.result(), "hashing_algorithm": algorithm}
 
 
 def put_user(broker: Broker, record: UserRecord, password: str | None) -> Future:
-    committed = broker.users.put(record)
-    if password and broker.registry is None:  # In a cluster it has not changed yet.
-        broker.logins.cache_password(broker.users.by_name[record.name], password.encode())
+    committed = broker.put_definition(record)
+    user = broker.users.by_name.get(record.name)
+    if password and user is not None and has_same_password(user.record, record):
+        broker.logins.cache_password(user, password.encode())
     return committed
 
 
@@ -97,11 +99,11 @@ def read_parameter(vhost: str, component: str, name: str, value: object) -> Para
 
 def put_parameter(broker: Broker, parameter: Parameter) -> Future:
     if isinstance(parameter, VhostLimits):
-        return broker.put_vhost(parameter.applied_to(broker.vhosts[parameter.vhost].record))
+        return broker.put_definition(parameter.applied_to(broker.vhosts[parameter.vhost].record))
     if parameter.vhost:
         broker.vhosts[parameter.vhost].require_open()
     if isinstance(parameter, PolicyRecord):
-        return broker.vhosts[parameter.vhost].policies.put(parameter)
+        return broker.put_definition(parameter)
     if parameter.component and parameter.component not in broker.parameters.components:
         # Its value is left out, since it may hold passwords.
         _log.warning(
@@ -110,7 +112,7 @@ def put_parameter(broker: Broker, parameter: Parameter) -> Future:
             parameter.name,
             parameter.vhost,
         )
-    return broker.parameters.put(parameter)
+    return broker.put_definition(parameter)
 
 
 def value_of(record: ParameterRecord) -> object:

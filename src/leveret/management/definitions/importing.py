@@ -8,20 +8,21 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TypeVar
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from leveret.broker.access.users import User
 from leveret.broker.binding import Destination
 from leveret.broker.broker import Broker
+from leveret.broker.definitions.declarations import QueueDeclaration
 from leveret.broker.definitions.vhost import VirtualHost
-from leveret.broker.errors import precondition_failed
+from leveret.broker.errors import RefusalError, precondition_failed
 from leveret.broker.records import PermissionRecord, PolicyRecord, TopicPermissionRecord
 from leveret.management.definitions import changes
 from leveret.management.definitions.plan import NewBinding, NewExchange, NewQueue, Plan
 from leveret.management.definitions.scope import unknown_sections
 from leveret.management.definitions.syntax import to_strict_json
 from leveret.management.handling.call import Shared
-from leveret.runtime.future import Future, NotYetError
+from leveret.runtime.future import Future
 
 _CHANGES_AT_ONCE = 512
 
@@ -99,20 +100,11 @@ async def _make_all(
 ) -> None:
     """Many are begun before any is awaited, so that they share a sync, or a write to etcd."""
     async for batch in shared.pacer.batches(items, _CHANGES_AT_ONCE):
-        made, begun = Future(True), []
+        made: Future = Future(True)
         async for item in shared.pacer.each(batch):
-            try:
-                made = made.join(make(item) or made)
-            except NotYetError:
-                begun.append(item)
-        for item in begun:
-            while True:
-                try:
-                    later = shared.perform(partial(make, item))
-                    break
-                except NotYetError as delay:
-                    await delay.pending.wait()
-            made = made.join(later or made)
+            made = made.join(make(item) or made)
+            if made.error is not None:
+                break
         await shared.context.wait(made)
 
 
@@ -120,9 +112,7 @@ def _permit(broker: Broker, permission: PermissionRecord | TopicPermissionRecord
     _open_vhost(broker, permission.vhost)
     if permission.user not in broker.users.by_name:
         raise precondition_failed(f"user '{permission.user}' was deleted during the import")
-    if isinstance(permission, PermissionRecord):
-        return broker.users.set_permission(permission)
-    return broker.users.set_topic_permission(permission)
+    return broker.put_definition(permission)
 
 
 async def _apply_parameters(shared: Shared, parameters: list[changes.Parameter]) -> None:
@@ -142,29 +132,54 @@ def _put_policy(broker: Broker, record: PolicyRecord) -> Future | None:
     policies = _open_vhost(broker, record.vhost).policies
     current = policies.by_name.get((record.operator, record.name))
     is_in_force = current is not None and replace(current.record, id=record.id) == record
-    return None if is_in_force else policies.put(record)
+    return None if is_in_force else broker.put_definition(record)
 
 
 async def _apply_topology(shared: Shared, plan: Plan) -> None:
     broker = shared.context.broker
-    await _make_all(shared, plan.queues.items(), lambda it: _declare_queue(broker, *it[0], it[1]))
+    spawn = broker.scheduler.spawn
     await _make_all(
-        shared, plan.exchanges.items(), lambda it: _declare_exchange(broker, *it[0], it[1])
+        shared, plan.queues.items(), lambda it: spawn(_declare_queue(broker, *it[0], it[1]))
+    )
+    await _make_all(
+        shared, plan.exchanges.items(), lambda it: spawn(_declare_exchange(broker, *it[0], it[1]))
     )
     await _make_all(shared, plan.bindings, partial(_bind, broker))
 
 
-def _declare_queue(broker: Broker, vhost_name: str, name: str, queue: NewQueue) -> None:
+async def _declare_queue(broker: Broker, vhost_name: str, name: str, queue: NewQueue) -> None:
+    """Create a queue unless one has the name. The plan has checked `max-queues`."""
     vhost = _open_vhost(broker, vhost_name)
-    if name not in vhost.queues:
-        vhost.declare_queue(name, queue.durable, None, queue.auto_delete, queue.arguments)
+    if name in vhost.queues:
+        return
+    declaration = QueueDeclaration(
+        name,
+        durable=queue.durable,
+        auto_delete=queue.auto_delete,
+        arguments=queue.arguments,
+        ignore_limit=True,
+    )
+    try:
+        await vhost.get_or_create_queue(declaration)
+    except RefusalError:
+        if name not in vhost.queues:  # Otherwise a client has declared it meanwhile.
+            raise
 
 
-def _declare_exchange(
+async def _declare_exchange(
     broker: Broker, vhost_name: str, name: str, exchange: NewExchange
-) -> Future | None:
+) -> None:
+    await _open_vhost(broker, vhost_name).removals.wait_until_free("exchange", name)
     vhost = _open_vhost(broker, vhost_name)
-    return None if name in vhost.exchanges else vhost.declare_exchange(name, *astuple(exchange))
+    if name not in vhost.exchanges:
+        await vhost.declare_exchange(
+            name,
+            exchange.type,
+            durable=exchange.durable,
+            auto_delete=exchange.auto_delete,
+            internal=exchange.internal,
+            arguments=exchange.arguments,
+        )
 
 
 def _bind(broker: Broker, binding: NewBinding) -> Future | None:

@@ -12,18 +12,19 @@ from leveret.broker.access.permissions import Permission, TopicPermission
 from leveret.broker.access.users import ADMINISTRATOR, User, require_valid_user
 from leveret.broker.arguments import Arguments
 from leveret.broker.binding import Binding
-from leveret.broker.broker import Broker, require_valid_vhost
+from leveret.broker.broker import Broker
+from leveret.broker.definitions.admin_records import require_valid_vhost
 from leveret.broker.definitions.declarations import (
     RESERVED_PREFIX,
-    require_same_queue,
-    require_valid_flags,
+    QueueDeclaration,
 )
 from leveret.broker.definitions.parameters import CLUSTER_NAME
-from leveret.broker.definitions.policies import Policy
+from leveret.broker.definitions.policy import Policy
 from leveret.broker.definitions.vhost import BUILT_IN_EXCHANGES
 from leveret.broker.errors import RefusalError, describe, no_such, precondition_failed
 from leveret.broker.queue.options import QueueOptions
 from leveret.broker.records import (
+    ExchangeRecord,
     ParameterRecord,
     PermissionRecord,
     PolicyRecord,
@@ -246,14 +247,14 @@ class Plan:
         queue = NewQueue(file.flag(entry.durable, True), file.flag(entry.auto_delete), table)
         subject = describe("queue", name, vhost.name)
         options = QueueOptions(Arguments(queue.arguments, subject))
-        require_valid_flags(subject, name, options, queue.durable, False, queue.auto_delete)
+        declaration = QueueDeclaration(name, durable=queue.durable, auto_delete=queue.auto_delete)
+        declaration.require_valid_flags(subject, options)
         if not self._has_queue(vhost.name, name):
             self.queues[vhost.name, name] = queue
             self._count_against_limit(vhost)
         elif (vhost.name, name) not in self.queues:
             current = self._broker.vhosts[vhost.name].queues[name]
-            flags = queue.durable, None, queue.auto_delete
-            is_same = is_allowed(lambda: require_same_queue(current, *flags, table))
+            is_same = is_allowed(lambda: declaration.require_equivalent(current, table))
             self._note_existing("queue", name, is_same)
 
     def _note_existing(self, kind: str, name: str, is_same: bool) -> None:
@@ -340,7 +341,7 @@ class Plan:
 
     def _stand_in(self, vhost: str, name: str, like: NewExchange) -> Exchange:
         """It refuses what the real exchange would."""
-        arguments = Arguments(like.arguments, describe("exchange", name, vhost))
-        matcher = make_matcher(self._broker.exchange_types, like.type, arguments)
-        flags = like.durable, like.auto_delete, like.internal
-        return Exchange(0, vhost, name, like.type, *flags, like.arguments, matcher)
+        record = ExchangeRecord(
+            0, vhost, name, like.type, like.auto_delete, like.internal, like.arguments, like.durable
+        )
+        return Exchange(record, make_matcher(self._broker.exchange_types, record))

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from leveret.broker.access import passwords
-from leveret.broker.definitions.policies import require_valid_mirroring
+from leveret.broker.definitions.policy import require_valid_mirroring
 from leveret.broker.errors import precondition_failed, require_name
 from leveret.broker.records import UNLIMITED, PolicyRecord, UserRecord, VhostRecord
 from leveret.management.json_codec import Table, require_shallow, require_short

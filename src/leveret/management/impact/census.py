@@ -76,7 +76,7 @@ def footprint_of(clients: list[Client]) -> Footprint:
 
 def own_footprint(broker: Broker, wanted: ClientFilter) -> Footprint:
     user = broker.users.by_name.get(wanted.user)
-    clients = () if user is None else user.clients
+    clients = () if user is None else broker.connections.of_user(user)
     return footprint_of([each for each in clients if wanted.vhost in (None, each.vhost.name)])
 
 

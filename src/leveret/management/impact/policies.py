@@ -4,8 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from leveret.broker.definitions.policies import EffectivePolicy, Policies, Policy
+from leveret.broker.definitions.policies import Policies, policy_matches
+from leveret.broker.definitions.policy import Policy, options_under
 from leveret.broker.definitions.vhost import VirtualHost
+from leveret.broker.effective_policy import EffectivePolicy
 from leveret.broker.inspection.contents import QueueContents
 from leveret.broker.inspection.reachability import Reachability, dead_letter_routes
 from leveret.broker.queue.options import DROP_HEAD, QueueOptions
@@ -53,7 +55,7 @@ async def survey_reach(survey: Survey, vhost: VirtualHost, record: PolicyRecord)
             reach.queues += isinstance(target, Queue)
             reach.exchanges += isinstance(target, Exchange)
             reach.names += [target.name][: _NAMES_SHOWN - len(reach.names)]
-        elif winner and policy.matches(target):
+        elif winner and policy_matches(policy, target):
             reach.outranked += 1
             rivals.add(winner)
     reach.outranked_by = sorted(rivals)[:_NAMES_SHOWN]
@@ -72,7 +74,7 @@ class _Change:
 
     def examine(self, target: Queue | Exchange, effect: EffectivePolicy | None) -> None:
         if isinstance(target, Queue):
-            self._examine_queue(target, _options_under(effect, target))
+            self._examine_queue(target, options_under(effect, target))
         elif target.alternate and target.declared_alternate is None:
             name = _definition(effect).get(ALTERNATE_EXCHANGE_ARGUMENT)
             if name != target.alternate and not (name and self._reach.queues(str(name), None)):
@@ -114,9 +116,7 @@ class _Change:
     def _has_limited(self, queues: frozenset[Queue]) -> bool:
         """Whether dead letters could push messages out of one of these in turn."""
         if queues not in self._limited:
-            options = (
-                _options_under(self.policies.effective_policy(each), each) for each in queues
-            )
+            options = (options_under(self.policies.effective_policy(each), each) for each in queues)
             self._limited[queues] = any(min(_limits(each)) < _NO_LIMIT for each in options)
         return self._limited[queues]
 
@@ -161,10 +161,6 @@ def _limits(options: QueueOptions) -> tuple[int, int]:
 
 def _targets(vhost: VirtualHost) -> list[Queue | Exchange]:
     return [*vhost.queues.values(), *vhost.exchanges.values()]
-
-
-def _options_under(effect: EffectivePolicy | None, queue: Queue) -> QueueOptions:
-    return queue.declared_options if effect is None else effect.options_for(queue)
 
 
 def _definition(effect: EffectivePolicy | None) -> dict[str, object]:

@@ -10,7 +10,7 @@ from leveret.broker.errors import precondition_failed
 from leveret.broker.inspection.contents import QueueContents
 from leveret.broker.inspection.reachability import Reachability, Route, dead_letter_routes
 from leveret.broker.queue.queue import Queue
-from leveret.broker.routing.exchange import Exchange
+from leveret.broker.routing.exchange import Exchange, source_of
 from leveret.management.impact.census import ClientFilter, Footprint, footprints
 from leveret.management.impact.components import all_uses, component_of
 from leveret.management.impact.report import Loss
@@ -72,12 +72,11 @@ async def survey_removal(
         gone.add(each)
         if isinstance(each, Binding):
             survey.totals.bindings += 1
-            unbound[each.source] += 1
-            is_unused = each.source.auto_delete and unbound[each.source] == len(
-                each.source.bindings
-            )
-            if is_unused and not await _holds_messages(survey, each.source):
-                work.append((each.source, True))
+            source = source_of(each)
+            unbound[source] += 1
+            is_unused = source.auto_delete and unbound[source] == len(source.bindings)
+            if is_unused and not await _holds_messages(survey, source):
+                work.append((source, True))
             continue
         _count(survey, vhost, each, is_cascade)
         outbound = each.bindings.values() if isinstance(each, Exchange) else ()
@@ -96,9 +95,7 @@ async def survey_vhost_removal(survey: Survey, vhost: VirtualHost) -> None:
         totals.bindings += len(each.inbound_bindings)
         if isinstance(each, Queue) or each.name not in BUILT_IN_EXCHANGES:
             _count(survey, vhost, each, True)
-    totals.connections = len(vhost.clients) + broker.peer_connection_counts.get(
-        ("vhost", vhost.name), 0
-    )
+    totals.connections = broker.connections.count_in_cluster(vhost)
     totals.policies = len(vhost.policies.by_name)
     users = list(broker.users.by_name.values())
     totals.permissions = await pacer.total(users, lambda user: vhost.name in user.permissions)

@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from leveret.broker.definitions.vhost import DELAY_QUEUE_PREFIX, VirtualHost
+from leveret.broker.broker import Broker
+from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.queue.features.parking_order import PARKED_QUEUE
 from leveret.broker.queue.parking import parked_bytes, parked_bytes_max
 from leveret.broker.queue.queue import Queue
+from leveret.broker.routing.destinations import DELAY_QUEUE_PREFIX
 from leveret.broker.session.client import Client
 from leveret.management.prometheus.text import labels
 from leveret.management.statistics.readings import (
@@ -33,21 +35,21 @@ class Metric:
 
 @dataclass(frozen=True)
 class Group:
-    members: Callable[[list[VirtualHost]], Iterable[Any]]
+    members: Callable[[Broker, list[VirtualHost]], Iterable[Any]]
     labels: Callable[[Any], str]
     metrics: list[Metric]
 
 
-def _queues_here(vhosts: Iterable[VirtualHost]) -> Iterable[Queue]:
+def _queues_here(broker: Broker, vhosts: Iterable[VirtualHost]) -> Iterable[Queue]:
     return own(queues_in(vhosts))
 
 
-def _parking_queues_here(vhosts: list[VirtualHost]) -> Iterable[Queue]:
+def _parking_queues_here(broker: Broker, vhosts: list[VirtualHost]) -> Iterable[Queue]:
     return own(vhost.queues[PARKED_QUEUE] for vhost in vhosts if PARKED_QUEUE in vhost.queues)
 
 
-def _clients_in(vhosts: list[VirtualHost]) -> list[Client]:
-    return [client for vhost in vhosts for client in vhost.clients]
+def _clients_in(broker: Broker, vhosts: list[VirtualHost]) -> list[Client]:
+    return [client for vhost in vhosts for client in broker.connections.of_vhost(vhost)]
 
 
 def _metrics(families: str, *rows: tuple[str, str, Callable[[Any], int]]) -> list[Metric]:
@@ -124,14 +126,14 @@ GROUPS = (
     Group(_queues_here, lambda q: labels(vhost=q.vhost.name, queue=q.name), _QUEUE_METRICS),
     Group(_parking_queues_here, lambda q: labels(vhost=q.vhost.name), _PARKING_METRICS),
     Group(
-        lambda vhosts: own(waiting_rooms_in(vhosts)),
+        lambda broker, vhosts: own(waiting_rooms_in(vhosts)),
         lambda room: labels(
             vhost=room.vhost.name, exchange=room.name.removeprefix(DELAY_QUEUE_PREFIX)
         ),
         _WAITING_ROOM_METRICS,
     ),
     Group(
-        lambda vhosts: sessions_of(_clients_in(vhosts)),
+        lambda broker, vhosts: sessions_of(_clients_in(broker, vhosts)),
         lambda session: labels(channel=channel_name(session)),
         _CHANNEL_METRICS,
     ),

@@ -64,7 +64,7 @@ def _require_may_unbind(call: Call, link: Link) -> None:
         client, link.source(), end.name, link.key(), to_queue=isinstance(end, Queue)
     )
     if isinstance(end, Queue):
-        link.vhost.queue(end.name, client)  # Refuses another connection's exclusive queue.
+        client.queue(end.name)  # Refuses another connection's exclusive queue.
 
 
 def _view(call: Call, link: Link) -> Binding:

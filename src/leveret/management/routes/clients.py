@@ -58,10 +58,10 @@ async def _clients(call: Call) -> list[Client]:
     if "user" in call.path:
         _require_own_unless(call, call.monitors(), call.path["user"])
         user = call.broker.users.by_name.get(call.path["user"])
-        return list(user.clients if user else ())
+        return list(call.broker.connections.of_user(user) if user else ())
     clients = call.broker.clients
     if "vhost" in call.path:
-        clients = call.watched_vhosts()[0].clients
+        clients = call.broker.connections.of_vhost(call.watched_vhosts()[0])
     return [client for client in clients if call.monitors() or client.user is call.user]
 
 
@@ -147,7 +147,9 @@ async def get_channel(call: Call) -> ChannelInFull:
 @routes.add("GET /api/consumers", Right.MANAGEMENT)
 async def list_consumers(call: Call) -> Listing[Consumer]:
     """Every user's consumers in the virtual hosts that this one may enter."""
-    sessions = sessions_of(client for vhost in call.vhosts() for client in vhost.clients)
+    sessions = sessions_of(
+        client for vhost in call.vhosts() for client in call.broker.connections.of_vhost(vhost)
+    )
     consumers = await all_of(call, chain.from_iterable(map(consumers_on, sessions)))
     return Listing(
         consumers,
@@ -167,7 +169,9 @@ async def list_consumers(call: Call) -> Listing[Consumer]:
 async def list_holders(call: Call) -> Listing[Holder]:
     """Who holds a queue's unacknowledged messages: consumers, cancelled ones too, and gets."""
     queue, held = queue_in_path(call), Counter[Subscription]()
-    async for session in call.pacer.each(sessions_of(queue.vhost.clients if queue.unacked else ())):
+    async for session in call.pacer.each(
+        sessions_of(call.broker.connections.of_vhost(queue.vhost) if queue.unacked else ())
+    ):
         deliveries = zip(
             list(session.unacked.entries), list(session.unacked.subscriptions), strict=True
         )

@@ -49,7 +49,7 @@ async def _aggregated(call: Call) -> AsyncGenerator[bytes, None]:
     for group in objects.GROUPS:
         for metric in group.metrics:
             if not metric.name.endswith("_total"):  # A sum over objects falls when one goes.
-                total = await call.pacer.total(group.members(vhosts), metric.measure)
+                total = await call.pacer.total(group.members(call.broker, vhosts), metric.measure)
                 yield text.family(f"rabbitmq_{metric.name}", metric.help, {"": total})
 
 
@@ -77,5 +77,5 @@ async def _objects(
             if families is None or any(family in families for family in metric.families):
                 name = prefix + metric.name
                 yield text.family(name, metric.help, {})
-                async for batch in call.pacer.batches(group.members(vhosts)):
+                async for batch in call.pacer.batches(group.members(call.broker, vhosts)):
                     yield text.lines(name, {group.labels(o): metric.measure(o) for o in batch})

@@ -122,7 +122,7 @@ async def _delete_policy(call: Call, operator: bool) -> Impact | None:
     return await carry_out(
         call,
         lambda survey: survey_policies(survey, call.vhost(), doomed=doomed()),
-        lambda: call.vhost().policies.delete(operator, doomed().name),
+        lambda: call.broker.delete_definition(doomed()),
     )
 
 
@@ -212,8 +212,8 @@ async def delete_parameter(call: Call) -> Impact | None:
     key = doomed.vhost, doomed.component, doomed.name
 
     def delete() -> Future:
-        found(broker.parameters.by_key.get(key))  # It may have gone during the survey.
-        return broker.parameters.delete(key)
+        # It may have gone during the survey.
+        return broker.delete_definition(found(broker.parameters.by_key.get(key)))
 
     return await carry_out(call, lambda survey: survey_parameter(survey, key, None), delete)
 
@@ -245,4 +245,5 @@ async def put_global_parameter(call: Call, body: ParameterBody) -> Stored:
 async def delete_global_parameter(call: Call) -> None:
     """Delete a global parameter."""
     doomed = await get_global_parameter(call)
-    await call.wait(call.broker.parameters.delete(("", "", doomed.name)))
+    record = call.broker.parameters.by_key["", "", doomed.name]
+    await call.wait(call.broker.delete_definition(record))

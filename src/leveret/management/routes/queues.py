@@ -186,7 +186,7 @@ async def delete_queue(call: Call) -> Impact | None:
     async def examine(survey: Survey) -> None:
         client = call.client()
         client.require_permission(CONFIGURE, "queue", name)
-        queue = client.vhost.queue(name, client)
+        queue = client.queue(name)
         await require_deletable(survey, queue, if_unused, if_empty)
         await survey_removal(survey, client.vhost, [queue])
 

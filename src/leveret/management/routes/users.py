@@ -187,7 +187,7 @@ async def delete_user(call: Call) -> Impact | None:
         return await carry_out(
             call,
             lambda survey: survey_user_removal(survey, user),
-            lambda: call.broker.users.delete(_user(call)),
+            lambda: call.broker.delete_definition(_user(call).record),
         )
 
 
@@ -203,7 +203,7 @@ async def delete_users(call: Call, body: UserNames) -> None:
         deleted = Future(True)
         async for name in call.pacer.each(body.users):
             if name in everyone.by_name:
-                deleted = deleted.join(everyone.delete(everyone.by_name[name]))
+                deleted = deleted.join(call.broker.delete_definition(everyone.by_name[name].record))
         await call.wait(deleted)
 
 
@@ -222,14 +222,14 @@ async def list_user_limits(call: Call) -> Listing[UserLimits]:
 async def put_user_limits(call: Call, body: UserLimitsBody) -> None:
     """Set several limits: all of them, or none if one is refused."""
     fields = limit_fields(USER_LIMITS, to_builtins(body))
-    await call.wait(call.broker.users.put(replace(_user(call).record, **fields)))
+    await call.wait(call.broker.put_definition(replace(_user(call).record, **fields)))
 
 
 @routes.add("PUT /api/user-limits/{user}/{name}", Right.ADMINISTRATOR)
 async def put_user_limit(call: Call, body: LimitBody) -> None:
     """Set `max-connections` or `max-channels`."""
     fields = limit_fields(USER_LIMITS, {call.path["name"]: body.value})
-    await call.wait(call.broker.users.put(replace(_user(call).record, **fields)))
+    await call.wait(call.broker.put_definition(replace(_user(call).record, **fields)))
 
 
 @routes.add("DELETE /api/user-limits/{user}/{name}", Right.ADMINISTRATOR)
@@ -263,7 +263,7 @@ async def put_permission(call: Call, body: PermissionBody) -> Stored:
     user, vhost = _grantee(call)
     is_new = vhost not in user.permissions
     record = PermissionRecord(0, user.name, vhost, body.configure, body.write, body.read)
-    await call.wait(call.broker.users.set_permission(record))
+    await call.wait(call.broker.put_definition(record))
     return Stored(is_new)
 
 
@@ -279,8 +279,8 @@ async def delete_permission(call: Call) -> Impact | None:
     return await carry_out(
         call,
         lambda survey: survey_user_removal(survey, _user(call), vhost),
-        lambda: call.broker.users.clear_permission(
-            _user(call), found(_permission_version(call)).vhost
+        lambda: call.broker.delete_definition(
+            _user(call).permissions[found(_permission_version(call)).vhost].record
         ),
     )
 
@@ -306,7 +306,7 @@ async def put_topic_permission(call: Call, body: TopicPermissionBody) -> Stored:
     exchange = require_short("an exchange name", body.exchange, "exchange")
     is_new = (vhost, exchange) not in user.topic_permissions
     record = TopicPermissionRecord(0, user.name, vhost, exchange, body.write, body.read)
-    await call.wait(call.broker.users.set_topic_permission(record))
+    await call.wait(call.broker.put_definition(record))
     return Stored(is_new)
 
 
@@ -318,6 +318,8 @@ async def delete_topic_permissions(call: Call) -> None:
     doomed = [each for each in permissions if call.path.get("exchange") in (None, each.exchange)]
     cleared = Future(True)
     for each in found(doomed or None):
-        later = call.broker.users.clear_topic_permission(_user(call), each.vhost, each.exchange)
+        later = call.broker.delete_definition(
+            _user(call).topic_permissions[each.vhost, each.exchange].record
+        )
         cleared = cleared.join(later)
     await call.wait(cleared)

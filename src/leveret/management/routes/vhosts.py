@@ -99,7 +99,7 @@ async def delete_vhost(call: Call) -> Impact | None:
     return await carry_out(
         call,
         lambda survey: survey_vhost_removal(survey, vhost),
-        lambda: call.broker.delete_vhost(vhost),
+        lambda: call.broker.delete_definition(vhost.record),
     )
 
 
@@ -107,14 +107,14 @@ async def delete_vhost(call: Call) -> Impact | None:
 async def protect_vhost(call: Call) -> None:
     """Protect a virtual host from deletion."""
     record = replace(call.vhost().record, protected_from_deletion=True)
-    await call.wait(call.broker.put_vhost(record))
+    await call.wait(call.broker.put_definition(record))
 
 
 @routes.add("DELETE /api/vhosts/{vhost}/deletion/protection", Right.ADMINISTRATOR)
 async def unprotect_vhost(call: Call) -> None:
     """Lift a virtual host's protection from deletion."""
     record = replace(call.vhost().record, protected_from_deletion=False)
-    await call.wait(call.broker.put_vhost(record))
+    await call.wait(call.broker.put_definition(record))
 
 
 @routes.add("POST /api/vhosts/{vhost}/start/{node}", Right.ADMINISTRATOR)
@@ -137,14 +137,14 @@ async def list_vhost_limits(call: Call) -> Listing[VhostLimits]:
 async def put_vhost_limits(call: Call, body: VhostLimitsBody) -> None:
     """Set several limits: all of them, or none if one is refused."""
     fields = limit_fields(VHOST_LIMITS, to_builtins(body))
-    await call.wait(call.broker.put_vhost(replace(call.vhost().record, **fields)))
+    await call.wait(call.broker.put_definition(replace(call.vhost().record, **fields)))
 
 
 @routes.add("PUT /api/vhost-limits/{vhost}/{name}", Right.ADMINISTRATOR)
 async def put_vhost_limit(call: Call, body: LimitBody) -> None:
     """Set `max-connections` or `max-queues`."""
     fields = limit_fields(VHOST_LIMITS, {call.path["name"]: body.value})
-    await call.wait(call.broker.put_vhost(replace(call.vhost().record, **fields)))
+    await call.wait(call.broker.put_definition(replace(call.vhost().record, **fields)))
 
 
 @routes.add("DELETE /api/vhost-limits/{vhost}/{name}", Right.ADMINISTRATOR)

@@ -91,7 +91,11 @@ class Sampler:
 
     async def _sample_connections(self) -> None:
         async for vhost in self._pacer.each(list(self._broker.vhosts.values())):
-            self.octets.record(vhost, self._scheduler.now_ms, readings.octets_of(vhost.clients))
+            self.octets.record(
+                vhost,
+                self._scheduler.now_ms,
+                readings.octets_of(self._broker.connections.of_vhost(vhost)),
+            )
         async for client in self._pacer.each(list(self._broker.clients)):
             self.octets.record(client, self._scheduler.now_ms, readings.octets_of([client]))
         self.octets.finish()

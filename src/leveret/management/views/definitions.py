@@ -130,7 +130,7 @@ async def vhost_view(call: Call, vhost: VirtualHost) -> Vhost:
         queues_unknown=await count_unknown(call, [vhost]),
         message_stats=stats.MessageStats(*stats.message_figures(call, [vhost], counts)),
         discards=stats.by_cause(vhost.discards.by_cause),
-        **stats.octet_figures(call, vhost, octets_of(vhost.clients)),
+        **stats.octet_figures(call, vhost, octets_of(call.broker.connections.of_vhost(vhost))),
     )
 
 

@@ -176,10 +176,12 @@ class Node(_ForeignFigures):  # type: ignore[misc]
 async def overview(call: Call) -> Overview:
     """Without the monitoring tag, of the user's own virtual hosts and connections."""
     broker, vhosts = call.broker, call.watched_vhosts()
-    clients = list(broker.clients if call.monitors() else call.user.clients)
+    clients = list(broker.clients if call.monitors() else broker.connections.of_user(call.user))
     lengths = await readings.lengths_in(call.pacer, vhosts)
     consumers = await call.pacer.total(
-        readings.sessions_of(client for vhost in vhosts for client in vhost.clients),
+        readings.sessions_of(
+            client for vhost in vhosts for client in broker.connections.of_vhost(vhost)
+        ),
         lambda session: len(consumers_on(session)),
     )
     keys: list[object] = [broker] if call.monitors() else [*vhosts]

@@ -87,7 +87,7 @@ def add_routes(registry: Registry, shovels: ShovelService) -> None:
     async def delete_shovel(call: Call) -> None:
         """Delete a shovel's parameter."""
         record = find_record(call)
-        await call.wait(call.broker.parameters.delete((record.vhost, COMPONENT, record.name)))
+        await call.wait(call.broker.delete_definition(record))
 
     registry.add_route("GET /api/shovels", list_shovels, "policymaker_or_monitoring")
     registry.add_route("GET /api/shovels/{vhost}", list_shovels, "policymaker_or_monitoring")

@@ -247,7 +247,7 @@ class ShovelService:
 
         vhost, name = worker.record.vhost, worker.record.name
         if self.workers.get((vhost, name)) is worker:
-            deleted = self._broker.parameters.delete((vhost, COMPONENT, name))
+            deleted = self._broker.delete_definition(worker.record)
             deleted.then(retry_on_error)
 
     def _held_bytes_max(self) -> int:

@@ -9,7 +9,6 @@ from leveret.message.message import DIRECT_REPLY_TO
 from leveret.protocols.amqp091 import methods
 from leveret.protocols.amqp091.context import ChannelContext, Handler, Reply
 from leveret.protocols.amqp091.methods import Method
-from leveret.protocols.common.agreement import in_effect
 from leveret.runtime.future import Future
 
 
@@ -26,7 +25,7 @@ def _reply(
     Under no-wait nothing is sent, but the channel's later frames must still find the change made.
     """
     if no_wait:
-        return Reply(b"", in_effect(channel.connection.broker, commit))
+        return Reply(b"", channel.connection.broker.registry.in_effect(commit))
     return Reply(method.frame(channel.number, *fields), commit)
 
 
@@ -102,7 +101,7 @@ async def _declare_queue(
     counts: tuple[int, int] | None = None
     while counts is None:  # The queue may be deleted while it is being counted.
         if passive:
-            queue = vhost.queue(name, client)
+            queue = client.queue(name)
         else:
             queue = await queue_operations.declare_queue(
                 client,

@@ -4,7 +4,7 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from leveret.broker.broker import Broker
+from leveret.broker.context import BrokerContext
 from leveret.message.message import Message
 from leveret.runtime.future import Future
 from leveret.storage.bodies import BodyWriter
@@ -18,7 +18,7 @@ _PIECES_MAX: Final = 512
 class BodyAssembler:
     """Gathers one body: in memory if it is small and the budget allows, otherwise in a file."""
 
-    def __init__(self, broker: Broker, announced: i64) -> None:
+    def __init__(self, broker: BrokerContext, announced: i64) -> None:
         """Expect a body of `announced` bytes. With 0, its size is known only at its end."""
         self._broker = broker
         self.size: i64 = 0

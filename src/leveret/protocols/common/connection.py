@@ -133,7 +133,9 @@ class BaseConnection(ABC):
 
     def open(self, client: Client) -> None:
         """Finish the handshake. This refuses a client that is past a limit on connections."""
-        client.connect(self.link.endpoint, self._on_alarm_changed, self.shut_down)
+        self.broker.connections.add(
+            client, self.link.endpoint, on_alarm=self._on_alarm_changed, on_shut_down=self.shut_down
+        )
         self.client, self.state = client, OPEN
         self._deadline.cancel()
 

@@ -2,6 +2,7 @@
 
 from leveret.broker.access.permissions import READ
 from leveret.broker.queue.queue import Queue
+from leveret.broker.routing.exchange import source_of
 from leveret.broker.session.client import Client
 
 
@@ -12,4 +13,4 @@ def require_readable_sources(client: Client, queue: Queue) -> None:
     """
     for binding in queue.inbound_bindings:
         client.require_permission(READ, "exchange", binding.source.name)
-        client.require_topic_permission(READ, binding.source, binding.key)
+        client.require_topic_permission(READ, source_of(binding), binding.key)

@@ -38,15 +38,18 @@ class Realms:
         self.expiry_seconds_max = expiry_seconds_max
         self.neighbours: Neighbours | None = None  # In a cluster, set before `start`.
         self._realms: dict[VirtualHost, Realm] = {}
+        self._broker: Broker | None = None  # Set by `start`.
 
     def start(self, broker: Broker) -> None:
+        self._broker = broker
         for vhost in broker.vhosts.values():
             self.of(vhost).restore()
         self._forget_deleted(broker.scheduler)
 
     def of(self, vhost: VirtualHost) -> Realm:
         if vhost not in self._realms:
-            self._realms[vhost] = Realm(self, vhost)
+            assert self._broker is not None
+            self._realms[vhost] = Realm(self, self._broker, vhost)
         return self._realms[vhost]
 
     def _forget_deleted(self, scheduler: Scheduler) -> None:
@@ -58,9 +61,9 @@ class Realms:
 
 @final
 class Realm:
-    def __init__(self, realms: Realms, vhost: VirtualHost) -> None:
+    def __init__(self, realms: Realms, broker: Broker, vhost: VirtualHost) -> None:
         self.vhost = vhost
-        self.broker = vhost.broker
+        self.broker = broker
         self.expiry_seconds_max = realms.expiry_seconds_max
         self.neighbours = realms.neighbours
         self.ending_queues: set[Queue] = set()

@@ -51,7 +51,7 @@ class Table(Generic[_R]):
     """The rows of one kind in one virtual host."""
 
     def __init__(self, vhost: VirtualHost, kind: str, shape: type[_R]) -> None:
-        self._state = vhost.broker.plugin_state
+        self._state = vhost.context.plugin_state
         self._vhost = vhost
         self._owner = f"mqtt.{kind}"
         self._decoder = msgpack.Decoder(shape)

@@ -48,7 +48,7 @@ class _Level:
 class Retained:
     def __init__(self, realm: Realm, quota: Quota) -> None:
         self._realm = realm
-        self._scheduler = realm.vhost.broker.scheduler
+        self._scheduler = realm.vhost.context.scheduler
         self._table = realm.tables.retained
         self.quota = quota
         self._root = _Level(b"", 0)
@@ -66,7 +66,7 @@ class Retained:
 
     def require_room(self, message: Message) -> None:
         if message.file is not None:
-            limit = self._realm.vhost.broker.store.limits.inline_body_bytes_max
+            limit = self._realm.vhost.context.store.limits.inline_body_bytes_max
             detail = f"a retained message must fit in memory, and may have {limit} bytes"
             raise MqttError(QUOTA_EXCEEDED, detail)
         if len(message.body):

@@ -57,7 +57,7 @@ class Subscribing:
         self._subscriptions = held
         self._output = output
         self._handshake = handshake
-        self._broker = client.vhost.broker
+        self._broker = client.vhost.context
         self._work: i64 = 0
         self._replayed_bytes: i64 = 0  # Since its queues were last seen empty.
 

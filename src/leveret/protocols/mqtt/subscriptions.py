@@ -15,7 +15,6 @@ from leveret.broker.session import queue_operations
 from leveret.broker.session.session import Session
 from leveret.broker.session.subscription import Subscription
 from leveret.message.table import encode_table
-from leveret.protocols.common.agreement import in_effect
 from leveret.protocols.common.queue_access import require_readable_sources
 from leveret.protocols.mqtt.codes import QUOTA_EXCEEDED, MqttError, unavailable
 from leveret.protocols.mqtt.mailboxes import (
@@ -45,7 +44,7 @@ class Subscriptions:
         self._session = session
         self._client = session.client
         self._vhost = session.client.vhost
-        self._broker = self._vhost.broker
+        self._broker = self._vhost.context
         self._exchange = self._vhost.exchange(EXCHANGE)
         self._outlet = outlet
         self.own: dict[int, Mailbox] = {}  # By the QoS of the queue, 0 or 1.
@@ -62,8 +61,8 @@ class Subscriptions:
             if queue is not None and (is_ending or not keeps_queues):
                 if not is_ending:
                     self._client.require_permission(CONFIGURE, "queue", name)
-                    self._vhost.queue(name, self._client)
-                await in_effect(self._broker, self._vhost.delete_queue(queue))
+                    self._client.queue(name)
+                await self._vhost.registry.in_effect(self._vhost.delete_queue(queue))
 
     async def open(self) -> None:
         """Consume the session's queues. One may also be there from imported definitions."""
@@ -96,9 +95,9 @@ class Subscriptions:
         name = queue_name(self._kept.client_id, qos)
         self._require_rights(name, wanted.key)
         if qos not in self.own:
-            arguments = b"" if self._broker.registry is None else _ON_THIS_NODE
+            arguments = _ON_THIS_NODE if self._vhost.registry.allows_remote_queues() else b""
             await self._declare(name, self._kept.is_lasting, arguments)
-            await self._consume_own(self._vhost.queue(name, self._client), qos)
+            await self._consume_own(self._client.queue(name), qos)
         mailbox = self.own[qos]
         binding = Binding(0, self._exchange, mailbox.queue, wanted.key, binding_arguments(options))
         await self._bind(mailbox, binding, options)
@@ -183,7 +182,7 @@ class Subscriptions:
         while text not in self._shares:
             if name not in self._vhost.queues:
                 await self._declare(name, True, b"")
-            queue = self._vhost.queue(name, self._client)
+            queue = self._client.queue(name)
             try:
                 self._shares[text] = await self._consume(queue, options & QOS_BITS, is_shared=True)
             except RefusalError:
@@ -211,7 +210,7 @@ class Subscriptions:
         mailbox.add(binding, options)
         try:
             change = self._vhost.bind(self._exchange, mailbox.queue, binding.key, binding.arguments)
-            await in_effect(self._broker, change)
+            await self._vhost.registry.in_effect(change)
         except RefusalError:
             mailbox.remove(binding)
             raise
@@ -221,7 +220,7 @@ class Subscriptions:
             self._exchange, like.destination, like.key, like.arguments
         )
         if binding is not None:
-            await in_effect(self._broker, self._vhost.unbind(binding))
+            await self._vhost.registry.in_effect(self._vhost.unbind(binding))
 
     def _note(self, mailbox: Mailbox, binding: Binding, options: int) -> None:
         self._bindings[binding.key] = mailbox, binding

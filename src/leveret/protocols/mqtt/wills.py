@@ -39,7 +39,7 @@ _RETRY_MS_MAX: Final = 16_000
 class Will:
     def __init__(self, realm: Realm, key: bytes, record: WillRecord, user: User | None) -> None:
         self._realm = realm
-        self._broker = realm.vhost.broker
+        self._broker = realm.vhost.context
         self._key = key
         self._user = user
         self._retains: bool = record.retain

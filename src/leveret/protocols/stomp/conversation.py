@@ -12,7 +12,6 @@ from leveret.broker.session.client import Client
 from leveret.broker.session.session import Session
 from leveret.broker.session.subscription import ACK, REJECT, REQUEUE, Subscription
 from leveret.message.message import Message
-from leveret.protocols.common.agreement import in_effect
 from leveret.protocols.common.connection import WORK_PER_REQUEST
 from leveret.protocols.common.input_buffer import InputBuffer
 from leveret.protocols.stomp.errors import StompError, quoted
@@ -35,7 +34,7 @@ class Conversation:
     def __init__(self, connection: StompConnection, client: Client, session_id: bytes) -> None:
         self._connection = connection
         self._version = connection.version
-        self._is_clustered = connection.broker.peers is not None
+        self._has_remote_queues = connection.broker.registry.allows_remote_queues()
         self._router = client.vhost.router
         id_prefix = session_id + b"@@"
         self._queues = queues = Queues(client)
@@ -113,9 +112,9 @@ class Conversation:
     def _publish(self, message: Message, receipt: bytes | None) -> None:
         session, receipts = self._session, self._receipts
         # A later sync of this node's journal would not cover a queue on another.
-        session.publisher.receipt.wants_commit = receipt is not None or self._is_clustered
+        session.publisher.receipt.wants_commit = receipt is not None or self._has_remote_queues
         outcome = self._connection.publish(session, message)
-        if self._is_clustered:
+        if self._has_remote_queues:
             receipts.owe(outcome.commit)
             if outcome.refused:
                 detail = "a message was refused, as its queue is full or that queue's node is down"
@@ -128,7 +127,7 @@ class Conversation:
         elif outcome.refused:
             raise precondition_failed("a queue is full, and has refused this message")
         if receipt is not None:
-            receipts.send(receipt, None if self._is_clustered else outcome.commit)
+            receipts.send(receipt, None if self._has_remote_queues else outcome.commit)
             session.counts.publish_confirm += 1
             session.counts.confirm += 1
 
@@ -175,7 +174,7 @@ class Conversation:
             about = {} if head.receipt is None else {b"receipt-id": head.receipt}
             connection.report(StompError("No subscription found", detail), about)
             return
-        await in_effect(connection.broker, unsubscribed)
+        await connection.broker.registry.in_effect(unsubscribed)
         self._receipts.may_have_stored = True
         self._answer(head)
 

@@ -23,7 +23,7 @@ _DESTINATIONS_KEPT: Final = 128
 @final
 class Publishing:
     def __init__(self, client: Client, queues: Queues, subscriptions: Subscriptions) -> None:
-        self._broker = client.vhost.broker
+        self._broker = client.vhost.context
         self._router = client.vhost.router
         self._queues = queues
         self._subscriptions = subscriptions

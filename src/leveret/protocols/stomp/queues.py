@@ -13,7 +13,6 @@ from leveret.broker.session import exchange_operations, queue_operations
 from leveret.broker.session.client import Client
 from leveret.message.properties import SHORT_BYTES_MAX
 from leveret.message.table import encode_table, to_bytes, to_text
-from leveret.protocols.common.agreement import in_effect
 from leveret.protocols.common.queue_access import require_readable_sources
 from leveret.protocols.stomp.destinations import Destination
 from leveret.protocols.stomp.errors import StompError, quoted
@@ -69,7 +68,7 @@ class Queues:
                 if queue is None or not queue.stored or not is_plain:
                     raise
                 client.require_permission(CONFIGURE, "queue", name)
-        await in_effect(client.vhost.broker, queue.committed)  # Or its owner may not know it yet.
+        await client.vhost.registry.in_effect(queue.committed)  # Or its owner may not know it yet.
         if len(self._declared) >= _REMEMBERED_MAX:
             self._declared.clear()
         self._declared[name] = queue.id
@@ -81,11 +80,11 @@ class Queues:
         """
         client = self._client
         queue = await self._declare_own(destination, head)
-        await in_effect(client.vhost.broker, queue.committed)
+        await client.vhost.registry.in_effect(queue.committed)
         bound = exchange_operations.bind(
             client, destination.exchange, queue.name, destination.key, b"", to_queue=True
         )
-        await in_effect(client.vhost.broker, bound)
+        await client.vhost.registry.in_effect(bound)
         return queue
 
     def keep_own(self) -> None:
@@ -94,7 +93,7 @@ class Queues:
     def drop_own(self) -> None:
         """Delete the queue of a failed SUBSCRIBE, which auto-delete would never remove."""
         queue, self._new_own = self._new_own, None
-        if queue is not None and not queue.vhost.broker.stopping:
+        if queue is not None and not queue.vhost.context.stopping:
             is_unused = not queue.deleted and not queue.consumers.all
             if is_unused:
                 queue.vhost.delete_queue(queue)

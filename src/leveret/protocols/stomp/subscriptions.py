@@ -10,7 +10,6 @@ from leveret.broker.session import queue_operations
 from leveret.broker.session.session import Session
 from leveret.broker.session.subscription import Subscription
 from leveret.message.table import to_bytes
-from leveret.protocols.common.agreement import in_effect
 from leveret.protocols.stomp.destinations import QUEUE, TEMP_QUEUE, TOPIC, Destination
 from leveret.protocols.stomp.errors import StompError, invalid_header, quoted
 from leveret.protocols.stomp.escaping import header_line
@@ -108,7 +107,7 @@ class Subscriptions:
         client = self._session.client
         queue = await queue_operations.declare_queue(client, "", exclusive=True, auto_delete=True)
         await self._consume(queue.name, _temporary_tag(reply_to), True, b"")
-        await in_effect(client.vhost.broker, queue.committed)  # A reply may come through any node.
+        await client.vhost.registry.in_effect(queue.committed)  # A reply may come through any node.
 
     def settle(self, head: Head, outcome: i64) -> bool:
         """False if it has more to do, and must be called again."""

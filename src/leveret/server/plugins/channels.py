@@ -43,7 +43,7 @@ class _Delivery:
     def _settle(self, outcome: int) -> None:
         if not self._session.client.is_open():
             raise precondition_failed("the channel is closed")
-        scheduler = self._session.client.vhost.broker.scheduler
+        scheduler = self._session.client.vhost.context.scheduler
         scheduler.read_clock()
         call_guarded(scheduler, partial(self._session.settle, self._tag, False, outcome))
 
@@ -69,7 +69,7 @@ class _Inboxes(DeliverySink):
 
     def deliver(self, to: Subscription, tag: int, message: Message, redelivered: bool) -> None:
         if message.file is not None:
-            self._client.vhost.broker.store.bodies.retain(message.file)
+            self._client.vhost.context.store.bodies.retain(message.file)
         self.open[to].waiting.append((tag, message, redelivered))
         self.open[to].changed.set()
 

@@ -79,7 +79,7 @@ class StreamConnection:
         if vhost not in broker.vhosts:
             raise not_found(f"no vhost '{vhost}'")
         client = Client(broker.vhosts[vhost], self._login.user)
-        client.connect(endpoint, do_nothing, self.shut_down)
+        broker.connections.add(client, endpoint, on_alarm=do_nothing, on_shut_down=self.shut_down)
         try:
             self._channel = Channel(self.runtime, client)
         except RefusalError:

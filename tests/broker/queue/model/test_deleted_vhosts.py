@@ -2,6 +2,7 @@
 
 import pytest
 
+from leveret.broker.definitions.declarations import QueueDeclaration
 from leveret.broker.queue import intake
 from leveret.broker.queue.receipt import Receipt
 from leveret.broker.records import VhostRecord
@@ -16,9 +17,11 @@ HOLDING = {
 
 
 def holding_a_letter(node, durable):
-    node.broker.put_vhost(VhostRecord(0, "other"))
+    node.broker.put_definition(VhostRecord(0, "other"))
     vhost = node.broker.vhosts["other"]
-    queue = vhost.declare_queue("q", durable, None, False, encode_table(HOLDING))
+    queue = vhost.get_or_create_queue(
+        QueueDeclaration("q", durable=durable, arguments=encode_table(HOLDING))
+    ).result()
     intake.publish_to_queue(queue, Message(make_address("", "q"), bytes(2), b"held"), Receipt())
     node.host.settle()
     assert queue.has_stuck_outgoing()
@@ -27,7 +30,7 @@ def holding_a_letter(node, durable):
 
 @pytest.mark.parametrize("durable", [True, False])
 def test_the_broker_starts_after_a_host_with_held_letters_was_deleted(node, durable):
-    deleted = node.broker.delete_vhost(holding_a_letter(node, durable).vhost)
+    deleted = node.broker.delete_definition(holding_a_letter(node, durable).vhost.record)
     node.host.settle()
     assert deleted.done
     assert node.broker.discards.by_cause == {"queue_deleted": 1}

@@ -42,9 +42,7 @@ def drain(client, queue="q"):
 
 
 def govern(node, definition):
-    node.broker.vhosts["/"].policies.put(
-        PolicyRecord(0, "/", "p", False, "", "queues", 0, definition)
-    )
+    node.broker.put_definition(PolicyRecord(0, "/", "p", False, "", "queues", 0, definition))
     node.host.settle()
 
 

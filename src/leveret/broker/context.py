@@ -1,0 +1,55 @@
+"""The services and counters of a node that every part of the broker may use."""
+
+from base64 import urlsafe_b64encode
+from random import Random
+
+from leveret.broker.binding import ExchangeTypes
+from leveret.broker.counts import Churn, Counts
+from leveret.broker.discards import Discards
+from leveret.broker.flow_control import FlowControl
+from leveret.broker.limits import BrokerLimits, Budget
+from leveret.broker.plugin_state import PluginState
+from leveret.broker.record_store import RecordStore
+from leveret.runtime.rate_limited_log import RateLimitedLog
+from leveret.runtime.scheduler import Scheduler
+from leveret.storage.store import Store
+
+
+class BrokerContext:
+    """The part of a `Broker` that its lower layers see: no users, virtual hosts or clients."""
+
+    def __init__(
+        self, scheduler: Scheduler, store: Store, limits: BrokerLimits, random: Random, name: str
+    ) -> None:
+        self.scheduler = scheduler
+        self.store = store
+        self.limits = limits
+        self.node_name = name
+        self._random = random
+        self.stopping = False
+        self.pause_reason: str | None = None  # Why a cluster node refuses clients for now.
+        self.exchange_types: ExchangeTypes = {}  # Plugins add theirs before the broker starts.
+        self.record_store = RecordStore(store)
+        self.plugin_state = PluginState(self.record_store)
+        self.flow_control = FlowControl(store, self.on_alarm_changed)
+
+        self.unacked_budget = Budget(limits.unacked_max)
+        self.transaction_budget = Budget(limits.transaction_bytes_max)
+        self.deduplication_budget = Budget(limits.deduplication_keys_max)
+        self.group_index_budget = Budget(limits.group_index_bytes)
+        self.partial_body_budget = Budget(limits.half_sent_memory_bytes)
+        self.output_budget = Budget(limits.unsent_bytes)
+
+        self.discards = Discards(None)
+        self.churn = Churn()
+        self.closed_session_counts = Counts()
+        self.connection_log = RateLimitedLog(scheduler, "leveret.connection")
+        self.dead_letter_log = RateLimitedLog(scheduler, "leveret.dead_letters")
+        self.hint_log = RateLimitedLog(scheduler, "leveret.hints")
+
+    def generate_name(self, prefix: str) -> str:
+        """Return a random name for a queue or a consumer, in RabbitMQ's format."""
+        return prefix + urlsafe_b64encode(self._random.randbytes(16)).decode().rstrip("=")
+
+    def on_alarm_changed(self) -> None:
+        """React to the start or the end of a memory or disk alarm."""

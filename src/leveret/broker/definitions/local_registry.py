@@ -1,0 +1,113 @@
+"""The registry of a single node."""
+
+from msgspec.structs import replace
+from mypy_extensions import mypyc_attr
+
+from leveret.broker.binding import Binding
+from leveret.broker.definitions.admin_records import AdminRecords
+from leveret.broker.definitions.declarations import QueueDeclaration
+from leveret.broker.definitions.registry import DefinitionRegistry
+from leveret.broker.definitions.vhost import VirtualHost
+from leveret.broker.errors import not_found
+from leveret.broker.queue.options import QueueOptions
+from leveret.broker.queue.queue import Queue
+from leveret.broker.record_store import RecordStore
+from leveret.broker.records import AdminRecord, QueueRecord
+from leveret.broker.routing.exchange import Exchange, binding_record
+from leveret.runtime.future import Future
+
+
+@mypyc_attr(allow_interpreted_subclasses=True)
+class LocalRegistry(DefinitionRegistry):
+    """Applies every change before the call returns, and keeps every queue on this node."""
+
+    def __init__(
+        self, vhosts: dict[str, VirtualHost], admin_records: AdminRecords, record_store: RecordStore
+    ) -> None:
+        self._vhosts = vhosts
+        self._admin_records = admin_records
+        self._record_store = record_store
+
+    def in_effect(self, change: Future | None) -> Future:
+        return Future(True)
+
+    def last_removal(self) -> Future:
+        return self._record_store.last_removal
+
+    def put(self, record: AdminRecord) -> Future:
+        missing = self._admin_records.missing_parent(record)
+        if missing is not None:
+            raise not_found(f"no {missing}")
+        return self._admin_records.apply(replace(record, id=0))
+
+    def delete(self, record: AdminRecord) -> Future:
+        if self._admin_records.current(record) is None:
+            return self.last_removal()
+        return self._admin_records.remove(record)
+
+    def create_queue(
+        self, record: QueueRecord, declaration: QueueDeclaration, options: QueueOptions
+    ) -> Future:
+        committed = self._record_store.add(record) if declaration.is_stored() else None
+        vhost = self._vhosts[record.vhost]
+        queue = vhost.add_queue(
+            record,
+            options,
+            durable=declaration.durable,
+            exclusive_owner=declaration.exclusive_owner,
+        )
+        queue.committed = committed
+        vhost.context.churn.queue_created += 1
+        return Future(True)
+
+    def announce_reply_queue(self, queue: Queue) -> Future | None:
+        return None
+
+    def delete_queue(self, queue: Queue, *, seal: bool) -> Future:
+        return queue.vhost.removals.remove(queue)
+
+    def delete_unused_queue(self, queue: Queue) -> Future | None:
+        return self.delete_queue(queue, seal=False)
+
+    def expire_queue(self, queue: Queue) -> None:
+        self.delete_queue(queue, seal=False)
+
+    def create_exchange(self, exchange: Exchange) -> Future:
+        record = exchange.to_record()  # Made first, so that it names no owner node.
+        self._vhosts[exchange.vhost_name].add_exchange(exchange)
+        if exchange.stored:
+            exchange.committed = self._record_store.add(record)
+        return exchange.committed or Future(True)
+
+    def delete_exchange(self, exchange: Exchange, *, if_unused: bool) -> Future:
+        return self._vhosts[exchange.vhost_name].removals.remove(exchange)
+
+    def on_exchange_unused(self, exchange: Exchange) -> bool:
+        if exchange.delay_queue is None or not exchange.holds_messages():
+            return True
+        exchange.delay_queue.open_keep_alive().is_unused = True
+        return False
+
+    def bind(self, binding: Binding) -> Future:
+        existing = binding.existing()
+        if existing is not None:
+            return existing.committed or Future(True)
+        self._vhosts[binding.source.vhost_name].add_binding(binding)
+        if binding.is_stored():
+            binding.committed = self._record_store.add(binding_record(binding))
+        return binding.committed or Future(True)
+
+    def unbind(self, binding: Binding) -> Future:
+        return self._vhosts[binding.source.vhost_name].removals.unbind(binding)
+
+    def allows_remote_queues(self) -> bool:
+        return False
+
+    def on_queue_started(self, queue: Queue) -> None:
+        pass
+
+    def on_queue_configured(self, queue: Queue) -> None:
+        pass
+
+    def on_queue_dropped(self, queue: Queue) -> None:
+        pass

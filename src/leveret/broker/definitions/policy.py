@@ -1,0 +1,154 @@
+"""One policy: which keys it may have, and how they combine with a queue's arguments."""
+
+from typing import Any
+
+from leveret.broker.arguments import Arguments
+from leveret.broker.effective_policy import LIMIT_KEYS, EffectivePolicy, stricter
+from leveret.broker.errors import RefusalError, precondition_failed, require_name
+from leveret.broker.patterns import compile_pattern
+from leveret.broker.queue.backoff import require_ordered_bounds
+from leveret.broker.queue.options import QueueOptions
+from leveret.broker.queue.queue import Queue
+from leveret.broker.records import PolicyRecord
+from leveret.broker.routing.exchange import ALTERNATE_EXCHANGE_ARGUMENT
+from leveret.message.table import Fields, decode_value, encode_value, join_table, split_table
+
+# The kinds of target that each value of `apply-to` stands for.
+_KINDS = {
+    "all": ("classic_queues", "quorum_queues", "exchanges"),
+    "queues": ("classic_queues", "quorum_queues"),
+    "classic_queues": ("classic_queues",),
+    "quorum_queues": ("quorum_queues",),
+    "streams": (),
+    "exchanges": ("exchanges",),
+}
+# Each of these stands for the queue argument of the same name with "x-" before it.
+_QUEUE_KEYS = (
+    *LIMIT_KEYS,
+    "dead-letter-exchange",
+    "dead-letter-routing-key",
+    "dead-letter-strategy",
+    "overflow",
+    "consumer-timeout",
+    "park",
+    "delayed-retry-type",
+    "delayed-retry-min",
+    "delayed-retry-max",
+    "delayed-retry-multiplier",
+    "message-deduplication",
+    "deduplication-property",
+    "cache-ttl",
+    "message-groups",
+)
+_CLUSTER_KEYS = ("ha-mode", "ha-params", "queue-master-locator", "queue-leader-locator")
+# RabbitMQ's keys for what Leveret lacks or does not need. They are kept, and do nothing.
+_IGNORED_KEYS = (
+    "ha-sync-mode", "ha-sync-batch-size", "ha-promote-on-shutdown", "ha-promote-on-failure",
+    "queue-mode", "queue-version", "max-in-memory-length", "max-in-memory-bytes",
+    "target-group-size", "initial-cluster-size", "max-age", "stream-max-segment-size-bytes",
+    "stream-filter-size-bytes", "federation-upstream", "federation-upstream-set",
+    "federation-upstream-pattern", "consumer-disconnected-timeout", "member-placement-tag",
+)  # fmt: skip
+_OPERATOR_KEYS = (
+    *LIMIT_KEYS, "overflow", "delayed-retry-type", "delayed-retry-min", "delayed-retry-max",
+    *_CLUSTER_KEYS, *_IGNORED_KEYS,
+)  # fmt: skip
+_KEYS = (*_QUEUE_KEYS, ALTERNATE_EXCHANGE_ARGUMENT, *_CLUSTER_KEYS, *_IGNORED_KEYS)
+
+
+class Policy:
+    """A policy or an operator policy. The constructor refuses an invalid record."""
+
+    def __init__(self, record: PolicyRecord) -> None:
+        require_name("policy", record.name)
+        kinds = _KINDS.get(record.apply_to)
+        if kinds is None or (record.operator and "exchanges" in kinds and record.apply_to != "all"):
+            raise precondition_failed(f"a policy cannot apply to '{record.apply_to}'").at(
+                "apply-to"
+            )
+        if not -(1 << 63) <= record.priority < 1 << 63:
+            refusal = precondition_failed("a policy's priority must fit in 64 bits")
+            raise refusal.because("too_large", max=(1 << 63) - 1).at("priority")
+        self.record = record
+        self.kinds = kinds
+        self.pattern = compile_pattern("pattern", record.pattern)
+        self.rank = -record.priority, record.name  # The match of lowest rank applies.
+        _require_valid_definition(record)
+
+
+def _require_valid_definition(record: PolicyRecord) -> None:
+    known = _OPERATOR_KEYS if record.operator else _KEYS
+    if not record.definition:
+        refusal = precondition_failed("a policy's definition may not be empty")
+        raise refusal.because("required").at("definition")
+    fields: Fields = {"x-dead-letter-exchange": encode_value("")}  # An argument may supply it.
+    for key, value in record.definition.items():
+        if key not in known:
+            kind = "operator policy" if record.operator else "policy"
+            refusal = precondition_failed(f"'{key}' is not a recognised {kind} setting")
+            raise refusal.because("unknown_key", key=key).at(f"definition.{key}")
+        try:
+            fields[key if key == ALTERNATE_EXCHANGE_ARGUMENT else f"x-{key}"] = encode_value(value)
+        except (OverflowError, RecursionError, TypeError, ValueError):
+            refusal = precondition_failed(f"the value of '{key}' is out of range")
+            raise refusal.at(f"definition.{key}") from None
+    try:
+        arguments = Arguments(join_table(fields), f"policy '{record.name}'")
+        arguments.exchange_name(ALTERNATE_EXCHANGE_ARGUMENT)
+        QueueOptions(arguments)
+        require_ordered_bounds(arguments)
+    except RefusalError as error:
+        refusal = error.with_detail(error.detail.replace("arg 'x-", "key '", 1))
+        refusal.field = error.field.removeprefix("arguments.").removeprefix("x-")
+        raise refusal.at("definition") from None
+
+
+def require_valid_mirroring(definition: dict[str, Any]) -> None:
+    """Refuse invalid `ha-mode` and `ha-params`.
+
+    This is apart from the other checks because a stored policy may break it, and must still load.
+    """
+    mode, given = definition.get("ha-mode"), definition.get("ha-params")
+    if mode not in ("all", "exactly", "nodes") and definition.keys() & {"ha-mode", "ha-params"}:
+        refusal = precondition_failed("'ha-mode' must be 'all', 'exactly' or 'nodes'")
+        raise refusal.because("not_a_choice", choices="all, exactly, nodes").at(
+            "definition.ha-mode"
+        )
+    if mode == "all" and given is not None:
+        raise _invalid_ha_params("'all' takes no").because("excludes_other", other="ha-mode")
+    if mode == "exactly" and not (type(given) is int and given > 0):
+        raise _invalid_ha_params("'exactly' takes a count above 0 in").because("too_small", min=1)
+    is_names = isinstance(given, list) and given and all(isinstance(name, str) for name in given)
+    if mode == "nodes" and not is_names:
+        raise _invalid_ha_params("'nodes' takes a list of names in").because(
+            "wrong_type", expected="array"
+        )
+
+
+def _invalid_ha_params(rule: str) -> RefusalError:
+    return precondition_failed(f"the 'ha-mode' {rule} 'ha-params'").at("definition.ha-params")
+
+
+def options_under(policy: EffectivePolicy | None, queue: Queue) -> QueueOptions:
+    """Return the options that a queue has under a policy.
+
+    An argument overrides a policy, except that of two limits the stricter applies.
+    """
+    if policy is None:
+        return queue.declared_options
+    fields, definition = split_table(queue.arguments), policy.definition
+    has_retries = "delayed-retry-min" in definition or "x-delayed-retry-min" in fields
+    # RabbitMQ's classic queues ignore `delivery-limit`, so an imported policy must not start to
+    # discard their messages.
+    limits_deliveries = queue.options.quorum or has_retries
+    for key in _QUEUE_KEYS:
+        if key not in definition or (key == "delivery-limit" and not limits_deliveries):
+            continue
+        name, value = f"x-{key}", definition[key]
+        if name not in fields:
+            fields[name] = encode_value(value)
+        elif key in LIMIT_KEYS:
+            fields[name] = encode_value(stricter(decode_value(fields[name]), value))
+    if "x-dead-letter-exchange" not in fields:
+        fields.pop("x-dead-letter-routing-key", None)
+    return QueueOptions(Arguments(join_table(fields), queue.description()))

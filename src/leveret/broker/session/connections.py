@@ -1,0 +1,94 @@
+"""The clients that are connections, and the limits on their number."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import final
+
+from leveret.broker.access.users import User
+from leveret.broker.counts import Churn
+from leveret.broker.definitions.vhost import VirtualHost
+from leveret.broker.endpoint import Endpoint
+from leveret.broker.errors import RefusalError, ReplyCode
+from leveret.broker.session.client import Client
+from leveret.runtime.future import Future, wait_all
+from leveret.runtime.scheduler import Scheduler
+
+
+@final
+class Connections:
+    """This node's open connections, oldest first. A request to the HTTP API is not one."""
+
+    def __init__(self, scheduler: Scheduler, churn: Churn) -> None:
+        self._scheduler = scheduler
+        self._churn = churn
+        self.all: dict[Client, None] = {}
+        self._by_owner: dict[VirtualHost | User, dict[Client, None]] = {}
+        # How many connections other nodes have, by "vhost" or "user" and its name.
+        self.peer_counts: dict[tuple[str, str], int] = {}
+        self.on_changed: list[Callable[[Client], None]] = []  # Called when one opens or closes.
+
+    def of_vhost(self, vhost: VirtualHost) -> dict[Client, None]:
+        return self._by_owner.get(vhost, {})
+
+    def of_user(self, user: User) -> dict[Client, None]:
+        return self._by_owner.get(user, {})
+
+    def count_in_cluster(self, vhost: VirtualHost) -> int:
+        return len(self.of_vhost(vhost)) + self.peer_counts.get(("vhost", vhost.name), 0)
+
+    def add(
+        self,
+        client: Client,
+        endpoint: Endpoint,
+        *,
+        on_alarm: Callable[[], None],
+        on_shut_down: Callable[[str], None],
+    ) -> None:
+        """List a client as a connection until it closes, if the limits allow one more."""
+        self._require_below_limits(client.vhost, client.user)
+        endpoint.connected_at_ms = self._scheduler.wall_ms()
+        client.attach(endpoint, on_alarm, on_shut_down, partial(self._remove, client))
+        self.all[client] = None
+        self._by_owner.setdefault(client.vhost, {})[client] = None
+        self._by_owner.setdefault(client.user, {})[client] = None
+        self._churn.connection_created += 1
+        for listener in self.on_changed:
+            listener(client)
+
+    def shut_down_user(self, user: User) -> None:
+        """End the connections of a user who is being deleted."""
+        for client in list(self.of_user(user)):
+            client.shut_down(f"user '{user.name}' is deleted")
+
+    def close_vhost(self, vhost: VirtualHost) -> Future:
+        """End the connections to a virtual host that is being deleted."""
+        for client in list(self.of_vhost(vhost)):
+            client.shut_down(f"vhost '{vhost.name}' is deleted")
+        closes = [client.close() for client in list(self.of_vhost(vhost))]
+        return self._scheduler.spawn(wait_all(closes))
+
+    def _require_below_limits(self, vhost: VirtualHost, user: User) -> None:
+        if 0 <= vhost.record.connections_max <= self.count_in_cluster(vhost):
+            raise RefusalError(
+                ReplyCode.NOT_ALLOWED,
+                f"access to vhost '{vhost.name}' refused for user '{user.name}':"
+                f" connection limit ({vhost.record.connections_max}) is reached",
+            )
+        user_count = len(self.of_user(user)) + self.peer_counts.get(("user", user.name), 0)
+        if 0 <= user.record.connections_max <= user_count:
+            raise RefusalError(
+                ReplyCode.NOT_ALLOWED,
+                f"Connection refused for user '{user.name}':"
+                f" user connection limit ({user.record.connections_max}) is reached",
+            )
+
+    def _remove(self, client: Client) -> None:
+        del self.all[client]
+        owners: list[VirtualHost | User] = [client.vhost, client.user]
+        for owner in owners:
+            del self._by_owner[owner][client]
+            if not self._by_owner[owner]:
+                del self._by_owner[owner]
+        self._churn.connection_closed += 1
+        for listener in self.on_changed:
+            listener(client)
