@@ -89,6 +89,7 @@ CHECKING: Final = (
     "broker.definitions.vhost:queue",
     "broker.definitions.vhost:parse_queue_options",
     "cluster.replication.maintenance:*",
+    "cluster.replication.frames:*",
     "cluster.replication.link:*",
     "cluster.forwarding.frames:*",
     "cluster.forwarding.message_reader:*",

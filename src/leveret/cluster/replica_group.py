@@ -1,44 +1,47 @@
-"""What etcd holds for a replicated queue."""
+"""What etcd holds for a replicated queue: its leader, its epoch and its in-sync replicas."""
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-# Each epoch numbers its entries and its messages from above whatever any copy may have. So a
-# position names the same message on every copy, even one that was never committed.
+# Each epoch numbers its entries and its messages from this far above whatever any replica may have.
+# So a position names the same message on every replica, even a message that was never committed.
 EPOCH_GAP = 1 << 32
-# A restored etcd has forgotten the epochs since its snapshot, so this many are passed over.
+# An etcd that was restored has forgotten the epochs since its backup, so this many are skipped.
 EPOCHS_SKIPPED = 1 << 20
 
 
 class ReplicaGroup(Struct, frozen=True):
-    epoch: int
-    leader: str  # Empty after it has resigned.
-    boot_id: str  # The leader's. One that has restarted needs a new epoch.
-    nodes: tuple[str, ...]  # Those that should have a copy.
-    in_sync: dict[int, str]  # By the id of a copy: its node.
-    minimum: int  # Nothing is committed on fewer nodes.
-    floor: int  # The epoch's first index and position.
-    size: int = 0  # How many copies an operator has asked for, if one has.
-    forced_epoch: int = 0  # An operator promoted a stale copy then. No older copy is of use.
+    """The nodes that hold one queue. It is stored as JSON, and changed by compare-and-swap."""
+
+    epoch: int  # Rises with each change of leader.
+    leader: str  # Empty after the leader has resigned.
+    boot_id: str  # The leader's process. A leader that has restarted needs a new epoch.
+    nodes: tuple[str, ...]  # The members, each of which should have a replica.
+    in_sync: dict[int, str]  # The replicas that hold every commit, from replica id to node.
+    minimum: int  # Nothing is committed on fewer in-sync replicas.
+    floor: int  # The epoch's first index, and its first message position.
+    size: int = 0  # How many replicas an operator has asked for, or 0.
+    forced_epoch: int = 0  # When an operator last promoted a stale replica. Older ones are useless.
 
     @property
     def needs_recovery(self) -> bool:
-        """Whether etcd has been restored, and nobody has found the newest copy since."""
+        """Whether etcd has been restored, and nobody has found the newest replica since."""
         return not self.in_sync
 
     def reset_for_recovery(self) -> "ReplicaGroup":
-        """This group as it must be after a restore of etcd: no leader, and no copy in sync."""
+        """Return the group as it must be after a restore of etcd: no leader, and none in sync."""
         if self.needs_recovery:
             return self
         return replace(self, epoch=self.epoch + EPOCHS_SKIPPED, leader="", boot_id="", in_sync={})
 
 
 class TargetPlacement(Struct, frozen=True):
-    """What a group should become."""
+    """The nodes that a group should come to have."""
 
     nodes: tuple[str, ...]
-    by_majority: bool  # Otherwise one copy is enough to commit.
-    size: int = 0
+    by_majority: bool  # Otherwise one replica is enough to commit.
+    size: int = 0  # Becomes `ReplicaGroup.size`.
 
-    def minimum_for(self, nodes: int) -> int:
-        return nodes // 2 + 1 if self.by_majority else 1
+    def minimum_for(self, node_count: int) -> int:
+        """Return how many in-sync replicas a commit needs in a group of that size."""
+        return node_count // 2 + 1 if self.by_majority else 1

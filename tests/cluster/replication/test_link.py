@@ -1,16 +1,14 @@
 """What a fan-out puts on the link, and into a follower's memory, on two simulated nodes."""
 
 import os
-import struct
 from dataclasses import replace
 from functools import partial
 
-import msgspec
 import pytest
 
 from leveret.cluster.replica_group import EPOCH_GAP
 from leveret.cluster.replication.link import ReplicationLink
-from leveret.cluster.replication.protocol.messages import Ack, Entry
+from leveret.cluster.replication.protocol.messages import Ack, AppendEntry
 from leveret.cluster.replication.stored_replica import StoredReplica
 from leveret.message.message import Message, make_address
 from leveret.runtime.scheduler import NEVER
@@ -28,22 +26,22 @@ class FanOut:
     def __init__(self, **limits):
         self.leader, self.follower = two_nodes(replace(USUAL_LIMITS, **limits))
         self.host = self.leader.host
-        self.led, self.copies = (
+        self.led, self.replicas = (
             {number: StoredReplica.create(node.broker, number, 0) for number in QUEUES}
             for node in (self.leader, self.follower)
         )
         self.events, self.memory_used = [], 0
         ends = [partial(self._connect, node) for node in (self.leader, self.follower)]
         self.pipe, _ = link(self.host, *ends)
-        for number, copy in self.led.items():
-            copy.begin_epoch(EPOCH_GAP, partial(self._ship, number))
+        for number, replica in self.led.items():
+            replica.begin_epoch(EPOCH_GAP, partial(self._ship, number))
         self.host.run_for(10)
         self.events.clear()
 
     def publish(self, *messages):
         for message in messages:
-            for copy in self.led.values():
-                copy.backlog.subqueue(0).push(message, NEVER, True, 0)
+            for replica in self.led.values():
+                replica.backlog.subqueue(0).push(message, NEVER, True, 0)
 
     def large(self):
         writer, message = self.leader.store.bodies.create(SIZE), inline(0)
@@ -51,26 +49,23 @@ class FanOut:
         message.file = writer.file
         return message
 
-    def assert_copies_are_equal(self, count):
+    def assert_replicas_are_equal(self, count):
         self.host.run_for(1000)
         for number in QUEUES:
             wanted = contents_of(self.led[number].backlog, self.leader.disk)
             assert len(wanted) == count
-            assert contents_of(self.copies[number].backlog, self.follower.disk) == wanted
+            assert contents_of(self.replicas[number].backlog, self.follower.disk) == wanted
 
     def _connect(self, node, pipe):
-        def on_outdated():
-            node.store.sharing.is_allowed = False
-
-        return ReplicationLink(node.broker, pipe, self._receive, on_outdated, lambda: None)
+        return ReplicationLink(node.broker, pipe, self._receive, lambda: None)
 
     def _ship(self, number, index, operations):
-        self.pipe.sender.send(number, Entry(1, 1, 0, index, 0, operations), None)
+        self.pipe.sender.send(number, AppendEntry(1, 1, 0, index, 0, operations), None)
 
     def _receive(self, number, message):
         self.events.append(type(message))
-        if isinstance(message, Entry):
-            self.copies[number].apply(message.index, message.operations)
+        if isinstance(message, AppendEntry):
+            self.replicas[number].append(message.index, message.operations)
             self.memory_used = max(self.memory_used, self.follower.store.memory.used)
 
 
@@ -83,7 +78,7 @@ def test_a_message_crosses_a_few_times_and_a_body_file_once():
 
     scene.publish(inline(), inline(10), scene.large(), inline())
 
-    scene.assert_copies_are_equal(4)
+    scene.assert_replicas_are_equal(4)
     assert scene.pipe.written_bytes < 8 * SIZE
     (file,) = scene.follower.store.bodies.files.values()
     assert file.references == len(QUEUES)
@@ -98,18 +93,7 @@ def test_a_follower_stores_at_the_pace_of_its_disk_and_still_hears_acks():
     scene.host.run_until(lambda: Ack in scene.events, "the ack")
 
     assert len(scene.events) < len(QUEUES) // 2
-    scene.assert_copies_are_equal(2)
+    scene.assert_replicas_are_equal(2)
     assert scene.memory_used < 12 * SIZE
     (file,) = scene.follower.store.bodies.files.values()
     assert file.references == len(QUEUES)
-
-
-def test_a_node_of_the_first_release_is_sent_everything_for_each_queue():
-    scene, ack = FanOut(), msgspec.msgpack.encode(ACK)
-    scene.pipe.sender.feed(struct.pack(">BIqq", 0, len(ack), 1, 0) + ack)
-
-    scene.publish(inline(), scene.large())
-
-    scene.host.run_for(1000)
-    assert scene.pipe.written_bytes > 2 * SIZE * len(QUEUES)
-    scene.assert_copies_are_equal(2)

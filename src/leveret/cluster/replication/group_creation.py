@@ -1,12 +1,13 @@
-"""How a queue comes to be replicated: when it is declared, or later with its messages."""
+"""Makes a queue replicated: when it is declared, or later, with the messages that it has.
 
-from __future__ import annotations
+Replicas are durable before etcd lists them as in sync. So for a while a replica exists whose group
+does not, and a crash or a failed declare can leave it so. Such a replica is called unattached.
+"""
 
 import asyncio
 import contextlib
 import logging
 from functools import partial
-from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -18,159 +19,201 @@ from leveret.broker.routing.exchange import DELAYED_EXCHANGE_TYPE, Exchange
 from leveret.cluster.definitions import keys
 from leveret.cluster.definitions.batches import Proposal
 from leveret.cluster.definitions.placement import policy_for
+from leveret.cluster.definitions.registry import ClusterRegistry
 from leveret.cluster.errors import PeerDownError
 from leveret.cluster.membership.peer import Peer
 from leveret.cluster.metadata.operations import CreatedAt, Put, Unchanged
 from leveret.cluster.replica_group import EPOCH_GAP, ReplicaGroup
-from leveret.cluster.replication.placement import (
-    BY_MAJORITY,
-    choose_placement,
-    parse_replication_policy,
-)
+from leveret.cluster.replication.placement import choose_placement
 from leveret.cluster.replication.stored_replica import StoredReplica
+from leveret.cluster.replication_policy import BY_MAJORITY, parse_replication_policy
 from leveret.cluster.restore.orphans import has_messages
 
-if TYPE_CHECKING:
-    from leveret.cluster.replication.replication import Replication
-
 _LEASES_UNTIL_ABANDONED = 30
+_CONVERSION_RETRY_SECONDS = 0.2
+_CREATE_TOPIC = "replication.create"
 
 _log = logging.getLogger("leveret.replication")
 
 
 class GroupCreation:
-    def __init__(self, replication: Replication) -> None:
-        self._replication = replication
-        self._broker = replication.broker
-        self._members = replication.members
-        self._converting: set[int] = set()
-        self._members.handle("replication.create", tuple[int, int], self._on_create)
-        replication.registry.prepare_replicas = self._prepare
+    """Creates first replicas and first groups, and keeps the replicas that are unattached."""
 
-    def convert(self, queue: Queue) -> None:
-        """Its messages here become the first copy, from which the others are filled."""
-        if queue.id not in self._converting and queue.down_reason is None:
-            self._converting.add(queue.id)
-            self._members.spawn(self._convert(queue))
+    def __init__(self, registry: ClusterRegistry, all_queues: dict[int, Queue]) -> None:
+        self._registry = registry
+        self._broker = registry.broker
+        self._members = registry.members
+        self._groups = registry.groups
+        self._all_queues = all_queues
+        self.unattached: dict[int, list[StoredReplica]] = {}  # By queue id, oldest first.
+        self._converting_ids: set[int] = set()
+        self._members.handle(_CREATE_TOPIC, tuple[int, int], self._on_create)
+        registry.prepare_replicas = self._prepare_replicas
 
-    def offer_own_messages(self, queue: Queue) -> None:
-        """Turn an unreplicated queue of this node into a copy, which may prove the newest."""
-        if queue.remote is None and queue.id not in self._broker.replica_records:
-            copy = StoredReplica.create(self._broker, queue.id, queue.vhost.record.id, queue.id)
-            self._replication.keep_idle(copy)
+    # A new queue
 
-    def sweep(self, stateless: dict[int, list[StoredReplica]]) -> None:
-        """At the start. A copy with messages is deleted on an order, never for want of a key."""
-        orders = self._members.mirror.entries
-        for queue_id, copies in list(stateless.items()):
-            record, queue = copies[0].record, self._replication.traffic.all_queues.get(queue_id)
-            owners = (queue_id, record.vhost_id)
-            is_kept = queue is not None and not queue.deleted and queue.vhost.deletion is None
-            if queue is not None and is_kept and any(copy.index >= EPOCH_GAP for copy in copies):
-                self._replication.registry.orphans.write_back_group(queue)
-            elif queue is not None and is_kept and record.backlog_id == queue_id:
-                self.convert(queue)  # A crash has cut that short.
-            elif any(keys.drop_key(self._members.local_name, owner) in orders for owner in owners):
-                self._discard(queue_id)
-            elif not any(has_messages(copy.backlog) for copy in copies):
-                self._discard_unless_used(queue_id)
-            else:
-                _log.warning("Keeping a copy of a queue that etcd does not know (%x).", queue_id)
+    async def _prepare_replicas(
+        self, vhost: VirtualHost, declared: QueueRecord | Exchange
+    ) -> Put | None:
+        """Create the empty replicas of a new queue or delayed exchange, if it is to have any.
 
-    async def _prepare(self, vhost: VirtualHost, new: QueueRecord | Exchange) -> Put | None:
-        """The empty copies are durable before etcd lists them."""
-        if isinstance(new, QueueRecord):
-            home, wish = (
-                new.home,
-                parse_replication_policy(new.name, new.arguments, policy_for(vhost, new)),
-            )
+        Return the write of its first group, for the transaction that declares it.
+        """
+        if isinstance(declared, QueueRecord):
+            kind, owner, definition = "queue", declared.home, policy_for(vhost, declared)
+            policy = parse_replication_policy(declared.name, declared.arguments, definition)
         else:
-            has_room = new.type == DELAYED_EXCHANGE_TYPE and new.stored
-            home, wish = self._members.local_name, BY_MAJORITY if has_room else None
-        if wish is None:
+            kind, owner = "exchange", self._members.local_name
+            has_queue = declared.type == DELAYED_EXCHANGE_TYPE and declared.stored
+            policy = BY_MAJORITY if has_queue else None
+        if policy is None:
             return None
-        shape = choose_placement(self._members, new.id, wish, home, None)
-        made = await asyncio.gather(*[self._create_on(node, new.id, vhost) for node in shape.nodes])
+        target = choose_placement(self._members, declared.id, policy, owner, None)
+        replica_ids = await asyncio.gather(
+            *[self._create_on(node, declared.id, vhost.record.id) for node in target.nodes]
+        )
         in_sync = {
-            copy_id: node for copy_id, node in zip(made, shape.nodes, strict=True) if copy_id
+            replica_id: node
+            for replica_id, node in zip(replica_ids, target.nodes, strict=True)
+            if replica_id is not None
         }
-        minimum = shape.minimum_for(len(shape.nodes))
+        minimum = target.minimum_for(len(target.nodes))
         if len(in_sync) < minimum:
-            kind = "queue" if isinstance(new, QueueRecord) else "exchange"
             raise RefusalError(
                 ReplyCode.INTERNAL_ERROR,
-                f"cannot declare {kind} '{new.name}': it needs {minimum} of the nodes"
-                f" {', '.join(shape.nodes)}, and {len(in_sync)} can be reached",
+                f"cannot declare {kind} '{declared.name}': it needs {minimum} of the nodes"
+                f" {', '.join(target.nodes)}, and {len(in_sync)} can be reached",
             )
-        leader = home if home in in_sync.values() else next(iter(in_sync.values()))
+        leader = owner if owner in in_sync.values() else next(iter(in_sync.values()))
         peer = self._members.peers.get(leader)
-        boot_id = self._members.boot_id if peer is None else peer.boot_id
-        group = ReplicaGroup(1, leader, boot_id, shape.nodes, in_sync, minimum, EPOCH_GAP)
-        return Put(keys.state_key(vhost.name, new.id), msgspec.json.encode(group))
+        group = ReplicaGroup(
+            epoch=1,
+            leader=leader,
+            boot_id=self._members.boot_id if peer is None else peer.boot_id,
+            nodes=target.nodes,
+            in_sync=in_sync,
+            minimum=minimum,
+            floor=EPOCH_GAP,
+        )
+        return Put(keys.state_key(vhost.name, declared.id), msgspec.json.encode(group))
 
-    async def _create_on(self, node: str, queue_id: int, vhost: VirtualHost) -> int:
-        """The id of the copy, or 0."""
-        ids = queue_id, vhost.record.id
+    async def _create_on(self, node: str, queue_id: int, vhost_id: int) -> int | None:
+        """Have a node create an empty replica. Return its id, or None if the node is silent."""
         with contextlib.suppress(PeerDownError, TimeoutError):
             async with asyncio.timeout(self._members.timing.silence_timeout):
                 if node == self._members.local_name:
-                    return await self._on_create(None, ids)
-                return await self._members.call(node, "replication.create", ids, int)
-        return 0
+                    return await self._on_create(None, (queue_id, vhost_id))
+                return await self._members.call(node, _CREATE_TOPIC, (queue_id, vhost_id), int)
+        return None
 
     async def _on_create(self, peer: Peer | None, ids: tuple[int, int]) -> int:
-        copy = StoredReplica.create(self._broker, *ids)
-        self._replication.keep_idle(copy)
-        self._discard_unless_used(ids[0])
-        await self._replication.registry.wait(self._broker.store.journal.committed())
-        return copy.id
+        queue_id, vhost_id = ids
+        replica = StoredReplica.create(self._broker, queue_id, vhost_id)
+        self.add_unattached(replica)
+        self._discard_later(queue_id)
+        await self._registry.wait(self._broker.store.journal.committed())
+        return replica.id
 
-    def _discard_unless_used(self, queue_id: int) -> None:
+    # An existing queue
+
+    def convert(self, queue: Queue) -> None:
+        """Begin to replicate a queue of this node. Its messages become the first replica."""
+        if queue.id not in self._converting_ids and queue.down_reason is None:
+            self._converting_ids.add(queue.id)
+            self._members.spawn(self._convert(queue))
+
+    def keep_messages_for_recovery(self, queue: Queue) -> None:
+        """Turn a queue that is unreplicated here into a replica, which may prove the newest."""
+        if queue.remote is None and queue.id not in self._broker.replica_records:
+            self._add_own_messages(queue)
+
+    def _add_own_messages(self, queue: Queue) -> None:
+        vhost_id = queue.vhost.record.id
+        self.add_unattached(
+            StoredReplica.create(self._broker, queue.id, vhost_id, backlog_id=queue.id)
+        )
+
+    async def _convert(self, queue: Queue) -> None:
+        registry = self._registry
+
+        def needs_group() -> bool:
+            return not queue.deleted and queue.id not in self._groups
+
+        # The revision that declares the queue may hold its group too.
+        await registry.proposer.wait_until_applied()
+        if needs_group():
+            if queue.id not in self.unattached:
+                self._add_own_messages(queue)
+            replica = self.unattached[queue.id][-1]
+            await registry.wait(self._broker.store.journal.committed())
+            while needs_group():
+                with contextlib.suppress(RefusalError):
+                    await registry.proposer.propose(partial(self._plan_conversion, queue, replica))
+                await asyncio.sleep(0 if queue.id in self._groups else _CONVERSION_RETRY_SECONDS)
+            if queue.deleted:
+                await registry.applier.wait_for_removals()
+                self._discard(queue.id)
+        self._converting_ids.discard(queue.id)
+
+    def _plan_conversion(self, queue: Queue, replica: StoredReplica) -> Proposal | None:
+        """Return the write of a group with this node alone, which its leader then grows."""
+        members, vhost, exchange = self._members, queue.vhost.name, queue.delayed_exchange
+        group_key = keys.state_key(vhost, queue.id)
+        if exchange is None:
+            definition_key = keys.queue_key(vhost, queue.name)
+        else:
+            definition_key = keys.exchange_key(vhost, exchange.name)
+        definition = members.mirror.entries.get(definition_key)
+        if queue.deleted or definition is None or group_key in members.mirror.entries:
+            return None
+        group = ReplicaGroup(
+            epoch=0,  # So the key in forwarded frames, the id plus the epoch, stays the same.
+            leader=members.local_name,
+            boot_id=members.boot_id,
+            nodes=(members.local_name,),
+            in_sync={replica.id: members.local_name},
+            minimum=1,
+            floor=replica.highest_position() + EPOCH_GAP,
+        )
+        return Proposal(
+            [Unchanged(group_key, 0), CreatedAt(definition_key, definition.create_revision)],
+            [Put(group_key, msgspec.json.encode(group))],
+        )
+
+    # Unattached replicas
+
+    def add_unattached(self, replica: StoredReplica) -> None:
+        self.unattached.setdefault(replica.record.queue_id, []).append(replica)
+
+    def review_unattached(self) -> None:
+        """Decide, at the node's start, what becomes of each replica whose group etcd lacks.
+
+        A replica with messages is deleted only if etcd orders that, never because a key is absent.
+        """
+        for queue_id, replicas in list(self.unattached.items()):
+            record, queue = replicas[0].record, self._all_queues.get(queue_id)
+            if queue is not None and (queue.deleted or queue.vhost.deletion is not None):
+                queue = None
+            if queue is not None and any(replica.index >= EPOCH_GAP for replica in replicas):
+                self._registry.orphans.write_back_group(queue)  # It has had a group before.
+            elif queue is not None and record.backlog_id == queue_id:
+                self.convert(queue)  # A crash has interrupted its conversion.
+            elif self._has_drop_order(queue_id) or self._has_drop_order(record.vhost_id):
+                self._discard(queue_id)
+            elif not any(has_messages(replica.backlog) for replica in replicas):
+                self._discard_later(queue_id)
+            else:
+                _log.warning("Keeping a replica of a queue that etcd does not know (%x).", queue_id)
+
+    def _has_drop_order(self, record_id: int) -> bool:
+        return keys.drop_key(self._members.local_name, record_id) in self._members.mirror.entries
+
+    def _discard_later(self, queue_id: int) -> None:
+        """Discard a queue's replicas if they are still unattached when its declare must be over."""
         wait_ms = round(1000 * _LEASES_UNTIL_ABANDONED * self._members.timing.lease)
         self._broker.scheduler.sleep(wait_ms).then(partial(self._discard, queue_id))
 
     def _discard(self, queue_id: int) -> None:
-        for copy in [] if self._broker.stopping else self._replication.take_copies(queue_id):
-            copy.discard()
-
-    async def _convert(self, queue: Queue) -> None:
-        replication, registry = self._replication, self._replication.registry
-        await (
-            registry.proposer.wait_until_applied()
-        )  # Its state may be in the revision that declares it.
-        if not queue.deleted and queue.id not in replication.groups:
-            if not replication.idle_copies(queue.id):
-                vhost_id = queue.vhost.record.id
-                replication.keep_idle(
-                    StoredReplica.create(self._broker, queue.id, vhost_id, queue.id)
-                )
-            copy = replication.idle_copies(queue.id)[-1]
-            await registry.wait(self._broker.store.journal.committed())
-            while not queue.deleted and queue.id not in replication.groups:
-                with contextlib.suppress(RefusalError):
-                    await registry.proposer.propose(partial(self._plan_conversion, queue, copy))
-                await asyncio.sleep(0 if queue.id in replication.groups else 0.2)
-            if queue.deleted:
-                await registry.applier.wait_for_removals()
-                self._discard(queue.id)
-        self._converting.discard(queue.id)
-
-    def _plan_conversion(self, queue: Queue, copy: StoredReplica) -> Proposal | None:
-        members, vhost = self._members, queue.vhost.name
-        exchange, key = queue.delayed_exchange, keys.state_key(vhost, queue.id)
-        if queue.deleted or key in members.mirror.entries:
-            return None
-        owner_key = (
-            keys.exchange_key(vhost, exchange.name)
-            if exchange
-            else keys.queue_key(vhost, queue.name)
-        )
-        owner = members.mirror.entries.get(owner_key)
-        if owner is None:
-            return None
-        own, floor = members.local_name, copy.reach() + EPOCH_GAP
-        group = ReplicaGroup(0, own, members.boot_id, (own,), {copy.id: own}, 1, floor)
-        return Proposal(
-            [Unchanged(key, 0), CreatedAt(owner_key, owner.create_revision)],
-            [Put(key, msgspec.json.encode(group))],
-        )
+        if not self._broker.stopping:
+            for replica in self.unattached.pop(queue_id, []):
+                replica.discard()

@@ -1,19 +1,22 @@
-"""The replication link to one other node.
+"""The replication link to one other node, which all replicated queues share.
 
-Body files and shared messages go ahead of the changes that name them, once for all the queues of
-a turn. The receiver keeps them until it is told to forget them.
+Body files and shared messages go ahead of the operations that name them, once for all the queues of
+a turn. The receiver keeps them until it is told to release them.
 """
 
-import struct
 from collections.abc import Callable
 
-import msgspec
-
 from leveret.broker.broker import Broker
-from leveret.cluster.errors import LinkError
-from leveret.cluster.replication.protocol.messages import Entry, Final, Message, Operations, Part
+from leveret.cluster.replication import frames
+from leveret.cluster.replication.protocol.messages import (
+    AppendEntry,
+    Message,
+    Operations,
+    SnapshotChunk,
+    SnapshotEnd,
+)
 from leveret.cluster.replication.receive_buffer import Receive, ReceiveBuffer
-from leveret.message import message
+from leveret.message.message import Message as BodyCarrier
 from leveret.protocols.common.input_buffer import InputBuffer
 from leveret.protocols.common.link import Link
 from leveret.protocols.common.output_buffer import OutputBuffer
@@ -23,168 +26,140 @@ from leveret.storage.bodies import BodyWriter
 from leveret.storage.queue.backlog import Backlog
 from leveret.storage.replica.operations import SharedMessages
 
-_HEADER = struct.Struct(">BIqq")  # The kind, the length of what follows, and two numbers.
-_MESSAGE = 0  # queue, version; a `Message`
-_FILE = 1  # id, size
-_PIECE = 2  # Part of that file.
-_SHARED = 3  # The shared messages of the entries that follow.
-_FORGET = 4
-_VERSION = 1  # Version 0 knows neither of the last two, and keeps a file for one message.
-
-_LENGTH_MAX = 1 << 30  # One entry holds a whole transaction.
-_CHUNK_BYTES = 256 << 10
-_DECODER = msgspec.msgpack.Decoder(Message)
-_ENCODER = msgspec.msgpack.Encoder(enc_hook=bool)  # Of `Operations.shared`, only that it is set.
+_WRITE_BYTES_MAX = 256 << 10
 
 
 class ReplicationLink:
+    """Sends and receives protocol messages. `frames.FrameHandler` describes the `on_*` methods."""
+
     def __init__(
         self,
         broker: Broker,
         link: Link,
         receive: Receive,
-        on_outdated: Callable[[], None],
         on_lost: Callable[[], None],
         clock_ahead_ms: int = 0,
     ) -> None:
         self._store = broker.store
         self._bodies = broker.store.bodies
         self._receive = receive
-        self._on_outdated = on_outdated
         self._on_lost = on_lost
-        self._clock_ahead_ms = clock_ahead_ms  # Of the other end.
+        self._clock_ahead_ms = clock_ahead_ms  # How far the peer's clock is ahead of this node's.
         self._is_up = True
-        self.is_outdated = False  # The other end has version 0. It speaks before it is sent any.
 
         self.output = OutputBuffer(broker, link, do_nothing)
-        self._sent_files: set[int] = set()
+        self._sent_file_ids: set[int] = set()
         self._sent_shared: SharedMessages | None = None
-        self._forgetting = PhaseTask(broker.scheduler, WORK, self._send_forget)
+        self._release_task = PhaseTask(broker.scheduler, WORK, self._send_release)
 
         self._input = InputBuffer()
-        self._arrivals = ReceiveBuffer(broker.store, receive)
-        self._files: dict[int, BodyWriter] = {}  # By their ids at the sender.
-        self._writer: BodyWriter | None = None
+        self._buffer = ReceiveBuffer(broker.store, receive)
+        self._files: dict[int, BodyWriter] = {}  # By the sender's ids.
+        self._last_file: BodyWriter | None = None
         self._is_disk_full = False
         self._shared: SharedMessages | None = None
-        self._uncounted_bytes = 0  # Of those, until a message that has to wait answers for them.
+        self._uncounted_shared_bytes = 0  # The first message that has to wait is charged for them.
 
-    def send(self, queue_id: int, sent: Message, source: Backlog | None) -> None:
-        """`source` is told if one of its body files is damaged."""
-        operations = _operations_in(sent)
+    def feed(self, data: bytes) -> None:
+        """Handle bytes from the socket."""
+        self._input.add(data)
+        while self._is_up and frames.decode_next(self._input, self):
+            pass
+
+    def drained(self) -> None:
+        """Resume writing, since the socket's buffer has emptied."""
+        self.output.drained()
+
+    def lost(self) -> None:
+        """Drop all that is under way on the link, since its socket has closed."""
+        if self._is_up:
+            self._is_up = False
+            self._release_task.close()
+            self.output.discard()
+            self._buffer.clear()
+            self.on_release()
+            self._on_lost()
+
+    # Sending
+
+    def send(self, queue_id: int, message: Message, source: Backlog | None) -> None:
+        """Send a message after the data that it names. `source` is told of a damaged body file."""
+        operations = _operations_in(message)
         if operations is not None:
             for file_id in operations.files:
                 self._send_file(file_id, source)
             if operations.shared is not None and operations.shared is not self._sent_shared:
                 self._sent_shared = operations.shared
-                self._send_frame(_SHARED, operations.shared.data, 0)
-                self._forgetting.schedule()
-        self._send_frame(_MESSAGE, _ENCODER.encode(sent), queue_id)
+                self._send_frame(*frames.encode_shared_messages(operations.shared.data))
+                self._release_task.schedule()
+        self._send_frame(*frames.encode_message(queue_id, message))
 
-    def feed(self, data: bytes) -> None:
-        source = self._input
-        source.add(data)
-        while self._is_up and source.ensure(_HEADER.size):
-            kind, length, first, second = _HEADER.unpack_from(source.data, source.offset)
-            if length > _LENGTH_MAX:
-                raise LinkError(f"it sent a frame of {length} bytes")
-            if not source.ensure(_HEADER.size + length):
-                return
-            start = source.offset + _HEADER.size
-            source.offset = start + length
-            body = memoryview(source.data)[start : start + length]
-            if kind == _MESSAGE:
-                self._take_message(first, body, second)
-            elif kind == _FILE:
-                self._writer = self._files[first] = self._bodies.create(second)
-            elif kind == _PIECE:
-                self._take_piece(body)
-            elif kind == _SHARED:
-                self._shared, self._uncounted_bytes = SharedMessages(bytes(body)), length
-            elif kind == _FORGET:
-                self._forget()
-            else:
-                raise LinkError(f"it sent an unexpected frame of kind {kind}")
-
-    def drained(self) -> None:
-        self.output.drained()
-
-    def lost(self) -> None:
-        if self._is_up:
-            self._is_up = False
-            self._forgetting.close()
-            self.output.discard()
-            self._arrivals.discard()
-            self._forget()
-            self._on_lost()
-
-    def _send_frame(self, kind: int, body: bytes, queue_id: int) -> None:
-        self.output.send(_HEADER.pack(kind, len(body), queue_id, _VERSION))
-        self.output.send_body(message.Message(b"", b"", body), None)
+    def _send_frame(self, header: bytes, payload: bytes) -> None:
+        self.output.send(header)
+        self.output.send_body(BodyCarrier(b"", b"", payload), None)
 
     def _send_file(self, file_id: int, source: Backlog | None) -> None:
-        if file_id in self._sent_files:
+        if file_id in self._sent_file_ids:
             return
-        carrier = message.Message(b"", b"", b"")
+        carrier = BodyCarrier(b"", b"", b"")
         carrier.file = file = self._bodies.files[file_id]
-        self.output.send(_HEADER.pack(_FILE, 0, file_id, file.size))
-        self.output.send_framed_body(carrier, source, _as_piece)
-        if not self.is_outdated:
-            self._sent_files.add(file_id)
-            self._forgetting.schedule()
+        self.output.send(frames.encode_body_start(file_id, file.size))
+        self.output.send_framed_body(carrier, source, frames.encode_body_chunk)
+        self._sent_file_ids.add(file_id)
+        self._release_task.schedule()
 
-    def _send_forget(self) -> None:
-        self._sent_files, self._sent_shared = set(), None
-        self._send_frame(_FORGET, b"", 0)
+    def _send_release(self) -> None:
+        self._sent_file_ids, self._sent_shared = set(), None
+        self.output.send(frames.encode_release())
 
-    def _take_piece(self, piece: memoryview) -> None:
-        assert self._writer is not None
-        for at in range(0, len(piece), _CHUNK_BYTES):
-            chunk = bytes(piece[at : at + _CHUNK_BYTES])
-            self._is_disk_full = self._is_disk_full or not self._writer.write(chunk)
+    # Receiving
 
-    def _take_message(self, queue_id: int, body: memoryview, version: int) -> None:
-        if not version and not self.is_outdated:
-            self.is_outdated = True
-            self._on_outdated()
-        received = _DECODER.decode(body)
-        operations = _operations_in(received)
+    def on_message(self, queue_id: int, message: Message, size: int) -> None:
+        operations = _operations_in(message)
         if operations is None:
-            self._receive(queue_id, received)
-        elif operations.files and self._is_disk_full:
+            self._receive(queue_id, message)
+            return
+        if operations.files and self._is_disk_full:
             self._receive(queue_id, None)
+            return
+        self._resolve_references(operations)
+        if self._buffer.messages or (operations.shared and self._store.is_far_behind()):
+            files = [self._bodies.files[file_id] for file_id in operations.files.values()]
+            self._buffer.add(queue_id, message, files, size + self._uncounted_shared_bytes)
+            self._uncounted_shared_bytes = 0
         else:
-            self._take_changes(queue_id, received, operations, len(body))
-        if not version:
-            self._forget()
+            self._receive(queue_id, message)
 
-    def _take_changes(
-        self, queue_id: int, received: Message, operations: Operations, size: int
-    ) -> None:
-        operations.clock_ahead_ms = self._clock_ahead_ms
-        if operations.files:
-            operations.files = {there: self._files[there].file.id for there in operations.files}
-        if operations.shared is not None:
-            operations.shared = self._shared
-        if self._arrivals.waiting or (operations.shared and self._store.is_far_behind()):
-            files = [self._bodies.files[here] for here in operations.files.values()]
-            self._arrivals.hold(queue_id, received, files, size + self._uncounted_bytes)
-            self._uncounted_bytes = 0
-        else:
-            self._receive(queue_id, received)
+    def on_body_start(self, file_id: int, body_bytes: int) -> None:
+        self._last_file = self._files[file_id] = self._bodies.create(body_bytes)
 
-    def _forget(self) -> None:
+    def on_body_chunk(self, chunk: memoryview) -> None:
+        assert self._last_file is not None
+        for start in range(0, len(chunk), _WRITE_BYTES_MAX):
+            data = bytes(chunk[start : start + _WRITE_BYTES_MAX])
+            self._is_disk_full = self._is_disk_full or not self._last_file.write(data)
+
+    def on_shared_messages(self, data: bytes) -> None:
+        self._shared, self._uncounted_shared_bytes = SharedMessages(data), len(data)
+
+    def on_release(self) -> None:
         for writer in self._files.values():
             self._bodies.release(writer.file)
-        self._files, self._writer, self._is_disk_full = {}, None, False
-        self._shared, self._uncounted_bytes = None, 0
+        self._files, self._last_file, self._is_disk_full = {}, None, False
+        self._shared, self._uncounted_shared_bytes = None, 0
+
+    def _resolve_references(self, operations: Operations) -> None:
+        """Point received operations at this node's body files, shared messages and clock."""
+        operations.clock_ahead_ms = self._clock_ahead_ms
+        if operations.files:
+            operations.files = {
+                sender_id: self._files[sender_id].file.id for sender_id in operations.files
+            }
+        if operations.shared is not None:
+            operations.shared = self._shared
 
 
-def _operations_in(carried: Message) -> Operations | None:
-    if isinstance(carried, Final):
-        return carried.remainder.operations
-    return carried.operations if isinstance(carried, Entry | Part) else None
-
-
-def _as_piece(piece: bytes) -> list[bytes | memoryview]:
-    return [_HEADER.pack(_PIECE, len(piece), 0, 0), piece]
+def _operations_in(message: Message) -> Operations | None:
+    if isinstance(message, SnapshotEnd):
+        return message.tail.operations
+    return message.operations if isinstance(message, AppendEntry | SnapshotChunk) else None

@@ -1,4 +1,8 @@
-"""What an operator can do with replicated queues, from any node."""
+"""What an operator can do with replicated queues, from any node.
+
+A command is checked where it is given, and then sent to the node that must carry it out. That is
+the queue's leader, except for a forced promotion.
+"""
 
 import asyncio
 from collections import Counter
@@ -13,35 +17,50 @@ from leveret.cluster.definitions.keys import state_key
 from leveret.cluster.errors import PeerDownError
 from leveret.cluster.membership.peer import Peer
 from leveret.cluster.replica_group import EPOCH_GAP, ReplicaGroup, TargetPlacement
-from leveret.cluster.replication.placement import replication_policy_of
 from leveret.cluster.replication.protocol.leader import Leader
 from leveret.cluster.replication.replica_host import ReplicaHost
 from leveret.cluster.replication.replication import Replication
 from leveret.cluster.replication.stored_replica import StoredReplica
+from leveret.cluster.replication_policy import replication_policy_of
 from leveret.runtime.future import do_nothing
 
 _POLL_SECONDS = 0.02
-_HAND_OVERS_AT_ONCE = 64
+_CONCURRENT_HAND_OVERS_MAX = 64
+
+# Topics on the control link.
+_ADD_REPLICA = "replication.add"
+_REMOVE_REPLICA = "replication.remove"
+_HAND_OVER = "replication.hand_over"
+_FORCE_PROMOTE = "replication.force"
+_HAS_IN_SYNC_REPLICA = "replication.has_listed_copy"
 
 
-class _Order(Struct):
+class _Command(Struct):
+    """A queue, and the node to add, remove or make its leader."""
+
     queue_id: int
     node: str
 
 
 class Maintenance:
+    """Adds and removes replicas, moves leaders, and drains this node."""
+
     def __init__(self, replication: Replication) -> None:
         self._replication = replication
         self._members = members = replication.members
+        self._broker = replication.broker
+        self._all_queues = replication.forwarding.all_queues
         self._handlers = {
-            "replication.add": self._on_add,
-            "replication.remove": self._on_remove,
-            "replication.hand_over": self._on_hand_over,
-            "replication.force": self._on_force,
+            _ADD_REPLICA: self._on_add_replica,
+            _REMOVE_REPLICA: self._on_remove_replica,
+            _HAND_OVER: self._on_hand_over,
+            _FORCE_PROMOTE: self._on_force_promote,
         }
         for topic, handler in self._handlers.items():
-            members.handle(topic, _Order, handler)
-        members.handle("replication.has_listed_copy", int, self._has_listed_copy)
+            members.handle(topic, _Command, handler)
+        members.handle(_HAS_IN_SYNC_REPLICA, int, self._has_in_sync_replica)
+
+    # Questions
 
     def is_up(self, node: str) -> bool:
         peer = self._members.peers.get(node)
@@ -51,34 +70,38 @@ class Maintenance:
         return node in self._replication.draining
 
     def wants_several_replicas(self, queue: Queue) -> bool:
-        group, wish = self._replication.groups.get(queue.id), replication_policy_of(queue)
-        return group is not None and wish is not None and (group.size or wish.copies) > 1
+        group, policy = self._replication.groups.get(queue.id), replication_policy_of(queue)
+        return group is not None and policy is not None and (group.size or policy.replica_count) > 1
 
     def group_of(self, queue: Queue) -> ReplicaGroup:
+        """Return a queue's group, or refuse if the queue is not replicated."""
         group = self._replication.groups.get(queue.id)
         if group is None:
             raise precondition_failed(f"{queue.description()} is not replicated")
         return group
 
     def critical_queues(self) -> list[Queue]:
-        """Those that have several copies, and could commit nothing if this node stopped."""
-        own, everything = self._members.local_name, self._replication.traffic.all_queues
+        """Return the queues with several replicas that could not commit if this node stopped."""
+        own = self._members.local_name
         return [
-            everything[queue_id]
+            self._all_queues[queue_id]
             for queue_id, group in self._replication.groups.items()
-            if queue_id in everything
+            if queue_id in self._all_queues
             and own in group.in_sync.values()
             and len(group.nodes) > 1
-            and len(self._up_in_sync(group) - {own}) < group.minimum
+            and len(self._up_and_in_sync(group) - {own}) < group.minimum
         ]
 
+    # Commands, where they are given
+
     async def add_replica(self, queue: Queue, node: str) -> None:
-        """It returns once the node is a member. Its copy then catches up."""
+        """Make a node a member of a quorum queue. Its replica catches up after this returns."""
         self._require_node(node)
         self._require_quorum(queue)
-        await self._order(self.group_of(queue).leader, "replication.add", queue, node)
+        await self._send(self.group_of(queue).leader, _ADD_REPLICA, queue, node)
 
     async def remove_replica(self, queue: Queue, node: str) -> None:
+        """Remove a member of a quorum queue. If that is the leader, it hands over first."""
         self._require_quorum(queue)
         group = self.group_of(queue)
         if node not in group.nodes:
@@ -88,37 +111,38 @@ class Maintenance:
             if not others:
                 raise precondition_failed(f"no other node can lead {queue.description()} now")
             await self.hand_over(queue, others[queue.id % len(others)])
-        await self._order(self.group_of(queue).leader, "replication.remove", queue, node)
+        await self._send(self.group_of(queue).leader, _REMOVE_REPLICA, queue, node)
 
     async def hand_over(self, queue: Queue, node: str) -> None:
+        """Make an in-sync follower the leader, without losing or refusing a publish."""
         self._require_node(node)
-        await self._order(self.group_of(queue).leader, "replication.hand_over", queue, node)
-        await self._until(lambda: queue.deleted or self.group_of(queue).leader == node)
+        await self._send(self.group_of(queue).leader, _HAND_OVER, queue, node)
+        await self._wait_until(lambda: queue.deleted or self.group_of(queue).leader == node)
 
     async def force_promote(self, queue: Queue, node: str) -> None:
-        """That node's copy leads as it is, or an empty one. Whatever it lacks is lost."""
+        """Make a node lead with its replica as it is, or an empty one. What that lacks is lost."""
         self._require_node(node)
         group = self.group_of(queue)
-        sound = [
-            other
-            for other in sorted(self._up_in_sync(group))
-            if await self._confirms_its_copy(other, queue)
+        intact = [
+            member
+            for member in sorted(self._up_and_in_sync(group))
+            if await self._still_has_replica(member, queue)
         ]
-        if len(sound) >= group.minimum:
+        if len(intact) >= group.minimum:
             raise precondition_failed(f"{queue.description()} has enough copies in sync")
-        if sound and node not in sound:
-            raise precondition_failed(f"node '{sound[0]}' has a copy in sync; promote that one")
-        await self._order(node, "replication.force", queue, node)
+        if intact and node not in intact:
+            raise precondition_failed(f"node '{intact[0]}' has a copy in sync; promote that one")
+        await self._send(node, _FORCE_PROMOTE, queue, node)
 
     async def rebalance(self, queues: list[Queue]) -> int:
-        """Even out who leads these. Returns how many changed their leader."""
+        """Spread the leaders of these queues evenly. Return how many have changed."""
         known = self._replication.groups
         groups = [(queue, known[queue.id]) for queue in queues if queue.id in known]
-        led = Counter(group.leader for _, group in groups)
-        moves, turns = [], asyncio.Semaphore(_HAND_OVERS_AT_ONCE)
+        led_counts = Counter(group.leader for _, group in groups)
+        moves, slots = [], asyncio.Semaphore(_CONCURRENT_HAND_OVERS_MAX)
 
         async def move(queue: Queue, node: str) -> bool:
-            async with turns:
+            async with slots:
                 try:
                     await self.hand_over(queue, node)
                 except RefusalError:
@@ -126,55 +150,43 @@ class Maintenance:
             return True
 
         for queue, group in groups:
-            able = sorted(self._able_to_lead(group))
-            least = min(able, key=led.__getitem__, default=group.leader)
-            if group.leader and led[least] + 1 < led[group.leader]:
-                led.update({least: 1, group.leader: -1})
-                moves.append(move(queue, least))
+            candidates = sorted(self._able_to_lead(group))
+            least_busy = min(candidates, key=led_counts.__getitem__, default=group.leader)
+            if group.leader and led_counts[least_busy] + 1 < led_counts[group.leader]:
+                led_counts.update({least_busy: 1, group.leader: -1})
+                moves.append(move(queue, least_busy))
         return sum(await asyncio.gather(*moves))
 
     async def drain(self, seconds: float) -> list[Queue]:
-        """Give away every queue that this node leads, and take none. Returns those that stay."""
-        self._replication.set_draining(True)
+        """Hand over every queue that this node leads, and accept none. Return those that stay."""
+        self._replication.set_draining(is_draining=True)
         deadline = self._members.now() + seconds
         while True:
-            leading = [post for post in self._replication.hosts.values() if post.member.leader]
-            moving = [post for post in leading if self._give_away(post)]
+            leading = [host for host in self._replication.hosts.values() if host.member.leader]
+            moving = [host for host in leading if _hand_over_to_any(host)]
             if not moving or self._members.now() > deadline:
-                return [post.queue for post in leading]
+                return [host.queue for host in leading]
             await asyncio.sleep(_POLL_SECONDS)
-            self._replication.broker.scheduler.read_clock()
+            self._broker.scheduler.read_clock()
 
     def revive(self) -> None:
-        self._replication.set_draining(False)
+        """Let this node lead again after `drain`."""
+        self._replication.set_draining(is_draining=False)
 
-    def _give_away(self, post: ReplicaHost) -> bool:
-        leader = post.member.leader
-        assert leader is not None
-        able = [node for node in post.member.group.nodes if leader.can_hand_over_to(node)]
-        if able and leader.is_serving and _prepare_hand_over(post.queue):
-            leader.hand_over(able[post.queue.id % len(able)])
-        return bool(able)
-
-    def _up_in_sync(self, group: ReplicaGroup) -> set[str]:
+    def _up_and_in_sync(self, group: ReplicaGroup) -> set[str]:
         return set(filter(self.is_up, group.in_sync.values()))
 
     def _able_to_lead(self, group: ReplicaGroup) -> set[str]:
-        return self._up_in_sync(group) - self._replication.draining
+        return self._up_and_in_sync(group) - self._replication.draining
 
-    async def _confirms_its_copy(self, node: str, queue: Queue) -> bool:
-        """A node that is listed may have come back with an empty disk, or on a backup."""
+    async def _still_has_replica(self, node: str, queue: Queue) -> bool:
+        """Ask an in-sync node, since it may have come back with an empty disk or on a backup."""
         if node == self._members.local_name:
-            return self._has_listed_copy(None, queue.id)
+            return self._has_in_sync_replica(None, queue.id)
         try:
-            return await self._members.call(node, "replication.has_listed_copy", queue.id, bool)
+            return await self._members.call(node, _HAS_IN_SYNC_REPLICA, queue.id, bool)
         except PeerDownError:
             return False
-
-    def _has_listed_copy(self, peer: Peer | None, queue_id: int) -> bool:
-        post = self._replication.hosts.get(queue_id)
-        copy = None if post is None else post.member.listed_copy()
-        return copy is not None and not copy.is_restored
 
     def _require_quorum(self, queue: Queue) -> None:
         if not queue.options.quorum:
@@ -184,108 +196,142 @@ class Maintenance:
         if node != self._members.local_name and node not in self._members.peers:
             raise not_found(f"no node '{node}' in the cluster")
 
-    async def _order(self, to: str, topic: str, queue: Queue, node: str) -> None:
-        order = _Order(queue.id, node)
+    async def _send(self, executor: str, topic: str, queue: Queue, node: str) -> None:
+        """Have a node carry out a command, and wait until every node has seen the result."""
+        command, registry = _Command(queue.id, node), self._replication.registry
         try:
-            if to == self._members.local_name:
-                await self._handlers[topic](None, order)
+            if executor == self._members.local_name:
+                await self._handlers[topic](None, command)
             else:
-                await self._members.call(to, topic, order, type(None))
+                await self._members.call(executor, topic, command, type(None))
         except PeerDownError:
             raise precondition_failed(
                 f"{queue.description()} has no node that can do that now"
             ) from None
-        await self._replication.registry.wait(self._replication.registry.settled())
+        await registry.wait(registry.settled())
 
-    async def _until(self, condition: Callable[[], object]) -> None:
+    async def _wait_until(self, condition: Callable[[], object]) -> None:
+        """Poll a condition for up to one lease, and refuse if it stays false."""
         deadline = self._members.now() + self._members.timing.lease
         while not condition():
             if self._members.now() > deadline:
                 raise precondition_failed("the change has not happened yet; see the queue's state")
             await asyncio.sleep(_POLL_SECONDS)
-        self._replication.broker.scheduler.read_clock()
+        self._broker.scheduler.read_clock()
 
-    async def _leading(self, order: _Order) -> tuple[ReplicaHost, Leader]:
-        def serving() -> Leader | None:
-            post = self._replication.hosts.get(order.queue_id)
-            leader = post and post.member.leader
-            return leader if leader and leader.is_serving else None
+    # Commands, where they are carried out
 
-        await self._until(serving)
-        leader = serving()
-        assert leader is not None
-        return self._replication.hosts[order.queue_id], leader
+    def _has_in_sync_replica(self, peer: Peer | None, queue_id: int) -> bool:
+        host = self._replication.hosts.get(queue_id)
+        replica = None if host is None else host.member.in_sync_replica()
+        return replica is not None and not replica.is_restored
 
-    async def _reshape(self, order: _Order, is_added: bool) -> None:
-        post, _ = await self._leading(order)
-        nodes = [node for node in post.member.group.nodes if node != order.node]
-        nodes += [order.node] if is_added else []
-        post.ordered_shape = TargetPlacement(tuple(nodes), True, len(nodes))
-        post.member.review()
+    async def _on_add_replica(self, peer: Peer | None, command: _Command) -> None:
+        await self._set_membership(command, is_member=True)
+
+    async def _on_remove_replica(self, peer: Peer | None, command: _Command) -> None:
+        await self._set_membership(command, is_member=False)
+
+    async def _set_membership(self, command: _Command, *, is_member: bool) -> None:
+        host, _ = await self._wait_until_serving(command.queue_id)
+        nodes = [node for node in host.member.group.nodes if node != command.node]
+        nodes += [command.node] if is_member else []
+        host.requested_placement = TargetPlacement(tuple(nodes), by_majority=True, size=len(nodes))
+        host.member.review()
         try:
-            await self._until(lambda: (order.node in post.member.group.nodes) == is_added)
+            await self._wait_until(lambda: (command.node in host.member.group.nodes) == is_member)
         except RefusalError:
-            post.ordered_shape = None  # Or it would happen when nobody expects it any more.
+            host.requested_placement = None  # Or it would happen when nobody expects it any more.
             raise
 
-    async def _on_add(self, peer: Peer | None, order: _Order) -> None:
-        await self._reshape(order, True)
-
-    async def _on_remove(self, peer: Peer | None, order: _Order) -> None:
-        await self._reshape(order, False)
-
-    async def _on_hand_over(self, peer: Peer | None, order: _Order) -> None:
-        post, leader = await self._leading(order)
-        if order.node != self._members.local_name:
-            while not _prepare_hand_over(post.queue):
+    async def _on_hand_over(self, peer: Peer | None, command: _Command) -> None:
+        host, leader = await self._wait_until_serving(command.queue_id)
+        if command.node != self._members.local_name:
+            while not _prepare_hand_over(host.queue):
                 await asyncio.sleep(_POLL_SECONDS)
-                post, leader = await self._leading(order)
-            if not leader.can_hand_over_to(order.node):
-                raise precondition_failed(f"node '{order.node}' has no copy that is in sync")
-            leader.hand_over(order.node)
-            await self._until(lambda: post.member.group.epoch > leader.epoch)
+                host, leader = await self._wait_until_serving(command.queue_id)
+            if not leader.can_hand_over_to(command.node):
+                raise precondition_failed(f"node '{command.node}' has no copy that is in sync")
+            leader.hand_over(command.node)
+            await self._wait_until(lambda: host.member.group.epoch > leader.epoch)
 
-    async def _on_force(self, peer: Peer | None, order: _Order) -> None:
-        replication, own = self._replication, self._members.local_name
-        replica = (await self._join(order.queue_id)).member
-        replica.follower.end_session()
-        newest = max(replica.copies, key=lambda each: each.index, default=None)
-        copy = replica.listed_copy() or newest or replica.create_copy()
-        assert isinstance(copy, StoredReplica)
-        if copy.backlog.damage is not None:
+    async def _wait_until_serving(self, queue_id: int) -> tuple[ReplicaHost, Leader]:
+        def serving_leader() -> Leader | None:
+            host = self._replication.hosts.get(queue_id)
+            leader = host and host.member.leader
+            return leader if leader and leader.is_serving else None
+
+        await self._wait_until(serving_leader)
+        leader = serving_leader()
+        assert leader is not None
+        return self._replication.hosts[queue_id], leader
+
+    async def _on_force_promote(self, peer: Peer | None, command: _Command) -> None:
+        member = (await self._join_group(command.queue_id)).member
+        member.follower.end_session()
+        longest = max(member.replicas, key=lambda replica: replica.index, default=None)
+        replica = member.in_sync_replica() or longest or member.create_replica()
+        assert isinstance(replica, StoredReplica)
+        if replica.backlog.damage is not None:
             raise precondition_failed(
                 "its copy is damaged; run 'leveret check --repair' there first"
             )
-        copy.save(replace(copy.record, is_retired=False))
-        await replication.registry.wait(replication.broker.store.journal.committed())
-        before = replica.group.forced_epoch
+        replica.save(replace(replica.record, is_retired=False))
+        await self._replication.registry.wait(self._broker.store.journal.committed())
+        last_forced = member.group.forced_epoch
 
-        def has_happened() -> bool:
-            """Another change may get in first, such as a round of a vain election."""
-            group, proposal = replica.group, replica.proposal
-            if group.forced_epoch == before and (not proposal or proposal.forced_epoch == before):
-                epoch = max(group.epoch, replica.fence()) + 1
-                floor = max(group.floor, copy.reach()) + EPOCH_GAP
-                lead = epoch, own, self._members.boot_id, group.nodes
-                replica.propose(ReplicaGroup(*lead, {copy.id: own}, 1, floor, group.size, epoch))
-            return group.forced_epoch != before
+        def propose_until_promoted() -> bool:
+            # Another change may get in first, such as a claim that cannot commit.
+            group, proposal = member.group, member.proposal
+            if group.forced_epoch != last_forced:
+                return True
+            if proposal is None or proposal.forced_epoch == last_forced:
+                member.propose(self._forced_group(group, member.fence(), replica))
+            return False
 
-        await self._until(has_happened)
+        await self._wait_until(propose_until_promoted)
 
-    async def _join(self, queue_id: int) -> ReplicaHost:
-        """No leader is there to add this node to the members."""
-        replication, own = self._replication, self._members.local_name
-        queue = replication.traffic.all_queues.get(queue_id)
+    def _forced_group(
+        self, group: ReplicaGroup, fence: int, replica: StoredReplica
+    ) -> ReplicaGroup:
+        """Return the group in which this node leads, with that replica as the only one in sync."""
+        epoch, own = max(group.epoch, fence) + 1, self._members.local_name
+        return replace(
+            group,
+            epoch=epoch,
+            leader=own,
+            boot_id=self._members.boot_id,
+            in_sync={replica.id: own},
+            minimum=1,
+            floor=max(group.floor, replica.highest_position()) + EPOCH_GAP,
+            forced_epoch=epoch,
+        )
+
+    async def _join_group(self, queue_id: int) -> ReplicaHost:
+        """Add this node to a group's members, since no leader is there to do so."""
+        queue, own = self._all_queues.get(queue_id), self._members.local_name
         if queue is None:
             raise not_found("the queue was deleted")
         group = self.group_of(queue)
         if own not in group.nodes:
             entry = self._members.mirror.entries[state_key(queue.vhost.name, queue_id)]
-            wider = replace(group, nodes=(*group.nodes, own))
-            replication.swap(queue, wider, entry.mod_revision, do_nothing)
-            await self._until(lambda: own in self.group_of(queue).nodes)
-        return replication.hosts[queue_id]
+            joined = replace(group, nodes=(*group.nodes, own))
+            store = self._replication.group_store
+            store.compare_and_swap(queue, joined, entry.mod_revision, do_nothing)
+            await self._wait_until(lambda: own in self.group_of(queue).nodes)
+        return self._replication.hosts[queue_id]
+
+
+def _hand_over_to_any(host: ReplicaHost) -> bool:
+    """Hand a queue over as soon as it is ready for that. Return False if no node can take it."""
+    leader = host.member.leader
+    assert leader is not None
+    candidates = [node for node in host.member.group.nodes if leader.can_hand_over_to(node)]
+    if candidates and leader.is_serving and _prepare_hand_over(host.queue):
+        leader.hand_over(candidates[host.queue.id % len(candidates)])
+    return bool(candidates)
 
 
 def _prepare_hand_over(queue: Queue) -> bool:
+    """Return whether no dead letter is in flight, which the next leader would send again."""
     return queue.forwarder is None or queue.forwarder.prepare_hand_over()

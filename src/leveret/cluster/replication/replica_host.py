@@ -1,136 +1,165 @@
-"""What ties one queue's replica to this node: its links, etcd, storage and clients."""
-
-from __future__ import annotations
+"""Connects one queue's `GroupMember` to this node's links, etcd, storage and clients."""
 
 import logging
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
+from leveret.broker.broker import Broker
 from leveret.broker.queue.queue import Queue
+from leveret.cluster.forwarding.forwarding import Forwarding
+from leveret.cluster.membership.members import Members
 from leveret.cluster.replica_group import ReplicaGroup, TargetPlacement
-from leveret.cluster.replication.placement import (
-    ReplicationPolicy,
-    choose_placement,
-    replication_policy_of,
-)
-from leveret.cluster.replication.protocol.interfaces import Copy
+from leveret.cluster.replication.group_store import GroupStore
+from leveret.cluster.replication.link import ReplicationLink
+from leveret.cluster.replication.placement import choose_placement
+from leveret.cluster.replication.protocol.interfaces import Replica
 from leveret.cluster.replication.protocol.member import GroupMember
 from leveret.cluster.replication.protocol.messages import Message
+from leveret.cluster.replication.protocol.state import Timing
+from leveret.cluster.replication.protocol.throttle import CatchUpThrottle
 from leveret.cluster.replication.serving import Serving
 from leveret.cluster.replication.stored_replica import StoredReplica
+from leveret.cluster.replication_policy import replication_policy_of
 
-if TYPE_CHECKING:
-    from leveret.cluster.replication.replication import Replication
-
-_LINK_BYTES_MAX = 64 << 20
-_HEARTBEATS_UNTIL_UNHEARD = 3.5  # An echo takes up to two. A follower is dropped after four.
+_LINK_UNSENT_BYTES_MAX = 64 << 20
+# A heartbeat's echo takes up to two intervals, and a follower is dropped after four.
+_HEARTBEATS_UNTIL_UNHEARD = 3.5
 
 _log = logging.getLogger("leveret.replication")
 
 
+@dataclass(frozen=True)
+class HostContext:
+    """What all the replica hosts of a node share."""
+
+    broker: Broker
+    members: Members
+    forwarding: Forwarding
+    group_store: GroupStore
+    links: dict[str, ReplicationLink]
+    draining: set[str]  # The nodes that should lead nothing.
+    throttle: CatchUpThrottle
+    timing: Timing
+    request_ticks: Callable[["ReplicaHost"], None]
+
+
 class ReplicaHost:
+    """The real `Environment` of one queue's member. That interface describes the public methods."""
+
     def __init__(
-        self, replication: Replication, queue: Queue, group: ReplicaGroup, revision: int
+        self,
+        context: HostContext,
+        queue: Queue,
+        replicas: list[StoredReplica],
+        group: ReplicaGroup,
+        revision: int,
     ) -> None:
-        self._replication = replication
-        self._members = replication.members
-        self._broker = replication.broker
+        self._context = context
+        self._members = context.members
+        self._broker = context.broker
         self.queue = queue
-        self._serving = Serving(replication.traffic, queue)
+        self._serving = Serving(context.forwarding, queue)
         self.node, self.boot_id = self._members.local_name, self._members.boot_id
-        self.policy: ReplicationPolicy | None = replication_policy_of(queue)
-        self.ordered_shape: TargetPlacement | None = None  # An operator's, until it is reached.
-        self._held_back = (0, 0.0)  # A revision, and when a change of it was first proposed.
-        copies: list[Copy] = [self._watched(copy) for copy in replication.take_copies(queue.id)]
-        throttle, timing = replication.throttle, replication.timing
-        self.member = GroupMember(self, copies, group, revision, throttle, timing, queue.id)
+        self.policy = replication_policy_of(queue)
+        self.requested_placement: TargetPlacement | None = None  # An operator's, until reached.
+        # The revision at which this node has been holding back a proposal, and since when.
+        self._held_back_revision, self._held_back_since = 0, 0.0
+        self.member = GroupMember(
+            self,
+            [self._watch_for_damage(replica) for replica in replicas],
+            group,
+            revision,
+            context.throttle,
+            context.timing,
+            seed=queue.id,
+        )
 
     def now(self) -> float:
         return self._members.now()
 
     def request_ticks(self) -> None:
-        self._replication.request_ticks(self)
+        self._context.request_ticks(self)
 
     def all_nodes(self) -> list[str]:
         return [self.node, *self._members.peers]
 
     def is_up(self, node: str) -> bool:
-        return node == self.node or node in self._replication.links
+        return node == self.node or node in self._context.links
 
     def boot_id_of(self, node: str) -> str:
+        if node == self.node:
+            return self.boot_id
         peer = self._members.peers.get(node)
-        return self.boot_id if node == self.node else peer.boot_id if peer and peer.is_live else ""
+        return peer.boot_id if peer and peer.is_live else ""
 
     def send(self, node: str, message: Message) -> None:
-        link, leader = self._replication.links.get(node), self.member.leader
+        link, leader = self._context.links.get(node), self.member.leader
         if link is not None:
-            copy = None if leader is None else leader.copy
-            link.send(
-                self.queue.id, message, copy.backlog if isinstance(copy, StoredReplica) else None
-            )
+            replica = None if leader is None else leader.replica
+            source = replica.backlog if isinstance(replica, StoredReplica) else None
+            link.send(self.queue.id, message, source)
 
     def is_overloaded(self, node: str) -> bool:
         if node == self.node:
-            return self._broker.store.space.is_critical or self._broker.store.is_far_behind()
-        link = self._replication.links.get(node)
-        return link is not None and link.output.unsent_bytes() > _LINK_BYTES_MAX
+            store = self._broker.store
+            return store.space.is_critical or store.is_far_behind()
+        link = self._context.links.get(node)
+        return link is not None and link.output.unsent_bytes() > _LINK_UNSENT_BYTES_MAX
 
-    def propose(self, group: ReplicaGroup, revision: int, ended: Callable[[], None]) -> None:
+    def propose(self, group: ReplicaGroup, revision: int, on_ended: Callable[[], None]) -> None:
         if self._should_hold_back(group, revision):
-            ended()  # It is proposed again.
+            on_ended()  # The member proposes it again later.
         else:
-            self._replication.swap(self.queue, group, revision, ended)
+            self._context.group_store.compare_and_swap(self.queue, group, revision, on_ended)
 
-    def shape(self, group: ReplicaGroup) -> TargetPlacement:
-        ordered = self.ordered_shape
-        if ordered is not None and (set(group.nodes), group.size) != (
-            set(ordered.nodes),
-            ordered.size,
+    def target_placement(self, group: ReplicaGroup) -> TargetPlacement:
+        requested = self.requested_placement
+        if requested is not None and (
+            set(group.nodes) != set(requested.nodes) or group.size != requested.size
         ):
-            return ordered
-        self.ordered_shape = None
+            return requested
+        self.requested_placement = None
         return choose_placement(self._members, self.queue.id, self.policy, self.node, group)
 
     def may_lead(self, node: str) -> bool:
-        return node not in self._replication.draining
+        return node not in self._context.draining
 
-    def create_copy(self) -> Copy:
-        return self._watched(
-            StoredReplica.create(self._broker, self.queue.id, self.queue.vhost.record.id)
-        )
+    def create_replica(self) -> Replica:
+        replica = StoredReplica.create(self._broker, self.queue.id, self.queue.vhost.record.id)
+        return self._watch_for_damage(replica)
 
-    def serve(self, copy: Copy) -> None:
-        assert isinstance(copy, StoredReplica)
-        self._serving.begin(copy.backlog, self.member.group.epoch)
+    def serve(self, replica: Replica) -> None:
+        assert isinstance(replica, StoredReplica)
+        self._serving.begin(replica.backlog, self.member.group.epoch)
 
     def stop_serving(self) -> None:
-        self.ordered_shape = None
+        self.requested_placement = None
         self._serving.end()
 
     def alarm(self, problem: str) -> None:
         self._broker.hint_log.warning("%r: %s.", self.queue.description(), problem)
 
     def _should_hold_back(self, proposed: ReplicaGroup, revision: int) -> bool:
-        """A node that has etcd, but is cut off from most others, gives them a lease to act first.
+        """Return whether to delay a proposal that has this node lead, so that others act first.
 
-        A mirrored queue needs only one copy. It would otherwise stay where few clients can reach.
-        A paused node serves none at all.
+        A paused node serves nobody, so it always holds back. A node that reaches etcd but not most
+        other nodes does so for one lease. A mirrored queue needs only one replica, and would
+        otherwise stay where few clients can reach it.
         """
         group = self.member.group
         if proposed.leader != self.node or proposed.forced_epoch != group.forced_epoch:
             return False
         if self._members.pause_reason is not None:
             return True
-        if self._held_back[0] != revision:
-            self._held_back = revision, self.now()
-        is_early = self.now() - self._held_back[1] < self._members.timing.lease
-        return is_early and not self._majority_elsewhere().isdisjoint(group.in_sync.values())
+        if self._held_back_revision != revision:
+            self._held_back_revision, self._held_back_since = revision, self.now()
+        is_early = self.now() - self._held_back_since < self._members.timing.lease
+        return is_early and not self._unreachable_majority().isdisjoint(group.in_sync.values())
 
-    def _majority_elsewhere(self) -> set[str]:
-        """The running nodes that this one is out of touch with, if they are the most."""
-        running = [
-            each for each in self._members.peers.values() if each.is_live and not each.is_dead
-        ]
+    def _unreachable_majority(self) -> set[str]:
+        """Return the running nodes that do not hear this one, if they are a majority."""
+        peers = self._members.peers.values()
+        running = [peer for peer in peers if peer.is_live and not peer.is_dead]
         unheard = {
             peer.name
             for peer in running
@@ -139,12 +168,12 @@ class ReplicaHost:
         }
         return unheard if 2 * len(unheard) > len(running) + 1 else set()
 
-    def _watched(self, copy: StoredReplica) -> StoredReplica:
-        copy.on_retired = self._on_retired
-        return copy
+    def _watch_for_damage(self, replica: StoredReplica) -> Replica:
+        replica.on_retired = self._on_replica_retired
+        return replica
 
-    def _on_retired(self) -> None:
+    def _on_replica_retired(self) -> None:
         _log.error(
-            "This node's copy of %r is damaged, and will be replaced.", self.queue.description()
+            "This node's replica of %r is damaged, and will be replaced.", self.queue.description()
         )
-        self.member.on_damage()
+        self.member.on_replica_retired()

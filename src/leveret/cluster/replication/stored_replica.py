@@ -1,4 +1,4 @@
-"""A copy of a replicated queue in this node's storage."""
+"""A replica of a queue in this node's storage."""
 
 from collections import deque
 from collections.abc import Callable
@@ -9,9 +9,8 @@ from msgspec.structs import replace
 from leveret.broker.broker import Broker
 from leveret.broker.errors import not_found
 from leveret.broker.records import ReplicaRecord
-from leveret.cluster.replication.protocol.messages import Cursors, Operations, Remainder
+from leveret.cluster.replication.protocol.messages import Cursors, Operations, SnapshotTail
 from leveret.runtime.future import Future, do_nothing
-from leveret.runtime.scheduler import WORK, PhaseTask
 from leveret.storage.replica import catch_up
 from leveret.storage.replica.live_set import LiveSet, encode_live_set
 from leveret.storage.replica.operations import (
@@ -21,19 +20,23 @@ from leveret.storage.replica.operations import (
     record_index,
 )
 from leveret.storage.replica.replicator import LogReplicator
+from leveret.storage.subqueue_keys import MAIN_SUBQUEUE
 
 
 class StoredReplica:
+    """The protocol's `Replica`, as a backlog and a record. That interface describes the methods."""
+
     def __init__(self, broker: Broker, record: ReplicaRecord) -> None:
         self._broker = broker
         self._store = broker.store
+        self._scheduler = broker.scheduler
         self.record = record
         self.id = record.id
         self.backlog = broker.store.backlog(record.backlog_id, True)
         self.on_retired: Callable[[], None] = do_nothing
-        self._deferred: list[Operations] = []
-        self._syncs: deque[tuple[Future, Callable[[], None]]] = deque()
-        self._whole = Future(True)  # Once all that it began with is durable.
+        self._deferred_chunks: list[Operations] = []
+        self._syncs: deque[tuple[Future, Callable[[], None]]] = deque()  # Reported in order.
+        self._converted = Future(True)  # Done once the messages that it began with are durable.
         self.backlog.is_replica = True
         self.backlog.on_damage = self._retire
         if self.backlog.damage is not None:
@@ -43,18 +46,17 @@ class StoredReplica:
     def create(
         cls, broker: Broker, queue_id: int, vhost_id: int, backlog_id: int = 0
     ) -> "StoredReplica":
-        """With `backlog_id`, a queue's own messages become the copy."""
+        """Create a replica: an empty one, or one made of the existing backlog `backlog_id`."""
         records = broker.replica_records.setdefault(queue_id, [])
         generation = max([record.generation + 1 for record in records], default=0)
-        copy_id = broker.store.new_id()
-        records.append(
-            ReplicaRecord(copy_id, queue_id, vhost_id, backlog_id or copy_id, generation)
-        )
-        broker.record_store.write(copy_id, records[-1])
-        copy = cls(broker, records[-1])
-        if any(not subqueue.is_empty() for subqueue in copy.backlog.subqueues.values()):
-            copy._whole = copy.backlog.convert_to_replica()
-        return copy
+        replica_id = broker.store.new_id()
+        record = ReplicaRecord(replica_id, queue_id, vhost_id, backlog_id or replica_id, generation)
+        records.append(record)
+        broker.record_store.write(replica_id, record)
+        replica = cls(broker, record)
+        if any(not subqueue.is_empty() for subqueue in replica.backlog.subqueues.values()):
+            replica._converted = replica.backlog.convert_to_replica()
+        return replica
 
     @property
     def fence(self) -> int:
@@ -72,11 +74,11 @@ class StoredReplica:
     def is_restored(self) -> bool:
         return self.record.is_restored
 
-    def set_restored(self, is_restored: bool) -> None:
+    def set_restored(self, *, is_restored: bool) -> None:
         if is_restored != self.is_restored:
             self.save(replace(self.record, is_restored=is_restored))
 
-    def reach(self) -> int:
+    def highest_position(self) -> int:
         return max([self.index, *self.cursors().values()])
 
     def raise_fence(self, epoch: int) -> None:
@@ -84,20 +86,21 @@ class StoredReplica:
             self.save(replace(self.record, fence=epoch))
 
     def save(self, record: ReplicaRecord) -> None:
+        """Replace the replica's record, in memory and in the journal."""
         records = self._broker.replica_records[record.queue_id]
         records[records.index(self.record)] = self.record = record
         self._broker.record_store.write(record.id, record)
 
-    def sync(self, done: Callable[[], None]) -> None:
-        synced = self._store.journal.committed().join(self._whole)
-        self._syncs.append((synced, done))
+    def sync(self, on_synced: Callable[[], None]) -> None:
+        synced = self._store.journal.committed().join(self._converted)
+        self._syncs.append((synced, on_synced))
         if synced.done:
-            self._later(self._report_syncs)
+            self._scheduler.call_soon(self._report_syncs)
         else:
             synced.then(self._report_syncs)
 
     def discard(self) -> None:
-        self.forget_deferred()
+        self.drop_deferred_chunks()
         records = self._broker.replica_records[self.record.queue_id]
         records.remove(self.record)
         if not records:
@@ -108,14 +111,14 @@ class StoredReplica:
 
     # While it leads
 
-    def begin_epoch(self, floor: int, appended: Callable[[int, Operations], None]) -> None:
-        def ship(index: int, writer: OperationWriter, shared: SharedMessages | None) -> None:
-            appended(index, _operations(writer, shared))
+    def begin_epoch(self, floor: int, on_appended: Callable[[int, Operations], None]) -> None:
+        def on_entry(index: int, writer: OperationWriter, shared: SharedMessages | None) -> None:
+            on_appended(index, _operations(writer, shared))
 
-        self.set_restored(False)
-        self.backlog.subqueue(0)
+        self.set_restored(is_restored=False)
+        self.backlog.subqueue(MAIN_SUBQUEUE)  # It must exist for the floor to apply to it.
         self.backlog.raise_position_floor(floor)
-        LogReplicator(self.backlog, ship)
+        LogReplicator(self.backlog, on_entry)  # This makes itself the backlog's `replicator`.
         record_index(self.backlog, self.index + 1)
 
     def commit(self, index: int) -> None:
@@ -126,75 +129,77 @@ class StoredReplica:
         if self.backlog.replicator is not None:
             self.backlog.replicator.stop(not_found("the queue has lost its leader"))
 
-    def between_entries(self, call: Callable[[], None]) -> None:
+    def between_entries(self, action: Callable[[], None]) -> None:
         if self.backlog.replicator is not None:
-            self.backlog.replicator.between_entries(call)
+            self.backlog.replicator.between_entries(action)
 
-    def remainder(self, cursors: Cursors) -> Remainder | None:
+    def snapshot_tail(self, cursors: Cursors) -> SnapshotTail | None:
         writer = catch_up.final_chunk(self.backlog, cursors)
         if writer is None:
             return None
-        return Remainder(self.index, _operations(writer), encode_live_set(self.backlog))
+        return SnapshotTail(self.index, _operations(writer), encode_live_set(self.backlog))
 
-    def read(self, cursors: Cursors, use: Callable[[Operations], None]) -> None:
-        def hand_over(writer: OperationWriter) -> None:
-            use(_operations(writer))
+    def read_chunk(self, cursors: Cursors, on_read: Callable[[Operations], None]) -> None:
+        def on_written(writer: OperationWriter) -> None:
+            on_read(_operations(writer))
 
-        self._later(partial(catch_up.read_chunk, self.backlog, cursors, hand_over))
+        self._scheduler.call_soon(partial(catch_up.read_chunk, self.backlog, cursors, on_written))
 
     # While it follows
 
     def cursors(self) -> Cursors:
         return {key: subqueue.next_position for key, subqueue in self.backlog.subqueues.items()}
 
-    def add(self, operations: Operations, is_deferred: bool) -> None:
+    def add_chunk(self, operations: Operations, *, is_deferred: bool) -> None:
         if not is_deferred:
             self._apply(operations)
             return
-        self._deferred.append(operations)
+        self._deferred_chunks.append(operations)
+        bodies = self._store.bodies
         for file_id in operations.files.values():
-            self._store.bodies.retain(self._store.bodies.files[file_id])
+            bodies.retain(bodies.files[file_id])
 
-    def forget_deferred(self) -> None:
-        deferred, self._deferred = self._deferred, []
-        for file_id in [file_id for part in deferred for file_id in part.files.values()]:
-            self._store.bodies.release(self._store.bodies.files[file_id])
+    def drop_deferred_chunks(self) -> None:
+        chunks, self._deferred_chunks = self._deferred_chunks, []
+        bodies = self._store.bodies
+        for chunk in chunks:
+            for file_id in chunk.files.values():
+                bodies.release(bodies.files[file_id])
 
-    def reconcile(self, remainder: Remainder) -> bool:
-        live = LiveSet(remainder.live)
+    def finish_snapshot(self, tail: SnapshotTail) -> bool:
+        live = LiveSet(tail.live)
         if not live.can_catch_up(self.backlog):
             return False
-        for operations in (*self._deferred, remainder.operations):
+        for operations in (*self._deferred_chunks, tail.operations):
             self._apply(operations)
-        self.forget_deferred()
+        self.drop_deferred_chunks()
         live.settle_surplus(self.backlog)
-        self._reach(remainder.index)
-        self.set_restored(False)
+        self._advance_index(tail.index)
+        self.set_restored(is_restored=False)
         return True
 
-    def apply(self, index: int, operations: Operations) -> None:
+    def append(self, index: int, operations: Operations) -> None:
         self._apply(operations)
-        self._reach(index)
+        self._advance_index(index)
 
     def _apply(self, operations: Operations) -> None:
         data, files, shared = operations.data, operations.files, operations.shared
         apply_operations(self.backlog, data, files, shared, operations.clock_ahead_ms)
 
-    def _report_syncs(self) -> None:
-        while self._syncs and self._syncs[0][0].done:
-            self._syncs.popleft()[1]()
-
-    def _reach(self, index: int) -> None:
+    def _advance_index(self, index: int) -> None:
         if self.index < index:
             record_index(self.backlog, index)
 
+    def _report_syncs(self) -> None:
+        while self._syncs and self._syncs[0][0].done:
+            _, on_synced = self._syncs.popleft()
+            on_synced()
+
     def _retire(self) -> None:
+        """Mark the replica as damaged, for good."""
         if not self.is_retired:
             self.save(replace(self.record, is_retired=True))
-            self._later(lambda: self.on_retired())
-
-    def _later(self, call: Callable[[], None]) -> None:
-        PhaseTask(self._broker.scheduler, WORK, call).schedule()
+            self._scheduler.call_soon(lambda: self.on_retired())  # It may not be set yet.
 
 
 def _operations(writer: OperationWriter, shared: SharedMessages | None = None) -> Operations:

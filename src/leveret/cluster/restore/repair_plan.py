@@ -27,7 +27,7 @@ from leveret.cluster.membership.records import NODE_PREFIX
 from leveret.cluster.metadata.mirror import MetadataMirror
 from leveret.cluster.metadata.operations import Delete, Entry, Put, Unchanged
 from leveret.cluster.replica_group import EPOCHS_SKIPPED, ReplicaGroup
-from leveret.cluster.replication.placement import replication_policy_of
+from leveret.cluster.replication_policy import replication_policy_of
 
 _DEFINITION_PREFIXES = (*keys.DEFINITIONS, NODE_PREFIX)
 _REPAIRED_PREFIXES = (*_DEFINITION_PREFIXES, keys.STATES, keys.DROPS)

@@ -6,105 +6,108 @@ from leveret.cluster.replication.protocol.follower import Follower
 from leveret.cluster.replication.protocol.leader import Leader
 from leveret.cluster.replication.protocol.member import GroupMember
 from leveret.cluster.replication.protocol.recovery import Recovery
-from tests.cluster.replication.protocol.storage import ModelCopy
+from tests.cluster.replication.protocol.storage import ModelReplica
 from tests.cluster.replication.protocol.world import Build
 
 
 def _with(leader=Leader, follower=Follower, recovery=Recovery):
-    class BrokenReplica(GroupMember):
-        def new_leader(self, copy):
-            return leader(self, copy)
+    class BrokenMember(GroupMember):
+        def new_leader(self, replica):
+            return leader(self, replica)
 
         def new_follower(self):
             return follower(self)
 
-        def new_recovery(self, last_listed):
-            return recovery(self, last_listed)
+        def new_recovery(self, last_in_sync):
+            return recovery(self, last_in_sync)
 
-    return Build(replica=BrokenReplica)
+    return Build(member=BrokenMember)
 
 
 class CommitsOnMinimum(Leader):
-    def synced_on(self, copy_id, node):
-        synced_on = super().synced_on
-        synced = sorted((synced_on(*copy) for copy in self.counted().items()), reverse=True)
-        return min(synced_on(self.copy.id, ""), synced[self.replica.group.minimum - 1])
+    def synced_index_of(self, replica_id, node):
+        synced_index_of = super().synced_index_of
+        synced = sorted(
+            (synced_index_of(*replica) for replica in self.required_replicas().items()),
+            reverse=True,
+        )
+        return min(synced_index_of(self.replica.id, ""), synced[self._member.group.minimum - 1])
 
 
 class CountsAcksByNode(Leader):
-    def synced_on(self, copy_id, node):
+    def synced_index_of(self, replica_id, node):
         session = self._sessions.get(node)
-        return super().synced_on(copy_id, node) if session is None else session.acked
+        return super().synced_index_of(replica_id, node) if session is None else session.acked_index
 
 
 class IgnoresFence(Follower):
     """It still heeds the epoch that etcd has shown it."""
 
     def is_fenced_off(self, epoch):
-        return epoch < self._replica.group.epoch
+        return epoch < self._member.group.epoch
 
 
 class SpeaksBeforeSync(Leader):
-    def may_speak(self):
-        return self._appended >= self._floor
+    def may_send(self):
+        return self._appended_index >= self._floor
 
     def _on_appended(self, index, operations):
         super()._on_appended(index, operations)
         self.review()
 
 
-class KeepsExtraMessages(ModelCopy):
+class KeepsExtraMessages(ModelReplica):
     def extra(self, state, live):
         return ()
 
 
-class NeverDiverges(ModelCopy):
+class NeverDiverges(ModelReplica):
     def has_diverged(self, state, live):
         return False
 
 
-class NeverDefers(ModelCopy):
-    def add(self, operations, is_deferred):
-        super().add(operations, False)
+class NeverDefers(ModelReplica):
+    def add_chunk(self, operations, *, is_deferred):
+        super().add_chunk(operations, is_deferred=False)
 
 
 class CountsOldSet(Leader):
-    def counted(self):
-        return self.replica.group.in_sync
+    def required_replicas(self):
+        return self._member.group.in_sync
 
 
 class CountsNewSet(Leader):
-    def counted(self):
-        return (self.replica.proposal or self.replica.group).in_sync
+    def required_replicas(self):
+        return (self._member.proposal or self._member.group).in_sync
 
 
 class ListsBehindCommit(Leader):
     def has_caught_up(self, session):
-        return session.acked >= self._floor
+        return session.acked_index >= self._floor
 
 
 class ListsWithoutMarker(Leader):
     def has_caught_up(self, session):
-        return session.acked >= self.commit
+        return session.acked_index >= self.commit_index
 
 
 class TrustsWhoeverAnswers(Recovery):
-    def has_heard_enough(self, holdings):
+    def has_heard_enough(self, statuses):
         return True
 
 
 class TrustsAnyList(Recovery):
     """It goes by a list even if a node on it has restarted, and forgotten a later one."""
 
-    def has_heard_enough(self, holdings):
-        lists = [each.last_listed.nodes for each in holdings.values() if each.last_listed]
-        return super().has_heard_enough(holdings) or any(map(set(holdings).issuperset, lists))
+    def has_heard_enough(self, statuses):
+        lists = [each.last_in_sync.nodes for each in statuses.values() if each.last_in_sync]
+        return super().has_heard_enough(statuses) or any(map(set(statuses).issuperset, lists))
 
 
 class ReusesEpochs(Recovery):
-    def _claim(self, copy, holdings):
-        forgetful = {node: replace(each, fence=0) for node, each in holdings.items()}
-        super()._claim(copy, forgetful)
+    def _claim(self, replica, statuses):
+        forgetful = {node: replace(each, fence=0) for node, each in statuses.items()}
+        super()._claim(replica, forgetful)
 
 
 BUILDS = {
@@ -112,9 +115,9 @@ BUILDS = {
     "acks-by-node": _with(CountsAcksByNode),
     "no-fence": _with(follower=IgnoresFence),
     "speak-before-sync": _with(SpeaksBeforeSync),
-    "no-cut": Build(copy=KeepsExtraMessages),
-    "no-divergence-check": Build(copy=NeverDiverges),
-    "listed-copy-in-parts": Build(copy=NeverDefers),
+    "no-cut": Build(replica=KeepsExtraMessages),
+    "no-divergence-check": Build(replica=NeverDiverges),
+    "in-sync-replica-in-chunks": Build(replica=NeverDefers),
     "count-old-set": _with(CountsOldSet),
     "count-new-set": _with(CountsNewSet),
     "list-behind-commit": _with(ListsBehindCommit),

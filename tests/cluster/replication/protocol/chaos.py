@@ -6,29 +6,30 @@ and often just after etcd has changed, since that is where the races are.
 
 from random import Random
 
-from leveret.cluster.replication.protocol.member import Timing
+from leveret.cluster.replication.protocol.state import Timing
 from tests.cluster.replication.protocol.oracle import require
 from tests.cluster.replication.protocol.storage import SUBQUEUES
 from tests.cluster.replication.protocol.world import World
 
-TIMING = Timing(follower=0.3, resign=1.2, poll=0.1, resend=0.1)  # Short, to spend few ticks.
+# Short, so that a seed spends few ticks.
+TIMING = Timing(follower_timeout=0.3, resign_timeout=1.2, poll_interval=0.1, resend_interval=0.1)
 SECONDS = 2.0
 
 
 class Chaos(World):
     def __init__(self, seed, build=None, trace=None):
         rng = self._rng = Random(-seed - 1)
-        names, copies = rng.choice(
+        names, replicas = rng.choice(
             [("ab", 2), ("abcd", 3), ("abcde", 5), ("abc", 1)] + [("abc", 3)] * 5
         )
-        super().__init__(seed, build, names, copies, rng.random() < 0.65, TIMING, trace)
-        self.part_size = rng.choice([1, 1, 2, 5])
+        super().__init__(seed, build, names, replicas, rng.random() < 0.65, TIMING, trace)
+        self.chunk_size = rng.choice([1, 1, 2, 5])
         self.clock.hiccups = rng.choice([0, 0.01, 0.05, 0.15])
         self.etcd.timeouts = rng.choice([0, 0.1, 0.4])
         self.network.loss = rng.choice([0.05, 0.5])
         self.network.silence = rng.choice([0.05, 0.6])
         self._faults = rng.sample(_FAULTS, rng.randint(2, 9))
-        self._aftershocks = rng.choice([0.1, 0.5])
+        self._follow_up_share = rng.choice([0.1, 0.5])
         self._healed_at = None
         self._undoings = {}
 
@@ -41,24 +42,24 @@ class Chaos(World):
         self.clock.after(0.03, None, self._work)
         self.run(SECONDS)
         self._heal()
-        if not self._is_any_listed_copy_left():
+        if not self._is_any_in_sync_replica_left():
             self.run(0.5)
-        if not self._is_any_listed_copy_left() and not self._promote_what_is_left():
+        if not self._is_any_in_sync_replica_left() and not self._promote_what_is_left():
             return
         self.check_recovery()
 
     def on_swap(self, old, new):
         super().on_swap(old, new)
         if self._healed_at is not None:
-            is_late = self.clock.now > self._healed_at + 1.5 * TIMING.resign
+            is_late = self.clock.now > self._healed_at + 1.5 * TIMING.resign_timeout
             require(new.leader or not is_late, "commits were stuck with no fault left")
-        elif self._rng.random() < self._aftershocks:
+        elif self._rng.random() < self._follow_up_share:
             self.clock.after(self._rng.random() * 0.012, None, self._burst)
 
     def _burst(self):
         self._work()
         for _ in range(self._rng.choice([1, 1, 2])):
-            self.clock.after(self._rng.random() * 0.004, None, self._strike)
+            self.clock.after(self._rng.random() * 0.004, None, self._inject_fault)
         self.clock.after(self._rng.random() * 0.08, None, self._work)
 
     def _work(self):
@@ -77,12 +78,12 @@ class Chaos(World):
         if self._healed_at is None and rng.random() < 0.3:
             self.clock.after(rng.random() * 0.003, None, self._work)
 
-    def _strike(self):
+    def _inject_fault(self):
         if self._healed_at is None:
             rng, leader = self._rng, self.etcd.group.leader
             node = leader if leader and rng.random() < 0.4 else rng.choice(self.names)
             fault = rng.choice(self._faults)
-            self.note("FAULT", fault.__name__, node)
+            self.log("FAULT", fault.__name__, node)
             fault(self, node)
 
     def _later(self, undo, *arguments, at_least=0):
@@ -94,7 +95,7 @@ class Chaos(World):
     def _undo(self, number):
         if number in self._undoings:
             undo, arguments = self._undoings.pop(number)
-            self.note("UNDO", undo.__name__, *arguments)
+            self.log("UNDO", undo.__name__, *arguments)
             undo(*arguments)
 
     def _heal(self):
@@ -104,18 +105,18 @@ class Chaos(World):
             self._undo(number)
         self.run(1)  # Until the last delayed write has landed.
 
-    def _is_any_listed_copy_left(self):
+    def _is_any_in_sync_replica_left(self):
         return bool(self.etcd.group.in_sync.keys() - self.oracle.destroyed)
 
     def _promote_what_is_left(self):
-        require(not self.serving(), "a stale copy was promoted without an order")
+        require(not self.serving(), "a stale replica was promoted without an order")
         for process in self.processes.values():
-            for copy in process.replica.copies if process.replica else []:
-                live = copy.state.live
-                is_whole = not copy.is_retired and len(set(live.values())) == len(live)
-                if is_whole and copy.id in process.disk.durable:
+            for replica in process.member.replicas if process.member else []:
+                live = replica.state.live
+                is_whole = not replica.is_retired and len(set(live.values())) == len(live)
+                if is_whole and replica.id in process.disk.durable:
                     self.reached["a forced promotion"] += 1
-                    self.force_promote(process, copy)
+                    self.force_promote(process, replica)
                     return True
         return False
 
@@ -217,15 +218,15 @@ class Chaos(World):
     def _claim(self, node):
         """Timers only choose who claims, and when. It must be safe at any moment."""
         process = self.processes[node]
-        replica = process.replica
-        if process.is_running and replica and not replica.leader and not replica.proposal:
-            copy = replica.listed_copy()
-            if copy is not None:
-                replica.propose_epoch(node, copy, replica.group.in_sync)
+        member = process.member
+        if process.is_running and member and not member.leader and not member.proposal:
+            replica = member.in_sync_replica()
+            if replica is not None:
+                member.propose_epoch(node, replica, member.group.in_sync)
 
     def _hand_over(self, _):
         for process in self.serving():
-            process.replica.leader.hand_over(self._other(process.node))
+            process.member.leader.hand_over(self._other(process.node))
 
     def _drain(self, node):
         self.drained.add(node)
@@ -235,13 +236,13 @@ class Chaos(World):
         self.drained.discard(node)
         self.review_all()
 
-    def _reshape(self, node):
-        """Add, remove or move a copy. Seldom, change the kind of queue."""
-        nodes = set(self.shape.nodes) ^ {node}
+    def _retarget(self, node):
+        """Add, remove or move a replica. Seldom, change the kind of queue."""
+        nodes = set(self.target.nodes) ^ {node}
         if self._rng.random() < 0.4:
             nodes ^= {self._other(node)}
         if nodes:
-            self.reshape(sorted(nodes), self.shape.by_majority ^ (self._rng.random() < 0.05))
+            self.retarget(sorted(nodes), self.target.by_majority ^ (self._rng.random() < 0.05))
 
 
 _FAULTS = [
@@ -269,6 +270,6 @@ _FAULTS = [
     Chaos._claim,
     Chaos._hand_over,
     Chaos._drain,
-    Chaos._reshape,
-    Chaos._reshape,
+    Chaos._retarget,
+    Chaos._retarget,
 ]

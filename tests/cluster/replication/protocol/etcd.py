@@ -33,7 +33,7 @@ class Etcd:
     def put(self, group):
         self.history.append(group)
         self.group = group
-        self._world.note("etcd", self.revision, group)
+        self._world.log("etcd", self.revision, group)
         for process in self._world.processes.values():
             self.notify(process)
 
@@ -56,6 +56,6 @@ class Etcd:
         if process.revision < self.revision and process.node not in self.unwatched:
             is_reload = self._clock.random() < 0.1
             revision = self.revision if is_reload else max(process.revision + 1, self.compacted)
-            process.see(self.history[revision], revision)
+            process.on_group(self.history[revision], revision)
             if revision < self.revision:
                 self.notify(process)

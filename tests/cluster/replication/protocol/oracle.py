@@ -17,17 +17,17 @@ class Oracle:
         self._world = world
         self.confirmed = 0  # Sets of messages, as sums.
         self.settled = 0  # By a client, whether or not that was committed.
-        self.destroyed = set()  # The copies that a fault has taken.
+        self.destroyed = set()  # The replicas that a fault has taken.
         self._discarded = set()
-        self._durable = {}  # By the id of a copy: its state, and its messages.
+        self._durable = {}  # By the id of a replica: its state, and its messages.
         self._entries = {0: {}}  # By index: what was live on its leader.
         self._stored_indexes = set()
         self._enqueued = {}  # By place: the message, and the how-manieth it was.
         self._commit = 0
         self._forced_floor = 0
         self._leaders = {}  # By epoch, of those that have committed: the process.
-        self._is_recovering = False  # From a restore of etcd, until enough copies are listed.
-        self._is_half_built = False  # The copy that an operator has promoted.
+        self._is_recovering = False  # From a restore of etcd, until enough replicas are listed.
+        self._is_half_built = False  # The replica that an operator has promoted.
 
     def on_enqueue(self, enqueued):
         for place, message in enqueued:
@@ -40,15 +40,15 @@ class Oracle:
         require(state.index not in self._entries or is_forgotten, "one index names two entries")
         self._entries[state.index] = state.live
 
-    def on_durable(self, copy_id, state):
+    def on_durable(self, replica_id, state):
         if state is not None:
             self._stored_indexes.add(state.index)
-            self._durable[copy_id] = state, sum(set(state.live.values()))
-            if copy_id in self._world.etcd.group.in_sync:
-                self._check(copy_id)
+            self._durable[replica_id] = state, sum(set(state.live.values()))
+            if replica_id in self._world.etcd.group.in_sync:
+                self._check(replica_id)
 
-    def on_discard(self, copy_id):
-        self._discarded.add(copy_id)
+    def on_discard(self, replica_id):
+        self._discarded.add(replica_id)
         self._check_listed()
 
     def on_crash(self, disk):
@@ -57,14 +57,16 @@ class Oracle:
     def on_commit(self, process, index):
         if index < self._forced_floor:
             return  # The operator has accepted its loss.
-        epoch = process.replica.leader.epoch
+        epoch = process.member.leader.epoch
         require(self._leaders.setdefault(epoch, process) is process, "an epoch has two leaders")
         self.confirmed |= sum(self._entries[index].values())
         self._commit = max(self._commit, index)
         self._check_listed()
-        group = process.replica.group
+        group = process.member.group
         nodes = {
-            node for copy, node in group.in_sync.items() if self._durable[copy][0].index >= index
+            node
+            for replica, node in group.in_sync.items()
+            if self._durable[replica][0].index >= index
         }
         require(len(nodes) >= group.minimum, "a commit is on fewer nodes than the minimum")
 
@@ -75,7 +77,7 @@ class Oracle:
         require(len(nodes) >= new.minimum or self._is_recovering, "too few nodes are listed")
         is_recovered = old.needs_recovery and new.in_sync
         require(not is_recovered or new.epoch > max(self._leaders, default=0), "an epoch is reused")
-        require(nodes <= set(new.nodes), "a listed copy is outside the group")
+        require(nodes <= set(new.nodes), "an in-sync replica is outside the group")
         require(not new.leader or new.leader in nodes, "the leader is not listed")
         majority = min(old.minimum, len(new.nodes) // 2 + 1)
         require(new.minimum >= majority or self._world.has_been_mirrored, "the minimum fell")
@@ -89,14 +91,14 @@ class Oracle:
         self._is_half_built = self._entries[state.index] != state.live
         self._entries[state.index] = None
 
-    def committed_places(self, copy):
-        live = copy.state.live
-        return [place for place in self._entries[copy.committed] if place in live]
+    def committed_places(self, replica):
+        live = replica.state.live
+        return [place for place in self._entries[replica.committed] if place in live]
 
     def check_contents(self, live):
         for place, message in live.items():
             require(self._enqueued[place][0] == message, "a message was invented")
-        # A half-built copy that was promoted can hold what a deposed leader took and never
+        # A half-built replica that was promoted can hold what a deposed leader took and never
         # confirmed, ahead of what its successor took earlier. Then only each epoch has an order.
         span = EPOCH_GAP if self._is_half_built else 1 << 64
         order = [
@@ -106,17 +108,19 @@ class Oracle:
         require(len(set(live.values())) == len(live), "a message is there twice")
 
     def _check_listed(self):
-        for copy_id in self._world.etcd.group.in_sync:
-            self._check(copy_id)
+        for replica_id in self._world.etcd.group.in_sync:
+            self._check(replica_id)
 
-    def _check(self, copy_id):
-        if copy_id in self.destroyed:
+    def _check(self, replica_id):
+        if replica_id in self.destroyed:
             return
-        require(copy_id not in self._discarded, "a listed copy was discarded")
-        require(copy_id in self._durable, "a listed copy is not on disk")
-        state, messages = self._durable[copy_id]
+        require(replica_id not in self._discarded, "an in-sync replica was discarded")
+        require(replica_id in self._durable, "an in-sync replica is not on disk")
+        state, messages = self._durable[replica_id]
         lost = self.confirmed & ~self.settled & ~messages
-        require(not lost, "a listed copy lacks a confirmed message")
-        require(state.index >= self._commit, "a listed copy lacks a committed entry")
+        require(not lost, "an in-sync replica lacks a confirmed message")
+        require(state.index >= self._commit, "an in-sync replica lacks a committed entry")
         entry = self._entries[state.index]
-        require(entry in (state.live, None), "a listed copy is in a state that no leader was in")
+        require(
+            entry in (state.live, None), "an in-sync replica is in a state that no leader was in"
+        )

@@ -1,6 +1,6 @@
-"""One run of one node, from its start to its crash: the surroundings of a real `Replica`."""
+"""One run of one node, from its start to its crash: the environment of a real `GroupMember`."""
 
-from leveret.cluster.replication.protocol.messages import Entry, Final, Part
+from leveret.cluster.replication.protocol.messages import AppendEntry, SnapshotChunk, SnapshotEnd
 from leveret.cluster.replication.protocol.throttle import CatchUpThrottle
 from tests.cluster.replication.protocol.oracle import Violation, require
 from tests.cluster.replication.protocol.storage import EMPTY
@@ -18,38 +18,38 @@ class Process:
         self.is_running, self.is_frozen = True, False
         self.backlog = []
         self.revision = -1
-        self.replica = None  # None until etcd has shown that the queue concerns this node.
+        self.member = None  # None until etcd has shown that the queue concerns this node.
         self.served = None
         self.throttle = CatchUpThrottle()
-        self._copies = self.disk.durable.items()
+        self._replicas = self.disk.durable.items()
         self._links = {}
         self._is_ticking = False
 
-    def see(self, group, revision):
+    def on_group(self, group, revision):
         world, self.revision = self.world, revision
         is_concerned = self.node in group.nodes or group.needs_recovery
-        if self.replica is not None:
-            self.replica.on_group(group, revision)
-            if not is_concerned and not self.replica.copies:
-                self.replica.end()
-                self.replica, self._copies = None, []
-        elif is_concerned or self._copies:
-            copies = [world.build.copy(self, *each) for each in self._copies]
-            self.replica = world.build.replica(
-                self, copies, group, revision, self.throttle, world.timing, world.seed
+        if self.member is not None:
+            self.member.on_group(group, revision)
+            if not is_concerned and not self.member.replicas:
+                self.member.close()
+                self.member, self._replicas = None, []
+        elif is_concerned or self._replicas:
+            replicas = [world.build.replica(self, *each) for each in self._replicas]
+            self.member = world.build.member(
+                self, replicas, group, revision, self.throttle, world.timing, world.seed
             )
-            self.replica.discard_spare_copies()
-            self.replica.review()
+            self.member.discard_spare_replicas()
+            self.member.review()
 
     def receive(self, node, message):
         if self.world.trace:
-            self.world.note(node, "to", self.node, message)
-        if self.replica is None:
+            self.world.log(node, "to", self.node, message)
+        if self.member is None:
             return
-        if self.disk.is_full and isinstance(message, Entry | Part | Final):
-            self.replica.follower.give_up()
+        if self.disk.is_full and isinstance(message, AppendEntry | SnapshotChunk | SnapshotEnd):
+            self.member.follower.abort_session()
         else:
-            self.replica.on_message(node, message)
+            self.member.on_message(node, message)
 
     def on_connected(self, pipe):
         node = pipe.receiver.node
@@ -66,20 +66,20 @@ class Process:
             self._on_link(node)
 
     def review(self):
-        if self.replica is not None:
-            self.replica.review()
+        if self.member is not None:
+            self.member.review()
 
     def _on_link(self, node):
-        self.world.note(self.node, "has a link to" if node in self._links else "lost", node)
-        if self.replica is not None:
-            self.replica.on_link(node)
+        self.world.log(self.node, "has a link to" if node in self._links else "lost", node)
+        if self.member is not None:
+            self.member.on_link(node)
 
     def _tick(self):
         self._is_ticking = False
-        if self.replica is not None and self.replica.tick():
+        if self.member is not None and self.member.tick():
             self.request_ticks()
 
-    # What the replica asks for
+    # What the member asks for
 
     def now(self):
         return self._clock.now
@@ -109,24 +109,24 @@ class Process:
         return node in self.world.overloaded
 
     def propose(self, group, revision, ended):
-        self.world.note(self.node, "proposes after", revision, group)
+        self.world.log(self.node, "proposes after", revision, group)
         self.world.etcd.propose(self, group, revision, ended)
 
-    def shape(self, group):
-        return self.world.shape
+    def target_placement(self, group):
+        return self.world.target
 
     def may_lead(self, node):
         return node not in self.world.drained
 
-    def create_copy(self):
-        self.world.reached["a new copy"] += 1
-        copy = self.world.build.copy(self, next(self.world.ids), EMPTY)
-        self.disk.write(copy.id, EMPTY)
-        return copy
+    def create_replica(self):
+        self.world.reached["a new replica"] += 1
+        replica = self.world.build.replica(self, next(self.world.ids), EMPTY)
+        self.disk.write(replica.id, EMPTY)
+        return replica
 
-    def serve(self, copy):
-        require(not copy.is_retired, "a retired copy is served")
-        self.served = copy
+    def serve(self, replica):
+        require(not replica.is_retired, "a retired replica is served")
+        self.served = replica
 
     def stop_serving(self):
         self.served = None

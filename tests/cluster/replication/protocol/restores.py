@@ -4,7 +4,7 @@ from tests.cluster.replication.protocol.chaos import SECONDS, Chaos
 
 
 class Restores(Chaos):
-    """No disk is lost, since then nothing shows which copies were in sync."""
+    """No disk is lost, since then nothing shows which replicas were in sync."""
 
     def __init__(self, seed, build=None, trace=None):
         super().__init__(seed, build, trace)
@@ -19,7 +19,7 @@ class Restores(Chaos):
 
     def _restore(self):
         """With its nodes running, or stopped and then started one after another."""
-        self.note("FAULT", "restore")
+        self.log("FAULT", "restore")
         revision = self._rng.randint(0, self.etcd.revision)
         if self._rng.random() < 0.5:
             self._crash_all(None)

@@ -14,7 +14,7 @@ def started(*arguments, messages=0, **options):
     return world
 
 
-def listed(world):
+def in_sync_nodes(world):
     return "".join(sorted(world.etcd.group.in_sync.values()))
 
 
@@ -32,8 +32,8 @@ def seconds_until_confirm(world):
 
     def is_confirmed():
         for process in world.serving():
-            if process.replica.leader not in sent:
-                sent[process.replica.leader] = world.publish(process)
+            if process.member.leader not in sent:
+                sent[process.member.leader] = world.publish(process)
         return world.oracle.confirmed & sum(sent.values())
 
     return seconds_until(world, is_confirmed)

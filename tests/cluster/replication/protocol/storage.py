@@ -1,8 +1,8 @@
-"""Model copies of a queue, on a disk that loses some of its unsynced tail at a crash."""
+"""Model replicas of a queue, on a disk that loses some of its unsynced tail at a crash."""
 
 from typing import NamedTuple
 
-from leveret.cluster.replication.protocol.messages import Operations, Remainder
+from leveret.cluster.replication.protocol.messages import Operations, SnapshotTail
 
 SUBQUEUES = (0, 1)
 
@@ -31,7 +31,7 @@ EMPTY = State(0, 0, {}, (0, 0))
 class Disk:
     def __init__(self, world):
         self._world = world
-        self.durable = {}  # By the id of a copy, oldest first: its state.
+        self.durable = {}  # By the id of a replica, oldest first: its state.
         self.retired = set()
         self.is_hung = self.is_full = False
         self.sync_seconds = 0.002
@@ -40,9 +40,9 @@ class Disk:
         self._is_syncing = False
         self._held = None
 
-    def write(self, copy_id, state):
-        """None for a state deletes the copy."""
-        self._unsynced.append((copy_id, state))
+    def write(self, replica_id, state):
+        """None for a state deletes the replica."""
+        self._unsynced.append((replica_id, state))
 
     def sync(self, process, done):
         self._waiting.append(done)
@@ -80,22 +80,22 @@ class Disk:
             self._begin_sync(process)
 
     def _persist(self, writes):
-        for copy_id, state in self._unsynced[:writes]:
+        for replica_id, state in self._unsynced[:writes]:
             if state is None:
-                self.durable.pop(copy_id, None)
+                self.durable.pop(replica_id, None)
             else:
-                self.durable[copy_id] = state
-            self._world.oracle.on_durable(copy_id, state)
+                self.durable[replica_id] = state
+            self._world.oracle.on_durable(replica_id, state)
         del self._unsynced[:writes]
 
 
-class ModelCopy:
-    def __init__(self, process, copy_id, state):
+class ModelReplica:
+    def __init__(self, process, replica_id, state):
         self._process = process
         self._world = process.world
         self._disk = process.disk
-        self.id = copy_id
-        self.is_retired = copy_id in process.disk.retired
+        self.id = replica_id
+        self.is_retired = replica_id in process.disk.retired
         self.is_restored = False
         self.committed = -1
         self._set(state)
@@ -104,7 +104,7 @@ class ModelCopy:
         self._turn = None  # What it has enqueued and settled since its last entry.
         self._after_turn = []
 
-    def reach(self):
+    def highest_position(self):
         return max(self.index, *self.state.ends)
 
     def raise_fence(self, epoch):
@@ -121,7 +121,7 @@ class ModelCopy:
     # While it leads
 
     def begin_epoch(self, floor, appended):
-        assert floor > self.reach(), "an epoch reuses positions"
+        assert floor > self.highest_position(), "an epoch reuses positions"
         self._appended, self.committed = appended, -1
         self._set(State(self.fence, floor - 1, self.state.live, (floor, floor)))
         self.change()
@@ -154,14 +154,14 @@ class ModelCopy:
         else:
             self._after_turn.append(call)
 
-    def remainder(self, cursors):
+    def snapshot_tail(self, cursors):
         assert self._turn is None
         missing = self._beyond(cursors)
-        if len(missing) > self._world.part_size:
+        if len(missing) > self._world.chunk_size:
             return None
-        return Remainder(self.index, Operations(missing), frozenset(self.state.live))
+        return SnapshotTail(self.index, Operations(missing), frozenset(self.state.live))
 
-    def read(self, cursors, use):
+    def read_chunk(self, cursors, use):
         clock = self._world.clock
         clock.after(clock.delay(0.002), self._process, self._read, cursors, use)
 
@@ -170,22 +170,22 @@ class ModelCopy:
     def cursors(self):
         return dict(enumerate(self.state.ends))
 
-    def add(self, operations, is_deferred):
+    def add_chunk(self, operations, *, is_deferred):
         if is_deferred:
             self._deferred += operations.data
         else:
             self._write(self.state.changed(self.index, operations.data))
 
-    def forget_deferred(self):
+    def drop_deferred_chunks(self):
         self._deferred = []
 
-    def reconcile(self, remainder):
-        state = self.state.changed(remainder.index, self._deferred + remainder.operations.data)
-        if self.has_diverged(state, remainder.live):
-            self._world.reached["a diverged copy"] += 1
+    def finish_snapshot(self, tail):
+        state = self.state.changed(tail.index, self._deferred + tail.operations.data)
+        if self.has_diverged(state, tail.live):
+            self._world.reached["a diverged replica"] += 1
             return False
         self._deferred = []
-        self._write(state.changed(state.index, (), self.extra(state, remainder.live)))
+        self._write(state.changed(state.index, (), self.extra(state, tail.live)))
         return True
 
     def has_diverged(self, state, live):
@@ -194,8 +194,8 @@ class ModelCopy:
     def extra(self, state, live):
         return state.live.keys() - live
 
-    def apply(self, index, operations):
-        assert self._appended is None, "a leader's copy follows"
+    def append(self, index, operations):
+        assert self._appended is None, "a leader's replica follows"
         self._write(self.state.changed(index, *operations.data))
 
     def _set(self, state):
@@ -221,8 +221,8 @@ class ModelCopy:
         return sorted(each for each in self.state.live.items() if each[0][1] >= cursors[each[0][0]])
 
     def _read(self, cursors, use):
-        part = self._beyond(cursors)[: self._world.part_size]
-        for (subqueue, position), _ in part:
+        chunk = self._beyond(cursors)[: self._world.chunk_size]
+        for (subqueue, position), _ in chunk:
             cursors[subqueue] = position + 1
-        self._world.reached["a part"] += 1
-        use(Operations(part))
+        self._world.reached["a chunk"] += 1
+        use(Operations(chunk))

@@ -5,7 +5,7 @@ import pytest
 from tests.cluster.replication.protocol.broken import BUILDS
 from tests.cluster.replication.protocol.chaos import Chaos
 from tests.cluster.replication.protocol.oracle import Violation
-from tests.cluster.replication.protocol.scripts import listed, seconds_until, started
+from tests.cluster.replication.protocol.scripts import in_sync_nodes, seconds_until, started
 
 
 def depose_a(world):
@@ -27,7 +27,7 @@ def a_follower_with_a_stale_view_meets_the_old_leader(build):
     world.run(0.1)
     depose_a(world)
     world.restart("c")
-    seconds_until(world, lambda: listed(world) == "bc")
+    seconds_until(world, lambda: in_sync_nodes(world) == "bc")
     world.freeze("b")
     meet_a_again(world, "c", world.etcd.revision - 1)
     world.run(1)
@@ -57,7 +57,7 @@ SCRIPTS = {
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_scripted_schedule_catches(name):
     SCRIPTS[name](None)
-    with pytest.raises(Violation, match="a listed copy"):
+    with pytest.raises(Violation, match="an in-sync replica"):
         SCRIPTS[name](BUILDS[name])
 
 
@@ -69,5 +69,5 @@ def test_one_of_the_first_seeds_catches(name):
         for seed in range(2000):
             Chaos(seed, BUILDS[name]).play()
 
-    with pytest.raises(Violation, match=r"a listed copy|fewer nodes"):
+    with pytest.raises(Violation, match=r"an in-sync replica|fewer nodes"):
         play()

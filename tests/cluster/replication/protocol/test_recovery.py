@@ -1,9 +1,9 @@
-"""How soon service returns, with the product's own timing, and that no copy is rebuilt for it."""
+"""How soon service returns, with the product's own timing, and that no replica is rebuilt for it."""
 
 import pytest
 
 from tests.cluster.replication.protocol.scripts import (
-    listed,
+    in_sync_nodes,
     load,
     seconds_until,
     seconds_until_confirm,
@@ -20,15 +20,15 @@ def loaded(seed, by_majority, **options):
     return world
 
 
-@pytest.mark.parametrize(("names", "copies"), [("abc", 3), ("abcde", 5)])
-def test_a_killed_leader_is_replaced_at_once(by_majority, names, copies):
+@pytest.mark.parametrize(("names", "replicas"), [("abc", 3), ("abcde", 5)])
+def test_a_killed_leader_is_replaced_at_once(by_majority, names, replicas):
     for seed in range(30):
-        world = loaded(seed, by_majority, names=names, copies=copies)
+        world = loaded(seed, by_majority, names=names, replicas=replicas)
         world.crash("a")
         assert seconds_until_confirm(world) < 0.1
         world.run(0.2)
-        assert (world.etcd.group.epoch, listed(world)) == (2, names[1:])
-        assert not world.reached["a new copy"]
+        assert (world.etcd.group.epoch, in_sync_nodes(world)) == (2, names[1:])
+        assert not world.reached["a new replica"]
 
 
 @pytest.mark.parametrize(
@@ -40,18 +40,18 @@ def test_confirms_resume(by_majority, fault, node, seconds):
         world = loaded(seed, by_majority)
         getattr(world, fault)(node)
         assert seconds_until_confirm(world) < seconds
-        assert not world.reached["a new copy"]
+        assert not world.reached["a new replica"]
 
 
 def test_a_hand_over_loses_nothing_that_was_published(by_majority):
     world = loaded(0, by_majority)
     leader = world.processes["a"]
     message = world.publish(leader)
-    leader.replica.leader.hand_over("c")
+    leader.member.leader.hand_over("c")
     assert seconds_until_confirm(world) < 0.1
     assert world.oracle.confirmed & message
-    assert (world.etcd.group.leader, listed(world)) == ("c", "abc")
-    assert not world.reached["a new copy"]
+    assert (world.etcd.group.leader, in_sync_nodes(world)) == ("c", "abc")
+    assert not world.reached["a new replica"]
 
 
 def test_commits_go_on_without_etcd_even_if_a_link_is_reset(by_majority):
@@ -76,13 +76,13 @@ def test_a_leader_without_a_lease_confirms_nothing_more_and_returns_as_a_followe
     world.cut_from_etcd("a")
     world.end_lease("a")
     seconds_until(world, lambda: world.etcd.group.leader != "a")
-    assert listed(world) == "bc"
+    assert in_sync_nodes(world) == "bc"
     message = world.publish(deposed) if deposed.served else 0
     world.run(1)
     assert (deposed.served, world.oracle.confirmed & message) == (None, 0)
     world.restore_etcd("a")
     world.renew_lease("a")
-    assert seconds_until(world, lambda: listed(world) == "abc") < 3
+    assert seconds_until(world, lambda: in_sync_nodes(world) == "abc") < 3
 
 
 def test_a_follower_that_stores_for_other_queues_is_given_longer(by_majority):
@@ -91,7 +91,7 @@ def test_a_follower_that_stores_for_other_queues_is_given_longer(by_majority):
 
     def is_dropped():
         world.processes["a"].throttle.progress_at["b"] = world.clock.now
-        return listed(world) == "ac"
+        return in_sync_nodes(world) == "ac"
 
     assert 7.9 < seconds_until(world, is_dropped) < 8.2
     assert world.etcd.group.leader == "a"
@@ -103,10 +103,10 @@ def test_a_returning_follower_waits_its_turn_among_other_queues(by_majority):
     world.crash("b")
     world.publish(world.processes["a"])
     world.run(0.1)
-    throttle.take("b", 1 << 30, None, False)
+    throttle.acquire("b", 1 << 30, None, is_urgent=False)
     world.restart("b")
     world.run(1)
-    assert listed(world) == "ac"
-    throttle.give_back("b", 1 << 30)
-    assert seconds_until(world, lambda: listed(world) == "abc") < 0.1
+    assert in_sync_nodes(world) == "ac"
+    throttle.release("b", 1 << 30)
+    assert seconds_until(world, lambda: in_sync_nodes(world) == "abc") < 0.1
     assert throttle.is_idle()

@@ -1,4 +1,4 @@
-"""etcd goes back to a snapshot. The newest copy must lead, in an epoch that was never used."""
+"""etcd goes back to a snapshot. The newest replica must lead, in an epoch that was never used."""
 
 import pytest
 
@@ -6,7 +6,7 @@ from tests.cluster.replication.protocol.broken import RECOVERY_BUILDS
 from tests.cluster.replication.protocol.oracle import Violation
 from tests.cluster.replication.protocol.restores import Restores
 from tests.cluster.replication.protocol.scripts import (
-    listed,
+    in_sync_nodes,
     seconds_until,
     seconds_until_confirm,
     started,
@@ -25,7 +25,7 @@ def test_one_of_the_first_seeds_catches(name):
         for seed in range(3000):
             Restores(seed, RECOVERY_BUILDS[name]).play()
 
-    with pytest.raises(Violation, match=r"a listed copy|an epoch"):
+    with pytest.raises(Violation, match=r"an in-sync replica|an epoch"):
         play()
 
 
@@ -50,24 +50,24 @@ def test_a_former_leader_that_starts_first_waits_for_the_others():
     world.check_recovery()
 
 
-def test_copies_that_kept_running_do_not_wait_for_one_that_they_had_dropped():
+def test_replicas_that_kept_running_do_not_wait_for_one_that_they_had_dropped():
     world = without_the_first_leader()
     world.restore_snapshot(0)
     world.run(1)
-    assert listed(world) == "bc"
+    assert in_sync_nodes(world) == "bc"
     assert seconds_until_confirm(world) < 1
 
 
 def a_restarted_node_has_forgotten_who_took_over(build):
     world = started(0, build, by_majority=False, messages=1)
     world.crash("c")
-    seconds_until(world, lambda: listed(world) == "ab")
+    seconds_until(world, lambda: in_sync_nodes(world) == "ab")
     world.run(0.1)
     world.isolate("a")
     world.restart("c")
-    seconds_until(world, lambda: listed(world) == "bc")
+    seconds_until(world, lambda: in_sync_nodes(world) == "bc")
     world.crash("b")
-    seconds_until(world, lambda: listed(world) == "c")
+    seconds_until(world, lambda: in_sync_nodes(world) == "c")
     seconds_until_confirm(world)
     world.crash("c")
     world.restore_snapshot(0)
@@ -79,5 +79,5 @@ def a_restarted_node_has_forgotten_who_took_over(build):
 
 def test_a_list_counts_only_if_all_on_it_have_kept_running():
     a_restarted_node_has_forgotten_who_took_over(None)
-    with pytest.raises(Violation, match="a listed copy"):
+    with pytest.raises(Violation, match="an in-sync replica"):
         a_restarted_node_has_forgotten_who_took_over(RECOVERY_BUILDS["recover-by-old-list"])

@@ -7,56 +7,57 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from leveret.cluster.replica_group import EPOCH_GAP, ReplicaGroup, TargetPlacement
-from leveret.cluster.replication.protocol.member import GroupMember, Timing
+from leveret.cluster.replication.protocol.member import GroupMember
+from leveret.cluster.replication.protocol.state import Timing
 from tests.cluster.replication.protocol.clock import Clock
 from tests.cluster.replication.protocol.etcd import Etcd
 from tests.cluster.replication.protocol.network import Network
 from tests.cluster.replication.protocol.oracle import Oracle, require
 from tests.cluster.replication.protocol.process import Process
-from tests.cluster.replication.protocol.storage import EMPTY, Disk, ModelCopy
+from tests.cluster.replication.protocol.storage import EMPTY, Disk, ModelReplica
 
 
 class Build(NamedTuple):
-    replica: type = GroupMember
-    copy: type = ModelCopy
+    member: type = GroupMember
+    replica: type = ModelReplica
 
 
 class World:
     """Left alone it is calm, with the product's own timing. The first node leads."""
 
     def __init__(
-        self, seed=0, build=None, names="abc", copies=3, by_majority=True, timing=None, trace=None
+        self, seed=0, build=None, names="abc", replicas=3, by_majority=True, timing=None, trace=None
     ):
         self.seed, self.names, self.trace = seed, names, trace
         self.build, self.timing = build or Build(), timing or Timing()
         self.clock = Clock(seed)
         self.ids = count(1)
         self.reached = Counter()
-        self.shape = TargetPlacement(tuple(names[:copies]), by_majority)
+        self.target = TargetPlacement(tuple(names[:replicas]), by_majority)
         self.has_been_mirrored = not by_majority
-        self.part_size = 2
+        self.chunk_size = 2
         self.overloaded, self.drained, self.leaseless = set(), set(), set()
         self.alarms = None  # A list, if some are expected.
         self.oracle = Oracle(self)
-        self.network = Network(self, silence=2 * self.timing.follower)
+        self.network = Network(self, silence=2 * self.timing.follower_timeout)
         self.disks = {name: Disk(self) for name in names}
         self.processes = {name: Process(self, name) for name in names}
         self._messages = count()
-        nodes, first = self.shape.nodes, self.processes[names[0]]
+        nodes, first = self.target.nodes, self.processes[names[0]]
         in_sync = {next(self.ids): node for node in nodes}
-        minimum = self.shape.minimum_for(copies)
-        epoch = min(1, copies - 1)  # A queue that is converted begins alone, at 0.
+        minimum = self.target.minimum_for(replicas)
+        epoch = min(1, replicas - 1)  # A queue that is converted begins alone, at 0.
         group = ReplicaGroup(epoch, first.node, first.boot_id, nodes, in_sync, minimum, EPOCH_GAP)
         self.etcd = Etcd(self, group)
-        for copy_id, node in in_sync.items():
-            self.disks[node].durable[copy_id] = EMPTY
-            self.oracle.on_durable(copy_id, EMPTY)
+        for replica_id, node in in_sync.items():
+            self.disks[node].durable[replica_id] = EMPTY
+            self.oracle.on_durable(replica_id, EMPTY)
         for name, process in self.processes.items():
             for other in names[: names.index(name)]:
                 self.network.connect(name, other)
             self.clock.after(0.002, process, self.etcd.notify, process)
 
-    def note(self, *words):
+    def log(self, *words):
         if self.trace:
             self.trace(f"{self.clock.now:.4f}", *words)
 
@@ -92,8 +93,8 @@ class World:
 
     # Operators
 
-    def reshape(self, nodes, by_majority=True):
-        self.shape = TargetPlacement(tuple(nodes), by_majority)
+    def retarget(self, nodes, by_majority=True):
+        self.target = TargetPlacement(tuple(nodes), by_majority)
         self.has_been_mirrored |= not by_majority
         self.review_all()
 
@@ -101,10 +102,10 @@ class World:
         for process in self.processes.values():
             self.clock.after(self.clock.delay(0.002), process, process.review)
 
-    def force_promote(self, process, copy):
+    def force_promote(self, process, replica):
         group = self.etcd.group
         epoch, floor = group.epoch + 1, group.floor + 2 * EPOCH_GAP
-        self.oracle.on_forced(copy.state, floor)
+        self.oracle.on_forced(replica.state, floor)
         self.etcd.put(
             replace(
                 group,
@@ -112,7 +113,7 @@ class World:
                 leader=process.node,
                 boot_id=process.boot_id,
                 nodes=tuple(sorted({*group.nodes, process.node})),
-                in_sync={copy.id: process.node},
+                in_sync={replica.id: process.node},
                 minimum=1,
                 floor=floor,
                 forced_epoch=epoch,
@@ -139,7 +140,7 @@ class World:
         if not old.is_running and not old.is_frozen:
             process = self.processes[node] = Process(self, node)
             revision = max(self.etcd.compacted, self.etcd.revision - revisions_behind)
-            process.see(self.etcd.history[revision], revision)
+            process.on_group(self.etcd.history[revision], revision)
             self.etcd.notify(process)
             self.network.connect_soon(node)
 
@@ -166,12 +167,12 @@ class World:
 
     def damage(self, node):
         process = self.processes[node]
-        if process.is_running and process.replica is not None and process.replica.copies:
-            copy = self.clock.rng.choice(process.replica.copies)
-            copy.is_retired = True
-            process.disk.retired.add(copy.id)
-            self.oracle.destroyed.add(copy.id)
-            process.replica.on_damage()
+        if process.is_running and process.member is not None and process.member.replicas:
+            replica = self.clock.rng.choice(process.member.replicas)
+            replica.is_retired = True
+            process.disk.retired.add(replica.id)
+            self.oracle.destroyed.add(replica.id)
+            process.member.on_replica_retired()
 
     def isolate(self, node):
         """From the other nodes, which notice at once, and from etcd."""
@@ -208,22 +209,22 @@ class World:
 
     def check_recovery(self):
         """With no fault left, all must come right, and then nothing more may happen."""
-        require(self.clock.run(3 * self.timing.resign), "it does not come to rest")
+        require(self.clock.run(3 * self.timing.resign_timeout), "it does not come to rest")
         require(len(self.serving()) == 1, "there is not exactly one leader that serves")
         [leader], revision = self.serving(), self.etcd.revision
         message = self.publish(leader)
-        require(self.clock.run(self.timing.resign), "it does not come to rest")
+        require(self.clock.run(self.timing.resign_timeout), "it does not come to rest")
         require(self.oracle.confirmed & message, "a publish is not confirmed")
         require(self.etcd.revision == revision, "a publish changed the group")
-        group, shape = self.etcd.group, self.shape
-        require(set(group.nodes) == set(shape.nodes), "the group is not in the shape asked for")
-        require(set(group.in_sync.values()) == set(shape.nodes), "a node is not in sync")
-        require(group.minimum == shape.minimum_for(len(shape.nodes)), "the minimum is wrong")
+        group, target = self.etcd.group, self.target
+        require(set(group.nodes) == set(target.nodes), "the group is not in the target asked for")
+        require(set(group.in_sync.values()) == set(target.nodes), "a node is not in sync")
+        require(group.minimum == target.minimum_for(len(target.nodes)), "the minimum is wrong")
         live = leader.served.state.live
         self.oracle.check_contents(live)
         for node, process in self.processes.items():
-            copies = process.replica.copies if process.replica else []
-            listed = [copy for copy, where in group.in_sync.items() if where == node]
-            require([copy.id for copy in copies] == listed, "a spare copy is left")
-            require(all(process.disk.durable[id].live == live for id in listed), "copies differ")
+            replicas = process.member.replicas if process.member else []
+            listed = [replica for replica, where in group.in_sync.items() if where == node]
+            require([replica.id for replica in replicas] == listed, "a spare replica is left")
+            require(all(process.disk.durable[id].live == live for id in listed), "replicas differ")
             require(process.throttle.is_idle(), "the throttle has leaked")

@@ -1,108 +1,112 @@
-"""Choosing who claims a queue that has no leader.
+"""Chooses which member claims the lead of a queue that has no leader.
 
-Any copy that is listed as in sync may claim at any moment. Asking the others first only makes the
-best one do it: the longest copy needs no other to be rebuilt, and one claim wastes no other. It
-also stops a copy whose disk has gone back in time.
+Any in-sync replica may safely claim at any moment, and nobody votes: etcd's compare-and-swap picks
+one winner. Polling the others first only makes the best one claim, since a longer replica forces no
+other to be rebuilt. It also stops a replica whose disk has gone back in time.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-from leveret.cluster.replication.protocol.interfaces import Copy
-from leveret.cluster.replication.protocol.messages import Poll, Standing
-
-if TYPE_CHECKING:
-    from leveret.cluster.replication.protocol.member import GroupMember
+from leveret.cluster.replication.protocol.interfaces import Replica
+from leveret.cluster.replication.protocol.messages import Status, StatusRequest
+from leveret.cluster.replication.protocol.state import MemberState
 
 
 class Election:
-    def __init__(self, replica: GroupMember) -> None:
-        self._replica = replica
-        self._around = replica.around
-        self._began_at = self._asked_at = self._around.now()
-        self._able_since: float | None = None  # While only better copies keep it from claiming.
-        self._asked: list[str] = []
-        self._standings: dict[str, Standing] = {}
-        self._ask()
+    """One member's rounds of polling, from the loss of a leader to the group's next revision."""
 
-    def on_standing(self, node: str, standing: Standing) -> None:
-        if standing.epoch == self._replica.group.epoch and node in self._asked:
-            self._standings[node] = standing
+    def __init__(self, member: MemberState) -> None:
+        self._member = member
+        self._env = member.env
+        self._began_at = self._polled_at = self._env.now()
+        self._eligible_since: float | None = None  # While only better replicas keep it back.
+        self._polled: list[str] = []
+        self._statuses: dict[str, Status] = {}
+        self._poll_all()
 
-    def on_poll(self, node: str) -> None:
-        """It has noticed the loss of the leader by now, and its link is up."""
-        standing = self._standings.get(node)
-        if node in self._asked and (standing is None or standing.has_leader):
-            self._standings.pop(node, None)
-            self._asked_at = self._around.now()
-            self._around.send(node, Poll(self._replica.group.epoch))
+    def on_status(self, node: str, status: Status) -> None:
+        if status.epoch == self._member.group.epoch and node in self._polled:
+            self._statuses[node] = status
+
+    def on_status_request(self, node: str) -> None:
+        """Poll a node again, since its own request shows that it has lost the leader too."""
+        status = self._statuses.get(node)
+        if node in self._polled and (status is None or status.has_leader):
+            self._statuses.pop(node, None)
+            self._polled_at = self._env.now()
+            self._env.send(node, StatusRequest(self._member.group.epoch))
 
     def on_link(self, node: str) -> None:
-        if self._around.is_up(node):
-            self._ask()
+        if self._env.is_up(node):
+            self._poll_all()
 
-    def review(self, copy: Copy) -> None:
-        replica, around = self._replica, self._around
-        waited = around.now() - self._asked_at
-        is_heard = all(node in self._standings or not around.is_up(node) for node in self._asked)
-        if not is_heard and waited < replica.timing.poll:
+    def review(self, replica: Replica) -> None:
+        """Claim the lead with this node's in-sync replica, poll again, or wait."""
+        member, env = self._member, self._env
+        waited = env.now() - self._polled_at
+        have_answered = all(node in self._statuses or not env.is_up(node) for node in self._polled)
+        if not have_answered and waited < member.timing.poll_interval:
             return
-        if self._should_claim(copy):
-            replica.propose_epoch(around.node, copy, self._without_the_lost(copy))
-        elif waited >= self._patience():
-            self._ask()
+        if self._should_claim(replica):
+            member.propose_epoch(env.node, replica, self._in_sync_without_lost_nodes(replica))
+        elif waited >= self._round_seconds():
+            self._poll_all()
 
-    def _is_there(self, node: str) -> bool:
-        """One without a lease would not hear of a new epoch."""
-        return self._around.is_up(node) and self._around.boot_id_of(node) != ""
+    def _is_available(self, node: str) -> bool:
+        """Return whether a node has a link, and a lease with which to hear of a new epoch."""
+        return self._env.is_up(node) and self._env.boot_id_of(node) != ""
 
-    def _patience(self) -> float:
-        """Those who answer may be about to notice the loss, so the first rounds are quick."""
-        timing = self._replica.timing
-        return min(timing.poll / 5 + (self._around.now() - self._began_at) / 4, timing.follower)
+    def _round_seconds(self) -> float:
+        """Return the time between polls. It starts short, as others may be about to notice too."""
+        timing, elapsed = self._member.timing, self._env.now() - self._began_at
+        return min(timing.poll_interval / 5 + elapsed / 4, timing.follower_timeout)
 
-    def _ask(self) -> None:
-        group, around = self._replica.group, self._around
-        self._asked = [node for node in group.nodes if node != around.node and self._is_there(node)]
-        self._asked_at, self._standings = around.now(), {}
-        for node in self._asked:
-            around.send(node, Poll(group.epoch))
+    def _poll_all(self) -> None:
+        group, env = self._member.group, self._env
+        self._polled = [
+            node for node in group.nodes if node != env.node and self._is_available(node)
+        ]
+        self._polled_at, self._statuses = env.now(), {}
+        for node in self._polled:
+            env.send(node, StatusRequest(group.epoch))
 
-    def _should_claim(self, copy: Copy) -> bool:
-        replica, standings = self._replica, self._standings
-        could_commit = 1 + sum(map(self._is_there, self._asked)) >= replica.group.minimum
-        if (
-            not could_commit
-            or self._may_be_outdated(copy)
-            or any(each.has_leader or each.commit > copy.index for each in standings.values())
-        ):
-            self._able_since = None
+    def _should_claim(self, replica: Replica) -> bool:
+        """Return whether to claim now. Each better candidate gets some time to claim first."""
+        member, now = self._member, self._env.now()
+        could_commit = 1 + sum(map(self._is_available, self._polled)) >= member.group.minimum
+        is_overruled = any(
+            status.has_leader or status.commit_index > replica.index
+            for status in self._statuses.values()
+        )
+        if not could_commit or is_overruled or self._may_be_outdated(replica):
+            self._eligible_since = None
             return False
-        if self._able_since is None:
-            self._able_since = self._around.now()
-        own = self._merit(self._around.node, replica.standing_index())
-        better = [node for node, each in standings.items() if self._merit(node, each.index) > own]
-        return self._around.now() - self._able_since >= len(better) * replica.timing.follower / 2
+        if self._eligible_since is None:
+            self._eligible_since = now
+        own_rank = self._rank(self._env.node, member.candidate_index())
+        better = sum(
+            self._rank(node, status.index) > own_rank for node, status in self._statuses.items()
+        )
+        return now - self._eligible_since >= better * member.timing.follower_timeout / 2
 
-    def _may_be_outdated(self, copy: Copy) -> bool:
-        """One from a backup is still listed, so it must hear that no listed copy is longer."""
-        others = set(self._replica.group.in_sync.values()) - {self._around.node}
-        return copy.is_restored and any(
-            node not in self._standings or self._standings[node].index > copy.index
+    def _may_be_outdated(self, replica: Replica) -> bool:
+        """Return whether a replica from a backup has yet to hear that no in-sync one is longer."""
+        others = set(self._member.group.in_sync.values()) - {self._env.node}
+        return replica.is_restored and any(
+            node not in self._statuses or self._statuses[node].index > replica.index
             for node in others
         )
 
-    def _merit(self, node: str, index: int) -> tuple[int, bool, int]:
-        """The last part spreads the queues of a lost node over the others."""
-        nodes = self._replica.group.nodes
-        rank = (nodes.index(node) + self._replica.seed) % len(nodes) if node in nodes else -1
-        return index, self._around.may_lead(node), rank
+    def _rank(self, node: str, index: int) -> tuple[int, bool, int]:
+        """Return how good a candidate is. The tie-break spreads a lost node's queues evenly."""
+        nodes = self._member.group.nodes
+        tie_break = (nodes.index(node) + self._member.seed) % len(nodes) if node in nodes else -1
+        return index, self._env.may_lead(node), tie_break
 
-    def _without_the_lost(self, own: Copy) -> dict[int, str]:
-        group = self._replica.group
+    def _in_sync_without_lost_nodes(self, own_replica: Replica) -> dict[int, str]:
+        """Return the in-sync set less the unavailable nodes, as far as the minimum allows."""
+        group = self._member.group
         in_sync = dict(group.in_sync)
-        for copy_id, node in group.in_sync.items():
-            if len(in_sync) > group.minimum and copy_id != own.id and not self._is_there(node):
-                del in_sync[copy_id]
+        for replica_id, node in group.in_sync.items():
+            is_lost = replica_id != own_replica.id and not self._is_available(node)
+            if is_lost and len(in_sync) > group.minimum:
+                del in_sync[replica_id]
         return in_sync

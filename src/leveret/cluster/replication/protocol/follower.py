@@ -1,157 +1,168 @@
-"""Keeps this node's copy of a queue the same as its leader's."""
+"""Keeps this node's replica of a queue the same as its leader's.
 
-from __future__ import annotations
+A follower decides nothing. It acks only what is synced, and never to a leader of an earlier epoch
+than one that it has seen.
+"""
 
 from functools import partial
-from typing import TYPE_CHECKING
 
-from leveret.cluster.replication.protocol.interfaces import Copy
+from leveret.cluster.replication.protocol.interfaces import Replica
 from leveret.cluster.replication.protocol.messages import (
     Ack,
-    Entry,
+    AppendEntry,
+    BeginSession,
+    ChunkAck,
     Fenced,
-    Final,
     FromLeader,
-    Hello,
-    Lost,
-    Part,
-    Ready,
-    Took,
+    SessionAborted,
+    SessionAccepted,
+    SnapshotChunk,
+    SnapshotEnd,
 )
-
-if TYPE_CHECKING:
-    from leveret.cluster.replication.protocol.member import GroupMember
+from leveret.cluster.replication.protocol.state import MemberState
 
 
-def _session_of(hello: Hello) -> tuple[int, int]:
-    return hello.epoch, hello.session
+def _session_of(request: BeginSession) -> tuple[int, int]:
+    return request.epoch, request.session
 
 
 class Follower:
-    def __init__(self, replica: GroupMember) -> None:
-        self._replica = replica
-        self._around = replica.around
-        self.copy: Copy | None = None  # The one that the session fills.
+    """The follower's end of the sessions that leaders begin with this node."""
+
+    def __init__(self, member: MemberState) -> None:
+        self._member = member
+        self._env = member.env
+        self.replica: Replica | None = None  # The one that the session fills.
         self._leader = ""
-        self._session = (-1, 0)  # The epoch, and the number.
-        self._index: int | None = None  # Of the last entry, once it is in step.
-        self._early: tuple[str, Hello] | None = None  # From an epoch that etcd has not shown yet.
-        self._diverged: set[int] = set()
+        self._session = (-1, 0)  # The epoch, and the session's number within it.
+        self._last_index: int | None = None  # None until the snapshot has ended.
+        # A leader and its request, from an epoch that this node's watch has not shown yet.
+        self._early_request: tuple[str, BeginSession] | None = None
+        self._diverged_ids: set[int] = set()
         self._alarmed_epoch = -1
 
     def receive(self, node: str, message: FromLeader) -> None:
-        copy = self.copy
+        replica = self.replica
         if self.is_fenced_off(message.epoch):
-            self._around.send(node, Fenced(self._replica.highest_epoch()))
-        elif isinstance(message, Hello):
-            self._on_hello(node, message)
-        elif copy is None or (message.epoch, message.session) != self._session:
+            self._env.send(node, Fenced(self._member.highest_epoch()))
+        elif isinstance(message, BeginSession):
+            self._on_begin_session(node, message)
+        elif replica is None or (message.epoch, message.session) != self._session:
             return
-        elif isinstance(message, Entry):
-            self._on_entry(copy, message)
-        elif isinstance(message, Part):
-            copy.add(message.operations, message.is_deferred)
-            copy.sync(partial(self._around.send, node, Took(*self._session)))
+        elif isinstance(message, AppendEntry):
+            self._on_entry(replica, message)
+        elif isinstance(message, SnapshotChunk):
+            replica.add_chunk(message.operations, is_deferred=message.is_deferred)
+            replica.sync(partial(self._env.send, node, ChunkAck(*self._session)))
         else:
-            self._on_final(copy, message)
+            self._on_snapshot_end(replica, message)
 
     def is_fenced_off(self, epoch: int) -> bool:
-        return epoch < self._replica.highest_epoch()
+        """Return whether the leader of an epoch is known to be deposed."""
+        return epoch < self._member.highest_epoch()
 
     def on_group(self) -> None:
-        if self._session[0] < self._replica.group.epoch or self._replica.group.needs_recovery:
+        group, (epoch, _) = self._member.group, self._session
+        if epoch < group.epoch or group.needs_recovery:
             self.end_session()
-        early, self._early = self._early, None
+        early, self._early_request = self._early_request, None
         if early is not None:
             self.receive(*early)
 
     def on_link(self, node: str) -> None:
-        """The leader may have noticed first, and this may end the session that it began then."""
+        """End the session if the link to its leader has changed.
+
+        The leader may have noticed first and begun this very session, so it is told.
+        """
         if node == self._leader:
             self.end_session()
-            if self._around.is_up(node):
-                self._around.send(node, Lost(*self._session))
+            if self._env.is_up(node):
+                self._env.send(node, SessionAborted(*self._session))
 
     def on_leading(self) -> None:
-        """What the listed copy has is now right by definition."""
+        """Stop following. What this node's replica holds is right by definition from now on."""
         self.end_session()
-        self._diverged.clear()
+        self._diverged_ids.clear()
 
     def end_session(self) -> None:
-        if self.copy is not None:
-            self.copy.forget_deferred()
-        self.copy = self._index = None
+        if self.replica is not None:
+            self.replica.drop_deferred_chunks()
+        self.replica = self._last_index = None
 
-    def give_up(self) -> None:
-        """Have the leader begin again."""
-        if self.copy is not None:
-            self._around.send(self._leader, Lost(*self._session))
+    def abort_session(self) -> None:
+        """End the session, and have the leader begin another."""
+        if self.replica is not None:
+            self._env.send(self._leader, SessionAborted(*self._session))
             self.end_session()
 
-    def _on_hello(self, node: str, hello: Hello) -> None:
-        replica, group = self._replica, self._replica.group
-        replica.hear_of(hello.epoch, hello.revision)
-        if (
-            hello.epoch > group.epoch
-            or self._around.node not in group.nodes
-            or group.needs_recovery
-        ):
-            if self._early is None or _session_of(self._early[1]) < _session_of(hello):
-                self._early = node, hello
+    def _on_begin_session(self, node: str, request: BeginSession) -> None:
+        member, group = self._member, self._member.group
+        member.on_leader_heard(request.epoch, request.revision)
+        if request.epoch > group.epoch or self._env.node not in group.nodes or group.needs_recovery:
+            early = self._early_request
+            if early is None or _session_of(early[1]) < _session_of(request):
+                self._early_request = node, request
             return
-        if _session_of(hello) <= self._session:
+        if _session_of(request) <= self._session:
             return
-        if hello.inherited < replica.commit < group.floor:
-            if self._alarmed_epoch < hello.epoch:
-                self._alarmed_epoch = hello.epoch
-                self._around.alarm(f"node '{node}' leads without entries that were committed")
+        if request.inherited_index < member.commit_index < group.floor:
+            # The leader's disk has gone back in time. To follow it would erase committed entries.
+            if self._alarmed_epoch < request.epoch:
+                self._alarmed_epoch = request.epoch
+                self._env.alarm(f"node '{node}' leads without entries that were committed")
             return
         self.end_session()
-        self._leader, self._session = node, _session_of(hello)
-        self.copy = copy = self._choose_copy(hello.epoch)
-        copy.raise_fence(hello.epoch)  # Durable before any ack, which waits for a later sync.
-        replica.discard_spare_copies()
-        self._around.send(node, Ready(*self._session, copy.id, copy.cursors()))
+        self._leader, self._session = node, _session_of(request)
+        self.replica = replica = self._choose_replica(request.epoch)
+        replica.raise_fence(request.epoch)  # This is durable before any ack, which needs a sync.
+        member.discard_spare_replicas()
+        self._env.send(node, SessionAccepted(*self._session, replica.id, replica.cursors()))
 
-    def _choose_copy(self, epoch: int) -> Copy:
-        """One that is listed is kept until its replacement is, since it may be the last."""
-        replica, group = self._replica, self._replica.group
+    def _choose_replica(self, epoch: int) -> Replica:
+        """Return the replica to fill, which is a new one if none can catch up.
+
+        An unusable in-sync replica stays until its replacement is in sync: it may be the last.
+        """
+        member, group = self._member, self._member.group
         usable = [
-            copy
-            for copy in replica.copies
-            if not copy.is_retired
-            and copy.id not in self._diverged
-            and copy.fence >= group.forced_epoch
-            # It may lack any amount, and a listed copy's parts wait in memory.
-            and not (copy.is_restored and copy.id in group.in_sync)
+            replica
+            for replica in member.replicas
+            if not replica.is_retired
+            and replica.id not in self._diverged_ids
+            and replica.fence >= group.forced_epoch
+            # A backup may lack any amount, and an in-sync replica's chunks wait in memory.
+            and not (replica.is_restored and replica.id in group.in_sync)
         ]
-        begun = [copy for copy in usable if copy.fence == epoch]  # It may be listed by now.
-        listed = [copy for copy in usable if copy.id in group.in_sync]
-        return (begun or listed or usable)[-1] if usable else replica.create_copy()
+        # The leader may already have added one that it began to fill to the in-sync set.
+        begun = [replica for replica in usable if replica.fence == epoch]
+        in_sync = [replica for replica in usable if replica.id in group.in_sync]
+        return (begun or in_sync or usable)[-1] if usable else member.create_replica()
 
-    def _on_final(self, copy: Copy, final: Final) -> None:
-        remainder = final.remainder
-        if remainder.index >= copy.index and copy.reconcile(remainder):
-            self._acknowledge(copy, remainder.index)
+    def _on_snapshot_end(self, replica: Replica, message: SnapshotEnd) -> None:
+        tail = message.tail
+        if tail.index >= replica.index and replica.finish_snapshot(tail):
+            self._ack_when_synced(replica, tail.index)
         else:
-            self._diverged.add(copy.id)
-            self.give_up()
+            self._diverged_ids.add(replica.id)
+            self.abort_session()
 
-    def _on_entry(self, copy: Copy, entry: Entry) -> None:
-        is_listed = copy.id in self._replica.group.in_sync
-        if entry.previous != self._index or (
-            not is_listed and self._around.is_overloaded(self._around.node)
+    def _on_entry(self, replica: Replica, entry: AppendEntry) -> None:
+        # No commit waits for a replica outside the in-sync set, so nothing else bounds its backlog.
+        is_in_sync = replica.id in self._member.group.in_sync
+        if entry.previous_index != self._last_index or (
+            not is_in_sync and self._env.is_overloaded(self._env.node)
         ):
-            self.give_up()
+            self.abort_session()
             return
-        copy.apply(entry.index, entry.operations)
-        self._replica.commit = max(self._replica.commit, entry.commit)
-        self._acknowledge(copy, entry.index)
+        replica.append(entry.index, entry.operations)
+        self._member.commit_index = max(self._member.commit_index, entry.commit_index)
+        self._ack_when_synced(replica, entry.index)
 
-    def _acknowledge(self, copy: Copy, index: int) -> None:
-        self._index = index
-        copy.sync(partial(self._send_ack, self._leader, copy, Ack(*self._session, copy.id, index)))
+    def _ack_when_synced(self, replica: Replica, index: int) -> None:
+        self._last_index = index
+        ack = Ack(*self._session, replica.id, index)
+        replica.sync(partial(self._send_ack, self._leader, replica, ack))
 
-    def _send_ack(self, leader: str, copy: Copy, ack: Ack) -> None:
-        if copy is self.copy and (ack.epoch, ack.session) == self._session:
-            self._around.send(leader, ack)
+    def _send_ack(self, leader: str, replica: Replica, ack: Ack) -> None:
+        if replica is self.replica and (ack.epoch, ack.session) == self._session:
+            self._env.send(leader, ack)

@@ -1,121 +1,140 @@
-"""A leader's attempt to bring one follower in step, and to keep it so.
+"""A leader's attempt to bring one follower level with itself, and to keep it so.
 
-The follower says how far its subqueues reach. It is sent the live messages beyond that, then which
-positions are live, and from then on every entry. So no log is kept for a follower that is away.
+The follower says how far its subqueues reach. It is sent a snapshot of the live messages beyond
+that, then the set of live positions, and from then on every entry. So catch-up needs no log, and
+nothing is kept for a follower that is away.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
+from leveret.cluster.replication.protocol.interfaces import Replica
 from leveret.cluster.replication.protocol.messages import (
     Ack,
+    AppendEntry,
+    BeginSession,
     Cursors,
-    Entry,
-    Final,
-    Hello,
     Operations,
-    Part,
-    Ready,
+    SessionAccepted,
+    SnapshotChunk,
+    SnapshotEnd,
 )
-from leveret.cluster.replication.protocol.throttle import PART_BYTES
-
-if TYPE_CHECKING:
-    from leveret.cluster.replication.protocol.leader import Leader
+from leveret.cluster.replication.protocol.state import MemberState
+from leveret.cluster.replication.protocol.throttle import CHUNK_BYTES
 
 
 class FollowerSession:
-    def __init__(self, leader: Leader, node: str, number: int) -> None:
-        self._leader = leader
-        self._around = leader.around
+    """The leader's end of a session: what the follower has been sent, and what it has acked."""
+
+    def __init__(
+        self,
+        member: MemberState,
+        source: Replica,
+        node: str,
+        *,
+        epoch: int,
+        number: int,
+        inherited_index: int,
+    ) -> None:
+        self._member = member
+        self._env = member.env
+        self._throttle = member.throttle
+        self._source = source  # The leader's own replica.
+        self._epoch = epoch
+        self._inherited_index = inherited_index
         self.node = node
         self.number = number
-        self.copy_id: int | None = None
-        self.sent: int | None = None  # The last index. None until it is in step.
-        self.acked = -1
-        self.is_deferring = False
-        self.keeps_pace = False  # In step, and it has once acknowledged an entry promptly.
-        self.progress_at = self._around.now()
+        self.replica_id: int | None = None  # The follower's. None until it has accepted.
+        self.sent_index: int | None = None  # None until the snapshot has ended.
+        self.acked_index = -1
+        self.defers_chunks = False
+        self.keeps_pace = False  # The follower has once acked an entry promptly.
+        self.progress_at = self._env.now()
         self._cursors: Cursors = {}
-        self._parts = 0  # Being read, or sent and not taken.
-        self._final_bytes = 0  # Likewise.
+        # These two count against the throttle until they are acked.
+        self._chunks_in_flight = 0
+        self._tail_bytes_in_flight = 0
+        self._timed_index, self._timed_since = 0, 0.0  # The ack that decides `keeps_pace`.
         self._has_ended = False
-        self._lap = (0, 0.0)  # An index, and since when its ack has been awaited.
-        self.greet()
+        self.send_begin()
 
-    def greet(self) -> None:
-        """A node that had not yet heard of the queue needs this twice."""
-        if self.copy_id is None:
-            leader = self._leader
-            hello = Hello(leader.epoch, self.number, leader.inherited, leader.replica.revision)
-            self._around.send(self.node, hello)
+    def send_begin(self) -> None:
+        """Ask the follower to accept the session, unless it has."""
+        if self.replica_id is None:
+            revision = self._member.revision
+            request = BeginSession(self._epoch, self.number, self._inherited_index, revision)
+            self._env.send(self.node, request)
 
     def owes_progress(self) -> bool:
-        return self.sent is None or self.acked < self.sent
+        """Return whether the leader waits for anything from the follower."""
+        return self.sent_index is None or self.acked_index < self.sent_index
 
-    def on_ready(self, ready: Ready) -> None:
-        if self.copy_id is None:
-            self.copy_id, self._cursors = ready.copy_id, dict(ready.cursors)
-            self.is_deferring = ready.copy_id in self._leader.counted()
-            self.progress_at = self._around.now()
-            self._go_on()
+    def on_accepted(self, message: SessionAccepted, *, is_in_sync: bool) -> None:
+        if self.replica_id is None:
+            self.replica_id, self._cursors = message.replica_id, dict(message.cursors)
+            self.defers_chunks = is_in_sync
+            self.progress_at = self._env.now()
+            self._continue_snapshot()
 
-    def on_took(self) -> None:
-        self._parts -= 1
-        self.progress_at = self._leader.throttle.progress_at[self.node] = self._around.now()
-        self._leader.throttle.give_back(self.node, PART_BYTES)
+    def on_chunk_ack(self) -> None:
+        self._chunks_in_flight -= 1
+        self.progress_at = self._throttle.progress_at[self.node] = self._env.now()
+        self._throttle.release(self.node, CHUNK_BYTES)
 
     def on_ack(self, ack: Ack) -> None:
-        if ack.copy_id != self.copy_id or ack.index <= self.acked or self.sent is None:
+        sent_index = self.sent_index
+        if ack.replica_id != self.replica_id or ack.index <= self.acked_index or sent_index is None:
             return
-        now = self._leader.throttle.progress_at[self.node] = self._around.now()
-        self.acked, self.progress_at = ack.index, now
-        if not self.keeps_pace and ack.index >= self._lap[0]:
-            self.keeps_pace = now - self._lap[1] < self._leader.replica.timing.follower / 4
-            self._lap = self.sent, now
-        if self._final_bytes:
-            size, self._final_bytes = self._final_bytes, 0
-            self._leader.throttle.give_back(self.node, size)
+        now = self._throttle.progress_at[self.node] = self._env.now()
+        self.acked_index, self.progress_at = ack.index, now
+        if not self.keeps_pace and ack.index >= self._timed_index:
+            self.keeps_pace = now - self._timed_since < self._member.timing.follower_timeout / 4
+            self._timed_index, self._timed_since = sent_index, now
+        if self._tail_bytes_in_flight:
+            size, self._tail_bytes_in_flight = self._tail_bytes_in_flight, 0
+            self._throttle.release(self.node, size)
 
-    def send_entry(self, index: int, operations: Operations) -> None:
-        if self.sent is not None and index > self.sent:
-            if self.acked >= self.sent:
-                self.progress_at = self._around.now()
-            leader, previous, self.sent = self._leader, self.sent, index
-            entry = Entry(leader.epoch, self.number, previous, index, leader.commit, operations)
-            self._around.send(self.node, entry)
+    def send_entry(self, index: int, commit_index: int, operations: Operations) -> None:
+        """Send an entry, unless the snapshot includes it or will."""
+        previous_index = self.sent_index
+        if previous_index is not None and index > previous_index:
+            if self.acked_index >= previous_index:
+                self.progress_at = self._env.now()  # It owed nothing until now.
+            self.sent_index = index
+            entry = AppendEntry(
+                self._epoch, self.number, previous_index, index, commit_index, operations
+            )
+            self._env.send(self.node, entry)
 
     def end(self) -> None:
         self._has_ended = True
-        size = self._parts * PART_BYTES + self._final_bytes
-        self._parts = self._final_bytes = 0
-        self._leader.throttle.give_back(self.node, size)
+        size = self._chunks_in_flight * CHUNK_BYTES + self._tail_bytes_in_flight
+        self._chunks_in_flight = self._tail_bytes_in_flight = 0
+        self._throttle.release(self.node, size)
 
-    def _go_on(self) -> None:
+    def _continue_snapshot(self) -> None:
         if not self._has_ended:
-            self._leader.copy.between_entries(self._send_more)
+            self._source.between_entries(self._send_chunk_or_tail)
 
-    def _send_more(self) -> None:
+    def _send_chunk_or_tail(self) -> None:
         if self._has_ended:
             return
-        leader = self._leader
-        remainder = leader.copy.remainder(self._cursors)
-        size = PART_BYTES if remainder is None else len(remainder.operations.data)
-        self._around.request_ticks()
-        if not leader.throttle.take(self.node, size, self._go_on, is_urgent=self.is_deferring):
+        tail = self._source.snapshot_tail(self._cursors)
+        size = CHUNK_BYTES if tail is None else len(tail.operations.data)
+        self._env.request_ticks()
+        retry = self._continue_snapshot
+        if not self._throttle.acquire(self.node, size, retry, is_urgent=self.defers_chunks):
             return
-        if remainder is not None:
-            self.sent, self.progress_at = remainder.index, self._around.now()
-            self._lap, self._final_bytes = (self.sent, self.progress_at), size
-            self._around.send(self.node, Final(leader.epoch, self.number, remainder))
+        if tail is not None:
+            self.sent_index = self._timed_index = tail.index
+            self.progress_at = self._timed_since = self._env.now()
+            self._tail_bytes_in_flight = size
+            self._env.send(self.node, SnapshotEnd(self._epoch, self.number, tail))
         else:
-            if not self._parts:
-                self.progress_at = self._around.now()
-            self._parts += 1
-            leader.copy.read(self._cursors, self._send_part)
+            if not self._chunks_in_flight:
+                self.progress_at = self._env.now()
+            self._chunks_in_flight += 1
+            self._source.read_chunk(self._cursors, self._send_chunk)
 
-    def _send_part(self, operations: Operations) -> None:
+    def _send_chunk(self, operations: Operations) -> None:
         if not self._has_ended:
-            part = Part(self._leader.epoch, self.number, operations, self.is_deferring)
-            self._around.send(self.node, part)
-            self._go_on()
+            chunk = SnapshotChunk(self._epoch, self.number, operations, self.defers_chunks)
+            self._env.send(self.node, chunk)
+            self._continue_snapshot()

@@ -4,119 +4,144 @@ from collections.abc import Callable
 from typing import Protocol
 
 from leveret.cluster.replica_group import ReplicaGroup, TargetPlacement
-from leveret.cluster.replication.protocol.messages import Cursors, Message, Operations, Remainder
+from leveret.cluster.replication.protocol.messages import Cursors, Message, Operations, SnapshotTail
 
 
-class Copy(Protocol):
-    """One node's copy of a queue. Its changes reach the disk in order, each whole or not at all."""
+class Replica(Protocol):
+    """A queue's data on one node. Its changes reach the disk in order, each whole or not at all.
+
+    A node usually has one replica of a queue, and two while it builds a replacement.
+    """
 
     @property
     def id(self) -> int: ...
 
     @property
     def fence(self) -> int:
-        """The highest epoch that it has seen."""
+        """The highest epoch that the replica has seen. It rejects leaders of earlier epochs."""
 
     @property
     def index(self) -> int:
-        """Of its last entry, synced or not."""
+        """The index of the last entry, synced or not."""
 
     @property
     def is_retired(self) -> bool:
-        """It is damaged. It neither leads nor follows."""
+        """Whether the replica is damaged, and so neither leads nor follows."""
 
     @property
     def is_restored(self) -> bool:
-        """From a backup, and it has neither led nor been reconciled since."""
+        """Whether the replica comes from a backup, and has neither led nor caught up since."""
 
-    def reach(self) -> int:
-        """No index or position that it has is higher."""
+    def highest_position(self) -> int:
+        """Return an upper bound on every index and every message position in the replica."""
 
     def raise_fence(self, epoch: int) -> None: ...
 
-    def sync(self, done: Callable[[], None]) -> None:
-        """Call `done` later, when all changes so far are durable."""
+    def sync(self, on_synced: Callable[[], None]) -> None:
+        """Call `on_synced` later, once all changes so far are durable."""
 
-    def discard(self) -> None: ...
+    def discard(self) -> None:
+        """Delete the replica and its messages."""
 
     # While it leads
 
-    def begin_epoch(self, floor: int, appended: Callable[[int, Operations], None]) -> None:
-        """Append a marker at `floor` or above. Later, `appended` gets it and each entry after."""
+    def begin_epoch(self, floor: int, on_appended: Callable[[int, Operations], None]) -> None:
+        """Append the epoch marker, an empty entry, at index `floor` or above.
 
-    def commit(self, index: int) -> None: ...
+        `on_appended` is called later with the marker, and then with each further entry.
+        """
+
+    def commit(self, index: int) -> None:
+        """Release the confirms and deliveries that wait for the entries up to an index."""
 
     def end_epoch(self) -> None:
-        """What is not committed by now may or may not last."""
+        """Stop making entries. Those that are not committed may or may not last."""
 
-    def between_entries(self, call: Callable[[], None]) -> None:
-        """Now or soon: when every change that it has is part of an entry."""
+    def between_entries(self, action: Callable[[], None]) -> None:
+        """Call `action` now or soon, at a moment when every change is part of an entry."""
 
-    def remainder(self, cursors: Cursors) -> Remainder | None:
-        """Between entries. None if too much is missing for one message."""
+    def snapshot_tail(self, cursors: Cursors) -> SnapshotTail | None:
+        """Return all that is beyond the cursors, or None if that is too much for one message.
 
-    def read(self, cursors: Cursors, use: Callable[[Operations], None]) -> None:
-        """Later, give `use` some live messages from `cursors` on, and move those past them."""
+        Call it only between entries.
+        """
+
+    def read_chunk(self, cursors: Cursors, on_read: Callable[[Operations], None]) -> None:
+        """Pass some live messages beyond the cursors to `on_read` later, and advance the cursors."""
 
     # While it follows
 
-    def cursors(self) -> Cursors: ...
+    def cursors(self) -> Cursors:
+        """Return the next position of each subqueue."""
 
-    def add(self, operations: Operations, is_deferred: bool) -> None:
-        """A part. A deferred one has no effect before `reconcile`."""
+    def add_chunk(self, operations: Operations, *, is_deferred: bool) -> None:
+        """Store a snapshot chunk. A deferred one has no effect before `finish_snapshot`."""
 
-    def forget_deferred(self) -> None: ...
+    def drop_deferred_chunks(self) -> None: ...
 
-    def reconcile(self, remainder: Remainder) -> bool:
-        """False, with nothing changed, if it has settled a message that the leader still has."""
+    def finish_snapshot(self, tail: SnapshotTail) -> bool:
+        """Take on the leader's exact state, and settle what the leader does not have.
 
-    def apply(self, index: int, operations: Operations) -> None: ...
+        Return False, with nothing changed, if the replica has diverged: it has settled a message
+        that the leader still has.
+        """
+
+    def append(self, index: int, operations: Operations) -> None:
+        """Apply an entry from the leader."""
 
 
 class Environment(Protocol):
-    """Of one queue on one node."""
+    """The node and the cluster, as one queue's `GroupMember` sees them."""
 
     @property
-    def node(self) -> str: ...
+    def node(self) -> str:
+        """This node's name."""
 
     @property
-    def boot_id(self) -> str: ...
+    def boot_id(self) -> str:
+        """The id of this process, which changes when the node restarts."""
 
     def now(self) -> float:
-        """In seconds."""
+        """Return the monotonic time in seconds."""
 
     def request_ticks(self) -> None:
-        """Call `Replica.tick` about every 50 ms, until it returns False."""
+        """Call `GroupMember.tick` about every 50 ms, until that returns False."""
 
     def all_nodes(self) -> list[str]:
-        """Every node of the cluster, whether or not it runs or has a copy."""
+        """Return every node of the cluster, whether or not it runs or has a replica."""
 
     def is_up(self, node: str) -> bool:
-        """Whether there is a link. `Replica.on_link` is called when that changes."""
+        """Return whether there is a link to a node. `GroupMember.on_link` reports each change."""
 
     def boot_id_of(self, node: str) -> str:
-        """Of this node too. Empty for another whose lease has ended, so that it is replaced."""
+        """Return any node's boot id. It is empty for another node whose lease has ended."""
 
-    def send(self, node: str, message: Message) -> None: ...
+    def send(self, node: str, message: Message) -> None:
+        """Send a message, or drop it if there is no link."""
 
     def is_overloaded(self, node: str) -> bool:
-        """Whether too much waits for the link to another node, or for this node's own disk."""
+        """Return whether too much waits for the link to another node, or for this node's disk."""
 
-    def propose(self, group: ReplicaGroup, revision: int, ended: Callable[[], None]) -> None:
-        """Compare and swap. `ended` says nothing of the outcome: it may even come later."""
+    def propose(self, group: ReplicaGroup, revision: int, on_ended: Callable[[], None]) -> None:
+        """Write the group to etcd if it still has that revision there.
 
-    def shape(self, group: ReplicaGroup) -> TargetPlacement: ...
+        `on_ended` says nothing of the outcome: the write may even happen after it is called.
+        """
+
+    def target_placement(self, group: ReplicaGroup) -> TargetPlacement:
+        """Return the nodes that the queue's policy, or an operator, wants the group to have."""
 
     def may_lead(self, node: str) -> bool:
-        """False for one that is being drained."""
+        """Return False for a node that is being drained."""
 
-    def create_copy(self) -> Copy:
-        """An empty one, with a new id."""
+    def create_replica(self) -> Replica:
+        """Return an empty replica with a new id."""
 
-    def serve(self, copy: Copy) -> None:
-        """The queue may now change this copy, and clients may use it."""
+    def serve(self, replica: Replica) -> None:
+        """Open the queue on a replica, so that clients can use it."""
 
     def stop_serving(self) -> None:
-        """Also called if it was not being served."""
+        """Take the queue off its replica, if it is being served."""
 
-    def alarm(self, problem: str) -> None: ...
+    def alarm(self, problem: str) -> None:
+        """Tell the operator of a problem that the protocol cannot solve."""

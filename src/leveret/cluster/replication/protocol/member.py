@@ -1,115 +1,84 @@
-"""One node's part in one replicated queue: it follows, stands for election, or leads."""
+"""One node's part in one replicated queue, and the entry point of the state machine.
 
-from msgspec import Struct
-from msgspec.structs import replace
+A member is always ready to follow. Besides that, it leads if etcd names this process, runs an
+election if the group has no reachable leader, or runs recovery if etcd was restored from a backup.
+"""
 
-from leveret.cluster.replica_group import EPOCH_GAP, ReplicaGroup
+from leveret.cluster.replica_group import ReplicaGroup
 from leveret.cluster.replication.protocol.election import Election
 from leveret.cluster.replication.protocol.follower import Follower
-from leveret.cluster.replication.protocol.interfaces import Copy, Environment
+from leveret.cluster.replication.protocol.interfaces import Environment, Replica
 from leveret.cluster.replication.protocol.leader import Leader
 from leveret.cluster.replication.protocol.messages import (
-    Ack,
     Fenced,
-    LastListed,
-    Lost,
+    FromFollower,
+    LastInSync,
     Message,
-    Poll,
-    Ready,
-    Standing,
-    Took,
+    Status,
+    StatusRequest,
 )
 from leveret.cluster.replication.protocol.recovery import Recovery
+from leveret.cluster.replication.protocol.state import MemberState, Timing
 from leveret.cluster.replication.protocol.throttle import CatchUpThrottle
 
 
-class Timing(Struct, frozen=True):
-    """In seconds. These affect only how soon service returns, never what is safe."""
+class GroupMember(MemberState):
+    """Takes the events for one queue, and chooses this node's role. Call `review` to start it."""
 
-    follower: float = 2  # One that owes progress for this long is dropped.
-    resign: float = 10  # A leader that cannot commit for this long gives way.
-    poll: float = 0.25
-    resend: float = 0.2
-
-
-class GroupMember:
     def __init__(
         self,
-        around: Environment,
-        copies: list[Copy],
+        env: Environment,
+        replicas: list[Replica],
         group: ReplicaGroup,
         revision: int,
         throttle: CatchUpThrottle,
         timing: Timing,
         seed: int,
     ) -> None:
-        """`copies` has the oldest first. `seed` is the same on every node. Call `review` next."""
-        self.around = around
-        self.copies = copies
-        self.group = group
-        self.revision = revision
-        self.throttle = throttle
-        self.timing = timing
-        self.seed = seed
-        self.commit = -1  # The highest index that this node knows to be committed.
-        self.proposal: ReplicaGroup | None = None  # Only a new revision settles what became of it.
+        super().__init__(env, replicas, group, revision, throttle, timing, seed)
         self.leader: Leader | None = None
         self.follower = self.new_follower()
         self._election: Election | None = None
         self._recovery = self.new_recovery(None) if group.needs_recovery else None
-        self._proposed_nodes: set[str] = set()  # Those that it has tried to list at this revision.
-        self._led_epoch = -1
-        self._resend_at: float | None = None
-        self._heard = (-1, -1)  # The latest epoch and revision that a leader has spoken of.
-        self._poll_at = 0.0
-        self._is_disk_suspect = False
+        self._last_led_epoch = -1
+        self._poll_leader_at = 0.0
 
-    def new_leader(self, copy: Copy) -> Leader:
-        return Leader(self, copy)
+    # The simulation overrides these, to show that it notices a broken rule.
+
+    def new_leader(self, replica: Replica) -> Leader:
+        return Leader(self, replica)
 
     def new_follower(self) -> Follower:
         return Follower(self)
 
-    def new_recovery(self, last_listed: LastListed | None) -> Recovery:
-        return Recovery(self, last_listed)
-
-    def fence(self) -> int:
-        return max([copy.fence for copy in self.copies], default=0)
-
-    def highest_epoch(self) -> int:
-        return max(self.fence(), self.group.epoch)
-
-    def standing_index(self) -> int:
-        """How good a leader it would be. One whose disk hangs would only resign again."""
-        copy = self.listed_copy()
-        return -1 if copy is None or self._is_disk_suspect else copy.index
-
-    def listed_copy(self) -> Copy | None:
-        listed = [copy for copy in self.copies if copy.id in self.group.in_sync]
-        return listed[0] if listed and not listed[0].is_retired else None
+    def new_recovery(self, last_in_sync: LastInSync | None) -> Recovery:
+        return Recovery(self, last_in_sync)
 
     # Events
 
     def on_group(self, group: ReplicaGroup, revision: int) -> None:
+        """Take a new version of the group from etcd."""
         if revision <= self.revision:
             return
         if group.forced_epoch != self.group.forced_epoch:
-            self.commit = -1
-        self._recovery = self.new_recovery(self._last_listed()) if group.needs_recovery else None
+            self.commit_index = -1  # An operator has accepted the loss of committed entries.
+        self._recovery = self.new_recovery(self._last_in_sync()) if group.needs_recovery else None
         self.group, self.revision, self._proposed_nodes = group, revision, set()
-        self.proposal = self._resend_at = self._election = None
-        self._poll_at = 0.0
-        if self.leader is not None and (group.epoch != self.leader.epoch or not self._is_named()):
+        self._drop_proposal()
+        self._election = None
+        self._poll_leader_at = 0.0
+        leader = self.leader
+        if leader is not None and (group.epoch != leader.epoch or not self._is_named_leader()):
             self._step_down()
         self.follower.on_group()
-        self.discard_spare_copies()
+        self.discard_spare_replicas()
         self.review()
 
     def on_link(self, node: str) -> None:
-        """It has come up or gone down. What was on its way may be lost."""
+        """React to a link that has come up or gone down. Messages in flight may be lost."""
         self.follower.on_link(node)
         if node in self.group.nodes:
-            self._poll_at = 0.0
+            self._poll_leader_at = 0.0
             if self.leader is not None:
                 self.leader.end_session(node)
             if self._election is not None:
@@ -118,187 +87,170 @@ class GroupMember:
 
     def on_message(self, node: str, message: Message) -> None:
         leader = self.leader
-        if isinstance(message, Ack | Ready | Took | Lost):
+        if isinstance(message, FromFollower):
             if leader is not None:
                 leader.receive(node, message)
-        elif isinstance(message, Poll):
-            epoch, index = self.group.epoch, self.standing_index()
-            holding = None if self._recovery is None else self._recovery.holding()
-            state = self.commit, self._has_leader(), self.revision, holding
-            self.around.send(node, Standing(epoch, index, *state))
-            if leader is not None:
-                leader.greet(node)
-            if self._election is not None and message.epoch == epoch:
-                self._election.on_poll(node)
-        elif isinstance(message, Standing):
-            if message.has_leader and (node, message.epoch) == (
-                self.group.leader,
-                self.group.epoch,
-            ):
-                self.hear_of(message.epoch, message.revision)
-            if self._election is not None:
-                self._election.on_standing(node, message)
-                self.review()
-            if self._recovery is not None:
-                self._recovery.on_standing(node, message)
-                self.review()
+        elif isinstance(message, StatusRequest):
+            self._on_status_request(node, message)
+        elif isinstance(message, Status):
+            self._on_status(node, message)
         else:
             if leader is not None and message.epoch > leader.epoch:
                 self._step_down()
             if not isinstance(message, Fenced):
                 self.follower.receive(node, message)
 
-    def on_damage(self) -> None:
-        """A copy has been retired."""
-        if self.leader is not None and self.leader.copy.is_retired:
+    def on_replica_retired(self) -> None:
+        """Stop using a replica that was found damaged."""
+        if self.leader is not None and self.leader.replica.is_retired:
             self._step_down()
-        if self.follower.copy is not None and self.follower.copy.is_retired:
-            self.follower.give_up()
-        if self.listed_copy() is None:
-            self.proposal = self._resend_at = None  # It might leave only this copy listed.
+        if self.follower.replica is not None and self.follower.replica.is_retired:
+            self.follower.abort_session()
+        if self.in_sync_replica() is None:
+            self._drop_proposal()  # It might leave only the damaged replica in sync.
         self.review()
 
     def tick(self) -> bool:
-        """False if it needs no more, until it asks."""
+        """Act on the passing of time. Return whether more ticks are needed."""
         if self.leader is None and self._has_leader():
-            self.proposal = self._resend_at = None  # A claim that there is no more need for.
-        if self._resend_at is not None and self.around.now() >= self._resend_at:
+            self._drop_proposal()  # The leader is back, so a claim is no longer needed.
+        if self._resend_at is not None and self.env.now() >= self._resend_at:
             assert self.proposal is not None
             self.propose(self.proposal)
         self.review()
-        is_busy = self._awaits_leader() if self.leader is None else not self.leader.is_at_rest()
-        is_busy = is_busy or (self._recovery is not None and self._recovery.best_copy() is not None)
-        return is_busy or self._election is not None or self._resend_at is not None
+        return (
+            (self._awaits_leader() if self.leader is None else not self.leader.is_idle())
+            or (self._recovery is not None and self._recovery.best_replica() is not None)
+            or self._election is not None
+            or self._resend_at is not None
+        )
 
     def review(self) -> None:
-        """Also call this when the group's shape changes, or who may lead."""
+        """Take the role that the group calls for, and let it act.
+
+        Call this also when the target placement changes, or the set of nodes that may lead.
+        """
         if self._recovery is not None:
             self._recovery.review()
             return
-        copy, group = self.listed_copy(), self.group
-        if self.leader is None and self._is_named():
-            if copy is not None and self._led_epoch < group.epoch and self.fence() <= group.epoch:
-                self._lead(copy)
+        replica, epoch = self.in_sync_replica(), self.group.epoch
+        if self.leader is None and self._is_named_leader():
+            if replica is not None and self._last_led_epoch < epoch and self.fence() <= epoch:
+                self._lead(replica)
             elif self.proposal is None:
                 self.resign()
         if self.leader is not None:
             self.leader.review()
             return
         self._poll_leader()
-        if copy is None or self._has_leader() or self._is_named():
+        if replica is None or self._has_leader() or self._is_named_leader():
             self._election = None
         elif self.proposal is None:
             self._election = self._election or Election(self)
-            self.around.request_ticks()
-            self._election.review(copy)
+            self.env.request_ticks()
+            self._election.review(replica)
 
-    def end(self) -> None:
-        """The queue is deleted, or the node stops."""
+    def close(self) -> None:
+        """Give up every role, since the queue is deleted or the node stops."""
         self._step_down()
         self.follower.end_session()
-        self.proposal = self._resend_at = self._election = self._recovery = None
+        self._drop_proposal()
+        self._election = self._recovery = None
 
-    # For its parts
-
-    def propose(self, group: ReplicaGroup) -> None:
-        def ended() -> None:
-            if self.proposal is group:
-                self._resend_at = self.around.now() + self.timing.resend
-                self.around.request_ticks()
-
-        self.proposal, self._resend_at = group, None
-        self._proposed_nodes.update(group.in_sync.values())
-        self.around.propose(group, self.revision, ended)
-
-    def resign(self) -> None:
-        def on_synced() -> None:
-            self._is_disk_suspect = False
-
-        if self.leader is not None:
-            self._is_disk_suspect = True
-            self.leader.copy.sync(on_synced)
-        self.propose(replace(self.group, leader="", boot_id=""))
-
-    def hear_of(self, epoch: int, revision: int) -> None:
-        self._heard = max(self._heard, (epoch, revision))
-        self.discard_spare_copies()
-
-    def propose_epoch(self, leader: str, own: Copy, in_sync: dict[int, str]) -> None:
+    def discard_spare_replicas(self) -> None:
         group = self.group
-        self.propose(
-            replace(
-                group,
-                epoch=group.epoch + 1,
-                leader=leader,
-                boot_id=self.around.boot_id_of(leader),
-                in_sync=in_sync,
-                floor=max(group.floor, own.reach()) + EPOCH_GAP,
-            )
-        )
-
-    def create_copy(self) -> Copy:
-        self.copies.append(self.around.create_copy())
-        return self.copies[-1]
-
-    def discard_spare_copies(self) -> None:
-        """Only on the word of etcd or of a leader, and never one that is listed."""
-        group, filled = self.group, self.leader.copy if self.leader else self.follower.copy
         if group.needs_recovery:
             return
+        in_use = self.leader.replica if self.leader else self.follower.replica
         is_removed = self._is_removed()
         if is_removed:
             self.follower.end_session()
-        is_replaced = filled is not None and filled.id in group.in_sync
-        for copy in [copy for copy in self.copies if copy.id not in group.in_sync]:
-            is_spare = (
-                filled is not None and copy is not filled and (is_replaced or not copy.is_retired)
-            )
-            if is_removed or is_spare:
-                self.copies.remove(copy)
-                copy.discard()
+        # A damaged replica is kept for repair until the one that replaces it is in sync.
+        is_replaced = in_use is not None and in_use.id in group.in_sync
+        for replica in [replica for replica in self.replicas if replica.id not in group.in_sync]:
+            is_unused = in_use is not None and replica is not in_use
+            if is_removed or (is_unused and (is_replaced or not replica.is_retired)):
+                self.replicas.remove(replica)
+                replica.discard()
 
-    def _last_listed(self) -> LastListed | None:
-        """The nodes that were listed as in sync just before a restore of etcd.
+    def _on_status_request(self, node: str, request: StatusRequest) -> None:
+        status = Status(
+            epoch=self.group.epoch,
+            index=self.candidate_index(),
+            commit_index=self.commit_index,
+            has_leader=self._has_leader(),
+            revision=self.revision,
+            recovery=None if self._recovery is None else self._recovery.own_status(),
+        )
+        self.env.send(node, status)
+        if self.leader is not None:
+            self.leader.repeat_begin_session(node)
+        if self._election is not None and request.epoch == self.group.epoch:
+            self._election.on_status_request(node)
 
-        None if that is not certain, as when an earlier process of this node may have listed others.
+    def _on_status(self, node: str, status: Status) -> None:
+        if status.has_leader and (node, status.epoch) == (self.group.leader, self.group.epoch):
+            self.on_leader_heard(status.epoch, status.revision)
+        if self._election is not None:
+            self._election.on_status(node, status)
+            self.review()
+        if self._recovery is not None:
+            self._recovery.on_status(node, status)
+            self.review()
+
+    def _last_in_sync(self) -> LastInSync | None:
+        """Return the nodes that were in sync just before a restore of etcd.
+
+        Return None if that is uncertain, as when this node's last process may have proposed others.
         """
         group = self.group
-        if group.needs_recovery or (group.leader == self.around.node and not self._is_named()):
+        if group.needs_recovery or (group.leader == self.env.node and not self._is_named_leader()):
             return None
-        return LastListed(self.revision, {*group.in_sync.values(), *self._proposed_nodes})
+        return LastInSync(self.revision, {*group.in_sync.values(), *self._proposed_nodes})
 
     def _is_removed(self) -> bool:
-        """A watch that lags may show a time before the leader added this node, or added it back."""
-        group, (epoch, revision) = self.group, self._heard
-        if self.around.node in group.nodes:
+        """Return whether this node has certainly been removed from the group.
+
+        Its absence is not enough: a watch that lags may show a time before the leader added it.
+        """
+        group, (epoch, revision) = self.group, self._latest_from_leader
+        if self.env.node in group.nodes:
             return False
         return self.fence() < group.epoch or (self.fence() <= epoch and revision <= self.revision)
 
     def _poll_leader(self) -> None:
-        """Its hello may have come before this replica existed. If none is due, its answer helps."""
-        if self._awaits_leader() and self.around.now() >= self._poll_at:
-            self._poll_at = self.around.now() + self.timing.follower / 2
-            self.around.send(self.group.leader, Poll(self.group.epoch))
-            self.around.request_ticks()
+        """Prompt a leader that has not been heard in this epoch.
+
+        Its `BeginSession` may have come before this member existed. If it owes none, its status
+        still shows whether this node was removed.
+        """
+        if self._awaits_leader() and self.env.now() >= self._poll_leader_at:
+            self._poll_leader_at = self.env.now() + self.timing.follower_timeout / 2
+            self.env.send(self.group.leader, StatusRequest(self.group.epoch))
+            self.env.request_ticks()
 
     def _awaits_leader(self) -> bool:
-        return self._heard[0] < self.group.epoch and self.leader is None and self._has_leader()
+        """Return whether another node leads, and has not been heard in this epoch."""
+        heard_epoch, _ = self._latest_from_leader
+        return heard_epoch < self.group.epoch and self.leader is None and self._has_leader()
 
-    def _is_named(self) -> bool:
-        return (self.group.leader, self.group.boot_id) == (self.around.node, self.around.boot_id)
+    def _is_named_leader(self) -> bool:
+        """Return whether etcd names this very process as the leader."""
+        return (self.group.leader, self.group.boot_id) == (self.env.node, self.env.boot_id)
 
     def _has_leader(self) -> bool:
-        leader, around = self.group.leader, self.around
-        if leader in (around.node, ""):
+        """Return whether the leader that etcd names is running, and within reach."""
+        leader, env = self.group.leader, self.env
+        if leader in (env.node, ""):
             return self.leader is not None
-        return around.is_up(leader) and around.boot_id_of(leader) == self.group.boot_id
+        return env.is_up(leader) and env.boot_id_of(leader) == self.group.boot_id
 
-    def _lead(self, copy: Copy) -> None:
-        self._led_epoch, self._election = self.group.epoch, None
+    def _lead(self, replica: Replica) -> None:
+        self._last_led_epoch, self._election = self.group.epoch, None
         self.follower.on_leading()
-        self.leader = self.new_leader(copy)
+        self.leader = self.new_leader(replica)
         self.leader.begin()
-        self.discard_spare_copies()
+        self.discard_spare_replicas()
 
     def _step_down(self) -> None:
         leader, self.leader = self.leader, None

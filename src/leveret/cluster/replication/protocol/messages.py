@@ -1,118 +1,140 @@
-"""What the copies of a queue say to each other. A link keeps their order, or is reset."""
+"""The messages between the members of a replica group. A link keeps their order, or is reset.
+
+A leader's session with one follower goes:
+
+    BeginSession ->              <- SessionAccepted     what the follower has
+    SnapshotChunk ... ->         <- ChunkAck ...        what it lacks, if that is much
+    SnapshotEnd ->               <- Ack                 it is level with the leader
+    AppendEntry ... ->           <- Ack ...
+
+The tags and the order of the fields are on the wire, and never change.
+"""
 
 from typing import Any
 
 from msgspec import Struct
 
-Cursors = dict[int, int]  # By subqueue: a copy has been sent all that is before this position.
+Cursors = dict[int, int]  # By subqueue key, the first position that a follower has not been sent.
 
 
 class Operations(Struct, array_like=True):
-    """Changes to a queue, which only a copy can read."""
+    """Encoded changes to a queue, which the protocol passes on unread."""
 
     data: bytes
-    files: dict[int, int] = {}  # The body files that they name: from id there to id here.
-    shared: Any = None  # The messages that they have in common with those of other queues.
-    clock_ahead_ms: int = 0  # Set by the receiver: what to subtract from their deadlines.
+    files: dict[int, int] = {}  # The body files that they name, from the sender's id to the local.
+    shared: Any = None  # The messages that they have in common with other queues' operations.
+    clock_ahead_ms: int = 0  # What to subtract from their deadlines. The receiver sets it.
 
 
-class Remainder(Struct, array_like=True):
-    """What takes a copy from some cursors to the leader's exact state."""
+class SnapshotTail(Struct, array_like=True):
+    """The last part of a snapshot, which takes a follower to the leader's exact state."""
 
     index: int
     operations: Operations
-    live: bytes  # Which positions are not settled.
+    live: bytes  # The set of positions that are not settled.
 
 
-class _Message(Struct, array_like=True, tag=True):
+class _Message(Struct, array_like=True):
     epoch: int
 
 
-class _InSession(_Message):
-    session: int  # A leader numbers its attempts to bring a follower in step.
+class _SessionMessage(_Message):
+    session: int  # A leader numbers its attempts to bring a follower level.
 
 
 # From a leader
 
 
-class Hello(_InSession):
-    inherited: int  # The index that the leader's copy had when the epoch began.
-    revision: int  # Of the group, as the leader knows it.
+class BeginSession(_SessionMessage, tag="Hello"):
+    """Asks a follower to accept this epoch, and to say what it has."""
+
+    inherited_index: int  # The last index of the leader's replica when the epoch began.
+    revision: int  # The group's revision in etcd, as the leader knows it.
 
 
-class Part(_InSession):
-    """Messages that the follower lacks."""
+class SnapshotChunk(_SessionMessage, tag="Part"):
+    """Some of the live messages that the follower lacks."""
 
     operations: Operations
-    is_deferred: bool  # A copy that is listed as in sync must change all at once.
+    is_deferred: bool  # Hold it until the snapshot ends: an in-sync replica changes all at once.
 
 
-class Final(_InSession):
-    remainder: Remainder
+class SnapshotEnd(_SessionMessage, tag="Final"):
+    """Completes a snapshot. Entries follow."""
+
+    tail: SnapshotTail
 
 
-class Entry(_InSession):
-    previous: int
+class AppendEntry(_SessionMessage, tag="Entry"):
+    """One turn's operations on the queue, which a follower applies atomically."""
+
+    previous_index: int
     index: int
-    commit: int
+    commit_index: int
     operations: Operations
 
 
 # From a follower
 
 
-class Ready(_InSession):
-    copy_id: int
+class SessionAccepted(_SessionMessage, tag="Ready"):
+    """Names the replica that the session will fill, and says how far its subqueues reach."""
+
+    replica_id: int
     cursors: Cursors
 
 
-class Took(_InSession):
-    """One part."""
+class ChunkAck(_SessionMessage, tag="Took"):
+    """Says that one snapshot chunk is synced."""
 
 
-class Ack(_InSession):
-    copy_id: int
-    index: int  # Synced up to here.
+class Ack(_SessionMessage, tag="Ack"):
+    """Says that a replica is synced up to an index."""
+
+    replica_id: int
+    index: int
 
 
-class Lost(_InSession):
-    """The leader must begin again."""
+class SessionAborted(_SessionMessage, tag="Lost"):
+    """Asks the leader to begin a new session."""
 
 
-class Fenced(_Message):
-    """The epoch is the highest that the sender has seen."""
+class Fenced(_Message, tag="Fenced"):
+    """Tells a deposed leader the highest epoch that the sender has seen."""
 
 
-# From one that has no leader, or has not heard from it, and the answer
+# Between any two members
 
 
-class Poll(_Message):
-    pass
+class StatusRequest(_Message, tag="Poll"):
+    """Sent by a member that has no leader, or has not heard from it."""
 
 
-class LastListed(Struct, array_like=True):
-    """The nodes that were listed as in sync at a revision, or may have been by the next."""
+class LastInSync(Struct, array_like=True):
+    """The nodes that were in sync at a revision, or may have been by the next."""
 
     revision: int
     nodes: set[str]
 
 
-class Holding(Struct, array_like=True):
-    """What a node has of a queue whose group is unproven."""
+class RecoveryStatus(Struct, array_like=True):
+    """What a node has of a queue whose group needs recovery."""
 
-    index: int  # Of its longest copy, or -1.
+    index: int  # The last index of its longest replica, or -1.
     fence: int
-    last_listed: LastListed | None
+    last_in_sync: LastInSync | None
 
 
-class Standing(_Message):
-    index: int  # Of its copy that is listed as in sync, or -1.
-    commit: int  # The highest index that it knows to be committed.
+class Status(_Message, tag="Standing"):
+    """The answer to a `StatusRequest`."""
+
+    index: int  # The last index of the sender's in-sync replica, or -1.
+    commit_index: int
     has_leader: bool
     revision: int
-    holding: Holding | None = None
+    recovery: RecoveryStatus | None = None
 
 
-FromLeader = Hello | Part | Final | Entry
-FromFollower = Ready | Took | Ack | Lost
-Message = FromLeader | FromFollower | Fenced | Poll | Standing
+FromLeader = BeginSession | SnapshotChunk | SnapshotEnd | AppendEntry
+FromFollower = SessionAccepted | ChunkAck | Ack | SessionAborted
+Message = FromLeader | FromFollower | Fenced | StatusRequest | Status

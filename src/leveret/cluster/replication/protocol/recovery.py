@@ -1,106 +1,113 @@
-"""Choosing a leader after etcd has been restored, when no list says which copies are in sync.
+"""Chooses a leader after etcd has been restored from a backup, when no in-sync set can be trusted.
 
-The copy with the highest index has all that was ever committed. Members and their minimum may have
-changed since the snapshot, so every node of the cluster must answer. The exception is when all that
-were last listed have kept running: they would know if another had taken over.
+The replica with the highest index has all that was ever committed. The group's nodes and minimum
+may have changed since the backup, so every node of the cluster must answer. The exception is when
+all that were last in sync have kept running: they would know if another had taken over.
 """
-
-from __future__ import annotations
 
 import math
 from functools import partial
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from leveret.cluster.replica_group import EPOCH_GAP, EPOCHS_SKIPPED
-from leveret.cluster.replication.protocol.interfaces import Copy
-from leveret.cluster.replication.protocol.messages import Holding, LastListed, Poll, Standing
+from leveret.cluster.replication.protocol.interfaces import Replica
+from leveret.cluster.replication.protocol.messages import (
+    LastInSync,
+    RecoveryStatus,
+    Status,
+    StatusRequest,
+)
+from leveret.cluster.replication.protocol.state import MemberState
 
-if TYPE_CHECKING:
-    from leveret.cluster.replication.protocol.member import GroupMember
-
-_FLOORS_SKIPPED = 1024  # A node that has been forgotten may have begun later epochs.
+_FLOORS_SKIPPED = 1024  # A node that has left the cluster may have begun later epochs.
 
 
 class Recovery:
-    def __init__(self, replica: GroupMember, last_listed: LastListed | None) -> None:
-        """`last_listed` is None unless this process knew the group just before the restore."""
-        self._replica = replica
-        self._around = replica.around
-        self._last_listed = last_listed
-        self._holdings: dict[str, Holding] = {}
-        self._asked_at: dict[str, float] = {}
-        self._syncing: Copy | None = None
-        self._synced: list[Copy] = []
+    """Polls every node for its longest replica, and claims the lead if this node's is the best."""
 
-    def holding(self) -> Holding:
-        copy = self.best_copy()
-        return Holding(-1 if copy is None else copy.index, self._replica.fence(), self._last_listed)
+    def __init__(self, member: MemberState, last_in_sync: LastInSync | None) -> None:
+        """`last_in_sync` is None unless this process knew the group just before the restore."""
+        self._member = member
+        self._env = member.env
+        self._last_in_sync = last_in_sync
+        self._statuses: dict[str, RecoveryStatus] = {}
+        self._polled_at: dict[str, float] = {}
+        self._syncing: Replica | None = None
+        self._synced: list[Replica] = []
 
-    def best_copy(self) -> Copy | None:
-        sound = [copy for copy in self._replica.copies if not copy.is_retired]
-        return max(sound, key=lambda copy: copy.index, default=None)
+    def own_status(self) -> RecoveryStatus:
+        replica = self.best_replica()
+        index = -1 if replica is None else replica.index
+        return RecoveryStatus(index, self._member.fence(), self._last_in_sync)
 
-    def on_standing(self, node: str, standing: Standing) -> None:
-        if standing.holding is not None and standing.revision == self._replica.revision:
-            self._holdings[node] = standing.holding
+    def best_replica(self) -> Replica | None:
+        """Return the longest undamaged replica on this node."""
+        undamaged = [replica for replica in self._member.replicas if not replica.is_retired]
+        return max(undamaged, key=lambda replica: replica.index, default=None)
+
+    def on_status(self, node: str, status: Status) -> None:
+        if status.recovery is not None and status.revision == self._member.revision:
+            self._statuses[node] = status.recovery
 
     def review(self) -> None:
-        around, copy = self._around, self.best_copy()
-        if copy is None:
+        """Poll the other nodes, and claim the lead once it is certain that none has more."""
+        env, replica = self._env, self.best_replica()
+        if replica is None:
             return
-        around.request_ticks()
-        if copy is not self._syncing:  # What it claims with must outlast a crash.
-            self._syncing = copy
-            copy.sync(partial(self._synced.append, copy))
-        others = [node for node in around.all_nodes() if node != around.node]
-        self._ask(others)
-        holdings = {node: self._holdings[node] for node in others if node in self._holdings}
-        holdings[around.node] = self.holding()
-        best = max(holdings, key=lambda node: (holdings[node].index, node))
-        is_ready = copy in self._synced and self._replica.proposal is None
-        if is_ready and best == around.node and self.has_heard_enough(holdings):
-            self._claim(copy, holdings)
+        env.request_ticks()
+        if replica is not self._syncing:  # What a claim relies on must outlast a crash.
+            self._syncing = replica
+            replica.sync(partial(self._synced.append, replica))
+        others = [node for node in env.all_nodes() if node != env.node]
+        self._poll(others)
+        statuses = {node: self._statuses[node] for node in others if node in self._statuses}
+        statuses[env.node] = self.own_status()
+        best_node = max(statuses, key=lambda node: (statuses[node].index, node))
+        is_ready = replica in self._synced and self._member.proposal is None
+        if is_ready and best_node == env.node and self.has_heard_enough(statuses):
+            self._claim(replica, statuses)
 
-    def has_heard_enough(self, holdings: dict[str, Holding]) -> bool:
-        """Whether no node that has not answered can have a commit that the others lack."""
-        if all(node in holdings for node in self._around.all_nodes()):
+    def has_heard_enough(self, statuses: dict[str, RecoveryStatus]) -> bool:
+        """Return whether no node that has not answered can have a commit that the others lack."""
+        if all(node in statuses for node in self._env.all_nodes()):
             return True
-        lists = {node: each.last_listed for node, each in holdings.items() if each.last_listed}
-        newest = max([each.revision for each in lists.values()], default=None)
+        remembered = {
+            node: status.last_in_sync for node, status in statuses.items() if status.last_in_sync
+        }
+        newest = max([in_sync.revision for in_sync in remembered.values()], default=None)
         return newest is not None and all(
-            node in lists
-            for each in lists.values()
-            if each.revision == newest
-            for node in each.nodes
+            node in remembered
+            for in_sync in remembered.values()
+            if in_sync.revision == newest
+            for node in in_sync.nodes
         )
 
-    def _ask(self, nodes: list[str]) -> None:
-        """Poll those nodes. One that has answered is polled less often: it may lose its copy."""
-        now, timing = self._around.now(), self._replica.timing
+    def _poll(self, nodes: list[str]) -> None:
+        """Poll the nodes that are due. One that has answered may yet lose its replica."""
+        now, timing = self._env.now(), self._member.timing
         for node in nodes:
-            period = timing.resign / 2 if node in self._holdings else timing.poll
-            if self._around.is_up(node) and now >= self._asked_at.get(node, -math.inf) + period:
-                self._asked_at[node] = now
-                self._around.send(node, Poll(self._replica.group.epoch))
+            interval = timing.resign_timeout / 2 if node in self._statuses else timing.poll_interval
+            if self._env.is_up(node) and now >= self._polled_at.get(node, -math.inf) + interval:
+                self._polled_at[node] = now
+                self._env.send(node, StatusRequest(self._member.group.epoch))
 
-    def _claim(self, copy: Copy, holdings: dict[str, Holding]) -> None:
-        """Propose this node as the leader, with that copy as the only one in sync.
+    def _claim(self, replica: Replica, statuses: dict[str, RecoveryStatus]) -> None:
+        """Propose this node as the leader, with that replica as the only one in sync.
 
-        The minimum stays, so nothing is committed until enough copies have caught up.
+        The minimum stays, so nothing is committed until enough replicas have caught up.
         """
-        group, around = self._replica.group, self._around
-        holders = [node for node, holding in sorted(holdings.items()) if holding.index >= 0]
-        fence = max(holding.fence for holding in holdings.values())
-        self._replica.propose(
+        group, env = self._member.group, self._env
+        holders = [node for node, status in sorted(statuses.items()) if status.index >= 0]
+        fence = max(status.fence for status in statuses.values())
+        self._member.propose(
             replace(
                 group,
                 epoch=max(group.epoch, fence) + EPOCHS_SKIPPED,
-                leader=around.node,
-                boot_id=around.boot_id,
+                leader=env.node,
+                boot_id=env.boot_id,
                 nodes=tuple(dict.fromkeys([*group.nodes, *holders])),
-                in_sync={copy.id: around.node},
-                floor=max(group.floor, copy.reach()) + _FLOORS_SKIPPED * EPOCH_GAP,
+                in_sync={replica.id: env.node},
+                floor=max(group.floor, replica.highest_position()) + _FLOORS_SKIPPED * EPOCH_GAP,
             )
         )

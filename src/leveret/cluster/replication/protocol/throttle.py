@@ -1,35 +1,37 @@
+"""Bounds the snapshot data in flight to each node, over all queues."""
+
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 
-PART_BYTES = 2 << 20  # What a part counts for, since it is read only once there is room.
+CHUNK_BYTES = 2 << 20  # What every chunk counts for, since it is read only once there is room.
 
-_BYTES_MAX = 6 * PART_BYTES
+_IN_FLIGHT_BYTES_MAX = 6 * CHUNK_BYTES
 
 
 class CatchUpThrottle:
-    """What all queues share of the way to each node: room for catching up, and signs of work."""
+    """Shares the way to each node among this node's leaders, and records each node's progress."""
 
     def __init__(self) -> None:
-        self._taken: Counter[str] = Counter()
-        self._waiting: defaultdict[str, deque[Callable[[], None]]] = defaultdict(deque)
-        # When each node last stored something, for any queue.
+        self._in_flight_bytes: Counter[str] = Counter()
+        self._waiters: defaultdict[str, deque[Callable[[], None]]] = defaultdict(deque)
+        # When each node last acked something, for any queue.
         self.progress_at: defaultdict[str, float] = defaultdict(lambda: -math.inf)
 
-    def take(self, node: str, size: int, again: Callable[[], None], is_urgent: bool) -> bool:
-        """If there is no room, `again` is called when there may be."""
-        if size and self._taken[node] >= _BYTES_MAX:
-            waiting = self._waiting[node]
-            waiting.insert(0 if is_urgent else len(waiting), again)
+    def acquire(self, node: str, size: int, retry: Callable[[], None], *, is_urgent: bool) -> bool:
+        """Reserve room for `size` bytes. If there is none, return False and call `retry` later."""
+        if size and self._in_flight_bytes[node] >= _IN_FLIGHT_BYTES_MAX:
+            waiters = self._waiters[node]
+            waiters.insert(0 if is_urgent else len(waiters), retry)
             return False
-        self._taken[node] += size
+        self._in_flight_bytes[node] += size
         return True
 
-    def give_back(self, node: str, size: int) -> None:
-        self._taken[node] -= size
-        waiting = self._waiting[node]
-        while waiting and self._taken[node] < _BYTES_MAX:
-            waiting.popleft()()
+    def release(self, node: str, size: int) -> None:
+        self._in_flight_bytes[node] -= size
+        waiters = self._waiters[node]
+        while waiters and self._in_flight_bytes[node] < _IN_FLIGHT_BYTES_MAX:
+            waiters.popleft()()
 
     def is_idle(self) -> bool:
-        return not any(self._taken.values())
+        return not any(self._in_flight_bytes.values())

@@ -1,0 +1,65 @@
+"""How many replicas a queue's arguments and policy ask for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from leveret.broker.queue.features.parking_order import PARKED_QUEUE
+from leveret.broker.queue.queue import Queue
+from leveret.message.table import decode_value, split_table
+
+DEFAULT_REPLICAS = 3
+
+_ON_EVERY_NODE = 1 << 16
+
+
+@dataclass(frozen=True)
+class ReplicationPolicy:
+    """The replication that a quorum queue or a mirrored queue should have."""
+
+    replica_count: int
+    is_quorum: bool = False
+    nodes: tuple[str, ...] | None = None  # Set by `ha-mode: nodes`.
+
+
+# For the broker's own queues, which may hold what a quorum queue or its publisher relies on.
+BY_MAJORITY = ReplicationPolicy(DEFAULT_REPLICAS, is_quorum=True)
+
+
+def replication_policy_of(queue: Queue) -> ReplicationPolicy | None:
+    """Return how a queue should be replicated, or None if it should not be."""
+    if not queue.stored:
+        return None
+    if queue.delayed_exchange is not None:
+        return BY_MAJORITY
+    policy = queue.policy.definition if queue.policy else {}
+    return parse_replication_policy(queue.name, queue.arguments, policy)
+
+
+def parse_replication_policy(
+    name: str, arguments: bytes, policy: Mapping[str, Any]
+) -> ReplicationPolicy | None:
+    """Return how a durable queue with those arguments and that policy should be replicated."""
+    fields = split_table(arguments)
+
+    def argument(key: str) -> object:
+        return decode_value(fields.get(key, b"V"))
+
+    if argument("x-queue-type") == "quorum":
+        count = _positive_or_zero(argument("x-quorum-initial-group-size"))
+        return ReplicationPolicy(count or DEFAULT_REPLICAS, is_quorum=True)
+    # These must stay on their node, whatever a policy says. MQTT keeps its packet ids there.
+    if argument("x-ha-policy") == "none" or name.startswith("mqtt-subscription-"):
+        return None
+    mode, parameters = policy.get("ha-mode"), policy.get("ha-params")
+    if mode == "all" or argument("x-ha-policy") == "all":
+        return ReplicationPolicy(_ON_EVERY_NODE)
+    if mode == "exactly" and _positive_or_zero(parameters):
+        return ReplicationPolicy(_positive_or_zero(parameters))
+    if mode == "nodes" and isinstance(parameters, list):
+        return ReplicationPolicy(len(parameters), nodes=tuple(map(str, parameters)))
+    return BY_MAJORITY if name == PARKED_QUEUE else None
+
+
+def _positive_or_zero(value: object) -> int:
+    return value if type(value) is int and value > 0 else 0
