@@ -18,9 +18,9 @@ _reserved = []
 
 
 def free_port():
-    """For a server that must come back on the same port.
+    """Return a port for a server that must come back on the same one.
 
-    It is below the range from which the kernel gives ports to outgoing connections, and a UDP
+    The port is below the range from which the kernel gives ports to outgoing connections. A UDP
     socket of the same number keeps other runs of these tests from choosing it too.
     """
     while True:
@@ -37,8 +37,10 @@ def free_port():
 
 
 class EtcdProcess:
+    """One member of etcd, running as a child process."""
+
     def __init__(self, folder, name="etcd", arguments=(), tls=None):
-        """With `tls`, a client's SSLContext, the `arguments` must turn on TLS."""
+        """Prepare a member. If `tls` is a client's SSLContext, `arguments` must turn on TLS."""
         self.name, self.port = name, free_port()
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
         self.peer_url = f"http://127.0.0.1:{free_port()}"
@@ -68,7 +70,7 @@ class EtcdProcess:
             "advertise-client-urls": self.url,
             "listen-peer-urls": self.peer_url,
             "initial-advertise-peer-urls": self.peer_url,
-            "initial-cluster": ",".join(f"{each.name}={each.peer_url}" for each in self.members),
+            "initial-cluster": ",".join(f"{peer.name}={peer.peer_url}" for peer in self.members),
             # No lease is shorter than one and a half election timeouts.
             "heartbeat-interval": 20,
             "election-timeout": 100 if len(self.members) == 1 else 300,
@@ -111,7 +113,7 @@ class EtcdProcess:
         shutil.rmtree(self._data_dir)
 
     def ask(self, path, token=None, **body):
-        """Bytes are sent in Base64, as the gateway wants them."""
+        """Send a request to the JSON gateway and return its reply. Bytes are sent in Base64."""
         text = json.dumps(body, default=lambda data: base64.b64encode(data).decode())
         headers = {"Authorization": token} if token else {}
         request = urllib.request.Request(f"{self.url}/v3/{path}", text.encode(), headers)
@@ -119,11 +121,11 @@ class EtcdProcess:
             return json.load(response)
 
     def revision(self):
-        """It grows with every write."""
+        """Return etcd's current revision."""
         return int(self.ask("kv/range", key=b"x")["header"]["revision"])
 
     def values(self, prefix="/leveret/default/"):
-        """By key, less the prefix."""
+        """Return the values under `prefix`, by the rest of their keys."""
         found = self.ask("kv/range", key=prefix.encode(), range_end=prefix.encode() + b"\xff")
         return {
             base64.b64decode(kv["key"]).decode(errors="surrogateescape").removeprefix(prefix): (
@@ -137,7 +139,7 @@ class EtcdProcess:
 
 
 def etcd_members(folder, count):
-    """They are running, and the caller stops them."""
+    """Launch an etcd of `count` members, which the caller must stop."""
     members = [EtcdProcess(folder, f"etcd{number}") for number in range(count)]
     for member in members:
         member.members = members

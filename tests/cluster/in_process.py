@@ -1,4 +1,4 @@
-"""The cluster's parts within the test's own process, without brokers, on a real etcd."""
+"""Runs clients, mirrors and `Members` in the test's own process, on a real etcd and no broker."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ from tests.support.waiting import DEADLINE_S
 
 
 def on_loop(test):
-    """Runs a coroutine as a test. Its `parts` are closed on the same loop."""
+    """Run a coroutine as a test, and close its `parts` on the same event loop."""
 
     @functools.wraps(test)
     def run(**fixtures):
@@ -36,6 +36,7 @@ def on_loop(test):
 
 
 async def until(condition):
+    """Wait until `condition` returns something true, and return that."""
     async with asyncio.timeout(DEADLINE_S):
         while not (result := condition()):
             await asyncio.sleep(0.005)
@@ -43,13 +44,13 @@ async def until(condition):
 
 
 class Parts:
-    """Makes them under a prefix of their own."""
+    """Creates the parts of a cluster, under a prefix in etcd that no other test uses."""
 
     def __init__(self, etcd):
         self.prefix = f"/leveret/{uuid.uuid4().hex}/"
         self.etcd = etcd
         self.resources = contextlib.AsyncExitStack()
-        self.hosts = {}  # Of each member. A host's `failure` is what would have stopped its broker.
+        self.hosts = {}  # By member. A host's `failure` is what would have stopped its broker.
 
     def client(self, *urls, lease=10, on_replaced=lambda error: None, **options):
         etcd_options = EtcdOptions(urls or (self.etcd.url,), self.prefix, **options)
@@ -58,7 +59,7 @@ class Parts:
         return client
 
     async def mirror(self, client, lease=10):
-        """With `seen`: what its subscriber was given, as values by key for each call."""
+        """Return a started mirror. Its `seen` lists each revision's new values by key."""
         tasks = Tasks(self._host())
         self.resources.push_async_callback(tasks.cancel)
         mirror = MetadataMirror(client, Timing(lease), tasks)
@@ -70,7 +71,7 @@ class Parts:
         return mirror
 
     def member(self, name, lease=10, network=None, **changes):
-        """It has not joined yet. With a `network`, it is behind proxies."""
+        """Return a `Members` that has not joined yet. With a `network`, it is behind proxies."""
         etcd_port = self.etcd.port
         if network is not None:
             etcd_port = network.proxy("etcd", etcd_port, lambda _: name)
@@ -95,6 +96,7 @@ class Parts:
         await asyncio.gather(*map(join_one, members))
 
     async def linked(self, *members):
+        """Join the members, wait until all are linked and serving, and return them."""
         await self.join(*members)
         peers = [peer for member in members for peer in member.peers.values()]
         await until(lambda: all(peer.is_serving for peer in peers))
@@ -107,13 +109,13 @@ class Parts:
 
 
 class Recorder:
-    """Notes what a member tells of, and stands in for the lines on its traffic links."""
+    """Records a member's events, and is the receiver on its data links of one purpose."""
 
-    def __init__(self, member, first_words=b"", purpose="forwarding"):
+    def __init__(self, member, first_bytes=b"", purpose="forwarding"):
         self.events, self.received, self.was_drained, self.link = [], bytearray(), False, None
-        self._first_words = first_words
+        self._first_bytes = first_bytes
         for kind in ("up", "down", "gone"):
-            getattr(member, f"on_{kind}").append(functools.partial(self._note, kind))
+            getattr(member, f"on_{kind}").append(functools.partial(self._record, kind))
         member.on_lease_replaced.append(lambda: self.events.append("lease"))
         member.on_pause.append(lambda _: self.events.append("pause"))
         getattr(member, f"serve_{purpose}")(self._connect)
@@ -127,11 +129,11 @@ class Recorder:
     def lost(self):
         self.events.append("lost")
 
-    def _note(self, kind, peer):
+    def _record(self, kind, peer):
         self.events.append(f"{kind} {peer.name}")
 
     def _connect(self, name, link):
         self.events.append(f"connect {name}")
         self.link = link
-        link.write([self._first_words])
+        link.write([self._first_bytes])
         return self

@@ -1,4 +1,4 @@
-"""Links between hosts, with no certificates configured. Here no address counts as loopback."""
+"""Links between hosts are encrypted, even with no certificates configured."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from leveret.cluster.links.ephemeral_tls import EphemeralTls
 from leveret.cluster.links.handshake import MAGIC, PROBE, Proof
 from tests.cluster.harness import Cluster
 from tests.cluster.in_process import Recorder, on_loop, until
-from tests.cluster.links.test_links import connect, framed, greeting, read_piece
+from tests.cluster.links.test_links import connect, framed, greeting, read_message
 from tests.management.client import Api
 from tests.protocols.mqtt.clients import Raw, dial
 from tests.support.messaging import QUORUM, publish
@@ -27,15 +27,16 @@ QUEUED, TUNNELLED, RETAINED = SECRETS = b"card 4111 1111", b"door is open", b"ke
 
 
 @pytest.fixture
-def apart(monkeypatch):
+def remote(monkeypatch):
+    """Make every address count as remote in this process."""
     monkeypatch.setattr(peer_connection, "is_loopback", lambda _: False)
 
 
-@pytest.mark.parametrize("is_apart", [True, False])
-def test_messages_can_be_read_on_the_wire_only_within_a_host(tmp_path, request, is_apart):
-    """The second node runs in this process. That it finds the first remote is enough."""
-    if is_apart:
-        request.getfixturevalue("apart")
+@pytest.mark.parametrize("is_remote", [True, False])
+def test_messages_can_be_read_on_the_wire_only_within_a_host(tmp_path, request, is_remote):
+    """The second node runs in this process. TLS starts if it alone sees a remote address."""
+    if is_remote:
+        request.getfixturevalue("remote")
     with Cluster(tmp_path, size=1, proxied=True, mqtt_port=0) as cluster:
         cluster.network.recording = seen = bytearray()
         first, settings = cluster.nodes[0], cluster.add().settings
@@ -48,20 +49,20 @@ def test_messages_can_be_read_on_the_wire_only_within_a_host(tmp_path, request, 
             (got,) = Api(second.http_url).post("queues/%2F/payments/get", **asked)
             assert got["payload"] == QUEUED.decode()
 
-            with closing(Raw(dial(first)).connect("device", lasting=True)) as at_home:
-                at_home.subscribe("door")
-                at_home.publish("key", RETAINED, retain=True)
+            with closing(Raw(dial(first)).connect("device", lasting=True)) as on_first_node:
+                on_first_node.subscribe("door")
+                on_first_node.publish("key", RETAINED, retain=True)
             elsewhere = create_connection(("127.0.0.1", second.ports["mqtt"]), DEADLINE_S)
             with closing(Raw(elsewhere).connect("device", lasting=True)) as tunnelled:
                 tunnelled.publish("door", TUNNELLED)
                 assert tunnelled.payloads(1) == [TUNNELLED]
-    assert [secret in seen for secret in SECRETS] == [not is_apart] * 3
+    assert [secret in seen for secret in SECRETS] == [not is_remote] * 3
 
 
 @on_loop
-async def test_an_encrypted_link_pushes_back_and_comes_back(parts, apart):
+async def test_an_encrypted_link_pushes_back_and_comes_back(parts, remote):
     a, b = parts.member("a"), parts.member("b")
-    at_a, at_b = Recorder(a, first_words=b"hello"), Recorder(b)
+    at_a, at_b = Recorder(a, first_bytes=b"hello"), Recorder(b)
     await parts.linked(a, b)
     await until(lambda: at_b.received == b"hello")
     assert at_a.link.peer_fingerprint
@@ -78,7 +79,7 @@ async def test_an_encrypted_link_pushes_back_and_comes_back(parts, apart):
 
 
 @on_loop
-async def test_a_remote_node_that_will_not_start_tls_is_refused(parts, apart):
+async def test_a_remote_node_that_will_not_start_tls_is_refused(parts, remote):
     a, b = await parts.linked(parts.member("a"), parts.member("b"))
     a._identity.ephemeral_tls = None
     for source, target in ((a, b), (b, a)):
@@ -105,14 +106,14 @@ async def test_a_proxy_can_neither_end_tls_nor_keep_it_from_starting(
         directions = [(reader, far_writer), (far_reader, writer)]
         with contextlib.closing(writer):
             for source, sink in directions:
-                message = await read_piece(source)
+                message = await read_message(source)
                 sink.write(framed(message | {"is_remote": False} if alters_greetings else message))
             own = EphemeralTls()
             await writer.start_tls(own.listener_credentials[0])
             if not alters_greetings:
                 await far_writer.start_tls(own.dialer_context)
             for source, sink in directions:
-                proofs.append(await read_piece(source))
+                proofs.append(await read_message(source))
                 sink.write(framed(proofs[-1]))
 
     async with await asyncio.start_server(relay, "127.0.0.1", 0) as server:
@@ -122,13 +123,13 @@ async def test_a_proxy_can_neither_end_tls_nor_keep_it_from_starting(
 
 
 @on_loop
-async def test_nothing_that_came_before_tls_counts_after_it(parts, apart):
+async def test_nothing_that_came_before_tls_counts_after_it(parts, remote):
     (a,) = await parts.linked(parts.member("a"))
     reader, writer = await connect(parts, a)
     offer = greeting(a)
     writer.write(MAGIC + framed(offer) + framed(Proof(bytes(32))))
-    assert (await read_piece(reader))["offers_tls"]
-    assert "malformed" in (await read_piece(reader))["reason"]
+    assert (await read_message(reader))["offers_tls"]
+    assert "malformed" in (await read_message(reader))["reason"]
 
 
 @pytest.mark.parametrize("address", ["127.0.0.9", "::1", "::ffff:127.0.0.1"])

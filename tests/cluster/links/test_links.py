@@ -1,4 +1,4 @@
-"""The handshake, and what the control and traffic links carry."""
+"""The handshake, and what the control link and the data links carry."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,15 @@ import trustme
 from leveret.broker.errors import RefusalError, ReplyCode, not_found
 from leveret.cluster.errors import ClusterError, LinkError, PeerDownError
 from leveret.cluster.links.control_frames import MESSAGE_BYTES_MAX
-from leveret.cluster.links.handshake import CONTROL, MAGIC, PROBE, VERSION, Greeting, Proof
+from leveret.cluster.links.handshake import (
+    CONTROL,
+    FORWARDING,
+    MAGIC,
+    PROBE,
+    VERSION,
+    Greeting,
+    Proof,
+)
 from leveret.cluster.links.listener import HANDSHAKES_MAX
 from leveret.cluster.metadata.operations import Put
 from leveret.cluster.options import TlsFiles
@@ -22,12 +30,12 @@ from tests.cluster.in_process import Recorder, on_loop, until
 pytestmark = pytest.mark.leveret_only
 
 
-def framed(piece):
-    body = msgspec.msgpack.encode(piece)
+def framed(message):
+    body = msgspec.msgpack.encode(message)
     return len(body).to_bytes(2) + body
 
 
-async def read_piece(reader):
+async def read_message(reader):
     return msgspec.msgpack.decode(
         await reader.readexactly(int.from_bytes(await reader.readexactly(2)))
     )
@@ -138,9 +146,9 @@ async def test_a_message_in_step_waits_for_its_senders_revision(parts, network):
 
 
 @on_loop
-async def test_traffic_follows_the_introduction_and_comes_back(parts):
+async def test_the_forwarding_link_opens_after_the_initial_state_and_reopens(parts):
     a, b = parts.member("a"), parts.member("b")
-    at_a, at_b = Recorder(a, first_words=b"hello"), Recorder(b)
+    at_a, at_b = Recorder(a, first_bytes=b"hello"), Recorder(b)
     a.on_up.append(lambda peer: a.send(peer.name, "state", None))
     b.handle("state", type(None), lambda *_: at_b.events.append("state"), in_step=True)
     await parts.linked(a, b)
@@ -156,15 +164,17 @@ async def test_traffic_follows_the_introduction_and_comes_back(parts):
 
 
 @on_loop
-async def test_replication_has_a_stream_of_its_own(parts):
+async def test_replication_has_a_link_of_its_own(parts):
     a, b = parts.member("a"), parts.member("b")
-    traffic = [Recorder(a, b"traffic"), Recorder(b)]
-    copies = [Recorder(a, b"copies", "replication"), Recorder(b, purpose="replication")]
+    forwarding = [Recorder(a, b"forwarding"), Recorder(b)]
+    replication = [Recorder(a, b"replication", "replication"), Recorder(b, purpose="replication")]
     await parts.linked(a, b)
-    await until(lambda: (traffic[1].received, copies[1].received) == (b"traffic", b"copies"))
-    copies[0].link.abort()
-    await until(lambda: copies[1].received == b"copies" * 2)
-    assert "lost" not in traffic[1].events
+    await until(
+        lambda: (forwarding[1].received, replication[1].received) == (b"forwarding", b"replication")
+    )
+    replication[0].link.abort()
+    await until(lambda: replication[1].received == b"replication" * 2)
+    assert "lost" not in forwarding[1].events
     await a.leave()
     await until(lambda: not b.peers["a"].data_links)
 
@@ -191,7 +201,7 @@ async def test_a_greeting_is_checked_before_anything_is_proved(parts):
     ]:
         reader, writer = await connect(parts, a)
         writer.write(MAGIC + framed(greeting(a, **changes)))
-        assert cause in (await read_piece(reader))["reason"]
+        assert cause in (await read_message(reader))["reason"]
         assert await rest_of(reader) == b""
 
 
@@ -200,8 +210,8 @@ async def test_a_proof_is_good_for_one_connection_and_one_role(parts):
     a, b = await parts.linked(parts.member("a"), parts.member("b"))
 
     async def relayed(change):
-        """The pieces of a probe from a to b, each of which `change` may replace on its way."""
-        pieces = []
+        """Relay a probe from a to b, and return its messages. `change` may replace each."""
+        messages = []
 
         async def relay(reader, writer):
             far_reader, far_writer = await connect(parts, b)
@@ -210,24 +220,24 @@ async def test_a_proof_is_good_for_one_connection_and_one_role(parts):
                 for step, (source, sink) in enumerate(
                     [(reader, far_writer), (far_reader, writer)] * 2
                 ):
-                    pieces.append(await read_piece(source))
-                    sink.write(framed(change(step, pieces)))
+                    messages.append(await read_message(source))
+                    sink.write(framed(change(step, messages)))
 
         async with await asyncio.start_server(relay, "127.0.0.1", 0) as server:
-            stream, _ = await a.dialer.dial(*server.sockets[0].getsockname(), "b", PROBE)
-        stream.drop()
-        return pieces
+            connection, _ = await a.dialer.dial(*server.sockets[0].getsockname(), "b", PROBE)
+        connection.drop()
+        return messages
 
     def altering(at, alter):
-        return lambda step, pieces: alter(pieces) if step == at else pieces[-1]
+        return lambda step, messages: alter(messages) if step == at else messages[-1]
 
     earlier = await relayed(altering(None, None))
     for change in [
-        altering(0, lambda pieces: pieces[0] | {"sender": "c"}),
-        altering(0, lambda pieces: pieces[0] | {"purpose": CONTROL}),
-        altering(0, lambda pieces: pieces[0] | {"boot_id": "other"}),
-        altering(1, lambda pieces: pieces[1] | {"boot_id": "other"}),
-        altering(3, lambda pieces: pieces[2]),  # Its own proof, reflected.
+        altering(0, lambda messages: messages[0] | {"sender": "c"}),
+        altering(0, lambda messages: messages[0] | {"purpose": CONTROL}),
+        altering(0, lambda messages: messages[0] | {"boot_id": "other"}),
+        altering(1, lambda messages: messages[1] | {"boot_id": "other"}),
+        altering(3, lambda messages: messages[2]),  # Its own proof, reflected.
         altering(3, lambda _: earlier[3]),
     ]:
         with pytest.raises(LinkError):
@@ -236,12 +246,12 @@ async def test_a_proof_is_good_for_one_connection_and_one_role(parts):
     for proof in (earlier[2], earlier[3], Proof(b"")):
         reader, writer = await connect(parts, b)
         writer.write(MAGIC + framed(earlier[0]) + framed(proof))
-        assert (await read_piece(reader))["type"] == "Greeting"
-        assert "different secrets" in (await read_piece(reader))["reason"]
+        assert (await read_message(reader))["type"] == "Greeting"
+        assert "different secrets" in (await read_message(reader))["reason"]
 
 
 @on_loop
-async def test_strangers_are_bounded_and_do_not_keep_a_node_out(parts):
+async def test_unauthenticated_connections_are_limited_and_keep_no_node_out(parts):
     (b,) = await parts.linked(parts.member("b", lease=1000))
     idle = [(await connect(parts, b))[0] for _ in range(HANDSHAKES_MAX + 10)]
     for reader in idle[:10]:
@@ -263,7 +273,7 @@ async def test_strangers_are_bounded_and_do_not_keep_a_node_out(parts):
 
 
 @on_loop
-async def test_a_stranger_that_says_nothing_is_dropped(parts):
+async def test_a_connection_that_sends_no_greeting_is_dropped(parts):
     (a,) = await parts.linked(parts.member("a", lease=2))
     reader, writer = await connect(parts, a)
     writer.write(MAGIC)
@@ -281,10 +291,10 @@ async def test_links_over_tls(parts, tmp_path):
         return TlsFiles(str(tmp_path / "ca.pem"), str(path))
 
     a, b = parts.member("a", tls=files("a")), parts.member("b", tls=files("b"))
-    at_a, _ = Recorder(a), Recorder(b, first_words=bytes(1 << 20))
+    at_a, _ = Recorder(a), Recorder(b, first_bytes=bytes(1 << 20))
     await parts.linked(a, b)
     await until(lambda: len(at_a.received) == 1 << 20)
-    assert a.peers["b"].data_links["traffic"].peer_fingerprint
+    assert a.peers["b"].data_links[FORWARDING].peer_fingerprint
 
     with pytest.raises(ClusterError, match="has a certificate for its links"):
         await parts.join(parts.member("plain"))
@@ -292,9 +302,9 @@ async def test_links_over_tls(parts, tmp_path):
         parts.member("c", tls=replace(files("c"), key=str(tmp_path / "absent")))
 
     files("a", issuer=trustme.CA())
-    for one, other in ((a, b), (b, a)):
+    for source, target in ((a, b), (b, a)):
         with pytest.raises(LinkError):
-            await one.dialer.dial("127.0.0.1", other.listener.port, other.local_name, PROBE)
+            await source.dialer.dial("127.0.0.1", target.listener.port, target.local_name, PROBE)
     files("a")
-    stream, _ = await a.dialer.dial("127.0.0.1", b.listener.port, "b", PROBE)
-    stream.drop()
+    connection, _ = await a.dialer.dial("127.0.0.1", b.listener.port, "b", PROBE)
+    connection.drop()

@@ -1,6 +1,6 @@
 """The keys in etcd of a cluster of format 1, whose values are all plain.
 
-Running this module with such a release on the path wrote `plain_keys.json`. Do not write it anew.
+Running this module with such a release on the path wrote `plain_keys.json`. Do not regenerate it.
 """
 
 import base64
@@ -28,7 +28,7 @@ _PATH = Path(__file__).with_suffix(".json")
 
 
 def define(api):
-    """One of each kind that is to be encrypted."""
+    """Create one definition of each kind that is encrypted."""
     api.put("users/ann", password_hash=ANN_HASH, tags="administrator")
     api.put("permissions/%2F/ann", configure="^ann", write=".*", read=".*")
     api.put("topic-permissions/%2F/ann", exchange="amq.topic", write="^ann", read="^ann")
@@ -42,7 +42,7 @@ def kept_keys():
 
 
 def put_keys(etcd, values):
-    """In one revision."""
+    """Write the values to etcd in one revision."""
     puts = [{"key": (PREFIX + key).encode(), "value": value} for key, value in values.items()]
     etcd.ask("kv/txn", success=[{"request_put": put} for put in puts])
 
@@ -52,7 +52,5 @@ if __name__ == "__main__":
         define(api_of(cluster.nodes[0]))
         for node in cluster.nodes:
             node.stop()
-        values = {
-            key: base64.b64encode(each).decode() for key, each in cluster.etcd.values().items()
-        }
+        values = {key: base64.b64encode(raw).decode() for key, raw in cluster.etcd.values().items()}
     _PATH.write_text(json.dumps(values, indent=1) + "\n")

@@ -24,7 +24,7 @@ from tests.support.waiting import wait_until
 pytestmark = pytest.mark.leveret_only
 
 PROTECTED = ("user/", "perm/", "topicperm/", "param/", "policy/", "bind/")
-SWITCHED = "in etcd are encrypted from now on"
+UPGRADED = "in etcd are encrypted from now on"
 NEW_SECRET = "another secret, as long as the first"
 
 
@@ -42,18 +42,18 @@ def definitions(node):
     exported = api_of(node).get("definitions")
     kinds = "users", "permissions", "topic_permissions", "policies", "parameters", "bindings"
     return {
-        kind: sorted(json.dumps(each, sort_keys=True) for each in exported[kind]) for kind in kinds
+        kind: sorted(json.dumps(item, sort_keys=True) for item in exported[kind]) for kind in kinds
     }
 
 
 def plain_keys(etcd):
-    """Those with a value that is to be encrypted, and is MessagePack."""
+    """Return the keys whose values should be encrypted, but are plain MessagePack."""
     values = etcd.values().items()
     return [key for key, value in values if key.startswith(PROTECTED) and 0x80 <= value[0] <= 0x8F]
 
 
 def history(etcd):
-    """Every value of every revision that etcd still gives."""
+    """Return every value of every revision that etcd has not compacted."""
     values, span = set(), {"key": PREFIX.encode(), "range_end": PREFIX.encode() + b"\xff"}
     for revision in range(1, etcd.revision() + 1):
         try:
@@ -63,7 +63,7 @@ def history(etcd):
                 if b"compacted" not in error.read():
                     raise
         else:
-            values.update(base64.b64decode(each.get("value", "")) for each in found)
+            values.update(base64.b64decode(kv.get("value", "")) for kv in found)
     return b"".join(values)
 
 
@@ -84,7 +84,7 @@ def running(tmp_path_factory):
 
 
 def tamper(cluster, key, value):
-    """Returns once every node has rejected the value, and it is gone from etcd."""
+    """Write a value, and wait until every node has rejected it and it is gone from etcd."""
     before = [node.log().count(repr(key)) for node in cluster.nodes]
     put_keys(cluster.etcd, {key: value})
     for node, times in zip(cluster.nodes, before, strict=True):
@@ -112,7 +112,7 @@ def test_a_user_written_to_etcd_is_rejected_and_its_name_stays_free(running, for
     assert api_of(running.nodes[0]).status("DELETE", "users/eve") == 204
 
 
-def test_an_altered_value_of_any_kind_is_put_right(running):
+def test_an_altered_value_of_any_kind_is_repaired(running):
     before = definitions(running.nodes[0])
     for key, value in running.etcd.values().items():
         if key.startswith(PROTECTED):
@@ -139,47 +139,47 @@ def test_plain_keys_are_encrypted_once_all_members_run_and_no_write_undoes_that(
         put_keys(etcd, kept_keys())
         n1.start().wait_for_log("unencrypted in etcd until every member")
         api_of(n1).put("users/bob", password="his", tags="management")
-        assert decode_record(etcd.values()["user/bob"]).name == "bob"  # n2 may be an older one.
+        assert decode_record(etcd.values()["user/bob"]).name == "bob"  # n2 may run b2f73c3.
         assert can_log_in(n1, "ann")
         before = definitions(n1)
         assert all(before.values())
 
         n2.start()
-        n1.wait_for_log(SWITCHED)
+        n1.wait_for_log(UPGRADED)
         assert plain_keys(etcd) == []
         assert shows_no_secret(etcd)
         assert definitions(n1) == definitions(n2) == before
 
-        # As a snapshot from before the switch has them, with a user more.
+        # As a snapshot from before the upgrade has them, with a user more.
         former = {key: value for key, value in kept_keys().items() if not key.startswith("node/")}
         put_keys(etcd, former | intruder())
-        wait_until(lambda: (n1.log() + n2.log()).count(SWITCHED) == 2)
+        wait_until(lambda: (n1.log() + n2.log()).count(UPGRADED) == 2)
         assert definitions(n1) == definitions(n2) == before
 
         n1.stop()
         n2.stop()
         put_keys(etcd, former | intruder() | intruder("guest"))
-        times = n2.log().count(SWITCHED)
-        n2.start().wait_for_log(SWITCHED, times + 1)
+        times = n2.log().count(UPGRADED)
+        n2.start().wait_for_log(UPGRADED, times + 1)
         assert definitions(n2) == before
         assert plain_keys(etcd) == []
         assert "user/eve" not in etcd.values()
 
 
-def test_a_snapshot_from_before_the_switch_is_encrypted_again_by_running_nodes(tmp_path):
+def test_a_snapshot_from_before_the_upgrade_is_encrypted_again_by_running_nodes(tmp_path):
     with Cluster(tmp_path, size=0) as cluster:
         etcd, n1, n2 = cluster.etcd, cluster.add(), cluster.add()
         put_keys(etcd, kept_keys())
         n1.start()
         snapshot = Snapshot(cluster)
         n2.start()
-        n1.wait_for_log(SWITCHED)
+        n1.wait_for_log(UPGRADED)
         assert api_of(n1).status("DELETE", "users/ann") == 204
         api_of(n1).put("users/bob", password="his", tags="management")
         before = definitions(n1)
 
         snapshot.restore(bump=True)
-        wait_until(lambda: (n1.log() + n2.log()).count(SWITCHED) == 2)
+        wait_until(lambda: (n1.log() + n2.log()).count(UPGRADED) == 2)
         assert plain_keys(etcd) == []
         assert shows_no_secret(etcd)
         assert [key for key in etcd.values() if key.startswith("user/")] == [

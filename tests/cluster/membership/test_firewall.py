@@ -13,7 +13,7 @@ from tests.support.wire import Wire
 
 pytestmark = pytest.mark.leveret_only
 
-LEASE = 30  # Nothing here waits for one, and no node gets as far as a pause.
+LEASE = 30  # No test waits for a lease to end, and no node pauses.
 
 
 def behind_firewall(folder, size):
@@ -31,7 +31,7 @@ def confirming(on, node):
 
 
 def is_unanswered(wire):
-    """A publish that is routed is answered in its turn, since it needs no disk."""
+    """Return whether a publish is held. A routed one would be confirmed before these opens."""
     opened = [wire.call(number, spec.Channel.Open()) for number in (2, 3)]
     return all(isinstance(method, spec.Channel.OpenOk) for method in opened)
 
@@ -59,7 +59,7 @@ def test_nodes_that_look_killed_confirm_nothing_by_old_bindings(tmp_path, on, si
         assert is_unanswered(to_new_queue)
 
         cluster.heal()
-        # Either is nacked if etcd answers before the link to the new queue's home is back.
+        # Either is nacked if etcd answers before the link to the new queue's owner is back.
         answers = {b"to both": to_fanout.read_method(), b"by name": to_new_queue.read_method()}
         confirmed = {body for body, answer in answers.items() if isinstance(answer, spec.Basic.Ack)}
         assert confirmed <= set(drain(outside, "new"))

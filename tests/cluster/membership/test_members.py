@@ -1,4 +1,4 @@
-"""Joining, barriers and the right to route, among members in one process."""
+"""Joining, barriers and the routing lease, among members in one process."""
 
 import asyncio
 import time
@@ -28,7 +28,7 @@ async def three(parts, network, lease=LEASE):
     members = [parts.member(name, lease, network) for name in "abc"]
     recorders = [Recorder(member) for member in members]
     await parts.linked(*members)
-    await until(lambda: all(peer.data_links for each in members for peer in each.peers.values()))
+    await until(lambda: all(peer.data_links for node in members for peer in node.peers.values()))
     for recorder in recorders:
         recorder.events.clear()
     return members, recorders
@@ -164,7 +164,7 @@ async def test_a_barrier_waits_for_a_node_that_is_behind(parts, network):
 
 
 @on_loop
-async def test_a_third_node_answers_for_one_that_is_out_of_reach(parts, network):
+async def test_a_third_node_reports_the_revision_of_an_unreachable_peer(parts, network):
     (a, _, c), _ = await three(parts, network, lease=10)
     network.block(both_ways("a", "c"))
     revision = await change(a)
@@ -190,7 +190,7 @@ async def test_a_change_is_confirmed_only_when_a_node_that_is_cut_off_has_paused
     (a, b, c), (at_a, _, at_c) = await three(parts, network)
     network.block(blocked)
     await a.barrier(await change(a))
-    c.monitor.routing_lease.review()  # As before any input from a client.
+    c.routing_lease.review()  # As before any input from a client.
     assert "k" not in c.mirror.entries
     assert c.pause_reason
     assert at_c.events.count("lost") == 2
@@ -223,7 +223,7 @@ async def test_without_etcd_nodes_route_while_they_all_hear_each_other(parts, ne
 
 
 @on_loop
-async def test_a_stall_of_ones_own_loop_is_no_silence_of_a_peer(parts):
+async def test_a_stall_of_the_local_loop_does_not_count_as_a_peers_silence(parts):
     _, recorders = await three(parts, None, lease=3)
     time.sleep(1.5)
     await asyncio.sleep(0.4)

@@ -37,8 +37,8 @@ def is_confirmed(node, queue, body):
 def test_messages_flow_without_etcd_and_a_node_that_died_just_before(tmp_path):
     with Cluster(tmp_path, lease=LEASE) as cluster:
         n1, n2, n3 = cluster.nodes
-        with n1.connect() as at_home, n2.connect() as elsewhere:
-            consumer, publisher = at_home.channel(), confirming(elsewhere)
+        with n1.connect() as at_owner, n2.connect() as elsewhere:
+            consumer, publisher = at_owner.channel(), confirming(elsewhere)
             consumer.queue_declare("q", durable=True)
             cluster.etcd.stop()
             n3.kill()

@@ -10,6 +10,8 @@ _BUMP = 100
 
 
 class Snapshot:
+    """A copy of etcd's data directory."""
+
     def __init__(self, cluster):
         self._etcd, self._folder = cluster.etcd, cluster.folder
         self._copy = Path(tempfile.mkdtemp(dir=cluster.folder)) / "etcd"
@@ -18,7 +20,7 @@ class Snapshot:
         self._etcd.thaw()
 
     def restore(self, bump):
-        """`bump` has the effect of `--bump-revision` and `--mark-compacted`, which 3.4 lacks."""
+        """Restart etcd from the copy. `bump` imitates `--bump-revision` and `--mark-compacted`."""
         newest = self._etcd.revision()
         self._etcd.stop()
         self._etcd.wipe()

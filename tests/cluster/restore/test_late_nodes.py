@@ -32,8 +32,8 @@ def kill_and_restore(cluster, snapshot, running):
         cluster.etcd.ask("lease/revoke", **lease)
 
 
-@pytest.mark.parametrize("is_told_later", [False, True])
-def test_both_sides_keep_their_messages_if_an_older_copy_has_led(cluster, on, is_told_later):
+@pytest.mark.parametrize("is_declared_later", [False, True])
+def test_both_sides_keep_their_messages_if_an_older_replica_has_led(cluster, on, is_declared_later):
     old, *others = cluster.nodes
     channel = on(old)
     channel.queue_declare("mirrored", durable=True, arguments=MIRRORED)
@@ -61,11 +61,11 @@ def test_both_sides_keep_their_messages_if_an_older_copy_has_led(cluster, on, is
     while cluster.etcd.revision() <= newest:  # Then its revision no longer shows the restore.
         cluster.etcd.ask("kv/put", key=b"another program's")
     add_users(old, "hired-after")
-    if is_told_later:
+    if is_declared_later:
         old.stop()
-        start(cluster, [old], is_told=True)
+        start(cluster, [old], is_declared=True)
     for node in others:
-        start(cluster, [node], is_told_later)
+        start(cluster, [node], is_declared_later)
     others[0].variables.clear()
     others[0].stop()
     others[0].start()
@@ -93,12 +93,12 @@ def test_each_node_that_returns_undoes_no_deletion_and_brings_its_own(cluster):
     add_users(newest, "hired-again")
 
     kill_and_restore(cluster, snapshot, [newest])
-    start(cluster, [old], is_told=True)
+    start(cluster, [old], is_declared=True)
     api_of(old).delete("users/dismissed-after")
     add_users(old, "hired-after")
     old.stop()
     for node in cluster.nodes:  # The first still has the setting from its last start.
-        start(cluster, [node], is_told=True)
+        start(cluster, [node], is_declared=True)
 
     assert sorted(api_of(old).names("users")) == ["guest", "hired", "hired-after", "hired-again"]
     assert list(cluster.etcd.values("/leveret/default/perm/")) == ["%2F/guest"]
@@ -113,10 +113,10 @@ def test_no_user_comes_back_once_etcd_has_forgotten_who_was_deleted(tmp_path, on
         on(other).exchange_declare("shop", durable=True)
 
         kill_and_restore(cluster, snapshot, [other])
-        start(cluster, [old], is_told=True)
+        start(cluster, [old], is_declared=True)
         api_of(old).delete("users/dismissed")
         cluster.etcd.compact()
-        start(cluster, [other], is_told=True)
+        start(cluster, [other], is_declared=True)
 
         assert api_of(other).names("users") == ["guest"]
         assert "shop" in api_of(other).names("exchanges")

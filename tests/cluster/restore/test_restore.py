@@ -25,9 +25,9 @@ def cluster(tmp_path):
         yield cluster
 
 
-def start(cluster, nodes, is_told):
+def start(cluster, nodes, is_declared):
     for node in nodes:
-        node.variables["LEVERET_ETCD_RESTORED"] = str(is_told).lower()
+        node.variables["LEVERET_ETCD_RESTORED"] = str(is_declared).lower()
     cluster.start(*nodes)
 
 
@@ -50,7 +50,7 @@ def declare_before(cluster, on):
 
 
 def declare_after(cluster, on):
-    """Returns the queues that are bound to the exchange `shop`. Each has three messages."""
+    """Change definitions, and return the queues bound to `shop`. Each has three messages."""
     channel, api = on(cluster.nodes[2]), api_of(cluster.nodes[2])
     api.delete("users/dismissed")
     api.delete("policies/%2F/short")
@@ -116,13 +116,13 @@ def test_stopped_nodes_keep_all_that_came_after_the_snapshot(cluster, on):
     kill(*cluster.nodes)
 
     snapshot.restore(bump=False)
-    start(cluster, cluster.nodes, is_told=True)
+    start(cluster, cluster.nodes, is_declared=True)
 
     assert_all_is_kept(cluster, on, bound)
 
 
 @pytest.mark.parametrize("bump", [True, False])
-def test_a_former_leader_that_starts_first_overwrites_no_newer_copy(cluster, on, bump):
+def test_a_former_leader_that_starts_first_overwrites_no_newer_replica(cluster, on, bump):
     old, *others = cluster.nodes
     channel = on(old)
     channel.queue_declare("mirrored", durable=True, arguments=MIRRORED)
@@ -137,7 +137,7 @@ def test_a_former_leader_that_starts_first_overwrites_no_newer_copy(cluster, on,
     kill(*others)
 
     snapshot.restore(bump)
-    start(cluster, [old], is_told=not bump)
+    start(cluster, [old], is_declared=not bump)
     wait_until(lambda: cluster.live() == [old.name])
     channel = on(old)
     channel.queue_declare("declared twice", durable=True)
@@ -145,7 +145,7 @@ def test_a_former_leader_that_starts_first_overwrites_no_newer_copy(cluster, on,
     assert cluster.groups()["mirrored"].leader == ""
     finding = api_of(old).get("queues/%2F/mirrored")["diagnosis"][0]
     assert (finding["code"], finding["parameters"]) == ("etcd_restored", {"nodes": "n2, n3"})
-    start(cluster, others, is_told=not bump)
+    start(cluster, others, is_declared=not bump)
 
     channel = on.when_reached(old, "unheard of")
     assert drain(channel, "mirrored") == numbered(110)
@@ -189,7 +189,7 @@ def test_keys_that_vanish_or_go_back_delete_no_message(cluster, on):
     kinds = [PREFIX + kind for kind in (b"vhost/", b"perm/", b"q/", b"ex/", b"bind/", b"state/")]
     ranges = [{"key": kind, "range_end": kind + b"\xff"} for kind in kinds]
 
-    etcd.ask("kv/txn", success=[{"request_delete_range": each} for each in ranges])
+    etcd.ask("kv/txn", success=[{"request_delete_range": keys} for keys in ranges])
 
     wait_until(lambda: len(groups(cluster)) == len(etcd.values("/leveret/default/bind/")) == 3)
     wait_until_in_sync(cluster)
@@ -203,7 +203,7 @@ def test_keys_that_vanish_or_go_back_delete_no_message(cluster, on):
         etcd.ask("kv/put", key=PREFIX + b"state/" + key.encode(), value=value)
 
     wait_until(
-        lambda: all(each.epoch >= latest[key].epoch for key, each in groups(cluster).items())
+        lambda: all(group.epoch >= latest[key].epoch for key, group in groups(cluster).items())
     )
     wait_until_in_sync(cluster)
     assert [depth(channel, kind) for kind in KINDS] == [2, 2, 2]
@@ -216,7 +216,7 @@ def test_keys_that_vanish_or_go_back_delete_no_message(cluster, on):
     wait_until(lambda: api.get(f"exchanges/%2F/{renamed}").get("messages_delayed") == 1)
 
 
-def test_an_order_deletes_a_queue_though_it_is_written_as_the_last_release_did(cluster, on):
+def test_a_drop_order_written_by_b2f73c3_deletes_a_queue(cluster, on):
     channel = on(cluster.nodes[0])
     for kind, arguments in KINDS.items():
         channel.queue_declare(kind, durable=True, arguments=arguments)
@@ -233,8 +233,8 @@ def test_an_order_deletes_a_queue_though_it_is_written_as_the_last_release_did(c
 
     cluster.etcd.ask(
         "kv/txn",
-        success=[{"request_delete_range": each} for each in deletions]
-        + [{"request_put": each} for each in orders],
+        success=[{"request_delete_range": key} for key in deletions]
+        + [{"request_put": key} for key in orders],
     )
 
     cluster.start(cluster.nodes[2])
