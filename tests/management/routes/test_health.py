@@ -32,6 +32,9 @@ def test_a_broker_in_trouble_says_so(tmp_path):
         api = Api.of(broker)
         assert api.status("GET", "health/checks/certificate-expiration/1/weeks") == 200
         assert api.status("GET", "health/checks/certificate-expiration/2/weeks") == 503
+        certificate.write_text("no certificate")
+        unreadable = api.send("GET", "health/checks/certificate-expiration/1/weeks")
+        assert unreadable.refusal == (503, "The certificate's file cannot be read")
         for check in ("health/checks/alarms", "aliveness-test/%2F"):
             assert api.send("GET", check).refusal == (503, "The broker is low on memory")
         message = {"routing_key": "", "payload": ""}

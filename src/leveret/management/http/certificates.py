@@ -1,42 +1,15 @@
-"""When certificates expire. The `ssl` module tells that only of a peer's."""
+"""Reads when the server's certificates expire. The `ssl` module tells that only of a peer's."""
 
-import base64
-import re
-from datetime import UTC, datetime
-
-_PEM = re.compile(rb"-----BEGIN CERTIFICATE-----([^-]*)-----END CERTIFICATE-----")
-_VERSION_TAG = 0xA0
-_TWO_DIGIT_YEAR_TAG = 0x17
+from datetime import datetime
+from pathlib import Path
 
 
-def expiry_times(pem: bytes) -> list[datetime]:
-    """Raises `ValueError` unless it holds certificates."""
+def read_expiry_times(path: Path) -> list[datetime]:
+    """Return the expiry of each certificate in a PEM file. Raise `ValueError` if it has none."""
+    from cryptography import x509  # Importing it would slow the start of every broker.
+
     try:
-        times = [_expiry(base64.b64decode(found)) for found in _PEM.findall(pem)]
-    except IndexError:
-        times = []
-    if not times:
-        raise ValueError("no certificate")
-    return times
-
-
-def _expiry(der: bytes) -> datetime:
-    """RFC 5280, section 4.1: the validity follows the serial number, algorithm and issuer."""
-    signed = _elements(_elements(der)[0][1])[0][1]
-    fields = [content for tag, content in _elements(signed) if tag != _VERSION_TAG]
-    tag, text = _elements(fields[3])[1]
-    if tag == _TWO_DIGIT_YEAR_TAG:
-        text = (b"19" if text >= b"50" else b"20") + text
-    return datetime.strptime(text.decode(), "%Y%m%d%H%M%SZ").replace(tzinfo=UTC)
-
-
-def _elements(der: bytes) -> list[tuple[int, bytes]]:
-    elements, at = [], 0
-    while at < len(der):
-        tag, length, at = der[at], der[at + 1], at + 2
-        if length & 0x80:
-            width = length & 0x7F
-            length, at = int.from_bytes(der[at : at + width]), at + width
-        elements.append((tag, der[at : at + length]))
-        at += length
-    return elements
+        certificates = x509.load_pem_x509_certificates(path.read_bytes())
+    except x509.InvalidVersion as error:
+        raise ValueError(error) from None
+    return [certificate.not_valid_after_utc for certificate in certificates]

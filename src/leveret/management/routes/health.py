@@ -7,7 +7,7 @@ from leveret.broker.flow_control import LOW_ON_DISK
 from leveret.broker.session import queue_operations
 from leveret.management.errors import ApiError, bad_request
 from leveret.management.handling.call import Call, whole_number
-from leveret.management.http.certificates import expiry_times
+from leveret.management.http.certificates import read_expiry_times
 from leveret.management.http.routing import Right, Routes
 from leveret.management.json_codec import Table
 from leveret.management.messages.session import open_session
@@ -206,7 +206,7 @@ async def check_certificates(call: Call) -> Healthy:
     days = whole_number("within", call.path["within"]) * _DAYS[call.path["unit"]]
     path = call.context.certificate_path
     try:
-        times = expiry_times(await call.context.off_loop(path.read_bytes)) if path else []
+        times = await call.context.off_loop(lambda: read_expiry_times(path)) if path else []
     except (OSError, ValueError):
         raise ApiError(503, Unhealthy("The certificate's file cannot be read")) from None
     for expiry in times:
