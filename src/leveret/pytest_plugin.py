@@ -1,4 +1,4 @@
-"""Fixtures for tests that need a broker. Nothing more is imported until one is used."""
+"""pytest fixtures for tests that need a broker. The broker is imported only when one is used."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class _SharedBroker:
-    """One for each process of a test run, until a test changes more than its own virtual host."""
+    """The broker that a process's tests share, until one changes more than its own virtual host."""
 
     def __init__(self) -> None:
         self._running = contextlib.ExitStack()
@@ -23,7 +23,8 @@ class _SharedBroker:
         self._numbers = itertools.count(1)
 
     @contextlib.contextmanager
-    def lend(self, settings: dict[str, object]) -> Iterator[BrokerControl]:
+    def use_vhost(self, settings: dict[str, object]) -> Iterator[BrokerControl]:
+        """Yield a new virtual host for one test, starting the broker first if necessary."""
         from leveret.embedding import Broker, BrokerControl
 
         if self._broker is None or settings != self._settings:
@@ -61,7 +62,7 @@ def _leveret_shared() -> Iterator[_SharedBroker]:
 def _leveret_vhost(
     _leveret_shared: _SharedBroker, leveret_settings: dict[str, object]
 ) -> Iterator[BrokerControl]:
-    with _leveret_shared.lend(dict(leveret_settings)) as control:
+    with _leveret_shared.use_vhost(dict(leveret_settings)) as control:
         yield control
 
 
@@ -73,6 +74,6 @@ def amqp_url(_leveret_vhost: BrokerControl) -> str:
 
 @pytest.fixture
 def leveret_broker(_leveret_vhost: BrokerControl) -> Iterator[BrokerControl]:
-    """Looks into the queues behind `amqp_url`, advances the clock and causes failures."""
+    """A `BrokerControl` for `amqp_url`, to inspect queues, advance the clock and cause failures."""
     yield _leveret_vhost
     _leveret_vhost.unblock_publishers()

@@ -1,4 +1,4 @@
-"""`Broker`, as `leveret` exports it."""
+"""`leveret.Broker`, which runs a broker inside a Python program."""
 
 import importlib
 import os
@@ -16,10 +16,10 @@ _DEFAULTS: dict[str, object] = {
     "amqps_port": 0,
     "http_port": 0,
     "https_port": 0,
-    "memory_alarm_bytes": 1 << 60,  # The process's memory is mostly its host program's.
+    "memory_alarm_bytes": 1 << 60,  # Most of the process's memory is the host program's.
 }
 
-# Now, so that the first start is as quick as the others.
+# The plugins are imported here, so that the first start is as quick as the others.
 for _module in BUILT_IN_PLUGINS.values():
     importlib.import_module(_module)
 
@@ -46,25 +46,28 @@ class Broker:
 
     @property
     def url(self) -> str:
-        """For AMQP clients, with the default user and virtual host."""
+        """The URL for AMQP clients, with the default user and virtual host."""
         return self.url_for(self._settings.default_vhost)
 
     @property
     def http_url(self) -> str:
-        """Of the console and the HTTP API."""
+        """The URL of the console and the HTTP API."""
         return self._listener("http", "https").url()
 
     @property
     def ports(self) -> dict[str, int]:
-        """By protocol, such as "amqp", "amqp/ssl", "mqtt" or "http/web-stomp"."""
-        return {each.protocol: each.port for each in self._entered().options.former_listeners}
+        """The open ports by protocol, such as "amqp", "amqp/ssl", "mqtt" or "http/web-stomp"."""
+        return {
+            listener.protocol: listener.port
+            for listener in self._running_instance().options.previous_listeners
+        }
 
     @property
     def data_dir(self) -> Path:
-        return self._entered().settings.data_path()
+        return self._running_instance().settings.data_path()
 
     def url_for(self, vhost: str) -> str:
-        """Like `url`, for another virtual host."""
+        """Return the AMQP URL of a virtual host, with the default user."""
         user, password, path = (
             quote(text, safe="")
             for text in (self._settings.default_user, self._settings.default_pass, vhost)
@@ -83,7 +86,7 @@ class Broker:
         return self
 
     def __exit__(self, *_: object) -> None:
-        instance, thread = self._entered(), self._thread
+        instance, thread = self._running_instance(), self._thread
         try:
             if thread is not None:
                 thread.call(instance.stop())
@@ -103,24 +106,29 @@ class Broker:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        instance = self._entered()
+        instance = self._running_instance()
         try:
             await instance.stop()
         finally:
             self._instance = None
             instance.remove_files()
 
-    def _enter(self, owns_loop: bool) -> Instance:
+    def _enter(self, *, owns_loop: bool) -> Instance:
         if self._instance is not None:
             raise RuntimeError("this Broker is running already")
-        self._instance = Instance(self._settings, self._is_temporary, owns_loop)
+        self._instance = Instance(
+            self._settings, is_temporary=self._is_temporary, owns_loop=owns_loop
+        )
         return self._instance
 
-    def _entered(self) -> Instance:
+    def _running_instance(self) -> Instance:
         if self._instance is None:
             raise RuntimeError("a Broker runs only inside its 'with' or 'async with' block")
         return self._instance
 
     def _listener(self, *protocols: str) -> Listener:
-        listening = {each.protocol: each for each in self._entered().options.former_listeners}
+        listening = {
+            listener.protocol: listener
+            for listener in self._running_instance().options.previous_listeners
+        }
         return next(listening[protocol] for protocol in protocols if protocol in listening)

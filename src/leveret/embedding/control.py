@@ -1,4 +1,4 @@
-"""What a test can do to a broker, beyond being its client."""
+"""Lets a test inspect an embedded broker, advance its clock and cause failures."""
 
 import contextlib
 import math
@@ -25,6 +25,8 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class QueueState:
+    """The numbers of a queue's messages and consumers."""
+
     ready: int
     unacked: int
     consumers: int
@@ -33,6 +35,8 @@ class QueueState:
 
 @dataclass(frozen=True)
 class QueuedMessage:
+    """A message that is in a queue."""
+
     body: bytes
     exchange: str
     routing_key: str
@@ -42,21 +46,22 @@ class QueuedMessage:
 
 
 class BrokerControl:
-    """For a broker that runs on its own thread. Each call blocks until it has had its effect.
+    """Controls one virtual host of a broker that runs on its own thread.
 
-    Each also comes after whatever clients have sent before it, confirmed or not.
+    Each call blocks until it has had its effect. It also takes effect after whatever clients have
+    sent before it, confirmed or not.
     """
 
     def __init__(self, broker: Broker, vhost: str | None = None) -> None:
-        """A virtual host that does not exist is made, with all rights for the default user."""
-        self._instance = broker._entered()
+        """Create the virtual host if it is missing, with all rights for the default user."""
+        self._instance = broker._running_instance()
         if broker._thread is None:
             raise RuntimeError("BrokerControl needs a Broker that was started by a plain 'with'")
         self._broker = broker
         self._thread = broker._thread
         self.vhost = self._instance.settings.default_vhost if vhost is None else vhost
-        self.reaches_beyond_vhost = False  # Whether others may find the broker changed.
-        self._do(self._open_vhost)
+        self.reaches_beyond_vhost = False  # Whether other tests may find the broker changed.
+        self._run_in_broker(self._open_vhost)
 
     @property
     def url(self) -> str:
@@ -73,23 +78,23 @@ class BrokerControl:
         return self._broker.ports
 
     def queues(self) -> dict[str, QueueState]:
-        return self._do(
+        return self._run_in_broker(
             lambda node: {name: _state(queue) for name, queue in self._vhost(node).queues.items()}
         )
 
     def queue(self, name: str) -> QueueState:
-        return self._do(lambda node: _state(self._queue(node, name)))
+        return self._run_in_broker(lambda node: _state(self._queue(node, name)))
 
     def messages(self, queue: str, count: int = 1000) -> list[QueuedMessage]:
-        """The first ready ones, in the order of delivery, up to 32 MiB. None is consumed."""
-        return self._browse(lambda node: self._queue(node, queue), count, False)
+        """Return the first ready messages in delivery order, up to 32 MiB. None is consumed."""
+        return self._browse(lambda node: self._queue(node, queue), count, delayed=False)
 
     def delayed(
         self, queue: str = "", *, exchange: str = "", count: int = 1000
     ) -> list[QueuedMessage]:
-        """Likewise, those that wait in a queue or in a delayed exchange, the soonest first."""
+        """Return the delayed messages of a queue or a delayed exchange, the soonest first."""
 
-        def holder(node: Node) -> Queue:
+        def find_queue(node: Node) -> Queue:
             if not exchange:
                 return self._queue(node, queue)
             found = self._vhost(node).exchanges.get(exchange)
@@ -97,10 +102,13 @@ class BrokerControl:
                 raise LookupError(f"there is no delayed exchange {exchange!r}")
             return found.delay_queue
 
-        return self._browse(holder, count, True)
+        return self._browse(find_queue, count, delayed=True)
 
     def advance_clock(self, seconds: float | timedelta) -> None:
-        """What was due in that time has happened on return. Heartbeats keep to real time."""
+        """Advance the clock, and return once all that fell due has happened.
+
+        Heartbeats keep to real time.
+        """
         seconds = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
         if not 0 <= seconds <= _ADVANCE_SECONDS_MAX:
             raise ValueError(f"the clock goes forward by at most 100 years, not by {seconds} s")
@@ -108,19 +116,22 @@ class BrokerControl:
         self._thread.call(advance(self._instance.node(), math.ceil(seconds * 1000)))
 
     def drop_connections(self) -> int:
-        """Those of the virtual host, with no goodbye, as a failed network would. Says how many."""
-        return self._do(self._drop_connections)
+        """Abort the virtual host's connections as a failed network would, and count them."""
+        return self._run_in_broker(self._drop_connections)
 
     def block_publishers(self) -> None:
-        """As a memory alarm does, in the whole broker."""
-        self._do(lambda node: node.broker.flow_control.set_low_on_memory(True))
+        """Block publishers in the whole broker, as a memory alarm does."""
+        self._run_in_broker(lambda node: node.broker.flow_control.set_low_on_memory(True))
 
     def unblock_publishers(self) -> None:
-        self._do(lambda node: node.broker.flow_control.set_low_on_memory(False))
+        self._run_in_broker(lambda node: node.broker.flow_control.set_low_on_memory(False))
 
     @contextlib.contextmanager
     def stopped(self) -> Iterator[None]:
-        """The broker is down within the block. It comes back on its ports, with durable data."""
+        """Stop the broker for the block.
+
+        It then returns on the same ports, with its durable data.
+        """
         self._thread.call(wait_until_idle(self._instance.node()))
         self._thread.call(self._instance.stop())
         try:
@@ -133,16 +144,16 @@ class BrokerControl:
             pass
 
     def delete_vhost(self) -> None:
-        """With all that is in it, and its connections."""
+        """Delete the virtual host with all that is in it, and drop its connections."""
 
         def delete(node: Node) -> None:
             if self.vhost in node.broker.vhosts:
                 self._drop_connections(node)
                 node.broker.delete_definition(self._vhost(node).record)
 
-        self._do(delete)
+        self._run_in_broker(delete)
 
-    def _do(self, action: Callable[[Node], _T]) -> _T:
+    def _run_in_broker(self, action: Callable[[Node], _T]) -> _T:
         node = self._instance.node()
 
         async def run() -> _T:
@@ -155,13 +166,15 @@ class BrokerControl:
         return self._thread.call(run())
 
     def _browse(
-        self, holder: Callable[[Node], Queue], count: int, delayed: bool
+        self, find_queue: Callable[[Node], Queue], count: int, *, delayed: bool
     ) -> list[QueuedMessage]:
-        browse = self._do(lambda node: Browse(holder(node), 0, count, BYTES_MAX, delayed))
+        browse = self._run_in_broker(
+            lambda node: Browse(find_queue(node), 0, count, BYTES_MAX, delayed)
+        )
         self._thread.call(self._instance.node().host.wait(browse.done))
         if browse.damage is not None:
             raise browse.damage
-        return [_queued(sighting) for sighting in browse.found]
+        return [_queued(found_message) for found_message in browse.found]
 
     def _open_vhost(self, node: Node) -> None:
         broker, user = node.broker, self._instance.settings.default_user
@@ -189,10 +202,15 @@ class BrokerControl:
         return len(sockets)
 
 
-def _queued(sighting: BrowsedMessage) -> QueuedMessage:
-    view, body = Message(sighting.message), sighting.message.body
+def _queued(found_message: BrowsedMessage) -> QueuedMessage:
+    view, body = Message(found_message.message), found_message.message.body
     return QueuedMessage(
-        body, view.exchange, view.routing_key, view.headers, view.properties, sighting.redelivered
+        body,
+        view.exchange,
+        view.routing_key,
+        view.headers,
+        view.properties,
+        found_message.redelivered,
     )
 
 

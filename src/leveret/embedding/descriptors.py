@@ -18,17 +18,19 @@ _ANY_ADDRESS = ("0.0.0.0", "::")
 
 
 class PortSockets:
-    """The sockets that this process has open now on those ports."""
+    """The sockets that this process has open on the ports of some listeners."""
 
     def __init__(self, listeners: Iterable[Listener]) -> None:
         hosts = {listener.port: listener.address for listener in listeners}
         self.listening: dict[int, int] = {}  # The inode of each descriptor.
         self.accepted: dict[int, int] = {}
-        for each in psutil.Process().net_connections("tcp"):
-            if hosts.get(each.laddr.port) in (each.laddr.ip, *_ANY_ADDRESS):
+        for connection in psutil.Process().net_connections("tcp"):
+            if hosts.get(connection.laddr.port) in (connection.laddr.ip, *_ANY_ADDRESS):
                 with suppress(OSError):  # Another thread has closed it.
-                    found = self.listening if each.status == psutil.CONN_LISTEN else self.accepted
-                    found[each.fd] = os.fstat(each.fd).st_ino
+                    found = (
+                        self.listening if connection.status == psutil.CONN_LISTEN else self.accepted
+                    )
+                    found[connection.fd] = os.fstat(connection.fd).st_ino
 
 
 def shut_down(sockets: dict[int, int]) -> None:
@@ -52,6 +54,6 @@ def release_in_child(listeners: Iterable[Listener], lock: Path) -> None:
         with suppress(OSError):
             if os.path.samestat(os.fstat(descriptor), lock.stat()):
                 descriptors.append(descriptor)
-    with Path(os.devnull).open("rb") as nothing:
+    with Path(os.devnull).open("rb") as null_device:
         for descriptor in descriptors:
-            os.dup2(nothing.fileno(), descriptor, inheritable=False)
+            os.dup2(null_device.fileno(), descriptor, inheritable=False)

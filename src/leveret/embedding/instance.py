@@ -1,4 +1,4 @@
-"""A node that is started and stopped by calls, on the current event loop."""
+"""Starts and stops an embedded node on the current event loop."""
 
 import asyncio
 import contextlib
@@ -18,27 +18,28 @@ from leveret.server.settings import Settings
 from leveret.storage.layout import LOCK
 
 # A client may belong to the very thread that waits for the stop, and then cannot answer.
-_GOODBYE_SECONDS = 0.05
+_CLOSE_TIMEOUT_SECONDS = 0.05
 
 _log = logging.getLogger("leveret")
 _running: set["Instance"] = set()
 
 
 def _leave_brokers_to_parent() -> None:
+    """In a forked child, release the sockets and locks of the parent's brokers."""
     while _running:
         instance = _running.pop()
-        release_in_child(instance.options.former_listeners, instance.settings.data_path() / LOCK)
+        release_in_child(instance.options.previous_listeners, instance.settings.data_path() / LOCK)
 
 
 os.register_at_fork(after_in_child=_leave_brokers_to_parent)
 
 
 class Instance:
-    """It keeps its data, its ports and its clock from one `start` to the next."""
+    """An embedded node, which keeps its data, ports and clock from one `start` to the next."""
 
-    def __init__(self, settings: Settings, is_temporary: bool, owns_loop: bool) -> None:
+    def __init__(self, settings: Settings, *, is_temporary: bool, owns_loop: bool) -> None:
         self.settings = settings
-        self.options = NodeOptions(_GOODBYE_SECONDS, owns_loop=owns_loop)
+        self.options = NodeOptions(_CLOSE_TIMEOUT_SECONDS, owns_loop=owns_loop)
         self._is_temporary = is_temporary
         self._temporary_dir: str | None = None
         self._node: Node | None = None
@@ -56,26 +57,26 @@ class Instance:
             self.settings = structs.replace(self.settings, data_dir=self._temporary_dir)
         loop = asyncio.get_running_loop()
         ready, self._stopping = loop.create_future(), loop.create_future()
-        # In a task of its own, so that a caller's cancellation cannot cut a stop in half.
+        # The node has its own task, so that cancelling the caller cannot interrupt a stop.
         self._task = asyncio.create_task(self._run(ready, self._stopping), name="leveret")
         await asyncio.wait([ready, self._task], return_when=asyncio.FIRST_COMPLETED)
         if not ready.done():
             await self.stop()
 
     async def stop(self) -> None:
-        """Raises what kept it from starting, or made it fail."""
-        life, stopping, self._task = self._task, self._stopping, None
-        if life is None or stopping is None:
+        """Stop the node, and raise whatever made it fail or kept it from starting."""
+        task, stopping, self._task = self._task, self._stopping, None
+        if task is None or stopping is None:
             return
         stopping.set_result(None)
         cancelled = None
-        while not life.done():
+        while not task.done():
             try:
-                await asyncio.wait([life])
+                await asyncio.wait([task])
             except asyncio.CancelledError as error:
                 cancelled = error
-        if not life.cancelled():
-            life.result()
+        if not task.cancelled():
+            task.result()
         if cancelled is not None:
             raise cancelled
 
@@ -90,10 +91,10 @@ class Instance:
         try:
             async with run_node(self.settings, self.options) as node:
                 self._node, failure = node, node.host.failure
-                self.options = replace(self.options, former_listeners=tuple(node.listeners))
+                self.options = replace(self.options, previous_listeners=tuple(node.listeners))
                 ready.set_result(None)
-                either: list[asyncio.Future[Any]] = [stopping, failure]
-                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+                any_of: list[asyncio.Future[Any]] = [stopping, failure]
+                await asyncio.wait(any_of, return_when=asyncio.FIRST_COMPLETED)
                 self.options = replace(self.options, clock_ahead_ms=node.host.ahead_ms)
                 with contextlib.suppress(OSError, psutil.Error):  # Stopping must not depend on it.
                     sockets = PortSockets(node.listeners)

@@ -1,4 +1,4 @@
-"""An event loop on a thread of its own."""
+"""Runs an event loop on a thread of its own."""
 
 import asyncio
 import threading
@@ -11,6 +11,8 @@ _T = TypeVar("_T")
 
 
 class LoopThread:
+    """A thread with an event loop, to which other threads hand coroutines."""
+
     def __init__(self) -> None:
         # Not uvloop, whose first loop opens descriptors for the rest of the process's life.
         self._loop = asyncio.SelectorEventLoop()
@@ -20,10 +22,11 @@ class LoopThread:
         self._thread.start()
 
     def call(self, coroutine: Coroutine[Any, Any, _T]) -> _T:
+        """Run a coroutine on the loop, and block until its result is ready."""
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
     def close(self) -> None:
-        """Cancels what still runs, and waits for it."""
+        """Cancel the tasks that still run, and wait for the thread to end."""
         self._loop.call_soon_threadsafe(self._closing.set)
         self._thread.join()
 

@@ -1,6 +1,7 @@
-"""What a plugin is written against.
+"""The public interface for plugins.
 
-An entry point in the group `leveret.plugins` names a function that takes a `Registry`.
+A plugin is an entry point in the group `leveret.plugins`. It names a function that takes a
+`Registry`.
 """
 
 from leveret.broker.errors import RefusalError, access_refused, not_found, precondition_failed

@@ -1,4 +1,4 @@
-"""Users who are kept somewhere else."""
+"""The interface for authenticating users that the broker does not store."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Credentials:
+    """What a client has presented in order to log in."""
+
     name: str
     password: str = field(repr=False)
     peer_host: str
@@ -13,7 +15,10 @@ class Credentials:
 
 @dataclass(frozen=True)
 class Permissions:
-    """Patterns for the names of queues and exchanges, as in RabbitMQ. "" allows nothing."""
+    """Patterns for the names of queues and exchanges, as in RabbitMQ.
+
+    An empty one allows nothing.
+    """
 
     configure: str = ""
     write: str = ""
@@ -28,5 +33,5 @@ class Account:
     tags: Sequence[str] = ()
 
 
-# None leaves the login to the next back end.
+# Returning None leaves the login to the next authenticator.
 Authenticator = Callable[[Credentials], Awaitable[Account | None]]

@@ -1,4 +1,4 @@
-"""Publishing and consuming from within the broker, with a user's rights."""
+"""The interface for publishing and consuming from within the broker, with a user's rights."""
 
 from collections.abc import AsyncIterator
 from typing import Any, Protocol
@@ -7,12 +7,14 @@ from leveret.plugin.messages import Message
 
 
 class Delivery(Protocol):
+    """A message that has been delivered to a plugin, which must acknowledge or reject it."""
+
     @property
     def message(self) -> Message: ...
 
     @property
     def body(self) -> bytes:
-        """Whole, however large."""
+        """The whole body, however large it is."""
 
     @property
     def redelivered(self) -> bool: ...
@@ -23,15 +25,18 @@ class Delivery(Protocol):
 
 
 class Channel(Protocol):
-    """A call that the broker refuses raises `RefusalError`, and the channel stays open."""
+    """A channel within the broker.
+
+    A refused call raises `RefusalError`, and the channel stays open.
+    """
 
     async def declare_queue(self, name: str, arguments: dict[str, Any] | None = None) -> None:
-        """A durable one."""
+        """Declare a durable queue."""
 
     async def declare_exchange(
         self, name: str, exchange_type: str, arguments: dict[str, Any] | None = None
     ) -> None:
-        """A durable one."""
+        """Declare a durable exchange."""
 
     async def bind_queue(
         self, queue: str, exchange: str, key: str = "", arguments: dict[str, Any] | None = None
@@ -40,10 +45,14 @@ class Channel(Protocol):
     async def publish(
         self, exchange: str, routing_key: str, body: bytes, **properties: Any
     ) -> bool:
-        """Whether it was routed. It is persistent unless `delivery_mode=1`, and then on disk.
+        """Publish a message, and return whether it reached a queue.
 
-        It waits for as long as an alarm lasts.
+        The message is persistent unless `delivery_mode=1`, and is then on disk when the call
+        returns. The call waits for as long as an alarm blocks publishers.
         """
 
     def consume(self, queue: str, prefetch: int = 32) -> AsyncIterator[Delivery]:
-        """Ends if the queue is deleted or down. The unsettled go back when the channel closes."""
+        """Iterate over a queue's deliveries, until the queue is deleted or down.
+
+        Unacknowledged deliveries are requeued when the channel closes.
+        """

@@ -1,4 +1,4 @@
-"""Exchange types that work with decoded values."""
+"""The interface for exchange types that work with decoded values."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
@@ -10,19 +10,21 @@ from leveret.plugin.messages import Message
 
 @dataclass(frozen=True, eq=False)
 class Binding:
+    """A binding from the plugin's exchange to a queue or another exchange."""
+
     destination: str  # The name of a queue or an exchange.
     key: str
     arguments: dict[str, Any]
 
 
 class ExchangeType(ABC):
-    """One is made for each exchange, and again at every start.
+    """The routing logic of one exchange. An instance is made for each exchange at every start.
 
-    Others are made only to check a declaration, so making one should change nothing elsewhere.
+    Instances are also made merely to check a declaration, so making one should have no side effect.
     """
 
     def __init__(self, arguments: dict[str, Any]) -> None:
-        """May refuse the declaration."""
+        """Take the exchange's arguments. Raise `RefusalError` to refuse the declaration."""
         self.arguments = arguments
         self._bindings: dict[Binding, None] = {}
 
@@ -31,7 +33,7 @@ class ExchangeType(ABC):
         return self._bindings.keys()
 
     def bind(self, binding: Binding) -> None:
-        """May refuse it."""
+        """Add a binding. Raise `RefusalError` to refuse it."""
         self._bindings[binding] = None
 
     def unbind(self, binding: Binding) -> None:
@@ -39,4 +41,7 @@ class ExchangeType(ABC):
 
     @abstractmethod
     def route(self, message: Message) -> Iterable[Binding]:
-        """The bindings that the message follows. May refuse it."""
+        """Return the bindings that a message follows.
+
+        Raise `RefusalError` to refuse the message.
+        """

@@ -1,4 +1,4 @@
-"""A message, decoded only as far as a plugin looks."""
+"""The view of a message that plugins are given."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -9,6 +9,8 @@ from leveret.protocols.common.named_properties import decode_properties
 
 
 class Message:
+    """A read-only message, whose parts are decoded only when a plugin reads them."""
+
     def __init__(
         self,
         message: stored.Message,
@@ -25,7 +27,7 @@ class Message:
 
     @property
     def size(self) -> int:
-        """Of the body, in bytes."""
+        """The size of the body in bytes."""
         return self._message.size()
 
     @cached_property
@@ -43,5 +45,5 @@ class Message:
 
     @cached_property
     def properties(self) -> dict[str, Any]:
-        """Those that are set, under AMQP's names, such as `content_type`."""
+        """The properties that are set, under AMQP's names, such as `content_type`."""
         return decode_properties(self._message.properties)

@@ -1,4 +1,4 @@
-"""The same plugin on the other nodes of a cluster."""
+"""The interface for talking to the same plugin on the other nodes of a cluster."""
 
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol, TypeVar
@@ -7,35 +7,44 @@ _T = TypeVar("_T")
 
 
 class Peers(Protocol):
-    """A message is anything that msgspec encodes in 16 MiB. Topics are each plugin's own."""
+    """Calls between the nodes of a cluster.
+
+    A message is anything that msgspec encodes in 16 MiB. Each plugin has its own set of topics.
+    """
 
     @property
     def name(self) -> str:
-        """Of this node."""
+        """The name of this node."""
 
     def members(self) -> list[str]:
-        """The other nodes, whether up or down."""
+        """List the other nodes, whether they are up or down."""
 
     def reachable(self) -> list[str]:
-        """Those that it has a link with, but for any that has paused and cannot follow etcd."""
+        """List the nodes that this one has a link to.
+
+        A node that has paused because it cannot follow etcd is left out.
+        """
 
     def unreached(self) -> list[str]:
-        """Those that seem to run, and that it has no link with."""
+        """List the nodes that seem to be running, but that this one has no link to."""
 
     def handle(self, topic: str, kind: type[_T], handler: Callable[[str, _T], object]) -> None:
-        """The handler is given the sender's name. It returns the answer, or an awaitable of it.
+        """Register the handler of a topic, whose messages are decoded as `kind`.
 
-        Messages from one node are handled in order, and after the definitions that it had.
+        The handler is given the sender's name and the message, and returns the answer or an
+        awaitable of it. Messages from one node are handled in order, and only after this node has
+        applied the definitions that the sender had.
         """
 
     async def call(self, node: str, topic: str, message: object, answer: type[_T]) -> _T:
-        """Waits while the link is full, and raises the handler's `RefusalError`.
+        """Send a message to a node and return its answer, waiting first if the link is full.
 
-        That has the code NOT_FOUND if the node is down, or NOT_IMPLEMENTED if it has no handler.
+        The handler's `RefusalError` is raised here. The code is NOT_FOUND if the node is down, and
+        NOT_IMPLEMENTED if it has no handler.
         """
 
     def watch(self, up: Callable[[str], None], down: Callable[[str], None]) -> None:
-        """For each node that becomes reachable from now on, or ceases to be."""
+        """Call `up` or `down` for each node that becomes reachable or unreachable from now on."""
 
     def spawn(self, work: Coroutine[Any, Any, object]) -> None:
-        """Run it beside the broker. It is cancelled when that stops."""
+        """Run `work` in a task, which is cancelled when the broker stops."""

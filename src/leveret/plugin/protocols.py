@@ -1,4 +1,4 @@
-"""A protocol: the ports that it listens on, and what is made of each socket."""
+"""The interface for protocols: the ports to listen on, and the two ways to serve a socket."""
 
 from dataclasses import astuple, dataclass
 from typing import Protocol
@@ -12,7 +12,10 @@ __all__ = ["Connection", "Link", "Peer", "Ports"]
 
 @dataclass(frozen=True)
 class Ports:
-    """None is not listened on, and 0 takes a free port. True if any is set."""
+    """The ports of a protocol. None is not listened on, and 0 takes a free port.
+
+    An instance is true if any port is set.
+    """
 
     port: int | None = None
     tls_port: int | None = None
@@ -24,8 +27,10 @@ class Ports:
 
 
 class Peer(Protocol):
-    """The other end of a connection. Once it has gone, reading raises `EOFError`, and sending
-    raises `ConnectionError`. Neither need be caught.
+    """The client of a stream protocol.
+
+    Once the client has gone, reading raises `EOFError` and sending raises `ConnectionError`.
+    Neither need be caught.
     """
 
     @property
@@ -35,29 +40,35 @@ class Peer(Protocol):
     def runtime(self) -> Runtime: ...
 
     async def read_line(self) -> bytes:
-        """With its line feed. One of more than 64 KiB is refused."""
+        """Read a line, including its line feed. A line of more than 64 KiB is refused."""
 
     async def read(self, size: int) -> bytes:
-        """Exactly that many bytes."""
+        """Read exactly `size` bytes."""
 
     async def send(self, data: bytes) -> None:
-        """Waits while the peer is not reading."""
+        """Send bytes, and wait if the client is not reading them."""
 
     async def log_in(self, name: str, password: str, vhost: str = "/") -> Channel:
-        """Lists it as a connection of that user, or raises `RefusalError`."""
+        """Log in and return a channel, or raise `RefusalError`.
+
+        The connection is then listed as one of that user's.
+        """
 
 
 class Connection(Protocol):
-    """Made from the broker and a `Link`. If one of these raises, only this connection ends."""
+    """The object that serves one socket, made from the broker and a `Link`.
+
+    If one of its methods raises, only this connection ends.
+    """
 
     def feed(self, data: bytes, /) -> None:
-        """Bytes have come, cut anywhere."""
+        """Handle received bytes, which may be split anywhere."""
 
     def drained(self) -> None:
-        """All that `Link.write` said was waiting has been sent."""
+        """Resume writing: all the output that `Link.write` reported as unsent has been sent."""
 
     def lost(self) -> None:
-        """The socket has closed. This is the last call."""
+        """Clean up after the socket has closed. This is the last call."""
 
     def shut_down(self, reason: str, /) -> None:
         """Tell the peer why, if the protocol can, and close."""

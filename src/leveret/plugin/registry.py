@@ -1,4 +1,4 @@
-"""What a plugin can add to the broker."""
+"""The interface through which a plugin adds to the broker."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Literal, Protocol, TypeVar
@@ -24,33 +24,33 @@ RightName = Literal[
 
 
 class Registry(Protocol):
-    """Given to `setup` once for each broker, before its data is read.
+    """The argument of a plugin's `setup`, which runs once per broker, before its data is read.
 
-    A process may hold several brokers, so state belongs in objects that `setup` makes.
+    A process may hold several brokers, so state belongs in objects that `setup` creates.
     """
 
     @property
     def ports(self) -> Ports:
-        """Those that the operator has set for this plugin's protocol."""
+        """The ports that the operator has set for this plugin's protocol."""
 
     def settings(self, shape: type[_T]) -> _T:
-        """The plugin's table of the settings, as a dataclass, a msgspec struct or a dict.
+        """Return the plugin's table of settings as a dataclass, a msgspec struct or a dict.
 
-        A value that does not fit, or a key that is not known, stops the start.
+        An invalid value or an unknown key keeps the broker from starting.
         """
 
     def add_exchange_type(
         self, name: str, make: Callable[[dict[str, Any]], ExchangeType], description: str = ""
     ) -> None:
-        """`make` is given the exchange's arguments."""
+        """Add an exchange type. `make` is called with the arguments of each exchange."""
 
     def add_matcher(
         self, name: str, make: Callable[[Arguments], Matcher], description: str = ""
     ) -> None:
-        """An exchange type that works on the broker's own objects, and decodes nothing."""
+        """Add an exchange type that works on the broker's own objects, and so decodes nothing."""
 
     def add_authenticator(self, authenticate: Authenticator) -> None:
-        """Is asked about a password whose user the broker does not have."""
+        """Add a check for the passwords of users that the broker does not have."""
 
     def add_stream_protocol(
         self,
@@ -59,9 +59,9 @@ class Registry(Protocol):
         *,
         login_seconds: float | None = 10,
     ) -> None:
-        """Is listened for on `ports`. Each connection lasts as long as its call of `serve`.
+        """Serve a protocol on `ports`, with one call of `serve` for the life of each connection.
 
-        A peer that has not logged in within `login_seconds` is dropped.
+        A client that has not logged in within `login_seconds` is dropped.
         """
 
     def add_protocol(
@@ -72,11 +72,11 @@ class Registry(Protocol):
         websocket_subprotocols: Sequence[str] = (),
         websocket_message_end: Callable[[bytes, int], int] | None = None,
     ) -> None:
-        """Likewise, but it works on the broker's own objects, and needs no task.
+        """Serve a protocol on `ports` that works on the broker's own objects, and needs no task.
 
         Over WebSocket its output is a stream of binary messages, unless
-        `websocket_message_end(data, start)` tells where each frame ends. Each is then one message,
-        which is text if it is UTF-8.
+        `websocket_message_end(data, start)` returns where each frame ends. Each frame is then one
+        message, which is text if it is UTF-8.
         """
 
     def add_route(
@@ -88,17 +88,20 @@ class Registry(Protocol):
         query: Sequence[str] = (),
         checks_vhost: bool = True,
     ) -> None:
-        """`target` is the method and the path, such as "GET /api/audit/{vhost}".
+        """Add an HTTP route. `target` is the method and the path, such as "GET /api/audit/{vhost}".
 
-        The handler is `async (request[, body]) -> answer`. Its annotations give the shapes of the
+        The handler is `async (request[, body]) -> answer`. Its annotations give the types of the
         JSON, and an answer of None means 204.
         """
 
     def add_service(self, run: Callable[[Runtime], Awaitable[None]]) -> None:
-        """Runs from when the data has been read. It is cancelled when the broker stops."""
+        """Add a task that starts once the data has been read.
+
+        It is cancelled when the broker stops.
+        """
 
     def on_start(self, prepare: Callable[[Runtime], None]) -> None:
-        """Is called when the data has been read, before definitions are imported.
+        """Call `prepare` once the data has been read, before definitions are imported.
 
         If it raises, the broker does not start.
         """

@@ -1,4 +1,4 @@
-"""The running broker, as a service or an HTTP handler sees it. Both run on its event loop."""
+"""The running broker, as a plugin's services and HTTP handlers see it. Both run on its loop."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
@@ -14,42 +14,46 @@ from leveret.runtime.future import Future
 
 
 class _BrokerAccess(Protocol):
+    """Direct access to the broker's own objects."""
+
     @property
     def broker(self) -> Broker: ...
 
     async def wait(self, pending: Future | None) -> None:
-        """For what a broker call returned, such as the sync of a declaration."""
+        """Wait for a future that a broker call has returned, such as the sync of a declare."""
 
     async def attempt(self, action: Callable[[], Any]) -> Any:
         """Make a broker call and return its result. A coroutine is run to its end."""
 
 
 class Runtime(_BrokerAccess, Protocol):
+    """The running broker, as a plugin's service sees it."""
+
     @property
     def peers(self) -> Peers | None:
-        """None unless the broker is a node of a cluster."""
+        """The other nodes, or None unless the broker is a node of a cluster."""
 
     def channel(self, vhost: str = "/") -> AbstractAsyncContextManager[Channel]:
-        """With every right."""
+        """Open a channel that has every right in a virtual host."""
 
     def guard(self, call: Callable[[], object]) -> None:
-        """Make the call, and log what it raises as the plugin's fault.
+        """Make a call, and log any exception as the plugin's fault.
 
-        Whatever a plugin leaves with the broker to be called later should come through here.
+        Every callback that a plugin leaves with the broker should be wrapped in this.
         """
 
     def node_for(self, key: str) -> str | None:
-        """The one running node of the cluster that should do the work called `key`.
+        """Return the one running node that should do the work called `key`.
 
-        All nodes agree on it, within moments of a change. A paused node never names itself.
+        All nodes agree on it within moments of a change. A paused node never names itself.
         """
 
     def on_nodes_changed(self, callback: Callable[[], None]) -> None:
-        """Is called whenever `node_for` may have a new answer."""
+        """Call `callback` whenever `node_for` may have a new answer."""
 
 
 class Request(_BrokerAccess, Protocol):
-    """Its user has logged in, and has the route's right."""
+    """An HTTP request whose user has logged in and has the route's right."""
 
     @property
     def user(self) -> User: ...
@@ -62,10 +66,13 @@ class Request(_BrokerAccess, Protocol):
     def query(self) -> Mapping[str, str]: ...
 
     def vhost(self) -> VirtualHost:
-        """The path's `{vhost}`."""
+        """Return the virtual host that the path's `{vhost}` names."""
 
     def channel(self, vhost: str | None = None) -> AbstractAsyncContextManager[Channel]:
-        """With the user's rights, by default in the path's `{vhost}`, or else in "/"."""
+        """Open a channel with the user's rights.
+
+        The default vhost is the path's `{vhost}`, or else "/".
+        """
 
     def client(self) -> Client:
-        """The user at work there, with the rights of a connection."""
+        """Return a client for the user in the path's `{vhost}`, with the rights of a connection."""

@@ -1,1 +1,1 @@
-"""Settings, sockets and the event loop around the broker."""
+"""Runs a broker: its settings, its event loop, its sockets and its plugins."""

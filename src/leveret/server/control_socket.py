@@ -1,4 +1,4 @@
-"""The private socket in the data directory."""
+"""The Unix socket in the data directory, through which local commands reach the HTTP API."""
 
 import contextlib
 import tempfile
@@ -10,7 +10,7 @@ _ADDRESS_BYTES_MAX = 100
 
 @contextlib.contextmanager
 def short_path(socket_path: Path) -> Iterator[str]:
-    """A name for the socket that fits in a socket address, however deep its directory is."""
+    """Yield a path to the socket that fits in a socket address, however deep its directory is."""
     if len(bytes(socket_path)) <= _ADDRESS_BYTES_MAX:
         yield str(socket_path)
         return

@@ -1,6 +1,9 @@
+"""The reasons why a node does not start."""
+
+
 class StartError(Exception):
-    """One line that tells the operator what to put right."""
+    """The node cannot start. The text is one line that tells the operator what to put right."""
 
 
 class StoppedWhileStartingError(Exception):
-    """It was asked to stop while it waited to join a cluster."""
+    """The node was asked to stop while it waited to join a cluster."""

@@ -1,4 +1,4 @@
-"""Log lines on standard error: readable, or one JSON object each."""
+"""Writes the log to standard error, as text or as one JSON object per line."""
 
 import json
 import logging
@@ -8,6 +8,8 @@ from leveret.server.settings import Settings
 
 
 class JsonFormatter(logging.Formatter):
+    """Formats a log record as one line of JSON."""
+
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),

@@ -16,16 +16,16 @@ from leveret.runtime.scheduler import Scheduler
 
 _THREADS = 12  # More than storage ever keeps busy, so that a sync never waits for a thread.
 _SLEEP_SECONDS_MAX = 3600
-_STEP_NS_MIN = 5_000_000
+_STEP_NS_MIN = 5_000_000  # A smaller jump of the wall clock is ignored.
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 _log = logging.getLogger("leveret")
 
 
 def _wall_ahead_ns() -> int:
-    """How far the time of day is ahead of the monotonic clock.
+    """Measure how far the wall clock is ahead of the monotonic clock.
 
-    The middle one of three readings, since the thread may be interrupted during one.
+    This takes the median of three readings, since the thread may be preempted during one.
     """
     return sorted(time.time_ns() - time.monotonic_ns() for _ in range(3))[1]
 
@@ -40,25 +40,27 @@ def _as_exception(error: BaseException) -> BaseException:
 
 
 class LoopHost:
+    """The scheduler's `Host` in production: real clocks, the event loop and a thread pool."""
+
     def __init__(self, ahead_ms: int = 0) -> None:
         self._loop = asyncio.get_running_loop()
         self._epoch_ns = self._wall_ahead_ns = _wall_ahead_ns()
-        self._watches_wall = False  # Until there is a scheduler to tell.
-        self.ahead_ms = ahead_ms  # Of both clocks, because a test has advanced them.
+        self._reports_steps = False  # There is no scheduler to report to yet.
+        self.ahead_ms = ahead_ms  # How far a test has advanced both clocks.
         self._threads = ThreadPoolExecutor(_THREADS, "leveret")
         self._wake_timer: asyncio.TimerHandle | None = None
         self._halted = False
-        # Set if the core raises. Its state is then not to be trusted, so nothing more runs.
+        # This is set if the core raises. Its state cannot be trusted then, so nothing more runs.
         self.failure: asyncio.Future[BaseException] = self._loop.create_future()
         self.scheduler = Scheduler(self)
         self.scheduler.on_failure = self.fail
         self.scheduler.booted_at_ms = self._epoch_ns // 1_000_000
         with suppress(OSError):  # Only Linux has it.
             self.scheduler.boot_id = _BOOT_ID.read_text().strip()
-        self._watches_wall = True
+        self._reports_steps = True
 
     def now_ms(self) -> int:
-        """Read the clock, and report any step of the time of day to the scheduler.
+        """Read the clock, and report any step of the wall clock to the scheduler.
 
         The broker calls this at least once a second.
         """
@@ -71,6 +73,7 @@ class LoopHost:
         return time.monotonic()
 
     def skip(self, duration_ms: int) -> None:
+        """Advance the broker's clocks, for a test."""
         self.ahead_ms += duration_ms
         self.scheduler.on_clock_advanced(duration_ms)
 
@@ -89,12 +92,13 @@ class LoopHost:
         self._threads.submit(self._work, work, finish)
 
     def guard(self, call: Callable[[], object]) -> None:
+        """Call into the core, unless it has halted. Any exception halts it."""
         if not self._halted:
             try:
                 call()
             except BaseException as error:
                 self.fail(error)
-                if not isinstance(error, Exception):  # Such as Ctrl-C, in an embedding program.
+                if not isinstance(error, Exception):  # An embedding program must see Ctrl-C.
                     raise
 
     def fail(self, error: BaseException) -> None:
@@ -114,19 +118,19 @@ class LoopHost:
     def is_halted(self) -> bool:
         return self._halted
 
-    async def wait(self, pending: Future[object], seconds: float | None = None) -> None:
-        """Raises if it fails, or the broker does first."""
+    async def wait(self, future: Future[object], seconds: float | None = None) -> None:
+        """Wait for a future of the core, for at most `seconds`. Raise if it or the broker fails."""
         done: asyncio.Future[None] = self._loop.create_future()
         resolve = partial(done.set_result, None)
-        pending.then(resolve)
-        either: list[asyncio.Future[Any]] = [done, self.failure]
+        future.then(resolve)
+        any_of: list[asyncio.Future[Any]] = [done, self.failure]
         try:
-            await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(any_of, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            pending.remove_callback(resolve)
+            future.remove_callback(resolve)
         self.raise_failure()
-        if pending.error is not None:
-            raise pending.error
+        if future.error is not None:
+            raise future.error
 
     def close(self) -> None:
         self._halted = True
@@ -136,7 +140,7 @@ class LoopHost:
 
     def _measure_step(self) -> None:
         step_ns = _wall_ahead_ns() - self._wall_ahead_ns
-        if abs(step_ns) >= _STEP_NS_MIN and self._watches_wall:
+        if abs(step_ns) >= _STEP_NS_MIN and self._reports_steps:
             step_ms = round(step_ns / 1_000_000)
             self._wall_ahead_ns += step_ms * 1_000_000
             if abs(step_ms) >= 1000:

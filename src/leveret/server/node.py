@@ -1,4 +1,4 @@
-"""A running broker with its data directory and its listeners, on the current event loop."""
+"""Starts and stops a node: a broker with its data directory, plugins and listeners."""
 
 from __future__ import annotations
 
@@ -35,12 +35,14 @@ from leveret.storage.store import Store
 if TYPE_CHECKING:
     from leveret.cluster.node import ClusterNode
 
-_GOODBYE_SECONDS = 1.0
+_CLOSE_TIMEOUT_SECONDS = 1.0
 _SHUTDOWN_REASON = "broker forced connection closure with reason 'shutdown'"
 
 
 @dataclass(frozen=True)
 class Node:
+    """The parts of a running node."""
+
     host: LoopHost
     broker: Broker
     sockets: Sockets
@@ -51,26 +53,32 @@ class Node:
 
 @dataclass(frozen=True)
 class NodeOptions:
-    """How a broker within another program differs from a process of its own."""
+    """The ways in which a node embedded in another program differs from a process of its own."""
 
-    goodbye_seconds: float = _GOODBYE_SECONDS  # For clients to answer, when it stops.
+    close_timeout_seconds: float = _CLOSE_TIMEOUT_SECONDS  # How long clients get to close.
     clock_ahead_ms: int = 0
-    former_listeners: tuple[Listener, ...] = ()  # Their ports are taken again.
+    previous_listeners: tuple[Listener, ...] = ()  # Their ports are used again.
     owns_loop: bool = True  # If not, the loop's exception handler is left alone.
-    asked_to_stop: asyncio.Event | None = None  # Ends the wait to join a cluster.
+    asked_to_stop: asyncio.Event | None = None  # Setting it ends the wait to join a cluster.
 
 
 @contextlib.asynccontextmanager
-async def run_node(settings: Settings, conditions: NodeOptions) -> AsyncIterator[Node]:
-    """Opens the AMQP port last, when all else is ready. Leaving the block stops it cleanly."""
+async def run_node(settings: Settings, node_options: NodeOptions) -> AsyncIterator[Node]:
+    """Run a node on the current event loop for the duration of the block, then stop it cleanly.
+
+    The AMQP port opens last, when everything else is ready.
+    """
     certificates = amqp_tls = https_tls = None
     if settings.tls_certificate:
         certificates = Certificates(settings, asks_for_client_certificate=True)
-        amqp_tls, https_tls = certificates.context, Certificates(settings, False).context
+        amqp_tls, https_tls = (
+            certificates.context,
+            Certificates(settings, asks_for_client_certificate=False).context,
+        )
     definitions = _read_definitions(settings)
     with contextlib.ExitStack() as resources:
-        host = LoopHost(conditions.clock_ahead_ms)
-        if conditions.owns_loop:
+        host = LoopHost(node_options.clock_ahead_ms)
+        if node_options.owns_loop:
             host.watch_loop()
         plugins = load_plugins(settings, host.scheduler)
         running = RunningPlugins(plugins)
@@ -111,7 +119,7 @@ async def run_node(settings: Settings, conditions: NodeOptions) -> AsyncIterator
                 from leveret.server.clustering import join
 
                 sockets.before_input = cluster.pause_if_overdue
-                await join(cluster, host, conditions.asked_to_stop)
+                await join(cluster, host, node_options.asked_to_stop)
             await service.start()
             running.prepare(host, service.shared)
             for path, text in definitions.items():
@@ -123,9 +131,11 @@ async def run_node(settings: Settings, conditions: NodeOptions) -> AsyncIterator
             service.open_to_peers()
             resources.callback((settings.data_path() / CONTROL_SOCKET).unlink, missing_ok=True)
             await listeners.listen_on_control_socket(settings.data_path(), service.private_protocol)
-            former = {each.protocol: each.port for each in conditions.former_listeners}
+            previous_ports = {
+                listener.protocol: listener.port for listener in node_options.previous_listeners
+            }
             opener = PortOpener(
-                settings, listeners, sockets, websockets, amqp_tls, https_tls, former
+                settings, listeners, sockets, websockets, amqp_tls, https_tls, previous_ports
             )
             await opener.open(service, plugins)
             url = listeners.listening[-1].url()
@@ -134,12 +144,12 @@ async def run_node(settings: Settings, conditions: NodeOptions) -> AsyncIterator
             listeners.close()
             await service.stop()
             await running.stop()
-            await _stop(host, broker, sockets, cluster, conditions.goodbye_seconds)
-        host.raise_failure()  # One that came while it stopped.
+            await _stop(host, broker, sockets, cluster, node_options.close_timeout_seconds)
+        host.raise_failure()  # The broker may have failed while it stopped.
 
 
 def _read_definitions(settings: Settings) -> dict[Path, bytes]:
-    """The file that the setting names, or the files of that directory in the order of names."""
+    """Read the definitions file, or all the files of that directory in the order of their names."""
     if not settings.definitions:
         return {}
     path = Path(settings.definitions)
@@ -153,6 +163,7 @@ def _read_definitions(settings: Settings) -> dict[Path, bytes]:
 def _open_broker(
     settings: Settings, host: LoopHost, plugins: list[Plugin], resources: contextlib.ExitStack
 ) -> tuple[Broker, ClusterNode | None]:
+    """Open the data directory, and recover the broker from it."""
     path, random = settings.data_path(), SystemRandom()
     try:
         disk = resources.enter_context(contextlib.closing(LocalDisk(path)))
@@ -186,18 +197,19 @@ async def _stop(
     broker: Broker,
     sockets: Sockets,
     cluster: ClusterNode | None,
-    goodbye_seconds: float,
+    close_timeout_seconds: float,
 ) -> None:
+    """Close the clients, leave the cluster and stop the broker."""
     try:
         if not host.is_halted():
             broker.begin_stopping()
-            # Lets publishers have the confirms that are on their way.
-            await host.wait(broker.store.journal.committed(), _GOODBYE_SECONDS)
+            # Let publishers receive the confirms that wait only for a sync.
+            await host.wait(broker.store.journal.committed(), _CLOSE_TIMEOUT_SECONDS)
             for client in list(sockets.open):
                 client.shut_down(_SHUTDOWN_REASON)
             if sockets.open:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(sockets.emptied.wait(), goodbye_seconds)
+                    await asyncio.wait_for(sockets.emptied.wait(), close_timeout_seconds)
             if cluster is not None:
                 await cluster.leave()
             await host.wait(broker.stop())

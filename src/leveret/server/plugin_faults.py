@@ -1,4 +1,4 @@
-"""What becomes of an exception in a plugin's code."""
+"""Contains the exceptions of a plugin's code, so that they do not end the broker."""
 
 import asyncio
 import logging
@@ -12,14 +12,17 @@ from leveret.runtime.rate_limited_log import RateLimitedLog
 from leveret.runtime.scheduler import Scheduler
 
 # Neither a library that calls `sys.exit` nor the result of a cancelled task may end the broker.
-# A real Ctrl-C is not among these: the event loop takes the signal.
+# A real Ctrl-C is never caught by this, because the event loop handles the signal.
 PLUGIN_ERRORS = BaseException
 
 _log = logging.getLogger("leveret.plugins")
 
 
 def reraise_if_cancelled(error: BaseException) -> None:
-    """In a coroutine. That of its own task is no fault, but that of one which it awaited is."""
+    """Raise `error` again if it cancels the current task.
+
+    The cancellation of something that the task merely awaited is a fault like any other.
+    """
     if isinstance(error, GeneratorExit):
         raise error
     task = asyncio.current_task()
@@ -28,7 +31,10 @@ def reraise_if_cancelled(error: BaseException) -> None:
 
 
 def run_despite_exits(runner: asyncio.Runner, main: Coroutine[Any, Any, object]) -> None:
-    """asyncio lets two exceptions end the loop, from any task or callback that a plugin makes."""
+    """Run `main` to its end, even if another task raises `SystemExit` or `KeyboardInterrupt`.
+
+    asyncio lets these two end the loop from any task or callback, including those of a plugin.
+    """
     loop = runner.get_loop()
     task = loop.create_task(main)
     while not task.done():
@@ -45,7 +51,7 @@ def run_despite_exits(runner: asyncio.Runner, main: Coroutine[Any, Any, object])
 
 
 def summarize(error: BaseException) -> str:
-    """On one line."""
+    """Describe an exception on one line."""
     try:
         text = " ".join(str(error).split())
     except PLUGIN_ERRORS:
@@ -54,7 +60,7 @@ def summarize(error: BaseException) -> str:
 
 
 class FaultReporter:
-    """Of one plugin."""
+    """Counts and logs the faults of one plugin."""
 
     def __init__(self, plugin: str, scheduler: Scheduler) -> None:
         self.count = 0
@@ -62,8 +68,12 @@ class FaultReporter:
         self._scheduler = scheduler
         self._log = RateLimitedLog(scheduler, _log.name)
 
-    def report(self, doing: str, error: BaseException, may_quote: bool = True) -> None:
-        """`may_quote` is false where the error's text could hold a password."""
+    def report(self, activity: str, error: BaseException, *, log_text: bool = True) -> None:
+        """Log a fault, or stop the broker if it interrupted a change of shared state.
+
+        `activity` completes "The plugin failed ...". Pass `log_text=False` where the error's text
+        could hold a password.
+        """
         if stop_if_fatal(self._scheduler, error):
             return
         self.count += 1
@@ -71,16 +81,19 @@ class FaultReporter:
         self._log.warning(
             "The plugin %r failed %s. Traceback:\n%s%r",
             self._plugin,
-            doing,
+            activity,
             frames,
-            summarize(error) if may_quote else type(error).__name__,
+            summarize(error) if log_text else type(error).__name__,
         )
 
-    def refusal(self, doing: str, error: BaseException) -> RefusalError:
-        """What the client is told. A refusal that the plugin meant is no fault."""
+    def refusal(self, activity: str, error: BaseException) -> RefusalError:
+        """Return the error to give the client.
+
+        A refusal that the plugin raised itself is no fault.
+        """
         if isinstance(error, RefusalError) and isinstance(error.detail, str):
             return error
-        self.report(doing, error)
+        self.report(activity, error)
         return precondition_failed(
-            f"the plugin '{self._plugin}' failed {doing}; see the broker's log"
+            f"the plugin '{self._plugin}' failed {activity}; see the broker's log"
         )

@@ -1,4 +1,4 @@
-"""Which protocol is served on which port."""
+"""Decides which protocol is served on which port."""
 
 import ssl
 from dataclasses import dataclass
@@ -13,21 +13,23 @@ from leveret.server.plugins.registry import Plugin
 from leveret.server.settings import Settings
 
 _AMQP = ServedProtocol("amqp", Connection)
-_WITHOUT_OPTION = ("amqps_port", "https_port", "plugin.")
+_SETTINGS_WITHOUT_OPTION = ("amqps_port", "https_port", "plugin.")
 
 
 @dataclass(frozen=True)
 class PortOpener:
+    """Opens the listeners that the settings ask for."""
+
     settings: Settings
     listeners: Listeners
     sockets: Sockets
     websockets: WebSockets
-    messaging_tls: ssl.SSLContext | None  # Asks for the client's certificate, if one is trusted.
+    messaging_tls: ssl.SSLContext | None  # This asks for client certificates, if a CA is set.
     https_tls: ssl.SSLContext | None
-    former: dict[str, int]  # By kind. They take the place of a free port.
+    previous_ports: dict[str, int]  # By kind. They are used in place of port 0.
 
     async def open(self, service: Service, plugins: list[Plugin]) -> None:
-        """AMQP's comes last, so that whoever waits for it finds all the others open."""
+        """Open every port. AMQP is last, so that whoever waits for it finds all the others open."""
         settings, amqp = self.settings, partial(ClientSocket, self.sockets, _AMQP)
         if self.https_tls:
             await self._listen("https", "https_port", service.protocol, self.https_tls)
@@ -35,22 +37,28 @@ class PortOpener:
             await self._listen("http", "http_port", service.protocol, None)
         for plugin in plugins:
             if plugin.protocol is not None:
-                await self._open_for(plugin.name, plugin.protocol)
+                await self._open_plugin_ports(plugin.name, plugin.protocol)
         if self.messaging_tls:
             await self._listen("amqp/ssl", "amqps_port", amqp, self.messaging_tls)
         if not settings.tls_only:
             await self._listen("amqp", "amqp_port", amqp, None)
 
-    async def _open_for(self, plugin: str, protocol: ServedProtocol) -> None:
+    async def _open_plugin_ports(self, plugin: str, protocol: ServedProtocol) -> None:
         name, plain = protocol.name, partial(ClientSocket, self.sockets, protocol)
         web = self.websockets.wrap(
             plain, protocol.websocket_subprotocols, protocol.websocket_message_end
         )
-        kinds = (name, f"{name}/ssl", f"http/web-{name}", f"https/web-{name}")
-        for at, (setting, port) in enumerate(self.settings.ports_of(plugin)):
+        # These are in the order of `ports_of`.
+        listeners: list[tuple[str, ProtocolFactory, ssl.SSLContext | None]] = [
+            (name, plain, None),
+            (f"{name}/ssl", plain, self.messaging_tls),
+            (f"http/web-{name}", web, None),
+            (f"https/web-{name}", web, self.messaging_tls),
+        ]
+        ports = self.settings.ports_of(plugin)
+        for (kind, factory, tls), (setting, port) in zip(listeners, ports, strict=True):
             if port is not None:
-                tls = self.messaging_tls if at % 2 else None
-                await self._listen(kinds[at], setting, plain if at < 2 else web, tls, port)
+                await self._listen(kind, setting, factory, tls, port)
 
     async def _listen(
         self,
@@ -63,6 +71,10 @@ class PortOpener:
         settings = self.settings
         address = settings.http_bind if kind in ("http", "https") else settings.bind
         port = getattr(settings, setting) if port is None else port
-        port = port or self.former.get(kind, 0)
-        named = setting if setting.startswith(_WITHOUT_OPTION) else "--" + setting.replace("_", "-")
+        port = port or self.previous_ports.get(kind, 0)
+        named = (
+            setting
+            if setting.startswith(_SETTINGS_WITHOUT_OPTION)
+            else "--" + setting.replace("_", "-")
+        )
         await self.listeners.listen(kind, address, port, named, factory, tls)

@@ -1,4 +1,4 @@
-"""The broker as a process of its own: signals, logging and tuning of the interpreter."""
+"""Runs the broker as a process of its own, with signals, logging and a tuned interpreter."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,7 @@ _log = logging.getLogger("leveret")
 
 
 def serve(settings: Settings) -> None:
-    """Returns after a clean stop."""
+    """Run the broker until it is asked to stop, and raise if it fails."""
     logs.set_up(settings)
     for variable, likely in misspelt_variables(os.environ).items():
         _log.warning("The variable %s is ignored; did you mean %s?", variable, likely)
@@ -57,8 +57,8 @@ async def _serve(settings: Settings) -> None:
             _log.info("Listening at %s", listener.url())
         print(f"Leveret is ready at {node.url}", flush=True)
         stopping = asyncio.ensure_future(asked_to_stop.wait())
-        either: list[asyncio.Future[Any]] = [stopping, node.host.failure]
-        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        any_of: list[asyncio.Future[Any]] = [stopping, node.host.failure]
+        await asyncio.wait(any_of, return_when=asyncio.FIRST_COMPLETED)
         stopping.cancel()
         node.host.raise_failure()
 
@@ -71,7 +71,7 @@ def _raise_descriptor_limit() -> None:
 
 
 def _keep_freed_memory() -> None:
-    """By default glibc returns each turn's buffers to the kernel, and faults them in again."""
+    """Stop glibc from returning each turn's buffers to the kernel and faulting them in again."""
     libc = ctypes.CDLL(None)
     if hasattr(libc, "gnu_get_libc_version"):
         libc.mallopt(_M_MMAP_THRESHOLD, 4 << 20)

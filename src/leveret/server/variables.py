@@ -12,7 +12,7 @@ class VariableError(ValueError):
 
 
 def read_variable(environment: Mapping[str, str], name: str) -> str | None:
-    """The variable's value, or the content of the file that `NAME_FILE` names."""
+    """Return the variable's value, or the content of the file that `NAME_FILE` names."""
     given = given_form(environment, name)
     if given is None:
         return None
@@ -20,7 +20,7 @@ def read_variable(environment: Mapping[str, str], name: str) -> str | None:
 
 
 def given_form(environment: Mapping[str, str], name: str) -> str | None:
-    """`NAME` or `NAME_FILE`, whichever is set and not empty."""
+    """Return `NAME` or `NAME_FILE`, whichever is set and not empty."""
     forms = [form for form in (name, name + FILE_SUFFIX) if environment.get(form)]
     if len(forms) > 1:
         raise VariableError(f"{forms[0]} and {forms[1]} are both set; unset one")
@@ -28,7 +28,7 @@ def given_form(environment: Mapping[str, str], name: str) -> str | None:
 
 
 def read_secret(path: str, origin: str) -> str:
-    """A file's text, without a byte-order mark or the line breaks around it."""
+    """Return a file's text, without a byte order mark or the line breaks around it."""
     try:
         with open(path, encoding="utf-8-sig") as file:
             text = file.read(_CHARACTERS_MAX + 1)

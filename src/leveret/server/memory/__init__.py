@@ -1,0 +1,1 @@
+"""Watches and tunes the memory of the process."""

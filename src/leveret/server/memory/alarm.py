@@ -1,4 +1,4 @@
-"""The last line behind the broker's budgets: blocks publishers while the process is too large."""
+"""The memory alarm, which backs up the broker's own memory budgets."""
 
 import ctypes
 import logging
@@ -11,7 +11,7 @@ from leveret.server.memory import cgroups
 
 _CHECK_MS = 500
 _DEFAULT_SHARE = 0.6
-_CHECKS_PER_LIMIT = 20  # A container can be resized while it runs.
+_CHECKS_PER_LIMIT = 20  # The default limit is read again, since a container can be resized.
 
 _log = logging.getLogger("leveret.memory")
 
@@ -22,16 +22,18 @@ def _default_limit() -> int:
 
 
 def _return_freed_memory() -> None:
-    """glibc keeps all that lies below its highest block in use, so the alarm might never end."""
+    """Make glibc release free memory below its highest block, or the alarm might never clear."""
     libc = ctypes.CDLL(None)
     if hasattr(libc, "malloc_trim"):
         libc.malloc_trim(0)
 
 
 class MemoryAlarm:
-    def __init__(self, scheduler: Scheduler, gate: FlowControl, limit_bytes: int) -> None:
+    """Blocks publishers while the resident size of the process is over a limit."""
+
+    def __init__(self, scheduler: Scheduler, flow_control: FlowControl, limit_bytes: int) -> None:
         self._scheduler = scheduler
-        self._gate = gate
+        self._flow_control = flow_control
         self.limit_bytes = limit_bytes or _default_limit()
         self._is_default = not limit_bytes
         self._checks = 0
@@ -49,7 +51,7 @@ class MemoryAlarm:
             if used > self.limit_bytes:
                 _return_freed_memory()
                 used = self._process.memory_info().rss
-        except OSError:  # No file descriptor to spare just now.
+        except OSError:  # The process may have no file descriptor to spare just now.
             return
         if (used > self.limit_bytes) != self._raised:
             self._raised = not self._raised
@@ -62,4 +64,4 @@ class MemoryAlarm:
                 )
             else:
                 _log.info("Memory is back under its limit.")
-            self._gate.set_low_on_memory(self._raised)
+            self._flow_control.set_low_on_memory(self._raised)

@@ -1,4 +1,4 @@
-"""The memory limit that Linux's control groups put on this process."""
+"""Finds the memory limit that Linux's control groups put on this process."""
 
 import os
 import re
@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-# By type of file system. Above `memory.high` the kernel throttles the process almost to a halt.
+# The files with limits, by type of file system.
+# Above `memory.high` the kernel throttles the process almost to a halt.
 _LIMIT_FILES = {"cgroup2": ("memory.max", "memory.high"), "cgroup": ("memory.limit_in_bytes",)}
 # In version 1 this covers the ancestors too, which a container's mount hides.
 _INHERITED_LIMIT = re.compile(r"^hierarchical_memory_limit (\d+)$", re.MULTILINE)
@@ -14,7 +15,7 @@ _ESCAPE = re.compile(r"\\([0-7]{3})")
 
 
 def memory_limit(process: Path = Path("/proc/self")) -> int | None:
-    """The lowest limit of the process's cgroup and its ancestors, in version 1 or 2."""
+    """Return the lowest limit of the process's cgroup and its ancestors, in version 1 or 2."""
     limits: list[int] = []
     for kind, folder in _folders(process):
         values = [_read(folder / name).strip() for name in _LIMIT_FILES[kind]]
@@ -39,7 +40,7 @@ def _folders(process: Path) -> Iterator[tuple[str, Path]]:
         root, mount_point = map(_unescape, mount.split(" ")[3:5])
         if groups[kind].is_relative_to(root):
             own = groups[kind].relative_to(root)
-            yield from [(kind, mount_point / Path(each)) for each in (own, *own.parents)]
+            yield from [(kind, mount_point / Path(group)) for group in (own, *own.parents)]
 
 
 def _unescape(field: str) -> str:
@@ -47,7 +48,7 @@ def _unescape(field: str) -> str:
 
 
 def _read(path: Path) -> str:
-    """The file's text, or nothing if it is missing or unreadable."""
+    """Return a file's text, or an empty string if it is missing or unreadable."""
     with suppress(FileNotFoundError, PermissionError):
         return os.fsdecode(path.read_bytes())
     return ""

@@ -1,15 +1,15 @@
-"""Keeps the cycle collector from stalling the loop.
+"""Keeps Python's cycle collector from stalling the event loop.
 
 A full collection takes time in proportion to the number of queues and connections. So whatever
-survives a long one is frozen, and not looked at again. That leaks nothing of the broker's: its
-objects break their own cycles when they end.
+survives a long one is frozen, and never examined again. That leaks none of the broker's objects,
+because they break their own reference cycles when they end.
 """
 
 import gc
 import time
 
 _PAUSE_SECONDS_MAX = 0.008
-_OLDEST = 2
+_OLDEST_GENERATION = 2
 
 
 def keep_pauses_short() -> None:
@@ -19,7 +19,10 @@ def keep_pauses_short() -> None:
         nonlocal began
         if phase == "start":
             began = time.thread_time()
-        elif info["generation"] == _OLDEST and time.thread_time() - began > _PAUSE_SECONDS_MAX:
+        elif (
+            info["generation"] == _OLDEST_GENERATION
+            and time.thread_time() - began > _PAUSE_SECONDS_MAX
+        ):
             gc.freeze()
 
     gc.freeze()

@@ -1,0 +1,1 @@
+"""Listening sockets, client sockets, TLS and WebSocket."""

@@ -1,4 +1,4 @@
-"""The socket under a connection of any protocol."""
+"""Connects a client's socket to the broker's connection object, for any protocol."""
 
 import asyncio
 import logging
@@ -22,14 +22,18 @@ _log = logging.getLogger("leveret.connection")
 
 @dataclass(frozen=True)
 class ServedProtocol:
+    """A protocol that the broker serves, and how to create a connection of it."""
+
     name: str
     connect: Connect
     websocket_subprotocols: tuple[str, ...] = ()
     websocket_message_end: Callable[[bytes, int], int] | None = None
-    faults: FaultReporter | None = None  # Of its plugin.
+    faults: FaultReporter | None = None  # Set if a plugin provides the protocol.
 
 
 class ClientSocket(asyncio.Protocol):
+    """An accepted socket: an asyncio protocol towards the loop, and a `Link` for the connection."""
+
     __slots__ = (
         "_connection", "_host", "_paused", "_protocol", "_sockets", "_transport", "endpoint",
     )  # fmt: skip
@@ -49,7 +53,7 @@ class ClientSocket(asyncio.Protocol):
             return
         self.endpoint, endpoint.abort = endpoint, self._transport.abort
         self._sockets.add(self)
-        # The kernel's buffer keeps the wire busy. Whatever it refuses is reason to wait.
+        # The kernel's buffer is enough to keep the network busy, so pause as soon as it is full.
         self._transport.set_write_buffer_limits(1, 0)
         self._host.scheduler.read_clock()
         try:
@@ -127,7 +131,7 @@ class ClientSocket(asyncio.Protocol):
         if isinstance(error, RefusalError):
             self._sockets.broker.connection_log.warning("Closed %s: %r", peer, str(error))
         elif self._protocol.faults is not None:
-            self._protocol.faults.report(f"in the connection of {peer}", error, may_quote=False)
+            self._protocol.faults.report(f"in the connection of {peer}", error, log_text=False)
         else:
             _log.error("A fault in Leveret ended the connection of %s.", peer, exc_info=error)
 
@@ -138,7 +142,7 @@ class ClientSocket(asyncio.Protocol):
             self._abort_and_close_clients()
 
     def _abort_and_close_clients(self) -> None:
-        """The connection can no longer be trusted to give back what it holds."""
+        """Abort, and close the clients here, since a faulty connection may fail to do so."""
         self._transport.abort()
         for client in list(self._sockets.broker.clients):
             if client.endpoint is self.endpoint:

@@ -21,7 +21,7 @@ from leveret.server.network.tls import Certificates, describe_tls
 from leveret.storage.layout import CONTROL_SOCKET
 
 _BACKLOG = 4096
-_DESCRIPTORS_KEPT = 64  # For storage, listeners, the control socket and the loop.
+_DESCRIPTORS_RESERVED = 64  # For storage, listeners, the control socket and the event loop.
 _TLS_HANDSHAKE_SECONDS = 10
 _TLS_SHUTDOWN_SECONDS = 3
 
@@ -29,11 +29,15 @@ ProtocolFactory = Callable[[], asyncio.Protocol]
 
 
 class _Refused(asyncio.Protocol):
+    """Closes a connection as soon as it is accepted."""
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         transport.close()
 
 
 class Listeners:
+    """The node's listening sockets."""
+
     def __init__(
         self,
         descriptors_max: int,
@@ -45,7 +49,7 @@ class Listeners:
         self._log = log
         self._login_from = login_from
         self._servers: list[asyncio.Server] = []
-        self.connections_max = max(descriptors_max - _DESCRIPTORS_KEPT, descriptors_max // 4)
+        self.connections_max = max(descriptors_max - _DESCRIPTORS_RESERVED, descriptors_max // 4)
         self.listening: list[Listener] = []
 
     async def listen(
@@ -57,6 +61,7 @@ class Listeners:
         factory: ProtocolFactory,
         tls: ssl.SSLContext | None,
     ) -> Listener:
+        """Listen on a port. `setting` is what the operator should change if the port is in use."""
         loop = asyncio.get_running_loop()
         try:
             server = await loop.create_server(
@@ -75,7 +80,7 @@ class Listeners:
         return self.listening[-1]
 
     async def listen_on_control_socket(self, data_dir: Path, factory: ProtocolFactory) -> None:
-        """On the socket in the data directory, which only the broker's own user can open."""
+        """Listen on the socket in the data directory, which only the broker's own user can open."""
         path = data_dir / CONTROL_SOCKET
         listening = socket.socket(socket.AF_UNIX)
         try:
@@ -94,7 +99,7 @@ class Listeners:
             server.close()
 
     def describe(self, transport: asyncio.BaseTransport) -> Endpoint | None:
-        """None if the peer has gone already, or its certificate is no longer trusted."""
+        """Return a socket's endpoint, or None if its peer has gone or is no longer trusted."""
         peer, own = transport.get_extra_info("peername"), transport.get_extra_info("sockname")
         if not isinstance(peer, tuple) or not isinstance(own, tuple):
             return None
@@ -107,11 +112,14 @@ class Listeners:
         return endpoint
 
     def _has_descriptors(self) -> bool:
-        """A new descriptor takes the lowest free number, so that number shows how many are open."""
+        """Return whether there are descriptors to spare for another connection.
+
+        A new descriptor takes the lowest free number, so that number shows how many are open.
+        """
         with contextlib.suppress(OSError):
             lowest_free = os.dup(self._servers[0].sockets[0].fileno())
             os.close(lowest_free)
-            if lowest_free < self.connections_max + _DESCRIPTORS_KEPT // 2:
+            if lowest_free < self.connections_max + _DESCRIPTORS_RESERVED // 2:
                 return True
         self._log.warning(
             "Refused a connection: the limit on open files allows %d. Raise it with ulimit -n.",
@@ -127,13 +135,16 @@ def _is_loopback(host: str) -> bool:
 
 
 def _bind_arguments(address: str, port: int) -> dict[str, Any]:
-    """A number needs no look-up, for which uvloop would start threads that never end."""
+    """Return the arguments that make `create_server` listen on an address.
+
+    A numeric address is bound here, since for a look-up uvloop starts threads that never end.
+    """
     try:
         family = socket.AF_INET if ipaddress.ip_address(address).version == 4 else socket.AF_INET6
     except ValueError:
         return {"host": address, "port": port}
-    place = socket.getaddrinfo(address, port, family, socket.SOCK_STREAM)[0][4]
-    bound = socket.create_server(place, family=family, backlog=_BACKLOG)
+    socket_address = socket.getaddrinfo(address, port, family, socket.SOCK_STREAM)[0][4]
+    bound = socket.create_server(socket_address, family=family, backlog=_BACKLOG)
     # asyncio turns off Nagle's algorithm only where the protocol is named.
     return {"sock": socket.socket(family, bound.type, socket.IPPROTO_TCP, bound.detach())}
 

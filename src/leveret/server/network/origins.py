@@ -1,8 +1,8 @@
-"""Which web pages may open a WebSocket.
+"""Decides which web pages may open a WebSocket.
 
-A browser lets any page connect anywhere, and only names the page in `Origin`. A stranger's page can
-also point its own DNS name here, so that `Origin` agrees with `Host`. Client libraries send just
-such an `Origin`, and differ in that they do not call themselves a browser.
+A browser lets any page connect anywhere, and merely names the page in `Origin`. An attacker's page
+can also point its own DNS name at this host, so that `Origin` agrees with `Host`. Client libraries
+send just such an `Origin`, and differ only in that they do not call themselves a browser.
 """
 
 import ipaddress
@@ -15,12 +15,16 @@ from leveret.management.http.guard import is_known_host
 
 
 class Trust(Enum):
+    """How far a WebSocket request is trusted."""
+
     NONE = auto()
-    AS_REMOTE = auto()  # Being on loopback earns it nothing.
+    AS_REMOTE = auto()  # It is admitted, but without the privileges of loopback.
     FULL = auto()
 
 
 class Origins:
+    """Checks the `Origin` of requests against the allowed origins and the broker's host names."""
+
     def __init__(self, allowed: frozenset[str], host_names: frozenset[str]) -> None:
         self._allowed = {origin.lower().rstrip("/") for origin in allowed}
         self._host_names = host_names

@@ -1,4 +1,4 @@
-"""TLS: the server's certificate, which is reloaded when its files change, and the client's."""
+"""Loads the server's certificate, reloads it when its files change, and describes a client's."""
 
 import contextlib
 import hashlib
@@ -30,20 +30,21 @@ _log = logging.getLogger("leveret.tls")
 
 
 class Certificates:
-    """`context` is for a listener. Each handshake switches to the files as they are then."""
+    """Provides `context` for a listener. Each handshake uses the files as they are at that time."""
 
-    def __init__(self, settings: Settings, asks_for_client_certificate: bool) -> None:
+    def __init__(self, settings: Settings, *, asks_for_client_certificate: bool) -> None:
         self._settings = settings
-        self._asks = asks_for_client_certificate and bool(settings.tls_client_ca)
-        self._stamp = self._read_stamp()
+        self._verifies_clients = asks_for_client_certificate and bool(settings.tls_client_ca)
+        self._file_versions = self._read_file_versions()
         self.context = self._current = self._load()
-        self.context.sni_callback = self._switch
-        self._verified: set[bytes] = set()  # Client certificates, since the files were loaded.
+        self.context.sni_callback = self._on_handshake
+        self._verified: set[bytes] = set()  # Digests of client certificates, since the last load.
 
     def still_trusts(self, connection: ssl.SSLObject) -> bool:
-        """A resumed session skips verification, and may date from before the files changed.
+        """Return whether a client's certificate has been verified since the files were last loaded.
 
-        Aborting its connection makes OpenSSL forget it, so the client's next try is verified.
+        A resumed session skips verification, and may date from before the files changed. Aborting
+        its connection makes OpenSSL forget the session, so the client's next attempt is verified.
         """
         certificate = connection.getpeercert(binary_form=True)
         if certificate is None:
@@ -53,10 +54,10 @@ class Certificates:
             self._verified.add(digest)
         return digest in self._verified
 
-    def _switch(self, connection: ssl.SSLObject, name: str | None, _: ssl.SSLContext) -> None:
-        stamp = self._read_stamp()
-        if stamp != self._stamp:
-            self._stamp = stamp
+    def _on_handshake(self, connection: ssl.SSLObject, name: str | None, _: ssl.SSLContext) -> None:
+        versions = self._read_file_versions()
+        if versions != self._file_versions:
+            self._file_versions = versions
             try:
                 self._current, self._verified = self._load(), set()
                 _log.info("Reloaded the TLS certificate.")
@@ -64,38 +65,38 @@ class Certificates:
                 _log.warning("Keeping the old TLS certificate: %s", error)
         connection.context = self._current
 
-    def _read_stamp(self) -> list[tuple[int, int, int]]:
-        settings, stamp = self._settings, []
+    def _read_file_versions(self) -> list[tuple[int, int, int]]:
+        settings, versions = self._settings, []
         for path in filter(
             None, (settings.tls_certificate, settings.tls_key, settings.tls_client_ca)
         ):
             with contextlib.suppress(OSError):
                 status = os.stat(path)
-                stamp.append((status.st_ino, status.st_ctime_ns, status.st_size))
-        return stamp
+                versions.append((status.st_ino, status.st_ctime_ns, status.st_size))
+        return versions
 
     def _load(self) -> ssl.SSLContext:
         settings = self._settings
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.minimum_version = ssl.TLSVersion.TLSv1_2
-        # Unlike a cached session, a ticket could not be made void.
+        # Unlike a cached session, a ticket could not be revoked.
         context.options |= ssl.OP_NO_TICKET
         context.num_tickets = 0
-        what = f"{settings.tls_certificate} with its key"
+        loading = f"{settings.tls_certificate} with its key"
         try:
             context.load_cert_chain(
                 settings.tls_certificate, settings.tls_key or None, _no_password
             )
-            if self._asks:
-                what = settings.tls_client_ca
+            if self._verifies_clients:
+                loading = settings.tls_client_ca
                 context.load_verify_locations(settings.tls_client_ca)
                 is_required = settings.tls_client_certificate == "required"
                 context.verify_mode = ssl.CERT_REQUIRED if is_required else ssl.CERT_OPTIONAL
         except ssl.SSLError as error:
             problem = (error.reason or "").replace("_", " ").lower() or "not in PEM format"
-            raise SettingError(f"cannot load {what}: {problem}") from None
+            raise SettingError(f"cannot load {loading}: {problem}") from None
         except OSError as error:
-            raise SettingError(f"cannot load {what}: {error.strerror}") from None
+            raise SettingError(f"cannot load {loading}: {error.strerror}") from None
         return context
 
 
@@ -104,6 +105,7 @@ def _no_password() -> str:
 
 
 def describe_tls(endpoint: Endpoint, connection: ssl.SSLObject, login_from: str) -> None:
+    """Record the TLS version, the cipher and the client's certificate in `endpoint`."""
     cipher = connection.cipher()
     endpoint.tls = tls = TlsInfo(connection.version() or "", cipher[0] if cipher else "")
     certificate: dict[str, Any] | None = connection.getpeercert()  # Only a verified one is given.

@@ -1,6 +1,6 @@
-"""WebSocket between a socket and any protocol, which sees an ordinary transport.
+"""Runs any protocol over WebSocket, while that protocol sees an ordinary transport.
 
-aiohttp conducts the handshake and parses what arrives.
+aiohttp conducts the handshake and parses the input.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ from leveret.server.network.origins import Origins, Trust
 from leveret.server.network.websocket_transport import MessageEnd, WebSocketTransport
 
 HANDSHAKE_SECONDS = 10.0
-_GOODBYE_SECONDS = 3.0
+_CLOSE_TIMEOUT_SECONDS = 3.0
 _MESSAGES_PER_TURN = 256
 _HEAD_BYTES_MAX = 64 << 10
 # All sockets together may hold this many unfinished messages of the largest size.
@@ -28,11 +28,15 @@ _UNCOUNTED_BYTES = 16 << 10
 
 
 class _HasEndpoint(Protocol):
+    """A protocol object that exposes its client's endpoint."""
+
     endpoint: Endpoint
 
 
 @dataclass(frozen=True)
 class _InnerProtocol:
+    """The protocol that a WebSocket port carries."""
+
     factory: Callable[[], asyncio.Protocol]
     subprotocols: tuple[str, ...]
     message_end: MessageEnd | None
@@ -68,18 +72,23 @@ class WebSockets:
         subprotocols: tuple[str, ...],
         message_end: MessageEnd | None,
     ) -> Callable[[], asyncio.Protocol]:
-        """With `message_end`, each frame is a message, and text if it is UTF-8. Without, the
-        protocol is a stream of bytes, in binary messages only.
+        """Return a protocol factory that serves `factory`'s protocol over WebSocket.
+
+        With `message_end`, each of its frames is one message, which is text if it is UTF-8.
+        Without, the protocol is a stream of bytes in binary messages.
         """
-        carried = _InnerProtocol(factory, subprotocols, message_end)
-        return lambda: _Socket(self, carried)
+        inner = _InnerProtocol(factory, subprotocols, message_end)
+        return lambda: _Socket(self, inner)
 
     def abort(self) -> None:
         for socket in list(self.open):
             socket.abort()
 
     def count_unfinished(self, socket: "_Socket", size: int) -> None:
-        """aiohttp keeps a message in memory until it is whole."""
+        """Record the size of a socket's unfinished message, and drop the largest if over budget.
+
+        aiohttp keeps a message in memory until it is whole.
+        """
         self._unfinished_bytes += size - self._unfinished.pop(socket, 0)
         if size:
             self._unfinished[socket] = size
@@ -91,7 +100,9 @@ class WebSockets:
 
 
 class _Socket(web.RequestHandler):
-    def __init__(self, sockets: WebSockets, carried: _InnerProtocol) -> None:
+    """One WebSocket connection, from the HTTP upgrade to the close."""
+
+    def __init__(self, sockets: WebSockets, inner: _InnerProtocol) -> None:
         super().__init__(
             sockets.server,
             loop=asyncio.get_running_loop(),
@@ -100,16 +111,14 @@ class _Socket(web.RequestHandler):
             auto_decompress=False,
         )
         self._sockets = sockets
-        self._inner = carried
+        self._inner = inner
         self._websocket_transport: WebSocketTransport | None = None
         self._deadline: asyncio.TimerHandle | None = None
-        self._arrived_bytes = 0  # Since the last whole message.
+        self._arrived_bytes = 0  # Counted from the end of the last whole message.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self._raw_transport = cast(
-            asyncio.Transport, transport
-        )  # aiohttp forgets its own on closing.
+        self._raw_transport = cast(asyncio.Transport, transport)  # aiohttp drops its own on close.
         self._peer = transport.get_extra_info("peername")
         self._sockets.open.add(self)
         self._abort_in(self._sockets.handshake_seconds)
@@ -129,7 +138,7 @@ class _Socket(web.RequestHandler):
         self._abort_in(None)
         super().connection_lost(exc)
         if self._websocket_transport is not None:
-            self._websocket_transport.may_read.set()  # What arrived whole is still handed over.
+            self._websocket_transport.may_read.set()  # Whole messages are still delivered.
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -149,21 +158,21 @@ class _Socket(web.RequestHandler):
         self._sockets.log.warning("Dropped the WebSocket of %s: %s.", peer, problem)
 
     async def answer(self, request: web.BaseRequest) -> web.StreamResponse:
-        carried, sockets = self._inner, self._sockets
-        if request.path.strip("/") not in ("ws", *carried.subprotocols):
+        inner, sockets = self._inner, self._sockets
+        if request.path.strip("/") not in ("ws", *inner.subprotocols):
             return self._refuse(404, "the path is /ws")
         trust = sockets.origins.trust_of(request)
         if trust is Trust.NONE:
             origin = request.headers["Origin"][:255]
             return self._refuse(403, f"the origin {origin!a} is not in websocket_origins")
         offered = request.headers.get("Sec-WebSocket-Protocol", "").replace(",", " ").split()
-        if offered and set(offered).isdisjoint(carried.subprotocols):
-            return self._refuse(400, f"the subprotocols are {', '.join(carried.subprotocols)}")
+        if offered and set(offered).isdisjoint(inner.subprotocols):
+            return self._refuse(400, f"the subprotocols are {', '.join(inner.subprotocols)}")
         websocket = web.WebSocketResponse(
             autoping=False,
-            protocols=carried.subprotocols,
+            protocols=inner.subprotocols,
             compress=False,
-            max_msg_size=sockets.message_bytes_max + 1,  # aiohttp refuses this size already.
+            max_msg_size=sockets.message_bytes_max + 1,  # aiohttp's limit is exclusive.
         )
         if not websocket.can_prepare(request):
             return self._refuse(400, "this port takes only WebSocket connections")
@@ -175,37 +184,41 @@ class _Socket(web.RequestHandler):
 
     async def _run_protocol(self, websocket: web.WebSocketResponse, trust: Trust) -> None:
         protocol = self._inner.factory()
-        tunnel = self._websocket_transport = WebSocketTransport(
+        inner_transport = self._websocket_transport = WebSocketTransport(
             self._raw_transport, websocket, protocol, self._inner.message_end
         )
-        reading = tunnel.reading = asyncio.create_task(self._read(websocket, tunnel))
+        reading = inner_transport.reading = asyncio.create_task(
+            self._read(websocket, inner_transport)
+        )
         try:
-            protocol.connection_made(tunnel)
-            if trust is Trust.AS_REMOTE and not tunnel.is_closing():
+            protocol.connection_made(inner_transport)
+            if trust is Trust.AS_REMOTE and not inner_transport.is_closing():
                 cast(_HasEndpoint, protocol).endpoint.is_loopback = False
             await asyncio.wait([reading])
-            tunnel.close()
+            inner_transport.close()
             if self in self._sockets.open:
-                self._abort_in(_GOODBYE_SECONDS)
-                await websocket.close(code=tunnel.close_code)
+                self._abort_in(_CLOSE_TIMEOUT_SECONDS)
+                await websocket.close(code=inner_transport.close_code)
         finally:
-            tunnel.close()
+            inner_transport.close()
             self._websocket_transport = None
             protocol.connection_lost(None)
 
-    async def _read(self, websocket: web.WebSocketResponse, tunnel: WebSocketTransport) -> None:
+    async def _read(
+        self, websocket: web.WebSocketResponse, inner_transport: WebSocketTransport
+    ) -> None:
         takes_text = self._inner.message_end is not None
         while True:
             for _ in range(_MESSAGES_PER_TURN):
-                if not tunnel.may_read.is_set() and self in self._sockets.open:
-                    await tunnel.may_read.wait()
+                if not inner_transport.may_read.is_set() and self in self._sockets.open:
+                    await inner_transport.may_read.wait()
                 kind, data, _extra = await websocket.receive()
                 if kind is WSMsgType.BINARY or (kind is WSMsgType.TEXT and takes_text):
                     if self._arrived_bytes > _UNCOUNTED_BYTES:
                         self._sockets.count_unfinished(self, 0)
                     self._arrived_bytes = 0
                     if data:
-                        tunnel.protocol.data_received(
+                        inner_transport.protocol.data_received(
                             data.encode() if kind is WSMsgType.TEXT else data
                         )
                 elif kind is WSMsgType.PING:
@@ -214,7 +227,7 @@ class _Socket(web.RequestHandler):
                 elif kind is not WSMsgType.PONG:
                     if kind is WSMsgType.TEXT:
                         self.log_drop("it sent text, and its protocol is binary")
-                        tunnel.close_code = WSCloseCode.UNSUPPORTED_DATA
+                        inner_transport.close_code = WSCloseCode.UNSUPPORTED_DATA
                     elif kind is WSMsgType.ERROR:
                         self.log_drop(ascii(str(data)))
                     return

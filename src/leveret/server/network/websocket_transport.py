@@ -1,6 +1,7 @@
-"""A WebSocket as a transport.
+"""Presents a WebSocket as an asyncio transport.
 
-Output is framed here, not by aiohttp: a turn's must be one write whose backlog is known at once.
+Output is framed here and not by aiohttp, because a turn's output must be one write whose unsent
+size is known at once.
 """
 
 import asyncio
@@ -13,16 +14,16 @@ from aiohttp import WSCloseCode, WSMsgType, web
 _STREAM_MESSAGE_BYTES = 64 << 10
 _FINAL = 0x80
 
-# The offset after the frame that starts at the given one. It may lie beyond the data.
+# Given data and the offset of a frame, this returns the frame's end, which may lie beyond the data.
 MessageEnd = Callable[[bytes, int], int]
 
 
 class WebSocketTransport(asyncio.Transport):
-    """What the carried protocol takes for its socket."""
+    """The transport that the inner protocol uses in place of a socket."""
 
     def __init__(
         self,
-        wire: asyncio.Transport,
+        raw_transport: asyncio.Transport,
         websocket: web.WebSocketResponse,
         protocol: asyncio.Protocol,
         message_end: MessageEnd | None,
@@ -33,10 +34,10 @@ class WebSocketTransport(asyncio.Transport):
         self.may_read = asyncio.Event()
         self.may_read.set()
         self.close_code = WSCloseCode.OK
-        self._wire = wire
+        self._raw_transport = raw_transport
         self._websocket = websocket
         self._message_end = message_end
-        self._owed_bytes = 0  # Of a message that an earlier write began.
+        self._message_bytes_left = 0  # Of a message that an earlier write began.
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
         self.writelines([data])
@@ -44,39 +45,42 @@ class WebSocketTransport(asyncio.Transport):
     def writelines(self, list_of_data: Iterable[bytes | bytearray | memoryview]) -> None:
         data, at, frames = b"".join(list_of_data), 0, []
         while at < len(data):
-            if self._owed_bytes:
-                kind, end = WSMsgType.CONTINUATION, at + self._owed_bytes
+            if self._message_bytes_left:
+                kind, end = WSMsgType.CONTINUATION, at + self._message_bytes_left
             elif self._message_end is None:
                 kind, end = WSMsgType.BINARY, min(at + _STREAM_MESSAGE_BYTES, len(data))
             else:
                 kind, end = WSMsgType.TEXT, self._message_end(data, at)
                 assert end > at
             payload, at = data[at:end], end
-            self._owed_bytes = max(end - len(data), 0)
-            if kind is WSMsgType.TEXT and (self._owed_bytes or not _is_utf8(payload)):
+            self._message_bytes_left = max(end - len(data), 0)
+            if kind is WSMsgType.TEXT and (self._message_bytes_left or not _is_utf8(payload)):
                 kind = WSMsgType.BINARY
-            frames += [_head(kind if self._owed_bytes else kind | _FINAL, len(payload)), payload]
+            frames += [
+                _frame_header(kind if self._message_bytes_left else kind | _FINAL, len(payload)),
+                payload,
+            ]
         if frames and not self.is_closing():
-            self._wire.write(b"".join(frames))
+            self._raw_transport.write(b"".join(frames))
 
     def get_extra_info(self, name: str, default: Any = None) -> Any:
-        return self._wire.get_extra_info(name, default)
+        return self._raw_transport.get_extra_info(name, default)
 
     def set_write_buffer_limits(self, high: int | None = None, low: int | None = None) -> None:
-        self._wire.set_write_buffer_limits(high, low)
+        self._raw_transport.set_write_buffer_limits(high, low)
 
     def get_write_buffer_size(self) -> int:
-        return self._wire.get_write_buffer_size()
+        return self._raw_transport.get_write_buffer_size()
 
     def pause_reading(self) -> None:
-        """aiohttp stops reading the socket once its small queue is full."""
+        """Stop taking messages. aiohttp stops reading the socket once its small queue is full."""
         self.may_read.clear()
 
     def resume_reading(self) -> None:
         self.may_read.set()
 
     def is_closing(self) -> bool:
-        return self.reading is None or self._websocket.closed or self._wire.is_closing()
+        return self.reading is None or self._websocket.closed or self._raw_transport.is_closing()
 
     def close(self) -> None:
         reading, self.reading = self.reading, None
@@ -85,11 +89,11 @@ class WebSocketTransport(asyncio.Transport):
 
     def abort(self) -> None:
         self.close()
-        self._wire.abort()
+        self._raw_transport.abort()
 
 
-def _head(first: int, size: int) -> bytes:
-    """RFC 6455, section 5.2."""
+def _frame_header(first: int, size: int) -> bytes:
+    """Encode a frame's header, as in RFC 6455, section 5.2."""
     if size < 126:
         return bytes((first, size))
     if size < 1 << 16:

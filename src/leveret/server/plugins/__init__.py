@@ -1,1 +1,1 @@
-"""Loading plugins, and keeping their faults from the broker."""
+"""Loads plugins, and implements the interfaces of `leveret.plugin` for them."""

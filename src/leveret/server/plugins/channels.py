@@ -1,4 +1,4 @@
-"""A plugin's channel. Its code runs in asyncio tasks, and never within the broker's turn."""
+"""A plugin's channel. The plugin's code runs in asyncio tasks, and never within a turn."""
 
 import asyncio
 from collections import deque
@@ -22,16 +22,21 @@ from leveret.protocols.common.body_assembler import PIECE_BYTES_MAX, BodyAssembl
 from leveret.protocols.common.named_properties import encode_properties
 from leveret.protocols.common.properties import PROPERTY_BYTES_MAX
 from leveret.runtime.future import Future
+from leveret.runtime.scheduler import Scheduler
+from leveret.storage.store import Store
 
 _PREFETCH_MAX = 65_535
 
 
 @dataclass(frozen=True)
 class _Delivery:
+    """Implements `plugin.Delivery`."""
+
     message: plugin.Message
     body: bytes
     redelivered: bool
     _session: Session
+    _scheduler: Scheduler
     _tag: int
 
     def ack(self) -> None:
@@ -43,16 +48,15 @@ class _Delivery:
     def _settle(self, outcome: int) -> None:
         if not self._session.client.is_open():
             raise precondition_failed("the channel is closed")
-        scheduler = self._session.client.vhost.context.scheduler
-        scheduler.read_clock()
-        call_guarded(scheduler, partial(self._session.settle, self._tag, False, outcome))
+        self._scheduler.read_clock()
+        call_guarded(self._scheduler, partial(self._session.settle, self._tag, False, outcome))
 
 
 class _Inbox:
-    """Of one consumer. It holds the files of the messages in it."""
+    """The deliveries that one consumer has not yet taken. It retains their body files."""
 
     def __init__(self) -> None:
-        self.waiting: deque[tuple[int, Message, bool]] = deque()
+        self.deliveries: deque[tuple[int, Message, bool]] = deque()
         self.changed = asyncio.Event()
         self.ended = False
 
@@ -61,20 +65,23 @@ class _Inbox:
         self.changed.set()
 
 
-class _Inboxes(DeliverySink):
-    def __init__(self, client: Client) -> None:
+class _InboxSink(DeliverySink):
+    """Puts a session's deliveries in the inboxes of their consumers."""
+
+    def __init__(self, client: Client, store: Store) -> None:
         self._client = client
+        self._bodies = store.bodies
         self.open: dict[Subscription, _Inbox] = {}
         self.failure: RefusalError | None = None
 
     def deliver(self, to: Subscription, tag: int, message: Message, redelivered: bool) -> None:
         if message.file is not None:
-            self._client.vhost.context.store.bodies.retain(message.file)
-        self.open[to].waiting.append((tag, message, redelivered))
+            self._bodies.retain(message.file)
+        self.open[to].deliveries.append((tag, message, redelivered))
         self.open[to].changed.set()
 
     def return_unroutable(self, message: Message) -> None:
-        """`publish` says so."""
+        """Do nothing, since the result of `Channel.publish` says whether it was routed."""
 
     def on_consumer_cancelled(self, subscription: Subscription) -> None:
         self.open[subscription].end()
@@ -90,12 +97,14 @@ class _Inboxes(DeliverySink):
 
 
 class Channel:
+    """Implements `plugin.Channel` with a session of its own."""
+
     def __init__(self, runtime: plugin.Runtime, client: Client) -> None:
         self._runtime = runtime
         self._broker = runtime.broker
         self._client = client
-        self._inboxes = _Inboxes(client)
-        self._session = Session(client, self._inboxes, 1)
+        self._sink = _InboxSink(client, self._broker.store)
+        self._session = Session(client, self._sink, 1)
         self._session.publisher.receipt.wants_commit = True
 
     async def declare_queue(self, name: str, arguments: dict[str, Any] | None = None) -> None:
@@ -141,16 +150,16 @@ class Channel:
         encoded = encode_properties({"delivery_mode": 2} | properties, PROPERTY_BYTES_MAX)
         message = Message(address, encoded, b"")
         message.scan()
-        body, assembly = bytes(body), BodyAssembler(self._broker, len(body))
+        body, assembler = bytes(body), BodyAssembler(self._broker, len(body))
         try:
             for at in range(0, len(body) or 1, PIECE_BYTES_MAX):
-                await asyncio.sleep(0)  # Or a loop of publishes would never let others run.
+                await asyncio.sleep(0)  # A loop of publishes must let other tasks run.
                 end = min(at + PIECE_BYTES_MAX, len(body))
-                await runtime.attempt(partial(self._add_piece, assembly, body, at, end))
-            assembly.complete(message)
+                await runtime.attempt(partial(self._add_piece, assembler, body, at, end))
+            assembler.complete(message)
             copies, refused, pause, commit = await runtime.attempt(partial(self._publish, message))
         finally:
-            assembly.release()
+            assembler.release()
         await runtime.wait(pause)
         await runtime.wait(commit)
         if refused:
@@ -164,23 +173,23 @@ class Channel:
         subscription = await self._runtime.attempt(partial(self._subscribe, queue, prefetch, inbox))
         try:
             while not inbox.ended:
-                if not inbox.waiting:
+                if not inbox.deliveries:
                     inbox.changed.clear()
                     await inbox.changed.wait()
                     continue
-                tag, message, redelivered = inbox.waiting[0]
+                tag, message, redelivered = inbox.deliveries[0]
                 file = message.file
                 body = message.body if file is None else await self._read(file, subscription)
                 self._take(inbox)
-                shown = plugin.Message(message, None, partial(self._if_small, body))
-                yield _Delivery(shown, body, redelivered, session, tag)
+                view = plugin.Message(message, None, partial(self._body_if_small, body))
+                yield _Delivery(view, body, redelivered, session, self._broker.scheduler, tag)
         finally:
             self._runtime.guard(partial(self._unsubscribe, subscription))
-        if self._inboxes.failure is not None:
-            raise self._inboxes.failure
+        if self._sink.failure is not None:
+            raise self._sink.failure
 
     def stop_consuming(self) -> None:
-        self._inboxes.end_all()
+        self._sink.end_all()
 
     def close(self) -> None:
         self.stop_consuming()
@@ -189,10 +198,10 @@ class Channel:
 
     def _require_open(self) -> None:
         if not self._client.is_open():
-            raise self._inboxes.failure or precondition_failed("the channel is closed")
+            raise self._sink.failure or precondition_failed("the channel is closed")
 
-    async def _add_piece(self, assembly: BodyAssembler, body: bytes, at: int, end: int) -> None:
-        while (blocked := assembly.add(body, at, end)) is not None:
+    async def _add_piece(self, assembler: BodyAssembler, body: bytes, at: int, end: int) -> None:
+        while (blocked := assembler.add(body, at, end)) is not None:
             await blocked
 
     async def _publish(self, message: Message) -> tuple[int, bool, Future | None, Future | None]:
@@ -210,22 +219,22 @@ class Channel:
         self._require_open()
         self._session.set_prefetch(prefetch, False)
         subscription = await self._session.subscribe(queue)
-        self._inboxes.open[subscription] = inbox  # In the same step, before any delivery.
+        self._sink.open[subscription] = inbox  # No delivery can come before this line runs.
         return subscription
 
     def _unsubscribe(self, subscription: Subscription) -> None:
         self._session.cancel(subscription.tag or "")
-        inbox = self._inboxes.open.pop(subscription)
-        while inbox.waiting:
+        inbox = self._sink.open.pop(subscription)
+        while inbox.deliveries:
             tag = self._take(inbox)
             if self._client.is_open():
                 self._session.settle(tag, False, REQUEUE_ON_CLOSE)
 
-    def _if_small(self, body: bytes, file: BodyFile) -> bytes | None:
+    def _body_if_small(self, body: bytes, file: BodyFile) -> bytes | None:
         return body if file.size <= self._broker.store.limits.inline_body_bytes_max else None
 
     def _take(self, inbox: _Inbox) -> int:
-        tag, message, _ = inbox.waiting.popleft()
+        tag, message, _ = inbox.deliveries.popleft()
         if message.file is not None:
             self._broker.store.bodies.release(message.file)
         return tag

@@ -1,4 +1,4 @@
-"""A plugin's exchange type, as the router sees it: it raises nothing but refusals."""
+"""Adapts a plugin's exchange type to the router, which may be given no exception but a refusal."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +19,8 @@ _STEPS_PER_CALL = 32  # What a call into plain Python costs, in the router's ste
 
 
 class DecodingMatcher(Matcher):
+    """Runs a `plugin.ExchangeType`, for which it decodes bindings and messages."""
+
     def __init__(
         self,
         make: Callable[[dict[str, Any]], plugin.ExchangeType],
@@ -31,7 +33,7 @@ class DecodingMatcher(Matcher):
         self._originals: dict[plugin.Binding, Binding] = {}
 
     def reads_headers(self) -> bool:
-        return True  # It may look at anything, so no route is remembered.
+        return True  # The plugin may look at anything, so no route may be cached.
 
     def add(self, binding: Binding) -> None:
         arguments = decode_table(binding.arguments)
@@ -48,7 +50,7 @@ class DecodingMatcher(Matcher):
         for decoded in self._type.route(plugin.Message(message, key, self._read_small_body)):
             if not isinstance(decoded, plugin.Binding):
                 raise TypeError(f"route must give bindings, not {type(decoded).__name__}")
-            if decoded in self._originals:  # One that it failed to bind or unbind is not.
+            if decoded in self._originals:  # Skip any that failed to bind or unbind.
                 found.append(self._originals[decoded])
         return _STEPS_PER_CALL + len(self._originals)
 
@@ -70,6 +72,8 @@ class DecodingMatcher(Matcher):
 
 
 class GuardedMatcher(Matcher):
+    """Wraps a plugin's matcher, and turns its faults into refusals."""
+
     def __init__(
         self, make: Callable[[Arguments], Matcher], faults: FaultReporter, arguments: Arguments
     ) -> None:
@@ -96,7 +100,7 @@ class GuardedMatcher(Matcher):
         self._bindings.add(binding)
 
     def remove(self, binding: Binding) -> None:
-        """It cannot be refused, since its queue may be gone already."""
+        """Remove a binding even if the plugin fails, since its queue may be gone already."""
         self._bindings.discard(binding)
         try:
             self._matcher.remove(binding)

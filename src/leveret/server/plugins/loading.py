@@ -1,4 +1,4 @@
-"""Finds the plugins that the settings name, and has each say what it adds."""
+"""Finds the plugins that the settings name, and lets each register what it adds."""
 
 import contextlib
 import importlib
@@ -33,18 +33,18 @@ def load_plugins(settings: Settings, scheduler: Scheduler) -> list[Plugin]:
     )
     for plugin in plugins:
         with starting(plugin):
-            _find(plugin)(plugin)
+            _find_setup(plugin)(plugin)
             plugin.require_settings_used()
-            _claim("exchange type", exchange_types, plugin.exchange_types)
-            _claim("route", routes, map(pattern_of, plugin.routes))
+            _reserve_names("exchange type", exchange_types, plugin.exchange_types)
+            _reserve_names("route", routes, map(pattern_of, plugin.routes))
             if plugin.routes and plugin.name not in BUILT_IN_PLUGINS:
-                describe(plugin.routes)  # Or one bad shape would break the whole description.
+                describe(plugin.routes)  # A bad type must fail here, not in the OpenAPI page.
     return plugins
 
 
 @contextlib.contextmanager
 def starting(plugin: Plugin) -> Iterator[None]:
-    """A fault in the block stops the start, with the plugin's name."""
+    """Turn any fault in the block into a `StartError` that names the plugin."""
     try:
         yield
     except PLUGIN_ERRORS as error:
@@ -54,9 +54,9 @@ def starting(plugin: Plugin) -> Iterator[None]:
         raise StartError(f"cannot load the plugin {plugin.name!r}: {problem}") from error
 
 
-def _find(plugin: Plugin) -> Any:
-    """Its `setup`."""
-    # Looking through every installed package would slow every start. Nor can one take these names.
+def _find_setup(plugin: Plugin) -> Any:
+    """Import a plugin, and return its `setup` function."""
+    # Searching the installed packages would slow every start, and let one replace a built-in.
     if plugin.name in BUILT_IN_PLUGINS:
         plugin.package, plugin.version = "leveret", __version__
         return importlib.import_module(BUILT_IN_PLUGINS[plugin.name]).setup
@@ -76,7 +76,7 @@ def _find(plugin: Plugin) -> Any:
     return named[0].load()
 
 
-def _claim(kind: str, taken: set[str], names: Iterable[str]) -> None:
+def _reserve_names(kind: str, taken: set[str], names: Iterable[str]) -> None:
     for name in names:
         if name in taken:
             raise StartError(f"the {kind} {name!r} exists already")

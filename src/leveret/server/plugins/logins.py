@@ -1,4 +1,4 @@
-"""Puts the logins of users whom the broker does not have to the plugins' back ends."""
+"""Passes the logins of unknown users to the authenticators that plugins have added."""
 
 import asyncio
 
@@ -11,15 +11,17 @@ from leveret.message.table import to_text
 from leveret.plugin import Account, Authenticator, Credentials
 from leveret.server.plugin_faults import PLUGIN_ERRORS, FaultReporter, reraise_if_cancelled
 
-_ASKED_AT_ONCE = 64
+_CONCURRENT_LOGINS_MAX = 64
 _WAITING_MAX = 4096
-_ANSWER_SECONDS = 8.0  # A client's handshake ends after 10.
+_ANSWER_SECONDS = 8.0  # A client's handshake times out after 10 seconds.
 
 
 class AuthBackends:
+    """Asks the plugins' authenticators in order, until one accepts or refuses the login."""
+
     def __init__(self, chain: list[tuple[Authenticator, FaultReporter]]) -> None:
         self._chain = chain
-        self._turns = asyncio.Semaphore(_ASKED_AT_ONCE)
+        self._semaphore = asyncio.Semaphore(_CONCURRENT_LOGINS_MAX)
         self.tasks: set[asyncio.Task[None]] = set()
 
     def ask(self, login: Login, conclude: LoginCallback) -> None:
@@ -35,25 +37,25 @@ class AuthBackends:
         credentials = Credentials(login.name, to_text(login.password), login.endpoint.peer_host)
         try:
             require_name("user", login.name)
-            async with asyncio.timeout(_ANSWER_SECONDS), self._turns:
+            async with asyncio.timeout(_ANSWER_SECONDS), self._semaphore:
                 for authenticate, faults in [] if login.abandoned else self._chain:
                     asked = faults
                     account = await authenticate(credentials)
                     if account is not None:
-                        user = _user(login.name, account)
+                        user = _make_user(login.name, account)
                         break
         except RefusalError:
-            pass  # No later back end is asked.
+            pass  # A refusal is final, so no later backend is asked.
         except PLUGIN_ERRORS as error:
             reraise_if_cancelled(error)
             if asked is not None:
-                asked.report("to check a login", error, may_quote=False)
+                asked.report("to check a login", error, log_text=False)
         finally:
             conclude(user)
 
 
-def _user(name: str, account: Account) -> User:
-    """Each login has its own, since two under one name may be given different rights."""
+def _make_user(name: str, account: Account) -> User:
+    """Make a user for one login only, since two logins under one name may get different rights."""
     if not isinstance(account, Account) or isinstance(account.tags, str):
         raise TypeError("expected an Account with a list of tags")
     user = User(UserRecord(0, name, "", "", tuple(map(str, account.tags))))

@@ -1,4 +1,4 @@
-"""What one plugin has added."""
+"""Collects what one plugin adds to the broker."""
 
 import re
 from collections.abc import Awaitable, Callable, Sequence
@@ -28,9 +28,9 @@ _T = TypeVar("_T")
 
 
 class Plugin:
-    """The `Registry` that its `setup` is given."""
+    """A loaded plugin. It implements the `plugin.Registry` that its `setup` is given."""
 
-    runtime: PluginRuntime  # Once the data has been read.
+    runtime: PluginRuntime  # Set once the data directory has been read.
 
     def __init__(self, name: str, settings: Settings, scheduler: Scheduler) -> None:
         self.name = name
@@ -39,7 +39,7 @@ class Plugin:
         self.faults = FaultReporter(name, scheduler)
         self.ports = Ports(*[port for _, port in settings.ports_of(name)])
         self.exchange_types: dict[str, Callable[[Arguments], Matcher]] = {}
-        self.descriptions: dict[str, str] = {}  # Of those.
+        self.descriptions: dict[str, str] = {}  # Of the exchange types, by name.
         self.authenticators: list[Authenticator] = []
         self.protocol: ServedProtocol | None = None
         self.routes: list[Route] = []
@@ -134,7 +134,7 @@ class Plugin:
         self.preparations.append(prepare)
 
     def require_settings_used(self) -> None:
-        """A setting that does nothing is a mistake that would otherwise go unseen."""
+        """Refuse settings that the plugin has not read, which are mistakes that would go unseen."""
         for key in sorted(self._unread):
             raise unknown_setting(f"plugin.{self.name}", key, [])
         if self.ports and self.protocol is None:
@@ -144,12 +144,15 @@ class Plugin:
 def _message_end(
     find: Callable[[bytes, int], int], faults: FaultReporter, data: bytes, start: int
 ) -> int:
-    """It is called within a turn. After a fault, all that is left goes as one message."""
+    """Call a plugin's `websocket_message_end`, which runs within a turn and so must not raise.
+
+    After a fault, all the remaining data is sent as one message.
+    """
     try:
         end = int(find(data, start))
         if end <= start:
             raise ValueError("a frame must end after its start")
     except PLUGIN_ERRORS as error:
-        faults.report("to find the end of a frame", error, may_quote=False)
+        faults.report("to find the end of a frame", error, log_text=False)
         return len(data)
     return end

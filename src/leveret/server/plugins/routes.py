@@ -1,4 +1,4 @@
-"""A plugin's HTTP handler as a route of the API."""
+"""Turns a plugin's HTTP handler into a route of the API."""
 
 import functools
 import inspect
@@ -19,7 +19,7 @@ _TARGET = re.compile(r"(GET|PUT|POST|PATCH|DELETE) ((?:/(?:[\w.~-]+|\{\w+\}))+)"
 
 
 class _Request:
-    """The API's own `Call`, and a channel besides."""
+    """Implements `plugin.Request`, by adding `channel` to the API's own request object."""
 
     def __init__(self, call: Call, runtime: PluginRuntime) -> None:
         self._call = call
@@ -56,24 +56,25 @@ def make_route(
             raise
         except PLUGIN_ERRORS as error:
             reraise_if_cancelled(error)
-            runtime().report_fault(f"to answer {target}", error, may_quote=False)
+            runtime().report_fault(f"to answer {target}", error, log_text=False)
             raise ApiError(500, Problem("internal_server_error", "See the broker's log")) from None
 
-    guarded.__annotations__ = _shapes(handler)
+    guarded.__annotations__ = _json_types(handler)
     return Route(parts[1], parts[2], Right[right.upper()], guarded, tuple(query), checks_vhost)
 
 
 def pattern_of(route: Route) -> str:
-    """The same for two routes that would take the same requests."""
+    """Return a key that is equal for two routes that would match the same requests."""
     return route.method + " " + re.sub(r"\{\w+\}", "{}", route.path)
 
 
-def _shapes(handler: Handler) -> dict[str, Any]:
+def _json_types(handler: Handler) -> dict[str, Any]:
+    """Return the annotations of a handler's body and answer."""
     if not inspect.iscoroutinefunction(handler):
         raise TypeError(f"the handler {handler!r} must be an async function")
     hints = get_type_hints(handler, include_extras=True)
     answer = hints.get("return", Any)
-    shapes = {"return": None if answer is type(None) else answer}
+    types = {"return": None if answer is type(None) else answer}
     if "body" in inspect.signature(handler).parameters:
-        shapes["body"] = hints.get("body", Any)
-    return shapes
+        types["body"] = hints.get("body", Any)
+    return types

@@ -1,4 +1,4 @@
-"""The plugins of a running broker: their services, and the logins that they are checking."""
+"""Starts and stops the plugins of a node."""
 
 import asyncio
 import logging
@@ -20,17 +20,22 @@ _log = logging.getLogger("leveret.plugins")
 
 
 class RunningPlugins:
+    """The plugins of a running broker, with their services and their pending logins."""
+
     def __init__(self, plugins: list[Plugin]) -> None:
         self._plugins = plugins
         self._chain = [
-            (each, plugin.faults) for plugin in plugins for each in plugin.authenticators
+            (authenticator, plugin.faults)
+            for plugin in plugins
+            for authenticator in plugin.authenticators
         ]
-        self._back_ends = AuthBackends(self._chain)
+        self._auth_backends = AuthBackends(self._chain)
         self._prepared: list[Plugin] = []
 
     def prepare(self, host: LoopHost, shared: Shared) -> None:
+        """Give each plugin its runtime, and run its `on_start` callbacks."""
         if self._chain:
-            shared.context.broker.logins.external_backend = self._back_ends.ask
+            shared.context.broker.logins.external_backend = self._auth_backends.ask
         for plugin in self._plugins:
             plugin.runtime = PluginRuntime(host, shared, plugin.faults, plugin.name)
             self._prepared.append(plugin)
@@ -42,10 +47,12 @@ class RunningPlugins:
         for plugin in self._plugins:
             for run in plugin.services:
                 plugin.runtime.spawn(_serve(plugin, run))
-        await asyncio.sleep(0)  # Each takes its first step before a client can come.
+        await asyncio.sleep(0)  # Each service takes its first step before any client connects.
 
     async def stop(self) -> None:
-        tasks = self._back_ends.tasks.union(*[plugin.runtime.tasks for plugin in self._prepared])
+        tasks = self._auth_backends.tasks.union(
+            *[plugin.runtime.tasks for plugin in self._prepared]
+        )
         for task in tasks:
             task.cancel()
         if tasks:

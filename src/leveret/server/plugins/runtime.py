@@ -1,4 +1,4 @@
-"""The running broker, as one plugin is given it."""
+"""The running broker, as one plugin sees it."""
 
 import asyncio
 import contextlib
@@ -17,6 +17,8 @@ from leveret.server.plugins.channels import Channel
 
 
 class PluginRuntime:
+    """Implements `plugin.Runtime` for one plugin."""
+
     def __init__(self, host: LoopHost, shared: Shared, faults: FaultReporter, name: str) -> None:
         self._host = host
         self._shared = shared
@@ -24,14 +26,21 @@ class PluginRuntime:
         self.broker = shared.context.broker
         self.tasks: set[asyncio.Task[None]] = set()
         self.peers: plugin.Peers | None = None
-        if shared.context.cluster is not None:
+        if shared.context.cluster is not None:  # A single node never imports the cluster's code.
             from leveret.server.plugins.peers import PluginPeers
 
-            self.peers = PluginPeers(self, shared.context.cluster.members, name)
+            self.peers = PluginPeers(
+                shared.context.cluster.members,
+                name,
+                scheduler=host.scheduler,
+                faults=faults,
+                guard=self.guard,
+                spawn=self.spawn,
+            )
 
-    async def wait(self, pending: Future | None) -> None:
-        if pending is not None and (not pending.done or pending.error is not None):
-            await self._host.wait(pending)
+    async def wait(self, future: Future | None) -> None:
+        if future is not None and (not future.done or future.error is not None):
+            await self._host.wait(future)
         self.broker.scheduler.read_clock()
 
     async def attempt(self, action: Callable[[], Any]) -> Any:
@@ -70,11 +79,11 @@ class PluginRuntime:
 
             watch_working_nodes(cluster.members, lambda: self.guard(callback))
 
-    def report_fault(self, doing: str, error: BaseException, may_quote: bool = True) -> None:
-        self._faults.report(doing, error, may_quote)
+    def report_fault(self, activity: str, error: BaseException, *, log_text: bool = True) -> None:
+        self._faults.report(activity, error, log_text=log_text)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """It is cancelled when the broker stops."""
+        """Run `work` in a task, which is cancelled when the broker stops."""
         task = asyncio.create_task(work)
         self.tasks.add(task)
         task.add_done_callback(self.tasks.discard)

@@ -1,4 +1,4 @@
-"""A protocol that is written as one coroutine for each connection."""
+"""Serves a plugin's protocol that is written as one coroutine for each connection."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -17,11 +17,12 @@ from leveret.server.plugins.runtime import PluginRuntime
 Serve = Callable[[plugin.Peer], Awaitable[None]]
 
 _LINE_BYTES_MAX = 64 << 10
-_LINGER_SECONDS = 3.0  # To finish what a peer sent before it left, or to send it the last bytes.
+# The time allowed for handling a departed peer's last input, or for sending the last output.
+_LINGER_SECONDS = 3.0
 
 
 class StreamConnection:
-    """The `Connection` that the socket drives, and the `Peer` that the plugin sees."""
+    """Both the `Connection` that the socket drives and the `Peer` that the plugin sees."""
 
     def __init__(
         self,
@@ -126,7 +127,7 @@ class StreamConnection:
             reraise_if_cancelled(error)
             is_gone = self._is_lost and isinstance(error, EOFError | ConnectionError)
             if not is_gone:
-                self.runtime.report_fault(f"in the connection of {peer}", error, may_quote=False)
+                self.runtime.report_fault(f"in the connection of {peer}", error, log_text=False)
 
     def _end(self, _: object) -> None:
         if self._login is not None:
@@ -134,7 +135,7 @@ class StreamConnection:
         if self._channel is not None:
             self.runtime.guard(self._channel.close)
         self._channel = None
-        self._reader = asyncio.StreamReader()  # The other refers back to this object.
+        self._reader = asyncio.StreamReader()  # The old reader refers back to this object.
         self._link.close()
         self._set_deadline(None if self._is_lost else _LINGER_SECONDS)
 
@@ -142,9 +143,9 @@ class StreamConnection:
         if self._deadline is not None:
             self._deadline.cancel()
         later = asyncio.get_running_loop().call_later
-        self._deadline = None if seconds is None else later(seconds, self._give_up)
+        self._deadline = None if seconds is None else later(seconds, self._on_deadline)
 
-    def _give_up(self) -> None:
+    def _on_deadline(self) -> None:
         self._deadline = None
         self._task.cancel()
         self._link.abort()

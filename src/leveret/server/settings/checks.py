@@ -1,4 +1,4 @@
-"""What the types cannot say: settings that need each other, and the forms of names and URLs."""
+"""Checks what types cannot: settings that need each other, and the forms of names and URLs."""
 
 import contextlib
 import re
@@ -24,7 +24,7 @@ _ORIGIN = re.compile(r"\*|[A-Za-z][\w+.-]*://[^\s/*]*")
 
 
 def require_consistent(settings: Settings, given: Container[str]) -> None:
-    settings.data_path()  # Fails now rather than at its first use.
+    settings.data_path()  # An invalid path should fail now, not at its first use.
     if settings.default_user != "guest" and "default_pass" not in given:
         raise SettingError("default_user needs default_pass too")
     for name, needed in _NEEDS.items():
@@ -52,7 +52,7 @@ def require_consistent(settings: Settings, given: Container[str]) -> None:
 
 
 def split_address(address: str) -> tuple[str, int]:
-    """HOST, HOST:PORT or [HOST]:PORT. Without a port it gives 0."""
+    """Split HOST, HOST:PORT or [HOST]:PORT. A missing port is returned as 0."""
     if not address or (address.count(":") > 1 and "[" not in address):
         return address, 0
     with contextlib.suppress(ValueError):

@@ -1,4 +1,4 @@
-"""Where settings come from: options, then variables, then a file, then defaults."""
+"""Loads settings from options, variables, a file and the defaults, in that order of precedence."""
 
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -16,15 +16,18 @@ _NAMES = Settings.__struct_fields__
 _PREFIX = "LEVERET_"
 _ALSO_RABBITMQ_VARIABLES = ("default_user", "default_pass", "default_vhost")
 _NEVER_SHOWN = ("cluster_secret", "default_pass", "etcd", "etcd_password", "plugin")
-# Their values are paths already, so NAME_FILE means the same as NAME.
+# These settings are paths already, so NAME_FILE means the same as NAME.
 _PATHS = ("definitions", "tls_certificate", "tls_key", "_ca")
-_MISSPELT_LIKENESS = 0.8  # Below it are other commands' variables, and those that Kubernetes sets.
+_MISSPELT_SIMILARITY = 0.8  # Other commands' variables, and those of Kubernetes, score lower.
 
 
 def load_settings(
     config: Path | None, environment: Mapping[str, str], options: Mapping[str, str | None]
 ) -> Settings:
-    """An option that is None, or a variable that is empty, counts as not given."""
+    """Load and check the settings.
+
+    An option that is None or a variable that is empty is not given.
+    """
     given: dict[str, tuple[object, str]] = {}  # Each value, and where the user wrote it.
     if config is not None:
         given = {name: (value, f"{name} in {config}") for name, value in _read_file(config).items()}
@@ -36,7 +39,7 @@ def load_settings(
                 given[name] = found
         if options.get(name) is not None:
             given[name] = options[name], "--" + name.replace("_", "-")
-    settings = Settings(**{name: _convert(name, *each) for name, each in given.items()})
+    settings = Settings(**{name: _convert(name, *source) for name, source in given.items()})
     settings = msgspec.structs.replace(settings, plugin=_plugin_tables(settings, environment))
     require_consistent(settings, given)
     return settings
@@ -50,14 +53,14 @@ def settings_from_keywords(keywords: Mapping[str, object], caller: str) -> Setti
 
 
 def misspelt_variables(environment: Iterable[str]) -> dict[str, str]:
-    """The variables that are ignored but look like a setting's, each with the likely name."""
+    """Map each ignored variable that resembles a setting's to the name that was probably meant."""
     known = [name.upper() for name in _NAMES]
     found = {}
     for variable in environment:
         if variable.startswith(_PREFIX) and not variable.startswith(f"{_PREFIX}PLUGIN_"):
             suffix = FILE_SUFFIX if variable.endswith(FILE_SUFFIX) else ""
             name = variable.removeprefix(_PREFIX).removesuffix(suffix)
-            for likely in get_close_matches(name.upper(), known, 1, _MISSPELT_LIKENESS):
+            for likely in get_close_matches(name.upper(), known, 1, _MISSPELT_SIMILARITY):
                 if likely != name:
                     found[variable] = _PREFIX + likely + suffix
     return found
@@ -72,7 +75,7 @@ def unknown_setting(place: str, name: str, known: Iterable[str]) -> SettingError
 def _from_variable(
     environment: Mapping[str, str], variable: str, name: str
 ) -> tuple[str, str] | None:
-    """The value, and the form of the variable that gave it."""
+    """Return a variable's value, and which of NAME and NAME_FILE gave it."""
     try:
         form = given_form(environment, variable)
         if form is None:
@@ -107,7 +110,7 @@ def _convert(name: str, given: object, origin: str) -> Any:
 
 
 def _plugin_tables(settings: Settings, environment: Mapping[str, str]) -> dict[str, dict[str, Any]]:
-    """With the variables that are named like LEVERET_PLUGIN_AUDIT_PORT."""
+    """Return the plugins' settings, with variables such as LEVERET_PLUGIN_AUDIT_PORT applied."""
     tables, unclaimed = dict(settings.plugin), dict(environment)
     for name in sorted(settings.plugin_names(), key=len, reverse=True):
         prefix = f"{_PREFIX}PLUGIN_{name.upper().replace('-', '_')}_"

@@ -1,4 +1,4 @@
-"""Each setting with its type and default, and what the broker's layers make of them."""
+"""Declares each setting with its type and default, and derives the options of the lower layers."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -32,10 +32,12 @@ _Amount = Annotated[int, Meta(ge=0, le=1 << 60)]
 
 
 class SettingError(ValueError):
-    """One line that names the setting, and says what is wrong with it."""
+    """A setting is invalid. The text is one line that names it and says what is wrong."""
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """All the settings of a node."""
+
     data_dir: _Text = msgspec.field(default_factory=lambda: user_state_dir("leveret"))
     bind: _Text = "127.0.0.1"
     amqp_port: _Port = 5672
@@ -85,7 +87,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         BrokerLimits().transaction_bytes_max
     )
     plugins: list[_Name] = msgspec.field(default_factory=lambda: [_DEFAULT_PLUGINS])
-    plugin: dict[str, dict[str, Any]] = {}  # Each one's own settings.
+    plugin: dict[str, dict[str, Any]] = {}  # Each plugin's own settings, by its name.
     node_name: str = ""
     etcd: list[_Text] = []
     etcd_user: str = ""
@@ -110,7 +112,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return list(dict.fromkeys(name for group in groups for name in group))
 
     def ports_of(self, plugin: str) -> list[tuple[str, int | None]]:
-        """Its plain, TLS, WebSocket and secure WebSocket port, each with its setting's name."""
+        """Return the setting's name and the port for each of a plugin's `PORT_KEYS`."""
         table = self.plugin.get(plugin, {})
         if plugin in PROTOCOL_PLUGINS:
             names = [f"{web}{plugin}{tls}_port" for web in ("", "web_") for tls in ("", "s")]
