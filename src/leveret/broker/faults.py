@@ -22,7 +22,7 @@ _T = TypeVar("_T")
 CHANGING: Final = (
     "broker.*",
     "cluster.definitions.applier:*",
-    "cluster.definitions.reconciler:*",
+    "cluster.reconciler:*",
     "cluster.definitions.transient_queues:*",
     "cluster.replication.*",
     "cluster.forwarding.*",

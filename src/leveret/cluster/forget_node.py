@@ -14,7 +14,7 @@ def queues_only_on(cluster: ClusterNode, node: str) -> list[Queue]:
     """Return the stored queues, including delayed exchanges, that are in sync only on `node`."""
     return [
         queue
-        for queue in cluster.traffic.all_queues.values()
+        for queue in cluster.forwarding.all_queues.values()
         if queue.stored and not queue.deleted and _in_sync_nodes(cluster, queue) == {node}
     ]
 

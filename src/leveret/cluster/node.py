@@ -8,15 +8,19 @@ from msgspec.structs import replace
 from leveret.broker.broker import Broker
 from leveret.cluster.connection_counts import ConnectionCounts
 from leveret.cluster.definitions.local_records import encoded_definitions
-from leveret.cluster.definitions.reconciler import Reconciler
 from leveret.cluster.definitions.registry import ClusterRegistry
 from leveret.cluster.environment import Environment
 from leveret.cluster.forwarding.forwarding import Forwarding
 from leveret.cluster.membership.members import Members
 from leveret.cluster.membership.publish_hold import HoldScope
 from leveret.cluster.options import ClusterOptions
+from leveret.cluster.reconciler import Reconciler
 from leveret.cluster.replication.maintenance import Maintenance
 from leveret.cluster.replication.replication import Replication
+from leveret.cluster.replication.stored_replica import StoredReplica
+from leveret.cluster.restore.backups import BackupDetector
+from leveret.cluster.restore.detector import RestoreDetector
+from leveret.cluster.restore.orphans import OrphanedQueues
 from leveret.cluster.tasks import BrokerHost
 from leveret.runtime.future import next_turn, wait_all
 
@@ -47,11 +51,14 @@ class ClusterNode:
         self._protection = members.metadata.protection
         broker.dispatcher.halted = True  # Until the node has joined.
         broker.scheduler.peer_clocks.may_be_outdated = self._may_have_b2f73c3_nodes
-        self.traffic = forwarding = Forwarding(broker)
+        self.forwarding = forwarding = Forwarding(broker)
         ConnectionCounts(broker.connections, members)
         members.serve_forwarding(forwarding.connect)
         self.registry = broker.registry = ClusterRegistry(broker, members, forwarding, host.wait)
-        self.replication = Replication(self.registry, forwarding)
+        orphans, self._backups = OrphanedQueues(self.registry), BackupDetector(self.registry)
+        detector = RestoreDetector(broker, members, partial(StoredReplica.create, broker))
+        self._reconciler = Reconciler(self.registry, detector, orphans, self._backups)
+        self.replication = Replication(self.registry, forwarding, orphans)
         self.maintenance = Maintenance(self.replication)
         members.on_pause.append(self._pause)
         members.on_resume.append(self._resume)
@@ -70,13 +77,12 @@ class ClusterNode:
             self._protection.is_required = record.requires_encryption
         await members.open(broker.id, record.cluster, record.revision)
         broker.parameters.default_cluster_name = self._cluster_name
-        reconciler = Reconciler(self.registry)
-        await reconciler.catch_up(self._is_etcd_restored)
+        await self._reconciler.catch_up(self._is_etcd_restored)
         members.on_review.append(self._record_encryption)
-        self.replication.catch_up()
+        self.replication.catch_up(is_backup=self._backups.is_backup())
         await members.enter()
         self.replication.start()
-        await reconciler.remove_leftovers()
+        await self._reconciler.remove_leftovers()
         self._has_joined = True
         if members.pause_reason is None:
             self._resume()
@@ -117,7 +123,7 @@ class ClusterNode:
         """Close all clients, and wait until their last acks and deletions have been passed on."""
         await wait_all([client.close() for client in list(self._broker.clients)])
         await next_turn()
-        queues = self.traffic.local_queues.values()
+        queues = self.forwarding.local_queues.values()
         busy = [queue.forwarder for queue in queues if queue.forwarder]
         while busy := [forwarder for forwarder in busy if not forwarder.prepare_hand_over()]:
             await self._broker.scheduler.sleep(_POLL_MS)

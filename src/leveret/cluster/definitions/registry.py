@@ -35,8 +35,6 @@ from leveret.cluster.membership.members import Members
 from leveret.cluster.membership.peer import Peer
 from leveret.cluster.metadata.operations import Put
 from leveret.cluster.replica_group import ReplicaGroup
-from leveret.cluster.restore.backups import BackupDetector
-from leveret.cluster.restore.orphans import OrphanedQueues
 from leveret.runtime.future import Future
 
 
@@ -65,8 +63,6 @@ class ClusterRegistry(DefinitionRegistry):
         self.barrier = barrier = ChangeBarrier(members, proposer)
         self.transient_queues = TransientQueues(broker, members, proposer, plans)
         self.applier = Applier(broker, wait, on_queue_replaced=self.transient_queues.forget)
-        self.orphans = OrphanedQueues(self)
-        self.backups = BackupDetector(self)
         self._creations = QueueCreations(
             vhosts=broker.vhosts,
             members=members,

@@ -27,7 +27,7 @@ from leveret.cluster.replica_group import EPOCH_GAP, ReplicaGroup
 from leveret.cluster.replication.placement import choose_placement
 from leveret.cluster.replication.stored_replica import StoredReplica
 from leveret.cluster.replication_policy import BY_MAJORITY, parse_replication_policy
-from leveret.cluster.restore.orphans import has_messages
+from leveret.cluster.restore.orphans import OrphanedQueues, has_messages
 
 _LEASES_UNTIL_ABANDONED = 30
 _CONVERSION_RETRY_SECONDS = 0.2
@@ -39,7 +39,10 @@ _log = logging.getLogger("leveret.replication")
 class GroupCreation:
     """Creates first replicas and first groups, and keeps the replicas that are unattached."""
 
-    def __init__(self, registry: ClusterRegistry, all_queues: dict[int, Queue]) -> None:
+    def __init__(
+        self, registry: ClusterRegistry, all_queues: dict[int, Queue], orphans: OrphanedQueues
+    ) -> None:
+        self._orphans = orphans
         self._registry = registry
         self._broker = registry.broker
         self._members = registry.members
@@ -195,7 +198,7 @@ class GroupCreation:
             if queue is not None and (queue.deleted or queue.vhost.deletion is not None):
                 queue = None
             if queue is not None and any(replica.index >= EPOCH_GAP for replica in replicas):
-                self._registry.orphans.write_back_group(queue)  # It has had a group before.
+                self._orphans.write_back_group(queue)  # It has had a group before.
             elif queue is not None and record.backlog_id == queue_id:
                 self.convert(queue)  # A crash has interrupted its conversion.
             elif self._has_drop_order(queue_id) or self._has_drop_order(record.vhost_id):

@@ -25,6 +25,7 @@ from leveret.cluster.replication.protocol.throttle import CatchUpThrottle
 from leveret.cluster.replication.replica_host import HostContext, ReplicaHost
 from leveret.cluster.replication.stored_replica import StoredReplica
 from leveret.cluster.replication_policy import replication_policy_of
+from leveret.cluster.restore.orphans import OrphanedQueues
 from leveret.protocols.common.link import Link
 from leveret.runtime.future import next_turn
 from leveret.runtime.scheduler import Timer
@@ -40,7 +41,9 @@ _log = logging.getLogger("leveret.replication")
 class Replication:
     """Keeps a `ReplicaHost` for each queue that this node has, or should have, a replica of."""
 
-    def __init__(self, registry: ClusterRegistry, forwarding: Forwarding) -> None:
+    def __init__(
+        self, registry: ClusterRegistry, forwarding: Forwarding, orphans: OrphanedQueues
+    ) -> None:
         self.registry = registry
         self.broker = registry.broker
         self.members = members = registry.members
@@ -50,7 +53,8 @@ class Replication:
         self.draining: set[str] = set()  # The nodes that an operator has asked to lead nothing.
         self.group_store = GroupStore(self.broker, members, registry.proposer)
         self._links: dict[str, ReplicationLink] = {}
-        self._creation = GroupCreation(registry, forwarding.all_queues)
+        self._orphans = orphans
+        self._creation = GroupCreation(registry, forwarding.all_queues, orphans)
         lease = members.timing.lease
         forwarding.limits.leader_timeout_ms = round(1000 * _LEASES_TO_WAIT_FOR_LEADER * lease)
         self._context = HostContext(
@@ -72,12 +76,11 @@ class Replication:
         members.on_up.append(self._on_peer_up)
         members.handle(_DRAINING_TOPIC, bool, self._on_peer_draining)
 
-    def catch_up(self) -> None:
+    def catch_up(self, *, is_backup: bool) -> None:
         """Open the replicas on disk, and match them with etcd's groups. Elections wait for `start`.
 
         Call it once this node's definitions are up to date.
         """
-        is_backup = self.registry.backups.is_backup()
         if is_backup:
             _log.info("This node runs on a backup. Its replicas lead only if no other is newer.")
         for records in list(self.broker.replica_records.values()):
@@ -160,7 +163,7 @@ class Replication:
         """Delete this node's replicas of a deleted queue. If the queue lives, put its key back."""
         queue = self.forwarding.all_queues.get(queue_id)
         if queue is not None and not queue.deleted and queue.vhost.deletion is None:
-            self.registry.orphans.write_back_group(queue)
+            self._orphans.write_back_group(queue)
             return
         self.groups.pop(queue_id, None)
         host = self.hosts.pop(queue_id, None)

@@ -4,20 +4,14 @@
 both in its data directory and in the metadata store.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from msgspec import Struct
 from msgspec.structs import replace
 
 from leveret.cluster.definitions import keys
 from leveret.cluster.definitions.batches import Proposal
+from leveret.cluster.definitions.registry import ClusterRegistry
 from leveret.cluster.membership.records import put_json, read_json
 from leveret.storage.layout import RESTORED_MARK
-
-if TYPE_CHECKING:
-    from leveret.cluster.definitions.registry import ClusterRegistry
 
 
 class StartCount(Struct, frozen=True):

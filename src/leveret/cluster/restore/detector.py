@@ -8,7 +8,6 @@ change accounts for.
 """
 
 import asyncio
-from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -19,8 +18,7 @@ from leveret.cluster.errors import ClusterError, MetadataError
 from leveret.cluster.membership.members import Members
 from leveret.cluster.membership.publish_hold import HoldScope
 from leveret.cluster.membership.records import NODE_PREFIX
-from leveret.cluster.replication.stored_replica import StoredReplica
-from leveret.cluster.restore.forks import forked_queues, split_off_replicas
+from leveret.cluster.restore.forks import CreateReplica, forked_queues, split_off_replicas
 from leveret.cluster.restore.repair import repair_store
 from leveret.cluster.restore.rollbacks import Position, RollbackLog, position_of
 
@@ -41,12 +39,12 @@ class MirrorState(NamedTuple):
 class RestoreDetector:
     """Checks for a restore at the start and before each new watch, and has the store repaired."""
 
-    def __init__(self, broker: Broker, members: Members) -> None:
+    def __init__(self, broker: Broker, members: Members, create_replica: CreateReplica) -> None:
         self._broker = broker
         self._members = members
         self._metadata = members.metadata
         self._mirror = members.mirror
-        self._create_replica = partial(StoredReplica.create, broker)
+        self._create_replica = create_replica
 
     async def check_at_start(self, is_declared: bool) -> None:
         """Repair the store if it has been restored since this node last ran.
@@ -72,15 +70,6 @@ class RestoreDetector:
         entries = [self._mirror.entries.get(NODE_PREFIX + name) for name in self._node_names()]
         node_keys = {entry.key: entry.value for entry in entries if entry is not None}
         return MirrorState(revision, self._mirror_position(), node_keys)
-
-    def position(self) -> dict[str, object]:
-        _, position, node_keys = self.mirror_state(0)
-        return {
-            "last_gap": position.rollback,
-            "changed_at": position.changed_at,
-            "writers": position.writers,
-            "members": node_keys,
-        }
 
     def save(self, state: MirrorState) -> None:
         """Record in the data directory that its definitions match that state of the mirror."""

@@ -5,11 +5,8 @@ its virtual host. A key that is absent, or that names another queue, is no such 
 is gone from the store without one is an orphan, and this node writes it back.
 """
 
-from __future__ import annotations
-
 import logging
 from functools import partial
-from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
@@ -37,13 +34,11 @@ from leveret.cluster.definitions.local_records import (
     queue_record,
     queues_and_delay_queues,
 )
+from leveret.cluster.definitions.registry import ClusterRegistry
 from leveret.cluster.metadata.operations import Entry, Put
 from leveret.cluster.restore.repair_plan import assumed_group
 from leveret.storage.queue.backlog import Backlog
 from leveret.storage.subqueue_keys import DEDUPLICATION_SUBQUEUES
-
-if TYPE_CHECKING:
-    from leveret.cluster.definitions.registry import ClusterRegistry
 
 _NAME_STEM_BYTES_MAX = 200
 
@@ -81,7 +76,7 @@ class OrphanedQueues:
         self._queues_by_id = registry.queues_by_id
 
     def find(
-        self, gone: list[KeyedDefinition], present: list[KeyedDefinition], include_replicas: bool
+        self, gone: list[KeyedDefinition], present: list[KeyedDefinition], *, include_replicas: bool
     ) -> list[Queue]:
         """Return the queues whose messages these changes would delete without a drop order.
 
@@ -116,7 +111,7 @@ class OrphanedQueues:
                 }
         return list(found)
 
-    def required_definitions(self, queue: Queue, with_bindings: bool) -> list[KeyedDefinition]:
+    def required_definitions(self, queue: Queue, *, with_bindings: bool) -> list[KeyedDefinition]:
         """Return the definitions that make an orphan usable, each after those that it needs."""
         vhost, exchange = queue.vhost, queue.delayed_exchange
         required: list[KeyedDefinition] = []

@@ -60,7 +60,9 @@ class Relay:
         self.is_ready = False  # To answer for others.
         cluster.members.handle(TOPIC, Errand, self._serve)
         cluster.members.handle(
-            STANDBY_TOPIC, type(None), lambda peer, _: cluster.traffic.standby_consumers(peer.name)
+            STANDBY_TOPIC,
+            type(None),
+            lambda peer, _: cluster.forwarding.standby_consumers(peer.name),
         )
         cluster.members.handle(
             census.CONTENTS_TOPIC, list[int], partial(_contents, cluster), in_step=True
@@ -230,7 +232,7 @@ class Relay:
 
 
 def _contents(cluster: ClusterNode, peer: Peer, ids: list[int]) -> list[QueueContents | None]:
-    queues = map(cluster.traffic.all_queues.get, ids)
+    queues = map(cluster.forwarding.all_queues.get, ids)
     return [None if queue is None else contents_of(queue) for queue in queues]
 
 

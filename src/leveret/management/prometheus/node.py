@@ -86,8 +86,8 @@ async def copy_series(call: Call) -> AsyncIterator[bytes]:
 def _replicated(call: Call) -> list[Queue]:
     """With the waiting rooms of delayed exchanges."""
     assert call.context.cluster is not None
-    traffic = call.context.cluster.traffic
-    return [traffic.all_queues[queue_id] for queue_id in traffic.replicated_ids]
+    forwarding = call.context.cluster.forwarding
+    return [forwarding.all_queues[queue_id] for queue_id in forwarding.replicated_ids]
 
 
 _AMQP = labels(protocol="amqp091")

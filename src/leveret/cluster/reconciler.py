@@ -5,7 +5,7 @@ import contextlib
 import logging
 from collections.abc import Awaitable
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 from msgspec.structs import replace
 
@@ -33,7 +33,9 @@ from leveret.cluster.definitions.registry import ClusterRegistry
 from leveret.cluster.errors import ClusterError
 from leveret.cluster.membership.records import NODE_PREFIX, NodeRecord, read_json
 from leveret.cluster.metadata.operations import Change, Entry, Put
+from leveret.cluster.restore.backups import BackupDetector
 from leveret.cluster.restore.detector import RestoreDetector
+from leveret.cluster.restore.orphans import OrphanedQueues
 from leveret.runtime.future import Future
 
 _UPLOADS_AT_ONCE = 1024
@@ -42,19 +44,27 @@ _log = logging.getLogger("leveret.cluster")
 
 
 class Reconciler:
-    def __init__(self, registry: ClusterRegistry) -> None:
+    def __init__(
+        self,
+        registry: ClusterRegistry,
+        detector: RestoreDetector,
+        orphans: OrphanedQueues,
+        backups: BackupDetector,
+    ) -> None:
         self._registry = registry
         self._broker = registry.broker
         self._members = registry.members
         self._mirror = registry.members.mirror
-        self._history = RestoreDetector(registry.broker, registry.members)
+        self._detector = detector
+        self._orphans = orphans
+        self._backups = backups
         self._caught_up = asyncio.Event()
 
     async def catch_up(self, is_etcd_restored: bool) -> None:
         """After the cluster is opened, and before the node enters it."""
         broker, members = self._broker, self._members
         if not members.is_founder:
-            await self._history.check_at_start(is_etcd_restored)
+            await self._detector.check_at_start(is_etcd_restored)
         listed = self._mirror.entries.get(NODE_PREFIX + members.local_name)
         if not members.is_founder and not broker.node_record.cluster:
             self._require_empty()
@@ -75,22 +85,24 @@ class Reconciler:
         # A node that was replaced, or runs on a backup, has missed orders to drop queues. So what
         # etcd lacks has most likely been deleted.
         was_replaced = listed is None or read_json(listed, NodeRecord).disk_id != f"{broker.id:x}"
-        has_missed_orders = was_replaced or self._registry.backups.is_backup()
-        orphans = self._registry.orphans
-        for queue in orphans.find(*self._differences(), not has_missed_orders):
+        has_missed_orders = was_replaced or self._backups.is_backup()
+        orphans = self._orphans
+        for queue in orphans.find(*self._differences(), include_replicas=not has_missed_orders):
             await orphans.write_back(
-                queue, orphans.required_definitions(queue, not has_missed_orders)
+                queue, orphans.required_definitions(queue, with_bindings=not has_missed_orders)
             )
         await self._registry.proposer.wait_until_applied()
         gone, wanted = self._differences()
         drops = [
             entry.key for entry in self._mirror.with_prefix(keys.drops_prefix(members.local_name))
         ]
-        position = self._history.position()
+        state = self._detector.mirror_state(revision)
         self._mirror.subscribe(self._on_revision)
-        self._history.watch()
-        await self._apply_keeping_messages(gone, wanted, Future(True), not has_missed_orders)
-        self._save(position)
+        self._detector.watch()
+        await self._apply_keeping_messages(
+            gone, wanted, Future(True), include_replicas=not has_missed_orders
+        )
+        self._detector.save(state)
         self._mark_lost_queues()
         self._caught_up.set()
         self._registry.has_caught_up = True
@@ -111,7 +123,7 @@ class Reconciler:
             if self._is_dangling_binding(entry)
         ]
         self._registry.proposer.start(self._registry.proposer.delete_keys(loose))
-        await self._registry.backups.count_start()
+        await self._backups.count_start()
 
     def _mark_lost_queues(self) -> None:
         """Those that this node had on an earlier disk stay down, rather than come back empty."""
@@ -197,7 +209,8 @@ class Reconciler:
         gone: list[KeyedDefinition],
         present: list[KeyedDefinition],
         agreed: Future,
-        with_copies: bool = True,
+        *,
+        include_replicas: bool = True,
     ) -> None:
         """Apply changes, except those that would delete messages without an order."""
         registry, kept = self._registry, set[str]()
@@ -205,18 +218,13 @@ class Reconciler:
             former = registry.queues_by_id.get(record.id)
             if former is not None and former.deleted:
                 await registry.applier.wait_for_removal(former)
-        for queue in registry.orphans.find(gone, present, with_copies):
-            needed = registry.orphans.required_definitions(queue, True)
+        for queue in self._orphans.find(gone, present, include_replicas=include_replicas):
+            needed = self._orphans.required_definitions(queue, with_bindings=True)
             kept.update(key for key, _ in needed)
-            self._members.spawn(registry.orphans.write_back(queue, needed))
+            self._members.spawn(self._orphans.write_back(queue, needed))
         await registry.applier.apply(
             [each for each in gone if each[0] not in kept], present, agreed
         )
-
-    def _save(self, fields: dict[str, Any]) -> None:
-        broker = self._broker
-        broker.node_record = replace(broker.node_record, **fields)
-        broker.record_store.write(broker.id, broker.node_record)
 
     def _is_dangling_binding(self, entry: Entry) -> bool:
         record = cast(BindingRecord, decode_record(entry.value))
@@ -255,7 +263,7 @@ class Reconciler:
             await self._apply_keeping_messages(
                 gone, present, registry.proposer.start(self._members.barrier(revision))
             )
-        self._save(self._history.position() | {"revision": revision})
+        self._detector.save(self._detector.mirror_state(revision))
         self._acknowledge_drops(drops)
 
     def _acknowledge_drops(self, orders: list[str]) -> None:
