@@ -63,7 +63,7 @@ def copy_from_disk(broker: Broker) -> NodeCopy:
 def assumed_group(queue: Queue, cluster_size: int) -> ReplicaGroup:
     """Return a group with no in-sync replica, for a replicated queue whose group has been lost."""
     policy = replication_policy_of(queue)
-    minimum = min(policy.replicas, cluster_size) // 2 + 1 if policy and policy.is_quorum else 1
+    minimum = min(policy.replica_count, cluster_size) // 2 + 1 if policy and policy.is_quorum else 1
     return ReplicaGroup(
         epoch=EPOCHS_SKIPPED,
         leader="",
