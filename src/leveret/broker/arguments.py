@@ -1,4 +1,4 @@
-"""Reading the arguments of a declare or consume, and comparing those of a redeclare."""
+"""Reads the arguments of a declare or a consume, and compares those of a redeclare."""
 
 import math
 from collections.abc import Iterable
@@ -24,11 +24,11 @@ _SIMILARITY_MIN: Final = 0.88
 
 @final
 class Arguments:
-    """Each getter refuses a value of the wrong type or range, in RabbitMQ's words."""
+    """A field table of arguments. A getter refuses a wrong type or range, in RabbitMQ's words."""
 
     def __init__(self, table: bytes, subject: str) -> None:
         self.fields = split_table(table)
-        self._subject = subject
+        self._subject = subject  # Such as "queue 'q' in vhost '/'", for refusals.
 
     def invalid(self, name: str, problem: str) -> RefusalError:
         detail = f"invalid arg '{name}' for {self._subject}: {problem}"
@@ -80,7 +80,7 @@ class Arguments:
         return value if isinstance(value, str) else None
 
     def choice(self, name: str, choices: tuple[str, ...], problem: str) -> str:
-        """The first choice is the default. `{}` in `problem` stands for the value."""
+        """Return one of `choices`, by default the first. `{}` in `problem` stands for the value."""
         value = self.text(name)
         if value is not None and value not in choices:
             refusal = self.invalid(name, problem.format(value))
@@ -89,7 +89,7 @@ class Arguments:
 
     def short_text(self, name: str) -> str | None:
         value = self.text(name)
-        if value is not None and len(self.fields[name]) > 5 + 255:
+        if value is not None and len(self.fields[name]) > 5 + 255:  # A type letter and a length.
             raise self.invalid(name, "it is longer than 255 bytes").because(
                 "too_long", bytes_max=255
             )

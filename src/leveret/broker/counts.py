@@ -23,11 +23,11 @@ COUNT_NAMES: Final = (
 
 @final
 class Counts:
-    """Of a queue or a session. A virtual host's are those of its sessions, past and present."""
+    """The totals of a queue or a session. A virtual host's are the sum of all its sessions'."""
 
     def __init__(self) -> None:
         self.publish: i64 = 0
-        self.routed: i64 = 0  # Copies put in queues.
+        self.routed: i64 = 0  # One for each queue that a message entered.
         self.confirm: i64 = 0
         self.return_unroutable: i64 = 0
         self.drop_unroutable: i64 = 0
@@ -38,7 +38,7 @@ class Counts:
         self.get_empty: i64 = 0
         self.redeliver: i64 = 0
         self.ack: i64 = 0
-        self.publish_confirm: i64 = 0  # Those publishes that asked for a confirm.
+        self.publish_confirm: i64 = 0  # The publishes that asked for a confirm.
 
     def count_delivery(self, pulled: bool, auto_ack: bool, redelivered: bool) -> None:
         if pulled and auto_ack:
@@ -68,7 +68,7 @@ class Counts:
         self.publish_confirm += other.publish_confirm
 
     def values(self) -> tuple[int, ...]:
-        """In the order of `COUNT_NAMES`."""
+        """Return the totals in the order of `COUNT_NAMES`."""
         return (
             self.publish,
             self.routed,
@@ -88,6 +88,8 @@ class Counts:
 
 @final
 class Churn:
+    """How many connections, channels and queues have come and gone since the node started."""
+
     def __init__(self) -> None:
         self.connection_created = 0
         self.connection_closed = 0

@@ -1,20 +1,22 @@
-"""Every message that the broker discards is counted by cause."""
+"""Counts every message that the broker discards, by cause."""
 
 from typing import Final, final
 
-# Beside these, the reasons for dead-lettering are causes, in a queue that has no exchange for it.
-UNROUTABLE: Final = "unroutable"  # Not mandatory, or it would have been returned.
-REFUSED: Final = "refused"  # By a full queue.
+# In a queue with no dead-letter exchange, the reasons for dead-lettering are causes too.
+UNROUTABLE: Final = "unroutable"  # It had no route, and was not mandatory.
+REFUSED: Final = "refused"  # A full queue refused it.
 PURGED: Final = "purged"
-QUEUE_DELETED: Final = "queue_deleted"  # Or the delayed exchange in which it waited.
-NODE_DOWN: Final = "node_down"  # The home of its queue was out of reach.
+QUEUE_DELETED: Final = "queue_deleted"  # Its queue or its delayed exchange was deleted.
+NODE_DOWN: Final = "node_down"  # Its queue's owner node was unreachable.
 DUPLICATE: Final = "duplicate"
-CANCELLED: Final = "cancelled"  # While it waited to be due.
-NOT_PARKED: Final = "not_parked"  # Had nowhere to go, and its queue has `x-park: false`.
+CANCELLED: Final = "cancelled"  # An operator cancelled it before it was due.
+NOT_PARKED: Final = "not_parked"  # It had nowhere to go, and its queue has `x-park: false`.
 
 
 @final
 class Discards:
+    """The discards of a queue, a virtual host or the node. Each also counts in its parent."""
+
     def __init__(self, parent: "Discards | None") -> None:
         self._parent = parent
         self.by_cause: dict[str, int] = {}

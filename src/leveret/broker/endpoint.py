@@ -1,9 +1,13 @@
+"""The facts about a client's connection that operators see, and that logins depend on."""
+
 from collections.abc import Callable
 from dataclasses import dataclass
 
 
 @dataclass(slots=True)
 class TlsInfo:
+    """What was negotiated in the TLS handshake of a connection."""
+
     version: str
     cipher: str
     subject: str = ""  # These three describe the client's certificate, if it showed one.
@@ -13,7 +17,7 @@ class TlsInfo:
 
 @dataclass(slots=True)
 class Endpoint:
-    """What is known of a client's connection. The socket and the protocol each fill in theirs."""
+    """A client's connection. The socket fills in the first fields, and its protocol the rest."""
 
     peer_host: str
     peer_port: int
@@ -24,7 +28,7 @@ class Endpoint:
     certificate_name: str | None = None  # The user that a verified certificate stands for.
     received_bytes: int = 0
     sent_bytes: int = 0
-    abort: Callable[[], None] | None = None  # Cuts the socket, whatever its protocol does.
+    abort: Callable[[], None] | None = None  # Closes the socket at once, without its protocol.
 
     protocol: str = ""
     mechanism: str = ""
@@ -38,7 +42,7 @@ class Endpoint:
         return _address(self.peer_host, self.peer_port)
 
     def name(self) -> str:
-        """The name of the connection, as RabbitMQ forms it."""
+        """Return the name of the connection, as RabbitMQ forms it."""
         return f"{self.peer()} -> {_address(self.host, self.port)}"
 
 

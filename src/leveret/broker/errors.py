@@ -1,4 +1,4 @@
-"""A client's mistakes, with RabbitMQ's codes and texts. Each protocol words its own reply."""
+"""Refusals of a client's request, with RabbitMQ's codes and texts."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from leveret.runtime.future import OperationError
 
 
 class ReplyCode(IntEnum):
+    """The reply codes of AMQP 0-9-1. Other protocols map them to their own."""
+
     CONNECTION_FORCED = 320
     ACCESS_REFUSED = 403
     NOT_FOUND = 404
@@ -25,22 +27,24 @@ class ReplyCode(IntEnum):
 
 
 class RefusalError(OperationError):
+    """The broker refuses a request. Each protocol turns this into its own kind of reply."""
+
     def __init__(self, code: ReplyCode, detail: str) -> None:
         super().__init__(f"{code.name} - {detail}")
         self.code = code
         self.detail = detail
-        # For the HTTP API, whose clients may word a refusal themselves. Each may be empty.
+        # These let a client of the HTTP API word the refusal itself. Each may be empty.
         self.cause = ""
         self.parameters: dict[str, str | int] = {}
         self.field = ""
 
     def because(self, cause: str, **parameters: str | int) -> RefusalError:
-        """Give it a stable name for its cause, and the values that a sentence about it needs."""
+        """Set a stable name for the cause, and the values that a sentence about it needs."""
         self.cause, self.parameters = cause, parameters
         return self
 
     def at(self, field: str) -> RefusalError:
-        """Name the field that is at fault. A name given earlier is taken to lie within it."""
+        """Name the field that is at fault. A field that was named earlier is nested in it."""
         self.field = ".".join([name for name in (field, self.field) if name])
         return self
 
@@ -51,7 +55,7 @@ class RefusalError(OperationError):
         return refusal
 
     def ends_connection(self) -> bool:
-        """Otherwise it ends only the channel."""
+        """Return whether this closes the whole connection, rather than only the channel."""
         return not 400 <= self.code < 500
 
 

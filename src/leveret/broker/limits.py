@@ -1,3 +1,5 @@
+"""The bounds on what clients can make a broker hold or do."""
+
 from dataclasses import dataclass
 from typing import final
 
@@ -8,11 +10,11 @@ from leveret.storage.limits import KIB, MIB
 
 @dataclass(frozen=True)
 class BrokerLimits:
-    """A `share` is what one client may still take when the broker-wide limit is reached."""
+    """The limits of a node. A `share` is what one client may still take at the node-wide limit."""
 
     body_bytes_max: int = 128 * MIB
     parked_bytes_max: int | None = None
-    # Of one virtual host, and from one exchange. They stop a client that declares without end.
+    # These stop a client that declares without end. Bindings are per exchange, others per vhost.
     queues_max: int = 1 << 20
     exchanges_max: int = 1 << 20
     bindings_max: int = 1 << 22
@@ -22,14 +24,14 @@ class BrokerLimits:
     transaction_bytes_max: int = 64 * MIB
     transaction_bytes_share: int = 256 * KIB
     deduplication_keys_max: int = 1 << 24
-    # What ordered groups may know of the messages ahead. A message takes 12 bytes of it.
+    # The size of ordered groups' indexes of ready messages, at 12 bytes a message.
     group_index_bytes: int = 128 * MIB
     group_index_bytes_share: int = 64 * KIB
     # Bodies still arriving stay in memory up to this sum. Others stream to disk.
     half_sent_memory_bytes: int = 16 * MIB
     # Past this sum of bytes that sockets have not taken, each client is sent less at a time.
     unsent_bytes: int = 16 * MIB
-    # A commit or a removal beyond these takes several turns, and holds its journal batch open.
+    # A commit or removal that exceeds these takes several turns, and holds its journal batch open.
     commit_operations_per_turn: int = 4096
     commit_bytes_per_turn: int = 2 * MIB
     unbindings_per_turn: int = 1024
@@ -37,7 +39,7 @@ class BrokerLimits:
 
 @final
 class Budget:
-    """An amount that all clients draw on."""
+    """A limited amount, such as of bytes or of messages, that all clients draw on."""
 
     def __init__(self, limit: i64) -> None:
         self.limit = limit

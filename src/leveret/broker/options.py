@@ -1,3 +1,5 @@
+"""The settings that the core of the broker reads."""
+
 import platform
 from dataclasses import dataclass, field
 
@@ -8,6 +10,8 @@ DEFAULT_VHOST = "/"
 
 @dataclass(frozen=True)
 class BrokerOptions:
+    """A node's name, its first user and virtual host, and the rules for logging in."""
+
     node_name: str = field(default_factory=lambda: f"leveret@{platform.node().partition('.')[0]}")
     # These three seed a new data directory, and are not looked at again.
     default_user: str | None = "guest"
@@ -15,5 +19,6 @@ class BrokerOptions:
     default_vhost: str = DEFAULT_VHOST
     guest_loopback_only: bool = True
     anonymous_login: bool = True  # Whether a client that names no user is taken for guest.
-    certificate_protocols: frozenset[str] | None = None  # Where one logs in. None is everywhere.
+    # The protocols over which a client certificate can log in. None means all of them.
+    certificate_protocols: frozenset[str] | None = None
     hashing_algorithm: str = ARGON2  # For new passwords.

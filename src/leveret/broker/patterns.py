@@ -31,11 +31,13 @@ RequiredText = tuple[str, bool]  # Text that a name contains, and whether the na
 
 
 class PatternTooSlowError(Exception):
+    """A match took too long, so its result is unknown."""
+
     pass
 
 
 class Pattern:
-    """Unanchored, as in RabbitMQ."""
+    """A compiled pattern, unanchored as in RabbitMQ. The constructor refuses a costly one."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -53,13 +55,14 @@ class Pattern:
             raise _invalid(text, f"is not valid: {error}") from None
 
     def search(self, name: str) -> bool:
-        """The engine's clock counts other threads too, so a timeout may be none of its doing."""
+        """Return whether the pattern occurs in a name, or raise `PatternTooSlowError`."""
         began = time.thread_time()
         while True:
             try:
                 found = self._compiled.search(name, concurrent=False, timeout=_MATCH_SECONDS_MAX)
                 return bool(found)
             except TimeoutError:
+                # The engine's clock counts other threads too, so this one may not be to blame.
                 if time.thread_time() - began > _MATCH_SECONDS_MAX / 2:
                     raise PatternTooSlowError(self.text) from None
             except MemoryError:
@@ -70,13 +73,15 @@ class Pattern:
         if _NOT_LITERAL.search(self._source):
             return {("", True)}
         found: set[RequiredText] = set()
-        best = run = [("", True)]  # Of the present alternative of the whole pattern.
+        # `run` has the texts that the latest literals spell, and `best` the longest run so far in
+        # this top-level alternative.
+        best = run = [("", True)]
         source, at, depth, is_anchored = self._source + "|", 0, 0, False
         while token := _TOKEN.match(source, at):
             literal = None if depth else _LITERAL.match(source, at)
             choices = _choices(literal) if literal else []
             if literal and len(run) * len(choices) <= _CHOICES_MAX:
-                run = [(text + each, is_anchored) for text, _ in run for each in choices]
+                run = [(text + choice, is_anchored) for text, _ in run for choice in choices]
                 best, at = max(run, best, key=_shortest), literal.end()
                 continue
             is_anchored = token[0] == "^" and not depth and (not at or source[at - 1] == "|")
@@ -115,7 +120,10 @@ def _unquote(match: re.Match[str]) -> str:
 
 
 def _unrolled_length(text: str) -> int:
-    """The engine copies whatever is repeated, so nested repeats multiply its time and memory."""
+    """Estimate the length of a pattern with its repeats written out.
+
+    The engine copies whatever is repeated, so nested repeats multiply its time and memory.
+    """
     length = 0
     repeatable = 0  # The length of the last character or group.
     group_starts: list[int] = []

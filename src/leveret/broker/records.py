@@ -1,4 +1,7 @@
-"""Definitions as they are stored. Arguments stay the field table that arrived."""
+"""The records in which definitions are stored, in the journal and in etcd.
+
+Tags and field names are part of the stored format. Arguments stay the field table that arrived.
+"""
 
 from typing import Any, Final
 
@@ -8,19 +11,19 @@ UNLIMITED: Final = -1
 
 
 class NodeRecord(msgspec.Struct, frozen=True, tag="node"):
-    """Written when a new data directory is seeded, and again as it follows a cluster."""
+    """The identity of a data directory, and how far it has followed its cluster."""
 
     id: int
-    cluster: str = ""  # The uuid of the one that it has joined.
-    name: str = ""  # Its name there.
-    joined_at: int = 0  # The revision of etcd when it came with an empty disk.
-    revision: int = 0  # It has seen etcd at this revision.
-    last_gap: int = 0  # The number of the last gap in etcd's history that it knows of.
+    cluster: str = ""  # The UUID of the cluster that the node has joined.
+    name: str = ""  # The node's name in that cluster.
+    joined_at: int = 0  # The revision of etcd when it joined with an empty disk.
+    revision: int = 0  # The latest revision of etcd that it has seen.
+    last_gap: int = 0  # The number of the last rollback of etcd that it knows of.
     changed_at: int = 0  # The revision of the last change in etcd that it has applied.
     writers: dict[str, int] = {}  # By node: the revision of the last such change that it made.
     members: dict[str, bytes] = {}  # The `node/` keys as they were then.
     starts: int = 0  # How often it has joined that cluster.
-    requires_encryption: bool = False  # It no longer takes users and the like from etcd if plain.
+    requires_encryption: bool = False  # If set, it rejects unencrypted secrets from etcd.
 
 
 class ClockRecord(msgspec.Struct, frozen=True, tag="clock"):
@@ -29,11 +32,13 @@ class ClockRecord(msgspec.Struct, frozen=True, tag="clock"):
     id: int
     now_ms: int  # When this was written.
     wall_ahead_ms: int  # The time of day less the broker's clock.
-    boot_id: str  # Of the machine. Empty if unknown.
+    boot_id: str  # The machine's boot id, or empty if unknown.
     booted_at_ms: int  # When the machine's monotonic clock read 0.
 
 
 class VhostRecord(msgspec.Struct, frozen=True, tag="vhost"):
+    """A virtual host and its limits."""
+
     id: int
     name: str
     description: str = ""
@@ -45,6 +50,8 @@ class VhostRecord(msgspec.Struct, frozen=True, tag="vhost"):
 
 
 class UserRecord(msgspec.Struct, frozen=True, tag="user"):
+    """A user and its limits."""
+
     id: int
     name: str
     password_hash: str  # Empty for a user who has no password.
@@ -55,6 +62,8 @@ class UserRecord(msgspec.Struct, frozen=True, tag="user"):
 
 
 class PermissionRecord(msgspec.Struct, frozen=True, tag="permission"):
+    """A user's permissions in a virtual host. Each is a pattern of queue and exchange names."""
+
     id: int
     user: str
     vhost: str
@@ -64,6 +73,8 @@ class PermissionRecord(msgspec.Struct, frozen=True, tag="permission"):
 
 
 class TopicPermissionRecord(msgspec.Struct, frozen=True, tag="topic permission"):
+    """A user's permissions on a topic exchange. Each is a pattern of routing keys."""
+
     id: int
     user: str
     vhost: str
@@ -73,6 +84,8 @@ class TopicPermissionRecord(msgspec.Struct, frozen=True, tag="topic permission")
 
 
 class PolicyRecord(msgspec.Struct, frozen=True, tag="policy"):
+    """A policy, or with `operator` an operator policy."""
+
     id: int
     vhost: str
     name: str
@@ -84,18 +97,18 @@ class PolicyRecord(msgspec.Struct, frozen=True, tag="policy"):
 
 
 class ParameterRecord(msgspec.Struct, frozen=True, tag="parameter"):
-    """A global parameter has an empty `vhost` and `component`."""
+    """A runtime parameter. A global one has an empty `vhost` and `component`."""
 
     id: int
     vhost: str
     component: str
     name: str
     value_json: bytes
-    set_by: str | None = None  # Empty for an administrator. None in format 1.
+    set_by: str | None = None  # A user's name; empty for an administrator; None in format 1.
 
 
 class StateRecord(msgspec.Struct, frozen=True, gc=False, tag="state"):
-    """Something that a plugin keeps."""
+    """A value that a plugin keeps."""
 
     id: int
     vhost: str
@@ -105,19 +118,21 @@ class StateRecord(msgspec.Struct, frozen=True, gc=False, tag="state"):
 
 
 class ReplicaRecord(msgspec.Struct, frozen=True, tag="copy"):
-    """This node's copy of a replicated queue, or of a delayed exchange's messages."""
+    """This node's replica of a replicated queue, or of a delayed exchange's messages."""
 
     id: int
     queue_id: int
     vhost_id: int
-    backlog_id: int  # What its journal entries and its segments call it.
-    generation: int = 0  # A copy that is built beside another has a higher one.
-    fence: int = 0
+    backlog_id: int  # The id under which the journal and segments hold its messages.
+    generation: int = 0  # A replica that is built beside another has a higher one.
+    fence: int = 0  # It refuses a leader of a lower epoch than this.
     is_retired: bool = False
-    is_restored: bool = False  # From a backup, and not brought in step since.
+    is_restored: bool = False  # It came from a backup, and has not caught up since.
 
 
 class QueueRecord(msgspec.Struct, frozen=True, tag="queue"):
+    """A queue. Only durable ones are stored, but nodes also announce transient ones with this."""
+
     id: int
     vhost: str
     name: str
@@ -127,6 +142,8 @@ class QueueRecord(msgspec.Struct, frozen=True, tag="queue"):
 
 
 class ExchangeRecord(msgspec.Struct, frozen=True, tag="exchange"):
+    """An exchange other than a built-in one."""
+
     id: int
     vhost: str
     name: str
@@ -139,6 +156,8 @@ class ExchangeRecord(msgspec.Struct, frozen=True, tag="exchange"):
 
 
 class BindingRecord(msgspec.Struct, frozen=True, tag="binding"):
+    """A binding, with its ends by name."""
+
     id: int
     vhost: str
     source: str
@@ -164,6 +183,7 @@ Record = (
     | BindingRecord
 )
 
+# What an administrator defines, as opposed to what clients declare.
 AdminRecord = (
     VhostRecord
     | UserRecord
@@ -173,7 +193,7 @@ AdminRecord = (
     | ParameterRecord
 )
 
-# The fields that tell one definition from another. Each kind needs only kinds that come before it.
+# The fields that identify a record. Each kind depends only on the kinds that come before it.
 _IDENTITY: Final[dict[type, tuple[str, ...]]] = {
     ClockRecord: (),
     NodeRecord: (),
@@ -198,6 +218,7 @@ def identity(record: Record) -> tuple[object, ...]:
 
 
 def restore_order(record: Record) -> int:
+    """Return a sort key that puts a record after all that it depends on."""
     return _RANKS[type(record)]
 
 

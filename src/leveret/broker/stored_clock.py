@@ -12,6 +12,8 @@ _SAVE_MS: Final = 60_000
 
 @final
 class StoredClock:
+    """Saves a `ClockRecord` every minute, whenever the wall clock steps, and at a stop."""
+
     def __init__(self, scheduler: Scheduler, definitions: RecordStore) -> None:
         self._scheduler = scheduler
         self._definitions = definitions
@@ -45,7 +47,7 @@ class StoredClock:
         self._timer.set(self._scheduler.now_ms + _SAVE_MS)
 
     def _save_at_once(self) -> None:
-        """Like `_save`, but ask for a sync."""
+        """Save and sync, since the wall clock has stepped."""
         self._definitions.add(self._record())
 
     def _record(self) -> ClockRecord:

@@ -20,12 +20,12 @@ _ARGON2_HASH_BYTES = 32
 
 
 def is_slow(algorithm: str) -> bool:
-    """Whether hashing takes long enough to belong off the loop."""
+    """Return whether hashing takes so long that it must run on a thread."""
     return algorithm == ARGON2
 
 
 def hash_password(algorithm: str, password: bytes) -> str:
-    """Base 64 of the salt and then the digest, as RabbitMQ has it."""
+    """Return a new salt followed by the digest, in base 64, as RabbitMQ does."""
     return _hash(algorithm, os.urandom(_salt_bytes(algorithm)), password)
 
 
@@ -54,7 +54,7 @@ def _salt_bytes(algorithm: str) -> int:
 
 def _hash(algorithm: str, salt: bytes, password: bytes) -> str:
     if algorithm == ARGON2:
-        from argon2.low_level import Type, hash_secret_raw  # Not needed for a quick start.
+        from argon2.low_level import Type, hash_secret_raw  # Imported late, for a quick start.
 
         # 19 MiB and two passes. They are fixed, so that no imported hash can ask for more.
         digest = hash_secret_raw(password, salt, 2, 19 << 10, 1, _ARGON2_HASH_BYTES, Type.ID)

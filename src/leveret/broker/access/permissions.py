@@ -18,6 +18,8 @@ _VARIABLE = re.compile(r"\{(username|vhost|client_id)\}")
 
 
 class _Rule:
+    """The pattern for one right, with a cache of its decisions."""
+
     def __init__(self, right: str, text: str) -> None:
         # An empty pattern would match everything. RabbitMQ takes it to mean nothing.
         self._pattern = None if text == ".*" else compile_pattern(right, text or "^$")
@@ -39,7 +41,7 @@ class _Rule:
 
 
 class Permission:
-    """Making one refuses an invalid pattern."""
+    """A user's rights in a virtual host. The constructor refuses an invalid pattern."""
 
     def __init__(self, record: PermissionRecord) -> None:
         self.record = record
@@ -52,16 +54,17 @@ class Permission:
 
 
 class TopicPermission:
-    """Making one refuses an invalid pattern. `{username}` and `{vhost}` stand for those names.
+    """A user's rights on a topic exchange. The constructor refuses an invalid pattern.
 
-    So does `{client_id}` in the copy that `for_client` makes. Elsewhere it is plain text.
+    In a pattern, `{username}` and `{vhost}` stand for those names. So does `{client_id}` in the
+    copy that `for_client` makes; elsewhere it is plain text.
     """
 
     def __init__(self, record: TopicPermissionRecord, client_id: str | None = None) -> None:
         self.record = record
         names = {"username": record.user, "vhost": record.vhost}
         patterns = {variable: re.escape(name) for variable, name in names.items()}
-        if client_id is not None:  # A dot inside a level of a topic is a slash in the key.
+        if client_id is not None:  # A dot within an MQTT topic level is a slash in the key.
             patterns = {key: text.replace(r"\.", "[./]") for key, text in patterns.items()}
         patterns["client_id"] = re.escape("{client_id}" if client_id is None else client_id)
         self._rules = {
@@ -74,7 +77,7 @@ class TopicPermission:
         self._differs_by_client = any(key not in names or "." in names[key] for key in used)
 
     def for_client(self, client_id: str) -> "TopicPermission":
-        """The permission of an MQTT client, whose id is given as a word of a routing key."""
+        """Return the permission of an MQTT client, whose id is given as a word of a routing key."""
         if not self._differs_by_client:
             return self
         try:

@@ -1,3 +1,5 @@
+"""The direct exchange type."""
+
 from typing import final
 
 from mypy_extensions import i64
@@ -8,6 +10,8 @@ from leveret.message.message import Message
 
 @final
 class DirectMatcher(Matcher):
+    """Matches the bindings whose key equals the routing key."""
+
     def __init__(self) -> None:
         # Most keys have one binding. Sparing it a dict saves memory and cache misses.
         self._by_key: dict[str, Binding | dict[Binding, None]] = {}

@@ -1,3 +1,5 @@
+"""The fanout exchange type."""
+
 from typing import final
 
 from mypy_extensions import i64
@@ -8,6 +10,8 @@ from leveret.message.message import Message
 
 @final
 class FanoutMatcher(Matcher):
+    """Matches every binding."""
+
     def __init__(self) -> None:
         self._bindings: dict[Binding, None] = {}
 

@@ -1,4 +1,4 @@
-"""Headers matching: a trie of conditions, in which a message reaches only the nodes that it meets.
+"""The headers exchange type: a trie in which a message follows only the conditions that it meets.
 
 A binding that needs all of its conditions is filed at the end of one path through them, and one
 that needs any is filed under each. So the cost follows the matches, not the number of bindings.
@@ -29,6 +29,8 @@ _PRESENT: Final = b"V"  # A void value in a binding asks only that the header be
 
 @final
 class _Node:
+    """A node of the trie. Its bindings match if all the conditions on its path are met."""
+
     def __init__(self) -> None:
         self.children: dict[bytes, dict[object, _Node]] = {}  # By a header's name, and its value.
         self.bindings: dict[Binding, None] = {}
@@ -36,9 +38,11 @@ class _Node:
 
 @final
 class HeadersMatcher(Matcher):
+    """Matches bindings by their arguments against a message's headers."""
+
     def __init__(self) -> None:
         self._root = _Node()
-        self._names: dict[bytes, int] = {}  # Those that bindings ask about, and how often.
+        self._names: dict[bytes, int] = {}  # How many conditions name each header.
 
     def reads_headers(self) -> bool:
         return True
@@ -119,7 +123,7 @@ def _paths_of(binding: Binding) -> list[list[tuple[bytes, object]]]:
         for name in sorted(fields)
         if mode.endswith("-with-x") or not name.startswith("x-")
     ]
-    return [conditions] if mode.startswith("all") else [[each] for each in conditions]
+    return [conditions] if mode.startswith("all") else [[condition] for condition in conditions]
 
 
 def _mode(value: bytes | None) -> str:

@@ -1,4 +1,4 @@
-"""Topic matching: a trie of binding keys, walked as an automaton.
+"""The topic exchange type: a trie of binding keys, walked as an automaton.
 
 All the nodes that the words so far can reach advance together, and each is visited once per word.
 So the cost is at most words times nodes, however many `#` a binding has.
@@ -18,16 +18,19 @@ _PASSED_NODES_MAX: Final = 64
 
 @final
 class _Node:
+    """A node of the trie, reached by one word of a binding key."""
+
     def __init__(self, loops: bool) -> None:
         self.loops = loops  # It stands for `#`, and takes any further word too.
         self.children: dict[str, _Node] = {}
         self.star: _Node | None = None
         self.hash: _Node | None = None
-        self.has_words = False  # Among its children, beside those two.
+        self.has_words = False  # Whether it has children other than those two.
         self.bindings: dict[Binding, None] = {}
-        self.step: i64 = 0
+        self.step: i64 = 0  # The step in which it was last reached.
 
     def relink(self) -> None:
+        """Update the shortcuts after `children` has changed."""
         self.star, self.hash = self.children.get("*"), self.children.get("#")
         self.has_words = len(self.children) > (self.star is not None) + (self.hash is not None)
 
@@ -38,6 +41,8 @@ def _words(key: str) -> list[str]:
 
 @final
 class TopicMatcher(Matcher):
+    """Matches binding keys in which `*` stands for one word, and `#` for any number."""
+
     def __init__(self) -> None:
         self._root = _Node(False)
         self._step: i64 = 0
@@ -68,7 +73,7 @@ class TopicMatcher(Matcher):
         self._step += 1
         self._enter(self._root, reached)
         steps: i64 = 0
-        start: i64 = 0  # Of those that the words so far have reached.
+        start: i64 = 0  # `reached[start:]` are the nodes that all the words so far lead to.
         for word in _words(key):
             if start > _PASSED_NODES_MAX:
                 del reached[:start]
@@ -95,4 +100,4 @@ class TopicMatcher(Matcher):
         while node is not None and node.step != self._step:
             node.step = self._step
             reached.append(node)
-            node = node.hash  # `#` matches no word at all, too.
+            node = node.hash  # `#` also matches zero words.

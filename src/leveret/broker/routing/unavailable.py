@@ -1,3 +1,5 @@
+"""A stand-in for an exchange type whose plugin is not loaded."""
+
 from typing import final
 
 from mypy_extensions import i64
@@ -9,7 +11,7 @@ from leveret.message.message import Message
 
 @final
 class UnavailableMatcher(Matcher):
-    """For a stored exchange whose plugin is gone. It keeps its bindings, and refuses messages."""
+    """Lets a stored exchange keep its bindings, and refuses every message."""
 
     def __init__(self, problem: str) -> None:
         self._problem = problem
