@@ -63,7 +63,7 @@ def backlog(node):
     client.call(1, spec.Queue.Declare(queue="q", durable=True))
     publish(client, 400)
     checkpoint(node)
-    middle = node.broker.vhosts["/"].queues["q"].subqueue.segment_list.segments[10:-10]
+    middle = node.broker.vhosts["/"].queues["q"].backlog.subqueue(0).segments()[10:-10]
     assert len(middle) >= 30
     return client, middle
 

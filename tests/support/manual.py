@@ -28,7 +28,7 @@ TINY_STORAGE = StorageLimits(
     read_ahead_bytes=256,
     dead_bytes_allowed=64,
     inline_body_bytes_max=64,
-    timetable_rows=4,
+    deadline_index_rows=4,
     lapsed_keys_allowed=4,
     stale_tickets_allowed=4,
 )

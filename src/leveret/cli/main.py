@@ -91,12 +91,13 @@ def check(config: Path | None, data_dir: str | None, repair: bool) -> None:
     Without --repair it changes nothing. The status is 0 if the directory is sound or has been
     repaired, 3 if it is damaged, and 1 if it could not be checked.
     """
+    from leveret.broker.definitions.repair import SurvivingDefinitions
     from leveret.storage.errors import StorageError
     from leveret.storage.repair import commands
 
     path = find_settings(config, {"data_dir": data_dir}).data_path()
     try:
-        outcome = commands.repair(path) if repair else commands.check(path)
+        outcome = (commands.repair if repair else commands.check)(path, SurvivingDefinitions)
     except (OSError, StorageError) as error:
         verb = "repair" if repair else "check"
         raise click.ClickException(

@@ -1,4 +1,7 @@
-"""The headers that the broker reads or writes: CC, BCC and the history of a dead letter."""
+"""The headers that the broker reads or writes: CC, BCC and a dead letter's `x-death`.
+
+Values stay encoded. In one of variable size, the content follows a type letter and a 4-byte length.
+"""
 
 from typing import Final
 
@@ -33,13 +36,14 @@ _KEY_HISTORY_BYTES_MAX: Final = 16 << 10
 
 
 def with_headers(message: Message, added: Fields) -> Message:
+    """Return a copy with those headers set. The copy is not scanned."""
     properties = Properties(message.properties)
     properties.set_headers(properties.headers() | added)
     return message.copy_with(message.address, properties.encode())
 
 
 def without_headers(message: Message, names: list[str]) -> Message:
-    """Return a scanned copy without those headers. It counts as republished."""
+    """Return a scanned copy without those headers. The copy counts as republished."""
     properties = Properties(message.properties)
     headers = properties.headers()
     if any(name in headers for name in names):
@@ -52,19 +56,19 @@ def without_headers(message: Message, names: list[str]) -> Message:
 
 
 def mark_as_republished(message: Message) -> None:
-    """Leave its present `x-death` entries out of cycle detection. The header does not change.
+    """Leave a message's present `x-death` entries out of cycle detection.
 
-    How many of the oldest entries to leave out is kept as an integer after the BCC array, which is
-    stored and sent to other nodes with the message. Readers of that array pass over an integer.
+    The header does not change. The number of oldest entries to leave out follows the BCC array in
+    `hidden_headers`, and so is stored and sent to other nodes. Readers of the array pass over it.
     """
-    message.bcc = _with_earlier_deaths(_bcc_array(message), _ALL_DEATHS)
+    message.hidden_headers = _encode_hidden(_bcc_array(message), _ALL_DEATHS)
 
 
 def last_death(message: Message) -> tuple[str | None, bytes]:
-    """The queue that it last died in, if any, and the address that it had there."""
+    """Return the queue that last dead-lettered a message, if any, and its address there."""
     for death in _deaths(Properties(message.properties).headers())[:1]:
         queue, exchange = death.get("queue", b""), death.get("exchange", b"")
-        keys = _strings_in(death.get("routing-keys", b""))
+        keys = _strings_of_array(death.get("routing-keys", b""))
         if queue.startswith(b"S"):
             fits = (
                 exchange.startswith(b"S")
@@ -77,15 +81,20 @@ def last_death(message: Message) -> tuple[str | None, bytes]:
 
 
 def cc_routing_keys(message: Message) -> list[str]:
-    """The routing keys in CC and BCC."""
+    """Return the routing keys in CC and BCC, each once."""
     visible = Properties(message.properties).headers().get("CC", b"")
-    return list(dict.fromkeys(_strings_in(visible) + _strings_in(message.bcc)))
+    return list(
+        dict.fromkeys(_strings_of_array(visible) + _strings_of_array(message.hidden_headers))
+    )
 
 
 def make_dead_letter(
     message: Message, queue: str, reason: str, exchange: str, key: str | None, now_ms: int
 ) -> Message:
-    """The message as it leaves `queue` for `exchange`: `x-death` added, `expiration` removed."""
+    """Return a message as it leaves `queue` for `exchange`, with `x-death` and no expiration.
+
+    With a `key`, that replaces the routing key, CC and BCC.
+    """
     properties = Properties(message.properties)
     headers = properties.headers()
     death: dict[str, object] = {
@@ -94,7 +103,7 @@ def make_dead_letter(
         "queue": queue,
         "time": Timestamp(now_ms // 1000),
         "exchange": message.exchange(),
-        "routing-keys": [message.routing_key(), *_strings_in(headers.get("CC", b""))],
+        "routing-keys": [message.routing_key(), *_strings_of_array(headers.get("CC", b""))],
     }
     expiration = properties.text(EXPIRATION)
     if expiration is not None:
@@ -103,9 +112,9 @@ def make_dead_letter(
     newest = split_table(encode_table(death))
     is_first = "x-death" not in headers
     deaths = _deaths(headers)
-    earlier = min(_earlier_deaths(message), len(deaths))
-    if _index_of_repeat(deaths, newest) >= len(deaths) - earlier:
-        earlier -= 1  # That entry moves to the front.
+    ignored = min(_ignored_deaths(message), len(deaths))
+    if _index_of_same_cause(deaths, newest) >= len(deaths) - ignored:
+        ignored -= 1  # That entry moves to the front.
     headers["x-death"] = _record_death(deaths, newest)
     for field in ("reason", "queue", "exchange"):
         if is_first:
@@ -115,20 +124,20 @@ def make_dead_letter(
         headers.pop("CC", None)
     properties.set_headers(headers)
     address = make_address(exchange, message.routing_key() if key is None else key)
-    letter = message.copy_with(address, properties.encode())
-    letter.bcc = _with_earlier_deaths(_bcc_array(message) if key is None else b"", earlier)
-    letter.scan()
-    return letter
+    dead = message.copy_with(address, properties.encode())
+    dead.hidden_headers = _encode_hidden(_bcc_array(message) if key is None else b"", ignored)
+    dead.scan()
+    return dead
 
 
-def queues_in_cycle(letter: Message) -> list[str]:
-    """The queues that it died in since it was last published or rejected.
+def queues_in_cycle(dead: Message) -> list[str]:
+    """Return the queues that have dead-lettered a message since it was published or rejected.
 
-    To re-enter one would be a loop that no client takes part in.
+    To enter one of them again would be a loop in which no client takes part.
     """
     queues: list[str] = []
-    deaths = _deaths(Properties(letter.properties).headers())
-    for death in deaths[: max(len(deaths) - _earlier_deaths(letter), 0)]:
+    deaths = _deaths(Properties(dead.properties).headers())
+    for death in deaths[: max(len(deaths) - _ignored_deaths(dead), 0)]:
         if death.get("reason") == encode_value(REJECTED):
             break
         queues.append(to_text(death.get("queue", b"")[5:]))
@@ -136,30 +145,30 @@ def queues_in_cycle(letter: Message) -> list[str]:
 
 
 def _deaths(headers: Fields) -> list[Fields]:
-    """A client may have written this header, so anything else than tables is passed over."""
+    """Return the entries of `x-death`. A client may have written it, so only tables count."""
     value = headers.get("x-death", b"")
     items = split_array(value) if value.startswith(b"A") else []
     return [split_table(item[5:]) for item in items if item.startswith(b"F")]
 
 
 def _bcc_array(message: Message) -> bytes:
-    hidden = message.bcc
+    hidden = message.hidden_headers
     return hidden[: 5 + int(read_u32_be(hidden, 1))] if hidden.startswith(b"A") else b""
 
 
-def _earlier_deaths(message: Message) -> int:
-    """How many of the oldest `x-death` entries it had already when it was last published."""
-    value = message.bcc[len(_bcc_array(message)) :]
+def _ignored_deaths(message: Message) -> int:
+    """Return how many of the oldest `x-death` entries date from before the last publish."""
+    value = message.hidden_headers[len(_bcc_array(message)) :]
     count = decode_value(value) if len(value) else None
     return count if isinstance(count, int) else 0
 
 
-def _with_earlier_deaths(bcc_array: bytes, count: int) -> bytes:
+def _encode_hidden(bcc_array: bytes, count: int) -> bytes:
     return bcc_array + encode_value(count) if count else bcc_array
 
 
-def _index_of_repeat(deaths: list[Fields], newest: Fields) -> int:
-    """The index of the entry with the same queue and reason, or -1."""
+def _index_of_same_cause(deaths: list[Fields], newest: Fields) -> int:
+    """Return the index of the entry with the same queue and reason, or -1."""
     for index, death in enumerate(deaths):
         if death.get("queue") == newest["queue"] and death.get("reason") == newest["reason"]:
             return index
@@ -167,13 +176,14 @@ def _index_of_repeat(deaths: list[Fields], newest: Fields) -> int:
 
 
 def _record_death(deaths: list[Fields], newest: Fields) -> bytes:
-    index = _index_of_repeat(deaths, newest)
+    """Return the `x-death` value with `newest` first. A repeated cause raises its count."""
+    index = _index_of_same_cause(deaths, newest)
     if index >= 0:
         newest = deaths.pop(index)
         value = newest.get("count", b"V")
         count = decode_value(value) if is_integer(value) else None
         newest["count"] = encode_value(min(count, _COUNT_MAX) + 1 if isinstance(count, int) else 2)
-    # Each entry repeats CC, and all properties must fit in one frame.
+    # Each entry repeats CC, and all properties must fit in one frame, so long lists are cut.
     key_bytes = 0
     for death in [newest, *deaths]:
         keys = death.get("routing-keys", b"")
@@ -183,6 +193,6 @@ def _record_death(deaths: list[Fields], newest: Fields) -> bytes:
     return join_array([b"F" + long_string(join_table(death)) for death in [newest, *deaths]])
 
 
-def _strings_in(value: bytes) -> list[str]:
+def _strings_of_array(value: bytes) -> list[str]:
     items = split_array(value) if value.startswith(b"A") else []
     return [to_text(item[5:]) for item in items if item.startswith(b"S")]

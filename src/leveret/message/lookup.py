@@ -1,6 +1,6 @@
-"""Reading or editing one property or header in place, for features on the hot path.
+"""Reads or replaces one property or header without decoding the others, for the hot path.
 
-They take scanned properties, and a header's name as a short string.
+The properties must have been scanned. A header's name is given as a short string.
 """
 
 from librt.strings import BytesWriter, read_u16_be, write_u16_be, write_u32_be
@@ -12,22 +12,22 @@ from leveret.message.scan_cache import slice_equals
 from leveret.message.table import skip_value
 
 
-def text_property(properties: bytes, which: i64) -> bytes:
-    """Empty if it is absent."""
-    if not _has(properties, which):
+def text_property(properties: bytes, number: i64) -> bytes:
+    """Return a short-string property, or empty bytes if it is absent."""
+    if not _has(properties, number):
         return b""
-    at = _offset_of(properties, which)
+    at = _offset_of(properties, number)
     return properties[at + 1 : at + 1 + properties[at]]
 
 
 def header(properties: bytes, name: bytes) -> bytes:
-    """The encoded value. Empty if it is absent."""
+    """Return a header's encoded value, or empty bytes if it is absent."""
     at = header_offset(properties, name)
     return properties[at : skip_value(properties, at, len(properties), 1)] if at else b""
 
 
 def header_offset(properties: bytes, name: bytes) -> i64:
-    """Where its encoded value begins. 0 if it is absent."""
+    """Return where a header's encoded value begins, or 0 if it is absent."""
     at, end = headers_start(properties), headers_end(properties)
     while at < end:
         value_at = at + 1 + properties[at]
@@ -38,7 +38,7 @@ def header_offset(properties: bytes, name: bytes) -> i64:
 
 
 def headers_start(properties: bytes) -> i64:
-    """Where the first header is. Beyond `headers_end` if there is no table."""
+    """Return where the first header is. With no header table, that is beyond `headers_end`."""
     return _offset_of(properties, HEADERS) + 4
 
 
@@ -47,7 +47,7 @@ def headers_end(properties: bytes) -> i64:
 
 
 def with_header(message: Message, name: bytes, value: bytes) -> Message:
-    """A copy in which the header has that encoded value, or with an empty one is absent."""
+    """Return a copy in which a header has that encoded value. An empty value removes it."""
     properties = message.properties
     at, end = headers_start(properties), headers_end(properties)
     start = at - 4
@@ -74,7 +74,7 @@ def with_header(message: Message, name: bytes, value: bytes) -> Message:
 
 
 def with_properties(message: Message, properties: bytes) -> Message:
-    """A copy that needs no scan, for properties that differ in nothing that a scan notes."""
+    """Return a copy that keeps the scan's results, which the new properties must not affect."""
     copy = message.copy_with(message.address, properties)
     copy.priority, copy.ttl_ms, copy.scan_flags = (
         message.priority,
@@ -84,13 +84,13 @@ def with_properties(message: Message, properties: bytes) -> Message:
     return copy
 
 
-def _has(properties: bytes, which: i64) -> bool:
-    return i64(read_u16_be(properties, 0)) & (0x8000 >> which) != 0
+def _has(properties: bytes, number: i64) -> bool:
+    return i64(read_u16_be(properties, 0)) & (0x8000 >> number) != 0
 
 
-def _offset_of(properties: bytes, which: i64) -> i64:
+def _offset_of(properties: bytes, number: i64) -> i64:
     at: i64 = 2
-    for earlier in range(which):
+    for earlier in range(number):
         if _has(properties, earlier):
             at = skip_property(properties, earlier, at)
     return at

@@ -20,8 +20,8 @@ DIRECT_REPLY_TO: Final = "amq.rabbitmq.reply-to"
 TTL_MS_MAX: Final = 315_360_000_000
 NO_TTL: Final = -1
 
-# What `Message.scan` found that the broker must look at more closely.
-HAS_CC: Final = 1
+# The bits of `Message.scan_flags`: what the broker must look at more closely.
+HAS_CC: Final = 1  # A CC or a BCC header.
 HAS_USER_ID: Final = 2
 HAS_DIRECT_REPLY_TO: Final = 4
 HAS_BAD_EXPIRATION: Final = 8
@@ -39,30 +39,30 @@ DEDUPLICATION_KEY: Final = b"\x16x-deduplication-header"
 
 _DEATHS: Final = b"\x07x-death"
 _DIRECT_REPLY_TO: Final = b"\x15amq.rabbitmq.reply-to"
-_OBJECT_BYTES: Final = 320  # A message, its byte strings and its place in a queue.
+_OBJECT_BYTES: Final = 320  # The overhead of a message, its byte strings and its entry.
 
 
 @final
 class BodyFile:
-    """A body too large for memory. The storage layer counts who still needs it."""
+    """A body that is too large for memory, and so is in a file. Storage counts its references."""
 
     def __init__(self, file_id: i64, size: i64) -> None:
         self.id = file_id
         self.size = size
         self.references: i64 = 0
-        self.journaled = False
+        self.journaled = False  # The journal names the file, so recovery may look for it.
 
 
 @final
 @mypyc_attr(acyclic=True)
 class Message:
-    """Never changed once it is in a queue."""
+    """A message in the encoding of AMQP 0-9-1. It must not change once it is in a queue."""
 
     __slots__ = (
         "address",
-        "bcc",
         "body",
         "file",
+        "hidden_headers",
         "persistent",
         "priority",
         "properties",
@@ -75,20 +75,22 @@ class Message:
         self.properties = properties  # The flags and the property list, as they arrived.
         self.body = body  # Empty if the body is in `file`.
         self.file: BodyFile | None = None
-        # For dead-lettering, and hidden from consumers: the value of a removed BCC header, and
-        # then what `headers.mark_as_republished` adds.
-        self.bcc = b""
+        # Values that are stored with the message but never delivered: the array of a removed BCC
+        # header, then the count that `headers.mark_as_republished` adds. Either may be absent.
+        self.hidden_headers = b""
+        # `scan` sets the rest.
         self.persistent = False
         self.priority: i64 = 0
         self.ttl_ms: i64 = NO_TTL
         self.scan_flags: i64 = 0
 
     def size(self) -> i64:
+        """Return the size of the body."""
         file = self.file
         return i64(len(self.body)) if file is None else file.size
 
     def memory_bytes(self) -> i64:
-        """Roughly the memory that it takes."""
+        """Return roughly the memory that the message takes."""
         return i64(len(self.body)) + len(self.properties) + len(self.address) + _OBJECT_BYTES
 
     def exchange(self) -> str:
@@ -98,14 +100,14 @@ class Message:
         return routing_key_in(self.address)
 
     def copy_with(self, address: bytes, properties: bytes) -> "Message":
-        """Another message with the same body."""
+        """Return a message with the same body. The copy is not scanned."""
         copy = Message(address, properties, self.body)
-        copy.file, copy.bcc = self.file, self.bcc
+        copy.file, copy.hidden_headers = self.file, self.hidden_headers
         copy.persistent = self.persistent
         return copy
 
     def scan(self) -> None:
-        """Check the properties, and note the few that the broker acts on."""
+        """Validate the properties, and extract the few that the broker acts on."""
         encoded = self.properties
         end: i64 = len(encoded)
         if end < 2:
@@ -114,38 +116,39 @@ class Message:
         if flags & 3:
             raise MalformedError("a content header has unknown property flags")
         at: i64 = 2
-        which: i64 = 0
+        number: i64 = 0
         while flags:
             if flags & 0x8000:
-                stop = skip_property(encoded, which, at)
-                self._scan_property(which, at, stop)
+                stop = skip_property(encoded, number, at)
+                self._scan_property(number, at, stop)
                 at = stop
             flags = (flags << 1) & 0xFFFF
-            which += 1
+            number += 1
         if at != end:
             raise MalformedError("a content header has bytes after its last property")
-        if len(self.bcc):
+        if len(self.hidden_headers):
             self.scan_flags |= HAS_CC
 
-    def _scan_property(self, which: i64, at: i64, stop: i64) -> None:
+    def _scan_property(self, number: i64, at: i64, stop: i64) -> None:
         encoded = self.properties
-        if which == DELIVERY_MODE:
+        if number == DELIVERY_MODE:
             self.persistent = encoded[at] == 2
-        elif which == HEADERS:
+        elif number == HEADERS:
             self.scan_flags |= _scan_headers(encoded, at + 4, stop)
-        elif which == PRIORITY:
+        elif number == PRIORITY:
             self.priority = encoded[at]
-        elif which == EXPIRATION:
+        elif number == EXPIRATION:
             self.ttl_ms = _parse_ttl(encoded, at + 1, stop)
             if self.ttl_ms == NO_TTL:
                 self.scan_flags |= HAS_BAD_EXPIRATION
-        elif which == USER_ID:
+        elif number == USER_ID:
             self.scan_flags |= HAS_USER_ID
-        elif which == REPLY_TO and encoded[at:stop] == _DIRECT_REPLY_TO:
+        elif number == REPLY_TO and encoded[at:stop] == _DIRECT_REPLY_TO:
             self.scan_flags |= HAS_DIRECT_REPLY_TO
 
 
 def make_address(exchange: str, routing_key: str) -> bytes:
+    """Encode an exchange and a routing key as `Message.address`."""
     return short_string(exchange) + short_string(routing_key)
 
 
@@ -158,7 +161,8 @@ def routing_key_in(address: bytes) -> str:
 
 
 def _scan_headers(encoded: bytes, at: i64, end: i64) -> i64:
-    notable: i64 = 0
+    """Return the scan flags for a header table. For speed, lengths are compared first."""
+    flags: i64 = 0
     while at < end:
         length: i64 = encoded[at]
         value_at = at + 1 + length
@@ -166,14 +170,14 @@ def _scan_headers(encoded: bytes, at: i64, end: i64) -> i64:
         if length == 2 or length == 3:
             name = encoded[at + 1 : value_at]
             if name == b"CC" or name == b"BCC":
-                notable |= HAS_CC
+                flags |= HAS_CC
         elif length >= 7 and encoded[at + 1] == ord("x"):
-            notable |= _scan_extension(encoded, at, length)
+            flags |= _scan_x_header(encoded, at, length)
         at = stop
-    return notable
+    return flags
 
 
-def _scan_extension(encoded: bytes, at: i64, length: i64) -> i64:
+def _scan_x_header(encoded: bytes, at: i64, length: i64) -> i64:
     value_at = at + 1 + length
     if length == 7:
         name = encoded[at:value_at]

@@ -1,4 +1,4 @@
-"""Reading and editing a message's properties, for the features that need more than a scan."""
+"""Decodes and encodes all of a message's properties, for work that needs more than a scan."""
 
 from typing import Final, final
 
@@ -14,7 +14,8 @@ from leveret.message.table import (
     to_text,
 )
 
-# Properties by their place on the wire. All but the headers and three numbers are short strings.
+# Each property's number, which is its order on the wire. All are short strings, but for the
+# headers, the delivery mode, the priority and the timestamp.
 CONTENT_TYPE: Final = 0
 CONTENT_ENCODING: Final = 1
 HEADERS: Final = 2
@@ -34,21 +35,21 @@ NO_PROPERTIES: Final = b"\x00\x00"
 PERSISTENT: Final = b"\x02"
 SHORT_BYTES_MAX: Final = 255
 
-# By place, without their lengths: text, the fields of a table, or a big-endian number.
+# Values by property number, without their lengths: text, a table's fields, or a big-endian integer.
 PropertyValues = dict[int, bytes]
 
 
-def skip_property(encoded: bytes, which: i64, at: i64) -> i64:
-    """The offset after property number `which`, which starts at `at`."""
+def skip_property(encoded: bytes, number: i64, at: i64) -> i64:
+    """Return the offset after the property with that number, which starts at `at`."""
     end: i64 = len(encoded)
     stop = at + 1
-    if which == HEADERS:
+    if number == HEADERS:
         stop = at + 4
         if stop <= end:
             stop += i64(read_u32_be(encoded, at))
-    elif which == TIMESTAMP:
+    elif number == TIMESTAMP:
         stop = at + 8
-    elif which != DELIVERY_MODE and which != PRIORITY and stop <= end:
+    elif number != DELIVERY_MODE and number != PRIORITY and stop <= end:
         stop += encoded[at]
     if stop > end:
         raise MalformedError("a property runs past the end of its frame")
@@ -59,10 +60,10 @@ def split_properties(encoded: bytes) -> PropertyValues:
     values: PropertyValues = {}
     flags = i64(read_u16_be(encoded, 0))
     at: i64 = 2
-    for which in range(i64(PROPERTY_COUNT)):
-        if flags & (0x8000 >> which):
-            stop = skip_property(encoded, which, at)
-            values[which] = encoded[at + _length_bytes(which) : stop]
+    for number in range(i64(PROPERTY_COUNT)):
+        if flags & (0x8000 >> number):
+            stop = skip_property(encoded, number, at)
+            values[number] = encoded[at + _length_bytes(number) : stop]
             at = stop
     return values
 
@@ -70,12 +71,12 @@ def split_properties(encoded: bytes) -> PropertyValues:
 def join_properties(values: PropertyValues) -> bytes:
     flags: i64 = 0
     out = BytesWriter()
-    for place in sorted(values):
-        which, value = i64(place), values[place]
-        flags |= 0x8000 >> which
-        if which == HEADERS:
+    for key in sorted(values):
+        number, value = i64(key), values[key]
+        flags |= 0x8000 >> number
+        if number == HEADERS:
             write_u32_be(out, u32(i64(len(value))))
-        elif _length_bytes(which):
+        elif _length_bytes(number):
             if len(value) > SHORT_BYTES_MAX:
                 raise MalformedError(f"a property may have {SHORT_BYTES_MAX} bytes")
             out.append(u8(len(value)))
@@ -83,30 +84,30 @@ def join_properties(values: PropertyValues) -> bytes:
     return int(flags).to_bytes(2, "big") + out.getvalue()
 
 
-def _length_bytes(which: i64) -> i64:
-    if which == HEADERS:
+def _length_bytes(number: i64) -> i64:
+    if number == HEADERS:
         return 4
-    if which in (DELIVERY_MODE, PRIORITY, TIMESTAMP):
+    if number in (DELIVERY_MODE, PRIORITY, TIMESTAMP):
         return 0
     return 1
 
 
 @final
 class Properties:
-    """Whatever is not set here is encoded again byte for byte."""
+    """Editable properties. Whatever is not set is encoded again byte for byte."""
 
     def __init__(self, encoded: bytes) -> None:
         self._values = split_properties(encoded)
 
-    def text(self, which: int) -> str | None:
-        value = self._values.get(which)
+    def text(self, number: int) -> str | None:
+        value = self._values.get(number)
         return None if value is None else to_text(value)
 
-    def set_text(self, which: int, text: str | None) -> None:
+    def set_text(self, number: int, text: str | None) -> None:
         if text is None:
-            self._values.pop(which, None)
+            self._values.pop(number, None)
         else:
-            self._values[which] = to_bytes(text)
+            self._values[number] = to_bytes(text)
 
     def headers(self) -> Fields:
         return split_table(self._values.get(HEADERS, b""))

@@ -14,7 +14,7 @@ from mypy_extensions import i64
 
 NESTING_MAX: Final = 64
 
-Fields = dict[str, bytes]
+Fields = dict[str, bytes]  # Encoded values, by name.
 
 _NUMBERS: Final = {
     ord(letter): struct.Struct(">" + code)
@@ -27,7 +27,7 @@ _TYPE_NAMES: Final = {
     "A": "array", "F": "table",
 }  # fmt: skip
 
-_SIZED: Final = 0xFE  # A 32-bit length comes first.
+_SIZED: Final = 0xFE  # In `_WIDTHS`: the value has a 32-bit length first.
 _UNKNOWN: Final = 0xFF
 _TABLE: Final = 0x46
 _ARRAY: Final = 0x41
@@ -47,11 +47,15 @@ class MalformedError(Exception):
 
 
 class UnknownTypeError(MalformedError):
+    """A field has a type letter that is not known."""
+
     pass
 
 
 @final
 class Timestamp:
+    """A field of the timestamp type, in seconds since the epoch."""
+
     def __init__(self, seconds: int) -> None:
         self.seconds = seconds
 
@@ -63,7 +67,7 @@ class Timestamp:
 
 
 def skip_value(data: bytes, at: i64, end: i64, depth: i64) -> i64:
-    """Check the value whose letter is at `at`, and return the offset after it."""
+    """Validate the value whose type letter is at `at`, and return the offset after it."""
     if at >= end:
         raise MalformedError("a table field has no value")
     letter: i64 = data[at]
@@ -102,7 +106,7 @@ def _check_depth(depth: i64) -> None:
 
 
 def to_text(data: bytes) -> str:
-    """Decode so that `to_bytes` gives the same bytes back, UTF-8 or not."""
+    """Decode bytes so that `to_bytes` restores them, whether or not they are UTF-8."""
     return data.decode("utf-8", "surrogateescape")
 
 
@@ -137,7 +141,7 @@ def join_table(fields: Fields) -> bytes:
 
 
 def split_array(value: bytes) -> list[bytes]:
-    """The items of an encoded array value, each still encoded."""
+    """Return the items of an encoded array, each still encoded."""
     items: list[bytes] = []
     at: i64 = 5
     end: i64 = len(value)
@@ -153,7 +157,7 @@ def join_array(items: list[bytes]) -> bytes:
 
 
 def type_name(value: bytes) -> str:
-    """RabbitMQ's name for the type of an encoded value, as its error texts give it."""
+    """Return RabbitMQ's name for the type of an encoded value, as its error texts give it."""
     return _TYPE_NAMES[chr(value[0])]
 
 
@@ -162,7 +166,7 @@ def is_integer(value: bytes) -> bool:
 
 
 def comparable(value: bytes) -> object:
-    """A hashable form of an encoded value that ignores its width: 1 is 1, but not "1" or true."""
+    """Return a hashable form of an encoded value, in which 1 is 1 at any width, but not "1"."""
     if value[0] == ord("S"):
         return value
     number = _NUMBERS.get(value[0])
@@ -199,7 +203,7 @@ def decode_table(table: bytes) -> dict[str, object]:
 
 
 def encode_value(value: object) -> bytes:
-    """Integers are always written as `l`: clients disagree about the narrow types."""
+    """Encode a value with its type letter. Integers are `l`, as clients disagree on the rest."""
     if isinstance(value, str):
         return b"S" + long_string(to_bytes(value))
     if isinstance(value, bool):

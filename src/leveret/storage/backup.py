@@ -1,27 +1,23 @@
 """A consistent view of a running store, for a backup.
 
-It is what a power cut would have left at one instant: the catalog, the journal up to its synced
-offset, and the files that those name. Those bytes change only when their file is removed or
+The view is what a power cut would have left at one instant: the catalog, the journal up to its
+synced offset, and the files that those name. Those bytes change only when their file is removed or
 reused, so it is enough to do neither until the view is released.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, final
+from functools import partial
+from typing import final
 
 from leveret.runtime.future import Future
-from leveret.runtime.scheduler import Procedure
 from leveret.storage.layout import BODIES, JOURNAL, SEGMENTS, file_name, numbered
-
-if TYPE_CHECKING:
-    from leveret.storage.store import Store
+from leveret.storage.store import Store
 
 
 @final
 class BackupSnapshot:
-    """Once `taken` is done: `error`, or the catalog's bytes and the length to copy of each file.
+    """The catalog's bytes and the length to copy of each file, or else an `error`.
 
-    Read the files through `Store.disk`, off the loop. Call `release` in any case.
+    Wait for `taken`, then read the files through `Store.disk`, off the loop. Always call `release`.
     """
 
     def __init__(self, store: Store) -> None:
@@ -35,20 +31,21 @@ class BackupSnapshot:
     def release(self) -> None:
         self.taken.then(self._store.file_remover.resume)
 
-    def _take(self) -> Procedure:
-        store = self._store
-        yield store.file_remover.removing
-        yield store.journal.committed()
-        while not store.checkpointer.running.done:
-            yield store.checkpointer.running
-        store.checkpointer.running = resume = Future()  # None may start until the catalog is read.
-        start, end = store.checkpointer.journal_start, store.journal.synced_offset
-        job = store.scheduler.offload(lambda: self._list(start, end))
-        yield job.finished
-        self.error = job.error
-        resume.resolve()
+    async def _take(self) -> None:
+        store, checkpointer = self._store, self._store.checkpointer
+        await store.file_remover.removing
+        await store.journal.committed()
+        while not checkpointer.running.done:
+            await checkpointer.running
+        # This poses as a running checkpoint, so that none starts until the catalog is read.
+        checkpointer.running = listed = Future()
+        start, end = checkpointer.journal_start, store.journal.synced_offset
+        listing = store.scheduler.run_in_thread(partial(self._list_files, start, end))
+        await listing.wait()
+        self.error = listing.error
+        listed.resolve()
 
-    def _list(self, journal_start: int, journal_end: int) -> None:
+    def _list_files(self, journal_start: int, journal_end: int) -> None:
         disk = self._store.disk
         self.catalog = self._store.catalog.image()
         end = journal_end  # A file may be longer than its batches.

@@ -1,4 +1,4 @@
-"""Large bodies. Each streams to a file of its own, in checksummed chunks, and streams back."""
+"""Large message bodies. Each streams to and from a file of its own, in checksummed chunks."""
 
 from random import Random
 from typing import Final, final
@@ -11,7 +11,7 @@ from leveret.storage.disk import Disk, opened
 from leveret.storage.disk_space import DiskSpace
 from leveret.storage.errors import DamageError
 from leveret.storage.file_remover import FileRemover
-from leveret.storage.layout import BODIES, file_name
+from leveret.storage.layout import BODIES, file_name, random_id
 
 _CHUNK_HEADER_BYTES: Final = 8  # Length, and a CRC-32 seeded with the file's id and the offset.
 _READ_BYTES: Final = 1 << 19
@@ -24,22 +24,25 @@ def _chunk_header(file_id: int, offset: int, chunk: bytes | memoryview) -> bytes
 
 @final
 class BodyFiles:
-    """A file lives while a queue, a transaction or a socket holds it."""
+    """Counts the queues, transactions and sockets that use each body file, and removes it at 0."""
 
-    def __init__(self, disk: Disk, space: DiskSpace, garbage: FileRemover, random: Random) -> None:
+    def __init__(
+        self, disk: Disk, space: DiskSpace, file_remover: FileRemover, random: Random
+    ) -> None:
         self._disk = disk
         self._space = space
-        self._file_remover = garbage
+        self._file_remover = file_remover
         self._random = random
         self.files: dict[int, BodyFile] = {}
 
     def create(self, size: i64) -> "BodyWriter":
-        """The caller holds the new file."""
-        file = BodyFile(self._random.getrandbits(62), size)
+        """Start a body of `size` bytes. The caller has the first reference to its file."""
+        file = BodyFile(random_id(self._random), size)
         self.retain(file)
         return BodyWriter(self._disk, self._space, file)
 
     def find(self, file_id: i64, size: i64) -> BodyFile:
+        """Return the file that a stored message names, without retaining it."""
         file = self.files.get(file_id)
         if file is None:
             file = BodyFile(file_id, size)
@@ -54,11 +57,16 @@ class BodyFiles:
         file.references -= 1
         if not file.references:
             del self.files[file.id]
-            self._file_remover.remove(file_name(BODIES, file.id), file.journaled)
+            if file.journaled:
+                self._file_remover.remove_after_sync(file_name(BODIES, file.id))
+            else:
+                self._file_remover.remove(file_name(BODIES, file.id))
 
 
 @final
 class BodyWriter:
+    """Appends chunks to a new body file."""
+
     def __init__(self, disk: Disk, space: DiskSpace, file: BodyFile) -> None:
         self._disk = disk
         self._space = space
@@ -66,10 +74,10 @@ class BodyWriter:
         self._offset = 0
 
     def write(self, chunk: bytes | memoryview) -> bool:
-        """False if the disk has no room for it yet. A chunk is at most 256 KiB."""
+        """Append a chunk of at most 256 KiB. Return False if the disk has no room for it yet."""
         framed = b"".join([_chunk_header(self.file.id, self._offset, chunk), chunk])
         try:
-            with opened(self._disk, file_name(BODIES, self.file.id), True) as file:
+            with opened(self._disk, file_name(BODIES, self.file.id), create=True) as file:
                 file.write(self._offset, framed)
         except OSError as error:
             self._space.handle_write_error(error)
@@ -80,7 +88,7 @@ class BodyWriter:
 
 @final
 class BodyReader:
-    """Says which bytes to read next, and checks them."""
+    """Says which bytes of a body file to read next, and verifies them. It does no I/O."""
 
     def __init__(self, file: BodyFile) -> None:
         self.file = file
@@ -89,10 +97,11 @@ class BodyReader:
         self._offset = 0
 
     def next_range(self) -> tuple[int, int]:
+        """Return the offset and the length of the next read."""
         return self._offset, _READ_BYTES
 
     def decode(self, data: bytes) -> bytes:
-        """The whole chunks in what was read from `next_range`."""
+        """Return the body's bytes from the whole chunks in what was read from `next_range`."""
         chunks: list[memoryview] = []
         at = 0
         while self.remaining:

@@ -1,29 +1,26 @@
-"""Checkpoints, which free the journal.
+"""Checkpoints, which move the journal's contents to the segments and the catalog, and so free it.
 
-Recovery starts from the catalog and replays the journal from `journal_start`. A checkpoint moves
-that point forward, in this order:
+Invariant: the catalog, with the journal replayed from `journal_start`, gives every durable change.
+A checkpoint moves `journal_start` forward, in this order:
 
-1. Start a new journal file. The definitions are taken as of this moment.
-2. For each subqueue that changed, a few per turn: store its live messages, and take its rows with
-   the index of the queue's log. Replay skips the subqueue's entries up to that index.
-3. Wait until the journal is durable past the last of those moments. So replay completes any
+1. Start a new journal file, and take the definitions as of this moment.
+2. For each subqueue that changed, a few per turn: write its live messages to segments, and take its
+   rows with the index of the queue's log. Replay skips the subqueue's operations up to that index.
+3. Wait until the journal is durable past the last of those moments. Replay then completes any
    batch of which the rows hold a part.
 4. Sync the segments, then commit the rows, then remove the old journal files. While the journal
-   fills up quickly, one of them is kept as the next checkpoint's new file.
+   fills up quickly, one of them is kept to be the next checkpoint's new file.
 """
 
-from __future__ import annotations
-
 from functools import partial
-from typing import TYPE_CHECKING, Final, final
+from typing import Final, final
 
 from mypy_extensions import i64
 
-from leveret.runtime.future import Future
-from leveret.runtime.scheduler import Procedure
-from leveret.storage.catalog.database import Changes
+from leveret.runtime.future import Future, next_turn
+from leveret.storage.catalog.database import Catalog, Changes
+from leveret.storage.catalog.definitions import DefinitionChanges
 from leveret.storage.catalog.rows import (
-    DEFINITION_PREFIX,
     STATE_KEY,
     SegmentRow,
     StateRow,
@@ -33,178 +30,173 @@ from leveret.storage.catalog.rows import (
     subqueue_row_key,
 )
 from leveret.storage.disk import Disk
-from leveret.storage.disk_space import RETRY_MS, sync_file, sync_folder
+from leveret.storage.disk_space import RETRY_MS, DiskSpace, sync_file, sync_folder
+from leveret.storage.file_remover import FileRemover
 from leveret.storage.layout import JOURNAL, SEGMENTS, file_name
+from leveret.storage.queue.state import QueueResources
 from leveret.storage.queue.subqueue import Subqueue
 from leveret.storage.segments.segment import finish_row
 from leveret.storage.subqueue_keys import WALL_CLOCK_SUBQUEUE
 
-if TYPE_CHECKING:
-    from leveret.storage.store import Store
-
-_DUE_SOON_MS: Final = 2000  # A waiting message that is due by then is not worth reading back.
-_WEIGHT_PER_STEP: Final = 2 << 20
+_DUE_SOON_MS: Final = 2000  # A delayed message that is due by then stays in memory too.
+_BYTES_PER_STEP: Final = 2 << 20
 _STEPS_PER_TURN: Final = 32
 _SYNC_THREADS: Final = 4
 
 
 @final
 class Checkpointer:
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self.salt = 0
+    """Runs one checkpoint at a time."""
+
+    def __init__(
+        self,
+        resources: QueueResources,
+        catalog: Catalog,
+        disk: Disk,
+        space: DiskSpace,
+        file_remover: FileRemover,
+    ) -> None:
+        self._resources = resources
+        self._scheduler = resources.scheduler
+        self._journal = resources.journal
+        self._segment_files = resources.segment_files
+        self._catalog = catalog
+        self._disk = disk
+        self._space = space
+        self._file_remover = file_remover
+        self.definitions = DefinitionChanges()
         self.journal_start: i64 = 0
-        self.journal_files: list[int] = []
+        self.journal_files: list[int] = []  # The first offset of each file that recovery needs.
         self.running = Future(True)
-        self._definitions: Changes = {}
-        self._new_definitions: set[str] = set()
-        self._subqueues: list[Subqueue] = []
-        self._retired: list[str] = []
         self._spare_journal: str | None = None
+        # The work of the current turn.
+        self._began_ms: i64 = 0
+        self._steps = 0
 
-    def include(self, subqueue: Subqueue) -> None:
-        self._subqueues.append(subqueue)
-
-    def define(self, key: str, value: bytes | None, is_new: bool = False) -> None:
-        if value is None and key in self._new_definitions:  # The catalog need never hear of it.
-            self._new_definitions.remove(key)
-            del self._definitions[DEFINITION_PREFIX + key]
-            return
-        if is_new:
-            self._new_definitions.add(key)
-        self._definitions[DEFINITION_PREFIX + key] = value
-
-    def retire(self, name: str) -> None:
-        """Remove this file once the catalog has stopped naming it."""
-        self._retired.append(name)
+    def start(self, *, is_last: bool = False) -> Future:
+        """Start a checkpoint, unless one is running. The last one records a clean stop."""
+        if self.running.done:
+            self.running = self._scheduler.spawn(self._run(is_last=is_last))
+        return self.running
 
     def frees_files(self) -> bool:
-        """Whether a compaction, or a checkpoint that a crash cut short, has left some."""
-        return bool(self._retired) or len(self.journal_files) > 1
+        """Return whether compaction, or a checkpoint cut short by a crash, has left old files."""
+        return bool(self._segment_files.replaced) or len(self.journal_files) > 1
 
     def drop_spare_journal(self) -> None:
         if self._spare_journal is not None:
-            self._store.file_remover.remove(self._spare_journal, False)
+            self._file_remover.remove(self._spare_journal)
             self._spare_journal = None
 
-    def state(self, journal_start: i64, stopped_cleanly: bool) -> Changes:
-        return {STATE_KEY: encode(StateRow(self.salt, journal_start, stopped_cleanly))}
-
-    def start(self, last: bool = False) -> Future:
-        if self.running.done:
-            self.running = self._store.scheduler.spawn(self._run(last))
-        return self.running
-
-    def _run(self, last: bool) -> Procedure:
-        store = self._store
-        yield None  # A batch must not be sealed in the middle of whatever asked for this.
-        while store.journal.held_open is not None:
-            yield store.journal.held_open
-        is_full = store.journal.sealed_offset - self.journal_start >= store.limits.checkpoint_bytes
-        reuses_files = is_full and not last
-        if not reuses_files or store.file_remover.is_paused():  # A backup may be reading it.
+    async def _run(self, *, is_last: bool) -> None:
+        resources, journal = self._resources, self._journal
+        await next_turn()  # The caller may be in the middle of a batch, which must not be sealed.
+        while journal.held_open is not None:
+            await journal.held_open
+        is_full = journal.sealed_offset - self.journal_start >= resources.limits.checkpoint_bytes
+        reuses_files = is_full and not is_last
+        if not reuses_files or self._file_remover.is_paused():  # A backup may be reading it.
             self.drop_spare_journal()
-        start = store.journal.start_file(self._spare_journal)
+
+        start = journal.start_file(self._spare_journal)
         self._spare_journal = None
-        store.writer.freeze()
-        changes, self._definitions = self._definitions, {}
-        self._new_definitions = set()
-        subqueues, self._subqueues = self._subqueues, []
-        obsolete, self._retired = self._retired, []
+        resources.writer.freeze()
+        changes = self.definitions.take()
+        subqueues, resources.dirty_subqueues = resources.dirty_subqueues, []
+        obsolete, self._segment_files.replaced = self._segment_files.replaced, []
+
         unsynced: list[str] = []
-        yield from self._take_rows(subqueues, changes, unsynced)
-        yield store.journal.committed()
-        yield from self._sync_segments(unsynced)
-        changes.update(self.state(start, last))
-        yield from store.space.write_with_retry(partial(store.catalog.commit, changes))
+        self._began_ms, self._steps = self._scheduler.now_ms, 0
+        for subqueue in subqueues:
+            assert isinstance(subqueue, Subqueue)
+            await self._checkpoint_subqueue(subqueue, changes, unsynced)
+
+        await journal.committed()
+
+        await self._sync_segments(unsynced)
+        changes[STATE_KEY] = encode(StateRow(journal.salt, start, stopped_cleanly=is_last))
+        await self._space.write_with_retry(partial(self._catalog.commit, changes))
         obsolete.extend([file_name(JOURNAL, old) for old in self.journal_files if old != start])
         self.journal_start, self.journal_files = start, [start]
         if reuses_files:
             self._spare_journal = obsolete.pop()
         for name in obsolete:
-            store.file_remover.remove(name, False)
+            self._file_remover.remove(name)
 
-    def _take_rows(
-        self, subqueues: list[Subqueue], changes: Changes, unsynced: list[str]
-    ) -> Procedure:
-        scheduler = self._store.scheduler
-        began_ms, steps = scheduler.now_ms, 0
-        for subqueue in subqueues:
-            for awaited in self._take_subqueue(subqueue, changes, unsynced):
-                steps += 1
-                if (
-                    awaited is not None
-                    or steps >= _STEPS_PER_TURN
-                    or scheduler.has_used_time_slice(began_ms)
-                ):
-                    yield awaited
-                    scheduler.read_clock()
-                    began_ms, steps = scheduler.now_ms, 0
-
-    def _take_subqueue(
+    async def _checkpoint_subqueue(
         self, subqueue: Subqueue, changes: Changes, unsynced: list[str]
-    ) -> Procedure:
-        """Yields after each step, wherever the turn may end."""
-        scheduler = self._store.scheduler
-        weight_max: i64 = _WEIGHT_PER_STEP
+    ) -> None:
+        """Add a subqueue's rows to `changes`, and the files that they need to `unsynced`."""
+        scheduler = self._scheduler
+        bytes_max = _BYTES_PER_STEP
         while subqueue.has_unstored_durable():
-            weight_max += _WEIGHT_PER_STEP >> 4  # Growing, to overtake the subqueue's publishers.
-            now_ms = (
-                scheduler.wall_ms() if subqueue.key == WALL_CLOCK_SUBQUEUE else scheduler.now_ms
-            )
-            if not subqueue.write_to_segments(weight_max, now_ms + _DUE_SOON_MS):
-                yield scheduler.sleep(RETRY_MS)
+            bytes_max += _BYTES_PER_STEP >> 4  # The step grows, to overtake the publishers.
+            is_wall_clock = subqueue.key == WALL_CLOCK_SUBQUEUE
+            now_ms = scheduler.wall_ms() if is_wall_clock else scheduler.now_ms
+            if not subqueue.write_to_segments(bytes_max, now_ms + _DUE_SOON_MS):
+                await scheduler.sleep(RETRY_MS)
+                self._begin_turn()
             elif subqueue.has_unstored_durable():
-                yield None
-        rows = self._cut(subqueue, changes)
-        yield None
+                await self._end_step()
+        rows = self._take_rows(subqueue, changes)
+        await self._end_step()
         for row, needs_sync in rows:
             key = segment_row_key(row.queue_id, row.subqueue, row.first)
             changes[key] = encode(row) if finish_row(row) else None
             if needs_sync and changes[key] is not None:
                 unsynced.append(file_name(SEGMENTS, row.file_id))
-            yield None
+            await self._end_step()
 
-    def _cut(self, subqueue: Subqueue, changes: Changes) -> list[tuple[SegmentRow, bool]]:
-        """Take the subqueue as it is at this instant."""
-        self._store.writer.freeze()
+    def _take_rows(self, subqueue: Subqueue, changes: Changes) -> list[tuple[SegmentRow, bool]]:
+        """Take the subqueue as it is at this instant.
+
+        Return the unfinished row of each changed segment, and whether its file needs a sync.
+        """
+        self._resources.writer.freeze()
         subqueue.dirty = False
-        backlog = subqueue.backlog
+        queue_id, key = subqueue.backlog.id, subqueue.key
         row = SubqueueRow(
-            queue_id=backlog.id,
-            subqueue=subqueue.key,
-            index=backlog.index,
+            queue_id=queue_id,
+            subqueue=key,
+            index=subqueue.backlog.index,
             next_position=subqueue.next_position,
             delivered_until=subqueue.delivered_until,
             durable_bytes=subqueue.durable_bytes,
         )
-        changes[subqueue_row_key(backlog.id, subqueue.key)] = (
-            None if subqueue.dropped else encode(row)
-        )
+        changes[subqueue_row_key(queue_id, key)] = None if subqueue.dropped else encode(row)
         for first in subqueue.removed_segments:
-            changes[segment_row_key(backlog.id, subqueue.key, first)] = None
+            changes[segment_row_key(queue_id, key, first)] = None
         subqueue.removed_segments = []
         rows: list[tuple[SegmentRow, bool]] = []
         if subqueue.segment_list is not None:
             for segment in subqueue.segment_list.changed:
-                rows.append((segment.row(backlog.id, subqueue.key), segment.unsynced))
+                rows.append((segment.row(queue_id, key), segment.unsynced))
                 segment.changed = segment.unsynced = False
                 segment.in_catalog = True
             subqueue.segment_list.changed.clear()
         return rows
 
-    def _sync_segments(self, names: list[str]) -> Procedure:
+    async def _end_step(self) -> None:
+        """Wait for the next turn if this one has had its share of the checkpoint."""
+        self._steps += 1
+        if self._steps >= _STEPS_PER_TURN or self._scheduler.has_used_time_slice(self._began_ms):
+            await next_turn()
+            self._begin_turn()
+
+    def _begin_turn(self) -> None:
+        self._scheduler.read_clock()
+        self._began_ms, self._steps = self._scheduler.now_ms, 0
+
+    async def _sync_segments(self, names: list[str]) -> None:
         if not names:
             return
-        store = self._store
-        shares = [names[first::_SYNC_THREADS] for first in range(min(len(names), _SYNC_THREADS))]
-        yield from [
-            store.scheduler.spawn(
-                store.space.write_with_retry(partial(_sync_files, store.disk, share))
-            )
-            for share in shares
-        ]
-        yield from store.space.write_with_retry(partial(sync_folder, store.disk, SEGMENTS))
+        syncs: list[Future] = []
+        for first in range(min(len(names), _SYNC_THREADS)):
+            sync = partial(_sync_files, self._disk, names[first::_SYNC_THREADS])
+            syncs.append(self._scheduler.spawn(self._space.write_with_retry(sync)))
+        for synced in syncs:
+            await synced
+        await self._space.write_with_retry(partial(sync_folder, self._disk, SEGMENTS))
 
 
 def _sync_files(disk: Disk, names: list[str]) -> None:
@@ -212,4 +204,4 @@ def _sync_files(disk: Disk, names: list[str]) -> None:
         try:
             sync_file(disk, name)
         except FileNotFoundError:
-            continue  # Its last message was settled meanwhile, and durably so.
+            continue  # The segment's last message was durably settled meanwhile.

@@ -1,4 +1,4 @@
-"""The data directory. All of storage goes through `Disk`, so that a simulation can replace it."""
+"""Access to the data directory. All I/O goes through `Disk`, which a simulation replaces."""
 
 import fcntl
 import os
@@ -15,8 +15,10 @@ from leveret.storage.layout import CATALOG, FOLDERS, LOCK
 
 
 class File(Protocol):
+    """An open file, read and written by offset."""
+
     def read(self, offset: int, length: int) -> bytes:
-        """Shorter than `length` only where the file ends."""
+        """Return the bytes at `offset`, fewer than `length` only where the file ends."""
 
     def write(self, offset: int, data: bytes) -> None: ...
 
@@ -29,31 +31,32 @@ class File(Protocol):
 
 
 class Disk(Protocol):
-    """Names are relative to the data directory. Failures are `OSError`s."""
+    """A data directory. Names are relative to it, and failures raise `OSError`."""
 
-    def open(self, name: str, create: bool = False) -> File: ...
+    def open(self, name: str, *, create: bool = False) -> File: ...
 
     def sync_folder(self, folder: str) -> None: ...
 
     def sizes(self, folder: str) -> dict[str, int]:
-        """The name and size of every file in `folder`."""
+        """Return the size of every file in `folder`, by name."""
 
     def rename(self, name: str, new_name: str) -> None: ...
 
     def remove(self, name: str) -> None:
-        """A file that is already gone is no error."""
+        """Remove a file, if it exists."""
 
     def free_bytes(self) -> int: ...
 
     def connect_catalog(self) -> sqlite3.Connection: ...
 
 
-def opened(disk: Disk, name: str, create: bool = False) -> AbstractContextManager[File]:
-    return closing(disk.open(name, create))
+def opened(disk: Disk, name: str, *, create: bool = False) -> AbstractContextManager[File]:
+    """Open a file for the length of a `with` block."""
+    return closing(disk.open(name, create=create))
 
 
 def flush_to_media(descriptor: int) -> None:
-    if sys.platform == "darwin":  # Its fsync stops at the drive's cache.
+    if sys.platform == "darwin":  # On macOS, fsync stops at the drive's cache.
         fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     else:
         os.fdatasync(descriptor)
@@ -68,6 +71,8 @@ def sync_directory(path: Path) -> None:
 
 
 class LocalFile:
+    """A `File` of the local file system."""
+
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
 
@@ -92,7 +97,7 @@ class LocalFile:
 
 
 class LocalDisk:
-    """A real directory: created if need be, private, and locked until `close`."""
+    """A real directory: created if need be, private to its user, and locked until `close`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path = path.absolute()
@@ -122,7 +127,7 @@ class LocalDisk:
             sync_directory(changed)
         (self.path / CATALOG).touch(0o600)
 
-    def open(self, name: str, create: bool = False) -> File:
+    def open(self, name: str, *, create: bool = False) -> File:
         flags = os.O_RDWR | (os.O_CREAT if create else 0)
         return LocalFile(os.open(f"{self.path}/{name}", flags, 0o600))
 
@@ -147,5 +152,6 @@ class LocalDisk:
 
     def close(self) -> None:
         with suppress(OSError):
-            fcntl.flock(self._lock, fcntl.LOCK_UN)  # A child that was just forked has a copy.
+            # A child that was just forked shares the lock, so closing is not enough.
+            fcntl.flock(self._lock, fcntl.LOCK_UN)
         os.close(self._lock)

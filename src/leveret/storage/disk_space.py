@@ -1,15 +1,21 @@
-"""Running short of disk space or file descriptors, which passes; unlike other I/O errors."""
+"""Which I/O errors the broker outlives.
+
+Running out of disk space or file descriptors is temporary, so the write is made again later. Any
+other error of a write, and every failed sync, stops the broker.
+"""
 
 import errno
 import logging
 from collections.abc import Callable
-from typing import Any, Final, final
+from typing import Final, TypeVar, final
 
-from leveret.runtime.scheduler import Procedure, Scheduler
+from leveret.runtime.scheduler import Scheduler
 from leveret.storage.disk import Disk, opened
 from leveret.storage.errors import StorageError
 from leveret.storage.layout import RESERVE
 from leveret.storage.limits import StorageLimits
+
+_T = TypeVar("_T")
 
 RETRY_MS: Final = 200
 
@@ -32,8 +38,11 @@ def sync_folder(disk: Disk, folder: str) -> None:
     must_sync(folder, lambda: disk.sync_folder(folder))
 
 
-def must_sync(name: str, sync: Callable[[], Any]) -> Any:
-    """A failed sync is never retried: the kernel may already have dropped the dirty pages."""
+def must_sync(name: str, sync: Callable[[], _T]) -> _T:
+    """Call `sync`, and turn its failure into a `StorageError`.
+
+    A failed sync is never retried, because the kernel may already have dropped the dirty pages.
+    """
     try:
         return sync()
     except OSError as error:
@@ -44,46 +53,47 @@ def must_sync(name: str, sync: Callable[[], Any]) -> Any:
 
 @final
 class DiskSpace:
-    """Blocks publishers when the disk is low, and keeps a reserve for consumers to settle in."""
+    """Raises the disk alarm, and keeps a reserve file whose space lets consumers still settle."""
 
     def __init__(
-        self, scheduler: Scheduler, disk: Disk, limits: StorageLimits, changed: Callable[[], None]
+        self, scheduler: Scheduler, disk: Disk, limits: StorageLimits, on_change: Callable[[], None]
     ) -> None:
         self._scheduler = scheduler
         self._disk = disk
         self._limits = limits
-        self._changed = changed
-        self.is_low = False
-        self.is_critical = False  # So low that what is left is for settling.
+        self._on_change = on_change
+        self.is_low = False  # The alarm, which blocks publishers.
+        self.is_critical = False  # What little is left may be used only for settling.
         self.headroom_bytes = 1 << 62  # Free above the alarm's threshold, at the last check.
-        self.stopping = False
+        self.stopping = False  # If so, a full disk with no reserve left is an error.
         self._has_reserve = False
-        self._refused = False  # A write was refused since the last check.
+        self._write_failed = False  # Since the last check, for lack of space.
 
-    def check(self) -> Procedure:
-        """Look at the free space, and make the reserve again if it was spent."""
-        refused, self._refused = self._refused, False
-        job = self._scheduler.offload(self._disk.free_bytes)
-        yield job.finished
-        if job.error is not None:
-            raise StorageError(f"could not read the disk's free space: {job.error}")
-        needed = self._limits.disk_free_bytes_min
+    async def check(self) -> None:
+        """Measure the free space, and make the reserve again if it was spent."""
+        write_failed, self._write_failed = self._write_failed, False
+        measured = self._scheduler.run_in_thread(self._disk.free_bytes)
+        await measured.wait()
+        if measured.error is not None:
+            raise StorageError(f"could not read the disk's free space: {measured.error}")
+        free, needed = measured.result(), self._limits.disk_free_bytes_min
         if not self._has_reserve:
             needed += self._limits.reserve_bytes
-        self.headroom_bytes = min(job.result - needed, -1) if refused else job.result - needed
-        if refused or job.result < needed:
-            self._set(True, refused or job.result < 2 * self._limits.reserve_bytes)
+        self.headroom_bytes = min(free - needed, -1) if write_failed else free - needed
+        if write_failed or free < needed:
+            is_critical = write_failed or free < 2 * self._limits.reserve_bytes
+            self._set_alarm(is_low=True, is_critical=is_critical)
             return
         if not self._has_reserve:
-            job = self._scheduler.offload(self._make_reserve)
-            yield job.finished
+            made = self._scheduler.run_in_thread(self._make_reserve)
+            await made.wait()
             self._has_reserve = True
-            if job.error is not None:
-                self.handle_write_error(job.error)
-        self._set(self._refused, self._refused)
+            if made.error is not None:
+                self.handle_write_error(made.error)
+        self._set_alarm(is_low=self._write_failed, is_critical=self._write_failed)
 
     def handle_write_error(self, error: Exception) -> None:
-        """Return if the write that failed can be made again later. Otherwise stop the broker."""
+        """Return if the failed write can be made again later, and otherwise raise."""
         if lacks_descriptors(error):
             return
         if not isinstance(error, OSError):
@@ -92,32 +102,32 @@ class DiskSpace:
             raise StorageError(f"could not write to the data directory: {error}") from error
         self._has_reserve = False
         self._disk.remove(RESERVE)
-        self._refused = True
-        self._set(True, True)
+        self._write_failed = True
+        self._set_alarm(is_low=True, is_critical=True)
 
-    def write_with_retry(self, work: Callable[[], Any]) -> Procedure:
-        """Run `work` off the loop, again and again until there is room for it."""
-        job = self._scheduler.offload(work)
-        yield job.finished
-        while job.error is not None:
-            self.handle_write_error(job.error)
-            yield self._scheduler.sleep(RETRY_MS)
-            job = self._scheduler.offload(work)
-            yield job.finished
+    async def write_with_retry(self, work: Callable[[], _T]) -> _T:
+        """Run `work` on a thread, again and again until the disk has room for it."""
+        while True:
+            attempt = self._scheduler.run_in_thread(work)
+            await attempt.wait()
+            if attempt.error is None:
+                return attempt.result()
+            self.handle_write_error(attempt.error)
+            await self._scheduler.sleep(RETRY_MS)
 
     def _make_reserve(self) -> None:
         size = self._limits.reserve_bytes
-        with opened(self._disk, RESERVE, True) as file:
+        with opened(self._disk, RESERVE, create=True) as file:
             if not file.read(size - 1, 1):
                 piece = bytes(min(size, 1 << 18))
                 for offset in range(0, size, len(piece)):
                     file.write(offset, piece)
 
-    def _set(self, low: bool, scarce: bool) -> None:
-        if low and not self.is_low:
+    def _set_alarm(self, *, is_low: bool, is_critical: bool) -> None:
+        if is_low and not self.is_low:
             _log.warning("The disk is nearly full: publishers are blocked, consumers go on.")
-        elif self.is_low and not low:
+        elif self.is_low and not is_low:
             _log.info("The disk has room again.")
-        if (low, scarce) != (self.is_low, self.is_critical):
-            self.is_low, self.is_critical = low, scarce
-            self._changed()
+        if (is_low, is_critical) != (self.is_low, self.is_critical):
+            self.is_low, self.is_critical = is_low, is_critical
+            self._on_change()

@@ -1,3 +1,6 @@
+"""The errors of storage."""
+
+
 class StorageError(Exception):
     """The broker cannot start, or cannot go on, without risk to stored messages."""
 

@@ -1,63 +1,71 @@
-"""Removes the files that nothing needs any more."""
+"""Removes unused files, off the loop."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import final
 
 from leveret.runtime.future import Future
-from leveret.runtime.scheduler import STORE, PhaseTask, Procedure, Scheduler
+from leveret.runtime.scheduler import STORE, PhaseTask, Scheduler
 from leveret.storage.disk import Disk
 from leveret.storage.disk_space import DiskSpace
-from leveret.storage.journal.journal import Journal
 
 
 @final
 class FileRemover:
+    """Removes files in the background. `next_sync` gives the future of the journal's next sync."""
+
     def __init__(
-        self, scheduler: Scheduler, disk: Disk, space: DiskSpace, journal: Journal
+        self, scheduler: Scheduler, disk: Disk, space: DiskSpace, next_sync: Callable[[], Future]
     ) -> None:
         self._scheduler = scheduler
         self._disk = disk
         self._space = space
-        self._journal = journal
-        self.is_enabled = False  # Recovery makes one sweep of its own instead.
+        self._next_sync = next_sync
+        self.is_enabled = False  # Until recovery has ended, which removes unused files itself.
         self._awaiting_sync: list[str] = []
         self._removable: list[str] = []
-        self._holds = 0
+        self._pauses = 0
         self.removing = Future(True)
         self._task = PhaseTask(scheduler, STORE, self._collect)
 
-    def remove(self, name: str, recoverable: bool) -> None:
-        """A file that recovery knows of stays until the entries that free it are durable."""
+    def remove(self, name: str) -> None:
+        """Remove a file that recovery would not look for."""
         if self.is_enabled:
-            (self._awaiting_sync if recoverable else self._removable).append(name)
+            self._removable.append(name)
+            self._task.schedule()
+
+    def remove_after_sync(self, name: str) -> None:
+        """Remove a file once the operations that have freed it are durable."""
+        if self.is_enabled:
+            self._awaiting_sync.append(name)
             self._task.schedule()
 
     def pause(self) -> None:
-        """Start no removal until `release`."""
-        self._holds += 1
+        """Start no removal until `resume`."""
+        self._pauses += 1
 
     def is_paused(self) -> bool:
-        return self._holds > 0
+        return self._pauses > 0
 
     def resume(self) -> None:
-        self._holds -= 1
+        self._pauses -= 1
         self._task.schedule()
 
     def _collect(self) -> None:
         if self._awaiting_sync:
             names, self._awaiting_sync = self._awaiting_sync, []
-            self._journal.committed_eventually().then(partial(self._allow, names))
-        self._allow([])
+            self._next_sync().then(partial(self._start_removing, names))
+        self._start_removing([])
 
-    def _allow(self, names: list[str]) -> None:
+    def _start_removing(self, names: list[str]) -> None:
         self._removable.extend(names)
-        if self._removable and self.removing.done and not self._holds:
-            self.removing = self._scheduler.spawn(self._remove())
+        if self._removable and self.removing.done and not self._pauses:
+            self.removing = self._scheduler.spawn(self._remove_all())
 
-    def _remove(self) -> Procedure:
-        while self._removable and not self._holds:
+    async def _remove_all(self) -> None:
+        while self._removable and not self._pauses:
             names, self._removable = self._removable, []
-            yield from self._space.write_with_retry(partial(remove_files, self._disk, names))
+            await self._space.write_with_retry(partial(remove_files, self._disk, names))
 
 
 def remove_files(disk: Disk, names: list[str]) -> None:

@@ -1,6 +1,7 @@
-"""The names of things in the data directory. No name comes from a client's text."""
+"""The names of the files in the data directory. No name comes from a client's text."""
 
 import re
+from random import Random
 from typing import Final
 
 FORMAT_VERSION: Final = 3  # Each version only adds to the last, so older data opens as it is.
@@ -11,14 +12,20 @@ CATALOG: Final = "catalog.sqlite"
 CATALOG_JOURNAL: Final = "catalog.sqlite-journal"  # SQLite's own. Truncating it is the commit.
 CATALOG_PROBE: Final = "catalog.sqlite-probe"  # Removed as soon as it is open.
 RESERVE: Final = "reserve"
-RESTORED_MARK: Final = "restored"  # In the backup of a cluster's node, until one starts on it.
+# Marks the backup of a cluster's node, until a node starts on it.
+RESTORED_MARK: Final = "restored"
 JOURNAL: Final = "journal"
 SEGMENTS: Final = "segments"
 BODIES: Final = "bodies"
 FOLDERS: Final = (JOURNAL, SEGMENTS, BODIES)
-BACKUP_END_MARK: Final = "complete"  # The last member of an archive that was not cut short.
+BACKUP_END_MARK: Final = "complete"  # The last member of a backup archive that was not cut short.
 
 _NUMBERED: Final = re.compile(r"[a-z]+/([0-9a-f]{16})")
+
+
+def random_id(random: Random) -> int:
+    """Return an id for a file or a definition."""
+    return random.getrandbits(62)
 
 
 def file_name(folder: str, number: int) -> str:
@@ -26,7 +33,7 @@ def file_name(folder: str, number: int) -> str:
 
 
 def numbered(sizes: dict[str, int]) -> dict[int, int]:
-    """Sizes by file number. Files that Leveret did not name are left out, and left alone."""
+    """Key file sizes by file number. Files that Leveret did not name are left out."""
     found: dict[int, int] = {}
     for name, size in sizes.items():
         match = _NUMBERED.fullmatch(name)

@@ -1,3 +1,5 @@
+"""The sizes and thresholds of storage."""
+
 from dataclasses import dataclass
 from typing import Final
 
@@ -7,7 +9,7 @@ MIB: Final = 1 << 20
 
 @dataclass(frozen=True)
 class StorageLimits:
-    """The sizes that shape storage. A simulation shrinks them to reach every path quickly."""
+    """Storage's tunable sizes. A simulation shrinks them, to reach every path quickly."""
 
     message_memory_bytes: int = 40 * MIB
     disk_free_bytes_min: int = 50_000_000
@@ -16,15 +18,18 @@ class StorageLimits:
     checkpoint_bytes: int = 64 * MIB
     idle_checkpoint_bytes: int = 256 * KIB
     unsynced_bytes_max: int = 32 * MIB
-    unpadded_bytes: int = 64 * KIB  # Synced in tiny pieces, before the journal is padded ahead.
+    unpadded_bytes: int = 64 * KIB  # After this much in tiny syncs, the journal is padded ahead.
     segment_bytes: int = 8 * MIB
-    segment_span: int = 1 << 15
+    segment_span: int = 1 << 15  # Positions.
     block_bytes: int = 16 * KIB
     read_ahead_bytes: int = 512 * KIB
-    dead_bytes_allowed: int = 16 * MIB
-    inline_body_bytes_max: int = MIB
-    catch_up_part_bytes: int = 512 * KIB
-    catch_up_settles_max: int = 1 << 16  # In one step. A copy that needs more is built anew.
-    timetable_rows: int = 1 << 19
-    lapsed_keys_allowed: int = 256  # Stored by one queue, beyond one for each that is live.
-    stale_tickets_allowed: int = 1 << 14  # Likewise, in the index of a queue's ordered groups.
+    dead_bytes_allowed: int = 16 * MIB  # Of settled messages in segments, before any compaction.
+    inline_body_bytes_max: int = MIB  # A larger body gets a file of its own.
+    catch_up_read_bytes: int = 512 * KIB
+    # A replica that must settle more ranges to catch up is rebuilt instead.
+    catch_up_settles_max: int = 1 << 16
+    deadline_index_rows: int = 1 << 19  # Shared by all segments.
+    # How many expired de-duplication keys a queue may store, beyond one for each live key.
+    lapsed_keys_allowed: int = 256
+    # How many stale items the index of a queue's ordered groups may have, likewise.
+    stale_tickets_allowed: int = 1 << 14

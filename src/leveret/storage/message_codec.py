@@ -1,4 +1,8 @@
-"""A message as the journal and the segments hold it."""
+"""The encoding of a message in the journal, in segments and between replicas.
+
+The fields are flags, body size, address, properties, hidden headers if any, and then the body or
+the id of its file.
+"""
 
 from typing import Final
 
@@ -16,7 +20,7 @@ from leveret.storage.bodies import BodyFiles
 
 _PERSISTENT: Final = 1
 _BODY_FILE: Final = 2
-_BLIND_COPIES: Final = 4
+_HIDDEN_HEADERS: Final = 4
 
 
 def write_message(out: BytesWriter, message: Message) -> None:
@@ -25,28 +29,28 @@ def write_message(out: BytesWriter, message: Message) -> None:
 
 
 def write_head(out: BytesWriter, message: Message) -> None:
-    """All that comes before `message.body`."""
+    """Write everything that comes before `message.body`."""
     file = message.file
     flags: i64 = _PERSISTENT if message.persistent else 0
     if file is not None:
         flags |= _BODY_FILE
-    if len(message.bcc):
-        flags |= _BLIND_COPIES
+    if len(message.hidden_headers):
+        flags |= _HIDDEN_HEADERS
     out.append(u8(flags))
     write_u32_be(out, u32(message.size()))
     out.write(message.address)
     write_sized(out, message.properties)
-    if flags & _BLIND_COPIES:
-        write_sized(out, message.bcc)
+    if flags & _HIDDEN_HEADERS:
+        write_sized(out, message.hidden_headers)
     if file is not None:
         write_i64_be(out, file.id)
 
 
 def message_length(message: Message) -> i64:
-    """How many bytes `write_message` writes."""
+    """Return how many bytes `write_message` writes."""
     length = i64(len(message.address)) + len(message.properties) + len(message.body) + 9
-    if len(message.bcc):
-        length += 4 + len(message.bcc)
+    if len(message.hidden_headers):
+        length += 4 + len(message.hidden_headers)
     return length if message.file is None else length + 8
 
 
@@ -55,6 +59,7 @@ def read_body_size(data: bytes, at: i64) -> i64:
 
 
 def read_inline_size(data: bytes, at: i64) -> i64:
+    """Return the size of the body, or 0 if the body is in a file."""
     return 0 if data[at] & _BODY_FILE else read_body_size(data, at)
 
 
@@ -67,9 +72,9 @@ def read_message(data: bytes, at: i64, bodies: BodyFiles) -> Message:
     message = Message(data[at + 5 : address_end], properties, b"")
     message.persistent = flags & _PERSISTENT != 0
     at = address_end + 4 + len(properties)
-    if flags & _BLIND_COPIES:
-        message.bcc = read_sized(data, at)
-        at += 4 + len(message.bcc)
+    if flags & _HIDDEN_HEADERS:
+        message.hidden_headers = read_sized(data, at)
+        at += 4 + len(message.hidden_headers)
     if flags & _BODY_FILE:
         message.file = bodies.find(read_i64_be(data, at), size)
     else:
@@ -78,6 +83,7 @@ def read_message(data: bytes, at: i64, bodies: BodyFiles) -> Message:
 
 
 def write_sized(out: BytesWriter, data: bytes) -> None:
+    """Write bytes after their 32-bit length."""
     write_u32_be(out, u32(i64(len(data))))
     out.write(data)
 

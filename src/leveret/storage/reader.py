@@ -1,21 +1,25 @@
-"""Reads off the loop, a few at a time, so that reads in flight take little memory."""
+"""Reads files off the loop, a few at a time, so that reads in flight take little memory."""
 
 from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Final, final
 
-from leveret.runtime.scheduler import Job, Scheduler
+from leveret.runtime.future import Future
+from leveret.runtime.scheduler import Scheduler
 from leveret.storage.disk import Disk, opened
 from leveret.storage.disk_space import RETRY_MS, lacks_descriptors
 from leveret.storage.errors import DamageError
 
-_READS_IN_FLIGHT: Final = 3
+READS_IN_FLIGHT: Final = 3
 
 
 @final
 class ReadRequest:
-    """`use` gets the bytes of each (offset, length). If it finds damage, that goes to `fail`."""
+    """Ranges of one file to read, each an offset and a length.
+
+    `use` gets the bytes of each range. `fail` gets a failed read, or the damage that `use` raises.
+    """
 
     def __init__(
         self,
@@ -28,6 +32,7 @@ class ReadRequest:
         self.ranges = ranges
         self.use = use
         self.fail = fail
+        self.is_background = False
 
     def perform(self, disk: Disk) -> list[bytes]:
         with opened(disk, self.name) as file:
@@ -36,6 +41,8 @@ class ReadRequest:
 
 @final
 class DiskReader:
+    """Queues the node's reads, and runs them on threads."""
+
     def __init__(self, scheduler: Scheduler, disk: Disk) -> None:
         self._scheduler = scheduler
         self._disk = disk
@@ -44,44 +51,44 @@ class DiskReader:
         self._in_flight = 0
         self._background_busy = False
 
-    def submit(self, read: ReadRequest) -> None:
-        self._urgent.append(read)
+    def submit(self, request: ReadRequest) -> None:
+        self._urgent.append(request)
         self._start_reads()
 
-    def submit_background(self, read: ReadRequest) -> None:
-        """For whole segments: one at a time, so that consumers do not wait behind them."""
-        self._background.append(read)
+    def submit_background(self, request: ReadRequest) -> None:
+        """Queue a long read. These run one at a time, so that consumers do not wait behind them."""
+        request.is_background = True
+        self._background.append(request)
         self._start_reads()
 
     def _start_reads(self) -> None:
         if self._background and not self._background_busy:
             self._background_busy = True
-            self._start(self._background.popleft(), True)
-        while self._urgent and self._in_flight < _READS_IN_FLIGHT:
+            self._start(self._background.popleft())
+        while self._urgent and self._in_flight < READS_IN_FLIGHT:
             self._in_flight += 1
-            self._start(self._urgent.popleft(), False)
+            self._start(self._urgent.popleft())
 
-    def _start(self, read: ReadRequest, background: bool) -> None:
-        job = self._scheduler.offload(partial(read.perform, self._disk))
-        # Between turns, so that whoever waits for it runs before the next spill can undo it.
-        job.finished.then(partial(self._finish, read, background, job))
+    def _start(self, request: ReadRequest) -> None:
+        read = self._scheduler.run_in_thread(partial(request.perform, self._disk))
+        # A callback runs between turns, so the messages are used before paging can evict them.
+        read.then(partial(self._finish, request, read))
 
-    def _finish(self, read: ReadRequest, background: bool, job: Job) -> None:
-        error = job.error
+    def _finish(self, request: ReadRequest, read: Future[list[bytes]]) -> None:
+        error = read.error
         if error is not None and lacks_descriptors(error):
-            self._scheduler.sleep(RETRY_MS).then(partial(self._start, read, background))
+            self._scheduler.sleep(RETRY_MS).then(partial(self._start, request))
             return
-        if background:
+        if request.is_background:
             self._background_busy = False
         else:
             self._in_flight -= 1
         self._start_reads()
         if isinstance(error, OSError):
-            read.fail(DamageError(read.name, read.ranges[0][0], str(error.strerror)))
-        elif error is not None:
-            raise error
-        else:
-            try:
-                read.use(job.result)
-            except DamageError as damage:
-                read.fail(damage)
+            request.fail(DamageError(request.name, request.ranges[0][0], str(error.strerror)))
+            return
+        pieces = read.result()
+        try:
+            request.use(pieces)
+        except DamageError as damage:
+            request.fail(damage)

@@ -1,6 +1,4 @@
-"""The node's storage, put together."""
-
-from __future__ import annotations
+"""A node's storage: puts the parts together, and decides when to checkpoint and to push back."""
 
 from collections.abc import Callable
 from random import Random
@@ -8,8 +6,8 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from leveret.runtime.future import Future, do_nothing
-from leveret.runtime.scheduler import Procedure, Scheduler, Timer
+from leveret.runtime.future import Future, do_nothing, next_turn
+from leveret.runtime.scheduler import Scheduler, Timer
 from leveret.storage.bodies import BodyFiles
 from leveret.storage.catalog.database import Catalog
 from leveret.storage.checkpoint import Checkpointer
@@ -17,21 +15,24 @@ from leveret.storage.disk import Disk
 from leveret.storage.disk_space import DiskSpace
 from leveret.storage.file_remover import FileRemover
 from leveret.storage.journal.journal import Journal
-from leveret.storage.journal.writer import JournalWriter
+from leveret.storage.layout import random_id
 from leveret.storage.limits import StorageLimits
 from leveret.storage.queue.backlog import Backlog
 from leveret.storage.queue.memory import MemoryBudget
+from leveret.storage.queue.replay import Replay
+from leveret.storage.queue.state import QueueResources
 from leveret.storage.reader import DiskReader
 from leveret.storage.recovery import Recovery
 from leveret.storage.replica.sharing import MessageSharing
-from leveret.storage.segments.compaction import Compaction
-from leveret.storage.segments.segment_list import SegmentList
+from leveret.storage.segments.files import SegmentFiles
 
 _TICK_MS: Final = 1000
 
 
 @final
 class Store:
+    """The messages and definitions of one data directory. Call `recover` first."""
+
     def __init__(
         self, scheduler: Scheduler, disk: Disk, limits: StorageLimits, random: Random
     ) -> None:
@@ -39,35 +40,53 @@ class Store:
         self.disk = disk
         self.limits = limits
         self._random = random
-        # Called whenever `is_congested` or `space.low` may have changed.
+        # Called whenever `is_congested` or `space.is_low` may have changed.
         self.on_pressure: Callable[[], None] = do_nothing
         self.backlogs: dict[int, Backlog] = {}
-        self.segment_lists: dict[SegmentList, None] = {}  # Those that have segments.
-        self.segment_count: i64 = 0
-        self.uncommitted_bytes: i64 = 0  # Of the replicated queues that this node leads.
         self.catalog = Catalog(disk)
-        self.space = DiskSpace(scheduler, disk, limits, self._reassess)
-        self.journal = Journal(scheduler, disk, self.space, limits, self._reassess)
-        self.writer = JournalWriter(scheduler, self.journal)
+        self.space = DiskSpace(scheduler, disk, limits, self._check_pressure)
+        self.journal = Journal(scheduler, disk, self.space, limits, self._check_pressure)
         self.sharing = MessageSharing(self.journal)
-        self.file_remover = FileRemover(scheduler, disk, self.space, self.journal)
+        self.file_remover = FileRemover(
+            scheduler, disk, self.space, self.journal.committed_eventually
+        )
         self.bodies = BodyFiles(disk, self.space, self.file_remover, random)
+        self.segment_files = SegmentFiles(disk, self.space, self.file_remover, limits, random)
         self.reader = DiskReader(scheduler, disk)
-        self.memory = MemoryBudget(scheduler, limits.message_memory_bytes, self._reassess)
-        self.checkpointer = Checkpointer(self)
-        self.compaction = Compaction(limits, self.space)
-        self._journal_offset_max: i64 = 0
+        self.memory = MemoryBudget(scheduler, limits.message_memory_bytes, self._check_pressure)
+        self.resources = QueueResources(
+            scheduler=scheduler,
+            journal=self.journal,
+            memory=self.memory,
+            bodies=self.bodies,
+            segment_files=self.segment_files,
+            reader=self.reader,
+        )
+        self.writer = self.resources.writer
+        self.checkpointer = Checkpointer(
+            self.resources, self.catalog, disk, self.space, self.file_remover
+        )
+        self._journal_offset_max: i64 = 0  # Publishers wait while the journal is beyond this.
         self._offset_at_tick: i64 = 0
         self._checking_space = self._compacting = Future(True)
         self._ticker = Timer(scheduler, self._tick, steady=True)
 
     def recover(self) -> dict[str, bytes]:
-        """Open what is stored, and return the definitions. Blocks."""
-        recovery = Recovery(self)
-        recovery.run()
-        self._reassess()
+        """Open what is stored, and return the definitions. This blocks."""
+        replay = self.new_replay()
+        recovery = Recovery(self.disk, self.space, self.catalog, self.bodies, replay)
+        state = recovery.run(self.new_id)
+        self.checkpointer.journal_start = state.journal_start
+        self.checkpointer.journal_files = recovery.journal_files
+        self.journal.open(state.salt, recovery.journal_files[-1], recovery.journal_end)
+        self.file_remover.is_enabled = True
+        self._check_pressure()
         self._tick()
-        return recovery.definitions
+        return replay.definitions
+
+    def new_replay(self) -> Replay:
+        """Return a `Replay` that fills this store."""
+        return Replay(self.resources, self.backlogs, self.checkpointer.definitions)
 
     def stop(self) -> Future:
         """Make a last checkpoint. Nothing may change after this call."""
@@ -76,68 +95,81 @@ class Store:
         return self.scheduler.spawn(self._stop())
 
     def close(self) -> None:
-        """Release the files, once no job is running."""
+        """Close the files. No thread may be using them."""
         self.journal.close()
         self.catalog.close()
 
     def new_id(self) -> i64:
-        return self._random.getrandbits(62)
+        return random_id(self._random)
 
     def backlog(self, queue_id: i64, durable: bool) -> Backlog:
-        """The queue's recovered messages, or an empty backlog."""
+        """Return a queue's backlog: the recovered one, or else a new one."""
         backlog = self.backlogs.get(queue_id)
         if backlog is None:
-            backlog = self.backlogs[queue_id] = Backlog(self, queue_id, durable)
-            backlog.log = self.writer if durable else None
+            backlog = Backlog(self.resources, self.backlogs, queue_id, durable=durable)
+            self.backlogs[queue_id] = backlog
         return backlog
 
-    def define(self, key: str, value: bytes | None, is_new: bool = False) -> None:
-        """Set or remove a definition, in order with the queues' own entries."""
-        self.writer.define(key, value)
-        self.checkpointer.define(key, value, is_new)
+    def empty_backlog(self, queue_id: i64) -> Backlog:
+        """Return an unlisted transient backlog, for a queue whose messages are elsewhere."""
+        return Backlog(self.resources, self.backlogs, queue_id, durable=False)
 
-    def next_checkpoint(self) -> Procedure:
-        """Ends after a checkpoint that has begun since. While stopping, the last one must do."""
-        yield self.checkpointer.running
+    def convert_to_replica(self, backlog: Backlog) -> Future:
+        """Make a backlog a replica. The future is done once its transient messages are durable."""
+        backlog.is_replica = True
+        for subqueue in backlog.subqueues.values():
+            for file in subqueue.make_durable():
+                self.writer.sync_body(file)
+        return self.scheduler.spawn(self.next_checkpoint())
+
+    def define(self, key: str, value: bytes | None, is_new: bool = False) -> None:
+        """Set a definition, or remove it if `value` is None, in order with all other changes."""
+        self.writer.define(key, value)
+        self.checkpointer.definitions.add(key, value, is_new=is_new)
+
+    async def next_checkpoint(self) -> None:
+        """Wait for a checkpoint that begins after this call. A stop makes its own instead."""
+        await self.checkpointer.running
         if not self.space.stopping:
-            yield self.checkpointer.start()
+            await self.checkpointer.start()
 
     def is_congested(self) -> bool:
-        """Whether the disk has fallen so far behind that new messages should wait."""
+        """Return whether the disk has fallen so far behind that publishers should wait."""
         return (
             self.memory.used > self.memory.ceiling
             or self.journal.end_offset() > self._journal_offset_max
         )
 
     def is_far_behind(self) -> bool:
-        """Whether what nothing makes wait, such as a copy that catches up, must be turned away."""
+        """Return whether input that cannot be paused, such as a catch-up, must be refused."""
         unsynced = self.journal.end_offset() - self.journal.synced_offset
         return (
             unsynced > 2 * self.limits.unsynced_bytes_max
             or self.memory.used > 2 * self.memory.ceiling
         )
 
-    def _reassess(self) -> None:
-        limits, journal, checkpoints = self.limits, self.journal, self.checkpointer
-        checkpoint_bytes: i64 = limits.checkpoint_bytes
+    def _check_pressure(self) -> None:
+        journal, journal_start = self.journal, self.checkpointer.journal_start
+        checkpoint_bytes: i64 = self.limits.checkpoint_bytes
         self._journal_offset_max = min(
-            journal.synced_offset + limits.unsynced_bytes_max,
-            checkpoints.journal_start + 3 * checkpoint_bytes,
+            journal.synced_offset + self.limits.unsynced_bytes_max,
+            journal_start + 3 * checkpoint_bytes,
         )
-        if journal.sealed_offset - checkpoints.journal_start >= checkpoint_bytes:
+        if journal.sealed_offset - journal_start >= checkpoint_bytes:
             self._checkpoint()
         self.on_pressure()
 
     def _checkpoint(self) -> None:
         if self.checkpointer.running.done and not self.space.stopping:
-            self.checkpointer.start().then(self._reassess)
+            self.checkpointer.start().then(self._check_pressure)
 
     def _tick(self) -> None:
+        """Check the free space, compact, and checkpoint a quiet journal."""
         self._ticker.set(self.scheduler.now_ms + _TICK_MS)
         if self._checking_space.done:
             self._checking_space = self.scheduler.spawn(self.space.check())
         if self._compacting.done:
-            self._compacting = self.scheduler.spawn(self.compaction.run())
+            self._compacting = self.scheduler.spawn(self.segment_files.compaction.run())
         offset = self.journal.sealed_offset
         size = max(offset, self.journal.padded_offset) - self.checkpointer.journal_start
         is_quiet = offset - self._offset_at_tick < self.limits.idle_checkpoint_bytes // 8
@@ -149,10 +181,10 @@ class Store:
         ):
             self._checkpoint()
 
-    def _stop(self) -> Procedure:
-        yield self._compacting
-        yield self._checking_space
-        yield self.checkpointer.running
-        yield self.checkpointer.start(True)
-        yield None  # For the garbage to be collected.
-        yield self.file_remover.removing
+    async def _stop(self) -> None:
+        await self._compacting
+        await self._checking_space
+        await self.checkpointer.running
+        await self.checkpointer.start(is_last=True)
+        await next_turn()  # The removal of the old journal files starts in this turn.
+        await self.file_remover.removing

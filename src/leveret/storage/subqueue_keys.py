@@ -4,43 +4,36 @@ from typing import Final
 
 from mypy_extensions import i64
 
-MAIN_SUBQUEUE: Final = 0  # Subqueues 0 to 255 are priorities.
+MAIN_SUBQUEUE: Final = 0  # Keys 0 to 255 are priorities.
 OUTBOX_SUBQUEUE: Final = 256  # Dead letters that wait to be forwarded.
+
 # In these three, an entry's deadline is when it is due.
 DELAY_SUBQUEUE: Final = 1 << 32
 RETRY_SUBQUEUE: Final = DELAY_SUBQUEUE + 1
-WALL_CLOCK_SUBQUEUE: Final = (
-    DELAY_SUBQUEUE + 5
-)  # The only subqueue whose deadlines are times of day.
+WALL_CLOCK_SUBQUEUE: Final = DELAY_SUBQUEUE + 5  # Only here are deadlines times of day.
 DELAYED_SUBQUEUES: Final = (DELAY_SUBQUEUE, RETRY_SUBQUEUE, WALL_CLOCK_SUBQUEUE)
-DEDUPLICATION_SUBQUEUES: Final = (
-    DELAY_SUBQUEUE + 2,
-    DELAY_SUBQUEUE + 3,
-)  # Records of de-duplication keys.
-TARGET_NAMES_SUBQUEUE: Final = (
-    DELAY_SUBQUEUE + 4
-)  # Records of which queue each target subqueue is for.
-METADATA_SUBQUEUES: Final = (
-    *DEDUPLICATION_SUBQUEUES,
-    TARGET_NAMES_SUBQUEUE,
-)  # These hold no messages.
-FIRST_DUE_RETRY_SUBQUEUE: Final = (
-    DELAY_SUBQUEUE + 256
-)  # Plus the priority: messages whose retry is due.
-FIRST_PARKING_SUBQUEUE: Final = 1 << 56  # Those of the parking queue start here.
 
-# A target subqueue holds routed messages for one other queue. The first ones have keys that earlier
-# releases store but never deliver from, so that any copy can lead during an upgrade.
+# These hold the broker's own records in place of messages: de-duplication keys, and the name of
+# the queue that each target subqueue is for.
+DEDUPLICATION_SUBQUEUES: Final = (DELAY_SUBQUEUE + 2, DELAY_SUBQUEUE + 3)
+TARGET_NAMES_SUBQUEUE: Final = DELAY_SUBQUEUE + 4
+METADATA_SUBQUEUES: Final = (*DEDUPLICATION_SUBQUEUES, TARGET_NAMES_SUBQUEUE)
+
+FIRST_DUE_RETRY_SUBQUEUE: Final = DELAY_SUBQUEUE + 256  # Retries that are due, by priority.
+FIRST_PARKING_SUBQUEUE: Final = 1 << 56  # The parking queue has one for each origin.
+
+# A target subqueue holds routed messages for one other queue. Its key is from one of two ranges.
 _FIRST_TARGET_SUBQUEUE: Final = WALL_CLOCK_SUBQUEUE + 1
 _FURTHER_TARGET_SUBQUEUES: Final = 1 << 40
 
+# A location packs a key and a position. Keys from DELAY_SUBQUEUE on are renumbered from 512.
 POSITION_BITS: Final = 53
 POSITION_MASK: Final = (1 << POSITION_BITS) - 1
-_SIDE_BIT: Final = 512
+_PACKED_DELAY_KEY: Final = 512
 
 
 def is_deliverable(key: i64) -> bool:
-    """Whether consumers get its messages."""
+    """Return whether consumers are served from the subqueue with that key."""
     return (
         key != OUTBOX_SUBQUEUE
         and not DELAY_SUBQUEUE <= key < FIRST_DUE_RETRY_SUBQUEUE
@@ -56,6 +49,7 @@ def is_target_subqueue(key: i64) -> bool:
 
 
 def target_subqueue_key(number: i64) -> i64:
+    """Return the key of a queue's target subqueue with that number, counting from 0."""
     key = _FIRST_TARGET_SUBQUEUE + number
     return key if key < FIRST_DUE_RETRY_SUBQUEUE else _FURTHER_TARGET_SUBQUEUES + number
 
@@ -65,23 +59,24 @@ def is_due_retry(key: i64) -> bool:
 
 
 def can_pack_location(key: i64) -> bool:
-    """The parking queue and a queue that a repair has made have subqueues without."""
+    """Return False for the keys that only the parking queue and a recovered queue have."""
     return (
         key <= OUTBOX_SUBQUEUE
-        or DELAY_SUBQUEUE <= key < DELAY_SUBQUEUE + _SIDE_BIT
+        or DELAY_SUBQUEUE <= key < DELAY_SUBQUEUE + _PACKED_DELAY_KEY
         or is_target_subqueue(key)
     )
 
 
 def pack_location(key: i64, position: i64) -> i64:
-    """A subqueue and a position in 63 bits."""
+    """Pack a subqueue's key and a position into 63 bits."""
     if key >= DELAY_SUBQUEUE:
-        key += _SIDE_BIT - DELAY_SUBQUEUE
+        key += _PACKED_DELAY_KEY - DELAY_SUBQUEUE
     return (key << POSITION_BITS) | position
 
 
-def subqueue_key_of(place: i64) -> i64:
-    key = place >> POSITION_BITS
-    if key >= _SIDE_BIT:
-        key += DELAY_SUBQUEUE - _SIDE_BIT
+def subqueue_key_of(location: i64) -> i64:
+    """Return the key that `pack_location` was given."""
+    key = location >> POSITION_BITS
+    if key >= _PACKED_DELAY_KEY:
+        key += DELAY_SUBQUEUE - _PACKED_DELAY_KEY
     return key

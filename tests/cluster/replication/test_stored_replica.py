@@ -6,11 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from leveret.storage.repair import commands
 from tests.cluster.harness import Cluster
 from tests.cluster.replicas import all_running, groups, wait_until_in_sync
 from tests.management.client import Api
-from tests.storage.repair.steps import repair
+from tests.storage.repair.steps import check_in_process, repair
 from tests.support.files import flip, spoil_row
 from tests.support.messaging import QUORUM, drain, publish
 from tests.support.running import MIB
@@ -82,11 +81,11 @@ def test_a_repair_retires_the_damaged_copies_and_their_node_replaces_them(cluste
     wait_until_in_sync(cluster, 2)
     before = copies_on(cluster, follower)
     follower.stop()
-    assert commands.check(follower.data_dir).text.endswith("sound: 2 messages in 2 queues.")
+    assert check_in_process(follower.data_dir).text.endswith("sound: 2 messages in 2 queues.")
 
     flip(follower.data_dir / "segments", b"<hurt>")
     told = repair(follower.data_dir)
-    assert "copy of queue 'hurt' may be incomplete" in told
+    assert "replica of queue 'hurt' may be incomplete" in told
     assert "'whole'" not in told
     send(leader, "hurt", b"meanwhile")
     send(leader, "whole", b"meanwhile")

@@ -1,4 +1,4 @@
-"""A journal file that was harmed is cut at its unsynced tail, or else reported."""
+"""A corrupted journal file is cut at its unsynced tail, or else reported as damaged."""
 
 from contextlib import closing
 from itertools import accumulate
@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leveret.storage.errors import DamageError
-from leveret.storage.journal import writer
+from leveret.storage.journal import operations
 from leveret.storage.journal.batch import HEADER_BYTES, BatchReader, batch_header
 from leveret.storage.layout import JOURNAL, file_name
 from leveret.storage.store import Store
@@ -60,7 +60,7 @@ def test_any_truncation_keeps_the_whole_batches(batches):
 
 @settings(seeded, max_examples=30)
 @given(some_batches)
-def test_any_flipped_bit_is_damage_if_a_later_batch_vouches_for_it(batches):
+def test_any_flipped_bit_is_damage_if_a_later_batch_records_its_sync(batches):
     data = written(batches)
     for bit in range(8 * len(data)):
         kept, cut_at = whole_before(batches, bit // 8)
@@ -73,7 +73,7 @@ def test_any_flipped_bit_is_damage_if_a_later_batch_vouches_for_it(batches):
 
 
 @pytest.mark.parametrize("shift", range(-HEADER_BYTES - 2, 3))
-def test_witness_is_found_across_the_edge_of_a_read(shift):
+def test_a_sync_record_is_found_across_the_edge_of_a_read(shift):
     data = written([(bytes((1 << 20) - HEADER_BYTES + shift), False), (b"", True)])
     with pytest.raises(DamageError):
         read(flipped(data, 0))
@@ -88,16 +88,16 @@ def test_batch_inside_a_message_is_not_taken_for_one():
     "payload",
     [
         pytest.param(b"\xff" + bytes(40), id="unknown operation"),
-        pytest.param(bytes([writer.ENQUEUE]) + bytes(44), id="enqueue without a message"),
-        pytest.param(bytes([writer.SETTLE]) + bytes(35), id="cut entry"),
-        pytest.param(bytes([writer.MESSAGE]), id="cut message"),
-        pytest.param(bytes([writer.UNDEFINE]) + sized(b"\xff"), id="key that is not text"),
+        pytest.param(bytes([operations.ENQUEUE]) + bytes(44), id="enqueue without a message"),
+        pytest.param(bytes([operations.SETTLE]) + bytes(35), id="cut operation"),
+        pytest.param(bytes([operations.MESSAGE]), id="cut message"),
+        pytest.param(bytes([operations.UNDEFINE]) + sized(b"\xff"), id="key that is not text"),
     ],
 )
-def test_senseless_batch_with_a_valid_checksum_is_damage(payload):
+def test_undecodable_batch_with_a_valid_checksum_is_damage(payload):
     with closing(ManualNode()) as node:
         name = file_name(JOURNAL, 0)
-        batch = batch_header(node.broker.store.checkpointer.salt, 0, 0, [payload]) + payload
+        batch = batch_header(node.broker.store.journal.salt, 0, 0, [payload]) + payload
         node.disk.files[name] = bytearray(batch)
         with pytest.raises(DamageError, match=f"{name} is damaged at offset 0"):
             Store(ManualHost().scheduler, node.disk, TINY_STORAGE, Random(1)).recover()

@@ -1,4 +1,4 @@
-"""Many messages: none lost, in order, and no more disk than they need."""
+"""A large backlog loses no message, keeps its order, and takes no more disk than it needs."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""A subqueue's entries in memory, by position and by deadline, against plain collections."""
+"""The order and the expiry of a subqueue's entries in memory, checked against a model."""
 
 from contextlib import closing
 from random import Random
@@ -30,23 +30,25 @@ def take(subqueue):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_entries_are_found_and_leave_in_order_of_position(subqueue, seed):
-    random, entries, plain = Random(seed), subqueue.head, {}
+    random, entries, expected = Random(seed), subqueue.head, {}
     for _ in range(12_000):
         position, choice = random.randrange(6000), random.random()
         if choice < 0.7:
-            plain[position] = QueueEntry(subqueue, position, 0, NEVER)
-            entries.add(plain[position])
-        elif choice < 0.8 and position in plain:
-            assert entries.find(position) is plain[position]
-            assert entries.chunk_from(position)[0] is plain[position]
-            plain.pop(position).state = TAKEN
+            expected[position] = QueueEntry(subqueue, position, 0, NEVER)
+            entries.add(expected[position])
+        elif choice < 0.8 and position in expected:
+            assert entries.find(position) is expected[position]
+            assert entries.chunk_from(position)[0] is expected[position]
+            expected.pop(position).state = TAKEN
         elif choice > 0.9 and entries.count:
             first = entries.first()
             entries.remove_first()
-            assert first.state == TAKEN or plain.pop(min(plain)) is first
+            assert first.state == TAKEN or expected.pop(min(expected)) is first
     listed = entries.to_list()
     assert len(listed) == entries.count
-    assert [each for each in listed if each.state == READY] == [plain[key] for key in sorted(plain)]
+    assert [entry for entry in listed if entry.state == READY] == [
+        expected[key] for key in sorted(expected)
+    ]
 
 
 def test_a_requeue_moves_a_bounded_number_of_entries(subqueue):
@@ -87,8 +89,8 @@ def test_exactly_the_overdue_entries_expire_while_others_come_go_and_return(subq
         expired, next_ms = [], 0
         while next_ms < now_ms:
             next_ms = subqueue.take_expired(now_ms, expired, len(expired) + random.choice([1, 50]))
-        assert sorted(expired) == sorted(each for each in ready if each.deadline_ms < now_ms)
+        assert sorted(expired) == sorted(entry for entry in ready if entry.deadline_ms < now_ms)
         ready.difference_update(expired)
-        assert all(next_ms <= each.deadline_ms for each in ready)
+        assert all(next_ms <= entry.deadline_ms for entry in ready)
         for entry in expired:
             subqueue.settle(entry)

@@ -1,3 +1,5 @@
+"""Packs and unpacks the data directories that earlier releases wrote."""
+
 import sqlite3
 import tarfile
 from contextlib import closing

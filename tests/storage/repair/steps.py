@@ -1,19 +1,15 @@
-"""Repairing as an operator would, with a check that it destroys nothing."""
+"""Helpers that repair a directory as an operator would, and assert that nothing is destroyed."""
 
 import re
 import sqlite3
 from contextlib import closing
 
+from leveret.broker.definitions.repair import SurvivingDefinitions
 from leveret.storage.catalog.rows import decode_segment
 from leveret.storage.layout import FOLDERS
 from leveret.storage.repair import commands
-from tests.support.files import (
-    CATALOG,
-    fingerprint,
-)
-from tests.support.running import (
-    leveret,
-)
+from tests.support.files import CATALOG, fingerprint
+from tests.support.running import leveret
 
 
 def stored_digests(data_dir):
@@ -21,14 +17,22 @@ def stored_digests(data_dir):
     return {value for name, value in fingerprint(data_dir).items() if name.startswith(names)}
 
 
+def check_in_process(data_dir):
+    return commands.check(data_dir, SurvivingDefinitions)
+
+
+def repair_in_process(data_dir):
+    return commands.repair(data_dir, SurvivingDefinitions)
+
+
 def repair(data_dir):
-    """Returns what it said. Every byte that was there must still be somewhere."""
+    """Run the repair, and return its output. Every old file must still be somewhere."""
     before = stored_digests(data_dir)
-    assert not commands.check(data_dir).is_sound
+    assert not check_in_process(data_dir).is_sound
     result = leveret("check", "--repair", "--data-dir", data_dir)
     assert (result.returncode, result.stderr) == (0, "")
     assert before <= set(fingerprint(data_dir).values())
-    assert commands.check(data_dir).is_sound
+    assert check_in_process(data_dir).is_sound
     (report,) = data_dir.glob("damaged/*/report.txt")
     assert result.stdout.startswith(report.read_text())
     return result.stdout
@@ -42,6 +46,6 @@ def lose_segment_rows(data_dir, only=None):
                 database.execute("DELETE FROM catalog WHERE key = ?", [key])
 
 
-def recovered_queue(told):
-    (name,) = re.findall(r"queue '(leveret\.recovered\.\w+)' takes", told)
+def recovered_queue(output):
+    (name,) = re.findall(r"queue '(leveret\.recovered\.\w+)' takes", output)
     return name

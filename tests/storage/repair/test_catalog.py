@@ -6,22 +6,9 @@ import shutil
 import pytest
 
 from tests.storage.repair.steps import repair
-from tests.support.files import (
-    CATALOG,
-    flip_bit,
-    spoil_row,
-)
-from tests.support.messaging import (
-    drain,
-    get,
-    numbered,
-    queue_exists,
-)
-from tests.support.running import (
-    bodies_in,
-    fill,
-    store,
-)
+from tests.support.files import CATALOG, flip_bit, spoil_row
+from tests.support.messaging import drain, get, numbered, queue_exists
+from tests.support.running import bodies_in, fill, store
 
 pytestmark = pytest.mark.leveret_only
 
@@ -57,7 +44,7 @@ def test_a_lost_subqueue_row_does_not_double_what_its_checkpoint_took_in(
     broker.kill()
     shutil.copytree(data_dir / "journal", tmp_path / "journal")
     broker.start().stop()
-    # Replay then meets entries that the segments already hold, as after a busy checkpoint.
+    # Replay then meets operations that the segments already hold, as after a busy checkpoint.
     shutil.copytree(tmp_path / "journal", data_dir / "journal", dirs_exist_ok=True)
     spoil_row(data_dir, "state")
     spoil_row(data_dir, "lane/")
@@ -79,11 +66,11 @@ def test_a_bad_page_of_the_catalog_loses_only_its_own_rows(broker, data_dir, pag
         catalog.seek((page - 1) * 4096)
         catalog.write(bytes(4096))
 
-    told = repair(data_dir)
+    output = repair(data_dir)
 
     channel = broker.start().channel()
     kept = [name for name in names if queue_exists(channel.connection, name)]
-    recovered = re.findall(r"queue '(\S+)' takes", told)
+    recovered = re.findall(r"queue '(\S+)' takes", output)
     received = [body.decode() for queue in kept + recovered for body in drain(channel, queue)]
     assert sorted(received) == sorted(names)
     assert len(kept) >= 45

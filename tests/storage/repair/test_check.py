@@ -64,7 +64,7 @@ def test_each_damaged_file_is_named_with_its_offset_and_queue(broker, data_dir):
     removed = remove(data_dir / "segments", b"remove this")
     body = flip(data_dir / "bodies", b"the end")
 
-    told = check(data_dir, DAMAGED)
+    output = check(data_dir, DAMAGED)
 
     for path, problem, effect in [
         (flipped, r"\d{5}: a block fails its checksum", "'flipped': 16 messages"),
@@ -73,9 +73,9 @@ def test_each_damaged_file_is_named_with_its_offset_and_queue(broker, data_dir):
         (body, r"\d{7}: a chunk is cut or fails its checksum", "'large': 1 message"),
     ]:
         name = path.relative_to(data_dir)
-        assert re.search(f"{name} is damaged at offset {problem}\n  queue {effect} lost\n", told)
-    assert "'sound'" not in told
-    assert "Readable: 89 messages in 5 queues." in told
+        assert re.search(f"{name} is damaged at offset {problem}\n  queue {effect} lost\n", output)
+    assert "'sound'" not in output
+    assert "Readable: 89 messages in 5 queues." in output
 
 
 def test_a_missing_catalog_is_not_made(broker, data_dir):

@@ -4,26 +4,13 @@ import time
 
 import pytest
 
+from leveret.broker.definitions.repair import SurvivingDefinitions
 from leveret.broker.records import QueueRecord, encode_record
-from leveret.storage.repair.definitions import Definitions
 from leveret.storage.repair.report import Report
 from tests.storage.repair.steps import recovered_queue, repair
-from tests.support.files import (
-    flip,
-    flip_bit,
-    spoil_row,
-)
-from tests.support.messaging import (
-    drain,
-    is_routed,
-    queue_exists,
-    reject_next,
-)
-from tests.support.running import (
-    bodies_in,
-    fill,
-    store,
-)
+from tests.support.files import flip, flip_bit, spoil_row
+from tests.support.messaging import drain, is_routed, queue_exists, reject_next
+from tests.support.running import bodies_in, fill, store
 
 pytestmark = pytest.mark.leveret_only
 
@@ -48,11 +35,11 @@ def test_messages_outlive_the_definition_of_their_queue(broker, data_dir, ending
         spoil_row(data_dir, "definition/", b"flip here")
     time.sleep(1)
 
-    told = repair(data_dir)
+    output = repair(data_dir)
 
-    assert "the binding of queue 'lost' to exchange 'amq.direct' with key 'lost' has lost" in told
+    assert "the binding of queue 'lost' to exchange 'amq.direct' with key 'lost' has lost" in output
     channel = broker.start().channel()
-    assert sorted(drain(channel, recovered_queue(told))) == [b"held dead letter", b"high", b"low"]
+    assert sorted(drain(channel, recovered_queue(output))) == [b"held dead letter", b"high", b"low"]
     assert not queue_exists(channel.connection, "lost")
     assert is_routed(channel, "kept", "amq.direct")
 
@@ -66,10 +53,10 @@ def test_bindings_of_a_lost_exchange_are_dropped(broker, data_dir):
     broker.kill()
     flip(data_dir / "journal", b"flip here")
 
-    told = repair(data_dir)
+    output = repair(data_dir)
 
-    assert "it seems to have declared exchange 'lost'" in told
-    assert told.count("the binding is dropped") == 2
+    assert "it seems to have declared exchange 'lost'" in output
+    assert output.count("the binding is dropped") == 2
     assert not is_routed(broker.start().channel(), "", "amq.fanout")
 
 
@@ -83,15 +70,15 @@ def test_a_queue_whose_deletion_is_lost_does_not_displace_its_successor(broker, 
     broker.kill()
     flip_bit(journal, deletion_at + 40)
 
-    told = repair(data_dir)
+    output = repair(data_dir)
 
     assert bodies_in(broker.start(), "q") == [b"new"]
-    assert bodies_in(broker, recovered_queue(told)) == [b"old"]
+    assert bodies_in(broker, recovered_queue(output)) == [b"old"]
 
 
 def test_a_recovered_queue_is_in_the_vhost_of_its_original():
     stored = [encode_record(QueueRecord(id_, "shop", "q", False, b"")) for id_ in (1, 2)]
-    definitions = Definitions(stored, Report())
+    definitions = SurvivingDefinitions(stored, Report())
     definitions.share_vhost(3, 2)
     for queue_id, vhost in [(1, "shop"), (3, "shop"), (4, "/")]:
         definitions.add_recovered_queue(queue_id)

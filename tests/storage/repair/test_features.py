@@ -1,4 +1,4 @@
-"""`leveret check` with waiting messages, keys, delayed exchanges and plugin state."""
+"""`leveret check` with delayed messages, keys, delayed exchanges and plugin state."""
 
 import sqlite3
 from contextlib import closing
@@ -19,7 +19,7 @@ from tests.support.running import leveret, store
 pytestmark = pytest.mark.leveret_only
 
 HOUR_MS = 3_600_000
-EVERYTHING = {
+ALL_FEATURES = {
     "x-delayed-retry-min": HOUR_MS,
     "x-message-groups": True,
     "x-message-deduplication": True,
@@ -34,7 +34,7 @@ def store_keyed(channel, body, headers=()):
 @pytest.fixture
 def filled(broker):
     channel = broker.channel()
-    channel.queue_declare("payments", durable=True, arguments=EVERYTHING)
+    channel.queue_declare("payments", durable=True, arguments=ALL_FEATURES)
     arguments = {"x-delayed-type": "fanout"}
     channel.exchange_declare("postponing", "x-delayed-message", durable=True, arguments=arguments)
     channel.queue_bind("payments", "postponing")
@@ -49,22 +49,22 @@ def filled(broker):
     return broker
 
 
-def waiting_in(broker, path):
+def delayed_in(broker, path):
     return Api(broker.http_url).get(path)["messages_delayed"]
 
 
-def lets_in(channel, body):
+def accepts_key(channel, body):
     store_keyed(channel, body)
     return drain(channel, "payments") == [body]
 
 
 def require_all_but_the_keys(broker):
-    assert waiting_in(broker, "queues/%2F/payments") == 2
-    assert waiting_in(broker, "exchanges/%2F/postponing") == 1
+    assert delayed_in(broker, "queues/%2F/payments") == 2
+    assert delayed_in(broker, "exchanges/%2F/postponing") == 1
     assert drain(broker.channel(), "payments") == []  # The retry still holds its group.
 
 
-def test_a_check_counts_waiting_messages_and_no_record_of_keys(filled, data_dir, ending):
+def test_a_check_counts_delayed_messages_and_no_record_of_keys(filled, data_dir, ending):
     getattr(filled, ending)()
     result = leveret("check", "--data-dir", data_dir)
     assert result.returncode == 0
@@ -75,26 +75,26 @@ def test_a_lost_batch_tells_of_the_delayed_message_that_it_held(filled, data_dir
     filled.kill()
     flip(data_dir / "journal", b"<delayed>")
     assert "it seems to have held 1 message for queue 'payments'" in repair(data_dir)
-    assert lets_in(filled.start().channel(), b"<delayed>")
+    assert accepts_key(filled.start().channel(), b"<delayed>")
 
 
-def test_damage_elsewhere_leaves_waits_holds_and_keys_as_they_were(filled, data_dir):
+def test_damage_elsewhere_leaves_delays_groups_and_keys_as_they_were(filled, data_dir):
     store_keyed(filled.restart("stop").channel(), b"<journaled>", {"x-group-id": "a"})
     filled.kill()
     flip(data_dir / "segments", b"<unrelated>")
     assert "Lost: 1 message of queue 'other'.\n" in repair(data_dir)
     require_all_but_the_keys(filled.start())
-    assert not lets_in(filled.channel(), b"<behind>")
-    assert not lets_in(filled.channel(), b"<journaled>")
+    assert not accepts_key(filled.channel(), b"<behind>")
+    assert not accepts_key(filled.channel(), b"<journaled>")
 
 
 def test_a_lost_message_can_be_published_again(filled, data_dir):
     filled.stop()
     flip(data_dir / "segments", b"<delayed>")
-    told = repair(data_dir)
-    assert "Lost: 1 message of queue 'payments'.\n" in told
-    assert "it forgets its keys" in told
-    assert lets_in(filled.start().channel(), b"<delayed>")
+    output = repair(data_dir)
+    assert "Lost: 1 message of queue 'payments'.\n" in output
+    assert "it forgets its keys" in output
+    assert accepts_key(filled.start().channel(), b"<delayed>")
 
 
 def test_damaged_keys_are_forgotten_and_are_not_taken_for_lost_messages(filled, data_dir):
@@ -107,11 +107,11 @@ def test_damaged_keys_are_forgotten_and_are_not_taken_for_lost_messages(filled, 
         if row.subqueue in DEDUPLICATION_SUBQUEUES
     ]
     flip_bit(data_dir / "segments" / f"{row.file_id:016x}", row.length - 1)
-    told = repair(data_dir)
-    assert "Lost: no message.\n" in told
-    assert "queue 'payments' forgets some de-duplication keys" in told
+    output = repair(data_dir)
+    assert "Lost: no message.\n" in output
+    assert "queue 'payments' forgets some de-duplication keys" in output
     require_all_but_the_keys(filled.start())
-    assert lets_in(filled.channel(), b"<behind>")
+    assert accepts_key(filled.channel(), b"<behind>")
 
 
 def test_no_key_outlives_a_subqueue_whose_positions_will_be_used_again(broker, data_dir):
@@ -133,10 +133,10 @@ def test_a_loss_in_a_delayed_exchange_names_it(filled, data_dir):
     filled.stop()
     flip(data_dir / "segments", b"<postponed>")
     assert "Lost: 1 message of queue 'amq.delayed.postponing'.\n" in repair(data_dir)
-    assert waiting_in(filled.start(), "exchanges/%2F/postponing") == 0
+    assert delayed_in(filled.start(), "exchanges/%2F/postponing") == 0
 
 
-def test_waiting_messages_that_have_lost_their_rows_go_on_waiting(filled, data_dir):
+def test_delayed_messages_that_have_lost_their_rows_go_on_waiting(filled, data_dir):
     filled.stop()
     lose_segment_rows(data_dir)
     assert "leveret.recovered" not in repair(data_dir)
@@ -144,18 +144,18 @@ def test_waiting_messages_that_have_lost_their_rows_go_on_waiting(filled, data_d
 
 
 @pytest.mark.parametrize(
-    ("definition", "ready", "waiting"),
+    ("definition", "ready", "delayed"),
     [(b"x-message-groups", [b"<behind>"], 2), (b"x-delayed-type", [], 1)],
     ids=["queue", "exchange"],
 )
 def test_messages_whose_owner_is_lost_wait_in_a_recovered_queue(
-    filled, data_dir, definition, ready, waiting
+    filled, data_dir, definition, ready, delayed
 ):
     filled.stop()
     spoil_row(data_dir, "definition/", definition)
     name = recovered_queue(repair(data_dir))
     assert drain(filled.start().channel(), name) == ready
-    assert waiting_in(filled, f"queues/%2F/{name}") == waiting
+    assert delayed_in(filled, f"queues/%2F/{name}") == delayed
 
 
 def test_a_repair_keeps_the_state_of_a_plugin_that_is_not_installed(filled, data_dir):

@@ -5,21 +5,9 @@ import shutil
 
 import pytest
 
-from leveret.storage.repair import commands
-from tests.storage.repair.steps import stored_digests
-from tests.support.files import (
-    fingerprint,
-    flip,
-)
-from tests.support.running import (
-    KIB,
-    bodies_in,
-    fill,
-    leveret,
-    padded,
-    refusal,
-    store,
-)
+from tests.storage.repair.steps import check_in_process, repair_in_process, stored_digests
+from tests.support.files import fingerprint, flip
+from tests.support.running import KIB, bodies_in, fill, leveret, padded, refusal, store
 
 pytestmark = pytest.mark.leveret_only
 
@@ -46,14 +34,14 @@ def test_a_repair_can_be_killed_at_any_step_and_run_again(broker, data_dir, tmp_
     with monkeypatch.context() as patch:
         for name in ("rename", "replace", "unlink", "fsync", "fdatasync"):
             patch.setattr(os, name, after_a_copy(getattr(os, name)))
-        commands.repair(data_dir)
+        repair_in_process(data_dir)
 
-    halfway = [moment for moment in moments if "interrupted" in commands.check(moment).text]
+    halfway = [moment for moment in moments if "interrupted" in check_in_process(moment).text]
     refused = refusal(leveret("serve", "--data-dir", halfway[-1], "--amqp-port", 0))
     assert refused.endswith("see 'leveret check --repair'")
     for moment in moments:
-        assert commands.repair(moment).is_sound
-        assert commands.check(moment).text == f"{moment} is sound: 85 messages in 1 queue."
+        assert repair_in_process(moment).is_sound
+        assert check_in_process(moment).text == f"{moment} is sound: 85 messages in 1 queue."
         assert before <= set(fingerprint(moment).values())
         assert not (moment / "repairing").exists()
     shutil.rmtree(data_dir)

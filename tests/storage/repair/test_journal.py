@@ -3,17 +3,8 @@
 import pytest
 
 from tests.storage.repair.steps import repair
-from tests.support.files import (
-    cut,
-    flip,
-    remove,
-)
-from tests.support.running import (
-    MIB,
-    bodies_in,
-    padded,
-    store,
-)
+from tests.support.files import cut, flip, remove
+from tests.support.running import MIB, bodies_in, padded, store
 
 pytestmark = pytest.mark.leveret_only
 
@@ -27,9 +18,9 @@ def test_one_flipped_bit_in_the_journal_loses_one_batch(broker, data_dir):
     flip(data_dir / "journal", bodies[3])
     flip(data_dir / "journal", bodies[6])
 
-    told = repair(data_dir)
+    output = repair(data_dir)
 
-    assert told.count("it seems to have held 1 message for queue 'q'") == 2
+    assert output.count("it seems to have held 1 message for queue 'q'") == 2
     assert bodies_in(broker.start(), "q") == bodies[:3] + bodies[4:6] + bodies[7:]
 
 

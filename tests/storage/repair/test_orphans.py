@@ -5,28 +5,10 @@ import shutil
 
 import pytest
 
-from leveret.storage.repair import commands
-from tests.storage.repair.steps import lose_segment_rows, recovered_queue, repair
-from tests.support.files import (
-    CATALOG,
-    file_with,
-    flip_bit,
-)
-from tests.support.messaging import (
-    QUORUM,
-    depth,
-    get,
-    numbered,
-    take,
-)
-from tests.support.running import (
-    KIB,
-    MIB,
-    bodies_in,
-    fill,
-    padded,
-    store,
-)
+from tests.storage.repair.steps import lose_segment_rows, recovered_queue, repair, repair_in_process
+from tests.support.files import CATALOG, file_with, flip_bit
+from tests.support.messaging import QUORUM, depth, get, numbered, take
+from tests.support.running import KIB, MIB, bodies_in, fill, padded, store
 
 pytestmark = pytest.mark.leveret_only
 
@@ -39,9 +21,9 @@ def test_segments_that_lose_both_row_and_label_share_a_queue(broker, data_dir):
         flip_bit(segment, 0)
     lose_segment_rows(data_dir)
 
-    told = repair(data_dir)
+    output = repair(data_dir)
 
-    assert sorted(bodies_in(broker.start(), recovered_queue(told))) == [b"of a", b"of b"]
+    assert sorted(bodies_in(broker.start(), recovered_queue(output))) == [b"of a", b"of b"]
 
 
 def test_a_segment_that_lost_its_row_goes_back_to_its_place(broker, data_dir):
@@ -106,7 +88,7 @@ def test_transient_messages_come_back_only_to_a_quorum_queue(broker, data_dir, a
     assert bodies_in(broker.start(), "q") == [b"transient"] * bool(arguments) + [b"persistent"]
 
 
-def test_what_was_spilled_after_the_checkpoint_is_not_doubled(start, data_dir):
+def test_what_was_paged_out_after_the_checkpoint_is_not_doubled(start, data_dir):
     broker, bodies = start(message_memory_bytes=MIB), padded(300, 10 * KIB)
     fill(broker, "q", bodies[:5])
     fill(broker.restart("stop"), "q", bodies[5:])
@@ -132,7 +114,7 @@ def test_the_file_that_compaction_replaced_brings_nothing_back(
     original = file_with(data_dir / "segments", bodies[0])
     shutil.copy(original, tmp_path / "original")
     flip_bit(original, 0)
-    commands.repair(data_dir)  # It copies the live messages, as compaction does.
+    repair_in_process(data_dir)  # It copies the live messages, as compaction does.
     shutil.rmtree(data_dir / "damaged")
     lost = file_with(data_dir / "segments", bodies[-1] if rows_lost == "its own" else b"other")
     shutil.copy(tmp_path / "original", original)
@@ -154,11 +136,11 @@ def test_what_may_be_settled_goes_to_a_queue_beside_its_own(broker, data_dir, se
     broker.stop()
     lose_segment_rows(data_dir)
 
-    told = repair(data_dir)
+    output = repair(data_dir)
 
     broker.start()
     for queue in ("a", "b"):
-        (name,) = re.findall(rf"of queue '{queue}'.*\n  queue '(\S+)' takes", told)
+        (name,) = re.findall(rf"of queue '{queue}'.*\n  queue '(\S+)' takes", output)
         assert bodies_in(broker, name) == [settled, queue.encode()]
         assert bodies_in(broker, queue) == []
 
@@ -171,10 +153,10 @@ def test_every_message_outlives_the_whole_catalog(broker, data_dir):
     broker.kill()
     (data_dir / CATALOG).unlink()
 
-    told = repair(data_dir)
+    output = repair(data_dir)
 
-    assert "no user is left" in told
+    assert "no user is left" in output
     assert bodies_in(broker.start(), "declared later") == numbered(3)
-    recovered = [bodies_in(broker, name) for name in re.findall(r"queue '(\S+)' takes", told)]
+    recovered = [bodies_in(broker, name) for name in re.findall(r"queue '(\S+)' takes", output)]
     assert sorted(recovered, key=len) == [second, first]
     assert not list(data_dir.glob("damaged/*/segments/*"))  # None had to be copied.

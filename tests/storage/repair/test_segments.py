@@ -4,29 +4,9 @@ import pytest
 
 from leveret.storage.segments.blocks import LABEL_BYTES
 from tests.storage.repair.steps import repair
-from tests.support.files import (
-    cut,
-    file_with,
-    flip,
-    flip_bit,
-    remove,
-)
-from tests.support.messaging import (
-    QUORUM,
-    depth,
-    get,
-    numbered,
-    take,
-)
-from tests.support.running import (
-    KIB,
-    MIB,
-    bodies_in,
-    consume_all,
-    fill,
-    padded,
-    store,
-)
+from tests.support.files import cut, file_with, flip, flip_bit, remove
+from tests.support.messaging import QUORUM, depth, get, numbered, take
+from tests.support.running import KIB, MIB, bodies_in, consume_all, fill, padded, store
 
 pytestmark = pytest.mark.leveret_only
 
@@ -88,8 +68,8 @@ def test_a_damaged_label_loses_nothing(broker, data_dir, offset):
     assert get(broker.start().channel(), "q").body == b"0"
     broker.stop()
 
-    told = repair(data_dir)
+    output = repair(data_dir)
 
-    assert "its label fails its checksum" in told
-    assert "Lost: no message.\n" in told
+    assert "its label fails its checksum" in output
+    assert "Lost: no message.\n" in output
     assert bodies_in(broker.start(), "q") == numbered(5)

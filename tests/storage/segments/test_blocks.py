@@ -10,10 +10,8 @@ from leveret.message.message import BodyFile, Message, make_address
 from leveret.storage.bodies import BodyReader
 from leveret.storage.entry import QueueEntry
 from leveret.storage.errors import DamageError
-from leveret.storage.message_codec import read_message
 from leveret.storage.segments.blocks import (
     LABEL_BYTES,
-    MESSAGE_AT,
     BlockWriter,
     RecordCursor,
     read_label,
@@ -31,7 +29,7 @@ some_records = st.lists(
             "deliveries": st.integers(0, 2**31 - 1),
             "address": st.builds(make_address, st.just("x"), short_texts),
             "properties": st.binary(min_size=2, max_size=6),
-            "blind_copies": st.binary(max_size=3),
+            "hidden_headers": st.binary(max_size=3),
             "persistent": st.booleans(),
             "body": st.binary(max_size=10) | st.tuples(st.integers(0, 2**62), st.just(2**29)),
         }
@@ -56,7 +54,7 @@ def write_blocks(node, records, block_bytes):
         is_inline = isinstance(body, bytes)
         message = Message(record["address"], record["properties"], body if is_inline else b"")
         message.file = None if is_inline else BodyFile(*body)
-        message.bcc, message.persistent = record["blind_copies"], record["persistent"]
+        message.hidden_headers, message.persistent = record["hidden_headers"], record["persistent"]
         entry = QueueEntry(subqueue, record["position"], message.size(), record["deadline_ms"])
         entry.deliveries = record["deliveries"]
         writer.add(entry, message)
@@ -65,7 +63,7 @@ def write_blocks(node, records, block_bytes):
 
 def read_blocks(node, cursor):
     while cursor.advance():
-        message = read_message(cursor.block, cursor.at + MESSAGE_AT, node.broker.store.bodies)
+        message = cursor.message(node.broker.store.bodies)
         file = message.file
         yield {
             "position": cursor.position,
@@ -73,7 +71,7 @@ def read_blocks(node, cursor):
             "deliveries": cursor.deliveries(),
             "address": message.address,
             "properties": message.properties,
-            "blind_copies": message.bcc,
+            "hidden_headers": message.hidden_headers,
             "persistent": message.persistent,
             "body": message.body if file is None else (file.id, file.size),
         }
@@ -94,7 +92,7 @@ def read_body(file, data):
     return body
 
 
-def harmed(data):
+def corrupted(data):
     yield from (data[:end] for end in range(len(data)))
     yield from (flipped(data, 8 * at + at % 8) for at in range(len(data)))
     yield bytes(len(data))
@@ -114,19 +112,19 @@ def test_blocks_round_trip_and_copy(node, records, block_bytes):
 
 @seeded
 @given(st.integers(0, 2**62), st.integers(0, 2**57))
-def test_a_label_round_trips_unless_harmed_or_misplaced(queue_id, subqueue):
+def test_a_label_round_trips_unless_corrupted_or_misplaced(queue_id, subqueue):
     label = BlockWriter(FILE_ID, 0, 60, queue_id, subqueue).finish()
     assert len(label) == LABEL_BYTES
     assert read_label(FILE_ID, label + b"blocks") == (queue_id, subqueue)
     assert read_label(FILE_ID + 1, label) is None
-    assert not any(read_label(FILE_ID, wrong) for wrong in harmed(label))
+    assert not any(read_label(FILE_ID, wrong) for wrong in corrupted(label))
 
 
 @settings(seeded, max_examples=20)
 @given(some_records, block_sizes)
-def test_harmed_or_misplaced_block_yields_no_wrong_record(node, records, block_bytes):
+def test_corrupted_or_misplaced_block_yields_no_wrong_record(node, records, block_bytes):
     data = write_blocks(node, records, block_bytes)
-    cursors = [RecordCursor(FILE_ID, OFFSET, len(data), wrong) for wrong in harmed(data)]
+    cursors = [RecordCursor(FILE_ID, OFFSET, len(data), wrong) for wrong in corrupted(data)]
     cursors.append(RecordCursor(FILE_ID + 1, OFFSET, len(data), data))
     cursors.append(RecordCursor(FILE_ID, 0, len(data), data))
     for cursor in cursors:
@@ -145,8 +143,8 @@ def test_body_round_trip_over_several_reads(node, sizes):
 
 @seeded
 @given(st.lists(st.binary(min_size=1, max_size=10), min_size=1, max_size=4))
-def test_harmed_or_misplaced_body_is_reported(node, chunks):
+def test_corrupted_or_misplaced_body_is_reported(node, chunks):
     file, data = write_body(node, chunks)
-    for wrong in [*harmed(data), write_body(node, chunks)[1]]:
+    for wrong in [*corrupted(data), write_body(node, chunks)[1]]:
         with pytest.raises(DamageError):
             read_body(file, wrong)

@@ -36,7 +36,7 @@ def drain(node):
 
     def is_empty():
         holds_some = (
-            store.memory.used or store.segment_lists or node.broker.deduplication_budget.used
+            store.memory.used or store.segment_files.count or node.broker.deduplication_budget.used
         )
         return is_undamaged() and not holds_some and channel.is_answered() and node.is_caught_up()
 
@@ -60,7 +60,7 @@ def _check_nothing_is_left(node):
     rooms = [exchange for exchange in node.vhost.exchanges.values() if exchange.delay_queue]
     left = {
         "memory": store.memory.used,
-        "segments": store.segment_count,
+        "segments": store.segment_files.count,
         "bodies": len(store.bodies.files),
         "unacked": broker.unacked_budget.used,
         "transactions": broker.transaction_budget.used,

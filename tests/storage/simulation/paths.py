@@ -1,5 +1,7 @@
 """Counts the paths that a run reaches, so that a test can tell it reaches them all."""
 
+from itertools import chain
+
 from leveret.storage.layout import BODIES, CATALOG, JOURNAL, SEGMENTS
 from leveret.storage.subqueue_keys import DEDUPLICATION_SUBQUEUES, DELAY_SUBQUEUE, RETRY_SUBQUEUE
 
@@ -84,8 +86,9 @@ class PathWatcher:
 
     def look(self):
         node = self.node
-        for shelf in node.store.segment_lists:
-            for segment in shelf.segments:
+        backlogs = node.store.backlogs.values()
+        for subqueue in chain.from_iterable(backlog.subqueues.values() for backlog in backlogs):
+            for segment in subqueue.segments():
                 self._count(
                     "timetable", segment.deadline_index and not segment.deadline_index.building
                 )

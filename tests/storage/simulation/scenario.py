@@ -16,7 +16,7 @@ LIMITS = StorageLimits(
     checkpoint_bytes=20_000,
     unpadded_bytes=4000,
     inline_body_bytes_max=1000,
-    catch_up_part_bytes=1000,
+    catch_up_read_bytes=1000,
 )
 LARGE_BODY = bytes(2 * LIMITS.inline_body_bytes_max)
 

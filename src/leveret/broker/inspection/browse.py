@@ -8,7 +8,8 @@ from leveret.broker.queue.features.order import serving_order
 from leveret.broker.queue.features.parking_order import ParkingOrder, parked_at
 from leveret.broker.queue.queue import Queue
 from leveret.message.message import BodyFile, Message
-from leveret.runtime.scheduler import NEVER, Procedure
+from leveret.runtime.future import next_turn
+from leveret.runtime.scheduler import NEVER
 from leveret.storage.entry import QueueEntry
 from leveret.storage.errors import DamageError
 from leveret.storage.queue.delay_queue import due_time_ms
@@ -50,7 +51,7 @@ class Browse:
         self.damage: DamageError | None = None
         self.done = queue.vhost.context.scheduler.spawn(self._run(offset, count, delayed))
 
-    def _run(self, offset: int, count: int, delayed: bool) -> Procedure:
+    async def _run(self, offset: int, count: int, delayed: bool) -> None:
         queue = self._queue
         subqueues = [
             subqueue
@@ -62,31 +63,31 @@ class Browse:
             waiting = queue.delays
             for subqueue in [] if waiting is None else waiting.subqueues:
                 soonest: list[QueueEntry] = []
-                yield from find_soonest(subqueue, offset + count, soonest)
+                await find_soonest(subqueue, offset + count, soonest)
                 entries += soonest
             entries.sort(key=due_time_ms)
         elif isinstance(queue.order, ParkingOrder):
-            yield from self._merge_by_age(subqueues, offset + count, entries)
+            await self._merge_by_age(subqueues, offset + count, entries)
         else:
             for subqueue in sorted(subqueues, key=serving_order):
                 entries += preview_first(subqueue, offset + count - len(entries))
         entries = entries[offset : offset + count]
         for index, entry in enumerate(entries):
-            yield from self._fetch(entries, index)
+            await self._fetch(entries, index)
             if self.damage is not None or self._bytes >= BYTES_MAX:
                 return
             if entry.message is not None:
-                yield from self._add_result(entry, entry.message)
+                await self._add_result(entry, entry.message)
                 entry.message = None
 
-    def _merge_by_age(
+    async def _merge_by_age(
         self, subqueues: list[Subqueue], depth: int, oldest: list[QueueEntry]
-    ) -> Procedure:
+    ) -> None:
         aged: list[tuple[int, QueueEntry]] = []
         for subqueue in subqueues:
             entries = preview_first(subqueue, depth)
             for index, entry in enumerate(entries):
-                yield from self._fetch(entries, index)
+                await self._fetch(entries, index)
                 if entry.message is not None:
                     age = parked_at(entry.message)
                     if len(aged) >= depth and age > aged[depth - 1][0]:
@@ -95,12 +96,12 @@ class Browse:
                     if is_stored(entry):
                         entry.message = None
                 if index % 512 == 511:
-                    yield None
+                    await next_turn()
             aged = sorted(aged, key=lambda pair: pair[0])[:depth]
-            yield None
+            await next_turn()
         oldest.extend(entry for _, entry in aged)
 
-    def _fetch(self, entries: list[QueueEntry], index: int) -> Procedure:
+    async def _fetch(self, entries: list[QueueEntry], index: int) -> None:
         entry = entries[index]
         while entry.message is None and is_stored(entry) and self.damage is None:
             wanted, size = [], 0
@@ -108,17 +109,17 @@ class Browse:
                 if other.message is None and is_stored(other) and size < _FETCH_BYTES:
                     wanted.append(other)
                     size += other.size
-            yield self._queue.backlog.fetch(wanted)
+            await self._queue.backlog.fetch(wanted)
             self.damage = self._queue.backlog.damage
 
-    def _add_result(self, entry: QueueEntry, message: Message) -> Procedure:
+    async def _add_result(self, entry: QueueEntry, message: Message) -> None:
         shown = message.copy_with(message.address, message.properties)
         shown.file, shown.body = None, message.body[: self._body_bytes_max]
         if message.file is not None:
             if not message.file.references:
                 return
             pieces: list[bytes] = []
-            yield from self._read_file(message.file, pieces)
+            await self._read_file(message.file, pieces)
             shown.body = b"".join(pieces)[: self._body_bytes_max]
         self._bytes += shown.memory_bytes()
         ahead_ms = self._queue.scheduler.wall_clock.ahead_ms
@@ -132,7 +133,7 @@ class Browse:
             )
         )
 
-    def _read_file(self, file: BodyFile, pieces: list[bytes]) -> Procedure:
+    async def _read_file(self, file: BodyFile, pieces: list[bytes]) -> None:
         bodies, body, size = (
             self._queue.vhost.context.store.bodies,
             BodyChunks(file, self._queue),
@@ -140,7 +141,7 @@ class Browse:
         )
         bodies.retain(file)
         while body.has_more() and size < self._body_bytes_max:
-            yield body.read()
+            await body.read().wait()
             pieces.append(body.chunk)
             size += len(body.chunk)
         self.damage = self.damage or body.damage

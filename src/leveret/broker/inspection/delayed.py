@@ -10,7 +10,6 @@ from leveret.message.lookup import text_property
 from leveret.message.message import Message
 from leveret.message.properties import MESSAGE_ID
 from leveret.message.table import short_string
-from leveret.runtime.scheduler import Procedure
 from leveret.storage.entry import QueueEntry
 from leveret.storage.queue.scan import take_matching
 
@@ -52,13 +51,13 @@ class Cancellation:
         self.was_interrupted = False
         self.done = queue.scheduler.spawn(self._run())
 
-    def _run(self) -> Procedure:
+    async def _run(self) -> None:
         waiting = self._waiting
         for subqueue in [] if waiting is None else waiting.subqueues:
-            yield from take_matching(subqueue, self._encoded_id, self._matches, self._discard)
+            await take_matching(subqueue, self._encoded_id, self._matches, self._discard)
         self.was_interrupted = waiting is not None and self._queue.delays is not waiting
         committed = self._queue.barrier()
-        yield committed
+        await committed.wait()
         self.was_interrupted = self.was_interrupted or committed.error is not None
 
     def _matches(self, message: Message) -> bool:

@@ -47,7 +47,7 @@ def immediate_targets(vhost: VirtualHost, exchange: Exchange, message: Message) 
     publisher.require_not_internal(exchange)
     if message.scan_flags & HAS_CC:
         properties = Properties(message.properties)
-        message.bcc = publisher.take_blind_copies(properties)
+        message.hidden_headers = publisher.take_blind_copies(properties)
         message.properties = properties.encode()
         publisher.require_few_copies(message)
     queues = vhost.router.route(exchange, message)

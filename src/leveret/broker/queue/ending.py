@@ -10,7 +10,6 @@ from leveret.broker.queue.queue import Queue
 from leveret.broker.queue.remote import RemoteQueue
 from leveret.runtime.future import Future, do_nothing
 from leveret.runtime.scheduler import Procedure
-from leveret.storage.queue.backlog import Backlog
 
 _POLL_MS: Final = 5
 _STALL_MS_MAX: Final = 10_000
@@ -95,7 +94,7 @@ def become_remote(queue: Queue, remote: RemoteQueue) -> None:
     """It lets go of its backlog, as it is. It must have no consumer."""
     fittings.strip(queue)
     backlog = queue.backlog
-    queue.use(Backlog(backlog.store, queue.id, False))
+    queue.use(queue.vhost.context.store.empty_backlog(queue.id))
     queue.remote, queue.consumers, queue.takes_all = remote, Consumers(False), False
     queue.configure(queue.options)
     backlog.on_progress = do_nothing

@@ -303,7 +303,7 @@ class Queue(Destination):
 
     def on_returned(self, entry: QueueEntry) -> None:
         if self.order is not None:
-            self.order.on_returned(entry.subqueue)
+            self.order.on_returned(self.backlog.subqueue(entry.subqueue.key))
         self.on_ready(entry.deadline_ms)
 
     def requeue(self, entry: QueueEntry, asked: bool, failed: bool) -> None:

@@ -4,8 +4,7 @@ from typing import final
 
 from mypy_extensions import i64
 
-from leveret.storage.entry import QueueEntry
-from leveret.storage.queue.subqueue import Subqueue
+from leveret.storage.entry import QueueEntry, SubqueueBase
 
 
 @final
@@ -13,12 +12,12 @@ class Undelivered:
     """Remembers which ready messages no client has had, although later ones were delivered."""
 
     def __init__(self) -> None:
-        self._positions: dict[Subqueue, set[int]] = {}
+        self._positions: dict[SubqueueBase, set[int]] = {}
 
     def add(self, entry: QueueEntry) -> None:
         self._positions.setdefault(entry.subqueue, set()).add(entry.position)
 
-    def is_redelivery(self, subqueue: Subqueue, position: i64, is_flagged: bool) -> bool:
+    def is_redelivery(self, subqueue: SubqueueBase, position: i64, is_flagged: bool) -> bool:
         """Return the `redelivered` flag of a message that is being delivered, and forget it."""
         positions = self._positions.get(subqueue)
         if positions is None:

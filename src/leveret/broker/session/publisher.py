@@ -179,7 +179,7 @@ class Publisher:
                 )
             properties.set_text(REPLY_TO, self._reply_queue.name)
         if message.scan_flags & HAS_CC:
-            message.bcc = take_blind_copies(properties)
+            message.hidden_headers = take_blind_copies(properties)
         if message.scan_flags & HAS_DEATHS:
             mark_as_republished(message)
         message.properties = properties.encode()

@@ -55,7 +55,7 @@ class StoredReplica:
         broker.record_store.write(replica_id, record)
         replica = cls(broker, record)
         if any(not subqueue.is_empty() for subqueue in replica.backlog.subqueues.values()):
-            replica._converted = replica.backlog.convert_to_replica()
+            replica._converted = broker.store.convert_to_replica(replica.backlog)
         return replica
 
     @property
@@ -118,7 +118,7 @@ class StoredReplica:
         self.set_restored(is_restored=False)
         self.backlog.subqueue(MAIN_SUBQUEUE)  # It must exist for the floor to apply to it.
         self.backlog.raise_position_floor(floor)
-        LogReplicator(self.backlog, on_entry)  # This makes itself the backlog's `replicator`.
+        LogReplicator(self.backlog, self._store.sharing, on_entry)  # Sets `backlog.replicator`.
         record_index(self.backlog, self.index + 1)
 
     def commit(self, index: int) -> None:

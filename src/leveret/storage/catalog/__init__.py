@@ -1,0 +1,1 @@
+"""The SQLite database that holds the state as of the last checkpoint."""

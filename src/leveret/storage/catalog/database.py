@@ -1,6 +1,7 @@
-"""The state as of the last checkpoint: keys and values in SQLite, changed in one transaction.
+"""The catalog: keys and values in SQLite, which a checkpoint changes in one transaction.
 
-SQLite has no checksums, so each row carries one, and one more row sums them up.
+SQLite has no checksums, so each row carries one. One more row, the digest, counts the others and
+sums their checksums, so that a missing row is noticed.
 """
 
 import errno
@@ -18,7 +19,7 @@ from leveret.storage.layout import CATALOG, CATALOG_PROBE, FORMAT_VERSION
 Changes = dict[str, bytes | None]  # None deletes the key.
 
 DIGEST_KEY: Final = "digest"
-# Each statement gives up the GIL, and a busy loop is slow to hand it back.
+# Each statement gives up the GIL, which a busy loop is slow to hand back. So statements are large.
 _ROWS_PER_STATEMENT: Final = 300
 
 # SQLite reports only ENOSPC as a full disk. A quota gives one of these, as a failing disk does.
@@ -43,22 +44,24 @@ def _digest(count: int, total: int) -> bytes:
 def _batches(keys: list[str]) -> Iterator[tuple[str, list[str]]]:
     """Yield the placeholders and the keys for each statement."""
     for start in range(0, len(keys), _ROWS_PER_STATEMENT):
-        some = keys[start : start + _ROWS_PER_STATEMENT]
-        yield ",".join("?" * len(some)), some
+        batch = keys[start : start + _ROWS_PER_STATEMENT]
+        yield ",".join("?" * len(batch)), batch
 
 
 class Catalog:
+    """Loads and commits the catalog's rows. Every call blocks."""
+
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
         self._file_bytes = 0  # Before the latest commit.
-        self.is_outdated = False  # As loaded. Any commit raises the version.
+        self.is_outdated = False  # The loaded format version is old. Any commit raises it.
         try:
             self._database = disk.connect_catalog()
         except sqlite3.Error as error:
             raise StorageError(f"could not open {CATALOG}: {error}") from error
 
     def load(self) -> dict[str, bytes]:
-        """Every row, in order of key. Empty for a new data directory."""
+        """Return every row, in order of key. A new data directory has none."""
         try:
             self._configure()
             (version,) = self._database.execute("PRAGMA user_version").fetchone()
@@ -87,10 +90,11 @@ class Catalog:
                     raise OSError(errno.ENOSPC, str(error)) from error
                 if error.sqlite_errorcode not in _REFUSED_WRITE or attempt == _ATTEMPTS:
                     raise StorageError(f"could not write {CATALOG}: {error}") from error
-            self._probe(changes)  # If this finds room, it may have been freed just now.
+            # This raises if the disk is full. Otherwise room may have been freed just now.
+            self._probe(changes)
 
     def image(self) -> bytes:
-        """The whole database file, as of the last commit."""
+        """Return the whole database file, as of the last commit."""
         return self._database.serialize()
 
     def close(self) -> None:
@@ -129,8 +133,10 @@ class Catalog:
         )
         database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
         count, total = self._digest_without(list(changes))
-        for places, keys in _batches([key for key, value in changes.items() if value is None]):
-            database.execute(f"DELETE FROM catalog WHERE key IN ({places})", keys)
+        for placeholders, keys in _batches(
+            [key for key, value in changes.items() if value is None]
+        ):
+            database.execute(f"DELETE FROM catalog WHERE key IN ({placeholders})", keys)
         rows = [
             (key, value, row_checksum(key, value))
             for key, value in changes.items()
@@ -144,15 +150,15 @@ class Catalog:
         return int(self._database.execute(f"PRAGMA {name}").fetchone()[0])
 
     def _digest_without(self, keys: list[str]) -> tuple[int, int]:
-        """The count and the sum of checksums of all rows but these, without a scan."""
+        """Return the count and the sum of checksums of all rows but these, without a scan."""
         execute = self._database.execute
         stored = execute("SELECT value FROM catalog WHERE key = ?", [DIGEST_KEY]).fetchone()
         if stored is None or stored[0] == _digest(0, 0):
             return 0, 0
         count, total = map(int, stored[0].split())
-        for places, some in _batches(keys):
-            query = f"SELECT count(*), sum(checksum) FROM catalog WHERE key IN ({places})"
-            found, checksums = execute(query, some).fetchone()
+        for placeholders, batch in _batches(keys):
+            query = f"SELECT count(*), sum(checksum) FROM catalog WHERE key IN ({placeholders})"
+            found, checksums = execute(query, batch).fetchone()
             count, total = count - found, total - (checksums or 0)
         return count, total
 
@@ -162,15 +168,15 @@ class Catalog:
         # The rollback journal has each page that changes. Pages may be mostly empty.
         journaled = min(4 * _PAGE_BYTES * (len(changes) + 1) + added, self._file_bytes)
         size = journaled + 5 * added + 64 * len(changes) + 4 * _PAGE_BYTES
-        with opened(self._disk, CATALOG_PROBE, True) as file:
+        with opened(self._disk, CATALOG_PROBE, create=True) as file:
             self._disk.remove(CATALOG_PROBE)
-            # From where the catalog ends, so that a limit on the size of a file shows too.
+            # Start where the catalog ends, so that a limit on the size of a file shows too.
             for offset in range(self._file_bytes, self._file_bytes + size, _PROBE_PIECE_BYTES):
                 file.write(offset, bytes(_PROBE_PIECE_BYTES))
 
     def _put(self, rows: list[tuple[str, bytes, int]]) -> None:
         for start in range(0, len(rows), _ROWS_PER_STATEMENT):
-            some = rows[start : start + _ROWS_PER_STATEMENT]
-            places = ",".join(["(?,?,?)"] * len(some))
-            values = list(chain.from_iterable(some))
-            self._database.execute(f"REPLACE INTO catalog VALUES {places}", values)
+            batch = rows[start : start + _ROWS_PER_STATEMENT]
+            placeholders = ",".join(["(?,?,?)"] * len(batch))
+            values = list(chain.from_iterable(batch))
+            self._database.execute(f"REPLACE INTO catalog VALUES {placeholders}", values)

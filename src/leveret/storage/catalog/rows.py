@@ -1,4 +1,7 @@
-"""What a checkpoint keeps in the catalog."""
+"""The keys and values of the catalog's rows.
+
+Field names are stored, so none may change. The format calls a subqueue a "lane".
+"""
 
 from typing import Final
 
@@ -11,21 +14,27 @@ SEGMENT_PREFIX: Final = "segment/"
 
 
 class StateRow(msgspec.Struct):
-    salt: int
+    """The one row about the directory as a whole."""
+
+    salt: int  # Opens every batch of the journal.
     journal_start: int  # Recovery replays from this offset.
     stopped_cleanly: bool
 
 
 class SubqueueRow(msgspec.Struct):
+    """A subqueue as of its last checkpoint."""
+
     queue_id: int
     subqueue: int = msgspec.field(name="lane")
-    index: int  # The queue's entries up to this one are part of these rows.
+    index: int  # This row and its segments' rows include the queue's log up to this index.
     next_position: int
     delivered_until: int
     durable_bytes: int
 
 
 class SegmentRow(msgspec.Struct):
+    """A segment as of its last checkpoint. `Segment` explains the fields."""
+
     queue_id: int
     subqueue: int = msgspec.field(name="lane")
     first: int

@@ -1,8 +1,9 @@
 """How the journal frames a batch, and how it tells a crash from damage when it reads one.
 
-Offsets run on from one journal file to the next, and a file is named by its first. Each batch
-states how far the journal had been synced when it was sealed. So an unreadable batch is damage if
-a later one vouches for it, and otherwise the unsynced tail that any crash may leave.
+Offsets run on from one journal file to the next, and a file is named by its first offset. Each
+batch states how far the journal had been synced when it was sealed. So an unreadable batch is
+damage if a later batch says that it was synced. Otherwise it is the unsynced tail that any crash
+may leave.
 """
 
 import struct
@@ -14,7 +15,8 @@ from zlib_ng.zlib_ng import crc32
 from leveret.storage.disk import File
 from leveret.storage.errors import DamageError
 
-# salt, own offset, synced offset, payload length; then a CRC-32 of the payload and these.
+# The salt, the batch's offset, the synced offset and the payload's length. A CRC-32 of the payload
+# and these fields completes the header.
 _FIELDS: Final = struct.Struct(">QQQI")
 HEADER_BYTES: Final = 32
 
@@ -22,6 +24,7 @@ _READ_BYTES: Final = 1 << 20
 
 
 def batch_header(salt: int, offset: int, synced_offset: int, parts: list[bytes]) -> bytes:
+    """Return the header for a batch whose payload is the concatenation of `parts`."""
     checksum = length = 0
     for part in parts:
         checksum = crc32(part, checksum)
@@ -45,7 +48,7 @@ class BatchReader:
         self.at = 0  # Where the next batch should be, from the start of the file.
 
     def payloads(self) -> Iterator[bytes]:
-        """Each batch from `at` up to the first that is unreadable."""
+        """Yield the payload of each batch from `at`, up to the first that is unreadable."""
         while True:
             payload = self._payload_at(self.at)
             if payload is None:
@@ -54,7 +57,7 @@ class BatchReader:
             self.at += HEADER_BYTES + len(payload)
 
     def check_tail(self) -> None:
-        """Raise if what follows `at` had been synced."""
+        """Raise `DamageError` if the unreadable bytes at `at` had been synced."""
         found = self.next_batch(self.at)
         while found is not None:
             if _FIELDS.unpack(self._read(found, _FIELDS.size))[2] > self._start + self.at:
@@ -62,7 +65,7 @@ class BatchReader:
             found = self.next_batch(found)
 
     def next_batch(self, after: int) -> int | None:
-        """Where the first readable batch beyond `after` starts."""
+        """Return where the first readable batch beyond `after` starts, if there is one."""
         salt = self._salt.to_bytes(8, "big")
         at = after + 1
         while at + HEADER_BYTES <= self._size:

@@ -1,4 +1,4 @@
-"""The two subqueues of delayed messages, as one agenda on the broker's clock."""
+"""Merges a queue's two subqueues of delayed messages, whose deadlines are on different clocks."""
 
 from typing import final
 
@@ -13,11 +13,12 @@ from leveret.storage.subqueue_keys import WALL_CLOCK_SUBQUEUE
 
 
 def due_time_ms(entry: QueueEntry) -> int:
-    """The entry's deadline on the broker's clock. A time of day is converted."""
+    """Return an entry's deadline on the broker's clock, converting it if it is a time of day."""
     subqueue = entry.subqueue
     if subqueue.key != WALL_CLOCK_SUBQUEUE:
         return entry.deadline_ms
-    return entry.deadline_ms - subqueue.backlog.store.scheduler.wall_clock.ahead_ms
+    assert isinstance(subqueue, Subqueue)
+    return entry.deadline_ms - subqueue.backlog.resources.scheduler.wall_clock.ahead_ms
 
 
 @final
@@ -34,9 +35,9 @@ class DelayQueue:
         self.awaits_read = False
 
     def take_due(self, now_ms: i64, due: list[QueueEntry], count_max: i64, bytes_max: i64) -> i64:
-        """Like `Agenda.take_due`, in order of due time across both subqueues.
+        """Take overdue entries from both subqueues, as `DeadlineQueue.take_due` does from one.
 
-        At equal times `scheduled` goes first, since one that arrives overdue joins `delays`.
+        At equal times `scheduled` goes first, since a message that arrives overdue joins `delays`.
         """
         first: i64 = len(due)
         next_delay_ms = self._delays.take_due(now_ms, due, count_max, bytes_max)

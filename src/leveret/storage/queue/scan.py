@@ -1,190 +1,189 @@
-"""Searches of a whole subqueue, which read its segments in the background."""
+"""Scans of a whole subqueue, which read its segments in the background."""
 
 import heapq
 from collections.abc import Callable
 from functools import partial
-from typing import Final
+from typing import Final, final
 
 from mypy_extensions import i64
 
 from leveret.message.message import Message
-from leveret.runtime.future import Future
-from leveret.runtime.scheduler import NEVER, Procedure
+from leveret.runtime.future import next_turn
+from leveret.runtime.scheduler import NEVER
+from leveret.storage.bodies import BodyFiles
 from leveret.storage.disk import opened
 from leveret.storage.entry import READY, QueueEntry
 from leveret.storage.errors import DamageError
-from leveret.storage.message_codec import read_body_size, read_message
 from leveret.storage.queue.seek import find_ready, preview_entry, preview_of
 from leveret.storage.queue.subqueue import Subqueue
-from leveret.storage.segments.blocks import MESSAGE_AT, RecordCursor
+from leveret.storage.segments.blocks import RecordCursor
 from leveret.storage.segments.segment import LIVE, PAGED_OUT, Segment
 
 _ENTRIES_PER_TURN: Final = 4096
 _BYTES_PER_TURN: Final = 64 << 10
 
 
-def find_soonest(subqueue: Subqueue, count: i64, soonest: list[QueueEntry]) -> Procedure:
-    """Keep `soonest` filled with stand-ins for the first `count` ready entries by deadline."""
+async def find_soonest(subqueue: Subqueue, count: int, soonest: list[QueueEntry]) -> None:
+    """Fill `soonest` with previews of the first `count` ready entries, in order of deadline."""
     if not count:
         return
-    seen: set[int] = set()
-    entries = _in_memory(subqueue)
+    search = _SoonestSearch(subqueue, count, soonest)
+    entries = subqueue.all_in_memory()
     for start in range(0, len(entries), _ENTRIES_PER_TURN):
-        some = [old for old in entries[start : start + _ENTRIES_PER_TURN] if old.state == READY]
-        _merge(soonest, [preview_of(old) for old in heapq.nsmallest(count, some)], count, seen)
-        yield None
-    shelf = subqueue.segment_list
-    if shelf is not None:
-        for segment in sorted(shelf.segments, key=_deadline_of):
-            if segment.paged_out and segment.deadline_ms < _cut_off_ms(soonest, count):
-                ended = Future()
-                use = partial(_gather_soonest, subqueue, segment, soonest, count, seen)
-                shelf.read_whole(segment, use, ended.resolve)
-                yield ended
+        search.add_entries(entries[start : start + _ENTRIES_PER_TURN])
+        await next_turn()
+    for segment in sorted(subqueue.segments(), key=_deadline_of):
+        if segment.paged_out and segment.deadline_ms < search.cut_off_ms():
+            reader = subqueue.open_segment_list().reader
+            await reader.read_whole(segment, partial(search.add_records, segment))
 
 
-def take_matching(
+async def take_matching(
     subqueue: Subqueue,
-    clue: bytes,
+    needle: bytes,
     matches: Callable[[Message], bool],
-    taken: Callable[[QueueEntry], None],
-) -> Procedure:
-    """Take each ready message that `matches`. Only those whose properties hold `clue` are tried."""
-    for count, entry in enumerate(_in_memory(subqueue), 1):
-        message = entry.message
-        is_likely = entry.state == READY and message is not None and clue in message.properties
-        if is_likely and message is not None and matches(message):
+    on_taken: Callable[[QueueEntry], None],
+) -> None:
+    """Take each ready message that `matches`. Only those with `needle` in a property are tried."""
+    for count, entry in enumerate(subqueue.all_in_memory(), 1):
+        message = entry.message if entry.state == READY else None
+        if message is not None and needle in message.properties and matches(message):
             subqueue.take_out_of_order(entry)
-            taken(entry)
+            on_taken(entry)
         if count % _ENTRIES_PER_TURN == 0:
-            yield None
-    shelf = subqueue.segment_list
-    if shelf is not None:
-        for segment in list(shelf.segments):
-            file_id: i64 = -1
-            while segment.live and segment.file_id != file_id:  # It may be rewritten meanwhile.
-                file_id, ended = segment.file_id, Future()
-                use = partial(_take_stored, subqueue, segment, clue, matches, taken)
-                shelf.read_whole(segment, use, ended.resolve)
-                yield ended
+            await next_turn()
+    for segment in list(subqueue.segments()):
+        file_id = -1
+        while segment.live and segment.file_id != file_id:  # Compaction may rewrite it meanwhile.
+            file_id = segment.file_id
+            use = partial(_take_matching_records, subqueue, segment, needle, matches, on_taken)
+            await subqueue.open_segment_list().reader.read_whole(segment, use)
 
 
 def read_all_blocking(subqueue: Subqueue, use: Callable[[Message], None]) -> None:
-    """Show every ready message, in no order. Blocks, so it is for start-up."""
-    backlog = subqueue.backlog
-    for entry in _in_memory(subqueue):
+    """Pass every ready message to `use`, in no order. This blocks, so it is for start-up."""
+    resources = subqueue.backlog.resources
+    for entry in subqueue.all_in_memory():
         if entry.state == READY and entry.message is not None:
             use(entry.message)
-    for segment in [] if subqueue.segment_list is None else subqueue.segment_list.segments:
+    for segment in subqueue.segments():
         offset = segment.extent_offset(0)
         length = segment.length - offset
         try:
-            with opened(backlog.store.disk, segment.name()) as file:
+            with opened(resources.segment_files.disk, segment.name()) as file:
                 records = RecordCursor(segment.file_id, offset, length, file.read(offset, length))
             while records.advance():
                 if segment.flags(records.position - segment.first) & PAGED_OUT:
-                    use(read_message(records.block, records.at + MESSAGE_AT, backlog.store.bodies))
+                    use(records.message(resources.bodies))
         except FileNotFoundError:
             continue  # Recovery has reported it.
         except DamageError as damage:
-            backlog.report_damage(damage)
+            subqueue.backlog.report_damage(damage)
 
 
-def read_all(subqueue: Subqueue, use: Callable[[Message], None]) -> Procedure:
-    """Like `read_now`, for a subqueue that gains no message meanwhile. It may show one twice."""
-    size: i64 = 0
+async def read_all(subqueue: Subqueue, use: Callable[[Message], None]) -> None:
+    """Pass every message to `use`, in no order and perhaps twice. None may be added meanwhile."""
+    size = 0
     for message in [entry.message for entry in subqueue.tail if entry.state == READY]:
         assert message is not None
         use(message)
         size += message.memory_bytes()
         if size >= _BYTES_PER_TURN:
             size = 0
-            yield None
-    shelf = subqueue.open_segment_list()
-    for segment in list(shelf.segments):
-        slots = [segment.find(LIVE, 0, segment.span)]  # The next to be shown.
-        while segment.live and slots[0] < segment.span and not shelf.is_damaged():
-            ended, show = Future(), partial(_show_stored, subqueue, segment, slots, use)
-            shelf.read_from(segment, slots[0], _BYTES_PER_TURN, show, ended.resolve)
-            yield ended
-            slots[0] = segment.find(LIVE, slots[0], segment.span)
+            await next_turn()
+    segment_list = subqueue.open_segment_list()
+    for segment in list(segment_list.segments):
+        scan = _SegmentScan(segment, subqueue.backlog.resources.bodies, use)
+        while scan.has_more() and not segment_list.is_damaged():
+            await segment_list.reader.read_from(
+                segment, scan.next_slot, _BYTES_PER_TURN, scan.add_records
+            )
 
 
-def _show_stored(
-    subqueue: Subqueue,
-    segment: Segment,
-    slots: list[i64],
-    use: Callable[[Message], None],
-    records: RecordCursor,
-) -> None:
-    while records.advance():
-        slot = records.position - segment.first
-        if slot >= slots[0] and segment.flags(slot):
-            use(read_message(records.block, records.at + MESSAGE_AT, subqueue.backlog.store.bodies))
-            slots[0] = slot + 1
+@final
+class _SegmentScan:
+    """Passes one segment's live messages to `use`, over several reads."""
+
+    def __init__(self, segment: Segment, bodies: BodyFiles, use: Callable[[Message], None]) -> None:
+        self._segment = segment
+        self._bodies = bodies
+        self._use = use
+        self.next_slot: i64 = 0
+
+    def has_more(self) -> bool:
+        """Move to the next live slot, and return whether there is one."""
+        segment = self._segment
+        self.next_slot = segment.find(LIVE, self.next_slot, segment.span)
+        return segment.live > 0 and self.next_slot < segment.span
+
+    def add_records(self, records: RecordCursor) -> None:
+        while records.advance():
+            slot = records.position - self._segment.first
+            if slot >= self.next_slot and self._segment.flags(slot):
+                self._use(records.message(self._bodies))
+                self.next_slot = slot + 1
 
 
-def _in_memory(subqueue: Subqueue) -> list[QueueEntry]:
-    return subqueue.head.to_list() + subqueue.tail[subqueue.tail_next :]
+@final
+class _SoonestSearch:
+    """Keeps previews of the `count` soonest entries found so far in `soonest`."""
+
+    def __init__(self, subqueue: Subqueue, count: int, soonest: list[QueueEntry]) -> None:
+        self._subqueue = subqueue
+        self._count = count
+        self._soonest = soonest
+        self._seen_in_memory: set[int] = set()  # These may be paged out later, and found again.
+
+    def cut_off_ms(self) -> i64:
+        """Return the deadline from which an entry is too late to be kept."""
+        if len(self._soonest) < self._count:
+            return NEVER
+        return self._soonest[-1].deadline_ms + 1
+
+    def add_entries(self, entries: list[QueueEntry]) -> None:
+        found = heapq.nsmallest(self._count, [entry for entry in entries if entry.state == READY])
+        self._merge([preview_of(entry) for entry in found])
+        self._seen_in_memory.update([entry.position for entry in found])
+
+    def add_records(self, segment: Segment, records: RecordCursor) -> None:
+        found: list[QueueEntry] = []
+        cut_off_ms = self.cut_off_ms()
+        while records.advance():
+            position, deadline_ms = records.position, records.deadline_ms()
+            if deadline_ms < cut_off_ms and segment.flags(position - segment.first) & PAGED_OUT:
+                size = records.body_size()
+                found.append(preview_entry(self._subqueue, position, size, deadline_ms))
+        self._merge(heapq.nsmallest(self._count, found))
+
+    def _merge(self, found: list[QueueEntry]) -> None:
+        soonest = self._soonest
+        soonest.extend([entry for entry in found if entry.position not in self._seen_in_memory])
+        soonest.sort()
+        del soonest[self._count :]
 
 
 def _deadline_of(segment: Segment) -> int:
     return segment.deadline_ms
 
 
-def _cut_off_ms(soonest: list[QueueEntry], count: i64) -> i64:
-    if len(soonest) < count:
-        return NEVER
-    return soonest[-1].deadline_ms + 1
-
-
-def _merge(soonest: list[QueueEntry], found: list[QueueEntry], count: i64, seen: set[int]) -> None:
-    """An entry may have gone to rest since it was `seen` in memory."""
-    soonest.extend([entry for entry in found if entry.position not in seen])
-    soonest.sort()
-    del soonest[count:]
-    seen.update([entry.position for entry in found if entry.message is not None])
-
-
-def _gather_soonest(
+def _take_matching_records(
     subqueue: Subqueue,
     segment: Segment,
-    soonest: list[QueueEntry],
-    count: i64,
-    seen: set[int],
-    records: RecordCursor,
-) -> None:
-    found: list[QueueEntry] = []
-    cut_off_ms = _cut_off_ms(soonest, count)
-    while records.advance():
-        deadline_ms = records.deadline_ms()
-        if deadline_ms < cut_off_ms and segment.flags(records.position - segment.first) & PAGED_OUT:
-            size = read_body_size(records.block, records.at + MESSAGE_AT)
-            found.append(preview_entry(subqueue, records.position, size, deadline_ms))
-    _merge(soonest, heapq.nsmallest(count, found), count, seen)
-
-
-def _take_stored(
-    subqueue: Subqueue,
-    segment: Segment,
-    clue: bytes,
+    needle: bytes,
     matches: Callable[[Message], bool],
-    taken: Callable[[QueueEntry], None],
+    on_taken: Callable[[QueueEntry], None],
     records: RecordCursor,
 ) -> None:
     while records.advance():
         slot = records.position - segment.first
-        if records.block.find(clue, records.at, records.stop) < 0 or not segment.flags(slot):
+        if records.block.find(needle, records.at, records.stop) < 0 or not segment.flags(slot):
             continue
-        message = read_message(
-            records.block, records.at + MESSAGE_AT, subqueue.backlog.store.bodies
-        )
+        message = records.message(subqueue.backlog.resources.bodies)
         if matches(message):
             entry = find_ready(subqueue, records.position)
             if segment.flags(slot) & PAGED_OUT:
-                entry = subqueue.open_segment_list().page_in(
-                    segment, slot, message.size(), records.deadline_ms()
-                )
+                segment_list = subqueue.open_segment_list()
+                entry = segment_list.page_in(segment, slot, message.size(), records.deadline_ms())
             if entry is not None:
                 subqueue.take_out_of_order(entry)
-                taken(entry)
+                on_taken(entry)

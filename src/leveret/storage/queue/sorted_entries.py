@@ -34,7 +34,7 @@ class SortedEntries:
             self._start = 0
 
     def add(self, entry: QueueEntry) -> None:
-        """Insert a ready entry, in place of any that has its position."""
+        """Insert a ready entry. It replaces any entry with the same position."""
         if self.count >= self._prune_at:
             self._prune()
         if not self.count or self.chunks[-1][-1].position < entry.position:
@@ -63,7 +63,7 @@ class SortedEntries:
         return entry if entry.position == position else None
 
     def chunk_from(self, position: i64) -> list[QueueEntry]:
-        """The next few entries at or after a position. Empty if there are none."""
+        """Return the next few entries at or after a position, if there are any."""
         number = self._chunk_number(position)
         if number == len(self.chunks):
             return []
@@ -106,7 +106,7 @@ class SortedEntries:
         self._prune_at = 2 * self.count + _PRUNE_AT_MIN
 
     def _chunk_number(self, position: i64) -> i64:
-        """The first chunk that reaches a position, or the number of chunks."""
+        """Return the index of the first chunk that reaches a position, or the number of chunks."""
         low: i64 = 0
         high: i64 = len(self.chunks)
         while low < high:

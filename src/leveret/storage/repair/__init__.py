@@ -1,1 +1,1 @@
-"""Verifies a data directory that no broker is using, and mends a damaged one."""
+"""Verifies a data directory that no broker is using, and repairs a damaged one."""

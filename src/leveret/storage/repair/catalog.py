@@ -1,4 +1,4 @@
-"""Reads the catalog, or as much of it as can be read. Always from a copy: SQLite writes to open."""
+"""Reads what is readable of the catalog. It uses a copy, since SQLite writes on opening."""
 
 import sqlite3
 from contextlib import closing
@@ -28,9 +28,12 @@ from leveret.storage.repair.report import Report, pluralize
 
 @dataclass
 class Rows:
+    """The catalog's readable rows."""
+
     values: dict[str, bytes] = field(default_factory=dict)  # In order of key.
     names_every_segment: bool = True
-    made_up: set[str] = field(default_factory=set)  # Keys of subqueue rows that are only a guess.
+    # The keys of subqueue rows that are guessed.
+    reconstructed: set[str] = field(default_factory=set)
 
 
 def read_catalog(directory: Directory, report: Report) -> Rows:
@@ -71,13 +74,13 @@ def _load(disk: LocalDisk) -> dict[str, bytes]:
 
 def _salvage(copy: Path, blank: Path, damage: DamageError, report: Report) -> Rows:
     values: dict[str, bytes] = {}
-    spoiled: set[str] = set()
+    corrupt_keys: set[str] = set()
     for raw_key, value, checksum in readable_rows(copy, blank):
         key = raw_key.decode(errors="replace") if isinstance(raw_key, bytes) else ""
         if isinstance(value, bytes) and row_checksum(key, value) == checksum:
             values[key] = value
         else:
-            spoiled.add(key)
+            corrupt_keys.add(key)
     digest = values.pop(DIGEST_KEY, None)
     finding = report.add(damage)
     if digest is None:
@@ -86,21 +89,23 @@ def _salvage(copy: Path, blank: Path, damage: DamageError, report: Report) -> Ro
     else:
         total = int(digest.split()[0])
         finding.effects.append(f"{len(values)} of its {pluralize(total, 'row')} can be read")
-        others = [key for key in spoiled if key.startswith((DEFINITION_PREFIX, SUBQUEUE_PREFIX))]
-        names_every_segment = len(values) + len(others) + (STATE_KEY in spoiled) == total
-    if definitions := sum(key.startswith(DEFINITION_PREFIX) for key in spoiled):
+        others = [
+            key for key in corrupt_keys if key.startswith((DEFINITION_PREFIX, SUBQUEUE_PREFIX))
+        ]
+        names_every_segment = len(values) + len(others) + (STATE_KEY in corrupt_keys) == total
+    if definitions := sum(key.startswith(DEFINITION_PREFIX) for key in corrupt_keys):
         finding.effects.append(
             f"{pluralize(definitions, 'definition')} of a queue, exchange or binding lost"
         )
     if not names_every_segment:
         finding.effects.append("any other row may have held a queue, an exchange or a binding")
-    made_up = _restore_subqueues(values)
-    return Rows(dict(sorted(values.items())), names_every_segment, made_up)
+    reconstructed = _reconstruct_subqueue_rows(values)
+    return Rows(dict(sorted(values.items())), names_every_segment, reconstructed)
 
 
-def _restore_subqueues(values: dict[str, bytes]) -> set[str]:
-    """Make up the row of each subqueue that has lost it, from the subqueue's segments. Returns the keys."""
-    made_up: set[str] = set()
+def _reconstruct_subqueue_rows(values: dict[str, bytes]) -> set[str]:
+    """Rebuild each lost subqueue row from its segments' rows. Return the new rows' keys."""
+    reconstructed: set[str] = set()
     for key in [key for key in values if key.startswith(SEGMENT_PREFIX)]:
         segment = decode_segment(values[key])
         owner, end = (
@@ -109,5 +114,5 @@ def _restore_subqueues(values: dict[str, bytes]) -> set[str]:
         )
         if owner not in values or decode_subqueue(values[owner]).next_position < end:
             values[owner] = encode(SubqueueRow(segment.queue_id, segment.subqueue, 0, end, end, 0))
-            made_up.add(owner)
-    return made_up
+            reconstructed.add(owner)
+    return reconstructed

@@ -1,4 +1,4 @@
-"""Gets rows out of a catalog that SQLite refuses. Their checksums are for the caller to judge.
+"""Gets rows out of a catalog that SQLite refuses to read. The caller verifies their checksums.
 
 The file's layout is at https://www.sqlite.org/fileformat.html.
 """
@@ -20,7 +20,7 @@ _FREE_LIST_AT = 32
 _ROOT = 2  # The page at which the one table starts. Pages count from 1.
 _LEAF = 0x0A
 
-# A scan ends at a bad page, so more start from all over the keys.
+# A scan ends at a bad page, so scans start from all over the range of keys.
 _STARTS = [
     f"{prefix}{digits:02x}"
     for prefix in (DEFINITION_PREFIX, SUBQUEUE_PREFIX, SEGMENT_PREFIX)
@@ -29,7 +29,7 @@ _STARTS = [
 
 
 def readable_rows(copy: Path, scratch: Path) -> RawRows:
-    """Spoils `copy` further."""
+    """Return every row that can be found. This overwrites parts of `copy`."""
     first_page = _blank_first_page(scratch)
     size, data = len(first_page), copy.read_bytes()
     pages = {1 + at // size: data[at : at + size] for at in range(0, len(data), size)}
@@ -48,7 +48,7 @@ def readable_rows(copy: Path, scratch: Path) -> RawRows:
 
 
 def _blank_first_page(scratch: Path) -> bytes:
-    """It holds only SQLite's header and the schema, which are alike in every catalog."""
+    """Return a sound first page. It has SQLite's header and the schema, alike in every catalog."""
     with closing(LocalDisk(scratch)) as disk:
         with closing(Catalog(disk)) as catalog:
             catalog.commit({})
@@ -60,7 +60,7 @@ def _blank_first_page(scratch: Path) -> bytes:
 
 
 def _free_pages(pages: dict[int, bytes]) -> set[int] | None:
-    """These may hold rows that were deleted. None if their list is itself damaged."""
+    """Return the free pages, which may hold deleted rows, or None if their list is damaged."""
     free: set[int] = set()
     try:
         trunk, total = struct.unpack_from(">II", pages[1], _FREE_LIST_AT)
@@ -75,12 +75,13 @@ def _free_pages(pages: dict[int, bytes]) -> set[int] | None:
 
 
 def _scan(path: Path, starts: list[str], rows: RawRows) -> None:
+    """Add the rows that can be reached in either direction from each of the keys in `starts`."""
     seen: RawRows = set()
     with closing(sqlite3.connect(path)) as database:
         database.text_factory = bytes
         for start in starts:
-            for way in (">= ? ORDER BY key", "< ? ORDER BY key DESC"):
-                query = f"SELECT * FROM catalog WHERE key {way}"
+            for direction in (">= ? ORDER BY key", "< ? ORDER BY key DESC"):
+                query = f"SELECT * FROM catalog WHERE key {direction}"
                 count = 0
                 with suppress(sqlite3.Error, MemoryError):
                     for row in database.execute(query, [start]):

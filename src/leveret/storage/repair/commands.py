@@ -1,4 +1,4 @@
-"""`check` and `repair`. Where they cannot do their work they raise `OSError` or `StorageError`."""
+"""The check and the repair of a data directory. Both may raise `OSError` or `StorageError`."""
 
 import os
 from contextlib import closing
@@ -9,6 +9,7 @@ from leveret.storage.disk import LocalDisk
 from leveret.storage.errors import StorageError
 from leveret.storage.layout import JOURNAL
 from leveret.storage.repair import install
+from leveret.storage.repair.definitions import LoadDefinitions
 from leveret.storage.repair.directory import Directory, locked
 from leveret.storage.repair.report import Report
 from leveret.storage.repair.survey import Survey
@@ -17,43 +18,50 @@ from leveret.storage.repair.workspace import NullDisk, workspace
 
 @dataclass(frozen=True)
 class Outcome:
-    is_sound: bool  # Now, after whatever was done.
+    """The verdict on a directory, and the text for the operator."""
+
+    is_sound: bool  # After the repair, if there was one.
     text: str
 
 
-def check(path: Path) -> Outcome:
+def check(path: Path, load_definitions: LoadDefinitions) -> Outcome:
+    """Verify a data directory, and change nothing."""
     with locked(path, for_writing=False) as directory:
         if install.is_unfinished(directory):
-            return Outcome(False, install.INTERRUPTED)
+            return Outcome(is_sound=False, text=install.INTERRUPTED)
         with workspace(NullDisk()) as store:
             survey = Survey(directory, store)
-            survey.run()
+            survey.run(load_definitions)
     if not survey.report.findings:
-        return _sound(path, survey.report)
+        return _sound_outcome(path, survey.report)
     advice = f"{path} is damaged. 'leveret check --repair' keeps all that is readable."
-    return Outcome(False, "\n".join([*survey.report.lines(), advice]))
+    return Outcome(is_sound=False, text="\n".join([*survey.report.lines(), advice]))
 
 
-def repair(path: Path) -> Outcome:
+def repair(path: Path, load_definitions: LoadDefinitions) -> Outcome:
+    """Keep all that is readable and set the rest aside, or resume an interrupted repair."""
     _require_owner(path)
     with locked(path, for_writing=True) as directory:
         if not install.is_unfinished(directory):
             install.discard_staging(directory)
             try:
-                report = _stage_and_commit(directory)
+                report = _stage_and_commit(directory, load_definitions)
             finally:
                 install.discard_staging(directory)
             if not report.findings:
-                return _sound(path, report)
-        aside = install.finish(directory)
-    told = (aside / install.REPORT).read_text(encoding="utf-8")
-    return Outcome(True, f"{told}{path} is repaired. The old files and this report are in {aside}.")
+                return _sound_outcome(path, report)
+        old_files = install.finish(directory)
+    findings = (old_files / install.REPORT).read_text(encoding="utf-8")
+    return Outcome(
+        is_sound=True,
+        text=f"{findings}{path} is repaired. The old files and this report are in {old_files}.",
+    )
 
 
-def _stage_and_commit(directory: Directory) -> Report:
+def _stage_and_commit(directory: Directory, load_definitions: LoadDefinitions) -> Report:
     with closing(LocalDisk(directory.path / install.STAGING)) as disk, workspace(disk) as store:
         survey = Survey(directory, store)
-        survey.run()
+        survey.run(load_definitions)
         if not survey.report.findings:
             return survey.report
         store.catalog.commit(survey.rows)
@@ -61,12 +69,12 @@ def _stage_and_commit(directory: Directory) -> Report:
     return survey.report
 
 
-def _sound(path: Path, report: Report) -> Outcome:
-    return Outcome(True, f"{path} is sound: {report.contents()}.")
+def _sound_outcome(path: Path, report: Report) -> Outcome:
+    return Outcome(is_sound=True, text=f"{path} is sound: {report.contents()}.")
 
 
 def _require_owner(path: Path) -> None:
-    """Files that root made would be closed to the broker."""
+    """Refuse to run as root in another user's directory, as the broker could not open our files."""
     journal = path / JOURNAL
     if os.geteuid() == 0 and journal.exists() and (owner := journal.stat().st_uid):
         raise StorageError(f"run the repair as the user who owns it (uid {owner}), not as root")

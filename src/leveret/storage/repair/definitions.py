@@ -1,169 +1,56 @@
-"""Makes the definitions agree with each other and with the messages, after some were lost."""
+"""What a repair must know about the definitions, which storage keeps as opaque bytes."""
 
-import secrets
-from collections.abc import Collection
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
 
-from msgspec.structs import replace
-
-from leveret.broker.definitions.declarations import RESERVED_PREFIX
-from leveret.broker.definitions.vhost import DELAY_QUEUE_PREFIX
-from leveret.broker.options import DEFAULT_VHOST
-from leveret.broker.records import (
-    BindingRecord,
-    ExchangeRecord,
-    NodeRecord,
-    PermissionRecord,
-    QueueRecord,
-    Record,
-    ReplicaRecord,
-    StateRecord,
-    TopicPermissionRecord,
-    UserRecord,
-    VhostRecord,
-    decode_record,
-    encode_record,
-    identity,
-)
-from leveret.broker.routing.exchange import DELAYED_EXCHANGE_TYPE
-from leveret.message.table import decode_value, encode_table, split_table
 from leveret.storage.catalog.database import Changes
-from leveret.storage.catalog.rows import DEFINITION_PREFIX
 from leveret.storage.repair.report import Report
 
-RECOVERED_PREFIX = "leveret.recovered."
 
-# A queue with priorities serves every subqueue that it finds, whatever made those subqueues.
-_EVERY_SUBQUEUE = encode_table({"x-max-priority": 255})
+class Definitions(ABC):
+    """The definitions that have survived, made consistent. The broker implements this.
 
+    A `queue_id` is the id of a backlog, which belongs to a queue, a delayed exchange or a replica.
+    """
 
-def describe(record: Record) -> str:
-    if isinstance(record, BindingRecord):
-        kind = "queue" if record.to_queue else "exchange"
-        return (
-            f"the binding of {kind} {record.destination!r} to exchange {record.source!r}"
-            f" with key {record.key!r}"
-        )
-    if isinstance(record, PermissionRecord | TopicPermissionRecord):
-        return f"the {record.__struct_config__.tag} of {record.user!r} in {record.vhost!r}"
-    if isinstance(record, StateRecord):
-        return f"a record of plugin {record.owner!r} in {record.vhost!r}"
-    if isinstance(record, ReplicaRecord):
-        return f"a copy of the replicated queue {record.queue_id:016x}"
-    return f"{record.__struct_config__.tag} {getattr(record, 'name', '')!r}"
+    @abstractmethod
+    def describe(self, stored: bytes) -> str:
+        """Name an encoded definition for the report. Damaged bytes may raise any exception."""
 
-
-class Definitions:
-    def __init__(self, stored: Collection[bytes], report: Report) -> None:
-        """`stored` has the oldest first."""
-        self._report = report
-        self._records: dict[tuple[object, ...], Record] = {}
-        self._vhosts: dict[int, str] = {}  # By queue id, displaced queues included.
-        for record in map(decode_record, stored):
-            if isinstance(record, QueueRecord | ExchangeRecord):
-                self._vhosts[record.id] = record.vhost
-            if identity(record) in self._records:
-                report.add(
-                    f"{describe(record)} was declared anew, and its deletion is lost",
-                    "the later definition stands",
-                )
-            self._records[identity(record)] = record
-        self._drop_loose_ends()
-        self.queues = {
-            record.id: record
-            for record in self._records.values()
-            if isinstance(record, QueueRecord)
-        }
-        self._delayed_exchanges = {
-            record.id: record.name
-            for record in self._records.values()
-            if isinstance(record, ExchangeRecord) and record.exchange_type == DELAYED_EXCHANGE_TYPE
-        }
-        self.copies = {
-            record.backlog_id: record
-            for record in self._records.values()
-            if isinstance(record, ReplicaRecord)
-        }
-
+    @abstractmethod
     def has_owner(self, queue_id: int) -> bool:
-        return any(queue_id in each for each in (self.queues, self._delayed_exchanges, self.copies))
+        """Return whether the definition that a backlog belongs to has survived."""
 
-    def retire(self, copy: ReplicaRecord) -> None:
-        """It may lack what its node has vouched for, so it must never again count as in sync."""
-        if not copy.is_retired:
-            self._records[identity(copy)] = replace(copy, is_retired=True)
-            self._report.add(
-                f"this node's copy of queue {self.queue_name(copy.backlog_id)!r} may be incomplete",
-                "it is retired, and will be replaced from the queue's leader",
-            )
-
+    @abstractmethod
     def queue_name(self, queue_id: int) -> str:
-        queue_id = self._queue_of(queue_id)
-        if queue_id in self._delayed_exchanges:
-            return DELAY_QUEUE_PREFIX + self._delayed_exchanges[queue_id]
-        queue = self.queues.get(queue_id)
-        return f"{RECOVERED_PREFIX}{queue_id:016x}" if queue is None else queue.name
+        """Return the name of a backlog's queue, or the name that it will be recovered under."""
 
-    def vhost_of(self, queue_id: int) -> str:
-        return self._vhosts.get(self._queue_of(queue_id), DEFAULT_VHOST)
+    @abstractmethod
+    def vhost_of(self, queue_id: int) -> str: ...
 
-    def share_vhost(self, queue_id: int, original_id: int) -> None:
-        self._vhosts[queue_id] = self.vhost_of(original_id)
-
+    @abstractmethod
     def may_keep_transient(self, queue_id: int) -> bool:
-        """A quorum queue or a copy does, and one without a definition may have been that."""
-        queue = self.queues.get(queue_id)
-        if queue is None or queue_id in self.copies:
-            return True
-        return decode_value(split_table(queue.arguments).get("x-queue-type", b"V")) == "quorum"
+        """Return whether a backlog may have stored transient messages as durable."""
 
+    @abstractmethod
+    def share_vhost(self, queue_id: int, original_id: int) -> None:
+        """Put a queue that is yet to be recovered in the virtual host of another."""
+
+    @abstractmethod
     def add_recovered_queue(self, queue_id: int) -> None:
-        record = QueueRecord(
-            queue_id, self.vhost_of(queue_id), self.queue_name(queue_id), False, _EVERY_SUBQUEUE
-        )
-        self._records[identity(record)] = self.queues[queue_id] = record
+        """Define a new queue for a backlog that has no owner."""
 
+    @abstractmethod
+    def retire_replicas(self, may_be_incomplete: Callable[[int], bool]) -> None:
+        """Keep each replica whose backlog may be incomplete from ever counting as in sync."""
+
+    @abstractmethod
+    def queue_count(self) -> int: ...
+
+    @abstractmethod
     def rows(self) -> Changes:
-        self._restore_vhosts()
-        return {
-            f"{DEFINITION_PREFIX}{record.id:x}": encode_record(record)
-            for record in self._records.values()
-        }
+        """Return the catalog's rows for all the definitions."""
 
-    def _queue_of(self, backlog_id: int) -> int:
-        return self.copies[backlog_id].queue_id if backlog_id in self.copies else backlog_id
 
-    def _restore_vhosts(self) -> None:
-        names = {getattr(record, "vhost", "") for record in self._records.values()}
-        for name in sorted(names - {""}):
-            if (VhostRecord, name) not in self._records:
-                self._records[VhostRecord, name] = VhostRecord(secrets.randbits(62), name)
-        node = self._records.get((NodeRecord,))
-        if isinstance(node, NodeRecord) and node.cluster:
-            return  # Its id is its identity there, and etcd has the permissions.
-        if not any(isinstance(record, PermissionRecord) for record in self._records.values()):
-            self._records.pop((NodeRecord,), None)  # So that the next start seeds one again.
-            if self._report.findings and not any(key[0] is UserRecord for key in self._records):
-                self._report.add(
-                    "no user is left",
-                    "the next start makes the first user again: guest, unless default_user is set",
-                )
-
-    def _drop_loose_ends(self) -> None:
-        for key, record in list(self._records.items()):
-            if isinstance(record, BindingRecord) and not (
-                self._exists(record.vhost, record.source, False)
-                and self._exists(record.vhost, record.destination, record.to_queue)
-            ):
-                self._report.add(f"{describe(record)} has lost an end", "the binding is dropped")
-                del self._records[key]
-            elif (
-                isinstance(record, PermissionRecord | TopicPermissionRecord)
-                and (UserRecord, record.user) not in self._records
-            ):
-                self._report.add(f"{describe(record)} has lost its user", "it is dropped")
-                del self._records[key]
-
-    def _exists(self, vhost: str, name: str, is_queue: bool) -> bool:
-        if is_queue:
-            return (QueueRecord, vhost, name) in self._records
-        return name.startswith(RESERVED_PREFIX) or (ExchangeRecord, vhost, name) in self._records
+# Takes the encoded definitions, oldest first, and the report to which it adds its findings.
+LoadDefinitions = Callable[[Collection[bytes], Report], Definitions]

@@ -14,8 +14,8 @@ from leveret.storage.layout import CATALOG, FOLDERS, LOCK, file_name, numbered
 _SECTOR_BYTES = 4096
 
 
-class _ForgivingFile(LocalFile):
-    """A bad sector reads as zeros, so that it fails one checksum and not the whole file."""
+class _BadSectorTolerantFile(LocalFile):
+    """A file whose bad sectors read as zeros, so that each fails one checksum and not the file."""
 
     def read(self, offset: int, length: int) -> bytes:
         try:
@@ -31,11 +31,13 @@ class _ForgivingFile(LocalFile):
 
 
 class Directory:
+    """Read-only access to a data directory, any part of which may be missing."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def numbered(self, folder: str) -> dict[int, int]:
-        """Sizes by file number."""
+        """Return the sizes of a folder's files, by file number."""
         try:
             with os.scandir(self.path / folder) as found:
                 return numbered({f"{folder}/{file.name}": file.stat().st_size for file in found})
@@ -43,16 +45,16 @@ class Directory:
             return {}
 
     def names(self) -> set[str]:
-        """Of the journal, segment and body files."""
+        """Return the names of the journal, segment and body files."""
         return {file_name(folder, number) for folder in FOLDERS for number in self.numbered(folder)}
 
     @contextmanager
     def open(self, name: str) -> Iterator[File]:
-        with closing(_ForgivingFile(os.open(self.path / name, os.O_RDONLY))) as file:
+        with closing(_BadSectorTolerantFile(os.open(self.path / name, os.O_RDONLY))) as file:
             yield file
 
     def copy(self, name: str, target: Path) -> None:
-        """Does nothing if there is no such file."""
+        """Copy a file to `target`, if it exists."""
         if (self.path / name).exists():
             with self.open(name) as file, target.open("wb") as copy:
                 size = (self.path / name).stat().st_size
@@ -61,7 +63,8 @@ class Directory:
 
 
 @contextmanager
-def locked(path: Path, for_writing: bool) -> Iterator[Directory]:
+def locked(path: Path, *, for_writing: bool) -> Iterator[Directory]:
+    """Lock a data directory against brokers and other checks."""
     if not {CATALOG, *FOLDERS} & set(os.listdir(path)):
         raise StorageError("it is not a Leveret data directory")
     if not for_writing and not (path / LOCK).exists():  # A copy, which no broker has opened.

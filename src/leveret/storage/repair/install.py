@@ -1,4 +1,4 @@
-"""Puts a repair in place, so that it can be interrupted anywhere and deletes nothing.
+"""Installs a repair, in such a way that it can be interrupted anywhere and deletes nothing.
 
 1. The new catalog, segments and journal are built in `repairing/`. They are only copies, and a
    rerun starts them afresh.
@@ -30,6 +30,7 @@ _NOTE_HEADING = INTERRUPTED + "\n"
 
 
 def is_unfinished(directory: Directory) -> bool:
+    """Return whether a note stands in place of the catalog."""
     try:
         with directory.open(CATALOG) as file:
             return file.read(0, len(_NOTE_HEADING)) == _NOTE_HEADING.encode()
@@ -43,49 +44,51 @@ def discard_staging(directory: Directory) -> None:
 
 
 def commit(directory: Directory, files: set[str], report: str) -> None:
-    """`files` are those that the staged catalog names."""
+    """Carry out steps 2 and 3. `files` are those that the staged catalog names."""
     path, staging = directory.path, directory.path / STAGING
     for name in Directory(staging).names():
         if name in files:
             _sync(staging / name)
         else:
             (staging / name).unlink()
-    aside = _new_folder(path / DAMAGED)
+    old_files = _new_folder(path / DAMAGED)
     for name in (CATALOG, CATALOG_JOURNAL):
-        directory.copy(name, aside / name)
-    (aside / REPORT).write_text(report, encoding="utf-8")
+        directory.copy(name, old_files / name)
+    (old_files / REPORT).write_text(report, encoding="utf-8")
     note = staging / "note"
-    note.write_text(_NOTE_HEADING + "\n".join([aside.name, *sorted(directory.names() - files)]))
-    _sync(note, *aside.iterdir(), aside, aside.parent, *_folders(staging), staging, path)
-    _retire_rollback_journal(path)
+    note.write_text(_NOTE_HEADING + "\n".join([old_files.name, *sorted(directory.names() - files)]))
+    _sync(
+        note, *old_files.iterdir(), old_files, old_files.parent, *_folders(staging), staging, path
+    )
+    _remove_rollback_journal(path)
     note.replace(path / CATALOG)
     _sync(path)
 
 
 def finish(directory: Directory) -> Path:
-    """Carry out the note. Returns where the old files went."""
+    """Carry out step 4, as the note says. Return the folder to which the old files went."""
     path, staging = directory.path, directory.path / STAGING
-    aside_name, *obsolete = (path / CATALOG).read_text().removeprefix(_NOTE_HEADING).splitlines()
-    aside = path / DAMAGED / aside_name
+    folder_name, *obsolete = (path / CATALOG).read_text().removeprefix(_NOTE_HEADING).splitlines()
+    old_files = path / DAMAGED / folder_name
     if not (staging / CATALOG).exists():
         raise StorageError(f"a repair was interrupted, and {STAGING}/ has since been removed")
-    for folder in (*_folders(path), *_folders(aside)):
+    for folder in (*_folders(path), *_folders(old_files)):
         folder.mkdir(0o700, parents=True, exist_ok=True)
-    _sync(aside, path)
+    _sync(old_files, path)
     for name in obsolete:
         if (path / name).exists():
-            _move(path / name, aside / name)
+            _move(path / name, old_files / name)
     for name in Directory(staging).names():
         _move(staging / name, path / name)
-    _sync(*_folders(aside), *_folders(path))
+    _sync(*_folders(old_files), *_folders(path))
     (staging / CATALOG).replace(path / CATALOG)
     _sync(path)
     discard_staging(directory)
-    return aside
+    return old_files
 
 
-def _retire_rollback_journal(path: Path) -> None:
-    """SQLite would play it onto whatever file bears the catalog's name."""
+def _remove_rollback_journal(path: Path) -> None:
+    """Remove SQLite's rollback journal, which it would apply to the next catalog too."""
     journal = path / CATALOG_JOURNAL
     if journal.exists():
         if journal.stat().st_size and (path / CATALOG).exists():

@@ -1,9 +1,11 @@
-"""Segment files that no catalog row names, when rows have been lost.
+"""Recovers orphans: segment files that no catalog row names, because rows have been lost.
 
-A file's label says whose it is, but only its row said which of its messages were settled. What the
-journal and the other rows rule out is left out. The rest go back to their own subqueue only if their
-bodies add up to exactly the bytes that the subqueue lacks: so a queue in use is never given a message
-that it had settled. Otherwise they go to a recovered queue.
+Invariant: a queue in use is never given back a message that it had settled.
+
+A file's label says whose it is, but only its row said which of its messages were settled. The
+messages that the journal and the other rows rule out are dropped. The rest return to their own
+subqueue only if their bodies add up to exactly the bytes that the subqueue lacks. Otherwise they go
+to a new, recovered queue.
 """
 
 from bisect import bisect_left, bisect_right, insort
@@ -21,7 +23,6 @@ from leveret.storage.catalog.rows import (
     decode_subqueue,
     subqueue_row_key,
 )
-from leveret.storage.message_codec import read_body_size, read_message
 from leveret.storage.queue.backlog import Backlog
 from leveret.storage.queue.subqueue import Subqueue
 from leveret.storage.repair.catalog import Rows
@@ -36,11 +37,13 @@ from leveret.storage.store import Store
 from leveret.storage.subqueue_keys import METADATA_SUBQUEUES, OUTBOX_SUBQUEUE
 
 _ONE_BLOCK = 1 << 40
-_FIRST = attrgetter("first")
+_BY_FIRST = attrgetter("first")
 
 
 @dataclass
 class _Orphan:
+    """An orphaned file, and the range of positions in it."""
+
     id: int
     size: int
     first: int
@@ -51,8 +54,8 @@ class _Orphan:
     body_bytes: int = 0
     has_empty_body: bool = False
 
-    def keep(self, sizes: dict[int, int]) -> "_Orphan":
-        """The same file, narrowed to these positions."""
+    def narrowed_to(self, sizes: dict[int, int]) -> "_Orphan":
+        """Return the same file with only these messages, given as body sizes by position."""
         first, end = min(sizes, default=0), max(sizes, default=-1) + 1
         kept = bytearray(position in sizes for position in range(first, end))
         total, has_empty = sum(sizes.values()), 0 in sizes.values()
@@ -60,21 +63,22 @@ class _Orphan:
 
 
 @dataclass
-class _Known:
+class _Evidence:
     """What the surviving rows and the journal tell of one subqueue."""
 
     history: SubqueueHistory = field(default_factory=SubqueueHistory)
-    named: list[tuple[int, int]] = field(default_factory=list)  # The stretches that have rows.
+    named: list[tuple[int, int]] = field(default_factory=list)  # The ranges that have rows.
     replayed_from: int = 0  # Replay has every enqueue from here on that the journal holds.
-    horizon: int = NEVER  # From here on, what the journal lacks was never confirmed.
+    unconfirmed_from: int = NEVER  # From here on, what the journal lacks was never confirmed.
     keeps_transient: bool = True
-    has_exact_bytes: bool = False
+    has_exact_bytes: bool = False  # The subqueue's `durable_bytes` can be trusted.
 
-    def rules_out(self, position: int, persistent: bool) -> bool:
+    def rules_out(self, position: int, *, persistent: bool) -> bool:
+        """Return whether an orphan's message is settled, was never durable, or is elsewhere."""
         row = bisect_right(self.named, (position, NEVER)) - 1
         return (
             not (persistent or self.keeps_transient)
-            or position >= self.horizon
+            or position >= self.unconfirmed_from
             or (row >= 0 and position < self.named[row][1])
             or (position >= self.replayed_from and position in self.history.sizes)
             or self.history.is_settled(position)
@@ -82,7 +86,7 @@ class _Known:
 
 
 class OrphanSegments:
-    """Works on a store that has been replayed, and whose messages are all in segments."""
+    """Adds orphans to a store that has been replayed, and whose messages are all in segments."""
 
     def __init__(
         self, store: Store, segments: SegmentRepairer, definitions: Definitions, report: Report
@@ -91,33 +95,40 @@ class OrphanSegments:
         self._segments = segments
         self._definitions = definitions
         self._report = report
-        self._refuges: dict[int | None, Backlog] = {}  # By the queue that the messages were in.
+        # The new backlogs, by the id of the queue that the messages were in.
+        self._recovered_backlogs: dict[int | None, Backlog] = {}
         self.reasons: dict[int, str] = {}  # Why each new queue is needed, by its id.
 
-    def adopt(self, sizes: dict[int, int], rows: Rows, history: History, has_gaps: bool) -> None:
-        """`sizes` has every segment file."""
+    def adopt(self, sizes: dict[int, int], rows: Rows, history: History, *, has_gaps: bool) -> None:
+        """Find a subqueue for each orphan. `sizes` has every segment file, by id."""
         named: defaultdict[Label, list[tuple[int, int]]] = defaultdict(list)
         for key, value in rows.values.items():
             if key.startswith(SEGMENT_PREFIX):
                 row = decode_segment(value)
                 sizes.pop(row.file_id, None)
                 named[row.queue_id, row.subqueue].append((row.first, row.first + row.span))
-        for label, strays in self._find(sizes, history.dropped).items():
+        for label, orphans in self._find(sizes, history.dropped).items():
             if label is None:
-                for stray in strays:
-                    for sifted in self._sift([stray], _Known())[0]:
-                        self._shelter(sifted, self._refuge(None), 0, SubqueueHistory())
+                for orphan in orphans:
+                    for selected in self._select_live([orphan], _Evidence())[0]:
+                        self._add_to_recovered(
+                            selected, self._recovered_backlog(None), 0, SubqueueHistory()
+                        )
                 continue
-            known = _Known(history.subqueues[label], named[label])
-            known.keeps_transient = self._definitions.may_keep_transient(label[0])
+            evidence = _Evidence(history.subqueues[label], named[label])
+            evidence.keeps_transient = self._definitions.may_keep_transient(label[0])
             row_key = subqueue_row_key(*label)
             if row_key in rows.values:
-                known.replayed_from = decode_subqueue(rows.values[row_key]).next_position
+                evidence.replayed_from = decode_subqueue(rows.values[row_key]).next_position
             if not has_gaps:
-                known.has_exact_bytes = row_key in rows.values and row_key not in rows.made_up
-                journaled_from = 0 if known.has_exact_bytes else min(known.history.sizes or [NEVER])
-                known.horizon = max(known.replayed_from, journaled_from)
-            self._adopt_subqueue(label, strays, known)
+                evidence.has_exact_bytes = (
+                    row_key in rows.values and row_key not in rows.reconstructed
+                )
+                journaled_from = (
+                    0 if evidence.has_exact_bytes else min(evidence.history.sizes or [NEVER])
+                )
+                evidence.unconfirmed_from = max(evidence.replayed_from, journaled_from)
+            self._adopt_subqueue(label, orphans, evidence)
 
     def _find(self, sizes: dict[int, int], dropped: set[int]) -> dict[Label | None, list[_Orphan]]:
         found: defaultdict[Label | None, list[_Orphan]] = defaultdict(list)
@@ -126,87 +137,95 @@ class OrphanSegments:
             label = file.label
             if label is not None and label[0] in dropped:
                 continue
-            whose = "its queue is not known"
+            owner = "its queue is not known"
             if label is not None:
-                whose = f"it belongs to queue {self._definitions.queue_name(label[0])!r}"
+                owner = f"it belongs to queue {self._definitions.queue_name(label[0])!r}"
             for damage in file.damage:
-                self._report.add(damage, whose)
+                self._report.add(damage, owner)
                 self._report.lost_uncounted = True
             if positions := [records.position for records in file.records()]:
                 if label is None:
-                    self._report.add(file.label_damage(), whose)
-                stray = _Orphan(file_id, size, positions[0], positions[-1] + 1, bool(file.damage))
-                found[label].append(stray)
-        return {label: sorted(strays, key=_FIRST) for label, strays in found.items()}
+                    self._report.add(file.label_damage(), owner)
+                orphan = _Orphan(file_id, size, positions[0], positions[-1] + 1, bool(file.damage))
+                found[label].append(orphan)
+        return {label: sorted(orphans, key=_BY_FIRST) for label, orphans in found.items()}
 
-    def _adopt_subqueue(self, label: Label, strays: list[_Orphan], known: _Known) -> None:
+    def _adopt_subqueue(self, label: Label, orphans: list[_Orphan], evidence: _Evidence) -> None:
         queue_id, key = label
-        sifted = [self._sift(group, known) for group in _overlapping(strays)]
-        fullest = [stray for group, _ in sifted for stray in group]
-        newest = [stray for _, group in sifted for stray in group]
-        if not fullest or key in METADATA_SUBQUEUES:  # To forget those loses no message.
+        selected = [self._select_live(group, evidence) for group in _overlapping(orphans)]
+        complete = [orphan for group, _ in selected for orphan in group]
+        compacted = [orphan for _, group in selected for orphan in group]
+        if not complete or key in METADATA_SUBQUEUES:  # To forget metadata loses no message.
             return
-        if not self._definitions.has_owner(queue_id):  # It becomes a recovered queue as it is.
+        # The whole backlog becomes a recovered queue.
+        if not self._definitions.has_owner(queue_id):
             backlog = self._store.backlog(queue_id, True)
         else:
-            if known.has_exact_bytes and not any(stray.is_damaged for stray in strays):
+            if evidence.has_exact_bytes and not any(orphan.is_damaged for orphan in orphans):
                 subqueue = self._store.backlog(queue_id, True).subqueue(key)
-                if self._put_back(subqueue, [fullest, newest, []], known):
+                if self._return_to_subqueue(subqueue, [complete, compacted, []], evidence):
                     return
-            backlog = self._refuge(queue_id)
-        for stray in fullest:
-            self._shelter(stray, backlog, key, known.history)
+            backlog = self._recovered_backlog(queue_id)
+        for orphan in complete:
+            self._add_to_recovered(orphan, backlog, key, evidence.history)
 
-    def _sift(self, group: list[_Orphan], known: _Known) -> tuple[list[_Orphan], list[_Orphan]]:
-        """Of files that overlap: each message once, and those that the last compaction kept."""
+    def _select_live(
+        self, group: list[_Orphan], evidence: _Evidence
+    ) -> tuple[list[_Orphan], list[_Orphan]]:
+        """Return two selections of the messages that may be live in overlapping files.
+
+        The first has each message once. The second has only those that the last compaction kept.
+        """
         seen: set[tuple[int, bytes]] = set()
-        fullest: list[_Orphan] = []
-        copy: _Orphan | None = None
-        for stray in sorted(group, key=lambda stray: -stray.size):
+        complete: list[_Orphan] = []
+        rewrite: _Orphan | None = None
+        for orphan in sorted(group, key=lambda orphan: -orphan.size):
             sizes: dict[int, int] = {}
             unseen: dict[int, int] = {}
-            for records in self._segments.read(stray.id, stray.size).records():
+            for records in self._segments.read(orphan.id, orphan.size).records():
                 position, at = records.position, records.at + MESSAGE_AT
-                message = read_message(records.block, at, self._store.bodies)
-                if not known.rules_out(position, message.persistent):
+                message = records.message(self._store.bodies)
+                if not evidence.rules_out(position, persistent=message.persistent):
                     sizes[position] = message.size()
-                    # A crash frees positions for reuse, so a position alone proves no copy.
+                    # A crash frees positions for reuse, so the message must match too.
                     identity = position, blake2b(records.block[at : records.stop]).digest()
                     if identity not in seen:
                         seen.add(identity)
                         unseen[position] = message.size()
             if unseen:
-                fullest.append(stray.keep(unseen))
+                complete.append(orphan.narrowed_to(unseen))
             elif sizes:
-                copy = stray.keep(sizes)
-        return fullest, [copy] if copy is not None and len(fullest) == 1 else fullest
+                rewrite = orphan.narrowed_to(sizes)
+        return complete, [rewrite] if rewrite is not None and len(complete) == 1 else complete
 
-    def _put_back(self, subqueue: Subqueue, choices: list[list[_Orphan]], known: _Known) -> bool:
-        """Takes the first choice that is just what the subqueue lacks. False if none is."""
-        held = self._bytes_held(subqueue, known.history)
-        # Bytes say nothing about an empty body.
-        if held is None or any(stray.has_empty_body for stray in choices[0]):
+    def _return_to_subqueue(
+        self, subqueue: Subqueue, choices: list[list[_Orphan]], evidence: _Evidence
+    ) -> bool:
+        """Insert the first choice that is just what the subqueue lacks. Return whether one is."""
+        held = self._bytes_held(subqueue, evidence.history)
+        # A sum of sizes cannot show whether an empty body is missing.
+        if held is None or any(orphan.has_empty_body for orphan in choices[0]):
             return False
-        for strays in choices:
+        for orphans in choices:
             if (
-                held + sum(stray.body_bytes for stray in strays) == subqueue.durable_bytes
-                and all(len(group) == 1 for group in _overlapping(strays))
-                and all(_has_room(subqueue, stray) for stray in strays)
+                held + sum(orphan.body_bytes for orphan in orphans) == subqueue.durable_bytes
+                and all(len(group) == 1 for group in _overlapping(orphans))
+                and all(_fits(subqueue, orphan) for orphan in orphans)
             ):
-                for stray in strays:
-                    self._insert(stray, subqueue, known.history, timeless=False)
-                if strays:
+                for orphan in orphans:
+                    self._insert(orphan, subqueue, evidence.history, clear_expiry=False)
+                if orphans:
                     name = self._definitions.queue_name(subqueue.backlog.id)
-                    messages = pluralize(sum(stray.kept.count(1) for stray in strays), "message")
+                    messages = pluralize(sum(orphan.kept.count(1) for orphan in orphans), "message")
                     self._report.add(
-                        f"the catalog no longer names {pluralize(len(strays), 'segment file')}",
+                        f"the catalog no longer names {pluralize(len(orphans), 'segment file')}",
                         f"queue {name!r} gets back {messages}, in order",
                     )
                 return True
         return False
 
     def _bytes_held(self, subqueue: Subqueue, history: SubqueueHistory) -> int | None:
-        """None if damage hides some of them."""
+        """Return the total size of a subqueue's bodies, or None if damage hides some."""
         total = 0
         for segment in subqueue.open_segment_list().segments:
             if segment.in_catalog:
@@ -215,47 +234,52 @@ class OrphanSegments:
                     return None
                 for records in file.records():
                     if segment.flags(records.position - segment.first):
-                        total += read_body_size(records.block, records.at + MESSAGE_AT)
-            else:  # Replay wrote it, and in a dry run it cannot be read.
+                        total += records.body_size()
+            else:  # Replay wrote this segment, and a check cannot read it back.
                 live = [slot for slot in range(segment.span) if segment.flags(slot)]
                 total += sum(history.sizes[segment.first + slot] for slot in live)
         return total
 
-    def _refuge(self, queue_id: int | None) -> Backlog:
-        if queue_id not in self._refuges:
-            backlog = self._refuges[queue_id] = self._store.backlog(self._store.new_id(), True)
-            whose = "whose labels are lost too"
+    def _recovered_backlog(self, queue_id: int | None) -> Backlog:
+        if queue_id not in self._recovered_backlogs:
+            backlog = self._recovered_backlogs[queue_id] = self._store.backlog(
+                self._store.new_id(), True
+            )
+            owner = "whose labels are lost too"
             if queue_id is not None:
-                whose = f"of queue {self._definitions.queue_name(queue_id)!r}"
+                owner = f"of queue {self._definitions.queue_name(queue_id)!r}"
                 self._definitions.share_vhost(backlog.id, queue_id)
             self.reasons[backlog.id] = (
-                f"the catalog no longer names segment files {whose};"
+                f"the catalog no longer names segment files {owner};"
                 " some of their messages may have been settled already"
             )
-        return self._refuges[queue_id]
+        return self._recovered_backlogs[queue_id]
 
-    def _shelter(
-        self, stray: _Orphan, backlog: Backlog, key: int, history: SubqueueHistory
+    def _add_to_recovered(
+        self, orphan: _Orphan, backlog: Backlog, key: int, history: SubqueueHistory
     ) -> None:
-        """In the subqueue of that key, or in a spare one if its positions are taken there."""
+        """Insert an orphan under `key`, or under a spare key if its positions are taken there."""
         subqueues = map(backlog.subqueue, chain([key], count(OUTBOX_SUBQUEUE + 1)))
-        subqueue = next(subqueue for subqueue in subqueues if _has_room(subqueue, stray))
-        self._insert(stray, subqueue, history, timeless=True)
-        subqueue.next_position = max(subqueue.next_position, stray.end)
-        subqueue.delivered_until = max(subqueue.delivered_until, stray.end)
+        subqueue = next(subqueue for subqueue in subqueues if _fits(subqueue, orphan))
+        self._insert(orphan, subqueue, history, clear_expiry=True)
+        subqueue.next_position = max(subqueue.next_position, orphan.end)
+        subqueue.delivered_until = max(subqueue.delivered_until, orphan.end)
 
     def _insert(
-        self, stray: _Orphan, subqueue: Subqueue, history: SubqueueHistory, timeless: bool
+        self, orphan: _Orphan, subqueue: Subqueue, history: SubqueueHistory, *, clear_expiry: bool
     ) -> None:
-        file, label = self._segments.read(stray.id, stray.size), (subqueue.backlog.id, subqueue.key)
-        segment, is_whole = Segment(stray.first, stray.id), not file.damage
+        file, label = (
+            self._segments.read(orphan.id, orphan.size),
+            (subqueue.backlog.id, subqueue.key),
+        )
+        segment, is_whole = Segment(orphan.first, orphan.id), not file.damage
         for records in file.records():
-            slot = records.position - stray.first
-            if not (0 <= slot < len(stray.kept) and stray.kept[slot]):
+            slot = records.position - orphan.first
+            if not (0 <= slot < len(orphan.kept) and orphan.kept[slot]):
                 is_whole = False
                 continue
-            message = read_message(records.block, records.at + MESSAGE_AT, self._store.bodies)
-            segment.add(slot, True, records.deadline_ms())
+            message = records.message(self._store.bodies)
+            segment.add(slot, records.deadline_ms(), durable=True)
             segment.page_out(slot, records.deadline_ms(), message.size())
             if message.file is not None:
                 segment.bodies[slot] = message.file
@@ -264,8 +288,10 @@ class OrphanSegments:
         if is_whole and file.label == label:
             self._use_in_place(file, segment, label)
         else:
-            segment = self._segments.rewrite(subqueue, label, file, segment, timeless)
-        insort(subqueue.open_segment_list().segments, segment, key=_FIRST)
+            segment = self._segments.rewrite(
+                subqueue, label, file, segment, clear_expiry=clear_expiry
+            )
+        insort(subqueue.open_segment_list().segments, segment, key=_BY_FIRST)
 
     def _use_in_place(self, file: SegmentFile, segment: Segment, label: Label) -> None:
         for start, stop in file.blocks:
@@ -279,21 +305,22 @@ class OrphanSegments:
         segment.in_catalog = True
 
 
-def _overlapping(strays: list[_Orphan]) -> Iterator[list[_Orphan]]:
-    """In groups that share no position with each other."""
+def _overlapping(orphans: list[_Orphan]) -> Iterator[list[_Orphan]]:
+    """Yield the orphans in groups that share no position with each other."""
     group: list[_Orphan] = []
     end = 0
-    for stray in sorted(strays, key=_FIRST):
-        if group and stray.first >= end:
+    for orphan in sorted(orphans, key=_BY_FIRST):
+        if group and orphan.first >= end:
             yield group
             group = []
-        group.append(stray)
-        end = max(end, stray.end)
+        group.append(orphan)
+        end = max(end, orphan.end)
     if group:
         yield group
 
 
-def _has_room(subqueue: Subqueue, stray: _Orphan) -> bool:
+def _fits(subqueue: Subqueue, orphan: _Orphan) -> bool:
+    """Return whether none of the subqueue's segments overlaps the orphan."""
     segments = subqueue.open_segment_list().segments
-    before = bisect_left(segments, stray.end, key=_FIRST)
-    return not before or segments[before - 1].first + segments[before - 1].span <= stray.first
+    before = bisect_left(segments, orphan.end, key=_BY_FIRST)
+    return not before or segments[before - 1].first + segments[before - 1].span <= orphan.first

@@ -10,15 +10,19 @@ def pluralize(count: int, noun: str) -> str:
 
 @dataclass
 class Finding:
+    """One problem, and what follows from it."""
+
     problem: str
     effects: list[str] = field(default_factory=list)
 
 
 @dataclass
 class Report:
+    """All the findings, and the totals of what is lost and what is readable."""
+
     findings: list[Finding] = field(default_factory=list)
-    lost: Counter[str] = field(default_factory=Counter)  # Messages, by the queue's name.
-    lost_uncounted: bool = False
+    lost: Counter[str] = field(default_factory=Counter)  # Counts of messages, by queue name.
+    lost_uncounted: bool = False  # More may be lost, in parts that cannot be read.
     queues: int = 0
     messages: int = 0
 
@@ -26,7 +30,8 @@ class Report:
         self.findings.append(Finding(str(problem), list(effects)))
         return self.findings[-1]
 
-    def lose(self, finding: Finding, queue: str, count: int) -> None:
+    def add_loss(self, finding: Finding, queue: str, count: int) -> None:
+        """Count messages of a queue as lost because of a finding."""
         self.lost[queue] += count
         finding.effects.append(f"queue {queue!r}: {pluralize(count, 'message')} lost")
 

@@ -1,4 +1,4 @@
-"""The readable blocks of one segment file."""
+"""Finds the readable blocks of one segment file."""
 
 import struct
 from collections.abc import Iterator
@@ -13,20 +13,24 @@ from leveret.storage.segments.blocks import (
     read_label,
 )
 
-# How a block opens: its length, its checksum, and its first record's length and position.
-_OPENING = struct.Struct(">IIIQ")
+# The start of a block: its length, its checksum, and its first record's length and position.
+_BLOCK_START = struct.Struct(">IIIQ")
 _POSITION_MAX = 1 << 48
 
 
 class SegmentFile:
+    """A segment file's label, sound blocks and damage.
+
+    `data` is None if the file is missing. `length` is how much of the file should be sound.
+    """
+
     def __init__(self, file_id: int, data: bytes | None, length: int) -> None:
-        """`data` is None if the file is missing, and `length` is how much of it should be sound."""
         self.id = file_id
         self.name = file_name(SEGMENTS, file_id)
         self._data = data or b""
         self.label = read_label(file_id, self._data)
         self.blocks: list[tuple[int, int]] = []  # Where each starts and stops.
-        self.damage: list[DamageError] = []  # To blocks. The label's costs no message.
+        self.damage: list[DamageError] = []  # Damage to blocks. A damaged label costs no message.
         if data is None:
             self.damage.append(DamageError(self.name, 0, "the file is missing"))
         else:
@@ -36,7 +40,7 @@ class SegmentFile:
         return DamageError(self.name, 0, "its label fails its checksum")
 
     def records_in(self, start: int, stop: int) -> Iterator[RecordCursor]:
-        """Gives the same cursor each time, moved on by one."""
+        """Yield one cursor again and again, at each record from `start` up to `stop`."""
         records = RecordCursor(self.id, start, stop - start, self._data[start:stop])
         while records.advance():
             yield records
@@ -61,10 +65,13 @@ class SegmentFile:
             at = resume
 
     def _block_end(self, at: int) -> int | None:
-        """None unless a sound block starts here. The cheap tests spare most offsets a checksum."""
-        if at + _OPENING.size > len(self._data):
+        """Return the end of the sound block that starts at `at`, if one does.
+
+        The cheap tests come first, and spare most offsets a checksum.
+        """
+        if at + _BLOCK_START.size > len(self._data):
             return None
-        length, _, record_length, position = _OPENING.unpack_from(self._data, at)
+        length, _, record_length, position = _BLOCK_START.unpack_from(self._data, at)
         stop: int = at + BLOCK_HEADER_BYTES + length
         if not MESSAGE_AT < record_length <= length or position > _POSITION_MAX:
             return None

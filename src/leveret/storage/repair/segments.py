@@ -7,13 +7,12 @@ from leveret.storage.disk import opened
 from leveret.storage.entry import QueueEntry
 from leveret.storage.errors import DamageError
 from leveret.storage.layout import SEGMENTS, file_name
-from leveret.storage.message_codec import read_body_size, read_message
 from leveret.storage.queue.subqueue import Subqueue
 from leveret.storage.repair.directory import Directory
 from leveret.storage.repair.history import Label
 from leveret.storage.repair.report import Finding, Report
 from leveret.storage.repair.segment_file import SegmentFile
-from leveret.storage.segments.blocks import MESSAGE_AT, BlockWriter
+from leveret.storage.segments.blocks import BlockWriter
 from leveret.storage.segments.segment import Segment
 from leveret.storage.store import Store
 from leveret.storage.subqueue_keys import (
@@ -24,13 +23,14 @@ from leveret.storage.subqueue_keys import (
 
 
 class SegmentRepairer:
-    """Holds one segment in memory at a time. What it writes goes to the store's disk."""
+    """Reads one segment at a time from the directory, and writes new ones to the store's disk."""
 
     def __init__(self, directory: Directory, store: Store, report: Report) -> None:
         self._directory = directory
         self._store = store
         self._report = report
-        self._bodies: dict[int, Finding | None] = {}  # What is wrong with each one read so far.
+        # The damage, if any, of each body file that has been read.
+        self._bodies: dict[int, Finding | None] = {}
 
     def read(self, file_id: int, length: int) -> SegmentFile:
         try:
@@ -40,20 +40,20 @@ class SegmentRepairer:
             return SegmentFile(file_id, None, length)
 
     def repair(
-        self, subqueue: Subqueue, label: Label, segment: Segment, queue: str, timeless: bool
+        self, subqueue: Subqueue, label: Label, segment: Segment, queue: str, *, clear_expiry: bool
     ) -> tuple[Segment, int]:
-        """The segment with only what is readable, and the size of its bodies.
+        """Return a segment with only the readable messages, and the total size of their bodies.
 
-        `label` is where it is going. `timeless` keeps its messages from expiring.
+        `label` names the subqueue that will have the segment. `clear_expiry` removes the TTLs.
         """
         self._drop_damaged_bodies(segment, queue)
         if not segment.live:
             return segment, 0
         if segment.in_catalog:
             file = self.read(segment.file_id, segment.length)
-        else:  # Replay has just written it; in a dry run, to nowhere.
-            with opened(self._store.disk, segment.name()) as spilled:
-                data = spilled.read(0, segment.length)
+        else:  # Replay has just written this segment. In a check, the bytes went nowhere.
+            with opened(self._store.disk, segment.name()) as written:
+                data = written.read(0, segment.length)
             if not data:
                 return segment, 0
             file = SegmentFile(segment.file_id, data, segment.length)
@@ -62,7 +62,7 @@ class SegmentRepairer:
         for records in file.records():
             if segment.flags(records.position - segment.first):
                 readable += 1
-                body_bytes += read_body_size(records.block, records.at + MESSAGE_AT)
+                body_bytes += records.body_size()
                 has_deadlines = has_deadlines or records.deadline_ms() != NEVER
         if file.damage:
             findings = [self._report.add(damage) for damage in file.damage]
@@ -71,36 +71,43 @@ class SegmentRepairer:
             elif subqueue.key == TARGET_NAMES_SUBQUEUE:
                 findings[-1].effects.append(f"queue {queue!r} may park dead letters that it holds")
             else:
-                self._report.lose(findings[-1], queue, segment.live - readable)
+                self._report.add_loss(findings[-1], queue, segment.live - readable)
         if file.label is None and file.blocks:
             self._report.add(file.label_damage(), f"queue {queue!r}: the label is written anew")
-        if file.damage or file.label != label or (timeless and has_deadlines):
-            segment = self.rewrite(subqueue, label, file, segment, timeless)
+        if file.damage or file.label != label or (clear_expiry and has_deadlines):
+            segment = self.rewrite(subqueue, label, file, segment, clear_expiry=clear_expiry)
         return segment, body_bytes
 
     def rewrite(
-        self, subqueue: Subqueue, label: Label, file: SegmentFile, old: Segment, timeless: bool
+        self,
+        subqueue: Subqueue,
+        label: Label,
+        file: SegmentFile,
+        old: Segment,
+        *,
+        clear_expiry: bool,
     ) -> Segment:
+        """Write the readable live messages of `old` to a new file, and return its segment."""
         store = self._store
         new = Segment(old.first, store.new_id())
         writer = BlockWriter(new.file_id, 0, store.limits.block_bytes, *label)
         for records in file.records():
             slot = records.position - old.first
             if 0 <= slot < old.span and old.flags(slot):
-                message = read_message(records.block, records.at + MESSAGE_AT, store.bodies)
+                message = records.message(store.bodies)
                 deadline_ms = (
                     NEVER
-                    if timeless and label[1] not in DELAYED_SUBQUEUES
+                    if clear_expiry and label[1] not in DELAYED_SUBQUEUES
                     else records.deadline_ms()
                 )
                 entry = QueueEntry(subqueue, records.position, message.size(), deadline_ms)
                 entry.deliveries = old.deliveries(slot, records.deliveries())
                 writer.add(entry, message)
-                new.add(slot, True, deadline_ms)
+                new.add(slot, deadline_ms, durable=True)
                 new.page_out(slot, deadline_ms, message.size())
                 if message.file is not None:
                     new.bodies[slot] = message.file
-        with opened(store.disk, new.name(), True) as target:
+        with opened(store.disk, new.name(), create=True) as target:
             target.write(0, writer.finish())
         new.extend_file(writer, store.limits.block_bytes)
         return new
@@ -112,7 +119,7 @@ class SegmentRepairer:
                 self._bodies[body.id] = None if damage is None else self._report.add(damage)
             finding = self._bodies[body.id]
             if finding is not None:
-                self._report.lose(finding, queue, 1)
+                self._report.add_loss(finding, queue, 1)
                 del segment.bodies[slot]
                 segment.settle_paged_out(slot, slot + 1, self._store.bodies)
 

@@ -1,7 +1,7 @@
 """Reads a whole data directory, and works out the catalog that would keep all that is readable.
 
 A check and a repair make the same survey. They differ in the workspace's disk, which takes the
-new segments, and in whether the result is then put in place.
+new segments, and in whether the result is then installed.
 """
 
 from leveret.storage.catalog.database import Changes
@@ -18,9 +18,8 @@ from leveret.storage.layout import BODIES, FOLDERS, JOURNAL, SEGMENTS, file_name
 from leveret.storage.limits import MIB
 from leveret.storage.queue.backlog import Backlog
 from leveret.storage.queue.subqueue import Subqueue
-from leveret.storage.recovery import Recovery
 from leveret.storage.repair.catalog import read_catalog
-from leveret.storage.repair.definitions import Definitions
+from leveret.storage.repair.definitions import Definitions, LoadDefinitions
 from leveret.storage.repair.directory import Directory
 from leveret.storage.repair.history import History
 from leveret.storage.repair.journal import JournalSalvage
@@ -40,6 +39,8 @@ from leveret.storage.subqueue_keys import (
 
 
 class Survey:
+    """Fills `report`, and the `rows` and `files` of a repaired directory."""
+
     def __init__(self, directory: Directory, store: Store) -> None:
         self._directory = directory
         self._store = store
@@ -47,10 +48,10 @@ class Survey:
         self.rows: Changes = {}
         self.files: set[str] = set()  # Every file that the rows name, old or new.
         self._segments = SegmentRepairer(directory, store, self.report)
-        self._is_incomplete = False  # Any queue may have lost messages that nothing tells of.
-        self._diminished: set[int] = set()  # The backlogs that have lost messages or keys.
+        self._has_unknown_losses = False  # If so, any queue may have lost messages.
+        self._with_losses: set[int] = set()  # The backlogs known to have lost messages or keys.
 
-    def run(self) -> None:
+    def run(self, load_definitions: LoadDefinitions) -> None:
         directory, store, report = self._directory, self._store, self.report
         for folder in FOLDERS:
             if not (directory.path / folder).exists():
@@ -59,105 +60,103 @@ class Survey:
         rows = read_catalog(directory, report)
         has_lost_rows = len(report.findings) > findings_before
         state = decode_state(rows.values[STATE_KEY]) if STATE_KEY in rows.values else None
-        recovery = Recovery(store)
-        recovery.restore(rows.values)
+        replay = store.new_replay()
+        replay.restore(rows.values)
         history = None if rows.names_every_segment else History(store.bodies)
-        replay = JournalSalvage(directory, recovery, report, history)
-        replay.run(state)
-        recovery.finish(state is not None and state.stopped_cleanly and not replay.gaps)
+        gaps = JournalSalvage(directory, replay, report, history).run(state)
+        replay.finish(stopped_cleanly=state is not None and state.stopped_cleanly and not gaps)
 
-        definitions = Definitions(recovery.definitions.values(), report)
-        for gap in replay.gaps:
+        definitions = load_definitions(replay.definitions.values(), report)
+        for gap in gaps:
             gap.explain(definitions)
-        self._is_incomplete = has_lost_rows or bool(replay.gaps)
-        self._store_replayed()
-        strays = OrphanSegments(store, self._segments, definitions, report)
+        self._has_unknown_losses = has_lost_rows or bool(gaps)
+        self._write_replayed_to_segments()
+        orphans = OrphanSegments(store, self._segments, definitions, report)
         if history is not None:
-            strays.adopt(directory.numbered(SEGMENTS), rows, history, bool(replay.gaps))
+            orphans.adopt(directory.numbered(SEGMENTS), rows, history, has_gaps=bool(gaps))
         for backlog in list(store.backlogs.values()):
-            reason = strays.reasons.get(backlog.id, "a queue has lost its definition")
-            self._keep_queue(backlog, definitions, reason)
-        for copy in definitions.copies.values():
-            if self._is_incomplete or copy.backlog_id in self._diminished:
-                definitions.retire(copy)
+            if definitions.has_owner(backlog.id):
+                self._keep_queue(backlog, definitions.queue_name(backlog.id))
+            else:
+                reason = orphans.reasons.get(backlog.id, "a queue has lost its definition")
+                self._recover_queue(backlog, definitions, reason)
+        definitions.retire_replicas(
+            lambda queue_id: self._has_unknown_losses or queue_id in self._with_losses
+        )
         self.rows.update(definitions.rows())
-        report.queues = len(definitions.queues)
+        report.queues = definitions.queue_count()
         self._start_new_journal()
 
-    def _store_replayed(self) -> None:
+    def _write_replayed_to_segments(self) -> None:
         for backlog in self._store.backlogs.values():
             for subqueue in backlog.subqueues.values():
                 while subqueue.has_unstored_durable():
                     if not subqueue.write_to_segments(4 * MIB):
                         raise OSError("could not write a segment")
 
-    def _keep_queue(self, backlog: Backlog, definitions: Definitions, if_undefined: str) -> None:
-        name, undefined = definitions.queue_name(backlog.id), not definitions.has_owner(backlog.id)
+    def _keep_queue(self, backlog: Backlog, name: str) -> None:
+        """Keep what is readable of a backlog whose definition has survived."""
         lost_before = self.report.lost[name]
-        subqueues = [
-            subqueue
-            for subqueue in backlog.subqueues.values()
-            if subqueue.key not in METADATA_SUBQUEUES
-        ]
-        messages = sum(self._keep_subqueue(subqueue, name, undefined) for subqueue in subqueues)
-        if TARGET_NAMES_SUBQUEUE in backlog.subqueues and not undefined:
-            self._keep_subqueue(backlog.subqueues[TARGET_NAMES_SUBQUEUE], name, undefined)
-        self.report.messages += messages
-        if not undefined:
-            self._keep_keys(backlog, name, self.report.lost[name] > lost_before)
-        if undefined and messages:
-            definitions.add_recovered_queue(backlog.id)
-            taken = (
-                f"{pluralize(messages, 'message')}, in vhost {definitions.vhost_of(backlog.id)!r}"
-            )
-            self.report.add(if_undefined, f"queue {name!r} takes {taken}")
-
-    def _keep_keys(self, backlog: Backlog, queue: str, has_lost_messages: bool) -> None:
-        """A key that outlived its message would have it dropped when it is published again."""
-        subqueues = [
-            backlog.subqueues[key] for key in DEDUPLICATION_SUBQUEUES if key in backlog.subqueues
-        ]
-        if not has_lost_messages and not self._is_incomplete:
-            for subqueue in subqueues:
-                self._keep_subqueue(subqueue, queue, undefined=False)
-        elif any(subqueue.ready for subqueue in subqueues):
+        for key, subqueue in backlog.subqueues.items():
+            if key not in METADATA_SUBQUEUES:
+                self.report.messages += self._keep_subqueue(subqueue, key, name)
+        if target_names := backlog.subqueues.get(TARGET_NAMES_SUBQUEUE):
+            self._keep_subqueue(target_names, target_names.key, name)
+        keys = [key for key in DEDUPLICATION_SUBQUEUES if key in backlog.subqueues]
+        # A key that outlived its message would have the message dropped when it is republished.
+        if self.report.lost[name] == lost_before and not self._has_unknown_losses:
+            for key in keys:
+                self._keep_subqueue(backlog.subqueues[key], key, name)
+        elif any(backlog.subqueues[key].ready for key in keys):
             self.report.add(
-                f"queue {queue!r} may have de-duplication keys of messages that are lost",
+                f"queue {name!r} may have de-duplication keys of messages that are lost",
                 "it forgets its keys, so that those can be published again; so can duplicates",
             )
 
-    def _keep_subqueue(self, subqueue: Subqueue, queue: str, undefined: bool) -> int:
-        """Returns how many messages it has."""
-        backlog, key = subqueue.backlog, subqueue.key
-        if undefined and (
-            key == OUTBOX_SUBQUEUE or is_target_subqueue(key)
-        ):  # They need a consumer now.
-            last = max(
-                [OUTBOX_SUBQUEUE, *(other for other in backlog.subqueues if other < DELAY_SUBQUEUE)]
-            )
-            key = last + sorted(backlog.subqueues).index(key) + 1
+    def _recover_queue(self, backlog: Backlog, definitions: Definitions, reason: str) -> None:
+        """Make a new queue for the readable messages of a backlog that has no definition."""
+        name, keys = definitions.queue_name(backlog.id), sorted(backlog.subqueues)
+        first_spare_key = 1 + max([OUTBOX_SUBQUEUE, *(key for key in keys if key < DELAY_SUBQUEUE)])
+        messages = 0
+        for key, subqueue in backlog.subqueues.items():
+            if key not in METADATA_SUBQUEUES:
+                # Nothing will forward these any more, so they move to where consumers get them.
+                is_outgoing = key == OUTBOX_SUBQUEUE or is_target_subqueue(key)
+                new_key = first_spare_key + keys.index(key) if is_outgoing else key
+                messages += self._keep_subqueue(subqueue, new_key, name, is_recovered=True)
+        self.report.messages += messages
+        if messages:
+            definitions.add_recovered_queue(backlog.id)
+            count, vhost = pluralize(messages, "message"), definitions.vhost_of(backlog.id)
+            self.report.add(reason, f"queue {name!r} takes {count}, in vhost {vhost!r}")
+
+    def _keep_subqueue(
+        self, subqueue: Subqueue, key: int, queue_name: str, *, is_recovered: bool = False
+    ) -> int:
+        """Add the rows for a subqueue's readable messages, under `key`. Return their number."""
+        queue_id = subqueue.backlog.id
         messages = durable_bytes = 0
-        for old in [] if subqueue.segment_list is None else subqueue.segment_list.segments:
-            # Expiry would now discard a message that its lost queue may have dead-lettered.
+        for old in subqueue.segments():
+            # In a recovered queue, expiry would discard what the lost queue may have dead-lettered.
             segment, body_bytes = self._segments.repair(
-                subqueue, (backlog.id, key), old, queue, timeless=undefined
+                subqueue, (queue_id, key), old, queue_name, clear_expiry=is_recovered
             )
             if segment.live:
-                row = segment.row(backlog.id, key)
+                row = segment.row(queue_id, key)
                 finish_row(row)
-                self.rows[segment_row_key(backlog.id, key, row.first)] = encode(row)
+                self.rows[segment_row_key(queue_id, key, row.first)] = encode(row)
                 self.files.add(segment.name())
                 self.files.update(file_name(BODIES, body.id) for body in segment.bodies.values())
                 messages += segment.live
                 durable_bytes += body_bytes
         if messages < subqueue.ready:
-            self._diminished.add(backlog.id)
-        if messages or not undefined:
-            self.rows[subqueue_row_key(backlog.id, key)] = encode(
+            self._with_losses.add(queue_id)
+        if messages or not is_recovered:
+            self.rows[subqueue_row_key(queue_id, key)] = encode(
                 SubqueueRow(
-                    queue_id=backlog.id,
+                    queue_id=queue_id,
                     subqueue=key,
-                    index=backlog.index,
+                    index=subqueue.backlog.index,
                     next_position=subqueue.next_position,
                     delivered_until=subqueue.delivered_until,
                     durable_bytes=durable_bytes,
@@ -166,10 +165,10 @@ class Survey:
         return messages
 
     def _start_new_journal(self) -> None:
-        """Beyond every old file, so that the two are never confused."""
+        """Start an empty journal beyond every old file, so that the two are never confused."""
         old = self._directory.numbered(JOURNAL)
         start = 1 + max((start + size for start, size in old.items()), default=0)
-        self._store.disk.open(file_name(JOURNAL, start), True).close()
+        self._store.disk.open(file_name(JOURNAL, start), create=True).close()
         self.files.add(file_name(JOURNAL, start))
-        # The subqueues' rows already say which messages are redeliveries.
+        # The stop counts as clean, since the rows already say which messages are redeliveries.
         self.rows[STATE_KEY] = encode(StateRow(self._store.new_id(), start, stopped_cleanly=True))

@@ -1,4 +1,4 @@
-"""A store that is never run, so that recovery's own code can replay the journal into it."""
+"""A store that never runs, into which recovery's own code can replay the journal."""
 
 import sqlite3
 from collections.abc import Callable, Iterator
@@ -11,7 +11,9 @@ from leveret.storage.limits import StorageLimits
 from leveret.storage.store import Store
 
 
-class _StillHost:
+class _IdleHost:
+    """A host whose clock stands still, and which runs no turn."""
+
     def now_ms(self) -> int:
         return 0
 
@@ -26,6 +28,8 @@ class _StillHost:
 
 
 class _NullFile:
+    """A file that is always empty."""
+
     def read(self, offset: int, length: int) -> bytes:
         return b""
 
@@ -43,9 +47,9 @@ class _NullFile:
 
 
 class NullDisk:
-    """Forgets what is written, so a dry run needs neither disk nor memory for what it spills."""
+    """A disk that forgets what is written, so a check needs no room for what replay pages out."""
 
-    def open(self, name: str, create: bool = False) -> File:
+    def open(self, name: str, *, create: bool = False) -> File:
         return _NullFile()
 
     def sync_folder(self, folder: str) -> None:
@@ -69,6 +73,6 @@ class NullDisk:
 
 @contextmanager
 def workspace(disk: Disk) -> Iterator[Store]:
-    with closing(Store(Scheduler(_StillHost()), disk, StorageLimits(), SystemRandom())) as store:
+    with closing(Store(Scheduler(_IdleHost()), disk, StorageLimits(), SystemRandom())) as store:
         store.space.stopping = True  # A full disk is then an error, not something to wait out.
         yield store

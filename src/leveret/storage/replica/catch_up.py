@@ -1,6 +1,7 @@
-"""Bringing another copy of a queue to this one's state, from the live messages alone.
+"""Reads a leader's live messages in chunks, for a follower that catches up.
 
-Cursors say, by subqueue, from which position that copy lacks messages.
+The log is not kept, so a follower is brought up to date from the live messages alone. `cursors`
+has, for each subqueue key, the position from which the follower lacks messages.
 """
 
 from collections.abc import Callable
@@ -11,37 +12,35 @@ from mypy_extensions import i64
 
 from leveret.runtime.scheduler import NEVER
 from leveret.storage.entry import SETTLED, index_of
-from leveret.storage.message_codec import read_message
+from leveret.storage.journal.operations import Operation
 from leveret.storage.queue.backlog import Backlog
 from leveret.storage.queue.subqueue import Subqueue
 from leveret.storage.replica.operations import OperationWriter
-from leveret.storage.segments.blocks import MESSAGE_AT, RecordCursor
+from leveret.storage.segments.blocks import RecordCursor
 from leveret.storage.segments.segment import DURABLE, Segment
 
-_PARTS_PER_REMAINDER: Final = 16
-_PARTS_FROM_MEMORY: Final = 4
+# The most that a chunk holds, in units of `catch_up_read_bytes`.
+_CHUNK_READS: Final = 4
+_FINAL_CHUNK_READS: Final = 16
 
 
 def final_chunk(backlog: Backlog, cursors: dict[int, int]) -> OperationWriter | None:
-    """The missing messages, and delivery counts. None unless they are few, and in memory."""
+    """Return all the missing messages and delivery counts, if they are few and in memory."""
     subqueues = backlog.subqueues.values()
-    if any(
-        _first_stored(subqueue, cursors.get(subqueue.key, 0)) != NEVER for subqueue in subqueues
-    ):
+    if any(_first_stored(subqueue, cursors) != NEVER for subqueue in subqueues):
         return None
-    room: i64 = _PARTS_PER_REMAINDER * backlog.store.limits.catch_up_part_bytes
+    room: i64 = _FINAL_CHUNK_READS * backlog.resources.limits.catch_up_read_bytes
     for subqueue in subqueues:
-        for index in range(
-            index_of(subqueue.tail, cursors.get(subqueue.key, 0), 0), i64(len(subqueue.tail))
-        ):
-            entry = subqueue.tail[index]
-            if entry.state != SETTLED:
-                room -= max(i64(entry.memory_bytes), i64(entry.size))  # A body file weighs nothing.
+        tail = subqueue.tail
+        for index in range(index_of(tail, cursors.get(subqueue.key, 0), 0), i64(len(tail))):
+            entry = tail[index]
+            if entry.state != SETTLED:  # `memory_bytes` leaves out a body that is in a file.
+                room -= max(i64(entry.memory_bytes), i64(entry.size))
             if room < 0:
                 return None
     writer = OperationWriter()
     for subqueue in subqueues:
-        _write_unstored(subqueue, cursors.get(subqueue.key, 0), writer, NEVER)
+        _write_tail(subqueue, cursors.get(subqueue.key, 0), writer, NEVER)
         _write_deliveries(subqueue, writer)
     return writer
 
@@ -49,30 +48,34 @@ def final_chunk(backlog: Backlog, cursors: dict[int, int]) -> OperationWriter | 
 def read_chunk(
     backlog: Backlog, cursors: dict[int, int], use: Callable[[OperationWriter], None]
 ) -> None:
-    """`use` may be called at once, and with nothing."""
-    size: i64 = backlog.store.limits.catch_up_part_bytes
+    """Pass the next chunk to `use`, and advance `cursors`.
+
+    `use` may be called before this returns, and with an empty chunk.
+    """
+    read_bytes: i64 = backlog.resources.limits.catch_up_read_bytes
+    size_max, writer = _CHUNK_READS * read_bytes, OperationWriter()
     for subqueue in backlog.subqueues.values():
-        position = _first_stored(subqueue, cursors.get(subqueue.key, 0))
+        position = _first_stored(subqueue, cursors)
         if position != NEVER:
-            shelf, writer = subqueue.open_segment_list(), OperationWriter()
-            segment = shelf.segment_of(position)
+            segment_list = subqueue.open_segment_list()
+            segment = segment_list.segment_of(position)
             cursors[subqueue.key] = position
-            copy = partial(_write_stored, subqueue, segment, cursors, writer)
-            shelf.read_from(segment, position - segment.first, size, copy, partial(use, writer))
+            write = partial(_write_records, subqueue, segment, cursors, writer, size_max)
+            read = segment_list.reader.read_from(
+                segment, position - segment.first, read_bytes, write
+            )
+            read.then(partial(use, writer))
             return
-    writer = OperationWriter()
-    size *= _PARTS_FROM_MEMORY
-    for subqueue in backlog.subqueues.values():
-        cursors[subqueue.key] = _write_unstored(
-            subqueue, cursors.get(subqueue.key, 0), writer, size
-        )
+    for key, subqueue in backlog.subqueues.items():
+        cursors[key] = _write_tail(subqueue, cursors.get(key, 0), writer, size_max)
     use(writer)
 
 
-def _first_stored(subqueue: Subqueue, cursor: i64) -> i64:
-    """The first position from there whose message is in a segment, or NEVER."""
-    if subqueue.segment_list is not None and cursor < subqueue.stored_until:
-        for segment in subqueue.segment_list.segments:
+def _first_stored(subqueue: Subqueue, cursors: dict[int, int]) -> i64:
+    """Return the first missing position whose message is in a segment, or NEVER."""
+    cursor: i64 = cursors.get(subqueue.key, 0)
+    if cursor < subqueue.stored_until:
+        for segment in subqueue.segments():
             if segment.first + segment.span > cursor:
                 slot = segment.find(DURABLE, max(cursor - segment.first, i64(0)), segment.span)
                 if slot < segment.span:
@@ -80,50 +83,51 @@ def _first_stored(subqueue: Subqueue, cursor: i64) -> i64:
     return NEVER
 
 
-def _write_stored(
+def _write_records(
     subqueue: Subqueue,
     segment: Segment,
     cursors: dict[int, int],
     writer: OperationWriter,
+    size_max: i64,
     records: RecordCursor,
 ) -> None:
     cursor: i64 = cursors[subqueue.key]
-    size_max: i64 = _PARTS_FROM_MEMORY * subqueue.backlog.store.limits.catch_up_part_bytes
+    bodies, operation = subqueue.backlog.resources.bodies, Operation()
     while writer.size() < size_max and records.advance():
         slot = records.position - segment.first
         if records.position >= cursor and segment.flags(slot) & DURABLE:
-            message = read_message(
-                records.block, records.at + MESSAGE_AT, subqueue.backlog.store.bodies
-            )
             deliveries = segment.deliveries(slot, records.deliveries())
-            writer.enqueue(
-                subqueue.key, records.position, records.deadline_ms(), deliveries, message
-            )
+            operation.set_enqueue(subqueue.key, records.position, records.deadline_ms(), deliveries)
+            writer.add_enqueue(operation, records.message(bodies))
             cursor = records.position + 1
     cursors[subqueue.key] = cursor
 
 
-def _write_unstored(subqueue: Subqueue, cursor: i64, writer: OperationWriter, size_max: i64) -> i64:
-    """Returns the new cursor."""
+def _write_tail(subqueue: Subqueue, cursor: i64, writer: OperationWriter, size_max: i64) -> i64:
+    """Write the missing messages that are in no segment. Return the new cursor."""
+    operation = Operation()
     for index in range(index_of(subqueue.tail, cursor, 0), i64(len(subqueue.tail))):
         entry = subqueue.tail[index]
         if writer.size() >= size_max:
             break
         if entry.state != SETTLED:
             assert entry.message is not None
-            writer.enqueue(
-                subqueue.key, entry.position, entry.deadline_ms, entry.deliveries, entry.message
-            )
+            operation.set_enqueue(subqueue.key, entry.position, entry.deadline_ms, entry.deliveries)
+            writer.add_enqueue(operation, entry.message)
             cursor = entry.position + 1
     return cursor
 
 
 def _write_deliveries(subqueue: Subqueue, writer: OperationWriter) -> None:
-    """Those that may have changed since their messages were enqueued."""
-    for segment in [] if subqueue.segment_list is None else subqueue.segment_list.segments:
+    """Write the delivery counts that may have changed since their messages were enqueued."""
+    operation = Operation()
+    for segment in subqueue.segments():
         for slot in range(segment.counted_slots()):
-            if segment.deliveries(slot, 0) and segment.flags(slot) & DURABLE:
-                writer.deliver(subqueue.key, segment.first + slot, segment.deliveries(slot, 0))
+            deliveries = segment.deliveries(slot, 0)
+            if deliveries and segment.flags(slot) & DURABLE:
+                operation.set_deliver(subqueue.key, segment.first + slot, deliveries)
+                writer.add(operation)
     for entry in subqueue.tail:
         if entry.state != SETTLED and subqueue.has_newer_delivery_count(entry):
-            writer.deliver(subqueue.key, entry.position, entry.deliveries)
+            operation.set_deliver(subqueue.key, entry.position, entry.deliveries)
+            writer.add(operation)

@@ -1,9 +1,10 @@
-"""Changes to the delivery counts of a whole subqueue."""
+"""Caps the delivery counts of a whole subqueue."""
 
-from mypy_extensions import i32, i64
+from mypy_extensions import i32
 
-from leveret.storage.entry import SETTLED, QueueEntry
+from leveret.storage.entry import SETTLED
 from leveret.storage.queue.subqueue import Subqueue
+from leveret.storage.replica.operations import set_deliveries
 
 
 def cap_delivery_counts(subqueue: Subqueue, count_max: int) -> None:
@@ -16,13 +17,9 @@ def cap_delivery_counts(subqueue: Subqueue, count_max: int) -> None:
         for entry in subqueue.tail
         if entry.state != SETTLED and int(entry.deliveries) > count_max
     ]
-    for segment in [] if subqueue.segment_list is None else subqueue.segment_list.segments:
+    for segment in subqueue.segments():
         for slot in range(segment.counted_slots()):
             if int(segment.deliveries(slot, 0)) > count_max and segment.flags(slot):
                 positions.append(segment.first + slot)
     for position in positions:
-        capped = QueueEntry(subqueue, i64(position), 0, 0)
-        capped.deliveries = i32(count_max)
-        subqueue.replay_deliveries(capped.position, capped.deliveries)
-        if subqueue.backlog.log is not None:
-            subqueue.backlog.log.deliver(capped)
+        set_deliveries(subqueue, position, i32(count_max))

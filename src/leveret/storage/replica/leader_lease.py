@@ -15,30 +15,32 @@ _HANDOFF_MS: Final = 250
 class LeaderLease:
     """The time during which a leader may deliver without asking its followers.
 
-    It lasts a short time from the sending of the last entry that every copy in sync has taken. A
-    copy that has been elected takes no entry of the earlier epoch, and waits out the lease that it
-    may have granted. So two leaders do not deliver at once.
+    The lease runs for a short time from the sending of the last entry that every in-sync replica
+    has accepted. A newly elected leader accepts no entry of the earlier epoch, and first waits out
+    the lease that it may have granted as a follower. So two leaders never deliver at once.
     """
 
-    def __init__(self, scheduler: Scheduler, followed_ms: i64, begun: Callable[[], None]) -> None:
+    def __init__(
+        self, scheduler: Scheduler, last_followed_ms: i64, on_begun: Callable[[], None]
+    ) -> None:
         self._scheduler = scheduler
-        self._from_ms = followed_ms + _HANDOFF_MS
+        self._from_ms = last_followed_ms + _HANDOFF_MS
         self._until_ms: i64 = 0
         self.commit_ms: i64 = 0  # How long the last commit took.
-        self._timer = Timer(scheduler, begun, steady=True)
+        self._timer = Timer(scheduler, on_begun, steady=True)
         if self._from_ms > scheduler.now_ms:
             self._timer.set(self._from_ms)
 
     def has_begun(self) -> bool:
         return self._scheduler.now_ms >= self._from_ms
 
-    def has_lapsed(self) -> bool:
+    def has_expired(self) -> bool:
         return self._scheduler.now_ms >= self._until_ms
 
     def renew(self, sent_ms: i64, expected_ms: i64) -> None:
         """Extend the lease for an entry that has committed.
 
-        Where commits are always slow the lease is longer, or it would lapse before it is granted.
+        Where commits are always slow the lease is longer, or it would expire before it is granted.
         One slow commit does not count, since the process may have been frozen with the ack unread.
         """
         self.commit_ms = self._scheduler.now_ms - sent_ms

@@ -1,7 +1,7 @@
-"""Which of a queue's positions are live, as one copy tells another.
+"""The positions that are live on a leader, from which a follower learns what to settle.
 
-A page is an integer with one bit for each position, the first in the lowest place. So the size and
-the work follow the length of the backlog, however scattered its messages are.
+The set is a bitmap in pages. Each page is an integer whose lowest bit is the page's first position.
+So the size and the work follow the length of the backlog, however scattered its messages are.
 """
 
 from typing import Final, final
@@ -15,13 +15,13 @@ from leveret.storage.queue.backlog import Backlog
 from leveret.storage.queue.subqueue import Subqueue
 from leveret.storage.replica.operations import settle_range
 
-_PAGE: Final = 8192
+_PAGE_POSITIONS: Final = 8192
 
-_Pages = dict[int, int]  # By their first position over `_PAGE`.
+_Pages = dict[int, int]  # The bitmaps, by page number.
 
 
 def encode_live_set(backlog: Backlog) -> bytes:
-    """For each subqueue: its key, its bytes of bodies, how many pages, and each with its number."""
+    """Encode each subqueue's key, durable bytes, number of pages, and numbered pages."""
     out = BytesWriter()
     for subqueue in backlog.subqueues.values():
         pages = _pages_of(subqueue)
@@ -35,7 +35,7 @@ def encode_live_set(backlog: Backlog) -> bytes:
 
 @final
 class LiveSet:
-    """What `describe_live` has said of the leader's copy."""
+    """The decoded result of the leader's `encode_live_set`."""
 
     def __init__(self, data: bytes) -> None:
         self._pages: dict[int, _Pages] = {}
@@ -51,19 +51,20 @@ class LiveSet:
                 at += 12 + len(bits)
 
     def can_catch_up(self, backlog: Backlog) -> bool:
-        """False if that copy lacks what no append can give it, or has too much to settle."""
-        allowed = backlog.store.limits.catch_up_settles_max
+        """Return whether appending and a bounded number of settles can make a follower equal."""
+        allowed = backlog.resources.limits.catch_up_settles_max
         for subqueue in backlog.subqueues.values():
             own, wanted = _pages_of(subqueue), self._pages.get(subqueue.key, {})
             end = int(subqueue.next_position)
             for page, bits in wanted.items():
-                lacking = bits & ~own.get(page, 0)
-                if lacking and page * _PAGE + (lacking & -lacking).bit_length() <= end:
+                missing = bits & ~own.get(page, 0)
+                if missing and page * _PAGE_POSITIONS + (missing & -missing).bit_length() <= end:
                     return False
             allowed -= len(_surplus(own, wanted, allowed))
         return allowed >= 0
 
     def settle_surplus(self, backlog: Backlog) -> None:
+        """Settle a follower's messages that are not live on the leader."""
         for subqueue in backlog.subqueues.values():
             durable_bytes: i64 = self._bytes.get(subqueue.key, 0)
             for first, end in _surplus(
@@ -73,12 +74,13 @@ class LiveSet:
 
 
 def _surplus(own: _Pages, wanted: _Pages, count_max: int | None) -> list[tuple[int, int]]:
-    """The fewest ranges that hold all that is not wanted. It stops once they are too many.
+    """Return the fewest ranges that cover all unwanted positions. Stop soon after `count_max`.
 
-    The leader needed an entry for each, so settling them takes no copy past the leader's index.
+    The leader needed an operation for each range, so settling them takes no follower past the
+    leader's index.
     """
     ranges: list[tuple[int, int]] = []
-    is_open = False  # Nothing is wanted between the last range and here.
+    is_open = False  # The last range can grow, as nothing is wanted between it and here.
     for page in sorted(own.keys() | wanted.keys()):
         if count_max is not None and len(ranges) > count_max:
             break
@@ -87,37 +89,39 @@ def _surplus(own: _Pages, wanted: _Pages, count_max: int | None) -> list[tuple[i
         if not extra:
             is_open = is_open and not kept
             continue
-        going, staying = bin(extra)[:1:-1], bin(kept)[:1:-1]
-        start = going.find("1")
-        is_open = is_open and staying.find("1", 0, start) < 0
+        # As strings with the lowest bit first, these can be searched at the speed of C.
+        extra_digits, kept_digits = bin(extra)[:1:-1], bin(kept)[:1:-1]
+        start = extra_digits.find("1")
+        is_open = is_open and kept_digits.find("1", 0, start) < 0
         while start >= 0:
-            stop = staying.find("1", start)
-            end = going.rfind("1", start, _PAGE if stop < 0 else stop) + 1
-            first = ranges.pop()[0] if is_open else page * _PAGE + start
-            ranges.append((first, page * _PAGE + end))
-            start, is_open = going.find("1", end), stop < 0
+            stop = kept_digits.find("1", start)
+            end = extra_digits.rfind("1", start, _PAGE_POSITIONS if stop < 0 else stop) + 1
+            first = ranges.pop()[0] if is_open else page * _PAGE_POSITIONS + start
+            ranges.append((first, page * _PAGE_POSITIONS + end))
+            start, is_open = extra_digits.find("1", end), stop < 0
     return ranges
 
 
 def _pages_of(subqueue: Subqueue) -> _Pages:
     pages: _Pages = {}
-    for segment in [] if subqueue.segment_list is None else subqueue.segment_list.segments:
-        _add(pages, segment.first, segment.durable_bits())
+    for segment in subqueue.segments():
+        _add_bits(pages, segment.first, segment.durable_bits())
     first: i64 = 0
     end: i64 = 0
     for entry in subqueue.tail:
         if entry.state != SETTLED:
             if entry.position != end:
-                _add(pages, first, (1 << int(end - first)) - 1)
+                _add_bits(pages, first, (1 << int(end - first)) - 1)
                 first = entry.position
             end = entry.position + 1
-    _add(pages, first, (1 << int(end - first)) - 1)
+    _add_bits(pages, first, (1 << int(end - first)) - 1)
     return pages
 
 
-def _add(pages: _Pages, first: int, bits: int) -> None:
-    page, bits = first // _PAGE, bits << (first % _PAGE)
+def _add_bits(pages: _Pages, first: int, bits: int) -> None:
+    """Add a bitmap whose lowest bit is the position `first`."""
+    page, bits = first // _PAGE_POSITIONS, bits << (first % _PAGE_POSITIONS)
     while bits:
-        rest = bits >> _PAGE
-        pages[page] = pages.get(page, 0) | (bits ^ (rest << _PAGE))
-        page, bits = page + 1, rest
+        higher = bits >> _PAGE_POSITIONS
+        pages[page] = pages.get(page, 0) | (bits ^ (higher << _PAGE_POSITIONS))
+        page, bits = page + 1, higher

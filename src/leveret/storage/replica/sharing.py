@@ -1,4 +1,4 @@
-"""Keeps one copy of a message that a journal batch ships to many replicated queues."""
+"""Sends a message once, when one journal batch enqueues it in many replicated queues."""
 
 from typing import Final, final
 
@@ -10,12 +10,12 @@ from leveret.storage.journal.journal import Journal
 from leveret.storage.message_codec import write_message
 from leveret.storage.replica.operations import NOT_SHARED, SharedMessages
 
-_SHARED_BYTES_MIN: Final = 256  # A smaller one costs about as much as its place in a queue.
+_SHARED_BYTES_MIN: Final = 256  # A smaller message costs about as much as its entry in a queue.
 
 
 @final
 class SharedMessagePool:
-    """The messages that one batch repeats."""
+    """The messages that one batch enqueues more than once."""
 
     def __init__(self) -> None:
         self._offsets: dict[Message, int] = {}
@@ -23,7 +23,10 @@ class SharedMessagePool:
         self._sealed: SharedMessages | None = None
 
     def offset_of(self, message: Message) -> i64:
-        """NOT_SHARED at first sight, since most messages go to one queue."""
+        """Return a message's offset in the pool, or NOT_SHARED if it is small or seen first.
+
+        Most messages go to one queue, and so never enter the pool.
+        """
         if len(message.body) + len(message.properties) < _SHARED_BYTES_MIN:
             return NOT_SHARED
         offset = self._offsets.get(message)
@@ -42,21 +45,22 @@ class SharedMessagePool:
 
 @final
 class MessageSharing:
+    """Gives the replicated queues that change in one batch the same pool."""
+
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
-        self.is_allowed = True  # Not while a node's release cannot read shared messages.
         self._is_open = False
         self._pool: SharedMessagePool | None = None
 
     def join(self) -> SharedMessagePool | None:
-        """None for the first queue of the open batch, so that a lone one pays nothing."""
+        """Return the open batch's pool. The first queue gets None, so a lone one pays nothing."""
         if not self._is_open:
             self._is_open = True
             self._journal.when_sealed(self._close)
             return None
         if self._pool is None:
             self._pool = SharedMessagePool()
-        return self._pool if self.is_allowed else None
+        return self._pool
 
     def _close(self) -> None:
         self._is_open, self._pool = False, None

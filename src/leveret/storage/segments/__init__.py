@@ -1,0 +1,1 @@
+"""Segment files, which hold the messages that are checkpointed or paged out."""

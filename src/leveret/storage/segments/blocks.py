@@ -1,4 +1,4 @@
-"""What is inside a segment file: a label, then checksummed blocks of records by position."""
+"""The format of a segment file: a label, then checksummed blocks of records by position."""
 
 from typing import Final, final
 
@@ -16,12 +16,19 @@ from mypy_extensions import i32, i64, u32
 from zlib_ng.zlib_ng import crc32
 
 from leveret.message.message import Message
+from leveret.storage.bodies import BodyFiles
 from leveret.storage.entry import QueueEntry
 from leveret.storage.errors import DamageError
 from leveret.storage.layout import SEGMENTS, file_name
-from leveret.storage.message_codec import message_length, read_inline_size, write_message
+from leveret.storage.message_codec import (
+    message_length,
+    read_body_size,
+    read_inline_size,
+    read_message,
+    write_message,
+)
 
-LABEL_BYTES: Final = 20  # Queue id, subqueue and a CRC-32. Only a check or a repair reads it.
+LABEL_BYTES: Final = 20  # Queue id, subqueue key and a CRC-32. Only a check or repair reads it.
 BLOCK_HEADER_BYTES: Final = 8  # Length, and a CRC-32 seeded with the file's id and the offset.
 MESSAGE_AT: Final = 24  # After the record's length, position, deadline and deliveries.
 
@@ -30,22 +37,22 @@ def _checksum(file_id: i64, offset: i64, records: bytes) -> i64:
     return crc32(records, (file_id + offset) & 0xFFFFFFFF)
 
 
-def _label(file_id: i64, queue_id: i64, subqueue: i64) -> bytes:
+def _label(file_id: i64, queue_id: i64, key: i64) -> bytes:
     out = BytesWriter()
     write_i64_be(out, queue_id)
-    write_i64_be(out, subqueue)
+    write_i64_be(out, key)
     write_u32_be(out, u32(_checksum(file_id, 0, out.getvalue())))
     return out.getvalue()
 
 
 def read_label(file_id: i64, data: bytes) -> tuple[int, int] | None:
-    """The queue id and subqueue at the start of a file. None if the label is damaged."""
+    """Return the queue id and subqueue key at the start of a file, or None if they are damaged."""
     if len(data) < LABEL_BYTES:
         return None
-    queue_id, subqueue = read_i64_be(data, 0), read_i64_be(data, 8)
-    if data[:LABEL_BYTES] != _label(file_id, queue_id, subqueue):
+    queue_id, key = read_i64_be(data, 0), read_i64_be(data, 8)
+    if data[:LABEL_BYTES] != _label(file_id, queue_id, key):
         return None
-    return int(queue_id), int(subqueue)
+    return int(queue_id), int(key)
 
 
 @final
@@ -53,21 +60,23 @@ class BlockWriter:
     """Encodes records that will be written to a file at `offset`. At 0, the label comes first."""
 
     def __init__(
-        self, file_id: i64, offset: i64, block_bytes: i64, queue_id: i64, subqueue: i64
+        self, file_id: i64, offset: i64, block_bytes: i64, queue_id: i64, key: i64
     ) -> None:
         self.file_id = file_id
         self.offset = offset
         self._block_bytes = block_bytes
         self._out = BytesWriter()
         if not offset:
-            self._out.write(_label(file_id, queue_id, subqueue))
+            self._out.write(_label(file_id, queue_id, key))
         self._block = BytesWriter()
+        # The first position and the offset of each block.
         self.block_positions = vec[i64]()
         self.block_offsets = vec[i64]()
         self.records: i64 = 0
         self.inline_bytes: i64 = 0
 
     def end(self) -> i64:
+        """Return about how long the file will be with the records so far."""
         return self.offset + len(self._out) + len(self._block)
 
     def add(self, entry: QueueEntry, message: Message) -> None:
@@ -79,6 +88,7 @@ class BlockWriter:
         write_message(block, message)
 
     def copy(self, source: "RecordCursor") -> None:
+        """Add the cursor's current record without decoding it."""
         size = read_inline_size(source.block, source.at + MESSAGE_AT)
         self._begin_record(source.position, size).write(source.block[source.at : source.stop])
 
@@ -108,7 +118,7 @@ class BlockWriter:
 
 @final
 class RecordCursor:
-    """A cursor over `data`, which was read as `length` bytes of whole blocks from `offset`."""
+    """Steps through the records in `data`: `length` bytes of whole blocks, read from `offset`."""
 
     def __init__(self, file_id: i64, offset: i64, length: i64, data: bytes) -> None:
         self._file_id = file_id
@@ -116,12 +126,14 @@ class RecordCursor:
         self._length = length
         self._data = data
         self._next_block: i64 = 0
+        # The current record is `block[at:stop]`.
         self.block = b""
         self.at: i64 = 0
         self.stop: i64 = 0
         self.position: i64 = -1
 
     def advance(self) -> bool:
+        """Move to the next record. Return False at the end, and raise at a damaged block."""
         if self.stop == len(self.block):
             if self._next_block >= self._length:
                 return False
@@ -136,6 +148,12 @@ class RecordCursor:
 
     def deliveries(self) -> i32:
         return read_i32_be(self.block, self.at + 20)
+
+    def body_size(self) -> i64:
+        return read_body_size(self.block, self.at + MESSAGE_AT)
+
+    def message(self, bodies: BodyFiles) -> Message:
+        return read_message(self.block, self.at + MESSAGE_AT, bodies)
 
     def _open_block(self) -> None:
         data, at = self._data, self._next_block

@@ -1,19 +1,19 @@
-"""Rewrites sparse segments, so that a few old messages pin little of the disk."""
+"""Rewrites sparse segments, so that a few old messages do not pin much of the disk.
 
-from __future__ import annotations
+Dead bytes are those of settled messages.
+"""
 
+from collections.abc import Callable
 from typing import Final, final
 
 from mypy_extensions import i64
 
 from leveret.runtime.future import Future
-from leveret.runtime.scheduler import Procedure
 from leveret.storage.disk_space import DiskSpace
 from leveret.storage.limits import StorageLimits
 from leveret.storage.segments.segment import Segment
-from leveret.storage.segments.segment_list import SegmentList
 
-_GRADES: Final = 32  # Candidates are sorted into this many, by their share of dead bytes.
+_BUCKETS: Final = 32  # Candidates are sorted into buckets by their share of dead bytes.
 _NO_CANDIDATE: Final = -1
 
 
@@ -21,18 +21,18 @@ _NO_CANDIDATE: Final = -1
 class _Usage:
     """What one segment adds to the totals."""
 
-    def __init__(self, shelf: SegmentList) -> None:
-        self.shelf = shelf
+    def __init__(self, rewrite: Callable[[Segment], Future]) -> None:
+        self.rewrite = rewrite
         self.length: i64 = 0
         self.dead: i64 = 0
-        self.grade: i64 = _NO_CANDIDATE
+        self.bucket: i64 = _NO_CANDIDATE
 
 
 @final
 class Compaction:
     """Rewrites the segments that have the largest share of dead bytes.
 
-    It keeps running totals, so a pass looks only at the segments that have changed.
+    The totals are kept up to date, so a pass looks only at the segments that have changed.
     """
 
     def __init__(self, limits: StorageLimits, space: DiskSpace) -> None:
@@ -40,12 +40,12 @@ class Compaction:
         self._space = space
         self._usage: dict[Segment, _Usage] = {}
         self._resized: dict[Segment, None] = {}
-        self._candidates: list[dict[Segment, None]] = [{} for _ in range(_GRADES)]
+        self._candidates: list[dict[Segment, None]] = [{} for _ in range(_BUCKETS)]
         self._length: i64 = 0
         self._dead: i64 = 0
 
-    def add(self, shelf: SegmentList, segment: Segment) -> None:
-        self._usage[segment] = _Usage(shelf)
+    def add(self, segment: Segment, rewrite: Callable[[Segment], Future]) -> None:
+        self._usage[segment] = _Usage(rewrite)
         self._resized[segment] = None
 
     def remove(self, segment: Segment) -> None:
@@ -53,13 +53,13 @@ class Compaction:
         self._resized.pop(segment, None)
         segment.report_size_to = None
 
-    def run(self) -> Procedure:
+    async def run(self) -> None:
         """Make one pass, if the dead bytes have come near the live ones.
 
         Until then it is cheaper to wait, since a drained segment needs no rewrite.
         """
         self._recount()
-        allowed: i64 = self._limits.dead_bytes_allowed
+        allowed = self._limits.dead_bytes_allowed
         excess = self._dead - (self._length - self._dead) * 2 // 3 - allowed
         if excess <= 0:
             return
@@ -67,10 +67,8 @@ class Compaction:
             if self._space.stopping:
                 return
             usage = self._usage.get(segment)
-            if usage is not None and not usage.shelf.is_damaged():
-                ended = Future()
-                usage.shelf.rewrite(segment, ended.resolve)
-                yield ended
+            if usage is not None:
+                await usage.rewrite(segment)
 
     def _recount(self) -> None:
         for segment in self._resized:
@@ -80,17 +78,17 @@ class Compaction:
             self._length += usage.length
             self._dead += usage.dead
             if 3 * usage.dead > usage.length:
-                usage.grade = usage.dead * (_GRADES - 1) // usage.length
-                self._candidates[usage.grade][segment] = None
+                usage.bucket = usage.dead * (_BUCKETS - 1) // usage.length
+                self._candidates[usage.bucket][segment] = None
             segment.report_size_to = self._resized
         self._resized.clear()
 
     def _subtract(self, segment: Segment, usage: _Usage) -> None:
         self._length -= usage.length
         self._dead -= usage.dead
-        if usage.grade != _NO_CANDIDATE:
-            del self._candidates[usage.grade][segment]
-            usage.grade = _NO_CANDIDATE
+        if usage.bucket != _NO_CANDIDATE:
+            del self._candidates[usage.bucket][segment]
+            usage.bucket = _NO_CANDIDATE
 
     def _sparsest(self, dead_bytes: i64) -> list[Segment]:
         """Choose enough segments to free that many bytes, the sparsest first."""

@@ -1,4 +1,8 @@
-"""What is known in memory about one segment file: which positions live, and where they are."""
+"""What is kept in memory about one segment file: which messages are live, and where they are.
+
+A segment covers a range of a subqueue's positions. A slot is a position less the segment's first.
+The file is only appended to, so settling a message changes its slot's flags and nothing on disk.
+"""
 
 from __future__ import annotations
 
@@ -15,51 +19,56 @@ from leveret.storage.layout import SEGMENTS, file_name
 from leveret.storage.segments.blocks import BlockWriter
 from leveret.storage.segments.deadline_index import DeadlineIndex
 
-# The mark of a slot, which is a position less the segment's first. A settled slot's mark is 0.
-LIVE: Final = 1
-PAGED_OUT: Final = 2  # Ready, and has no entry in memory.
+# The flags of a slot. A settled slot has none.
+LIVE: Final = 1  # Ready or taken.
+PAGED_OUT: Final = 2  # Ready, with no entry in memory.
 DURABLE: Final = 4
 _RECOVERED: Final = LIVE | PAGED_OUT | DURABLE
-_LIVE_MARKS: Final = [_RECOVERED, LIVE | PAGED_OUT, LIVE | DURABLE, LIVE]
+_LIVE_COMBINATIONS: Final = [_RECOVERED, LIVE | PAGED_OUT, LIVE | DURABLE, LIVE]
 
-_TO_DIGITS: Final = bytes(ord("1") if mark & DURABLE else ord("0") for mark in range(256))
+# Tables for `bytes.translate`.
+_TO_DIGITS: Final = bytes(ord("1") if flags & DURABLE else ord("0") for flags in range(256))
 _FROM_DIGITS: Final = bytes(_RECOVERED if digit == ord("1") else 0 for digit in range(256))
-_WITHOUT_RESTING: Final = bytes(0 if mark & PAGED_OUT else mark for mark in range(256))
-_ALL_RESTING: Final = bytes(mark | PAGED_OUT if mark else 0 for mark in range(256))
-_ALL_DURABLE: Final = bytes(mark | DURABLE if mark else 0 for mark in range(256))
+_CLEAR_PAGED_OUT: Final = bytes(0 if flags & PAGED_OUT else flags for flags in range(256))
+_SET_PAGED_OUT: Final = bytes(flags | PAGED_OUT if flags else 0 for flags in range(256))
+_SET_DURABLE: Final = bytes(flags | DURABLE if flags else 0 for flags in range(256))
 _OFFSET_BITS: Final = 32
 _OFFSET_MASK: Final = (1 << _OFFSET_BITS) - 1
 
 
 @final
 class Segment:
+    """The flags, delivery counts and file offsets of one segment's slots."""
+
     def __init__(self, first: i64, file_id: i64) -> None:
         self.first = first
-        self.span: i64 = 0
+        self.span: i64 = 0  # The number of slots.
         self.file_id = file_id
         self.length: i64 = 0
         self.live: i64 = 0
         self.paged_out: i64 = 0
-        self.sealed = False  # Takes no more records.
+        self.sealed = False  # A sealed segment takes no more records.
         self.changed = False  # Its row in the catalog is out of date.
-        # It adds itself to these: when `changed` is set, and when its dead bytes next change.
+        # The segment adds itself to the first when `changed` is set, and to the second when its
+        # dead bytes next change.
         self.report_change_to: dict[Segment, None] | None = None
         self.report_size_to: dict[Segment, None] | None = None
-        self.unsynced = False
+        self.unsynced = False  # The next checkpoint must sync the file.
         self.in_catalog = False  # Recovery may look for this file.
-        self.bodies: dict[int, BodyFile] = {}
-        # No resting message is due before this. Where there is a timetable, that knows better.
+        self.bodies: dict[int, BodyFile] = {}  # By slot.
+        # No paged-out message is due before this. The deadline index, if any, is more exact.
         self.deadline_ms: i64 = NEVER
         self.deadline_index: DeadlineIndex | None = None
-        self._earliest_deadline_ms: i64 = NEVER
-        # The middle of a backlog has one mark for all its slots, and needs no array.
+        self._earliest_deadline_ms: i64 = NEVER  # Of all durable records, for the catalog.
+        # In the middle of a backlog all slots have the same flags, and need no array.
         self._flags = bytearray()
         self._uniform_flags: i64 = 0
-        # An extent is a run of blocks that is read as one: its first slot, then its offset.
+        # An extent is a run of blocks that is read as one. Each packs its first slot and its
+        # offset.
         self._extents = vec[i64]()
-        self._deliveries = vec[i32]()
+        self._deliveries = vec[i32]()  # By slot, where the record's own count is out of date.
         self._records: i64 = 0
-        self._inline_bytes: i64 = 0
+        self._inline_bytes: i64 = 0  # Of the bodies that have no file of their own.
         self._live_inline_bytes: i64 = 0
 
     def name(self) -> str:
@@ -70,7 +79,8 @@ class Segment:
             return self._uniform_flags
         return self._flags[slot]
 
-    def add(self, slot: i64, durable: bool, deadline_ms: i64) -> None:
+    def add(self, slot: i64, deadline_ms: i64, *, durable: bool) -> None:
+        """Make a slot beyond the last one live. Any slots between count as settled."""
         if slot > self.span:
             self._flags.extend(bytes(int(slot - self.span)))
         self._flags.append(LIVE | DURABLE if durable else LIVE)
@@ -82,6 +92,7 @@ class Segment:
                 self._earliest_deadline_ms = deadline_ms
 
     def extend_file(self, written: BlockWriter, extent_bytes: i64) -> None:
+        """Account for blocks that were appended to the file."""
         for block in range(i64(len(written.block_offsets))):
             offset = written.block_offsets[block]
             count: i64 = len(self._extents)
@@ -105,9 +116,9 @@ class Segment:
 
     def seal(self) -> None:
         self.sealed = True
-        marks = self._flags
-        if marks and marks.count(marks[0]) == len(marks):
-            self._uniform_flags, self._flags = marks[0], bytearray()
+        all_flags = self._flags
+        if all_flags and all_flags.count(all_flags[0]) == len(all_flags):
+            self._uniform_flags, self._flags = all_flags[0], bytearray()
 
     def page_out(self, slot: i64, deadline_ms: i64, size: i64) -> None:
         self._set_flags(slot, self.flags(slot) | PAGED_OUT)
@@ -119,19 +130,19 @@ class Segment:
                 self.deadline_ms = deadline_ms
 
     def page_out_all(self) -> i64:
-        """Returns how many did not rest."""
-        woken = self.live - self.paged_out
-        if woken:
-            self._flags = self._expanded().translate(_ALL_RESTING)
+        """Flag every live slot as paged out. Return how many were not already."""
+        count = self.live - self.paged_out
+        if count:
+            self._flags = self._flag_array().translate(_SET_PAGED_OUT)
             self.paged_out, self.deadline_index, self.deadline_ms = self.live, None, 0
-        return woken
+        return count
 
     def page_in(self, slot: i64) -> bool:
-        """The slot is getting an entry. Returns whether its message is durable."""
-        mark = self.flags(slot)
-        self._set_flags(slot, mark & ~PAGED_OUT)
+        """Clear a slot's PAGED_OUT flag. Return whether its message is durable."""
+        flags = self.flags(slot)
+        self._set_flags(slot, flags & ~PAGED_OUT)
         self.paged_out -= 1
-        return mark & DURABLE != 0
+        return flags & DURABLE != 0
 
     def settle(self, slot: i64, size: i64, bodies: BodyFiles) -> None:
         if self.flags(slot) & DURABLE:
@@ -146,60 +157,64 @@ class Segment:
             bodies.release(file)
 
     def settle_paged_out(self, low: i64, high: i64, bodies: BodyFiles) -> i64:
-        """Settle the resting slots from `low` up to `high`, unread. Returns how many."""
+        """Settle the paged-out slots from `low` up to `high`. Return how many there were."""
         if low == 0 and high == self.span and self.paged_out == self.live:
-            erased = self.live
+            settled = self.live
             self._uniform_flags, self._flags = 0, bytearray(int(self.span))
         else:
-            marks = self._expanded()
-            before = marks[low:high]
-            after = before.translate(_WITHOUT_RESTING)
-            marks[low:high] = after
-            erased = after.count(0) - before.count(0)
-        if erased:
+            all_flags = self._flag_array()
+            before = all_flags[low:high]
+            after = before.translate(_CLEAR_PAGED_OUT)
+            all_flags[low:high] = after
+            settled = after.count(0) - before.count(0)
+        if settled:
             # Their sizes are not known here. The estimate only steers compaction.
-            self._live_inline_bytes -= self._live_inline_bytes * erased // self.live
-            self.live -= erased
-            self.paged_out -= erased
+            self._live_inline_bytes -= self._live_inline_bytes * settled // self.live
+            self.live -= settled
+            self.paged_out -= settled
             self._mark_resized()
             self._mark_changed()
             for slot in [slot for slot in self.bodies if not self.flags(slot)]:
                 bodies.release(self.bodies.pop(slot))
-        return erased
+        return settled
 
-    def find(self, mark: i64, low: i64, high: i64) -> i64:
-        """The first slot from `low` that has `mark`, or `high`."""
-        if low >= high or self.flags(low) & mark:
+    def find(self, flag: i64, low: i64, high: i64) -> i64:
+        """Return the first slot from `low` up to `high` that has `flag`, or else `high`."""
+        if low >= high or self.flags(low) & flag:
             return low
         if self._uniform_flags:
             return high
-        for wanted in _LIVE_MARKS:
-            if wanted & int(mark):
+        for wanted in _LIVE_COMBINATIONS:
+            if wanted & int(flag):
                 slot: i64 = self._flags.find(wanted, int(low), int(high))
                 if slot >= 0:
                     high = slot
         return high
 
     def durable_bits(self) -> int:
-        """One for each slot, the first in the lowest place."""
+        """Return a bit for each slot, set if it is durable. The first slot is the lowest bit."""
         if self._uniform_flags & DURABLE:
             return (1 << int(self.span)) - 1
-        return int(self._expanded().translate(_TO_DIGITS)[::-1], 2)
+        return int(self._flag_array().translate(_TO_DIGITS)[::-1], 2)
 
     def make_durable(self) -> None:
         if not self._uniform_flags & DURABLE:
-            marks = self._expanded().translate(_ALL_DURABLE)
-            if marks != self._flags:  # Neither the file nor the deadlines were kept for those.
-                self._flags, self._earliest_deadline_ms = marks, 0
+            all_flags = self._flag_array().translate(_SET_DURABLE)
+            # For transient messages, neither the file was synced nor the deadline kept.
+            if all_flags != self._flags:
+                self._flags, self._earliest_deadline_ms = all_flags, 0
                 self.unsynced = True
                 self._mark_changed()
 
     def counted_slots(self) -> i64:
-        """No slot from here on has a delivery count but that in its record."""
+        """Return the slot from which on only the records have delivery counts."""
         return len(self._deliveries)
 
     def deliveries(self, slot: i64, recorded: i32) -> i32:
-        """The later count may be the lower, if a leader was lost with the other uncommitted."""
+        """Return a slot's delivery count, given the count in its record.
+
+        The later count may be the lower, if a leader was lost before it had committed the other.
+        """
         if slot < len(self._deliveries) and self._deliveries[slot]:
             return self._deliveries[slot] - 1
         return recorded
@@ -207,7 +222,7 @@ class Segment:
     def set_deliveries(self, slot: i64, deliveries: i32) -> None:
         while len(self._deliveries) <= slot:
             self._deliveries = append(self._deliveries, 0)
-        self._deliveries[slot] = deliveries + 1  # So that 0 means not set.
+        self._deliveries[slot] = deliveries + 1  # 0 means not set.
         self._mark_changed()
 
     def extent_count(self) -> i64:
@@ -231,15 +246,16 @@ class Segment:
         return self._extents[extent] & _OFFSET_MASK if extent < len(self._extents) else self.length
 
     def mean_size(self) -> i64:
+        """Return the mean size of a record."""
         return self.length // self._records
 
     def dead_bytes(self) -> i64:
-        """About how much rewriting the file would free."""
+        """Return about how many bytes a rewrite of the file would free."""
         overhead = (self.length - self._inline_bytes) * self.live // self._records
         return max(self.length - self._live_inline_bytes - overhead, i64(0))
 
     def row(self, queue_id: i64, subqueue: i64) -> SegmentRow:
-        """Quick to take. `finish_row` does the slower rest, and may come in a later turn."""
+        """Return the catalog's row, less the slow part that `finish_row` can do in a later turn."""
         counted = range(i64(len(self._deliveries)))
         return SegmentRow(
             queue_id=queue_id,
@@ -269,6 +285,7 @@ class Segment:
         )
 
     def restore(self, row: SegmentRow, bodies: BodyFiles) -> None:
+        """Load the catalog's row. Every live message is then paged out."""
         self.span, self.length = row.span, row.length
         self._records, self._inline_bytes = row.records, row.inline_bytes
         self._live_inline_bytes = row.live_inline_bytes
@@ -299,17 +316,17 @@ class Segment:
             self.report_size_to[self] = None
             self.report_size_to = None
 
-    def _set_flags(self, slot: i64, mark: i64) -> None:
-        self._expanded()[int(slot)] = int(mark)
+    def _set_flags(self, slot: i64, flags: i64) -> None:
+        self._flag_array()[int(slot)] = int(flags)
 
-    def _expanded(self) -> bytearray:
+    def _flag_array(self) -> bytearray:
         if self._uniform_flags:
             self._uniform_flags, self._flags = 0, bytearray([self._uniform_flags]) * self.span
         return self._flags
 
 
 def finish_row(row: SegmentRow) -> bool:
-    """Reduce the row's marks to one bit for each durable message. False if there is none."""
+    """Reduce a row's flags to one bit for each durable message. Return False if there is none."""
     bits = int(row.live.translate(_TO_DIGITS), 2)
     if not bits:
         return False

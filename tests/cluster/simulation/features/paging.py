@@ -22,7 +22,7 @@ class Paging(Feature):
             "block_bytes": 200,
             "read_ahead_bytes": random.choice([500, 1500]),
             "inline_body_bytes_max": 900,
-            "catch_up_part_bytes": random.choice([1000, 10_000]),
+            "catch_up_read_bytes": random.choice([1000, 10_000]),
         }
 
     def prepare(self, message):

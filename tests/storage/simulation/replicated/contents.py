@@ -5,8 +5,7 @@ from functools import lru_cache
 
 from leveret.storage.bodies import BodyReader
 from leveret.storage.entry import READY, SETTLED
-from leveret.storage.message_codec import read_message
-from leveret.storage.segments.blocks import MESSAGE_AT, RecordCursor
+from leveret.storage.segments.blocks import RecordCursor
 from tests.storage.simulation.errors import require
 
 Held = namedtuple("Held", "address properties body deadline_ms deliveries")
@@ -27,9 +26,9 @@ def contents_of(backlog, disk):
     for key, subqueue in backlog.subqueues.items():
         found = [
             (position, message, deadline_ms, segment.deliveries(position - segment.first, count))
-            for segment in ([] if subqueue.segment_list is None else subqueue.segment_list.segments)
+            for segment in subqueue.segments()
             for position, message, deadline_ms, count in _records(
-                backlog.store.bodies,
+                backlog.resources.bodies,
                 segment.file_id,
                 segment.extent_offset(0),
                 disk.peek(segment.name())[: segment.length],
@@ -85,6 +84,6 @@ def check_weights(backlog):
 def _records(bodies, file_id, offset, content):
     records, found = RecordCursor(file_id, offset, len(content) - offset, content[offset:]), []
     while records.advance():
-        message = read_message(records.block, records.at + MESSAGE_AT, bodies)
+        message = records.message(bodies)
         found.append((records.position, message, records.deadline_ms(), records.deliveries()))
     return found

@@ -167,8 +167,8 @@ class Member:
     def check_nothing_is_left(self):
         store = self.node.store
         require(not store.memory.used, "memory has leaked", store.memory.used)
-        require(not store.uncommitted_bytes, "bytes count as uncommitted for ever")
-        require(not store.bodies.files and not store.segment_count, "a file is held for ever")
+        require(not store.resources.uncommitted_bytes, "bytes count as uncommitted for ever")
+        require(not store.bodies.files and not store.segment_files.count, "a file is held for ever")
         require(not self.disk.sizes(BODIES) and not self.disk.sizes(SEGMENTS), "a file is left")
         require(self._syncs_told == self._syncs_asked, "a sync was never reported")
 

@@ -35,15 +35,15 @@ class Session:
     def end(self):
         self._has_ended = True
         if self.member.node is not None:
-            self.copy.forget_deferred()
+            self.copy.drop_deferred_chunks()
 
     def _send_part_or_remainder(self):
         if self._has_ended:
             return
         epoch = self._epoch
-        remainder = epoch.copy.remainder(self._cursors)
+        remainder = epoch.copy.snapshot_tail(self._cursors)
         if remainder is None:
-            epoch.copy.read(self._cursors, self._send_part)
+            epoch.copy.read_chunk(self._cursors, self._send_part)
             return
         require(remainder.index == epoch.index, "a remainder is not between entries")
         self._is_streaming = True
@@ -60,7 +60,9 @@ class Session:
     def _take_part(self, index, packed):
         member, copy = self.member, self.copy
         member.check_untouched(copy)
-        member.unpack(packed, lambda operations: copy.add(operations, self._is_deferring))
+        member.unpack(
+            packed, lambda operations: copy.add_chunk(operations, is_deferred=self._is_deferring)
+        )
         self._world.reached["deferred parts" if self._is_deferring else "parts"] += 1
         if self._is_deferring:
             member.check_untouched(copy)
@@ -70,7 +72,7 @@ class Session:
 
     def _take_remainder(self, remainder, packed, contents):
         def reconcile(operations):
-            outcomes.append(copy.reconcile(replace(remainder, operations=operations)))
+            outcomes.append(copy.finish_snapshot(replace(remainder, operations=operations)))
 
         world, member, copy, outcomes = self._world, self.member, self.copy, []
         require(copy.index <= remainder.index, "a copy is ahead of its leader")
@@ -90,7 +92,7 @@ class Session:
 
     def _take_entry(self, index, packed, contents):
         self.member.check_untouched(self.copy)
-        self.member.unpack(packed, partial(self.copy.apply, index))
+        self.member.unpack(packed, partial(self.copy.append, index))
         self._acknowledge(index, contents)
 
     def _acknowledge(self, index, expected):

@@ -14,6 +14,7 @@ from leveret.cluster.replication.serving import Serving
 from leveret.cluster.replication.stored_replica import StoredReplica
 from leveret.message.message import Message, make_address
 from leveret.runtime.scheduler import NEVER
+from leveret.storage.journal.operations import Operation
 from leveret.storage.replica.live_set import LiveSet, encode_live_set
 from leveret.storage.replica.operations import OperationWriter, settle_range
 from leveret.storage.subqueue_keys import FIRST_PARKING_SUBQUEUE
@@ -41,7 +42,7 @@ class Lead(Scenario):
         def commit(index, _):
             self.copy.sync(lambda: self.copy.commit(index))
 
-        self.copy.begin_epoch(self.copy.reach() + EPOCH_GAP, commit)
+        self.copy.begin_epoch(self.copy.highest_position() + EPOCH_GAP, commit)
         self.serving.begin(self.copy.backlog, 1)
 
     def step_down(self):
@@ -132,9 +133,12 @@ def test_a_former_leader_takes_older_messages_for_a_subqueue_that_it_never_had()
     copy = scene.convert()
     scene.lead()
     scene.step_down()
-    writer.enqueue(3, 17, NEVER, 0, MESSAGE)
-    writer.settle(3, 17, 18, 0)
-    copy.apply(2 * EPOCH_GAP, Operations(writer.out.getvalue()))
+    operation = Operation()
+    operation.set_enqueue(3, 17, NEVER, 0)
+    writer.add_enqueue(operation, MESSAGE)
+    operation.set_settle(3, 17, 18, 0)
+    writer.add(operation)
+    copy.append(2 * EPOCH_GAP, Operations(writer.out.getvalue()))
     assert not contents_of(copy.backlog, scene.disk)
 
 
@@ -142,11 +146,14 @@ def test_a_count_that_follows_a_checkpoint_at_the_same_index_is_replayed():
     scene, enqueue, count = Lead("plain"), OperationWriter(), OperationWriter()
     scene.convert()
     scene.serving.end()
-    enqueue.enqueue(0, 0, NEVER, 0, MESSAGE)
-    count.deliver(0, 0, 2)
-    scene.copy.apply(5, Operations(enqueue.out.getvalue()))
+    operation = Operation()
+    operation.set_enqueue(0, 0, NEVER, 0)
+    enqueue.add_enqueue(operation, MESSAGE)
+    operation.set_deliver(0, 0, 2)
+    count.add(operation)
+    scene.copy.append(5, Operations(enqueue.out.getvalue()))
     scene.checkpoint()
-    scene.copy.apply(6, Operations(count.out.getvalue()))
+    scene.copy.append(6, Operations(count.out.getvalue()))
     scene.wait(200)
     scene.disk.cut_power()
     backlog = scene.start().node.store.backlogs[scene.queue.id]
@@ -158,8 +165,8 @@ def test_a_part_counts_the_body_files_that_go_with_it():
     copy = scene.convert()
     for _ in range(20):
         scene.publish("plain", LARGE_BODY)
-    while copy.remainder(cursors) is None:
-        copy.read(cursors, parts.append)
+    while copy.snapshot_tail(cursors) is None:
+        copy.read_chunk(cursors, parts.append)
         scene.wait(10)
     assert {len(part.files) for part in parts} == {2}
 
@@ -173,7 +180,7 @@ def test_scattered_positions_are_reconciled_across_pages(seed):
         backlog.raise_position_floor(start)
         for _ in range(20_000):
             backlog.subqueue(0).push(MESSAGE, NEVER, True, 0)
-        backlog.subqueue(0).store(random.randrange(8 << 20))
+        backlog.subqueue(0).write_to_segments(random.randrange(8 << 20))
     position = start
     while position < start + 20_000:
         end = min(position + random.choice([1, 1, 2, 30, 30, 9000 * (seed % 2)]), start + 20_000)

@@ -42,7 +42,7 @@ class World:
         self.kind = random.choice(_KINDS)
         self.limits = replace(
             small_limits(random),
-            catch_up_part_bytes=random.choice([100, 1000]),
+            catch_up_read_bytes=random.choice([100, 1000]),
             catch_up_settles_max=random.choice([2, 1000, 1000]),
         )
         self.numbers = count()
@@ -176,7 +176,7 @@ class World:
         for past in [past for past in self._past if past.floor <= copy.index][-1:]:
             lineage = past.lineage | {past.number: copy.index}
         require(all(past.commit <= copy.index for past in self._past), "a commit is lost")
-        floor = max([past.floor for past in self._past] + [copy.reach()]) + EPOCH_GAP
+        floor = max([past.floor for past in self._past] + [copy.highest_position()]) + EPOCH_GAP
         epoch = self._epoch = Epoch(len(self._past) + 1, floor, member, copy, lineage)
         self._past.append(epoch)
         self._diverged.discard(copy_id)

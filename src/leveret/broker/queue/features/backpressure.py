@@ -31,7 +31,9 @@ class Backpressure:
 
         Reading it back may itself be what congests memory, so the first of a turn does not wait.
         """
-        is_read = subqueue.memory_bytes > 0 and not subqueue.backlog.store.space.is_critical
+        is_read = (
+            subqueue.memory_bytes > 0 and not self._queue.vhost.context.store.space.is_critical
+        )
         return (is_first and is_read and not self._gate.is_routing_paused) or self.is_over()
 
     def until(self, pending: Future) -> None:

@@ -74,7 +74,7 @@ class Deduplication:
 
     def load(self) -> Procedure:
         for subqueue in _key_subqueues(self._backlog):
-            yield from read_all(subqueue, self._restore)
+            yield self._backlog.resources.scheduler.spawn(read_all(subqueue, self._restore))
         self._sweep_soon()
 
     def configure(self, by_id: bool, ttl_ms: i64) -> None:
@@ -144,7 +144,7 @@ class Deduplication:
     def _store(self, high: i64, low: i64, claim: i64) -> None:
         record = self._record
         if not len(record):
-            self._backlog.store.journal.before_sealing(self._flush)
+            self._backlog.resources.journal.before_sealing(self._flush)
         write_i64_be(record, high)
         write_i64_be(record, low)
         write_i64_be(record, claim)
@@ -188,7 +188,7 @@ class Deduplication:
         stored = (
             sum([subqueue.ready_bytes for subqueue in _key_subqueues(self._backlog)]) // _KEY_BYTES
         )
-        allowed: i64 = self._backlog.store.limits.lapsed_keys_allowed
+        allowed: i64 = self._backlog.resources.limits.lapsed_keys_allowed
         if not live:
             self._record.truncate(0)  # A journal that waits for the disk has not asked for it yet.
             self._table.clear()

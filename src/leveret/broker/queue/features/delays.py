@@ -102,7 +102,7 @@ class Delays:
             entry = self._due[self._at]
             message = entry.message
             if message is None:
-                self._fetch(entry.subqueue)
+                self._fetch(self._queue.backlog.subqueue(entry.subqueue.key))
                 break
             self._at += 1
             self._due_bytes -= i64(entry.size)
@@ -169,7 +169,7 @@ class Delays:
         unread = [
             due for due in self._due[self._at :] if due.message is None and due.subqueue is subqueue
         ]
-        self._pause.until(self._scheduler.spawn(iter(self._queue.backlog.fetch_all(unread))))
+        self._pause.until(self._queue.backlog.fetch(unread))
 
     def _release(self, entry: QueueEntry, message: Message) -> i64:
         queue, exchange = self._queue, self._queue.delayed_exchange

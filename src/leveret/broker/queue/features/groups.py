@@ -78,7 +78,7 @@ class Groups:
         self._subqueues = queue.backlog.subqueues
         self._budget = queue.vhost.broker.group_index_budget
         self._share: i64 = queue.vhost.broker.limits.group_index_bytes_share
-        self._stale_allowed: i64 = queue.backlog.store.limits.stale_tickets_allowed
+        self._stale_allowed: i64 = queue.backlog.resources.limits.stale_tickets_allowed
         self._priority_max: i64 = queue.options.priority_max
         self._groups: dict[bytes, _Group] = {}
         self._offers: list[int] = []  # A heap of the tickets that may go now.
@@ -359,7 +359,7 @@ class Groups:
         shelf = subqueue.open_segment_list()
         if shelf.is_loading:
             return
-        bytes_max: i64 = subqueue.backlog.store.limits.message_memory_bytes // 4
+        bytes_max: i64 = subqueue.backlog.resources.limits.message_memory_bytes // 4
         weight = shelf.segment_of(position).mean_size() + _WEIGHT_BEYOND_RECORD
         count = min(_READ_AHEAD_GROWTH * self._taken_since_read, bytes_max // weight)
         self._taken_since_read = 0

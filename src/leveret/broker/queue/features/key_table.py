@@ -61,9 +61,9 @@ class Shard:
 class KeyTable:
     def __init__(self, backlog: Backlog, budget: Budget) -> None:
         self._backlog = backlog
-        self._scheduler = backlog.store.scheduler
+        self._scheduler = backlog.resources.scheduler
         self._budget = budget
-        self._salt = backlog.store.new_id()
+        self._salt = backlog.resources.segment_files.new_file_id()
         self.shards = [Shard(_SLOTS_MIN, self._salt)]
         self.count: i64 = 0  # Those that have lapsed since their shard was rebuilt included.
         self.soonest_ms: i64 = NEVER  # Lowered to each expiry that is put in or kept.

@@ -73,7 +73,9 @@ class LengthLimit:
         if isinstance(order, ParkingOrder):
             size = order.size() + queue.delayed_bytes()
             # Once the alarm is on, publishers are blocked, and dropping would prevent nothing.
-            bytes_max = self._bytes_max if queue.backlog.store.space.is_low else self.bytes_max()
+            bytes_max = (
+                self._bytes_max if queue.vhost.context.store.space.is_low else self.bytes_max()
+            )
             return (count > self._length_max or size > bytes_max) and order.can_trim()
         return count > self._length_max or size > self._bytes_max
 

@@ -138,7 +138,7 @@ class ParkingOrder(SubqueueOrder):
 
         If something else fills the disk, the queue stops growing but does not shrink.
         """
-        room_bytes: i64 = self._backlog.store.space.headroom_bytes
+        room_bytes: i64 = self._backlog.resources.segment_files._space.headroom_bytes
         if room_bytes != self._disk_room_bytes:
             size, self._disk_room_bytes = self.size(), room_bytes
             total = size + max(room_bytes, i64(0))

@@ -1,8 +1,0 @@
-from tests.support.restarting import (  # noqa: F401
-    broker,
-    data_dir,
-    ending,
-    faults,
-    faults_library,
-    start,
-)
