@@ -53,7 +53,10 @@ class Pipe:
 
 
 def link(host, connect_first, connect_second):
-    """Each is given its pipe and returns its end. Returns the pipes from the first and to it."""
+    """Link two nodes, and return the pipe from the first and the pipe to it.
+
+    Each function is given its node's outgoing pipe, and returns that node's end of the link.
+    """
     there, back = Pipe(host), Pipe(host)
     there.sender = back.receiver = connect_first(there)
     back.sender = there.receiver = connect_second(back)

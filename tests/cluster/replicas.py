@@ -11,8 +11,8 @@ def groups(cluster):
     return {key: msgspec.json.decode(value, type=ReplicaGroup) for key, value in states.items()}
 
 
-def wait_until_in_sync(cluster, copies=3):
-    wait_until(lambda: {len(group.in_sync) for group in groups(cluster).values()} == {copies})
+def wait_until_in_sync(cluster, count=3):
+    wait_until(lambda: {len(group.in_sync) for group in groups(cluster).values()} == {count})
 
 
 def all_running(cluster):

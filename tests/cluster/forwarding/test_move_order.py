@@ -41,7 +41,7 @@ def test_a_small_letter_does_not_overtake_a_large_one_that_did_not_fit(nodes, on
 def test_a_hand_over_repeats_no_dead_letter(cluster, nodes, on, order):
     target = durable(on(nodes[1]))
     source = durable(on(nodes[0]), QUORUM | dead_letters_to(target) | {"x-message-ttl": 1})
-    wait_until_in_sync(cluster, copies=2)
+    wait_until_in_sync(cluster, 2)
     flood = on.flood(nodes[1], source)
     for old, new in [nodes, nodes[::-1]] * 3:
         flood.wait_for(flood.confirmed)

@@ -210,7 +210,7 @@ def test_a_queue_whose_letters_have_no_safe_place_is_not_deleted(tmp_path, on):
         channel, target = on(home), durable(on(other))
         source = durable(channel, dead_letters_to(target) | {"x-message-ttl": 0})
         channel.queue_declare(PARKED, durable=True)
-        wait_until_in_sync(cluster, copies=2)
+        wait_until_in_sync(cluster, 2)
         other.stop()
         publish(channel, source, b"kept")
         with refused(406, "1 dead letters that can be neither forwarded nor parked"):

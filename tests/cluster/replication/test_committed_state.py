@@ -126,7 +126,7 @@ def deposed(cluster, node, fault):
 
 
 @pytest.mark.parametrize("fault", ["frozen", "cut off"])
-def test_a_deposed_leader_does_nothing_with_its_stale_copy(tmp_path, on, fault):
+def test_a_deposed_leader_does_nothing_with_its_stale_replica(tmp_path, on, fault):
     with Cluster(tmp_path, proxied=True) as cluster:
         old, other, _ = cluster.nodes
         founder, channel = on(old), on(other)
@@ -165,7 +165,7 @@ def test_a_deposed_leader_does_nothing_with_its_stale_copy(tmp_path, on, fault):
 
 
 def answer_on(wire):
-    """The deposed node may also close the connection."""
+    """Return the next method on a wire. The deposed node may close the connection instead."""
     try:
         return wire.read_method()
     except (ConnectionError, EOFError):

@@ -1,4 +1,4 @@
-"""Consumers that are at work while their queue changes its leader."""
+"""Consumers that have unacknowledged messages while their queue changes its leader."""
 
 import pytest
 
@@ -101,7 +101,11 @@ def test_hand_overs_flag_only_what_was_delivered(cluster, nodes, on, arguments):
     for node in (second, first):
         hand_over(cluster, queue, node)
         assert depth(channel, queue) == 3
-    assert [each.redelivered for each in drain_messages(channel, queue)] == [True, False, False]
+    assert [message.redelivered for message in drain_messages(channel, queue)] == [
+        True,
+        False,
+        False,
+    ]
 
 
 def test_a_crash_after_a_hand_over_flags_what_was_delivered_since(cluster, nodes, on):

@@ -31,7 +31,7 @@ def shared_cluster(tmp_path_factory):
 
 @pytest.fixture
 def cluster(shared_cluster):
-    """Without what earlier tests have declared."""
+    """The shared cluster, without what earlier tests have declared."""
     api = api_of(all_running(shared_cluster)[1])
     wait_until(lambda: all(node["running"] for node in api.get("nodes")))
     api.delete("vhosts/%2F")
@@ -41,7 +41,7 @@ def cluster(shared_cluster):
 
 
 def wait_until_replaced(cluster, node):
-    wait_until(lambda: not {each.leader for each in groups(cluster).values()} & {node.name, ""})
+    wait_until(lambda: not {group.leader for group in groups(cluster).values()} & {node.name, ""})
 
 
 def wait_until_back(cluster, node, on):
@@ -136,8 +136,8 @@ def test_an_auto_delete_exchange_stays_until_its_leader_has_no_message(cluster, 
 
 
 def test_an_auto_deletion_that_timed_out_takes_no_later_consumers_queue(cluster, on):
-    home = cluster.nodes[0]
-    channel, wire = on(home), on.wire(home)
+    leader = cluster.nodes[0]
+    channel, wire = on(leader), on.wire(leader)
     channel.queue_declare("auto", durable=True, auto_delete=True)
     inbox = Inbox(channel, "auto")
     cluster.cut(cluster.nodes, [cluster.etcd])

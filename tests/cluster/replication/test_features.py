@@ -1,6 +1,6 @@
 """What a replicated queue's features have promised still holds under its next leader.
 
-Each story is a generator. It runs up to its `yield`, the leader goes, and its test runs the rest.
+A scenario is a generator. It runs up to its `yield`, the leader goes, and its test runs the rest.
 """
 
 import time
@@ -32,16 +32,16 @@ MIRRORED = {"x-ha-policy": "all"}
 KEYS = {"x-message-deduplication": True}
 SINGLE = {"x-single-active-consumer": True}
 WAIT_MS = 2500
-STORIES = []
+SCENARIOS = []
 
 
-def story(function):
-    STORIES.append(function)
+def scenario(function):
+    SCENARIOS.append(function)
     return function
 
 
-class Stage:
-    """`channel` is on a node that stays. Replicated queues begin on the one that goes."""
+class Setup:
+    """A scenario's queues and channels. Only `at_leader` is on the node that goes away."""
 
     def __init__(self, name, at_leader, channel, nodes):
         self.name, self.at_leader, self.channel = name, at_leader, channel
@@ -62,192 +62,195 @@ class Stage:
         publish(self.channel, queue, *bodies, delivery_mode=2, **properties)
 
     def commit(self, queue):
-        """Once a later publish is confirmed, the other copies have all that went before it."""
+        """Wait until the followers have all changes so far, by confirming one more publish."""
         self.send(queue, b"far off", headers={"x-deliver-after": HOUR_MS})
 
     def due_times(self, queue):
         listed = self.api.get(f"queues/%2F/{queue}/delayed")
-        return {each["payload"]: each["due_at"] for each in listed}
+        return {message["payload"]: message["due_at"] for message in listed}
 
 
 def dead_letters_to(queue):
     return {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": queue}
 
 
-@story
-def priority(stage):
-    queue = stage.replicated(MIRRORED | {"x-max-priority": 5})
+@scenario
+def priority(setup):
+    queue = setup.replicated(MIRRORED | {"x-max-priority": 5})
     for number, rank in enumerate([0, 5, 2, 5]):
-        stage.send(queue, b"%d" % number, priority=rank)
+        setup.send(queue, b"%d" % number, priority=rank)
     yield
-    stage.send(queue, b"4", priority=2)
-    assert drain(stage.channel, queue) == [b"1", b"3", b"2", b"4", b"0"]
+    setup.send(queue, b"4", priority=2)
+    assert drain(setup.channel, queue) == [b"1", b"3", b"2", b"4", b"0"]
 
 
-@story
-def expiry_into_a_replicated_queue(stage):
-    dead = stage.replicated(QUORUM, "-dead")
-    queue = stage.replicated(QUORUM | dead_letters_to(dead))
+@scenario
+def expiry_into_a_replicated_queue(setup):
+    dead = setup.replicated(QUORUM, "-dead")
+    queue = setup.replicated(QUORUM | dead_letters_to(dead))
     sent_at = time.monotonic()
-    stage.send(queue, b"stays")
-    stage.send(queue, b"expires", expiration=str(WAIT_MS))
+    setup.send(queue, b"stays")
+    setup.send(queue, b"expires", expiration=str(WAIT_MS))
     yield
-    letter = get(stage.channel, dead)
+    dead_letter = get(setup.channel, dead)
     assert time.monotonic() - sent_at >= WAIT_MS / 1000
-    assert (letter.body, letter.headers["x-first-death-reason"]) == (b"expires", "expired")
-    assert drain(stage.channel, queue) == [b"stays"]
-
-
-@story
-def dead_letters_to_and_from_classic_queues(stage):
-    classic = stage.classic(dead_letters_to(stage.name))
-    queue = stage.replicated(QUORUM | dead_letters_to(classic))
-    stage.send(classic, b"early")
-    reject_next(stage.channel, classic)
-    wait_for_depth(stage.channel, queue, 1)
-    stage.commit(queue)
-    yield
-    reject_next(stage.channel, queue)
-    reject_next(stage.channel, classic)
-    letter = get(stage.channel, queue)
-    assert letter.body == b"early"
-    assert {death["queue"] for death in letter.headers["x-death"]} == {classic, queue}
-
-
-@story
-def held_dead_letters(stage):
-    target = f"{stage.name}-classic"
-    holding = {"x-dead-letter-strategy": "at-least-once", "x-overflow": "reject-publish"}
-    queue = stage.replicated(QUORUM | holding | dead_letters_to(target))
-    stage.send(queue, b"held")
-    reject_next(stage.channel, queue)
-    stage.commit(queue)
-    yield
-    assert depth(stage.channel, queue) == 0
-    assert get(stage.channel, stage.classic()).body == b"held"
-
-
-@story
-def delivery_counts_and_parking(stage):
-    queue = stage.replicated(QUORUM | {"x-delivery-limit": 2})
-    stage.send(queue, stage.name.encode())
-    stage.channel.basic_nack(get(stage.channel, queue).tag)
-    taken = get(stage.channel, queue)
-    stage.commit(queue)
-    yield
-    stage.channel.basic_ack(taken.tag)  # Too late to count.
-    again = get(stage.channel, queue)
-    assert (again.redelivered, again.headers["x-delivery-count"]) == (True, 2)
-    stage.channel.basic_nack(again.tag)
-    wait_until(lambda: "leveret.parked" in stage.api.names("queues"))
-    wait_until(lambda: stage.name.encode() in drain(stage.channel, "leveret.parked"))
-    assert drain(stage.channel, queue) == []
-
-
-@story
-def delays(stage):
-    queue = stage.replicated(QUORUM)
-    sent_at = time.monotonic()
-    stage.send(queue, b"second", headers={"x-deliver-after": WAIT_MS + 500})
-    stage.send(queue, b"first", headers={"x-deliver-at": 1})
-    stage.commit(queue)
-    due_at = stage.due_times(queue)["far off"]
-    yield
-    assert [get(stage.channel, queue).body for _ in range(2)] == [b"first", b"second"]
-    assert time.monotonic() - sent_at >= WAIT_MS / 1000
-    assert stage.due_times(queue) == {"far off": due_at}
-
-
-@story
-def a_delayed_exchange(stage):
-    queue, arguments = stage.classic(), {"x-delayed-type": "fanout"}
-    stage.at_leader.exchange_declare(
-        stage.name, "x-delayed-message", durable=True, arguments=arguments
+    assert (dead_letter.body, dead_letter.headers["x-first-death-reason"]) == (
+        b"expires",
+        "expired",
     )
-    stage.channel.queue_bind(queue, stage.name)
-    sent_at = time.monotonic()
-    stage.send("", b"later", exchange=stage.name, headers={"x-delay": WAIT_MS})
+    assert drain(setup.channel, queue) == [b"stays"]
+
+
+@scenario
+def dead_letters_to_and_from_classic_queues(setup):
+    classic = setup.classic(dead_letters_to(setup.name))
+    queue = setup.replicated(QUORUM | dead_letters_to(classic))
+    setup.send(classic, b"early")
+    reject_next(setup.channel, classic)
+    wait_for_depth(setup.channel, queue, 1)
+    setup.commit(queue)
     yield
-    assert get(stage.channel, queue).body == b"later"
+    reject_next(setup.channel, queue)
+    reject_next(setup.channel, classic)
+    dead_letter = get(setup.channel, queue)
+    assert dead_letter.body == b"early"
+    assert {death["queue"] for death in dead_letter.headers["x-death"]} == {classic, queue}
+
+
+@scenario
+def held_dead_letters(setup):
+    target = f"{setup.name}-classic"
+    holding = {"x-dead-letter-strategy": "at-least-once", "x-overflow": "reject-publish"}
+    queue = setup.replicated(QUORUM | holding | dead_letters_to(target))
+    setup.send(queue, b"held")
+    reject_next(setup.channel, queue)
+    setup.commit(queue)
+    yield
+    assert depth(setup.channel, queue) == 0
+    assert get(setup.channel, setup.classic()).body == b"held"
+
+
+@scenario
+def delivery_counts_and_parking(setup):
+    queue = setup.replicated(QUORUM | {"x-delivery-limit": 2})
+    setup.send(queue, setup.name.encode())
+    setup.channel.basic_nack(get(setup.channel, queue).tag)
+    taken = get(setup.channel, queue)
+    setup.commit(queue)
+    yield
+    setup.channel.basic_ack(taken.tag)  # Too late to count.
+    again = get(setup.channel, queue)
+    assert (again.redelivered, again.headers["x-delivery-count"]) == (True, 2)
+    setup.channel.basic_nack(again.tag)
+    wait_until(lambda: "leveret.parked" in setup.api.names("queues"))
+    wait_until(lambda: setup.name.encode() in drain(setup.channel, "leveret.parked"))
+    assert drain(setup.channel, queue) == []
+
+
+@scenario
+def delays(setup):
+    queue = setup.replicated(QUORUM)
+    sent_at = time.monotonic()
+    setup.send(queue, b"second", headers={"x-deliver-after": WAIT_MS + 500})
+    setup.send(queue, b"first", headers={"x-deliver-at": 1})
+    setup.commit(queue)
+    due_at = setup.due_times(queue)["far off"]
+    yield
+    assert [get(setup.channel, queue).body for _ in range(2)] == [b"first", b"second"]
+    assert time.monotonic() - sent_at >= WAIT_MS / 1000
+    assert setup.due_times(queue) == {"far off": due_at}
+
+
+@scenario
+def a_delayed_exchange(setup):
+    queue, arguments = setup.classic(), {"x-delayed-type": "fanout"}
+    setup.at_leader.exchange_declare(
+        setup.name, "x-delayed-message", durable=True, arguments=arguments
+    )
+    setup.channel.queue_bind(queue, setup.name)
+    sent_at = time.monotonic()
+    setup.send("", b"later", exchange=setup.name, headers={"x-delay": WAIT_MS})
+    yield
+    assert get(setup.channel, queue).body == b"later"
     assert time.monotonic() - sent_at >= WAIT_MS / 1000
 
 
-@story
-def the_rest_of_a_retry_wait(stage):
-    queue = stage.replicated(QUORUM | {"x-delayed-retry-min": HOUR_MS})
-    stage.send(queue, b"retried")
-    stage.channel.basic_nack(get(stage.channel, queue).tag)
-    wait_until(lambda: stage.due_times(queue))
-    stage.commit(queue)
-    due_times = stage.due_times(queue)
+@scenario
+def the_rest_of_a_retry_wait(setup):
+    queue = setup.replicated(QUORUM | {"x-delayed-retry-min": HOUR_MS})
+    setup.send(queue, b"retried")
+    setup.channel.basic_nack(get(setup.channel, queue).tag)
+    wait_until(lambda: setup.due_times(queue))
+    setup.commit(queue)
+    due_times = setup.due_times(queue)
     yield
-    assert drain(stage.channel, queue) == []
-    assert stage.due_times(queue) == due_times
+    assert drain(setup.channel, queue) == []
+    assert setup.due_times(queue) == due_times
 
 
-@story
-def keys(stage):
-    cached = stage.replicated(QUORUM | KEYS | {"x-cache-ttl": HOUR_MS}, "-cached")
-    queue = stage.replicated(MIRRORED | KEYS)
+@scenario
+def keys(setup):
+    cached = setup.replicated(QUORUM | KEYS | {"x-cache-ttl": HOUR_MS}, "-cached")
+    queue = setup.replicated(MIRRORED | KEYS)
 
     def send_both():
         for name in (cached, queue):
             for body in (b"settled", b"waiting"):
-                stage.send(name, body, headers={"x-deduplication-header": body})
+                setup.send(name, body, headers={"x-deduplication-header": body})
 
     send_both()
     for name in (cached, queue):
-        stage.channel.basic_ack(get(stage.channel, name).tag)
-        stage.commit(name)
+        setup.channel.basic_ack(get(setup.channel, name).tag)
+        setup.commit(name)
     yield
     send_both()
-    assert drain(stage.channel, cached) == [b"waiting"]
-    assert drain(stage.channel, queue) == [b"waiting", b"settled"]
+    assert drain(setup.channel, cached) == [b"waiting"]
+    assert drain(setup.channel, queue) == [b"waiting", b"settled"]
 
 
-@story
-def group_order(stage):
+@scenario
+def group_order(setup):
     retries = {"x-delayed-retry-min": HOUR_MS}
-    queue = stage.replicated(QUORUM | retries | {"x-message-groups": True})
+    queue = setup.replicated(QUORUM | retries | {"x-message-groups": True})
     for body in (b"a1", b"a2", b"b1", b"b2"):
-        stage.send(queue, body, headers={"x-group-id": body[:1]})
-    stage.channel.basic_nack(get(stage.channel, queue).tag)
-    stale = get(stage.channel, queue)
-    wait_until(lambda: stage.due_times(queue))
-    stage.commit(queue)
+        setup.send(queue, body, headers={"x-group-id": body[:1]})
+    setup.channel.basic_nack(get(setup.channel, queue).tag)
+    stale = get(setup.channel, queue)
+    wait_until(lambda: setup.due_times(queue))
+    setup.commit(queue)
     yield
-    again = get(stage.channel, queue)
+    again = get(setup.channel, queue)
     assert again.body == stale.body == b"b1"
-    stage.channel.basic_ack(stale.tag)
-    assert try_get(stage.channel, queue) is None
-    stage.channel.basic_ack(again.tag)
-    assert get(stage.channel, queue, auto_ack=True).body == b"b2"
-    assert try_get(stage.channel, queue) is None  # The retry still holds its group.
+    setup.channel.basic_ack(stale.tag)
+    assert try_get(setup.channel, queue) is None
+    setup.channel.basic_ack(again.tag)
+    assert get(setup.channel, queue, auto_ack=True).body == b"b2"
+    assert try_get(setup.channel, queue) is None  # The retry still holds its group.
 
 
-@story
-def the_single_active_consumer(stage):
-    queues = [stage.replicated(QUORUM | SINGLE, suffix) for suffix in "abcdef"]
-    with stage.third.connect() as connection:
-        channels, pairs = [stage.channel, connection.channel()], []
+@scenario
+def the_single_active_consumer(setup):
+    queues = [setup.replicated(QUORUM | SINGLE, suffix) for suffix in "abcdef"]
+    with setup.third.connect() as connection:
+        channels, pairs = [setup.channel, connection.channel()], []
         for queue in queues:
             channels.reverse()
             pairs.append([Inbox(channel, queue) for channel in channels])
-            stage.send(queue, b"0")
+            setup.send(queue, b"0")
             pairs[-1][0].wait_for(1)
         yield
         for queue, (active, waiting) in zip(queues, pairs, strict=True):
-            stage.send(queue, b"1")
+            setup.send(queue, b"1")
             assert active.wait_for_bodies(3) == [b"0", b"0", b"1"]
             assert not waiting.messages
 
 
-@story
-def a_single_active_consumer_that_goes_with_the_leader(stage):
-    queue = stage.replicated(QUORUM | SINGLE)
-    with stage.leader.connect() as connection:
-        active, waiting = Inbox(connection.channel(), queue), Inbox(stage.channel, queue)
-        stage.send(queue, b"0")
+@scenario
+def a_single_active_consumer_that_goes_with_the_leader(setup):
+    queue = setup.replicated(QUORUM | SINGLE)
+    with setup.leader.connect() as connection:
+        active, waiting = Inbox(connection.channel(), queue), Inbox(setup.channel, queue)
+        setup.send(queue, b"0")
         active.wait_for(1)
         yield
         assert waiting.wait_for_bodies(1) == [b"0"]
@@ -260,38 +263,40 @@ def cluster(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", params=["kill", "stop"])
-def begun(cluster, request):
-    """A node that is stopped first hands its queues over."""
+def after_failover(cluster, request):
+    """Begin every scenario, and end the leader. One that is stopped hands over first."""
     leader, stayer, _ = nodes = all_running(cluster)
     with ExitStack() as stack:
         connection = stack.enter_context(stayer.connect())
-        stories, older = {}, set(groups(cluster))
+        running, older = {}, set(groups(cluster))
         with leader.connect() as founder:
-            for each in STORIES:
-                name = f"{each.__name__}-{request.param}"
-                stories[each] = each(Stage(name, founder.channel(), connection.channel(), nodes))
-                next(stories[each])
+            for function in SCENARIOS:
+                name = f"{function.__name__}-{request.param}"
+                running[function] = function(
+                    Setup(name, founder.channel(), connection.channel(), nodes)
+                )
+                next(running[function])
         wait_until_in_sync(cluster)
         leaders = {group.leader for key, group in groups(cluster).items() if key not in older}
         assert leaders == {leader.name}
         getattr(leader, request.param)()
-        yield stories
+        yield running
 
 
-@pytest.mark.parametrize("told", STORIES, ids=lambda each: each.__name__)
-def test_it_outlives_its_leader(begun, told):
-    assert next(begun[told], "ended") == "ended"
+@pytest.mark.parametrize("function", SCENARIOS, ids=lambda function: function.__name__)
+def test_a_feature_outlives_its_leader(after_failover, function):
+    assert next(after_failover[function], "ended") == "ended"
 
 
 def test_publishes_that_are_sent_again_to_the_next_leader_are_enqueued_once(cluster):
-    leader, ingress, slow = all_running(cluster)
+    leader, publishing_node, slow = all_running(cluster)
     with leader.connect() as founder:
         founder.channel().queue_declare("once", durable=True, arguments=QUORUM | KEYS)
     wait_until_in_sync(cluster)
-    with ingress.connect() as connection:
+    with publishing_node.connect() as connection:
         channel = connection.channel()
         assert depth(channel, "once") == 0
-        slow.freeze()  # So that they reach the other copies, and are not committed.
+        slow.freeze()  # So that they reach the other replicas, and are not committed.
         for body in numbered(20):
             publish(channel, "once", body, headers={"x-deduplication-header": body})
         wait_for_depth(channel, "once", 20)

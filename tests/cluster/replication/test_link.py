@@ -23,6 +23,8 @@ ACK = Ack(1, 1, 1, 1)
 
 
 class FanOut:
+    """A leader and a follower of many queues, joined by one replication link."""
+
     def __init__(self, **limits):
         self.leader, self.follower = two_nodes(replace(USUAL_LIMITS, **limits))
         self.host = self.leader.host

@@ -15,7 +15,7 @@ from tests.management.cluster.test_api import (
     fill,
     payloads,
     scrape,
-    wait_for_copies,
+    wait_for_replicas,
 )
 from tests.support.waiting import wait_until
 
@@ -33,7 +33,7 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture
 def api(cluster):
-    """Of the node that no test stops. Afterwards all queues are deleted."""
+    """The HTTP API of the node that no test stops. Afterwards all queues are deleted."""
     api = Api.of(cluster.nodes[0])
     yield api
     for name in api.names("queues"):
@@ -45,8 +45,8 @@ def ctl(cluster):
     return Ctl("--data-dir", cluster.nodes[0].data_dir)
 
 
-def when(api, queue, **expected):
-    """The queue, once it has these fields."""
+def wait_for_queue(api, queue, **expected):
+    """Wait until a queue has these fields, and return it."""
 
     def shown():
         view = api.get(f"queues/{ROOT}/{queue}")
@@ -56,7 +56,7 @@ def when(api, queue, **expected):
 
 
 def codes(queue):
-    return [each["code"] for each in queue["diagnosis"] if each["code"] != "no_consumer"]
+    return [note["code"] for note in queue["diagnosis"] if note["code"] != "no_consumer"]
 
 
 def mirror(api, pattern, **definition):
@@ -64,20 +64,22 @@ def mirror(api, pattern, **definition):
     return api.status("PUT", f"policies/{ROOT}/mirror", {"pattern": pattern, "definition": keys})
 
 
-def test_leaders_and_copies_are_shown_from_every_node(cluster, api, ctl):
+def test_leaders_and_replicas_are_shown_from_every_node(cluster, api, ctl):
     fill(api, ROOT, "quorum", "n2", 2, arguments=QUORUM)
     fill(api, ROOT, "mirrored", "n3", 1)
     assert mirror(api, "^mirrored$", mode="nodes", params=["n1", "n3"]) == 201
-    for each in map(Api.of, cluster.nodes):
-        quorum = when(each, "quorum", leader="n2", members=NODES, online=NODES, in_sync=NODES)
-        mirrored = when(each, "mirrored", node="n3", synchronised_slave_nodes=["n1"])
+    for node_api in map(Api.of, cluster.nodes):
+        quorum = wait_for_queue(
+            node_api, "quorum", leader="n2", members=NODES, online=NODES, in_sync=NODES
+        )
+        mirrored = wait_for_queue(node_api, "mirrored", node="n3", synchronised_slave_nodes=["n1"])
         assert (quorum["slave_nodes"], mirrored["slave_nodes"]) == ([], ["n1"])
         assert codes(quorum) == codes(mirrored) == []
-        assert [(queue["name"], queue["messages"]) for queue in each.get("queues")] == [
+        assert [(queue["name"], queue["messages"]) for queue in node_api.get("queues")] == [
             ("mirrored", 1),
             ("quorum", 2),
         ]
-        assert each.get("overview")["queue_totals"]["messages"] == 3
+        assert node_api.get("overview")["queue_totals"]["messages"] == 3
     assert scrape(api, "/metrics/per-object")["leveret_queue_copies_in_sync", "n2", "quorum"] == 3
     roles = [["n1", "follower"], ["n2", "leader"], ["n3", "follower"]]
     assert ctl.rows("quorum_status", "quorum") == roles
@@ -86,7 +88,7 @@ def test_leaders_and_copies_are_shown_from_every_node(cluster, api, ctl):
     assert api.post(f"queues/{ROOT}/quorum/move", destination="mirrored")["moved"] == 2
     assert payloads(api.get(f"queues/{ROOT}/mirrored/messages")) == ["0", "0", "1"]
     api.delete(f"policies/{ROOT}/mirror")
-    assert codes(when(api, "mirrored", members=["n3"], messages=3)) == []
+    assert codes(wait_for_queue(api, "mirrored", members=["n3"], messages=3)) == []
 
 
 @pytest.mark.parametrize(
@@ -109,18 +111,18 @@ def test_a_policy_that_would_mirror_nothing_is_refused(api, definition):
 def test_members_are_added_and_removed_and_the_messages_stay(api, ctl):
     for name in ("a", "b"):
         fill(api, ROOT, name, "n2", 3, arguments=QUORUM | {"x-quorum-initial-group-size": 1})
-    assert codes(when(api, "a", members=["n2"])) == []
+    assert codes(wait_for_queue(api, "a", members=["n2"])) == []
     ctl("add_member", "a", "n1")
-    assert codes(when(api, "a", in_sync=["n1", "n2"])) == ["unprotected"]
+    assert codes(wait_for_queue(api, "a", in_sync=["n1", "n2"])) == ["unprotected"]
     assert ctl.rows("grow", "n3", "even") == [["/", "a", "3", "ok"]]
     assert ctl.rows("grow", "n3", "all", "--queue-pattern", "^b") == [["/", "b", "2", "ok"]]
-    when(api, "a", in_sync=NODES)
-    when(api, "b", in_sync=["n2", "n3"])
+    wait_for_queue(api, "a", in_sync=NODES)
+    wait_for_queue(api, "b", in_sync=["n2", "n3"])
     assert ctl.rows("shrink", "n2") == [["/", "a", "2", "ok"], ["/", "b", "1", "ok"]]
     ctl("delete_member", "a", "n3")
     assert "no other node" in ctl.failure(69, "delete_member", "a", "n1")
     for name, node in (("a", "n1"), ("b", "n3")):
-        when(api, name, leader=node, members=[node])
+        wait_for_queue(api, name, leader=node, members=[node])
         assert payloads(api.take(ROOT, name)) == ["0", "1", "2"]
     path = f"queues/quorum/{ROOT}/a/replicas"
     assert api.status("POST", f"{path}/add", {"node": "n4"}) == 404
@@ -143,7 +145,7 @@ def test_leaders_are_rebalanced_and_drained(cluster, api, ctl):
     Ctl("--data-dir", cluster.nodes[2].data_dir)("revive")
     assert drained.status("GET", "health/checks/ready-to-serve-clients") == 200
     api.post(f"queues/{ROOT}/q0/promote", node="n3")
-    when(api, "q0", leader="n3", messages=1)
+    wait_for_queue(api, "q0", leader="n3", messages=1)
     assert "enough copies" in ctl.attempt("force_promote", "q0", "n1", "--yes").stderr
 
 
@@ -169,7 +171,7 @@ def test_a_rolling_restart_nacks_nothing(cluster, api, ctl):
                     ctl("drain", "n2")
                 node.stop()
                 node.start()
-                when(api, "q", in_sync=NODES)
+                wait_for_queue(api, "q", in_sync=NODES)
         finally:
             is_over.set()
     taken = payloads(api.take(ROOT, "q", 50_000))
@@ -177,28 +179,28 @@ def test_a_rolling_restart_nacks_nothing(cluster, api, ctl):
 
 
 def test_a_node_that_is_restored_from_a_backup_catches_up(cluster, api, tmp_path):
-    node, copy = cluster.nodes[2], tmp_path / "copy"
+    node, backup = cluster.nodes[2], tmp_path / "copy"
     fill(api, ROOT, "q", "n3", 2, arguments=QUORUM)
-    assert run(*LEVERET, "backup", copy, "--data-dir", node.data_dir).returncode == 0
-    assert run(*LEVERET, "check", "--data-dir", copy).returncode == 0
+    assert run(*LEVERET, "backup", backup, "--data-dir", node.data_dir).returncode == 0
+    assert run(*LEVERET, "check", "--data-dir", backup).returncode == 0
     assert payloads(api.take(ROOT, "q", 1)) == ["0"]
     api.publish(ROOT, "q", "later")
     node.kill()
-    assert codes(when(api, "q", state="running", in_sync=["n1", "n2"])) == ["unprotected"]
+    assert codes(wait_for_queue(api, "q", state="running", in_sync=["n1", "n2"])) == ["unprotected"]
     assert sum(scrape(api, "/metrics")["leveret_queues_unprotected", n, None] for n in NODES[:2])
     check = api.send("GET", "health/checks/node-is-quorum-critical")
     assert (check.status, check.json["queues"][0]["name"]) == (503, "q")
     assert api.status("GET", "health/checks/node-is-mirror-sync-critical") == 200
     shutil.rmtree(node.data_dir)
-    copy.rename(node.data_dir)
+    backup.rename(node.data_dir)
     node.start()
-    when(api, "q", in_sync=NODES)
+    wait_for_queue(api, "q", in_sync=NODES)
     assert api.status("GET", "health/checks/node-is-quorum-critical") == 200
     api.post(f"queues/{ROOT}/q/promote", node="n3")
     assert payloads(api.take(ROOT, "q")) == ["1", "later"]
 
 
-def test_a_copy_from_a_backup_waits_for_the_one_that_is_newer(cluster, api, tmp_path):
+def test_a_replica_from_a_backup_waits_for_the_one_that_is_newer(cluster, api, tmp_path):
     _, newer, node = cluster.nodes
     mirror(api, "^(awaited|forced)$", mode="nodes", params=["n2", "n3"])
     for queue in ("awaited", "forced"):
@@ -206,7 +208,7 @@ def test_a_copy_from_a_backup_waits_for_the_one_that_is_newer(cluster, api, tmp_
     fill(api, ROOT, "alone", "n3", 1, arguments=QUORUM | {"x-quorum-initial-group-size": 1})
     assert run(*LEVERET, "backup", tmp_path / "copy", "--data-dir", node.data_dir).returncode == 0
     api.publish(ROOT, "awaited", "later")
-    node.freeze()  # Both go at once, so both stay listed.
+    node.freeze()  # Both go at once, so both stay in sync.
     newer.kill()
     node.kill()
     shutil.rmtree(node.data_dir)
@@ -214,19 +216,19 @@ def test_a_copy_from_a_backup_waits_for_the_one_that_is_newer(cluster, api, tmp_
     node.start()
     wait_until(lambda: not (node.data_dir / "restored").exists())
 
-    when(api, "alone", state="running", messages=1)
+    wait_for_queue(api, "alone", state="running", messages=1)
     api.post(f"queues/{ROOT}/forced/promote", node="n3", force=True)
     assert payloads(api.take(ROOT, "forced")) == ["0"]
     assert cluster.groups()["awaited"].epoch == 1
     restored = set(cluster.groups()["awaited"].in_sync)
     newer.start()
     wait_until(lambda: set(cluster.groups()["awaited"].in_sync) - restored)  # It is built anew.
-    when(api, "awaited", state="running", leader="n2", in_sync=["n2", "n3"])
+    wait_for_queue(api, "awaited", state="running", leader="n2", in_sync=["n2", "n3"])
     assert payloads(api.take(ROOT, "awaited")) == ["0", "later"]
     api.delete(f"policies/{ROOT}/mirror")
 
 
-def test_a_queue_without_enough_copies_waits_for_an_operators_order(tmp_path):
+def test_a_queue_without_enough_replicas_waits_for_an_operators_order(tmp_path):
     with Cluster(tmp_path, lease=4) as cluster:
         first, second, third = cluster.nodes
         api, ctl = Api.of(first), Ctl("--data-dir", first.data_dir)
@@ -235,15 +237,15 @@ def test_a_queue_without_enough_copies_waits_for_an_operators_order(tmp_path):
         fill(api, ROOT, "mirrored", "n2", 1)
         Api.of(second).put(f"exchanges/{ROOT}/later", durable=True, **DELAYING)
         api.publish(ROOT, "key", "", "later", headers={"x-delay": 600_000})
-        when(api, "mirrored", in_sync=["n2", "n3"])
-        wait_for_copies(api, "n2", "later")
+        wait_for_queue(api, "mirrored", in_sync=["n2", "n3"])
+        wait_for_replicas(api, "n2", "later")
         third.stop()
         api.publish(ROOT, "mirrored", "only on n2")
         assert Api.of(second).status("GET", "health/checks/node-is-mirror-sync-critical") == 503
-        when(api, "quorum", in_sync=["n1", "n2"])
+        wait_for_queue(api, "quorum", in_sync=["n1", "n2"])
         api.publish(ROOT, "quorum", "2")
         second.kill()
-        assert codes(when(api, "quorum", state="minority")) == ["minority"]
+        assert codes(wait_for_queue(api, "quorum", state="minority")) == ["minority"]
         assert ctl.rows("list_queues", "--offline", "name") == [["mirrored"], ["quorum"]]
         assert "queue 'quorum'" in ctl.failure(69, "check_if_node_is_quorum_critical")
         assert ctl.attempt("force_promote", "quorum", "n1").returncode == 64
@@ -251,7 +253,7 @@ def test_a_queue_without_enough_copies_waits_for_an_operators_order(tmp_path):
         assert payloads(api.take(ROOT, "quorum")) == ["0", "1", "2"]
 
         third.start()
-        assert codes(when(api, "mirrored", state="down", online=["n3"])) == ["no_leader"]
+        assert codes(wait_for_queue(api, "mirrored", state="down", online=["n3"])) == ["no_leader"]
         # The delayed exchange counts too, until n3 has caught up and given it a majority.
         wait_until(lambda: scrape(api, "/metrics")["leveret_queues_unavailable", "n1", None] == 1)
         assert api.status("GET", f"queues/{ROOT}/mirrored/messages") == 503
@@ -262,21 +264,21 @@ def test_a_queue_without_enough_copies_waits_for_an_operators_order(tmp_path):
         forcing = ctl.attempt("force_promote", "mirrored", "n3", "--yes")
         assert (forcing.returncode, "lost for good" in forcing.stderr) == (0, True)
         assert payloads(api.take(ROOT, "mirrored")) == ["0"]
-        when(api, "quorum", members=["n1", "n3"], in_sync=["n1", "n3"])
+        wait_for_queue(api, "quorum", members=["n1", "n3"], in_sync=["n1", "n3"])
         assert api.get(f"exchanges/{ROOT}/later")["messages_delayed"] == 1
 
 
-def test_a_node_that_is_no_member_can_be_forced_to_lead_an_empty_copy(tmp_path):
+def test_a_node_that_is_no_member_can_be_forced_to_lead_an_empty_replica(tmp_path):
     with Cluster(tmp_path, size=2) as cluster:
         api = Api.of(cluster.nodes[0])
         fill(api, ROOT, "q", "n2", 1, arguments=QUORUM | {"x-quorum-initial-group-size": 1})
         fill(api, ROOT, "gone", "n2", 1, arguments=QUORUM | {"x-quorum-initial-group-size": 1})
         cluster.nodes[1].kill()
-        when(api, "q", state="down")
+        wait_for_queue(api, "q", state="down")
         assert api.status("DELETE", f"queues/{ROOT}/gone?if-empty=true") >= 400
         api.delete(f"queues/{ROOT}/gone")
         assert api.names("queues") == ["q"]
         api.post(f"queues/{ROOT}/q/promote", node="n1", force=True)
-        when(api, "q", state="running", leader="n1", messages=0)
+        wait_for_queue(api, "q", state="running", leader="n1", messages=0)
         api.publish(ROOT, "q", "anew")
         assert payloads(api.take(ROOT, "q")) == ["anew"]

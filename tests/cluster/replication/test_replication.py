@@ -47,7 +47,7 @@ def cluster(shared_cluster):
 
 @pytest.fixture
 def channel_on():
-    """Each has a connection of its own."""
+    """Return a function that opens a channel to a node, on a connection of its own."""
 
     def open_channel(node, confirms=True):
         channel = exits.enter_context(node.connect()).channel()
@@ -69,14 +69,14 @@ def group_when(cluster, queue, condition):
     return wait_until(lambda: (group := cluster.groups().get(queue)) and condition(group) and group)
 
 
-def wait_for_copies(cluster, queue, nodes):
+def wait_for_replicas(cluster, queue, nodes):
     def has_them(group):
         return set(group.nodes) == set(group.in_sync.values()) == nodes and group.leader in nodes
 
     return group_when(cluster, queue, has_them)
 
 
-def wait_for_copies_in_sync(cluster, queue, nodes):
+def wait_for_replicas_in_sync(cluster, queue, nodes):
     return group_when(cluster, queue, lambda group: set(group.in_sync.values()) == nodes)
 
 
@@ -86,11 +86,11 @@ def declare(cluster, node, queue, arguments, bodies=()):
         channel.confirm_delivery()
         channel.queue_declare(queue, durable=True, arguments=arguments)
         publish(channel, queue, *bodies, delivery_mode=2)
-    return wait_for_copies(cluster, queue, ALL)
+    return wait_for_replicas(cluster, queue, ALL)
 
 
 @pytest.mark.parametrize(
-    ("queue", "arguments", "policy", "copies", "minimum"),
+    ("queue", "arguments", "policy", "replicas", "minimum"),
     [
         ("default", QUORUM, {}, 3, 2),
         ("one", QUORUM | {"x-quorum-initial-group-size": 1}, {}, 1, 1),
@@ -101,20 +101,20 @@ def declare(cluster, node, queue, arguments, bodies=()):
         ("exactly", {}, {"ha_mode": "exactly", "ha_params": 2}, 2, 1),
     ],
 )
-def test_a_queue_has_the_copies_that_it_asks_for(
-    cluster, channel_on, queue, arguments, policy, copies, minimum
+def test_a_queue_has_the_replicas_that_it_asks_for(
+    cluster, channel_on, queue, arguments, policy, replicas, minimum
 ):
     if policy:
         set_policy(cluster, queue, **policy)
     channel_on(cluster.nodes[0]).queue_declare(queue, durable=True, arguments=arguments)
 
-    group = group_when(cluster, queue, lambda group: len(group.in_sync) == copies)
-    assert (len(group.nodes), group.minimum) == (copies, minimum)
+    group = group_when(cluster, queue, lambda group: len(group.in_sync) == replicas)
+    assert (len(group.nodes), group.minimum) == (replicas, minimum)
     publish(channel_on(cluster.nodes[1]), queue, b"message")
     assert get(channel_on(cluster.nodes[2]), queue, auto_ack=True).body == b"message"
 
 
-def test_a_queue_with_one_copy_can_be_used_as_soon_as_it_is_declared(cluster, channel_on):
+def test_a_queue_with_one_replica_can_be_used_as_soon_as_it_is_declared(cluster, channel_on):
     channel, arguments = channel_on(cluster.nodes[0]), QUORUM | {"x-quorum-initial-group-size": 1}
     for queue in [f"lone-{number}" for number in range(20)]:
         channel.queue_declare(queue, durable=True, arguments=arguments)
@@ -122,7 +122,7 @@ def test_a_queue_with_one_copy_can_be_used_as_soon_as_it_is_declared(cluster, ch
         assert channel.queue_delete(queue).method.message_count == 1
 
 
-def test_a_delayed_exchange_has_its_copies_from_its_first_revision(cluster, channel_on):
+def test_a_delayed_exchange_has_its_replicas_from_its_first_revision(cluster, channel_on):
     before, channel = groups(cluster), channel_on(cluster.nodes[0])
 
     channel.exchange_declare("later", durable=True, **DELAYED)
@@ -146,11 +146,11 @@ def test_a_queue_moves_to_the_nodes_that_its_policy_names(cluster, channel_on):
     set_policy(cluster, "named", ha_mode="nodes", ha_params=["n2", "n3", "elsewhere"])
     channel.queue_declare("named", durable=True)
     publish(channel, "named", *numbered(20))
-    wait_for_copies(cluster, "named", {"n2", "n3"})
+    wait_for_replicas(cluster, "named", {"n2", "n3"})
 
     set_policy(cluster, "named", ha_mode="nodes", ha_params=["n1"])
 
-    wait_for_copies(cluster, "named", {"n1"})
+    wait_for_replicas(cluster, "named", {"n1"})
     assert drain(channel, "named") == numbered(20)
 
 
@@ -165,17 +165,17 @@ def test_a_policy_mirrors_a_queue_that_is_in_use_until_it_is_removed(cluster, ch
         inboxes[-1].wait_for(5)
 
     set_policy(cluster, "used", ha_mode="all")
-    wait_for_copies(cluster, "used", ALL)
+    wait_for_replicas(cluster, "used", ALL)
     for inbox in inboxes:
         inbox.channel.basic_ack(inbox.messages[4].tag, multiple=True)
         assert not any(message.redelivered for message in inbox.wait_for(10))
     publish(sender, "used", b"30", delivery_mode=2)
     n1.kill()
     inboxes[1].channel.close()
-    group = wait_for_copies_in_sync(cluster, "used", {"n2", "n3"})
+    group = wait_for_replicas_in_sync(cluster, "used", {"n2", "n3"})
     Api(n2.http_url).delete("policies/%2F/used")
 
-    wait_for_copies(cluster, "used", {group.leader})
+    wait_for_replicas(cluster, "used", {group.leader})
     wait_until(lambda: depth(sender, "used") == 21)
     assert drain(sender, "used") == numbered(31)[10:]
 
@@ -222,8 +222,8 @@ def test_requests_to_a_frozen_leader_are_answered_by_the_next(cluster, channel_o
 
     n1.freeze()
     with ThreadPoolExecutor(len(requests)) as threads:
-        *answers, doubtful = [threads.submit(requests[each], channels[each]) for each in requests]
-        wait_until(lambda: all(cluster.groups().get(each) not in led for each in requests))
+        *answers, doubtful = [threads.submit(requests[name], channels[name]) for name in requests]
+        wait_until(lambda: all(cluster.groups().get(name) not in led for name in requests))
         n1.thaw()
 
     assert [answer.result() for answer in answers] == [b"0", 3, 3, None, 3, None]
@@ -265,7 +265,7 @@ def test_a_minority_neither_delays_nor_parks(cluster, channel_on):
     channel.exchange_delete("postponed")
 
 
-def test_a_minority_confirms_nothing_and_a_stale_copy_never_leads(cluster, channel_on):
+def test_a_minority_confirms_nothing_and_a_stale_replica_never_leads(cluster, channel_on):
     n1, n2, n3 = cluster.nodes
     declare(cluster, n1, "majority", QUORUM, [b"0"])
     for queue in ("stale", "awaited", "unwanted"):
@@ -295,12 +295,12 @@ def test_a_minority_confirms_nothing_and_a_stale_copy_never_leads(cluster, chann
 
     n1.start()
     for queue in ("stale", "awaited"):
-        wait_for_copies(cluster, queue, ALL)
+        wait_for_replicas(cluster, queue, ALL)
         assert drain(sending, queue) == numbered(2)
     assert get(sending, "majority").body == b"0"
 
 
-def test_a_leader_that_cannot_read_a_body_for_a_returning_copy_is_replaced(cluster, channel_on):
+def test_a_leader_that_cannot_read_a_body_for_a_returning_replica_is_replaced(cluster, channel_on):
     n1, n2, n3 = cluster.nodes
     body = bytes(range(256)) * 8192
     declare(cluster, n1, "large", QUORUM)
@@ -312,11 +312,11 @@ def test_a_leader_that_cannot_read_a_body_for_a_returning_copy_is_replaced(clust
 
     n3.start()
 
-    assert wait_for_copies(cluster, "large", ALL).leader != "n1"
+    assert wait_for_replicas(cluster, "large", ALL).leader != "n1"
     assert drain(channel_on(n3), "large") == [body]
 
 
-def test_a_deleted_queue_leaves_no_copy_even_on_a_node_that_was_down(cluster, channel_on):
+def test_a_deleted_queue_leaves_no_replica_even_on_a_node_that_was_down(cluster, channel_on):
     n1, n2, n3 = cluster.nodes
     doomed = set(declare(cluster, n1, "doomed", QUORUM, numbered(5)).in_sync)
     n3.kill()
@@ -343,9 +343,9 @@ def test_the_quorum_queues_of_a_first_node_grow_as_others_join(tmp_path, channel
         n1.settings["etcd"] = etcd
 
         n1.start()
-        assert wait_for_copies(cluster, "old", {"n1"}).minimum == 1
+        assert wait_for_replicas(cluster, "old", {"n1"}).minimum == 1
         cluster.start(n2, n3)
-        assert wait_for_copies(cluster, "old", ALL).minimum == 2
+        assert wait_for_replicas(cluster, "old", ALL).minimum == 2
         n1.kill()
 
         assert drain(channel_on(n2), "old") == numbered(100)

@@ -1,4 +1,4 @@
-"""Filling copies, checking them and repairing them, on real nodes."""
+"""Filling replicas, checking them and repairing them, on real nodes."""
 
 import os
 import re
@@ -51,47 +51,47 @@ def drain_at_the_follower(cluster, *queues):
         return found
 
 
-def copies_on(cluster, node):
-    listed = [copy for group in groups(cluster).values() for copy in group.in_sync.items()]
-    return {copy_id for copy_id, where in listed if where == node.name}
+def replicas_on(cluster, node):
+    in_sync = [replica for group in groups(cluster).values() for replica in group.in_sync.items()]
+    return {replica_id for replica_id, where in in_sync if where == node.name}
 
 
-def test_large_and_transient_messages_reach_a_new_copy_and_a_returning_one(cluster):
+def test_large_and_transient_messages_reach_a_new_replica_and_a_returning_one(cluster):
     leader, follower, _ = all_running(cluster)
     bodies = [b"small", *[bytes([number]) * (3 * MIB) for number in range(6)]]
     send(leader, "large", *bodies[:2], delivery_mode=1)
     pair(cluster, "large")
     wait_until_in_sync(cluster, 2)
     send(leader, "large", bodies[2])
-    copies = copies_on(cluster, follower)
+    replicas = replicas_on(cluster, follower)
     follower.kill()
     send(leader, "large", *bodies[3:])
     follower.start()
     wait_until_in_sync(cluster, 2)
-    assert copies_on(cluster, follower) == copies
+    assert replicas_on(cluster, follower) == replicas
     assert drain_at_the_follower(cluster, "large") == [bodies]
     wait_until(lambda: not any((follower.data_dir / "bodies").iterdir()))
 
 
-def test_a_repair_retires_the_damaged_copies_and_their_node_replaces_them(cluster):
+def test_a_repair_retires_the_damaged_replicas_and_their_node_replaces_them(cluster):
     leader, follower, _ = all_running(cluster)
     for queue in ("hurt", "whole"):
         pair(cluster, queue)
         send(leader, queue, f"<{queue}>".encode())
     wait_until_in_sync(cluster, 2)
-    before = copies_on(cluster, follower)
+    before = replicas_on(cluster, follower)
     follower.stop()
     assert check_in_process(follower.data_dir).text.endswith("sound: 2 messages in 2 queues.")
 
     flip(follower.data_dir / "segments", b"<hurt>")
-    told = repair(follower.data_dir)
-    assert "replica of queue 'hurt' may be incomplete" in told
-    assert "'whole'" not in told
+    output = repair(follower.data_dir)
+    assert "replica of queue 'hurt' may be incomplete" in output
+    assert "'whole'" not in output
     send(leader, "hurt", b"meanwhile")
     send(leader, "whole", b"meanwhile")
     follower.start()
     wait_until_in_sync(cluster, 2)
-    after = copies_on(cluster, follower)
+    after = replicas_on(cluster, follower)
     assert len(before & after) == 1
 
     follower.stop()
@@ -99,7 +99,7 @@ def test_a_repair_retires_the_damaged_copies_and_their_node_replaces_them(cluste
     spoil_row(follower.data_dir, "definition/", b"permission")
     assert repair(follower.data_dir).count("it is retired") == 2
     follower.start()
-    wait_until(lambda: len(copies_on(cluster, follower) - after) == 2)
+    wait_until(lambda: len(replicas_on(cluster, follower) - after) == 2)
     assert "ANOTHER DATA DIRECTORY" not in follower.log()
     assert drain_at_the_follower(cluster, "hurt", "whole") == [
         [b"<hurt>", b"meanwhile"],

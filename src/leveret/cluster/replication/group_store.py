@@ -32,7 +32,7 @@ class GroupStore:
     def read(self, queue: Queue, entry: Entry) -> ReplicaGroup:
         """Return the group in an entry.
 
-        If a replica here has seen a later epoch, etcd was restored: the group is reset for recovery.
+        If a replica here has seen a later epoch, etcd was restored, so the group is reset.
         """
         group = msgspec.json.decode(entry.value, type=ReplicaGroup)
         records = self._broker.replica_records.get(queue.id, [])

@@ -25,6 +25,8 @@ def _with(leader=Leader, follower=Follower, recovery=Recovery):
 
 
 class CommitsOnMinimum(Leader):
+    """Commits once the minimum has synced, without waiting for the whole in-sync set."""
+
     def synced_index_of(self, replica_id, node):
         synced_index_of = super().synced_index_of
         synced = sorted(
@@ -35,19 +37,23 @@ class CommitsOnMinimum(Leader):
 
 
 class CountsAcksByNode(Leader):
+    """Credits an in-sync replica with the acks of another replica on its node."""
+
     def synced_index_of(self, replica_id, node):
         session = self._sessions.get(node)
         return super().synced_index_of(replica_id, node) if session is None else session.acked_index
 
 
 class IgnoresFence(Follower):
-    """It still heeds the epoch that etcd has shown it."""
+    """Ignores its durable fence, and heeds only the epoch that etcd has shown it."""
 
     def is_fenced_off(self, epoch):
         return epoch < self._member.group.epoch
 
 
 class SpeaksBeforeSync(Leader):
+    """Begins sessions before its fence and its marker are durable."""
+
     def may_send(self):
         return self._appended_index >= self._floor
 
@@ -57,56 +63,74 @@ class SpeaksBeforeSync(Leader):
 
 
 class KeepsExtraMessages(ModelReplica):
+    """Keeps the messages that its leader does not have."""
+
     def extra(self, state, live):
         return ()
 
 
 class NeverDiverges(ModelReplica):
+    """Finishes a snapshot although it has settled a message that its leader has."""
+
     def has_diverged(self, state, live):
         return False
 
 
 class NeverDefers(ModelReplica):
+    """Applies each snapshot chunk at once, even while it is in sync."""
+
     def add_chunk(self, operations, *, is_deferred):
         super().add_chunk(operations, is_deferred=False)
 
 
 class CountsOldSet(Leader):
+    """Ignores a proposed in-sync set when it commits."""
+
     def required_replicas(self):
         return self._member.group.in_sync
 
 
 class CountsNewSet(Leader):
+    """Takes a proposed in-sync set for granted when it commits."""
+
     def required_replicas(self):
         return (self._member.proposal or self._member.group).in_sync
 
 
 class ListsBehindCommit(Leader):
+    """Adds a replica to the in-sync set before that has the commit index."""
+
     def has_caught_up(self, session):
         return session.acked_index >= self._floor
 
 
 class ListsWithoutMarker(Leader):
+    """Adds a replica to the in-sync set before that has the epoch marker."""
+
     def has_caught_up(self, session):
         return session.acked_index >= self.commit_index
 
 
 class TrustsWhoeverAnswers(Recovery):
+    """Claims without waiting for the nodes that have not answered."""
+
     def has_heard_enough(self, statuses):
         return True
 
 
 class TrustsAnyList(Recovery):
-    """It goes by a list even if a node on it has restarted, and forgotten a later one."""
+    """Trusts an in-sync set even if one of its nodes has restarted and forgotten a later one."""
 
     def has_heard_enough(self, statuses):
-        lists = [each.last_in_sync.nodes for each in statuses.values() if each.last_in_sync]
+        lists = [status.last_in_sync.nodes for status in statuses.values() if status.last_in_sync]
         return super().has_heard_enough(statuses) or any(map(set(statuses).issuperset, lists))
 
 
 class ReusesEpochs(Recovery):
+    """Ignores the fences when it chooses the new epoch."""
+
     def _claim(self, replica, statuses):
-        forgetful = {node: replace(each, fence=0) for node, each in statuses.items()}
+        forgetful = {node: replace(status, fence=0) for node, status in statuses.items()}
         super()._claim(replica, forgetful)
 
 

@@ -17,6 +17,8 @@ SECONDS = 2.0
 
 
 class Chaos(World):
+    """A world whose shape, workload and faults are all drawn from one seed."""
+
     def __init__(self, seed, build=None, trace=None):
         rng = self._rng = Random(-seed - 1)
         names, replicas = rng.choice(
@@ -201,7 +203,7 @@ class Chaos(World):
         self._later(self.renew_lease, node)
 
     def _depose(self, node):
-        """It comes back to the others long before it learns from etcd what they have done."""
+        """Isolate a node, and relink it long before etcd tells it what the others have done."""
         self.isolate(node)
         self._later(self.relink, node)
         self._later(self.restore_etcd, node, at_least=0.7)
@@ -216,7 +218,7 @@ class Chaos(World):
         self._later(self.disks[node].make_room)
 
     def _claim(self, node):
-        """Timers only choose who claims, and when. It must be safe at any moment."""
+        """Have a node claim the lead out of turn, which must be safe at any moment."""
         process = self.processes[node]
         member = process.member
         if process.is_running and member and not member.leader and not member.proposal:
@@ -237,7 +239,7 @@ class Chaos(World):
         self.review_all()
 
     def _retarget(self, node):
-        """Add, remove or move a replica. Seldom, change the kind of queue."""
+        """Add, remove or move a replica. Rarely, switch between quorum and mirrored."""
         nodes = set(self.target.nodes) ^ {node}
         if self._rng.random() < 0.4:
             nodes ^= {self._other(node)}

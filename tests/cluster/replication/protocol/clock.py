@@ -6,6 +6,8 @@ from random import Random
 
 
 class Clock:
+    """An event queue in simulated seconds."""
+
     def __init__(self, seed):
         self.rng = Random(seed)
         self.random = self.rng.random
@@ -20,11 +22,11 @@ class Clock:
         return usual * (0.5 + self.random())
 
     def after(self, delay, process, call, *arguments):
-        """If a process is given, the call waits while it is frozen, and ends with it."""
+        """Schedule a call. It waits while its process is frozen, and is dropped if that ends."""
         heappush(self._events, (self.now + delay, next(self._numbers), process, call, arguments))
 
     def run(self, seconds):
-        """Whether it came to rest: nothing more would ever happen. If so, time stops there."""
+        """Run the events that are due. Return True, and stop the time, if none is left."""
         events, end = self._events, self.now + seconds
         while events and events[0][0] <= end:
             self.now, _, process, call, arguments = heappop(events)

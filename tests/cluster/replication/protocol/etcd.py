@@ -2,6 +2,8 @@
 
 
 class Etcd:
+    """Holds every revision of the queue's group, and shows them to each process in order."""
+
     def __init__(self, world, group):
         self._world = world
         self._clock = world.clock
@@ -38,7 +40,7 @@ class Etcd:
             self.notify(process)
 
     def restore(self, revision):
-        """To a snapshot, as it is once a node has repaired it. No node acts on it before that."""
+        """Go back to a revision, already reset for recovery: no node acts on it before that."""
         self.compacted = self.revision + 1
         self.put(self.history[revision].reset_for_recovery())
 

@@ -12,7 +12,7 @@ class Pipe:
         self.sender, self.receiver = sender, receiver
         self.route = sender.node, receiver.node
         self.is_reset = False
-        self.is_held = False  # Then what it carries arrives late, even after a reset.
+        self.is_held = False  # A held pipe's messages arrive late, even after a reset.
         self._has_lost = False
         self._messages = deque()
         self._due = 0
@@ -42,11 +42,13 @@ class Pipe:
 
 
 class Network:
+    """The connections between all processes, and the partitions that block them."""
+
     def __init__(self, world, silence):
         self._world = world
         self.clock = world.clock
-        self.silence = silence  # For how long a link lasts without an answer.
-        self.loss = 0.3  # Of each message on its way at a reset, and so of all after it.
+        self.silence = silence  # How many seconds a link lasts without an answer.
+        self.loss = 0.3  # The chance that a reset loses a message in flight, and all after it.
         self.blocked = set()
         self.stalled = {}
         self.pipes = {}  # By route.
@@ -75,7 +77,7 @@ class Network:
         self.clock.after(self.silence, None, self._time_out, a, b)
 
     def block(self, a, b):
-        """One way."""
+        """Stop the messages from `a` to `b`, but not those in the other direction."""
         self.blocked.add((a, b))
         self.fall_silent(a, b)
 

@@ -1,9 +1,11 @@
-"""The promises. Each is checked at every step that changes something that it depends on."""
+"""Checks replication's promises, each at every step that could break it."""
 
 from leveret.cluster.replica_group import EPOCH_GAP
 
 
 class Violation(AssertionError):
+    """A broken promise."""
+
     pass
 
 
@@ -13,21 +15,23 @@ def require(condition, problem):
 
 
 class Oracle:
+    """Is told of every change in the world, and raises `Violation` at the first wrong one."""
+
     def __init__(self, world):
         self._world = world
-        self.confirmed = 0  # Sets of messages, as sums.
+        self.confirmed = 0  # This and `settled` are sets of messages, as bit masks.
         self.settled = 0  # By a client, whether or not that was committed.
         self.destroyed = set()  # The replicas that a fault has taken.
         self._discarded = set()
         self._durable = {}  # By the id of a replica: its state, and its messages.
         self._entries = {0: {}}  # By index: what was live on its leader.
         self._stored_indexes = set()
-        self._enqueued = {}  # By place: the message, and the how-manieth it was.
+        self._enqueued = {}  # By place: the message, and its number in the order of enqueues.
         self._commit = 0
         self._forced_floor = 0
         self._leaders = {}  # By epoch, of those that have committed: the process.
-        self._is_recovering = False  # From a restore of etcd, until enough replicas are listed.
-        self._is_half_built = False  # The replica that an operator has promoted.
+        self._is_recovering = False  # From a restore of etcd, until enough replicas are in sync.
+        self._is_half_built = False  # An operator has promoted a replica in mid-snapshot.
 
     def on_enqueue(self, enqueued):
         for place, message in enqueued:
@@ -49,7 +53,7 @@ class Oracle:
 
     def on_discard(self, replica_id):
         self._discarded.add(replica_id)
-        self._check_listed()
+        self._check_in_sync()
 
     def on_crash(self, disk):
         self._discarded -= disk.durable.keys()
@@ -61,7 +65,7 @@ class Oracle:
         require(self._leaders.setdefault(epoch, process) is process, "an epoch has two leaders")
         self.confirmed |= sum(self._entries[index].values())
         self._commit = max(self._commit, index)
-        self._check_listed()
+        self._check_in_sync()
         group = process.member.group
         nodes = {
             node
@@ -73,15 +77,15 @@ class Oracle:
     def on_swap(self, old, new):
         nodes = set(new.in_sync.values())
         self._is_recovering = self._is_recovering and len(nodes) < new.minimum
-        require(len(nodes) == len(new.in_sync), "a node is listed twice")
-        require(len(nodes) >= new.minimum or self._is_recovering, "too few nodes are listed")
+        require(len(nodes) == len(new.in_sync), "a node is in sync twice")
+        require(len(nodes) >= new.minimum or self._is_recovering, "too few nodes are in sync")
         is_recovered = old.needs_recovery and new.in_sync
         require(not is_recovered or new.epoch > max(self._leaders, default=0), "an epoch is reused")
         require(nodes <= set(new.nodes), "an in-sync replica is outside the group")
-        require(not new.leader or new.leader in nodes, "the leader is not listed")
+        require(not new.leader or new.leader in nodes, "the leader is not in sync")
         majority = min(old.minimum, len(new.nodes) // 2 + 1)
         require(new.minimum >= majority or self._world.has_been_mirrored, "the minimum fell")
-        self._check_listed()
+        self._check_in_sync()
 
     def on_restore(self):
         self._is_recovering = True
@@ -107,7 +111,7 @@ class Oracle:
         require(order == sorted(order), "a subqueue is out of order")
         require(len(set(live.values())) == len(live), "a message is there twice")
 
-    def _check_listed(self):
+    def _check_in_sync(self):
         for replica_id in self._world.etcd.group.in_sync:
             self._check(replica_id)
 

@@ -9,6 +9,8 @@ TICK = 0.05
 
 
 class Process:
+    """Implements `Environment` on the model disk, network and etcd."""
+
     def __init__(self, world, node):
         self.world = world
         self._clock = world.clock
@@ -34,7 +36,7 @@ class Process:
                 self.member.close()
                 self.member, self._replicas = None, []
         elif is_concerned or self._replicas:
-            replicas = [world.build.replica(self, *each) for each in self._replicas]
+            replicas = [world.build.replica(self, *stored) for stored in self._replicas]
             self.member = world.build.member(
                 self, replicas, group, revision, self.throttle, world.timing, world.seed
             )
@@ -79,7 +81,7 @@ class Process:
         if self.member is not None and self.member.tick():
             self.request_ticks()
 
-    # What the member asks for
+    # The `Environment` interface
 
     def now(self):
         return self._clock.now

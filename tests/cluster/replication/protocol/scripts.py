@@ -27,7 +27,7 @@ def seconds_until(world, condition, limit=30):
 
 
 def seconds_until_confirm(world):
-    """Of a message that is published from now on, to whichever node serves."""
+    """Publish to whichever node serves, and return the time until one publish is confirmed."""
     sent = {}
 
     def is_confirmed():
@@ -40,7 +40,7 @@ def seconds_until_confirm(world):
 
 
 def load(world, seconds, interval=0.001):
-    """Publishes, and acks of what is committed. It returns at once."""
+    """Start a background load of publishes, and of acks of what is committed."""
     for process in world.serving():
         places = world.oracle.committed_places(process.served)
         world.settle(process, places[:-3])

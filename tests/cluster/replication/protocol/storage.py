@@ -8,7 +8,7 @@ SUBQUEUES = (0, 1)
 
 
 class State(NamedTuple):
-    """Never changed in place. A message is a power of two, so that a set of them is a sum."""
+    """A replica's immutable contents. A message is one bit, so a set of them is a bit mask."""
 
     fence: int
     index: int
@@ -29,6 +29,8 @@ EMPTY = State(0, 0, {}, (0, 0))
 
 
 class Disk:
+    """One node's disk, which outlasts its processes."""
+
     def __init__(self, world):
         self._world = world
         self.durable = {}  # By the id of a replica, oldest first: its state.
@@ -41,7 +43,7 @@ class Disk:
         self._held = None
 
     def write(self, replica_id, state):
-        """None for a state deletes the replica."""
+        """Write a replica's state, or delete the replica if `state` is None."""
         self._unsynced.append((replica_id, state))
 
     def sync(self, process, done):
@@ -90,6 +92,8 @@ class Disk:
 
 
 class ModelReplica:
+    """Implements `Replica` in memory, and reports each change to the oracle."""
+
     def __init__(self, process, replica_id, state):
         self._process = process
         self._world = process.world
@@ -127,7 +131,7 @@ class ModelReplica:
         self.change()
 
     def change(self, enqueue=(), settle=()):
-        """As a queue does: at once in memory, and as an entry when the turn ends."""
+        """Change the replica as a queue does: in memory now, and as an entry after the turn."""
         if self._turn is None:
             self._turn = [], []
             self._world.clock.after(0.0002, self._process, self._end_turn)
@@ -218,7 +222,11 @@ class ModelReplica:
             call()
 
     def _beyond(self, cursors):
-        return sorted(each for each in self.state.live.items() if each[0][1] >= cursors[each[0][0]])
+        return sorted(
+            ((subqueue, position), message)
+            for (subqueue, position), message in self.state.live.items()
+            if position >= cursors[subqueue]
+        )
 
     def _read(self, cursors, use):
         chunk = self._beyond(cursors)[: self._world.chunk_size]

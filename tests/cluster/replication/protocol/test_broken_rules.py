@@ -9,7 +9,7 @@ from tests.cluster.replication.protocol.scripts import in_sync_nodes, seconds_un
 
 
 def depose_a(world):
-    """It still believes that it leads."""
+    """Have node a replaced while it still believes that it leads."""
     world.isolate("a")
     seconds_until(world, lambda: world.etcd.group.epoch == 2)
 

@@ -126,7 +126,7 @@ def test_a_leader_does_not_resign_while_it_fills_the_replica_that_it_waits_for()
     assert world.etcd.group.epoch == 1
 
 
-def test_a_leader_that_is_cut_off_leaves_both_followers_listed():
+def test_a_leader_that_is_cut_off_leaves_both_followers_in_sync():
     world = started()
     world.freeze("b")
     world.freeze("c")
@@ -195,7 +195,7 @@ def test_chunks_that_hold_up_commits_go_before_those_of_other_queues():
 
 
 def restored_from_a_backup():
-    """Node b's replica is listed, and lacks confirmed messages. Node c cannot claim."""
+    """Return a world where b is in sync but lacks confirmed messages, and c cannot claim."""
     world = started(messages=1)
     [(replica_id, backup)] = world.disks["b"].durable.items()
     for _ in range(3):

@@ -1,4 +1,4 @@
-"""How soon service returns, with the product's own timing, and that no replica is rebuilt for it."""
+"""How soon service returns with the product's own timing, without rebuilding any replica."""
 
 import pytest
 

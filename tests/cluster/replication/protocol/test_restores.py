@@ -77,7 +77,7 @@ def a_restarted_node_has_forgotten_who_took_over(build):
     world.run(5)
 
 
-def test_a_list_counts_only_if_all_on_it_have_kept_running():
+def test_an_in_sync_set_counts_only_if_all_its_nodes_have_kept_running():
     a_restarted_node_has_forgotten_who_took_over(None)
     with pytest.raises(Violation, match="an in-sync replica"):
         a_restarted_node_has_forgotten_who_took_over(RECOVERY_BUILDS["recover-by-old-list"])

@@ -1,3 +1,5 @@
+"""The first seeds of the simulation."""
+
 import pytest
 
 from tests.cluster.replication.protocol.chaos import Chaos

@@ -18,12 +18,14 @@ from tests.cluster.replication.protocol.storage import EMPTY, Disk, ModelReplica
 
 
 class Build(NamedTuple):
+    """The classes under test, which `broken.py` replaces."""
+
     member: type = GroupMember
     replica: type = ModelReplica
 
 
 class World:
-    """Left alone it is calm, with the product's own timing. The first node leads."""
+    """A cluster with no fault yet, and the product's own timing. The first node leads."""
 
     def __init__(
         self, seed=0, build=None, names="abc", replicas=3, by_majority=True, timing=None, trace=None
@@ -72,8 +74,10 @@ class World:
         self.clock.run(seconds)
 
     def serving(self):
-        """There may be several, of which all but one are deposed and do not know it."""
-        return [each for each in self.processes.values() if each.served and each.is_running]
+        """Return the processes that serve. All but one are deposed, and do not know it yet."""
+        return [
+            process for process in self.processes.values() if process.served and process.is_running
+        ]
 
     # Clients
 
@@ -175,7 +179,7 @@ class World:
             process.member.on_replica_retired()
 
     def isolate(self, node):
-        """From the other nodes, which notice at once, and from etcd."""
+        """Cut a node off from etcd and from the other nodes, which notice at once."""
         self.cut_from_etcd(node)
         for other in self.names.replace(node, ""):
             self.network.block(node, other)
@@ -208,7 +212,7 @@ class World:
     # The end
 
     def check_recovery(self):
-        """With no fault left, all must come right, and then nothing more may happen."""
+        """Require that, with no fault left, all replicas agree and all activity stops."""
         require(self.clock.run(3 * self.timing.resign_timeout), "it does not come to rest")
         require(len(self.serving()) == 1, "there is not exactly one leader that serves")
         [leader], revision = self.serving(), self.etcd.revision
@@ -224,7 +228,7 @@ class World:
         self.oracle.check_contents(live)
         for node, process in self.processes.items():
             replicas = process.member.replicas if process.member else []
-            listed = [replica for replica, where in group.in_sync.items() if where == node]
-            require([replica.id for replica in replicas] == listed, "a spare replica is left")
-            require(all(process.disk.durable[id].live == live for id in listed), "replicas differ")
+            in_sync = [replica for replica, where in group.in_sync.items() if where == node]
+            require([replica.id for replica in replicas] == in_sync, "a spare replica is left")
+            require(all(process.disk.durable[id].live == live for id in in_sync), "replicas differ")
             require(process.throttle.is_idle(), "the throttle has leaked")

@@ -67,7 +67,7 @@ class Replica(Protocol):
         """
 
     def read_chunk(self, cursors: Cursors, on_read: Callable[[Operations], None]) -> None:
-        """Pass some live messages beyond the cursors to `on_read` later, and advance the cursors."""
+        """Read some live messages beyond the cursors, advance those, and call `on_read` later."""
 
     # While it follows
 
