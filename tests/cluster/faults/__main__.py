@@ -47,7 +47,7 @@ def main():
         f"\nPassed {len(names)} faults in {time.monotonic() - began:.0f} s."
         f" Of {len(history.sent):,} messages, {len(history.confirmed):,} were confirmed and"
         f" {len(history.nacked):,} nacked.\n{history.repeats:,} deliveries were repeats."
-        " None was lost, invented or out of order, and the copies were equal."
+        " None was lost, invented or out of order, and the replicas were equal."
     )
 
 

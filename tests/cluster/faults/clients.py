@@ -20,6 +20,8 @@ _UNCONFIRMED_MAX = 48  # So that a slow machine gets less load.
 
 
 class _Worker:
+    """A client on a thread of its own, which reconnects until it is stopped."""
+
     def __init__(self, history, node, queues):
         self.node = node
         self.queues = queues
@@ -88,7 +90,7 @@ class _Worker:
 
 
 class Publisher(_Worker):
-    """Each round, it sends a few numbered messages to each of its queues."""
+    """Sends a few numbered messages to each of its queues, round after round."""
 
     def __init__(self, history, node, queues):
         super().__init__(history, node, queues)
@@ -130,7 +132,7 @@ class Publisher(_Worker):
 
 
 class Consumer(_Worker):
-    """The only one of its queue, so that the order in which it gets messages means something."""
+    """The only consumer of its queue, so that the order of its deliveries can be checked."""
 
     def __init__(self, history, node, queue):
         super().__init__(history, node, [queue])

@@ -24,8 +24,8 @@ def copy_of(node, parent):
     return shutil.copytree(node.data_dir, target, ignore=lambda *_: [layout.CONTROL_SOCKET])
 
 
-def copies_in(node):
-    """By the id of each copy: how many messages it has, and their hash."""
+def replicas_in(node):
+    """Return each replica's message count and hash, by replica id."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = copy_of(node, Path(scratch))  # Recovery writes, and the node should do its own.
         host = ManualHost()
@@ -59,7 +59,7 @@ def _summary(host, folder, backlog):
 
 
 def repair(node):
-    """It changes nothing in a sound directory."""
+    """Run `leveret check --repair`, which changes nothing in an undamaged directory."""
     command = [sys.executable, "-m", "leveret", "check", "--repair", "--data-dir", node.data_dir]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

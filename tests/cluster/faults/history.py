@@ -8,7 +8,7 @@ _LARGE_BYTES = 1_100_000  # Such a body has a file of its own.
 
 
 def body_of(queue, stream, number):
-    """A stream is one publisher's connection. All of a body follows from its label."""
+    """Return the body of a numbered message. A stream is one publisher's connection."""
     label = f"{queue} {stream} {number} ".encode()
     digest = blake2b(label).digest()
     is_large = int.from_bytes(digest[:4]) % _LARGE_EVERY == 0
@@ -16,7 +16,7 @@ def body_of(queue, stream, number):
 
 
 class History:
-    """A message is named by (queue, stream, number)."""
+    """Every publish, confirm and delivery. A message is named by (queue, stream, number)."""
 
     def __init__(self):
         self.sent = set()
@@ -43,13 +43,13 @@ class History:
         return self.confirmed - set(self.delivered)
 
     def violations(self):
-        """Once every queue has been drained."""
+        """Return the broken promises. Call it once every queue has been drained."""
         if missing := self.missing():
             yield f"{len(missing)} confirmed messages are lost, such as {sorted(missing)[:5]}"
         if self._invented:
             yield f"{len(self._invented)} messages were never sent, such as {self._invented[:5]}"
         latest = defaultdict(int)
-        for queue, stream, number in [each for each in self.delivered if each in self.confirmed]:
+        for queue, stream, number in [key for key in self.delivered if key in self.confirmed]:
             if number < latest[queue, stream]:
                 yield f"in {queue}, {latest[queue, stream]} of {stream} overtook {number}"
                 return

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tests.cluster.faults.clients import Consumer, Publisher
-from tests.cluster.faults.directories import copies_in
+from tests.cluster.faults.directories import replicas_in
 from tests.cluster.faults.history import History
 from tests.cluster.harness import Cluster
 from tests.management.client import Api
@@ -16,7 +16,7 @@ from tests.support.restarting import Faults
 from tests.support.waiting import DEADLINE_S
 
 _TYPES = {"quorum": QUORUM, "mirrored": {}}
-_KEPT = "kept"  # These have no consumer until the end, so that copies have something to compare.
+_KEPT = "kept"  # These have no consumer until the end, so replicas have something to compare.
 
 
 def expect(what, obstacle, pause=0.02):
@@ -28,7 +28,7 @@ def expect(what, obstacle, pause=0.02):
 
 
 class Rig:
-    """Each node has publishers to every queue, and is the first leader of some."""
+    """Three nodes, each with publishers to every queue, and each the first leader of some."""
 
     def __init__(self, folder, random, lease):
         self.random = random
@@ -40,7 +40,7 @@ class Rig:
         self.disks = _give_faulty_disks(folder, self.nodes)
         self.queues, self.publishers, self.consumers = [], [], []
         self.outage = 0  # The longest of this fault, in seconds.
-        self._struck_at = 0
+        self._fault_at = 0
         self._spared = set()
         self._exits = ExitStack()
 
@@ -60,11 +60,11 @@ class Rig:
         return [node for node in self.nodes if node not in nodes]
 
     def leader(self):
-        """Of a queue chosen at random."""
+        """Return the leader of a random queue."""
         return self.cluster.node(self.cluster.groups()[self.random.choice(self.queues)].leader)
 
     def follower(self):
-        """The node that leads the fewest queues."""
+        """Return the node that leads the fewest queues."""
         leaders = [group.leader for group in self.cluster.groups().values()]
         return min(self.random.sample(self.nodes, 3), key=lambda node: leaders.count(node.name))
 
@@ -72,30 +72,30 @@ class Rig:
         definition = {"ha-mode": "all"}
         Api(node.http_url).put(f"policies/%2F/{pattern}", pattern=pattern, definition=definition)
 
-    def strike(self, *victims):
-        """Just before a fault, so that it meets messages on their way.
+    def before_fault(self, *victims):
+        """Raise the load just before a fault, so that the fault meets messages in flight.
 
         The clients of the other nodes must keep their connections and consumers.
         """
         self._spared -= set(victims)
         self._hurry()
         time.sleep(self.random.uniform(0, 0.01))
-        self._struck_at = time.monotonic()
+        self._fault_at = time.monotonic()
 
     def expect_service(self, nodes):
-        """Until every queue confirms to these nodes' publishers, and delivers to consumers."""
+        """Wait until every queue confirms to these nodes' publishers, and delivers."""
         since = time.monotonic()
         self._hurry()
         self._expect_confirms(nodes, since)
-        self.outage = max(self.outage, time.monotonic() - self._struck_at)
+        self.outage = max(self.outage, time.monotonic() - self._fault_at)
         self._expect_deliveries(nodes, since)
 
-    def expect_smoothness(self, change, nodes):
-        """These nodes' publishers must get no nack. The outage is their longest wait."""
-        publishers = [each for each in self.publishers if each.node in nodes]
+    def expect_no_nacks(self, change, nodes):
+        """Require that these nodes' publishers get no nack. The outage is their longest wait."""
+        publishers = [publisher for publisher in self.publishers if publisher.node in nodes]
         for publisher in publishers:
             publisher.nacks = publisher.longest_wait = 0
-        self.strike(*self.others(*nodes))
+        self.before_fault(*self.others(*nodes))
         with ThreadPoolExecutor() as threads:
             changing = threads.submit(change)
             while not changing.done():
@@ -104,7 +104,9 @@ class Rig:
         changing.result()
         self.expect_service(nodes)
         self.outage = max(publisher.longest_wait for publisher in publishers)
-        nacked = [(each.node.name, each.queues) for each in publishers if each.nacks]
+        nacked = [
+            (publisher.node.name, publisher.queues) for publisher in publishers if publisher.nacks
+        ]
         assert not nacked, f"publishes were nacked: {nacked}"
 
     def expect_in_sync(self, queues):
@@ -116,17 +118,17 @@ class Rig:
                 if not (group := groups.get(queue)) or len(group.in_sync) < 3 or not group.leader
             }
 
-        expect("copies did not catch up", unprotected, 0.1)
+        expect("replicas did not catch up", unprotected, 0.1)
 
     def expect_recovery(self):
-        """Once a fault is over: all clients are served, and all copies are in sync."""
+        """Wait after a fault until all clients are served, and all replicas are in sync."""
         while True:
             self.expect_in_sync(self.queues)
             before, since = self.cluster.groups(), time.monotonic()
             self._hurry()
             self._expect_confirms(self.nodes, since)
             self._expect_deliveries(self.nodes, since)
-            groups = self.cluster.groups()  # A listed copy that is dead would be dropped by now.
+            groups = self.cluster.groups()  # A dead in-sync replica would be dropped by now.
             if all(groups[q] == before[q] and len(groups[q].in_sync) == 3 for q in self.queues):
                 break
         for client in self.publishers + self.consumers:
@@ -136,17 +138,17 @@ class Rig:
             client.losses.clear()
         self._spared = set(self.nodes)
 
-    def compare_copies(self):
+    def compare_replicas(self):
         """With the load at rest, kill every node, read its directory, and start it again."""
         self._rest([queue for queue in self.queues if not queue.endswith(_KEPT)])
         groups = self.cluster.groups()
         self._spared = set()
         for node in self.nodes:
             node.kill()
-        stored = {node.name: copies_in(node) for node in self.nodes}
+        stored = {node.name: replicas_in(node) for node in self.nodes}
         for queue in self.queues:
-            found = {node: stored[node][copy] for copy, node in groups[queue].in_sync.items()}
-            assert len(set(found.values())) == 1, f"the copies of {queue} differ: {found}"
+            found = {node: stored[node][replica] for replica, node in groups[queue].in_sync.items()}
+            assert len(set(found.values())) == 1, f"the replicas of {queue} differ: {found}"
             confirmed = sum(message[0] == queue for message in self.history.missing())
             assert min(found.values())[0] >= confirmed, f"{queue} lacks messages: {found}"
         self.cluster.start(*self.nodes)
@@ -156,7 +158,7 @@ class Rig:
 
     def drain_and_check(self):
         for node, kind in zip(self.nodes, _TYPES, strict=False):
-            self._employ(self.consumers, Consumer(self.history, node, f"{kind}-{_KEPT}"))
+            self._start_worker(self.consumers, Consumer(self.history, node, f"{kind}-{_KEPT}"))
         try:
             self._rest(self.queues)
         finally:
@@ -166,17 +168,21 @@ class Rig:
     def _begin_load(self):
         self.mirror(self.nodes[0], "mirrored")
         for kind, arguments in _TYPES.items():
-            homes = {f"{kind}-{node.name}": node for node in self.nodes}
-            homes[f"{kind}-{_KEPT}"] = self.random.choice(self.nodes)
-            for queue, node in homes.items():
+            first_leaders = {f"{kind}-{node.name}": node for node in self.nodes}
+            first_leaders[f"{kind}-{_KEPT}"] = self.random.choice(self.nodes)
+            for queue, node in first_leaders.items():
                 with node.connect() as connection:
                     connection.channel().queue_declare(queue, durable=True, arguments=arguments)
-            self.queues += homes
+            self.queues += first_leaders
             for node in self.nodes:
-                self._employ(self.publishers, Publisher(self.history, node, list(homes)))
-                self._employ(self.consumers, Consumer(self.history, node, f"{kind}-{node.name}"))
+                self._start_worker(
+                    self.publishers, Publisher(self.history, node, list(first_leaders))
+                )
+                self._start_worker(
+                    self.consumers, Consumer(self.history, node, f"{kind}-{node.name}")
+                )
 
-    def _employ(self, clients, client):
+    def _start_worker(self, clients, client):
         clients.append(client.start())
         self._exits.callback(client.stop)
 
@@ -186,16 +192,16 @@ class Rig:
 
     def _expect_confirms(self, nodes, since):
         def unserved():
-            publishers = [each for each in self.publishers if each.node in nodes]
+            publishers = [publisher for publisher in self.publishers if publisher.node in nodes]
             return [(p.node.name, q) for p in publishers for q in p.queues if p.served[q] < since]
 
         expect("confirms did not resume", unserved)
 
     def _expect_deliveries(self, nodes, since):
-        consumers = [each for each in self.consumers if each.node in nodes]
+        consumers = [consumer for consumer in self.consumers if consumer.node in nodes]
         expect(
             "deliveries did not resume",
-            lambda: [each.queues for each in consumers if each.served_at < since],
+            lambda: [consumer.queues for consumer in consumers if consumer.served_at < since],
         )
 
     def _rest(self, queues):

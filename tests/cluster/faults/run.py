@@ -1,3 +1,5 @@
+"""Runs a schedule of faults against a cluster under load."""
+
 from collections import defaultdict
 from random import Random
 
@@ -8,14 +10,14 @@ _FAULTS_PER_COMPARISON = 20
 
 
 def schedule(seed, count, names):
-    """Every kind comes once before any comes again."""
+    """Return `count` kinds of fault, in rounds that each have every kind once."""
     random = Random(seed)
     rounds = [random.sample(names, len(names)) for _ in range(count // len(names) + 1)]
     return [name for names in rounds for name in names][:count]
 
 
 def run(folder, seed, names, lease, report=print):
-    """Returns the history, and by kind the seconds until confirms resumed."""
+    """Inject the faults. Return the history, and by kind the seconds until confirms resumed."""
     outages = defaultdict(list)
     with Rig(folder, Random(seed), lease) as rig:
         for number, name in enumerate(names, 1):
@@ -26,6 +28,6 @@ def run(folder, seed, names, lease, report=print):
             outages[name].append(rig.outage)
             report(f"{rig.outage:5.2f} s")
             if number % _FAULTS_PER_COMPARISON == 0 or number == len(names):
-                rig.compare_copies()
+                rig.compare_replicas()
         rig.drain_and_check()
     return rig.history, outages

@@ -35,4 +35,4 @@ def test_a_history_is_judged(bodies, violation):
 
     found = list(history.violations())
 
-    assert [violation in each for each in found] == ([True] if violation else [])
+    assert [violation in text for text in found] == ([True] if violation else [])

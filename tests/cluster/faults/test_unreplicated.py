@@ -52,7 +52,7 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture
 def nodes(cluster, on):
-    """All of them serve, and reach each other."""
+    """The cluster's nodes, once all serve and reach each other."""
     cluster.heal()
     cluster.start(*[node for node in cluster.nodes if not node.is_running])
     for node in cluster.nodes:
@@ -71,7 +71,7 @@ def frozen(node):
 
 
 def fault(cluster, kind, node):
-    """How to begin it, and how to end it."""
+    """Return the functions that begin and end a fault."""
     return {
         "killed": (node.kill, node.start),
         "frozen": (node.freeze, node.thaw),
@@ -81,19 +81,19 @@ def fault(cluster, kind, node):
 
 @pytest.mark.parametrize("kind", ["killed", "frozen", "cut off"])
 def test_a_node_fails_under_traffic_and_returns_whole(cluster, nodes, on, kind):
-    failing, ingress, third = nodes
-    there, survivor, watcher = on(failing), on(third), on(ingress)
+    failing, client_node, third = nodes
+    there, survivor, watcher = on(failing), on(third), on(client_node)
     theirs, ours, cancels = durable(there), durable(survivor), []
     temporary = there.queue_declare(fresh(), exclusive=True).method.queue
     publish(survivor, ours, *numbered(5), delivery_mode=2)
     Inbox(there, ours).wait_for(5)
-    heir = Inbox(survivor, ours)
+    successor = Inbox(survivor, ours)
     watcher.add_on_cancel_callback(cancels.append)
     watcher.basic_qos(prefetch_count=3)
     orphan = Inbox(watcher, theirs)
     flood, bystander = (
-        on.flood(ingress, theirs),
-        on.flood(ingress, undisturbed := durable(survivor)),
+        on.flood(client_node, theirs),
+        on.flood(client_node, undisturbed := durable(survivor)),
     )
     flood.wait_for(flood.confirmed)
     held = orphan.wait_for(3)
@@ -102,11 +102,11 @@ def test_a_node_fails_under_traffic_and_returns_whole(cluster, nodes, on, kind):
     begin()
     try:
         flood.wait_for(flood.nacked)
-        inherited = heir.wait_for(5)
+        inherited = successor.wait_for(5)
         wait_on(watcher, lambda: cancels)
         watcher.basic_ack(held[-1].tag, multiple=True)  # It is stale, and must settle nothing.
         with refused(404, "is down or inaccessible"):
-            on(ingress).queue_declare(theirs, durable=True)
+            on(client_node).queue_declare(theirs, durable=True)
         wait_until(lambda: not code_of(lambda: on(third).queue_declare(temporary)))
     finally:
         end()
@@ -114,7 +114,9 @@ def test_a_node_fails_under_traffic_and_returns_whole(cluster, nodes, on, kind):
     flood.stop()
     bystander.stop()
 
-    assert [(each.body, each.redelivered) for each in inherited] == [(n, True) for n in numbered(5)]
+    assert [(message.body, message.redelivered) for message in inherited] == [
+        (n, True) for n in numbered(5)
+    ]
     flood.assert_kept_in(consume_all(on.when_reached(third, theirs), theirs))
     bystander.assert_kept_in(consume_all(on(third), undisturbed))
     assert not bystander.nacked
@@ -124,12 +126,12 @@ def test_a_node_fails_under_traffic_and_returns_whole(cluster, nodes, on, kind):
 
 def test_two_nodes_that_lose_each_other_serve_on_and_agree_afterwards(cluster, nodes, on):
     first, second, third = nodes
-    home, apart = on(first), on(second)
-    queue, exchange = durable(home), fresh()
-    leaving = home.queue_declare("", exclusive=True).method.queue
-    home.exchange_declare(exchange, "fanout", auto_delete=True)
-    home.queue_bind(queue, exchange)
-    cut, whole = on.flood(second, queue), on.flood(third, other := durable(home))
+    owner, apart = on(first), on(second)
+    queue, exchange = durable(owner), fresh()
+    leaving = owner.queue_declare("", exclusive=True).method.queue
+    owner.exchange_declare(exchange, "fanout", auto_delete=True)
+    owner.queue_bind(queue, exchange)
+    cut, whole = on.flood(second, queue), on.flood(third, other := durable(owner))
     cut.wait_for(cut.confirmed)
 
     cluster.cut([first], [second])
@@ -137,7 +139,7 @@ def test_two_nodes_that_lose_each_other_serve_on_and_agree_afterwards(cluster, n
     wire = on.wire(first)
     coming = wire.declare_queue()
     wire.call(1, spec.Queue.Bind(queue=coming, exchange=exchange))
-    home.queue_delete(leaving)
+    owner.queue_delete(leaving)
     apart.queue_unbind(queue, exchange)  # For all that this node knows, it is unused now.
     cluster.heal()
     cut.wait_for(cut.confirmed)
@@ -152,11 +154,11 @@ def test_two_nodes_that_lose_each_other_serve_on_and_agree_afterwards(cluster, n
 
 
 def test_without_etcd_messages_flow_and_stored_definitions_wait(cluster, nodes, on):
-    home, consumer = on(nodes[0]), on(nodes[2])
-    queue, empty, exchange = durable(home), durable(home), fresh()
-    unused = durable(home, auto_delete=True)
-    home.exchange_declare(exchange, auto_delete=True)
-    home.queue_bind(unused, exchange)
+    owner, consumer = on(nodes[0]), on(nodes[2])
+    queue, empty, exchange = durable(owner), durable(owner), fresh()
+    unused = durable(owner, auto_delete=True)
+    owner.exchange_declare(exchange, auto_delete=True)
+    owner.queue_bind(unused, exchange)
     leaver, flood = Inbox(on(nodes[1]), unused), on.flood(nodes[1], queue)
     requests = [
         spec.Queue.Declare(queue=fresh(), durable=True),
@@ -183,7 +185,7 @@ def test_without_etcd_messages_flow_and_stored_definitions_wait(cluster, nodes, 
             publish(consumer, empty, b"must not be lost")
         temporary = consumer.queue_declare("", exclusive=True).method.queue
         consumer.queue_bind(temporary, "amq.direct", temporary)
-        assert is_routed(home, temporary, "amq.direct")
+        assert is_routed(owner, temporary, "amq.direct")
         consumer.queue_declare(queue, durable=True)
         flood.wait_for(flood.confirmed)
     finally:
@@ -192,8 +194,8 @@ def test_without_etcd_messages_flow_and_stored_definitions_wait(cluster, nodes, 
 
     assert not flood.nacked
     flood.assert_kept_in(consume_all(consumer, queue))
-    wait_until(lambda: not exchange_exists(home.connection, exchange))
-    assert not queue_exists(home.connection, unused)
+    wait_until(lambda: not exchange_exists(owner.connection, exchange))
+    assert not queue_exists(owner.connection, unused)
     wait_until(lambda: is_accepted(consumer, empty))
 
 
@@ -204,7 +206,7 @@ def is_accepted(channel, queue):
         return False
 
 
-def test_a_queue_that_its_home_has_not_heard_of_yet_loses_nothing(cluster, nodes, on):
+def test_a_queue_that_its_owner_has_not_heard_of_yet_loses_nothing(cluster, nodes, on):
     slow, other, _ = nodes
     queue, channel = fresh(), on(other)
     declarer, asker, committer = on.wire(slow), on.wire(other), on.wire(other)
@@ -215,7 +217,7 @@ def test_a_queue_that_its_home_has_not_heard_of_yet_loses_nothing(cluster, nodes
     declarer.cast(1, spec.Queue.Declare(queue=queue, durable=True))
     wait_until(lambda: f"q/%2F/{queue}" in cluster.etcd.values())
     wait_until(
-        lambda: queue in [each["name"] for each in api_of(other).get("definitions")["queues"]]
+        lambda: queue in [entry["name"] for entry in api_of(other).get("definitions")["queues"]]
     )
     asker.cast(1, spec.Queue.Declare(queue=queue, passive=True))
     committer.send(publish_frames(queue, b"committed"), method_frame(1, spec.Tx.Commit()))
@@ -228,30 +230,32 @@ def test_a_queue_that_its_home_has_not_heard_of_yet_loses_nothing(cluster, nodes
 
 
 def test_a_node_that_has_not_heard_of_a_queues_move_vouches_for_nothing(cluster, nodes, on):
-    home, heir, slow = nodes
-    queue, committer, deleter = durable(on(home)), on(slow, confirms=False), on(slow)
+    owner, successor, slow = nodes
+    queue, committer, deleter = durable(on(owner)), on(slow, confirms=False), on(slow)
     committer.tx_select()
     publish(committer, queue, b"committed")
-    policy = {"pattern": queue, "definition": {"ha-mode": "nodes", "ha-params": [heir.name]}}
+    policy = {"pattern": queue, "definition": {"ha-mode": "nodes", "ha-params": [successor.name]}}
 
     cluster.cut([cluster.etcd], [slow], both_ways=False)
     with ThreadPoolExecutor() as threads:
-        threads.submit(api_of(home).put, f"policies/%2F/{queue}", **policy)
-        wait_until(lambda: (group := cluster.groups().get(queue)) and group.nodes == (heir.name,))
+        threads.submit(api_of(owner).put, f"policies/%2F/{queue}", **policy)
+        wait_until(
+            lambda: (group := cluster.groups().get(queue)) and group.nodes == (successor.name,)
+        )
         commit = threads.submit(committer.tx_commit)
         deletion = threads.submit(deleter.queue_delete, queue)
         assert commit.exception() is not None
         cluster.heal()
 
-    assert queue_exists(on(heir).connection, queue) == (deletion.exception() is not None)
+    assert queue_exists(on(successor).connection, queue) == (deletion.exception() is not None)
 
 
 def test_a_queue_that_came_and_went_while_a_node_stalled_leaves_no_trace(nodes, on):
-    home, _, stalled = nodes
-    wire, watcher = on.wire(home).open_channel(2), on(home)
+    owner, _, stalled = nodes
+    wire, watcher = on.wire(owner).open_channel(2), on(owner)
 
     def generated():
-        metrics = api_of(home).send("GET", "/metrics/per-object").body.decode()
+        metrics = api_of(owner).send("GET", "/metrics/per-object").body.decode()
         return set(re.findall(r'queue="(amq\.gen-[^"]+)"', metrics))
 
     earlier = generated()

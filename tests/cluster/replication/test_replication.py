@@ -8,7 +8,7 @@ import pytest
 from pika.exceptions import NackError
 
 from tests.cluster.clients import DELAYED
-from tests.cluster.faults.directories import copies_in
+from tests.cluster.faults.directories import replicas_in
 from tests.cluster.harness import Cluster
 from tests.cluster.replicas import groups
 from tests.management.client import Api
@@ -320,7 +320,7 @@ def test_a_deleted_queue_leaves_no_replica_even_on_a_node_that_was_down(cluster,
     n1, n2, n3 = cluster.nodes
     doomed = set(declare(cluster, n1, "doomed", QUORUM, numbered(5)).in_sync)
     n3.kill()
-    assert doomed & set(copies_in(n3))
+    assert doomed & set(replicas_in(n3))
 
     assert channel_on(n2).queue_delete("doomed").method.message_count == 5
     n3.start()
@@ -329,7 +329,7 @@ def test_a_deleted_queue_leaves_no_replica_even_on_a_node_that_was_down(cluster,
     assert "doomed" not in cluster.groups()
     for node in cluster.nodes:
         node.kill()
-        assert not doomed & set(copies_in(node))
+        assert not doomed & set(replicas_in(node))
 
 
 def test_the_quorum_queues_of_a_first_node_grow_as_others_join(tmp_path, channel_on):

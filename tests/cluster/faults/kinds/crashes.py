@@ -7,7 +7,7 @@ from itertools import count
 from pika.exceptions import AMQPError
 
 from tests.cluster.faults import directories
-from tests.cluster.faults.kinds.steps import dally, kill, kill_and_restart, kind
+from tests.cluster.faults.kinds.steps import kill, kill_and_restart, kind, pause_randomly
 from tests.management.client import Api
 from tests.support.messaging import QUORUM, Inbox, drain, numbered, publish
 
@@ -15,7 +15,7 @@ _serials = count()
 
 
 def _freeze_and_thaw(rig, victim):
-    rig.strike(victim)
+    rig.before_fault(victim)
     victim.freeze()
     rig.expect_service(rig.others(victim))
     victim.thaw()
@@ -28,13 +28,13 @@ def kill_leader(rig):
 
 @kind
 def kill_follower(rig):
-    """Like every node, it is also the ingress of publishers and consumers."""
+    """Kill a node. Like every node, it also has publishers and consumers."""
     kill_and_restart(rig, rig.follower())
 
 
 @kind
 def freeze_leader(rig):
-    """It thaws after its successor has served."""
+    """Freeze a leader, and thaw it after its successor has served."""
     _freeze_and_thaw(rig, rig.leader())
 
 
@@ -45,11 +45,11 @@ def freeze_follower(rig):
 
 @kind
 def freeze_briefly(rig):
-    """It thaws at any point of its replacement."""
+    """Freeze a leader, and thaw it at a random point of the failover."""
     victim = rig.leader()
-    rig.strike(victim)
+    rig.before_fault(victim)
     victim.freeze()
-    dally(rig, rig.lease / 2)
+    pause_randomly(rig, rig.lease / 2)
     victim.thaw()
     rig.expect_service(rig.others(victim))
 
@@ -67,11 +67,11 @@ def kill_everything(rig):
 
 @kind
 def kill_two_leaders(rig):
-    """The second dies as it takes over."""
+    """Kill a leader, and then its successor as that takes over."""
     first = rig.leader()
     second = rig.random.choice(rig.others(first))
     kill(rig, first)
-    dally(rig, 0.1)
+    pause_randomly(rig, 0.1)
     kill(rig, second)
     rig.cluster.start(first, second)
     rig.expect_service(rig.nodes)
@@ -79,9 +79,9 @@ def kill_two_leaders(rig):
 
 @kind
 def stop_leader(rig):
-    """It hands its queues over first."""
+    """Stop a node cleanly, so that it hands its queues over first."""
     victim = rig.leader()
-    rig.expect_smoothness(victim.stop, rig.others(victim))
+    rig.expect_no_nacks(victim.stop, rig.others(victim))
     victim.start()
 
 
@@ -95,7 +95,7 @@ def drain_and_rebalance(rig):
         api.post(f"nodes/{node.name}/revive")
         api.post("rebalance/queues")
 
-    rig.expect_smoothness(hand_over, rig.nodes)
+    rig.expect_no_nacks(hand_over, rig.nodes)
 
 
 # Crashes in the middle of a change
@@ -117,7 +117,7 @@ def crash_in_declare(rig):
 
     with ThreadPoolExecutor() as threads:
         declaring = threads.submit(declare)
-        dally(rig, 0.15)
+        pause_randomly(rig, 0.15)
         kill_and_restart(rig, victim)
         declaring.result()
     rig.expect_recovery()
@@ -133,10 +133,10 @@ def crash_in_declare(rig):
 
 @kind
 def crash_in_conversion(rig):
-    """A policy mirrors a queue that has messages. In the end, they must outlive their home."""
-    home, name, bodies = rig.random.choice(rig.nodes), f"late-{next(_serials)}-", numbered(500)
-    victim, survivor = rig.random.choice([home, home, *rig.nodes]), rig.others(home)[0]
-    with home.connect() as connection:
+    """Crash while a policy mirrors a queue. Its messages must then outlive their first node."""
+    owner, name, bodies = rig.random.choice(rig.nodes), f"late-{next(_serials)}-", numbered(500)
+    victim, survivor = rig.random.choice([owner, owner, *rig.nodes]), rig.others(owner)[0]
+    with owner.connect() as connection:
         channel = connection.channel()
         channel.queue_declare(name, durable=True)
         channel.tx_select()
@@ -144,18 +144,18 @@ def crash_in_conversion(rig):
         channel.tx_commit()
     with ThreadPoolExecutor() as threads:
         threads.submit(rig.mirror, rig.others(victim)[0], name)  # It may fail.
-        dally(rig, 0.08)
+        pause_randomly(rig, 0.08)
         kill_and_restart(rig, victim)
     rig.mirror(survivor, name)
     rig.expect_in_sync([name])
     rig.expect_recovery()
-    kill(rig, home)
-    rig.expect_service(rig.others(home))
+    kill(rig, owner)
+    rig.expect_service(rig.others(owner))
     with survivor.connect() as connection:
         inbox = Inbox(connection.channel(), name, auto_ack=True)
         assert inbox.wait_for_bodies(len(bodies)) == bodies
         assert inbox.channel.queue_delete(name).method.message_count == 0
-    home.start()
+    owner.start()
 
 
 @kind
@@ -165,5 +165,5 @@ def crash_in_catch_up(rig):
     rig.expect_service(rig.others(newcomer))
     directories.wipe(newcomer)
     newcomer.start()
-    dally(rig, 0.1)
+    pause_randomly(rig, 0.1)
     kill_and_restart(rig, rig.random.choice(rig.nodes))

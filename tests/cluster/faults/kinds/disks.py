@@ -3,17 +3,17 @@
 import shutil
 
 from tests.cluster.faults import directories
-from tests.cluster.faults.kinds.steps import dally, kill, kill_and_restart, kind
+from tests.cluster.faults.kinds.steps import kill, kill_and_restart, kind, pause_randomly
 
 
 def _damage(rig, victim, spoil):
-    """Then another node is killed, which leaves one sound copy."""
+    """Damage a node's disk and then kill another node, which leaves one intact replica."""
     if rig.random.random() < 0.5:
-        kill(rig, *rig.nodes)  # So that etcd still lists the damaged copies as in sync.
+        kill(rig, *rig.nodes)  # So that etcd still lists the damaged replicas as in sync.
     else:
         kill(rig, victim)
         rig.expect_service(rig.others(victim))
-    # A busy machine can leave a mirrored queue with one copy for a moment, which is all it has.
+    # A busy machine can leave a mirrored queue with only one replica for a moment.
     if all(set(group.in_sync.values()) != {victim.name} for group in rig.cluster.groups().values()):
         spoil(victim, rig.random)
     rig.cluster.start(*[node for node in rig.others(victim) if not node.is_running])
@@ -22,13 +22,13 @@ def _damage(rig, victim, spoil):
     except AssertionError:
         directories.repair(victim)
         victim.start()
-    rig.strike()
+    rig.before_fault()
     rig.expect_service(rig.others(victim))
     kill_and_restart(rig, rig.random.choice(rig.others(victim)))
 
 
 def _damage_and_repair(rig, spoil):
-    """What a node has not read yet must not pile up on all three disks."""
+    """Make sure that damage which a node has not read yet cannot pile up on all three disks."""
     victim = rig.random.choice(rig.nodes)
     _damage(rig, victim, spoil)
     rig.expect_recovery()
@@ -70,20 +70,20 @@ def restore_an_old_disk(rig):
 
 @kind
 def fill_a_disk(rig):
-    """Its alarm blocks every publisher. The outage counts from when there is room again."""
+    """Fill a disk, whose alarm blocks all publishers. The outage counts from the end of that."""
     disk = rig.disks[rig.random.choice(rig.nodes)]
-    rig.strike()
+    rig.before_fault()
     disk.set("full")
-    dally(rig, rig.lease)
+    pause_randomly(rig, rig.lease)
     disk.clear("full")
-    rig.strike()
+    rig.before_fault()
     rig.expect_service(rig.nodes)
 
 
 @kind
 def stall_a_disk(rig):
     victim = rig.random.choice(rig.nodes)
-    rig.strike(victim)
+    rig.before_fault(victim)
     rig.disks[victim].set("stalled")
     rig.expect_service(rig.others(victim))
     rig.disks[victim].clear("stalled")
@@ -92,7 +92,7 @@ def stall_a_disk(rig):
 @kind
 def fail_a_sync(rig):
     victim = rig.leader()
-    rig.strike(victim)
+    rig.before_fault(victim)
     rig.disks[victim].set("failing")
     rig.expect_service(rig.others(victim))
     assert victim.wait_for_exit() != 0

@@ -2,12 +2,12 @@
 
 import time
 
-from tests.cluster.faults.kinds.steps import dally, kill, kind
+from tests.cluster.faults.kinds.steps import kill, kind, pause_randomly
 from tests.cluster.faults.rig import expect
 
 
 def _partition(rig, victim, cut, served):
-    rig.strike(victim)
+    rig.before_fault(victim)
     cut()
     rig.expect_service(served)
     rig.cluster.heal()
@@ -21,7 +21,7 @@ def isolate_leader(rig):
 
 @kind
 def cut_leader_from_peers(rig):
-    """It still has etcd."""
+    """Cut a node off from the other nodes, but not from etcd."""
     victim = rig.leader()
     others = rig.others(victim)
     _partition(rig, victim, lambda: rig.cluster.cut([victim], others), others)
@@ -36,18 +36,18 @@ def cut_one_way(rig):
 
 @kind
 def cut_one_link(rig):
-    """The third node reaches every leader."""
+    """Cut only the link between two nodes, so that the third reaches every leader."""
     first, second, third = rig.random.sample(rig.nodes, 3)
-    rig.strike()
+    rig.before_fault()
     rig.cluster.cut([first], [second])
     rig.expect_service([third])
-    dally(rig, rig.lease / 2)
+    pause_randomly(rig, rig.lease / 2)
     rig.cluster.heal()
 
 
 @kind
 def reset_connections(rig):
-    rig.strike()
+    rig.before_fault()
     rig.cluster.network.reset()
     rig.expect_service(rig.nodes)
 
@@ -57,9 +57,9 @@ def reset_connections(rig):
 
 @kind
 def cut_leader_from_etcd(rig):
-    """Until it has lost its queues, and with a compaction that its watch then trips over."""
+    """Cut a node off from etcd until it has lost its queues, and compact past its watch."""
     victim, cluster = rig.leader(), rig.cluster
-    rig.strike(victim)
+    rig.before_fault(victim)
     cluster.cut([victim], [cluster.etcd])
     rig.expect_service(rig.nodes)
     expect(
@@ -67,7 +67,7 @@ def cut_leader_from_etcd(rig):
         lambda: [name for name, group in cluster.groups().items() if group.leader == victim.name],
         0.1,
     )
-    rig.strike(victim)
+    rig.before_fault(victim)
     rig.expect_service(rig.others(victim))
     cluster.etcd.compact()
     cluster.network.reset()
@@ -76,17 +76,17 @@ def cut_leader_from_etcd(rig):
 
 @kind
 def delay_a_swap(rig):
-    """A leader's proposals reach etcd after it has given up on them, and its follower is back."""
+    """Delay a leader's proposals until it has given up on them, and its follower is back."""
     leader, cluster = rig.leader(), rig.cluster
     follower = rig.random.choice(rig.others(leader))
-    rig.strike(leader, follower)
+    rig.before_fault(leader, follower)
     cluster.cut([leader], [cluster.etcd], both_ways=False)
     cluster.cut([leader], [follower])
     time.sleep(0.3 * rig.lease)
     cluster.network.unblock([(leader.name, follower.name), (follower.name, leader.name)])
     time.sleep(max(0.4 * rig.lease, 2))
     cluster.network.heal(hides_closes=True)
-    rig.strike()
+    rig.before_fault()
     rig.expect_service(rig.others(leader, follower))
     cluster.heal()
     cluster.network.reset()  # Or those whose close was hidden would stay for ever.
@@ -95,11 +95,11 @@ def delay_a_swap(rig):
 @kind
 def stop_etcd(rig):
     members = rig.cluster.etcd.members
-    rig.strike()
+    rig.before_fault()
     for member in members:
         member.stop()
     rig.expect_service(rig.nodes)
-    dally(rig, 1.5 * rig.lease)
+    pause_randomly(rig, 1.5 * rig.lease)
     rig.cluster.start_etcd(*members)
 
 

@@ -9,7 +9,7 @@ def kind(fault):
 
 
 def kill(rig, *victims):
-    rig.strike(*victims)
+    rig.before_fault(*victims)
     for victim in victims:
         victim.kill()
 
@@ -20,5 +20,5 @@ def kill_and_restart(rig, victim):
     victim.start()
 
 
-def dally(rig, seconds):
+def pause_randomly(rig, seconds):
     time.sleep(rig.random.uniform(0, seconds))
