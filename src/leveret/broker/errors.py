@@ -76,7 +76,7 @@ def no_such(kind: str, name: str, vhost: str) -> RefusalError:
 
 
 def as_refusal(failure: Exception) -> RefusalError:
-    """What a client is told of a `Pending` that has failed."""
+    """Return the refusal to send a client for the error of a failed `Future`."""
     if isinstance(failure, RefusalError):
         return failure
     return RefusalError(ReplyCode.INTERNAL_ERROR, type(failure).__name__)

@@ -77,7 +77,7 @@ class ClusterNode:
             self._protection.is_required = record.requires_encryption
         await members.open(broker.id, record.cluster, record.revision)
         broker.parameters.default_cluster_name = self._cluster_name
-        await self._reconciler.catch_up(self._is_etcd_restored)
+        await self._reconciler.catch_up(is_etcd_restored=self._is_etcd_restored)
         members.on_review.append(self._record_encryption)
         self.replication.catch_up(is_backup=self._backups.is_backup())
         await members.enter()

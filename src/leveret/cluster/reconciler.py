@@ -1,4 +1,9 @@
-"""Brings a node's definitions in step with the cluster's when it starts, and keeps them so."""
+"""Brings a node's definitions in step with the cluster's when it starts, and keeps them so.
+
+etcd decides which definitions exist, but its lack of a queue never deletes messages. Only a drop
+order does, which a deletion writes for each node that may hold some. A queue that has lost its
+definition without one is an orphan, and is written back.
+"""
 
 import asyncio
 import contextlib
@@ -44,6 +49,8 @@ _log = logging.getLogger("leveret.cluster")
 
 
 class Reconciler:
+    """Compares definitions with etcd at start-up, and then feeds the `Applier` from the watch."""
+
     def __init__(
         self,
         registry: ClusterRegistry,
@@ -60,16 +67,19 @@ class Reconciler:
         self._backups = backups
         self._caught_up = asyncio.Event()
 
-    async def catch_up(self, is_etcd_restored: bool) -> None:
-        """After the cluster is opened, and before the node enters it."""
+    async def catch_up(self, *, is_etcd_restored: bool) -> None:
+        """Make this node's definitions those of etcd. The cluster's founder uploads its own first.
+
+        Call this after `Members.open` and before `Members.enter`.
+        """
         broker, members = self._broker, self._members
         if not members.is_founder:
             await self._detector.check_at_start(is_etcd_restored)
-        listed = self._mirror.entries.get(NODE_PREFIX + members.local_name)
+        node_entry = self._mirror.entries.get(NODE_PREFIX + members.local_name)
         if not members.is_founder and not broker.node_record.cluster:
             self._require_empty()
             broker.node_record = replace(broker.node_record, joined_at=self._mirror.revision)
-        elif listed is None:
+        elif node_entry is None:
             self._require_nothing_to_lose()
         revision = self._mirror.revision  # Lower than the record's if etcd has been restored.
         broker.node_record = replace(
@@ -84,7 +94,9 @@ class Reconciler:
             raise ClusterError(refusal.detail) from None
         # A node that was replaced, or runs on a backup, has missed orders to drop queues. So what
         # etcd lacks has most likely been deleted.
-        was_replaced = listed is None or read_json(listed, NodeRecord).disk_id != f"{broker.id:x}"
+        was_replaced = (
+            node_entry is None or read_json(node_entry, NodeRecord).disk_id != f"{broker.id:x}"
+        )
         has_missed_orders = was_replaced or self._backups.is_backup()
         orphans = self._orphans
         for queue in orphans.find(*self._differences(), include_replicas=not has_missed_orders):
@@ -92,7 +104,7 @@ class Reconciler:
                 queue, orphans.required_definitions(queue, with_bindings=not has_missed_orders)
             )
         await self._registry.proposer.wait_until_applied()
-        gone, wanted = self._differences()
+        gone, present = self._differences()
         drops = [
             entry.key for entry in self._mirror.with_prefix(keys.drops_prefix(members.local_name))
         ]
@@ -100,7 +112,7 @@ class Reconciler:
         self._mirror.subscribe(self._on_revision)
         self._detector.watch()
         await self._apply_keeping_messages(
-            gone, wanted, Future(True), include_replicas=not has_missed_orders
+            gone, present, Future(True), include_replicas=not has_missed_orders
         )
         self._detector.save(state)
         self._mark_lost_queues()
@@ -109,24 +121,29 @@ class Reconciler:
         self._acknowledge_drops(drops)
 
     async def remove_leftovers(self) -> None:
-        """After it has entered. Removes what an earlier run of the cluster has left in etcd."""
+        """Remove from etcd the transient exchanges and dangling bindings of an earlier run.
+
+        Call this after `Members.enter`.
+        """
         is_first = not any(peer.is_live for peer in self._members.peers.values())
         for vhost in list(self._broker.vhosts.values()) if is_first else []:
-            for exchange in [each for each in vhost.exchanges.values() if not each.stored]:
+            for exchange in list(vhost.exchanges.values()):
+                if exchange.stored:
+                    continue
                 with contextlib.suppress(RefusalError):
                     await self._registry.wait(
                         self._registry.delete_exchange(exchange, if_unused=False)
                     )
-        loose = [
+        dangling = [
             entry.key
             for entry in self._mirror.with_prefix("bind/")
             if self._is_dangling_binding(entry)
         ]
-        self._registry.proposer.start(self._registry.proposer.delete_keys(loose))
+        self._registry.proposer.start(self._registry.proposer.delete_keys(dangling))
         await self._backups.count_start()
 
     def _mark_lost_queues(self) -> None:
-        """Those that this node had on an earlier disk stay down, rather than come back empty."""
+        """Mark the queues that were on an earlier disk as down, rather than serve them empty."""
         entries = self._mirror.entries
         for vhost in self._broker.vhosts.values():
             for queue in [queue for queue in vhost.queues.values() if queue.remote is None]:
@@ -144,6 +161,7 @@ class Reconciler:
                     _log.error("%r is down: %s.", queue.description(), queue.down_reason)
 
     def _require_empty(self) -> None:
+        """Refuse to join with any data but the default virtual host, user and permission."""
         records = [record for _, record in all_definitions(self._broker)]
         kinds = [type(record) for record in records]
         seeded = (VhostRecord, UserRecord, PermissionRecord)
@@ -156,19 +174,20 @@ class Reconciler:
             )
 
     def _require_nothing_to_lose(self) -> None:
-        """A node that was forgotten may return, but not at the cost of its messages."""
-        name, doomed = self._members.local_name, 0
+        """Refuse to rejoin after being forgotten, if that would delete messages."""
+        name, at_risk = self._members.local_name, 0
         for vhost in self._broker.vhosts.values():
             for queue in queues_and_delay_queues(vhost):
                 if queue.remote is None and self._was_taken_away(queue):
-                    doomed += _messages_in(queue)
-        if doomed:
+                    at_risk += _messages_in(queue)
+        if at_risk:
             raise ClusterError(
                 f"node {name!r} has been removed from the cluster, and joining again would delete"
-                f" the {doomed} messages that it still has; start it with an empty data directory"
+                f" the {at_risk} messages that it still has; start it with an empty data directory"
             )
 
     def _was_taken_away(self, queue: Queue) -> bool:
+        """Return whether the cluster has deleted a queue, or moved its delayed exchange."""
         entries, exchange = self._mirror.entries, queue.delayed_exchange
         if keys.drop_key(queue.owner_node, queue.id) in entries:
             return True
@@ -177,10 +196,12 @@ class Reconciler:
         return record is not None and record.id == queue.id and record.home != queue.owner_node
 
     async def _upload(self) -> None:
-        """It can be run again after a crash."""
+        """Make etcd's definitions those of this node. This can be run again after a crash."""
         own = dict(all_definitions(self._broker))
         stale = [
-            e.key for e in self._mirror.entries.values() if _is_definition(e) and e.key not in own
+            key
+            for key in self._mirror.entries
+            if key.startswith(keys.DEFINITIONS) and key not in own
         ]
         await self._registry.proposer.delete_keys(stale)
         items = list(own.items())
@@ -199,22 +220,24 @@ class Reconciler:
         return Proposal([self._registry.proposer.unchanged(key)], [Put(key, value)])
 
     def _differences(self) -> tuple[list[KeyedDefinition], list[KeyedDefinition]]:
-        """The definitions that only this node has, and all that etcd has."""
+        """Return the definitions that only this node has, and all those that etcd has."""
         entries = self._mirror.entries
-        gone = [each for each in all_definitions(self._broker) if each[0] not in entries]
+        gone = [
+            (key, record) for key, record in all_definitions(self._broker) if key not in entries
+        ]
         return gone, [_keyed(entry) for entry in entries.values() if _is_definition(entry)]
 
     async def _apply_keeping_messages(
         self,
         gone: list[KeyedDefinition],
         present: list[KeyedDefinition],
-        agreed: Future,
+        applied_everywhere: Future,
         *,
         include_replicas: bool = True,
     ) -> None:
-        """Apply changes, except those that would delete messages without an order."""
+        """Apply changes, except those that would delete messages without a drop order."""
         registry, kept = self._registry, set[str]()
-        for _, record in present:  # A queue that is put back has the id that it had.
+        for _, record in present:  # A queue that is written back keeps its id.
             former = registry.queues_by_id.get(record.id)
             if former is not None and former.deleted:
                 await registry.applier.wait_for_removal(former)
@@ -223,10 +246,11 @@ class Reconciler:
             kept.update(key for key, _ in needed)
             self._members.spawn(self._orphans.write_back(queue, needed))
         await registry.applier.apply(
-            [each for each in gone if each[0] not in kept], present, agreed
+            [(key, record) for key, record in gone if key not in kept], present, applied_everywhere
         )
 
     def _is_dangling_binding(self, entry: Entry) -> bool:
+        """Return whether etcd no longer has one of the two ends that a binding's key names."""
         record = cast(BindingRecord, decode_record(entry.value))
         ends = entry.key.split("/")[2:4]
         names = (record.destination, record.source)
@@ -239,10 +263,10 @@ class Reconciler:
         return False
 
     def _on_revision(self, revision: int, changes: list[Change]) -> Awaitable[None] | None:
-        gone = [_keyed(c.old) for c in changes if c.new is None and c.old and _is_definition(c.old)]
-        present = [_keyed(c.new) for c in changes if c.new and _is_definition(c.new)]
-        mine = keys.drops_prefix(self._members.local_name)
-        drops = [change.key for change in changes if change.new and change.key.startswith(mine)]
+        gone = [_keyed(old) for _, old, new in changes if old and not new and _is_definition(old)]
+        present = [_keyed(new) for _, _, new in changes if new and _is_definition(new)]
+        prefix = keys.drops_prefix(self._members.local_name)
+        drops = [change.key for change in changes if change.new and change.key.startswith(prefix)]
         is_change = any(change.key == keys.CHANGED for change in changes)
         if gone or present or drops or is_change:
             return self._apply(revision, gone, present, drops)
@@ -267,6 +291,8 @@ class Reconciler:
         self._acknowledge_drops(drops)
 
     def _acknowledge_drops(self, orders: list[str]) -> None:
+        """Delete drop orders from etcd once their messages are durably gone from this node."""
+
         async def acknowledge() -> None:
             await self._registry.applier.wait_for_removals()
             await self._registry.proposer.delete_keys(orders)
