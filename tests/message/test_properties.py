@@ -1,3 +1,5 @@
+"""Scanning and editing properties, and the headers of a dead letter."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -90,7 +92,7 @@ def test_cut_or_padded_properties_are_refused(properties):
 @pytest.mark.parametrize(
     "text", ["", "+", "-1", "1.5", " 1", "1e3", str(TTL_MS_MAX + 1), "9" * 255]
 )
-def test_bad_expiration_is_noted(text):
+def test_bad_expiration_is_flagged(text):
     assert scanned(encoded(expiration=text)).scan_flags == HAS_BAD_EXPIRATION
 
 

@@ -1,3 +1,5 @@
+"""Field tables round-trip, agree with other codecs, and refuse malformed bytes."""
+
 import struct
 from datetime import UTC, datetime
 from decimal import Decimal

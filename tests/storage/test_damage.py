@@ -26,7 +26,7 @@ def assert_stopped(broker, queue, damaged, received):
 
 
 def refusal_to_start(data_dir):
-    """It must also leave every file as it is, for the repair."""
+    """Return the error of a start, which must leave every file as it is for the repair."""
     before = fingerprint(data_dir)
     line = refusal(leveret("serve", "--data-dir", data_dir, "--amqp-port", 0))
     assert line.endswith("; see 'leveret check --repair'")

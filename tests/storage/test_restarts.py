@@ -29,7 +29,7 @@ pytestmark = pytest.mark.leveret_only
 
 
 def wait_for_journal(channel):
-    """Nothing answers an ack. A later durable change is answered once both are on disk."""
+    """Wait until earlier acks are on disk, by a durable change whose answer needs that."""
     channel.queue_declare("", durable=True)
 
 
@@ -172,7 +172,7 @@ def test_a_ttl_runs_on_while_the_broker_is_down(broker, ending):
     assert get(channel, "dead").body == b"short"
 
 
-def test_parked_letters_survive_in_order(broker, ending):
+def test_parked_messages_survive_in_order(broker, ending):
     channel = broker.channel()
     for queue in ("one", "two", "one"):
         fill(broker, queue, [queue.encode()], {"x-dead-letter-exchange": "missing"})

@@ -1,4 +1,4 @@
-"""One channel that publishes, consumes and settles, and tells the oracle all it does and sees."""
+"""One channel that publishes, consumes and settles, and reports all of that to the oracle."""
 
 from functools import partial
 
@@ -67,12 +67,16 @@ class Actor:
         else:
             self.channel.cast(spec.Basic.Nack(tag, multiple, requeue=outcome == REQUEUE))
         moment = self._oracle.history.now()
-        for each in [each for each in self.unacked if each == tag or (multiple and each < tag)]:
-            copy = self.unacked.pop(each)
+        for other_tag in [
+            other_tag
+            for other_tag in self.unacked
+            if other_tag == tag or (multiple and other_tag < tag)
+        ]:
+            copy = self.unacked.pop(other_tag)
             if self.mode == TRANSACTIONAL:
-                self._uncommitted_outcomes.append((each, copy, outcome))
+                self._uncommitted_outcomes.append((other_tag, copy, outcome))
             else:
-                self._oracle.conclude(copy, outcome, moment)
+                self._oracle.settle(copy, outcome, moment)
 
     def commit(self):
         oracle, stores = self._oracle, False
@@ -82,7 +86,7 @@ class Actor:
             queues = [name for name in routed if routed[name] == oracle.topology.deletions[name]]
             stores |= any(copy.may_survive for copy in oracle.publish(message, queues, moment))
         for _, copy, outcome in self._uncommitted_outcomes:
-            oracle.conclude(copy, outcome, moment)
+            oracle.settle(copy, outcome, moment)
         self._uncommitted_publishes, self._uncommitted_outcomes = [], []
         self.channel.call(spec.Tx.Commit(), lambda _: oracle.history.promise(moment, stores))
 
@@ -91,18 +95,18 @@ class Actor:
         self.channel.call(spec.Tx.Rollback())
 
     def close(self):
-        self._let_go()
+        self._release_deliveries()
         self.channel.call(
             spec.Channel.Close(200, "", 0, 0), lambda _: self._auto_ack_queues.clear()
         )
 
     def lose_connection(self):
-        self._let_go()
+        self._release_deliveries()
         for queue in self._auto_ack_queues:
-            self._oracle.excuse(queue)
+            self._oracle.allow_loss(queue)
         self._auto_ack_queues.clear()
 
-    def _let_go(self):
+    def _release_deliveries(self):
         self._closing = True
         self._undo_transaction()
         for copy in self.unacked.values():

@@ -1,7 +1,7 @@
 """Declares, binds, purges and deletes.
 
 Each change waits until the broker has caught up with all clients, so that the oracle knows which
-messages it comes before. It does not wait for the disk, nor for the answer to an earlier change.
+messages it comes before. A change waits neither for the disk nor for an earlier change's answer.
 """
 
 from pika import spec
@@ -62,7 +62,7 @@ class Admin:
             lambda: self._node.is_caught_up() and self._can_be_emptied_now(queue),
             "the broker to catch up",
         )
-        self._oracle.history.note_all_heard()
+        self._oracle.history.on_all_processed()
 
     def _ready_channel(self, queue=None):
         idle = [channel for channel in self._client.channels.values() if channel.is_answered()]
@@ -71,15 +71,15 @@ class Admin:
         return channel
 
     def _can_be_emptied_now(self, name):
-        """A purge or a delete would wait for requeued messages that are being read back."""
+        """Return False while a purge or a delete would wait for requeued messages to be read."""
         queue = self._node.vhost.queues.get(name)
         if queue is None:
             return True
-        may_retry = KINDS[name].retry_ms or KINDS[name].is_governed
+        may_retry = KINDS[name].retry_ms or KINDS[name].is_policy_driven
         return has_requeued_all(queue) and not (may_retry and self._node.store.space.is_critical)
 
     def _ask(self, channel, request, moment, stored):
         channel.call(request, lambda _: stored and self._oracle.history.promise(moment))
-        self._node.run_until(self._client.is_heard, "the broker to read a socket")
-        # A deletion counts as heard only once the queue has sent its last dead letters.
+        self._node.run_until(self._client.is_processed, "the broker to read a socket")
+        # A deletion counts as processed only once the queue has sent its last dead letters.
         self._node.run_until(lambda: not self._node.vhost.removals.in_progress, "a queue to end")

@@ -20,7 +20,7 @@ def _ignore(*_):
 
 
 class Client:
-    """Also the `Link` of the broker's side. What it sends waits until `transmit`."""
+    """A client, and also the broker's `Link` to it. What it sends waits until `transmit`."""
 
     def __init__(self, host, broker):
         self.endpoint = Endpoint("127.0.0.1", 40000, "127.0.0.1", 5672, is_loopback=True)
@@ -55,10 +55,10 @@ class Client:
             self._host.scheduler.read_clock()
             self.connection.feed(data)
 
-    def is_heard(self):
-        """Whether the broker has acted on all that was sent."""
-        held = any(channel.held for channel in self.connection.waiting)
-        return self._reading and not self._unsent and not held
+    def is_processed(self):
+        """Return whether the broker has acted on all that was sent."""
+        waits = any(channel.held or channel._request for channel in self.connection.waiting)
+        return self._reading and not self._unsent and not waits
 
     def shut_down(self):
         self._told_to_close = True
@@ -143,7 +143,7 @@ class Channel:
         ]
 
     def publish(self, exchange, key, properties, body, answered=_ignore):
-        """In confirm mode, `answered` is told whether it was accepted."""
+        """Publish a message. In confirm mode, `answered` is told whether it was accepted."""
         self.client.send(*self.publish_frames(exchange, key, properties, body))
         if self._unconfirmed is not None:
             self._unconfirmed.append(answered)

@@ -21,7 +21,7 @@ class Message:
     group: str | None = None
     key: str | None = None
     delay_header: str | None = None
-    due_ms: int = 0  # At the earliest: a wait counts from when the broker hears of it.
+    due_ms: int = 0  # At the earliest, since a delay counts from when the broker reads it.
 
     @cached_property
     def body(self):
@@ -42,12 +42,13 @@ class Message:
 
 
 def key_of(delivery):
+    """Return the message's number and the queue that it was first routed to."""
     origin = (delivery.properties.headers or {}).get("x-first-death-queue", delivery.queue)
     return int(delivery.properties.message_id), origin
 
 
 class Copy:
-    """Starts in its origin, may move once as a dead letter, and is in one queue until settled."""
+    """A message as routed to one queue, its origin. It may move once, as a dead letter."""
 
     def __init__(self, message, origin, published):
         self.message = message
@@ -55,12 +56,14 @@ class Copy:
         self.may_survive = origin.durable and (message.persistent or origin.quorum)
         # A transient message is stored by a quorum queue, but not by the queue it dies into.
         self.must_survive = self.may_survive and (message.persistent or not origin.target)
-        expelled = origin.expels or message.ttl_ms is not None
-        self.may_be_dropped = expelled and not origin.target
-        self._moves_unasked = (expelled and bool(origin.target)) or bool(origin.delivery_limit)
+        may_be_removed = origin.removes_messages or message.ttl_ms is not None
+        self.may_be_dropped = may_be_removed and not origin.target
+        self._moves_unasked = (may_be_removed and bool(origin.target)) or bool(
+            origin.delivery_limit
+        )
         self.may_be_refused = origin.overflow == "reject-publish"
         self.was_refused = self.is_duplicate = False
-        self.may_be_out_of_order = origin.is_governed
+        self.may_be_out_of_order = origin.is_policy_driven
         self.group = (origin.name, message.group) if origin.has_groups and message.group else None
         self.sent = published  # Unlike `published`, a recovery leaves it.
         self.retry_at_ms = 0
@@ -72,25 +75,26 @@ class Copy:
     def __repr__(self):
         return f"{self.message} of {self.origin.name}"
 
-    def begin_new_life(self):
+    def reset_after_recovery(self):
         self._begin(LONG_AGO)
 
     def may_have_moved(self):
-        at_home = self.place == self.origin.name
-        return at_home and not self.held and (self._moves_unasked or self.moving)
+        in_origin = self.place == self.origin.name
+        return in_origin and not self.held and (self._moves_unasked or self.moving)
 
-    def is_owed(self):
-        return not (self.settled or self.excused or self.may_be_dropped or self.may_be_refused)
+    def must_exist(self):
+        """Return whether the broker must still have this copy."""
+        return not (self.settled or self.may_be_gone or self.may_be_dropped or self.may_be_refused)
 
-    def is_surely_at_home(self):
-        return self.is_owed() and self.place == self.origin.name and not self.may_have_moved()
+    def is_surely_in_origin(self):
+        return self.must_exist() and self.place == self.origin.name and not self.may_have_moved()
 
     def _begin(self, published):
         self.published = published
         self.settled = None  # The moment at which it ended.
         self.left = None  # A moment by which the journal had it out of its origin.
-        self.place = self.origin.name  # Where it was last known to be.
-        self.held = False  # By a consumer.
-        self.moving = False  # Asked to move, which the broker may do later.
-        self.barred = False  # From being delivered by its origin, unless there is a crash.
-        self.excused = False  # A purge or the like may have taken it.
+        self.place = self.origin.name  # The queue that it was last known to be in.
+        self.held = False  # A consumer has it.
+        self.moving = False  # A client has asked to move it, which the broker may do later.
+        self.must_leave_origin = False  # Its origin may not deliver it, unless there is a crash.
+        self.may_be_gone = False  # A purge or the like may have taken it.

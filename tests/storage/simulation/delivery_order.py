@@ -1,53 +1,53 @@
-"""When a message may be delivered: not before it is due, and not out of turn."""
+"""Checks that no message is delivered before it is due, or out of its group's order."""
 
 from collections import defaultdict
 
 from tests.storage.simulation.errors import require
 
 
-class Turns:
+class DeliveryOrder:
     def __init__(self, history):
         self._history = history
         self._groups = defaultdict(list)
-        self._unmoved = []  # Requeued copies that may not have reached their retry subqueue yet.
+        self._unjournaled = []  # Requeued copies that may not be in their retry subqueue yet.
 
-    def note_publish(self, copy):
+    def on_publish(self, copy):
         if copy.group is not None:
             self._groups[copy.group].append(copy)
 
-    def note_requeue(self, copy, now_ms):
+    def on_requeue(self, copy, now_ms):
         if copy.origin.retry_ms:
             copy.retry_at_ms = now_ms + copy.origin.retry_wait_ms(len(copy.deliveries))
             copy.began_waiting = None
-            self._unmoved.append(copy)
+            self._unjournaled.append(copy)
 
-    def note_all_moved(self):
-        if self._unmoved:
+    def on_requeues_journaled(self):
+        if self._unjournaled:
             moment = self._history.now()
-            for copy in self._unmoved:
+            for copy in self._unjournaled:
                 copy.began_waiting = moment
-            self._unmoved = []
+            self._unjournaled = []
 
-    def note_crash(self, copies):
-        """Only a wait that was durable must be kept."""
-        self._unmoved = []
+    def on_crash(self, copies):
+        """Forget the retry delays that were not yet durable."""
+        self._unjournaled = []
         for copy in copies:
             if not self._history.is_durable(copy.began_waiting):
                 copy.retry_at_ms, copy.began_waiting = 0, None
 
-    def note_survivors(self, copies):
+    def on_survivors(self, copies):
         self._groups.clear()
         for copy in copies:
-            self.note_publish(copy)
+            self.on_publish(copy)
 
     def check_group(self, copy):
         for other in self._groups.get(copy.group, ()):
-            if other is not copy and other.is_surely_at_home():
+            if other is not copy and other.is_surely_in_origin():
                 require(not other.held, "two messages of a group are out", copy, other)
                 require(not _goes_before(other, copy), "a group was reordered", copy, other)
 
     def check_due_order(self, copy, seen):
-        """`seen` has the delayed copies that this channel got before from the same subqueue."""
+        """Check a delayed copy against `seen`, which its channel got from the same subqueue."""
         message = copy.message
         for other in seen:
             if (
@@ -56,7 +56,7 @@ class Turns:
             ):
                 is_late = message.due_ms <= other.message.due_ms
             else:  # A time in the past means now.
-                due_ms = max(message.due_ms, self._history.heard_ms(copy.sent))
+                due_ms = max(message.due_ms, self._history.processed_ms(copy.sent))
                 is_late = due_ms < other.message.due_ms
             require(not is_late, "the order of due times was broken", copy, other)
         seen.append(copy)

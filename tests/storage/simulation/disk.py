@@ -60,7 +60,7 @@ class SimulatedDisk:
         self.failing_sync = None
         self.room_bytes = None  # Set while the disk is all but full.
         self.lacks_descriptors = False
-        self._fuse = None
+        self._crash_countdown = None
         self._crashed = False
 
     # For the broker
@@ -78,7 +78,7 @@ class SimulatedDisk:
             if self.room_bytes == 0 and self._random.random() < 0.5:
                 raise _error(errno.ENOSPC)
             if _kind(name) == JOURNAL and not self.recovering:
-                self._note_switch(folder.files[max(folder.files)])
+                self._on_file_switch(folder.files[max(folder.files)])
             inode = Inode()
             folder.link(name, inode)
         return _File(self, name, inode)
@@ -92,10 +92,10 @@ class SimulatedDisk:
         return {name: len(inode.cached) for name, inode in self._folders[folder].files.items()}
 
     def rename(self, name, new_name):
-        """A power cut may keep either half of it."""
+        """Rename a file. A power cut may keep the new name, the removal of the old, or both."""
         self.begin("rename", name)
         folder = self._folder_of(name)
-        self._note_switch(folder.files[max(folder.files)])
+        self._on_file_switch(folder.files[max(folder.files)])
         folder.link(new_name, folder.files[name])
         folder.unlink(name)
 
@@ -119,17 +119,18 @@ class SimulatedDisk:
     # For its files
 
     def begin(self, operation, name, extent=None):
-        if self._fuse is not None:
-            trigger, left = self._fuse
+        """Start an operation, unless the process crashes before it."""
+        if self._crash_countdown is not None:
+            trigger, left = self._crash_countdown
             if trigger in (None, (operation, _kind(name))):
                 self._crashed = left <= 0
-                self._fuse = None, left - 1
+                self._crash_countdown = None, left - 1
         if self._crashed:
             raise Crash(f"before the {operation} of {name}")
         self.watch(operation, name, extent)
 
     def take_room(self, length):
-        """How much of it fits."""
+        """Use up free space, and return how many of the bytes fit."""
         if self.room_bytes is None:
             return length
         length = min(length, self.room_bytes)
@@ -158,15 +159,15 @@ class SimulatedDisk:
         return bytes(self._folder_of(name).files[name].cached)
 
     def crash_after(self, operations, trigger=None):
-        """With a trigger, such as ("sync", "journal"), counting starts at that operation."""
-        self._fuse = trigger, operations
+        """Crash after that many operations, counted from a `trigger` like ("sync", "journal")."""
+        self._crash_countdown = trigger, operations
 
-    def defuse(self):
-        self._fuse = None
+    def cancel_crash(self):
+        self._crash_countdown = None
 
     def end_process(self):
-        """The page cache survives."""
-        self._fuse, self._crashed = None, False
+        """Simulate a kill, which the page cache survives."""
+        self._crash_countdown, self._crashed = None, False
         self.open_files, self.lacks_descriptors = 0, False
 
     def cut_power(self):
@@ -175,13 +176,13 @@ class SimulatedDisk:
             self._folders[name] = folder.after_power_cut(self._random)
 
     def copy(self, clock, random):
-        """A healthy disk with all that this one seems to hold."""
+        """Return a healthy disk with all that this one seems to hold."""
         other = SimulatedDisk(clock, random)
         other._folders = {name: folder.copy() for name, folder in self._folders.items()}
         return other
 
-    def _note_switch(self, finished):
-        """Only the next file's creation tells this sync from the journal's others."""
+    def _on_file_switch(self, finished):
+        """Count the journal's last sync as the one before a switch, which only now shows."""
         self.syncs[BEFORE_SWITCH] += 1
         if self.omitted_sync == BEFORE_SWITCH:
             finished.undo_sync()

@@ -3,16 +3,17 @@
 from leveret.storage.layout import BODIES, JOURNAL, SEGMENTS
 from leveret.storage.subqueue_keys import DEDUPLICATION_SUBQUEUES
 from tests.storage.simulation.errors import require
-from tests.storage.simulation.queues import HOUR_MS, SINKS
+from tests.storage.simulation.queues import DEAD_LETTER_QUEUES, HOUR_MS
 
 
 def drain(node):
-    """The deliveries, in the order in which they came."""
+    """Consume everything, and return the deliveries in the order in which they came."""
     deliveries = []
     channel = node.connect().open_channel()
     channel.on_delivery = deliveries.append
-    for sink in SINKS:  # Letters that are held for a missing queue need it.
-        channel.call(sink.declaration())
+    # Dead letters that are held for a missing queue need that queue.
+    for queue in DEAD_LETTER_QUEUES:
+        channel.call(queue.declaration())
     node.run_until(channel.is_answered, "the queues of dead letters")
     for name in node.vhost.queues:
         channel.consume(name, auto_ack=True)
@@ -57,7 +58,9 @@ def _check_nothing_is_left(node):
         lambda: sum(disk.sizes(JOURNAL).values()) < store.limits.idle_checkpoint_bytes,
         "the journal to be freed",
     )
-    rooms = [exchange for exchange in node.vhost.exchanges.values() if exchange.delay_queue]
+    delayed_exchanges = [
+        exchange for exchange in node.vhost.exchanges.values() if exchange.delay_queue
+    ]
     left = {
         "memory": store.memory.used,
         "segments": store.segment_files.count,
@@ -66,7 +69,9 @@ def _check_nothing_is_left(node):
         "transactions": broker.transaction_budget.used,
         "half-sent": broker.partial_body_budget.used,
         "unsent": broker.output_budget.used,
-        "backlogs without a queue": len(store.backlogs) - len(node.vhost.queues) - len(rooms),
+        "backlogs without a queue": len(store.backlogs)
+        - len(node.vhost.queues)
+        - len(delayed_exchanges),
         "open files": disk.open_files - 1,
     }
     for name, queue in node.vhost.queues.items():

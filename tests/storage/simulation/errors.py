@@ -1,8 +1,13 @@
+"""How a simulated run ends early."""
+
+
 class Crash(BaseException):
-    """The process dies here. Not an `Exception`, which the broker could catch."""
+    """Simulates the death of the process. It is no `Exception`, which the broker could catch."""
 
 
 class BrokenPromiseError(AssertionError):
+    """The broker has violated one of its guarantees."""
+
     pass
 
 

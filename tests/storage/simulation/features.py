@@ -7,7 +7,7 @@ from leveret.broker.records import PolicyRecord
 from tests.storage.simulation.actor import CONFIRMING, PLAIN, TRANSACTIONAL
 from tests.storage.simulation.errors import require
 from tests.storage.simulation.oracle import ACK, REQUEUE
-from tests.storage.simulation.queues import DELAYED_EXCHANGE, GOVERNED, KINDS, ORIGINS
+from tests.storage.simulation.queues import DELAYED_EXCHANGE, KINDS, ORIGINS, POLICY_DRIVEN
 from tests.storage.simulation.workload import Workload
 
 _POLICY_PARTS = (
@@ -28,21 +28,21 @@ class FeatureWorkload(Workload):
         self._group_count = random.choice([1, 3, 20])
         self._outcomes += [REQUEUE] * random.choice([0, 3])
         # The delayed exchange leads to this queue, and neither is ever removed.
-        self._postponed = random.choice([None, None, kinds[0].name])
+        self._delayed_target = random.choice([None, None, kinds[0].name])
         if kinds[0].refuses or not kinds[0].durable:
-            self._postponed = None
+            self._delayed_target = None
         weights = {
             self._resend: random.choice([2, 10]),
             self._fail: random.choice([1, 8]),
             self._cancel_message: 2,
-            self._govern: 3,
-            self._postpone: 8,
+            self._change_policy: 3,
+            self._publish_to_delayed_exchange: 8,
         }
         self._actions += weights
         self._weights += weights.values()
 
     def begin(self, node):
-        """As a careful publisher would, it resends what was not confirmed."""
+        """Connect, and resend what was not confirmed, as a careful publisher would."""
         super().begin(node)
         if self._random.random() < 0.5:  # While retries still wait.
             self._get(self._active[0])
@@ -52,7 +52,7 @@ class FeatureWorkload(Workload):
             self._send_again(self._active[0], name)
 
     def close_channels(self):
-        """Then one message stays unacknowledged, and all but its group must get past it."""
+        """Close all channels, then check that an unacknowledged message holds up only its group."""
         super().close_channels()
         self._node.catch_up()
         for queue in self._topology.names("queue"):
@@ -75,7 +75,7 @@ class FeatureWorkload(Workload):
         def is_done():
             for tag in list(worker.unacked):
                 worker.settle(tag, False, ACK)
-            others[:] = [copy for copy in others if copy.is_surely_at_home()]
+            others[:] = [copy for copy in others if copy.is_surely_in_origin()]
             return not others
 
         self._node.run_until(is_done, "the groups that are not stuck")
@@ -100,23 +100,23 @@ class FeatureWorkload(Workload):
             message.due_ms -= message.due_ms % self._random.choice([1, 100])
 
     def _wants_auto_ack(self, queue):
-        """Two sockets would show a group's messages in either order."""
+        """Avoid auto-ack with groups, as two sockets could show their messages in either order."""
         return super()._wants_auto_ack(queue) and not KINDS[queue].has_groups
 
     def _declarable(self):
         return [*super()._declarable(), ("exchange", DELAYED_EXCHANGE)]
 
     def _bindable(self):
-        ends = {("exchange", DELAYED_EXCHANGE), ("queue", self._postponed)}
-        binding = [("binding", DELAYED_EXCHANGE, self._postponed)]
+        ends = {("exchange", DELAYED_EXCHANGE), ("queue", self._delayed_target)}
+        binding = [("binding", DELAYED_EXCHANGE, self._delayed_target)]
         return super()._bindable() + binding * (ends <= set(self._topology.defined))
 
     def _removable(self):
-        kept = {DELAYED_EXCHANGE, self._postponed}
-        return [each for each in super()._removable() if each[1] not in kept]
+        kept = {DELAYED_EXCHANGE, self._delayed_target}
+        return [definition for definition in super()._removable() if definition[1] not in kept]
 
-    def _postpone(self, actor):
-        if ("binding", DELAYED_EXCHANGE, self._postponed) in self._topology.defined:
+    def _publish_to_delayed_exchange(self, actor):
+        if ("binding", DELAYED_EXCHANGE, self._delayed_target) in self._topology.defined:
             for _ in range(self._random.choice([1, 12])):
                 message = replace(self._message(actor, large=False), persistent=True, key=None)
                 self._delay(message, "x-delay")
@@ -142,10 +142,10 @@ class FeatureWorkload(Workload):
         actor.publish(replace(self._message(actor, large=False), key=key), "", queue)
         if actor.mode == TRANSACTIONAL:
             actor.commit()
-        is_new = not self._oracle.keys.used[name].excused
+        is_new = not self._oracle.keys.used[name].may_be_gone
         self._admin.catch_up()
         self._reached["key used anew"] += is_new
-        self._reached["duplicate"] += self._oracle.keys.judge(name)
+        self._reached["duplicate"] += self._oracle.keys.check_duplicate(name)
         if actor.mode == CONFIRMING and self._random.random() < 0.3:
             self._node.run_until(actor.channel.is_answered, "a confirm")
 
@@ -162,24 +162,26 @@ class FeatureWorkload(Workload):
         copy, queue = self._random.choice(copies), self._node.vhost.queues[name]
         if copy.message.delay_header == "x-delay" and not copy.first_seen:
             queue = self._node.vhost.exchanges[DELAYED_EXCHANGE].delay_queue
-        was_excused, copy.excused = copy.excused, True
+        was_possibly_gone, copy.may_be_gone = copy.may_be_gone, True
         cancellation = Cancellation(queue, str(copy.message.number))
         self._node.run_until(lambda: cancellation.done.done, "a cancellation")
-        copy.excused = was_excused
+        copy.may_be_gone = was_possibly_gone
         if cancellation.cancelled:
             copy.settled = self._oracle.history.now()
             self._oracle.history.promise(copy.settled, False)
             self._reached["cancellation"] += 1
-        elif copy.is_surely_at_home():
+        elif copy.is_surely_in_origin():
             require(copy.message.due_ms <= self._clock.ms, "a cancellation missed", copy)
 
-    def _govern(self, _):
-        if GOVERNED not in self._origins:
+    def _change_policy(self, _):
+        if POLICY_DRIVEN not in self._origins:
             return
         definition = {"max-length": 1 << 20}  # A policy must have some key.
         for part in self._random.sample(_POLICY_PARTS, self._random.randrange(5)):
             definition |= part
         self._node.host.scheduler.read_clock()
-        record = PolicyRecord(0, "/", "features", False, f"^{GOVERNED}$", "queues", 0, definition)
+        record = PolicyRecord(
+            0, "/", "features", False, f"^{POLICY_DRIVEN}$", "queues", 0, definition
+        )
         self._node.vhost.policies.put(record)
         self._reached["policy"] += 1

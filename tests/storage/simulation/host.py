@@ -12,7 +12,7 @@ _EVENTS_MAX = 30_000
 
 
 class Clock:
-    """Outlives each broker, as the disk does."""
+    """The simulated time, which outlives each broker as the disk does."""
 
     def __init__(self, ms=1_800_000_000_000.0):
         self.ms = ms
@@ -71,7 +71,7 @@ class SimulatedHost:
         self._call_at(self._clock.ms + delay_ms, call)
 
     def run_for(self, duration_ms, done=lambda: False):
-        """Whether `done` came true in that time."""
+        """Run events for a time, and return whether `done` came true in it."""
         end_ms = self._clock.ms + duration_ms
         events = count()
         while not done():

@@ -1,8 +1,8 @@
-"""Files and folders twice over: as the page cache has them, and as a power cut leaves them."""
+"""Files and folders as the page cache has them, and as a power cut leaves them."""
 
 
 def _put(content, offset, data):
-    """With no data, this truncates."""
+    """Write `data` at an offset, or truncate there if it is None."""
     content.extend(bytes(max(offset - len(content), 0)))
     if data is None:
         del content[offset:]
@@ -57,7 +57,7 @@ def _by_sector(changes, sector_bytes):
 
 
 class Folder:
-    """Syncing a file does nothing for its name."""
+    """A folder, whose names are durable only once the folder itself is synced."""
 
     def __init__(self, files=()):
         self.files = dict(files)
@@ -80,5 +80,5 @@ class Folder:
 
     def after_power_cut(self, random):
         chance = random.choice([0, 0.5, 0.5, 1])
-        kept = self._durable | dict(each for each in self._changes if random.random() < chance)
+        kept = self._durable | dict(change for change in self._changes if random.random() < chance)
         return Folder({name: node.after_power_cut(random) for name, node in kept.items() if node})

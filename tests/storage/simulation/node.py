@@ -1,4 +1,4 @@
-"""One life of a broker: from recovery to a stop or a crash."""
+"""One run of a broker's process, from recovery to a stop or a crash."""
 
 from random import Random
 
@@ -16,7 +16,7 @@ _GOODBYE_MS = 1000
 
 
 def has_requeued_all(queue):
-    """True also on a full disk, for which a count does not wait."""
+    """Return whether the queue's requeues are done, or a full disk holds them up."""
     try:
         return queue.ready_count() >= 0
     except NotYetError:
@@ -38,7 +38,7 @@ class Node:
         self.disk = disk
         self.host = make_host(clock, thread_delay_ms)
         self.clients = []
-        self._dropped = []  # One that waits for a sync keeps its messages until that ends.
+        self._dropped = []  # A dropped client that waits for a sync keeps its messages until then.
         ids = Random(random.getrandbits(64))
         disk.recovering = True
         try:
@@ -65,11 +65,11 @@ class Node:
         for client in self.clients:
             client.transmit()
 
-    def has_heard_all(self):
-        return all(client.is_heard() for client in self.clients)
+    def has_processed_all(self):
+        return all(client.is_processed() for client in self.clients)
 
-    def has_moved_all(self):
-        """Whether every requeue that it has heard of is in the journal."""
+    def has_journaled_requeues(self):
+        """Return whether every requeue that the broker has read is in the journal."""
         is_held_up = self.store.space.is_critical or self.store.journal.held_open is not None
         return not is_held_up and all(map(has_requeued_all, self.vhost.queues.values()))
 
@@ -81,19 +81,19 @@ class Node:
         self.host.run_until(transmit_and_look, awaited)
 
     def catch_up(self):
-        """Until broker and clients agree on what has happened. The disk may still be busy."""
+        """Run until the broker and its clients agree on what has happened. The disk may lag."""
         self.run_until(self.is_caught_up, "the broker to read and write its sockets")
 
     def is_caught_up(self):
         return (
             not self.host.turns_requested
-            and self.has_heard_all()
+            and self.has_processed_all()
             and not any(client.connection.channels for client in self._dropped)
             and all(client.connection.output.wants_deliveries() for client in self.clients)
         )
 
     def stop(self):
-        """In the same steps as the server."""
+        """Stop cleanly, in the same steps as the server."""
         self.broker.begin_stopping()
         self.transmit()
         committed = self.store.journal.committed()

@@ -1,13 +1,13 @@
-"""Follows every copy of every message by what clients see, and holds the broker to its promises."""
+"""Tracks every copy of every message by what clients see, and checks the broker's guarantees."""
 
 from collections import defaultdict
 
 from tests.storage.simulation.copies import Copy, key_of
-from tests.storage.simulation.delivery_order import Turns, check_not_early
+from tests.storage.simulation.delivery_order import DeliveryOrder, check_not_early
 from tests.storage.simulation.errors import require
 from tests.storage.simulation.history import LONG_AGO, History, Moment
 from tests.storage.simulation.keys import Keys
-from tests.storage.simulation.queues import KINDS, PARKED, SINKS
+from tests.storage.simulation.queues import DEAD_LETTER_QUEUES, KINDS, PARKED
 from tests.storage.simulation.topology import Topology
 
 ACK, REJECT, REQUEUE = "ack", "reject", "requeue"
@@ -17,8 +17,8 @@ def _header(delivery, name, default=None):
     return (delivery.properties.headers or {}).get(name, default)
 
 
-def _in_line(copy, delivery):
-    """The run of messages whose order this delivery must keep, if any."""
+def _ordering_key(copy, delivery):
+    """Return a key for the messages among which this delivery must keep its order, if any."""
     if delivery.queue != copy.origin.name or copy.may_be_out_of_order:
         return None
     if copy.message.delay_header:
@@ -37,10 +37,10 @@ def _was_retried(copy, delivery):
 
 
 def _is_ranked(copy, delivery):
-    """Whether a drain must get it before all of lower priority."""
+    """Return whether a drain must get this copy before all those of lower priority."""
     origin = copy.origin
     is_held_back = copy.message.delay_header or _was_retried(copy, delivery)
-    return not (is_held_back or origin.has_groups or origin.is_governed)
+    return not (is_held_back or origin.has_groups or origin.is_policy_driven)
 
 
 def _priority(copy):
@@ -52,7 +52,7 @@ class Oracle:
         self._clock = clock
         self.history = History(clock)
         self.keys = Keys(self.history)
-        self.turns = Turns(self.history)
+        self.order = DeliveryOrder(self.history)
         self.topology = Topology(self.history)
         self._copies = {}
 
@@ -65,8 +65,8 @@ class Oracle:
         copies = [Copy(message, KINDS[name], moment) for name in queues]
         self._copies.update({(message.number, copy.origin.name): copy for copy in copies})
         for copy in copies:
-            self.keys.note_publish(copy, self._clock.ms)
-            self.turns.note_publish(copy)
+            self.keys.on_publish(copy, self._clock.ms)
+            self.order.on_publish(copy)
         return copies
 
     def answer_publish(self, copies, moment, accepted):
@@ -78,60 +78,62 @@ class Oracle:
                 copy.settled, copy.was_refused = LONG_AGO, True
             copy.may_be_refused = False
 
-    def conclude(self, copy, outcome, moment):
+    def settle(self, copy, outcome, moment):
         copy.held = False
-        if copy.settled:  # With its queue.
+        if copy.settled:  # Its queue was deleted.
             return
-        at_home = copy.place == copy.origin.name
+        in_origin = copy.place == copy.origin.name
         if outcome == REQUEUE:
-            if at_home:
-                self.turns.note_requeue(copy, int(self._clock.ms))
-            if at_home and copy.origin.requeues_to_the_back:
+            if in_origin:
+                self.order.on_requeue(copy, int(self._clock.ms))
+            if in_origin and copy.origin.requeues_to_the_back:
                 copy.moving = copy.may_be_out_of_order = True
-        elif outcome == REJECT and at_home and copy.origin.target:
-            copy.moving = copy.barred = True
+        elif outcome == REJECT and in_origin and copy.origin.target:
+            copy.moving = copy.must_leave_origin = True
             copy.left = moment if moment.is_commit else None
-        elif at_home or copy.message.persistent:
+        elif in_origin or copy.message.persistent:
             copy.settled = moment
-        else:  # Nothing is written, so a commit-ok vouches for nothing.
-            copy.settled = Moment(moment.number, moment.heard_before)
+        else:  # Nothing is written, so a commit-ok promises nothing.
+            copy.settled = Moment(moment.number, moment.processed_before)
 
     def empty(self, queue, moment, deleted):
-        """A purge or a delete. It may come too late for a copy that is on its way elsewhere."""
+        """Record a purge or a delete, which may miss a copy that is being dead-lettered."""
         if deleted:
-            self.keys.note_deletion(queue)
+            self.keys.on_deletion(queue)
         for copy in self._copies.values():
             if copy.settled or (copy.held and not deleted):
                 continue
             if copy.place != queue:
-                copy.excused |= KINDS[queue] in SINKS and copy.may_have_moved()
+                copy.may_be_gone |= KINDS[queue] in DEAD_LETTER_QUEUES and copy.may_have_moved()
             elif copy.message.delay_header == "x-delay":  # It may still be in its exchange.
-                copy.excused = True
+                copy.may_be_gone = True
             elif not copy.may_have_moved():
                 copy.settled = moment
             else:
-                copy.excused = True
-                copy.barred |= deleted or not copy.origin.requeues_to_the_back
+                copy.may_be_gone = True
+                copy.must_leave_origin |= deleted or not copy.origin.requeues_to_the_back
                 if deleted and not copy.left:
                     copy.left = moment
 
-    def excuse(self, queue):
-        """Deliveries from it that need no ack may have been lost on the way."""
+    def allow_loss(self, queue):
+        """Record that auto-ack deliveries from a queue may have been lost on the way."""
         for copy in self._copies.values():
-            copy.excused |= copy.place == queue or (KINDS[queue] in SINKS and copy.may_have_moved())
+            copy.may_be_gone |= copy.place == queue or (
+                KINDS[queue] in DEAD_LETTER_QUEUES and copy.may_have_moved()
+            )
 
     # What clients see
 
     def deliver(self, delivery, now_ms, newest_seen):
-        """`newest_seen` belongs to the receiving channel."""
+        """Check and record a delivery. `newest_seen` belongs to the receiving channel."""
         copy, queue = self.identify(delivery, now_ms), delivery.queue
         self._check_available(copy, delivery)
-        self._check_marks(copy, delivery)
+        self._check_flag_and_count(copy, delivery)
         if not delivery.redelivered:
             self._check_order(copy, delivery, newest_seen)
         if queue == copy.origin.name:
             check_not_early(copy, delivery, now_ms)
-            self.turns.check_group(copy)
+            self.order.check_group(copy)
         moment = self.history.now()
         copy.place, copy.held, copy.moving = queue, True, False
         copy.first_seen.setdefault(queue, moment)
@@ -140,7 +142,7 @@ class Oracle:
         else:
             copy.left = copy.left or moment
         if delivery.auto_ack:
-            self.conclude(copy, ACK, self.history.now())
+            self.settle(copy, ACK, self.history.now())
         return copy
 
     def identify(self, delivery, now_ms):
@@ -163,19 +165,19 @@ class Oracle:
         return copy
 
     def check_drained(self, deliveries, now_ms):
-        """These are all that the running broker held."""
+        """Check the deliveries of a drain, which are all that the running broker held."""
         found = self._index(deliveries, now_ms)
         for copy in self._copies.values():
             if copy in found:
                 self._check_available(copy, found[copy])
-                self._check_marks(copy, found[copy])
+                self._check_flag_and_count(copy, found[copy])
             else:
-                require(not copy.is_owed(), "a message was lost without a crash", copy)
+                require(not copy.must_exist(), "a message was lost without a crash", copy)
         self._copies = {}
 
     def check_recovered(self, deliveries, now_ms):
-        """These are all that a recovery found. From now on, all of them are owed."""
-        self.turns.note_crash(self._copies.values())
+        """Check all the messages that a recovery found. From now on, none of them may be lost."""
+        self.order.on_crash(self._copies.values())
         found = self._index(deliveries, now_ms)
         happened = defaultdict(dict)
         for copy in self._copies.values():
@@ -183,14 +185,14 @@ class Oracle:
             if copy in found:
                 self._check_survivor(copy, found[copy], happened)
             elif copy.must_survive:
-                self._check_absentee(copy, happened)
+                self._check_missing(copy, happened)
         for evidence in happened.values():
             require(len(evidence) == 1, "a change survived in part", evidence)
-        self.keys.note_recovery(found)
+        self.keys.on_recovery(found)
         self._copies = {
             key: copy for key, copy in self._copies.items() if self._carry_over(copy, found)
         }
-        self.turns.note_survivors(self._copies.values())
+        self.order.on_survivors(self._copies.values())
 
     def _index(self, deliveries, now_ms):
         found, newest_seen, lowest_priority = {}, {}, {}
@@ -214,12 +216,12 @@ class Oracle:
             copy.place in (copy.origin.name, delivery.queue), "a message is in two queues", copy
         )
         if delivery.queue == copy.origin.name:
-            require(not copy.barred, "a rejected or purged message was delivered", copy)
+            require(not copy.must_leave_origin, "a rejected or purged message was delivered", copy)
         else:
             moved = copy.place == delivery.queue or copy.may_have_moved()
             require(moved, "a message was dead-lettered without cause", copy)
 
-    def _check_marks(self, copy, delivery):
+    def _check_flag_and_count(self, copy, delivery):
         if delivery.queue in copy.first_seen:
             require(delivery.redelivered, "a redelivery is not flagged", copy, delivery.queue)
         if delivery.queue == copy.origin.name and copy.origin.counts_deliveries:
@@ -228,7 +230,7 @@ class Oracle:
             require(count <= (copy.origin.delivery_limit or count), "a limit was passed", copy)
 
     def _forget_undone_deliveries(self, copy):
-        """A crash may undo a count, or a move. A letter that is sent anew is no redelivery."""
+        """Forget what a crash may undo. A dead letter that is sent anew is no redelivery."""
         is_durable = self.history.is_durable
         copy.deliveries = list(filter(is_durable, copy.deliveries))
         copy.first_seen = {
@@ -241,7 +243,7 @@ class Oracle:
         is_durable = self.history.is_durable
         require(copy.may_survive, "a transient message outlived the broker", copy)
         require(not is_durable(copy.settled), "a settled message came back", copy)
-        self._check_marks(copy, delivery)
+        self._check_flag_and_count(copy, delivery)
         if copy.published is not LONG_AGO:
             happened[copy.published][True] = copy
         if copy.settled:
@@ -251,21 +253,24 @@ class Oracle:
         if copy.left and copy.left.is_commit:
             happened[copy.left][_header(delivery, "x-first-death-reason") == "rejected"] = copy
 
-    def _check_absentee(self, copy, happened):
+    def _check_missing(self, copy, happened):
         was_stored = self.history.is_durable(copy.published)
-        if copy.is_owed():
+        if copy.must_exist():
             require(not was_stored, "a confirmed message was lost", copy)
             happened[copy.published][False] = copy
-        elif was_stored and not (copy.excused or copy.may_be_dropped or copy.may_be_refused):
+        elif was_stored and not (copy.may_be_gone or copy.may_be_dropped or copy.may_be_refused):
             happened[copy.settled][True] = copy
 
     def _carry_over(self, copy, found):
-        """The drain ran on a copy of the disk, and ahead in time: more may have expired there."""
+        """Return whether to keep tracking a copy after a recovery.
+
+        The drain ran on a copy of the disk and ahead in time, so more may have expired there.
+        """
         delivery = found.get(copy)
         ended = self.history.is_durable(copy.settled) or not copy.may_survive
         if not delivery and (ended or not copy.may_be_dropped):
             return False
-        copy.begin_new_life()
+        copy.reset_after_recovery()
         if delivery:
             copy.may_be_refused = False
             copy.moving = delivery.queue != copy.origin.name
@@ -274,12 +279,14 @@ class Oracle:
         return True
 
     def _check_order(self, copy, delivery, newest_seen):
-        line = _in_line(copy, delivery)
-        if line:
-            require(newest_seen.get(line, 0) < copy.message.number, "order was broken", copy)
-            newest_seen[line] = copy.message.number
+        ordering_key = _ordering_key(copy, delivery)
+        if ordering_key:
+            require(
+                newest_seen.get(ordering_key, 0) < copy.message.number, "order was broken", copy
+            )
+            newest_seen[ordering_key] = copy.message.number
         elif copy.message.delay_header == "x-deliver-at" and delivery.queue == copy.origin.name:
             is_exempt = copy.may_be_out_of_order or _was_retried(copy, delivery)
             if not is_exempt:
                 subqueue = "due", copy.group or (delivery.queue, _priority(copy))
-                self.turns.check_due_order(copy, newest_seen.setdefault(subqueue, []))
+                self.order.check_due_order(copy, newest_seen.setdefault(subqueue, []))

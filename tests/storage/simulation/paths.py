@@ -6,13 +6,13 @@ from leveret.storage.layout import BODIES, CATALOG, JOURNAL, SEGMENTS
 from leveret.storage.subqueue_keys import DEDUPLICATION_SUBQUEUES, DELAY_SUBQUEUE, RETRY_SUBQUEUE
 
 PATHS = (
-    "spill",
+    "page out",
     "read-ahead",
     "checkpoint",
     "journal rotation",
     "journal file reused",
     "compaction",
-    "timetable",
+    "deadline index",
     "body file written",
     "body file read",
     "journal tail cut",
@@ -45,7 +45,7 @@ FEATURE_PATHS = (
 )
 
 
-def _rests(subqueue):
+def _has_paged_out(subqueue):
     return subqueue and subqueue.segment_list and subqueue.segment_list.paged_out
 
 
@@ -62,8 +62,8 @@ class PathWatcher:
             self._count("journal tail cut", (operation, folder) == ("truncate", JOURNAL))
         elif operation == "write":
             is_checkpointing = not self.node.store.checkpointer.running.done
-            is_spill = folder == SEGMENTS and not is_checkpointing and self._is_over_budget()
-            self._count("spill", is_spill)
+            is_page_out = folder == SEGMENTS and not is_checkpointing and self._is_over_budget()
+            self._count("page out", is_page_out)
             self._count("checkpoint", name == CATALOG)
             self._count("body file written", folder == BODIES)
         elif operation == "create":
@@ -71,7 +71,7 @@ class PathWatcher:
         elif operation == "rename":
             self._count("journal file reused", folder == JOURNAL)
         elif operation == "read":
-            offset, length = extent  # Timetables and compaction read from the start.
+            offset, length = extent  # Deadline indexes and compaction read from the start.
             is_long = offset and length > self._extent_bytes_max
             self._count("read-ahead", folder == SEGMENTS and is_long)
             self._count("body file read", folder == BODIES)
@@ -79,7 +79,9 @@ class PathWatcher:
     def see_open_batch(self):
         node = self.node
         sessions = [session for client in node.broker.clients for session in client.sessions]
-        commits = any(each.transaction and not each.transaction.applying.done for each in sessions)
+        commits = any(
+            session.transaction and not session.transaction.applying.done for session in sessions
+        )
         self._count("commit over several turns", commits)
         self._count("removal over several turns", not commits and node.vhost.removals.in_progress)
         self._count("checkpoint beside an open batch", not node.store.checkpointer.running.done)
@@ -90,7 +92,7 @@ class PathWatcher:
         for subqueue in chain.from_iterable(backlog.subqueues.values() for backlog in backlogs):
             for segment in subqueue.segments():
                 self._count(
-                    "timetable", segment.deadline_index and not segment.deadline_index.building
+                    "deadline index", segment.deadline_index and not segment.deadline_index.building
                 )
                 file_id = self._file_ids.get(segment, segment.file_id)
                 self._count("compaction", file_id != segment.file_id)
@@ -99,19 +101,19 @@ class PathWatcher:
         self._count("held dead letter", any(queue.outgoing_count() for queue in queues))
         for queue in queues:
             subqueues = queue.backlog.subqueues
-            self._count("delay on disk", _rests(subqueues.get(DELAY_SUBQUEUE)))
-            self._count("retry on disk", _rests(subqueues.get(RETRY_SUBQUEUE)))
-            self._count("keys on disk", _rests(subqueues.get(DEDUPLICATION_SUBQUEUES[0])))
+            self._count("delay on disk", _has_paged_out(subqueues.get(DELAY_SUBQUEUE)))
+            self._count("retry on disk", _has_paged_out(subqueues.get(RETRY_SUBQUEUE)))
+            self._count("keys on disk", _has_paged_out(subqueues.get(DEDUPLICATION_SUBQUEUES[0])))
             self._count("keys copied", DEDUPLICATION_SUBQUEUES[1] in subqueues)
             self._count(
                 "group on disk",
-                queue.groups and queue.groups.behind and _rests(queue.main_subqueue),
+                queue.groups and queue.groups.behind and _has_paged_out(queue.main_subqueue),
             )
         for exchange in node.vhost.exchanges.values():
-            room = exchange.delay_queue
+            delay_queue = exchange.delay_queue
             self._count(
                 "delayed exchange on disk",
-                room and _rests(room.backlog.subqueues.get(DELAY_SUBQUEUE)),
+                delay_queue and _has_paged_out(delay_queue.backlog.subqueues.get(DELAY_SUBQUEUE)),
             )
         self._count("parked letter", node.vhost.parking.parked)
         self._count("publishers blocked", node.store.space.is_low)

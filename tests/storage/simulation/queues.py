@@ -5,7 +5,7 @@ from pika import spec
 PARKED = "leveret.parked"
 EXCHANGES = ("wide", "wider")  # Both fan out.
 DELAYED_EXCHANGE = "later"
-GOVERNED = "governed"  # Policies turn its features on and off.
+POLICY_DRIVEN = "governed"  # Policies turn its features on and off.
 TTL_MS_MAX = 3000
 _RETRY_MS_MAX = 3000
 HOUR_MS = 3_600_000  # Longer than any run.
@@ -26,11 +26,13 @@ class QueueKind:
         self.overflow = arguments.get("overflow", "drop-head")
         self.refuses = self.overflow != "drop-head"
         bounded = "max_length" in arguments or "max_length_bytes" in arguments
-        self.expels = self.ttl_ms is not None or (bounded and self.overflow != "reject-publish")
-        self.is_governed = name == GOVERNED
+        self.removes_messages = self.ttl_ms is not None or (
+            bounded and self.overflow != "reject-publish"
+        )
+        self.is_policy_driven = name == POLICY_DRIVEN
         self.retry_ms = arguments.get("delayed_retry_min", 0)
         self.has_groups = arguments.get("message_groups", False)
-        self.deduplicates = arguments.get("message_deduplication", self.is_governed)
+        self.deduplicates = arguments.get("message_deduplication", self.is_policy_driven)
         self.cache_ttl_ms = arguments.get("cache_ttl")
         self.counts_deliveries = self.quorum or self.delivery_limit is not None or self.retry_ms
         self.requeues_to_the_back = self.quorum and not (
@@ -93,12 +95,12 @@ FEATURED = (
         cache_ttl=HOUR_MS,
         **_KEYS | _GROUPS | _QUICK_RETRIES,
     ),
-    QueueKind(GOVERNED, target="dead", max_priority=3),
+    QueueKind(POLICY_DRIVEN, target="dead", max_priority=3),
 )
 # These take dead letters only.
-SINKS = (
+DEAD_LETTER_QUEUES = (
     QueueKind("dead"),
     QueueKind("narrow", max_length=4, overflow="reject-publish"),
     QueueKind(PARKED),
 )
-KINDS = {kind.name: kind for kind in ORIGINS + FEATURED + SINKS}
+KINDS = {kind.name: kind for kind in ORIGINS + FEATURED + DEAD_LETTER_QUEUES}

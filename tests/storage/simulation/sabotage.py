@@ -4,11 +4,11 @@ Each is called once after a recovery, with `is_first` set, and then before every
 """
 
 
-def _each(node, feature):
+def _features_named(node, feature):
     return filter(None, (getattr(queue, feature) for queue in node.vhost.queues.values()))
 
 
-def _hasten(entries):
+def _make_due_early(entries):
     for entry in entries:
         entry.deadline_ms -= 20
 
@@ -20,12 +20,12 @@ def store_keys_in_a_later_batch(node, _is_first):
 
 
 def forget_keys_at_restart(node, is_first):
-    for keys in _each(node, "deduplication") if is_first else ():
+    for keys in _features_named(node, "deduplication") if is_first else ():
         keys._table.clear()
 
 
 def keep_keys_after_settling(node, _is_first):
-    for keys in _each(node, "deduplication"):
+    for keys in _features_named(node, "deduplication"):
         for shard in keys._table.shards:
             words = shard.words
             for at in range(2, len(words), 3):
@@ -34,7 +34,7 @@ def keep_keys_after_settling(node, _is_first):
 
 
 def forget_holds_at_restart(node, is_first):
-    for groups in _each(node, "groups") if is_first else ():
+    for groups in _features_named(node, "groups") if is_first else ():
         groups._holding_subqueues.clear()
 
 
@@ -46,26 +46,26 @@ def let_go_of_groups_at_delivery(node, _is_first):
 
 
 def stop_looking_past_a_held_group(node, _is_first):
-    for groups in _each(node, "groups"):
+    for groups in _features_named(node, "groups"):
         is_held = groups.held() > 0
         groups._share = 0 if is_held else 1 << 30
         groups._budget.limit = -1
 
 
 def release_delays_early(node, _is_first):
-    for waiting in _each(node, "waiting"):
-        _hasten(waiting.delays.tail)
+    for waiting in _features_named(node, "waiting"):
+        _make_due_early(waiting.delays.tail)
         waiting._looks = True
 
 
 def forget_waits_at_restart(node, is_first):
-    for waiting in _each(node, "waiting") if is_first else ():
+    for waiting in _features_named(node, "waiting") if is_first else ():
         for entry in waiting.retries.tail:
             entry.deadline_ms = 0
 
 
 def release_delays_out_of_order(node, _is_first):
-    for waiting in _each(node, "waiting"):
+    for waiting in _features_named(node, "waiting"):
         for entry in waiting.delays.tail[:1]:
             entry.deadline_ms = max(entry.deadline_ms, node.host.now_ms() // 500 * 500 + 100)
 

@@ -47,7 +47,7 @@ class Scenario:
         self.node.run_until(self.channel.is_answered, method.NAME)
 
     def send(self, channel, queue, body=b"", persistent=True, exchange="", headers=None):
-        """Returns a list that will hold the confirm."""
+        """Publish without waiting. Return a list that will hold the confirm."""
         confirms = []
         properties = spec.BasicProperties(delivery_mode=2 if persistent else 1, headers=headers)
         channel.publish(exchange, queue, properties, body, confirms.append)
@@ -59,7 +59,7 @@ class Scenario:
         self.node.run_until(lambda: confirms, "a confirm")
 
     def checkpoint(self):
-        """It also moves every stored message out of memory."""
+        """Run a checkpoint, which also pages out every stored message."""
         ended = self.node.store.checkpointer.start()
         self.node.run_until(lambda: ended.done, "a checkpoint")
 

@@ -15,12 +15,12 @@ SEEDS = range(2 * len(FEATURED))
 
 @cache
 def outcome(seed):
-    """Each kind of queue comes up alone, and then in chance company."""
+    """Run a seed. Each kind of queue comes up alone, and then with others at random."""
     featured = FEATURED[seed : seed + 1] or FEATURED
     return +World(seed, featured=featured).run().reached
 
 
-def complaint(seed, queue, sabotage):
+def failure_message(seed, queue, sabotage):
     try:
         World(seed, featured=[KINDS[queue]], sabotage=sabotage).run()
     except BrokenPromiseError as error:
@@ -46,6 +46,8 @@ def test_a_seed_replays_exactly():
 
 @pytest.mark.parametrize(("sabotage", "queue", "expected"), SABOTAGE)
 def test_a_broken_rule_is_caught(sabotage, queue, expected):
-    seed = next((seed for seed in range(200) if expected in complaint(seed, queue, sabotage)), None)
+    seed = next(
+        (seed for seed in range(200) if expected in failure_message(seed, queue, sabotage)), None
+    )
     assert seed is not None
-    assert not complaint(seed, queue, None)
+    assert not failure_message(seed, queue, None)

@@ -8,7 +8,7 @@ from tests.storage.simulation.queues import DELAYED_EXCHANGE, EXCHANGES, KINDS, 
 
 
 def definitions_in(vhost):
-    """The parking queue is left out: the broker declares it at a time of its own."""
+    """Return the definitions, less the parking queue, which the broker declares when it likes."""
     found = {("queue", name) for name in vhost.queues if name != PARKED}
     for name in (*EXCHANGES, DELAYED_EXCHANGE):
         if name in vhost.exchanges:
@@ -35,10 +35,10 @@ class Topology:
     def route(self, exchange, key):
         if not exchange:
             return [key]
-        return [each[2] for each in self.defined if each[:2] == ("binding", exchange)]
+        return [other[2] for other in self.defined if other[:2] == ("binding", exchange)]
 
     def add(self, definition):
-        """Returns the moment that an answer vouches for."""
+        """Record a declaration, and return the moment that its answer promises to be durable."""
         if definition not in self.defined:
             self.defined[definition] = self._history.now()
             self._record(self.defined[definition])
@@ -49,7 +49,9 @@ class Topology:
         if definition[0] != "binding":
             name = definition[1]
             self.deletions[name] += 1
-            self.defined = {each: at for each, at in self.defined.items() if name not in each[1:]}
+            self.defined = {
+                other: at for other, at in self.defined.items() if name not in other[1:]
+            }
         moment = self._history.now()
         self._record(moment)
         return moment

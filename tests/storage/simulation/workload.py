@@ -21,7 +21,7 @@ class Workload:
         self._numbers = count(1)
         origins = origins or random.sample(ORIGINS, random.choice([1, 2, 3, 5]))
         self._origins = [kind.name for kind in origins]
-        self._sinks = sorted({kind.target for kind in origins if kind.target in KINDS})
+        self._dead_letter_queues = sorted({kind.target for kind in origins if kind.target in KINDS})
         self._parks = any(kind.target or kind.delivery_limit for kind in origins)
         self._persistent_chance = random.choice([0.5, 0.9, 1])
         self._large_chance = random.choice([0, 0.05, 0.3])
@@ -64,8 +64,8 @@ class Workload:
         (action,) = self._random.choices(self._actions, self._weights)
         action(self._random.choice(self._active))
 
-    def relay(self):
-        """Leaves unsent the commit of a transaction that both settles and publishes."""
+    def prepare_commit(self):
+        """Queue, without sending it, the commit of a transaction that settles and publishes."""
         actor = self._add_actor(TRANSACTIONAL)
         self._publish(self._active[0])
         for _ in range(3):
@@ -170,21 +170,21 @@ class Workload:
         self._add_actor()
 
     def _drop_connection(self, actor):
-        """In the middle of a large body."""
+        """Drop a connection in the middle of a large body."""
         client, message = actor.client, self._message(actor, large=True)
         client.send(*actor.channel.publish_frames("", "", message.properties(), message.body)[:-1])
-        self._node.run_until(client.is_heard, "the broker to read a socket")
-        for each in self._actors:
-            if each.client is client:
-                each.lose_connection()
+        self._node.run_until(client.is_processed, "the broker to read a socket")
+        for other in self._actors:
+            if other.client is client:
+                other.lose_connection()
         self._node.disconnect(client)
         self._clients[self._clients.index(client)] = self._node.connect()
-        self._active = [each for each in self._active if each.client is not client]
+        self._active = [other for other in self._active if other.client is not client]
         while len(self._active) < _ACTORS:
             self._add_actor()
 
     def _declarable(self):
-        queues = [("queue", name) for name in self._origins + self._sinks]
+        queues = [("queue", name) for name in self._origins + self._dead_letter_queues]
         return queues + [("exchange", name) for name in EXCHANGES]
 
     def _bindable(self):
@@ -197,7 +197,7 @@ class Workload:
 
     def _declare(self, _):
         known = self._declarable() + self._bindable()
-        missing = [each for each in known if each not in self._topology.defined]
+        missing = [other for other in known if other not in self._topology.defined]
         is_new = missing and self._random.random() < 0.8
         self._admin.add(*self._random.choice(missing if is_new else known))
 

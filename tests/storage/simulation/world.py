@@ -75,7 +75,7 @@ def small_limits(random):
 
 
 def short_turns(random):
-    """So that ordinary commits and removals take several turns."""
+    """Return limits so low that ordinary commits and removals take several turns."""
     return BrokerLimits(
         commit_operations_per_turn=random.choice([1, 3, 20]),
         commit_bytes_per_turn=random.choice([500, 50_000]),
@@ -110,7 +110,7 @@ class World:
         self.disk.watch = self._watch
 
     def run(self):
-        """Raises `BrokenPromiseError`, or whatever the broker raises."""
+        """Run the seed. This raises `BrokenPromiseError`, or whatever the broker raises."""
         node = self._recover()
         while not self._live(node):
             node = self._recover()
@@ -125,7 +125,7 @@ class World:
             clock, random = Clock(self._clock.ms), Random(self._random.getrandbits(64))
             copied = self.disk.copy(clock, random)
             node = self._try_to_start()
-        self.disk.defuse()
+        self.disk.cancel_crash()
         self.disk.room_bytes = None
         self._oracle.topology.check_recovered(definitions_in(node.vhost))
         self._oracle.check_recovered(drain(Node(clock, copied, self._limits, random)), clock.ms)
@@ -152,11 +152,11 @@ class World:
                 self._broker_limits,
             )
         except Crash as crash:
-            self._note("crash in recovery", crash)
+            self._record("crash in recovery", crash)
         except (OSError, StorageError) as error:
             if self.disk.room_bytes is None:
                 raise
-            self._note("no room to start", error)
+            self._record("no room to start", error)
             self.disk.room_bytes = None
         self._end_process()
         return None
@@ -164,7 +164,7 @@ class World:
     # Living and dying
 
     def _live(self, node):
-        """True if the run's last step came first."""
+        """Run one broker until it stops or crashes. Return True if the steps ran out first."""
         random, workload = self._random, self._workload
         steps = random.choice([0, 3, 20, 50, 100, 200])
         ending = random.choice(_ENDINGS)
@@ -179,7 +179,7 @@ class World:
             if ending == "stop":
                 self._stop(node)
             elif ending == "in a commit":
-                workload.relay()
+                workload.prepare_commit()
                 self.disk.crash_after(random.randrange(5), ("write", JOURNAL))
                 self._work(node, 5)
             elif ending == "in the catalog":  # The commit shows, but is not yet durable.
@@ -192,9 +192,9 @@ class World:
                 self._work(node, 30)
         except Crash as crash:
             in_checkpoint = not node.store.checkpointer.running.done
-            self._note("crash in a checkpoint" if in_checkpoint else "crash", crash)
+            self._record("crash in a checkpoint" if in_checkpoint else "crash", crash)
         if node.store.journal.held_open is not None:
-            self._note("crash with a batch held open")
+            self._record("crash with a batch held open")
         workload.lose_connections()
         self._end_process(by_kill=ending == "in the catalog")
         return False
@@ -216,15 +216,15 @@ class World:
         for client in node.clients:
             if random.random() < 0.85:
                 client.transmit(random.randrange(1, 2000) if random.random() < 0.1 else None)
-        if node.has_heard_all():
-            if node.has_moved_all():
-                self._oracle.turns.note_all_moved()
-            self._oracle.history.note_all_heard(node.store.journal.held_open is None)
+        if node.has_processed_all():
+            if node.has_journaled_requeues():
+                self._oracle.order.on_requeues_journaled()
+            self._oracle.history.on_all_processed(node.store.journal.held_open is None)
         (longest_ms,) = random.choices([0, 0.3, 3, 60, 1500], [20, 35, 30, 10, 5])
         node.host.run_for(random.random() * longest_ms)
 
     def _end_turn(self, node):
-        """A turn of a large change is long, so clients, timers and crashes come in between."""
+        """Make a large change's turns long, so that clients, timers and crashes come in between."""
         if node.store.journal.held_open is not None:
             self._watcher.see_open_batch()
             self._clock.block(self._random.choice([0, 0.3, 3, 30]))
@@ -235,7 +235,7 @@ class World:
             disk.room_bytes = random.choice([0, random.randrange(1500)])
         else:
             disk.lacks_descriptors = True
-        self._note(
+        self._record(
             "shortage", f"{disk.room_bytes} bytes, descriptors: {not disk.lacks_descriptors}"
         )
         node.host.call_later(random.choice([5, 300, 2500]), self._end_shortage)
@@ -249,28 +249,28 @@ class World:
         try:
             node.stop()
         except Crash as crash:
-            self._note("crash in a clean stop", crash)
+            self._record("crash in a clean stop", crash)
         except StorageError as error:
             if "No space" not in str(error) and "is full" not in str(error):
                 raise
-            self._note("no room to stop", error)
+            self._record("no room to stop", error)
         else:
-            self._note("clean stop")
-            self._oracle.history.note_all_heard_is_durable()
+            self._record("clean stop")
+            self._oracle.history.on_processed_durable()
 
     def _end_process(self, by_kill=False):
         self._watcher.node = None
         self._was_killed = by_kill or self._random.random() < (0.2 if self._was_killed else 0.4)
         if self._was_killed:
-            self._note("kill")
+            self._record("kill")
             self.disk.end_process()
         else:
-            self._note("power cut")
+            self._record("power cut")
             self.disk.cut_power()
         self._clock.ms += self._random.choice([1, 50, 2000])
 
     def _finish(self, node):
-        """Transient messages are owed too, by a broker that has not died."""
+        """Drain the broker, which must still have its transient messages too, and stop it."""
         self._log("last drain")
         self._workload.close_channels()
         node.catch_up()
@@ -302,6 +302,6 @@ class World:
         self._log(f"    {self._clock.ms % 1e6:10.2f} {operation} {name} {extent or ''}")
         self._watcher.see_operation(operation, name, extent)
 
-    def _note(self, event, detail=""):
+    def _record(self, event, detail=""):
         self.reached[event] += 1
         self._log(f"{event} {detail}")

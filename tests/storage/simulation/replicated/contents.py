@@ -1,4 +1,4 @@
-"""What a copy holds, read from its marks and files without the broker noticing."""
+"""Reads what a replica holds from its segments and memory, without the broker noticing."""
 
 from collections import namedtuple
 from functools import lru_cache
@@ -8,7 +8,7 @@ from leveret.storage.entry import READY, SETTLED
 from leveret.storage.segments.blocks import RecordCursor
 from tests.storage.simulation.errors import require
 
-Held = namedtuple("Held", "address properties body deadline_ms deliveries")
+StoredMessage = namedtuple("StoredMessage", "address properties body deadline_ms deliveries")
 
 
 def read_body(disk, file):
@@ -21,7 +21,7 @@ def read_body(disk, file):
 
 
 def contents_of(backlog, disk):
-    """By subqueue and position."""
+    """Return a backlog's messages, by subqueue key and position."""
     contents = {}
     for key, subqueue in backlog.subqueues.items():
         found = [
@@ -40,9 +40,9 @@ def contents_of(backlog, disk):
             for entry in subqueue.tail
             if entry.state != SETTLED
         ]
-        positions = [each[0] for each in found]
+        positions = [row[0] for row in found]
         require(positions == sorted(set(positions)), "a subqueue is out of order", key, positions)
-        size = sum(each[1].size() for each in found)
+        size = sum(row[1].size() for row in found)
         require(
             size == subqueue.durable_bytes,
             "bytes are miscounted",
@@ -52,7 +52,7 @@ def contents_of(backlog, disk):
         )
         for position, message, deadline_ms, count in found:
             body = message.body if message.file is None else read_body(disk, message.file)
-            contents[key, position] = Held(
+            contents[key, position] = StoredMessage(
                 message.address, message.properties, body, deadline_ms, count
             )
     return contents
@@ -60,23 +60,23 @@ def contents_of(backlog, disk):
 
 def check_all_ready(backlog, contents):
     for key, subqueue in backlog.subqueues.items():
-        sizes = [len(held.body) for place, held in contents.items() if place[0] == key]
+        sizes = [len(held.body) for location, held in contents.items() if location[0] == key]
         require(
             (subqueue.ready, subqueue.ready_bytes) == (len(sizes), sum(sizes)), "wrong counts", key
         )
 
 
-def check_weights(backlog):
-    """Of a copy that does not lead, where nothing is taken."""
+def check_memory(backlog):
+    """Check the memory accounting of a follower, where no entry is taken."""
     for subqueue in backlog.subqueues.values():
         entries = {id(entry): entry for entry in subqueue.tail + subqueue.head.to_list()}
-        weight = sum(entry.memory_bytes for entry in entries.values() if entry.state == READY)
+        memory_bytes = sum(entry.memory_bytes for entry in entries.values() if entry.state == READY)
         require(
-            subqueue.memory_bytes == weight,
+            subqueue.memory_bytes == memory_bytes,
             "memory has leaked",
             subqueue.key,
             subqueue.memory_bytes,
-            weight,
+            memory_bytes,
         )
 
 

@@ -1,4 +1,4 @@
-"""One node, through all its lives, and what it has promised of its copies."""
+"""One node across its restarts, and what it has promised about its replicas."""
 
 from functools import partial
 
@@ -14,17 +14,17 @@ from tests.storage.simulation.errors import Crash, require
 from tests.storage.simulation.host import SimulatedHost
 from tests.storage.simulation.node import Node
 from tests.storage.simulation.queues import HOUR_MS, KINDS
+from tests.storage.simulation.replicated.clients import Clients
 from tests.storage.simulation.replicated.contents import (
     check_all_ready,
-    check_weights,
+    check_memory,
     contents_of,
     read_body,
 )
-from tests.storage.simulation.replicated.users import Users
 
 
 class _SharedHost(SimulatedHost):
-    """Its events take their turns with those of the other nodes, and end with its process."""
+    """A host whose events share one loop with the other nodes', and end with its process."""
 
     def __init__(self, member, loop, clock, thread_delay_ms):
         self._member, self._loop, self._life = member, loop, member.lives
@@ -44,9 +44,10 @@ class Member:
         self.name = name
         self.disk = SimulatedDisk(world.clock, world.random)
         self.lives = 0
-        self.node = self.traffic = self.serving = self.users = None
-        self.copies = {}
-        self._fates = {}  # By copy: each index and contents that a crash may leave, in order.
+        self.node = self.forwarding = self.serving = self.clients = None
+        self.replicas = {}
+        # By replica: each index and contents that a crash may leave, in order.
+        self._possible_states = {}
         self._synced_fences = {}
         self._syncs_asked = self._syncs_told = 0
 
@@ -68,17 +69,17 @@ class Member:
             make_host=partial(_SharedHost, self, world.loop),
             prepare=self._join,
         )
-        self.users = Users(self.node, world.kind, self._random, world.numbers)
+        self.clients = Clients(self.node, world.kind, self._random, world.numbers)
         if not self.lives:
             self._declare()
-        self.serving = Serving(self.traffic, self.queue)
+        self.serving = Serving(self.forwarding, self.queue)
         records = self.node.broker.replica_records.get(self.queue.id, [])
-        self.copies = {record.id: StoredReplica(self.node.broker, record) for record in records}
-        for copy_id, fence in self._synced_fences.items():
-            require(copy_id in self.copies, "a synced copy is gone")
-            require(self.copies[copy_id].fence >= fence, "a synced fence has fallen")
-        for copy in list(self.copies.values()):
-            self._check_recovered(copy)
+        self.replicas = {record.id: StoredReplica(self.node.broker, record) for record in records}
+        for replica_id, fence in self._synced_fences.items():
+            require(replica_id in self.replicas, "a synced replica is gone")
+            require(self.replicas[replica_id].fence >= fence, "a synced fence has fallen")
+        for replica in list(self.replicas.values()):
+            self._check_recovered(replica)
 
     def act(self, call):
         try:
@@ -89,63 +90,73 @@ class Member:
 
     def die(self):
         self.lives += 1
-        self.node = self.users = None
+        self.node = self.clients = None
         self._syncs_told = self._syncs_asked
         self._random.choice([self.disk.cut_power, self.disk.cut_power, self.disk.end_process])()
-        self._world.note_death(self)
+        self._world.on_death(self)
 
-    def create_copy(self, backlog_id=0):
+    def create_replica(self, backlog_id=0):
         queue = self.queue
-        copy = StoredReplica.create(self.node.broker, queue.id, queue.vhost.record.id, backlog_id)
-        self.copies[copy.id], self._fates[copy.id] = copy, []
-        self.note_change(copy)
-        return copy
+        replica = StoredReplica.create(
+            self.node.broker, queue.id, queue.vhost.record.id, backlog_id
+        )
+        self.replicas[replica.id], self._possible_states[replica.id] = replica, []
+        self.record_state(replica)
+        return replica
 
-    def discard(self, copy):
-        del self.copies[copy.id], self._fates[copy.id]
-        self._synced_fences.pop(copy.id, None)
-        copy.discard()
+    def discard(self, replica):
+        del self.replicas[replica.id], self._possible_states[replica.id]
+        self._synced_fences.pop(replica.id, None)
+        replica.discard()
 
-    def note_change(self, copy):
-        contents = contents_of(copy.backlog, self.disk)
-        self._fates[copy.id].append((copy.index, contents))
+    def record_state(self, replica):
+        contents = contents_of(replica.backlog, self.disk)
+        self._possible_states[replica.id].append((replica.index, contents))
         store, reached = self.node.store, self._world.reached
         reached["body files"] |= bool(store.bodies.files)
         reached["checkpoints"] |= not store.checkpointer.running.done
         reached["compaction"] |= store.checkpointer.frees_files()
         return contents
 
-    def check_untouched(self, copy):
-        """Only its leader may change a copy. Returns what it holds."""
-        now = copy.index, contents_of(copy.backlog, self.disk)
-        require(now == self._fates[copy.id][-1], "a copy has changed by itself", self)
-        check_weights(copy.backlog)
+    def check_untouched(self, replica):
+        """Check that only its leader has changed a replica, and return what it holds."""
+        now = replica.index, contents_of(replica.backlog, self.disk)
+        require(
+            now == self._possible_states[replica.id][-1],
+            "a replica has changed by itself",
+            self,
+        )
+        check_memory(replica.backlog)
         return now[1]
 
-    def sync(self, copy, done):
+    def sync(self, replica, done):
         def on_synced():
             self._syncs_told = max(self._syncs_told, number)
-            if copy.id in self._fates:
-                fates = self._fates[copy.id]
-                places = [place for place, each in enumerate(fates) if each is fate]
-                require(places, "syncs were reported out of order")
-                del fates[: places[0]]
-                self._synced_fences[copy.id] = fence
+            if replica.id in self._possible_states:
+                states = self._possible_states[replica.id]
+                indexes = [index for index, other in enumerate(states) if other is state]
+                require(indexes, "syncs were reported out of order")
+                del states[: indexes[0]]
+                self._synced_fences[replica.id] = fence
             done()
 
-        fate, fence = self._fates[copy.id][-1], copy.fence
+        state, fence = self._possible_states[replica.id][-1], replica.fence
         number = self._syncs_asked = self._syncs_asked + 1
-        copy.sync(on_synced)
+        replica.sync(on_synced)
 
-    def serve(self, copy, epoch):
+    def serve(self, replica, epoch):
         was_open = self.queue.remote is None
-        self.serving.begin(copy.backlog, epoch)
-        if not was_open and copy.index == self._fates[copy.id][-1][0]:  # No held publish came.
-            check_all_ready(copy.backlog, contents_of(copy.backlog, self.disk))
+        self.serving.begin(replica.backlog, epoch)
+        if (
+            not was_open and replica.index == self._possible_states[replica.id][-1][0]
+        ):  # No held publish came.
+            check_all_ready(replica.backlog, contents_of(replica.backlog, self.disk))
 
     def pack(self, operations):
         files = self.node.store.bodies.files
-        return operations.data, {id: read_body(self.disk, files[id]) for id in operations.files}
+        return operations.data, {
+            file_id: read_body(self.disk, files[file_id]) for file_id in operations.files
+        }
 
     def unpack(self, packed, use):
         bodies, files = self.node.store.bodies, {}
@@ -158,11 +169,11 @@ class Member:
             bodies.release(file)
 
     def delete_everything(self):
-        self.users.leave()
+        self.clients.leave()
         for queue in list(self.node.vhost.queues.values()):
             self.node.vhost.delete_queue(queue)
-        for copy in list(self.copies.values()):
-            self.discard(copy)
+        for replica in list(self.replicas.values()):
+            self.discard(replica)
 
     def check_nothing_is_left(self):
         store = self.node.store
@@ -173,8 +184,8 @@ class Member:
         require(self._syncs_told == self._syncs_asked, "a sync was never reported")
 
     def _join(self, broker):
-        self.traffic = Forwarding(broker)
-        self.traffic.limits.leader_timeout_ms = HOUR_MS
+        self.forwarding = Forwarding(broker)
+        self.forwarding.limits.leader_timeout_ms = HOUR_MS
 
     def _declare(self):
         client = self.node.connect()
@@ -186,14 +197,14 @@ class Member:
         self._world.loop.run_until(channel.is_answered, "the queues to be declared")
         self.node.disconnect(client)
 
-    def _check_recovered(self, copy):
-        require(not copy.is_retired, "a crash has retired a copy", copy.backlog.damage)
-        if copy.id not in self._fates:  # The crash has undone its discarding.
-            del self.copies[copy.id]
-            copy.discard()
+    def _check_recovered(self, replica):
+        require(not replica.is_retired, "a crash has retired a replica", replica.backlog.damage)
+        if replica.id not in self._possible_states:  # The crash has undone its discarding.
+            del self.replicas[replica.id]
+            replica.discard()
             return
-        found = copy.index, contents_of(copy.backlog, self.disk)
-        fates = self._fates[copy.id]
-        require(found in fates, "a crash has left half a change, or lost a synced one", self)
-        self._world.reached["lost changes"] += found != fates[-1]
-        self._fates[copy.id] = [found]
+        found = replica.index, contents_of(replica.backlog, self.disk)
+        states = self._possible_states[replica.id]
+        require(found in states, "a crash has left half a change, or lost a synced one", self)
+        self._world.reached["lost changes"] += found != states[-1]
+        self._possible_states[replica.id] = [found]

@@ -1,4 +1,4 @@
-"""What seeds rarely reach or cannot tell, each staged on one simulated node."""
+"""Cases that seeds rarely reach or cannot check, each staged on one simulated node."""
 
 from random import Random
 
@@ -25,8 +25,8 @@ from tests.storage.simulation.scenario import LARGE_BODY, Scenario
 MESSAGE = Message(make_address("", ""), bytes(2), b"body")
 
 
-class Lead(Scenario):
-    """One queue whose only copy is here."""
+class SoleReplica(Scenario):
+    """One queue whose only replica is here."""
 
     def __init__(self, name):
         super().__init__()
@@ -35,140 +35,140 @@ class Lead(Scenario):
         self.serving = Serving(self.node.broker.peers, self.queue)
 
     def convert(self):
-        self.copy = StoredReplica.create(self.node.broker, self.queue.id, 0, self.queue.id)
-        return self.copy
+        self.replica = StoredReplica.create(self.node.broker, self.queue.id, 0, self.queue.id)
+        return self.replica
 
     def lead(self):
         def commit(index, _):
-            self.copy.sync(lambda: self.copy.commit(index))
+            self.replica.sync(lambda: self.replica.commit(index))
 
-        self.copy.begin_epoch(self.copy.highest_position() + EPOCH_GAP, commit)
-        self.serving.begin(self.copy.backlog, 1)
+        self.replica.begin_epoch(self.replica.highest_position() + EPOCH_GAP, commit)
+        self.serving.begin(self.replica.backlog, 1)
 
     def step_down(self):
         self.serving.end()
-        self.copy.end_epoch()
+        self.replica.end_epoch()
 
 
-def test_transient_messages_are_durable_once_their_queue_is_a_synced_copy():
-    scene, synced = Lead("plain"), []
-    bodies = [b"taken", LARGE_BODY, b"spilled", b"fresh"]
+def test_transient_messages_are_durable_once_their_queue_is_a_synced_replica():
+    scenario, synced = SoleReplica("plain"), []
+    bodies = [b"taken", LARGE_BODY, b"paged out", b"fresh"]
     for body in bodies:
-        scene.publish("plain", body, persistent=False)
-        if body == b"spilled":
-            scene.queue.main_subqueue.write_to_segments(NEVER)
-    scene.call(spec.Basic.Get(queue="plain"))
-    scene.convert().sync(lambda: synced.append(True))
-    scene.node.run_until(lambda: synced, "a sync")
-    scene.disk.cut_power()
-    found = contents_of(scene.start().node.store.backlogs[scene.queue.id], scene.disk)
+        scenario.publish("plain", body, persistent=False)
+        if body == b"paged out":
+            scenario.queue.main_subqueue.write_to_segments(NEVER)
+    scenario.call(spec.Basic.Get(queue="plain"))
+    scenario.convert().sync(lambda: synced.append(True))
+    scenario.node.run_until(lambda: synced, "a sync")
+    scenario.disk.cut_power()
+    found = contents_of(scenario.start().node.store.backlogs[scenario.queue.id], scenario.disk)
     assert [held.body for held in found.values()] == bodies
 
 
-@pytest.mark.parametrize("conclude", ["settle", "put_back"])
-def test_an_entry_from_an_earlier_epoch_does_not_free_its_group(conclude):
-    scene = Lead("grouped")
-    scene.convert()
-    scene.lead()
+@pytest.mark.parametrize("settle", ["settle", "put_back"])
+def test_an_entry_from_an_earlier_epoch_does_not_free_its_group(settle):
+    scenario = SoleReplica("grouped")
+    scenario.convert()
+    scenario.lead()
     for body in (b"first", b"second"):
-        scene.publish("grouped", body, headers={"x-group-id": "a"})
-    stale = delivery.take(scene.queue)
-    scene.step_down()
-    scene.lead()
-    scene.wait(10)
-    scene.call(spec.Basic.Get(queue="grouped"))
-    getattr(scene.queue, conclude)(stale)
-    scene.call(spec.Basic.Get(queue="grouped"))
-    assert [each.body for each in scene.deliveries] == [b"first"]
+        scenario.publish("grouped", body, headers={"x-group-replica_id": "a"})
+    stale = delivery.take(scenario.queue)
+    scenario.step_down()
+    scenario.lead()
+    scenario.wait(10)
+    scenario.call(spec.Basic.Get(queue="grouped"))
+    getattr(scenario.queue, settle)(stale)
+    scenario.call(spec.Basic.Get(queue="grouped"))
+    assert [delivered.body for delivered in scenario.deliveries] == [b"first"]
 
 
 @pytest.mark.parametrize("is_deposed", [False, True])
 def test_a_new_leader_reads_its_keys_off_the_loop_before_it_serves(is_deposed):
-    scene = Lead("once")
-    scene.convert()
-    scene.lead()
+    scenario = SoleReplica("once")
+    scenario.convert()
+    scenario.lead()
     for number in range(40):
-        scene.publish("once", headers={"x-deduplication-header": number})
+        scenario.publish("once", headers={"x-deduplication-header": number})
         if number == 30:
-            scene.checkpoint()
-    scene.step_down()
-    scene.lead()
-    assert scene.queue.remote is not None
+            scenario.checkpoint()
+    scenario.step_down()
+    scenario.lead()
+    assert scenario.queue.remote is not None
     if is_deposed:
-        scene.step_down()
-    scene.wait(100)
-    assert (scene.queue.remote is not None) == is_deposed
-    assert scene.node.broker.deduplication_budget.used == (0 if is_deposed else 40)
+        scenario.step_down()
+    scenario.wait(100)
+    assert (scenario.queue.remote is not None) == is_deposed
+    assert scenario.node.broker.deduplication_budget.used == (0 if is_deposed else 40)
 
 
 def test_a_subqueue_is_not_dropped_before_its_last_settle_is_committed():
-    scene = Lead("plain")
-    backlog = scene.convert().backlog
-    scene.lead()
+    scenario = SoleReplica("plain")
+    backlog = scenario.convert().backlog
+    scenario.lead()
     subqueue = backlog.subqueue(FIRST_PARKING_SUBQUEUE)
     subqueue.push(MESSAGE, NEVER, True, 0)
-    scene.wait(10)
+    scenario.wait(10)
     subqueue.purge()
     assert not backlog.can_drop(subqueue)
-    scene.wait(10)
+    scenario.wait(10)
     assert backlog.can_drop(subqueue)
 
 
-def test_a_cancellation_takes_nothing_from_a_copy_that_has_stopped_leading():
-    scene = Lead("plain")
-    backlog = scene.convert().backlog
-    scene.lead()
+def test_a_cancellation_takes_nothing_from_a_replica_that_has_stopped_leading():
+    scenario = SoleReplica("plain")
+    backlog = scenario.convert().backlog
+    scenario.lead()
     properties = spec.BasicProperties(message_id="7", headers={"x-deliver-after": HOUR_MS})
-    scene.channel.publish("", "plain", properties, b"")
-    scene.wait(10)
-    scene.checkpoint()
-    cancellation = Cancellation(scene.queue, "7")
-    scene.step_down()
-    scene.node.run_until(lambda: cancellation.done.done, "the search")
-    assert (cancellation.cancelled, len(contents_of(backlog, scene.disk))) == (0, 1)
+    scenario.channel.publish("", "plain", properties, b"")
+    scenario.wait(10)
+    scenario.checkpoint()
+    cancellation = Cancellation(scenario.queue, "7")
+    scenario.step_down()
+    scenario.node.run_until(lambda: cancellation.done.done, "the search")
+    assert (cancellation.cancelled, len(contents_of(backlog, scenario.disk))) == (0, 1)
 
 
 def test_a_former_leader_takes_older_messages_for_a_subqueue_that_it_never_had():
-    scene, writer = Lead("plain"), OperationWriter()
-    copy = scene.convert()
-    scene.lead()
-    scene.step_down()
+    scenario, writer = SoleReplica("plain"), OperationWriter()
+    replica = scenario.convert()
+    scenario.lead()
+    scenario.step_down()
     operation = Operation()
     operation.set_enqueue(3, 17, NEVER, 0)
     writer.add_enqueue(operation, MESSAGE)
     operation.set_settle(3, 17, 18, 0)
     writer.add(operation)
-    copy.append(2 * EPOCH_GAP, Operations(writer.out.getvalue()))
-    assert not contents_of(copy.backlog, scene.disk)
+    replica.append(2 * EPOCH_GAP, Operations(writer.out.getvalue()))
+    assert not contents_of(replica.backlog, scenario.disk)
 
 
 def test_a_count_that_follows_a_checkpoint_at_the_same_index_is_replayed():
-    scene, enqueue, count = Lead("plain"), OperationWriter(), OperationWriter()
-    scene.convert()
-    scene.serving.end()
+    scenario, enqueue, count = SoleReplica("plain"), OperationWriter(), OperationWriter()
+    scenario.convert()
+    scenario.serving.end()
     operation = Operation()
     operation.set_enqueue(0, 0, NEVER, 0)
     enqueue.add_enqueue(operation, MESSAGE)
     operation.set_deliver(0, 0, 2)
     count.add(operation)
-    scene.copy.append(5, Operations(enqueue.out.getvalue()))
-    scene.checkpoint()
-    scene.copy.append(6, Operations(count.out.getvalue()))
-    scene.wait(200)
-    scene.disk.cut_power()
-    backlog = scene.start().node.store.backlogs[scene.queue.id]
-    assert (backlog.index, contents_of(backlog, scene.disk)[0, 0].deliveries) == (6, 2)
+    scenario.replica.append(5, Operations(enqueue.out.getvalue()))
+    scenario.checkpoint()
+    scenario.replica.append(6, Operations(count.out.getvalue()))
+    scenario.wait(200)
+    scenario.disk.cut_power()
+    backlog = scenario.start().node.store.backlogs[scenario.queue.id]
+    assert (backlog.index, contents_of(backlog, scenario.disk)[0, 0].deliveries) == (6, 2)
 
 
-def test_a_part_counts_the_body_files_that_go_with_it():
-    scene, parts, cursors = Lead("plain"), [], {}
-    copy = scene.convert()
+def test_a_chunk_counts_the_body_files_that_go_with_it():
+    scenario, chunks, cursors = SoleReplica("plain"), [], {}
+    replica = scenario.convert()
     for _ in range(20):
-        scene.publish("plain", LARGE_BODY)
-    while copy.snapshot_tail(cursors) is None:
-        copy.read_chunk(cursors, parts.append)
-        scene.wait(10)
-    assert {len(part.files) for part in parts} == {2}
+        scenario.publish("plain", LARGE_BODY)
+    while replica.snapshot_tail(cursors) is None:
+        replica.read_chunk(cursors, chunks.append)
+        scenario.wait(10)
+    assert {len(chunk.files) for chunk in chunks} == {2}
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -194,5 +194,5 @@ def test_scattered_positions_are_reconciled_across_pages(seed):
     assert LiveSet(described).can_catch_up(follower)
     LiveSet(described).settle_surplus(follower)
     follower.subqueue(0).durable_bytes = len(live) * len(MESSAGE.body)
-    assert {place[1] for place in contents_of(follower, store.disk)} == live
+    assert {location[1] for location in contents_of(follower, store.disk)} == live
     assert follower.index <= leader.index

@@ -1,4 +1,4 @@
-"""A short run of the simulation of copies."""
+"""A short run of the simulation of replicas."""
 
 from functools import cache
 
@@ -12,11 +12,11 @@ PATHS = {
     "checkpoints",
     "compaction",
     "crashes",
-    "deferred parts",
+    "deferred chunks",
     "demoted with messages taken",
     "diverged",
     "lost changes",
-    "parts",
+    "chunks",
     "reconciled",
     "too far behind",
 }
@@ -28,7 +28,7 @@ def reached(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_copies_keep_their_promises(seed):
+def test_replicas_keep_their_promises(seed):
     assert reached(seed)["reconciled"]
 
 

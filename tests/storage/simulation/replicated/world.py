@@ -20,17 +20,17 @@ _KINDS += [KINDS[PARKED], KINDS["everything"], KINDS["quorum-limited"]] * 3
 
 
 class Epoch:
-    def __init__(self, number, floor, member, copy, lineage):
-        self.number, self.floor, self.member, self.copy = number, floor, member, copy
+    def __init__(self, number, floor, member, replica, lineage):
+        self.number, self.floor, self.member, self.replica = number, floor, member, replica
         self.lineage = lineage  # By earlier epoch: how far its entries are part of this one's past.
         self.index = self.synced = self.commit = -1
         self.contents = {}
         self.sessions = {}
 
-    def descends_from(self, influences):
+    def descends_from(self, seen_indexes):
         return all(
             number == self.number or index <= self.lineage.get(number, -1)
-            for number, index in influences.items()
+            for number, index in seen_indexes.items()
         )
 
 
@@ -47,8 +47,10 @@ class World:
         )
         self.numbers = count()
         self.reached = Counter()
-        self.listed = {}  # The copies that a commit needs, and their members.
-        self.influences = defaultdict(dict)  # By copy and epoch: the last index that it has seen.
+        self.in_sync = {}  # The replicas that a commit needs, and their members.
+        self.seen_indexes = defaultdict(
+            dict
+        )  # By replica and epoch: the last index that it has seen.
         self.earlier_deliveries = Counter()
         self._deliveries = Counter()
         self._members = [Member(self, name) for name in "abc"]
@@ -57,14 +59,14 @@ class World:
         self._diverged = set()
 
     def run(self):
-        self._found()
+        self._create_group()
         actions = {
             self._work: 40,
             self._settle_anywhere: 3,
             self._wait: 3,
             self._connect: 8,
             self._disconnect: 1.5,
-            self._unlist: 2,
+            self._shrink_in_sync_set: 2,
             self._elect: 1.5,
             self._crash: 1.2,
             self._restart: 4,
@@ -75,36 +77,36 @@ class World:
         self._finish()
         return self
 
-    def note_death(self, member):
+    def on_death(self, member):
         self.reached["crashes"] += 1
         if self._epoch is not None and self._epoch.member is member:
             self._end_epoch()
         self._end_session(member)
 
-    def note_divergence(self, session):
-        self._diverged.add(session.copy.id)
+    def on_divergence(self, session):
+        self._diverged.add(session.replica.id)
         self._end_session(session.member)
 
-    def _found(self):
-        """Half of the queues have messages, some of them taken, before they are replicated."""
+    def _create_group(self):
+        """Replicate the queue. Half of the time it already has messages, some of them taken."""
         for member in self._members:
             member.start()
         first, *others = self._members
         for _ in range(self.random.choice([0, 25])):
-            first.users.work()
+            first.clients.work()
             self._pass(1, 0)
         self.loop.run_until(lambda: first.node.store.journal.held_open is None, "a commit")
-        self.listed[first.create_copy(first.queue.id).id] = first
+        self.in_sync[first.create_replica(first.queue.id).id] = first
         for member in others:
             member.serving.end()
-            member.sync(member.create_copy(), lambda: None)
+            member.sync(member.create_replica(), lambda: None)
         self._elect()
         self.loop.run_until(lambda: self._epoch.synced >= 0, "the first marker")
         self.loop.run_for(200)
 
     def _finish(self):
         for member in self._members:
-            member.disk.defuse()
+            member.disk.cancel_crash()
         for _ in self._members:
             self._restart()
         self._elect()
@@ -112,12 +114,12 @@ class World:
             self._connect()
             self._pass(5, 1000)
             if len(self._epoch.sessions) == 2 and all(
-                session.copy.id in self.listed and session.acked >= self._epoch.floor
+                session.replica.id in self.in_sync and session.acked >= self._epoch.floor
                 for session in self._epoch.sessions.values()
             ):
                 break
         else:
-            require(False, "the copies do not catch up")
+            require(False, "the replicas do not catch up")
         self._end_epoch()
         for _ in range(2):  # A deletion may park letters.
             for member in self._members:
@@ -128,7 +130,7 @@ class World:
 
     def _pass(self, duration_ms, deliveries):
         for member in self._running():
-            member.act(member.users.transmit)
+            member.act(member.clients.transmit)
         self.loop.run_for(duration_ms)
         for session in list(self._epoch.sessions.values()) if self._epoch else []:
             if self.random.random() < 0.7:
@@ -143,13 +145,13 @@ class World:
         if self._epoch is None:
             self._elect()
         elif self._epoch.commit >= 0:
-            self._epoch.member.act(self._epoch.member.users.work)
+            self._epoch.member.act(self._epoch.member.clients.work)
         else:
             self._connect()
 
     def _settle_anywhere(self):
         for member in self._running():
-            member.users.settle()
+            member.clients.settle()
 
     def _wait(self):
         self.loop.run_for(self.random.choice([30, 300, 1100]))
@@ -166,25 +168,29 @@ class World:
             member.start()
 
     def _elect(self):
-        able = [(id, member) for id, member in self.listed.items() if member.node is not None]
+        able = [
+            (replica_id, member)
+            for replica_id, member in self.in_sync.items()
+            if member.node is not None
+        ]
         if not able:
             return
         if self._epoch is not None:
             self._end_epoch()
-        copy_id, member = self.random.choice(able)
-        copy, lineage = member.copies[copy_id], {}
-        for past in [past for past in self._past if past.floor <= copy.index][-1:]:
-            lineage = past.lineage | {past.number: copy.index}
-        require(all(past.commit <= copy.index for past in self._past), "a commit is lost")
-        floor = max([past.floor for past in self._past] + [copy.highest_position()]) + EPOCH_GAP
-        epoch = self._epoch = Epoch(len(self._past) + 1, floor, member, copy, lineage)
+        replica_id, member = self.random.choice(able)
+        replica, lineage = member.replicas[replica_id], {}
+        for past in [past for past in self._past if past.floor <= replica.index][-1:]:
+            lineage = past.lineage | {past.number: replica.index}
+        require(all(past.commit <= replica.index for past in self._past), "a commit is lost")
+        floor = max([past.floor for past in self._past] + [replica.highest_position()]) + EPOCH_GAP
+        epoch = self._epoch = Epoch(len(self._past) + 1, floor, member, replica, lineage)
         self._past.append(epoch)
-        self._diverged.discard(copy_id)
+        self._diverged.discard(replica_id)
         self.earlier_deliveries |= self._deliveries
         if lineage:
-            member.check_untouched(copy)
-        copy.raise_fence(epoch.number)
-        copy.begin_epoch(floor, partial(self._on_appended, epoch))
+            member.check_untouched(replica)
+        replica.raise_fence(epoch.number)
+        replica.begin_epoch(floor, partial(self._on_appended, epoch))
 
     def _end_epoch(self):
         epoch = self._epoch
@@ -194,54 +200,60 @@ class World:
         if epoch.member.node is not None:
             self.reached["demoted with messages taken"] += epoch.member.queue.unacked > 0
             epoch.member.serving.end()
-            epoch.copy.end_epoch()
-            self._note_change(epoch)
-        self.influences[epoch.copy.id][epoch.number] = epoch.copy.index
+            epoch.replica.end_epoch()
+            self._record_state(epoch)
+        self.seen_indexes[epoch.replica.id][epoch.number] = epoch.replica.index
 
-    def _note_change(self, epoch):
-        epoch.contents = epoch.member.note_change(epoch.copy)
-        self._deliveries |= {place: held.deliveries for place, held in epoch.contents.items()}
+    def _record_state(self, epoch):
+        epoch.contents = epoch.member.record_state(epoch.replica)
+        self._deliveries |= {location: held.deliveries for location, held in epoch.contents.items()}
 
     def _on_appended(self, epoch, index, operations):
         def on_synced():
             epoch.synced = index
 
         require(epoch is self._epoch, "an entry came after its epoch")
-        require(max(epoch.index, epoch.floor - 1) < index == epoch.copy.index, "a wrong index")
+        require(max(epoch.index, epoch.floor - 1) < index == epoch.replica.index, "a wrong index")
         epoch.index = index
-        self._note_change(epoch)
+        self._record_state(epoch)
         packed = epoch.member.pack(operations)
         for session in epoch.sessions.values():
             session.send_entry(index, packed, epoch.contents)
-        epoch.member.sync(epoch.copy, on_synced)
+        epoch.member.sync(epoch.replica, on_synced)
 
     def _commit(self, epoch):
-        acked = {session.copy.id: session.acked for session in epoch.sessions.values()}
-        acked[epoch.copy.id] = epoch.synced
+        acked = {session.replica.id: session.acked for session in epoch.sessions.values()}
+        acked[epoch.replica.id] = epoch.synced
         for member, session in epoch.sessions.items():
             if session.acked >= max(epoch.commit, epoch.floor):
-                self.listed = {id: each for id, each in self.listed.items() if each is not member}
-                self.listed[session.copy.id] = member
-        commit = min(acked.get(copy_id, -1) for copy_id in self.listed)
+                self.in_sync = {
+                    replica_id: other
+                    for replica_id, other in self.in_sync.items()
+                    if other is not member
+                }
+                self.in_sync[session.replica.id] = member
+        commit = min(acked.get(replica_id, -1) for replica_id in self.in_sync)
         if commit > epoch.commit:
             is_first, epoch.commit = epoch.commit < 0, commit
-            epoch.copy.commit(commit)
+            epoch.replica.commit(commit)
             if is_first:
-                epoch.member.serve(epoch.copy, epoch.number)
+                epoch.member.serve(epoch.replica, epoch.number)
 
     def _connect(self):
         epoch = self._epoch
         if epoch is None or epoch.synced < 0:
             return
-        free = [each for each in self._running() if each not in (epoch.member, *epoch.sessions)]
+        free = [other for other in self._running() if other not in (epoch.member, *epoch.sessions)]
         for member in self.random.sample(free, min(len(free), 1)):
-            usable = [copy for copy in member.copies.values() if copy.id not in self._diverged]
-            listed = [copy for copy in usable if copy.id in self.listed]
-            copy = (listed or usable or [member.create_copy()])[-1]
-            for other in list(member.copies.values()):
-                if other is not copy and other.id not in self.listed:
+            usable = [
+                replica for replica in member.replicas.values() if replica.id not in self._diverged
+            ]
+            in_sync = [replica for replica in usable if replica.id in self.in_sync]
+            replica = (in_sync or usable or [member.create_replica()])[-1]
+            for other in list(member.replicas.values()):
+                if other is not replica and other.id not in self.in_sync:
                     member.discard(other)
-            epoch.sessions[member] = Session(self, epoch, member, copy)
+            epoch.sessions[member] = Session(self, epoch, member, replica)
             epoch.member.act(epoch.sessions[member].send_more)
 
     def _disconnect(self):
@@ -251,8 +263,12 @@ class World:
         if self._epoch is not None and member in self._epoch.sessions:
             self._epoch.sessions.pop(member).end()
 
-    def _unlist(self):
+    def _shrink_in_sync_set(self):
         epoch = self._epoch
         if epoch is not None and epoch.synced >= 0:
             present = (epoch.member, *epoch.sessions)
-            self.listed = {id: member for id, member in self.listed.items() if member in present}
+            self.in_sync = {
+                replica_id: member
+                for replica_id, member in self.in_sync.items()
+                if member in present
+            }

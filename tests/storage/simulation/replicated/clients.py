@@ -1,4 +1,4 @@
-"""Clients of one node. They go on, with what they hold, when it stops leading."""
+"""The clients of one node. They go on, with their deliveries, when the node stops leading."""
 
 from pika import spec
 
@@ -8,7 +8,7 @@ from tests.storage.simulation.queues import PARKED
 
 
 class _Client(Client):
-    """A change of leader during a commit closes it."""
+    """A connection that the broker may close, if the leader changes during a commit."""
 
     def __init__(self, host, broker):
         super().__init__(host, broker)
@@ -16,7 +16,7 @@ class _Client(Client):
 
 
 class _Channel(Channel):
-    """A change of leader may close it."""
+    """A channel that the broker may close, if the leader changes."""
 
     def __init__(self, client, number):
         super().__init__(client, number)
@@ -33,7 +33,7 @@ class _Channel(Channel):
             super()._receive_method(method)
 
 
-class Users:
+class Clients:
     def __init__(self, node, kind, random, numbers):
         self._node, self._kind, self._random, self._numbers = node, kind, random, numbers
         self._client = None
@@ -63,7 +63,7 @@ class Users:
 
     def settle(self):
         random = self._random
-        for channel in [each for each in self._roles.values() if not each.is_closed]:
+        for channel in [channel for channel in self._roles.values() if not channel.is_closed]:
             for _ in range(random.randint(0, min(len(channel.tags), 4))):
                 tag = channel.tags.pop(random.randrange(len(channel.tags)))
                 nack = spec.Basic.Nack(tag, requeue=random.random() < 0.7)
@@ -87,7 +87,7 @@ class Users:
         for _ in range(random.choice([1, 2, 12])):
             number = next(self._numbers)
             headers = {
-                "x-group-id": random.randrange(5),
+                "x-group-replica_id": random.randrange(5),
                 "x-deduplication-header": random.randint(number // 2, number),
                 "x-last-death-queue": str(random.randrange(150 if is_parking else 1)),
             }
