@@ -87,7 +87,7 @@ class Clients:
         for _ in range(random.choice([1, 2, 12])):
             number = next(self._numbers)
             headers = {
-                "x-group-replica_id": random.randrange(5),
+                "x-group-id": random.randrange(5),
                 "x-deduplication-header": random.randint(number // 2, number),
                 "x-last-death-queue": str(random.randrange(150 if is_parking else 1)),
             }

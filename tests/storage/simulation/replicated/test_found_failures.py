@@ -65,19 +65,19 @@ def test_transient_messages_are_durable_once_their_queue_is_a_synced_replica():
     assert [held.body for held in found.values()] == bodies
 
 
-@pytest.mark.parametrize("settle", ["settle", "put_back"])
-def test_an_entry_from_an_earlier_epoch_does_not_free_its_group(settle):
+@pytest.mark.parametrize("method", ["settle", "put_back"])
+def test_an_entry_from_an_earlier_epoch_does_not_free_its_group(method):
     scenario = SoleReplica("grouped")
     scenario.convert()
     scenario.lead()
     for body in (b"first", b"second"):
-        scenario.publish("grouped", body, headers={"x-group-replica_id": "a"})
+        scenario.publish("grouped", body, headers={"x-group-id": "a"})
     stale = delivery.take(scenario.queue)
     scenario.step_down()
     scenario.lead()
     scenario.wait(10)
     scenario.call(spec.Basic.Get(queue="grouped"))
-    getattr(scenario.queue, settle)(stale)
+    getattr(scenario.queue, method)(stale)
     scenario.call(spec.Basic.Get(queue="grouped"))
     assert [delivered.body for delivered in scenario.deliveries] == [b"first"]
 
