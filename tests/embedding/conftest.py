@@ -1,3 +1,5 @@
+"""Fixtures for the tests of embedded brokers."""
+
 import os
 import subprocess
 import sys
@@ -9,7 +11,7 @@ from tests.support.waiting import DEADLINE_S
 
 @pytest.fixture
 def run_python(tmp_path):
-    """In a new interpreter, whose temporary files go to `tmp_path / "temp"`."""
+    """Give a function that runs a new interpreter, with `tmp_path / "temp"` for temporary files."""
     (tmp_path / "temp").mkdir()
     variables = {"TMPDIR": str(tmp_path / "temp"), "PYTHONDONTWRITEBYTECODE": "1"}
     inherited = {name: value for name, value in os.environ.items() if "PYTEST" not in name}

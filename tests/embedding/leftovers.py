@@ -29,7 +29,7 @@ def state():
         "files": os.listdir(tempfile.gettempdir()) + os.listdir(),
         "signals": [signal.getsignal(number) for number in signal.valid_signals()],
         "gc": (gc.isenabled(), gc.get_threshold(), gc.get_freeze_count(), list(gc.callbacks)),
-        "logging": [(each.level, list(each.handlers)) for each in (logging.root, ours)],
+        "logging": [(logger.level, list(logger.handlers)) for logger in (logging.root, ours)],
         "switch interval": sys.getswitchinterval(),
         "open files limit": resource.getrlimit(resource.RLIMIT_NOFILE),
         "environment": dict(os.environ),
@@ -104,7 +104,7 @@ async def on_the_loop():
                 await asyncio.sleep(0)
 
 
-gc.disable()  # What is left must not be tidied away by chance.
+gc.disable()  # A leak must not be collected by chance.
 on_a_thread()
 asyncio.run(on_the_loop())
 uvloop.run(on_the_loop())

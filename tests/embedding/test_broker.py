@@ -1,3 +1,5 @@
+"""`leveret.Broker` starts, serves and stops within a program, and leaves nothing behind."""
+
 import asyncio
 import shutil
 from pathlib import Path
@@ -22,13 +24,13 @@ def connect(url):
     return pika.BlockingConnection(pika.URLParameters(url))
 
 
-def test_nothing_is_left_behind_however_it_ends(run_python):
+def test_nothing_is_left_behind_however_a_broker_ends(run_python):
     warnings = "-Wdefault::ResourceWarning", "-Wignore:BlockingConnection"
     result = run_python(*warnings, Path(__file__).with_name("leftovers.py"))
     assert (result.stdout, result.stderr) == ("nothing is left\n", "")
 
 
-def test_the_package_and_its_pytest_plugin_import_no_more_of_it(run_python):
+def test_the_package_and_its_pytest_plugin_do_not_import_the_broker(run_python):
     program = "import sys, leveret.pytest_plugin; print(*sorted(sys.modules))"
     modules = run_python("-c", program).stdout.split()
     assert [name for name in modules if "leveret" in name and "__" not in name] == [
@@ -37,7 +39,7 @@ def test_the_package_and_its_pytest_plugin_import_no_more_of_it(run_python):
     ]
 
 
-def test_several_run_at_once_and_share_nothing():
+def test_several_brokers_run_at_once_and_share_nothing():
     with Broker() as one, Broker() as other, connect(one.url) as connection:
         connection.channel().queue_declare("orders")
         assert Api(one.http_url).names("queues") == ["orders"]
@@ -45,7 +47,7 @@ def test_several_run_at_once_and_share_nothing():
 
 
 @pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
-def test_it_serves_clients_of_the_loop_that_it_runs_on(run):
+def test_a_broker_serves_clients_of_the_loop_that_it_runs_on(run):
     body = bytes(range(256)) * 20_000
 
     async def round_trip():
@@ -120,7 +122,7 @@ def test_a_bad_setting_is_refused_at_once(settings, problem):
         Broker(**settings)
 
 
-def test_it_is_usable_only_inside_one_block():
+def test_a_broker_is_usable_only_inside_one_block():
     broker = Broker()
     with pytest.raises(RuntimeError, match="only inside"):
         _ = broker.url

@@ -1,3 +1,5 @@
+"""`BrokerControl` inspects queues, advances the clock and causes failures."""
+
 import socket
 import threading
 from contextlib import closing, suppress
@@ -43,7 +45,7 @@ def declare_wait(channel, name, seconds, then):
     )
 
 
-def test_a_look_at_a_queue_sees_unconfirmed_publishes_and_takes_nothing(control, channel):
+def test_inspecting_a_queue_sees_unconfirmed_publishes_and_consumes_nothing(control, channel):
     channel.queue_declare("q")
     large = bytes(range(256)) * 8192
     channel.basic_publish("", "q", b"first")

@@ -51,9 +51,9 @@ def test_an_unfinished_tls_handshake_ends_with_the_broker(tmp_path):
 
     def accepted(port):
         return [
-            each
-            for each in psutil.Process().net_connections("tcp")
-            if each.laddr.port == port and each.raddr
+            connection
+            for connection in psutil.Process().net_connections("tcp")
+            if connection.laddr.port == port and connection.raddr
         ]
 
     async def run():

@@ -1,3 +1,5 @@
+"""Fixtures for the tests of the server."""
+
 from tests.support.restarting import (  # noqa: F401
     broker,
     data_dir,

@@ -1,4 +1,4 @@
-"""A disk that is low, full or stalled, and memory that is short."""
+"""The broker blocks publishers while the disk is low, full or stalled, or memory is short."""
 
 import psutil
 import pytest

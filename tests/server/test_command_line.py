@@ -27,7 +27,10 @@ PR_CAPBSET_DROP, CAP_DAC_OVERRIDE, CAP_DAC_READ_SEARCH = 24, 1, 2
 
 @contextmanager
 def serving(*arguments, **variables):
-    """Unlike the `broker` fixture, this passes options, and sets no variable of its own."""
+    """Run `leveret serve`.
+
+    Unlike the `broker` fixture, this passes options and sets no variable.
+    """
     command = [*LEVERET, "serve", *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, env=environment(**variables), text=True, **pipes) as process:
@@ -44,7 +47,7 @@ def serve(data_dir, *arguments, **options):
 
 
 def heed_permissions():
-    """Even as root. For any other user the calls fail, and are not needed."""
+    """Make file modes apply even to root. For other users the calls fail, and are not needed."""
     for capability in (CAP_DAC_OVERRIDE, CAP_DAC_READ_SEARCH):
         ctypes.CDLL(None).prctl(PR_CAPBSET_DROP, capability, 0, 0, 0)
 
@@ -144,7 +147,7 @@ def test_a_taken_port_is_named(data_dir):
 
 @pytest.fixture(params=["serve", "check", "repair"])
 def problem_with(request):
-    """Runs a command that must refuse the data directory, and gives its reason."""
+    """Run a command that must refuse the data directory, and return its reason."""
 
     def run(data_dir, **options):
         if request.param == "serve":
@@ -189,7 +192,7 @@ def test_a_newer_format_is_refused_and_left_alone(broker, data_dir, problem_with
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_stops_it_cleanly_and_clients_are_told(data_dir, number):
+def test_a_signal_stops_the_broker_cleanly_and_clients_are_told(data_dir, number):
     with (
         serving("--data-dir", data_dir, "--amqp-port", 0) as (process, url),
         closing(Wire(url)) as wire,

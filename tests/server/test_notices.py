@@ -1,4 +1,4 @@
-"""What clients and operators see of the broker's own life."""
+"""What the broker tells clients and operators about shutdowns and likely mistakes."""
 
 from contextlib import closing
 

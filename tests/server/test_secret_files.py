@@ -1,4 +1,4 @@
-"""Variables whose names end in _FILE."""
+"""A variable whose name ends in _FILE gives its value in a file."""
 
 import pytest
 from msgspec import Struct
@@ -45,7 +45,7 @@ def test_the_first_user_and_the_commands_take_their_secrets_from_files(tmp_path,
 
 @pytest.mark.parametrize("name", ["default_pass", "cluster_secret", "etcd_password"])
 @pytest.mark.parametrize("form", ["{}", "{}\n", "\ufeff{}\r\n", "\n{}\n\n"])
-def test_a_file_as_editors_save_it(saved, name, form):
+def test_a_byte_order_mark_and_line_breaks_are_stripped(saved, name, form):
     variables = {"LEVERET_ETCD_USER": "u"} if name == "etcd_password" else {}
     variables[f"LEVERET_{name.upper()}_FILE"] = saved(form.format(" sé#same ").encode())
     assert getattr(load_settings(None, variables, {}), name) == " sé#same "
@@ -63,7 +63,7 @@ def test_a_file_as_editors_save_it(saved, name, form):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_useless_file_stops_the_start(tmp_path, saved, content, problem):
+def test_an_unusable_file_stops_the_start(tmp_path, saved, content, problem):
     path = str(tmp_path / "absent") if content is None else saved(content)
     with pytest.raises(SettingError, match=f"RABBITMQ_DEFAULT_PASS_FILE names .* which {problem}"):
         load_settings(None, {"RABBITMQ_DEFAULT_PASS_FILE": path}, {})
@@ -77,7 +77,7 @@ def test_both_forms_are_refused_unless_one_is_empty(saved):
     assert load_settings(None, variables, {}).default_pass == "filed"
 
 
-def test_a_setting_that_is_a_path_stays_one():
+def test_a_setting_that_is_a_path_is_not_read_from_its_file():
     variables = {"LEVERET_TLS_CERTIFICATE_FILE": "/c.pem", "LEVERET_TLS_KEY_FILE": "/k.pem"}
     settings = load_settings(None, variables, {})
     assert (settings.tls_certificate, settings.tls_key) == ("/c.pem", "/k.pem")
@@ -97,7 +97,7 @@ def test_a_plugin_takes_a_secret_from_a_file_unless_the_name_is_its_own(saved):
     assert plugin.settings(Shape) == Shape("hush", "/audit.log")
 
 
-def test_only_a_misspelt_one_is_called_so():
+def test_only_a_misspelt_file_variable_is_called_misspelt():
     names = ["DEFAULT_PASS_FILE", "PASSWORD_FILE", "AMQP_URL_FILE", "DEFALT_PASS_FILE"]
     found = misspelt_variables([f"LEVERET_{name}" for name in names])
     assert found == {"LEVERET_DEFALT_PASS_FILE": "LEVERET_DEFAULT_PASS_FILE"}

@@ -61,7 +61,9 @@ def test_the_defaults_are_those_of_the_code(monkeypatch):
 
 
 def test_the_options_are_those_of_serve():
-    options = {each.name: f"`{each.opts[0]}`" for each in serve.params if each.name != "config"}
+    options = {
+        option.name: f"`{option.opts[0]}`" for option in serve.params if option.name != "config"
+    }
     assert {name: cell for name, cell in column(4).items() if cell} == options
 
 
@@ -72,7 +74,7 @@ def test_the_help_of_serve_gives_the_true_defaults():
 
 
 def is_read_as(variable, name):
-    """Whether a value in that variable reaches that setting, or is refused under its name."""
+    """Return whether that variable's value reaches that setting, or is refused under its name."""
     try:
         settings = load_settings(None, {variable: "x1"}, {})
     except SettingError as error:

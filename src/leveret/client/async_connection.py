@@ -31,9 +31,8 @@ class AsyncConnection(Connection, asyncio.Protocol):
         super().__init__(uri, name)
         self._role = role
         self._loop = asyncio.get_running_loop()
-        self.failed: asyncio.Future[None] = (
-            self._loop.create_future()
-        )  # Done once `failure` is set.
+        # This future completes when `failure` is set.
+        self.failed: asyncio.Future[None] = self._loop.create_future()
         self._reply: asyncio.Future[bytes | ClientError] = self._loop.create_future()
         self._heartbeat_timer: asyncio.TimerHandle | None = None
         self._is_reading = True

@@ -1,14 +1,15 @@
 """`leveret publish` succeeds only if every message is routed and confirmed."""
 
 import os
+import signal
 
 import pytest
 
 from leveret.cli.pipes.publish import ConfirmTracker
 from leveret.client.events import Confirm
 from tests.cli.commands import failure, output, run, running
-from tests.support.messaging import drain, get
-from tests.support.waiting import DEADLINE_S
+from tests.support.messaging import depth, drain, get
+from tests.support.waiting import DEADLINE_S, wait_until
 
 pytestmark = pytest.mark.leveret_only
 
@@ -74,3 +75,13 @@ def test_a_file_from_windows_is_sent_as_it_is_or_as_text(command, channel, queue
     assert drain(channel, queue) == ["Zoë".encode(), b"Ann", b"Bo", b"Cy"]
     result = run(*command("publish", queue, "--text"), stdin="Zoë".encode("utf-16"))
     assert (result.returncode, b"not UTF-8" in result.stderr) == (1, True)
+
+
+def test_ctrl_c_that_also_ends_the_input_publishes_no_partial_line(command, channel, queue):
+    with running(*command("publish", queue)) as publisher:
+        publisher.stdin.write(b"whole\npartial")
+        wait_until(lambda: depth(channel, queue))
+        publisher.send_signal(signal.SIGINT)
+        publisher.communicate(timeout=DEADLINE_S)
+        assert publisher.returncode != 0
+    assert depth(channel, queue) == 1

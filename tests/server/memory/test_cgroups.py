@@ -11,7 +11,7 @@ SERVICE = "/system.slice/leveret.service"
 
 @pytest.fixture
 def limit_of(tmp_path):
-    """Each mount is its root, its folder, its type and its options."""
+    """Lay out cgroup files and read the limit. A mount is its root, folder, type and options."""
 
     def limit(cgroup, mounts, files):
         top = tmp_path / "sys fs"

@@ -1,3 +1,5 @@
+"""TLS listeners, client certificates and the reloading of certificates."""
+
 import socket
 import ssl
 from contextlib import ExitStack, closing, suppress

@@ -1,3 +1,5 @@
+"""WebSocket listeners in a running broker."""
+
 from contextlib import closing
 
 import pytest

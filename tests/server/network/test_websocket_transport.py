@@ -1,4 +1,4 @@
-"""The WebSocket layer under a protocol of the test's own. STOMP and MQTT test it in the broker."""
+"""The WebSocket layer under a stub protocol. The tests of STOMP and MQTT cover it in the broker."""
 
 import asyncio
 import socket
@@ -31,6 +31,8 @@ def framed(body):
 
 
 class Recorder(asyncio.Protocol):
+    """A protocol that records what its transport tells it."""
+
     def __init__(self):
         self.endpoint = SimpleNamespace(is_loopback=True)
         self.received = bytearray()
@@ -54,6 +56,8 @@ class Recorder(asyncio.Protocol):
 
 
 class Rig:
+    """A WebSocket server for a `Recorder`, on an event loop of its own."""
+
     def __init__(self, loop, stack):
         self.loop, self.stack = loop, stack
         self.protocols, self.lines = [], []
@@ -74,7 +78,7 @@ class Rig:
             self.protocols.append(Recorder())
             return self.protocols[-1]
 
-        factory = self.sockets.around(record, ("v2.test", "test"), ends)
+        factory = self.sockets.wrap(record, ("v2.test", "test"), ends)
         server = self.call(lambda: self.loop.create_server(factory, "127.0.0.1", 0, ssl=tls))
         self.stack.callback(self.call, server.close)
         return server.sockets[0].getsockname()[1]

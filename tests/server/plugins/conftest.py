@@ -1,3 +1,5 @@
+"""Fixtures that install a test's plugin and run a broker with it."""
+
 import contextlib
 import sys
 from types import ModuleType
@@ -11,7 +13,7 @@ from leveret import Broker
 
 @pytest.fixture
 def install(tmp_path, monkeypatch):
-    """Lays out a package's metadata as pip does, with an entry point that leads to `setup`."""
+    """Give a function that writes package metadata as pip does, with an entry point to `setup`."""
     module = ModuleType("plugins_under_test")
     monkeypatch.setitem(sys.modules, module.__name__, module)
 
@@ -29,7 +31,7 @@ def install(tmp_path, monkeypatch):
 
 @pytest.fixture
 def start(install):
-    """Runs a broker with the plugin `trial`, until the test ends."""
+    """Give a function that runs a broker with the plugin `trial` until the test ends."""
     with contextlib.ExitStack() as running:
 
         def start_with(setup, table=None, **settings):
@@ -42,7 +44,7 @@ def start(install):
 
 @pytest.fixture
 def open_channel(start):
-    """In confirm mode, on a connection of its own."""
+    """Give a function that opens a channel in confirm mode, on a connection of its own."""
     connections = []
 
     def open_to(broker, name="guest", password="guest"):

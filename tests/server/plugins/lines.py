@@ -1,3 +1,5 @@
+"""A client for the line-based protocols that the tests' plugins serve."""
+
 import socket
 
 from tests.support.waiting import DEADLINE_S
@@ -23,7 +25,7 @@ class Lines:
         self._socket.sendall(line.encode() + b"\n")
 
     def read(self):
-        """None once the broker has closed the connection."""
+        """Return the next line, or None once the broker has closed the connection."""
         try:
             return self._file.readline().decode().strip() or None
         except ConnectionResetError:

@@ -69,16 +69,16 @@ def device(broker, scheme="sensors", tls=None):
     return Lines(urlsplit(broker.listener(scheme)).port, tls)
 
 
-def test_it_is_listed_with_what_it_adds(broker):
+def test_the_plugin_is_listed_with_what_it_adds(broker):
     api = Api.of(broker)
     names = ["consistent_hash", "mqtt", "sensors", "shovel", "stomp"]
     assert sorted(api.names("plugins")) == sorted(api.get("nodes")[0]["enabled_plugins"]) == names
-    [plugin] = [each for each in api.get("plugins") if each["name"] == "sensors"]
+    [plugin] = [item for item in api.get("plugins") if item["name"] == "sensors"]
     assert (plugin["package"], plugin["version"]) == ("leveret-sensors", "1.0.0")
     assert plugin["routes"] == ["GET /api/sensors/{sensor}"]
     overview = api.get("overview")
-    assert {"x-threshold", "topic"} < {each["name"] for each in overview["exchange_types"]}
-    protocols = {each["protocol"] for each in overview["listeners"]}
+    assert {"x-threshold", "topic"} < {item["name"] for item in overview["exchange_types"]}
+    protocols = {item["protocol"] for item in overview["listeners"]}
     assert {"sensors", "sensors/ssl", "http/web-sensors"} < protocols
 
 
@@ -96,17 +96,17 @@ def test_high_readings_reach_amqp_across_a_crash_and_the_latest_reaches_http(bro
     with device(broker) as boiler:
         lines = "boiler a-secret", "heat 99", "heat 71.5"
         assert [boiler.ask(line) for line in lines] == ["OK"] * 3
-        assert [(each["user"], each["protocol"]) for each in api.get("connections")] == [
+        assert [(item["user"], item["protocol"]) for item in api.get("connections")] == [
             ("boiler", "sensors")
         ]
-    assert [each["payload"] for each in api.take("%2F", "alerts")] == ["95", "99"]
+    assert [item["payload"] for item in api.take("%2F", "alerts")] == ["95", "99"]
     latest = {"sensor": "boiler.heat", "value": 71.5}
     wait_until(lambda: api.send("GET", "sensors/boiler.heat").json == latest)
     assert api.status("GET", "sensors/kettle") == 404
     assert api.anonymous().status("GET", "sensors/boiler.heat") == 401
 
 
-def test_its_protocol_runs_over_tls_and_websocket(broker, authority):
+def test_the_plugins_protocol_runs_over_tls_and_websocket(broker, authority):
     with device(broker, "sensorss", authority.context()) as boiler:
         assert boiler.ask("boiler a-secret") == "OK"
     url = broker.listener("ws") + "ws"

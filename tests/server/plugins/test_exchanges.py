@@ -1,3 +1,5 @@
+"""A plugin's exchange type sees decoded messages, and its faults fail only one operation."""
+
 import asyncio
 from contextlib import closing
 
@@ -44,7 +46,7 @@ class Fragile(ExchangeType):
         super().unbind(binding)
 
     def route(self, message):
-        yield from (each for each in self.bindings if each.arguments == message.headers)
+        yield from (binding for binding in self.bindings if binding.arguments == message.headers)
         assert message.body != b"fail"
         if message.body in ODD_FAULTS:
             raise ODD_FAULTS[message.body]()
@@ -73,7 +75,7 @@ def bodies(broker, queue):
     return [message.body for message in BrokerControl(broker).messages(queue)]
 
 
-def test_it_sees_decoded_headers_and_arguments_for_every_message(broker, channel):
+def test_the_type_sees_decoded_headers_and_arguments_for_every_message(broker, channel):
     channel.queue_bind("q", "fragile", "", {"to": ["ada", 1]})
     for body, to in ((b"hers", ["ada", 1]), (b"his", "bob"), (b"hers too", ["ada", 1])):
         channel.basic_publish("fragile", "k", body, pika.BasicProperties(headers={"to": to}))
@@ -125,7 +127,7 @@ def test_a_fault_fails_the_transaction(broker, channel):
     assert bodies(broker, "q") == []
 
 
-def test_a_dead_letter_that_it_fails_to_route_is_parked(broker, channel):
+def test_a_dead_letter_that_the_type_fails_to_route_is_parked(broker, channel):
     channel.queue_bind("q", "fragile")
     channel.queue_declare("source", arguments={"x-dead-letter-exchange": "fragile"})
     channel.basic_publish("", "source", b"fail", pika.BasicProperties(expiration="60000"))
@@ -149,7 +151,7 @@ def test_a_stored_exchange_waits_for_its_plugin_to_come_back(install, open_chann
         assert bodies(broker, "q") == [b"routed"]
 
 
-def test_it_sees_a_small_body_also_while_others_fill_the_memory_for_bodies(start, open_channel):
+def test_the_type_sees_a_small_body_even_while_the_memory_for_bodies_is_full(start, open_channel):
     seen = []
 
     class Recording(ExchangeType):
@@ -166,7 +168,7 @@ def test_it_sees_a_small_body_also_while_others_fill_the_memory_for_bodies(start
             wire.open_channel(number)
             wire.send(method_frame(number, spec.Basic.Publish()), header_frame(number, 1 << 20))
             wire.send(frame(BODY, number, b"begun"))
-        wire.open_channel(17)  # So all of that has been read.
+        wire.open_channel(17)  # Its reply shows that all of that has been read.
         small = bytes(range(256)) * 4096
         for body in (small, small + b"!"):
             channel.basic_publish("recording", "", body)

@@ -72,7 +72,9 @@ def prepare(api):
 def contents(data_dir):
     with Broker(data_dir=str(data_dir)) as broker:
         control = BrokerControl(broker)
-        return [[each.body for each in control.messages(name)] for name in ("first", "second")]
+        return [
+            [message.body for message in control.messages(name)] for name in ("first", "second")
+        ]
 
 
 def by_amqp(broker):

@@ -1,4 +1,4 @@
-"""Exceptions that would end any other Python program."""
+"""A plugin's `SystemExit`, `KeyboardInterrupt` or cancellation does not end the broker."""
 
 import asyncio
 import os
@@ -24,7 +24,7 @@ def throw(error):
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit, BaseException])
-def test_none_gets_past_a_call_into_the_plugin(start, open_channel, error):
+def test_no_exception_escapes_a_call_into_the_plugin(start, open_channel, error):
     async def fail(_):
         raise error
 

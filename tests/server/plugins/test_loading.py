@@ -1,3 +1,5 @@
+"""Plugins are found and loaded by name, and one that cannot be loaded stops the start."""
+
 import sys
 from dataclasses import dataclass
 from importlib.metadata import distribution
@@ -29,14 +31,14 @@ async def answer_opaquely(request) -> Opaque:
     return Opaque()
 
 
-def test_the_built_in_ones_are_where_their_entry_points_say():
+def test_the_built_in_plugins_are_where_their_entry_points_say():
     declared = distribution("leveret").entry_points.select(group="leveret.plugins")
     assert {entry.name: entry.value for entry in declared} == {
         name: f"{module}:setup" for name, module in BUILT_IN_PLUGINS.items()
     }
 
 
-def test_only_those_that_are_named_are_loaded(install):
+def test_only_named_plugins_are_loaded(install):
     install("trial", "a_module_that_does_not_exist:setup")
     with Broker() as broker:
         assert Api(broker.http_url).names("plugins") == list(BUILT_IN_PLUGINS)
@@ -45,7 +47,7 @@ def test_only_those_that_are_named_are_loaded(install):
         assert Api(broker.http_url).get("plugins") == []
 
 
-def test_one_that_is_absent_stops_the_start(install):
+def test_a_missing_plugin_stops_the_start(install):
     install("trial", print)
     with pytest.raises(StartError, match=r"'trail': no installed .* did you mean 'trial'"):
         Broker(plugins="defaults,trail").__enter__()
@@ -78,7 +80,7 @@ def test_a_name_that_two_packages_claim_stops_the_start(install):
         (lambda r: None, {"port": 0}, "adds no protocol"),
     ],
 )
-def test_one_that_fails_to_load_stops_the_start_with_its_name(start, setup, table, problem):
+def test_a_plugin_that_fails_to_load_stops_the_start_with_its_name(start, setup, table, problem):
     with pytest.raises(StartError, match=f"^cannot load the plugin 'trial': .*{problem}"):
         start(setup, table)
 

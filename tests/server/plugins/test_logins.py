@@ -1,3 +1,5 @@
+"""A plugin's authenticator admits users that the broker does not have."""
+
 import asyncio
 import threading
 
@@ -22,13 +24,15 @@ async def first(credentials):
 
 
 async def second(credentials):
-    """The password says what its user may declare."""
+    """Accept a login, with the password as the pattern of what the user may declare."""
     return Account({"/": Permissions(configure=credentials.password)}, ["management"])
 
 
 @pytest.fixture
 def broker(start):
-    return start(lambda registry: [registry.add_authenticator(each) for each in (first, second)])
+    return start(
+        lambda registry: [registry.add_authenticator(backend) for backend in (first, second)]
+    )
 
 
 def test_each_login_has_the_rights_that_it_was_given(broker, open_channel):

@@ -1,3 +1,5 @@
+"""A fault in a plugin's protocol ends one connection, and loses no message."""
+
 import pytest
 
 from leveret.broker.session.client import Client
@@ -9,16 +11,25 @@ from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.leveret_only
 
-GIVEN_BACK = QueueState(ready=1, unacked=0, consumers=0)
+REQUEUED = QueueState(ready=1, unacked=0, consumers=0)
 
 
 class Raw(DeliverySink):
-    """On the broker's own objects. It consumes `q`, and fails in the method that a line names."""
+    """A protocol on the broker's own objects.
+
+    It consumes `q`, and fails where a line tells it to.
+    """
 
     def __init__(self, broker, link):
         self._link, self._failing = link, []
         self._client = Client(broker.vhosts["/"], broker.users.by_name["guest"])
-        self._client.connect(link.endpoint, lambda: self._check("alarm"), self.shut_down)
+        self._scheduler = broker.scheduler
+        broker.connections.add(
+            self._client,
+            link.endpoint,
+            on_alarm=lambda: self._check("alarm"),
+            on_shut_down=self.shut_down,
+        )
 
     def _check(self, method):
         assert method not in self._failing
@@ -26,7 +37,8 @@ class Raw(DeliverySink):
     def feed(self, data):
         self._failing = data.decode().split()
         self._check("feed")
-        Session(self._client, self, 1).consume("q", "", "auto" in self._failing, False, b"")
+        session = Session(self._client, self, 1)
+        self._scheduler.spawn(session.subscribe("q", auto_ack="auto" in self._failing))
 
     def drained(self):
         pass
@@ -78,20 +90,20 @@ def test_a_fault_ends_that_connection_and_loses_no_message(raw, failing):
     broker, api, control = raw
     with Lines(broker.ports["trial"]) as client:
         assert client.ask(failing) is None
-    assert (control.queue("q"), api.get("connections")) == (GIVEN_BACK, [])
+    assert (control.queue("q"), api.get("connections")) == (REQUEUED, [])
     with Lines(broker.ports["trial"]) as client:
         assert client.ask("none") == "m"
 
 
-def test_what_a_connection_fails_to_give_back_is_taken_back(raw):
+def test_messages_are_requeued_even_if_the_connection_fails_to_close(raw):
     broker, _, control = raw
     with Lines(broker.ports["trial"]) as client:
         assert client.ask("lost") == "m"
-    assert control.queue("q") == GIVEN_BACK
+    assert control.queue("q") == REQUEUED
 
 
 @pytest.mark.parametrize("failing", ["alarm", "cancelled", "cancelled shut_down"])
-def test_a_fault_in_what_the_broker_tells_it_ends_that_connection(raw, failing):
+def test_a_fault_in_a_callback_from_the_broker_ends_that_connection(raw, failing):
     broker, api, control = raw
     with Lines(broker.ports["trial"]) as client:
         assert client.ask(failing) == "m"
@@ -116,7 +128,7 @@ def stream(start):
 
 
 @pytest.mark.parametrize("ending", ["left", "closed", "fault"])
-def test_a_stream_gives_back_what_it_held_however_it_ends(stream, ending):
+def test_a_stream_requeues_its_messages_however_it_ends(stream, ending):
     broker, api, control = stream
     with Lines(broker.ports["trial"]) as client:
         assert client.ask("guest guest") == "m"

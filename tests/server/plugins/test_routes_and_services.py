@@ -1,3 +1,5 @@
+"""A plugin's HTTP routes, services and channels."""
+
 import asyncio
 import sys
 from dataclasses import dataclass
@@ -54,7 +56,7 @@ def test_a_route_is_checked_and_described_like_the_others(start):
     api.put("permissions/%2F/ada", configure="", write="", read="")
     assert "access to exchange" in ada.send("POST", "notes/%2F", note).json["reason"]
     assert ada.status("DELETE", "notes") == 401
-    assert [each["payload"] for each in api.take("%2F", "q")] == ["hello"]
+    assert [item["payload"] for item in api.take("%2F", "q")] == ["hello"]
     assert api.anonymous().get("echo?word=hi") == {"word": "hi"}
     paths = api.get("openapi.json")["paths"]
     assert paths["/api/notes/{vhost}"]["post"]["summary"] == "Leave a note."
@@ -74,7 +76,7 @@ def test_a_fault_fails_that_request(start, caplog):
     assert "The plugin 'trial' failed to answer DELETE /api/notes" in caplog.text
 
 
-def test_a_service_that_fails_ends_alone_and_gives_back_what_it_held(start, open_channel):
+def test_a_service_that_fails_ends_alone_and_requeues_its_messages(start, open_channel):
     async def fragile(runtime):
         async with runtime.channel() as channel:
             await channel.declare_queue("q")
@@ -111,7 +113,7 @@ def test_awaiting_what_was_cancelled_is_a_fault(start):
 
     api = Api.of(start(setup))
     assert api.status("GET", "lookup") == 500
-    assert [(each["faults"], each["services_failed"]) for each in api.get("plugins")] == [(2, 1)]
+    assert [(item["faults"], item["services_failed"]) for item in api.get("plugins")] == [(2, 1)]
 
 
 def test_a_guarded_callback_fails_alone(start):

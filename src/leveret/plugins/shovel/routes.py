@@ -21,6 +21,8 @@ Health = Literal["starting", "running", "held_up", "stopped"]
 
 
 class Shovel(Struct):
+    """The status of a shovel."""
+
     node: str
     vhost: str
     name: str
