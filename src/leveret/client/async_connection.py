@@ -89,7 +89,6 @@ class AsyncConnection(Connection, asyncio.Protocol):
             (transport.resume_reading if is_reading else transport.pause_reading)()
 
     def error(self, problem: str, code: int = 0) -> ClientError:
-        """Return an error that names this connection's broker."""
         return ClientError(f"{self._role} {self.uri.redacted}: {problem}", code)
 
     def fail(self, error: ClientError) -> None:
@@ -159,9 +158,6 @@ class AsyncConnection(Connection, asyncio.Protocol):
 
     def _lost_error(self, cause: Exception | None) -> ClientError:
         return self.error(f"the connection was lost: {_describe(cause) if cause else 'it hung up'}")
-
-    def _silence_error(self) -> ClientError:
-        return self.error("its heartbeats have stopped")
 
 
 def _copy(error: ClientError) -> ClientError:

@@ -43,6 +43,9 @@ class BlockingConnection(Connection):
         replies, self._replies = self._replies, []
         return replies
 
+    def error(self, problem: str) -> ClientError:
+        return ClientError(f"lost {self.address}: {problem}")
+
     def fail(self, error: ClientError) -> None:
         super().fail(error)
         self._poller.error = self._poller.error or error
@@ -64,8 +67,4 @@ class BlockingConnection(Connection):
         return error
 
     def _lost_error(self, cause: Exception | None) -> ClientError:
-        reason = describe_os_error(cause) if cause else "it hung up"
-        return ClientError(f"lost {self.address}: {reason}")
-
-    def _silence_error(self) -> ClientError:
-        return ClientError(f"lost {self.address}: its heartbeats have stopped")
+        return self.error(describe_os_error(cause) if cause else "it hung up")

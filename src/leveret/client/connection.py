@@ -140,7 +140,7 @@ class Connection(ABC):
         """
         self._silent_ticks += 1
         if self._silent_ticks > _SILENT_TICKS_MAX:
-            self._fail_and_abort(self._silence_error())
+            self._fail_and_abort(self.error("its heartbeats have stopped"))
         else:
             self.send_heartbeat()
 
@@ -175,5 +175,5 @@ class Connection(ABC):
         """Return the error to report when the transport ends. `cause` is None after an EOF."""
 
     @abstractmethod
-    def _silence_error(self) -> ClientError:
-        """Return the error to report when the broker's heartbeats stop."""
+    def error(self, problem: str) -> ClientError:
+        """Return an error that names this connection's broker."""

@@ -77,11 +77,9 @@ class SocketTransport:
         selector.register(connected, selectors.EVENT_READ, self)
 
     def write(self, data: bytearray) -> None:
-        self._unsent.append(data)
-        if not self._is_paused:
-            self.send()
+        self.writelines([data])
 
-    def writelines(self, chunks: Iterable[bytes]) -> None:
+    def writelines(self, chunks: Iterable[bytes | bytearray]) -> None:
         self._unsent += chunks
         if not self._is_paused:
             self.send()

@@ -38,15 +38,14 @@ class PerfConnection(BlockingConnection):
         if self._transport is not None:
             self.socket.writelines(output.chunks)
         output.chunks.clear()
-        if self.protocol.output:
-            super().flush()
+        super().flush()
 
     def data_received(self, data: bytes) -> None:
         self._silent_ticks = 0
         try:
             other_frames = self.fast_path.feed(data, time.monotonic_ns())
         except (MalformedError, IndexError):
-            self._fail_and_abort(ClientError(f"lost {self.address}: it does not speak AMQP 0-9-1"))
+            self._fail_and_abort(self.error("it does not speak AMQP 0-9-1"))
             return
         if other_frames:
             super().data_received(other_frames)

@@ -147,9 +147,7 @@ def publish(
     help="How many may be on their way.  [default: 1000]",
 )
 @click.option(
-    "--ack-early",
-    is_flag=True,
-    help="Do not wait for the disk or the reader. May lose some.",
+    "--ack-early", is_flag=True, help="Do not wait for the disk or the reader. May lose some."
 )
 def consume(
     queue: str,
