@@ -66,7 +66,7 @@ def check(data):
         converse(node.host, unsent, random)
         node.host.advance(random.choice([0, 50, 4000]))
         for queue in list(node.broker.vhosts["/"].queues.values()):
-            queue.purge()  # Delayed messages would pass for a leak.
+            queue.backend.purge_now()  # Delayed messages would pass for a leak.
         node.host.settle()
         require_nothing_left(node.broker)
         for socket in sockets:

@@ -13,7 +13,8 @@ from fuzz import traffic
 from leveret.broker.arguments import Arguments
 from leveret.broker.binding import Binding, Destination
 from leveret.broker.errors import RefusalError
-from leveret.broker.queue.options import QueueOptions, require_same_options
+from leveret.broker.queue.features.registry import require_same_options
+from leveret.broker.queue.options import QueueOptions
 from leveret.broker.records import ExchangeRecord
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.headers import HeadersMatcher

@@ -18,7 +18,6 @@ from leveret.broker.limits import BrokerLimits
 from leveret.broker.options import BrokerOptions
 from leveret.broker.queue.consumers import Waitlist
 from leveret.broker.queue.dispatcher import Dispatcher
-from leveret.broker.queue.remote import Peers
 from leveret.broker.records import (
     AdminRecord,
     BindingRecord,
@@ -38,6 +37,7 @@ from leveret.broker.records import (
 from leveret.broker.routing.exchange import BUILT_IN_EXCHANGE_TYPES
 from leveret.broker.session.client import Client
 from leveret.broker.session.connections import Connections
+from leveret.broker.session.peers import Peers
 from leveret.broker.stored_clock import StoredClock
 from leveret.message.table import to_bytes
 from leveret.runtime.future import Future, wait_all

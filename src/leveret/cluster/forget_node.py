@@ -4,6 +4,7 @@ from functools import partial
 
 from leveret.broker.errors import not_found, precondition_failed
 from leveret.broker.queue.queue import Queue
+from leveret.broker.routing.exchange import delayed_exchange_of
 from leveret.cluster.definitions.batches import Proposal
 from leveret.cluster.definitions.keys import starts_key
 from leveret.cluster.membership.records import NODE_PREFIX
@@ -39,7 +40,7 @@ async def forget_node(cluster: ClusterNode, node: str) -> None:
     if node == members.local_name or members.peers[node].is_live:
         raise precondition_failed(f"node '{node}' is running; stop it first")
     for queue in queues_only_on(cluster, node):
-        exchange = queue.delayed_exchange
+        exchange = delayed_exchange_of(queue)
         if has_stale_replica(cluster, queue, node):
             continue
         if exchange is None:

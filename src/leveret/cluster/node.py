@@ -6,6 +6,8 @@ from functools import partial
 from msgspec.structs import replace
 
 from leveret.broker.broker import Broker
+from leveret.broker.queue.local.local_queue import feature_of
+from leveret.broker.queue.moves.mover import Mover
 from leveret.cluster.connection_counts import ConnectionCounts
 from leveret.cluster.definitions.local_records import encoded_definitions
 from leveret.cluster.definitions.registry import ClusterRegistry
@@ -124,8 +126,8 @@ class ClusterNode:
         await wait_all([client.close() for client in list(self._broker.clients)])
         await next_turn()
         queues = self.forwarding.local_queues.values()
-        busy = [queue.forwarder for queue in queues if queue.forwarder]
-        while busy := [forwarder for forwarder in busy if not forwarder.prepare_hand_over()]:
+        busy = [mover for queue in queues if (mover := feature_of(queue, Mover))]
+        while busy := [mover for mover in busy if not mover.prepare_hand_over()]:
             await self._broker.scheduler.sleep(_POLL_MS)
 
     def _may_have_b2f73c3_nodes(self) -> bool:

@@ -146,18 +146,17 @@ class Reconciler:
         """Mark the queues that were on an earlier disk as down, rather than serve them empty."""
         entries = self._mirror.entries
         for vhost in self._broker.vhosts.values():
-            for queue in [queue for queue in vhost.queues.values() if queue.remote is None]:
+            for queue in [queue for queue in vhost.queues.values() if queue.is_local()]:
                 entry = entries.get(keys.queue_key(vhost.name, queue.name))
                 is_older = (
                     entry is not None
                     and entry.create_revision <= self._broker.node_record.joined_at
                 )
                 if is_older and keys.state_key(vhost.name, queue.id) not in entries:
-                    queue.down_reason = (
+                    queue.mark_down(
                         f"its messages were on an earlier disk of node '{queue.owner_node}';"
                         " delete it, or bring that disk back"
                     )
-                    queue.is_sealed, queue.takes_all = True, False
                     _log.error("%r is down: %s.", queue.description(), queue.down_reason)
 
     def _require_empty(self) -> None:
@@ -178,7 +177,7 @@ class Reconciler:
         name, at_risk = self._members.local_name, 0
         for vhost in self._broker.vhosts.values():
             for queue in queues_and_delay_queues(vhost):
-                if queue.remote is None and self._was_taken_away(queue):
+                if queue.is_local() and self._was_taken_away(queue):
                     at_risk += _messages_in(queue)
         if at_risk:
             raise ClusterError(

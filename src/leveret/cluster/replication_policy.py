@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from leveret.broker.queue.features.parking_order import PARKED_QUEUE
+from leveret.broker.queue.parking import PARKED_QUEUE
 from leveret.broker.queue.queue import Queue
 from leveret.message.table import decode_value, split_table
 

@@ -3,8 +3,7 @@
 import pytest
 
 from leveret.broker.definitions.restore import restore_queue
-from leveret.broker.queue import intake
-from leveret.broker.queue.receipt import Receipt
+from leveret.broker.queue.publishing import PublishOptions, PublishOutcome
 from leveret.broker.records import QueueRecord
 from leveret.broker.session.client import Client
 from leveret.broker.session.session import DeliverySink, Session
@@ -53,12 +52,15 @@ class Rig:
 
     def consume(self, queue, tag, priority=0):
         table = encode_table({"x-priority": priority})
-        return self.session.consume(queue.name, str(tag), False, False, table)
+        subscribing = self.session.subscribe(queue.name, str(tag), arguments=table)
+        return queue.scheduler.spawn(subscribing).result()
 
     def publish(self, queue, count):
         for _ in range(count):
-            intake.publish_to_queue(
-                queue, Message(make_address("", queue.name), bytes(2), b""), Receipt()
+            queue.publish(
+                Message(make_address("", queue.name), bytes(2), b""),
+                PublishOptions(),
+                PublishOutcome(),
             )
         self.node.host.run_for(10)
 
@@ -107,7 +109,7 @@ def test_an_ack_under_a_shared_prefetch_resumes_few_consumers(rig):
     rig.session.settle(1, False, ACK)
     assert sum(consumer.next is not None for consumer in consumers) <= 2
     for queue in queues[1:-1]:  # The room must pass to the only one that can use it.
-        queue.purge()
+        queue.backend.purge_now()
     rig.node.host.run_for(10)
     assert rig.outlet.served == ["0", str(MANY - 1)]
 

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from leveret.broker.definitions.restore import restore_queue
 from leveret.broker.errors import RefusalError
 from leveret.broker.limits import BrokerLimits
-from leveret.broker.queue import intake
-from leveret.broker.queue.receipt import Receipt
+from leveret.broker.queue.local.factory import make_local_queue
+from leveret.broker.queue.publishing import PublishOptions, PublishOutcome
 from leveret.broker.records import QueueRecord
 from leveret.broker.session.client import Client
 from leveret.cluster.forwarding.forwarding import Forwarding
@@ -50,7 +50,7 @@ class Remote:
     def fill(self, count, size):
         for number in range(count):
             message = Message(make_address("", "q"), bytes(2), bytes([number]) * size)
-            intake.enqueue(self.queue, message, Receipt())
+            self.queue.publish(message, PublishOptions(), PublishOutcome())
         self.ingress.host.run_for(2000)
 
     def assert_all_arrive(self, count):
@@ -90,7 +90,7 @@ def test_the_inboxes_of_all_clients_that_do_not_read_share_one_limit():
 
 def test_what_many_queues_have_held_is_sent_to_their_leader_a_little_at_a_time():
     home, ingress = two_nodes(prepare=Forwarding)
-    traffic, receipt, queues = ingress.broker.peers, Receipt(), []
+    traffic, outcome, queues = ingress.broker.peers, PublishOutcome(), []
     messages = [Message(make_address("", ""), bytes(2), bytes(size)) for size in (1, MIB)]
     for number in range(1, 21):
         record = QueueRecord(number, "/", str(number), False, b"")
@@ -98,7 +98,7 @@ def test_what_many_queues_have_held_is_sent_to_their_leader_a_little_at_a_time()
         traffic.follow(restore_queue(ingress.vhost, record, durable=False), "home", 0)
     for message in messages:
         for queue in ingress.vhost.queues.values():
-            intake.publish_to_queue(queue, message, receipt)
+            queue.publish(message, PublishOptions(), outcome)
 
     ends = partial(traffic.connect, "home"), partial(home.broker.peers.connect, "ingress")
     offers, _ = link(home.host, *ends)
@@ -122,18 +122,18 @@ def test_a_healthy_queue_does_not_lift_the_pause_that_another_has_set():
         for node in ("lagging", "healthy")
     }
     pipes["lagging"].is_stopped = True
-    receipt = Receipt()
+    outcome = PublishOutcome()
     for _ in range(5):
         message = Message(make_address("", ""), bytes(2), bytes(MIB))
         for queue in ingress.vhost.queues.values():
-            intake.publish_to_queue(queue, message, receipt)
+            queue.publish(message, PublishOptions(), outcome)
 
     home.host.run_for(1000)
 
     assert home.vhost.queues["healthy"].ready() == 5
-    assert not receipt.pause.done
+    assert not outcome.pause.done
     pipes["lagging"].resume()
-    home.host.run_until(lambda: receipt.pause.done, "the pause to end")
+    home.host.run_until(lambda: outcome.pause.done, "the pause to end")
 
 
 def test_a_move_that_was_held_for_a_leader_pushes_no_message_out():
@@ -142,16 +142,18 @@ def test_a_move_that_was_held_for_a_leader_pushes_no_message_out():
     queue, traffic = restore_queue(node.vhost, record, durable=False), node.broker.peers
     backlog = queue.backlog
     backlog.index = 1  # As a copy that has stored something.
-    intake.enqueue(queue, Message(make_address("", "q"), bytes(2), b"resident"), Receipt())
+    queue.publish(
+        Message(make_address("", "q"), bytes(2), b"resident"), PublishOptions(), PublishOutcome()
+    )
     traffic.follow(queue, "", 0)
-    receipt = Receipt(is_move=True)
-    receipt.refuse_if_full = receipt.sender_keeps_copy = receipt.wants_commit = True
-    queue.remote.forward(Message(make_address("", "q"), bytes(2), b"moved"), receipt)
+    options, outcome = PublishOptions(is_move=True, refuse_if_full=True), PublishOutcome()
+    options.sender_keeps_copy = options.wants_commit = True
+    queue.try_publish(Message(make_address("", "q"), bytes(2), b"moved"), options, outcome)
 
-    traffic.lead(queue, backlog, 1)
+    traffic.lead(queue, make_local_queue(queue, backlog), 1)
 
-    assert "full" in str(receipt.commit.error)
-    assert queue.main_subqueue.peek().message.body == b"resident"
+    assert "full" in str(outcome.commit.error)
+    assert queue.backend.main_subqueue.peek().message.body == b"resident"
 
 
 def test_each_copy_of_a_staged_fan_out_counts_toward_the_limit():

@@ -6,8 +6,7 @@ import pytest
 from pika import spec
 
 from leveret.broker.definitions.restore import restore_queue
-from leveret.broker.queue import intake
-from leveret.broker.queue.receipt import Receipt
+from leveret.broker.queue.publishing import PublishOptions, PublishOutcome
 from leveret.broker.records import QueueRecord
 from leveret.cluster.forwarding import frames
 from leveret.cluster.forwarding.forwarding import Forwarding
@@ -74,7 +73,7 @@ class Pair:
     def fill(self, numbers, size=1):
         for number in numbers:
             message = Message(make_address("", "q"), bytes(2), bytes([number]) * size)
-            intake.enqueue(self.queue, message, Receipt())
+            self.queue.publish(message, PublishOptions(), PublishOutcome())
         self.home.host.run_for(100)
 
     def cut(self):
@@ -94,7 +93,7 @@ def untouched(numbers):
 def test_cancels_leave_no_count_on_paged_out_messages(arguments):
     pair = Pair(arguments)
     pair.fill(range(200), size=2000)
-    assert pair.queue.main_subqueue.segment_list.paged_out
+    assert pair.queue.backend.main_subqueue.segment_list.paged_out
     for _ in range(3):
         reader = Reader(pair.ingress)
         pair.deliveries.is_stopped = True

@@ -57,7 +57,7 @@ def test_the_id_of_a_qos_2_message_that_was_purged_in_flight_is_released(node, o
     client.publish("t", qos=2)
     sent = client.expect(PUBLISH)
     client.close()
-    node.queues["mqtt-subscription-sqos1"].purge()
+    node.queues["mqtt-subscription-sqos1"].backend.purge_now()
     for _ in range(others):
         node.connect().publish("t", b"next", 2)
     client = node.connect("s", lasting=True)

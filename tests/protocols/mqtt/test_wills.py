@@ -93,7 +93,7 @@ def test_a_will_waits_for_a_full_queue_and_reaches_the_others_once(node, restart
     if restarts:
         node.restart()
     assert depths(node) == (1, 2)
-    node.queues["full"].purge()
+    node.queues["full"].backend.purge_now()
     node.wait(20)
     assert depths(node) == (1, 2)
     assert not node.broker.plugin_state.records_of("/", "mqtt.will")

@@ -149,7 +149,7 @@ def test_half_a_fan_out_stops_the_broker(install, tmp_path, publish):
 
 
 def purge_first(node):
-    node.broker.vhosts["/"].queues["first"].purge()
+    node.broker.vhosts["/"].queues["first"].backend.purge_now()
 
 
 async def purge_first_in_a_task(node):

@@ -1,5 +1,8 @@
 """Takes every message out of a broker, which must then be left holding nothing."""
 
+from leveret.broker.queue.features.deduplication import Deduplication
+from leveret.broker.queue.features.groups import Groups
+from leveret.broker.queue.local.local_queue import feature_of
 from leveret.storage.layout import BODIES, JOURNAL, SEGMENTS
 from leveret.storage.subqueue_keys import DEDUPLICATION_SUBQUEUES
 from tests.storage.simulation.errors import require
@@ -41,7 +44,7 @@ def drain(node):
         )
         return is_undamaged() and not holds_some and channel.is_answered() and node.is_caught_up()
 
-    if any(queue.deduplication for queue in node.vhost.queues.values()):
+    if any(feature_of(queue, Deduplication) for queue in node.vhost.queues.values()):
         node.run_until(holds_only_keys, "the queues to drain")
         node.host.jump(HOUR_MS)
     node.run_until(is_empty, "the queues to drain")
@@ -79,7 +82,7 @@ def _check_nothing_is_left(node):
         left[f"bytes of {name}"] = queue.backlog.ready_bytes
         left[f"waiting messages of {name}"] = queue.delayed()
         left[f"waiting bytes of {name}"] = queue.delayed_bytes()
-        left[f"held groups of {name}"] = queue.groups and queue.groups.held()
+        left[f"held groups of {name}"] = (groups := feature_of(queue, Groups)) and groups.held()
         subqueues = queue.backlog.subqueues.values()
         left[f"durable bytes of {name}"] = sum(
             abs(subqueue.durable_bytes) for subqueue in subqueues

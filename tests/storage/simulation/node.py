@@ -4,7 +4,7 @@ from random import Random
 
 from leveret.broker.broker import Broker
 from leveret.broker.limits import BrokerLimits
-from leveret.runtime.future import NotYetError
+from leveret.broker.queue.local.local_queue import local_queue
 from leveret.storage.errors import DamageError
 from leveret.storage.store import Store
 from tests.storage.simulation.client import Client
@@ -17,10 +17,8 @@ _GOODBYE_MS = 1000
 
 def has_requeued_all(queue):
     """Return whether the queue's requeues are done, or a full disk holds them up."""
-    try:
-        return queue.ready_count() >= 0
-    except NotYetError:
-        return False
+    local = local_queue(queue)
+    return local is None or local.requeues_ended() is None
 
 
 class Node:

@@ -2,6 +2,8 @@
 
 from itertools import chain
 
+from leveret.broker.queue.features.groups import Groups
+from leveret.broker.queue.local.local_queue import feature_of
 from leveret.storage.layout import BODIES, CATALOG, JOURNAL, SEGMENTS
 from leveret.storage.subqueue_keys import DEDUPLICATION_SUBQUEUES, DELAY_SUBQUEUE, RETRY_SUBQUEUE
 
@@ -107,7 +109,9 @@ class PathWatcher:
             self._count("keys copied", DEDUPLICATION_SUBQUEUES[1] in subqueues)
             self._count(
                 "group on disk",
-                queue.groups and queue.groups.behind and _has_paged_out(queue.main_subqueue),
+                (groups := feature_of(queue, Groups))
+                and groups.behind
+                and _has_paged_out(queue.backend.main_subqueue),
             )
         for exchange in node.vhost.exchanges.values():
             delay_queue = exchange.delay_queue

@@ -3,9 +3,14 @@
 Each is called once after a recovery, with `is_first` set, and then before every turn.
 """
 
+from leveret.broker.queue.features.deduplication import Deduplication
+from leveret.broker.queue.features.delays import Delays
+from leveret.broker.queue.features.groups import Groups
+from leveret.broker.queue.local.local_queue import feature_of
 
-def _features_named(node, feature):
-    return filter(None, (getattr(queue, feature) for queue in node.vhost.queues.values()))
+
+def _features(node, feature):
+    return filter(None, (feature_of(queue, feature) for queue in node.vhost.queues.values()))
 
 
 def _make_due_early(entries):
@@ -20,12 +25,12 @@ def store_keys_in_a_later_batch(node, _is_first):
 
 
 def forget_keys_at_restart(node, is_first):
-    for keys in _features_named(node, "deduplication") if is_first else ():
+    for keys in _features(node, Deduplication) if is_first else ():
         keys._table.clear()
 
 
 def keep_keys_after_settling(node, _is_first):
-    for keys in _features_named(node, "deduplication"):
+    for keys in _features(node, Deduplication):
         for shard in keys._table.shards:
             words = shard.words
             for at in range(2, len(words), 3):
@@ -34,39 +39,38 @@ def keep_keys_after_settling(node, _is_first):
 
 
 def forget_holds_at_restart(node, is_first):
-    for groups in _features_named(node, "groups") if is_first else ():
+    for groups in _features(node, Groups) if is_first else ():
         groups._holding_subqueues.clear()
 
 
 def let_go_of_groups_at_delivery(node, _is_first):
-    for queue in node.vhost.queues.values():
-        if queue.groups:
-            queue.groups._holders.clear()
-            queue.groups.note_purge()
+    for groups in _features(node, Groups):
+        groups._holders.clear()
+        groups.on_purged()
 
 
 def stop_looking_past_a_held_group(node, _is_first):
-    for groups in _features_named(node, "groups"):
+    for groups in _features(node, Groups):
         is_held = groups.held() > 0
         groups._share = 0 if is_held else 1 << 30
         groups._budget.limit = -1
 
 
 def release_delays_early(node, _is_first):
-    for waiting in _features_named(node, "waiting"):
-        _make_due_early(waiting.delays.tail)
-        waiting._looks = True
+    for delays in _features(node, Delays):
+        _make_due_early(delays.delayed.tail)
+        delays._is_check_due = True
 
 
 def forget_waits_at_restart(node, is_first):
-    for waiting in _features_named(node, "waiting") if is_first else ():
-        for entry in waiting.retries.tail:
+    for delays in _features(node, Delays) if is_first else ():
+        for entry in delays.retries.tail:
             entry.deadline_ms = 0
 
 
 def release_delays_out_of_order(node, _is_first):
-    for waiting in _features_named(node, "waiting"):
-        for entry in waiting.delays.tail[:1]:
+    for delays in _features(node, Delays):
+        for entry in delays.delayed.tail[:1]:
             entry.deadline_ms = max(entry.deadline_ms, node.host.now_ms() // 500 * 500 + 100)
 
 

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Final, final
+from typing import Final, final
 
 from leveret.broker.arguments import require_same
 from leveret.broker.errors import RefusalError, ReplyCode, access_refused, precondition_failed
-from leveret.broker.queue.features.parking_order import PARKED_QUEUE
-from leveret.broker.queue.options import QueueOptions, require_same_options
-from leveret.broker.queue.queue import Queue
+from leveret.broker.queue.features.registry import require_same_options
+from leveret.broker.queue.options import QueueOptions
+from leveret.broker.queue.parking import PARKED_QUEUE
+from leveret.broker.queue.queue import Queue, QueueOwner
 from leveret.message.table import encode_value, join_table, split_table
-
-if TYPE_CHECKING:
-    from leveret.broker.session.client import Client
 
 RESERVED_PREFIX: Final = "amq."
 
@@ -26,7 +24,7 @@ class QueueDeclaration:
         name: str,
         *,
         durable: bool,
-        exclusive_owner: Client | None = None,
+        exclusive_owner: QueueOwner | None = None,
         auto_delete: bool = False,
         arguments: bytes = b"",
         is_server_named: bool = False,

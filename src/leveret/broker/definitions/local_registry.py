@@ -7,8 +7,9 @@ from leveret.broker.binding import Binding
 from leveret.broker.definitions.admin_records import AdminRecords
 from leveret.broker.definitions.declarations import QueueDeclaration
 from leveret.broker.definitions.registry import DefinitionRegistry
-from leveret.broker.definitions.vhost import VirtualHost
+from leveret.broker.definitions.vhost import VirtualHost, vhost_of
 from leveret.broker.errors import not_found
+from leveret.broker.queue.local.local_queue import local_queue
 from leveret.broker.queue.options import QueueOptions
 from leveret.broker.queue.queue import Queue
 from leveret.broker.record_store import RecordStore
@@ -64,7 +65,7 @@ class LocalRegistry(DefinitionRegistry):
         return None
 
     def delete_queue(self, queue: Queue, *, seal: bool) -> Future:
-        return queue.vhost.removals.remove(queue)
+        return vhost_of(queue).removals.remove(queue)
 
     def delete_unused_queue(self, queue: Queue) -> Future | None:
         return self.delete_queue(queue, seal=False)
@@ -83,9 +84,10 @@ class LocalRegistry(DefinitionRegistry):
         return self._vhosts[exchange.vhost_name].removals.remove(exchange)
 
     def on_exchange_unused(self, exchange: Exchange) -> bool:
-        if exchange.delay_queue is None or not exchange.holds_messages():
+        local = None if exchange.delay_queue is None else local_queue(exchange.delay_queue)
+        if local is None or not exchange.holds_messages():
             return True
-        exchange.delay_queue.open_keep_alive().is_unused = True
+        local.delete_when_empty()
         return False
 
     def bind(self, binding: Binding) -> Future:

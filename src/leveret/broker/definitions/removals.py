@@ -11,8 +11,7 @@ from typing import Final, final
 from leveret.broker.binding import Binding, Destination
 from leveret.broker.context import BrokerContext
 from leveret.broker.definitions.registry import DefinitionRegistry
-from leveret.broker.queue.ending import drop, end, has_messages_to_move
-from leveret.broker.queue.features.parking_order import PARKED_QUEUE
+from leveret.broker.queue.parking import PARKED_QUEUE
 from leveret.broker.queue.queue import Queue
 from leveret.broker.routing.destinations import Destinations
 from leveret.broker.routing.exchange import Exchange, source_of
@@ -93,20 +92,20 @@ class Removals:
 
     def _unlist(self, destination: Destination, cascade: _Cascade) -> None:
         cascade.unlisted.append(destination)
-        destination.deleted = True
         self._hold_name(destination)
         self._router.invalidate_routes()
         if not isinstance(destination, Queue):
+            destination.deleted = True
             delay_queue = self._destinations.exchanges.pop(destination.name).delay_queue
             if delay_queue is not None:
-                delay_queue.deleted = True
+                delay_queue.mark_deleted()
             return
         if self._destinations.reply_queues.pop(destination.name, None) is None:
             del self._destinations.queues[destination.name]
-            self._context.churn.queue_deleted += destination.remote is None
+            self._context.churn.queue_deleted += destination.is_local()
         if destination.exclusive_owner is not None:
             del destination.exclusive_owner.exclusive_queues[destination]
-        end(destination)
+        destination.mark_deleted()
 
     def _hold_name(self, destination: Destination) -> None:
         key = "queue" if isinstance(destination, Queue) else "exchange", destination.name
@@ -129,7 +128,7 @@ class Removals:
             destination = cascade.unlisted.pop()
             # The broker itself declares the parking queue, and cannot wait for its name.
             may_wait = destination.name != PARKED_QUEUE
-            if may_wait and isinstance(destination, Queue) and has_messages_to_move(destination):
+            if may_wait and isinstance(destination, Queue) and destination.has_messages_to_move():
                 must_finish = destination.stored or self._registry.can_always_park()
                 await self._drain(destination, stop_if_stuck=not must_finish)
             bindings = list(destination.inbound_bindings)
@@ -157,8 +156,8 @@ class Removals:
     async def _drain(self, queue: Queue, *, stop_if_stuck: bool) -> None:
         """Wait until a deleted queue has sent its dead letters."""
         self._draining[queue] = None
-        while queue in self._draining and has_messages_to_move(queue):
-            if stop_if_stuck and queue.has_stuck_outgoing():
+        while queue in self._draining and queue.has_messages_to_move():
+            if stop_if_stuck and queue.backend.has_stuck_outgoing():
                 return
             await queue.backlog.next_progress().wait()
         self._draining.pop(queue, None)
@@ -167,14 +166,14 @@ class Removals:
         if isinstance(destination, Queue) and destination in self._draining:
             self._context.scheduler.spawn(self._drop_when_drained(destination))
         elif isinstance(destination, Queue):
-            drop(destination)
+            destination.drop()
         elif isinstance(destination, Exchange) and destination.delay_queue is not None:
-            drop(destination.delay_queue)
+            destination.delay_queue.drop()
 
     async def _drop_when_drained(self, queue: Queue) -> None:
         """Drop a deleted transient queue once its dead letters have left. Its name is free."""
         await self._drain(queue, stop_if_stuck=False)
-        drop(queue)
+        queue.drop()
 
     def _remove_binding(self, binding: Binding, cascade: _Cascade) -> None:
         source, destination = source_of(binding), binding.destination

@@ -5,21 +5,16 @@ The record was accepted once, so nothing here refuses it.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from msgspec.structs import replace
 
 from leveret.broker.binding import Binding, Matcher
 from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.errors import RefusalError, describe
 from leveret.broker.queue.options import usable_arguments
-from leveret.broker.queue.queue import Queue
+from leveret.broker.queue.queue import Queue, QueueOwner
 from leveret.broker.records import BindingRecord, ExchangeRecord, QueueRecord
 from leveret.broker.routing.exchange import Exchange, make_matcher
 from leveret.broker.routing.unavailable import UnavailableMatcher
-
-if TYPE_CHECKING:
-    from leveret.broker.session.client import Client
 
 
 def restore_record(
@@ -41,7 +36,7 @@ def restore_queue(
     record: QueueRecord,
     *,
     durable: bool = True,
-    exclusive_owner: Client | None = None,
+    exclusive_owner: QueueOwner | None = None,
 ) -> Queue:
     record = replace(record, arguments=usable_arguments(record.arguments))
     options = vhost.parse_queue_options(record.name, record.arguments)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Final, final
+from typing import TYPE_CHECKING, Final, cast, final
+
+from mypy_extensions import i64
 
 from leveret.broker.arguments import Arguments
-from leveret.broker.binding import Binding, Destination
-from leveret.broker.context import BrokerContext
+from leveret.broker.binding import Binding, BindingSource, Destination
 from leveret.broker.counts import Counts
 from leveret.broker.definitions.declarations import (
     QueueDeclaration,
@@ -19,10 +20,13 @@ from leveret.broker.definitions.removals import Removals
 from leveret.broker.discards import Discards
 from leveret.broker.errors import RefusalError, ReplyCode, describe, no_such, precondition_failed
 from leveret.broker.queue.backoff import require_ordered_bounds
-from leveret.broker.queue.features.parking_order import PARKED_QUEUE
-from leveret.broker.queue.options import KNOWN_ARGUMENTS, QueueOptions
-from leveret.broker.queue.parking import Parking
-from leveret.broker.queue.queue import Queue
+from leveret.broker.queue.features.expiry_exemption import restore_exemption
+from leveret.broker.queue.features.registry import known_arguments, parse_options
+from leveret.broker.queue.lifecycle import QueueEvent
+from leveret.broker.queue.local.factory import make_local_queue
+from leveret.broker.queue.options import QueueOptions
+from leveret.broker.queue.parking import PARKED_QUEUE
+from leveret.broker.queue.queue import Queue, QueueOwner, VhostView
 from leveret.broker.records import ExchangeRecord, QueueRecord, VhostRecord
 from leveret.broker.routing.destinations import DELAY_QUEUE_PREFIX as DELAY_QUEUE_PREFIX  # SHIM
 from leveret.broker.routing.destinations import Destinations
@@ -33,11 +37,11 @@ from leveret.broker.routing.exchange import (
     make_matcher,
 )
 from leveret.broker.routing.router import Router
+from leveret.message.message import Message
 from leveret.runtime.future import Future
 
 if TYPE_CHECKING:
     from leveret.broker.broker import Broker
-    from leveret.broker.session.client import Client
 
 BUILT_IN_EXCHANGES: Final = {
     "": "direct",
@@ -50,7 +54,7 @@ BUILT_IN_EXCHANGES: Final = {
 
 
 @final
-class VirtualHost:
+class VirtualHost(VhostView):
     """A namespace of queues and exchanges. Permissions are checked above, in `session.topology`.
 
     `declare_*`, `delete_*`, `bind` and `unbind` check a request and pass it to the registry. Their
@@ -58,14 +62,12 @@ class VirtualHost:
     """
 
     def __init__(self, record: VhostRecord, context: Broker, registry: DefinitionRegistry) -> None:
+        super().__init__(record.name, context, context.dispatcher, Discards(context.discards))
         self.record = record
-        self.name = record.name
         self.broker = context
-        self.context: BrokerContext = context
         self.registry = registry
         self.deletion: Future | None = None  # Set when its deletion begins.
         self.closed_session_counts = Counts()
-        self.discards = Discards(context.discards)
         self._destinations = destinations = Destinations()
         self.exchanges = destinations.exchanges
         self.queues = destinations.queues
@@ -80,7 +82,6 @@ class VirtualHost:
             self.exchanges[name] = Exchange(
                 built_in, make_matcher(context.exchange_types, built_in)
             )
-        self.parking = Parking(self)
 
     def require_open(self) -> None:
         if self.deletion is not None:
@@ -97,15 +98,6 @@ class VirtualHost:
     def find_target(self, name: str) -> Queue | None:
         """Look up a queue, a reply queue, or the queue of a delayed exchange."""
         return self._destinations.find_target(name)
-
-    def declare_queue(self, *unused: object) -> Queue | None:  # SHIM
-        return self.parking_queue()
-
-    def expire_queue(self, queue: Queue) -> None:  # SHIM
-        self.registry.expire_queue(queue)
-
-    def delete_unused_queue(self, queue: Queue) -> Future | None:  # SHIM
-        return self.registry.delete_unused_queue(queue)
 
     def get_or_create_queue(self, declaration: QueueDeclaration) -> Future[Queue]:
         """Create a queue, or check that the existing one is equivalent.
@@ -148,8 +140,8 @@ class VirtualHost:
         if not table:
             return self._default_options
         arguments = Arguments(table, describe("queue", name, self.name))
-        arguments.warn_of_misspellings(KNOWN_ARGUMENTS, self.context.hint_log)
-        return QueueOptions(arguments)
+        arguments.warn_of_misspellings(known_arguments(), self.context.hint_log)
+        return parse_options(arguments)
 
     async def _declare_queue(self, declaration: QueueDeclaration) -> Queue:
         name, owner = declaration.name, declaration.exclusive_owner
@@ -253,35 +245,35 @@ class VirtualHost:
         options: QueueOptions,
         *,
         durable: bool,
-        exclusive_owner: Client | None,
+        exclusive_owner: QueueOwner | None,
     ) -> Queue:
         queue = Queue(
             record.id,
             self,
             record.name,
-            durable,
-            exclusive_owner,
-            record.auto_delete,
-            record.arguments,
             options,
+            durable=durable,
+            exclusive_owner=exclusive_owner,
+            auto_delete=record.auto_delete,
+            arguments=record.arguments,
+            owner_node=record.home,
         )
-        queue.owner_node = record.home or queue.owner_node
-        from leveret.broker.queue.features.expiry_exemption import restore_exemption  # SHIM
-
         restore_exemption(queue)
         self.queues[queue.name] = queue
         if exclusive_owner is not None:
             exclusive_owner.exclusive_queues[queue] = None
         self.router.invalidate_routes()
         self.policies.apply_to_queue(queue)
-        queue.start()
+        self._start(queue)
         return queue
 
     def add_reply_queue(self, queue_id: int, name: str, owner_node: str) -> Queue:
-        queue = Queue(queue_id, self, name, False, None, True, b"", self._default_options)
-        self.reply_queues[name], queue.owner_node = queue, owner_node
+        options = self._default_options
+        queue = self.reply_queues[name] = Queue(
+            queue_id, self, name, options, durable=False, auto_delete=True, owner_node=owner_node
+        )
         self.router.invalidate_routes()
-        queue.start()
+        self._start(queue)
         return queue
 
     def add_exchange(self, exchange: Exchange, owner_node: str = "") -> None:
@@ -292,13 +284,16 @@ class VirtualHost:
             self.add_delay_queue(exchange, owner_node)
 
     def add_delay_queue(self, exchange: Exchange, owner_node: str) -> None:
-        name = DELAY_QUEUE_PREFIX + exchange.name
-        queue = Queue(
-            exchange.id, self, name, exchange.stored, None, False, b"", self._default_options
+        queue = exchange.delay_queue = Queue(
+            exchange.id,
+            self,
+            DELAY_QUEUE_PREFIX + exchange.name,
+            self._default_options,
+            durable=exchange.stored,
+            owner_node=owner_node,
+            delayed_exchange=exchange,
         )
-        exchange.delay_queue, queue.delayed_exchange = queue, exchange
-        queue.owner_node = owner_node or queue.owner_node
-        queue.start()
+        self._start(queue)
 
     def add_binding(self, binding: Binding) -> None:
         """List a binding, unless its exchange refuses it."""
@@ -306,3 +301,53 @@ class VirtualHost:
         binding.source.bindings[binding.identity()] = binding
         binding.destination.inbound_bindings[binding] = None
         self.router.invalidate_routes()
+
+    def _start(self, queue: Queue) -> None:
+        """Put a queue in service, once it has its policies."""
+        queue.transition(QueueEvent.START)
+        if self.broker.peers is not None:  # SHIM for self.registry.on_queue_started(queue)
+            self.broker.peers.adopt(queue)
+        if queue.is_local():
+            make_local_queue(queue, queue.backlog).start()
+
+    # What its queues ask of it. `VhostView` describes these.
+
+    def is_being_deleted(self) -> bool:
+        return self.deletion is not None
+
+    def can_always_park(self) -> bool:
+        return self.registry.can_always_park()
+
+    def route(self, exchange_name: str, message: Message) -> list[Queue] | None:
+        exchange = self.exchanges.get(exchange_name)
+        return None if exchange is None else self.router.route(exchange, message)
+
+    def route_due(self, exchange: BindingSource, message: Message) -> list[Queue]:
+        return self.router.route_due(cast(Exchange, exchange), message)
+
+    def routes_version(self) -> i64:
+        return self.router.version
+
+    def take_routing_work(self) -> i64:
+        return self.router.take_work()
+
+    def delete_unused_queue(self, queue: Queue) -> Future | None:
+        if queue.delayed_exchange is not None:
+            return self.removals.remove(queue.delayed_exchange)
+        return self.registry.delete_unused_queue(queue)
+
+    def expire_queue(self, queue: Queue) -> None:
+        self.registry.expire_queue(queue)
+
+    def on_queue_configured(self, queue: Queue) -> None:
+        if self.broker.peers is not None:  # SHIM for self.registry.on_queue_configured(queue)
+            self.broker.peers.on_options_changed(queue)
+
+    def on_queue_dropped(self, queue: Queue) -> None:
+        if self.broker.peers is not None:  # SHIM for self.registry.on_queue_dropped(queue)
+            self.broker.peers.forget(queue)
+
+
+def vhost_of(queue: Queue) -> VirtualHost:
+    """Return a queue's virtual host, of which the queue itself knows only a part."""
+    return cast(VirtualHost, queue.vhost)

@@ -4,8 +4,11 @@ from dataclasses import dataclass
 
 from leveret.broker.errors import precondition_failed
 from leveret.broker.inspection.bodies import BodyChunks
-from leveret.broker.queue.features.order import serving_order
-from leveret.broker.queue.features.parking_order import ParkingOrder, parked_at
+from leveret.broker.queue.features.delays import Delays
+from leveret.broker.queue.local.local_queue import feature_of
+from leveret.broker.queue.local.order import serving_order
+from leveret.broker.queue.local.parking_queue import ParkingQueue
+from leveret.broker.queue.parking import parked_at
 from leveret.broker.queue.queue import Queue
 from leveret.message.message import BodyFile, Message
 from leveret.runtime.future import next_turn
@@ -60,13 +63,13 @@ class Browse:
         ]
         entries: list[QueueEntry] = []
         if delayed:
-            waiting = queue.delays
+            waiting = feature_of(queue, Delays)
             for subqueue in [] if waiting is None else waiting.subqueues:
                 soonest: list[QueueEntry] = []
                 await find_soonest(subqueue, offset + count, soonest)
                 entries += soonest
             entries.sort(key=due_time_ms)
-        elif isinstance(queue.order, ParkingOrder):
+        elif isinstance(queue.backend, ParkingQueue):
             await self._merge_by_age(subqueues, offset + count, entries)
         else:
             for subqueue in sorted(subqueues, key=serving_order):

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from leveret.broker.queue.local.local_queue import local_queue
 from leveret.broker.queue.queue import Queue
 
 
@@ -18,16 +19,16 @@ class QueueContents(Struct):
 
 def contents_of(queue: Queue) -> QueueContents | None:
     """Count what a queue holds. Return None unless this node has its messages."""
-    if queue.remote is not None or queue.down_reason is not None:
+    local = local_queue(queue)
+    if local is None or queue.down_reason is not None:
         return None
-    returning = 0 if queue.dead_letterer is None else queue.dead_letterer.returning
     return QueueContents(
-        ready=queue.ready() + returning,
+        ready=queue.ready() + local.requeuing_count(),
         delayed=queue.delayed(),
         waiting_bytes=queue.ready_bytes() + queue.delayed_bytes(),
         unacked=queue.unacked,
         letters=queue.outgoing_count(),
         consumers=len(queue.consumers.all),
-        refuses=queue.limit is not None and queue.limit.refuses(1, 0),
-        is_moving=bool(queue.active_moves),
+        refuses=local.limit is not None and local.limit.is_refusing(1, 0),
+        is_moving=bool(local.active_moves),
     )

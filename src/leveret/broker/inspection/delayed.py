@@ -3,6 +3,9 @@
 from leveret.broker.access.permissions import READ
 from leveret.broker.discards import CANCELLED
 from leveret.broker.errors import access_refused, precondition_failed
+from leveret.broker.queue.features.delays import Delays
+from leveret.broker.queue.leadership import barrier
+from leveret.broker.queue.local.local_queue import feature_of
 from leveret.broker.queue.queue import Queue
 from leveret.broker.routing.exchange import DELAYED_EXCHANGE_TYPE, Exchange
 from leveret.broker.session.client import Client
@@ -44,7 +47,9 @@ class Cancellation:
         queue.require_undamaged()
         self._queue = queue
         self._encoded_id = short_string(message_id)
-        self._waiting = queue.delays  # Another leader, or another time as one, has another.
+        self._waiting = feature_of(
+            queue, Delays
+        )  # Another leader, or another time as one, has another.
         self._count_max = count_max
         self.matched = 0
         self.cancelled = 0
@@ -55,15 +60,17 @@ class Cancellation:
         waiting = self._waiting
         for subqueue in [] if waiting is None else waiting.subqueues:
             await take_matching(subqueue, self._encoded_id, self._matches, self._discard)
-        self.was_interrupted = waiting is not None and self._queue.delays is not waiting
-        committed = self._queue.barrier()
+        self.was_interrupted = (
+            waiting is not None and feature_of(self._queue, Delays) is not waiting
+        )
+        committed = barrier(self._queue.backlog)
         await committed.wait()
         self.was_interrupted = self.was_interrupted or committed.error is not None
 
     def _matches(self, message: Message) -> bool:
         if self._queue.deleted or self._queue.vhost.context.stopping:
             return False
-        if self._queue.delays is not self._waiting:
+        if feature_of(self._queue, Delays) is not self._waiting:
             return False
         if text_property(message.properties, MESSAGE_ID) != self._encoded_id[1:]:
             return False

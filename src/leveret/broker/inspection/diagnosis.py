@@ -8,9 +8,13 @@ from typing import Literal
 
 from msgspec import Struct
 
-from leveret.broker.queue.features.parking_order import PARKED_QUEUE
-from leveret.broker.queue.options import DROP_HEAD, KNOWN_ARGUMENTS
-from leveret.broker.queue.parking import parked_bytes, parked_bytes_max
+from leveret.broker.definitions.vhost import vhost_of
+from leveret.broker.queue.features.groups import Groups
+from leveret.broker.queue.features.registry import known_arguments
+from leveret.broker.queue.local.local_queue import feature_of
+from leveret.broker.queue.local.parking_queue import parked_bytes, parked_bytes_max
+from leveret.broker.queue.options import DROP_HEAD
+from leveret.broker.queue.parking import PARKED_QUEUE
 from leveret.broker.queue.queue import Queue
 from leveret.broker.session.session import Session
 from leveret.broker.session.subscription import Subscription
@@ -137,7 +141,7 @@ def diagnose(queue: Queue, is_moving: Callable[[Queue | Session], bool]) -> list
 
     `is_moving` says whether a queue or a session has lately finished a message.
     """
-    if queue.remote is not None:  # Only its home can tell.
+    if not queue.is_local():  # Only its home can tell.
         return []
     if queue.down_reason is not None:
         return [finding("disk_replaced", node=queue.owner_node)]
@@ -166,13 +170,13 @@ def finding(code: str, **parameters: str | int) -> Finding:
 
 def _argument_findings(queue: Queue) -> Iterator[Finding]:
     options = queue.options
-    for name in islice(split_table(queue.arguments), _SPELLINGS_CHECKED + len(KNOWN_ARGUMENTS)):
-        if name not in KNOWN_ARGUMENTS and (likely := _likely_argument(name)):
+    for name in islice(split_table(queue.arguments), _SPELLINGS_CHECKED + len(known_arguments())):
+        if name not in known_arguments() and (likely := _likely_argument(name)):
             yield finding("misspelt_argument", argument=name, likely=likely)
     exchange = options.dead_letter_exchange
-    if exchange is not None and exchange not in queue.vhost.exchanges:
+    if exchange is not None and exchange not in vhost_of(queue).exchanges:
         yield finding("dead_letter_exchange_missing", exchange=exchange)
-    if queue.has_stuck_outgoing():
+    if queue.backend.has_stuck_outgoing():
         yield finding("dead_letters_held", messages=queue.outgoing_count())
     if _is_full(queue):
         yield finding("full_dropping" if options.overflow == DROP_HEAD else "full_refusing")
@@ -180,7 +184,7 @@ def _argument_findings(queue: Queue) -> Iterator[Finding]:
 
 @lru_cache(maxsize=256)  # Many queues share one misspelling, and the search is slow.
 def _likely_argument(name: str) -> str | None:
-    return next(iter(get_close_matches(name, KNOWN_ARGUMENTS, 1, _SIMILARITY_MIN)), None)
+    return next(iter(get_close_matches(name, known_arguments(), 1, _SIMILARITY_MIN)), None)
 
 
 def _is_full(queue: Queue) -> bool:
@@ -218,7 +222,8 @@ def _consumer_findings(queue: Queue, is_moving: bool) -> Iterator[Finding]:
     entitled = [consumer for consumer in some if consumer.ring is not None]
     if any(consumer.next is not None for consumer in entitled):
         # One has room. Unless groups hold it back, it only waits for its turn or for the disk.
-        behind = 0 if queue.groups is None else min(queue.groups.behind, queue.ready())
+        groups = feature_of(queue, Groups)
+        behind = 0 if groups is None else min(groups.behind, queue.ready())
         if behind:
             yield (
                 finding("groups_busy") if is_moving else finding("groups_blocked", messages=behind)

@@ -6,7 +6,6 @@ from leveret.broker.binding import Binding
 from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.queue.due_times import take_due_time
 from leveret.broker.queue.queue import Queue
-from leveret.broker.queue.receipt import Receipt
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.session import publisher
 from leveret.message.message import HAS_CC, HAS_DELAY, HAS_DUE_TIME, HAS_NON_STRING_KEY, Message
@@ -54,5 +53,5 @@ def immediate_targets(vhost: VirtualHost, exchange: Exchange, message: Message) 
     if message.scan_flags & HAS_NON_STRING_KEY:
         publisher.require_valid_keys(message, queues)
     if message.scan_flags & HAS_DUE_TIME:
-        take_due_time(message, Receipt(), vhost.context.scheduler)
+        take_due_time(message, vhost.context.scheduler)
     return queues

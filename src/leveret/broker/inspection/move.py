@@ -13,16 +13,19 @@ from leveret.broker.errors import (
     not_found,
     precondition_failed,
 )
-from leveret.broker.queue import delivery, intake
-from leveret.broker.queue.features.parking_order import (
+from leveret.broker.queue.local.local_queue import local_queue
+from leveret.broker.queue.moves.forwarder import is_atomic_move
+from leveret.broker.queue.parking import (
     PARKED_AT,
     PARKED_AT_LEAST_ONCE,
+    PARKED_BY,
     PARKED_QUEUE,
+    PARKED_REASON,
 )
+from leveret.broker.queue.publishing import TARGET_FULL, PublishOptions, PublishOutcome
 from leveret.broker.queue.queue import Queue
-from leveret.broker.queue.receipt import Receipt
 from leveret.broker.session.client import Client
-from leveret.broker.session.topology import readable_queue
+from leveret.broker.session.queue_operations import readable_queue
 from leveret.message.headers import last_death, without_headers
 from leveret.message.message import Message
 from leveret.message.properties import Properties
@@ -34,7 +37,7 @@ from leveret.storage.entry import QueueEntry
 SKIPPED_MAX = 100_000
 
 _PER_TURN = 256
-_PARKING_HEADERS = ["x-parked-reason", PARKED_AT, PARKED_AT_LEAST_ONCE, intake.PARKED_BY]
+_PARKING_HEADERS = [PARKED_REASON, PARKED_AT, PARKED_AT_LEAST_ONCE, PARKED_BY]
 
 
 def resolve_move(
@@ -53,7 +56,7 @@ def exchange_that_parked(queue: Queue, message: Message) -> str | None:
     """Return the delayed exchange that parked this message for want of a route, if one did."""
     if queue.name != PARKED_QUEUE:
         return None
-    name = decode_value(Properties(message.properties).headers().get(intake.PARKED_BY, b"V"))
+    name = decode_value(Properties(message.properties).headers().get(PARKED_BY, b"V"))
     return name if isinstance(name, str) else None
 
 
@@ -79,10 +82,12 @@ class Move:
         self._client = client
         self._source, self._destination = resolve_move(client, source, destination)
         self._origin = origin
-        self._subqueue, self._era = (
-            self._source.main_subqueue,
-            self._source.main_subqueue.generation,
-        )
+        local = local_queue(self._source)
+        if local is None:
+            raise not_found(f"{self._source.description()} has changed its leader").because(
+                "no_leader"
+            )
+        self._local, self._generation = local, local.main_subqueue.generation
         self._skipped: list[QueueEntry] = []
         self._unconfirmed: list[
             tuple[QueueEntry, list[Queue], Future]
@@ -94,19 +99,18 @@ class Move:
         self._is_halted = False
         wanted = self._source.ready() if count is None else count
         self._ended = Future()
-        self._source.active_moves.append(self._ended)
+        local.active_moves.append(self._ended)
         self.done = client.vhost.context.scheduler.spawn(self._run(wanted))
 
     def _run(self, wanted: int) -> Procedure:
         broker, source = self._client.vhost.broker, self._source
         looks = source.ready()
-        receipt = Receipt(True)
-        receipt.refuse_if_full = True
+        outcome = PublishOutcome()
         while looks and self.moved + len(self._unconfirmed) < wanted and not self._is_halted:
             if source.deleted or broker.stopping or self._has_lost_leadership():
                 break
             try:
-                if not self._move_next(receipt):
+                if not self._move_next(outcome):
                     if not self._unconfirmed:
                         break
                     yield from self._await_confirms()  # Their groups may have more behind them.
@@ -118,8 +122,8 @@ class Move:
                 self.problem = refusal
                 break
             looks -= 1
-            if receipt.pause is not None or looks % _PER_TURN == 0:
-                yield receipt.pause
+            if outcome.pause is not None or looks % _PER_TURN == 0:
+                yield outcome.pause
                 yield from self._await_confirms()
         yield from self._await_confirms()
         for number, entry in enumerate(self._skipped, 1):
@@ -127,7 +131,7 @@ class Move:
                 source.put_back(entry)
             if number % (16 * _PER_TURN) == 0:
                 yield None
-        source.active_moves.remove(self._ended)
+        self._local.active_moves.remove(self._ended)
         self._ended.resolve()
         committed = source.backlog.committed()
         yield broker.store.journal.committed().join(committed)
@@ -138,8 +142,8 @@ class Move:
 
     def _has_lost_leadership(self) -> bool:
         return (
-            self._source.main_subqueue is not self._subqueue
-            or self._subqueue.generation != self._era
+            self._source.backlog is not self._local.backlog
+            or self._local.main_subqueue.generation != self._generation
         )
 
     def _await_confirms(self) -> Procedure:
@@ -168,7 +172,7 @@ class Move:
         else:
             self._is_halted = True
 
-    def _move_next(self, receipt: Receipt) -> bool:
+    def _move_next(self, outcome: PublishOutcome) -> bool:
         """False if the source has run empty."""
         gate = self._client.vhost.context.flow_control
         if gate.alarm is not None:
@@ -178,11 +182,13 @@ class Move:
         if self.skipped >= SKIPPED_MAX:
             raise precondition_failed(f"{SKIPPED_MAX} messages could not be moved")
         readable_queue(self._client, self._source.name)  # The right may have been withdrawn.
-        entry = delivery.take(self._source)
+        entry = self._local.take()
+        if isinstance(entry, Future):
+            raise NotYetError(entry)
         if entry is None:
             return False
         assert entry.message is not None
-        receipt.reset(1)
+        outcome.reset(1)
         targets, message = self._targets_of(entry.message)
         if not targets or any(target.name in self.blocked for target in targets):
             entry.subqueue.release_message(entry)
@@ -193,37 +199,42 @@ class Move:
             if obstacle := self._refusal_by(target, message):
                 self._skip_blocked(entry, [target], obstacle)
                 return True
-        self._send(entry, message, targets, receipt)
+        self._send(entry, message, targets, outcome)
         return True
 
     def _refusal_by(self, target: Queue, message: Message) -> RefusalError | None:
-        if target.remote is not None and not target.remote.is_reachable():
-            refusal = not_found(
-                f"home node '{target.owner_node}' of {target.description()} is down"
-            )
-            return refusal.because("node_down", node=target.owner_node)
-        if target.is_sealed:
-            return not_found(f"{target.description()} is down, or is being deleted")
-        if target is not self._source and intake.is_full_for(target, message.size()):
+        obstacle = target.obstacle_for(message, self._check_options(target))
+        if obstacle is None:
+            return None
+        if obstacle == TARGET_FULL:
             return precondition_failed(f"{target.description()} is full").because("queue_full")
-        return None
+        if target.backend.is_reachable():
+            return not_found(f"{target.description()} is down, or is being deleted")
+        refusal = not_found(f"home node '{target.owner_node}' of {target.description()} is down")
+        return refusal.because("node_down", node=target.owner_node)
+
+    def _check_options(self, target: Queue) -> PublishOptions:
+        """Return the options by which a target is checked. The source itself is never too full."""
+        return PublishOptions(is_move=True, refuse_if_full=target is not self._source)
 
     def _send(
-        self, entry: QueueEntry, message: Message, targets: list[Queue], receipt: Receipt
+        self, entry: QueueEntry, message: Message, targets: list[Queue], outcome: PublishOutcome
     ) -> None:
-        is_atomic = all(intake.is_atomic_move(self._source, target) for target in targets)
-        receipt.sender_keeps_copy = receipt.wants_commit = not is_atomic
+        is_atomic = all(is_atomic_move(self._source, target) for target in targets)
         for target in targets:
-            if target.remote is None:
-                intake.enqueue(target, message, receipt)
-            else:
-                target.remote.forward(message, receipt)
-        if receipt.commit is None:
+            options = self._check_options(target)
+            options.sender_keeps_copy = options.wants_commit = not is_atomic
+            options.ignore_limits = target is self._source
+            if target.try_publish(message, options, outcome) is not None:  # A feature refuses it.
+                refusal = precondition_failed(f"{target.description()} is full")
+                self._skip_blocked(entry, [target], refusal.because("queue_full"))
+                return
+        if outcome.commit is None:
             self._source.settle(entry)
             self.moved += 1
         else:
             entry.subqueue.release_message(entry)
-            self._unconfirmed.append((entry, targets, receipt.commit))
+            self._unconfirmed.append((entry, targets, outcome.commit))
 
     def _targets_of(self, parked: Message) -> tuple[list[Queue], Message]:
         died_in, address = last_death(parked)

@@ -16,14 +16,19 @@ BACKOFF_ARGUMENTS: Final = (_TYPE, _MIN, _MAX, _MULTIPLIER)
 
 @final
 class Backoff:
+    """The retry delays that a queue's `x-delayed-retry-*` arguments ask for."""
+
     def __init__(self, kind: str, min_ms: int, max_ms: int, multiplier: float | None) -> None:
         self._kind = kind
         self._min_ms = min_ms
         self._max_ms = max_ms
         self._multiplier = multiplier
 
-    def applies(self, failed: bool) -> bool:
-        """As in RabbitMQ 4.3, a reject or a lost consumer is a failure, and a nack is a return."""
+    def applies(self, *, failed: bool) -> bool:
+        """Return whether a requeue is delayed.
+
+        As in RabbitMQ 4.3, a reject or a lost consumer is a failure, and a nack is a return.
+        """
         return self._kind == "all" or failed == (self._kind == "failed")
 
     def wait_ms(self, attempts: int) -> i64:
@@ -49,7 +54,10 @@ def read_backoff(arguments: Arguments) -> Backoff | None:
 
 
 def require_ordered_bounds(arguments: Arguments) -> None:
-    """Only where both were written together: a policy's maximum may cap an argument's minimum."""
+    """Refuse a maximum delay below the minimum.
+
+    Check only values that were written together: a policy's maximum may cap an argument's minimum.
+    """
     min_ms, max_ms = arguments.duration_ms(_MIN), arguments.duration_ms(_MAX)
     if min_ms is not None and max_ms is not None and max_ms < min_ms:
         refusal = arguments.invalid(_MAX, f"{max_ms} is less than the minimum, {min_ms}")

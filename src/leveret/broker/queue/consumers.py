@@ -6,16 +6,14 @@ import heapq
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from itertools import islice
-from typing import TYPE_CHECKING, Final, final
+from typing import Final, final
 
 from mypy_extensions import i64
 
+from leveret.broker.queue.dispatcher import Dispatchable
 from leveret.broker.queue.undelivered import Undelivered
 from leveret.message.message import Message
 from leveret.storage.entry import QueueEntry
-
-if TYPE_CHECKING:
-    from leveret.broker.queue.queue import Queue
 
 UNLIMITED: Final = 1 << 40
 
@@ -23,45 +21,45 @@ UNLIMITED: Final = 1 << 40
 class Consumer(ABC):
     """All that a queue knows of whoever takes its messages."""
 
-    def __init__(self, queue: Queue, priority: i64, exclusive: bool) -> None:
-        self.queue = queue
+    def __init__(self, priority: i64, exclusive: bool) -> None:
         self.priority = priority
         self.exclusive = exclusive
         self.unacked: i64 = 0
         # True for a client of another node, whose deliveries count only once it has them.
         self.counts_own_deliveries = False
-        self.ring: Ring | None = None  # Set while it is entitled to messages.
+        self.siblings: Consumers | None = None  # The set that it was last added to.
+        self.ring: Ring | None = None  # Set while it is active, and so may get messages.
         self.next: Consumer | None = None  # Set while it is in its ring.
         self.previous: Consumer | None = None
 
     @abstractmethod
     def credit(self) -> i64:
-        """How many messages it can take now. After answering 0, it must `resume` itself."""
+        """Return how many messages it can take now. After answering 0, it must call `resume`."""
 
     @abstractmethod
     def spare_bytes(self) -> i64:
-        """How many bytes it can take without room, to save a message from being dropped."""
+        """Return how many bytes it can take past a full socket, to prevent a drop."""
 
     @abstractmethod
     def deliver(self, entry: QueueEntry, message: Message, redelivered: bool) -> None:
-        """The entry is now the consumer's, to settle or to give back."""
+        """Take a message. The consumer must later settle its entry, or give it back."""
 
     @abstractmethod
     def revoke(self) -> None:
-        """The queue has been deleted or stopped, and has let go of this consumer."""
+        """Tell the client that the queue has cancelled this consumer."""
 
     def resume(self) -> None:
+        """Rejoin the rotation, since the consumer may have credit again."""
         ring = self.ring
         if ring is not None and self.next is None:
+            assert self.siblings is not None
             ring.append(self)
-            if not ring.is_in_heap:
-                self.queue.consumers.push_ring(ring)
-            self.queue.mark_changed()
+            self.siblings.on_ring_joined(ring)
 
 
 @final
 class Ring:
-    """The consumers of one priority that may have room, in the order of their turns."""
+    """The consumers of one priority that may have credit, in round-robin order."""
 
     def __init__(self, priority: i64) -> None:
         self.priority = priority
@@ -70,7 +68,7 @@ class Ring:
         self.is_in_heap = False
 
     def __lt__(self, other: Ring) -> bool:
-        """Whether it is served first."""
+        """Return whether this ring is served first."""
         return self.priority > other.priority
 
     def append(self, consumer: Consumer) -> None:
@@ -97,15 +95,16 @@ class Ring:
 class Consumers:
     """A queue's consumers. No operation looks at all of them."""
 
-    def __init__(self, single_active: bool) -> None:
+    def __init__(self, queue: Dispatchable, *, single_active: bool) -> None:
+        self._queue = queue
         self._single_active = single_active
         # A plain dict finds its first key slowly after many deletions.
         self.all: dict[Consumer, None] = OrderedDict() if single_active else {}
         self._active: Consumer | None = None  # Stays after its cancel, until it has settled.
-        self._is_place_kept = False
+        self._is_active_reserved = False
         self._rings: dict[int, Ring] = {}  # By priority.
         self._heap: list[Ring] = []  # Has every ring that is not empty.
-        # Those that have waited for their socket, each with whether it may have slack.
+        # Those that have waited for their socket, each with whether it may have spare bytes.
         self._stalled: OrderedDict[Consumer, bool] | None = None
         self.undelivered: Undelivered | None = None
 
@@ -116,22 +115,23 @@ class Consumers:
 
     def add(self, consumer: Consumer) -> None:
         self.all[consumer] = None
+        consumer.siblings = self
         if self._single_active:
             self._activate_oldest()
         else:
-            self._entitle(consumer)
+            self._activate(consumer)
 
     def reserve_active(self) -> None:
-        """Put off choosing the single active consumer until `fill_place`.
+        """Put off choosing the single active consumer until `release_active`.
 
-        None may be active yet.
+        No consumer may be active yet.
         """
-        self._is_place_kept = True
+        self._is_active_reserved = True
 
     def release_active(self, consumer: Consumer | None) -> None:
-        """End `keep_place`, and make that consumer the active one, or else the oldest."""
-        if self._is_place_kept:
-            self._is_place_kept = False
+        """End `reserve_active`, and make that consumer the active one, or else the oldest."""
+        if self._is_active_reserved:
+            self._is_active_reserved = False
             if consumer is not None:
                 self.all = OrderedDict.fromkeys([consumer, *self.all])
             self._activate_oldest()
@@ -162,15 +162,33 @@ class Consumers:
             self._activate_oldest()
 
     def on_stalled(self, consumer: Consumer) -> None:
-        """Note that a consumer's socket is full, so that `next_with_slack` considers it."""
+        """Note that a consumer's socket is full, for `next_with_spare_bytes`."""
         if self._stalled is None:
             self._stalled = OrderedDict()
         self._stalled[consumer] = True
         self._stalled.move_to_end(consumer, last=False)
 
-    def push_ring(self, ring: Ring) -> None:
-        ring.is_in_heap = True
-        heapq.heappush(self._heap, ring)
+    def on_ring_joined(self, ring: Ring) -> None:
+        if not ring.is_in_heap:
+            ring.is_in_heap = True
+            heapq.heappush(self._heap, ring)
+        self._queue.mark_changed()
+
+    def revoke_all(self) -> None:
+        """Cancel every consumer, the newest first so that no standby becomes active."""
+        for consumer in reversed(list(self.all)):
+            self.remove(consumer)
+            consumer.revoke()
+
+    def mark_undelivered(self, entry: QueueEntry) -> None:
+        """Keep a message that came back before any client had it from being flagged redelivered."""
+        subqueue = entry.subqueue
+        if subqueue.delivered_until == entry.position + 1:
+            subqueue.delivered_until -= 1
+        elif subqueue.delivered_until > entry.position:
+            if self.undelivered is None:
+                self.undelivered = Undelivered()
+            self.undelivered.add(entry)
 
     def next_with_credit(self) -> Consumer | None:
         heap = self._heap
@@ -191,7 +209,7 @@ class Consumers:
     def next_with_spare_bytes(self) -> Consumer | None:
         """Return a consumer that can take a message which would otherwise be dropped.
 
-        Slack can return without notice, so each call retries one consumer that had none.
+        Spare bytes can return without notice, so each call retries one consumer that had none.
         """
         consumer, stalled = self.next_with_credit(), self._stalled
         if consumer is not None or stalled is None:
@@ -214,28 +232,28 @@ class Consumers:
 
     def credit(self, wanted: i64) -> i64:
         """Return how many of that many messages the consumers could take now."""
-        room: i64 = 0
+        credit: i64 = 0
         counted: list[Consumer] = []
-        while room < wanted:
+        while credit < wanted:
             consumer = self.next_with_credit()
             if consumer is None:
                 break
             assert consumer.ring is not None
-            room += consumer.credit()
+            credit += consumer.credit()
             consumer.ring.remove(consumer)
             counted.append(consumer)
-        for each in reversed(counted):  # Each gets its turn back.
-            assert each.ring is not None
-            each.resume()
-            each.ring.head = each
-        return min(room, wanted)
+        for consumer in reversed(counted):  # Each gets its place in the rotation back.
+            assert consumer.ring is not None
+            consumer.resume()
+            consumer.ring.head = consumer
+        return min(credit, wanted)
 
     def _activate_oldest(self) -> None:
-        if self._active is None and self.all and not self._is_place_kept:
+        if self._active is None and self.all and not self._is_active_reserved:
             self._active = next(iter(self.all))
-            self._entitle(self._active)
+            self._activate(self._active)
 
-    def _entitle(self, consumer: Consumer) -> None:
+    def _activate(self, consumer: Consumer) -> None:
         ring = self._rings.get(consumer.priority)
         if ring is None:
             ring = self._rings[consumer.priority] = Ring(consumer.priority)
@@ -246,7 +264,7 @@ class Consumers:
 
 @final
 class Waitlist:
-    """Consumers that lack room for one shared reason, such as a full socket."""
+    """Consumers that lack credit for one shared reason, such as a full socket."""
 
     def __init__(self) -> None:
         self._waiting: OrderedDict[Consumer, None] = OrderedDict()

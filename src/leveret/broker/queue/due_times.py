@@ -3,13 +3,12 @@
 import math
 import re
 from decimal import Decimal
-from typing import Final
+from typing import Final, final
 
 from librt.strings import BytesWriter, read_i32_be, read_i64_be, write_i32_be
 from mypy_extensions import i32, i64
 
 from leveret.broker.errors import RefusalError, precondition_failed
-from leveret.broker.queue.receipt import Receipt
 from leveret.message.lookup import header, header_offset, with_header, with_properties
 from leveret.message.message import DELAY, DELIVER_AFTER, DELIVER_AT, Message
 from leveret.message.table import Timestamp, decode_value, encode_value, type_name
@@ -21,49 +20,56 @@ _FAR_MS: Final = 1 << 60
 _DIGITS: Final = re.compile(r"[+-]?[0-9]{1,30}")
 
 
-def take_due_time(message: Message, receipt: Receipt, scheduler: Scheduler) -> Message:
-    """The message without `x-deliver-after` and `x-deliver-at`. The receipt gets the later time.
+@final
+class DueTime:
+    """When a message is due: a reading of the broker's clock, or a time of day.
 
-    That is a reading of the broker's clock, or the bitwise inverse of a time of day.
+    A time of day moves with the wall clock if that is set. A delay does not.
     """
-    due_ms: i64 = 0
+
+    def __init__(self, ms: i64, *, is_wall_clock: bool) -> None:
+        self.ms = ms
+        self.is_wall_clock = is_wall_clock
+
+    def on_broker_clock(self, scheduler: Scheduler) -> i64:
+        if not self.is_wall_clock:
+            return self.ms
+        return max(self.ms - scheduler.wall_clock.ahead_ms, scheduler.now_ms)
+
+
+def take_due_time(message: Message, scheduler: Scheduler) -> tuple[Message, DueTime | None]:
+    """Return the message without `x-deliver-after` and `x-deliver-at`, and the later time."""
+    due: DueTime | None = None
     value = header(message.properties, DELIVER_AFTER)
     if len(value):
         wait_ms = _require_near(DELIVER_AFTER, _milliseconds(DELIVER_AFTER, value))
         if wait_ms < 0:
             raise _invalid(DELIVER_AFTER, f"{wait_ms} is negative")
-        due_ms = scheduler.now_ms + wait_ms
+        due = DueTime(scheduler.now_ms + wait_ms, is_wall_clock=False)
         message = with_header(message, DELIVER_AFTER, b"")
     value = header(message.properties, DELIVER_AT)
     if len(value):
         at_ms = max(_milliseconds(DELIVER_AT, value), i64(0))
         wait_ms = _require_near(DELIVER_AT, at_ms - scheduler.wall_ms())
-        if not due_ms or scheduler.now_ms + wait_ms > due_ms:
-            due_ms = ~at_ms
+        if due is None or scheduler.now_ms + wait_ms > due.ms:
+            due = DueTime(at_ms, is_wall_clock=True)
         message = with_header(message, DELIVER_AT, b"")
-    receipt.due_ms = due_ms
-    return message
-
-
-def due_on_broker_clock(due_ms: i64, scheduler: Scheduler) -> i64:
-    """Convert a receipt's due time, which may be a wall-clock time, to the broker's clock."""
-    if due_ms >= 0:
-        return due_ms
-    return max(~due_ms - scheduler.wall_clock.ahead_ms, scheduler.now_ms)
+    return message, due
 
 
 def delay_of(message: Message) -> i64:
-    """How long a delayed exchange should hold it. Not at all, unless this is positive."""
+    """Return a message's `x-delay`. A delayed exchange holds it only if that is positive."""
     at = header_offset(message.properties, DELAY)
     if at and message.properties[at] == ord("I"):
         return i64(read_i32_be(message.properties, at + 1))
     return _require_near(DELAY, _milliseconds(DELAY, header(message.properties, DELAY)))
 
 
-def as_delayed(message: Message, delay_ms: i64) -> Message:
-    """As in RabbitMQ's plugin, the header is negated, so that nothing delays the message again.
+def with_negated_delay(message: Message, delay_ms: i64) -> Message:
+    """Return the message with `x-delay` negated, so that no exchange delays it again.
 
-    An int stays one, since typed clients cast the header to what they sent.
+    RabbitMQ's plugin does the same. A 32-bit value keeps its type, since typed clients cast the
+    header to what they sent.
     """
     properties = message.properties
     at = header_offset(properties, DELAY)
@@ -77,13 +83,13 @@ def as_delayed(message: Message, delay_ms: i64) -> Message:
 
 
 def _milliseconds(name: bytes, value: bytes) -> i64:
-    """Text is accepted, since STOMP and MQTT have nothing else."""
-    letter: i64 = value[0] if len(value) else ord("V")
-    if letter == ord("I"):
+    """Decode a time header. Text is accepted, since STOMP and MQTT have nothing else."""
+    type_tag: i64 = value[0] if len(value) else ord("V")
+    if type_tag == ord("I"):
         return i64(read_i32_be(value, 1))
-    if letter == ord("l"):
+    if type_tag == ord("l"):
         return max(min(read_i64_be(value, 1), i64(_FAR_MS)), i64(-_FAR_MS))
-    if letter == ord("V"):
+    if type_tag == ord("V"):
         return 0
     number = decode_value(value)
     if isinstance(number, Timestamp) and name == DELIVER_AT:

@@ -7,7 +7,10 @@ from leveret.message.table import decode_value, is_integer, type_name
 
 
 def key_in_header(message: Message, name: bytes) -> bytes:
-    """Empty for none. The number 7 and the text "7" are one key, as STOMP and MQTT need."""
+    """Return the key in that header, or empty bytes if there is none.
+
+    The number 7 and the text "7" are the same key, since STOMP and MQTT can only send text.
+    """
     value = header(message.properties, name)
     if not len(value) or value[0] == ord("V"):
         return b""

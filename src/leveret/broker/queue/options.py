@@ -1,11 +1,12 @@
-"""What a queue's arguments ask for."""
+"""Parses a queue's arguments into `QueueOptions`."""
 
 from typing import Final, final
 
-from leveret.broker.arguments import Arguments, require_same_arguments
+from leveret.broker.arguments import Arguments
 from leveret.broker.errors import RefusalError
 from leveret.broker.queue.backoff import BACKOFF_ARGUMENTS, read_backoff
-from leveret.message.table import Fields, encode_value, join_table, split_table
+from leveret.message.headers import DELIVERY_LIMIT
+from leveret.message.table import join_table, split_table
 
 DROP_HEAD: Final = "drop-head"
 REJECT_PUBLISH: Final = "reject-publish"
@@ -14,7 +15,7 @@ REJECT_PUBLISH_DLX: Final = "reject-publish-dlx"
 _PRIORITY_MAX: Final = 255
 
 # A queue that was stored in format 1 may have these with any value, since they did nothing then.
-_FORMERLY_UNKNOWN: Final = (
+_UNCHECKED_IN_FORMAT_1: Final = (
     *BACKOFF_ARGUMENTS,
     "x-message-deduplication",
     "x-deduplication-property",
@@ -22,7 +23,7 @@ _FORMERLY_UNKNOWN: Final = (
     "x-message-groups",
 )
 # A redeclare must agree on these.
-_COMPARED: Final = (
+COMPARED_ARGUMENTS: Final = (
     "x-expires",
     "x-message-ttl",
     "x-dead-letter-exchange",
@@ -36,10 +37,10 @@ _COMPARED: Final = (
     "x-delivery-limit",
     "x-consumer-timeout",
     "x-park",
-    *_FORMERLY_UNKNOWN,
+    *_UNCHECKED_IN_FORMAT_1,
 )
 # These tune RabbitMQ's own storage or placement, and change nothing here.
-_IGNORED: Final = (
+IGNORED_ARGUMENTS: Final = (
     "x-queue-mode",
     "x-queue-version",
     "x-queue-master-locator",
@@ -49,12 +50,14 @@ _IGNORED: Final = (
     "x-quorum-initial-group-size",
     "x-ha-policy",
 )
-KNOWN_ARGUMENTS: Final = ("x-queue-type", *_COMPARED, *_IGNORED)
 
 
 @final
 class QueueOptions:
+    """What a queue's arguments ask for. Making one refuses any that is invalid."""
+
     def __init__(self, arguments: Arguments) -> None:
+        self.arguments = arguments  # For a feature that parses its own.
         queue_type = arguments.choice(
             "x-queue-type", ("classic", "quorum", "stream"), "\"unsupported queue type '{}'\""
         )
@@ -113,27 +116,28 @@ class QueueOptions:
     def refuses_when_full(self) -> bool:
         return self.is_limited() and self.overflow != DROP_HEAD
 
+    def dead_letters_refused(self) -> bool:
+        """Return whether a publish that the full queue refuses goes to a dead-letter exchange."""
+        return self.overflow == REJECT_PUBLISH_DLX and self.dead_letter_exchange is not None
+
+    def has_dead_letter_target(self, reason: str) -> bool:
+        """Return whether a message that dies for that reason is dead-lettered or parked."""
+        return self.dead_letter_exchange is not None or reason == DELIVERY_LIMIT
+
+    def without_message_keys(self) -> "QueueOptions":
+        """Return a copy in which groups and de-duplication are off."""
+        options = QueueOptions(self.arguments)
+        options.has_groups = options.deduplicates = False
+        return options
+
 
 def usable_arguments(stored: bytes) -> bytes:
-    """A stored queue's arguments, less any that this version would have refused."""
+    """Return a stored queue's arguments, less any that a declare would refuse."""
     fields = split_table(stored)
-    for name in [name for name in _FORMERLY_UNKNOWN if name in fields]:
+    for name in [name for name in _UNCHECKED_IN_FORMAT_1 if name in fields]:
         try:
             QueueOptions(Arguments(join_table({name: fields[name]}), ""))
         except RefusalError:
             del fields[name]
             stored = join_table(fields)
     return stored
-
-
-def require_same_options(subject: str, received: bytes, current: bytes) -> None:
-    if received == current:
-        return
-    new, old = split_table(received), split_table(current)
-    if _queue_type(new) != _queue_type(old):
-        require_same_arguments(subject, ["x-queue-type"], new, old)
-    require_same_arguments(subject, _COMPARED, new, old)
-
-
-def _queue_type(fields: Fields) -> bytes:
-    return fields.get("x-queue-type", encode_value("classic"))

@@ -1,222 +1,105 @@
-"""A queue: its subqueues, its consumers, and whichever features its arguments turn on.
+"""`Queue`, the handle by which routing, sessions and the cluster know a queue.
 
-`intake` brings messages in and `delivery` hands them out. `fittings` turns the features on and off,
-`updating` runs them, and `ending` takes a queue out of service.
+Every node has one `Queue` for each queue of the cluster, for as long as that queue exists. The
+work is done by its backend: a `LocalQueue` if the messages are on this node, and otherwise a proxy.
+When a leader changes, only the backend is replaced, so bindings and subscriptions stay valid.
+
+Code outside this package reads a queue's fields, and changes them only through its methods.
 """
 
 from __future__ import annotations
 
-import logging
-from typing import TYPE_CHECKING, Final, final
+from abc import ABC, abstractmethod
+from typing import final
 
 from mypy_extensions import i64
 
-from leveret.broker.binding import Destination
+from leveret.broker.binding import BindingSource, Destination
+from leveret.broker.context import BrokerContext
 from leveret.broker.counts import Counts
-from leveret.broker.discards import PURGED, QUEUE_DELETED, Discards
-from leveret.broker.errors import access_refused, describe, not_found, precondition_failed
-from leveret.broker.queue import fittings
+from leveret.broker.discards import NODE_DOWN, QUEUE_DELETED, REFUSED, Discards
+from leveret.broker.errors import describe, not_found, precondition_failed
+from leveret.broker.queue.backend import NullBackend, QueueBackend, Removed, RequeueCause
 from leveret.broker.queue.consumers import Consumer, Consumers
-from leveret.broker.queue.features.dead_letterer import RETRY, TO_THE_BACK, DeadLetterer
-from leveret.broker.queue.features.deduplication import Deduplication
-from leveret.broker.queue.features.deferred_drops import DeferredDrops
-from leveret.broker.queue.features.delays import Delays
-from leveret.broker.queue.features.expiry import Expiry
-from leveret.broker.queue.features.forwarder import Forwarder
-from leveret.broker.queue.features.groups import Groups
-from leveret.broker.queue.features.keep_alive import KeepAlive
-from leveret.broker.queue.features.length_limit import LengthLimit
-from leveret.broker.queue.features.order import PriorityOrder, SubqueueOrder
-from leveret.broker.queue.features.parking_order import PARKED_QUEUE
-from leveret.broker.queue.options import REJECT_PUBLISH_DLX, QueueOptions
-from leveret.broker.queue.remote import RemoteQueue
-from leveret.broker.queue.updating import run_features
-from leveret.broker.routing.exchange import Exchange
-from leveret.message.headers import DELIVERY_LIMIT, EXPIRED
-from leveret.message.message import NO_TTL, Message
-from leveret.runtime.future import Future, NotYetError
-from leveret.runtime.scheduler import NEVER, Timer
+from leveret.broker.queue.dispatcher import Dispatcher
+from leveret.broker.queue.lifecycle import (
+    QueueEvent,
+    QueueState,
+    next_state,
+    refuses_messages,
+)
+from leveret.broker.queue.options import QueueOptions
+from leveret.broker.queue.parking import Parking
+from leveret.broker.queue.publishing import (
+    NO_ROUTE,
+    TARGET_DOWN,
+    TARGET_FULL,
+    PublishOptions,
+    PublishOutcome,
+)
+from leveret.message.message import Message
+from leveret.runtime.future import Future
 from leveret.storage.entry import QueueEntry
 from leveret.storage.queue.backlog import Backlog
-from leveret.storage.queue.subqueue import Subqueue
-from leveret.storage.subqueue_keys import MAIN_SUBQUEUE, OUTBOX_SUBQUEUE
-
-if TYPE_CHECKING:
-    from leveret.broker.definitions.vhost import VirtualHost
-    from leveret.broker.session.client import Client
-
-_log: Final = logging.getLogger("leveret.queue")
 
 
 @final
 class Queue(Destination):
+    """A queue's definition, lifecycle and consumers, in front of the backend that serves it."""
+
     def __init__(
         self,
         record_id: i64,
-        vhost: VirtualHost,
+        vhost: VhostView,
         name: str,
-        durable: bool,
-        owner: Client | None,
-        auto_delete: bool,
-        arguments: bytes,
         options: QueueOptions,
+        *,
+        durable: bool,
+        exclusive_owner: QueueOwner | None = None,
+        auto_delete: bool = False,
+        arguments: bytes = b"",
+        owner_node: str = "",
+        delayed_exchange: BindingSource | None = None,
     ) -> None:
-        super().__init__(record_id, name, durable and owner is None)
+        """Make a queue in the state NEW. An empty `owner_node` stands for this node."""
+        super().__init__(record_id, name, durable and exclusive_owner is None)
         self.vhost = vhost
+        self.scheduler = vhost.context.scheduler
         self.durable = durable
-        self.exclusive_owner = owner  # Of an exclusive queue.
+        self.exclusive_owner = exclusive_owner
         self.auto_delete = auto_delete
         self.arguments = arguments
-        self.declared_options = self.options = options  # The latter with its policies.
+        self.delayed_exchange = delayed_exchange  # Set if it is that exchange's hidden queue.
+        self.declared_options = options
+        self.options = options  # Those of its arguments and its policies together.
+        self.consumer_timeout_ms: i64 = options.consumer_timeout_ms or 0
+
+        self.state = QueueState.NEW
+        self.pending_delete: Future | None = None  # Done when a deletion has succeeded or failed.
+        self.down_reason: str | None = None
+
+        self.owner_node: str = owner_node or vhost.context.node_name
+        self.is_replicated = False  # If it is, `owner_node` is its leader.
+        self.backend: QueueBackend = NullBackend(vhost.dispatcher)
+        self.backlog = vhost.context.store.backlog(record_id, self.stored)  # Empty while remote.
+        self.consumers = Consumers(self.backend, single_active=False)
+
         self.counts = Counts()
-        self.active_moves: list[Future] = []  # Moves, which hold ready messages until they end.
         self.unacked: i64 = 0
         self.unacked_bytes: i64 = 0
-        self.consumer_timeout_ms: i64 = 0
-        self.consumers = Consumers(options.single_active_consumer)
-        self.backlog = vhost.broker.store.backlog(record_id, self.stored)
-        self.main_subqueue = self.backlog.subqueue(MAIN_SUBQUEUE)
-        self.outbox: Subqueue | None = self.backlog.subqueues.get(OUTBOX_SUBQUEUE)
-        self.order: SubqueueOrder | None = None
-        self.scheduler = vhost.broker.scheduler
-        self.delayed_exchange: Exchange | None = None  # Whose waiting messages these are.
-        self.owner_node: str = vhost.broker.options.node_name
-        self.remote: RemoteQueue | None = None  # If its home is another node.
-        self.is_replicated = False  # Then its home is its leader.
-        self.down_reason: str | None = (
-            None  # Why its messages are not on this node, if they should be.
-        )
-        self.pending_delete: Future | None = None  # While the cluster agrees on its deletion.
-        self.is_sealed = False  # It was found empty for that, and must stay so.
-        self.is_closing = False  # It sends on its dead letters for that, and makes no new ones.
-        self.takes_all = True  # Nothing may refuse or divert a message.
-        self.stopped = False  # By damage.
-        self.ttl_ms: i64 = NO_TTL
-        self.counts_deliveries = False
-        self.limit: LengthLimit | None = None
-        self.expiry: Expiry | None = None
-        self.delays: Delays | None = None
-        self.groups: Groups | None = None
-        self.deduplication: Deduplication | None = None
-        self.forwarder: Forwarder | None = None
-        self.dead_letterer: DeadLetterer | None = None
-        self.deferred_drops: DeferredDrops | None = None
-        self.keep_alive: KeepAlive | None = None
-        self.idle_timer: Timer | None = None
         self._discards: Discards | None = None
-        self._started = False
-        self.is_changed = False
-
-    def start(self) -> None:
-        """Once it has its policies, so that none of what they keep is let go."""
-        self._started = True
-        if self.vhost.broker.peers is not None:
-            self.vhost.broker.peers.adopt(self)
-        if self.remote is None:
-            self.open(self.backlog)
-
-    def open(self, backlog: Backlog) -> None:
-        """Live here, with these messages. It must have no consumer."""
-        self.use(backlog)
-        self.remote, self.consumers = None, Consumers(self.options.single_active_consumer)
-        self.backlog.on_progress = self._read_ended
-        fittings.fit_subqueues(self)
-        self.configure(self.options)
-        if self.backlog.ready:  # Recovered messages may have deadlines.
-            self.on_ready(0)
-
-    def configure(self, options: QueueOptions) -> None:
-        """A new TTL is for the messages that arrive from now on, as in RabbitMQ."""
-        self.options = options
-        self.consumer_timeout_ms = options.consumer_timeout_ms or 0
-        if self._started and self.vhost.broker.peers is not None:
-            self.vhost.broker.peers.on_options_changed(self)
-        if not self._started or self.remote is not None:
-            return
-        fittings.fit(self)
-        self.restart_idle_timer()
-        self.retry_outgoing()
-        if self.backlog.ready or self.delays is not None:
-            self.mark_changed()
 
     def description(self) -> str:
         if self.delayed_exchange is not None:
-            return self.delayed_exchange.description
+            return describe("exchange", self.delayed_exchange.name, self.vhost.name)
         return describe("queue", self.name, self.vhost.name)
 
-    def ready(self) -> i64:
-        return self.backlog.ready
-
-    def ready_bytes(self) -> i64:
-        return self.backlog.ready_bytes
-
-    def delayed(self) -> i64:
-        """How many wait for their due time or their retry."""
-        waiting = self.delays
-        return i64(0) if waiting is None else waiting.count()
-
-    def delayed_bytes(self) -> i64:
-        waiting = self.delays
-        return i64(0) if waiting is None else waiting.size()
-
-    def outbox_ready(self) -> i64:
-        outbox = self.outbox
-        return i64(0) if outbox is None else outbox.ready
-
-    def outgoing_count(self) -> i64:
-        """How many dead letters or due messages await a route or a target."""
-        courier = self.forwarder
-        return self.outbox_ready() + (i64(0) if courier is None else courier.count)
-
-    def outgoing_bytes(self) -> i64:
-        outbox, courier = self.outbox, self.forwarder
-        size = i64(0) if outbox is None else outbox.ready_bytes
-        return size + (i64(0) if courier is None else courier.size)
-
-    def unreleased(self) -> i64:
-        """How many messages a delayed exchange holds: not yet due, or on their way to a queue."""
-        return self.delayed() + self.outgoing_count()
-
-    def moving_count(self) -> i64:
-        """How many messages are held, or are about to be moved."""
-        exits = self.dead_letterer
-        return self.outgoing_count() + (i64(0) if exits is None else exits.waiting())
-
-    def is_ending(self) -> bool:
-        return self.deleted or self.is_closing
-
-    def is_at_least_once(self) -> bool:
-        return self.options.dead_letters_at_least_once and not self.is_ending()
-
-    def retry_outgoing(self) -> None:
-        if self.outbox_ready():
-            self.open_dead_letterer().retry_now()
-        if self.forwarder is not None:
-            self.forwarder.retry_now()
-
-    def ready_count(self) -> i64:
-        """How many are ready, once those that were requeued are back."""
-        returning = self.dead_letterer is not None and self.dead_letterer.returning > 0
-        if returning and not self.stopped and not self.vhost.broker.store.space.is_critical:
-            raise NotYetError(self.backlog.next_progress())
-        return self.ready()
-
-    def has_stuck_outgoing(self) -> bool:
-        if self.forwarder is not None and self.forwarder.is_stuck():
-            return True
-        return self.dead_letterer is not None and self.dead_letterer.outbox_scan.is_stuck
-
-    def discards(self) -> Discards:
-        if self._discards is None:
-            self._discards = Discards(self.vhost.discards)
-        return self._discards
-
-    def discarded_by_cause(self) -> dict[str, int]:
-        """Unlike `discards`, it leaves nothing behind in a queue that has had none."""
-        return {} if self._discards is None else self._discards.by_cause
+    def is_local(self) -> bool:
+        """Return whether this node serves the queue, as its owner or its leader."""
+        return self.backend.is_local()
 
     def persists(self, message: Message) -> bool:
-        """Whether this queue's copy of the message outlives a restart."""
+        """Return whether this queue's copy of a message outlives a restart."""
         return self.stored and (
             message.persistent
             or self.options.quorum
@@ -224,200 +107,75 @@ class Queue(Destination):
             or self.delayed_exchange is not None
         )
 
-    def parks(self) -> bool:
-        return self.options.parks and self.name != PARKED_QUEUE
+    # Publishing
 
-    def may_refuse(self) -> bool:
-        return self.limit is not None and not self.limit.drops_head
+    def publish(self, message: Message, options: PublishOptions, outcome: PublishOutcome) -> None:
+        """Publish a message of which the sender keeps no copy. A refusal counts as a discard."""
+        if self.backend.publish(message, options, outcome) is not None:
+            outcome.refuse()
+            self.discards().count(REFUSED if self.is_local() else NODE_DOWN)
 
-    def dead_letters_refused(self) -> bool:
-        options = self.options
-        return options.overflow == REJECT_PUBLISH_DLX and options.dead_letter_exchange is not None
+    def try_publish(
+        self, message: Message, options: PublishOptions, outcome: PublishOutcome
+    ) -> str | None:
+        """Publish a message, or return the obstacle and leave the message to the caller.
 
-    def subqueue_for(self, message: Message) -> Subqueue:
-        """Groups need one subqueue, since priority must not reorder them."""
-        if self.order is None or self.groups is not None:
-            return self.main_subqueue
-        return self.order.subqueue_for(message)
+        This is the one way in for a message that the broker moves, to this node or to another.
+        """
+        obstacle = self.obstacle_for(message, options)
+        return self.backend.publish(message, options, outcome) if obstacle is None else obstacle
 
-    def on_ready(self, deadline_ms: i64) -> None:
-        self.mark_changed()
-        if deadline_ms != NEVER and not self.deleted:
-            if self.expiry is None:
-                self.expiry = Expiry(self, self.scheduler)
-            self.expiry.watch(deadline_ms)
-
-    # Consumers
-
-    def add_consumer(self, consumer: Consumer) -> None:
-        self.require_undamaged()
-        self.require_no_pending_delete()
-        if not self.consumers.admits(consumer.exclusive):
-            raise access_refused(f"{self.description()} in exclusive use")
-        self.consumers.add(consumer)
-        self.restart_idle_timer()
-
-    def remove_consumer(self, consumer: Consumer) -> Future | None:
-        self.consumers.remove(consumer)
-        if self.auto_delete and not self.consumers.all and not self.vhost.broker.stopping:
-            return self.delete_as_unused()
-        self.restart_idle_timer()
+    def obstacle_for(self, message: Message, options: PublishOptions) -> str | None:
+        """Return what is known to stand in a message's way, without publishing it."""
+        if self.deleted:
+            return NO_ROUTE
+        if not self.backend.is_reachable() or (self.is_sealed() and not options.ignore_limits):
+            return TARGET_DOWN
+        if options.refuse_if_full and self.backend.is_full_for(message.size()):
+            return TARGET_FULL
         return None
 
-    def delete_as_unused(self) -> Future | None:
-        """Delete an auto-delete queue, unless a message that is not yet due keeps it alive."""
-        exits, has_retries = self.dead_letterer, self.options.backoff is not None
-        if not self.delayed() and not (has_retries and exits is not None and exits.returning > 0):
-            return self.vhost.delete_unused_queue(self)
-        self.open_keep_alive().is_unused = True
-        self.restart_idle_timer()
-        return None
+    # Consuming and managing. `QueueBackend` describes these.
 
-    # What becomes of a taken entry
+    async def subscribe(self, consumer: Consumer) -> Consumer | None:
+        return await self.backend.subscribe(consumer)
+
+    def unsubscribe(self, consumer: Consumer) -> Future | None:
+        return self.backend.unsubscribe(consumer)
+
+    async def get(self, consumer: Consumer) -> bool | None:
+        return await self.backend.get(consumer)
 
     def settle(self, entry: QueueEntry) -> None:
-        entry.subqueue.settle(entry)
-        if self.groups is not None:
-            self.groups.note_settled(entry)
-        if self.deduplication is not None:
-            self.deduplication.note_settled()
-        if self.keep_alive is not None:
-            self.mark_changed()
+        self.backend.settle(entry)
 
-    def replace(self, old: QueueEntry, new: QueueEntry, message: Message) -> None:
-        """Its message has been given another place in this queue."""
-        if self.groups is not None:
-            self.groups.note_move(old, new)
-        if self.deduplication is not None:
-            self.deduplication.note_move(message, old, new)
-        old.subqueue.settle(old)
+    def reject(self, entry: QueueEntry) -> None:
+        if not self._discard_if_deleted(entry):
+            self.backend.reject(entry)
+
+    def requeue(self, entry: QueueEntry, cause: RequeueCause) -> None:
+        if not self._discard_if_deleted(entry):
+            self.backend.requeue(entry, cause)
 
     def put_back(self, entry: QueueEntry) -> None:
-        if self.deleted:
-            self.dead_letter(entry, QUEUE_DELETED)
-            return
-        entry.subqueue.put_back(entry)
-        if self.groups is not None:
-            self.groups.note_return(entry)
-        self.on_returned(entry)
+        if not self._discard_if_deleted(entry):
+            self.backend.put_back(entry)
 
-    def on_returned(self, entry: QueueEntry) -> None:
-        if self.order is not None:
-            self.order.on_returned(self.backlog.subqueue(entry.subqueue.key))
-        self.on_ready(entry.deadline_ms)
+    async def count(self) -> tuple[int, int] | None:
+        return await self.backend.count()
 
-    def requeue(self, entry: QueueEntry, asked: bool, failed: bool) -> None:
-        """The end of a channel is not `asked`. A nack has not `failed`."""
-        reason = None if self.deleted else self.requeue_move_reason(entry, asked, failed)
-        if reason is None:
-            self.put_back(entry)
-        else:
-            self.open_dead_letterer().add(entry, reason)
+    async def purge(self) -> Removed | None:
+        return await self.backend.purge()
 
-    def requeue_move_reason(self, entry: QueueEntry, asked: bool, failed: bool) -> str | None:
-        """Why a requeue would move the message, if it would."""
-        options = self.options
-        if self.is_past_delivery_limit(entry):
-            return DELIVERY_LIMIT
-        if options.backoff is not None and options.backoff.applies(failed):
-            return None if self.name == PARKED_QUEUE else RETRY
-        keeps_order = self.groups is not None or options.single_active_consumer
-        if asked and options.quorum and options.delivery_limit is None and not keeps_order:
-            return TO_THE_BACK
-        return None
-
-    def is_past_delivery_limit(self, entry: QueueEntry) -> bool:
-        limit = self.options.delivery_limit
-        return limit is not None and int(entry.deliveries) > limit
-
-    def dead_letter(self, entry: QueueEntry, reason: str) -> None:
-        """Dead-letter it, or discard it if the queue has no exchange for that."""
-        if self.deleted or not self.has_dead_letter_target(reason):
-            self.settle(entry)
-            self.discards().count(QUEUE_DELETED if self.deleted else reason)
-        else:
-            self.open_dead_letterer().add(entry, reason)
-
-    def has_dead_letter_target(self, reason: str) -> bool:
-        return self.options.dead_letter_exchange is not None or reason == DELIVERY_LIMIT
-
-    def can_dead_letter(self, for_consumer: bool = False) -> bool:
-        return not self.is_closing and (
-            self.dead_letterer is None or self.dead_letterer.has_room(for_consumer)
-        )
-
-    # Upkeep
-
-    def purge(self) -> Future | None:
-        self.discards().count(PURGED, self.ready() + self.delayed())
-        for subqueue in self.backlog.subqueues.values():
-            if subqueue.ready and subqueue.is_deliverable:
-                subqueue.purge()
-        if self.delays is not None:
-            self.delays.purge()
-        if self.groups is not None:
-            self.groups.note_purge()
-        if self.deduplication is not None:
-            self.deduplication.note_settled()
-        self.backlog.damage = None
-        self.stopped = False
-        self.mark_changed()
-        return self.barrier() if self.stored else None
-
-    def mark_changed(self) -> None:
-        if not self.is_changed:
-            self.is_changed = True
-            self.vhost.broker.dispatcher.add(self)
-
-    def update(self, work_max: i64) -> i64:
-        """Do what changes have made due: moves, expiry, trimming, deliveries. Returns the work."""
-        self.is_changed = False
-        if self.remote is not None:
-            return self.remote.update(work_max)
-        if self.backlog.damage is not None:
-            self._stop_if_damaged()
-            return 0
-        return run_features(self, work_max)
+    async def delete(self, *, if_unused: bool, if_empty: bool, seal: bool) -> Removed | None:
+        return await self.backend.delete(if_unused=if_unused, if_empty=if_empty, seal=seal)
 
     def restart_idle_timer(self) -> None:
-        expires_ms = self.options.expires_ms
-        if self.idle_timer is None:
-            return
-        if expires_ms is None or self.consumers.all:
-            self.idle_timer.cancel()
-        else:
-            self.idle_timer.set(self.scheduler.now_ms + expires_ms + 1)
+        self.backend.restart_idle_timer()
 
     def is_unknown_to_owner(self) -> bool:
-        """This node may have heard of a new queue before its home has."""
-        return self.remote is not None and self.committed is not None and not self.committed.done
-
-    def require_known_to_owner(self) -> None:
-        if self.committed is not None and self.is_unknown_to_owner():
-            raise NotYetError(self.committed)
-
-    def require_no_pending_delete(self) -> None:
-        if self.pending_delete is not None:
-            raise NotYetError(self.pending_delete)
-
-    def holds_lease(self) -> bool:
-        """Whether no other copy can be serving the queue. If not, a commit will wake it."""
-        shipper = self.backlog.replicator
-        return shipper is None or shipper.holds_lease()
-
-    def barrier(self) -> Future:
-        """Return the commit that an answer must wait for, even if nothing has changed."""
-        shipper = self.backlog.replicator
-        return self.backlog.committed() if shipper is None else shipper.barrier()
-
-    def expiry_ms(self) -> i64:
-        """The time before which a message's deadline has passed."""
-        now_ms, deferred = self.scheduler.now_ms, self.deferred_drops
-        return now_ms if deferred is None else min(now_ms, deferred.since_ms)
-
-    def on_commit(self) -> None:
-        self.mark_changed()
-        self.backlog.wake_readers()
+        """Return whether this node may have heard of a new queue before its owner node has."""
+        return self.committed is not None and not self.committed.done and not self.is_local()
 
     def require_undamaged(self) -> None:
         if self.down_reason is not None:
@@ -428,74 +186,204 @@ class Queue(Destination):
                 f"{self.description()} is stopped: {damage}; see 'leveret check --repair'"
             )
 
-    # Features
+    # What this node holds of the queue
 
-    def open_dead_letterer(self) -> DeadLetterer:
-        if self.dead_letterer is None:
-            self.dead_letterer = DeadLetterer(self)
-        return self.dead_letterer
+    def ready(self) -> i64:
+        return self.backlog.ready
 
-    def open_delays(self) -> Delays:
-        if self.delays is None:
-            self.delays = Delays(self)
-        return self.delays
+    def ready_bytes(self) -> i64:
+        return self.backlog.ready_bytes
 
-    def open_forwarder(self) -> Forwarder:
-        if self.forwarder is None:
-            self.forwarder = Forwarder(self)
-        return self.forwarder
+    def delayed(self) -> i64:
+        return self.backend.delayed()
 
-    def open_keep_alive(self) -> KeepAlive:
-        if self.keep_alive is None:
-            self.keep_alive = KeepAlive(self)
-        return self.keep_alive
+    def delayed_bytes(self) -> i64:
+        return self.backend.delayed_bytes()
 
-    def defer_drops(self) -> None:
-        if self.deferred_drops is None:
-            self.deferred_drops = DeferredDrops(self)
-        self.deferred_drops.defer()
+    def outgoing_count(self) -> i64:
+        return self.backend.outgoing_count()
 
-    def open_order(self) -> SubqueueOrder:
-        if self.order is None:
-            self.order = PriorityOrder(self.backlog, self.options.priority_max)
-        return self.order
+    def unreleased(self) -> i64:
+        """Return how many messages a delayed exchange holds: not yet due, or on their way out."""
+        return self.delayed() + self.outgoing_count()
 
-    def use(self, backlog: Backlog) -> None:
-        self.backlog, self.main_subqueue = backlog, backlog.subqueue(MAIN_SUBQUEUE)
-        self.outbox, self.order, self.stopped = backlog.subqueues.get(OUTBOX_SUBQUEUE), None, False
+    def has_messages_to_move(self) -> bool:
+        return self.backend.moving_count() > 0 and self.backlog.damage is None
 
-    def _read_ended(self) -> None:
-        self.mark_changed()
-        if self.expiry is not None:
-            self.expiry.look_again()
-        if self.delays is not None:
-            self.delays.look_again()
+    def count_unacked(self, change: i64, entry: QueueEntry) -> None:
+        self.unacked += change
+        self.unacked_bytes += change * i64(entry.size)
 
-    def expire(self) -> None:
-        if self.delayed() or self.moving_count():
-            self.open_keep_alive().has_expired = True
-        elif (
-            self.expiry is not None
-            and self.has_dead_letter_target(EXPIRED)
-            and self.expiry.is_behind()
-        ):
-            self.restart_idle_timer()  # Messages that expired before the queue are dead-lettered first.
-        elif not self.vhost.broker.stopping:
-            self.vhost.expire_queue(self)
+    def discards(self) -> Discards:
+        if self._discards is None:
+            self._discards = Discards(self.vhost.discards)
+        return self._discards
 
-    def _stop_if_damaged(self) -> None:
-        if not self.deleted and not self.stopped:
-            self.stopped = True
-            _log.error(
-                "%r has stopped delivering: %s. Stop the broker and run 'leveret check --repair'.",
-                self.description(),
-                self.backlog.damage,
-            )
-            self.cancel_consumers()
+    def discarded_by_cause(self) -> dict[str, int]:
+        """Return the counts of `discards`, without making that object if there have been none."""
+        return {} if self._discards is None else self._discards.by_cause
 
-    def cancel_consumers(self) -> None:
-        for consumer in reversed(list(self.consumers.all)):
-            self.consumers.remove(consumer)
-            consumer.revoke()
-        if self.limit is not None:
-            self.limit.stop_waiting()
+    # Options and placement
+
+    def configure(self, options: QueueOptions) -> None:
+        """Apply new options. As in RabbitMQ, a new TTL is only for the messages that follow."""
+        self.options = options
+        self.consumer_timeout_ms = options.consumer_timeout_ms or 0
+        if self.state is not QueueState.NEW:
+            self.vhost.on_queue_configured(self)
+            self.backend.on_options_changed(options)
+
+    def set_owner_node(self, node: str) -> None:
+        self.owner_node = node
+
+    def mark_replicated(self) -> None:
+        self.is_replicated = True
+
+    def switch_backend(self, backend: QueueBackend, backlog: Backlog) -> None:
+        """Serve the queue through another backend. Its consumers must have been taken off."""
+        self.backend.close()
+        self.backend, self.backlog = backend, backlog
+        # Only the node that has the messages chooses the single active consumer.
+        single_active = backend.is_local() and self.options.single_active_consumer
+        self.consumers = Consumers(backend, single_active=single_active)
+        self.transition(QueueEvent.CLEAR_DAMAGE)
+        self.configure(self.options)
+
+    # Lifecycle
+
+    def transition(self, event: QueueEvent) -> None:
+        """Move to the state that `lifecycle.TRANSITIONS` gives for an event."""
+        state = next_state(self.state, event)
+        if state is not self.state:
+            self.state, self.deleted = state, state is QueueState.DELETED
+            self.backend.on_state_changed()
+
+    def is_sealed(self) -> bool:
+        """Return whether the queue's state makes it refuse every message."""
+        return refuses_messages(self.state)
+
+    def mark_down(self, reason: str) -> None:
+        """Refuse every use but a deletion, since the queue's messages are not on this node."""
+        self.down_reason = reason
+        self.transition(QueueEvent.LOSE_DISK)
+
+    def begin_delete(self, deletion: Future, *, seal: bool) -> None:
+        """Prepare for a deletion that the cluster has yet to agree on."""
+        self.pending_delete = deletion
+        self.transition(QueueEvent.BEGIN_SEALED_DELETE if seal else QueueEvent.BEGIN_DELETE)
+
+    def doubt_delete(self, certainty: Future) -> None:
+        """Take no consumer until it is certain whether a timed-out deletion has gone through."""
+        self.pending_delete = certainty
+        self.transition(QueueEvent.DOUBT_DELETE)
+
+    def end_delete(self) -> None:
+        """Follow the end of `pending_delete`: unless it was deleted, the queue serves again."""
+        self.pending_delete = None
+        self.transition(QueueEvent.ABORT_DELETE)
+
+    def mark_deleted(self) -> None:
+        """Cancel the consumers. Dead letters go on leaving until `drop`."""
+        self.transition(QueueEvent.DELETE)
+        self.consumers.revoke_all()
+
+    def count_replica_as_deleted(self) -> None:
+        """Count the messages of a deleted replicated queue, before its replica is taken away."""
+        if self.is_local() and not self.backlog.dropped:
+            self.discards().count(QUEUE_DELETED, self._held_count() + self.unacked)
+
+    def drop(self) -> None:
+        """Discard all that a deleted queue still holds, and break its reference cycles."""
+        self.discards().count(QUEUE_DELETED, self._held_count())
+        self.backend.close()
+        self.vhost.on_queue_dropped(self)
+        self.backend = NullBackend(self.vhost.dispatcher)
+        self.consumers = Consumers(self.backend, single_active=False)
+        self.delayed_exchange = None
+        self.backlog.drop()
+
+    def _held_count(self) -> i64:
+        return self.ready() + self.delayed() + self.backend.moving_count()
+
+    def _discard_if_deleted(self, entry: QueueEntry) -> bool:
+        if self.deleted:
+            self.backend.settle(entry)
+            self.discards().count(QUEUE_DELETED)
+        return self.deleted
+
+
+class QueueOwner(ABC):
+    """A connection, as the owner of exclusive queues."""
+
+    def __init__(self) -> None:
+        self.exclusive_queues: dict[Queue, None] = {}
+
+    @abstractmethod
+    def is_open(self) -> bool: ...
+
+
+class VhostView(ABC):
+    """All that a queue knows of its virtual host, and may ask of it."""
+
+    def __init__(
+        self, name: str, context: BrokerContext, dispatcher: Dispatcher, discards: Discards
+    ) -> None:
+        self.name = name
+        self.context = context
+        self.dispatcher = dispatcher
+        self.discards = discards
+        self.parking = Parking(context.scheduler)
+
+    @abstractmethod
+    def is_being_deleted(self) -> bool: ...
+
+    @abstractmethod
+    def can_always_park(self) -> bool:
+        """Return whether a message can be parked at any time, with no other node's help."""
+
+    @abstractmethod
+    def route(self, exchange_name: str, message: Message) -> list[Queue] | None:
+        """Return a message's queues, or None if there is no such exchange. It may refuse."""
+
+    @abstractmethod
+    def route_due(self, exchange: BindingSource, message: Message) -> list[Queue]:
+        """Like `route`, for a message that a delayed exchange has held. Do not change the list."""
+
+    @abstractmethod
+    def routes_version(self) -> i64:
+        """Return a number that rises whenever a route may have changed."""
+
+    @abstractmethod
+    def take_routing_work(self) -> i64:
+        """Return the work that routing has done since the last call."""
+
+    @abstractmethod
+    def find_target(self, name: str) -> Queue | None:
+        """Look up a queue by name, even a hidden one."""
+
+    @abstractmethod
+    def parking_queue(self) -> Queue | None:
+        """Return the parking queue, and declare it if need be.
+
+        Return None while a cluster is agreeing on that, and while the virtual host is deleted.
+        """
+
+    @abstractmethod
+    def delete_queue(
+        self, queue: Queue, *, if_unused: bool = False, if_empty: bool = False, seal: bool = False
+    ) -> Future:
+        """Delete a queue for a client. Return what the answer must wait for."""
+
+    @abstractmethod
+    def delete_unused_queue(self, queue: Queue) -> Future | None:
+        """Delete an auto-delete queue, or the auto-delete exchange whose hidden queue it is."""
+
+    @abstractmethod
+    def expire_queue(self, queue: Queue) -> None:
+        """Delete a queue whose `x-expires` has run out."""
+
+    @abstractmethod
+    def on_queue_configured(self, queue: Queue) -> None: ...
+
+    @abstractmethod
+    def on_queue_dropped(self, queue: Queue) -> None: ...

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Final, cast, final
+from typing import Final, cast, final
 
 from mypy_extensions import i64
 
 from leveret.broker.arguments import Arguments, require_same, require_same_arguments
 from leveret.broker.binding import Binding, BindingSource, ExchangeTypes, Matcher
 from leveret.broker.errors import RefusalError, ReplyCode, describe, precondition_failed
+from leveret.broker.queue.queue import Queue
 from leveret.broker.records import BindingRecord, ExchangeRecord
 from leveret.broker.routing.direct import DirectMatcher
 from leveret.broker.routing.fanout import FanoutMatcher
 from leveret.broker.routing.headers import HeadersMatcher
 from leveret.broker.routing.topic import TopicMatcher
 from leveret.message.table import split_table
-
-if TYPE_CHECKING:  # SHIM
-    from leveret.broker.queue.queue import Queue
 
 ALTERNATE_EXCHANGE_ARGUMENT: Final = "alternate-exchange"
 DELAYED_EXCHANGE_TYPE: Final = "x-delayed-message"
@@ -102,6 +100,11 @@ class Exchange(BindingSource):
     def require_unused(self) -> None:
         if self.bindings or self.holds_messages():
             raise precondition_failed(f"{self.description} in use").because("in_use")
+
+
+def delayed_exchange_of(queue: Queue) -> Exchange | None:
+    """Return the delayed exchange whose messages a queue holds, if it is such a queue."""
+    return cast("Exchange | None", queue.delayed_exchange)
 
 
 def source_of(binding: Binding) -> Exchange:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import traceback
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Final, TypeVar, final
+from typing import TYPE_CHECKING, Final, TypeVar, final
 
 from mypy_extensions import i64
 
@@ -16,12 +16,12 @@ from leveret.broker.endpoint import Endpoint
 from leveret.broker.errors import RefusalError, ReplyCode, access_refused, describe
 from leveret.broker.faults import stop_if_fatal
 from leveret.broker.queue.consumers import Waitlist
+from leveret.broker.queue.queue import Queue, QueueOwner
 from leveret.broker.routing.exchange import Exchange
 from leveret.runtime.future import Future, NotYetError, do_nothing, next_turn, wait_all
 
 if TYPE_CHECKING:
     from leveret.broker.definitions.vhost import VirtualHost
-    from leveret.broker.queue.queue import Queue
     from leveret.broker.session.session import Session
 
 _T = TypeVar("_T")
@@ -33,8 +33,9 @@ def _ignore_reason(reason: str) -> None:
 
 
 @final
-class Client:
+class Client(QueueOwner):
     def __init__(self, vhost: VirtualHost, user: User) -> None:
+        super().__init__()
         if not user.can_access_vhost(vhost.name):
             raise RefusalError(
                 ReplyCode.NOT_ALLOWED,
@@ -53,14 +54,11 @@ class Client:
         self._on_closed: Callable[[], None] = do_nothing
         self.has_published = False
         self.sessions: dict[Session, None] = {}
-        self.exclusive_queues: dict[Queue, None] = {}
         self.transaction_bytes: i64 = 0
         self.consumer_count = 0
         self.writable = True  # Whether its socket should be given more deliveries.
         self.awaiting_socket = Waitlist()
         self.remote_buffered_bytes: i64 = 0  # Deliveries from other nodes that wait here for it.
-        # What it has asked of other nodes, until it comes back for the answer.
-        self.asked: dict[object, list[Any]] = {}
         self._is_broken = False
         self._closed: Future | None = None
 
@@ -129,31 +127,7 @@ class Client:
                 return call()
             except NotYetError as delay:
                 pending = delay.pending
-            has_waited = False
-            try:
-                await (next_turn() if pending.done else pending.wait())
-                has_waited = True
-            finally:
-                if not has_waited:
-                    self.forget_asked(pending)
-
-    def note_asked(self, key: object, note: object, answered: Future) -> None:
-        """For a call that is about to raise `NotYetError`, and must find `note` when made again."""
-        self.asked.setdefault(key, []).append((note, answered))
-
-    def take_answered(self, key: object) -> object:
-        """The oldest note under that key whose answer has come, or None."""
-        for entry in self.asked.get(key, []):
-            if entry[1].done:
-                self._forget_entry(key, entry)
-                return entry[0]
-        return None
-
-    def forget_asked(self, answered: Future) -> None:
-        """The call that waits for this will not be made again, and no other may take its answer."""
-        for key, entries in list(self.asked.items()):
-            for entry in [entry for entry in entries if entry[1] is answered]:
-                self._forget_entry(key, entry)
+            await (next_turn() if pending.done else pending.wait())
 
     def is_open(self) -> bool:
         return self._closed is None
@@ -197,11 +171,6 @@ class Client:
             self.writable = False
             self._closed = self.vhost.context.scheduler.spawn(self._close())
         return self._closed
-
-    def _forget_entry(self, key: object, entry: object) -> None:
-        self.asked[key].remove(entry)
-        if not self.asked[key]:
-            del self.asked[key]
 
     async def _end_broken(self) -> None:
         await next_turn()  # A queue may be in the middle of delivering to it.

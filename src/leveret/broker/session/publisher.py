@@ -14,10 +14,9 @@ from leveret.broker.counts import Counts
 from leveret.broker.discards import UNROUTABLE
 from leveret.broker.errors import access_refused, precondition_failed
 from leveret.broker.queue.due_times import take_due_time
-from leveret.broker.queue.intake import publish_to_queue
 from leveret.broker.queue.message_keys import require_valid_key
+from leveret.broker.queue.publishing import PublishOptions, PublishOutcome
 from leveret.broker.queue.queue import Queue
-from leveret.broker.queue.receipt import Receipt
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.router import ROUTING_HEADER_FLAGS, delay_queue_for
 from leveret.broker.session.client import Client
@@ -55,7 +54,8 @@ class Publisher:
         self._client = client
         self._vhost = client.vhost
         self._outlet = outlet
-        self.receipt = Receipt()
+        self.options = PublishOptions()
+        self.outcome = PublishOutcome()
         self._reply_queue: Queue | None = None
         # The last route, for a publisher that repeats its exchange and key.
         self._address = b""
@@ -74,16 +74,15 @@ class Publisher:
         return queues
 
     def publish(self, message: Message, mandatory: bool) -> None:
-        """`receipt` says what became of it."""
-        queues = self.route(message)
-        receipt = self.receipt
-        receipt.reset(len(queues))
-        sent = message
+        """Route a message and publish it to its queues. `outcome` says what became of it."""
+        queues, options, outcome = self.route(message), self.options, self.outcome
+        outcome.reset(len(queues))
+        sent, options.due = message, None
         if message.scan_flags & HAS_DUE_TIME:
-            sent = take_due_time(message, receipt, self._vhost.context.scheduler)
+            sent, options.due = take_due_time(message, self._vhost.context.scheduler)
         self.count_publish(len(queues))
         for queue in queues:
-            publish_to_queue(queue, sent, receipt)
+            queue.publish(sent, options, outcome)
         if not queues:
             self.handle_unroutable(message, mandatory)
 

@@ -5,12 +5,10 @@ wait it looks the queue up and checks the client's permissions again.
 """
 
 from collections.abc import Callable
-from functools import partial
 
-from leveret.broker.access.permissions import CONFIGURE
+from leveret.broker.access.permissions import CONFIGURE, READ
 from leveret.broker.definitions.declarations import QueueDeclaration, require_unreserved_name
 from leveret.broker.queue.queue import Queue
-from leveret.broker.session import topology
 from leveret.broker.session.client import Client
 from leveret.broker.session.declare_checks import require_may_forward
 from leveret.runtime.future import Future, do_nothing
@@ -51,7 +49,8 @@ async def declare_queue(
 
 def readable_queue(client: Client, name: str) -> Queue:
     """Return the queue of that name, if the client may get, consume, purge or browse it."""
-    return topology.readable_queue(client, name)
+    client.require_permission(READ, "queue", name)
+    return client.queue(name)
 
 
 async def count_queue(client: Client, queue: Queue) -> tuple[int, int] | None:
@@ -59,9 +58,11 @@ async def count_queue(client: Client, queue: Queue) -> tuple[int, int] | None:
 
     Return None if the queue is deleted meanwhile.
     """
-    return await client.retry(
-        lambda: None if queue.deleted else topology.count_queue(client, queue)
-    )
+    while not queue.deleted:
+        counts = await queue.count()
+        if counts is not None:
+            return counts
+    return None
 
 
 async def purge_queue(
@@ -71,7 +72,11 @@ async def purge_queue(
 
     `check` runs in the same step as the purge, and may refuse it.
     """
-    return await client.retry(partial(_checked, check, partial(topology.purge_queue, client, name)))
+    while True:
+        check()
+        purged = await readable_queue(client, name).purge()
+        if purged is not None:
+            return purged
 
 
 async def delete_queue(
@@ -88,12 +93,18 @@ async def delete_queue(
     It is no error if the queue does not exist. With `seal`, the queue takes no more messages while
     a cluster agrees on the deletion. `check` runs in the same step as the deletion, and may refuse.
     """
-    delete = partial(topology.delete_queue, client, name, if_unused, if_empty, seal)
-    return await client.retry(partial(_checked, check, delete))
-
-
-def _checked(
-    check: Callable[[], None], act: Callable[[], tuple[int, Future | None]]
-) -> tuple[int, Future | None]:
-    check()
-    return act()
+    vhost = client.vhost
+    while True:
+        check()
+        client.require_permission(CONFIGURE, "queue", name)
+        removal = vhost.removals.pending("queue", name)
+        if removal is not None:
+            await removal.wait()
+        elif name not in vhost.queues:
+            return 0, vhost.registry.last_removal()
+        else:
+            deleted = await client.queue(name).delete(
+                if_unused=if_unused, if_empty=if_empty, seal=seal
+            )
+            if deleted is not None:
+                return deleted

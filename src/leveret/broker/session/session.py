@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Final, final
 
 from mypy_extensions import i64, mypyc_attr
@@ -10,17 +11,16 @@ from mypy_extensions import i64, mypyc_attr
 from leveret.broker.arguments import Arguments
 from leveret.broker.counts import Counts
 from leveret.broker.errors import RefusalError, ReplyCode, precondition_failed
-from leveret.broker.queue import delivery
+from leveret.broker.queue.backend import RemoteConsumer
 from leveret.broker.queue.consumers import UNLIMITED, Throttle, Waitlist
-from leveret.broker.queue.remote import RemoteConsumer
 from leveret.broker.session.client import Client
 from leveret.broker.session.publisher import Publisher
+from leveret.broker.session.queue_operations import readable_queue
 from leveret.broker.session.subscription import REQUEUE_ON_CLOSE, Subscription
-from leveret.broker.session.topology import readable_queue
 from leveret.broker.session.transaction import Transaction
 from leveret.broker.session.unacked import Settlement, UnackedDeliveries
 from leveret.message.message import DIRECT_REPLY_TO, Message
-from leveret.runtime.future import Future, next_turn, wait_all
+from leveret.runtime.future import Future, do_nothing, next_turn, wait_all
 
 _SETTLEMENTS_PER_TURN: Final = 8192
 _CONSUMERS_PER_CLIENT_MAX: Final = 1 << 17
@@ -127,23 +127,42 @@ class Session:
         auto_ack: bool = False,
         exclusive: bool = False,
         arguments: bytes = b"",
+        check: Callable[[], None] = do_nothing,
     ) -> Subscription:
         """Start a consumer. An empty tag asks for a generated one.
 
         Deliveries start at the next dispatch, so a caller that awaits this can answer first.
         """
-        return await self.client.retry(
-            lambda: self.consume(queue_name, tag, auto_ack, exclusive, arguments)
-        )
+        while True:
+            check()
+            subscription = await self.client.retry(
+                lambda: self._new_subscription(queue_name, tag, auto_ack, exclusive, arguments)
+            )
+            if await subscription.queue.subscribe(subscription) is not None:
+                break
+        assert subscription.tag is not None
+        self.subscriptions[subscription.tag] = subscription
+        self.client.consumer_count += 1
+        return subscription
 
-    async def get_message(self, queue_name: str, *, auto_ack: bool = False) -> bool:
+    async def get_message(
+        self, queue_name: str, *, auto_ack: bool = False, check: Callable[[], None] = do_nothing
+    ) -> bool:
         """Deliver one message through the sink. Return False if the queue has none."""
-        return await self.client.retry(lambda: self.get(queue_name, auto_ack))
+        while True:
+            check()
+            puller = self._puller_for(queue_name, auto_ack)
+            is_delivered = await puller.queue.get(puller)
+            if is_delivered is not None:
+                break
+        if not is_delivered:
+            self.counts.get_empty += 1
+            puller.queue.counts.get_empty += 1
+        return is_delivered
 
-    def consume(
+    def _new_subscription(
         self, queue_name: str, tag: str, auto_ack: bool, exclusive: bool, table: bytes
     ) -> Subscription:
-        """An empty tag asks for a generated one. Deliveries start at the next dispatch."""
         if tag in self.subscriptions:
             raise RefusalError(ReplyCode.NOT_ALLOWED, f"attempt to reuse consumer tag '{tag}'")
         if self.client.consumer_count >= _CONSUMERS_PER_CLIENT_MAX:
@@ -159,18 +178,11 @@ class Session:
             queue, table = self.publisher.open_reply_queue(auto_ack), b""
         else:
             queue = readable_queue(self.client, queue_name)
-            queue.require_known_to_owner()
         arguments = Arguments(table, queue.description())
         priority = arguments.integer("x-priority") or 0
         timeout_ms = arguments.duration_ms("x-consumer-timeout", False) or 0
         subscription = Subscription(self, queue, tag, auto_ack, priority, exclusive, timeout_ms)
         subscription.arguments = table
-        if queue.remote is None:
-            queue.add_consumer(subscription)
-        else:
-            queue.remote.add_consumer(subscription)
-        self.subscriptions[tag] = subscription
-        self.client.consumer_count += 1
         return subscription
 
     def cancel(self, tag: str) -> Future | None:
@@ -179,12 +191,7 @@ class Session:
         if subscription is None:
             return None
         self.remove_subscription(subscription)
-        queue = subscription.queue
-        if queue.remote is not None:
-            return queue.remote.remove_consumer(subscription)
-        deletion = queue.remove_consumer(subscription)
-        # The cancel stands, even if the queue's deletion must be tried again later.
-        return None if deletion is None else self._broker.scheduler.spawn(deletion.wait())
+        return subscription.queue.unsubscribe(subscription)
 
     def remove_subscription(self, subscription: Subscription) -> None:
         assert subscription.tag is not None
@@ -194,10 +201,8 @@ class Session:
         self.client.awaiting_socket.remove(subscription)
         self._broker.unacked_budget_waitlist.remove(subscription)
 
-    def get(self, queue_name: str, auto_ack: bool) -> bool:
-        """Deliver one message through the outlet. False if the queue has none."""
+    def _puller_for(self, queue_name: str, auto_ack: bool) -> Subscription:
         queue = readable_queue(self.client, queue_name)
-        queue.require_known_to_owner()
         if not auto_ack and self._holds_too_many():
             raise precondition_failed(
                 f"the broker's limit of {self.unacked_budget.limit} unacknowledged messages"
@@ -212,11 +217,7 @@ class Session:
             puller = None
         if puller is None or puller.queue is not queue or puller.auto_ack != auto_ack:
             puller = self._puller = Subscription(self, queue, None, auto_ack, 0, False, 0)
-        if delivery.get(queue, puller) if queue.remote is None else queue.remote.get(puller):
-            return True
-        self.counts.get_empty += 1
-        queue.counts.get_empty += 1
-        return False
+        return puller
 
     def settle(self, tag: i64, multiple: bool, outcome: i64) -> Future | None:
         """Tag 0 with `multiple` means all. Settling very many takes several turns."""

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Final, final
 from mypy_extensions import i64
 
 from leveret.broker.errors import precondition_failed
+from leveret.broker.queue.backend import RemoteConsumer, RequeueCause
 from leveret.broker.queue.consumers import UNLIMITED, Consumer
 from leveret.broker.queue.queue import Queue
-from leveret.broker.queue.remote import RemoteConsumer
-from leveret.message.headers import REJECTED
 from leveret.message.message import Message
 from leveret.runtime.scheduler import Timer
 from leveret.storage.entry import QueueEntry
@@ -30,6 +29,17 @@ REQUEUE_FAILED: Final = 4  # By `basic.reject`, which RabbitMQ counts as a failu
 _CHECKS_PER_TIMEOUT: Final = 16
 
 
+_NACK: Final = RequeueCause.NACK
+_REJECT: Final = RequeueCause.REJECT
+_SESSION_CLOSED: Final = RequeueCause.SESSION_CLOSED
+
+
+def requeue_cause(outcome: i64) -> RequeueCause:
+    if outcome == REQUEUE:
+        return _NACK
+    return _SESSION_CLOSED if outcome == REQUEUE_ON_CLOSE else _REJECT
+
+
 @final
 class Subscription(Consumer):
     """One with no tag stands for the session's `get`s from a queue, and is not listed there."""
@@ -44,7 +54,8 @@ class Subscription(Consumer):
         exclusive: bool,
         timeout_ms: i64,
     ) -> None:
-        super().__init__(queue, priority, exclusive)
+        super().__init__(priority, exclusive)
+        self.queue = queue
         self.counts_own_deliveries = session.throttle is not None
         self.session = session
         self.tag = tag
@@ -81,7 +92,7 @@ class Subscription(Consumer):
     def deliver(self, entry: QueueEntry, message: Message, redelivered: bool) -> None:
         session, unseen = self.session, self.queue.consumers.undelivered
         if unseen is not None:
-            redelivered = unseen.is_redelivery(entry.subqueue, entry.position, redelivered)
+            redelivered = unseen.is_redelivery(entry, is_flagged=redelivered)
         session.last_tag += 1
         self.position, self.deadline_ms = entry.position, entry.deadline_ms
         self.needs_ack = not self.auto_ack
@@ -96,7 +107,7 @@ class Subscription(Consumer):
             if self.remote_consumer is None:
                 self.queue.settle(entry)
             else:
-                self.remote_consumer.conclude(entry, ACK)
+                self.remote_consumer.settle(entry, ACK)
             return
         entry.subqueue.release_message(entry)
         session.unacked.add(session.last_tag, entry, self)
@@ -107,7 +118,7 @@ class Subscription(Consumer):
     def ready_count(self) -> i64:
         """How many messages its queue has ready, as a `get` is told."""
         feed = self.remote_consumer
-        return self.queue.ready() if feed is None else feed.remaining
+        return self.queue.ready() if feed is None else feed.ready_count
 
     def timeout_ms(self) -> i64:
         return self._timeout_ms or self.queue.consumer_timeout_ms
@@ -119,13 +130,13 @@ class Subscription(Consumer):
         if entry.is_stale():
             pass  # Its queue has it back, and delivers it again.
         elif self.remote_consumer is not None:
-            self.remote_consumer.conclude(entry, outcome)
+            self.remote_consumer.settle(entry, outcome)
         elif outcome == ACK:
             self.queue.settle(entry)
         elif outcome == REJECT:
-            self.queue.dead_letter(entry, REJECTED)
+            self.queue.reject(entry)
         else:
-            self.queue.requeue(entry, outcome != REQUEUE_ON_CLOSE, outcome != REQUEUE)
+            self.queue.requeue(entry, requeue_cause(outcome))
         self.return_credit(entry)
 
     def return_credit(self, entry: QueueEntry) -> None:
@@ -153,8 +164,7 @@ class Subscription(Consumer):
         return min(self.prefetch - self.unacked, self.session.shared_credit(self))
 
     def _count_unacked(self, change: i64, entry: QueueEntry) -> None:
-        self.queue.unacked += change
-        self.queue.unacked_bytes += change * i64(entry.size)
+        self.queue.count_unacked(change, entry)
         self.unacked += change
         self.session.unacked_budget.used += change
         if self.tag is not None:

@@ -13,11 +13,11 @@ from mypy_extensions import i64
 
 from leveret.broker.discards import QUEUE_DELETED
 from leveret.broker.errors import RefusalError, ReplyCode, precondition_failed
-from leveret.broker.queue import intake
 from leveret.broker.queue.due_times import take_due_time
+from leveret.broker.queue.local.local_queue import local_queue
+from leveret.broker.queue.publishing import PublishOptions, PublishOutcome
 from leveret.broker.queue.queue import Queue
-from leveret.broker.queue.receipt import Receipt
-from leveret.broker.session.subscription import ACK, REJECT, REQUEUE
+from leveret.broker.session.subscription import ACK, REJECT, requeue_cause
 from leveret.broker.session.unacked import Settlement
 from leveret.message.headers import REJECTED
 from leveret.message.message import HAS_DUE_TIME, Message
@@ -57,7 +57,7 @@ class Transaction:
         """It is routed now, as in RabbitMQ."""
         queues = self.session.publisher.route(message)
         if message.scan_flags & HAS_DUE_TIME:  # Only to check it: a delay counts from the commit.
-            take_due_time(message, Receipt(), self._broker.scheduler)
+            take_due_time(message, self._broker.scheduler)
         self.add_routed(message, queues, mandatory)
 
     def add_routed(self, message: Message, queues: list[Queue], mandatory: bool) -> None:
@@ -124,11 +124,11 @@ class Transaction:
     def _needs_other_nodes(self) -> bool:
         if any(claim.subscription.remote_consumer is not None for claim in self.settlements):
             return True
-        return any(queue.remote is not None or queue.is_replicated for queue in self.queues())
+        return any(not queue.is_local() or queue.is_replicated for queue in self.queues())
 
     def _require_same_leaders(self) -> None:
         is_moved = any(claim.entry.is_stale() for claim in self.settlements) or any(
-            queue.remote is not None and queue not in self.committed_remotely
+            not queue.is_local() and queue not in self.committed_remotely
             for publish in self.publishes
             for queue in publish.queues
         )
@@ -150,13 +150,13 @@ class Transaction:
         )
         backlogs = [queue.backlog for queue in led]
         moved = [claim.entry.message for claim in self.settlements]  # They may be shed meanwhile.
-        receipt = Receipt()
-        receipt.wants_commit = True  # A duplicate adds nothing, yet waits for its original.
+        # It wants the commit, since a duplicate adds nothing and yet waits for its original.
+        options, outcome = PublishOptions(wants_commit=True, ignore_limits=True), PublishOutcome()
         work: i64 = 0
         work_max: i64 = self._broker.limits.commit_operations_per_turn
         for number in range(len(self.publishes) + len(self.settlements)):
             if number < len(self.publishes):
-                work += self._publish(self.publishes[number], receipt)
+                work += self._publish(self.publishes[number], options, outcome)
             else:
                 index = number - len(self.publishes)
                 work += self._settle(self.settlements[index], moved[index])
@@ -165,7 +165,7 @@ class Transaction:
                 await next_turn()
         self.session.resume_consumers()
         self._clear()
-        changed = journal.end_offset() != offset_before or receipt.commit is not None
+        changed = journal.end_offset() != offset_before or outcome.commit is not None
         if is_large:
             journal.release_batch()
         durable = journal.committed() if changed else Future(True)
@@ -180,17 +180,16 @@ class Transaction:
             )
         )
 
-    def _publish(self, publish: Publish, receipt: Receipt) -> i64:
+    def _publish(self, publish: Publish, options: PublishOptions, outcome: PublishOutcome) -> i64:
         message = publish.message
         self.session.publisher.count_publish(len(publish.queues))
-        sent, receipt.due_ms = message, 0
+        sent, options.due = message, None
         if message.scan_flags & HAS_DUE_TIME:
-            sent = take_due_time(message, receipt, self._broker.scheduler)
+            sent, options.due = take_due_time(message, self._broker.scheduler)
         for queue in publish.queues:
-            if queue.deleted:
-                queue.discards().count(QUEUE_DELETED)
-            elif queue.remote is None and queue not in self.committed_remotely:
-                intake.try_publish(queue, sent, receipt, insists=True)
+            is_here = queue.deleted or (queue.is_local() and queue not in self.committed_remotely)
+            if is_here and queue.try_publish(sent, options, outcome) is not None:
+                queue.discards().count(QUEUE_DELETED)  # Nothing else stops it after `require_room`.
         if not publish.queues:
             self.session.publisher.handle_unroutable(message, publish.mandatory)
         if message.file is not None:
@@ -200,11 +199,12 @@ class Transaction:
     def _settle(self, claim: Settlement, message: Message | None) -> i64:
         if claim.subscription.remote_consumer is not None:
             return 0
-        reason = _exit_of(claim)
-        if reason is None or message is None:  # The latter if a policy has just asked for a move.
+        reason, local = _exit_of(claim), local_queue(claim.subscription.queue)
+        # The message is not in memory if a policy has only just asked for a move.
+        if reason is None or local is None or message is None:
             claim.subscription.settle(claim.entry, claim.outcome)
             return 1
-        claim.subscription.queue.open_dead_letterer().move(claim.entry, message, reason)
+        local.open_dead_letterer().move_now(claim.entry, message, reason)
         claim.subscription.return_credit(claim.entry)
         return _OPERATIONS_PER_MOVE + (message.memory_bytes() >> 9)
 
@@ -267,45 +267,23 @@ class Transaction:
         incoming: dict[Queue, list[Message]] = {}
         for publish in self.publishes:
             for queue in publish.queues:
-                if queue.may_refuse() or queue.is_sealed or queue.deduplication is not None:
+                if queue.is_sealed() or queue.backend.may_refuse():
                     incoming.setdefault(queue, []).append(publish.message)
         for queue, messages in incoming.items():
-            if queue.is_sealed or not _has_room(queue, messages):
+            if queue.is_sealed() or not queue.backend.has_room_for(messages):
                 raise precondition_failed("partial tx completion")
-
-
-def _has_room(queue: Queue, messages: list[Message]) -> bool:
-    keys, count = queue.deduplication, len(messages)
-    if keys is not None:
-        if not queue.may_refuse() and queue.vhost.context.deduplication_budget.has_room(count):
-            return True
-        digests = [keys.digest_of(message) for message in messages]
-        firsts = dict(zip(reversed(digests), reversed(messages), strict=True))
-        new = [
-            first
-            for digest, first in firsts.items()
-            if digest and not keys.is_duplicate(digest, queue.stored and first.persistent)
-        ]
-        if new and not intake.has_room_for_keys(queue, len(new)):
-            return False
-        messages = new + [messages[index] for index in range(count) if not digests[index]]
-    if not messages:
-        return True
-    # Those that go straight to a waiting consumer take no room.
-    must_wait = any(message.scan_flags & HAS_DUE_TIME for message in messages)
-    if not queue.ready() and queue.groups is None and not must_wait:
-        messages = messages[queue.consumers.credit(len(messages)) :]
-    size = sum([int(message.size()) for message in messages])
-    return not intake.refuses(queue, max(len(messages), 1), size)
 
 
 def _exit_of(claim: Settlement) -> str | None:
     """Why settling this claim moves its message, if it does."""
     queue = claim.subscription.queue
-    if queue.deleted or claim.subscription.remote_consumer is not None or claim.entry.is_stale():
+    local = local_queue(queue)
+    if local is None or claim.subscription.remote_consumer is not None:
+        return None
+    if queue.deleted or claim.entry.is_stale():
         return None
     if claim.outcome == REJECT:
-        return REJECTED if queue.has_dead_letter_target(REJECTED) else None
+        return REJECTED if queue.options.has_dead_letter_target(REJECTED) else None
     if claim.outcome == ACK:
         return None
-    return queue.requeue_move_reason(claim.entry, True, claim.outcome != REQUEUE)
+    return local.requeue_move_reason(claim.entry, requeue_cause(claim.outcome))

@@ -13,8 +13,7 @@ from msgspec.structs import replace
 from leveret.broker.binding import Binding
 from leveret.broker.broker import Broker
 from leveret.broker.definitions.restore import restore_binding, restore_exchange, restore_queue
-from leveret.broker.definitions.vhost import VirtualHost
-from leveret.broker.queue.ending import drop
+from leveret.broker.definitions.vhost import VirtualHost, vhost_of
 from leveret.broker.queue.queue import Queue
 from leveret.broker.records import (
     AdminRecord,
@@ -76,7 +75,7 @@ class Applier:
 
     async def wait_for_removal(self, queue: Queue) -> None:
         """Wait until a deleted queue, or the delayed exchange that it belongs to, is gone."""
-        vhost, exchange = queue.vhost, queue.delayed_exchange
+        vhost, exchange = vhost_of(queue), queue.delayed_exchange
         kind, name = ("queue", queue.name) if exchange is None else ("exchange", exchange.name)
         removal = vhost.removals.pending(kind, name)
         if removal is not None:
@@ -135,7 +134,7 @@ class Applier:
             self._broker.record_store.write(record.id, record)
             queue = restore_queue(vhost, record)
             queue.committed = committed
-            self._broker.churn.queue_created += queue.remote is None
+            self._broker.churn.queue_created += queue.is_local()
 
     async def _put_exchange(
         self, vhost: VirtualHost, record: ExchangeRecord, committed: Future
@@ -234,7 +233,7 @@ def _move_delay_queue(vhost: VirtualHost, exchange: Exchange, owner_node: str) -
     queue = exchange.delay_queue
     if queue is None or queue.owner_node == owner_node or queue.is_replicated:
         return False
-    queue.deleted = True
-    drop(queue)
+    queue.mark_deleted()
+    queue.drop()
     vhost.add_delay_queue(exchange, owner_node)
     return True

@@ -10,7 +10,7 @@ from functools import partial
 from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.errors import RefusalError, ReplyCode, not_found
 from leveret.broker.queue.queue import Queue
-from leveret.broker.routing.exchange import Exchange
+from leveret.broker.routing.exchange import Exchange, delayed_exchange_of
 from leveret.cluster.definitions.barrier import ChangeBarrier
 from leveret.cluster.definitions.keys import binding_key
 from leveret.cluster.definitions.local_records import is_transient_queue
@@ -80,7 +80,7 @@ class ExchangeDeletions:
         plan = partial(self._plans.delete_exchange, exchange, if_unused=if_unused)
         if queue is None:
             await self._propose(exchange, plan)
-        elif queue.remote is None:
+        elif queue.is_local():
             await self._delete_as_owner(queue, if_unused=if_unused)
         elif if_unused:  # Only the owner knows whether messages wait.
             await self._ask_owner(queue, _DELETE_IF_UNUSED)
@@ -103,14 +103,14 @@ class ExchangeDeletions:
         """Delete a delayed exchange, and return a revision of etcd in which it is gone."""
         queue = self._queues_by_id.get(queue_id)
         if queue is not None:
-            if queue.remote is not None:
+            if not queue.is_local():
                 raise not_found(f"{queue.description()} has changed its leader")
             await self._delete_as_owner(queue, if_unused=if_unused)
         return self._members.mirror.revision
 
     async def _delete_as_owner(self, delay_queue: Queue, *, if_unused: bool) -> None:
         """Delete a delayed exchange. With `if_unused`, it takes no message meanwhile."""
-        exchange = delay_queue.delayed_exchange
+        exchange = delayed_exchange_of(delay_queue)
         if exchange is None or delay_queue.deleted:
             return
         deletion = delay_queue.pending_delete

@@ -9,7 +9,7 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
-from leveret.broker.definitions.vhost import VirtualHost
+from leveret.broker.definitions.vhost import VirtualHost, vhost_of
 from leveret.broker.queue.queue import Queue
 from leveret.cluster.definitions.batches import Proposal
 from leveret.cluster.definitions.keys import NAMES, name_key
@@ -76,7 +76,7 @@ class NameClaims:
                 self._members.spawn(self._reacquire(self._local_queues[old_id]))
 
     async def _reacquire(self, queue: Queue) -> None:
-        vhost = queue.vhost
+        vhost = vhost_of(queue)
 
         def is_claimed() -> bool:
             return name_key(vhost.name, queue.name) in self._members.mirror.entries

@@ -243,7 +243,7 @@ class Plans:
     def _still_leads(self, queue: Queue, epoch: int) -> bool:
         state = self._mirror.entries.get(keys.state_key(queue.vhost.name, queue.id))
         if state is None:
-            return queue.remote is None
+            return queue.is_local()
         group = msgspec.json.decode(state.value, type=ReplicaGroup)
         expected = epoch, self._members.local_name, self._members.boot_id
         return (group.epoch, group.leader, group.boot_id) == expected

@@ -11,8 +11,11 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
+from leveret.broker.definitions.vhost import vhost_of
 from leveret.broker.errors import RefusalError, ReplyCode
-from leveret.broker.queue.ending import close, reopen
+from leveret.broker.queue.lifecycle import QueueEvent
+from leveret.broker.queue.local.draining import drain
+from leveret.broker.queue.local.local_queue import local_queue
 from leveret.broker.queue.queue import Queue
 from leveret.cluster.definitions.applier import Applier
 from leveret.cluster.definitions.barrier import ChangeBarrier
@@ -57,10 +60,10 @@ class QueueDeletions:
 
     def delete(self, queue: Queue, *, seal: bool) -> Future:
         """Delete a queue. Meanwhile it takes no consumer, and with `seal` no message."""
-        vhost = queue.vhost
+        vhost = vhost_of(queue)
         if queue.deleted or vhost.deletion is not None:
             return Future(True)
-        if queue.remote is not None:
+        if not queue.is_local():
             call = self._members.call(queue.owner_node, "queue.delete", queue.id, type(None))
             deletion = self._proposer.start(call)
         elif not queue.stored:
@@ -76,7 +79,7 @@ class QueueDeletions:
         """Delete a replicated queue that has no leader to ask."""
         plan = partial(self._plans.delete_queue, queue)
         deletion = self._proposer.start(self._delete_stored(queue, plan))
-        return self._applier.until_vhost_deleted(queue.vhost, deletion)
+        return self._applier.until_vhost_deleted(vhost_of(queue), deletion)
 
     def delete_unused(self, queue: Queue) -> Future | None:
         """Delete a queue by auto-delete or `x-expires`. Return None if that is put off.
@@ -85,7 +88,7 @@ class QueueDeletions:
         are not cancelled, but wait for a leader. Nor does a stored queue expire while the clients
         of such a node cannot reach it.
         """
-        if queue.remote is not None:
+        if not queue.is_local():
             return None
         may_be_wanted = queue.is_replicated or (queue.stored and not queue.auto_delete)
         if may_be_wanted and not self._can_reach_all_peers():
@@ -103,16 +106,14 @@ class QueueDeletions:
 
     def begin(self, queue: Queue, deletion: Coroutine[Any, Any, None], *, seal: bool) -> Future:
         """Freeze a stored queue of this node, let its dead letters leave, and run `deletion`."""
-        finished = self._proposer.start(self._run_after(close(queue), deletion))
-        queue.pending_delete = finished
-        if seal:
-            _seal(queue, True)
+        finished = self._proposer.start(self._run_after_draining(queue, deletion))
+        queue.begin_delete(finished, seal=seal)
         finished.then(partial(self._on_finished, queue, finished))
         return finished
 
-    async def _run_after(self, drained: Future, deletion: Coroutine[Any, Any, None]) -> None:
+    async def _run_after_draining(self, queue: Queue, deletion: Coroutine[Any, Any, None]) -> None:
         with closing(deletion):
-            await self._proposer.wait(drained)
+            await self._proposer.wait(queue.scheduler.spawn(drain(queue)))
             await deletion
 
     async def _on_peer_request(self, peer: Peer, queue_id: int) -> None:
@@ -122,24 +123,25 @@ class QueueDeletions:
 
     async def _delete_stored(self, queue: Queue, plan: Plan) -> None:
         await self._proposer.propose(plan)
-        removal = queue.vhost.removals.pending("queue", queue.name)
+        removal = vhost_of(queue).removals.pending("queue", queue.name)
         if removal is not None:  # Its last dead letters are on their way.
             await self._proposer.wait(removal)
         await self._barrier.wait()
 
     def _on_finished(self, queue: Queue, finished: Future) -> None:
         """Put a queue back in service if its deletion has failed."""
-        was_automatic, error, queue.pending_delete = queue in self._automatic, finished.error, None
+        was_automatic, error = queue in self._automatic, finished.error
         self._automatic.discard(queue)
+        queue.end_delete()
         if queue.deleted or queue.vhost.context.stopping:
             return
-        reopen(queue)
         timed_out = isinstance(error, RefusalError) and error.code == ReplyCode.INTERNAL_ERROR
         if was_automatic and timed_out:  # It may yet be committed, so no consumer may come.
-            queue.pending_delete = self._proposer.start(self._cancel_proposals(queue))
-            queue.pending_delete.then(partial(self._on_finished, queue, queue.pending_delete))
+            cancelled = self._proposer.start(self._cancel_proposals(queue))
+            queue.doubt_delete(cancelled)
+            cancelled.then(partial(self._on_finished, queue, cancelled))
             return
-        if queue.is_sealed and queue.down_reason is None:
+        if queue.is_sealed() and queue.down_reason is None:
             self._members.spawn(self._unseal(queue))
         self._retry_later(queue, could_reach_peers=True)
 
@@ -150,7 +152,7 @@ class QueueDeletions:
         """Let a queue take messages again, once no deletion meant for an empty queue can commit."""
         await self._cancel_proposals(queue)
         if queue.pending_delete is None and not queue.deleted:
-            _seal(queue, False)
+            queue.transition(QueueEvent.UNSEAL)
 
     def _epoch_of(self, queue: Queue) -> int:
         """Return the queue's epoch. Without replicas it is 0, as it still is when it gains some."""
@@ -177,15 +179,12 @@ class QueueDeletions:
 
     def _retry(self, queue: Queue, epoch: int, *, could_reach_peers: bool) -> None:
         self._retrying.remove(queue)
-        still_leads = queue.remote is None and self._epoch_of(queue) == epoch
-        if not still_leads or queue.deleted or queue.consumers.all or queue.vhost.context.stopping:
+        local = local_queue(queue)
+        if local is None or self._epoch_of(queue) != epoch:
+            return
+        if queue.deleted or queue.consumers.all or queue.vhost.context.stopping:
             return
         if could_reach_peers:
-            queue.delete_as_unused()
+            local.delete_as_unused()
         else:  # Consumers get a whole period to come back over a new link.
             self._retry_later(queue, could_reach_peers=self._can_reach_all_peers())
-
-
-def _seal(queue: Queue, is_sealed: bool) -> None:
-    queue.is_sealed = is_sealed
-    queue.configure(queue.options)

@@ -188,7 +188,7 @@ class ClusterRegistry(DefinitionRegistry):
         """Have the owner node of a transient queue bind or unbind it, and tell the others."""
         queue, change = binding.destination, binding_change(binding, exists=exists)
         assert isinstance(queue, Queue)
-        if queue.remote is not None:
+        if not queue.is_local():
             call = self.members.call(queue.owner_node, "queue.link", change, type(None))
             return self.proposer.start(call)
         self.transient_queues.change_binding(change)

@@ -14,7 +14,7 @@ from leveret.broker.binding import Binding
 from leveret.broker.broker import Broker
 from leveret.broker.definitions.declarations import QueueDeclaration
 from leveret.broker.definitions.restore import restore_binding, restore_queue
-from leveret.broker.definitions.vhost import VirtualHost
+from leveret.broker.definitions.vhost import VirtualHost, vhost_of
 from leveret.broker.errors import not_found
 from leveret.broker.queue.queue import Queue
 from leveret.broker.records import BindingRecord, QueueRecord
@@ -113,7 +113,7 @@ class TransientQueues:
 
     def delete(self, queue: Queue) -> Future:
         """Delete a queue. The future is done when it is gone from this node."""
-        removed = queue.vhost.removals.remove(queue)
+        removed = vhost_of(queue).removals.remove(queue)
         self.forget(queue)
         return removed
 
@@ -155,7 +155,7 @@ class TransientQueues:
             known[queue.id], binding_ids = queue, set(announcement.binding_ids)
             for binding in list(queue.inbound_bindings):
                 if binding.id not in binding_ids:
-                    queue.vhost.removals.unbind(binding)
+                    vhost_of(queue).removals.unbind(binding)
 
     def _add_remote(self, announcement: Announcement) -> Queue | None:
         record = announcement.record
@@ -204,7 +204,7 @@ class TransientQueues:
     def _on_queue_deleted(self, peer: Peer, queue_id: int) -> None:
         queue = self._remote.get(peer.name, {}).pop(queue_id, None)
         if queue is not None and not queue.deleted:
-            queue.vhost.removals.remove(queue)
+            vhost_of(queue).removals.remove(queue)
 
     def _keep_only(self, peer: Peer, queue_ids: list[int]) -> None:
         for queue_id in sorted(self._remote.get(peer.name, {}).keys() - set(queue_ids)):
@@ -216,7 +216,7 @@ def _send_announcement(queue: Queue, send: Callable[[str, object], None]) -> Non
         queue_record(queue),
         durable=queue.durable,
         exclusive=queue.exclusive_owner is not None,
-        is_reply_queue=queue.name in queue.vhost.reply_queues,
+        is_reply_queue=queue.name in vhost_of(queue).reply_queues,
         binding_ids=[int(binding.id) for binding in queue.inbound_bindings],
     )
     send(_QUEUE_EXISTS, announcement)

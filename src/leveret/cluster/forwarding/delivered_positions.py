@@ -3,6 +3,8 @@
 from functools import partial
 from typing import Final, final
 
+from leveret.broker.queue.features.groups import Groups
+from leveret.broker.queue.local.local_queue import feature_of
 from leveret.broker.queue.queue import Queue
 from leveret.runtime.scheduler import Scheduler, Timer
 from leveret.storage.queue.backlog import Backlog
@@ -15,7 +17,7 @@ def delivered_positions(queue: Queue) -> list[tuple[int, int]]:
 
     Groups are delivered out of order, so a queue that has them gives none.
     """
-    subqueues = [] if queue.groups is not None else list(queue.backlog.subqueues.values())
+    subqueues = [] if feature_of(queue, Groups) else list(queue.backlog.subqueues.values())
     return [
         (subqueue.key, subqueue.delivered_until)
         for subqueue in subqueues

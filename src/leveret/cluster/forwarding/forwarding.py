@@ -9,25 +9,22 @@ from functools import partial
 from typing import Final, final
 
 from leveret.broker.broker import Broker
-from leveret.broker.errors import RefusalError, ReplyCode
-from leveret.broker.queue.ending import become_remote
+from leveret.broker.queue.local.local_queue import LocalQueue
 from leveret.broker.queue.queue import Queue
-from leveret.broker.queue.remote import Peers
-from leveret.broker.session.client import Client
+from leveret.broker.session.peers import Peers
 from leveret.broker.session.subscription import Subscription
 from leveret.broker.session.transaction import Transaction
 from leveret.cluster.forwarding import frames
 from leveret.cluster.forwarding.client.address import Route
 from leveret.cluster.forwarding.client.credit import ClientLimits
 from leveret.cluster.forwarding.client.distributed_commit import DistributedCommit
-from leveret.cluster.forwarding.client.queue_proxy import Asked, QueueProxy
+from leveret.cluster.forwarding.client.queue_proxy import QueueProxy
 from leveret.cluster.forwarding.delivered_positions import DeliveredPositions, delivered_positions
 from leveret.cluster.forwarding.link import ForwardingLink
 from leveret.cluster.forwarding.server.consumer_proxy import LinkSink
 from leveret.cluster.forwarding.server.served_queues import ServedQueues
 from leveret.protocols.common.link import Link
 from leveret.runtime.future import Future
-from leveret.storage.queue.backlog import Backlog
 from leveret.storage.replica.delivery_counts import cap_delivery_counts
 
 NO_LEADER: Final = ""
@@ -105,28 +102,11 @@ class Forwarding(Peers):
         del self.all_queues[queue.id]
         self.replicated_ids.discard(queue.id)
         self.served.remove(queue)
-        proxy, queue.remote = queue.remote, None  # This breaks their reference cycle.
-        if isinstance(proxy, QueueProxy):
-            proxy.close()
+        if isinstance(queue.backend, QueueProxy):
+            queue.backend.stop_following()
 
     def commit(self, transaction: Transaction, ended: Future) -> None:
         ended.follow(self.broker.scheduler.spawn(DistributedCommit(transaction).run()))
-
-    def recall(self, client: Client, name: str) -> int | None:
-        asked = client.take_answered(("delete", name))
-        if not isinstance(asked, Asked):
-            return None
-        error, queue = asked.request.error, client.vhost.queues.get(name)
-        if error is None:
-            return int(asked.request.result().value)
-        is_unserved = isinstance(error, RefusalError) and error.code == ReplyCode.NOT_FOUND
-        if not is_unserved or (queue is not None and not queue.is_replicated):
-            raise error
-        if queue is not None and asked.generation == queue.main_subqueue.generation:
-            proxy = queue.remote
-            if isinstance(proxy, QueueProxy):
-                proxy.on_leader_lost()
-        return None  # Its next leader is asked.
 
     # Changes of leader
 
@@ -135,25 +115,25 @@ class Forwarding(Peers):
 
         Without a successor the leader has the only replica, so nobody waits while it is down.
         """
-        queue.is_replicated = True
+        queue.mark_replicated()
         self.replicated_ids.add(queue.id)
-        proxy = queue.remote if isinstance(queue.remote, QueueProxy) else self._make_remote(queue)
+        proxy = queue.backend if isinstance(queue.backend, QueueProxy) else self._make_remote(queue)
         proxy.follow(self._route(leader), epoch, has_successor=has_successor)
         self._set_owner(queue, leader or queue.owner_node)
 
-    def lead(self, queue: Queue, backlog: Backlog, epoch: int) -> None:
+    def lead(self, queue: Queue, local: LocalQueue, epoch: int) -> None:
         """Serve a replicated queue from this node's replica, with its consumers and publishes."""
-        queue.is_replicated = True
+        queue.mark_replicated()
         self.replicated_ids.add(queue.id)
         self._set_owner(queue, self.broker.options.node_name)
         self.served.add_led(queue, epoch)
-        proxy = queue.remote
+        proxy = queue.backend
         if not isinstance(proxy, QueueProxy):
             return
         proxy.on_leader_lost()
         subscriptions = _remove_subscriptions(queue)
-        self._delivered_positions.apply(queue.id + epoch - 1, backlog)
-        queue.open(backlog)
+        self._delivered_positions.apply(queue.id + epoch - 1, local.backlog)
+        local.start()
         consumers = queue.consumers
         if queue.options.single_active_consumer and queue.ready():
             consumers.reserve_active()
@@ -179,8 +159,9 @@ class Forwarding(Peers):
         if backlog.replicator is not None:
             _keep_within_delivery_limit(queue)
         route, store = self._route(queue.owner_node), self.broker.store
-        proxy = QueueProxy(queue, route, self.limits, store.bodies, self._delete_leaderless)
-        become_remote(queue, proxy)
+        empty = store.empty_backlog(queue.id)
+        proxy = QueueProxy(queue, empty, route, self.limits, store.bodies, self._delete_leaderless)
+        queue.switch_backend(proxy, empty)
         records = self.broker.replica_records.get(queue.id, [])
         if not any(record.backlog_id == backlog.id for record in records) and not backlog.index:
             store.backlogs.pop(backlog.id, None)  # It never held anything.
@@ -207,7 +188,7 @@ class Forwarding(Peers):
     def _set_owner(self, queue: Queue, node: str) -> None:
         self._count_queue(queue.owner_node, -1)
         self._count_queue(node, 1)
-        queue.owner_node = node
+        queue.set_owner_node(node)
 
     def _count_queue(self, node: str, change: int) -> None:
         self.queue_counts[node] = self.queue_counts.get(node, 0) + change

@@ -16,21 +16,17 @@ from typing import Final, final
 from mypy_extensions import i64, mypyc_attr
 
 from leveret.broker.errors import RefusalError
+from leveret.broker.queue.publishing import PublishOptions
 from leveret.message.message import Message
 
 NOT_SET: Final = -1
 
 
-class PublishFields:
+class PublishFields(PublishOptions):
     """The options in a PUBLISH frame. Senders and decoders reuse one, to allocate nothing."""
 
     def __init__(self) -> None:
-        self.wants_commit = False  # A confirm waits for the message, so the owner syncs soon.
-        self.is_move = False  # The broker itself moves the message, so it is never a duplicate.
-        self.sender_keeps_copy = False  # The sender retries after a refusal, as for a dead letter.
-        self.refuse_if_full = False  # Refuse the message rather than drop another for it.
-        # Refuse the message if the one before was refused. Needs `sender_keeps_copy` and no delay.
-        self.refuse_after_refusal = False
+        super().__init__()  # `refuse_after_refusal` needs `sender_keeps_copy`, and no delay.
         self.is_replicated = False  # If the owner lacks the queue, its leader has changed.
         self.is_new_queue = False  # If the owner lacks the queue, it has not heard of it yet.
         # At most one of these is set. A delay is sent as a duration, since clocks differ.

@@ -11,7 +11,7 @@ from functools import partial
 
 import msgspec
 
-from leveret.broker.definitions.vhost import VirtualHost
+from leveret.broker.definitions.vhost import VirtualHost, vhost_of
 from leveret.broker.errors import RefusalError, ReplyCode
 from leveret.broker.queue.queue import Queue
 from leveret.broker.records import QueueRecord
@@ -127,11 +127,11 @@ class GroupCreation:
 
     def keep_messages_for_recovery(self, queue: Queue) -> None:
         """Turn a queue that is unreplicated here into a replica, which may prove the newest."""
-        if queue.remote is None and queue.id not in self._broker.replica_records:
+        if queue.is_local() and queue.id not in self._broker.replica_records:
             self._add_own_messages(queue)
 
     def _add_own_messages(self, queue: Queue) -> None:
-        vhost_id = queue.vhost.record.id
+        vhost_id = vhost_of(queue).record.id
         self.add_unattached(
             StoredReplica.create(self._broker, queue.id, vhost_id, backlog_id=queue.id)
         )
@@ -195,7 +195,7 @@ class GroupCreation:
         """
         for queue_id, replicas in list(self.unattached.items()):
             record, queue = replicas[0].record, self._all_queues.get(queue_id)
-            if queue is not None and (queue.deleted or queue.vhost.deletion is not None):
+            if queue is not None and (queue.deleted or queue.vhost.is_being_deleted()):
                 queue = None
             if queue is not None and any(replica.index >= EPOCH_GAP for replica in replicas):
                 self._orphans.write_back_group(queue)  # It has had a group before.

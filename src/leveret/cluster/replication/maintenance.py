@@ -12,6 +12,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from leveret.broker.errors import RefusalError, not_found, precondition_failed
+from leveret.broker.queue.local.local_queue import feature_of
+from leveret.broker.queue.moves.mover import Mover
 from leveret.broker.queue.queue import Queue
 from leveret.cluster.definitions.keys import state_key
 from leveret.cluster.errors import PeerDownError
@@ -334,4 +336,5 @@ def _hand_over_to_any(host: ReplicaHost) -> bool:
 
 def _prepare_hand_over(queue: Queue) -> bool:
     """Return whether no dead letter is in flight, which the next leader would send again."""
-    return queue.forwarder is None or queue.forwarder.prepare_hand_over()
+    mover = feature_of(queue, Mover)
+    return mover is None or mover.prepare_hand_over()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from leveret.broker.broker import Broker
+from leveret.broker.definitions.vhost import vhost_of
 from leveret.broker.queue.queue import Queue
 from leveret.cluster.forwarding.forwarding import Forwarding
 from leveret.cluster.membership.members import Members
@@ -125,7 +126,7 @@ class ReplicaHost:
         return node not in self._context.draining
 
     def create_replica(self) -> Replica:
-        replica = StoredReplica.create(self._broker, self.queue.id, self.queue.vhost.record.id)
+        replica = StoredReplica.create(self._broker, self.queue.id, vhost_of(self.queue).record.id)
         return self._watch_for_damage(replica)
 
     def serve(self, replica: Replica) -> None:

@@ -8,7 +8,6 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
-from leveret.broker.queue.ending import count_as_deleted
 from leveret.broker.queue.queue import Queue
 from leveret.cluster.definitions import keys
 from leveret.cluster.definitions.registry import ClusterRegistry
@@ -154,7 +153,7 @@ class Replication:
         If this node is to lead but does not serve yet, its clients wait until `Serving` opens it.
         """
         own = self.members.local_name
-        if queue.remote is None and (group.leader, group.boot_id) == (own, self.members.boot_id):
+        if queue.is_local() and (group.leader, group.boot_id) == (own, self.members.boot_id):
             return
         leader = NO_LEADER if group.leader == own else group.leader
         self.forwarding.follow(queue, leader, group.epoch, has_successor=group.nodes != (leader,))
@@ -162,13 +161,13 @@ class Replication:
     def _on_group_deleted(self, queue_id: int) -> None:
         """Delete this node's replicas of a deleted queue. If the queue lives, put its key back."""
         queue = self.forwarding.all_queues.get(queue_id)
-        if queue is not None and not queue.deleted and queue.vhost.deletion is None:
+        if queue is not None and not queue.deleted and not queue.vhost.is_being_deleted():
             self._orphans.write_back_group(queue)
             return
         self.groups.pop(queue_id, None)
         host = self.hosts.pop(queue_id, None)
         if host is not None:
-            count_as_deleted(host.queue)
+            host.queue.count_replica_as_deleted()
             host.member.close()
             for replica in host.member.replicas:
                 replica.discard()

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from leveret.broker.broker import Broker
 from leveret.broker.definitions.restore import restore_queue
+from leveret.broker.definitions.vhost import vhost_of
 from leveret.broker.queue.queue import Queue
 from leveret.cluster.definitions import keys
 from leveret.cluster.definitions.local_records import queue_record
@@ -60,7 +61,7 @@ def split_off_replicas(
     broker.replica_records[new_id] = replicas
     record = replace(queue_record(queue), id=new_id, name=name)
     broker.record_store.write(new_id, record)
-    restore_queue(queue.vhost, record)
+    restore_queue(vhost_of(queue), record)
     for replica in replicas:
         broker.record_store.write(replica.id, replica)
-    create_replica(queue.id, queue.vhost.record.id)  # The old queue stays replicated here.
+    create_replica(queue.id, vhost_of(queue).record.id)  # The old queue stays replicated here.

@@ -12,6 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from leveret.broker.broker import Broker
+from leveret.broker.definitions.vhost import vhost_of
 from leveret.broker.errors import describe
 from leveret.broker.queue.queue import Queue
 from leveret.broker.records import (
@@ -23,7 +24,7 @@ from leveret.broker.records import (
     encode_record,
 )
 from leveret.broker.routing.destinations import DELAY_QUEUE_PREFIX
-from leveret.broker.routing.exchange import binding_record, source_of
+from leveret.broker.routing.exchange import binding_record, delayed_exchange_of, source_of
 from leveret.cluster.definitions import keys
 from leveret.cluster.definitions.batches import Proposal
 from leveret.cluster.definitions.local_records import (
@@ -113,7 +114,7 @@ class OrphanedQueues:
 
     def required_definitions(self, queue: Queue, *, with_bindings: bool) -> list[KeyedDefinition]:
         """Return the definitions that make an orphan usable, each after those that it needs."""
-        vhost, exchange = queue.vhost, queue.delayed_exchange
+        vhost, exchange = vhost_of(queue), queue.delayed_exchange
         required: list[KeyedDefinition] = []
         if keys.vhost_key(vhost.name) not in self._entries:
             users = self._broker.users.by_name.values()
@@ -151,7 +152,7 @@ class OrphanedQueues:
         self._members.spawn(self.write_back(queue, [(_key_of(queue), _record_of(queue))]))
 
     def _plan_write(self, queue: Queue, key: str, record: Definition) -> Proposal | None:
-        if queue.deleted or queue.vhost.deletion is not None:
+        if queue.deleted or queue.vhost.is_being_deleted():
             return None
         unchanged, proposal = self._registry.proposer.unchanged, Proposal([], [])
         entry, value = self._entries.get(key), encode_record(record)
@@ -175,9 +176,9 @@ class OrphanedQueues:
 
     def _must_keep(self, queue: Queue, include_replicas: bool) -> bool:
         """Return whether the queue has messages here, and no order to drop them."""
-        if queue.deleted or queue.vhost.deletion is not None:
+        if queue.deleted or queue.vhost.is_being_deleted():
             return False
-        if self._has_drop_order(queue.id) or self._has_drop_order(queue.vhost.record.id):
+        if self._has_drop_order(queue.id) or self._has_drop_order(vhost_of(queue).record.id):
             return False
         if include_replicas and has_replica_with_messages(self._broker, queue.id):
             return True
@@ -221,7 +222,7 @@ def _queue_with_name_of(broker: Broker, record: QueueRecord | ExchangeRecord) ->
 
 def _record_of(queue: Queue) -> QueueRecord | ExchangeRecord:
     """Return the definition of a queue, or of the delayed exchange that it belongs to."""
-    exchange = queue.delayed_exchange
+    exchange = delayed_exchange_of(queue)
     return queue_record(queue) if exchange is None else exchange.to_record()
 
 
@@ -239,7 +240,7 @@ def _rename(queue: Queue, name: str) -> None:
 
     Publishers that use those bindings mean the queue or exchange that has taken the old name.
     """
-    vhost, exchange = queue.vhost, queue.delayed_exchange
+    vhost, exchange = vhost_of(queue), delayed_exchange_of(queue)
     write = vhost.context.record_store.write
     _log.warning("%r is now called %r: another has its name.", queue.description(), name)
     for binding in list((exchange or queue).inbound_bindings):

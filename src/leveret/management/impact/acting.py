@@ -71,7 +71,7 @@ async def act_at_home(call: Call, queue: Queue) -> None:
 
     A node that gives no count is not asked: it is down, or its release would ignore the bound.
     """
-    if is_bounded(call) and not call.is_relayed and queue.remote is not None:
+    if is_bounded(call) and not call.is_relayed and not queue.is_local():
         census = Census(call)
         await census.ask([queue])
         if census.contents(queue) is not None:

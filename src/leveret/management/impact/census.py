@@ -35,13 +35,13 @@ class Census:
     async def ask(self, queues: Iterable[Queue]) -> None:
         by_node: dict[str, list[Queue]] = {}
         async for queue in self._call.pacer.each(queues):
-            if queue.remote is not None:
+            if not queue.is_local():
                 by_node.setdefault(node_of(self._call, queue), []).append(queue)
         await asyncio.gather(*map(self._ask_node, by_node, by_node.values()))
 
     def contents(self, queue: Queue) -> QueueContents | None:
         """Return what a queue holds, or None if its node has not answered."""
-        return contents_of(queue) if queue.remote is None else self._elsewhere.get(queue)
+        return contents_of(queue) if queue.is_local() else self._elsewhere.get(queue)
 
     async def _ask_node(self, node: str, queues: list[Queue]) -> None:
         relay = self._call.shared.relay

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from leveret.broker.access.users import ADMINISTRATOR, User
 from leveret.broker.binding import Binding, Destination
-from leveret.broker.definitions.vhost import BUILT_IN_EXCHANGES, VirtualHost
+from leveret.broker.definitions.vhost import BUILT_IN_EXCHANGES, VirtualHost, vhost_of
 from leveret.broker.errors import precondition_failed
 from leveret.broker.inspection.contents import QueueContents
 from leveret.broker.inspection.reachability import Reachability, Route, dead_letter_routes
@@ -146,7 +146,7 @@ async def survey_departure(survey: Survey, leaving: list[Footprint], disconnects
         contents = survey.census.contents(queue)
         is_kept = contents and (contents.delayed or contents.consumers > consumers[queue.id])
         if queue.id in exclusive or not is_kept:
-            doomed.setdefault(queue.vhost, []).append(queue)
+            doomed.setdefault(vhost_of(queue), []).append(queue)
             del consumers[queue.id]  # They are counted with the queue.
     survey.totals.consumers += consumers.total()
     for vhost, queues in doomed.items():

@@ -46,7 +46,7 @@ class Observation:
         fate = self._fate(queue, message, is_delayed)
         if not _drops_head(queue):
             return Outcome(queue.name, fate)
-        if queue.remote is not None:
+        if not queue.is_local():
             return Outcome(queue.name, fate, None)
         expected = self._before[queue][1] + (fate in ("queued", "delayed"))
         return Outcome(queue.name, fate, max(expected - _accepted(queue), 0))
@@ -56,7 +56,7 @@ class Observation:
         is_too_large = options.bytes_max is not None and message.size() > options.bytes_max
         may_drop = is_too_large or 0 in (options.length_max, options.message_ttl_ms, message.ttl_ms)
         duplicates, count = self._before[queue]
-        if queue.remote is not None and (options.deduplicates or may_drop):
+        if not queue.is_local() and (options.deduplicates or may_drop):
             return "unknown"
         if _duplicates(queue) > duplicates:
             return "duplicate"

@@ -46,7 +46,7 @@ class _Tray(DeliverySink):
         self.delivery = None
 
     def return_unroutable(self, message: Message) -> None:
-        """The receipt says so too."""
+        """The outcome says so too."""
 
     def on_consumer_cancelled(self, subscription: Subscription) -> None:
         """A request has no consumer."""
@@ -62,7 +62,7 @@ class RequestSession:
         self._tray = _Tray(call.broker.store.bodies)
         self.client = call.client()
         self._session = Session(self.client, self._tray, 1)
-        self._session.publisher.receipt.wants_commit = True
+        self._session.publisher.options.wants_commit = True
         # If this is set, a publish asks it for the message's queues, and fills in `outcomes`.
         self.find_queues: Callable[[], list[Queue]] | None = None
         self.outcomes: list[Outcome] = []
@@ -95,15 +95,15 @@ class RequestSession:
             if writer is not None:
                 store.bodies.release(writer.file)
         self._session.counts.publish_confirm += 1
-        receipt = self._session.publisher.receipt
-        await call.wait(receipt.pause)
-        await call.wait(receipt.commit)
-        if receipt.refused:
+        outcome = self._session.publisher.outcome
+        await call.wait(outcome.pause)
+        await call.wait(outcome.commit)
+        if outcome.refused:
             raise precondition_failed("Unable to publish message. Check queue limits.").because(
                 "publish_refused"
             )
         self._session.counts.confirm += 1
-        return receipt.copies > 0
+        return outcome.copies > 0
 
     async def get(self, queue: str, auto_ack: bool) -> Delivery | None:
         self._tray.clear()
@@ -146,7 +146,8 @@ class RequestSession:
         publisher = self._session.publisher
         observation = Observation([] if self.find_queues is None else self.find_queues())
         publisher.publish(message, True)
-        is_delayed = publisher.receipt.due_ms > self._broker.scheduler.now_ms
+        due, scheduler = publisher.options.due, self._broker.scheduler
+        is_delayed = due is not None and due.on_broker_clock(scheduler) > scheduler.now_ms
         self.outcomes, self.is_held = observation.outcomes(message, is_delayed), observation.is_held
 
 

@@ -58,8 +58,8 @@ async def replication_totals(call: Call) -> bytes:
     led = unprotected = unavailable = 0
     async for queue in call.pacer.each(_replicated(call)):
         copies, leader = copies_of(call, queue), node_of(call, queue)
-        has_leader = queue.remote is None if leader == call.node else leader in copies.in_sync
-        led += queue.remote is None
+        has_leader = queue.is_local() if leader == call.node else leader in copies.in_sync
+        led += queue.is_local()
         unprotected += is_unprotected(call, queue)
         unavailable += not has_leader or len(copies.in_sync) < copies.needed
     rows = (
@@ -98,7 +98,7 @@ async def _node_rows(call: Call) -> list[tuple[str, str, float]]:
     used = await read_resources(context)
     consumers = await call.pacer.total(sessions_of(broker.clients), lambda s: len(s.subscriptions))
     disk_free_min, alarm = broker.store.limits.disk_free_bytes_min, broker.flow_control.local_alarm
-    queues = await call.pacer.total(queues_in(broker.vhosts.values()), lambda q: q.remote is None)
+    queues = await call.pacer.total(queues_in(broker.vhosts.values()), lambda q: q.is_local())
     return [
         ("connections", "Open connections", len(broker.clients)),
         ("channels", "Open channels", churn.channel_created - churn.channel_closed),

@@ -6,8 +6,8 @@ from typing import Any
 
 from leveret.broker.broker import Broker
 from leveret.broker.definitions.vhost import VirtualHost
-from leveret.broker.queue.features.parking_order import PARKED_QUEUE
-from leveret.broker.queue.parking import parked_bytes, parked_bytes_max
+from leveret.broker.queue.local.parking_queue import parked_bytes, parked_bytes_max
+from leveret.broker.queue.parking import PARKED_QUEUE
 from leveret.broker.queue.queue import Queue
 from leveret.broker.routing.destinations import DELAY_QUEUE_PREFIX
 from leveret.broker.session.client import Client

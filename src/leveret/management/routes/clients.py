@@ -6,6 +6,7 @@ from itertools import chain
 from msgspec.structs import asdict
 
 from leveret.broker.access.users import ADMINISTRATOR
+from leveret.broker.definitions.vhost import vhost_of
 from leveret.broker.session.client import Client
 from leveret.broker.session.subscription import Subscription
 from leveret.management.errors import ElsewhereError, found, not_authorised
@@ -170,7 +171,7 @@ async def list_holders(call: Call) -> Listing[Holder]:
     """Who holds a queue's unacknowledged messages: consumers, cancelled ones too, and gets."""
     queue, held = queue_in_path(call), Counter[Subscription]()
     async for session in call.pacer.each(
-        sessions_of(call.broker.connections.of_vhost(queue.vhost) if queue.unacked else ())
+        sessions_of(call.broker.connections.of_vhost(vhost_of(queue)) if queue.unacked else ())
     ):
         deliveries = zip(
             list(session.unacked.entries), list(session.unacked.subscriptions), strict=True

@@ -102,7 +102,7 @@ def readable_queue_in_path(call: Call) -> Queue:
 def served_here(call: Call, queue: Queue) -> Queue:
     """The rest of the request runs at its home."""
     call.require_at(node_of(call, queue))
-    if queue.remote is not None:
+    if not queue.is_local():
         raise unavailable(f"{queue.description()} has no leader").because("no_leader")
     return queue
 
@@ -114,7 +114,7 @@ async def browse(
 
     The caller must hold `Shared.browsing` for as long as it keeps the result.
     """
-    if queue.deleted or queue.remote is not None:  # While the caller waited its turn.
+    if queue.deleted or not queue.is_local():  # While the caller waited its turn.
         raise unavailable(f"{queue.description()} has gone from this node")
     look = Browse(queue, offset, count, bytes_max, delayed)
     await call.wait(look.done)

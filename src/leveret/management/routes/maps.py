@@ -218,9 +218,7 @@ async def get_map(call: Call) -> Map:
 
 
 async def _nodes(call: Call, drawn: list[Destination]) -> list[MapNode]:
-    remote = {
-        of.name: of.owner_node for of in drawn if isinstance(of, Queue) and of.remote is not None
-    }
+    remote = {of.name: of.owner_node for of in drawn if isinstance(of, Queue) and not of.is_local()}
     names = [(_FIGURES_OF, name) for name in remote]
     shares = await call.gather(Map, sorted(set(remote.values())), names)
     known = {

@@ -5,10 +5,11 @@ from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+from leveret.broker.definitions.vhost import vhost_of
 from leveret.broker.inspection.browse import DEPTH_MAX
 from leveret.broker.inspection.move import Move, exchange_that_parked, resolve_move
 from leveret.broker.inspection.reachability import Reachability, dead_letter_routes
-from leveret.broker.queue.intake import is_atomic_move
+from leveret.broker.queue.moves.forwarder import is_atomic_move
 from leveret.broker.queue.queue import Queue
 from leveret.management.errors import bad_request, found
 from leveret.management.handling.call import Call
@@ -93,14 +94,14 @@ async def count_dead_letters(call: Call) -> DeadLetters:
     origins, census, reach = (
         await _origins(call, queue, messages),
         Census(call),
-        Reachability(queue.vhost),
+        Reachability(vhost_of(queue)),
     )
-    targets = queue.vhost.queues
+    targets = vhost_of(queue).queues
     await census.ask([targets[each.name] for each in origins if each.name in targets])
     for origin in origins:
         target = targets.get(origin.name)
         if origin.kind == "exchange":
-            exchange = queue.vhost.exchanges.get(origin.name)
+            exchange = vhost_of(queue).exchanges.get(origin.name)
             origin.state = "missing" if exchange is None or exchange.delay_queue is None else "ok"
         elif target is None:
             origin.state = "missing"
@@ -145,7 +146,9 @@ async def _risks(call: Call, body: MoveRequest) -> Impact:
     targets = [destination]
     if destination is None:
         origins = [each.name for each in await _origins(call, source, messages)]
-        targets = [source.vhost.queues.get(name) for name in origins if body.origin in (None, name)]
+        targets = [
+            vhost_of(source).queues.get(name) for name in origins if body.origin in (None, name)
+        ]
     # Whether some of the messages that were not examined may be transient.
     is_unsure = len(messages) < source.ready() and (
         source.options.quorum

@@ -121,7 +121,7 @@ def _rates(call: Call) -> _Fields:
 
     def rate(name: str, of: queue.Queue) -> object:
         counts = of.counts.values()
-        if not any(counts) or of.remote is not None:
+        if not any(counts) or not of.is_local():
             return 0.0
         return getattr(MessageStats(*message_figures(call, [of], counts)), name).rate
 

@@ -8,6 +8,9 @@ import psutil
 from leveret.broker.broker import Broker
 from leveret.broker.counts import COUNT_NAMES
 from leveret.broker.definitions.vhost import VirtualHost
+from leveret.broker.queue.features.deduplication import Deduplication
+from leveret.broker.queue.features.groups import Groups
+from leveret.broker.queue.local.local_queue import feature_of
 from leveret.broker.queue.queue import Queue
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.session.client import Client
@@ -35,11 +38,11 @@ def queues_in(vhosts: Iterable[VirtualHost]) -> Iterator[Queue]:
 
 def own(queues: Iterable[Queue]) -> Iterator[Queue]:
     """Those that live on this node."""
-    return (queue for queue in queues if queue.remote is None)
+    return (queue for queue in queues if queue.is_local())
 
 
 def consumer_count(queue: Queue) -> int:
-    return len(queue.consumers.all) if queue.remote is None else 0
+    return len(queue.consumers.all) if queue.is_local() else 0
 
 
 def sessions_of(clients: Iterable[Client]) -> Iterator[Session]:
@@ -57,20 +60,23 @@ def with_sum(lengths: Reading) -> Reading:
 
 def lengths_of(queue: Queue) -> Reading:
     """Another node's are counted there, although this one knows of its own consumers'."""
-    return (queue.ready(), queue.unacked) if queue.remote is None else (0, 0)
+    return (queue.ready(), queue.unacked) if queue.is_local() else (0, 0)
 
 
 def behind_groups(queue: Queue) -> int:
     """Of the ready messages that the queue has looked at. Some of those may have gone since."""
-    return 0 if queue.groups is None else min(queue.groups.behind, queue.ready())
+    groups = feature_of(queue, Groups)
+    return 0 if groups is None else min(groups.behind, queue.ready())
 
 
 def groups_held(queue: Queue) -> int:
-    return 0 if queue.groups is None else queue.groups.held()
+    groups = feature_of(queue, Groups)
+    return 0 if groups is None else groups.held()
 
 
 def remembered_keys(queue: Queue) -> int:
-    return 0 if queue.deduplication is None else queue.deduplication.count()
+    keys = feature_of(queue, Deduplication)
+    return 0 if keys is None else keys.count()
 
 
 def delayed_in(exchange: Exchange) -> int:
@@ -87,7 +93,7 @@ async def lengths_in(pacer: Pacer, vhosts: Iterable[VirtualHost]) -> Reading:
     ready = unacked = 0
     async for queues in pacer.batches(queues_in(vhosts)):
         ready += sum([queue.ready() for queue in queues])
-        unacked += sum([queue.unacked for queue in queues if queue.remote is None])
+        unacked += sum([queue.unacked for queue in queues if queue.is_local()])
     return ready, unacked
 
 

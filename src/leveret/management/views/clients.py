@@ -7,6 +7,7 @@ from typing import Literal, TypeGuard
 from msgspec import Struct
 
 from leveret.broker.endpoint import Endpoint, TlsInfo
+from leveret.broker.queue.queue import QueueOwner
 from leveret.broker.session.client import Client
 from leveret.broker.session.session import Session
 from leveret.broker.session.subscription import Subscription
@@ -145,8 +146,8 @@ def channel_name(session: Session) -> str:
     return f"{connection_name(session.client)} ({session.number})"
 
 
-def connection_summary(client: Client | None) -> ConnectionSummary:
-    if client is None or client.endpoint is None:
+def connection_summary(client: QueueOwner | None) -> ConnectionSummary:
+    if not isinstance(client, Client) or client.endpoint is None:
         return ConnectionSummary("", "", 0)
     endpoint = client.endpoint
     return ConnectionSummary(endpoint.name(), endpoint.peer_host, endpoint.peer_port)
@@ -198,7 +199,7 @@ def channel_view(call: Call, session: Session) -> Channel:
         user_provided_name=given_name(client),
         node=call.node,
         connection_details=connection_summary(client),
-        confirm=transaction is None and session.publisher.receipt.wants_commit,
+        confirm=transaction is None and session.publisher.options.wants_commit,
         transactional=transaction is not None,
         consumer_count=len(session.subscriptions),
         prefetch_count=session.prefetch,

@@ -45,13 +45,13 @@ def node_of(call: Call, queue: Queue) -> str:
 
 def is_served_here(queue: Queue) -> bool:
     """Whether this node has the queue's messages, and so can count them."""
-    return queue.remote is None and queue.down_reason is None
+    return queue.is_local() and queue.down_reason is None
 
 
 def is_countable(call: Call, queue: Queue) -> bool:
     """Whether a node that is up has the queue's messages, as far as this node knows."""
     cluster, group = call.context.cluster, group_of(call, queue)
-    if queue.remote is None or cluster is None:
+    if queue.is_local() or cluster is None:
         return is_served_here(queue)
     node = queue.owner_node if group is None else group.leader
     return bool(node) and node != call.node and cluster.maintenance.is_up(node or "")
@@ -67,7 +67,7 @@ async def count_unknown(call: Call, vhosts: list[VirtualHost]) -> int:
 
 def copies_of(call: Call, queue: Queue) -> Copies:
     """Of a queue that this node answers for, or whose node has not answered."""
-    group, cluster, is_here = group_of(call, queue), call.context.cluster, queue.remote is None
+    group, cluster, is_here = group_of(call, queue), call.context.cluster, queue.is_local()
     if group is None or cluster is None:
         online = [queue.owner_node] if is_here and queue.down_reason is None else []
         return Copies(queue.owner_node, [queue.owner_node], online, online, 1)
@@ -98,7 +98,7 @@ def is_unprotected(call: Call, queue: Queue) -> bool:
 def copy_findings(call: Call, queue: Queue) -> Iterator[Finding]:
     group = group_of(call, queue)
     if group is None:
-        if queue.remote is not None:
+        if not queue.is_local():
             yield finding("home_down", node=queue.owner_node)
         return
     copies = copies_of(call, queue)

@@ -16,7 +16,7 @@ __all__ = ["Finding", "diagnosis_of"]
 
 def diagnosis_of(call: Call, queue: Queue) -> list[Finding]:
     found = diagnose(queue, partial(_is_moving, call))
-    if queue.remote is None and not queue.is_replicated:
+    if queue.is_local() and not queue.is_replicated:
         return found
     gravest_first = ("error", "warning", "info").index
     found = [*copy_findings(call, queue), *found]

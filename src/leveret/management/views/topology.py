@@ -168,7 +168,7 @@ def queue_view(call: Call, of: queue.Queue) -> Queue:
     # An exclusive consumer is the only one, and a single active one is the oldest.
     first_tag = first.tag or "" if is_listed_here(first) else ""
     is_single_active = of.options.single_active_consumer and first and first.ring is not None
-    is_here = of.remote is None
+    is_here = of.is_local()
     unacked_bytes = of.unacked_bytes if is_here else 0
     counts = (of.counts if is_here else Counts()).values()
     copies = copies_of(call, of)

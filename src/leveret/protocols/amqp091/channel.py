@@ -368,14 +368,14 @@ class Channel:
             connection.work += 1 + self._vhost.router.take_work()
             return
         session.publisher.publish(message, mandatory)
-        receipt = session.publisher.receipt
-        connection.work += 1 + receipt.copies + self._vhost.router.take_work()
+        outcome = session.publisher.outcome
+        connection.work += 1 + outcome.copies + self._vhost.router.take_work()
         confirms = self._context.confirms
         if confirms is not None:
-            confirms.add(receipt)
-            if receipt.commit is not None:
+            confirms.add(outcome)
+            if outcome.commit is not None:
                 # Ending the turn sooner lets one batch be synced while the next is read.
                 connection.work += len(message.body) >> 7
-        if receipt.pause is not None:
-            self._wait_for(receipt.pause)
+        if outcome.pause is not None:
+            self._wait_for(outcome.pause)
         connection.dispatch_if_due()

@@ -6,7 +6,7 @@ from typing import final
 from librt.strings import write_i64_be, write_u32_be
 from mypy_extensions import i64, u8, u32
 
-from leveret.broker.queue.receipt import Receipt
+from leveret.broker.queue.publishing import PublishOutcome
 from leveret.broker.session.session import Session
 from leveret.protocols.amqp091.frames import METHOD, begin_frame, end_frame
 from leveret.protocols.amqp091.methods import ACK_ID, NACK_ID
@@ -39,14 +39,14 @@ class Confirms:
         self._refused: deque[int] = deque()
         self._task = PhaseTask(scheduler, STORE, self.flush)
 
-    def add(self, receipt: Receipt) -> None:
+    def add(self, outcome: PublishOutcome) -> None:
         """Give the latest publish its sequence number, and arrange for its confirm."""
         self._published += 1
         self._session.unconfirmed += 1
         self._session.counts.publish_confirm += 1
-        if receipt.refused:
+        if outcome.refused:
             self._refused.append(self._published)
-        commit, newest = receipt.commit, self._newest
+        commit, newest = outcome.commit, self._newest
         if commit is None or commit.done:
             self._task.schedule()
             if commit is None:

@@ -96,7 +96,7 @@ def _select_confirms(channel: ChannelContext, no_wait: bool) -> Reply | None:
         raise precondition_failed("cannot switch from tx to confirm mode")
     if channel.confirms is None:
         channel.confirms = Confirms(connection.broker.scheduler, connection.output, session)
-        session.publisher.receipt.wants_commit = True
+        session.publisher.options.wants_commit = True
     return None if no_wait else Reply(methods.CONFIRM_SELECT_OK.frame(channel.number))
 
 

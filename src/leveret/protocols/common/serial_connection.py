@@ -6,7 +6,7 @@ from typing import Any
 
 from leveret.broker.broker import Broker
 from leveret.broker.errors import RefusalError, as_refusal
-from leveret.broker.queue.receipt import Receipt
+from leveret.broker.queue.publishing import PublishOutcome
 from leveret.broker.session.session import Session
 from leveret.message.message import Message
 from leveret.protocols.common.connection import CLOSED, OPEN, WORK_PER_TURN, BaseConnection
@@ -75,17 +75,17 @@ class SerialConnection(BaseConnection):
         """Handle the refusal of a request that had waited."""
         self.fail(refusal)
 
-    def publish(self, session: Session, message: Message) -> Receipt:
+    def publish(self, session: Session, message: Message) -> PublishOutcome:
         """Publish a scanned message that `admit_publish` has allowed, and apply back-pressure."""
         session.publisher.publish(message, False)
-        receipt = session.publisher.receipt
-        self.work += 1 + receipt.copies + session.client.vhost.router.take_work()
-        if receipt.commit is not None:
+        outcome = session.publisher.outcome
+        self.work += 1 + outcome.copies + session.client.vhost.router.take_work()
+        if outcome.commit is not None:
             # Ending the turn sooner lets one batch be synced while the next is read.
             self.work += len(message.body) >> 7
-        if receipt.pause is not None:
-            self.wait_for(receipt.pause)
-        return receipt
+        if outcome.pause is not None:
+            self.wait_for(outcome.pause)
+        return outcome
 
     def close_with(self, last_frame: bytes, after: Future | None) -> None:
         """End the connection, send a last frame and close the socket.

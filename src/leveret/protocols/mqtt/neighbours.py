@@ -57,4 +57,4 @@ class Claim(ABC):
 
 def commits_elsewhere(queue: Queue) -> bool:
     """Otherwise what it takes shares a journal batch with MQTT's own rows."""
-    return queue.remote is not None or queue.is_replicated
+    return not queue.is_local() or queue.is_replicated

@@ -11,9 +11,8 @@ from mypy_extensions import i64
 from leveret.broker.discards import NODE_DOWN, REFUSED
 from leveret.broker.errors import RefusalError
 from leveret.broker.queue.due_times import take_due_time
-from leveret.broker.queue.intake import publish_to_queue, refuses
+from leveret.broker.queue.publishing import PublishOutcome
 from leveret.broker.queue.queue import Queue
-from leveret.broker.queue.receipt import Receipt
 from leveret.broker.session.session import Session
 from leveret.message.message import HAS_DUE_TIME, Message
 from leveret.protocols.common.body_assembler import PIECE_BYTES_MAX, BodyAssembler
@@ -203,45 +202,45 @@ class Publishing:
         if qos == 2:
             kept.require_room_for_id()
             _require_room_in_all(queues, message)
-        receipt = self._offer(message, queues, qos > 0)
+        outcome = self._offer(message, queues, qos > 0)
         if not queues and not retain:
             publisher.handle_unroutable(message, False)
-        if receipt.pause is not None:
-            connection.wait_for(receipt.pause)
+        if outcome.pause is not None:
+            connection.wait_for(outcome.pause)
         if qos:
             self._session.counts.publish_confirm += 1
-            if receipt.refused:
+            if outcome.refused:
                 raise _queue_full()
             self._session.counts.confirm += 1
         if qos == 2:
-            if receipt.commit is not None and any([commits_elsewhere(each) for each in queues]):
-                receipt.add_commit(kept.note_received_after(self._packet_id, receipt.commit))
+            if outcome.commit is not None and any([commits_elsewhere(each) for each in queues]):
+                outcome.add_commit(kept.note_received_after(self._packet_id, outcome.commit))
             else:
                 kept.note_received(self._packet_id)
             connection.work += _WORK_PER_STORED_ROW
         if retain:
             spread = kept.realm.retained.put(message, kept.client_id)
             if qos and spread is not None:
-                receipt.add_commit(spread)
+                outcome.add_commit(spread)
             connection.work += _WORK_PER_STORED_ROW + (len(message.body) >> 7)
         if (retain and qos) or (qos == 2 and kept.is_lasting):
-            receipt.add_commit(connection.broker.store.journal.committed())
-        if receipt.commit is not None:
-            self._output.hold_until(receipt.commit)
+            outcome.add_commit(connection.broker.store.journal.committed())
+        if outcome.commit is not None:
+            self._output.hold_until(outcome.commit)
             # Ending the turn sooner lets one batch be synced while the next is read.
             connection.work += len(message.body) >> 7
         return retain or len(queues) > 0
 
-    def _offer(self, message: Message, queues: list[Queue], wants_commit: bool) -> Receipt:
-        receipt = self._session.publisher.receipt
-        receipt.reset(len(queues))
-        receipt.wants_commit = wants_commit
+    def _offer(self, message: Message, queues: list[Queue], wants_commit: bool) -> PublishOutcome:
+        options, outcome = self._session.publisher.options, self._session.publisher.outcome
+        outcome.reset(len(queues))
+        options.wants_commit, options.due = wants_commit, None
         if message.scan_flags & HAS_DUE_TIME:
-            message = take_due_time(message, receipt, self._connection.broker.scheduler)
+            message, options.due = take_due_time(message, self._connection.broker.scheduler)
         self._session.publisher.count_publish(len(queues))
         for queue in queues:
-            publish_to_queue(queue, message, receipt)
-        return receipt
+            queue.publish(message, options, outcome)
+        return outcome
 
     def _without_own(self, queues: list[Queue], message: Message) -> list[Queue]:
         for mailbox in self._subscriptions.own.values():
@@ -267,10 +266,10 @@ def too_large(size: i64, limit: i64) -> MqttError:
 def _require_room_in_all(queues: list[Queue], message: Message) -> None:
     """Otherwise the client's next attempt would give the other queues a second copy."""
     for queue in queues:
-        if queue.remote is not None and not queue.remote.is_reachable():
+        if not queue.backend.is_reachable():
             queue.discards().count(NODE_DOWN)
             raise _queue_full()
-        if refuses(queue, 1, message.size()):
+        if queue.backend.would_refuse(message.size()):
             queue.discards().count(REFUSED)
             raise _queue_full()
 

@@ -76,7 +76,7 @@ class MqttSession:
     def queues(self) -> list[Queue]:
         """One that has failed over to another node has become a session there."""
         found = [self.realm.vhost.queues.get(queue_name(self.client_id, qos)) for qos in (0, 1)]
-        here = [queue for queue in found if queue is not None and queue.remote is None]
+        here = [queue for queue in found if queue is not None and queue.is_local()]
         return [queue for queue in here if queue.id in self.record.queue_ids]
 
     def is_void(self) -> bool:

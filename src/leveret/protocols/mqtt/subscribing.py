@@ -6,9 +6,8 @@ from mypy_extensions import i64
 
 from leveret.broker.access.permissions import READ
 from leveret.broker.errors import RefusalError
-from leveret.broker.queue.intake import publish_to_queue
+from leveret.broker.queue.publishing import PublishOptions, PublishOutcome
 from leveret.broker.queue.queue import Queue
-from leveret.broker.queue.receipt import Receipt
 from leveret.broker.session.client import Client
 from leveret.message.message import Message
 from leveret.protocols.common.connection import WORK_PER_REQUEST, WORK_PER_TURN
@@ -205,4 +204,4 @@ class Subscribing:
             > _UNREAD_REPLAYS_MAX * self._kept.realm.retained.quota.budget.limit
         ):
             raise MqttError(codes.QUOTA_EXCEEDED, "too many retained messages are still unread")
-        publish_to_queue(queue, message, Receipt())
+        queue.publish(message, PublishOptions(), PublishOutcome())

@@ -166,7 +166,7 @@ class Subscriptions:
         )
 
     async def _consume_own(self, queue: Queue, qos: int) -> Mailbox:
-        if queue.remote is not None or queue.pending_delete is not None:
+        if not queue.is_local() or queue.pending_delete is not None:
             raise unavailable(f"{queue.description()} is on another node, or is being deleted")
         subscription = await self._consume(queue, qos, is_shared=False)
         mailbox = self.own[qos] = self._outlet.mailboxes[subscription]

@@ -13,9 +13,8 @@ from leveret.broker.access.users import User
 from leveret.broker.discards import REFUSED
 from leveret.broker.errors import RefusalError, access_refused
 from leveret.broker.queue.due_times import take_due_time
-from leveret.broker.queue.intake import publish_to_queue, try_publish
+from leveret.broker.queue.publishing import PublishOptions, PublishOutcome
 from leveret.broker.queue.queue import Queue
-from leveret.broker.queue.receipt import Receipt
 from leveret.broker.session.client import Client
 from leveret.broker.session.null_sink import NullSink
 from leveret.broker.session.publisher import Publisher
@@ -152,19 +151,15 @@ class Will:
 
     def _offer(self, queue: Queue, message: Message) -> Future | None:
         """None if it is refused. A queue on this node stores it in the batch that ends the will."""
-        receipt = Receipt()
+        options, outcome = PublishOptions(), PublishOutcome()
         if message.scan_flags & HAS_DUE_TIME:
-            message = take_due_time(message, receipt, self._broker.scheduler)
+            message, options.due = take_due_time(message, self._broker.scheduler)
         if not message.persistent:  # QoS 0 is at most once.
-            publish_to_queue(queue, message, receipt)
+            queue.publish(message, options, outcome)
             return Future(True)
-        receipt.wants_commit = receipt.sender_keeps_copy = commits_elsewhere(queue)
-        if queue.remote is None:
-            is_taken = try_publish(queue, message, receipt)
-        elif is_taken := queue.remote.is_reachable():
-            queue.remote.forward(message, receipt)
-            is_taken = not receipt.refused
-        return (receipt.commit or Future(True)) if is_taken else None
+        options.wants_commit = options.sender_keeps_copy = commits_elsewhere(queue)
+        is_taken = queue.try_publish(message, options, outcome) is None
+        return (outcome.commit or Future(True)) if is_taken else None
 
     def _note_owed(self, commits: dict[Queue, Future | None]) -> None:
         record = self._realm.tables.wills.get(self._key)

@@ -112,7 +112,7 @@ class Conversation:
     def _publish(self, message: Message, receipt: bytes | None) -> None:
         session, receipts = self._session, self._receipts
         # A later sync of this node's journal would not cover a queue on another.
-        session.publisher.receipt.wants_commit = receipt is not None or self._has_remote_queues
+        session.publisher.options.wants_commit = receipt is not None or self._has_remote_queues
         outcome = self._connection.publish(session, message)
         if self._has_remote_queues:
             receipts.owe(outcome.commit)

@@ -7,7 +7,7 @@ from typing import Final, final
 
 from leveret.broker.access.permissions import CONFIGURE
 from leveret.broker.errors import RefusalError
-from leveret.broker.queue.options import KNOWN_ARGUMENTS
+from leveret.broker.queue.features.registry import known_arguments
 from leveret.broker.queue.queue import Queue
 from leveret.broker.session import exchange_operations, queue_operations
 from leveret.broker.session.client import Client
@@ -19,7 +19,7 @@ from leveret.protocols.stomp.errors import StompError, quoted
 from leveret.protocols.stomp.head import Head, text_of
 
 _CONSUMER_ARGUMENTS: Final = frozenset([b"x-priority", b"x-consumer-timeout"])
-_QUEUE_ARGUMENTS: Final = frozenset([to_bytes(name) for name in KNOWN_ARGUMENTS]).difference(
+_QUEUE_ARGUMENTS: Final = frozenset([to_bytes(name) for name in known_arguments()]).difference(
     _CONSUMER_ARGUMENTS
 )
 # These are text even when they look like a number or a flag.

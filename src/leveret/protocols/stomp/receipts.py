@@ -11,7 +11,7 @@ from mypy_extensions import i64
 
 from leveret.broker.broker import Broker
 from leveret.broker.errors import RefusalError
-from leveret.broker.queue.remote import RemoteConsumer
+from leveret.broker.queue.backend import RemoteConsumer
 from leveret.protocols.common.reply_queue import ReplyQueue
 from leveret.protocols.stomp.frames import write_receipt
 from leveret.runtime.future import Future

@@ -5,7 +5,7 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from leveret.broker.access.permissions import CONFIGURE
-from leveret.broker.queue.remote import RemoteConsumer
+from leveret.broker.queue.backend import RemoteConsumer
 from leveret.broker.session import queue_operations
 from leveret.broker.session.session import Session
 from leveret.broker.session.subscription import Subscription

@@ -105,7 +105,7 @@ class Channel:
         self._client = client
         self._sink = _InboxSink(client, self._broker.store)
         self._session = Session(client, self._sink, 1)
-        self._session.publisher.receipt.wants_commit = True
+        self._session.publisher.options.wants_commit = True
 
     async def declare_queue(self, name: str, arguments: dict[str, Any] | None = None) -> None:
         table = encode_table(arguments or {})
@@ -212,8 +212,8 @@ class Channel:
             await self._broker.flow_control.next_change()
             self._require_open()
         self._session.publisher.publish(message, True)
-        receipt = self._session.publisher.receipt  # The next publish uses it again.
-        return receipt.copies, receipt.refused, receipt.pause, receipt.commit
+        outcome = self._session.publisher.outcome  # The next publish uses it again.
+        return outcome.copies, outcome.refused, outcome.pause, outcome.commit
 
     async def _subscribe(self, queue: str, prefetch: int, inbox: _Inbox) -> Subscription:
         self._require_open()

@@ -3,8 +3,7 @@
 import pytest
 
 from leveret.broker.definitions.declarations import QueueDeclaration
-from leveret.broker.queue import intake
-from leveret.broker.queue.receipt import Receipt
+from leveret.broker.queue.publishing import PublishOptions, PublishOutcome
 from leveret.broker.records import VhostRecord
 from leveret.message.message import Message, make_address
 from leveret.message.table import encode_table
@@ -22,9 +21,11 @@ def holding_a_letter(node, durable):
     queue = vhost.get_or_create_queue(
         QueueDeclaration("q", durable=durable, arguments=encode_table(HOLDING))
     ).result()
-    intake.publish_to_queue(queue, Message(make_address("", "q"), bytes(2), b"held"), Receipt())
+    queue.publish(
+        Message(make_address("", "q"), bytes(2), b"held"), PublishOptions(), PublishOutcome()
+    )
     node.host.settle()
-    assert queue.has_stuck_outgoing()
+    assert queue.backend.has_stuck_outgoing()
     return queue
 
 

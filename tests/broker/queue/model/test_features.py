@@ -150,7 +150,7 @@ def test_due_messages_that_expire_at_once_wait_for_their_dead_letters_to_leave()
         node.host.jump(11)
         for _ in range(5):
             node.host.step()
-        assert 8000 < queue.open_dead_letterer().waiting() <= 8192
+        assert 8000 < queue.backend.dead_letterer.pending() <= 8192
 
 
 @pytest.mark.parametrize("fate", ["held up", "deleted"])
@@ -159,17 +159,17 @@ def test_a_due_message_that_cannot_be_released_takes_no_memory(node, fate):
     assert is_accepted(declare(node), "body", {"x-deliver-after": 500})
     vhost, memory = node.broker.vhosts["/"], node.broker.store.memory
     queue = vhost.queues["q"]
-    waiting = queue.delays
-    waiting.delays.store(1 << 30, node.host.now_ms() + 1000)
+    delays = queue.backend.delays
+    delays.delayed.write_to_segments(1 << 30, node.host.now_ms() + 1000)
     assert memory.used  # It is due soon, so it has stayed in memory too.
     node.host.jump(1000)
     node.broker.scheduler.read_clock()
-    waiting.look_again()
-    waiting.run(1)
-    assert (waiting.delays.ready, waiting.count()) == (0, 1)
+    delays.request_check()
+    delays.run(1)
+    assert (delays.delayed.ready, delays.count()) == (0, 1)
     if fate == "deleted":
         vhost.delete_queue(queue)
     else:
-        waiting._pause.until(Future())
+        delays._backpressure.wait_for(Future())
     node.host.settle()
     assert memory.used == 0

@@ -168,7 +168,7 @@ class Parking(Scene):
 def test_parking_is_limited_only_by_the_disk_and_warns_long_before():
     parking = Parking(room_bytes=1 << 40)
     parking.park(1)
-    assert parking.vhost.queues[PARKED].limit.bytes_max() > 1 << 39
+    assert parking.vhost.queues[PARKED].backend.size_max() > 1 << 39
 
     parking.room_bytes = 1_000_000
     parking.park(5)

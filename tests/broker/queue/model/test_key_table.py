@@ -19,7 +19,8 @@ puts = st.tuples(halves, halves, one_of(0, DURABLE), st.integers(0, 30))
 
 def open_table(node):
     budget = Budget(1 << 30)
-    return KeyTable(node.broker.store.backlog(1, False), budget), budget
+    store = node.broker.store
+    return KeyTable(store.backlog(1, False), node.broker.scheduler, budget, store.new_id()), budget
 
 
 def sweep(table):

@@ -145,7 +145,7 @@ class Member:
         replica.sync(on_synced)
 
     def serve(self, replica, epoch):
-        was_open = self.queue.remote is None
+        was_open = self.queue.is_local()
         self.serving.begin(replica.backlog, epoch)
         if (
             not was_open and replica.index == self._possible_states[replica.id][-1][0]

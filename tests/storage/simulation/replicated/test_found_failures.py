@@ -6,7 +6,6 @@ import pytest
 from pika import spec
 
 from leveret.broker.inspection.delayed import Cancellation
-from leveret.broker.queue import delivery
 from leveret.cluster.forwarding.forwarding import Forwarding
 from leveret.cluster.replica_group import EPOCH_GAP
 from leveret.cluster.replication.protocol.messages import Operations
@@ -56,7 +55,7 @@ def test_transient_messages_are_durable_once_their_queue_is_a_synced_replica():
     for body in bodies:
         scenario.publish("plain", body, persistent=False)
         if body == b"paged out":
-            scenario.queue.main_subqueue.write_to_segments(NEVER)
+            scenario.queue.backend.main_subqueue.write_to_segments(NEVER)
     scenario.call(spec.Basic.Get(queue="plain"))
     scenario.convert().sync(lambda: synced.append(True))
     scenario.node.run_until(lambda: synced, "a sync")
@@ -72,7 +71,7 @@ def test_an_entry_from_an_earlier_epoch_does_not_free_its_group(method):
     scenario.lead()
     for body in (b"first", b"second"):
         scenario.publish("grouped", body, headers={"x-group-id": "a"})
-    stale = delivery.take(scenario.queue)
+    stale = scenario.queue.backend.take()
     scenario.step_down()
     scenario.lead()
     scenario.wait(10)
@@ -93,11 +92,11 @@ def test_a_new_leader_reads_its_keys_off_the_loop_before_it_serves(is_deposed):
             scenario.checkpoint()
     scenario.step_down()
     scenario.lead()
-    assert scenario.queue.remote is not None
+    assert not scenario.queue.is_local()
     if is_deposed:
         scenario.step_down()
     scenario.wait(100)
-    assert (scenario.queue.remote is not None) == is_deposed
+    assert (not scenario.queue.is_local()) == is_deposed
     assert scenario.node.broker.deduplication_budget.used == (0 if is_deposed else 40)
 
 

@@ -1,8 +1,8 @@
 """A compact hash table of de-duplication keys: three words for each, and no object.
 
 The words are the two halves of the key's digest and its claim. A positive claim is when the key
-expires. A negative one is the place of its message, inverted, and holds for as long as the message
-is there. So nothing is ever deleted: a key whose claim has lapsed goes when its shard is rebuilt.
+expires. A negative one is the location of its message, inverted, and holds for as long as the
+message is there. Nothing is deleted: a key whose claim has lapsed goes when its shard is rebuilt.
 """
 
 from typing import Final, final
@@ -11,7 +11,7 @@ from librt.vecs import append, vec
 from mypy_extensions import i64
 
 from leveret.broker.limits import Budget
-from leveret.runtime.scheduler import NEVER
+from leveret.runtime.scheduler import NEVER, Scheduler
 from leveret.storage.queue.backlog import Backlog
 from leveret.storage.queue.seek import is_live
 from leveret.storage.subqueue_keys import POSITION_MASK, subqueue_key_of
@@ -27,7 +27,7 @@ _UNSHARDED_MAX: Final = 1 << 14
 
 @final
 class Shard:
-    """Open addressing. A slot whose claim is 0 is empty."""
+    """One part of the table, with open addressing. A slot whose claim is 0 is empty."""
 
     def __init__(self, slots: i64, salt: i64) -> None:
         self.slots = slots
@@ -39,7 +39,7 @@ class Shard:
         self.words = words
 
     def locate(self, high: i64, low: i64) -> i64:
-        """The offset of the key's slot, or of the empty slot that it would get."""
+        """Return the offset of the key's slot, or of the empty slot that it would get."""
         words = self.words
         at = _WORDS * (((high ^ self._salt) >> 8) % self.slots)
         while words[at + 2] and (words[at] != high or (words[at + 1] ^ low) & ~DURABLE):
@@ -49,7 +49,7 @@ class Shard:
         return at
 
     def put(self, high: i64, low: i64, claim: i64) -> i64:
-        """Returns 1 if the key is new."""
+        """Store a key, and return 1 if it is new or else 0."""
         words, at = self.words, self.locate(high, low)
         added = i64(0) if words[at + 2] else i64(1)
         words[at], words[at + 1], words[at + 2] = high, low, claim
@@ -59,18 +59,20 @@ class Shard:
 
 @final
 class KeyTable:
-    def __init__(self, backlog: Backlog, budget: Budget) -> None:
+    """The keys of one queue, each with its claim."""
+
+    def __init__(self, backlog: Backlog, scheduler: Scheduler, budget: Budget, salt: i64) -> None:
         self._backlog = backlog
-        self._scheduler = backlog.resources.scheduler
+        self._scheduler = scheduler
         self._budget = budget
-        self._salt = backlog.resources.segment_files.new_file_id()
+        self._salt = salt
         self.shards = [Shard(_SLOTS_MIN, self._salt)]
-        self.count: i64 = 0  # Those that have lapsed since their shard was rebuilt included.
+        self.count: i64 = 0  # It includes the lapsed keys that no rebuild has removed yet.
         self.soonest_ms: i64 = NEVER  # Lowered to each expiry that is put in or kept.
-        self.has_places = False  # Likewise raised, by each claim that is a place.
+        self.has_location_claims = False  # Set by each such claim that is put in or kept.
 
     def claim_of(self, high: i64, low: i64) -> i64:
-        """0 for a key that is unknown. It may have lapsed."""
+        """Return a key's claim, which may have lapsed, or 0 if the key is unknown."""
         shard = self.shards[self._index_of(high)]
         return shard.words[shard.locate(high, low) + 2]
 
@@ -89,13 +91,14 @@ class KeyTable:
         shard = self.shards[index]
         self._add_to_count(shard.put(high, low, claim))
         if claim < 0:
-            self.has_places = True
+            self.has_location_claims = True
         elif claim < self.soonest_ms:
             self.soonest_ms = claim
         if 4 * shard.count > 3 * shard.slots:
             self.rebuild(index)
 
     def rebuild(self, index: i64) -> None:
+        """Replace a shard by one that has only the keys whose claims hold, and room to grow."""
         old = self.shards[index]
         words, kept = old.words, vec[i64]()
         for at in range(0, i64(len(words)), _WORDS):

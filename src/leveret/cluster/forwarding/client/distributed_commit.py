@@ -99,9 +99,11 @@ class DistributedCommit:
         transaction.committed_remotely.clear()
         for publish in transaction.publishes:
             for queue in [queue for queue in publish.queues if not queue.deleted]:
-                proxy = queue.remote
+                proxy = queue.backend
                 if isinstance(proxy, QueueProxy):
-                    queue.require_known_to_owner()
+                    found = proxy.owner_found()
+                    if found is not None:
+                        raise NotYetError(found)
                     part, queue_key = self._part(proxy.require_owner()), proxy.address.queue_key
                     part.publishes.append((queue_key, queue.is_replicated, publish.message))
                     transaction.committed_remotely.add(queue)

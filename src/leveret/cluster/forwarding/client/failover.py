@@ -13,7 +13,7 @@ from mypy_extensions import i64
 
 from leveret.broker.discards import NODE_DOWN
 from leveret.broker.errors import RefusalError, ReplyCode, not_found, precondition_failed
-from leveret.broker.queue.receipt import Receipt
+from leveret.broker.queue.publishing import PublishOptions, PublishOutcome
 from leveret.cluster.forwarding import frames
 from leveret.cluster.forwarding.client.address import QueueAddress
 from leveret.cluster.forwarding.client.credit import QUEUE_CREDIT_BYTES, ClientLimits
@@ -37,12 +37,12 @@ _HELD_BATCH_PUBLISHES_MAX: Final = 4096
 class _HeldPublish(PublishFields):
     """A message and its options, kept to be resent."""
 
-    def __init__(self, message: Message, receipt: Receipt) -> None:
+    def __init__(self, message: Message, options: PublishOptions) -> None:
         super().__init__()
-        copy_options(receipt, self)
+        copy_options(options, self)
         self.is_replicated = True
         self.message = message
-        self.due_ms = receipt.due_ms
+        self.due = options.due
 
 
 @final
@@ -100,44 +100,43 @@ class Failover:
         self._retry = Timer(self._scheduler, self._find_leader, steady=True)
         self._timeout = Timer(self._scheduler, self._on_timeout, steady=True)
 
-    def publish(self, message: Message, receipt: Receipt) -> None:
+    def publish(self, message: Message, options: PublishOptions, outcome: PublishOutcome) -> None:
         """Hold a message, and send it if there is a leader."""
         leader, held = self.leader(), self._open_batch
-        keeps_copy = receipt.sender_keeps_copy
+        keeps_copy = options.sender_keeps_copy
         if held is None or held.sender_keeps_copy != keeps_copy or not held.can_extend(leader):
             held = self._open_batch = _HeldBatch(self._scheduler.now_ms, keeps_copy)
             self._held[held] = None
             self._timeout.set_if_sooner(held.since_ms + self._limits.leader_timeout_ms)
-        publish, size = _HeldPublish(message, receipt), credit_cost(message)
+        publish, size = _HeldPublish(message, options), credit_cost(message)
         held.publishes.append(publish)
         held.size_bytes += size
         self._add_held_bytes(size)
         if message.file is not None:
             self._bodies.retain(message.file)
-        if receipt.wants_commit:
-            receipt.add_commit(held.committed)
-            if self._publishes.may_be_refused(receipt):
+        if options.wants_commit:
+            outcome.add_commit(held.committed)
+            if self._publishes.may_be_refused(options):
                 self._open_batch = None  # A refusal must not nack the publishes after it.
         if leader is None:
             self._find_leader()
         else:
             batch = self._in_flight(held, leader)
-            self._publishes.send(leader, batch, message, publish, publish.due_ms)
+            self._publishes.send(leader, batch, message, publish, publish.due)
         is_full = self._held_bytes > QUEUE_CREDIT_BYTES
         if (is_full or not self._limits.held_publishes.has_room(0)) and self._held:
-            receipt.add_pause(next(iter(self._held)).committed)
+            outcome.add_pause(next(iter(self._held)).committed)
 
     def publish_held_locally(self) -> None:
         """Publish what is held to the queue itself, since this node has become its leader."""
         for held in list(self._held):
-            receipt, is_refused = Receipt(), False
-            receipt.wants_commit = True
+            outcome, is_refused = PublishOutcome(), False
             for publish in held.uncommitted():
-                receipt.due_ms = publish.due_ms
-                if not publish_locally(self._queue, publish.message, publish, receipt):
+                publish.wants_commit = True
+                if not publish_locally(self._queue, publish.message, publish, outcome):
                     is_refused = True
             self._release(held)
-            commit = receipt.commit or Future(True)
+            commit = outcome.commit or Future(True)
             if is_refused:
                 commit.then(partial(held.committed.fail, precondition_failed("the queue is full")))
             else:
@@ -247,7 +246,7 @@ class Failover:
         held.in_flight, output = None, leader.writer.output
         batch, unsent_before = self._in_flight(held, leader), output.unsent_bytes()
         for publish in held.uncommitted():
-            self._publishes.send(leader, batch, publish.message, publish, publish.due_ms)
+            self._publishes.send(leader, batch, publish.message, publish, publish.due)
         batch.resent_bytes = output.unsent_bytes() - unsent_before
         leader.resend_credit.spend(batch.resent_bytes)
 

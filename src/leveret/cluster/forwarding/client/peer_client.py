@@ -7,8 +7,8 @@ from mypy_extensions import i64
 
 from leveret.broker.discards import NODE_DOWN
 from leveret.broker.errors import RefusalError, ReplyCode
+from leveret.broker.queue.backend import RemoteConsumer
 from leveret.broker.queue.queue import Queue
-from leveret.broker.queue.remote import RemoteConsumer
 from leveret.cluster.forwarding.client.credit import LINK_CREDIT_BYTES, RESEND_CREDIT_BYTES, Credit
 from leveret.cluster.forwarding.delivered_positions import DeliveredPositions
 from leveret.cluster.forwarding.frame_writer import FrameWriter
@@ -210,7 +210,7 @@ class PeerClient(ClientHandler):
         if consumer is None or consumer.id != consumer_id:
             consumer = self._last_consumer = self._consumers.get(consumer_id)
         if consumer is not None:
-            consumer.remaining = ready_count
+            consumer.ready_count = ready_count
             if deadline_ms != NEVER:
                 deadline_ms -= self._clock_ahead_ms
             consumer.on_delivery(message, deadline_ms, redelivered)

@@ -4,8 +4,8 @@ from typing import final
 
 from mypy_extensions import i64
 
-from leveret.broker.queue.due_times import due_on_broker_clock
-from leveret.broker.queue.receipt import Receipt
+from leveret.broker.queue.due_times import DueTime
+from leveret.broker.queue.publishing import PublishOptions, PublishOutcome
 from leveret.cluster.forwarding import frames
 from leveret.cluster.forwarding.client.address import QueueAddress
 from leveret.cluster.forwarding.client.credit import QUEUE_CREDIT_BYTES, Credit
@@ -15,12 +15,12 @@ from leveret.cluster.forwarding.handlers import NOT_SET, PublishFields
 from leveret.message.message import Message
 
 
-def copy_options(receipt: Receipt, fields: PublishFields) -> None:
-    fields.wants_commit = receipt.wants_commit
-    fields.is_move = receipt.is_move
-    fields.sender_keeps_copy = receipt.sender_keeps_copy
-    fields.refuse_if_full = receipt.refuse_if_full
-    fields.refuse_after_refusal = receipt.refuse_after_refusal
+def copy_options(options: PublishOptions, fields: PublishFields) -> None:
+    fields.wants_commit = options.wants_commit
+    fields.is_move = options.is_move
+    fields.sender_keeps_copy = options.sender_keeps_copy
+    fields.refuse_if_full = options.refuse_if_full
+    fields.refuse_after_refusal = options.refuse_after_refusal
 
 
 @final
@@ -34,23 +34,25 @@ class Publishes:
         self._open_batch: Batch | None = None
         self._fields = PublishFields()
 
-    def publish(self, peer: PeerClient, message: Message, receipt: Receipt) -> None:
+    def publish(
+        self, peer: PeerClient, message: Message, options: PublishOptions, outcome: PublishOutcome
+    ) -> None:
         """Send a message to an unreplicated queue, once. A lost link counts as a refusal."""
-        batch, keeps_copy = self._open_batch, receipt.sender_keeps_copy
+        batch, keeps_copy = self._open_batch, options.sender_keeps_copy
         if batch is None or not peer.can_extend(batch) or batch.sender_keeps_copy != keeps_copy:
             batch = self._open_batch = self.open_batch(peer, sender_keeps_copy=keeps_copy)
-        if receipt.wants_commit:
-            receipt.add_commit(batch.committed)
-            if self.may_be_refused(receipt):
+        if options.wants_commit:
+            outcome.add_commit(batch.committed)
+            if self.may_be_refused(options):
                 self._open_batch = None  # A refusal must not nack the publishes after it.
         fields = self._fields
-        copy_options(receipt, fields)
+        copy_options(options, fields)
         fields.is_new_queue = self._queue.is_unknown_to_owner()
-        self.send(peer, batch, message, fields, receipt.due_ms)
+        self.send(peer, batch, message, fields, options.due)
         if self._credit.is_exceeded():
-            receipt.add_pause(self._credit.restored)
+            outcome.add_pause(self._credit.restored)
         elif peer.credit.is_exceeded():
-            receipt.add_pause(peer.credit.restored)
+            outcome.add_pause(peer.credit.restored)
 
     def open_batch(self, peer: PeerClient, *, sender_keeps_copy: bool) -> Batch:
         return peer.open_batch(
@@ -58,7 +60,12 @@ class Publishes:
         )
 
     def send(
-        self, peer: PeerClient, batch: Batch, message: Message, fields: PublishFields, due_ms: i64
+        self,
+        peer: PeerClient,
+        batch: Batch,
+        message: Message,
+        fields: PublishFields,
+        due: DueTime | None,
     ) -> None:
         """Write a PUBLISH frame as part of a batch, and spend its credit."""
         cost = credit_cost(message)
@@ -67,15 +74,15 @@ class Publishes:
         self._credit.spend(cost)
         peer.credit.spend(cost)
         fields.delay_ms = fields.due_wall_ms = NOT_SET
-        if due_ms < 0 and peer.knows_wall_times:
-            fields.due_wall_ms = ~due_ms
-        elif due_ms:
+        if due is not None and due.is_wall_clock and peer.knows_wall_times:
+            fields.due_wall_ms = due.ms
+        elif due is not None:
             scheduler = self._queue.scheduler
-            fields.delay_ms = max(due_on_broker_clock(due_ms, scheduler) - scheduler.now_ms, i64(0))
+            fields.delay_ms = max(due.on_broker_clock(scheduler) - scheduler.now_ms, i64(0))
         payload = peer.writer.prepare_message(message, None)
         frames.write_publish(peer.writer.begin(), batch.queue_key, batch.id, fields, payload)
 
-    def may_be_refused(self, receipt: Receipt) -> bool:
+    def may_be_refused(self, options: PublishOptions) -> bool:
         """Return whether the queue's length limit could refuse a publish."""
-        options = self._queue.options
-        return options.refuses_when_full() or (receipt.refuse_if_full and options.is_limited())
+        limits = self._queue.options
+        return limits.refuses_when_full() or (options.refuse_if_full and limits.is_limited())

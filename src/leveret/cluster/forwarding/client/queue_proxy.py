@@ -2,17 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Final, final
+from typing import TypeVar, final
 
 from librt.strings import BytesWriter
 from mypy_extensions import i64
 
-from leveret.broker.discards import NODE_DOWN
 from leveret.broker.errors import RefusalError, ReplyCode, not_found
+from leveret.broker.queue.backend import QueueBackend, Removed
+from leveret.broker.queue.consumers import Consumer
+from leveret.broker.queue.publishing import TARGET_DOWN, PublishOptions, PublishOutcome
 from leveret.broker.queue.queue import Queue
-from leveret.broker.queue.receipt import Receipt
-from leveret.broker.queue.remote import RemoteQueue
-from leveret.broker.session.client import Client
 from leveret.broker.session.session import Session
 from leveret.broker.session.subscription import Subscription
 from leveret.cluster.forwarding import frames
@@ -27,40 +26,28 @@ from leveret.message.message import Message
 from leveret.message.table import decode_value, split_table
 from leveret.runtime.future import Future, NotYetError
 from leveret.storage.bodies import BodyFiles
+from leveret.storage.queue.backlog import Backlog
+from leveret.storage.subqueue_keys import MAIN_SUBQUEUE
 
-_COUNT_KEPT_MS: Final = 2000  # An older count is asked for again.
-
-
-@final
-class Asked:
-    """A request whose answer a call looks for when it is made again."""
-
-    def __init__(self, queue: Queue, request: Future[Reply]) -> None:
-        self._scheduler = queue.scheduler
-        self.request = request
-        self.generation = queue.main_subqueue.generation
-        self.answered = Future()
-        self.answered_at_ms: i64 = 0
-        request.then(self._on_answered)
-
-    def _on_answered(self) -> None:
-        self.answered_at_ms = self._scheduler.now_ms
-        self.answered.resolve()
+_T = TypeVar("_T")
 
 
 @final
-class QueueProxy(RemoteQueue):
+class QueueProxy(QueueBackend):
     """A remote queue. If it is replicated, its consumers and publishes follow its leader."""
 
     def __init__(
         self,
         queue: Queue,
+        backlog: Backlog,
         route: Route,
         limits: ClientLimits,
         bodies: BodyFiles,
         delete_leaderless: Callable[[Queue], Future],
     ) -> None:
+        super().__init__(queue.vhost.dispatcher)
         self._queue = queue
+        self._subqueue = backlog.subqueue(MAIN_SUBQUEUE)  # It only tells leaders apart.
         self._limits = limits
         self._bodies = bodies
         self._delete_leaderless = delete_leaderless
@@ -72,6 +59,9 @@ class QueueProxy(RemoteQueue):
         self._opening: dict[Session, PeerConsumer] = {}
 
     # Where the queue is
+
+    def is_local(self) -> bool:
+        return False
 
     def is_reachable(self) -> bool:
         return self.address.route.peer is not None or self.address.can_fail_over()
@@ -111,7 +101,7 @@ class QueueProxy(RemoteQueue):
         """Make the consumers wait for the next leader, which redelivers what is unacknowledged."""
         if self._failover is not None:
             self._failover.forget_leader()
-        self._queue.main_subqueue.requeue_all()  # Which makes acks of earlier deliveries stale.
+        self._subqueue.requeue_all()  # Which makes acks of earlier deliveries stale.
         for consumer in list(self._consumers):
             consumer.close()
         for subscription in list(self._queue.consumers.all):
@@ -122,120 +112,162 @@ class QueueProxy(RemoteQueue):
         """Publish what was held for a leader to the queue itself, which this node now leads."""
         if self._failover is not None:
             self._failover.publish_held_locally()
-        self.close()
+        self.stop_following()
 
-    def close(self) -> None:
+    def stop_following(self) -> None:
         """Stop following the queue, which is deleted or is served here from now on."""
         failover, self._failover = self._failover, None
         self.address.has_successor = False
         if failover is not None:
             failover.close()
 
+    def owner_found(self) -> Future | None:
+        """Return what to wait for, if the owner has yet to hear of the queue or to be elected."""
+        if self._queue.is_unknown_to_owner():
+            return self._queue.committed
+        if self._failover is None or not self.is_reachable():
+            return None
+        return self._failover.wait_for_leader()
+
     def _find_owner(self) -> PeerClient | None:
-        """Raises `NotYetError` while a leader may soon be found."""
         if self._failover is None or not self.is_reachable():
             return self.address.route.peer
-        found = self._failover.wait_for_leader()
-        if found is not None:
-            raise NotYetError(found)
         return self._failover.leader()
 
     # Publishes and requests
 
-    def forward(self, message: Message, receipt: Receipt) -> None:
+    def publish(
+        self, message: Message, options: PublishOptions, outcome: PublishOutcome
+    ) -> str | None:
         peer = self.address.route.peer
         if self._failover is not None and self.is_reachable():
-            self._failover.publish(message, receipt)
+            self._failover.publish(message, options, outcome)
         elif peer is not None:
-            self._publishes.publish(peer, message, receipt)
+            self._publishes.publish(peer, message, options, outcome)
         else:
-            receipt.refused = True
-            self._queue.discards().count(NODE_DOWN)
+            return TARGET_DOWN
+        return None
 
-    def count(self, client: Client) -> tuple[int, int]:
-        reply = self._ask(client, ("count", self._queue.id), frames.write_count)
-        return reply.value, reply.consumer_count
+    async def count(self) -> tuple[int, int] | None:
+        if await self._has_waited_for_owner():
+            return None
+        reply = await self._ask(frames.write_count, retry_if_gone=self.address.can_fail_over)
+        return None if reply is None else (reply.value, reply.consumer_count)
 
-    def purge(self, client: Client) -> int:
-        return self._ask(client, ("purge", self._queue.id), frames.write_purge).value
+    async def purge(self) -> Removed | None:
+        if await self._has_waited_for_owner():
+            return None
+        reply = await self._ask(frames.write_purge, retry_if_gone=self.address.can_fail_over)
+        return None if reply is None else (reply.value, None)
 
-    def delete(self, client: Client, if_unused: bool, if_empty: bool) -> int:
-        key, queue = ("delete", self._queue.name), self._queue
-        is_conditional = if_unused or if_empty
+    async def delete(self, *, if_unused: bool, if_empty: bool, seal: bool) -> Removed | None:
+        if await self._has_waited_for_owner():
+            return None
+        queue, is_conditional = self._queue, if_unused or if_empty
         if self._failover is not None and not is_conditional and self._find_owner() is None:
-            asked = Asked(queue, queue.scheduler.spawn(_reply(self._delete_leaderless(queue))))
-            client.note_asked(key, asked, asked.answered)
-            raise NotYetError(asked.answered)
+            await self._delete_leaderless(queue)
+            return 0, None
         write = partial(
             frames.write_delete,
             if_unused=if_unused,
             if_empty=if_empty,
             is_replicated=queue.is_replicated,
         )
-        return self._ask(client, key, write).value
+        reply = await self._ask(write, retry_if_gone=lambda: queue.is_replicated)
+        return None if reply is None else (reply.value, None)
 
-    def _try_again_if_moved(self, refusal: RefusalError, is_news: bool) -> None:
+    async def _has_waited_for_owner(self) -> bool:
+        found = self.owner_found()
+        if found is not None:
+            await found.wait()
+        return found is not None
+
+    def _try_again_if_moved(self, refusal: RefusalError) -> None:
         if refusal.code == ReplyCode.NOT_FOUND and self.address.can_fail_over():
-            if is_news:
-                self.on_leader_lost()
+            self.on_leader_lost()
             raise NotYetError(self._queue.scheduler.sleep(1))
 
-    def _ask(
-        self,
-        client: Client,
-        key: tuple[str, object],
-        write: Callable[[BytesWriter, int, int], None],
-    ) -> Reply:
-        asked = client.take_answered(key)
-        stale_ms = self._queue.scheduler.now_ms - _COUNT_KEPT_MS
-        if isinstance(asked, Asked) and (key[0] != "count" or asked.answered_at_ms >= stale_ms):
-            error = asked.request.error
-            if isinstance(error, RefusalError):
-                is_news = asked.generation == self._queue.main_subqueue.generation
-                self._try_again_if_moved(error, is_news)
-            return asked.request.result()
-        peer = self.require_owner()
+    async def _ask(
+        self, write: Callable[[BytesWriter, int, int], None], *, retry_if_gone: Callable[[], bool]
+    ) -> Reply | None:
+        """Return the owner's reply to a request, or None if the queue has moved or gone since."""
+        queue, peer, generation = self._queue, self.require_owner(), self._subqueue.generation
         request_id = peer.new_id()
         write(peer.writer.begin(), request_id, self.address.queue_key)
-        asked = Asked(self._queue, peer.reply_to(request_id))
-        client.note_asked(key, asked, asked.answered)
-        raise NotYetError(asked.answered)
+        request = peer.reply_to(request_id)
+        await request.wait()
+        error = request.error
+        if isinstance(error, RefusalError) and error.code == ReplyCode.NOT_FOUND:
+            if queue.deleted or queue.backend is not self:
+                return None
+            if retry_if_gone():
+                if generation == self._subqueue.generation:
+                    self.on_leader_lost()
+                await queue.scheduler.sleep(1)
+                return None
+        return request.result()
+
+    async def _attempt(self, call: Callable[[], _T]) -> _T | None:
+        try:
+            return call()
+        except NotYetError as delay:
+            pending = delay.pending
+        await pending.wait()
+        return None
+
+    def _await_owner(self) -> PeerClient:
+        found = self.owner_found()
+        if found is not None:
+            raise NotYetError(found)
+        return self.require_owner()
 
     # Consumers
 
-    def add_consumer(self, subscription: Subscription) -> None:
+    async def subscribe(self, consumer: Consumer) -> Consumer | None:
+        assert isinstance(consumer, Subscription)
+        return await self._attempt(partial(self._subscribe, consumer))
+
+    async def get(self, consumer: Consumer) -> bool | None:
+        assert isinstance(consumer, Subscription)
+        return await self._attempt(partial(self._get, consumer))
+
+    def _subscribe(self, subscription: Subscription) -> Subscription:
         session = subscription.session
         consumer = self._opening.get(session)
         if consumer is None:
-            consumer = self._opening[session] = self._new_consumer(self.require_owner(), session)
+            consumer = self._opening[session] = self._new_consumer(self._await_owner(), session)
             consumer.request_consume(subscription)
         try:
             consumer.take_reply()
         except RefusalError as refusal:
             consumer.close()
-            self._try_again_if_moved(refusal, True)
+            self._try_again_if_moved(refusal)
             raise
         del self._opening[session]
         self._queue.consumers.add(subscription)
         consumer.start(subscription)
+        return subscription
 
-    def remove_consumer(self, subscription: Subscription) -> Future:
-        consumer = subscription.remote_consumer
-        self._queue.consumers.remove(subscription)
-        return consumer.cancel() if isinstance(consumer, PeerConsumer) else Future(True)
+    def unsubscribe(self, consumer: Consumer) -> Future | None:
+        assert isinstance(consumer, Subscription)
+        remote = consumer.remote_consumer
+        self._queue.consumers.remove(consumer)
+        return remote.cancel() if isinstance(remote, PeerConsumer) else Future(True)
 
-    def get(self, puller: Subscription) -> bool:
+    def _get(self, puller: Subscription) -> bool:
         session = puller.session
         consumer = self._getters.get(session)
         if consumer is None:
-            consumer = self._getters[session] = self._new_consumer(self.require_owner(), session)
+            consumer = self._getters[session] = self._new_consumer(self._await_owner(), session)
         try:
             return consumer.get(puller)
         except RefusalError as refusal:
-            self._try_again_if_moved(refusal, True)
+            self._try_again_if_moved(refusal)
             raise
 
     def update(self, work_max: i64) -> i64:
+        if self._queue.backend is not self:
+            return 0
         work: i64 = 0
         while work < work_max:
             subscription = self._queue.consumers.next_with_credit()
@@ -248,7 +280,7 @@ class QueueProxy(RemoteQueue):
             work += 1
             if isinstance(consumer, PeerConsumer):
                 work += consumer.deliver_waiting()
-        self._queue.mark_changed()
+        self.mark_changed()
         return work
 
     def _new_consumer(self, peer: PeerClient, session: Session) -> PeerConsumer:
@@ -298,11 +330,6 @@ class QueueProxy(RemoteQueue):
         """Cancel a consumer, and tell its client."""
         self._queue.consumers.remove(subscription)
         subscription.revoke()
-
-
-async def _reply(done: Future) -> Reply:
-    await done
-    return Reply()
 
 
 def _cancels_on_failover(subscription: Subscription) -> bool:

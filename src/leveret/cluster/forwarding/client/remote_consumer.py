@@ -29,6 +29,7 @@ from leveret.runtime.future import Future, NotYetError
 from leveret.runtime.scheduler import Timer
 from leveret.storage.bodies import BodyFiles
 from leveret.storage.entry import QueueEntry
+from leveret.storage.subqueue_keys import MAIN_SUBQUEUE
 
 _OVERFLOW_PAUSE_MS: Final = 500  # Without it, the messages given back would return at once.
 _STALL_MS: Final = 3000
@@ -59,6 +60,7 @@ class PeerConsumer(DeliveryReceiver):
         self._on_ended = on_ended
         self.request: Future[Reply] | None = None  # A consume or a get, until its reply is taken.
         self._subscription: Subscription | None = None
+        self._subqueue = address.queue.backlog.subqueue(MAIN_SUBQUEUE)
         self._is_cancelled = False
         self._pause: Future | None = None  # Set while there is no credit. Done when it may resume.
         self._inbox = Inbox(session.client, limits.inboxes, bodies)
@@ -167,7 +169,7 @@ class PeerConsumer(DeliveryReceiver):
         if self._unsettled and not self.ended:  # Otherwise the settlements have told the owner.
             frames.write_delivery_report(self._writer.begin(), self.id, self._delivered_tag)
 
-    def conclude(self, entry: QueueEntry, outcome: i64) -> None:
+    def settle(self, entry: QueueEntry, outcome: i64) -> None:
         self._unsettled -= 1
         # The owner requeues by itself when the consumer is closed.
         if not self.ended and outcome != REQUEUE_ON_CLOSE:
@@ -203,7 +205,7 @@ class PeerConsumer(DeliveryReceiver):
             self._is_report_due = True
             self.peer.report_at_end_of_turn(self)
         # The entry only stands in for the owner's, so its position holds the owner's tag.
-        entry = QueueEntry(queue.main_subqueue, self._delivered_tag, message.size(), deadline_ms)
+        entry = QueueEntry(self._subqueue, self._delivered_tag, message.size(), deadline_ms)
         subscription.deliver(entry, message, redelivered)
         if self._subscription is not None and self._window.spend(message):
             self._send_credit(self._window.renew(may_grow=not self._inbox.deliveries))

@@ -12,7 +12,6 @@ from mypy_extensions import i64
 from leveret.broker.counts import Counts
 from leveret.broker.errors import RefusalError, not_found
 from leveret.broker.queue.queue import Queue
-from leveret.broker.queue.undelivered import Undelivered
 from leveret.broker.session.client import Client
 from leveret.broker.session.session import DeliverySink, Session
 from leveret.broker.session.subscription import ACK, Subscription
@@ -79,17 +78,19 @@ class ConsumerProxy:
         self.session.throttle = writer.throttle
         self._delivered_tag: i64 = 0  # The last that the client is known to have.
 
-    def consume(self, arguments: bytes, *, exclusive: bool, has_unacked: bool) -> None:
-        self._require_open()
-        consumer = self.session.consume(
-            self._queue.name, _CONSUMER_TAG, False, exclusive, arguments
+    async def consume(self, arguments: bytes, *, exclusive: bool, has_unacked: bool) -> None:
+        consumer = await self.session.subscribe(
+            self._queue.name,
+            _CONSUMER_TAG,
+            exclusive=exclusive,
+            arguments=arguments,
+            check=self._require_open,
         )
         if has_unacked:  # It was the single active consumer under the last leader, and stays so.
             self._queue.consumers.release_active(consumer)
 
-    def get(self) -> None:
-        self._require_open()
-        self.session.get(self._queue.name, False)
+    async def get(self) -> None:
+        await self.session.get_message(self._queue.name, check=self._require_open)
 
     def is_on_standby(self) -> bool:
         """Return whether the consumer waits behind a single active consumer."""
@@ -119,7 +120,7 @@ class ConsumerProxy:
         if delivered_tag <= self._delivered_tag:
             return
         unacked, redelivered_tags = self.session.unacked, self._sink.redelivered_tags
-        if self._queue.counts_deliveries:
+        if self._queue.options.counts_deliveries:
             start = unacked.index_after(self._delivered_tag)
             for index in range(start, unacked.index_after(delivered_tag)):
                 entry = unacked.entries[index]
@@ -157,12 +158,12 @@ class ConsumerProxy:
         Nobody knows whether the client got the last deliveries, so they are flagged as redelivered.
         They count toward a limit only if the peer runs b2f73c3, which does not report them.
         """
-        if self._writer.peer_knows_reports() and self._queue.counts_deliveries:
+        if self._writer.peer_knows_reports() and self._queue.options.counts_deliveries:
             self._take_back(self._delivered_tag, may_have_arrived=True)
         self.close(self.session.last_tag)
 
     def _require_open(self) -> None:
-        if self._queue.deleted or not self._client.is_open():
+        if self._queue.deleted or not self._queue.is_local() or not self._client.is_open():
             raise not_found(f"no {self._queue.description()}")
 
     def _take_back(self, delivered_tag: i64, *, may_have_arrived: bool) -> None:
@@ -179,19 +180,10 @@ class ConsumerProxy:
                 if may_have_arrived:
                     _flag_as_redelivered(entry)
                 elif unacked.tags[index] not in redelivered_tags:
-                    self._clear_redelivered_flag(entry)
+                    self._queue.consumers.mark_undelivered(entry)
                 self._queue.put_back(entry)
             unacked.subscriptions[index].return_credit(entry)
         unacked.compact()
-
-    def _clear_redelivered_flag(self, entry: QueueEntry) -> None:
-        subqueue, consumers = entry.subqueue, self._queue.consumers
-        if subqueue.delivered_until == entry.position + 1:
-            subqueue.delivered_until -= 1
-        elif subqueue.delivered_until > entry.position:
-            if consumers.undelivered is None:
-                consumers.undelivered = Undelivered()
-            consumers.undelivered.add(entry)
 
 
 def _flag_as_redelivered(entry: QueueEntry) -> None:

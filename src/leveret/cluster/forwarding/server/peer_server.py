@@ -3,16 +3,16 @@
 The peer has checked its client's rights, so everything here runs as the local operator.
 """
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from functools import partial
-from typing import Any, TypeVar, final
+from typing import Any, final
 
 from mypy_extensions import i64
 
 from leveret.broker.broker import Broker
+from leveret.broker.definitions.vhost import vhost_of
 from leveret.broker.errors import as_refusal, not_found
 from leveret.broker.queue.queue import Queue
-from leveret.broker.session import topology
 from leveret.broker.session.client import Client
 from leveret.cluster.forwarding import frames
 from leveret.cluster.forwarding.frame_writer import FrameWriter
@@ -22,9 +22,7 @@ from leveret.cluster.forwarding.server.publish_receiver import PublishReceiver
 from leveret.cluster.forwarding.server.served_queues import ServedQueues
 from leveret.cluster.forwarding.server.staged_transaction import StagedTransaction
 from leveret.message.message import Message
-from leveret.runtime.future import Future, NotYetError
-
-_T = TypeVar("_T")
+from leveret.runtime.future import Future
 
 
 @final
@@ -108,19 +106,17 @@ class PeerServer(ServerHandler):
         self, consumer_id: i64, queue_key: i64, exclusive: bool, has_unacked: bool, arguments: bytes
     ) -> Reply:
         proxy = self._open_consumer(queue_key, consumer_id)
-        await _retry(
-            partial(proxy.consume, arguments, exclusive=exclusive, has_unacked=has_unacked)
-        )
+        await proxy.consume(arguments, exclusive=exclusive, has_unacked=has_unacked)
         return Reply()
 
     async def _get(self, queue_key: i64, consumer_id: i64) -> Reply:
-        await _retry(self._open_consumer(queue_key, consumer_id).get)
+        await self._open_consumer(queue_key, consumer_id).get()
         return Reply()
 
     def _open_consumer(self, queue_key: i64, consumer_id: i64) -> ConsumerProxy:
         """Return a consumer's proxy. It is made before any wait, so that a CLOSE can find it."""
         queue = self._require_queue(queue_key)
-        if queue.vhost.deletion is not None:
+        if queue.vhost.is_being_deleted():
             raise not_found("the queue was deleted")
         proxy = self._consumers.get(consumer_id)
         if proxy is None:
@@ -164,16 +160,15 @@ class PeerServer(ServerHandler):
     # Requests about a queue
 
     def on_count(self, request_id: i64, queue_key: i64) -> None:
-        self._serve(request_id, _retry_reply(partial(self._count, queue_key)))
+        self._serve(request_id, self._count(queue_key))
 
     def on_purge(self, request_id: i64, queue_key: i64) -> None:
-        self._serve(request_id, _retry_reply(partial(self._purge, queue_key)))
+        self._serve(request_id, self._purge(queue_key))
 
     def on_delete(
         self, request_id: i64, queue_key: i64, if_unused: bool, if_empty: bool, is_replicated: bool
     ) -> None:
-        delete = partial(self._delete, queue_key, if_unused, if_empty, is_replicated)
-        self._serve(request_id, _retry_reply(delete))
+        self._serve(request_id, self._delete(queue_key, if_unused, if_empty, is_replicated))
 
     def on_check_leader(self, request_id: i64, queue_key: i64) -> None:
         self._serve(request_id, self._check_leader(queue_key))
@@ -181,28 +176,35 @@ class PeerServer(ServerHandler):
     def on_sync(self, request_id: i64, queue_key: i64, is_replicated: bool) -> None:
         self._serve(request_id, self._sync(queue_key, is_replicated))
 
-    def _count(self, queue_key: i64) -> tuple[Reply, Future | None]:
-        queue = self._require_queue(queue_key)
-        ready, consumers = topology.count_queue(self._operator_in(queue), queue)
-        return Reply(ready, consumers), queue.committed
+    async def _count(self, queue_key: i64) -> Reply:
+        while True:
+            queue = self._require_queue(queue_key)
+            counts = await queue.count()
+            if counts is not None:
+                await _after(queue.committed)
+                return Reply(counts[0], counts[1])
 
-    def _purge(self, queue_key: i64) -> tuple[Reply, Future | None]:
-        queue = self._require_queue(queue_key)
-        count, committed = topology.purge_queue(self._operator_in(queue), queue.name)
-        return Reply(count), committed
+    async def _purge(self, queue_key: i64) -> Reply:
+        while True:
+            purged = await self._require_queue(queue_key).purge()
+            if purged is not None:
+                await _after(purged[1])
+                return Reply(purged[0])
 
-    def _delete(
+    async def _delete(
         self, queue_key: i64, if_unused: bool, if_empty: bool, is_replicated: bool
-    ) -> tuple[Reply, Future | None]:
-        queue = self._queues.find(queue_key)
-        if queue is None and not is_replicated and queue_key in self._queues.replicated_ids:
-            raise not_found("the queue has changed its leader")
-        if (queue is None or queue.deleted) and not is_replicated:
-            return Reply(), None  # Deleting a queue that is gone is no error.
-        queue = self._require_queue(queue_key)
-        client = self._operator_in(queue)
-        count, committed = topology.delete_queue(client, queue.name, if_unused, if_empty)
-        return Reply(count), committed
+    ) -> Reply:
+        while True:
+            queue = self._queues.find(queue_key)
+            if queue is None and not is_replicated and queue_key in self._queues.replicated_ids:
+                raise not_found("the queue has changed its leader")
+            if (queue is None or queue.deleted) and not is_replicated:
+                return Reply()  # Deleting a queue that is gone is no error.
+            queue = self._require_queue(queue_key)
+            deleted = await queue.delete(if_unused=if_unused, if_empty=if_empty, seal=False)
+            if deleted is not None:
+                await _after(deleted[1])
+                return Reply(deleted[0])
 
     async def _check_leader(self, queue_key: i64) -> Reply:
         self._require_queue(queue_key)
@@ -238,7 +240,7 @@ class PeerServer(ServerHandler):
 
     def _operator_in(self, queue: Queue) -> Client:
         """Return a new client with all rights in a queue's virtual host."""
-        return Client(queue.vhost, self._broker.users.local_operator)
+        return Client(vhost_of(queue), self._broker.users.local_operator)
 
     async def _abandon_all(self) -> None:
         for transaction in list(self._transactions.values()):
@@ -258,18 +260,3 @@ async def _after(future: Future | None) -> Reply:
         if future.error is not None:
             raise as_refusal(future.error)
     return Reply()
-
-
-async def _retry(call: Callable[[], _T]) -> _T:
-    while True:
-        try:
-            return call()
-        except NotYetError as delay:
-            pending = delay.pending
-        await pending.wait()
-
-
-async def _retry_reply(call: Callable[[], tuple[Reply, Future | None]]) -> Reply:
-    reply, committed = await _retry(call)
-    await _after(committed)
-    return reply

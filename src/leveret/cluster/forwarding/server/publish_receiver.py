@@ -13,8 +13,9 @@ from leveret.broker.errors import (
     not_found,
     precondition_failed,
 )
+from leveret.broker.queue.due_times import DueTime
+from leveret.broker.queue.publishing import PublishOutcome
 from leveret.broker.queue.queue import Queue
-from leveret.broker.queue.receipt import Receipt
 from leveret.cluster.forwarding import frames
 from leveret.cluster.forwarding.frame_writer import FrameWriter
 from leveret.cluster.forwarding.handlers import NOT_SET, PublishFields
@@ -30,7 +31,7 @@ class _Confirm:
     def __init__(self, batch_id: i64) -> None:
         self.batch_id = batch_id
         self.count: i64 = 0
-        self.receipt = Receipt()
+        self.outcome = PublishOutcome()
         self.refusal: RefusalError | None = None
 
 
@@ -91,15 +92,14 @@ class PublishReceiver:
     def _enqueue(
         self, queue: Queue, message: Message, fields: PublishFields, confirm: _Confirm
     ) -> None:
-        receipt = confirm.receipt
-        receipt.wants_commit = fields.wants_commit or queue.is_replicated
-        receipt.due_ms = 0
+        fields.wants_commit = fields.wants_commit or queue.is_replicated
+        fields.due = None
         if fields.delay_ms != NOT_SET:
-            receipt.due_ms = self._scheduler.now_ms + fields.delay_ms
+            fields.due = DueTime(self._scheduler.now_ms + fields.delay_ms, is_wall_clock=False)
         elif fields.due_wall_ms != NOT_SET:
-            receipt.due_ms = ~fields.due_wall_ms
+            fields.due = DueTime(fields.due_wall_ms, is_wall_clock=True)
         would_overtake = self._was_last_refused and fields.refuse_after_refusal
-        is_refused = would_overtake or not publish_locally(queue, message, fields, receipt)
+        is_refused = would_overtake or not publish_locally(queue, message, fields, confirm.outcome)
         self._was_last_refused = is_refused
         if is_refused:
             confirm.refusal = precondition_failed(f"{queue.description()} is full")
@@ -109,15 +109,15 @@ class PublishReceiver:
 
         A confirm returns credit, so holding it back is what slows the publisher on the other node.
         """
-        flow_control, receipt = self._flow_control, confirm.receipt
+        flow_control, outcome = self._flow_control, confirm.outcome
         awaited = flow_control.next_change() if flow_control.is_disk_behind() else None
-        for future in (receipt.commit, receipt.pause):
+        for future in (outcome.commit, outcome.pause):
             if future is not None and not future.done:
                 awaited = future
         if awaited is None:
             refusal = confirm.refusal
-            if receipt.commit is not None and receipt.commit.error is not None:
-                refusal = as_refusal(receipt.commit.error)
+            if outcome.commit is not None and outcome.commit.error is not None:
+                refusal = as_refusal(outcome.commit.error)
             frames.write_confirm(self._writer.begin(), confirm.batch_id, confirm.count, refusal)
         elif self._is_up:
             awaited.then(partial(self._send_when_due, confirm))

@@ -54,7 +54,7 @@ class Whereabouts:
         for qos in (0, 1):
             queue = realm.vhost.queues.get(queue_name(name[1], qos))
             if queue is not None:
-                best = own if queue.remote is None else queue.owner_node
+                best = own if queue.is_local() else queue.owner_node
         if best not in ranks:
             raise unavailable(f"the session of '{name[1]}' is on node '{best}', which is down")
         if best == own and name in self._wanted:

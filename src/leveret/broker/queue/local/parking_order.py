@@ -1,4 +1,7 @@
-"""The order of the parking queue: a subqueue for each origin, so that each can be trimmed alone."""
+"""The order of the parking queue, which has a subqueue for each queue that has parked messages.
+
+So a flood from one queue pushes out only that queue's messages.
+"""
 
 import heapq
 from hashlib import blake2b
@@ -6,64 +9,60 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from leveret.broker.queue.features.order import SubqueueOrder
+from leveret.broker.queue.local.order import SubqueueOrder
+from leveret.broker.queue.parking import PARKED_AT_LEAST_ONCE, parked_at
 from leveret.message.message import Message
 from leveret.message.properties import Properties
-from leveret.message.table import decode_value
+from leveret.storage.disk_space import DiskSpace
 from leveret.storage.queue.backlog import Backlog
 from leveret.storage.queue.subqueue import Subqueue
 from leveret.storage.subqueue_keys import FIRST_PARKING_SUBQUEUE, MAIN_SUBQUEUE
 
-PARKED_QUEUE: Final = "leveret.parked"
-PARKED_AT: Final = "x-parked-at"  # Microseconds since the epoch; no two are equal.
-PARKED_AT_LEAST_ONCE: Final = "x-parked-at-least-once"  # Such a message is never dropped.
-
-_KEPT_SUBQUEUES: Final = 2 * FIRST_PARKING_SUBQUEUE  # The subqueues of those messages start here.
+# The subqueues of at-least-once messages, which are never dropped, start at this key.
+_FIRST_KEPT_SUBQUEUE: Final = 2 * FIRST_PARKING_SUBQUEUE
 _NO_LIMIT: Final = 1 << 61
-_DISK_MARGIN_BYTES: Final = 384 << 20  # What the journal and one second's letters may take.
-_LETTER_BYTES: Final = 512  # About what a letter takes beside its body.
+_DISK_MARGIN_BYTES: Final = 384 << 20  # For the journal, and one second's dead letters.
+_OVERHEAD_BYTES: Final = 512  # About what a dead letter takes beside its body.
 _UNKNOWN: Final = -(1 << 64)
-_SLACK: Final = 64
-
-
-def parked_at(message: Message) -> int:
-    value = decode_value(Properties(message.properties).headers().get(PARKED_AT, b"V"))
-    return value if isinstance(value, int) else 0
+_STALE_ALLOWED: Final = 64
 
 
 @final
 class _Ranking:
-    """Subqueues by a rank that rises unannounced. A subqueue whose rank may have fallen is `reset`."""
+    """A heap of subqueues by a rank that is checked only when a subqueue comes first.
+
+    So a rank may rise without notice, but a subqueue whose rank may have fallen must be `reset`.
+    """
 
     def __init__(self) -> None:
-        self._believed: dict[int, int] = {}  # By the subqueue's key.
+        self._ranks: dict[int, int] = {}  # By the subqueue's key.
         self._heap: list[tuple[int, int]] = []
 
     def reset(self, key: int) -> None:
         self.rank(key, _UNKNOWN)
 
     def include(self, key: int) -> None:
-        if key not in self._believed:
+        if key not in self._ranks:
             self.reset(key)
 
     def rank(self, key: int, rank: int) -> bool:
-        """True if that is the rank that it was believed to have."""
-        if self._believed.get(key) == rank:
+        """Record a subqueue's rank, and return whether it was unchanged."""
+        if self._ranks.get(key) == rank:
             return True
-        self._believed[key] = rank
+        self._ranks[key] = rank
         heapq.heappush(self._heap, (rank, key))
-        if len(self._heap) > 2 * len(self._believed) + _SLACK:
-            self._heap = sorted([(rank, key) for key, rank in self._believed.items()])
+        if len(self._heap) > 2 * len(self._ranks) + _STALE_ALLOWED:
+            self._heap = sorted([(rank, key) for key, rank in self._ranks.items()])
         return False
 
     def remove(self, key: int) -> None:
-        self._believed.pop(key, None)
+        self._ranks.pop(key, None)
 
     def first(self, subqueues: dict[int, Subqueue]) -> Subqueue | None:
-        """The ready subqueue that is believed to rank lowest."""
+        """Return the subqueue with a ready message whose recorded rank is lowest."""
         while self._heap:
             rank, key = self._heap[0]
-            if self._believed.get(key) == rank:
+            if self._ranks.get(key) == rank:
                 if subqueues[key].ready:
                     return subqueues[key]
                 self.remove(key)
@@ -75,30 +74,33 @@ class _Ranking:
 class ParkingOrder(SubqueueOrder):
     """Serves the oldest message of all subqueues, and trims the subqueue that holds most."""
 
-    def __init__(self, backlog: Backlog) -> None:
+    def __init__(self, backlog: Backlog, space: DiskSpace) -> None:
+        self._space = space
         self._backlog = backlog
         self._oldest = _Ranking()
         self._largest = _Ranking()
-        self._sweep_at = _SLACK
+        self._sweep_at = _STALE_ALLOWED
         self._disk_room_bytes: i64 = _NO_LIMIT
         self._bytes_allowed: i64 = _NO_LIMIT
-        self.overhead_bytes: i64 = _LETTER_BYTES  # The average of recent letters.
+        self._overhead_bytes: i64 = _OVERHEAD_BYTES  # The average of recent messages.
         for subqueue in backlog.subqueues.values():
             if subqueue.is_deliverable:
-                self.on_returned(subqueue)
+                self.on_returned(subqueue.key)
 
     def subqueue_for(self, message: Message) -> Subqueue:
-        self.overhead_bytes += (len(message.properties) - self.overhead_bytes) // 16
+        self._overhead_bytes += (len(message.properties) - self._overhead_bytes) // 16
         if len(self._backlog.subqueues) > self._sweep_at:
             self._drop_empty_subqueues()
         key = MAIN_SUBQUEUE
         headers = Properties(message.properties).headers()
         origin = headers.get("x-last-death-queue")
         if origin is not None:
-            first = _KEPT_SUBQUEUES if PARKED_AT_LEAST_ONCE in headers else FIRST_PARKING_SUBQUEUE
+            first = (
+                _FIRST_KEPT_SUBQUEUE if PARKED_AT_LEAST_ONCE in headers else FIRST_PARKING_SUBQUEUE
+            )
             key = first + int.from_bytes(blake2b(origin, digest_size=7).digest(), "big")
         self._oldest.include(key)
-        if key < _KEPT_SUBQUEUES:
+        if key < _FIRST_KEPT_SUBQUEUE:
             self._largest.reset(key)
         return self._backlog.subqueue(key)
 
@@ -116,29 +118,28 @@ class ParkingOrder(SubqueueOrder):
         while True:
             subqueue = self._largest.first(self._backlog.subqueues)
             assert subqueue is not None
-            if self._largest.rank(
-                subqueue.key, -(subqueue.ready_bytes + subqueue.ready * _LETTER_BYTES)
-            ):
+            size = subqueue.ready_bytes + subqueue.ready * _OVERHEAD_BYTES
+            if self._largest.rank(subqueue.key, -size):
                 return subqueue
 
-    def on_returned(self, subqueue: Subqueue) -> None:
-        self._oldest.reset(subqueue.key)
-        if subqueue.key < _KEPT_SUBQUEUES:
-            self._largest.reset(subqueue.key)
+    def on_returned(self, key: i64) -> None:
+        self._oldest.reset(key)
+        if key < _FIRST_KEPT_SUBQUEUE:
+            self._largest.reset(key)
 
     def can_trim(self) -> bool:
         return self._largest.first(self._backlog.subqueues) is not None
 
     def size(self) -> i64:
-        """About what the ready messages take, with their headers."""
-        return self._backlog.ready_bytes + self._backlog.ready * self.overhead_bytes
+        """Return about how many bytes the ready messages take, with their headers."""
+        return self._backlog.ready_bytes + self._backlog.ready * self._overhead_bytes
 
     def bytes_allowed(self) -> i64:
-        """The size that the queue may reach without bringing on the disk alarm.
+        """Return the size that the queue may reach without bringing on the disk alarm.
 
         If something else fills the disk, the queue stops growing but does not shrink.
         """
-        room_bytes: i64 = self._backlog.resources.segment_files._space.headroom_bytes
+        room_bytes: i64 = self._space.headroom_bytes
         if room_bytes != self._disk_room_bytes:
             size, self._disk_room_bytes = self.size(), room_bytes
             total = size + max(room_bytes, i64(0))
@@ -152,4 +153,4 @@ class ParkingOrder(SubqueueOrder):
                 self._oldest.remove(subqueue.key)
                 self._largest.remove(subqueue.key)
                 self._backlog.drop_subqueue(subqueue)
-        self._sweep_at = 2 * len(self._backlog.subqueues) + _SLACK
+        self._sweep_at = 2 * len(self._backlog.subqueues) + _STALE_ALLOWED

@@ -1,10 +1,8 @@
-"""The subqueues in which a queue keeps the messages that it has routed, one subqueue for each target.
+"""The subqueues in which a queue keeps the messages that it has routed, one for each target.
 
-A further subqueue stores which target each of them is for. A subqueue is given to another target only when
-those records are written anew, so their order does not matter.
+A further subqueue stores records of which target each of them is for. A subqueue is given to
+another target only when those records are written anew, so their order does not matter.
 """
-
-from __future__ import annotations
 
 from collections import deque
 from typing import Final, final
@@ -37,31 +35,36 @@ class Fanout:
 
     def __init__(self, copies: i64) -> None:
         self.undecided = copies
-        self.has_landed = False
+        self.is_taken = False
 
 
 @final
 class TargetSubqueue:
+    """The messages for one target queue, and how sending them is going."""
+
     def __init__(self, subqueue: Subqueue, queue_id: i64, name: str) -> None:
         self.subqueue = subqueue
         self.queue_id = queue_id
         self.name = name
-        self.sent: deque[tuple[QueueEntry, Message, Future]] = deque()  # Each awaits its answer.
-        self.sent_weight: i64 = 0
-        self.answered_ms: i64 = 0  # Or when the oldest of `sent` left, if that is later.
-        self.watched: Future | None = None
-        self.is_failing = False  # The target did not take the last message that it was offered.
-        self.is_given_up = False  # It has not answered in time for the source's deletion.
+        # The messages that have been sent, each with the target's answer.
+        self.in_flight: deque[tuple[QueueEntry, Message, Future]] = deque()
+        self.in_flight_bytes: i64 = 0
+        self.answered_ms: i64 = 0  # The last answer, or the oldest send if that is later.
+        self.watched: Future | None = None  # The answer that will wake the forwarder.
+        self.is_failing = False  # The target did not take the last message that it was sent.
+        self.has_timed_out = False  # It has not answered in time for the source's deletion.
         self.fanouts: dict[int, Fanout] = {}  # By position.
 
     def count(self) -> i64:
-        return self.subqueue.ready + len(self.sent)
+        return self.subqueue.ready + len(self.in_flight)
 
 
 @final
 class TargetSubqueues:
+    """Assigns subqueues to targets, and stores the assignment."""
+
     def __init__(self, backlog: Backlog) -> None:
-        """Blocks to read the names of the targets for which messages are stored."""
+        """Read which targets have stored messages. This blocks."""
         self._backlog = backlog
         self._names = backlog.subqueue(TARGET_NAMES_SUBQUEUE)
         self.by_id: dict[int, TargetSubqueue] = {}
@@ -93,7 +96,7 @@ class TargetSubqueues:
         return len(self.by_id) >= self._prune_at
 
     def prune(self) -> None:
-        """Forget the targets for which no message waits. Each taken message must be in `sent`."""
+        """Forget the targets for which no message waits. Every taken message must be in flight."""
         self.by_id = {key: target for key, target in self.by_id.items() if target.count()}
         self._by_key = {target.subqueue.key: target for target in self.by_id.values()}
         self._next_number, self._prune_at = 0, 2 * len(self.by_id) + _IDLE_SUBQUEUES_KEPT

@@ -1,0 +1,123 @@
+"""How a local queue's ready messages get to its consumers."""
+
+from typing import Final
+
+from librt.strings import BytesWriter, write_i64_be
+from mypy_extensions import i64, u8
+
+from leveret.broker.queue.consumers import Consumer
+from leveret.broker.queue.leadership import delivers_after_commit, holds_lease
+from leveret.broker.queue.local.state import LocalState
+from leveret.broker.queue.publishing import PublishOutcome
+from leveret.message.headers import DELIVERY_LIMIT, EXPIRED
+from leveret.message.lookup import with_header
+from leveret.message.message import Message
+from leveret.storage.entry import QueueEntry
+
+WORK_PER_PUBLISH_MAX: Final = 4096  # The most that one publish does on the spot to make room.
+
+_PACED_BYTES_PER_MS: Final = 128 << 10  # Lets a socket catch up with large messages.
+_DELIVERY_COUNT: Final = b"\x10x-delivery-count"
+
+
+def dispatch(local: LocalState, work_max: i64) -> i64:
+    """Deliver to the consumers that have credit, round-robin. Return the work done."""
+    work: i64 = 0
+    consumers = local.queue.consumers
+    while local.backlog.ready and work < work_max:
+        consumer = consumers.next_with_credit()
+        if consumer is None:
+            break
+        entry = take_next(local)
+        if entry is None:
+            break
+        consumers.rotate_past(consumer)
+        work += 1 + (i64(entry.size) >> 10)
+        deliver(local, entry, consumer, is_get=False)
+    return work
+
+
+def dispatch_before_dropping(local: LocalState, outcome: PublishOutcome | None) -> bool:
+    """Deliver all that the consumers can take, even beyond the usual share of their sockets.
+
+    Return whether dropping must wait, because a consumer of a replicated queue could take more.
+    """
+    backlog = local.backlog
+    work = dispatch(local, WORK_PER_PUBLISH_MAX)
+    while backlog.ready and work < WORK_PER_PUBLISH_MAX:
+        consumer = local.queue.consumers.next_with_spare_bytes()
+        if consumer is None:
+            return False
+        entry = take_next(local)
+        if entry is None:
+            selector = local.features.selector
+            may_go_later = selector is None or selector.is_searching or not holds_lease(backlog)
+            return delivers_after_commit(backlog) and backlog.ready > 0 and may_go_later
+        work += 1 + (i64(entry.size) >> 10)
+        if outcome is not None and entry.size >= _PACED_BYTES_PER_MS:
+            outcome.add_pause(local.scheduler.sleep(i64(entry.size) // _PACED_BYTES_PER_MS))
+        deliver(local, entry, consumer, is_get=False)
+    if not delivers_after_commit(backlog) or not backlog.ready:
+        return False
+    local.mark_changed()
+    return True
+
+
+def take_next(local: LocalState) -> QueueEntry | None:
+    """Take the next message, expiring or dead-lettering those that may not be delivered.
+
+    Return None if there is none, or if it must wait for a read, a commit, the leader's lease or
+    earlier dead letters.
+    """
+    backlog = local.backlog
+    while backlog.ready and local.has_room_for_moves(for_consumer=True) and holds_lease(backlog):
+        selector = local.features.selector
+        entry = _take_head(local) if selector is None else selector.take_next()
+        if entry is None:
+            break
+        if entry.deadline_ms < local.scheduler.now_ms and _may_expire(local, entry):
+            local.dead_letter(entry, EXPIRED)
+        elif entry.deliveries and local.is_past_delivery_limit(entry):
+            local.dead_letter(entry, DELIVERY_LIMIT)  # A crash has cut its last delivery short.
+        else:
+            return entry
+    return None
+
+
+def deliver(local: LocalState, entry: QueueEntry, consumer: Consumer, *, is_get: bool) -> None:
+    """Give a taken message to a consumer, with its `redelivered` flag and its delivery count."""
+    subqueue, message = entry.subqueue, entry.message
+    assert message is not None
+    redelivered = entry.position < subqueue.delivered_until or entry.deliveries > 0
+    # A selector skips messages, which must not count as delivered.
+    if entry.position >= subqueue.delivered_until and local.features.selector is None:
+        subqueue.delivered_until = entry.position + 1
+    options = local.options
+    if options.counts_deliveries:
+        is_limited = options.quorum or options.delivery_limit is not None
+        if options.backoff is not None or (is_limited and (entry.deliveries > 0 or is_get)):
+            message = _with_delivery_count(message, i64(entry.deliveries))
+        if not consumer.counts_own_deliveries:
+            subqueue.count_delivery(entry)
+    consumer.deliver(entry, message, redelivered)
+
+
+def _may_expire(local: LocalState, entry: QueueEntry) -> bool:
+    is_exempt = entry.position < entry.subqueue.expires_from
+    return not is_exempt and entry.deadline_ms < local.drops_deferred_since_ms()
+
+
+def _take_head(local: LocalState) -> QueueEntry | None:
+    subqueue = local.main_subqueue if local.order is None else local.order.next_subqueue()
+    entry = subqueue.peek()
+    if entry is None or entry.position >= subqueue.committed_until:
+        return None
+    subqueue.take(entry)
+    return entry
+
+
+def _with_delivery_count(message: Message, count: i64) -> Message:
+    value = BytesWriter()
+    value.append(u8(ord("l")))
+    write_i64_be(value, count)
+    return with_header(message, _DELIVERY_COUNT, value.getvalue())

@@ -1,0 +1,314 @@
+"""The state of a local queue: its subqueues and its features, and what becomes of an entry.
+
+A message is ready, delayed or taken. A taken one ends up settled, put back, or moved. This file
+makes those changes and calls the features' hooks for them. `LocalQueue` adds the operations.
+"""
+
+from typing import TypeVar
+
+from mypy_extensions import i32, i64
+
+from leveret.broker.discards import QUEUE_DELETED
+from leveret.broker.queue.backend import QueueBackend, RequeueCause
+from leveret.broker.queue.feature import NO_FEATURES, Feature, FeatureSet
+from leveret.broker.queue.features.auto_delete import AutoDelete, AutoDeleteContext
+from leveret.broker.queue.features.deferred_drops import DeferredDrops
+from leveret.broker.queue.features.delays import DelayContext, Delays
+from leveret.broker.queue.features.expiry import Expiry, ExpiryContext
+from leveret.broker.queue.features.groups import GroupContext
+from leveret.broker.queue.features.length_limit import LengthLimit, LimitContext
+from leveret.broker.queue.features.registry import order_of
+from leveret.broker.queue.lifecycle import is_draining
+from leveret.broker.queue.local.order import PriorityOrder, SubqueueOrder
+from leveret.broker.queue.moves.dead_letterer import (
+    RETRY,
+    TO_THE_BACK,
+    DeadLetterContext,
+    DeadLetterer,
+)
+from leveret.broker.queue.moves.mover import Mover
+from leveret.broker.queue.queue import Queue
+from leveret.message.headers import DELIVERY_LIMIT, REJECTED
+from leveret.message.message import NO_TTL, Message
+from leveret.runtime.scheduler import NEVER
+from leveret.storage.entry import QueueEntry
+from leveret.storage.queue.backlog import Backlog
+from leveret.storage.queue.subqueue import Subqueue
+from leveret.storage.subqueue_keys import MAIN_SUBQUEUE
+
+_F = TypeVar("_F", bound=Feature)
+
+
+class LocalState(
+    QueueBackend,
+    AutoDeleteContext,
+    DeadLetterContext,
+    DelayContext,
+    ExpiryContext,
+    GroupContext,
+    LimitContext,
+):
+    """The messages of a queue on this node. Each feature sees it through one of the contexts."""
+
+    def __init__(self, queue: Queue, backlog: Backlog) -> None:
+        super().__init__(queue.vhost.dispatcher)
+        self.queue = queue
+        self.broker = queue.vhost.context
+        self.scheduler = queue.scheduler
+        self.backlog = backlog
+        self.options = queue.options
+        self.ttl_ms: i64 = NO_TTL
+        self.main_subqueue = backlog.subqueue(MAIN_SUBQUEUE)
+        self.order: SubqueueOrder | None = None  # With None, the main subqueue is the only one.
+        self.features = NO_FEATURES
+        # The members of `features` that the queue asks for more than their hooks.
+        self.dead_letterer: DeadLetterer | None = None
+        self.mover: Mover | None = None
+        self.delays: Delays | None = None
+        self.deferred_drops: DeferredDrops | None = None
+        self.expiry: Expiry | None = None
+        self.limit: LengthLimit | None = None
+        self.auto_delete: AutoDelete | None = None
+
+    # Features
+
+    def add_feature(self, feature: _F) -> _F:
+        self._set_features(sorted([*self.features.all, feature], key=order_of))
+        return feature
+
+    def remove_features(self, removed: list[Feature]) -> None:
+        self._set_features([feature for feature in self.features.all if feature not in removed])
+        for feature in removed:
+            feature.stop()
+
+    def open_dead_letterer(self) -> DeadLetterer:
+        return self.dead_letterer or self.add_feature(DeadLetterer(self))
+
+    def open_mover(self) -> Mover:
+        return self.mover or self.add_feature(Mover(self))
+
+    def open_delays(self) -> Delays:
+        return self.delays or self.add_feature(Delays(self))
+
+    def open_order(self) -> SubqueueOrder:
+        if self.order is None:
+            self.order = PriorityOrder(self.backlog, self.options.priority_max)
+        return self.order
+
+    def _set_features(self, members: list[Feature]) -> None:
+        features = self.features = FeatureSet(members) if members else NO_FEATURES
+        self.dead_letterer = features.find(DeadLetterer)
+        self.mover = features.find(Mover)
+        self.delays = features.find(Delays)
+        self.deferred_drops = features.find(DeferredDrops)
+        self.expiry = features.find(Expiry)
+        self.limit = features.find(LengthLimit)
+        self.auto_delete = features.find(AutoDelete)
+
+    # Ready messages
+
+    def subqueue_for(self, message: Message) -> Subqueue:
+        # Under a selector, such as ordered groups, priority must not reorder messages.
+        if self.order is None or self.features.selector is not None:
+            return self.main_subqueue
+        return self.order.subqueue_for(message)
+
+    def push(self, subqueue: Subqueue, message: Message, deliveries: i32) -> QueueEntry:
+        """Make a message ready at the end of a subqueue. Its TTL starts now."""
+        ttl_ms = self.ttl_ms if message.ttl_ms == NO_TTL else self.ttl_with(message.ttl_ms)
+        deadline_ms = i64(NEVER) if ttl_ms == NO_TTL else self.scheduler.now_ms + ttl_ms
+        entry = subqueue.push(message, deadline_ms, self.queue.persists(message), deliveries)
+        for feature in self.features.on_enqueued:
+            feature.on_enqueued(entry)
+        self.on_ready(deadline_ms)
+        return entry
+
+    def ttl_with(self, message_ttl_ms: i64) -> i64:
+        """Return the TTL of a message that has one of its own."""
+        return self.ttl_ms if 0 <= self.ttl_ms < message_ttl_ms else message_ttl_ms
+
+    def on_ready(self, deadline_ms: i64) -> None:
+        self.mark_changed()
+        if deadline_ms != NEVER and not self.queue.deleted:
+            expiry = self.expiry
+            if expiry is None:
+                expiry = self.add_feature(Expiry(self))
+            expiry.watch(deadline_ms)
+
+    # Taken messages
+
+    def settle(self, entry: QueueEntry) -> None:
+        entry.subqueue.settle(entry)
+        for feature in self.features.on_settled:
+            feature.on_settled(entry)
+
+    def put_back(self, entry: QueueEntry) -> None:
+        entry.subqueue.put_back(entry)
+        for feature in self.features.on_returned:
+            feature.on_returned(entry)
+        self._on_requeued(entry)
+
+    def reject(self, entry: QueueEntry) -> None:
+        self.dead_letter(entry, REJECTED)
+
+    def requeue(self, entry: QueueEntry, cause: RequeueCause) -> None:
+        reason = self.requeue_move_reason(entry, cause)
+        if reason is None:
+            self.put_back(entry)
+        else:
+            self.open_dead_letterer().add(entry, reason)
+
+    def requeue_move_reason(self, entry: QueueEntry, cause: RequeueCause) -> str | None:
+        """Return why a requeue would move a message, or None if it would put it back."""
+        options = self.options
+        if self.is_past_delivery_limit(entry):
+            return DELIVERY_LIMIT
+        backoff = options.backoff
+        if backoff is not None and backoff.applies(failed=cause is not RequeueCause.NACK):
+            return RETRY
+        # As in RabbitMQ, a quorum queue with no delivery limit requeues a nack to the back.
+        if options.quorum and options.delivery_limit is None:
+            keeps_order = self.features.selector is not None or options.single_active_consumer
+            if cause is not RequeueCause.SESSION_CLOSED and not keeps_order:
+                return TO_THE_BACK
+        return None
+
+    def is_past_delivery_limit(self, entry: QueueEntry) -> bool:
+        limit = self.options.delivery_limit
+        return limit is not None and int(entry.deliveries) > limit
+
+    def dead_letter(self, entry: QueueEntry, reason: str) -> None:
+        if self.queue.deleted or not self.options.has_dead_letter_target(reason):
+            self.settle(entry)
+            self.count_discard(QUEUE_DELETED if self.queue.deleted else reason)
+        else:
+            self.open_dead_letterer().add(entry, reason)
+
+    def can_dead_letter(self) -> bool:
+        return self.has_room_for_moves(for_consumer=False)
+
+    def has_room_for_moves(self, *, for_consumer: bool) -> bool:
+        dead_letterer = self.dead_letterer
+        if is_draining(self.queue.state):
+            return False
+        return dead_letterer is None or dead_letterer.has_room(for_consumer=for_consumer)
+
+    def enqueue_again(self, entry: QueueEntry, message: Message, reason: str) -> None:
+        if reason == RETRY:
+            backoff = self.options.backoff
+            wait_ms = i64(0) if backoff is None else backoff.wait_ms(int(entry.deliveries))
+            # If a policy has only just asked for retries, its delivery has not been counted.
+            deliveries = max(entry.deliveries, i32(1))
+            new = self.open_delays().add_retry(message, self.scheduler.now_ms + wait_ms, deliveries)
+        else:
+            message.scan()  # A message that was read back from disk has not been scanned.
+            subqueue, durable = self.subqueue_for(message), self.queue.persists(message)
+            new = subqueue.push(message, entry.deadline_ms, durable, entry.deliveries)
+            self._on_requeued(new)
+        self.replace(entry, new, message)
+
+    def replace(self, old: QueueEntry, new: QueueEntry, message: Message) -> None:
+        """Settle the old entry of a message that has been given a new one in this queue."""
+        for feature in self.features.all:
+            feature.on_moved(old, new, message)
+        old.subqueue.settle(old)
+
+    def _on_requeued(self, entry: QueueEntry) -> None:
+        if self.order is not None:
+            self.order.on_returned(entry.subqueue.key)
+        self.on_ready(entry.deadline_ms)
+
+    # Counts
+
+    def delayed(self) -> i64:
+        delays = self.delays
+        return i64(0) if delays is None else delays.count()
+
+    def delayed_bytes(self) -> i64:
+        delays = self.delays
+        return i64(0) if delays is None else delays.size()
+
+    def requeuing_count(self) -> i64:
+        """Return how many requeued messages will be back as soon as they have been read."""
+        dead_letterer = self.dead_letterer
+        return i64(0) if dead_letterer is None else dead_letterer.requeuing
+
+    def outgoing_count(self) -> i64:
+        mover = self.mover
+        return i64(0) if mover is None else mover.count()
+
+    def has_stuck_outgoing(self) -> bool:
+        return self.mover is not None and self.mover.is_stuck()
+
+    def moving_count(self) -> i64:
+        dead_letterer = self.dead_letterer
+        return self.outgoing_count() + (
+            i64(0) if dead_letterer is None else dead_letterer.pending()
+        )
+
+    def holds_more_than(self, count: i64, size: i64) -> bool:
+        held = self.backlog.ready + self.delayed()
+        held_bytes = self.backlog.ready_bytes + self.delayed_bytes()
+        dead_letterer, mover = self.dead_letterer, self.mover
+        if dead_letterer is not None:  # A requeue takes a turn.
+            held += dead_letterer.requeuing
+            held_bytes += dead_letterer.requeuing_bytes
+        if mover is not None and mover.is_stuck():  # Or they could grow without end.
+            held += mover.count()
+            held_bytes += mover.size()
+        return held > count or held_bytes > size
+
+    def must_trim_to(self, count: i64, size: i64) -> bool:
+        if self.backlog.ready + self.delayed() > count:
+            return True
+        return self.backlog.ready_bytes + self.delayed_bytes() > size
+
+    # The rest of the features' contexts
+
+    def description(self) -> str:
+        return self.queue.description()
+
+    def handle(self) -> Queue:
+        return self.queue
+
+    def persists(self, message: Message) -> bool:
+        return self.queue.persists(message)
+
+    def count_discard(self, cause: str) -> None:
+        self.queue.discards().count(cause)
+
+    def is_draining(self) -> bool:
+        return is_draining(self.queue.state)
+
+    def is_in_use(self) -> bool:
+        return len(self.queue.consumers.all) > 0
+
+    def consumer_credit(self, wanted: i64) -> i64:
+        return self.queue.consumers.credit(wanted)
+
+    def delivers_next_publish(self) -> bool:
+        return not self.backlog.ready and self.features.selector is None
+
+    def first_due_retries(self) -> Subqueue | None:
+        return None if self.order is None else self.order.first_due_retries()
+
+    def subqueue_to_trim(self) -> Subqueue:
+        """Return the subqueue to drop from. Delayed messages go only when none is ready."""
+        if not self.backlog.ready and self.delays is not None:
+            return self.delays.subqueue_to_trim()
+        return self.main_subqueue if self.order is None else self.order.subqueue_to_trim()
+
+    def defer_drops(self) -> None:
+        (self.deferred_drops or self.add_feature(DeferredDrops(self))).defer()
+
+    def drops_deferred_since_ms(self) -> i64:
+        deferred_drops = self.deferred_drops
+        return i64(NEVER) if deferred_drops is None else deferred_drops.since_ms
+
+    def on_drops_resumed(self) -> None:
+        if self.expiry is not None:
+            self.expiry.sweep_if_overdue()
+
+    def restart_idle_timer(self) -> None:
+        if self.auto_delete is not None:
+            self.auto_delete.restart_idle_timer()

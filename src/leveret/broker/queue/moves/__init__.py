@@ -1,0 +1,1 @@
+"""Moves dead letters and due messages out of their queue. Start at `mover.py`."""

@@ -1,0 +1,152 @@
+"""Moves taken messages away from their position: as dead letters, for a retry, or to the back.
+
+A move settles the old entry and enqueues the new one within one turn, hence in one journal batch:
+no crash loses or doubles the message. Moves wait here while their message is read back from disk,
+and so that a chain of queues is a loop in the dispatcher, never a recursion.
+"""
+
+from abc import abstractmethod
+from typing import ClassVar, Final, final
+
+from mypy_extensions import i64, trait
+
+from leveret.broker.queue.feature import Feature
+from leveret.broker.queue.moves.backpressure import Backpressure
+from leveret.broker.queue.moves.mover import MoveContext, Mover
+from leveret.broker.queue.moves.outbox import work_of_moving
+from leveret.message.headers import DELIVERY_LIMIT, make_dead_letter
+from leveret.message.message import Message
+from leveret.storage.entry import QueueEntry
+
+# The reasons for a move within the queue. Any other reason is one for dead-lettering.
+TO_THE_BACK: Final = "requeued"
+RETRY: Final = "retry"
+
+_PENDING_MAX: Final = 8192  # The queue stops delivering and dropping while this many moves wait.
+_PENDING_ON_A_FULL_DISK_MAX: Final = 1 << 19
+_FETCH_COUNT: Final = 16384
+_FETCH_BYTES: Final = 4 << 20
+_WORK_PER_REQUEUE: Final = 2
+
+
+@trait
+class DeadLetterContext(MoveContext):
+    """What a `DeadLetterer` needs of its queue."""
+
+    @abstractmethod
+    def settle(self, entry: QueueEntry) -> None: ...
+
+    @abstractmethod
+    def enqueue_again(self, entry: QueueEntry, message: Message, reason: str) -> None:
+        """Replace a taken entry by one at the back of the queue, or one that awaits a retry."""
+
+    @abstractmethod
+    def open_mover(self) -> Mover: ...
+
+
+def _is_requeue(reason: str) -> bool:
+    return reason in (TO_THE_BACK, RETRY)
+
+
+@final
+class DeadLetterer(Feature):
+    """The moves that one queue has yet to make, in order."""
+
+    IS_ON_DEMAND: ClassVar[bool] = True
+
+    def __init__(self, context: DeadLetterContext) -> None:
+        self._context = context
+        self._queue = context.handle()
+        self._space = context.broker.store.space
+        self._entries: list[QueueEntry] = []
+        self._reasons: list[str] = []
+        self._next: i64 = 0  # The index of the first move that has not been made.
+        self.requeuing: i64 = 0  # How many will be back in the queue as soon as they are read.
+        self.requeuing_bytes: i64 = 0
+        self._backpressure = Backpressure(context)
+
+    def pending(self) -> i64:
+        return len(self._entries) - self._next
+
+    def has_room(self, *, for_consumer: bool) -> bool:
+        """Return whether more moves may be added.
+
+        While the disk is full, consumers must still get past the messages that have to move.
+        """
+        is_stuck = for_consumer and self._space.is_critical
+        return self.pending() < (_PENDING_ON_A_FULL_DISK_MAX if is_stuck else _PENDING_MAX)
+
+    def add(self, entry: QueueEntry, reason: str) -> None:
+        """Move a taken message in the queue's next update."""
+        if entry.is_stale():
+            return
+        entry.subqueue.release_message(entry)
+        # A clean stop may come before the move, and must remember that the message was delivered.
+        entry.subqueue.mark_dirty()
+        self._entries.append(entry)
+        self._reasons.append(reason)
+        if _is_requeue(reason):
+            self.requeuing += 1
+            self.requeuing_bytes += i64(entry.size)
+        self._context.mark_changed()
+
+    def move_now(self, entry: QueueEntry, message: Message, reason: str) -> None:
+        context = self._context
+        if _is_requeue(reason):
+            context.enqueue_again(entry, message, reason)
+            return
+        options = self._queue.options
+        if not options.has_dead_letter_target(reason):  # A policy has removed it meanwhile.
+            context.count_discard(reason)
+        elif options.dead_letter_exchange is None:
+            context.open_mover().park(self.make_dead_letter(message, reason), DELIVERY_LIMIT)
+        else:
+            context.open_mover().send_dead_letter(self.make_dead_letter(message, reason))
+        context.settle(entry)
+
+    def make_dead_letter(self, message: Message, reason: str) -> Message:
+        queue = self._queue
+        exchange = queue.options.dead_letter_exchange
+        return make_dead_letter(
+            message,
+            queue.name,
+            reason,
+            message.exchange() if exchange is None else exchange,
+            queue.options.dead_letter_routing_key,
+            queue.scheduler.wall_ms(),
+        )
+
+    def run(self, work_max: i64) -> i64:
+        work: i64 = 0
+        while self.pending() and work < work_max and self._backpressure.allows_move():
+            entry = self._entries[self._next]
+            message = entry.message
+            if message is None:
+                self._backpressure.wait_for(self._context.backlog.fetch(self._entries_to_read()))
+                break
+            reason = self._reasons[self._next]
+            self._next += 1
+            if _is_requeue(reason):
+                self.requeuing -= 1
+                self.requeuing_bytes -= i64(entry.size)
+                self.move_now(entry, message, reason)
+                work += _WORK_PER_REQUEUE + (message.memory_bytes() >> 10)
+            else:
+                self.move_now(entry, message, reason)
+                work += work_of_moving(message, self._queue.vhost)
+        if 2 * self._next >= len(self._entries):
+            del self._entries[: self._next], self._reasons[: self._next]
+            self._next = 0
+        return work
+
+    def stop(self) -> None:
+        self._backpressure.stop()
+
+    def _entries_to_read(self) -> list[QueueEntry]:
+        wanted: list[QueueEntry] = []
+        size: i64 = 0
+        for entry in self._entries[self._next : self._next + _FETCH_COUNT]:
+            if entry.message is None and size < _FETCH_BYTES:
+                wanted.append(entry)
+                size += i64(entry.size)
+        return wanted

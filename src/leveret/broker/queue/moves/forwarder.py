@@ -1,0 +1,352 @@
+"""Forwards dead letters and due messages to the queues that cannot take them at once.
+
+Such a target is on another node, is replicated, or is full under at-least-once. Each has a subqueue
+in the source queue, so its messages keep their order, go to disk like any backlog, and hold up no
+other target. A message leaves once the source has committed it, and is settled once the target has.
+So a crash or a lost link may repeat a message, and never loses one.
+"""
+
+from abc import abstractmethod
+from functools import partial
+from typing import Final, final
+
+from mypy_extensions import i32, i64, trait
+
+from leveret.broker.discards import QUEUE_DELETED
+from leveret.broker.errors import RefusalError, ReplyCode
+from leveret.broker.queue.feature import FeatureContext
+from leveret.broker.queue.leadership import holds_lease
+from leveret.broker.queue.lifecycle import is_draining
+from leveret.broker.queue.moves.backpressure import Backpressure
+from leveret.broker.queue.moves.target_subqueues import Fanout, TargetSubqueue, TargetSubqueues
+from leveret.broker.queue.parking import PARKED_QUEUE
+from leveret.broker.queue.publishing import (
+    NO_ROUTE,
+    TARGET_DOWN,
+    TARGET_FULL,
+    PublishOptions,
+    PublishOutcome,
+)
+from leveret.broker.queue.queue import Queue
+from leveret.message.message import Message
+from leveret.runtime.scheduler import NEVER, Timer
+from leveret.storage.entry import QueueEntry
+
+# The bytes that may await an answer: from one target, from one that may refuse, and from all.
+_WINDOW_BYTES: Final = 2 << 20
+_BURST_BYTES: Final = 64 << 10
+_IN_FLIGHT_BYTES_MAX: Final = 64 << 20
+_FANOUTS_MAX: Final = 1 << 16
+_RETRY_MS: Final = 200
+_RETRIES_PER_MS: Final = 20
+_ANSWER_TIMEOUT_MS: Final = 5000  # It applies only while the source is being deleted.
+_HAND_OVER_WAIT_MS: Final = 1000
+_WORK_PER_MESSAGE: Final = 4
+_PARKING_ID: Final = 0  # Stands for whichever queue has the parking queue's name.
+# Stored in place of an entry's count of deliveries: the target may drop it as a duplicate.
+_IS_PUBLISH: Final = 1
+
+
+def is_atomic_move(source: Queue, target: Queue) -> bool:
+    """Return whether a message can leave one queue and enter the other in one journal batch."""
+    return not source.is_replicated and not target.is_replicated and target.is_local()
+
+
+def is_ending(queue: Queue) -> bool:
+    """Return whether a queue is about to go, so that its messages cannot wait for a target."""
+    return queue.deleted or is_draining(queue.state)
+
+
+def is_at_least_once(source: Queue) -> bool:
+    """Return whether dead letters wait for a route or for room, instead of being parked."""
+    return source.options.dead_letters_at_least_once and not is_ending(source)
+
+
+def must_wait_for_room(source: Queue, target: Queue, message: Message) -> bool:
+    """Return whether an at-least-once message must not be published, since its target is full.
+
+    A target with `reject-publish-dlx` would not refuse the message, but dead-letter it.
+    """
+    return is_at_least_once(source) and target.backend.would_refuse(message.size())
+
+
+@trait
+class UndeliverableHandler:
+    """Decides what becomes of a message that the forwarder will not try again."""
+
+    @abstractmethod
+    def on_undeliverable(
+        self, message: Message, obstacle: str, target: Queue | None, *, has_other_copy: bool
+    ) -> None:
+        """Take over a message. It `has_other_copy` if another target has it, or may yet take it."""
+
+
+@final
+class Forwarder:
+    """Stores one queue's routed messages for their targets, and sends them until each is taken."""
+
+    def __init__(
+        self, context: FeatureContext, source: Queue, handler: UndeliverableHandler
+    ) -> None:
+        self._context = context
+        self._source = source
+        self._handler = handler
+        self._scheduler = context.scheduler
+        self._backlog = context.backlog
+        self._targets = TargetSubqueues(context.backlog)
+        self._awake: dict[TargetSubqueue, None] = dict.fromkeys(self._targets.by_id.values())
+        self._failing: dict[TargetSubqueue, None] = {}
+        self._sleeping: dict[TargetSubqueue, None] = {}  # Until the next retry.
+        self.count: i64 = sum([target.subqueue.ready for target in self._awake])
+        self.size: i64 = sum([target.subqueue.ready_bytes for target in self._awake])
+        self._in_flight_bytes: i64 = 0
+        self._fanouts: i64 = 0
+        self._paused_until_ms: i64 = 0  # For a hand-over, which may not come.
+        self._is_stopped = False
+        self._options = PublishOptions()
+        self._outcome = PublishOutcome()
+        self._backpressure = Backpressure(context)
+        self._timer = Timer(context.scheduler, self.retry_now)
+        context.mark_changed()
+
+    def is_stuck(self) -> bool:
+        return len(self._failing) > 0
+
+    def has_messages_for(self, queue: Queue) -> bool:
+        target = self._targets.by_id.get(_id_of(queue))
+        return target is not None and target.count() > 0
+
+    def add(self, message: Message, queues: list[Queue], *, is_move: bool, is_taken: bool) -> None:
+        """Store a message for those queues. It `is_taken` if another queue has it already."""
+        fanout: Fanout | None = None
+        if (is_taken or len(queues) > 1) and self._fanouts < _FANOUTS_MAX:
+            fanout = Fanout(len(queues))
+            fanout.is_taken = is_taken
+            self._fanouts += len(queues)
+        for queue in queues:
+            target = self._targets.open(_id_of(queue), queue.name)
+            entry = self._push(target, message, i32(0) if is_move else i32(_IS_PUBLISH))
+            if fanout is not None:
+                target.fanouts[entry.position] = fanout
+
+    def add_for_parking(self, labelled: Message) -> None:
+        self._push(self._targets.open(_PARKING_ID, PARKED_QUEUE), labelled, 0)
+
+    def retry_now(self) -> None:
+        self._sleeping = {}
+        for target in self._targets.by_id.values():
+            self._wake(target)
+
+    def prepare_hand_over(self) -> bool:
+        """Stop sending for a while, and return whether the queue can stop being served now.
+
+        The next leader or start would repeat what awaits an answer. The wait for it is short.
+        """
+        now_ms = self._scheduler.now_ms
+        for target in list(self._targets.by_id.values()):
+            self._take_answers(target)  # A node that is stopping no longer calls `run`.
+        if now_ms >= self._paused_until_ms:
+            self._paused_until_ms = now_ms + 2 * _HAND_OVER_WAIT_MS
+        return not self._in_flight_bytes or now_ms >= self._paused_until_ms - _HAND_OVER_WAIT_MS
+
+    def run(self, work_max: i64) -> i64:
+        """Settle what the targets have answered, and send what may go. Return the work done."""
+        work: i64 = 0
+        for target in list(self._awake):
+            if work >= work_max:
+                break
+            del self._awake[target]
+            if not self._targets.has(target):  # Its subqueue may be another target's by now.
+                continue
+            work += self._take_answers(target)
+            if self._scheduler.now_ms < self._paused_until_ms:
+                self._timer.set_if_sooner(self._paused_until_ms)
+            elif target not in self._sleeping:
+                work += self._send_ready(target, work_max - work)
+            self._watch_for_answer(target)
+        if self._targets.is_prune_due() or (not self.count and self._targets.by_id):
+            self._targets.prune()
+        return work
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._timer.close()
+        self._backpressure.stop()
+        for target in self._targets.by_id.values():
+            target.in_flight.clear()
+        self._awake, self._failing, self._sleeping = {}, {}, {}
+
+    def _push(self, target: TargetSubqueue, message: Message, flags: i32) -> QueueEntry:
+        entry = target.subqueue.push(message, NEVER, self._source.persists(message), flags)
+        self.count += 1
+        self.size += i64(entry.size)
+        self._wake(target)
+        return entry
+
+    def _wake(self, target: TargetSubqueue) -> None:
+        if not self._is_stopped:
+            self._awake[target] = None
+            self._context.mark_changed()
+
+    def _find_queue(self, target: TargetSubqueue) -> Queue | None:
+        vhost = self._source.vhost
+        if target.queue_id == _PARKING_ID:
+            return vhost.parking_queue()
+        queue = vhost.find_target(target.name)
+        return queue if queue is not None and queue.id == target.queue_id else None
+
+    def _send_ready(self, target: TargetSubqueue, work_max: i64) -> i64:
+        subqueue = target.subqueue
+        queue = self._find_queue(target) if subqueue.ready else None
+        may_fail = target.is_failing or (queue is not None and self._retries_when_full(queue))
+        if may_fail and target.in_flight:
+            return 0  # A second burst could overtake a message that fails in the first.
+        window: i64 = _BURST_BYTES if may_fail else _WINDOW_BYTES
+        work: i64 = 0
+        while subqueue.ready and target.in_flight_bytes < window and target not in self._sleeping:
+            entry = subqueue.peek() if work < work_max and self._may_send(target, work) else None
+            is_committed = entry is not None and entry.position < subqueue.committed_until
+            if entry is None or not is_committed or not holds_lease(self._backlog):
+                self._awake[target] = None  # Whatever it waits for marks the queue as changed.
+                break
+            message = entry.message
+            assert message is not None
+            work += _WORK_PER_MESSAGE + (message.memory_bytes() >> 10)
+            subqueue.take(entry)
+            obstacle = self._send(target, queue, entry, message)
+            if obstacle is not None:
+                self._on_failure(target, entry, message, obstacle)
+        return work
+
+    def _retries_when_full(self, queue: Queue) -> bool:
+        return queue.options.refuses_when_full() and is_at_least_once(self._source)
+
+    def _may_send(self, target: TargetSubqueue, work: i64) -> bool:
+        if self._in_flight_bytes >= _IN_FLIGHT_BYTES_MAX:
+            return False
+        return self._backpressure.allows_move_from(target.subqueue, is_first=work == 0)
+
+    def _send(
+        self, target: TargetSubqueue, queue: Queue | None, entry: QueueEntry, message: Message
+    ) -> str | None:
+        """Publish a taken message to its target, or return the obstacle."""
+        persistent = message.persistent
+        message.scan()  # A message that was read back from disk has not been scanned.
+        message.persistent = persistent
+        if queue is None or queue.deleted:
+            return TARGET_DOWN if target.queue_id == _PARKING_ID else NO_ROUTE
+        if target.has_timed_out:
+            return TARGET_DOWN
+        if must_wait_for_room(self._source, queue, message):
+            return TARGET_FULL
+        options, outcome = self._options, self._outcome
+        outcome.reset(1)
+        options.is_move = entry.deliveries != _IS_PUBLISH
+        options.sender_keeps_copy = options.wants_commit = not is_atomic_move(self._source, queue)
+        options.refuse_after_refusal = len(target.in_flight) > 0 and self._retries_when_full(queue)
+        obstacle = queue.try_publish(message, options, outcome)
+        if obstacle is not None:
+            return obstacle
+        commit = outcome.commit
+        if commit is None:
+            self._on_taken(target, entry)
+            return None
+        if not target.in_flight:
+            target.answered_ms = self._scheduler.now_ms
+        target.in_flight.append((entry, message, commit))
+        self._count_in_flight(target, message.memory_bytes())
+        return None
+
+    def _take_answers(self, target: TargetSubqueue) -> i64:
+        now_ms = self._scheduler.now_ms
+        is_late = len(target.in_flight) > 0 and now_ms - target.answered_ms >= _ANSWER_TIMEOUT_MS
+        may_time_out = is_ending(self._source) and target.queue_id != _PARKING_ID
+        target.has_timed_out = may_time_out and (is_late or target.has_timed_out)
+        work: i64 = 0
+        while target.in_flight and (target.in_flight[0][2].done or target.has_timed_out):
+            entry, message, answer = target.in_flight.popleft()
+            self._count_in_flight(target, -message.memory_bytes())
+            error, target.answered_ms = answer.error, now_ms
+            work += 1
+            if answer.done and error is None:
+                self._on_taken(target, entry)
+            elif isinstance(error, RefusalError) and error.code == ReplyCode.PRECONDITION_FAILED:
+                self._on_failure(target, entry, message, TARGET_FULL)
+            else:
+                self._on_failure(target, entry, message, TARGET_DOWN)
+        if work:
+            self._context.mark_changed()  # Another target may have waited for this room.
+        return work
+
+    def _watch_for_answer(self, target: TargetSubqueue) -> None:
+        if not target.in_flight:
+            return
+        answer = target.in_flight[0][2]
+        if answer is not target.watched:
+            target.watched = answer
+            answer.then(partial(self._wake, target))
+        if is_ending(self._source):
+            self._timer.set_if_sooner(self._scheduler.now_ms + _RETRY_MS)
+
+    def _count_in_flight(self, target: TargetSubqueue, size: i64) -> None:
+        target.in_flight_bytes += size
+        self._in_flight_bytes += size
+
+    def _on_taken(self, target: TargetSubqueue, entry: QueueEntry) -> None:
+        fanout = self._settle(target, entry)
+        if fanout is not None:
+            fanout.is_taken = True
+
+    def _on_failure(
+        self, target: TargetSubqueue, entry: QueueEntry, message: Message, obstacle: str
+    ) -> None:
+        if self._source.vhost.is_being_deleted():
+            self._context.count_discard(QUEUE_DELETED)
+        elif self._should_retry(target, obstacle):
+            target.subqueue.put_back(entry)
+            self._retry_later(target, obstacle)
+            return
+        else:
+            fanout = target.fanouts.get(entry.position)
+            has_other_copy = fanout is not None and (fanout.is_taken or fanout.undecided > 1)
+            self._handler.on_undeliverable(
+                message, obstacle, self._find_queue(target), has_other_copy=has_other_copy
+            )
+        self._settle(target, entry)
+
+    def _should_retry(self, target: TargetSubqueue, obstacle: str) -> bool:
+        if target.queue_id == _PARKING_ID:
+            return self._context.options.parks
+        if obstacle == TARGET_DOWN:
+            return not is_ending(self._source)
+        return obstacle == TARGET_FULL and is_at_least_once(self._source)
+
+    def _retry_later(self, target: TargetSubqueue, obstacle: str) -> None:
+        self._sleeping[target] = None
+        wait_ms = _RETRY_MS + i64(len(self._failing)) // _RETRIES_PER_MS
+        self._timer.set_if_sooner(self._scheduler.now_ms + wait_ms)
+        if not target.is_failing:
+            target.is_failing, self._failing[target] = True, None
+            self._context.broker.dead_letter_log.warning(
+                "%r holds messages for %r (%s), and will try again.",
+                self._context.description(),
+                target.name,
+                obstacle,
+            )
+
+    def _settle(self, target: TargetSubqueue, entry: QueueEntry) -> Fanout | None:
+        self.count -= 1
+        self.size -= i64(entry.size)
+        target.subqueue.settle(entry)
+        if target.is_failing and not target.in_flight:
+            target.is_failing = False
+            del self._failing[target]
+        fanout = target.fanouts.pop(entry.position, None) if target.fanouts else None
+        if fanout is not None:
+            fanout.undecided -= 1
+            self._fanouts -= 1
+        return fanout
+
+
+def _id_of(queue: Queue) -> i64:
+    return i64(_PARKING_ID) if queue.name == PARKED_QUEUE else queue.id

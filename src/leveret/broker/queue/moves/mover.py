@@ -1,0 +1,237 @@
+"""Takes a dead letter or a due message from its queue to the queues that it is routed to.
+
+Each message goes one of four ways, and is never lost on any of them:
+
+- Straight into its target, in the journal batch that settles it here, if both are unreplicated
+  queues of this node.
+- Through the `Forwarder` otherwise, or if earlier messages still wait there for that target.
+- Into the `Outbox`, to be routed again later, if it has no route and the queue is at-least-once.
+- Into the parking queue, if it has nowhere to go. With `x-park: false` it counts as discarded.
+"""
+
+from abc import abstractmethod
+from typing import ClassVar
+
+from mypy_extensions import i64, trait
+
+from leveret.broker.discards import NOT_PARKED, QUEUE_DELETED, REFUSED
+from leveret.broker.errors import RefusalError
+from leveret.broker.queue.feature import Feature, FeatureContext
+from leveret.broker.queue.moves.forwarder import (
+    Forwarder,
+    UndeliverableHandler,
+    is_at_least_once,
+    is_atomic_move,
+    must_wait_for_room,
+)
+from leveret.broker.queue.moves.outbox import Outbox
+from leveret.broker.queue.parking import PARKED_AT_LEAST_ONCE, PARKED_QUEUE
+from leveret.broker.queue.publishing import (
+    CYCLE,
+    EXCHANGE_MISSING,
+    EXCHANGE_REFUSED,
+    NO_ROUTE,
+    TARGET_FULL,
+    PublishOptions,
+    PublishOutcome,
+)
+from leveret.broker.queue.queue import Queue
+from leveret.message.headers import DELIVERY_LIMIT, queues_in_cycle
+from leveret.message.message import Message
+from leveret.message.table import Fields, encode_value
+from leveret.storage.queue.backlog import Backlog
+from leveret.storage.subqueue_keys import OUTBOX_SUBQUEUE, TARGET_NAMES_SUBQUEUE, is_target_subqueue
+
+
+@trait
+class MoveContext(FeatureContext):
+    """What a `Mover` needs of the queue that the messages leave."""
+
+    @abstractmethod
+    def handle(self) -> Queue: ...
+
+
+def has_stored_moves(backlog: Backlog) -> bool:
+    return _has_stored_outbox(backlog) or _has_stored_targets(backlog)
+
+
+def _has_stored_outbox(backlog: Backlog) -> bool:
+    outbox = backlog.subqueues.get(OUTBOX_SUBQUEUE)
+    return outbox is not None and outbox.ready > 0
+
+
+def _has_stored_targets(backlog: Backlog) -> bool:
+    keys = backlog.subqueues
+    return TARGET_NAMES_SUBQUEUE in keys or any(is_target_subqueue(key) for key in keys)
+
+
+class Mover(Feature, UndeliverableHandler):
+    """Routes one queue's outgoing messages, and holds those that cannot leave yet."""
+
+    IS_ON_DEMAND: ClassVar[bool] = True
+
+    def __init__(self, context: MoveContext) -> None:
+        self.context = context
+        self.source = context.handle()
+        self.vhost = self.source.vhost
+        self.as_move = PublishOptions(is_move=True)
+        self.outcome = PublishOutcome()  # Nobody reads it: a move within one batch needs no commit.
+        self._outbox: Outbox | None = None
+        self._forwarder: Forwarder | None = None
+        if _has_stored_outbox(context.backlog):
+            self._open_outbox()
+        if _has_stored_targets(context.backlog):
+            self.open_forwarder()
+
+    def count(self) -> i64:
+        outbox, forwarder = self._outbox, self._forwarder
+        count = i64(0) if outbox is None else outbox.subqueue.ready
+        return count + (i64(0) if forwarder is None else forwarder.count)
+
+    def size(self) -> i64:
+        outbox, forwarder = self._outbox, self._forwarder
+        size = i64(0) if outbox is None else outbox.subqueue.ready_bytes
+        return size + (i64(0) if forwarder is None else forwarder.size)
+
+    def is_stuck(self) -> bool:
+        outbox, forwarder = self._outbox, self._forwarder
+        if forwarder is not None and forwarder.is_stuck():
+            return True
+        return outbox is not None and outbox.is_stuck
+
+    def send_dead_letter(self, dead_letter: Message) -> None:
+        outbox = self._outbox
+        is_behind_others = outbox is not None and outbox.subqueue.ready > 0
+        if is_behind_others or self._route_or_park(dead_letter) is not None:
+            self.send_later(dead_letter)
+
+    def send_later(self, dead_letter: Message) -> None:
+        """Store a dead letter in the outbox, from where the next update routes it."""
+        self._open_outbox().add(dead_letter)
+
+    def park(self, message: Message, reason: str) -> None:
+        """Move a message to the parking queue, or count it as discarded if the queue opts out."""
+        if not self.context.options.parks:
+            self.context.count_discard(DELIVERY_LIMIT if reason == DELIVERY_LIMIT else NOT_PARKED)
+            return
+        parking_queue = self.vhost.parking_queue()
+        labelled = self.vhost.parking.label(message, reason, self.parking_headers(reason))
+        labelled.persistent = message.persistent or self.source.persists(message)
+        self.context.broker.dead_letter_log.warning(
+            "%s from %r had nowhere to go (%s), and was parked in %r.",
+            self.describe_message(),
+            self.source.description(),
+            reason,
+            PARKED_QUEUE,
+        )
+        self.outcome.reset(1)
+        if (
+            parking_queue is None
+            or self.needs_forwarder(parking_queue)
+            or parking_queue.try_publish(labelled, self.as_move, self.outcome) is not None
+        ):
+            self.open_forwarder().add_for_parking(labelled)
+
+    def parking_headers(self, reason: str) -> Fields:
+        """Return the headers that a parked message gets besides its reason and time."""
+        is_kept = self.context.options.dead_letters_at_least_once
+        return {PARKED_AT_LEAST_ONCE: encode_value(True)} if is_kept else {}
+
+    def describe_message(self) -> str:
+        return "A dead letter"
+
+    def needs_forwarder(self, target: Queue) -> bool:
+        """Return whether a message must wait in this queue, instead of moving at once."""
+        forwarder = self._forwarder
+        is_behind_others = forwarder is not None and forwarder.has_messages_for(target)
+        return is_behind_others or target.is_sealed() or not is_atomic_move(self.source, target)
+
+    def open_forwarder(self) -> Forwarder:
+        if self._forwarder is None:
+            self._forwarder = Forwarder(self.context, self.source, self)
+        return self._forwarder
+
+    def on_undeliverable(
+        self, message: Message, obstacle: str, target: Queue | None, *, has_other_copy: bool
+    ) -> None:
+        """Park the message, unless its target is full or gone and another target has it."""
+        if obstacle == NO_ROUTE and has_other_copy:
+            self.vhost.discards.count(QUEUE_DELETED)
+        elif obstacle == NO_ROUTE and is_at_least_once(self.source):
+            self.send_later(message)
+        elif (
+            obstacle == TARGET_FULL
+            and has_other_copy
+            and target is not None
+            and not self.context.options.dead_letters_at_least_once
+        ):
+            target.discards().count(REFUSED)
+        else:
+            self.park(message, obstacle)
+
+    def retry_now(self) -> None:
+        if self._outbox is not None and self._outbox.subqueue.ready:
+            self._outbox.start_again()
+        if self._forwarder is not None:
+            self._forwarder.retry_now()
+
+    def prepare_hand_over(self) -> bool:
+        return self._forwarder is None or self._forwarder.prepare_hand_over()
+
+    def run(self, work_max: i64) -> i64:
+        work: i64 = 0
+        if self._outbox is not None and self._outbox.subqueue.ready:
+            work += self._outbox.run(self._route_or_park, work_max)
+        if self._forwarder is not None:
+            work += self._forwarder.run(work_max)
+        return work
+
+    def stop(self) -> None:
+        if self._outbox is not None:
+            self._outbox.stop()
+        if self._forwarder is not None:
+            self._forwarder.stop()
+        self._outbox = self._forwarder = None
+
+    def _open_outbox(self) -> Outbox:
+        if self._outbox is None:
+            self._outbox = Outbox(self.context, self.vhost)
+        return self._outbox
+
+    def _route_or_park(self, dead_letter: Message) -> str | None:
+        """Send a dead letter on or park it, or else return why it must stay in the outbox."""
+        obstacle = self._route(dead_letter)
+        if obstacle is None or (obstacle != DELIVERY_LIMIT and is_at_least_once(self.source)):
+            return obstacle
+        self.park(dead_letter, obstacle)
+        return None
+
+    def _route(self, dead_letter: Message) -> str | None:
+        """Send a dead letter to the queues that its address leads to, or return the obstacle."""
+        if self.context.options.dead_letter_exchange is None and not self.vhost.can_always_park():
+            return DELIVERY_LIMIT  # An outbox that b2f73c3 stored has those that await parking too.
+        try:
+            routed = self.vhost.route(dead_letter.exchange(), dead_letter)
+        except RefusalError:
+            return EXCHANGE_REFUSED
+        if routed is None:
+            return EXCHANGE_MISSING
+        visited = queues_in_cycle(dead_letter)
+        refusing: list[Queue] = []
+        later: list[Queue] = []
+        is_taken = False
+        self.outcome.reset(len(routed))
+        for target in [target for target in routed if target.name not in visited]:
+            if self.needs_forwarder(target) or must_wait_for_room(self.source, target, dead_letter):
+                later.append(target)
+            elif target.try_publish(dead_letter, self.as_move, self.outcome) is None:
+                is_taken = True
+            else:
+                (later if is_at_least_once(self.source) else refusing).append(target)
+        if later:
+            self.open_forwarder().add(dead_letter, later, is_move=True, is_taken=is_taken)
+        elif not is_taken:
+            return TARGET_FULL if refusing else CYCLE if routed else NO_ROUTE
+        for target in refusing:
+            target.discards().count(REFUSED)
+        return None
