@@ -73,7 +73,7 @@ def scrape(api, path):
     return {(s.name, s.labels.get("node"), s.labels.get("queue")): s.value for s in samples}
 
 
-def wait_for_copies(api, leader, exchange):
+def wait_for_replicas(api, leader, exchange):
     key = "leveret_queue_copies_in_sync", leader, f"amq.delayed.{exchange}"
     wait_until(lambda: scrape(api, "/metrics/per-object").get(key) == len(NODES))
 
@@ -362,7 +362,7 @@ def test_a_frozen_or_dead_node_is_shown_as_down_and_can_be_forgotten(tmp_path):
         for node in NODES:
             fill(api, "%2F", f"on-{node}", node, 1)
         Api.of(lost).put("exchanges/%2F/later", durable=True, **DELAYING)
-        wait_for_copies(api, "n3", "later")
+        wait_for_replicas(api, "n3", "later")
         for fault in (lost.freeze, lost.kill):
             fault()
             states = [(queue["state"], queue["messages"]) for queue in api.get("queues")]
