@@ -24,41 +24,41 @@ KIB, MIB = 1 << 10, 1 << 20
 
 
 class Remote:
-    """A queue at its home, and consumers on another node."""
+    """A queue at its owner, and consumers on another node."""
 
     def __init__(self):
-        home, self.ingress = two_nodes(prepare=Forwarding)
-        self.queue = restore_queue(home.vhost, QueueRecord(1, "/", "q", False, b""), durable=False)
+        owner, self.client_node = two_nodes(prepare=Forwarding)
+        self.queue = restore_queue(owner.vhost, QueueRecord(1, "/", "q", False, b""), durable=False)
         restore_queue(
-            self.ingress.vhost, QueueRecord(1, "/", "q", False, b"", "home"), durable=False
+            self.client_node.vhost, QueueRecord(1, "/", "q", False, b"", "owner"), durable=False
         )
-        self.traffic = self.ingress.broker.peers
-        ends = partial(home.broker.peers.connect, "ingress"), partial(self.traffic.connect, "home")
-        self.deliveries, _ = link(home.host, *ends)
+        self.forwarding = self.client_node.broker.peers
+        ends = partial(owner.broker.peers.connect, "client_node"), partial(self.forwarding.connect, "owner")
+        self.deliveries, _ = link(owner.host, *ends)
         self.received = []
 
     def connect(self, consumers):
-        client = self.ingress.connect()
+        client = self.client_node.connect()
         channel = client.open_channel()
         channel.on_delivery = lambda delivery: self.received.append(delivery.body[0])
         for _ in range(consumers):
             channel.consume("q", auto_ack=True)
-        self.ingress.run_until(channel.is_answered, "the consumers")
-        self.ingress.host.run_for(10)
+        self.client_node.run_until(channel.is_answered, "the consumers")
+        self.client_node.host.run_for(10)
         return client
 
     def fill(self, count, size):
         for number in range(count):
             message = Message(make_address("", "q"), bytes(2), bytes([number]) * size)
             self.queue.publish(message, PublishOptions(), PublishOutcome())
-        self.ingress.host.run_for(2000)
+        self.client_node.host.run_for(2000)
 
     def assert_all_arrive(self, count):
-        self.ingress.run_until(lambda: len(self.received) >= count, "every message")
+        self.client_node.run_until(lambda: len(self.received) >= count, "every message")
         assert sorted(self.received) == list(range(count))
 
 
-def test_a_link_that_is_not_read_leaves_the_backlog_at_home():
+def test_a_link_that_is_not_read_leaves_the_backlog_at_owner():
     remote = Remote()
     remote.connect(consumers=80)  # The credit of each is good for one message of any size.
     remote.deliveries.is_stopped = True
@@ -72,7 +72,7 @@ def test_a_link_that_is_not_read_leaves_the_backlog_at_home():
 
 def test_the_inboxes_of_all_clients_that_do_not_read_share_one_limit():
     remote = Remote()
-    inboxes = remote.traffic.limits.inboxes
+    inboxes = remote.forwarding.limits.inboxes
     inboxes.limit = 256 * KIB
     clients = [remote.connect(consumers=10) for _ in range(4)]
     for client in clients:
@@ -89,35 +89,35 @@ def test_the_inboxes_of_all_clients_that_do_not_read_share_one_limit():
 
 
 def test_what_many_queues_have_held_is_sent_to_their_leader_a_little_at_a_time():
-    home, ingress = two_nodes(prepare=Forwarding)
-    traffic, outcome, queues = ingress.broker.peers, PublishOutcome(), []
+    owner, client_node = two_nodes(prepare=Forwarding)
+    forwarding, outcome, queues = client_node.broker.peers, PublishOutcome(), []
     messages = [Message(make_address("", ""), bytes(2), bytes(size)) for size in (1, MIB)]
     for number in range(1, 21):
         record = QueueRecord(number, "/", str(number), False, b"")
-        queues.append(restore_queue(home.vhost, record, durable=False))
-        traffic.follow(restore_queue(ingress.vhost, record, durable=False), "home", 0)
+        queues.append(restore_queue(owner.vhost, record, durable=False))
+        forwarding.follow(restore_queue(client_node.vhost, record, durable=False), "owner", 0)
     for message in messages:
-        for queue in ingress.vhost.queues.values():
+        for queue in client_node.vhost.queues.values():
             queue.publish(message, PublishOptions(), outcome)
 
-    ends = partial(traffic.connect, "home"), partial(home.broker.peers.connect, "ingress")
-    offers, _ = link(home.host, *ends)
+    ends = partial(forwarding.connect, "owner"), partial(owner.broker.peers.connect, "client_node")
+    publishes, _ = link(owner.host, *ends)
 
-    home.host.run_until(lambda: all(queue.ready() == 2 for queue in queues), "the messages")
-    assert offers.largest_write < 10 * MIB
+    owner.host.run_until(lambda: all(queue.ready() == 2 for queue in queues), "the messages")
+    assert publishes.largest_write < 10 * MIB
 
 
 def test_a_healthy_queue_does_not_lift_the_pause_that_another_has_set():
-    home, ingress = two_nodes(prepare=Forwarding)
+    owner, client_node = two_nodes(prepare=Forwarding)
     for number, node in enumerate(("lagging", "healthy"), 1):
         record = QueueRecord(number, "/", node, False, b"")
-        restore_queue(home.vhost, record, durable=False)
-        restore_queue(ingress.vhost, replace(record, home=node), durable=False)
+        restore_queue(owner.vhost, record, durable=False)
+        restore_queue(client_node.vhost, replace(record, home=node), durable=False)
     pipes = {
         node: link(
-            home.host,
-            partial(ingress.broker.peers.connect, node),
-            partial(home.broker.peers.connect, f"to {node}"),
+            owner.host,
+            partial(client_node.broker.peers.connect, node),
+            partial(owner.broker.peers.connect, f"to {node}"),
         )[0]
         for node in ("lagging", "healthy")
     }
@@ -125,32 +125,32 @@ def test_a_healthy_queue_does_not_lift_the_pause_that_another_has_set():
     outcome = PublishOutcome()
     for _ in range(5):
         message = Message(make_address("", ""), bytes(2), bytes(MIB))
-        for queue in ingress.vhost.queues.values():
+        for queue in client_node.vhost.queues.values():
             queue.publish(message, PublishOptions(), outcome)
 
-    home.host.run_for(1000)
+    owner.host.run_for(1000)
 
-    assert home.vhost.queues["healthy"].ready() == 5
+    assert owner.vhost.queues["healthy"].ready() == 5
     assert not outcome.pause.done
     pipes["lagging"].resume()
-    home.host.run_until(lambda: outcome.pause.done, "the pause to end")
+    owner.host.run_until(lambda: outcome.pause.done, "the pause to end")
 
 
 def test_a_move_that_was_held_for_a_leader_pushes_no_message_out():
     node, _ = two_nodes(prepare=Forwarding)
     record = QueueRecord(1, "/", "q", False, encode_table({"x-max-length": 1}))
-    queue, traffic = restore_queue(node.vhost, record, durable=False), node.broker.peers
+    queue, forwarding = restore_queue(node.vhost, record, durable=False), node.broker.peers
     backlog = queue.backlog
-    backlog.index = 1  # As a copy that has stored something.
+    backlog.index = 1  # As a replica that has stored something.
     queue.publish(
         Message(make_address("", "q"), bytes(2), b"resident"), PublishOptions(), PublishOutcome()
     )
-    traffic.follow(queue, "", 0)
+    forwarding.follow(queue, "", 0)
     options, outcome = PublishOptions(is_move=True, refuse_if_full=True), PublishOutcome()
     options.sender_keeps_copy = options.wants_commit = True
     queue.try_publish(Message(make_address("", "q"), bytes(2), b"moved"), options, outcome)
 
-    traffic.lead(queue, make_local_queue(queue, backlog), 1)
+    forwarding.lead(queue, make_local_queue(queue, backlog), 1)
 
     assert "full" in str(outcome.commit.error)
     assert queue.backend.main_subqueue.peek().message.body == b"resident"

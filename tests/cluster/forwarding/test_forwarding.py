@@ -52,7 +52,7 @@ FULL = {"x-max-length": 0, "x-overflow": "reject-publish"}
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    with Cluster(tmp_path_factory.mktemp("traffic")) as cluster:
+    with Cluster(tmp_path_factory.mktemp("forwarding")) as cluster:
         yield cluster
 
 
@@ -63,7 +63,7 @@ def channels(cluster, on):
 
 @pytest.fixture
 def transaction(cluster, on):
-    """On the third node."""
+    """A channel in transaction mode, on the third node."""
     channel = on(cluster.nodes[2], confirms=False)
     channel.tx_select()
     return channel
@@ -94,8 +94,8 @@ def test_an_exclusive_queue_is_reached_from_everywhere_and_used_by_its_owner(cha
 
 
 def test_a_direct_reply_finds_its_way_back(channels):
-    home, caller, responder = channels
-    queue, replies = durable(home), Inbox(caller, REPLY_TO, auto_ack=True)
+    owner, caller, responder = channels
+    queue, replies = durable(owner), Inbox(caller, REPLY_TO, auto_ack=True)
     publish(caller, queue, b"question", reply_to=REPLY_TO)
     address = get(responder, queue, auto_ack=True).properties.reply_to
     publish(responder, address, b"answer")
@@ -106,8 +106,8 @@ def test_a_direct_reply_finds_its_way_back(channels):
 
 
 def test_delays_hold_from_any_node(channels):
-    home, publisher, consumer = channels
-    queue, exchange = durable(home), fresh()
+    owner, publisher, consumer = channels
+    queue, exchange = durable(owner), fresh()
     consumer.exchange_declare(exchange, **DELAYED)
     consumer.queue_bind(queue, exchange)
     inbox, began_ms = Inbox(consumer, queue), now_ms()
@@ -122,8 +122,8 @@ def test_delays_hold_from_any_node(channels):
 
 
 def test_a_group_has_one_message_out_in_the_whole_cluster(channels):
-    home, first, second = channels
-    queue = durable(home, GROUPS)
+    owner, first, second = channels
+    queue = durable(owner, GROUPS)
     publish_in_groups(second, queue, b"a1", b"a2", b"b1")
     held, inbox = get(first, queue), Inbox(second, queue)
 
@@ -170,9 +170,9 @@ def test_a_large_body_crosses_whole_and_leaves_no_file(cluster, channels, transa
 
 
 @pytest.mark.parametrize("consumers", [1, 300])
-def test_a_consumer_that_does_not_read_leaves_the_backlog_at_home(cluster, on, channels, consumers):
-    home, ingress, _ = channels
-    queue, other, body, count = durable(home), durable(home), bytes(MIB // 4), 300
+def test_a_consumer_that_does_not_read_leaves_the_backlog_at_owner(cluster, on, channels, consumers):
+    owner, client_node, _ = channels
+    queue, other, body, count = durable(owner), durable(owner), bytes(MIB // 4), 300
     deaf = on.wire(cluster.nodes[1])
     for _ in range(consumers):
         deaf.call(1, spec.Basic.Consume(queue=queue, no_ack=True))
@@ -181,17 +181,17 @@ def test_a_consumer_that_does_not_read_leaves_the_backlog_at_home(cluster, on, c
         publisher.publish_in_frames(queue, body)
     publisher.call(1, spec.Queue.Declare(queue=queue, passive=True))
 
-    publish(ingress, other, b"gets by")
-    assert drain(ingress, other) == [b"gets by"]
-    wait_until(lambda: depth(home, queue) > count // 2)
+    publish(client_node, other, b"gets by")
+    assert drain(client_node, other) == [b"gets by"]
+    wait_until(lambda: depth(owner, queue) > count // 2)
     for _ in range(count):
         deaf.expect(spec.Basic.Deliver)
         assert sum(map(len, deaf.read_content()[1])) == len(body)
 
 
 def test_what_a_consumer_was_not_given_is_not_lost_with_it(channels):
-    home, publisher, consumer = channels
-    queue = durable(home)
+    owner, publisher, consumer = channels
+    queue = durable(owner)
     publish(publisher, queue, *numbered(20))
     consumer.basic_qos(prefetch_count=5)
     consumer.basic_ack(Inbox(consumer, queue).wait_for(5)[0].tag)
@@ -200,8 +200,8 @@ def test_what_a_consumer_was_not_given_is_not_lost_with_it(channels):
 
 
 def test_one_full_queue_on_another_node_makes_a_nack(channels):
-    home, other, publisher = channels
-    queues, exchange = [durable(home, FULL), durable(other)], fresh()
+    owner, other, publisher = channels
+    queues, exchange = [durable(owner, FULL), durable(other)], fresh()
     publisher.exchange_declare(exchange, "fanout")
     for queue in queues:
         publisher.queue_bind(queue, exchange)
@@ -211,24 +211,24 @@ def test_one_full_queue_on_another_node_makes_a_nack(channels):
 
 
 def test_a_transaction_on_one_other_node_is_atomic(channels, transaction):
-    home = channels[0]
-    source, target, full = durable(home), durable(home), durable(home, FULL)
-    publish(home, source, b"moved")
+    owner = channels[0]
+    source, target, full = durable(owner), durable(owner), durable(owner, FULL)
+    publish(owner, source, b"moved")
     transaction.basic_ack(get(transaction, source).tag)
     publish(transaction, target, b"moved")
     publish(transaction, full, b"refused")
     with refused(406, "partial tx completion"):
         transaction.tx_commit()
 
-    wait_for_depth(home, source, 1)
-    assert drain(home, target) == []
+    wait_for_depth(owner, source, 1)
+    assert drain(owner, target) == []
 
 
-@pytest.mark.parametrize("homes", [(0, 0), (0, 1), (0, 2), (2, 0)])
-def test_a_transaction_takes_effect_at_its_commit(channels, transaction, homes):
+@pytest.mark.parametrize("owners", [(0, 0), (0, 1), (0, 2), (2, 0)])
+def test_a_transaction_takes_effect_at_its_commit(channels, transaction, owners):
     graveyard = durable(channels[1])
-    source = durable(channels[homes[0]], dead_letters_to(graveyard))
-    target, watcher = durable(channels[homes[1]]), channels[1]
+    source = durable(channels[owners[0]], dead_letters_to(graveyard))
+    target, watcher = durable(channels[owners[1]]), channels[1]
     publish(watcher, source, b"acked", b"rejected", b"kept")
     acked, rejected, _ = take(transaction, source, 3)
     for end in (transaction.tx_rollback, transaction.tx_commit):
@@ -269,9 +269,9 @@ def test_dead_letters_cross_nodes_in_order_and_are_parked_if_they_cannot(channel
 
 
 def test_an_alarm_on_one_node_blocks_publishers_on_all(cluster, on, channels):
-    home, publisher = channels[0], on(cluster.nodes[1], confirms=False)
-    queue, notices = durable(home), []
-    publish(home, queue, b"earlier")
+    owner, publisher = channels[0], on(cluster.nodes[1], confirms=False)
+    queue, notices = durable(owner), []
+    publish(owner, queue, b"earlier")
     publisher.connection.add_on_connection_blocked_callback(lambda _, frame: notices.append(frame))
     alarmed = cluster.add(memory_alarm_bytes=1).start()
 

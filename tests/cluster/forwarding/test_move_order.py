@@ -58,14 +58,14 @@ def test_a_hand_over_repeats_no_dead_letter(cluster, nodes, on, order):
 
 @pytest.mark.parametrize("kind", [{}, QUORUM], ids=["classic", "quorum"])
 def test_a_clean_stop_repeats_no_dead_letter(nodes, on, kind):
-    home, other = nodes
+    owner, other = nodes
     target, bodies = durable(on(other)), numbered(5000)
-    source = durable(on(home), kind | dead_letters_to(target) | {"x-message-ttl": 500})
-    wire, watcher = on.wire(home), on(other)
+    source = durable(on(owner), kind | dead_letters_to(target) | {"x-message-ttl": 500})
+    wire, watcher = on.wire(owner), on(other)
     wire.send(*[publish_frames(source, body, PERSISTENT) for body in bodies[:-1]])
     wire.call(1, spec.Queue.Declare(queue=source, passive=True))
     wait_until(lambda: depth(watcher, target))
-    home.stop()
-    home.start()
-    publish(on.when_reached(home, source), source, bodies[-1])
+    owner.stop()
+    owner.start()
+    publish(on.when_reached(owner, source), source, bodies[-1])
     assert Inbox(on(other), target, auto_ack=True).wait_for_bodies(len(bodies)) == bodies

@@ -47,7 +47,7 @@ def nodes(shared_cluster):
 
 
 def padded(count):
-    """Together they are larger than what may be in flight."""
+    """Return bodies that together exceed what may be in flight."""
     return [body.ljust(50_000) for body in numbered(count)]
 
 
@@ -59,7 +59,7 @@ def parked_from(channel, queue):
     if not queue_exists(channel.connection, PARKED):
         return []
     letters = drain_messages(channel, PARKED)
-    return [each for each in letters if each.headers.get("x-first-death-queue") == queue]
+    return [message for message in letters if message.headers.get("x-first-death-queue") == queue]
 
 
 @pytest.mark.parametrize("target_at", [0, 1], ids=["beside", "elsewhere"])
@@ -84,7 +84,7 @@ def test_deleting_a_delayed_exchange_sends_what_is_due_first(nodes, on):
     publish(channel, "", b"due", exchange=exchange, headers={"x-delay": 1})
     wait_until(lambda: not api_of(nodes[0]).get(f"exchanges/%2F/{exchange}/delayed"))
     other.exchange_delete(exchange)
-    (letter,) = [each for each in drain_messages(other, PARKED) if each.body == b"due"]
+    (letter,) = [message for message in drain_messages(other, PARKED) if message.body == b"due"]
     assert letter.headers["x-parked-reason"] == "target_down"
 
 
@@ -206,8 +206,8 @@ def test_a_letter_is_parked_only_if_every_target_refuses_it(nodes, on):
 
 def test_a_queue_whose_letters_have_no_safe_place_is_not_deleted(tmp_path, on):
     with Cluster(tmp_path, size=2, lease=3) as cluster:
-        home, other = cluster.nodes
-        channel, target = on(home), durable(on(other))
+        owner, other = cluster.nodes
+        channel, target = on(owner), durable(on(other))
         source = durable(channel, dead_letters_to(target) | {"x-message-ttl": 0})
         channel.queue_declare(PARKED, durable=True)
         wait_until_in_sync(cluster, 2)
@@ -216,5 +216,5 @@ def test_a_queue_whose_letters_have_no_safe_place_is_not_deleted(tmp_path, on):
         with refused(406, "1 dead letters that can be neither forwarded nor parked"):
             channel.queue_delete(source)
         other.start()
-        channel = on.when_reached(home, PARKED)
+        channel = on.when_reached(owner, PARKED)
         wait_until(lambda: b"kept" in drain(channel, PARKED))

@@ -1,4 +1,4 @@
-"""What was sent to a consumer's node, and reached no client, is as if it had not been sent."""
+"""A delivery that reached a consumer's node, but no client, is neither counted nor flagged."""
 
 from functools import partial
 
@@ -58,84 +58,86 @@ class Reader:
 
 
 class Pair:
+    """A queue on its owner node, and a link to another node for its consumers."""
+
     def __init__(self, arguments):
         limits = StorageLimits(reserve_bytes=1024, message_memory_bytes=64 << 10)
-        self.home, self.ingress = two_nodes(limits, prepare=Forwarding)
+        self.owner, self.client_node = two_nodes(limits, prepare=Forwarding)
         record = partial(QueueRecord, 1, "/", "q", False, encode_table(arguments))
-        self.queue = restore_queue(self.home.vhost, record())
-        restore_queue(self.ingress.vhost, record("home"))
+        self.queue = restore_queue(self.owner.vhost, record())
+        restore_queue(self.client_node.vhost, record("owner"))
         self.deliveries, self.requests = link(
-            self.home.host,
-            partial(self.home.broker.peers.connect, "ingress"),
-            partial(self.ingress.broker.peers.connect, "home"),
+            self.owner.host,
+            partial(self.owner.broker.peers.connect, "client_node"),
+            partial(self.client_node.broker.peers.connect, "owner"),
         )
 
     def fill(self, numbers, size=1):
         for number in numbers:
             message = Message(make_address("", "q"), bytes(2), bytes([number]) * size)
             self.queue.publish(message, PublishOptions(), PublishOutcome())
-        self.home.host.run_for(100)
+        self.owner.host.run_for(100)
 
     def cut(self):
         self.deliveries.sender.lost()
         self.requests.sender.lost()
-        self.home.host.run_for(100)
+        self.owner.host.run_for(100)
 
-    def read_at_home(self):
-        return Reader(self.home).consume().seen
+    def read_at_owner(self):
+        return Reader(self.owner).consume().seen
 
 
 def untouched(numbers):
     return [(number, 0, False) for number in numbers]
 
 
-@pytest.mark.parametrize("arguments", COUNTING, ids=lambda each: next(iter(each)))
+@pytest.mark.parametrize("arguments", COUNTING, ids=lambda arguments: next(iter(arguments)))
 def test_cancels_leave_no_count_on_paged_out_messages(arguments):
     pair = Pair(arguments)
     pair.fill(range(200), size=2000)
     assert pair.queue.backend.main_subqueue.segment_list.paged_out
     for _ in range(3):
-        reader = Reader(pair.ingress)
+        reader = Reader(pair.client_node)
         pair.deliveries.is_stopped = True
         reader.tag = reader.channel.consume("q", auto_ack=False)
-        pair.ingress.transmit()
-        pair.home.host.run_for(100)
+        pair.client_node.transmit()
+        pair.owner.host.run_for(100)
         pair.deliveries.resume()
         pair.deliveries.is_stopped = True
-        pair.home.host.run_for(100)
+        pair.owner.host.run_for(100)
         assert pair.queue.unacked
         reader.channel.call(spec.Basic.Cancel(reader.tag))
-        pair.ingress.transmit()
+        pair.client_node.transmit()
         pair.deliveries.resume()
-        pair.home.host.run_for(100)
+        pair.owner.host.run_for(100)
         assert (reader.seen, pair.queue.unacked) == ([], 0)
-    assert pair.read_at_home() == untouched(range(200))
+    assert pair.read_at_owner() == untouched(range(200))
 
 
 def test_what_two_consumers_give_back_is_not_flagged():
     pair = Pair({})
-    readers = [Reader(pair.ingress).consume() for _ in range(2)]
+    readers = [Reader(pair.client_node).consume() for _ in range(2)]
     for reader in readers:
         reader.stop_reading()
     pair.fill(range(10))
     for reader in readers:
         reader.call(spec.Basic.Cancel(reader.tag))
-    at_home = Reader(pair.home).consume()
-    assert at_home.seen == untouched(range(10))
-    at_home.call(spec.Basic.Recover(requeue=True))
-    assert at_home.seen[10:] == [(number, 0, True) for number in range(10)]
+    at_owner = Reader(pair.owner).consume()
+    assert at_owner.seen == untouched(range(10))
+    at_owner.call(spec.Basic.Recover(requeue=True))
+    assert at_owner.seen[10:] == [(number, 0, True) for number in range(10)]
 
 
 def test_a_consumer_that_stops_reading_does_not_keep_messages_from_others():
     pair = Pair(LIMITED)
-    stalled = Reader(pair.ingress).consume()
+    stalled = Reader(pair.client_node).consume()
     stalled.stop_reading()
-    idle = Reader(pair.home).consume()
+    idle = Reader(pair.owner).consume()
     pair.fill(range(10))
-    pair.home.host.run_for(A_WHILE_MS)
+    pair.owner.host.run_for(A_WHILE_MS)
     assert sorted(idle.seen) == untouched(range(10))
     stalled.client.connection.client.set_writable(True)
-    pair.home.host.run_for(100)
+    pair.owner.host.run_for(100)
     pair.fill([10, 11])
     assert len(stalled.seen) == 1
 
@@ -143,30 +145,30 @@ def test_a_consumer_that_stops_reading_does_not_keep_messages_from_others():
 @pytest.mark.parametrize("arguments", [{"x-message-ttl": 0}, {"x-max-length": 1}])
 def test_what_its_queue_would_drop_waits_for_a_consumer_that_stops_reading(arguments):
     pair = Pair(arguments)
-    stalled = Reader(pair.ingress).consume()
+    stalled = Reader(pair.client_node).consume()
     stalled.stop_reading()
     pair.fill(range(10))
-    pair.home.host.run_for(A_WHILE_MS)
+    pair.owner.host.run_for(A_WHILE_MS)
     stalled.client.connection.client.set_writable(True)
-    pair.home.host.run_for(100)
+    pair.owner.host.run_for(100)
     assert stalled.seen == untouched(range(10))
 
 
-@pytest.mark.parametrize("arguments", COUNTING, ids=lambda each: next(iter(each)))
+@pytest.mark.parametrize("arguments", COUNTING, ids=lambda arguments: next(iter(arguments)))
 def test_a_lost_link_flags_what_was_in_flight_and_does_not_count_it(arguments):
     pair = Pair(arguments)
-    Reader(pair.ingress).consume()
+    Reader(pair.client_node).consume()
     pair.deliveries.is_stopped = True
     pair.fill(range(3))
     pair.cut()
-    assert pair.read_at_home() == [(number, 0, True) for number in range(3)]
+    assert pair.read_at_owner() == [(number, 0, True) for number in range(3)]
 
 
 @pytest.mark.parametrize("by_get", [False, True])
 def test_a_lost_link_counts_what_the_client_was_given(by_get):
     pair = Pair(LIMITED)
     pair.fill([0])
-    reader = Reader(pair.ingress)
+    reader = Reader(pair.client_node)
     if by_get:
         reader.call(spec.Basic.Get(queue="q"))
     else:
@@ -174,47 +176,47 @@ def test_a_lost_link_counts_what_the_client_was_given(by_get):
     reader.stop_reading()
     pair.fill([1])
     pair.cut()
-    assert pair.read_at_home() == [(0, 1, True), (1, 0, not by_get)]
+    assert pair.read_at_owner() == [(0, 1, True), (1, 0, not by_get)]
 
 
 def test_a_lost_link_to_a_node_that_reports_nothing_counts_everything():
     pair = Pair(LIMITED)
-    pair.home.host.run_for(100)
+    pair.owner.host.run_for(100)
     pair.deliveries.sender.writer.peer_revision = 0
     pair.requests.sender.writer.peer_revision = 0
-    Reader(pair.ingress).consume()
+    Reader(pair.client_node).consume()
     written = pair.requests.written_bytes
     pair.fill([0])
     assert pair.requests.written_bytes - written < frames.HEADER_BYTES
     pair.cut()
-    assert pair.read_at_home() == [(0, 1, True)]
+    assert pair.read_at_owner() == [(0, 1, True)]
 
 
 def test_a_get_whose_client_has_gone_is_not_counted():
     pair = Pair(LIMITED)
     pair.fill([0])
-    reader = Reader(pair.ingress)
+    reader = Reader(pair.client_node)
     pair.deliveries.is_stopped = True
     reader.channel.call(spec.Basic.Get(queue="q"))
-    pair.ingress.transmit()
-    pair.home.host.run_for(100)
+    pair.client_node.transmit()
+    pair.owner.host.run_for(100)
     assert pair.queue.unacked == 1
     reader.client.drop()
-    pair.home.host.run_for(100)
+    pair.owner.host.run_for(100)
     pair.cut()
-    assert [count for _, count, _ in pair.read_at_home()] == [0]
+    assert [count for _, count, _ in pair.read_at_owner()] == [0]
 
 
 def test_a_shared_prefetch_counts_nothing_that_it_turns_back():
     pair = Pair(LIMITED)
-    reader = Reader(pair.ingress)
+    reader = Reader(pair.client_node)
     reader.call(spec.Basic.Qos(prefetch_count=1, global_qos=True))
     for _ in range(3):
         reader.consume()
     pair.fill(range(50), size=4000)
     for tag in range(1, 50):
         reader.channel.cast(spec.Basic.Ack(tag))
-        pair.ingress.run_until(lambda tag=tag: len(reader.seen) > tag, "the next message")
+        pair.client_node.run_until(lambda tag=tag: len(reader.seen) > tag, "the next message")
     assert sorted(reader.seen) == untouched(range(50))
 
 
@@ -222,7 +224,7 @@ def test_a_shared_prefetch_counts_nothing_that_it_turns_back():
 def test_each_requeue_counts_once(transacted):
     pair = Pair({"x-delivery-limit": 2})
     pair.fill([0])
-    reader = Reader(pair.ingress).consume()
+    reader = Reader(pair.client_node).consume()
     if transacted:
         reader.call(spec.Tx.Select())
     for tag in (1, 2):
@@ -233,7 +235,7 @@ def test_each_requeue_counts_once(transacted):
 
 def test_the_single_active_consumer_is_followed_in_order():
     pair = Pair({"x-single-active-consumer": True})
-    active, standby = Reader(pair.ingress, prefetch=2).consume(), Reader(pair.home).consume()
+    active, standby = Reader(pair.client_node, prefetch=2).consume(), Reader(pair.owner).consume()
     pair.fill(range(4))
     active.call(spec.Basic.Cancel(active.tag))
     active.channel.cast(spec.Basic.Ack(1))

@@ -148,7 +148,7 @@ class Forwarding(Peers):
             else:
                 subscription.revoke()
         queue.restart_idle_timer()
-        proxy.publish_held_locally()
+        proxy.stop_following()
 
     def _make_remote(self, queue: Queue) -> QueueProxy:
         """Put a proxy behind a queue. Consumers of other nodes are cancelled, and resubscribe."""

@@ -26,10 +26,10 @@ class PublishFields(PublishOptions):
     """The options in a PUBLISH frame. Senders and decoders reuse one, to allocate nothing."""
 
     def __init__(self) -> None:
-        super().__init__()  # `refuse_after_refusal` needs `sender_keeps_copy`, and no delay.
+        super().__init__()  # A frame can carry `refuse_after_refusal` or a due time, not both.
         self.is_replicated = False  # If the owner lacks the queue, its leader has changed.
         self.is_new_queue = False  # If the owner lacks the queue, it has not heard of it yet.
-        # At most one of these is set. A delay is sent as a duration, since clocks differ.
+        # `due` as it is sent. At most one is set. A delay is a duration, since clocks differ.
         self.delay_ms: i64 = NOT_SET
         self.due_wall_ms: i64 = NOT_SET
 

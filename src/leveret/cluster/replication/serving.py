@@ -1,4 +1,4 @@
-"""Opens a queue on the copy that leads, and takes it off again."""
+"""Opens a queue on its replica when this node becomes its leader, and closes it afterwards."""
 
 from leveret.broker.queue.local.factory import make_local_queue
 from leveret.broker.queue.local.local_queue import local_queue
@@ -9,30 +9,33 @@ from leveret.storage.queue.backlog import Backlog
 
 
 class Serving:
-    def __init__(self, traffic: Forwarding, queue: Queue) -> None:
-        self._traffic = traffic
+    """Switches one queue between a local backend on this node's replica, and a proxy."""
+
+    def __init__(self, forwarding: Forwarding, queue: Queue) -> None:
+        self._forwarding = forwarding
         self._queue = queue
-        self._term = 0
+        self._ends = 0  # How often `end` was called, so that an opening can tell that it is late.
         self._opening = Future(True)
 
     def begin(self, backlog: Backlog, epoch: int) -> None:
-        """At once, unless it has de-duplication keys to read first."""
+        """Serve the queue from a backlog: at once, unless de-duplication keys must be read."""
         self._opening = self._queue.scheduler.spawn(self._open(backlog, epoch))
 
     def end(self) -> None:
-        self._term += 1
+        """Make the queue's clients wait for the next leader, and requeue what they had taken."""
+        self._ends += 1
         self._opening.cancel()
         queue, backlog = self._queue, self._queue.backlog
         if queue.is_local() and not backlog.dropped:
-            self._traffic.follow(queue, NO_LEADER, 0)
+            self._forwarding.follow(queue, NO_LEADER, 0)
             for subqueue in backlog.subqueues.values():
                 subqueue.requeue_all()
 
     async def _open(self, backlog: Backlog, epoch: int) -> None:
-        queue, term = self._queue, self._term
+        queue, ends = self._queue, self._ends
 
         def is_wanted() -> bool:
-            return term == self._term and not queue.deleted and not queue.vhost.context.stopping
+            return ends == self._ends and not queue.deleted and not queue.vhost.context.stopping
 
         if not is_wanted():
             return
@@ -52,4 +55,4 @@ class Serving:
                 return
         assert backlog.replicator is not None
         backlog.replicator.on_commit = local.wake
-        self._traffic.lead(queue, local, epoch)
+        self._forwarding.lead(queue, local, epoch)

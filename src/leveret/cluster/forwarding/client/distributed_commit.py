@@ -5,8 +5,7 @@ Any other commits its publishes everywhere first, and only then its settlements.
 between may repeat a message, and never loses one.
 """
 
-from collections.abc import Callable
-from typing import Final, TypeVar, final
+from typing import Final, final
 
 from mypy_extensions import i64
 
@@ -20,12 +19,11 @@ from leveret.cluster.forwarding.client.queue_proxy import QueueProxy
 from leveret.cluster.forwarding.client.remote_consumer import PeerConsumer
 from leveret.cluster.forwarding.handlers import Reply
 from leveret.message.message import Message
-from leveret.runtime.future import Future, NotYetError, next_turn, wait_all
+from leveret.runtime.future import Future, next_turn, wait_all
 
 _STAGED_BYTES_PER_TURN: Final = 2 << 20
 _BYTES_PER_SETTLEMENT: Final = 256
 
-_T = TypeVar("_T")
 
 
 @final
@@ -71,7 +69,8 @@ class DistributedCommit:
 
     async def run(self) -> None:
         transaction = self._transaction
-        await _retry(self._split_by_node)
+        while (owner_found := self._split_by_node()) is not None:
+            await owner_found.wait()
         is_atomic = (
             len(self._parts) == 1
             and not self._has_local_part
@@ -94,16 +93,17 @@ class DistributedCommit:
         finally:
             self._release_remote_settlements()
 
-    def _split_by_node(self) -> None:
+    def _split_by_node(self) -> Future | None:
+        """Sort the transaction's parts by node, or return what to wait for before trying again."""
         transaction, self._parts, self._has_local_part = self._transaction, {}, False
         transaction.committed_remotely.clear()
         for publish in transaction.publishes:
             for queue in [queue for queue in publish.queues if not queue.deleted]:
                 proxy = queue.backend
                 if isinstance(proxy, QueueProxy):
-                    found = proxy.owner_found()
+                    found = proxy.wait_for_owner()
                     if found is not None:
-                        raise NotYetError(found)
+                        return found
                     part, queue_key = self._part(proxy.require_owner()), proxy.address.queue_key
                     part.publishes.append((queue_key, queue.is_replicated, publish.message))
                     transaction.committed_remotely.add(queue)
@@ -121,6 +121,7 @@ class DistributedCommit:
                 self._part(consumer.peer).settlements.append((consumer.id, settlement))
             else:
                 self._has_local_part = True
+        return None
 
     def _part(self, peer: PeerClient) -> _RemotePart:
         part = self._parts.get(peer)
@@ -159,7 +160,8 @@ class DistributedCommit:
                 )
 
     async def _commit_locally(self) -> None:
-        await (await _retry(self._transaction.commit_locally))
+        transaction = self._transaction
+        await (await transaction.session.client.retry(transaction.commit_locally))
 
     def _release_remote_settlements(self) -> None:
         """Give the consumers back the prefetch credit of what their queues' owners have settled."""
@@ -172,12 +174,3 @@ class DistributedCommit:
                 # This outcome sends the owner nothing.
                 settlement.subscription.settle(settlement.entry, REQUEUE_ON_CLOSE)
         session.resume_consumers()
-
-
-async def _retry(call: Callable[[], _T]) -> _T:
-    while True:
-        try:
-            return call()
-        except NotYetError as delay:
-            pending = delay.pending
-        await pending.wait()

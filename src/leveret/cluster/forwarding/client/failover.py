@@ -42,7 +42,6 @@ class _HeldPublish(PublishFields):
         copy_options(options, self)
         self.is_replicated = True
         self.message = message
-        self.due = options.due
 
 
 @final
@@ -122,7 +121,7 @@ class Failover:
             self._find_leader()
         else:
             batch = self._in_flight(held, leader)
-            self._publishes.send(leader, batch, message, publish, publish.due)
+            self._publishes.send(leader, batch, message, publish)
         is_full = self._held_bytes > QUEUE_CREDIT_BYTES
         if (is_full or not self._limits.held_publishes.has_room(0)) and self._held:
             outcome.add_pause(next(iter(self._held)).committed)
@@ -141,7 +140,6 @@ class Failover:
                 commit.then(partial(held.committed.fail, precondition_failed("the queue is full")))
             else:
                 held.committed.follow(commit)
-        self.close()
 
     def close(self) -> None:
         """Stop for good. A publish that is still held counts as made just before a deletion."""
@@ -246,7 +244,7 @@ class Failover:
         held.in_flight, output = None, leader.writer.output
         batch, unsent_before = self._in_flight(held, leader), output.unsent_bytes()
         for publish in held.uncommitted():
-            self._publishes.send(leader, batch, publish.message, publish, publish.due)
+            self._publishes.send(leader, batch, publish.message, publish)
         batch.resent_bytes = output.unsent_bytes() - unsent_before
         leader.resend_credit.spend(batch.resent_bytes)
 

@@ -4,7 +4,6 @@ from typing import final
 
 from mypy_extensions import i64
 
-from leveret.broker.queue.due_times import DueTime
 from leveret.broker.queue.publishing import PublishOptions, PublishOutcome
 from leveret.cluster.forwarding import frames
 from leveret.cluster.forwarding.client.address import QueueAddress
@@ -21,6 +20,7 @@ def copy_options(options: PublishOptions, fields: PublishFields) -> None:
     fields.sender_keeps_copy = options.sender_keeps_copy
     fields.refuse_if_full = options.refuse_if_full
     fields.refuse_after_refusal = options.refuse_after_refusal
+    fields.due = options.due
 
 
 @final
@@ -48,7 +48,7 @@ class Publishes:
         fields = self._fields
         copy_options(options, fields)
         fields.is_new_queue = self._queue.is_unknown_to_owner()
-        self.send(peer, batch, message, fields, options.due)
+        self.send(peer, batch, message, fields)
         if self._credit.is_exceeded():
             outcome.add_pause(self._credit.restored)
         elif peer.credit.is_exceeded():
@@ -64,8 +64,7 @@ class Publishes:
         peer: PeerClient,
         batch: Batch,
         message: Message,
-        fields: PublishFields,
-        due: DueTime | None,
+        fields: PublishFields
     ) -> None:
         """Write a PUBLISH frame as part of a batch, and spend its credit."""
         cost = credit_cost(message)
@@ -73,6 +72,7 @@ class Publishes:
         batch.credit_bytes += cost
         self._credit.spend(cost)
         peer.credit.spend(cost)
+        due = fields.due
         fields.delay_ms = fields.due_wall_ms = NOT_SET
         if due is not None and due.is_wall_clock and peer.knows_wall_times:
             fields.due_wall_ms = due.ms

@@ -1,8 +1,12 @@
-"""Stands in for a queue that another node owns, and carries each operation there."""
+"""The backend of a queue that another node owns, which carries each operation there.
+
+An owner that answers 404, or whose link is lost, may have been replaced. If the queue is replicated,
+the proxy then looks for the next leader, and the operation returns None so that it is repeated.
+"""
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar, final
+from typing import final
 
 from librt.strings import BytesWriter
 from mypy_extensions import i64
@@ -24,12 +28,11 @@ from leveret.cluster.forwarding.client.remote_consumer import PeerConsumer
 from leveret.cluster.forwarding.handlers import Reply
 from leveret.message.message import Message
 from leveret.message.table import decode_value, split_table
-from leveret.runtime.future import Future, NotYetError
+from leveret.runtime.future import Future
 from leveret.storage.bodies import BodyFiles
 from leveret.storage.queue.backlog import Backlog
 from leveret.storage.subqueue_keys import MAIN_SUBQUEUE
 
-_T = TypeVar("_T")
 
 
 @final
@@ -47,7 +50,8 @@ class QueueProxy(QueueBackend):
     ) -> None:
         super().__init__(queue.vhost.dispatcher)
         self._queue = queue
-        self._subqueue = backlog.subqueue(MAIN_SUBQUEUE)  # It only tells leaders apart.
+        # This stays empty. Its generation tells the deliveries of one leader from the next's.
+        self._subqueue = backlog.subqueue(MAIN_SUBQUEUE)
         self._limits = limits
         self._bodies = bodies
         self._delete_leaderless = delete_leaderless
@@ -56,7 +60,6 @@ class QueueProxy(QueueBackend):
         self._failover: Failover | None = None  # Set if the queue is replicated.
         self._consumers: dict[PeerConsumer, None] = {}
         self._getters: dict[Session, PeerConsumer] = {}  # Those that serve a session's `get`s.
-        self._opening: dict[Session, PeerConsumer] = {}
 
     # Where the queue is
 
@@ -101,27 +104,23 @@ class QueueProxy(QueueBackend):
         """Make the consumers wait for the next leader, which redelivers what is unacknowledged."""
         if self._failover is not None:
             self._failover.forget_leader()
-        self._subqueue.requeue_all()  # Which makes acks of earlier deliveries stale.
+        self._subqueue.requeue_all()  # This makes acks of earlier deliveries stale.
         for consumer in list(self._consumers):
             consumer.close()
         for subscription in list(self._queue.consumers.all):
             if isinstance(subscription, Subscription) and _cancels_on_failover(subscription):
                 self._revoke(subscription)
 
-    def publish_held_locally(self) -> None:
-        """Publish what was held for a leader to the queue itself, which this node now leads."""
-        if self._failover is not None:
-            self._failover.publish_held_locally()
-        self.stop_following()
-
     def stop_following(self) -> None:
-        """Stop following the queue, which is deleted or is served here from now on."""
+        """Stop for good. If this node leads the queue now, what was held is published here."""
         failover, self._failover = self._failover, None
         self.address.has_successor = False
         if failover is not None:
+            if not self._queue.deleted and self._queue.backend is not self:
+                failover.publish_held_locally()
             failover.close()
 
-    def owner_found(self) -> Future | None:
+    def wait_for_owner(self) -> Future | None:
         """Return what to wait for, if the owner has yet to hear of the queue or to be elected."""
         if self._queue.is_unknown_to_owner():
             return self._queue.committed
@@ -151,102 +150,89 @@ class QueueProxy(QueueBackend):
     async def count(self) -> tuple[int, int] | None:
         if await self._has_waited_for_owner():
             return None
-        reply = await self._ask(frames.write_count, retry_if_gone=self.address.can_fail_over)
+        reply = await self._reply_to(self._send(frames.write_count))
         return None if reply is None else (reply.value, reply.consumer_count)
 
     async def purge(self) -> Removed | None:
         if await self._has_waited_for_owner():
             return None
-        reply = await self._ask(frames.write_purge, retry_if_gone=self.address.can_fail_over)
+        reply = await self._reply_to(self._send(frames.write_purge))
         return None if reply is None else (reply.value, None)
 
     async def delete(self, *, if_unused: bool, if_empty: bool, seal: bool) -> Removed | None:
         if await self._has_waited_for_owner():
             return None
-        queue, is_conditional = self._queue, if_unused or if_empty
-        if self._failover is not None and not is_conditional and self._find_owner() is None:
-            await self._delete_leaderless(queue)
+        is_replicated = self.address.is_replicated
+        if is_replicated and not (if_unused or if_empty) and self._find_owner() is None:
+            await self._delete_leaderless(self._queue)
             return 0, None
         write = partial(
-            frames.write_delete,
-            if_unused=if_unused,
-            if_empty=if_empty,
-            is_replicated=queue.is_replicated,
+            frames.write_delete, if_unused=if_unused, if_empty=if_empty, is_replicated=is_replicated
         )
-        reply = await self._ask(write, retry_if_gone=lambda: queue.is_replicated)
+        # Even with no successor it is worth repeating, since it can then do without a leader.
+        reply = await self._reply_to(self._send(write), retry_if_replicated=True)
         return None if reply is None else (reply.value, None)
 
     async def _has_waited_for_owner(self) -> bool:
-        found = self.owner_found()
+        found = self.wait_for_owner()
         if found is not None:
             await found.wait()
         return found is not None
 
-    def _try_again_if_moved(self, refusal: RefusalError) -> None:
-        if refusal.code == ReplyCode.NOT_FOUND and self.address.can_fail_over():
-            self.on_leader_lost()
-            raise NotYetError(self._queue.scheduler.sleep(1))
-
-    async def _ask(
-        self, write: Callable[[BytesWriter, int, int], None], *, retry_if_gone: Callable[[], bool]
-    ) -> Reply | None:
-        """Return the owner's reply to a request, or None if the queue has moved or gone since."""
-        queue, peer, generation = self._queue, self.require_owner(), self._subqueue.generation
+    def _send(self, write: Callable[[BytesWriter, int, int], None]) -> Future[Reply]:
+        """Send the owner a request about the queue. `write` takes its id and the queue's key."""
+        peer = self.require_owner()
         request_id = peer.new_id()
         write(peer.writer.begin(), request_id, self.address.queue_key)
-        request = peer.reply_to(request_id)
+        return peer.reply_to(request_id)
+
+    async def _reply_to(
+        self,
+        request: Future[Reply],
+        remote: PeerConsumer | None = None,
+        *,
+        retry_if_replicated: bool = False,
+    ) -> Reply | None:
+        """Return the reply to a request, which may be a consumer's, or raise its refusal.
+
+        Return None if the request must be repeated, since the queue has moved or gone meanwhile.
+        """
+        queue, generation = self._queue, self._subqueue.generation
         await request.wait()
-        error = request.error
-        if isinstance(error, RefusalError) and error.code == ReplyCode.NOT_FOUND:
-            if queue.deleted or queue.backend is not self:
+        is_gone = queue.deleted or queue.backend is not self
+        if remote is not None and (remote.ended or is_gone):
+            return None
+        error = request.error if remote is None else remote.error_of(request)
+        if _is_not_found(error):
+            if is_gone:
                 return None
-            if retry_if_gone():
-                if generation == self._subqueue.generation:
+            if self.address.can_fail_over() or (retry_if_replicated and queue.is_replicated):
+                if generation == self._subqueue.generation:  # Otherwise the loss is old news.
                     self.on_leader_lost()
                 await queue.scheduler.sleep(1)
                 return None
+        if error is not None:
+            raise error
         return request.result()
-
-    async def _attempt(self, call: Callable[[], _T]) -> _T | None:
-        try:
-            return call()
-        except NotYetError as delay:
-            pending = delay.pending
-        await pending.wait()
-        return None
-
-    def _await_owner(self) -> PeerClient:
-        found = self.owner_found()
-        if found is not None:
-            raise NotYetError(found)
-        return self.require_owner()
 
     # Consumers
 
     async def subscribe(self, consumer: Consumer) -> Consumer | None:
         assert isinstance(consumer, Subscription)
-        return await self._attempt(partial(self._subscribe, consumer))
-
-    async def get(self, consumer: Consumer) -> bool | None:
-        assert isinstance(consumer, Subscription)
-        return await self._attempt(partial(self._get, consumer))
-
-    def _subscribe(self, subscription: Subscription) -> Subscription:
-        session = subscription.session
-        consumer = self._opening.get(session)
-        if consumer is None:
-            consumer = self._opening[session] = self._new_consumer(self._await_owner(), session)
-            consumer.request_consume(subscription)
+        if await self._has_waited_for_owner():
+            return None
+        remote = self._new_consumer(self.require_owner(), consumer.session)
+        reply: Reply | None = None
         try:
-            consumer.take_reply()
-        except RefusalError as refusal:
-            consumer.close()
-            self._try_again_if_moved(refusal)
-            raise
-        del self._opening[session]
-        self._queue.consumers.add(subscription)
-        consumer.start(subscription)
-        return subscription
+            reply = await self._reply_to(remote.request_consume(consumer), remote)
+        finally:
+            if reply is None:
+                remote.close()
+        if reply is None:
+            return None
+        self._queue.consumers.add(consumer)
+        remote.start(consumer)
+        return consumer
 
     def unsubscribe(self, consumer: Consumer) -> Future | None:
         assert isinstance(consumer, Subscription)
@@ -254,16 +240,20 @@ class QueueProxy(QueueBackend):
         self._queue.consumers.remove(consumer)
         return remote.cancel() if isinstance(remote, PeerConsumer) else Future(True)
 
-    def _get(self, puller: Subscription) -> bool:
-        session = puller.session
-        consumer = self._getters.get(session)
-        if consumer is None:
-            consumer = self._getters[session] = self._new_consumer(self._await_owner(), session)
+    async def get(self, consumer: Consumer) -> bool | None:
+        assert isinstance(consumer, Subscription)
+        session = consumer.session
+        remote = self._getters.get(session)
+        if remote is None:
+            if await self._has_waited_for_owner():
+                return None
+            remote = self._getters[session] = self._new_consumer(self.require_owner(), session)
         try:
-            return consumer.get(puller)
-        except RefusalError as refusal:
-            self._try_again_if_moved(refusal)
-            raise
+            if await self._reply_to(remote.request_get(), remote) is None:
+                return None
+            return remote.deliver_fetched(consumer)
+        finally:
+            remote.end_get()
 
     def update(self, work_max: i64) -> i64:
         if self._queue.backend is not self:
@@ -298,38 +288,42 @@ class QueueProxy(QueueBackend):
 
     def _forget_consumer(self, consumer: PeerConsumer) -> None:
         del self._consumers[consumer]
-        for by_session in (self._getters, self._opening):
-            if by_session.get(consumer.session) is consumer:
-                del by_session[consumer.session]
+        if self._getters.get(consumer.session) is consumer:
+            del self._getters[consumer.session]
 
     def _resubscribe(self, leader: PeerClient) -> None:
         """Start this node's consumers of the queue again, at a new leader."""
         for subscription in self._queue.consumers.all:
             assert isinstance(subscription, Subscription)
             if subscription.remote_consumer is None or subscription.remote_consumer.ended:
-                consumer = self._new_consumer(leader, subscription.session)
-                subscription.remote_consumer = consumer
-                request = consumer.request_consume(subscription)
-                request.then(partial(self._on_resubscribed, consumer, subscription))
+                remote = self._new_consumer(leader, subscription.session)
+                subscription.remote_consumer = remote
+                request = remote.request_consume(subscription)
+                request.then(partial(self._on_resubscribed, remote, subscription, request))
 
-    def _on_resubscribed(self, consumer: PeerConsumer, subscription: Subscription) -> None:
-        if consumer.ended:
+    def _on_resubscribed(
+        self, remote: PeerConsumer, subscription: Subscription, request: Future[Reply]
+    ) -> None:
+        if remote.ended:
             return
-        try:
-            consumer.take_reply()
-        except RefusalError as refusal:
-            consumer.close()
-            if refusal.code == ReplyCode.NOT_FOUND and self.address.can_fail_over():
-                self.on_leader_lost()
-            elif subscription in self._queue.consumers.all:
-                self._revoke(subscription)
-        else:
-            consumer.start(subscription)
+        error = remote.error_of(request)
+        if error is None:
+            remote.start(subscription)
+            return
+        remote.close()
+        if _is_not_found(error) and self.address.can_fail_over():
+            self.on_leader_lost()
+        elif subscription in self._queue.consumers.all:
+            self._revoke(subscription)
 
     def _revoke(self, subscription: Subscription) -> None:
         """Cancel a consumer, and tell its client."""
         self._queue.consumers.remove(subscription)
         subscription.revoke()
+
+
+def _is_not_found(error: Exception | None) -> bool:
+    return isinstance(error, RefusalError) and error.code == ReplyCode.NOT_FOUND
 
 
 def _cancels_on_failover(subscription: Subscription) -> bool:

@@ -25,7 +25,7 @@ from leveret.cluster.forwarding.client.inbox import CreditWindow, Inbox
 from leveret.cluster.forwarding.client.peer_client import DeliveryReceiver, PeerClient
 from leveret.cluster.forwarding.handlers import Reply
 from leveret.message.message import Message
-from leveret.runtime.future import Future, NotYetError
+from leveret.runtime.future import Future
 from leveret.runtime.scheduler import Timer
 from leveret.storage.bodies import BodyFiles
 from leveret.storage.entry import QueueEntry
@@ -58,7 +58,7 @@ class PeerConsumer(DeliveryReceiver):
         self._scheduler = address.queue.scheduler
         self._on_leader_lost = on_leader_lost
         self._on_ended = on_ended
-        self.request: Future[Reply] | None = None  # A consume or a get, until its reply is taken.
+        self._pending_requests: i64 = 0  # The consume or the gets whose callers still wait.
         self._subscription: Subscription | None = None
         self._subqueue = address.queue.backlog.subqueue(MAIN_SUBQUEUE)
         self._is_cancelled = False
@@ -86,43 +86,40 @@ class PeerConsumer(DeliveryReceiver):
             has_unacked=subscription.unacked > 0,
             arguments=subscription.arguments,
         )
-        self.request = self.peer.reply_to(self.id)
-        return self.request
-
-    def take_reply(self) -> None:
-        """Raise the refusal of the consume or the get, if there is one."""
-        request = self.request
-        assert request is not None
-        if not request.done:
-            raise NotYetError(_when_answered(request))
-        self.request = None
-        request.result()
-        if self._is_cancelled:
-            raise not_found("the queue was deleted")
+        self._pending_requests += 1
+        return self.peer.reply_to(self.id)
 
     def start(self, subscription: Subscription) -> None:
         """Begin to deliver to a subscription, by granting the first credit."""
+        self._pending_requests -= 1
         self._subscription, subscription.remote_consumer = subscription, self
         self._pause = Future(True)
         self.deliver_waiting()
 
-    def get(self, subscription: Subscription) -> bool:
-        """Fetch one message and deliver it. Return False if the queue has none."""
-        subscription.remote_consumer = self
-        if self.request is None:
-            request_id = self.peer.new_id()
-            frames.write_get(self._writer.begin(), request_id, self._queue_key, self.id)
-            self.request = self.peer.reply_to(request_id)
-        try:
-            self.take_reply()
-        except RefusalError:
-            self._close_if_idle()
-            raise
+    def request_get(self) -> Future[Reply]:
+        """Ask the owner for one message. Call `end_get` in the end, whatever the outcome."""
+        self._pending_requests += 1
+        request_id = self.peer.new_id()
+        frames.write_get(self._writer.begin(), request_id, self._queue_key, self.id)
+        return self.peer.reply_to(request_id)
+
+    def deliver_fetched(self, subscription: Subscription) -> bool:
+        """Deliver the message that came ahead of a get's reply. Return False if none did."""
         if not self._inbox.deliveries:
-            self._close_if_idle()
             return False
+        subscription.remote_consumer = self
         self._deliver_from_inbox(subscription)
         return True
+
+    def end_get(self) -> None:
+        self._pending_requests -= 1
+        self._close_if_idle()
+
+    def error_of(self, request: Future[Reply]) -> Exception | None:
+        """Return why a consume or a get has failed, even if that came after its reply."""
+        if request.error is None and self._is_cancelled:
+            return not_found("the queue was deleted")
+        return request.error
 
     # Deliveries
 
@@ -303,7 +300,7 @@ class PeerConsumer(DeliveryReceiver):
         if subscription is not None and subscription in subscription.queue.consumers.all:
             subscription.queue.consumers.remove(subscription)
             subscription.revoke()
-        if self.request is None and not self.ended:
+        if not self._pending_requests and not self.ended:
             self.cancel()
 
     def on_link_lost(self) -> None:
@@ -312,7 +309,7 @@ class PeerConsumer(DeliveryReceiver):
             self.on_cancelled()
 
     def _close_if_idle(self) -> None:
-        if not self._unsettled and self.request is None and not self.ended:
+        if not self._unsettled and not self._pending_requests and not self.ended:
             self.session.on_remote_consumer_closing(self.close())
 
     def _end(self) -> None:

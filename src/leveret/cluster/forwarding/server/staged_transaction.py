@@ -6,7 +6,7 @@ from typing import final
 from mypy_extensions import i64
 
 from leveret.broker.counts import Counts
-from leveret.broker.errors import RefusalError, ReplyCode, as_refusal, precondition_failed
+from leveret.broker.errors import RefusalError, ReplyCode, precondition_failed
 from leveret.broker.queue.queue import Queue
 from leveret.broker.session.client import Client
 from leveret.broker.session.null_sink import NullSink
@@ -14,7 +14,6 @@ from leveret.broker.session.session import Session
 from leveret.broker.session.transaction import Transaction
 from leveret.cluster.forwarding.server.served_queues import ServedQueues
 from leveret.message.message import Message
-from leveret.runtime.future import NotYetError
 
 
 @final
@@ -62,17 +61,9 @@ class StagedTransaction:
         try:
             if self._refusal is not None:
                 raise self._refusal
-            while self._transaction is not None:
-                try:
-                    committed = self._transaction.commit_locally()
-                except NotYetError as delay:
-                    pending = delay.pending
-                else:
-                    await committed.wait()
-                    if committed.error is not None:
-                        raise as_refusal(committed.error)
-                    return
-                await pending.wait()
+            transaction = self._transaction
+            if transaction is not None:
+                await (await transaction.session.client.retry(transaction.commit_locally))
         finally:
             self._close()
 
