@@ -6,12 +6,14 @@ import pytest
 from msgspec.structs import replace
 
 from leveret.broker.definitions.restore import restore_queue
-from leveret.broker.errors import RefusalError
+from leveret.broker.errors import RefusalError, ReplyCode
 from leveret.broker.limits import BrokerLimits
 from leveret.broker.queue.local.factory import make_local_queue
 from leveret.broker.queue.publishing import PublishOptions, PublishOutcome
 from leveret.broker.records import QueueRecord
 from leveret.broker.session.client import Client
+from leveret.broker.session.null_sink import NullSink
+from leveret.broker.session.session import Session
 from leveret.cluster.forwarding.forwarding import Forwarding
 from leveret.cluster.forwarding.server.staged_transaction import StagedTransaction
 from leveret.message.message import Message, make_address
@@ -33,7 +35,10 @@ class Remote:
             self.client_node.vhost, QueueRecord(1, "/", "q", False, b"", "owner"), durable=False
         )
         self.forwarding = self.client_node.broker.peers
-        ends = partial(owner.broker.peers.connect, "client_node"), partial(self.forwarding.connect, "owner")
+        ends = (
+            partial(owner.broker.peers.connect, "client_node"),
+            partial(self.forwarding.connect, "owner"),
+        )
         self.deliveries, _ = link(owner.host, *ends)
         self.received = []
 
@@ -154,6 +159,32 @@ def test_a_move_that_was_held_for_a_leader_pushes_no_message_out():
 
     assert "full" in str(outcome.commit.error)
     assert queue.backend.main_subqueue.peek().message.body == b"resident"
+
+
+def test_a_queue_that_is_down_does_not_refuse_a_move_as_if_it_were_full():
+    remote = Remote()
+    remote.queue.mark_down("its disk is lost")
+    options = PublishOptions(is_move=True, sender_keeps_copy=True, wants_commit=True)
+    outcome, message = PublishOutcome(), Message(make_address("", "q"), bytes(2), b"moved")
+
+    remote.client_node.vhost.queues["q"].try_publish(message, options, outcome)
+
+    remote.client_node.run_until(lambda: outcome.commit.done, "the refusal")
+    assert outcome.commit.error.code == ReplyCode.RESOURCE_LOCKED
+
+
+def test_a_consume_that_is_abandoned_leaves_no_consumer_at_the_owner():
+    remote = Remote()
+    node = remote.client_node
+    session = Session(Client(node.vhost, node.broker.users.local_operator), NullSink(), 0)
+    remote.deliveries.is_stopped = True
+    request = node.broker.scheduler.spawn(session.subscribe("q"))
+    node.run_until(lambda: remote.queue.consumers.all, "the consumer")
+
+    request.cancel()
+
+    node.run_until(lambda: not remote.queue.consumers.all, "the consumer to end")
+    assert not session.remote_consumers
 
 
 def test_each_copy_of_a_staged_fan_out_counts_toward_the_limit():

@@ -170,7 +170,9 @@ def test_a_large_body_crosses_whole_and_leaves_no_file(cluster, channels, transa
 
 
 @pytest.mark.parametrize("consumers", [1, 300])
-def test_a_consumer_that_does_not_read_leaves_the_backlog_at_owner(cluster, on, channels, consumers):
+def test_a_consumer_that_does_not_read_leaves_the_backlog_at_owner(
+    cluster, on, channels, consumers
+):
     owner, client_node, _ = channels
     queue, other, body, count = durable(owner), durable(owner), bytes(MIB // 4), 300
     deaf = on.wire(cluster.nodes[1])

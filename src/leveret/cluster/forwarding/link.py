@@ -93,7 +93,7 @@ class ForwardingLink:
             self.abort()
         if not self.client.is_up:
             return
-        self.server.confirm_publishes()
+        self.server.publishes.confirm_received()
         self._broker.dispatcher.run(self._work - work_before)
         is_reading = self._work < WORK_PER_TURN
         if not is_reading:

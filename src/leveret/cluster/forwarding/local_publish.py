@@ -1,5 +1,6 @@
 """The last step of a forwarded publish, on the node that turns out to own its queue."""
 
+from leveret.broker.errors import RefusalError, ReplyCode, precondition_failed
 from leveret.broker.queue.publishing import PublishOptions, PublishOutcome
 from leveret.broker.queue.queue import Queue
 from leveret.message.message import Message
@@ -7,10 +8,21 @@ from leveret.message.message import Message
 
 def publish_locally(
     queue: Queue, message: Message, options: PublishOptions, outcome: PublishOutcome
-) -> bool:
-    """Publish a forwarded message to a queue of this node. Return False if the queue refuses it."""
+) -> RefusalError | None:
+    """Publish a forwarded message to a queue of this node. Return the refusal, if there is one.
+
+    The sender acts on the code. 406 means that the queue is full, which may discard or park a dead
+    letter, and 404 that it has a new leader. After any other code, a dead letter waits.
+    """
     if options.sender_keeps_copy:
-        return queue.try_publish(message, options, outcome) is None
-    refusals = outcome.refusals
-    queue.publish(message, options, outcome)
-    return outcome.refusals == refusals
+        is_taken = queue.try_publish(message, options, outcome) is None
+    else:
+        refusals = outcome.refusals
+        queue.publish(message, options, outcome)
+        is_taken = outcome.refusals == refusals
+    if is_taken:
+        return None
+    if queue.is_sealed():
+        detail = f"{queue.description()} takes no messages now"
+        return RefusalError(ReplyCode.RESOURCE_LOCKED, detail)
+    return precondition_failed(f"{queue.description()} is full")

@@ -24,7 +24,6 @@ class QueueAddress:
         self.queue = queue
         self.route = route
         self.queue_key: i64 = queue.id
-        self.is_replicated = False
         self.has_successor = False  # A replica on some other node than the leader could take over.
 
     def can_fail_over(self) -> bool:

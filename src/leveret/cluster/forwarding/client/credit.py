@@ -32,8 +32,6 @@ class Credit:
 
     def give_back(self, size: i64) -> None:
         self._spent_bytes -= size
-
-    def wake_if_restored(self) -> None:
         if self._spent_bytes <= self._limit_bytes // 2 and not self.restored.done:
             self.restored.resolve()
 

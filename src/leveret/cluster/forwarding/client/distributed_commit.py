@@ -25,7 +25,6 @@ _STAGED_BYTES_PER_TURN: Final = 2 << 20
 _BYTES_PER_SETTLEMENT: Final = 256
 
 
-
 @final
 class _RemotePart:
     """The publishes and settlements of a transaction that concern one other node."""

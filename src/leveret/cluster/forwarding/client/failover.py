@@ -12,7 +12,7 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from leveret.broker.discards import NODE_DOWN
-from leveret.broker.errors import RefusalError, ReplyCode, not_found, precondition_failed
+from leveret.broker.errors import RefusalError, ReplyCode, not_found
 from leveret.broker.queue.publishing import PublishOptions, PublishOutcome
 from leveret.cluster.forwarding import frames
 from leveret.cluster.forwarding.client.address import QueueAddress
@@ -129,15 +129,15 @@ class Failover:
     def publish_held_locally(self) -> None:
         """Publish what is held to the queue itself, since this node has become its leader."""
         for held in list(self._held):
-            outcome, is_refused = PublishOutcome(), False
+            outcome = PublishOutcome()
+            refusal: RefusalError | None = None
             for publish in held.uncommitted():
                 publish.wants_commit = True
-                if not publish_locally(self._queue, publish.message, publish, outcome):
-                    is_refused = True
+                refusal = publish_locally(self._queue, publish.message, publish, outcome) or refusal
             self._release(held)
             commit = outcome.commit or Future(True)
-            if is_refused:
-                commit.then(partial(held.committed.fail, precondition_failed("the queue is full")))
+            if refusal is not None:
+                commit.then(partial(held.committed.fail, refusal))
             else:
                 held.committed.follow(commit)
 

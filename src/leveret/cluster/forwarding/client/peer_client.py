@@ -48,17 +48,10 @@ class Batch:
     """Publishes to one queue in one turn, which are confirmed or refused together."""
 
     def __init__(
-        self,
-        batch_id: i64,
-        queue: Queue,
-        queue_key: i64,
-        queue_credit: Credit,
-        turn: i64,
-        sender_keeps_copy: bool,
+        self, batch_id: i64, queue: Queue, queue_credit: Credit, turn: i64, sender_keeps_copy: bool
     ) -> None:
         self.id = batch_id
         self.queue = queue
-        self.queue_key = queue_key
         self.queue_credit = queue_credit
         self.turn = turn
         self.sender_keeps_copy = sender_keeps_copy
@@ -152,11 +145,8 @@ class PeerClient(ClientHandler):
 
     # Publishes
 
-    def open_batch(
-        self, queue: Queue, queue_key: i64, queue_credit: Credit, *, sender_keeps_copy: bool
-    ) -> Batch:
-        turn = self.writer.turn
-        batch = Batch(self.new_id(), queue, queue_key, queue_credit, turn, sender_keeps_copy)
+    def open_batch(self, queue: Queue, queue_credit: Credit, *, sender_keeps_copy: bool) -> Batch:
+        batch = Batch(self.new_id(), queue, queue_credit, self.writer.turn, sender_keeps_copy)
         self._batches[batch.id] = batch
         return batch
 
@@ -178,16 +168,13 @@ class PeerClient(ClientHandler):
 
     def _close_batch(self, batch: Batch) -> None:
         del self._batches[batch.id]
-        batch.queue_credit.give_back(batch.credit_bytes)
-        self.credit.give_back(batch.credit_bytes)
-        self.resend_credit.give_back(batch.resent_bytes)
         if batch.refusal is None:
             batch.committed.resolve()
         else:
             batch.committed.fail(batch.refusal)
-        batch.queue_credit.wake_if_restored()
-        self.resend_credit.wake_if_restored()
-        self.credit.wake_if_restored()
+        batch.queue_credit.give_back(batch.credit_bytes)
+        self.credit.give_back(batch.credit_bytes)
+        self.resend_credit.give_back(batch.resent_bytes)
 
     # Consumers
 

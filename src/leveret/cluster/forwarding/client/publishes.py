@@ -55,17 +55,9 @@ class Publishes:
             outcome.add_pause(peer.credit.restored)
 
     def open_batch(self, peer: PeerClient, *, sender_keeps_copy: bool) -> Batch:
-        return peer.open_batch(
-            self._queue, self._address.queue_key, self._credit, sender_keeps_copy=sender_keeps_copy
-        )
+        return peer.open_batch(self._queue, self._credit, sender_keeps_copy=sender_keeps_copy)
 
-    def send(
-        self,
-        peer: PeerClient,
-        batch: Batch,
-        message: Message,
-        fields: PublishFields
-    ) -> None:
+    def send(self, peer: PeerClient, batch: Batch, message: Message, fields: PublishFields) -> None:
         """Write a PUBLISH frame as part of a batch, and spend its credit."""
         cost = credit_cost(message)
         batch.unanswered += 1
@@ -80,7 +72,8 @@ class Publishes:
             scheduler = self._queue.scheduler
             fields.delay_ms = max(due.on_broker_clock(scheduler) - scheduler.now_ms, i64(0))
         payload = peer.writer.prepare_message(message, None)
-        frames.write_publish(peer.writer.begin(), batch.queue_key, batch.id, fields, payload)
+        queue_key = self._address.queue_key
+        frames.write_publish(peer.writer.begin(), queue_key, batch.id, fields, payload)
 
     def may_be_refused(self, options: PublishOptions) -> bool:
         """Return whether the queue's length limit could refuse a publish."""

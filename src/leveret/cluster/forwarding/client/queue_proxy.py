@@ -1,7 +1,7 @@
 """The backend of a queue that another node owns, which carries each operation there.
 
-An owner that answers 404, or whose link is lost, may have been replaced. If the queue is replicated,
-the proxy then looks for the next leader, and the operation returns None so that it is repeated.
+An owner that answers 404, or whose link is lost, may have been replaced. The proxy of a replicated
+queue then looks for the next leader, and the operation returns None so that it is repeated.
 """
 
 from collections.abc import Callable
@@ -32,7 +32,6 @@ from leveret.runtime.future import Future
 from leveret.storage.bodies import BodyFiles
 from leveret.storage.queue.backlog import Backlog
 from leveret.storage.subqueue_keys import MAIN_SUBQUEUE
-
 
 
 @final
@@ -94,7 +93,7 @@ class QueueProxy(QueueBackend):
                 on_leader_lost=self.on_leader_lost,
                 on_leader_found=self._resubscribe,
             )
-        address.is_replicated, address.has_successor = True, has_successor
+        address.has_successor = has_successor
         queue_key = self._queue.id + epoch
         if queue_key != address.queue_key or route is not address.route:
             address.queue_key, address.route = queue_key, route
@@ -162,7 +161,7 @@ class QueueProxy(QueueBackend):
     async def delete(self, *, if_unused: bool, if_empty: bool, seal: bool) -> Removed | None:
         if await self._has_waited_for_owner():
             return None
-        is_replicated = self.address.is_replicated
+        is_replicated = self._queue.is_replicated
         if is_replicated and not (if_unused or if_empty) and self._find_owner() is None:
             await self._delete_leaderless(self._queue)
             return 0, None

@@ -175,7 +175,7 @@ class PeerConsumer(DeliveryReceiver):
             self._close_if_idle()
 
     def sync(self) -> Future:
-        request_id, is_replicated = self.peer.new_id(), self._address.is_replicated
+        request_id, is_replicated = self.peer.new_id(), self._address.queue.is_replicated
         frames.write_sync(
             self._writer.begin(), request_id, self._queue_key, is_replicated=is_replicated
         )

@@ -33,7 +33,7 @@ class PeerServer(ServerHandler):
         self._broker = broker
         self._queues = queues
         self._writer = writer
-        self._publishes = PublishReceiver(broker, queues, writer)
+        self.publishes = PublishReceiver(broker, queues, writer)
         self._consumers: dict[int, ConsumerProxy] = {}
         self._transactions: dict[int, StagedTransaction] = {}
         self._requests: dict[int, Future[Reply]] = {}  # Those that are not answered yet.
@@ -46,21 +46,15 @@ class PeerServer(ServerHandler):
 
     def on_link_lost(self) -> None:
         """Drop the peer's requests, and requeue all that its clients had not settled."""
-        self._publishes.on_link_lost()
+        self.publishes.on_link_lost()
         for request in list(self._requests.values()):
             request.cancel()
         self._broker.scheduler.spawn(self._abandon_all())
 
-    # Publishes
-
     def on_publish(
         self, queue_key: i64, batch_id: i64, fields: PublishFields, message: Message | None
     ) -> None:
-        self._publishes.receive(queue_key, batch_id, fields, message)
-
-    def confirm_publishes(self) -> None:
-        """Confirm the publishes received so far, each batch as soon as it is committed."""
-        self._publishes.confirm_received()
+        self.publishes.receive(queue_key, batch_id, fields, message)
 
     # Consumers
 

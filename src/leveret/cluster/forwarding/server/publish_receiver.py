@@ -6,13 +6,7 @@ from typing import final
 from mypy_extensions import i64
 
 from leveret.broker.broker import Broker
-from leveret.broker.errors import (
-    RefusalError,
-    ReplyCode,
-    as_refusal,
-    not_found,
-    precondition_failed,
-)
+from leveret.broker.errors import RefusalError, ReplyCode, as_refusal, not_found
 from leveret.broker.queue.due_times import DueTime
 from leveret.broker.queue.publishing import PublishOutcome
 from leveret.broker.queue.queue import Queue
@@ -48,7 +42,7 @@ class PublishReceiver:
         self._confirms: dict[int, _Confirm] = {}  # By batch id.
         self._last_confirm: _Confirm | None = None
         self._last_queue: Queue | None = None
-        self._was_last_refused = False  # Because its queue was full.
+        self._last_refusal: RefusalError | None = None  # If its queue refused the last publish.
 
     def receive(
         self, queue_key: i64, batch_id: i64, fields: PublishFields, message: Message | None
@@ -98,11 +92,10 @@ class PublishReceiver:
             fields.due = DueTime(self._scheduler.now_ms + fields.delay_ms, is_wall_clock=False)
         elif fields.due_wall_ms != NOT_SET:
             fields.due = DueTime(fields.due_wall_ms, is_wall_clock=True)
-        would_overtake = self._was_last_refused and fields.refuse_after_refusal
-        is_refused = would_overtake or not publish_locally(queue, message, fields, confirm.outcome)
-        self._was_last_refused = is_refused
-        if is_refused:
-            confirm.refusal = precondition_failed(f"{queue.description()} is full")
+        if self._last_refusal is None or not fields.refuse_after_refusal:
+            self._last_refusal = publish_locally(queue, message, fields, confirm.outcome)
+        if self._last_refusal is not None:
+            confirm.refusal = self._last_refusal
 
     def _send_when_due(self, confirm: _Confirm) -> None:
         """Send a confirm after its commit, and after whatever would hold up a local publisher.
