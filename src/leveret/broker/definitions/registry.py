@@ -17,6 +17,27 @@ from leveret.runtime.future import Future
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
+class QueuePlacement:
+    """Connects each queue to the node that holds its messages.
+
+    This class is the placement of a single node, where there is nothing to connect.
+    """
+
+    def allows_remote_queues(self) -> bool:
+        """Return whether a queue may be placed on another node, or replicated to one."""
+        return False
+
+    def on_queue_started(self, queue: Queue) -> None:
+        """Let other nodes reach a queue of this node, or give one of theirs a remote backend."""
+
+    def on_queue_configured(self, queue: Queue) -> None:
+        """Review the replicas of a queue that is new, or whose policies have changed."""
+
+    def on_queue_dropped(self, queue: Queue) -> None:
+        """Forget a deleted queue."""
+
+
+@mypyc_attr(allow_interpreted_subclasses=True)
 class DefinitionRegistry(ABC):
     """Carries out changes of definitions that have been checked, and places queues on nodes.
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection
 from msgspec.structs import replace
 
 from leveret.broker.definitions.declarations import RESERVED_PREFIX
-from leveret.broker.definitions.vhost import DELAY_QUEUE_PREFIX
 from leveret.broker.options import DEFAULT_VHOST
 from leveret.broker.records import (
     BindingRecord,
@@ -24,6 +23,7 @@ from leveret.broker.records import (
     encode_record,
     identity,
 )
+from leveret.broker.routing.destinations import DELAY_QUEUE_PREFIX
 from leveret.broker.routing.exchange import DELAYED_EXCHANGE_TYPE
 from leveret.message.table import decode_value, encode_table, split_table
 from leveret.storage.catalog.database import Changes
@@ -123,7 +123,7 @@ class SurvivingDefinitions(Definitions):
         self._vhosts[queue_id] = self.vhost_of(original_id)
 
     def may_keep_transient(self, queue_id: int) -> bool:
-        # Quorum queues and replicas do, and a queue without a definition may have been one.
+        # Quorum queues and replicas store transient messages. A queue with no record may be one.
         queue = self.queues.get(queue_id)
         if queue is None or queue_id in self._replicas:
             return True

@@ -28,8 +28,7 @@ from leveret.broker.queue.options import QueueOptions
 from leveret.broker.queue.parking import PARKED_QUEUE
 from leveret.broker.queue.queue import Queue, QueueOwner, VhostView
 from leveret.broker.records import ExchangeRecord, QueueRecord, VhostRecord
-from leveret.broker.routing.destinations import DELAY_QUEUE_PREFIX as DELAY_QUEUE_PREFIX  # SHIM
-from leveret.broker.routing.destinations import Destinations
+from leveret.broker.routing.destinations import DELAY_QUEUE_PREFIX, Destinations
 from leveret.broker.routing.exchange import (
     ALTERNATE_EXCHANGE_ARGUMENT,
     DELAYED_EXCHANGE_TYPE,
@@ -55,7 +54,7 @@ BUILT_IN_EXCHANGES: Final = {
 
 @final
 class VirtualHost(VhostView):
-    """A namespace of queues and exchanges. Permissions are checked above, in `session.topology`.
+    """A namespace of queues and exchanges. Permissions are checked above, in `broker.session`.
 
     `declare_*`, `delete_*`, `bind` and `unbind` check a request and pass it to the registry. Their
     future is the one that the client's answer waits for. `add_*` apply a change on this node.
@@ -65,6 +64,7 @@ class VirtualHost(VhostView):
         super().__init__(record.name, context, context.dispatcher, Discards(context.discards))
         self.record = record
         self.broker = context
+        self.unacked_budget_waitlist = context.unacked_budget_waitlist
         self.registry = registry
         self.deletion: Future | None = None  # Set when its deletion begins.
         self.closed_session_counts = Counts()

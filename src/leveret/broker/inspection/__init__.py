@@ -1,1 +1,1 @@
-"""What an operator can do with messages beyond the protocols: look, move and trace."""
+"""What operators can do with messages beyond the protocols: browse, move, trace and diagnose."""

@@ -1,4 +1,4 @@
-"""Reading a large body from its file, a piece at a time."""
+"""Reads a large body from its file, a chunk at a time."""
 
 from functools import partial
 
@@ -11,7 +11,10 @@ from leveret.storage.reader import ReadRequest
 
 
 class BodyChunks:
-    """Its user holds the file. Damage ends the reading, and stops the queue that it came from."""
+    """The chunks of a body file, which the caller must keep retained.
+
+    Damage ends the reading, and stops the queue that the message came from.
+    """
 
     def __init__(self, file: BodyFile, source: Queue) -> None:
         self._reader = BodyReader(file)
@@ -23,18 +26,18 @@ class BodyChunks:
         return self._reader.remaining > 0 and self.damage is None
 
     def read(self) -> Future:
-        """Once that is done, `piece` is the next, or `damage` is set."""
+        """Read the next chunk. When the future is done, either `chunk` or `damage` is set."""
         reader, ended, self.chunk = self._reader, Future(), b""
-        use, fail = partial(self._use, ended), partial(self._fail, ended)
+        on_read, on_damage = partial(self._on_read, ended), partial(self._on_damage, ended)
         store = self._source.vhost.context.store
-        store.reader.submit(ReadRequest(reader.name, [reader.next_range()], use, fail))
+        store.reader.submit(ReadRequest(reader.name, [reader.next_range()], on_read, on_damage))
         return ended
 
-    def _use(self, ended: Future, read: list[bytes]) -> None:
+    def _on_read(self, ended: Future, read: list[bytes]) -> None:
         self.chunk = self._reader.decode(read[0])
         ended.resolve()
 
-    def _fail(self, ended: Future, damage: DamageError) -> None:
+    def _on_damage(self, ended: Future, damage: DamageError) -> None:
         self.damage = damage
         self._source.backlog.report_damage(damage)
         ended.resolve()

@@ -1,4 +1,4 @@
-"""Looking at a queue's ready or delayed messages, in the order of delivery, without taking any."""
+"""Lists a queue's ready or delayed messages in the order of delivery, without taking any."""
 
 from dataclasses import dataclass
 
@@ -24,21 +24,24 @@ DEPTH_MAX = 10_000
 BYTES_MAX = 32 << 20
 
 _FETCH_BYTES = 1 << 20
+_ENTRIES_PER_STEP = 512
 
 
 @dataclass(slots=True)
 class BrowsedMessage:
-    message: Message  # Its body is in memory, and may be cut short.
-    size: int  # Of the whole body.
+    """A copy of a message, and its state in the queue."""
+
+    message: Message  # Its body is in memory, and may be truncated.
+    size: int  # The size of the whole body.
     redelivered: bool
     deliveries: int
     deadline_ms: int | None  # Wall-clock time at which it expires or, if delayed, is due.
 
 
 class Browse:
-    """Once `done` is, `found` has the messages, or `damage` says why not.
+    """One listing. When `done` resolves, `found` has the messages, or `damage` says why not.
 
-    It ends early once it holds `BYTES_MAX`. A message that is consumed meanwhile is left out.
+    The listing ends early at `BYTES_MAX`. A message that is consumed meanwhile is left out.
     """
 
     def __init__(
@@ -52,7 +55,7 @@ class Browse:
         self._bytes = 0
         self.found: list[BrowsedMessage] = []
         self.damage: DamageError | None = None
-        self.done = queue.vhost.context.scheduler.spawn(self._run(offset, count, delayed))
+        self.done = queue.scheduler.spawn(self._run(offset, count, delayed))
 
     async def _run(self, offset: int, count: int, delayed: bool) -> None:
         queue = self._queue
@@ -63,14 +66,14 @@ class Browse:
         ]
         entries: list[QueueEntry] = []
         if delayed:
-            waiting = feature_of(queue, Delays)
-            for subqueue in [] if waiting is None else waiting.subqueues:
+            delays = feature_of(queue, Delays)
+            for subqueue in [] if delays is None else delays.subqueues:
                 soonest: list[QueueEntry] = []
                 await find_soonest(subqueue, offset + count, soonest)
                 entries += soonest
             entries.sort(key=due_time_ms)
         elif isinstance(queue.backend, ParkingQueue):
-            await self._merge_by_age(subqueues, offset + count, entries)
+            entries = await self._oldest_parked(subqueues, offset + count)
         else:
             for subqueue in sorted(subqueues, key=serving_order):
                 entries += preview_first(subqueue, offset + count - len(entries))
@@ -83,9 +86,8 @@ class Browse:
                 await self._add_result(entry, entry.message)
                 entry.message = None
 
-    async def _merge_by_age(
-        self, subqueues: list[Subqueue], depth: int, oldest: list[QueueEntry]
-    ) -> None:
+    async def _oldest_parked(self, subqueues: list[Subqueue], depth: int) -> list[QueueEntry]:
+        """Return the first entries of a parking queue, which serves its subqueues by age."""
         aged: list[tuple[int, QueueEntry]] = []
         for subqueue in subqueues:
             entries = preview_first(subqueue, depth)
@@ -98,17 +100,18 @@ class Browse:
                     aged.append((age, entry))
                     if is_stored(entry):
                         entry.message = None
-                if index % 512 == 511:
+                if (index + 1) % _ENTRIES_PER_STEP == 0:
                     await next_turn()
             aged = sorted(aged, key=lambda pair: pair[0])[:depth]
             await next_turn()
-        oldest.extend(entry for _, entry in aged)
+        return [entry for _, entry in aged]
 
     async def _fetch(self, entries: list[QueueEntry], index: int) -> None:
+        """Load one entry's message from disk, along with some of those that follow it."""
         entry = entries[index]
         while entry.message is None and is_stored(entry) and self.damage is None:
             wanted, size = [], 0
-            for other in entries[index : index + 512]:
+            for other in entries[index : index + _ENTRIES_PER_STEP]:
                 if other.message is None and is_stored(other) and size < _FETCH_BYTES:
                     wanted.append(other)
                     size += other.size
@@ -121,31 +124,27 @@ class Browse:
         if message.file is not None:
             if not message.file.references:
                 return
-            pieces: list[bytes] = []
-            await self._read_file(message.file, pieces)
-            shown.body = b"".join(pieces)[: self._body_bytes_max]
+            shown.body = await self._read_file(message.file)
         self._bytes += shown.memory_bytes()
         ahead_ms = self._queue.scheduler.wall_clock.ahead_ms
         self.found.append(
             BrowsedMessage(
                 shown,
-                message.size(),
-                entry.position < entry.subqueue.delivered_until or entry.deliveries > 0,
-                entry.deliveries,
-                None if entry.deadline_ms == NEVER else due_time_ms(entry) + ahead_ms,
+                size=message.size(),
+                redelivered=entry.position < entry.subqueue.delivered_until or entry.deliveries > 0,
+                deliveries=entry.deliveries,
+                deadline_ms=None if entry.deadline_ms == NEVER else due_time_ms(entry) + ahead_ms,
             )
         )
 
-    async def _read_file(self, file: BodyFile, pieces: list[bytes]) -> None:
-        bodies, body, size = (
-            self._queue.vhost.context.store.bodies,
-            BodyChunks(file, self._queue),
-            0,
-        )
+    async def _read_file(self, file: BodyFile) -> bytes:
+        bodies = self._queue.vhost.context.store.bodies
+        chunks, body = BodyChunks(file, self._queue), bytearray()
         bodies.retain(file)
-        while body.has_more() and size < self._body_bytes_max:
-            await body.read().wait()
-            pieces.append(body.chunk)
-            size += len(body.chunk)
-        self.damage = self.damage or body.damage
+        while chunks.has_more() and len(body) < self._body_bytes_max:
+            await chunks.read().wait()
+            body += chunks.chunk
+        self.damage = self.damage or chunks.damage
         bodies.release(file)
+        del body[self._body_bytes_max :]
+        return bytes(body)

@@ -7,14 +7,16 @@ from leveret.broker.queue.queue import Queue
 
 
 class QueueContents(Struct):
+    """The counts that a dry run needs. The field names are part of the format between nodes."""
+
     ready: int
     delayed: int
-    waiting_bytes: int  # Of the ready and the delayed messages.
+    waiting_bytes: int  # The size of the ready and the delayed messages.
     unacked: int
     letters: int  # Dead letters and due messages that have yet to reach their targets.
     consumers: int
-    refuses: bool  # It is full, and would refuse a publish.
-    is_moving: bool  # A move holds some of its messages, and those are in no count.
+    refuses: bool  # The queue is full, and would refuse a publish.
+    is_moving: bool  # A move holds some messages, which are in none of these counts.
 
 
 def contents_of(queue: Queue) -> QueueContents | None:

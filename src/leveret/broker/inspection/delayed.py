@@ -1,4 +1,4 @@
-"""Reaching the messages that wait in a queue or a delayed exchange, and cancelling them."""
+"""Finds and cancels the delayed messages of a queue or a delayed exchange."""
 
 from leveret.broker.access.permissions import READ
 from leveret.broker.discards import CANCELLED
@@ -26,30 +26,29 @@ def delay_queue_of(exchange: Exchange) -> Queue:
 
 
 def readable_delay_queue(client: Client, exchange_name: str) -> Queue:
+    """Return a delayed exchange's queue, if the client may read every message in it."""
     client.require_permission(READ, "exchange", exchange_name)
     exchange = client.vhost.exchange(exchange_name)
-    room = delay_queue_of(exchange)
+    queue = delay_queue_of(exchange)
     if client.topic_permission(exchange) is not None:
         raise access_refused(
             f"user '{client.user.name}' may read only some topics of {exchange.description}"
         )
-    return room
+    return queue
 
 
 class Cancellation:
-    """Discards the waiting messages with that id: `count_max` at most, if that is given.
+    """Discards the delayed messages that have a message id, up to `count_max` of them.
 
     `matched` counts all that have the id. When `done` resolves the discards are durable, unless
-    this node has stopped leading the queue, which sets `was_cut_short`.
+    this node has stopped leading the queue, which sets `was_interrupted`.
     """
 
     def __init__(self, queue: Queue, message_id: str, count_max: int | None = None) -> None:
         queue.require_undamaged()
         self._queue = queue
         self._encoded_id = short_string(message_id)
-        self._waiting = feature_of(
-            queue, Delays
-        )  # Another leader, or another time as one, has another.
+        self._delays = feature_of(queue, Delays)  # A change of leader replaces this object.
         self._count_max = count_max
         self.matched = 0
         self.cancelled = 0
@@ -57,12 +56,10 @@ class Cancellation:
         self.done = queue.scheduler.spawn(self._run())
 
     async def _run(self) -> None:
-        waiting = self._waiting
-        for subqueue in [] if waiting is None else waiting.subqueues:
+        delays = self._delays
+        for subqueue in [] if delays is None else delays.subqueues:
             await take_matching(subqueue, self._encoded_id, self._matches, self._discard)
-        self.was_interrupted = (
-            waiting is not None and feature_of(self._queue, Delays) is not waiting
-        )
+        self.was_interrupted = delays is not None and feature_of(self._queue, Delays) is not delays
         committed = barrier(self._queue.backlog)
         await committed.wait()
         self.was_interrupted = self.was_interrupted or committed.error is not None
@@ -70,7 +67,7 @@ class Cancellation:
     def _matches(self, message: Message) -> bool:
         if self._queue.deleted or self._queue.vhost.context.stopping:
             return False
-        if feature_of(self._queue, Delays) is not self._waiting:
+        if feature_of(self._queue, Delays) is not self._delays:
             return False
         if text_property(message.properties, MESSAGE_ID) != self._encoded_id[1:]:
             return False

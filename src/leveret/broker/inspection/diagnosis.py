@@ -1,4 +1,4 @@
-"""Why a queue is not draining, or will lose messages, in plain sentences."""
+"""Explains in plain sentences why a queue is not draining, or will lose messages."""
 
 from collections.abc import Callable, Iterator
 from difflib import get_close_matches
@@ -128,7 +128,7 @@ SENTENCES: dict[str, tuple[Severity, str]] = {
 
 
 class Finding(Struct):
-    """`sentence` is in English. To word it otherwise, use `code` and `parameters`."""
+    """One problem of a queue. `sentence` is English; others can use `code` and `parameters`."""
 
     code: str
     severity: Severity
@@ -136,12 +136,12 @@ class Finding(Struct):
     sentence: str
 
 
-def diagnose(queue: Queue, is_moving: Callable[[Queue | Session], bool]) -> list[Finding]:
+def diagnose(queue: Queue, is_progressing: Callable[[Queue | Session], bool]) -> list[Finding]:
     """Return what is wrong with a queue, the gravest finding first.
 
-    `is_moving` says whether a queue or a session has lately finished a message.
+    `is_progressing` says whether a queue or a session has lately finished a message.
     """
-    if not queue.is_local():  # Only its home can tell.
+    if not queue.is_local():  # Only its owner node can tell.
         return []
     if queue.down_reason is not None:
         return [finding("disk_replaced", node=queue.owner_node)]
@@ -149,14 +149,16 @@ def diagnose(queue: Queue, is_moving: Callable[[Queue | Session], bool]) -> list
         return [finding("stopped", reason=str(queue.backlog.damage))]
     if not (queue.arguments or queue.policy or queue.ready() or queue.unacked or queue.delayed()):
         return []
-    flow = list(_flow_findings(queue, is_moving))
+    flow = list(_flow_findings(queue, is_progressing))
     if queue.unacked and all(
-        each.severity == "info" or each.code == "no_consumer" for each in flow
+        found.severity == "info" or found.code == "no_consumer" for found in flow
     ):
-        holders = list(_unacked_findings(queue, is_moving))
-        flow = [each for each in flow if not holders or each.code != "not_acknowledging"] + holders
-    found = [*_argument_findings(queue), *flow]
-    return sorted(found, key=lambda each: each.severity == "info")
+        holders = list(_unacked_findings(queue, is_progressing))
+        flow = [
+            found for found in flow if not holders or found.code != "not_acknowledging"
+        ] + holders
+    findings = [*_argument_findings(queue), *flow]
+    return sorted(findings, key=lambda found: found.severity == "info")
 
 
 def finding(code: str, **parameters: str | int) -> Finding:
@@ -188,7 +190,7 @@ def _likely_argument(name: str) -> str | None:
 
 
 def _is_full(queue: Queue) -> bool:
-    """Whether one more message of the usual size would pass a limit."""
+    """Return whether one more message of the usual size would pass a limit."""
     length_max, bytes_max = queue.options.length_max, queue.options.bytes_max
     count, size = queue.ready() + queue.delayed(), queue.ready_bytes() + queue.delayed_bytes()
     if not count:
@@ -197,7 +199,7 @@ def _is_full(queue: Queue) -> bool:
     return is_too_long or (bytes_max is not None and size + size // count > bytes_max)
 
 
-def _flow_findings(queue: Queue, is_moving: Callable[[Queue], bool]) -> Iterator[Finding]:
+def _flow_findings(queue: Queue, is_progressing: Callable[[Queue], bool]) -> Iterator[Finding]:
     ready, options = queue.ready(), queue.options
     if queue.name == PARKED_QUEUE and ready:
         size, size_max = parked_bytes(queue), parked_bytes_max(queue)
@@ -206,40 +208,46 @@ def _flow_findings(queue: Queue, is_moving: Callable[[Queue], bool]) -> Iterator
             yield finding("parking_filling", megabytes=megabytes, megabytes_max=megabytes_max)
         yield finding("parked", messages=ready)
     elif ready and queue.consumers.all:
-        yield from _consumer_findings(queue, is_moving(queue))
+        yield from _consumer_findings(queue, is_progressing(queue))
     elif ready and options.message_ttl_ms is not None and options.dead_letter_exchange is not None:
         yield finding("waiting_to_expire")
-    elif ready and not is_moving(queue):  # Or a client drains it with `basic.get`.
+    elif ready and not is_progressing(queue):  # Or a client drains it with `basic.get`.
         yield finding("no_consumer", messages=ready)
-    elif queue.unacked and not is_moving(queue):
+    elif queue.unacked and not is_progressing(queue):
         yield finding("not_acknowledging", messages=queue.unacked)
-    elif queue.delayed() and not (ready or queue.unacked or is_moving(queue)):
+    elif queue.delayed() and not (ready or queue.unacked or is_progressing(queue)):
         yield finding("only_delayed", messages=queue.delayed())
 
 
-def _consumer_findings(queue: Queue, is_moving: bool) -> Iterator[Finding]:
-    some = islice(queue.consumers.all, _CONSUMERS_CHECKED)
-    entitled = [consumer for consumer in some if consumer.ring is not None]
-    if any(consumer.next is not None for consumer in entitled):
-        # One has room. Unless groups hold it back, it only waits for its turn or for the disk.
+def _consumer_findings(queue: Queue, is_progressing: bool) -> Iterator[Finding]:
+    sample = islice(queue.consumers.all, _CONSUMERS_CHECKED)
+    active = [consumer for consumer in sample if consumer.ring is not None]
+    if any(consumer.next is not None for consumer in active):
+        # A consumer has credit. Unless groups block it, it waits only for its turn or the disk.
         groups = feature_of(queue, Groups)
         behind = 0 if groups is None else min(groups.behind, queue.ready())
         if behind:
             yield (
-                finding("groups_busy") if is_moving else finding("groups_blocked", messages=behind)
+                finding("groups_busy")
+                if is_progressing
+                else finding("groups_blocked", messages=behind)
             )
-    elif is_moving:
+    elif is_progressing:
         yield finding("consumers_busy")
-    elif not entitled:  # A single active consumer has cancelled, and still has deliveries.
+    elif not active:  # A single active consumer has cancelled, and still has deliveries.
         yield finding("not_acknowledging", messages=queue.unacked)
-    elif all(each.session.client.writable for each in entitled if isinstance(each, Subscription)):
+    elif all(
+        consumer.session.client.writable
+        for consumer in active
+        if isinstance(consumer, Subscription)
+    ):
         yield finding("prefetch_full", messages=queue.unacked)
     else:
         yield finding("consumer_not_reading")
 
 
 def _unacked_findings(
-    queue: Queue, is_moving: Callable[[Queue | Session], bool]
+    queue: Queue, is_progressing: Callable[[Queue | Session], bool]
 ) -> Iterator[Finding]:
     """Report consumers and gets that hold messages without ever reaching a prefetch limit.
 
@@ -249,13 +257,15 @@ def _unacked_findings(
     def is_stuck(consumer: Subscription) -> bool:
         session = consumer.session
         is_unlimited = not (consumer.prefetch or session.shared_prefetch)
-        is_idle = not (is_moving(queue) and is_moving(session))
+        is_idle = not (is_progressing(queue) and is_progressing(session))
         return not session.counts.ack or (is_unlimited and is_idle)
 
-    some = list(islice(queue.consumers.all, _CONSUMERS_CHECKED))
-    holding = [each for each in some if isinstance(each, Subscription) and each.unacked]
-    if stuck := [each.unacked for each in holding if is_stuck(each)]:
+    sample = list(islice(queue.consumers.all, _CONSUMERS_CHECKED))
+    holding = [
+        consumer for consumer in sample if isinstance(consumer, Subscription) and consumer.unacked
+    ]
+    if stuck := [consumer.unacked for consumer in holding if is_stuck(consumer)]:
         yield finding("consumer_not_acknowledging", messages=sum(stuck), consumers=len(stuck))
-    others = queue.unacked - sum(each.unacked for each in some)
-    if others > 0 and len(some) == len(queue.consumers.all) and not is_moving(queue):
+    others = queue.unacked - sum(consumer.unacked for consumer in sample)
+    if others > 0 and len(sample) == len(queue.consumers.all) and not is_progressing(queue):
         yield finding("held_without_consumer", messages=others)

@@ -1,4 +1,4 @@
-"""Which queues a message would reach, and through which bindings."""
+"""Works out which queues a message would reach, and through which bindings."""
 
 from dataclasses import dataclass
 
@@ -14,6 +14,8 @@ from leveret.message.properties import Properties
 
 @dataclass(frozen=True)
 class Hop:
+    """One step of a route, from an exchange to a queue or to another exchange."""
+
     source: Exchange
     destination: Queue | Exchange
     binding: Binding | None  # None for the default exchange, and for an alternate exchange.
@@ -25,7 +27,7 @@ def trace_route(
 ) -> tuple[list[Queue], list[Hop]]:
     """Return the queues that a scanned message would reach and the hops there, without sending it.
 
-    It raises the refusal that a publish would get, but checks no permissions. Past a delayed
+    This raises the refusal that a publish would get, but checks no permissions. Past a delayed
     exchange, the route is the one that the message would take once it is due.
     """
     immediate_targets(vhost, exchange, message)

@@ -1,8 +1,9 @@
-"""Moving messages from one queue to another, or back to where they came from.
+"""Moves messages from one queue to another, or back to where they came from.
 
-Each message is enqueued and settled within one journal batch, so no crash loses or doubles it.
-One that leaves the node, or a replicated queue, or enters one, stays taken until its target has
-committed it. So a crash or a change of leader may double it.
+Each message is enqueued and settled within one journal batch, so no crash loses or duplicates it.
+That cannot be done for a target on another node, or if either queue is replicated. Then the message
+stays in its source until the target has committed it, and a crash or a change of leader may
+duplicate it.
 """
 
 from leveret.broker.access.permissions import WRITE
@@ -30,8 +31,7 @@ from leveret.message.headers import last_death, without_headers
 from leveret.message.message import Message
 from leveret.message.properties import Properties
 from leveret.message.table import decode_value
-from leveret.runtime.future import Future, NotYetError
-from leveret.runtime.scheduler import Procedure
+from leveret.runtime.future import Future, next_turn
 from leveret.storage.entry import QueueEntry
 
 SKIPPED_MAX = 100_000
@@ -46,9 +46,7 @@ def resolve_move(
     """Return the source and the destination queue, if the client may move between them."""
     queue = readable_queue(client, source)
     queue.require_undamaged()
-    client.require_permission(
-        WRITE, "exchange", ""
-    )  # The right that a publish straight to a queue needs.
+    client.require_permission(WRITE, "exchange", "")  # As for a publish straight to a queue.
     return queue, None if destination is None else client.queue(destination)
 
 
@@ -84,14 +82,10 @@ class Move:
         self._origin = origin
         local = local_queue(self._source)
         if local is None:
-            raise not_found(f"{self._source.description()} has changed its leader").because(
-                "no_leader"
-            )
+            raise self._leader_changed()
         self._local, self._generation = local, local.main_subqueue.generation
-        self._skipped: list[QueueEntry] = []
-        self._unconfirmed: list[
-            tuple[QueueEntry, list[Queue], Future]
-        ] = []  # Awaiting their confirms.
+        self._skipped: list[QueueEntry] = []  # Held until the end, so that none is seen twice.
+        self._unconfirmed: list[tuple[QueueEntry, list[Queue], Future]] = []
         self.moved = 0
         self.skipped = 0
         self.problem: RefusalError | None = None
@@ -102,43 +96,45 @@ class Move:
         local.active_moves.append(self._ended)
         self.done = client.vhost.context.scheduler.spawn(self._run(wanted))
 
-    def _run(self, wanted: int) -> Procedure:
-        broker, source = self._client.vhost.broker, self._source
-        looks = source.ready()
-        outcome = PublishOutcome()
-        while looks and self.moved + len(self._unconfirmed) < wanted and not self._is_halted:
-            if source.deleted or broker.stopping or self._has_lost_leadership():
+    async def _run(self, wanted: int) -> None:
+        context, source = self._client.vhost.context, self._source
+        unseen, outcome = source.ready(), PublishOutcome()
+        while unseen and self.moved + len(self._unconfirmed) < wanted and not self._is_halted:
+            if source.deleted or context.stopping or self._has_lost_leadership():
                 break
             try:
-                if not self._move_next(outcome):
-                    if not self._unconfirmed:
-                        break
-                    yield from self._await_confirms()  # Their groups may have more behind them.
-                    continue
-            except NotYetError as delay:
-                yield delay.pending
-                continue
+                entry = self._take_next()
+                if isinstance(entry, QueueEntry):
+                    self._move(entry, outcome)
             except RefusalError as refusal:
                 self.problem = refusal
                 break
-            looks -= 1
-            if outcome.pause is not None or looks % _PER_TURN == 0:
-                yield outcome.pause
-                yield from self._await_confirms()
-        yield from self._await_confirms()
-        for number, entry in enumerate(self._skipped, 1):
-            if not self._has_lost_leadership():
-                source.put_back(entry)
-            if number % (16 * _PER_TURN) == 0:
-                yield None
+            if isinstance(entry, Future):
+                await entry.wait()
+            elif entry is not None:
+                unseen -= 1
+                if outcome.pause is not None or unseen % _PER_TURN == 0:
+                    await (next_turn() if outcome.pause is None else outcome.pause.wait())
+                    await self._await_confirms()
+            elif self._unconfirmed:
+                await self._await_confirms()  # Their groups may have more behind them.
+            else:
+                break
+        await self._await_confirms()
+        await self._put_back_skipped()
         self._local.active_moves.remove(self._ended)
         self._ended.resolve()
         committed = source.backlog.committed()
-        yield broker.store.journal.committed().join(committed)
+        await context.store.journal.committed().join(committed).wait()
         if committed.error is not None or self._has_lost_leadership():
-            self.problem = not_found(f"{source.description()} has changed its leader").because(
-                "no_leader"
-            )
+            self.problem = self._leader_changed()
+
+    async def _put_back_skipped(self) -> None:
+        for number, entry in enumerate(self._skipped, 1):
+            if not self._has_lost_leadership():
+                self._source.put_back(entry)
+            if number % (16 * _PER_TURN) == 0:
+                await next_turn()
 
     def _has_lost_leadership(self) -> bool:
         return (
@@ -146,11 +142,14 @@ class Move:
             or self._local.main_subqueue.generation != self._generation
         )
 
-    def _await_confirms(self) -> Procedure:
+    def _leader_changed(self) -> RefusalError:
+        refusal = not_found(f"{self._source.description()} has changed its leader")
+        return refusal.because("no_leader")
+
+    async def _await_confirms(self) -> None:
         sent, self._unconfirmed = self._unconfirmed, []
         for entry, targets, answer in sent:
-            if not answer.done:
-                yield answer
+            await answer.wait()
             if answer.error is None:
                 if not self._has_lost_leadership():
                     self._source.settle(entry)
@@ -172,21 +171,19 @@ class Move:
         else:
             self._is_halted = True
 
-    def _move_next(self, outcome: PublishOutcome) -> bool:
-        """False if the source has run empty."""
-        gate = self._client.vhost.context.flow_control
-        if gate.alarm is not None:
-            raise precondition_failed(f"the broker is {gate.alarm}").because("alarm")
-        if gate.blocks_publishers():
-            raise NotYetError(gate.next_change())
+    def _take_next(self) -> QueueEntry | Future | None:
+        """Take the next message, or return what to wait for first, or None if there is none."""
+        flow_control = self._client.vhost.context.flow_control
+        if flow_control.alarm is not None:
+            raise precondition_failed(f"the broker is {flow_control.alarm}").because("alarm")
+        if flow_control.blocks_publishers():
+            return flow_control.next_change()
         if self.skipped >= SKIPPED_MAX:
             raise precondition_failed(f"{SKIPPED_MAX} messages could not be moved")
-        readable_queue(self._client, self._source.name)  # The right may have been withdrawn.
-        entry = self._local.take()
-        if isinstance(entry, Future):
-            raise NotYetError(entry)
-        if entry is None:
-            return False
+        readable_queue(self._client, self._source.name)  # The permission may have been withdrawn.
+        return self._local.take()
+
+    def _move(self, entry: QueueEntry, outcome: PublishOutcome) -> None:
         assert entry.message is not None
         outcome.reset(1)
         targets, message = self._targets_of(entry.message)
@@ -194,13 +191,12 @@ class Move:
             entry.subqueue.release_message(entry)
             self._skipped.append(entry)
             self.skipped += 1
-            return True
+            return
         for target in targets:
             if obstacle := self._refusal_by(target, message):
                 self._skip_blocked(entry, [target], obstacle)
-                return True
+                return
         self._send(entry, message, targets, outcome)
-        return True
 
     def _refusal_by(self, target: Queue, message: Message) -> RefusalError | None:
         obstacle = target.obstacle_for(message, self._check_options(target))
@@ -237,6 +233,7 @@ class Move:
             self._unconfirmed.append((entry, targets, outcome.commit))
 
     def _targets_of(self, parked: Message) -> tuple[list[Queue], Message]:
+        """Return the queues that a message moves to, if any, and the message as they get it."""
         died_in, address = last_death(parked)
         held_by = exchange_that_parked(self._source, parked)
         if self._origin not in (None, died_in if held_by is None else held_by):
@@ -253,7 +250,7 @@ class Move:
         return [target], message
 
     def _route_again(self, name: str, message: Message) -> list[Queue]:
-        """Its `x-delay` has been negated, so it does not wait again."""
+        """Route through a delayed exchange. `x-delay` is negated, so the message does not wait."""
         vhost = self._client.vhost
         exchange = vhost.exchanges.get(name)
         if exchange is None or exchange.delay_queue is None:

@@ -1,4 +1,4 @@
-"""Which queues an exchange can lead to, as things are or once some of them are gone."""
+"""Works out which queues an exchange can lead to, now or after a deletion."""
 
 from collections.abc import Collection, Iterable
 from itertools import islice
@@ -18,14 +18,14 @@ Route = tuple[str, str | None]  # An exchange and a routing key. None stands for
 
 
 class Reachability:
-    """Finds the queues that an exchange can route to, as if what is in `gone` were deleted.
+    """Finds the queues that an exchange can route to, as if what is in `deleted` were gone.
 
-    It caches its answers, so make a new one after the topology has changed.
+    Answers are cached, so make a new one after the topology has changed.
     """
 
-    def __init__(self, vhost: VirtualHost, gone: Collection[Destination | Binding] = ()) -> None:
+    def __init__(self, vhost: VirtualHost, deleted: Collection[Destination | Binding] = ()) -> None:
         self._vhost = vhost
-        self._deleted = gone
+        self._deleted = deleted
         self._cache: dict[Route, frozenset[Queue]] = {}
         self._keyless: set[str] = set()  # Exchanges whose answer does not depend on the key.
 
@@ -56,7 +56,9 @@ class Reachability:
         if key is not None and is_exact:
             bindings = found = list[Binding]()
             exchange.matcher.match(key, Message(make_address("", key), _NO_PROPERTIES, b""), found)
-        ends: list[Destination | None] = [b.destination for b in bindings if b not in self._deleted]
+        ends: list[Destination | None] = [
+            binding.destination for binding in bindings if binding not in self._deleted
+        ]
         is_matched = ends and (is_exact or exchange.routing_type == "fanout")
         if exchange.alternate is not None and not is_matched:
             ends.append(self._vhost.exchanges.get(exchange.alternate))
