@@ -67,7 +67,7 @@ class Context:
     plugin_routes: tuple[Route, ...] = ()
     cluster: ClusterNode | None = None
 
-    async def off_loop(self, work: Callable[[], _T]) -> _T:
+    async def run_in_thread(self, work: Callable[[], _T]) -> _T:
         job = self.broker.scheduler.run_in_thread(work)
         await self.wait(job)
         return job.result()

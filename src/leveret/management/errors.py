@@ -42,7 +42,7 @@ class ApiError(OperationError):
         return self
 
 
-class ElsewhereError(ApiError):
+class ForwardError(ApiError):
     """Raised by a handler, before it has changed anything, to have one of those nodes answer."""
 
     def __init__(self, nodes: Sequence[str]) -> None:
@@ -110,9 +110,6 @@ def _by_reply_code(refusal: RefusalError) -> ApiError:
         return not_authorised(refusal.detail)
     if refusal.code == ReplyCode.NOT_FOUND:
         return ApiError(404, Problem("not_found", refusal.detail))
-    if refusal.code in (
-        ReplyCode.CONNECTION_FORCED,
-        ReplyCode.INTERNAL_ERROR,
-    ):  # A cluster is in trouble.
-        return unavailable(refusal.detail)
+    if refusal.code in (ReplyCode.CONNECTION_FORCED, ReplyCode.INTERNAL_ERROR):
+        return unavailable(refusal.detail)  # The cluster has lost a node, or etcd.
     return bad_request(refusal.detail)

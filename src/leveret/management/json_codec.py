@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from leveret.broker.errors import precondition_failed
-from leveret.management.json_faults import invalid_value, not_json, syntax_fault
+from leveret.management.json_errors import invalid_value, not_json, syntax_error
 from leveret.message.table import (
     Timestamp,
     decode_table,
@@ -42,7 +42,7 @@ def from_json(text: bytes | bytearray | msgspec.Raw, shape: type[_T]) -> _T:
     except msgspec.ValidationError as error:
         raise invalid_value(error, shape) from None
     except msgspec.DecodeError as error:
-        offset, problem = syntax_fault(error, bytes(text))
+        offset, problem = syntax_error(error, bytes(text))
         raise not_json(bytes(text)[:offset].decode(errors="ignore"), problem) from None
     except UnicodeDecodeError:
         before = str(text, encoding, "replace").partition("\ufffd")[0]

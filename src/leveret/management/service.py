@@ -2,7 +2,7 @@
 
 import asyncio
 import traceback
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from aiohttp import web
 
@@ -10,19 +10,24 @@ from leveret.broker.errors import RefusalError
 from leveret.broker.faults import call_guarded, stop_if_fatal
 from leveret.management.console.files import ConsoleFiles, is_console_path
 from leveret.management.context import Context
-from leveret.management.definitions.importing import import_at_start
-from leveret.management.errors import ApiError, ElsewhereError, Problem, from_refusal
-from leveret.management.handling.call import Asked, Call, Shared
+from leveret.management.definitions_file.importing import import_at_start
+from leveret.management.errors import ApiError, ForwardError, Problem, from_refusal
+from leveret.management.handling import access
+from leveret.management.handling.call import Call, RequestInfo, SharedState
 from leveret.management.handling.conditions import conditions_met, etag_header
-from leveret.management.handling.listing import Listing, list_chunks, narrowed
-from leveret.management.http import bodies, guard
+from leveret.management.handling.listing import Listing, list_chunks, select_fields
+from leveret.management.http import bodies
 from leveret.management.http.routing import Router, Stored, Stream, without_marks
-from leveret.management.http.sockets import HttpSocket, Sockets
+from leveret.management.http.sockets import HttpSocket, SocketRegistry
 from leveret.management.routes import ROUTES
 from leveret.runtime.rate_limited_log import RateLimitedLog
 
+if TYPE_CHECKING:
+    from leveret.management.cluster.relay import Relay
+    from leveret.management.cluster.server import RelayServer
+
 _CONNECTIONS_MAX = 1024
-_GOODBYE_SECONDS = 0.5
+_SHUTDOWN_SECONDS = 0.5
 # Relative, so that they hold behind a proxy that adds a prefix.
 _REDIRECTS = {"/api/": "openapi.json", "/api": "api/openapi.json"}
 
@@ -31,36 +36,41 @@ class Service:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._broker = context.broker
-        self.shared = Shared(context)
+        self.shared = SharedState(context)
         self._router = Router([*ROUTES, *context.plugin_routes])
         self._console = ConsoleFiles(context)
         # Most descriptors are kept for messaging.
-        self._sockets = Sockets(min(_CONNECTIONS_MAX, context.connections_max // 2))
+        self._sockets = SocketRegistry(min(_CONNECTIONS_MAX, context.connections_max // 2))
         # A change that has begun is finished, even if its client has gone.
         self._server = web.Server(self._handle, handler_cancellation=False)
         self._log = RateLimitedLog(context.broker.scheduler, "leveret.http")
         self._sampling: asyncio.Task[None] | None = None
-        if context.cluster is not None:
-            from leveret.management.cluster.relay import Relay
+        self._relay: Relay | None = None
+        self._relay_server: RelayServer | None = None
+        if context.cluster is not None:  # A single node never imports the cluster's code.
+            from leveret.management.cluster import relay, server
 
-            self.shared.relay = Relay(self.shared, context.cluster, self._router, self._run)
+            self.shared.peers = self._relay = relay.Relay(self.shared, context.cluster)
+            self._relay_server = server.RelayServer(
+                self.shared, context.cluster, self._router, self._run
+            )
 
     async def start(self) -> None:
         self._sampling = asyncio.create_task(self.shared.sampler.run())
 
     def open_to_peers(self) -> None:
         """Once the plugins run, since a request may be for a route of theirs."""
-        if self.shared.relay is not None:
-            self.shared.relay.is_ready = True
+        if self._relay_server is not None:
+            self._relay_server.is_ready = True
 
     async def stop(self) -> None:
-        if self.shared.relay is not None:
-            self.shared.relay.is_ready = False
+        if self._relay_server is not None:
+            self._relay_server.is_ready = False
         if self._sampling is not None:
             self._sampling.cancel()
             await asyncio.gather(self._sampling, return_exceptions=True)
         self._server.pre_shutdown()
-        await self._server.shutdown(_GOODBYE_SECONDS)
+        await self._server.shutdown(_SHUTDOWN_SECONDS)
         for socket in list(self._sockets.open):
             socket.abort()
 
@@ -80,7 +90,7 @@ class Service:
         socket = cast(HttpSocket, request.protocol)
         socket.begin_answer()
         try:
-            return await self._answer(request, socket.is_private)
+            return await self._answer(request, is_private=socket.is_private)
         except Exception as error:
             failure = self._as_api_error(error)
             if request.writer.output_size or isinstance(error, ConnectionError):
@@ -89,48 +99,50 @@ class Service:
         finally:
             socket.end_answer()
 
-    async def _answer(self, request: web.BaseRequest, is_private: bool) -> web.StreamResponse:
+    async def _answer(self, request: web.BaseRequest, *, is_private: bool) -> web.StreamResponse:
         broker, shared = self._broker, self.shared
         broker.scheduler.read_clock()
         if is_console_path(request.rel_url.raw_path):  # A link on any page may lead here.
             return await self._console.answer(request)
         if not is_private:
-            guard.require_own_origin(request, self._context.host_names)
+            access.require_own_origin(request, self._context.host_names)
         if request.method in ("GET", "HEAD") and request.rel_url.raw_path in _REDIRECTS:
             return bodies.redirection(_REDIRECTS[request.rel_url.raw_path])
         raw_path, has_marks = request.rel_url.raw_path, request.query.get("names") == "marked"
-        route, path = self._router.find(request.method, raw_path, has_marks)
+        route, path = self._router.find(request.method, raw_path, has_marks=has_marks)
         user = broker.users.local_operator
         if not is_private:
-            user = await guard.identify(shared, request, route)
+            user = await access.identify(shared, request, route)
         query, reason = list(request.query.items()), request.headers.get("X-Reason")
-        asked = Asked(without_marks(raw_path) if has_marks else raw_path, query, reason, request)
-        call = Call(shared, asked, route, path, user)
-        guard.require_right(call)
+        info = RequestInfo(
+            without_marks(raw_path) if has_marks else raw_path, query, reason, request
+        )
+        call = Call(shared, info, route, path, user)
+        access.require_right(call)
         async with bodies.request_body(request, route, shared.large_bodies) as body:
-            guard.require_right(call)  # Reading the body may have taken long.
+            access.require_right(call)  # Reading the body may have taken long.
             call.body = body[0] if body else None
             etag = etag_header(call)  # First, so that it is never newer than the answer.
             async with conditions_met(call):
                 answer = await self._run_or_forward(call, body)
         if isinstance(answer, Listing):
-            if call.relay is not None and answer.involves_others():
-                answer = Stream[object](call.relay.list_chunks(call, answer))
+            if self._relay is not None and call.peers is self._relay and answer.spans_nodes():
+                answer = Stream[object](self._relay.list_chunks(call, answer))
             else:
                 answer = Stream[object](list_chunks(call, answer), etag)
         if isinstance(answer, Stream):
             return await bodies.stream_response(request, answer, route.media_type)
         if answer is None or isinstance(answer, Stored):
             return bodies.empty_response(answer)
-        return bodies.json_response(narrowed(call, answer), headers=etag)
+        return bodies.json_response(select_fields(call, answer), headers=etag)
 
     async def _run_or_forward(self, call: Call, body: list[object]) -> object:
         try:
             return await self._run(call, body)
-        except ElsewhereError as elsewhere:
-            if self.shared.relay is None:
+        except ForwardError as forward:
+            if self._relay is None:
                 raise
-            return await self.shared.relay.forward(call, elsewhere.nodes, body)
+            return await self._relay.forward(call, forward.nodes, body)
 
     async def _run(self, call: Call, body: list[object]) -> object:
         self._broker.scheduler.read_clock()

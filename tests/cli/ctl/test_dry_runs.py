@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.management.client import Api
-from tests.management.impact.asking import fill, length
+from tests.management.impact.dry_runs import fill, length
 
 LIMIT = {"name": "p", "pattern": "", "definition": {"max-length": 0}}
 

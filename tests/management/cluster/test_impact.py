@@ -5,7 +5,7 @@ import pytest
 from tests.cli.commands import Ctl
 from tests.cluster.harness import Cluster
 from tests.management.client import Api
-from tests.management.impact.asking import (
+from tests.management.impact.dry_runs import (
     DELAYING,
     HOUR_MS,
     confirm,

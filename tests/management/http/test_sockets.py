@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
-from leveret.management.http.sockets import HttpSocket, Sockets
+from leveret.management.http.sockets import HttpSocket, SocketRegistry
 from tests.support.waiting import DEADLINE_S
 
 
@@ -23,7 +23,7 @@ def with_sockets(sockets, scenario):
     async def run():
         http_server = web.Server(answer_for_ever)
         server = await asyncio.get_running_loop().create_server(
-            lambda: HttpSocket(http_server, sockets, False), "127.0.0.1", 0
+            lambda: HttpSocket(http_server, sockets, is_private=False), "127.0.0.1", 0
         )
         writers = []
 
@@ -46,7 +46,7 @@ def with_sockets(sockets, scenario):
     "sent", [b"", b"GET / HTTP/1.1\r\nHo", b"GET / HTTP/1.1\r\nHost: a\r\n\r\n"]
 )
 def test_a_client_that_stalls_is_cut_off(sent):
-    sockets = Sockets(open_max=10, patience_seconds=0.05)
+    sockets = SocketRegistry(open_max=10, timeout_seconds=0.05)
 
     async def stall(connect):
         reader, writer = await connect()
@@ -60,7 +60,7 @@ def test_a_client_that_stalls_is_cut_off(sent):
 
 
 def test_at_the_cap_the_longest_idle_connection_makes_room():
-    sockets = Sockets(open_max=2)
+    sockets = SocketRegistry(open_max=2)
 
     async def crowd(connect):
         oldest, *_ = [(await connect())[0] for _ in range(3)]
@@ -72,7 +72,7 @@ def test_at_the_cap_the_longest_idle_connection_makes_room():
 
 def test_a_waiting_login_is_abandoned_when_its_client_goes():
     async def leave(login):
-        link = HttpSocket(web.Server(None), Sockets(1), is_private=True)
+        link = HttpSocket(web.Server(None), SocketRegistry(1), is_private=True)
         ours, theirs = socket.socketpair()
         await asyncio.get_running_loop().connect_accepted_socket(lambda: link, ours)
         link.login = login

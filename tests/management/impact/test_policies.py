@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.management.impact.asking import confirm, dry_run, fill, length, notes, totals
+from tests.management.impact.dry_runs import confirm, dry_run, fill, length, notes, totals
 from tests.support.waiting import wait_until
 
 

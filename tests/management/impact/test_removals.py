@@ -3,7 +3,7 @@
 import pytest
 
 from tests.management.client import escaped
-from tests.management.impact.asking import (
+from tests.management.impact.dry_runs import (
     DELAYING,
     HOUR_MS,
     confirm,

@@ -2,7 +2,7 @@
 
 import tracemalloc
 
-from leveret.management.statistics.history import History, Span
+from leveret.management.statistics.history import History, SampleRange
 
 START = 1_000_000
 
@@ -40,7 +40,7 @@ def test_samples_go_back_to_the_start_and_add_up_over_objects():
     history = History(1, START)
     for seconds in (0, 5, 10):
         sample(history, seconds, {"q": seconds, "r": seconds})
-    shown = details(history, 11, 22, Span(60_000, 5000), ("q", "r"))
+    shown = details(history, 11, 22, SampleRange(60_000, 5000), ("q", "r"))
     assert [(each.timestamp - START, each.sample) for each in shown.samples] == [
         (11_000, 22), (5000, 10), (0, 0),
     ]  # fmt: skip
@@ -51,7 +51,7 @@ def test_an_object_that_is_gone_is_forgotten():
     history = History(1, START)
     for seconds, readings in ((0, {}), (5, {"q": 7}), (10, {"q": 7}), (15, {})):
         sample(history, seconds, readings)
-    assert details(history, 16, 0, Span(10_000, 5000)).avg == 0
+    assert details(history, 16, 0, SampleRange(10_000, 5000)).avg == 0
 
 
 def test_many_busy_objects_keep_their_rates_in_bounded_memory():
@@ -66,6 +66,6 @@ def test_many_busy_objects_keep_their_rates_in_bounded_memory():
     used, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert used < 8 << 20
-    shown = history.figures([7], [1500] * width, START + 150_000, Span(600_000, 5000))[1]
+    shown = history.figures([7], [1500] * width, START + 150_000, SampleRange(600_000, 5000))[1]
     assert shown.rate == 10
     assert 2 < len(shown.samples) < 30

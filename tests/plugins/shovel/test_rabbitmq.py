@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.management.impact.asking import dry_run
+from tests.management.impact.dry_runs import dry_run
 from tests.plugins.shovel.sides import Side
 from tests.support.process import BrokerProcess
 from tests.support.rabbitmq import RabbitMq

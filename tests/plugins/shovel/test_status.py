@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.management.impact.asking import dry_run, notes, totals
+from tests.management.impact.dry_runs import dry_run, notes, totals
 from tests.plugins.shovel.sides import value
 from tests.support.waiting import wait_until
 

@@ -13,56 +13,56 @@ import operator
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
 from leveret.cluster.errors import PeerDownError
-from leveret.management.cluster.errands import PART_BYTES, Part, Row, Window
+from leveret.management.cluster.wire import PART_BYTES, ResponsePart, Row, RowRange
 from leveret.management.errors import bad_request
 from leveret.management.handling import listing as local
 from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing
 from leveret.management.json_codec import to_json
-from leveret.management.statistics.shares import with_shares
+from leveret.management.statistics.aggregation import aggregate
 
-if TYPE_CHECKING:
-    from leveret.management.cluster.relay import Relay
+# Asks a node for its rows. It raises `PeerDownError` if the node gives none.
+Fetch = Callable[[str, RowRange], AsyncGenerator[ResponsePart, None]]
 
 _ROWS_PER_PART = 512
-_SHARES_BYTES_MAX = 64 << 20
+_SUMMED_BYTES_MAX = 64 << 20
 
 
-async def chunks(relay: Relay, call: Call, listing: Listing[Any]) -> AsyncGenerator[bytes, None]:
-    listing = replace(listing, items=await local.all_of(call, listing.items))
-    if listing.sums:
-        made = local.list_chunks(call, await _summed(relay, call, listing))
+async def chunks(fetch: Fetch, call: Call, listing: Listing[Any]) -> AsyncGenerator[bytes, None]:
+    listing = replace(listing, items=await local.collect_items(call, listing.items))
+    if listing.summed_fields:
+        made = local.list_chunks(call, await _summed(fetch, call, listing))
     else:
-        made = (_page_chunks if "page" in call.query else _all_chunks)(relay, call, listing)
+        made = (_page_chunks if "page" in call.query else _all_chunks)(fetch, call, listing)
     async with contextlib.aclosing(made):
         async for chunk in made:
             yield chunk
 
 
-async def own_parts(
-    call: Call, listing: Listing[Any], window: Window, node: str | None = None
-) -> AsyncGenerator[Part, None]:
+async def local_parts(
+    call: Call, listing: Listing[Any], row_range: RowRange, node: str | None = None
+) -> AsyncGenerator[ResponsePart, None]:
     """Of the items that live on `node`, which by default is this one."""
     node = node or call.node
-    items = await local.living_on(call, listing, node)
-    if listing.is_idle is not None:
-        items = [item async for item in call.pacer.each(items) if not listing.is_idle(item)]
-    part, size = Part(total=len(items)), 0
+    items = await local.items_owned_by(call, listing, node)
+    if listing.is_zero is not None:
+        items = [item async for item in call.pacer.iterate(items) if not listing.is_zero(item)]
+    part, size = ResponsePart(total=len(items)), 0
     items = await local.filtered(call, listing, items)
     part.filtered = len(items)
-    items = await local.in_order(call, listing, items, window.stop or len(items))
+    items = await local.in_order(call, listing, items, row_range.stop or len(items))
     key_of, present = _key_maker(call, listing), local.presenter(call, listing)
-    async for item in call.pacer.each(items[window.start : window.stop]):
+    async for item in call.pacer.iterate(items[row_range.start : row_range.stop]):
         if size > PART_BYTES or len(part.rows) == _ROWS_PER_PART:
             yield part
-            part, size = Part(), 0
+            part, size = ResponsePart(), 0
         part.rows.append(
-            Row(key_of(item), b"" if window.keys_only else to_json(present(item)), node)
+            Row(key_of(item), b"" if row_range.keys_only else to_json(present(item)), node)
         )
         size += len(part.rows[-1].json)
     part.is_last = True
@@ -70,9 +70,9 @@ async def own_parts(
 
 
 async def _all_chunks(
-    relay: Relay, call: Call, listing: Listing[Any]
+    fetch: Fetch, call: Call, listing: Listing[Any]
 ) -> AsyncGenerator[bytes, None]:
-    async with _merging(relay, call, listing, lambda _: Window()) as merge:
+    async with _merging(fetch, call, listing, lambda _: RowRange()) as merge:
         separator = b""
         yield b"["
         while rows := await merge.next_rows():
@@ -82,16 +82,18 @@ async def _all_chunks(
 
 
 async def _page_chunks(
-    relay: Relay, call: Call, listing: Listing[Any]
+    fetch: Fetch, call: Call, listing: Listing[Any]
 ) -> AsyncGenerator[bytes, None]:
-    number, size = local.page_asked(call)
+    number, size = local.requested_page(call)
     before, passed = (number - 1) * size, Counter[str]()
     if before:
-        async with _merging(relay, call, listing, lambda _: Window(0, before, True)) as merge:
+        async with _merging(
+            fetch, call, listing, lambda _: RowRange(stop=before, keys_only=True)
+        ) as merge:
             while passed.total() < before and (rows := await merge.next_rows()):
                 passed.update([row.node for row in rows[: before - passed.total()]])
     async with _merging(
-        relay, call, listing, lambda node: Window(passed[node], passed[node] + size)
+        fetch, call, listing, lambda node: RowRange(passed[node], passed[node] + size)
     ) as merge:
         page, shown = local.page_of(call, merge.total, merge.filtered), list[Row]()
         while len(shown) < size and (rows := await merge.next_rows()):
@@ -101,14 +103,18 @@ async def _page_chunks(
 
 
 class _Merge:
-    def __init__(self, sources: list[AsyncGenerator[Part, None]], is_reversed: bool) -> None:
-        self._ahead: dict[AsyncGenerator[Part, None], list[Row]] = {each: [] for each in sources}
+    def __init__(
+        self, sources: list[AsyncGenerator[ResponsePart, None]], *, is_reversed: bool
+    ) -> None:
+        self._buffered: dict[AsyncGenerator[ResponsePart, None], list[Row]] = {
+            each: [] for each in sources
+        }
         self._is_reversed = is_reversed
         self.total = self.filtered = 0
 
     async def fill(self) -> None:
         """All at once, so that a node that is slow to fail is waited for once."""
-        empty = [source for source, rows in self._ahead.items() if not rows]
+        empty = [source for source, rows in self._buffered.items() if not rows]
         for outcome in await asyncio.gather(*map(self._pull, empty), return_exceptions=True):
             if outcome is not None:
                 raise outcome
@@ -116,34 +122,34 @@ class _Merge:
     async def next_rows(self) -> list[Row]:
         """Empty at the end. A figure may have changed since its node sorted by it."""
         await self.fill()
-        if not self._ahead:
+        if not self._buffered:
             return []
         least, is_beyond = (max, operator.lt) if self._is_reversed else (min, operator.gt)
-        edge, due = least([rows[-1].key for rows in self._ahead.values()]), list[Row]()
-        for rows in self._ahead.values():
+        edge, due = least([rows[-1].key for rows in self._buffered.values()]), list[Row]()
+        for rows in self._buffered.values():
             beyond = (at for at, row in enumerate(rows) if is_beyond(row.key, edge))
             cut = len(rows) if rows[-1].key is edge else next(beyond, len(rows))
             due += rows[:cut]
             del rows[:cut]
         return sorted(due, key=lambda row: row.key, reverse=self._is_reversed)
 
-    async def _pull(self, source: AsyncGenerator[Part, None]) -> None:
+    async def _pull(self, source: AsyncGenerator[ResponsePart, None]) -> None:
         async for part in source:
             self.total, self.filtered = self.total + part.total, self.filtered + part.filtered
             if part.rows:
-                self._ahead[source] = part.rows
+                self._buffered[source] = part.rows
                 return
-        del self._ahead[source]
+        del self._buffered[source]
 
 
 @contextlib.asynccontextmanager
 async def _merging(
-    relay: Relay, call: Call, listing: Listing[Any], window_of: Callable[[str], Window]
+    fetch: Fetch, call: Call, listing: Listing[Any], range_of: Callable[[str], RowRange]
 ) -> AsyncIterator[_Merge]:
-    sources = [_parts_of(relay, call, listing, node, window_of(node)) for node in call.others]
-    sources.append(own_parts(call, listing, window_of(call.node)))
+    sources = [_parts_of(fetch, call, listing, node, range_of(node)) for node in call.other_nodes]
+    sources.append(local_parts(call, listing, range_of(call.node)))
     try:
-        merge = _Merge(sources, call.flag("sort_reverse"))
+        merge = _Merge(sources, is_reversed=call.flag("sort_reverse"))
         await merge.fill()
         yield merge
     finally:
@@ -152,47 +158,47 @@ async def _merging(
 
 
 async def _parts_of(
-    relay: Relay, call: Call, listing: Listing[Any], node: str, window: Window
-) -> AsyncGenerator[Part, None]:
+    fetch: Fetch, call: Call, listing: Listing[Any], node: str, row_range: RowRange
+) -> AsyncGenerator[ResponsePart, None]:
     given: set[object] = set()  # The last of a key's parts tells items with a home apart.
     try:
-        async with contextlib.aclosing(relay.share(call, node, window)) as parts:
+        async with contextlib.aclosing(fetch(node, row_range)) as parts:
             async for part in parts:
-                if listing.home is not None:
+                if listing.owner_node is not None:
                     given.update([row.key[-1] for row in part.rows])
                 yield part
     except PeerDownError:
-        if listing.home is not None:
-            async for part in own_parts(call, listing, window, node):
+        if listing.owner_node is not None:
+            async for part in local_parts(call, listing, row_range, node):
                 rest = [row for row in part.rows if row.key[-1] not in given]
-                yield Part(rows=rest) if given else part
+                yield ResponsePart(rows=rest) if given else part
 
 
-async def _summed(relay: Relay, call: Call, listing: Listing[Any]) -> Listing[Any]:
+async def _summed(fetch: Fetch, call: Call, listing: Listing[Any]) -> Listing[Any]:
     """Every node has every item. The others send those for which they have something to add."""
-    shares: dict[object, list[bytes]] = {}
+    results: dict[object, list[bytes]] = {}
     size = 0
 
     async def collect(node: str) -> None:
         nonlocal size
         with contextlib.suppress(PeerDownError):
-            async with contextlib.aclosing(relay.share(call, node, Window(), True)) as parts:
+            async with contextlib.aclosing(fetch(node, RowRange())) as parts:
                 async for part in parts:
                     for row in part.rows:
-                        shares.setdefault(row.key[-1], []).append(row.json)
+                        results.setdefault(row.key[-1], []).append(row.json)
                         size += len(row.json)
-                    if size > _SHARES_BYTES_MAX:
+                    if size > _SUMMED_BYTES_MAX:
                         raise bad_request("the answer is too large; ask for fewer names or samples")
 
     order = listing.order
     assert order is not None
 
     def view(call: Call, item: Any) -> Any:
-        own, theirs = listing.view(call, item), shares.get(_portable(order(item)), [])
-        decoded = [msgspec.json.decode(share, type=type(own)) for share in theirs]
-        return with_shares(own, decoded, listing.sums)
+        local_view, remote = listing.view(call, item), results.get(_portable(order(item)), [])
+        decoded = [msgspec.json.decode(row, type=type(local_view)) for row in remote]
+        return aggregate(local_view, decoded, listing.summed_fields)
 
-    await asyncio.gather(*map(collect, call.others))
+    await asyncio.gather(*map(collect, call.other_nodes))
     return replace(listing, view=view)
 
 

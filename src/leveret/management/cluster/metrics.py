@@ -15,7 +15,7 @@ _HEAD = re.compile(rb"^(# HELP .*\n# TYPE .*\n)", re.MULTILINE)
 _NAME_END = re.compile(rb"[{ ]")
 
 
-class _Text:
+class _NodeScrape:
     """One node's, read a run of whole lines at a time."""
 
     def __init__(self, node: str, chunks: AsyncGenerator[bytes, None]) -> None:
@@ -39,9 +39,9 @@ class _Text:
         """The series under the head that is next."""
         self._pieces.pop()
         while (run := await self.peek()) and not run.startswith(b"#"):
-            yield self._labelled(self._pieces.pop())
+            yield self._with_node_label(self._pieces.pop())
 
-    def _labelled(self, run: bytes) -> bytes:
+    def _with_node_label(self, run: bytes) -> bytes:
         name = _NAME_END.split(run, 1)[0]
         start, label = b"\n" + name, self._label
         run = (b"\n" + run).replace(start + b"{", start + label[:-1] + b",")
@@ -52,7 +52,7 @@ async def merged(sources: dict[str, AsyncGenerator[bytes, None]]) -> AsyncGenera
     async with contextlib.AsyncExitStack() as stack:
         for source in sources.values():
             stack.push_async_callback(source.aclose)
-        texts = {node: _Text(node, source) for node, source in sources.items()}
+        texts = {node: _NodeScrape(node, source) for node, source in sources.items()}
         firsts = await asyncio.gather(*[text.peek() for text in texts.values()])
         if any(firsts):
             pairs = zip(texts, firsts, strict=True)

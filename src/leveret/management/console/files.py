@@ -53,7 +53,7 @@ class ConsoleFiles:
         if request.method not in ("GET", "HEAD"):
             raise ApiError(405, Problem("method_not_allowed", "Use GET"), {"Allow": "GET"})
         if not self._by_path:
-            self._by_path = await self._context.off_loop(_read_all)
+            self._by_path = await self._context.run_in_thread(_read_all)
         file = found(self._by_path.get(request.rel_url.raw_path))
         headers = _HEADERS | {"ETag": f'"{file.etag}"'}
         if any(known.value in (file.etag, "*") for known in request.if_none_match or ()):

@@ -87,7 +87,7 @@ def read_parameter(vhost: str, component: str, name: str, value: object) -> Para
         limit_fields(VHOST_LIMITS, limits)
         return VhostLimits(vhost, limits)
     if component == OPERATOR_POLICY_COMPONENT:
-        return Policy(from_json(text, PolicyBody).record(vhost, name, True)).record
+        return Policy(from_json(text, PolicyBody).record(vhost, name, operator=True)).record
     if vhost:
         require_name("component", component)
     if component == "policy":

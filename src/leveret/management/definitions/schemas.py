@@ -123,7 +123,7 @@ class PolicyBody(Struct, kw_only=True):
     priority: int | float = 0
     apply_to: str = field(default="all", name="apply-to")
 
-    def record(self, vhost: str, name: str, operator: bool) -> PolicyRecord:
+    def record(self, vhost: str, name: str, *, operator: bool) -> PolicyRecord:
         require_shallow(self.definition)
         require_valid_mirroring(self.definition)
         priority = int(self.priority)

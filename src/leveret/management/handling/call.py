@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from aiohttp import web
 
@@ -14,18 +14,16 @@ from leveret.broker.access.users import ADMINISTRATOR, MONITORING, User
 from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.faults import call_guarded
 from leveret.broker.session.client import Client
+from leveret.broker.session.subscription import Subscription
 from leveret.management.context import Context
-from leveret.management.errors import ElsewhereError, bad_request, found, outside_vhost
-from leveret.management.handling.pacing import Pacer
+from leveret.management.errors import ForwardError, bad_request, found, outside_vhost
+from leveret.management.handling.recent_moves import RecentMoves
 from leveret.management.http.routing import Route
 from leveret.management.http.tokens import Tokens
-from leveret.management.messages.moves import Moves
-from leveret.management.statistics.history import TOTAL_HISTORY_SECONDS, Span
+from leveret.management.pacing import Pacer
+from leveret.management.statistics.history import TOTAL_HISTORY_SECONDS, SampleRange
 from leveret.management.statistics.sampler import Sampler
 from leveret.runtime.future import Future
-
-if TYPE_CHECKING:
-    from leveret.management.cluster.relay import Relay
 
 _SAMPLES_MAX = 720
 _LARGE_BODIES_AT_ONCE = 2
@@ -33,28 +31,58 @@ _LARGE_BODIES_AT_ONCE = 2
 _T = TypeVar("_T")
 
 
-class Shared:
+class PeerNodes:
+    """The other nodes, as a handler sees them. This class has none; in a cluster it is `Relay`."""
+
+    def names(self) -> list[str]:
+        return []
+
+    def is_up(self, node: str) -> bool:
+        return False
+
+    async def ask(self, node: str, topic: str, question: object, kind: type[_T]) -> _T | None:
+        """Return a node's answer, or None if it is down, too slow, or lacks the topic."""
+        return None
+
+    async def gather(
+        self, call: Call, kind: type[_T], nodes: Sequence[str], query: Sequence[tuple[str, str]]
+    ) -> dict[str, _T]:
+        return {}
+
+    async def standby_consumers(self, consumers: list[Subscription]) -> set[Subscription]:
+        """Return those that wait behind a single active consumer, on another node's queue."""
+        return set()
+
+    def metric_chunks(
+        self, call: Call, local: AsyncGenerator[bytes, None]
+    ) -> AsyncGenerator[bytes, None]:
+        """Merge this node's metrics with those of the others."""
+        return local
+
+
+class SharedState:
     """What outlasts a request."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
+        self.broker = context.broker
         self.pacer = Pacer(context.broker.scheduler)
         self.sampler = Sampler(context, self.pacer)
         self.tokens = Tokens()
-        self.moves = Moves()
+        self.moves = RecentMoves()
         self.importing = asyncio.Lock()
         self.conditional_changes = asyncio.Lock()
         # So that two requests cannot each remove one of the last two administrators.
         self.user_changes = asyncio.Lock()
         self.large_bodies = asyncio.Semaphore(_LARGE_BODIES_AT_ONCE)
         self.browsing = asyncio.Semaphore(_LARGE_BODIES_AT_ONCE)
-        self.relay: Relay | None = None  # In a cluster.
+        self.peers = PeerNodes()
         self.logins_at_reset: Counter[tuple[str, bool]] = Counter()
 
     def logins(self) -> Counter[tuple[str, bool]]:
         """By protocol, and by whether they succeeded."""
         counts = Counter({(protocol, True): 0 for protocol in ("amqp091", "http")})
-        for (protocol, succeeded), count in self.context.broker.logins.outcomes.items():
+        for (protocol, succeeded), count in self.broker.logins.outcomes.items():
             name = protocol.partition(" ")[0].lower()  # Without its version.
             counts["amqp091" if name == "amqp" else name, succeeded] += count
         return counts
@@ -64,13 +92,12 @@ class Shared:
 
     def perform(self, action: Callable[[], _T]) -> _T:
         """Make a call into the broker, after the dispatching that it could observe."""
-        broker = self.context.broker
-        call_guarded(broker.scheduler, broker.dispatcher.run)
-        return call_guarded(broker.scheduler, action)
+        call_guarded(self.broker.scheduler, self.broker.dispatcher.run)
+        return call_guarded(self.broker.scheduler, action)
 
     async def run(self, operation: Coroutine[Any, Any, _T]) -> _T:
         """Run a coroutine of the broker's core. It is cancelled if the calling task is."""
-        scheduler = self.context.broker.scheduler
+        scheduler = self.broker.scheduler
         future: Future[_T] | None = None
         try:
             future = self.perform(lambda: scheduler.spawn(operation))
@@ -91,7 +118,7 @@ class Shared:
 
 
 @dataclass(frozen=True)
-class Asked:
+class RequestInfo:
     """As much of a request as another node needs to answer it."""
 
     raw_path: str
@@ -102,62 +129,58 @@ class Asked:
 
 class Call:
     def __init__(
-        self,
-        shared: Shared,
-        asked: Asked,
-        route: Route,
-        path: dict[str, str],
-        user: User,
+        self, shared: SharedState, info: RequestInfo, route: Route, path: dict[str, str], user: User
     ) -> None:
         self.shared = shared
         self.context = shared.context
-        self.broker = shared.context.broker
+        self.broker = shared.broker
         self.node = self.broker.options.node_name
         self.pacer = shared.pacer
         self.sampler = shared.sampler
-        self.asked = asked
+        self.perform, self.run, self.attempt = shared.perform, shared.run, shared.attempt
+        self.info = info
         self.route = route
-        self.query = dict(reversed(asked.query))  # The first of a name counts.
+        self.query = dict(reversed(info.query))  # The first of a name counts.
         self.path = path  # The values of the route's `{variables}`.
         self.user = user
         self.body: object = None  # Once it has been read.
-        self.is_relayed = asked.request is None
-        is_alone = self.is_relayed or self.query.get("scope") == "node"
-        self.relay = None if is_alone else shared.relay  # If it answers for the whole cluster.
-        self.others = [] if self.relay is None else self.relay.others()
-        self.message_span = self._span("msg_rates")
-        self.length_span = self._span("lengths")
-        self.data_span = self._span("data_rates")
-        self.node_span = self._span("node_stats")
+        self.is_relayed = info.request is None
+        is_node_scoped = self.is_relayed or self.query.get("scope") == "node"
+        self.peers = (
+            PeerNodes() if is_node_scoped else shared.peers
+        )  # Those that the answer covers.
+        self.other_nodes = self.peers.names()
+        self.message_range = self._sample_range("msg_rates")
+        self.length_range = self._sample_range("lengths")
+        self.data_range = self._sample_range("data_rates")
+        self.node_range = self._sample_range("node_stats")
 
     @property
     def request(self) -> web.BaseRequest:
-        assert self.asked.request is not None
-        return self.asked.request
+        assert self.info.request is not None
+        return self.info.request
 
     def members(self) -> list[str]:
         """Every node of the cluster, whether or not it runs."""
-        relay = self.shared.relay
-        return sorted([self.node, *([] if relay is None else relay.others())])
+        return sorted([self.node, *self.shared.peers.names()])
 
-    def require_at(self, node: str) -> None:
+    def forward_if_remote(self, node: str) -> None:
         """Unless that is this node, the handler ends here, and runs there for the same user."""
         if node != self.node:
-            raise ElsewhereError([node] if node in self.members() else [])
+            raise ForwardError([node] if node in self.members() else [])
 
     async def gather(
         self,
         kind: type[_T],
         nodes: Sequence[str] | None = None,
-        more: Sequence[tuple[str, str]] = (),
+        query: Sequence[tuple[str, str]] = (),
     ) -> dict[str, _T]:
         """What the other nodes that are up answer for themselves. `more` is added to the query."""
-        if self.relay is None:
-            return {}
-        return await self.relay.gather(self, kind, self.others if nodes is None else nodes, more)
+        nodes = self.other_nodes if nodes is None else nodes
+        return await self.peers.gather(self, kind, nodes, query)
 
     def all_values(self, name: str) -> list[str]:
-        return [value for key, value in self.asked.query if key == name]
+        return [value for key, value in self.info.query if key == name]
 
     def now_ms(self) -> int:
         return self.broker.scheduler.now_ms
@@ -177,13 +200,13 @@ class Call:
 
     def vhosts(self) -> list[VirtualHost]:
         """The one in the path, or else all whose contents the user may see."""
-        return self._visible_vhosts(self.user.has_tag(ADMINISTRATOR))
+        return self._visible_vhosts(sees_all=self.user.has_tag(ADMINISTRATOR))
 
-    def watched_vhosts(self) -> list[VirtualHost]:
+    def monitored_vhosts(self) -> list[VirtualHost]:
         """Likewise, for totals, limits and connections, which monitoring sees everywhere."""
-        return self._visible_vhosts(self.monitors())
+        return self._visible_vhosts(sees_all=self.can_monitor())
 
-    def monitors(self) -> bool:
+    def can_monitor(self) -> bool:
         return self.user.has_tag(MONITORING, ADMINISTRATOR)
 
     def client(self) -> Client:
@@ -195,16 +218,7 @@ class Call:
             await self.context.wait(pending)
             self.broker.scheduler.read_clock()
 
-    def perform(self, action: Callable[[], _T]) -> _T:
-        return self.shared.perform(action)
-
-    async def run(self, operation: Coroutine[Any, Any, _T]) -> _T:
-        return await self.shared.run(operation)
-
-    async def attempt(self, action: Callable[[], Any]) -> Any:
-        return await self.shared.attempt(action)
-
-    def _visible_vhosts(self, sees_all: bool) -> list[VirtualHost]:
+    def _visible_vhosts(self, *, sees_all: bool) -> list[VirtualHost]:
         if "vhost" not in self.path:
             vhosts = sorted(self.broker.vhosts.items())
             return [vhost for name, vhost in vhosts if sees_all or self.user.can_access_vhost(name)]
@@ -213,7 +227,7 @@ class Call:
             raise outside_vhost()
         return [vhost]
 
-    def _span(self, prefix: str) -> Span | None:
+    def _sample_range(self, prefix: str) -> SampleRange | None:
         if f"{prefix}_age" not in self.query or f"{prefix}_incr" not in self.query:
             return None
         age = min(self.integer(f"{prefix}_age", 0), TOTAL_HISTORY_SECONDS)
@@ -221,7 +235,7 @@ class Call:
         if not step or age // step > _SAMPLES_MAX:
             reason = f"{prefix}_age and {prefix}_incr may ask for {_SAMPLES_MAX} samples"
             raise bad_request(reason, "invalid_range_parameters")
-        return Span(age * 1000, step * 1000)
+        return SampleRange(age * 1000, step * 1000)
 
 
 def whole_number(name: str, text: str) -> int:

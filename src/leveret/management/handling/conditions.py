@@ -47,13 +47,13 @@ def require_conditions(call: Call) -> None:
 
 
 def _is_conditional(call: Call) -> bool:
-    if call.route.version is None or call.route.method == "GET" or call.is_relayed:
+    if call.route.etag_source is None or call.route.method == "GET" or call.is_relayed:
         return False
     return "If-Match" in call.request.headers or "If-None-Match" in call.request.headers
 
 
 def _entity_tag(call: Call) -> str | None:
-    definition = None if call.route.version is None else call.route.version(call)
+    definition = None if call.route.etag_source is None else call.route.etag_source(call)
     if definition is None:
         return None
     return f'"{hashlib.sha256(to_json(definition)).hexdigest()[:32]}"'

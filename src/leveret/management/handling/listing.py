@@ -17,8 +17,8 @@ PAGE_SIZE_MAX = 500
 _PAGE_SIZE = 100
 _COLUMNS_MAX = 200
 _SELECTED_MAX = 1000  # The early pages of a long list are picked out without sorting the rest.
-_QUICK_BATCH = 128
-_SLOW_BATCH = 8
+_CHEAP_BATCH = 128
+_COSTLY_BATCH = 8
 
 _NUMBERS = (int, float)
 
@@ -43,18 +43,24 @@ class Listing(Generic[_V]):
     view: Callable[[Call, Any], _V]
     order: Callable[[Any], Any] | None = None  # By default, that of `items`.
     # Fields that can be had without making the whole view.
-    quick: Mapping[str, Callable[[Any], object]] = field(default_factory=dict)
+    cheap_fields: Mapping[str, Callable[[Any], object]] = field(default_factory=dict)
     columns: list[str] | None = None  # Unless the request names some.
-    keeps: Callable[[Any], bool] | None = None  # A filter that the route itself offers.
-    text: Callable[[Any], str] | None = None  # What `search` reads; by default the view's texts.
+    predicate: Callable[[Any], bool] | None = None  # A filter that the route itself offers.
+    search_text: Callable[[Any], str] | None = (
+        None  # What `search` reads; by default the view's texts.
+    )
     # In a cluster, one of these three says how the nodes' lists make one. Each needs `order`.
-    is_spread: bool = False  # Each node has items of its own.
-    home: Callable[[Any], str] | None = None  # All know every item, and this node its figures.
-    sums: tuple[str, ...] = ()  # All have every item, and a share in these fields.
-    is_idle: Callable[[Any], bool] | None = None  # With `sums`: this node's share is nothing.
+    is_per_node: bool = False  # Each node has items of its own.
+    owner_node: Callable[[Any], str] | None = (
+        None  # All know every item, and this node its figures.
+    )
+    summed_fields: tuple[str, ...] = ()  # All have every item, and a share in these fields.
+    is_zero: Callable[[Any], bool] | None = (
+        None  # With `summed_fields`: this node's share is nothing.
+    )
 
-    def involves_others(self) -> bool:
-        return self.is_spread or self.home is not None or bool(self.sums)
+    def spans_nodes(self) -> bool:
+        return self.is_per_node or self.owner_node is not None or bool(self.summed_fields)
 
 
 def by_names(*names: str) -> str:
@@ -67,7 +73,7 @@ def listed(views: Iterable[_V]) -> Listing[_V]:
 
 
 async def list_chunks(call: Call, listing: Listing[object]) -> AsyncGenerator[bytes, None]:
-    items = await living_on(call, listing, call.node)
+    items = await items_owned_by(call, listing, call.node)
     total = len(items)
     items = await filtered(call, listing, items)
     page = page_of(call, total, len(items)) if "page" in call.query else None
@@ -82,45 +88,45 @@ async def list_chunks(call: Call, listing: Listing[object]) -> AsyncGenerator[by
     yield closing
 
 
-async def all_of(call: Call, items: Iterable[Any]) -> list[Any]:
+async def collect_items(call: Call, items: Iterable[Any]) -> list[Any]:
     found: list[Any] = []
-    async for batch in call.pacer.batches(items, _QUICK_BATCH):
+    async for batch in call.pacer.batches(items, _CHEAP_BATCH):
         found += batch
     return found
 
 
-async def living_on(call: Call, listing: Listing[object], node: str) -> list[Any]:
-    items, home = await all_of(call, listing.items), listing.home
-    if home is None or call.context.cluster is None:
+async def items_owned_by(call: Call, listing: Listing[object], node: str) -> list[Any]:
+    items, owner_of = await collect_items(call, listing.items), listing.owner_node
+    if owner_of is None or call.context.cluster is None:
         return items
     rest = set(call.members()) - {node}
     if node == call.node and not call.is_relayed:  # With any whose node has been forgotten.
-        return await _kept(call, items, lambda item: home(item) not in rest, 4 * _QUICK_BATCH)
-    return await _kept(call, items, lambda item: home(item) == node, 4 * _QUICK_BATCH)
+        return await _kept(call, items, lambda item: owner_of(item) not in rest, 4 * _CHEAP_BATCH)
+    return await _kept(call, items, lambda item: owner_of(item) == node, 4 * _CHEAP_BATCH)
 
 
 async def array_chunks(call: Call, values: Iterable[object]) -> AsyncIterator[bytes]:
     """A None is passed over."""
     yield b"["
     separator = b""
-    async for value in call.pacer.each(values):
+    async for value in call.pacer.iterate(values):
         if value is not None:
             yield separator + to_json(value)
             separator = b","
     yield b"]"
 
 
-def narrowed(call: Call, view: object) -> object:
+def select_fields(call: Call, view: object) -> object:
     """One object, as `columns` and `disable_stats` ask."""
     return presenter(call, listed([]))(view) if isinstance(view, Struct) else view
 
 
 async def filtered(call: Call, listing: Listing[object], items: list[Any]) -> list[Any]:
-    if listing.keeps is not None:
-        items = await _kept(call, items, listing.keeps, _SLOW_BATCH)
+    if listing.predicate is not None:
+        items = await _kept(call, items, listing.predicate, _COSTLY_BATCH)
     if search := call.query.get("search", "").lower():
-        text_of = listing.text or (lambda item: _text_of(listing.view(call, item)))
-        size = _QUICK_BATCH if listing.text else _SLOW_BATCH
+        text_of = listing.search_text or (lambda item: _text_of(listing.view(call, item)))
+        size = _CHEAP_BATCH if listing.search_text else _COSTLY_BATCH
         items = await _kept(call, items, lambda item: search in text_of(item).lower(), size)
     wanted = call.query.get("name")
     if not wanted:
@@ -141,10 +147,12 @@ async def filtered(call: Call, listing: Listing[object], items: list[Any]) -> li
         raise bad_request("the pattern in 'name' takes too long to match") from None
 
 
-async def _kept(call: Call, items: list[Any], keeps: Callable[[Any], bool], size: int) -> list[Any]:
+async def _kept(
+    call: Call, items: list[Any], predicate: Callable[[Any], bool], size: int
+) -> list[Any]:
     kept: list[Any] = []
     async for batch in call.pacer.batches(items, size):
-        kept += filter(keeps, batch)
+        kept += filter(predicate, batch)
     return kept
 
 
@@ -154,7 +162,7 @@ def _text_of(view: object) -> str:
 
 
 def _batch_size(listing: Listing[object], column: str | None) -> int:
-    return _QUICK_BATCH if not column or column in listing.quick else _SLOW_BATCH
+    return _CHEAP_BATCH if not column or column in listing.cheap_fields else _COSTLY_BATCH
 
 
 async def in_order(
@@ -165,7 +173,9 @@ async def in_order(
     value_of = getter(call, listing, column or "")
     if order is not None and needed <= _SELECTED_MAX < len(items):
         key = (lambda item: (*rank(value_of(item)), order(item))) if column else order
-        return await call.pacer.least(items, key, needed, reverse, _batch_size(listing, column))
+        return await call.pacer.smallest(
+            items, key, needed, reverse=reverse, batch_size=_batch_size(listing, column)
+        )
     if order is not None:
         items = await call.pacer.sort(items, order)
     if column:
@@ -184,7 +194,7 @@ def rank(value: object) -> tuple[int, object]:
     return (0, 0) if value is UNSET else (3, to_json(value))
 
 
-def page_asked(call: Call) -> tuple[int, int]:
+def requested_page(call: Call) -> tuple[int, int]:
     """Its number and its size."""
     number, size = call.integer("page", 1), call.integer("page_size", _PAGE_SIZE)
     if not number or not 1 <= size <= PAGE_SIZE_MAX:
@@ -194,7 +204,7 @@ def page_asked(call: Call) -> tuple[int, int]:
 
 
 def page_of(call: Call, total: int, count: int) -> Page[object]:
-    number, size = page_asked(call)
+    number, size = requested_page(call)
     pages = -(-count // size)
     if number > max(pages, 1):
         reason = f"Page out of range, page: {number} page size: {size}, len: {count}"
@@ -205,11 +215,13 @@ def page_of(call: Call, total: int, count: int) -> Page[object]:
 
 def getter(call: Call, listing: Listing[object], column: str) -> Callable[[Any], object]:
     path = column.split(".")
-    return listing.quick.get(column) or (lambda item: _follow(listing.view(call, item), path))
+    return listing.cheap_fields.get(column) or (
+        lambda item: _follow(listing.view(call, item), path)
+    )
 
 
 def presenter(call: Call, listing: Listing[object]) -> Callable[[Any], object]:
-    view, quick = listing.view, listing.quick
+    view, cheap_fields = listing.view, listing.cheap_fields
     columns = [name for name in call.query.get("columns", "").split(",") if name] or listing.columns
     if not columns:
         if call.flag("disable_stats"):
@@ -217,8 +229,8 @@ def presenter(call: Call, listing: Listing[object]) -> Callable[[Any], object]:
         return lambda item: view(call, item)
     if len(columns) > _COLUMNS_MAX or max(name.count(".") for name in columns) > 16:
         raise bad_request("'columns' names too many fields")
-    if all(name in quick and "." not in name for name in columns):
-        readers = {name: quick[name] for name in columns}
+    if all(name in cheap_fields and "." not in name for name in columns):
+        readers = {name: cheap_fields[name] for name in columns}
         return lambda item: {name: read(item) for name, read in readers.items()}
     tree = _tree([name.split(".") for name in columns])
     return lambda item: _pick(view(call, item), tree)
@@ -250,17 +262,14 @@ def _follow(value: object, path: list[str]) -> object:
 
 
 def _field(value: object, name: str) -> object:
-    if isinstance(value, Struct) and name in _json_names(value):
-        return getattr(value, value.__struct_fields__[_json_names(value).index(name)])
+    if isinstance(value, Struct) and name in value.__struct_encode_fields__:
+        return getattr(value, value.__struct_fields__[value.__struct_encode_fields__.index(name)])
     return value.get(name, UNSET) if isinstance(value, dict) else UNSET
-
-
-def _json_names(value: Struct) -> tuple[str, ...]:
-    return value.__struct_encode_fields__
 
 
 def _without_stats(view: object) -> object:
     if not isinstance(view, Struct):
         return view
-    fields = ((name, _field(view, name)) for name in _json_names(view) if name != "message_stats")
+    names = (name for name in view.__struct_encode_fields__ if name != "message_stats")
+    fields = ((name, _field(view, name)) for name in names)
     return {name: value for name, value in fields if not isinstance(value, Details)}

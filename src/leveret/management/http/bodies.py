@@ -17,7 +17,7 @@ from leveret.management.http.routing import (
     Stream,
     Upload,
 )
-from leveret.management.http.sockets import PATIENCE_SECONDS, has_peer
+from leveret.management.http.sockets import PEER_TIMEOUT_SECONDS, has_peer
 from leveret.management.json_codec import from_json, to_json
 
 _CHUNK_BYTES = 64 << 10
@@ -52,7 +52,7 @@ async def _read(request: web.BaseRequest, route: Route) -> bytearray:
         request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
     text = bytearray()
     try:
-        async with asyncio.timeout(PATIENCE_SECONDS):
+        async with asyncio.timeout(PEER_TIMEOUT_SECONDS):
             is_form = route.body_type() is Upload and request.content_type == "multipart/form-data"
             read = await _file_field(request) if is_form else request.content.read
             while chunk := await read(_CHUNK_BYTES):

@@ -74,7 +74,7 @@ class Route:
     body_bytes_max: int = BODY_BYTES_MAX
     media_type: str = JSON
     # Gives the definition at the path, or None, for `ETag`, `If-Match` and `If-None-Match`.
-    version: Callable[[Any], object] | None = None
+    etag_source: Callable[[Any], object] | None = None
     has_dry_run: bool = False  # Then its handler also serves the path under `DRY_RUN_PREFIX`.
 
     def is_dry_run(self) -> bool:
@@ -126,7 +126,7 @@ class Router:
             self._by_length.setdefault(len(segments), []).append((segments, route))
 
     def find(
-        self, method: str, raw_path: str, has_marks: bool = False
+        self, method: str, raw_path: str, *, has_marks: bool = False
     ) -> tuple[Route, dict[str, str]]:
         """Return the route for a request, and the values of its path's variables.
 

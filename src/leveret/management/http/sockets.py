@@ -9,7 +9,7 @@ from aiohttp import web
 
 from leveret.broker.access.logins import Login
 
-PATIENCE_SECONDS = 60.0
+PEER_TIMEOUT_SECONDS = 60.0
 
 
 def has_peer(transport: asyncio.BaseTransport) -> bool:
@@ -21,12 +21,12 @@ def has_peer(transport: asyncio.BaseTransport) -> bool:
     return not poll.poll(0)
 
 
-class Sockets:
-    def __init__(self, open_max: int, patience_seconds: float = PATIENCE_SECONDS) -> None:
+class SocketRegistry:
+    def __init__(self, open_max: int, timeout_seconds: float = PEER_TIMEOUT_SECONDS) -> None:
         self.open_max = open_max
-        self.patience_seconds = patience_seconds
+        self.timeout_seconds = timeout_seconds
         self.open: set[HttpSocket] = set()
-        self.awaited: dict[HttpSocket, asyncio.TimerHandle] = {}  # The longest wait is first.
+        self.idle_timers: dict[HttpSocket, asyncio.TimerHandle] = {}  # The longest wait is first.
         # aiohttp quotes a request that it cannot parse, and with it perhaps a password.
         self.muted_log = logging.Logger("muted", logging.CRITICAL + 1)
 
@@ -34,7 +34,7 @@ class Sockets:
 class HttpSocket(web.RequestHandler):
     """Is cut off if the peer takes too long over a request's head, or stops reading an answer."""
 
-    def __init__(self, server: web.Server, sockets: Sockets, is_private: bool) -> None:
+    def __init__(self, server: web.Server, sockets: SocketRegistry, *, is_private: bool) -> None:
         super().__init__(
             server,
             loop=asyncio.get_running_loop(),
@@ -46,17 +46,17 @@ class HttpSocket(web.RequestHandler):
         self.is_private = is_private
         self.login: Login | None = None  # While it waits to be decided.
         self._sockets = sockets
-        self._link: asyncio.Transport | None = None  # aiohttp forgets its own on closing.
+        self._own_transport: asyncio.Transport | None = None  # aiohttp forgets its own on closing.
         self._is_answering = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self._link = cast(asyncio.Transport, transport)
+        self._own_transport = cast(asyncio.Transport, transport)
         sockets = self._sockets
         sockets.open.add(self)
-        self._await_peer()
+        self._start_idle_timer()
         if len(sockets.open) > sockets.open_max and not self.is_private:
-            next(iter(sockets.awaited)).abort()
+            next(iter(sockets.idle_timers)).abort()
 
     def connection_lost(self, exc: BaseException | None) -> None:
         self._forget()
@@ -64,39 +64,39 @@ class HttpSocket(web.RequestHandler):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._await_peer()
+        self._start_idle_timer()
 
     def resume_writing(self) -> None:
         super().resume_writing()
         if self._is_answering:
-            self._stop_waiting()
+            self._stop_idle_timer()
 
     def begin_answer(self) -> None:
         self._is_answering = True
-        self._stop_waiting()
+        self._stop_idle_timer()
 
     def end_answer(self) -> None:
         self._is_answering = False
-        self._await_peer()
+        self._start_idle_timer()
 
     def abort(self) -> None:
-        if self._link is not None:
-            self._link.abort()
+        if self._own_transport is not None:
+            self._own_transport.abort()
         self._forget()
 
-    def _await_peer(self) -> None:
-        self._stop_waiting()
-        if self._link is not None:
+    def _start_idle_timer(self) -> None:
+        self._stop_idle_timer()
+        if self._own_transport is not None:
             later = asyncio.get_running_loop().call_later
-            self._sockets.awaited[self] = later(self._sockets.patience_seconds, self.abort)
+            self._sockets.idle_timers[self] = later(self._sockets.timeout_seconds, self.abort)
 
-    def _stop_waiting(self) -> None:
-        if timer := self._sockets.awaited.pop(self, None):
+    def _stop_idle_timer(self) -> None:
+        if timer := self._sockets.idle_timers.pop(self, None):
             timer.cancel()
 
     def _forget(self) -> None:
         if self.login is not None:
             self.login.abandoned = True
-        self._link = None
+        self._own_transport = None
         self._sockets.open.discard(self)
-        self._stop_waiting()
+        self._stop_idle_timer()

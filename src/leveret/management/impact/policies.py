@@ -15,41 +15,44 @@ from leveret.broker.queue.queue import Queue
 from leveret.broker.records import PolicyRecord
 from leveret.broker.routing.exchange import ALTERNATE_EXCHANGE_ARGUMENT, Exchange
 from leveret.management.impact import report
+from leveret.management.impact.analysis import ImpactAnalysis, QueueLoss
 from leveret.management.impact.removal import deleted, note_broken_route
-from leveret.management.impact.survey import QueueLoss, Survey
 
 _NAMES_SHOWN = 20
 _NO_LIMIT = 1 << 64
 
 
-async def survey_policies(
-    survey: Survey,
+async def analyse_policies(
+    analysis: ImpactAnalysis,
     vhost: VirtualHost,
     put: Sequence[PolicyRecord] = (),
-    doomed: PolicyRecord | None = None,
+    to_delete: PolicyRecord | None = None,
 ) -> None:
-    """Survey setting the policies in `put` and deleting the policy `doomed`."""
-    pacer = survey.call.pacer
-    new = [Policy(record) async for record in pacer.each(put)]
-    change, successors = _Change(survey, vhost, vhost.policies.preview(new, doomed)), Counter[str]()
-    survey.totals.policies += doomed is not None
-    async for target in pacer.each(_targets(vhost)):
+    """Survey setting the policies in `put` and deleting the policy `to_delete`."""
+    pacer = analysis.pacer
+    new = [Policy(record) async for record in pacer.iterate(put)]
+    change, successors = (
+        _Change(analysis, vhost, vhost.policies.preview(new, to_delete)),
+        Counter[str](),
+    )
+    analysis.totals.policies += to_delete is not None
+    async for target in pacer.iterate(_targets(vhost)):
         effect = change.policies.effective_policy(target)
         if _definition(effect) != _definition(target.policy):
-            change.examine(target, effect)
-        if doomed is not None and _winner(target.policy, doomed.operator) == doomed.name:
-            successors[_winner(effect, doomed.operator)] += 1
+            change.analyse(target, effect)
+        if to_delete is not None and _winner(target.policy, to_delete.operator) == to_delete.name:
+            successors[_winner(effect, to_delete.operator)] += 1
     for name, count in successors.items():
         if name:
-            survey.note("policy_takes_over", policy=name, count=count)
+            analysis.note("policy_takes_over", policy=name, count=count)
     await change.note_expiring()
 
 
-async def survey_reach(survey: Survey, vhost: VirtualHost, record: PolicyRecord) -> None:
+async def analyse_reach(analysis: ImpactAnalysis, vhost: VirtualHost, record: PolicyRecord) -> None:
     """Find where this policy would apply, and where it matches but another one wins."""
     policy, reach = Policy(record), report.PolicyReach()
     policies, rivals = vhost.policies.preview([policy], None), set[str]()
-    async for target in survey.call.pacer.each(_targets(vhost)):
+    async for target in analysis.pacer.iterate(_targets(vhost)):
         winner = _winner(policies.effective_policy(target), record.operator)
         if winner == record.name:
             reach.queues += isinstance(target, Queue)
@@ -59,43 +62,43 @@ async def survey_reach(survey: Survey, vhost: VirtualHost, record: PolicyRecord)
             reach.outranked += 1
             rivals.add(winner)
     reach.outranked_by = sorted(rivals)[:_NAMES_SHOWN]
-    survey.reach = reach
+    analysis.reach = reach
 
 
 class _Change:
     """Adds to a survey what the changed policies would do to each queue and exchange."""
 
-    def __init__(self, survey: Survey, vhost: VirtualHost, policies: Policies) -> None:
+    def __init__(self, analysis: ImpactAnalysis, vhost: VirtualHost, policies: Policies) -> None:
         self.policies = policies
-        self._survey = survey
+        self._analysis = analysis
         self._reach = Reachability(vhost)
         self._expiring: dict[Queue, int] = {}
         self._limited: dict[frozenset[Queue], bool] = {}
 
-    def examine(self, target: Queue | Exchange, effect: EffectivePolicy | None) -> None:
+    def analyse(self, target: Queue | Exchange, effect: EffectivePolicy | None) -> None:
         if isinstance(target, Queue):
-            self._examine_queue(target, options_under(effect, target))
+            self._analyse_queue(target, options_under(effect, target))
         elif target.alternate and target.declared_alternate is None:
             name = _definition(effect).get(ALTERNATE_EXCHANGE_ARGUMENT)
             if name != target.alternate and not (name and self._reach.queues(str(name), None)):
-                note_broken_route(self._survey, target)
+                note_broken_route(self._analysis, target)
 
     async def note_expiring(self) -> None:
         """Count as lost each queue that would expire sooner than now, and has no consumer."""
-        survey = self._survey
-        await survey.census.ask(list(self._expiring))
-        async for queue, expires_ms in survey.call.pacer.each(self._expiring.items()):
-            contents = survey.census.contents(queue)
+        analysis = self._analysis
+        await analysis.counter.fetch(list(self._expiring))
+        async for queue, expires_ms in analysis.pacer.iterate(self._expiring.items()):
+            contents = analysis.counter.contents(queue)
             if contents is None or not contents.consumers:
-                survey.note("queue_will_expire", queue=queue.name, milliseconds=expires_ms)
-                survey.totals.queues += 1
-                survey.measures[queue] = lambda each: deleted(each)._replace(estimated=True)
+                analysis.note("queue_will_expire", queue=queue.name, milliseconds=expires_ms)
+                analysis.totals.queues += 1
+                analysis.measures[queue] = lambda each: deleted(each)._replace(estimated=True)
 
-    def _examine_queue(self, queue: Queue, new: QueueOptions) -> None:
+    def _analyse_queue(self, queue: Queue, new: QueueOptions) -> None:
         old = queue.options
         targets = self._dead_letter_targets(queue, new)
         if not any(targets) and any(self._dead_letter_targets(queue, old)):
-            note_broken_route(self._survey, queue)
+            note_broken_route(self._analysis, queue)
         if new.expires_ms is not None and new.expires_ms < (old.expires_ms or _NO_LIMIT):
             self._expiring[queue] = new.expires_ms
         if any(now < before for now, before in zip(_limits(new), _limits(old), strict=True)):
@@ -103,11 +106,16 @@ class _Change:
                 all(targets) or new.parks or new.dead_letters_at_least_once
             )
             is_kept = has_place and not any(map(self._has_limited, targets))
-            measure = partial(_overflow, *_limits(new), is_kept, any(targets) and not is_kept)
-            self._survey.measures[queue] = measure
+            measure = partial(
+                _overflow,
+                *_limits(new),
+                is_dead_lettered=is_kept,
+                is_unsure=any(targets) and not is_kept,
+            )
+            self._analysis.measures[queue] = measure
         if old.dead_letters_at_least_once and not (new.dead_letters_at_least_once or new.parks):
-            overflow = self._survey.measures.get(queue, lambda _: QueueLoss(0))
-            self._survey.measures[queue] = partial(_with_held_letters, overflow)
+            overflow = self._analysis.measures.get(queue, lambda _: QueueLoss(0))
+            self._analysis.measures[queue] = partial(_with_held_dead_letters, overflow)
 
     def _dead_letter_targets(self, queue: Queue, options: QueueOptions) -> list[frozenset[Queue]]:
         """Return the queues at the end of each route that this queue's dead letters may take."""
@@ -124,9 +132,10 @@ class _Change:
 def _overflow(
     length_max: int,
     bytes_max: int,
+    contents: QueueContents,
+    *,
     is_dead_lettered: bool,
     is_unsure: bool,
-    contents: QueueContents,
 ) -> QueueLoss:
     """Return what these length limits would drop, estimating bytes from the mean message size."""
     count, size = contents.ready + contents.delayed, contents.waiting_bytes
@@ -141,7 +150,7 @@ def _overflow(
     )
 
 
-def _with_held_letters(
+def _with_held_dead_letters(
     measure: Callable[[QueueContents], QueueLoss], contents: QueueContents
 ) -> QueueLoss:
     """Add the dead letters that await a target. Some may yet find one, so it is an estimate."""

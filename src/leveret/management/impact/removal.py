@@ -11,10 +11,10 @@ from leveret.broker.inspection.contents import QueueContents
 from leveret.broker.inspection.reachability import Reachability, Route, dead_letter_routes
 from leveret.broker.queue.queue import Queue
 from leveret.broker.routing.exchange import Exchange, source_of
-from leveret.management.impact.census import ClientFilter, Footprint, footprints
-from leveret.management.impact.components import all_uses, component_of
+from leveret.management.impact.analysis import ImpactAnalysis, QueueLoss
+from leveret.management.impact.components import all_dependencies, component_of
+from leveret.management.impact.counting import ClientFilter, ClientUsage, usage_by_node
 from leveret.management.impact.report import Loss
-from leveret.management.impact.survey import QueueLoss, Survey
 from leveret.management.statistics.readings import queues_in
 from leveret.management.views.topology import destination_type
 
@@ -41,147 +41,163 @@ def deleted(contents: QueueContents) -> QueueLoss:
 
 
 async def require_deletable(
-    survey: Survey, doomed: Queue | Exchange, if_unused: bool, if_empty: bool = False
+    analysis: ImpactAnalysis,
+    to_delete: Queue | Exchange,
+    *,
+    if_unused: bool,
+    if_empty: bool = False,
 ) -> None:
     """Refuse as a deletion with these conditions would, as far as the contents are known."""
-    if isinstance(doomed, Exchange):
-        if if_unused and (doomed.bindings or await _holds_messages(survey, doomed)):
-            raise precondition_failed(f"{doomed.description} in use").because("in_use")
+    if isinstance(to_delete, Exchange):
+        if if_unused and (to_delete.bindings or await _holds_messages(analysis, to_delete)):
+            raise precondition_failed(f"{to_delete.description} in use").because("in_use")
     elif if_unused or if_empty:
-        await survey.census.ask([doomed])
-        contents = survey.census.contents(doomed)
+        await analysis.counter.fetch([to_delete])
+        contents = analysis.counter.contents(to_delete)
         if contents and if_empty and contents.ready + contents.delayed:
-            raise precondition_failed(f"{doomed.description()} not empty").because("not_empty")
+            raise precondition_failed(f"{to_delete.description()} not empty").because("not_empty")
         if contents and if_unused and contents.consumers:
-            raise precondition_failed(f"{doomed.description()} in use").because("in_use")
+            raise precondition_failed(f"{to_delete.description()} in use").because("in_use")
 
 
-async def survey_removal(
-    survey: Survey,
+async def analyse_removal(
+    analysis: ImpactAnalysis,
     vhost: VirtualHost,
-    doomed: Iterable[Destination | Binding],
+    to_delete: Iterable[Destination | Binding],
+    *,
     are_cascades: bool = False,
 ) -> None:
     """Survey the removal of these, and of each auto-delete exchange that loses its last binding."""
-    pacer, gone = survey.call.pacer, set[Destination | Binding]()
+    pacer, gone = analysis.pacer, set[Destination | Binding]()
     unbound = Counter[Exchange]()
-    work = [(each, are_cascades) for each in doomed]
-    async for each, is_cascade in pacer.each(work):  # The loop appends to `work`.
+    work = [(each, are_cascades) for each in to_delete]
+    async for each, is_cascade in pacer.iterate(work):  # The loop appends to `work`.
         if each in gone:
             continue
         gone.add(each)
         if isinstance(each, Binding):
-            survey.totals.bindings += 1
+            analysis.totals.bindings += 1
             source = source_of(each)
             unbound[source] += 1
             is_unused = source.auto_delete and unbound[source] == len(source.bindings)
-            if is_unused and not await _holds_messages(survey, source):
+            if is_unused and not await _holds_messages(analysis, source):
                 work.append((source, True))
             continue
-        _count(survey, vhost, each, is_cascade)
+        _count(analysis, vhost, each, is_cascade=is_cascade)
         outbound = each.bindings.values() if isinstance(each, Exchange) else ()
         work += [(binding, True) for binding in (*each.inbound_bindings, *outbound)]
-    await _survey_routes(survey, vhost, gone)
-    async for record, use in pacer.each(all_uses(survey.call.broker)):
-        end = (vhost.queues if use.kind == "queue" else vhost.exchanges).get(use.name)
-        if (use.address, use.vhost) == ("", vhost.name) and end in gone:
-            _note_dependent(survey, record.vhost, record.name, use.name)
+    await _analyse_routes(analysis, vhost, gone)
+    async for record, dependency in pacer.iterate(all_dependencies(analysis.broker)):
+        end = (vhost.queues if dependency.kind == "queue" else vhost.exchanges).get(dependency.name)
+        if (dependency.address, dependency.vhost) == ("", vhost.name) and end in gone:
+            _note_dependent(analysis, record.vhost, record.name, dependency.name)
 
 
-async def survey_vhost_removal(survey: Survey, vhost: VirtualHost) -> None:
-    broker, pacer, totals = survey.call.broker, survey.call.pacer, survey.totals
+async def analyse_vhost_removal(analysis: ImpactAnalysis, vhost: VirtualHost) -> None:
+    broker, pacer, totals = analysis.broker, analysis.pacer, analysis.totals
     everything: list[Destination] = [*vhost.queues.values(), *vhost.exchanges.values()]
-    async for each in pacer.each(everything):
+    async for each in pacer.iterate(everything):
         totals.bindings += len(each.inbound_bindings)
         if isinstance(each, Queue) or each.name not in BUILT_IN_EXCHANGES:
-            _count(survey, vhost, each, True)
+            _count(analysis, vhost, each, is_cascade=True)
     totals.connections = broker.connections.count_in_cluster(vhost)
     totals.policies = len(vhost.policies.by_name)
     users = list(broker.users.by_name.values())
     totals.permissions = await pacer.total(users, lambda user: vhost.name in user.permissions)
-    async for record in pacer.each(list(broker.parameters.by_key.values())):
+    async for record in pacer.iterate(list(broker.parameters.by_key.values())):
         if record.vhost == vhost.name and component_of(broker, record) is not None:
             totals.shovels += 1
-            survey.note_removed(vhost.name, record.component, record.name)
-    async for record, use in pacer.each(all_uses(broker)):
-        if (use.address, use.vhost) == ("", vhost.name) and record.vhost != vhost.name:
-            _note_dependent(survey, record.vhost, record.name, use.name)
+            analysis.note_removed(vhost.name, record.component, record.name)
+    async for record, dependency in pacer.iterate(all_dependencies(broker)):
+        if (dependency.address, dependency.vhost) == (
+            "",
+            vhost.name,
+        ) and record.vhost != vhost.name:
+            _note_dependent(analysis, record.vhost, record.name, dependency.name)
 
 
-async def survey_user_removal(survey: Survey, user: User, vhost: str | None = None) -> None:
+async def analyse_user_removal(
+    analysis: ImpactAnalysis, user: User, vhost: str | None = None
+) -> None:
     """Survey the deletion of a user, or of their permission in one virtual host.
 
     The latter leaves their connections open, but ends their consumers.
     """
-    call = survey.call
-    survey.totals.permissions += len(user.permissions) if vhost is None else 1
+    call = analysis.call
+    analysis.totals.permissions += len(user.permissions) if vhost is None else 1
     if user is call.user and vhost is None:
-        survey.note("own_user")
-    async for record, use in call.pacer.each(all_uses(call.broker)):
+        analysis.note("own_user")
+    async for record, dependency in call.pacer.iterate(all_dependencies(call.broker)):
         if record.set_by == user.name and (
-            vhost is None or (use.address, use.vhost) == ("", vhost)
+            vhost is None or (dependency.address, dependency.vhost) == ("", vhost)
         ):
-            _note_dependent(survey, record.vhost, record.name, user.name)
-    by_node = await footprints(call, ClientFilter(user.name, vhost))
-    survey.losses += [Loss("", "node", node, None) for node in by_node if by_node[node] is None]
-    await survey_departure(survey, list(filter(None, by_node.values())), vhost is None)
+            _note_dependent(analysis, record.vhost, record.name, user.name)
+    by_node = await usage_by_node(call, ClientFilter(user.name, vhost))
+    analysis.losses += [Loss("", "node", node, None) for node in by_node if by_node[node] is None]
+    await analyse_departure(
+        analysis, list(filter(None, by_node.values())), disconnects=vhost is None
+    )
 
 
-async def survey_departure(survey: Survey, leaving: list[Footprint], disconnects: bool) -> None:
+async def analyse_departure(
+    analysis: ImpactAnalysis, leaving: list[ClientUsage], *, disconnects: bool
+) -> None:
     """Survey the end of some clients' consumers, and of their connections if it `disconnects`."""
-    call, consumers, exclusive = survey.call, Counter[int](), set[int]()
-    for footprint in leaving:
-        consumers.update(footprint.consumers)
+    call, consumers, exclusive = analysis.call, Counter[int](), set[int]()
+    for usage in leaving:
+        consumers.update(usage.consumers)
         if disconnects:
-            survey.totals.connections += footprint.connections
-            exclusive.update(footprint.exclusive_queues)
+            analysis.totals.connections += usage.connections
+            exclusive.update(usage.exclusive_queues)
     at_risk = [
         queue
-        async for queue in call.pacer.each(queues_in(call.broker.vhosts.values()))
+        async for queue in call.pacer.iterate(queues_in(call.broker.vhosts.values()))
         if queue.id in exclusive or (queue.auto_delete and queue.id in consumers)
     ]
-    await survey.census.ask(at_risk)
-    doomed: dict[VirtualHost, list[Queue]] = {}
+    await analysis.counter.fetch(at_risk)
+    to_delete: dict[VirtualHost, list[Queue]] = {}
     for queue in at_risk:
-        contents = survey.census.contents(queue)
+        contents = analysis.counter.contents(queue)
         is_kept = contents and (contents.delayed or contents.consumers > consumers[queue.id])
         if queue.id in exclusive or not is_kept:
-            doomed.setdefault(vhost_of(queue), []).append(queue)
+            to_delete.setdefault(vhost_of(queue), []).append(queue)
             del consumers[queue.id]  # They are counted with the queue.
-    survey.totals.consumers += consumers.total()
-    for vhost, queues in doomed.items():
-        await survey_removal(survey, vhost, queues, are_cascades=True)
+    analysis.totals.consumers += consumers.total()
+    for vhost, queues in to_delete.items():
+        await analyse_removal(analysis, vhost, queues, are_cascades=True)
 
 
-async def _holds_messages(survey: Survey, exchange: Exchange) -> bool:
+async def _holds_messages(analysis: ImpactAnalysis, exchange: Exchange) -> bool:
     """Whether a delayed exchange holds messages, which keep it from being auto-deleted."""
     if exchange.delay_queue is None:
         return False
-    await survey.census.ask([exchange.delay_queue])
-    contents = survey.census.contents(exchange.delay_queue)
+    await analysis.counter.fetch([exchange.delay_queue])
+    contents = analysis.counter.contents(exchange.delay_queue)
     return contents is not None and contents.delayed + contents.letters > 0
 
 
-def _count(survey: Survey, vhost: VirtualHost, end: Destination, is_cascade: bool) -> None:
+def _count(
+    analysis: ImpactAnalysis, vhost: VirtualHost, end: Destination, *, is_cascade: bool
+) -> None:
     if is_cascade:
-        survey.note_removed(vhost.name, destination_type(end), end.name)
+        analysis.note_removed(vhost.name, destination_type(end), end.name)
     if isinstance(end, Queue):
-        survey.totals.queues += 1
-        survey.measures[end] = deleted
+        analysis.totals.queues += 1
+        analysis.measures[end] = deleted
     elif isinstance(end, Exchange):
-        survey.totals.exchanges += 1
+        analysis.totals.exchanges += 1
         if end.delay_queue is not None:
-            survey.measures[end.delay_queue] = deleted
+            analysis.measures[end.delay_queue] = deleted
 
 
-def _note_dependent(survey: Survey, vhost: str, shovel: str, name: str) -> None:
-    user = survey.call.user
+def _note_dependent(analysis: ImpactAnalysis, vhost: str, shovel: str, name: str) -> None:
+    user = analysis.call.user
     if user.has_tag(ADMINISTRATOR) or user.can_access_vhost(vhost):
-        survey.note("shovel_affected", shovel=shovel, name=name)
+        analysis.note("shovel_affected", shovel=shovel, name=name)
 
 
-async def _survey_routes(
-    survey: Survey, vhost: VirtualHost, gone: set[Destination | Binding]
+async def _analyse_routes(
+    analysis: ImpactAnalysis, vhost: VirtualHost, gone: set[Destination | Binding]
 ) -> None:
     before, after = Reachability(vhost), Reachability(vhost, gone)
 
@@ -190,19 +206,19 @@ async def _survey_routes(
         return is_gone or (bool(before.queues(*route)) and not after.queues(*route))
 
     everything: list[Destination] = [*vhost.exchanges.values(), *vhost.queues.values()]
-    async for each in survey.call.pacer.each(everything):
+    async for each in analysis.pacer.iterate(everything):
         if each in gone:
             continue
         if (isinstance(each, Exchange) and each.alternate and breaks((each.alternate, None))) or (
             isinstance(each, Queue) and any(map(breaks, dead_letter_routes(each, each.options)))
         ):
-            note_broken_route(survey, each)
+            note_broken_route(analysis, each)
 
 
-def note_broken_route(survey: Survey, source: Queue | Exchange) -> None:
-    survey.totals.routes += 1
+def note_broken_route(analysis: ImpactAnalysis, source: Queue | Exchange) -> None:
+    analysis.totals.routes += 1
     if isinstance(source, Queue):
         target = source.options.dead_letter_exchange or source.options.dead_letter_routing_key or ""
-        survey.note("dead_letter_route_lost", queue=source.name, target=target)
+        analysis.note("dead_letter_route_lost", queue=source.name, target=target)
     else:
-        survey.note("alternate_route_lost", exchange=source.name, target=source.alternate or "")
+        analysis.note("alternate_route_lost", exchange=source.name, target=source.alternate or "")

@@ -9,7 +9,7 @@ from leveret.broker.queue.options import DROP_HEAD
 from leveret.broker.queue.queue import Queue
 from leveret.message.message import Message
 
-Fate = Literal["queued", "delayed", "duplicate", "dropped", "unknown"]
+OutcomeKind = Literal["queued", "delayed", "duplicate", "dropped", "unknown"]
 
 
 class Outcome(Struct):
@@ -21,11 +21,11 @@ class Outcome(Struct):
     """
 
     name: str
-    outcome: Fate
+    outcome: OutcomeKind
     pushed_out: int | None = 0
 
 
-class Observation:
+class PublishObserver:
     """Tells what queues did with a message, by comparing their counters around the publish.
 
     Create it just before the publish and read it just after, with no await in between.
@@ -43,15 +43,15 @@ class Observation:
         return [self._outcome(each, message, is_delayed) for each in self._before]
 
     def _outcome(self, queue: Queue, message: Message, is_delayed: bool) -> Outcome:
-        fate = self._fate(queue, message, is_delayed)
+        kind = self._kind(queue, message, is_delayed)
         if not _drops_head(queue):
-            return Outcome(queue.name, fate)
+            return Outcome(queue.name, kind)
         if not queue.is_local():
-            return Outcome(queue.name, fate, None)
-        expected = self._before[queue][1] + (fate in ("queued", "delayed"))
-        return Outcome(queue.name, fate, max(expected - _accepted(queue), 0))
+            return Outcome(queue.name, kind, None)
+        expected = self._before[queue][1] + (kind in ("queued", "delayed"))
+        return Outcome(queue.name, kind, max(expected - _accepted(queue), 0))
 
-    def _fate(self, queue: Queue, message: Message, is_delayed: bool) -> Fate:
+    def _kind(self, queue: Queue, message: Message, is_delayed: bool) -> OutcomeKind:
         options = queue.options
         is_too_large = options.bytes_max is not None and message.size() > options.bytes_max
         may_drop = is_too_large or 0 in (options.length_max, options.message_ttl_ms, message.ttl_ms)
@@ -70,13 +70,13 @@ def deciding_node(queues: list[Queue]) -> str | None:
 
     With no such queue, return that of those that may drop other messages for it.
     """
-    homes = {
+    owner_nodes = {
         queue.owner_node
         for queue in queues
         if queue.options.deduplicates
         or 0 in (queue.options.length_max, queue.options.message_ttl_ms)
     } or {queue.owner_node for queue in queues if _drops_head(queue)}
-    return homes.pop() if len(homes) == 1 else None
+    return owner_nodes.pop() if len(owner_nodes) == 1 else None
 
 
 def _drops_head(queue: Queue) -> bool:

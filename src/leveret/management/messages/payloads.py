@@ -49,7 +49,7 @@ class Properties(Struct):
     cluster_id: _Text = UNSET
 
 
-class Head(Struct):
+class MessageHead(Struct):
     exchange: str
     routing_key: str
     properties: Properties
@@ -68,7 +68,7 @@ def head_of(message: Message, size: int) -> tuple[str, str, Properties, int]:
 
 
 async def pieces_of(call: Call, body: bytes) -> AsyncIterator[bytes]:
-    async for at in call.pacer.each(range(0, len(body), PIECE_BYTES)):
+    async for at in call.pacer.iterate(range(0, len(body), PIECE_BYTES)):
         yield body[at : at + PIECE_BYTES]
 
 
@@ -97,8 +97,9 @@ async def message_chunks(
     head: Struct, pieces: Pieces, size: int, bytes_max: int, encoding: Encoding
 ) -> AsyncIterator[bytes]:
     """`head` with `payload` and `payload_encoding` added. The body may be read twice."""
-    is_cut = size > bytes_max
-    is_text = encoding == "auto" and await _is_utf8(_first(pieces(), bytes_max), is_cut)
+    is_text = encoding == "auto" and await _is_utf8(
+        _first(pieces(), bytes_max), is_truncated=size > bytes_max
+    )
     label = b"string" if is_text else b"base64"
     yield to_json(head)[:-1] + b',"payload_encoding":"%s","payload":"' % label
     decoder, rest = codecs.getincrementaldecoder("utf-8")(), b""
@@ -121,12 +122,12 @@ async def _first(pieces: AsyncIterator[bytes], bytes_max: int) -> AsyncIterator[
             return
 
 
-async def _is_utf8(pieces: AsyncIterator[bytes], may_end_in_mid_character: bool) -> bool:
+async def _is_utf8(pieces: AsyncIterator[bytes], *, is_truncated: bool) -> bool:
     decoder = codecs.getincrementaldecoder("utf-8")()
     try:
         async for piece in pieces:
             decoder.decode(piece)
-        decoder.decode(b"", final=not may_end_in_mid_character)
+        decoder.decode(b"", final=not is_truncated)
     except UnicodeDecodeError:
         return False
     return True

@@ -12,7 +12,7 @@ from leveret.broker.session.session import DeliverySink, Session
 from leveret.broker.session.subscription import Subscription
 from leveret.management.errors import unavailable
 from leveret.management.handling.call import Call
-from leveret.management.messages.outcomes import Observation, Outcome
+from leveret.management.messages.outcomes import Outcome, PublishObserver
 from leveret.message.message import BodyFile, Message
 from leveret.storage.bodies import BodyFiles, BodyWriter
 from leveret.storage.disk_space import RETRY_MS
@@ -28,7 +28,7 @@ class Delivery:
     remaining: int
 
 
-class _Tray(DeliverySink):
+class _LatestDeliverySink(DeliverySink):
     """Keeps the latest delivery, and holds its file until the next."""
 
     def __init__(self, bodies: BodyFiles) -> None:
@@ -59,9 +59,9 @@ class RequestSession:
     def __init__(self, call: Call) -> None:
         self._call = call
         self._broker = call.broker
-        self._tray = _Tray(call.broker.store.bodies)
+        self._sink = _LatestDeliverySink(call.broker.store.bodies)
         self.client = call.client()
-        self._session = Session(self.client, self._tray, 1)
+        self._session = Session(self.client, self._sink, 1)
         self._session.publisher.options.wants_commit = True
         # If this is set, a publish asks it for the message's queues, and fills in `outcomes`.
         self.find_queues: Callable[[], list[Queue]] | None = None
@@ -71,12 +71,11 @@ class RequestSession:
     async def publish(self, message: Message, body: bytes) -> bool:
         """Whether it was routed. Returns when a confirm would be sent."""
         call, store = self._call, self._broker.store
-        if len(body) > self._broker.limits.body_bytes_max:
+        bytes_max = self._broker.limits.body_bytes_max
+        if len(body) > bytes_max:
             refusal = precondition_failed(
-                f"message size {len(body)} is larger than configured max size"
-                f" {self._broker.limits.body_bytes_max}"
+                f"message size {len(body)} is larger than configured max size {bytes_max}"
             )
-            bytes_max = self._broker.limits.body_bytes_max
             raise refusal.because("too_long", bytes_max=bytes_max).at("payload")
         message.scan()
         writer = None
@@ -87,7 +86,7 @@ class RequestSession:
             message.body = body
         try:
             if writer is not None:
-                async for at in call.pacer.each(range(0, len(body), _CHUNK_BYTES)):
+                async for at in call.pacer.iterate(range(0, len(body), _CHUNK_BYTES)):
                     await self._write(writer, body[at : at + _CHUNK_BYTES])
             await self._await_flow_control()
             call.perform(partial(self._publish, message))
@@ -105,10 +104,10 @@ class RequestSession:
         self._session.counts.confirm += 1
         return outcome.copies > 0
 
-    async def get(self, queue: str, auto_ack: bool) -> Delivery | None:
-        self._tray.clear()
+    async def get(self, queue: str, *, auto_ack: bool) -> Delivery | None:
+        self._sink.clear()
         await self._call.run(self._session.get_message(queue, auto_ack=auto_ack))
-        return self._tray.delivery
+        return self._sink.delivery
 
     async def settle_all(self, outcome: int) -> None:
         await self._call.wait(self._session.settle(0, True, outcome))
@@ -125,7 +124,7 @@ class RequestSession:
             yield body.chunk
 
     async def close(self) -> None:
-        self._tray.clear()
+        self._sink.clear()
         await self._call.wait(self.client.close())
 
     async def _await_flow_control(self) -> None:
@@ -144,11 +143,11 @@ class RequestSession:
 
     def _publish(self, message: Message) -> None:
         publisher = self._session.publisher
-        observation = Observation([] if self.find_queues is None else self.find_queues())
+        observer = PublishObserver([] if self.find_queues is None else self.find_queues())
         publisher.publish(message, True)
         due, scheduler = publisher.options.due, self._broker.scheduler
         is_delayed = due is not None and due.on_broker_clock(scheduler) > scheduler.now_ms
-        self.outcomes, self.is_held = observation.outcomes(message, is_delayed), observation.is_held
+        self.outcomes, self.is_held = observer.outcomes(message, is_delayed), observer.is_held
 
 
 @contextlib.asynccontextmanager

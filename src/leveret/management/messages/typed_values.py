@@ -10,17 +10,9 @@ from leveret.message.table import Timestamp, to_bytes
 from leveret.protocols.common.named_properties import decode_properties
 
 Kind = Literal[
-    "string",
-    "binary",
-    "integer",
-    "float",
-    "decimal",
-    "boolean",
-    "timestamp",
-    "void",
-    "array",
+    "string", "binary", "integer", "float", "decimal", "boolean", "timestamp", "void", "array",
     "table",
-]
+]  # fmt: skip
 
 
 class TypedValue(Struct):

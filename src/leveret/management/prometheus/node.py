@@ -8,13 +8,13 @@ from leveret.broker.queue.queue import Queue
 from leveret.management.handling.call import Call
 from leveret.management.prometheus.text import family, labels, lines
 from leveret.management.statistics.readings import (
-    own,
+    local_queues,
     queues_in,
     read_resources,
     sessions_of,
 )
-from leveret.management.views.copies import copies_of, is_unprotected, node_of
 from leveret.management.views.node import PRODUCT
+from leveret.management.views.replicas import is_unprotected, node_of, replica_status
 from leveret.management.views.stats import by_cause
 
 
@@ -56,12 +56,12 @@ async def replication_totals(call: Call) -> bytes:
     if cluster is None:
         return b""
     led = unprotected = unavailable = 0
-    async for queue in call.pacer.each(_replicated(call)):
-        copies, leader = copies_of(call, queue), node_of(call, queue)
-        has_leader = queue.is_local() if leader == call.node else leader in copies.in_sync
+    async for queue in call.pacer.iterate(_replicated(call)):
+        replicas, leader = replica_status(call, queue), node_of(call, queue)
+        has_leader = queue.is_local() if leader == call.node else leader in replicas.in_sync
         led += queue.is_local()
         unprotected += is_unprotected(call, queue)
-        unavailable += not has_leader or len(copies.in_sync) < copies.needed
+        unavailable += not has_leader or len(replicas.in_sync) < replicas.needed
     rows = (
         ("led", "Replicated queues that this node leads", led),
         ("unprotected", "Those of them that would stop if one more copy failed", unprotected),
@@ -70,7 +70,7 @@ async def replication_totals(call: Call) -> bytes:
     return b"".join([family(f"leveret_queues_{name}", text, {"": n}) for name, text, n in rows])
 
 
-async def copy_series(call: Call) -> AsyncIterator[bytes]:
+async def replica_series(call: Call) -> AsyncIterator[bytes]:
     if call.context.cluster is None:
         return
     for name, field, text in (
@@ -78,9 +78,9 @@ async def copy_series(call: Call) -> AsyncIterator[bytes]:
         ("leveret_queue_copies_in_sync", "in_sync", "Copies that are in sync and can be reached"),
     ):
         yield family(name, text, {})
-        async for queue in call.pacer.each(own(_replicated(call))):
+        async for queue in call.pacer.iterate(local_queues(_replicated(call))):
             labelled = labels(vhost=queue.vhost.name, queue=queue.name)
-            yield lines(name, {labelled: len(getattr(copies_of(call, queue), field))})
+            yield lines(name, {labelled: len(getattr(replica_status(call, queue), field))})
 
 
 def _replicated(call: Call) -> list[Queue]:
@@ -95,7 +95,7 @@ _AMQP = labels(protocol="amqp091")
 
 async def _node_rows(call: Call) -> list[tuple[str, str, float]]:
     broker, context, churn = call.broker, call.context, call.broker.churn
-    used = await read_resources(context)
+    used, memory_max = await read_resources(context), context.memory_bytes_max()
     consumers = await call.pacer.total(sessions_of(broker.clients), lambda s: len(s.subscriptions))
     disk_free_min, alarm = broker.store.limits.disk_free_bytes_min, broker.flow_control.local_alarm
     queues = await call.pacer.total(queues_in(broker.vhosts.values()), lambda q: q.is_local())
@@ -112,11 +112,7 @@ async def _node_rows(call: Call) -> list[tuple[str, str, float]]:
         ("queues_created_total", "Queues created", churn.queue_created),
         ("queues_deleted_total", "Queues deleted", churn.queue_deleted),
         ("process_resident_memory_bytes", "Memory in use", used.memory_bytes),
-        (
-            "resident_memory_limit_bytes",
-            "Where the memory alarm begins",
-            context.memory_bytes_max(),
-        ),
+        ("resident_memory_limit_bytes", "Where the memory alarm begins", memory_max),
         ("disk_space_available_bytes", "Free space on the data's disk", used.disk_free_bytes),
         ("disk_space_available_limit_bytes", "Where the disk alarm begins", disk_free_min),
         ("process_open_fds", "Open file descriptors", used.descriptors),

@@ -14,12 +14,12 @@ from leveret.broker.session.client import Client
 from leveret.management.prometheus.text import labels
 from leveret.management.statistics.readings import (
     behind_groups,
+    delay_queues_in,
     groups_held,
-    own,
+    local_queues,
     queues_in,
     remembered_keys,
     sessions_of,
-    waiting_rooms_in,
 )
 from leveret.management.views.clients import channel_name, connection_name
 from leveret.management.views.topology import queue_memory
@@ -41,11 +41,13 @@ class Group:
 
 
 def _queues_here(broker: Broker, vhosts: Iterable[VirtualHost]) -> Iterable[Queue]:
-    return own(queues_in(vhosts))
+    return local_queues(queues_in(vhosts))
 
 
 def _parking_queues_here(broker: Broker, vhosts: list[VirtualHost]) -> Iterable[Queue]:
-    return own(vhost.queues[PARKED_QUEUE] for vhost in vhosts if PARKED_QUEUE in vhost.queues)
+    return local_queues(
+        vhost.queues[PARKED_QUEUE] for vhost in vhosts if PARKED_QUEUE in vhost.queues
+    )
 
 
 def _clients_in(broker: Broker, vhosts: list[VirtualHost]) -> list[Client]:
@@ -93,7 +95,7 @@ _QUEUE_METRICS = [
         ("queue_messages_acked_total", "Acknowledgements", lambda q: q.counts.ack),
     ),
 ]
-_WAITING_ROOM_METRICS = _metrics(
+_DELAY_QUEUE_METRICS = _metrics(
     "exchange_metrics",
     ("exchange_messages_delayed", "Messages that delayed exchanges hold", lambda q: q.unreleased()),
 )
@@ -126,11 +128,11 @@ GROUPS = (
     Group(_queues_here, lambda q: labels(vhost=q.vhost.name, queue=q.name), _QUEUE_METRICS),
     Group(_parking_queues_here, lambda q: labels(vhost=q.vhost.name), _PARKING_METRICS),
     Group(
-        lambda broker, vhosts: own(waiting_rooms_in(vhosts)),
-        lambda room: labels(
-            vhost=room.vhost.name, exchange=room.name.removeprefix(DELAY_QUEUE_PREFIX)
+        lambda broker, vhosts: local_queues(delay_queues_in(vhosts)),
+        lambda delay_queue: labels(
+            vhost=delay_queue.vhost.name, exchange=delay_queue.name.removeprefix(DELAY_QUEUE_PREFIX)
         ),
-        _WAITING_ROOM_METRICS,
+        _DELAY_QUEUE_METRICS,
     ),
     Group(
         lambda broker, vhosts: sessions_of(_clients_in(broker, vhosts)),

@@ -3,30 +3,18 @@
 from leveret.management.handling.call import Call
 from leveret.management.http.routing import Right, Routes
 from leveret.management.json_codec import Table
-from leveret.management.routes import (
+from leveret.management.routes.administration import (
     backup,
-    bindings,
-    clients,
     definitions,
-    delayed,
-    exchanges,
-    health,
-    inspection,
-    maps,
-    members,
-    messages,
-    metrics,
-    moves,
-    node,
     parameters,
-    plugins,
-    queues,
-    replicas,
     tokens,
     users,
     vhosts,
 )
+from leveret.management.routes.messaging import delayed, inspection, messages, moves
 from leveret.management.routes.openapi import describe
+from leveret.management.routes.operations import health, members, metrics, node, plugins, replicas
+from leveret.management.routes.topology import bindings, clients, exchanges, maps, queues
 
 _MODULES = (
     node, health, vhosts, users, parameters, exchanges, queues, bindings, messages, clients,
@@ -40,4 +28,6 @@ ROUTES = Routes(route for module in _MODULES for route in module.routes)
 @ROUTES.add("GET /api/openapi.json", Right.ANYONE)
 async def get_description(call: Call) -> Table:
     """This description."""
-    return await call.context.off_loop(lambda: describe([*ROUTES, *call.context.plugin_routes]))
+    return await call.context.run_in_thread(
+        lambda: describe([*ROUTES, *call.context.plugin_routes])
+    )

@@ -11,7 +11,7 @@ from leveret.management.handling.listing import PAGE_SIZE_MAX, Listing, Page
 from leveret.management.http.routing import JSON, Right, Route, Stored, Stream, Upload
 from leveret.management.impact.report import Grown, Impact
 from leveret.management.json_codec import Table
-from leveret.management.routes.health import Healthy, Unhealthy
+from leveret.management.routes.operations.health import Healthy, Unhealthy
 from leveret.management.statistics.history import Details
 
 _SPANS = {

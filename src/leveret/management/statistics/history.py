@@ -36,11 +36,11 @@ class Details(Struct, frozen=True, gc=False):
     samples: list[Sample] | UnsetType = UNSET
 
 
-STEADY = Details(0.0)
+ZERO_RATE = Details(0.0)
 
 
 @dataclass(frozen=True)
-class Span:
+class SampleRange:
     age_ms: int
     step_ms: int
 
@@ -53,6 +53,7 @@ class History:
         width: int,
         started_at_ms: int,
         derive: Callable[[Reading], Reading] = tuple,
+        *,
         only_rises: bool = True,
     ) -> None:
         self._row = struct.Struct(f"{1 + width}q")
@@ -60,7 +61,7 @@ class History:
         self._zeros = (0,) * width
         self._derive = derive
         self._only_rises = only_rises
-        self._tracks: dict[object, bytes] = {}
+        self._series: dict[object, bytes] = {}
         self._seen: dict[object, bytes] = {}
         self._rows_max = 2
         self._started_at_ms = self._previous_ms = self._latest_ms = started_at_ms
@@ -70,29 +71,33 @@ class History:
     def advance(self, now_ms: int) -> None:
         """A new interval begins. Unless nothing has changed, `record` everything and `finish`."""
         self._previous_ms, self._latest_ms = self._latest_ms, now_ms
-        share = _SHARED_BYTES // self._row.size // max(len(self._tracks), 1)
+        share = _SHARED_BYTES // self._row.size // max(len(self._series), 1)
         self._rows_max = 2 + min(share, OBJECT_HISTORY_SECONDS * 1000 // SAMPLE_MS)
 
-    def record(self, key: object, now_ms: int, reading: Reading, is_total: bool = False) -> None:
-        track = self._tracks.get(key)
-        if track is None:
+    def record(self, key: object, now_ms: int, reading: Reading, *, is_total: bool = False) -> None:
+        series = self._series.get(key)
+        if series is None:
             if not any(reading):
                 return
             # What was recovered at the start was not a rise.
-            track = self._row.pack(0, *(reading if self._is_first_round else self._zeros))
+            series = self._row.pack(0, *(reading if self._is_first_round else self._zeros))
         values = self._values.pack(*reading)
-        if not track.endswith(values):
-            track += _TIME.pack(now_ms) + values
+        if not series.endswith(values):
+            series += _TIME.pack(now_ms) + values
         rows_max = 2 + TOTAL_HISTORY_SECONDS * 1000 // SAMPLE_MS if is_total else self._rows_max
-        self._tracks[key] = self._seen[key] = track[-rows_max * self._row.size :]
+        self._series[key] = self._seen[key] = series[-rows_max * self._row.size :]
 
     def finish(self) -> None:
         """Forget whatever was not recorded in this round: it is gone."""
-        self._tracks, self._seen = self._seen, {}
+        self._series, self._seen = self._seen, {}
         self._is_first_round = False
 
     def figures(
-        self, keys: Sequence[object], reading: Reading, now_ms: int, span: Span | None
+        self,
+        keys: Sequence[object],
+        reading: Reading,
+        now_ms: int,
+        sample_range: SampleRange | None,
     ) -> list[int | Details]:
         """Each figure followed by its details. `reading` is the present sum over `keys`.
 
@@ -100,13 +105,13 @@ class History:
         """
         figures = self._derive(reading)
         since_ms, earlier = self._sum_at(keys, self._latest_ms - 1) or (0, reading)
-        details = [STEADY] * len(figures)
+        details = [ZERO_RATE] * len(figures)
         if tuple(earlier) != tuple(reading):
             seconds = max(now_ms - max(since_ms, self._previous_ms), 1000) / 1000
             changes = [now - then for now, then in zip(figures, self._derive(earlier), strict=True)]
             details = [Details(self._rate(change, seconds)) for change in changes]
-        if span is not None:
-            details = self._with_samples(details, keys, figures, now_ms, span)
+        if sample_range is not None:
+            details = self._with_samples(details, keys, figures, now_ms, sample_range)
         paired: list[int | Details] = [0] * (2 * len(figures))
         paired[::2], paired[1::2] = figures, details
         return paired
@@ -125,12 +130,14 @@ class History:
         keys: Sequence[object],
         figures: Reading,
         now_ms: int,
-        span: Span,
+        sample_range: SampleRange,
     ) -> list[Details]:
         points = [(now_ms, figures)]
         # Counted back from the latest round, so that each sample falls close to a reading.
-        oldest_ms = max(self._latest_ms - span.age_ms, self._started_at_ms)
-        for when_ms in range(self._latest_ms - span.step_ms, oldest_ms - 1, -span.step_ms):
+        oldest_ms = max(self._latest_ms - sample_range.age_ms, self._started_at_ms)
+        for when_ms in range(
+            self._latest_ms - sample_range.step_ms, oldest_ms - 1, -sample_range.step_ms
+        ):
             known = self._sum_at(keys, when_ms + SAMPLE_MS // 2)
             if known is None:
                 break
@@ -150,12 +157,12 @@ class History:
     def _sum_at(self, keys: Sequence[object], when_ms: int) -> tuple[int, Reading] | None:
         """Also says when it was read. None if a track does not reach back that far."""
         rows = []
-        for track in filter(None, map(self._tracks.get, keys)):
-            times = memoryview(track).cast("q")[:: self._row.size // _TIME.size]
+        for series in filter(None, map(self._series.get, keys)):
+            times = memoryview(series).cast("q")[:: self._row.size // _TIME.size]
             later = bisect_right(times, when_ms)
             if not later:
                 return None
-            rows.append(self._row.unpack_from(track, (later - 1) * self._row.size))
+            rows.append(self._row.unpack_from(series, (later - 1) * self._row.size))
         if len(rows) <= 1:
             return (rows[0][0], rows[0][1:]) if rows else (0, self._zeros)
         return 0, [sum(column) for column in zip(*rows, strict=True)][1:]

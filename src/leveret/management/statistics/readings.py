@@ -1,6 +1,7 @@
 """The present values of the counters that have a history."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 import psutil
@@ -16,7 +17,7 @@ from leveret.broker.routing.exchange import Exchange
 from leveret.broker.session.client import Client
 from leveret.broker.session.session import Session
 from leveret.management.context import Context
-from leveret.management.handling.pacing import Pacer
+from leveret.management.pacing import Pacer
 from leveret.management.statistics.history import Reading
 
 _DELIVERIES = slice(COUNT_NAMES.index("deliver"), COUNT_NAMES.index("get_no_ack") + 1)
@@ -36,7 +37,7 @@ def queues_in(vhosts: Iterable[VirtualHost]) -> Iterator[Queue]:
         yield from list(vhost.queues.values())
 
 
-def own(queues: Iterable[Queue]) -> Iterator[Queue]:
+def local_queues(queues: Iterable[Queue]) -> Iterator[Queue]:
     """Those that live on this node."""
     return (queue for queue in queues if queue.is_local())
 
@@ -83,10 +84,15 @@ def delayed_in(exchange: Exchange) -> int:
     return 0 if exchange.delay_queue is None else exchange.delay_queue.unreleased()
 
 
-def waiting_rooms_in(vhosts: Iterable[VirtualHost]) -> Iterator[Queue]:
+def delay_queues_in(vhosts: Iterable[VirtualHost]) -> Iterator[Queue]:
     for vhost in list(vhosts):
-        rooms = [exchange.delay_queue for exchange in vhost.exchanges.values()]
-        yield from [room for room in rooms if room is not None]
+        delay_queues = [exchange.delay_queue for exchange in vhost.exchanges.values()]
+        yield from [delay_queue for delay_queue in delay_queues if delay_queue is not None]
+
+
+def all_queues_in(vhosts: list[VirtualHost]) -> Iterator[Queue]:
+    """Yield the queues, and the hidden queues of delayed exchanges."""
+    return chain(queues_in(vhosts), delay_queues_in(vhosts))
 
 
 async def lengths_in(pacer: Pacer, vhosts: Iterable[VirtualHost]) -> Reading:
@@ -127,5 +133,5 @@ async def read_resources(context: Context) -> Resources:
         process = psutil.Process()
         return process.memory_info().rss, process.num_fds(), broker.store.disk.free_bytes()
 
-    memory_bytes, descriptors, disk_free_bytes = await context.off_loop(read)
+    memory_bytes, descriptors, disk_free_bytes = await context.run_in_thread(read)
     return Resources(memory_bytes, descriptors, len(broker.clients), disk_free_bytes)

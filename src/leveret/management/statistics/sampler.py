@@ -5,7 +5,7 @@ import contextlib
 
 from leveret.broker.counts import COUNT_NAMES
 from leveret.management.context import Context
-from leveret.management.handling.pacing import Pacer
+from leveret.management.pacing import Pacer
 from leveret.management.statistics import readings
 from leveret.management.statistics.history import SAMPLE_MS, History
 
@@ -39,21 +39,20 @@ class Sampler:
         ):  # fmt: skip
             history.advance(self._scheduler.now_ms)
             history.wall_ahead_ms = self._scheduler.wall_clock.ahead_ms
-        activity = self._signs_of_activity()
+        activity = self._activity_fingerprint()
         if activity != self._activity:  # An idle broker's queues are not walked.
             self._activity = activity
             await self._sample_messaging()
         await self._sample_connections()
-        self.churn.record(
-            self._broker, self._scheduler.now_ms, readings.churn_of(self._broker), is_total=True
-        )
+        churn = readings.churn_of(self._broker)
+        self.churn.record(self._broker, self._scheduler.now_ms, churn, is_total=True)
         self.churn.finish()
         with contextlib.suppress(OSError):
             resources = await readings.read_resources(self._context)
             self.resources.record(self._broker, self._scheduler.now_ms, resources, is_total=True)
             self.resources.finish()
 
-    def _signs_of_activity(self) -> object:
+    def _activity_fingerprint(self) -> object:
         broker = self._broker
         return (
             broker.counts().values(),
@@ -70,32 +69,29 @@ class Sampler:
         messages, lengths = self.messages, self.lengths
         messages.record(broker, scheduler.now_ms, broker.counts().values(), is_total=True)
         all_ready = all_unacked = 0
-        async for vhost in pacer.each(list(broker.vhosts.values())):
+        async for vhost in pacer.iterate(list(broker.vhosts.values())):
             messages.record(vhost, scheduler.now_ms, broker.vhost_counts(vhost).values())
             ready = unacked = 0
-            async for queue in pacer.each(readings.own(list(vhost.queues.values()))):
+            async for queue in pacer.iterate(readings.local_queues(list(vhost.queues.values()))):
                 length = readings.lengths_of(queue)
                 ready, unacked = ready + length[0], unacked + length[1]
                 lengths.record(queue, scheduler.now_ms, length)
                 messages.record(queue, scheduler.now_ms, queue.counts.values())
             lengths.record(vhost, scheduler.now_ms, (ready, unacked))
             all_ready, all_unacked = all_ready + ready, all_unacked + unacked
-            async for exchange in pacer.each(list(vhost.exchanges.values())):
+            async for exchange in pacer.iterate(list(vhost.exchanges.values())):
                 published = exchange.publish_in, exchange.publish_out
                 self.exchanges.record(exchange, scheduler.now_ms, published)
         lengths.record(broker, scheduler.now_ms, (all_ready, all_unacked), is_total=True)
-        async for session in pacer.each(readings.sessions_of(broker.clients)):
+        async for session in pacer.iterate(readings.sessions_of(broker.clients)):
             messages.record(session, scheduler.now_ms, session.counts.values())
         for history in (messages, lengths, self.exchanges):
             history.finish()
 
     async def _sample_connections(self) -> None:
-        async for vhost in self._pacer.each(list(self._broker.vhosts.values())):
-            self.octets.record(
-                vhost,
-                self._scheduler.now_ms,
-                readings.octets_of(self._broker.connections.of_vhost(vhost)),
-            )
-        async for client in self._pacer.each(list(self._broker.clients)):
+        async for vhost in self._pacer.iterate(list(self._broker.vhosts.values())):
+            octets = readings.octets_of(self._broker.connections.of_vhost(vhost))
+            self.octets.record(vhost, self._scheduler.now_ms, octets)
+        async for client in self._pacer.iterate(list(self._broker.clients)):
             self.octets.record(client, self._scheduler.now_ms, readings.octets_of([client]))
         self.octets.finish()

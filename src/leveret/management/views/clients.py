@@ -227,18 +227,12 @@ async def consumer_viewer(
     call: Call, consumers: list[Subscription]
 ) -> Callable[[Call, Subscription], Consumer]:
     """Only a queue's home knows which of its consumers is the single active one."""
-    unsure: list[Subscription] = []
-    if (relay := call.shared.relay) is not None:
-        async for batch in call.pacer.batches(consumers):
-            unsure += [
-                c for c in batch if c.remote_consumer and c.queue.options.single_active_consumer
-            ]
-    return partial(_consumer_view, await relay.on_standby(unsure) if relay and unsure else set())
+    return partial(_consumer_view, await call.shared.peers.standby_consumers(consumers))
 
 
 async def consumer_views(call: Call, consumers: list[Subscription]) -> list[Consumer]:
     view = await consumer_viewer(call, consumers)
-    return [view(call, consumer) async for consumer in call.pacer.each(consumers)]
+    return [view(call, consumer) async for consumer in call.pacer.iterate(consumers)]
 
 
 def _consumer_view(

@@ -1,7 +1,6 @@
 """What operators define: virtual hosts, users, permissions, policies and parameters."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain
 from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType, field
@@ -20,13 +19,12 @@ from leveret.management.handling.call import Call
 from leveret.management.json_codec import Table
 from leveret.management.statistics.history import Details
 from leveret.management.statistics.readings import (
+    all_queues_in,
     lengths_in,
     octets_of,
-    queues_in,
-    waiting_rooms_in,
 )
 from leveret.management.views import stats
-from leveret.management.views.copies import count_unknown
+from leveret.management.views.replicas import count_unknown
 
 
 class Metadata(Struct):
@@ -113,7 +111,7 @@ def metadata_of(record: VhostRecord) -> Metadata:
 
 async def vhost_view(call: Call, vhost: VirtualHost) -> Vhost:
     lengths = await lengths_in(call.pacer, [vhost])
-    holders = chain(queues_in([vhost]), waiting_rooms_in([vhost]))
+    holders = all_queues_in([vhost])
     delayed = await call.pacer.total(holders, lambda queue: queue.delayed())
     record, counts = vhost.record, call.broker.vhost_counts(vhost).values()
     state = "running" if vhost.deletion is None else "stopped"
@@ -125,7 +123,7 @@ async def vhost_view(call: Call, vhost: VirtualHost) -> Vhost:
         default_queue_type=record.default_queue_type,
         protected_from_deletion=record.protected_from_deletion,
         metadata=metadata_of(record),
-        cluster_state=dict.fromkeys(call.others, "nodedown") | {call.node: state},
+        cluster_state=dict.fromkeys(call.other_nodes, "nodedown") | {call.node: state},
         messages_delayed=delayed,
         queues_unknown=await count_unknown(call, [vhost]),
         message_stats=stats.MessageStats(*stats.message_figures(call, [vhost], counts)),
@@ -174,7 +172,7 @@ def policy_view(record: PolicyRecord) -> Policy:
     )
 
 
-def policies_in(vhosts: Iterable[VirtualHost], operator: bool) -> Iterator[Policy]:
+def policies_in(vhosts: Iterable[VirtualHost], *, operator: bool) -> Iterator[Policy]:
     for vhost in vhosts:
         for _, policy in sorted(vhost.policies.by_name.items()):
             if policy.record.operator == operator:

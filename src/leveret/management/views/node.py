@@ -16,27 +16,27 @@ from leveret.management.json_codec import Table
 from leveret.management.statistics import readings
 from leveret.management.statistics.history import (
     OBJECT_HISTORY_SECONDS,
-    STEADY,
     TOTAL_HISTORY_SECONDS,
+    ZERO_RATE,
     Details,
 )
 from leveret.management.views import stats
 from leveret.management.views.clients import consumers_on
-from leveret.management.views.copies import count_unknown
+from leveret.management.views.replicas import count_unknown
 
 PRODUCT = "Leveret"
 RATES_MODE = "basic"
 
 # Figures of Erlang and of RabbitMQ's own stores. Dashboards expect them; here they are 0.
-_FOREIGN_COUNTS = (
+_ERLANG_COUNTS = (
     "proc_used", "gc_num", "gc_bytes_reclaimed", "context_switches", "io_read_count",
     "io_read_bytes", "io_write_count", "io_write_bytes", "io_sync_count", "io_seek_count",
     "io_reopen_count", "mnesia_ram_tx_count", "mnesia_disk_tx_count", "msg_store_read_count",
     "msg_store_write_count", "queue_index_write_count", "queue_index_read_count",
     "queue_index_journal_write_count",
 )  # fmt: skip
-_FOREIGN_TIMES = ("io_read_avg_time", "io_write_avg_time", "io_sync_avg_time", "io_seek_avg_time")
-_FOREIGN_MEMORY = (
+_ERLANG_TIMES = ("io_read_avg_time", "io_write_avg_time", "io_sync_avg_time", "io_seek_avg_time")
+_ERLANG_MEMORY = (
     "connection_readers", "connection_writers", "connection_channels", "connection_other",
     "queue_procs", "queue_slave_procs", "quorum_queue_procs", "quorum_queue_dlx_procs",
     "stream_queue_procs", "stream_queue_replica_reader_procs", "stream_queue_coordinator_procs",
@@ -44,17 +44,17 @@ _FOREIGN_MEMORY = (
     "msg_index", "code", "atom", "allocated_unused", "reserved_unallocated", "metadata_store",
     "metadata_store_ets",
 )  # fmt: skip
-_FOREIGN_QUEUES = (
+_ERLANG_QUEUES = (
     "connection_closed", "channel_closed", "consumer_deleted", "exchange_deleted", "queue_deleted",
     "vhost_deleted", "node_node_deleted", "channel_consumer_deleted",
 )  # fmt: skip
 
-_ForeignFigures: Any = defstruct(
+_ErlangFigures: Any = defstruct(
     "ForeignFigures",
     [
-        *[(name, int, 0) for name in _FOREIGN_COUNTS],
-        *[(name, float, 0.0) for name in _FOREIGN_TIMES],
-        *[(f"{name}_details", Details, STEADY) for name in _FOREIGN_COUNTS + _FOREIGN_TIMES],
+        *[(name, int, 0) for name in _ERLANG_COUNTS],
+        *[(name, float, 0.0) for name in _ERLANG_TIMES],
+        *[(f"{name}_details", Details, ZERO_RATE) for name in _ERLANG_COUNTS + _ERLANG_TIMES],
     ],
     bases=(stats.Churn,),
     kw_only=True,
@@ -127,7 +127,7 @@ class Overview(Versions, kw_only=True):
     contexts: list[WebContext]
 
 
-class Node(_ForeignFigures):  # type: ignore[misc]
+class Node(_ErlangFigures):  # type: ignore[misc]
     mem_used: int
     mem_used_details: Details
     fd_used: int
@@ -175,8 +175,8 @@ class Node(_ForeignFigures):  # type: ignore[misc]
 
 async def overview(call: Call) -> Overview:
     """Without the monitoring tag, of the user's own virtual hosts and connections."""
-    broker, vhosts = call.broker, call.watched_vhosts()
-    clients = list(broker.clients if call.monitors() else broker.connections.of_user(call.user))
+    broker, vhosts = call.broker, call.monitored_vhosts()
+    clients = list(broker.clients if call.can_monitor() else broker.connections.of_user(call.user))
     lengths = await readings.lengths_in(call.pacer, vhosts)
     consumers = await call.pacer.total(
         readings.sessions_of(
@@ -184,9 +184,9 @@ async def overview(call: Call) -> Overview:
         ),
         lambda session: len(consumers_on(session)),
     )
-    keys: list[object] = [broker] if call.monitors() else [*vhosts]
-    counts = broker.counts() if call.monitors() else Counts()
-    for vhost in [] if call.monitors() else vhosts:
+    keys: list[object] = [broker] if call.can_monitor() else [*vhosts]
+    counts = broker.counts() if call.can_monitor() else Counts()
+    for vhost in [] if call.can_monitor() else vhosts:
         counts.add(broker.vhost_counts(vhost))
     totals = stats.QueueTotals(*stats.length_figures(call, keys, lengths))
     totals.queues_unknown = await count_unknown(call, vhosts)
@@ -213,9 +213,9 @@ async def overview(call: Call) -> Overview:
         ),
         listeners=[
             Listener(call.node, listener.protocol, listener.address, listener.port, {})
-            for listener in (call.context.listeners if call.monitors() else [])
+            for listener in (call.context.listeners if call.can_monitor() else [])
         ],
-        contexts=_web_contexts(call) if call.monitors() else [],
+        contexts=_web_contexts(call) if call.can_monitor() else [],
     )
 
 
@@ -225,7 +225,7 @@ async def node_view(call: Call) -> Node:
     mechanisms = ["PLAIN", "AMQPLAIN", *(["EXTERNAL"] if context.certificate_path else [])]
     return Node(
         *stats.churn_figures(call),
-        *call.sampler.resources.figures([broker], used, call.now_ms(), call.node_span),
+        *call.sampler.resources.figures([broker], used, call.now_ms(), call.node_range),
         name=call.node,
         os_pid=str(os.getpid()),
         uptime=call.now_ms() - context.started_at_ms,
@@ -243,21 +243,21 @@ async def node_view(call: Call) -> Node:
         auth_mechanisms=[Capability(name, f"SASL {name}") for name in mechanisms],
         contexts=_web_contexts(call),
         ra_open_file_metrics={"ra_log_wal": 0, "ra_log_segment_writer": 0},
-        metrics_gc_queue_length=dict.fromkeys(_FOREIGN_QUEUES, 0),
+        metrics_gc_queue_length=dict.fromkeys(_ERLANG_QUEUES, 0),
         memory=memory_breakdown(call, used.memory_bytes) if call.flag("memory") else UNSET,
         paused=broker.pause_reason or "",
-        **await _place_in_cluster(call, call.node),
+        **await _cluster_fields(call, call.node),
     )
 
 
 async def stopped_node_view(call: Call, node: str) -> Node:
     """Typed clients need every field, so each has its type's nothing."""
     needed = [field for field in fields(Node) if field.required]
-    blanks = {each.name: STEADY if each.type is Details else each.type() for each in needed}
-    return Node(**blanks | {"name": node, "running": False} | await _place_in_cluster(call, node))
+    blanks = {each.name: ZERO_RATE if each.type is Details else each.type() for each in needed}
+    return Node(**blanks | {"name": node, "running": False} | await _cluster_fields(call, node))
 
 
-async def _place_in_cluster(call: Call, node: str) -> dict[str, Any]:
+async def _cluster_fields(call: Call, node: str) -> dict[str, Any]:
     cluster = call.context.cluster
     if cluster is None:
         return {"queues": sum([len(vhost.queues) for vhost in call.broker.vhosts.values()])}
@@ -275,7 +275,7 @@ async def _place_in_cluster(call: Call, node: str) -> dict[str, Any]:
 def memory_breakdown(call: Call, resident_bytes: int) -> Table:
     """Messages are `binary`, as in RabbitMQ. The rest of the process is `other_system`."""
     messages = min(call.broker.store.memory.used, resident_bytes)
-    return dict.fromkeys(_FOREIGN_MEMORY, 0) | {
+    return dict.fromkeys(_ERLANG_MEMORY, 0) | {
         "binary": messages,
         "other_system": resident_bytes - messages,
         "strategy": "rss",

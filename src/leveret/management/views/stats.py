@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from leveret.broker import discards
 from leveret.management.handling.call import Call
-from leveret.management.statistics.history import STEADY, Details, Reading
+from leveret.management.statistics.history import ZERO_RATE, Details, Reading
 from leveret.management.statistics.readings import churn_of
 from leveret.message import headers
 
@@ -61,9 +61,9 @@ class MessageStats(Struct):
 
 class TotalMessageStats(MessageStats):
     disk_reads: int = 0
-    disk_reads_details: Details = STEADY
+    disk_reads_details: Details = ZERO_RATE
     disk_writes: int = 0
-    disk_writes_details: Details = STEADY
+    disk_writes_details: Details = ZERO_RATE
 
 
 class Lengths(Struct):
@@ -97,22 +97,22 @@ class Churn(Struct):
 
 
 def message_figures(call: Call, keys: Sequence[object], counts: Reading) -> list[Any]:
-    return call.sampler.messages.figures(keys, counts, call.now_ms(), call.message_span)
+    return call.sampler.messages.figures(keys, counts, call.now_ms(), call.message_range)
 
 
 def length_figures(call: Call, keys: Sequence[object], lengths: Reading) -> list[Any]:
-    return call.sampler.lengths.figures(keys, lengths, call.now_ms(), call.length_span)
+    return call.sampler.lengths.figures(keys, lengths, call.now_ms(), call.length_range)
 
 
 def octet_figures(call: Call, key: object, octets: Reading) -> dict[str, Any]:
-    figures = call.sampler.octets.figures([key], octets, call.now_ms(), call.data_span)
+    figures = call.sampler.octets.figures([key], octets, call.now_ms(), call.data_range)
     names = ("recv_oct", "recv_oct_details", "send_oct", "send_oct_details")
     return dict(zip(names, figures, strict=True))
 
 
 def churn_figures(call: Call) -> list[Any]:
-    churn, span = churn_of(call.broker), call.node_span or call.message_span
-    return call.sampler.churn.figures([call.broker], churn, call.now_ms(), span)
+    churn, sample_range = churn_of(call.broker), call.node_range or call.message_range
+    return call.sampler.churn.figures([call.broker], churn, call.now_ms(), sample_range)
 
 
 def by_cause(counted: dict[str, int]) -> dict[str, int]:

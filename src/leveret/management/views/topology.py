@@ -8,11 +8,13 @@ from urllib.parse import quote
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
-from leveret.broker import binding
+from leveret.broker.binding import Binding as BrokerBinding
+from leveret.broker.binding import Destination
 from leveret.broker.counts import Counts
 from leveret.broker.definitions.vhost import VirtualHost
-from leveret.broker.queue import queue
-from leveret.broker.routing import exchange
+from leveret.broker.inspection.diagnosis import Finding
+from leveret.broker.queue.queue import Queue as BrokerQueue
+from leveret.broker.routing.exchange import Exchange as BrokerExchange
 from leveret.management.handling.call import Call
 from leveret.management.json_codec import Table, from_table
 from leveret.management.statistics.history import Details
@@ -31,26 +33,26 @@ from leveret.management.views.clients import (
     connection_summary,
     is_listed_here,
 )
-from leveret.management.views.copies import copies_of, is_countable, node_of, queue_state
-from leveret.management.views.diagnosis import Finding, diagnosis_of
+from leveret.management.views.diagnosis import diagnosis_of
+from leveret.management.views.replicas import is_countable, node_of, queue_state, replica_status
 from leveret.message.table import join_table, split_table
 
 
-class Link(Struct, gc=False):
+class BindingRef(Struct, gc=False):
     vhost: VirtualHost
-    of: binding.Binding | queue.Queue  # A queue stands for its binding from the default exchange.
+    target: BrokerBinding | BrokerQueue  # A queue stands for its binding from the default exchange.
 
     def source(self) -> str:
-        return "" if isinstance(self.of, queue.Queue) else self.of.source.name
+        return "" if isinstance(self.target, BrokerQueue) else self.target.source.name
 
-    def destination(self) -> binding.Destination:
-        return self.of if isinstance(self.of, queue.Queue) else self.of.destination
+    def destination(self) -> Destination:
+        return self.target if isinstance(self.target, BrokerQueue) else self.target.destination
 
     def key(self) -> str:
-        return self.of.name if isinstance(self.of, queue.Queue) else self.of.key
+        return self.target.name if isinstance(self.target, BrokerQueue) else self.target.key
 
     def arguments(self) -> bytes:
-        return b"" if isinstance(self.of, queue.Queue) else self.of.arguments
+        return b"" if isinstance(self.target, BrokerQueue) else self.target.arguments
 
 
 class Queue(stats.Lengths, kw_only=True):
@@ -155,15 +157,25 @@ class Binding(Struct):
     may_unbind: bool | UnsetType = UNSET  # With `rights=true`.
 
 
-def queue_type(of: queue.Queue) -> str:
+def queue_type(of: BrokerQueue) -> str:
     return "quorum" if of.options.quorum else "classic"
 
 
-def queue_memory(of: queue.Queue) -> int:
+def queue_memory(of: BrokerQueue) -> int:
     return sum([subqueue.memory_bytes for subqueue in of.backlog.subqueues.values()])
 
 
-def queue_view(call: Call, of: queue.Queue) -> Queue:
+def persistent_bytes(queue: BrokerQueue) -> int:
+    return sum([subqueue.durable_bytes for subqueue in queue.backlog.subqueues.values()])
+
+
+def kind_and_name(queue: BrokerQueue) -> tuple[str, str]:
+    """Return how users know a queue: the hidden queue of a delayed exchange is that exchange."""
+    exchange = queue.delayed_exchange
+    return ("queue", queue.name) if exchange is None else ("exchange", exchange.name)
+
+
+def queue_view(call: Call, of: BrokerQueue) -> Queue:
     effect, first = of.policy, next(iter(of.consumers.all), None)
     # An exclusive consumer is the only one, and a single active one is the oldest.
     first_tag = first.tag or "" if is_listed_here(first) else ""
@@ -171,18 +183,20 @@ def queue_view(call: Call, of: queue.Queue) -> Queue:
     is_here = of.is_local()
     unacked_bytes = of.unacked_bytes if is_here else 0
     counts = (of.counts if is_here else Counts()).values()
-    copies = copies_of(call, of)
-    mirrors = [] if of.options.quorum else [node for node in copies.online if node != copies.leader]
-    synchronised = [node for node in mirrors if node in copies.in_sync]
+    replicas = replica_status(call, of)
+    mirrors = (
+        [] if of.options.quorum else [node for node in replicas.online if node != replicas.leader]
+    )
+    synchronised = [node for node in mirrors if node in replicas.in_sync]
     return Queue(
         *stats.length_figures(call, [of], lengths_of(of)),
         name=of.name,
         vhost=of.vhost.name,
         node=node_of(call, of),
-        leader=copies.leader,
-        members=copies.members,
-        online=copies.online,
-        in_sync=copies.in_sync,
+        leader=replicas.leader,
+        members=replicas.members,
+        online=replicas.online,
+        in_sync=replicas.in_sync,
         slave_nodes=mirrors,
         synchronised_slave_nodes=synchronised,
         mirror_nodes=mirrors,
@@ -204,9 +218,7 @@ def queue_view(call: Call, of: queue.Queue) -> Queue:
         message_bytes=of.ready_bytes() + unacked_bytes,
         message_bytes_ready=of.ready_bytes(),
         message_bytes_unacknowledged=unacked_bytes,
-        message_bytes_persistent=sum(
-            [subqueue.durable_bytes for subqueue in of.backlog.subqueues.values()]
-        ),
+        message_bytes_persistent=persistent_bytes(of),
         messages_dlx=of.outgoing_count(),
         messages_delayed=of.delayed(),
         message_bytes_delayed=of.delayed_bytes(),
@@ -225,13 +237,15 @@ def with_nulls(call: Call, view: _Q) -> _Q:
     return replace(view, **_NULL_FIGURES) if call.wants_nulls() and not is_known else view
 
 
-def exchange_view(call: Call, placed: tuple[VirtualHost, exchange.Exchange]) -> Exchange:
+def exchange_view(call: Call, placed: tuple[VirtualHost, BrokerExchange]) -> Exchange:
     vhost, of = placed
     figures: list[Any] = call.sampler.exchanges.figures(
-        [of], (of.publish_in, of.publish_out), call.now_ms(), call.message_span
+        [of], (of.publish_in, of.publish_out), call.now_ms(), call.message_range
     )
-    room = of.delay_queue
-    is_unknown = call.wants_nulls() and room is not None and not is_countable(call, room)
+    delay_queue = of.delay_queue
+    is_unknown = (
+        call.wants_nulls() and delay_queue is not None and not is_countable(call, delay_queue)
+    )
     return Exchange(
         name=of.name,
         vhost=vhost.name,
@@ -246,20 +260,20 @@ def exchange_view(call: Call, placed: tuple[VirtualHost, exchange.Exchange]) -> 
     )
 
 
-def binding_view(call: Call, link: Link) -> Binding:
+def binding_view(call: Call, binding: BindingRef) -> Binding:
     return Binding(
-        source=link.source(),
-        vhost=link.vhost.name,
-        destination=link.destination().name,
-        destination_type=destination_type(link.destination()),
-        routing_key=link.key(),
-        arguments=from_table(link.arguments()),
-        properties_key=properties_key(link.key(), link.arguments()),
+        source=binding.source(),
+        vhost=binding.vhost.name,
+        destination=binding.destination().name,
+        destination_type=destination_type(binding.destination()),
+        routing_key=binding.key(),
+        arguments=from_table(binding.arguments()),
+        properties_key=properties_key(binding.key(), binding.arguments()),
     )
 
 
-def destination_type(destination: binding.Destination) -> str:
-    return "queue" if isinstance(destination, queue.Queue) else "exchange"
+def destination_type(destination: Destination) -> str:
+    return "queue" if isinstance(destination, BrokerQueue) else "exchange"
 
 
 def properties_key(key: str, arguments: bytes) -> str:
@@ -271,5 +285,5 @@ def properties_key(key: str, arguments: bytes) -> str:
     return f"{escaped}~{urlsafe_b64encode(hashlib.sha256(ordered).digest()[:9]).decode()}"
 
 
-def _policy_name(of: binding.Destination) -> str:
+def _policy_name(of: Destination) -> str:
     return of.policy.policy.name if of.policy and of.policy.policy else ""

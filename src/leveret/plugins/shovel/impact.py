@@ -5,19 +5,19 @@ import contextlib
 from leveret.broker.errors import RefusalError
 from leveret.broker.queue.queue import Queue
 from leveret.broker.records import ParameterRecord
-from leveret.management.impact.components import Use
+from leveret.management.impact.analysis import ImpactAnalysis
+from leveret.management.impact.components import Dependency
 from leveret.management.impact.report import Loss
-from leveret.management.impact.survey import Survey
 from leveret.plugins.shovel.declaring import buffer_queue_of
 from leveret.plugins.shovel.definition import Definition, ShovelEnd, parse_definition
 
 
-def uses(record: ParameterRecord) -> list[Use]:
+def dependencies(record: ParameterRecord) -> list[Dependency]:
     """List the queues and exchanges that a shovel reads from and writes to."""
     definition = _definition_of(record)
     ends = () if definition is None else (definition.source, definition.destination)
     return [
-        Use(
+        Dependency(
             is_source=end.side == "src",
             address=f"{host}:{port}" if host else "",
             vhost=vhost,
@@ -29,51 +29,51 @@ def uses(record: ParameterRecord) -> list[Use]:
     ]
 
 
-async def survey_change(
-    survey: Survey, current: ParameterRecord | None, new: ParameterRecord | None
+async def analyse_change(
+    analysis: ImpactAnalysis, current: ParameterRecord | None, new: ParameterRecord | None
 ) -> None:
-    """Add to `survey` the effects of replacing `current` with `new`. Either may be None."""
+    """Add to `analysis` the effects of replacing `current` with `new`. Either may be None."""
     before, after = _definition_of(current), _definition_of(new)
-    survey.totals.shovels += new is None
+    analysis.totals.shovels += new is None
     if current is not None and before is not None and before != after:
-        await _survey_stop(survey, current, before, after)
+        await _analyse_stop(analysis, current, before, after)
     for end in () if after is None else (after.source, after.destination):
-        vhost = None if end.uris[0].host else survey.call.broker.vhosts.get(end.uris[0].vhost)
+        vhost = None if end.uris[0].host else analysis.broker.vhosts.get(end.uris[0].vhost)
         if vhost and end.queue and not end.is_predeclared and end.queue not in vhost.queues:
-            survey.note("shovel_creates_queue", queue=end.queue)
+            analysis.note("shovel_creates_queue", queue=end.queue)
 
 
-async def _survey_stop(
-    survey: Survey, record: ParameterRecord, before: Definition, after: Definition | None
+async def _analyse_stop(
+    analysis: ImpactAnalysis, record: ParameterRecord, before: Definition, after: Definition | None
 ) -> None:
     source = before.source
     if not before.awaits_confirms:
-        survey.note("shovel_may_lose")
-    buffer_name = buffer_queue_of(before, record, survey.call.broker)
+        analysis.note("shovel_may_lose")
+    buffer_name = buffer_queue_of(before, record, analysis.broker)
     if source.queue is None and buffer_name is None:  # A temporary queue dies with the shovel.
-        survey.losses.append(Loss(record.vhost, "shovel", record.name, None))
+        analysis.losses.append(Loss(record.vhost, "shovel", record.name, None))
     if after is not None and after.source.has_same_target(source):
         return
     if source.queue is not None:
-        survey.note("shovel_source_keeps", queue=source.queue)
+        analysis.note("shovel_source_keeps", queue=source.queue)
         return
-    survey.note("shovel_stops_collecting", exchange=source.exchange or "")
+    analysis.note("shovel_stops_collecting", exchange=source.exchange or "")
     if buffer_name is None or (
         after is not None and after.destination.has_same_target(before.destination)
     ):
         return  # With the same destination, the former queue's messages are still moved.
-    buffer_queue = _local_queue(survey, source, buffer_name)
-    await survey.census.ask([] if buffer_queue is None else [buffer_queue])
-    contents = None if buffer_queue is None else survey.census.contents(buffer_queue)
+    buffer_queue = _local_queue(analysis, source, buffer_name)
+    await analysis.counter.fetch([] if buffer_queue is None else [buffer_queue])
+    contents = None if buffer_queue is None else analysis.counter.contents(buffer_queue)
     if contents is None:
-        survey.note("shovel_queue_remote", queue=buffer_name)
+        analysis.note("shovel_queue_remote", queue=buffer_name)
     elif messages := contents.ready + contents.unacked:
-        survey.note("shovel_queue_kept", queue=buffer_name, messages=messages)
+        analysis.note("shovel_queue_kept", queue=buffer_name, messages=messages)
 
 
-def _local_queue(survey: Survey, end: ShovelEnd, name: str) -> Queue | None:
+def _local_queue(analysis: ImpactAnalysis, end: ShovelEnd, name: str) -> Queue | None:
     """Find a buffer queue here. Its name is unique, so it is found even if the URI names a host."""
-    vhost = survey.call.broker.vhosts.get(end.uris[0].vhost)
+    vhost = analysis.broker.vhosts.get(end.uris[0].vhost)
     return None if vhost is None else vhost.queues.get(name)
 
 

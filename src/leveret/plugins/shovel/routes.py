@@ -69,20 +69,20 @@ def add_routes(registry: Registry, shovels: ShovelService) -> None:
             [record for record in shovels.records() if record.vhost in vhosts],
             view,
             order=lambda record: by_names(record.vhost, record.name),
-            home=partial(node_of, call),
+            owner_node=partial(node_of, call),
         )
 
     async def get_shovel(call: Call) -> Shovel:
         """One shovel."""
         record = find_record(call)
         node = node_of(call, record)
-        remote_views = await call.gather(Shovel, [node] if node in call.others else [])
+        remote_views = await call.gather(Shovel, [node] if node in call.other_nodes else [])
         return remote_views.get(node) or view(call, record)
 
     async def restart_shovel(call: Call) -> None:
         """Close a shovel's connections, and start it anew."""
         record = find_record(call)
-        call.require_at(node_of(call, record))
+        call.forward_if_remote(node_of(call, record))
         if call.broker.pause_reason is None:
             shovels.restart(record)
 

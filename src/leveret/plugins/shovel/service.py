@@ -10,8 +10,8 @@ from functools import partial
 from leveret.broker.access.users import User
 from leveret.broker.errors import RefusalError, precondition_failed
 from leveret.broker.records import ParameterRecord
-from leveret.management.impact.components import Use
-from leveret.management.impact.survey import Survey
+from leveret.management.impact.analysis import ImpactAnalysis
+from leveret.management.impact.components import Dependency
 from leveret.plugin import Runtime
 from leveret.plugins.shovel import impact, validation
 from leveret.plugins.shovel.buffer_queues import BufferQueues
@@ -108,13 +108,13 @@ class ShovelService:
         except RefusalError as refusal:
             raise refusal.with_detail(f"Validation failed: {refusal.detail}").at("value") from None
 
-    def uses(self, record: ParameterRecord) -> list[Use]:
-        return impact.uses(record)
+    def dependencies(self, record: ParameterRecord) -> list[Dependency]:
+        return impact.dependencies(record)
 
-    async def survey_change(
-        self, survey: Survey, current: ParameterRecord | None, new: ParameterRecord | None
+    async def analyse_change(
+        self, analysis: ImpactAnalysis, current: ParameterRecord | None, new: ParameterRecord | None
     ) -> None:
-        await impact.survey_change(survey, current, new)
+        await impact.analyse_change(analysis, current, new)
 
     def on_changed(self, vhost: str, name: str) -> None:
         """Bring a shovel's worker in line with its parameter, which has been set or deleted."""

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from leveret.management.http.guard import is_known_host
+from leveret.management.handling.access import is_known_host
 
 
 class Trust(Enum):

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 
 from leveret.management.context import PluginStatus
-from leveret.management.handling.call import Shared
+from leveret.management.handling.call import SharedState
 from leveret.plugin import Runtime
 from leveret.server.loop_host import LoopHost
 from leveret.server.plugin_faults import PLUGIN_ERRORS, reraise_if_cancelled
@@ -32,10 +32,10 @@ class RunningPlugins:
         self._auth_backends = AuthBackends(self._chain)
         self._prepared: list[Plugin] = []
 
-    def prepare(self, host: LoopHost, shared: Shared) -> None:
+    def prepare(self, host: LoopHost, shared: SharedState) -> None:
         """Give each plugin its runtime, and run its `on_start` callbacks."""
         if self._chain:
-            shared.context.broker.logins.external_backend = self._auth_backends.ask
+            shared.broker.logins.external_backend = self._auth_backends.ask
         for plugin in self._plugins:
             plugin.runtime = PluginRuntime(host, shared, plugin.faults, plugin.name)
             self._prepared.append(plugin)

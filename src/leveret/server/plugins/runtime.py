@@ -9,7 +9,7 @@ from leveret import plugin
 from leveret.broker.access.users import User
 from leveret.broker.errors import not_found
 from leveret.broker.session.client import Client
-from leveret.management.handling.call import Shared
+from leveret.management.handling.call import SharedState
 from leveret.runtime.future import Future
 from leveret.server.loop_host import LoopHost
 from leveret.server.plugin_faults import PLUGIN_ERRORS, FaultReporter
@@ -19,11 +19,13 @@ from leveret.server.plugins.channels import Channel
 class PluginRuntime:
     """Implements `plugin.Runtime` for one plugin."""
 
-    def __init__(self, host: LoopHost, shared: Shared, faults: FaultReporter, name: str) -> None:
+    def __init__(
+        self, host: LoopHost, shared: SharedState, faults: FaultReporter, name: str
+    ) -> None:
         self._host = host
         self._shared = shared
         self._faults = faults
-        self.broker = shared.context.broker
+        self.broker = shared.broker
         self.tasks: set[asyncio.Task[None]] = set()
         self.peers: plugin.Peers | None = None
         if shared.context.cluster is not None:  # A single node never imports the cluster's code.

@@ -14,7 +14,7 @@ from leveret.cli.ctl.verbs.portability import incompatibilities
 from leveret.cli.errors import CommandError, ExitStatus
 from leveret.cli.text import print_notice
 from leveret.client.errors import describe_os_error
-from leveret.management.definitions.syntax import to_strict_json
+from leveret.management.definitions_file.syntax import to_strict_json
 
 _RABBITMQ_HASHING = "rabbit_password_hashing_"
 

@@ -12,7 +12,7 @@ import { html } from "../lib/ui.js";
 import { useHasRight, useRights } from "../lib/user.js";
 import { Button, Card, Empty, Facts, Loaded, Page, Tabs, Tiles } from "../parts/basics.js";
 import { LengthsChart, RatesChart, useSamples } from "../parts/chart.js";
-import { Copies } from "../parts/copies.js";
+import { Copies } from "../parts/replicas.js";
 import { Findings, QueueStatus, Remark } from "../parts/diagnosis.js";
 import { NewButton, openDialog } from "../parts/dialog.js";
 import { Icon } from "../parts/icon.js";

@@ -5,7 +5,7 @@ import { setQuery, useRoute } from "../lib/router.js";
 import { html } from "../lib/ui.js";
 import { useHasRight } from "../lib/user.js";
 import { Choices, Empty, Features, Page } from "../parts/basics.js";
-import { placeOf } from "../parts/copies.js";
+import { placeOf } from "../parts/replicas.js";
 import { QueueStatus } from "../parts/diagnosis.js";
 import { NewButton } from "../parts/dialog.js";
 import { queueLink } from "../parts/links.js";

@@ -1,0 +1,115 @@
+"""x."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from functools import partial
+
+from leveret.broker.errors import RefusalError
+from leveret.broker.inspection.contents import QueueContents, contents_of
+from leveret.cluster.membership.peer import Peer
+from leveret.cluster.node import ClusterNode
+from leveret.management.cluster import lists
+from leveret.management.cluster.wire import (
+    PART_BYTES,
+    STANDBY_TOPIC,
+    TOPIC,
+    ForwardedRequest,
+    ResponsePart,
+)
+from leveret.management.errors import ApiError, from_refusal, unavailable
+from leveret.management.handling import access
+from leveret.management.handling.call import Call, RequestInfo, SharedState
+from leveret.management.handling.listing import Listing, list_chunks, select_fields
+from leveret.management.http.routing import Router, Stored, Stream
+from leveret.management.impact import counting
+from leveret.management.json_codec import from_json, to_json
+from leveret.message.table import to_text
+
+
+class RelayServer:
+    def __init__(
+        self,
+        shared: SharedState,
+        cluster: ClusterNode,
+        router: Router,
+        handle: Callable[[Call, list[object]], Awaitable[object]],
+    ) -> None:
+        self._shared = shared
+        self._users = shared.broker.users
+        self._members = cluster.members
+        self._router = router
+        self._handle = handle
+        self.is_ready = False  # To answer for others.
+        cluster.members.handle(TOPIC, ForwardedRequest, self._serve)
+        cluster.members.handle(
+            STANDBY_TOPIC,
+            type(None),
+            lambda peer, _: cluster.forwarding.standby_consumers(peer.name),
+        )
+        cluster.members.handle(
+            counting.CONTENTS_TOPIC, list[int], partial(_contents, cluster), in_step=True
+        )
+        cluster.members.handle(
+            counting.USAGE_TOPIC,
+            counting.ClientFilter,
+            lambda _, wanted: counting.local_usage(shared.broker, wanted),
+        )
+
+    async def _serve(
+        self, peer: Peer, request: ForwardedRequest
+    ) -> AsyncGenerator[ResponsePart, None]:
+        try:
+            async with contextlib.aclosing(self._respond(request)) as parts:
+                async for part in parts:
+                    yield part
+        except (ApiError, RefusalError) as error:
+            failure = error if isinstance(error, ApiError) else from_refusal(error)
+            yield ResponsePart(failure.status, to_json(failure.body), is_last=True)
+
+    async def _respond(self, request: ForwardedRequest) -> AsyncGenerator[ResponsePart, None]:
+        if not self.is_ready:
+            raise unavailable(f"node '{self._members.local_name}' is starting or stopping")
+        route, path = self._router.find(request.method, request.path)
+        query = [(to_text(name), to_text(value)) for name, value in request.query]
+        reason = None if request.reason is None else to_text(request.reason)
+        user = request.asker.user_in(self._users)
+        call = Call(self._shared, RequestInfo(request.path, query, reason), route, path, user)
+        access.require_right(call)
+        body = [from_json(request.body, route.body_type())] if request.body else []
+        answer = await self._handle(call, body)
+        if isinstance(answer, Listing) and request.window is not None:
+            parts = lists.local_parts(call, answer, request.window)
+        elif isinstance(answer, Listing | Stream):
+            parts = _split_into_parts(
+                answer.chunks if isinstance(answer, Stream) else list_chunks(call, answer)
+            )
+        elif answer is None or isinstance(answer, Stored):
+            yield ResponsePart(201 if answer and answer.is_new else 204, is_last=True)
+            return
+        else:
+            parts = _split_into_parts(_single_chunk(to_json(select_fields(call, answer))))
+        async with contextlib.aclosing(parts):
+            async for part in parts:
+                yield part
+
+
+def _contents(cluster: ClusterNode, peer: Peer, ids: list[int]) -> list[QueueContents | None]:
+    queues = map(cluster.forwarding.all_queues.get, ids)
+    return [None if queue is None else contents_of(queue) for queue in queues]
+
+
+async def _single_chunk(data: bytes) -> AsyncGenerator[bytes, None]:
+    yield data
+
+
+async def _split_into_parts(
+    chunks: AsyncGenerator[bytes, None],
+) -> AsyncGenerator[ResponsePart, None]:
+    unsent = bytearray()
+    async with contextlib.aclosing(chunks):
+        async for chunk in chunks:
+            unsent += chunk
+            while len(unsent) > PART_BYTES:
+                yield ResponsePart(data=bytes(unsent[:PART_BYTES]))
+                del unsent[:PART_BYTES]
+    yield ResponsePart(data=bytes(unsent), is_last=True)

@@ -1,0 +1,79 @@
+"""A request as one node puts it to another, and the parts in which its answer comes back."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from leveret.broker.access.permissions import Permission
+from leveret.broker.access.users import User, Users
+from leveret.broker.records import PermissionRecord, UserRecord
+from leveret.management.errors import not_authorised
+
+TOPIC = "management.request"
+STANDBY_TOPIC = "management.standby"
+PART_BYTES = 64 << 10
+
+
+class Requester(Struct):
+    """A user who has logged in at the node that asks. No password travels."""
+
+    name: str
+    is_local_operator: bool = False
+    # Of one whom the broker does not keep, such as a plugin's.
+    tags: tuple[str, ...] | None = None
+    permissions: list[PermissionRecord] = []
+
+    @staticmethod
+    def of(user: User, users: Users) -> "Requester":
+        if user.is_local_operator or users.by_name.get(user.name) is user:
+            return Requester(user.name, user.is_local_operator)
+        permissions = [permission.record for permission in user.permissions.values()]
+        return Requester(user.name, False, user.record.tags, permissions)
+
+    def user_in(self, users: Users) -> User:
+        if self.is_local_operator:
+            return users.local_operator
+        if self.tags is not None:
+            user = User(UserRecord(0, self.name, "", "", self.tags))
+            user.permissions = {record.vhost: Permission(record) for record in self.permissions}
+            return user
+        if self.name not in users.by_name:
+            raise not_authorised("The user has been deleted")
+        return users.by_name[self.name]
+
+
+class RowRange(Struct):
+    """Asks for a stretch of a list as rows, in place of its JSON."""
+
+    start: int = 0
+    stop: int | None = None
+    keys_only: bool = False
+
+
+class ForwardedRequest(Struct):
+    """Texts that need not be UTF-8 are bytes."""
+
+    method: str
+    path: str
+    query: list[tuple[bytes, bytes]]
+    reason: bytes | None
+    asker: Requester
+    body: bytes = b""
+    window: RowRange | None = None
+
+
+class Row(Struct, array_like=True, gc=False):
+    key: list[Any]  # Rows of all nodes sort by it.
+    json: bytes
+    node: str
+
+
+class ResponsePart(Struct):
+    """An answer has at least one. The first has its status, and the counts of a list."""
+
+    status: int = 200
+    data: bytes = b""
+    rows: list[Row] = []
+    total: int = 0
+    filtered: int = 0
+    is_last: bool = False

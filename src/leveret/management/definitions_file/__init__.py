@@ -1,0 +1,1 @@
+"""Import and export of definitions files, in the format that RabbitMQ exports."""

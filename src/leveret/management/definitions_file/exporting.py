@@ -1,0 +1,157 @@
+"""Writing a definitions file."""
+
+from collections.abc import AsyncGenerator, Iterable, Iterator
+
+from msgspec import UNSET, Struct, UnsetType
+from msgspec.structs import asdict
+
+from leveret import RABBITMQ_LEVEL
+from leveret.broker.binding import Destination
+from leveret.broker.definitions.declarations import RESERVED_PREFIX
+from leveret.broker.definitions.vhost import VirtualHost
+from leveret.management.handling.call import Call
+from leveret.management.handling.listing import array_chunks
+from leveret.management.json_codec import Table, from_table, to_json
+from leveret.management.views import definitions
+from leveret.management.views.node import Versions
+from leveret.management.views.topology import destination_type, queue_type
+
+
+class _InVhost(Struct, kw_only=True):
+    vhost: str | UnsetType = UNSET  # One virtual host's file does not name it.
+
+
+class ExportedVhost(definitions.Metadata, kw_only=True):
+    name: str
+    metadata: definitions.Metadata
+
+
+class ExportedQueue(_InVhost):
+    name: str
+    type: str
+    durable: bool
+    auto_delete: bool
+    arguments: Table
+
+
+class ExportedExchange(ExportedQueue):
+    internal: bool
+
+
+class ExportedBinding(_InVhost):
+    source: str
+    destination: str
+    destination_type: str
+    routing_key: str
+    arguments: Table
+
+
+class _ExportHeader(Versions, kw_only=True):
+    rabbit_version: str = RABBITMQ_LEVEL
+
+
+class VhostExport(_ExportHeader):
+    parameters: list[definitions.Parameter]
+    policies: list[definitions.Policy]
+    queues: list[ExportedQueue]
+    exchanges: list[ExportedExchange]
+    bindings: list[ExportedBinding]
+
+
+class Export(VhostExport):
+    users: list[definitions.User]
+    vhosts: list[ExportedVhost]
+    permissions: list[definitions.Permission]
+    topic_permissions: list[definitions.TopicPermission]
+    global_parameters: list[definitions.GlobalParameter]
+
+
+async def export_chunks(call: Call, only: VirtualHost | None) -> AsyncGenerator[bytes, None]:
+    broker = call.broker
+    vhosts = [vhost for vhost in call.vhosts() if vhost.deletion is None]
+    sections: dict[str, Iterable[object]] = {}
+    if only is None:
+        users, names = definitions.all_users(broker), {vhost.name for vhost in vhosts}
+        sections = {
+            "users": map(definitions.user_view, users),
+            "vhosts": map(_vhost, vhosts),
+            "permissions": (p for p in definitions.permissions_of(users) if p.vhost in names),
+            "topic_permissions": (
+                p for p in definitions.topic_permissions_of(users) if p.vhost in names
+            ),
+            "global_parameters": definitions.global_parameters(broker),
+        }
+    topology = _Topology(vhosts, names_vhost=only is None)
+    sections |= {
+        "parameters": definitions.parameters_in(broker, vhosts),
+        "policies": definitions.policies_in(vhosts, operator=False),
+        "queues": topology.queues(),
+        "exchanges": topology.exchanges(),
+        "bindings": topology.bindings(),
+    }
+    yield to_json(_ExportHeader())[:-1]
+    for name, entries in sections.items():
+        yield f',"{name}":'.encode()
+        async for chunk in array_chunks(call, entries):
+            yield chunk
+    yield b"}"
+
+
+def _vhost(vhost: VirtualHost) -> ExportedVhost:
+    data = definitions.metadata_of(vhost.record)
+    return ExportedVhost(**asdict(data), name=vhost.name, metadata=data)
+
+
+class _Topology:
+    """The broker changes during an export, so a binding is written only if both its ends were.
+
+    What is left out is yielded as None, so that a long run of those can be paused too.
+    """
+
+    def __init__(self, vhosts: list[VirtualHost], *, names_vhost: bool) -> None:
+        self._vhosts: dict[VirtualHost, str | UnsetType] = {
+            vhost: vhost.name if names_vhost else UNSET for vhost in vhosts
+        }
+        self._written: set[Destination] = set()
+
+    def queues(self) -> Iterator[ExportedQueue | None]:
+        for vhost, label in self._vhosts.items():
+            for queue in list(vhost.queues.values()):
+                if queue.exclusive_owner is not None or queue.name.startswith(RESERVED_PREFIX):
+                    yield None
+                    continue
+                self._written.add(queue)
+                flags, arguments = (queue.durable, queue.auto_delete), from_table(queue.arguments)
+                yield ExportedQueue(queue.name, queue_type(queue), *flags, arguments, vhost=label)
+
+    def exchanges(self) -> Iterator[ExportedExchange]:
+        for vhost, label in self._vhosts.items():
+            for exchange in list(vhost.exchanges.values()):
+                self._written.add(exchange)
+                if exchange.name and not exchange.name.startswith(RESERVED_PREFIX):
+                    yield ExportedExchange(
+                        name=exchange.name,
+                        vhost=label,
+                        type=exchange.type,
+                        durable=exchange.stored,
+                        auto_delete=exchange.auto_delete,
+                        internal=exchange.internal,
+                        arguments=from_table(exchange.arguments),
+                    )
+
+    def bindings(self) -> Iterator[ExportedBinding | None]:
+        for vhost, label in self._vhosts.items():
+            for source in list(vhost.exchanges.values()):
+                yield None
+                for binding in list(source.bindings.values()):
+                    if source not in self._written or binding.destination not in self._written:
+                        yield None
+                        continue
+                    yield ExportedBinding(
+                        source=source.name,
+                        vhost=label,
+                        destination=binding.destination.name,
+                        destination_type=destination_type(binding.destination),
+                        routing_key=binding.key,
+                        arguments=from_table(binding.arguments),
+                    )

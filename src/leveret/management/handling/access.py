@@ -1,0 +1,159 @@
+"""Who may make a request: where it comes from, who sends it, and what the route asks of them.
+
+A web page can aim a browser at this server in two ways. From its own origin, and then the browser
+says so in `Origin` or `Sec-Fetch-Site`. Or by pointing its own DNS name here, and then `Host` is a
+name that the operator never gave. Honest tools use such names too, so under one we refuse whatever
+looks like a browser, and whatever a page could do without knowing a secret.
+"""
+
+import base64
+import ipaddress
+from typing import cast
+
+from aiohttp import web
+
+from leveret.broker.access.users import ADMINISTRATOR, GUEST, User
+from leveret.broker.endpoint import Endpoint
+from leveret.broker.records import UserRecord
+from leveret.management.context import Context
+from leveret.management.errors import ApiError, Problem, missing, not_authorised, outside_vhost
+from leveret.management.handling.call import Call, SharedState
+from leveret.management.http.routing import Right, Route
+from leveret.management.http.sockets import HttpSocket
+from leveret.message.table import to_text
+
+_BASIC = 'Basic realm="Leveret Management", charset="UTF-8"'
+_BEARER = 'Bearer realm="Leveret Management"'
+_REFUSAL_REASONS = {
+    Right.MANAGEMENT: "Not management user",
+    Right.POLICYMAKER: "User not authorised to access object",
+    Right.MONITORING: "Not monitor user",
+    Right.POLICYMAKER_OR_MONITORING: "Not monitor user",
+    Right.ADMINISTRATOR: "Not administrator user",
+}
+_PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-IP", "Via")
+_ADVICE = "use an IP address or localhost, or add the name to the setting http_host_names"
+
+
+def require_own_origin(request: web.BaseRequest, host_names: frozenset[str]) -> None:
+    headers = request.headers
+    site, page = headers.get("Sec-Fetch-Site"), headers.get("Origin", headers.get("Referer"))
+    if site is not None:  # It holds even behind a proxy that rewrites `Host`.
+        is_foreign = site not in ("same-origin", "none")
+    else:
+        authority = (page or "").partition("://")[2].partition("/")[0]
+        is_foreign = page is not None and authority.lower() != headers.get("Host", "?").lower()
+    if is_foreign:
+        raise _forbidden("A page on another origin may not use this API")
+    agent = headers.get("User-Agent", "")
+    is_browser = agent.startswith("Mozilla/") and "PowerShell" not in agent
+    if (is_browser or site or page) and not is_known_host(request, host_names):
+        raise _forbidden(f"A browser may not use this API under that host name; {_ADVICE}")
+
+
+async def identify(shared: SharedState, request: web.BaseRequest, route: Route) -> User:
+    context = shared.context
+    is_known = is_known_host(request, context.host_names)
+    if route.right is Right.ANYONE and is_known:
+        return User(UserRecord(0, "", "", ""))
+    token = bearer_token(request)
+    if token is None:
+        user = await _log_in(shared, request, is_known)
+    else:
+        is_loopback = endpoint_of(context, request).is_loopback
+        user = shared.tokens.holder(token, is_loopback, context.broker.scheduler.now_ms)
+    if user is None:
+        raise _challenge(request, "Login failed" if token is None else "The token is not valid")
+    require_tag(user, Right.MANAGEMENT)
+    return user
+
+
+def bearer_token(request: web.BaseRequest) -> str | None:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else None
+
+
+def endpoint_of(context: Context, request: web.BaseRequest) -> Endpoint:
+    endpoint = None if request.transport is None else context.describe(request.transport)
+    if endpoint is None:
+        raise ConnectionResetError
+    if any(name in request.headers for name in _PROXY_HEADERS):
+        endpoint.is_loopback = False  # Only the proxy is on this machine.
+    return endpoint
+
+
+async def _log_in(shared: SharedState, request: web.BaseRequest, is_known: bool) -> User | None:
+    context = shared.context
+    name, password = _credentials(request)
+    if (name, password) == (GUEST, GUEST.encode()) and not is_known:
+        raise _forbidden(
+            f"guest's password is no secret, and fails under that host name; {_ADVICE}"
+        )
+    endpoint = endpoint_of(context, request)
+    endpoint.protocol = "HTTP"
+    login = context.broker.logins.with_password(name, password, endpoint)
+    if not login.decided.done:
+        socket = cast(HttpSocket, request.protocol)
+        socket.login = login
+        await context.wait(login.decided)
+        socket.login = None
+    return login.user
+
+
+def keep_session(call: Call, record: UserRecord) -> None:
+    """Keep the request's token valid when the request changes its own user's password."""
+    token = None if call.is_relayed else bearer_token(call.request)
+    if token is not None and record.name == call.user.name:
+        call.shared.tokens.extend_to(token, record.password_hash)
+
+
+def require_tag(user: User, right: Right) -> None:
+    if right is not Right.ANYONE and not user.has_tag(*right.value):
+        raise not_authorised(_REFUSAL_REASONS[right])
+
+
+def require_right(call: Call) -> None:
+    """Rights to a queue or an exchange are the broker's to check, as for any client."""
+    user, route = call.user, call.route
+    require_tag(user, route.right)
+    if "vhost" in call.path and route.checks_vhost:
+        if call.path["vhost"] not in call.broker.vhosts:
+            unknown = ApiError(404, Problem("not_found", "vhost_not_found"))
+            unknown.because("not_found", kind="vhost", name=call.path["vhost"])
+            raise unknown if route.method in ("PUT", "POST") else missing()
+        if not user.has_tag(ADMINISTRATOR) and not user.can_access_vhost(call.path["vhost"]):
+            raise outside_vhost()
+
+
+def _credentials(request: web.BaseRequest) -> tuple[str, bytes]:
+    scheme, _, encoded = request.headers.get("Authorization", "").partition(" ")
+    try:
+        name, colon, password = base64.b64decode(encoded.strip(), validate=True).partition(b":")
+    except ValueError:
+        colon = b""
+    if scheme.lower() != "basic" or not colon:
+        raise _challenge(request, "Basic authentication is needed")
+    return to_text(name), password
+
+
+def is_known_host(request: web.BaseRequest, host_names: frozenset[str]) -> bool:
+    """Whether `Host` is beyond a stranger's DNS."""
+    host = request.headers.get("Host", "localhost").lower()  # A browser always sends it.
+    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    if name == "localhost" or name in host_names or host in host_names:
+        return True
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True
+
+
+def _challenge(request: web.BaseRequest, reason: str) -> ApiError:
+    """A browser answers a basic challenge with a pop-up, which a page's script does not want."""
+    challenge = _BEARER if "X-Requested-With" in request.headers else _BASIC
+    return ApiError(401, Problem("not_authorized", reason), {"WWW-Authenticate": challenge})
+
+
+def _forbidden(reason: str) -> ApiError:
+    return ApiError(403, Problem("forbidden", reason))

@@ -1,0 +1,47 @@
+"""The recent moves that were given an id, so that one whose answer was lost is not made twice."""
+
+from msgspec import UNSET, Struct, UnsetType
+
+from leveret.broker.inspection.move import Move
+
+_KEPT_MAX = 1000
+
+Key = tuple[str, str, str, str]  # The user, the virtual host, the queue and the id.
+
+
+class Moved(Struct):
+    """The result of a move.
+
+    `problem` says why some messages did not move. `blocked` are the targets that were full or down.
+    """
+
+    moved: int
+    skipped: int
+    problem: str
+    # Only of a move with an id:
+    problem_code: str | UnsetType = UNSET
+    blocked: list[str] | UnsetType = UNSET
+    done: bool | UnsetType = UNSET
+
+
+def progress_of(move: Move | Moved) -> Moved:
+    if isinstance(move, Moved):
+        return move
+    problem = move.problem
+    texts = ("", "") if problem is None else (problem.detail, problem.cause or "refused")
+    return Moved(move.moved, move.skipped, *texts, list(move.blocked), move.done.done)
+
+
+class RecentMoves:
+    def __init__(self) -> None:
+        self.by_key: dict[Key, Move | Moved] = {}  # The oldest first.
+
+    def remember(self, key: Key, move: Move) -> None:
+        def keep_only_result() -> None:
+            if key in self.by_key:
+                self.by_key[key] = progress_of(move)
+
+        if len(self.by_key) >= _KEPT_MAX:
+            del self.by_key[next(iter(self.by_key))]
+        self.by_key[key] = move
+        move.done.then(keep_only_result)

@@ -1,0 +1,101 @@
+"""Collects what one request would remove, and reports it with the counts of the moment."""
+
+import heapq
+from collections.abc import Callable
+from typing import NamedTuple
+
+from msgspec.structs import asdict, replace
+
+from leveret.broker.inspection.contents import QueueContents
+from leveret.broker.queue.queue import Queue
+from leveret.management.handling.call import Call
+from leveret.management.impact.counting import QueueCounter
+from leveret.management.impact.report import (
+    LISTED_MAX,
+    Impact,
+    Imported,
+    Loss,
+    Named,
+    Note,
+    PolicyReach,
+    Severity,
+    Totals,
+    note,
+)
+from leveret.management.views.topology import kind_and_name
+
+
+class QueueLoss(NamedTuple):
+    """What a request takes from one queue. `messages` is None if that cannot be told."""
+
+    messages: int | None
+    unacknowledged: int = 0
+    delayed: int = 0
+    dead_lettered: bool = False
+    estimated: bool = False
+    consumers: int = 0
+
+
+class ImpactAnalysis:
+    """The effects of one request, as they are being collected.
+
+    `measures` has a function for each affected queue, from its contents to its loss. They run only
+    in `impact`, so that the counts are as recent as can be.
+    """
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.broker = call.broker
+        self.pacer = call.pacer
+        self.counter = QueueCounter(call)
+        self.totals = Totals()  # Without what `measures` and `losses` add.
+        self.measures: dict[Queue, Callable[[QueueContents], QueueLoss]] = {}
+        self.losses: list[Loss] = []  # Those that no measure gives.
+        self.reach: PolicyReach | None = None
+        self.imported: Imported | None = None
+        self._removed: list[Named] = []
+        self._notes: dict[Severity, list[Note]] = {"warning": [], "info": []}
+
+    def note(self, code: str, **parameters: str | int) -> None:
+        new = note(code, **parameters)
+        if len(self._notes[new.severity]) < LISTED_MAX and new not in self._notes[new.severity]:
+            self._notes[new.severity].append(new)
+
+    def note_removed(self, vhost: str, kind: str, name: str) -> None:
+        if len(self._removed) < LISTED_MAX:
+            self._removed.append(Named(vhost, kind, name))
+
+    def impact(self) -> Impact:
+        """Return the report. It never awaits, so the caller can act on just what was counted."""
+        totals, losses = replace(self.totals), list(self.losses)
+        for queue, measure in self.measures.items():
+            contents = self.counter.contents(queue)
+            lost = QueueLoss(None) if contents is None else measure(contents)
+            totals.consumers += lost.consumers
+            if lost.messages != 0:
+                losses.append(loss_in(queue, lost))
+        for loss in losses:
+            if loss.messages is None:
+                totals.unknown += 1
+            elif loss.dead_lettered:
+                totals.dead_lettered += loss.messages
+            else:
+                totals.messages += loss.messages
+        return Impact(
+            totals=totals,
+            at_most=",".join(f"{name}:{count}" for name, count in asdict(totals).items()),
+            losses=heapq.nsmallest(LISTED_MAX, losses, key=_largest_first),
+            removed=self._removed,
+            notes=[*self._notes["warning"], *self._notes["info"]][:LISTED_MAX],
+            reach=self.reach,
+            imported=self.imported,
+        )
+
+
+def loss_in(queue: Queue, lost: QueueLoss) -> Loss:
+    kind, name = kind_and_name(queue)
+    return Loss(queue.vhost.name, kind, name, *lost[:5])
+
+
+def _largest_first(loss: Loss) -> tuple[bool, int, str]:
+    return loss.messages is not None, -(loss.messages or 0), loss.name

@@ -1,0 +1,63 @@
+"""A consistent copy of the data directory, as a tar archive."""
+
+import tarfile
+from collections.abc import AsyncGenerator
+from functools import partial
+
+from leveret.management.errors import unavailable
+from leveret.management.handling.call import Call
+from leveret.management.http.routing import Right, Routes, Stream
+from leveret.storage.backup import BackupSnapshot
+from leveret.storage.disk import Disk, opened
+from leveret.storage.layout import BACKUP_END_MARK, CATALOG, RESTORED_MARK
+
+_READ_BYTES = 1 << 20
+
+routes = Routes()
+
+
+@routes.add("GET /api/backup", Right.ADMINISTRATOR, media_type="application/x-tar")
+async def back_up(call: Call) -> Stream[bytes]:
+    """A data directory as of one instant. Its last member is an empty file named `complete`."""
+    return Stream(_archive(call), {"Content-Disposition": 'attachment; filename="leveret.tar"'})
+
+
+async def _archive(call: Call) -> AsyncGenerator[bytes, None]:
+    snapshot, disk = BackupSnapshot(call.broker.store), call.broker.store.disk
+    try:
+        await call.wait(snapshot.taken)
+        if snapshot.error is not None:
+            raise unavailable(f"could not read the data directory: {snapshot.error}")
+        yield _header(call, CATALOG, len(snapshot.catalog))
+        async for at in call.pacer.iterate(range(0, len(snapshot.catalog), _READ_BYTES)):
+            yield snapshot.catalog[at : at + _READ_BYTES]
+        yield _padding(len(snapshot.catalog))
+        if call.context.cluster is not None:
+            yield _header(call, RESTORED_MARK, 0)
+        async for name, size in call.pacer.iterate(snapshot.lengths.items()):
+            yield _header(call, name, size)
+            for at in range(0, size, _READ_BYTES):
+                length = min(_READ_BYTES, size - at)
+                yield await call.context.run_in_thread(partial(_read, disk, name, at, length))
+            yield _padding(size)
+    finally:
+        snapshot.release()
+    yield _header(call, BACKUP_END_MARK, 0) + bytes(2 * tarfile.BLOCKSIZE)
+
+
+def _header(call: Call, name: str, size: int) -> bytes:
+    member = tarfile.TarInfo(name)
+    member.size, member.mode, member.mtime = size, 0o600, call.broker.scheduler.wall_ms() // 1000
+    return member.tobuf()
+
+
+def _padding(size: int) -> bytes:
+    return bytes(-size % tarfile.BLOCKSIZE)
+
+
+def _read(disk: Disk, name: str, offset: int, length: int) -> bytes:
+    with opened(disk, name) as file:
+        data = file.read(offset, length)
+    if len(data) != length:
+        raise EOFError(name)
+    return data

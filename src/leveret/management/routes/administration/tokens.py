@@ -1,0 +1,37 @@
+"""Logging in and out."""
+
+from msgspec import Struct
+
+from leveret.management.errors import bad_request
+from leveret.management.handling.access import bearer_token, endpoint_of
+from leveret.management.handling.call import Call
+from leveret.management.http.routing import Right, Routes
+from leveret.management.http.tokens import LIFE_MS
+
+routes = Routes()
+
+
+class Token(Struct):
+    """Send it as `Authorization: Bearer`. `expires_at` is in milliseconds since 1970."""
+
+    token: str
+    expires_at: int
+
+
+@routes.add("POST /api/token", Right.MANAGEMENT)
+async def issue_token(call: Call) -> Token:
+    """Exchange a password, given by basic authentication, for a token."""
+    if bearer_token(call.request) is not None or call.user.is_local_operator:
+        raise bad_request("a token is given only for a password")
+    is_loopback = endpoint_of(call.context, call.request).is_loopback
+    token = call.shared.tokens.issue(call.user, is_loopback, call.now_ms() + LIFE_MS)
+    return Token(token, call.broker.scheduler.wall_ms() + LIFE_MS)
+
+
+@routes.add("DELETE /api/token", Right.MANAGEMENT)
+async def revoke_token(call: Call) -> None:
+    """End the token that this request bears."""
+    token = bearer_token(call.request)
+    if token is None:
+        raise bad_request("the request bears no token")
+    call.shared.tokens.revoke(token)

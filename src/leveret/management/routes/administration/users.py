@@ -1,0 +1,326 @@
+"""Users, their limits and their permissions."""
+
+from msgspec import UNSET, Struct, UnsetType, to_builtins
+from msgspec.structs import replace
+
+from leveret.broker.access import users
+from leveret.broker.access.permissions import CONFIGURE, READ, WRITE
+from leveret.broker.records import UNLIMITED, PermissionRecord, TopicPermissionRecord
+from leveret.management.definitions import changes
+from leveret.management.definitions.administrators import require_administrator_left
+from leveret.management.definitions.schemas import (
+    USER_LIMITS,
+    LimitValue,
+    PermissionBody,
+    TopicPermissionBody,
+    UserBody,
+    limit_fields,
+    limits_of,
+)
+from leveret.management.errors import bad_request, found, not_authorised
+from leveret.management.handling.access import keep_session
+from leveret.management.handling.call import Call
+from leveret.management.handling.conditions import require_conditions
+from leveret.management.handling.listing import Listing, listed
+from leveret.management.http.routing import Right, Routes, Stored
+from leveret.management.impact.execution import execute
+from leveret.management.impact.removal import analyse_user_removal
+from leveret.management.impact.report import Impact
+from leveret.management.json_codec import require_short
+from leveret.management.routes.administration.vhosts import LimitBody
+from leveret.management.views.definitions import (
+    Permission,
+    TopicPermission,
+    User,
+    all_users,
+    permissions_of,
+    topic_permissions_of,
+    user_view,
+)
+from leveret.runtime.future import Future
+
+_TOPICS = "/api/topic-permissions/{vhost}/{user}"
+
+routes = Routes()
+
+
+class Identity(Struct):
+    name: str
+    tags: tuple[str, ...]
+
+
+class Rights(Struct):
+    vhost: str
+    configure: bool
+    write: bool
+    read: bool
+
+
+class UserLimitsBody(Struct, rename="kebab", forbid_unknown_fields=True):
+    """Limits to set together. A negative value lifts one, and one left out stays as it is."""
+
+    max_connections: LimitValue | UnsetType = UNSET
+    max_channels: LimitValue | UnsetType = UNSET
+
+
+class UserNames(Struct):
+    users: list[str]
+
+
+class UserLimits(Struct):
+    user: str
+    value: dict[str, int]
+
+
+def _user(call: Call) -> users.User:
+    return found(call.broker.users.by_name.get(call.path["user"]))
+
+
+def _users(call: Call) -> list[users.User]:
+    return [_user(call)] if "user" in call.path else all_users(call.broker)
+
+
+def _grantee(call: Call) -> tuple[users.User, str]:
+    user = call.broker.users.by_name.get(call.path["user"])
+    vhost = call.broker.vhosts.get(call.path["vhost"])
+    if user is None or vhost is None or vhost.deletion is not None:
+        kind = "user" if user is None else "vhost"
+        error = bad_request("vhost_or_user_not_found")
+        raise error.because("not_found", kind=kind, name=call.path[kind]).at(kind)
+    return user, vhost.name
+
+
+def _user_if_any(call: Call) -> list[users.User]:
+    """Return the user in the path as a list, which is empty if there is no such user."""
+    user = call.broker.users.by_name.get(call.path["user"])
+    return [] if user is None else [user]
+
+
+def _current_user(call: Call) -> User | None:
+    return next(map(user_view, _user_if_any(call)), None)
+
+
+def _current_limits(call: Call) -> dict[str, int] | None:
+    return next((limits_of(user.record) for user in _user_if_any(call)), None)
+
+
+def _current_permission(call: Call) -> Permission | None:
+    return next(permissions_of(_user_if_any(call), call.path["vhost"]), None)
+
+
+def _current_topics(call: Call) -> list[TopicPermission] | None:
+    """Return the topic permissions that a condition is checked against.
+
+    That is all of the user's in the virtual host. For a PUT without `If-Match` it is only the one
+    for the exchange in the body, so that `If-None-Match` can add another exchange's.
+    """
+    every = list(topic_permissions_of(_user_if_any(call), call.path["vhost"]))
+    if isinstance(call.body, TopicPermissionBody) and "If-Match" not in call.request.headers:
+        return [each for each in every if each.exchange == call.body.exchange] or None
+    return every or None
+
+
+@routes.add("GET /api/whoami", Right.MANAGEMENT)
+async def who_am_i(call: Call) -> Identity:
+    """The user who asks."""
+    return Identity(call.user.name, call.user.record.tags)
+
+
+@routes.add("GET /api/whoami/permissions", Right.MANAGEMENT, query=("name",))
+async def list_own_rights(call: Call) -> list[Rights]:
+    """The user's rights in each of their virtual hosts: to `name`, or else to anything."""
+
+    def may(right: str, vhost: str) -> bool:
+        permission = call.user.permissions.get(vhost)
+        if "name" in call.query or permission is None:
+            return call.user.has_permission(right, vhost, call.query.get("name", ""))
+        return getattr(permission.record, right) not in ("", "^$")
+
+    entered = filter(call.user.can_access_vhost, sorted(call.broker.vhosts))
+    return [
+        Rights(vhost, may(CONFIGURE, vhost), may(WRITE, vhost), may(READ, vhost))
+        async for vhost in call.pacer.iterate(entered)
+    ]
+
+
+@routes.add("GET /api/users", Right.ADMINISTRATOR)
+async def list_users(call: Call) -> Listing[User]:
+    """All users."""
+    return Listing(
+        _users(call), lambda _, user: user_view(user), search_text=lambda user: user.name
+    )
+
+
+@routes.add("GET /api/users/without-permissions", Right.ADMINISTRATOR)
+async def list_users_without_permissions(call: Call) -> Listing[User]:
+    """The users who may enter no virtual host."""
+    return listed(user_view(user) for user in _users(call) if not user.permissions)
+
+
+@routes.add("GET /api/users/{user}", Right.ADMINISTRATOR, etag_source=_current_user)
+async def get_user(call: Call) -> User:
+    """One user."""
+    return user_view(_user(call))
+
+
+@routes.add("PUT /api/users/{user}", Right.ADMINISTRATOR, etag_source=_current_user)
+async def put_user(call: Call, body: UserBody) -> Stored:
+    """Create a user, or replace their password and tags."""
+    hashed = await changes.hash_password(call.context, body.password)
+    async with call.shared.user_changes:
+        require_conditions(call)
+        name, registry = call.path["user"], call.broker.users
+        current = registry.by_name.get(name)
+        record = replace(body.record(name, current.record if current else None), **hashed)
+        require_administrator_left(registry, call.user, {name: record})
+        keep_session(call, record)
+        await call.wait(changes.put_user(call.broker, record, body.password))
+    return Stored(current is None)
+
+
+@routes.add(
+    "DELETE /api/users/{user}", Right.ADMINISTRATOR, etag_source=_current_user, has_dry_run=True
+)
+async def delete_user(call: Call) -> Impact | None:
+    """Delete a user, and close their connections."""
+    async with call.shared.user_changes:
+        user = _user(call)
+        require_administrator_left(call.broker.users, call.user, {user.name: None})
+        return await execute(
+            call,
+            lambda analysis: analyse_user_removal(analysis, user),
+            lambda: call.broker.delete_definition(_user(call).record),
+        )
+
+
+@routes.add("POST /api/users/bulk-delete", Right.ADMINISTRATOR)
+async def delete_users(call: Call, body: UserNames) -> None:
+    """Delete several users; none, if one of them does not exist."""
+    registry = call.broker.users
+    async with call.shared.user_changes:
+        for name in body.users:
+            if name not in registry.by_name:
+                raise bad_request(f"no user '{name}'").because("not_found", kind="user", name=name)
+        require_administrator_left(registry, call.user, dict.fromkeys(body.users))
+        deleted = Future(True)
+        async for name in call.pacer.iterate(body.users):
+            if name in registry.by_name:
+                deleted = deleted.join(call.broker.delete_definition(registry.by_name[name].record))
+        await call.wait(deleted)
+
+
+@routes.add("GET /api/user-limits/{user}", Right.MANAGEMENT, etag_source=_current_limits)
+@routes.add("GET /api/user-limits", Right.MANAGEMENT)
+async def list_user_limits(call: Call) -> Listing[UserLimits]:
+    """The users who have limits. Without the monitoring tag, only the user who asks."""
+    if not call.can_monitor() and call.path.get("user", call.user.name) != call.user.name:
+        raise not_authorised("User not authorised to access object")
+    shown = _users(call) if call.can_monitor() else [call.user]
+    every = (UserLimits(user.name, limits_of(user.record)) for user in shown)
+    return listed(limits for limits in every if limits.value)
+
+
+@routes.add("PUT /api/user-limits/{user}", Right.ADMINISTRATOR, etag_source=_current_limits)
+async def put_user_limits(call: Call, body: UserLimitsBody) -> None:
+    """Set several limits: all of them, or none if one is refused."""
+    fields = limit_fields(USER_LIMITS, to_builtins(body))
+    await call.wait(call.broker.put_definition(replace(_user(call).record, **fields)))
+
+
+@routes.add("PUT /api/user-limits/{user}/{name}", Right.ADMINISTRATOR)
+async def put_user_limit(call: Call, body: LimitBody) -> None:
+    """Set `max-connections` or `max-channels`."""
+    fields = limit_fields(USER_LIMITS, {call.path["name"]: body.value})
+    await call.wait(call.broker.put_definition(replace(_user(call).record, **fields)))
+
+
+@routes.add("DELETE /api/user-limits/{user}/{name}", Right.ADMINISTRATOR)
+async def delete_user_limit(call: Call) -> None:
+    """Lift `max-connections` or `max-channels`."""
+    await put_user_limit(call, LimitBody(UNLIMITED))
+
+
+@routes.add("GET /api/vhosts/{vhost}/permissions", Right.ADMINISTRATOR)
+@routes.add("GET /api/users/{user}/permissions", Right.ADMINISTRATOR)
+@routes.add("GET /api/permissions", Right.ADMINISTRATOR)
+async def list_permissions(call: Call) -> Listing[Permission]:
+    """Permissions."""
+    return listed(permissions_of(_users(call), call.path.get("vhost")))
+
+
+@routes.add(
+    "GET /api/permissions/{vhost}/{user}", Right.ADMINISTRATOR, etag_source=_current_permission
+)
+async def get_permission(call: Call) -> Permission:
+    """What a user may do in a virtual host."""
+    return found(_current_permission(call))
+
+
+@routes.add(
+    "PUT /api/permissions/{vhost}/{user}",
+    Right.ADMINISTRATOR,
+    etag_source=_current_permission,
+    checks_vhost=False,
+)
+async def put_permission(call: Call, body: PermissionBody) -> Stored:
+    """Set what a user may do in a virtual host. It reaches their open connections."""
+    user, vhost = _grantee(call)
+    is_new = vhost not in user.permissions
+    record = PermissionRecord(0, user.name, vhost, body.configure, body.write, body.read)
+    await call.wait(call.broker.put_definition(record))
+    return Stored(is_new)
+
+
+@routes.add(
+    "DELETE /api/permissions/{vhost}/{user}",
+    Right.ADMINISTRATOR,
+    etag_source=_current_permission,
+    has_dry_run=True,
+)
+async def delete_permission(call: Call) -> Impact | None:
+    """Shut a user out of a virtual host."""
+    vhost = (await get_permission(call)).vhost
+    return await execute(
+        call,
+        lambda analysis: analyse_user_removal(analysis, _user(call), vhost),
+        lambda: call.broker.delete_definition(
+            _user(call).permissions[found(_current_permission(call)).vhost].record
+        ),
+    )
+
+
+@routes.add("GET /api/vhosts/{vhost}/topic-permissions", Right.ADMINISTRATOR)
+@routes.add("GET /api/users/{user}/topic-permissions", Right.ADMINISTRATOR)
+@routes.add("GET /api/topic-permissions", Right.ADMINISTRATOR)
+async def list_topic_permissions(call: Call) -> Listing[TopicPermission]:
+    """Topic permissions."""
+    return listed(topic_permissions_of(_users(call), call.path.get("vhost")))
+
+
+@routes.add(f"GET {_TOPICS}", Right.ADMINISTRATOR, etag_source=_current_topics)
+async def get_topic_permissions(call: Call) -> list[TopicPermission]:
+    """A user's topic permissions in a virtual host, one for each exchange."""
+    return found(list(topic_permissions_of([_user(call)], call.path["vhost"])) or None)
+
+
+@routes.add(f"PUT {_TOPICS}", Right.ADMINISTRATOR, etag_source=_current_topics, checks_vhost=False)
+async def put_topic_permission(call: Call, body: TopicPermissionBody) -> Stored:
+    """Set which routing keys a user may use with a topic exchange."""
+    user, vhost = _grantee(call)
+    exchange = require_short("an exchange name", body.exchange, "exchange")
+    is_new = (vhost, exchange) not in user.topic_permissions
+    record = TopicPermissionRecord(0, user.name, vhost, exchange, body.write, body.read)
+    await call.wait(call.broker.put_definition(record))
+    return Stored(is_new)
+
+
+@routes.add(f"DELETE {_TOPICS}/{{exchange}}", Right.ADMINISTRATOR)
+@routes.add(f"DELETE {_TOPICS}", Right.ADMINISTRATOR, etag_source=_current_topics)
+async def delete_topic_permissions(call: Call) -> None:
+    """Remove a user's topic permissions in a virtual host: all, or that for one exchange."""
+    permissions = await get_topic_permissions(call)
+    wanted, deleted = call.path.get("exchange"), Future(True)
+    for view in found([view for view in permissions if wanted in (None, view.exchange)] or None):
+        record = _user(call).topic_permissions[view.vhost, view.exchange].record
+        deleted = deleted.join(call.broker.delete_definition(record))
+    await call.wait(deleted)

@@ -1,0 +1,1 @@
+"""Routes that publish, get, browse, move and cancel messages."""

@@ -1,0 +1,191 @@
+"""Looking at and tracing messages."""
+
+from collections.abc import AsyncGenerator
+from functools import partial
+from typing import Literal
+
+from msgspec import UNSET, Struct, UnsetType
+
+from leveret.broker.access.permissions import WRITE
+from leveret.broker.errors import RefusalError
+from leveret.broker.inspection.browse import Browse, BrowsedMessage
+from leveret.broker.inspection.explain import trace_route
+from leveret.broker.queue.options import DROP_HEAD
+from leveret.broker.queue.queue import Queue
+from leveret.broker.routing.exchange import Exchange
+from leveret.broker.session import queue_operations
+from leveret.broker.session.client import Client
+from leveret.management.definitions.schemas import Arguments
+from leveret.management.errors import Problem, from_refusal, is_allowed, unavailable
+from leveret.management.handling.call import Call
+from leveret.management.http.routing import Right, Routes, Stream
+from leveret.management.impact.counting import QueueCounter
+from leveret.management.json_codec import Table, from_table
+from leveret.management.messages.payloads import (
+    Encoding,
+    MessageHead,
+    Properties,
+    head_of,
+    message_chunks,
+    new_message,
+    pieces_of,
+)
+from leveret.management.messages.typed_values import Typed, typed_fields
+from leveret.management.routes.topology.exchanges import exchange_in_path
+from leveret.management.routes.topology.queues import queue_in_path
+from leveret.management.views.replicas import is_countable, node_of
+from leveret.management.views.topology import destination_type
+from leveret.message.headers import cc_routing_keys
+
+BROWSE_QUERY = ("offset", "count", "truncate", "encoding", "typed")
+
+routes = Routes()
+
+
+class _BrowsedHead(MessageHead):
+    delivery_count: int
+    expires_at: int
+    due_at: int
+    typed_headers: Typed | UnsetType = UNSET
+    typed_properties: Typed | UnsetType = UNSET
+
+
+class SeenMessage(_BrowsedHead, kw_only=True):
+    """`expires_at` and `due_at` are in milliseconds since 1970, or 0 for none."""
+
+    payload: str
+    payload_encoding: Literal["string", "base64"]
+
+
+class Probe(Struct):
+    routing_key: str = ""
+    headers: Arguments = None
+
+
+class Hop(Struct):
+    source: str
+    destination: str
+    destination_type: str
+    via: Literal["binding", "default", "alternate"]
+    routing_key: str
+    arguments: Table
+
+
+class Obstacle(Struct):
+    queue: str
+    code: Literal["full", "down"]
+
+
+class Explanation(Struct):
+    """Where a message would go. A `refusal` means nowhere, and `obstacles` mean a nack."""
+
+    routed: bool
+    queues: list[str]
+    hops: list[Hop]
+    refusal: Problem | None
+    obstacles: list[Obstacle]
+    may_publish: bool  # By the rights of the user who asks.
+
+
+@routes.add("GET /api/queues/{vhost}/{name}/messages", Right.MANAGEMENT, query=BROWSE_QUERY)
+async def browse_messages(call: Call) -> Stream[list[SeenMessage]]:
+    """Look at ready messages in the order of delivery, without taking or reordering any."""
+    return Stream(browsed_chunks(call, readable_queue_in_path(call), delayed=False))
+
+
+def readable_queue_in_path(call: Call) -> Queue:
+    return require_local(
+        call, queue_operations.readable_queue(call.client(), queue_in_path(call).name)
+    )
+
+
+def require_local(call: Call, queue: Queue) -> Queue:
+    """The rest of the request runs at its home."""
+    call.forward_if_remote(node_of(call, queue))
+    if not queue.is_local():
+        raise unavailable(f"{queue.description()} has no leader").because("no_leader")
+    return queue
+
+
+async def browse(
+    call: Call, queue: Queue, offset: int, count: int, bytes_max: int, *, delayed: bool = False
+) -> list[BrowsedMessage]:
+    """Read a range of a queue's messages without consuming them.
+
+    The caller must hold `SharedState.browsing` for as long as it keeps the result.
+    """
+    if queue.deleted or not queue.is_local():  # While the caller waited its turn.
+        raise unavailable(f"{queue.description()} has gone from this node")
+    look = Browse(queue, offset, count, bytes_max, delayed)
+    await call.wait(look.done)
+    if look.damage is not None:
+        raise unavailable(f"{queue.description()} is damaged: {look.damage}")
+    return look.found
+
+
+async def browsed_chunks(call: Call, queue: Queue, *, delayed: bool) -> AsyncGenerator[bytes, None]:
+    bytes_max = call.integer("truncate", 50_000)
+    encoding: Encoding = "base64" if call.query.get("encoding") == "base64" else "auto"
+    async with call.shared.browsing:
+        window = call.integer("offset", 0), call.integer("count", 10)
+        found_messages = await browse(call, queue, *window, bytes_max, delayed=delayed)
+        yield b"["
+        async for index, seen in call.pacer.iterate(enumerate(found_messages)):
+            message, deadline_ms = seen.message, seen.deadline_ms or 0
+            times = (0, deadline_ms) if delayed else (deadline_ms, 0)
+            head = _BrowsedHead(
+                *head_of(message, seen.size), seen.redelivered, seen.deliveries, *times
+            )
+            if call.flag("typed"):
+                head.typed_headers, head.typed_properties = typed_fields(message.properties)
+            pieces = partial(pieces_of, call, message.body)
+            yield b"," if index else b""
+            async for chunk in message_chunks(head, pieces, seen.size, len(message.body), encoding):
+                yield chunk
+    yield b"]"
+
+
+@routes.add("POST /api/exchanges/{vhost}/{name}/explain", Right.MANAGEMENT)
+async def explain_route(call: Call, body: Probe) -> Explanation:
+    """Which queues a message with this key and these headers would reach, and by which way."""
+    exchange, headers = exchange_in_path(call), dict(body.headers or {})
+    message = new_message(exchange.name, body.routing_key, Properties(headers=headers))
+    message.scan()
+    keys = [body.routing_key, *cc_routing_keys(message)]
+    may_publish = is_allowed(lambda: _require_may_publish(call.client(), exchange, keys))
+    try:
+        queues, steps = trace_route(call.vhost(), exchange, message)
+    except RefusalError as refusal:
+        problem = from_refusal(refusal).body
+        assert isinstance(problem, Problem)
+        return Explanation(False, [], [], problem, [], may_publish)
+    hops = [
+        Hop(
+            source=step.source.name,
+            destination=step.destination.name,
+            destination_type=destination_type(step.destination),
+            via="binding" if step.binding else "alternate" if step.is_alternate else "default",
+            routing_key=step.binding.key if step.binding else "",
+            arguments=from_table(step.binding.arguments) if step.binding else {},
+        )
+        async for step in call.pacer.iterate(steps)
+    ]
+    names, obstacles = [queue.name for queue in queues], await _obstacles(call, queues)
+    return Explanation(bool(queues), names, hops, None, obstacles, may_publish)
+
+
+def _require_may_publish(client: Client, exchange: Exchange, keys: list[str]) -> None:
+    client.require_permission(WRITE, "exchange", exchange.name)
+    for key in keys:
+        client.require_topic_permission(WRITE, exchange, key)
+
+
+async def _obstacles(call: Call, queues: list[Queue]) -> list[Obstacle]:
+    counter, found = QueueCounter(call), []
+    await counter.fetch([queue for queue in queues if queue.options.overflow != DROP_HEAD])
+    async for queue in call.pacer.iterate(queues):
+        if not is_countable(call, queue):
+            found.append(Obstacle(queue.name, "down"))
+        elif (contents := counter.contents(queue)) is not None and contents.refuses:
+            found.append(Obstacle(queue.name, "full"))
+    return found

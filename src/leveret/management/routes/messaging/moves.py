@@ -1,0 +1,169 @@
+"""Moving messages, the risks of a move, and where a queue's dead letters came from."""
+
+from collections import Counter
+from typing import Annotated, Literal
+
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from leveret.broker.definitions.vhost import vhost_of
+from leveret.broker.inspection.browse import DEPTH_MAX
+from leveret.broker.inspection.move import Move, exchange_that_parked, resolve_move
+from leveret.broker.inspection.reachability import Reachability, dead_letter_routes
+from leveret.broker.queue.moves.forwarder import is_atomic_move
+from leveret.broker.queue.queue import Queue
+from leveret.management.errors import bad_request, found
+from leveret.management.handling.call import Call
+from leveret.management.handling.recent_moves import Key, Moved, progress_of
+from leveret.management.http.routing import Right, Routes
+from leveret.management.impact.analysis import ImpactAnalysis
+from leveret.management.impact.counting import QueueCounter
+from leveret.management.impact.execution import is_bounded
+from leveret.management.impact.report import LISTED_MAX, Impact
+from leveret.management.json_codec import require_short
+from leveret.management.routes.messaging.inspection import browse, readable_queue_in_path
+from leveret.management.views.topology import persistent_bytes
+from leveret.message.headers import last_death
+from leveret.message.message import Message
+
+_QUEUE = "/api/queues/{vhost}/{name}"
+
+routes = Routes()
+
+
+class MoveRequest(Struct, forbid_unknown_fields=True):
+    """A move. Without a `destination`, each message returns to the queue that it last died in.
+
+    A delayed message that was parked for want of a route is routed again by its exchange. A
+    request with the `id` of an earlier one moves nothing, and gets that one's answer.
+    """
+
+    destination: str | None = None
+    count: Annotated[int, Meta(ge=0)] | None = None
+    origin: str | None = None
+    id: str | UnsetType = UNSET
+
+
+class Origin(Struct):
+    """Where some dead letters died. With `cycles`, sending them back would only return them."""
+
+    name: str
+    kind: Literal["queue", "exchange"]
+    messages: int
+    state: Literal["ok", "missing", "cycles"] = "ok"
+
+
+class DeadLetters(Struct):
+    """A queue's dead letters by origin. `complete` says that all ready messages were examined."""
+
+    examined: int
+    complete: bool
+    origins: list[Origin]
+
+
+@routes.add(f"POST {_QUEUE}/move", Right.MANAGEMENT, has_dry_run=True)
+async def move_messages(call: Call, body: MoveRequest) -> Moved | Impact:
+    """Move ready messages to another queue, or back to where they died."""
+    source = readable_queue_in_path(call).name
+    if is_bounded(call):
+        raise bad_request("a move takes no at_most; bound it with 'count'")
+    if call.route.is_dry_run():
+        return await _risks(call, body)
+    key = None if body.id is UNSET else _key(call, require_short("an id", body.id, "id"))
+    move = None if key is None else call.shared.moves.by_key.get(key)
+    if move is None:
+        move = Move(call.client(), source, body.destination, body.count, body.origin)
+        if key is not None:
+            call.shared.moves.remember(key, move)
+    if isinstance(move, Move):
+        await call.wait(move.done)
+    result = progress_of(move)
+    return Moved(result.moved, result.skipped, result.problem) if key is None else result
+
+
+@routes.add(f"GET {_QUEUE}/moves/{{id}}", Right.MANAGEMENT)
+async def get_move(call: Call) -> Moved:
+    """How far the user's move with this id has come. 404 if the queue's node knows of none."""
+    readable_queue_in_path(call)
+    return progress_of(found(call.shared.moves.by_key.get(_key(call, call.path["id"]))))
+
+
+@routes.add(f"GET {_QUEUE}/dead-letters", Right.MANAGEMENT)
+async def count_dead_letters(call: Call) -> DeadLetters:
+    """Where the dead letters among the first 10,000 ready messages would be sent back to."""
+    queue = readable_queue_in_path(call)
+    messages = await _first_messages(call, queue)
+    origins = await _origins(call, queue, messages)
+    counter, reach = QueueCounter(call), Reachability(vhost_of(queue))
+    targets = vhost_of(queue).queues
+    await counter.fetch([targets[each.name] for each in origins if each.name in targets])
+    for origin in origins:
+        target = targets.get(origin.name)
+        if origin.kind == "exchange":
+            exchange = vhost_of(queue).exchanges.get(origin.name)
+            origin.state = "missing" if exchange is None or exchange.delay_queue is None else "ok"
+        elif target is None:
+            origin.state = "missing"
+        elif target is queue or _only_expires_into(queue, target, counter, reach):
+            origin.state = "cycles"
+    return DeadLetters(len(messages), len(messages) >= queue.ready(), origins)
+
+
+def _key(call: Call, move_id: str) -> Key:
+    return call.user.name, call.path["vhost"], call.path["name"], move_id
+
+
+async def _first_messages(call: Call, queue: Queue) -> list[Message]:
+    """Return as many ready messages as browsing reaches, without their bodies."""
+    async with call.shared.browsing:
+        return [seen.message for seen in await browse(call, queue, 0, DEPTH_MAX, 0)]
+
+
+async def _origins(call: Call, queue: Queue, messages: list[Message]) -> list[Origin]:
+    counts = Counter[tuple[str, Literal["queue", "exchange"]]]()
+    async for message in call.pacer.iterate(messages):
+        if (exchange := exchange_that_parked(queue, message)) is not None:
+            counts[exchange, "exchange"] += 1
+        elif (died_in := last_death(message)[0]) is not None:
+            counts[died_in, "queue"] += 1
+    return [Origin(*origin, count) for origin, count in counts.most_common(LISTED_MAX)]
+
+
+def _only_expires_into(
+    queue: Queue, origin: Queue, counter: QueueCounter, reach: Reachability
+) -> bool:
+    """Whether `origin` has a TTL and no consumer, and dead-letters into `queue`."""
+    contents = counter.contents(origin)
+    if origin.options.message_ttl_ms is None or contents is None or contents.consumers:
+        return False
+    return any(
+        queue in reach.queues(*route) for route in dead_letter_routes(origin, origin.options)
+    )
+
+
+async def _risks(call: Call, body: MoveRequest) -> Impact:
+    source, destination = resolve_move(call.client(), call.path["name"], body.destination)
+    analysis, messages = ImpactAnalysis(call), await _first_messages(call, source)
+    targets = [destination]
+    if destination is None:
+        origins = [each.name for each in await _origins(call, source, messages)]
+        targets = [
+            vhost_of(source).queues.get(name) for name in origins if body.origin in (None, name)
+        ]
+    # Whether some of the messages that were not examined may be transient.
+    is_unsure = len(messages) < source.ready() and (
+        source.options.quorum
+        or source.is_replicated
+        or persistent_bytes(source) < source.ready_bytes()
+    )
+    has_transient = is_unsure or not all(message.persistent for message in messages)
+    for target in filter(None, targets):
+        options = target.options
+        if not target.stored:
+            analysis.note("destination_not_durable", queue=target.name)
+        elif has_transient and not (options.quorum or target.is_replicated):
+            analysis.note("transient_messages")
+        if target.auto_delete or options.expires_ms or options.message_ttl_ms is not None:
+            analysis.note("destination_expires", queue=target.name)
+        if not is_atomic_move(source, target):
+            analysis.note("may_duplicate")
+    return analysis.impact()

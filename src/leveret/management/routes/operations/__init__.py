@@ -1,0 +1,1 @@
+"""Routes for running nodes and clusters: status, health, metrics, membership and replicas."""

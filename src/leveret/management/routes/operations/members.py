@@ -1,0 +1,58 @@
+"""Removing a node from the cluster. A broker outside one has no node to remove."""
+
+from msgspec import Struct
+
+from leveret.broker.queue.queue import Queue
+from leveret.management.errors import bad_request, missing
+from leveret.management.handling.call import Call
+from leveret.management.handling.listing import Listing, by_names, listed
+from leveret.management.http.routing import Right, Routes
+from leveret.management.views.topology import kind_and_name
+
+routes = Routes()
+
+
+class Holding(Struct):
+    """`kind` is "queue", or "exchange" for the messages that a delayed exchange holds.
+
+    One that `has_stale_copy` is not deleted with its node, and stays down until that is promoted.
+    """
+
+    vhost: str
+    kind: str
+    name: str
+    has_stale_copy: bool
+
+
+@routes.add("GET /api/nodes/{node}/holdings", Right.ADMINISTRATOR)
+async def list_holdings(call: Call) -> Listing[Holding]:
+    """The queues and delayed exchanges whose messages would be lost with that node forgotten."""
+    node, cluster = member_in_path(call), call.context.cluster
+    if cluster is None:
+        return listed([])
+    from leveret.cluster.forget_node import has_stale_replica, queues_only_on
+
+    def view(call: Call, queue: Queue) -> Holding:
+        return Holding(
+            queue.vhost.name, *kind_and_name(queue), has_stale_replica(cluster, queue, node)
+        )
+
+    held = queues_only_on(cluster, node)
+    return Listing(held, view, order=lambda queue: by_names(queue.vhost.name, queue.name))
+
+
+def member_in_path(call: Call) -> str:
+    if call.path["node"] not in call.members():
+        raise missing()
+    return call.path["node"]
+
+
+@routes.add("DELETE /api/nodes/{node}", Right.ADMINISTRATOR)
+async def forget_node(call: Call) -> None:
+    """Remove a stopped node from the cluster for good. Its holdings are lost."""
+    node, cluster = member_in_path(call), call.context.cluster
+    if cluster is None:
+        raise bad_request(f"node '{node}' is not in a cluster")
+    from leveret.cluster import forget_node
+
+    await forget_node.forget_node(cluster, node)

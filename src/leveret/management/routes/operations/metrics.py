@@ -1,0 +1,81 @@
+"""Metrics in Prometheus's text format, under RabbitMQ's names."""
+
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator
+
+from leveret.broker.definitions.vhost import VirtualHost
+from leveret.management.handling.call import Call
+from leveret.management.http.routing import Right, Routes, Stream
+from leveret.management.prometheus import node, objects, text
+
+_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+
+routes = Routes()
+
+
+@routes.add("GET /metrics", Right.ANYONE, media_type=_TEXT)
+async def get_metrics(call: Call) -> Stream[str]:
+    """Totals. They name no queue, virtual host or user."""
+    return _scrape(call, "aggregated", _aggregated(call))
+
+
+@routes.add("GET /metrics/per-object", Right.MONITORING, media_type=_TEXT)
+async def get_metrics_per_object(call: Call) -> Stream[str]:
+    """The totals of the node, and series for each queue, channel and connection."""
+    return _scrape(call, "per-object", _per_object(call))
+
+
+@routes.add("GET /metrics/detailed", Right.MONITORING, media_type=_TEXT, query=("family", "vhost"))
+async def get_detailed_metrics(call: Call) -> Stream[str]:
+    """Series for each object, of the families and virtual hosts that are named."""
+    return _scrape(call, "detailed", _detailed(call))
+
+
+def _scrape(call: Call, endpoint: str, local: AsyncGenerator[bytes, None]) -> Stream[str]:
+    async def chunks() -> AsyncGenerator[bytes, None]:
+        if not call.is_relayed:
+            yield node.identity(call, endpoint)
+        made = call.peers.metric_chunks(call, local)
+        async with contextlib.aclosing(made):
+            async for chunk in made:
+                yield chunk
+
+    return Stream(chunks())
+
+
+async def _aggregated(call: Call) -> AsyncGenerator[bytes, None]:
+    yield await node.node_totals(call) + await node.replication_totals(call)
+    vhosts = list(call.broker.vhosts.values())
+    for group in objects.GROUPS:
+        for metric in group.metrics:
+            if not metric.name.endswith("_total"):  # A sum over objects falls when one goes.
+                total = await call.pacer.total(group.members(call.broker, vhosts), metric.measure)
+                yield text.family(f"rabbitmq_{metric.name}", metric.help, {"": total})
+
+
+async def _per_object(call: Call) -> AsyncGenerator[bytes, None]:
+    yield await node.node_totals(call) + await node.replication_totals(call)
+    async for chunk in node.replica_series(call):
+        yield chunk
+    async for chunk in _objects(call, "rabbitmq_", list(call.broker.vhosts.values()), None):
+        yield chunk
+
+
+async def _detailed(call: Call) -> AsyncGenerator[bytes, None]:
+    names = call.all_values("vhost")
+    vhosts = [each for each in call.broker.vhosts.values() if not names or each.name in names]
+    families = call.all_values("family")
+    async for chunk in _objects(call, "rabbitmq_detailed_", vhosts, families):
+        yield chunk
+
+
+async def _objects(
+    call: Call, prefix: str, vhosts: list[VirtualHost], families: list[str] | None
+) -> AsyncIterator[bytes]:
+    for group in objects.GROUPS:
+        for metric in group.metrics:
+            if families is None or any(family in families for family in metric.families):
+                name = prefix + metric.name
+                yield text.family(name, metric.help, {})
+                async for batch in call.pacer.batches(group.members(call.broker, vhosts)):
+                    yield text.lines(name, {group.labels(o): metric.measure(o) for o in batch})

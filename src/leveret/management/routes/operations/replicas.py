@@ -1,0 +1,188 @@
+"""The copies and the leaders of replicated queues."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Literal
+
+from msgspec import Struct
+
+from leveret.broker.errors import RefusalError
+from leveret.broker.inspection.delayed import delay_queue_of
+from leveret.broker.patterns import Pattern, PatternTooSlowError
+from leveret.broker.queue.queue import Queue
+from leveret.management.errors import bad_request
+from leveret.management.handling.call import Call
+from leveret.management.http.routing import Right, Routes
+from leveret.management.routes.operations.members import Holding, member_in_path
+from leveret.management.routes.topology.exchanges import exchange_in_path
+from leveret.management.routes.topology.queues import queue_in_path
+from leveret.management.statistics.readings import queues_in
+from leveret.management.views.replicas import replica_status
+from leveret.management.views.topology import kind_and_name
+
+if TYPE_CHECKING:
+    from leveret.cluster.replication.maintenance import Maintenance
+
+_AT_ONCE = 32
+_DRAIN_SECONDS = 30
+
+routes = Routes()
+
+
+class Member(Struct):
+    node: str
+
+
+class Promotion(Member):
+    """With `force`, that node's copy leads as it is, and whatever it lacks is lost."""
+
+    force: bool = False
+
+
+class Growth(Struct):
+    """`even` takes only the queues that have an even number of members."""
+
+    vhost_pattern: str = ""
+    queue_pattern: str = ""
+    strategy: Literal["all", "even"] = "all"
+
+
+class Outcome(Struct):
+    """`size` is the number of members now. `problem` is empty if the change was made."""
+
+    # Two schemas are called Outcome, so the published name of each includes its module's.
+    __module__ = "leveret.management.routes.replicas"
+
+    vhost: str
+    name: str
+    size: int
+    problem: str
+
+
+def _maintenance(call: Call) -> "Maintenance":
+    if call.context.cluster is None:
+        raise bad_request("the broker is not in a cluster")
+    return call.context.cluster.maintenance
+
+
+async def _replicated(call: Call, vhost_pattern: str = "", queue_pattern: str = "") -> list[Queue]:
+    vhosts, names = Pattern(vhost_pattern), Pattern(queue_pattern)
+    try:
+        queues = queues_in(each for each in call.vhosts() if vhosts.search(each.name))
+        return [
+            queue
+            async for queue in call.pacer.iterate(queues)
+            if queue.is_replicated and names.search(queue.name)
+        ]
+    except PatternTooSlowError:
+        raise bad_request("a pattern takes too long to match") from None
+
+
+async def _change_each(
+    call: Call, queues: list[Queue], change: Callable[[Queue, str], Awaitable[None]], node: str
+) -> list[Outcome]:
+    remaining, outcomes = iter(queues), list[Outcome]()
+
+    async def work() -> None:
+        for queue in remaining:
+            problem = ""
+            try:
+                await change(queue, node)
+            except RefusalError as refusal:
+                problem = refusal.detail
+            size = len(replica_status(call, queue).members)
+            outcomes.append(Outcome(queue.vhost.name, queue.name, size, problem))
+
+    await asyncio.gather(*[work() for _ in range(_AT_ONCE)])
+    return sorted(outcomes, key=lambda outcome: (outcome.vhost, outcome.name))
+
+
+@routes.add("POST /api/queues/quorum/{vhost}/{name}/replicas/add", Right.ADMINISTRATOR)
+async def add_member(call: Call, body: Member) -> None:
+    """Give a quorum queue a copy on that node. The copy then catches up."""
+    await _maintenance(call).add_replica(queue_in_path(call), body.node)
+
+
+@routes.add("DELETE /api/queues/quorum/{vhost}/{name}/replicas/delete", Right.ADMINISTRATOR)
+async def delete_member(call: Call, body: Member) -> None:
+    """Remove a quorum queue's copy on that node."""
+    await _maintenance(call).remove_replica(queue_in_path(call), body.node)
+
+
+@routes.add("POST /api/queues/quorum/replicas/on/{node}/grow", Right.ADMINISTRATOR)
+async def grow(call: Call, body: Growth) -> list[Outcome]:
+    """Give the matching quorum queues a copy on that node."""
+    node, maintenance = member_in_path(call), _maintenance(call)
+
+    def is_chosen(queue: Queue) -> bool:
+        members = replica_status(call, queue).members
+        is_lacking = node not in members and (body.strategy == "all" or len(members) % 2 == 0)
+        return queue.options.quorum and is_lacking
+
+    matching = await _replicated(call, body.vhost_pattern, body.queue_pattern)
+    return await _change_each(
+        call, list(filter(is_chosen, matching)), maintenance.add_replica, node
+    )
+
+
+@routes.add("DELETE /api/queues/quorum/replicas/on/{node}/shrink", Right.ADMINISTRATOR)
+async def shrink(call: Call) -> list[Outcome]:
+    """Remove that node's copy of every quorum queue."""
+    node, maintenance = member_in_path(call), _maintenance(call)
+    quorum = [queue for queue in await _replicated(call) if queue.options.quorum]
+    chosen = [queue for queue in quorum if node in replica_status(call, queue).members]
+    return await _change_each(call, chosen, maintenance.remove_replica, node)
+
+
+@routes.add("POST /api/queues/{vhost}/{name}/promote", Right.ADMINISTRATOR)
+async def promote_in_queue(call: Call, body: Promotion) -> None:
+    """Make that node the leader of a replicated queue."""
+    await _promote(call, queue_in_path(call), body)
+
+
+@routes.add("POST /api/exchanges/{vhost}/{name}/promote", Right.ADMINISTRATOR)
+async def promote_in_exchange(call: Call, body: Promotion) -> None:
+    """Make that node the leader of the messages that a delayed exchange holds."""
+    await _promote(call, delay_queue_of(exchange_in_path(call)), body)
+
+
+async def _promote(call: Call, queue: Queue, body: Promotion) -> None:
+    maintenance = _maintenance(call)
+    await (maintenance.force_promote if body.force else maintenance.hand_over)(queue, body.node)
+
+
+@routes.add(
+    "POST /api/rebalance/queues",
+    Right.ADMINISTRATOR,
+    query=("type", "vhost_pattern", "queue_pattern"),
+)
+async def rebalance_queues(call: Call) -> None:
+    """Even out which nodes lead the replicated queues."""
+    kind, query = call.query.get("type", "all"), call.query
+    if kind not in ("all", "quorum", "classic"):
+        raise bad_request("type must be 'all', 'quorum' or 'classic'")
+    queues = await _replicated(call, query.get("vhost_pattern", ""), query.get("queue_pattern", ""))
+    if kind != "all":
+        queues = [queue for queue in queues if queue.options.quorum == (kind == "quorum")]
+    if queues:
+        await _maintenance(call).rebalance(queues)
+
+
+@routes.add("POST /api/nodes/{node}/drain", Right.ADMINISTRATOR)
+async def drain(call: Call) -> list[Holding]:
+    """Have that node hand over what it leads, and take nothing new. Lists what it must keep."""
+    call.forward_if_remote(member_in_path(call))
+    if call.context.cluster is None:
+        return []
+    kept = await _maintenance(call).drain(_DRAIN_SECONDS)
+    return [
+        Holding(queue.vhost.name, *kind_and_name(queue), has_stale_copy=False) for queue in kept
+    ]
+
+
+@routes.add("POST /api/nodes/{node}/revive", Right.ADMINISTRATOR)
+async def revive(call: Call) -> None:
+    """Let a drained node lead again."""
+    call.forward_if_remote(member_in_path(call))
+    if call.context.cluster is not None:
+        _maintenance(call).revive()

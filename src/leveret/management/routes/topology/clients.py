@@ -1,0 +1,191 @@
+"""Connections, channels and consumers. Without the monitoring tag, a user sees only their own."""
+
+from collections import Counter
+from itertools import chain
+
+from msgspec.structs import asdict
+
+from leveret.broker.access.users import ADMINISTRATOR
+from leveret.broker.definitions.vhost import vhost_of
+from leveret.broker.session.client import Client
+from leveret.broker.session.subscription import Subscription
+from leveret.management.errors import ForwardError, found, not_authorised
+from leveret.management.handling.call import Call
+from leveret.management.handling.listing import Listing, by_names, collect_items
+from leveret.management.http.routing import Right, Routes
+from leveret.management.impact.counting import usage_of
+from leveret.management.impact.execution import execute
+from leveret.management.impact.removal import analyse_departure
+from leveret.management.impact.report import Impact
+from leveret.management.routes.topology.queues import queue_in_path
+from leveret.management.statistics.readings import sessions_of
+from leveret.management.views.clients import (
+    Channel,
+    ChannelInFull,
+    Connection,
+    Consumer,
+    Holder,
+    channel_name,
+    channel_view,
+    connection_name,
+    connection_view,
+    consumer_viewer,
+    consumer_views,
+    consumers_on,
+    given_name,
+    holder_view,
+)
+from leveret.runtime.future import Future
+
+routes = Routes()
+
+
+def _require_own_unless(call: Call, may_act_for_all: bool, user: str) -> None:
+    if not may_act_for_all and user != call.user.name:
+        raise not_authorised("User not authorised to access object")
+
+
+async def _named(call: Call, name: str) -> Client:
+    async for client in call.pacer.iterate(list(call.broker.clients)):
+        if connection_name(client) == name:
+            _require_own_unless(call, call.can_monitor(), client.user.name)
+            return client
+    raise ForwardError(call.other_nodes)
+
+
+async def _clients(call: Call) -> list[Client]:
+    if "name" in call.path:
+        return [await _named(call, call.path["name"])]
+    if "user" in call.path:
+        _require_own_unless(call, call.can_monitor(), call.path["user"])
+        user = call.broker.users.by_name.get(call.path["user"])
+        return list(call.broker.connections.of_user(user) if user else ())
+    clients = call.broker.clients
+    if "vhost" in call.path:
+        clients = call.broker.connections.of_vhost(call.monitored_vhosts()[0])
+    return [client for client in clients if call.can_monitor() or client.user is call.user]
+
+
+@routes.add("GET /api/connections/username/{user}", Right.MANAGEMENT)
+@routes.add("GET /api/vhosts/{vhost}/connections", Right.MANAGEMENT, checks_vhost=False)
+@routes.add("GET /api/connections", Right.MANAGEMENT)
+async def list_connections(call: Call) -> Listing[Connection]:
+    """Open connections."""
+    return Listing(
+        await _clients(call),
+        connection_view,
+        order=lambda client: (client.vhost.name, connection_name(client)),
+        cheap_fields={
+            "name": connection_name,
+            "display_name": lambda client: given_name(client) or connection_name(client),
+        },
+        is_per_node=True,
+    )
+
+
+@routes.add("GET /api/connections/{name}", Right.MANAGEMENT)
+async def get_connection(call: Call) -> Connection:
+    """One connection."""
+    return connection_view(call, await _named(call, call.path["name"]))
+
+
+@routes.add("DELETE /api/connections/username/{user}", Right.MANAGEMENT)
+async def close_connections(call: Call) -> None:
+    """Close them, with the reason in `X-Reason`. Only an administrator may close another's."""
+    closings = []
+    async for client in call.pacer.iterate(await _clients(call)):
+        _require_own_unless(call, call.user.has_tag(ADMINISTRATOR), client.user.name)
+        closings.append(_close(call, client))
+    for closed in closings:
+        await call.wait(closed)
+    await call.gather(type(None))
+
+
+@routes.add("DELETE /api/connections/{name}", Right.MANAGEMENT, has_dry_run=True)
+async def close_connection(call: Call) -> Impact | None:
+    """Close it, with the reason in `X-Reason`. Only an administrator may close another's."""
+    client = await _named(call, call.path["name"])
+    _require_own_unless(call, call.user.has_tag(ADMINISTRATOR), client.user.name)
+    return await execute(
+        call,
+        lambda analysis: analyse_departure(analysis, [usage_of([client])], disconnects=True),
+        lambda: _close(call, client),
+    )
+
+
+def _close(call: Call, client: Client) -> Future:
+    reason = call.info.reason
+    client.shut_down("Closed via management plugin" if reason is None else reason)
+    return client.close()
+
+
+@routes.add("GET /api/connections/{name}/channels", Right.MANAGEMENT)
+@routes.add("GET /api/vhosts/{vhost}/channels", Right.MANAGEMENT, checks_vhost=False)
+@routes.add("GET /api/channels", Right.MANAGEMENT)
+async def list_channels(call: Call) -> Listing[Channel]:
+    """Open channels."""
+    return Listing(
+        sessions_of(await _clients(call)),
+        channel_view,
+        order=lambda each: (each.client.vhost.name, connection_name(each.client), each.number),
+        cheap_fields={"name": channel_name},
+        is_per_node="name" not in call.path,
+    )
+
+
+@routes.add("GET /api/channels/{name}", Right.MANAGEMENT)
+async def get_channel(call: Call) -> ChannelInFull:
+    """One channel, with its consumers."""
+    name = call.path["name"]
+    sessions = (await _named(call, name.rpartition(" (")[0])).sessions
+    session = found(next((each for each in sessions if channel_name(each) == name), None))
+    consumers = await consumer_views(call, consumers_on(session))
+    view = channel_view(call, session)
+    return ChannelInFull(**asdict(view), consumer_details=consumers, publishes=[], deliveries=[])
+
+
+@routes.add("GET /api/consumers/{vhost}", Right.MANAGEMENT)
+@routes.add("GET /api/consumers", Right.MANAGEMENT)
+async def list_consumers(call: Call) -> Listing[Consumer]:
+    """Every user's consumers in the virtual hosts that this one may enter."""
+    sessions = sessions_of(
+        client for vhost in call.vhosts() for client in call.broker.connections.of_vhost(vhost)
+    )
+    consumers = await collect_items(call, chain.from_iterable(map(consumers_on, sessions)))
+    return Listing(
+        consumers,
+        await consumer_viewer(call, consumers),
+        order=lambda consumer: (consumer.queue.vhost.name, consumer.queue.name),
+        search_text=lambda each: by_names(
+            each.tag or "",
+            each.queue.name,
+            channel_name(each.session),
+            given_name(each.session.client),
+        ),
+        is_per_node=True,
+    )
+
+
+@routes.add("GET /api/queues/{vhost}/{name}/holders", Right.MANAGEMENT)
+async def list_holders(call: Call) -> Listing[Holder]:
+    """Who holds a queue's unacknowledged messages: consumers, cancelled ones too, and gets."""
+    queue, held = queue_in_path(call), Counter[Subscription]()
+    async for session in call.pacer.iterate(
+        sessions_of(call.broker.connections.of_vhost(vhost_of(queue)) if queue.unacked else ())
+    ):
+        deliveries = zip(
+            list(session.unacked.entries), list(session.unacked.subscriptions), strict=True
+        )
+        gets = []  # Several subscriptions may stand for one session's gets.
+        async for batch in call.pacer.batches(deliveries):
+            owners = [owner for entry, owner in batch if entry is not None and owner.queue is queue]
+            held.update(owner for owner in owners if owner.tag is not None)
+            gets += [owner for owner in owners if owner.tag is None]
+        if gets:
+            held[gets[0]] = len(gets)
+    return Listing(
+        list(held),
+        lambda call, owner: holder_view(call, owner, held[owner]),
+        order=lambda owner: (channel_name(owner.session), owner.tag or ""),
+        is_per_node=True,
+    )

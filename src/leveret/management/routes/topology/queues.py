@@ -1,0 +1,223 @@
+"""Queues."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from leveret.broker.access.permissions import CONFIGURE
+from leveret.broker.queue.queue import Queue as BrokerQueue
+from leveret.broker.session import queue_operations
+from leveret.management.definitions.schemas import QueueBody, is_set, new_name
+from leveret.management.errors import bad_request, found
+from leveret.management.handling.call import Call
+from leveret.management.handling.listing import Listing, by_names
+from leveret.management.http.routing import Right, Routes, Stored
+from leveret.management.impact.analysis import ImpactAnalysis
+from leveret.management.impact.execution import (
+    Check,
+    bounds_messages,
+    execute_async,
+    forward_if_bounded,
+)
+from leveret.management.impact.removal import analyse_removal, purged, require_deletable
+from leveret.management.impact.report import Impact
+from leveret.management.json_codec import from_table, to_table
+from leveret.management.statistics.aggregation import aggregate
+from leveret.management.statistics.readings import consumer_count, lengths_of, queues_in
+from leveret.management.views.clients import consumer_views, is_listed_here
+from leveret.management.views.diagnosis import diagnosis_of
+from leveret.management.views.replicas import is_served_here, node_of, queue_state
+from leveret.management.views.stats import MessageStats, message_figures
+from leveret.management.views.topology import (
+    Queue,
+    QueueInFull,
+    queue_type,
+    queue_view,
+    with_nulls,
+)
+from leveret.runtime.future import Future
+
+_Fields = dict[str, Callable[[BrokerQueue], object]]
+
+_DEFINITION: _Fields = {
+    "name": lambda of: of.name,
+    "vhost": lambda of: of.vhost.name,
+    "type": queue_type,
+    "durable": lambda of: of.durable,
+    "auto_delete": lambda of: of.auto_delete,
+    "exclusive": lambda of: of.exclusive_owner is not None,
+    "arguments": lambda of: from_table(of.arguments),
+}
+_TOTALS: _Fields = {
+    "messages": lambda of: sum(lengths_of(of)),
+    "messages_ready": lambda of: of.ready(),
+    "messages_unacknowledged": lambda of: lengths_of(of)[1],
+}
+_FIGURES: _Fields = {
+    **_TOTALS,
+    "messages_delayed": lambda of: of.delayed(),
+    "consumers": consumer_count,
+}
+_LIST_QUERY = ("enable_queue_totals", "needs_attention", "unknown")
+
+routes = Routes()
+
+
+class PlacedQueueBody(QueueBody, kw_only=True):
+    """In a cluster, a new queue is declared as if by a client of `node`."""
+
+    node: str | None = None
+
+
+class QueueAction(Struct):
+    action: Literal["sync", "cancel_sync"]
+
+
+def queue_in_path(call: Call) -> BrokerQueue:
+    return found(call.vhost().queues.get(call.path["name"]))
+
+
+def _current(call: Call) -> int | None:
+    of = call.vhost().queues.get(call.path["name"])
+    return None if of is None else of.id
+
+
+@routes.add("GET /api/queues/{vhost}", Right.MANAGEMENT, query=_LIST_QUERY)
+@routes.add("GET /api/queues", Right.MANAGEMENT, query=_LIST_QUERY)
+async def list_queues(call: Call) -> Listing[Queue]:
+    """Queues."""
+    placed: _Fields = {"node": partial(node_of, call), "state": partial(queue_state, call)}
+    brief = [*_DEFINITION, *placed, *(_TOTALS if call.flag("enable_queue_totals") else ())]
+    return Listing(
+        queues_in(call.vhosts()),
+        lambda call, of: with_nulls(call, queue_view(call, of)),
+        order=lambda of: by_names(of.vhost.name, of.name),
+        cheap_fields=_DEFINITION | _figures(call) | placed | _rates(call),
+        columns=brief if call.flag("disable_stats") else None,
+        predicate=partial(_needs_attention, call) if call.flag("needs_attention") else None,
+        search_text=lambda of: of.name,
+        owner_node=partial(node_of, call),
+    )
+
+
+def _figures(call: Call) -> _Fields:
+    def if_known(read: Callable[[BrokerQueue], object], of: BrokerQueue) -> object:
+        return read(of) if is_served_here(of) else None
+
+    if not call.wants_nulls():
+        return _FIGURES
+    return {name: partial(if_known, read) for name, read in _FIGURES.items()}
+
+
+def _needs_attention(call: Call, of: BrokerQueue) -> bool:
+    return any(finding.severity != "info" for finding in diagnosis_of(call, of))
+
+
+def _rates(call: Call) -> _Fields:
+    """To sort by. Most of a great many queues have never been used, and need no look-up."""
+
+    def rate(name: str, of: BrokerQueue) -> object:
+        counts = of.counts.values()
+        if not any(counts) or not of.is_local():
+            return 0.0
+        return getattr(MessageStats(*message_figures(call, [of], counts)), name).rate
+
+    names = ("publish_details", "deliver_get_details", "ack_details")
+    return {f"message_stats.{name}.rate": partial(rate, name) for name in names}
+
+
+@routes.add("GET /api/queues/{vhost}/{name}", Right.MANAGEMENT)
+async def get_queue(call: Call) -> QueueInFull:
+    """One queue, with its consumers."""
+    shown = queue_in_path(call)
+    here = [each for each in shown.consumers.all if is_listed_here(each)]
+    consumers = await consumer_views(call, here)
+    view = queue_view(call, shown)
+    own = QueueInFull(**asdict(view), consumer_details=consumers, incoming=[], deliveries=[])
+    views = {call.node: own} | await call.gather(QueueInFull)
+    whole = views.pop(own.node if own.node in views else call.node)
+    whole = aggregate(whole, views.values(), ["consumer_details"])
+    for consumer in whole.consumer_details:  # The home knows only its own clients' tags.
+        if consumer.exclusive:
+            whole.exclusive_consumer_tag = consumer.consumer_tag
+        if consumer.activity_status == "single_active":
+            whole.single_active_consumer_tag = consumer.consumer_tag
+    return with_nulls(call, whole)
+
+
+@routes.add("PUT /api/queues/{vhost}/{name}", Right.MANAGEMENT, etag_source=_current)
+async def put_queue(call: Call, body: PlacedQueueBody) -> Stored:
+    """Declare a queue."""
+    name = new_name("queue", call.path["name"])
+    durable, auto_delete = is_set(body.durable), is_set(body.auto_delete)
+    arguments = to_table(body.arguments)
+    is_new = name not in call.vhost().queues
+    if is_new and body.node and call.context.cluster is not None:
+        if body.node not in call.members():
+            error = bad_request(f"no node '{body.node}' in the cluster")
+            raise error.because("not_found", kind="node", name=body.node).at("node")
+        call.forward_if_remote(body.node)
+
+    declared = await call.run(
+        queue_operations.declare_queue(
+            call.client(), name, durable=durable, auto_delete=auto_delete, arguments=arguments
+        )
+    )
+    await call.wait(declared.committed)
+    return Stored(is_new)
+
+
+@routes.add(
+    "DELETE /api/queues/{vhost}/{name}",
+    Right.MANAGEMENT,
+    query=("if-unused", "if-empty"),
+    has_dry_run=True,
+)
+async def delete_queue(call: Call) -> Impact | None:
+    """Delete a queue."""
+    to_delete = queue_in_path(call)
+    name = to_delete.name
+    if_unused, if_empty, seal = call.flag("if-unused"), call.flag("if-empty"), bounds_messages(call)
+    await forward_if_bounded(call, to_delete)
+
+    async def analyse(analysis: ImpactAnalysis) -> None:
+        client = call.client()
+        client.require_permission(CONFIGURE, "queue", name)
+        queue = client.queue(name)
+        await require_deletable(analysis, queue, if_unused=if_unused, if_empty=if_empty)
+        await analyse_removal(analysis, client.vhost, [queue])
+
+    async def delete(check: Check) -> Future | None:
+        _, commit = await call.run(
+            queue_operations.delete_queue(
+                call.client(), name, if_unused=if_unused, if_empty=if_empty, seal=seal, check=check
+            )
+        )
+        return commit
+
+    return await execute_async(call, analyse, delete)
+
+
+@routes.add("DELETE /api/queues/{vhost}/{name}/contents", Right.MANAGEMENT, has_dry_run=True)
+async def purge_queue(call: Call) -> Impact | None:
+    """Discard a queue's ready messages."""
+    name = queue_in_path(call).name
+    await forward_if_bounded(call, queue_in_path(call))
+
+    async def analyse(analysis: ImpactAnalysis) -> None:
+        analysis.measures[queue_operations.readable_queue(call.client(), name)] = purged
+
+    async def purge(check: Check) -> Future | None:
+        _, commit = await call.run(queue_operations.purge_queue(call.client(), name, check=check))
+        return commit
+
+    return await execute_async(call, analyse, purge)
+
+
+@routes.add("POST /api/queues/{vhost}/{name}/actions", Right.ADMINISTRATOR)
+async def act_on_queue(call: Call, body: QueueAction) -> None:
+    """Changes nothing: a copy that is behind always catches up by itself."""
+    queue_in_path(call)

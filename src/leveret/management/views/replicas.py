@@ -1,0 +1,119 @@
+"""Where a queue's copies are, and whether they are enough."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from leveret.broker.definitions.vhost import VirtualHost
+from leveret.broker.inspection.diagnosis import Finding, finding
+from leveret.broker.queue.queue import Queue
+from leveret.management.handling.call import Call
+from leveret.management.statistics.readings import all_queues_in
+
+if TYPE_CHECKING:
+    from leveret.cluster.replica_group import ReplicaGroup
+
+
+class ReplicaStatus(NamedTuple):
+    """As this node sees them. A queue that is not replicated has one."""
+
+    leader: str  # Empty while a replicated queue has none that serves.
+    members: list[str]
+    online: list[str]
+    in_sync: list[str]  # Of those that are online.
+    needed: int  # For a commit.
+
+    def is_available(self) -> bool:
+        return bool(self.leader) and len(self.in_sync) >= self.needed
+
+    def has_spare(self) -> bool:
+        return len(self.in_sync) > self.needed
+
+
+def group_of(call: Call, queue: Queue) -> ReplicaGroup | None:
+    cluster = call.context.cluster
+    return None if cluster is None else cluster.replication.groups.get(queue.id)
+
+
+def node_of(call: Call, queue: Queue) -> str:
+    """The node that answers for it. During an election all still name the same one."""
+    group = group_of(call, queue)
+    return queue.owner_node if group is None else group.leader or group.nodes[0]
+
+
+def is_served_here(queue: Queue) -> bool:
+    """Whether this node has the queue's messages, and so can count them."""
+    return queue.is_local() and queue.down_reason is None
+
+
+def is_countable(call: Call, queue: Queue) -> bool:
+    """Whether a node that is up has the queue's messages, as far as this node knows."""
+    cluster, group = call.context.cluster, group_of(call, queue)
+    if queue.is_local() or cluster is None:
+        return is_served_here(queue)
+    node = queue.owner_node if group is None else group.leader
+    return bool(node) and node != call.node and cluster.maintenance.is_up(node or "")
+
+
+async def count_unknown(call: Call, vhosts: list[VirtualHost]) -> int:
+    """Count the queues that the sums over these virtual hosts must leave out."""
+    if call.context.cluster is None or call.is_relayed:
+        return 0
+    holders = all_queues_in(vhosts)
+    return await call.pacer.total(holders, lambda queue: not is_countable(call, queue))
+
+
+def replica_status(call: Call, queue: Queue) -> ReplicaStatus:
+    """Of a queue that this node answers for, or whose node has not answered."""
+    group, cluster, is_here = group_of(call, queue), call.context.cluster, queue.is_local()
+    if group is None or cluster is None:
+        online = [queue.owner_node] if is_here and queue.down_reason is None else []
+        return ReplicaStatus(queue.owner_node, [queue.owner_node], online, online, 1)
+    online = sorted(filter(cluster.maintenance.is_up, group.nodes))
+    in_sync = [node for node in online if node in group.in_sync.values()]
+    return ReplicaStatus(
+        call.node if is_here else "", sorted(group.nodes), online, in_sync, group.minimum
+    )
+
+
+def queue_state(call: Call, queue: Queue) -> str:
+    if queue.backlog.damage is not None:
+        return "stopped"
+    if not queue.is_replicated:
+        return "running" if is_served_here(queue) else "down"
+    replicas = replica_status(call, queue)
+    if 0 < len(replicas.in_sync) < replicas.needed:
+        return "minority"
+    return "running" if replicas.is_available() else "down"
+
+
+def is_unprotected(call: Call, queue: Queue) -> bool:
+    """It is meant to have several copies, and serves, but would stop if one more node failed."""
+    replicas, cluster = replica_status(call, queue), call.context.cluster
+    if cluster is None or not replicas.is_available() or replicas.has_spare():
+        return False
+    return cluster.maintenance.wants_several_replicas(queue)
+
+
+def replica_findings(call: Call, queue: Queue) -> Iterator[Finding]:
+    group = group_of(call, queue)
+    if group is None:
+        if not queue.is_local():
+            yield finding("home_down", node=queue.owner_node)
+        return
+    replicas = replica_status(call, queue)
+    counts = {"in_sync": len(replicas.in_sync), "members": len(replicas.members)}
+    if group.needs_recovery and (cluster := call.context.cluster) is not None:
+        absent = [node for node in call.members() if not cluster.maintenance.is_up(node)]
+        yield finding("etcd_restored", nodes=", ".join(absent or call.members()))
+    elif queue_state(call, queue) == "minority":
+        yield finding("minority", **counts, needed=replicas.needed)
+    elif not replicas.leader:
+        yield finding("no_leader", nodes=", ".join(sorted(set(group.in_sync.values()))))
+    elif is_unprotected(call, queue):
+        yield finding("unprotected", **counts)
+    if replicas.leader and (
+        behind := [node for node in replicas.online if node not in replicas.in_sync]
+    ):
+        yield finding("catching_up", nodes=", ".join(behind))
