@@ -8,8 +8,8 @@ from contextlib import closing
 from random import Random
 
 from fuzz.frames import LIMITS, converse, require_nothing_left
+from leveret.protocols.stomp.codec.server_frames import frame_end
 from leveret.protocols.stomp.connection import StompConnection
-from leveret.protocols.stomp.frames import frame_end
 from tests.protocols.stomp.client import frame, frames_in
 from tests.support.manual import ManualNode, ManualSocket
 

@@ -11,10 +11,10 @@ from leveret.message.properties import CORRELATION_ID, HEADERS
 from leveret.message.table import encode_table
 from leveret.protocols.common.input_buffer import InputBuffer
 from leveret.protocols.common.properties import join_within_limits
-from leveret.protocols.stomp.escaping import V1_0, V1_1, V1_2
-from leveret.protocols.stomp.frames import error_frame, frame_end
-from leveret.protocols.stomp.properties import header_lines
-from leveret.protocols.stomp.reader import Reader
+from leveret.protocols.stomp.codec.escaping import V1_0, V1_1, V1_2
+from leveret.protocols.stomp.codec.properties import header_lines
+from leveret.protocols.stomp.codec.reader import FrameReader
+from leveret.protocols.stomp.codec.server_frames import error_frame, frame_end
 from tests.protocols.stomp.client import frame, frames_in
 
 pytestmark = pytest.mark.leveret_only
@@ -39,18 +39,20 @@ noise = st.lists(st.sampled_from(TOKENS), max_size=4).map(b"".join)
 
 def read_all(pieces, version=V1_2):
     """What the reader finds: each frame's parts, and then None if it refuses the rest."""
-    reader, source, found, body = Reader(1 << 20), InputBuffer(), [], b""
+    reader, source, found, body = FrameReader(1 << 20), InputBuffer(), [], b""
     reader.version = version
     try:
         for piece in pieces:
             source.add(piece)
-            while head := reader.head or reader.read_head(source):
-                if not reader.find_piece(source, head):
+            while parsed := reader.frame or reader.read_headers(source):
+                if not reader.find_piece(source, parsed):
                     break
                 body += source.data[source.offset : reader.piece_end]
                 reader.advance(source)
-                if reader.head is None:
-                    found.append((head.command, head.headers, head.receipt, head.ack_id, body))
+                if reader.frame is None:
+                    found.append(
+                        (parsed.command, parsed.headers, parsed.receipt, parsed.ack_id, body)
+                    )
                     body = b""
     except RefusalError:
         found.append(None)

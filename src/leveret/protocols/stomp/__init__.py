@@ -1,1 +1,1 @@
-"""STOMP: bytes to broker calls and back."""
+"""The STOMP 1.0, 1.1 and 1.2 server. docs/stomp.md describes what clients see."""

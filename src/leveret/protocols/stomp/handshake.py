@@ -1,4 +1,4 @@
-"""From CONNECT to CONNECTED."""
+"""The connection handshake, from CONNECT to CONNECTED."""
 
 from typing import Final, final
 
@@ -12,9 +12,9 @@ from leveret.broker.errors import RefusalError
 from leveret.broker.options import DEFAULT_VHOST
 from leveret.broker.session.client import Client
 from leveret.message.table import encode_table, to_text
-from leveret.protocols.stomp.errors import StompError, invalid_header, quoted
-from leveret.protocols.stomp.escaping import V1_0, VERSIONS
-from leveret.protocols.stomp.head import Head, whole_number
+from leveret.protocols.stomp.codec.client_frame import ClientFrame, parse_number
+from leveret.protocols.stomp.codec.errors import StompError, invalid_header, quoted
+from leveret.protocols.stomp.codec.escaping import V1_0, VERSIONS
 
 _HEARTBEAT_MS_MIN: Final = 1000
 _HEARTBEAT_MS_MAX: Final = 1 << 40
@@ -23,20 +23,22 @@ _CLIENT_PROPERTIES: Final = encode_table({"product": "STOMP client"})
 
 @final
 class Handshake:
-    def __init__(self, broker: Broker, endpoint: Endpoint, head: Head) -> None:
-        if head.command not in (b"CONNECT", b"STOMP"):
+    """Negotiates the version and heart-beats of a CONNECT frame, and logs its user in."""
+
+    def __init__(self, broker: Broker, endpoint: Endpoint, frame: ClientFrame) -> None:
+        if frame.command not in (b"CONNECT", b"STOMP"):
             raise StompError("Illegal command", "You must log in using CONNECT first")
         self._broker = broker
         self._endpoint = endpoint
-        self.version = _agree_on_version(head.headers.get(b"accept-version", b"1.0"))
-        self._headers = head.headers
-        if self.version == V1_0:  # Its specification's examples put a space after the colon.
-            self._headers = {name: value.lstrip(b" ") for name, value in head.headers.items()}
-        offer = head.headers.get(b"heart-beat", b"0,0").split(b",")
-        if len(offer) != 2:
+        self.version = _negotiate_version(frame.headers.get(b"accept-version", b"1.0"))
+        self._headers = frame.headers
+        if self.version == V1_0:  # The examples of STOMP 1.0 put a space after the colon.
+            self._headers = {name: value.lstrip(b" ") for name, value in frame.headers.items()}
+        intervals = frame.headers.get(b"heart-beat", b"0,0").split(b",")
+        if len(intervals) != 2:
             raise invalid_header(b"heart-beat", "must be two numbers with a comma between")
-        self.receive_ms = _interval_ms(offer[0])
-        self.send_ms = _interval_ms(offer[1])
+        self.receive_ms = _interval_ms(intervals[0])
+        self.send_ms = _interval_ms(intervals[1])
         endpoint.protocol = f"STOMP {VERSIONS[self.version].decode()}"
         endpoint.client_properties, endpoint.channels_max = _CLIENT_PROPERTIES, 1
         endpoint.heartbeat_seconds = (self.receive_ms or self.send_ms) // 1000
@@ -54,7 +56,8 @@ class Handshake:
             raise StompError("Bad CONNECT", "CONNECT must include 'login' and 'passcode'")
         return logins.anonymous(password, endpoint)
 
-    def enter(self, login: Login) -> Client:
+    def open_client(self, login: Login) -> Client:
+        """Admit a user who has logged in to the virtual host in the `host` header."""
         assert login.user is not None
         vhosts, host = self._broker.vhosts, self._headers.get(b"host", b"")
         name = to_text(host)
@@ -80,7 +83,7 @@ class Handshake:
         )
 
 
-def _agree_on_version(accepted: bytes) -> i64:
+def _negotiate_version(accepted: bytes) -> i64:
     offered = [version.strip() for version in accepted.split(b",")]
     common = [number for number, version in enumerate(VERSIONS) if version in offered]
     if not common:
@@ -89,5 +92,5 @@ def _agree_on_version(accepted: bytes) -> i64:
 
 
 def _interval_ms(offered: bytes) -> i64:
-    interval_ms = whole_number(b"heart-beat", offered.strip(), _HEARTBEAT_MS_MAX)
+    interval_ms = parse_number(b"heart-beat", offered.strip(), _HEARTBEAT_MS_MAX)
     return max(interval_ms, i64(_HEARTBEAT_MS_MIN)) if interval_ms else interval_ms

@@ -5,8 +5,8 @@ from leveret.plugin import Registry
 
 def setup(registry: Registry) -> None:
     if registry.ports:
+        from leveret.protocols.stomp.codec.server_frames import frame_end
         from leveret.protocols.stomp.connection import StompConnection
-        from leveret.protocols.stomp.frames import frame_end
 
         registry.add_protocol(
             "stomp",

@@ -1,7 +1,7 @@
-"""A receipt vouches for its frame and for all that came before it on the connection.
+"""RECEIPT frames, each of which confirms its own frame and all earlier ones on the connection.
 
-So it follows the earlier receipts and a sync of whatever may have been stored, here or on another
-node. If something of that was refused or lost, an ERROR comes in its place.
+So a receipt follows the earlier receipts, and a sync of whatever may have been stored on this node
+or another. If any of that was refused or lost, an ERROR is sent in its place.
 """
 
 from typing import Final, final
@@ -13,68 +13,72 @@ from leveret.broker.broker import Broker
 from leveret.broker.errors import RefusalError
 from leveret.broker.queue.backend import RemoteConsumer
 from leveret.protocols.common.reply_queue import ReplyQueue
-from leveret.protocols.stomp.frames import write_receipt
-from leveret.runtime.future import Future
+from leveret.protocols.stomp.codec.server_frames import write_receipt
+from leveret.runtime.future import Future, failed
 
-_FEEDS_MAX: Final = 256
+_UNSYNCED_CONSUMERS_MAX: Final = 256
 
 
 @final
 class Receipts:
+    """Tracks what a connection's next receipt must wait for."""
+
     def __init__(self, broker: Broker, replies: ReplyQueue, version: i64) -> None:
         self._journal = broker.store.journal
         self._replies = replies
         self._version = version
-        self.may_have_stored = False  # On this node, since it last asked for a sync.
-        self._owed = Future(True)  # All that other nodes were asked. A loss fails it for good.
-        self._last_owed: Future | None = None
-        self._feeds: dict[
-            RemoteConsumer, None
-        ] = {}  # Through which it has settled since the last receipt.
+        # Whether this node may have stored anything since the last sync.
+        self.may_have_stored = False
+        # Done when other nodes have committed all that they were sent. A loss fails it for good.
+        self._commits = Future(True)
+        self._last_commit: Future | None = None
+        # The remote consumers whose messages the client has settled since the last receipt.
+        self._unsynced_consumers: dict[RemoteConsumer, None] = {}
 
-    def owe(self, pending: Future | None) -> None:
-        if pending is not None and pending is not self._last_owed:
-            self._last_owed, self._owed = pending, self._owed.join(pending)
+    def add_commit(self, commit: Future | None) -> None:
+        """Make all later receipts wait for `commit`."""
+        if commit is not None and commit is not self._last_commit:
+            self._last_commit, self._commits = commit, self._commits.join(commit)
 
-    def note_loss(self, refusal: RefusalError) -> None:
-        if self._owed.error is None:
-            loss = Future()
-            loss.fail(refusal)
-            self.owe(loss)
+    def on_loss(self, refusal: RefusalError) -> None:
+        """Make the next receipt an ERROR."""
+        if self._commits.error is None:
+            self.add_commit(failed(refusal))
 
-    def note_settled(self, feed: RemoteConsumer) -> None:
-        self._feeds[feed] = None
-        if len(self._feeds) > _FEEDS_MAX:
-            self._sync_feeds()
+    def on_remote_settle(self, consumer: RemoteConsumer) -> None:
+        self._unsynced_consumers[consumer] = None
+        if len(self._unsynced_consumers) > _UNSYNCED_CONSUMERS_MAX:
+            self._sync_consumers()
 
-    def forget(self, feed: RemoteConsumer) -> None:
-        """The client has been told that its subscription was cut off."""
-        self._feeds.pop(feed, None)
+    def forget(self, consumer: RemoteConsumer) -> None:
+        """Stop waiting for a consumer whose client has been told that it was cancelled."""
+        self._unsynced_consumers.pop(consumer, None)
 
     def send(self, receipt: bytes | None, after: Future | None) -> None:
         if receipt is not None:
             write_receipt(self.begin(after), receipt, self._version)
 
     def begin(self, after: Future | None) -> BytesWriter:
-        """Where to write receipts."""
-        if self._feeds:
-            self._sync_feeds()
+        """Return the writer for receipts that must follow `after` and all that came before."""
+        if self._unsynced_consumers:
+            self._sync_consumers()
         if self.may_have_stored:
-            self._replies.send(b"", self.sync_here())
-        return self._replies.begin(self._owed if after is None else self._owed.join(after))
+            self._replies.send(b"", self.sync_locally())
+        return self._replies.begin(self._commits if after is None else self._commits.join(after))
 
     async def await_other_nodes(self) -> None:
-        """For a frame whose receipt cannot be put off once it has been acted on."""
-        self._sync_feeds()
-        await self._owed
+        """Wait for other nodes before handling a frame whose receipt cannot be delayed later."""
+        self._sync_consumers()
+        await self._commits
 
-    def sync_here(self) -> Future | None:
+    def sync_locally(self) -> Future | None:
+        """Return a sync of this node's journal, or None if nothing was stored since the last."""
         if not self.may_have_stored:
             return None
         self.may_have_stored = False
         return self._journal.committed()
 
-    def _sync_feeds(self) -> None:
-        for feed in self._feeds:
-            self.owe(feed.sync())
-        self._feeds.clear()
+    def _sync_consumers(self) -> None:
+        for consumer in self._unsynced_consumers:
+            self.add_commit(consumer.sync())
+        self._unsynced_consumers.clear()

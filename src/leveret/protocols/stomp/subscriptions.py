@@ -1,4 +1,4 @@
-"""SUBSCRIBE and UNSUBSCRIBE, temporary queues, and what an ACK or a NACK covers."""
+"""SUBSCRIBE, UNSUBSCRIBE, ACK and NACK, and the subscriptions of temporary queues."""
 
 from typing import Final, final
 
@@ -10,46 +10,51 @@ from leveret.broker.session import queue_operations
 from leveret.broker.session.session import Session
 from leveret.broker.session.subscription import Subscription
 from leveret.message.table import to_bytes
-from leveret.protocols.stomp.destinations import QUEUE, TEMP_QUEUE, TOPIC, Destination
-from leveret.protocols.stomp.errors import StompError, invalid_header, quoted
-from leveret.protocols.stomp.escaping import header_line
-from leveret.protocols.stomp.head import (
-    Head,
+from leveret.protocols.stomp.codec.client_frame import (
+    ClientFrame,
     ack_header,
+    parse_number,
     read_decimal,
     short_value,
     text_of,
-    whole_number,
 )
-from leveret.protocols.stomp.queues import Queues, consumer_arguments, is_durable
+from leveret.protocols.stomp.codec.destinations import QUEUE, TEMP_QUEUE, TOPIC, Destination
+from leveret.protocols.stomp.codec.errors import StompError, invalid_header, quoted
+from leveret.protocols.stomp.codec.escaping import header_line
+from leveret.protocols.stomp.queues import QueueDeclarer, consumer_arguments, is_durable
 from leveret.runtime.future import Future
 
-# RabbitMQ's consumer tags: the id, or without one the destination.
+# As in RabbitMQ, a consumer tag is a prefix and the id, or the destination if there is no id.
 _BY_ID: Final = "T_"
 _BY_DESTINATION: Final = "Q_"
 _PREFETCH_MAX: Final = (1 << 31) - 1
 _SCANNED_PER_STEP: Final = 4096
-_FORGOTTEN_AT_ONCE_MIN: Final = 64
+_PRUNE_THRESHOLD_MIN: Final = 64
 
 
 @final
 class Subscriptions:
-    def __init__(self, session: Session, queues: Queues, version: i64, id_prefix: bytes) -> None:
+    """The subscriptions of one connection."""
+
+    def __init__(
+        self, session: Session, queues: QueueDeclarer, version: i64, id_prefix: bytes
+    ) -> None:
         self._session = session
         self._queues = queues
         self._version = version
-        self._id_prefix = id_prefix  # So that no id of an earlier connection settles a message.
-        self._topics: set[str] = set()
-        # Those with `ack:client`, and the tag up to which each has nothing outstanding.
+        # The prefix keeps an id from an earlier connection from settling a message.
+        self._id_prefix = id_prefix
+        self._topic_tags: set[str] = set()
+        # The subscriptions with `ack:client`, and the tag up to which each has settled everything.
         self._cumulative: dict[Subscription, int] = {}
-        self._cumulative_max = _FORGOTTEN_AT_ONCE_MIN
-        self.work: i64 = 0  # For its owner to take.
-        # Through which the last `settle` went to another node.
-        self.feed: RemoteConsumer | None = None
+        self._cumulative_max = _PRUNE_THRESHOLD_MIN
+        self.work: i64 = 0  # The cost of settling, which the frame handler reads and resets.
+        # Set if the last `settle` went to another node.
+        self.remote_consumer: RemoteConsumer | None = None
 
-    async def subscribe(self, head: Head) -> None:
-        session, headers = self._session, head.headers
-        destination, tag = Destination(head.required(b"destination")), _tag_in(head)
+    async def subscribe(self, frame: ClientFrame) -> None:
+        session, headers = self._session, frame.headers
+        destination, tag = Destination(frame.required(b"destination")), _consumer_tag(frame)
         mode = headers.get(b"ack", b"auto")
         if mode not in (b"auto", b"client", b"client-individual"):
             raise invalid_header(b"ack", "must be auto, client or client-individual")
@@ -61,31 +66,39 @@ class Subscriptions:
                 f"A subscription identified by {quoted(to_bytes(tag))} already exists.",
             )
         count = headers.get(b"prefetch-count", b"0")
-        prefetch = whole_number(b"prefetch-count", count, _PREFETCH_MAX)
+        prefetch = parse_number(b"prefetch-count", count, _PREFETCH_MAX)
         name = destination.key
         if destination.exchange:
-            name = (await self._queues.bind_own(destination, head)).name
+            name = (await self._queues.bind_subscription_queue(destination, frame)).name
         elif destination.kind == QUEUE:
-            await self._queues.declare_shared(name, head)
+            await self._queues.declare_shared(name, frame)
         session.prefetch = prefetch
         try:
-            subscription = await self._consume(name, tag, mode == b"auto", consumer_arguments(head))
+            subscription = await self._consume(
+                name, tag, consumer_arguments(frame), auto_ack=mode == b"auto"
+            )
         finally:
             session.prefetch = 0
-        self._queues.keep_own()
+        self._queues.keep_new_queue()
         if destination.kind == TOPIC:
-            self._topics.add(tag)
+            self._topic_tags.add(tag)
         if mode == b"client":
-            self._forget_ended()
+            self._prune_cumulative()
             self._cumulative[subscription] = session.last_tag
 
-    def unsubscribe(self, head: Head) -> Future | None:
-        """None if there is no such subscription. Its deliveries can still be acknowledged."""
-        session, tag = self._session, _tag_in(head)
+    def unsubscribe(self, frame: ClientFrame) -> Future | None:
+        """Cancel a subscription, or return None if there is no such subscription.
+
+        Its unacknowledged deliveries can still be settled.
+        """
+        session, tag = self._session, _consumer_tag(frame)
         subscription = session.subscriptions.get(tag)
         if subscription is None:
             return None
-        queue, deletes = subscription.queue, tag in self._topics and is_durable(head, False)
+        queue, deletes = (
+            subscription.queue,
+            tag in self._topic_tags and is_durable(frame, default=False),
+        )
         if deletes:
             session.client.require_permission(CONFIGURE, "queue", queue.name)
         ended = session.cancel(tag) or Future(True)
@@ -95,7 +108,7 @@ class Subscriptions:
         return ended
 
     def forget(self, subscription: Subscription) -> None:
-        self._topics.discard(subscription.tag or "")
+        self._topic_tags.discard(subscription.tag or "")
 
     def find_temporary_queue(self, reply_to: bytes) -> bytes | None:
         """Return the name of the queue behind a /temp-queue/ address, if it has been opened."""
@@ -106,87 +119,99 @@ class Subscriptions:
         """Declare the queue behind a /temp-queue/ address, and subscribe to it."""
         client = self._session.client
         queue = await queue_operations.declare_queue(client, "", exclusive=True, auto_delete=True)
-        await self._consume(queue.name, _temporary_tag(reply_to), True, b"")
+        await self._consume(queue.name, _temporary_tag(reply_to), b"", auto_ack=True)
         await client.vhost.registry.in_effect(queue.committed)  # A reply may come through any node.
 
-    def settle(self, head: Head, outcome: i64) -> bool:
-        """False if it has more to do, and must be called again."""
-        session, ledger, tag = self._session, self._session.unacked, self._delivery_tag(head)
-        index = ledger.find(tag)
-        covers_older = index > ledger.start and ledger.subscriptions[index] in self._cumulative
-        outstanding = ledger.count
-        feed = ledger.subscriptions[index].remote_consumer if index >= 0 else None
-        # An ack through a lost link does nothing. Its client knows, as it was cancelled.
-        is_void = feed is not None and feed.ended and head.receipt is None
-        self.feed = None if is_void or session.transaction is not None else feed
-        if covers_older and not _is_quick_run(ledger.subscriptions[index], index):
-            if not self._settle_older(ledger.subscriptions[index], index, outcome):
+    def settle(self, frame: ClientFrame, outcome: i64) -> bool:
+        """Handle an ACK or a NACK. Return False if it must be called again to finish."""
+        session, unacked, tag = self._session, self._session.unacked, self._delivery_tag(frame)
+        index = unacked.find(tag)
+        covers_older = index > unacked.start and unacked.subscriptions[index] in self._cumulative
+        outstanding = unacked.count
+        remote_consumer = unacked.subscriptions[index].remote_consumer if index >= 0 else None
+        # An ack over a lost link does nothing. The client knows, since it was sent a cancellation.
+        is_ignored = remote_consumer is not None and remote_consumer.ended and frame.receipt is None
+        self.remote_consumer = (
+            None if is_ignored or session.transaction is not None else remote_consumer
+        )
+        if covers_older and not _can_settle_at_once(unacked.subscriptions[index], index):
+            if not self._settle_older(unacked.subscriptions[index], index, outcome):
                 return False
             covers_older = False
         session.settle(tag, covers_older, outcome)
-        self.work += outstanding - ledger.count
+        self.work += outstanding - unacked.count
         return True
 
-    def note_rollback(self) -> None:
+    def on_rollback(self) -> None:
         self.work += len(self._cumulative)
         self._cumulative = dict.fromkeys(self._cumulative, 0)
 
     def _settle_older(self, owner: Subscription, end: i64, outcome: i64) -> bool:
-        """A cumulative ack covers its own subscription only."""
-        ledger = self._session.unacked
-        first = min(ledger.index_after(self._cumulative[owner]), end)
+        """Settle a subscription's deliveries before index `end`. Return False if some remain.
+
+        A cumulative ACK covers only its own subscription, unlike AMQP's, which covers the channel.
+        """
+        unacked = self._session.unacked
+        first = min(unacked.index_after(self._cumulative[owner]), end)
         stop = min(end, first + _SCANNED_PER_STEP)
         tags = [
-            ledger.tags[index]
+            unacked.tags[index]
             for index in range(first, stop)
-            if ledger.subscriptions[index] is owner and ledger.entries[index] is not None
+            if unacked.subscriptions[index] is owner and unacked.entries[index] is not None
         ]
-        self._cumulative[owner] = ledger.tags[stop] - 1
+        self._cumulative[owner] = unacked.tags[stop] - 1
         self.work += len(tags) + ((stop - first) >> 4)
         for tag in tags:
             self._session.settle(tag, False, outcome)
         return stop == end
 
-    def _delivery_tag(self, head: Head) -> i64:
-        ack_id = head.ack_id
+    def _delivery_tag(self, frame: ClientFrame) -> i64:
+        ack_id = frame.ack_id
         if ack_id is None:  # Some clients use the header of another version.
-            ack_id = head.headers.get(b"id", head.headers.get(b"message-id"))
+            ack_id = frame.headers.get(b"id", frame.headers.get(b"message-id"))
         if ack_id is not None and ack_id.startswith(self._id_prefix):
             tag = read_decimal(ack_id, len(self._id_prefix), len(ack_id))
             if tag > 0:
                 return tag
         name = ack_header(self._version)
         if ack_id is None:
-            raise head.missing(name)
+            raise frame.missing(name)
         raise invalid_header(name, f"is {quoted(ack_id)}, which this connection was never sent")
 
-    async def _consume(self, name: str, tag: str, auto_ack: bool, arguments: bytes) -> Subscription:
+    async def _consume(
+        self, name: str, tag: str, arguments: bytes, *, auto_ack: bool
+    ) -> Subscription:
         subscription = await self._session.subscribe(
             name, tag, auto_ack=auto_ack, arguments=arguments
         )
-        known_as = id_of(subscription)
-        line = b"" if known_as is None else header_line(b"subscription", known_as, self._version)
+        subscription_id = id_of(subscription)
+        line = (
+            b""
+            if subscription_id is None
+            else header_line(b"subscription", subscription_id, self._version)
+        )
         subscription.encoded_tag = b"MESSAGE\n" + line + b"message-id:" + self._id_prefix
         return subscription
 
-    def _forget_ended(self) -> None:
+    def _prune_cumulative(self) -> None:
         if len(self._cumulative) >= self._cumulative_max:
             live = self._session.subscriptions
             self._cumulative = {
-                each: tag
-                for each, tag in self._cumulative.items()
-                if each.unacked or live.get(each.tag or "") is each
+                subscription: tag
+                for subscription, tag in self._cumulative.items()
+                if subscription.unacked or live.get(subscription.tag or "") is subscription
             }
-            self._cumulative_max = 2 * len(self._cumulative) + _FORGOTTEN_AT_ONCE_MIN
+            self._cumulative_max = 2 * len(self._cumulative) + _PRUNE_THRESHOLD_MIN
 
 
 def id_of(subscription: Subscription) -> bytes | None:
+    """Return the `id` that the client gave a subscription, if any."""
     tag = subscription.tag or ""
     return to_bytes(tag[len(_BY_ID) :]) if tag.startswith(_BY_ID) else None
 
 
-def _is_quick_run(owner: Subscription, end: i64) -> bool:
-    """Whether all that is outstanding before `end` is its own, and can be settled in one step."""
+def _can_settle_at_once(owner: Subscription, end: i64) -> bool:
+    """Return whether `owner` has all the unacked deliveries, and few enough before index `end`."""
     session = owner.session
     is_alone = owner.unacked == session.consumer_unacked
     return is_alone and end - session.unacked.start < _SCANNED_PER_STEP
@@ -196,11 +221,14 @@ def _temporary_tag(reply_to: bytes) -> str:
     return _BY_ID + text_of(b"reply-to", short_value(b"reply-to", reply_to))
 
 
-def _tag_in(head: Head) -> str:
-    """Only 1.0 allows a subscription without an id, but RabbitMQ does in any version."""
-    subscription_id = head.headers.get(b"id")
+def _consumer_tag(frame: ClientFrame) -> str:
+    """Return the consumer tag for a SUBSCRIBE or an UNSUBSCRIBE.
+
+    Only STOMP 1.0 allows a subscription without an id, but RabbitMQ does so in any version.
+    """
+    subscription_id = frame.headers.get(b"id")
     if subscription_id is not None:
         return _BY_ID + text_of(b"id", short_value(b"id", subscription_id))
-    if b"destination" not in head.headers or is_durable(head, False):
-        raise head.missing(b"id")
-    return _BY_DESTINATION + text_of(b"destination", head.headers[b"destination"])
+    if b"destination" not in frame.headers or is_durable(frame, default=False):
+        raise frame.missing(b"id")
+    return _BY_DESTINATION + text_of(b"destination", frame.headers[b"destination"])

@@ -1,4 +1,4 @@
-"""A connection's open transactions, by name. Each is one of the broker's, and so atomic."""
+"""STOMP transactions. Each is backed by a transaction of the broker, and so is atomic."""
 
 from typing import Final, final
 
@@ -7,59 +7,68 @@ from mypy_extensions import i64
 
 from leveret.broker.session.session import Session
 from leveret.broker.session.transaction import Transaction
-from leveret.protocols.stomp.errors import StompError, quoted
-from leveret.protocols.stomp.frames import write_receipt
-from leveret.protocols.stomp.head import Head, short_value
+from leveret.protocols.stomp.codec.client_frame import ClientFrame, short_value
+from leveret.protocols.stomp.codec.errors import StompError, quoted
+from leveret.protocols.stomp.codec.server_frames import write_receipt
 
 TRANSACTIONS_MAX: Final = 256
 _RECEIPT_BYTES_MAX: Final = 8 << 20
 
 
 @final
-class Open:
+class OpenTransaction:
+    """A transaction between BEGIN and COMMIT or ABORT."""
+
     def __init__(self, session: Session) -> None:
         self.transaction = Transaction(session)
-        self.receipts = BytesWriter()  # Of its SENDs, which are not stored before the commit.
+        self.receipts = BytesWriter()  # Its SENDs are not stored, or confirmed, before the commit.
         self.is_committing = False
 
 
 @final
 class Transactions:
+    """A connection's open transactions, by name."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._open: dict[bytes, Open] = {}
+        self._open: dict[bytes, OpenTransaction] = {}
         self._receipt_bytes: i64 = 0
 
-    def begin(self, head: Head) -> None:
-        name = short_value(b"transaction", head.required(b"transaction"))
+    def begin(self, frame: ClientFrame) -> None:
+        name = short_value(b"transaction", frame.required(b"transaction"))
         if name in self._open:
-            raise _bad(f"the transaction {quoted(name)} has already begun")
+            raise _bad_transaction(f"the transaction {quoted(name)} has already begun")
         if len(self._open) >= TRANSACTIONS_MAX:
-            raise _bad(f"a connection may have {TRANSACTIONS_MAX} open transactions")
-        self._open[name] = Open(self._session)
+            raise _bad_transaction(f"a connection may have {TRANSACTIONS_MAX} open transactions")
+        self._open[name] = OpenTransaction(self._session)
 
-    def find(self, name: bytes) -> Open:
+    def find(self, name: bytes) -> OpenTransaction:
         found = self._open.get(name)
         if found is None:
-            raise _bad(f"Invalid transaction identifier: {quoted(name)}")
+            raise _bad_transaction(f"Invalid transaction identifier: {quoted(name)}")
         return found
 
-    def keep_receipt(self, within: Open, receipt: bytes, version: i64) -> None:
-        before = len(within.receipts)
-        write_receipt(within.receipts, receipt, version)
-        self._receipt_bytes += len(within.receipts) - before
+    def keep_receipt(self, open_transaction: OpenTransaction, receipt: bytes, version: i64) -> None:
+        """Hold back the receipt of a SEND until its transaction commits."""
+        before = len(open_transaction.receipts)
+        write_receipt(open_transaction.receipts, receipt, version)
+        self._receipt_bytes += len(open_transaction.receipts) - before
         if self._receipt_bytes > _RECEIPT_BYTES_MAX:
-            raise _bad(f"open transactions may owe {_RECEIPT_BYTES_MAX} bytes of receipts")
+            raise _bad_transaction(
+                f"open transactions may owe {_RECEIPT_BYTES_MAX} bytes of receipts"
+            )
 
     def remove(self, name: bytes) -> None:
         self._receipt_bytes -= len(self._open.pop(name).receipts)
 
-    def roll_all_back(self) -> None:
-        for each in self._open.values():
-            if not each.is_committing:  # Otherwise its session sees to it.
-                each.transaction.rollback()
+    def roll_back_all(self) -> None:
+        for open_transaction in self._open.values():
+            if (
+                not open_transaction.is_committing
+            ):  # The session finishes a commit that is under way.
+                open_transaction.transaction.rollback()
         self._open = {}
 
 
-def _bad(detail: str) -> StompError:
+def _bad_transaction(detail: str) -> StompError:
     return StompError("Bad transaction", detail)

@@ -1,4 +1,4 @@
-"""Between a frame's headers and a message's properties."""
+"""Converts between a frame's headers and a message's AMQP properties."""
 
 from typing import Final
 
@@ -26,12 +26,12 @@ from leveret.message.properties import (
 )
 from leveret.message.table import Timestamp, decode_value, skip_value
 from leveret.protocols.common.properties import join_within_limits
-from leveret.protocols.stomp.destinations import REPLY_QUEUE
-from leveret.protocols.stomp.errors import invalid_header
-from leveret.protocols.stomp.escaping import escape_name, escape_value
-from leveret.protocols.stomp.head import Head, short_value, whole_number
+from leveret.protocols.stomp.codec.client_frame import ClientFrame, parse_number, short_value
+from leveret.protocols.stomp.codec.destinations import REPLY_QUEUE
+from leveret.protocols.stomp.codec.errors import invalid_header
+from leveret.protocols.stomp.codec.escaping import escape_name, escape_value
 
-_PLACES: Final = {
+_PROPERTY_BY_HEADER: Final = {
     b"content-type": CONTENT_TYPE,
     b"content-encoding": CONTENT_ENCODING,
     b"persistent": DELIVERY_MODE,
@@ -45,33 +45,34 @@ _PLACES: Final = {
     b"user-id": USER_ID,
     b"app-id": APP_ID,
 }
-_NAMES: Final = {which: name for name, which in _PLACES.items()}
-# A publisher's header must not pass for one of these, even to a client that keeps the last of two.
-_VOUCHED_FOR: Final = frozenset(
+_HEADER_BY_PROPERTY: Final = {index: name for name, index in _PROPERTY_BY_HEADER.items()}
+# The server sets these headers. A publisher must not be able to forge one, even for a client that
+# keeps the last of two headers with the same name.
+_SERVER_HEADERS: Final = frozenset(
     b"ack content-length destination message-id redelivered subscription user-id".split()
 )
 _PRIORITY_MAX: Final = 255
 _TIMESTAMP_MAX: Final = (1 << 62) - 1
 
 
-def properties_of(head: Head, reply_queue: bytes | None) -> bytes:
-    """Of a SEND. `reply_queue` takes the place of its reply-to."""
+def properties_of(frame: ClientFrame, reply_queue: bytes | None) -> bytes:
+    """Return the encoded properties for a SEND. `reply_queue`, if given, replaces its reply-to."""
     values: PropertyValues = {}
     table = BytesWriter()
-    for name, value in head.headers.items():
-        which = _PLACES.get(name)
-        if which is None:
+    for name, value in frame.headers.items():
+        index = _PROPERTY_BY_HEADER.get(name)
+        if index is None:
             if name != b"destination" and name != b"transaction":
                 _write_field(table, name, value)
-        elif which == DELIVERY_MODE:
-            if head.flag(name, False):
-                values[which] = PERSISTENT
-        elif which == PRIORITY:
-            values[which] = bytes([whole_number(name, value, _PRIORITY_MAX)])
-        elif which == TIMESTAMP:
-            values[which] = int(whole_number(name, value, _TIMESTAMP_MAX)).to_bytes(8, "big")
+        elif index == DELIVERY_MODE:
+            if frame.flag(name, default=False):
+                values[index] = PERSISTENT
+        elif index == PRIORITY:
+            values[index] = bytes([parse_number(name, value, _PRIORITY_MAX)])
+        elif index == TIMESTAMP:
+            values[index] = int(parse_number(name, value, _TIMESTAMP_MAX)).to_bytes(8, "big")
         else:
-            values[which] = short_value(name, value)
+            values[index] = short_value(name, value)
     if reply_queue is not None:
         values[REPLY_TO] = reply_queue
     if len(table):
@@ -80,20 +81,20 @@ def properties_of(head: Head, reply_queue: bytes | None) -> bytes:
 
 
 def header_lines(properties: bytes, version: i64) -> bytes:
-    """For a MESSAGE."""
+    """Return the header lines that show a message's properties in a MESSAGE frame."""
     out = BytesWriter()
     values = split_properties(properties)
-    for which, value in values.items():
-        name = _NAMES.get(which)
-        if name is not None and (which != DELIVERY_MODE or value == PERSISTENT):
-            _write_line(out, name, escape_value(_property_text(which, value), version))
+    for index, value in values.items():
+        name = _HEADER_BY_PROPERTY.get(index)
+        if name is not None and (index != DELIVERY_MODE or value == PERSISTENT):
+            _write_line(out, name, escape_value(_property_text(index, value), version))
     table = values.get(HEADERS, b"")
     at: i64 = 0
     while at < len(table):
         value_at = at + 1 + table[at]
         stop = skip_value(table, value_at, len(table), 1)
         name, text = table[at + 1 : value_at], _field_text(table, value_at, stop)
-        is_taken = name in _VOUCHED_FOR or _PLACES.get(name, -1) in values
+        is_taken = name in _SERVER_HEADERS or _PROPERTY_BY_HEADER.get(name, -1) in values
         if text is not None and len(name) and not is_taken:
             _write_line(out, escape_name(name, version), escape_value(text, version))
         at = stop
@@ -119,24 +120,27 @@ def _write_line(out: BytesWriter, name: bytes, value: bytes) -> None:
     out.append(u8(ord("\n")))
 
 
-def _property_text(which: int, value: bytes) -> bytes:
-    if which == DELIVERY_MODE:
+def _property_text(index: int, value: bytes) -> bytes:
+    if index == DELIVERY_MODE:
         return b"true"
-    if which in (PRIORITY, TIMESTAMP):
+    if index in (PRIORITY, TIMESTAMP):
         return b"%d" % int.from_bytes(value, "big")
-    if which == REPLY_TO and not value.startswith(b"/"):
+    if index == REPLY_TO and not value.startswith(b"/"):
         return REPLY_QUEUE + value
     return value
 
 
 def _field_text(table: bytes, at: i64, end: i64) -> bytes | None:
-    """None for a table, an array, a void, or binary data, on which a strict client would fail."""
-    letter = table[at]
-    if letter in b"Sx":
+    """Return a table field as a header value.
+
+    Return None for a table, an array, a void, or binary data, on which a strict client would fail.
+    """
+    field_type = table[at]
+    if field_type in b"Sx":
         text = table[at + 5 : end]
-        is_binary = letter == ord("x") and text.decode(errors="ignore").encode() != text
+        is_binary = field_type == ord("x") and text.decode(errors="ignore").encode() != text
         return None if is_binary else text
-    if letter in b"FAV":
+    if field_type in b"FAV":
         return None
     value = decode_value(table[at:end])
     return str(value.seconds if isinstance(value, Timestamp) else value).lower().encode()

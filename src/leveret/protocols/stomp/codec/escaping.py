@@ -1,11 +1,11 @@
-"""Header text on the wire. Whatever it holds, it ends neither its line nor its frame."""
+"""Escaping of header names and values, so that no text can end its line or its frame."""
 
 import re
 from typing import Final
 
 from mypy_extensions import i64
 
-from leveret.protocols.stomp.errors import malformed
+from leveret.protocols.stomp.codec.errors import malformed
 
 V1_0: Final = 0
 V1_1: Final = 1
@@ -25,7 +25,10 @@ def escape_name(name: bytes, version: i64) -> bytes:
 
 
 def escape_value(value: bytes, version: i64) -> bytes:
-    """1.0 has no escapes, and 1.1 none for CR. They borrow those that keep a line whole."""
+    """Escape a header value.
+
+    STOMP 1.0 has no escapes, and 1.1 has none for CR. Both borrow those that keep a line whole.
+    """
     if _SPECIAL.search(value) is None:
         return value
     if version != V1_0:
@@ -38,7 +41,7 @@ def header_line(name: bytes, value: bytes, version: i64) -> bytes:
 
 
 def unescape(text: bytes) -> bytes:
-    """It holds no NUL, so NUL can stand for a backslash that is done with."""
+    """Decode the escapes in a header. The text has no NUL, so NUL marks a decoded backslash."""
     if _ESCAPED.fullmatch(text) is None:
         raise malformed(r"a header has a backslash that begins none of \\, \c, \n and \r")
     text = text.replace(b"\\\\", b"\0").replace(b"\\c", b":")

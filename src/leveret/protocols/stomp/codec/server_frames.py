@@ -1,4 +1,4 @@
-"""The frames that the broker sends, other than MESSAGE. Each is followed by a line feed."""
+"""Writes the frames that the server sends. Each is followed by a line feed."""
 
 from typing import Final
 
@@ -7,9 +7,9 @@ from mypy_extensions import i64, u8
 
 from leveret.broker.errors import RefusalError
 from leveret.message.table import to_bytes
-from leveret.protocols.stomp.errors import StompError
-from leveret.protocols.stomp.escaping import REPLACEMENT, escape_value, header_line
-from leveret.protocols.stomp.head import read_decimal
+from leveret.protocols.stomp.codec.client_frame import read_decimal
+from leveret.protocols.stomp.codec.errors import StompError
+from leveret.protocols.stomp.codec.escaping import REPLACEMENT, escape_value, header_line
 
 HEARTBEAT: Final = b"\n"
 FRAME_END: Final = b"\0\n"
@@ -28,7 +28,11 @@ def write_receipt(out: BytesWriter, receipt: bytes, version: i64) -> None:
     out.write(b"\n\n\0\n")
 
 
-def error_frame(refusal: RefusalError, about: dict[bytes, bytes], version: i64) -> bytes:
+def receipt_header(receipt: bytes | None) -> dict[bytes, bytes]:
+    return {} if receipt is None else {b"receipt-id": receipt}
+
+
+def error_frame(refusal: RefusalError, extra_headers: dict[bytes, bytes], version: i64) -> bytes:
     if isinstance(refusal, StompError):
         title, detail = refusal.title, refusal.detail
     else:
@@ -38,7 +42,7 @@ def error_frame(refusal: RefusalError, about: dict[bytes, bytes], version: i64) 
         b"message": title.encode(),
         b"content-type": b"text/plain",
         b"version": b"1.0,1.1,1.2",
-        **about,
+        **extra_headers,
         b"content-length": b"%d" % len(body),
     }
     lines = [header_line(name, value, version) for name, value in headers.items()]
@@ -46,7 +50,10 @@ def error_frame(refusal: RefusalError, about: dict[bytes, bytes], version: i64) 
 
 
 def frame_end(data: bytes, start: int) -> int:
-    """Of one that the broker wrote. If it has a content-length, that is its last header."""
+    """Return the offset after the server frame or heart-beat that begins at `start`.
+
+    This relies on the server writing content-length, if at all, as the last header.
+    """
     if data[start] == ord("\n"):
         return start + 1
     blank = data.index(b"\n\n", start)

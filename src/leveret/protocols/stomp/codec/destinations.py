@@ -5,8 +5,8 @@ from typing import Final, final
 
 from leveret.message.message import make_address
 from leveret.message.properties import SHORT_BYTES_MAX
-from leveret.protocols.stomp.errors import StompError, quoted
-from leveret.protocols.stomp.head import text_of
+from leveret.protocols.stomp.codec.client_frame import text_of
+from leveret.protocols.stomp.codec.errors import StompError, quoted
 
 QUEUE: Final = b"/queue/"
 TOPIC: Final = b"/topic/"
@@ -17,12 +17,12 @@ REPLY_QUEUE: Final = b"/reply-queue/"
 
 _KINDS: Final = (QUEUE, TOPIC, EXCHANGE, EXISTING_QUEUE, TEMP_QUEUE, REPLY_QUEUE)
 _TOPIC_EXCHANGE: Final = b"amq.topic"
-_ENCODED: Final = re.compile(rb"[/%\0-\x1f\x80-\xff]")
+_NEEDS_ENCODING: Final = re.compile(rb"[/%\0-\x1f\x80-\xff]")
 
 
 @final
 class Destination:
-    """For a queue, `exchange` is empty and `key` is its name."""
+    """A parsed `destination` header. For a queue, `exchange` is empty and `key` is its name."""
 
     def __init__(self, text: bytes) -> None:
         self.kind = _kind_of(text)
@@ -35,13 +35,13 @@ class Destination:
 
 
 def destination_of(address: bytes) -> bytes:
-    """What a MESSAGE shows."""
-    exchange, key = address[1 : 1 + address[0]], _encode(address[2 + address[0] :])
+    """Return the `destination` header for a MESSAGE with this exchange and routing key."""
+    exchange, key = address[1 : 1 + address[0]], _percent_encode(address[2 + address[0] :])
     if not exchange:
         return QUEUE + key
     if exchange == _TOPIC_EXCHANGE:
         return TOPIC + key
-    return EXCHANGE + _encode(exchange) + (b"/" + key if key else b"")
+    return EXCHANGE + _percent_encode(exchange) + (b"/" + key if key else b"")
 
 
 def _kind_of(text: bytes) -> bytes:
@@ -58,6 +58,7 @@ def _kind_of(text: bytes) -> bytes:
 
 
 def _split(text: bytes, kind: bytes) -> tuple[bytes, bytes]:
+    """Return the exchange and the routing key of a destination."""
     if kind == TEMP_QUEUE:
         raise _invalid(text, "a temporary queue can be named only in reply-to")
     rest = text[len(kind) :] if text.startswith(b"/") else text
@@ -79,9 +80,11 @@ def _invalid(text: bytes, problem: str) -> StompError:
     )
 
 
-def _encode(name: bytes) -> bytes:
-    return name if _ENCODED.search(name) is None else _ENCODED.sub(_percent, name)
+def _percent_encode(name: bytes) -> bytes:
+    return (
+        name if _NEEDS_ENCODING.search(name) is None else _NEEDS_ENCODING.sub(_encode_match, name)
+    )
 
 
-def _percent(match: re.Match[bytes]) -> bytes:
+def _encode_match(match: re.Match[bytes]) -> bytes:
     return b"%%%02X" % match[0][0]

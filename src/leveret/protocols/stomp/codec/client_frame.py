@@ -1,7 +1,8 @@
-"""A frame's command and headers.
+"""Parses the command and headers of a client frame.
 
-A client's frames mostly repeat the one before, but for a receipt, a length or the id in an ack. So
-a head remembers its bytes around those values, and can stand for the next frame without a parse.
+Most frames repeat the previous one, except for the receipt, the content-length or the id in an ACK.
+So a parsed frame keeps its bytes around those values, and is reused for the next frame if the rest
+matches.
 """
 
 from typing import Final, final
@@ -9,37 +10,39 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from leveret.message.properties import SHORT_BYTES_MAX
-from leveret.protocols.stomp.errors import StompError, invalid_header, malformed, quoted
-from leveret.protocols.stomp.escaping import V1_0, V1_2, unescape
+from leveret.protocols.stomp.codec.errors import StompError, invalid_header, malformed, quoted
+from leveret.protocols.stomp.codec.escaping import V1_0, V1_2, unescape
 
 HEADERS_MAX: Final = 1000
 NO_LENGTH: Final = -1
 
 _DIGITS_MAX: Final = 18
-_REPEATED_BYTES_MAX: Final = 2048
+_REUSED_BYTES_MAX: Final = 2048
 _VARYING_BYTES_MAX: Final = 255
 
-# The values that may differ in a repeat.
+# The header values that may vary when a frame is reused.
 _RECEIPT: Final = 0
 _LENGTH: Final = 1
 _ACK_ID: Final = 2
 
 
 @final
-class Head:
+class ClientFrame:
+    """A client frame without its body."""
+
     def __init__(self, text: bytes, version: i64) -> None:
-        """`text` ends with the blank line."""
+        """Parse `text`, which ends with the blank line after the headers."""
         lines = text.split(b"\n", HEADERS_MAX + 3)
         if len(lines) > HEADERS_MAX + 3:
             raise malformed(f"a frame may have {HEADERS_MAX} headers")
         self.command = _without_cr(lines[0])
         self.is_send = self.command == b"SEND"
         self.is_ack = self.command == b"ACK"
-        self.headers: dict[bytes, bytes] = {}  # Without those that the next three hold.
+        self.headers: dict[bytes, bytes] = {}  # All but the three headers below.
         self.receipt: bytes | None = None
         self.body_bytes: i64 = NO_LENGTH
         self.ack_id: bytes | None = None
-        self._fixed: list[bytes] = []  # Before, between and after the varying values.
+        self._fixed: list[bytes] = []  # The bytes before, between and after the varying values.
         self._varying: list[int] = []
         self._read_headers(text, lines, version)
 
@@ -50,10 +53,11 @@ class Head:
         return value
 
     def missing(self, name: bytes) -> StompError:
+        """Return the error for a required header that is absent."""
         title = "Missing destination" if name == b"destination" else "Missing header"
         return StompError(title, f"{quoted(self.command)} must include the {quoted(name)} header")
 
-    def flag(self, name: bytes, default: bool) -> bool:
+    def flag(self, name: bytes, *, default: bool) -> bool:
         value = self.headers.get(name)
         if value is None:
             return default
@@ -61,11 +65,14 @@ class Head:
             raise invalid_header(name, f"must be true or false, not {quoted(value)}")
         return value.lower() == b"true"
 
-    def may_repeat(self) -> bool:
+    def is_reusable(self) -> bool:
         return len(self._fixed) > 0
 
-    def repeat(self, data: bytes, at: i64) -> i64:
-        """Become the head at `at` and return its end, if it is all there and a repeat. Or -1."""
+    def reuse(self, data: bytes, at: i64) -> i64:
+        """Reuse this object for the frame at `at`, and return the offset of that frame's body.
+
+        Return -1 if the headers there are incomplete, or differ in more than the varying values.
+        """
         end: i64 = len(data)
         count: i64 = len(self._varying)
         for index in range(count + 1):
@@ -85,7 +92,7 @@ class Head:
         # The specifications exempt CONNECT, which is sent before a version is agreed.
         is_escaped = b"\\" in text and version != V1_0 and command != b"CONNECT"
         is_settling = self.is_ack or command == b"NACK"
-        may_repeat = (self.is_send or is_settling) and len(text) <= _REPEATED_BYTES_MAX
+        is_reusable = (self.is_send or is_settling) and len(text) <= _REUSED_BYTES_MAX
         ack_name = ack_header(version) if is_settling else b""
         fixed_at: i64 = 0
         line_at: i64 = len(lines[0]) + 1
@@ -97,25 +104,26 @@ class Head:
                 name, value = unescape(name), unescape(value)
             elif version == V1_0:
                 value = value.lstrip(b" ")
-            which = _which_varying(name, ack_name)
-            if which < 0:
+            kind = _varying_kind(name, ack_name)
+            if kind < 0:
                 self.headers.setdefault(name, value)  # Of repeated headers, the first counts.
-            elif which not in self._varying:
-                if not self._set(which, value, 0, len(value)):
+            elif kind not in self._varying:
+                if not self._set(kind, value, 0, len(value)):
                     raise malformed(f"content-length must be a number, not {quoted(value)}")
-                self._varying.append(which)
-                if may_repeat:
+                self._varying.append(kind)
+                if is_reusable:
                     self._fixed.append(text[fixed_at : line_at + colon + 1])
                     fixed_at = line_at + len(line)
             line_at += len(lines[index]) + 1
-        if may_repeat:
+        if is_reusable:
             self._fixed.append(text[fixed_at:])
 
-    def _set(self, which: int, data: bytes, at: i64, end: i64) -> bool:
-        if which == _LENGTH:
+    def _set(self, kind: int, data: bytes, at: i64, end: i64) -> bool:
+        """Set a varying value from `data[at:end]`. Return False for an invalid content-length."""
+        if kind == _LENGTH:
             self.body_bytes = read_decimal(data, at, end)
             return self.body_bytes >= 0
-        if which == _RECEIPT:
+        if kind == _RECEIPT:
             self.receipt = data[at:end]
         else:
             self.ack_id = data[at:end]
@@ -123,12 +131,12 @@ class Head:
 
 
 def ack_header(version: i64) -> bytes:
-    """The one by which an ACK or a NACK names its message."""
+    """Return the name of the header by which an ACK or a NACK identifies its message."""
     return b"id" if version == V1_2 else b"message-id"
 
 
 def read_decimal(data: bytes, at: i64, end: i64) -> i64:
-    """Or -1, unless it is from 1 to 18 digits."""
+    """Return the number in `data[at:end]`, or -1 unless that is 1 to 18 digits."""
     if not 0 < end - at <= _DIGITS_MAX:
         return -1
     number: i64 = 0
@@ -141,7 +149,7 @@ def read_decimal(data: bytes, at: i64, end: i64) -> i64:
     return number
 
 
-def whole_number(name: bytes, value: bytes, highest: i64) -> i64:
+def parse_number(name: bytes, value: bytes, highest: i64) -> i64:
     number = read_decimal(value, 0, len(value))
     if not 0 <= number <= highest:
         raise invalid_header(name, f"must be a number from 0 to {highest}, not {quoted(value)}")
@@ -155,14 +163,14 @@ def short_value(name: bytes, value: bytes) -> bytes:
 
 
 def text_of(name: bytes, value: bytes) -> str:
-    """For a value that names something in the broker. Others pass as they are."""
+    """Decode a header value that names something in the broker. Other values stay bytes."""
     try:
         return value.decode()
     except UnicodeDecodeError:
         raise invalid_header(name, "is not UTF-8") from None
 
 
-def _which_varying(name: bytes, ack_name: bytes) -> int:
+def _varying_kind(name: bytes, ack_name: bytes) -> int:
     if name == b"receipt":
         return _RECEIPT
     if name == b"content-length":
@@ -182,7 +190,7 @@ def _find_colon(line: bytes) -> i64:
 
 
 def _end_of_plain_value(data: bytes, start: i64) -> i64:
-    """Or -1 if it is cut, long, or may need more than a copy."""
+    """Return where a header value ends, or -1 if it is incomplete, long or needs decoding."""
     end = min(i64(len(data)), start + _VARYING_BYTES_MAX)
     for at in range(start, end):
         octet: i64 = data[at]

@@ -1,0 +1,1 @@
+"""The STOMP wire format: frames, headers and destinations."""
