@@ -1,30 +1,27 @@
-"""A user at work in a virtual host: a connection of any protocol, or a request to the HTTP API."""
-
-from __future__ import annotations
+"""`Client`, a user in a virtual host: a connection of any protocol, or an HTTP request."""
 
 import traceback
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Final, TypeVar, final
+from typing import Final, final
 
 from mypy_extensions import i64
 
-from leveret.broker.access.permissions import READ, TopicPermission
+from leveret.broker.access.permissions import READ, WRITE, TopicPermission
 from leveret.broker.access.users import User
+from leveret.broker.counts import Counts
 from leveret.broker.definitions.declarations import locked_queue_error
+from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.endpoint import Endpoint
 from leveret.broker.errors import RefusalError, ReplyCode, access_refused, describe
 from leveret.broker.faults import stop_if_fatal
 from leveret.broker.queue.consumers import Waitlist
 from leveret.broker.queue.queue import Queue, QueueOwner
 from leveret.broker.routing.exchange import Exchange
-from leveret.runtime.future import Future, NotYetError, do_nothing, next_turn, wait_all
+from leveret.message.table import decode_value, split_table
+from leveret.runtime.future import Future, do_nothing, next_turn, wait_all
 
-if TYPE_CHECKING:
-    from leveret.broker.definitions.vhost import VirtualHost
-    from leveret.broker.session.session import Session
-
-_T = TypeVar("_T")
 _DELETIONS_PER_TURN: Final = 256
 
 
@@ -32,8 +29,25 @@ def _ignore_reason(reason: str) -> None:
     pass
 
 
+class ClientSession(ABC):
+    """All that a client knows of its sessions. `session.sessions_of` returns them in full."""
+
+    def __init__(self) -> None:
+        self.counts = Counts()
+
+    @abstractmethod
+    def recheck_consumers(self) -> None:
+        """End the session if the user may no longer read a queue that it consumes from."""
+
+    @abstractmethod
+    def close(self) -> Future:
+        """End the session. The future is done when its unacknowledged messages are requeued."""
+
+
 @final
 class Client(QueueOwner):
+    """Checks a user's permissions, and owns the sessions and exclusive queues that it opens."""
+
     def __init__(self, vhost: VirtualHost, user: User) -> None:
         super().__init__()
         if not user.can_access_vhost(vhost.name):
@@ -48,18 +62,18 @@ class Client(QueueOwner):
         self.user = user
         self.endpoint: Endpoint | None = None  # Only a connection has one.
         self.client_id: str | None = None  # For topic permissions, if its protocol has one.
-        self._own_topic_permission: TopicPermission | None = None
+        self._expanded_topic_permission: TopicPermission | None = None
         self.on_alarm: Callable[[], None] = do_nothing
         self._on_shut_down: Callable[[str], None] = _ignore_reason
         self._on_closed: Callable[[], None] = do_nothing
         self.has_published = False
-        self.sessions: dict[Session, None] = {}
-        self.transaction_bytes: i64 = 0
+        self.sessions: dict[ClientSession, None] = {}
+        self.transaction_bytes: i64 = 0  # Held by its open transactions.
         self.consumer_count = 0
-        self.writable = True  # Whether its socket should be given more deliveries.
-        self.awaiting_socket = Waitlist()
-        self.remote_buffered_bytes: i64 = 0  # Deliveries from other nodes that wait here for it.
-        self._is_broken = False
+        self.writable = True  # Whether the socket should be given more deliveries.
+        self.awaiting_socket = Waitlist()  # The consumers to resume when it is writable again.
+        self.remote_buffered_bytes: i64 = 0  # Of deliveries from other nodes, buffered here.
+        self._has_protocol_failed = False
         self._closed: Future | None = None
 
     def attach(
@@ -91,16 +105,16 @@ class Client(QueueOwner):
             raise refusal.because("access_refused", right=right, kind=kind, name=name)
 
     def topic_permission(self, exchange: Exchange) -> TopicPermission | None:
-        """With none, every routing key is allowed."""
+        """Return the user's topic permission for an exchange. None allows every routing key."""
         if exchange.routing_type != "topic":
             return None
         permission = self.user.topic_permissions.get((self.vhost.name, exchange.name))
         if permission is None or self.client_id is None:
             return permission
-        own = self._own_topic_permission
-        if own is None or own.record is not permission.record:
-            own = self._own_topic_permission = permission.for_client(self.client_id)
-        return own
+        expanded = self._expanded_topic_permission
+        if expanded is None or expanded.record is not permission.record:
+            expanded = self._expanded_topic_permission = permission.for_client(self.client_id)
+        return expanded
 
     def require_topic_permission(self, right: str, exchange: Exchange, key: str) -> None:
         permission = self.topic_permission(exchange)
@@ -110,35 +124,29 @@ class Client(QueueOwner):
                 f" '{self.user.name}'"
             ).because("access_refused", right=right, kind="topic", name=key)
 
-    def recheck_consumers(self) -> None:
-        """End the sessions that consume what the user may no longer read."""
-        for session in list(self.sessions):
-            try:
-                for subscription in session.subscriptions.values():
-                    if subscription.queue.name not in self.vhost.reply_queues:
-                        self.require_permission(READ, "queue", subscription.queue.name)
-            except RefusalError as refusal:
-                self.call_protocol(partial(session.sink.fail, refusal))
+    def require_may_forward(self, kind: str, name: str, arguments: bytes, argument: str) -> None:
+        """Require the permissions of a binding, if that argument sends messages to an exchange."""
+        exchange = decode_value(split_table(arguments).get(argument, b"V"))
+        if isinstance(exchange, str):
+            self.require_permission(READ, kind, name)
+            self.require_permission(WRITE, "exchange", exchange)
 
-    async def retry(self, call: Callable[[], _T]) -> _T:
-        """Make a call again for as long as it raises `NotYetError`."""
-        while True:
-            try:
-                return call()
-            except NotYetError as delay:
-                pending = delay.pending
-            await (next_turn() if pending.done else pending.wait())
+    def recheck_consumers(self) -> None:
+        """End the sessions that consume from a queue that the user may no longer read."""
+        for session in list(self.sessions):
+            session.recheck_consumers()
 
     def is_open(self) -> bool:
         return self._closed is None
 
     def set_writable(self, writable: bool) -> None:
-        self.writable = writable and self._closed is None and not self._is_broken
+        """Stop or resume deliveries, as the socket fills or drains."""
+        self.writable = writable and self._closed is None and not self._has_protocol_failed
         if self.writable:
             self.awaiting_socket.release()
 
     def call_protocol(self, call: Callable[[], object]) -> None:
-        """Call into its protocol, which may be a plugin's, from within a turn."""
+        """Call into the client's protocol, so that an exception there ends only this client."""
         try:
             call()
         except BaseException as error:
@@ -149,46 +157,46 @@ class Client(QueueOwner):
         if stop_if_fatal(self.vhost.context.scheduler, error):
             raise error
         self.writable = False
-        if not self._is_broken:
-            self._is_broken = True
-            broker = self.vhost.context
+        if not self._has_protocol_failed:
+            self._has_protocol_failed = True
+            context = self.vhost.context
             frames = "".join(traceback.format_tb(error.__traceback__))
-            broker.connection_log.warning(
+            context.connection_log.warning(
                 "A fault in its protocol ended a client of %r. Traceback:\n%s%s",
                 self.user.name,
                 frames,
                 type(error).__name__,
             )
-            broker.scheduler.spawn(self._end_broken())
+            context.scheduler.spawn(self._close_after_protocol_error())
 
     def shut_down(self, reason: str) -> None:
-        """Have its protocol close the connection, and tell the peer why."""
+        """Ask the protocol to close the connection, and to tell the peer why."""
         self.call_protocol(partial(self._on_shut_down, reason))
 
     def close(self) -> Future:
-        """Done when its messages are back in their queues, and its exclusive queues are gone."""
+        """Close the sessions and delete the exclusive queues. The future is done after both."""
         if self._closed is None:
             self.writable = False
             self._closed = self.vhost.context.scheduler.spawn(self._close())
         return self._closed
 
-    async def _end_broken(self) -> None:
-        await next_turn()  # A queue may be in the middle of delivering to it.
+    async def _close_after_protocol_error(self) -> None:
+        await next_turn()  # A queue may be in the middle of a delivery to this client.
         self.shut_down("a fault in its protocol; see the broker's log")
         await self.close()
-        await next_turn()  # For its last words to leave.
+        await next_turn()  # This lets the protocol's closing frame leave.
         if self.endpoint is not None and self.endpoint.abort is not None:
             self.endpoint.abort()
 
     async def _close(self) -> None:
         await wait_all([session.close() for session in list(self.sessions)])
-        deletions: list[Future | None] = []
+        deletions: list[Future] = []
         for count, queue in enumerate(list(self.exclusive_queues), 1):
             if not queue.deleted:
                 deletions.append(self.vhost.delete_queue(queue))
             if count % _DELETIONS_PER_TURN == 0:
                 await next_turn()
-        if not self.vhost.context.stopping:  # In a cluster, every node must have heard.
+        if not self.vhost.context.stopping:  # In a cluster, every node must know of them.
             await wait_all(deletions)
         self.on_alarm, self._on_shut_down = do_nothing, _ignore_reason
         on_closed, self._on_closed = self._on_closed, do_nothing

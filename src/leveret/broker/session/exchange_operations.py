@@ -16,7 +16,6 @@ from leveret.broker.definitions.declarations import (
 from leveret.broker.errors import access_refused, describe, precondition_failed
 from leveret.broker.routing.exchange import ALTERNATE_EXCHANGE_ARGUMENT
 from leveret.broker.session.client import Client
-from leveret.broker.session.declare_checks import require_may_forward
 from leveret.runtime.future import Future, do_nothing
 
 
@@ -36,7 +35,7 @@ async def declare_exchange(
     await vhost.removals.wait_until_free("exchange", name)
     client.require_permission(CONFIGURE, "exchange", name)
     if name not in vhost.exchanges:
-        require_may_forward(client, "exchange", name, arguments, ALTERNATE_EXCHANGE_ARGUMENT)
+        client.require_may_forward("exchange", name, arguments, ALTERNATE_EXCHANGE_ARGUMENT)
         limit = vhost.context.limits.exchanges_max
         require_below_limit("exchange", name, vhost.name, count=len(vhost.exchanges), limit=limit)
     return vhost.declare_exchange(

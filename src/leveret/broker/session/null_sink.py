@@ -1,18 +1,21 @@
+"""A sink that sends nothing."""
+
 from typing import final
 
 from mypy_extensions import i64
 
 from leveret.broker.errors import RefusalError
-from leveret.broker.session.session import DeliverySink
-from leveret.broker.session.subscription import Subscription
+from leveret.broker.session.subscription import DeliverySink, Subscription
 from leveret.message.message import Message
 
 
 @final
 class NullSink(DeliverySink):
-    """For a session that has no consumer, and publishes nothing as mandatory."""
+    """The sink of a session that has no consumer, and publishes nothing as mandatory."""
 
-    def deliver(self, to: Subscription, tag: i64, message: Message, redelivered: bool) -> None:
+    def deliver(
+        self, subscription: Subscription, tag: i64, message: Message, redelivered: bool
+    ) -> None:
         pass
 
     def return_unroutable(self, message: Message) -> None:

@@ -1,10 +1,9 @@
-"""A session's way in: checks a message, routes it and offers it to its queues."""
-
-from __future__ import annotations
+"""A session's publishes: checks each message, routes it and hands it to its queues."""
 
 import re
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Final, final
+from typing import Final, final
 
 from mypy_extensions import i64
 
@@ -37,37 +36,42 @@ from leveret.message.message import (
 )
 from leveret.message.properties import EXPIRATION, REPLY_TO, USER_ID, Properties
 from leveret.message.table import short_string, type_name
-from leveret.runtime.future import NotYetError
 
-if TYPE_CHECKING:
-    from leveret.broker.session.session import DeliverySink
-
-_TO_ADMIT: Final = HAS_CC | HAS_USER_ID | HAS_DIRECT_REPLY_TO | HAS_BAD_EXPIRATION | HAS_DEATHS
+_SPECIAL_PROPERTY_FLAGS: Final = (
+    HAS_CC | HAS_USER_ID | HAS_DIRECT_REPLY_TO | HAS_BAD_EXPIRATION | HAS_DEATHS
+)
 _COPY_KEYS_MAX: Final = 4096
 _LEADING_INTEGER: Final = re.compile(r"([+-]?[0-9]+)(.*)", re.DOTALL)
 
 
 @final
 class Publisher:
-    def __init__(self, client: Client, outlet: DeliverySink, counts: Counts) -> None:
+    """Publishes for one session. It caches the last route, and reuses its options and outcome."""
+
+    def __init__(
+        self, client: Client, counts: Counts, send_return: Callable[[Message], None]
+    ) -> None:
         self._counts = counts
         self._client = client
         self._vhost = client.vhost
-        self._outlet = outlet
+        self._send_return = send_return
         self.options = PublishOptions()
         self.outcome = PublishOutcome()
         self._reply_queue: Queue | None = None
         # The last route, for a publisher that repeats its exchange and key.
         self._address = b""
         self._route: list[Queue] = []
-        # The last exchange, to which the user may write while the router's version stands.
+        # The last exchange. The user may write to it until the router's version changes.
         self._exchange: Exchange | None = None
         self._address_prefix = b""  # Its name, as an address begins with it.
         self._checks_topics = False
-        self._version: i64 = -1
+        self._router_version: i64 = -1
 
     def route(self, message: Message) -> list[Queue]:
-        """Takes a scanned message, and may still amend it. The list must not be changed."""
+        """Check a scanned message, and return its queues. The caller must not change the list.
+
+        This may rewrite the message's properties, such as its BCC header or its reply-to.
+        """
         queues = self._find_queues(message)
         if message.scan_flags & HAS_NON_STRING_KEY:
             require_valid_keys(message, queues)
@@ -91,15 +95,16 @@ class Publisher:
         self._counts.routed += copies
 
     def handle_unroutable(self, message: Message, mandatory: bool) -> None:
+        """Return a mandatory message to the client, or count any other as dropped."""
         if mandatory:
             self._counts.return_unroutable += 1
-            self._client.call_protocol(partial(self._outlet.return_unroutable, message))
+            self._client.call_protocol(partial(self._send_return, message))
         else:
             self._counts.drop_unroutable += 1
             self._vhost.discards.count(UNROUTABLE)
 
     def open_reply_queue(self, auto_ack: bool) -> Queue:
-        """A hidden queue that lasts as long as its one consumer."""
+        """Return the hidden queue for direct reply-to, which lasts as long as its one consumer."""
         queue = self._reply_queue
         if queue is not None and queue.consumers.all:
             raise precondition_failed("reply consumer already set")
@@ -108,8 +113,6 @@ class Publisher:
         if queue is None or queue.deleted:
             name = self._vhost.context.generate_name(DIRECT_REPLY_TO + ".")
             queue = self._reply_queue = self._vhost.declare_reply_queue(name)
-        if queue.committed is not None and not queue.committed.done:
-            raise NotYetError(queue.committed)  # A reply may come through any node.
         return queue
 
     def close(self) -> None:
@@ -118,25 +121,25 @@ class Publisher:
 
     def _find_queues(self, message: Message) -> list[Queue]:
         router, exchange = self._vhost.router, self._exchange
-        if message.scan_flags & _TO_ADMIT:
-            self._admit(message)
-        if exchange is None or router.version != self._version:
-            exchange = self._enter(message.exchange())
+        if message.scan_flags & _SPECIAL_PROPERTY_FLAGS:
+            self._handle_special_properties(message)
+        if exchange is None or router.version != self._router_version:
+            exchange = self._select_exchange(message.exchange())
         elif message.address is self._address and not message.scan_flags & ROUTING_HEADER_FLAGS:
             exchange.publish_in += 1
             exchange.publish_out += len(self._route)
             return self._route
         elif not message.address.startswith(self._address_prefix):
-            exchange = self._enter(message.exchange())
+            exchange = self._select_exchange(message.exchange())
         if self._checks_topics:
             copies = cc_routing_keys(message) if message.scan_flags & HAS_CC else []
             for key in [message.routing_key(), *copies]:
                 self._client.require_topic_permission(WRITE, exchange, key)
-        room = delay_queue_for(exchange, message)
-        if room is not None and not room.deleted:
+        delay_queue = delay_queue_for(exchange, message)
+        if delay_queue is not None and not delay_queue.deleted:
             exchange.publish_in += 1
             exchange.publish_out += 1
-            return [room]
+            return [delay_queue]
         queues = router.route(exchange, message)
         exchange.publish_in += 1
         exchange.publish_out += len(queues)
@@ -144,38 +147,36 @@ class Publisher:
             self._address, self._route = message.address, queues
         return queues
 
-    def _enter(self, name: str) -> Exchange:
+    def _select_exchange(self, name: str) -> Exchange:
+        """Look up an exchange, check that the user may publish to it, and forget the last route."""
         self._client.require_permission(WRITE, "exchange", name)
         exchange = self._vhost.exchange(name)
         require_not_internal(exchange)
         self._checks_topics = self._client.topic_permission(exchange) is not None
-        self._exchange, self._version = exchange, self._vhost.router.version
+        self._exchange, self._router_version = exchange, self._vhost.router.version
         self._address_prefix, self._address, self._route = short_string(name), b"", []
         return exchange
 
-    def _admit(self, message: Message) -> None:
+    def _handle_special_properties(self, message: Message) -> None:
+        """Check and rewrite the properties that the broker itself acts on."""
         properties = Properties(message.properties)
         if message.scan_flags & HAS_USER_ID:
             claimed, actual = properties.text(USER_ID), self._client.user.name
             if claimed != actual and not self._client.user.has_tag(IMPERSONATOR):
-                raise (
-                    precondition_failed(
-                        f"user_id property set to '{claimed}' but authenticated user was '{actual}'"
-                    )
-                    .because("not_a_choice", choices=actual)
-                    .at("properties.user_id")
+                refusal = precondition_failed(
+                    f"user_id property set to '{claimed}' but authenticated user was '{actual}'"
                 )
+                raise refusal.because("not_a_choice", choices=actual).at("properties.user_id")
         if message.scan_flags & HAS_BAD_EXPIRATION:
             expiration = properties.text(EXPIRATION) or ""
             refusal = precondition_failed(
-                f"invalid expiration '{expiration}': {_flaw_in(expiration)}"
+                f"invalid expiration '{expiration}': {_expiration_error(expiration)}"
             )
             raise refusal.because("invalid_duration", max=TTL_MS_MAX).at("properties.expiration")
         if message.scan_flags & HAS_DIRECT_REPLY_TO:
             if self._reply_queue is None or self._reply_queue.deleted:
-                raise precondition_failed("fast reply consumer does not exist").at(
-                    "properties.reply_to"
-                )
+                refusal = precondition_failed("fast reply consumer does not exist")
+                raise refusal.at("properties.reply_to")
             properties.set_text(REPLY_TO, self._reply_queue.name)
         if message.scan_flags & HAS_CC:
             message.hidden_headers = take_blind_copies(properties)
@@ -199,7 +200,7 @@ def require_few_copies(message: Message) -> None:
 
 
 def require_valid_keys(message: Message, queues: list[Queue]) -> None:
-    """To any other queue these are headers like all others."""
+    """Check the group and de-duplication headers, for those queues that give them a meaning."""
     for queue in queues:
         if queue.options.has_groups:
             require_valid_key(message, GROUP_ID)
@@ -208,24 +209,21 @@ def require_valid_keys(message: Message, queues: list[Queue]) -> None:
 
 
 def take_blind_copies(properties: Properties) -> bytes:
+    """Check the CC and BCC headers. Remove BCC from the properties, and return its value."""
     headers = properties.headers()
     for name in ("CC", "BCC"):
         if name in headers and type_name(headers[name]) != "array":
-            raise (
-                precondition_failed(
-                    f'invalid message: {{unacceptable_type_in_header,"{name}",'
-                    f"{type_name(headers[name])}}}"
-                )
-                .because("wrong_type", expected="array")
-                .at(f"properties.headers.{name}")
-            )
+            problem = f'unacceptable_type_in_header,"{name}",{type_name(headers[name])}'
+            refusal = precondition_failed(f"invalid message: {{{problem}}}")
+            raise refusal.because("wrong_type", expected="array").at(f"properties.headers.{name}")
     blind_copies = headers.pop("BCC", b"")
     if blind_copies:
         properties.set_headers(headers)
     return blind_copies
 
 
-def _flaw_in(expiration: str) -> str:
+def _expiration_error(expiration: str) -> str:
+    """Return RabbitMQ's term for what is wrong with an expiration."""
     match = _LEADING_INTEGER.fullmatch(expiration)
     if match is None:
         return "no_integer"

@@ -10,7 +10,6 @@ from leveret.broker.access.permissions import CONFIGURE, READ
 from leveret.broker.definitions.declarations import QueueDeclaration, require_unreserved_name
 from leveret.broker.queue.queue import Queue
 from leveret.broker.session.client import Client
-from leveret.broker.session.declare_checks import require_may_forward
 from leveret.runtime.future import Future, do_nothing
 
 
@@ -43,7 +42,7 @@ async def declare_queue(
     await vhost.removals.wait_until_free("queue", name)
     client.require_permission(CONFIGURE, "queue", name)
     if name not in vhost.queues:
-        require_may_forward(client, "queue", name, arguments, "x-dead-letter-exchange")
+        client.require_may_forward("queue", name, arguments, "x-dead-letter-exchange")
     return await vhost.get_or_create_queue(declaration)
 
 
@@ -53,7 +52,7 @@ def readable_queue(client: Client, name: str) -> Queue:
     return client.queue(name)
 
 
-async def count_queue(client: Client, queue: Queue) -> tuple[int, int] | None:
+async def count_queue(queue: Queue) -> tuple[int, int] | None:
     """Return the numbers of ready messages and of consumers, and restart the idle timer.
 
     Return None if the queue is deleted meanwhile.

@@ -1,25 +1,21 @@
-"""What AMQP calls a channel, for any protocol: consumers, and the deliveries they must settle."""
+"""`Session`, what AMQP calls a channel: it starts consumers, gets messages and settles them."""
 
-from __future__ import annotations
-
-from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Final, final
+from typing import Final, cast, final
 
-from mypy_extensions import i64, mypyc_attr
+from mypy_extensions import i64
 
-from leveret.broker.arguments import Arguments
-from leveret.broker.counts import Counts
 from leveret.broker.errors import RefusalError, ReplyCode, precondition_failed
-from leveret.broker.queue.backend import RemoteConsumer
-from leveret.broker.queue.consumers import UNLIMITED, Throttle, Waitlist
 from leveret.broker.session.client import Client
-from leveret.broker.session.publisher import Publisher
 from leveret.broker.session.queue_operations import readable_queue
-from leveret.broker.session.subscription import REQUEUE_ON_CLOSE, Subscription
-from leveret.broker.session.transaction import Transaction
-from leveret.broker.session.unacked import Settlement, UnackedDeliveries
-from leveret.message.message import DIRECT_REPLY_TO, Message
+from leveret.broker.session.subscription import (
+    REQUEUE_ON_CLOSE,
+    BaseSession,
+    DeliverySink,
+    Subscription,
+)
+from leveret.broker.session.transaction import Settlement, Transaction
+from leveret.message.message import DIRECT_REPLY_TO
 from leveret.runtime.future import Future, do_nothing, next_turn, wait_all
 
 _SETTLEMENTS_PER_TURN: Final = 8192
@@ -27,33 +23,11 @@ _CONSUMERS_PER_CLIENT_MAX: Final = 1 << 17
 _CONSUMER_ARGUMENT_BYTES_MAX: Final = 2048
 
 
-@mypyc_attr(allow_interpreted_subclasses=True)
-class DeliverySink(ABC):
-    """How a session reaches its client. Each protocol has one."""
-
-    @abstractmethod
-    def deliver(self, to: Subscription, tag: i64, message: Message, redelivered: bool) -> None:
-        """To send `message.file` later, it must hold the file."""
-
-    def spare_buffer_bytes(self) -> i64:
-        """How many bytes it can still buffer while its client is not writable."""
-        return 0
-
-    @abstractmethod
-    def return_unroutable(self, message: Message) -> None: ...
-
-    @abstractmethod
-    def on_consumer_cancelled(self, subscription: Subscription) -> None:
-        """By the broker, not at the client's request."""
-
-    @abstractmethod
-    def fail(self, refusal: RefusalError) -> None:
-        """Close the session, for a cause other than its latest request."""
-
-
 @final
-class Session:
-    def __init__(self, client: Client, outlet: DeliverySink, number: i64) -> None:
+class Session(BaseSession):
+    """One channel of a client. `BaseSession` has the state that its consumers share."""
+
+    def __init__(self, client: Client, sink: DeliverySink, number: i64) -> None:
         user = client.user
         if client.endpoint is not None and 0 <= user.record.channels_max <= user.channel_count:
             raise RefusalError(
@@ -61,63 +35,16 @@ class Session:
                 f"number of channels opened for user '{user.name}' has reached the maximum allowed"
                 f" user limit of ({user.record.channels_max})",
             )
-        self.client = client
-        self.number = number
-        self.counts = Counts()
-        self.unconfirmed: i64 = 0
-        self.sink = outlet
-        self._broker = client.vhost.broker
-        self.publisher = Publisher(client, outlet, self.counts)
+        super().__init__(client, sink, number)
+        self.unconfirmed: i64 = 0  # How many publishes await their confirm.
         self.transaction: Transaction | None = None
-        self.subscriptions: dict[str, Subscription] = {}
-        self.unacked = UnackedDeliveries()
-        self.last_tag: i64 = 0
-        self.prefetch: i64 = 0  # For each consumer made from now on.
-        self.consumer_unacked: i64 = 0
-        self.unacked_budget = self._broker.unacked_budget
-        self.shared_prefetch: i64 = 0
-        self._awaiting_acks = Waitlist()
-        self._offering: Future | None = None
-        self.throttle: Throttle | None = None  # Of the link to another node.
-        self.remote_consumers: dict[RemoteConsumer, None] = {}
-        self._feeds_closed: Future | None = None
-        self._puller: Subscription | None = None
-        self._settling: Future | None = None
+        self._getter: Subscription | None = None  # Reused by `get`s from the same queue.
+        self._settling: Future | None = None  # A settlement that takes several turns.
         self._closed: Future | None = None
         client.sessions[self] = None
         if client.endpoint is not None:
             user.channel_count += 1
-            self._broker.churn.channel_created += 1
-
-    def set_prefetch(self, count: i64, for_live_consumers: bool) -> None:
-        self.prefetch = count
-        if for_live_consumers:
-            for subscription in self.subscriptions.values():
-                subscription.prefetch = count
-                subscription.resume()
-            for feed in self.remote_consumers:
-                feed.on_prefetch_changed()
-
-    def set_shared_prefetch(self, count: i64) -> None:
-        self.shared_prefetch = count
-        for feed in self.remote_consumers:
-            feed.on_prefetch_changed()
-        self._awaiting_acks.release()
-
-    def shared_credit(self, subscription: Subscription) -> i64:
-        throttle = self.throttle
-        if throttle is not None and throttle.is_closed:
-            throttle.waiting.add(subscription)
-            return 0
-        room: i64 = UNLIMITED
-        if self.shared_prefetch:
-            room = self.shared_prefetch - self.consumer_unacked
-        if self._holds_too_many():
-            self._broker.unacked_budget_waitlist.add(subscription)
-        elif room > 0:
-            return room
-        self._awaiting_acks.add(subscription)
-        return 0
+            self.context.churn.channel_created += 1
 
     async def subscribe(
         self,
@@ -132,142 +59,132 @@ class Session:
         """Start a consumer. An empty tag asks for a generated one.
 
         Deliveries start at the next dispatch, so a caller that awaits this can answer first.
+        `check` runs at the start and after every wait, and may refuse the request.
         """
         while True:
             check()
-            subscription = await self.client.retry(
-                lambda: self._new_subscription(queue_name, tag, auto_ack, exclusive, arguments)
+            self._require_room_for_consumer(tag, arguments)
+            if queue_name == DIRECT_REPLY_TO:
+                queue, arguments = self.publisher.open_reply_queue(auto_ack), b""
+                if queue.committed is not None and not queue.committed.done:
+                    await queue.committed.wait()  # A reply may come through any node.
+                    continue
+            else:
+                queue = readable_queue(self.client, queue_name)
+            consumer_tag = tag or self.context.generate_name("amq.ctag-")
+            subscription = Subscription(
+                self,
+                queue,
+                consumer_tag,
+                auto_ack=auto_ack,
+                exclusive=exclusive,
+                arguments=arguments,
             )
-            if await subscription.queue.subscribe(subscription) is not None:
+            if await queue.subscribe(subscription) is not None:
                 break
-        assert subscription.tag is not None
-        self.subscriptions[subscription.tag] = subscription
+        self.subscriptions[consumer_tag] = subscription
         self.client.consumer_count += 1
+        try:  # Much may have changed while another node was asked.
+            self._require_open()
+            self._require_may_consume(queue)
+        except RefusalError:
+            self.cancel(consumer_tag)
+            raise
         return subscription
 
     async def get_message(
         self, queue_name: str, *, auto_ack: bool = False, check: Callable[[], None] = do_nothing
     ) -> bool:
         """Deliver one message through the sink. Return False if the queue has none."""
-        while True:
+        is_delivered: bool | None = None
+        while is_delivered is None:
             check()
-            puller = self._puller_for(queue_name, auto_ack)
-            is_delivered = await puller.queue.get(puller)
-            if is_delivered is not None:
-                break
+            getter = self._find_getter(queue_name, auto_ack)
+            is_delivered = await getter.queue.get(getter)
         if not is_delivered:
             self.counts.get_empty += 1
-            puller.queue.counts.get_empty += 1
+            getter.queue.counts.get_empty += 1
         return is_delivered
 
-    def _new_subscription(
-        self, queue_name: str, tag: str, auto_ack: bool, exclusive: bool, table: bytes
-    ) -> Subscription:
+    def _require_open(self) -> None:
+        if self._closed is not None:
+            raise precondition_failed("the channel is closed")
+
+    def _require_room_for_consumer(self, tag: str, arguments: bytes) -> None:
+        self._require_open()
         if tag in self.subscriptions:
             raise RefusalError(ReplyCode.NOT_ALLOWED, f"attempt to reuse consumer tag '{tag}'")
         if self.client.consumer_count >= _CONSUMERS_PER_CLIENT_MAX:
             raise precondition_failed(
                 f"a connection may have {_CONSUMERS_PER_CLIENT_MAX} consumers"
             )
-        if len(table) > _CONSUMER_ARGUMENT_BYTES_MAX:
+        if len(arguments) > _CONSUMER_ARGUMENT_BYTES_MAX:
             raise precondition_failed(
                 f"a consumer's arguments may have {_CONSUMER_ARGUMENT_BYTES_MAX} bytes"
             )
-        tag = tag or self._broker.generate_name("amq.ctag-")
-        if queue_name == DIRECT_REPLY_TO:
-            queue, table = self.publisher.open_reply_queue(auto_ack), b""
-        else:
-            queue = readable_queue(self.client, queue_name)
-        arguments = Arguments(table, queue.description())
-        priority = arguments.integer("x-priority") or 0
-        timeout_ms = arguments.duration_ms("x-consumer-timeout", False) or 0
-        subscription = Subscription(self, queue, tag, auto_ack, priority, exclusive, timeout_ms)
-        subscription.arguments = table
-        return subscription
 
     def cancel(self, tag: str) -> Future | None:
-        """Its deliveries stay outstanding."""
+        """Cancel a consumer. Its unacknowledged deliveries can still be settled."""
         subscription = self.subscriptions.get(tag)
         if subscription is None:
             return None
         self.remove_subscription(subscription)
         return subscription.queue.unsubscribe(subscription)
 
-    def remove_subscription(self, subscription: Subscription) -> None:
-        assert subscription.tag is not None
-        del self.subscriptions[subscription.tag]
-        self.client.consumer_count -= 1
-        self._awaiting_acks.remove(subscription)
-        self.client.awaiting_socket.remove(subscription)
-        self._broker.unacked_budget_waitlist.remove(subscription)
-
-    def _puller_for(self, queue_name: str, auto_ack: bool) -> Subscription:
+    def _find_getter(self, queue_name: str, auto_ack: bool) -> Subscription:
+        """Check a `get`, and return the subscription through which it is delivered."""
+        self._require_open()
         queue = readable_queue(self.client, queue_name)
-        if not auto_ack and self._holds_too_many():
+        if not auto_ack and self._is_over_unacked_limit():
             raise precondition_failed(
                 f"the broker's limit of {self.unacked_budget.limit} unacknowledged messages"
                 " is reached; acknowledge some before getting more"
             )
-        puller = self._puller
+        getter = self._getter
         if (
-            puller is not None
-            and puller.remote_consumer is not None
-            and puller.remote_consumer.ended
+            getter is None
+            or getter.queue is not queue
+            or getter.auto_ack != auto_ack
+            or (getter.remote_consumer is not None and getter.remote_consumer.ended)
         ):
-            puller = None
-        if puller is None or puller.queue is not queue or puller.auto_ack != auto_ack:
-            puller = self._puller = Subscription(self, queue, None, auto_ack, 0, False, 0)
-        return puller
+            getter = self._getter = Subscription(self, queue, None, auto_ack=auto_ack)
+        return getter
 
     def settle(self, tag: i64, multiple: bool, outcome: i64) -> Future | None:
-        """Tag 0 with `multiple` means all. Settling very many takes several turns."""
-        ledger = self.unacked
+        """Ack, reject or requeue a delivery, or with `multiple` all up to it. Tag 0 is the last.
+
+        Settling very many takes several turns. Later requests must then wait for the returned
+        future.
+        """
+        unacked = self.unacked
         if multiple and tag == 0:
-            tag, index = self.last_tag, i64(len(ledger.entries)) - 1
+            tag, index = self.last_tag, i64(len(unacked.entries)) - 1
         else:
-            index = ledger.find(tag)
+            index = unacked.find(tag)
             if index < 0:
                 raise precondition_failed(f"unknown delivery tag {int(tag) % (1 << 64)}")
-        first = ledger.start if multiple else index
+        first = unacked.start if multiple else index
         if self.transaction is not None:
-            self._claim(self.transaction, first, index + 1, outcome)
+            self._add_to_transaction(self.transaction, first, index + 1, outcome)
         elif index - first < _SETTLEMENTS_PER_TURN:
-            self._conclude(first, index + 1, outcome)
+            self._settle_range(first, index + 1, outcome)
         else:
             return self.settle_through(tag, outcome)
         return None
 
     def settle_through(self, tag: i64, outcome: i64) -> Future:
-        """Whether or not a transaction is open."""
-        self._settling = self._broker.scheduler.spawn(self._conclude_through(tag, outcome))
+        """Settle every delivery up to `tag`, bypassing any open transaction."""
+        self._settling = self.context.scheduler.spawn(self._settle_in_steps(tag, outcome))
         return self._settling
 
-    def on_remote_consumer_closing(self, closed: Future) -> None:
-        """A feed is being closed. The session's own end waits for that."""
-        self._feeds_closed = (
-            closed if self._feeds_closed is None else self._feeds_closed.join(closed)
-        )
-
     def begin_transactions(self) -> None:
+        """Make the session transactional, as `tx.select` does."""
         if self.transaction is None:
             self.transaction = Transaction(self)
 
-    def resume_consumers(self) -> None:
-        """Resume the consumers that waited for deliveries to be settled."""
-        if not self.shared_prefetch or self._awaiting_acks.count() < 2:
-            self._awaiting_acks.release()
-        else:
-            self._awaiting_acks.release_oldest(max(self._shared_free(), i64(0)))
-            if self._offering is None or self._offering.done:
-                self._offering = self._broker.scheduler.spawn(self._offer_unused_room())
-        budget = self.unacked_budget
-        if budget.has_room(budget.limit >> 4):
-            self._broker.unacked_budget_waitlist.release()
-
     def close(self) -> Future:
-        """Done when all that it had not settled is back in its queue."""
         if self._closed is None:
-            self._closed = self._broker.scheduler.spawn(self._close())
+            self._closed = self.context.scheduler.spawn(self._close())
         return self._closed
 
     async def _close(self) -> None:
@@ -277,67 +194,51 @@ class Session:
             self.transaction.rollback()
         if self._settling is not None:
             await self._settling
-        await self._conclude_through(self.last_tag, REQUEUE_ON_CLOSE)
-        closes = [feed.close() for feed in list(self.remote_consumers)]
-        if not self._broker.stopping:
-            # What its client does next, through any node, must find all this done.
+        await self._settle_in_steps(self.last_tag, REQUEUE_ON_CLOSE)
+        closes = [remote.close() for remote in list(self.remote_consumers)]
+        if not self.context.stopping:
+            # Whatever the client does next, through any node, must find all this done.
             in_effect = [self.client.vhost.registry.in_effect(cancel) for cancel in cancels]
-            await wait_all([*closes, *in_effect, self._feeds_closed])
+            await wait_all([*closes, *in_effect, self._remote_consumers_closed])
         self.publisher.close()
-        self._puller = self.transaction = None
+        self._getter = self.transaction = None
         del self.client.sessions[self]
         self.client.vhost.closed_session_counts.add(self.counts)
-        self._broker.closed_session_counts.add(self.counts)
+        self.context.closed_session_counts.add(self.counts)
         if self.client.endpoint is not None:
             self.client.user.channel_count -= 1
-            self._broker.churn.channel_closed += 1
+            self.context.churn.channel_closed += 1
 
-    def _shared_free(self) -> i64:
-        return self.shared_prefetch - self.consumer_unacked
-
-    async def _offer_unused_room(self) -> None:
-        """Resume ever more consumers while the shared prefetch has room.
-
-        One that was resumed for that room may have found its queue empty.
-        """
-        count: i64 = 1
-        await next_turn()
-        while self._awaiting_acks.count() and self._shared_free() > 0:
-            if self._holds_too_many():
-                return
-            self._awaiting_acks.release_oldest(count)
-            count = min(2 * count, i64(_SETTLEMENTS_PER_TURN))
+    async def _settle_in_steps(self, tag: i64, outcome: i64) -> None:
+        unacked = self.unacked
+        while unacked.index_after(tag) - unacked.start > _SETTLEMENTS_PER_TURN:
+            self._settle_range(unacked.start, unacked.start + _SETTLEMENTS_PER_TURN, outcome)
             await next_turn()
+        self._settle_range(unacked.start, unacked.index_after(tag), outcome)
 
-    def _holds_too_many(self) -> bool:
-        return (
-            not self.unacked_budget.has_room(1)
-            and self.unacked.count >= self._broker.limits.unacked_share
-        )
-
-    async def _conclude_through(self, tag: i64, outcome: i64) -> None:
-        ledger = self.unacked
-        while ledger.index_after(tag) - ledger.start > _SETTLEMENTS_PER_TURN:
-            self._conclude(ledger.start, ledger.start + _SETTLEMENTS_PER_TURN, outcome)
-            await next_turn()
-        self._conclude(ledger.start, ledger.index_after(tag), outcome)
-
-    def _conclude(self, first: i64, end: i64, outcome: i64) -> None:
-        ledger = self.unacked
+    def _settle_range(self, first: i64, end: i64, outcome: i64) -> None:
+        """Settle the deliveries from index `first` up to, but not including, index `end`."""
+        unacked = self.unacked
         for index in range(first, end):
-            entry = ledger.remove(index)
+            entry = unacked.remove(index)
             if entry is not None:
-                ledger.subscriptions[index].settle(entry, outcome)
-        ledger.compact()
+                unacked.subscriptions[index].settle(entry, outcome)
+        unacked.compact()
         self.resume_consumers()
 
-    def _claim(self, transaction: Transaction, first: i64, end: i64, outcome: i64) -> None:
-        ledger = self.unacked
+    def _add_to_transaction(
+        self, transaction: Transaction, first: i64, end: i64, outcome: i64
+    ) -> None:
+        unacked = self.unacked
         for index in range(first, end):
-            entry = ledger.entries[index]
+            entry = unacked.entries[index]
             if entry is not None:
                 transaction.add_settlement(
-                    Settlement(ledger.tags[index], entry, ledger.subscriptions[index], outcome)
+                    Settlement(unacked.tags[index], entry, unacked.subscriptions[index], outcome)
                 )
-                ledger.remove(index)
-        ledger.compact()
+                unacked.remove(index)
+        unacked.compact()
+
+
+def sessions_of(client: Client) -> list[Session]:
+    return [cast(Session, session) for session in client.sessions]

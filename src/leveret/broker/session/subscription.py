@@ -1,34 +1,44 @@
-"""A session's consumer, with its prefetch and its timeout."""
+"""The path of a delivery: from a queue to a `Subscription`, and on to the protocol's sink.
+
+A consumer's credit is the least of what its socket, its own prefetch, its session's shared prefetch
+and the broker's limit on unacknowledged messages allow. A consumer that finds no credit joins the
+waitlist of the limit that stopped it, and is resumed from there.
+"""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections import deque
 from functools import partial
-from typing import TYPE_CHECKING, Final, final
+from typing import Final, final
 
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr
 
-from leveret.broker.errors import precondition_failed
+from leveret.broker.access.permissions import READ
+from leveret.broker.arguments import Arguments
+from leveret.broker.errors import RefusalError, precondition_failed
 from leveret.broker.queue.backend import RemoteConsumer, RequeueCause
-from leveret.broker.queue.consumers import UNLIMITED, Consumer
+from leveret.broker.queue.consumers import UNLIMITED, Consumer, Throttle, Waitlist
 from leveret.broker.queue.queue import Queue
+from leveret.broker.session.client import Client, ClientSession
+from leveret.broker.session.publisher import Publisher
+from leveret.broker.session.unacked import UnackedDeliveries
 from leveret.message.message import Message
+from leveret.runtime.future import Future, next_turn
 from leveret.runtime.scheduler import Timer
 from leveret.storage.entry import QueueEntry
 
-if TYPE_CHECKING:
-    from leveret.broker.session.session import Session
-
-# What a client can do with a delivery.
+# The outcomes of a delivery. Nodes send these numbers to each other.
 ACK: Final = 0
 REJECT: Final = 1
 REQUEUE: Final = 2
-REQUEUE_ON_CLOSE: Final = 3  # Its session ended.
+REQUEUE_ON_CLOSE: Final = 3  # The session has ended.
 REQUEUE_FAILED: Final = 4  # By `basic.reject`, which RabbitMQ counts as a failure.
 
 _CHECKS_PER_TIMEOUT: Final = 16
+_RESUMES_PER_TURN: Final = 8192
 
-
+# Compiled code reads these faster than the members of an enum.
 _NACK: Final = RequeueCause.NACK
 _REJECT: Final = RequeueCause.REJECT
 _SESSION_CLOSED: Final = RequeueCause.SESSION_CLOSED
@@ -40,21 +50,169 @@ def requeue_cause(outcome: i64) -> RequeueCause:
     return _SESSION_CLOSED if outcome == REQUEUE_ON_CLOSE else _REJECT
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
+class DeliverySink(ABC):
+    """The interface through which a session reaches its client. Each protocol implements it."""
+
+    @abstractmethod
+    def deliver(
+        self, subscription: Subscription, tag: i64, message: Message, redelivered: bool
+    ) -> None:
+        """Send a delivery. To send `message.file` later, the sink must retain that file."""
+
+    def spare_buffer_bytes(self) -> i64:
+        """Return how many bytes the sink can still buffer while its client is not writable."""
+        return 0
+
+    @abstractmethod
+    def return_unroutable(self, message: Message) -> None:
+        """Send back a mandatory message that reached no queue."""
+
+    @abstractmethod
+    def on_consumer_cancelled(self, subscription: Subscription) -> None:
+        """Tell the client that the broker has cancelled one of its consumers."""
+
+    @abstractmethod
+    def fail(self, refusal: RefusalError) -> None:
+        """Close the session, for a cause other than its latest request."""
+
+
+class BaseSession(ClientSession):
+    """The part of a `Session` that its subscriptions and its transaction use."""
+
+    def __init__(self, client: Client, sink: DeliverySink, number: i64) -> None:
+        super().__init__()
+        self.client = client
+        self.context = client.vhost.context
+        self.sink = sink
+        self.number = number
+        self.publisher = Publisher(client, self.counts, sink.return_unroutable)
+        self.subscriptions: dict[str, Subscription] = {}  # By consumer tag.
+        self.unacked: UnackedDeliveries[Subscription] = UnackedDeliveries()
+        self.last_tag: i64 = 0
+        self.prefetch: i64 = 0  # For each consumer that starts from now on. 0 is no limit.
+        self.shared_prefetch: i64 = 0  # For all consumers together.
+        self.consumer_unacked: i64 = 0  # This leaves out the deliveries of `get`s.
+        self.unacked_budget = self.context.unacked_budget  # Shared by all sessions.
+        self.throttle: Throttle | None = None  # Set if the sink is a link to another node.
+        self.remote_consumers: dict[RemoteConsumer, None] = {}
+        self._remote_consumers_closed: Future | None = None
+        self._awaiting_acks = Waitlist()
+        self._awaiting_budget = client.vhost.broker.unacked_budget_waitlist
+        self._resuming: Future | None = None
+
+    def set_prefetch(self, count: i64, *, for_live_consumers: bool = False) -> None:
+        """Set the prefetch of future consumers, and optionally of the current ones too."""
+        self.prefetch = count
+        if for_live_consumers:
+            for subscription in self.subscriptions.values():
+                subscription.prefetch = count
+                subscription.resume()
+            for remote in self.remote_consumers:
+                remote.on_prefetch_changed()
+
+    def set_shared_prefetch(self, count: i64) -> None:
+        self.shared_prefetch = count
+        for remote in self.remote_consumers:
+            remote.on_prefetch_changed()
+        self._awaiting_acks.release()
+
+    def shared_credit(self, subscription: Subscription) -> i64:
+        """Return the credit that the limits shared with other consumers leave to this one."""
+        throttle = self.throttle
+        if throttle is not None and throttle.is_closed:
+            throttle.waiting.add(subscription)
+            return 0
+        credit: i64 = UNLIMITED
+        if self.shared_prefetch:
+            credit = self.shared_prefetch - self.consumer_unacked
+        if self._is_over_unacked_limit():
+            self._awaiting_budget.add(subscription)
+        elif credit > 0:
+            return credit
+        self._awaiting_acks.add(subscription)
+        return 0
+
+    def remove_subscription(self, subscription: Subscription) -> None:
+        assert subscription.tag is not None
+        del self.subscriptions[subscription.tag]
+        self.client.consumer_count -= 1
+        self._awaiting_acks.remove(subscription)
+        self.client.awaiting_socket.remove(subscription)
+        self._awaiting_budget.remove(subscription)
+
+    def on_remote_consumer_closing(self, closed: Future) -> None:
+        """Make the session's own close wait for that of a remote consumer."""
+        self._remote_consumers_closed = (
+            closed
+            if self._remote_consumers_closed is None
+            else self._remote_consumers_closed.join(closed)
+        )
+
+    def resume_consumers(self) -> None:
+        """Resume the consumers that waited for deliveries to be settled."""
+        if not self.shared_prefetch or self._awaiting_acks.count() < 2:
+            self._awaiting_acks.release()
+        else:
+            self._awaiting_acks.release_oldest(max(self._unused_shared_prefetch(), i64(0)))
+            if self._resuming is None or self._resuming.done:
+                self._resuming = self.context.scheduler.spawn(self._resume_while_credit_is_unused())
+        budget = self.unacked_budget
+        if budget.has_room(budget.limit >> 4):
+            self._awaiting_budget.release()
+
+    def recheck_consumers(self) -> None:
+        try:
+            for subscription in self.subscriptions.values():
+                self._require_may_consume(subscription.queue)
+        except RefusalError as refusal:
+            self.client.call_protocol(partial(self.sink.fail, refusal))
+
+    def _require_may_consume(self, queue: Queue) -> None:
+        if queue.name not in self.client.vhost.reply_queues:
+            self.client.require_permission(READ, "queue", queue.name)
+
+    def _unused_shared_prefetch(self) -> i64:
+        return self.shared_prefetch - self.consumer_unacked
+
+    async def _resume_while_credit_is_unused(self) -> None:
+        """Resume more consumers in each turn, for as long as the shared prefetch is not used up.
+
+        A consumer that was resumed for that credit may have found its queue empty.
+        """
+        count: i64 = 1
+        await next_turn()
+        while self._awaiting_acks.count() and self._unused_shared_prefetch() > 0:
+            if self._is_over_unacked_limit():
+                return
+            self._awaiting_acks.release_oldest(count)
+            count = min(2 * count, i64(_RESUMES_PER_TURN))
+            await next_turn()
+
+    def _is_over_unacked_limit(self) -> bool:
+        """Return whether the broker's limit is reached, and this session has had its share."""
+        return (
+            not self.unacked_budget.has_room(1)
+            and self.unacked.count >= self.context.limits.unacked_share
+        )
+
+
 @final
 class Subscription(Consumer):
-    """One with no tag stands for the session's `get`s from a queue, and is not listed there."""
+    """A session's consumer. One without a tag serves `get`s, and its queue does not list it."""
 
     def __init__(
         self,
-        session: Session,
+        session: BaseSession,
         queue: Queue,
         tag: str | None,
+        *,
         auto_ack: bool,
-        priority: i64,
-        exclusive: bool,
-        timeout_ms: i64,
+        exclusive: bool = False,
+        arguments: bytes = b"",
     ) -> None:
-        super().__init__(priority, exclusive)
+        parsed = Arguments(arguments, queue.description())
+        super().__init__(parsed.integer("x-priority") or 0, exclusive)
         self.queue = queue
         self.counts_own_deliveries = session.throttle is not None
         self.session = session
@@ -62,14 +220,14 @@ class Subscription(Consumer):
         self.encoded_tag = b""  # The protocol's own encoding of what starts each delivery.
         self.auto_ack = auto_ack
         self.prefetch: i64 = session.prefetch
-        self.arguments = b""
-        self.remote_consumer: RemoteConsumer | None = None  # If its queue lives on another node.
-        # Of the delivery that its outlet is being given. The outlet may waive the ack.
+        self.arguments = arguments
+        self.remote_consumer: RemoteConsumer | None = None  # Set if another node has the queue.
+        # These describe the delivery that the sink is being given. The sink may clear `needs_ack`.
         self.position: i64 = 0
         self.deadline_ms: i64 = 0
         self.needs_ack = False
-        self._timeout_ms = timeout_ms  # With 0, the queue's counts.
-        self._timeout: _Timeout | None = None  # Only while something is unacknowledged.
+        self._own_timeout_ms: i64 = parsed.duration_ms("x-consumer-timeout", False) or 0
+        self._timeout: _ConsumerTimeout | None = None  # Set only while something is unacknowledged.
 
     def credit(self) -> i64:
         session = self.session
@@ -78,21 +236,21 @@ class Subscription(Consumer):
             if self.ring is not None and self.remote_consumer is None:
                 self.queue.consumers.on_stalled(self)
             return 0
-        return self._credit()
+        return self._prefetch_credit()
 
     def spare_bytes(self) -> i64:
-        slack: i64 = 0
+        spare: i64 = 0
         try:
             if self.session.client.is_open():
-                slack = self.session.sink.spare_buffer_bytes()
+                spare = self.session.sink.spare_buffer_bytes()
         except BaseException as error:
             self.session.client.on_protocol_error(error)
-        return slack if slack > 0 and self._credit() else i64(0)
+        return spare if spare > 0 and self._prefetch_credit() else i64(0)
 
     def deliver(self, entry: QueueEntry, message: Message, redelivered: bool) -> None:
-        session, unseen = self.session, self.queue.consumers.undelivered
-        if unseen is not None:
-            redelivered = unseen.is_redelivery(entry, is_flagged=redelivered)
+        session, undelivered = self.session, self.queue.consumers.undelivered
+        if undelivered is not None:
+            redelivered = undelivered.is_redelivery(entry, is_flagged=redelivered)
         session.last_tag += 1
         self.position, self.deadline_ms = entry.position, entry.deadline_ms
         self.needs_ack = not self.auto_ack
@@ -113,22 +271,23 @@ class Subscription(Consumer):
         session.unacked.add(session.last_tag, entry, self)
         self._count_unacked(1, entry)
         if self._timeout is None and self.timeout_ms():
-            self._timeout = _Timeout(self, self.timeout_ms())
+            self._timeout = _ConsumerTimeout(self, self.timeout_ms())
 
     def ready_count(self) -> i64:
-        """How many messages its queue has ready, as a `get` is told."""
-        feed = self.remote_consumer
-        return self.queue.ready() if feed is None else feed.ready_count
+        """Return how many messages the queue has ready, for the reply to a `get`."""
+        remote = self.remote_consumer
+        return self.queue.ready() if remote is None else remote.ready_count
 
     def timeout_ms(self) -> i64:
-        return self._timeout_ms or self.queue.consumer_timeout_ms
+        return self._own_timeout_ms or self.queue.consumer_timeout_ms
 
     def settle(self, entry: QueueEntry, outcome: i64) -> None:
+        """Apply the client's outcome to a delivery that is no longer listed as unacknowledged."""
         if outcome == ACK:
             self.session.counts.ack += 1
             self.queue.counts.ack += 1
         if entry.is_stale():
-            pass  # Its queue has it back, and delivers it again.
+            pass  # The queue has taken it back, and will deliver it again.
         elif self.remote_consumer is not None:
             self.remote_consumer.settle(entry, outcome)
         elif outcome == ACK:
@@ -140,6 +299,7 @@ class Subscription(Consumer):
         self.return_credit(entry)
 
     def return_credit(self, entry: QueueEntry) -> None:
+        """Stop counting a delivery against the prefetch limits."""
         self._count_unacked(-1, entry)
         self.resume()
         if self.unacked:
@@ -154,7 +314,7 @@ class Subscription(Consumer):
         self.session.remove_subscription(self)
         self.session.client.call_protocol(partial(self.session.sink.on_consumer_cancelled, self))
 
-    def _credit(self) -> i64:
+    def _prefetch_credit(self) -> i64:
         if self.auto_ack:
             return UNLIMITED
         if not self.prefetch:
@@ -172,15 +332,20 @@ class Subscription(Consumer):
 
 
 @final
-class _Timeout:
-    """Notes the session's last tag now and then, so that no delivery needs a time of its own."""
+class _ConsumerTimeout:
+    """Ends a session that leaves a delivery unacknowledged for too long.
+
+    It samples the session's last tag now and then, so that no delivery needs a timestamp.
+    """
 
     def __init__(self, subscription: Subscription, timeout_ms: int) -> None:
         self._subscription = subscription
         self._timeout_ms = timeout_ms
-        self._scheduler = subscription.queue.vhost.context.scheduler
+        self._scheduler = subscription.queue.scheduler
         self._timer = Timer(self._scheduler, self._check)
-        self._marks: deque[tuple[int, int]] = deque()  # A time, and the last tag delivered by then.
+        self._samples: deque[tuple[int, int]] = (
+            deque()
+        )  # A time, and the last tag delivered by then.
         self._check()
 
     def stop(self) -> None:
@@ -189,8 +354,8 @@ class _Timeout:
     def _check(self) -> None:
         session, now_ms = self._subscription.session, self._scheduler.now_ms
         overdue_tag = 0
-        while self._marks and self._marks[0][0] + self._timeout_ms < now_ms:
-            overdue_tag = self._marks.popleft()[1]
+        while self._samples and self._samples[0][0] + self._timeout_ms < now_ms:
+            overdue_tag = self._samples.popleft()[1]
         if overdue_tag and session.unacked.has_older(self._subscription, overdue_tag):
             refusal = precondition_failed(
                 f"delivery acknowledgement on channel {session.number} timed out."
@@ -198,5 +363,5 @@ class _Timeout:
             )
             session.client.call_protocol(partial(session.sink.fail, refusal))
             return
-        self._marks.append((now_ms, session.last_tag))
+        self._samples.append((now_ms, session.last_tag))
         self._timer.set(now_ms + 1 + self._timeout_ms // _CHECKS_PER_TIMEOUT)

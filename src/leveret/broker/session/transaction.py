@@ -1,13 +1,12 @@
-"""Publishes and settlements that happen together, or not at all.
+"""Transactions: publishes and settlements that happen together, or not at all.
 
-A commit first makes sure that nothing can fail or wait. Then it does everything within one
-journal batch, whatever the number of queues. A large one takes several turns, and holds the batch
-open for that long.
+A commit first makes sure that nothing can fail or wait. Then it does everything within one journal
+batch, whatever the number of queues. A large commit takes several turns, and holds the batch open
+for that long.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Final, final
+from functools import partial
+from typing import Final, final
 
 from mypy_extensions import i64
 
@@ -17,15 +16,17 @@ from leveret.broker.queue.due_times import take_due_time
 from leveret.broker.queue.local.local_queue import local_queue
 from leveret.broker.queue.publishing import PublishOptions, PublishOutcome
 from leveret.broker.queue.queue import Queue
-from leveret.broker.session.subscription import ACK, REJECT, requeue_cause
-from leveret.broker.session.unacked import Settlement
+from leveret.broker.session.subscription import (
+    ACK,
+    REJECT,
+    BaseSession,
+    Subscription,
+    requeue_cause,
+)
 from leveret.message.headers import REJECTED
 from leveret.message.message import HAS_DUE_TIME, Message
 from leveret.runtime.future import Future, NotYetError, next_turn
 from leveret.storage.entry import QueueEntry
-
-if TYPE_CHECKING:
-    from leveret.broker.session.session import Session
 
 _IN_DOUBT: Final = "a queue has changed its leader; the commit may or may not have happened"
 _OPERATIONS_PER_MOVE: Final = 16  # Dead-lettering costs about this many publishes.
@@ -33,6 +34,8 @@ _OPERATIONS_PER_MOVE: Final = 16  # Dead-lettering costs about this many publish
 
 @final
 class Publish:
+    """A routed message that is published at the commit."""
+
     def __init__(self, message: Message, queues: list[Queue], mandatory: bool) -> None:
         self.message = message
         self.queues = queues
@@ -40,30 +43,43 @@ class Publish:
 
 
 @final
+class Settlement:
+    """An ack, a reject or a requeue that takes effect at the commit."""
+
+    def __init__(
+        self, tag: i64, entry: QueueEntry, subscription: Subscription, outcome: i64
+    ) -> None:
+        self.tag = tag
+        self.entry = entry
+        self.subscription = subscription
+        self.outcome = outcome
+
+
+@final
 class Transaction:
-    def __init__(self, session: Session) -> None:
+    """Collects a session's publishes and settlements until they are committed or rolled back."""
+
+    def __init__(self, session: BaseSession) -> None:
         self.session = session
-        self._broker = session.client.vhost.broker
+        self._context = session.context
         self.publishes: list[Publish] = []
         self.settlements: list[Settlement] = []
         self.operations: i64 = 0
         self._bytes: i64 = 0
-        self.applying = Future(True)
-        self.committed_remotely: set[Queue] = (
-            set()
-        )  # Those whose publishes another node has committed.
+        self.applying = Future(True)  # Done unless a commit is still using the transaction.
+        self.committed_remotely: set[Queue] = set()  # Their own nodes commit their publishes.
 
     def add_publish(self, message: Message, mandatory: bool) -> None:
-        """It is routed now, as in RabbitMQ."""
+        """Add a message. It is routed now and not at the commit, as in RabbitMQ."""
         queues = self.session.publisher.route(message)
         if message.scan_flags & HAS_DUE_TIME:  # Only to check it: a delay counts from the commit.
-            take_due_time(message, self._broker.scheduler)
-        self.add_routed(message, queues, mandatory)
+            take_due_time(message, self._context.scheduler)
+        self._add_routed(message, queues, mandatory)
 
-    def add_routed(self, message: Message, queues: list[Queue], mandatory: bool) -> None:
+    def _add_routed(self, message: Message, queues: list[Queue], mandatory: bool) -> None:
         self._reserve(max(len(queues), 1), message.memory_bytes())
         if message.file is not None:
-            self._broker.store.bodies.retain(message.file)
+            self._context.store.bodies.retain(message.file)
         self.publishes.append(Publish(message, queues, mandatory))
 
     def add_copy(self, message: Message, queue: Queue) -> None:
@@ -72,88 +88,112 @@ class Transaction:
             self._reserve(1, 0)
             self.publishes[-1].queues.append(queue)
         else:
-            self.add_routed(message, [queue], False)
+            self._add_routed(message, [queue], mandatory=False)
 
-    def add_settlement(self, claim: Settlement) -> None:
-        if _exit_of(claim) is None:
+    def add_settlement(self, settlement: Settlement) -> None:
+        if _move_reason(settlement) is None:
             self._reserve(1, 0)
         else:  # Its message must be in memory at the commit.
-            inline_max: i64 = self._broker.store.limits.inline_body_bytes_max
-            self._reserve(_OPERATIONS_PER_MOVE, min(i64(claim.entry.size), inline_max))
-        self.settlements.append(claim)
+            inline_max: i64 = self._context.store.limits.inline_body_bytes_max
+            self._reserve(_OPERATIONS_PER_MOVE, min(i64(settlement.entry.size), inline_max))
+        self.settlements.append(settlement)
 
     def uncommitted(self) -> tuple[int, int]:
-        """How many publishes, and how many acks or rejects."""
+        """Return the numbers of publishes and of settlements."""
         return len(self.publishes), len(self.settlements)
 
     async def commit(self) -> Future:
         """Start the commit. Return a future that is done when all of it is durable."""
-        return await self.session.client.retry(self._commit)
-
-    def _commit(self) -> Future:
-        peers = self._broker.peers
-        if peers is None or not self._needs_other_nodes():
-            return self.commit_locally()
+        while not self._needs_other_nodes():
+            blocker = self._find_blocker()
+            if blocker is None:
+                return self.commit_locally()
+            await blocker.wait()
+        peers = self.session.client.vhost.broker.peers
+        assert peers is not None
         self.applying = Future()
         peers.commit(self, self.applying)
         return self.applying
 
+    async def wait_until_ready(self) -> None:
+        """Wait until `commit_locally` can run without waiting."""
+        while (blocker := self._find_blocker()) is not None:
+            await blocker.wait()
+
     def commit_locally(self) -> Future:
-        """The part that concerns the queues of this node."""
-        journal, limits = self._broker.store.journal, self._broker.limits
-        is_large = (
-            self.operations > limits.commit_operations_per_turn
-            or self._bytes > limits.commit_bytes_per_turn
-        )
-        if is_large and journal.held_open is not None:
-            raise NotYetError(journal.held_open)
-        if self._broker.peers is not None:
-            self._require_same_leaders()
-        self._require_moving_messages()
+        """Commit the part for this node's queues. Call this straight after `wait_until_ready`."""
+        blocker = self._find_blocker()
+        if blocker is not None:
+            raise NotYetError(blocker)
+        self._require_same_leaders()
         self.require_room()
         committed = Future()
-        applied = self._broker.scheduler.spawn(self._apply(is_large, committed))
+        applied = self._context.scheduler.spawn(self._apply(committed))
         if self.applying.done:
             self.applying = applied
         return committed
 
-    def queues(self) -> set[Queue]:
-        published = {queue for publish in self.publishes for queue in publish.queues}
-        return published | {claim.subscription.queue for claim in self.settlements}
+    def queues(self) -> list[Queue]:
+        """Return each queue that the transaction touches, once."""
+        queues = [queue for publish in self.publishes for queue in publish.queues]
+        queues += [settlement.subscription.queue for settlement in self.settlements]
+        return list(dict.fromkeys(queues))
+
+    def _is_large(self) -> bool:
+        limits = self._context.limits
+        return (
+            self.operations > limits.commit_operations_per_turn
+            or self._bytes > limits.commit_bytes_per_turn
+        )
+
+    def _find_blocker(self) -> Future | None:
+        """Return what a commit must wait for: another large one, or messages to dead-letter."""
+        journal = self._context.store.journal
+        if journal.held_open is not None and self._is_large():
+            return journal.held_open
+        paged_out = [
+            settlement
+            for settlement in self.settlements
+            if settlement.entry.message is None and _move_reason(settlement) is not None
+        ]
+        if not paged_out:
+            return None
+        queue = paged_out[0].subscription.queue
+        queue.require_undamaged()
+        return queue.backlog.fetch([settlement.entry for settlement in paged_out])
 
     def _needs_other_nodes(self) -> bool:
-        if any(claim.subscription.remote_consumer is not None for claim in self.settlements):
+        if any(
+            settlement.subscription.remote_consumer is not None for settlement in self.settlements
+        ):
             return True
         return any(not queue.is_local() or queue.is_replicated for queue in self.queues())
 
     def _require_same_leaders(self) -> None:
-        is_moved = any(claim.entry.is_stale() for claim in self.settlements) or any(
+        has_new_leader = any(settlement.entry.is_stale() for settlement in self.settlements) or any(
             not queue.is_local() and queue not in self.committed_remotely
             for publish in self.publishes
             for queue in publish.queues
         )
-        if is_moved:
+        if has_new_leader:
             raise precondition_failed("a queue of the transaction has changed its leader")
 
-    async def _apply(self, is_large: bool, committed: Future) -> None:
-        journal = self._broker.store.journal
+    async def _apply(self, committed: Future) -> None:
+        journal, is_large = self._context.store.journal, self._is_large()
         # Otherwise a settlement could extend the last entry, and leave the offset as it is.
-        self._broker.store.writer.freeze()
+        self._context.store.writer.freeze()
         offset_before = journal.end_offset()
         if is_large:
             journal.hold_batch_open()
-        is_clustered = self._broker.peers is not None
-        led = (
-            [queue for queue in self.queues() if queue.backlog.replicator is not None]
-            if is_clustered
-            else []
-        )
-        backlogs = [queue.backlog for queue in led]
-        moved = [claim.entry.message for claim in self.settlements]  # They may be shed meanwhile.
-        # It wants the commit, since a duplicate adds nothing and yet waits for its original.
+        replicated = {
+            queue: queue.backlog for queue in self.queues() if queue.backlog.replicator is not None
+        }
+        # Hold on to the messages, which may otherwise be paged out between turns.
+        moved = [settlement.entry.message for settlement in self.settlements]
+        # A duplicate adds nothing to the journal, but must wait for the commit of its original.
         options, outcome = PublishOptions(wants_commit=True, ignore_limits=True), PublishOutcome()
         work: i64 = 0
-        work_max: i64 = self._broker.limits.commit_operations_per_turn
+        work_max: i64 = self._context.limits.commit_operations_per_turn
         for number in range(len(self.publishes) + len(self.settlements)):
             if number < len(self.publishes):
                 work += self._publish(self.publishes[number], options, outcome)
@@ -169,23 +209,20 @@ class Transaction:
         if is_large:
             journal.release_batch()
         durable = journal.committed() if changed else Future(True)
-        for queue, backlog in zip(led, backlogs, strict=True):
+        for queue, backlog in replicated.items():
             if queue.backlog is not backlog:
                 committed.fail(RefusalError(ReplyCode.INTERNAL_ERROR, _IN_DOUBT))
                 return
             durable = durable.join(backlog.committed())
-        durable.then(
-            lambda: committed.fail(
-                durable.error and RefusalError(ReplyCode.INTERNAL_ERROR, _IN_DOUBT)
-            )
-        )
+        durable.then(partial(_end_commit, committed, durable))
 
     def _publish(self, publish: Publish, options: PublishOptions, outcome: PublishOutcome) -> i64:
+        """Publish one message to its local queues, and return the work done."""
         message = publish.message
         self.session.publisher.count_publish(len(publish.queues))
         sent, options.due = message, None
         if message.scan_flags & HAS_DUE_TIME:
-            sent, options.due = take_due_time(message, self._broker.scheduler)
+            sent, options.due = take_due_time(message, self._context.scheduler)
         for queue in publish.queues:
             is_here = queue.deleted or (queue.is_local() and queue not in self.committed_remotely)
             if is_here and queue.try_publish(sent, options, outcome) is not None:
@@ -193,40 +230,43 @@ class Transaction:
         if not publish.queues:
             self.session.publisher.handle_unroutable(message, publish.mandatory)
         if message.file is not None:
-            self._broker.store.bodies.release(message.file)
+            self._context.store.bodies.release(message.file)
         return i64(len(publish.queues)) + (message.memory_bytes() >> 9)
 
-    def _settle(self, claim: Settlement, message: Message | None) -> i64:
-        if claim.subscription.remote_consumer is not None:
+    def _settle(self, settlement: Settlement, message: Message | None) -> i64:
+        """Apply one local settlement, and return the work done."""
+        if settlement.subscription.remote_consumer is not None:
             return 0
-        reason, local = _exit_of(claim), local_queue(claim.subscription.queue)
+        reason, local = _move_reason(settlement), local_queue(settlement.subscription.queue)
         # The message is not in memory if a policy has only just asked for a move.
         if reason is None or local is None or message is None:
-            claim.subscription.settle(claim.entry, claim.outcome)
+            settlement.subscription.settle(settlement.entry, settlement.outcome)
             return 1
-        local.open_dead_letterer().move_now(claim.entry, message, reason)
-        claim.subscription.return_credit(claim.entry)
+        local.open_dead_letterer().move_now(settlement.entry, message, reason)
+        settlement.subscription.return_credit(settlement.entry)
         return _OPERATIONS_PER_MOVE + (message.memory_bytes() >> 9)
 
     def rollback(self) -> None:
-        """The settled tags are outstanding again. Nothing is requeued."""
-        for claim in self.settlements:
-            claim.entry.subqueue.release_message(claim.entry)
+        """Drop the publishes, and make the settled tags unacknowledged again, without a requeue."""
+        for settlement in self.settlements:
+            settlement.entry.subqueue.release_message(settlement.entry)
         for publish in self.publishes:
             if publish.message.file is not None:
-                self._broker.store.bodies.release(publish.message.file)
-        for session in {claim.subscription.session for claim in self.settlements}:
-            session.unacked.restore(
-                [own for own in self.settlements if own.subscription.session is session]
-            )
+                self._context.store.bodies.release(publish.message.file)
+        by_session: dict[BaseSession, list[tuple[int, QueueEntry, Subscription]]] = {}
+        for (
+            settlement
+        ) in self.settlements:  # Those staged by another node may be of several sessions.
+            delivery = int(settlement.tag), settlement.entry, settlement.subscription
+            by_session.setdefault(settlement.subscription.session, []).append(delivery)
+        for session, deliveries in by_session.items():
+            session.unacked.restore(deliveries)
         self._clear()
 
     def _reserve(self, operations: i64, size: i64) -> None:
-        limits, budget, client = (
-            self._broker.limits,
-            self._broker.transaction_budget,
-            self.session.client,
-        )
+        """Count operations and bytes against the limits on transactions, or refuse them."""
+        limits, budget = self._context.limits, self._context.transaction_budget
+        client = self.session.client
         if self.operations + operations > limits.transaction_operations_max:
             raise precondition_failed(
                 f"a transaction may hold {limits.transaction_operations_max} operations;"
@@ -246,24 +286,13 @@ class Transaction:
 
     def _clear(self) -> None:
         self.session.client.transaction_bytes -= self._bytes
-        self._broker.transaction_budget.used -= self._bytes
+        self._context.transaction_budget.used -= self._bytes
         self.publishes, self.settlements = [], []
         self.operations = self._bytes = 0
         self.committed_remotely.clear()
 
-    def _require_moving_messages(self) -> None:
-        missing = [
-            claim
-            for claim in self.settlements
-            if claim.entry.message is None and _exit_of(claim) is not None
-        ]
-        if missing:
-            queue = missing[0].subscription.queue
-            queue.require_undamaged()
-            entries: list[QueueEntry] = [claim.entry for claim in missing]
-            raise NotYetError(queue.backlog.fetch(entries))
-
     def require_room(self) -> None:
+        """Refuse the commit if any queue would refuse its messages."""
         incoming: dict[Queue, list[Message]] = {}
         for publish in self.publishes:
             for queue in publish.queues:
@@ -274,16 +303,23 @@ class Transaction:
                 raise precondition_failed("partial tx completion")
 
 
-def _exit_of(claim: Settlement) -> str | None:
-    """Why settling this claim moves its message, if it does."""
-    queue = claim.subscription.queue
+def _end_commit(committed: Future, durable: Future) -> None:
+    if durable.error is None:
+        committed.resolve()
+    else:
+        committed.fail(RefusalError(ReplyCode.INTERNAL_ERROR, _IN_DOUBT))
+
+
+def _move_reason(settlement: Settlement) -> str | None:
+    """Return why a settlement dead-letters or delays its message, or None if it does neither."""
+    queue = settlement.subscription.queue
     local = local_queue(queue)
-    if local is None or claim.subscription.remote_consumer is not None:
+    if local is None or settlement.subscription.remote_consumer is not None:
         return None
-    if queue.deleted or claim.entry.is_stale():
+    if queue.deleted or settlement.entry.is_stale():
         return None
-    if claim.outcome == REJECT:
+    if settlement.outcome == REJECT:
         return REJECTED if queue.options.has_dead_letter_target(REJECTED) else None
-    if claim.outcome == ACK:
+    if settlement.outcome == ACK:
         return None
-    return local.requeue_move_reason(claim.entry, requeue_cause(claim.outcome))
+    return local.requeue_move_reason(settlement.entry, requeue_cause(settlement.outcome))

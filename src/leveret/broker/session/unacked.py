@@ -1,68 +1,56 @@
-"""A session's unacknowledged deliveries, in order of tag, with no object for each."""
+"""A session's unacknowledged deliveries, in the order of their tags."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Final, final
+from operator import itemgetter
+from typing import Final, Generic, TypeVar, final
 
 from librt.vecs import append, vec
 from mypy_extensions import i64
 
 from leveret.storage.entry import QueueEntry
 
-if TYPE_CHECKING:
-    from leveret.broker.session.subscription import Subscription
-
 _HOLES_ALLOWED: Final = 1024
 
-
-@final
-class Settlement:
-    """A delivery that an open transaction will settle."""
-
-    def __init__(self, tag: i64, entry: QueueEntry, owner: Subscription, outcome: i64) -> None:
-        self.tag = tag
-        self.entry = entry
-        self.subscription = owner
-        self.outcome = outcome
-
-
-def _tag_of(claim: Settlement) -> int:
-    return claim.tag
+_Subscription = TypeVar("_Subscription")
 
 
 @final
-class UnackedDeliveries:
-    """Three parallel arrays. A removal leaves a hole, and indexes hold until `tidy`."""
+class UnackedDeliveries(Generic[_Subscription]):
+    """Keeps deliveries in three parallel arrays, so that none needs an object of its own.
+
+    A removal leaves a hole: its entry is None. Indexes stay valid until `compact` or `restore`.
+    """
 
     def __init__(self) -> None:
         self.tags = vec[i64]()
         self.entries: list[QueueEntry | None] = []
-        self.subscriptions: list[Subscription] = []
-        self.start: i64 = 0  # All before this index are holes.
+        self.subscriptions: list[_Subscription] = []
+        self.start: i64 = 0  # Everything before this index is a hole.
         self.count: i64 = 0
 
-    def add(self, tag: i64, entry: QueueEntry, owner: Subscription) -> None:
+    def add(self, tag: i64, entry: QueueEntry, subscription: _Subscription) -> None:
         self.tags = append(self.tags, tag)
         self.entries.append(entry)
-        self.subscriptions.append(owner)
+        self.subscriptions.append(subscription)
         self.count += 1
 
     def find(self, tag: i64) -> i64:
-        """The index of an outstanding tag, or -1."""
+        """Return the index of an unacknowledged tag, or -1."""
         index = self.index_after(tag) - 1
         found = index >= self.start and self.tags[index] == tag and self.entries[index] is not None
         return index if found else i64(-1)
 
     def index_after(self, tag: i64) -> i64:
+        """Return the first index whose tag is above `tag`."""
         low = self.start
         high: i64 = len(self.tags)
         if low < high and self.tags[low] <= tag <= self.tags[high - 1]:
-            index = low + tag - self.tags[low]  # Unless tags are missing between the two.
+            index = low + tag - self.tags[low]  # This is right if no tag is missing in between.
             if index < high and self.tags[index] == tag:
                 return index + 1
         return self._search(tag, low)
 
     def remove(self, index: i64) -> QueueEntry | None:
+        """Leave a hole at that index, and return the entry that was there."""
         entry = self.entries[index]
         if entry is not None:
             self.entries[index] = None
@@ -70,6 +58,7 @@ class UnackedDeliveries:
         return entry
 
     def compact(self) -> None:
+        """Drop the holes, if there are enough of them to pay for it."""
         length: i64 = len(self.entries)
         while self.start < length and self.entries[self.start] is None:
             self.start += 1
@@ -80,29 +69,29 @@ class UnackedDeliveries:
         elif length - self.start > 4 * self.count + _HOLES_ALLOWED:
             self._rebuild([])
 
-    def restore(self, claims: list[Settlement]) -> None:
-        """Make claimed deliveries outstanding again, in their holes if those are still there."""
-        missing: list[Settlement] = []
-        for claim in claims:
-            index = self._search(claim.tag, 0) - 1
-            if index >= 0 and self.tags[index] == claim.tag:
-                self.entries[index] = claim.entry
+    def restore(self, deliveries: list[tuple[int, QueueEntry, _Subscription]]) -> None:
+        """Put removed deliveries back, in their holes if those are still there."""
+        missing: list[tuple[int, QueueEntry, _Subscription]] = []
+        for tag, entry, subscription in deliveries:
+            index = self._search(tag, 0) - 1
+            if index >= 0 and self.tags[index] == tag:
+                self.entries[index] = entry
                 self.start = min(self.start, index)
                 self.count += 1
             else:
-                missing.append(claim)
+                missing.append((tag, entry, subscription))
         if missing:
-            self._rebuild(sorted(missing, key=_tag_of, reverse=True))
+            self._rebuild(sorted(missing, key=itemgetter(0), reverse=True))
 
-    def has_older(self, owner: Subscription, tag: i64) -> bool:
-        """Whether `owner` has a delivery outstanding with this tag or a lower one."""
+    def has_older(self, subscription: _Subscription, tag: i64) -> bool:
+        """Return whether a subscription has a delivery with this tag or a lower one."""
         for index in range(self.start, self.index_after(tag)):
-            if self.subscriptions[index] is owner and self.entries[index] is not None:
+            if self.subscriptions[index] is subscription and self.entries[index] is not None:
                 return True
         return False
 
     def _search(self, tag: i64, low: i64) -> i64:
-        """The first index from `low` whose tag is above this one."""
+        """Return the first index from `low` whose tag is above `tag`, by binary search."""
         high: i64 = len(self.tags)
         while low < high:
             middle = (low + high) >> 1
@@ -112,18 +101,17 @@ class UnackedDeliveries:
                 high = middle
         return low
 
-    def _rebuild(self, highest_first: list[Settlement]) -> None:
-        tags, entries, owners, start = self.tags, self.entries, self.subscriptions, self.start
+    def _rebuild(self, highest_first: list[tuple[int, QueueEntry, _Subscription]]) -> None:
+        """Rewrite the arrays without their holes, and merge in these deliveries."""
+        tags, entries, subscriptions = self.tags, self.entries, self.subscriptions
+        start, self.start, self.count = self.start, 0, 0
         self.tags, self.entries, self.subscriptions = vec[i64](), [], []
-        self.start = self.count = 0
         for index in range(start, i64(len(entries))):
             entry = entries[index]
             if entry is not None:
-                while highest_first and highest_first[-1].tag < tags[index]:
-                    self._add_claim(highest_first.pop())
-                self.add(tags[index], entry, owners[index])
-        while highest_first:
-            self._add_claim(highest_first.pop())
-
-    def _add_claim(self, claim: Settlement) -> None:
-        self.add(claim.tag, claim.entry, claim.subscription)
+                while highest_first and highest_first[-1][0] < tags[index]:
+                    tag, restored, subscription = highest_first.pop()
+                    self.add(tag, restored, subscription)
+                self.add(tags[index], entry, subscriptions[index])
+        for tag, restored, subscription in reversed(highest_first):
+            self.add(tag, restored, subscription)
