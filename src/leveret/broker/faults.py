@@ -12,7 +12,7 @@ from fnmatch import translate
 from typing import Final, TypeVar
 
 from leveret.broker.errors import RefusalError, ReplyCode
-from leveret.runtime.future import NotYetError, OperationError
+from leveret.runtime.future import OperationError
 from leveret.runtime.scheduler import Scheduler
 from leveret.storage.errors import StorageError
 
@@ -135,7 +135,7 @@ def call_guarded(scheduler: Scheduler, call: Callable[[], _T]) -> _T:
 
 
 def _interrupted_a_change(error: BaseException) -> bool:
-    if isinstance(error, OperationError | NotYetError):  # They are raised before any change.
+    if isinstance(error, OperationError):  # Such an error is raised before any change.
         return False
     # The first entry is the function that has caught it, which goes on.
     entry = None if error.__traceback__ is None else error.__traceback__.tb_next

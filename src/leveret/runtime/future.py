@@ -126,7 +126,7 @@ class Future(Generic[_Value_co]):
         self._value = value
         self._finish()
 
-    def fail(self, error: Exception | None) -> None:
+    def fail(self, error: Exception) -> None:
         self.error = error
         self._finish()
 
@@ -228,11 +228,3 @@ _NEXT_TURN: Final = _NextTurn()
 async def next_turn() -> None:
     """Let other work run, and go on in the next turn."""
     await _NEXT_TURN
-
-
-class NotYetError(Exception):
-    """The call changed nothing. Make it again once `pending` is done."""
-
-    def __init__(self, pending: Future) -> None:
-        super().__init__()
-        self.pending = pending

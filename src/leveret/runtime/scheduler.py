@@ -7,11 +7,10 @@ write or sync serves many messages.
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Coroutine, Iterator
-from typing import Any, Final, cast, final
+from collections.abc import Callable, Coroutine
+from typing import Any, Final, TypeVar, final
 
 from mypy_extensions import i64
-from typing_extensions import TypeVar
 
 from leveret.runtime.future import Future, do_nothing
 from leveret.runtime.host import Host
@@ -19,7 +18,7 @@ from leveret.runtime.peer_clocks import PeerClocks
 from leveret.runtime.runner import Runner
 from leveret.runtime.wall_clock import WallClock
 
-_T = TypeVar("_T", default=None)
+_T = TypeVar("_T")
 
 NEVER: Final = 1 << 61
 
@@ -33,9 +32,6 @@ SYNC: Final = 4  # Sync the journal. This follows OUTPUT, so that no delivery wa
 _PHASES_OF_A_TURN: Final = (WORK, DISPATCH, STORE, OUTPUT, SYNC, STORE, OUTPUT)
 _TIMERS_PER_TURN: Final = 512
 _SLICE_MS: Final = 4
-
-# A procedure yields what it waits for, or None to let others have a turn.
-Procedure = Iterator[Future | None]
 
 
 @final
@@ -126,13 +122,6 @@ class Scheduler:
         if any(self._phases):
             self._request_turn()
 
-    def offload(self, work: Callable[[], Any]) -> Job:
-        """Run blocking work on another thread. It must touch nothing that the loop changes."""
-        job = Job(self, work)
-        self.jobs_running += 1
-        self._host.offload(job.run, job.finish)
-        return job
-
     def run_in_thread(self, work: Callable[[], _T]) -> Future[_T]:
         """Run blocking work on another thread. It must touch nothing that the loop changes."""
         job = _ThreadJob(self, work)
@@ -140,15 +129,13 @@ class Scheduler:
         self._host.offload(job.run, job.finish)
         return job.future
 
-    def spawn(self, coroutine: Coroutine[Any, Any, _T] | Procedure) -> Future[_T]:
+    def spawn(self, coroutine: Coroutine[Any, Any, _T]) -> Future[_T]:
         """Run a coroutine until its first wait, and the rest of it in later turns.
 
         An `OperationError` fails the returned future. Any other exception is raised: to the caller
         if the coroutine has not waited yet, and otherwise in a turn, where it stops the broker.
         """
-        if not hasattr(coroutine, "__await__"):
-            return cast(Any, _Runner(self, coroutine).start())  # type: ignore[no-any-return]
-        runner = Runner(cast(Any, coroutine), self.call_soon)
+        runner = Runner(coroutine, self.call_soon)
         runner.step()
         return runner.future
 
@@ -299,27 +286,6 @@ class Timer:
 
 
 @final
-class Job:
-    def __init__(self, scheduler: Scheduler, work: Callable[[], Any]) -> None:
-        self._scheduler = scheduler
-        self._work = work
-        self.finished = Future()
-        self.result: Any = None
-        self.error: Exception | None = None
-
-    def run(self) -> None:
-        try:
-            self.result = self._work()
-        except Exception as error:
-            self.error = error
-
-    def finish(self) -> None:
-        self._scheduler.jobs_running -= 1
-        self._scheduler.read_clock()
-        self.finished.resolve()
-
-
-@final
 class _ThreadJob:
     """Carries the outcome of blocking work from its thread to the loop."""
 
@@ -343,27 +309,3 @@ class _ThreadJob:
             self.future.set_result(self._value)
         else:
             self.future.fail(self._error)
-
-
-@final
-class _Runner:
-    def __init__(self, scheduler: Scheduler, procedure: Procedure) -> None:
-        self._scheduler = scheduler
-        self._procedure = procedure
-        self._ended = Future()
-
-    def start(self) -> Future:
-        self._step()
-        return self._ended
-
-    def _step(self) -> None:
-        for awaited in self._procedure:
-            if awaited is not None and awaited.done:
-                continue
-            resume = PhaseTask(self._scheduler, WORK, self._step)
-            if awaited is None:
-                resume.schedule()
-            else:
-                awaited.then(resume.schedule)
-            return
-        self._ended.resolve()

@@ -44,7 +44,7 @@ def test_a_permission_that_is_withdrawn_during_the_wait_refuses_the_request(node
     begin_slow_removal(node, kind)
     client.feed(method_frame(1, KINDS[kind][0]))
 
-    node.broker.users.set_permission(PermissionRecord(0, "guest", "/", "^$", ".*", ".*"))
+    node.broker.put_definition(PermissionRecord(0, "guest", "/", "^$", ".*", ".*"))
     node.host.settle()
 
     (close,) = client.answers()

@@ -3,7 +3,8 @@
 import pytest
 
 from leveret.broker.session.client import Client
-from leveret.broker.session.session import DeliverySink, Session
+from leveret.broker.session.session import Session
+from leveret.broker.session.subscription import DeliverySink
 from leveret.embedding import BrokerControl, QueueState
 from tests.management.client import Api, escaped
 from tests.server.plugins.lines import Lines

@@ -16,8 +16,7 @@ from leveret.broker.queue.local.parking_queue import parked_bytes, parked_bytes_
 from leveret.broker.queue.options import DROP_HEAD
 from leveret.broker.queue.parking import PARKED_QUEUE
 from leveret.broker.queue.queue import Queue
-from leveret.broker.session.session import Session
-from leveret.broker.session.subscription import Subscription
+from leveret.broker.session.subscription import BaseSession, Subscription
 from leveret.message.table import split_table
 
 Severity = Literal["error", "warning", "info"]
@@ -136,7 +135,7 @@ class Finding(Struct):
     sentence: str
 
 
-def diagnose(queue: Queue, is_progressing: Callable[[Queue | Session], bool]) -> list[Finding]:
+def diagnose(queue: Queue, is_progressing: Callable[[Queue | BaseSession], bool]) -> list[Finding]:
     """Return what is wrong with a queue, the gravest finding first.
 
     `is_progressing` says whether a queue or a session has lately finished a message.
@@ -247,7 +246,7 @@ def _consumer_findings(queue: Queue, is_progressing: bool) -> Iterator[Finding]:
 
 
 def _unacked_findings(
-    queue: Queue, is_progressing: Callable[[Queue | Session], bool]
+    queue: Queue, is_progressing: Callable[[Queue | BaseSession], bool]
 ) -> Iterator[Finding]:
     """Report consumers and gets that hold messages without ever reaching a prefetch limit.
 

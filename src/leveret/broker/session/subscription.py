@@ -101,7 +101,7 @@ class BaseSession(ClientSession):
         self._awaiting_budget = client.vhost.broker.unacked_budget_waitlist
         self._resuming: Future | None = None
 
-    def set_prefetch(self, count: i64, *, for_live_consumers: bool = False) -> None:
+    def set_prefetch(self, count: i64, for_live_consumers: bool = False) -> None:
         """Set the prefetch of future consumers, and optionally of the current ones too."""
         self.prefetch = count
         if for_live_consumers:

@@ -25,7 +25,7 @@ from leveret.broker.session.subscription import (
 )
 from leveret.message.headers import REJECTED
 from leveret.message.message import HAS_DUE_TIME, Message
-from leveret.runtime.future import Future, NotYetError, next_turn
+from leveret.runtime.future import Future, next_turn
 from leveret.storage.entry import QueueEntry
 
 _IN_DOUBT: Final = "a queue has changed its leader; the commit may or may not have happened"
@@ -104,27 +104,23 @@ class Transaction:
 
     async def commit(self) -> Future:
         """Start the commit. Return a future that is done when all of it is durable."""
-        while not self._needs_other_nodes():
+        peers = self.session.client.vhost.broker.peers
+        while peers is None or not self._needs_other_nodes():
             blocker = self._find_blocker()
             if blocker is None:
-                return self.commit_locally()
+                return self._start_local_commit()
             await blocker.wait()
-        peers = self.session.client.vhost.broker.peers
-        assert peers is not None
         self.applying = Future()
         peers.commit(self, self.applying)
         return self.applying
 
-    async def wait_until_ready(self) -> None:
-        """Wait until `commit_locally` can run without waiting."""
+    async def commit_locally(self) -> None:
+        """Commit the part that concerns this node's queues, and wait until it is durable."""
         while (blocker := self._find_blocker()) is not None:
             await blocker.wait()
+        await self._start_local_commit()
 
-    def commit_locally(self) -> Future:
-        """Commit the part for this node's queues. Call this straight after `wait_until_ready`."""
-        blocker = self._find_blocker()
-        if blocker is not None:
-            raise NotYetError(blocker)
+    def _start_local_commit(self) -> Future:
         self._require_same_leaders()
         self.require_room()
         committed = Future()

@@ -31,7 +31,7 @@ def _qos(channel: ChannelContext, prefetch_size: int, count: int, is_global: boo
     else:
         # Celery raises its prefetch this way for each ETA task that it holds, unless the broker
         # is named RabbitMQ.
-        channel.session.set_prefetch(count, channel.peer.product == "py-amqp")
+        channel.session.set_prefetch(count, for_live_consumers=channel.peer.product == "py-amqp")
     return Reply(methods.BASIC_QOS_OK.frame(channel.number))
 
 

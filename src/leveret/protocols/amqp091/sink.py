@@ -8,8 +8,7 @@ from librt.strings import BytesWriter, write_i64_be, write_u32_be
 from mypy_extensions import i64, u8, u32
 
 from leveret.broker.errors import RefusalError
-from leveret.broker.session.session import DeliverySink
-from leveret.broker.session.subscription import Subscription
+from leveret.broker.session.subscription import DeliverySink, Subscription
 from leveret.message.message import Message
 from leveret.protocols.amqp091.content import body_frames
 from leveret.protocols.amqp091.frames import (

@@ -112,7 +112,7 @@ async def _declare_queue(
                 arguments=arguments,
             )
         channel.last_queue_name = queue.name
-        counts = await queue_operations.count_queue(client, queue) if name or passive else (0, 0)
+        counts = await queue_operations.count_queue(queue) if name or passive else (0, 0)
     return _reply(channel, no_wait, queue.committed, methods.QUEUE_DECLARE_OK, queue.name, *counts)
 
 

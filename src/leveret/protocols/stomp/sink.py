@@ -6,8 +6,7 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from leveret.broker.errors import RefusalError
-from leveret.broker.session.session import DeliverySink
-from leveret.broker.session.subscription import Subscription
+from leveret.broker.session.subscription import DeliverySink, Subscription
 from leveret.message.message import Message
 from leveret.protocols.common.connection import BaseConnection
 from leveret.protocols.stomp.codec.destinations import destination_of

@@ -13,8 +13,15 @@ from leveret.broker.faults import call_guarded
 from leveret.broker.inspection.bodies import BodyChunks
 from leveret.broker.session import exchange_operations, queue_operations
 from leveret.broker.session.client import Client
-from leveret.broker.session.session import DeliverySink, Session
-from leveret.broker.session.subscription import ACK, REJECT, REQUEUE, REQUEUE_ON_CLOSE, Subscription
+from leveret.broker.session.session import Session
+from leveret.broker.session.subscription import (
+    ACK,
+    REJECT,
+    REQUEUE,
+    REQUEUE_ON_CLOSE,
+    DeliverySink,
+    Subscription,
+)
 from leveret.management.json_codec import require_short
 from leveret.message.message import BodyFile, Message, make_address
 from leveret.message.table import encode_table
@@ -217,7 +224,7 @@ class Channel:
 
     async def _subscribe(self, queue: str, prefetch: int, inbox: _Inbox) -> Subscription:
         self._require_open()
-        self._session.set_prefetch(prefetch, False)
+        self._session.set_prefetch(prefetch)
         subscription = await self._session.subscribe(queue)
         self._sink.open[subscription] = inbox  # No delivery can come before this line runs.
         return subscription

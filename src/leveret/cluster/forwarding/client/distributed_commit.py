@@ -11,8 +11,7 @@ from mypy_extensions import i64
 
 from leveret.broker.errors import RefusalError, ReplyCode, precondition_failed
 from leveret.broker.session.subscription import ACK, REQUEUE_ON_CLOSE
-from leveret.broker.session.transaction import Transaction
-from leveret.broker.session.unacked import Settlement
+from leveret.broker.session.transaction import Settlement, Transaction
 from leveret.cluster.forwarding import frames
 from leveret.cluster.forwarding.client.peer_client import PeerClient
 from leveret.cluster.forwarding.client.queue_proxy import QueueProxy
@@ -80,13 +79,13 @@ class DistributedCommit:
         # The local publishes are committed without the settlements, which must come last.
         settlements, transaction.settlements = transaction.settlements, []
         try:
-            await self._commit_locally()
+            await transaction.commit_locally()
         finally:
             if is_atomic:
                 self._release_remote_settlements()
             else:
                 transaction.settlements = settlements
-        await self._commit_locally()
+        await transaction.commit_locally()
         try:
             await self._commit_remotely(publishes=False, settlements=True)
         finally:
@@ -157,10 +156,6 @@ class DistributedCommit:
                     ReplyCode.INTERNAL_ERROR,
                     "a queue has changed its leader; the commit is partial",
                 )
-
-    async def _commit_locally(self) -> None:
-        transaction = self._transaction
-        await (await transaction.session.client.retry(transaction.commit_locally))
 
     def _release_remote_settlements(self) -> None:
         """Give the consumers back the prefetch credit of what their queues' owners have settled."""

@@ -16,8 +16,7 @@ from leveret.broker.queue.backend import QueueBackend, Removed
 from leveret.broker.queue.consumers import Consumer
 from leveret.broker.queue.publishing import TARGET_DOWN, PublishOptions, PublishOutcome
 from leveret.broker.queue.queue import Queue
-from leveret.broker.session.session import Session
-from leveret.broker.session.subscription import Subscription
+from leveret.broker.session.subscription import BaseSession, Subscription
 from leveret.cluster.forwarding import frames
 from leveret.cluster.forwarding.client.address import QueueAddress, Route
 from leveret.cluster.forwarding.client.credit import ClientLimits
@@ -58,7 +57,7 @@ class QueueProxy(QueueBackend):
         self._publishes = Publishes(self.address)
         self._failover: Failover | None = None  # Set if the queue is replicated.
         self._consumers: dict[PeerConsumer, None] = {}
-        self._getters: dict[Session, PeerConsumer] = {}  # Those that serve a session's `get`s.
+        self._getters: dict[BaseSession, PeerConsumer] = {}  # Those that serve a session's `get`s.
 
     # Where the queue is
 
@@ -272,7 +271,7 @@ class QueueProxy(QueueBackend):
         self.mark_changed()
         return work
 
-    def _new_consumer(self, peer: PeerClient, session: Session) -> PeerConsumer:
+    def _new_consumer(self, peer: PeerClient, session: BaseSession) -> PeerConsumer:
         consumer = PeerConsumer(
             peer,
             self.address,

@@ -16,8 +16,7 @@ from mypy_extensions import i64
 
 from leveret.broker.errors import RefusalError, ReplyCode, not_found
 from leveret.broker.queue.options import DROP_HEAD
-from leveret.broker.session.session import Session
-from leveret.broker.session.subscription import REQUEUE_ON_CLOSE, Subscription
+from leveret.broker.session.subscription import REQUEUE_ON_CLOSE, BaseSession, Subscription
 from leveret.cluster.forwarding import frames
 from leveret.cluster.forwarding.client.address import QueueAddress
 from leveret.cluster.forwarding.client.credit import ClientLimits
@@ -43,7 +42,7 @@ class PeerConsumer(DeliveryReceiver):
         self,
         peer: PeerClient,
         address: QueueAddress,
-        session: Session,
+        session: BaseSession,
         limits: ClientLimits,
         bodies: BodyFiles,
         on_leader_lost: Callable[[], None],

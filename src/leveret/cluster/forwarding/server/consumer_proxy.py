@@ -13,8 +13,8 @@ from leveret.broker.counts import Counts
 from leveret.broker.errors import RefusalError, not_found
 from leveret.broker.queue.queue import Queue
 from leveret.broker.session.client import Client
-from leveret.broker.session.session import DeliverySink, Session
-from leveret.broker.session.subscription import ACK, Subscription
+from leveret.broker.session.session import Session
+from leveret.broker.session.subscription import ACK, DeliverySink, Subscription
 from leveret.cluster.forwarding import frames
 from leveret.cluster.forwarding.frame_writer import FrameWriter, credit_cost
 from leveret.message.message import Message
@@ -100,7 +100,7 @@ class ConsumerProxy:
         self._sink.credit_bytes += credit_bytes
         self._sink.is_open = True
         if prefetch != self.session.prefetch:
-            self.session.set_prefetch(prefetch, True)
+            self.session.set_prefetch(prefetch, for_live_consumers=True)
         self._client.set_writable(self._sink.credit_bytes > 0)
 
     def settle(self, first_tag: i64, count: i64, outcome: i64) -> None:

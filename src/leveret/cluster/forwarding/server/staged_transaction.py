@@ -61,9 +61,8 @@ class StagedTransaction:
         try:
             if self._refusal is not None:
                 raise self._refusal
-            transaction = self._transaction
-            if transaction is not None:
-                await (await transaction.session.client.retry(transaction.commit_locally))
+            if self._transaction is not None:
+                await self._transaction.commit_locally()
         finally:
             self._close()
 
