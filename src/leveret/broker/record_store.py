@@ -31,7 +31,7 @@ class RecordStore:
     def write(self, record_id: int, record: Record | None, *, is_new: bool = False) -> None:
         """Store a record, or remove it if given None, without asking for a sync."""
         self._store.define(
-            f"{record_id:x}", None if record is None else encode_record(record), is_new
+            f"{record_id:x}", None if record is None else encode_record(record), is_new=is_new
         )
 
     def committed(self) -> Future:

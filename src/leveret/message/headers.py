@@ -1,4 +1,4 @@
-"""The headers that the broker reads or writes: CC, BCC and a dead letter's `x-death`.
+"""The headers that the broker reads or writes: CC, BCC and a letter letter's `x-death`.
 
 Values stay encoded. In one of variable size, the content follows a type letter and a 4-byte length.
 """
@@ -65,10 +65,10 @@ def mark_as_republished(message: Message) -> None:
 
 
 def last_death(message: Message) -> tuple[str | None, bytes]:
-    """Return the queue that last dead-lettered a message, if any, and its address there."""
+    """Return the queue that last dead_letter-lettered a message, if any, and its address there."""
     for death in _deaths(Properties(message.properties).headers())[:1]:
         queue, exchange = death.get("queue", b""), death.get("exchange", b"")
-        keys = _strings_of_array(death.get("routing-keys", b""))
+        keys = _strings_in(death.get("routing-keys", b""))
         if queue.startswith(b"S"):
             fits = (
                 exchange.startswith(b"S")
@@ -83,9 +83,7 @@ def last_death(message: Message) -> tuple[str | None, bytes]:
 def cc_routing_keys(message: Message) -> list[str]:
     """Return the routing keys in CC and BCC, each once."""
     visible = Properties(message.properties).headers().get("CC", b"")
-    return list(
-        dict.fromkeys(_strings_of_array(visible) + _strings_of_array(message.hidden_headers))
-    )
+    return list(dict.fromkeys(_strings_in(visible) + _strings_in(message.hidden_headers)))
 
 
 def make_dead_letter(
@@ -103,7 +101,7 @@ def make_dead_letter(
         "queue": queue,
         "time": Timestamp(now_ms // 1000),
         "exchange": message.exchange(),
-        "routing-keys": [message.routing_key(), *_strings_of_array(headers.get("CC", b""))],
+        "routing-keys": [message.routing_key(), *_strings_in(headers.get("CC", b""))],
     }
     expiration = properties.text(EXPIRATION)
     if expiration is not None:
@@ -124,20 +122,20 @@ def make_dead_letter(
         headers.pop("CC", None)
     properties.set_headers(headers)
     address = make_address(exchange, message.routing_key() if key is None else key)
-    dead = message.copy_with(address, properties.encode())
-    dead.hidden_headers = _encode_hidden(_bcc_array(message) if key is None else b"", ignored)
-    dead.scan()
-    return dead
+    letter = message.copy_with(address, properties.encode())
+    letter.hidden_headers = _encode_hidden(_bcc_array(message) if key is None else b"", ignored)
+    letter.scan()
+    return letter
 
 
-def queues_in_cycle(dead: Message) -> list[str]:
-    """Return the queues that have dead-lettered a message since it was published or rejected.
+def queues_in_cycle(letter: Message) -> list[str]:
+    """Return the queues that have dead_letter-lettered a message since it was published or rejected.
 
     To enter one of them again would be a loop in which no client takes part.
     """
     queues: list[str] = []
-    deaths = _deaths(Properties(dead.properties).headers())
-    for death in deaths[: max(len(deaths) - _ignored_deaths(dead), 0)]:
+    deaths = _deaths(Properties(letter.properties).headers())
+    for death in deaths[: max(len(deaths) - _ignored_deaths(letter), 0)]:
         if death.get("reason") == encode_value(REJECTED):
             break
         queues.append(to_text(death.get("queue", b"")[5:]))
@@ -193,6 +191,6 @@ def _record_death(deaths: list[Fields], newest: Fields) -> bytes:
     return join_array([b"F" + long_string(join_table(death)) for death in [newest, *deaths]])
 
 
-def _strings_of_array(value: bytes) -> list[str]:
+def _strings_in(value: bytes) -> list[str]:
     items = split_array(value) if value.startswith(b"A") else []
     return [to_text(item[5:]) for item in items if item.startswith(b"S")]

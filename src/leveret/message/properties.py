@@ -5,14 +5,7 @@ from typing import Final, final
 from librt.strings import BytesWriter, read_u16_be, read_u32_be, write_u32_be
 from mypy_extensions import i64, u8, u32
 
-from leveret.message.table import (
-    Fields,
-    MalformedError,
-    join_table,
-    split_table,
-    to_bytes,
-    to_text,
-)
+from leveret.message.table import Fields, MalformedError, join_table, split_table, to_bytes, to_text
 
 # Each property's number, which is its order on the wire. All are short strings, but for the
 # headers, the delivery mode, the priority and the timestamp.

@@ -24,7 +24,6 @@ from leveret.storage.catalog.rows import (
     STATE_KEY,
     SegmentRow,
     StateRow,
-    SubqueueRow,
     encode,
     segment_row_key,
     subqueue_row_key,
@@ -155,14 +154,7 @@ class Checkpointer:
         self._resources.writer.freeze()
         subqueue.dirty = False
         queue_id, key = subqueue.backlog.id, subqueue.key
-        row = SubqueueRow(
-            queue_id=queue_id,
-            subqueue=key,
-            index=subqueue.backlog.index,
-            next_position=subqueue.next_position,
-            delivered_until=subqueue.delivered_until,
-            durable_bytes=subqueue.durable_bytes,
-        )
+        row = subqueue.row()
         changes[subqueue_row_key(queue_id, key)] = None if subqueue.dropped else encode(row)
         for first in subqueue.removed_segments:
             changes[segment_row_key(queue_id, key, first)] = None

@@ -55,6 +55,13 @@ def opened(disk: Disk, name: str, *, create: bool = False) -> AbstractContextMan
     return closing(disk.open(name, create=create))
 
 
+def take_lock(descriptor: int) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise StorageError("it is locked by another Leveret process") from None
+
+
 def flush_to_media(descriptor: int) -> None:
     if sys.platform == "darwin":  # On macOS, fsync stops at the drive's cache.
         fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
@@ -105,18 +112,12 @@ class LocalDisk:
         path.mkdir(0o700, parents=True, exist_ok=True)
         self._lock = os.open(path / LOCK, os.O_RDWR | os.O_CREAT, 0o600)
         try:
-            self._take_lock()
+            take_lock(self._lock)
             if not (path / CATALOG).exists():
                 self._prepare(created)
         except BaseException:
             self.close()
             raise
-
-    def _take_lock(self) -> None:
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise StorageError("it is locked by another Leveret process") from None
 
     def _prepare(self, created: list[Path]) -> None:
         if self.path.stat().st_uid == os.geteuid():

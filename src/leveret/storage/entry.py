@@ -137,7 +137,3 @@ def index_of(entries: list[QueueEntry], position: i64, low: i64) -> i64:
         else:
             high = middle
     return low
-
-
-def position_of(entry: QueueEntry) -> int:
-    return entry.position

@@ -6,13 +6,7 @@ the id of its file.
 
 from typing import Final
 
-from librt.strings import (
-    BytesWriter,
-    read_i64_be,
-    read_u32_be,
-    write_i64_be,
-    write_u32_be,
-)
+from librt.strings import BytesWriter, read_i64_be, read_u32_be, write_i64_be, write_u32_be
 from mypy_extensions import i64, u8, u32
 
 from leveret.message.message import Message

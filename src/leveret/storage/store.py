@@ -122,7 +122,7 @@ class Store:
                 self.writer.sync_body(file)
         return self.scheduler.spawn(self.next_checkpoint())
 
-    def define(self, key: str, value: bytes | None, is_new: bool = False) -> None:
+    def define(self, key: str, value: bytes | None, *, is_new: bool = False) -> None:
         """Set a definition, or remove it if `value` is None, in order with all other changes."""
         self.writer.define(key, value)
         self.checkpointer.definitions.add(key, value, is_new=is_new)

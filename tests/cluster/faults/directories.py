@@ -35,7 +35,7 @@ def replicas_in(node):
         ):
             records = map(decode_record, store.recover().values())
             return {
-                record.id: _summary(host, folder, store.backlog(record.backlog_id, True))
+                record.id: _summary(host, folder, store.backlog(record.backlog_id, durable=True))
                 for record in records
                 if isinstance(record, ReplicaRecord)
             }

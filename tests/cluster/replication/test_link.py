@@ -43,7 +43,7 @@ class FanOut:
     def publish(self, *messages):
         for message in messages:
             for replica in self.led.values():
-                replica.backlog.subqueue(0).push(message, NEVER, True, 0)
+                replica.backlog.subqueue(0).push(message, NEVER, durable=True, deliveries=0)
 
     def large(self):
         writer, message = self.leader.store.bodies.create(SIZE), inline(0)

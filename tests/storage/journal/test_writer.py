@@ -21,7 +21,7 @@ def store():
 def taken(store):
     subqueue = store.backlog(1, durable=True).subqueue(0)
     message = Message(make_address("", ""), b"\0\0", b"body")
-    entries = [subqueue.push(message, NEVER, True, 0) for _ in range(3)]
+    entries = [subqueue.push(message, NEVER, durable=True, deliveries=0) for _ in range(3)]
     for entry in entries:
         subqueue.take_out_of_order(entry)
     return entries

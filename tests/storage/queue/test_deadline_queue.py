@@ -18,12 +18,14 @@ takes = st.tuples(one_of(0, 1, 3, 2000, DAY_MS), one_of(1, 3, 100))
 
 
 def open_deadline_queue(node):
-    return DeadlineQueue(node.broker.store.backlog(1, False).subqueue(DELAY_SUBQUEUE))
+    return DeadlineQueue(node.broker.store.backlog(1, durable=False).subqueue(DELAY_SUBQUEUE))
 
 
 def push(queue, deadline_ms, properties=b"\0\0"):
     message = Message(make_address("", ""), properties, b"")
-    return deadline_ms, queue.subqueue.push(message, deadline_ms, False, 0).position
+    return deadline_ms, queue.subqueue.push(
+        message, deadline_ms, durable=False, deliveries=0
+    ).position
 
 
 def take(node, queue, count_max, bytes_max=1 << 30):

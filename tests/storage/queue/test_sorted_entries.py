@@ -15,11 +15,13 @@ from tests.support.manual import ManualNode
 @pytest.fixture
 def subqueue():
     with closing(ManualNode(StorageLimits(reserve_bytes=16))) as node:
-        yield node.broker.store.backlog(1, False).subqueue(0)
+        yield node.broker.store.backlog(1, durable=False).subqueue(0)
 
 
 def push(subqueue, deadline_ms=NEVER):
-    return subqueue.push(Message(make_address("", ""), b"\0\0", b""), deadline_ms, False, 0)
+    return subqueue.push(
+        Message(make_address("", ""), b"\0\0", b""), deadline_ms, durable=False, deliveries=0
+    )
 
 
 def take(subqueue):

@@ -10,12 +10,7 @@ from leveret.message.message import BodyFile, Message, make_address
 from leveret.storage.bodies import BodyReader
 from leveret.storage.entry import QueueEntry
 from leveret.storage.errors import DamageError
-from leveret.storage.segments.blocks import (
-    LABEL_BYTES,
-    BlockWriter,
-    RecordCursor,
-    read_label,
-)
+from leveret.storage.segments.blocks import LABEL_BYTES, BlockWriter, RecordCursor, read_label
 from tests.support.manual import ManualNode
 from tests.support.strategies import flipped, seeded, short_texts
 
@@ -47,7 +42,7 @@ def node():
 
 
 def write_blocks(node, records, block_bytes):
-    subqueue = node.broker.store.backlog(1, False).subqueue(0)
+    subqueue = node.broker.store.backlog(1, durable=False).subqueue(0)
     writer = BlockWriter(FILE_ID, OFFSET, block_bytes, 1, 0)
     for record in records:
         body = record["body"]

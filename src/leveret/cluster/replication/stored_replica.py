@@ -32,7 +32,7 @@ class StoredReplica:
         self._scheduler = broker.scheduler
         self.record = record
         self.id = record.id
-        self.backlog = broker.store.backlog(record.backlog_id, True)
+        self.backlog = broker.store.backlog(record.backlog_id, durable=True)
         self.on_retired: Callable[[], None] = do_nothing
         self._deferred_chunks: list[Operations] = []
         self._syncs: deque[tuple[Future, Callable[[], None]]] = deque()  # Reported in order.

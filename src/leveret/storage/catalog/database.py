@@ -133,9 +133,8 @@ class Catalog:
         )
         database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
         count, total = self._digest_without(list(changes))
-        for placeholders, keys in _batches(
-            [key for key, value in changes.items() if value is None]
-        ):
+        deleted = [key for key, value in changes.items() if value is None]
+        for placeholders, keys in _batches(deleted):
             database.execute(f"DELETE FROM catalog WHERE key IN ({placeholders})", keys)
         rows = [
             (key, value, row_checksum(key, value))

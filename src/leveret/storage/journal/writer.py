@@ -9,14 +9,7 @@ from leveret.message.message import BodyFile, Message
 from leveret.runtime.scheduler import Scheduler
 from leveret.storage.entry import SubqueueBase
 from leveret.storage.journal.journal import Journal
-from leveret.storage.journal.operations import (
-    DEFINE,
-    DROP,
-    MESSAGE,
-    SETTLE,
-    UNDEFINE,
-    Operation,
-)
+from leveret.storage.journal.operations import DEFINE, DROP, MESSAGE, SETTLE, UNDEFINE, Operation
 from leveret.storage.layout import BODIES, file_name
 from leveret.storage.message_codec import write_head, write_sized
 

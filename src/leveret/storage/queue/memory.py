@@ -1,6 +1,7 @@
 """One budget for the messages that all subqueues hold in memory."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Final, final
 
 from mypy_extensions import i64
@@ -89,8 +90,4 @@ class MemoryBudget:
             subqueue.is_in_budget = subqueue.memory_bytes > 0
         self._largest_last = [subqueue for subqueue in self._subqueues if subqueue.is_in_budget]
         self._subqueues = dict.fromkeys(self._largest_last)
-        self._largest_last.sort(key=_memory_bytes_of)
-
-
-def _memory_bytes_of(subqueue: SubqueueBase) -> int:
-    return subqueue.memory_bytes
+        self._largest_last.sort(key=attrgetter("memory_bytes"))

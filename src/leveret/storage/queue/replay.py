@@ -138,4 +138,6 @@ class Replay:
         elif operation.position >= subqueue.next_position:
             assert cursor.message is not None
             subqueue.next_position = operation.position
-            subqueue.push(cursor.message, operation.deadline_ms, True, operation.deliveries)
+            subqueue.push(
+                cursor.message, operation.deadline_ms, durable=True, deliveries=operation.deliveries
+            )

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import Final, final
 
 from mypy_extensions import i64
@@ -32,7 +33,7 @@ async def find_soonest(subqueue: Subqueue, count: int, soonest: list[QueueEntry]
     for start in range(0, len(entries), _ENTRIES_PER_TURN):
         search.add_entries(entries[start : start + _ENTRIES_PER_TURN])
         await next_turn()
-    for segment in sorted(subqueue.segments(), key=_deadline_of):
+    for segment in sorted(subqueue.segments(), key=attrgetter("deadline_ms")):
         if segment.paged_out and segment.deadline_ms < search.cut_off_ms():
             reader = subqueue.open_segment_list().reader
             await reader.read_whole(segment, partial(search.add_records, segment))
@@ -160,10 +161,6 @@ class _SoonestSearch:
         soonest.extend([entry for entry in found if entry.position not in self._seen_in_memory])
         soonest.sort()
         del soonest[self._count :]
-
-
-def _deadline_of(segment: Segment) -> int:
-    return segment.deadline_ms
 
 
 def _take_matching_records(

@@ -1,17 +1,11 @@
 """Finds a subqueue's messages by position, without reading from disk."""
 
+from operator import attrgetter
+
 from mypy_extensions import i64
 
 from leveret.runtime.scheduler import NEVER
-from leveret.storage.entry import (
-    READY,
-    SETTLED,
-    TAKEN,
-    QueueEntry,
-    SubqueueBase,
-    index_of,
-    position_of,
-)
+from leveret.storage.entry import READY, SETTLED, TAKEN, QueueEntry, SubqueueBase, index_of
 from leveret.storage.queue.subqueue import Subqueue
 from leveret.storage.segments.segment import PAGED_OUT
 
@@ -63,7 +57,7 @@ def preview_first(subqueue: Subqueue, count: i64) -> list[QueueEntry]:
                 preview_entry(subqueue, segment.first + slot, segment.mean_size(), NEVER)
             )
             slot = segment.find(PAGED_OUT, slot + 1, segment.span)
-    return sorted(previews, key=position_of)[:count]
+    return sorted(previews, key=attrgetter("position"))[:count]
 
 
 def preview_entry(subqueue: SubqueueBase, position: i64, size: i64, deadline_ms: i64) -> QueueEntry:

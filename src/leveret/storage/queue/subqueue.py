@@ -12,6 +12,7 @@ from typing import final
 from mypy_extensions import i16, i32, i64
 
 from leveret.message.message import BodyFile, Message
+from leveret.storage.catalog.rows import SubqueueRow
 from leveret.storage.entry import READY, SETTLED, TAKEN, QueueEntry, index_of
 from leveret.storage.queue.deadline_heaps import ExpirySearch
 from leveret.storage.queue.paging import PagedSubqueue
@@ -194,6 +195,17 @@ class Subqueue(PagedSubqueue):
         if not self.dirty and self.backlog.durable:
             self.dirty = True
             self.backlog.resources.dirty_subqueues.append(self)
+
+    def row(self) -> SubqueueRow:
+        """Return the subqueue's row for the catalog."""
+        return SubqueueRow(
+            queue_id=self.backlog.id,
+            subqueue=self.key,
+            index=self.backlog.index,
+            next_position=self.next_position,
+            delivered_until=self.delivered_until,
+            durable_bytes=self.durable_bytes,
+        )
 
     def log_settled(self, first: i64, end: i64) -> None:
         """Log that the positions from `first` up to `end` are gone."""

@@ -1,13 +1,12 @@
 """The data directory as a check sees it: locked, and only ever read."""
 
 import errno
-import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from leveret.storage.disk import File, LocalFile
+from leveret.storage.disk import File, LocalFile, take_lock
 from leveret.storage.errors import StorageError
 from leveret.storage.layout import CATALOG, FOLDERS, LOCK, file_name, numbered
 
@@ -72,10 +71,7 @@ def locked(path: Path, *, for_writing: bool) -> Iterator[Directory]:
         return
     lock = os.open(path / LOCK, os.O_RDWR | os.O_CREAT if for_writing else os.O_RDONLY, 0o600)
     try:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise StorageError("it is locked by another Leveret process") from None
+        take_lock(lock)
         yield Directory(path)
     finally:
         os.close(lock)

@@ -51,15 +51,13 @@ def commit(directory: Directory, files: set[str], report: str) -> None:
             _sync(staging / name)
         else:
             (staging / name).unlink()
-    old_files = _new_folder(path / DAMAGED)
+    archive = _new_folder(path / DAMAGED)
     for name in (CATALOG, CATALOG_JOURNAL):
-        directory.copy(name, old_files / name)
-    (old_files / REPORT).write_text(report, encoding="utf-8")
+        directory.copy(name, archive / name)
+    (archive / REPORT).write_text(report, encoding="utf-8")
     note = staging / "note"
-    note.write_text(_NOTE_HEADING + "\n".join([old_files.name, *sorted(directory.names() - files)]))
-    _sync(
-        note, *old_files.iterdir(), old_files, old_files.parent, *_folders(staging), staging, path
-    )
+    note.write_text(_NOTE_HEADING + "\n".join([archive.name, *sorted(directory.names() - files)]))
+    _sync(note, *archive.iterdir(), archive, archive.parent, *_folders(staging), staging, path)
     _remove_rollback_journal(path)
     note.replace(path / CATALOG)
     _sync(path)
@@ -69,22 +67,22 @@ def finish(directory: Directory) -> Path:
     """Carry out step 4, as the note says. Return the folder to which the old files went."""
     path, staging = directory.path, directory.path / STAGING
     folder_name, *obsolete = (path / CATALOG).read_text().removeprefix(_NOTE_HEADING).splitlines()
-    old_files = path / DAMAGED / folder_name
+    archive = path / DAMAGED / folder_name
     if not (staging / CATALOG).exists():
         raise StorageError(f"a repair was interrupted, and {STAGING}/ has since been removed")
-    for folder in (*_folders(path), *_folders(old_files)):
+    for folder in (*_folders(path), *_folders(archive)):
         folder.mkdir(0o700, parents=True, exist_ok=True)
-    _sync(old_files, path)
+    _sync(archive, path)
     for name in obsolete:
         if (path / name).exists():
-            _move(path / name, old_files / name)
+            _move(path / name, archive / name)
     for name in Directory(staging).names():
         _move(staging / name, path / name)
-    _sync(*_folders(old_files), *_folders(path))
+    _sync(*_folders(archive), *_folders(path))
     (staging / CATALOG).replace(path / CATALOG)
     _sync(path)
     discard_staging(directory)
-    return old_files
+    return archive
 
 
 def _remove_rollback_journal(path: Path) -> None:

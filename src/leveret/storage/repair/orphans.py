@@ -159,10 +159,10 @@ class OrphanSegments:
             return
         # The whole backlog becomes a recovered queue.
         if not self._definitions.has_owner(queue_id):
-            backlog = self._store.backlog(queue_id, True)
+            backlog = self._store.backlog(queue_id, durable=True)
         else:
             if evidence.has_exact_bytes and not any(orphan.is_damaged for orphan in orphans):
-                subqueue = self._store.backlog(queue_id, True).subqueue(key)
+                subqueue = self._store.backlog(queue_id, durable=True).subqueue(key)
                 if self._return_to_subqueue(subqueue, [complete, compacted, []], evidence):
                     return
             backlog = self._recovered_backlog(queue_id)
@@ -243,7 +243,7 @@ class OrphanSegments:
     def _recovered_backlog(self, queue_id: int | None) -> Backlog:
         if queue_id not in self._recovered_backlogs:
             backlog = self._recovered_backlogs[queue_id] = self._store.backlog(
-                self._store.new_id(), True
+                self._store.new_id(), durable=True
             )
             owner = "whose labels are lost too"
             if queue_id is not None:

@@ -4,11 +4,12 @@ A check and a repair make the same survey. They differ in the workspace's disk, 
 new segments, and in whether the result is then installed.
 """
 
+from msgspec.structs import replace
+
 from leveret.storage.catalog.database import Changes
 from leveret.storage.catalog.rows import (
     STATE_KEY,
     StateRow,
-    SubqueueRow,
     decode_state,
     encode,
     segment_row_key,
@@ -152,16 +153,8 @@ class Survey:
         if messages < subqueue.ready:
             self._with_losses.add(queue_id)
         if messages or not is_recovered:
-            self.rows[subqueue_row_key(queue_id, key)] = encode(
-                SubqueueRow(
-                    queue_id=queue_id,
-                    subqueue=key,
-                    index=subqueue.backlog.index,
-                    next_position=subqueue.next_position,
-                    delivered_until=subqueue.delivered_until,
-                    durable_bytes=durable_bytes,
-                )
-            )
+            kept = replace(subqueue.row(), subqueue=key, durable_bytes=durable_bytes)
+            self.rows[subqueue_row_key(queue_id, key)] = encode(kept)
         return messages
 
     def _start_new_journal(self) -> None:

@@ -151,7 +151,7 @@ def _enqueue(
         elif subqueue.key != WALL_CLOCK_SUBQUEUE and deadline_ms != NEVER:
             deadline_ms -= clock_ahead_ms
     subqueue.next_position = operation.position
-    subqueue.push(message, deadline_ms, True, operation.deliveries)
+    subqueue.push(message, deadline_ms, durable=True, deliveries=operation.deliveries)
 
 
 def _with_claims_shifted(record: Message, change_ms: int) -> Message:

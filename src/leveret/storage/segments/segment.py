@@ -4,8 +4,6 @@ A segment covers a range of a subqueue's positions. A slot is a position less th
 The file is only appended to, so settling a message changes its slot's flags and nothing on disk.
 """
 
-from __future__ import annotations
-
 from typing import Final, final
 
 from librt.vecs import append, vec
@@ -63,8 +61,7 @@ class Segment:
         # In the middle of a backlog all slots have the same flags, and need no array.
         self._flags = bytearray()
         self._uniform_flags: i64 = 0
-        # An extent is a run of blocks that is read as one. Each packs its first slot and its
-        # offset.
+        # An extent is a run of blocks that is read as one. Each packs its first slot and offset.
         self._extents = vec[i64]()
         self._deliveries = vec[i32]()  # By slot, where the record's own count is out of date.
         self._records: i64 = 0

@@ -122,9 +122,7 @@ class Member:
         """Check that only its leader has changed a replica, and return what it holds."""
         now = replica.index, contents_of(replica.backlog, self.disk)
         require(
-            now == self._possible_states[replica.id][-1],
-            "a replica has changed by itself",
-            self,
+            now == self._possible_states[replica.id][-1], "a replica has changed by itself", self
         )
         check_memory(replica.backlog)
         return now[1]

@@ -105,7 +105,7 @@ def test_a_subqueue_is_not_dropped_before_its_last_settle_is_committed():
     backlog = scenario.convert().backlog
     scenario.lead()
     subqueue = backlog.subqueue(FIRST_PARKING_SUBQUEUE)
-    subqueue.push(MESSAGE, NEVER, True, 0)
+    subqueue.push(MESSAGE, NEVER, durable=True, deliveries=0)
     scenario.wait(10)
     subqueue.purge()
     assert not backlog.can_drop(subqueue)
@@ -173,12 +173,12 @@ def test_a_chunk_counts_the_body_files_that_go_with_it():
 @pytest.mark.parametrize("seed", range(4))
 def test_scattered_positions_are_reconciled_across_pages(seed):
     random, store = Random(seed), Scenario().start().node.store
-    leader, follower = store.backlog(1, True), store.backlog(2, True)
+    leader, follower = store.backlog(1, durable=True), store.backlog(2, durable=True)
     live, start = set(), random.choice([0, EPOCH_GAP - 5000])
     for backlog in (leader, follower):
         backlog.raise_position_floor(start)
         for _ in range(20_000):
-            backlog.subqueue(0).push(MESSAGE, NEVER, True, 0)
+            backlog.subqueue(0).push(MESSAGE, NEVER, durable=True, deliveries=0)
         backlog.subqueue(0).write_to_segments(random.randrange(8 << 20))
     position = start
     while position < start + 20_000:
