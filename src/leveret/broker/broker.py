@@ -1,5 +1,6 @@
 """One broker: everything that its clients share."""
 
+from collections.abc import Callable
 from random import Random
 from typing import final
 
@@ -37,7 +38,7 @@ from leveret.broker.records import (
 from leveret.broker.routing.exchange import BUILT_IN_EXCHANGE_TYPES
 from leveret.broker.session.client import Client
 from leveret.broker.session.connections import Connections
-from leveret.broker.session.peers import Peers
+from leveret.broker.session.transaction import Transaction
 from leveret.broker.stored_clock import StoredClock
 from leveret.message.table import to_bytes
 from leveret.runtime.future import Future, wait_all
@@ -64,7 +65,6 @@ class Broker(BrokerContext):
         self.replica_records: dict[int, list[ReplicaRecord]] = {}  # By the id of their queue.
         self.exchange_types.update(BUILT_IN_EXCHANGE_TYPES)
         self._clock = StoredClock(scheduler, self.record_store)
-        self.peers: Peers | None = None
         self.dispatcher = Dispatcher(scheduler, store.memory, self.unacked_budget)
         self.unacked_budget_waitlist = Waitlist()
         self.connections = Connections(scheduler, self.churn)
@@ -90,7 +90,8 @@ class Broker(BrokerContext):
             make_vhost=self._make_vhost,
             close_clients=self.connections.close_vhost,
         )
-        # A node of a cluster replaces the registry before `start`.
+        # A node of a cluster replaces these two before `start`.
+        self.coordinate_commit: Callable[[Transaction], Future] = self._commit_locally
         self.registry: DefinitionRegistry = LocalRegistry(
             self.vhosts, self.admin_records, self.record_store
         )
@@ -136,8 +137,13 @@ class Broker(BrokerContext):
         for client in self.clients:
             client.call_protocol(client.on_alarm)
 
+    def _commit_locally(self, transaction: Transaction) -> Future:
+        return self.scheduler.spawn(transaction.commit_locally())
+
     def _make_vhost(self, record: VhostRecord) -> VirtualHost:
-        return VirtualHost(record, self, self.registry)
+        return VirtualHost(
+            record, self, self.registry, self.dispatcher, self.unacked_budget_waitlist
+        )
 
     def _on_permissions_changed(self, user: User, vhost_name: str) -> None:
         vhost = self.vhosts.get(vhost_name)

@@ -138,7 +138,7 @@ class QueueRecord(msgspec.Struct, frozen=True, tag="queue"):
     name: str
     auto_delete: bool
     arguments: bytes
-    home: str = ""  # The node that holds its messages. Empty for this one.
+    owner_node: str = msgspec.field(default="", name="home")  # Empty for this node.
 
 
 class ExchangeRecord(msgspec.Struct, frozen=True, tag="exchange"):
@@ -152,7 +152,8 @@ class ExchangeRecord(msgspec.Struct, frozen=True, tag="exchange"):
     internal: bool
     arguments: bytes
     durable: bool = True  # A cluster has records of transient exchanges too.
-    home: str = ""  # The node that holds a delayed exchange's messages. Empty for this one.
+    # The node that holds a delayed exchange's messages. Empty for this node.
+    owner_node: str = msgspec.field(default="", name="home")
 
 
 class BindingRecord(msgspec.Struct, frozen=True, tag="binding"):

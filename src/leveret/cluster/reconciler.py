@@ -192,7 +192,9 @@ class Reconciler:
             return True
         entry = exchange and entries.get(keys.exchange_key(queue.vhost.name, exchange.name))
         record = cast(ExchangeRecord, decode_record(entry.value)) if entry else None
-        return record is not None and record.id == queue.id and record.home != queue.owner_node
+        return (
+            record is not None and record.id == queue.id and record.owner_node != queue.owner_node
+        )
 
     async def _upload(self) -> None:
         """Make etcd's definitions those of this node. This can be run again after a crash."""

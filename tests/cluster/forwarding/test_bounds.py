@@ -34,9 +34,9 @@ class Remote:
         restore_queue(
             self.client_node.vhost, QueueRecord(1, "/", "q", False, b"", "owner"), durable=False
         )
-        self.forwarding = self.client_node.broker.peers
+        self.forwarding = self.client_node.broker.registry.placement
         ends = (
-            partial(owner.broker.peers.connect, "client_node"),
+            partial(owner.broker.registry.placement.connect, "client_node"),
             partial(self.forwarding.connect, "owner"),
         )
         self.deliveries, _ = link(owner.host, *ends)
@@ -95,7 +95,7 @@ def test_the_inboxes_of_all_clients_that_do_not_read_share_one_limit():
 
 def test_what_many_queues_have_held_is_sent_to_their_leader_a_little_at_a_time():
     owner, client_node = two_nodes(prepare=Forwarding)
-    forwarding, outcome, queues = client_node.broker.peers, PublishOutcome(), []
+    forwarding, outcome, queues = client_node.broker.registry.placement, PublishOutcome(), []
     messages = [Message(make_address("", ""), bytes(2), bytes(size)) for size in (1, MIB)]
     for number in range(1, 21):
         record = QueueRecord(number, "/", str(number), False, b"")
@@ -105,7 +105,10 @@ def test_what_many_queues_have_held_is_sent_to_their_leader_a_little_at_a_time()
         for queue in client_node.vhost.queues.values():
             queue.publish(message, PublishOptions(), outcome)
 
-    ends = partial(forwarding.connect, "owner"), partial(owner.broker.peers.connect, "client_node")
+    ends = (
+        partial(forwarding.connect, "owner"),
+        partial(owner.broker.registry.placement.connect, "client_node"),
+    )
     publishes, _ = link(owner.host, *ends)
 
     owner.host.run_until(lambda: all(queue.ready() == 2 for queue in queues), "the messages")
@@ -117,12 +120,12 @@ def test_a_healthy_queue_does_not_lift_the_pause_that_another_has_set():
     for number, node in enumerate(("lagging", "healthy"), 1):
         record = QueueRecord(number, "/", node, False, b"")
         restore_queue(owner.vhost, record, durable=False)
-        restore_queue(client_node.vhost, replace(record, home=node), durable=False)
+        restore_queue(client_node.vhost, replace(record, owner_node=node), durable=False)
     pipes = {
         node: link(
             owner.host,
-            partial(client_node.broker.peers.connect, node),
-            partial(owner.broker.peers.connect, f"to {node}"),
+            partial(client_node.broker.registry.placement.connect, node),
+            partial(owner.broker.registry.placement.connect, f"to {node}"),
         )[0]
         for node in ("lagging", "healthy")
     }
@@ -144,7 +147,10 @@ def test_a_healthy_queue_does_not_lift_the_pause_that_another_has_set():
 def test_a_move_that_was_held_for_a_leader_pushes_no_message_out():
     node, _ = two_nodes(prepare=Forwarding)
     record = QueueRecord(1, "/", "q", False, encode_table({"x-max-length": 1}))
-    queue, forwarding = restore_queue(node.vhost, record, durable=False), node.broker.peers
+    queue, forwarding = (
+        restore_queue(node.vhost, record, durable=False),
+        node.broker.registry.placement,
+    )
     backlog = queue.backlog
     backlog.index = 1  # As a replica that has stored something.
     queue.publish(
@@ -191,7 +197,8 @@ def test_each_copy_of_a_staged_fan_out_counts_toward_the_limit():
     limits = BrokerLimits(transaction_operations_max=3)
     node, _ = two_nodes(prepare=Forwarding, broker_limits=limits)
     staging = StagedTransaction(
-        node.broker.peers.served, lambda _: Client(node.vhost, node.broker.users.local_operator)
+        node.broker.registry.placement.served,
+        lambda _: Client(node.vhost, node.broker.users.local_operator),
     )
     message = Message(make_address("", ""), bytes(2), b"")
     for number in range(1, 5):

@@ -68,8 +68,8 @@ class Pair:
         restore_queue(self.client_node.vhost, record("owner"))
         self.deliveries, self.requests = link(
             self.owner.host,
-            partial(self.owner.broker.peers.connect, "client_node"),
-            partial(self.client_node.broker.peers.connect, "owner"),
+            partial(self.owner.broker.registry.placement.connect, "client_node"),
+            partial(self.client_node.broker.registry.placement.connect, "owner"),
         )
 
     def fill(self, numbers, size=1):

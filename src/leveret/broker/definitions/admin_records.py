@@ -128,7 +128,7 @@ class AdminRecords:
             case VhostRecord():
                 self._put_vhost(record)
             case PolicyRecord():
-                return self._vhosts[record.vhost].policies.add_or_replace(record).join(committed)
+                return self._vhosts[record.vhost].policies.put(record).join(committed)
             case ParameterRecord():
                 self._parameters.put(record)
             case _:

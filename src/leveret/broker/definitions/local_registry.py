@@ -1,12 +1,13 @@
 """The registry of a single node."""
 
+from typing import final
+
 from msgspec.structs import replace
-from mypy_extensions import mypyc_attr
 
 from leveret.broker.binding import Binding
 from leveret.broker.definitions.admin_records import AdminRecords
 from leveret.broker.definitions.declarations import QueueDeclaration
-from leveret.broker.definitions.registry import DefinitionRegistry
+from leveret.broker.definitions.registry import DefinitionRegistry, QueuePlacement
 from leveret.broker.definitions.vhost import VirtualHost, vhost_of
 from leveret.broker.errors import not_found
 from leveret.broker.queue.local.local_queue import local_queue
@@ -18,13 +19,14 @@ from leveret.broker.routing.exchange import Exchange, binding_record
 from leveret.runtime.future import Future
 
 
-@mypyc_attr(allow_interpreted_subclasses=True)
+@final
 class LocalRegistry(DefinitionRegistry):
     """Applies every change before the call returns, and keeps every queue on this node."""
 
     def __init__(
         self, vhosts: dict[str, VirtualHost], admin_records: AdminRecords, record_store: RecordStore
     ) -> None:
+        super().__init__(QueuePlacement())
         self._vhosts = vhosts
         self._admin_records = admin_records
         self._record_store = record_store
@@ -101,15 +103,3 @@ class LocalRegistry(DefinitionRegistry):
 
     def unbind(self, binding: Binding) -> Future:
         return self._vhosts[binding.source.vhost_name].removals.unbind(binding)
-
-    def allows_remote_queues(self) -> bool:
-        return False
-
-    def on_queue_started(self, queue: Queue) -> None:
-        pass
-
-    def on_queue_configured(self, queue: Queue) -> None:
-        pass
-
-    def on_queue_dropped(self, queue: Queue) -> None:
-        pass

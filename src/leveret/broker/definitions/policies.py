@@ -56,10 +56,7 @@ class Policies:
             if policy_matches(policy, exchange):
                 self.apply_to_exchange(exchange)
 
-    def put(self, record: PolicyRecord) -> Any:  # SHIM
-        return self._context.put_definition(record)  # type: ignore[attr-defined]
-
-    def add_or_replace(self, record: PolicyRecord) -> Future:
+    def put(self, record: PolicyRecord) -> Future:
         policy = Policy(record)
         if (record.operator, record.name) in self.by_name:
             self._unindex(self.by_name[record.operator, record.name])

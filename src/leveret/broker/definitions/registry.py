@@ -16,16 +16,14 @@ from leveret.broker.routing.exchange import Exchange
 from leveret.runtime.future import Future
 
 
-@mypyc_attr(allow_interpreted_subclasses=True)
 class QueuePlacement:
     """Connects each queue to the node that holds its messages.
 
-    This class is the placement of a single node, where there is nothing to connect.
+    On a single node there is nothing to connect. In a cluster, `Forwarding` overrides the hooks.
     """
 
-    def allows_remote_queues(self) -> bool:
-        """Return whether a queue may be placed on another node, or replicated to one."""
-        return False
+    def __init__(self, *, may_be_remote: bool = False) -> None:
+        self.may_be_remote = may_be_remote
 
     def on_queue_started(self, queue: Queue) -> None:
         """Let other nodes reach a queue of this node, or give one of theirs a remote backend."""
@@ -44,6 +42,13 @@ class DefinitionRegistry(ABC):
     A returned future is done when the change is durable and every node has applied it. It fails if
     the change is refused after all, or if the nodes cannot agree.
     """
+
+    def __init__(self, placement: QueuePlacement) -> None:
+        self.placement = placement
+
+    def allows_remote_queues(self) -> bool:
+        """Return whether a queue may be placed on another node, or replicated to one."""
+        return self.placement.may_be_remote
 
     @abstractmethod
     def in_effect(self, change: Future | None) -> Future:
@@ -111,24 +116,3 @@ class DefinitionRegistry(ABC):
 
     @abstractmethod
     def unbind(self, binding: Binding) -> Future: ...
-
-    # Placement
-
-    @abstractmethod
-    def allows_remote_queues(self) -> bool:
-        """Return whether a queue may be placed on another node, or replicated to one."""
-
-    def can_always_park(self) -> bool:
-        """Return whether a dead letter can be parked at any time, with no other node's help."""
-        return not self.allows_remote_queues()
-
-    @abstractmethod
-    def on_queue_started(self, queue: Queue) -> None:
-        """Let other nodes reach a queue of this node, or connect one of theirs to its owner."""
-
-    @abstractmethod
-    def on_queue_configured(self, queue: Queue) -> None:
-        """Review the replicas of a queue that is new, or whose policies have changed."""
-
-    @abstractmethod
-    def on_queue_dropped(self, queue: Queue) -> None: ...

@@ -129,8 +129,11 @@ class Removals:
             # The broker itself declares the parking queue, and cannot wait for its name.
             may_wait = destination.name != PARKED_QUEUE
             if may_wait and isinstance(destination, Queue) and destination.has_messages_to_move():
-                must_finish = destination.stored or self._registry.can_always_park()
-                await self._drain(destination, stop_if_stuck=not must_finish)
+                # Parking can take long only if it needs another node.
+                may_get_stuck = self._registry.allows_remote_queues()
+                await self._drain(
+                    destination, stop_if_stuck=may_get_stuck and not destination.stored
+                )
             bindings = list(destination.inbound_bindings)
             if isinstance(destination, Exchange):
                 bindings.extend(destination.bindings.values())

@@ -49,7 +49,7 @@ def restore_exchange(vhost: VirtualHost, record: ExchangeRecord) -> Exchange:
     except RefusalError as refusal:
         matcher = _unavailable_matcher(vhost, record.name, refusal)
     exchange = Exchange(record, matcher)
-    vhost.add_exchange(exchange, record.home)
+    vhost.add_exchange(exchange, record.owner_node)
     return exchange
 
 

@@ -1,13 +1,12 @@
 """A virtual host: its queues, exchanges and bindings."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Final, cast, final
+from typing import Final, cast, final
 
 from mypy_extensions import i64
 
 from leveret.broker.arguments import Arguments
 from leveret.broker.binding import Binding, BindingSource, Destination
+from leveret.broker.context import BrokerContext
 from leveret.broker.counts import Counts
 from leveret.broker.definitions.declarations import (
     QueueDeclaration,
@@ -20,6 +19,8 @@ from leveret.broker.definitions.removals import Removals
 from leveret.broker.discards import Discards
 from leveret.broker.errors import RefusalError, ReplyCode, describe, no_such, precondition_failed
 from leveret.broker.queue.backoff import require_ordered_bounds
+from leveret.broker.queue.consumers import Waitlist
+from leveret.broker.queue.dispatcher import Dispatcher
 from leveret.broker.queue.features.expiry_exemption import restore_exemption
 from leveret.broker.queue.features.registry import known_arguments, parse_options
 from leveret.broker.queue.lifecycle import QueueEvent
@@ -39,9 +40,6 @@ from leveret.broker.routing.router import Router
 from leveret.message.message import Message
 from leveret.runtime.future import Future
 
-if TYPE_CHECKING:
-    from leveret.broker.broker import Broker
-
 BUILT_IN_EXCHANGES: Final = {
     "": "direct",
     "amq.direct": "direct",
@@ -60,11 +58,17 @@ class VirtualHost(VhostView):
     future is the one that the client's answer waits for. `add_*` apply a change on this node.
     """
 
-    def __init__(self, record: VhostRecord, context: Broker, registry: DefinitionRegistry) -> None:
-        super().__init__(record.name, context, context.dispatcher, Discards(context.discards))
+    def __init__(
+        self,
+        record: VhostRecord,
+        context: BrokerContext,
+        registry: DefinitionRegistry,
+        dispatcher: Dispatcher,
+        unacked_budget_waitlist: Waitlist,
+    ) -> None:
+        super().__init__(record.name, context, dispatcher, Discards(context.discards))
         self.record = record
-        self.broker = context
-        self.unacked_budget_waitlist = context.unacked_budget_waitlist
+        self.unacked_budget_waitlist = unacked_budget_waitlist  # Shared by the whole node.
         self.registry = registry
         self.deletion: Future | None = None  # Set when its deletion begins.
         self.closed_session_counts = Counts()
@@ -96,7 +100,6 @@ class VirtualHost(VhostView):
         return queue
 
     def find_target(self, name: str) -> Queue | None:
-        """Look up a queue, a reply queue, or the queue of a delayed exchange."""
         return self._destinations.find_target(name)
 
     def get_or_create_queue(self, declaration: QueueDeclaration) -> Future[Queue]:
@@ -108,10 +111,6 @@ class VirtualHost(VhostView):
         return self.context.scheduler.spawn(self._declare_queue(declaration))
 
     def parking_queue(self) -> Queue | None:
-        """Return the parking queue, and declare it if need be.
-
-        Return None while a cluster is agreeing on that, and once the vhost is being deleted.
-        """
         if self.deletion is not None:
             return None
         earlier = self._parking_declare
@@ -256,7 +255,7 @@ class VirtualHost(VhostView):
             exclusive_owner=exclusive_owner,
             auto_delete=record.auto_delete,
             arguments=record.arguments,
-            owner_node=record.home,
+            owner_node=record.owner_node,
         )
         restore_exemption(queue)
         self.queues[queue.name] = queue
@@ -305,8 +304,7 @@ class VirtualHost(VhostView):
     def _start(self, queue: Queue) -> None:
         """Put a queue in service, once it has its policies."""
         queue.transition(QueueEvent.START)
-        if self.broker.peers is not None:  # SHIM for self.registry.on_queue_started(queue)
-            self.broker.peers.adopt(queue)
+        self.registry.placement.on_queue_started(queue)
         if queue.is_local():
             make_local_queue(queue, queue.backlog).start()
 
@@ -316,7 +314,7 @@ class VirtualHost(VhostView):
         return self.deletion is not None
 
     def can_always_park(self) -> bool:
-        return self.registry.can_always_park()
+        return not self.registry.allows_remote_queues()
 
     def route(self, exchange_name: str, message: Message) -> list[Queue] | None:
         exchange = self.exchanges.get(exchange_name)
@@ -340,12 +338,10 @@ class VirtualHost(VhostView):
         self.registry.expire_queue(queue)
 
     def on_queue_configured(self, queue: Queue) -> None:
-        if self.broker.peers is not None:  # SHIM for self.registry.on_queue_configured(queue)
-            self.broker.peers.on_options_changed(queue)
+        self.registry.placement.on_queue_configured(queue)
 
     def on_queue_dropped(self, queue: Queue) -> None:
-        if self.broker.peers is not None:  # SHIM for self.registry.on_queue_dropped(queue)
-            self.broker.peers.forget(queue)
+        self.registry.placement.on_queue_dropped(queue)
 
 
 def vhost_of(queue: Queue) -> VirtualHost:

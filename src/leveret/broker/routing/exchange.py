@@ -77,7 +77,7 @@ class Exchange(BindingSource):
             internal=self.internal,
             arguments=self.arguments,
             durable=self.stored,
-            home="" if delay_queue is None else delay_queue.owner_node,
+            owner_node="" if delay_queue is None else delay_queue.owner_node,
         )
 
     def require_equivalent(self, redeclared: Exchange) -> None:

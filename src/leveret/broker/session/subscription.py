@@ -98,7 +98,7 @@ class BaseSession(ClientSession):
         self.remote_consumers: dict[RemoteConsumer, None] = {}
         self._remote_consumers_closed: Future | None = None
         self._awaiting_acks = Waitlist()
-        self._awaiting_budget = client.vhost.broker.unacked_budget_waitlist
+        self._awaiting_budget = client.vhost.unacked_budget_waitlist
         self._resuming: Future | None = None
 
     def set_prefetch(self, count: i64, for_live_consumers: bool = False) -> None:

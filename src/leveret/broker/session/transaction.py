@@ -5,6 +5,9 @@ batch, whatever the number of queues. A large commit takes several turns, and ho
 for that long.
 """
 
+from __future__ import annotations
+
+from collections.abc import Callable
 from functools import partial
 from typing import Final, final
 
@@ -102,16 +105,18 @@ class Transaction:
         """Return the numbers of publishes and of settlements."""
         return len(self.publishes), len(self.settlements)
 
-    async def commit(self) -> Future:
-        """Start the commit. Return a future that is done when all of it is durable."""
-        peers = self.session.client.vhost.broker.peers
-        while peers is None or not self._needs_other_nodes():
+    async def commit(self, coordinate: Callable[[Transaction], Future]) -> Future:
+        """Start the commit. Return a future that is done when all of it is durable.
+
+        A transaction that involves other nodes is passed to `coordinate`.
+        """
+        while not self._needs_other_nodes():
             blocker = self._find_blocker()
             if blocker is None:
                 return self._start_local_commit()
             await blocker.wait()
         self.applying = Future()
-        peers.commit(self, self.applying)
+        self.applying.follow(coordinate(self))
         return self.applying
 
     async def commit_locally(self) -> None:
@@ -159,6 +164,8 @@ class Transaction:
         return queue.backlog.fetch([settlement.entry for settlement in paged_out])
 
     def _needs_other_nodes(self) -> bool:
+        if not self.session.client.vhost.registry.allows_remote_queues():
+            return False  # This spares a single node the search.
         if any(
             settlement.subscription.remote_consumer is not None for settlement in self.settlements
         ):

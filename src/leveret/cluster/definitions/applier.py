@@ -141,7 +141,7 @@ class Applier:
     ) -> None:
         current = vhost.exchanges.get(record.name)
         if current is not None and current.id == record.id:
-            if not _move_delay_queue(vhost, current, record.home):
+            if not _move_delay_queue(vhost, current, record.owner_node):
                 return
         elif await self._free_name(vhost, "exchange", record.name):
             restore_exchange(vhost, record).committed = committed

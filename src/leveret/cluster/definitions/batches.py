@@ -84,7 +84,7 @@ class Batcher:
         self._waiting: deque[tuple[Proposal, bool, asyncio.Future[TxnResult]]] = deque()
         self._senders = 0
 
-    def submit(self, proposal: Proposal, may_share: bool) -> asyncio.Future[TxnResult]:  # SHIM
+    def submit(self, proposal: Proposal, *, may_share: bool) -> asyncio.Future[TxnResult]:
         """Queue a proposal. If it may share a transaction, another's compare may fail it."""
         result: asyncio.Future[TxnResult] = asyncio.get_running_loop().create_future()
         self._waiting.append((proposal, may_share, result))

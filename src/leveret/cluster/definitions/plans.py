@@ -177,7 +177,7 @@ class Plans:
             current.require_equivalent(exchange)
             return None
         owner_node = self._members.local_name if exchange.type == DELAYED_EXCHANGE_TYPE else ""
-        record = replace(exchange.to_record(), home=owner_node)
+        record = replace(exchange.to_record(), owner_node=owner_node)
         key = keys.key_of(record)
         compares = [self._vhost_alive(vhost), Unchanged(key, 0)]
         return Proposal(compares, [*filter(None, [group]), Put(key, encode_record(record))])
@@ -220,7 +220,7 @@ class Plans:
         entry = self._mirror.entries.get(key)
         if entry is None or decode_record(entry.value) != record:
             return None
-        moved = encode_record(replace(record, home=owner_node))
+        moved = encode_record(replace(record, owner_node=owner_node))
         return Proposal([self._unchanged(key)], [Put(key, moved)])
 
     def bind(self, vhost: VirtualHost, binding: Binding) -> Proposal | None:

@@ -62,13 +62,15 @@ class QueueCreations:
         """Try to create a queue. See `DefinitionRegistry.create_queue`."""
         vhost, owner_node = vhost_named(self._vhosts, record.vhost), self._members.local_name
         if declaration.is_server_named and not declaration.is_stored():
-            self._transient_queues.create(vhost, replace(record, home=owner_node), declaration)
+            self._transient_queues.create(
+                vhost, replace(record, owner_node=owner_node), declaration
+            )
             return Future(True)
         attempt = self._attempts.get((record.vhost, record.name))
         if attempt is None:
             if declaration.exclusive_owner is None:
                 owner_node = self._placement.choose_node(vhost, record)
-            attempt = self._start(vhost, replace(record, home=owner_node), declaration)
+            attempt = self._start(vhost, replace(record, owner_node=owner_node), declaration)
         return attempt.finished
 
     def _start(
@@ -76,16 +78,16 @@ class QueueCreations:
     ) -> _Attempt:
         # In a full virtual host, only a queue that ignores the limit gets this far.
         is_limited = vhost.record.queues_max >= 0 and not is_at_queue_limit(vhost)
-        self._placement.pending_declares[record.home] += 1
+        self._placement.pending_declares[record.owner_node] += 1
         finished = self._proposer.start(
             self._run(vhost, record, declaration, is_limited=is_limited)
         )
-        attempt = self._attempts[record.vhost, record.name] = _Attempt(record.home, finished)
+        attempt = self._attempts[record.vhost, record.name] = _Attempt(record.owner_node, finished)
         finished.then(partial(self._on_finished, record))
         return attempt
 
     def _on_finished(self, record: QueueRecord) -> None:
-        self._placement.pending_declares[record.home] -= 1
+        self._placement.pending_declares[record.owner_node] -= 1
         del self._attempts[record.vhost, record.name]
 
     async def _run(
@@ -104,13 +106,13 @@ class QueueCreations:
             plan = partial(self._plans.declare_queue, vhost, record, group, is_limited=is_limited)
             async with in_order:
                 await self._proposer.propose(plan)
-        elif record.home == self._members.local_name:
+        elif record.owner_node == self._members.local_name:
             async with in_order:
                 if not is_limited or not is_at_queue_limit(vhost):
                     await self._transient_queues.claim_and_create(vhost, record, declaration)
         else:
             with contextlib.suppress(PeerDownError):  # The next attempt chooses another node.
-                await self._members.call(record.home, "queue.declare", record, type(None))
+                await self._members.call(record.owner_node, "queue.declare", record, type(None))
         await self._barrier.wait()
 
     async def _on_peer_request(self, peer: Peer, record: QueueRecord) -> None:

@@ -44,10 +44,10 @@ class ClusterRegistry(DefinitionRegistry):
     def __init__(
         self, broker: Broker, members: Members, forwarding: Forwarding, wait: Wait
     ) -> None:
+        super().__init__(placement=forwarding)
         self.broker = broker
         self.members = members
         self.wait = wait
-        self._forwarding = forwarding
         self.queues_by_id = forwarding.all_queues
         self.groups: dict[int, ReplicaGroup] = {}  # For each replicated queue, by its id.
         # Until this node has caught up with etcd, its definitions may be stale.
@@ -144,9 +144,6 @@ class ClusterRegistry(DefinitionRegistry):
         else:
             self.delete_unused_queue(queue)
 
-    def settled(self) -> Future:  # SHIM
-        return self.barrier.request()
-
     # Exchanges and bindings
 
     def create_exchange(self, exchange: Exchange) -> Future:
@@ -203,20 +200,6 @@ class ClusterRegistry(DefinitionRegistry):
         await self.barrier.wait()
         if change.exists and source.auto_delete:  # A node may have seen it unused just before.
             await self.proposer.propose(partial(self.plans.touch_exchange, source))
-
-    # Placement
-
-    def allows_remote_queues(self) -> bool:
-        return True
-
-    def on_queue_started(self, queue: Queue) -> None:
-        self._forwarding.adopt(queue)
-
-    def on_queue_configured(self, queue: Queue) -> None:
-        self._forwarding.on_options_changed(queue)
-
-    def on_queue_dropped(self, queue: Queue) -> None:
-        self._forwarding.forget(queue)
 
     def _vhost(self, name: str) -> VirtualHost:
         return vhost_named(self.broker.vhosts, name)

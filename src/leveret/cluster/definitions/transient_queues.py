@@ -163,7 +163,7 @@ class TransientQueues:
         if vhost is None or vhost.deletion is not None:
             return None
         if announcement.is_reply_queue:
-            return vhost.add_reply_queue(record.id, record.name, record.home)
+            return vhost.add_reply_queue(record.id, record.name, record.owner_node)
         namesake = vhost.queues.get(record.name)
         if namesake is not None:
             if not self._replaces(record, namesake):

@@ -9,9 +9,9 @@ from functools import partial
 from typing import Final, final
 
 from leveret.broker.broker import Broker
+from leveret.broker.definitions.registry import QueuePlacement
 from leveret.broker.queue.local.local_queue import LocalQueue
 from leveret.broker.queue.queue import Queue
-from leveret.broker.session.peers import Peers
 from leveret.broker.session.subscription import Subscription
 from leveret.broker.session.transaction import Transaction
 from leveret.cluster.forwarding import frames
@@ -37,10 +37,11 @@ def _ignore(queue: Queue) -> None:
 
 
 @final
-class Forwarding(Peers):
+class Forwarding(QueuePlacement):
     """Forwarding on one node. Make it before the broker starts, so that it sees every queue."""
 
     def __init__(self, broker: Broker) -> None:
+        super().__init__(may_be_remote=True)
         self.broker = broker
         self.limits = ClientLimits()
         self.served = ServedQueues()
@@ -53,7 +54,8 @@ class Forwarding(Peers):
         self._delivered_positions = DeliveredPositions(broker.scheduler)
         self._links: dict[str, ForwardingLink] = {}
         self._routes: dict[str, Route] = {}
-        broker.peers = self
+        broker.registry.placement = self
+        broker.coordinate_commit = self._coordinate_commit
 
     # Links
 
@@ -84,7 +86,7 @@ class Forwarding(Peers):
 
     # Calls from the broker
 
-    def adopt(self, queue: Queue) -> None:
+    def on_queue_started(self, queue: Queue) -> None:
         self._count_queue(queue.owner_node, 1)
         self.all_queues[queue.id] = queue
         if queue.id in self.broker.replica_records:  # Only replication may say who leads it.
@@ -94,10 +96,10 @@ class Forwarding(Peers):
         else:
             self._make_remote(queue)
 
-    def on_options_changed(self, queue: Queue) -> None:
+    def on_queue_configured(self, queue: Queue) -> None:
         self.on_options(queue)
 
-    def forget(self, queue: Queue) -> None:
+    def on_queue_dropped(self, queue: Queue) -> None:
         self._count_queue(queue.owner_node, -1)
         del self.all_queues[queue.id]
         self.replicated_ids.discard(queue.id)
@@ -105,8 +107,8 @@ class Forwarding(Peers):
         if isinstance(queue.backend, QueueProxy):
             queue.backend.stop_following()
 
-    def commit(self, transaction: Transaction, ended: Future) -> None:
-        ended.follow(self.broker.scheduler.spawn(DistributedCommit(transaction).run()))
+    def _coordinate_commit(self, transaction: Transaction) -> Future:
+        return self.broker.scheduler.spawn(DistributedCommit(transaction).run())
 
     # Changes of leader
 

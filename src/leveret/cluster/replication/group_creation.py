@@ -63,7 +63,7 @@ class GroupCreation:
         Return the write of its first group, for the transaction that declares it.
         """
         if isinstance(declared, QueueRecord):
-            kind, owner, definition = "queue", declared.home, policy_for(vhost, declared)
+            kind, owner, definition = "queue", declared.owner_node, policy_for(vhost, declared)
             policy = parse_replication_policy(declared.name, declared.arguments, definition)
         else:
             kind, owner = "exchange", self._members.local_name

@@ -59,7 +59,7 @@ class GroupStore:
         with contextlib.suppress(MetadataError, RefusalError):
             # Another proposal in the same batch can make this one fail, so it is tried again.
             while proposer.unchanged(key) == unchanged:
-                outcome = await proposer.batcher.submit(proposal, True)
+                outcome = await proposer.batcher.submit(proposal, may_share=True)
                 await self._members.wait_applied(outcome.revision)
         self._broker.scheduler.read_clock()
         on_ended()

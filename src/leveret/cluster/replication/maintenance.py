@@ -210,7 +210,7 @@ class Maintenance:
             raise precondition_failed(
                 f"{queue.description()} has no node that can do that now"
             ) from None
-        await registry.wait(registry.settled())
+        await registry.barrier.wait()
 
     async def _wait_until(self, condition: Callable[[], object]) -> None:
         """Poll a condition for up to one lease, and refuse if it stays false."""

@@ -110,7 +110,7 @@ def _select_transactions(channel: ChannelContext) -> Reply:
 async def _commit(channel: ChannelContext) -> Reply:
     transaction = _transaction(channel)
     channel.connection.work += transaction.operations
-    committed = await transaction.commit()
+    committed = await transaction.commit(channel.connection.broker.coordinate_commit)
     return Reply(methods.TX_COMMIT_OK.frame(channel.number), committed)
 
 

@@ -201,7 +201,7 @@ class FrameHandler:
         connection.work += transaction.operations
         # If the session ends from here on, it waits for the commit and undoes what has failed.
         self._session.transaction, open_transaction.is_committing = transaction, True
-        committed = await transaction.commit()
+        committed = await transaction.commit(self._connection.broker.coordinate_commit)
         await transaction.applying
         self._session.transaction = None
         self._transactions.remove(name)
