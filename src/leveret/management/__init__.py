@@ -1,5 +1,8 @@
-"""The HTTP API, the metrics and the web console.
+"""The HTTP API, the Prometheus metrics and the web console.
 
-`service` takes a request through `http` to its handler in `routes`, which is given a `Call` from
-`handling` and answers with `views`. The other folders are what some of the routes share.
+`service` parses a request with `http`, and passes it as a `handling.call.Call` to its handler in
+`routes`. Handlers build their answers with `views`. In a cluster, `cluster` forwards a request to
+another node, or merges the answers of all. The other folders are helpers of some routes.
+
+Handlers run on the broker's event loop, so they do long work in slices, with `pacing`.
 """

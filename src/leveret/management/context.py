@@ -23,6 +23,8 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class Listener:
+    """A port on which the server accepts connections."""
+
     protocol: str  # As RabbitMQ names it, such as amqp, amqp/ssl, https or http/web-mqtt.
     address: str
     port: int
@@ -36,6 +38,8 @@ class Listener:
 
 
 class PluginStatus(Struct):
+    """What a loaded plugin adds, and how often it has failed."""
+
     name: str
     package: str
     version: str
@@ -50,10 +54,10 @@ class PluginStatus(Struct):
 
 @dataclass(frozen=True)
 class Context:
-    """Handlers run on the broker's loop, and call it directly."""
+    """The broker, and the facts about its server that handlers need."""
 
     broker: Broker
-    wait: Callable[[Future[object]], Awaitable[None]]  # Raises if the broker fails first.
+    wait: Callable[[Future[object]], Awaitable[None]]  # Also raises if the broker fails.
     describe: Callable[[asyncio.BaseTransport], Endpoint | None]  # None if the peer has gone.
     listeners: list[Listener]  # Grows as the server starts.
     host_names: frozenset[str]  # By which the operator says that this server is reached.

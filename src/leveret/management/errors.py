@@ -1,4 +1,4 @@
-"""Refusals, with the statuses and bodies that RabbitMQ's API gives them."""
+"""Error responses, with the statuses and bodies that RabbitMQ's API gives them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -23,6 +23,8 @@ class Problem(Struct):
 
 
 class ApiError(OperationError):
+    """Ends a request with an error status and a JSON body."""
+
     def __init__(
         self, status: int, body: Struct | Raw, headers: dict[str, str] | None = None
     ) -> None:
@@ -32,18 +34,23 @@ class ApiError(OperationError):
         self.headers = headers or {}
 
     def because(self, code: str, **parameters: str | int) -> "ApiError":
+        """Add a stable code and its parameters, by which a client can translate the error."""
         assert isinstance(self.body, Problem)
         self.body.code, self.body.parameters = code, parameters
         return self
 
     def at(self, field: str) -> "ApiError":
+        """Name the field of the request that is wrong."""
         assert isinstance(self.body, Problem)
         self.body.field = field
         return self
 
 
 class ForwardError(ApiError):
-    """Raised by a handler, before it has changed anything, to have one of those nodes answer."""
+    """Asks for the request to be forwarded to the first of `nodes` that can answer it.
+
+    A handler raises this before it has changed anything. Outside a cluster it means 404.
+    """
 
     def __init__(self, nodes: Sequence[str]) -> None:
         super().__init__(404, missing().body)
@@ -75,6 +82,7 @@ def node_down(node: str) -> ApiError:
 
 
 def found(value: _T | None) -> _T:
+    """Return the value, or raise 404 if it is None."""
     if value is None:
         raise missing()
     return value

@@ -1,4 +1,4 @@
-"""Between JSON and what the broker keeps: field tables, and text that need not be UTF-8."""
+"""Converts between JSON and the broker's data: field tables, and text that need not be UTF-8."""
 
 import json
 from decimal import Decimal
@@ -8,16 +8,10 @@ import msgspec
 
 from leveret.broker.errors import precondition_failed
 from leveret.management.json_errors import invalid_value, not_json, syntax_error
-from leveret.message.table import (
-    Timestamp,
-    decode_table,
-    encode_table,
-    to_bytes,
-    to_text,
-)
+from leveret.message.table import Timestamp, decode_table, encode_table, to_bytes, to_text
 
 DEPTH_MAX = 32
-TABLE_BYTES_MAX = 127 << 10  # It must fit in a frame, as if it had come by AMQP.
+TABLE_BYTES_MAX = 127 << 10  # A table must fit in an AMQP frame.
 
 Table = dict[str, Any]
 
@@ -25,16 +19,17 @@ _T = TypeVar("_T")
 
 
 def to_json(value: object) -> bytes:
-    """Bytes of a name or a header that are not UTF-8 become U+FFFD."""
+    """Encode a value. Bytes of a name or a header that are not UTF-8 become U+FFFD."""
     try:
         return msgspec.json.encode(value)
     except UnicodeEncodeError:
         text = json.dumps(msgspec.to_builtins(value), ensure_ascii=False)
-        # Read back for the sake of NaN, which `json` writes although JSON has none.
+        # Encode again, because `json` writes NaN, which is not valid JSON.
         return msgspec.json.encode(json.loads(to_bytes(text).decode(errors="replace")))
 
 
 def from_json(text: bytes | bytearray | msgspec.Raw, shape: type[_T]) -> _T:
+    """Decode JSON as `shape`, or raise a refusal that names the field or the position at fault."""
     encoding = json.detect_encoding(bytes(memoryview(text)[:4]))  # PowerShell saves UTF-16.
     try:
         text = text if encoding == "utf-8" else str(text, encoding).encode()
@@ -60,6 +55,7 @@ def require_shallow(value: object, depth: int = 0) -> None:
 
 
 def require_short(what: str, text: str, field: str = "") -> str:
+    """Return the text, or refuse it if it does not fit in an AMQP short string."""
     if len(to_bytes(text)) > 255:
         refusal = precondition_failed(f"{what} may have 255 bytes")
         raise refusal.because("too_long", bytes_max=255).at(field)
@@ -67,7 +63,7 @@ def require_short(what: str, text: str, field: str = "") -> str:
 
 
 def to_table(fields: Table | tuple[()] | None, field: str = "arguments") -> bytes:
-    """Erlang writes an empty table as `[]`, and some tools as `null`."""
+    """Encode an AMQP field table. Erlang writes an empty one as `[]`, and some tools as `null`."""
     if not fields:
         return b""
     require_shallow(fields)

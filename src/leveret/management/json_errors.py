@@ -57,4 +57,6 @@ def _choices(shape: object, name: str) -> list[str]:
         if field.encode_name == name
         for kind in (field.type, *get_args(field.type))
     ]
-    return [str(each) for kind in kinds if get_origin(kind) is Literal for each in get_args(kind)]
+    return [
+        str(choice) for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)
+    ]

@@ -1,4 +1,4 @@
-"""Long work is done in slices, so that messaging goes on beside it."""
+"""Splits long work into slices, so that the event loop keeps serving messages meanwhile."""
 
 import asyncio
 import heapq
@@ -18,7 +18,10 @@ _T = TypeVar("_T")
 
 
 class Pacer:
-    """All requests share one, so a turn of the loop has one slice however many are at work."""
+    """Iterates and sorts, yielding to the event loop every two milliseconds.
+
+    All requests share one pacer, so a turn of the loop runs one slice however many are at work.
+    """
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
@@ -26,7 +29,10 @@ class Pacer:
         self._large_sorts = asyncio.Semaphore(_LARGE_SORTS_AT_ONCE)
 
     async def iterate(self, items: Iterable[_T]) -> AsyncIterator[_T]:
-        """`items` must not be a live view: the broker changes between slices."""
+        """Yield the items, pausing between slices.
+
+        Pass a copy of anything that the broker changes.
+        """
         slice_ends = perf_counter() + _SLICE_SECONDS
         for item in items:
             yield item
@@ -37,7 +43,7 @@ class Pacer:
                 slice_ends = perf_counter() + _SLICE_SECONDS
 
     def batches(self, items: Iterable[_T], size: int = _BATCH) -> AsyncIterator[list[_T]]:
-        """For work that takes about a microsecond an item."""
+        """Yield the items in lists. Use this for work that takes about a microsecond an item."""
         remaining = iter(items)
         return self.iterate(iter(lambda: list(islice(remaining, size)), []))
 
@@ -45,7 +51,7 @@ class Pacer:
         return sum([sum(map(measure, batch)) async for batch in self.batches(items)])
 
     async def sort(self, items: list[_T], key: Callable[[_T], Any]) -> list[_T]:
-        """Stable. Each key is taken once, since it may change meanwhile."""
+        """Sort stably. Each key is computed only once, since it may change during the sort."""
         if len(items) <= _SORT_RUN:
             return await self._sort(items, key)
         async with self._large_sorts:  # The keys take far more memory than the result.
@@ -60,20 +66,25 @@ class Pacer:
         reverse: bool,
         batch_size: int,
     ) -> list[_T]:
-        """The first `count` of what a stable sort, reversed or not, would give. Far cheaper."""
+        """Return the first `count` items of a stable sort, at far less cost than the whole sort."""
         kept: list[tuple[Any, int]] = []
-        bound = None  # What is beyond it cannot be among the first.
+        bound = None  # No item beyond this one can be among the first.
         order = range(len(items))[:: -1 if reverse else 1]  # Items tend to be in order already.
         async for batch in self.batches(order, batch_size):
             pairs = [(key(items[index]), index) for index in batch]
-            kept += pairs if bound is None else [p for p in pairs if (p < bound) != reverse]
+            kept += (
+                pairs if bound is None else [pair for pair in pairs if (pair < bound) != reverse]
+            )
             if len(kept) >= 2 * count:
                 kept = sorted(kept, reverse=reverse)[:count]
                 bound = kept[-1]
         return [items[index] for _, index in sorted(kept, reverse=reverse)[:count]]
 
     async def _sort(self, items: list[_T], key: Callable[[_T], Any]) -> list[_T]:
-        """It orders indexes, not pairs, which the cycle collector would have to walk."""
+        """Merge sorted runs of indexes.
+
+        Pairs of key and item would burden the garbage collector.
+        """
         keys = [key(item) async for item in self.iterate(items)]
         runs = [
             sorted(batch, key=keys.__getitem__)
@@ -82,6 +93,6 @@ class Pacer:
         ordered: list[_T] = []
         async for batch in self.batches(heapq.merge(*runs, key=keys.__getitem__)):
             ordered += map(items.__getitem__, batch)
-        async for run in self.iterate(runs):  # Freeing them all at once would be a pause too.
+        async for run in self.iterate(runs):  # Freeing all keys at once would stall the loop.
             del keys[-len(run) :], run[:]
         return ordered

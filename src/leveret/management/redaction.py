@@ -1,15 +1,15 @@
-"""Passwords in URIs, such as a shovel's, for those who need not see them."""
+"""Masks the passwords in URIs, such as a shovel's."""
 
 import re
 from typing import Any
 
 MASK = "********"
-# The first stops at the next URI, so that the search takes linear time.
+# The first alternative stops at the next URI, so that the search takes linear time.
 _PASSWORD = re.compile(r'(://[^/:]*:)(?:(?!://).)*(?=@)|([?&]password=)[^"&]*')
 
 
 def without_passwords(value: Any) -> Any:
-    """Of a text, or of every text in a JSON value."""
+    """Mask the passwords in a string, or in every string of a JSON value."""
     if isinstance(value, dict):
         return {name: without_passwords(inner) for name, inner in value.items()}
     if isinstance(value, list):

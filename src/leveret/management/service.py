@@ -1,4 +1,4 @@
-"""The HTTP API as the server sees it, and the way of a request through it."""
+"""The HTTP service that the server starts, and the path of a request through it."""
 
 import asyncio
 import traceback
@@ -28,11 +28,13 @@ if TYPE_CHECKING:
 
 _CONNECTIONS_MAX = 1024
 _SHUTDOWN_SECONDS = 0.5
-# Relative, so that they hold behind a proxy that adds a prefix.
+# These are relative, so that they work behind a proxy that adds a prefix.
 _REDIRECTS = {"/api/": "openapi.json", "/api": "api/openapi.json"}
 
 
 class Service:
+    """Serves the API and the console: routes each request, checks it, and sends the answer."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._broker = context.broker
@@ -59,7 +61,7 @@ class Service:
         self._sampling = asyncio.create_task(self.shared.sampler.run())
 
     def open_to_peers(self) -> None:
-        """Once the plugins run, since a request may be for a route of theirs."""
+        """Start to answer other nodes. Call this once the plugins run, since they add routes."""
         if self._relay_server is not None:
             self._relay_server.is_ready = True
 
@@ -75,15 +77,18 @@ class Service:
             socket.abort()
 
     def protocol(self) -> asyncio.Protocol:
-        """For a connection to the HTTP or HTTPS port."""
+        """Return the protocol for a new connection to the HTTP or HTTPS port."""
         return HttpSocket(self._server, self._sockets, is_private=False)
 
     def private_protocol(self) -> asyncio.Protocol:
-        """For a connection to the socket in the data directory: the local operator's."""
+        """Return the protocol for the control socket, whose clients act as the local operator."""
         return HttpSocket(self._server, self._sockets, is_private=True)
 
     async def import_definitions(self, text: bytes) -> None:
-        """Raises `RefusalError`, naming the entry, and then has changed nothing."""
+        """Import a file.
+
+        If it is invalid, change nothing and raise a `RefusalError` that names the entry.
+        """
         await import_at_start(self.shared, text)
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -94,7 +99,7 @@ class Service:
         except Exception as error:
             failure = self._as_api_error(error)
             if request.writer.output_size or isinstance(error, ConnectionError):
-                socket.abort()  # Half an answer must not pass for a whole one.
+                socket.abort()  # A truncated response must not look complete.
             return bodies.json_response(failure.body, failure.status, failure.headers)
         finally:
             socket.end_answer()
@@ -102,7 +107,7 @@ class Service:
     async def _answer(self, request: web.BaseRequest, *, is_private: bool) -> web.StreamResponse:
         broker, shared = self._broker, self.shared
         broker.scheduler.read_clock()
-        if is_console_path(request.rel_url.raw_path):  # A link on any page may lead here.
+        if is_console_path(request.rel_url.raw_path):  # Any site may link to the console.
             return await self._console.answer(request)
         if not is_private:
             access.require_own_origin(request, self._context.host_names)
@@ -122,7 +127,7 @@ class Service:
         async with bodies.request_body(request, route, shared.large_bodies) as body:
             access.require_right(call)  # Reading the body may have taken long.
             call.body = body[0] if body else None
-            etag = etag_header(call)  # First, so that it is never newer than the answer.
+            etag = etag_header(call)  # Taken first, so that it is never newer than the body.
             async with conditions_met(call):
                 answer = await self._run_or_forward(call, body)
         if isinstance(answer, Listing):
@@ -156,7 +161,7 @@ class Service:
             return from_refusal(error)
         has_stopped = stop_if_fatal(self._broker.scheduler, error)
         if not has_stopped and not isinstance(error, ConnectionError):
-            # Without the error's text, which may quote the request.
+            # The error's text is not logged, since it may quote the request.
             frames = "".join(traceback.format_tb(error.__traceback__))
             self._log.warning("A request failed. Traceback:\n%s%s", frames, type(error).__name__)
         return ApiError(500, Problem("internal_server_error", "See the broker's log"))

@@ -1,1 +1,1 @@
-"""Answers that involve other nodes. A broker outside a cluster never imports this."""
+"""Requests that involve other nodes. A broker outside a cluster never imports this package."""

@@ -1,8 +1,8 @@
-"""Lists of the whole cluster.
+"""Builds one list from the items of all nodes.
 
-Each node filters and sorts its own items, and their rows are merged as they arrive. To reach a
-later page, only the keys of the earlier ones are merged. Where a node does not answer, this one
-stands in with what it knows of that node's items.
+Each node filters and sorts its own items, and their rows are merged as they arrive. To skip to a
+later page, only the keys of the earlier pages are merged. If a node does not answer, this node
+lists that node's items from its own definitions.
 """
 
 from __future__ import annotations
@@ -34,20 +34,24 @@ _SUMMED_BYTES_MAX = 64 << 20
 
 
 async def chunks(fetch: Fetch, call: Call, listing: Listing[Any]) -> AsyncGenerator[bytes, None]:
+    """Stream the list of the whole cluster as JSON."""
     listing = replace(listing, items=await local.collect_items(call, listing.items))
     if listing.summed_fields:
-        made = local.list_chunks(call, await _summed(fetch, call, listing))
+        stream = local.list_chunks(call, await _summed(fetch, call, listing))
     else:
-        made = (_page_chunks if "page" in call.query else _all_chunks)(fetch, call, listing)
-    async with contextlib.aclosing(made):
-        async for chunk in made:
+        stream = (_page_chunks if "page" in call.query else _all_chunks)(fetch, call, listing)
+    async with contextlib.aclosing(stream):
+        async for chunk in stream:
             yield chunk
 
 
 async def local_parts(
     call: Call, listing: Listing[Any], row_range: RowRange, node: str | None = None
 ) -> AsyncGenerator[ResponsePart, None]:
-    """Of the items that live on `node`, which by default is this one."""
+    """Yield a range of the items that `node` owns, as this node sees them.
+
+    The default is itself.
+    """
     node = node or call.node
     items = await local.items_owned_by(call, listing, node)
     if listing.is_zero is not None:
@@ -103,35 +107,40 @@ async def _page_chunks(
 
 
 class _Merge:
+    """Merges the sorted rows of several nodes, holding one part of each at a time."""
+
     def __init__(
         self, sources: list[AsyncGenerator[ResponsePart, None]], *, is_reversed: bool
     ) -> None:
         self._buffered: dict[AsyncGenerator[ResponsePart, None], list[Row]] = {
-            each: [] for each in sources
+            source: [] for source in sources
         }
         self._is_reversed = is_reversed
         self.total = self.filtered = 0
 
     async def fill(self) -> None:
-        """All at once, so that a node that is slow to fail is waited for once."""
+        """Refill all empty buffers concurrently, so that slow failures overlap."""
         empty = [source for source, rows in self._buffered.items() if not rows]
         for outcome in await asyncio.gather(*map(self._pull, empty), return_exceptions=True):
             if outcome is not None:
                 raise outcome
 
     async def next_rows(self) -> list[Row]:
-        """Empty at the end. A figure may have changed since its node sorted by it."""
+        """Return the next rows in order, or an empty list at the end.
+
+        A node's rows may be slightly out of order, since a figure can change after the sort.
+        """
         await self.fill()
         if not self._buffered:
             return []
         least, is_beyond = (max, operator.lt) if self._is_reversed else (min, operator.gt)
-        edge, due = least([rows[-1].key for rows in self._buffered.values()]), list[Row]()
+        edge, ready = least([rows[-1].key for rows in self._buffered.values()]), list[Row]()
         for rows in self._buffered.values():
-            beyond = (at for at, row in enumerate(rows) if is_beyond(row.key, edge))
+            beyond = (index for index, row in enumerate(rows) if is_beyond(row.key, edge))
             cut = len(rows) if rows[-1].key is edge else next(beyond, len(rows))
-            due += rows[:cut]
+            ready += rows[:cut]
             del rows[:cut]
-        return sorted(due, key=lambda row: row.key, reverse=self._is_reversed)
+        return sorted(ready, key=lambda row: row.key, reverse=self._is_reversed)
 
     async def _pull(self, source: AsyncGenerator[ResponsePart, None]) -> None:
         async for part in source:
@@ -160,22 +169,26 @@ async def _merging(
 async def _parts_of(
     fetch: Fetch, call: Call, listing: Listing[Any], node: str, row_range: RowRange
 ) -> AsyncGenerator[ResponsePart, None]:
-    given: set[object] = set()  # The last of a key's parts tells items with a home apart.
+    """Yield a node's rows. If it fails, yield the rest from this node's view of its items."""
+    sent: set[object] = set()  # The last part of a key identifies an item that has an owner node.
     try:
         async with contextlib.aclosing(fetch(node, row_range)) as parts:
             async for part in parts:
                 if listing.owner_node is not None:
-                    given.update([row.key[-1] for row in part.rows])
+                    sent.update([row.key[-1] for row in part.rows])
                 yield part
     except PeerDownError:
         if listing.owner_node is not None:
             async for part in local_parts(call, listing, row_range, node):
-                rest = [row for row in part.rows if row.key[-1] not in given]
-                yield ResponsePart(rows=rest) if given else part
+                rest = [row for row in part.rows if row.key[-1] not in sent]
+                yield ResponsePart(rows=rest) if sent else part
 
 
 async def _summed(fetch: Fetch, call: Call, listing: Listing[Any]) -> Listing[Any]:
-    """Every node has every item. The others send those for which they have something to add."""
+    """Return the listing with other nodes' figures added to each item.
+
+    Every node has every item. The others send only the items for which their figures are not zero.
+    """
     results: dict[object, list[bytes]] = {}
     size = 0
 
@@ -208,13 +221,13 @@ def _key_maker(call: Call, listing: Listing[Any]) -> Callable[[Any], list[Any]]:
     assert order is not None
 
     def key_of(item: Any) -> list[Any]:
-        place = order(item)
-        parts = place if isinstance(place, tuple) else (place,)
+        position = order(item)
+        parts = position if isinstance(position, tuple) else (position,)
         return list(map(_portable, (*local.rank(value_of(item)), *parts) if column else parts))
 
     return key_of
 
 
 def _portable(value: object) -> object:
-    """These bytes sort as the text does, even one that is not UTF-8."""
+    """Encode text as bytes that sort in the same order, even if the text is not UTF-8."""
     return value.encode(errors="surrogatepass") if isinstance(value, str) else value

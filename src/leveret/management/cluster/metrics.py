@@ -1,7 +1,7 @@
-"""The metrics of all nodes as one scrape, in which each series has the label `node`.
+"""Merges the metrics of all nodes into one scrape, in which each series has the label `node`.
 
-The format wants a family's series together. All nodes write the families in the same order, so
-their texts are merged as they arrive.
+Prometheus requires the series of a family to be adjacent. All nodes write the families in the same
+order, so their output can be merged as it arrives.
 """
 
 import asyncio
@@ -16,27 +16,27 @@ _NAME_END = re.compile(rb"[{ ]")
 
 
 class _NodeScrape:
-    """One node's, read a run of whole lines at a time."""
+    """One node's metrics, read in pieces: a family's header, or a run of whole series lines."""
 
     def __init__(self, node: str, chunks: AsyncGenerator[bytes, None]) -> None:
         self._label = labels(node=node).encode()
         self._chunks = chunks
         self._rest = b""
-        self._pieces: list[bytes] = []  # Heads and runs of series, the next one last.
+        self._pieces: list[bytes] = []  # In reverse order, so that the next one is last.
 
     async def peek(self) -> bytes:
-        """Empty at its end."""
+        """Return the next piece without consuming it, or empty bytes at the end."""
         while not self._pieces and (chunk := await anext(self._chunks, None)) is not None:
             text = self._rest + chunk
             end = text.rfind(b"\n") + 1
             last = text.rfind(b"\n", 0, max(end - 1, 0)) + 1
-            end = last if text.startswith(b"# HELP ", last) else end  # Half of a head.
+            end = last if text.startswith(b"# HELP ", last) else end  # Keep a header whole.
             self._pieces = list(filter(None, reversed(_HEAD.split(text[:end]))))
             self._rest = text[end:]
         return self._pieces[-1] if self._pieces else b""
 
     async def family(self) -> AsyncGenerator[bytes, None]:
-        """The series under the head that is next."""
+        """Consume the next header, and yield its series with the label `node`."""
         self._pieces.pop()
         while (run := await self.peek()) and not run.startswith(b"#"):
             yield self._with_node_label(self._pieces.pop())
@@ -58,7 +58,7 @@ async def merged(sources: dict[str, AsyncGenerator[bytes, None]]) -> AsyncGenera
             pairs = zip(texts, firsts, strict=True)
             up = {labels(node=node): int(bool(first)) for node, first in pairs}
             yield family("leveret_node_up", "1 if the node answered this scrape", up)
-        written: set[bytes] = set()  # Another release may have other families.
+        written: set[bytes] = set()  # Another release may write other families.
         while head := next(filter(None, [await text.peek() for text in texts.values()]), b""):
             if head not in written:
                 written.add(head)

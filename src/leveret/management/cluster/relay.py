@@ -1,4 +1,9 @@
-"""x."""
+"""Sends an API request to other nodes, which run its handler for the same user.
+
+A request is either forwarded to the one node that can answer it, or sent to all nodes so that their
+answers can be combined. In the second case, a node that fails is left out. Responses are pulled one
+part at a time, so that no node buffers much. `server` is the receiving side.
+"""
 
 import asyncio
 import contextlib
@@ -29,22 +34,18 @@ from leveret.management.http.routing import Stored, Stream
 from leveret.management.json_codec import to_json
 from leveret.message.table import to_bytes
 
-# A node that falls silent loses its link sooner. This is for one that is merely very slow.
+# This limit is for a very slow node. A silent one loses its link sooner.
 _PEER_TIMEOUT_SECONDS = 20
-_PRESENTATION_PARAMETERS = (
-    "columns",
-    "disable_stats",
-    "sort",
-    "sort_reverse",
-    "page",
-    "page_size",
-    "unknown",
-)
+_DISPLAY_PARAMETERS = (
+    "columns", "disable_stats", "sort", "sort_reverse", "page", "page_size", "unknown",
+)  # fmt: skip
 
 _T = TypeVar("_T")
 
 
 class Relay(PeerNodes):
+    """The other nodes of a cluster, reached over its links."""
+
     def __init__(self, shared: SharedState, cluster: ClusterNode) -> None:
         self._pacer = shared.pacer
         self._scheduler = shared.broker.scheduler
@@ -87,7 +88,7 @@ class Relay(PeerNodes):
         return {by_id[key] for by_id, ids in answers for key in by_id.keys() & (ids or ())}
 
     async def forward(self, call: Call, nodes: Sequence[str], body: list[object]) -> object:
-        """The answer of the first that does not say 404."""
+        """Try the nodes in order, and return the first answer that is not 404."""
         request = self._request_for(call, call.info.query, body=to_json(body[0]) if body else b"")
         for node in nodes:
             parts = self._parts(node, request, None)
@@ -114,7 +115,7 @@ class Relay(PeerNodes):
             try:
                 data = b"".join([part.data async for part in parts])
                 return msgspec.json.decode(data or b"null", type=kind)
-            except (PeerDownError, msgspec.DecodeError):  # The latter from another release.
+            except (PeerDownError, msgspec.DecodeError):  # Another release may not decode.
                 return None
 
         results = await asyncio.gather(*map(answer_of, nodes))
@@ -123,7 +124,7 @@ class Relay(PeerNodes):
         }
 
     async def _chunks(self, call: Call, node: str) -> AsyncGenerator[bytes, None]:
-        """Of a node's answer, for as long as it answers."""
+        """Yield a node's response body, and stop early if the node fails."""
         with contextlib.suppress(PeerDownError):
             async with contextlib.aclosing(self._fetch(call, node)) as parts:
                 async for part in parts:
@@ -138,8 +139,11 @@ class Relay(PeerNodes):
         all_fields: bool = False,
         extra_query: Sequence[tuple[str, str]] = (),
     ) -> AsyncGenerator[ResponsePart, None]:
-        """Raises PeerDownError if it has none to give. A plain one has every field."""
-        dropped = _PRESENTATION_PARAMETERS if all_fields else ()
+        """Yield a node's response, or raise `PeerDownError` if it cannot give one.
+
+        With `all_fields`, the request is sent without its parameters for columns, order and paging.
+        """
+        dropped = _DISPLAY_PARAMETERS if all_fields else ()
         query = [pair for pair in call.info.query if pair[0] not in dropped]
         request = self._request_for(call, [*query, *extra_query], window=row_range)
         async with contextlib.aclosing(self._parts(node, request, _PEER_TIMEOUT_SECONDS)) as parts:
@@ -164,7 +168,7 @@ class Relay(PeerNodes):
         )
 
     async def _parts(
-        self, node: str, request: ForwardedRequest, seconds: float | None
+        self, node: str, request: ForwardedRequest, timeout_seconds: float | None
     ) -> AsyncGenerator[ResponsePart, None]:
         async with contextlib.aclosing(
             self._members.call_stream(node, TOPIC, request, ResponsePart)
@@ -172,7 +176,7 @@ class Relay(PeerNodes):
             is_over = False
             while not is_over:
                 try:
-                    async with asyncio.timeout(seconds):
+                    async with asyncio.timeout(timeout_seconds):
                         part = await anext(parts)
                 except (TimeoutError, RefusalError):
                     raise PeerDownError(node) from None

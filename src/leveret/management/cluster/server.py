@@ -1,4 +1,4 @@
-"""x."""
+"""Answers the API requests that other nodes forward. Each answer covers only this node."""
 
 import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -27,6 +27,8 @@ from leveret.message.table import to_text
 
 
 class RelayServer:
+    """Runs forwarded requests with the rights of their user, and serves other nodes' counts."""
+
     def __init__(
         self,
         shared: SharedState,
@@ -39,7 +41,7 @@ class RelayServer:
         self._members = cluster.members
         self._router = router
         self._handle = handle
-        self.is_ready = False  # To answer for others.
+        self.is_ready = False  # False while this node starts or stops.
         cluster.members.handle(TOPIC, ForwardedRequest, self._serve)
         cluster.members.handle(
             STANDBY_TOPIC,

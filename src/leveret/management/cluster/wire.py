@@ -1,4 +1,7 @@
-"""A request as one node puts it to another, and the parts in which its answer comes back."""
+"""The messages in which one node forwards an API request to another, and gets the response.
+
+Their field names are sent between nodes, so they cannot change.
+"""
 
 from typing import Any
 
@@ -15,11 +18,11 @@ PART_BYTES = 64 << 10
 
 
 class Requester(Struct):
-    """A user who has logged in at the node that asks. No password travels."""
+    """A user who has logged in at the forwarding node. The password is not sent."""
 
     name: str
     is_local_operator: bool = False
-    # Of one whom the broker does not keep, such as a plugin's.
+    # These two are sent only for a user whom the broker does not store, such as a plugin's.
     tags: tuple[str, ...] | None = None
     permissions: list[PermissionRecord] = []
 
@@ -43,7 +46,7 @@ class Requester(Struct):
 
 
 class RowRange(Struct):
-    """Asks for a stretch of a list as rows, in place of its JSON."""
+    """Asks for a range of a list as sortable rows, instead of the list's JSON."""
 
     start: int = 0
     stop: int | None = None
@@ -51,7 +54,7 @@ class RowRange(Struct):
 
 
 class ForwardedRequest(Struct):
-    """Texts that need not be UTF-8 are bytes."""
+    """An HTTP request for another node to run. Text that need not be UTF-8 is sent as bytes."""
 
     method: str
     path: str
@@ -63,13 +66,15 @@ class ForwardedRequest(Struct):
 
 
 class Row(Struct, array_like=True, gc=False):
-    key: list[Any]  # Rows of all nodes sort by it.
+    """One item of a list, as JSON."""
+
+    key: list[Any]  # The rows of all nodes are sorted by this key.
     json: bytes
     node: str
 
 
 class ResponsePart(Struct):
-    """An answer has at least one. The first has its status, and the counts of a list."""
+    """A piece of a response. The first one has the status, and the counts of a list."""
 
     status: int = 200
     data: bytes = b""

@@ -1,4 +1,4 @@
-"""Serves the console's files. They hold no secret, so anyone may have them."""
+"""Serves the console's static files. They hold no secret, so they need no login."""
 
 import hashlib
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ _POLICY = (
     " require-trusted-types-for 'script'; trusted-types 'none'"
 )
 _HEADERS = HEADERS | {
-    "Cache-Control": "no-cache",  # So that an upgrade shows at the next reload.
+    "Cache-Control": "no-cache",  # An upgrade must show at the next reload.
     "Content-Security-Policy": _POLICY,
     "Referrer-Policy": "same-origin",
 }
@@ -43,7 +43,10 @@ def is_console_path(raw_path: str) -> bool:
 
 
 class ConsoleFiles:
-    """All are read at the first request. A path is only ever a key, and never reaches the disk."""
+    """Serves the files from memory, having read them all at the first request.
+
+    A request's path is only a dictionary key, and never reaches the file system.
+    """
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -68,6 +71,6 @@ def _read_all() -> dict[str, _File]:
             body = path.read_bytes()
             file = _File(body, _MEDIA_TYPES[path.suffix], hashlib.sha256(body).hexdigest()[:20])
             files[_PREFIX + path.relative_to(root).as_posix()] = file
-    # Its links are relative, so that they hold behind a proxy that adds a prefix.
+    # The page's links are relative, so that they work behind a proxy that adds a prefix.
     files["/"] = files["/index.html"] = files.pop(f"{_PREFIX}index.html")
     return files

@@ -1,1 +1,1 @@
-"""Definitions in JSON: one in the body of a PUT, or a file of them as RabbitMQ exports it."""
+"""Parsing and storing single definitions, for both the routes and the import of files."""

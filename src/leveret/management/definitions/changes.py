@@ -1,4 +1,4 @@
-"""Changes of several steps, which a route and an import both make."""
+"""Changes to definitions that take several steps, shared by the routes and the import."""
 
 import logging
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ from leveret.management.definitions.schemas import (
 from leveret.management.json_codec import from_json, require_shallow, to_json
 from leveret.runtime.future import Future
 
-# RabbitMQ keeps these two as parameters, and so they appear in its lists and exports.
+# RabbitMQ stores these two as parameters, so they appear in its lists and exports of those.
 LIMITS_COMPONENT = "vhost-limits"
 OPERATOR_POLICY_COMPONENT = "operator_policy"
 
@@ -38,6 +38,8 @@ _log = logging.getLogger("leveret.parameters")
 
 @dataclass(frozen=True)
 class VhostLimits:
+    """The limits of a virtual host, given as a parameter. They replace all its present limits."""
+
     vhost: str
     limits: dict[str, int]
 
@@ -50,7 +52,7 @@ Parameter = ParameterRecord | PolicyRecord | VhostLimits
 
 
 def put_vhost(broker: Broker, record: VhostRecord, creator: User) -> Future:
-    """Whoever creates one gets every right in it."""
+    """Create or change a virtual host. The creator of a new one gets full permissions in it."""
     is_new = record.name not in broker.vhosts
     committed = broker.put_definition(record)
     if is_new and broker.users.by_name.get(creator.name) is creator:
@@ -60,7 +62,7 @@ def put_vhost(broker: Broker, record: VhostRecord, creator: User) -> Future:
 
 
 async def hash_password(context: Context, password: str | None) -> dict[str, str]:
-    """The fields of a user's record that a new password sets."""
+    """Return the fields of a user's record that a new password sets."""
     if not password:
         return {}
     broker = context.broker
@@ -79,7 +81,10 @@ def put_user(broker: Broker, record: UserRecord, password: str | None) -> Future
 
 
 def read_parameter(vhost: str, component: str, name: str, value: object) -> Parameter:
-    """Refuses an invalid one, and changes nothing. A global one has no vhost and no component."""
+    """Parse and validate a parameter, without storing it.
+
+    A global parameter has an empty `vhost` and `component`.
+    """
     require_shallow(value)
     text = to_json(value)
     if component == LIMITS_COMPONENT:
@@ -105,7 +110,7 @@ def put_parameter(broker: Broker, parameter: Parameter) -> Future:
     if isinstance(parameter, PolicyRecord):
         return broker.put_definition(parameter)
     if parameter.component and parameter.component not in broker.parameters.components:
-        # Its value is left out, since it may hold passwords.
+        # The value is not logged, since it may hold passwords.
         _log.warning(
             "The %r parameter %r in vhost %r is stored, but nothing in Leveret runs it.",
             parameter.component,

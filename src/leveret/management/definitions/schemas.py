@@ -1,4 +1,4 @@
-"""Definitions in JSON. The body of a PUT and an entry of a definitions file are read alike."""
+"""The JSON forms of definitions, shared by the bodies of PUTs and the entries of a file."""
 
 from typing import Annotated, Any, Literal
 
@@ -37,7 +37,7 @@ def limits_of(record: UserRecord | VhostRecord) -> dict[str, int]:
 
 
 def limit_fields(names: dict[str, str], limits: Limits) -> dict[str, Any]:
-    """The fields of a record that these limits set. A negative value lifts one."""
+    """Return the record fields that these limits set. A negative value removes a limit."""
     given = dict(limits or {})
     for name in given:
         if name not in names:
@@ -77,13 +77,13 @@ class VhostMetadata(Struct, kw_only=True):
 
 
 class VhostBody(VhostMetadata, kw_only=True):
-    """What is left out stays as it is."""
+    """A virtual host's settings. A field that is left out keeps its value."""
 
     tracing: Flag = False
 
 
 class UserBody(Struct, kw_only=True):
-    """With neither a password nor a hash, the user cannot log in by password."""
+    """A user. With neither a password nor a hash, the user cannot log in by password."""
 
     tags: Tags
     password: str | None = None
@@ -92,7 +92,7 @@ class UserBody(Struct, kw_only=True):
     limits: Limits = None
 
     def record(self, name: str, current: UserRecord | None) -> UserRecord:
-        """If there is a `password`, its hash is still to be filled in."""
+        """Return the user's record. If `password` is given, the caller must still add its hash."""
         if self.password and self.password_hash:
             raise precondition_failed("give either password or password_hash, not both")
         algorithm = (self.password_hash and self.hashing_algorithm) or passwords.SHA256
@@ -169,7 +169,7 @@ def is_set(flag: Flag) -> bool:
 
 
 def new_name(kind: str, name: str) -> str:
-    """Of a queue or an exchange. Line breaks are removed, as AMQP's declare does."""
+    """Validate the name of a new queue or exchange. Line breaks are removed, as in AMQP."""
     name = name.replace("\r", "").replace("\n", "")
     require_name(kind, name)
     return name

@@ -1,6 +1,6 @@
-"""What a definitions file holds: the bodies of PUTs, each with the names from its path.
+"""The entries of a definitions file: each is the body of a PUT, plus the names from its path.
 
-Files are written by hand, by templates and by many versions of RabbitMQ, so more forms are read
+Files are written by hand, by templates and by many versions of RabbitMQ, so more forms are accepted
 here than in a request.
 """
 
@@ -36,7 +36,7 @@ BROKER_SECTIONS = SECTIONS[:5]  # One virtual host's file has none of these.
 
 
 class File(Struct):
-    """In the order in which entries are checked. Each stays undecoded until its turn."""
+    """A file's sections, in the order in which they are checked. Entries are decoded one by one."""
 
     vhosts: list[Raw] | None = None
     users: list[Raw] | None = None
@@ -52,7 +52,10 @@ class File(Struct):
     original_vhost_name: Any = None
 
     def implied_hashing(self, configured: str) -> str:
-        """Before 3.6, RabbitMQ had only MD5, and did not name it."""
+        """Return the hashing algorithm of users that name none.
+
+        Before 3.6, RabbitMQ had only MD5.
+        """
         version = re.match(r"(\d{1,9})\.(\d{1,9})", str(self.rabbit_version))
         # A build from source without a version calls itself 0.0.0.
         is_old = version is not None and (0, 0) < (int(version[1]), int(version[2])) < (3, 6)
@@ -93,7 +96,7 @@ class VhostEntry(Struct):
 class UserEntry(schemas.UserBody, kw_only=True):
     name: str
     tags: schemas.Tags = ""
-    administrator: _Flag = None  # From before there were tags.
+    administrator: _Flag = None  # RabbitMQ wrote this before it had tags.
     permissions: dict[str, schemas.PermissionBody] | tuple[()] | None = None  # By virtual host.
 
 
@@ -185,6 +188,7 @@ class _Label(Struct):
 
 
 def label_of(raw: Raw) -> str:
+    """Return an entry's name in parentheses, for an error message, or "" if it has none."""
     try:
         label = from_json(raw, _Label)
     except RefusalError:

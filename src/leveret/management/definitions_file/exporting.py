@@ -1,4 +1,4 @@
-"""Writing a definitions file."""
+"""Writes a definitions file as a stream, while the broker keeps running."""
 
 from collections.abc import AsyncGenerator, Iterable, Iterator
 
@@ -18,7 +18,7 @@ from leveret.management.views.topology import destination_type, queue_type
 
 
 class _InVhost(Struct, kw_only=True):
-    vhost: str | UnsetType = UNSET  # One virtual host's file does not name it.
+    vhost: str | UnsetType = UNSET  # The export of one virtual host leaves this out.
 
 
 class ExportedVhost(definitions.Metadata, kw_only=True):
@@ -67,6 +67,7 @@ class Export(VhostExport):
 
 
 async def export_chunks(call: Call, only: VirtualHost | None) -> AsyncGenerator[bytes, None]:
+    """Stream the definitions of the virtual host `only`, or with None of the whole broker."""
     broker = call.broker
     vhosts = [vhost for vhost in call.vhosts() if vhost.deletion is None]
     sections: dict[str, Iterable[object]] = {}
@@ -75,9 +76,15 @@ async def export_chunks(call: Call, only: VirtualHost | None) -> AsyncGenerator[
         sections = {
             "users": map(definitions.user_view, users),
             "vhosts": map(_vhost, vhosts),
-            "permissions": (p for p in definitions.permissions_of(users) if p.vhost in names),
+            "permissions": (
+                permission
+                for permission in definitions.permissions_of(users)
+                if permission.vhost in names
+            ),
             "topic_permissions": (
-                p for p in definitions.topic_permissions_of(users) if p.vhost in names
+                permission
+                for permission in definitions.topic_permissions_of(users)
+                if permission.vhost in names
             ),
             "global_parameters": definitions.global_parameters(broker),
         }
@@ -103,9 +110,10 @@ def _vhost(vhost: VirtualHost) -> ExportedVhost:
 
 
 class _Topology:
-    """The broker changes during an export, so a binding is written only if both its ends were.
+    """Yields the queues, exchanges and bindings to export, in that order.
 
-    What is left out is yielded as None, so that a long run of those can be paused too.
+    Definitions can change during an export, so a binding is written only if both its ends were. A
+    skipped item is yielded as None, so that the pacer can also pause in a long run of those.
     """
 
     def __init__(self, vhosts: list[VirtualHost], *, names_vhost: bool) -> None:

@@ -1,4 +1,4 @@
-"""Surveys an import: what it would create, replace and leave out, and what that would drop."""
+"""Works out what an import would create, replace and leave out, and what messages it drops."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -30,7 +30,10 @@ async def analyse_import(analysis: ImpactAnalysis, plan: Plan) -> None:
         counts.unchanged += is_same
     for section, count in plan.existing.items():
         sections[section].unchanged += count
-    left_out = [*plan.omissions, *(note("entry_changed", problem=each) for each in plan.warnings)]
+    left_out = [
+        *plan.omissions,
+        *(note("entry_changed", problem=warning) for warning in plan.warnings),
+    ]
     left_out += [note("reserved_names", count=plan.left_out)] if plan.left_out else []
     analysis.imported = Imported(dict(sections), left_out[:LISTED_MAX])
     _note_own_user(analysis, plan)
@@ -44,10 +47,10 @@ async def analyse_import(analysis: ImpactAnalysis, plan: Plan) -> None:
 
 
 def _note_own_user(analysis: ImpactAnalysis, plan: Plan) -> None:
-    own = analysis.call.user
-    if own.name in plan.users:
-        record, password = plan.users[own.name]
-        if password or record.password_hash != own.record.password_hash:
+    importer = analysis.call.user
+    if importer.name in plan.users:
+        record, password = plan.users[importer.name]
+        if password or record.password_hash != importer.record.password_hash:
             analysis.note("own_password")
         if ADMINISTRATOR not in record.tags:
             analysis.note("own_user")
@@ -71,13 +74,17 @@ def _statuses(broker: Broker, plan: Plan) -> Iterator[_EntryStatus]:
     for name, (user, password) in plan.users.items():
         section, exists, is_same = _compared("users", user, users.get(name))
         yield section, exists, is_same and not password
-    for right in plan.permissions:
-        holder = users.get(right.user)
-        if isinstance(right, PermissionRecord):
-            yield _compared("permissions", right, holder and holder.permissions.get(right.vhost))
+    for permission in plan.permissions:
+        holder = users.get(permission.user)
+        if isinstance(permission, PermissionRecord):
+            yield _compared(
+                "permissions", permission, holder and holder.permissions.get(permission.vhost)
+            )
         else:
-            topics = holder and holder.topic_permissions.get((right.vhost, right.exchange))
-            yield _compared("topic_permissions", right, topics)
+            topics = holder and holder.topic_permissions.get(
+                (permission.vhost, permission.exchange)
+            )
+            yield _compared("topic_permissions", permission, topics)
     for parameter in (*plan.parameters, *plan.component_parameters, *plan.policies.values()):
         yield _parameter_status(broker, parameter)
     yield from (("queues", False, False) for _ in plan.queues)

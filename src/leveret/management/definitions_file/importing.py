@@ -1,6 +1,6 @@
-"""Carrying out a definitions file, once all of it is known to be valid.
+"""Applies a definitions file, once all of it is known to be valid.
 
-As in RabbitMQ, a queue or an exchange that exists stays as it is; anything else is overwritten.
+As in RabbitMQ, an existing queue or exchange is left as it is, and anything else is overwritten.
 """
 
 import logging
@@ -35,7 +35,7 @@ async def import_at_start(shared: SharedState, text: bytes) -> None:
     """Import a definitions file as the broker starts.
 
     An invalid file changes nothing, and raises a `RefusalError` that names the entry. A file with
-    no known section only gets a warning, so that a broker that used to start with it still does.
+    no known section only gets a warning, so that it does not stop the broker from starting.
     """
     broker = shared.broker
     async with shared.importing:
@@ -50,6 +50,7 @@ async def import_at_start(shared: SharedState, text: bytes) -> None:
 async def read_file(
     shared: SharedState, plan: Plan, text: bytes | bytearray, *, requires_section: bool
 ) -> None:
+    """Parse and check a file, and fill in the plan."""
     strict_json = await shared.context.run_in_thread(partial(to_strict_json, text))
     plan.omissions += unknown_sections(
         strict_json, requires_section=requires_section, is_strict=plan.is_strict
@@ -67,13 +68,13 @@ async def apply_plan(shared: SharedState, plan: Plan, importer: User) -> None:
     """Make the changes in a plan, which must have been through `hash_passwords`."""
     broker = shared.broker
     policies, existing = plan.policies.values(), set(broker.vhosts)
-    # First, since what their limits drop has just been counted, and queues may be growing.
-    await _apply_policies(shared, (each for each in policies if each.vhost in existing))
+    # Policies go first: what their limits drop has just been counted, and queues may be growing.
+    await _apply_policies(shared, (policy for policy in policies if policy.vhost in existing))
     await _apply_settings(shared, plan, importer)
     await _apply_parameters(shared, plan.parameters)
-    await _apply_policies(shared, (each for each in policies if each.vhost not in existing))
+    await _apply_policies(shared, (policy for policy in policies if policy.vhost not in existing))
     await _apply_topology(shared, plan)
-    # Last, or a shovel would declare its queues before the file does, without their arguments.
+    # Shovels go last, or they would declare their queues without the file's arguments.
     await _apply_parameters(shared, plan.component_parameters)
     await shared.context.wait(broker.store.journal.committed())
     for omission in plan.omissions:
@@ -100,14 +101,14 @@ async def _apply_settings(shared: SharedState, plan: Plan, importer: User) -> No
 async def _make_all(
     shared: SharedState, items: Iterable[_T], make: Callable[[_T], Future | None]
 ) -> None:
-    """Many are begun before any is awaited, so that they share a sync, or a write to etcd."""
+    """Make changes in batches, so that each batch shares one disk sync or one write to etcd."""
     async for batch in shared.pacer.batches(items, _CHANGES_AT_ONCE):
-        made: Future = Future(True)
+        committed: Future = Future(True)
         async for item in shared.pacer.iterate(batch):
-            made = made.join(make(item) or made)
-            if made.error is not None:
+            committed = committed.join(make(item) or committed)
+            if committed.error is not None:
                 break
-        await shared.context.wait(made)
+        await shared.context.wait(committed)
 
 
 def _permit(broker: Broker, permission: PermissionRecord | TopicPermissionRecord) -> Future:

@@ -1,4 +1,4 @@
-"""Reading a definitions file. All of it is checked here, and nothing is changed."""
+"""Checks a whole definitions file, and lists the changes that it asks for. Nothing is changed."""
 
 from collections import ChainMap, Counter
 from collections.abc import Callable
@@ -14,10 +14,7 @@ from leveret.broker.arguments import Arguments
 from leveret.broker.binding import Binding
 from leveret.broker.broker import Broker
 from leveret.broker.definitions.admin_records import require_valid_vhost
-from leveret.broker.definitions.declarations import (
-    RESERVED_PREFIX,
-    QueueDeclaration,
-)
+from leveret.broker.definitions.declarations import RESERVED_PREFIX, QueueDeclaration
 from leveret.broker.definitions.parameters import CLUSTER_NAME
 from leveret.broker.definitions.policy import Policy
 from leveret.broker.definitions.vhost import BUILT_IN_EXCHANGES
@@ -90,7 +87,7 @@ class Plan:
         self._new_queues: Counter[str] = Counter()
         self._limited_by_file: set[str] = set()
         self.vhosts: dict[str, VhostRecord] = {}
-        self.users: dict[str, tuple[UserRecord, str | None]] = {}  # Each with any password.
+        self.users: dict[str, tuple[UserRecord, str | None]] = {}  # With any new password.
         self.permissions: list[PermissionRecord | TopicPermissionRecord] = []
         self.parameters: list[Parameter] = []
         self.policies: dict[tuple[str, bool, str], PolicyRecord] = {}
@@ -168,7 +165,7 @@ class Plan:
         record = self._vhost_if_any(entry.name) or VhostRecord(0, entry.name)
         try:
             limits = schemas.limit_fields(schemas.VHOST_LIMITS, entry.given_limits())
-        except RefusalError as refusal:  # RabbitMQ writes this field, and never reads it.
+        except RefusalError as refusal:  # RabbitMQ writes limits here, but never reads them.
             self.warnings.append(
                 f"the limits of vhost {entry.name!r} are left out: {refusal.detail!r}"
             )
@@ -266,7 +263,10 @@ class Plan:
             self.omissions.append(note("kept_as_is", kind=kind, name=name))
 
     def _count_against_limit(self, vhost: VhostRecord) -> None:
-        """A limit that comes with the file is for later queues: its own may already exceed it."""
+        """Refuse a queue beyond `max-queues`, unless the file itself sets that limit.
+
+        The exported virtual host may have had more queues than its limit allows.
+        """
         self._new_queues[vhost.name] += 1
         current = self._broker.vhosts.get(vhost.name)
         total = self._new_queues[vhost.name] + (len(current.queues) if current else 0)
@@ -333,7 +333,7 @@ class Plan:
         return (vhost, name) in self.queues or (current is not None and name in current.queues)
 
     def _exchange(self, vhost: str, name: str) -> NewExchange | None:
-        """As it will be after the import."""
+        """Return an exchange as it will be after the import, or None if there will be none."""
         if name in BUILT_IN_EXCHANGES:
             return NewExchange(BUILT_IN_EXCHANGES[name], True, False, False, b"")
         current = self._broker.vhosts.get(vhost)
@@ -343,7 +343,7 @@ class Plan:
         return NewExchange(old.type, old.stored, old.auto_delete, old.internal, old.arguments)
 
     def _scratch_exchange(self, vhost: str, name: str, like: NewExchange) -> Exchange:
-        """It refuses what the real exchange would."""
+        """Return an unregistered exchange that refuses what the real one would."""
         record = ExchangeRecord(
             0, vhost, name, like.type, like.auto_delete, like.internal, like.arguments, like.durable
         )

@@ -1,4 +1,4 @@
-"""Whether a file is a definitions file, and is meant for where it is being imported."""
+"""Checks that a file is a definitions file, and suits the broker or virtual host it is sent to."""
 
 import re
 from collections.abc import Iterator

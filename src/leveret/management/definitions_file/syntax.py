@@ -15,7 +15,7 @@ from leveret.management.json_errors import not_json, syntax_error
 _COMMENT = rb"//[^\n]*+|/\*.*?(?:\*/|\Z)"
 _CLOSING = rb"(?:\s|%s)*+[\]}]" % _COMMENT
 _ESCAPE = rb'\\["\\/bfnrt]|\\u[0-9a-fA-F]{4}'
-# A run of strict JSON is bounded, so that other threads get their turn.
+# A match is bounded, so that the GIL is released regularly.
 _PIECE = re.compile(
     rb"""(?:[^"'/,]++|"(?:[^"\\\x00-\x1f]++|%s)*+"|,(?!%s)){1,1024}+""" % (_ESCAPE, _CLOSING)
     + rb"|(?P<blank>,|%s)" % _COMMENT
@@ -65,7 +65,7 @@ def _escaped(match: re.Match[bytes]) -> bytes:
 
 
 def _first_error(text: bytes) -> tuple[int, str] | None:
-    """The offset and the description of the first syntax error."""
+    """Return the offset and the description of the first syntax error, if there is one."""
     try:
         msgspec.json.decode(text, type=msgspec.Raw)
     except RecursionError:

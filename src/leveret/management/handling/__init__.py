@@ -1,1 +1,1 @@
-"""What a route's handler is given, and the means to answer without stalling the broker."""
+"""What all handlers share: the request, access control, conditional writes and lists."""

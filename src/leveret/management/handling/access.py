@@ -1,9 +1,9 @@
-"""Who may make a request: where it comes from, who sends it, and what the route asks of them.
+"""Checks a request's origin, authenticates its user, and checks the tags that its route needs.
 
-A web page can aim a browser at this server in two ways. From its own origin, and then the browser
-says so in `Origin` or `Sec-Fetch-Site`. Or by pointing its own DNS name here, and then `Host` is a
-name that the operator never gave. Honest tools use such names too, so under one we refuse whatever
-looks like a browser, and whatever a page could do without knowing a secret.
+A web page can make a browser call this server in two ways. In a cross-origin request, the browser
+says so in `Origin` or `Sec-Fetch-Site`. In DNS rebinding, the page's own name is pointed here, and
+`Host` is a name that the operator never configured. Legitimate tools also use unknown names, so
+under one we refuse only what looks like a browser, and what needs no secret.
 """
 
 import base64
@@ -36,9 +36,10 @@ _ADVICE = "use an IP address or localhost, or add the name to the setting http_h
 
 
 def require_own_origin(request: web.BaseRequest, host_names: frozenset[str]) -> None:
+    """Refuse a cross-origin request, and a browser's request under an unknown host name."""
     headers = request.headers
     site, page = headers.get("Sec-Fetch-Site"), headers.get("Origin", headers.get("Referer"))
-    if site is not None:  # It holds even behind a proxy that rewrites `Host`.
+    if site is not None:  # This header is reliable even behind a proxy that rewrites `Host`.
         is_foreign = site not in ("same-origin", "none")
     else:
         authority = (page or "").partition("://")[2].partition("/")[0]
@@ -52,6 +53,7 @@ def require_own_origin(request: web.BaseRequest, host_names: frozenset[str]) -> 
 
 
 async def identify(shared: SharedState, request: web.BaseRequest, route: Route) -> User:
+    """Return the user who sends a request, by token or by password. Refuse with 401 if none."""
     context = shared.context
     is_known = is_known_host(request, context.host_names)
     if route.right is Right.ANYONE and is_known:
@@ -113,7 +115,10 @@ def require_tag(user: User, right: Right) -> None:
 
 
 def require_right(call: Call) -> None:
-    """Rights to a queue or an exchange are the broker's to check, as for any client."""
+    """Check the user's tags, and their access to the virtual host in the path.
+
+    The broker checks permissions to queues and exchanges, as it does for any client.
+    """
     user, route = call.user, call.route
     require_tag(user, route.right)
     if "vhost" in call.path and route.checks_vhost:
@@ -137,7 +142,7 @@ def _credentials(request: web.BaseRequest) -> tuple[str, bytes]:
 
 
 def is_known_host(request: web.BaseRequest, host_names: frozenset[str]) -> bool:
-    """Whether `Host` is beyond a stranger's DNS."""
+    """Whether `Host` is an IP address or a configured name, and so safe from DNS rebinding."""
     host = request.headers.get("Host", "localhost").lower()  # A browser always sends it.
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     if name == "localhost" or name in host_names or host in host_names:
@@ -150,7 +155,7 @@ def is_known_host(request: web.BaseRequest, host_names: frozenset[str]) -> bool:
 
 
 def _challenge(request: web.BaseRequest, reason: str) -> ApiError:
-    """A browser answers a basic challenge with a pop-up, which a page's script does not want."""
+    """Return a 401. Scripts get a bearer challenge, since a basic one makes browsers prompt."""
     challenge = _BEARER if "X-Requested-With" in request.headers else _BASIC
     return ApiError(401, Problem("not_authorized", reason), {"WWW-Authenticate": challenge})
 

@@ -1,4 +1,4 @@
-"""One request, as a handler sees it."""
+"""One API request as its handler sees it, and the state that all requests share."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _T = TypeVar("_T")
 
 
 class PeerNodes:
-    """The other nodes, as a handler sees them. This class has none; in a cluster it is `Relay`."""
+    """The other nodes, as a handler sees them. A single node has none; a cluster uses `Relay`."""
 
     def names(self) -> list[str]:
         return []
@@ -61,7 +61,7 @@ class PeerNodes:
 
 
 class SharedState:
-    """What outlasts a request."""
+    """The state of the API that outlasts a request."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -72,7 +72,7 @@ class SharedState:
         self.moves = RecentMoves()
         self.importing = asyncio.Lock()
         self.conditional_changes = asyncio.Lock()
-        # So that two requests cannot each remove one of the last two administrators.
+        # Without this lock, two requests could each remove one of the last two administrators.
         self.user_changes = asyncio.Lock()
         self.large_bodies = asyncio.Semaphore(_LARGE_BODIES_AT_ONCE)
         self.browsing = asyncio.Semaphore(_LARGE_BODIES_AT_ONCE)
@@ -80,10 +80,10 @@ class SharedState:
         self.logins_at_reset: Counter[tuple[str, bool]] = Counter()
 
     def logins(self) -> Counter[tuple[str, bool]]:
-        """By protocol, and by whether they succeeded."""
+        """Count the logins by protocol and by success."""
         counts = Counter({(protocol, True): 0 for protocol in ("amqp091", "http")})
         for (protocol, succeeded), count in self.broker.logins.outcomes.items():
-            name = protocol.partition(" ")[0].lower()  # Without its version.
+            name = protocol.partition(" ")[0].lower()  # Drop the version.
             counts["amqp091" if name == "amqp" else name, succeeded] += count
         return counts
 
@@ -91,7 +91,7 @@ class SharedState:
         return sorted({protocol for protocol, _ in self.logins()})
 
     def perform(self, action: Callable[[], _T]) -> _T:
-        """Make a call into the broker, after the dispatching that it could observe."""
+        """Call into the broker, after delivering any messages that are waiting to be dispatched."""
         call_guarded(self.broker.scheduler, self.broker.dispatcher.run)
         return call_guarded(self.broker.scheduler, action)
 
@@ -119,7 +119,7 @@ class SharedState:
 
 @dataclass(frozen=True)
 class RequestInfo:
-    """As much of a request as another node needs to answer it."""
+    """The parts of an HTTP request that are needed to forward it to another node."""
 
     raw_path: str
     query: list[tuple[str, str]]
@@ -128,6 +128,8 @@ class RequestInfo:
 
 
 class Call:
+    """An authenticated request, with its route, its parameters and the broker."""
+
     def __init__(
         self, shared: SharedState, info: RequestInfo, route: Route, path: dict[str, str], user: User
     ) -> None:
@@ -140,15 +142,15 @@ class Call:
         self.perform, self.run, self.attempt = shared.perform, shared.run, shared.attempt
         self.info = info
         self.route = route
-        self.query = dict(reversed(info.query))  # The first of a name counts.
+        self.query = dict(reversed(info.query))  # A repeated name keeps its first value.
         self.path = path  # The values of the route's `{variables}`.
         self.user = user
-        self.body: object = None  # Once it has been read.
+        self.body: object = None  # Set once the body has been read.
         self.is_relayed = info.request is None
         is_node_scoped = self.is_relayed or self.query.get("scope") == "node"
         self.peers = (
             PeerNodes() if is_node_scoped else shared.peers
-        )  # Those that the answer covers.
+        )  # The other nodes that the answer covers.
         self.other_nodes = self.peers.names()
         self.message_range = self._sample_range("msg_rates")
         self.length_range = self._sample_range("lengths")
@@ -161,11 +163,11 @@ class Call:
         return self.info.request
 
     def members(self) -> list[str]:
-        """Every node of the cluster, whether or not it runs."""
+        """Return the names of all nodes of the cluster, including stopped ones."""
         return sorted([self.node, *self.shared.peers.names()])
 
     def forward_if_remote(self, node: str) -> None:
-        """Unless that is this node, the handler ends here, and runs there for the same user."""
+        """End the handler and have `node` run the request, unless that is this node."""
         if node != self.node:
             raise ForwardError([node] if node in self.members() else [])
 
@@ -175,7 +177,10 @@ class Call:
         nodes: Sequence[str] | None = None,
         query: Sequence[tuple[str, str]] = (),
     ) -> dict[str, _T]:
-        """What the other nodes that are up answer for themselves. `more` is added to the query."""
+        """Run this request on other nodes, and return the answers of those that gave one.
+
+        `nodes` defaults to all that the request covers. `query` is added to the request's own.
+        """
         nodes = self.other_nodes if nodes is None else nodes
         return await self.peers.gather(self, kind, nodes, query)
 
@@ -199,18 +204,18 @@ class Call:
         return found(self.broker.vhosts.get(self.path["vhost"]))
 
     def vhosts(self) -> list[VirtualHost]:
-        """The one in the path, or else all whose contents the user may see."""
+        """Return the virtual host in the path, or else all whose contents the user may see."""
         return self._visible_vhosts(sees_all=self.user.has_tag(ADMINISTRATOR))
 
     def monitored_vhosts(self) -> list[VirtualHost]:
-        """Likewise, for totals, limits and connections, which monitoring sees everywhere."""
+        """Like `vhosts`, but the monitoring tag sees all. Use it for totals and connections."""
         return self._visible_vhosts(sees_all=self.can_monitor())
 
     def can_monitor(self) -> bool:
         return self.user.has_tag(MONITORING, ADMINISTRATOR)
 
     def client(self) -> Client:
-        """The user at work in the path's virtual host, with the rights of a connection."""
+        """Return a client in the path's virtual host, with the rights of the user's connections."""
         return Client(self.vhost(), self.user)
 
     async def wait(self, pending: Future | None) -> None:
@@ -228,6 +233,7 @@ class Call:
         return [vhost]
 
     def _sample_range(self, prefix: str) -> SampleRange | None:
+        """Parse `{prefix}_age` and `{prefix}_incr`, by which a request asks for past samples."""
         if f"{prefix}_age" not in self.query or f"{prefix}_incr" not in self.query:
             return None
         age = min(self.integer(f"{prefix}_age", 0), TOTAL_HISTORY_SECONDS)

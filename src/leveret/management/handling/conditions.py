@@ -61,7 +61,7 @@ def _entity_tag(call: Call) -> str | None:
 
 def _is_among(tag: str | None, header: str) -> bool:
     """Whether the header lists the tag. A weak one counts, as compressing proxies weaken tags."""
-    listed = {each.strip().removeprefix("W/") for each in header.split(",")}
+    listed = {item.strip().removeprefix("W/") for item in header.split(",")}
     return tag is not None and bool(listed & {tag, "*"})
 
 

@@ -1,4 +1,4 @@
-"""Lists: filtered, sorted, paged, cut down to some columns, and sent in slices."""
+"""Filters, sorts and pages a list, selects its columns, and streams it as JSON."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -16,7 +16,8 @@ from leveret.management.statistics.history import Details
 PAGE_SIZE_MAX = 500
 _PAGE_SIZE = 100
 _COLUMNS_MAX = 200
-_SELECTED_MAX = 1000  # The early pages of a long list are picked out without sorting the rest.
+# Up to this position, a page is selected without sorting the rest of the list.
+_SELECTED_MAX = 1000
 _CHEAP_BATCH = 128
 _COSTLY_BATCH = 8
 
@@ -37,26 +38,26 @@ class Page(Struct, Generic[_V]):
 
 @dataclass(frozen=True)
 class Listing(Generic[_V]):
-    """An item's view is made only if it is needed, and at the moment when it is sent."""
+    """A handler's description of a list. An item's view is built only when it is needed."""
 
     items: Iterable[Any]
     view: Callable[[Call, Any], _V]
     order: Callable[[Any], Any] | None = None  # By default, that of `items`.
-    # Fields that can be had without making the whole view.
+    # Readers of the fields that can be had without building the whole view.
     cheap_fields: Mapping[str, Callable[[Any], object]] = field(default_factory=dict)
-    columns: list[str] | None = None  # Unless the request names some.
-    predicate: Callable[[Any], bool] | None = None  # A filter that the route itself offers.
+    columns: list[str] | None = None  # The default for the parameter `columns`.
+    predicate: Callable[[Any], bool] | None = None  # A filter that is specific to the route.
     search_text: Callable[[Any], str] | None = (
         None  # What `search` reads; by default the view's texts.
     )
-    # In a cluster, one of these three says how the nodes' lists make one. Each needs `order`.
-    is_per_node: bool = False  # Each node has items of its own.
+    # In a cluster, one of the next three says how to merge the nodes' lists. Each needs `order`.
+    is_per_node: bool = False  # Each node has different items.
     owner_node: Callable[[Any], str] | None = (
-        None  # All know every item, and this node its figures.
+        None  # All nodes know every item, but only its owner node has its figures.
     )
-    summed_fields: tuple[str, ...] = ()  # All have every item, and a share in these fields.
+    summed_fields: tuple[str, ...] = ()  # All nodes have every item, and these fields are added up.
     is_zero: Callable[[Any], bool] | None = (
-        None  # With `summed_fields`: this node's share is nothing.
+        None  # Whether this node adds nothing to an item's `summed_fields`.
     )
 
     def spans_nodes(self) -> bool:
@@ -64,15 +65,17 @@ class Listing(Generic[_V]):
 
 
 def by_names(*names: str) -> str:
-    """A key to order by. Unlike a tuple, it gives the cycle collector no work."""
+    """Join names into a sort key. Unlike a tuple, a string gives the garbage collector no work."""
     return "\0".join(names)
 
 
 def listed(views: Iterable[_V]) -> Listing[_V]:
+    """Return a listing of views that are already built and in order."""
     return Listing(views, lambda _, view: view)
 
 
 async def list_chunks(call: Call, listing: Listing[object]) -> AsyncGenerator[bytes, None]:
+    """Stream this node's items as a JSON array, or as a page if the request asks for one."""
     items = await items_owned_by(call, listing, call.node)
     total = len(items)
     items = await filtered(call, listing, items)
@@ -96,17 +99,18 @@ async def collect_items(call: Call, items: Iterable[Any]) -> list[Any]:
 
 
 async def items_owned_by(call: Call, listing: Listing[object], node: str) -> list[Any]:
+    """Return the items whose owner is `node`, or all if the listing's items have no owner."""
     items, owner_of = await collect_items(call, listing.items), listing.owner_node
     if owner_of is None or call.context.cluster is None:
         return items
     rest = set(call.members()) - {node}
-    if node == call.node and not call.is_relayed:  # With any whose node has been forgotten.
+    if node == call.node and not call.is_relayed:  # Also take any whose owner has left the cluster.
         return await _kept(call, items, lambda item: owner_of(item) not in rest, 4 * _CHEAP_BATCH)
     return await _kept(call, items, lambda item: owner_of(item) == node, 4 * _CHEAP_BATCH)
 
 
 async def array_chunks(call: Call, values: Iterable[object]) -> AsyncIterator[bytes]:
-    """A None is passed over."""
+    """Stream values as a JSON array, skipping each None."""
     yield b"["
     separator = b""
     async for value in call.pacer.iterate(values):
@@ -117,7 +121,7 @@ async def array_chunks(call: Call, values: Iterable[object]) -> AsyncIterator[by
 
 
 def select_fields(call: Call, view: object) -> object:
-    """One object, as `columns` and `disable_stats` ask."""
+    """Apply the parameters `columns` and `disable_stats` to a single object."""
     return presenter(call, listed([]))(view) if isinstance(view, Struct) else view
 
 
@@ -132,7 +136,7 @@ async def filtered(call: Call, listing: Listing[object], items: list[Any]) -> li
     if not wanted:
         return items
     name_of, lower = getter(call, listing, "name"), wanted.lower()
-    # Both ways ignore case, as in RabbitMQ.
+    # Matching ignores case, with or without a regular expression, as in RabbitMQ.
     pattern = Pattern(f"(?i){wanted}") if call.flag("use_regex") else None
 
     def matches(item: Any) -> bool:
@@ -168,7 +172,7 @@ def _batch_size(listing: Listing[object], column: str | None) -> int:
 async def in_order(
     call: Call, listing: Listing[object], items: list[Any], needed: int
 ) -> list[Any]:
-    """Only the first `needed` are sure to be there."""
+    """Sort items as the request asks. Any after the first `needed` may be left out."""
     order, column, reverse = listing.order, call.query.get("sort"), call.flag("sort_reverse")
     value_of = getter(call, listing, column or "")
     if order is not None and needed <= _SELECTED_MAX < len(items):
@@ -186,7 +190,7 @@ async def in_order(
 
 
 def rank(value: object) -> tuple[int, object]:
-    """Under `arguments`, one column can hold values of any type."""
+    """Return a sort key for a value of any type, since a column of `arguments` may mix types."""
     if isinstance(value, _NUMBERS):
         return 1, value
     if isinstance(value, str):
@@ -195,7 +199,7 @@ def rank(value: object) -> tuple[int, object]:
 
 
 def requested_page(call: Call) -> tuple[int, int]:
-    """Its number and its size."""
+    """Return the number and the size of the page that the request asks for."""
     number, size = call.integer("page", 1), call.integer("page_size", _PAGE_SIZE)
     if not number or not 1 <= size <= PAGE_SIZE_MAX:
         reason = f"Invalid pagination parameters: page number {number}, page size {size}"
@@ -204,6 +208,7 @@ def requested_page(call: Call) -> tuple[int, int]:
 
 
 def page_of(call: Call, total: int, count: int) -> Page[object]:
+    """Return the requested page without its items, or refuse one that is out of range."""
     number, size = requested_page(call)
     pages = -(-count // size)
     if number > max(pages, 1):
@@ -221,6 +226,7 @@ def getter(call: Call, listing: Listing[object], column: str) -> Callable[[Any],
 
 
 def presenter(call: Call, listing: Listing[object]) -> Callable[[Any], object]:
+    """Return a function that turns an item into its view, with only the requested columns."""
     view, cheap_fields = listing.view, listing.cheap_fields
     columns = [name for name in call.query.get("columns", "").split(",") if name] or listing.columns
     if not columns:
@@ -237,7 +243,7 @@ def presenter(call: Call, listing: Listing[object]) -> Callable[[Any], object]:
 
 
 def _tree(paths: list[list[str]]) -> dict[str, Any]:
-    """An empty branch stands for the whole of a field."""
+    """Turn the paths of columns into nested dicts. An empty dict stands for a whole field."""
     if not all(paths):
         return {}
     heads = dict.fromkeys(path[0] for path in paths)

@@ -1,4 +1,4 @@
-"""The recent moves that were given an id, so that one whose answer was lost is not made twice."""
+"""Remembers recent moves by their id, so that a retried request does not move messages twice."""
 
 from msgspec import UNSET, Struct, UnsetType
 
@@ -18,7 +18,7 @@ class Moved(Struct):
     moved: int
     skipped: int
     problem: str
-    # Only of a move with an id:
+    # These are set only for a move with an id.
     problem_code: str | UnsetType = UNSET
     blocked: list[str] | UnsetType = UNSET
     done: bool | UnsetType = UNSET
@@ -33,6 +33,8 @@ def progress_of(move: Move | Moved) -> Moved:
 
 
 class RecentMoves:
+    """The latest moves that have an id. Of a finished one, only the result is kept."""
+
     def __init__(self) -> None:
         self.by_key: dict[Key, Move | Moved] = {}  # The oldest first.
 

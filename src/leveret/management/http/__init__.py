@@ -1,1 +1,1 @@
-"""HTTP itself: connections, routing, who may ask, and bodies in and out."""
+"""HTTP plumbing: connections, routing, tokens, and the bodies of requests and responses."""

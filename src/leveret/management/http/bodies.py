@@ -1,4 +1,4 @@
-"""Reading a request's body and writing its answer, both within bounds."""
+"""Reads a request's body and writes its response, with limits on size and time."""
 
 import asyncio
 import contextlib
@@ -34,7 +34,10 @@ HEADERS = {
 async def request_body(
     request: web.BaseRequest, route: Route, large_bodies: asyncio.Semaphore
 ) -> AsyncIterator[list[object]]:
-    """The handler's further arguments. A large body keeps its turn until the block is left."""
+    """Read and decode the body, and yield the handler's extra arguments: the body, or none.
+
+    A large body holds the semaphore until the block ends.
+    """
     shape, size = route.body_type(), request.content_length
     if shape is None:
         yield []
@@ -100,7 +103,10 @@ def redirection(location: str) -> web.Response:
 async def stream_response(
     request: web.BaseRequest, stream: Stream[object], media_type: str
 ) -> web.StreamResponse:
-    """Nothing is sent before a chunk's worth is made, so an early refusal still has its status."""
+    """Send a stream.
+
+    The first 64 KiB are buffered, so that an early error still sets the status.
+    """
     headers = HEADERS | {"Content-Type": media_type} | stream.headers
     response = web.StreamResponse(headers=headers)
     unsent = bytearray()
@@ -122,6 +128,7 @@ async def stream_response(
 
 
 async def _flush(request: web.BaseRequest) -> None:
+    """Wait until all output has left, and raise `ConnectionResetError` if the client has gone."""
     transport = request.transport
     if transport is not None and transport.get_write_buffer_size():
         low, high = transport.get_write_buffer_limits()

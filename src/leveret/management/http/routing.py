@@ -1,4 +1,4 @@
-"""What a route is. Routing, the check of rights and the OpenAPI description all read this."""
+"""Routes and their lookup. Access control and the OpenAPI description read the same routes."""
 
 import inspect
 import re
@@ -23,7 +23,7 @@ _V = TypeVar("_V")
 
 
 class Right(Enum):
-    """The tags of which a user needs one."""
+    """Who may use a route: the user needs any one of these tags."""
 
     ANYONE = ()
     MANAGEMENT = (users.MANAGEMENT, users.POLICYMAKER, users.MONITORING, users.ADMINISTRATOR)
@@ -35,19 +35,19 @@ class Right(Enum):
 
 @dataclass(frozen=True)
 class Stored:
-    """201 if it is new, otherwise 204."""
+    """A handler's answer to a write: 201 if the object is new, otherwise 204."""
 
     is_new: bool
     location: str | None = None
 
 
 class Flush(bytes):
-    """A chunk after which a stream goes on only if all is sent and the client is still there."""
+    """A chunk after which a stream continues only once all is sent to a connected client."""
 
 
 @dataclass(frozen=True)
 class Stream(Generic[_V]):
-    """An answer that is sent as it is made. `_V` is what its chunks add up to."""
+    """An answer that is sent while it is produced. `_V` is the type of the whole body."""
 
     chunks: AsyncGenerator[bytes, None]
     headers: dict[str, str] = field(default_factory=dict)
@@ -62,7 +62,10 @@ class Upload:
 
 @dataclass(frozen=True)
 class Route:
-    """The handler's signature gives the shapes: `(call[, body]) -> answer`. None means 204."""
+    """A method and a path, with their handler and access rules.
+
+    The handler's annotations give the JSON types: `(call[, body]) -> answer`. None means 204.
+    """
 
     method: str
     path: str
@@ -73,7 +76,7 @@ class Route:
     checks_vhost: bool = True
     body_bytes_max: int = BODY_BYTES_MAX
     media_type: str = JSON
-    # Gives the definition at the path, or None, for `ETag`, `If-Match` and `If-None-Match`.
+    # Returns the definition at the path, or None, for `ETag`, `If-Match` and `If-None-Match`.
     etag_source: Callable[[Any], object] | None = None
     has_dry_run: bool = False  # Then its handler also serves the path under `DRY_RUN_PREFIX`.
 
@@ -106,8 +109,10 @@ class Route:
 
 
 class Routes(list[Route]):
+    """A module's list of routes."""
+
     def add(self, target: str, right: Right, **options: Any) -> Callable[[_H], _H]:
-        """A decorator. `target` is the method and the path."""
+        """Return a decorator that registers a handler. `target` is as in "GET /api/queues"."""
 
         def register(handler: _H) -> _H:
             method, path = target.split()
@@ -118,6 +123,8 @@ class Routes(list[Route]):
 
 
 class Router:
+    """Finds the route for a method and a path."""
+
     def __init__(self, routes: Iterable[Route]) -> None:
         self._by_length: dict[int, list[tuple[list[str], Route]]] = {}
         # "{" sorts after letters, so a fixed word is tried before a variable.
@@ -154,6 +161,7 @@ class Router:
 
 
 def without_marks(raw_path: str) -> str:
+    """Remove `NAME_MARK` from the start of each segment of a path."""
     return re.sub(f"/({NAME_MARK}|%7[Ee])", "/", raw_path)
 
 

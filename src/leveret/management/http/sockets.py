@@ -1,4 +1,4 @@
-"""HTTP connections: how many, how long they may keep us waiting, and what is logged of them."""
+"""HTTP connections, with a limit on their number and a timeout for idle or stalled clients."""
 
 import asyncio
 import logging
@@ -13,26 +13,28 @@ PEER_TIMEOUT_SECONDS = 60.0
 
 
 def has_peer(transport: asyncio.BaseTransport) -> bool:
-    """Asks the kernel too, which knows of a close before the loop does."""
+    """Whether the client is still connected. The kernel knows of a close before the loop does."""
     if transport.is_closing():
         return False
-    poll = select.poll()  # It reports a reset without being asked.
+    poll = select.poll()  # A reset is reported whatever the event mask is.
     poll.register(transport.get_extra_info("socket").fileno(), getattr(select, "POLLRDHUP", 0))
     return not poll.poll(0)
 
 
 class SocketRegistry:
+    """The open HTTP connections. At `open_max`, a new one evicts the one that is longest idle."""
+
     def __init__(self, open_max: int, timeout_seconds: float = PEER_TIMEOUT_SECONDS) -> None:
         self.open_max = open_max
         self.timeout_seconds = timeout_seconds
         self.open: set[HttpSocket] = set()
-        self.idle_timers: dict[HttpSocket, asyncio.TimerHandle] = {}  # The longest wait is first.
+        self.idle_timers: dict[HttpSocket, asyncio.TimerHandle] = {}  # The oldest first.
         # aiohttp quotes a request that it cannot parse, and with it perhaps a password.
         self.muted_log = logging.Logger("muted", logging.CRITICAL + 1)
 
 
 class HttpSocket(web.RequestHandler):
-    """Is cut off if the peer takes too long over a request's head, or stops reading an answer."""
+    """A connection that is aborted if its client is slow to send headers, or stops reading."""
 
     def __init__(self, server: web.Server, sockets: SocketRegistry, *, is_private: bool) -> None:
         super().__init__(
@@ -44,9 +46,10 @@ class HttpSocket(web.RequestHandler):
             tcp_keepalive=not is_private,
         )
         self.is_private = is_private
-        self.login: Login | None = None  # While it waits to be decided.
+        self.login: Login | None = None  # Set while a login is being checked.
         self._sockets = sockets
-        self._own_transport: asyncio.Transport | None = None  # aiohttp forgets its own on closing.
+        # aiohttp drops its reference on closing.
+        self._own_transport: asyncio.Transport | None = None
         self._is_answering = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

@@ -1,4 +1,4 @@
-"""Tokens, which stand in for a password for some hours, so that a browser need not keep it."""
+"""Bearer tokens, which replace a password for some hours so that a browser need not store it."""
 
 import hashlib
 import secrets
@@ -13,6 +13,8 @@ _TOKENS_MAX = 10_000
 
 @dataclass(frozen=True)
 class _Grant:
+    """What a token allows: whose it is, from where it may be used, and until when."""
+
     user: User
     password_hashes: tuple[str, ...]  # The token is valid while the user has one of these.
     is_loopback: bool
@@ -20,7 +22,7 @@ class _Grant:
 
 
 class Tokens:
-    """They are kept in memory only, so a restart ends them all."""
+    """The issued tokens. They are kept only in memory, so a restart revokes them all."""
 
     def __init__(self) -> None:
         self._grants: dict[bytes, _Grant] = {}  # By the token's digest, the oldest first.
@@ -37,7 +39,10 @@ class Tokens:
         return token
 
     def holder(self, token: str, is_loopback: bool, now_ms: int) -> User | None:
-        """A deleted user keeps no tag, and so can do nothing with theirs."""
+        """Return a valid token's user.
+
+        A deleted user has no tags left, so their token is useless.
+        """
         grant = self._grants.get(_digest(token))
         if grant is None or grant.expires_at_ms <= now_ms:
             return None
@@ -57,5 +62,5 @@ class Tokens:
 
 
 def _digest(token: str) -> bytes:
-    """So that the time of a look-up tells nothing about a token."""
+    """Hash a token, so that the duration of a lookup reveals nothing about it."""
     return hashlib.sha256(token.encode(errors="replace")).digest()

@@ -1,4 +1,4 @@
-"""Collects what one request would remove, and reports it with the counts of the moment."""
+"""Collects what one request would remove, and reports it with up-to-date message counts."""
 
 import heapq
 from collections.abc import Callable
@@ -50,7 +50,7 @@ class ImpactAnalysis:
         self.counter = QueueCounter(call)
         self.totals = Totals()  # Without what `measures` and `losses` add.
         self.measures: dict[Queue, Callable[[QueueContents], QueueLoss]] = {}
-        self.losses: list[Loss] = []  # Those that no measure gives.
+        self.losses: list[Loss] = []  # Losses that are not in `measures`.
         self.reach: PolicyReach | None = None
         self.imported: Imported | None = None
         self._removed: list[Named] = []
@@ -66,7 +66,10 @@ class ImpactAnalysis:
             self._removed.append(Named(vhost, kind, name))
 
     def impact(self) -> Impact:
-        """Return the report. It never awaits, so the caller can act on just what was counted."""
+        """Return the report.
+
+        This never awaits, so the caller can act on exactly what was counted.
+        """
         totals, losses = replace(self.totals), list(self.losses)
         for queue, measure in self.measures.items():
             contents = self.counter.contents(queue)

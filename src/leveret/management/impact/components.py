@@ -1,4 +1,4 @@
-"""What a survey asks of a component that runs parameters, such as shovels."""
+"""The interface by which an impact analysis asks a component, such as shovels, what it affects."""
 
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -63,15 +63,15 @@ def drains_another_vhost(broker: Broker, record: ParameterRecord, origin: str | 
     namesakes = filter(None, map(broker.parameters.by_key.get, keys))
     return any(
         dependency.address and dependency in sources
-        for each in namesakes
-        for dependency in dependencies_of(broker, each)
+        for namesake in namesakes
+        for dependency in dependencies_of(broker, namesake)
     )
 
 
 async def analyse_parameter(
     analysis: ImpactAnalysis, key: tuple[str, str, str], new: ParameterRecord | None
 ) -> None:
-    """Survey the setting of a parameter, or with None its deletion."""
+    """Analyse the setting of a parameter, or its deletion if `new` is None."""
     broker = analysis.broker
     current = broker.parameters.by_key.get(key)
     record = new or current

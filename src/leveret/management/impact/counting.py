@@ -1,4 +1,4 @@
-"""Asks each node for what only it knows: its queues' contents, and what its clients keep alive."""
+"""Asks each node for what only it knows: its queues' contents, and what its clients use."""
 
 import asyncio
 from collections import Counter
@@ -24,8 +24,8 @@ _QUEUES_PER_REQUEST = 1024
 class QueueCounter:
     """Counts the messages in queues on any node.
 
-    A queue on this node is counted at each call of `contents`. One on another node keeps the count
-    that `ask` fetched.
+    A local queue is counted at each call of `contents`. A remote queue keeps the count that `fetch`
+    got.
     """
 
     def __init__(self, call: Call) -> None:
@@ -69,15 +69,17 @@ class ClientUsage(Struct):
 
 
 def usage_of(clients: list[Client]) -> ClientUsage:
-    consumers = (each for session in sessions_of(clients) for each in consumers_on(session))
+    consumers = (consumer for session in sessions_of(clients) for consumer in consumers_on(session))
     exclusive = [queue.id for client in clients for queue in client.exclusive_queues]
-    return ClientUsage(len(clients), exclusive, dict(Counter(each.queue.id for each in consumers)))
+    return ClientUsage(
+        len(clients), exclusive, dict(Counter(consumer.queue.id for consumer in consumers))
+    )
 
 
 def local_usage(broker: Broker, wanted: ClientFilter) -> ClientUsage:
     user = broker.users.by_name.get(wanted.user)
     clients = () if user is None else broker.connections.of_user(user)
-    return usage_of([each for each in clients if wanted.vhost in (None, each.vhost.name)])
+    return usage_of([client for client in clients if wanted.vhost in (None, client.vhost.name)])
 
 
 async def usage_by_node(call: Call, wanted: ClientFilter) -> dict[str, ClientUsage | None]:

@@ -1,4 +1,4 @@
-"""Carries out a destructive request: plainly, as a dry run, or within the bounds of `at_most`."""
+"""Runs a destructive request: directly, as a dry run, or within the bounds of `at_most`."""
 
 from collections.abc import Awaitable, Callable
 
@@ -11,7 +11,7 @@ from leveret.management.impact.report import Grown, Impact, Totals
 from leveret.management.views.replicas import node_of
 from leveret.runtime.future import Future, do_nothing
 
-Check = Callable[[], None]  # It raises if the request must not be carried out.
+Check = Callable[[], None]  # Raises if the request must not go ahead.
 
 
 async def execute(
@@ -40,7 +40,7 @@ async def execute_async(
     analyse: Callable[[ImpactAnalysis], Awaitable[None]],
     act: Callable[[Check], Awaitable[Future | None]],
 ) -> Impact | None:
-    """Do as `execute`, for an `act` that may wait. It calls the check just before it acts."""
+    """Like `execute`, for an `act` that may wait. It must call the check just before it acts."""
     if not call.route.is_dry_run() and not is_bounded(call):
         await call.wait(await act(do_nothing))
         return None
@@ -71,7 +71,7 @@ def bounds_messages(call: Call) -> bool:
 async def forward_if_bounded(call: Call, queue: Queue) -> None:
     """Forward a bounded request to the queue's node, so that no message arrives after the count.
 
-    A node that gives no count is not asked: it is down, or its release would ignore the bound.
+    A node that gives no count is skipped: it is down, or runs b2f73c3, which ignores the bound.
     """
     if is_bounded(call) and not call.is_relayed and not queue.is_local():
         counter = QueueCounter(call)
@@ -93,9 +93,9 @@ def _bounds(call: Call) -> dict[str, int]:
 def _require_within(impact: Impact, bounds: dict[str, int]) -> None:
     totals = impact.totals
     grown = [
-        f"{name} from {most} to {getattr(totals, name)}"
-        for name, most in bounds.items()
-        if getattr(totals, name) > most
+        f"{name} from {bound} to {getattr(totals, name)}"
+        for name, bound in bounds.items()
+        if getattr(totals, name) > bound
     ]
     if "messages" in bounds and "unknown" not in bounds and totals.unknown:
         grown.append("some queues cannot be counted")

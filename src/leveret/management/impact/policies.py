@@ -1,4 +1,4 @@
-"""Surveys a change of policies: where they would apply, and what their limits would drop."""
+"""Analyses a change of policies: where they would apply, and what their limits would drop."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ async def analyse_policies(
     put: Sequence[PolicyRecord] = (),
     to_delete: PolicyRecord | None = None,
 ) -> None:
-    """Survey setting the policies in `put` and deleting the policy `to_delete`."""
+    """Analyse setting the policies in `put` and deleting the policy `to_delete`."""
     pacer = analysis.pacer
     new = [Policy(record) async for record in pacer.iterate(put)]
     change, successors = (
@@ -66,7 +66,7 @@ async def analyse_reach(analysis: ImpactAnalysis, vhost: VirtualHost, record: Po
 
 
 class _Change:
-    """Adds to a survey what the changed policies would do to each queue and exchange."""
+    """Adds to an analysis what the changed policies would do to each queue and exchange."""
 
     def __init__(self, analysis: ImpactAnalysis, vhost: VirtualHost, policies: Policies) -> None:
         self.policies = policies
@@ -92,7 +92,7 @@ class _Change:
             if contents is None or not contents.consumers:
                 analysis.note("queue_will_expire", queue=queue.name, milliseconds=expires_ms)
                 analysis.totals.queues += 1
-                analysis.measures[queue] = lambda each: deleted(each)._replace(estimated=True)
+                analysis.measures[queue] = lambda held: deleted(held)._replace(estimated=True)
 
     def _analyse_queue(self, queue: Queue, new: QueueOptions) -> None:
         old = queue.options
@@ -124,8 +124,10 @@ class _Change:
     def _has_limited(self, queues: frozenset[Queue]) -> bool:
         """Whether dead letters could push messages out of one of these in turn."""
         if queues not in self._limited:
-            options = (options_under(self.policies.effective_policy(each), each) for each in queues)
-            self._limited[queues] = any(min(_limits(each)) < _NO_LIMIT for each in options)
+            options = (
+                options_under(self.policies.effective_policy(queue), queue) for queue in queues
+            )
+            self._limited[queues] = any(min(_limits(queue)) < _NO_LIMIT for queue in options)
         return self._limited[queues]
 
 
@@ -177,5 +179,6 @@ def _definition(effect: EffectivePolicy | None) -> dict[str, object]:
 
 
 def _winner(effect: EffectivePolicy | None, operator: bool) -> str:
+    """Return the name of the policy, or of the operator policy, that applies."""
     record = effect and (effect.operator_policy if operator else effect.policy)
     return record.name if record else ""

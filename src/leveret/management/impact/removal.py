@@ -1,4 +1,4 @@
-"""Surveys deletions: what goes along with an object, and which routes break without it."""
+"""Analyses deletions: what is deleted along with an object, and which routes break without it."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -67,25 +67,25 @@ async def analyse_removal(
     *,
     are_cascades: bool = False,
 ) -> None:
-    """Survey the removal of these, and of each auto-delete exchange that loses its last binding."""
+    """Analyse a removal, including each auto-delete exchange that loses its last binding."""
     pacer, gone = analysis.pacer, set[Destination | Binding]()
     unbound = Counter[Exchange]()
-    work = [(each, are_cascades) for each in to_delete]
-    async for each, is_cascade in pacer.iterate(work):  # The loop appends to `work`.
-        if each in gone:
+    work = [(item, are_cascades) for item in to_delete]
+    async for item, is_cascade in pacer.iterate(work):  # The loop appends to `work`.
+        if item in gone:
             continue
-        gone.add(each)
-        if isinstance(each, Binding):
+        gone.add(item)
+        if isinstance(item, Binding):
             analysis.totals.bindings += 1
-            source = source_of(each)
+            source = source_of(item)
             unbound[source] += 1
             is_unused = source.auto_delete and unbound[source] == len(source.bindings)
             if is_unused and not await _holds_messages(analysis, source):
                 work.append((source, True))
             continue
-        _count(analysis, vhost, each, is_cascade=is_cascade)
-        outbound = each.bindings.values() if isinstance(each, Exchange) else ()
-        work += [(binding, True) for binding in (*each.inbound_bindings, *outbound)]
+        _count(analysis, vhost, item, is_cascade=is_cascade)
+        outbound = item.bindings.values() if isinstance(item, Exchange) else ()
+        work += [(binding, True) for binding in (*item.inbound_bindings, *outbound)]
     await _analyse_routes(analysis, vhost, gone)
     async for record, dependency in pacer.iterate(all_dependencies(analysis.broker)):
         end = (vhost.queues if dependency.kind == "queue" else vhost.exchanges).get(dependency.name)
@@ -96,10 +96,10 @@ async def analyse_removal(
 async def analyse_vhost_removal(analysis: ImpactAnalysis, vhost: VirtualHost) -> None:
     broker, pacer, totals = analysis.broker, analysis.pacer, analysis.totals
     everything: list[Destination] = [*vhost.queues.values(), *vhost.exchanges.values()]
-    async for each in pacer.iterate(everything):
-        totals.bindings += len(each.inbound_bindings)
-        if isinstance(each, Queue) or each.name not in BUILT_IN_EXCHANGES:
-            _count(analysis, vhost, each, is_cascade=True)
+    async for destination in pacer.iterate(everything):
+        totals.bindings += len(destination.inbound_bindings)
+        if isinstance(destination, Queue) or destination.name not in BUILT_IN_EXCHANGES:
+            _count(analysis, vhost, destination, is_cascade=True)
     totals.connections = broker.connections.count_in_cluster(vhost)
     totals.policies = len(vhost.policies.by_name)
     users = list(broker.users.by_name.values())
@@ -119,9 +119,9 @@ async def analyse_vhost_removal(analysis: ImpactAnalysis, vhost: VirtualHost) ->
 async def analyse_user_removal(
     analysis: ImpactAnalysis, user: User, vhost: str | None = None
 ) -> None:
-    """Survey the deletion of a user, or of their permission in one virtual host.
+    """Analyse the deletion of a user, or of their permission in one virtual host.
 
-    The latter leaves their connections open, but ends their consumers.
+    Deleting a permission leaves the user's connections open, but cancels their consumers.
     """
     call = analysis.call
     analysis.totals.permissions += len(user.permissions) if vhost is None else 1
@@ -142,7 +142,7 @@ async def analyse_user_removal(
 async def analyse_departure(
     analysis: ImpactAnalysis, leaving: list[ClientUsage], *, disconnects: bool
 ) -> None:
-    """Survey the end of some clients' consumers, and of their connections if it `disconnects`."""
+    """Analyse the end of some clients' consumers, and with `disconnects` of their connections."""
     call, consumers, exclusive = analysis.call, Counter[int](), set[int]()
     for usage in leaving:
         consumers.update(usage.consumers)
@@ -206,13 +206,16 @@ async def _analyse_routes(
         return is_gone or (bool(before.queues(*route)) and not after.queues(*route))
 
     everything: list[Destination] = [*vhost.exchanges.values(), *vhost.queues.values()]
-    async for each in analysis.pacer.iterate(everything):
-        if each in gone:
+    async for source in analysis.pacer.iterate(everything):
+        if source in gone:
             continue
-        if (isinstance(each, Exchange) and each.alternate and breaks((each.alternate, None))) or (
-            isinstance(each, Queue) and any(map(breaks, dead_letter_routes(each, each.options)))
+        if (
+            isinstance(source, Exchange) and source.alternate and breaks((source.alternate, None))
+        ) or (
+            isinstance(source, Queue)
+            and any(map(breaks, dead_letter_routes(source, source.options)))
         ):
-            note_broken_route(analysis, each)
+            note_broken_route(analysis, source)
 
 
 def note_broken_route(analysis: ImpactAnalysis, source: Queue | Exchange) -> None:

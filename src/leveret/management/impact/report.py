@@ -1,4 +1,4 @@
-"""The answer of a dry run."""
+"""The JSON types in which a dry run reports its impact, and the sentences of its notes."""
 
 from typing import Literal
 
@@ -134,6 +134,8 @@ class SectionCounts(Struct):
 
 
 class Imported(Struct):
+    """What an import does in each section, and what it leaves out."""
+
     sections: dict[str, SectionCounts]
     left_out: list[Note]
 
@@ -154,6 +156,8 @@ class Impact(Struct):
 
 
 class Grown(Problem, kw_only=True):
+    """The refusal of a request that would remove more than its `at_most` allows."""
+
     impact: Impact
 
 

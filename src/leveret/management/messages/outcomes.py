@@ -1,4 +1,4 @@
-"""What became of a published message in each of its queues, which a confirm does not say."""
+"""Reports what each queue did with a published message, which a confirm does not say."""
 
 from typing import Literal
 
@@ -40,7 +40,7 @@ class PublishObserver:
         }
 
     def outcomes(self, message: Message, is_delayed: bool) -> list[Outcome]:
-        return [self._outcome(each, message, is_delayed) for each in self._before]
+        return [self._outcome(queue, message, is_delayed) for queue in self._before]
 
     def _outcome(self, queue: Queue, message: Message, is_delayed: bool) -> Outcome:
         kind = self._kind(queue, message, is_delayed)
@@ -66,9 +66,10 @@ class PublishObserver:
 
 
 def deciding_node(queues: list[Queue]) -> str | None:
-    """Return the node of all the queues that may discard the message at once, if they share one.
+    """Return the node that can best observe a publish to these queues, if there is just one.
 
-    With no such queue, return that of those that may drop other messages for it.
+    That is the owner of the queues that may discard the message at once. If there are none, it is
+    the owner of those that may drop other messages to make room.
     """
     owner_nodes = {
         queue.owner_node

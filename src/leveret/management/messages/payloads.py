@@ -1,4 +1,4 @@
-"""A message in JSON: its properties, and its body, which is sent in pieces."""
+"""Converts messages to and from JSON. Bodies are streamed in pieces."""
 
 import codecs
 from base64 import b64encode
@@ -31,7 +31,7 @@ _Octet = Annotated[int, Meta(ge=0, le=255)] | UnsetType | None
 
 
 class Properties(Struct):
-    """One that the message lacks is left out."""
+    """A message's AMQP properties. Those that it lacks are left out."""
 
     content_type: _Text = UNSET
     content_encoding: _Text = UNSET
@@ -50,6 +50,8 @@ class Properties(Struct):
 
 
 class MessageHead(Struct):
+    """The fields of a message in JSON, except its payload."""
+
     exchange: str
     routing_key: str
     properties: Properties
@@ -68,8 +70,8 @@ def head_of(message: Message, size: int) -> tuple[str, str, Properties, int]:
 
 
 async def pieces_of(call: Call, body: bytes) -> AsyncIterator[bytes]:
-    async for at in call.pacer.iterate(range(0, len(body), PIECE_BYTES)):
-        yield body[at : at + PIECE_BYTES]
+    async for start in call.pacer.iterate(range(0, len(body), PIECE_BYTES)):
+        yield body[start : start + PIECE_BYTES]
 
 
 def encode_properties(properties: Properties) -> bytes:
@@ -96,7 +98,7 @@ def decode_properties(encoded: bytes) -> Properties:
 async def message_chunks(
     head: Struct, pieces: Pieces, size: int, bytes_max: int, encoding: Encoding
 ) -> AsyncIterator[bytes]:
-    """`head` with `payload` and `payload_encoding` added. The body may be read twice."""
+    """Stream `head` with `payload` and `payload_encoding` added. The body may be read twice."""
     is_text = encoding == "auto" and await _is_utf8(
         _first(pieces(), bytes_max), is_truncated=size > bytes_max
     )

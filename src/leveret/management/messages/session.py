@@ -1,4 +1,4 @@
-"""A request that publishes or gets: a session that lasts as long as the request."""
+"""A broker session that lasts for one HTTP request, to publish or to get messages."""
 
 import contextlib
 from collections.abc import AsyncIterator, Callable
@@ -8,8 +8,8 @@ from functools import partial
 from leveret.broker.errors import RefusalError, precondition_failed
 from leveret.broker.inspection.bodies import BodyChunks
 from leveret.broker.queue.queue import Queue
-from leveret.broker.session.session import DeliverySink, Session
-from leveret.broker.session.subscription import Subscription
+from leveret.broker.session.session import Session
+from leveret.broker.session.subscription import DeliverySink, Subscription
 from leveret.management.errors import unavailable
 from leveret.management.handling.call import Call
 from leveret.management.messages.outcomes import Outcome, PublishObserver
@@ -29,7 +29,7 @@ class Delivery:
 
 
 class _LatestDeliverySink(DeliverySink):
-    """Keeps the latest delivery, and holds its file until the next."""
+    """Keeps the latest delivery, and retains its body file until the next one."""
 
     def __init__(self, bodies: BodyFiles) -> None:
         self._bodies = bodies
@@ -46,16 +46,18 @@ class _LatestDeliverySink(DeliverySink):
         self.delivery = None
 
     def return_unroutable(self, message: Message) -> None:
-        """The outcome says so too."""
+        """Do nothing: the publish's outcome says that the message was not routed."""
 
     def on_consumer_cancelled(self, subscription: Subscription) -> None:
-        """A request has no consumer."""
+        """Do nothing: a request has no consumer."""
 
     def fail(self, refusal: RefusalError) -> None:
-        """Only a consumer timeout does this, and the request has a time limit of its own."""
+        """Do nothing: only a consumer timeout calls this, and a request has its own time limit."""
 
 
 class RequestSession:
+    """Publishes and gets messages with the rights of the request's user."""
+
     def __init__(self, call: Call) -> None:
         self._call = call
         self._broker = call.broker
@@ -63,13 +65,13 @@ class RequestSession:
         self.client = call.client()
         self._session = Session(self.client, self._sink, 1)
         self._session.publisher.options.wants_commit = True
-        # If this is set, a publish asks it for the message's queues, and fills in `outcomes`.
+        # If this is set, a publish calls it to find the message's queues, and fills in `outcomes`.
         self.find_queues: Callable[[], list[Queue]] | None = None
         self.outcomes: list[Outcome] = []
         self.is_held = False
 
     async def publish(self, message: Message, body: bytes) -> bool:
-        """Whether it was routed. Returns when a confirm would be sent."""
+        """Publish a message, wait until it would be confirmed, and return whether it was routed."""
         call, store = self._call, self._broker.store
         bytes_max = self._broker.limits.body_bytes_max
         if len(body) > bytes_max:
@@ -86,8 +88,8 @@ class RequestSession:
             message.body = body
         try:
             if writer is not None:
-                async for at in call.pacer.iterate(range(0, len(body), _CHUNK_BYTES)):
-                    await self._write(writer, body[at : at + _CHUNK_BYTES])
+                async for start in call.pacer.iterate(range(0, len(body), _CHUNK_BYTES)):
+                    await self._write(writer, body[start : start + _CHUNK_BYTES])
             await self._await_flow_control()
             call.perform(partial(self._publish, message))
         finally:
@@ -115,7 +117,7 @@ class RequestSession:
         await self._call.wait(self._broker.store.journal.committed())
 
     async def read(self, file: BodyFile, source: Queue) -> AsyncIterator[bytes]:
-        """The body of the latest delivery."""
+        """Yield the body of the latest delivery from its file."""
         body = BodyChunks(file, source)
         while body.has_more():
             await self._call.wait(body.read())
@@ -152,7 +154,7 @@ class RequestSession:
 
 @contextlib.asynccontextmanager
 async def open_session(call: Call) -> AsyncIterator[RequestSession]:
-    """Whatever it has not settled by the end goes back to its queue."""
+    """Open a session. Messages that are unsettled at the end of the block are requeued."""
     session = RequestSession(call)
     try:
         yield session

@@ -1,4 +1,4 @@
-"""The series of the node as a whole, and of the copies of replicated queues."""
+"""The metrics of the node as a whole, and of the replicas of its queues."""
 
 from collections.abc import AsyncIterator
 
@@ -20,7 +20,7 @@ from leveret.management.views.stats import by_cause
 
 def identity(call: Call, endpoint: str) -> bytes:
     cluster = call.context.cluster
-    who = labels(
+    node_labels = labels(
         rabbitmq_node=call.node,
         rabbitmq_cluster=call.broker.parameters.cluster_name(),
         rabbitmq_cluster_permanent_id=f"{call.broker.id:x}"
@@ -31,7 +31,7 @@ def identity(call: Call, endpoint: str) -> bytes:
     build = labels(
         rabbitmq_version=RABBITMQ_LEVEL, product_name=PRODUCT, product_version=__version__
     )
-    return family("rabbitmq_identity_info", "Node and cluster", {who: 1}) + family(
+    return family("rabbitmq_identity_info", "Node and cluster", {node_labels: 1}) + family(
         "rabbitmq_build_info", "Versions", {build: 1}
     )
 
@@ -51,7 +51,7 @@ async def node_totals(call: Call) -> bytes:
 
 
 async def replication_totals(call: Call) -> bytes:
-    """Of the queues that this node leads. Each node also counts those that it finds unavailable."""
+    """Count the replicated queues that this node leads, and those that it finds unavailable."""
     cluster = call.context.cluster
     if cluster is None:
         return b""
@@ -84,7 +84,7 @@ async def replica_series(call: Call) -> AsyncIterator[bytes]:
 
 
 def _replicated(call: Call) -> list[Queue]:
-    """With the waiting rooms of delayed exchanges."""
+    """Return the replicated queues, including the hidden queues of delayed exchanges."""
     assert call.context.cluster is not None
     forwarding = call.context.cluster.forwarding
     return [forwarding.all_queues[queue_id] for queue_id in forwarding.replicated_ids]
@@ -96,9 +96,13 @@ _AMQP = labels(protocol="amqp091")
 async def _node_rows(call: Call) -> list[tuple[str, str, float]]:
     broker, context, churn = call.broker, call.context, call.broker.churn
     used, memory_max = await read_resources(context), context.memory_bytes_max()
-    consumers = await call.pacer.total(sessions_of(broker.clients), lambda s: len(s.subscriptions))
+    consumers = await call.pacer.total(
+        sessions_of(broker.clients), lambda session: len(session.subscriptions)
+    )
     disk_free_min, alarm = broker.store.limits.disk_free_bytes_min, broker.flow_control.local_alarm
-    queues = await call.pacer.total(queues_in(broker.vhosts.values()), lambda q: q.is_local())
+    queues = await call.pacer.total(
+        queues_in(broker.vhosts.values()), lambda queue: queue.is_local()
+    )
     return [
         ("connections", "Open connections", len(broker.clients)),
         ("channels", "Open channels", churn.channel_created - churn.channel_closed),
@@ -127,8 +131,8 @@ async def _node_rows(call: Call) -> list[tuple[str, str, float]]:
 
 async def _message_rows(call: Call) -> list[tuple[str, str, float]]:
     clients, total = call.broker.clients, call.pacer.total
-    publishers = await total(sessions_of(clients), lambda s: s.counts.publish > 0)
-    consumers = await total(sessions_of(clients), lambda s: len(s.subscriptions))
+    publishers = await total(sessions_of(clients), lambda session: session.counts.publish > 0)
+    consumers = await total(sessions_of(clients), lambda session: len(session.subscriptions))
     counts = call.broker.counts()
     delivered = counts.deliver + counts.deliver_no_ack + counts.get + counts.get_no_ack
     counters: list[tuple[str, str, int]] = [

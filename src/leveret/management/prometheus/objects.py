@@ -1,4 +1,4 @@
-"""The series that each queue, channel and connection has."""
+"""The metrics of each queue, delayed exchange, channel and connection."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -27,6 +27,8 @@ from leveret.management.views.topology import queue_memory
 
 @dataclass(frozen=True)
 class Metric:
+    """A figure of one object. `families` are the names that select it in `/metrics/detailed`."""
+
     name: str
     help: str
     measure: Callable[[Any], int]
@@ -35,6 +37,8 @@ class Metric:
 
 @dataclass(frozen=True)
 class Group:
+    """A kind of object: how to find its members, how to label one, and its metrics."""
+
     members: Callable[[Broker, list[VirtualHost]], Iterable[Any]]
     labels: Callable[[Any], str]
     metrics: list[Metric]

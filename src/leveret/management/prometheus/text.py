@@ -1,7 +1,7 @@
-"""The text format.
+"""Writes Prometheus's text format.
 
-It is written here because a client library builds a whole family before it sends any of it, which
-for 100,000 queues would stall the loop.
+Client libraries build a whole family before they send any of it, which for 100,000 queues would
+stall the event loop.
 """
 
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The table of routes."""
+"""The table of all built-in routes. A handler's docstring is its summary in the OpenAPI file."""
 
 from leveret.management.handling.call import Call
 from leveret.management.http.routing import Right, Routes
@@ -27,7 +27,7 @@ ROUTES = Routes(route for module in _MODULES for route in module.routes)
 
 @ROUTES.add("GET /api/openapi.json", Right.ANYONE)
 async def get_description(call: Call) -> Table:
-    """This description."""
+    """Return this OpenAPI description."""
     return await call.context.run_in_thread(
         lambda: describe([*ROUTES, *call.context.plugin_routes])
     )

@@ -1,4 +1,4 @@
-"""The OpenAPI description, derived from the table of routes and its handlers' signatures."""
+"""Builds the OpenAPI description from the routes and the signatures of their handlers."""
 
 import re
 from typing import Any, get_args, get_origin
@@ -60,7 +60,10 @@ _RATE_PARAMETERS = ("disable_stats", *[f"{n}_{end}" for n in _SPANS for end in (
 
 
 class _Schemas:
-    """msgspec names its components in one pass, so each use gets a dict that is filled in last."""
+    """Collects the types that routes use.
+
+    msgspec names all components in one pass, so each use gets an empty dict that is filled in last.
+    """
 
     def __init__(self) -> None:
         self._uses: dict[Any, Table] = {}

@@ -1,1 +1,1 @@
-"""Counters, their history, and the rates that come of it."""
+"""Samples the broker's counters, and computes rates from their history."""

@@ -1,4 +1,4 @@
-"""Adding up the shares that the nodes of a cluster have in one object's figures."""
+"""Adds up the figures that the nodes of a cluster report for one object."""
 
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -11,36 +11,39 @@ from leveret.management.statistics.history import Details, Sample
 _S = TypeVar("_S", bound=Struct)
 
 
-def aggregate(own: _S, results: Iterable[_S], fields: Iterable[str]) -> _S:
-    """In those fields numbers add up, at any depth, lists are joined, and a share's text wins."""
-    for share in results:
-        own = replace(
-            own, **{name: _added(getattr(own, name), getattr(share, name)) for name in fields}
+def aggregate(total: _S, results: Iterable[_S], fields: Iterable[str]) -> _S:
+    """Add other nodes' `fields` to this node's view of an object.
+
+    At any depth, numbers are summed, lists are joined, and another node's string replaces ours.
+    """
+    for result in results:
+        total = replace(
+            total, **{name: _added(getattr(total, name), getattr(result, name)) for name in fields}
         )
-    return own
+    return total
 
 
-def _added(one: Any, other: Any) -> Any:
-    if one is None:  # It is not known.
+def _added(left: Any, right: Any) -> Any:
+    if left is None:  # An unknown figure stays unknown.
         return None
-    if isinstance(one, Details):
-        return _added_details(one, other)
-    if isinstance(one, Struct):
-        return aggregate(one, [other], one.__struct_fields__)
-    if isinstance(one, dict):
-        return other | one | {key: _added(one[key], other[key]) for key in one if key in other}
-    return other if isinstance(one, str) else one + other
+    if isinstance(left, Details):
+        return _added_details(left, right)
+    if isinstance(left, Struct):
+        return aggregate(left, [right], left.__struct_fields__)
+    if isinstance(left, dict):
+        return right | left | {key: _added(left[key], right[key]) for key in left if key in right}
+    return right if isinstance(left, str) else left + right
 
 
-def _added_details(one: Details, other: Details) -> Details:
-    """Each node samples at times of its own, so samples are paired by their age."""
-    rate = round(one.rate + other.rate, 2)
-    if one.samples is UNSET or other.samples is UNSET:
+def _added_details(left: Details, right: Details) -> Details:
+    """Add two rates. Each node samples at its own times, so samples are paired by their age."""
+    rate = round(left.rate + right.rate, 2)
+    if left.samples is UNSET or right.samples is UNSET:
         return Details(rate)
-    shorter, longer = sorted((one.samples, other.samples), key=len)
+    shorter, longer = sorted((left.samples, right.samples), key=len)
     samples = [
-        Sample(each.sample + shorter[min(age, len(shorter) - 1)].sample, each.timestamp)
-        for age, each in enumerate(longer)
+        Sample(sample.sample + shorter[min(age, len(shorter) - 1)].sample, sample.timestamp)
+        for age, sample in enumerate(longer)
     ]
-    average_rate = round((one.avg_rate or 0.0) + (other.avg_rate or 0.0), 2)
-    return Details(rate, (one.avg or 0.0) + (other.avg or 0.0), average_rate, samples)
+    average_rate = round((left.avg_rate or 0.0) + (right.avg_rate or 0.0), 2)
+    return Details(rate, (left.avg or 0.0) + (right.avg or 0.0), average_rate, samples)

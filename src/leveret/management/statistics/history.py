@@ -1,8 +1,8 @@
-"""What counters stood at in the recent past, from which rates and their samples are worked out.
+"""Keeps recent readings of counters, and computes rates and samples from them.
 
-A track is one object's rows, packed in bytes: a time, then the counters. A row is added only when
-a counter has changed, and an object whose counters are all zero has no track. Tracks get shorter
-as they get more numerous, down to the two rows that a rate needs.
+Each object has a series of rows, packed in bytes: a time, then the counters. A row is added only
+when a counter has changed, and an object whose counters are all zero has no series. The more series
+there are, the shorter each is, down to the two rows that a rate needs.
 """
 
 import struct
@@ -16,7 +16,7 @@ SAMPLE_MS = 5000
 OBJECT_HISTORY_SECONDS = 600
 TOTAL_HISTORY_SECONDS = 3600
 
-_SHARED_BYTES = 4 << 20  # For the rows beyond each track's two.
+_SHARED_BYTES = 4 << 20  # The budget for all rows beyond the two that each series has.
 _TIME = struct.Struct("q")
 
 Reading = Sequence[int]
@@ -41,12 +41,14 @@ ZERO_RATE = Details(0.0)
 
 @dataclass(frozen=True)
 class SampleRange:
+    """How far back a request wants samples, and how far apart."""
+
     age_ms: int
     step_ms: int
 
 
 class History:
-    """Of one group of counters. `derive` turns a reading into the figures that are shown."""
+    """The history of one group of counters. `derive` turns a reading into the figures shown."""
 
     def __init__(
         self,
@@ -66,10 +68,13 @@ class History:
         self._rows_max = 2
         self._started_at_ms = self._previous_ms = self._latest_ms = started_at_ms
         self._is_first_round = True
-        self.wall_ahead_ms = 0  # Samples are shown with their time of day.
+        self.wall_ahead_ms = 0  # Added to the broker's clock to give a sample's wall-clock time.
 
     def advance(self, now_ms: int) -> None:
-        """A new interval begins. Unless nothing has changed, `record` everything and `finish`."""
+        """Begin a sampling round.
+
+        If anything has changed, `record` every object and then `finish`.
+        """
         self._previous_ms, self._latest_ms = self._latest_ms, now_ms
         share = _SHARED_BYTES // self._row.size // max(len(self._series), 1)
         self._rows_max = 2 + min(share, OBJECT_HISTORY_SECONDS * 1000 // SAMPLE_MS)
@@ -79,7 +84,7 @@ class History:
         if series is None:
             if not any(reading):
                 return
-            # What was recovered at the start was not a rise.
+            # Counts that were recovered at startup are not an increase.
             series = self._row.pack(0, *(reading if self._is_first_round else self._zeros))
         values = self._values.pack(*reading)
         if not series.endswith(values):
@@ -88,7 +93,7 @@ class History:
         self._series[key] = self._seen[key] = series[-rows_max * self._row.size :]
 
     def finish(self) -> None:
-        """Forget whatever was not recorded in this round: it is gone."""
+        """End a round, and forget the objects that it did not record."""
         self._series, self._seen = self._seen, {}
         self._is_first_round = False
 
@@ -99,9 +104,9 @@ class History:
         now_ms: int,
         sample_range: SampleRange | None,
     ) -> list[int | Details]:
-        """Each figure followed by its details. `reading` is the present sum over `keys`.
+        """Return each figure followed by its `Details`. `reading` is the present sum over `keys`.
 
-        A rate is measured from the round before the latest up to now: over five to ten seconds.
+        A rate is measured from the round before the latest until now, which is five to ten seconds.
         """
         figures = self._derive(reading)
         since_ms, earlier = self._sum_at(keys, self._latest_ms - 1) or (0, reading)
@@ -117,7 +122,7 @@ class History:
         return paired
 
     def earlier(self, key: object) -> Reading:
-        """The reading from which its rates are measured."""
+        """Return the reading from which an object's rates are measured."""
         return (self._sum_at([key], self._latest_ms - 1) or (0, self._zeros))[1]
 
     def _rate(self, change: int, seconds: float) -> float:
@@ -155,7 +160,7 @@ class History:
         ]
 
     def _sum_at(self, keys: Sequence[object], when_ms: int) -> tuple[int, Reading] | None:
-        """Also says when it was read. None if a track does not reach back that far."""
+        """Return the time and sum of the readings at `when_ms`. None if a series is too short."""
         rows = []
         for series in filter(None, map(self._series.get, keys)):
             times = memoryview(series).cast("q")[:: self._row.size // _TIME.size]

@@ -1,4 +1,4 @@
-"""The present values of the counters that have a history."""
+"""Reads the present values of the broker's counters."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -16,6 +16,7 @@ from leveret.broker.queue.queue import Queue
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.session.client import Client
 from leveret.broker.session.session import Session
+from leveret.broker.session.session import sessions_of as sessions_of_client
 from leveret.management.context import Context
 from leveret.management.pacing import Pacer
 from leveret.management.statistics.history import Reading
@@ -32,13 +33,12 @@ class Resources(NamedTuple):
 
 
 def queues_in(vhosts: Iterable[VirtualHost]) -> Iterator[Queue]:
-    """Like the next, it can be walked while the broker changes."""
+    """Yield the queues from copied lists, so that the broker may change during the iteration."""
     for vhost in list(vhosts):
         yield from list(vhost.queues.values())
 
 
 def local_queues(queues: Iterable[Queue]) -> Iterator[Queue]:
-    """Those that live on this node."""
     return (queue for queue in queues if queue.is_local())
 
 
@@ -48,7 +48,7 @@ def consumer_count(queue: Queue) -> int:
 
 def sessions_of(clients: Iterable[Client]) -> Iterator[Session]:
     for client in list(clients):
-        yield from list(client.sessions)
+        yield from sessions_of_client(client)
 
 
 def with_deliver_get(counts: Reading) -> Reading:
@@ -60,12 +60,18 @@ def with_sum(lengths: Reading) -> Reading:
 
 
 def lengths_of(queue: Queue) -> Reading:
-    """Another node's are counted there, although this one knows of its own consumers'."""
+    """Return the ready and unacknowledged counts.
+
+    A remote queue is counted only on its own node.
+    """
     return (queue.ready(), queue.unacked) if queue.is_local() else (0, 0)
 
 
 def behind_groups(queue: Queue) -> int:
-    """Of the ready messages that the queue has looked at. Some of those may have gone since."""
+    """Estimate the ready messages that wait behind others of their group.
+
+    The queue counts those that it has examined, and some of them may have left since.
+    """
     groups = feature_of(queue, Groups)
     return 0 if groups is None else min(groups.behind, queue.ready())
 
@@ -126,7 +132,7 @@ def churn_of(broker: Broker) -> Reading:
 
 
 async def read_resources(context: Context) -> Resources:
-    """Raises `OSError` if there is no descriptor to spare."""
+    """Measure memory, descriptors and disk space. Raise `OSError` if no descriptor is free."""
     broker = context.broker
 
     def read() -> tuple[int, int, int]:

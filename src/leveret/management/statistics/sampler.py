@@ -11,7 +11,7 @@ from leveret.management.statistics.history import SAMPLE_MS, History
 
 
 class Sampler:
-    """Tracks are keyed by the object itself; the totals, by the broker."""
+    """Records the histories. A series is keyed by its object, and a total by the broker."""
 
     def __init__(self, context: Context, pacer: Pacer) -> None:
         self._context = context

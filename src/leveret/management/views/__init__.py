@@ -1,1 +1,1 @@
-"""What the API shows of each object. Every field is always present, with one type."""
+"""The JSON form of each kind of object. Every field is always present, with one type."""

@@ -1,4 +1,4 @@
-"""Connections, channels and consumers."""
+"""The JSON views of connections, channels and consumers."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +10,7 @@ from leveret.broker.endpoint import Endpoint, TlsInfo
 from leveret.broker.queue.queue import QueueOwner
 from leveret.broker.session.client import Client
 from leveret.broker.session.session import Session
-from leveret.broker.session.subscription import Subscription
+from leveret.broker.session.subscription import BaseSession, Subscription
 from leveret.management.handling.call import Call
 from leveret.management.json_codec import Table, from_table
 from leveret.management.statistics.history import Details
@@ -97,6 +97,8 @@ class Consumer(Struct):
 
 
 class Holder(Struct):
+    """A consumer or a channel that holds unacknowledged messages of a queue."""
+
     via: Literal["consumer", "get", "cancelled"]
     consumer_tag: str
     messages: int
@@ -136,13 +138,13 @@ def connection_name(client: Client) -> str:
 
 
 def given_name(client: Client) -> str:
-    """What the application calls its connection, or an MQTT client itself."""
+    """Return the `connection_name` that the application gave, or an MQTT client's id."""
     properties = split_table((client.endpoint or _NO_ENDPOINT).client_properties)
     value = properties.get("connection_name", properties.get("client_id"))
     return "" if value is None else str(decode_value(value) or "")
 
 
-def channel_name(session: Session) -> str:
+def channel_name(session: BaseSession) -> str:
     return f"{connection_name(session.client)} ({session.number})"
 
 
@@ -213,20 +215,25 @@ def channel_view(call: Call, session: Session) -> Channel:
 
 
 def consumers_on(session: Session) -> list[Subscription]:
-    """Without that of direct reply-to, whose queue's name is as good as a password."""
+    """Return a session's consumers, except direct reply-to's, whose queue name is a secret."""
     hidden = session.client.vhost.reply_queues
-    return [each for each in session.subscriptions.values() if each.queue.name not in hidden]
+    return [
+        consumer for consumer in session.subscriptions.values() if consumer.queue.name not in hidden
+    ]
 
 
 def is_listed_here(consumer: object) -> TypeGuard[Subscription]:
-    """Not one that stands for a client of another node. Those have no channel number."""
+    """Whether a consumer is a local client's.
+
+    One that acts for another node has channel number 0.
+    """
     return isinstance(consumer, Subscription) and consumer.session.number != 0
 
 
 async def consumer_viewer(
     call: Call, consumers: list[Subscription]
 ) -> Callable[[Call, Subscription], Consumer]:
-    """Only a queue's home knows which of its consumers is the single active one."""
+    """Return a view function for these consumers, after asking other nodes which are on standby."""
     return partial(_consumer_view, await call.shared.peers.standby_consumers(consumers))
 
 
@@ -264,7 +271,7 @@ def holder_view(call: Call, owner: Subscription, messages: int) -> Holder:
     return Holder("consumer" if is_consuming else "cancelled", owner.tag, messages, channel)
 
 
-def _channel_summary(call: Call, session: Session) -> ChannelSummary:
+def _channel_summary(call: Call, session: BaseSession) -> ChannelSummary:
     peer = connection_summary(session.client)
     return ChannelSummary(
         name=channel_name(session),

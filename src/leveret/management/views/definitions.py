@@ -1,4 +1,4 @@
-"""What operators define: virtual hosts, users, permissions, policies and parameters."""
+"""The JSON views of virtual hosts, users, permissions, policies and parameters."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -18,11 +18,7 @@ from leveret.management.definitions.schemas import limits_of
 from leveret.management.handling.call import Call
 from leveret.management.json_codec import Table
 from leveret.management.statistics.history import Details
-from leveret.management.statistics.readings import (
-    all_queues_in,
-    lengths_in,
-    octets_of,
-)
+from leveret.management.statistics.readings import all_queues_in, lengths_in, octets_of
 from leveret.management.views import stats
 from leveret.management.views.replicas import count_unknown
 

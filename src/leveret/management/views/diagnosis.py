@@ -1,4 +1,4 @@
-"""A queue's diagnosis, with what only the history of its counters can tell."""
+"""Diagnoses a queue from its state, its replicas and the history of its counters."""
 
 from functools import partial
 
@@ -13,15 +13,16 @@ _FINISHED = [COUNT_NAMES.index(name) for name in ("ack", "deliver_no_ack", "get_
 
 
 def diagnosis_of(call: Call, queue: Queue) -> list[Finding]:
-    found = diagnose(queue, partial(_is_making_progress, call))
+    findings = diagnose(queue, partial(_is_making_progress, call))
     if queue.is_local() and not queue.is_replicated:
-        return found
+        return findings
     by_severity = ("error", "warning", "info").index
-    found = [*replica_findings(call, queue), *found]
-    return sorted(found, key=lambda each: by_severity(each.severity))
+    findings = [*replica_findings(call, queue), *findings]
+    return sorted(findings, key=lambda finding: by_severity(finding.severity))
 
 
 def _is_making_progress(call: Call, source: Queue | Session) -> bool:
+    """Whether a queue or a session has finished with any message in the last few seconds."""
     counts = source.counts.values()
     if not any(counts[index] for index in _FINISHED):
         return False

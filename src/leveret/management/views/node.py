@@ -1,4 +1,4 @@
-"""The overview and the node."""
+"""The JSON views of the overview and of a node."""
 
 import os
 import platform
@@ -169,12 +169,12 @@ class Node(_ErlangFigures):  # type: ignore[misc]
     net_ticktime: int = 0
     memory: Table | UnsetType = UNSET
     cluster_address: str = ""
-    paused: str = ""  # Why it serves no client.
-    queues: int = 0  # That live on it.
+    paused: str = ""  # Why the node serves no client.
+    queues: int = 0  # How many queues the node owns.
 
 
 async def overview(call: Call) -> Overview:
-    """Without the monitoring tag, of the user's own virtual hosts and connections."""
+    """Return this node's totals. Without the monitoring tag, they cover only what is the user's."""
     broker, vhosts = call.broker, call.monitored_vhosts()
     clients = list(broker.clients if call.can_monitor() else broker.connections.of_user(call.user))
     lengths = await readings.lengths_in(call.pacer, vhosts)
@@ -251,9 +251,9 @@ async def node_view(call: Call) -> Node:
 
 
 async def stopped_node_view(call: Call, node: str) -> Node:
-    """Typed clients need every field, so each has its type's nothing."""
+    """Return a stopped node. Its fields are zero or empty, since typed clients need them all."""
     needed = [field for field in fields(Node) if field.required]
-    blanks = {each.name: ZERO_RATE if each.type is Details else each.type() for each in needed}
+    blanks = {field.name: ZERO_RATE if field.type is Details else field.type() for field in needed}
     return Node(**blanks | {"name": node, "running": False} | await _cluster_fields(call, node))
 
 
@@ -273,7 +273,7 @@ async def _cluster_fields(call: Call, node: str) -> dict[str, Any]:
 
 
 def memory_breakdown(call: Call, resident_bytes: int) -> Table:
-    """Messages are `binary`, as in RabbitMQ. The rest of the process is `other_system`."""
+    """Split the memory as RabbitMQ does: messages are `binary`, and the rest is `other_system`."""
     messages = min(call.broker.store.memory.used, resident_bytes)
     return dict.fromkeys(_ERLANG_MEMORY, 0) | {
         "binary": messages,
@@ -293,7 +293,9 @@ def _exchange_types(call: Call) -> list[Capability]:
 
 def _web_contexts(call: Call) -> list[WebContext]:
     return [
-        WebContext(call.node, f"{PRODUCT} Management", "/", each.address, str(each.port), [])
-        for each in call.context.listeners
-        if each.protocol in ("http", "https")
+        WebContext(
+            call.node, f"{PRODUCT} Management", "/", listener.address, str(listener.port), []
+        )
+        for listener in call.context.listeners
+        if listener.protocol in ("http", "https")
     ]

@@ -1,4 +1,4 @@
-"""Where a queue's copies are, and whether they are enough."""
+"""Tells where a queue's replicas are, and whether enough of them are in sync."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ if TYPE_CHECKING:
 
 
 class ReplicaStatus(NamedTuple):
-    """As this node sees them. A queue that is not replicated has one."""
+    """A queue's replicas as this node sees them. A queue that is not replicated has one."""
 
     leader: str  # Empty while a replicated queue has none that serves.
     members: list[str]
     online: list[str]
-    in_sync: list[str]  # Of those that are online.
-    needed: int  # For a commit.
+    in_sync: list[str]  # A subset of `online`.
+    needed: int  # How many must be in sync to commit.
 
     def is_available(self) -> bool:
         return bool(self.leader) and len(self.in_sync) >= self.needed
@@ -37,7 +37,10 @@ def group_of(call: Call, queue: Queue) -> ReplicaGroup | None:
 
 
 def node_of(call: Call, queue: Queue) -> str:
-    """The node that answers for it. During an election all still name the same one."""
+    """Return the node that answers for a queue.
+
+    All nodes name the same one, even in an election.
+    """
     group = group_of(call, queue)
     return queue.owner_node if group is None else group.leader or group.nodes[0]
 
@@ -49,11 +52,11 @@ def is_served_here(queue: Queue) -> bool:
 
 def is_countable(call: Call, queue: Queue) -> bool:
     """Whether a node that is up has the queue's messages, as far as this node knows."""
-    cluster, group = call.context.cluster, group_of(call, queue)
-    if queue.is_local() or cluster is None:
+    if queue.is_local():
         return is_served_here(queue)
+    group = group_of(call, queue)
     node = queue.owner_node if group is None else group.leader
-    return bool(node) and node != call.node and cluster.maintenance.is_up(node or "")
+    return bool(node) and node != call.node and call.shared.peers.is_up(node or "")
 
 
 async def count_unknown(call: Call, vhosts: list[VirtualHost]) -> int:
@@ -65,16 +68,15 @@ async def count_unknown(call: Call, vhosts: list[VirtualHost]) -> int:
 
 
 def replica_status(call: Call, queue: Queue) -> ReplicaStatus:
-    """Of a queue that this node answers for, or whose node has not answered."""
-    group, cluster, is_here = group_of(call, queue), call.context.cluster, queue.is_local()
-    if group is None or cluster is None:
-        online = [queue.owner_node] if is_here and queue.down_reason is None else []
+    """Return a queue's replicas. It has no leader here unless this node serves it."""
+    group = group_of(call, queue)
+    if group is None:
+        online = [queue.owner_node] if is_served_here(queue) else []
         return ReplicaStatus(queue.owner_node, [queue.owner_node], online, online, 1)
-    online = sorted(filter(cluster.maintenance.is_up, group.nodes))
+    online = sorted(filter(call.shared.peers.is_up, group.nodes))
+    leader = call.node if queue.is_local() else ""
     in_sync = [node for node in online if node in group.in_sync.values()]
-    return ReplicaStatus(
-        call.node if is_here else "", sorted(group.nodes), online, in_sync, group.minimum
-    )
+    return ReplicaStatus(leader, sorted(group.nodes), online, in_sync, group.minimum)
 
 
 def queue_state(call: Call, queue: Queue) -> str:
@@ -89,7 +91,7 @@ def queue_state(call: Call, queue: Queue) -> str:
 
 
 def is_unprotected(call: Call, queue: Queue) -> bool:
-    """It is meant to have several copies, and serves, but would stop if one more node failed."""
+    """Whether a queue that should have several replicas would stop if one more node failed."""
     replicas, cluster = replica_status(call, queue), call.context.cluster
     if cluster is None or not replicas.is_available() or replicas.has_spare():
         return False
@@ -104,8 +106,8 @@ def replica_findings(call: Call, queue: Queue) -> Iterator[Finding]:
         return
     replicas = replica_status(call, queue)
     counts = {"in_sync": len(replicas.in_sync), "members": len(replicas.members)}
-    if group.needs_recovery and (cluster := call.context.cluster) is not None:
-        absent = [node for node in call.members() if not cluster.maintenance.is_up(node)]
+    if group.needs_recovery:
+        absent = [node for node in call.members() if not call.shared.peers.is_up(node)]
         yield finding("etcd_restored", nodes=", ".join(absent or call.members()))
     elif queue_state(call, queue) == "minority":
         yield finding("minority", **counts, needed=replicas.needed)

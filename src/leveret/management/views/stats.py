@@ -1,4 +1,4 @@
-"""Figures with their rates. The fields are in the order in which `History.figures` gives them."""
+"""The JSON views of counters with their rates. Fields are in the order of `History.figures`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -116,4 +116,5 @@ def churn_figures(call: Call) -> list[Any]:
 
 
 def by_cause(counted: dict[str, int]) -> dict[str, int]:
+    """Return the counts of discards, with a zero for each cause that has not occurred."""
     return _NO_DISCARDS | counted

@@ -1,4 +1,4 @@
-"""Queues, exchanges and bindings."""
+"""The JSON views of queues, exchanges and bindings."""
 
 import hashlib
 from base64 import urlsafe_b64encode
@@ -39,8 +39,10 @@ from leveret.message.table import join_table, split_table
 
 
 class BindingRef(Struct, gc=False):
+    """A binding to list, which may be a queue's implicit binding from the default exchange."""
+
     vhost: VirtualHost
-    target: BrokerBinding | BrokerQueue  # A queue stands for its binding from the default exchange.
+    target: BrokerBinding | BrokerQueue  # A queue stands for its implicit binding.
 
     def source(self) -> str:
         return "" if isinstance(self.target, BrokerQueue) else self.target.source.name
@@ -157,12 +159,12 @@ class Binding(Struct):
     may_unbind: bool | UnsetType = UNSET  # With `rights=true`.
 
 
-def queue_type(of: BrokerQueue) -> str:
-    return "quorum" if of.options.quorum else "classic"
+def queue_type(queue: BrokerQueue) -> str:
+    return "quorum" if queue.options.quorum else "classic"
 
 
-def queue_memory(of: BrokerQueue) -> int:
-    return sum([subqueue.memory_bytes for subqueue in of.backlog.subqueues.values()])
+def queue_memory(queue: BrokerQueue) -> int:
+    return sum([subqueue.memory_bytes for subqueue in queue.backlog.subqueues.values()])
 
 
 def persistent_bytes(queue: BrokerQueue) -> int:
@@ -175,24 +177,26 @@ def kind_and_name(queue: BrokerQueue) -> tuple[str, str]:
     return ("queue", queue.name) if exchange is None else ("exchange", exchange.name)
 
 
-def queue_view(call: Call, of: BrokerQueue) -> Queue:
-    effect, first = of.policy, next(iter(of.consumers.all), None)
+def queue_view(call: Call, queue: BrokerQueue) -> Queue:
+    policy, first = queue.policy, next(iter(queue.consumers.all), None)
     # An exclusive consumer is the only one, and a single active one is the oldest.
     first_tag = first.tag or "" if is_listed_here(first) else ""
-    is_single_active = of.options.single_active_consumer and first and first.ring is not None
-    is_here = of.is_local()
-    unacked_bytes = of.unacked_bytes if is_here else 0
-    counts = (of.counts if is_here else Counts()).values()
-    replicas = replica_status(call, of)
+    is_single_active = queue.options.single_active_consumer and first and first.ring is not None
+    is_local = queue.is_local()
+    unacked_bytes = queue.unacked_bytes if is_local else 0
+    counts = (queue.counts if is_local else Counts()).values()
+    replicas = replica_status(call, queue)
     mirrors = (
-        [] if of.options.quorum else [node for node in replicas.online if node != replicas.leader]
+        []
+        if queue.options.quorum
+        else [node for node in replicas.online if node != replicas.leader]
     )
     synchronised = [node for node in mirrors if node in replicas.in_sync]
     return Queue(
-        *stats.length_figures(call, [of], lengths_of(of)),
-        name=of.name,
-        vhost=of.vhost.name,
-        node=node_of(call, of),
+        *stats.length_figures(call, [queue], lengths_of(queue)),
+        name=queue.name,
+        vhost=queue.vhost.name,
+        node=node_of(call, queue),
         leader=replicas.leader,
         members=replicas.members,
         online=replicas.online,
@@ -201,33 +205,33 @@ def queue_view(call: Call, of: BrokerQueue) -> Queue:
         synchronised_slave_nodes=synchronised,
         mirror_nodes=mirrors,
         synchronised_mirror_nodes=synchronised,
-        type=queue_type(of),
-        state=queue_state(call, of),
-        durable=of.durable,
-        auto_delete=of.auto_delete,
-        exclusive=of.exclusive_owner is not None,
-        owner_pid_details=connection_summary(of.exclusive_owner),
-        arguments=from_table(of.arguments),
-        policy=_policy_name(of),
-        operator_policy=effect.operator_policy.name if effect and effect.operator_policy else "",
-        effective_policy_definition=effect.definition if effect else {},
-        consumers=consumer_count(of),
+        type=queue_type(queue),
+        state=queue_state(call, queue),
+        durable=queue.durable,
+        auto_delete=queue.auto_delete,
+        exclusive=queue.exclusive_owner is not None,
+        owner_pid_details=connection_summary(queue.exclusive_owner),
+        arguments=from_table(queue.arguments),
+        policy=_policy_name(queue),
+        operator_policy=policy.operator_policy.name if policy and policy.operator_policy else "",
+        effective_policy_definition=policy.definition if policy else {},
+        consumers=consumer_count(queue),
         exclusive_consumer_tag=first_tag if first and first.exclusive else "",
         single_active_consumer_tag=first_tag if is_single_active else "",
-        memory=queue_memory(of),
-        message_bytes=of.ready_bytes() + unacked_bytes,
-        message_bytes_ready=of.ready_bytes(),
+        memory=queue_memory(queue),
+        message_bytes=queue.ready_bytes() + unacked_bytes,
+        message_bytes_ready=queue.ready_bytes(),
         message_bytes_unacknowledged=unacked_bytes,
-        message_bytes_persistent=persistent_bytes(of),
-        messages_dlx=of.outgoing_count(),
-        messages_delayed=of.delayed(),
-        message_bytes_delayed=of.delayed_bytes(),
-        messages_behind_groups=behind_groups(of),
-        groups_held=groups_held(of),
-        deduplication_keys=remembered_keys(of),
-        message_stats=stats.MessageStats(*stats.message_figures(call, [of], counts)),
-        discards=stats.by_cause(of.discarded_by_cause()),
-        diagnosis=diagnosis_of(call, of),
+        message_bytes_persistent=persistent_bytes(queue),
+        messages_dlx=queue.outgoing_count(),
+        messages_delayed=queue.delayed(),
+        message_bytes_delayed=queue.delayed_bytes(),
+        messages_behind_groups=behind_groups(queue),
+        groups_held=groups_held(queue),
+        deduplication_keys=remembered_keys(queue),
+        message_stats=stats.MessageStats(*stats.message_figures(call, [queue], counts)),
+        discards=stats.by_cause(queue.discarded_by_cause()),
+        diagnosis=diagnosis_of(call, queue),
     )
 
 
@@ -237,25 +241,25 @@ def with_nulls(call: Call, view: _Q) -> _Q:
     return replace(view, **_NULL_FIGURES) if call.wants_nulls() and not is_known else view
 
 
-def exchange_view(call: Call, placed: tuple[VirtualHost, BrokerExchange]) -> Exchange:
-    vhost, of = placed
+def exchange_view(call: Call, item: tuple[VirtualHost, BrokerExchange]) -> Exchange:
+    vhost, exchange = item
     figures: list[Any] = call.sampler.exchanges.figures(
-        [of], (of.publish_in, of.publish_out), call.now_ms(), call.message_range
+        [exchange], (exchange.publish_in, exchange.publish_out), call.now_ms(), call.message_range
     )
-    delay_queue = of.delay_queue
+    delay_queue = exchange.delay_queue
     is_unknown = (
         call.wants_nulls() and delay_queue is not None and not is_countable(call, delay_queue)
     )
     return Exchange(
-        name=of.name,
+        name=exchange.name,
         vhost=vhost.name,
-        type=of.type,
-        durable=of.stored,
-        auto_delete=of.auto_delete,
-        internal=of.internal,
-        arguments=from_table(of.arguments),
-        policy=_policy_name(of),
-        messages_delayed=None if is_unknown else delayed_in(of),
+        type=exchange.type,
+        durable=exchange.stored,
+        auto_delete=exchange.auto_delete,
+        internal=exchange.internal,
+        arguments=from_table(exchange.arguments),
+        policy=_policy_name(exchange),
+        messages_delayed=None if is_unknown else delayed_in(exchange),
         message_stats=ExchangeStats(*figures),
     )
 
@@ -277,7 +281,7 @@ def destination_type(destination: Destination) -> str:
 
 
 def properties_key(key: str, arguments: bytes) -> str:
-    """RabbitMQ's name for a binding: its key, escaped, and a hash of any arguments after `~`."""
+    """Return RabbitMQ's id for a binding: its escaped key, then `~` and a hash of any arguments."""
     escaped = quote(key, safe="", errors="surrogateescape").replace("~", "%7E")
     if not arguments:
         return escaped or "~"
@@ -285,5 +289,7 @@ def properties_key(key: str, arguments: bytes) -> str:
     return f"{escaped}~{urlsafe_b64encode(hashlib.sha256(ordered).digest()[:9]).decode()}"
 
 
-def _policy_name(of: Destination) -> str:
-    return of.policy.policy.name if of.policy and of.policy.policy else ""
+def _policy_name(destination: Destination) -> str:
+    return (
+        destination.policy.policy.name if destination.policy and destination.policy.policy else ""
+    )

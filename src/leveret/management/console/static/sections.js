@@ -19,7 +19,7 @@ import { Shovels } from "./pages/shovels.js";
 import { User, Users } from "./pages/users.js";
 import { Vhost, Vhosts } from "./pages/vhosts.js";
 
-// Each makes a function from the rest of an address to its page.
+// Each helper returns a function that maps the rest of an address to its page.
 const tabbed = (Only) => (tab) => html`<${Only} tab=${tab} />`;
 const named = (All, One) => (name) => (name ? html`<${One} name=${name} />` : html`<${All} />`);
 const inVhost = (All, One) => (vhost, name, tab) =>

@@ -27,7 +27,7 @@ import { SECTIONS } from "./sections.js";
 const Brand = () =>
   html`<a class="brand" href="#/"><img src="static/icon.svg" alt="" />Leveret</a>`;
 
-/** Gives a function that says whether a section can show a virtual host, once that is known. */
+/** Returns a function that says whether a section can show a virtual host, once that is known. */
 function useHostCheck() {
   const [entered, all] = [useVhostNames(), useVhostNames({ all: true })];
   return (section, vhost) => (section.showsAllHosts ? all : entered)?.includes(vhost);

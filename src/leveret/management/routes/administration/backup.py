@@ -1,4 +1,4 @@
-"""A consistent copy of the data directory, as a tar archive."""
+"""The route that streams a consistent copy of the data directory, as a tar archive."""
 
 import tarfile
 from collections.abc import AsyncGenerator
@@ -18,7 +18,10 @@ routes = Routes()
 
 @routes.add("GET /api/backup", Right.ADMINISTRATOR, media_type="application/x-tar")
 async def back_up(call: Call) -> Stream[bytes]:
-    """A data directory as of one instant. Its last member is an empty file named `complete`."""
+    """Download the data directory as of one instant.
+
+    It ends with an empty file named `complete`.
+    """
     return Stream(_archive(call), {"Content-Disposition": 'attachment; filename="leveret.tar"'})
 
 
@@ -29,16 +32,16 @@ async def _archive(call: Call) -> AsyncGenerator[bytes, None]:
         if snapshot.error is not None:
             raise unavailable(f"could not read the data directory: {snapshot.error}")
         yield _header(call, CATALOG, len(snapshot.catalog))
-        async for at in call.pacer.iterate(range(0, len(snapshot.catalog), _READ_BYTES)):
-            yield snapshot.catalog[at : at + _READ_BYTES]
+        async for offset in call.pacer.iterate(range(0, len(snapshot.catalog), _READ_BYTES)):
+            yield snapshot.catalog[offset : offset + _READ_BYTES]
         yield _padding(len(snapshot.catalog))
         if call.context.cluster is not None:
             yield _header(call, RESTORED_MARK, 0)
         async for name, size in call.pacer.iterate(snapshot.lengths.items()):
             yield _header(call, name, size)
-            for at in range(0, size, _READ_BYTES):
-                length = min(_READ_BYTES, size - at)
-                yield await call.context.run_in_thread(partial(_read, disk, name, at, length))
+            for offset in range(0, size, _READ_BYTES):
+                length = min(_READ_BYTES, size - offset)
+                yield await call.context.run_in_thread(partial(_read, disk, name, offset, length))
             yield _padding(size)
     finally:
         snapshot.release()

@@ -1,4 +1,4 @@
-"""Definitions files."""
+"""Routes that export and import definitions files."""
 
 import re
 
@@ -28,13 +28,13 @@ def _download(call: Call) -> dict[str, str]:
 @routes.add("GET /api/all-configuration", Right.ADMINISTRATOR, query=("download",))
 @routes.add("GET /api/definitions", Right.ADMINISTRATOR, query=("download",))
 async def export_all(call: Call) -> Stream[Export]:
-    """Everything but messages, password hashes included."""
+    """Export all definitions, including password hashes."""
     return Stream(export_chunks(call, None), _download(call))
 
 
 @routes.add("GET /api/definitions/{vhost}", Right.ADMINISTRATOR, query=("download",))
 async def export_vhost(call: Call) -> Stream[VhostExport]:
-    """One virtual host's queues, exchanges, bindings, policies and parameters."""
+    """Export one virtual host's queues, exchanges, bindings, policies and parameters."""
     return Stream(export_chunks(call, call.vhost()), _download(call))
 
 
@@ -42,7 +42,7 @@ async def export_vhost(call: Call) -> Stream[VhostExport]:
 @routes.add("POST /api/all-configuration", Right.ADMINISTRATOR, **_IMPORT)
 @routes.add("POST /api/definitions", Right.ADMINISTRATOR, **_IMPORT)
 async def import_file(call: Call, body: Upload) -> Impact | None:
-    """Merge a definitions file into what there is. An invalid one changes nothing."""
+    """Merge a definitions file into the present definitions. An invalid file changes nothing."""
     shared, is_real = call.shared, not call.route.is_dry_run()
     async with shared.importing, shared.user_changes:
         plan = Plan(call.broker, call.user, call.path.get("vhost"), is_strict=call.flag("strict"))
@@ -52,7 +52,7 @@ async def import_file(call: Call, body: Upload) -> Impact | None:
             for name, (user, password) in plan.users.items()
         }
         require_administrator_left(call.broker.users, call.user, users)
-        if is_real:  # It takes long, so it goes before the count.
+        if is_real:  # Hashing is slow, so it is done before messages are counted.
             await importing.hash_passwords(shared, plan)
         impact = await execute(call, lambda analysis: analyse_import(analysis, plan), lambda: None)
         if is_real:

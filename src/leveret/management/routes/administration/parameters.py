@@ -1,4 +1,4 @@
-"""Policies, operator policies and runtime parameters."""
+"""Routes for policies, operator policies and runtime parameters."""
 
 from typing import TypeVar
 
@@ -52,7 +52,7 @@ def _current_policy(call: Call) -> Policy | None:
 @routes.add("GET /api/policies/{vhost}", Right.MANAGEMENT)
 @routes.add("GET /api/policies", Right.MANAGEMENT)
 async def list_policies(call: Call) -> Listing[Policy]:
-    """Policies of that kind."""
+    """List the policies, or the operator policies."""
     return listed(policies_in(call.vhosts(), operator=_is_operator_policy(call)))
 
 
@@ -61,7 +61,7 @@ async def list_policies(call: Call) -> Listing[Policy]:
 )
 @routes.add("GET /api/policies/{vhost}/{name}", Right.POLICYMAKER, etag_source=_current_policy)
 async def get_policy(call: Call) -> Policy:
-    """One policy."""
+    """Show one policy."""
     return found(_current_policy(call))
 
 
@@ -78,7 +78,7 @@ async def get_policy(call: Call) -> Policy:
     has_dry_run=True,
 )
 async def put_policy(call: Call, body: PolicyBody) -> Impact | Stored:
-    """Create or replace a policy. It has taken effect when this answers."""
+    """Create or replace a policy. It is in effect by the time of the response."""
     vhost, name, operator = call.vhost(), call.path["name"], _is_operator_policy(call)
     is_new = (operator, name) not in vhost.policies.by_name
     return await _put(call, body.record(vhost.name, name, operator=operator)) or Stored(is_new)
@@ -129,14 +129,14 @@ async def _delete_policy(call: Call, *, operator: bool) -> Impact | None:
 
 
 def _as_shown(call: Call, parameter: _P) -> _P:
-    """A policymaker must not learn the password of whoever set up a shovel."""
+    """Mask passwords unless the user is an administrator, since others may have set them."""
     if call.user.has_tag(ADMINISTRATOR):
         return parameter
     return replace(parameter, value=without_passwords(parameter.value))
 
 
 def _require_unmasked(value: object) -> None:
-    """Or one that was read, changed and put back would lose its password unnoticed."""
+    """Refuse a masked password, which would silently overwrite the real one."""
     text = to_json(value).decode()
     if f":{MASK}@" in text or f"password={MASK}" in text:
         error = bad_request(f"{MASK} only stands for a password; give the real one")
@@ -169,7 +169,7 @@ def _with_stored_passwords(call: Call, value: object) -> object:
 
 
 def _require_may_change(call: Call) -> None:
-    """These two exist to restrain policymakers."""
+    """Let only administrators change limits and operator policies, which restrain policymakers."""
     restrains = (changes.LIMITS_COMPONENT, changes.OPERATOR_POLICY_COMPONENT)
     if call.path["component"] in restrains:
         require_tag(call.user, Right.ADMINISTRATOR)
@@ -179,13 +179,13 @@ def _require_may_change(call: Call) -> None:
 @routes.add("GET /api/parameters/{component}", Right.POLICYMAKER)
 @routes.add("GET /api/parameters", Right.POLICYMAKER)
 async def list_parameters(call: Call) -> Listing[Parameter]:
-    """Parameters of virtual hosts, their limits and operator policies included."""
+    """List the parameters of virtual hosts, including their limits and operator policies."""
     return listed(_parameters(call))
 
 
 @routes.add(f"GET {_PARAMETER}", Right.POLICYMAKER, etag_source=_current_parameter)
 async def get_parameter(call: Call) -> Parameter:
-    """One parameter."""
+    """Show one parameter."""
     return found(_current_parameter(call))
 
 
@@ -193,7 +193,7 @@ async def get_parameter(call: Call) -> Parameter:
     f"PUT {_PARAMETER}", Right.POLICYMAKER, etag_source=_current_parameter, has_dry_run=True
 )
 async def put_parameter(call: Call, body: ParameterBody) -> Impact | Stored:
-    """Store a parameter. A shovel's is checked, and starts it. Nothing runs a federation's."""
+    """Store a parameter. A shovel's is validated and started. A federation's is only stored."""
     _require_may_change(call)
     path, is_new = call.path, not _parameters(call)
     value = _with_stored_passwords(call, body.value)
@@ -226,13 +226,13 @@ async def delete_parameter(call: Call) -> Impact | None:
 
 @routes.add("GET /api/global-parameters", Right.POLICYMAKER)
 async def list_global_parameters(call: Call) -> Listing[GlobalParameter]:
-    """Global parameters."""
-    return listed(_as_shown(call, each) for each in global_parameters(call.broker))
+    """List the global parameters."""
+    return listed(_as_shown(call, parameter) for parameter in global_parameters(call.broker))
 
 
 @routes.add("GET /api/global-parameters/{name}", Right.POLICYMAKER)
 async def get_global_parameter(call: Call) -> GlobalParameter:
-    """One global parameter."""
+    """Show one global parameter."""
     record = found(call.broker.parameters.by_key.get(("", "", call.path["name"])))
     return _as_shown(call, GlobalParameter(record.name, changes.value_of(record)))
 

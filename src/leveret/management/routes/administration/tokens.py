@@ -1,4 +1,4 @@
-"""Logging in and out."""
+"""Routes that issue and revoke bearer tokens."""
 
 from msgspec import Struct
 
@@ -12,7 +12,7 @@ routes = Routes()
 
 
 class Token(Struct):
-    """Send it as `Authorization: Bearer`. `expires_at` is in milliseconds since 1970."""
+    """A token to send as `Authorization: Bearer`. `expires_at` is in milliseconds since 1970."""
 
     token: str
     expires_at: int
@@ -30,7 +30,7 @@ async def issue_token(call: Call) -> Token:
 
 @routes.add("DELETE /api/token", Right.MANAGEMENT)
 async def revoke_token(call: Call) -> None:
-    """End the token that this request bears."""
+    """Revoke the token that this request bears."""
     token = bearer_token(call.request)
     if token is None:
         raise bad_request("the request bears no token")

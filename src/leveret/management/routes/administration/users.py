@@ -1,4 +1,4 @@
-"""Users, their limits and their permissions."""
+"""Routes for users, their limits and their permissions."""
 
 from msgspec import UNSET, Struct, UnsetType, to_builtins
 from msgspec.structs import replace
@@ -81,6 +81,7 @@ def _users(call: Call) -> list[users.User]:
 
 
 def _grantee(call: Call) -> tuple[users.User, str]:
+    """Return the user and the virtual host in the path, or refuse with 400 as RabbitMQ does."""
     user = call.broker.users.by_name.get(call.path["user"])
     vhost = call.broker.vhosts.get(call.path["vhost"])
     if user is None or vhost is None or vhost.deletion is not None:
@@ -114,21 +115,23 @@ def _current_topics(call: Call) -> list[TopicPermission] | None:
     That is all of the user's in the virtual host. For a PUT without `If-Match` it is only the one
     for the exchange in the body, so that `If-None-Match` can add another exchange's.
     """
-    every = list(topic_permissions_of(_user_if_any(call), call.path["vhost"]))
+    permissions = list(topic_permissions_of(_user_if_any(call), call.path["vhost"]))
     if isinstance(call.body, TopicPermissionBody) and "If-Match" not in call.request.headers:
-        return [each for each in every if each.exchange == call.body.exchange] or None
-    return every or None
+        return [
+            permission for permission in permissions if permission.exchange == call.body.exchange
+        ] or None
+    return permissions or None
 
 
 @routes.add("GET /api/whoami", Right.MANAGEMENT)
 async def who_am_i(call: Call) -> Identity:
-    """The user who asks."""
+    """Show the user who sends the request."""
     return Identity(call.user.name, call.user.record.tags)
 
 
 @routes.add("GET /api/whoami/permissions", Right.MANAGEMENT, query=("name",))
 async def list_own_rights(call: Call) -> list[Rights]:
-    """The user's rights in each of their virtual hosts: to `name`, or else to anything."""
+    """List the user's rights in each of their virtual hosts: to `name`, or else to anything."""
 
     def may(right: str, vhost: str) -> bool:
         permission = call.user.permissions.get(vhost)
@@ -145,7 +148,7 @@ async def list_own_rights(call: Call) -> list[Rights]:
 
 @routes.add("GET /api/users", Right.ADMINISTRATOR)
 async def list_users(call: Call) -> Listing[User]:
-    """All users."""
+    """List all users."""
     return Listing(
         _users(call), lambda _, user: user_view(user), search_text=lambda user: user.name
     )
@@ -153,13 +156,13 @@ async def list_users(call: Call) -> Listing[User]:
 
 @routes.add("GET /api/users/without-permissions", Right.ADMINISTRATOR)
 async def list_users_without_permissions(call: Call) -> Listing[User]:
-    """The users who may enter no virtual host."""
+    """List the users who have access to no virtual host."""
     return listed(user_view(user) for user in _users(call) if not user.permissions)
 
 
 @routes.add("GET /api/users/{user}", Right.ADMINISTRATOR, etag_source=_current_user)
 async def get_user(call: Call) -> User:
-    """One user."""
+    """Show one user."""
     return user_view(_user(call))
 
 
@@ -195,7 +198,7 @@ async def delete_user(call: Call) -> Impact | None:
 
 @routes.add("POST /api/users/bulk-delete", Right.ADMINISTRATOR)
 async def delete_users(call: Call, body: UserNames) -> None:
-    """Delete several users; none, if one of them does not exist."""
+    """Delete several users, or none if one of them does not exist."""
     registry = call.broker.users
     async with call.shared.user_changes:
         for name in body.users:
@@ -212,12 +215,12 @@ async def delete_users(call: Call, body: UserNames) -> None:
 @routes.add("GET /api/user-limits/{user}", Right.MANAGEMENT, etag_source=_current_limits)
 @routes.add("GET /api/user-limits", Right.MANAGEMENT)
 async def list_user_limits(call: Call) -> Listing[UserLimits]:
-    """The users who have limits. Without the monitoring tag, only the user who asks."""
+    """List the users who have limits. Without the monitoring tag, a user sees only their own."""
     if not call.can_monitor() and call.path.get("user", call.user.name) != call.user.name:
         raise not_authorised("User not authorised to access object")
     shown = _users(call) if call.can_monitor() else [call.user]
-    every = (UserLimits(user.name, limits_of(user.record)) for user in shown)
-    return listed(limits for limits in every if limits.value)
+    all_limits = (UserLimits(user.name, limits_of(user.record)) for user in shown)
+    return listed(limits for limits in all_limits if limits.value)
 
 
 @routes.add("PUT /api/user-limits/{user}", Right.ADMINISTRATOR, etag_source=_current_limits)
@@ -244,7 +247,7 @@ async def delete_user_limit(call: Call) -> None:
 @routes.add("GET /api/users/{user}/permissions", Right.ADMINISTRATOR)
 @routes.add("GET /api/permissions", Right.ADMINISTRATOR)
 async def list_permissions(call: Call) -> Listing[Permission]:
-    """Permissions."""
+    """List permissions."""
     return listed(permissions_of(_users(call), call.path.get("vhost")))
 
 
@@ -252,7 +255,7 @@ async def list_permissions(call: Call) -> Listing[Permission]:
     "GET /api/permissions/{vhost}/{user}", Right.ADMINISTRATOR, etag_source=_current_permission
 )
 async def get_permission(call: Call) -> Permission:
-    """What a user may do in a virtual host."""
+    """Show what a user may do in a virtual host."""
     return found(_current_permission(call))
 
 
@@ -263,7 +266,7 @@ async def get_permission(call: Call) -> Permission:
     checks_vhost=False,
 )
 async def put_permission(call: Call, body: PermissionBody) -> Stored:
-    """Set what a user may do in a virtual host. It reaches their open connections."""
+    """Set what a user may do in a virtual host. This also applies to their open connections."""
     user, vhost = _grantee(call)
     is_new = vhost not in user.permissions
     record = PermissionRecord(0, user.name, vhost, body.configure, body.write, body.read)
@@ -278,7 +281,7 @@ async def put_permission(call: Call, body: PermissionBody) -> Stored:
     has_dry_run=True,
 )
 async def delete_permission(call: Call) -> Impact | None:
-    """Shut a user out of a virtual host."""
+    """Remove a user's access to a virtual host."""
     vhost = (await get_permission(call)).vhost
     return await execute(
         call,
@@ -293,13 +296,13 @@ async def delete_permission(call: Call) -> Impact | None:
 @routes.add("GET /api/users/{user}/topic-permissions", Right.ADMINISTRATOR)
 @routes.add("GET /api/topic-permissions", Right.ADMINISTRATOR)
 async def list_topic_permissions(call: Call) -> Listing[TopicPermission]:
-    """Topic permissions."""
+    """List topic permissions."""
     return listed(topic_permissions_of(_users(call), call.path.get("vhost")))
 
 
 @routes.add(f"GET {_TOPICS}", Right.ADMINISTRATOR, etag_source=_current_topics)
 async def get_topic_permissions(call: Call) -> list[TopicPermission]:
-    """A user's topic permissions in a virtual host, one for each exchange."""
+    """List a user's topic permissions in a virtual host, one for each exchange."""
     return found(list(topic_permissions_of([_user(call)], call.path["vhost"])) or None)
 
 

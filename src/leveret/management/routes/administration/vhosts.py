@@ -1,4 +1,4 @@
-"""Virtual hosts and their limits."""
+"""Routes for virtual hosts and their limits."""
 
 from msgspec import UNSET, Struct, UnsetType, to_builtins
 from msgspec.structs import replace
@@ -33,7 +33,7 @@ routes = Routes()
 
 
 class LimitBody(Struct):
-    """A negative value lifts the limit."""
+    """One limit. A negative value removes it."""
 
     value: LimitValue
 
@@ -62,7 +62,7 @@ def _current_limits(call: Call) -> dict[str, int] | None:
 
 @routes.add("GET /api/vhosts", Right.MANAGEMENT)
 async def list_vhosts(call: Call) -> Listing[Vhost]:
-    """The user's virtual hosts; all of them for monitoring."""
+    """List the user's virtual hosts, or all of them with the monitoring tag."""
     vhosts = call.monitored_vhosts()
     views = [await vhost_view(call, vhost) async for vhost in call.pacer.iterate(vhosts)]
     return Listing(
@@ -72,7 +72,7 @@ async def list_vhosts(call: Call) -> Listing[Vhost]:
 
 @routes.add("GET /api/vhosts/{vhost}", Right.ADMINISTRATOR, etag_source=_current)
 async def get_vhost(call: Call) -> Vhost:
-    """One virtual host."""
+    """Show one virtual host."""
     view = await vhost_view(call, call.vhost())
     return aggregate(view, (await call.gather(Vhost)).values(), VHOST_SUMS)
 
@@ -125,7 +125,7 @@ async def unprotect_vhost(call: Call) -> None:
 
 @routes.add("POST /api/vhosts/{vhost}/start/{node}", Right.ADMINISTRATOR)
 async def start_vhost(call: Call) -> None:
-    """Changes nothing: a virtual host is always running."""
+    """Do nothing: a virtual host is always running."""
     call.forward_if_remote(call.path["node"])
 
 
@@ -137,9 +137,11 @@ async def start_vhost(call: Call) -> None:
 )
 @routes.add("GET /api/vhost-limits", Right.MANAGEMENT)
 async def list_vhost_limits(call: Call) -> Listing[VhostLimits]:
-    """The virtual hosts that have limits."""
-    every = (VhostLimits(vhost.name, limits_of(vhost.record)) for vhost in call.monitored_vhosts())
-    return listed(limits for limits in every if limits.value)
+    """List the virtual hosts that have limits."""
+    all_limits = (
+        VhostLimits(vhost.name, limits_of(vhost.record)) for vhost in call.monitored_vhosts()
+    )
+    return listed(limits for limits in all_limits if limits.value)
 
 
 @routes.add("PUT /api/vhost-limits/{vhost}", Right.ADMINISTRATOR, etag_source=_current_limits)

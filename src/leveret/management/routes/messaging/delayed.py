@@ -1,4 +1,4 @@
-"""The messages that wait in a queue or a delayed exchange."""
+"""Routes that list and cancel the delayed messages of a queue or a delayed exchange."""
 
 from collections.abc import Callable
 
@@ -26,13 +26,13 @@ routes = Routes()
 
 @routes.add("GET /api/queues/{vhost}/{name}/delayed", Right.MANAGEMENT, query=BROWSE_QUERY)
 async def list_delayed_in_queue(call: Call) -> Stream[list[SeenMessage]]:
-    """Look at the messages that wait for their due time or a retry, the soonest first."""
+    """List the messages that wait for their due time or a retry, the soonest first."""
     return Stream(browsed_chunks(call, readable_queue_in_path(call), delayed=True))
 
 
 @routes.add("GET /api/exchanges/{vhost}/{name}/delayed", Right.MANAGEMENT, query=BROWSE_QUERY)
 async def list_delayed_in_exchange(call: Call) -> Stream[list[SeenMessage]]:
-    """Look at the messages that a delayed exchange holds, the soonest first."""
+    """List the messages that a delayed exchange holds, the soonest first."""
     return Stream(browsed_chunks(call, _delay_queue_in_path(call), delayed=True))
 
 
@@ -40,7 +40,7 @@ async def list_delayed_in_exchange(call: Call) -> Stream[list[SeenMessage]]:
     "DELETE /api/queues/{vhost}/{name}/delayed/{message_id}", Right.MANAGEMENT, has_dry_run=True
 )
 async def cancel_delayed_in_queue(call: Call) -> Impact | None:
-    """Discard the waiting messages that have this `message_id`. 404 if there is none."""
+    """Discard the delayed messages that have this `message_id`. 404 if there is none."""
     return await _cancel(call, readable_queue_in_path)
 
 

@@ -1,4 +1,4 @@
-"""Looking at and tracing messages."""
+"""Routes that browse a queue's messages, and explain how a message would be routed."""
 
 from collections.abc import AsyncGenerator
 from functools import partial
@@ -51,18 +51,25 @@ class _BrowsedHead(MessageHead):
 
 
 class SeenMessage(_BrowsedHead, kw_only=True):
-    """`expires_at` and `due_at` are in milliseconds since 1970, or 0 for none."""
+    """A browsed message.
+
+    `expires_at` and `due_at` are in milliseconds since 1970, or 0 for none.
+    """
 
     payload: str
     payload_encoding: Literal["string", "base64"]
 
 
 class Probe(Struct):
+    """The routing key and the headers of a message whose route is to be explained."""
+
     routing_key: str = ""
     headers: Arguments = None
 
 
 class Hop(Struct):
+    """One step of a message's route."""
+
     source: str
     destination: str
     destination_type: str
@@ -72,6 +79,8 @@ class Hop(Struct):
 
 
 class Obstacle(Struct):
+    """A queue that would make the publish fail."""
+
     queue: str
     code: Literal["full", "down"]
 
@@ -89,7 +98,7 @@ class Explanation(Struct):
 
 @routes.add("GET /api/queues/{vhost}/{name}/messages", Right.MANAGEMENT, query=BROWSE_QUERY)
 async def browse_messages(call: Call) -> Stream[list[SeenMessage]]:
-    """Look at ready messages in the order of delivery, without taking or reordering any."""
+    """List ready messages in the order of delivery, without taking or reordering any."""
     return Stream(browsed_chunks(call, readable_queue_in_path(call), delayed=False))
 
 
@@ -100,7 +109,7 @@ def readable_queue_in_path(call: Call) -> Queue:
 
 
 def require_local(call: Call, queue: Queue) -> Queue:
-    """The rest of the request runs at its home."""
+    """Forward the request to the queue's node. There, return the queue if that node serves it."""
     call.forward_if_remote(node_of(call, queue))
     if not queue.is_local():
         raise unavailable(f"{queue.description()} has no leader").because("no_leader")
@@ -114,13 +123,13 @@ async def browse(
 
     The caller must hold `SharedState.browsing` for as long as it keeps the result.
     """
-    if queue.deleted or not queue.is_local():  # While the caller waited its turn.
+    if queue.deleted or not queue.is_local():  # It may have gone during the wait.
         raise unavailable(f"{queue.description()} has gone from this node")
-    look = Browse(queue, offset, count, bytes_max, delayed)
-    await call.wait(look.done)
-    if look.damage is not None:
-        raise unavailable(f"{queue.description()} is damaged: {look.damage}")
-    return look.found
+    scan = Browse(queue, offset, count, bytes_max, delayed)
+    await call.wait(scan.done)
+    if scan.damage is not None:
+        raise unavailable(f"{queue.description()} is damaged: {scan.damage}")
+    return scan.found
 
 
 async def browsed_chunks(call: Call, queue: Queue, *, delayed: bool) -> AsyncGenerator[bytes, None]:
@@ -130,24 +139,26 @@ async def browsed_chunks(call: Call, queue: Queue, *, delayed: bool) -> AsyncGen
         window = call.integer("offset", 0), call.integer("count", 10)
         found_messages = await browse(call, queue, *window, bytes_max, delayed=delayed)
         yield b"["
-        async for index, seen in call.pacer.iterate(enumerate(found_messages)):
-            message, deadline_ms = seen.message, seen.deadline_ms or 0
+        async for index, browsed in call.pacer.iterate(enumerate(found_messages)):
+            message, deadline_ms = browsed.message, browsed.deadline_ms or 0
             times = (0, deadline_ms) if delayed else (deadline_ms, 0)
             head = _BrowsedHead(
-                *head_of(message, seen.size), seen.redelivered, seen.deliveries, *times
+                *head_of(message, browsed.size), browsed.redelivered, browsed.deliveries, *times
             )
             if call.flag("typed"):
                 head.typed_headers, head.typed_properties = typed_fields(message.properties)
             pieces = partial(pieces_of, call, message.body)
             yield b"," if index else b""
-            async for chunk in message_chunks(head, pieces, seen.size, len(message.body), encoding):
+            async for chunk in message_chunks(
+                head, pieces, browsed.size, len(message.body), encoding
+            ):
                 yield chunk
     yield b"]"
 
 
 @routes.add("POST /api/exchanges/{vhost}/{name}/explain", Right.MANAGEMENT)
 async def explain_route(call: Call, body: Probe) -> Explanation:
-    """Which queues a message with this key and these headers would reach, and by which way."""
+    """Show which queues a message with this key and these headers would reach, and how."""
     exchange, headers = exchange_in_path(call), dict(body.headers or {})
     message = new_message(exchange.name, body.routing_key, Properties(headers=headers))
     message.scan()

@@ -1,4 +1,4 @@
-"""Publishing and getting messages."""
+"""Routes that publish and get messages."""
 
 import binascii
 from collections.abc import AsyncGenerator
@@ -67,7 +67,10 @@ class Routed(Struct):
 
 
 class GetRequest(Struct):
-    """RabbitMQ's own tools send the numbers as text."""
+    """How many messages to get, and how to settle them.
+
+    Numbers may be strings, as in rabbitmqadmin.
+    """
 
     count: _Count | str
     ackmode: Literal[
@@ -97,7 +100,7 @@ async def _payload(call: Call, body: Publication) -> bytes:
     starts = call.pacer.iterate(range(0, len(text), PIECE_BYTES))
     try:
         decode = partial(binascii.a2b_base64, strict_mode=True)
-        return b"".join([decode(text[at : at + PIECE_BYTES]) async for at in starts])
+        return b"".join([decode(text[start : start + PIECE_BYTES]) async for start in starts])
     except ValueError:
         raise bad_request("payload is not base 64").because("not_base64").at("payload") from None
 
@@ -109,7 +112,7 @@ async def _payload(call: Call, body: Publication) -> bytes:
     body_bytes_max=_PUBLISH_BYTES_MAX,
 )
 async def publish(call: Call, body: Publication) -> Routed:
-    """Publish one message. The answer is as good as a confirm."""
+    """Publish one message. A successful response is equivalent to a publisher confirm."""
     if len(body.properties) > BODY_BYTES_MAX:
         raise bad_request(f"properties may have {BODY_BYTES_MAX} bytes")
     is_empty = bytes(body.properties) in (b"[]", b"null")

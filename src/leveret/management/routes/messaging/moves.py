@@ -1,4 +1,4 @@
-"""Moving messages, the risks of a move, and where a queue's dead letters came from."""
+"""Routes that move messages between queues, and count a queue's dead letters by origin."""
 
 from collections import Counter
 from typing import Annotated, Literal
@@ -82,20 +82,20 @@ async def move_messages(call: Call, body: MoveRequest) -> Moved | Impact:
 
 @routes.add(f"GET {_QUEUE}/moves/{{id}}", Right.MANAGEMENT)
 async def get_move(call: Call) -> Moved:
-    """How far the user's move with this id has come. 404 if the queue's node knows of none."""
+    """Show the progress of the user's move with this id. 404 if the queue's node knows of none."""
     readable_queue_in_path(call)
     return progress_of(found(call.shared.moves.by_key.get(_key(call, call.path["id"]))))
 
 
 @routes.add(f"GET {_QUEUE}/dead-letters", Right.MANAGEMENT)
 async def count_dead_letters(call: Call) -> DeadLetters:
-    """Where the dead letters among the first 10,000 ready messages would be sent back to."""
+    """Count the dead letters among the first 10,000 ready messages, by where they came from."""
     queue = readable_queue_in_path(call)
     messages = await _first_messages(call, queue)
     origins = await _origins(call, queue, messages)
     counter, reach = QueueCounter(call), Reachability(vhost_of(queue))
     targets = vhost_of(queue).queues
-    await counter.fetch([targets[each.name] for each in origins if each.name in targets])
+    await counter.fetch([targets[origin.name] for origin in origins if origin.name in targets])
     for origin in origins:
         target = targets.get(origin.name)
         if origin.kind == "exchange":
@@ -115,7 +115,7 @@ def _key(call: Call, move_id: str) -> Key:
 async def _first_messages(call: Call, queue: Queue) -> list[Message]:
     """Return as many ready messages as browsing reaches, without their bodies."""
     async with call.shared.browsing:
-        return [seen.message for seen in await browse(call, queue, 0, DEPTH_MAX, 0)]
+        return [browsed.message for browsed in await browse(call, queue, 0, DEPTH_MAX, 0)]
 
 
 async def _origins(call: Call, queue: Queue, messages: list[Message]) -> list[Origin]:
@@ -141,11 +141,12 @@ def _only_expires_into(
 
 
 async def _risks(call: Call, body: MoveRequest) -> Impact:
+    """Return the dry run of a move, whose notes say how messages could be lost or duplicated."""
     source, destination = resolve_move(call.client(), call.path["name"], body.destination)
     analysis, messages = ImpactAnalysis(call), await _first_messages(call, source)
     targets = [destination]
     if destination is None:
-        origins = [each.name for each in await _origins(call, source, messages)]
+        origins = [origin.name for origin in await _origins(call, source, messages)]
         targets = [
             vhost_of(source).queues.get(name) for name in origins if body.origin in (None, name)
         ]

@@ -1,4 +1,4 @@
-"""Health checks. Each answers 200, or 503 with the reason."""
+"""Routes for health checks. Each answers 200, or 503 with the reason."""
 
 from msgspec import UNSET, Struct, UnsetType
 
@@ -68,7 +68,7 @@ def _require_in_service(call: Call) -> None:
 async def check_aliveness(call: Call) -> Healthy:
     """Declare the queue `aliveness-test`, publish a message to it and get one back.
 
-    In a cluster each node has its own, whose name ends in the node's.
+    In a cluster each node has its own queue, whose name ends in the node's name.
     """
     _require_no_alarm(call)
     name, arguments = _TEST_QUEUE, b""
@@ -128,7 +128,7 @@ async def check_quorum(call: Call) -> Healthy:
 
 @routes.add("GET /api/health/checks/node-is-mirror-sync-critical", Right.MANAGEMENT)
 async def check_mirrors(call: Call) -> Healthy:
-    """Fails if this node has the only running copy in sync of something that is mirrored."""
+    """Fails if this node has the only running in-sync replica of a mirrored queue."""
     return _check_critical(call, "classic")
 
 
@@ -155,7 +155,7 @@ def _check_critical(call: Call, kind: str) -> Healthy:
 
 @routes.add("GET /api/health/checks/virtual-hosts", Right.MANAGEMENT)
 async def check_running(call: Call) -> Healthy:
-    """Passes on a broker that answers: no virtual host stops alone."""
+    """Always passes: a virtual host cannot stop while its broker runs."""
     return Healthy()
 
 
@@ -168,7 +168,7 @@ async def check_in_service(call: Call) -> Healthy:
 
 @routes.add("GET /api/health/checks/ready-to-serve-clients", Right.MANAGEMENT)
 async def check_ready(call: Call) -> Healthy:
-    """Fails until AMQP is listened for, while out of service, and while no client can be taken."""
+    """Fails while the node is starting, out of service, or at its limit on connections."""
     _require_in_service(call)
     if not any(listener.protocol.startswith("amqp") for listener in call.context.listeners):
         raise ApiError(503, Unhealthy("The broker is still starting"))

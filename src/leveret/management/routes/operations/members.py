@@ -1,4 +1,4 @@
-"""Removing a node from the cluster. A broker outside one has no node to remove."""
+"""Routes that remove a node from the cluster, and list what would be lost with it."""
 
 from msgspec import Struct
 
@@ -13,9 +13,10 @@ routes = Routes()
 
 
 class Holding(Struct):
-    """`kind` is "queue", or "exchange" for the messages that a delayed exchange holds.
+    """A queue, or a delayed exchange, whose messages are on one node only.
 
-    One that `has_stale_copy` is not deleted with its node, and stays down until that is promoted.
+    With `has_stale_copy` it is not deleted with its node, but stays down until that stale replica
+    is promoted.
     """
 
     vhost: str
@@ -26,7 +27,7 @@ class Holding(Struct):
 
 @routes.add("GET /api/nodes/{node}/holdings", Right.ADMINISTRATOR)
 async def list_holdings(call: Call) -> Listing[Holding]:
-    """The queues and delayed exchanges whose messages would be lost with that node forgotten."""
+    """List the queues and delayed exchanges whose messages would be lost with that node."""
     node, cluster = member_in_path(call), call.context.cluster
     if cluster is None:
         return listed([])
@@ -49,7 +50,7 @@ def member_in_path(call: Call) -> str:
 
 @routes.add("DELETE /api/nodes/{node}", Right.ADMINISTRATOR)
 async def forget_node(call: Call) -> None:
-    """Remove a stopped node from the cluster for good. Its holdings are lost."""
+    """Remove a stopped node from the cluster for good. Messages that only it holds are lost."""
     node, cluster = member_in_path(call), call.context.cluster
     if cluster is None:
         raise bad_request(f"node '{node}' is not in a cluster")

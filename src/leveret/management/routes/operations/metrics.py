@@ -1,4 +1,4 @@
-"""Metrics in Prometheus's text format, under RabbitMQ's names."""
+"""Routes that serve metrics in Prometheus's text format, under RabbitMQ's names."""
 
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -15,19 +15,19 @@ routes = Routes()
 
 @routes.add("GET /metrics", Right.ANYONE, media_type=_TEXT)
 async def get_metrics(call: Call) -> Stream[str]:
-    """Totals. They name no queue, virtual host or user."""
+    """Return the totals, which name no queue, virtual host or user."""
     return _scrape(call, "aggregated", _aggregated(call))
 
 
 @routes.add("GET /metrics/per-object", Right.MONITORING, media_type=_TEXT)
 async def get_metrics_per_object(call: Call) -> Stream[str]:
-    """The totals of the node, and series for each queue, channel and connection."""
+    """Return the totals, and series for each queue, channel and connection."""
     return _scrape(call, "per-object", _per_object(call))
 
 
 @routes.add("GET /metrics/detailed", Right.MONITORING, media_type=_TEXT, query=("family", "vhost"))
 async def get_detailed_metrics(call: Call) -> Stream[str]:
-    """Series for each object, of the families and virtual hosts that are named."""
+    """Return series for each object, for the given families and virtual hosts."""
     return _scrape(call, "detailed", _detailed(call))
 
 
@@ -35,9 +35,9 @@ def _scrape(call: Call, endpoint: str, local: AsyncGenerator[bytes, None]) -> St
     async def chunks() -> AsyncGenerator[bytes, None]:
         if not call.is_relayed:
             yield node.identity(call, endpoint)
-        made = call.peers.metric_chunks(call, local)
-        async with contextlib.aclosing(made):
-            async for chunk in made:
+        stream = call.peers.metric_chunks(call, local)
+        async with contextlib.aclosing(stream):
+            async for chunk in stream:
                 yield chunk
 
     return Stream(chunks())
@@ -48,7 +48,8 @@ async def _aggregated(call: Call) -> AsyncGenerator[bytes, None]:
     vhosts = list(call.broker.vhosts.values())
     for group in objects.GROUPS:
         for metric in group.metrics:
-            if not metric.name.endswith("_total"):  # A sum over objects falls when one goes.
+            # A sum of counters would fall when an object is deleted.
+            if not metric.name.endswith("_total"):
                 total = await call.pacer.total(group.members(call.broker, vhosts), metric.measure)
                 yield text.family(f"rabbitmq_{metric.name}", metric.help, {"": total})
 
@@ -63,7 +64,7 @@ async def _per_object(call: Call) -> AsyncGenerator[bytes, None]:
 
 async def _detailed(call: Call) -> AsyncGenerator[bytes, None]:
     names = call.all_values("vhost")
-    vhosts = [each for each in call.broker.vhosts.values() if not names or each.name in names]
+    vhosts = [vhost for vhost in call.broker.vhosts.values() if not names or vhost.name in names]
     families = call.all_values("family")
     async for chunk in _objects(call, "rabbitmq_detailed_", vhosts, families):
         yield chunk
@@ -78,4 +79,6 @@ async def _objects(
                 name = prefix + metric.name
                 yield text.family(name, metric.help, {})
                 async for batch in call.pacer.batches(group.members(call.broker, vhosts)):
-                    yield text.lines(name, {group.labels(o): metric.measure(o) for o in batch})
+                    yield text.lines(
+                        name, {group.labels(item): metric.measure(item) for item in batch}
+                    )

@@ -1,4 +1,4 @@
-"""The broker as a whole."""
+"""Routes for the overview, the nodes, feature flags and login attempts."""
 
 import asyncio
 
@@ -77,42 +77,42 @@ class DiscardTotals(Struct):
 
 @routes.add("GET /api/overview", Right.MANAGEMENT)
 async def get_overview(call: Call) -> Overview:
-    """Versions, totals and rates."""
-    own, results = await asyncio.gather(overview(call), call.gather(Overview))
-    whole = aggregate(own, results.values(), _SUMS)
-    whole.object_totals.exchanges = own.object_totals.exchanges  # Every node knows them all.
-    whole.object_totals.queues = own.object_totals.queues
-    return whole
+    """Show versions, totals and rates."""
+    local, results = await asyncio.gather(overview(call), call.gather(Overview))
+    total = aggregate(local, results.values(), _SUMS)
+    total.object_totals.exchanges = local.object_totals.exchanges  # Every node knows them all.
+    total.object_totals.queues = local.object_totals.queues
+    return total
 
 
 @routes.add("GET /api/discards", Right.MANAGEMENT)
 async def get_discards(call: Call) -> DiscardTotals:
-    """How many messages were discarded since the start, by cause."""
+    """Count the messages that were discarded since the start, by cause."""
     visible = call.monitored_vhosts()
     vhosts = {vhost.name: by_cause(vhost.discards.by_cause) for vhost in visible}
     total = by_cause(call.broker.discards.by_cause)
     if not call.can_monitor():
-        total = {cause: sum(each.get(cause, 0) for each in vhosts.values()) for cause in total}
+        total = {cause: sum(counts.get(cause, 0) for counts in vhosts.values()) for cause in total}
     results = await call.gather(DiscardTotals)
     return aggregate(DiscardTotals(total, vhosts), results.values(), ("total", "vhosts"))
 
 
 @routes.add("GET /api/cluster-name", Right.MANAGEMENT)
 async def get_cluster_name(call: Call) -> ClusterName:
-    """The name that clients and dashboards are told."""
+    """Show the cluster's name, which clients and dashboards are told."""
     return ClusterName(call.broker.parameters.cluster_name())
 
 
 @routes.add("PUT /api/cluster-name", Right.ADMINISTRATOR)
 async def put_cluster_name(call: Call, body: ClusterName) -> None:
-    """Set the name that clients and dashboards are told."""
+    """Set the cluster's name, which clients and dashboards are told."""
     parameter = changes.read_parameter("", "", CLUSTER_NAME, body.name)
     await call.wait(changes.put_parameter(call.broker, parameter))
 
 
 @routes.add("GET /api/nodes", Right.MONITORING)
 async def list_nodes(call: Call) -> Listing[Node]:
-    """Every node. One that does not answer has `running` false."""
+    """List all nodes. One that does not answer has `running` false."""
     views = {call.node: [await node_view(call)]} | await call.gather(list[Node])
     nodes = sorted([call.node, *call.other_nodes])
     absent = {node: [await stopped_node_view(call, node)] for node in nodes if node not in views}
@@ -121,7 +121,7 @@ async def list_nodes(call: Call) -> Listing[Node]:
 
 @routes.add("GET /api/nodes/{node}", Right.MONITORING, query=("memory",))
 async def get_node(call: Call) -> Node:
-    """Memory, disk, descriptors and alarms."""
+    """Show a node's memory, disk, descriptors and alarms."""
     node = call.path["node"]
     if node not in call.other_nodes:
         call.forward_if_remote(node)
@@ -131,39 +131,39 @@ async def get_node(call: Call) -> Node:
 
 @routes.add("GET /api/nodes/{node}/memory", Right.MONITORING)
 async def get_memory(call: Call) -> Memory:
-    """How much of the memory is messages."""
+    """Show how much of a node's memory holds messages."""
     call.forward_if_remote(call.path["node"])
     return Memory(memory_breakdown(call, (await read_resources(call.context)).memory_bytes))
 
 
 @routes.add("GET /api/extensions", Right.MANAGEMENT)
 async def list_extensions(call: Call) -> list[Table]:
-    """Extensions of RabbitMQ's web UI: none."""
+    """List the extensions of RabbitMQ's web UI, of which Leveret has none."""
     return []
 
 
 @routes.add("GET /api/feature-flags", Right.ADMINISTRATOR)
 async def list_feature_flags(call: Call) -> Listing[FeatureFlag]:
-    """RabbitMQ's feature flags that hold here. They are always enabled."""
+    """List the RabbitMQ feature flags that apply here. They are always enabled."""
     return listed(FeatureFlag(name, description) for name, description in _FEATURES.items())
 
 
 @routes.add("PUT /api/feature-flags/{name}/enable", Right.ADMINISTRATOR)
 async def enable_feature_flag(call: Call) -> None:
-    """Succeeds for a flag that is listed."""
+    """Do nothing for a listed flag, and refuse any other."""
     if call.path["name"] not in _FEATURES:
         raise bad_request("unsupported")
 
 
 @routes.add("GET /api/auth", Right.ANYONE)
 async def get_oauth(call: Call) -> OAuth:
-    """Says that OAuth 2 is off."""
+    """Report that OAuth 2 is off."""
     return OAuth()
 
 
 @routes.add("GET /api/auth/attempts/{node}", Right.MONITORING)
 async def list_login_attempts(call: Call) -> Listing[LoginAttempts]:
-    """Logins by protocol."""
+    """Count a node's logins by protocol."""
     call.forward_if_remote(call.path["node"])
     counts = call.shared.logins() - call.shared.logins_at_reset
     protocols = call.shared.login_protocols()

@@ -1,4 +1,4 @@
-"""The plugins that are loaded."""
+"""The route that lists the loaded plugins."""
 
 from leveret.management.context import PluginStatus
 from leveret.management.handling.call import Call
@@ -10,5 +10,5 @@ routes = Routes()
 
 @routes.add("GET /api/plugins", Right.MONITORING)
 async def list_plugins(call: Call) -> Listing[PluginStatus]:
-    """What each plugin adds, and how often it has failed."""
+    """List what each plugin adds, and how often it has failed."""
     return listed(call.context.plugins())

@@ -1,4 +1,4 @@
-"""The copies and the leaders of replicated queues."""
+"""Routes that add and remove the replicas of queues, and move their leaders."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -34,13 +34,16 @@ class Member(Struct):
 
 
 class Promotion(Member):
-    """With `force`, that node's copy leads as it is, and whatever it lacks is lost."""
+    """The node that is to lead.
+
+    With `force` it leads at once, and what its replica lacks is lost.
+    """
 
     force: bool = False
 
 
 class Growth(Struct):
-    """`even` takes only the queues that have an even number of members."""
+    """Selects the queues to grow. `even` takes only those with an even number of members."""
 
     vhost_pattern: str = ""
     queue_pattern: str = ""
@@ -48,7 +51,10 @@ class Growth(Struct):
 
 
 class Outcome(Struct):
-    """`size` is the number of members now. `problem` is empty if the change was made."""
+    """The result for one queue.
+
+    `size` is its number of members, and `problem` is empty on success.
+    """
 
     # Two schemas are called Outcome, so the published name of each includes its module's.
     __module__ = "leveret.management.routes.replicas"
@@ -68,7 +74,7 @@ def _maintenance(call: Call) -> "Maintenance":
 async def _replicated(call: Call, vhost_pattern: str = "", queue_pattern: str = "") -> list[Queue]:
     vhosts, names = Pattern(vhost_pattern), Pattern(queue_pattern)
     try:
-        queues = queues_in(each for each in call.vhosts() if vhosts.search(each.name))
+        queues = queues_in(vhost for vhost in call.vhosts() if vhosts.search(vhost.name))
         return [
             queue
             async for queue in call.pacer.iterate(queues)
@@ -99,19 +105,19 @@ async def _change_each(
 
 @routes.add("POST /api/queues/quorum/{vhost}/{name}/replicas/add", Right.ADMINISTRATOR)
 async def add_member(call: Call, body: Member) -> None:
-    """Give a quorum queue a copy on that node. The copy then catches up."""
+    """Add a replica of a quorum queue on that node. The replica then catches up."""
     await _maintenance(call).add_replica(queue_in_path(call), body.node)
 
 
 @routes.add("DELETE /api/queues/quorum/{vhost}/{name}/replicas/delete", Right.ADMINISTRATOR)
 async def delete_member(call: Call, body: Member) -> None:
-    """Remove a quorum queue's copy on that node."""
+    """Remove a quorum queue's replica on that node."""
     await _maintenance(call).remove_replica(queue_in_path(call), body.node)
 
 
 @routes.add("POST /api/queues/quorum/replicas/on/{node}/grow", Right.ADMINISTRATOR)
 async def grow(call: Call, body: Growth) -> list[Outcome]:
-    """Give the matching quorum queues a copy on that node."""
+    """Add a replica on that node to each matching quorum queue."""
     node, maintenance = member_in_path(call), _maintenance(call)
 
     def is_chosen(queue: Queue) -> bool:
@@ -127,7 +133,7 @@ async def grow(call: Call, body: Growth) -> list[Outcome]:
 
 @routes.add("DELETE /api/queues/quorum/replicas/on/{node}/shrink", Right.ADMINISTRATOR)
 async def shrink(call: Call) -> list[Outcome]:
-    """Remove that node's copy of every quorum queue."""
+    """Remove that node's replica of every quorum queue."""
     node, maintenance = member_in_path(call), _maintenance(call)
     quorum = [queue for queue in await _replicated(call) if queue.options.quorum]
     chosen = [queue for queue in quorum if node in replica_status(call, queue).members]
@@ -170,7 +176,7 @@ async def rebalance_queues(call: Call) -> None:
 
 @routes.add("POST /api/nodes/{node}/drain", Right.ADMINISTRATOR)
 async def drain(call: Call) -> list[Holding]:
-    """Have that node hand over what it leads, and take nothing new. Lists what it must keep."""
+    """Move leaders off that node and place nothing new on it. List the queues that it must keep."""
     call.forward_if_remote(member_in_path(call))
     if call.context.cluster is None:
         return []

@@ -1,4 +1,4 @@
-"""Bindings."""
+"""Routes for bindings."""
 
 from collections.abc import Iterator
 from urllib.parse import quote, unquote
@@ -32,17 +32,17 @@ def _bindings_from(vhost: VirtualHost, name: str) -> Iterator[BindingRef]:
     if not name:
         yield from (BindingRef(vhost, queue) for queue in list(vhost.queues.values()))
     elif source := vhost.exchanges.get(name):
-        yield from (BindingRef(vhost, each) for each in list(source.bindings.values()))
+        yield from (BindingRef(vhost, binding) for binding in list(source.bindings.values()))
 
 
 def _bindings_to(vhost: VirtualHost, end: Destination | None) -> Iterator[BindingRef]:
     if isinstance(end, Queue):
         yield BindingRef(vhost, end)
-    yield from (BindingRef(vhost, each) for each in list(end.inbound_bindings if end else ()))
+    yield from (BindingRef(vhost, binding) for binding in list(end.inbound_bindings if end else ()))
 
 
 def _ends(call: Call) -> tuple[str, str, bool]:
-    """The source, the destination, and whether that is a queue."""
+    """Return the path's source and destination, and whether the destination is a queue."""
     path, to_queue = call.path, "queue" in call.path
     destination = path["queue"] if to_queue else exchange_name(path["exchange"])
     return exchange_name(path["source"]), destination, to_queue
@@ -91,7 +91,7 @@ def _listing(bindings: Iterator[BindingRef]) -> Listing[Binding]:
 
 
 async def _binding_in_path(call: Call) -> BindingRef:
-    """Clients differ in whether they escape the already escaped `properties_key` again."""
+    """Find a binding by its `properties_key`, which some clients escape again and some do not."""
     wanted, once_escaped = call.path["props"], None
     async for binding in call.pacer.iterate(_bindings_between(call)):
         key = properties_key(binding.key(), binding.arguments())
@@ -105,7 +105,7 @@ async def _binding_in_path(call: Call) -> BindingRef:
 @routes.add("GET /api/bindings/{vhost}", Right.MANAGEMENT, query=("explicit", "rights"))
 @routes.add("GET /api/bindings", Right.MANAGEMENT, query=("explicit", "rights"))
 async def list_bindings(call: Call) -> Listing[Binding]:
-    """Bindings, those of the default exchange included."""
+    """List bindings, including those of the default exchange."""
     sources = ((vhost, name) for vhost in call.vhosts() for name in list(vhost.exchanges))
     wanted = (source for source in sources if source[1] or not call.flag("explicit"))
     return _listing(binding for source in wanted for binding in _bindings_from(*source))
@@ -113,35 +113,35 @@ async def list_bindings(call: Call) -> Listing[Binding]:
 
 @routes.add("GET /api/exchanges/{vhost}/{name}/bindings/source", Right.MANAGEMENT)
 async def list_bindings_from(call: Call) -> Listing[Binding]:
-    """The bindings from an exchange."""
+    """List the bindings from an exchange."""
     bindings = _bindings_from(call.vhost(), exchange_name(call.path["name"]))
     return _listing(bindings)
 
 
 @routes.add("GET /api/exchanges/{vhost}/{name}/bindings/destination", Right.MANAGEMENT)
 async def list_bindings_to_exchange(call: Call) -> Listing[Binding]:
-    """The bindings to an exchange."""
+    """List the bindings to an exchange."""
     vhost = call.vhost()
     return _listing(_bindings_to(vhost, vhost.exchanges.get(call.path["name"])))
 
 
 @routes.add("GET /api/queues/{vhost}/{name}/bindings", Right.MANAGEMENT)
 async def list_bindings_to_queue(call: Call) -> Listing[Binding]:
-    """The bindings to a queue."""
+    """List the bindings to a queue."""
     return _listing(_bindings_to(call.vhost(), queue_in_path(call)))
 
 
 @routes.add(f"GET {_TO_EXCHANGE}", Right.MANAGEMENT)
 @routes.add(f"GET {_TO_QUEUE}", Right.MANAGEMENT)
 async def list_bindings_between(call: Call) -> Listing[Binding]:
-    """The bindings between these two."""
+    """List the bindings between a source and a destination."""
     return _listing(_bindings_between(call))
 
 
 @routes.add(f"POST {_TO_EXCHANGE}", Right.MANAGEMENT)
 @routes.add(f"POST {_TO_QUEUE}", Right.MANAGEMENT)
 async def bind(call: Call, body: BindingBody) -> Stored:
-    """Bind. `Location` ends in the binding's `properties_key`, escaped for a URL."""
+    """Create a binding. `Location` ends in its `properties_key`, escaped for a URL."""
     source, destination, to_queue = _ends(call)
     key, arguments = body.key(), to_table(body.arguments)
     committed = call.perform(
@@ -149,11 +149,11 @@ async def bind(call: Call, body: BindingBody) -> Stored:
             call.client(), source, destination, key, arguments, to_queue=to_queue
         )
     )
-    # One that was there already may have the same arguments in other integer types.
+    # An existing binding may have the same arguments in other integer types, and so another key.
     vhost = call.vhost()
     start = vhost.exchanges[source]
     end: Destination = vhost.queues[destination] if to_queue else vhost.exchanges[destination]
-    stored = vhost.find_binding(start, end, key, arguments)  # In a cluster, a new one is to come.
+    stored = vhost.find_binding(start, end, key, arguments)  # A cluster adds a new one only later.
     await call.wait(committed)
     props = properties_key(key, arguments if stored is None else stored.arguments)
     return Stored(True, f"{quote(destination, safe='')}/{quote(props, safe='')}")
@@ -162,7 +162,7 @@ async def bind(call: Call, body: BindingBody) -> Stored:
 @routes.add(f"GET {_TO_EXCHANGE}/{{props}}", Right.MANAGEMENT)
 @routes.add(f"GET {_TO_QUEUE}/{{props}}", Right.MANAGEMENT)
 async def get_binding(call: Call) -> Binding:
-    """One binding, by its `properties_key`."""
+    """Show one binding, by its `properties_key`."""
     return binding_view(call, await _binding_in_path(call))
 
 

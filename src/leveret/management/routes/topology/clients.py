@@ -1,4 +1,7 @@
-"""Connections, channels and consumers. Without the monitoring tag, a user sees only their own."""
+"""Routes for connections, channels and consumers.
+
+Without the monitoring tag, a user sees only their own connections and channels.
+"""
 
 from collections import Counter
 from itertools import chain
@@ -46,6 +49,7 @@ def _require_own_unless(call: Call, may_act_for_all: bool, user: str) -> None:
 
 
 async def _named(call: Call, name: str) -> Client:
+    """Return the connection with this name, or forward the request if it is not on this node."""
     async for client in call.pacer.iterate(list(call.broker.clients)):
         if connection_name(client) == name:
             _require_own_unless(call, call.can_monitor(), client.user.name)
@@ -70,7 +74,7 @@ async def _clients(call: Call) -> list[Client]:
 @routes.add("GET /api/vhosts/{vhost}/connections", Right.MANAGEMENT, checks_vhost=False)
 @routes.add("GET /api/connections", Right.MANAGEMENT)
 async def list_connections(call: Call) -> Listing[Connection]:
-    """Open connections."""
+    """List open connections."""
     return Listing(
         await _clients(call),
         connection_view,
@@ -85,13 +89,16 @@ async def list_connections(call: Call) -> Listing[Connection]:
 
 @routes.add("GET /api/connections/{name}", Right.MANAGEMENT)
 async def get_connection(call: Call) -> Connection:
-    """One connection."""
+    """Show one connection."""
     return connection_view(call, await _named(call, call.path["name"]))
 
 
 @routes.add("DELETE /api/connections/username/{user}", Right.MANAGEMENT)
 async def close_connections(call: Call) -> None:
-    """Close them, with the reason in `X-Reason`. Only an administrator may close another's."""
+    """Close a user's connections, with the reason in `X-Reason`.
+
+    Another's need an administrator.
+    """
     closings = []
     async for client in call.pacer.iterate(await _clients(call)):
         _require_own_unless(call, call.user.has_tag(ADMINISTRATOR), client.user.name)
@@ -103,7 +110,7 @@ async def close_connections(call: Call) -> None:
 
 @routes.add("DELETE /api/connections/{name}", Right.MANAGEMENT, has_dry_run=True)
 async def close_connection(call: Call) -> Impact | None:
-    """Close it, with the reason in `X-Reason`. Only an administrator may close another's."""
+    """Close a connection, with the reason in `X-Reason`. Another user's needs an administrator."""
     client = await _named(call, call.path["name"])
     _require_own_unless(call, call.user.has_tag(ADMINISTRATOR), client.user.name)
     return await execute(
@@ -123,11 +130,15 @@ def _close(call: Call, client: Client) -> Future:
 @routes.add("GET /api/vhosts/{vhost}/channels", Right.MANAGEMENT, checks_vhost=False)
 @routes.add("GET /api/channels", Right.MANAGEMENT)
 async def list_channels(call: Call) -> Listing[Channel]:
-    """Open channels."""
+    """List open channels."""
     return Listing(
         sessions_of(await _clients(call)),
         channel_view,
-        order=lambda each: (each.client.vhost.name, connection_name(each.client), each.number),
+        order=lambda session: (
+            session.client.vhost.name,
+            connection_name(session.client),
+            session.number,
+        ),
         cheap_fields={"name": channel_name},
         is_per_node="name" not in call.path,
     )
@@ -135,10 +146,10 @@ async def list_channels(call: Call) -> Listing[Channel]:
 
 @routes.add("GET /api/channels/{name}", Right.MANAGEMENT)
 async def get_channel(call: Call) -> ChannelInFull:
-    """One channel, with its consumers."""
+    """Show one channel, with its consumers."""
     name = call.path["name"]
-    sessions = (await _named(call, name.rpartition(" (")[0])).sessions
-    session = found(next((each for each in sessions if channel_name(each) == name), None))
+    sessions = sessions_of([await _named(call, name.rpartition(" (")[0])])
+    session = found(next((channel for channel in sessions if channel_name(channel) == name), None))
     consumers = await consumer_views(call, consumers_on(session))
     view = channel_view(call, session)
     return ChannelInFull(**asdict(view), consumer_details=consumers, publishes=[], deliveries=[])
@@ -147,7 +158,7 @@ async def get_channel(call: Call) -> ChannelInFull:
 @routes.add("GET /api/consumers/{vhost}", Right.MANAGEMENT)
 @routes.add("GET /api/consumers", Right.MANAGEMENT)
 async def list_consumers(call: Call) -> Listing[Consumer]:
-    """Every user's consumers in the virtual hosts that this one may enter."""
+    """List all users' consumers in the virtual hosts that this user has access to."""
     sessions = sessions_of(
         client for vhost in call.vhosts() for client in call.broker.connections.of_vhost(vhost)
     )
@@ -156,11 +167,11 @@ async def list_consumers(call: Call) -> Listing[Consumer]:
         consumers,
         await consumer_viewer(call, consumers),
         order=lambda consumer: (consumer.queue.vhost.name, consumer.queue.name),
-        search_text=lambda each: by_names(
-            each.tag or "",
-            each.queue.name,
-            channel_name(each.session),
-            given_name(each.session.client),
+        search_text=lambda consumer: by_names(
+            consumer.tag or "",
+            consumer.queue.name,
+            channel_name(consumer.session),
+            given_name(consumer.session.client),
         ),
         is_per_node=True,
     )
@@ -168,7 +179,7 @@ async def list_consumers(call: Call) -> Listing[Consumer]:
 
 @routes.add("GET /api/queues/{vhost}/{name}/holders", Right.MANAGEMENT)
 async def list_holders(call: Call) -> Listing[Holder]:
-    """Who holds a queue's unacknowledged messages: consumers, cancelled ones too, and gets."""
+    """List the consumers, even cancelled ones, and gets that hold a queue's unacked messages."""
     queue, held = queue_in_path(call), Counter[Subscription]()
     async for session in call.pacer.iterate(
         sessions_of(call.broker.connections.of_vhost(vhost_of(queue)) if queue.unacked else ())

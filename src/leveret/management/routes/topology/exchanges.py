@@ -1,4 +1,4 @@
-"""Exchanges."""
+"""Routes for exchanges."""
 
 from msgspec.structs import asdict
 
@@ -25,7 +25,7 @@ routes = Routes()
 
 
 def exchange_name(in_path: str) -> str:
-    """A path cannot end in the default exchange's empty name."""
+    """Translate `amq.default`, which stands for the default exchange's empty name in a path."""
     return "" if in_path == "amq.default" else in_path
 
 
@@ -34,32 +34,36 @@ def exchange_in_path(call: Call) -> BrokerExchange:
 
 
 def _current(call: Call) -> int | None:
-    of = call.vhost().exchanges.get(exchange_name(call.path["name"]))
-    return None if of is None else of.id
+    exchange = call.vhost().exchanges.get(exchange_name(call.path["name"]))
+    return None if exchange is None else exchange.id
 
 
 @routes.add("GET /api/exchanges/{vhost}", Right.MANAGEMENT)
 @routes.add("GET /api/exchanges", Right.MANAGEMENT)
 async def list_exchanges(call: Call) -> Listing[Exchange]:
-    """Exchanges."""
+    """List exchanges."""
     return Listing(
-        ((vhost, each) for vhost in call.vhosts() for each in list(vhost.exchanges.values())),
+        (
+            (vhost, exchange)
+            for vhost in call.vhosts()
+            for exchange in list(vhost.exchanges.values())
+        ),
         exchange_view,
-        order=lambda placed: by_names(placed[0].name, placed[1].name),
-        cheap_fields={"name": lambda placed: placed[1].name},
-        search_text=lambda placed: placed[1].name,
+        order=lambda item: by_names(item[0].name, item[1].name),
+        cheap_fields={"name": lambda item: item[1].name},
+        search_text=lambda item: item[1].name,
         summed_fields=_SUMS,
-        is_zero=lambda placed: _has_no_figures(placed[1]),
+        is_zero=lambda item: _has_no_figures(item[1]),
     )
 
 
-def _has_no_figures(of: BrokerExchange) -> bool:
-    return not (of.publish_in or of.publish_out or delayed_in(of))
+def _has_no_figures(exchange: BrokerExchange) -> bool:
+    return not (exchange.publish_in or exchange.publish_out or delayed_in(exchange))
 
 
 @routes.add("GET /api/exchanges/{vhost}/{name}", Right.MANAGEMENT)
 async def get_exchange(call: Call) -> ExchangeInFull:
-    """One exchange."""
+    """Show one exchange."""
     view = exchange_view(call, (call.vhost(), exchange_in_path(call)))
     view = aggregate(view, (await call.gather(Exchange)).values(), _SUMS)
     return ExchangeInFull(**asdict(view), incoming=[], outgoing=[])

@@ -1,4 +1,4 @@
-"""A bounded picture of how a virtual host's exchanges and queues are joined."""
+"""The route that returns a virtual host's exchanges and queues as a graph of bounded size."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -30,7 +30,7 @@ routes = Routes()
 
 
 class MapNode(Struct):
-    """`type` is the exchange's or the queue's. An exchange has no messages or consumers."""
+    """An exchange or a queue. An exchange has no messages or consumers."""
 
     kind: str
     name: str
@@ -41,7 +41,7 @@ class MapNode(Struct):
 
 
 class MapEdge(Struct):
-    """`source` and `destination` are indexes of nodes."""
+    """A route from one node to another. `source` and `destination` are indexes into the nodes."""
 
     source: int
     destination: int
@@ -51,7 +51,7 @@ class MapEdge(Struct):
 
 
 class Map(Struct):
-    """`truncated` says that more is joined to it than fits."""
+    """A graph of exchanges and queues. `truncated` says that some did not fit."""
 
     nodes: list[MapNode]
     edges: list[MapEdge]
@@ -70,11 +70,16 @@ _Fallbacks = dict[Destination, list[_Edge]]  # The alternate and dead-letter rou
 
 
 class _MapFullError(Exception):
+    """The map has reached its limit of nodes or edges."""
+
     pass
 
 
 class _MapBuilder:
-    """Every look at the broker adds a node or an edge, or repeats one, so the work is bounded."""
+    """Collects nodes and edges.
+
+    Each step adds or repeats one, so the limits also bound the work.
+    """
 
     def __init__(self, vhost: VirtualHost, fallbacks: _Fallbacks) -> None:
         self._vhost = vhost
@@ -89,26 +94,27 @@ class _MapBuilder:
         for node in new:
             self.indexes[node] = len(self.indexes)
 
-    def join(self, step: _Edge) -> None:
-        if step not in self.steps and len(self.steps) >= EDGES_MAX:
+    def join(self, edge: _Edge) -> None:
+        if edge not in self.steps and len(self.steps) >= EDGES_MAX:
             raise _MapFullError
-        self.place(step.source, step.destination)
-        self.steps[step] = None
+        self.place(edge.source, edge.destination)
+        self.steps[edge] = None
 
     def spread(self, starts: Iterable[Destination], *, is_upstream: bool = False) -> None:
+        """Add all that is downstream of the starting nodes, or with `is_upstream` upstream."""
         unvisited = deque(starts)
         seen = set(unvisited)
         while unvisited:
             node = unvisited.popleft()
-            for step in self._into(node) if is_upstream else self._out_of(node):
-                self.join(step)
-                reached = step.source if is_upstream else step.destination
+            for edge in self._into(node) if is_upstream else self._out_of(node):
+                self.join(edge)
+                reached = edge.source if is_upstream else edge.destination
                 if reached not in seen:
                     seen.add(reached)
                     unvisited.append(reached)
 
     def add_by_name(self, queues: Iterable[Queue]) -> None:
-        """Queues that only the default exchange leads to."""
+        """Add the queues that only the default exchange leads to."""
         for queue in queues:
             if queue not in self.indexes:
                 self.join(_Edge(self._vhost.exchanges[""], queue, "default"))
@@ -117,19 +123,20 @@ class _MapBuilder:
     def _into(self, node: Destination) -> Iterator[_Edge]:
         yield from self._fallbacks.get(node, ())
         yield from (
-            _Edge(b.source, node, "binding", b.key, b.arguments) for b in node.inbound_bindings
+            _Edge(binding.source, node, "binding", binding.key, binding.arguments)
+            for binding in node.inbound_bindings
         )
 
     def _out_of(self, node: Destination) -> Iterator[_Edge]:
         if (fallback := _fallback_of(self._vhost, node)) is not None:
             yield fallback
         if isinstance(node, Exchange):
-            for each in node.bindings.values():
-                yield _Edge(node, each.destination, "binding", each.key, each.arguments)
+            for binding in node.bindings.values():
+                yield _Edge(node, binding.destination, "binding", binding.key, binding.arguments)
 
 
 def _fallback_of(vhost: VirtualHost, node: Destination) -> _Edge | None:
-    """An exchange's step to its alternate, or the step that a queue's dead letters take."""
+    """Return the edge to an exchange's alternate, or the edge that a queue's dead letters take."""
     exchanges, queues = vhost.exchanges, vhost.queues
     if isinstance(node, Exchange) and node.alternate is not None and node.alternate in exchanges:
         return _Edge(node, exchanges[node.alternate], "alternate")
@@ -146,21 +153,21 @@ async def _fallbacks(call: Call) -> _Fallbacks:
     vhost, into = call.vhost(), _Fallbacks()
     nodes: list[Destination] = [*vhost.exchanges.values(), *vhost.queues.values()]
     async for batch in call.pacer.batches(nodes):
-        for step in filter(None, [_fallback_of(vhost, node) for node in batch]):
-            steps = into.setdefault(step.destination, [])
-            if len(steps) <= EDGES_MAX:
-                steps.append(step)
+        for edge in filter(None, [_fallback_of(vhost, node) for node in batch]):
+            edges = into.setdefault(edge.destination, [])
+            if len(edges) <= EDGES_MAX:
+                edges.append(edge)
     return into
 
 
-def _node(call: Call, of: Destination) -> MapNode:
-    kind = destination_type(of)
-    if isinstance(of, Queue) and call.wants_nulls() and not is_served_here(of):
-        return MapNode(kind, of.name, queue_type(of), None, None)
-    if isinstance(of, Queue):
-        return MapNode(kind, of.name, queue_type(of), of.ready(), consumer_count(of))
-    assert isinstance(of, Exchange)
-    return MapNode(kind, of.name, of.type, internal=of.internal)
+def _node(call: Call, node: Destination) -> MapNode:
+    kind = destination_type(node)
+    if isinstance(node, Queue) and call.wants_nulls() and not is_served_here(node):
+        return MapNode(kind, node.name, queue_type(node), None, None)
+    if isinstance(node, Queue):
+        return MapNode(kind, node.name, queue_type(node), node.ready(), consumer_count(node))
+    assert isinstance(node, Exchange)
+    return MapNode(kind, node.name, node.type, internal=node.internal)
 
 
 def _focus(call: Call) -> Destination | None:
@@ -175,10 +182,10 @@ def _focus(call: Call) -> Destination | None:
 
 
 async def _leading_exchanges(call: Call) -> list[Exchange]:
-    """Enough of those that lead somewhere to overfill a map."""
+    """Return exchanges that have a binding or an alternate, stopping once they overfill a map."""
     leading: list[Exchange] = []
     async for batch in call.pacer.batches(list(call.vhost().exchanges.values())):
-        leading += [each for each in batch if each.bindings or each.alternate]
+        leading += [exchange for exchange in batch if exchange.bindings or exchange.alternate]
         if len(leading) > NODES_MAX:
             break
     return leading
@@ -186,8 +193,8 @@ async def _leading_exchanges(call: Call) -> list[Exchange]:
 
 @routes.add("GET /api/map/{vhost}", Right.MANAGEMENT, query=("exchange", "queue"))
 async def get_map(call: Call) -> Map:
-    """Exchanges, queues and the ways between them: all, or what leads to and from one of them."""
-    if call.is_relayed:  # The node that draws it wants the figures of these.
+    """Show exchanges, queues and their routes: all, or those that lead to and from one of them."""
+    if call.is_relayed:  # The forwarding node needs only the figures of these queues.
         asked = map(call.vhost().queues.get, call.all_values(_FIGURES_OF))
         return Map(
             [_node(call, queue) for queue in asked if queue and is_served_here(queue)], [], False
@@ -207,24 +214,35 @@ async def get_map(call: Call) -> Map:
             builder.add_by_name(() if focus.name else vhost.queues.values())
     except _MapFullError:
         is_truncated = True
-    at = builder.indexes
+    indexes = builder.indexes
     edges = [
         MapEdge(
-            at[step.source], at[step.destination], step.via, step.key, from_table(step.arguments)
+            indexes[edge.source],
+            indexes[edge.destination],
+            edge.via,
+            edge.key,
+            from_table(edge.arguments),
         )
-        async for step in call.pacer.iterate(builder.steps)
+        async for edge in call.pacer.iterate(builder.steps)
     ]
-    return Map(await _nodes(call, list(at)), edges, is_truncated)
+    return Map(await _nodes(call, list(indexes)), edges, is_truncated)
 
 
 async def _nodes(call: Call, drawn: list[Destination]) -> list[MapNode]:
-    remote = {of.name: of.owner_node for of in drawn if isinstance(of, Queue) and not of.is_local()}
+    """Return the nodes' views, with the figures of remote queues from their owner nodes."""
+    remote = {
+        item.name: item.owner_node
+        for item in drawn
+        if isinstance(item, Queue) and not item.is_local()
+    }
     names = [(_FIGURES_OF, name) for name in remote]
     results = await call.gather(Map, sorted(set(remote.values())), names)
     known = {
         (node.kind, node.name): node
-        for home, share in results.items()
-        for node in share.nodes
-        if remote.get(node.name) == home
+        for owner, result in results.items()
+        for node in result.nodes
+        if remote.get(node.name) == owner
     }
-    return [known.get((node.kind, node.name), node) for node in (_node(call, of) for of in drawn)]
+    return [
+        known.get((node.kind, node.name), node) for node in (_node(call, item) for item in drawn)
+    ]

@@ -1,4 +1,4 @@
-"""Queues."""
+"""Routes for queues."""
 
 from collections.abc import Callable
 from functools import partial
@@ -31,34 +31,28 @@ from leveret.management.views.clients import consumer_views, is_listed_here
 from leveret.management.views.diagnosis import diagnosis_of
 from leveret.management.views.replicas import is_served_here, node_of, queue_state
 from leveret.management.views.stats import MessageStats, message_figures
-from leveret.management.views.topology import (
-    Queue,
-    QueueInFull,
-    queue_type,
-    queue_view,
-    with_nulls,
-)
+from leveret.management.views.topology import Queue, QueueInFull, queue_type, queue_view, with_nulls
 from leveret.runtime.future import Future
 
 _Fields = dict[str, Callable[[BrokerQueue], object]]
 
 _DEFINITION: _Fields = {
-    "name": lambda of: of.name,
-    "vhost": lambda of: of.vhost.name,
+    "name": lambda queue: queue.name,
+    "vhost": lambda queue: queue.vhost.name,
     "type": queue_type,
-    "durable": lambda of: of.durable,
-    "auto_delete": lambda of: of.auto_delete,
-    "exclusive": lambda of: of.exclusive_owner is not None,
-    "arguments": lambda of: from_table(of.arguments),
+    "durable": lambda queue: queue.durable,
+    "auto_delete": lambda queue: queue.auto_delete,
+    "exclusive": lambda queue: queue.exclusive_owner is not None,
+    "arguments": lambda queue: from_table(queue.arguments),
 }
 _TOTALS: _Fields = {
-    "messages": lambda of: sum(lengths_of(of)),
-    "messages_ready": lambda of: of.ready(),
-    "messages_unacknowledged": lambda of: lengths_of(of)[1],
+    "messages": lambda queue: sum(lengths_of(queue)),
+    "messages_ready": lambda queue: queue.ready(),
+    "messages_unacknowledged": lambda queue: lengths_of(queue)[1],
 }
 _FIGURES: _Fields = {
     **_TOTALS,
-    "messages_delayed": lambda of: of.delayed(),
+    "messages_delayed": lambda queue: queue.delayed(),
     "consumers": consumer_count,
 }
 _LIST_QUERY = ("enable_queue_totals", "needs_attention", "unknown")
@@ -67,7 +61,7 @@ routes = Routes()
 
 
 class PlacedQueueBody(QueueBody, kw_only=True):
-    """In a cluster, a new queue is declared as if by a client of `node`."""
+    """A queue's settings. In a cluster, a new queue is declared as if by a client of `node`."""
 
     node: str | None = None
 
@@ -81,49 +75,52 @@ def queue_in_path(call: Call) -> BrokerQueue:
 
 
 def _current(call: Call) -> int | None:
-    of = call.vhost().queues.get(call.path["name"])
-    return None if of is None else of.id
+    queue = call.vhost().queues.get(call.path["name"])
+    return None if queue is None else queue.id
 
 
 @routes.add("GET /api/queues/{vhost}", Right.MANAGEMENT, query=_LIST_QUERY)
 @routes.add("GET /api/queues", Right.MANAGEMENT, query=_LIST_QUERY)
 async def list_queues(call: Call) -> Listing[Queue]:
-    """Queues."""
+    """List queues."""
     placed: _Fields = {"node": partial(node_of, call), "state": partial(queue_state, call)}
     brief = [*_DEFINITION, *placed, *(_TOTALS if call.flag("enable_queue_totals") else ())]
     return Listing(
         queues_in(call.vhosts()),
-        lambda call, of: with_nulls(call, queue_view(call, of)),
-        order=lambda of: by_names(of.vhost.name, of.name),
+        lambda call, queue: with_nulls(call, queue_view(call, queue)),
+        order=lambda queue: by_names(queue.vhost.name, queue.name),
         cheap_fields=_DEFINITION | _figures(call) | placed | _rates(call),
         columns=brief if call.flag("disable_stats") else None,
         predicate=partial(_needs_attention, call) if call.flag("needs_attention") else None,
-        search_text=lambda of: of.name,
+        search_text=lambda queue: queue.name,
         owner_node=partial(node_of, call),
     )
 
 
 def _figures(call: Call) -> _Fields:
-    def if_known(read: Callable[[BrokerQueue], object], of: BrokerQueue) -> object:
-        return read(of) if is_served_here(of) else None
+    def if_known(read: Callable[[BrokerQueue], object], queue: BrokerQueue) -> object:
+        return read(queue) if is_served_here(queue) else None
 
     if not call.wants_nulls():
         return _FIGURES
     return {name: partial(if_known, read) for name, read in _FIGURES.items()}
 
 
-def _needs_attention(call: Call, of: BrokerQueue) -> bool:
-    return any(finding.severity != "info" for finding in diagnosis_of(call, of))
+def _needs_attention(call: Call, queue: BrokerQueue) -> bool:
+    return any(finding.severity != "info" for finding in diagnosis_of(call, queue))
 
 
 def _rates(call: Call) -> _Fields:
-    """To sort by. Most of a great many queues have never been used, and need no look-up."""
+    """Return readers of rates to sort by.
 
-    def rate(name: str, of: BrokerQueue) -> object:
-        counts = of.counts.values()
-        if not any(counts) or not of.is_local():
+    An unused queue is common, and skips the history lookup.
+    """
+
+    def rate(name: str, queue: BrokerQueue) -> object:
+        counts = queue.counts.values()
+        if not any(counts) or not queue.is_local():
             return 0.0
-        return getattr(MessageStats(*message_figures(call, [of], counts)), name).rate
+        return getattr(MessageStats(*message_figures(call, [queue], counts)), name).rate
 
     names = ("publish_details", "deliver_get_details", "ack_details")
     return {f"message_stats.{name}.rate": partial(rate, name) for name in names}
@@ -131,21 +128,21 @@ def _rates(call: Call) -> _Fields:
 
 @routes.add("GET /api/queues/{vhost}/{name}", Right.MANAGEMENT)
 async def get_queue(call: Call) -> QueueInFull:
-    """One queue, with its consumers."""
-    shown = queue_in_path(call)
-    here = [each for each in shown.consumers.all if is_listed_here(each)]
-    consumers = await consumer_views(call, here)
-    view = queue_view(call, shown)
-    own = QueueInFull(**asdict(view), consumer_details=consumers, incoming=[], deliveries=[])
-    views = {call.node: own} | await call.gather(QueueInFull)
-    whole = views.pop(own.node if own.node in views else call.node)
-    whole = aggregate(whole, views.values(), ["consumer_details"])
-    for consumer in whole.consumer_details:  # The home knows only its own clients' tags.
+    """Show one queue, with its consumers."""
+    queue = queue_in_path(call)
+    local_consumers = [consumer for consumer in queue.consumers.all if is_listed_here(consumer)]
+    consumers = await consumer_views(call, local_consumers)
+    view = queue_view(call, queue)
+    local = QueueInFull(**asdict(view), consumer_details=consumers, incoming=[], deliveries=[])
+    views = {call.node: local} | await call.gather(QueueInFull)
+    merged = views.pop(local.node if local.node in views else call.node)
+    merged = aggregate(merged, views.values(), ["consumer_details"])
+    for consumer in merged.consumer_details:  # The owner node knows only its own clients' tags.
         if consumer.exclusive:
-            whole.exclusive_consumer_tag = consumer.consumer_tag
+            merged.exclusive_consumer_tag = consumer.consumer_tag
         if consumer.activity_status == "single_active":
-            whole.single_active_consumer_tag = consumer.consumer_tag
-    return with_nulls(call, whole)
+            merged.single_active_consumer_tag = consumer.consumer_tag
+    return with_nulls(call, merged)
 
 
 @routes.add("PUT /api/queues/{vhost}/{name}", Right.MANAGEMENT, etag_source=_current)
@@ -219,5 +216,5 @@ async def purge_queue(call: Call) -> Impact | None:
 
 @routes.add("POST /api/queues/{vhost}/{name}/actions", Right.ADMINISTRATOR)
 async def act_on_queue(call: Call, body: QueueAction) -> None:
-    """Changes nothing: a copy that is behind always catches up by itself."""
+    """Do nothing: a replica that is behind always catches up by itself."""
     queue_in_path(call)

@@ -48,7 +48,7 @@ async function outcomeOf(target) {
   );
 }
 
-/** Gives the success message of a move, or throws if it met a problem or moved nothing. */
+/** Returns the success message of a move, or throws if it met a problem or moved nothing. */
 function report({ moved, skipped, problem, problem_code: code, blocked }, warning) {
   const text = [
     t("Moved {moved} {moved|message|messages}.", { moved }),

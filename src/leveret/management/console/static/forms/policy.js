@@ -79,7 +79,7 @@ export function EditPolicy({ vhost, policy, isOperators }) {
     },
   });
   async function save() {
-    toTable(form, "definition"); // For its error, if there is one.
+    toTable(form, "definition"); // Throws if the table is invalid.
     if (!form.definition.length)
       throw fieldError("definition", t("A policy needs at least one key."));
     const done = await stored.save(impact.commit, form.name);

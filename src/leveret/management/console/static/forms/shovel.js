@@ -124,7 +124,7 @@ export function EditShovel({ vhost, shovel }) {
       code === "shovel_creates_queue" && parameters.queue === form["dest-name"],
   });
   async function save() {
-    toTable(form, "value"); // For its error, if there is one.
+    toTable(form, "value"); // Throws if the table is invalid.
     const done = await stored.save(impact.commit, form.name);
     return withLosses(
       t("The shovel “{name}” was saved. The list shows whether it runs.", form),

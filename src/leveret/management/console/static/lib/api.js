@@ -9,7 +9,7 @@ import { SavedStore, Store } from "./store.js";
 export const session = new SavedStore("token");
 export const hasSessionExpired = new Store(false);
 export const unreachableSince = new Store(null);
-/** Rises with each change that this console makes, so that every view reads again. */
+/** Counts the changes that this console makes, so that every view reloads after one. */
 export const revision = new Store(0);
 
 // Names that need the "~" of `names=marked`: those that start with it, "." and "..", which a
@@ -18,7 +18,7 @@ const NEEDS_MARK = /^(~|(\.\.?|without-permissions|bulk-delete|username|quorum)$
 
 /** A refusal, with the API's `code`, `field`, `parameters` and English `reason`. */
 export class ApiError extends Error {
-  /** With no answer from the broker, `status` is 0. */
+  /** A failed request. `status` is 0 if the broker did not answer. */
   constructor(status, problem, message = refusalText(problem, status)) {
     super(message);
     Object.assign(this, { code: problem.error }, problem, { status });
@@ -35,7 +35,7 @@ export function path(parts, ...names) {
 export const exchangeInPath = (name) => name || "amq.default";
 export const queuePath = ({ vhost, name }) => path`queues/${vhost}/${name}`;
 export const exchangePath = ({ vhost, name }) => path`exchanges/${vhost}/${exchangeInPath(name)}`;
-/** The list of one virtual host, or of all. */
+/** Returns the path of a list in one virtual host, or in all. */
 export const within = (list, vhost) => (vhost ? `${list}/${segment(vhost)}` : list);
 
 export async function send(method, target, { query, body, headers, signal } = {}) {
@@ -108,7 +108,7 @@ export async function logIn(name, password) {
 }
 
 export async function logOut() {
-  // Even if the broker is away, this browser forgets the token.
+  // Even if the broker is unreachable, this browser forgets the token.
   await send("DELETE", "token", { signal: AbortSignal.timeout(3000) }).catch(() => {});
   session.set("");
 }

@@ -1,4 +1,4 @@
-// Bodies as bytes.
+// Decodes message bodies, and formats them as text or as a hex dump.
 
 const ROW_BYTES = 16;
 

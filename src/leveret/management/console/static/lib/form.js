@@ -7,14 +7,14 @@ import { useUser } from "./user.js";
 
 const DRAFTS_MAX = 50;
 
-// In memory alone, since a message or a URI may be secret.
+// Drafts are kept only in memory, since a message or a URI may be secret.
 const drafts = new Map();
 
 /** The one input that is at fault, as `{id, message}`. */
 export const fault = new Store(null);
 
 /**
- * Gives `initial` with the user's edits applied, and a function that gives each field's props. An
+ * Returns `initial` with the user's edits applied, and a function that gives each field's props. An
  * edit is dropped when its value in `initial` changes, so that no form overwrites a value that it
  * has not shown.
  */
@@ -34,7 +34,7 @@ function bind(initial, edits, setEdits) {
   return [values, field];
 }
 
-/** Gives the values, and a function from a value's name to the props of its field. */
+/** Returns the values, and a function from a value's name to the props of its field. */
 export const useForm = (initial) => bind(initial, ...useState({}));
 
 /**
@@ -102,7 +102,7 @@ function showFault(input, message) {
 }
 
 /**
- * Runs a form's action. Gives the `props` of the form, whether the action is under way, and its
+ * Runs a form's action. Returns the `props` of the form, whether the action is under way, and its
  * `error`, unless that is shown beside an input.
  */
 export function useAction(action) {

@@ -1,4 +1,4 @@
-// Figures as people read them.
+// Formats numbers, sizes and times for display.
 import { locale, t, visible } from "./i18n.js";
 
 const numbers = (options) => new Intl.NumberFormat(locale, options).format;
@@ -35,7 +35,7 @@ export const bytes = orUnknown((value) => {
   return `${(power ? tenths : whole)(size / 1024 ** power)} ${BYTE_UNITS[power]}`;
 });
 
-/** In its two largest units. */
+/** Formats a duration in its two largest units. */
 export function duration(value) {
   const inUnit = (amount, unit) => numbers({ style: "unit", unit })(amount);
   let rest = Number(value);

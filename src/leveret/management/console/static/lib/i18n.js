@@ -1,4 +1,4 @@
-// The English texts stand in the code, and are the keys of the other catalogues.
+// Translation. The English texts are in the code, and are the keys of the other catalogues.
 import { SavedStore } from "./store.js";
 
 export const LANGUAGES = { en: "English", zh: "简体中文" };
@@ -31,7 +31,7 @@ export function t(text, values = {}) {
   return fill(catalogue.get(text) ?? text, values);
 }
 
-/** The API words a finding in English, and gives its code for the other languages. */
+/** The API words a finding in English, and returns its code for the other languages. */
 export function findingText({ code, parameters, sentence }) {
   const text = catalogue.get(`finding:${code}`);
   return text === undefined ? sentence : fill(text, parameters);

@@ -1,4 +1,4 @@
-// A change that the broker describes first, and refuses if it would then destroy more.
+// Dry runs: the broker describes a change first, and refuses it if it would then destroy more.
 import { ask, change } from "./api.js";
 import { t } from "./i18n.js";
 import { toJson } from "./json.js";
@@ -12,7 +12,7 @@ export const dryRun = (method, target, options) => ask(method, `dry-run/${target
 const removedBy = ({ totals }) => totals.messages + totals.dead_lettered;
 const destroys = (impact) => removedBy(impact) > 0 || impact.totals.unknown > 0;
 
-/** Throws if a dry run has a loss or a warning. It is for one that the user has not yet seen. */
+/** Throws if a dry run has a loss or a warning. Use it if the user has not seen the dry run. */
 export function requireHarmless(impact, isExpected = () => false) {
   const warns = impact.notes.some((note) => note.severity === "warning" && !isExpected(note));
   if (warns || destroys(impact)) {
@@ -23,7 +23,7 @@ export function requireHarmless(impact, isExpected = () => false) {
 /**
  * Makes a request's dry run, once for each target and body, and not without a target. The counts
  * are never refreshed, so they cannot change under a click. `commit` makes the real request,
- * bounded by those counts, and gives what it removed. `first` is the answer of a dry run that was
+ * bounded by those counts, and returns what it removed. `first` is the answer of a dry run that was
  * made already.
  */
 export function useImpact(method, target, { body, query, first, isExpected } = {}) {

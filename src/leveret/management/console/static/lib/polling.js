@@ -1,4 +1,4 @@
-// Keeps what a view shows up to date.
+// Polls the API, to keep a view up to date.
 import { ask, revision } from "./api.js";
 import { toJson } from "./json.js";
 import { queryString } from "./router.js";
@@ -6,9 +6,9 @@ import { Store, useStore } from "./store.js";
 import { useEffect, useState } from "./ui.js";
 
 const INTERVAL_MS = 2000;
-const PATIENCE_MS = 30_000;
-// After a slow answer it waits this many times as long, so that watching never loads the broker.
-const REST_FACTOR = 10;
+const TIMEOUT_MS = 30_000;
+// After a slow answer, polling waits this many times as long, so that it never loads the broker.
+const BACKOFF_FACTOR = 10;
 // These routes are asked for `unknown=null`, or they would give 0 for a queue that is down.
 const COUNTS_MESSAGES = /^(queues|exchanges|map)\b/;
 
@@ -17,7 +17,7 @@ const isHidden = new Store(document.hidden);
 document.addEventListener("visibilitychange", () => isHidden.set(document.hidden));
 
 /**
- * Gives `{data, error, isStale}`. While another query of the same target is on its way, or the
+ * Returns `{data, error, isStale}`. While another query of the same target is on its way, or the
  * broker is away, the earlier data stays. With no target it asks nothing; with `every: 0`, once.
  * A change of `again` makes it ask at once, even while updates are paused.
  */
@@ -34,7 +34,7 @@ export function useApi(target, given, { every = INTERVAL_MS, body, again } = {})
     let timer;
     async function poll() {
       const began = performance.now();
-      const signal = AbortSignal.any([ending.signal, AbortSignal.timeout(PATIENCE_MS)]);
+      const signal = AbortSignal.any([ending.signal, AbortSignal.timeout(TIMEOUT_MS)]);
       const result = await ask(body ? "POST" : "GET", target, { query, body, signal }).then(
         (data) => ({ data }),
         (error) => ({ error }),
@@ -45,7 +45,7 @@ export function useApi(target, given, { every = INTERVAL_MS, body, again } = {})
         const data = isAway && earlier.request === request ? earlier.data : undefined;
         return { target, request, data, ...result };
       });
-      const rest = Math.min(REST_FACTOR * (performance.now() - began), PATIENCE_MS);
+      const rest = Math.min(BACKOFF_FACTOR * (performance.now() - began), TIMEOUT_MS);
       if (isAway) timer = setTimeout(poll, INTERVAL_MS);
       else if (repeats) timer = setTimeout(poll, Math.max(every, rest));
     }

@@ -109,7 +109,7 @@ function byStatus(status, reason) {
   return t("The broker refused this: {reason}", { reason });
 }
 
-/** Words the body of a refusal by its `code` or, if that is not known, by its HTTP status. */
+/** Translates the body of a refusal by its `code` or, if that is not known, by its HTTP status. */
 export function refusalText({ code, field, parameters = {}, reason }, status = 400) {
   const sentence = BY_CODE[code]?.(parameters, reason) ?? byStatus(status, reason);
   const place = parameters.entry && [parameters.entry, field].filter(Boolean).join(", ");

@@ -1,4 +1,4 @@
-// A view's address is in the fragment, so the server has one page, under whatever prefix.
+// Routing. A view's address is in the URL's fragment, so one page works under any prefix.
 import { noteArrival } from "./position.js";
 import { Store, useStore } from "./store.js";
 

@@ -1,4 +1,4 @@
-// Values that many components watch.
+// Observable values that components share.
 import { useLayoutEffect, useState } from "./ui.js";
 
 export class Store {

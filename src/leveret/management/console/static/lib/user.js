@@ -22,7 +22,7 @@ function useShared(store, target, query, again) {
 
 /**
  * Polls the user, their permissions and their virtual hosts for the hooks below, and reads the last
- * two at once when `again` changes. Gives `{data, error}` as `useApi` does, and `areHostsFresh`,
+ * two at once when `again` changes. Returns `{data, error}` as `useApi` does, and `areHostsFresh`,
  * which says that they have been read since that change.
  */
 export function useSession(again) {

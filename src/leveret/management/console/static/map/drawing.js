@@ -10,7 +10,7 @@ import { layOut, NODE_HEIGHT, NODE_WIDTH } from "./layout.js";
 
 const GAP_MIN = 116; // Between columns, where the labels stand.
 const LETTER_WIDTH = 7;
-const BACKWARD_SHIFT = 12; // Keeps a line back apart from a line forth between the same boxes.
+const BACKWARD_SHIFT = 12; // Separates opposite lines between the same two boxes.
 const ZOOM_MIN = 0.7;
 
 /** Lays the graph out with room between its columns for the longest label. */

@@ -1,4 +1,4 @@
-// The API's map, and the way that a probe would take, as one graph.
+// Combines the API's map and the route of a test message into one graph.
 import { t, visible } from "../lib/i18n.js";
 import { toJson } from "../lib/json.js";
 import { pairsText } from "../parts/values.js";

@@ -35,7 +35,7 @@ function columnsOf(order, spans) {
   return column;
 }
 
-/** Each slot stands beside those that it is the first to lead to, and below the slot before it. */
+/** Places each slot beside the slots that it first leads to, and below the slot before it. */
 function placeRows(columns) {
   const bottoms = columns.map(() => MARGIN - ROW_GAP);
   function place(slot, highest) {

@@ -44,7 +44,7 @@ const grant = (given, isTopic, tone) => html`
   <${NewButton} tone=${tone} form=${EditPermission} given=${given} isTopic=${isTopic}>
     ${isTopic ? t("Set a topic permission") : t("Set a permission")}<//>`;
 
-/** Both kinds, for the one user or virtual host in `given`, whose path is `source`. */
+/** The permissions and topic permissions of the user or virtual host `given`, at `source`. */
 export const PermissionsOf = ({ source, given }) =>
   [false, true].map(
     (isTopic) => html`

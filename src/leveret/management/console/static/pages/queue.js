@@ -12,7 +12,7 @@ import { html } from "../lib/ui.js";
 import { useHasRight, useRights } from "../lib/user.js";
 import { Button, Card, Empty, Facts, Loaded, Page, Tabs, Tiles } from "../parts/basics.js";
 import { LengthsChart, RatesChart, useSamples } from "../parts/chart.js";
-import { Copies } from "../parts/replicas.js";
+import { Replicas } from "../parts/replicas.js";
 import { Findings, QueueStatus, Remark } from "../parts/diagnosis.js";
 import { NewButton, openDialog } from "../parts/dialog.js";
 import { Icon } from "../parts/icon.js";
@@ -77,7 +77,7 @@ function Summary({ queue }) {
         <${Facts} facts=${[
           [t("Virtual host"), vhostLink(queue.vhost)],
           queue.members.length > 1
-            ? [t("Copies"), html`<${Copies} queue=${queue} />`]
+            ? [t("Copies"), html`<${Replicas} queue=${queue} />`]
             : [t("Node"), queue.node],
           [t("Type"), queue.type],
           [t("Durable"), yesOrNo(queue.durable)],

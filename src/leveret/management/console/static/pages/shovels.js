@@ -16,7 +16,7 @@ const STATES = {
   held_up: ["warning", t("Held up")],
   blocked: ["warning", t("Blocked")],
   stopped: ["error", t("Stopped")],
-  // It reads a queue that it had to create, whose name may be mistyped.
+  // A shovel that had to create its source queue may have a mistyped name for it.
   doubtful: ["warning", t("Check its source")],
 };
 
@@ -29,7 +29,7 @@ function stateOf(shovel) {
   return health === "running" && !forwarded && hasCreatedSource(shovel) ? "doubtful" : health;
 }
 
-/** In another language than the broker's, its own words are folded away. */
+/** Shows why a shovel is held up. In a translated page, the English original is folded away. */
 const explained = (reason) =>
   reason && language !== "en"
     ? html`<details><summary>${shovelReasonText(reason)}</summary>${reason}</details>`

@@ -17,7 +17,7 @@ export const Badge = ({ tone, title, children }) =>
 
 export const Badges = ({ children }) => html`<span class="badges">${children}</span>`;
 
-/** Those of the titles that are not false or empty. */
+/** Shows a badge for each title that is not false or empty. */
 export const Features = ({ titles }) => html`
   <${Badges}>
     ${[...new Set(titles.filter(Boolean))].map((title) => html`<${Badge} tone="outline">${visible(title)}<//>`)}

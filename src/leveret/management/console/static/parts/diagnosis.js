@@ -47,7 +47,7 @@ export function QueueStatus({ queue }) {
   return html`<${Badge} tone=${isFlowing && "good"}>${isFlowing ? t("Flowing") : t("Idle")}<//>`;
 }
 
-/** What is merely so comes and goes with the load, and must not push the page about. */
+/** Informational findings come and go with the load, so they must not shift the layout. */
 export function Remark({ findings }) {
   const remark = findings.find(({ severity }) => severity === "info");
   return remark && html`<span>${sentenceOf(remark)}</span>`;

@@ -82,7 +82,7 @@ export function Dialog({ title, verb, onSubmit, isDangerous, isReady = true, ...
     const dialog = element.current;
     const token = session.value;
     dialog.showModal();
-    // Enter must never destroy anything by habit.
+    // A habitual Enter must not confirm a destructive action.
     dialog.querySelector(".body :is(input, select, textarea):enabled, .cancel").focus();
     return () => {
       if (draft?.isKept() && session.value !== token) {
@@ -90,7 +90,7 @@ export function Dialog({ title, verb, onSubmit, isDangerous, isReady = true, ...
         announce(t("What you typed is kept until you open this form again."), "info");
       }
       fault.set(null);
-      dialog.close(); // Which gives the focus back.
+      dialog.close(); // This restores the focus.
     };
   }, []);
   const problem = error ?? obstacle;

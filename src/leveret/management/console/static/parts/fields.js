@@ -16,7 +16,7 @@ export function useSettled(text) {
   return settled;
 }
 
-/** Gives the props of the input for the field `name`, and the line that shows its error. */
+/** Returns the props of the input for the field `name`, and the line that shows its error. */
 export function useInput(name) {
   const id = useId();
   const { id: faultyId, message } = useStore(fault) ?? {};

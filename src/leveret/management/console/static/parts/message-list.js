@@ -1,4 +1,4 @@
-// Pages through ready or delayed messages. Looking takes none, and changes none.
+// Pages through ready or delayed messages. Browsing does not consume or change them.
 import { CancelDelayed } from "../forms/delayed.js";
 import { get, revision } from "../lib/api.js";
 import { bytesOf } from "../lib/bytes.js";
@@ -15,7 +15,7 @@ import { Message } from "./message.js";
 import { SendBack } from "./send-back.js";
 
 const PAGE_SIZE = 20;
-const DEPTH_MAX = 10_000; // As far as the API looks.
+const DEPTH_MAX = 10_000; // The API browses no deeper.
 const SHOWN_BYTES = 64 << 10;
 const DOWNLOAD_BYTES_MAX = 32 << 20;
 

@@ -1,4 +1,4 @@
-// The copies of a replicated queue.
+// Shows a replicated queue's replicas.
 import { t } from "../lib/i18n.js";
 import { html } from "../lib/ui.js";
 import { Badge, Badges } from "./basics.js";
@@ -9,7 +9,7 @@ function standing(queue, node) {
   return ["good", node === queue.leader ? t("Leader") : t("In sync")];
 }
 
-export function Copies({ queue }) {
+export function Replicas({ queue }) {
   const badge = (node) => {
     const [tone, title] = standing(queue, node);
     return html`<${Badge} tone=${tone}>${node}: ${title}<//>`;

@@ -86,7 +86,7 @@ function Heading({ column, order, onSort }) {
   if (!onSort || !column.sort) return html`<th class=${classOf(column)}>${column.title}</th>`;
   const isCurrent = order.sort === column.sort;
   const direction = order.isReversed ? "descending" : "ascending";
-  // Of figures, the largest are the ones looked for.
+  // Numbers sort largest first, since those are the ones of interest.
   const sort = () => onSort(column.sort, isCurrent ? !order.isReversed : column.isFigure);
   return html`
     <th class=${classOf(column)} aria-sort=${isCurrent ? direction : undefined}>

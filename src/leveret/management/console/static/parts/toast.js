@@ -1,4 +1,4 @@
-// The short notes that say what was done.
+// Toasts: brief messages that report what was done.
 import { Store, useStore } from "../lib/store.js";
 import { html } from "../lib/ui.js";
 import { Notice } from "./basics.js";

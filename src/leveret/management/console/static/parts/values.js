@@ -12,7 +12,7 @@ export function valueText(value) {
   return isPlain ? value : visible(toJson(value));
 }
 
-/** For what is always a text, such as a key or a pattern. */
+/** Shows a value that is always a string, such as a key or a pattern. */
 export const code = (text) => html`<code class="name">${text === "" ? '""' : visible(text)}</code>`;
 
 export const pairsText = (table) =>
@@ -26,7 +26,7 @@ export function inPlainUnits(kind, value) {
   return kind === "duration" ? duration(value) : kind === "bytes" ? bytes(value) : "";
 }
 
-/** With what each of the `known` ones means. */
+/** Shows a table of arguments, and explains the `known` ones. */
 export function Values({ title, table, known = [] }) {
   const facts = Object.entries(table).map(([name, value]) => {
     const about = findArgument(known, name);
