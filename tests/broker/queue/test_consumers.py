@@ -1,3 +1,5 @@
+"""Consumers: their rotation, priorities, exclusivity, cancellation and timeouts."""
+
 import re
 
 import pytest
@@ -117,7 +119,7 @@ def test_a_consumer_goes_with_a_lost_socket(wire, channel, queue):
     assert drain(channel, queue) == [b"kept"]
 
 
-def test_a_higher_priority_consumer_is_served_while_it_has_room(channel, queue):
+def test_a_higher_priority_consumer_is_served_while_it_has_credit(channel, queue):
     channel.basic_qos(prefetch_count=2)
     low = Inbox(channel, queue, arguments={"x-priority": -1})
     normal = Inbox(channel, queue)

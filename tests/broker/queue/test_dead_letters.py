@@ -1,3 +1,5 @@
+"""Dead-lettering, and the `x-death` history that it writes."""
+
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -34,7 +36,7 @@ def mortal(new_queue, to_graveyard):
 
 @pytest.fixture
 def retry_loop(channel, new_queue, name):
-    """A work queue whose rejects wait in a second queue and then come back."""
+    """Declare a work queue whose rejects wait in a second queue and then come back."""
     waiting_room = new_queue(leading_to(name) | {"x-message-ttl": 1})
     channel.queue_declare(name, arguments=leading_to(waiting_room))
     return name, waiting_room
@@ -62,7 +64,7 @@ def test_a_rejected_message_tells_how_it_died(channel, new_exchange, mortal, gra
     }
 
 
-def test_the_death_record_uses_the_letters_that_clients_expect(wire, channel, mortal, graveyard):
+def test_the_death_record_uses_the_field_types_of_rabbitmq(wire, channel, mortal, graveyard):
     publish(channel, mortal, b"dead")
     reject_next(channel, mortal)
     wait_for_depth(channel, graveyard, 1)
@@ -210,7 +212,7 @@ def test_a_republished_message_continues_its_count(channel, mortal, graveyard):
     assert history(letter) == [(mortal, "rejected", 3)]
 
 
-def test_a_cycle_without_a_rejection_is_cut_but_other_queues_get_the_letter(
+def test_a_cycle_without_a_rejection_is_cut_but_other_queues_get_the_dead_letter(
     channel, new_exchange, new_queue, bound_queue
 ):
     exchange = new_exchange("fanout")

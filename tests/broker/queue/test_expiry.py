@@ -197,7 +197,7 @@ def test_a_consumer_keeps_a_queue_from_expiring(wire, channel, name, let_pass):
 
 
 @pytest.mark.parametrize("use", ["get", "redeclare"])
-def test_using_a_queue_renews_its_lease(channel, new_queue, let_pass, use):
+def test_using_a_queue_restarts_its_idle_timer(channel, new_queue, let_pass, use):
     arguments = {"x-expires": 1000}
     queue = new_queue(arguments)
     let_pass(100)

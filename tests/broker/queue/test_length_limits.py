@@ -1,3 +1,5 @@
+"""Length limits, and each kind of overflow."""
+
 import pytest
 from pika.exceptions import NackError
 

@@ -6,8 +6,8 @@ from leveret.broker.definitions.restore import restore_queue
 from leveret.broker.queue.publishing import PublishOptions, PublishOutcome
 from leveret.broker.records import QueueRecord
 from leveret.broker.session.client import Client
-from leveret.broker.session.session import DeliverySink, Session
-from leveret.broker.session.subscription import ACK
+from leveret.broker.session.session import Session
+from leveret.broker.session.subscription import ACK, DeliverySink
 from leveret.message.message import Message, make_address
 from leveret.message.table import encode_table
 from tests.cluster.pair import two_nodes
@@ -17,16 +17,16 @@ pytestmark = pytest.mark.leveret_only
 MANY = 300
 
 
-class CountingOutlet(DeliverySink):
+class CountingSink(DeliverySink):
     def __init__(self):
-        self.served, self.slack_bytes, self.slack_calls = [], 0, 0
+        self.served, self.spare_bytes, self.spare_bytes_calls = [], 0, 0
 
     def deliver(self, to, tag, message, redelivered):
         self.served.append(to.tag)
 
     def spare_buffer_bytes(self):
-        self.slack_calls += 1
-        return self.slack_bytes
+        self.spare_bytes_calls += 1
+        return self.spare_bytes
 
     def return_unroutable(self, message):
         raise AssertionError
@@ -41,9 +41,9 @@ class CountingOutlet(DeliverySink):
 class Rig:
     def __init__(self):
         self.node, _ = two_nodes()
-        self.outlet = CountingOutlet()
+        self.sink = CountingSink()
         self.client = Client(self.node.vhost, self.node.broker.users.local_operator)
-        self.session = Session(self.client, self.outlet, 1)
+        self.session = Session(self.client, self.sink, 1)
 
     def queue(self, name, arguments=None):
         number = len(self.node.vhost.queues) + 1
@@ -81,23 +81,23 @@ def rig():
 )
 def test_a_publish_to_a_full_queue_asks_few_consumers(rig, arguments, obstacle):
     queue = rig.queue("q", arguments)
-    rig.session.set_prefetch(1, False)
+    rig.session.set_prefetch(1)
     for number in range(MANY):
         rig.consume(queue, number)
     rig.client.set_writable(obstacle != "socket")
     rig.publish(queue, 2 * MANY)
-    assert len(rig.outlet.served) == (MANY if obstacle == "prefetch" else 0)
-    assert rig.outlet.slack_calls <= 4 * MANY
+    assert len(rig.sink.served) == (MANY if obstacle == "prefetch" else 0)
+    assert rig.sink.spare_bytes_calls <= 4 * MANY
 
 
-def test_slack_that_returns_is_found_again(rig):
+def test_spare_bytes_that_return_are_found_again(rig):
     queue = rig.queue("q", {"x-message-ttl": 0})
     rig.consume(queue, "stalled")
     rig.client.set_writable(False)
     rig.publish(queue, 2)
-    rig.outlet.slack_bytes = 1000
+    rig.sink.spare_bytes = 1000
     rig.publish(queue, 3)
-    assert rig.outlet.served == ["stalled"] * 3
+    assert rig.sink.served == ["stalled"] * 3
 
 
 def test_an_ack_under_a_shared_prefetch_resumes_few_consumers(rig):
@@ -108,33 +108,33 @@ def test_an_ack_under_a_shared_prefetch_resumes_few_consumers(rig):
         rig.publish(queue, 1)
     rig.session.settle(1, False, ACK)
     assert sum(consumer.next is not None for consumer in consumers) <= 2
-    for queue in queues[1:-1]:  # The room must pass to the only one that can use it.
+    for queue in queues[1:-1]:  # The credit must pass to the only one that can use it.
         queue.backend.purge_now()
     rig.node.host.run_for(10)
-    assert rig.outlet.served == ["0", str(MANY - 1)]
+    assert rig.sink.served == ["0", str(MANY - 1)]
 
 
 def test_each_of_many_priorities_is_served_in_its_turn(rig):
     queue, priorities = rig.queue("q"), [number * 7 % MANY for number in range(MANY)]
-    rig.session.set_prefetch(1, False)
+    rig.session.set_prefetch(1)
     for priority in priorities:
         rig.consume(queue, priority, priority)
-    for priority in [each for each in priorities if each % 3]:
+    for priority in [number for number in priorities if number % 3]:
         rig.session.cancel(str(priority))
     rig.publish(queue, MANY)
     expected = [str(priority) for priority in reversed(range(0, MANY, 3))]
-    assert rig.outlet.served == expected
+    assert rig.sink.served == expected
     for tag in (50, 20):
         rig.session.settle(tag, False, ACK)
     rig.node.host.run_for(10)
-    assert rig.outlet.served == [*expected, expected[19], expected[49]]
+    assert rig.sink.served == [*expected, expected[19], expected[49]]
 
 
-def test_counting_room_for_a_commit_stops_early_and_keeps_the_turns(rig):
+def test_counting_credit_for_a_commit_stops_early_and_keeps_the_rotation(rig):
     queue = rig.queue("q")
-    rig.session.set_prefetch(2, False)
+    rig.session.set_prefetch(2)
     for number in range(MANY):
         rig.consume(queue, number)
     assert [queue.consumers.credit(wanted) for wanted in (5, 3 * MANY)] == [5, 2 * MANY]
     rig.publish(queue, MANY)
-    assert rig.outlet.served == [str(number) for number in range(MANY)]
+    assert rig.sink.served == [str(number) for number in range(MANY)]

@@ -1,3 +1,5 @@
+"""Message priorities (`x-max-priority`)."""
+
 import pytest
 
 from tests.support.messaging import Inbox, depth, drain, drain_messages, get, publish

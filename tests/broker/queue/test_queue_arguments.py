@@ -1,3 +1,5 @@
+"""Which queue arguments a declare accepts, and how a redeclare compares them."""
+
 import struct
 
 import pytest

@@ -39,11 +39,11 @@ class Trap(deque):
 
     is_sprung = False
 
-    def append(self, queue):
-        if queue.name == "first" and not self.is_sprung:
+    def append(self, backend):
+        if backend.queue.name == "first" and not self.is_sprung:
             self.is_sprung = True
             raise MemoryError
-        super().append(queue)
+        super().append(backend)
 
 
 def on_its_loop(broker, action):

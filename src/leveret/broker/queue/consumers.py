@@ -27,7 +27,7 @@ class Consumer(ABC):
         self.unacked: i64 = 0
         # True for a client of another node, whose deliveries count only once it has them.
         self.counts_own_deliveries = False
-        self.siblings: Consumers | None = None  # The set that it was last added to.
+        self.siblings: Consumers | None = None  # All of its queue's, while it is one of them.
         self.ring: Ring | None = None  # Set while it is active, and so may get messages.
         self.next: Consumer | None = None  # Set while it is in its ring.
         self.previous: Consumer | None = None
@@ -109,6 +109,7 @@ class Consumers:
         self.undelivered: Undelivered | None = None
 
     def admits(self, exclusive: bool) -> bool:
+        """Return whether a new consumer, exclusive or not, may join the present ones."""
         if exclusive:
             return not self.all and not self._single_active
         return len(self.all) != 1 or not next(iter(self.all)).exclusive
@@ -140,7 +141,7 @@ class Consumers:
         del self.all[consumer]
         if self._stalled is not None:
             self._stalled.pop(consumer, None)
-        ring, consumer.ring = consumer.ring, None
+        ring, consumer.ring, consumer.siblings = consumer.ring, None, None
         if ring is None:
             return
         ring.remove(consumer)

@@ -71,6 +71,7 @@ class PublishOutcome:
 
     @property
     def refusals(self) -> i64:
+        """How many times a queue has refused, for a sender that collects several messages."""
         return self._refusals
 
     @property

@@ -81,7 +81,9 @@ class Queue(Destination):
         self.owner_node: str = owner_node or vhost.context.node_name
         self.is_replicated = False  # If it is, `owner_node` is its leader.
         self.backend: QueueBackend = NullBackend(vhost.dispatcher)
-        self.backlog = vhost.context.store.backlog(record_id, self.stored)  # Empty while remote.
+        self.backlog = vhost.context.store.backlog(
+            record_id, durable=self.stored
+        )  # Empty while remote.
         self.consumers = Consumers(self.backend, single_active=False)
 
         self.counts = Counts()

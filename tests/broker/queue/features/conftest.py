@@ -34,7 +34,7 @@ def view(api):
 
 @pytest.fixture
 def set_policy(api):
-    """Gives a queue a policy in place of these arguments, or with None takes it away."""
+    """Give a queue a policy in place of these arguments, or with None take it away."""
     names = set()
 
     def put(queue, arguments):
@@ -53,7 +53,7 @@ def set_policy(api):
 
 @pytest.fixture(params=["argument", "policy", "quorum"])
 def queue_with(request, new_queue, set_policy):
-    """Declares a queue with these settings, in each of the ways in which it can have them."""
+    """Declare a queue with these settings, as arguments or through a policy."""
 
     def declare(settings, declared=None):
         arguments = dict(declared or {})

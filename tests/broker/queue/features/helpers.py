@@ -1,3 +1,5 @@
+"""Arguments, headers and publishes that the tests of queue features share."""
+
 import time
 
 from tests.support.messaging import publish
@@ -19,7 +21,7 @@ def keyed(key):
 
 
 def publish_in_groups(channel, queue, *bodies, headers=None, **properties):
-    """A body's first letter is its group."""
+    """Publish the bodies, each in the group that its first character names."""
     for body in bodies:
         group = {"x-group-id": body[:1].decode()}
         publish(channel, queue, body, headers=group | (headers or {}), **properties)

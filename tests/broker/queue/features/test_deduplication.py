@@ -1,3 +1,5 @@
+"""Publishes that repeat a key are dropped (`x-message-deduplication`)."""
+
 import pytest
 from pika.exceptions import NackError
 

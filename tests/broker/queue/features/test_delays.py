@@ -52,7 +52,7 @@ def test_messages_come_in_order_of_due_time_and_never_early(channel, queue):
     assert not was_in_time or arrivals == sorted(range(200), key=times.__getitem__)
 
 
-def test_a_waiting_message_is_invisible_and_counted_apart(channel, queue, view):
+def test_a_delayed_message_is_invisible_and_counted_apart(channel, queue, view):
     publish(channel, queue, b"later", headers=after(10 * YEAR_MS), mandatory=True)
     publish(channel, queue, b"now")
     shown = view(queue)
@@ -135,7 +135,7 @@ def test_priority_counts_once_it_is_due(channel, new_queue):
 
 
 @pytest.mark.parametrize("limit", [{"x-max-length": 2}, {"x-max-length-bytes": 2}])
-def test_waiting_messages_fill_a_queue(channel, new_queue, limit):
+def test_delayed_messages_fill_a_queue(channel, new_queue, limit):
     queue = new_queue(limit | {"x-overflow": "reject-publish"})
     publish(channel, queue, b"1", b"2", headers=after(HOUR_MS))
     for headers in (None, after(HOUR_MS)):
@@ -165,13 +165,13 @@ def test_in_a_transaction_a_delay_counts_from_the_commit(channel, plain_channel,
 
 
 @pytest.mark.parametrize("verb", ["queue_purge", "queue_delete"])
-def test_purge_and_delete_count_waiting_messages(channel, queue, verb):
+def test_purge_and_delete_count_delayed_messages(channel, queue, verb):
     publish(channel, queue, b"1", b"2", headers=after(HOUR_MS))
     publish(channel, queue, b"3")
     assert getattr(channel, verb)(queue).method.message_count == 3
 
 
-def test_a_queue_with_waiting_messages_is_not_empty(channel, queue):
+def test_a_queue_with_delayed_messages_is_not_empty(channel, queue):
     publish(channel, queue, b"", headers=after(HOUR_MS))
     with closes_channel(channel, 406, f"{the_queue(queue)} not empty"):
         channel.queue_delete(queue, if_empty=True)

@@ -1,3 +1,5 @@
+"""Ordered groups (`x-message-groups`)."""
+
 import asyncio
 import random
 from collections import defaultdict

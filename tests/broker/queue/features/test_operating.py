@@ -65,7 +65,7 @@ def test_a_redeclare_must_agree(channel, new_queue, argument):
 
 @pytest.fixture(params=["queues", "exchanges"])
 def holder(request, channel, queue, delayed_exchange):
-    """The path of something that holds "c", "a", "b" and "a", for 3, 1, 2 and 4 hours."""
+    """Return the API path of a queue or exchange that delays c, a, b and a by 3, 1, 2 and 4 h."""
     is_queue = request.param == "queues"
     for hours, name in ((3, "c"), (1, "a/1"), (2, "b"), (4, "a/1")):
         publish(
@@ -83,13 +83,13 @@ def payloads(api, path):
     return "".join(message["payload"] for message in api.get(path))
 
 
-def test_waiting_messages_are_listed_in_order_of_due_time(api, holder):
+def test_delayed_messages_are_listed_in_order_of_due_time(api, holder):
     assert payloads(api, f"{holder}/delayed") == "1234"
     assert payloads(api, f"{holder}/delayed?offset=1&count=2") == "23"
     assert now_ms() < api.get(f"{holder}/delayed")[0]["due_at"] <= now_ms() + HOUR_MS + 1
 
 
-def test_a_cancel_discards_every_waiting_message_with_the_id(api, holder):
+def test_a_cancel_discards_every_delayed_message_with_the_id(api, holder):
     before = api.get("vhosts/%2F")["discards"]["cancelled"]
     assert [api.status("DELETE", f"{holder}/delayed/a%2F1") for _ in range(2)] == [204, 404]
     assert payloads(api, f"{holder}/delayed") == "23"
@@ -105,7 +105,7 @@ def test_listing_and_cancelling_need_the_right_to_read(api, holder, name):
         assert api.as_user(name).status("DELETE", f"{holder}/delayed/b") in statuses
 
 
-def test_only_waiting_messages_can_be_cancelled(channel, api, queue):
+def test_only_delayed_messages_can_be_cancelled(channel, api, queue):
     publish(channel, queue, b"ready", message_id="m")
     assert api.get(f"queues/%2F/{queue}/delayed") == []
     assert api.status("DELETE", f"queues/%2F/{queue}/delayed/m") == 404

@@ -1,3 +1,5 @@
+"""Requeued messages wait before their next delivery (`x-delayed-retry-*`)."""
+
 import pytest
 from pika.exceptions import NackError
 
@@ -66,7 +68,7 @@ def test_the_fourth_wait_exactly(channel, api, queue, set_policy, settings, hour
     assert waiting["delivery_count"] == 4
 
 
-def test_a_waiting_message_frees_its_prefetch_slot(channel, queue_with, view):
+def test_a_delayed_message_frees_its_prefetch_slot(channel, queue_with, view):
     queue = queue_with(FOR_LONG)
     publish(channel, queue, b"bad", b"good")
     channel.basic_qos(prefetch_count=1)

@@ -1,4 +1,4 @@
-"""An AMQP client of a `ManualNode`. Each call returns once the broker has come to rest."""
+"""An AMQP client of a `ManualNode`. Each call returns once the broker is idle."""
 
 from collections import namedtuple
 
@@ -33,7 +33,7 @@ class Client:
             self.call(channel, spec.Channel.Open())
 
     def send(self, *frames):
-        """In one read. Returns the answers, other than deliveries to consumers."""
+        """Send frames in one read. Return the answers, other than deliveries to consumers."""
         assert self._socket.reading
         self._socket.connection.feed(b"".join(frames))
         self._host.settle()
@@ -56,7 +56,7 @@ class Client:
         return self._socket.connection
 
     def feed(self, data):
-        """One read, after which the broker is given no turn."""
+        """Send bytes in one read, and give the broker no turn afterwards."""
         self._socket.connection.feed(data)
 
     def is_read(self):

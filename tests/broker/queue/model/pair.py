@@ -37,7 +37,7 @@ class Pair:
             self._call(spec.Queue.Declare(0, name, durable=True, arguments=arguments))
 
     def publish(self, *messages):
-        """In one read. Each is a size, whether it is persistent, a priority and a TTL."""
+        """Publish in one read. A message is a size, its persistence, a priority and a TTL."""
         items = [Item(self._published + at, *fields) for at, fields in enumerate(messages)]
         self._published += len(items)
         accepted = []
@@ -101,8 +101,8 @@ class Pair:
         self._connect()
         self.plain.restart(downtime_ms)
 
-    def take_letters(self):
-        """Their order is not compared: what dies at one instant may be read from several files."""
+    def take_dead_letters(self):
+        """Compare the dead letters, but not their order: they may be read from several files."""
         for name, items in ((DEAD, self.plain.dead), (PARKED, self.plain.parked)):
             expected = {item.id: item for item in items}
             for _ in items:
@@ -130,7 +130,7 @@ class Pair:
         assert self._published == sum(found.values()) + discards.total() + gone
 
     def drain(self):
-        """What is still queued must be all that the counts promised, and leave no file behind."""
+        """Check that the queue holds what its counts say, and that it leaves no file behind."""
         self.cancel()
         if self.plain.unacked:
             self.settle(max(self.plain.unacked), True, "ack")
@@ -138,7 +138,7 @@ class Pair:
         if self.plain.dead_letters == plain_queue.TO_A_LATE_EXCHANGE:
             self.declare_late_exchange()
         self.compare()
-        self.take_letters()
+        self.take_dead_letters()
         self.advance(2000)
         self.compare()
         assert self.node.broker.store.memory.used == 0

@@ -31,7 +31,7 @@ class PlainGroups:
         (self.delayed if delay_ms else self.untried).append(item)
 
     def take(self):
-        """By priority. Within one, a retry goes first, and then the oldest."""
+        """Take the next item: by priority, then a retry first, then the oldest."""
         out = [item for item in self.untried if item.is_out]
         held = {item.group for item in out + self.retried + self.failed}
         free = [item for item in self.retried if not item.is_out]

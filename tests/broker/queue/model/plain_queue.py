@@ -72,7 +72,7 @@ class PlainQueue:
         self.lost_as_transient = 0
 
     def publish(self, item):
-        """False if it is refused."""
+        """Add an item, and return False if it is refused."""
         if self._refuses(item):
             if self.options.overflow == "reject-publish-dlx" and self.dead_letters != NOWHERE:
                 self._die(item, "maxlen")
@@ -90,7 +90,7 @@ class PlainQueue:
         return True
 
     def get(self, auto_ack):
-        """The tag, and the item as it was before this delivery. None if there is none."""
+        """Return the tag and the item as it was before this delivery, or None."""
         while self.ready:
             item = self.ready.pop(0)
             if not self._is_exhausted(item):

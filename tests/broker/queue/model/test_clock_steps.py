@@ -65,7 +65,7 @@ class Machine(ManualNode):
         )
 
     def drain(self, queue):
-        return [each.body for each in iter(lambda: self.client.get(1, queue), None)]
+        return [got.body for got in iter(lambda: self.client.get(1, queue), None)]
 
     def ready(self, queue):
         return self.broker.vhosts["/"].queues[queue].ready()
@@ -107,7 +107,7 @@ def test_a_time_of_day_follows_the_step(machine, carry_on, step_ms, count):
 
 
 def start_durations(machine, count):
-    """Each puts `count` messages in the queue "done" after 20 s."""
+    """Start each kind of duration. Each puts `count` messages in the queue "done" after 20 s."""
     machine.declare("done")
     machine.declare("ttl", {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "done"})
     delayed = {"x-delayed-type": "direct"}

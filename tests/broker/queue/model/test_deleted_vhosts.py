@@ -15,7 +15,7 @@ HOLDING = {
 }
 
 
-def holding_a_letter(node, durable):
+def holding_a_dead_letter(node, durable):
     node.broker.put_definition(VhostRecord(0, "other"))
     vhost = node.broker.vhosts["other"]
     queue = vhost.get_or_create_queue(
@@ -30,8 +30,8 @@ def holding_a_letter(node, durable):
 
 
 @pytest.mark.parametrize("durable", [True, False])
-def test_the_broker_starts_after_a_host_with_held_letters_was_deleted(node, durable):
-    deleted = node.broker.delete_definition(holding_a_letter(node, durable).vhost.record)
+def test_the_broker_starts_after_a_host_with_held_dead_letters_was_deleted(node, durable):
+    deleted = node.broker.delete_definition(holding_a_dead_letter(node, durable).vhost.record)
     node.host.settle()
     assert deleted.done
     assert node.broker.discards.by_cause == {"queue_deleted": 1}
@@ -39,8 +39,8 @@ def test_the_broker_starts_after_a_host_with_held_letters_was_deleted(node, dura
     assert list(node.broker.vhosts) == ["/"]
 
 
-def test_a_transient_queue_has_parked_its_letters_when_its_deletion_is_answered(node):
-    queue, parked = holding_a_letter(node, durable=False), []
+def test_a_transient_queue_has_parked_its_dead_letters_when_its_deletion_is_answered(node):
+    queue, parked = holding_a_dead_letter(node, durable=False), []
     queue.vhost.delete_queue(queue).then(lambda: parked.append(queue.vhost.parking.parked))
     node.host.settle()
     assert parked == [1]

@@ -42,7 +42,7 @@ def come_and_go(node):
 
 
 def come_and_go_with_keys_and_waits(node):
-    """Its queue and exchange end with retries, delays, held groups and keys, some on disk."""
+    """Delete a queue and an exchange with retries, delays, groups and keys, some on disk."""
     client = Client(node)
     arguments = EVERY_FEATURE | {
         "x-delayed-retry-min": 100,

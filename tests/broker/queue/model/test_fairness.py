@@ -102,7 +102,7 @@ def test_consumers_get_past_expired_messages_during_a_disk_alarm(free_bytes):
 @pytest.mark.parametrize(
     "ending", [spec.Queue.Delete(0, "q"), spec.Basic.Cancel("c")], ids=["delete", "auto-delete"]
 )
-def test_a_deleted_queue_still_sends_the_letters_that_it_had_made(ending):
+def test_a_deleted_queue_still_sends_the_dead_letters_that_it_had_made(ending):
     with closing(ManualNode(TINY_STORAGE)) as node:
         client = Client(node)
         declare(client, "dead")
@@ -119,7 +119,7 @@ def test_a_deleted_queue_still_sends_the_letters_that_it_had_made(ending):
         assert declare(client, "q", durable=True).message_count == 0
 
 
-def test_deleting_a_queue_parks_held_letters_and_counts_what_comes_back(node):
+def test_deleting_a_queue_parks_held_dead_letters_and_counts_what_comes_back(node):
     client = Client(node)
     declare(client, "q", {"x-dead-letter-strategy": "at-least-once", **TO_DEAD})
     client.send(message_frames(1, "q", b"held"), message_frames(1, "q", b"out"))

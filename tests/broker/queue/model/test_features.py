@@ -33,7 +33,7 @@ def is_accepted(client, body, headers, queue="q"):
     return isinstance(answer, spec.Basic.Ack)
 
 
-def offer_key(client, key):
+def publish_key(client, key):
     return is_accepted(client, key, {"x-deduplication-header": key})
 
 
@@ -41,7 +41,7 @@ def drain(client, queue="q"):
     return [got.body.decode() for got in iter(lambda: client.get(1, queue), None)]
 
 
-def govern(node, definition):
+def set_policy(node, definition):
     node.broker.put_definition(PolicyRecord(0, "/", "p", False, "", "queues", 0, definition))
     node.host.settle()
 
@@ -49,20 +49,20 @@ def govern(node, definition):
 def test_past_the_budget_for_keys_new_ones_are_refused_and_none_is_forgotten():
     with closing(ManualNode(broker_limits=BrokerLimits(deduplication_keys_max=3))) as node:
         client = declare(node, KEYS | {"x-cache-ttl": 5000})
-        assert [offer_key(client, key) for key in "abcda"] == [True, True, True, False, True]
+        assert [publish_key(client, key) for key in "abcda"] == [True, True, True, False, True]
         assert is_accepted(client, "keyless", None)
         node.host.advance(6000)
-        assert offer_key(client, "d")
+        assert publish_key(client, "d")
         assert drain(client) == ["a", "b", "c", "keyless", "d"]
 
 
 def test_settled_keys_give_their_room_back():
     with closing(ManualNode(broker_limits=BrokerLimits(deduplication_keys_max=2))) as node:
         client = declare(node, KEYS)
-        assert [offer_key(client, key) for key in "abc"] == [True, True, False]
+        assert [publish_key(client, key) for key in "abc"] == [True, True, False]
         client.get(1, "q")
         node.host.advance(1000)
-        assert [offer_key(client, key) for key in "bcd"] == [True, True, False]
+        assert [publish_key(client, key) for key in "bcd"] == [True, True, False]
         assert drain(client) == ["b", "c"]
 
 
@@ -84,7 +84,7 @@ def test_past_the_budget_for_groups_a_queue_waits_keeps_its_order_and_starves_no
 
 
 def test_a_publish_that_restarts_the_scan_of_groups_overtakes_nothing(node):
-    for length in range(10, 20):  # By one of these, most of its tickets are stale.
+    for length in range(10, 20):  # By one of these, most of its index is stale.
         client = declare(node, GROUPS | {"x-max-priority": 1, "x-max-length": 3})
         for number in range(length):
             is_accepted(client, number, {"x-group-id": "a"})
@@ -124,7 +124,7 @@ def test_a_retry_that_a_policy_has_only_just_asked_for_is_a_redelivery(node):
     client = declare(node)
     is_accepted(client, "tried", None)
     tag = client.get(1, "q", auto_ack=False).method.delivery_tag
-    govern(node, {"delayed-retry-min": 10})
+    set_policy(node, {"delayed-retry-min": 10})
     client.cast(1, spec.Basic.Nack(tag))
     node.host.advance(11)
     assert client.get(1, "q").method.redelivered
@@ -133,9 +133,9 @@ def test_a_retry_that_a_policy_has_only_just_asked_for_is_a_redelivery(node):
 def test_a_key_follows_its_message_although_a_policy_has_given_later_keys_a_ttl(node):
     client = declare(node, KEYS)
     is_accepted(client, "original", {"x-deduplication-header": "a", "x-deliver-after": 10})
-    govern(node, {"cache-ttl": 1000})
+    set_policy(node, {"cache-ttl": 1000})
     node.host.advance(5000)
-    offer_key(client, "a")
+    publish_key(client, "a")
     assert drain(client) == ["original"]
     node.host.advance(1000)
     assert node.broker.deduplication_budget.used == 0
@@ -155,7 +155,7 @@ def test_due_messages_that_expire_at_once_wait_for_their_dead_letters_to_leave()
 
 @pytest.mark.parametrize("fate", ["held up", "deleted"])
 def test_a_due_message_that_cannot_be_released_takes_no_memory(node, fate):
-    """It is taken, so nothing could spill it."""
+    """The message is taken, so the memory budget cannot page it out."""
     assert is_accepted(declare(node), "body", {"x-deliver-after": 500})
     vhost, memory = node.broker.vhosts["/"], node.broker.store.memory
     queue = vhost.queues["q"]

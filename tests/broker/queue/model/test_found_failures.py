@@ -32,7 +32,7 @@ def test_get_keeps_a_message_whose_read_overflows_memory():
     finish(pair)
 
 
-def test_held_letter_moves_although_its_read_congests_memory():
+def test_held_dead_letter_moves_although_its_read_congests_memory():
     options = Options(length_max=0, dead_letters=plain_queue.TO_A_LATE_EXCHANGE)
     pair = Pair(options, SMALLER_THAN_A_MESSAGE)
     pair.publish(message(10))
@@ -76,7 +76,7 @@ def test_get_behind_a_nack_finds_a_quorum_message_that_is_on_disk():
         assert answer.body == b"only"
 
 
-def test_held_letters_on_disk_come_to_rest_and_hold_up_none_that_has_a_route():
+def test_held_dead_letters_on_disk_stop_being_read_and_hold_up_none_that_has_a_route():
     with closing(ManualNode()) as node:
         client = Client(node)
         holding = {

@@ -42,7 +42,7 @@ class Scene:
         self.client = Client(self.node)
 
     def dead_letter_by_key(self):
-        """Whatever is published to `in` dies in `source`, and goes to `dlx` with its key."""
+        """Make what is published to `in` die in `source`, and go to `dlx` with its key."""
         self.call(spec.Exchange.Declare(exchange="in", type="fanout", durable=True))
         self.call(spec.Exchange.Declare(exchange="dlx", type="direct", durable=True))
         self.declare("source", AT_LEAST_ONCE | {"x-dead-letter-exchange": "dlx"})
@@ -119,7 +119,7 @@ def test_full_targets_hold_up_no_other_and_keep_their_order(scene, full_targets)
     assert scene.vhost.queues["source"].outgoing_count() == 0
 
 
-def test_letters_that_waited_for_a_route_keep_their_order(scene):
+def test_dead_letters_that_waited_for_a_route_keep_their_order(scene):
     scene.dead_letter_by_key()
     bodies = [b"%d" % number for number in range(100)]
     scene.publish("never", b"stays", exchange="in")
@@ -132,7 +132,7 @@ def test_letters_that_waited_for_a_route_keep_their_order(scene):
     assert scene.vhost.queues["source"].outgoing_count() == 1
 
 
-def test_letters_for_a_full_queue_that_is_deleted_go_to_its_successor(scene):
+def test_dead_letters_for_a_full_queue_that_is_deleted_go_to_its_successor(scene):
     scene.dead_letter_by_key()
     scene.add_target("target", FULL | {"x-max-length": 0})
     scene.publish("target", b"patient", exchange="in")
@@ -143,13 +143,13 @@ def test_letters_for_a_full_queue_that_is_deleted_go_to_its_successor(scene):
 
 
 class Parking(Scene):
-    """Its disk has that much room above the alarm, less what is parked."""
+    """A node whose disk has a given room above the alarm, less what is parked."""
 
     def __init__(self, room_bytes):
         super().__init__(ManualNode(replace(TINY_STORAGE, disk_free_bytes_min=1 << 20)))
         self.room_bytes = room_bytes
         self.node.disk.free_bytes = lambda: (1 << 20) + self.room_bytes - self.parked_bytes()
-        self.declare("doomed", {"x-dead-letter-exchange": "absent", "x-message-ttl": 0})
+        self.declare("dying", {"x-dead-letter-exchange": "absent", "x-message-ttl": 0})
         self.node.host.advance(1000)
 
     def parked_bytes(self):
@@ -158,11 +158,11 @@ class Parking(Scene):
 
     def park(self, count):
         for _ in range(count):
-            self.publish("doomed", bytes(10_000))
+            self.publish("dying", bytes(10_000))
             self.node.host.advance(1000)
 
     def findings(self):
-        return [each.code for each in diagnose(self.vhost.queues[PARKED], lambda _: False)]
+        return [finding.code for finding in diagnose(self.vhost.queues[PARKED], lambda _: False)]
 
 
 def test_parking_is_limited_only_by_the_disk_and_warns_long_before():
@@ -226,7 +226,7 @@ def test_a_subqueue_that_changes_its_target_sends_nothing_to_the_earlier_one():
         scene.add_target(name, FULL | {"x-max-length": 1})
         scene.publish(name, b"filler")
 
-    scene.node.host.jump(1500)  # Those letters are routed in the turn of a retry.
+    scene.node.host.jump(1500)  # Those dead letters are routed in the turn of a retry.
     scene.node.host.settle()
 
     assert [scene.drain(name) for name in earlier] == [[]] * len(earlier)

@@ -20,7 +20,9 @@ puts = st.tuples(halves, halves, one_of(0, DURABLE), st.integers(0, 30))
 def open_table(node):
     budget = Budget(1 << 30)
     store = node.broker.store
-    return KeyTable(store.backlog(1, False), node.broker.scheduler, budget, store.new_id()), budget
+    return KeyTable(
+        store.backlog(1, durable=False), node.broker.scheduler, budget, store.new_id()
+    ), budget
 
 
 def sweep(table):

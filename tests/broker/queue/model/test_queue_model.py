@@ -77,15 +77,15 @@ class QueueMachine(RuleBasedStateMachine):
 
     @rule(message=messages, priority=priorities)
     def publish_to_a_body_file(self, message, priority):
-        """Alone, because a consumer has no room while a body file is streamed to it."""
+        """Publish one large message alone: a consumer has no credit while it is streamed."""
         self.pair.publish((LARGE + message[0], message[1], priority, message[2]))
 
     @rule(burst=st.lists(messages, min_size=4, max_size=24), priority=priorities)
     def publish_a_burst(self, burst, priority):
-        """Of one priority, because a waiting consumer may get the first or the most urgent."""
+        """Publish in one priority: a waiting consumer may get the first or the most urgent."""
         burst = [(size, persistent, priority, ttl_ms) for size, persistent, ttl_ms in burst]
         if self.plain.dead_letters == plain_queue.TO_A_LATE_EXCHANGE:
-            # A letter counts against the limit from when it is found to have nowhere to go.
+            # A dead letter counts against the limit from when it is found to have nowhere to go.
             for message in burst:
                 self.pair.publish(message)
         else:
@@ -146,8 +146,8 @@ class QueueMachine(RuleBasedStateMachine):
 
     @precondition(lambda self: self.plain.dead or self.plain.parked)
     @rule()
-    def take_letters(self):
-        self.pair.take_letters()
+    def take_dead_letters(self):
+        self.pair.take_dead_letters()
 
     @invariant()
     def agrees_and_accounts_for_every_message(self):
@@ -174,7 +174,7 @@ class QueueMachine(RuleBasedStateMachine):
         self.pair.settle(tag, multiple, outcome)
 
     def _keep_expiry_and_trimming_apart(self):
-        """If overdue messages return to a full queue, either may come first."""
+        """Keep overdue messages from returning to a full queue, where either may come first."""
         overdue = [tag for tag, item in self.plain.unacked.items() if self.plain.is_overdue(item)]
         if overdue and self._returns_would_trim():
             self.pair.cancel()

@@ -1,5 +1,6 @@
 """Publishing, routing, moving and holding: the API says what really happens."""
 
+import time
 from datetime import UTC, datetime
 from decimal import Decimal
 
@@ -29,6 +30,8 @@ def test_a_publish_says_what_became_of_it_in_each_queue(api, vhost):
     assert report(api, vhost, "amq.fanout", **{"x-delay": HOUR_MS}) == first
     later = report(api, vhost, "amq.fanout", **{"x-deliver-after": HOUR_MS})
     assert later == dict.fromkeys(kinds, "delayed")
+    in_an_hour_ms = int(time.time() * 1000) + HOUR_MS
+    assert report(api, vhost, "amq.fanout", **{"x-deliver-at": in_an_hour_ms}) == later
     api.put(f"exchanges/{vhost}/later", **DELAYING)
     assert report(api, vhost, "later", **{"x-delay": HOUR_MS}) is True
 

@@ -208,7 +208,9 @@ class Deduplication(Feature):
             record = Message(_NO_ADDRESS, NO_PROPERTIES, self._record.getvalue())
             record.persistent = True
             self._record.truncate(0)
-            self._backlog.subqueue(self._subqueue_key).push(record, NEVER, True, 0)
+            self._backlog.subqueue(self._subqueue_key).push(
+                record, NEVER, durable=True, deliveries=0
+            )
 
     def _sweep_soon(self) -> None:
         self._sweeps_again = True

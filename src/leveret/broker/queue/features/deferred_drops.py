@@ -21,6 +21,10 @@ class DropContext(FeatureContext):
     """What a feature that drops messages needs of its queue."""
 
     @abstractmethod
+    def is_draining(self) -> bool:
+        """Return whether a pending deletion forbids new dead letters."""
+
+    @abstractmethod
     def deliver_before_dropping(self, outcome: PublishOutcome | None) -> bool:
         """Deliver all that consumers can take. Return whether one of them awaits a commit."""
 

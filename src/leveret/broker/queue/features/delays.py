@@ -97,14 +97,20 @@ class Delays(Feature):
         if due is not None and is_scheduled and self._queue.can_store_wall_clock_times():
             self._scheduler.wall_clock.listeners[self._clock_listener] = None
             self._wake_by(due_ms)
-            return self.scheduled.push(message, due.ms, self._queue.persists(message), 0)
+            return self.scheduled.push(
+                message, due.ms, durable=self._queue.persists(message), deliveries=0
+            )
         due_ms = max(due_ms, earliest_ms)
         self._wake_by(due_ms)
-        return self.delayed.push(message, due_ms, self._queue.persists(message), 0)
+        return self.delayed.push(
+            message, due_ms, durable=self._queue.persists(message), deliveries=0
+        )
 
     def add_retry(self, message: Message, due_ms: i64, deliveries: i32) -> QueueEntry:
         self._wake_by(due_ms)
-        return self.retries.push(message, due_ms, self._queue.persists(message), deliveries)
+        return self.retries.push(
+            message, due_ms, durable=self._queue.persists(message), deliveries=deliveries
+        )
 
     def subqueue_to_trim(self) -> Subqueue:
         for subqueue in self.subqueues:

@@ -3,10 +3,9 @@
 A message is overdue only once the clock has passed its deadline, so none expires early.
 """
 
-from abc import abstractmethod
 from typing import ClassVar, Final, final
 
-from mypy_extensions import i64, trait
+from mypy_extensions import i64
 
 from leveret.broker.queue.feature import Feature
 from leveret.broker.queue.features.deferred_drops import DropContext
@@ -23,22 +22,13 @@ _ENTRIES_PER_MS: Final = 8192
 _SHORT_TTL_MS: Final = 100  # A message with a longer TTL expires on time, committed or not.
 
 
-@trait
-class ExpiryContext(DropContext):
-    """What `Expiry` needs of its queue."""
-
-    @abstractmethod
-    def is_draining(self) -> bool:
-        """Return whether a pending deletion forbids new dead letters."""
-
-
 @final
 class Expiry(Feature):
     """The timer for a queue's earliest deadline, and the sweep that follows it."""
 
     IS_ON_DEMAND: ClassVar[bool] = True
 
-    def __init__(self, queue: ExpiryContext) -> None:
+    def __init__(self, queue: DropContext) -> None:
         self._queue = queue
         self._scheduler = queue.scheduler
         self._backlog = queue.backlog

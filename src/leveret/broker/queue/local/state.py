@@ -14,7 +14,7 @@ from leveret.broker.queue.feature import NO_FEATURES, Feature, FeatureSet
 from leveret.broker.queue.features.auto_delete import AutoDelete, AutoDeleteContext
 from leveret.broker.queue.features.deferred_drops import DeferredDrops
 from leveret.broker.queue.features.delays import DelayContext, Delays
-from leveret.broker.queue.features.expiry import Expiry, ExpiryContext
+from leveret.broker.queue.features.expiry import Expiry
 from leveret.broker.queue.features.groups import GroupContext
 from leveret.broker.queue.features.length_limit import LengthLimit, LimitContext
 from leveret.broker.queue.features.registry import order_of
@@ -44,7 +44,6 @@ class LocalState(
     AutoDeleteContext,
     DeadLetterContext,
     DelayContext,
-    ExpiryContext,
     GroupContext,
     LimitContext,
 ):
@@ -117,7 +116,9 @@ class LocalState(
         """Make a message ready at the end of a subqueue. Its TTL starts now."""
         ttl_ms = self.ttl_ms if message.ttl_ms == NO_TTL else self.ttl_with(message.ttl_ms)
         deadline_ms = i64(NEVER) if ttl_ms == NO_TTL else self.scheduler.now_ms + ttl_ms
-        entry = subqueue.push(message, deadline_ms, self.queue.persists(message), deliveries)
+        entry = subqueue.push(
+            message, deadline_ms, durable=self.queue.persists(message), deliveries=deliveries
+        )
         for feature in self.features.on_enqueued:
             feature.on_enqueued(entry)
         self.on_ready(deadline_ms)
@@ -203,7 +204,9 @@ class LocalState(
         else:
             message.scan()  # A message that was read back from disk has not been scanned.
             subqueue, durable = self.subqueue_for(message), self.queue.persists(message)
-            new = subqueue.push(message, entry.deadline_ms, durable, entry.deliveries)
+            new = subqueue.push(
+                message, entry.deadline_ms, durable=durable, deliveries=entry.deliveries
+            )
             self._on_requeued(new)
         self.replace(entry, new, message)
 

@@ -177,7 +177,9 @@ class Forwarder:
         self._awake, self._failing, self._sleeping = {}, {}, {}
 
     def _push(self, target: TargetSubqueue, message: Message, flags: i32) -> QueueEntry:
-        entry = target.subqueue.push(message, NEVER, self._source.persists(message), flags)
+        entry = target.subqueue.push(
+            message, NEVER, durable=self._source.persists(message), deliveries=flags
+        )
         self.count += 1
         self.size += i64(entry.size)
         self._wake(target)

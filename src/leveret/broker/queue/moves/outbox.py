@@ -22,6 +22,7 @@ from leveret.storage.subqueue_keys import OUTBOX_SUBQUEUE
 _WORK_PER_MOVE: Final = 32
 _RETRY_MS: Final = 1000
 _MESSAGES_TRIED_PER_MS: Final = 50
+_EAGER_RESCAN_MAX: Final = 1024  # A longer outbox is gone through again only by its timer.
 _ADDRESS_BUCKETS: Final = 1 << 16
 
 
@@ -48,7 +49,13 @@ class Outbox:
         self.is_stuck = False  # A message had no route, and the outbox has not emptied since.
 
     def add(self, dead_letter: Message) -> None:
-        self.subqueue.push(dead_letter, NEVER, self._queue.persists(dead_letter), 0)
+        # Skipped messages may have a route by now, and a new one must not overtake them.
+        is_outdated = self.is_stuck and self._routes_version != self._vhost.routes_version()
+        if is_outdated and self.subqueue.ready <= _EAGER_RESCAN_MAX:
+            self.start_again()
+        self.subqueue.push(
+            dead_letter, NEVER, durable=self._queue.persists(dead_letter), deliveries=0
+        )
         self._queue.mark_changed()
 
     def start_again(self) -> None:

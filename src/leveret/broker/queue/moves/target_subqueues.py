@@ -116,7 +116,7 @@ class TargetSubqueues:
         write_i64_be(body, target.queue_id)
         body.write(to_bytes(target.name))
         record = Message(_NO_ADDRESS, NO_PROPERTIES, body.getvalue())
-        self._names.push(record, NEVER, self._backlog.durable, 0)
+        self._names.push(record, NEVER, durable=self._backlog.durable, deliveries=0)
 
     def _restore(self, record: Message) -> None:
         body = record.body
