@@ -8,7 +8,6 @@ from leveret.runtime.future import (
     Future,
     OperationCancelledError,
     OperationError,
-    completed,
     failed,
     next_turn,
     wait_all,
@@ -36,6 +35,12 @@ class ManualHost:
 @pytest.fixture
 def scheduler():
     return Scheduler(ManualHost())
+
+
+def completed(value):
+    future = Future()
+    future.set_result(value)
+    return future
 
 
 async def value_of(future):

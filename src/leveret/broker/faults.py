@@ -7,18 +7,20 @@ enough to end the connection or request. This costs nothing until something rais
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from fnmatch import translate
 from typing import Final, TypeVar
 
 from leveret.broker.errors import RefusalError, ReplyCode
 from leveret.runtime.future import OperationError
+from leveret.runtime.runner import Runner
 from leveret.runtime.scheduler import Scheduler
 from leveret.storage.errors import StorageError
 
 _T = TypeVar("_T")
 
-# Patterns for "module:function", below `leveret`. What is in these changes shared state...
+# The functions that change shared state, as patterns for "module:function" below `leveret`.
+# A test fails if a pattern here or below no longer names any function.
 CHANGING: Final = (
     "broker.*",
     "cluster.definitions.applier:*",
@@ -34,78 +36,66 @@ CHANGING: Final = (
     "runtime.scheduler:*",
     "storage.*",
 )
-# ... except these, which meet a peer's input first, and leave every change to another function.
-CHECKING: Final = (
-    "*:require_*",
-    "*:_require_*",
-    "broker.access.logins:with_*",
-    "broker.access.passwords:*",
-    "broker.access.permissions:*",
-    "broker.access.users:can_access_vhost",
-    "broker.access.users:has_permission",
-    "broker.arguments:*",
-    "broker.binding:*",
-    "broker.broker:put_definition",
-    "broker.session.client:__init__",
-    "broker.session.client:queue",
-    "broker.definitions.declarations:*",
-    "broker.queue.due_times:*",
-    "broker.errors:*",
-    "broker.routing.exchange:*",
-    "broker.faults:*",
-    "broker.queue.backoff:*",
-    "broker.queue.message_keys:*",
-    "broker.inspection.bodies:*",
-    "broker.inspection.browse:*",
-    "broker.inspection.delayed:*",
-    "broker.inspection.diagnosis:*",
-    "broker.inspection.explain:*",
-    "broker.session.unacked:find",
-    "broker.routing.*:match",
-    "broker.routing.headers:_follow",
-    "broker.routing.headers:_relevant_headers",
-    "broker.definitions.parameters:validate",
-    "broker.patterns:*",
-    "broker.definitions.policy:*",
-    "broker.definitions.removals:pending",
-    "broker.definitions.removals:wait_until_free",
-    "broker.session.publisher:*",
-    "broker.queue.options:*",
-    "broker.queue.features.registry:*",
-    "broker.queue.*:is_enabled",
-    "broker.routing.router:*",
-    "broker.session.subscription:__init__",
-    "broker.session.session:_find_getter",
-    "broker.session.session:settle",
-    "broker.session.*_operations:*",
-    "broker.session.session:get_message",
-    "broker.session.session:subscribe",
-    "broker.session.transaction:add_publish",
-    "broker.definitions.vhost:bind",
-    "broker.definitions.vhost:find_binding",
-    "broker.definitions.vhost:declare_*",
-    "broker.definitions.vhost:exchange",
-    "broker.definitions.vhost:_declare_queue",
-    "broker.definitions.vhost:get_or_create_queue",
-    "broker.definitions.local_registry:bind",
-    "broker.definitions.vhost:queue",
-    "broker.definitions.vhost:parse_queue_options",
-    "cluster.replication.maintenance:*",
-    "cluster.replication.frames:*",
-    "cluster.replication.link:*",
-    "cluster.forwarding.frames:*",
-    "cluster.forwarding.message_reader:*",
-    "cluster.forwarding.link:*",
-    "runtime.future:__await__",
-    "runtime.future:next_turn",
-    "runtime.future:result",
-    "runtime.future:then",
-    "runtime.future:wait*",
-    "runtime.scheduler:spawn",
-)
+# The exceptions, by module: functions that check or parse a peer's input, or only wait, and that
+# leave every change to another function. A function that is missing here stops the broker
+# needlessly, but never lets half a change through.
+_CHECKING_BY_MODULE: Final = {
+    "*": "_require_* require_*",
+    "broker.access.logins": "with_*",
+    "broker.access.passwords": "*",
+    "broker.access.permissions": "*",
+    "broker.access.users": "can_access_vhost has_permission",
+    "broker.arguments": "*",
+    "broker.binding": "*",
+    "broker.broker": "put_definition",
+    "broker.definitions.declarations": "*",
+    "broker.definitions.local_registry": "bind",
+    "broker.definitions.parameters": "validate",
+    "broker.definitions.policy": "*",
+    "broker.definitions.removals": "pending wait_until_free",
+    "broker.definitions.vhost": "*declare_* bind exchange find_binding get_or_create_* parse_* queue",
+    "broker.errors": "*",
+    "broker.faults": "*",
+    "broker.inspection.bodies": "*",
+    "broker.inspection.browse": "*",
+    "broker.inspection.delayed": "*",
+    "broker.inspection.diagnosis": "*",
+    "broker.inspection.explain": "*",
+    "broker.patterns": "*",
+    "broker.queue.*": "is_enabled",
+    "broker.queue.backoff": "*",
+    "broker.queue.due_times": "*",
+    "broker.queue.features.registry": "*",
+    "broker.queue.message_keys": "*",
+    "broker.queue.options": "*",
+    "broker.routing.*": "match",
+    "broker.routing.exchange": "*",
+    "broker.routing.headers": "_follow _relevant_headers",
+    "broker.routing.router": "*",
+    "broker.session.*_operations": "*",
+    "broker.session.client": "__init__ queue",
+    "broker.session.publisher": "*",
+    "broker.session.session": "_find_getter get_message settle subscribe",
+    "broker.session.subscription": "__init__",
+    "broker.session.transaction": "add_publish",
+    "broker.session.unacked": "find",
+    "cluster.forwarding.frames": "*",
+    "cluster.forwarding.link": "*",
+    "cluster.forwarding.message_reader": "*",
+    "cluster.replication.frames": "*",
+    "cluster.replication.link": "*",
+    "cluster.replication.maintenance": "*",
+    "runtime.future": "__await__ next_turn result then wait*",
+    "runtime.scheduler": "spawn",
+}
+CHECKING: Final = [
+    f"{module}:{function}"
+    for module, functions in _CHECKING_BY_MODULE.items()
+    for function in functions.split()
+]
 
 
-def _any_of(patterns: tuple[str, ...]) -> re.Pattern[str]:
+def _any_of(patterns: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join([translate(f"leveret.{pattern}") for pattern in patterns]))
 
 
@@ -114,7 +104,7 @@ _CHECKING: Final = _any_of(CHECKING)
 
 
 def stop_if_fatal(scheduler: Scheduler, error: BaseException) -> bool:
-    """Stop the broker if `error` has cut a change short. Returns whether the broker has stopped.
+    """Stop the broker if `error` has cut a change short. Return whether it has stopped.
 
     Whoever catches an unexpected exception around a call into the broker must call this.
     """
@@ -137,16 +127,17 @@ def call_guarded(scheduler: Scheduler, call: Callable[[], _T]) -> _T:
 def _interrupted_a_change(error: BaseException) -> bool:
     if isinstance(error, OperationError):  # Such an error is raised before any change.
         return False
-    # The first entry is the function that has caught it, which goes on.
+    # The first entry is the function that has caught the error, and that one was not cut short.
     entry = None if error.__traceback__ is None else error.__traceback__.tb_next
-    is_in_core_coroutine = False
+    is_spawned = False
     while entry is not None:
         code = entry.tb_frame.f_code
         name = f"{entry.tb_frame.f_globals.get('__name__')}:{code.co_name}"
-        is_in_core_coroutine = is_in_core_coroutine or name.startswith("leveret.runtime.runner:")
-        # A coroutine of asyncio only waits for changes, and may be cancelled while it does.
-        only_waits = code.co_flags & inspect.CO_COROUTINE and not is_in_core_coroutine
-        is_function = code.co_name.isidentifier() and not only_waits
+        is_spawned = is_spawned or name.startswith(Runner.__module__ + ":")
+        # A coroutine that the scheduler runs counts as a function, which is all that it looks like
+        # when compiled. One of asyncio only waits for changes, and may be cancelled while it does.
+        only_waits = code.co_flags & inspect.CO_COROUTINE and not is_spawned
+        is_function = code.co_name.isidentifier() and not only_waits  # Not a lambda, for one.
         if is_function and _CHANGING.match(name) and not _CHECKING.match(name):
             return True
         entry = entry.tb_next

@@ -159,13 +159,6 @@ class Future(Generic[_Value_co]):
             callback()
 
 
-def completed(value: _T) -> Future[_T]:
-    """Return a future that has already succeeded."""
-    future: Future[_T] = Future(True)
-    future._value = value
-    return future
-
-
 def failed(error: Exception) -> Future[Any]:
     """Return a future that has already failed."""
     future: Future[Any] = Future(True)

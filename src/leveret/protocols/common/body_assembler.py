@@ -18,9 +18,9 @@ _PIECES_MAX: Final = 512
 class BodyAssembler:
     """Gathers one body: in memory if it is small and the budget allows, otherwise in a file."""
 
-    def __init__(self, broker: BrokerContext, announced: i64) -> None:
+    def __init__(self, context: BrokerContext, announced: i64) -> None:
         """Expect a body of `announced` bytes. With 0, its size is known only at its end."""
-        self._broker = broker
+        self._context = context
         self.size: i64 = 0
         self.remaining = announced
         self._reserved: i64 = 0
@@ -63,21 +63,21 @@ class BodyAssembler:
 
     def release(self) -> None:
         """Free the body's memory budget or file. Call this once the message is published."""
-        self._broker.partial_body_budget.used -= self._reserved
+        self._context.partial_body_budget.used -= self._reserved
         if self._writer is not None:
-            self._broker.store.bodies.release(self._writer.file)
+            self._context.store.bodies.release(self._writer.file)
 
     def _reserve(self, size: i64) -> None:
         """Reserve memory for a body of that size, or else open a file for it."""
-        broker, more = self._broker, size - self._reserved
+        context, more = self._context, size - self._reserved
         if (
-            size <= broker.store.limits.inline_body_bytes_max
-            and broker.partial_body_budget.has_room(more)
+            size <= context.store.limits.inline_body_bytes_max
+            and context.partial_body_budget.has_room(more)
         ):
-            broker.partial_body_budget.used += more
+            context.partial_body_budget.used += more
             self._reserved = size
         else:
-            self._writer = broker.store.bodies.create(size)
+            self._writer = context.store.bodies.create(size)
 
     def _move_to_file(self, writer: BodyWriter) -> Future | None:
         gathered = memoryview(b"".join(self._pieces))
@@ -88,11 +88,11 @@ class BodyAssembler:
                 return blocked
             gathered = gathered[PIECE_BYTES_MAX:]
         self._pieces.clear()
-        self._broker.partial_body_budget.used -= self._reserved
+        self._context.partial_body_budget.used -= self._reserved
         self._reserved = 0
         return None
 
     def _write(self, writer: BodyWriter, piece: memoryview) -> Future | None:
-        if self._broker.store.space.is_low:
-            return self._broker.flow_control.next_change()
-        return None if writer.write(piece) else self._broker.scheduler.sleep(RETRY_MS)
+        if self._context.store.space.is_low:
+            return self._context.flow_control.next_change()
+        return None if writer.write(piece) else self._context.scheduler.sleep(RETRY_MS)

@@ -13,7 +13,7 @@ from typing import Final, final
 from librt.strings import BytesWriter
 from mypy_extensions import i64
 
-from leveret.broker.broker import Broker
+from leveret.broker.context import BrokerContext
 from leveret.message.message import BodyFile, Message
 from leveret.protocols.common.link import Link
 from leveret.runtime.future import Future, do_nothing
@@ -65,8 +65,8 @@ _Part = bytes | memoryview | _FileBody | Future
 class OutputBuffer:
     """Collects a connection's frames, and tells the broker how much more the socket can take."""
 
-    def __init__(self, broker: Broker, link: Link, on_flushed: Callable[[], None]) -> None:
-        self._broker = broker
+    def __init__(self, context: BrokerContext, link: Link, on_flushed: Callable[[], None]) -> None:
+        self._context = context
         self._link = link
         self._on_flushed = on_flushed
         self.heartbeat = b""  # What the protocol sends to show that it is alive.
@@ -81,7 +81,7 @@ class OutputBuffer:
         self._burst_bytes: i64 = _BURST_BYTES
         self._closing = False
         self._discarding = False
-        self._task = PhaseTask(broker.scheduler, OUTPUT, self._flush)
+        self._task = PhaseTask(context.scheduler, OUTPUT, self._flush)
 
     def begin(self) -> BytesWriter:
         """Return the writer for the next frames. It is valid until the next call to this buffer."""
@@ -89,7 +89,7 @@ class OutputBuffer:
             self._task.schedule()
             self._has_sent = True
             self._burst_bytes = (
-                _BURST_BYTES if self._broker.output_budget.has_room(0) else _SMALL_BURST_BYTES
+                _BURST_BYTES if self._context.output_budget.has_room(0) else _SMALL_BURST_BYTES
             )
         elif len(self._buffer) >= _PIECE_BYTES:
             self._queued.append(self._buffer.getvalue())
@@ -116,7 +116,7 @@ class OutputBuffer:
             for part in framing(message.body):
                 self._queue(part, len(part))
         else:
-            self._broker.store.bodies.retain(message.file)
+            self._context.store.bodies.retain(message.file)
             self._queue(_FileBody(message.file, source, framing), _FILE_BODY_WEIGHT)
             self._file_bodies += 1
 
@@ -151,7 +151,7 @@ class OutputBuffer:
         if (
             self._closing
             or self._discarding
-            or not self._broker.output_budget.has_room(-_SPARE_BYTES_MAX)
+            or not self._context.output_budget.has_room(-_SPARE_BYTES_MAX)
         ):
             return 0
         return _SPARE_BYTES_MAX - self.unsent_bytes()
@@ -239,11 +239,11 @@ class OutputBuffer:
             if not body.reading:
                 body.reading = True
                 use, fail = partial(self._on_piece_read, body), partial(self._on_damage, body)
-                self._broker.store.reader.submit(
+                self._context.store.reader.submit(
                     ReadRequest(reader.name, [reader.next_range()], use, fail)
                 )
             return False
-        self._broker.store.bodies.release(reader.file)
+        self._context.store.bodies.release(reader.file)
         self._queued_bytes -= _FILE_BODY_WEIGHT
         self._file_bodies -= 1
         return True
@@ -260,5 +260,5 @@ class OutputBuffer:
             self._link.abort()
 
     def _set_link_bytes(self, size: i64) -> None:
-        self._broker.output_budget.used += size - self._link_bytes
+        self._context.output_budget.used += size - self._link_bytes
         self._link_bytes = size
