@@ -45,7 +45,7 @@ def check(data):
         for names in ("ab", "a"):
             links = {}
             for name in names:
-                link = Link(node.realms, node.broker, bool(switches & _SLOW_READER))
+                link = Link(node.state, bool(switches & _SLOW_READER))
                 opening = b"" if switches & _FROM_THE_START else _connect(switches, name)
                 links[link] = opening + data[2:]
             converse(node.host, dict(links), random)
@@ -123,15 +123,15 @@ def _require_valid_packets(link):
 def _require_nothing_left(node):
     broker = node.broker
     node.host.advance(1000)
-    realm = node.realms.of(broker.vhosts["/"])
-    for session in list(realm.sessions.values()):
-        session.end()
-    for will in list(realm.delayed_wills.values()):
-        will.fall_due()
+    state = node.state.of(broker.vhosts["/"])
+    for session in list(state.sessions.by_client_id.values()):
+        state.sessions.end(session)
+    for will in list(state.wills.delayed.values()):
+        will.publish_when_possible()
     node.host.advance(1000)
     require_nothing_left(broker)
     assert not node.queues, "a queue outlives its session"
-    assert node.realms.session_budget.used == 0, "the budget of sessions leaks"
+    assert node.state.session_budget.used == 0, "the budget of sessions leaks"
     for kind in ("session", "received", "sent", "share", "will"):
         assert not broker.plugin_state.records_of("/", f"mqtt.{kind}"), (
             f"a {kind} row outlives its session"

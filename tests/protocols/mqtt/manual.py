@@ -2,7 +2,7 @@
 
 from leveret.broker.endpoint import Endpoint
 from leveret.protocols.mqtt.connection import MqttConnection
-from leveret.protocols.mqtt.realm import Realms
+from leveret.protocols.mqtt.state.vhosts import MqttState
 from leveret.storage.limits import StorageLimits
 from tests.protocols.mqtt.clients import Raw
 from tests.protocols.mqtt.packets import V5
@@ -12,20 +12,25 @@ ROOMY_STORAGE = StorageLimits(reserve_bytes=16)
 
 
 def serve(broker, retained_bytes=1 << 26, session_bytes=1 << 26, expiry_seconds_max=0xFFFFFFFF):
-    realms = Realms(retained_bytes, session_bytes, expiry_seconds_max)
-    realms.start(broker)
-    return realms
+    state = MqttState(
+        broker,
+        retained_bytes=retained_bytes,
+        session_bytes=session_bytes,
+        expiry_seconds_max=expiry_seconds_max,
+    )
+    state.start()
+    return state
 
 
 class Link:
     """A slow one takes no output until `drain`."""
 
-    def __init__(self, realms, broker, slow=False, is_loopback=True):
+    def __init__(self, state, slow=False, is_loopback=True):
         self.endpoint = Endpoint("127.0.0.1", 40000, "127.0.0.1", 1883, is_loopback)
         self.output = bytearray()
         self.reading, self.closed, self.slow = True, False, slow
         self._waiting_bytes = 0
-        self.connection = MqttConnection(realms, broker, self)
+        self.connection = MqttConnection(state, self)
 
     def write(self, parts):
         self.output += (data := b"".join(parts))
@@ -72,7 +77,7 @@ class MqttNode(ManualNode):
     def __init__(self, storage_limits=ROOMY_STORAGE, broker_limits=None, **limits):
         super().__init__(storage_limits, broker_limits)
         self._limits = limits
-        self.realms = serve(self.broker, **limits)
+        self.state = serve(self.broker, **limits)
 
     @property
     def queues(self):
@@ -83,11 +88,11 @@ class MqttNode(ManualNode):
         for client in list(self.broker.clients):
             client.shut_down("it stops")
         super().restart(downtime_ms)
-        self.realms = serve(self.broker, **self._limits)
+        self.state = serve(self.broker, **self._limits)
         self.host.settle()
 
     def connect(self, client_id="", version=V5, is_loopback=True, **options):
-        link = Link(self.realms, self.broker, is_loopback=is_loopback)
+        link = Link(self.state, is_loopback=is_loopback)
         return Raw(Socket(self.host, link), version).connect(client_id, **options)
 
     def wait(self, seconds):

@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 
 from leveret.broker.errors import RefusalError
 from leveret.message.message import Message
-from leveret.protocols.mqtt import properties
-from leveret.protocols.mqtt.fields import VARINT_MAX, reader_of, varint, varint_bytes
+from leveret.protocols.mqtt.codec import properties
+from leveret.protocols.mqtt.codec.fields import VARINT_MAX, reader_of, varint, varint_bytes
+from leveret.protocols.mqtt.codec.mapping import PublishMetadata, to_amqp
+from leveret.protocols.mqtt.codec.topics import key_of, topic_of
 from leveret.protocols.mqtt.handshake import Handshake
-from leveret.protocols.mqtt.mapping import Description, to_amqp
-from leveret.protocols.mqtt.topics import key_of, topic_of
 from tests.protocols.mqtt import packets
 from tests.protocols.mqtt.packets import PUBLISH, V5, Will
 from tests.support.strategies import flipped, pika_fields, plain_tables, seeded
@@ -33,9 +33,9 @@ forwarded = st.fixed_dictionaries(
 
 
 def told_to_subscribers(amqp_properties):
-    message, description = Message(b"\0\0", amqp_properties, b""), Description()
+    message, description = Message(b"\0\0", amqp_properties, b""), PublishMetadata()
     message.scan()
-    description.update(message, True)
+    description.update(message, is_v5=True)
     body = packets.sized("t") + packets.counted(description.forwarded)
     return packets.take(V5, bytearray(packets.packet(PUBLISH, body))).properties
 
@@ -67,7 +67,7 @@ def test_any_key_gives_a_topic_with_its_levels(key):
 @given(forwarded)
 def test_properties_survive_the_way_through_amqp(values):
     reader = reader_of(packets.properties_of(V5, PUBLISH, values))
-    parsed = properties.read_properties(reader, True, properties.IN_PUBLISH)
+    parsed = properties.read_properties(reader, properties.IN_PUBLISH, is_present=True)
     assert told_to_subscribers(to_amqp(2, parsed)) == values
 
 

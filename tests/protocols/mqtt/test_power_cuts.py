@@ -36,8 +36,8 @@ class Device:
         self._link = None
         self.unsent = deque()
 
-    def connect(self, realms, broker):
-        self._link = Link(realms, broker)
+    def connect(self, state):
+        self._link = Link(state)
         self.unsent = deque([packets.connect(V311, self._name, clean=False)])
 
     def drop(self):
@@ -113,13 +113,13 @@ def received_in_a_storm(seed, qos):
         if node is None or (is_stormy and random.random() < 0.03):
             disk.cut_power()
             node = Node(clock, disk, LIMITS, random)
-            realms = serve(node.broker)
+            state = serve(node.broker)
             for device in (sender, receiver):
-                device.connect(realms, node.broker)
+                device.connect(state)
         for device in (sender, receiver) if receiver.is_subscribed else (receiver,):
             if is_stormy and random.random() < 0.02:
                 device.drop()
-                device.connect(realms, node.broker)
+                device.connect(state)
             device.step(random)
         node.host.run_for(1)
         queues = node.vhost.queues.values()

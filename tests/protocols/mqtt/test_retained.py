@@ -40,7 +40,7 @@ def test_an_empty_message_is_delivered_and_removes_the_retained_one(node):
     node.restart()
     assert retained_under(node, "#") == {"a/b": b"2"}
     node.connect().publish("a/b", b"", retain=True)
-    assert node.realms.retained_budget.used == 0
+    assert node.state.retained_budget.used == 0
 
 
 def test_the_options_say_when_they_are_sent_and_whether_the_flag_stays(mqtt):
@@ -62,7 +62,7 @@ def test_they_expire_also_across_a_restart(node):
     client.subscribe("t")
     assert client.receive().properties == {"MessageExpiryInterval": 15}
     node.wait(15)
-    assert (retained_under(node, "t"), node.realms.retained_budget.used) == ({}, 0)
+    assert (retained_under(node, "t"), node.state.retained_budget.used) == ({}, 0)
 
 
 def test_past_the_limit_new_ones_are_refused_and_old_ones_can_change(new_node):
@@ -120,4 +120,4 @@ def test_they_go_with_their_virtual_host(node):
     node.connect("s", lasting=True).publish("t", retain=True)
     node.broker.delete_definition(node.broker.vhosts["/"].record)
     node.wait(2)
-    assert node.realms.retained_budget.used == node.realms.session_budget.used == 0
+    assert node.state.retained_budget.used == node.state.session_budget.used == 0

@@ -105,7 +105,7 @@ def test_the_operator_can_bound_expiry_and_memory(new_node):
     new.close()
     old.close()
     node.wait(61)
-    assert node.realms.session_budget.used == 0
+    assert node.state.session_budget.used == 0
 
 
 def test_a_session_that_ends_is_freed_without_the_cycle_collector(node):

@@ -132,7 +132,7 @@ def test_a_will_outlives_a_power_cut_just_after_its_connack(seed):
     node = Node(clock, disk, LIMITS, random)
     tap(node.vhost, "q")
     node.host.run_for(500)
-    link = Link(serve(node.broker), node.broker)
+    link = Link(serve(node.broker))
     link.connection.feed(packets.connect(V5, "w", will=Will("w", qos=1)))
     while not link.output:
         node.host.run_for(1)

@@ -1,14 +1,14 @@
-"""CONNECT, and the packets whose form depends on it."""
+"""Parses CONNECT, and builds the replies whose form depends on it."""
 
 from typing import Final, final
 
 from mypy_extensions import i64
 
-from leveret.protocols.mqtt import codes
-from leveret.protocols.mqtt.codes import V5, V31, V311, MqttError, malformed, protocol_error
-from leveret.protocols.mqtt.fields import VARINT_MAX, Reader, counted, packet
-from leveret.protocols.mqtt.mapping import to_amqp
-from leveret.protocols.mqtt.properties import (
+from leveret.protocols.mqtt.codec import codes
+from leveret.protocols.mqtt.codec.codes import V5, V31, V311, MqttError, malformed, protocol_error
+from leveret.protocols.mqtt.codec.fields import VARINT_MAX, PacketReader, packet, with_varint_length
+from leveret.protocols.mqtt.codec.mapping import to_amqp
+from leveret.protocols.mqtt.codec.properties import (
     AUTHENTICATION_DATA,
     AUTHENTICATION_METHOD,
     IN_CONNECT,
@@ -22,22 +22,22 @@ from leveret.protocols.mqtt.properties import (
     WILL_DELAY,
     Properties,
     read_properties,
-    string,
+    string_property,
 )
-from leveret.protocols.mqtt.records import MessageRecord, WillRecord
-from leveret.protocols.mqtt.sessions import FOR_EVER
-from leveret.protocols.mqtt.topics import TOPIC_BYTES_MAX, key_of, topic_too_long
+from leveret.protocols.mqtt.codec.topics import TOPIC_BYTES_MAX, key_of, topic_too_long
+from leveret.protocols.mqtt.state.records import MessageRecord, WillRecord
 
+_PACKET_BYTES_MAX: Final = VARINT_MAX + 5
 _CLIENT_ID_BYTES_MAX: Final = 1024
 _REASON_CHARACTERS_MAX: Final = 1000
 _PROTOCOL_NAMES: Final = {V31: b"MQIsdp", V311: b"MQTT", V5: b"MQTT"}
-_RETURN_CODES: Final = {
+_V3_RETURN_CODES: Final = {
     codes.UNSUPPORTED_VERSION: 1,
     codes.CLIENT_ID_NOT_VALID: 2,
     codes.BAD_CREDENTIALS: 4,
     codes.NOT_AUTHORIZED: 5,
 }
-_SERVER_UNAVAILABLE: Final = 3
+_V3_SERVER_UNAVAILABLE: Final = 3
 _NOT_FOR_CONNACK: Final = (
     codes.ADMINISTRATIVE_ACTION,
     codes.KEEP_ALIVE_TIMEOUT,
@@ -57,31 +57,31 @@ _USER_NAME: Final = 0x80
 
 @final
 class Handshake:
-    """What the client said in its CONNECT."""
+    """The version, options, credentials and will message in a client's CONNECT."""
 
     def __init__(self) -> None:
-        self.version: i64 = 0  # Until it is known.
+        self.version: i64 = 0  # It is 0 until CONNECT is read.
         self.is_v5 = False
         self.client_id = ""
         self.clean_start = True
         self.keep_alive_seconds: i64 = 0
         self.expiry_seconds = 0
         self.receive_max: i64 = 0xFFFF
-        self.packet_bytes_max: i64 = VARINT_MAX + 5
+        self.packet_bytes_max: i64 = _PACKET_BYTES_MAX
         self.aliases_max: i64 = 0
         self.wants_reasons = True
         self.will: WillRecord | None = None
         self.user_name: str | None = None
         self.password: bytes | None = None
 
-    def read(self, reader: Reader) -> None:
+    def read(self, reader: PacketReader) -> None:
         self._read_version(reader)
         flags = reader.byte()
         self._check_flags(flags)
         self.clean_start = flags & _CLEAN_START != 0
         self.keep_alive_seconds = reader.two_bytes()
-        properties = read_properties(reader, self.is_v5, IN_CONNECT)
-        self._take(properties.numbers)
+        properties = read_properties(reader, IN_CONNECT, is_present=self.is_v5)
+        self._apply_properties(properties.numbers)
         client_id = reader.string()
         self.client_id = client_id.decode()
         if flags & _WILL:
@@ -98,25 +98,31 @@ class Handshake:
         if not self.client_id and not self.is_v5 and (self.version == V31 or not self.clean_start):
             raise _bad_client_id("an empty client id needs a clean session, and version 3.1.1")
 
-    def explained(self, first_byte: int, start: bytes, detail: str, end: bytes = b"") -> bytes:
-        """A packet of version 5, with a reason string if the client takes one."""
+    def packet_with_reason(
+        self, first_byte: int, start: bytes, detail: str, end: bytes = b""
+    ) -> bytes:
+        """Build an MQTT 5 packet, with `detail` as its Reason String if the client accepts that."""
         if detail and (self.wants_reasons or first_byte in (codes.CONNACK, codes.DISCONNECT)):
             text = detail[:_REASON_CHARACTERS_MAX].encode(errors="replace").replace(b"\0", b"?")
-            whole = packet(first_byte, start + counted(string(REASON_STRING, text)) + end)
+            whole = packet(
+                first_byte, start + with_varint_length(string_property(REASON_STRING, text)) + end
+            )
             if len(whole) <= self.packet_bytes_max:
                 return whole
         return packet(first_byte, start + b"\0" + end)
 
-    def rejection(self, reason: int, detail: str) -> bytes:
-        """The CONNACK for a connection that is refused, if its version has one for that reason."""
+    def refusing_connack(self, reason: int, detail: str) -> bytes:
+        """Return the CONNACK for a refusal, or nothing if this version has no code for it."""
         if self.is_v5:
             code = codes.SERVER_UNAVAILABLE if reason in _NOT_FOR_CONNACK else reason
-            return self.explained(codes.CONNACK, bytes([0, code]), detail)
+            return self.packet_with_reason(codes.CONNACK, bytes([0, code]), detail)
         if not self.version or reason in (codes.MALFORMED_PACKET, codes.PROTOCOL_ERROR):
             return b""
-        return packet(codes.CONNACK, bytes([0, _RETURN_CODES.get(reason, _SERVER_UNAVAILABLE)]))
+        return packet(
+            codes.CONNACK, bytes([0, _V3_RETURN_CODES.get(reason, _V3_SERVER_UNAVAILABLE)])
+        )
 
-    def _read_version(self, reader: Reader) -> None:
+    def _read_version(self, reader: PacketReader) -> None:
         name, version = reader.binary(), int(reader.byte())
         if name not in _PROTOCOL_NAMES.values():
             raise malformed("the protocol's name is neither MQTT nor MQIsdp")
@@ -133,17 +139,19 @@ class Handshake:
         ):
             raise malformed("the flags of CONNECT are not valid")
 
-    def _take(self, numbers: dict[int, int]) -> None:
+    def _apply_properties(self, numbers: dict[int, int]) -> None:
         self.expiry_seconds = numbers.get(SESSION_EXPIRY, 0)
         if not self.is_v5 and not self.clean_start:
-            self.expiry_seconds = FOR_EVER
+            self.expiry_seconds = codes.NEVER_EXPIRES
         self.receive_max = numbers.get(RECEIVE_MAXIMUM, 0xFFFF)
-        self.packet_bytes_max = min(numbers.get(MAXIMUM_PACKET_SIZE, FOR_EVER), VARINT_MAX + 5)
+        self.packet_bytes_max = min(
+            numbers.get(MAXIMUM_PACKET_SIZE, _PACKET_BYTES_MAX), _PACKET_BYTES_MAX
+        )
         self.aliases_max = numbers.get(TOPIC_ALIAS_MAXIMUM, 0)
         self.wants_reasons = numbers.get(REQUEST_PROBLEM_INFORMATION, 1) == 1
 
-    def _read_will(self, reader: Reader, flags: i64) -> None:
-        properties = read_properties(reader, self.is_v5, IN_WILL)
+    def _read_will(self, reader: PacketReader, flags: i64) -> None:
+        properties = read_properties(reader, IN_WILL, is_present=self.is_v5)
         key = key_of(reader.binary())
         if len(key) > TOPIC_BYTES_MAX:
             raise topic_too_long()

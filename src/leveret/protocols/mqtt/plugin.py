@@ -1,6 +1,7 @@
 """Adds MQTT to a broker. Its code is imported only if one of its ports is set."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -12,9 +13,11 @@ _Bytes = Annotated[int, Meta(ge=0, le=1 << 40)]
 
 
 class Settings(Struct, forbid_unknown_fields=True):
+    """The plugin's settings, which docs/mqtt.md describes."""
+
     retained_bytes_max: _Bytes = 256 << 20
     session_bytes_max: _Bytes = 256 << 20
-    # The greatest value stands for "for ever", as it does in MQTT 5.
+    # The highest value means that a session never expires, as in MQTT 5.
     session_expiry_seconds_max: Annotated[int, Meta(ge=1, le=0xFFFFFFFF)] = 0xFFFFFFFF
 
 
@@ -23,26 +26,28 @@ def setup(registry: Registry) -> None:
     if not registry.ports:
         return
     from leveret.protocols.mqtt.connection import MqttConnection
-    from leveret.protocols.mqtt.realm import Realms
+    from leveret.protocols.mqtt.state.vhosts import MqttState
 
-    realms = Realms(
-        settings.retained_bytes_max, settings.session_bytes_max, settings.session_expiry_seconds_max
-    )
-    connect_in_cluster: Callable[[Link], Connection] | None = None
+    open_connection: Callable[[Link], Connection]
 
     def start(runtime: Runtime) -> None:
-        nonlocal connect_in_cluster
+        nonlocal open_connection
+        state = MqttState(
+            runtime.broker,
+            retained_bytes=settings.retained_bytes_max,
+            session_bytes=settings.session_bytes_max,
+            expiry_seconds_max=settings.session_expiry_seconds_max,
+        )
+        open_connection = partial(MqttConnection, state)
         if runtime.peers is not None:
-            from leveret.protocols.mqtt.cluster.node import MqttNode
+            from leveret.protocols.mqtt.cluster.coordinator import ClusterCoordinator
 
-            realms.neighbours = node = MqttNode(runtime, runtime.peers, realms)
-            connect_in_cluster = node.connect
-        realms.start(runtime.broker)
+            state.coordinator = coordinator = ClusterCoordinator(runtime, runtime.peers, state)
+            open_connection = coordinator.connect
+        state.start()
 
     def connect(broker: Broker, link: Link) -> Connection:
-        if connect_in_cluster is None:
-            return MqttConnection(realms, broker, link)
-        return connect_in_cluster(link)
+        return open_connection(link)
 
     registry.on_start(start)
     registry.add_protocol("mqtt", connect, websocket_subprotocols=("mqtt", "mqttv3.1"))

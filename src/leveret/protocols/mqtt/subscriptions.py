@@ -1,6 +1,7 @@
 """A connected client's subscriptions, as queues, bindings and consumers.
 
-On a single node none of these coroutines waits, so each is atomic.
+A session has one queue for QoS 0 and one for QoS 1 and 2, and a binding for each topic filter. On a
+single node none of these coroutines waits, so each is atomic.
 """
 
 from typing import Final, final
@@ -16,21 +17,22 @@ from leveret.broker.session.session import Session
 from leveret.broker.session.subscription import Subscription
 from leveret.message.table import encode_table
 from leveret.protocols.common.queue_access import require_readable_sources
-from leveret.protocols.mqtt.codes import QUOTA_EXCEEDED, MqttError, unavailable
-from leveret.protocols.mqtt.mailboxes import (
+from leveret.protocols.mqtt.codec.codes import QUOTA_EXCEEDED, MqttError, unavailable
+from leveret.protocols.mqtt.codec.topics import EXCHANGE, TopicFilter, queue_name, shared_queue_name
+from leveret.protocols.mqtt.sink import MqttSink
+from leveret.protocols.mqtt.state.session import MqttSession
+from leveret.protocols.mqtt.state.vhosts import VhostState
+from leveret.protocols.mqtt.subscription_queue import (
     NO_LOCAL,
     QOS_BITS,
-    Mailbox,
+    SubscriptionQueue,
     binding_arguments,
     options_of,
 )
-from leveret.protocols.mqtt.outlet import MqttOutlet
-from leveret.protocols.mqtt.sessions import MqttSession, queue_name, shared_queue_name
-from leveret.protocols.mqtt.topics import EXCHANGE, Filter
 
 _SUBSCRIPTIONS_MAX: Final = 10_000
 _SHARES_MAX: Final = 256
-_SHARED_PREFETCH: Final = 100  # So that one slow member does not hold much of its group's work.
+_SHARED_PREFETCH: Final = 100  # This keeps a slow member from holding much of its group's work.
 # A session's queues must share a journal with its packet ids, whatever a policy says.
 _ON_THIS_NODE: Final = encode_table(
     {"x-queue-type": "classic", "x-queue-leader-locator": "client-local", "x-ha-policy": "none"}
@@ -39,203 +41,220 @@ _ON_THIS_NODE: Final = encode_table(
 
 @final
 class Subscriptions:
-    def __init__(self, kept: MqttSession, session: Session, outlet: MqttOutlet) -> None:
-        self._kept = kept
-        self._session = session
-        self._client = session.client
-        self._vhost = session.client.vhost
-        self._broker = self._vhost.context
-        self._exchange = self._vhost.exchange(EXCHANGE)
-        self._outlet = outlet
-        self.own: dict[int, Mailbox] = {}  # By the QoS of the queue, 0 or 1.
-        self._bindings: dict[str, tuple[Mailbox, Binding]] = {}  # By key.
-        self._shares: dict[bytes, Subscription] = {}  # By filter.
-        self.skips_own = False  # Whether any has had the option No Local.
+    """Declares, binds and consumes the queues of one session."""
 
-    async def clear(self, keeps_queues: bool) -> None:
-        """Delete the queues of an earlier session."""
+    def __init__(
+        self, state: VhostState, session: MqttSession, broker_session: Session, sink: MqttSink
+    ) -> None:
+        self._sessions = state.sessions
+        self._shared = state.shares
+        self._session = session
+        self._broker_session = broker_session
+        self._client = broker_session.client
+        self._vhost = broker_session.client.vhost
+        self._log = state.context.broker.connection_log
+        self._registry = self._vhost.registry
+        self._exchange = self._vhost.exchange(EXCHANGE)
+        self._sink = sink
+        self.own: dict[int, SubscriptionQueue] = {}  # By the QoS of the queue, 0 or 1.
+        self._bindings: dict[str, tuple[SubscriptionQueue, Binding]] = {}  # By key.
+        self._shares: dict[bytes, Subscription] = {}  # By filter.
+        self.has_no_local = False  # Whether any subscription has had the No Local option.
+
+    async def clear(self, *, keep_queues: bool) -> None:
+        """Delete the queues that an ended session has left, and the others unless `keep_queues`."""
         for qos in (0, 1):
-            name = queue_name(self._kept.client_id, qos)
+            name = queue_name(self._session.client_id, qos)
             queue = self._vhost.queues.get(name)
-            is_ending = queue in self._kept.realm.ending_queues
-            if queue is not None and (is_ending or not keeps_queues):
-                if not is_ending:
+            is_deleting = queue in self._sessions.deleting_queues
+            if queue is not None and (is_deleting or not keep_queues):
+                if not is_deleting:
                     self._client.require_permission(CONFIGURE, "queue", name)
                     self._client.queue(name)
-                await self._vhost.registry.in_effect(self._vhost.delete_queue(queue))
+                await self._registry.in_effect(self._vhost.delete_queue(queue))
 
     async def open(self) -> None:
-        """Consume the session's queues. One may also be there from imported definitions."""
-        found = [self._vhost.queues.get(queue_name(self._kept.client_id, qos)) for qos in (0, 1)]
+        """Consume the session's queues, including any that came from imported definitions."""
+        found = [self._vhost.queues.get(queue_name(self._session.client_id, qos)) for qos in (0, 1)]
         for queue in found:
-            if queue is not None and queue.id not in self._kept.record.queue_ids:
-                require_readable_sources(self._client, queue)  # Whose it is, is not known.
+            if queue is not None and queue.id not in self._session.record.queue_ids:
+                # The queue may have been another user's.
+                require_readable_sources(self._client, queue)
         for qos, queue in enumerate(found):
             if queue is not None:
                 await self._adopt(queue, qos)
 
     async def rejoin(self) -> None:
-        for text, options in list(self._kept.record.shares.items()):
+        """Consume the session's shared subscriptions, dropping those that it may no longer read."""
+        for text, options in list(self._session.record.shares.items()):
             try:
-                await self._consume_share(text, Filter(text), options)
+                await self._consume_share(text, TopicFilter(text), options)
             except RefusalError as refusal:
                 if refusal.code != ReplyCode.ACCESS_REFUSED:
                     raise
-                self._log_loss(text.decode(), refusal)
+                self._log_dropped(text.decode(), refusal)
                 self._leave(text)
 
-    def has(self, wanted: Filter) -> bool:
-        return wanted.key in self._bindings
+    def has(self, text: bytes, topic_filter: TopicFilter) -> bool:
+        return (
+            text in self._shares if topic_filter.share_name else topic_filter.key in self._bindings
+        )
 
-    async def add(self, wanted: Filter, options: int) -> None:
+    async def add(self, topic_filter: TopicFilter, options: int) -> None:
+        """Add or replace a subscription that is not shared."""
         qos = min(options & QOS_BITS, 1)
-        earlier = self._bindings.get(wanted.key)
+        earlier = self._bindings.get(topic_filter.key)
         if earlier is None and len(self._bindings) >= _SUBSCRIPTIONS_MAX:
             raise _too_many(_SUBSCRIPTIONS_MAX, "subscriptions")
-        name = queue_name(self._kept.client_id, qos)
-        self._require_rights(name, wanted.key)
+        name = queue_name(self._session.client_id, qos)
+        self._require_permissions(name, topic_filter.key)
         if qos not in self.own:
-            arguments = _ON_THIS_NODE if self._vhost.registry.allows_remote_queues() else b""
-            await self._declare(name, self._kept.is_lasting, arguments)
+            arguments = _ON_THIS_NODE if self._registry.allows_remote_queues() else b""
+            await self._declare(name, arguments, durable=self._session.is_persistent)
             await self._consume_own(self._client.queue(name), qos)
-        mailbox = self.own[qos]
-        binding = Binding(0, self._exchange, mailbox.queue, wanted.key, binding_arguments(options))
-        await self._bind(mailbox, binding, options)
-        self._note(mailbox, binding, options)
+        source = self.own[qos]
+        binding = Binding(
+            0, self._exchange, source.queue, topic_filter.key, binding_arguments(options)
+        )
+        await self._bind(source, binding, options)
+        self._remember(source, binding, options)
         if earlier is not None:
             earlier[0].remove(earlier[1])
             if earlier[1].identity() != binding.identity():
                 await self._unbind(earlier[1])
 
-    async def join(self, text: bytes, wanted: Filter, options: int) -> None:
-        shares = self._kept.record.shares
+    async def join(self, text: bytes, topic_filter: TopicFilter, options: int) -> None:
+        """Join a shared subscription."""
+        shares = self._session.record.shares
         is_new = text not in shares
         if is_new and len(shares) >= _SHARES_MAX:
             raise _too_many(_SHARES_MAX, "shared subscriptions")
-        self._require_rights(shared_queue_name(wanted), wanted.key)
-        if is_new:  # First, so that the queue is not ended under it.
-            self._kept.realm.join_share(shared_queue_name(wanted))
+        self._require_permissions(shared_queue_name(topic_filter), topic_filter.key)
+        if is_new:  # This comes first, so that the queue is not deleted meanwhile.
+            self._shared.join(shared_queue_name(topic_filter))
         shares[text] = options
-        self._kept.save()
+        self._session.save()
         try:
-            await self._consume_share(text, wanted, options)
+            await self._consume_share(text, topic_filter, options)
         except RefusalError:
             self._leave(text)
             raise
 
-    def holds(self, text: bytes, unwanted: Filter) -> bool:
-        return text in self._shares if unwanted.group else self.has(unwanted)
-
-    async def remove(self, text: bytes, unwanted: Filter) -> None:
-        """One that it `holds`."""
-        if unwanted.group:
+    async def remove(self, text: bytes, topic_filter: TopicFilter) -> None:
+        """Remove a subscription that exists."""
+        if topic_filter.share_name:
             self._leave(text)
             return
-        mailbox, binding = self._bindings[unwanted.key]
+        source, binding = self._bindings[topic_filter.key]
         await self._unbind(binding)
-        del self._bindings[unwanted.key]
-        mailbox.remove(binding)
+        del self._bindings[topic_filter.key]
+        source.remove(binding)
 
-    def _require_rights(self, name: str, key: str) -> None:
-        """All at once, so that a refusal leaves no queue behind."""
+    def _require_permissions(self, name: str, key: str) -> None:
+        """Check all permissions first, so that a refusal leaves no queue behind."""
         self._client.require_permission(READ, "exchange", EXCHANGE)
         self._client.require_topic_permission(READ, self._exchange, key)
         self._client.require_permission(READ, "queue", name)
         self._client.require_permission(WRITE, "queue", name)
 
     async def _adopt(self, queue: Queue, qos: int) -> None:
+        """Consume an existing queue, and restore the subscriptions in its bindings."""
         if queue.options.priority_max or not queue.stored:
             raise precondition_failed(f"{queue.description()} must be durable, without priorities")
-        mailbox = await self._consume_own(queue, qos)
+        source = await self._consume_own(queue, qos)
         for binding in list(queue.inbound_bindings):
             if binding.source is not self._exchange or binding.key in self._bindings:
                 continue
             try:
-                self._require_rights(queue.name, binding.key)
+                self._require_permissions(queue.name, binding.key)
             except RefusalError as refusal:
-                self._log_loss(binding.key, refusal)
+                self._log_dropped(binding.key, refusal)
                 self._vhost.unbind(binding)
             else:
                 options = options_of(binding, qos)
-                mailbox.add(binding, options)
-                self._note(mailbox, binding, options)
+                source.add(binding, options)
+                self._remember(source, binding, options)
 
-    async def _declare(self, name: str, lasts: bool, arguments: bytes) -> None:
+    async def _declare(self, name: str, arguments: bytes, *, durable: bool) -> None:
         await queue_operations.declare_queue(
-            self._client, name, durable=lasts, exclusive=not lasts, arguments=arguments
+            self._client, name, durable=durable, exclusive=not durable, arguments=arguments
         )
 
-    async def _consume_own(self, queue: Queue, qos: int) -> Mailbox:
+    async def _consume_own(self, queue: Queue, qos: int) -> SubscriptionQueue:
         if not queue.is_local() or queue.pending_delete is not None:
             raise unavailable(f"{queue.description()} is on another node, or is being deleted")
         subscription = await self._consume(queue, qos, is_shared=False)
-        mailbox = self.own[qos] = self._outlet.mailboxes[subscription]
-        if queue.id not in self._kept.record.queue_ids:
-            self._kept.record.queue_ids = [int(each.id) for each in [*self._kept.queues(), queue]]
-            self._kept.save()
-        return mailbox
+        source = self.own[qos] = self._sink.sources[subscription]
+        if queue.id not in self._session.record.queue_ids:
+            queues = [*self._session.queues(), queue]
+            self._session.record.queue_ids = [int(owned.id) for owned in queues]
+            self._session.save()
+        return source
 
-    async def _consume_share(self, text: bytes, wanted: Filter, options: int) -> None:
-        name = shared_queue_name(wanted)
-        self._require_rights(name, wanted.key)
+    async def _consume_share(self, text: bytes, topic_filter: TopicFilter, options: int) -> None:
+        name = shared_queue_name(topic_filter)
+        self._require_permissions(name, topic_filter.key)
         self._stop_consuming(text)
         while text not in self._shares:
             if name not in self._vhost.queues:
-                await self._declare(name, True, b"")
+                await self._declare(name, b"", durable=True)
             queue = self._client.queue(name)
             try:
                 self._shares[text] = await self._consume(queue, options & QOS_BITS, is_shared=True)
             except RefusalError:
                 if not queue.deleted:  # If its last member has just left, it is declared anew.
                     raise
-        mailbox = self._outlet.mailboxes[self._shares[text]]
+        source = self._sink.sources[self._shares[text]]
         await self._bind(
-            mailbox, Binding(0, self._exchange, mailbox.queue, wanted.key, b""), options
+            source, Binding(0, self._exchange, source.queue, topic_filter.key, b""), options
         )
 
     async def _consume(self, queue: Queue, qos: int, *, is_shared: bool) -> Subscription:
-        self._session.set_prefetch(i64(_SHARED_PREFETCH) if is_shared else i64(0), False)
-        subscription = await self._session.subscribe(queue.name, auto_ack=not qos)
-        self._outlet.mailboxes[subscription] = Mailbox(subscription.queue, qos, is_shared)
+        self._broker_session.set_prefetch(i64(_SHARED_PREFETCH) if is_shared else i64(0))
+        subscription = await self._broker_session.subscribe(queue.name, auto_ack=not qos)
+        self._sink.sources[subscription] = SubscriptionQueue(
+            subscription.queue, qos, is_shared=is_shared
+        )
         return subscription
 
     def _stop_consuming(self, text: bytes) -> None:
         subscription = self._shares.pop(text, None)
         if subscription is not None and subscription.tag is not None:
-            self._session.cancel(subscription.tag)
-            del self._outlet.mailboxes[subscription]
+            self._broker_session.cancel(subscription.tag)
+            del self._sink.sources[subscription]
 
-    async def _bind(self, mailbox: Mailbox, binding: Binding, options: int) -> None:
-        """The mailbox knows of it first: messages may come before every node has it."""
-        mailbox.add(binding, options)
+    async def _bind(self, source: SubscriptionQueue, binding: Binding, options: int) -> None:
+        """Add a binding, after its options, since messages may arrive before the binding commits.
+        """
+        source.add(binding, options)
         try:
-            change = self._vhost.bind(self._exchange, mailbox.queue, binding.key, binding.arguments)
-            await self._vhost.registry.in_effect(change)
+            change = self._vhost.bind(self._exchange, source.queue, binding.key, binding.arguments)
+            await self._registry.in_effect(change)
         except RefusalError:
-            mailbox.remove(binding)
+            source.remove(binding)
             raise
 
-    async def _unbind(self, like: Binding) -> None:
+    async def _unbind(self, equivalent: Binding) -> None:
         binding = self._vhost.find_binding(
-            self._exchange, like.destination, like.key, like.arguments
+            self._exchange, equivalent.destination, equivalent.key, equivalent.arguments
         )
         if binding is not None:
-            await self._vhost.registry.in_effect(self._vhost.unbind(binding))
+            await self._registry.in_effect(self._vhost.unbind(binding))
 
-    def _note(self, mailbox: Mailbox, binding: Binding, options: int) -> None:
-        self._bindings[binding.key] = mailbox, binding
-        self.skips_own = self.skips_own or options & NO_LOCAL != 0
+    def _remember(self, source: SubscriptionQueue, binding: Binding, options: int) -> None:
+        self._bindings[binding.key] = source, binding
+        self.has_no_local = self.has_no_local or options & NO_LOCAL != 0
 
     def _leave(self, text: bytes) -> None:
         self._stop_consuming(text)
-        del self._kept.record.shares[text]
-        self._kept.save()
-        self._kept.realm.leave_share(shared_queue_name(Filter(text)))
+        del self._session.record.shares[text]
+        self._session.save()
+        self._shared.leave(shared_queue_name(TopicFilter(text)))
 
-    def _log_loss(self, subject: str, refusal: RefusalError) -> None:
-        self._broker.connection_log.warning(
+    def _log_dropped(self, subject: str, refusal: RefusalError) -> None:
+        self._log.warning(
             "MQTT client %r lost its subscription to %r: %r",
-            self._kept.client_id,
+            self._session.client_id,
             subject,
             refusal.detail,
         )

@@ -1,9 +1,10 @@
-"""Keeps every node's copy of the retained messages the same. The latest change to a topic wins.
+"""Replicates retained messages to every node. The change with the highest stamp wins.
 
-A change is sent to the nodes that can be reached, and through them to those that cannot. It is
-acknowledged once most of the running nodes have it. When a link is made, each end offers the other
-all that it has, and stamps no change that is to be acknowledged until it has taken that in. So a
-change gets a higher stamp than all that were acknowledged before, whatever the clocks say.
+A change is sent to the reachable nodes, and relayed through them to the others. It is acknowledged
+once a majority of the running nodes have it. When a link opens, each end offers the other the
+stamps of all its topics. Until a node has caught up with those offers, it stamps no change that
+must be acknowledged. So a change gets a higher stamp than every acknowledged one, whatever the
+clocks say.
 """
 
 import asyncio
@@ -13,8 +14,8 @@ from itertools import compress, islice
 
 from leveret.broker.errors import RefusalError, ReplyCode
 from leveret.plugin import Peers, Runtime
-from leveret.protocols.mqtt.realm import Realm, Realms
-from leveret.protocols.mqtt.records import MessageRecord
+from leveret.protocols.mqtt.state.records import MessageRecord
+from leveret.protocols.mqtt.state.vhosts import MqttState, VhostState
 from leveret.runtime.future import Future
 
 _Topic = tuple[str, bytes]  # A virtual host, and a routing key.
@@ -22,23 +23,26 @@ _Changes = list[tuple[str, MessageRecord]]
 
 _TOPICS_PER_MESSAGE = 500
 _BYTES_PER_MESSAGE = 1 << 20
-_IN_STEP_SECONDS = 60
+_IN_SYNC_SECONDS = 60
 _POLL_SECONDS = 0.05
 
 
-class RetainedCopies:
-    def __init__(self, runtime: Runtime, peers: Peers, realms: Realms) -> None:
+class RetainedReplicator:
+    """Sends this node's changes in rounds, and applies those of the other nodes."""
+
+    def __init__(self, runtime: Runtime, peers: Peers, state: MqttState) -> None:
         self._runtime = runtime
         self._peers = peers
-        self._realms = realms
+        self._state = state
+        self._broker = runtime.broker
         self._changed: dict[_Topic, None] = {}
         self._next_round = self._last_round = Future(True)
         self._is_sending = False
         self._offers_under_way = 0
-        self._out_of_step_at = time.monotonic()
-        self._heard: set[str] = set()  # The nodes whose offers it has taken in.
+        self._out_of_sync_at = time.monotonic()
+        self._synced: set[str] = set()  # The nodes whose offers this node has caught up with.
         self._has_paused = False
-        peers.handle("retained.offered", type(None), lambda node, _: self._heard.add(node))
+        peers.handle("retained.offered", type(None), lambda node, _: self._synced.add(node))
         peers.handle("retained.relay", tuple[list[str], _Changes], self._on_relay)
         peers.handle("retained.start", type(None), lambda node, _: self.catch_up(node))
         peers.handle("retained.offer", list[tuple[_Topic, int]], self._on_offer)
@@ -46,69 +50,69 @@ class RetainedCopies:
         peers.handle("retained.flush", type(None), lambda *_: runtime.wait(self._last_round))
 
     def start(self) -> None:
-        """The links were made before this node could answer."""
+        """Exchange offers over the links that opened before this node could answer."""
         for node in self._peers.reachable():
             self.catch_up(node)
-            self._peers.spawn(self._tell(node, "retained.start", None))
+            self._peers.spawn(self._notify(node, "retained.start", None))
 
     def catch_up(self, node: str) -> None:
         self._offers_under_way += 1
         self._peers.spawn(self._offer_all(node))
 
-    def lose(self, node: str) -> None:
-        self._heard.discard(node)
+    def on_node_lost(self, node: str) -> None:
+        self._synced.discard(node)
 
-    def note_pause(self) -> None:
-        """The others may leave it out meanwhile, although its links stay open."""
+    def on_pause(self) -> None:
+        """Catch up after a pause, during which other nodes may skip this one despite open links."""
         if not self._has_paused:
             self._has_paused = True
             self._peers.spawn(self._start_after_pause())
 
     def is_caught_up(self) -> bool:
-        return self._has_heard_all() and self._is_majority(len(self._heard))
+        return self._is_synced_with_all() and self._is_majority(len(self._synced))
 
-    def are_in_step(self) -> bool:
+    def is_in_sync(self) -> bool:
         if self._offers_under_way or len(self._peers.reachable()) < len(self._peers.members()):
-            self._out_of_step_at = time.monotonic()
-        return time.monotonic() - self._out_of_step_at > _IN_STEP_SECONDS
+            self._out_of_sync_at = time.monotonic()
+        return time.monotonic() - self._out_of_sync_at > _IN_SYNC_SECONDS
 
-    def spread(self, realm: Realm, key: bytes) -> Future:
+    def replicate(self, vhost: str, key: bytes) -> Future:
         if not self._changed:
             self._next_round = self._last_round = Future()
-        self._changed[realm.vhost.name, key] = None
+        self._changed[vhost, key] = None
         if not self._is_sending:
             self._is_sending = True
             self._peers.spawn(self._send_rounds())
         return self._next_round
 
-    def gather(self) -> Future:
-        gathered = Future()
-        self._peers.spawn(self._gather(gathered))
-        return gathered
+    def flush(self) -> Future:
+        flushed = Future()
+        self._peers.spawn(self._flush(flushed))
+        return flushed
 
-    def _has_heard_all(self) -> bool:
-        return not self._has_paused and self._heard.issuperset(self._peers.reachable())
+    def _is_synced_with_all(self) -> bool:
+        return not self._has_paused and self._synced.issuperset(self._peers.reachable())
 
     def _is_majority(self, others: int) -> bool:
-        """With this node."""
+        """Return whether this node and that many others are a majority of the running nodes."""
         running = 1 + len(self._peers.reachable()) + len(self._peers.unreached())
         return 2 * (1 + others) > running
 
     async def _start_after_pause(self) -> None:
-        while self._runtime.broker.pause_reason is not None:
+        while self._broker.pause_reason is not None:
             await asyncio.sleep(_POLL_SECONDS)
-        self._heard.clear()
+        self._synced.clear()
         self._has_paused = False
         self.start()
 
-    async def _gather(self, gathered: Future) -> None:
-        while not self._has_heard_all():
+    async def _flush(self, flushed: Future) -> None:
+        while not self._is_synced_with_all():
             await asyncio.sleep(_POLL_SECONDS)
-        await self._tell_all(self._peers.reachable(), "retained.flush", None)
-        gathered.resolve()
+        await self._notify_all(self._peers.reachable(), "retained.flush", None)
+        flushed.resolve()
 
     async def _send_rounds(self) -> None:
-        """A topic that changes faster than it can be sent is sent only in its latest state."""
+        """Send the changed topics. One that changes quickly is sent only in its latest state."""
         while self._changed:
             changed, self._changed, ended = self._changed, {}, self._next_round
             for changes in self._in_batches(changed):
@@ -118,39 +122,39 @@ class RetainedCopies:
         self._is_sending = False
 
     async def _send(self, changes: _Changes) -> bool:
-        """False if too few nodes have them."""
-        told = await self._tell_all(self._peers.reachable(), "retained.changes", changes)
+        """Send changes to all nodes. Return False unless a majority have them."""
+        notified = await self._notify_all(self._peers.reachable(), "retained.changes", changes)
         if unreached := self._peers.unreached():
-            await self._tell_all(told, "retained.relay", (unreached, changes))
-        return self._is_majority(len(told))
+            await self._notify_all(notified, "retained.relay", (unreached, changes))
+        return self._is_majority(len(notified))
 
     async def _offer_all(self, node: str) -> None:
-        realms = [self._realms.of(vhost) for vhost in self._runtime.broker.vhosts.values()]
-        topics = (
-            (realm.vhost.name, key) for realm in realms for key in realm.tables.retained.all_keys()
-        )
+        """Offer a node the stamps of all topics, and send it those that it asks for."""
+        stores = {
+            name: self._state.of(vhost).retained for name, vhost in self._broker.vhosts.items()
+        }
+        topics = ((name, key) for name, store in stores.items() for key in store.table.all_keys())
         try:
-            while some := list(islice(topics, _TOPICS_PER_MESSAGE)):
-                offer = [(topic, self._stamp_of(topic)) for topic in some]
+            while batch := list(islice(topics, _TOPICS_PER_MESSAGE)):
+                offer = [(topic, self._stamp_of(topic)) for topic in batch]
                 wanted = await self._peers.call(node, "retained.offer", offer, list[_Topic])
                 for changes in self._in_batches(wanted):
                     await self._peers.call(node, "retained.changes", changes, type(None))
             await self._peers.call(node, "retained.offered", None, type(None))
         except RefusalError as refusal:
-            if (
-                refusal.code == ReplyCode.NOT_IMPLEMENTED
-            ):  # Then it may never offer anything itself.
-                self._heard.add(node)
+            # A node that serves no MQTT will never send an offer of its own.
+            if refusal.code == ReplyCode.NOT_IMPLEMENTED:
+                self._synced.add(node)
         finally:
             self._offers_under_way -= 1
-            self._out_of_step_at = time.monotonic()
+            self._out_of_sync_at = time.monotonic()
 
     def _in_batches(self, topics: Iterable[_Topic]) -> Iterator[_Changes]:
         changes: _Changes = []
         size = 0
         for vhost, key in topics:
-            realm = self._realm(vhost)
-            record = None if realm is None else realm.tables.retained.find(key)
+            state = self._vhost_state(vhost)
+            record = None if state is None else state.retained.table.find(key)
             if record is not None:
                 changes.append((vhost, record))
                 size += len(record.body) + len(record.properties)
@@ -160,44 +164,45 @@ class RetainedCopies:
         if changes:
             yield changes
 
-    async def _tell_all(self, nodes: list[str], topic: str, message: object) -> list[str]:
-        """Returns those that are not down."""
-        answers = await asyncio.gather(*[self._tell(node, topic, message) for node in nodes])
+    async def _notify_all(self, nodes: list[str], topic: str, message: object) -> list[str]:
+        """Send a message to several nodes, and return those that are not down."""
+        answers = await asyncio.gather(*[self._notify(node, topic, message) for node in nodes])
         return list(compress(nodes, answers))
 
-    async def _tell(self, node: str, topic: str, message: object) -> bool:
-        """A node that is down or starting is offered everything when it is back."""
+    async def _notify(self, node: str, topic: str, message: object) -> bool:
+        """Send a message, or return False if the node is down. It gets a full offer later."""
         try:
             await self._peers.call(node, topic, message, type(None))
         except RefusalError as refusal:
-            return refusal.code == ReplyCode.NOT_IMPLEMENTED  # It may serve no MQTT at all.
+            # The node is starting, or serves no MQTT.
+            return refusal.code == ReplyCode.NOT_IMPLEMENTED
         return True
 
     def _on_offer(self, node: str, offer: list[tuple[_Topic, int]]) -> list[_Topic]:
         return [topic for topic, stamp in offer if stamp > self._stamp_of(topic)]
 
     def _on_changes(self, node: str, changes: _Changes) -> object:
-        for vhost, record in self._on_own_clock(node, changes):
-            realm = self._realm(vhost)
-            if realm is not None and realm.is_running():
-                realm.retained.merge(record)
-        return self._runtime.wait(self._runtime.broker.plugin_state.committed())
+        for vhost, record in self._to_local_clock(node, changes):
+            state = self._vhost_state(vhost)
+            if state is not None and state.context.is_running():
+                state.retained.merge(record)
+        return self._runtime.wait(self._broker.plugin_state.committed())
 
     async def _on_relay(self, node: str, relay: tuple[list[str], _Changes]) -> None:
-        await self._tell_all(relay[0], "retained.changes", self._on_own_clock(node, relay[1]))
+        await self._notify_all(relay[0], "retained.changes", self._to_local_clock(node, relay[1]))
 
-    def _on_own_clock(self, node: str, changes: _Changes) -> _Changes:
-        """Convert the deadlines that came from that node."""
-        ahead_ms = self._runtime.broker.scheduler.peer_clocks.ahead_ms(node)
+    def _to_local_clock(self, node: str, changes: _Changes) -> _Changes:
+        """Convert the deadlines in a node's changes from its clock to this node's."""
+        ahead_ms = self._broker.scheduler.peer_clocks.ahead_ms(node)
         for _, record in changes:
             if record.deadline_ms:
                 record.deadline_ms -= ahead_ms
         return changes
 
     def _stamp_of(self, topic: _Topic) -> int:
-        realm = self._realm(topic[0])
-        return -1 if realm is None else realm.retained.stamp_of(topic[1])
+        state = self._vhost_state(topic[0])
+        return -1 if state is None else state.retained.stamp_of(topic[1])
 
-    def _realm(self, name: str) -> Realm | None:
-        vhost = self._runtime.broker.vhosts.get(name)
-        return None if vhost is None or vhost.deletion is not None else self._realms.of(vhost)
+    def _vhost_state(self, name: str) -> VhostState | None:
+        vhost = self._broker.vhosts.get(name)
+        return None if vhost is None or vhost.deletion is not None else self._state.of(vhost)

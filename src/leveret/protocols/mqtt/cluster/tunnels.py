@@ -1,6 +1,6 @@
 """Carries a connection's bytes between the node that has its socket and the node of its session.
 
-Each end has at most one piece on its way. The other answers when it has room for the next.
+Each end has at most one chunk in flight. The other end answers when it has room for the next.
 """
 
 import asyncio
@@ -16,22 +16,26 @@ from leveret.broker.endpoint import Endpoint, TlsInfo
 from leveret.broker.errors import RefusalError
 from leveret.plugin import Connection, Link, Peers
 
-_PIECE_BYTES_MAX = 256 << 10
+_CHUNK_BYTES_MAX = 256 << 10
 _CLOSE_SECONDS = 3
 
 
-class Opening(Struct):
+class OpenTunnel(Struct):
+    """The request that opens a tunnel."""
+
     tunnel: bytes
-    endpoint: dict[str, Any]  # Its fields, less the function that cuts it.
+    endpoint: dict[str, Any]  # The fields of the client's `Endpoint`, without `abort`.
 
 
-class Piece(Struct):
+class TunnelChunk(Struct):
+    """A chunk of a tunnel's bytes."""
+
     tunnel: bytes
-    data: bytes  # Nothing for the end.
+    data: bytes  # Empty data closes the tunnel.
 
 
-class End:
-    """A `Link` whose peer is the other end."""
+class TunnelEnd:
+    """One end of a tunnel, as a `Link` whose peer is the other end."""
 
     connection: Connection
 
@@ -42,14 +46,14 @@ class End:
         self.endpoint = endpoint
         self._unsent = bytearray()
         self._is_closing = self._is_aborted = self._is_lost = False
-        self._has_news = asyncio.Event()
+        self._wake_pump = asyncio.Event()
         self._may_read = asyncio.Event()
         self._may_read.set()
 
     def write(self, parts: list[bytes | memoryview]) -> int:
         for part in parts:
             self._unsent += part
-        self._has_news.set()
+        self._wake_pump.set()
         return len(self._unsent)
 
     def set_reading(self, reading: bool) -> None:
@@ -60,33 +64,35 @@ class End:
 
     def close(self) -> None:
         self._is_closing = True
-        self._has_news.set()
+        self._wake_pump.set()
 
     def abort(self) -> None:
-        """Its last piece may be waiting for room that never comes."""
+        """Close at once, since the last chunk may be waiting for room that never comes."""
         if not self._is_aborted and not self._is_lost:
             self._is_aborted = True
             self._tunnels.peers.spawn(self._finish())
 
     def receive(self, data: bytes) -> "asyncio.Future[bool] | None":
+        """Feed a chunk to the connection. If reading is paused, return what delays the answer."""
         if not data:
-            self.lose()
+            self.on_lost()
             return None
         self.endpoint.received_bytes += len(data)
         self.connection.feed(data)
         return None if self._may_read.is_set() else asyncio.ensure_future(self._may_read.wait())
 
-    def lose(self) -> None:
+    def on_lost(self) -> None:
         if not self._is_lost:
             self._is_lost = True
             del self._tunnels.ends[self.node, self.tunnel]
-            self._has_news.set()
+            self._wake_pump.set()
             self._may_read.set()
             self.connection.lost()
             self.endpoint.abort = None
-            del self.connection  # It refers to this end.
+            del self.connection  # The connection refers to this end, which would be a cycle.
 
-    async def pump(self, opening: Opening | None) -> None:
+    async def pump(self, opening: OpenTunnel | None) -> None:
+        """Send output to the other end until the tunnel closes."""
         try:
             with contextlib.suppress(RefusalError):
                 if opening is not None:
@@ -95,18 +101,20 @@ class End:
         except asyncio.CancelledError:
             if not self._is_lost:
                 self.connection.shut_down("its node is stopping")
-            self.lose()
+            self.on_lost()
             raise
         await self._finish()
 
     async def _send_all(self) -> None:
         while not self._is_lost and (self._unsent or not self._is_closing):
             if not self._unsent:
-                self._has_news.clear()
-                await self._has_news.wait()
+                self._wake_pump.clear()
+                await self._wake_pump.wait()
                 continue
-            data = bytes(self._unsent[:_PIECE_BYTES_MAX])
-            await self._tunnels.peers.call(self.node, "piece", Piece(self.tunnel, data), object)
+            data = bytes(self._unsent[:_CHUNK_BYTES_MAX])
+            await self._tunnels.peers.call(
+                self.node, "piece", TunnelChunk(self.tunnel, data), object
+            )
             del self._unsent[: len(data)]
             self.endpoint.sent_bytes += len(data)
             if not self._unsent and not self._is_lost:
@@ -114,9 +122,11 @@ class End:
 
     async def _finish(self) -> None:
         if not self._is_lost:
-            self.lose()
+            self.on_lost()
             with contextlib.suppress(RefusalError):
-                await self._tunnels.peers.call(self.node, "piece", Piece(self.tunnel, b""), object)
+                await self._tunnels.peers.call(
+                    self.node, "piece", TunnelChunk(self.tunnel, b""), object
+                )
 
 
 class Relay:
@@ -142,31 +152,33 @@ class Relay:
 
 
 class Tunnels:
+    """The tunnels that start or end on this node."""
+
     def __init__(self, peers: Peers, serve: Callable[[Link], Connection]) -> None:
         self.peers = peers
         self._serve = serve
-        self.ends: dict[tuple[str, bytes], End] = {}
-        peers.handle("open", Opening, self._on_open)
-        peers.handle("piece", Piece, self._on_piece)
+        self.ends: dict[tuple[str, bytes], TunnelEnd] = {}
+        peers.handle("open", OpenTunnel, self._on_open)
+        peers.handle("piece", TunnelChunk, self._on_chunk)
 
     def open(self, node: str, socket: Link) -> Connection:
-        """Returns what the socket is to feed from now on."""
+        """Open a tunnel to a node, and return the connection that the socket must feed."""
         end = self._add(node, secrets.token_bytes(12), replace(socket.endpoint, abort=None))
         end.connection = Relay(end, socket)
         self.peers.spawn(
-            end.pump(Opening(end.tunnel, to_builtins(end.endpoint, builtin_types=[bytes])))
+            end.pump(OpenTunnel(end.tunnel, to_builtins(end.endpoint, builtin_types=[bytes])))
         )
         return Relay(socket, end)
 
-    def lose_all_to(self, node: str) -> None:
+    def close_all_to(self, node: str) -> None:
         for end in [end for end in self.ends.values() if end.node == node]:
-            end.lose()
+            end.on_lost()
 
-    def _add(self, node: str, tunnel: bytes, endpoint: Endpoint) -> End:
-        end = self.ends[node, tunnel] = End(self, node, tunnel, endpoint)
+    def _add(self, node: str, tunnel: bytes, endpoint: Endpoint) -> TunnelEnd:
+        end = self.ends[node, tunnel] = TunnelEnd(self, node, tunnel, endpoint)
         return end
 
-    def _on_open(self, node: str, opening: Opening) -> None:
+    def _on_open(self, node: str, opening: OpenTunnel) -> None:
         fields = opening.endpoint
         fields["tls"] = fields["tls"] and TlsInfo(**fields["tls"])
         end = self._add(node, opening.tunnel, Endpoint(**fields))
@@ -174,6 +186,6 @@ class Tunnels:
         end.connection = self._serve(end)
         self.peers.spawn(end.pump(None))
 
-    def _on_piece(self, node: str, piece: Piece) -> object:
-        end = self.ends.get((node, piece.tunnel))
-        return None if end is None else end.receive(piece.data)
+    def _on_chunk(self, node: str, chunk: TunnelChunk) -> object:
+        end = self.ends.get((node, chunk.tunnel))
+        return None if end is None else end.receive(chunk.data)

@@ -1,16 +1,16 @@
-"""Bounds on what MQTT keeps in memory for clients that may be gone."""
+"""Limits on the memory that MQTT keeps for clients that may be gone."""
 
 from typing import final
 
 from mypy_extensions import i64
 
 from leveret.broker.limits import Budget
-from leveret.protocols.mqtt.codes import QUOTA_EXCEEDED, MqttError
+from leveret.protocols.mqtt.codec.codes import QUOTA_EXCEEDED, MqttError
 
 
 @final
 class Quota:
-    """One virtual host's part of a budget of bytes that all of them share."""
+    """One virtual host's use of a budget of bytes that all virtual hosts share."""
 
     def __init__(self, budget: Budget, subject: str, setting: str) -> None:
         self.budget = budget

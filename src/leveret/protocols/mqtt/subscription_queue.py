@@ -1,4 +1,4 @@
-"""A queue that a client consumes, and what its subscriptions say of each message there."""
+"""A queue that a client consumes, and the options of the subscriptions that feed it."""
 
 from typing import Final, final
 
@@ -9,9 +9,9 @@ from leveret.broker.queue.queue import Queue
 from leveret.broker.routing.topic import TopicMatcher
 from leveret.message.message import Message
 from leveret.message.table import decode_table, encode_table
-from leveret.protocols.mqtt.fields import VARINT_MAX
-from leveret.protocols.mqtt.properties import SUBSCRIPTION_ID, number
-from leveret.protocols.mqtt.topics import DOLLAR, starts_with_wildcard
+from leveret.protocols.mqtt.codec.fields import VARINT_MAX
+from leveret.protocols.mqtt.codec.properties import SUBSCRIPTION_ID, number_property
+from leveret.protocols.mqtt.codec.topics import DOLLAR, starts_with_wildcard
 
 # A subscription's options: the low bits of SUBSCRIBE's byte, and its identifier above them.
 QOS_BITS: Final = 3
@@ -27,7 +27,7 @@ _FLAGS: Final = {"x-mqtt-no-local": NO_LOCAL, "x-mqtt-retain-as-published": RETA
 
 
 def binding_arguments(options: int) -> bytes:
-    """None for a plain subscription of QoS 0 or 1, which its queue tells."""
+    """Encode subscription options as binding arguments. The queue's name implies QoS 0 or 1."""
     arguments: dict[str, object] = {name: True for name, flag in _FLAGS.items() if options & flag}
     if options & QOS_BITS == 2:
         arguments[_QOS] = 2
@@ -37,6 +37,7 @@ def binding_arguments(options: int) -> bytes:
 
 
 def options_of(binding: Binding, queue_qos: int) -> int:
+    """Decode the subscription options in a binding's arguments."""
     arguments = decode_table(binding.arguments)
     options = 2 if queue_qos and arguments.get(_QOS) == 2 else queue_qos
     identifier = arguments.get(_ID)
@@ -46,56 +47,63 @@ def options_of(binding: Binding, queue_qos: int) -> int:
 
 
 @final
-class Mailbox:
-    def __init__(self, queue: Queue, plain_qos: i64, is_shared: bool) -> None:
+class SubscriptionQueue:
+    """Finds the subscription options that apply to each message from one queue."""
+
+    def __init__(self, queue: Queue, plain_qos: i64, *, is_shared: bool) -> None:
         self.queue = queue
         self.plain_qos = plain_qos
         self.is_shared = is_shared
         self.options: dict[Binding, int] = {}
         self._matcher = TopicMatcher()
-        self._unusual: i64 = 0  # How many subscriptions ask for more than `plain_qos`.
-        # What `match` found, and for which address.
+        self._with_options: i64 = 0  # How many subscriptions have options besides `plain_qos`.
+        # The result of `match`, and the address that it is cached for.
         self._address = b""
         self.qos: i64 = NO_MATCH
-        self.keeps_retain = False
-        self.takes_own = True  # Whether it wants the message from its own client too.
-        self.identifiers = b""  # As properties.
+        self.retain_as_published = False
+        self.accepts_local = True  # False if every matching subscription has No Local.
+        self.identifiers = b""  # Subscription Identifiers, encoded as properties.
 
     def add(self, binding: Binding, options: int) -> None:
         self.options[binding] = options
         self._matcher.add(binding)
-        self._unusual += int(options != self.plain_qos)
+        self._with_options += int(options != self.plain_qos)
         self._address = b""
 
     def remove(self, binding: Binding) -> None:
-        self._unusual -= int(self.options.pop(binding) != self.plain_qos)
+        self._with_options -= int(self.options.pop(binding) != self.plain_qos)
         self._matcher.remove(binding)
         self._address = b""
 
     def match(self, message: Message) -> None:
-        """One copy serves all the subscriptions that match, at the highest of their QoS."""
+        """Set `qos` and the fields after it for a message.
+
+        One copy serves all the subscriptions that match, at the highest of their QoS.
+        """
         address = message.address
         if address == self._address:
             return
         self._address = address
-        self.qos, self.keeps_retain, self.takes_own = self.plain_qos, False, True
+        self.qos, self.retain_as_published, self.accepts_local = self.plain_qos, False, True
         self.identifiers = b""
         key_at = 2 + i64(address[0])
-        is_hidden = key_at < len(address) and address[key_at] == DOLLAR
-        if not self._unusual and not is_hidden:
+        is_dollar_topic = key_at < len(address) and address[key_at] == DOLLAR
+        if not self._with_options and not is_dollar_topic:
             return
         found: list[Binding] = []
         self._matcher.match(message.routing_key(), message, found)
-        if is_hidden:
+        if is_dollar_topic:
             found = [binding for binding in found if not starts_with_wildcard(binding.key)]
         if found:
             self._combine([self.options[binding] for binding in found])
-        elif is_hidden:
+        elif is_dollar_topic:
             self.qos = NO_MATCH
 
     def _combine(self, matching: list[int]) -> None:
         self.qos = max([options & QOS_BITS for options in matching])
-        self.keeps_retain = any([options & RETAIN_AS_PUBLISHED for options in matching])
-        self.takes_own = not all([options & NO_LOCAL for options in matching])
+        self.retain_as_published = any([options & RETAIN_AS_PUBLISHED for options in matching])
+        self.accepts_local = not all([options & NO_LOCAL for options in matching])
         identifiers = [options >> ID_SHIFT for options in matching if options >> ID_SHIFT]
-        self.identifiers = b"".join([number(SUBSCRIPTION_ID, each) for each in identifiers])
+        self.identifiers = b"".join(
+            [number_property(SUBSCRIPTION_ID, identifier) for identifier in identifiers]
+        )

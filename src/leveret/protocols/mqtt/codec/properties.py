@@ -1,9 +1,9 @@
-"""The properties of version 5's packets."""
+"""Reads and writes the properties of MQTT 5 packets."""
 
 from typing import Final, final
 
-from leveret.protocols.mqtt.codes import malformed, protocol_error
-from leveret.protocols.mqtt.fields import Reader, reader_of, sized, varint
+from leveret.protocols.mqtt.codec.codes import malformed, protocol_error
+from leveret.protocols.mqtt.codec.fields import PacketReader, reader_of, varint, with_length
 
 PAYLOAD_FORMAT: Final = 1
 MESSAGE_EXPIRY: Final = 2
@@ -26,7 +26,7 @@ TOPIC_ALIAS: Final = 35
 USER_PROPERTY: Final = 38
 MAXIMUM_PACKET_SIZE: Final = 39
 
-# What a client may send in each packet, beside user properties.
+# The properties that a client may send in each packet, besides user properties.
 FORWARDED: Final = frozenset([PAYLOAD_FORMAT, CONTENT_TYPE, RESPONSE_TOPIC, CORRELATION_DATA])
 IN_PUBLISH: Final = FORWARDED | {MESSAGE_EXPIRY, TOPIC_ALIAS}
 IN_WILL: Final = FORWARDED | {MESSAGE_EXPIRY, WILL_DELAY}
@@ -65,52 +65,66 @@ _NEVER_ZERO: Final = frozenset([SUBSCRIPTION_ID, RECEIVE_MAXIMUM, MAXIMUM_PACKET
 
 @final
 class Properties:
+    """The decoded properties of one packet, by identifier."""
+
     def __init__(self, encoded: bytes, allowed: frozenset[int]) -> None:
         self.numbers: dict[int, int] = {}
-        self.strings: dict[int, bytes] = {}  # And binary data.
+        self.strings: dict[int, bytes] = {}  # This holds binary data too.
         self.user: list[tuple[bytes, bytes]] = []
         reader = reader_of(encoded)
         while reader.has_more():
-            which = int(reader.byte())
-            if which == USER_PROPERTY:
+            identifier = int(reader.byte())
+            if identifier == USER_PROPERTY:
                 self.user.append((reader.string(), reader.string()))
-            elif which not in allowed:
-                error = protocol_error if which == SUBSCRIPTION_ID else malformed
-                raise error(f"property {which} is not allowed in this packet")
-            elif which in self.numbers or which in self.strings:
-                raise protocol_error(f"property {which} is given twice")
-            elif which in _WIDTHS or which == SUBSCRIPTION_ID:
-                self.numbers[which] = _read_number(reader, which)
+            elif identifier not in allowed:
+                error = protocol_error if identifier == SUBSCRIPTION_ID else malformed
+                raise error(f"property {identifier} is not allowed in this packet")
+            elif identifier in self.numbers or identifier in self.strings:
+                raise protocol_error(f"property {identifier} is given twice")
+            elif identifier in _WIDTHS or identifier == SUBSCRIPTION_ID:
+                self.numbers[identifier] = _read_number(reader, identifier)
             else:
-                self.strings[which] = reader.binary() if which in _BINARY else reader.string()
+                self.strings[identifier] = (
+                    reader.binary() if identifier in _BINARY else reader.string()
+                )
 
     def forwarded(self) -> bytes:
-        """Those of a message that reach its subscribers unchanged."""
-        parts = [number(which, n) for which, n in self.numbers.items() if which in FORWARDED]
-        parts += [string(which, value) for which, value in self.strings.items()]
+        """Encode those properties of a message that reach its subscribers unchanged."""
+        parts = [
+            number_property(identifier, value)
+            for identifier, value in self.numbers.items()
+            if identifier in FORWARDED
+        ]
+        parts += [string_property(identifier, value) for identifier, value in self.strings.items()]
         return b"".join(parts + [user_property(name, value) for name, value in self.user])
 
 
-def read_properties(reader: Reader, is_present: bool, allowed: frozenset[int]) -> Properties:
+def read_properties(
+    reader: PacketReader, allowed: frozenset[int], *, is_present: bool
+) -> Properties:
     return Properties(reader.take(reader.varint()) if is_present else b"", allowed)
 
 
-def number(which: int, value: int) -> bytes:
-    encoded = varint(value) if which == SUBSCRIPTION_ID else value.to_bytes(_WIDTHS[which], "big")
-    return bytes([which]) + encoded
+def number_property(identifier: int, value: int) -> bytes:
+    encoded = (
+        varint(value)
+        if identifier == SUBSCRIPTION_ID
+        else value.to_bytes(_WIDTHS[identifier], "big")
+    )
+    return bytes([identifier]) + encoded
 
 
-def string(which: int, value: bytes) -> bytes:
-    return bytes([which]) + sized(value)
+def string_property(identifier: int, value: bytes) -> bytes:
+    return bytes([identifier]) + with_length(value)
 
 
 def user_property(name: bytes, value: bytes) -> bytes:
-    return string(USER_PROPERTY, name) + sized(value)
+    return string_property(USER_PROPERTY, name) + with_length(value)
 
 
-def _read_number(reader: Reader, which: int) -> int:
-    width = _WIDTHS.get(which, 0)
+def _read_number(reader: PacketReader, identifier: int) -> int:
+    width = _WIDTHS.get(identifier, 0)
     value = int.from_bytes(reader.take(width), "big") if width else int(reader.varint())
-    if (width == 1 and value > 1) or (not value and which in _NEVER_ZERO):
-        raise protocol_error(f"property {which} cannot be {value}")
+    if (width == 1 and value > 1) or (not value and identifier in _NEVER_ZERO):
+        raise protocol_error(f"property {identifier} cannot be {value}")
     return value

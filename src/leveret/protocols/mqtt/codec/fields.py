@@ -1,19 +1,19 @@
-"""The types that packets are made of: integers, strings and binary data."""
+"""MQTT's data representations: integers, strings and binary data."""
 
 from typing import Final, final
 
 from librt.strings import BytesWriter, read_u16_be
 from mypy_extensions import i64, u8
 
-from leveret.protocols.mqtt.codes import malformed, protocol_error
+from leveret.protocols.mqtt.codec.codes import malformed, protocol_error
 
 VARINT_MAX: Final = (1 << 28) - 1
 STRING_BYTES_MAX: Final = 0xFFFF
 
 
 @final
-class Reader:
-    """Reads `data[at:end]`, and refuses to pass its end."""
+class PacketReader:
+    """Reads the fields in `data[at:end]`, and refuses one that runs past `end`."""
 
     def __init__(self, data: bytes, at: i64, end: i64) -> None:
         self.data = data
@@ -71,12 +71,12 @@ class Reader:
         return at
 
 
-def reader_of(data: bytes) -> Reader:
-    return Reader(data, 0, len(data))
+def reader_of(data: bytes) -> PacketReader:
+    return PacketReader(data, 0, len(data))
 
 
 def is_text(data: bytes) -> bool:
-    """Whether MQTT allows it as a string."""
+    """Return whether `data` is a valid MQTT string."""
     try:
         return len(data) <= STRING_BYTES_MAX and "\0" not in data.decode()
     except UnicodeDecodeError:
@@ -104,27 +104,28 @@ def varint_bytes(value: i64) -> i64:
 
 
 def varint(value: i64) -> bytes:
+    """Encode a Variable Byte Integer."""
     out = BytesWriter()
     write_varint(out, value)
     return out.getvalue()
 
 
-def sized(data: bytes) -> bytes:
-    """As a string or binary data."""
+def with_length(data: bytes) -> bytes:
+    """Prefix a string or binary data with its two-byte length."""
     return len(data).to_bytes(2, "big") + data
 
 
-def counted(data: bytes) -> bytes:
-    """As a list of properties, or the rest of a packet."""
+def with_varint_length(data: bytes) -> bytes:
+    """Prefix properties, or the rest of a packet, with their length as a Variable Byte Integer."""
     return varint(len(data)) + data
 
 
 def packet(first_byte: int, rest: bytes) -> bytes:
-    return bytes([first_byte]) + counted(rest)
+    return bytes([first_byte]) + with_varint_length(rest)
 
 
 def write_ack(out: BytesWriter, first_byte: i64, packet_id: i64, reason: i64) -> None:
-    """PUBACK, PUBREC, PUBREL or PUBCOMP. Only version 5 takes a reason other than 0."""
+    """Write PUBACK, PUBREC, PUBREL or PUBCOMP. Only MQTT 5 allows a reason other than 0."""
     out.append(u8(first_byte))
     out.append(u8(3) if reason else u8(2))
     write_two_bytes(out, packet_id)

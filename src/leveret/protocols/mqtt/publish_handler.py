@@ -1,7 +1,7 @@
-"""A client's publishes, and the answers to them.
+"""Handles a client's PUBLISH and PUBREL packets.
 
-An answer is held in the output until what it reports is on disk. At QoS 2 the packet id joins the
-journal batch of the message, so after a crash both are there or neither is.
+An acknowledgement is held in the output until what it reports is on disk. At QoS 2 the packet id
+joins the journal batch of the message, so a crash keeps both or neither.
 """
 
 from typing import Final, final
@@ -18,23 +18,25 @@ from leveret.message.message import HAS_DUE_TIME, Message
 from leveret.protocols.common.body_assembler import PIECE_BYTES_MAX, BodyAssembler
 from leveret.protocols.common.connection import WORK_PER_REQUEST
 from leveret.protocols.common.serial_connection import SerialConnection
-from leveret.protocols.mqtt import codes
-from leveret.protocols.mqtt.codes import (
+from leveret.protocols.mqtt.codec import codes
+from leveret.protocols.mqtt.codec.codes import (
     DUP,
+    QOS_FLAGS,
     RETAIN,
     MqttError,
     malformed,
     protocol_error,
     reason_for,
 )
-from leveret.protocols.mqtt.fields import Reader, write_ack
+from leveret.protocols.mqtt.codec.fields import PacketReader, write_ack
+from leveret.protocols.mqtt.codec.mapping import to_amqp
+from leveret.protocols.mqtt.codec.properties import IN_PUBLISH, TOPIC_ALIAS, Properties
+from leveret.protocols.mqtt.codec.topics import address_of, key_of, topic_too_long
 from leveret.protocols.mqtt.handshake import Handshake
-from leveret.protocols.mqtt.mapping import to_amqp
-from leveret.protocols.mqtt.neighbours import commits_elsewhere
-from leveret.protocols.mqtt.properties import IN_PUBLISH, TOPIC_ALIAS, Properties
-from leveret.protocols.mqtt.sessions import MqttSession
+from leveret.protocols.mqtt.state.coordinator import commits_elsewhere
+from leveret.protocols.mqtt.state.session import MqttSession
+from leveret.protocols.mqtt.state.vhosts import VhostState
 from leveret.protocols.mqtt.subscriptions import Subscriptions
-from leveret.protocols.mqtt.topics import address_of, key_of, topic_too_long
 from leveret.runtime.future import Future
 
 RECEIVE_MAX: Final = 16_384
@@ -45,24 +47,32 @@ _CATCH_UP_POLL_MS: Final = 50
 
 
 @final
-class Publishing:
+class PublishHandler:
+    """Turns each PUBLISH into a message, publishes it and acknowledges it."""
+
     def __init__(
         self,
         connection: SerialConnection,
-        kept: MqttSession,
-        session: Session,
+        state: VhostState,
+        session: MqttSession,
+        broker_session: Session,
         subscriptions: Subscriptions,
         handshake: Handshake,
     ) -> None:
         self._connection = connection
         self._output = connection.output
-        self._kept = kept
+        self._retained = state.retained
+        self._coordinator = state.context.coordinator
+        self._journal = state.context.journal
+        self._router = state.context.vhost.router
         self._session = session
+        self._publisher = broker_session.publisher
+        self._counts = broker_session.counts
         self._subscriptions = subscriptions
         self._handshake = handshake
-        self._aliases: dict[int, bytes] = {}  # Addresses.
-        self._reader = Reader(b"", 0, 0)
-        # Of the last PUBLISH. What the next one repeats is not translated again.
+        self._aliases: dict[int, bytes] = {}  # The address that each Topic Alias stands for.
+        self._reader = PacketReader(b"", 0, 0)
+        # These are cached from the last PUBLISH, so that a repeated part is not translated again.
         self._topic = b""
         self._topic_address = b""
         self._address = b""
@@ -71,23 +81,26 @@ class Publishing:
         self._alias: i64 = -1
         self._properties = b""
         self._packet_id: i64 = 0
-        self.assembly: BodyAssembler | None = None
+        self.assembler: BodyAssembler | None = None
 
     def admit(self, flags: i64) -> Future | None:
         """Return None if a PUBLISH may go on, or else what to wait for before asking again."""
         blocked = self._connection.admit_publish()
-        is_stored_retained = flags & RETAIN != 0 and flags & 6 != 0
-        if blocked is None and is_stored_retained and not self._kept.realm.retained.is_caught_up():
+        is_stored_retained = flags & RETAIN != 0 and flags & QOS_FLAGS != 0
+        if blocked is None and is_stored_retained and not self._coordinator.is_caught_up():
             return self._connection.broker.scheduler.sleep(_CATCH_UP_POLL_MS)
         return blocked
 
     def on_publish(self, flags: i64, data: bytes, at: i64, end: i64, size: i64) -> i64:
-        """`data[at:end]` starts the `size` bytes after its length. Returns where it stopped."""
+        """Handle a PUBLISH, and return the offset up to which `data` was consumed.
+
+        `size` is the Remaining Length, and `data[at:end]` is as much of that as is buffered.
+        """
         connection = self._connection
         reader = self._reader
         reader.data, reader.at, reader.end = data, at, end
         topic = reader.binary()
-        self._packet_id = reader.packet_id() if flags & 6 else i64(0)
+        self._packet_id = reader.packet_id() if flags & QOS_FLAGS else i64(0)
         properties = reader.take(reader.varint()) if self._handshake.is_v5 else b""
         reader.data = b""
         if flags != self._flags or properties != self._mqtt_properties:
@@ -97,48 +110,52 @@ class Publishing:
         if body_bytes > connection.body_bytes_max:
             raise too_large(body_bytes, connection.body_bytes_max)
         if at + size > end or body_bytes > connection.inline_bytes_max:
-            self.assembly = BodyAssembler(connection.broker, body_bytes)
+            self.assembler = BodyAssembler(connection.broker, body_bytes)
             return reader.at
-        self._take(self._message(data[reader.at : end]))
+        self._accept(self._message(data[reader.at : end]))
         return end
 
-    def take_piece(self, assembly: BodyAssembler) -> bool:
-        """Of a large body. False if too little of it has come."""
+    def take_piece(self, assembler: BodyAssembler) -> bool:
+        """Consume a piece of a large payload. Return False if too little has arrived."""
         source = self._connection.input
-        if not source.ensure(min(assembly.remaining, i64(PIECE_BYTES_MAX // 8))):
+        if not source.ensure(min(assembler.remaining, i64(PIECE_BYTES_MAX // 8))):
             return False
-        count = min(min(assembly.remaining, i64(PIECE_BYTES_MAX)), len(source.data) - source.offset)
-        blocked = assembly.add(source.data, source.offset, source.offset + count)
+        count = min(
+            min(assembler.remaining, i64(PIECE_BYTES_MAX)), len(source.data) - source.offset
+        )
+        blocked = assembler.add(source.data, source.offset, source.offset + count)
         if blocked is not None:
             self._connection.wait_for(blocked)
             return True
         source.offset += count
         self._connection.work += WORK_PER_REQUEST
-        if not assembly.remaining:
+        if not assembler.remaining:
             message = self._message(b"")
-            assembly.complete(message)
-            self._take(message)
-            self.drop_assembly()
+            assembler.complete(message)
+            self._accept(message)
+            self.release_assembler()
         return True
 
-    def drop_assembly(self) -> None:
-        if self.assembly is not None:
-            self.assembly.release()
-            self.assembly = None
+    def release_assembler(self) -> None:
+        if self.assembler is not None:
+            self.assembler.release()
+            self.assembler = None
 
     def on_pubrel(self, packet_id: i64) -> None:
         reason: i64 = codes.SUCCESS
-        if packet_id in self._kept.received:
-            self._kept.forget_received(packet_id)
+        if packet_id in self._session.received:
+            self._session.remove_received(packet_id)
             self._connection.work += _WORK_PER_STORED_ROW
         elif self._handshake.is_v5:
             reason = codes.PACKET_ID_NOT_FOUND
-        # The client may use the id again at once, and that must never be taken for a repeat.
-        self._output.hold_until(self._kept.committed())
+        # The client may reuse the id at once, and that must never be taken for a duplicate.
+        self._output.hold_until(self._session.committed())
         write_ack(self._output.begin(), codes.PUBCOMP, packet_id, reason)
 
     def _translate(self, flags: i64, encoded: bytes) -> None:
-        if flags & 6 == 6 or (flags & (6 | DUP) == DUP and self._handshake.version != codes.V31):
+        if flags & QOS_FLAGS == QOS_FLAGS or (
+            flags & (QOS_FLAGS | DUP) == DUP and self._handshake.version != codes.V31
+        ):
             raise malformed("a PUBLISH has QoS 3, or DUP with QoS 0")
         properties = Properties(encoded, IN_PUBLISH)
         self._alias = properties.numbers.get(TOPIC_ALIAS, -1)
@@ -165,98 +182,102 @@ class Publishing:
         message.scan()
         return message
 
-    def _take(self, message: Message) -> None:
-        qos, packet_id, kept = self._flags >> 1 & 3, self._packet_id, self._kept
-        answer = i64(codes.PUBREC) if qos == 2 else i64(codes.PUBACK)
+    def _accept(self, message: Message) -> None:
+        """Publish a complete message, unless it is a QoS 2 duplicate, and acknowledge it."""
+        qos, packet_id, session = self._flags >> 1 & 3, self._packet_id, self._session
+        ack_type = i64(codes.PUBREC) if qos == 2 else i64(codes.PUBACK)
         reason: i64 = codes.SUCCESS
         self._connection.work += 1
-        if qos == 2 and packet_id in kept.received:
-            self._output.hold_until(kept.being_received.get(packet_id) or kept.committed())
+        if qos == 2 and packet_id in session.received:
+            self._output.hold_until(session.uncommitted.get(packet_id) or session.committed())
         else:
-            if qos == 2 and self._handshake.is_v5 and len(kept.received) >= RECEIVE_MAX:
+            if qos == 2 and self._handshake.is_v5 and len(session.received) >= RECEIVE_MAX:
                 detail = f"{RECEIVE_MAX} messages may await their PUBREL"
                 raise MqttError(codes.RECEIVE_MAXIMUM_EXCEEDED, detail)
             try:
                 if not self._publish(message, qos) and self._handshake.is_v5:
                     reason = codes.NO_MATCHING_SUBSCRIBERS
             except RefusalError as refusal:
-                if not qos or not self._handshake.is_v5:  # Nothing but closing can say no.
+                if not qos or not self._handshake.is_v5:  # Closing is then the only way to refuse.
                     raise
-                self._answer_refusal(answer, refusal)
+                self._send_refusal(ack_type, refusal)
                 return
         if qos:
-            write_ack(self._output.begin(), answer, packet_id, reason)
+            write_ack(self._output.begin(), ack_type, packet_id, reason)
 
     def _publish(self, message: Message, qos: i64) -> bool:
-        """False if no queue wanted it."""
-        connection, kept, publisher = self._connection, self._kept, self._session.publisher
+        """Route, publish and retain a message. Return False if it had no subscriber."""
+        connection, session, publisher = self._connection, self._session, self._publisher
         if not len(message.address):
             raise topic_too_long()
         queues = publisher.route(message)
-        if self._subscriptions.skips_own:
-            queues = self._without_own(queues, message)
-        connection.work += len(queues) + kept.realm.vhost.router.take_work()
+        if self._subscriptions.has_no_local:
+            queues = self._apply_no_local(queues, message)
+        connection.work += len(queues) + self._router.take_work()
         retain = self._flags & RETAIN != 0
         if retain and qos:
-            kept.realm.retained.require_room(message)
+            self._retained.require_room(message)
         if qos == 2:
-            kept.require_room_for_id()
+            session.require_room_for_id()
             _require_room_in_all(queues, message)
-        outcome = self._offer(message, queues, qos > 0)
+        outcome = self._publish_to(message, queues, wants_commit=qos > 0)
         if not queues and not retain:
             publisher.handle_unroutable(message, False)
         if outcome.pause is not None:
             connection.wait_for(outcome.pause)
         if qos:
-            self._session.counts.publish_confirm += 1
+            self._counts.publish_confirm += 1
             if outcome.refused:
                 raise _queue_full()
-            self._session.counts.confirm += 1
+            self._counts.confirm += 1
         if qos == 2:
-            if outcome.commit is not None and any([commits_elsewhere(each) for each in queues]):
-                outcome.add_commit(kept.note_received_after(self._packet_id, outcome.commit))
+            if outcome.commit is not None and any([commits_elsewhere(queue) for queue in queues]):
+                outcome.add_commit(session.add_received_after(self._packet_id, outcome.commit))
             else:
-                kept.note_received(self._packet_id)
+                session.add_received(self._packet_id)
             connection.work += _WORK_PER_STORED_ROW
         if retain:
-            spread = kept.realm.retained.put(message, kept.client_id)
-            if qos and spread is not None:
-                outcome.add_commit(spread)
+            replicated = self._retained.put(message, session.client_id)
+            if qos and replicated is not None:
+                outcome.add_commit(replicated)
             connection.work += _WORK_PER_STORED_ROW + (len(message.body) >> 7)
-        if (retain and qos) or (qos == 2 and kept.is_lasting):
-            outcome.add_commit(connection.broker.store.journal.committed())
+        if (retain and qos) or (qos == 2 and session.is_persistent):
+            outcome.add_commit(self._journal.committed())
         if outcome.commit is not None:
             self._output.hold_until(outcome.commit)
             # Ending the turn sooner lets one batch be synced while the next is read.
             connection.work += len(message.body) >> 7
         return retain or len(queues) > 0
 
-    def _offer(self, message: Message, queues: list[Queue], wants_commit: bool) -> PublishOutcome:
-        options, outcome = self._session.publisher.options, self._session.publisher.outcome
+    def _publish_to(
+        self, message: Message, queues: list[Queue], *, wants_commit: bool
+    ) -> PublishOutcome:
+        options, outcome = self._publisher.options, self._publisher.outcome
         outcome.reset(len(queues))
         options.wants_commit, options.due = wants_commit, None
         if message.scan_flags & HAS_DUE_TIME:
             message, options.due = take_due_time(message, self._connection.broker.scheduler)
-        self._session.publisher.count_publish(len(queues))
+        self._publisher.count_publish(len(queues))
         for queue in queues:
             queue.publish(message, options, outcome)
         return outcome
 
-    def _without_own(self, queues: list[Queue], message: Message) -> list[Queue]:
-        for mailbox in self._subscriptions.own.values():
-            if mailbox.queue in queues:
-                mailbox.match(message)
-                if not mailbox.takes_own:
-                    queues = [queue for queue in queues if queue is not mailbox.queue]
+    def _apply_no_local(self, queues: list[Queue], message: Message) -> list[Queue]:
+        """Leave out this client's own queues where No Local applies."""
+        for source in self._subscriptions.own.values():
+            if source.queue in queues:
+                source.match(message)
+                if not source.accepts_local:
+                    queues = [queue for queue in queues if queue is not source.queue]
         return queues
 
-    def _answer_refusal(self, answer: int, refusal: RefusalError) -> None:
+    def _send_refusal(self, ack_type: int, refusal: RefusalError) -> None:
         self._connection.work += WORK_PER_REQUEST
         self._connection.broker.connection_log.warning(
-            "Refused a message of MQTT client %r: %r", self._kept.client_id, refusal.detail
+            "Refused a message of MQTT client %r: %r", self._session.client_id, refusal.detail
         )
         start = int(self._packet_id).to_bytes(2, "big") + bytes([reason_for(refusal)])
-        self._output.send(self._handshake.explained(answer, start, refusal.detail))
+        self._output.send(self._handshake.packet_with_reason(ack_type, start, refusal.detail))
 
 
 def too_large(size: i64, limit: i64) -> MqttError:
@@ -264,7 +285,7 @@ def too_large(size: i64, limit: i64) -> MqttError:
 
 
 def _require_room_in_all(queues: list[Queue], message: Message) -> None:
-    """Otherwise the client's next attempt would give the other queues a second copy."""
+    """Refuse unless every queue has room, or a resend would give the others a duplicate."""
     for queue in queues:
         if not queue.backend.is_reachable():
             queue.discards().count(NODE_DOWN)

@@ -8,7 +8,7 @@ V31: Final = 3
 V311: Final = 4
 V5: Final = 5
 
-# A packet's first byte. Only PUBLISH has flags that vary.
+# The first byte of each packet type. Only PUBLISH has flags that vary.
 CONNECT: Final = 0x10
 CONNACK: Final = 0x20
 PUBLISH: Final = 0x30
@@ -24,14 +24,18 @@ PINGREQ: Final = 0xC0
 PINGRESP: Final = 0xD0
 DISCONNECT: Final = 0xE0
 
+# The flags of PUBLISH.
 RETAIN: Final = 1
+QOS_FLAGS: Final = 6
 DUP: Final = 8
 
-# The reason codes of version 5. For earlier versions they are translated, or end the connection.
+NEVER_EXPIRES: Final = 0xFFFFFFFF  # As a Session Expiry Interval.
+
+# The reason codes of MQTT 5. Earlier versions get a translation, or are just disconnected.
 SUCCESS: Final = 0
 NO_MATCHING_SUBSCRIBERS: Final = 0x10
 NO_SUBSCRIPTION_EXISTED: Final = 0x11
-FAILURE: Final = 0x80  # So is every higher code.
+FAILURE: Final = 0x80  # Every higher code is a failure too.
 MALFORMED_PACKET: Final = 0x81
 PROTOCOL_ERROR: Final = 0x82
 IMPLEMENTATION_SPECIFIC: Final = 0x83
@@ -85,6 +89,7 @@ def unavailable(detail: str) -> MqttError:
 
 
 def reason_for(refusal: RefusalError) -> int:
+    """Return the MQTT 5 reason code for any refusal."""
     if isinstance(refusal, MqttError):
         return refusal.reason
     return _REASONS.get(refusal.code, IMPLEMENTATION_SPECIFIC)

@@ -1,4 +1,4 @@
-"""What MQTT says of a message, as AMQP properties and back. The names are RabbitMQ's."""
+"""Converts between MQTT's flags and properties and AMQP's, with RabbitMQ's header names."""
 
 from typing import Final, final
 
@@ -15,7 +15,6 @@ from leveret.message.properties import (
     PropertyValues,
     split_properties,
 )
-from leveret.message.properties import Properties as Amendable
 from leveret.message.table import (
     Fields,
     Timestamp,
@@ -28,9 +27,9 @@ from leveret.message.table import (
     to_bytes,
 )
 from leveret.protocols.common.properties import join_within_limits
-from leveret.protocols.mqtt.codes import DUP, RETAIN
-from leveret.protocols.mqtt.fields import STRING_BYTES_MAX, VARINT_MAX, is_text
-from leveret.protocols.mqtt.properties import (
+from leveret.protocols.mqtt.codec.codes import DUP, RETAIN
+from leveret.protocols.mqtt.codec.fields import STRING_BYTES_MAX, VARINT_MAX, is_text
+from leveret.protocols.mqtt.codec.properties import (
     CONTENT_TYPE,
     CORRELATION_DATA,
     FORWARDED,
@@ -38,20 +37,20 @@ from leveret.protocols.mqtt.properties import (
     PAYLOAD_FORMAT,
     RESPONSE_TOPIC,
     Properties,
-    number,
-    string,
+    number_property,
+    string_property,
     user_property,
 )
-from leveret.protocols.mqtt.topics import key_of, topic_of
+from leveret.protocols.mqtt.codec.topics import key_of, topic_of
 
-_OURS: Final = "x-mqtt-"
+_HEADER_PREFIX: Final = "x-mqtt-"
 _QOS: Final = "x-mqtt-publish-qos"
 _DUP: Final = "x-mqtt-dup"
 _RETAIN: Final = "x-mqtt-retain"
 _IS_TEXT: Final = "x-mqtt-payload-is-utf8"
-# The properties as MQTT encodes them, when AMQP's cannot say exactly the same.
-_EXACT: Final = "x-mqtt-properties"
-# On a retained message's copy for a new subscription: that subscription's identifier, or 0.
+# This holds the encoded MQTT properties when AMQP's cannot represent them exactly.
+_ORIGINAL: Final = "x-mqtt-properties"
+# This marks a retained message's copy for a new subscription, and holds its identifier or 0.
 _REPLAYED: Final = "x-mqtt-retained-for"
 _RESPONSE_TOPIC: Final = "x-reply-to-topic"
 _CORRELATION: Final = "x-correlation-id"
@@ -60,7 +59,7 @@ _TRUE: Final = encode_value(True)
 
 
 def to_amqp(flags: i64, properties: Properties) -> bytes:
-    """`flags` are those of a PUBLISH."""
+    """Return the AMQP properties for a PUBLISH with these flags and properties."""
     qos = flags >> 1 & 3
     values: PropertyValues = {DELIVERY_MODE: b"\x02" if qos else b"\x01"}
     headers: Fields = {_QOS: b"b" + bytes([qos]), _DUP: encode_value(flags & DUP != 0)}
@@ -71,13 +70,13 @@ def to_amqp(flags: i64, properties: Properties) -> bytes:
     if PAYLOAD_FORMAT in properties.numbers:
         headers[_IS_TEXT] = encode_value(properties.numbers[PAYLOAD_FORMAT] == 1)
     is_exact = True
-    for which, value in properties.strings.items():
+    for identifier, value in properties.strings.items():
         fits = len(value) <= SHORT_BYTES_MAX
-        if which == RESPONSE_TOPIC:
+        if identifier == RESPONSE_TOPIC:
             headers[_RESPONSE_TOPIC] = _text_field(key_of(value))
-        elif which == CORRELATION_DATA and fits and is_text(value):
+        elif identifier == CORRELATION_DATA and fits and is_text(value):
             values[amqp.CORRELATION_ID] = value
-        elif which == CORRELATION_DATA:
+        elif identifier == CORRELATION_DATA:
             headers[_CORRELATION] = _text_field(value)
         elif fits:
             values[amqp.CONTENT_TYPE] = value
@@ -90,14 +89,14 @@ def to_amqp(flags: i64, properties: Properties) -> bytes:
         else:
             headers[name] = _text_field(value)
     if not is_exact:
-        headers[_EXACT] = encode_value(properties.forwarded())
+        headers[_ORIGINAL] = encode_value(properties.forwarded())
     values[HEADERS] = join_table(headers)
     return join_within_limits(values)
 
 
 def as_replayed(properties: bytes, qos_max: i64, subscription_id: i64) -> bytes:
-    """For the copy of a retained message that a new subscription gets."""
-    amended = Amendable(properties)
+    """Return the properties for the copy of a retained message that a new subscription gets."""
+    amended = amqp.Properties(properties)
     headers = amended.headers()
     headers[_QOS] = b"b" + bytes([min(qos_max, _integer(headers, _QOS, 2, 2))])
     headers[_REPLAYED] = encode_value(int(subscription_id))
@@ -106,8 +105,8 @@ def as_replayed(properties: bytes, qos_max: i64, subscription_id: i64) -> bytes:
 
 
 @final
-class Description:
-    """What a subscriber is told of a message with those properties, whoever published it."""
+class PublishMetadata:
+    """The QoS, retain flag and MQTT properties of a message from any protocol."""
 
     def __init__(self) -> None:
         self._properties = b""
@@ -115,9 +114,10 @@ class Description:
         self.retain = False
         self.replayed_for: i64 = -1
         self.expires = False
-        self.forwarded = b""  # Encoded for version 5.
+        self.forwarded = b""  # The properties that an MQTT 5 subscriber is sent, encoded.
 
-    def update(self, message: Message, is_v5: bool) -> None:
+    def update(self, message: Message, *, is_v5: bool) -> None:
+        """Describe `message`. The work is skipped if it has the last message's properties."""
         encoded = message.properties
         if encoded == self._properties:
             return
@@ -132,15 +132,15 @@ class Description:
         self.replayed_for = _integer(headers, _REPLAYED, VARINT_MAX, -1)
         if is_v5:
             self.expires = EXPIRATION in values
-            self.forwarded = _exact(headers) or _translate(values, headers)
+            self.forwarded = _original_properties(headers) or _translate(values, headers)
 
 
-def _exact(headers: Fields) -> bytes:
-    """Checked again, since any AMQP client can write that header."""
-    if _EXACT not in headers:
+def _original_properties(headers: Fields) -> bytes:
+    """Return the original MQTT properties, if stored. Any AMQP client can forge them, so check."""
+    if _ORIGINAL not in headers:
         return b""
     try:
-        properties = Properties(headers[_EXACT][5:], FORWARDED)
+        properties = Properties(headers[_ORIGINAL][5:], FORWARDED)
         key_of(properties.strings.get(RESPONSE_TOPIC, b"/"))
     except RefusalError:
         return b""
@@ -150,16 +150,16 @@ def _exact(headers: Fields) -> bytes:
 def _translate(values: PropertyValues, headers: Fields) -> bytes:
     parts: list[bytes] = []
     if _IS_TEXT in headers:
-        parts.append(number(PAYLOAD_FORMAT, int(headers[_IS_TEXT] == _TRUE)))
+        parts.append(number_property(PAYLOAD_FORMAT, int(headers[_IS_TEXT] == _TRUE)))
     content_type = values.get(amqp.CONTENT_TYPE)
     if content_type is not None and is_text(content_type):
-        parts.append(string(CONTENT_TYPE, content_type))
+        parts.append(string_property(CONTENT_TYPE, content_type))
     response_key = _bytes_in(headers, _RESPONSE_TOPIC)
     if response_key is not None and is_text(topic := topic_of(response_key)):
-        parts.append(string(RESPONSE_TOPIC, topic))
+        parts.append(string_property(RESPONSE_TOPIC, topic))
     correlation = values.get(amqp.CORRELATION_ID, _bytes_in(headers, _CORRELATION))
     if correlation is not None:
-        parts.append(string(CORRELATION_DATA, correlation))
+        parts.append(string_property(CORRELATION_DATA, correlation))
     for name, field in headers.items():
         value = None if _is_reserved(name) else _as_text(field)
         if value is not None and is_text(value) and is_text(to_bytes(name)):
@@ -168,7 +168,7 @@ def _translate(values: PropertyValues, headers: Fields) -> bytes:
 
 
 def _as_text(field: bytes) -> bytes | None:
-    """None for a table, an array or binary data."""
+    """Return a header's value as text, or None for a table, an array or binary data."""
     if field.startswith(b"S"):
         return field[5:]
     if field[0] in b"FAx":
@@ -191,7 +191,7 @@ def _integer(headers: Fields, name: str, highest: int, default: int) -> int:
 
 
 def _is_reserved(name: str) -> bool:
-    return name.startswith(_OURS) or name in _RESERVED
+    return name.startswith(_HEADER_PREFIX) or name in _RESERVED
 
 
 def _text_field(value: bytes) -> bytes:

@@ -1,0 +1,1 @@
+"""The MQTT wire format, and the mapping of its topics and properties to the broker's."""

@@ -1,0 +1,1 @@
+"""What outlives a connection: sessions, shared subscriptions, will messages, retained messages."""

@@ -1,0 +1,263 @@
+"""Will messages. Each is stored from its client's CONNECT until all its queues have it.
+
+No client is left to resend a will, so a crash, a full queue or a node that is down only delays it.
+But a late will is dropped if its client has reconnected, since it would report the client as gone.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Final, final
+
+from leveret.broker.access.permissions import WRITE
+from leveret.broker.access.users import User
+from leveret.broker.discards import REFUSED
+from leveret.broker.errors import RefusalError, access_refused
+from leveret.broker.queue.due_times import take_due_time
+from leveret.broker.queue.publishing import PublishOptions, PublishOutcome
+from leveret.broker.queue.queue import Queue
+from leveret.broker.session.client import Client
+from leveret.broker.session.null_sink import NullSink
+from leveret.broker.session.publisher import Publisher
+from leveret.broker.session.session import Session
+from leveret.message.message import HAS_DUE_TIME, Message
+from leveret.protocols.mqtt.codec.topics import EXCHANGE, address_of, word_of
+from leveret.protocols.mqtt.state.context import StateContext
+from leveret.protocols.mqtt.state.coordinator import commits_elsewhere
+from leveret.protocols.mqtt.state.records import WillRecord
+from leveret.protocols.mqtt.state.retained import RetainedStore
+from leveret.protocols.mqtt.state.session_store import SessionStore
+from leveret.runtime.future import Future
+from leveret.runtime.scheduler import Timer
+
+_WILL_BYTES: Final = 1000  # The memory that a will takes besides its own bytes.
+_SMALL_WILL_BYTES: Final = 4096
+_RETRY_MS_MIN: Final = 250
+_RETRY_MS_MAX: Final = 16_000
+
+
+@final
+class WillStore:
+    """The will messages of one virtual host."""
+
+    def __init__(
+        self, context: StateContext, sessions: SessionStore, retained: RetainedStore
+    ) -> None:
+        self.context = context
+        self.sessions = sessions
+        self.retained = retained
+        self.delayed: dict[str, Will] = {}  # Those in their Will Delay Interval, by client id.
+
+    def require_room_for(self, record: WillRecord) -> None:
+        """Check the quota, unless the will is small and will not outlive its connection."""
+        memory_bytes, broker = _memory_bytes_of(record), self.context.broker
+        may_linger = record.delay_seconds > 0 or broker.flow_control.alarm is not None
+        if may_linger or memory_bytes > _SMALL_WILL_BYTES:
+            self.context.quota.require(memory_bytes)
+
+    def add(self, record: WillRecord, client_id: str, user: User) -> Will:
+        context = self.context
+        record.user, record.message.client_id = user.name, client_id
+        if not context.is_local_user(user):
+            record.is_vouched_for = user.has_permission(WRITE, context.vhost.name, EXCHANGE)
+        key = context.broker.generate_name("").encode()
+        context.tables.wills.put(key, record)
+        return Will(self, key, record, user)
+
+    def restore(self, session_expiries: dict[str, int]) -> None:
+        """Load the wills of the connections that the last stop or crash has ended."""
+        users, table = self.context.broker.users, self.context.tables.wills
+        for key, record in table.rows():
+            user = users.local_operator if record.is_vouched_for else users.by_name.get(record.user)
+            will = Will(self, key, record, user)
+            will.is_late = True
+            will.start_delay(session_expiries.get(will.client_id, 0))
+
+    def close(self) -> None:
+        for will in list(self.delayed.values()):
+            will.stop_delay()
+
+
+@final
+class Will:
+    """One will message, which publishes itself when it is due and retries until it succeeds."""
+
+    def __init__(self, store: WillStore, key: bytes, record: WillRecord, user: User | None) -> None:
+        self._store = store
+        self._context = context = store.context
+        self._broker = context.broker
+        self._table = context.tables.wills
+        self._key = key
+        self._user = user
+        self._retains: bool = record.retain
+        self.client_id: str = record.message.client_id
+        self.is_late = False
+        self._retry_ms = _RETRY_MS_MIN
+        self._memory_bytes = _memory_bytes_of(record)
+        self._timer = Timer(self._broker.scheduler, self._publish_when_allowed)
+        context.quota.add(self._memory_bytes)
+
+    def start_delay(self, session_expiry_seconds: int) -> None:
+        """Start the Will Delay Interval, which the end of the session cuts short."""
+        record = self._table.get(self._key)
+        self.is_late = self.is_late or self._broker.pause_reason is not None
+        delay_ms = 1000 * min(record.delay_seconds, session_expiry_seconds)
+        if not delay_ms or record.owed_to:
+            self.publish_when_possible()
+            return
+        if not record.message.deadline_ms:
+            record.message.deadline_ms = self._broker.scheduler.now_ms + delay_ms
+            self._table.put(self._key, record)
+        self._store.delayed[self.client_id] = self
+        self._timer.set(record.message.deadline_ms)
+
+    def publish_when_possible(self) -> None:
+        """Publish the will, or keep trying if that is not possible yet."""
+        self.stop_delay()
+        if self._is_allowed() and not self.is_late and self._context.vhost.deletion is None:
+            self._publish()
+        else:
+            self._publish_when_allowed()
+
+    def discard(self) -> None:
+        self.stop_delay()
+        self._table.delete(self._key)
+        self._context.quota.add(-self._memory_bytes)
+
+    def stop_delay(self) -> None:
+        self._timer.close()
+        if self._store.delayed.get(self.client_id) is self:
+            del self._store.delayed[self.client_id]
+
+    def _publish_when_allowed(self) -> None:
+        if not self._context.is_running():
+            return
+        self.stop_delay()
+        self.is_late = self.is_late or not self._is_allowed()
+        if self._broker.flow_control.alarm is not None:
+            self._broker.flow_control.next_change().then(partial(self._try_again, 0))
+        elif not self._is_allowed():
+            self._try_again(_RETRY_MS_MIN)
+        elif self.is_late:
+            vhost, coordinator = self._context.vhost, self._context.coordinator
+            is_elsewhere = coordinator.is_connected_elsewhere(vhost.name, self.client_id)
+            is_elsewhere.then(partial(self._publish_unless_reconnected, is_elsewhere))
+        else:
+            self._publish()
+
+    def _publish_unless_reconnected(self, is_elsewhere: Future[bool]) -> None:
+        if not self._context.is_running():
+            return
+        if is_elsewhere.result() or self._store.sessions.is_connected(self.client_id):
+            self.discard()
+        elif self._is_allowed():
+            self._publish()
+        else:
+            self._publish_when_allowed()
+
+    def _is_allowed(self) -> bool:
+        flow_control = self._broker.flow_control
+        may_publish = (
+            flow_control.alarm is None
+            and not flow_control.is_routing_paused
+            and self._broker.pause_reason is None
+        )
+        return may_publish and (not self._retains or self._context.coordinator.is_caught_up())
+
+    def _try_again(self, delay_ms: int) -> None:
+        """Retry on a timer, so that many wills are spread over several turns."""
+        self._timer = Timer(self._broker.scheduler, self._publish_when_allowed)
+        self._timer.set(self._broker.scheduler.now_ms + delay_ms)
+
+    def _publish(self) -> None:
+        record = self._table.get(self._key)
+        try:
+            if self._user is None:
+                raise access_refused(f"there is no user '{record.user}'")
+            client = Client(self._context.vhost, self._user)
+            client.client_id = word_of(self.client_id)
+            try:
+                self._publish_as(Session(client, NullSink(), 0).publisher, record)
+            finally:
+                client.close()
+        except RefusalError as refusal:
+            self._give_up(refusal.detail)
+
+    def _publish_as(self, publisher: Publisher, record: WillRecord) -> None:
+        stored = record.message
+        message = Message(address_of(stored.key), stored.properties, stored.body)
+        message.scan()
+        queues = publisher.route(message)
+        if record.owed_to:
+            queues = [queue for queue in queues if queue.id in record.owed_to]
+        commits = {queue: self._publish_to(queue, message) for queue in queues}
+        if not record.owed_to:
+            publisher.count_publish(len(queues))
+            if record.retain:
+                self._store.retained.put(message, self.client_id)
+            elif not queues:
+                publisher.handle_unroutable(message, False)
+        all_ended = Future(True)
+        for commit in commits.values():
+            all_ended = all_ended if commit is None else all_ended.join(commit)
+        if not all_ended.done:
+            self._save_missing_queues(commits)
+        all_ended.then(partial(self._finish_attempt, commits))
+
+    def _publish_to(self, queue: Queue, message: Message) -> Future | None:
+        """Publish to one queue, and return the commit, or None if the queue refuses.
+
+        A local queue stores the message in the journal batch that deletes the will.
+        """
+        options, outcome = PublishOptions(), PublishOutcome()
+        if message.scan_flags & HAS_DUE_TIME:
+            message, options.due = take_due_time(message, self._broker.scheduler)
+        if not message.persistent:  # QoS 0 is at most once.
+            queue.publish(message, options, outcome)
+            return Future(True)
+        options.wants_commit = options.sender_keeps_copy = commits_elsewhere(queue)
+        is_taken = queue.try_publish(message, options, outcome) is None
+        return (outcome.commit or Future(True)) if is_taken else None
+
+    def _save_missing_queues(self, commits: dict[Queue, Future | None]) -> None:
+        record = self._table.get(self._key)
+        owed_to = [int(queue.id) for queue in _missing_queues(commits)]
+        if owed_to != record.owed_to:
+            record.owed_to = owed_to
+            self._table.put(self._key, record)
+
+    def _finish_attempt(self, commits: dict[Queue, Future | None]) -> None:
+        """Delete the will if every queue has it. Otherwise retry, unless memory is short."""
+        missing, budget = _missing_queues(commits), self._context.quota.budget
+        if self._context.vhost.deletion is not None:
+            return
+        if not missing:
+            self.discard()
+        elif budget.has_room(budget.limit >> 1):  # The other half is kept for sessions.
+            self._save_missing_queues(commits)
+            self.is_late = True
+            self._try_again(self._retry_ms)
+            self._retry_ms = min(2 * self._retry_ms, _RETRY_MS_MAX)
+        else:
+            for queue in missing:
+                queue.discards().count(REFUSED)
+            self._give_up("a queue is full or down, and half of session_bytes_max is used")
+
+    def _give_up(self, reason: str) -> None:
+        self.discard()
+        self._broker.connection_log.warning(
+            "The will of MQTT client %r was refused: %r", self.client_id, reason
+        )
+
+
+def _missing_queues(commits: dict[Queue, Future | None]) -> list[Queue]:
+    return [
+        queue
+        for queue, commit in commits.items()
+        if commit is None or not commit.done or commit.error is not None
+    ]
+
+
+def _memory_bytes_of(record: WillRecord) -> int:
+    message = record.message
+    return len(message.properties) + len(message.body) + 2 * len(message.client_id) + _WILL_BYTES
