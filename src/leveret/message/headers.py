@@ -1,4 +1,4 @@
-"""The headers that the broker reads or writes: CC, BCC and a letter letter's `x-death`.
+"""The headers that the broker reads or writes: CC, BCC and a dead letter's `x-death`.
 
 Values stay encoded. In one of variable size, the content follows a type letter and a 4-byte length.
 """
@@ -65,7 +65,7 @@ def mark_as_republished(message: Message) -> None:
 
 
 def last_death(message: Message) -> tuple[str | None, bytes]:
-    """Return the queue that last dead_letter-lettered a message, if any, and its address there."""
+    """Return the queue that last dead-lettered a message, if any, and its address there."""
     for death in _deaths(Properties(message.properties).headers())[:1]:
         queue, exchange = death.get("queue", b""), death.get("exchange", b"")
         keys = _strings_in(death.get("routing-keys", b""))
@@ -129,7 +129,7 @@ def make_dead_letter(
 
 
 def queues_in_cycle(letter: Message) -> list[str]:
-    """Return the queues that have dead_letter-lettered a message since it was published or rejected.
+    """Return the queues that have dead-lettered a message since it was published or rejected.
 
     To enter one of them again would be a loop in which no client takes part.
     """

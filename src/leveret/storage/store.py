@@ -102,7 +102,7 @@ class Store:
     def new_id(self) -> i64:
         return random_id(self._random)
 
-    def backlog(self, queue_id: i64, durable: bool) -> Backlog:
+    def backlog(self, queue_id: i64, *, durable: bool) -> Backlog:
         """Return a queue's backlog: the recovered one, or else a new one."""
         backlog = self.backlogs.get(queue_id)
         if backlog is None:

@@ -183,5 +183,5 @@ class FeatureWorkload(Workload):
         record = PolicyRecord(
             0, "/", "features", False, f"^{POLICY_DRIVEN}$", "queues", 0, definition
         )
-        self._node.vhost.policies.put(record)
+        self._node.broker.put_definition(record)
         self._reached["policy"] += 1

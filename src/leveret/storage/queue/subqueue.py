@@ -39,7 +39,7 @@ class Subqueue(PagedSubqueue):
         self.dirty = False  # The next checkpoint includes this subqueue.
 
     def push(
-        self, message: Message, deadline_ms: i64, durable: bool, deliveries: i32
+        self, message: Message, deadline_ms: i64, *, durable: bool, deliveries: i32
     ) -> QueueEntry:
         """Append a ready message."""
         size = message.size()

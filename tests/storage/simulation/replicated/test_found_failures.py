@@ -31,7 +31,7 @@ class SoleReplica(Scenario):
         super().__init__()
         self.start(name, prepare=Forwarding)
         self.queue = self.node.vhost.queues[name]
-        self.serving = Serving(self.node.broker.peers, self.queue)
+        self.serving = Serving(self.node.broker.registry.placement, self.queue)
 
     def convert(self):
         self.replica = StoredReplica.create(self.node.broker, self.queue.id, 0, self.queue.id)
