@@ -5,7 +5,7 @@ from collections.abc import Callable
 from mypy_extensions import mypyc_attr
 
 from leveret.broker.queue.queue import Queue
-from leveret.runtime.future import Future, completed
+from leveret.runtime.future import Future
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
@@ -36,7 +36,7 @@ class Coordinator:
         return True
 
     def is_connected_elsewhere(self, vhost: str, client_id: str) -> Future[bool]:
-        return completed(False)
+        return _no()
 
     def has_member_elsewhere(
         self, vhost: str, share: str, is_relevant: Callable[[], bool]
@@ -45,9 +45,15 @@ class Coordinator:
 
         This waits for nodes that are down. The answer may never come if `is_relevant` turns false.
         """
-        return completed(False)
+        return _no()
 
 
 def commits_elsewhere(queue: Queue) -> bool:
     """Return whether a queue's messages commit outside the journal batch of MQTT's records."""
     return not queue.is_local() or queue.is_replicated
+
+
+def _no() -> Future[bool]:
+    answer: Future[bool] = Future()
+    answer.set_result(False)
+    return answer
