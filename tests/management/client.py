@@ -30,6 +30,8 @@ def basic(name, password):
 
 
 class Description:
+    """An OpenAPI description, against which responses are checked."""
+
     def __init__(self, document):
         self.document = document
         self._paths = [
@@ -54,15 +56,15 @@ class Description:
             assert not answer.body
         elif schema := content[answer.headers["Content-Type"]].get("schema"):
             is_whole = "columns=" not in query and "disable_stats=true" not in query
-            flaws = self._flaws(answer.json, schema, is_whole, target)
+            flaws = self._violations(answer.json, schema, is_whole, target)
             assert not [f for f in flaws if "unknown=null" not in query or " is None," not in f]
 
-    def _flaws(self, value, schema, is_whole, where):
-        """Stricter than JSON Schema in one way: a field that is not described is a flaw."""
+    def _violations(self, value, schema, is_whole, where):
+        """Yield violations of a schema. Unlike in JSON Schema, an undescribed field is one."""
         if "$ref" in schema:
             schema = self.document["components"]["schemas"][schema["$ref"].rpartition("/")[2]]
         if choices := schema.get("anyOf") or schema.get("oneOf"):
-            flaws = [list(self._flaws(value, choice, is_whole, where)) for choice in choices]
+            flaws = [list(self._violations(value, choice, is_whole, where)) for choice in choices]
             yield from min(flaws, key=len)
         elif "type" in schema and type(value) not in _TYPES[schema["type"]]:
             yield f"{where} is {value!r}, not of type {schema['type']}"
@@ -70,7 +72,7 @@ class Description:
             yield f"{where} is {value!r}"
         elif isinstance(value, list):
             for item in value:
-                yield from self._flaws(item, schema.get("items", {}), is_whole, f"{where}[]")
+                yield from self._violations(item, schema.get("items", {}), is_whole, f"{where}[]")
         elif isinstance(value, dict):
             if is_whole:
                 yield from (
@@ -82,7 +84,7 @@ class Description:
                 if described is None:
                     yield f"{where}.{name} is not described"
                 else:
-                    yield from self._flaws(inner, described, is_whole, f"{where}.{name}")
+                    yield from self._violations(inner, described, is_whole, f"{where}.{name}")
 
 
 @dataclass
@@ -102,7 +104,7 @@ class Answer:
 
 @dataclass
 class Api:
-    """Paths are relative to /api/ unless they start with a slash."""
+    """A client of the API. Paths are relative to /api/ unless they start with a slash."""
 
     url: str
     description: Description | None = None

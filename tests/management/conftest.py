@@ -1,3 +1,5 @@
+"""Fixtures: one broker for all the API's tests, and a new virtual host for each."""
+
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -40,7 +42,7 @@ def vhost(api):
 
 @pytest.fixture
 def new_user(api):
-    """Makes a user whose password is "secret", and gives a client logged in as them."""
+    """Return a function that creates a user with the password "secret", and their client."""
     names = []
 
     def make(tags, vhost=None, configure=".*", write=".*", read=".*"):
@@ -57,7 +59,7 @@ def new_user(api):
 
 @pytest.fixture
 def open_channel(managed, api, vhost):
-    """Opens a connection to `vhost` with one channel in confirm mode."""
+    """Return a function that connects to `vhost`, and opens a channel in confirm mode."""
     connections = []
 
     def open_as(user=api, **options):

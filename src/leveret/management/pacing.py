@@ -29,10 +29,7 @@ class Pacer:
         self._large_sorts = asyncio.Semaphore(_LARGE_SORTS_AT_ONCE)
 
     async def iterate(self, items: Iterable[_T]) -> AsyncIterator[_T]:
-        """Yield the items, pausing between slices.
-
-        Pass a copy of anything that the broker changes.
-        """
+        """Yield the items, pausing between slices. Pass a copy if the broker may change them."""
         slice_ends = perf_counter() + _SLICE_SECONDS
         for item in items:
             yield item
@@ -81,10 +78,7 @@ class Pacer:
         return [items[index] for _, index in sorted(kept, reverse=reverse)[:count]]
 
     async def _sort(self, items: list[_T], key: Callable[[_T], Any]) -> list[_T]:
-        """Merge sorted runs of indexes.
-
-        Pairs of key and item would burden the garbage collector.
-        """
+        """Merge sorted runs of indexes, which burden the garbage collector less than pairs."""
         keys = [key(item) async for item in self.iterate(items)]
         runs = [
             sorted(batch, key=keys.__getitem__)

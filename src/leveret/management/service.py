@@ -85,10 +85,7 @@ class Service:
         return HttpSocket(self._server, self._sockets, is_private=True)
 
     async def import_definitions(self, text: bytes) -> None:
-        """Import a file.
-
-        If it is invalid, change nothing and raise a `RefusalError` that names the entry.
-        """
+        """Import a file, or change nothing and raise a `RefusalError` that names the bad entry."""
         await import_at_start(self.shared, text)
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:

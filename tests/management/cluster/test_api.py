@@ -85,7 +85,7 @@ def test_every_node_shows_all_nodes_and_their_listeners(cluster, apis):
         assert shown == [(node.name, True, str(node.pid)) for node in cluster.nodes]
         overview = api.get("overview")
         assert overview["node"] == name
-        assert {(each["node"], each["port"]) for each in overview["listeners"]} > ports
+        assert {(listener["node"], listener["port"]) for listener in overview["listeners"]} > ports
         assert api.get("nodes/n2?columns=os_pid") == {"os_pid": str(cluster.nodes[1].pid)}
         assert api.get("nodes/n2/memory")["memory"]["total"]["rss"] > 0
         assert api.status("GET", "nodes/n4") == api.status("GET", "nodes/n4/memory") == 404
@@ -109,9 +109,12 @@ def test_figures_are_the_same_from_every_node_and_counted_once(apis, vhost, chan
         assert queue.items() >= expected.items() <= listed.items()
         assert [finding["code"] for finding in queue["diagnosis"]] == ["prefetch_full"]
         for consumers in (queue["consumer_details"], api.get(f"consumers/{vhost}")):
-            assert sorted(each["channel_details"]["node"] for each in consumers) == ["n1", "n2"]
+            assert sorted(consumer["channel_details"]["node"] for consumer in consumers) == [
+                "n1",
+                "n2",
+            ]
         for path in (f"vhosts/{vhost}/connections", f"vhosts/{vhost}/channels"):
-            assert sorted(each["node"] for each in api.get(path)) == ["n1"] * 3 + ["n2"] * 3 + [
+            assert sorted(item["node"] for item in api.get(path)) == ["n1"] * 3 + ["n2"] * 3 + [
                 "n3"
             ]
         whole = api.get(f"vhosts/{vhost}?msg_rates_age=60&msg_rates_incr=5")
@@ -147,9 +150,9 @@ def test_the_single_active_consumer_is_known_wherever_it_is(apis, vhost, channel
             queue = api.get(f"queues/{vhost}/jobs")
             assert queue["single_active_consumer_tag"] == f"at-{node}"
             for consumers in (queue["consumer_details"], api.get(f"consumers/{vhost}")):
-                assert [each["consumer_tag"] for each in consumers if each["active"]] == [
-                    f"at-{node}"
-                ]
+                assert [
+                    consumer["consumer_tag"] for consumer in consumers if consumer["active"]
+                ] == [f"at-{node}"]
         channel.close()
 
 

@@ -127,7 +127,11 @@ def test_sending_back_across_nodes_passes_a_full_target_and_can_be_asked_about(c
 def test_what_lost_nodes_held_is_unknown_and_never_zero(cluster, api):
     def seen(name):
         queue = api.get(f"queues/{V}/{name}?unknown=null")
-        return queue["state"], queue["messages"], [each["code"] for each in queue["diagnosis"]][:1]
+        return (
+            queue["state"],
+            queue["messages"],
+            [finding["code"] for finding in queue["diagnosis"]][:1],
+        )
 
     fill(api, V, "alone", 5, node="n3")
     for node in ("n1", "n2"):

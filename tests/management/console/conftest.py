@@ -1,3 +1,5 @@
+"""Fixtures that open the console in a browser."""
+
 import pytest
 
 from tests.management.console.driver import Console
@@ -6,7 +8,7 @@ from tests.support.browser import browser, new_page, page  # noqa: F401
 
 @pytest.fixture
 def new_console(new_page, api):  # noqa: F811
-    """Opens the console as a user of the API, without the login form."""
+    """Return a function that opens the console as a user, skipping the login form."""
 
     def open_as(user=api, **options):
         console = Console(new_page(**options), user.url)
@@ -18,5 +20,5 @@ def new_console(new_page, api):  # noqa: F811
 
 @pytest.fixture
 def console(vhost, new_console):
-    """It asks for `vhost` so that the page closes before that is deleted."""
+    """The console. It depends on `vhost`, so that the page closes before that is deleted."""
     return new_console()

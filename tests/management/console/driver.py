@@ -1,4 +1,4 @@
-"""What a user does in the console, in the words that they see."""
+"""Drives the console by the labels that a user sees."""
 
 import json
 import re
@@ -64,13 +64,13 @@ class Console:
         for text in texts:
             expect(self.dialog).to_contain_text(text)
 
-    def expect_fault(self, label, text):
-        """The field has the focus, and the error is what describes it."""
+    def expect_field_error(self, label, text):
+        """Check that the field has the focus, and that the error is its description."""
         expect(self.field(label)).to_have_accessible_description(re.compile(re.escape(text)))
         expect(self.field(label)).to_have_attribute("aria-invalid", "true")
         expect(self.field(label)).to_be_focused()
 
-    def expect_note(self, text):
+    def expect_toast(self, text):
         expect(self.page.locator(".toast")).to_contain_text(text)
 
     def tile(self, label):

@@ -72,7 +72,7 @@ def test_a_policy_says_what_it_would_cut_and_keeps_its_other_keys(console, api, 
     console.fill({"Name": "cap", "Pattern": "^ord", "max-length": "2"})
     console.expect_in_dialog("applies to 1 queue now", "3 messages will be lost")
     console.submit("Save policy")
-    assert [each["messages"] for each in api.get(f"queues/{vhost}")] == [5, 2]
+    assert [queue["messages"] for queue in api.get(f"queues/{vhost}")] == [5, 2]
 
     definition = {"max-length": 2, "park": False, "ha-sync-batch-size": 1}
     definition |= {"ha-mode": "nodes", "ha-params": ["a"]}

@@ -86,7 +86,7 @@ def test_what_is_on_a_down_node_is_shown_as_unknown(tmp_path, new_console):
         console.page.close()
 
 
-def test_too_few_copies_and_no_leader_are_told(tmp_path, new_console):
+def test_too_few_replicas_and_no_leader_are_reported(tmp_path, new_console):
     with Cluster(tmp_path, lease=4, password_hashing="sha256") as cluster:
         first, second, third = cluster.nodes
         api = Api.of(first)

@@ -31,7 +31,7 @@ def test_a_purge_and_a_deletion_stop_at_more_than_was_shown(console, api, vhost)
     console.expect_in_dialog("nothing was done", "4 messages will be lost")
     assert ready(api, vhost, "q") == 4
     console.submit("Purge queue")
-    console.expect_note("4 messages were discarded")
+    console.expect_toast("4 messages were discarded")
 
     fill(api, vhost, "q", 1)
     console.click("Delete…")
@@ -42,7 +42,7 @@ def test_a_purge_and_a_deletion_stop_at_more_than_was_shown(console, api, vhost)
     fill(api, vhost, "q", 2)
     console.field("Include messages that arrive meanwhile").check()
     console.submit("Delete queue")
-    console.expect_note("5 messages were discarded")
+    console.expect_toast("5 messages were discarded")
 
 
 def test_what_a_down_node_holds_is_unknown(tmp_path, new_console):
@@ -111,7 +111,7 @@ def test_every_delayed_message_with_the_id_is_counted(console, api, vhost):
     console.click("Cancel delivery", console.main.locator("details").first)
     console.expect_in_dialog("3 messages will be lost")
     console.submit("Discard message")
-    console.expect_note("3 messages were discarded")
+    console.expect_toast("3 messages were discarded")
 
 
 def test_a_policy_that_would_take_over_is_counted(console, api, vhost):

@@ -16,21 +16,21 @@ def test_a_refusal_is_a_chinese_sentence_beside_its_field(vhost, new_console):
     console.visit("queues", vhost=vhost)
     console.click("新建队列")
     console.click("创建队列", console.dialog)
-    console.expect_fault("名称", "此项必填")
+    console.expect_field_error("名称", "此项必填")
     console.choose("添加参数", "x-message-ttl")
     console.fill({"名称": "q", "x-message-ttl": "-1"})
     console.click("创建队列", console.dialog)
-    console.expect_fault("x-message-ttl", "不能小于 0")
+    console.expect_field_error("x-message-ttl", "不能小于 0")
     console.fill({"名称": "amq.q", "x-message-ttl": "1"})
     expect(console.dialog.get_by_role("alert")).to_have_count(0)
     console.click("创建队列", console.dialog)
-    console.expect_fault("名称", "保留名称")
+    console.expect_field_error("名称", "保留名称")
 
     console.visit("permissions", vhost=vhost)
     console.click("设置权限")
     console.fill({"用户": "nobody"})
     console.click("保存权限", console.dialog)
-    console.expect_fault("用户", "用户“nobody”不存在")
+    console.expect_field_error("用户", "用户“nobody”不存在")
 
 
 def test_a_refusal_finds_its_field_in_each_form(console, api, vhost, new_user):
@@ -57,7 +57,7 @@ def test_a_refusal_finds_its_field_in_each_form(console, api, vhost, new_user):
         console.click(button)
         console.fill(values | {label: text[0]})
         console.click(verb, console.dialog)
-        console.expect_fault(label, text[1])
+        console.expect_field_error(label, text[1])
         console.submit("Cancel")
 
 
@@ -75,7 +75,7 @@ def test_a_typed_message_outlasts_escape_and_the_session(page, api, vhost, new_u
     expect(console.field("Body")).to_have_value("")
     console.fill({"Body": "typed with care"})
     page.keyboard.press("Escape")
-    console.expect_note("What you typed is kept")
+    console.expect_toast("What you typed is kept")
     console.click("Publish…")
     expect(console.field("Body")).to_have_value("typed with care")
 
@@ -83,7 +83,7 @@ def test_a_typed_message_outlasts_escape_and_the_session(page, api, vhost, new_u
     console.expect_text("Your session has ended")
     console.log_in(name, "other")
     console.submit("Publish message")
-    assert [each["payload"] for each in api.take(vhost, "q")] == ["typed with care"]
+    assert [message["payload"] for message in api.take(vhost, "q")] == ["typed with care"]
     console.click("Publish…")
     expect(console.field("Body")).to_have_value("")
 

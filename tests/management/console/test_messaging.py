@@ -35,7 +35,7 @@ def test_a_queue_is_declared_filled_purged_and_deleted(console, api, vhost):
     console.fill({"Name": ODD, "x-message-ttl": "-1", "Key": "id", "Value": str(2**62 + 1)})
     console.dialog.locator(".own select").select_option("number")
     console.click("Create queue", console.dialog)
-    console.expect_fault("x-message-ttl", "It must be at least 0.")
+    console.expect_field_error("x-message-ttl", "It must be at least 0.")
     console.fill({"x-message-ttl": "5400000"})
     expect(console.dialog).to_contain_text("1 hr 30 min · A message expires")
     console.submit("Create queue")
@@ -48,7 +48,7 @@ def test_a_queue_is_declared_filled_purged_and_deleted(console, api, vhost):
     console.click("Publish…")
     console.fill({"Body": "héllo"})
     console.submit("Publish message")
-    assert [each["payload"] for each in api.get(f"{path}/messages")] == ["héllo"]
+    assert [message["payload"] for message in api.get(f"{path}/messages")] == ["héllo"]
     console.click("Delete…")
     expect(console.dialog).to_contain_text("2 messages will be lost")
     console.submit("Cancel")
@@ -114,7 +114,7 @@ def test_bodies_are_shown_as_they_are_and_stay_in_the_queue(console, api, vhost,
     with console.page.expect_download() as download:
         console.click("Download", messages.last)
     assert download.value.path().read_bytes() == large
-    assert [each["redelivered"] for each in api.take(vhost, "q")] == [False] * 4
+    assert [message["redelivered"] for message in api.take(vhost, "q")] == [False] * 4
 
 
 @pytest.mark.parametrize("holder", ["dead", "leveret.parked"])
@@ -135,14 +135,14 @@ def test_dead_letters_show_their_history_and_are_sent_back(console, api, vhost, 
     console.fill({"How many": "2"})
     console.submit("Send back")
     expect(console.main.locator("details")).to_have_count(1)
-    assert [each["payload"] for each in api.take(vhost, "orders")] == ["a", "b"]
+    assert [message["payload"] for message in api.take(vhost, "orders")] == ["a", "b"]
     console.click("Move…")
     console.fill({"To the queue": "orders"})
     console.submit("Move")
     console.expect_text("No message is ready")
 
 
-def test_a_delayed_exchange_is_declared_bound_and_relieved_of_a_message(console, api, vhost):
+def test_a_delayed_exchange_is_declared_bound_and_a_message_cancelled(console, api, vhost):
     api.put(f"queues/{vhost}/{escaped(ODD)}")
     console.visit("exchanges", vhost=vhost)
     console.click("New exchange")

@@ -24,7 +24,7 @@ def test_a_wrong_file_is_refused_and_a_mended_one_is_read_anew(console, api, vho
     for note in ("was imported: 1 new", "changed nothing"):
         console.choose_import(file, vhost)
         console.submit("Import")
-        console.expect_note(note)
+        console.expect_toast(note)
     assert api.names(f"queues/{vhost}") == ["q"]
 
 
@@ -38,7 +38,7 @@ def test_a_new_password_and_an_import_of_ones_own_user_are_confirmed(
     console.click("Edit…")
     console.fill({"Password": "other", "Repeat it": "other"})
     console.submit("Save user")
-    console.expect_note("Your password was changed")
+    console.expect_toast("Your password was changed")
     assert api.as_user(name, "other").get("whoami")["name"] == name
 
     console.page.problems.allow("status of 401")
@@ -64,7 +64,7 @@ def test_a_policy_says_where_it_applies_and_where_it_loses(console, api, vhost):
     console.choose("Add a key", "max-length")
     console.fill({"Name": "second", "Priority": "1", "max-length": "1"})
     console.submit("Save policy")
-    console.expect_note("It applies to nothing now. For 1 that it matches, it loses to “first”")
+    console.expect_toast("It applies to nothing now. For 1 that it matches, it loses to “first”")
 
 
 def test_a_duplicate_is_not_published_and_x_delay_is_not_ignored(console, api, vhost):
@@ -81,11 +81,11 @@ def test_a_duplicate_is_not_published_and_x_delay_is_not_ignored(console, api, v
     console.choose("Add a header", "?")
     console.fill({"x-deduplication-header": "l", "Key": "x-delay", "Value": "60000"})
     console.click("Publish message", console.dialog)
-    console.expect_fault("Value", "Use x-deliver-after")
+    console.expect_field_error("Value", "Use x-deliver-after")
     console.fill({"Key": "x-deliver-after"})
     console.choose("Type", "number")
     console.submit("Publish message")
-    console.expect_note("It waits in “q” until it is due")
+    console.expect_toast("It waits in “q” until it is due")
 
 
 def test_a_publish_tells_of_the_messages_that_it_pushed_out(console, api, vhost):
@@ -95,7 +95,7 @@ def test_a_publish_tells_of_the_messages_that_it_pushed_out(console, api, vhost)
     console.click("Publish…")
     console.fill({"Body": "c"})
     console.submit("Publish message")
-    console.expect_note("“q” was full, and dropped or dead-lettered 1 older message")
+    console.expect_toast("“q” was full, and dropped or dead-lettered 1 older message")
     console.click("Publish…")
     console.fill({"Body": "too long"})
     console.click("Publish message", console.dialog)
@@ -164,7 +164,7 @@ def test_a_lost_answer_is_not_taken_for_a_failure(console, api, vhost, lose):
     console.click("Move…")
     console.fill({"To the queue": "to", "How many": "2"})
     console.submit("Move")
-    console.expect_note("Moved 2 messages")
+    console.expect_toast("Moved 2 messages")
     assert [queue["messages"] for queue in api.get(f"queues/{vhost}")] == [1, 2]
     console.click("Publish…")
     console.click("Publish message", console.dialog)

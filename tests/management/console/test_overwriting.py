@@ -97,7 +97,7 @@ def test_limits_are_saved_together_or_not_at_all(console, api, vhost):
     console.click("Set limits")
     console.fill({"Connections": "5", "Queues": "9" * 30})
     console.click("Save limits", console.dialog)
-    console.expect_fault("Queues", "It must be at most")
+    console.expect_field_error("Queues", "It must be at most")
     assert api.get(f"vhost-limits/{vhost}") == []
 
 
@@ -116,7 +116,7 @@ def test_a_file_is_imported_only_into_the_scope_that_it_fits(console, api, vhost
     console.choose_import(file, vhost)
     console.expect_in_dialog("Queues1 new", "“drain” is left out")
     console.submit("Import")
-    console.expect_note("was imported: 1 new")
+    console.expect_toast("was imported: 1 new")
     assert (api.names(f"queues/{vhost}"), api.names(f"shovels/{vhost}")) == (["q"], [])
 
 

@@ -152,7 +152,7 @@ def test_a_queue_is_made_found_and_deleted_by_keyboard(console, api, vhost):
     assert api.names(f"queues/{vhost}") == []
 
 
-def test_an_alarm_an_outage_and_a_restart_are_each_told(tmp_path, new_console):
+def test_an_alarm_an_outage_and_a_restart_are_each_reported(tmp_path, new_console):
     with BrokerProcess(tmp_path / "data", disk_free_bytes_min=1 << 60) as broker:
         console = new_console(Api(broker.http_url))
         console.page.problems.allow("status of (401|503)|net::ERR_")

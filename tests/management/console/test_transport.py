@@ -23,7 +23,7 @@ PREFIX = "/ops/mq"
 
 
 class Forwarder(BaseHTTPRequestHandler):
-    """As nginx does, strips the prefix, replaces `Host`, and compresses, which weakens ETags."""
+    """A proxy like nginx: it strips the prefix, replaces `Host`, and weakens ETags."""
 
     def forward(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
@@ -61,7 +61,7 @@ def certificate(tmp_path):
 
 @pytest.fixture
 def proxy(api, certificate):
-    """Ends TLS, and serves the broker under a prefix, and nothing outside it."""
+    """A proxy that terminates TLS, and serves the broker only under a prefix."""
     tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     tls.load_cert_chain(certificate)
     with ThreadingHTTPServer(("127.0.0.1", 0), Forwarder) as server:
@@ -76,7 +76,7 @@ def proxy(api, certificate):
 
 
 def use_a_queue(console, api, vhost):
-    """Makes requests of every method, about a name that has all that means something in a URL."""
+    """Make requests of every method, for a name full of characters that are special in URLs."""
     console.page.problems.allow("status of 404")
     console.visit("queues", vhost=vhost)
     console.click("New queue")

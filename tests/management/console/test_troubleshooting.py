@@ -77,7 +77,7 @@ def test_a_list_of_messages_never_contradicts_the_count_in_silence(console, api,
     expect(console.main).not_to_contain_text("out of date")
 
 
-def test_send_back_is_offered_for_letters_beyond_the_first_page(console, api, vhost):
+def test_send_back_is_offered_for_dead_letters_beyond_the_first_page(console, api, vhost):
     api.put(f"queues/{vhost}/dead")
     api.put(f"queues/{vhost}/orders", arguments=dies_into("dead"))
     for queue in ["dead"] * 21 + ["orders"]:

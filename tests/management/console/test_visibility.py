@@ -50,7 +50,9 @@ def test_an_administrator_without_a_permission_is_told_so(new_console, new_user,
     expect_actions(console, ["Map"])
 
 
-def test_monitoring_is_led_only_into_its_own_hosts(new_console, new_user, api, vhost, open_channel):
+def test_monitoring_gets_links_only_to_its_own_vhosts(
+    new_console, new_user, api, vhost, open_channel
+):
     channel = open_channel()
     channel.queue_declare("q")
     channel.basic_consume("q", print)
@@ -66,7 +68,7 @@ def test_monitoring_is_led_only_into_its_own_hosts(new_console, new_user, api, v
     expect(console.main.get_by_label("Virtual host")).to_have_count(0)
 
 
-def test_anothers_channel_is_no_link(new_console, new_user, vhost, open_channel):
+def test_another_users_channel_is_not_a_link(new_console, new_user, vhost, open_channel):
     user = new_user("management", vhost)
     for tag, channel in (("own", open_channel(user)), ("other", open_channel())):
         channel.queue_declare("q")

@@ -67,7 +67,7 @@ def test_importing_an_export_again_would_change_nothing(api, vhost):
     shown = dry_run(api, "POST", "definitions?strict=true", api.get("definitions"))
     sections = shown["imported"]["sections"]
     assert sections.keys() >= {"users", "vhosts", "permissions", "parameters", "queues", "bindings"}
-    assert {(each["created"], each["replaced"]) for each in sections.values()} == {(0, 0)}
+    assert {(section["created"], section["replaced"]) for section in sections.values()} == {(0, 0)}
     assert (shown["imported"]["left_out"], shown["notes"], totals(shown)) == ([], [], {})
 
 

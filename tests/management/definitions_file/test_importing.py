@@ -1,3 +1,5 @@
+"""Importing and exporting definitions files, over HTTP and at startup."""
+
 import base64
 import hashlib
 import json
@@ -12,7 +14,7 @@ FLAGS = {"durable": True, "auto_delete": False, "arguments": {}}
 
 
 def rabbitmq_export(name):
-    """In the shape of RabbitMQ 3.10's. `name` is that of its user and of its virtual host."""
+    """Return an export as RabbitMQ 3.10 writes it, with a user and a vhost called `name`."""
     placed = {"vhost": name}
     rule = {"pattern": "^q", "apply-to": "all", "definition": {"max-length": 3}, "priority": 1}
     link = {"source": "e", "destination": "q", "destination_type": "queue", "routing_key": "a.#"}

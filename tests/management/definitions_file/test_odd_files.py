@@ -76,7 +76,9 @@ def test_bindings_of_the_default_exchange_are_left_out(api, vhost):
     links = [link, link | {"routing_key": "k"}, link | {"source": "amq.direct"}]
     links.append(links[-1] | {"destination": "", "destination_type": "exchange"})
     api.post(f"definitions/{vhost}", queues=[{"name": "q"}], bindings=links)
-    found = [(each["source"], each["routing_key"]) for each in api.get(f"bindings/{vhost}")]
+    found = [
+        (binding["source"], binding["routing_key"]) for binding in api.get(f"bindings/{vhost}")
+    ]
     assert sorted(found) == [("", "q"), ("amq.direct", "q")]
 
 
@@ -106,7 +108,7 @@ def test_queues(api, vhost, entry, shown):
 def test_exchanges(api, vhost):
     odd = {"internal": None, "auto_delete": 0, "arguments": {"alternate-exchange": None}}
     entries = [{"name": "amq.direct", "vhost": "absent"}, {"name": "e", "type": "topic"} | odd]
-    api.post("definitions", exchanges=[{"vhost": vhost} | each for each in entries])
+    api.post("definitions", exchanges=[{"vhost": vhost} | entry for entry in entries])
     shown = {"durable": True, "internal": False, "auto_delete": False, "arguments": {}}
     assert api.get(f"exchanges/{vhost}/e?columns={','.join(shown)}") == shown
 
@@ -134,7 +136,7 @@ def test_policies(api, vhost):
         parameters=[{"component": "operator_policy", "name": "o", "value": operators}],
         queues=[{"name": "a.b|"}, {"name": "axb|"}],
     )
-    found = [(each["policy"], each["operator_policy"]) for each in api.get(f"queues/{vhost}")]
+    found = [(queue["policy"], queue["operator_policy"]) for queue in api.get(f"queues/{vhost}")]
     assert found == [("p", "o"), ("", "o")]
 
 

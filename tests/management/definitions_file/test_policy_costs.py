@@ -16,7 +16,9 @@ from tests.support.manual import ManualNode
 @pytest.fixture
 def tries(monkeypatch):
     tried, search = [], Pattern.search
-    monkeypatch.setattr(Pattern, "search", lambda it, name: tried.append(name) or search(it, name))
+    monkeypatch.setattr(
+        Pattern, "search", lambda pattern, name: tried.append(name) or search(pattern, name)
+    )
     return tried
 
 

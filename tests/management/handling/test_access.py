@@ -1,3 +1,5 @@
+"""Origins, host names and credentials: who may reach the API."""
+
 import http.client
 import socket
 from contextlib import closing

@@ -1,3 +1,5 @@
+"""Sorting, filtering, paging and columns of lists."""
+
 import pytest
 
 

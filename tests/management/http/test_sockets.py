@@ -1,3 +1,5 @@
+"""Timeouts of HTTP connections, and the limit on their number."""
+
 import asyncio
 import socket
 from contextlib import suppress
@@ -59,7 +61,7 @@ def test_a_client_that_stalls_is_cut_off(sent):
     with_sockets(sockets, stall)
 
 
-def test_at_the_cap_the_longest_idle_connection_makes_room():
+def test_at_the_cap_the_longest_idle_connection_is_evicted():
     sockets = SocketRegistry(open_max=2)
 
     async def crowd(connect):

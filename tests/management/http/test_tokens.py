@@ -1,3 +1,5 @@
+"""What a bearer token allows, and when it ends."""
+
 import pytest
 
 from leveret.broker.access.users import User

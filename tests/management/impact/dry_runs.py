@@ -1,4 +1,4 @@
-"""Asking for a dry run, acting on it, and reading its answer."""
+"""Helpers that request a dry run, confirm it, and read its answer."""
 
 HOUR_MS = 3_600_000
 DELAYING = {"type": "x-delayed-message", "arguments": {"x-delayed-type": "direct"}}
@@ -19,11 +19,11 @@ def totals(impact):
 
 
 def notes(found):
-    return [(each["code"], *each["parameters"].values()) for each in found]
+    return [(note["code"], *note["parameters"].values()) for note in found]
 
 
 def removed(impact):
-    return sorted((each["kind"], each["name"]) for each in impact["removed"])
+    return sorted((item["kind"], item["name"]) for item in impact["removed"])
 
 
 def fill(api, vhost, queue, count, headers=None, **body):

@@ -47,7 +47,7 @@ def test_a_purge_spares_what_consumers_hold_and_a_deletion_does_not(api, vhost, 
     assert totals(dry_run(api, "DELETE", f"queues/{vhost}/q/contents")) == {"messages": 4}
     deletion = dry_run(api, "DELETE", f"queues/{vhost}/q")
     assert totals(deletion) == {"messages": 5, "queues": 1, "consumers": 1}
-    assert [(each["unacknowledged"], each["delayed"]) for each in deletion["losses"]] == [(1, 2)]
+    assert [(loss["unacknowledged"], loss["delayed"]) for loss in deletion["losses"]] == [(1, 2)]
 
 
 @pytest.mark.parametrize(
@@ -115,8 +115,8 @@ def test_cancelling_counts_every_message_with_that_id(api, vhost):
     path = f"queues/{vhost}/q/delayed/twin"
 
     def delay(*ids):
-        for each in ids:
-            api.publish(vhost, "q", message_id=each, headers={"x-deliver-after": HOUR_MS})
+        for message_id in ids:
+            api.publish(vhost, "q", message_id=message_id, headers={"x-deliver-after": HOUR_MS})
 
     delay("twin", "other", "twin")
     shown = dry_run(api, "DELETE", path)

@@ -27,7 +27,7 @@ def test_a_null_routing_key_is_empty(api, vhost):
         f"definitions/{vhost}", queues=[{"name": "q"}], bindings=[link | {"routing_key": None}]
     )
     api.post(f"bindings/{vhost}/e/amq.direct/q/q", routing_key=None)
-    keys = {each["source"]: each["routing_key"] for each in api.get(f"bindings/{vhost}")}
+    keys = {binding["source"]: binding["routing_key"] for binding in api.get(f"bindings/{vhost}")}
     assert keys == {"": "q", "amq.direct": "", "amq.topic": ""}
 
 

@@ -1,4 +1,4 @@
-"""Rates over time, with the clock in the test's hands."""
+"""Rates and samples, on a simulated clock."""
 
 import tracemalloc
 
@@ -29,7 +29,7 @@ def test_a_steady_flow_has_its_rate_until_it_stops():
     assert details(history, 30, 1800).rate == 10
 
 
-def test_what_was_recovered_is_no_rise():
+def test_recovered_counts_are_not_an_increase():
     history = History(1, START, only_rises=False)
     sample(history, 0, {"q": 500})
     assert details(history, 2, 500).rate == 0
@@ -41,7 +41,7 @@ def test_samples_go_back_to_the_start_and_add_up_over_objects():
     for seconds in (0, 5, 10):
         sample(history, seconds, {"q": seconds, "r": seconds})
     shown = details(history, 11, 22, SampleRange(60_000, 5000), ("q", "r"))
-    assert [(each.timestamp - START, each.sample) for each in shown.samples] == [
+    assert [(sample.timestamp - START, sample.sample) for sample in shown.samples] == [
         (11_000, 22), (5000, 10), (0, 0),
     ]  # fmt: skip
     assert shown.avg_rate == 2

@@ -1,3 +1,5 @@
+"""The findings that the API reports for a queue in trouble."""
+
 import pytest
 
 from tests.management.client import Api
@@ -14,7 +16,7 @@ TO_NOWHERE = {"x-dead-letter-exchange": "amq.direct"}
 def findings(api, vhost):
     def of(queue="q"):
         found = api.get(f"queues/{vhost}/{queue}")["diagnosis"]
-        return {each["code"]: each["parameters"] for each in found}
+        return {finding["code"]: finding["parameters"] for finding in found}
 
     return of
 

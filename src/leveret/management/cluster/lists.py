@@ -48,10 +48,7 @@ async def chunks(fetch: Fetch, call: Call, listing: Listing[Any]) -> AsyncGenera
 async def local_parts(
     call: Call, listing: Listing[Any], row_range: RowRange, node: str | None = None
 ) -> AsyncGenerator[ResponsePart, None]:
-    """Yield a range of the items that `node` owns, as this node sees them.
-
-    The default is itself.
-    """
+    """Yield a range of the items that `node` (by default this one) owns, as seen from here."""
     node = node or call.node
     items = await local.items_owned_by(call, listing, node)
     if listing.is_zero is not None:

@@ -18,15 +18,7 @@ from leveret.broker.session.subscription import Subscription
 from leveret.cluster.errors import PeerDownError
 from leveret.cluster.forwarding.client.remote_consumer import PeerConsumer
 from leveret.cluster.node import ClusterNode
-from leveret.management.cluster import lists, metrics
-from leveret.management.cluster.wire import (
-    STANDBY_TOPIC,
-    TOPIC,
-    ForwardedRequest,
-    Requester,
-    ResponsePart,
-    RowRange,
-)
+from leveret.management.cluster import lists, metrics, wire
 from leveret.management.errors import ApiError, missing, node_down
 from leveret.management.handling.call import Call, PeerNodes, SharedState
 from leveret.management.handling.listing import Listing
@@ -83,7 +75,7 @@ class Relay(PeerNodes):
                 remote, queue = consumer.remote_consumer, consumer.queue
                 if isinstance(remote, PeerConsumer) and queue.options.single_active_consumer:
                     by_owner.setdefault(queue.owner_node, {})[remote.id] = consumer
-        requests = [self.ask(node, STANDBY_TOPIC, None, set[int]) for node in by_owner]
+        requests = [self.ask(node, wire.STANDBY_TOPIC, None, set[int]) for node in by_owner]
         answers = zip(by_owner.values(), await asyncio.gather(*requests), strict=True)
         return {by_id[key] for by_id, ids in answers for key in by_id.keys() & (ids or ())}
 
@@ -134,11 +126,11 @@ class Relay(PeerNodes):
         self,
         call: Call,
         node: str,
-        row_range: RowRange | None = None,
+        row_range: wire.RowRange | None = None,
         *,
         all_fields: bool = False,
         extra_query: Sequence[tuple[str, str]] = (),
-    ) -> AsyncGenerator[ResponsePart, None]:
+    ) -> AsyncGenerator[wire.ResponsePart, None]:
         """Yield a node's response, or raise `PeerDownError` if it cannot give one.
 
         With `all_fields`, the request is sent without its parameters for columns, order and paging.
@@ -156,22 +148,22 @@ class Relay(PeerNodes):
 
     def _request_for(
         self, call: Call, query: Sequence[tuple[str, str]], **fields: Any
-    ) -> ForwardedRequest:
+    ) -> wire.ForwardedRequest:
         info = call.info
-        return ForwardedRequest(
+        return wire.ForwardedRequest(
             call.route.method,
             info.raw_path,
             [(to_bytes(name), to_bytes(value)) for name, value in query],
             None if info.reason is None else to_bytes(info.reason),
-            Requester.of(call.user, call.broker.users),
+            wire.Requester.of(call.user, call.broker.users),
             **fields,
         )
 
     async def _parts(
-        self, node: str, request: ForwardedRequest, timeout_seconds: float | None
-    ) -> AsyncGenerator[ResponsePart, None]:
+        self, node: str, request: wire.ForwardedRequest, timeout_seconds: float | None
+    ) -> AsyncGenerator[wire.ResponsePart, None]:
         async with contextlib.aclosing(
-            self._members.call_stream(node, TOPIC, request, ResponsePart)
+            self._members.call_stream(node, wire.TOPIC, request, wire.ResponsePart)
         ) as parts:
             is_over = False
             while not is_over:
@@ -186,7 +178,7 @@ class Relay(PeerNodes):
 
 
 async def _data_of(
-    first: ResponsePart, rest: AsyncGenerator[ResponsePart, None]
+    first: wire.ResponsePart, rest: AsyncGenerator[wire.ResponsePart, None]
 ) -> AsyncGenerator[bytes, None]:
     async with contextlib.aclosing(rest):
         yield first.data

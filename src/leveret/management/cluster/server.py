@@ -8,14 +8,7 @@ from leveret.broker.errors import RefusalError
 from leveret.broker.inspection.contents import QueueContents, contents_of
 from leveret.cluster.membership.peer import Peer
 from leveret.cluster.node import ClusterNode
-from leveret.management.cluster import lists
-from leveret.management.cluster.wire import (
-    PART_BYTES,
-    STANDBY_TOPIC,
-    TOPIC,
-    ForwardedRequest,
-    ResponsePart,
-)
+from leveret.management.cluster import lists, wire
 from leveret.management.errors import ApiError, from_refusal, unavailable
 from leveret.management.handling import access
 from leveret.management.handling.call import Call, RequestInfo, SharedState
@@ -42,9 +35,9 @@ class RelayServer:
         self._router = router
         self._handle = handle
         self.is_ready = False  # False while this node starts or stops.
-        cluster.members.handle(TOPIC, ForwardedRequest, self._serve)
+        cluster.members.handle(wire.TOPIC, wire.ForwardedRequest, self._serve)
         cluster.members.handle(
-            STANDBY_TOPIC,
+            wire.STANDBY_TOPIC,
             type(None),
             lambda peer, _: cluster.forwarding.standby_consumers(peer.name),
         )
@@ -58,17 +51,19 @@ class RelayServer:
         )
 
     async def _serve(
-        self, peer: Peer, request: ForwardedRequest
-    ) -> AsyncGenerator[ResponsePart, None]:
+        self, peer: Peer, request: wire.ForwardedRequest
+    ) -> AsyncGenerator[wire.ResponsePart, None]:
         try:
             async with contextlib.aclosing(self._respond(request)) as parts:
                 async for part in parts:
                     yield part
         except (ApiError, RefusalError) as error:
             failure = error if isinstance(error, ApiError) else from_refusal(error)
-            yield ResponsePart(failure.status, to_json(failure.body), is_last=True)
+            yield wire.ResponsePart(failure.status, to_json(failure.body), is_last=True)
 
-    async def _respond(self, request: ForwardedRequest) -> AsyncGenerator[ResponsePart, None]:
+    async def _respond(
+        self, request: wire.ForwardedRequest
+    ) -> AsyncGenerator[wire.ResponsePart, None]:
         if not self.is_ready:
             raise unavailable(f"node '{self._members.local_name}' is starting or stopping")
         route, path = self._router.find(request.method, request.path)
@@ -86,7 +81,7 @@ class RelayServer:
                 answer.chunks if isinstance(answer, Stream) else list_chunks(call, answer)
             )
         elif answer is None or isinstance(answer, Stored):
-            yield ResponsePart(201 if answer and answer.is_new else 204, is_last=True)
+            yield wire.ResponsePart(201 if answer and answer.is_new else 204, is_last=True)
             return
         else:
             parts = _split_into_parts(_single_chunk(to_json(select_fields(call, answer))))
@@ -106,12 +101,12 @@ async def _single_chunk(data: bytes) -> AsyncGenerator[bytes, None]:
 
 async def _split_into_parts(
     chunks: AsyncGenerator[bytes, None],
-) -> AsyncGenerator[ResponsePart, None]:
+) -> AsyncGenerator[wire.ResponsePart, None]:
     unsent = bytearray()
     async with contextlib.aclosing(chunks):
         async for chunk in chunks:
             unsent += chunk
-            while len(unsent) > PART_BYTES:
-                yield ResponsePart(data=bytes(unsent[:PART_BYTES]))
-                del unsent[:PART_BYTES]
-    yield ResponsePart(data=bytes(unsent), is_last=True)
+            while len(unsent) > wire.PART_BYTES:
+                yield wire.ResponsePart(data=bytes(unsent[: wire.PART_BYTES]))
+                del unsent[: wire.PART_BYTES]
+    yield wire.ResponsePart(data=bytes(unsent), is_last=True)

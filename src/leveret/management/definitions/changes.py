@@ -20,12 +20,7 @@ from leveret.broker.records import (
     VhostRecord,
 )
 from leveret.management.context import Context
-from leveret.management.definitions.schemas import (
-    VHOST_LIMITS,
-    LimitValue,
-    PolicyBody,
-    limit_fields,
-)
+from leveret.management.definitions import schemas
 from leveret.management.json_codec import from_json, require_shallow, to_json
 from leveret.runtime.future import Future
 
@@ -45,7 +40,7 @@ class VhostLimits:
 
     def applied_to(self, record: VhostRecord) -> VhostRecord:
         lifted = replace(record, connections_max=UNLIMITED, queues_max=UNLIMITED)
-        return replace(lifted, **limit_fields(VHOST_LIMITS, self.limits))
+        return replace(lifted, **schemas.limit_fields(schemas.VHOST_LIMITS, self.limits))
 
 
 Parameter = ParameterRecord | PolicyRecord | VhostLimits
@@ -81,18 +76,15 @@ def put_user(broker: Broker, record: UserRecord, password: str | None) -> Future
 
 
 def read_parameter(vhost: str, component: str, name: str, value: object) -> Parameter:
-    """Parse and validate a parameter, without storing it.
-
-    A global parameter has an empty `vhost` and `component`.
-    """
+    """Parse and validate a parameter. A global one has an empty `vhost` and `component`."""
     require_shallow(value)
     text = to_json(value)
     if component == LIMITS_COMPONENT:
-        limits = from_json(text, dict[str, LimitValue]) if value else {}
-        limit_fields(VHOST_LIMITS, limits)
+        limits = from_json(text, dict[str, schemas.LimitValue]) if value else {}
+        schemas.limit_fields(schemas.VHOST_LIMITS, limits)
         return VhostLimits(vhost, limits)
     if component == OPERATOR_POLICY_COMPONENT:
-        return Policy(from_json(text, PolicyBody).record(vhost, name, operator=True)).record
+        return Policy(from_json(text, schemas.PolicyBody).record(vhost, name, operator=True)).record
     if vhost:
         require_name("component", component)
     if component == "policy":

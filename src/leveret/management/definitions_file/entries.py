@@ -52,10 +52,7 @@ class File(Struct):
     original_vhost_name: Any = None
 
     def implied_hashing(self, configured: str) -> str:
-        """Return the hashing algorithm of users that name none.
-
-        Before 3.6, RabbitMQ had only MD5.
-        """
+        """Return the algorithm of users that name none. Before 3.6, RabbitMQ had only MD5."""
         version = re.match(r"(\d{1,9})\.(\d{1,9})", str(self.rabbit_version))
         # A build from source without a version calls itself 0.0.0.
         is_old = version is not None and (0, 0) < (int(version[1]), int(version[2])) < (3, 6)

@@ -32,18 +32,15 @@ def progress_of(move: Move | Moved) -> Moved:
     return Moved(move.moved, move.skipped, *texts, list(move.blocked), move.done.done)
 
 
-class RecentMoves:
+class RecentMoves(dict[Key, Move | Moved]):
     """The latest moves that have an id. Of a finished one, only the result is kept."""
-
-    def __init__(self) -> None:
-        self.by_key: dict[Key, Move | Moved] = {}  # The oldest first.
 
     def remember(self, key: Key, move: Move) -> None:
         def keep_only_result() -> None:
-            if key in self.by_key:
-                self.by_key[key] = progress_of(move)
+            if key in self:
+                self[key] = progress_of(move)
 
-        if len(self.by_key) >= _KEPT_MAX:
-            del self.by_key[next(iter(self.by_key))]
-        self.by_key[key] = move
+        if len(self) >= _KEPT_MAX:
+            del self[next(iter(self))]
+        self[key] = move
         move.done.then(keep_only_result)

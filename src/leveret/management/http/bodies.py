@@ -8,15 +8,7 @@ from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
 
 from leveret.management.errors import ApiError, Problem, bad_request
-from leveret.management.http.routing import (
-    BODY_BYTES_MAX,
-    JSON,
-    Flush,
-    Route,
-    Stored,
-    Stream,
-    Upload,
-)
+from leveret.management.http import routing
 from leveret.management.http.sockets import PEER_TIMEOUT_SECONDS, has_peer
 from leveret.management.json_codec import from_json, to_json
 
@@ -32,7 +24,7 @@ HEADERS = {
 
 @contextlib.asynccontextmanager
 async def request_body(
-    request: web.BaseRequest, route: Route, large_bodies: asyncio.Semaphore
+    request: web.BaseRequest, route: routing.Route, large_bodies: asyncio.Semaphore
 ) -> AsyncIterator[list[object]]:
     """Read and decode the body, and yield the handler's extra arguments: the body, or none.
 
@@ -44,19 +36,24 @@ async def request_body(
         return
     if size is not None and size > route.body_bytes_max:
         raise _too_large(route)
-    may_be_large = route.body_bytes_max > BODY_BYTES_MAX and (size is None or size > BODY_BYTES_MAX)
+    may_be_large = route.body_bytes_max > routing.BODY_BYTES_MAX and (
+        size is None or size > routing.BODY_BYTES_MAX
+    )
     async with large_bodies if may_be_large else contextlib.nullcontext():
         text = await _read(request, route)
-        yield [Upload(text) if shape is Upload else from_json(text or b"{}", shape)]
+        yield [routing.Upload(text) if shape is routing.Upload else from_json(text or b"{}", shape)]
 
 
-async def _read(request: web.BaseRequest, route: Route) -> bytearray:
+async def _read(request: web.BaseRequest, route: routing.Route) -> bytearray:
     if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
         request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
     text = bytearray()
     try:
         async with asyncio.timeout(PEER_TIMEOUT_SECONDS):
-            is_form = route.body_type() is Upload and request.content_type == "multipart/form-data"
+            is_form = (
+                route.body_type() is routing.Upload
+                and request.content_type == "multipart/form-data"
+            )
             read = await _file_field(request) if is_form else request.content.read
             while chunk := await read(_CHUNK_BYTES):
                 text += chunk
@@ -78,7 +75,7 @@ async def _file_field(request: web.BaseRequest) -> Callable[[int], Awaitable[byt
     raise bad_request("the form has no field named 'file'")
 
 
-def _too_large(route: Route) -> ApiError:
+def _too_large(route: routing.Route) -> ApiError:
     reason = f"the body may have {route.body_bytes_max} bytes"
     error = ApiError(413, Problem("payload_too_large", reason))
     return error.because("too_long", bytes_max=route.body_bytes_max)
@@ -88,10 +85,12 @@ def json_response(
     value: object, status: int = 200, headers: dict[str, str] | None = None
 ) -> web.Response:
     headers = HEADERS | (headers or {})
-    return web.Response(status=status, body=to_json(value), content_type=JSON, headers=headers)
+    return web.Response(
+        status=status, body=to_json(value), content_type=routing.JSON, headers=headers
+    )
 
 
-def empty_response(stored: Stored | None) -> web.Response:
+def empty_response(stored: routing.Stored | None) -> web.Response:
     location = {"Location": stored.location} if stored and stored.location else {}
     return web.Response(status=201 if stored and stored.is_new else 204, headers=HEADERS | location)
 
@@ -101,25 +100,22 @@ def redirection(location: str) -> web.Response:
 
 
 async def stream_response(
-    request: web.BaseRequest, stream: Stream[object], media_type: str
+    request: web.BaseRequest, stream: routing.Stream[object], media_type: str
 ) -> web.StreamResponse:
-    """Send a stream.
-
-    The first 64 KiB are buffered, so that an early error still sets the status.
-    """
+    """Send a stream, buffering its start so that an early error can still set the status."""
     headers = HEADERS | {"Content-Type": media_type} | stream.headers
     response = web.StreamResponse(headers=headers)
     unsent = bytearray()
     async with contextlib.aclosing(stream.chunks):
         async for chunk in stream.chunks:
             unsent += chunk
-            if len(unsent) >= _CHUNK_BYTES or isinstance(chunk, Flush):
+            if len(unsent) >= _CHUNK_BYTES or isinstance(chunk, routing.Flush):
                 await response.prepare(request)
                 if request.method == "HEAD":
                     return response
                 await response.write(bytes(unsent))
                 unsent.clear()
-            if isinstance(chunk, Flush):
+            if isinstance(chunk, routing.Flush):
                 await _flush(request)
     if not response.prepared:
         return web.Response(body=bytes(unsent), headers=headers)

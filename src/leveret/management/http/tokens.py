@@ -39,10 +39,7 @@ class Tokens:
         return token
 
     def holder(self, token: str, is_loopback: bool, now_ms: int) -> User | None:
-        """Return a valid token's user.
-
-        A deleted user has no tags left, so their token is useless.
-        """
+        """Return a valid token's user. One who was deleted has no tags, and can do nothing."""
         grant = self._grants.get(_digest(token))
         if grant is None or grant.expires_at_ms <= now_ms:
             return None

@@ -9,19 +9,8 @@ from msgspec.structs import asdict, replace
 from leveret.broker.inspection.contents import QueueContents
 from leveret.broker.queue.queue import Queue
 from leveret.management.handling.call import Call
+from leveret.management.impact import report
 from leveret.management.impact.counting import QueueCounter
-from leveret.management.impact.report import (
-    LISTED_MAX,
-    Impact,
-    Imported,
-    Loss,
-    Named,
-    Note,
-    PolicyReach,
-    Severity,
-    Totals,
-    note,
-)
 from leveret.management.views.topology import kind_and_name
 
 
@@ -48,28 +37,28 @@ class ImpactAnalysis:
         self.broker = call.broker
         self.pacer = call.pacer
         self.counter = QueueCounter(call)
-        self.totals = Totals()  # Without what `measures` and `losses` add.
+        self.totals = report.Totals()  # Without what `measures` and `losses` add.
         self.measures: dict[Queue, Callable[[QueueContents], QueueLoss]] = {}
-        self.losses: list[Loss] = []  # Losses that are not in `measures`.
-        self.reach: PolicyReach | None = None
-        self.imported: Imported | None = None
-        self._removed: list[Named] = []
-        self._notes: dict[Severity, list[Note]] = {"warning": [], "info": []}
+        self.losses: list[report.Loss] = []  # Losses that are not in `measures`.
+        self.reach: report.PolicyReach | None = None
+        self.imported: report.Imported | None = None
+        self._removed: list[report.Named] = []
+        self._notes: dict[report.Severity, list[report.Note]] = {"warning": [], "info": []}
 
     def note(self, code: str, **parameters: str | int) -> None:
-        new = note(code, **parameters)
-        if len(self._notes[new.severity]) < LISTED_MAX and new not in self._notes[new.severity]:
+        new = report.note(code, **parameters)
+        if (
+            len(self._notes[new.severity]) < report.LISTED_MAX
+            and new not in self._notes[new.severity]
+        ):
             self._notes[new.severity].append(new)
 
     def note_removed(self, vhost: str, kind: str, name: str) -> None:
-        if len(self._removed) < LISTED_MAX:
-            self._removed.append(Named(vhost, kind, name))
+        if len(self._removed) < report.LISTED_MAX:
+            self._removed.append(report.Named(vhost, kind, name))
 
-    def impact(self) -> Impact:
-        """Return the report.
-
-        This never awaits, so the caller can act on exactly what was counted.
-        """
+    def impact(self) -> report.Impact:
+        """Return the report without awaiting, so that the caller can act on what was counted."""
         totals, losses = replace(self.totals), list(self.losses)
         for queue, measure in self.measures.items():
             contents = self.counter.contents(queue)
@@ -84,21 +73,21 @@ class ImpactAnalysis:
                 totals.dead_lettered += loss.messages
             else:
                 totals.messages += loss.messages
-        return Impact(
+        return report.Impact(
             totals=totals,
             at_most=",".join(f"{name}:{count}" for name, count in asdict(totals).items()),
-            losses=heapq.nsmallest(LISTED_MAX, losses, key=_largest_first),
+            losses=heapq.nsmallest(report.LISTED_MAX, losses, key=_largest_first),
             removed=self._removed,
-            notes=[*self._notes["warning"], *self._notes["info"]][:LISTED_MAX],
+            notes=[*self._notes["warning"], *self._notes["info"]][: report.LISTED_MAX],
             reach=self.reach,
             imported=self.imported,
         )
 
 
-def loss_in(queue: Queue, lost: QueueLoss) -> Loss:
+def loss_in(queue: Queue, lost: QueueLoss) -> report.Loss:
     kind, name = kind_and_name(queue)
-    return Loss(queue.vhost.name, kind, name, *lost[:5])
+    return report.Loss(queue.vhost.name, kind, name, *lost[:5])
 
 
-def _largest_first(loss: Loss) -> tuple[bool, int, str]:
+def _largest_first(loss: report.Loss) -> tuple[bool, int, str]:
     return loss.messages is not None, -(loss.messages or 0), loss.name

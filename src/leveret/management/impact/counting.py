@@ -83,7 +83,7 @@ def local_usage(broker: Broker, wanted: ClientFilter) -> ClientUsage:
 
 
 async def usage_by_node(call: Call, wanted: ClientFilter) -> dict[str, ClientUsage | None]:
-    """Return the footprint on each node that is up, or None for a node that did not answer."""
+    """Return the clients' usage on each node that is up, or None if it did not answer."""
     peers = call.shared.peers
     nodes = list(filter(peers.is_up, peers.names()))
     usages = await asyncio.gather(

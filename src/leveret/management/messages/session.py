@@ -61,10 +61,12 @@ class RequestSession:
     def __init__(self, call: Call) -> None:
         self._call = call
         self._broker = call.broker
-        self._sink = _LatestDeliverySink(call.broker.store.bodies)
+        self._store = call.broker.store
+        self._sink = _LatestDeliverySink(self._store.bodies)
         self.client = call.client()
         self._session = Session(self.client, self._sink, 1)
-        self._session.publisher.options.wants_commit = True
+        self._publisher = self._session.publisher
+        self._publisher.options.wants_commit = True
         # If this is set, a publish calls it to find the message's queues, and fills in `outcomes`.
         self.find_queues: Callable[[], list[Queue]] | None = None
         self.outcomes: list[Outcome] = []
@@ -72,7 +74,7 @@ class RequestSession:
 
     async def publish(self, message: Message, body: bytes) -> bool:
         """Publish a message, wait until it would be confirmed, and return whether it was routed."""
-        call, store = self._call, self._broker.store
+        call, store = self._call, self._store
         bytes_max = self._broker.limits.body_bytes_max
         if len(body) > bytes_max:
             refusal = precondition_failed(
@@ -96,7 +98,7 @@ class RequestSession:
             if writer is not None:
                 store.bodies.release(writer.file)
         self._session.counts.publish_confirm += 1
-        outcome = self._session.publisher.outcome
+        outcome = self._publisher.outcome
         await call.wait(outcome.pause)
         await call.wait(outcome.commit)
         if outcome.refused:
@@ -114,7 +116,7 @@ class RequestSession:
     async def settle_all(self, outcome: int) -> None:
         await self._call.wait(self._session.settle(0, True, outcome))
         self._broker.dispatcher.run()
-        await self._call.wait(self._broker.store.journal.committed())
+        await self._call.wait(self._store.journal.committed())
 
     async def read(self, file: BodyFile, source: Queue) -> AsyncIterator[bytes]:
         """Yield the body of the latest delivery from its file."""
@@ -144,7 +146,7 @@ class RequestSession:
             await self._await_flow_control()
 
     def _publish(self, message: Message) -> None:
-        publisher = self._session.publisher
+        publisher = self._publisher
         observer = PublishObserver([] if self.find_queues is None else self.find_queues())
         publisher.publish(message, True)
         due, scheduler = publisher.options.due, self._broker.scheduler

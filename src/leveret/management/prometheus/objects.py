@@ -12,15 +12,7 @@ from leveret.broker.queue.queue import Queue
 from leveret.broker.routing.destinations import DELAY_QUEUE_PREFIX
 from leveret.broker.session.client import Client
 from leveret.management.prometheus.text import labels
-from leveret.management.statistics.readings import (
-    behind_groups,
-    delay_queues_in,
-    groups_held,
-    local_queues,
-    queues_in,
-    remembered_keys,
-    sessions_of,
-)
+from leveret.management.statistics import readings
 from leveret.management.views.clients import channel_name, connection_name
 from leveret.management.views.topology import queue_memory
 
@@ -45,11 +37,11 @@ class Group:
 
 
 def _queues_here(broker: Broker, vhosts: Iterable[VirtualHost]) -> Iterable[Queue]:
-    return local_queues(queues_in(vhosts))
+    return readings.local_queues(readings.queues_in(vhosts))
 
 
 def _parking_queues_here(broker: Broker, vhosts: list[VirtualHost]) -> Iterable[Queue]:
-    return local_queues(
+    return readings.local_queues(
         vhost.queues[PARKED_QUEUE] for vhost in vhosts if PARKED_QUEUE in vhost.queues
     )
 
@@ -81,9 +73,17 @@ _QUEUE_METRICS = [
         ("queue_messages_bytes", "Bodies of both", lambda q: q.ready_bytes() + q.unacked_bytes),
         ("queue_process_memory_bytes", "Memory that messages take", queue_memory),
         ("queue_dead_letters_held", "Dead letters awaiting a target", lambda q: q.outgoing_count()),
-        ("queue_groups_held", "Groups with a message out or awaiting a retry", groups_held),
-        ("queue_messages_behind_groups", "Messages behind others of their group", behind_groups),
-        ("queue_deduplication_keys", "De-duplication keys remembered", remembered_keys),
+        (
+            "queue_groups_held",
+            "Groups with a message out or awaiting a retry",
+            readings.groups_held,
+        ),
+        (
+            "queue_messages_behind_groups",
+            "Messages behind others of their group",
+            readings.behind_groups,
+        ),
+        ("queue_deduplication_keys", "De-duplication keys remembered", readings.remembered_keys),
     ),
     *_metrics(
         "queue_exchange_metrics channel_queue_exchange_metrics",
@@ -132,14 +132,14 @@ GROUPS = (
     Group(_queues_here, lambda q: labels(vhost=q.vhost.name, queue=q.name), _QUEUE_METRICS),
     Group(_parking_queues_here, lambda q: labels(vhost=q.vhost.name), _PARKING_METRICS),
     Group(
-        lambda broker, vhosts: local_queues(delay_queues_in(vhosts)),
+        lambda broker, vhosts: readings.local_queues(readings.delay_queues_in(vhosts)),
         lambda delay_queue: labels(
             vhost=delay_queue.vhost.name, exchange=delay_queue.name.removeprefix(DELAY_QUEUE_PREFIX)
         ),
         _DELAY_QUEUE_METRICS,
     ),
     Group(
-        lambda broker, vhosts: sessions_of(_clients_in(broker, vhosts)),
+        lambda broker, vhosts: readings.sessions_of(_clients_in(broker, vhosts)),
         lambda session: labels(channel=channel_name(session)),
         _CHANNEL_METRICS,
     ),

@@ -71,10 +71,7 @@ class History:
         self.wall_ahead_ms = 0  # Added to the broker's clock to give a sample's wall-clock time.
 
     def advance(self, now_ms: int) -> None:
-        """Begin a sampling round.
-
-        If anything has changed, `record` every object and then `finish`.
-        """
+        """Begin a round. If anything has changed, `record` every object and then `finish`."""
         self._previous_ms, self._latest_ms = self._latest_ms, now_ms
         share = _SHARED_BYTES // self._row.size // max(len(self._series), 1)
         self._rows_max = 2 + min(share, OBJECT_HISTORY_SECONDS * 1000 // SAMPLE_MS)

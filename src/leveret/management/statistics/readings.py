@@ -60,10 +60,7 @@ def with_sum(lengths: Reading) -> Reading:
 
 
 def lengths_of(queue: Queue) -> Reading:
-    """Return the ready and unacknowledged counts.
-
-    A remote queue is counted only on its own node.
-    """
+    """Return the ready and unacknowledged counts. Only a queue's own node counts them."""
     return (queue.ready(), queue.unacked) if queue.is_local() else (0, 0)
 
 

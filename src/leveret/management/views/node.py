@@ -13,13 +13,7 @@ from leveret.broker.flow_control import LOW_ON_MEMORY
 from leveret.broker.routing.exchange import DELAYED_EXCHANGE_TYPE
 from leveret.management.handling.call import Call
 from leveret.management.json_codec import Table
-from leveret.management.statistics import readings
-from leveret.management.statistics.history import (
-    OBJECT_HISTORY_SECONDS,
-    TOTAL_HISTORY_SECONDS,
-    ZERO_RATE,
-    Details,
-)
+from leveret.management.statistics import history, readings
 from leveret.management.views import stats
 from leveret.management.views.clients import consumers_on
 from leveret.management.views.replicas import count_unknown
@@ -54,7 +48,10 @@ _ErlangFigures: Any = defstruct(
     [
         *[(name, int, 0) for name in _ERLANG_COUNTS],
         *[(name, float, 0.0) for name in _ERLANG_TIMES],
-        *[(f"{name}_details", Details, ZERO_RATE) for name in _ERLANG_COUNTS + _ERLANG_TIMES],
+        *[
+            (f"{name}_details", history.Details, history.ZERO_RATE)
+            for name in _ERLANG_COUNTS + _ERLANG_TIMES
+        ],
     ],
     bases=(stats.Churn,),
     kw_only=True,
@@ -129,13 +126,13 @@ class Overview(Versions, kw_only=True):
 
 class Node(_ErlangFigures):  # type: ignore[misc]
     mem_used: int
-    mem_used_details: Details
+    mem_used_details: history.Details
     fd_used: int
-    fd_used_details: Details
+    fd_used_details: history.Details
     sockets_used: int
-    sockets_used_details: Details
+    sockets_used_details: history.Details
     disk_free: int
-    disk_free_details: Details
+    disk_free_details: history.Details
     name: str
     os_pid: str
     uptime: int
@@ -196,8 +193,8 @@ async def overview(call: Call) -> Overview:
         node=call.node,
         statistics_db_node=call.node,
         sample_retention_policies={
-            "global": [OBJECT_HISTORY_SECONDS, TOTAL_HISTORY_SECONDS],
-            "basic": [OBJECT_HISTORY_SECONDS],
+            "global": [history.OBJECT_HISTORY_SECONDS, history.TOTAL_HISTORY_SECONDS],
+            "basic": [history.OBJECT_HISTORY_SECONDS],
             "detailed": [],
         },
         exchange_types=_exchange_types(call),
@@ -253,7 +250,10 @@ async def node_view(call: Call) -> Node:
 async def stopped_node_view(call: Call, node: str) -> Node:
     """Return a stopped node. Its fields are zero or empty, since typed clients need them all."""
     needed = [field for field in fields(Node) if field.required]
-    blanks = {field.name: ZERO_RATE if field.type is Details else field.type() for field in needed}
+    blanks = {
+        field.name: history.ZERO_RATE if field.type is history.Details else field.type()
+        for field in needed
+    }
     return Node(**blanks | {"name": node, "running": False} | await _cluster_fields(call, node))
 
 

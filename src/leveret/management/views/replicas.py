@@ -37,10 +37,7 @@ def group_of(call: Call, queue: Queue) -> ReplicaGroup | None:
 
 
 def node_of(call: Call, queue: Queue) -> str:
-    """Return the node that answers for a queue.
-
-    All nodes name the same one, even in an election.
-    """
+    """Return the node that answers for a queue. All nodes agree on it, even in an election."""
     group = group_of(call, queue)
     return queue.owner_node if group is None else group.leader or group.nodes[0]
 

@@ -1,3 +1,5 @@
+"""Downloading a backup, and starting a broker from it."""
+
 import io
 import tarfile
 from contextlib import closing
@@ -20,7 +22,7 @@ def test_a_backup_is_a_data_directory(api, vhost, tmp_path):
             (tmp_path / "copy" / name).write_bytes(archive.extractfile(name).read())
     assert (names[0], names[-1]) == ("catalog.sqlite", "complete")
     with BrokerProcess(tmp_path / "copy") as copy:
-        assert [each["payload"] for each in Api(copy.http_url).take(vhost, "q")] == bodies
+        assert [message["payload"] for message in Api(copy.http_url).take(vhost, "q")] == bodies
 
 
 def test_an_abandoned_backup_lets_go_of_its_files(api, managed, vhost, open_channel):

@@ -1,3 +1,5 @@
+"""Runtime parameters, and who may read or change them."""
+
 import pytest
 
 

@@ -39,7 +39,7 @@ def test_it_is_imported_and_exported_and_lasts(tmp_path):
         assert api.status("DELETE", "vhosts/v") == 412
 
 
-def test_the_verbs(managed, vhost):
+def test_leveretctl_sets_and_lifts_protection(managed, vhost):
     ctl = Ctl("--data-dir", managed.data_dir)
     ctl("enable_vhost_deletion_protection", vhost)
     assert ctl.failure(65, "delete_vhost", vhost).startswith(REASON.format(vhost))

@@ -1,3 +1,5 @@
+"""Browsing and moving messages, and explaining routes."""
+
 import pytest
 
 

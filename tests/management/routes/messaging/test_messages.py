@@ -1,3 +1,5 @@
+"""Publishing and getting messages over HTTP."""
+
 import base64
 import json
 import os

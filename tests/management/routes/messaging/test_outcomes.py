@@ -15,7 +15,7 @@ TO_DEAD = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
 def report(api, vhost, exchange, **headers):
     body = {"routing_key": "", "payload": "", "properties": {"headers": headers}}
     answer = api.post(f"exchanges/{vhost}/{exchange}/publish?report=true", **body)
-    return {each["name"]: each["outcome"] for each in answer["queues"]} or answer["held"]
+    return {queue["name"]: queue["outcome"] for queue in answer["queues"]} or answer["held"]
 
 
 def test_a_publish_says_what_became_of_it_in_each_queue(api, vhost):
@@ -124,7 +124,9 @@ def test_send_back_goes_past_a_full_target(api, vhost):
     api.delete(f"queues/{vhost}/gone")
     letters = api.get(f"queues/{vhost}/dead/dead-letters")
     assert (letters["examined"], letters["complete"]) == (28, True)
-    origins = {each["name"]: (each["messages"], each["state"]) for each in letters["origins"]}
+    origins = {
+        origin["name"]: (origin["messages"], origin["state"]) for origin in letters["origins"]
+    }
     assert origins == {
         "full": (2, "ok"),
         "open": (2, "ok"),
@@ -150,12 +152,14 @@ def test_every_unacknowledged_message_has_a_holder(api, vhost, open_channel):
         channel.connection.process_data_events()  # Or cancelling would reject what it has.
     channel.basic_cancel("left")
     holders = api.get(f"queues/{vhost}/q/holders")
-    assert [(each["via"], each["consumer_tag"], each["messages"]) for each in holders] == [
+    assert [
+        (consumer["via"], consumer["consumer_tag"], consumer["messages"]) for consumer in holders
+    ] == [
         ("get", "", 2),
         ("cancelled", "left", 2),
         ("consumer", "stays", 2),
     ]
-    assert {each["channel_details"]["name"] for each in holders} == set(
+    assert {holder["channel_details"]["name"] for holder in holders} == set(
         api.names(f"vhosts/{vhost}/channels")
     )
 

@@ -19,7 +19,9 @@ def test_connections_channels_and_consumers(api, vhost, open_channel):
     shown = api.get(f"channels/{escaped(connection['name'] + ' (1)')}")
     assert (shown["confirm"], shown["messages_unacknowledged"]) == (True, 2)
     assert shown["message_stats"]["confirm"] == 3
-    states = [(each["consumer_tag"], each["active"]) for each in api.get(f"consumers/{vhost}")]
+    states = [
+        (consumer["consumer_tag"], consumer["active"]) for consumer in api.get(f"consumers/{vhost}")
+    ]
     assert states == [("first", True), ("second", False)]
     queue = api.get(f"queues/{vhost}/q")
     assert (queue["messages"], queue["messages_ready"], queue["message_bytes"]) == (3, 1, 15)

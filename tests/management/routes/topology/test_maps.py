@@ -8,7 +8,7 @@ def ways(drawn):
     return {(names[e["source"]], e["via"], names[e["destination"]]) for e in drawn["edges"]}
 
 
-def test_the_map_has_every_way_or_those_of_one_queue_or_exchange(api, vhost, open_channel):
+def test_the_map_has_every_route_or_those_of_one_queue_or_exchange(api, vhost, open_channel):
     channel = open_channel()
     channel.exchange_declare("events", "topic", arguments={"alternate-exchange": "amq.fanout"})
     channel.queue_declare("orders", arguments={"x-dead-letter-exchange": "events"})

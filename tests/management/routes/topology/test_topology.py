@@ -1,3 +1,5 @@
+"""Declaring, listing and deleting queues, exchanges and bindings."""
+
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import unquote
 
@@ -97,7 +99,7 @@ def test_a_binding_made_by_amqp_keeps_its_name(api, vhost, open_channel):
     channel.queue_bind("q", "amq.match", "", {"n": 1})
     between = f"bindings/{vhost}/e/amq.match/q/q"
     location = api.send("POST", between, {"arguments": {"n": 1}}).headers["Location"]
-    assert [f"q/{each['properties_key']}" for each in api.get(between)] == [location]
+    assert [f"q/{binding['properties_key']}" for binding in api.get(between)] == [location]
 
 
 def test_the_default_binding_is_listed_and_fixed(api, vhost):
@@ -138,4 +140,4 @@ def test_declaring_waits_for_a_removal_of_that_name(api, vhost, kind, name):
     assert (deletion.result(), imported.result(), alive.result()) == (204, 204, 200)
     # The aliveness test's queue is not durable, and may have come first.
     assert put.result() in ((201, 204) if api.get(path)["durable"] else (400,))
-    assert [each for each in api.get(f"bindings/{vhost}") if each["source"]] == []
+    assert [binding for binding in api.get(f"bindings/{vhost}") if binding["source"]] == []

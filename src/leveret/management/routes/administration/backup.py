@@ -18,10 +18,7 @@ routes = Routes()
 
 @routes.add("GET /api/backup", Right.ADMINISTRATOR, media_type="application/x-tar")
 async def back_up(call: Call) -> Stream[bytes]:
-    """Download the data directory as of one instant.
-
-    It ends with an empty file named `complete`.
-    """
+    """Download a snapshot of the data directory. It ends with an empty file named `complete`."""
     return Stream(_archive(call), {"Content-Disposition": 'attachment; filename="leveret.tar"'})
 
 

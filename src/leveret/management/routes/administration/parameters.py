@@ -20,20 +20,12 @@ from leveret.management.impact.policies import analyse_policies, analyse_reach
 from leveret.management.impact.report import Impact
 from leveret.management.json_codec import to_json
 from leveret.management.redaction import MASK, without_passwords
-from leveret.management.views.definitions import (
-    GlobalParameter,
-    Parameter,
-    Policy,
-    global_parameters,
-    parameters_in,
-    policies_in,
-    policy_view,
-)
+from leveret.management.views import definitions as views
 from leveret.runtime.future import Future
 
 _PARAMETER = "/api/parameters/{component}/{vhost}/{name}"
 
-_P = TypeVar("_P", Parameter, GlobalParameter)
+_P = TypeVar("_P", views.Parameter, views.GlobalParameter)
 
 routes = Routes()
 
@@ -42,41 +34,34 @@ def _is_operator_policy(call: Call) -> bool:
     return call.route.path.startswith("/api/operator-policies")
 
 
-def _current_policy(call: Call) -> Policy | None:
+def _current_policy(call: Call) -> views.Policy | None:
     policy = call.vhost().policies.by_name.get((_is_operator_policy(call), call.path["name"]))
-    return None if policy is None else policy_view(policy.record)
+    return None if policy is None else views.policy_view(policy.record)
+
+
+_POLICY_CHANGE = {"etag_source": _current_policy, "has_dry_run": True}
 
 
 @routes.add("GET /api/operator-policies/{vhost}", Right.MANAGEMENT)
 @routes.add("GET /api/operator-policies", Right.MANAGEMENT)
 @routes.add("GET /api/policies/{vhost}", Right.MANAGEMENT)
 @routes.add("GET /api/policies", Right.MANAGEMENT)
-async def list_policies(call: Call) -> Listing[Policy]:
+async def list_policies(call: Call) -> Listing[views.Policy]:
     """List the policies, or the operator policies."""
-    return listed(policies_in(call.vhosts(), operator=_is_operator_policy(call)))
+    return listed(views.policies_in(call.vhosts(), operator=_is_operator_policy(call)))
 
 
 @routes.add(
     "GET /api/operator-policies/{vhost}/{name}", Right.ADMINISTRATOR, etag_source=_current_policy
 )
 @routes.add("GET /api/policies/{vhost}/{name}", Right.POLICYMAKER, etag_source=_current_policy)
-async def get_policy(call: Call) -> Policy:
+async def get_policy(call: Call) -> views.Policy:
     """Show one policy."""
     return found(_current_policy(call))
 
 
-@routes.add(
-    "PUT /api/operator-policies/{vhost}/{name}",
-    Right.ADMINISTRATOR,
-    etag_source=_current_policy,
-    has_dry_run=True,
-)
-@routes.add(
-    "PUT /api/policies/{vhost}/{name}",
-    Right.POLICYMAKER,
-    etag_source=_current_policy,
-    has_dry_run=True,
-)
+@routes.add("PUT /api/operator-policies/{vhost}/{name}", Right.ADMINISTRATOR, **_POLICY_CHANGE)
+@routes.add("PUT /api/policies/{vhost}/{name}", Right.POLICYMAKER, **_POLICY_CHANGE)
 async def put_policy(call: Call, body: PolicyBody) -> Impact | Stored:
     """Create or replace a policy. It is in effect by the time of the response."""
     vhost, name, operator = call.vhost(), call.path["name"], _is_operator_policy(call)
@@ -94,24 +79,14 @@ async def _put(call: Call, parameter: changes.Parameter) -> Impact | None:
             await analyse_parameter(analysis, key, parameter)
 
     def put() -> Future:
-        call.vhost()  # It may have gone during the survey.
+        call.vhost()  # It may have gone during the analysis.
         return changes.put_parameter(call.broker, parameter)
 
     return await execute(call, analyse, put)
 
 
-@routes.add(
-    "DELETE /api/operator-policies/{vhost}/{name}",
-    Right.ADMINISTRATOR,
-    etag_source=_current_policy,
-    has_dry_run=True,
-)
-@routes.add(
-    "DELETE /api/policies/{vhost}/{name}",
-    Right.POLICYMAKER,
-    etag_source=_current_policy,
-    has_dry_run=True,
-)
+@routes.add("DELETE /api/operator-policies/{vhost}/{name}", Right.ADMINISTRATOR, **_POLICY_CHANGE)
+@routes.add("DELETE /api/policies/{vhost}/{name}", Right.POLICYMAKER, **_POLICY_CHANGE)
 async def delete_policy(call: Call) -> Impact | None:
     """Delete a policy."""
     return await _delete_policy(call, operator=_is_operator_policy(call))
@@ -143,16 +118,16 @@ def _require_unmasked(value: object) -> None:
         raise error.because("masked_password")
 
 
-def _parameters(call: Call) -> list[Parameter]:
+def _parameters(call: Call) -> list[views.Parameter]:
     return [
         _as_shown(call, parameter)
-        for parameter in parameters_in(call.broker, call.vhosts())
+        for parameter in views.parameters_in(call.broker, call.vhosts())
         if call.path.get("component") in (None, parameter.component)
         and call.path.get("name") in (None, parameter.name)
     ]
 
 
-def _current_parameter(call: Call) -> Parameter | None:
+def _current_parameter(call: Call) -> views.Parameter | None:
     """Return the parameter as the user sees it, so that its ETag cannot confirm a password."""
     return next(iter(_parameters(call)), None)
 
@@ -178,13 +153,13 @@ def _require_may_change(call: Call) -> None:
 @routes.add("GET /api/parameters/{component}/{vhost}", Right.POLICYMAKER)
 @routes.add("GET /api/parameters/{component}", Right.POLICYMAKER)
 @routes.add("GET /api/parameters", Right.POLICYMAKER)
-async def list_parameters(call: Call) -> Listing[Parameter]:
+async def list_parameters(call: Call) -> Listing[views.Parameter]:
     """List the parameters of virtual hosts, including their limits and operator policies."""
     return listed(_parameters(call))
 
 
 @routes.add(f"GET {_PARAMETER}", Right.POLICYMAKER, etag_source=_current_parameter)
-async def get_parameter(call: Call) -> Parameter:
+async def get_parameter(call: Call) -> views.Parameter:
     """Show one parameter."""
     return found(_current_parameter(call))
 
@@ -218,23 +193,23 @@ async def delete_parameter(call: Call) -> Impact | None:
     key = to_delete.vhost, to_delete.component, to_delete.name
 
     def delete() -> Future:
-        # It may have gone during the survey.
+        # It may have gone during the analysis.
         return broker.delete_definition(found(broker.parameters.by_key.get(key)))
 
     return await execute(call, lambda analysis: analyse_parameter(analysis, key, None), delete)
 
 
 @routes.add("GET /api/global-parameters", Right.POLICYMAKER)
-async def list_global_parameters(call: Call) -> Listing[GlobalParameter]:
+async def list_global_parameters(call: Call) -> Listing[views.GlobalParameter]:
     """List the global parameters."""
-    return listed(_as_shown(call, parameter) for parameter in global_parameters(call.broker))
+    return listed(_as_shown(call, parameter) for parameter in views.global_parameters(call.broker))
 
 
 @routes.add("GET /api/global-parameters/{name}", Right.POLICYMAKER)
-async def get_global_parameter(call: Call) -> GlobalParameter:
+async def get_global_parameter(call: Call) -> views.GlobalParameter:
     """Show one global parameter."""
     record = found(call.broker.parameters.by_key.get(("", "", call.path["name"])))
-    return _as_shown(call, GlobalParameter(record.name, changes.value_of(record)))
+    return _as_shown(call, views.GlobalParameter(record.name, changes.value_of(record)))
 
 
 @routes.add("PUT /api/global-parameters/{name}", Right.POLICYMAKER)

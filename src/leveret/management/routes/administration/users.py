@@ -6,17 +6,8 @@ from msgspec.structs import replace
 from leveret.broker.access import users
 from leveret.broker.access.permissions import CONFIGURE, READ, WRITE
 from leveret.broker.records import UNLIMITED, PermissionRecord, TopicPermissionRecord
-from leveret.management.definitions import changes
+from leveret.management.definitions import changes, schemas
 from leveret.management.definitions.administrators import require_administrator_left
-from leveret.management.definitions.schemas import (
-    USER_LIMITS,
-    LimitValue,
-    PermissionBody,
-    TopicPermissionBody,
-    UserBody,
-    limit_fields,
-    limits_of,
-)
 from leveret.management.errors import bad_request, found, not_authorised
 from leveret.management.handling.access import keep_session
 from leveret.management.handling.call import Call
@@ -28,17 +19,10 @@ from leveret.management.impact.removal import analyse_user_removal
 from leveret.management.impact.report import Impact
 from leveret.management.json_codec import require_short
 from leveret.management.routes.administration.vhosts import LimitBody
-from leveret.management.views.definitions import (
-    Permission,
-    TopicPermission,
-    User,
-    all_users,
-    permissions_of,
-    topic_permissions_of,
-    user_view,
-)
+from leveret.management.views import definitions as views
 from leveret.runtime.future import Future
 
+_PERMISSION = "/api/permissions/{vhost}/{user}"
 _TOPICS = "/api/topic-permissions/{vhost}/{user}"
 
 routes = Routes()
@@ -59,8 +43,8 @@ class Rights(Struct):
 class UserLimitsBody(Struct, rename="kebab", forbid_unknown_fields=True):
     """Limits to set together. A negative value lifts one, and one left out stays as it is."""
 
-    max_connections: LimitValue | UnsetType = UNSET
-    max_channels: LimitValue | UnsetType = UNSET
+    max_connections: schemas.LimitValue | UnsetType = UNSET
+    max_channels: schemas.LimitValue | UnsetType = UNSET
 
 
 class UserNames(Struct):
@@ -72,17 +56,21 @@ class UserLimits(Struct):
     value: dict[str, int]
 
 
+def _find_user(call: Call) -> users.User | None:
+    return call.broker.users.by_name.get(call.path["user"])
+
+
 def _user(call: Call) -> users.User:
-    return found(call.broker.users.by_name.get(call.path["user"]))
+    return found(_find_user(call))
 
 
 def _users(call: Call) -> list[users.User]:
-    return [_user(call)] if "user" in call.path else all_users(call.broker)
+    return [_user(call)] if "user" in call.path else views.all_users(call.broker)
 
 
 def _grantee(call: Call) -> tuple[users.User, str]:
     """Return the user and the virtual host in the path, or refuse with 400 as RabbitMQ does."""
-    user = call.broker.users.by_name.get(call.path["user"])
+    user = _find_user(call)
     vhost = call.broker.vhosts.get(call.path["vhost"])
     if user is None or vhost is None or vhost.deletion is not None:
         kind = "user" if user is None else "vhost"
@@ -91,32 +79,33 @@ def _grantee(call: Call) -> tuple[users.User, str]:
     return user, vhost.name
 
 
-def _user_if_any(call: Call) -> list[users.User]:
-    """Return the user in the path as a list, which is empty if there is no such user."""
-    user = call.broker.users.by_name.get(call.path["user"])
-    return [] if user is None else [user]
-
-
-def _current_user(call: Call) -> User | None:
-    return next(map(user_view, _user_if_any(call)), None)
+def _current_user(call: Call) -> views.User | None:
+    user = _find_user(call)
+    return None if user is None else views.user_view(user)
 
 
 def _current_limits(call: Call) -> dict[str, int] | None:
-    return next((limits_of(user.record) for user in _user_if_any(call)), None)
+    user = _find_user(call)
+    return None if user is None else schemas.limits_of(user.record)
 
 
-def _current_permission(call: Call) -> Permission | None:
-    return next(permissions_of(_user_if_any(call), call.path["vhost"]), None)
+def _current_permission(call: Call) -> views.Permission | None:
+    return next(views.permissions_of(filter(None, [_find_user(call)]), call.path["vhost"]), None)
 
 
-def _current_topics(call: Call) -> list[TopicPermission] | None:
+def _current_topics(call: Call) -> list[views.TopicPermission] | None:
     """Return the topic permissions that a condition is checked against.
 
     That is all of the user's in the virtual host. For a PUT without `If-Match` it is only the one
     for the exchange in the body, so that `If-None-Match` can add another exchange's.
     """
-    permissions = list(topic_permissions_of(_user_if_any(call), call.path["vhost"]))
-    if isinstance(call.body, TopicPermissionBody) and "If-Match" not in call.request.headers:
+    permissions = list(
+        views.topic_permissions_of(filter(None, [_find_user(call)]), call.path["vhost"])
+    )
+    if (
+        isinstance(call.body, schemas.TopicPermissionBody)
+        and "If-Match" not in call.request.headers
+    ):
         return [
             permission for permission in permissions if permission.exchange == call.body.exchange
         ] or None
@@ -147,27 +136,27 @@ async def list_own_rights(call: Call) -> list[Rights]:
 
 
 @routes.add("GET /api/users", Right.ADMINISTRATOR)
-async def list_users(call: Call) -> Listing[User]:
+async def list_users(call: Call) -> Listing[views.User]:
     """List all users."""
     return Listing(
-        _users(call), lambda _, user: user_view(user), search_text=lambda user: user.name
+        _users(call), lambda _, user: views.user_view(user), search_text=lambda user: user.name
     )
 
 
 @routes.add("GET /api/users/without-permissions", Right.ADMINISTRATOR)
-async def list_users_without_permissions(call: Call) -> Listing[User]:
+async def list_users_without_permissions(call: Call) -> Listing[views.User]:
     """List the users who have access to no virtual host."""
-    return listed(user_view(user) for user in _users(call) if not user.permissions)
+    return listed(views.user_view(user) for user in _users(call) if not user.permissions)
 
 
 @routes.add("GET /api/users/{user}", Right.ADMINISTRATOR, etag_source=_current_user)
-async def get_user(call: Call) -> User:
+async def get_user(call: Call) -> views.User:
     """Show one user."""
-    return user_view(_user(call))
+    return views.user_view(_user(call))
 
 
 @routes.add("PUT /api/users/{user}", Right.ADMINISTRATOR, etag_source=_current_user)
-async def put_user(call: Call, body: UserBody) -> Stored:
+async def put_user(call: Call, body: schemas.UserBody) -> Stored:
     """Create a user, or replace their password and tags."""
     hashed = await changes.hash_password(call.context, body.password)
     async with call.shared.user_changes:
@@ -219,21 +208,21 @@ async def list_user_limits(call: Call) -> Listing[UserLimits]:
     if not call.can_monitor() and call.path.get("user", call.user.name) != call.user.name:
         raise not_authorised("User not authorised to access object")
     shown = _users(call) if call.can_monitor() else [call.user]
-    all_limits = (UserLimits(user.name, limits_of(user.record)) for user in shown)
+    all_limits = (UserLimits(user.name, schemas.limits_of(user.record)) for user in shown)
     return listed(limits for limits in all_limits if limits.value)
 
 
 @routes.add("PUT /api/user-limits/{user}", Right.ADMINISTRATOR, etag_source=_current_limits)
 async def put_user_limits(call: Call, body: UserLimitsBody) -> None:
     """Set several limits: all of them, or none if one is refused."""
-    fields = limit_fields(USER_LIMITS, to_builtins(body))
+    fields = schemas.limit_fields(schemas.USER_LIMITS, to_builtins(body))
     await call.wait(call.broker.put_definition(replace(_user(call).record, **fields)))
 
 
 @routes.add("PUT /api/user-limits/{user}/{name}", Right.ADMINISTRATOR)
 async def put_user_limit(call: Call, body: LimitBody) -> None:
     """Set `max-connections` or `max-channels`."""
-    fields = limit_fields(USER_LIMITS, {call.path["name"]: body.value})
+    fields = schemas.limit_fields(schemas.USER_LIMITS, {call.path["name"]: body.value})
     await call.wait(call.broker.put_definition(replace(_user(call).record, **fields)))
 
 
@@ -246,26 +235,21 @@ async def delete_user_limit(call: Call) -> None:
 @routes.add("GET /api/vhosts/{vhost}/permissions", Right.ADMINISTRATOR)
 @routes.add("GET /api/users/{user}/permissions", Right.ADMINISTRATOR)
 @routes.add("GET /api/permissions", Right.ADMINISTRATOR)
-async def list_permissions(call: Call) -> Listing[Permission]:
+async def list_permissions(call: Call) -> Listing[views.Permission]:
     """List permissions."""
-    return listed(permissions_of(_users(call), call.path.get("vhost")))
+    return listed(views.permissions_of(_users(call), call.path.get("vhost")))
 
 
-@routes.add(
-    "GET /api/permissions/{vhost}/{user}", Right.ADMINISTRATOR, etag_source=_current_permission
-)
-async def get_permission(call: Call) -> Permission:
+@routes.add(f"GET {_PERMISSION}", Right.ADMINISTRATOR, etag_source=_current_permission)
+async def get_permission(call: Call) -> views.Permission:
     """Show what a user may do in a virtual host."""
     return found(_current_permission(call))
 
 
 @routes.add(
-    "PUT /api/permissions/{vhost}/{user}",
-    Right.ADMINISTRATOR,
-    etag_source=_current_permission,
-    checks_vhost=False,
+    f"PUT {_PERMISSION}", Right.ADMINISTRATOR, etag_source=_current_permission, checks_vhost=False
 )
-async def put_permission(call: Call, body: PermissionBody) -> Stored:
+async def put_permission(call: Call, body: schemas.PermissionBody) -> Stored:
     """Set what a user may do in a virtual host. This also applies to their open connections."""
     user, vhost = _grantee(call)
     is_new = vhost not in user.permissions
@@ -275,39 +259,34 @@ async def put_permission(call: Call, body: PermissionBody) -> Stored:
 
 
 @routes.add(
-    "DELETE /api/permissions/{vhost}/{user}",
-    Right.ADMINISTRATOR,
-    etag_source=_current_permission,
-    has_dry_run=True,
+    f"DELETE {_PERMISSION}", Right.ADMINISTRATOR, etag_source=_current_permission, has_dry_run=True
 )
 async def delete_permission(call: Call) -> Impact | None:
     """Remove a user's access to a virtual host."""
-    vhost = (await get_permission(call)).vhost
+    vhost = found(_current_permission(call)).vhost
     return await execute(
         call,
         lambda analysis: analyse_user_removal(analysis, _user(call), vhost),
-        lambda: call.broker.delete_definition(
-            _user(call).permissions[found(_current_permission(call)).vhost].record
-        ),
+        lambda: call.broker.delete_definition(found(_user(call).permissions.get(vhost)).record),
     )
 
 
 @routes.add("GET /api/vhosts/{vhost}/topic-permissions", Right.ADMINISTRATOR)
 @routes.add("GET /api/users/{user}/topic-permissions", Right.ADMINISTRATOR)
 @routes.add("GET /api/topic-permissions", Right.ADMINISTRATOR)
-async def list_topic_permissions(call: Call) -> Listing[TopicPermission]:
+async def list_topic_permissions(call: Call) -> Listing[views.TopicPermission]:
     """List topic permissions."""
-    return listed(topic_permissions_of(_users(call), call.path.get("vhost")))
+    return listed(views.topic_permissions_of(_users(call), call.path.get("vhost")))
 
 
 @routes.add(f"GET {_TOPICS}", Right.ADMINISTRATOR, etag_source=_current_topics)
-async def get_topic_permissions(call: Call) -> list[TopicPermission]:
+async def get_topic_permissions(call: Call) -> list[views.TopicPermission]:
     """List a user's topic permissions in a virtual host, one for each exchange."""
-    return found(list(topic_permissions_of([_user(call)], call.path["vhost"])) or None)
+    return found(list(views.topic_permissions_of([_user(call)], call.path["vhost"])) or None)
 
 
 @routes.add(f"PUT {_TOPICS}", Right.ADMINISTRATOR, etag_source=_current_topics, checks_vhost=False)
-async def put_topic_permission(call: Call, body: TopicPermissionBody) -> Stored:
+async def put_topic_permission(call: Call, body: schemas.TopicPermissionBody) -> Stored:
     """Set which routing keys a user may use with a topic exchange."""
     user, vhost = _grantee(call)
     exchange = require_short("an exchange name", body.exchange, "exchange")

@@ -4,15 +4,7 @@ from msgspec import UNSET, Struct, UnsetType, to_builtins
 from msgspec.structs import replace
 
 from leveret.broker.records import UNLIMITED, VhostRecord
-from leveret.management.definitions import changes
-from leveret.management.definitions.schemas import (
-    VHOST_LIMITS,
-    LimitValue,
-    VhostBody,
-    is_set,
-    limit_fields,
-    limits_of,
-)
+from leveret.management.definitions import changes, schemas
 from leveret.management.errors import ApiError, Problem, bad_request
 from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, listed
@@ -35,14 +27,14 @@ routes = Routes()
 class LimitBody(Struct):
     """One limit. A negative value removes it."""
 
-    value: LimitValue
+    value: schemas.LimitValue
 
 
 class VhostLimitsBody(Struct, rename="kebab", forbid_unknown_fields=True):
     """Limits to set together. A negative value lifts one, and one left out stays as it is."""
 
-    max_connections: LimitValue | UnsetType = UNSET
-    max_queues: LimitValue | UnsetType = UNSET
+    max_connections: schemas.LimitValue | UnsetType = UNSET
+    max_queues: schemas.LimitValue | UnsetType = UNSET
 
 
 class VhostLimits(Struct):
@@ -57,7 +49,7 @@ def _current(call: Call) -> Metadata | None:
 
 def _current_limits(call: Call) -> dict[str, int] | None:
     vhost = call.broker.vhosts.get(call.path["vhost"])
-    return None if vhost is None else limits_of(vhost.record)
+    return None if vhost is None else schemas.limits_of(vhost.record)
 
 
 @routes.add("GET /api/vhosts", Right.MANAGEMENT)
@@ -80,10 +72,10 @@ async def get_vhost(call: Call) -> Vhost:
 @routes.add(
     "PUT /api/vhosts/{vhost}", Right.ADMINISTRATOR, etag_source=_current, checks_vhost=False
 )
-async def put_vhost(call: Call, body: VhostBody | None) -> Stored:
+async def put_vhost(call: Call, body: schemas.VhostBody | None) -> Stored:
     """Create or change a virtual host. Its creator gets every right in it."""
-    body = body or VhostBody()
-    if is_set(body.tracing):
+    body = body or schemas.VhostBody()
+    if schemas.is_set(body.tracing):
         raise bad_request("Leveret has no tracing")
     current = call.broker.vhosts.get(call.path["vhost"])
     record = body.applied_to(current.record if current else VhostRecord(0, call.path["vhost"]))
@@ -139,7 +131,8 @@ async def start_vhost(call: Call) -> None:
 async def list_vhost_limits(call: Call) -> Listing[VhostLimits]:
     """List the virtual hosts that have limits."""
     all_limits = (
-        VhostLimits(vhost.name, limits_of(vhost.record)) for vhost in call.monitored_vhosts()
+        VhostLimits(vhost.name, schemas.limits_of(vhost.record))
+        for vhost in call.monitored_vhosts()
     )
     return listed(limits for limits in all_limits if limits.value)
 
@@ -147,14 +140,14 @@ async def list_vhost_limits(call: Call) -> Listing[VhostLimits]:
 @routes.add("PUT /api/vhost-limits/{vhost}", Right.ADMINISTRATOR, etag_source=_current_limits)
 async def put_vhost_limits(call: Call, body: VhostLimitsBody) -> None:
     """Set several limits: all of them, or none if one is refused."""
-    fields = limit_fields(VHOST_LIMITS, to_builtins(body))
+    fields = schemas.limit_fields(schemas.VHOST_LIMITS, to_builtins(body))
     await call.wait(call.broker.put_definition(replace(call.vhost().record, **fields)))
 
 
 @routes.add("PUT /api/vhost-limits/{vhost}/{name}", Right.ADMINISTRATOR)
 async def put_vhost_limit(call: Call, body: LimitBody) -> None:
     """Set `max-connections` or `max-queues`."""
-    fields = limit_fields(VHOST_LIMITS, {call.path["name"]: body.value})
+    fields = schemas.limit_fields(schemas.VHOST_LIMITS, {call.path["name"]: body.value})
     await call.wait(call.broker.put_definition(replace(call.vhost().record, **fields)))
 
 

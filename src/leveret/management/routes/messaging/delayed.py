@@ -21,32 +21,31 @@ from leveret.management.routes.messaging.inspection import (
 from leveret.management.routes.topology.exchanges import exchange_in_path
 from leveret.runtime.future import Future
 
+_IN_QUEUE = "/api/queues/{vhost}/{name}/delayed"
+_IN_EXCHANGE = "/api/exchanges/{vhost}/{name}/delayed"
+
 routes = Routes()
 
 
-@routes.add("GET /api/queues/{vhost}/{name}/delayed", Right.MANAGEMENT, query=BROWSE_QUERY)
+@routes.add(f"GET {_IN_QUEUE}", Right.MANAGEMENT, query=BROWSE_QUERY)
 async def list_delayed_in_queue(call: Call) -> Stream[list[SeenMessage]]:
     """List the messages that wait for their due time or a retry, the soonest first."""
     return Stream(browsed_chunks(call, readable_queue_in_path(call), delayed=True))
 
 
-@routes.add("GET /api/exchanges/{vhost}/{name}/delayed", Right.MANAGEMENT, query=BROWSE_QUERY)
+@routes.add(f"GET {_IN_EXCHANGE}", Right.MANAGEMENT, query=BROWSE_QUERY)
 async def list_delayed_in_exchange(call: Call) -> Stream[list[SeenMessage]]:
     """List the messages that a delayed exchange holds, the soonest first."""
     return Stream(browsed_chunks(call, _delay_queue_in_path(call), delayed=True))
 
 
-@routes.add(
-    "DELETE /api/queues/{vhost}/{name}/delayed/{message_id}", Right.MANAGEMENT, has_dry_run=True
-)
+@routes.add(f"DELETE {_IN_QUEUE}/{{message_id}}", Right.MANAGEMENT, has_dry_run=True)
 async def cancel_delayed_in_queue(call: Call) -> Impact | None:
     """Discard the delayed messages that have this `message_id`. 404 if there is none."""
     return await _cancel(call, readable_queue_in_path)
 
 
-@routes.add(
-    "DELETE /api/exchanges/{vhost}/{name}/delayed/{message_id}", Right.MANAGEMENT, has_dry_run=True
-)
+@routes.add(f"DELETE {_IN_EXCHANGE}/{{message_id}}", Right.MANAGEMENT, has_dry_run=True)
 async def cancel_delayed_in_exchange(call: Call) -> Impact | None:
     """Discard the held messages that have this `message_id`. 404 if there is none."""
     return await _cancel(call, _delay_queue_in_path)

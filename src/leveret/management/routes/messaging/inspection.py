@@ -21,15 +21,7 @@ from leveret.management.handling.call import Call
 from leveret.management.http.routing import Right, Routes, Stream
 from leveret.management.impact.counting import QueueCounter
 from leveret.management.json_codec import Table, from_table
-from leveret.management.messages.payloads import (
-    Encoding,
-    MessageHead,
-    Properties,
-    head_of,
-    message_chunks,
-    new_message,
-    pieces_of,
-)
+from leveret.management.messages import payloads
 from leveret.management.messages.typed_values import Typed, typed_fields
 from leveret.management.routes.topology.exchanges import exchange_in_path
 from leveret.management.routes.topology.queues import queue_in_path
@@ -42,7 +34,7 @@ BROWSE_QUERY = ("offset", "count", "truncate", "encoding", "typed")
 routes = Routes()
 
 
-class _BrowsedHead(MessageHead):
+class _BrowsedHead(payloads.MessageHead):
     delivery_count: int
     expires_at: int
     due_at: int
@@ -134,7 +126,7 @@ async def browse(
 
 async def browsed_chunks(call: Call, queue: Queue, *, delayed: bool) -> AsyncGenerator[bytes, None]:
     bytes_max = call.integer("truncate", 50_000)
-    encoding: Encoding = "base64" if call.query.get("encoding") == "base64" else "auto"
+    encoding: payloads.Encoding = "base64" if call.query.get("encoding") == "base64" else "auto"
     async with call.shared.browsing:
         window = call.integer("offset", 0), call.integer("count", 10)
         found_messages = await browse(call, queue, *window, bytes_max, delayed=delayed)
@@ -143,13 +135,16 @@ async def browsed_chunks(call: Call, queue: Queue, *, delayed: bool) -> AsyncGen
             message, deadline_ms = browsed.message, browsed.deadline_ms or 0
             times = (0, deadline_ms) if delayed else (deadline_ms, 0)
             head = _BrowsedHead(
-                *head_of(message, browsed.size), browsed.redelivered, browsed.deliveries, *times
+                *payloads.head_of(message, browsed.size),
+                browsed.redelivered,
+                browsed.deliveries,
+                *times,
             )
             if call.flag("typed"):
                 head.typed_headers, head.typed_properties = typed_fields(message.properties)
-            pieces = partial(pieces_of, call, message.body)
+            pieces = partial(payloads.pieces_of, call, message.body)
             yield b"," if index else b""
-            async for chunk in message_chunks(
+            async for chunk in payloads.message_chunks(
                 head, pieces, browsed.size, len(message.body), encoding
             ):
                 yield chunk
@@ -160,7 +155,9 @@ async def browsed_chunks(call: Call, queue: Queue, *, delayed: bool) -> AsyncGen
 async def explain_route(call: Call, body: Probe) -> Explanation:
     """Show which queues a message with this key and these headers would reach, and how."""
     exchange, headers = exchange_in_path(call), dict(body.headers or {})
-    message = new_message(exchange.name, body.routing_key, Properties(headers=headers))
+    message = payloads.new_message(
+        exchange.name, body.routing_key, payloads.Properties(headers=headers)
+    )
     message.scan()
     keys = [body.routing_key, *cc_routing_keys(message)]
     may_publish = is_allowed(lambda: _require_may_publish(call.client(), exchange, keys))

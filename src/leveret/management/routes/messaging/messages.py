@@ -67,10 +67,7 @@ class Routed(Struct):
 
 
 class GetRequest(Struct):
-    """How many messages to get, and how to settle them.
-
-    Numbers may be strings, as in rabbitmqadmin.
-    """
+    """How many messages to get, and how to settle them. RabbitMQ's tools quote the numbers."""
 
     count: _Count | str
     ackmode: Literal[

@@ -69,7 +69,7 @@ async def move_messages(call: Call, body: MoveRequest) -> Moved | Impact:
     if call.route.is_dry_run():
         return await _risks(call, body)
     key = None if body.id is UNSET else _key(call, require_short("an id", body.id, "id"))
-    move = None if key is None else call.shared.moves.by_key.get(key)
+    move = None if key is None else call.shared.moves.get(key)
     if move is None:
         move = Move(call.client(), source, body.destination, body.count, body.origin)
         if key is not None:
@@ -84,7 +84,7 @@ async def move_messages(call: Call, body: MoveRequest) -> Moved | Impact:
 async def get_move(call: Call) -> Moved:
     """Show the progress of the user's move with this id. 404 if the queue's node knows of none."""
     readable_queue_in_path(call)
-    return progress_of(found(call.shared.moves.by_key.get(_key(call, call.path["id"]))))
+    return progress_of(found(call.shared.moves.get(_key(call, call.path["id"]))))
 
 
 @routes.add(f"GET {_QUEUE}/dead-letters", Right.MANAGEMENT)

@@ -60,7 +60,8 @@ def _require_no_alarm(call: Call, *, is_local: bool = False) -> None:
 def _require_in_service(call: Call) -> None:
     if call.broker.pause_reason is not None:
         raise ApiError(503, Unhealthy(call.broker.pause_reason))
-    if call.context.cluster is not None and call.context.cluster.maintenance.is_draining(call.node):
+    cluster = call.context.cluster
+    if cluster is not None and cluster.maintenance.is_draining(call.node):
         raise ApiError(503, Unhealthy(f"Node '{call.node}' has been drained"))
 
 

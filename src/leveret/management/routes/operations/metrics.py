@@ -1,7 +1,7 @@
 """Routes that serve metrics in Prometheus's text format, under RabbitMQ's names."""
 
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator
 
 from leveret.broker.definitions.vhost import VirtualHost
 from leveret.management.handling.call import Call
@@ -28,7 +28,9 @@ async def get_metrics_per_object(call: Call) -> Stream[str]:
 @routes.add("GET /metrics/detailed", Right.MONITORING, media_type=_TEXT, query=("family", "vhost"))
 async def get_detailed_metrics(call: Call) -> Stream[str]:
     """Return series for each object, for the given families and virtual hosts."""
-    return _scrape(call, "detailed", _detailed(call))
+    names, families = call.all_values("vhost"), call.all_values("family")
+    vhosts = [vhost for name, vhost in call.broker.vhosts.items() if not names or name in names]
+    return _scrape(call, "detailed", _objects(call, "rabbitmq_detailed_", vhosts, families))
 
 
 def _scrape(call: Call, endpoint: str, local: AsyncGenerator[bytes, None]) -> Stream[str]:
@@ -62,17 +64,9 @@ async def _per_object(call: Call) -> AsyncGenerator[bytes, None]:
         yield chunk
 
 
-async def _detailed(call: Call) -> AsyncGenerator[bytes, None]:
-    names = call.all_values("vhost")
-    vhosts = [vhost for vhost in call.broker.vhosts.values() if not names or vhost.name in names]
-    families = call.all_values("family")
-    async for chunk in _objects(call, "rabbitmq_detailed_", vhosts, families):
-        yield chunk
-
-
 async def _objects(
     call: Call, prefix: str, vhosts: list[VirtualHost], families: list[str] | None
-) -> AsyncIterator[bytes]:
+) -> AsyncGenerator[bytes, None]:
     for group in objects.GROUPS:
         for metric in group.metrics:
             if families is None or any(family in families for family in metric.families):

@@ -34,10 +34,7 @@ class Member(Struct):
 
 
 class Promotion(Member):
-    """The node that is to lead.
-
-    With `force` it leads at once, and what its replica lacks is lost.
-    """
+    """The node that is to lead. With `force`, messages that its replica lacks are lost."""
 
     force: bool = False
 
@@ -51,10 +48,7 @@ class Growth(Struct):
 
 
 class Outcome(Struct):
-    """The result for one queue.
-
-    `size` is its number of members, and `problem` is empty on success.
-    """
+    """The result for one queue. `size` counts its members, and `problem` is empty on success."""
 
     # Two schemas are called Outcome, so the published name of each includes its module's.
     __module__ = "leveret.management.routes.replicas"

@@ -22,22 +22,7 @@ from leveret.management.impact.removal import analyse_departure
 from leveret.management.impact.report import Impact
 from leveret.management.routes.topology.queues import queue_in_path
 from leveret.management.statistics.readings import sessions_of
-from leveret.management.views.clients import (
-    Channel,
-    ChannelInFull,
-    Connection,
-    Consumer,
-    Holder,
-    channel_name,
-    channel_view,
-    connection_name,
-    connection_view,
-    consumer_viewer,
-    consumer_views,
-    consumers_on,
-    given_name,
-    holder_view,
-)
+from leveret.management.views import clients as views
 from leveret.runtime.future import Future
 
 routes = Routes()
@@ -51,7 +36,7 @@ def _require_own_unless(call: Call, may_act_for_all: bool, user: str) -> None:
 async def _named(call: Call, name: str) -> Client:
     """Return the connection with this name, or forward the request if it is not on this node."""
     async for client in call.pacer.iterate(list(call.broker.clients)):
-        if connection_name(client) == name:
+        if views.connection_name(client) == name:
             _require_own_unless(call, call.can_monitor(), client.user.name)
             return client
     raise ForwardError(call.other_nodes)
@@ -73,32 +58,31 @@ async def _clients(call: Call) -> list[Client]:
 @routes.add("GET /api/connections/username/{user}", Right.MANAGEMENT)
 @routes.add("GET /api/vhosts/{vhost}/connections", Right.MANAGEMENT, checks_vhost=False)
 @routes.add("GET /api/connections", Right.MANAGEMENT)
-async def list_connections(call: Call) -> Listing[Connection]:
+async def list_connections(call: Call) -> Listing[views.Connection]:
     """List open connections."""
     return Listing(
         await _clients(call),
-        connection_view,
-        order=lambda client: (client.vhost.name, connection_name(client)),
+        views.connection_view,
+        order=lambda client: (client.vhost.name, views.connection_name(client)),
         cheap_fields={
-            "name": connection_name,
-            "display_name": lambda client: given_name(client) or connection_name(client),
+            "name": views.connection_name,
+            "display_name": lambda client: (
+                views.given_name(client) or views.connection_name(client)
+            ),
         },
         is_per_node=True,
     )
 
 
 @routes.add("GET /api/connections/{name}", Right.MANAGEMENT)
-async def get_connection(call: Call) -> Connection:
+async def get_connection(call: Call) -> views.Connection:
     """Show one connection."""
-    return connection_view(call, await _named(call, call.path["name"]))
+    return views.connection_view(call, await _named(call, call.path["name"]))
 
 
 @routes.add("DELETE /api/connections/username/{user}", Right.MANAGEMENT)
 async def close_connections(call: Call) -> None:
-    """Close a user's connections, with the reason in `X-Reason`.
-
-    Another's need an administrator.
-    """
+    """Close a user's connections, citing `X-Reason`. Another user's need an administrator."""
     closings = []
     async for client in call.pacer.iterate(await _clients(call)):
         _require_own_unless(call, call.user.has_tag(ADMINISTRATOR), client.user.name)
@@ -129,56 +113,60 @@ def _close(call: Call, client: Client) -> Future:
 @routes.add("GET /api/connections/{name}/channels", Right.MANAGEMENT)
 @routes.add("GET /api/vhosts/{vhost}/channels", Right.MANAGEMENT, checks_vhost=False)
 @routes.add("GET /api/channels", Right.MANAGEMENT)
-async def list_channels(call: Call) -> Listing[Channel]:
+async def list_channels(call: Call) -> Listing[views.Channel]:
     """List open channels."""
     return Listing(
         sessions_of(await _clients(call)),
-        channel_view,
+        views.channel_view,
         order=lambda session: (
             session.client.vhost.name,
-            connection_name(session.client),
+            views.connection_name(session.client),
             session.number,
         ),
-        cheap_fields={"name": channel_name},
+        cheap_fields={"name": views.channel_name},
         is_per_node="name" not in call.path,
     )
 
 
 @routes.add("GET /api/channels/{name}", Right.MANAGEMENT)
-async def get_channel(call: Call) -> ChannelInFull:
+async def get_channel(call: Call) -> views.ChannelInFull:
     """Show one channel, with its consumers."""
     name = call.path["name"]
     sessions = sessions_of([await _named(call, name.rpartition(" (")[0])])
-    session = found(next((channel for channel in sessions if channel_name(channel) == name), None))
-    consumers = await consumer_views(call, consumers_on(session))
-    view = channel_view(call, session)
-    return ChannelInFull(**asdict(view), consumer_details=consumers, publishes=[], deliveries=[])
+    session = found(
+        next((channel for channel in sessions if views.channel_name(channel) == name), None)
+    )
+    consumers = await views.consumer_views(call, views.consumers_on(session))
+    view = views.channel_view(call, session)
+    return views.ChannelInFull(
+        **asdict(view), consumer_details=consumers, publishes=[], deliveries=[]
+    )
 
 
 @routes.add("GET /api/consumers/{vhost}", Right.MANAGEMENT)
 @routes.add("GET /api/consumers", Right.MANAGEMENT)
-async def list_consumers(call: Call) -> Listing[Consumer]:
+async def list_consumers(call: Call) -> Listing[views.Consumer]:
     """List all users' consumers in the virtual hosts that this user has access to."""
     sessions = sessions_of(
         client for vhost in call.vhosts() for client in call.broker.connections.of_vhost(vhost)
     )
-    consumers = await collect_items(call, chain.from_iterable(map(consumers_on, sessions)))
+    consumers = await collect_items(call, chain.from_iterable(map(views.consumers_on, sessions)))
     return Listing(
         consumers,
-        await consumer_viewer(call, consumers),
+        await views.consumer_viewer(call, consumers),
         order=lambda consumer: (consumer.queue.vhost.name, consumer.queue.name),
         search_text=lambda consumer: by_names(
             consumer.tag or "",
             consumer.queue.name,
-            channel_name(consumer.session),
-            given_name(consumer.session.client),
+            views.channel_name(consumer.session),
+            views.given_name(consumer.session.client),
         ),
         is_per_node=True,
     )
 
 
 @routes.add("GET /api/queues/{vhost}/{name}/holders", Right.MANAGEMENT)
-async def list_holders(call: Call) -> Listing[Holder]:
+async def list_holders(call: Call) -> Listing[views.Holder]:
     """List the consumers, even cancelled ones, and gets that hold a queue's unacked messages."""
     queue, held = queue_in_path(call), Counter[Subscription]()
     async for session in call.pacer.iterate(
@@ -196,7 +184,7 @@ async def list_holders(call: Call) -> Listing[Holder]:
             held[gets[0]] = len(gets)
     return Listing(
         list(held),
-        lambda call, owner: holder_view(call, owner, held[owner]),
-        order=lambda owner: (channel_name(owner.session), owner.tag or ""),
+        lambda call, owner: views.holder_view(call, owner, held[owner]),
+        order=lambda owner: (views.channel_name(owner.session), owner.tag or ""),
         is_per_node=True,
     )

@@ -76,10 +76,7 @@ class _MapFullError(Exception):
 
 
 class _MapBuilder:
-    """Collects nodes and edges.
-
-    Each step adds or repeats one, so the limits also bound the work.
-    """
+    """Collects nodes and edges. Each step adds or repeats one, so the limits bound the work."""
 
     def __init__(self, vhost: VirtualHost, fallbacks: _Fallbacks) -> None:
         self._vhost = vhost
@@ -162,12 +159,12 @@ async def _fallbacks(call: Call) -> _Fallbacks:
 
 def _node(call: Call, node: Destination) -> MapNode:
     kind = destination_type(node)
-    if isinstance(node, Queue) and call.wants_nulls() and not is_served_here(node):
+    if isinstance(node, Exchange):
+        return MapNode(kind, node.name, node.type, internal=node.internal)
+    assert isinstance(node, Queue)
+    if call.wants_nulls() and not is_served_here(node):
         return MapNode(kind, node.name, queue_type(node), None, None)
-    if isinstance(node, Queue):
-        return MapNode(kind, node.name, queue_type(node), node.ready(), consumer_count(node))
-    assert isinstance(node, Exchange)
-    return MapNode(kind, node.name, node.type, internal=node.internal)
+    return MapNode(kind, node.name, queue_type(node), node.ready(), consumer_count(node))
 
 
 def _focus(call: Call) -> Destination | None:

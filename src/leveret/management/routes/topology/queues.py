@@ -15,13 +15,8 @@ from leveret.management.errors import bad_request, found
 from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, by_names
 from leveret.management.http.routing import Right, Routes, Stored
+from leveret.management.impact import execution
 from leveret.management.impact.analysis import ImpactAnalysis
-from leveret.management.impact.execution import (
-    Check,
-    bounds_messages,
-    execute_async,
-    forward_if_bounded,
-)
 from leveret.management.impact.removal import analyse_removal, purged, require_deletable
 from leveret.management.impact.report import Impact
 from leveret.management.json_codec import from_table, to_table
@@ -111,10 +106,7 @@ def _needs_attention(call: Call, queue: BrokerQueue) -> bool:
 
 
 def _rates(call: Call) -> _Fields:
-    """Return readers of rates to sort by.
-
-    An unused queue is common, and skips the history lookup.
-    """
+    """Return readers of the rates to sort by. They skip the history of an unused queue."""
 
     def rate(name: str, queue: BrokerQueue) -> object:
         counts = queue.counts.values()
@@ -177,8 +169,12 @@ async def delete_queue(call: Call) -> Impact | None:
     """Delete a queue."""
     to_delete = queue_in_path(call)
     name = to_delete.name
-    if_unused, if_empty, seal = call.flag("if-unused"), call.flag("if-empty"), bounds_messages(call)
-    await forward_if_bounded(call, to_delete)
+    if_unused, if_empty, seal = (
+        call.flag("if-unused"),
+        call.flag("if-empty"),
+        execution.bounds_messages(call),
+    )
+    await execution.forward_if_bounded(call, to_delete)
 
     async def analyse(analysis: ImpactAnalysis) -> None:
         client = call.client()
@@ -187,7 +183,7 @@ async def delete_queue(call: Call) -> Impact | None:
         await require_deletable(analysis, queue, if_unused=if_unused, if_empty=if_empty)
         await analyse_removal(analysis, client.vhost, [queue])
 
-    async def delete(check: Check) -> Future | None:
+    async def delete(check: execution.Check) -> Future | None:
         _, commit = await call.run(
             queue_operations.delete_queue(
                 call.client(), name, if_unused=if_unused, if_empty=if_empty, seal=seal, check=check
@@ -195,23 +191,23 @@ async def delete_queue(call: Call) -> Impact | None:
         )
         return commit
 
-    return await execute_async(call, analyse, delete)
+    return await execution.execute_async(call, analyse, delete)
 
 
 @routes.add("DELETE /api/queues/{vhost}/{name}/contents", Right.MANAGEMENT, has_dry_run=True)
 async def purge_queue(call: Call) -> Impact | None:
     """Discard a queue's ready messages."""
     name = queue_in_path(call).name
-    await forward_if_bounded(call, queue_in_path(call))
+    await execution.forward_if_bounded(call, queue_in_path(call))
 
     async def analyse(analysis: ImpactAnalysis) -> None:
         analysis.measures[queue_operations.readable_queue(call.client(), name)] = purged
 
-    async def purge(check: Check) -> Future | None:
+    async def purge(check: execution.Check) -> Future | None:
         _, commit = await call.run(queue_operations.purge_queue(call.client(), name, check=check))
         return commit
 
-    return await execute_async(call, analyse, purge)
+    return await execution.execute_async(call, analyse, purge)
 
 
 @routes.add("POST /api/queues/{vhost}/{name}/actions", Right.ADMINISTRATOR)
