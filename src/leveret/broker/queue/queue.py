@@ -4,7 +4,8 @@ Every node has one `Queue` for each queue of the cluster, for as long as that qu
 work is done by its backend: a `LocalQueue` if the messages are on this node, and otherwise a proxy.
 When a leader changes, only the backend is replaced, so bindings and subscriptions stay valid.
 
-Code outside this package reads a queue's fields, and changes them only through its methods.
+Code outside this package reads a queue's fields, and changes them only through its methods. The
+exceptions are the fields of `Destination`, which belong to definitions and routing.
 """
 
 from __future__ import annotations
@@ -234,6 +235,9 @@ class Queue(Destination):
         if self.state is not QueueState.NEW:
             self.vhost.on_queue_configured(self)
             self.backend.on_options_changed(options)
+
+    def rename(self, name: str) -> None:
+        self.name = name
 
     def set_owner_node(self, node: str) -> None:
         self.owner_node = node

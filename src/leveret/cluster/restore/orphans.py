@@ -247,10 +247,11 @@ def _rename(queue: Queue, name: str) -> None:
         vhost.removals.unbind(binding)
     if exchange is None:
         vhost.queues[name] = vhost.queues.pop(queue.name)
-        queue.name = name
+        queue.rename(name)
     else:
         vhost.exchanges[name] = vhost.exchanges.pop(exchange.name)
-        exchange.name, queue.name = name, DELAY_QUEUE_PREFIX + name
+        exchange.name = name
+        queue.rename(DELAY_QUEUE_PREFIX + name)
         exchange.description = describe("exchange", name, vhost.name)
         for binding in exchange.bindings.values():
             if binding.is_stored():
