@@ -1,3 +1,5 @@
+"""Which permission each operation needs."""
+
 import pytest
 from pika.exceptions import ChannelClosedByBroker, ProbableAccessDeniedError
 

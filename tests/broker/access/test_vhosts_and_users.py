@@ -1,3 +1,5 @@
+"""Virtual hosts and users: their limits, and what their deletion does to clients."""
+
 import pytest
 from pika.exceptions import (
     ConnectionClosedByBroker,

@@ -1,3 +1,5 @@
+"""Binding and unbinding queues and exchanges."""
+
 from itertools import pairwise
 
 from tests.support.messaging import (

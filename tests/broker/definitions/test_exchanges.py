@@ -1,3 +1,5 @@
+"""Declaring and deleting exchanges."""
+
 import pytest
 
 from tests.support.messaging import (

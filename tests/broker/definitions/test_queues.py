@@ -1,3 +1,5 @@
+"""Declaring, purging and deleting queues."""
+
 import re
 
 import pytest

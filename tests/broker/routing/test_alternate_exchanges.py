@@ -1,3 +1,5 @@
+"""Alternate exchanges, which get what an exchange cannot route."""
+
 import pytest
 
 from tests.support.messaging import closes_channel, drain, get, is_routed, publish, the_exchange

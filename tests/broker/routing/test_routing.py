@@ -1,3 +1,5 @@
+"""Routing by each built-in exchange type, and by CC and BCC."""
+
 import struct
 
 import pytest

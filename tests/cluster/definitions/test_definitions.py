@@ -44,7 +44,7 @@ def nodes(cluster):
 
 
 def exported(node):
-    """In an order of its own, with the operator policies and limits that an export lacks."""
+    """Return a sorted export, plus the operator policies and limits that an export lacks."""
     api = api_of(node)
     lists = {key: value for key, value in api.get("definitions").items() if type(value) is list}
     lists |= {path: api.get(path) for path in ("operator-policies", "vhost-limits", "user-limits")}
@@ -66,7 +66,7 @@ def homes_of(nodes, vhost):
 
 
 def additions(vhost, user, level):
-    """Paths and what to put there. With another level, all that can change does."""
+    """Return API paths and their bodies. Every value that can change depends on the level."""
     rights = {"write": f".{{0,{level}}}", "read": ".*"}
     policy = {"pattern": "^q$", "definition": {"max-length": level}}
     return {
@@ -321,7 +321,7 @@ def test_odd_definitions_stop_no_node(nodes, on):
     channel.queue_delete(name)
 
 
-def test_ten_thousand_temporary_queues_cost_no_write_to_etcd(cluster, nodes, on):
+def test_ten_thousand_transient_queues_cost_no_write_to_etcd(cluster, nodes, on):
     vhost = new_vhost(nodes[0])
     wait_until(lambda: not keys_of(cluster, "drop/"))
     revision, channels = cluster.etcd.revision(), range(1, 251)
@@ -338,6 +338,17 @@ def test_ten_thousand_temporary_queues_cost_no_write_to_etcd(cluster, nodes, on)
 
     wait_until(lambda: not any(api_of(node).get(f"queues/{vhost}") for node in nodes))
     assert cluster.etcd.revision() == revision
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_declare_that_waits_for_the_cluster_is_counted_once(nodes, on, kind):
+    def count():
+        metrics = api_of(nodes[0]).get("overview")
+        return metrics["churn_rates"]["queue_declared"]
+
+    channel, before = on(nodes[0]), count()
+    channel.queue_declare(fresh(), **KINDS[kind])
+    assert count() == before + 1
 
 
 def test_ten_thousand_queues_are_imported_in_few_writes(cluster, nodes):

@@ -1,4 +1,4 @@
-"""From one node to a cluster."""
+"""A single node founds a cluster with its data, and others join it."""
 
 import subprocess
 import sys

@@ -54,8 +54,8 @@ BUILT_IN_EXCHANGES: Final = {
 class VirtualHost(VhostView):
     """A namespace of queues and exchanges. Permissions are checked above, in `broker.session`.
 
-    `declare_*`, `delete_*`, `bind` and `unbind` check a request and pass it to the registry. Their
-    future is the one that the client's answer waits for. `add_*` apply a change on this node.
+    The methods that declare, delete, bind and unbind check a request and pass it to the registry.
+    The client's answer waits for their future. `add_*` apply a decided change on this node.
     """
 
     def __init__(

@@ -1,6 +1,10 @@
+"""Policies and operator policies, as a client sees their effects."""
+
+# ruff: noqa: F811
 import pytest
 from pika.exceptions import NackError
 
+from tests.broker.access.conftest import broker, operator  # noqa: F401
 from tests.support.messaging import (
     QUORUM,
     Inbox,
