@@ -34,7 +34,7 @@ def test_a_spawned_coroutine_is_judged_like_a_function(node, module, is_fatal):
     scheduler = node.host.scheduler
 
     with pytest.raises(KeyError) as caught:
-        scheduler.spawn(operation_in(module)(Future(True)))
+        scheduler.spawn(operation_in(module)(Future(done=True)))
 
     assert stop_if_fatal(scheduler, caught.value) == is_fatal
 

@@ -54,7 +54,7 @@ _CHECKING_BY_MODULE: Final = {
     "broker.definitions.parameters": "validate",
     "broker.definitions.policy": "*",
     "broker.definitions.removals": "pending wait_until_free",
-    "broker.definitions.vhost": "*declare_* bind exchange find_binding get_or_create_* parse_* queue",
+    "broker.definitions.vhost": "*declare_* bind exchange find_binding get_or_* parse_* queue",
     "broker.errors": "*",
     "broker.faults": "*",
     "broker.inspection.bodies": "*",

@@ -13,7 +13,7 @@ class RecordStore:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self.last_removal: Future = Future(True)
+        self.last_removal: Future = Future(done=True)
 
     def new_id(self) -> int:
         return self._store.new_id()

@@ -112,7 +112,7 @@ class Reconciler:
         self._mirror.subscribe(self._on_revision)
         self._detector.watch()
         await self._apply_keeping_messages(
-            gone, present, Future(True), include_replicas=not has_missed_orders
+            gone, present, Future(done=True), include_replicas=not has_missed_orders
         )
         self._detector.save(state)
         self._mark_lost_queues()

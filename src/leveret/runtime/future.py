@@ -161,7 +161,7 @@ class Future(Generic[_Value_co]):
 
 def failed(error: Exception) -> Future[Any]:
     """Return a future that has already failed."""
-    future: Future[Any] = Future(True)
+    future: Future[Any] = Future(done=True)
     future.error = error
     return future
 

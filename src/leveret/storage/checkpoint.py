@@ -66,7 +66,7 @@ class Checkpointer:
         self.definitions = DefinitionChanges()
         self.journal_start: i64 = 0
         self.journal_files: list[int] = []  # The first offset of each file that recovery needs.
-        self.running = Future(True)
+        self.running = Future(done=True)
         self._spare_journal: str | None = None
         # The work of the current turn.
         self._began_ms: i64 = 0

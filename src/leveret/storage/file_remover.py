@@ -25,7 +25,7 @@ class FileRemover:
         self._awaiting_sync: list[str] = []
         self._removable: list[str] = []
         self._pauses = 0
-        self.removing = Future(True)
+        self.removing = Future(done=True)
         self._task = PhaseTask(scheduler, STORE, self._collect)
 
     def remove(self, name: str) -> None:

@@ -68,7 +68,7 @@ class Store:
         )
         self._journal_offset_max: i64 = 0  # Publishers wait while the journal is beyond this.
         self._offset_at_tick: i64 = 0
-        self._checking_space = self._compacting = Future(True)
+        self._checking_space = self._compacting = Future(done=True)
         self._ticker = Timer(scheduler, self._tick, steady=True)
 
     def recover(self) -> dict[str, bytes]:

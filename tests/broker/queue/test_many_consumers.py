@@ -106,7 +106,7 @@ def test_an_ack_under_a_shared_prefetch_resumes_few_consumers(rig):
     consumers = [rig.consume(queue, queue.name) for queue in queues]
     for queue in queues:
         rig.publish(queue, 1)
-    rig.session.settle(1, False, ACK)
+    rig.session.settle(1, ACK)
     assert sum(consumer.next is not None for consumer in consumers) <= 2
     for queue in queues[1:-1]:  # The credit must pass to the only one that can use it.
         queue.backend.purge_now()
@@ -125,7 +125,7 @@ def test_each_of_many_priorities_is_served_in_its_turn(rig):
     expected = [str(priority) for priority in reversed(range(0, MANY, 3))]
     assert rig.sink.served == expected
     for tag in (50, 20):
-        rig.session.settle(tag, False, ACK)
+        rig.session.settle(tag, ACK)
     rig.node.host.run_for(10)
     assert rig.sink.served == [*expected, expected[19], expected[49]]
 

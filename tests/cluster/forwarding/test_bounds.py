@@ -10,7 +10,7 @@ from leveret.broker.errors import RefusalError, ReplyCode
 from leveret.broker.limits import BrokerLimits
 from leveret.broker.queue.local.factory import make_local_queue
 from leveret.broker.queue.publishing import PublishOptions, PublishOutcome
-from leveret.broker.records import QueueRecord
+from leveret.broker.records import PermissionRecord, QueueRecord
 from leveret.broker.session.client import Client
 from leveret.broker.session.null_sink import NullSink
 from leveret.broker.session.session import Session
@@ -177,6 +177,19 @@ def test_a_queue_that_is_down_does_not_refuse_a_move_as_if_it_were_full():
 
     remote.client_node.run_until(lambda: outcome.commit.done, "the refusal")
     assert outcome.commit.error.code == ReplyCode.RESOURCE_LOCKED
+
+
+def test_a_permission_that_is_withdrawn_while_the_owner_is_asked_refuses_the_consume():
+    remote = Remote()
+    node = remote.client_node
+    session = Session(Client(node.vhost, node.broker.users.by_name["guest"]), NullSink(), 0)
+    request = node.broker.scheduler.spawn(session.subscribe("q"))
+
+    node.broker.put_definition(PermissionRecord(0, "guest", "/", ".*", ".*", "^$"))
+
+    node.run_until(lambda: request.done, "the refusal")
+    assert request.error.code == ReplyCode.ACCESS_REFUSED
+    node.run_until(lambda: not remote.queue.consumers.all, "the consumer to end")
 
 
 def test_a_consume_that_is_abandoned_leaves_no_consumer_at_the_owner():

@@ -74,7 +74,7 @@ class Logins:
         # The number of failures in a row, and the time of the last.
         self._failures: dict[_Source, tuple[int, int]] = {}
         self._hash_requests: deque[tuple[str, bytes, Future[str]]] = deque()
-        self._hashing: Future = Future(True)
+        self._hashing: Future = Future(done=True)
         # A plugin may decide the logins of unknown users. It calls back with the user, or None.
         self.external_backend: Callable[[Login, LoginCallback], None] | None = None
         self.outcomes: Counter[tuple[str, bool]] = Counter()  # By protocol, and whether accepted.

@@ -77,7 +77,7 @@ class Publisher:
             require_valid_keys(message, queues)
         return queues
 
-    def publish(self, message: Message, mandatory: bool) -> None:
+    def publish(self, message: Message, *, mandatory: bool) -> None:
         """Route a message and publish it to its queues. `outcome` says what became of it."""
         queues, options, outcome = self.route(message), self.options, self.outcome
         outcome.reset(len(queues))

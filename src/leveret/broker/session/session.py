@@ -150,11 +150,11 @@ class Session(BaseSession):
             getter = self._getter = Subscription(self, queue, None, auto_ack=auto_ack)
         return getter
 
-    def settle(self, tag: i64, multiple: bool, outcome: i64) -> Future | None:
-        """Ack, reject or requeue a delivery, or with `multiple` all up to it. Tag 0 is the last.
+    def settle(self, tag: i64, outcome: i64, *, multiple: bool = False) -> Future | None:
+        """Ack, reject or requeue a delivery, or with `multiple` all up to it.
 
-        Settling very many takes several turns. Later requests must then wait for the returned
-        future.
+        With `multiple`, tag 0 means all. Settling very many takes several turns, and later requests
+        must then wait for the returned future.
         """
         unacked = self.unacked
         if multiple and tag == 0:

@@ -101,7 +101,7 @@ class BaseSession(ClientSession):
         self._awaiting_budget = client.vhost.unacked_budget_waitlist
         self._resuming: Future | None = None
 
-    def set_prefetch(self, count: i64, for_live_consumers: bool = False) -> None:
+    def set_prefetch(self, count: i64, *, for_live_consumers: bool = False) -> None:
         """Set the prefetch of future consumers, and optionally of the current ones too."""
         self.prefetch = count
         if for_live_consumers:
@@ -143,11 +143,8 @@ class BaseSession(ClientSession):
 
     def on_remote_consumer_closing(self, closed: Future) -> None:
         """Make the session's own close wait for that of a remote consumer."""
-        self._remote_consumers_closed = (
-            closed
-            if self._remote_consumers_closed is None
-            else self._remote_consumers_closed.join(closed)
-        )
+        earlier = self._remote_consumers_closed
+        self._remote_consumers_closed = closed if earlier is None else earlier.join(closed)
 
     def resume_consumers(self) -> None:
         """Resume the consumers that waited for deliveries to be settled."""
@@ -343,9 +340,7 @@ class _ConsumerTimeout:
         self._timeout_ms = timeout_ms
         self._scheduler = subscription.queue.scheduler
         self._timer = Timer(self._scheduler, self._check)
-        self._samples: deque[tuple[int, int]] = (
-            deque()
-        )  # A time, and the last tag delivered by then.
+        self._samples: deque[tuple[int, int]] = deque()  # A time, and the last tag by then.
         self._check()
 
     def stop(self) -> None:

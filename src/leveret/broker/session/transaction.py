@@ -69,7 +69,7 @@ class Transaction:
         self.settlements: list[Settlement] = []
         self.operations: i64 = 0
         self._bytes: i64 = 0
-        self.applying = Future(True)  # Done unless a commit is still using the transaction.
+        self.applying = Future(done=True)  # Done unless a commit is still using the transaction.
         self.committed_remotely: set[Queue] = set()  # Their own nodes commit their publishes.
 
     def add_publish(self, message: Message, mandatory: bool) -> None:
@@ -211,7 +211,7 @@ class Transaction:
         changed = journal.end_offset() != offset_before or outcome.commit is not None
         if is_large:
             journal.release_batch()
-        durable = journal.committed() if changed else Future(True)
+        durable = journal.committed() if changed else Future(done=True)
         for queue, backlog in replicated.items():
             if queue.backlog is not backlog:
                 committed.fail(RefusalError(ReplyCode.INTERNAL_ERROR, _IN_DOUBT))

@@ -88,7 +88,7 @@ class Applier:
         queue's deletion, which in turn waits for this applier.
         """
         if vhost.deletion is not None:
-            return Future(True)
+            return Future(done=True)
         answer: Future = Future()
         self._early_answers[answer] = vhost
 

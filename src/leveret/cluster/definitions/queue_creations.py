@@ -65,7 +65,7 @@ class QueueCreations:
             self._transient_queues.create(
                 vhost, replace(record, owner_node=owner_node), declaration
             )
-            return Future(True)
+            return Future(done=True)
         attempt = self._attempts.get((record.vhost, record.name))
         if attempt is None:
             if declaration.exclusive_owner is None:

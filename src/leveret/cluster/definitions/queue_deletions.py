@@ -62,7 +62,7 @@ class QueueDeletions:
         """Delete a queue. Meanwhile it takes no consumer, and with `seal` no message."""
         vhost = vhost_of(queue)
         if queue.deleted or vhost.deletion is not None:
-            return Future(True)
+            return Future(done=True)
         if not queue.is_local():
             call = self._members.call(queue.owner_node, "queue.delete", queue.id, type(None))
             deletion = self._proposer.start(call)

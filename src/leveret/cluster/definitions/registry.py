@@ -96,7 +96,7 @@ class ClusterRegistry(DefinitionRegistry):
         members.handle("queue.link", BindingChange, self._on_peer_binding, in_step=True)
 
     def in_effect(self, change: Future | None) -> Future:
-        return change or Future(True)
+        return change or Future(done=True)
 
     def last_removal(self) -> Future:
         return self.barrier.request()

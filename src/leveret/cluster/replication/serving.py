@@ -15,7 +15,7 @@ class Serving:
         self._forwarding = forwarding
         self._queue = queue
         self._ends = 0  # How often `end` was called, so that an opening can tell that it is late.
-        self._opening = Future(True)
+        self._opening = Future(done=True)
 
     def begin(self, backlog: Backlog, epoch: int) -> None:
         """Serve the queue from a backlog: at once, unless de-duplication keys must be read."""

@@ -103,7 +103,7 @@ async def _make_all(
 ) -> None:
     """Make changes in batches, so that each batch shares one disk sync or one write to etcd."""
     async for batch in shared.pacer.batches(items, _CHANGES_AT_ONCE):
-        committed: Future = Future(True)
+        committed: Future = Future(done=True)
         async for item in shared.pacer.iterate(batch):
             committed = committed.join(make(item) or committed)
             if committed.error is not None:

@@ -114,7 +114,7 @@ class RequestSession:
         return self._sink.delivery
 
     async def settle_all(self, outcome: int) -> None:
-        await self._call.wait(self._session.settle(0, True, outcome))
+        await self._call.wait(self._session.settle(0, outcome, multiple=True))
         self._broker.dispatcher.run()
         await self._call.wait(self._store.journal.committed())
 
@@ -148,7 +148,7 @@ class RequestSession:
     def _publish(self, message: Message) -> None:
         publisher = self._publisher
         observer = PublishObserver([] if self.find_queues is None else self.find_queues())
-        publisher.publish(message, True)
+        publisher.publish(message, mandatory=True)
         due, scheduler = publisher.options.due, self._broker.scheduler
         is_delayed = due is not None and due.on_broker_clock(scheduler) > scheduler.now_ms
         self.outcomes, self.is_held = observer.outcomes(message, is_delayed), observer.is_held

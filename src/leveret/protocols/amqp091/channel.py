@@ -128,7 +128,7 @@ class Channel:
                     self._on_publish(data, at, end)
                 elif method_id == ACK_ID and end - at == 13:
                     tag, multiple = read_i64_be(data, at + 4), data[at + 12] & 1 != 0
-                    self._wait_for(self._context.settle(tag, multiple, ACK))
+                    self._wait_for(self._context.settle(tag, ACK, multiple=multiple))
                 else:
                     self._on_method(method_id, data[at:end])
         except MalformedError as error:
@@ -367,7 +367,7 @@ class Channel:
             session.transaction.add_publish(message, mandatory)
             connection.work += 1 + self._vhost.router.take_work()
             return
-        session.publisher.publish(message, mandatory)
+        session.publisher.publish(message, mandatory=mandatory)
         outcome = session.publisher.outcome
         connection.work += 1 + outcome.copies + self._vhost.router.take_work()
         confirms = self._context.confirms

@@ -48,10 +48,10 @@ class ChannelContext:
             raise not_found("no previously declared queue")
         return name or self.last_queue_name
 
-    def settle(self, tag: i64, multiple: bool, outcome: i64) -> Future | None:
+    def settle(self, tag: i64, outcome: i64, *, multiple: bool) -> Future | None:
         """Settle deliveries, and count that against the connection's share of the turn."""
         unacked = self.session.unacked
         count_before = unacked.count
-        settling = self.session.settle(tag, multiple, outcome)
+        settling = self.session.settle(tag, outcome, multiple=multiple)
         self.connection.work += count_before - unacked.count
         return settling

@@ -71,11 +71,11 @@ async def _get(channel: ChannelContext, name: str, no_ack: bool) -> Reply | None
 
 
 def _reject(channel: ChannelContext, tag: int, requeue: bool) -> None:
-    channel.settle(tag, False, REQUEUE_FAILED if requeue else REJECT)
+    channel.settle(tag, REQUEUE_FAILED if requeue else REJECT, multiple=False)
 
 
 def _nack(channel: ChannelContext, tag: int, multiple: bool, requeue: bool) -> Reply | None:
-    settling = channel.settle(tag, multiple, REQUEUE if requeue else REJECT)
+    settling = channel.settle(tag, REQUEUE if requeue else REJECT, multiple=multiple)
     return None if settling is None else Reply(b"", settling)
 
 

@@ -73,7 +73,7 @@ class ReplyQueue:
     def emptied(self) -> Future:
         """Return a future that is done when no reply waits."""
         if self._newest is None:
-            return Future(True)
+            return Future(done=True)
         if self._emptied is None:
             self._emptied = Future()
         return self._emptied

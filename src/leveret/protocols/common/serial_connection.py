@@ -77,7 +77,7 @@ class SerialConnection(BaseConnection):
 
     def publish(self, session: Session, message: Message) -> PublishOutcome:
         """Publish a scanned message that `admit_publish` has allowed, and apply back-pressure."""
-        session.publisher.publish(message, False)
+        session.publisher.publish(message, mandatory=False)
         outcome = session.publisher.outcome
         self.work += 1 + outcome.copies + session.client.vhost.router.take_work()
         if outcome.commit is not None:

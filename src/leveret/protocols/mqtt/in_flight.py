@@ -129,7 +129,7 @@ class InFlightWindow:
         """Settle a delivery. Return False if none with that id was sent on this connection."""
         tag: i64 = self._tags.pop(packet_id, 0)
         if tag:
-            self._broker_session.settle(tag, False, i64(ACK) if reason < FAILURE else i64(REJECT))
+            self._broker_session.settle(tag, i64(ACK) if reason < FAILURE else i64(REJECT))
         return tag != 0
 
     def release(self, packet_id: i64) -> None:

@@ -30,7 +30,7 @@ class Receipts:
         # Whether this node may have stored anything since the last sync.
         self.may_have_stored = False
         # Done when other nodes have committed all that they were sent. A loss fails it for good.
-        self._commits = Future(True)
+        self._commits = Future(done=True)
         self._last_commit: Future | None = None
         # The remote consumers whose messages the client has settled since the last receipt.
         self._unsynced_consumers: dict[RemoteConsumer, None] = {}

@@ -101,10 +101,10 @@ class Subscriptions:
         )
         if deletes:
             session.client.require_permission(CONFIGURE, "queue", queue.name)
-        ended = session.cancel(tag) or Future(True)
+        ended = session.cancel(tag) or Future(done=True)
         self.forget(subscription)
         if deletes and not queue.deleted:
-            ended = ended.join(queue.vhost.delete_queue(queue) or Future(True))
+            ended = ended.join(queue.vhost.delete_queue(queue) or Future(done=True))
         return ended
 
     def forget(self, subscription: Subscription) -> None:
@@ -138,7 +138,7 @@ class Subscriptions:
             if not self._settle_older(unacked.subscriptions[index], index, outcome):
                 return False
             covers_older = False
-        session.settle(tag, covers_older, outcome)
+        session.settle(tag, outcome, multiple=covers_older)
         self.work += outstanding - unacked.count
         return True
 
@@ -162,7 +162,7 @@ class Subscriptions:
         self._cumulative[owner] = unacked.tags[stop] - 1
         self.work += len(tags) + ((stop - first) >> 4)
         for tag in tags:
-            self._session.settle(tag, False, outcome)
+            self._session.settle(tag, outcome)
         return stop == end
 
     def _delivery_tag(self, frame: ClientFrame) -> i64:

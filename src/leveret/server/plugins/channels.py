@@ -56,7 +56,7 @@ class _Delivery:
         if not self._session.client.is_open():
             raise precondition_failed("the channel is closed")
         self._scheduler.read_clock()
-        call_guarded(self._scheduler, partial(self._session.settle, self._tag, False, outcome))
+        call_guarded(self._scheduler, partial(self._session.settle, self._tag, outcome))
 
 
 class _Inbox:
@@ -218,7 +218,7 @@ class Channel:
         while self._broker.flow_control.blocks_publishers():
             await self._broker.flow_control.next_change()
             self._require_open()
-        self._session.publisher.publish(message, True)
+        self._session.publisher.publish(message, mandatory=True)
         outcome = self._session.publisher.outcome  # The next publish uses it again.
         return outcome.copies, outcome.refused, outcome.pause, outcome.commit
 
@@ -235,7 +235,7 @@ class Channel:
         while inbox.deliveries:
             tag = self._take(inbox)
             if self._client.is_open():
-                self._session.settle(tag, False, REQUEUE_ON_CLOSE)
+                self._session.settle(tag, REQUEUE_ON_CLOSE)
 
     def _body_if_small(self, body: bytes, file: BodyFile) -> bytes | None:
         return body if file.size <= self._broker.store.limits.inline_body_bytes_max else None

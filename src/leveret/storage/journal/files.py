@@ -76,7 +76,7 @@ class JournalFiles:
         self._written_offset: i64 = 0
         self.padded_offset: i64 = 0
 
-        self.latest = Future(True)  # The commit of the newest batch, which may still be open.
+        self.latest = Future(done=True)  # The commit of the newest batch, which may still be open.
         self._awaited = self.latest  # The newest commit for which a sync was requested.
         self._unsynced: list[Future] = []
         self._syncing: Future[float] | None = None

@@ -99,7 +99,7 @@ class LogReplicator(Replicator):
     def committed(self) -> Future:
         if self._open is not None:
             return self._open.committed
-        return self._sealed[-1].committed if self._sealed else Future(True)
+        return self._sealed[-1].committed if self._sealed else Future(done=True)
 
     def barrier(self) -> Future:
         if self._open is None:

@@ -230,7 +230,7 @@ class SegmentList:
         shares: list[list[int]] = [[] for _ in range(READS_IN_FLIGHT)]
         for position in sorted(wanted):
             shares[self._index_of(position) % READS_IN_FLIGHT].append(position)
-        ended, use = Future(True), partial(self._fetch_record, wanted)
+        ended, use = Future(done=True), partial(self._fetch_record, wanted)
         for positions in shares:
             if positions:
                 ended = ended.join(self._read_positions(positions, NEVER, use))
@@ -332,7 +332,7 @@ class SegmentList:
     def _rewrite(self, segment: Segment) -> Future:
         """Copy a segment's live records to a new file, for compaction."""
         if self.is_damaged():
-            return Future(True)
+            return Future(done=True)
         segment.seal()
         return self.reader.read_whole(segment, partial(self._copy_live_records, segment))
 

@@ -20,7 +20,7 @@ class Credit:
     def __init__(self, limit_bytes: i64) -> None:
         self._limit_bytes = limit_bytes
         self._spent_bytes: i64 = 0
-        self.restored = Future(True)
+        self.restored = Future(done=True)
 
     def spend(self, size: i64) -> None:
         self._spent_bytes += size

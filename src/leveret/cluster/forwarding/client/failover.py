@@ -135,7 +135,7 @@ class Failover:
                 publish.wants_commit = True
                 refusal = publish_locally(self._queue, publish.message, publish, outcome) or refusal
             self._release(held)
-            commit = outcome.commit or Future(True)
+            commit = outcome.commit or Future(done=True)
             if refusal is not None:
                 commit.then(partial(held.committed.fail, refusal))
             else:

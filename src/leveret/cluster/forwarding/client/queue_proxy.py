@@ -236,7 +236,7 @@ class QueueProxy(QueueBackend):
         assert isinstance(consumer, Subscription)
         remote = consumer.remote_consumer
         self._queue.consumers.remove(consumer)
-        return remote.cancel() if isinstance(remote, PeerConsumer) else Future(True)
+        return remote.cancel() if isinstance(remote, PeerConsumer) else Future(done=True)
 
     async def get(self, consumer: Consumer) -> bool | None:
         assert isinstance(consumer, Subscription)

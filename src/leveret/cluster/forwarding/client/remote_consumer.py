@@ -92,7 +92,7 @@ class PeerConsumer(DeliveryReceiver):
         """Begin to deliver to a subscription, by granting the first credit."""
         self._pending_requests -= 1
         self._subscription, subscription.remote_consumer = subscription, self
-        self._pause = Future(True)
+        self._pause = Future(done=True)
         self.deliver_waiting()
 
     def request_get(self) -> Future[Reply]:
@@ -137,7 +137,9 @@ class PeerConsumer(DeliveryReceiver):
         elif not inbox.deliveries and subscription.credit():
             self._deliver(subscription, message, deadline_ms, redelivered)
         elif 0 < self.session.shared_prefetch <= self.session.consumer_unacked:
-            self._pause_until(Future(True))  # The channel's other consumers have used its prefetch.
+            self._pause_until(
+                Future(done=True)
+            )  # The channel's other consumers have used its prefetch.
         elif inbox.is_over_limit():
             self._window.shrink()
             self._pause_until(self._scheduler.sleep(_OVERFLOW_PAUSE_MS))
@@ -256,7 +258,7 @@ class PeerConsumer(DeliveryReceiver):
             self._stall_timer.set(self._last_progress_ms + _STALL_MS)
         elif not self._owner_would_drop_inbox():
             self._window.shrink()
-            self._pause_until(Future(True))
+            self._pause_until(Future(done=True))
 
     def _owner_would_drop_inbox(self) -> bool:
         """Return whether a TTL of 0 or a length limit would discard messages that are given back.
@@ -282,7 +284,7 @@ class PeerConsumer(DeliveryReceiver):
 
     def close(self) -> Future:
         if self.ended:
-            return Future(True)
+            return Future(done=True)
         self._end()
         self._subscription = None
         request_id = self.peer.new_id()

@@ -109,10 +109,10 @@ class ConsumerProxy:
         if outcome != ACK:  # An acked message is gone, so counting its delivery would be wasted.
             self.mark_delivered(last_tag)
         if unacked.find(first_tag) == unacked.start:
-            session.settle(last_tag, True, outcome)
+            session.settle(last_tag, outcome, multiple=True)
         else:
             for tag in range(first_tag, first_tag + count):
-                session.settle(tag, False, outcome)
+                session.settle(tag, outcome)
         self.mark_delivered(last_tag)
 
     def mark_delivered(self, delivered_tag: i64) -> None:

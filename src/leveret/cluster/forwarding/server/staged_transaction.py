@@ -51,7 +51,7 @@ class StagedTransaction:
         try:
             subscription = session.unacked.subscriptions[session.unacked.find(tag)]
             session.transaction = self._open(subscription.queue)
-            session.settle(tag, False, outcome)
+            session.settle(tag, outcome)
         except RefusalError as refusal:
             self._refusal = refusal
         session.transaction = None

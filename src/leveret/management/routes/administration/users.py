@@ -194,7 +194,7 @@ async def delete_users(call: Call, body: UserNames) -> None:
             if name not in registry.by_name:
                 raise bad_request(f"no user '{name}'").because("not_found", kind="user", name=name)
         require_administrator_left(registry, call.user, dict.fromkeys(body.users))
-        deleted = Future(True)
+        deleted = Future(done=True)
         async for name in call.pacer.iterate(body.users):
             if name in registry.by_name:
                 deleted = deleted.join(call.broker.delete_definition(registry.by_name[name].record))
@@ -301,7 +301,7 @@ async def put_topic_permission(call: Call, body: schemas.TopicPermissionBody) ->
 async def delete_topic_permissions(call: Call) -> None:
     """Remove a user's topic permissions in a virtual host: all, or that for one exchange."""
     permissions = await get_topic_permissions(call)
-    wanted, deleted = call.path.get("exchange"), Future(True)
+    wanted, deleted = call.path.get("exchange"), Future(done=True)
     for view in found([view for view in permissions if wanted in (None, view.exchange)] or None):
         record = _user(call).topic_permissions[view.vhost, view.exchange].record
         deleted = deleted.join(call.broker.delete_definition(record))

@@ -36,7 +36,7 @@ class RetainedReplicator:
         self._state = state
         self._broker = runtime.broker
         self._changed: dict[_Topic, None] = {}
-        self._next_round = self._last_round = Future(True)
+        self._next_round = self._last_round = Future(done=True)
         self._is_sending = False
         self._offers_under_way = 0
         self._out_of_sync_at = time.monotonic()

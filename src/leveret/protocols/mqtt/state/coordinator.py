@@ -25,7 +25,7 @@ class Coordinator:
 
     def flush_retained(self) -> Future:
         """Return a future that is done when this node has the reachable nodes' changes so far."""
-        return Future(True)
+        return Future(done=True)
 
     def can_drop_tombstones(self) -> bool:
         """Return whether every node has had all changes to retained messages for a while."""

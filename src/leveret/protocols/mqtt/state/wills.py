@@ -197,7 +197,7 @@ class Will:
                 self._store.retained.put(message, self.client_id)
             elif not queues:
                 publisher.handle_unroutable(message, False)
-        all_ended = Future(True)
+        all_ended = Future(done=True)
         for commit in commits.values():
             all_ended = all_ended if commit is None else all_ended.join(commit)
         if not all_ended.done:
@@ -214,10 +214,10 @@ class Will:
             message, options.due = take_due_time(message, self._broker.scheduler)
         if not message.persistent:  # QoS 0 is at most once.
             queue.publish(message, options, outcome)
-            return Future(True)
+            return Future(done=True)
         options.wants_commit = options.sender_keeps_copy = commits_elsewhere(queue)
         is_taken = queue.try_publish(message, options, outcome) is None
-        return (outcome.commit or Future(True)) if is_taken else None
+        return (outcome.commit or Future(done=True)) if is_taken else None
 
     def _save_missing_queues(self, commits: dict[Queue, Future | None]) -> None:
         record = self._table.get(self._key)
