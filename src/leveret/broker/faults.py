@@ -13,7 +13,6 @@ from typing import Final, TypeVar
 
 from leveret.broker.errors import RefusalError, ReplyCode
 from leveret.runtime.future import OperationError
-from leveret.runtime.runner import Runner
 from leveret.runtime.scheduler import Scheduler
 from leveret.storage.errors import StorageError
 
@@ -100,6 +99,7 @@ def _any_of(patterns: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join([translate(f"leveret.{pattern}") for pattern in patterns]))
 
 
+_RUNNER: Final = "leveret.runtime.runner:"
 _CHANGING: Final = _any_of(CHANGING)
 _CHECKING: Final = _any_of(CHECKING)
 
@@ -134,7 +134,7 @@ def _interrupted_a_change(error: BaseException) -> bool:
     while entry is not None:
         code = entry.tb_frame.f_code
         name = f"{entry.tb_frame.f_globals.get('__name__')}:{code.co_name}"
-        is_spawned = is_spawned or name.startswith(Runner.__module__ + ":")
+        is_spawned = is_spawned or name.startswith(_RUNNER)
         # A coroutine that the scheduler runs counts as a function, which is all that it looks like
         # when compiled. One of asyncio only waits for changes, and may be cancelled while it does.
         only_waits = code.co_flags & inspect.CO_COROUTINE and not is_spawned
