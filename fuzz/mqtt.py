@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 from fuzz.frames import LIMITS, converse, require_nothing_left
 from tests.protocols.mqtt import packets
-from tests.protocols.mqtt.manual import Link, MqttNode
+from tests.protocols.mqtt.manual import MqttNode, open_link
 from tests.protocols.mqtt.packets import DISCONNECT, PINGREQ, PUBACK, PUBCOMP, V5, V31, V311, Will
 from tests.support.manual import TINY_STORAGE
 
@@ -45,7 +45,7 @@ def check(data):
         for names in ("ab", "a"):
             links = {}
             for name in names:
-                link = Link(node.state, bool(switches & _SLOW_READER))
+                link = open_link(node.state, bool(switches & _SLOW_READER))
                 opening = b"" if switches & _FROM_THE_START else _connect(switches, name)
                 links[link] = opening + data[2:]
             converse(node.host, dict(links), random)
@@ -60,7 +60,7 @@ def check(data):
 
 
 def mutate(data, random, mutate_bytes):
-    """Mostly keeps the framing intact, or few inputs would get past their first change."""
+    """Mutate an input, mostly keeping its framing, or few would get past their first change."""
     head, parts, rest = data[:2].ljust(2, b"\0"), [], data[2:]
     while found := packets.bounds(rest):
         parts.append(SimpleNamespace(first=rest[:1], body=rest[found[0] : found[1]]))
@@ -114,7 +114,7 @@ def _command(random, version):
 
 
 def _require_valid_packets(link):
-    """The last may be cut short, if its body was still being read from a file."""
+    """Check the broker's packets. The last may be cut short while its body is read from a file."""
     version = V5 if link.endpoint.protocol == "MQTT 5.0" else V311
     while link.endpoint.protocol and packets.take(version, link.output):
         pass

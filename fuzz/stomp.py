@@ -76,7 +76,7 @@ def check(data):
 
 
 def mutate(data, random, mutate_bytes):
-    """Mostly changes one frame, or few inputs would get past their first change."""
+    """Mutate an input, mostly in one frame, or few would get past their first change."""
     head, frames = data[:2].ljust(2, b"\0"), data[2:].split(b"\0")
     roll, index = random.random(), random.randrange(len(frames))
     if roll < 0.2:
@@ -126,11 +126,11 @@ def _settle(random, **more):
 
 
 def _require_whole_frames(output):
-    """The socket may have been lost in the middle of a body that comes from a file."""
+    """Check the broker's frames. The last may be cut short while its body is read from a file."""
     at = 0
     while at < len(output) and (end := frame_end(output, at)) <= len(output):
-        for each in frames_in(output[at:end]):
-            assert each.command in ("CONNECTED", "MESSAGE", "RECEIPT", "ERROR")
-            assert len(each.headers) == len(each.lines), "a header is repeated"
+        for sent in frames_in(output[at:end]):
+            assert sent.command in ("CONNECTED", "MESSAGE", "RECEIPT", "ERROR")
+            assert len(sent.headers) == len(sent.lines), "a header is repeated"
         at = end
     assert at == len(output) or output.startswith(b"MESSAGE\n", at), "an answer is cut short"

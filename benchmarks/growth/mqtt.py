@@ -58,7 +58,7 @@ def sessions(rig, size):
     names = [f"c{number}" for number in range(size)]
     with rig.measure("connect, subscribe and leave"):
         for name in names:
-            client = _connect(rig, name, lasting=True, will=packets.Will("wills"))
+            client = _connect(rig, name, persistent=True, will=packets.Will("wills"))
             _exchange(client, [packets.subscribe(V5, {"all": 1})], packets.SUBACK)
             client.socket.close()
     with rig.measure("publish ten to all"):

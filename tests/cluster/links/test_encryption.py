@@ -49,11 +49,11 @@ def test_messages_can_be_read_on_the_wire_only_within_a_host(tmp_path, request, 
             (got,) = Api(second.http_url).post("queues/%2F/payments/get", **asked)
             assert got["payload"] == QUEUED.decode()
 
-            with closing(Raw(dial(first)).connect("device", lasting=True)) as on_first_node:
+            with closing(Raw(dial(first)).connect("device", persistent=True)) as on_first_node:
                 on_first_node.subscribe("door")
                 on_first_node.publish("key", RETAINED, retain=True)
             elsewhere = create_connection(("127.0.0.1", second.ports["mqtt"]), DEADLINE_S)
-            with closing(Raw(elsewhere).connect("device", lasting=True)) as tunnelled:
+            with closing(Raw(elsewhere).connect("device", persistent=True)) as tunnelled:
                 tunnelled.publish("door", TUNNELLED)
                 assert tunnelled.payloads(1) == [TUNNELLED]
     assert [secret in seen for secret in SECRETS] == [not is_remote] * 3

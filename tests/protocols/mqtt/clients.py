@@ -1,4 +1,4 @@
-"""A client that does only what a test tells it, and paho."""
+"""Test clients: a raw one that sends only what a test tells it to, and a wrapper for paho."""
 
 import itertools
 import queue
@@ -47,8 +47,8 @@ class Raw:
         self._passed_over = []
         self._ids = itertools.count(1)
 
-    def connect(self, client_id="", lasting=False, **options):
-        if lasting:
+    def connect(self, client_id="", persistent=False, **options):
+        if persistent:
             expiry = {"SessionExpiryInterval": HOUR_S} if self.version == V5 else {}
             options = {"clean": False} | expiry | options
         self.send(packets.connect(self.version, client_id, **options))
@@ -60,7 +60,7 @@ class Raw:
         self.socket.sendall(data)
 
     def read(self):
-        """The next packet, or None at the end of the connection."""
+        """Return the next packet, or None at the end of the connection."""
         while (packet := packets.take(self.version, self._buffer)) is None:
             data = b""
             with suppress(ConnectionResetError):
@@ -71,7 +71,7 @@ class Raw:
         return packet
 
     def expect(self, kind):
-        """The next packet of that kind. Others are kept for later."""
+        """Return the next packet of that kind, and keep others for later."""
         for index, packet in enumerate(self._passed_over):
             if packet.kind == kind:
                 return self._passed_over.pop(index)
@@ -89,7 +89,7 @@ class Raw:
         return list(self.expect(UNSUBACK).payload)
 
     def publish(self, topic, payload=b"x", qos=1, **options):
-        """Returns the reason code, once the broker has the message."""
+        """Publish a message, and return the reason code once the broker has it."""
         packet_id = next(self._ids)
         self.send(packets.publish(self.version, topic, payload, qos, packet_id, **options))
         if not qos:
@@ -102,7 +102,7 @@ class Raw:
         return answer.reason
 
     def receive(self):
-        """One message, acknowledged in full."""
+        """Receive one message, and acknowledge it in full."""
         return self.acknowledge(self.expect(PUBLISH))
 
     def acknowledge(self, message):
@@ -122,7 +122,7 @@ class Raw:
         return self.expect(PINGRESP).reason
 
     def unasked(self):
-        """All that has come and was not expected, after a round trip."""
+        """Make a round trip, and return the packets that no `expect` has taken."""
         self.ping()
         others, self._passed_over = self._passed_over, []
         return others
@@ -130,16 +130,16 @@ class Raw:
     def disconnect(self, reason=0, **properties):
         rest = bytes([reason]) + packets.properties_of(V5, DISCONNECT, properties)
         self.send(packets.packet(DISCONNECT, rest if self.version == V5 else b""))
-        return self.last_words()
+        return self.read_until_closed()
 
-    def last_words(self):
-        """What comes until the broker closes the connection."""
+    def read_until_closed(self):
+        """Return the packets that arrive until the broker closes the connection."""
         return list(iter(self.read, None))
 
     def is_ended_with(self, reason):
-        """Before version 5, the broker closes without a word."""
+        """Return whether the broker closes, in MQTT 5 after a DISCONNECT with this reason."""
         expected = [(DISCONNECT, reason)] if self.version == V5 else []
-        return [(packet.kind, packet.reason) for packet in self.last_words()] == expected
+        return [(packet.kind, packet.reason) for packet in self.read_until_closed()] == expected
 
     def close(self):
         self.socket.close()

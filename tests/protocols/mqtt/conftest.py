@@ -24,7 +24,7 @@ def amqp(operator):
 
 @pytest.fixture
 def tap(amqp):
-    """Makes a queue that is bound to amq.topic."""
+    """Provide a function that declares a queue and binds it to amq.topic."""
 
     def bind(key="#", arguments=None):
         queue = amqp.queue_declare("", arguments=arguments).method.queue
@@ -41,7 +41,7 @@ def version(request):
 
 @pytest.fixture
 def mqtt(broker, operator):
-    """Connects raw clients to the operator's virtual host."""
+    """Provide a function that connects raw clients to the operator's virtual host."""
     with ExitStack() as stack:
 
         def connect(client_id="", version=V5, user="guest", **options):

@@ -1,12 +1,11 @@
 """MQTT on a broker with no loop or socket, whose clock a test moves."""
 
-from leveret.broker.endpoint import Endpoint
 from leveret.protocols.mqtt.connection import MqttConnection
 from leveret.protocols.mqtt.state.vhosts import MqttState
 from leveret.storage.limits import StorageLimits
 from tests.protocols.mqtt.clients import Raw
 from tests.protocols.mqtt.packets import V5
-from tests.support.manual import ManualNode
+from tests.support.manual import ManualNode, ManualSocket
 
 ROOMY_STORAGE = StorageLimits(reserve_bytes=16)
 
@@ -22,37 +21,14 @@ def serve(broker, retained_bytes=1 << 26, session_bytes=1 << 26, expiry_seconds_
     return state
 
 
-class Link:
-    """A slow one takes no output until `drain`."""
-
-    def __init__(self, state, slow=False, is_loopback=True):
-        self.endpoint = Endpoint("127.0.0.1", 40000, "127.0.0.1", 1883, is_loopback)
-        self.output = bytearray()
-        self.reading, self.closed, self.slow = True, False, slow
-        self._waiting_bytes = 0
-        self.connection = MqttConnection(state, self)
-
-    def write(self, parts):
-        self.output += (data := b"".join(parts))
-        self._waiting_bytes += len(data) * self.slow
-        return self._waiting_bytes
-
-    def set_reading(self, reading):
-        self.reading = reading
-
-    def close(self):
-        self.closed = True
-
-    abort = close
-
-    def drain(self):
-        waited, self._waiting_bytes = self._waiting_bytes, 0
-        if waited:
-            self.connection.drained()
+def open_link(state, slow=False, is_loopback=True):
+    link = ManualSocket(state.broker, slow, lambda _, link: MqttConnection(state, link))
+    link.endpoint.is_loopback = is_loopback
+    return link
 
 
 class Socket:
-    """What `Raw` needs of one."""
+    """A `ManualSocket` with the socket methods that `Raw` calls."""
 
     def __init__(self, host, link):
         self._host, self.link = host, link
@@ -92,7 +68,7 @@ class MqttNode(ManualNode):
         self.host.settle()
 
     def connect(self, client_id="", version=V5, is_loopback=True, **options):
-        link = Link(self.state, is_loopback=is_loopback)
+        link = open_link(self.state, is_loopback=is_loopback)
         return Raw(Socket(self.host, link), version).connect(client_id, **options)
 
     def wait(self, seconds):

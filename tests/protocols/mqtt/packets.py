@@ -1,4 +1,4 @@
-"""MQTT packets, written apart from the broker's codec. Properties are paho's."""
+"""Encodes and decodes MQTT packets independently of the broker's codec, with paho's properties."""
 
 from dataclasses import dataclass, field
 
@@ -18,7 +18,7 @@ class Packet:
     reason: int = 0
     properties: dict = field(default_factory=dict)
     topic: str = ""
-    payload: bytes = b""  # Of a SUBACK or UNSUBACK, its codes.
+    payload: bytes = b""  # For a SUBACK or an UNSUBACK, the reason codes.
     qos: int = 0
     retain: bool = False
     dup: bool = False
@@ -97,7 +97,7 @@ def ack(kind, packet_id, reason=0):
 
 
 def bounds(data):
-    """Where the body of the first packet starts and ends. None if its length is cut or too long."""
+    """Return the span of the first packet's body, or None if its length is cut or too long."""
     for at in range(1, min(len(data), 5)):
         if data[at] < 0x80:
             return at + 1, at + 1 + VariableByteIntegers.decode(bytes(data[1 : at + 1]))[0]

@@ -1,3 +1,5 @@
+"""Logins, permissions and connection limits."""
+
 import pytest
 
 from tests.protocols.mqtt import packets
@@ -25,19 +27,19 @@ def test_a_client_without_credentials_is_guest_and_only_on_loopback(node, versio
     assert elsewhere.connack.reason == (0x87 if version == V5 else 5)
 
 
-def test_the_limit_on_connections_holds_but_allows_a_takeover(mqtt, operator):
+def test_the_connection_limit_is_enforced_but_allows_a_takeover(mqtt, operator):
     operator.put(f"vhost-limits/{operator.vhost}/max-connections", {"value": 1})
     assert [mqtt(name).connack.reason for name in ("a", "b", "a")] == [0, 0x97, 0]
 
 
-def test_publishing_needs_the_right_to_the_topic(mqtt, operator):
+def test_publishing_needs_permission_for_the_topic(mqtt, operator):
     user, watcher = operator.add_user(), mqtt()
     limit_topics(operator, user, write=r"^{username}\.")
     watcher.subscribe("#", 1)
     client, old = mqtt(user=user, will=Will("other/will")), mqtt("", V311, user)
     assert client.publish("other/a", retain=True) == client.publish("other/a", qos=2) == 0x87
     old.send(packets.publish(V311, "other/a", b"", 1))
-    assert old.last_words() == []
+    assert old.read_until_closed() == []
     client.publish(f"{user}/a")
     client.send(packets.publish(V5, "other/a", b""))
     assert client.is_ended_with(0x87)
@@ -60,7 +62,7 @@ def test_a_refusal_is_explained_to_a_client_that_takes_it(mqtt, operator, option
 @pytest.mark.parametrize(
     "rights", [{"configure": "^$"}, {"write": "^amq"}, {"read": "^amq"}, {"read": "^mqtt"}]
 )
-def test_subscribing_needs_the_rights_to_its_queue_and_the_exchange(mqtt, operator, rights):
+def test_subscribing_needs_permissions_for_its_queue_and_the_exchange(mqtt, operator, rights):
     user = operator.add_user(**rights)
     assert mqtt(user=user).subscribe("t") == mqtt(user=user).subscribe("$share/g/t") == 0x87
     assert mqtt("", V311, user).subscribe("t") == 0x80
@@ -72,26 +74,26 @@ def test_reading_is_checked_for_filters_retained_messages_and_resumed_sessions(m
     limit_topics(operator, user, read=r"^a\.(?!secret)")
     for topic in ("a/open", "a/secret"):
         publisher.publish(topic, retain=True)
-    client = mqtt("s", user=user, lasting=True)
+    client = mqtt("s", user=user, persistent=True)
     assert (client.subscribe("#"), client.subscribe("a/+", 0)) == (0x87, 0)
     assert [message.topic for message in client.unasked()] == ["a/open"]
     limit_topics(operator, user, read="^b")
-    mqtt("s", user=user, lasting=True)
+    mqtt("s", user=user, persistent=True)
     assert publisher.publish("a/open") == 0x10
 
 
 def test_a_user_cannot_take_anothers_session(mqtt, operator):
     owner, stranger = operator.add_user(), operator.add_user()
-    client = mqtt("s", user=owner, lasting=True)
+    client = mqtt("s", user=owner, persistent=True)
     assert mqtt("s", user=stranger).connack.reason == 0x87
     client.subscribe("t")
     client.disconnect()
     mqtt().publish("t", b"private")
-    assert mqtt("s", user=stranger, lasting=True).connack.reason == 0x87
+    assert mqtt("s", user=stranger, persistent=True).connack.reason == 0x87
 
     operator.delete(f"users/{owner}")
 
-    heir = mqtt("s", user=stranger, lasting=True)
+    heir = mqtt("s", user=stranger, persistent=True)
     assert (heir.connack.reason, heir.connack.session_present, heir.unasked()) == (0, False, [])
 
 
@@ -109,7 +111,9 @@ def test_a_certificate_logs_in_over_tls_and_secure_websocket(tmp_path):
             publisher.publish("t", b"sealed")
             assert subscriber.receive(1)[0].payload == b"sealed"
             listed = operator.request("GET", "connections")[1]
-            assert {(each["user"], each["ssl"]) for each in listed} == {("till", True)}
+            assert {(connection["user"], connection["ssl"]) for connection in listed} == {
+                ("till", True)
+            }
         with Paho(port_of(broker, "mqtts"), tls=authority.context("stranger")) as stranger:
             assert stranger.result == "Bad user name or password"
 
@@ -120,6 +124,6 @@ def test_an_imported_session_goes_only_to_a_user_who_may_read_its_topics(mqtt, o
     owner, stranger = operator.add_user(), operator.add_user()
     limit_topics(operator, stranger, read="^public")
     mqtt().publish("private", b"first")
-    assert mqtt("s", user=stranger, lasting=True).connack.reason == 0x87
+    assert mqtt("s", user=stranger, persistent=True).connack.reason == 0x87
     mqtt().publish("private", b"second")
-    assert mqtt("s", user=owner, lasting=True).payloads(2) == [b"first", b"second"]
+    assert mqtt("s", user=owner, persistent=True).payloads(2) == [b"first", b"second"]

@@ -9,7 +9,7 @@ import pytest
 from tests.protocols.mqtt import packets
 from tests.protocols.mqtt.clients import Paho, Raw, dial, port_of
 from tests.protocols.mqtt.packets import PUBCOMP, PUBLISH, PUBREC, PUBREL, V5, Will
-from tests.protocols.stomp.test_stomp_py import LASTING, connected
+from tests.protocols.stomp.test_stomp_py import DURABLE, connected
 from tests.support.messaging import Inbox, depth, numbered, publish
 from tests.support.operator import unique
 from tests.support.running import Broker
@@ -51,15 +51,15 @@ def test_mosquitto_finds_a_retained_message(broker, version):
 
 
 def test_every_client_reaches_every_other_across_a_kill(mortal):
-    lasting = ["-c", "-i", "mosquitto", "-t", "all/#", "-q", "1"]
-    mosquitto("sub", mortal, *lasting, "-E")
+    persistent = ["-c", "-i", "mosquitto", "-t", "all/#", "-q", "1"]
+    mosquitto("sub", mortal, *persistent, "-E")
     with Paho(port_of(mortal), "paho", clean_session=False) as client:
         client.subscribe("all/#", 1)
     channel = mortal.channel()
     channel.queue_declare("pika", durable=True)
     channel.queue_bind("pika", "amq.topic", "all.#")
 
-    durable = {"id": "stomp", "headers": LASTING}
+    durable = {"id": "stomp", "headers": DURABLE}
     with connected(mortal) as (connection, heard):
         connection.subscribe("/topic/all.#", receipt="made", **durable)
         heard.receipt()
@@ -74,7 +74,7 @@ def test_every_client_reaches_every_other_across_a_kill(mortal):
 
     sent = [b"stomp", b"pika", b"mosquitto", b"paho"]
     assert Inbox(mortal.channel(), "pika").wait_for_bodies(len(sent)) == sent
-    assert mosquitto("sub", mortal, *lasting, "-C", str(len(sent))).split() == sent
+    assert mosquitto("sub", mortal, *persistent, "-C", str(len(sent))).split() == sent
     with Paho(port_of(mortal), "paho", clean_session=False) as client:
         assert [message.payload for message in client.receive(len(sent))] == sent
     with connected(mortal) as (connection, heard):
@@ -83,7 +83,7 @@ def test_every_client_reaches_every_other_across_a_kill(mortal):
 
 
 def test_exchanges_in_flight_go_on_after_a_kill(mortal):
-    with closing(Raw(dial(mortal)).connect("s", lasting=True, will=Will("t"))) as client:
+    with closing(Raw(dial(mortal)).connect("s", persistent=True, will=Will("t"))) as client:
         client.subscribe("t", 2)
         client.subscribe("$share/g/kept")
         passing = Raw(dial(mortal)).connect()
@@ -99,13 +99,13 @@ def test_exchanges_in_flight_go_on_after_a_kill(mortal):
         mortal.restart("kill")
         passing.close()
 
-    with closing(Raw(dial(mortal)).connect("s", lasting=True)) as client:
+    with closing(Raw(dial(mortal)).connect("s", persistent=True)) as client:
         client.send(packets.publish(V5, "t", b"unreleased", 2, 77, dup=True))
         client.send(packets.ack(PUBREL, 77))
         assert (client.expect(PUBREC).reason, client.expect(PUBCOMP).reason) == (0, 0)
         again = [client.expect(PUBREL), client.expect(PUBLISH), client.expect(PUBLISH)]
-        assert [each.packet_id for each in again] == [each.packet_id for each in sent]
-        assert [(each.payload, each.dup) for each in again[1:]] == [
+        assert [packet.packet_id for packet in again] == [packet.packet_id for packet in sent]
+        assert [(packet.payload, packet.dup) for packet in again[1:]] == [
             (b"once", True),
             (b"unreleased", True),
         ]
@@ -115,4 +115,4 @@ def test_exchanges_in_flight_go_on_after_a_kill(mortal):
         assert depth(mortal.channel(), "mqtt-subscription-sqos1") == 0
 
         mortal.stop()
-        assert client.last_words()[-1].reason == 0x8B
+        assert client.read_until_closed()[-1].reason == 0x8B

@@ -1,3 +1,5 @@
+"""Property tests of the wire format, and of the mapping to AMQP."""
+
 from contextlib import suppress
 
 import pytest

@@ -1,3 +1,5 @@
+"""CONNECT, invalid packets, keep-alive and back-pressure."""
+
 from contextlib import closing
 from urllib.parse import quote
 
@@ -58,12 +60,12 @@ def test_packets_may_follow_connect_at_once_and_be_cut_anywhere(broker, version)
 
 
 def test_an_empty_client_id_is_given_one(mqtt):
-    first, second = mqtt(lasting=True), mqtt()
+    first, second = mqtt(persistent=True), mqtt()
     assigned = first.connack.properties["AssignedClientIdentifier"]
     assert assigned != second.connack.properties["AssignedClientIdentifier"]
-    assert mqtt(assigned, lasting=True).connack.session_present
+    assert mqtt(assigned, persistent=True).connack.session_present
     assert mqtt("", V311).connack.reason == 0
-    assert mqtt("", V311, lasting=True).connack.reason == mqtt("", V31).connack.reason == 2
+    assert mqtt("", V311, persistent=True).connack.reason == mqtt("", V31).connack.reason == 2
 
 
 def test_long_client_ids_get_queues_of_their_own(mqtt):
@@ -92,7 +94,7 @@ def test_enhanced_authentication_is_declined(mqtt):
     ],
     ids=["level", "reserved", "will", "password", "tail", "name", "too large", "HTTP"],
 )
-def test_a_bad_opening_is_refused(broker, data, answer):
+def test_a_bad_connect_is_refused(broker, data, answer):
     with dial(broker) as connected:
         connected.sendall(data)
         assert connected.makefile("rb").read() == answer
@@ -148,7 +150,7 @@ def test_a_bad_packet_closes_only_its_own_connection(node, version, make, reason
 def test_bad_properties_are_named(node, properties, reason):
     client = node.connect()
     client.send(packet(PUBLISH, sized("a") + packets.counted(properties)))
-    [goodbye] = client.last_words()
+    [goodbye] = client.read_until_closed()
     assert goodbye.reason == reason
     assert goodbye.properties["ReasonString"]
 

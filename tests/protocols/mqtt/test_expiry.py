@@ -16,8 +16,8 @@ QUEUE = "mqtt-subscription-sqos1"
 
 
 def with_some_in_flight(connect, qos, count, seconds=5, version=5):
-    """As many again have not been sent. Returns those that have."""
-    client, publisher = connect("s", version, lasting=True), connect()
+    """Leave `count` messages in flight and as many unsent. Return the PUBLISH packets in flight."""
+    client, publisher = connect("s", version, persistent=True), connect()
     client.subscribe("t", qos)
     for number in range(count):
         publisher.publish("t", b"sent %d" % number, qos, MessageExpiryInterval=seconds)
@@ -30,8 +30,8 @@ def with_some_in_flight(connect, qos, count, seconds=5, version=5):
 
 def assert_repeats(client, sent):
     again = [client.expect(PUBLISH) for _ in sent]
-    assert [(each.payload, each.packet_id, each.qos, each.dup) for each in again] == [
-        (each.payload, each.packet_id, each.qos, True) for each in sent
+    assert [(packet.payload, packet.packet_id, packet.qos, packet.dup) for packet in again] == [
+        (packet.payload, packet.packet_id, packet.qos, True) for packet in sent
     ]
     assert client.unasked() == []
     return again
@@ -47,32 +47,32 @@ def test_what_was_sent_is_sent_again_and_the_rest_expires(new_node, qos, storage
         node.restart(downtime_ms=4000)
     node.wait(10)
     assert node.queues[QUEUE].ready() == len(sent)
-    client = node.connect("s", lasting=True)
+    client = node.connect("s", persistent=True)
     assert_repeats(client, sent)
     client.close()
     node.wait(10)
-    client = node.connect("s", lasting=True)
+    client = node.connect("s", persistent=True)
     for message in assert_repeats(client, sent):
         assert message.properties == {"MessageExpiryInterval": 0}
         client.acknowledge(message)
     assert (node.queues[QUEUE].ready(), node.queues[QUEUE].unacked) == (0, 0)
 
 
-def test_it_holds_for_a_takeover_and_in_every_version(node, version):
-    client = node.connect("s", version, lasting=True)
+def test_a_sent_message_does_not_expire_after_a_takeover_in_any_version(node, version):
+    client = node.connect("s", version, persistent=True)
     client.subscribe("t", 2)
     for qos in (1, 2):
         node.connect().publish("t", qos=qos, MessageExpiryInterval=1)
     sent = [client.expect(PUBLISH) for _ in range(2)]
     node.wait(5)
-    assert_repeats(node.connect("s", version, lasting=True), sent)
+    assert_repeats(node.connect("s", version, persistent=True), sent)
 
 
 def test_later_messages_expire_and_nothing_outlives_the_session(node):
     sent = with_some_in_flight(node.connect, 1, 2)
     node.wait(10)
-    client = node.connect("s", lasting=True)
-    assert client.payloads(2) == [each.payload for each in sent]
+    client = node.connect("s", persistent=True)
+    assert client.payloads(2) == [packet.payload for packet in sent]
     client.close()
     node.restart()
     node.connect().publish("t", MessageExpiryInterval=1)
@@ -83,7 +83,7 @@ def test_later_messages_expire_and_nothing_outlives_the_session(node):
     assert node.broker.plugin_state.is_empty()
 
 
-def test_it_holds_after_a_crash_even_while_mqtt_is_off(tmp_path):
+def test_a_sent_message_does_not_expire_after_a_crash_even_while_mqtt_is_off(tmp_path):
     def connect(client_id="", version=5, **options):
         return Raw(dial(broker), version).connect(client_id, **options)
 
@@ -99,4 +99,4 @@ def test_it_holds_after_a_crash_even_while_mqtt_is_off(tmp_path):
         broker.kill()
         broker.settings["mqtt_port"] = 0
         broker.start()
-        assert_repeats(connect("s", lasting=True), sent)
+        assert_repeats(connect("s", persistent=True), sent)

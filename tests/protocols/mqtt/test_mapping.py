@@ -82,7 +82,7 @@ def test_properties_reach_mqtt(mqtt, amqp):
         {"ContentType": "é" * 200, "PayloadFormatIndicator": 0, "CorrelationData": b""},
     ],
 )
-def test_what_amqp_cannot_say_still_reaches_mqtt_unchanged(mqtt, properties):
+def test_properties_that_amqp_cannot_hold_still_reach_mqtt_unchanged(mqtt, properties):
     client = mqtt()
     client.subscribe("t")
     client.publish("t", **properties)

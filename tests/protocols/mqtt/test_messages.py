@@ -1,3 +1,5 @@
+"""Publishing, subscribing and flow control at each QoS."""
+
 import pytest
 
 from tests.protocols.mqtt import packets
@@ -55,7 +57,7 @@ def test_an_invalid_filter_is_refused(node, topic_filter):
     assert node.connect().subscribe(topic_filter) == 0x8F
     old = node.connect("", V311)
     old.send(packets.subscribe(V311, {topic_filter: 0}))
-    assert old.last_words() == []
+    assert old.read_until_closed() == []
 
 
 def test_topics_and_filters_may_be_as_long_as_a_routing_key(mqtt, version):
@@ -104,7 +106,7 @@ def test_a_repeated_qos_2_publish_is_delivered_once(mqtt, tap, amqp, version):
 def test_a_full_queue_is_never_acknowledged(mqtt, tap, amqp):
     full, roomy, client, old = tap("t", REJECTS), tap("t"), mqtt(), mqtt("", V311)
     old.send(b"".join(packets.publish(V311, "t", b"", 1, number) for number in (1, 2)))
-    assert [(packet.kind, packet.packet_id) for packet in old.last_words()] == [(PUBACK, 1)]
+    assert [(packet.kind, packet.packet_id) for packet in old.read_until_closed()] == [(PUBACK, 1)]
     assert client.publish("t") == 0x97
     assert depth(amqp, roomy) == 3
 
@@ -123,7 +125,7 @@ def test_payloads_of_every_size_pass(mqtt, tap, amqp, version, size):
     assert client.payloads(2) == [payload] * 2
 
 
-def test_receive_maximum_counts_until_pubcomp_and_spares_qos_0(mqtt):
+def test_receive_maximum_counts_until_pubcomp_and_ignores_qos_0(mqtt):
     subscriber, publisher = mqtt(ReceiveMaximum=2), mqtt()
     subscriber.subscribe("t", 2)
     subscriber.subscribe("free", 0)
@@ -142,7 +144,7 @@ def test_a_client_must_keep_to_the_brokers_receive_maximum(node):
     client = node.connect()
     allowed = client.connack.properties["ReceiveMaximum"]
     client.send(b"".join(packets.publish(V5, "t", b"", 2, 1 + n) for n in range(allowed + 1)))
-    *answers, goodbye = client.last_words()
+    *answers, goodbye = client.read_until_closed()
     assert (len(answers), goodbye.reason) == (allowed, 0x93)
 
 
@@ -185,7 +187,7 @@ def test_topic_aliases_work_both_ways(mqtt):
     subscriber.subscribe("#")
     for topic, alias in [("a", 5), ("b", 6), ("", 5), ("", 6), ("a", 6), ("", 6)]:
         publisher.publish(topic, TopicAlias=alias)
-    seen = [(each.topic, each.properties.get("TopicAlias")) for each in subscriber.unasked()]
+    seen = [(packet.topic, packet.properties.get("TopicAlias")) for packet in subscriber.unasked()]
     assert seen == [("a", 1), ("b", None), ("", 1), ("b", None), ("", 1), ("", 1)]
 
 
@@ -211,11 +213,11 @@ def test_a_user_property_can_delay_a_message(node):
 
 
 def test_the_time_that_remains_is_forwarded(node):
-    subscriber, publisher = node.connect("s", lasting=True), node.connect()
+    subscriber, publisher = node.connect("s", persistent=True), node.connect()
     subscriber.subscribe("t")
     subscriber.disconnect()
     publisher.publish("t", b"short", MessageExpiryInterval=5)
     publisher.publish("t", b"long", MessageExpiryInterval=60)
     node.restart(20_000)
-    message = node.connect("s", lasting=True).receive()
+    message = node.connect("s", persistent=True).receive()
     assert (message.payload, message.properties) == (b"long", {"MessageExpiryInterval": 40})

@@ -1,4 +1,4 @@
-"""QoS 1 and 2 between lasting sessions, while connections drop and the power fails."""
+"""QoS 1 and 2 between persistent sessions, while connections drop and the power fails."""
 
 from collections import deque
 from random import Random
@@ -7,7 +7,7 @@ import pytest
 
 from leveret.storage.limits import StorageLimits
 from tests.protocols.mqtt import packets
-from tests.protocols.mqtt.manual import Link, serve
+from tests.protocols.mqtt.manual import open_link, serve
 from tests.protocols.mqtt.packets import (
     CONNACK,
     PUBACK,
@@ -29,7 +29,7 @@ COUNT = 60
 
 
 class Device:
-    """Follows the specification, and forgets nothing. Packets on their way are lost with a link."""
+    """A client that follows the specification and keeps its state, but loses packets in transit."""
 
     def __init__(self, name):
         self._name = name
@@ -37,7 +37,7 @@ class Device:
         self.unsent = deque()
 
     def connect(self, state):
-        self._link = Link(state)
+        self._link = open_link(state)
         self.unsent = deque([packets.connect(V311, self._name, clean=False)])
 
     def drop(self):

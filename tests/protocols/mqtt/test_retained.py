@@ -1,3 +1,5 @@
+"""Retained messages: their order, options, expiry and memory limit."""
+
 import pytest
 
 from tests.protocols.mqtt import packets
@@ -20,14 +22,14 @@ def retained_under(node, topic_filter):
 
 
 def test_the_last_message_follows_the_suback_and_precedes_later_ones(mqtt, version):
-    publisher, subscriber = mqtt("", version), mqtt("s", version, lasting=True)
+    publisher, subscriber = mqtt("", version), mqtt("s", version, persistent=True)
     publisher.publish("t", b"old", retain=True)
     publisher.publish("t", b"last", 2, retain=True)
     publisher.publish("t", b"passing")
     subscriber.send(packets.subscribe(version, {"t": 1}))
     assert subscriber.read().kind == SUBACK
     publisher.publish("t", b"live", retain=True)
-    seen = [(each.payload, each.retain, each.qos) for each in subscriber.unasked()]
+    seen = [(packet.payload, packet.retain, packet.qos) for packet in subscriber.unasked()]
     assert seen == [(b"last", True, 1), (b"live", False, 1)]
 
 
@@ -43,7 +45,7 @@ def test_an_empty_message_is_delivered_and_removes_the_retained_one(node):
     assert node.state.retained_budget.used == 0
 
 
-def test_the_options_say_when_they_are_sent_and_whether_the_flag_stays(mqtt):
+def test_the_options_say_when_retained_messages_are_sent_and_whether_the_flag_stays(mqtt):
     client = mqtt()
     client.publish("t", retain=True, ContentType="text/plain")
     for options, count in [(RETAINED_IF_NEW, 1), (RETAINED_IF_NEW, 0), (0, 1), (NO_RETAINED, 0)]:
@@ -55,7 +57,7 @@ def test_the_options_say_when_they_are_sent_and_whether_the_flag_stays(mqtt):
     assert [message.retain for message in client.unasked()] == [True, False]
 
 
-def test_they_expire_also_across_a_restart(node):
+def test_retained_messages_expire_also_across_a_restart(node):
     node.connect().publish("t", retain=True, MessageExpiryInterval=60)
     node.restart(45_000)
     client = node.connect()
@@ -65,20 +67,20 @@ def test_they_expire_also_across_a_restart(node):
     assert (retained_under(node, "t"), node.state.retained_budget.used) == ({}, 0)
 
 
-def test_past_the_limit_new_ones_are_refused_and_old_ones_can_change(new_node):
+def test_past_the_limit_new_topics_are_refused_and_old_topics_can_change(new_node):
     node = new_node(retained_bytes=10_000)
     client, old = node.connect(), node.connect("", V311)
     reasons = [client.publish(f"t/{n}", bytes(2000), retain=True) for n in range(4)]
     assert reasons == [0, 0, 0, 0x97]
     old.send(packets.publish(V311, "t/4", bytes(2000), 1, retain=True))
-    assert old.last_words() == []
+    assert old.read_until_closed() == []
     assert client.publish("t/0", b"!" * 2000, retain=True) == 0
     client.publish("t/1", b"", retain=True)
     assert client.publish("t/3", bytes(2000), retain=True) == 0
     assert sorted(retained_under(node, "t/+")) == ["t/0", "t/2", "t/3"]
 
 
-def test_past_the_limit_one_of_qos_0_is_delivered_and_leaves_no_stale_value(new_node):
+def test_past_the_limit_a_qos_0_message_is_delivered_and_leaves_no_stale_value(new_node):
     node = new_node(retained_bytes=2000)
     client = node.connect()
     client.subscribe("t")
@@ -89,7 +91,7 @@ def test_past_the_limit_one_of_qos_0_is_delivered_and_leaves_no_stale_value(new_
     assert node.broker.discards.by_cause == {"not_retained": 1}
 
 
-def test_one_of_more_than_a_mebibyte_is_refused(mqtt):
+def test_a_retained_message_of_more_than_a_mebibyte_is_refused(mqtt):
     client = mqtt()
     assert client.publish("t", bytes(1 << 20), retain=True) == 0
     assert client.publish("t", bytes(1 + (1 << 20)), retain=True) == 0x97
@@ -97,7 +99,7 @@ def test_one_of_more_than_a_mebibyte_is_refused(mqtt):
     assert client.payloads(1) == [bytes(1 << 20)]
 
 
-def test_very_many_are_sent_over_several_turns(node):
+def test_many_retained_messages_are_sent_over_several_turns(node):
     topics = [f"fleet/{number}" for number in range(3000)]
     client = node.connect("s")
     client.send(b"".join(packets.publish(V5, topic, b"x", retain=True) for topic in topics))
@@ -113,11 +115,11 @@ def test_subscribing_again_and_again_without_reading_is_stopped(new_node):
     client = new_node(retained_bytes=10_000).connect(ReceiveMaximum=1)
     client.publish("t", bytes(5000), retain=True)
     client.send(packets.subscribe(V5, {"t": 1}) * 20)
-    assert client.last_words()[-1].reason == 0x97
+    assert client.read_until_closed()[-1].reason == 0x97
 
 
-def test_they_go_with_their_virtual_host(node):
-    node.connect("s", lasting=True).publish("t", retain=True)
+def test_retained_messages_are_deleted_with_their_virtual_host(node):
+    node.connect("s", persistent=True).publish("t", retain=True)
     node.broker.delete_definition(node.broker.vhosts["/"].record)
     node.wait(2)
     assert node.state.retained_budget.used == node.state.session_budget.used == 0

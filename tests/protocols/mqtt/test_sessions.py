@@ -1,7 +1,14 @@
+"""Persistent sessions and shared subscriptions."""
+
 import gc
 
 import pytest
 
+from leveret.protocols.mqtt.connection import MqttConnection
+from leveret.protocols.mqtt.sink import MqttSink
+from leveret.protocols.mqtt.state.session import MqttSession
+from leveret.protocols.mqtt.state.wills import Will as StoredWill
+from leveret.protocols.mqtt.subscription_queue import SubscriptionQueue
 from tests.protocols.mqtt import packets
 from tests.protocols.mqtt.packets import PUBCOMP, PUBLISH, PUBREC, PUBREL, V311, Will
 from tests.support.messaging import numbered, publish
@@ -9,15 +16,15 @@ from tests.support.messaging import numbered, publish
 pytestmark = pytest.mark.leveret_only
 
 
-def test_a_lasting_session_keeps_subscriptions_and_messages(mqtt, version):
-    client = mqtt("s", version, lasting=True)
+def test_a_persistent_session_keeps_subscriptions_and_messages(mqtt, version):
+    client = mqtt("s", version, persistent=True)
     assert not client.connack.session_present
     client.subscribe("t", 2)
     client.disconnect()
     publisher = mqtt()
     for qos in (0, 1, 2):
         publisher.publish("t", b"%d" % qos, qos)
-    client = mqtt("s", version, lasting=True)
+    client = mqtt("s", version, persistent=True)
     assert client.connack.session_present
     assert [client.receive().qos for _ in range(3)] == [0, 1, 2]
 
@@ -28,7 +35,7 @@ def test_a_lasting_session_keeps_subscriptions_and_messages(mqtt, version):
 @pytest.mark.parametrize("policy", [{"max-length": 10}, {"delayed-retry-min": 600_000}])
 def test_what_was_in_flight_is_sent_again_with_its_id(mqtt, operator, version, policy):
     operator.set_policy(policy)
-    client, publisher = mqtt("s", version, lasting=True), mqtt()
+    client, publisher = mqtt("s", version, persistent=True), mqtt()
     client.subscribe("t", 2)
     for payload, qos in zip(numbered(4), (2, 2, 1, 2), strict=True):
         publisher.publish("t", payload, qos)
@@ -37,12 +44,12 @@ def test_what_was_in_flight_is_sent_again_with_its_id(mqtt, operator, version, p
         client.send(packets.ack(PUBREC, message.packet_id))
         client.expect(PUBREL)
 
-    successor = mqtt("s", version, lasting=True)
+    successor = mqtt("s", version, persistent=True)
 
     assert client.is_ended_with(0x8E)
     again = [successor.read() for _ in sent]
-    assert [each.packet_id for each in again] == [each.packet_id for each in sent]
-    assert [(each.kind, each.payload, each.dup) for each in again] == [
+    assert [packet.packet_id for packet in again] == [packet.packet_id for packet in sent]
+    assert [(packet.kind, packet.payload, packet.dup) for packet in again] == [
         (PUBREL, b"", False),
         (PUBREL, b"", False),
         (PUBLISH, b"2", True),
@@ -52,7 +59,7 @@ def test_what_was_in_flight_is_sent_again_with_its_id(mqtt, operator, version, p
 
 @pytest.mark.parametrize("others", [0, 1])
 def test_the_id_of_a_qos_2_message_that_was_purged_in_flight_is_released(node, others):
-    client = node.connect("s", lasting=True)
+    client = node.connect("s", persistent=True)
     client.subscribe("t", 2)
     client.publish("t", qos=2)
     sent = client.expect(PUBLISH)
@@ -60,7 +67,7 @@ def test_the_id_of_a_qos_2_message_that_was_purged_in_flight_is_released(node, o
     node.queues["mqtt-subscription-sqos1"].backend.purge_now()
     for _ in range(others):
         node.connect().publish("t", b"next", 2)
-    client = node.connect("s", lasting=True)
+    client = node.connect("s", persistent=True)
     assert client.expect(PUBREL).packet_id == sent.packet_id
     client.send(packets.ack(PUBCOMP, sent.packet_id))
     assert (client.payloads(others), client.unasked()) == ([b"next"] * others, [])
@@ -68,37 +75,37 @@ def test_the_id_of_a_qos_2_message_that_was_purged_in_flight_is_released(node, o
 
 def test_a_session_expires_also_while_the_broker_is_down(node):
     for name, seconds in (("short", 10), ("long", 100), ("ended", 100)):
-        client = node.connect(name, lasting=True, SessionExpiryInterval=seconds)
+        client = node.connect(name, persistent=True, SessionExpiryInterval=seconds)
         client.subscribe("t")
         client.disconnect(**{"SessionExpiryInterval": 0} if name == "ended" else {})
-    node.connect("old", V311, lasting=True).subscribe("t")
+    node.connect("old", V311, persistent=True).subscribe("t")
     node.restart(50_000)
     assert set(node.queues) == {"mqtt-subscription-longqos1", "mqtt-subscription-oldqos1"}
     node.wait(51)
     assert set(node.queues) == {"mqtt-subscription-oldqos1"}
-    assert not node.connect("long", lasting=True).connack.session_present
+    assert not node.connect("long", persistent=True).connack.session_present
 
 
 def test_a_session_does_not_expire_while_it_is_connected(node):
-    node.connect("s", lasting=True, SessionExpiryInterval=5).close()
+    node.connect("s", persistent=True, SessionExpiryInterval=5).close()
     node.wait(4)
-    client = node.connect("s", lasting=True, SessionExpiryInterval=5)
+    client = node.connect("s", persistent=True, SessionExpiryInterval=5)
     node.wait(10)
     client.close()
-    assert node.connect("s", lasting=True).connack.session_present
+    assert node.connect("s", persistent=True).connack.session_present
 
 
-def test_a_passing_session_cannot_be_made_to_last(node):
+def test_disconnect_cannot_make_a_session_persistent(node):
     [goodbye] = node.connect("s").disconnect(SessionExpiryInterval=5)
     assert goodbye.reason == 0x82
 
 
 def test_the_operator_can_bound_expiry_and_memory(new_node):
     node = new_node(expiry_seconds_max=60, session_bytes=5000)
-    new, old = node.connect("a", lasting=True), node.connect("b", V311, lasting=True)
+    new, old = node.connect("a", persistent=True), node.connect("b", V311, persistent=True)
     assert new.connack.properties["SessionExpiryInterval"] == 60
-    assert node.connect("c", lasting=True).connack.reason == 0x97
-    assert node.connect("c", V311, lasting=True).connack.reason == 3
+    assert node.connect("c", persistent=True).connack.reason == 0x97
+    assert node.connect("c", V311, persistent=True).connack.reason == 3
     passing = node.connect("c", will=Will("w"))
     assert passing.publish("t", qos=2) == 0x10
     passing.close()
@@ -109,7 +116,7 @@ def test_the_operator_can_bound_expiry_and_memory(new_node):
 
 
 def test_a_session_that_ends_is_freed_without_the_cycle_collector(node):
-    client = node.connect("s", lasting=True, will=Will("t"), keep_alive=5)
+    client = node.connect("s", persistent=True, will=Will("t"), keep_alive=5)
     client.subscribe("t", 2)
     client.subscribe("$share/g/t")
     client.publish("t", qos=2)
@@ -120,20 +127,20 @@ def test_a_session_that_ends_is_freed_without_the_cycle_collector(node):
         client.close()
         del client.socket.link.connection
         node.wait(5)
-        kinds = {"MqttConnection", "MqttOutlet", "MqttSession", "Mailbox", "Will"}
-        before = [each for each in map(type, gc.get_objects()) if each.__name__ in kinds]
+        kinds = {MqttConnection, MqttSink, MqttSession, SubscriptionQueue, StoredWill}
+        before = [kind for kind in map(type, gc.get_objects()) if kind in kinds]
         gc.collect()
-        assert before == [each for each in map(type, gc.get_objects()) if each.__name__ in kinds]
+        assert before == [kind for kind in map(type, gc.get_objects()) if kind in kinds]
     finally:
         gc.enable()
 
 
 def test_deleting_its_queue_ends_a_session(mqtt, amqp):
-    client = mqtt("s", lasting=True)
+    client = mqtt("s", persistent=True)
     client.subscribe("t")
     amqp.queue_delete("mqtt-subscription-sqos1")
     assert client.is_ended_with(0x98)
-    assert not mqtt("s", lasting=True).connack.session_present
+    assert not mqtt("s", persistent=True).connack.session_present
 
 
 def test_a_queue_imported_from_rabbitmq_becomes_the_session(mqtt, amqp):
@@ -141,21 +148,21 @@ def test_a_queue_imported_from_rabbitmq_becomes_the_session(mqtt, amqp):
     amqp.queue_declare(name, durable=True, arguments={"x-expires": 86_400_000})
     amqp.queue_bind(name, "amq.topic", "a.*")
     publish(amqp, "a.b", b"moved", exchange="amq.topic")
-    client = mqtt("s", V311, lasting=True)
+    client = mqtt("s", V311, persistent=True)
     assert (client.connack.session_present, client.payloads(1)) == (True, [b"moved"])
     client.unsubscribe("a/+")
     assert mqtt().publish("a/b") == 0x10
 
 
 def test_a_session_does_not_expire_while_its_node_refuses_clients(node):
-    client = node.connect("s", lasting=True, SessionExpiryInterval=10)
+    client = node.connect("s", persistent=True, SessionExpiryInterval=10)
     client.subscribe("t")
     client.close()
     node.connect().publish("t", b"kept")
     node.broker.pause_reason = "it is cut off"
     node.wait(25)
     node.broker.pause_reason = None
-    assert node.connect("s", lasting=True).payloads(1) == [b"kept"]
+    assert node.connect("s", persistent=True).payloads(1) == [b"kept"]
 
 
 def test_a_shared_subscription_gives_each_message_to_one_member(mqtt):
@@ -168,20 +175,20 @@ def test_a_shared_subscription_gives_each_message_to_one_member(mqtt):
         publisher.publish("jobs/new", payload)
     halves = [member.payloads(5) for member in members]
     assert sorted(halves[0] + halves[1]) == numbered(10)
-    seen = [(each.payload, each.qos, each.properties) for each in other_group.unasked()]
+    seen = [(packet.payload, packet.qos, packet.properties) for packet in other_group.unasked()]
     assert seen == [(payload, 0, {"SubscriptionIdentifier": [4]}) for payload in numbered(10)]
 
 
 def test_a_shared_subscription_lasts_as_long_as_any_members_session(node):
-    lasting, passing = node.connect("l", lasting=True), node.connect()
-    for member in (lasting, passing):
+    persistent, passing = node.connect("l", persistent=True), node.connect()
+    for member in (persistent, passing):
         member.subscribe("$share/g/t")
-    lasting.close()
+    persistent.close()
     passing.publish("t", b"never acknowledged")
     passing.expect(PUBLISH)
     passing.close()
     node.restart()
-    lasting = node.connect("l", lasting=True)
-    assert lasting.payloads(1) == [b"never acknowledged"]
-    assert lasting.unsubscribe("$share/g/t") == [0]
+    persistent = node.connect("l", persistent=True)
+    assert persistent.payloads(1) == [b"never acknowledged"]
+    assert persistent.unsubscribe("$share/g/t") == [0]
     assert not node.queues

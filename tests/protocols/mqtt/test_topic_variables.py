@@ -71,14 +71,14 @@ def test_an_assigned_id_counts_and_a_change_reaches_the_connection(node):
     assert (device.publish(f"d/{name}"), device.publish(f"e/{name}")) == (REFUSED, NO_SUBSCRIBER)
 
 
-def test_retained_messages_shares_and_resumed_sessions_follow_it(node):
+def test_retained_messages_shares_and_resumed_sessions_expand_the_client_id(node):
     limit_guest(node, write=".*")
     node.connect().publish("d/boiler/goal", b"retained", retain=True)
-    device = node.connect("boiler", lasting=True)
+    device = node.connect("boiler", persistent=True)
     assert device.subscribe("$share/g/d/boiler/jobs") == device.subscribe("d/boiler/goal") == 1
     assert device.payloads(1) == [b"retained"]
     node.restart()
-    device = node.connect("boiler", lasting=True)
+    device = node.connect("boiler", persistent=True)
     for topic in ("d/boiler/goal", "d/boiler/jobs"):
         node.connect().publish(topic)
         assert device.receive().topic == topic
@@ -87,14 +87,14 @@ def test_retained_messages_shares_and_resumed_sessions_follow_it(node):
 @pytest.mark.parametrize("restarts", [False, True])
 def test_a_will_may_go_to_its_own_topic_only(node, restarts):
     limit_guest(node, read=".*")
-    node.connect("watcher", lasting=True).subscribe("#")
+    node.connect("watcher", persistent=True).subscribe("#")
     for name, topic in (("boiler", "d/pump/gone"), ("v1.2", "d/v1.2/gone")):
         will = Will(topic, qos=1, properties={"WillDelayInterval": 5})
-        node.connect(name, lasting=True, will=will).close()
+        node.connect(name, persistent=True, will=will).close()
     if restarts:
         node.restart()
     node.wait(6)
-    watcher = node.connect("watcher", lasting=True)
+    watcher = node.connect("watcher", persistent=True)
     assert [message.topic for message in watcher.unasked()] == ["d/v1.2/gone"]
 
 

@@ -1,3 +1,5 @@
+"""Will messages: their delay, and what happens when they cannot be published at once."""
+
 from random import Random
 
 import pytest
@@ -8,7 +10,7 @@ from leveret.broker.definitions.declarations import QueueDeclaration
 from leveret.broker.records import PermissionRecord, UserRecord
 from leveret.message.table import encode_table
 from tests.protocols.mqtt import packets
-from tests.protocols.mqtt.manual import Link, serve
+from tests.protocols.mqtt.manual import open_link, serve
 from tests.protocols.mqtt.packets import V5, Will
 from tests.protocols.mqtt.test_power_cuts import LIMITS
 from tests.storage.simulation.disk import SimulatedDisk
@@ -28,7 +30,7 @@ def tap(vhost, name, length_max=100):
 
 
 def fill(node):
-    """Of two queues for the topic, one has no more room."""
+    """Bind two queues to the topic, and fill one of them."""
     for name, length_max in (("full", 1), ("roomy", 100)):
         tap(node.broker.vhosts["/"], name, length_max)
     node.connect().publish("w")
@@ -50,13 +52,13 @@ def depths(node):
     ],
     ids=["DISCONNECT", "with will", "dropped", "malformed", "silent", "taken over"],
 )
-def test_a_will_is_published_unless_its_client_says_goodbye(node, ending, is_published):
+def test_a_will_is_published_unless_its_client_disconnects_normally(node, ending, is_published):
     watcher = node.connect()
     watcher.subscribe("w", 2)
     properties = {"UserProperty": [("why", "battery")], "MessageExpiryInterval": 100_000}
     will = Will("w", b"gone", 2, True, properties)
     ending(node, node.connect("w", will=will, keep_alive=10))
-    seen = [(each.payload, each.qos, each.properties) for each in watcher.unasked()]
+    seen = [(packet.payload, packet.qos, packet.properties) for packet in watcher.unasked()]
     assert seen == [(b"gone", 2, properties)] * is_published
     watcher.subscribe("w")
     assert len(watcher.unasked()) == is_published
@@ -64,11 +66,11 @@ def test_a_will_is_published_unless_its_client_says_goodbye(node, ending, is_pub
 
 @pytest.mark.parametrize(("delay", "expiry"), [(10, 100), (100, 10)])
 def test_a_will_waits_for_its_delay_or_the_end_of_its_session(node, delay, expiry):
-    node.connect("watcher", lasting=True).subscribe("w")
+    node.connect("watcher", persistent=True).subscribe("w")
     will = Will("w", properties={"WillDelayInterval": delay})
     node.connect("w", will=will, SessionExpiryInterval=expiry).close()
     node.restart(9000)
-    watcher = node.connect("watcher", lasting=True)
+    watcher = node.connect("watcher", persistent=True)
     assert watcher.unasked() == []
     node.wait(1)
     assert len(watcher.unasked()) == 1
@@ -78,8 +80,8 @@ def test_a_will_waits_for_its_delay_or_the_end_of_its_session(node, delay, expir
 def test_resuming_the_session_cancels_a_delayed_will(node, resumes):
     watcher = node.connect()
     watcher.subscribe("w")
-    node.connect("w", lasting=True, will=Will("w", properties={"WillDelayInterval": 10})).close()
-    node.connect("w", lasting=resumes)
+    node.connect("w", persistent=True, will=Will("w", properties={"WillDelayInterval": 10})).close()
+    node.connect("w", persistent=resumes)
     assert len(watcher.unasked()) == (not resumes)
     node.wait(20)
     assert watcher.unasked() == []
@@ -105,7 +107,7 @@ def test_wills_that_wait_leave_room_for_sessions(new_node, caplog):
     fill(node)
     for _ in range(30):
         node.connect(will=Will("w", qos=1)).close()
-    assert node.connect("s", lasting=True).connack.reason == 0
+    assert node.connect("s", persistent=True).connack.reason == 0
     waiting = len(node.broker.plugin_state.records_of("/", "mqtt.will"))
     assert 0 < waiting == 30 - node.broker.discards.by_cause["refused"]
     assert "half of session_bytes_max" in caplog.text
@@ -132,7 +134,7 @@ def test_a_will_outlives_a_power_cut_just_after_its_connack(seed):
     node = Node(clock, disk, LIMITS, random)
     tap(node.vhost, "q")
     node.host.run_for(500)
-    link = Link(serve(node.broker))
+    link = open_link(serve(node.broker))
     link.connection.feed(packets.connect(V5, "w", will=Will("w", qos=1)))
     while not link.output:
         node.host.run_for(1)
@@ -143,13 +145,13 @@ def test_a_will_outlives_a_power_cut_just_after_its_connack(seed):
 
 
 @pytest.mark.parametrize(("write", "count"), [("amq.topic", 1), ("^$", 0)])
-def test_the_will_of_a_plugins_user_keeps_its_rights_across_a_restart(node, write, count):
+def test_the_will_of_a_plugins_user_keeps_its_permissions_across_a_restart(node, write, count):
     user = User(UserRecord(0, "device", "", "", ()))
     user.permissions["/"] = Permission(PermissionRecord(0, "device", "/", "", write, ""))
     node.broker.logins.external_backend = lambda login, conclude: conclude(user)
     tap(node.broker.vhosts["/"], "q")
     will = Will("w", qos=1, properties={"WillDelayInterval": 10})
-    client = node.connect("w", lasting=True, will=will, user="device", password="token")
+    client = node.connect("w", persistent=True, will=will, user="device", password="token")
     assert client.connack.reason == 0
     node.restart(20_000)
     node.wait(1)
@@ -157,7 +159,7 @@ def test_the_will_of_a_plugins_user_keeps_its_rights_across_a_restart(node, writ
 
 
 def test_wills_that_an_alarm_held_up_do_not_follow_their_clients_return(node):
-    names = [f"device{number}" for number in range(600)]  # More than one turn publishes.
+    names = [f"device{number}" for number in range(600)]  # Too many for one turn.
     clients = [node.connect(name, will=Will(name, b"offline", 1, retain=True)) for name in names]
     node.broker.flow_control.set_low_on_memory(True)
     for client in clients:

@@ -37,7 +37,7 @@ def unescaped(text):
 
 
 def frame(command, body=b"", headers=None, **more):
-    """In a keyword, `_` stands for `-`. A body gets a content-length only if it needs one."""
+    """Encode a frame, with a content-length only if needed. In a keyword, `_` stands for `-`."""
     named = {name.replace("_", "-"): value for name, value in more.items()} | (headers or {})
     if b"\0" in body:
         named.setdefault("content-length", len(body))
@@ -46,7 +46,7 @@ def frame(command, body=b"", headers=None, **more):
 
 
 def read_frame(stream):
-    """None at the end."""
+    """Read the next frame, or return None at the end of the input."""
     while (command := stream.readline()) == b"\n":
         pass
     if not command:
@@ -128,13 +128,13 @@ class Stomp:
         return [self.message() for _ in range(count)]
 
     def arrived(self):
-        """The bodies of all that the broker had for it."""
+        """Return the bodies of all the messages that the broker has for this client."""
         self.call("BEGIN", transaction="round trip")
         self.call("ABORT", transaction="round trip")
         return [message.body for message in self.messages(len(self._early))]
 
     def last_error(self):
-        """Expects an ERROR and then the end. Returns its title and its text."""
+        """Expect an ERROR and then a close. Return the error's title and text."""
         self.error = self.expect("ERROR")
         assert self.has_ended()
         return self.error["message"], self.error.body.decode()

@@ -22,7 +22,7 @@ def channel(operator):
 
 @pytest.fixture
 def dial(broker):
-    """Opens raw clients that have sent nothing yet."""
+    """Provide a function that opens raw clients that have sent nothing yet."""
     with ExitStack() as stack:
         yield lambda: stack.enter_context(closing(Stomp(port_of(broker))))
 
@@ -43,7 +43,7 @@ def client(log_in):
 
 @pytest.fixture
 def listed(operator):
-    """What the HTTP API shows of one kind in the test's virtual host."""
+    """Provide a function that lists one kind of object in the test's virtual host."""
 
     def read(kind):
         items = operator.request("GET", kind)[1]

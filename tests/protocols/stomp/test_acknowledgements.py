@@ -57,7 +57,10 @@ def test_a_nack_requeues_unless_told_not_to(client, channel):
     client.send("/queue/q", *numbered(2))
     client.cast("NACK", id=client.messages(2)[1]["ack"])
     again = client.messages(2)
-    assert [(each.body, each["redelivered"]) for each in again] == [(b"0", "true"), (b"1", "true")]
+    assert [(received.body, received["redelivered"]) for received in again] == [
+        (b"0", "true"),
+        (b"1", "true"),
+    ]
     client.cast("NACK", id=again[0]["ack"], requeue="false")
     assert get(channel, "dead").body == b"0"
     assert left_after(client, channel, "q") == [[b"1"]]

@@ -12,7 +12,7 @@ from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.leveret_only
 
-LASTING = {"durable": "true", "auto_delete": "false"}
+DURABLE = {"durable": "true", "auto_delete": "false"}
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture
 def at(cluster):
-    """Logs in to the node of that index. A queue lives on the node that first declares it."""
+    """Provide a function that logs in to a node by index. That node owns the queues it creates."""
     with ExitStack() as stack:
         yield lambda index: stack.enter_context(
             closing(Stomp(port_of(cluster.nodes[index])))
@@ -67,19 +67,19 @@ def test_a_subscription_holds_for_the_next_frame_and_on_every_node(cluster, at):
 
 def test_a_durable_subscription_is_resumed_and_removed_through_another_node(cluster, at):
     first, second = at(0), at(1)
-    first.subscribe("/topic/d", x_queue_name="lasting", **LASTING)
+    first.subscribe("/topic/d", x_queue_name="lasting", **DURABLE)
     first.call("DISCONNECT")
     second.send("/topic/d", b"while away")
-    second.subscribe("/topic/d", x_queue_name="lasting", **LASTING)
+    second.subscribe("/topic/d", x_queue_name="lasting", **DURABLE)
     assert second.message().body == b"while away"
-    second.call("UNSUBSCRIBE", id="s", **LASTING)
+    second.call("UNSUBSCRIBE", id="s", **DURABLE)
     with cluster.nodes[0].connect() as connection:
         assert not queue_exists(connection, "lasting")
 
 
 def test_a_subscription_that_fails_leaves_no_queue(cluster, at):
     client = at(0)
-    client.cast("SUBSCRIBE", destination="/exchange/absent", id="s", x_queue_name="x", **LASTING)
+    client.cast("SUBSCRIBE", destination="/exchange/absent", id="s", x_queue_name="x", **DURABLE)
     assert client.last_error()[0] == "not_found"
     with cluster.nodes[1].connect() as connection:
         wait_until(lambda: not queue_exists(connection, "x"))
@@ -93,7 +93,7 @@ def test_a_reply_finds_a_temporary_queue_on_another_node(at):
     assert caller.message().body == b"reply"
 
 
-def test_a_transaction_commits_at_the_home_or_not_at_all(cluster, at):
+def test_a_transaction_commits_on_the_owner_node_or_not_at_all(cluster, at):
     home, other = at(0), at(1)
     home.send("/queue/in", *numbered(2))
     home.send("/queue/out", b"first", x_max_length=2, x_overflow="reject-publish")
@@ -108,7 +108,7 @@ def test_a_transaction_commits_at_the_home_or_not_at_all(cluster, at):
     assert left_in(cluster.nodes[0], "in", "out") == [[b"1"], [b"first", b"0"]]
 
 
-def test_no_receipt_vouches_for_what_a_lost_node_has_not_stored(cluster, at):
+def test_no_receipt_confirms_what_a_lost_node_has_not_stored(cluster, at):
     home = cluster.nodes[0]
     at(0).send("/queue/q", b"acked", b"unacked", persistent="true")
     direct, later, leaving, acking, committing, bystander = clients = [at(1) for _ in range(6)]

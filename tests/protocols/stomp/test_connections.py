@@ -45,7 +45,7 @@ def test_the_highest_common_version_is_agreed(dial, opening, version):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_opening_is_refused(dial, opening, title, text):
+def test_a_bad_connect_is_refused(dial, opening, title, text):
     client = dial()
     client.write(opening)
     actual_title, actual_text = client.last_error()
@@ -90,7 +90,7 @@ def test_a_user_enters_only_its_own_virtual_hosts(dial, operator):
         ("read", "SUBSCRIBE", "/topic/t"),
     ],
 )
-def test_permissions_hold(log_in, operator, listed, client, lacking, command, destination):
+def test_permissions_are_enforced(log_in, operator, listed, client, lacking, command, destination):
     client.send("/queue/old", b"m")
     limited = log_in(user=operator.add_user(**{lacking: ""}))
     limited.cast(command, destination=destination, id="s")
@@ -98,7 +98,7 @@ def test_permissions_hold(log_in, operator, listed, client, lacking, command, de
     assert [(queue["name"], queue["messages"]) for queue in listed("queues")] == [("old", 1)]
 
 
-def test_a_right_that_is_taken_away_stops_a_repeated_send(log_in, operator):
+def test_a_revoked_permission_stops_a_repeated_send(log_in, operator):
     user = operator.add_user()
     client = log_in(user=user)
     client.send("/topic/a", b"m")
@@ -108,7 +108,7 @@ def test_a_right_that_is_taken_away_stops_a_repeated_send(log_in, operator):
     assert "access to topic 'a'" in client.last_error()[1]
 
 
-def test_the_limit_on_connections_holds(dial, operator, client):
+def test_the_connection_limit_is_enforced(dial, operator, client):
     operator.put(f"vhost-limits/{operator.vhost}/max-connections", {"value": 1})
     second = dial()
     second.cast("CONNECT", host=operator.vhost)
@@ -131,12 +131,12 @@ def test_the_api_shows_and_closes_a_connection(log_in, operator, listed):
     assert depth(operator.channel(), "q") == 1
 
 
-def test_its_logins_are_counted_apart_from_amqps(broker, log_in):
+def test_stomp_logins_are_counted_apart_from_amqps(broker, log_in):
     api = Api.of(broker)
     path = f"auth/attempts/{api.get('overview')['node']}"
     api.delete(path)
     log_in()
-    counts = {each["protocol"]: each["auth_attempts_succeeded"] for each in api.get(path)}
+    counts = {row["protocol"]: row["auth_attempts_succeeded"] for row in api.get(path)}
     assert (counts["stomp"], counts["amqp091"]) == (1, 0)
 
 

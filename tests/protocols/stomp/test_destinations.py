@@ -8,7 +8,7 @@ from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.leveret_only
 
-LASTING = {"durable": "true", "auto_delete": "false"}
+DURABLE = {"durable": "true", "auto_delete": "false"}
 
 
 def flags_of(queue):
@@ -87,7 +87,7 @@ def test_amq_queue_declares_nothing(client, channel):
         ("/topic/t", {}, ["auto_delete"]),
         ("/topic/t", {"persistent": "true"}, ["durable", "auto_delete"]),
         ("/topic/t", {"auto_delete": "false"}, ["exclusive"]),
-        ("/exchange/amq.fanout", LASTING, ["durable"]),
+        ("/exchange/amq.fanout", DURABLE, ["durable"]),
     ],
 )
 def test_headers_choose_the_flags_of_a_queue(client, listed, destination, headers, flags):
@@ -154,36 +154,36 @@ def test_each_subscriber_of_a_topic_gets_a_copy_until_it_leaves(log_in, listed):
 )
 def test_a_durable_subscription_lasts_until_it_is_removed(log_in, channel, headers, name):
     client = log_in()
-    client.subscribe("/topic/t", id="2", **LASTING, **headers)
+    client.subscribe("/topic/t", id="2", **DURABLE, **headers)
     client.call("UNSUBSCRIBE", id="2")
     client.send("/topic/t", b"while away")
     client.call("DISCONNECT")
     assert depth(channel, name) == 1
 
     client = log_in()
-    client.subscribe("/topic/t", id="2", **LASTING, **headers)
+    client.subscribe("/topic/t", id="2", **DURABLE, **headers)
     assert client.message().body == b"while away"
-    client.call("UNSUBSCRIBE", id="2", **LASTING)
+    client.call("UNSUBSCRIBE", id="2", **DURABLE)
     assert not queue_exists(channel.connection, name)
 
 
 @pytest.mark.leveret_only
-def test_a_durable_subscription_needs_the_right_to_all_that_feeds_it(log_in, operator):
+def test_a_durable_subscription_needs_permission_for_all_its_bindings(log_in, operator):
     owner = log_in()
-    owner.subscribe("/exchange/amq.direct/k", **LASTING)
+    owner.subscribe("/exchange/amq.direct/k", **DURABLE)
     owner.call("UNSUBSCRIBE", id="s")
     owner.send("/exchange/amq.direct/k", b"private")
     stranger = log_in(user=operator.add_user(read="^(amq.topic|stomp-.*)$"))
-    stranger.cast("SUBSCRIBE", destination="/topic/k", id="s", **LASTING)
+    stranger.cast("SUBSCRIBE", destination="/topic/k", id="s", **DURABLE)
     assert "access to exchange 'amq.direct'" in stranger.last_error()[1]
     colleague = log_in(user=operator.add_user())
-    colleague.subscribe("/exchange/amq.direct/k", **LASTING)
+    colleague.subscribe("/exchange/amq.direct/k", **DURABLE)
     assert colleague.message().body == b"private"
 
 
 def test_unsubscribing_never_deletes_a_shared_queue(client, channel):
-    client.subscribe("/queue/q", **LASTING)
-    client.call("UNSUBSCRIBE", id="s", **LASTING)
+    client.subscribe("/queue/q", **DURABLE)
+    client.call("UNSUBSCRIBE", id="s", **DURABLE)
     assert queue_exists(channel.connection, "q")
 
 

@@ -1,4 +1,4 @@
-"""Properties of the reader, and of the headers that the broker writes."""
+"""Property tests of the frame reader, and of the headers that the broker writes."""
 
 from itertools import pairwise
 
@@ -38,7 +38,7 @@ noise = st.lists(st.sampled_from(TOKENS), max_size=4).map(b"".join)
 
 
 def read_all(pieces, version=V1_2):
-    """What the reader finds: each frame's parts, and then None if it refuses the rest."""
+    """Return the parts of each frame that is read, and then None if the rest is refused."""
     reader, source, found, body = FrameReader(1 << 20), InputBuffer(), [], b""
     reader.version = version
     try:
@@ -89,13 +89,13 @@ def test_frames_are_read_as_they_were_written(header_sets, sends, padding, offse
     cuts,
 )
 def test_neither_splits_nor_repeats_change_what_is_read(shape, values, version, offsets):
-    """A byte at a time, no head is ever taken for a repeat."""
+    """Reading a byte at a time never reuses a parsed frame, so it serves as the reference."""
     data = b"".join(shape % value for value in [b"1", *values])
     one_by_one = read_all(split(data, range(len(data))), version)
     assert read_all([data], version) == read_all(split(data, offsets), version) == one_by_one
 
 
-def test_the_largest_head_and_a_long_body_can_come_a_byte_at_a_time():
+def test_the_largest_headers_and_a_long_body_can_come_a_byte_at_a_time():
     data = frame("SEND", b"\0" * 70_000, h="v" * 65_000)
     ((_, headers, _, _, body),) = read_all(split(data, range(len(data))))
     assert (len(headers[b"h"]), len(body)) == (65_000, 70_000)

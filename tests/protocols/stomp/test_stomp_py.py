@@ -15,7 +15,7 @@ from tests.support.waiting import DEADLINE_S
 pytestmark = pytest.mark.leveret_only
 
 BODIES = [*numbered(20), bytes(range(256))]
-LASTING = {"durable": "true", "auto-delete": "false"}
+DURABLE = {"durable": "true", "auto-delete": "false"}
 
 
 class Heard(stomp.ConnectionListener):
@@ -71,7 +71,7 @@ def test_each_version_sends_receives_and_acknowledges(broker, kind):
 def test_messages_pass_both_ways_across_a_kill(tmp_path):
     with BrokerProcess(tmp_path / "data", stomp_port=0) as broker:
         with connected(broker) as (connection, heard):
-            connection.subscribe("/topic/news.#", id="reader", headers=LASTING, receipt="made")
+            connection.subscribe("/topic/news.#", id="reader", headers=DURABLE, receipt="made")
             assert heard.receipt() == "made"
         with confirming_channel(broker) as channel:
             publish(channel, "news.x", *BODIES, exchange="amq.topic", delivery_mode=2)
@@ -88,5 +88,5 @@ def test_messages_pass_both_ways_across_a_kill(tmp_path):
         with confirming_channel(broker) as channel:
             assert drain(channel, "orders") == BODIES
         with connected(broker) as (connection, heard):
-            connection.subscribe("/topic/news.#", id="reader", headers=LASTING)
+            connection.subscribe("/topic/news.#", id="reader", headers=DURABLE)
             assert [message.body for message in heard.messages(len(BODIES))] == BODIES

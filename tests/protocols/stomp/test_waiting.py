@@ -1,11 +1,13 @@
 """Syncs, alarms, slow readers and heart-beats, on a broker whose clock and disk the test drives."""
 
+import gc
 from contextlib import closing
 
 import pytest
 
 from leveret.broker.limits import BrokerLimits
 from leveret.protocols.stomp.connection import StompConnection
+from leveret.protocols.stomp.handler import FrameHandler
 from leveret.storage.limits import StorageLimits
 from tests.protocols.stomp.client import frame, frames_in
 from tests.support.manual import ManualNode, ManualSocket
@@ -35,7 +37,7 @@ def take(socket):
 
 
 def run_without_syncs(node):
-    """Syncs are jobs, and only `step` finishes a job."""
+    """Run turns, but finish no sync. Syncs are jobs, which only `step` finishes."""
     for _ in range(20):
         node.host.scheduler.run_turn()
 
@@ -79,7 +81,7 @@ def test_a_receipt_waits_for_the_disk(node, data, receipts):
     run_without_syncs(node)
     assert (take(socket), socket.closed) == ([], False)
     node.host.settle()
-    assert [each["receipt-id"] for each in take(socket)] == list(receipts)
+    assert [received["receipt-id"] for received in take(socket)] == list(receipts)
 
 
 def test_the_receipt_of_a_subscription_precedes_its_messages(node):
@@ -87,10 +89,10 @@ def test_the_receipt_of_a_subscription_precedes_its_messages(node):
     subscribe = frame("SUBSCRIBE", destination="/queue/q", id="s", receipt="2")
     socket.connection.feed(send(persistent="true", receipt="1") + STORED + subscribe + STORED)
     node.host.settle()
-    assert [each.command for each in take(socket)] == ["RECEIPT"] * 2 + ["MESSAGE"] * 3
+    assert [received.command for received in take(socket)] == ["RECEIPT"] * 2 + ["MESSAGE"] * 3
 
 
-def test_an_alarm_holds_a_publisher_and_not_a_consumer(node):
+def test_an_alarm_blocks_a_publisher_and_not_a_consumer(node):
     publisher, consumer = log_in(node, heart_beat="1000,0"), log_in(node)
     publisher.connection.feed(send())
     node.broker.flow_control.set_low_on_memory(True)
@@ -162,3 +164,20 @@ def test_there_is_no_guest_from_another_host(node, login):
     socket.connection.feed(frame("CONNECT", **login))
     node.host.advance(1000)
     assert (take(socket)[0]["message"], socket.closed) == ("Bad CONNECT", True)
+
+
+def test_a_closed_connection_is_freed_without_the_cycle_collector(node):
+    socket = log_in(node)
+    socket.connection.feed(frame("SUBSCRIBE", destination="/queue/q", id="1"))
+    node.host.settle()
+    gc.collect()
+    gc.disable()
+    try:
+        socket.connection.lost()
+        del socket.connection
+        node.host.advance(5000)
+        before = list(map(type, gc.get_objects())).count(FrameHandler)
+        gc.collect()
+        assert list(map(type, gc.get_objects())).count(FrameHandler) == before
+    finally:
+        gc.enable()

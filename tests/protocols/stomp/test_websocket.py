@@ -55,7 +55,7 @@ def url_of(broker):
 
 @pytest.fixture(scope="module")
 def site():
-    """The URL of a page that loads stomp.js."""
+    """Serve a page that loads stomp.js, and provide its URL."""
     if not (SITE / "node_modules").exists():
         pytest.skip("run: npm install --prefix tests/protocols/stomp/browser")
     handler = partial(SimpleHTTPRequestHandler, directory=SITE)
@@ -76,7 +76,7 @@ def test_each_frame_is_one_message_and_text_if_it_can_be(broker, operator):
         socket.send_binary(data[:10])
         socket.send_binary(data[10:] + frame("SUBSCRIBE", destination="/queue/q", id="s"))
         _, *messages = [socket.recv_data() for _ in range(1 + len(bodies))]
-    assert [[each.body for each in frames_in(data)] for _, data in messages] == [
+    assert [[received.body for received in frames_in(data)] for _, data in messages] == [
         [b] for b in bodies
     ]
     is_text = [kind == ABNF.OPCODE_TEXT for kind, _ in messages]

@@ -79,7 +79,14 @@ class Publisher:
 
     def publish(self, message: Message, *, mandatory: bool) -> None:
         """Route a message and publish it to its queues. `outcome` says what became of it."""
-        queues, options, outcome = self.route(message), self.options, self.outcome
+        queues = self.route(message)
+        self.publish_to(queues, message)
+        if not queues:
+            self.handle_unroutable(message, mandatory)
+
+    def publish_to(self, queues: list[Queue], message: Message) -> None:
+        """Publish a message to queues that `route` has returned."""
+        options, outcome = self.options, self.outcome
         outcome.reset(len(queues))
         sent, options.due = message, None
         if message.scan_flags & HAS_DUE_TIME:
@@ -87,8 +94,6 @@ class Publisher:
         self.count_publish(len(queues))
         for queue in queues:
             queue.publish(sent, options, outcome)
-        if not queues:
-            self.handle_unroutable(message, mandatory)
 
     def count_publish(self, copies: i64) -> None:
         self._counts.publish += 1

@@ -64,9 +64,9 @@ class DeliverySink(ABC):
         """Return how many bytes the sink can still buffer while its client is not writable."""
         return 0
 
-    @abstractmethod
     def return_unroutable(self, message: Message) -> None:
-        """Send back a mandatory message that reached no queue."""
+        """Send back a mandatory message that reached no queue, if the protocol has those."""
+        raise AssertionError("this protocol has no mandatory messages")
 
     @abstractmethod
     def on_consumer_cancelled(self, subscription: Subscription) -> None:

@@ -72,16 +72,15 @@ class ConnectedSession:
         self.publish_handler = PublishHandler(
             connection, state, session, broker_session, self._subscriptions, handshake
         )
-        self.has_begun = False
+        self.has_begun = False  # Whether CONNACK has been sent.
 
     async def begin(self, disconnect: Callable[[], Future]) -> None:
         """Consume the session's queues, store the will message and send CONNACK."""
         session, handshake, state = self._session, self._handshake, self._state
         known_queues = session.queues()
         state.sessions.attach(session, disconnect)
-        await self._subscriptions.clear(
-            keep_queues=session.is_persistent and not handshake.clean_start
-        )
+        keep_queues = session.is_persistent and not handshake.clean_start
+        await self._subscriptions.clear(keep_queues=keep_queues)
         # The queues are local, so nothing waits from here on, and no delivery precedes CONNACK.
         await self._subscriptions.open()
         if handshake.will is not None:
@@ -99,22 +98,18 @@ class ConnectedSession:
             self._will = state.wills.add(will, session.client_id, self._client.user)
         if self._journal.end_offset() != self._journal_offset:
             self._output.hold_until(self._journal.committed())
-        self._output.send(
-            self._connack(is_present=self._is_resumed or len(self._subscriptions.own) > 0)
-        )
+        self._output.send(self._connack())
         self.has_begun = True
         source = self._subscriptions.own.get(1)
-        self.in_flight.resume(
-            source.queue if source is not None and source.queue in known_queues else None
-        )
+        queue = None if source is None else source.queue
+        self.in_flight.resume(queue if queue in known_queues else None)
         await self._subscriptions.rejoin()
 
     def on_disconnect(self, reader: PacketReader) -> None:
         is_v5, record = self._handshake.is_v5, self._session.record
         reason = int(reader.byte()) if is_v5 and reader.has_more() else codes.SUCCESS
-        numbers = read_properties(
-            reader, IN_DISCONNECT, is_present=is_v5 and reader.has_more()
-        ).numbers
+        has_properties = is_v5 and reader.has_more()
+        numbers = read_properties(reader, IN_DISCONNECT, is_present=has_properties).numbers
         reader.require_end()
         if SESSION_EXPIRY in numbers:
             if numbers[SESSION_EXPIRY] and not record.expiry_seconds:
@@ -141,17 +136,15 @@ class ConnectedSession:
         """Return whether an existing session is resumed. End it otherwise."""
         if session is None:
             return False
-        if (
-            self._handshake.clean_start
-            or session.record.user != user.name
-            or session.has_lost_queues()
-        ):
+        is_foreign = session.record.user != user.name
+        if self._handshake.clean_start or is_foreign or session.has_lost_queues():
             self._state.sessions.end(session)
             return False
         return True
 
-    def _connack(self, *, is_present: bool) -> bytes:
+    def _connack(self) -> bytes:
         handshake = self._handshake
+        is_present = self._is_resumed or len(self._subscriptions.own) > 0
         start = bytes([is_present and handshake.version != V31, codes.SUCCESS])
         if not handshake.is_v5:
             return packet(codes.CONNACK, start)

@@ -38,7 +38,7 @@ _BUFFERED_BYTES_MAX: Final = 128 << 10
 _PROTOCOLS: Final = {V31: "MQTT 3.1", V311: "MQTT 3.1.1", V5: "MQTT 5.0"}
 _PINGRESP: Final = packet(codes.PINGRESP, b"")
 _ACKS: Final = (codes.PUBACK, codes.PUBREC, codes.PUBREL, codes.PUBCOMP)
-_WITH_FLAGS: Final = (codes.PUBREL, codes.SUBSCRIBE, codes.UNSUBSCRIBE)  # Which must be 2.
+_WITH_FLAGS: Final = (codes.PUBREL, codes.SUBSCRIBE, codes.UNSUBSCRIBE)  # Their flags must be 2.
 _TICKS_PER_KEEP_ALIVE: Final = 4
 _QUIET_MS: Final = 100
 
@@ -70,7 +70,7 @@ class MqttConnection(SerialConnection):
         self._handshake = Handshake()
         self._vhost_name = state.broker.options.default_vhost
         self._connected: ConnectedSession | None = None
-        self._lingers = False
+        self._lingers = False  # Whether the socket stays open until the client stops sending.
 
     def handle_next(self) -> bool:
         connected = self._connected

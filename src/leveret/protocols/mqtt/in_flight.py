@@ -13,7 +13,8 @@ from mypy_extensions import i64
 from leveret.broker.queue.features.expiry_exemption import exempt_through
 from leveret.broker.queue.queue import Queue
 from leveret.broker.session.session import Session
-from leveret.broker.session.subscription import ACK, REJECT
+from leveret.broker.session.subscription import ACK, REJECT, Subscription
+from leveret.message.message import Message
 from leveret.protocols.common.output_buffer import OutputBuffer
 from leveret.protocols.mqtt.codec.codes import FAILURE, PACKET_ID_NOT_FOUND, PUBREL, SUCCESS
 from leveret.protocols.mqtt.codec.fields import write_ack
@@ -86,14 +87,15 @@ class InFlightWindow:
             if self._last_id not in self._tags and self._last_id not in self._session.sent:
                 return self._last_id
 
-    def begin_exactly_once(self, position: i64, *, is_stored: bool) -> i64:
-        packet_id = self.free_id()
-        self._session.add_sent(packet_id, position, is_stored=is_stored)
+    def begin_exactly_once(self, consumer: Subscription, message: Message) -> i64:
+        """Allocate and store the id for a consumer's current delivery, at QoS 2."""
+        packet_id, is_stored = self.free_id(), consumer.queue.persists(message)
+        self._session.add_sent(packet_id, consumer.position, is_stored=is_stored)
         return packet_id
 
-    def stop_expiry(self, queue: Queue, position: i64, *, is_stored: bool) -> None:
+    def stop_expiry(self, consumer: Subscription, message: Message) -> None:
         """Keep a message from expiring once it has been sent (MQTT-4.3.3-7, MQTT-4.4.0-1)."""
-        if exempt_through(queue, position, is_stored):
+        if exempt_through(consumer.queue, consumer.position, consumer.queue.persists(message)):
             self._output.hold_until(self._session.committed())
 
     def add(self, packet_id: i64, tag: i64, qos: i64) -> None:

@@ -10,11 +10,9 @@ from mypy_extensions import i64
 
 from leveret.broker.discards import NODE_DOWN, REFUSED
 from leveret.broker.errors import RefusalError
-from leveret.broker.queue.due_times import take_due_time
-from leveret.broker.queue.publishing import PublishOutcome
 from leveret.broker.queue.queue import Queue
 from leveret.broker.session.session import Session
-from leveret.message.message import HAS_DUE_TIME, Message
+from leveret.message.message import Message
 from leveret.protocols.common.body_assembler import PIECE_BYTES_MAX, BodyAssembler
 from leveret.protocols.common.connection import WORK_PER_REQUEST
 from leveret.protocols.common.serial_connection import SerialConnection
@@ -120,9 +118,8 @@ class PublishHandler:
         source = self._connection.input
         if not source.ensure(min(assembler.remaining, i64(PIECE_BYTES_MAX // 8))):
             return False
-        count = min(
-            min(assembler.remaining, i64(PIECE_BYTES_MAX)), len(source.data) - source.offset
-        )
+        wanted = min(assembler.remaining, i64(PIECE_BYTES_MAX))
+        count = min(wanted, len(source.data) - source.offset)
         blocked = assembler.add(source.data, source.offset, source.offset + count)
         if blocked is not None:
             self._connection.wait_for(blocked)
@@ -153,9 +150,8 @@ class PublishHandler:
         write_ack(self._output.begin(), codes.PUBCOMP, packet_id, reason)
 
     def _translate(self, flags: i64, encoded: bytes) -> None:
-        if flags & QOS_FLAGS == QOS_FLAGS or (
-            flags & (QOS_FLAGS | DUP) == DUP and self._handshake.version != codes.V31
-        ):
+        has_stray_dup = flags & (QOS_FLAGS | DUP) == DUP and self._handshake.version != codes.V31
+        if flags & QOS_FLAGS == QOS_FLAGS or has_stray_dup:
             raise malformed("a PUBLISH has QoS 3, or DUP with QoS 0")
         properties = Properties(encoded, IN_PUBLISH)
         self._alias = properties.numbers.get(TOPIC_ALIAS, -1)
@@ -220,7 +216,9 @@ class PublishHandler:
         if qos == 2:
             session.require_room_for_id()
             _require_room_in_all(queues, message)
-        outcome = self._publish_to(message, queues, wants_commit=qos > 0)
+        publisher.options.wants_commit = qos > 0
+        publisher.publish_to(queues, message)
+        outcome = publisher.outcome
         if not queues and not retain:
             publisher.handle_unroutable(message, False)
         if outcome.pause is not None:
@@ -248,19 +246,6 @@ class PublishHandler:
             # Ending the turn sooner lets one batch be synced while the next is read.
             connection.work += len(message.body) >> 7
         return retain or len(queues) > 0
-
-    def _publish_to(
-        self, message: Message, queues: list[Queue], *, wants_commit: bool
-    ) -> PublishOutcome:
-        options, outcome = self._publisher.options, self._publisher.outcome
-        outcome.reset(len(queues))
-        options.wants_commit, options.due = wants_commit, None
-        if message.scan_flags & HAS_DUE_TIME:
-            message, options.due = take_due_time(message, self._connection.broker.scheduler)
-        self._publisher.count_publish(len(queues))
-        for queue in queues:
-            queue.publish(message, options, outcome)
-        return outcome
 
     def _apply_no_local(self, queues: list[Queue], message: Message) -> list[Queue]:
         """Leave out this client's own queues where No Local applies."""

@@ -66,6 +66,7 @@ class MqttSink(DeliverySink):
         source.match(message)
         metadata.update(message, is_v5=self._handshake.is_v5)
         self._select_topic(message.address)
+        # Only a QoS 1 or 2 message from the session's own queue is ever resent with the same id.
         is_own = consumer.needs_ack and not source.is_shared
         packet_id = in_flight.earlier_id(consumer.position) if is_own else i64(0)
         qos = i64(2) if packet_id else min(source.qos, metadata.qos)
@@ -99,13 +100,9 @@ class MqttSink(DeliverySink):
             if qos == 1:
                 packet_id = in_flight.id_for(consumer.position) if is_own else in_flight.free_id()
             elif not packet_id:
-                packet_id = in_flight.begin_exactly_once(
-                    consumer.position, is_stored=consumer.queue.persists(message)
-                )
+                packet_id = in_flight.begin_exactly_once(consumer, message)
             if is_own and consumer.deadline_ms != NEVER:
-                in_flight.stop_expiry(
-                    consumer.queue, consumer.position, is_stored=consumer.queue.persists(message)
-                )
+                in_flight.stop_expiry(consumer, message)
             in_flight.add(packet_id, tag, qos)
             consumer.needs_ack = True
         if self._handshake.is_v5:
@@ -119,9 +116,6 @@ class MqttSink(DeliverySink):
 
     def spare_buffer_bytes(self) -> i64:
         return self._output.spare_bytes()
-
-    def return_unroutable(self, message: Message) -> None:
-        raise NotImplementedError  # No MQTT publish is mandatory.
 
     def on_consumer_cancelled(self, subscription: Subscription) -> None:
         detail = f"{subscription.queue.description()} was deleted or has stopped"

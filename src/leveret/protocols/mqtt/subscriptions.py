@@ -224,8 +224,7 @@ class Subscriptions:
             del self._sink.sources[subscription]
 
     async def _bind(self, source: SubscriptionQueue, binding: Binding, options: int) -> None:
-        """Add a binding, after its options, since messages may arrive before the binding commits.
-        """
+        """Add a binding after its options, since messages may arrive before it commits."""
         source.add(binding, options)
         try:
             change = self._vhost.bind(self._exchange, source.queue, binding.key, binding.arguments)

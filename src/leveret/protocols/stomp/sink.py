@@ -64,9 +64,6 @@ class StompSink(DeliverySink):
     def spare_buffer_bytes(self) -> i64:
         return self._output.spare_bytes()
 
-    def return_unroutable(self, message: Message) -> None:
-        raise AssertionError("a SEND is never mandatory")
-
     def on_consumer_cancelled(self, subscription: Subscription) -> None:
         if self.on_cancelled is not None:
             self.on_cancelled(subscription)

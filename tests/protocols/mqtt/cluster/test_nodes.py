@@ -44,7 +44,7 @@ def socket_to(cluster):
 
 @pytest.fixture
 def at(socket_to):
-    """Connects to the node of that index."""
+    """Provide a function that connects to a node by index."""
     return lambda index, name="", version=V5, **options: socket_to(index, version).connect(
         name, **options
     )
@@ -62,12 +62,15 @@ def exists(node, queue):
 
 def retained_at(client, topic):
     client.subscribe(f"{topic}/#", 0)
-    return {each.topic.rpartition("/")[2]: each.payload for each in client.unasked()}
+    return {packet.topic.rpartition("/")[2]: packet.payload for packet in client.unasked()}
 
 
-@pytest.mark.parametrize("lasting", [False, True])
-def test_messages_cross_nodes_at_every_qos(at, topic, lasting):
-    subscriber, publisher = at(0, topic, lasting=lasting), at(1, unique("p"), lasting=lasting)
+@pytest.mark.parametrize("persistent", [False, True])
+def test_messages_cross_nodes_at_every_qos(at, topic, persistent):
+    subscriber, publisher = (
+        at(0, topic, persistent=persistent),
+        at(1, unique("p"), persistent=persistent),
+    )
     for granted in (0, 1, 2):
         assert subscriber.subscribe(topic, granted) == granted
         for qos in (0, 1, 2):
@@ -79,7 +82,7 @@ def test_messages_cross_nodes_at_every_qos(at, topic, lasting):
 
 
 def test_a_session_goes_on_through_another_node(cluster, at, topic):
-    first = at(0, topic, lasting=True, will=Will(f"{topic}/will"))
+    first = at(0, topic, persistent=True, will=Will(f"{topic}/will"))
     watcher = at(2)
     watcher.subscribe(f"{topic}/will")
     first.subscribe(topic, 2)
@@ -87,7 +90,7 @@ def test_a_session_goes_on_through_another_node(cluster, at, topic):
     first.expect(PUBREC)
     sent = first.expect(PUBLISH)
 
-    second = at(1, topic, lasting=True)
+    second = at(1, topic, persistent=True)
 
     assert (second.connack.session_present, first.is_ended_with(0x8E)) == (True, True)
     assert watcher.payloads(1) == [b"gone"]
@@ -104,7 +107,7 @@ def test_a_session_goes_on_through_another_node(cluster, at, topic):
 
 
 def test_a_websocket_reaches_a_session_elsewhere(cluster, at, topic):
-    at(0, topic, V311, lasting=True).subscribe(topic)
+    at(0, topic, V311, persistent=True).subscribe(topic)
     port = port_of(cluster.nodes[1], "ws")
     with Paho(port, topic, clean_session=False, transport="websockets") as client:
         client.publish(topic, *numbered(200))
@@ -120,7 +123,7 @@ def test_of_connections_made_at_once_only_one_keeps_the_client_id(socket_to):
         for client in clients:
             client.send(packets.packet(packets.PINGREQ))
         answers = [client.read() for client in clients]
-        assert sum(each is not None and each.kind != DISCONNECT for each in answers) == 1
+        assert sum(packet is not None and packet.kind != DISCONNECT for packet in answers) == 1
 
 
 def test_a_shared_subscription_spans_nodes_and_ends_with_its_last_member(cluster, at, topic):
@@ -144,7 +147,7 @@ def test_no_policy_mirrors_the_queue_of_an_imported_session(cluster, at, topic):
         api.put(f"queues/%2F/{queue}", durable=True)
     wait_until(lambda: topic in cluster.groups())
     assert imported not in cluster.groups()
-    assert at(1, topic, lasting=True).connack.session_present
+    assert at(1, topic, persistent=True).connack.session_present
 
 
 def test_a_node_that_was_down_catches_up_and_keeps_its_sessions(cluster, at, topic):
@@ -152,22 +155,22 @@ def test_a_node_that_was_down_catches_up_and_keeps_its_sessions(cluster, at, top
     for level in ("changed", "removed"):
         publisher.publish(f"{topic}/{level}", b"old", retain=True)
     assert retained_at(at(2), topic) == {"changed": b"old", "removed": b"old"}
-    at(2, topic, lasting=True).subscribe(f"{topic}-own", 2)
-    at(2, f"{topic}-idle", lasting=True, will=Will(f"{topic}-will/returned"))
+    at(2, topic, persistent=True).subscribe(f"{topic}-own", 2)
+    at(2, f"{topic}-idle", persistent=True, will=Will(f"{topic}-will/returned"))
     at(2, will=Will(f"{topic}-will/lost"))
     watcher = at(0)
     watcher.subscribe(f"{topic}-will/+")
-    tunnelled = at(1, topic, lasting=True)
+    tunnelled = at(1, topic, persistent=True)
     assert publisher.publish(f"{topic}-own", b"kept", 2) == 0
     tunnelled.expect(PUBLISH)
 
     node.kill()
 
-    assert tunnelled.last_words() == []
-    wait_until(lambda: at(0, topic, lasting=True).connack.reason == 0x88)
+    assert tunnelled.read_until_closed() == []
+    wait_until(lambda: at(0, topic, persistent=True).connack.reason == 0x88)
     assert publisher.publish(f"{topic}-own", qos=2) == 0x97
     at(0, will=Will(f"{topic}-own", b"waited", 1)).close()
-    moved = at(1, f"{topic}-idle", lasting=True)
+    moved = at(1, f"{topic}-idle", persistent=True)
     assert not moved.connack.session_present
     moved.subscribe(f"{topic}-idle")
     wait_until(lambda: retained_at(at(1), topic) == {"changed": b"old", "removed": b"old"})
@@ -178,8 +181,8 @@ def test_a_node_that_was_down_catches_up_and_keeps_its_sessions(cluster, at, top
 
     assert retained_at(at(2), topic) == {"changed": b"new"}
     assert retained_at(at(0), topic) == {"changed": b"new"}
-    assert at(0, topic, lasting=True).payloads(2) == [b"kept", b"waited"]
+    assert at(0, topic, persistent=True).payloads(2) == [b"kept", b"waited"]
     assert (watcher.receive().topic, watcher.unasked()) == (f"{topic}-will/lost", [])
-    returned = at(2, f"{topic}-idle", lasting=True)
+    returned = at(2, f"{topic}-idle", persistent=True)
     returned.publish(f"{topic}-idle")
     assert (returned.payloads(1), moved.is_ended_with(0x8E)) == ([b"x"], True)

@@ -35,7 +35,7 @@ def cluster(running):
 
 @pytest.fixture
 def at(running):
-    """Connects to the node of that index, once it takes clients."""
+    """Provide a function that connects to a node by index, once that node accepts clients."""
     with ExitStack() as stack:
 
         def attempt(index, name, options):
@@ -48,7 +48,7 @@ def at(running):
 
 def retained_at(client, topic):
     assert client.subscribe(topic, 0) == 0
-    return [each.payload for each in client.unasked()]
+    return [packet.payload for packet in client.unasked()]
 
 
 def test_the_later_change_wins_between_nodes_that_cannot_reach_each_other(cluster, at):
@@ -63,7 +63,7 @@ def test_a_node_that_is_cut_off_acknowledges_no_retained_message(cluster, at):
     client = at(0)
     cluster.isolate(cluster.nodes[0])
     client.send(packets.publish(V5, "alone", b"only here", 1, 1, retain=True))
-    assert PUBACK not in [packet.kind for packet in client.last_words()]
+    assert PUBACK not in [packet.kind for packet in client.read_until_closed()]
 
 
 def test_a_node_without_etcd_holds_up_no_other_and_overrides_nothing(cluster, at):
@@ -71,7 +71,7 @@ def test_a_node_without_etcd_holds_up_no_other_and_overrides_nothing(cluster, at
     device = at(1, "device", will=Will("state", b"offline", 1, retain=True))
     cluster.cut(cluster.nodes[1:2], [cluster.etcd])
     Api(cluster.nodes[0].http_url).put("queues/%2F/missed", durable=True)
-    device.last_words()
+    device.read_until_closed()
     at(2, "device").publish("state", b"online", retain=True)
     at(2).publish("missed", b"earlier", retain=True)
     assert retained_at(at(0), "state") == [b"online"]

@@ -17,7 +17,6 @@ from leveret.message.properties import (
 )
 from leveret.message.table import (
     Fields,
-    Timestamp,
     decode_value,
     encode_value,
     is_integer,
@@ -26,7 +25,7 @@ from leveret.message.table import (
     split_table,
     to_bytes,
 )
-from leveret.protocols.common.properties import join_within_limits
+from leveret.protocols.common.properties import join_within_limits, scalar_text
 from leveret.protocols.mqtt.codec.codes import DUP, RETAIN
 from leveret.protocols.mqtt.codec.fields import STRING_BYTES_MAX, VARINT_MAX, is_text
 from leveret.protocols.mqtt.codec.properties import (
@@ -173,10 +172,7 @@ def _as_text(field: bytes) -> bytes | None:
         return field[5:]
     if field[0] in b"FAx":
         return None
-    value = decode_value(field)
-    if isinstance(value, Timestamp):
-        value = value.seconds
-    return b"" if value is None else str(value).lower().encode()
+    return b"" if field.startswith(b"V") else scalar_text(field)
 
 
 def _bytes_in(headers: Fields, name: str) -> bytes | None:

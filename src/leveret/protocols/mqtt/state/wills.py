@@ -91,10 +91,10 @@ class Will:
         self._user = user
         self._retains: bool = record.retain
         self.client_id: str = record.message.client_id
-        self.is_late = False
+        self.is_late = False  # Whether a crash, a pause, an alarm or a queue has held it up.
         self._retry_ms = _RETRY_MS_MIN
         self._memory_bytes = _memory_bytes_of(record)
-        self._timer = Timer(self._broker.scheduler, self._publish_when_allowed)
+        self._timer = Timer(self._broker.scheduler, self._attempt)
         context.quota.add(self._memory_bytes)
 
     def start_delay(self, session_expiry_seconds: int) -> None:
@@ -114,10 +114,10 @@ class Will:
     def publish_when_possible(self) -> None:
         """Publish the will, or keep trying if that is not possible yet."""
         self.stop_delay()
-        if self._is_allowed() and not self.is_late and self._context.vhost.deletion is None:
+        if self._may_publish() and not self.is_late and self._context.vhost.deletion is None:
             self._publish()
         else:
-            self._publish_when_allowed()
+            self._attempt()
 
     def discard(self) -> None:
         self.stop_delay()
@@ -129,14 +129,14 @@ class Will:
         if self._store.delayed.get(self.client_id) is self:
             del self._store.delayed[self.client_id]
 
-    def _publish_when_allowed(self) -> None:
+    def _attempt(self) -> None:
         if not self._context.is_running():
             return
         self.stop_delay()
-        self.is_late = self.is_late or not self._is_allowed()
+        self.is_late = self.is_late or not self._may_publish()
         if self._broker.flow_control.alarm is not None:
             self._broker.flow_control.next_change().then(partial(self._try_again, 0))
-        elif not self._is_allowed():
+        elif not self._may_publish():
             self._try_again(_RETRY_MS_MIN)
         elif self.is_late:
             vhost, coordinator = self._context.vhost, self._context.coordinator
@@ -150,23 +150,23 @@ class Will:
             return
         if is_elsewhere.result() or self._store.sessions.is_connected(self.client_id):
             self.discard()
-        elif self._is_allowed():
+        elif self._may_publish():
             self._publish()
         else:
-            self._publish_when_allowed()
+            self._attempt()
 
-    def _is_allowed(self) -> bool:
+    def _may_publish(self) -> bool:
         flow_control = self._broker.flow_control
-        may_publish = (
+        is_open = (
             flow_control.alarm is None
             and not flow_control.is_routing_paused
             and self._broker.pause_reason is None
         )
-        return may_publish and (not self._retains or self._context.coordinator.is_caught_up())
+        return is_open and (not self._retains or self._context.coordinator.is_caught_up())
 
     def _try_again(self, delay_ms: int) -> None:
         """Retry on a timer, so that many wills are spread over several turns."""
-        self._timer = Timer(self._broker.scheduler, self._publish_when_allowed)
+        self._timer = Timer(self._broker.scheduler, self._attempt)
         self._timer.set(self._broker.scheduler.now_ms + delay_ms)
 
     def _publish(self) -> None:

@@ -24,8 +24,8 @@ from leveret.message.properties import (
     PropertyValues,
     split_properties,
 )
-from leveret.message.table import Timestamp, decode_value, skip_value
-from leveret.protocols.common.properties import join_within_limits
+from leveret.message.table import skip_value
+from leveret.protocols.common.properties import join_within_limits, scalar_text
 from leveret.protocols.stomp.codec.client_frame import ClientFrame, parse_number, short_value
 from leveret.protocols.stomp.codec.destinations import REPLY_QUEUE
 from leveret.protocols.stomp.codec.errors import invalid_header
@@ -140,7 +140,4 @@ def _field_text(table: bytes, at: i64, end: i64) -> bytes | None:
         text = table[at + 5 : end]
         is_binary = field_type == ord("x") and text.decode(errors="ignore").encode() != text
         return None if is_binary else text
-    if field_type in b"FAV":
-        return None
-    value = decode_value(table[at:end])
-    return str(value.seconds if isinstance(value, Timestamp) else value).lower().encode()
+    return None if field_type in b"FAV" else scalar_text(table[at:end])
