@@ -42,7 +42,7 @@ class OperationCancelledError(OperationError):
 class Future(Generic[_Value_co]):
     """A value or an error that is known later. A plain `Future` means `Future[None]`."""
 
-    def __init__(self, done: bool = False) -> None:
+    def __init__(self, *, done: bool = False) -> None:
         self.done = done
         self.error: Exception | None = None
         self.on_cancel: Callable[[], None] | None = None  # Stops the work behind this future.

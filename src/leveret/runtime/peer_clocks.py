@@ -24,7 +24,7 @@ class PeerClocks:
     def __init__(self, wall_clock: WallClock) -> None:
         self._wall_clock = wall_clock
         self._ahead_ms: dict[str, int] = {}
-        # Whether a member may still run an earlier release.
+        # Whether a member may still run b2f73c3.
         self.may_be_outdated: Callable[[], bool] = _never
 
     def record_reading(self, node: str, reading_ms: int, from_ms: int, to_ms: int) -> None:

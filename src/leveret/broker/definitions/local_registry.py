@@ -32,7 +32,7 @@ class LocalRegistry(DefinitionRegistry):
         self._record_store = record_store
 
     def in_effect(self, change: Future | None) -> Future:
-        return Future(True)
+        return Future(done=True)
 
     def last_removal(self) -> Future:
         return self._record_store.last_removal
@@ -61,7 +61,7 @@ class LocalRegistry(DefinitionRegistry):
         )
         queue.committed = committed
         vhost.context.churn.queue_created += 1
-        return Future(True)
+        return Future(done=True)
 
     def announce_reply_queue(self, queue: Queue) -> Future | None:
         return None
@@ -80,7 +80,7 @@ class LocalRegistry(DefinitionRegistry):
         self._vhosts[exchange.vhost_name].add_exchange(exchange)
         if exchange.stored:
             exchange.committed = self._record_store.add(record)
-        return exchange.committed or Future(True)
+        return exchange.committed or Future(done=True)
 
     def delete_exchange(self, exchange: Exchange, *, if_unused: bool) -> Future:
         return self._vhosts[exchange.vhost_name].removals.remove(exchange)
@@ -95,11 +95,11 @@ class LocalRegistry(DefinitionRegistry):
     def bind(self, binding: Binding) -> Future:
         existing = binding.existing()
         if existing is not None:
-            return existing.committed or Future(True)
+            return existing.committed or Future(done=True)
         self._vhosts[binding.source.vhost_name].add_binding(binding)
         if binding.is_stored():
             binding.committed = self._record_store.add(binding_record(binding))
-        return binding.committed or Future(True)
+        return binding.committed or Future(done=True)
 
     def unbind(self, binding: Binding) -> Future:
         return self._vhosts[binding.source.vhost_name].removals.unbind(binding)

@@ -47,7 +47,7 @@ class Policies:
         ]()
         self._changed = PolicyIndex()  # The policies set or removed since `_reapply` last began.
         self._next_reapply: Future | None = None  # A run that has not begun.
-        self._last_reapply: Future = Future(True)
+        self._last_reapply: Future = Future(done=True)
 
     def restore(self, record: PolicyRecord) -> None:
         """Add a stored policy. Call this before any queue is restored."""

@@ -206,7 +206,7 @@ class VirtualHost(VhostView):
         existing = self.exchanges.get(name)
         if existing is not None:
             existing.require_equivalent(exchange)
-            return existing.committed or Future(True)
+            return existing.committed or Future(done=True)
         require_unreserved_name("exchange", name)
         Arguments(arguments, exchange.description).warn_of_misspellings(
             (ALTERNATE_EXCHANGE_ARGUMENT,), self.context.hint_log

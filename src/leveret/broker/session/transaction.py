@@ -256,10 +256,9 @@ class Transaction:
         for publish in self.publishes:
             if publish.message.file is not None:
                 self._context.store.bodies.release(publish.message.file)
+        # The settlements that another node has staged may belong to several sessions.
         by_session: dict[BaseSession, list[tuple[int, QueueEntry, Subscription]]] = {}
-        for (
-            settlement
-        ) in self.settlements:  # Those staged by another node may be of several sessions.
+        for settlement in self.settlements:
             delivery = int(settlement.tag), settlement.entry, settlement.subscription
             by_session.setdefault(settlement.subscription.session, []).append(delivery)
         for session, deliveries in by_session.items():

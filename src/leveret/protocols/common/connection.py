@@ -231,9 +231,8 @@ class BaseConnection(ABC):
             needs_input = False
             self._resume.schedule()
         if self.link_lost:
-            if (
-                needs_input and not self.is_waiting()
-            ) or self.broker.flow_control.alarm is not None:
+            has_handled_all = needs_input and not self.is_waiting()
+            if has_handled_all or self.broker.flow_control.alarm is not None:
                 self.end(CLOSED)
                 self._resume.close()
                 self.output.release()

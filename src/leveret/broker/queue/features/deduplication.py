@@ -58,7 +58,7 @@ class Deduplication(Feature):
         self._timer = Timer(self._scheduler, self._sweep)
         self._next_shard: i64 = 0
         self._sweeps_again = False  # After this round of the shards.
-        self._compaction = Future(True)
+        self._compaction = Future(done=True)
         self._is_loaded = False
         self._is_stopped = False
 

@@ -17,7 +17,7 @@ class Backpressure:
         self._backlog = queue.backlog
         self._flow_control = queue.broker.flow_control
         self._space = queue.broker.store.space
-        self._awaited = Future(True)
+        self._awaited = Future(done=True)
 
     def allows_move(self) -> bool:
         flow_control = self._flow_control
