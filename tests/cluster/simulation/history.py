@@ -71,6 +71,10 @@ class Queue:
     def is_replicated(self):
         return self.kind != "classic"
 
+    @property
+    def may_delete_itself(self):
+        return self.auto_delete or "x-expires" in self.arguments
+
     def copy_of(self, message, source=None):
         """Return this queue's copy of a message. A dead letter has the copy that died as source."""
         if (message, source) not in self.copies:
@@ -230,6 +234,10 @@ class History:
             for disruption in self.disruptions
             if disruption.queue in (None, queue) and disruption.overlaps(start, end)
         ]
+
+    def went_down(self, node, after=0):
+        """Return whether that node's process ended after that time."""
+        return any(node in period.nodes and period.start > after for period in self.disruptions)
 
     def has_fault(self, start, end):
         return any(fault.overlaps(start, end) for fault in self.faults)

@@ -81,7 +81,7 @@ def _went_with_its_queue(history, copy):
         return False
     if any(feature.outlives_deletion(copy) for feature in queue.features):
         return False
-    if not queue.is_deleted_if_empty or queue.deleted_at < queue.delete_sent_at:
+    if not queue.is_deleted_if_empty or queue.may_delete_itself:
         return True
     # `if-empty` overlooks only the messages that consumers hold, and those that are yet to come.
     return (
@@ -108,7 +108,9 @@ def _check_dead_letter(history, letter):
     else:
         is_explained = any(feature.explains_death(letter) for feature in source.queue.features)
     require(is_explained, "{} died as {!r} without that cause", source, letter.death_reason)
-    if history.may_be_doubled(source):
+    # An unreplicated queue sends a letter before it has synced, and a crash may undo its death.
+    may_be_undone = not source.queue.is_replicated and history.went_down(source.queue.node)
+    if may_be_undone or history.may_be_doubled(source):
         return
     for delivery in source.deliveries:
         is_later = history.left_queue_from(delivery) > arrival.at

@@ -55,16 +55,13 @@ class DeadLettering(Feature):
     def check(self, queue):
         if "x-dead-letter-strategy" not in queue.arguments:
             return
-        if min(queue.delete_sent_at, queue.deleted_at) < NEVER or self._may_expire(queue):
+        if min(queue.delete_sent_at, queue.deleted_at) < NEVER or queue.may_delete_itself:
             return
         for copy in queue.copies.values():
             for letter in copy.dead_letters:
                 is_parked = letter.queue not in self._targets
                 is_promised = not copy.message.is_held_by_exchange
                 require(not (is_parked and is_promised), "{} should have waited", letter)
-
-    def _may_expire(self, queue):
-        return queue.auto_delete or "x-expires" in queue.arguments
 
     def _bindings(self):
         return [spec.Queue.Bind(0, target.name, _EXCHANGE, "") for target in self._targets]

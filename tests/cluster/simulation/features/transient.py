@@ -1,7 +1,6 @@
 """Transient messages, which only an unreplicated queue may lose, and only when its node stops."""
 
 from tests.cluster.simulation.feature import Feature
-from tests.cluster.simulation.history import Disruption
 
 
 class Transient(Feature):
@@ -21,10 +20,5 @@ class Transient(Feature):
         return (
             message.properties["delivery_mode"] == 1
             and not queue.is_replicated
-            and any(
-                disruption.kind is Disruption.NODE_DOWN
-                and queue.node in disruption.nodes
-                and disruption.start > message.sent_at
-                for disruption in self.history.disruptions
-            )
+            and self.history.went_down(queue.node, after=message.sent_at)
         )
