@@ -141,6 +141,48 @@ async def firewall(fault):
         fault.world.network.lower_firewall(pairs)
 
 
+@_fault(weight=3)
+async def link_reset(fault):
+    """Reset single connections between nodes, while the others stay."""
+    for _ in range(fault.random.choice([1, 2, 4])):
+        if sockets := list(fault.choose_node().machine.sockets):
+            socket = fault.random.choice(sockets)
+            async with fault.of(*_ends_of(fault, socket), is_exclusive=False):
+                socket.abort()
+
+
+@_fault(weight=2)
+async def link_stall(fault):
+    """Hold up one direction of one connection, so that the others overtake it."""
+    if sockets := list(fault.choose_node().machine.sockets):
+        socket = fault.random.choice(sockets)
+        async with fault.of(*_ends_of(fault, socket), is_exclusive=False):
+            socket.is_stalled = True
+            await fault.last()
+            socket.is_stalled = False
+            fault.world.network.retransmit()
+
+
+@_fault(weight=1)
+async def slow_watch(fault):
+    """Hold up one node's watch of the store, while its requests are answered."""
+    world, node = fault.world, fault.choose_node()
+    async with fault.of(node, is_exclusive=False):
+        world.metadata.stalled_watchers.append(node.machine)
+        await fault.last()
+        world.metadata.stalled_watchers.remove(node.machine)
+
+
+@_fault(weight=1)
+async def full_disk(fault):
+    node = fault.choose_node()
+    async with fault.of(node):
+        node.disk.room_bytes = fault.random.choice([0, 300, 3000])
+        await fault.last()
+        node.disk.room_bytes = None
+        await asyncio.sleep(1)  # A broker looks at its free space once a second.
+
+
 @_fault(weight=2)
 async def lost_disk(fault):
     """Give a node an empty disk. Only one disk is lost in a run."""
@@ -253,6 +295,10 @@ def _nodes_in(fault, node, pairs):
     names = {name for pair in pairs for name in pair}
     peers = [peer for peer in fault.others(node) if peer.name in names]
     return [node, *peers] if len(peers) == 1 else [node]
+
+
+def _ends_of(fault, socket):
+    return [fault.world.nodes[end.machine.name] for end in (socket, socket.peer)]
 
 
 async def _cut(fault, node, pairs):

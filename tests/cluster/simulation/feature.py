@@ -14,7 +14,7 @@ class Feature:
     choice of those that it suits.
     """
 
-    chance = 0.15  # The share of seeds that turn it on.
+    chance = 0.15  # Of being on in a seed. Some seeds halve every chance, and some triple it.
     is_on_every_queue = False  # As it must be if it only needs a message's header.
 
     def __init__(self, world, random):

@@ -54,6 +54,7 @@ class Queue:
     takes_dead_letters: bool = False
     dead_letter_targets: list = field(default_factory=list)
     may_discard: bool = False  # A feature may refuse a message, or remove one undelivered.
+    may_move: bool = False  # A policy mirrors this classic queue at times.
     allows_auto_ack: bool = False
     consumer_count: int = 0
     bound_at: float = 0  # Since then, publishes to the fanout exchange must reach it.
@@ -235,9 +236,14 @@ class History:
             if disruption.queue in (None, queue) and disruption.overlaps(start, end)
         ]
 
-    def went_down(self, node, after=0):
-        """Return whether that node's process ended after that time."""
-        return any(node in period.nodes and period.start > after for period in self.disruptions)
+    def went_down(self, queue, after=0):
+        """Return whether the only node of an unreplicated queue went down after that time."""
+        return not queue.is_replicated and any(
+            period.kind is Disruption.NODE_DOWN
+            and period.start > after
+            and (queue.may_move or queue.node in period.nodes)
+            for period in self.disruptions
+        )
 
     def has_fault(self, start, end):
         return any(fault.overlaps(start, end) for fault in self.faults)
@@ -263,7 +269,7 @@ class History:
         if copy.source or message.is_held_by_exchange:
             start, end = message.sent_at, NEVER
             kinds = [period.kind for period in self.disruptions if period.overlaps(start, end)]
-        elif copy.queue.is_replicated:
+        elif copy.queue.is_replicated or copy.queue.may_move:
             kinds = self.disruptions_of(copy.queue, message.sent_at, message.answered_at)
         else:
             return False

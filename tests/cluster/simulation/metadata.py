@@ -27,6 +27,7 @@ class MetadataService:
         self.machine = world.network.add_machine(STORE)
         self.server = MemoryServer(lambda: world.clock.now)
         self.generation = 0  # No request outlives a restart.
+        self.stalled_watchers = []  # Machines.
         self._world = world
         self._names = {}  # Of the queues, by the hexadecimal id that their group's key ends in.
         self._observe()
@@ -104,11 +105,11 @@ class StoreConnection(MemoryStore):
         return outcome
 
     async def deliver_event(self):
-        network = self._network
+        network, service, machine = self._network, self._service, self._machine
         await asyncio.sleep(network.latency())
-        while not network.carries(self._service.machine, self._machine):
-            await asyncio.sleep(0.2)
-        if network.resets(self._machine, self._service.machine):
+        while machine in service.stalled_watchers or not network.carries(service.machine, machine):
+            await asyncio.sleep(0.05)
+        if network.resets(machine, service.machine):
             raise MetadataUnavailableError("connection reset")
 
     def _arrive(self, call, reply, generation):

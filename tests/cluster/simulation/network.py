@@ -111,6 +111,7 @@ class Socket(asyncio.Transport):
         self.machine = machine
         self.port = port
         self.peer = None
+        self.is_stalled = False
         self._network = network
         self._loop = machine.loop
         self._protocol = None
@@ -190,7 +191,7 @@ class Socket(asyncio.Transport):
 
     def _arrive(self):
         network, peer = self._network, self.peer
-        if not network.carries(self.machine, peer.machine):
+        if self.is_stalled or not network.carries(self.machine, peer.machine):
             network.when_mended(self._arrive)
             return
         chunks, self._in_flight = self._in_flight, []

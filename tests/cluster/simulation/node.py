@@ -12,8 +12,10 @@ from random import Random
 
 from leveret.broker.broker import Broker
 from leveret.broker.endpoint import Endpoint
+from leveret.broker.errors import RefusalError
 from leveret.broker.limits import BrokerLimits
 from leveret.broker.options import BrokerOptions
+from leveret.broker.records import PolicyRecord
 from leveret.cluster.environment import Environment
 from leveret.cluster.errors import ClusterError
 from leveret.cluster.links.handshake import ClusterKeys
@@ -111,6 +113,11 @@ class Node:
         if self.is_serving:
             await self._process.run(self._process.drain)
 
+    async def set_policy(self, pattern, definition):
+        """Try to set the one policy, which may fail or take effect only later."""
+        if self.is_serving:
+            await self._process.run(partial(self._process.set_policy, pattern, definition))
+
     def accept_client(self, socket):
         if self._process is not None and self._process.has_joined:
             self._process.accept_client(socket)
@@ -199,6 +206,12 @@ class _Process:
     async def drain(self):
         await self.cluster.maintenance.drain(2)
         self.cluster.maintenance.revive()
+
+    async def set_policy(self, pattern, definition):
+        record = PolicyRecord(0, "/", "policy", False, pattern, "queues", 0, definition)
+        self.scheduler.read_clock()
+        with suppress(RefusalError):
+            await self.wait(self.broker.put_definition(record))
 
     async def stop(self):
         self.has_joined = False

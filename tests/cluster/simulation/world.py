@@ -102,6 +102,7 @@ class World:
         self._stirrable = []
         self._snapshots = []
         self._groups = {}
+        self._group_changed = self.loop.create_future()
         self._disk_lost_from = None  # The node, until it has joined again.
         queue_count = self._random.choice([1, 1, 2])
         self.work_queues = [self.add_queue(f"work{n}", self._random) for n in range(queue_count)]
@@ -212,6 +213,7 @@ class World:
 
     def on_group_changed(self, name, group):
         former, self._groups[name] = self._groups.get(name), group
+        _ring(self._group_changed)
         in_sync = " ".join(group["in_sync"].values())
         self.trace(STORE, f"{name}: epoch {group['epoch']}, led by {group['leader']}, [{in_sync}]")
         if former and (former["epoch"], former["leader"]) != (group["epoch"], group["leader"]):
@@ -227,7 +229,8 @@ class World:
     def on_disk_lost(self, node):
         self._disk_lost_from = node
         for queue in self.history.queues.values():
-            queue.lost_all_replicas |= not queue.is_replicated and queue.node == node.name
+            is_there = queue.may_move or queue.node == node.name
+            queue.lost_all_replicas |= is_there and not queue.is_replicated
         for name, group in self._groups.items():
             self._note_lost_replicas(name, group)
 
@@ -245,10 +248,10 @@ class World:
     # The run
 
     def _choose_features(self):
-        features = []
+        features, boldness = [], self._random.choice([0.5, 1, 1, 3])
         for name, feature_class in all_features().items():
             random, wanted = self.random_for(name), self._focus.features
-            is_drawn = random.random() < feature_class.chance
+            is_drawn = random.random() < feature_class.chance * boldness
             if is_drawn if wanted is None else name in wanted:
                 features.append(feature_class(self, random))
                 self.reached[f"feature: {name}"] += 1
@@ -305,13 +308,17 @@ class World:
         random, kinds = self.random_for("faults"), self._focus.faults
         if kinds is None:
             weights = [weight for _, weight in FAULTS.values()]
-            kinds = random.choices(list(FAULTS), weights, k=random.choice([0, 1, 1, 1, 2, 2, 2, 3]))
+            kinds = random.choices(list(FAULTS), weights, k=random.choice([0, 1, 1, 2, 2, 2, 3, 4]))
         running = []
         for number, kind in enumerate(kinds):
-            await asyncio.sleep(random.choice([0.02, 0.1, 0.4]))
+            if running and random.random() < 0.4:  # Strike while the cluster is reacting.
+                self._group_changed = self.alarm(self.lease * 0.6)
+                await self._group_changed
+            else:
+                await asyncio.sleep(random.choice([0.02, 0.1, 0.4]))
             self.take_snapshot()
             running.append(self.spawn(Fault(self, kind, self.random_for(f"fault {number}")).run()))
-            if random.random() < 0.4:
+            if random.random() < 0.3:
                 await asyncio.wait(running, timeout=2 * self.lease)
         await self._wait_until(lambda: _find_unfinished(dict(enumerate(running))), growth=1)
         for _ in range(2 if kinds else 5):
@@ -355,7 +362,8 @@ class World:
                 return f"{node} did not recover"
         for name, group in self.metadata.groups().items():
             queue = self.history.queues.get(name)
-            is_whole = group["leader"] and len(set(group["in_sync"].values())) == len(self.nodes)
+            wanted = group["nodes"] if queue and queue.may_move else self.nodes
+            is_whole = group["leader"] and set(group["in_sync"].values()) == set(wanted)
             if not is_whole and not (queue and queue.lost_all_replicas):
                 return f"the replicas of {name!r} did not recover: {group}"
         return None

@@ -109,8 +109,7 @@ def _check_dead_letter(history, letter):
         is_explained = any(feature.explains_death(letter) for feature in source.queue.features)
     require(is_explained, "{} died as {!r} without that cause", source, letter.death_reason)
     # An unreplicated queue sends a letter before it has synced, and a crash may undo its death.
-    may_be_undone = not source.queue.is_replicated and history.went_down(source.queue.node)
-    if may_be_undone or history.may_be_doubled(source):
+    if history.went_down(source.queue) or history.may_be_doubled(source):
         return
     for delivery in source.deliveries:
         is_later = history.left_queue_from(delivery) > arrival.at

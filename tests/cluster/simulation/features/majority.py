@@ -5,7 +5,7 @@ from tests.cluster.simulation.history import NEVER, require
 
 
 class Majority(Feature):
-    chance = 1
+    chance = 2  # Always.
     is_on_every_queue = True
 
     def check(self, queue):

@@ -16,9 +16,5 @@ class Transient(Feature):
             message.properties["delivery_mode"] = 1
 
     def explains_absence(self, copy):
-        queue, message = copy.queue, copy.message
-        return (
-            message.properties["delivery_mode"] == 1
-            and not queue.is_replicated
-            and self.history.went_down(queue.node, after=message.sent_at)
-        )
+        is_transient = copy.message.properties["delivery_mode"] == 1
+        return is_transient and self.history.went_down(copy.queue, after=copy.message.sent_at)
