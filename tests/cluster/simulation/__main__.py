@@ -9,6 +9,7 @@ from functools import partial
 
 from tests.cluster.simulation.faults import FAULTS
 from tests.cluster.simulation.feature import all_features
+from tests.cluster.simulation.mutations import MUTATIONS
 from tests.cluster.simulation.world import Focus, simulate
 
 
@@ -20,12 +21,18 @@ def main():
     parser.add_argument("--seed", type=int, help="run only this seed, and print its trace")
     parser.add_argument("--features", nargs="*", choices=all_features(), help="use exactly these")
     parser.add_argument("--faults", nargs="*", choices=FAULTS, help="inject exactly these")
+    parser.add_argument("--mutation", choices=MUTATIONS, help="print a trace that catches it")
     options = parser.parse_args()
     focus = Focus(options.features, options.faults)
+    if options.mutation:
+        mutation = MUTATIONS[options.mutation]
+        options.seed, focus = mutation.find_seed(), mutation.focus
+        if options.seed is None:
+            return "No seed catches that mutation. A compiled build ignores it."
     if options.seed is None:
         return _run_range(range(options.first, options.first + options.seeds), focus, options.jobs)
     failure = simulate(options.seed, focus, print).failure
-    print(failure or "Every promise was kept.")
+    print(f"seed {options.seed}: {failure or 'every promise was kept'}")
     return 1 if failure else 0
 
 

@@ -3,7 +3,8 @@
 import asyncio
 import re
 from collections import deque
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 
 from pika import spec
 
@@ -45,7 +46,7 @@ class Publisher:
             with suppress(ClosedError), await self.connect():
                 while world.is_busy and len(world.history.messages) < _MESSAGES_MAX:
                     count = random.choice([1, 1, 2, 3, 6])
-                    await self.send([self._random_message() for _ in range(count)])
+                    await self.send([self.random_message() for _ in range(count)])
                     await world.pause(random, 0.7)
                 await self.answered()
                 return
@@ -62,6 +63,24 @@ class Publisher:
         messages = self._world.history.messages
         route = exchange, routing_key, targets
         messages.append(Message(len(messages), self.connection, *route, body_bytes))
+        return messages[-1]
+
+    def random_message(self, route=None):
+        """Return a message with the headers and properties that its queues' features choose."""
+        random, world = self._random, self._world
+        message = self.new_message(
+            *route or random.choice(world.routes), random.choice([0, 30, 300])
+        )
+        for feature in world.features:
+            if any(queue in feature.queues for queue in message.targets):
+                feature.prepare(message)
+        return message
+
+    def repeat_of(self, original):
+        """Return a new message that differs from the original only in its number."""
+        messages = self._world.history.messages
+        unsent = {"sent_at": NEVER, "answered_at": NEVER, "is_confirmed": False}
+        messages.append(replace(original, number=len(messages), **unsent))
         return messages[-1]
 
     async def send(self, messages):
@@ -87,14 +106,6 @@ class Publisher:
             self._all_answered = self._world.loop.create_future()
             either = [self._all_answered, self.connection.closed]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-
-    def _random_message(self):
-        random, world = self._random, self._world
-        message = self.new_message(*random.choice(world.routes), random.choice([0, 30, 300]))
-        for feature in world.features:
-            if any(queue in feature.queues for queue in message.targets):
-                feature.prepare(message)
-        return message
 
     async def _end_transaction(self, messages):
         if self._random.random() < 0.15:
@@ -139,6 +150,8 @@ class Consumer:
         self._connection = self._subscription = self._arrival = None
         self._unsettled = deque()
         self._is_cancelled = False
+        self._polled_at = NEVER
+        self._chance_of_holding = self._random.choice([0.1, 0.3, 0.9])
 
     async def run(self):
         """Consume or poll, settle at random and leave at random, until the workload ends."""
@@ -155,9 +168,18 @@ class Consumer:
                 await (self._poll() if is_polling else self._consume())
             await world.pause(random, 0.5)
 
-    async def drain(self, is_wanted=lambda: True):
-        """Ack every message at once, for as long as that is wanted."""
-        while is_wanted():
+    @asynccontextmanager
+    async def holding_one(self):
+        """Consume with a prefetch of one, and hold the first message until the block ends."""
+        with self._connect():
+            await self._subscribe(prefetch=1)
+            await self._next_delivery(self._world.clock.now + 1)
+            yield
+            await self._close()
+
+    async def drain(self):
+        """Ack every message at once, until the run ends."""
+        while True:
             with suppress(ClosedError), self._connect():
                 await self._subscribe(prefetch=0)
                 while await self._next_delivery(NEVER):
@@ -183,6 +205,7 @@ class Consumer:
     async def _subscribe(self, prefetch):
         subscription = self._subscription
         self._world.trace(subscription.name, f"consumes on {self._node.name}, prefetch {prefetch}")
+        subscription.prefetch = prefetch
         if prefetch:
             self._connection.call(spec.Basic.Qos(prefetch_count=prefetch))
         await self._connection.call(
@@ -208,6 +231,7 @@ class Consumer:
         world, random = self._world, self._random
         get = spec.Basic.Get(0, self._queue.name, self._subscription.auto_ack)
         while world.is_busy and random.random() < 0.9:
+            self._polled_at = world.clock.now
             reply = await self._connection.call(get)
             world.reached["gets"] += 1
             if isinstance(reply, spec.Basic.GetEmpty):
@@ -219,7 +243,7 @@ class Consumer:
     async def _work(self):
         """Settle some of the deliveries, perhaps after holding them for a while."""
         world, random, subscription = self._world, self._random, self._subscription
-        if random.random() < 0.3:
+        if random.random() < self._chance_of_holding:
             await world.pause(random, random.choice([0.01, 0.1, 1.0]))
         settled = []
         while self._unsettled and (not settled or random.random() < 0.8):
@@ -328,6 +352,16 @@ class Consumer:
         if is_current:
             self._wake()
 
+    def _wanted_from(self, subscription):
+        """Return since when the subscription has had credit for its next delivery."""
+        if subscription.is_polling:
+            return self._polled_at
+        if subscription.auto_ack or not 0 < subscription.prefetch <= len(subscription.deliveries):
+            return subscription.started_at
+        settled_at = subscription.deliveries[-subscription.prefetch].settled_at
+        require(settled_at < NEVER, "{} got more than its prefetch", subscription)
+        return settled_at
+
     def _record_delivery(self, subscription, method, headers, body):
         world, history = self._world, self._world.history
         label = LABEL.match(body)
@@ -343,7 +377,9 @@ class Consumer:
         if "x-parked-reason" in headers:
             world.reached[f"parked: {headers['x-parked-reason']}"] += 1
         frame = method.delivery_tag, world.clock.now, method.redelivered, headers
-        delivery = Delivery(next(world.sequence), copy, subscription, *frame)
+        wanted_from = self._wanted_from(subscription)
+        delivery = Delivery(next(world.sequence), copy, subscription, *frame, wanted_from)
+        subscription.deliveries.append(delivery)
         copy.deliveries.append(delivery)
         history.deliveries.append(delivery)
         world.reached["redeliveries" if method.redelivered else "deliveries"] += 1

@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from pika import spec
 
+from tests.cluster.simulation.clients import Publisher
 from tests.cluster.simulation.connection import ClosedError, Connection
 from tests.cluster.simulation.history import NEVER, SLACK, Period
 from tests.cluster.simulation.metadata import STORE
@@ -103,7 +104,7 @@ async def restart(fault):
         node.start()
 
 
-@_fault(weight=5)
+@_fault(weight=4)
 async def freeze(fault):
     """Freeze one node, or both of the others."""
     node = fault.choose_node()
@@ -114,6 +115,41 @@ async def freeze(fault):
         await fault.last()
         for node in nodes:
             node.thaw()
+        if fault.random.random() < 0.5:  # The news that it has been deposed comes late.
+            await _stall_watch(fault.world, nodes[0], asyncio.sleep(0.1 * fault.random.random()))
+
+
+@_fault(weight=3)
+async def deposed_leader(fault):
+    """Freeze a leader with a backlog, until another has served it to consumers on every node.
+
+    A publisher on the frozen node sends the same messages again, to be read when the node thaws.
+    """
+    world, random = fault.world, fault.random
+    leaders = {name: group["leader"] for name, group in world.metadata.groups().items()}
+    queue = random.choice(
+        [q for q in world.work_queues if leaders.get(q.name)] or world.work_queues
+    )
+    leader = world.nodes[leaders.get(queue.name) or queue.node]
+    publisher = Publisher(world, f"resender{next(world.sequence)}", leader)
+    with suppress(ClosedError), await publisher.connect():
+        messages = [publisher.random_message(("", queue.name, [queue])) for _ in range(8)]
+        await publisher.send(messages)
+        await asyncio.sleep(0.02)
+        world.start_consumer(queue, leader)
+        async with fault.of(leader):
+            leader.freeze()
+            for node in fault.others(leader):
+                world.start_consumer(queue, node)
+            for seconds in (0.4 * world.lease + 0.4, 0.05, 0.05, 0.1):
+                await asyncio.sleep(seconds)
+                world.stir()
+            with suppress(ClosedError):
+                await publisher.send(list(map(publisher.repeat_of, messages[:3])))
+            await asyncio.sleep(0.01)
+            leader.thaw()
+            await _stall_watch(world, leader, asyncio.sleep(0.05 * random.random()))
+        await publisher.answered()
 
 
 @_fault(weight=3)
@@ -168,9 +204,7 @@ async def slow_watch(fault):
     """Hold up one node's watch of the store, while its requests are answered."""
     world, node = fault.world, fault.choose_node()
     async with fault.of(node, is_exclusive=False):
-        world.metadata.stalled_watchers.append(node.machine)
-        await fault.last()
-        world.metadata.stalled_watchers.remove(node.machine)
+        await _stall_watch(world, node, fault.last())
 
 
 @_fault(weight=1)
@@ -281,6 +315,12 @@ async def store_rollback_while_stopped(fault):
         await fault.last()
         for node in fault.others(first):
             node.start()
+
+
+async def _stall_watch(world, node, duration):
+    world.metadata.stalled_watchers.append(node.machine)
+    await duration
+    world.metadata.stalled_watchers.remove(node.machine)
 
 
 def _choose_pairs(fault):

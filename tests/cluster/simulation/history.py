@@ -163,6 +163,8 @@ class Subscription:
     auto_ack: bool = False
     is_polling: bool = False
     is_transactional: bool = False
+    prefetch: int = 0
+    deliveries: list = field(default_factory=list)
     accepted_at: float = NEVER
     stalled_at: float = NEVER  # When its client first stopped reading.
     left_at: float = NEVER  # When it was cancelled or closed, by either side.
@@ -185,6 +187,7 @@ class Delivery:
     at: float
     redelivered: bool
     headers: dict
+    wanted_from: float  # When its `basic.get` was sent, or its consumer got the credit for it.
     outcome: Outcome | None = None
     settle_sequence: int = 0
     settled_at: float = NEVER
@@ -257,7 +260,7 @@ class History:
         start, end = subscription.started_at, delivery.at
         periods = self.faults + self.disruptions
         hold_ups = [period.start for period in periods if period.overlaps(start, end)]
-        return max(start, min(end, subscription.stalled_at, *hold_ups) - SLACK)
+        return max(delivery.wanted_from, min(end, subscription.stalled_at, *hold_ups) - SLACK)
 
     def may_be_doubled(self, copy):
         """Return whether the promises allow the message to have entered the queue twice.

@@ -25,6 +25,7 @@ from leveret.cluster.options import ClusterOptions, EtcdOptions, Timing
 from leveret.protocols.amqp091.connection import Connection
 from leveret.runtime.scheduler import Scheduler
 from leveret.server.network.client_socket import ClientSocket, ServedProtocol, Sockets
+from leveret.storage.errors import StorageError
 from leveret.storage.limits import StorageLimits
 from leveret.storage.store import Store
 from tests.cluster.simulation.clients import LABEL
@@ -133,11 +134,13 @@ class Node:
             return
         kinds = [fault.kind for fault in self.world.history.faults]
         has_cause = any(kind.startswith(("store_full", "store_rollback")) for kind in kinds)
-        if not isinstance(error, ClusterError) or not has_cause:
+        is_refused = isinstance(error, ClusterError) and has_cause
+        has_no_room = isinstance(error, OSError | StorageError) and self.disk.is_full_at_start()
+        if not is_refused and not has_no_room:
             self.world.fail(error)
             return
         self.world.trace(self.name, f"exits: {error}")
-        self.world.reached["exits for a full or restored store"] += 1
+        self.world.reached["exits that the manual describes"] += 1
         self.kill()
         self.world.spawn(self._restart())
 
@@ -323,6 +326,9 @@ class _Disk(SimulatedDisk):
         self._node = node
         self.sync_ms = lambda: node.sync_seconds * 1000
         self.job_ms = None  # While a thread works, for how long syncs have blocked it.
+
+    def is_full_at_start(self):
+        return self.recovering and self.room_bytes is not None
 
     def block(self, duration_ms):
         if self.job_ms is not None:

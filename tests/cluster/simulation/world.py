@@ -98,6 +98,7 @@ class World:
         self.is_busy = True  # Until the faults are over, and the clients should finish.
         self.started_at = NEVER
         self._ended = self.loop.create_future()
+        self._clients = {}  # By name: the task, which must end once the faults are over.
         self._alarms = []
         self._stirrable = []
         self._snapshots = []
@@ -165,6 +166,10 @@ class World:
         queue.consumer_count = random.choice([0, 1, 1, 1, 2])
         self.history.queues[name] = queue
         return queue
+
+    def start_consumer(self, queue, node):
+        name = f"{queue.name}/c{len(self._clients)}"
+        self._clients[name] = self.spawn(Consumer(self, name, node, queue).run())
 
     async def declare(self, *methods, node=None):
         """Call the methods through that node or any, again and again until they succeed."""
@@ -263,7 +268,7 @@ class World:
 
     async def _play(self):
         await self._start_cluster()
-        clients = self._start_clients()
+        self._start_clients()
         await self._inject_faults()
         self.is_busy = False
         for alarm in self._alarms:
@@ -271,7 +276,7 @@ class World:
         await self._wait_until(self._find_unrecovered)
         self.history.recovered_at = self.clock.now
         self.trace("world", "the cluster is whole again")
-        await self._wait_until(lambda: _find_unfinished(clients))
+        await self._wait_until(lambda: _find_unfinished(self._clients))
         await self._drain_queues()
         check_history(self.history)
         accounting.check_nacks(self.history)
@@ -291,18 +296,18 @@ class World:
         self.started_at = self.clock.now
 
     def _start_clients(self):
-        random, nodes, clients = self._random, list(self.nodes.values()), {}
+        random, nodes = self._random, list(self.nodes.values())
         for number in range(random.choice([1, 2, 2])):
             name, node = f"publisher{number}", random.choice(nodes)
             is_transactional = random.random() < 0.25
             self.trace(name, f"is on {node}, transactional={is_transactional}")
-            clients[name] = Publisher(self, name, node, is_transactional=is_transactional)
+            publisher = Publisher(self, name, node, is_transactional=is_transactional)
+            self._clients[name] = self.spawn(publisher.run())
         for queue in self.history.queues.values():
-            for number in range(queue.consumer_count):
-                name = f"{queue.name}/c{number}"
-                clients[name] = Consumer(self, name, random.choice(nodes), queue)
-        clients |= {type(feature).__name__: feature for feature in self.features}
-        return {name: self.spawn(client.run()) for name, client in clients.items()}
+            for _ in range(queue.consumer_count):
+                self.start_consumer(queue, random.choice(nodes))
+        for feature in self.features:
+            self._clients[type(feature).__name__] = self.spawn(feature.run())
 
     async def _inject_faults(self):
         random, kinds = self.random_for("faults"), self._focus.faults

@@ -80,7 +80,7 @@ def _expired_before(history, first, second):
     return (
         first.queue is second.queue
         and not (first.deliveries or second.deliveries)
-        and not first.queue.subscriptions
+        and all(other.started_at > history.recovered_at for other in first.queue.subscriptions)
         and first.message.properties == second.message.properties
         and not (first.message.delay or second.message.delay)
         and entered_before(history, first, second)

@@ -25,7 +25,7 @@ class LengthLimit(Feature):
 
     def check(self, queue):
         """Check that the first consumer found no more messages than the limit."""
-        if queue.subscriptions and queue.arguments["x-overflow"] == "drop-head":
+        if queue.subscriptions:
             start = queue.subscriptions[0].started_at
             kept = [copy for copy in queue.delivered_copies() if copy.ready_by < start]
             is_within = len(kept) <= queue.arguments["x-max-length"]

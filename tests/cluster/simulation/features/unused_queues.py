@@ -1,5 +1,6 @@
 """`x-expires` and auto-delete: a queue is deleted only while nobody uses it."""
 
+from tests.cluster.simulation.clients import Consumer
 from tests.cluster.simulation.feature import Feature
 
 
@@ -10,6 +11,13 @@ class UnusedQueues(Feature):
             queue.consumer_count = max(queue.consumer_count, 1)
         else:
             queue.arguments["x-expires"] = self.random.choice([500, 1000, 2000])
+
+    async def run(self):
+        """Keep some of the queues in use throughout."""
+        for queue in self.queues:
+            if self.random.random() < 0.4:
+                node = self.random.choice(list(self.world.nodes.values()))
+                self.world.spawn(Consumer(self.world, f"{queue.name}/keeper", node, queue).drain())
 
     def explains_deletion(self, queue):
         idle_from = queue.deleted_at - queue.arguments.get("x-expires", 0) / 1000

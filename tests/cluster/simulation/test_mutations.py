@@ -1,0 +1,19 @@
+"""The simulation finds each fault that mutations.py puts into the source."""
+
+import pytest
+
+from tests.cluster.simulation.mutations import MUTATIONS
+from tests.support.steps import run_interpreted
+
+pytestmark = pytest.mark.leveret_only
+
+
+def find_seed(index):
+    return list(MUTATIONS.values())[index].find_seed()
+
+
+@pytest.mark.parametrize("name", MUTATIONS)
+def test_a_seed_catches_the_mutation(name):
+    (seed,) = run_interpreted(find_seed, list(MUTATIONS).index(name))
+
+    assert seed is not None
