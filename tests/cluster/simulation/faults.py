@@ -27,10 +27,11 @@ def _fault(weight):
 class Fault:
     """One occurrence of a fault, with the choices that all kinds make."""
 
-    def __init__(self, world, kind, random):
+    def __init__(self, world, kind, random, victim=None):
         self.world = world
         self.kind = kind
         self.random = random
+        self._victim = victim
 
     async def run(self):
         await FAULTS[self.kind][0](self)
@@ -40,7 +41,7 @@ class Fault:
         world = self.world
         names = [group["leader"] for group in world.metadata.groups().values() if group["leader"]]
         names += [queue.node for queue in world.history.queues.values() if not queue.is_replicated]
-        return world.nodes[self.random.choice(names * 2 + list(world.nodes))]
+        return self._victim or world.nodes[self.random.choice(names * 2 + list(world.nodes))]
 
     def others(self, node):
         return [other for other in self.world.nodes.values() if other is not node]

@@ -56,6 +56,7 @@ class Focus:
 
     features: tuple | None = None
     faults: tuple | None = None
+    script: type | None = None  # One more feature, which a test defines.
 
 
 @dataclass(frozen=True)
@@ -171,12 +172,13 @@ class World:
         name = f"{queue.name}/c{len(self._clients)}"
         self._clients[name] = self.spawn(Consumer(self, name, node, queue).run())
 
-    async def declare(self, *methods, node=None):
-        """Call the methods through that node or any, again and again until they succeed."""
-        while True:
-            chosen = self.nodes[node or self._random.choice(_NODE_NAMES)]
+    async def declare(self, *methods, queue=None):
+        """Call the methods until they succeed, through the queue's node or else through any."""
+        while not (queue and queue.lost_all_replicas):
+            chosen = self.nodes[queue.node if queue else self._random.choice(_NODE_NAMES)]
             with suppress(ClosedError), Connection(self, chosen, "operator") as connection:
-                return await asyncio.gather(*[connection.call(method) for method in methods])
+                await asyncio.gather(*[connection.call(method) for method in methods])
+                return
             await asyncio.sleep(0.3)
 
     async def declare_queue(self, queue):
@@ -187,7 +189,7 @@ class World:
         methods = [spec.Queue.Declare(0, queue.name, **options)]
         if queue in self.fanout_queues:
             methods.append(spec.Queue.Bind(0, queue.name, "amq.fanout", ""))
-        await self.declare(*methods, node=queue.node)
+        await self.declare(*methods, queue=queue)
 
     def take_snapshot(self):
         self._snapshots.append(self.metadata.server.snapshot())
@@ -260,6 +262,8 @@ class World:
             if is_drawn if wanted is None else name in wanted:
                 features.append(feature_class(self, random))
                 self.reached[f"feature: {name}"] += 1
+        if self._focus.script is not None:
+            features.append(self._focus.script(self, self.random_for("script")))
         for feature in features:
             for queue in feature.queues:
                 queue.features.append(feature)

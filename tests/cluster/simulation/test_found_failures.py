@@ -1,0 +1,91 @@
+"""Faults that seeds have found. They are scripts, since any edit can change what a seed does.
+
+A script is a feature that has the cluster to itself, apart from the usual random clients.
+"""
+
+import asyncio
+
+import pytest
+from pika import spec
+
+from tests.cluster.simulation.clients import Consumer, Publisher
+from tests.cluster.simulation.faults import Fault
+from tests.cluster.simulation.feature import Feature
+from tests.cluster.simulation.world import Focus, simulate
+
+pytestmark = pytest.mark.leveret_only
+
+
+class Script(Feature):
+    def suits(self, queue):
+        return False
+
+    def add_queue(self, name, node, kind="classic", **arguments):
+        queue = self.world.add_queue(name, self.random, kind)
+        queue.node, queue.consumer_count = node, 0
+        queue.arguments |= {f"x-{key.replace('_', '-')}": arguments[key] for key in arguments}
+        queue.features.append(self)
+        return queue
+
+    async def publish(self, node, exchange, routing_key, targets, **headers):
+        publisher = Publisher(self.world, "script", self.world.nodes[node])
+        with await publisher.connect():
+            message = publisher.new_message(exchange, routing_key, targets, 0)
+            message.headers = headers
+            await publisher.send([message])
+            await publisher.answered()
+        assert message.is_confirmed
+        return message
+
+    def consume(self, queue, node):
+        self.world.spawn(Consumer(self.world, "script", self.world.nodes[node], queue).drain())
+
+    def explains_death(self, letter):
+        return letter.death_reason == "expired"
+
+
+def play(script):
+    assert simulate(0, Focus(features=(), faults=(), script=script)).failure == ""
+
+
+def test_a_dead_letter_waits_for_a_target_whose_disk_is_lost():
+    """The target's node said that it was full, so the letter was parked, or else discarded."""
+
+    class LostTarget(Script):
+        def __init__(self, world, random):
+            super().__init__(world, random)
+            arguments = {"dead_letter_exchange": "", "dead_letter_routing_key": "target"}
+            self.source = self.add_queue("source", "a", message_ttl=0, **arguments)
+            self.source.dead_letter_targets = [self.add_queue("target", "b")]
+
+        async def run(self):
+            await Fault(self.world, "lost_disk", self.random, self.world.nodes["b"]).run()
+            await asyncio.sleep(1)
+            await self.publish("a", "", "source", [self.source])
+            await asyncio.sleep(1)
+            assert "leveret.parked" not in self.world.metadata.queue_names()
+
+    play(LostTarget)
+
+
+def test_a_new_dead_letter_overtakes_none_that_waited_for_a_route():
+    """A letter with another routing key went at once, and those that waited a second later."""
+
+    class LateRoute(Script):
+        def __init__(self, world, random):
+            super().__init__(world, random)
+            arguments = {"dead_letter_exchange": "dead", "dead_letter_strategy": "at-least-once"}
+            self.source = self.add_queue("source", "a", message_ttl=0, **arguments)
+            self.source.dead_letter_targets = [self.add_queue("target", "a")]
+
+        async def run(self):
+            await self.world.declare(
+                spec.Exchange.Declare(0, "dead", "fanout", durable=True),
+                spec.Queue.Bind(0, "source", "amq.direct", "other"),
+            )
+            await self.publish("a", "", "source", [self.source])
+            await asyncio.sleep(0.05)
+            await self.world.declare(spec.Queue.Bind(0, "target", "dead", ""))
+            await self.publish("a", "amq.direct", "other", [self.source])
+
+    play(LateRoute)
