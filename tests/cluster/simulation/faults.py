@@ -182,7 +182,7 @@ async def firewall(fault):
 async def link_reset(fault):
     """Reset single connections between nodes, while the others stay."""
     for _ in range(fault.random.choice([1, 2, 4])):
-        if sockets := list(fault.choose_node().machine.sockets):
+        if sockets := _open_sockets(fault.world):
             socket = fault.random.choice(sockets)
             async with fault.of(*_ends_of(fault, socket), is_exclusive=False):
                 socket.abort()
@@ -191,7 +191,7 @@ async def link_reset(fault):
 @_fault(weight=2)
 async def link_stall(fault):
     """Hold up one direction of one connection, so that the others overtake it."""
-    if sockets := list(fault.choose_node().machine.sockets):
+    if sockets := _open_sockets(fault.world):
         socket = fault.random.choice(sockets)
         async with fault.of(*_ends_of(fault, socket), is_exclusive=False):
             socket.is_stalled = True
@@ -336,6 +336,10 @@ def _nodes_in(fault, node, pairs):
     names = {name for pair in pairs for name in pair}
     peers = [peer for peer in fault.others(node) if peer.name in names]
     return [node, *peers] if len(peers) == 1 else [node]
+
+
+def _open_sockets(world):
+    return [socket for node in world.nodes.values() for socket in node.machine.sockets]
 
 
 def _ends_of(fault, socket):

@@ -89,7 +89,7 @@ def _take_all_for_committed():
     _replace("storage.replica.replicator:LogReplicator.append", append)
 
 
-@_mutation("unused_queues", "freeze", "was deleted while in use", seed=0)
+@_mutation("unused_queues", "freeze", "was deleted while in use", seed=7)
 def deposed_leader_deletes_its_queue():
     def compare_only_the_queue(original, plans, queue):
         proposal = original(plans, queue)
@@ -102,25 +102,25 @@ def deposed_leader_deletes_its_queue():
     _return("cluster.definitions.queue_deletions:QueueDeletions._can_reach_all_peers", True)
 
 
-@_mutation("ttl dead_lettering", "deposed_leader", "was acked, and dead-lettered too", seed=0)
+@_mutation("ttl dead_lettering", "deposed_leader", "was acked, and dead-lettered too", seed=15)
 def deposed_leader_dead_letters_acked_messages():
     _never_hold_publishes()
     _ignore_leader_lease()
     _take_all_for_committed()
 
 
-@_mutation("deduplication", "deposed_leader", "was lost", seed=0)
+@_mutation("deduplication", "deposed_leader", "was lost", seed=13)
 def deposed_leader_confirms_by_a_stale_key():
     _never_hold_publishes()
     _replace("broker.queue.features.deduplication:barrier", lambda _, backlog: backlog.committed())
 
 
-@_mutation("", "deposed_leader", "without the redelivered flag", seed=0)
+@_mutation("", "deposed_leader", "without the redelivered flag", seed=6)
 def deposed_leader_delivers_its_backlog_again():
     _ignore_leader_lease()
 
 
-@_mutation("majority", "freeze", "from one disk", seed=0)
+@_mutation("majority", "freeze", "from one disk", seed=1)
 def leader_delivers_what_no_majority_has():
     _take_all_for_committed()
 
@@ -128,12 +128,12 @@ def leader_delivers_what_no_majority_has():
 # Messages between queues are dropped, blocked or reordered
 
 
-@_mutation("dead_lettering", "crash queue_deletion", "was lost", seed=0)
+@_mutation("dead_lettering", "crash queue_deletion", "was lost", seed=9)
 def deletion_drops_dead_letters_under_way():
     _return("broker.queue.queue:Queue.has_messages_to_move", False)
 
 
-@_mutation("ttl dead_lettering unused_queues", "crash", "was lost", seed=0)
+@_mutation("ttl dead_lettering unused_queues", "crash", "was lost", seed=224)
 def expiry_of_a_queue_drops_dead_letters_under_way():
     _return("broker.queue.local.state:LocalState.moving_count", 0)
 
@@ -156,7 +156,7 @@ def newer_dead_letters_overtake_those_that_waited():
     _replace("broker.queue.moves.forwarder:Forwarder._on_failure", retry_at_the_back)
 
 
-@_mutation("length_limit", "", "kept", seed=0)
+@_mutation("length_limit", "", "kept", seed=56)
 def transaction_reserves_no_room():
     _return("broker.queue.local.local_queue:LocalQueue.has_room_for", True)
 
@@ -164,7 +164,7 @@ def transaction_reserves_no_room():
 # Deliveries that no client saw are counted, or wait where nobody can have them
 
 
-@_mutation("delivery_limit paging", "", "died as 'delivery_limit' without that cause", seed=0)
+@_mutation("delivery_limit paging", "", "died as 'delivery_limit' without that cause", seed=24)
 def unseen_deliveries_are_counted():
     def count_all(_, proxy, *__, **___):
         proxy.mark_delivered(proxy.session.last_tag)
@@ -172,7 +172,7 @@ def unseen_deliveries_are_counted():
     _replace("cluster.forwarding.server.consumer_proxy:ConsumerProxy._take_back", count_all)
 
 
-@_mutation("delivery_limit", "hand_over", "died as 'delivery_limit' without that cause", seed=0)
+@_mutation("delivery_limit", "hand_over", "died as 'delivery_limit' without that cause", seed=24)
 def hand_over_takes_a_job_past_its_limit():
     _return("cluster.forwarding.forwarding:_keep_within_delivery_limit", None)
 
@@ -189,7 +189,7 @@ def new_leader_sends_to_a_busy_consumer():
     _replace(path, grant_credit_anyway)
 
 
-@_mutation("single_active_consumer", "", "had two active consumers", seed=0)
+@_mutation("single_active_consumer", "", "had two active consumers", seed=5)
 def next_active_consumer_starts_at_the_cancel():
     def remove(original, consumers, consumer):
         original(consumers, consumer)
@@ -201,13 +201,13 @@ def next_active_consumer_starts_at_the_cancel():
 # Restoring the metadata store destroys messages
 
 
-@_mutation("late_binding", "store_rollback", "was lost", seed=0)
+@_mutation("late_binding", "store_rollback", "was lost", seed=1)
 def absent_key_deletes_a_queue():
     _return_at_once("cluster.restore.detector:RestoreDetector._repair_if_restored", False)
     _return("cluster.restore.orphans:OrphanedQueues._must_keep", False)
 
 
-@_mutation("", "store_rollback_while_stopped", "was lost", seed=0)
+@_mutation("", "store_rollback_while_stopped", "was lost", seed=7)
 def restored_list_of_replicas_is_trusted():
     _replace("cluster.replica_group:ReplicaGroup.reset_for_recovery", lambda _, group: group)
 
@@ -215,7 +215,7 @@ def restored_list_of_replicas_is_trusted():
 # Others
 
 
-@_mutation("back_pressure", "", "bytes ahead", seed=0)
+@_mutation("back_pressure", "", "bytes ahead", seed=1)
 def last_queue_of_a_fan_out_lifts_the_back_pressure():
     def publish(original, publishes, peer, message, options, outcome):
         outcome._pause = None
@@ -224,6 +224,6 @@ def last_queue_of_a_fan_out_lifts_the_back_pressure():
     _replace("cluster.forwarding.client.publishes:Publishes.publish", publish)
 
 
-@_mutation("late_binding", "firewall", "'late' was lost", seed=0)
+@_mutation("late_binding", "firewall", "'late' was lost", seed=97)
 def node_behind_a_firewall_routes_by_stale_bindings():
     _never_hold_publishes()

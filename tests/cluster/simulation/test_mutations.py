@@ -3,9 +3,11 @@
 import pytest
 
 from tests.cluster.simulation.mutations import MUTATIONS
+from tests.cluster.simulation.world import simulate
 from tests.support.steps import run_interpreted
 
-pytestmark = pytest.mark.leveret_only
+# If the recorded seed no longer catches its mutation, the search for another can take minutes.
+pytestmark = [pytest.mark.leveret_only, pytest.mark.timeout(600)]
 
 
 def find_seed(index):
@@ -17,3 +19,4 @@ def test_a_seed_catches_the_mutation(name):
     (seed,) = run_interpreted(find_seed, list(MUTATIONS).index(name))
 
     assert seed is not None
+    assert simulate(seed, MUTATIONS[name].focus).failure == ""

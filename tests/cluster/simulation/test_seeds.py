@@ -14,7 +14,7 @@ from tests.cluster.simulation.world import Focus, simulate
 
 pytestmark = pytest.mark.leveret_only
 
-SEEDS_PER_TEST = 100
+SEEDS_PER_TEST = 75
 ROOT = Path(__file__).parents[3]
 PRINT_FINGERPRINTS = """
 from tests.cluster.simulation.world import simulate
@@ -22,7 +22,7 @@ print([simulate(seed).fingerprint for seed in range(25)])
 """
 
 
-@pytest.mark.parametrize("first", range(0, 6 * SEEDS_PER_TEST, SEEDS_PER_TEST))
+@pytest.mark.parametrize("first", range(0, 8 * SEEDS_PER_TEST, SEEDS_PER_TEST))
 def test_seeds_keep_every_promise(first):
     results = {seed: simulate(seed) for seed in range(first, first + SEEDS_PER_TEST)}
 
