@@ -52,7 +52,7 @@ def check(data):
             node.host.advance(random.choice([0, 50, 4000]))
             for link in links:
                 client = link.connection.client
-                assert client is None or not client._is_broken, "a delivery raised"
+                assert client is None or not client._has_protocol_failed, "a delivery raised"
                 _require_valid_packets(link)
             if switches & _RESTART:
                 node.restart()
